@@ -1,0 +1,1 @@
+"""Text in, text out: HTTP dialects, chat templates, detokenising and stop strings."""

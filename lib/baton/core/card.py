@@ -1,0 +1,18 @@
+"""What a server must know of a model to turn text into jobs, without its weights."""
+
+import hashlib
+
+import msgspec
+
+
+class ModelCard(msgspec.Struct, frozen=True, kw_only=True):
+    name: str  # served under
+    fingerprint: str  # of the weights and the effective config
+    context_tokens: int  # prompt and answer together
+    vocab_size: int  # rows of the embedding, which may be more than the tokenizer knows
+    end_tokens: list[int]  # from config.json and generation_config.json
+    files: dict[str, str]  # text by name: config.json, and the tokenizer, template and generation files that exist
+    chat_template: str | None = None  # the user's, which wins over the checkpoint's
+
+    def digest(self) -> str:
+        return hashlib.sha256(msgspec.msgpack.encode(self, order="deterministic")).hexdigest()

@@ -1,0 +1,39 @@
+"""Errors whose message is meant for the user, and which are therefore shown without a traceback."""
+
+from typing import Literal
+
+ErrorCode = Literal[
+    "invalid_request",
+    "context_length_exceeded",
+    "unauthorized",
+    "model_not_found",
+    "request_too_large",
+    "overloaded",
+    "internal_error",
+    "transfer_failed",
+    "worker_lost",
+    "unavailable",
+]
+
+
+class BatonError(Exception):
+    """Something that the user can put right: a bad setting, manifest or checkpoint."""
+
+
+class RequestError(BatonError):
+    """One request was refused or has failed. `param` names the field at fault."""
+
+    def __init__(self, code: ErrorCode, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.code: ErrorCode = code
+        self.message = message
+        self.param = param
+
+
+def prompt_too_long(prompt_tokens: int, context_tokens: int, param: str = "prompt") -> RequestError:
+    # Clients match on the first sentence.
+    message = (
+        f"This model's maximum context length is {context_tokens} tokens. "
+        f"The prompt has {prompt_tokens} tokens, which leaves no room for an answer."
+    )
+    return RequestError("context_length_exceeded", message, param)

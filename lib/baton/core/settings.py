@@ -1,0 +1,125 @@
+"""The settings of each server: a flag, else a BATON_* variable, else the YAML file named by BATON_CONFIG_FILE."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, PositiveInt, SecretStr, ValidationError
+from pydantic_settings import (
+    BaseSettings,
+    EnvSettingsSource,
+    InitSettingsSource,
+    NoDecode,
+    PydanticBaseSettingsSource,
+    SettingsConfigDict,
+    SettingsError,
+)
+
+from baton.core.errors import BatonError
+from baton.core.validation import explain, read_yaml
+
+Port = Annotated[int, Field(ge=0, le=65535)]
+DTypeChoice = Literal["auto", "bfloat16", "float16", "float32"]
+TransportChoice = Literal["auto", "nixl", "tcp"]
+TransferBackend = Literal["ucx", "libfabric"]
+Disaggregate = Literal["auto", "always"]
+PageSize = Literal[1, 2, 4, 8, 16, 32, 64, 128, 256]
+
+
+def _split_on_commas(value: object) -> object:
+    return [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else value
+
+
+def _parse_digits(value: object) -> object:
+    return int(value) if isinstance(value, str) and value.isdecimal() else value
+
+
+Addresses = Annotated[list[str], NoDecode, BeforeValidator(_split_on_commas)]
+
+
+class _Environment(EnvSettingsSource):
+    def __call__(self) -> dict[str, Any]:
+        # Kubernetes gives every pod BATON_PORT=tcp://... when its namespace has a Service named `baton`.
+        found = super().__call__().items()
+        return {name: value for name, value in found if not (name.endswith("port") and str(value).startswith("tcp://"))}
+
+
+class ServerSettings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="BATON_", env_ignore_empty=True, protected_namespaces=(), frozen=True)
+
+    host: str = "127.0.0.1"
+    port: Port = 8000
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    pool_token: SecretStr | None = None
+
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        env_settings: PydanticBaseSettingsSource,
+        dotenv_settings: PydanticBaseSettingsSource,
+        file_secret_settings: PydanticBaseSettingsSource,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        from_file = {name: value for name, value in _read_config_file().items() if name in cls.model_fields}
+        return init_settings, _Environment(settings_cls), InitSettingsSource(settings_cls, from_file)
+
+    @classmethod
+    def load(cls, **flags: Any) -> Self:
+        """A flag of None was not given."""
+        try:
+            return cls(**{name: value for name, value in flags.items() if value is not None})
+        except ValidationError as error:
+            raise BatonError(f"Bad setting: {explain(error, _both_spellings)}") from None
+        except SettingsError as error:
+            raise BatonError(f"Bad setting: {error}: {error.__cause__}") from None
+
+
+class WorkerSettings(ServerSettings):
+    model: str
+    model_revision: str = "main"
+    model_name: str | None = None
+    dtype: DTypeChoice = "auto"
+    max_context_tokens: Annotated[int, Field(ge=2)] | None = None
+    config_overrides: dict[str, Any] = {}
+    chat_template: str | None = None
+
+    page_size: Annotated[PageSize, BeforeValidator(_parse_digits)] = 16
+    kv_cache_tokens: PositiveInt | None = None  # default: what fits in memory
+    max_batch_tokens: PositiveInt | None = None  # default: by device
+    max_requests: PositiveInt = 256
+    prefix_cache: bool = True
+
+    kernels: Literal["auto", "flashinfer", "native", "torch"] = "auto"
+    cpu_level: Literal["auto", "avx512", "avx2", "portable"] = "auto"
+    threads: PositiveInt | None = None  # default: the container's CPU limit
+    memory_bytes: PositiveInt | None = None  # for both of a worker's processes; default: the container's limit
+
+    transport: TransportChoice = "auto"
+    transfer_backend: TransferBackend = "ucx"
+    bootstrap_port: Port = 8998  # 0 takes any free port
+    revision: str = ""  # of the pool: only workers of one revision are paired
+
+
+class RouterSettings(ServerSettings):
+    prefill: Addresses = []  # http://host:port, or dns://name:port for every address of a headless Service
+    decode: Addresses = []
+    disaggregate: Disaggregate = "auto"
+    queue_timeout_seconds: Annotated[PositiveInt, Field(le=86400)] = 60
+
+
+def _both_spellings(path: str) -> str:
+    return f"{path} (BATON_{path.partition('.')[0].upper()})"
+
+
+def _read_config_file() -> dict[str, Any]:
+    if not (name := os.environ.get("BATON_CONFIG_FILE")):
+        return {}
+    documents = read_yaml(Path(name)) or [{}]
+    values = documents[0]
+    if len(documents) > 1 or not isinstance(values, dict):
+        raise BatonError(f"BATON_CONFIG_FILE: {name} must hold one mapping of settings to values")
+    # One file may serve every command, so a key is unknown only if none of them has it.
+    if unknown := values.keys() - WorkerSettings.model_fields.keys() - RouterSettings.model_fields.keys():
+        raise BatonError(f"BATON_CONFIG_FILE: {name} has unknown settings: {', '.join(sorted(map(str, unknown)))}")
+    return {key: value for key, value in values.items() if value is not None}

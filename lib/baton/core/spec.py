@@ -1,0 +1,114 @@
+"""The InferencePool manifest. The CRD's schema is generated from these models, and `baton up` reads them too."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic.alias_generators import to_camel
+
+from baton.core.settings import Disaggregate, DTypeChoice, PageSize, TransferBackend, TransportChoice
+
+GROUP = "serving.baton.dev"
+VERSION = "v1alpha1"
+KIND = "InferencePool"
+PLURAL = "inferencepools"
+
+Role = Literal["prefill", "decode"]
+ROLES: tuple[Role, ...] = ("prefill", "decode")
+
+Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
+Replicas = Annotated[int, Field(ge=0, le=1000)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        alias_generator=to_camel, extra="forbid", frozen=True, strict=True, use_attribute_docstrings=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _blank_is_unset(cls, fields: Any) -> Any:
+        # As in the API server, which drops a null before it validates.
+        return (
+            {key: value for key, value in fields.items() if value is not None} if isinstance(fields, dict) else fields
+        )
+
+
+class ModelSpec(Section):
+    source: Annotated[str, Field(min_length=1, max_length=1024)]
+    """A Hugging Face hub id, /folder or ./folder."""
+    revision: Annotated[str, Field(min_length=1)] = "main"
+    """The hub's branch, tag or commit."""
+    name: str | None = None
+    """The name that the model is served under. Default: the hub id, or the last part of the path."""
+    dtype: DTypeChoice = "auto"
+    """How weights and KV are stored. `auto` takes it from the checkpoint."""
+    max_context_tokens: Annotated[int, Field(ge=2, le=2**31 - 1)] | None = None
+    """The most tokens in a prompt and its answer together. Default: the model's limit."""
+    config_overrides: dict[str, Any] = {}
+    """Merged into config.json."""
+    chat_template: Annotated[str, Field(max_length=100_000)] | None = None
+    """Jinja text that replaces the checkpoint's chat template."""
+    secret_name: str | None = None
+    """A Secret whose key HF_TOKEN opens a gated model."""
+    cache_claim_name: str | None = None
+    """A PersistentVolumeClaim for weights and compiled kernels. Default: an emptyDir."""
+
+
+class KVCacheSpec(Section):
+    page_size: PageSize | None = None
+    """Tokens in a KV page."""
+
+
+class EngineSpec(Section):
+    kv_cache_tokens: Count | None = None
+    """The size of each worker's KV pool. Default: what fits in its memory."""
+    max_batch_tokens: Count | None = None
+    """The most tokens in one step. Longer prompts are computed in chunks."""
+    max_requests: Count = 256
+    """The most requests that a worker runs at once."""
+    prefix_cache: bool = True
+    """Keep finished requests' KV for later prompts that start alike."""
+
+
+class PodsSpec(Section):
+    replicas: Replicas = 1
+    """How many pods run."""
+    resources: dict[str, Any] = {}
+    """Of the container named main. GPUs and RDMA devices go here."""
+    template: dict[str, Any] = {}
+    """A PodTemplateSpec merged over Baton's: lists by name, and yours wins."""
+
+
+class WorkersSpec(PodsSpec):
+    engine: EngineSpec = EngineSpec()
+
+
+class RoutingSpec(Section):
+    disaggregate: Disaggregate = "auto"
+    """`always` sends every prompt longer than one token through a prefill worker. `auto` does the same."""
+    queue_timeout_seconds: Annotated[int, Field(ge=1, le=86400)] = 60
+    """How long a request may wait to be admitted."""
+
+
+class TransferSpec(Section):
+    transport: TransportChoice = "auto"
+    """How KV crosses. `auto` is NIXL where it is installed, and TCP elsewhere."""
+    backend: TransferBackend = "ucx"
+    """NIXL's plugin: libfabric is for EFA."""
+
+
+class PoolSpec(Section):
+    image: str | None = None
+    """Of the workers. Default: the chart's workerImage."""
+    model: ModelSpec
+    kv_cache: KVCacheSpec = KVCacheSpec()
+    prefill: WorkersSpec = WorkersSpec()
+    """The workers that read prompts. With 0 replicas, decode workers read their own."""
+    decode: WorkersSpec = WorkersSpec()
+    """The workers that write answers."""
+    router: PodsSpec = PodsSpec()
+    routing: RoutingSpec = RoutingSpec()
+    transfer: TransferSpec = TransferSpec()
+
+    def workers(self, role: Role) -> WorkersSpec:
+        return self.prefill if role == "prefill" else self.decode

@@ -1,0 +1,35 @@
+"""Reading what people write, and telling them what is wrong with it."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from baton.core.errors import BatonError
+
+MAX_YAML_BYTES = 4 << 20
+
+
+def read_yaml(path: Path) -> list[Any]:
+    """Return the file's documents, less the empty ones."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_YAML_BYTES + 1)
+        if len(content) > MAX_YAML_BYTES:
+            raise BatonError(f"{path} is larger than {MAX_YAML_BYTES >> 20} MiB")
+        return [document for document in yaml.safe_load_all(content) if document is not None]
+    except OSError as error:
+        raise BatonError(f"Cannot read {path}: {error.strerror}") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise BatonError(f"{path} is not valid YAML: {error}") from None
+
+
+def explain(error: ValidationError, label: Callable[[str], str] = str) -> str:
+    """Name each bad field and its fault, but never its value, which may be a secret."""
+    faults = []
+    for fault in error.errors():
+        reason = "unknown field" if fault["type"] == "extra_forbidden" else fault["msg"].removeprefix("Value error, ")
+        faults.append(f"{label('.'.join(map(str, fault['loc'])))}: {reason}")
+    return "; ".join(faults)

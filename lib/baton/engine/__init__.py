@@ -1,0 +1,1 @@
+"""Jobs in, events out: scheduler, pages, radix cache, models, kernels and sampling."""

@@ -1,0 +1,1 @@
+"""The arithmetic of a step, in three back ends behind one interface."""

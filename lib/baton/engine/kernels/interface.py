@@ -1,0 +1,87 @@
+"""What a model needs of a back end. All of them take the same page layout and the same index arrays."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class AttentionShape:
+    """What every attention layer of a model has in common."""
+
+    heads: int
+    kv_heads: int
+    head_size: int
+    page_size: int
+    windows: frozenset[int] = frozenset({0})  # each `window` that some layer passes to `attend`
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Where a step's T tokens, of S sequences, lie. Every array is int32, contiguous and on the host."""
+
+    positions: Tensor  # [T] within the sequence
+    slots: Tensor  # [T] page * page_size + offset: where the token's KV goes
+    query_starts: Tensor  # [S + 1] sequence s has tokens [query_starts[s], query_starts[s + 1])
+    page_starts: Tensor  # [S + 1] likewise, into `pages`
+    pages: Tensor
+    kv_lengths: Tensor  # [S] counting this step's tokens, which are the last of them
+
+
+@dataclass(frozen=True)
+class Norm:
+    """An RMS norm."""
+
+    weight: Tensor  # in the back end's activation dtype, on its device
+    eps: float
+
+
+class Linear(Protocol):
+    """A linear layer, which owns its weight in whatever format suits its back end."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """[T, inputs] to a new [T, outputs]."""
+
+    def rows(self, indices: Tensor) -> Tensor:
+        """Rows of the weight as new activations, so that a tied embedding is stored once. `indices` is int64."""
+
+
+class Attention(Protocol):
+    """Attention planned for one batch, and used by each of its layers.
+
+    `pages` is one layer of the pool: [pages, 2, kv_heads, page_size, head_size]. Slots beyond a sequence's length may
+    hold any bytes, NaN included.
+    """
+
+    def store(self, qkv: Tensor, pages: Tensor, rotary: Tensor, head_norms: tuple[Norm, Norm] | None) -> Tensor:
+        """Norm and rotate queries and keys, write keys and values to their slots, and return the queries.
+
+        `qkv` is [T, (heads + 2 * kv_heads) * head_size], and may be overwritten. `rotary` is float32
+        [positions, head_size]: cosines, then sines, of the pairs (i, i + head_size / 2). Only `attend` reads the result.
+        """
+
+    def attend(self, queries: Tensor, pages: Tensor, window: int) -> Tensor:
+        """Causal attention, as [T, heads * head_size]. A token sees the last `window` positions, or all if it is 0."""
+
+
+class Kernels(Protocol):
+    """A back end, for one storage dtype. Weights come to it on the host, in that dtype, and it keeps no view of them."""
+
+    name: str
+    device: torch.device
+    activation_dtype: torch.dtype
+
+    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        """`weight` is [outputs, inputs]."""
+
+    def gated_linear(self, gate: Tensor, up: Tensor, bias: Tensor | None = None) -> Callable[[Tensor], Tensor]:
+        """x to silu(gate x) * (up x). `bias` is the gate's, then up's."""
+
+    def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
+        """Add `update` to `residual` in place, and return the norm of the sum. `update` may be overwritten."""
+
+    def attention(self, shape: AttentionShape, batch: Batch) -> Attention:
+        """The result is valid until the next call."""

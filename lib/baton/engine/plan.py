@@ -1,0 +1,52 @@
+"""What the scheduler asks of a runner. A plan is plain data, so it can be sent to other ranks or simulated."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from msgspec import Struct
+
+from baton.core.job import Sampling
+
+PENDING = -1
+"""Stands for the token that the previous step draws for the same sequence, in a step planned before that is known."""
+
+
+class Draw(Struct):
+    """Sample the token that follows a segment."""
+
+    sampling: Sampling
+    choice: int
+    position: int  # of the new token, within the answer
+    prompt: list[int] = []  # this and `answer` are filled only where penalties need them
+    answer: list[int] = []
+
+
+class Segment(Struct):
+    """One sequence's share of a step: compute the KV of positions [start, start + len(tokens))."""
+
+    sequence: int
+    start: int
+    tokens: list[int]
+    pages: list[int]  # of positions [0, start + len(tokens)), and no more
+    draw: Draw | None = None
+
+
+class StepPlan(Struct):
+    segments: list[Segment]
+
+
+Wait = Callable[[], None]
+"""Blocks until work that was launched has really finished. Any thread may call it."""
+
+
+class LayerHooks(Protocol):
+    def before_layer(self, layer: int) -> None:
+        """Called before the layer reads its pages."""
+
+    def after_layer(self, layer: int, written: Wait) -> None:
+        """Called once the write of the layer's KV is launched. The pages hold it when `written` returns."""
+
+
+class StepRunner(Protocol):
+    def launch(self, plan: StepPlan, hooks: LayerHooks | None = None) -> Callable[[], list[list[int]]]:
+        """Start a step. The result waits for it, and gives each segment's new tokens: none where it had no draw."""

@@ -1,0 +1,1 @@
+"""Bytes at rest: where a model comes from."""

@@ -1,0 +1,1 @@
+"""The room protocol and the transports, on addresses and lengths."""

@@ -1,0 +1,1 @@
+"""What both roles share: the engine process and its HTTP front."""

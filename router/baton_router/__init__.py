@@ -1,0 +1,1 @@
+"""Finds workers, picks a pair for each request and relays its answer."""

@@ -1,0 +1,1 @@
+"""The decode worker: reserves pages, joins rooms and generates."""

@@ -1,0 +1,1 @@
+"""The prefill worker: hosts rooms and sends layers."""

@@ -1,0 +1,1 @@
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
