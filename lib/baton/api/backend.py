@@ -17,4 +17,4 @@ class Backend(Protocol):
         """The model that new requests get. It may wait for one, and raises RequestError if none comes."""
 
     def generate(self, job: Job) -> AsyncGenerator[Admitted | Tokens, None]:
-        """Yield Admitted, then Tokens up to the one with `finish`, or raise RequestError. Closing it cancels the job."""
+        """Yield Admitted, then Tokens until one has `finish`, or raise RequestError. Closing it cancels the job."""

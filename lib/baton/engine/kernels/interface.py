@@ -60,7 +60,7 @@ class Attention(Protocol):
         """Norm and rotate queries and keys, write keys and values to their slots, and return the queries.
 
         `qkv` is [T, (heads + 2 * kv_heads) * head_size], and may be overwritten. `rotary` is float32
-        [positions, head_size]: cosines, then sines, of the pairs (i, i + head_size / 2). Only `attend` reads the result.
+        [positions, head_size]: cosines, then sines, of the pairs (i, i + head_size / 2). The result is for `attend`.
         """
 
     def attend(self, queries: Tensor, pages: Tensor, window: int) -> Tensor:
@@ -68,7 +68,7 @@ class Attention(Protocol):
 
 
 class Kernels(Protocol):
-    """A back end, for one storage dtype. Weights come to it on the host, in that dtype, and it keeps no view of them."""
+    """A back end, for one storage dtype. Weights come on the host, in that dtype, and it keeps no view of them."""
 
     name: str
     device: torch.device
