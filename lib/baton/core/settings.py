@@ -61,7 +61,7 @@ class ServerSettings(BaseSettings):
         dotenv_settings: PydanticBaseSettingsSource,
         file_secret_settings: PydanticBaseSettingsSource,
     ) -> tuple[PydanticBaseSettingsSource, ...]:
-        from_file = {name: value for name, value in _read_config_file().items() if name in cls.model_fields}
+        from_file = {name: value for name, value in _read_config_file(cls).items() if name in cls.model_fields}
         return init_settings, _Environment(settings_cls), InitSettingsSource(settings_cls, from_file)
 
     @classmethod
@@ -112,7 +112,7 @@ def _both_spellings(path: str) -> str:
     return f"{path} (BATON_{path.partition('.')[0].upper()})"
 
 
-def _read_config_file() -> dict[str, Any]:
+def _read_config_file(reader: type[ServerSettings]) -> dict[str, Any]:
     if not (name := os.environ.get("BATON_CONFIG_FILE")):
         return {}
     documents = read_yaml(Path(name)) or [{}]
@@ -120,6 +120,6 @@ def _read_config_file() -> dict[str, Any]:
     if len(documents) > 1 or not isinstance(values, dict):
         raise BatonError(f"BATON_CONFIG_FILE: {name} must hold one mapping of settings to values")
     # One file may serve every command, so a key is unknown only if none of them has it.
-    if unknown := values.keys() - WorkerSettings.model_fields.keys() - RouterSettings.model_fields.keys():
+    if unknown := values.keys() - {*reader.model_fields, *WorkerSettings.model_fields, *RouterSettings.model_fields}:
         raise BatonError(f"BATON_CONFIG_FILE: {name} has unknown settings: {', '.join(sorted(map(str, unknown)))}")
     return {key: value for key, value in values.items() if value is not None}
