@@ -1,14 +1,16 @@
 """The InferencePool manifest. The CRD's schema is generated from these models, and `baton up` reads them too."""
 
-from typing import Annotated, Any, Literal
+import re
+from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 from pydantic.alias_generators import to_camel
 
 from baton.core.settings import Disaggregate, DTypeChoice, PageSize, TransferBackend, TransportChoice
 
 GROUP = "serving.baton.dev"
 VERSION = "v1alpha1"
+API_VERSION = f"{GROUP}/{VERSION}"
 KIND = "InferencePool"
 PLURAL = "inferencepools"
 
@@ -17,6 +19,37 @@ ROLES: tuple[Role, ...] = ("prefill", "decode")
 
 Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
 Replicas = Annotated[int, Field(ge=0, le=1000)]
+
+
+class TextRule(NamedTuple):
+    """A check on text that pydantic and the API server both make, in the same words."""
+
+    pattern: str  # for the whole text, in the syntax that Python and RE2 share
+    message: str
+
+    def check(self, text: str) -> str:
+        if not re.fullmatch(self.pattern, text):
+            raise ValueError(self.message)
+        return text
+
+    def cel(self, subject: str = "self") -> dict[str, Any]:
+        return {"rule": f"{subject}.matches(r'^(?:{self.pattern})$')", "message": self.message}
+
+    def field(self, max_length: int) -> Any:
+        return Field(max_length=max_length, json_schema_extra={"x-kubernetes-validations": [self.cel()]})
+
+
+# Services are named after the pool, and `<pool>-prefill-<revision>` must fit in 63 characters.
+POOL_NAME = TextRule(
+    r"[a-z]([-a-z0-9]{0,42}[a-z0-9])?",
+    "a pool's name must be at most 44 lower-case letters, digits and hyphens, "
+    "start with a letter and not end with a hyphen",
+)
+_SOURCE = TextRule(
+    r"[/.].*|[^:@?\n]+(:[^@?\n]*)?",
+    "must be a hub id or a folder, with no credentials: a hub token goes in the Secret named by model.secretName",
+)
+PoolName = Annotated[str, AfterValidator(POOL_NAME.check)]
 
 
 class Section(BaseModel):
@@ -34,7 +67,7 @@ class Section(BaseModel):
 
 
 class ModelSpec(Section):
-    source: Annotated[str, Field(min_length=1, max_length=1024)]
+    source: Annotated[str, _SOURCE.field(max_length=1024), AfterValidator(_SOURCE.check)]
     """A Hugging Face hub id, /folder or ./folder."""
     revision: Annotated[str, Field(min_length=1)] = "main"
     """The hub's branch, tag or commit."""
