@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from baton.engine.device import upload
 from baton.engine.kernels.interface import AttentionShape, Batch, Norm
 
 
@@ -35,10 +36,10 @@ class PlainLinear:
 class PlainAttention:
     def __init__(self, shape: AttentionShape, batch: Batch, device: torch.device) -> None:
         self._shape = shape
-        self._positions = batch.positions.to(device).long()
-        self._slots = batch.slots.to(device).long()
+        self._positions = upload(batch.positions, device).long()
+        self._slots = upload(batch.slots, device).long()
         self._rows = list(pairwise(batch.query_starts.tolist()))
-        self._tables = batch.pages.to(device).long().split(batch.page_starts.diff().tolist())
+        self._tables = upload(batch.pages, device).long().split(batch.page_starts.diff().tolist())
         self._lengths = batch.kv_lengths.tolist()
 
     def store(self, qkv: Tensor, pages: Tensor, rotary: Tensor, head_norms: tuple[Norm, Norm] | None) -> Tensor:

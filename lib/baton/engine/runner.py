@@ -1,0 +1,89 @@
+"""Carries out a step's plan: the model over the KV pool, then the sampler. On a GPU it never waits for the step."""
+
+import mmap
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from baton.core.errors import BatonError
+from baton.core.layout import KVLayout
+from baton.engine.batch import joined, make_batch
+from baton.engine.device import download, mark, upload
+from baton.engine.kernels.interface import AttentionShape
+from baton.engine.model.decoder import Decoder
+from baton.engine.plan import PENDING, LayerHooks, Segment, StepPlan
+from baton.engine.sampler import sample
+
+
+class Runner:
+    def __init__(self, model: Decoder, layout: KVLayout, pages: int, max_batch_tokens: int, max_requests: int) -> None:
+        self.layout = layout
+        self.pages = pages
+        self.max_batch_tokens = max_batch_tokens
+        self.kernels = model.kernels
+        self._model = model
+        self._device = model.kernels.device
+        windows = frozenset(model.config.windows)
+        self._shape = AttentionShape(model.config.heads, layout.kv_heads, layout.head_size, layout.page_size, windows)
+        self.pool = allocate_pool(layout, pages, self._device)
+        self._drawn = torch.empty(0, dtype=torch.int64, device=self._device)  # by the previous launch
+        self._drawn_rows: dict[int, int] = {}  # by sequence
+
+    @torch.inference_mode()
+    def launch(self, plan: StepPlan, hooks: LayerHooks | None = None) -> Callable[[], list[list[int]]]:
+        segments = plan.segments
+        ends = list(accumulate(len(segment.tokens) for segment in segments))
+        draws = {index: segment.draw for index, segment in enumerate(segments) if segment.draw}
+        if not segments:
+            return list
+
+        tokens = self._tokens(segments, ends)
+        wanted = upload(joined([ends[index] - 1] for index in draws), self._device)
+        logits = self._forward(segments, tokens, wanted, hooks)
+        self._drawn = sample(logits, list(draws.values()), tokens[wanted]) if draws else wanted
+        self._drawn_rows = {segments[index].sequence: row for row, index in enumerate(draws)}
+        drawn = download(self._drawn)
+
+        def result() -> list[list[int]]:
+            by_segment = dict(zip(draws, drawn(), strict=True))
+            return [[by_segment[index]] if index in draws else [] for index in range(len(ends))]
+
+        return result
+
+    def _tokens(self, segments: Sequence[Segment], ends: list[int]) -> Tensor:
+        tokens = upload(joined(segment.tokens for segment in segments), self._device)
+        pending = [
+            (end - 1, self._drawn_rows[segment.sequence])
+            for segment, end in zip(segments, ends, strict=True)
+            if segment.tokens == [PENDING]
+        ]
+        if pending:
+            targets, sources = upload(joined(pending), self._device).view(-1, 2).unbind(1)
+            tokens[targets] = self._drawn[sources]
+        return tokens
+
+    def _forward(self, segments: Sequence[Segment], tokens: Tensor, wanted: Tensor, hooks: LayerHooks | None) -> Tensor:
+        attention = self.kernels.attention(self._shape, make_batch(segments, self.layout.page_size))
+        embeddings = self._model.embed(tokens)
+        if hooks is None:
+            return self._model.forward(embeddings, attention, self.pool, wanted)
+
+        def after_layer(layer: int) -> None:
+            hooks.after_layer(layer, mark(self._device))
+
+        return self._model.forward(embeddings, attention, self.pool, wanted, hooks.before_layer, after_layer)
+
+
+def allocate_pool(layout: KVLayout, pages: int, device: torch.device) -> Tensor:
+    shape = layout.layers, pages, 2, layout.kv_heads, layout.page_size, layout.head_size
+    dtype = getattr(torch, layout.dtype)
+    size = pages * layout.page_bytes
+    try:
+        if device.type != "cpu":
+            return torch.empty(shape, dtype=dtype, device=device)
+        # A private anonymous mapping is page-aligned, and takes memory only where it has been written.
+        return torch.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), dtype=dtype).view(shape)
+    except (OSError, OverflowError, torch.OutOfMemoryError):
+        raise BatonError(f"A KV pool of {size >> 20} MiB does not fit on {device}: lower kvCacheTokens") from None

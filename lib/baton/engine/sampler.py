@@ -1,0 +1,176 @@
+"""From logits to tokens, in transformers' order: bias, penalties, temperature, top-k, top-p, min-p.
+
+A draw is the kept token with the best score after adding Gumbel noise. The noise is a hash of (seed, choice, position,
+token), so it is the same in every batch, process and device, and rounding changes a draw only on a near tie. Each
+filter is a floor under the scores, so tokens of equal score are kept or dropped together.
+"""
+
+import hashlib
+import math
+import struct
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from baton.core.job import Sampling
+from baton.engine.batch import joined
+from baton.engine.device import upload
+from baton.engine.plan import PENDING, Draw
+
+_LOWEST = torch.finfo(torch.float32).min
+
+
+def sample(logits: Tensor, draws: Sequence[Draw], last_tokens: Tensor) -> Tensor:
+    """One int64 token a row, on the device of `logits`, which may be overwritten.
+
+    `last_tokens` holds the token that each row follows, which is what a PENDING in a draw's answer stands for.
+    """
+    if any(draw.sampling.logit_bias or draw.sampling.penalised for draw in draws):
+        logits = logits.float().contiguous()
+        add_biases(logits, draws)
+        apply_penalties(logits, draws, last_tokens)
+    return draw_by_row(logits, draws) if logits.is_cpu else draw_batched(logits, draws)
+
+
+def add_biases(logits: Tensor, draws: Sequence[Draw]) -> None:
+    vocab = logits.shape[1]
+    biases = {
+        row * vocab + token: bias
+        for row, draw in enumerate(draws)
+        for token, bias in draw.sampling.logit_bias.items()
+        if 0 <= token < vocab
+    }
+    if biases:
+        cells = upload(joined([biases]), logits.device)
+        logits.view(-1).index_add_(0, cells, _floats(biases.values(), logits.device))
+
+
+def apply_penalties(logits: Tensor, draws: Sequence[Draw], last_tokens: Tensor) -> None:
+    """A token that occurs twice is assigned the same value twice, so only `index_add_` counts occurrences."""
+    device, flat = logits.device, logits.view(-1)
+    samplings = [draw.sampling for draw in draws]
+
+    def locate(histories: list[list[int]]) -> tuple[Tensor, Tensor]:
+        rows = upload(torch.from_numpy(np.arange(len(draws)).repeat([len(each) for each in histories])), device)
+        tokens = upload(joined(histories), device)
+        return rows, rows * logits.shape[1] + torch.where(tokens == PENDING, last_tokens[rows], tokens)
+
+    if any(sampling.repetition_penalty != 1 for sampling in samplings):
+        rows, cells = locate([draw.prompt + draw.answer for draw in draws])
+        penalty = _floats((_bounded(sampling.repetition_penalty) for sampling in samplings), device)[rows]
+        seen = flat[cells]
+        flat[cells] = torch.where(seen < 0, seen * penalty, seen / penalty)
+    if any(sampling.presence_penalty or sampling.frequency_penalty for sampling in samplings):
+        rows, cells = locate([draw.answer for draw in draws])
+        flat[cells] -= _floats((sampling.presence_penalty for sampling in samplings), device)[rows]
+        flat.index_add_(0, cells, _floats((-sampling.frequency_penalty for sampling in samplings), device)[rows])
+
+
+def draw_by_row(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+    """For the CPU, where a row fits the cache and only its kept tokens need noise."""
+    logits = logits.float()
+    tokens = logits.numpy().argmax(axis=1)  # torch's argmax is not vectorised on the CPU
+    for row, draw in enumerate(draws):
+        if draw.sampling.temperature > 0:
+            scores = scaled(logits[row], _bounded(draw.sampling.temperature))
+            kept = np.flatnonzero(scores.numpy() >= row_floor(scores, draw.sampling))
+            noise = gumbel(torch.tensor(noise_key(draw), dtype=torch.int32), torch.from_numpy(kept).int())
+            tokens[row] = kept[(scores.numpy()[kept] + noise.numpy()).argmax()]
+    return torch.from_numpy(tokens)
+
+
+def draw_batched(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+    """For a GPU: no shape or branch depends on a value that lies on the device."""
+    device = logits.device
+    tokens = logits.argmax(dim=1)
+    random = {row: draw for row, draw in enumerate(draws) if draw.sampling.temperature > 0}
+    if not random:
+        return tokens
+    rows = upload(joined([random]), device)
+    samplings = [draw.sampling for draw in random.values()]
+    temperatures = _floats((_bounded(sampling.temperature) for sampling in samplings), device)
+    scores = scaled(logits[rows].float(), temperatures[:, None])
+    scores.masked_fill_(scores < batch_floors(scores, samplings), -math.inf)
+    keys = upload(torch.tensor([noise_key(draw) for draw in random.values()], dtype=torch.int32), device)
+    scores += gumbel(keys, torch.arange(logits.shape[1], dtype=torch.int32, device=device))
+    return tokens.index_copy_(0, rows, scores.argmax(dim=1))
+
+
+def scaled(logits: Tensor, temperature: Tensor | float) -> Tensor:
+    """Scores whose best is 0, and none of which is NaN."""
+    finite = logits.nan_to_num(nan=_LOWEST)
+    return finite.sub_(finite.amax(dim=-1, keepdim=True)).div_(temperature)
+
+
+def row_floor(scores: Tensor, sampling: Sampling) -> float:
+    """The lowest score that the filters keep."""
+    floor, values = _min_p_floor(sampling), scores.numpy()
+    if 0 < sampling.top_k < len(values):
+        last = np.partition(values, -sampling.top_k)[-sampling.top_k]
+        floor, values = max(floor, float(last)), values[values >= last]
+    if sampling.top_p < 1:
+        weights = np.exp(values)
+        total = float(weights.sum())
+        # All the tokens under this weight add up to less than top-p drops, so they need no sorting.
+        negligible = min((1 - sampling.top_p) * total / len(values), 1.0)
+        best = np.sort(values[weights >= negligible])[::-1]
+        reached = np.exp(best).cumsum(dtype=np.float64)
+        floor = max(floor, float(best[reached[:-1].searchsorted(sampling.top_p * total)]))
+    return floor
+
+
+def batch_floors(scores: Tensor, samplings: Sequence[Sampling]) -> Tensor:
+    """`row_floor` of every row, as a column."""
+    device, vocab = scores.device, scores.shape[1]
+    floors = _floats(map(_min_p_floor, samplings), device)[:, None]
+    cut = {row: each for row, each in enumerate(samplings) if 0 < each.top_k < vocab or each.top_p < 1}
+    if not cut:
+        return floors
+    rows = upload(joined([cut]), device)
+    ranks = joined([(each.top_k if 0 < each.top_k < vocab else vocab) - 1] for each in cut.values())
+    shares = _floats((each.top_p if each.top_p < 1 else math.inf for each in cut.values()), device)[:, None]
+
+    best = scores[rows].sort(dim=1, descending=True).values
+    top_k = best.gather(1, upload(ranks, device)[:, None])
+    reached = best.exp().masked_fill_(best < top_k, 0).cumsum(dim=1)
+    top_p = best.gather(1, (reached[:, :-1] < shares * reached[:, -1:]).sum(dim=1, keepdim=True))
+    return floors.index_copy_(0, rows, floors[rows].maximum(top_k).maximum(top_p))
+
+
+def noise_key(draw: Draw) -> tuple[int, ...]:
+    """Two signed 32-bit words."""
+    counter = f"{draw.sampling.seed} {draw.choice} {draw.position}".encode()
+    return struct.unpack("<2i", hashlib.blake2b(counter, digest_size=8).digest())
+
+
+def gumbel(keys: Tensor, tokens: Tensor) -> Tensor:
+    """Standard Gumbel noise [..., N] for keys [..., 2] and tokens [N], both int32, whose products wrap around."""
+    bits = tokens ^ keys[..., :1]
+    _scramble(bits)
+    bits += keys[..., 1:]
+    _scramble(bits)
+    # The winners come from the uniform values nearest to 0, which is where float32 is finest.
+    uniform = bits.bitwise_and_(2**31 - 1).float().add_(0.5).mul_(2.0**-31).clamp_(max=1 - 2.0**-24)
+    return uniform.neg_().log1p_().neg_().log_().neg_()
+
+
+def _scramble(bits: Tensor) -> None:
+    """Multiply and fold twice, by MurmurHash3's constants. The masks undo the sign that a shift drags in."""
+    for multiplier, shift in (0x85EBCA6B - 2**32, 13), (0xC2B2AE35 - 2**32, 16):
+        bits *= multiplier
+        bits ^= (bits >> shift).bitwise_and_(2 ** (32 - shift) - 1)
+
+
+def _min_p_floor(sampling: Sampling) -> float:
+    return math.log(min(sampling.min_p, 1.0)) if sampling.min_p > 0 else -math.inf
+
+
+def _bounded(divisor: float) -> float:
+    """Neither zero nor infinite in float32."""
+    return min(max(divisor, 1e-30), 1e30)
+
+
+def _floats(values: Iterable[float], device: torch.device) -> Tensor:
+    return upload(torch.from_numpy(np.fromiter(values, np.float64)).float(), device)
