@@ -1,0 +1,71 @@
+"""A checkpoint's folder, read and checked as far as that can be done without loading a tensor."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from baton.core.errors import BatonError
+from baton.store import files
+from baton.store.fingerprint import fingerprint
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    path: Path
+    name: str
+    dtype: str  # as safetensors spells it: BF16
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    config: dict[str, Any]  # with the overrides
+    tensors: dict[str, StoredTensor]
+    files: dict[str, str]  # for the model's card
+    end_tokens: list[int]
+
+    def fingerprint(self) -> str:
+        """This may have to read all the weights."""
+        return fingerprint({tensor.path for tensor in self.tensors.values()}, self.config)
+
+
+def read_checkpoint(folder: Path, overrides: dict[str, Any] | None = None) -> Checkpoint:
+    names = files.list_folder(folder)
+    texts = {name: files.read_text(folder / name) for name in files.text_names(names, str(folder))}
+    parsed = {name: files.parse_json(text, folder / name) for name, text in texts.items() if name.endswith(".json")}
+    config = parsed[files.CONFIG] = merged(parsed[files.CONFIG], overrides or {})
+    texts[files.CONFIG] = json.dumps(config, sort_keys=True, default=str)
+    tensors = {tensor.name: tensor for path in files.weight_paths(folder, names) for tensor in _list_tensors(path)}
+    ends = [_end_tokens(parsed.get(name, {}), folder / name) for name in (files.CONFIG, files.GENERATION_CONFIG)]
+    return Checkpoint(folder, json.loads(texts[files.CONFIG]), tensors, texts, sorted({*ends[0], *ends[1]}))
+
+
+def merged(base: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """Mappings merge at every depth. Any other value replaces, null included."""
+    result = dict(base)
+    for key, value in overrides.items():
+        both_mappings = isinstance(value, dict) and isinstance(base.get(key), dict)
+        result[key] = merged(base[key], value) if both_mappings else value
+    return result
+
+
+def _end_tokens(settings: dict[str, Any], path: Path) -> list[int]:
+    stated = settings.get("eos_token_id")
+    tokens = [] if stated is None else stated if isinstance(stated, list) else [stated]
+    if any(type(token) is not int for token in tokens):
+        raise BatonError(f"{path}: eos_token_id must be a token id or a list of them, not {stated!r}")
+    return tokens
+
+
+def _list_tensors(path: Path) -> list[StoredTensor]:
+    files.read_start(path, 64)  # names a missing file or an LFS pointer
+    try:
+        with safe_open(path, framework="numpy") as file:
+            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+            return [StoredTensor(path, name, it.get_dtype(), tuple(it.get_shape())) for name, it in slices.items()]
+    except (SafetensorError, OSError) as error:
+        raise BatonError(f"{path} is cut off or is not a safetensors file: {error}") from None

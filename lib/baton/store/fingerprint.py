@@ -1,0 +1,59 @@
+"""What identifies a model: the content of its weights and its effective config, wherever they lie."""
+
+import hashlib
+import json
+import os
+import re
+import time
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import constants
+
+# A file changed more recently than this could change again without its timestamps moving.
+SETTLE_SECONDS = 2
+
+_PROVENANCE_KEYS = {"_name_or_path", "transformers_version"}
+_HUB_BLOB = re.compile(r".*/models--[^/]+/blobs/([0-9a-f]{64})")
+
+
+def fingerprint(weights: Iterable[Path], config: dict[str, Any]) -> str:
+    with ThreadPoolExecutor(max_workers=4) as threads:
+        digests = sorted(threads.map(file_digest, weights))
+    settings = {key: value for key, value in config.items() if key not in _PROVENANCE_KEYS}
+    return hashlib.sha256(json.dumps([digests, settings], sort_keys=True).encode()).hexdigest()
+
+
+def file_digest(path: Path) -> str:
+    """The file's SHA-256."""
+    return _hub_digest(path) or _remembered_digest(path.resolve())
+
+
+def _hub_digest(path: Path) -> str | None:
+    """The hub's cache names a large file by its SHA-256. That name may itself link on, to one of another kind."""
+    while path.is_symlink():
+        path = Path(os.path.normpath(path.parent.resolve() / path.readlink()))
+        if blob := _HUB_BLOB.fullmatch(str(path)):
+            return blob[1]
+    return None
+
+
+def _remembered_digest(path: Path) -> str:
+    """There is one note for each path, and it holds while the file is untouched."""
+    note = Path(constants.HF_ASSETS_CACHE, "baton", "digests", hashlib.sha256(bytes(path)).hexdigest())
+    status = path.stat()
+    version = f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+    with suppress(OSError):
+        if known := re.fullmatch(f"{version} ([0-9a-f]{{64}})", note.read_text(errors="replace")):
+            return known[1]
+    settled = time.time() - status.st_ctime >= SETTLE_SECONDS
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    if settled:
+        with suppress(OSError):  # there may be no writable cache
+            note.parent.mkdir(parents=True, exist_ok=True)
+            note.write_text(f"{version} {digest}")
+    return digest

@@ -1,0 +1,122 @@
+"""Models from the Hugging Face hub, kept in the cache that its other clients share."""
+
+import logging
+import os
+import re
+import sys
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import HfApi, constants, errors, hf_hub_download, try_to_load_from_cache
+from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+from tqdm import tqdm
+
+from baton.core.errors import BatonError
+from baton.store import files
+
+# How long the hub may take to say which commit a revision is. A complete copy in the cache makes waiting pointless.
+TIMEOUT_SECONDS = 30
+CACHED_TIMEOUT_SECONDS = 2
+
+logger = logging.getLogger(__name__)
+
+
+def fetch_from_hub(model: str, revision: str, progress: bool) -> Path:
+    try:
+        validate_repo_id(model)
+    except errors.HFValidationError:
+        raise BatonError(f"The model {model!r} is not a hub id (owner/name), /folder or ./folder") from None
+    cached = _complete_snapshot(model, revision)
+    if cached and (constants.HF_HUB_OFFLINE or re.fullmatch("[0-9a-f]{40}", revision)):
+        return cached
+    try:
+        return _download(model, revision, progress, CACHED_TIMEOUT_SECONDS if cached else TIMEOUT_SECONDS)
+    except Exception as error:  # the client's HTTP library and its downloader share no narrower class
+        reason = _explain(error, model, revision)
+    if not cached:
+        raise BatonError(reason)
+    logger.warning("Using the cached copy of %s. %s", model, reason)
+    return cached
+
+
+def _complete_snapshot(model: str, revision: str) -> Path | None:
+    with suppress(OSError, BatonError):
+        if isinstance(config := try_to_load_from_cache(model, files.CONFIG, revision=revision), str):
+            folder = Path(config).parent
+            names = files.list_folder(folder)
+            texts = [folder / name for name in files.text_names(names, model)]
+            if all(path.exists() for path in texts + files.weight_paths(folder, names)):
+                return folder
+    return None
+
+
+def _download(model: str, revision: str, progress: bool, timeout: float) -> Path:
+    info = HfApi().model_info(model, revision=revision, files_metadata=True, timeout=timeout)
+    sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
+
+    def fetch(name: str, advance: Callable[[float], object] = lambda _: None) -> Path:
+        return Path(hf_hub_download(model, name, revision=info.sha, tqdm_class=_reporting_to(advance)))
+
+    sharded = files.is_sharded(sizes, model)
+    texts = files.text_names(sizes, model)
+    snapshot = fetch(files.CONFIG).parent
+    weights = files.shard_names(fetch(files.WEIGHTS_INDEX)) if sharded else [files.WEIGHTS]
+    if absent := [name for name in weights if name not in sizes]:
+        raise BatonError(f"{model} has no {absent[0]}, which its {files.WEIGHTS_INDEX} lists")
+    # Weights come last, so that a snapshot that has them all lacks no optional file either.
+    missing = [name for name in texts + weights if not (snapshot / name).exists()]
+    total = sum(sizes[name] for name in missing)
+    hidden = not (progress and missing)
+    with tqdm(desc=model, total=total, unit="B", unit_scale=True, file=sys.stderr, disable=hidden) as bar:
+        for name in missing:
+            fetch(name, bar.update)
+    if revision != info.sha:
+        _point_at(snapshot, revision)
+    return snapshot
+
+
+def _reporting_to(advance: Callable[[float], object]) -> Any:
+    """A stand-in for the bar that the client would draw for each file."""
+
+    class Reporter(tqdm):  # type: ignore[type-arg]
+        def __init__(self, **options: Any) -> None:
+            super().__init__(disable=True)
+            advance(options.get("initial", 0))
+
+        def update(self, n: float | None = 1) -> None:
+            advance(n or 0)
+
+    return Reporter
+
+
+def _point_at(snapshot: Path, revision: str) -> None:
+    """Only now that it is complete: an interrupted update leaves the revision on its last good snapshot."""
+    reference = snapshot.parent.parent / "refs" / revision
+    draft = reference.with_name(uuid.uuid4().hex)
+    with suppress(OSError):  # the cache may be read-only
+        reference.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_text(snapshot.name)
+        draft.replace(reference)
+
+
+def _explain(error: Exception, model: str, revision: str) -> str:
+    match error:
+        case BatonError():
+            return str(error)
+        case errors.GatedRepoError():
+            return f"{model} is gated. Accept its terms on the hub, and set HF_TOKEN to a token of that account."
+        case errors.RepositoryNotFoundError():
+            advice = f"For the folder, write ./{model}" if os.path.isdir(model) else "If it is private, set HF_TOKEN."
+            return f"The hub has no model {model}. {advice}"
+        case errors.RevisionNotFoundError():
+            return f"{model} has no revision {revision!r}"
+        case errors.OfflineModeIsEnabled():
+            cache = constants.HF_HUB_CACHE
+            return f"HF_HUB_OFFLINE is set, and {cache} has no complete copy of {model} at revision {revision!r}"
+        case OSError(filename=str()):
+            return f"Cannot download {model}: {error.filename}: {error.strerror}. HF_HOME names the cache's folder."
+    cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ else error
+    return f"Cannot download {model} from the hub: {' '.join(str(cause).split()) or type(cause).__name__}"

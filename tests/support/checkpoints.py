@@ -1,0 +1,91 @@
+"""Tiny random checkpoints, made with no network, and what transformers makes of a checkpoint."""
+
+import functools
+from pathlib import Path
+
+SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]  # ids 0 to 2; the 256 bytes follow
+END_TOKEN = 2
+CHAT_TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+TINY = {
+    "vocab_size": 256 + len(SPECIAL_TOKENS),
+    "hidden_size": 128,
+    "intermediate_size": 192,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,  # the smallest that every back end takes
+    "max_position_embeddings": 4096,
+    "bos_token_id": 1,
+    "eos_token_id": END_TOKEN,
+}
+
+
+def tiny_checkpoint(folder, architecture="llama", seed=0, dtype="float32", **config) -> Path:
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, **TINY | config))
+    generator = torch.Generator().manual_seed(seed)
+    for name, parameter in model.named_parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        if "norm" in name:
+            parameter.data = 1 + 0.2 * noise
+        elif name.endswith("bias"):
+            parameter.data = 0.2 * noise
+        else:
+            # Sharp attention and a faint embedding make each token depend on the context, not just on the last one.
+            gain = 1.5 if "q_proj" in name or "k_proj" in name else 1
+            parameter.data = gain * noise / parameter.shape[1] ** 0.5
+    model.to(getattr(torch, dtype)).save_pretrained(folder)
+    _byte_tokenizer().save_pretrained(folder)
+    return Path(folder)
+
+
+def reference_model(folder, dtype="float32"):
+    """Loaded once, and again if a file changes."""
+    folder = Path(folder).absolute()
+    return _load(folder, dtype, frozenset((path.name, path.stat().st_mtime_ns) for path in folder.iterdir()))
+
+
+def reference_tokens(folder, prompt, n) -> list[int]:
+    """The greedy continuation in float32. No token ends it."""
+    import torch
+
+    ids = torch.tensor([list(prompt)])
+    output = reference_model(folder).generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=n)
+    return output[0, len(prompt) :].tolist()
+
+
+def reference_logprobs(folder, tokens, dtype="float32"):
+    """[len(tokens), vocabulary]: of the token that follows each one."""
+    import torch
+
+    with torch.inference_mode():
+        return reference_model(folder, dtype)(torch.tensor([tokens])).logits[0].float().log_softmax(-1)
+
+
+@functools.lru_cache(maxsize=4)
+def _load(folder, dtype, _versions):
+    import torch
+    from transformers import AutoModelForCausalLM, GenerationConfig
+
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, dtype)).eval()
+    model.generation_config = GenerationConfig(do_sample=False)  # without the checkpoint's end tokens and penalties
+    return model
+
+
+def _byte_tokenizer():
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    symbols = SPECIAL_TOKENS + sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, merges=[]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(SPECIAL_TOKENS)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token="<|im_start|>", eos_token="<|im_end|>", chat_template=CHAT_TEMPLATE
+    )
