@@ -1,0 +1,102 @@
+"""A model as the API sees it: prompts and options in, jobs out."""
+
+import secrets
+import time
+from collections.abc import Collection
+
+from pydantic import ValidationError
+
+from baton.api.errors import invalid
+from baton.api.files import Files, read_json
+from baton.api.options import Options, SamplingDefaults
+from baton.api.template import ChatTemplate, Message
+from baton.api.text import Pieces
+from baton.api.tokenizer import load_tokenizer
+from baton.core.card import ModelCard
+from baton.core.errors import BatonError, RequestError, prompt_too_long
+from baton.core.job import Job, Sampling
+from baton.core.validation import explain
+
+GREEDY_BELOW = 1e-5  # dividing logits by a smaller temperature could overflow
+
+
+class ServedModel:
+    """The constructor and the two `encode` methods block: call them off the event loop."""
+
+    def __init__(self, card: ModelCard) -> None:
+        self.card = card
+        self.created = int(time.time())
+        self._tokenizer, special_tokens = load_tokenizer(card.files)
+        self._template = ChatTemplate(card, special_tokens)
+        self._defaults = _sampling_defaults(card.files)
+        self._longest_token = max(map(len, self._tokenizer.get_vocab()), default=0)
+        self.pieces = Pieces(self._tokenizer)
+        self._end_tokens = set(card.end_tokens)
+        if "eos_token" in special_tokens:
+            self._end_tokens.add(self._tokenizer.token_to_id(special_tokens["eos_token"]))
+
+    def encode_text(self, text: str) -> list[int]:
+        return self._encode(text, "prompt", add_special_tokens=True)
+
+    def encode_chat(self, messages: list[Message]) -> list[int]:
+        # A template writes the start token itself, if the model wants one.
+        return self._encode(self._template.render(messages), "messages", add_special_tokens=False)
+
+    def job(self, prompt: list[int], options: Options, param: str) -> Job:
+        """`param` is the field that the prompt came from."""
+        card = self.card
+        if not prompt:
+            raise invalid(param, "gives no tokens")
+        if len(prompt) >= card.context_tokens:
+            raise prompt_too_long(len(prompt), card.context_tokens, param)
+        self._check_ids(prompt, param)
+        self._check_ids(options.stop_token_ids, "stop_token_ids")
+        self._check_ids(options.logit_bias, "logit_bias")
+        room = card.context_tokens - len(prompt)
+        return Job(
+            id=secrets.token_hex(12),
+            fingerprint=card.fingerprint,
+            prompt=prompt,
+            max_tokens=room if options.max_tokens is None else min(options.max_tokens, room),
+            sampling=self._sampling(options),
+            end_tokens=sorted({*options.stop_token_ids, *(() if options.ignore_eos else self._end_tokens)}),
+        )
+
+    def _encode(self, text: str, param: str, add_special_tokens: bool) -> list[int]:
+        context = self.card.context_tokens
+        if len(text) > context * self._longest_token:  # tokenising takes about a hundred bytes for each character
+            message = f"This model's maximum context length is {context} tokens. The prompt has {len(text)} characters."
+            raise RequestError("context_length_exceeded", message, param)
+        # Unlike `encode`, the batch form releases the GIL.
+        ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return ids
+
+    def _check_ids(self, ids: Collection[int], param: str) -> None:
+        if ids and not 0 <= min(ids) <= max(ids) < self.card.vocab_size:
+            raise invalid(param, f"token ids must be from 0 to {self.card.vocab_size - 1}")
+
+    def _sampling(self, options: Options) -> Sampling:
+        given = options.model_fields_set & SamplingDefaults.model_fields.keys()
+        chosen = self._defaults.model_copy(update={name: getattr(options, name) for name in given})
+        greedy = chosen.temperature < GREEDY_BELOW or chosen.top_p == 0
+        return Sampling(
+            temperature=0.0 if greedy else chosen.temperature,
+            top_p=chosen.top_p or 1.0,
+            top_k=chosen.top_k if 0 < chosen.top_k < self.card.vocab_size else 0,
+            min_p=chosen.min_p,
+            repetition_penalty=chosen.repetition_penalty,
+            seed=secrets.randbits(63) if options.seed is None else options.seed,
+            logit_bias=options.logit_bias,
+            frequency_penalty=options.frequency_penalty,
+            presence_penalty=options.presence_penalty,
+        )
+
+
+def _sampling_defaults(files: Files) -> SamplingDefaults:
+    config = read_json(files, "generation_config.json")
+    if config.get("do_sample") is False:
+        config["temperature"] = 0.0
+    try:
+        return SamplingDefaults.model_validate(config)
+    except ValidationError as error:
+        raise BatonError(f"Bad value in generation_config.json: {explain(error)}") from None

@@ -1,0 +1,65 @@
+"""What a client may ask of an answer, whichever dialect it speaks."""
+
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+MAX_STOP_STRINGS = 64
+MAX_STOP_LENGTH = 1024
+MAX_STOP_TOKENS = 256
+MAX_LOGIT_BIASES = 1024
+
+Count = Annotated[int, Field(ge=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+
+
+def is_absent(value: object) -> bool:
+    return value is None or (isinstance(value, str | list | dict) and not value)
+
+
+def _stop_list(stop: Any) -> Any:
+    if isinstance(stop, list):
+        return [text for text in stop if text not in ("", None)]
+    return [stop]
+
+
+class Fields(BaseModel):
+    """Null and empty mean absent, and unknown fields are ignored."""
+
+    model_config = ConfigDict(strict=True, allow_inf_nan=False, frozen=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_absent(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            raise ValueError("must be an object")
+        return {name: value for name, value in fields.items() if not is_absent(value)}
+
+
+class SamplingDefaults(Fields):
+    """The options for which generation_config.json may give a default."""
+
+    temperature: Annotated[float, Field(ge=0, le=100)] = 1.0
+    top_p: Share = 1.0
+    top_k: Annotated[int, Field(ge=-1)] = 0
+    min_p: Share = 0.0
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] = 1.0
+
+
+class Options(SamplingDefaults):
+    max_tokens: Count | None = None
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
+    frequency_penalty: Penalty = 0.0
+    presence_penalty: Penalty = 0.0
+    logit_bias: Annotated[
+        dict[Annotated[int, Field(strict=False)], Annotated[float, Field(ge=-100, le=100)]],
+        Field(max_length=MAX_LOGIT_BIASES),
+    ] = {}
+    stop: Annotated[
+        list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]],
+        Field(max_length=MAX_STOP_STRINGS),
+        BeforeValidator(_stop_list),
+    ] = []
+    stop_token_ids: Annotated[list[int], Field(max_length=MAX_STOP_TOKENS)] = []
+    ignore_eos: bool = False

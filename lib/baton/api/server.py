@@ -1,0 +1,70 @@
+"""Listening sockets, and uvicorn as a guest in the caller's event loop."""
+
+import asyncio
+import contextlib
+import os
+import socket
+from collections.abc import Generator
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from baton.core.errors import BatonError
+
+BACKLOG = 4096
+KEEP_ALIVE_SECONDS = 620  # longer than load balancers keep an idle connection, so that they close it first
+GRACE_SECONDS = 2  # for open requests to finish
+CLEAN_UP_SECONDS = 2  # for their handlers to return once the connections are cut
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """The host "*" is every interface, of both families where the machine has them."""
+    try:
+        if host != "*":
+            found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+            family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+            return socket.create_server(address, family=family, backlog=BACKLOG)
+        if socket.has_dualstack_ipv6():
+            return socket.create_server(("::", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=BACKLOG)
+        return socket.create_server(("0.0.0.0", port), backlog=BACKLOG)
+    except (socket.gaierror, UnicodeError) as error:
+        raise BatonError(f"Cannot listen on {host!r}, port {port}: {error}") from None
+    except OSError as error:
+        raise BatonError(f"Cannot listen on {host}, port {port}: {os.strerror(error.errno or 0)}") from None
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Generator[None, None, None]:
+        yield
+
+
+async def serve(app: ASGIApp, sock: socket.socket, stop: asyncio.Event) -> None:
+    """Serve until `stop` is set, then close `sock`. Requests that outlast the grace see their client disconnect."""
+    config = uvicorn.Config(
+        app,
+        http="httptools",
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        log_level="warning",
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        backlog=BACKLOG,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=GRACE_SECONDS + CLEAN_UP_SECONDS,
+    )
+    server = _Server(config)
+    serving = asyncio.create_task(server.serve([sock]))
+    stopped = asyncio.create_task(stop.wait())
+    try:
+        await asyncio.wait([serving, stopped], return_when=asyncio.FIRST_COMPLETED)
+        server.should_exit = True
+        await asyncio.wait([serving], timeout=GRACE_SECONDS)
+    finally:
+        stopped.cancel()
+        server.should_exit = True
+        for connection in list(server.server_state.connections):
+            connection.transport.abort()
+        await serving

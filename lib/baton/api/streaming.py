@@ -1,0 +1,125 @@
+"""Responses that stop their work when the client leaves.
+
+Starlette's StreamingResponse may see a disconnect only when it next writes, and it cancels through an anyio scope,
+which also cancels every await in a `finally` block. Here the work is cancelled once, and clean-up is waited for.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine
+from typing import Any, TypeVar
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+HOLD_SECONDS = 10.0  # the longest that an event stream's status line waits for the first chunk
+HEARTBEAT_SECONDS = 5.0  # a silence is broken after one to two of these
+_CHUNKS_PER_TURN = 64
+
+T = TypeVar("T")
+
+
+async def _outlast(task: asyncio.Future[Any]) -> None:
+    """Wait for the task's end. A cancellation of the caller takes effect only then."""
+    try:
+        await asyncio.wait([task])
+    finally:
+        if not task.done():
+            await asyncio.wait([task])
+
+
+@contextlib.asynccontextmanager
+async def closing(generator: AsyncGenerator[T, None]) -> AsyncIterator[AsyncGenerator[T, None]]:
+    """As `contextlib.aclosing`, but a cancellation that comes while the generator is closing does not cut it short."""
+    try:
+        yield generator
+    finally:
+        close = asyncio.ensure_future(generator.aclose())
+        await _outlast(close)
+        close.result()
+
+
+async def _disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+async def while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T | None:
+    """Return the work's result, or cancel it and return None if the client leaves first."""
+    working = asyncio.create_task(work)
+    gone = asyncio.create_task(_disconnect(receive))
+    try:
+        await asyncio.wait([working, gone], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        gone.cancel()
+        working.cancel()
+        await _outlast(working)
+    return None if working.cancelled() else working.result()
+
+
+class ClosingStream(Response):
+    """Sends what the generator yields, and always closes it: at once if the client leaves, even during a silence."""
+
+    def __init__(self, generator: AsyncGenerator[bytes, None], media_type: str) -> None:
+        self.generator = generator
+        self.status_code = 200
+        self.media_type = media_type
+        self.background = None
+        self.init_headers({"cache-control": "no-cache", "x-accel-buffering": "no"})
+        self._started = False
+        self._chunks = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with closing(self.generator):
+            await while_connected(receive, self._stream(send))
+        if self._started:
+            await send({"type": "http.response.body", "body": b""})
+
+    async def _stream(self, send: Send) -> None:
+        await self._start(send)
+        await self._relay(send)
+
+    async def _start(self, send: Send) -> None:
+        if not self._started:
+            self._started = True
+            await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+
+    async def _relay(self, send: Send) -> None:
+        async for chunk in self.generator:
+            if not self._started:
+                await self._start(send)
+            await send({"type": "http.response.body", "body": chunk, "more_body": True})
+            self._chunks += 1
+            if self._chunks % _CHUNKS_PER_TURN == 0:
+                await asyncio.sleep(0)  # with a backlog, nothing else in this loop would let other streams run
+
+
+class EventStream(ClosingStream):
+    """Server-sent events. The status line waits for the first chunk, so an early RequestError is a plain HTTP error."""
+
+    def __init__(self, generator: AsyncGenerator[bytes, None], error_event: Callable[[Exception], bytes]) -> None:
+        super().__init__(generator, "text/event-stream")
+        self._error_event = error_event
+
+    async def _stream(self, send: Send) -> None:
+        heartbeat = asyncio.create_task(self._beat(send))
+        try:
+            await self._relay(send)
+        except Exception as error:
+            if not self._started:
+                raise
+            await send({"type": "http.response.body", "body": self._error_event(error), "more_body": True})
+        finally:
+            heartbeat.cancel()
+
+    async def _beat(self, send: Send) -> None:
+        seen = 0
+        await asyncio.sleep(HEARTBEAT_SECONDS)
+        if not self._started:
+            await asyncio.sleep(HOLD_SECONDS - HEARTBEAT_SECONDS)
+        while True:
+            if self._chunks == seen:
+                await self._start(send)
+                await send({"type": "http.response.body", "body": b": waiting\n\n", "more_body": True})
+            seen = self._chunks
+            await asyncio.sleep(HEARTBEAT_SECONDS)

@@ -1,0 +1,84 @@
+"""Chat templates, rendered in Jinja's sandbox with the settings and helpers that transformers gives them."""
+
+import json
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from baton.api.errors import invalid
+from baton.api.files import Files, read_json, read_text
+from baton.core.card import ModelCard
+from baton.core.errors import BatonError
+
+Message = dict[str, Any]
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's words for training, and changes no text."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> jinja2.nodes.Node:
+        line = next(parser.stream).lineno
+        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
+    # Jinja's own filter escapes HTML and sorts keys.
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _find_source(files: Files) -> tuple[str, Any]:
+    """Return where the default template is kept, and its text or None."""
+    for name in ("additional_chat_templates/default.jinja", "chat_template.jinja"):
+        if name in files:
+            return name, read_text(files, name)
+    for name in ("tokenizer_config.json", "chat_template.json"):
+        source = read_json(files, name).get("chat_template")
+        if isinstance(source, list):
+            source = {entry.get("name"): entry.get("template") for entry in source if isinstance(entry, dict)}
+        if isinstance(source, dict):
+            source = source.get("default")
+        if source:
+            return name, source
+    return "", None
+
+
+class ChatTemplate:
+    """A base model has no template. It loads, so that it can serve completions, and refuses to render."""
+
+    def __init__(self, card: ModelCard, special_tokens: dict[str, str]) -> None:
+        origin, source = (
+            ("the chatTemplate setting", card.chat_template) if card.chat_template else _find_source(card.files)
+        )
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals.update(
+            special_tokens, raise_exception=_raise_exception, strftime_now=lambda form: datetime.now().strftime(form)
+        )
+        try:
+            self._template = None if source is None else environment.from_string(source)
+        except (jinja2.TemplateSyntaxError, SyntaxError, TypeError) as error:
+            raise BatonError(f"The chat template in {origin} is broken: {error}") from None
+
+    def render(self, messages: list[Message]) -> str:
+        if self._template is None:
+            raise invalid(
+                "messages",
+                "this model has no default chat template in chat_template.jinja or tokenizer_config.json. "
+                "Use /v1/completions, or set the model's chatTemplate",
+            )
+        try:
+            return self._template.render(messages=messages, tools=None, documents=None, add_generation_prompt=True)
+        except Exception as error:  # a template is a program, and may fail in any way on messages it did not expect
+            raise invalid("messages", f"the model's chat template refused them: {error}") from None

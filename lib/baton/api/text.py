@@ -1,0 +1,93 @@
+"""From tokens to text, one token at a time: whole characters only, and nothing of a stop string."""
+
+import codecs
+import re
+from collections.abc import Sequence
+
+from tokenizers import Tokenizer
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+# Byte-level vocabularies spell a printable byte as itself, and the others as U+0100 onwards.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
+
+class Pieces(dict[int, bytes]):
+    """The bytes that each token adds to a text, worked out on first use. Special and unknown tokens add none."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._special = {index for index, token in tokenizer.get_added_tokens_decoder().items() if token.special}
+
+    def __missing__(self, token: int) -> bytes:
+        piece = self[token] = self._spell(token, after="a")
+        return piece
+
+    def opening(self, token: int) -> bytes:
+        """The token as the first of a text, where SentencePiece drops a leading space."""
+        return self._spell(token, after="")
+
+    def _spell(self, token: int, after: str) -> bytes:
+        name = self._tokenizer.id_to_token(token)
+        if name is None or token in self._special:
+            return b""
+        decoder = self._tokenizer.decoder
+        names = [after, name] if after else [name]
+        text: str = (decoder.decode(names) if decoder else " ".join(names))[len(after) :]
+        if "\ufffd" in text:  # part of a character, whose bytes the decoder has thrown away
+            if byte := _BYTE_TOKEN.fullmatch(name):
+                return bytes.fromhex(byte[1])
+            if _BYTE_OF.keys() >= set(name):
+                return bytes(_BYTE_OF[letter] for letter in name)
+        return text.encode()
+
+
+class Detokenizer:
+    def __init__(self, pieces: Pieces, continues_text: bool) -> None:
+        self._pieces = pieces
+        self._begun = continues_text
+        self._partial = b""  # the start of a character
+
+    def push(self, token: int) -> str:
+        piece = self._pieces[token]
+        if piece and not self._begun:
+            self._begun = True
+            piece = self._pieces.opening(token)
+        data = self._partial + piece
+        text, used = codecs.utf_8_decode(data, "replace", False)
+        self._partial = data[used:]
+        return text
+
+    def flush(self) -> str:
+        return self._partial.decode(errors="replace")
+
+
+class StopStrings:
+    """Passes text on, less any tail that might yet become a stop string."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self._initials = {stop[0] for stop in stops}
+        self._held = ""
+        self.matched = False
+
+    def push(self, text: str) -> str:
+        if not self._stops:
+            return text
+        text = self._held + text
+        # The string that is completed first wins, so the answer does not depend on how tokens divide the text.
+        if found := [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]:
+            self.matched, self._held = True, ""
+            return text[: min(found)[1]]
+        for at, letter in enumerate(text):
+            if letter in self._initials and any(stop.startswith(text[at:]) for stop in self._stops):
+                self._held = text[at:]
+                return text[:at]
+        self._held = ""
+        return text
+
+    def flush(self) -> str:
+        return self._held

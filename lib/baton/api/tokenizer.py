@@ -1,0 +1,153 @@
+"""Loads a checkpoint's tokenizer so that it gives the ids that transformers' AutoTokenizer gives.
+
+tokenizer.json is not the whole truth. For the classes in _FAMILIES, transformers keeps only the file's vocabulary and
+post-processor and builds the rest itself, and the files beside it may add tokens.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
+from baton.api.files import Files, read_json, read_text
+from baton.core.errors import BatonError
+
+Settings = dict[str, Any]
+
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+_END_OF_TEXT = "<|endoftext|>"
+_QWEN_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+def _as_gpt2(tokenizer: Tokenizer, settings: Settings) -> None:
+    tokenizer.normalizer = None
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(settings.get("add_prefix_space")))
+    tokenizer.decoder = decoders.ByteLevel()
+
+
+def _as_qwen2(tokenizer: Tokenizer, settings: Settings) -> None:
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=bool(settings.get("add_prefix_space")), use_regex=False)
+    tokenizer.normalizer = normalizers.NFC()
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(_QWEN_WORDS), "isolated"), to_bytes])
+    tokenizer.decoder = decoders.ByteLevel()
+
+
+def _as_llama(tokenizer: Tokenizer, settings: Settings) -> None:
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    scheme = "never"
+    if settings.get("add_prefix_space") is not False:
+        scheme = "always" if settings.get("legacy") else "first"
+        steps.append(decoders.Strip(" ", left=1))
+    tokenizer.normalizer = None
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace("▁", prepend_scheme=scheme, split=False)
+    tokenizer.decoder = decoders.Sequence(steps)
+
+
+# By class: how it is built, and the special tokens that it has unless the files say otherwise.
+_FAMILIES: dict[str, tuple[Callable[[Tokenizer, Settings], None], Settings]] = {
+    "GPT2Tokenizer": (_as_gpt2, dict.fromkeys(["bos_token", "eos_token", "unk_token"], _END_OF_TEXT)),
+    "Qwen2Tokenizer": (_as_qwen2, dict.fromkeys(["eos_token", "unk_token", "pad_token"], _END_OF_TEXT)),
+    "LlamaTokenizer": (_as_llama, {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}),
+}
+
+
+def load_tokenizer(files: Files) -> tuple[Tokenizer, dict[str, str]]:
+    """Return the tokenizer, and its special tokens by name (`bos_token` and so on)."""
+    tokenizer = _read_vocabulary(files)
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    try:
+        return tokenizer, _apply_settings(tokenizer, files)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        names = [
+            name for name in ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json") if name in files
+        ]
+        raise BatonError(f"Bad tokenizer setting in {' or '.join(names)}: {error!r}") from None
+
+
+def _read_vocabulary(files: Files) -> Tokenizer:
+    whole = "tokenizer.json" in files
+    if not whole and not {"vocab.json", "merges.txt"} <= files.keys():
+        raise BatonError("The model has no tokenizer.json, nor vocab.json with merges.txt")
+    try:
+        if whole:
+            return Tokenizer.from_str(read_text(files, "tokenizer.json"))
+        lines = (line.removesuffix("\r") for line in read_text(files, "merges.txt").split("\n"))
+        merges: list[Any] = [tuple(line.split(" ")) for line in lines if line and not line.startswith("#version")]
+        return Tokenizer(models.BPE(read_json(files, "vocab.json"), merges))
+    except Exception as error:  # the library raises nothing more specific
+        raise BatonError(f"Cannot load {'tokenizer.json' if whole else 'vocab.json and merges.txt'}: {error}") from None
+
+
+def _apply_settings(tokenizer: Tokenizer, files: Files) -> dict[str, str]:
+    settings = read_json(files, "tokenizer_config.json")
+    if "added_tokens_decoder" not in settings:  # the older layout
+        settings |= read_json(files, "special_tokens_map.json")
+    if family := _FAMILIES.get(_class_name(tokenizer, settings, files)):
+        build, defaults = family
+        build(tokenizer, settings)
+        settings = defaults | settings
+    elif "tokenizer.json" not in files:
+        raise BatonError(
+            "The model has no tokenizer.json, and tokenizer_config.json names no class that reads vocab.json"
+        )
+
+    named = _add_tokens(tokenizer, settings, files)
+    tokenizer.encode_special_tokens = bool(settings.get("split_special_tokens"))
+    if "tokenizer.json" not in files:  # where it exists, its post-processor overrules these two settings
+        start, end = (
+            [named[f"{at}_token"]] if settings.get(f"add_{at}_token") and f"{at}_token" in named else []
+            for at in ("bos", "eos")
+        )
+        ids = [(token, tokenizer.token_to_id(token)) for token in {*start, *end}]
+        tokenizer.post_processor = processors.TemplateProcessing(single=[*start, "$A", *end], special_tokens=ids)
+    return named
+
+
+def _class_name(tokenizer: Tokenizer, settings: Settings, files: Files) -> str:
+    """The class that transformers would choose, or "" for the one that takes tokenizer.json as it is."""
+    config = read_json(files, "config.json")
+    model_type = config.get("model_type")
+    declared = str(settings.get("tokenizer_class") or config.get("tokenizer_class") or "").removesuffix("Fast")
+    if model_type == "qwen2" or (model_type == "qwen3" and not declared):
+        return "Qwen2Tokenizer"
+    if model_type == "mistral" or (declared == "LlamaTokenizer" and isinstance(tokenizer.decoder, decoders.ByteLevel)):
+        return ""
+    return declared
+
+
+def _token(saved: str | Settings, **flags: bool) -> AddedToken:
+    if isinstance(saved, str):
+        return AddedToken(saved, **flags)
+    return AddedToken(saved["content"], **{flag: saved[flag] for flag in _TOKEN_FLAGS if flag in saved} | flags)
+
+
+def _add_tokens(tokenizer: Tokenizer, settings: Settings, files: Files) -> dict[str, str]:
+    extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
+    by_name = (
+        {name: settings.get(name) for name in _NAMED_TOKENS} | settings | (extra if isinstance(extra, dict) else {})
+    )
+    named = {
+        name: _token(saved, special=True)
+        for name, saved in by_name.items()
+        if name.endswith("_token") and saved and isinstance(saved, str | dict)
+    }
+    special = [*named.values(), *(_token(saved, special=True) for saved in extra if isinstance(extra, list))]
+
+    if "added_tokens_decoder" in settings:
+        listed = {int(index): _token(saved) for index, saved in settings["added_tokens_decoder"].items()}
+    else:
+        texts = {token.content for token in special}
+        listed = {
+            index: _token(text, special=text in texts) for text, index in read_json(files, "added_tokens.json").items()
+        }
+        listed |= tokenizer.get_added_tokens_decoder()
+    for token in listed.values():
+        token.special |= any(token.content == other.content for other in named.values())
+    tokenizer.add_tokens([listed[index] for index in sorted(listed)])
+    known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+    tokenizer.add_tokens([token for token in special if token.content not in known])
+    return {name: token.content for name, token in named.items()}

@@ -1,0 +1,29 @@
+import aiohttp
+import openai
+import pytest
+
+from tests.api.scripted import ScriptedBackend, app_of, model_of, serving
+
+
+@pytest.fixture
+def backend(smollm):
+    return ScriptedBackend(model_of(smollm))
+
+
+@pytest.fixture
+async def url(backend):
+    async with serving(app_of(backend)) as url:
+        yield url
+
+
+@pytest.fixture
+async def client(url):
+    direct = openai.DefaultAsyncHttpxClient(trust_env=False)
+    async with openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0, http_client=direct) as client:
+        yield client
+
+
+@pytest.fixture
+async def http(url):
+    async with aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0)) as http:
+        yield http
