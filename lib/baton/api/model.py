@@ -32,8 +32,8 @@ class ServedModel:
         self._longest_token = max(map(len, self._tokenizer.get_vocab()), default=0)
         self.pieces = Pieces(self._tokenizer)
         self._end_tokens = set(card.end_tokens)
-        if "eos_token" in special_tokens:
-            self._end_tokens.add(self._tokenizer.token_to_id(special_tokens["eos_token"]))
+        if (eos := self._tokenizer.token_to_id(special_tokens.get("eos_token", ""))) is not None:
+            self._end_tokens.add(eos)
 
     def encode_text(self, text: str) -> list[int]:
         return self._encode(text, "prompt", add_special_tokens=True)
