@@ -89,6 +89,11 @@ def _reporting_to(advance: Callable[[float], object]) -> Any:
         def update(self, n: float | None = 1) -> None:
             advance(n or 0)
 
+        def update_transfer(self, *_: Any, **__: Any) -> None:
+            """Without these two, a Xet download opens a second bar for the same bytes."""
+
+        set_transfer_postfix_str = update_transfer
+
     return Reporter
 
 

@@ -1,0 +1,199 @@
+"""The real client against a stand-in hub on loopback. It reads its settings on import, so each fetch is a process."""
+
+import hashlib
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+
+from baton.store.checkpoint import read_checkpoint
+from tests.support.folders import model_files, write_folder
+
+MODEL = "owner/tiny"
+FETCH = """
+import sys
+from baton.core.errors import BatonError
+from baton.store.source import fetch_model
+try:
+    print(fetch_model(sys.argv[1], sys.argv[2], progress=bool(sys.argv[3])))
+except BatonError as error:
+    sys.exit(str(error))
+"""
+# The first fetch fills the cache and imports all that is needed, which the other user may not be able to read.
+FETCH_AS_STRANGER = """
+import os, subprocess, sys
+from baton.store.checkpoint import read_checkpoint
+from baton.store.source import fetch_model
+first = read_checkpoint(fetch_model(sys.argv[1])).fingerprint()
+subprocess.run(["chmod", "-R", "a-w", os.environ["HF_HOME"]], check=True)
+if os.getuid() == 0:
+    os.setgid(54321)
+    os.setuid(54321)
+assert not os.access(os.environ["HF_HOME"], os.W_OK)
+assert read_checkpoint(fetch_model(sys.argv[1])).fingerprint() == first
+fetch_model(sys.argv[1], "next")
+"""
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.commits, self.refs, self.requests = {}, {}, []
+        self.token = None  # if set, the model is gated
+        self.withheld = None  # a file that cannot be downloaded
+        self.answering = threading.Event()
+        self.answering.set()
+
+    def publish(self, files, ref="main"):
+        commit = self.refs[ref] = hashlib.sha1(repr(files).encode()).hexdigest()
+        self.commits[commit] = files
+        return commit
+
+    def downloads(self):
+        return sorted(path.split("/", 5)[5] for verb, path in self.requests if verb == "GET" and "/resolve/" in path)
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, self.path.partition("?")[0]
+        hub.requests.append((self.command, path))
+        if not hub.answering.is_set():
+            return hub.answering.wait()
+        if not (asked := re.fullmatch(f"(?:/api/models)?/{MODEL}/(?:revision|resolve)/([^/]+)/?(.*)", path)):
+            return self.reply(404, {"X-Error-Code": "RepoNotFound"})
+        commit, name = hub.refs.get(asked[1], asked[1]), asked[2]
+        if (files := hub.commits.get(commit)) is None:
+            return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
+        if not name:
+            siblings = [{"rfilename": name, "size": len(content)} for name, content in files.items()]
+            return self.reply(200, {}, json.dumps({"id": MODEL, "sha": commit, "siblings": siblings}).encode())
+        if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
+            return self.reply(401, {"X-Error-Code": "GatedRepo"})
+        if name == hub.withheld:
+            return self.reply(403, {})
+        etag = (hashlib.sha256 if name.endswith(".safetensors") else hashlib.sha1)(files[name]).hexdigest()
+        return self.reply(200, {"X-Repo-Commit": commit, "ETag": f'"{etag}"'}, files[name])
+
+    do_HEAD = do_GET
+
+    def reply(self, status, headers, body=b""):
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub():
+    with Hub() as server:
+        server.publish(model_files())
+        threading.Thread(target=server.serve_forever, args=(0.02,)).start()
+        yield server
+        server.answering.set()
+        server.shutdown()
+
+
+@pytest.fixture
+def fetch(hub, tmp_path):
+    def run(model=MODEL, revision="main", progress=False, script=FETCH, **variables):
+        environment = {name: value for name, value in os.environ.items() if not name.startswith(("HF_", "HUGGING"))}
+        environment |= {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path / "home")}
+        environment |= {"HF_HUB_DISABLE_TELEMETRY": "1", "no_proxy": "127.0.0.1"} | variables
+        command = [sys.executable, "-c", script, model, revision, "yes" if progress else ""]
+        hub.requests.clear()
+        return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
+
+    return run
+
+
+def folder_of(result):
+    assert result.returncode == 0, result.stderr
+    return Path(result.stdout.strip())
+
+
+def refusal(result):
+    assert result.returncode == 1
+    assert len(result.stderr.splitlines()) == 1, result.stderr
+    return result.stderr
+
+
+def test_only_what_is_needed_is_downloaded_and_only_once(hub, fetch, tmp_path):
+    needed = model_files(sharded=True) | {"additional_chat_templates/tools.jinja": b"x", "chat_template.jinja": b"y"}
+    spare = ["consolidated.safetensors", "pytorch_model.bin", "onnx/model.onnx", "original/model.safetensors"]
+    hub.publish(needed | dict.fromkeys([*spare, "vocab.json", "merges.txt", "trainer_state.json"], b"spare"))
+    first = fetch(progress=True)
+    assert hub.downloads() == sorted(needed)
+    drawn = [line for line in first.stderr.splitlines() if line]
+    assert all(line.startswith(f"{MODEL}: ") for line in drawn)
+    assert "100%" in drawn[-1]
+
+    from_hub, from_folder = read_checkpoint(folder_of(first)), read_checkpoint(write_folder(tmp_path / "copy", needed))
+    assert (from_hub.fingerprint(), from_hub.files) == (from_folder.fingerprint(), from_folder.files)
+
+    again = fetch(progress=True)
+    assert (folder_of(again), again.stderr, len(hub.requests)) == (folder_of(first), "", 1)
+
+
+def test_the_cache_serves_without_the_hub(hub, fetch):
+    first = fetch()
+    folder = folder_of(first)
+    assert first.stderr == ""
+    assert (folder_of(fetch(HF_HUB_OFFLINE="1")), hub.requests) == (folder, [])
+    assert (folder_of(fetch(revision=hub.refs["main"])), hub.requests) == (folder, [])
+
+    hub.answering.clear()
+    silent = fetch()
+    assert folder_of(silent) == folder
+    assert "Using the cached copy" in silent.stderr
+
+    hub.shutdown()
+    hub.socket.close()
+    assert folder_of(fetch()) == folder
+    assert f"Cannot download {MODEL} from the hub" in refusal(fetch(revision="other"))
+
+
+def test_a_revision_moves_only_once_its_new_snapshot_is_complete(hub, fetch):
+    old = folder_of(fetch())
+    commit = hub.publish(model_files(value=2.0))
+    hub.withheld = "model.safetensors"
+    assert folder_of(fetch()) == folder_of(fetch(HF_HUB_OFFLINE="1")) == old
+    assert "no complete copy" in refusal(fetch(revision=commit, HF_HUB_OFFLINE="1"))
+    hub.withheld = None
+    assert folder_of(fetch()).name == folder_of(fetch(HF_HUB_OFFLINE="1")).name == commit
+
+
+def test_a_read_only_cache_serves_another_user(hub, fetch):
+    hub.publish(model_files(value=2.0), "next")
+    with tempfile.TemporaryDirectory() as home:  # only its owner may enter pytest's own
+        os.chmod(home, 0o755)
+        result = fetch(script=FETCH_AS_STRANGER, HF_HOME=home)
+    assert re.search(f"BatonError: Cannot download {MODEL}: {home}.*Permission denied. HF_HOME", result.stderr)
+
+
+def test_a_gated_model_needs_a_token(hub, fetch):
+    hub.token = "made-up"
+    assert re.match(f"{MODEL} is gated.*HF_TOKEN", refusal(fetch()))
+    assert folder_of(fetch(HF_TOKEN="made-up")).name == hub.refs["main"]
+
+
+def test_a_missing_model_or_revision_is_named(fetch):
+    assert "The hub has no model owner/other" in refusal(fetch("owner/other"))
+    assert f"{MODEL} has no revision 'v9'" in refusal(fetch(revision="v9"))
+
+
+def test_a_model_without_safetensors_is_refused_before_any_download(hub, fetch):
+    hub.publish({"config.json": b"{}", "tokenizer.json": b"{}", "pytorch_model.bin": b"pickle"})
+    assert "does not read pytorch_model.bin" in refusal(fetch())
+    assert hub.downloads() == []
