@@ -1,5 +1,6 @@
 """Carries out a step's plan: the model over the KV pool, then the sampler. On a GPU it never waits for the step."""
 
+import logging
 import mmap
 from collections.abc import Callable, Sequence
 from itertools import accumulate
@@ -11,10 +12,13 @@ from baton.core.errors import BatonError
 from baton.core.layout import KVLayout
 from baton.engine.batch import joined, make_batch
 from baton.engine.device import download, mark, upload
-from baton.engine.kernels.interface import AttentionShape
+from baton.engine.graphs import DecodeGraphs
+from baton.engine.kernels.interface import AttentionShape, Replayable
 from baton.engine.model.decoder import Decoder
 from baton.engine.plan import PENDING, LayerHooks, Segment, StepPlan
 from baton.engine.sampler import sample
+
+log = logging.getLogger(__name__)
 
 
 class Runner:
@@ -27,22 +31,23 @@ class Runner:
         self._device = model.kernels.device
         windows = frozenset(model.config.windows)
         self._shape = AttentionShape(model.config.heads, layout.kv_heads, layout.head_size, layout.page_size, windows)
-        self.pool = allocate_pool(layout, pages, self._device)
+        scratch_pages = 1 if isinstance(self.kernels, Replayable) else 0
+        self.pool = allocate_pool(layout, pages + scratch_pages, self._device)
+        self._graphs = self._capture_graphs(min(max_requests, max_batch_tokens))
         self._drawn = torch.empty(0, dtype=torch.int64, device=self._device)  # by the previous launch
         self._drawn_rows: dict[int, int] = {}  # by sequence
 
     @torch.inference_mode()
     def launch(self, plan: StepPlan, hooks: LayerHooks | None = None) -> Callable[[], list[list[int]]]:
         segments = plan.segments
+        if not segments:
+            return lambda: []
         ends = list(accumulate(len(segment.tokens) for segment in segments))
         draws = {index: segment.draw for index, segment in enumerate(segments) if segment.draw}
-        if not segments:
-            return list
-
         tokens = self._tokens(segments, ends)
         wanted = upload(joined([ends[index] - 1] for index in draws), self._device)
         logits = self._forward(segments, tokens, wanted, hooks)
-        self._drawn = sample(logits, list(draws.values()), tokens[wanted]) if draws else wanted
+        self._drawn = sample(logits, list(draws.values())) if draws else wanted
         self._drawn_rows = {segments[index].sequence: row for row, index in enumerate(draws)}
         drawn = download(self._drawn)
 
@@ -51,6 +56,15 @@ class Runner:
             return [[by_segment[index]] if index in draws else [] for index in range(len(ends))]
 
         return result
+
+    def _capture_graphs(self, most_sequences: int) -> DecodeGraphs | None:
+        if not isinstance(self.kernels, Replayable):
+            return None
+        try:
+            return DecodeGraphs(self._model, self.kernels, self._shape, self.pool, most_sequences)
+        except RuntimeError as error:
+            log.error("CUDA GRAPHS COULD NOT BE CAPTURED, so decoding takes the slower path: %s", error)
+            return None
 
     def _tokens(self, segments: Sequence[Segment], ends: list[int]) -> Tensor:
         tokens = upload(joined(segment.tokens for segment in segments), self._device)
@@ -65,6 +79,8 @@ class Runner:
         return tokens
 
     def _forward(self, segments: Sequence[Segment], tokens: Tensor, wanted: Tensor, hooks: LayerHooks | None) -> Tensor:
+        if hooks is None and self._graphs and self._graphs.covers(segments):
+            return self._graphs.replay(segments, tokens, wanted)
         attention = self.kernels.attention(self._shape, make_batch(segments, self.layout.page_size))
         embeddings = self._model.embed(tokens)
         if hooks is None:

@@ -17,20 +17,17 @@ from torch import Tensor
 from baton.core.job import Sampling
 from baton.engine.batch import joined
 from baton.engine.device import upload
-from baton.engine.plan import PENDING, Draw
+from baton.engine.plan import Draw
 
 _LOWEST = torch.finfo(torch.float32).min
 
 
-def sample(logits: Tensor, draws: Sequence[Draw], last_tokens: Tensor) -> Tensor:
-    """One int64 token a row, on the device of `logits`, which may be overwritten.
-
-    `last_tokens` holds the token that each row follows, which is what a PENDING in a draw's answer stands for.
-    """
+def sample(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+    """One int64 token a row, on the device of `logits`, which may be overwritten."""
     if any(draw.sampling.logit_bias or draw.sampling.penalised for draw in draws):
         logits = logits.float().contiguous()
         add_biases(logits, draws)
-        apply_penalties(logits, draws, last_tokens)
+        apply_penalties(logits, draws)
     return draw_by_row(logits, draws) if logits.is_cpu else draw_batched(logits, draws)
 
 
@@ -47,15 +44,14 @@ def add_biases(logits: Tensor, draws: Sequence[Draw]) -> None:
         logits.view(-1).index_add_(0, cells, _floats(biases.values(), logits.device))
 
 
-def apply_penalties(logits: Tensor, draws: Sequence[Draw], last_tokens: Tensor) -> None:
+def apply_penalties(logits: Tensor, draws: Sequence[Draw]) -> None:
     """A token that occurs twice is assigned the same value twice, so only `index_add_` counts occurrences."""
     device, flat = logits.device, logits.view(-1)
     samplings = [draw.sampling for draw in draws]
 
     def locate(histories: list[list[int]]) -> tuple[Tensor, Tensor]:
         rows = upload(torch.from_numpy(np.arange(len(draws)).repeat([len(each) for each in histories])), device)
-        tokens = upload(joined(histories), device)
-        return rows, rows * logits.shape[1] + torch.where(tokens == PENDING, last_tokens[rows], tokens)
+        return rows, rows * logits.shape[1] + upload(joined(histories), device)
 
     if any(sampling.repetition_penalty != 1 for sampling in samplings):
         rows, cells = locate([draw.prompt + draw.answer for draw in draws])

@@ -1,11 +1,13 @@
 """What a model needs of a back end. All of them take the same page layout and the same index arrays."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
+
+MAX_REPLAYED_SEQUENCES = 256
 
 
 @dataclass(frozen=True)
@@ -85,3 +87,18 @@ class Kernels(Protocol):
 
     def attention(self, shape: AttentionShape, batch: Batch) -> Attention:
         """The result is valid until the next call."""
+
+
+class FixedAttention(Attention, Protocol):
+    """Decode attention for a fixed number of sequences, whose kernels read the same addresses in every step."""
+
+    def plan(self, batch: Batch) -> None:
+        """Called outside the graph, before each replay."""
+
+
+@runtime_checkable
+class Replayable(Protocol):
+    """A back end whose decode steps can be captured as CUDA graphs, of up to MAX_REPLAYED_SEQUENCES sequences."""
+
+    def fixed_attention(self, shape: AttentionShape, sizes: Sequence[int], max_pages: int) -> Sequence[FixedAttention]:
+        """One for each size, with up to `max_pages` pages a sequence. Only the one planned last is valid."""

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from baton.engine.device import upload
-from baton.engine.kernels.interface import AttentionShape, Batch, Norm
+from baton.engine.kernels.interface import Attention, AttentionShape, Batch, Norm
 
 
 def rms_norm(x: Tensor, norm: Norm) -> Tensor:
@@ -89,7 +89,7 @@ class PlainKernels:
             residual += update
         return rms_norm(residual, norm)
 
-    def attention(self, shape: AttentionShape, batch: Batch) -> PlainAttention:
+    def attention(self, shape: AttentionShape, batch: Batch) -> Attention:
         return PlainAttention(shape, batch, self.device)
 
     def _own(self, tensor: Tensor) -> Tensor:

@@ -1,0 +1,189 @@
+"""The GPU back end: FlashInfer's attention and fused kernels around torch's matrix products.
+
+FlashInfer's kernels take strided heads, so queries, keys and values stay views of the one projection. They fill what
+lies beyond a sequence's length with zeros or mask it, so stale bytes in a page reach no result.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import flashinfer
+import numpy as np
+import torch
+from torch import Tensor
+
+from baton.core.errors import BatonError
+from baton.engine.device import mark, pinned, upload
+from baton.engine.kernels.interface import MAX_REPLAYED_SEQUENCES, AttentionShape, Batch, Norm
+from baton.engine.kernels.plain import PlainKernels
+from baton.engine.plan import Wait
+
+_HEAD_SIZES = 64, 128, 256, 512
+_LAYOUT = "HND"
+
+
+@dataclass(frozen=True)
+class _Indices:
+    """What the kernels read of a batch: int32, on the device."""
+
+    positions: Tensor  # [T]
+    sequences: Tensor  # [T] that each token belongs to
+    page_starts: Tensor  # [S + 1]
+    pages: Tensor
+    last_page_lengths: Tensor  # [S] from 1 to the page size
+
+
+class _Attention:
+    """One wrapper for each window, since the window is part of a wrapper's plan."""
+
+    _indices: _Indices
+
+    def __init__(self, shape: AttentionShape, dtype: torch.dtype, make_wrapper: Callable[[], Any]) -> None:
+        self._shape, self._dtype = shape, dtype
+        self._wrappers = {window: make_wrapper() for window in shape.windows}
+        self._plan_copied: Wait = lambda: None
+
+    def store(self, qkv: Tensor, pages: Tensor, rotary: Tensor, head_norms: tuple[Norm, Norm] | None) -> Tensor:
+        shape, indices = self._shape, self._indices
+        by_head: Tensor = qkv.unflatten(1, (-1, shape.head_size))
+        queries, keys, values = by_head.split([shape.heads, shape.kv_heads, shape.kv_heads], dim=1)
+        if head_norms:
+            queries = flashinfer.rmsnorm(queries, head_norms[0].weight, head_norms[0].eps)
+            keys = flashinfer.rmsnorm(keys, head_norms[1].weight, head_norms[1].eps)
+        # `view` raises where `flatten` would copy, and so lose the rotation.
+        rows = queries.view(len(qkv), -1), keys.view(len(qkv), -1)
+        flashinfer.apply_rope_with_cos_sin_cache_inplace(indices.positions, *rows, shape.head_size, rotary)
+        table = indices.pages, indices.page_starts, indices.last_page_lengths
+        flashinfer.append_paged_kv_cache(keys, values, indices.sequences, indices.positions, pages, *table, _LAYOUT)
+        return queries
+
+    def attend(self, queries: Tensor, pages: Tensor, window: int) -> Tensor:
+        output: Tensor = self._wrappers[window].run(queries, pages)
+        return output.flatten(1)
+
+    def _plan(self, batch: Batch, pages: Tensor, *query_starts: Tensor, **options: Any) -> None:
+        """plan() waits for the GPU unless `pages` is already there and the other arrays are on the host."""
+        shape, device = self._shape, pages.device
+        table = pinned(batch.page_starts, device), pages, pinned(self._last_page_lengths(batch), device)
+        sizes = shape.heads, shape.kv_heads, shape.head_size, shape.page_size
+        options |= {"q_data_type": self._dtype, "seq_lens": pinned(batch.kv_lengths, device)}
+        # A wrapper writes every plan into one pinned buffer, which the GPU copies later. The last such copy was queued
+        # ahead of the step that is running now, so this wait does not last for a step.
+        self._plan_copied()
+        for window, wrapper in self._wrappers.items():
+            wrapper.plan(*query_starts, *table, *sizes, window_left=window - 1, **options)
+        self._plan_copied = mark(device)
+
+    def _last_page_lengths(self, batch: Batch) -> Tensor:
+        return (batch.kv_lengths - 1) % self._shape.page_size + 1
+
+    def _upload(self, batch: Batch, device: torch.device) -> _Indices:
+        counts = batch.query_starts.diff().numpy()
+        sequences = torch.from_numpy(np.arange(len(counts), dtype=np.int32).repeat(counts))
+        arrays = batch.positions, sequences, batch.page_starts, batch.pages, self._last_page_lengths(batch)
+        return _Indices(*(upload(array, device) for array in arrays))
+
+
+class PrefillAttention(_Attention):
+    """Any mix of prefill, extend and decode."""
+
+    def __init__(self, shape: AttentionShape, dtype: torch.dtype, workspace: Tensor) -> None:
+        super().__init__(shape, dtype, lambda: flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, _LAYOUT))
+        self._device = workspace.device
+
+    def plan(self, batch: Batch) -> None:
+        self._indices = self._upload(batch, self._device)
+        self._plan(batch, self._indices.pages, pinned(batch.query_starts, self._device), causal=True)
+
+
+class DecodeAttention(_Attention):
+    """One token of each sequence."""
+
+    def __init__(self, shape: AttentionShape, dtype: torch.dtype, workspace: Tensor) -> None:
+        super().__init__(shape, dtype, lambda: _decode_wrapper(shape, workspace))
+        self._device = workspace.device
+
+    def plan(self, batch: Batch) -> None:
+        self._indices = self._upload(batch, self._device)
+        self._plan(batch, self._indices.pages)
+
+
+class FixedDecodeAttention(_Attention):
+    """One token of each of `size` sequences, planned into buffers that never move."""
+
+    def __init__(self, shape: AttentionShape, dtype: torch.dtype, workspace: Tensor, size: int, pages: Tensor) -> None:
+        sequences = torch.arange(size, dtype=torch.int32, device=pages.device)
+        self._indices = _Indices(
+            pages.new_zeros(size), sequences, pages.new_zeros(size + 1), pages, pages.new_zeros(size)
+        )
+        filled_by_plan = {
+            "paged_kv_indptr_buffer": self._indices.page_starts,
+            "paged_kv_indices_buffer": self._indices.pages,
+            "paged_kv_last_page_len_buffer": self._indices.last_page_lengths,
+        }
+        super().__init__(shape, dtype, lambda: _decode_wrapper(shape, workspace, use_cuda_graph=True, **filled_by_plan))
+
+    def plan(self, batch: Batch) -> None:
+        device = self._indices.pages.device
+        self._indices.positions.copy_(pinned(batch.positions, device), non_blocking=True)
+        self._plan(batch, upload(batch.pages, device))
+
+
+class FlashInferKernels(PlainKernels):
+    name = "flashinfer"
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, shape: AttentionShape) -> None:
+        if dtype not in (torch.bfloat16, torch.float16):
+            raise BatonError(f"FlashInfer computes in bfloat16 or float16, not {str(dtype).removeprefix('torch.')}")
+        if shape.head_size not in _HEAD_SIZES:
+            raise BatonError(f"FlashInfer takes the head sizes {_HEAD_SIZES}, not {shape.head_size}")
+        super().__init__(device, dtype)
+        processors = torch.cuda.get_device_properties(device).multi_processor_count
+        self._workspace = torch.zeros(workspace_bytes(shape, processors), dtype=torch.uint8, device=device)
+        self._shape: AttentionShape | None = None  # that `_prefill` and `_decode` were made for
+
+    def gated_linear(self, gate: Tensor, up: Tensor, bias: Tensor | None = None) -> Callable[[Tensor], Tensor]:
+        if len(gate) * gate.element_size() % 16:  # the kernel loads 16 aligned bytes at a time from each half
+            return super().gated_linear(gate, up, bias)
+        both = self.linear(torch.cat([gate, up]), bias)
+        return lambda x: flashinfer.silu_and_mul(both(x))
+
+    def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
+        if update is None:
+            normed: Tensor = flashinfer.rmsnorm(residual, norm.weight, norm.eps)
+            return normed
+        flashinfer.fused_add_rmsnorm(update, residual, norm.weight, norm.eps)
+        return update
+
+    def attention(self, shape: AttentionShape, batch: Batch) -> PrefillAttention | DecodeAttention:
+        if shape != self._shape:
+            self._prefill = PrefillAttention(shape, self.activation_dtype, self._workspace)
+            self._decode = DecodeAttention(shape, self.activation_dtype, self._workspace)
+            self._shape = shape
+        attention = self._decode if len(batch.positions) == len(batch.kv_lengths) else self._prefill
+        attention.plan(batch)
+        return attention
+
+    def fixed_attention(
+        self, shape: AttentionShape, sizes: Sequence[int], max_pages: int
+    ) -> list[FixedDecodeAttention]:
+        pages = torch.zeros(max(sizes) * max_pages, dtype=torch.int32, device=self.device)
+        return [FixedDecodeAttention(shape, self.activation_dtype, self._workspace, size, pages) for size in sizes]
+
+
+def workspace_bytes(shape: AttentionShape, processors: int) -> int:
+    """Room for the partial results of attention split along KV. The 128 MiB that FlashInfer suggests can be too few.
+
+    Its planner reserves, for each head and each row of each tile of queries, one float32 output and its weight.
+    """
+    group = shape.heads // shape.kv_heads
+    prefill_rows = 2 * processors // shape.kv_heads * 128
+    replayed_rows = MAX_REPLAYED_SEQUENCES * (16 if group <= 16 and shape.head_size <= 128 else max(64, 2 * group))
+    return shape.heads * max(prefill_rows, replayed_rows) * (shape.head_size + 1) * 4 + (1 << 20)
+
+
+def _decode_wrapper(shape: AttentionShape, workspace: Tensor, **options: Any) -> Any:
+    # The other decode kernel is built only for some of the larger groups, and is the one meant for small groups.
+    tensor_cores = shape.heads // shape.kv_heads > 3
+    return flashinfer.BatchDecodeWithPagedKVCacheWrapper(workspace, _LAYOUT, use_tensor_cores=tensor_cores, **options)

@@ -1,0 +1,110 @@
+"""The FlashInfer back end and the CUDA graphs, on the CPU, against stand-ins. tests/gpu runs the real ones."""
+
+from functools import partial
+
+import pytest
+import torch
+
+pytest.importorskip("flashinfer", reason="pip install --no-deps flashinfer-python==0.6.18.post1")
+
+from baton.core.errors import BatonError
+from baton.engine.kernels.check import check_kernels
+from baton.engine.kernels.flashinfer import FlashInferKernels, workspace_bytes
+from baton.engine.kernels.interface import AttentionShape
+from tests.support.checkpoints import tiny_checkpoint
+from tests.support.flashinfer import KERNELS, Library
+from tests.support.steps import (
+    MODELS,
+    Hooks,
+    assert_matches_transformers,
+    generate,
+    make_prompts,
+    make_runner,
+    one_thread,  # noqa: F401
+)
+
+make_kernels = partial(FlashInferKernels, torch.device("cpu"))
+TOLERANCE = 0.03  # of a logprob, in float16
+
+
+@pytest.fixture(autouse=True)
+def library(monkeypatch):
+    return Library(monkeypatch)
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return tiny_checkpoint(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        AttentionShape(9, 3, 64, 16),
+        AttentionShape(2, 2, 128, 1, frozenset({0, 4096})),
+        AttentionShape(5, 1, 64, 4, frozenset({4096})),
+    ],
+)
+def test_every_operation_equals_plain_torch(library, dtype, shape):
+    check_kernels(make_kernels(dtype, shape), dtype, shape)
+    assert set(library.calls) == {"prefill", "decode", *(kernel.__name__ for kernel in KERNELS)}
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_a_model_equals_transformers_with_decode_replayed(library, tmp_path, model):
+    folder = tiny_checkpoint(tmp_path, **MODELS[model])
+    runner = make_runner(folder, make_kernels, "float16")
+    library.calls.clear()
+    assert_matches_transformers(runner, folder, TOLERANCE, overlap=True)
+    assert (library.calls["replay"], library.calls["decode"]) == (10, 0)
+
+
+def test_hooks_keep_a_step_out_of_the_graphs(library, llama):
+    runner = make_runner(llama, make_kernels, "float16")
+    library.calls.clear()
+    assert_matches_transformers(runner, llama, TOLERANCE, hooks=Hooks(runner))
+    assert (library.calls["replay"], library.calls["decode"]) == (0, 10 * runner.layout.layers)
+
+
+def test_a_batch_beyond_the_largest_graph_runs_eagerly(library, llama):
+    runner = make_runner(llama, make_kernels, "float16", max_requests=3)
+    library.calls.clear()
+    assert_matches_transformers(runner, llama, TOLERANCE)
+    assert (library.calls["replay"], library.calls["decode"]) == (6, 4 * runner.layout.layers)
+
+
+def test_padding_writes_only_to_the_scratch_page(library, llama):
+    runner = make_runner(llama, make_kernels, "float16")
+    generate(runner, make_prompts(1, 1, 1), [2, 2, 2])
+    assert library.calls["replay"] == 2
+    written = ~runner.pool[0, :, 0, 0, :, 0].isnan()
+    assert len(written) == runner.pages + 1
+    assert written[:-1].sum() == 6 and written[-1].tolist() == [True, False, False, False]
+
+
+def test_a_failed_capture_is_logged_and_decoding_goes_on(library, llama, monkeypatch, caplog):
+    def refuse(graph, pool):
+        raise torch.OutOfMemoryError("no room")
+
+    monkeypatch.setattr(torch.cuda, "graph", refuse)
+    assert_matches_transformers(make_runner(llama, make_kernels, "float16"), llama, TOLERANCE)
+    assert "COULD NOT BE CAPTURED" in caplog.text and "no room" in caplog.text
+
+
+def test_a_feed_forward_size_that_the_fused_kernel_would_misalign_avoids_it(library, tmp_path):
+    folder = tiny_checkpoint(tmp_path, intermediate_size=100)
+    assert_matches_transformers(make_runner(folder, make_kernels, "float16"), folder, TOLERANCE)
+    assert library.calls["silu_and_mul"] == 0
+
+
+@pytest.mark.parametrize(("dtype", "head_size", "cause"), [(torch.float32, 64, "float32"), (torch.float16, 96, "96")])
+def test_what_flashinfer_cannot_compute_is_refused_by_name(dtype, head_size, cause):
+    with pytest.raises(BatonError, match=f"not {cause}"):
+        make_kernels(dtype, AttentionShape(4, 2, head_size, 16))
+
+
+def test_the_workspace_holds_a_split_prefill_of_llama_70b_on_an_h100():
+    tiles, rows = 2 * 132 // 8, 128
+    needed = 64 * tiles * rows * (128 + 1) * 4
+    assert 128 << 20 < needed <= workspace_bytes(AttentionShape(64, 8, 128, 16), processors=132) < 160 << 20

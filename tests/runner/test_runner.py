@@ -1,0 +1,111 @@
+import mmap
+from unittest import mock
+
+import psutil
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from baton.core.errors import BatonError
+from baton.core.job import Sampling
+from baton.core.layout import KVLayout
+from baton.engine.batch import make_batch
+from baton.engine.kernels.plain import PlainKernels
+from baton.engine.plan import PENDING, Draw, Segment, StepPlan
+from baton.engine.runner import allocate_pool
+from tests.support.checkpoints import reference_tokens, tiny_checkpoint
+from tests.support.steps import GREEDY, MODELS, Hooks, assert_matches_transformers, generate, make_prompts, make_runner
+
+CPU = torch.device("cpu")
+LAYOUT = KVLayout(layers=4, kv_heads=2, head_size=64, page_size=16, dtype="bfloat16")
+
+
+def plain(dtype, shape):
+    return PlainKernels(CPU, torch.float32)
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return tiny_checkpoint(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_mixed_steps_equal_transformers(tmp_path, model):
+    folder = tiny_checkpoint(tmp_path, **MODELS[model])
+    assert_matches_transformers(make_runner(folder, plain), folder, 1e-4)
+
+
+@pytest.mark.parametrize("page_size", [1, 16])
+def test_a_pending_token_is_the_previous_draw_of_its_sequence(llama, page_size):
+    prompts, runner = make_prompts(1, 9, 20), make_runner(llama, plain, page_size=page_size)
+    with mock.patch.object(runner, "launch", wraps=runner.launch) as launch:
+        answers = generate(runner, prompts, [8, 8, 8], overlap=True)
+    assert answers == [reference_tokens(llama, prompt, 8) for prompt in prompts]
+    assert sum(each.tokens == [PENDING] for call in launch.call_args_list for each in call.args[0].segments) == 21
+
+
+def test_a_seeded_answer_does_not_depend_on_its_batch_or_chunks(llama):
+    prompts, runner = make_prompts(11, 3, 20), make_runner(llama, plain)
+    together = generate(runner, prompts, [12] * 3, overlap=True, sampling=Sampling(seed=7))
+    assert together == [generate(runner, [prompt], [12], chunk=64, sampling=Sampling(seed=7))[0] for prompt in prompts]
+    assert together != generate(runner, prompts, [12] * 3, sampling=Sampling(seed=8))
+
+
+def test_each_layer_holds_its_kv_when_its_hook_says_so(llama):
+    runner = make_runner(llama, plain)
+    hooks = Hooks(runner)
+    assert runner.launch(StepPlan([Segment(0, 0, [5, 6, 7, 8], [9])]), hooks)() == [[]]
+    assert hooks.calls == [(when, layer) for layer in range(3) for when in ("before", "after")]
+    assert all(hooks.copies[layer][9].equal(runner.pool[layer, 9]) for layer in range(3))
+
+
+def test_an_empty_plan_draws_nothing(llama):
+    assert make_runner(llama, plain).launch(StepPlan([]))() == []
+
+
+def test_a_launch_reads_nothing_back_from_the_device(llama):
+    """Tensors on the meta device have no values, so whatever would wait for a GPU raises."""
+    runner = make_runner(llama, lambda dtype, shape: PlainKernels(torch.device("meta"), dtype))
+    everything = Sampling(top_k=5, top_p=0.5, min_p=0.1, logit_bias={3: 1}, repetition_penalty=2, presence_penalty=1)
+    draws = [Draw(everything, 0, 1, [5], [6]), Draw(GREEDY, 0, 0)]
+    with mock.patch("baton.engine.runner.download") as download:
+        runner.launch(StepPlan([Segment(n, 0, [5, 6], [n], draw) for n, draw in enumerate(draws)]))
+        runner.launch(StepPlan([Segment(n, 2, [PENDING], [n], draw) for n, draw in enumerate(draws)]))
+    assert [(call.args[0].is_meta, len(call.args[0])) for call in download.call_args_list] == [(True, 2)] * 2
+
+
+def test_a_host_pool_is_aligned_and_takes_no_memory_until_it_is_used():
+    before = psutil.Process().memory_info().rss
+    pool = allocate_pool(LAYOUT, (1 << 30) // LAYOUT.page_bytes, CPU)
+    assert psutil.Process().memory_info().rss - before < 16 << 20
+    assert pool.shape == (4, 32768, 2, 2, 16, 64) and pool.dtype == torch.bfloat16 and pool.is_contiguous()
+    assert pool.data_ptr() % mmap.PAGESIZE == 0
+
+
+def test_a_pool_that_cannot_be_mapped_names_the_setting():
+    with pytest.raises(BatonError, match="kvCacheTokens"):
+        allocate_pool(LAYOUT, 1 << 46, CPU)
+
+
+@given(st.lists(st.tuples(st.integers(0, 40), st.integers(1, 20)), min_size=1), st.sampled_from([1, 4, 16]))
+def test_index_arrays_follow_their_definitions(spans, size):
+    segments = [
+        Segment(n, start, [0] * count, [100 * n + 99 - page for page in range(-(-(start + count) // size))])
+        for n, (start, count) in enumerate(spans)
+    ]
+    batch = make_batch(segments, size)
+    assert all(array.dtype == torch.int32 and array.is_contiguous() for array in vars(batch).values())
+    for n, segment in enumerate(segments):
+        rows, table = slice(*batch.query_starts[n : n + 2]), slice(*batch.page_starts[n : n + 2])
+        positions = range(segment.start, segment.start + len(segment.tokens))
+        assert batch.positions[rows].tolist() == list(positions)
+        assert batch.slots[rows].tolist() == [segment.pages[at // size] * size + at % size for at in positions]
+        assert batch.pages[table].tolist() == segment.pages
+        assert batch.kv_lengths[n] == positions.stop
+
+
+@pytest.mark.parametrize(("tokens", "pages"), [([1] * 5, [0]), ([1] * 4, [0, 1]), ([], [])])
+def test_a_segment_with_the_wrong_pages_never_reaches_a_kernel(tokens, pages):
+    with pytest.raises(ValueError, match="exactly the pages"):
+        make_batch([Segment(0, 0, tokens, pages)], 4)

@@ -1,0 +1,245 @@
+"""Stand-ins for FlashInfer and CUDA graphs, so that the GPU back end runs on a CPU.
+
+Each call is bound to the installed library's own signature, is held to the rules in its source, and computes what it
+documents from the arguments alone. No CUDA runs, so this shows nothing about the kernels themselves.
+"""
+
+import contextlib
+import inspect
+from collections import Counter
+from types import SimpleNamespace
+
+import flashinfer
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from baton.engine.kernels import flashinfer as back_end
+
+
+class Graph(TorchDispatchMode):
+    """Like a CUDA graph, it runs no Python of the caller's again: only the same operations on the same memory."""
+
+    capturing = None
+
+    def __init__(self):
+        super().__init__()
+        self.operations = []
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **(kwargs or {}))
+        assert isinstance(result, torch.Tensor | list | tuple), f"{operation} waits for the device"
+        if not any(each.alias_info and not each.alias_info.is_write for each in operation._schema.returns):
+            self.record(lambda: operation(*args, **(kwargs or {})), result)
+        return result
+
+    def record(self, compute, output):
+        self.operations.append((compute, output))
+
+    def replay(self):
+        for compute, output in self.operations:
+            result = compute()
+            if isinstance(output, torch.Tensor):
+                output.copy_(result)
+
+
+@contextlib.contextmanager
+def capture(graph, pool):
+    Graph.capturing = graph
+    try:
+        with graph:
+            yield
+    finally:
+        Graph.capturing = None
+
+
+def launch(compute):
+    """A kernel: one operation to a graph, whose work depends on what its arguments hold when it runs."""
+    with _disable_current_modes():
+        output = compute()
+    if Graph.capturing:
+        Graph.capturing.record(compute, output)
+    return output
+
+
+def bind(function, modelled, *args, **kwargs):
+    """The arguments by their real names, with the real defaults. Only `modelled` ones may be given."""
+    bound = inspect.signature(function).bind(*args, **kwargs)
+    assert set(bound.arguments) <= {"self", *modelled.split()}
+    bound.apply_defaults()
+    return SimpleNamespace(**bound.arguments)
+
+
+def check_activations(*tensors):
+    assert tensors[0].dtype in (torch.float16, torch.bfloat16)
+    for tensor in tensors:
+        assert tensor.dtype == tensors[0].dtype and tensor.numel() and tensor.stride(-1) == 1
+        assert tensor.data_ptr() % 16 == 0 and all(stride % 8 == 0 for stride in tensor.stride()[:-1])
+
+
+def check_indices(*tensors):
+    assert all(tensor.dtype == torch.int32 and tensor.dim() == 1 and tensor.is_contiguous() for tensor in tensors)
+
+
+def normed(x, weight, eps):
+    return x.float() * (x.float().square().mean(-1, keepdim=True) + eps).rsqrt() * weight
+
+
+def rmsnorm(a):
+    check_activations(a.input, a.weight)
+    assert a.input.dim() in (2, 3)
+    return normed(a.input, a.weight, a.eps).to(a.input.dtype)
+
+
+def fused_add_rmsnorm(a):
+    check_activations(a.input, a.residual, a.weight)
+    assert a.input.dim() == 2
+    a.residual += a.input
+    a.input.copy_(normed(a.residual, a.weight, a.eps))
+
+
+def silu_and_mul(a):
+    gate, up = a.input.chunk(2, dim=-1)
+    check_activations(gate, up)
+    assert a.input.is_contiguous()
+    return (gate.float() * gate.float().sigmoid() * up).to(gate.dtype)
+
+
+def apply_rope_with_cos_sin_cache_inplace(a):
+    check_activations(a.query, a.key)
+    check_indices(a.positions)
+    assert a.is_neox and a.cos_sin_cache.dtype == torch.float32 and a.cos_sin_cache.is_contiguous()
+    turn = torch.complex(*a.cos_sin_cache[a.positions, None].chunk(2, dim=-1))
+    for rows in a.query, a.key:
+        heads = rows.view(len(a.positions), -1, a.head_size)
+        turned = torch.complex(*heads.float().chunk(2, dim=-1)) * turn
+        heads.copy_(torch.cat([turned.real, turned.imag], dim=-1))
+
+
+def by_token(cache, layout):
+    """[pages, page_size, 2, heads, head_size]"""
+    return cache.permute({"NHD": (0, 2, 1, 3, 4), "HND": (0, 3, 1, 2, 4)}[layout])
+
+
+def append_paged_kv_cache(a):
+    check_activations(a.append_key, a.append_value, a.paged_kv_cache)
+    check_indices(a.batch_indices, a.positions, a.kv_indices, a.kv_indptr, a.kv_last_page_len)
+    assert len(a.kv_indptr) == len(a.kv_last_page_len) + 1
+    cache = by_token(a.paged_kv_cache, a.kv_layout)
+    for key, value, sequence, position in zip(a.append_key, a.append_value, a.batch_indices, a.positions, strict=True):
+        page, offset = divmod(int(position), cache.shape[1])
+        cache[a.kv_indices[a.kv_indptr[sequence] + page], offset] = torch.stack([key, value])
+
+
+KERNELS = {
+    rmsnorm: "input weight eps",
+    fused_add_rmsnorm: "input residual weight eps",
+    silu_and_mul: "input",
+    apply_rope_with_cos_sin_cache_inplace: "positions query key head_size cos_sin_cache",
+    append_paged_kv_cache: (
+        "append_key append_value batch_indices positions paged_kv_cache kv_indices kv_indptr kv_last_page_len kv_layout"
+    ),
+}
+PLANNED = "num_qo_heads num_kv_heads page_size window_left q_data_type seq_lens"
+
+
+class Wrapper:
+    def __init__(self, library, real, modelled, *args, **kwargs):
+        self.library, self.real = library, real
+        self.made = bind(real.__init__, f"float_workspace_buffer kv_layout {modelled}", self, *args, **kwargs)
+
+    def keep(self, plan, query_starts, table, head_size, causal):
+        assert not Graph.capturing
+        assert self not in self.library.uncopied, "the pinned plan buffer was overwritten before it was copied"
+        self.library.uncopied.add(self)
+        check_indices(query_starts, plan.seq_lens, *table)
+        page_starts, _, last = table
+        assert 1 <= last.min() <= last.max() <= plan.page_size
+        assert plan.seq_lens.equal(flashinfer.get_seq_lens(page_starts, last, plan.page_size))
+        self.planned = plan, query_starts, table, head_size, causal
+
+    def run(self, *args, **kwargs):
+        a = bind(self.real.run, "q paged_kv_cache", self, *args, **kwargs)
+        self.library.calls[self.kind] += 1
+        planned = self.planned  # a graph keeps the addresses that it was captured with
+        return launch(lambda: self.attend(a.q, a.paged_kv_cache, *planned))
+
+    def attend(self, q, cache, plan, query_starts, table, head_size, causal):
+        check_activations(q, cache)
+        page_starts, pages, last = table
+        cache = by_token(cache, self.made.kv_layout)
+        assert q.dtype == plan.q_data_type and q.shape == (query_starts[-1], plan.num_qo_heads, head_size)
+        assert cache.shape[1:] == (plan.page_size, 2, plan.num_kv_heads, head_size)
+        outputs = []
+        for sequence, queries in enumerate(q.float().split(query_starts.diff().tolist())):
+            entries = cache[pages[page_starts[sequence] : page_starts[sequence + 1]]].flatten(0, 1).float()
+            length = len(entries) - plan.page_size + int(last[sequence])
+            keys, values = entries[:length].repeat_interleave(plan.num_qo_heads // plan.num_kv_heads, 2).unbind(1)
+            behind = torch.arange(length - len(queries), length)[:, None] - torch.arange(length)
+            hidden = (causal & (behind < 0)) | ((plan.window_left >= 0) & (behind > plan.window_left))
+            scores = torch.einsum("qhd,khd->hqk", queries, keys).masked_fill(hidden, -torch.inf) / head_size**0.5
+            outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), values))
+        return torch.cat(outputs).to(q.dtype).contiguous()
+
+
+class PrefillWrapper(Wrapper):
+    kind = "prefill"
+
+    def __init__(self, library, *args, **kwargs):
+        super().__init__(library, flashinfer.BatchPrefillWithPagedKVCacheWrapper, "", *args, **kwargs)
+
+    def plan(self, *args, **kwargs):
+        modelled = f"qo_indptr paged_kv_indptr paged_kv_indices paged_kv_last_page_len head_dim_qk causal {PLANNED}"
+        a = bind(self.real.plan, modelled, self, *args, **kwargs)
+        table = a.paged_kv_indptr, a.paged_kv_indices, a.paged_kv_last_page_len
+        self.keep(a, a.qo_indptr, table, a.head_dim_qk, a.causal)
+
+
+class DecodeWrapper(Wrapper):
+    kind = "decode"
+    BUFFERS = "paged_kv_indptr_buffer paged_kv_indices_buffer paged_kv_last_page_len_buffer"
+
+    def __init__(self, library, *args, **kwargs):
+        modelled = f"use_cuda_graph use_tensor_cores {self.BUFFERS}"
+        super().__init__(library, flashinfer.BatchDecodeWithPagedKVCacheWrapper, modelled, *args, **kwargs)
+
+    def plan(self, *args, **kwargs):
+        a = bind(self.real._plan_impl, f"indptr indices last_page_len head_dim {PLANNED}", self, *args, **kwargs)
+        assert self.made.use_tensor_cores or a.num_qo_heads // a.num_kv_heads in (1, 2, 3, 4, 6, 8)
+        table = a.indptr, a.indices, a.last_page_len
+        if self.made.use_cuda_graph:
+            table = page_starts, pages, last = [getattr(self.made, name) for name in self.BUFFERS.split()]
+            assert len(a.last_page_len) == len(last) == len(page_starts) - 1 and len(a.indices) <= len(pages)
+            page_starts[:], pages[: len(a.indices)], last[:] = a.indptr, a.indices, a.last_page_len
+        self.keep(a, torch.arange(len(a.indptr), dtype=torch.int32), table, a.head_dim, causal=False)
+
+
+class Library:
+    """In place of the module. `calls` counts the kernels launched from Python, and the graphs replayed."""
+
+    def __init__(self, monkeypatch):
+        self.calls, self.uncopied = Counter(), set()
+        for kernel, modelled in KERNELS.items():
+            setattr(self, kernel.__name__, self._entry(kernel, modelled))
+        self.BatchPrefillWithPagedKVCacheWrapper = lambda *args, **kwargs: PrefillWrapper(self, *args, **kwargs)
+        self.BatchDecodeWithPagedKVCacheWrapper = lambda *args, **kwargs: DecodeWrapper(self, *args, **kwargs)
+
+        replay = Graph.replay
+        monkeypatch.setattr(Graph, "replay", lambda graph: (self.calls.update(["replay"]), replay(graph)))
+        monkeypatch.setattr(back_end, "flashinfer", self)
+        monkeypatch.setattr(back_end, "mark", self._mark)
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(multi_processor_count=2))
+        monkeypatch.setattr(torch.cuda, "graph_pool_handle", object)
+        monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+        monkeypatch.setattr(torch.cuda, "graph", capture)
+
+    def _entry(self, kernel, modelled):
+        def call(*args, **kwargs):
+            arguments = bind(getattr(flashinfer, kernel.__name__), modelled, *args, **kwargs)
+            self.calls[kernel.__name__] += 1
+            return launch(lambda: kernel(arguments))
+
+        return call
+
+    def _mark(self, device):
+        queued = set(self.uncopied)
+        return lambda: self.uncopied.difference_update(queued)

@@ -1,0 +1,136 @@
+"""Drives a runner by hand, with no scheduler. The same checks run on the CPU, on stand-ins for a GPU, and on a GPU."""
+
+import random
+from unittest import mock
+
+import pytest
+import torch
+
+from baton.core.job import Sampling
+from baton.core.layout import KVLayout
+from baton.engine.kernels.interface import AttentionShape
+from baton.engine.model.config import parse_config
+from baton.engine.model.decoder import load_decoder
+from baton.engine.plan import PENDING, Draw, Segment, StepPlan
+from baton.engine.runner import Runner
+from baton.engine.sampler import sample
+from baton.store.checkpoint import read_checkpoint
+from tests.support.checkpoints import reference_logprobs
+
+GREEDY = Sampling(temperature=0)
+CONTEXT_TOKENS = 128
+MODELS = {
+    "llama": {"architecture": "llama"},
+    "window": {"architecture": "mistral", "sliding_window": 6},
+    "head norms": {"architecture": "qwen3"},
+    "group of 7, two windows": {
+        "architecture": "qwen2",
+        "num_attention_heads": 7,
+        "num_key_value_heads": 1,
+        "use_sliding_window": True,
+        "sliding_window": 6,
+        "max_window_layers": 1,
+    },
+}
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """On a busy machine, threads spend far longer waiting for each other than these tiny tensors take."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+def make_runner(folder, make_kernels, dtype="float32", page_size=4, max_requests=8):
+    """`make_kernels` takes a dtype and a shape. The pool starts full of NaN."""
+    checkpoint, stored = read_checkpoint(folder), getattr(torch, dtype)
+    config = parse_config(checkpoint.config)
+    shape = AttentionShape(config.heads, config.kv_heads, config.head_size, page_size, frozenset(config.windows))
+    model = load_decoder(checkpoint, make_kernels(stored, shape), stored, CONTEXT_TOKENS)
+    layout = KVLayout(
+        layers=config.layers, kv_heads=config.kv_heads, head_size=config.head_size, page_size=page_size, dtype=dtype
+    )
+    runner = Runner(model, layout, layout.pages_for(1024), 512, max_requests)
+    runner.pool.fill_(torch.nan)
+    return runner
+
+
+def make_prompts(*lengths):
+    rng = random.Random(0)
+    return [[rng.randrange(3, 256) for _ in range(length)] for length in lengths]
+
+
+def generate(runner, prompts, counts, chunk=7, overlap=False, hooks=None, sampling=GREEDY):
+    """Each prompt's `count` tokens. Pages are scattered, and each step takes the sequences in a new order.
+
+    With `overlap`, a step is launched before the previous one's result is taken.
+    """
+    rng = random.Random(0)
+    free = rng.sample(range(runner.pages), runner.pages)
+    tokens, tables, planned = [list(prompt) for prompt in prompts], [[] for _ in prompts], [0] * len(prompts)
+    in_flight = []
+
+    def advance(number):
+        start, prompt = planned[number], prompts[number]
+        new = tokens[number][start : start + chunk] or [PENDING]
+        planned[number] = end = start + len(new)
+        tables[number] += [free.pop() for _ in range(runner.layout.pages_for(end) - len(tables[number]))]
+        draw = Draw(sampling, 0, end - len(prompt)) if end >= len(prompt) else None
+        return Segment(number, start, new, list(tables[number]), draw)
+
+    def finish():
+        plan, result = in_flight.pop(0)
+        for segment, drawn in zip(plan.segments, result(), strict=True):
+            tokens[segment.sequence] += drawn
+
+    while active := [n for n, prompt in enumerate(prompts) if planned[n] < len(prompt) + counts[n] - 1]:
+        plan = StepPlan([advance(number) for number in rng.sample(active, len(active))])
+        in_flight.append((plan, runner.launch(plan, hooks)))
+        if len(in_flight) > overlap:
+            finish()
+    if in_flight:
+        finish()
+    return [whole[len(prompt) :] for whole, prompt in zip(tokens, prompts, strict=True)]
+
+
+def generate_with_logprobs(runner, prompts, counts, **options):
+    """The answers, and for each the [count, vocabulary] logprobs that its tokens were drawn from."""
+    rows, launched = [[] for _ in prompts], mock.Mock(wraps=runner.launch)
+
+    def spy(logits, draws):
+        segments = [segment for segment in launched.call_args.args[0].segments if segment.draw]
+        for segment, row in zip(segments, logits.float().log_softmax(-1), strict=True):
+            rows[segment.sequence].append(row)
+        return sample(logits, draws)
+
+    with mock.patch("baton.engine.runner.sample", spy), mock.patch.object(runner, "launch", launched):
+        answers = generate(runner, prompts, counts, **options)
+    return answers, [torch.stack(each).cpu() for each in rows]
+
+
+def assert_matches_transformers(runner, folder, tolerance, **options):
+    """Prefill, extend and decode in mixed steps, then decode alone as the batch shrinks from five sequences to one."""
+    prompts, counts = make_prompts(1, 4, 5, 16, 23), [14, 12, 10, 6, 3]
+    answers, logprobs = generate_with_logprobs(runner, prompts, counts, **options)
+    assert [len(answer) for answer in answers] == counts
+    for prompt, answer, actual in zip(prompts, answers, logprobs, strict=True):
+        expected = reference_logprobs(folder, prompt + answer[:-1])[len(prompt) - 1 :]
+        torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
+        assert actual[range(len(answer)), answer].equal(actual.amax(-1))
+
+
+class Hooks:
+    """Notes each call, and copies a layer at the moment that it is said to be written."""
+
+    def __init__(self, runner):
+        self.runner, self.calls, self.copies = runner, [], {}
+
+    def before_layer(self, layer):
+        self.calls.append(("before", layer))
+
+    def after_layer(self, layer, written):
+        self.calls.append(("after", layer))
+        written()
+        self.copies[layer] = self.runner.pool[layer].clone()
