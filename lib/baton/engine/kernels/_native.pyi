@@ -1,0 +1,36 @@
+"""The extension that csrc/module.cpp defines. Tensors are passed as addresses, with 0 for none."""
+
+def levels() -> list[str]: ...
+def find_kernels(level: str, dtype: str, /) -> Kernels: ...
+
+class Kernels:
+    def add_norm(
+        self, residual: int, update: int, weight: int, eps: float, rows: int, size: int, out: int, threads: int, /
+    ) -> None: ...
+
+class Linear:
+    def __init__(
+        self, kernels: Kernels, weight: int, up: int, bias: int, outputs: int, inputs: int, threads: int, /
+    ) -> None: ...
+    def apply(self, x: int, rows: int, out: int, threads: int, /) -> None: ...
+    def rows(self, indices: int, count: int, out: int, /) -> None: ...
+
+class Attention:
+    def __init__(
+        self, kernels: Kernels, heads: int, kv_heads: int, head_size: int, page_size: int, /, *indices: list[int]
+    ) -> None: ...
+    def store(
+        self,
+        qkv: int,
+        pool: int,
+        pool_pages: int,
+        rotary: int,
+        rotary_rows: int,
+        query_norm: int,
+        query_eps: float,
+        key_norm: int,
+        key_eps: float,
+        threads: int,
+        /,
+    ) -> None: ...
+    def attend(self, qkv: int, pool: int, pool_pages: int, window: int, out: int, threads: int, /) -> None: ...

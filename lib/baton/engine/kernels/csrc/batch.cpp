@@ -1,0 +1,112 @@
+#include "batch.h"
+
+#include <algorithm>
+#include <stdexcept>
+#include <utility>
+
+namespace baton {
+namespace {
+
+constexpr Index kTasksPerThread = 4;
+constexpr Index kFewestPrefillRows = 16;  // with fewer, most lanes of the prefill kernel would be idle
+constexpr Index kRowUnit = 32, kMostRows = 256;
+constexpr Index kKeyUnit = 32, kFewestKeys = 64;
+
+Index round_up(Index size, Index unit) { return (size + unit - 1) / unit * unit; }
+
+bool divides(const Batch::Indices& starts, std::size_t parts, Index total) {
+  return starts.size() == parts + 1 && starts.front() == 0 && starts.back() == total &&
+         std::is_sorted(starts.begin(), starts.end());
+}
+
+// The size of the even parts, each a multiple of `unit` and about `most` at most, that cover `total`.
+Index even_part(Index total, Index most, Index unit) {
+  const Index parts = (total + most - 1) / most;
+  return round_up((total + parts - 1) / parts, unit);
+}
+
+}  // namespace
+
+void require(bool holds, const char* message) {
+  if (!holds) throw std::invalid_argument(message);
+}
+
+Batch::Batch(Shape shape, Indices positions, Indices slots, Indices query_starts, Indices page_starts, Indices pages,
+             const Indices& kv_lengths)
+    : shape_(shape),
+      positions_(std::move(positions)),
+      slots_(std::move(slots)),
+      query_starts_(std::move(query_starts)),
+      page_starts_(std::move(page_starts)),
+      pages_(std::move(pages)) {
+  require(shape.heads > 0 && shape.kv_heads > 0 && shape.heads % shape.kv_heads == 0,
+          "heads must be a multiple of kv_heads");
+  require(shape.head_size > 0 && shape.head_size % 2 == 0, "head_size must be even");
+  require(shape.page_size > 0, "page_size must be positive");
+  require(slots_.size() == positions_.size(), "slots and positions must have the same length");
+  require(divides(query_starts_, kv_lengths.size(), positions_.size()),
+          "query_starts must divide the tokens among the sequences");
+  require(divides(page_starts_, kv_lengths.size(), pages_.size()),
+          "page_starts must divide the pages among the sequences");
+  for (std::size_t s = 0; s < kv_lengths.size(); ++s) {
+    const Index length = kv_lengths[s], first = query_starts_[s], end = query_starts_[s + 1];
+    require(end - first <= length && length <= (page_starts_[s + 1] - page_starts_[s]) * shape.page_size,
+            "kv_lengths must count a sequence's new tokens, and fit in its pages");
+    for (Index token = first; token < end; ++token) {
+      require(positions_[token] == length - (end - token), "positions must be the last of each sequence");
+    }
+    longest_ = std::max(longest_, length);
+  }
+  for (const Index page : pages_) {
+    require(page >= 0, "pages must not be negative");
+    pages_needed_ = std::max(pages_needed_, page + 1);
+  }
+  for (const Index slot : slots_) {
+    require(slot >= 0, "slots must not be negative");
+    pages_needed_ = std::max(pages_needed_, slot / shape.page_size + 1);
+  }
+}
+
+Layer Batch::layer(float* qkv, void* pool, Index pool_pages) const {
+  require(pages_needed_ <= pool_pages, "pages and slots must lie within the pool");
+  return {shape_, static_cast<Index>(positions_.size()), positions_.data(), slots_.data(), qkv, pool};
+}
+
+void Batch::require_rotary(Index rows) const { require(longest_ <= rows, "positions must lie within the rotary table"); }
+
+Batch::Division Batch::divide(Index window, int threads) const {
+  require(window >= 0, "window must not be negative");
+  Division division{window ? window : longest_, {}, {}};
+  const Index group = shape_.heads / shape_.kv_heads, tasks = kTasksPerThread * std::max(threads, 1);
+  const Index most_rows = std::clamp<Index>(positions_.size() * shape_.heads / tasks, kRowUnit, kMostRows);
+
+  std::vector<KeySpan> uncut;
+  Index keys = 0;
+  for (std::size_t s = 0; s + 1 < query_starts_.size(); ++s) {
+    const std::int32_t* pages = pages_.data() + page_starts_[s];
+    const Index first = query_starts_[s], end = query_starts_[s + 1], rows = (end - first) * group;
+    if (end - first > 1 && rows >= kFewestPrefillRows) {
+      const Index step = even_part(rows, most_rows, kRowUnit);
+      for (Index kv_head = 0; kv_head < shape_.kv_heads; ++kv_head) {
+        for (Index row = first * group; row < end * group; row += step) {
+          division.blocks.push_back({pages, kv_head, row, std::min(row + step, end * group)});
+        }
+      }
+      continue;
+    }
+    for (Index token = first; token < end; ++token) {
+      const Index end_key = positions_[token] + 1, seen = std::min(end_key, division.window);
+      uncut.push_back({pages, token, end_key - seen, end_key});
+      keys += seen;
+    }
+  }
+  for (const KeySpan& span : uncut) {
+    const Index step = even_part(span.end_key - span.first_key, std::max(keys / tasks + 1, kFewestKeys), kKeyUnit);
+    for (Index key = span.first_key; key < span.end_key; key += step) {
+      division.spans.push_back({span.pages, span.token, key, std::min(key + step, span.end_key)});
+    }
+  }
+  return division;
+}
+
+}  // namespace baton

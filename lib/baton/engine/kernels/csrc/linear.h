@@ -1,0 +1,154 @@
+// Linear layers. A weight is packed into panels of kWidth columns, each of which a tile reads from start to end: its
+// biases as floats, and then its columns' weights for one step after another. A gated panel is half gate and half up.
+#pragma once
+
+#include "tile.h"
+
+namespace baton {
+namespace {
+
+constexpr Index kBiasBytes = kWidth * sizeof(float);
+constexpr Index kInputBlockBytes = 192 << 10;  // of activations, which stay in L2 while the panels pass
+constexpr Index kTaskBytes = 32 << 10;         // of weights
+constexpr Index kPrefetchBytes = 2 << 10;
+
+template <class T>
+struct Panels {
+  static constexpr Index kStepBytes = kWidth * kDepth<T> * sizeof(T);
+  char* start;
+  Index steps, bytes, outputs, count;  // all but the last are of one panel
+
+  explicit Panels(const Packed& packed)
+      : start(packed.panels),
+        steps(ceil_div(packed.inputs, kDepth<T>)),
+        bytes(kBiasBytes + steps * kStepBytes),
+        outputs(packed.gated ? kLanes : kWidth),
+        count(ceil_div(packed.outputs, outputs)) {}
+
+  float* biases(Index panel) const { return reinterpret_cast<float*>(start + panel * bytes); }
+  T* weights(Index panel) const { return reinterpret_cast<T*>(start + panel * bytes + kBiasBytes); }
+
+  // Where a column's weights start. Those of each step are kWidth * kDepth further on.
+  T* column(Index panel, Index column) const {
+    if (kIsBfloat16<T> && !kPaired<T>) column = column % kLanes * 2 + column / kLanes;  // undoes `lane_of`
+    return weights(panel) + column * kDepth<T>;
+  }
+
+  static Index offset(Index input) { return input / kDepth<T> * kDepth<T> * kWidth + input % kDepth<T>; }
+};
+
+template <class T>
+Index packed_bytes(const Packed& packed) {
+  const Panels<T> panels(packed);
+  return panels.count * panels.bytes;
+}
+
+// The memory is zeroed, and what pads the last panel and the last step stays so.
+template <class T>
+void pack(const Packed& packed, const Unpacked& source, int threads) {
+  constexpr Index kStretch = 128;  // of inputs: so much of a panel stays in L1
+  const Panels<T> panels(packed);
+  const Index inputs = packed.inputs;
+  parallel_for(panels.count, threads, [&](Index panel) {
+    for (Index first = 0; first < inputs; first += kStretch) {
+      const Index end = min(first + kStretch, inputs);
+      for (Index column = 0; column < kWidth; ++column) {
+        const Index output = panel * panels.outputs + column % panels.outputs;
+        if (output >= packed.outputs) continue;
+        const bool up = column >= panels.outputs;
+        if (source.bias) panels.biases(panel)[column] = source.bias[up * packed.outputs + output];
+        const T* from = static_cast<const T*>(up ? source.up : source.weight) + output * inputs;
+        T* to = panels.column(panel, column);
+#pragma GCC unroll 8
+        for (Index i = first; i < end; ++i) to[panels.offset(i)] = from[i];
+      }
+    }
+  });
+}
+
+template <class T>
+void unpack_row(const Packed& packed, Index row, float* out) {
+  const Panels<T> panels(packed);
+  const T* from = panels.column(row / panels.outputs, row % panels.outputs);
+  for (Index i = 0; i < packed.inputs; ++i) out[i] = widen(from[panels.offset(i)]);
+}
+
+inline Vec silu(Vec x) { return x / (1 + exp2(smaller(splat(126), x * -kLog2E))); }
+
+// Weights that a tile asks for as it goes, so that memory is busy while it computes.
+struct Prefetch {
+  const char* next;
+  Index stride;
+};
+
+template <class T, int Rows>
+__attribute__((noinline)) void linear_tile(const Packed& packed, const Panels<T>& panels, Index panel, const float* x,
+                                           Index x_stride, float* out, Prefetch ahead) {
+  Wide sums[Rows];
+#pragma GCC unroll 16
+  for (Wide& sum : sums) sum = load_wide(panels.biases(panel));
+  const T* weights = panels.weights(panel);
+  const auto left = [&](int r, Index k) BATON_INLINE { return x[r * x_stride + k]; };
+  accumulate<kPaired<T>>(sums, panels.steps, left, [&](Index k) BATON_INLINE {
+    for (Index line = 0; line < panels.kStepBytes; line += kCacheLine) __builtin_prefetch(ahead.next + line);
+    ahead.next += ahead.stride;
+    if constexpr (kPaired<T>) {
+      return load_wide(reinterpret_cast<const float*>(weights) + k * kWidth);
+    } else {
+      return load_wide(weights + k * kWidth);
+    }
+  });
+  const Index outputs = packed.outputs, first = panel * panels.outputs;
+  const bool gated = packed.gated;
+#pragma GCC unroll 16
+  for (int r = 0; r < Rows; ++r) {
+    float* to = out + r * outputs + first;
+    save(to, gated ? silu(sums[r].first) * sums[r].second : sums[r].first, outputs - first);
+    if (!gated) save(to + kLanes, sums[r].second, outputs - first - kLanes);
+  }
+}
+
+// Rounds `x` to pairs of bfloat16, in rows that are `stride` apart.
+inline const float* pair_inputs(const float* x, Index rows, Index inputs, Index stride, int threads) {
+  float* pairs = scratch(Scratch::kJob, rows * stride);
+  for_each_row(rows, inputs, threads, [&](Index row) {
+    for (Index i = 0; i < inputs; i += kWidth) {
+      const Wide values = load_wide(x + row * inputs + i, inputs - i);
+      save(pairs + row * stride + i / 2, narrow_bfloat16(values.first, values.second));
+    }
+  });
+  return pairs;
+}
+
+template <class T>
+void linear(const Packed& packed, const float* x, Index rows, float* out, int threads) {
+  if (rows == 0) return;
+  const Panels<T> panels(packed);
+  Index x_stride = packed.inputs;
+  if constexpr (kPaired<T>) {
+    x_stride = (ceil_div(panels.steps, kLanes) | 1) * kLanes;  // an odd number of lines spreads rows over the cache
+    x = pair_inputs(x, rows, packed.inputs, x_stride, threads);
+  }
+  const Index most_rows = max(kInputBlockBytes / (x_stride * sizeof(float)), 8 * kTileRows);
+  const Index block_rows = round_up(ceil_div(rows, ceil_div(rows, most_rows)), kTileRows);
+  const Index task_panels = ceil_div(kTaskBytes, panels.bytes), block_tasks = ceil_div(panels.count, task_panels);
+
+  parallel_for(ceil_div(rows, block_rows) * block_tasks, threads, [&](Index task) {
+    const Index first_row = task / block_tasks * block_rows, count = min(block_rows, rows - first_row);
+    const Index first_panel = task % block_tasks * task_panels, tiles = ceil_div(count, kTileRows);
+    for (Index panel = first_panel; panel < min(first_panel + task_panels, panels.count); ++panel) {
+      // A lone tile fetches just ahead of itself. Several share out the next panel.
+      const char* start = panels.start + panel * panels.bytes;
+      Prefetch ahead{start + (tiles == 1 ? kPrefetchBytes : panels.bytes), ceil_div(panels.kStepBytes, tiles)};
+      for_each_tile(count, [&](Index first, auto tile_rows) {
+        const Index row = first_row + first;
+        linear_tile<T, decltype(tile_rows)::value>(packed, panels, panel, x + row * x_stride, x_stride,
+                                                   out + row * packed.outputs, ahead);
+        ahead.next += ahead.stride * panels.steps;
+      });
+    }
+  });
+}
+
+}  // namespace
+}  // namespace baton

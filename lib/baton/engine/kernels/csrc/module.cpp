@@ -1,0 +1,134 @@
+// The binding. Tensors come as addresses, which native.py has checked: DLPack would cost more than many a kernel.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <stdexcept>
+
+#include "batch.h"
+#include "memory.h"
+
+namespace nb = nanobind;
+
+namespace baton {
+namespace {
+
+using Address = std::uintptr_t;
+
+template <class T>
+T* at(Address address) {
+  return reinterpret_cast<T*>(address);
+}
+
+struct NamedLevel {
+  std::string name;
+  const Level* level;
+};
+
+std::vector<NamedLevel> runnable_levels() {
+  std::vector<NamedLevel> levels;
+#ifdef BATON_X86
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512bf16")) levels.push_back({"avx512", &kAvx512});
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) levels.push_back({"avx2", &kAvx2});
+#endif
+  levels.push_back({"portable", &kPortable});
+  return levels;
+}
+
+std::vector<std::string> level_names() {
+  std::vector<std::string> names;
+  for (const NamedLevel& named : runnable_levels()) names.push_back(named.name);
+  return names;
+}
+
+Kernels find_kernels(const std::string& level, const std::string& dtype) {
+  for (const NamedLevel& named : runnable_levels()) {
+    if (named.name != level) continue;
+    if (dtype == "float32") return named.level->float32;
+    if (dtype == "bfloat16") return named.level->bfloat16;
+    if (dtype == "float16") return named.level->float16;
+  }
+  throw std::invalid_argument("There are no " + level + " kernels for " + dtype);
+}
+
+class Linear {
+ public:
+  Linear(const Kernels& kernels, Address weight, Address up, Address bias, Index outputs, Index inputs, int threads)
+      : kernels_(kernels), packed_{nullptr, outputs, inputs, up != 0} {
+    nb::gil_scoped_release released;
+    memory_ = allocate_weight(kernels.packed_bytes(packed_));
+    packed_.panels = memory_.get();
+    kernels.pack(packed_, {at<void>(weight), at<void>(up), at<float>(bias)}, threads);
+  }
+
+  void apply(Address x, Index rows, Address out, int threads) const {
+    kernels_.linear(packed_, at<float>(x), rows, at<float>(out), threads);
+  }
+
+  void rows(Address indices, Index count, Address out) const {
+    for (Index i = 0; i < count; ++i) {
+      const Index row = at<Index>(indices)[i];
+      if (row < 0 || row >= packed_.outputs) throw std::out_of_range("The weight has no row " + std::to_string(row));
+      kernels_.unpack_row(packed_, row, at<float>(out) + i * packed_.inputs);
+    }
+  }
+
+ private:
+  Kernels kernels_;
+  Packed packed_;
+  std::shared_ptr<char> memory_;
+};
+
+class Attention {
+ public:
+  using Indices = const Batch::Indices&;
+
+  Attention(const Kernels& kernels, Index heads, Index kv_heads, Index head_size, Index page_size, Indices positions,
+            Indices slots, Indices query_starts, Indices page_starts, Indices pages, Indices kv_lengths)
+      : kernels_(kernels),
+        batch_({heads, kv_heads, head_size, page_size}, positions, slots, query_starts, page_starts, pages, kv_lengths) {}
+
+  void store(Address qkv, Address pool, Index pool_pages, Address rotary, Index rotary_rows, Address query_norm,
+             float query_eps, Address key_norm, float key_eps, int threads) const {
+    batch_.require_rotary(rotary_rows);
+    kernels_.store(batch_.layer(at<float>(qkv), at<void>(pool), pool_pages), at<float>(rotary),
+                   {at<float>(query_norm), query_eps}, {at<float>(key_norm), key_eps}, threads);
+  }
+
+  void attend(Address qkv, Address pool, Index pool_pages, Index window, Address out, int threads) const {
+    const Layer layer = batch_.layer(at<float>(qkv), at<void>(pool), pool_pages);
+    const auto [reach, blocks, spans] = batch_.divide(window, threads);
+    const AttentionWork work{reach, blocks.data(), Index(blocks.size()), spans.data(), Index(spans.size())};
+    kernels_.attend(layer, work, at<float>(out), threads);
+  }
+
+ private:
+  Kernels kernels_;
+  Batch batch_;
+};
+
+void add_norm(const Kernels& kernels, Address residual, Address update, Address weight, float eps, Index rows,
+              Index size, Address out, int threads) {
+  kernels.add_norm(at<float>(residual), at<float>(update), {at<float>(weight), eps}, rows, size, at<float>(out), threads);
+}
+
+}  // namespace
+}  // namespace baton
+
+NB_MODULE(_native, module) {
+  using namespace baton;
+  using Indices = Attention::Indices;
+  const nb::call_guard<nb::gil_scoped_release> without_gil;
+
+  module.def("levels", level_names);
+  module.def("find_kernels", find_kernels);
+  nb::class_<Kernels>(module, "Kernels").def("add_norm", add_norm, without_gil);
+  nb::class_<Linear>(module, "Linear")
+      .def(nb::init<const Kernels&, Address, Address, Address, Index, Index, int>())
+      .def("apply", &Linear::apply, without_gil)
+      .def("rows", &Linear::rows, without_gil);
+  nb::class_<Attention>(module, "Attention")
+      .def(nb::init<const Kernels&, Index, Index, Index, Index, Indices, Indices, Indices, Indices, Indices, Indices>())
+      .def("store", &Attention::store, without_gil)
+      .def("attend", &Attention::attend, without_gil);
+}

@@ -1,0 +1,126 @@
+// A step is hundreds of jobs of some tens of microseconds each. OpenMP would end each at a barrier that every thread
+// must reach, so one thread without a core would stall them all. Here a helper is only an offer: the caller takes
+// whatever no one else has, and waits only for helpers that have joined in.
+#include "threads.h"
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <exception>
+#include <mutex>
+#include <thread>
+
+namespace baton {
+namespace {
+
+constexpr int kMaxThreads = 256;
+// Outlasts the Python between two kernels of a step. After it a thread sleeps.
+constexpr std::chrono::microseconds kPatience{200};
+
+// Where threads wait for a condition on atomics.
+class Signal {
+ public:
+  template <class Condition>
+  void wait(Condition holds) {
+    const auto deadline = std::chrono::steady_clock::now() + kPatience;
+    while (!holds()) {
+      if (std::chrono::steady_clock::now() < deadline) {
+        std::this_thread::yield();
+        continue;
+      }
+      std::unique_lock lock(mutex_);
+      ++sleepers_;
+      changed_.wait(lock, holds);
+      --sleepers_;
+    }
+  }
+
+  void notify() {
+    if (sleepers_ == 0) return;
+    { std::lock_guard lock(mutex_); }
+    changed_.notify_all();
+  }
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::atomic<int> sleepers_{0};
+};
+
+class Pool {
+ public:
+  std::mutex in_use;
+
+  void run(Index count, int threads, Task task, const void* context) {
+    for (; started_ < threads; ++started_) std::thread(&Pool::help, this, started_).detach();
+    for (int i = 0; i < threads; ++i) {
+      shares_[i].next.store(count * i / threads, std::memory_order_relaxed);
+      shares_[i].end = count * (i + 1) / threads;
+    }
+    task_ = task;
+    context_ = context;
+    error_ = nullptr;
+    threads_ = threads;
+    ++job_;
+    posted_.notify();
+    work(0, threads);
+    threads_ = 0;
+    left_.wait([&] { return joined_ == 0; });
+    if (error_) std::rethrow_exception(error_);
+  }
+
+ private:
+  struct alignas(128) Share {
+    std::atomic<Index> next;
+    Index end;
+  };
+
+  void help(int self) {
+    for (std::uint64_t seen = 0;;) {
+      posted_.wait([&] { return job_ != seen && self < threads_; });
+      // Join first and look again: then the job is either seen closed, or stays until we leave.
+      ++joined_;
+      seen = job_;
+      if (const int threads = threads_; self < threads) work(self, threads);
+      if (--joined_ == 0) left_.notify();
+    }
+  }
+
+  // A thread's own share first, then what remains of the others'.
+  void work(int self, int threads) {
+    try {
+      for (int i = 0; i < threads; ++i) {
+        Share& share = shares_[(self + i) % threads];
+        for (Index index; (index = share.next++) < share.end;) task_(context_, index);
+      }
+    } catch (...) {
+      std::lock_guard lock(error_mutex_);
+      error_ = std::current_exception();
+    }
+  }
+
+  Share shares_[kMaxThreads];
+  Task task_ = nullptr;
+  const void* context_ = nullptr;
+  std::atomic<std::uint64_t> job_{0};
+  std::atomic<int> threads_{0};  // of the open job, or 0
+  std::atomic<int> joined_{0};
+  int started_ = 1;
+  Signal posted_, left_;
+  std::mutex error_mutex_;
+  std::exception_ptr error_;
+};
+
+}  // namespace
+
+void run_tasks(Index count, int threads, Task task, const void* context) {
+  static Pool& pool = *new Pool;  // never destroyed, as its threads never end
+  threads = static_cast<int>(std::min<Index>({count, threads, kMaxThreads}));
+  if (std::unique_lock lock(pool.in_use, std::defer_lock); threads > 1 && lock.try_lock()) {
+    return pool.run(count, threads, task, context);
+  }
+  for (Index index = 0; index < count; ++index) task(context, index);
+}
+
+}  // namespace baton

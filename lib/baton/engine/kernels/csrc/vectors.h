@@ -1,0 +1,143 @@
+// What all kernels share: the storage types, and arithmetic built on an instruction set's primitives.
+#pragma once
+
+#include <cstring>
+
+#include "jobs.h"
+#include "memory.h"
+#include "threads.h"
+
+#define BATON_INLINE __attribute__((always_inline))
+
+namespace baton {
+namespace {
+
+constexpr int kWidth = 2 * kLanes;
+constexpr int kCacheLine = 64;
+constexpr float kLog2E = 1.44269504089f;
+constexpr float kInfinity = __builtin_inff();
+
+constexpr Index min(Index a, Index b) { return a < b ? a : b; }
+constexpr Index max(Index a, Index b) { return a > b ? a : b; }
+constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+
+template <class Body>
+void parallel_for(Index count, int threads, const Body& body) {
+  run_tasks(count, threads, [](const void* context, Index i) { (*static_cast<const Body*>(context))(i); }, &body);
+}
+
+// For light work on rows of `size` values: a task gets enough of them to be worth another thread.
+template <class Body>
+void for_each_row(Index rows, Index size, int threads, const Body& body) {
+  const Index step = ceil_div(16384, max(size, 1));
+  parallel_for(ceil_div(rows, step), threads, [&](Index task) {
+    for (Index row = task * step; row < min(rows, (task + 1) * step); ++row) body(row);
+  });
+}
+
+enum class Bfloat16 : std::uint16_t {};
+enum class Float16 : std::uint16_t {};
+
+template <class T>
+constexpr bool kIsBfloat16 = false;
+template <>
+constexpr bool kIsBfloat16<Bfloat16> = true;
+
+template <class To, class From>
+To bit_cast(From from) {
+  To to;
+  std::memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+inline float widen(float x) { return x; }
+inline float widen(Bfloat16 x) { return bit_cast<float>(std::uint32_t(x) << 16); }
+inline float widen(Float16 x) { return widen_float16<0>(Bits{std::uint32_t(x)})[0]; }
+
+// To the nearest value of T, ties to even.
+template <class T>
+T narrow(float x) {
+  const auto bits = bit_cast<std::uint32_t>(x), magnitude = bits & 0x7fffffff;
+  const auto drop = [](std::uint32_t n, int count) { return (n + (1u << (count - 1)) - 1 + (n >> count & 1)) >> count; };
+  if constexpr (sizeof(T) == sizeof(float)) {
+    return x;
+  } else if constexpr (kIsBfloat16<T>) {
+    return T(magnitude > 0x7f800000 ? 0x7fc0 : drop(bits, 16));
+  } else {
+    const std::uint32_t sign = bits >> 16 & 0x8000;
+    if (magnitude >= 0x47800000) return T(sign | (magnitude > 0x7f800000 ? 0x7e00 : 0x7c00));
+    if (magnitude >= 0x38800000) return T(sign | drop(magnitude - 0x38000000, 13));
+    // The last place of 0.5 is that of a subnormal float16, so the addition does the rounding.
+    return T(sign | (bit_cast<std::uint32_t>(__builtin_fabsf(x) + 0.5f) & 0x7ff));
+  }
+}
+
+// kWidth values.
+struct Wide {
+  Vec first, second;
+};
+
+inline Vec load(const void* from) {
+  Vec v;
+  std::memcpy(&v, from, sizeof v);
+  return v;
+}
+
+inline void save(float* to, Vec v) { std::memcpy(to, &v, sizeof v); }
+
+inline void save(float* to, Wide wide) {
+  save(to, wide.first);
+  save(to + kLanes, wide.second);
+}
+
+// These two touch no more than `count` lanes, which may be any number.
+inline Vec load(const void* from, Index count) {
+  return count >= kLanes ? load(from) : (Vec)load_lanes(from, max(count, 0));
+}
+
+inline void save(float* to, Vec v, Index count) {
+  if (count >= kLanes) return save(to, v);
+  for (int i = 0; i < count; ++i) to[i] = v[i];
+}
+
+// kWidth stored values, or `count` of them and then zeros; an odd count is for float only. See `lane_of` for the order.
+template <class T>
+BATON_INLINE inline Wide load_wide(const T* from, Index count = kWidth) {
+  if constexpr (sizeof(T) == sizeof(float)) {
+    return {load(from, count), load(from + kLanes, count - kLanes)};
+  } else if constexpr (kIsBfloat16<T>) {
+    const Bits bits = (Bits)load(from, count / 2);
+    return {(Vec)(bits << 16), (Vec)(bits & 0xffff0000)};
+  } else {
+    const Bits bits = (Bits)load(from, count / 2);
+    return {widen_float16<0>(bits), widen_float16<1>(bits)};
+  }
+}
+
+// Where value i of a row ends up, if the row goes through `load_wide` and `save`. Widening bfloat16 is cheapest when
+// it parts the even values from the odd.
+template <class T>
+constexpr Index lane_of(Index i) {
+  return kIsBfloat16<T> ? (i & ~Index(kWidth - 1)) + (i & 1) * kLanes + (i & (kWidth - 1)) / 2 : i;
+}
+
+inline float sum_lanes(Vec v) {
+  float sum = 0;
+  for (int i = 0; i < kLanes; ++i) sum += v[i];
+  return sum;
+}
+
+// 2^x for x up to 127, to about 2e-7. It is exactly 0 from -127 down.
+inline Vec exp2(Vec x) {
+  x = larger(splat(-127), x);
+  // The sum has no bits for a fraction, so its last bits are the biased exponent of the nearest power of two.
+  const Vec rounder = splat(0x1.8p23f + 127), rounded = x + rounder, fraction = x - (rounded - rounder);
+  constexpr float kTaylor[] = {1.3333558e-3f, 9.6181291e-3f, 5.5504109e-2f, 0.24022651f, 0.69314718f, 1};
+  Vec series = splat(1.5403530e-4f);
+  for (const float coefficient : kTaylor) series = multiply_add(series, fraction, splat(coefficient));
+  return series * (Vec)((Bits)rounded << 23);
+}
+
+}  // namespace
+}  // namespace baton

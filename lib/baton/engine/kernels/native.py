@@ -1,0 +1,156 @@
+"""The C++ back end for CPUs. Importing this raises ImportError where the extension was not built.
+
+The extension takes bare addresses, so every tensor is checked here. It checks the indices itself.
+"""
+
+import torch
+from torch import Tensor
+
+import baton.engine.kernels._native as _native
+from baton.core.errors import BatonError
+from baton.engine.kernels.interface import AttentionShape, Batch, Norm
+
+STORAGE_DTYPES = {torch.bfloat16: "bfloat16", torch.float16: "float16", torch.float32: "float32"}
+_CPU = torch.device("cpu")
+
+
+def available_levels() -> list[str]:
+    """The instruction sets that this processor can run, best first."""
+    return _native.levels()
+
+
+def _address(name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> int:
+    if tensor.shape != shape or tensor.dtype is not dtype or not tensor.is_cpu or not tensor.is_contiguous():
+        raise ValueError(
+            f"{name} must be a contiguous {dtype} tensor of shape {tuple(shape)} on the CPU, not {tensor.dtype} "
+            f"of shape {tuple(tensor.shape)} and strides {tensor.stride()} on {tensor.device}"
+        )
+    return tensor.data_ptr()
+
+
+def _activations(rows: int, size: int) -> Tensor:
+    return torch.empty(rows, size, dtype=torch.float32, device=_CPU)
+
+
+class NativeLinear:
+    def __init__(
+        self, kernels: _native.Kernels, dtype: torch.dtype, weight: Tensor, up: Tensor | None, bias: Tensor | None
+    ) -> None:
+        if weight.dim() != 2 or not weight.numel():
+            raise ValueError(f"weight must be a matrix with values, not of shape {tuple(weight.shape)}")
+        self._outputs, self._inputs = shape = weight.shape
+        weight = weight.contiguous()
+        up = None if up is None else up.contiguous()
+        bias = None if bias is None else bias.float().contiguous()
+        self._packed = _native.Linear(
+            kernels,
+            _address("weight", weight, shape, dtype),
+            0 if up is None else _address("up", up, shape, dtype),
+            0 if bias is None else _address("bias", bias, (self._outputs * (1 if up is None else 2),)),
+            self._outputs,
+            self._inputs,
+            torch.get_num_threads(),
+        )
+
+    def __call__(self, x: Tensor) -> Tensor:
+        x = x.contiguous()
+        rows = x.shape[0]
+        out = _activations(rows, self._outputs)
+        self._packed.apply(_address("x", x, (rows, self._inputs)), rows, out.data_ptr(), torch.get_num_threads())
+        return out
+
+    def rows(self, indices: Tensor) -> Tensor:
+        indices = indices.contiguous()
+        count = indices.numel()
+        out = _activations(count, self._inputs)
+        self._packed.rows(_address("indices", indices, (count,), torch.int64), count, out.data_ptr())
+        return out
+
+
+class NativeAttention:
+    def __init__(self, kernels: _native.Kernels, dtype: torch.dtype, shape: AttentionShape, batch: Batch) -> None:
+        indices = batch.positions, batch.slots, batch.query_starts, batch.page_starts, batch.pages, batch.kv_lengths
+        self._planned = _native.Attention(
+            kernels, shape.heads, shape.kv_heads, shape.head_size, shape.page_size, *map(Tensor.tolist, indices)
+        )
+        tokens = batch.positions.numel()
+        self._dtype = dtype
+        self._head_size = shape.head_size
+        self._page_shape = (2, shape.kv_heads, shape.page_size, shape.head_size)
+        self._qkv_shape = (tokens, (shape.heads + 2 * shape.kv_heads) * shape.head_size)
+        self._out_shape = (tokens, shape.heads * shape.head_size)
+
+    def store(self, qkv: Tensor, pages: Tensor, rotary: Tensor, head_norms: tuple[Norm, Norm] | None) -> Tensor:
+        """The queries stay where they are, so the result is all of `qkv`."""
+        qkv = qkv.contiguous()
+        page_count, positions = pages.shape[0], rotary.shape[0]
+        self._planned.store(
+            _address("qkv", qkv, self._qkv_shape),
+            _address("pages", pages, (page_count, *self._page_shape), self._dtype),
+            page_count,
+            _address("rotary", rotary, (positions, self._head_size)),
+            positions,
+            *(self._head_norm(head_norms[0]) if head_norms else (0, 0.0)),
+            *(self._head_norm(head_norms[1]) if head_norms else (0, 0.0)),
+            torch.get_num_threads(),
+        )
+        return qkv
+
+    def attend(self, queries: Tensor, pages: Tensor, window: int) -> Tensor:
+        page_count = pages.shape[0]
+        out = _activations(*self._out_shape)
+        self._planned.attend(
+            _address("queries", queries, self._qkv_shape),
+            _address("pages", pages, (page_count, *self._page_shape), self._dtype),
+            page_count,
+            window,
+            out.data_ptr(),
+            torch.get_num_threads(),
+        )
+        return out
+
+    def _head_norm(self, norm: Norm) -> tuple[int, float]:
+        return _address("A head norm's weight", norm.weight, (self._head_size,)), norm.eps
+
+
+class NativeKernels:
+    """Runs on `torch.get_num_threads()` threads. `level` is "auto" or one of `available_levels()`."""
+
+    device = _CPU
+    activation_dtype = torch.float32
+
+    def __init__(self, dtype: torch.dtype, level: str = "auto") -> None:
+        levels = available_levels()
+        if level == "auto":
+            level = levels[0]
+        if level not in levels:
+            raise BatonError(f"This processor cannot run the {level!r} kernels. It can run: {', '.join(levels)}.")
+        if dtype not in STORAGE_DTYPES:
+            raise BatonError(f"The native kernels cannot store {dtype}, only {', '.join(STORAGE_DTYPES.values())}.")
+        self.name = f"native ({level})"
+        self._dtype = dtype
+        self._kernels = _native.find_kernels(level, STORAGE_DTYPES[dtype])
+
+    def linear(self, weight: Tensor, bias: Tensor | None = None) -> NativeLinear:
+        return NativeLinear(self._kernels, self._dtype, weight, None, bias)
+
+    def gated_linear(self, gate: Tensor, up: Tensor, bias: Tensor | None = None) -> NativeLinear:
+        return NativeLinear(self._kernels, self._dtype, gate, up, bias)
+
+    def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
+        rows, size = shape = residual.shape
+        out = _activations(rows, size)
+        self._kernels.add_norm(
+            _address("residual", residual, shape),
+            0 if update is None else _address("update", update, shape),
+            _address("The norm's weight", norm.weight, (size,)),
+            norm.eps,
+            rows,
+            size,
+            out.data_ptr(),
+            torch.get_num_threads(),
+        )
+        return out
+
+    def attention(self, shape: AttentionShape, batch: Batch) -> NativeAttention:
+        return NativeAttention(self._kernels, self._dtype, shape, batch)
