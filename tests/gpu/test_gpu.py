@@ -1,0 +1,174 @@
+"""The real FlashInfer kernels and CUDA graphs. A first run compiles kernels, which takes many minutes."""
+
+import contextlib
+import threading
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+
+from baton.core.job import Sampling
+from baton.engine.batch import make_batch
+from baton.engine.kernels.check import check_kernels
+from baton.engine.kernels.choose import choose_kernels
+from baton.engine.kernels.interface import AttentionShape
+from baton.engine.kernels.plain import PlainKernels
+from baton.engine.plan import PENDING, Draw, Segment, StepPlan
+from baton.engine.sampler import sample
+from tests.support.checkpoints import reference_tokens, tiny_checkpoint
+from tests.support.steps import (
+    GREEDY,
+    MODELS,
+    Hooks,
+    assert_matches_transformers,
+    generate,
+    generate_with_logprobs,
+    make_prompts,
+    make_runner,
+)
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU"),
+    pytest.mark.timeout(1800),
+]
+
+flashinfer = partial(choose_kernels, "flashinfer", "auto")
+TOLERANCE = 0.03  # of a logprob, in float16
+EVERYTHING = Sampling(top_k=50, top_p=0.9, min_p=0.01, logit_bias={3: 1}, repetition_penalty=1.2, frequency_penalty=1)
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return tiny_checkpoint(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture
+def runner(llama):
+    return make_runner(llama, flashinfer, "float16")
+
+
+@pytest.fixture
+def replay():
+    real = torch.cuda.CUDAGraph.replay
+    with mock.patch.object(torch.cuda.CUDAGraph, "replay", autospec=True, side_effect=real) as spy:
+        yield spy
+
+
+@contextlib.contextmanager
+def busy_gpu():
+    """What is launched inside queues behind about two seconds of work, which must outlast the block."""
+    torch.cuda.synchronize()
+    torch.cuda._sleep(4 * 10**9)
+    done = torch.cuda.Event()
+    done.record()
+    yield
+    assert not done.query(), "the host waited for the GPU"
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape"),
+    [
+        (torch.bfloat16, AttentionShape(32, 8, 128, 16)),
+        (torch.bfloat16, AttentionShape(28, 4, 128, 1)),
+        (torch.float16, AttentionShape(9, 3, 64, 16, frozenset({0, 4096}))),
+        (torch.float16, AttentionShape(5, 1, 64, 256, frozenset({4096}))),
+    ],
+)
+def test_every_operation_equals_plain_torch(dtype, shape):
+    kernels = choose_kernels("auto", "auto", dtype, shape)
+    assert kernels.name == "flashinfer"
+    check_kernels(kernels, dtype, shape)
+
+
+@pytest.mark.parametrize("count", [1, 40])
+@pytest.mark.parametrize("heads", [16, 64])
+def test_attention_over_a_context_long_enough_to_be_split(heads, count):
+    shape, generator = AttentionShape(heads, 8, 128, 16), torch.Generator().manual_seed(0)
+    table = torch.randperm(512, generator=generator).tolist()
+    batch = make_batch([Segment(0, 8190 - count, [0] * count, table)], 16)
+    pages = torch.randn(512, 2, 8, 16, 128, generator=generator).bfloat16()
+    pages[table[-1], :, :, -2:] = torch.nan
+    queries = 3 * torch.randn(count, heads, 128, generator=generator).bfloat16()
+    oracle = PlainKernels(torch.device("cpu"), torch.float32).attention(shape, batch)
+    actual = flashinfer(torch.bfloat16, shape).attention(shape, batch).attend(queries.cuda(), pages.cuda(), 0)
+    torch.testing.assert_close(actual.float().cpu(), oracle.attend(queries.float(), pages, 0), atol=0.02, rtol=0.02)
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_a_model_equals_transformers_with_decode_replayed(tmp_path, replay, model):
+    folder = tiny_checkpoint(tmp_path, **MODELS[model])
+    assert_matches_transformers(make_runner(folder, flashinfer, "float16"), folder, TOLERANCE, overlap=True)
+    assert replay.call_count == 10
+
+
+def test_float32_steps_down_to_plain_torch_on_the_gpu(llama, caplog):
+    runner, prompts = make_runner(llama, partial(choose_kernels, "auto", "auto")), make_prompts(1, 9, 20)
+    assert runner.kernels.name == "torch" and runner.pool.is_cuda and "not float32" in caplog.text
+    assert generate(runner, prompts, [8] * 3, overlap=True) == [reference_tokens(llama, each, 8) for each in prompts]
+
+
+def test_graphs_equal_eager_steps_which_hooks_force(runner, replay):
+    # The bias makes both runs follow the same tokens, whatever their rounding.
+    run = partial(generate_with_logprobs, sampling=Sampling(temperature=0, logit_bias={7: 100}))
+    prompts, counts = make_prompts(1, 2, 3, 4, 5), [20, 16, 12, 8, 4]
+    _, eager = run(runner, prompts, counts, hooks=Hooks(runner))
+    assert replay.call_count == 0
+    _, replayed = run(runner, prompts, counts)
+    assert replay.call_count == 19
+    torch.testing.assert_close(replayed, eager, atol=TOLERANCE, rtol=0)
+
+
+def test_steps_launched_ahead_equal_steps_in_turn_when_the_gpu_lags(runner):
+    prompts, counts, launch = make_prompts(1, 9, 30), [20, 12, 5], runner.launch
+    in_turn = generate(runner, prompts, counts)
+
+    def lagging(plan, hooks):
+        torch.cuda._sleep(10**8)
+        return launch(plan, hooks)
+
+    runner.pool.fill_(torch.nan)
+    with mock.patch.object(runner, "launch", lagging):
+        assert generate(runner, prompts, counts, overlap=True) == in_turn
+
+
+def test_prefill_and_the_pending_decode_after_it_launch_without_waiting(runner):
+    def launch_both():
+        draws = [Draw(GREEDY, 0, 0), Draw(EVERYTHING, 0, 0, [5, 6])]
+        prefill = StepPlan([Segment(n, 0, [5, 6], [n], draw) for n, draw in enumerate(draws)])
+        decode = StepPlan([Segment(n, 2, [PENDING], [n], draw) for n, draw in enumerate(draws)])
+        return runner.launch(prefill), runner.launch(decode)
+
+    # Loading a kernel and growing an allocator may wait, so the first round does those.
+    torch.cuda._sleep(4 * 10**9)
+    expected = [result() for result in launch_both()]
+    with busy_gpu():
+        results = launch_both()
+    assert [result() for result in results] == expected
+
+
+def test_written_returns_only_when_the_layer_holds_its_kv(runner):
+    hooks, copies, stream = mock.Mock(), [], torch.cuda.Stream()
+    torch.cuda._sleep(4 * 10**9)  # as above, so that the allocators grow now
+    runner.launch(StepPlan([Segment(0, 0, [5, 6, 7, 8], [3])]))()
+    with busy_gpu():
+        result = runner.launch(StepPlan([Segment(1, 0, [5, 6, 7, 8], [9])]), hooks)
+
+    def read_as_a_transfer_would():
+        with torch.cuda.stream(stream):
+            for layer, written in (call.args for call in hooks.after_layer.call_args_list):
+                written()
+                copies.append(runner.pool[layer, 9].cpu())
+
+    thread = threading.Thread(target=read_as_a_transfer_would)
+    thread.start()
+    thread.join()
+    assert result() == [[]]
+    assert torch.stack(copies).equal(runner.pool[:, 3].cpu())
+
+
+def test_the_gpu_draws_what_the_cpu_draws():
+    logits = 3 * torch.randn(192, 50000, generator=torch.Generator().manual_seed(0))
+    draws = [Draw(each, 0, n, [1, 2], [2, 3, 3]) for n, each in enumerate([GREEDY, Sampling(), EVERYTHING] * 64)]
+    assert sample(logits.cuda(), draws).tolist() == sample(logits, draws).tolist()
