@@ -7,6 +7,8 @@ from baton.core.errors import RequestError
 from baton.core.job import Admitted, Tokens
 from tests.api.scripted import CONTEXT, END, NAME, SILENCE, until
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of /v1/completions
+
 HELLO = [{"role": "user", "content": "Hello"}]
 
 

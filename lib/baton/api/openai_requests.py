@@ -103,7 +103,7 @@ class ChatMessage(Fields):
     name: str | None = None
     reasoning_content: str | None = None
     tool_call_id: str | None = None
-    tool_calls: list[dict[str, Any]] | None = None
+    tool_calls: Annotated[list[dict[str, Any]], Field(fail_fast=True)] | None = None
 
     def for_template(self) -> Message:
         message = self.model_dump(exclude_none=True)

@@ -24,6 +24,13 @@ def _stop_list(stop: Any) -> Any:
     return [stop]
 
 
+def _few_biases(biases: Any) -> Any:
+    # pydantic would check a mapping's length only after it had described every bad entry.
+    if isinstance(biases, dict) and len(biases) > MAX_LOGIT_BIASES:
+        raise ValueError(f"may have at most {MAX_LOGIT_BIASES} entries")
+    return biases
+
+
 class Fields(BaseModel):
     """Null and empty mean absent, and unknown fields are ignored."""
 
@@ -54,7 +61,7 @@ class Options(SamplingDefaults):
     presence_penalty: Penalty = 0.0
     logit_bias: Annotated[
         dict[Annotated[int, Field(strict=False)], Annotated[float, Field(ge=-100, le=100)]],
-        Field(max_length=MAX_LOGIT_BIASES),
+        BeforeValidator(_few_biases),
     ] = {}
     stop: Annotated[
         list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]],

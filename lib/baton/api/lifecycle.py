@@ -1,0 +1,50 @@
+"""How a server ends: at once on Ctrl-C or when one of its duties fails, and after draining on SIGTERM."""
+
+import asyncio
+import signal
+import socket
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
+from typing import Any
+
+from starlette.types import ASGIApp
+
+from baton.api.server import serve
+
+DRAIN_SECONDS = 25  # within Kubernetes' default grace period of 30 s
+
+
+async def serve_until_stopped(
+    app: ASGIApp,
+    listener: socket.socket,
+    duties: list[Coroutine[Any, Any, None]],
+    drain: Callable[[], Awaitable[None]],
+) -> None:
+    """A duty runs beside the server until it is cancelled. What it raises is raised here."""
+    interrupted, terminated, stop = asyncio.Event(), asyncio.Event(), asyncio.Event()
+    loop = asyncio.get_running_loop()
+    loop.add_signal_handler(signal.SIGINT, interrupted.set)
+    loop.add_signal_handler(signal.SIGTERM, terminated.set)
+
+    async def drain_when_terminated() -> None:
+        await terminated.wait()
+        await drain()
+
+    serving = asyncio.create_task(serve(app, listener, stop))
+    tasks = [asyncio.create_task(work) for work in [*duties, interrupted.wait(), drain_when_terminated()]]
+    ended, _ = await asyncio.wait([serving, *tasks], return_when=asyncio.FIRST_COMPLETED)
+    for task in tasks:
+        task.cancel()
+    await asyncio.wait(tasks)
+    stop.set()
+    await serving
+    for task in ended:
+        task.result()
+
+
+async def wait_until(drained: Callable[[], bool]) -> None:
+    """Give up after DRAIN_SECONDS."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(DRAIN_SECONDS):
+            while not drained():
+                await asyncio.sleep(0.05)
