@@ -46,7 +46,8 @@ class _Attention:
 
     def store(self, qkv: Tensor, pages: Tensor, rotary: Tensor, head_norms: tuple[Norm, Norm] | None) -> Tensor:
         shape, indices = self._shape, self._indices
-        by_head: Tensor = qkv.unflatten(1, (-1, shape.head_size))
+        queries: Tensor
+        by_head = qkv.unflatten(1, (-1, shape.head_size))
         queries, keys, values = by_head.split([shape.heads, shape.kv_heads, shape.kv_heads], dim=1)
         if head_norms:
             queries = flashinfer.rmsnorm(queries, head_norms[0].weight, head_norms[0].eps)
