@@ -72,7 +72,7 @@ class Handler(BaseHTTPRequestHandler):
         if (files := hub.commits.get(commit)) is None:
             return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
         if not name:
-            siblings = [{"rfilename": name, "size": len(content)} for name, content in files.items()]
+            siblings = [{"rfilename": name} for name in files]
             return self.reply(200, {}, json.dumps({"id": MODEL, "sha": commit, "siblings": siblings}).encode())
         if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
             return self.reply(401, {"X-Error-Code": "GatedRepo"})

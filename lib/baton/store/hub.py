@@ -54,23 +54,23 @@ def _complete_snapshot(model: str, revision: str) -> Path | None:
 
 
 def _download(model: str, revision: str, progress: bool, timeout: float) -> Path:
-    info = HfApi().model_info(model, revision=revision, files_metadata=True, timeout=timeout)
-    sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
+    info = HfApi().model_info(model, revision=revision, timeout=timeout)
+    names = {file.rfilename for file in info.siblings or []}
 
     def fetch(name: str, advance: Callable[[float], object] = lambda _: None) -> Path:
         return Path(hf_hub_download(model, name, revision=info.sha, tqdm_class=_reporting_to(advance)))
 
-    sharded = files.is_sharded(sizes, model)
-    texts = files.text_names(sizes, model)
+    sharded = files.is_sharded(names, model)
+    texts = files.text_names(names, model)
     snapshot = fetch(files.CONFIG).parent
     weights = files.shard_names(fetch(files.WEIGHTS_INDEX)) if sharded else [files.WEIGHTS]
-    if absent := [name for name in weights if name not in sizes]:
+    if absent := [name for name in weights if name not in names]:
         raise BatonError(f"{model} has no {absent[0]}, which its {files.WEIGHTS_INDEX} lists")
     # Weights come last, so that a snapshot that has them all lacks no optional file either.
     missing = [name for name in texts + weights if not (snapshot / name).exists()]
-    total = sum(sizes[name] for name in missing)
-    hidden = not (progress and missing)
-    with tqdm(desc=model, total=total, unit="B", unit_scale=True, file=sys.stderr, disable=hidden) as bar:
+    shown = missing if progress else []
+    total = sum(hf_hub_download(model, name, revision=info.sha, dry_run=True).file_size or 0 for name in shown)
+    with tqdm(desc=model, total=total, unit="B", unit_scale=True, file=sys.stderr, disable=not shown) as bar:
         for name in missing:
             fetch(name, bar.update)
     if revision != info.sha:
