@@ -46,7 +46,7 @@ POOL_NAME = TextRule(
     "start with a letter and not end with a hyphen",
 )
 _SOURCE = TextRule(
-    r"[/.].*|[^:@?\n]+(:[^@?\n]*)?",
+    r"[/.].*|[^@?\n]+",
     "must be a hub id or a folder, with no credentials: a hub token goes in the Secret named by model.secretName",
 )
 PoolName = Annotated[str, AfterValidator(POOL_NAME.check)]

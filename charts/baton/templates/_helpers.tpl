@@ -1,0 +1,14 @@
+{{- define "baton.name" -}}
+{{ .Release.Name }}-operator
+{{- end }}
+
+{{- define "baton.selector" -}}
+app.kubernetes.io/name: baton-operator
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{- define "baton.labels" -}}
+{{ include "baton.selector" . }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end }}

@@ -1,0 +1,51 @@
+{{- $kind := ternary "ClusterRole" "Role" (empty .Values.watchNamespace) -}}
+{{- $name := printf "%s-%s" .Release.Namespace (include "baton.name" .) -}}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: {{ include "baton.name" . }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "baton.labels" . | nindent 4 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}
+metadata:
+  name: {{ $name }}
+  {{- with .Values.watchNamespace }}
+  namespace: {{ . | quote }}
+  {{- end }}
+  labels: {{- include "baton.labels" . | nindent 4 }}
+rules:
+  - apiGroups: [serving.baton.dev]
+    resources: [inferencepools]
+    verbs: [get, list, watch]
+  - apiGroups: [serving.baton.dev]
+    resources: [inferencepools/status]
+    verbs: [patch]
+  - apiGroups: [apps]
+    resources: [deployments]
+    verbs: [get, list, watch, create, patch, delete]
+  - apiGroups: [""]
+    resources: [services, secrets]
+    verbs: [get, list, watch, create, patch]
+  # To say in a pool's status why its pods do not start.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}Binding
+metadata:
+  name: {{ $name }}
+  {{- with .Values.watchNamespace }}
+  namespace: {{ . | quote }}
+  {{- end }}
+  labels: {{- include "baton.labels" . | nindent 4 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: {{ $kind }}
+  name: {{ $name }}
+subjects:
+  - kind: ServiceAccount
+    name: {{ include "baton.name" . }}
+    namespace: {{ .Release.Namespace | quote }}

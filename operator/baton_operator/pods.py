@@ -1,0 +1,111 @@
+"""The pod templates of workers and routers."""
+
+from baton.core.environment import router_environment, worker_environment
+from baton.core.spec import PodsSpec, PoolSpec, Role
+from baton_operator.merge import merge
+from baton_operator.objects import Object
+from baton_operator.settings import OperatorSettings
+
+HTTP_PORT = 8000
+ROOMS_PORT = 8998
+TOKEN_KEY = "token"
+_USER = 65532  # as in the Dockerfile
+_CACHE = "/cache"
+
+
+def worker_image(spec: PoolSpec, settings: OperatorSettings) -> str:
+    return spec.image or settings.worker_image or settings.image
+
+
+def worker_pod(spec: PoolSpec, role: Role, revision: str, token_secret: str, settings: OperatorSettings) -> Object:
+    variables = worker_environment(spec, role) | {
+        "BATON_REVISION": revision,
+        "HOME": _CACHE,
+        "HF_HOME": f"{_CACHE}/huggingface",
+        "XDG_CACHE_HOME": f"{_CACHE}/.cache",
+        "FLASHINFER_WORKSPACE_BASE": _CACHE,
+    }
+    main = _container(role, worker_image(spec, settings), variables, token_secret)
+    if main["image"] == (settings.worker_image or settings.image):
+        main["imagePullPolicy"] = settings.worker_image_pull_policy or settings.image_pull_policy
+    if spec.model.secret_name:
+        main["env"].append(_from_secret("HF_TOKEN", spec.model.secret_name, "HF_TOKEN"))
+    if role == "prefill":
+        main["ports"].append({"name": "rooms", "containerPort": ROOMS_PORT})
+    claim = spec.model.cache_claim_name
+    volumes: dict[str, Object] = {
+        "/dev/shm": {"name": "shm", "emptyDir": {"medium": "Memory"}},
+        _CACHE: {"name": "cache", **({"persistentVolumeClaim": {"claimName": claim}} if claim else {"emptyDir": {}})},
+    }
+    return _pod(main, volumes, spec.workers(role))
+
+
+def router_pod(spec: PoolSpec, hosts: dict[Role, str], token_secret: str, settings: OperatorSettings) -> Object:
+    prefill, decode = ([f"dns://{host}:{HTTP_PORT}"] for host in (hosts["prefill"], hosts["decode"]))
+    variables = router_environment(spec, prefill, decode) | {"HOME": "/tmp"}
+    main = _container("router", settings.image, variables, token_secret)
+    main["imagePullPolicy"] = settings.image_pull_policy
+    # Nodes go on sending connections to a pod for a moment after it is told to stop.
+    main["lifecycle"] = {"preStop": {"sleep": {"seconds": 3}}}
+    return _pod(main, {}, spec.router)
+
+
+def _container(command: str, image: str, variables: dict[str, str], token_secret: str) -> Object:
+    # The kubelet expands $(NAME) and $$ in values, and a chat template may hold either.
+    plain = [{"name": name, "value": value.replace("$", "$$")} for name, value in sorted(variables.items())]
+    return {
+        "name": "main",
+        "image": image,
+        "args": [command],
+        "env": [
+            {"name": "BATON_HOST", "value": "*"},
+            _from_secret("BATON_POOL_TOKEN", token_secret, TOKEN_KEY),
+            *plain,
+        ],
+        "ports": [{"name": "http", "containerPort": HTTP_PORT}],
+        # /health answers while a model loads, so these limits need not know the model's size.
+        "startupProbe": _probe("/health", period=2, failures=150),
+        "livenessProbe": _probe("/health", period=10, failures=6),
+        "readinessProbe": _probe("/ready", period=2, failures=3),
+        # A server that cannot start says why in its last line, which reaches the pool's status this way.
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "securityContext": {
+            "allowPrivilegeEscalation": False,
+            "readOnlyRootFilesystem": True,
+            "capabilities": {"drop": ["ALL"]},
+        },
+    }
+
+
+def _pod(main: Object, volumes: dict[str, Object], theirs: PodsSpec) -> Object:
+    volumes = {"/tmp": {"name": "tmp", "emptyDir": {}}} | volumes
+    mounts = [{"name": volume["name"], "mountPath": path} for path, volume in volumes.items()]
+    ours = {
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,
+        "securityContext": {
+            "runAsNonRoot": True,
+            "runAsUser": _USER,
+            "runAsGroup": _USER,
+            "fsGroup": _USER,
+            "fsGroupChangePolicy": "OnRootMismatch",
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+        "containers": [merge(main, {"volumeMounts": mounts, "resources": theirs.resources or None})],
+        "volumes": list(volumes.values()),
+    }
+    pod: Object = merge({"spec": ours}, theirs.template)
+    return pod
+
+
+def _probe(path: str, period: int, failures: int) -> Object:
+    return {
+        "httpGet": {"path": path, "port": "http"},
+        "periodSeconds": period,
+        "timeoutSeconds": 5,
+        "failureThreshold": failures,
+    }
+
+
+def _from_secret(variable: str, secret: str, key: str) -> Object:
+    return {"name": variable, "valueFrom": {"secretKeyRef": {"name": secret, "key": key}}}

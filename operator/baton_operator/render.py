@@ -1,0 +1,104 @@
+"""From a pool to the objects that it should own."""
+
+from dataclasses import dataclass
+
+from baton.core.environment import worker_environment
+from baton.core.spec import API_VERSION, KIND, ROLES, PoolSpec
+from baton_operator.merge import merge
+from baton_operator.objects import MANAGER, POOL_LABEL, REVISION_LABEL, ROLE_LABEL, TOKEN_ANNOTATION, Object, digest
+from baton_operator.pods import HTTP_PORT, TOKEN_KEY, router_pod, worker_image, worker_pod
+from baton_operator.settings import OperatorSettings
+
+# Routers find workers by DNS, which clusters cache for this long. Until then a ready worker replaces no other.
+_DNS_CACHE_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Pool:
+    name: str
+    namespace: str
+    uid: str
+
+    @classmethod
+    def of(cls, body: Object) -> "Pool":
+        return cls(body["metadata"]["name"], body["metadata"]["namespace"], body["metadata"]["uid"])
+
+    @property
+    def token_secret(self) -> str:
+        return f"{self.name}-token"
+
+    @property
+    def url(self) -> str:
+        return f"http://{self.host('router')}:{HTTP_PORT}"
+
+    def host(self, role: str) -> str:
+        return f"{self.name}-{role}.{self.namespace}.svc"
+
+
+def revision_of(spec: PoolSpec, settings: OperatorSettings) -> str:
+    """Both roles share it. It covers only the image and what the user set, so a new default starts no rollout."""
+    facts: Object = {
+        "image": worker_image(spec, settings),
+        "secret": spec.model.secret_name,
+        "claim": spec.model.cache_claim_name,
+    }
+    for role in ROLES:
+        workers = spec.workers(role)
+        facts[f"{role}.env"] = worker_environment(spec, role)
+        facts[f"{role}.resources"] = workers.resources
+        facts[f"{role}.template"] = workers.template
+    return digest({name: value for name, value in facts.items() if value})[:10]
+
+
+def render(pool: Pool, spec: PoolSpec, token: str, settings: OperatorSettings) -> list[Object]:
+    """The Secret comes first, and the Services before the pods that look them up. `token` is in base64."""
+    revision = revision_of(spec, settings)
+    objects = [_object(pool, "v1", "Secret", pool.token_secret, {}) | {"type": "Opaque", "data": {TOKEN_KEY: token}}]
+    objects += [_service(pool, role) for role in (*ROLES, "router")]
+    for role in ROLES:
+        pod = merge(worker_pod(spec, role, revision, pool.token_secret, settings), token_stamp(pool, token))
+        labels = {ROLE_LABEL: role, REVISION_LABEL: revision}
+        workers = _deployment(pool, f"{pool.name}-{role}-{revision}", labels, spec.workers(role).replicas, pod)
+        workers["spec"]["minReadySeconds"] = _DNS_CACHE_SECONDS
+        objects.append(workers)
+    hosts = {role: pool.host(role) for role in ROLES}
+    pod = merge(router_pod(spec, hosts, pool.token_secret, settings), token_stamp(pool, token))
+    return [*objects, _deployment(pool, f"{pool.name}-router", {ROLE_LABEL: "router"}, spec.router.replicas, pod)]
+
+
+def token_stamp(pool: Pool, token: str) -> Object:
+    """Part of a pod template. Pods read the token only as they start, so a new token must make new pods."""
+    return {"metadata": {"annotations": {TOKEN_ANNOTATION: digest([pool.uid, token])[:16]}}}
+
+
+def _service(pool: Pool, role: str) -> Object:
+    spec: Object = {
+        "type": "ClusterIP",
+        "selector": {POOL_LABEL: pool.name, ROLE_LABEL: role},
+        "ports": [{"name": "http", "port": HTTP_PORT, "targetPort": "http"}],
+    }
+    if role != "router":  # routers ask each worker whether it is ready
+        spec |= {"clusterIP": "None", "publishNotReadyAddresses": True}
+    return _object(pool, "v1", "Service", f"{pool.name}-{role}", {ROLE_LABEL: role}) | {"spec": spec}
+
+
+def _deployment(pool: Pool, name: str, labels: dict[str, str], replicas: int, pod: Object) -> Object:
+    selector = {POOL_LABEL: pool.name} | labels
+    spec = {
+        "replicas": replicas,
+        "revisionHistoryLimit": 1,
+        "selector": {"matchLabels": selector},
+        "template": merge(pod, {"metadata": {"labels": selector}}),
+    }
+    return _object(pool, "apps/v1", "Deployment", name, labels) | {"spec": spec}
+
+
+def _object(pool: Pool, api_version: str, kind: str, name: str, labels: dict[str, str]) -> Object:
+    owner = {"apiVersion": API_VERSION, "kind": KIND, "name": pool.name, "uid": pool.uid, "controller": True}
+    metadata = {
+        "name": name,
+        "namespace": pool.namespace,
+        "labels": {"app.kubernetes.io/managed-by": MANAGER, POOL_LABEL: pool.name} | labels,
+        "ownerReferences": [owner],
+    }
+    return {"apiVersion": api_version, "kind": kind, "metadata": metadata}

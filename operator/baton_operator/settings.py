@@ -1,0 +1,18 @@
+"""The operator's settings. The chart passes them as BATON_* variables."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from baton.core.settings import ServerSettings
+
+PullPolicy = Literal["Always", "IfNotPresent", "Never"]
+
+
+class OperatorSettings(ServerSettings):
+    namespace: Annotated[str, Field(pattern=r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?$")] | None = None  # default: all
+    image: str  # of routers
+    image_pull_policy: PullPolicy | None = None
+    worker_image: str | None = None  # of workers whose pool names none; default: `image`
+    worker_image_pull_policy: PullPolicy | None = None
+    resync_seconds: Annotated[float, Field(ge=0.1, le=3600)] = 30  # between passes that no event asked for

@@ -1,0 +1,163 @@
+import json
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from baton.core.settings import RouterSettings, WorkerSettings
+from baton.core.spec import PoolSpec
+from baton_operator.render import Pool, render, revision_of
+from baton_operator.settings import OperatorSettings
+from tests.operator.harness import main_container, pool, variables
+
+SETTINGS = OperatorSettings(image="base:1", worker_image="cpu:1", image_pull_policy="Never")
+
+
+def spec_of(**fields):
+    return PoolSpec.model_validate(pool(**fields)["spec"])
+
+
+def rendered(kind="Deployment", **fields):
+    objects = render(Pool("smollm", "team", "uid"), spec_of(**fields), "dG9rZW4=", SETTINGS)
+    return {each["metadata"]["labels"]["serving.baton.dev/role"]: each for each in objects if each["kind"] == kind}
+
+
+def as_the_kubelet_sets_them(deployment):
+    """`$$` becomes `$`, and `$(NAME)` the value of an earlier variable."""
+    environment = {}
+    for name, value in variables(deployment).items():
+        text = value if isinstance(value, str) else "a secret"
+        environment[name] = re.sub(r"\$\$|\$\((\w+)\)", lambda m: environment.get(m[1], m[0]) if m[1] else "$", text)
+    return environment
+
+
+def settings_of(kind, deployment, monkeypatch):
+    for name, value in as_the_kubelet_sets_them(deployment).items():
+        if name.startswith("BATON_"):
+            monkeypatch.setenv(name, value)
+    return kind.load()
+
+
+def test_a_worker_reads_back_what_the_pool_says(monkeypatch):
+    fields = {
+        "model": {"source": "org/model", "dtype": "float32", "configOverrides": {"rope_theta": 1e6}},
+        "kvCache": {"pageSize": 32},
+        "decode": {"engine": {"prefixCache": False}},
+    }
+    worker = settings_of(WorkerSettings, rendered(**fields)["decode"], monkeypatch)
+    assert (worker.model, worker.dtype, worker.page_size, worker.prefix_cache) == ("org/model", "float32", 32, False)
+    assert worker.config_overrides == {"rope_theta": 1e6}
+    assert (worker.host, worker.revision) == ("*", revision_of(spec_of(**fields), SETTINGS))
+    assert worker.pool_token.get_secret_value() == "a secret"
+
+
+def test_a_router_finds_workers_through_headless_services(monkeypatch):
+    router = settings_of(RouterSettings, rendered()["router"], monkeypatch)
+    assert router.prefill == ["dns://smollm-prefill.team.svc:8000"]
+    assert router.decode == ["dns://smollm-decode.team.svc:8000"]
+    for role, service in rendered("Service").items():
+        assert service["spec"]["selector"] == {"serving.baton.dev/pool": "smollm", "serving.baton.dev/role": role}
+        assert (service["spec"].get("clusterIP") == "None") == (role != "router")
+        assert service["spec"].get("publishNotReadyAddresses", False) == (role != "router")
+
+
+@given(st.lists(st.sampled_from(["$", "(", ")", "$(BATON_POOL_TOKEN)", "{{ x }}", "é\n"]), min_size=1).map("".join))
+def test_a_chat_template_reaches_the_worker_unexpanded(text):
+    decode = rendered(model={"source": "org/model", "chatTemplate": text})["decode"]
+    assert as_the_kubelet_sets_them(decode)["BATON_CHAT_TEMPLATE"] == text
+
+
+def test_pods_are_locked_down_and_only_workers_get_the_hub_token_and_cache():
+    deployments = rendered(model={"source": "org/model", "secretName": "hub", "cacheClaimName": "weights"})
+    for role, deployment in deployments.items():
+        pod, main, worker = deployment["spec"]["template"]["spec"], main_container(deployment), role != "router"
+        assert main["args"] == [role]
+        assert main["securityContext"]["readOnlyRootFilesystem"] and pod["securityContext"]["runAsNonRoot"]
+        assert pod["automountServiceAccountToken"] is pod["enableServiceLinks"] is False
+        assert not variables(deployment).keys() & {"UCX_NET_DEVICES", "HF_HUB_CACHE"}
+        assert ("HF_TOKEN" in variables(deployment)) == worker
+        assert ({"name": "cache", "persistentVolumeClaim": {"claimName": "weights"}} in pod["volumes"]) == worker
+
+
+def test_the_charts_pull_policy_is_for_the_charts_images():
+    assert main_container(rendered()["decode"])["imagePullPolicy"] == "Never"
+    own = rendered(image="mine:2")
+    assert [main_container(own[role])["image"] for role in ("prefill", "decode", "router")] == ["mine:2"] * 2 + [
+        "base:1"
+    ]
+    assert "imagePullPolicy" not in main_container(own["decode"])
+
+
+def test_a_template_is_merged_by_name_and_the_user_wins():
+    from_secret = {"secretKeyRef": {"name": "mine", "key": "host"}}
+    main = {
+        "name": "main",
+        "env": [{"name": "BATON_HOST", "valueFrom": from_secret}, {"name": "UCX_TLS", "value": "rc"}],
+        "readinessProbe": {"periodSeconds": 9},
+        "livenessProbe": None,
+        "volumeMounts": [{"name": "mine", "mountPath": "/tmp"}, {"name": "mine", "mountPath": "/models"}],
+    }
+    volumes = [{"name": "cache", "hostPath": {"path": "/fast"}}, {"name": "shm", "emptyDir": {"sizeLimit": "1Gi"}}]
+    template = {
+        "metadata": {"labels": {"team": "a", "serving.baton.dev/role": "other"}},
+        "spec": {"containers": [{"name": "sidecar", "image": "s"}, main], "volumes": volumes},
+    }
+    before = json.dumps(template)
+    decode = rendered(decode={"template": template, "resources": {"limits": {"cpu": 2}}})["decode"]
+    pod, merged = decode["spec"]["template"], main_container(decode)
+    assert [each["name"] for each in pod["spec"]["containers"]] == ["main", "sidecar"]
+    assert main["env"][0] in merged["env"] and variables(decode)["UCX_TLS"] == "rc"
+    assert variables(decode)["BATON_MODEL"] == "org/model"
+    assert (merged["readinessProbe"]["periodSeconds"], merged["readinessProbe"]["httpGet"]["path"]) == (9, "/ready")
+    assert "livenessProbe" not in merged
+    assert merged["resources"] == {"limits": {"cpu": 2}}
+    mounts = {mount["mountPath"]: mount["name"] for mount in merged["volumeMounts"]}
+    assert mounts == {"/tmp": "mine", "/dev/shm": "shm", "/cache": "cache", "/models": "mine"}
+    assert volumes[0] in pod["spec"]["volumes"]
+    assert {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": "1Gi"}} in pod["spec"]["volumes"]
+    assert pod["metadata"]["labels"] == decode["spec"]["selector"]["matchLabels"] | {"team": "a"}
+    assert json.dumps(template) == before
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        {"image": "cpu:2"},
+        {"model": {"source": "org/other"}},
+        {"model": {"source": "org/model", "secretName": "hub"}},
+        {"model": {"source": "org/model", "cacheClaimName": "weights"}},
+        {"kvCache": {"pageSize": 32}},
+        {"prefill": {"engine": {"maxRequests": 8}}},
+        {"decode": {"resources": {"limits": {"cpu": 1}}}},
+        {"decode": {"template": {"spec": {"nodeSelector": {"a": "b"}}}}},
+        {"transfer": {"transport": "tcp"}},
+    ],
+    ids=json.dumps,
+)
+def test_what_reaches_one_worker_starts_a_revision_for_both_roles(edit):
+    before, after = rendered(), rendered(**edit)
+    for role in ("prefill", "decode"):
+        assert after[role]["metadata"]["name"] != before[role]["metadata"]["name"]
+        assert after[role]["spec"]["selector"] != before[role]["spec"]["selector"]
+    assert variables(after["prefill"])["BATON_REVISION"] == variables(after["decode"])["BATON_REVISION"]
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        {"prefill": {"replicas": 0}, "decode": {"replicas": 7}},
+        {"router": {"replicas": 2, "resources": {"limits": {"cpu": 1}}}},
+        {"routing": {"queueTimeoutSeconds": 5}},
+        {"image": "cpu:1", "kvCache": {}, "decode": {"resources": {}, "engine": {}}},
+    ],
+    ids=json.dumps,
+)
+def test_other_edits_leave_workers_pods_alone(edit):
+    for role in ("prefill", "decode"):
+        assert rendered(**edit)[role]["spec"]["template"] == rendered()[role]["spec"]["template"]
+
+
+def test_the_revision_of_a_pool_is_the_same_in_every_release():
+    """Changing it restarts every worker of every user at their next upgrade."""
+    assert revision_of(spec_of(decode={"engine": {"maxRequests": 8}}), SETTINGS) == "63086b1cf8"

@@ -1,0 +1,153 @@
+"""Operators that stall, stop, or share a cluster. Each test starts its own, for its own namespace."""
+
+import contextlib
+import json
+import select
+import socket
+import socketserver
+import threading
+
+import pytest
+import requests
+
+from baton_operator.cluster import ApiError, Cluster
+from tests.operator.harness import operator_of, pool
+from tests.support.apiserver import CHART, Refused, api_server, eventually
+
+WRITES = {"create", "update", "patch", "delete"}
+
+
+def passes(operator):
+    lines = requests.get(f"{operator.url}/metrics").text.splitlines()
+    return sum(float(line.split()[1]) for line in lines if line.startswith("baton_operator_reconciles_total"))
+
+
+def wait_for_passes(operator, count):
+    target = passes(operator) + count
+    eventually(lambda: passes(operator) >= target)
+
+
+def test_a_settled_pool_causes_no_writes_and_a_restart_changes_nothing(server, namespace):
+    def writes():
+        return [request for request in server.operator_requests(namespace.name) if request[0] in WRITES]
+
+    def versions():
+        plurals = ("inferencepools", "deployments", "services", "secrets")
+        return [each["metadata"]["resourceVersion"] for plural in plurals for each in namespace.all(plural).values()]
+
+    with operator_of(server, namespace.name, BATON_RESYNC_SECONDS="0.1") as operator:
+        # The API server rewrites these quantities, which must not look like drift.
+        namespace.serving_pool(decode={"resources": {"limits": {"cpu": 0.5, "memory": "1024Mi"}}})
+        wait_for_passes(operator, 2)
+        settled, before = writes(), versions()
+        assert ("patch", "deployments") in settled
+        wait_for_passes(operator, 4)
+        assert writes() == settled
+        operator.process.terminate()
+        assert operator.process.wait(30) == 0
+
+    with operator_of(server, namespace.name, BATON_RESYNC_SECONDS="0.1") as operator:
+        wait_for_passes(operator, 3)
+        assert versions() == before
+
+    namespace.call("DELETE", "inferencepools/smollm")
+    assert namespace.all("inferencepools") == {}
+
+
+@contextlib.contextmanager
+def stalling_proxy(port):
+    """Passes TCP through. After `stall()`, the connections that are open stay open and carry nothing."""
+    live, closing = set(), threading.Event()
+
+    class Relay(socketserver.BaseRequestHandler):
+        def handle(self):
+            live.add(self)
+            with socket.create_connection(("127.0.0.1", port)) as upstream, contextlib.suppress(OSError):
+                other = {self.request: upstream, upstream: self.request}
+                while self in live and not closing.is_set():
+                    for source in select.select(list(other), [], [], 0.1)[0]:
+                        if not (data := source.recv(65536)):
+                            return
+                        if self in live:
+                            other[source].sendall(data)
+                closing.wait()
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Relay) as proxy:
+        threading.Thread(target=proxy.serve_forever).start()
+        try:
+            yield proxy.server_address[1], live.clear
+        finally:
+            closing.set()
+            proxy.shutdown()
+
+
+@pytest.mark.slow
+def test_an_edit_converges_although_every_connection_has_stalled(server, namespace):
+    with (
+        stalling_proxy(server.port) as (port, stall),
+        operator_of(server, namespace.name, via_port=port, BATON_RESYNC_SECONDS="1"),
+    ):
+        namespace.serving_pool()
+        stall()
+        namespace.patch("inferencepools/smollm", {"spec": {"router": {"replicas": 2}}})
+        # Sooner than kopf gives a silent watch up, which takes 70 s.
+        eventually(lambda: namespace.get("deployments/smollm-router")["spec"]["replicas"] == 2, seconds=55)
+
+
+def test_a_namespaced_operator_keeps_to_its_own_pools(server, namespace):
+    group = "inference.networking.k8s.io"
+    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    their_crd = {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": f"inferencepools.{group}", "annotations": {"api-approved.kubernetes.io": "unapproved"}},
+        "spec": {
+            "group": group,
+            "scope": "Namespaced",
+            "names": {"kind": "InferencePool", "plural": "inferencepools"},
+            "versions": [{"name": "v1", "served": True, "storage": True, "schema": schema}],
+        },
+    }
+    namespace.kubectl("apply", "-f", "-", stdin=json.dumps(their_crd))
+    their_pool = json.dumps(pool() | {"apiVersion": f"{group}/v1"})
+    theirs = eventually(lambda: namespace.kubectl("create", "-f", "-", "-o", "json", stdin=their_pool))
+    namespace.kubectl("create", "service", "clusterip", "smollm-router", "--tcp=80")
+
+    with operator_of(server, namespace.name, BATON_RESYNC_SECONDS="0.2") as operator:
+        namespace.create()
+        namespace.expect("Ready", "False", "Conflict")
+        namespace.call("DELETE", "services/smollm-router")  # no watch sees this: the periodic pass must
+        namespace.expect("Ready", "False", "Starting")
+        namespace.start_pods()
+        namespace.kubectl("wait", "bpool/smollm", "--for", "condition=Ready")
+        assert "org/model" in namespace.kubectl("get", "bpool")
+        with pytest.raises(Refused, match="forbidden"):
+            server.tools.kubectl("get", "secrets", "--namespace", "default", "--token", operator.token)
+
+    assert json.loads(namespace.kubectl("get", f"inferencepools.{group}/smollm", "-o", "json")) == json.loads(theirs)
+
+
+def test_an_object_made_between_the_look_and_the_apply_is_not_taken_over(server, namespace, monkeypatch):
+    monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
+    kubeconfig = server.tools.environment["KUBECONFIG"]
+    monkeypatch.setattr("kubernetes.config.kube_config.KUBE_CONFIG_DEFAULT_LOCATION", kubeconfig)
+    theirs = namespace.call("POST", "secrets", json={"metadata": {"name": "taken"}})
+    ours = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "taken", "namespace": namespace.name}}
+    with pytest.raises(ApiError) as refusal:
+        Cluster().apply(ours | {"data": {"token": "YQ=="}}, live=None)
+    assert refusal.value.status == 409
+    assert namespace.get("secrets/taken") == theirs
+
+
+@pytest.mark.slow
+def test_an_uninstall_deletes_no_pool_and_leaves_none_stuck(tmp_path):
+    with api_server(tmp_path) as server:
+        tools = server.tools
+        tools.helm("install", "baton", CHART)
+        eventually(lambda: tools.kubectl("apply", "-f", "-", stdin=json.dumps(pool())))
+        tools.helm("uninstall", "baton")
+        assert "baton-operator" not in tools.kubectl("get", "deployments,clusterroles,clusterrolebindings")
+        assert "smollm" in tools.kubectl("get", "bpool")
+        tools.helm("install", "baton", CHART)  # finds the CRD that it left
+        tools.helm("uninstall", "baton")
+        tools.kubectl("delete", "bpool/smollm", "--timeout=20s")

@@ -1,0 +1,23 @@
+"""The programs that tests run beside Baton."""
+
+import functools
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+_INSTALLED = ROOT / ".tools/kubernetes"
+
+
+@functools.cache
+def tool(name):
+    """The program's path: from .tools/ if that is complete, else from PATH, else installed now. Otherwise skip."""
+    if not (_INSTALLED / "installed").exists():
+        if found := shutil.which(name):
+            return found
+        if not (shutil.which("micromamba") or shutil.which("conda")):
+            pytest.skip(f"Needs {name}: put it on PATH, or install micromamba or conda and the tests will fetch it")
+        subprocess.run([ROOT / "scripts/install-test-tools.sh"], check=True)
+    return str(_INSTALLED / "bin" / name)
