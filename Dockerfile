@@ -1,0 +1,44 @@
+# Three targets, each with the entry point `baton` and none running as root:
+#   base  the operator, the router and the command
+#   cpu   base, and workers on CPUs
+#   cuda  base, and workers on NVIDIA GPUs
+#
+#   docker build --target cpu --tag localhost/baton:dev .
+
+# All three must have the same minor version of Python. BUILD_IMAGE also needs a C++ compiler.
+ARG BASE_IMAGE=docker.io/library/python:3.12-slim-bookworm
+ARG BUILD_IMAGE=docker.io/library/python:3.12-bookworm
+# FlashInfer compiles its kernels at a worker's first start, so this one must have nvcc.
+ARG CUDA_IMAGE=docker.io/nvidia/cuda:13.0.2-devel-ubuntu24.04
+
+FROM ${BUILD_IMAGE} AS wheel
+COPY . /source
+RUN python -m venv /build && /build/bin/pip wheel --no-cache-dir --no-deps --wheel-dir /wheel /source
+
+FROM ${BASE_IMAGE} AS python
+ENV PATH=/opt/baton/bin:$PATH PYTHONUNBUFFERED=1 PIP_NO_CACHE_DIR=1 HOME=/tmp
+RUN python -m venv /opt/baton
+
+FROM python AS base
+RUN --mount=type=bind,from=wheel,source=/wheel,target=/wheel pip install /wheel/*.whl
+USER 65532:65532
+ENTRYPOINT ["baton"]
+
+FROM ${CUDA_IMAGE} AS cuda
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends python3-dev python3-venv ibverbs-providers librdmacm1t64 \
+    && rm -rf /var/lib/apt/lists/*
+ENV PATH=/opt/baton/bin:$PATH PYTHONUNBUFFERED=1 PIP_NO_CACHE_DIR=1 HOME=/tmp
+# This release of torch is built for the CUDA of CUDA_IMAGE.
+RUN python3 -m venv /opt/baton && pip install torch==2.13.0
+RUN --mount=type=bind,from=wheel,source=/wheel,target=/wheel pip install "$(echo /wheel/*.whl)[cuda]"
+USER 65532:65532
+ENTRYPOINT ["baton"]
+
+# Last, so that it is what a build with no target gives.
+FROM python AS cpu
+COPY scripts/install-torch.sh /usr/local/bin/
+RUN install-torch.sh python
+RUN --mount=type=bind,from=wheel,source=/wheel,target=/wheel pip install "$(echo /wheel/*.whl)[cpu]"
+USER 65532:65532
+ENTRYPOINT ["baton"]
