@@ -39,6 +39,10 @@ class Job(Struct, kw_only=True):
     choices: list[list[int]] = []  # the tokens that each choice has emitted so far
     version: int = JOB_VERSION
 
+    def tokens(self, choice: int = 0) -> list[int]:
+        """The prompt, then what the choice has emitted, as a new list."""
+        return self.prompt + (self.choices[choice] if self.choices else [])
+
 
 class Admitted(Struct, tag=True):
     """The job has its pages. It comes once, before any token."""

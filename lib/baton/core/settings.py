@@ -64,6 +64,14 @@ class ServerSettings(BaseSettings):
         from_file = {name: value for name, value in _read_config_file(cls).items() if name in cls.model_fields}
         return init_settings, _Environment(settings_cls), InitSettingsSource(settings_cls, from_file)
 
+    def required_pool_token(self) -> str:
+        token = self.pool_token.get_secret_value().strip() if self.pool_token else ""
+        if not token or not token.isascii() or not token.isprintable():
+            raise BatonError(
+                "Bad setting: pool_token (BATON_POOL_TOKEN): a pool's members need one, of printable ASCII"
+            )
+        return token
+
     @classmethod
     def load(cls, **flags: Any) -> Self:
         """A flag of None was not given."""

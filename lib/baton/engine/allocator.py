@@ -1,0 +1,31 @@
+"""Hands out free pages, in contiguous runs where it can: a run crosses to a peer as one descriptor."""
+
+_FREE = b"\1"
+
+
+class PageAllocator:
+    def __init__(self, pages: int) -> None:
+        self._map = bytearray(_FREE * pages)
+        self.free = pages
+
+    def take(self, count: int) -> list[int]:
+        """The lowest run that fits, which also keeps the untouched end of the pool out of memory."""
+        assert count <= self.free
+        taken: list[int] = []
+        run = count
+        while missing := count - len(taken):
+            run = min(run, missing)
+            start = self._map.find(_FREE * run)
+            if start < 0:
+                run //= 2
+                continue
+            self._map[start : start + run] = bytes(run)
+            taken += range(start, start + run)
+        self.free -= count
+        return taken
+
+    def give_back(self, pages: list[int]) -> None:
+        for page in pages:
+            assert not self._map[page], f"page {page} was freed twice"
+            self._map[page] = 1
+        self.free += len(pages)

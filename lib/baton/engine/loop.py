@@ -1,0 +1,77 @@
+"""The engine's step loop. One thread runs it and owns the scheduler; other threads reach both through `call_soon`."""
+
+import queue
+from collections.abc import Callable
+from functools import partial
+from typing import NoReturn, Protocol
+
+from baton.core.job import Admitted, Event
+from baton.core.wire import Load
+from baton.engine.plan import LayerHooks, StepPlan, StepRunner
+from baton.engine.scheduler import Scheduler
+from baton.engine.sequence import Sequence
+
+Publish = Callable[[list[tuple[str, Event]], Load], None]
+
+
+class Observer(Protocol):
+    """How a worker's role takes part in the loop."""
+
+    def admitted(self, sequence: Sequence) -> None:
+        """The sequence has its pages, for the first time."""
+
+    def hooks(self, plan: StepPlan) -> LayerHooks | None:
+        """What to call around each layer of this step."""
+
+
+class Engine:
+    def __init__(self, scheduler: Scheduler, runner: StepRunner, publish: Publish, overlap: bool = False) -> None:
+        """With `overlap`, a step is launched before the last one's tokens are read, so that a GPU never waits."""
+        self.scheduler = scheduler
+        self._runner = runner
+        self._publish = publish
+        self._overlap = overlap
+        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()  # a few entries for each live job
+        self._events: list[tuple[str, Event]] = []
+        self._published = Load()
+        self._in_flight: tuple[StepPlan, Callable[[], list[list[int]]]] | None = None
+
+    def call_soon(self, function: Callable[..., None], *arguments: object) -> None:
+        """From any thread: run the function between two steps."""
+        self._inbox.put(partial(function, *arguments))
+
+    def emit(self, job_id: str, event: Event) -> None:
+        self._events.append((job_id, event))
+
+    def run(self, observer: Observer) -> NoReturn:
+        while True:
+            if not self.step(observer):
+                self._inbox.get()()
+
+    def step(self, observer: Observer) -> bool:
+        """Return whether another step may find work without anything new in the inbox."""
+        while not self._inbox.empty():
+            self._inbox.get()()
+
+        for sequence in self.scheduler.admit():
+            if sequence.admissions == 1:
+                self.emit(sequence.job.id, Admitted(cached_tokens=sequence.computed))
+                observer.admitted(sequence)
+        retractions = self.scheduler.retractions
+        plan = self.scheduler.plan()
+        self._flush()
+
+        step = (plan, self._runner.launch(plan, observer.hooks(plan))) if plan.segments else None
+        if self._overlap:
+            step, self._in_flight = self._in_flight, step
+        if step:
+            finished, drawn = step
+            self._events += self.scheduler.complete(finished, drawn())
+            self._flush()
+        return bool(step or self._in_flight) or self.scheduler.retractions > retractions
+
+    def _flush(self) -> None:
+        load = self.scheduler.load()
+        if self._events or load != self._published:
+            self._publish(self._events, load)
+            self._events, self._published = [], load

@@ -1,0 +1,89 @@
+"""The page accounts. Every page is in exactly one state: free, cached, in use or quarantined."""
+
+from dataclasses import dataclass, field
+
+from baton.core.wire import PageCounts
+from baton.engine.allocator import PageAllocator
+from baton.engine.radix import Node, RadixCache
+
+
+@dataclass(slots=True)
+class Lease:
+    """One sequence's pages. Those that the cache has are shared and read-only, and the rest are its own."""
+
+    pages: list[int] = field(default_factory=list)
+    path: list[Node] = field(default_factory=list)  # the cache's nodes for pages [0, len(path))
+
+
+class PagePool:
+    def __init__(self, total: int, prefix_cache: bool = True) -> None:
+        self._total = total
+        self._prefix_cache = prefix_cache
+        self._allocator = PageAllocator(total)
+        self._cache = RadixCache()
+        self._private = 0
+        self._quarantined = 0
+
+    @property
+    def available(self) -> int:
+        return self._allocator.free + self._cache.idle
+
+    def counts(self) -> PageCounts:
+        in_use = self._private + len(self._cache) - self._cache.idle
+        counts = PageCounts(self._total, self._allocator.free, self._cache.idle, in_use, self._quarantined)
+        assert counts.free + counts.cached + counts.in_use + counts.quarantined == counts.total, counts
+        return counts
+
+    def lease(self, hashes: list[bytes], pages: int, headroom: int = 0) -> Lease | None:
+        """Lease `pages` pages, starting with the cached prefix of `hashes`, if that leaves `headroom` available."""
+        path = self._cache.match(hashes)
+        woken = sum(not node.references for node in path)
+        if woken + pages - len(path) + headroom > self.available:
+            return None
+        self._cache.hold(path)
+        return Lease([node.page for node in path] + self._take(pages - len(path)), path)
+
+    def grow(self, lease: Lease, pages: int) -> bool:
+        """Make the lease `pages` long, if there is room."""
+        missing = pages - len(lease.pages)
+        if missing > self.available:
+            return False
+        if missing > 0:
+            lease.pages += self._take(missing)
+        return True
+
+    def publish(self, lease: Lease, hashes: list[bytes]) -> None:
+        """Share the lease's first pages, which are full and final, under these names."""
+        if not self._prefix_cache:
+            return
+        for index in range(len(lease.path), len(hashes)):
+            node = self._cache.insert(hashes[index], lease.pages[index])
+            lease.path.append(node)
+            self._private -= node.page == lease.pages[index]
+
+    def release(self, lease: Lease) -> None:
+        self._allocator.give_back(self._dissolve(lease))
+
+    def quarantine(self, lease: Lease) -> list[int]:
+        """End a lease whose own pages a peer may still write to. They stay out of use until `restore`."""
+        pages = self._dissolve(lease)
+        self._quarantined += len(pages)
+        return pages
+
+    def restore(self, pages: list[int]) -> None:
+        self._quarantined -= len(pages)
+        self._allocator.give_back(pages)
+
+    def _take(self, count: int) -> list[int]:
+        self._allocator.give_back(self._cache.evict(max(0, count - self._allocator.free)))
+        self._private += count
+        return self._allocator.take(count)
+
+    def _dissolve(self, lease: Lease) -> list[int]:
+        """Empty the lease, and return the pages that were its own."""
+        shared = {node.page for node in lease.path}
+        own = [page for page in lease.pages if page not in shared]
+        self._cache.let_go(lease.path)
+        self._private -= len(own)
+        lease.pages, lease.path = [], []
+        return own

@@ -1,0 +1,55 @@
+"""The prefix cache: a radix tree with one node for each full page.
+
+A page's hash takes in its whole prefix, so a dictionary stands in for the tree's edges. Whoever holds a node holds its
+ancestors too, and lets go leaf first. So the least recently used idle node is always a leaf, and eviction is a queue.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import takewhile
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    hash: bytes
+    page: int
+    references: int = 0
+
+
+class RadixCache:
+    def __init__(self) -> None:
+        self._nodes: dict[bytes, Node] = {}
+        self._idle: OrderedDict[bytes, Node] = OrderedDict()
+
+    def __len__(self) -> int:
+        return len(self._nodes)
+
+    @property
+    def idle(self) -> int:
+        return len(self._idle)
+
+    def match(self, hashes: Iterable[bytes]) -> list[Node]:
+        """The longest cached prefix. Nothing is held until `hold` is called."""
+        return [self._nodes[name] for name in takewhile(self._nodes.__contains__, hashes)]
+
+    def insert(self, name: bytes, page: int) -> Node:
+        """Return the node of that name, held. It has another page if the same prefix was cached first."""
+        node = self._nodes.setdefault(name, Node(name, page))
+        self.hold([node])
+        return node
+
+    def hold(self, path: list[Node]) -> None:
+        for node in path:
+            node.references += 1
+            self._idle.pop(node.hash, None)
+
+    def let_go(self, path: list[Node]) -> None:
+        for node in reversed(path):
+            node.references -= 1
+            if not node.references:
+                self._idle[node.hash] = node
+
+    def evict(self, count: int) -> list[int]:
+        """Forget the least recently used idle nodes, and return their pages."""
+        return [self._nodes.pop(self._idle.popitem(last=False)[0]).page for _ in range(count)]
