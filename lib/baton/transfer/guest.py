@@ -1,0 +1,148 @@
+"""The decode side of the room protocol, for one host's address, as a state machine with no I/O and no clock.
+
+A WRITE cannot be cancelled. So once a Join has been sent, its pages are released only by the host's answer, or by proof
+that the host will write no more, followed by time for what it had sent to land. Silence proves nothing.
+"""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Protocol
+
+from baton.core.job import Failed, HandedOver
+from baton.transfer.messages import Abort, Aborted, Committed, GuestMessage, HostMessage, Join
+
+ACKNOWLEDGE_SECONDS = 2.0  # then an aborted room's pages count as quarantined
+GAP_SECONDS = 2.0  # a longer gap between messages may mean that the network is holding bytes back
+SILENT_SECONDS = 10.0  # then the host's requests fail
+SETTLE_SECONDS = 2.0  # for a dead host's last bytes to land
+SETTLE_AFTER_GAP_SECONDS = 120.0  # a dead process's kernel goes on retransmitting
+
+
+class GuestEffects(Protocol):
+    def send(self, message: GuestMessage) -> None: ...
+
+    def finish(self, ticket: int, outcome: HandedOver | Failed) -> None:
+        """The room is committed, or its request must fail. An aborted room has no outcome."""
+
+    def quarantine(self, ticket: int) -> None:
+        """The pages may yet be written to, and for nobody knows how long."""
+
+    def release(self, ticket: int) -> None:
+        """The host will not touch the pages again. This is the last word on a ticket."""
+
+
+class _State(Enum):
+    UNSENT = auto()
+    JOINED = auto()
+    ABORTING = auto()  # until `due`
+    QUARANTINED = auto()
+    SETTLING = auto()  # until `due`
+
+
+@dataclass
+class _Visit:
+    join: Join
+    state: _State = _State.UNSENT
+    due: float = 0.0
+
+
+class RoomGuest:
+    def __init__(self, effects: GuestEffects) -> None:
+        self._effects = effects
+        self._visits: dict[int, _Visit] = {}
+        self._connected = False
+        self._heard: float | None = None
+        self._stragglers_until = 0.0
+
+    def __len__(self) -> int:
+        return len(self._visits)
+
+    @property
+    def needs_connection(self) -> bool:
+        """To send a Join, or to learn what has become of the host."""
+        return bool(self._in(_State.UNSENT, _State.QUARANTINED))
+
+    def join(self, join: Join, now: float) -> None:
+        self._visits[join.ticket] = _Visit(join)
+        if self._connected and self._silent(now):
+            self.unreachable("it has stopped answering")
+        elif self._connected:
+            self._send_joins()
+
+    def abort(self, ticket: int, now: float) -> None:
+        visit = self._visits.get(ticket)
+        if visit and visit.state is _State.UNSENT:
+            self._release(visit)
+        elif visit and visit.state is _State.JOINED:
+            visit.state, visit.due = _State.ABORTING, now + ACKNOWLEDGE_SECONDS
+            self._effects.send(Abort(ticket))
+
+    def connected(self, now: float) -> None:
+        self.host_gone(now)
+        self._connected = True
+        self._send_joins()
+
+    def received(self, message: HostMessage, now: float) -> None:
+        self._hear(now)
+        if isinstance(message, Committed | Aborted) and (visit := self._visits.get(message.ticket)):
+            if visit.state is _State.JOINED:
+                outcome = message.report if isinstance(message, Committed) else message.failure
+                self._effects.finish(message.ticket, outcome)
+            self._release(visit)
+
+    def disconnected(self) -> None:
+        self._connected = False
+        self._fail_joined("The prefill worker was lost during the KV transfer.")
+        for visit in self._in(_State.JOINED, _State.ABORTING):
+            self._quarantine(visit)
+
+    def host_gone(self, now: float) -> None:
+        """Proof that earlier connections start no more WRITEs: an orderly close, or a refused or answered reconnect."""
+        self._hear(now)
+        for visit in self._in(_State.QUARANTINED):
+            visit.state, visit.due = _State.SETTLING, max(now + SETTLE_SECONDS, self._stragglers_until)
+
+    def unreachable(self, reason: str) -> None:
+        for visit in self._in(_State.UNSENT):
+            failure = Failed("transfer_failed", f"The decode worker cannot pair with the prefill worker: {reason}.")
+            self._effects.finish(visit.join.ticket, failure)
+            self._release(visit)
+
+    def tick(self, now: float) -> None:
+        if self._connected and self._silent(now):
+            for visit in self._fail_joined("The prefill worker stopped answering during the KV transfer."):
+                self.abort(visit.join.ticket, now)
+        for visit in self._in(_State.ABORTING, _State.SETTLING):
+            if visit.due <= now:
+                (self._quarantine if visit.state is _State.ABORTING else self._release)(visit)
+
+    def _in(self, *states: _State) -> list[_Visit]:
+        return [visit for visit in self._visits.values() if visit.state in states]
+
+    def _silent(self, now: float) -> bool:
+        return self._heard is not None and now - self._heard > SILENT_SECONDS
+
+    def _hear(self, now: float) -> None:
+        # Remembered, since a healed link delivers its old pings just before the close that proves a death.
+        if self._heard is not None and now - self._heard > GAP_SECONDS:
+            self._stragglers_until = now + SETTLE_AFTER_GAP_SECONDS
+        self._heard = now
+
+    def _send_joins(self) -> None:
+        for visit in self._in(_State.UNSENT):
+            visit.state = _State.JOINED
+            self._effects.send(visit.join)
+
+    def _fail_joined(self, reason: str) -> list[_Visit]:
+        joined = self._in(_State.JOINED)
+        for visit in joined:
+            self._effects.finish(visit.join.ticket, Failed("worker_lost", reason))
+        return joined
+
+    def _quarantine(self, visit: _Visit) -> None:
+        visit.state = _State.QUARANTINED
+        self._effects.quarantine(visit.join.ticket)
+
+    def _release(self, visit: _Visit) -> None:
+        del self._visits[visit.join.ticket]
+        self._effects.release(visit.join.ticket)

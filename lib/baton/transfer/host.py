@@ -1,0 +1,212 @@
+"""The prefill side of the room protocol, as a state machine with no I/O and no clock.
+
+A room opens when it has both halves: an offer, which is prefill's job, and a decode worker's Join. It ends only when
+none of its WRITEs is in flight. Each peer has one WRITE in flight at most, and layers that finish meanwhile go together
+in the next.
+"""
+
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from baton.core.job import Failed, HandedOver
+from baton.transfer.messages import Aborted, Committed, HostMessage, Identity, Join
+from baton.transfer.spans import PoolPair, Span
+
+MAX_JOINS_PER_PEER = 16384
+
+
+class HostEffects(Protocol):
+    def send(self, peer: str, message: HostMessage) -> None: ...
+
+    def write(self, peer: str, spans: list[Span]) -> None:
+        """Start a WRITE, and call `landed` or `write_failed` when it has ended."""
+
+    def start(self, key: int, first_page: int) -> None:
+        """Compute the offer's KV, and `produce` its pages from `first_page` on."""
+
+    def finish(self, key: int, outcome: HandedOver | Failed) -> None:
+        """Stop computing. The source pages may still be being read."""
+
+    def release(self, key: int) -> None:
+        """The source pages are no longer needed. This is the last word on an offer."""
+
+
+@dataclass(frozen=True)
+class Offer:
+    key: int  # the caller's name for it, never used twice
+    room: int
+    prompt_digest: bytes
+    pages: int  # that hold all its tokens but the last
+
+
+@dataclass(eq=False)
+class _Peer:
+    name: str
+    pools: PoolPair
+    rooms: dict[int, "_Room"] = field(default_factory=dict)  # by ticket
+    writing: list["_Room"] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class _Room:
+    id: int
+    expires: float  # unless the other half comes
+    offer: Offer | None = None
+    guest: tuple[_Peer, Join] | None = None
+    queued: list[Span] = field(default_factory=list)
+    produced_bytes: int = 0
+    flying_bytes: int = 0
+    landed_bytes: int = 0
+    overlapped_bytes: int = 0
+    failure: Failed | None = None
+
+
+class RoomHost:
+    def __init__(self, identity: Identity, pool_pages: int, effects: HostEffects) -> None:
+        self._identity = identity
+        self._pool_pages = pool_pages
+        self._effects = effects
+        self._peers: dict[str, _Peer] = {}
+        self._rooms: dict[int, _Room] = {}
+        self._offers: dict[int, _Room] = {}
+
+    def __len__(self) -> int:
+        return len(self._rooms)
+
+    def offer(self, offer: Offer, expires: float) -> None:
+        room = self._rooms.setdefault(offer.room, _Room(offer.room, expires))
+        if room.offer:
+            self._effects.finish(offer.key, _taken(room))
+            self._effects.release(offer.key)
+            return
+        room.offer = offer
+        self._offers[offer.key] = room
+        self._open(room)
+
+    def withdraw(self, key: int) -> None:
+        if room := self._offers.get(key):
+            self._fail(room, Failed("transfer_failed", "The prefill worker's half of the request was cancelled."))
+
+    def produce(self, key: int, layers: range, first_page: int, sources: list[int]) -> None:
+        """In these layers, the prompt's pages from `first_page` on are final, and lie in `sources`."""
+        room = self._offers.get(key)
+        if not room or not room.guest or room.failure:
+            return
+        peer, join = room.guest
+        start = first_page - join.first_page
+        spans = peer.pools.spans(layers, sources, join.pages[start : start + len(sources)])
+        room.queued += spans
+        room.produced_bytes += sum(span.length for span in spans)
+        room.overlapped_bytes = room.landed_bytes
+        self._write_next(peer)
+
+    def connected(self, name: str, pool_pages: int) -> None:
+        pools = PoolPair(self._identity.layout.layer_page_bytes, self._pool_pages, pool_pages)
+        self._peers[name] = _Peer(name, pools)
+
+    def join(self, name: str, join: Join, now: float) -> None:
+        peer = self._peers[name]
+        if failure := self._objection(peer, join):
+            self._effects.send(name, Aborted(join.ticket, failure))
+            return
+        room = self._rooms.setdefault(join.room, _Room(join.room, now + join.wait_seconds))
+        room.guest = peer, join
+        peer.rooms[join.ticket] = room
+        self._open(room)
+
+    def abort(self, name: str, ticket: int) -> None:
+        # An unknown ticket has had its answer, which crossed the Abort.
+        if room := self._peers[name].rooms.get(ticket):
+            self._fail(room, Failed("transfer_failed", "The decode worker's half of the request was cancelled."))
+
+    def disconnected(self, name: str) -> None:
+        """Its rooms fail. Those with a WRITE in flight still end only when it does."""
+        for room in list(self._peers[name].rooms.values()):
+            self._fail(room, Failed("worker_lost", "The decode worker was lost during the KV transfer."))
+
+    def forget(self, name: str) -> None:
+        """The peer is disconnected, and its last WRITE has ended."""
+        assert not self._peers[name].rooms
+        del self._peers[name]
+
+    def landed(self, name: str) -> None:
+        peer = self._peers[name]
+        rooms, peer.writing = peer.writing, []
+        for room in rooms:
+            room.landed_bytes, room.flying_bytes = room.landed_bytes + room.flying_bytes, 0
+            self._settle(room)
+        self._write_next(peer)
+
+    def write_failed(self, name: str, reason: str) -> None:
+        """Nobody knows whether bytes are still on their way, so the guest gets no answer: the caller hangs up on it."""
+        peer = self._peers[name]
+        peer.writing = []
+        for room in list(peer.rooms.values()):
+            room.guest, room.flying_bytes = None, 0
+            self._fail(room, Failed("transfer_failed", f"The KV transfer failed: {reason}"))
+        peer.rooms.clear()
+
+    def expire(self, now: float) -> None:
+        for room in [room for room in self._rooms.values() if room.expires <= now and not (room.offer and room.guest)]:
+            missing = "decode" if room.offer else "prefill"
+            self._fail(room, Failed("overloaded", f"The {missing} worker's half of the request did not come in time."))
+
+    def _objection(self, peer: _Peer, join: Join) -> Failed | None:
+        if (room := self._rooms.get(join.room)) and room.guest:
+            return _taken(room)
+        if len(peer.rooms) >= MAX_JOINS_PER_PEER:
+            return Failed("overloaded", f"The prefill worker already has {MAX_JOINS_PER_PEER} rooms for this peer.")
+        if join.ticket in peer.rooms or any(page >= peer.pools.target_pages for page in join.pages):
+            return Failed("transfer_failed", "The decode worker reused a ticket, or named a page outside its pool.")
+        return None
+
+    def _open(self, room: _Room) -> None:
+        if not room.offer or not room.guest:
+            return
+        _, join = room.guest
+        if (join.prompt_digest, join.first_page + len(join.pages)) != (room.offer.prompt_digest, room.offer.pages):
+            self._fail(room, Failed("invalid_request", "The two halves of the room have different prompts.", "prompt"))
+        elif join.pages:
+            self._effects.start(room.offer.key, join.first_page)
+        else:
+            self._settle(room)
+
+    def _write_next(self, peer: _Peer) -> None:
+        if peer.writing:
+            return
+        peer.writing = [room for room in peer.rooms.values() if room.queued]
+        spans = []
+        for room in peer.writing:
+            spans += room.queued
+            room.queued, room.flying_bytes = [], room.produced_bytes - room.landed_bytes
+        if spans:
+            self._effects.write(peer.name, spans)
+
+    def _fail(self, room: _Room, failure: Failed) -> None:
+        if not room.failure:
+            room.failure, room.queued = failure, []
+            if room.offer:
+                self._effects.finish(room.offer.key, failure)
+        self._settle(room)
+
+    def _settle(self, room: _Room) -> None:
+        """End the room, if it has failed or is whole, and nothing of it is in flight."""
+        whole = room.guest and room.landed_bytes == len(room.guest[1].pages) * self._identity.layout.page_bytes
+        if room.flying_bytes or not (room.failure or whole):
+            return
+        del self._rooms[room.id]
+        report = HandedOver(self._identity.transport, room.landed_bytes, room.overlapped_bytes)
+        if room.guest:
+            peer, join = room.guest
+            del peer.rooms[join.ticket]
+            answer = Aborted(join.ticket, room.failure) if room.failure else Committed(join.ticket, report)
+            self._effects.send(peer.name, answer)
+        if room.offer:
+            del self._offers[room.offer.key]
+            if not room.failure:
+                self._effects.finish(room.offer.key, report)
+            self._effects.release(room.offer.key)
+
+
+def _taken(room: _Room) -> Failed:
+    return Failed("invalid_request", f"Room {room.id} is already in use.", "bootstrap_room")

@@ -1,0 +1,104 @@
+"""The NIXL transport: one-sided WRITEs, over RDMA, shared memory or TCP as NIXL's back end sees fit."""
+
+import importlib
+import importlib.util
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import msgspec
+
+from baton.core.errors import BatonError
+from baton.transfer.spans import Span
+from baton.transfer.transport import Memory, TransferError
+
+_IDLE_PROGRESS_MICROSECONDS = 100_000
+_FIRST_POLL_SECONDS, _SLOWEST_POLL_SECONDS = 50e-6, 5e-3
+
+
+def installed_variant(cuda_major: int | None) -> str | None:
+    """NIXL has one package for each CUDA version. Host memory works with either."""
+    names = [f"nixl_cu{major}" for major in ([cuda_major] if cuda_major else [13, 12])]
+    return next((name for name in names if importlib.util.find_spec(name)), None)
+
+
+class _Endpoint(msgspec.Struct):
+    metadata: bytes
+    address: int
+    gpu: int | None
+
+
+class NixlTransport:
+    name = "nixl"
+
+    def __init__(self, memory: Memory, variant: str, backend: str) -> None:
+        # NIXL's Python wrapper fixes the progress thread's delay at 0, which spins a whole core when idle.
+        self._nixl = nixl = importlib.import_module(f"{variant}._bindings")
+        config = nixl.nixlAgentConfig()
+        config.useProgThread = True
+        config.pthrDelay = _IDLE_PROGRESS_MICROSECONDS
+        config.syncMode = nixl.NIXL_THREAD_SYNC_STRICT  # the default is not thread-safe
+        try:
+            with _as_transfer_error():
+                # NIXL refuses a restarted peer under its old name.
+                self._agent = nixl.nixlAgent(f"baton-{secrets.token_hex(8)}", config)
+                self._agent.createBackend(backend.upper(), {})
+                region = (memory.address, memory.size, memory.gpu or 0, "")
+                self._agent.registerMem(nixl.nixlRegDList(_segment(nixl, memory.gpu), [region]))
+        except TransferError as error:
+            raise BatonError(f"NIXL cannot use its {backend} back end here: {error}") from None
+        self._memory = memory  # registered, so it must not be collected
+
+    def endpoint(self) -> bytes:
+        return msgspec.msgpack.encode(_Endpoint(self._agent.getLocalMD(), self._memory.address, self._memory.gpu))
+
+    def connect(self, host: str, endpoint: bytes) -> "_NixlWriter":
+        with _as_transfer_error():
+            return _NixlWriter(self._nixl, self._agent, self._memory, msgspec.msgpack.decode(endpoint, type=_Endpoint))
+
+
+class _NixlWriter:
+    def __init__(self, nixl: Any, agent: Any, source: Memory, target: _Endpoint) -> None:
+        self._nixl, self._agent, self._source, self._target = nixl, agent, source, target
+        self._peer = agent.loadRemoteMD(target.metadata)
+
+    def write(self, spans: list[Span]) -> None:
+        nixl, agent = self._nixl, self._agent
+        with _as_transfer_error():
+            sources = self._descriptors(self._source, [(span.source, span.length) for span in spans])
+            targets = self._descriptors(self._target, [(span.target, span.length) for span in spans])
+            # Never READ: over TCP, a reader's death can crash the process that it reads from.
+            request = agent.createXferReq(nixl.NIXL_WRITE, sources, targets, self._peer)
+            try:
+                status, pause = agent.postXferReq(request), _FIRST_POLL_SECONDS
+                while status == nixl.NIXL_IN_PROG:
+                    time.sleep(pause)
+                    status, pause = agent.getXferStatus(request), min(1.2 * pause, _SLOWEST_POLL_SECONDS)
+            finally:
+                agent.releaseXferReq(request)
+        if status != nixl.NIXL_SUCCESS:
+            raise TransferError(str(status))
+
+    def close(self) -> None:
+        # NIXL may have dropped a dead peer already.
+        with suppress(TransferError), _as_transfer_error():
+            self._agent.invalidateRemoteMD(self._peer)
+
+    def _descriptors(self, side: Memory | _Endpoint, ranges: list[tuple[int, int]]) -> Any:
+        address, device = side.address, side.gpu or 0
+        described = [(address + offset, length, device) for offset, length in ranges]
+        return self._nixl.nixlXferDList(_segment(self._nixl, side.gpu), described)
+
+
+def _segment(nixl: Any, gpu: int | None) -> Any:
+    return nixl.DRAM_SEG if gpu is None else nixl.VRAM_SEG
+
+
+@contextmanager
+def _as_transfer_error() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # NIXL's errors have no other common base
+        raise TransferError(str(error)) from error
