@@ -1,0 +1,37 @@
+"""What a worker's two processes say to each other, over a socket pair. When it closes, both end."""
+
+from msgspec import Struct
+
+from baton.core.card import ModelCard
+from baton.core.job import Event
+from baton.core.wire import Dispatch, Load
+
+
+class Start(Struct, tag=True):
+    settings: str  # as JSON, which hides the token
+    pool_token: str | None
+
+
+class Submit(Struct, tag=True):
+    dispatch: Dispatch
+
+
+class Close(Struct, tag=True):
+    """Follows every Submit, and cancels the job if it has not ended."""
+
+    job_id: str
+
+
+class Started(Struct, tag=True):
+    card: ModelCard
+    transport: str | None
+    bootstrap_port: int | None
+
+
+class StartFailed(Struct, tag=True):
+    reason: str
+
+
+class Report(Struct, tag=True):
+    events: list[tuple[str, Event]]  # by job id
+    load: Load

@@ -1,0 +1,100 @@
+"""The front's handle on the engine process."""
+
+import asyncio
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from baton.core.errors import BatonError, RequestError
+from baton.core.framing import FrameReader, frame
+from baton.core.job import Event, Failed, HandedOver
+from baton.core.settings import WorkerSettings
+from baton.core.wire import Dispatch, Load
+from baton.worker.channel import Close, Report, Start, Started, StartFailed, Submit
+
+MAX_JOBS = 4096  # running and waiting together
+
+_messages = FrameReader[Started | StartFailed | Report](Started | StartFailed | Report)
+
+
+class EngineClient:
+    def __init__(self, module: str, settings: WorkerSettings) -> None:
+        """Start `module` as the engine process."""
+        self.load = Load()
+        self.moved_bytes = 0
+        self.overlapped_bytes = 0
+        self._settings = settings
+        self._streams: dict[str, asyncio.Queue[Event]] = {}  # each holds one answer at most
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            # In a session of its own, so that Ctrl-C reaches only the front, which decides when both end.
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", module, str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+
+    @property
+    def jobs(self) -> int:
+        return len(self._streams)
+
+    async def start(self) -> Started:
+        self._reader, self._writer = await asyncio.open_unix_connection(sock=self._socket)
+        token = self._settings.required_pool_token() if self._settings.pool_token else None
+        self._send(Start(self._settings.model_dump_json(), token))
+        message = await self._receive()
+        if isinstance(message, StartFailed):
+            raise BatonError(message.reason)
+        assert isinstance(message, Started)
+        return message
+
+    async def relay(self, changed: Callable[[], None]) -> None:
+        """Pass the engine's events to their streams. It ends only by raising, when the engine has died."""
+        while True:
+            report = await self._receive()
+            assert isinstance(report, Report)
+            self.load = report.load
+            for job_id, event in report.events:
+                if isinstance(event, HandedOver):
+                    self.moved_bytes += event.bytes
+                    self.overlapped_bytes += event.overlapped_bytes
+                if stream := self._streams.get(job_id):
+                    stream.put_nowait(event)
+            changed()
+
+    @contextmanager
+    def submit(self, dispatch: Dispatch) -> Iterator[asyncio.Queue[Event]]:
+        """Leaving the block cancels the job, if it has not ended."""
+        job_id = dispatch.job.id
+        if job_id in self._streams:
+            raise RequestError("invalid_request", "A job with this id is already running.", "id")
+        if self.jobs >= MAX_JOBS:
+            raise RequestError("overloaded", f"This worker already has {MAX_JOBS} requests.")
+        self._send(Submit(dispatch))
+        self._streams[job_id] = asyncio.Queue()
+        try:
+            yield self._streams[job_id]
+        finally:
+            del self._streams[job_id]
+            self._send(Close(job_id))
+
+    def stop(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        for stream in self._streams.values():
+            stream.put_nowait(Failed("worker_lost", "The worker has stopped."))
+
+    def _send(self, message: Start | Submit | Close) -> None:
+        if not self._writer.is_closing():
+            self._writer.write(frame(message))
+
+    async def _receive(self) -> Started | StartFailed | Report:
+        try:
+            return await _messages.read(self._reader)
+        except (EOFError, ConnectionError):
+            status = await asyncio.to_thread(self._process.wait)
+            hint = ": it was killed, perhaps for lack of memory" if status == -9 else ""
+            raise BatonError(f"The engine process ended with status {status}{hint}") from None

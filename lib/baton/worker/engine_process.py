@@ -1,0 +1,88 @@
+"""The process that holds the model. Its front starts it, with one end of a socket pair as its only argument."""
+
+import logging
+import os
+import socket
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import NoReturn
+
+from baton.core.errors import BatonError
+from baton.core.framing import FrameReader, frame
+from baton.core.hashing import root_hash
+from baton.core.logs import configure_logging
+from baton.core.settings import WorkerSettings
+from baton.engine.loop import Engine
+from baton.engine.pages import PagePool
+from baton.engine.scheduler import Limits, Scheduler
+from baton.worker.channel import Close, Report, Start, Started, StartFailed, Submit
+from baton.worker.role import MakeRole, Role
+
+log = logging.getLogger(__name__)
+
+Handle = Callable[[Submit | Close], None]
+
+
+def run_engine(make_role: MakeRole) -> NoReturn:
+    front = socket.socket(fileno=int(sys.argv[1]))
+    threading.excepthook = lambda failure: _crash(failure.exc_value)
+    try:
+        start = FrameReader[Start](Start).receive(front)
+        settings = WorkerSettings.model_validate_json(start.settings)
+        configure_logging(settings.log_level)
+        handler: Future[Handle] = Future()
+        threading.Thread(target=_read_commands, args=[front, handler], name="front", daemon=True).start()
+        try:
+            engine, role = _load(settings, start.pool_token, make_role, front)
+        except BatonError as error:
+            front.sendall(frame(StartFailed(str(error))))
+            os._exit(1)
+        handler.set_result(lambda command: engine.call_soon(_obey, role, command))
+        engine.run(role)
+    except (EOFError, ConnectionError):
+        os._exit(0)  # The front has gone.
+    except BaseException as error:
+        _crash(error)
+
+
+def _load(
+    settings: WorkerSettings, token: str | None, make_role: MakeRole, front: socket.socket
+) -> tuple[Engine, Role]:
+    # Imported this late so that the process is tied to its front throughout the seconds that torch takes.
+    from baton.engine.startup import start
+    from baton.worker.membership import join_pool
+
+    card, runner = start(settings)
+    layout, batch_tokens = runner.layout, runner.max_batch_tokens
+    limits = Limits(layout.page_size, card.context_tokens, batch_tokens, min(settings.max_requests, batch_tokens))
+    scheduler = Scheduler(PagePool(runner.pages, settings.prefix_cache), limits, root_hash(card.fingerprint, layout))
+    engine = Engine(scheduler, runner, lambda *news: front.sendall(frame(Report(*news))), overlap=runner.pool.is_cuda)
+    membership = join_pool(settings, token, card, runner, _crash) if token else None
+    role = make_role(engine, settings, membership)
+    front.sendall(frame(Started(card, membership.transport.name if membership else None, role.bootstrap_port)))
+    return engine, role
+
+
+def _read_commands(front: socket.socket, handler: Future[Handle]) -> None:
+    commands = FrameReader[Submit | Close](Submit | Close)
+    try:
+        while True:
+            command = commands.receive(front)
+            handler.result()(command)
+    except (EOFError, ConnectionError):
+        os._exit(0)
+
+
+def _obey(role: Role, command: Submit | Close) -> None:
+    if isinstance(command, Submit):
+        role.submit(command.dispatch)
+    else:
+        role.close(command.job_id)
+
+
+def _crash(cause: object) -> NoReturn:
+    """After a fault in any thread, the page accounts cannot be trusted. A death is something that peers can handle."""
+    log.critical("The engine has failed: %s", cause, exc_info=cause if isinstance(cause, BaseException) else None)
+    os._exit(1)

@@ -1,0 +1,117 @@
+"""A worker as its clients see it: the API's back end, and what a router asks of it."""
+
+import asyncio
+import secrets
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
+
+from baton.api.model import ServedModel
+from baton.core.errors import RequestError
+from baton.core.job import Admitted, Event, Failed, HandedOver, Job, Tokens
+from baton.core.spec import Role
+from baton.core.wire import STATUS_INTERVAL_SECONDS, Dispatch, WorkerStatus
+from baton.worker.channel import Started
+from baton.worker.engine_client import EngineClient
+from baton.worker.validation import check_dispatch
+
+_SHORTEST_STATUS_INTERVAL_SECONDS = 0.1
+
+
+class Front:
+    def __init__(self, role: Role, revision: str, engine: EngineClient) -> None:
+        self.engine = engine
+        self.started: Started | None = None
+        self._id = f"{role}-{secrets.token_hex(3)}"
+        self._role: Role = role
+        self._revision = revision
+        self._model: ServedModel | None = None
+        self._card_digest = ""
+        self._draining = False
+        self._stopped = False
+        self._changed = asyncio.Event()
+
+    async def load(self) -> Started:
+        started = await self.engine.start()
+        if self._role == "decode":
+            self._model = await asyncio.to_thread(ServedModel, started.card)
+        self.started, self._card_digest = started, started.card.digest()
+        self.announce()
+        return started
+
+    def drain(self) -> None:
+        """Take nothing new."""
+        self._draining = True
+        self.announce()
+
+    def stop(self) -> None:
+        self._stopped = True
+        self.engine.stop()
+        self.drain()
+
+    def announce(self) -> None:
+        self._changed.set()
+        self._changed.clear()
+
+    def ready(self) -> bool:
+        return self.started is not None and not self._draining
+
+    async def model(self) -> ServedModel:
+        self.loaded()
+        if not self._model:
+            raise RequestError("invalid_request", "A prefill worker writes no answers. Call the pool's router.")
+        return self._model
+
+    def loaded(self) -> Started:
+        if not self.started:
+            raise RequestError("unavailable", "The model is still loading.")
+        return self.started
+
+    async def generate(self, job: Job) -> AsyncGenerator[Admitted | Tokens, None]:
+        async with aclosing(self.run(Dispatch(job=job))) as events:
+            async for event in events:
+                if isinstance(event, Failed):
+                    raise event.error()
+                assert not isinstance(event, HandedOver)
+                yield event
+
+    async def run(self, dispatch: Dispatch) -> AsyncGenerator[Event, None]:
+        """The events of this worker's half of a request. Closing the generator cancels it."""
+        try:
+            check_dispatch(dispatch, self.loaded().card, self._role)
+            if self._draining:
+                raise RequestError("unavailable", "This worker is shutting down.")
+            with self.engine.submit(dispatch) as events:
+                while not self._is_last(event := await events.get()):
+                    yield event
+        except RequestError as error:
+            event = Failed.of(error)
+        yield event
+
+    async def statuses(self) -> AsyncGenerator[WorkerStatus, None]:
+        while not self._stopped:
+            status = self._status()
+            yield status
+            await asyncio.sleep(_SHORTEST_STATUS_INTERVAL_SECONDS)
+            if status == self._status():
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(STATUS_INTERVAL_SECONDS - _SHORTEST_STATUS_INTERVAL_SECONDS):
+                        await self._changed.wait()
+
+    def _is_last(self, event: Event) -> bool:
+        if isinstance(event, Tokens):
+            return event.finish is not None
+        return isinstance(event, Failed) or (isinstance(event, HandedOver) and self._role == "prefill")
+
+    def _status(self) -> WorkerStatus:
+        started = self.started
+        return WorkerStatus(
+            id=self._id,
+            role=self._role,
+            revision=self._revision,
+            ready=self.ready(),
+            load=self.engine.load,
+            fingerprint=started.card.fingerprint if started else "",
+            card_digest=self._card_digest,
+            context_tokens=started.card.context_tokens if started else 0,
+            bootstrap_port=started.bootstrap_port if started else None,
+        )

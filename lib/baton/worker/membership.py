@@ -1,0 +1,46 @@
+"""Makes an engine a member of a pool: its transport, and the thread that speaks the room protocol."""
+
+import logging
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import uvloop
+
+from baton.core.card import ModelCard
+from baton.core.errors import BatonError
+from baton.core.settings import WorkerSettings
+from baton.core.sockets import listen
+from baton.engine.runner import Runner
+from baton.transfer.messages import Identity
+from baton.transfer.nixl import NixlTransport, installed_variant
+from baton.transfer.tcp import TcpTransport
+from baton.transfer.transport import Memory, Transport
+from baton.worker.pool_memory import GpuMemory, HostMemory
+from baton.worker.role import Membership
+
+log = logging.getLogger(__name__)
+
+
+def join_pool(
+    settings: WorkerSettings, token: str, card: ModelCard, runner: Runner, crash: Callable[[Any], None]
+) -> Membership:
+    transport = open_transport(settings, runner.pool)
+    loop = uvloop.new_event_loop()
+    loop.set_exception_handler(lambda _, context: crash(context.get("exception") or context["message"]))
+    threading.Thread(target=loop.run_forever, name="rooms", daemon=True).start()
+    identity = Identity(fingerprint=card.fingerprint, transport=transport.name, layout=runner.layout)
+    return Membership(token, identity, runner.pool.shape[1], transport, loop)
+
+
+def open_transport(settings: WorkerSettings, pool: torch.Tensor) -> Transport:
+    memory: Memory = GpuMemory(pool) if pool.is_cuda else HostMemory(pool)
+    if settings.transport != "tcp":
+        cuda = torch.version.cuda if pool.is_cuda else None
+        if variant := installed_variant(int(cuda.partition(".")[0]) if cuda else None):
+            return NixlTransport(memory, variant, settings.transfer_backend)
+        if settings.transport == "nixl":
+            raise BatonError("transport is nixl, but NIXL is not installed. It comes with [cpu] and [cuda], on Linux.")
+        log.warning("NIXL is not installed, so KV crosses over plain TCP")
+    return TcpTransport(memory, lambda: listen(settings.host, 0))

@@ -1,0 +1,38 @@
+"""A worker's metrics, read from the engine's latest report when they are scraped."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from msgspec import structs
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+if TYPE_CHECKING:
+    from baton.worker.front import Front
+
+
+class WorkerMetrics(Collector):
+    def __init__(self, front: "Front") -> None:
+        self._front = front
+
+    def collect(self) -> Iterator[Metric]:
+        engine, started = self._front.engine, self._front.started
+        load = engine.load
+        yield CounterMetricFamily("baton_prompt_tokens_computed", "Prompt tokens computed", load.prompt_tokens_computed)
+        yield CounterMetricFamily("baton_retractions", "Requests sent back to the queue for pages", load.retractions)
+
+        pages = GaugeMetricFamily("baton_kv_pages", "KV pages", labels=["state"])
+        for state, count in structs.asdict(load.pages).items():
+            if state != "total":
+                pages.add_metric([state], count)
+        yield pages
+
+        if not started or not started.transport:
+            return
+        for name, meaning, value in [
+            ("baton_kv_transfer_bytes", "KV bytes of committed rooms", engine.moved_bytes),
+            ("baton_kv_transfer_overlapped_bytes", "Those that landed while prefill computed", engine.overlapped_bytes),
+        ]:
+            counter = CounterMetricFamily(name, meaning, labels=["transport"])
+            counter.add_metric([started.transport], value)
+            yield counter

@@ -1,0 +1,37 @@
+"""What a role adds to the engine process, and what it is given to do that with."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from baton.core.settings import WorkerSettings
+from baton.core.wire import Dispatch
+from baton.engine.loop import Engine, Observer
+from baton.transfer.messages import Identity
+from baton.transfer.transport import Transport
+
+
+@dataclass(frozen=True)
+class Membership:
+    """What it takes to exchange KV with the other workers of a pool."""
+
+    token: str
+    identity: Identity
+    pool_pages: int  # in each layer of the memory that the transport has
+    transport: Transport
+    loop: asyncio.AbstractEventLoop  # runs on a thread of its own, so that no step delays the room protocol
+
+
+class Role(Observer, Protocol):
+    """Every method is called on the engine's thread."""
+
+    bootstrap_port: int | None
+
+    def submit(self, dispatch: Dispatch) -> None: ...
+
+    def close(self, job_id: str) -> None:
+        """Forget the job, and cancel it if it has not ended."""
+
+
+MakeRole = Callable[[Engine, WorkerSettings, Membership | None], Role]

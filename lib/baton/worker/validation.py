@@ -1,0 +1,41 @@
+"""The last check before the engine, where a bad job would harm every other. The API has usually made it already."""
+
+from baton.core.card import ModelCard
+from baton.core.errors import RequestError, prompt_too_long
+from baton.core.job import JOB_VERSION, Job
+from baton.core.spec import Role
+from baton.core.wire import Dispatch
+
+
+def check_dispatch(dispatch: Dispatch, card: ModelCard, role: Role) -> None:
+    _check_job(dispatch.job, card)
+    room = [dispatch.bootstrap_host, dispatch.bootstrap_port, dispatch.bootstrap_room]
+    if role == "decode" and room == [None] * 3:
+        return
+    if None in room:
+        raise _invalid("bootstrap_room", "bootstrap_host, bootstrap_port and bootstrap_room are all needed")
+    if len(dispatch.job.tokens()) < 2:
+        raise _invalid("bootstrap_room", "a prompt of one token has no KV to hand over")
+
+
+def _check_job(job: Job, card: ModelCard) -> None:
+    if job.version != JOB_VERSION:
+        raise _invalid("version", f"this worker reads job version {JOB_VERSION}, not {job.version}")
+    if job.fingerprint != card.fingerprint:
+        raise RequestError("unavailable", "This worker serves other weights than the request was made for.")
+    if len(job.choices) > 1:
+        raise _invalid("choices", "a job has one choice")
+    tokens = job.tokens()
+    if not job.prompt:
+        raise _invalid("prompt", "it is empty")
+    if len(tokens) >= card.context_tokens:
+        raise prompt_too_long(len(tokens), card.context_tokens)
+    if len(tokens) >= len(job.prompt) + job.max_tokens:
+        raise _invalid("max_tokens", "it leaves no token to generate")
+    for name, ids in [("prompt", tokens), ("logit_bias", job.sampling.logit_bias)]:
+        if ids and not 0 <= min(ids) <= max(ids) < card.vocab_size:
+            raise _invalid(name, f"token ids must be from 0 to {card.vocab_size - 1}")
+
+
+def _invalid(field: str, reason: str) -> RequestError:
+    return RequestError("invalid_request", f"{field}: {reason}.", field)

@@ -1,0 +1,89 @@
+"""The engine's side of joining rooms: reserve the pages that the cache lacks, and wait until they are committed."""
+
+from functools import partial
+
+from baton.core.job import Failed, HandedOver
+from baton.core.settings import WorkerSettings
+from baton.core.wire import Dispatch
+from baton.engine.loop import Engine
+from baton.engine.plan import StepPlan
+from baton.engine.sequence import Sequence
+from baton.transfer.messages import Join, prompt_digest
+from baton.worker.role import Membership
+from baton_decode.room_client import Address, Callbacks, RoomClient
+
+_KV = "kv"
+
+
+class DecodeRole:
+    bootstrap_port: int | None = None
+
+    def __init__(self, engine: Engine, settings: WorkerSettings, membership: Membership | None) -> None:
+        self._engine = engine
+        self._scheduler = engine.scheduler
+        self._jobs: dict[str, tuple[Sequence, Dispatch]] = {}
+        self._visiting: dict[int, Sequence] = {}  # by ticket, which is the sequence's number
+        self._quarantined: dict[int, list[int]] = {}  # likewise
+        calls = (self._finish, self._quarantine, self._release)
+        callbacks = Callbacks(*(partial(engine.call_soon, call) for call in calls))
+        self._rooms = RoomClient(membership, callbacks) if membership else None
+
+    def submit(self, dispatch: Dispatch) -> None:
+        self._jobs[dispatch.job.id] = self._scheduler.add(dispatch.job), dispatch
+
+    def close(self, job_id: str) -> None:
+        sequence, dispatch = self._jobs.pop(job_id)
+        self._scheduler.end(sequence)
+        if self._rooms and sequence.number in self._visiting:
+            self._rooms.abort(_host_of(dispatch), sequence.number)
+
+    def admitted(self, sequence: Sequence) -> None:
+        _, dispatch = self._jobs[sequence.job.id]
+        if dispatch.bootstrap_room is None:
+            return
+        assert self._rooms
+        sequence.waits.add(_KV)
+        sequence.holds += 1
+        self._visiting[sequence.number] = sequence
+        # The last token stays behind: it runs here as an ordinary step, so that only decode ever samples.
+        first_page, end_page = len(sequence.lease.path), self._scheduler.limits.pages_for(len(sequence.tokens) - 1)
+        join = Join(
+            ticket=sequence.number,
+            room=dispatch.bootstrap_room,
+            prompt_digest=prompt_digest(sequence.job),
+            first_page=first_page,
+            pages=sequence.lease.pages[first_page:end_page],
+            wait_seconds=dispatch.wait_seconds,
+        )
+        self._rooms.join(_host_of(dispatch), join)
+
+    def hooks(self, plan: StepPlan) -> None:
+        return None
+
+    def _finish(self, ticket: int, outcome: HandedOver | Failed) -> None:
+        sequence = self._visiting[ticket]
+        if sequence.ended:
+            return
+        self._engine.emit(sequence.job.id, outcome)
+        if isinstance(outcome, Failed):
+            self._scheduler.end(sequence)
+        else:
+            self._scheduler.mark_computed(sequence, len(sequence.tokens) - 1)
+            sequence.waits.remove(_KV)
+
+    def _quarantine(self, ticket: int) -> None:
+        sequence = self._visiting.pop(ticket)
+        assert sequence.ended
+        self._quarantined[ticket] = self._scheduler.pool.quarantine(sequence.lease)
+        self._scheduler.drop_hold(sequence)
+
+    def _release(self, ticket: int) -> None:
+        if ticket in self._quarantined:
+            self._scheduler.pool.restore(self._quarantined.pop(ticket))
+        else:
+            self._scheduler.drop_hold(self._visiting.pop(ticket))
+
+
+def _host_of(dispatch: Dispatch) -> Address:
+    assert dispatch.bootstrap_host is not None and dispatch.bootstrap_port is not None
+    return dispatch.bootstrap_host, dispatch.bootstrap_port

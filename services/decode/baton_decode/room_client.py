@@ -1,0 +1,160 @@
+"""The sockets and clock around RoomGuest: one long-lived connection to each prefill worker, on the room loop."""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import Callable
+from typing import NamedTuple
+
+from baton.core.framing import FrameReader, ProtocolError, frame
+from baton.core.job import Failed, HandedOver
+from baton.transfer.guest import RoomGuest
+from baton.transfer.messages import (
+    HELLO_SECONDS,
+    PING_SECONDS,
+    GuestMessage,
+    Hello,
+    HostMessage,
+    Join,
+    Ping,
+    Refused,
+    Welcome,
+)
+from baton.worker.role import Membership
+
+log = logging.getLogger(__name__)
+
+Address = tuple[str, int]
+
+_answers = FrameReader[Welcome | Refused](Welcome | Refused)
+_messages = FrameReader[HostMessage](HostMessage)
+
+
+class Callbacks(NamedTuple):
+    """The effects of RoomGuest that concern the engine."""
+
+    finish: Callable[[int, HandedOver | Failed], None]
+    quarantine: Callable[[int], None]
+    release: Callable[[int], None]
+
+
+class RoomClient:
+    """`join` and `abort` may be called from any thread."""
+
+    def __init__(self, membership: Membership, callbacks: Callbacks) -> None:
+        self._loop = membership.loop
+        self._transport = membership.transport  # never called again, but its endpoint lives only as long as it does
+        self._callbacks = callbacks
+        self._links: dict[Address, _Link] = {}  # those that are connected, or have rooms
+        self._hello = Hello(
+            name=f"decode-{secrets.token_hex(8)}",
+            token=membership.token,
+            identity=membership.identity,
+            pool_pages=membership.pool_pages,
+            endpoint=membership.transport.endpoint(),
+        )
+        self._loop.call_soon_threadsafe(self._tick)
+
+    def join(self, address: Address, join: Join) -> None:
+        self._loop.call_soon_threadsafe(self._join, address, join)
+
+    def abort(self, address: Address, ticket: int) -> None:
+        self._loop.call_soon_threadsafe(self._abort, address, ticket)
+
+    def _join(self, address: Address, join: Join) -> None:
+        if address not in self._links:
+            self._links[address] = _Link(address, self._hello, self._callbacks)
+        link = self._links[address]
+        link.guest.join(join, self._loop.time())
+        link.connect_if_needed()
+
+    def _abort(self, address: Address, ticket: int) -> None:
+        if link := self._links.get(address):
+            link.guest.abort(ticket, self._loop.time())
+
+    def _tick(self) -> None:
+        for address, link in list(self._links.items()):
+            link.tick()
+            if link.unused:
+                del self._links[address]
+        self._loop.call_later(PING_SECONDS, self._tick)
+
+
+class _Link:
+    def __init__(self, address: Address, hello: Hello, callbacks: Callbacks) -> None:
+        self.guest = RoomGuest(self)
+        self._address = address
+        self._hello = hello
+        self._callbacks = callbacks
+        self._now = asyncio.get_running_loop().time
+        self._connection: asyncio.Task[None] | None = None
+        self._stream: asyncio.StreamWriter | None = None
+
+    @property
+    def unused(self) -> bool:
+        return not self._connection and not len(self.guest)
+
+    def connect_if_needed(self) -> None:
+        if not self._connection and self.guest.needs_connection:
+            self._connection = asyncio.create_task(self._connect())
+            self._connection.add_done_callback(self._connection_ended)
+
+    def tick(self) -> None:
+        self.guest.tick(self._now())
+        self.connect_if_needed()
+        # The host ignores it, but a machine that has lost the connection answers with a reset.
+        if self._stream and not self._stream.is_closing() and not self._stream.transport.get_write_buffer_size():
+            self.send(Ping())
+
+    def send(self, message: GuestMessage) -> None:
+        if self._stream and not self._stream.is_closing():
+            self._stream.write(frame(message))
+
+    def finish(self, ticket: int, outcome: HandedOver | Failed) -> None:
+        self._callbacks.finish(ticket, outcome)
+
+    def quarantine(self, ticket: int) -> None:
+        self._callbacks.quarantine(ticket)
+
+    def release(self, ticket: int) -> None:
+        self._callbacks.release(ticket)
+
+    def _connection_ended(self, task: asyncio.Task[None]) -> None:
+        self._connection = None
+        task.result()
+
+    async def _connect(self) -> None:
+        stream = None
+        try:
+            async with asyncio.timeout(HELLO_SECONDS):
+                reader, stream = await asyncio.open_connection(*self._address)
+                stream.write(frame(self._hello))
+                answer = await _answers.read(reader)
+            if isinstance(answer, Welcome):
+                await self._converse(reader, stream)
+            else:
+                log.warning("The prefill worker at %s port %d refused to pair: %s", *self._address, answer.reason)
+                self.guest.host_gone(self._now())
+                self.guest.unreachable(answer.reason)
+        except ConnectionRefusedError:
+            self.guest.host_gone(self._now())
+            self.guest.unreachable("the connection was refused")
+        except (OSError, EOFError, ValueError, ProtocolError) as error:
+            self.guest.unreachable(str(error) or "it does not answer")
+        finally:
+            if stream:
+                stream.close()
+
+    async def _converse(self, reader: asyncio.StreamReader, stream: asyncio.StreamWriter) -> None:
+        """Silence never ends this: only the open connection can bring a late answer, or the close that is proof."""
+        self._stream = stream
+        self.guest.connected(self._now())
+        try:
+            while True:
+                message = await _messages.read(reader)
+                self.guest.received(message, self._now())
+        except (OSError, EOFError, ProtocolError) as error:
+            self._stream = None
+            self.guest.disconnected()
+            if isinstance(error, EOFError):
+                self.guest.host_gone(self._now())

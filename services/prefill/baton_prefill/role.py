@@ -1,0 +1,108 @@
+"""The engine's side of hosting rooms: compute a prompt once somebody has joined, and hand over each layer's pages."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+
+from baton.core.job import Failed, HandedOver
+from baton.core.settings import WorkerSettings
+from baton.core.sockets import listen
+from baton.core.wire import Dispatch
+from baton.engine.loop import Engine
+from baton.engine.plan import LayerHooks, StepPlan, Wait
+from baton.engine.sequence import Sequence
+from baton.transfer.host import Offer
+from baton.transfer.messages import prompt_digest
+from baton.worker.role import Membership
+from baton_prefill.room_server import Callbacks, Pages, RoomServer
+
+_JOIN = "join"
+
+
+@dataclass
+class _Handover:
+    sequence: Sequence
+    next_page: int = 0  # the first that decode lacks and no step has been asked for
+
+
+class PrefillRole:
+    def __init__(self, engine: Engine, settings: WorkerSettings, membership: Membership | None) -> None:
+        assert membership
+        self._engine = engine
+        self._layout = membership.identity.layout
+        self._handovers: dict[int, _Handover] = {}  # by sequence number, until the room releases its pages
+        self._numbers: dict[str, int] = {}  # by job id
+        self._watcher = ThreadPoolExecutor(1, "layers")
+        listener = listen(settings.host, settings.bootstrap_port)
+        self.bootstrap_port: int | None = listener.getsockname()[1]
+        callbacks = Callbacks(*(partial(engine.call_soon, call) for call in (self._start, self._finish, self._release)))
+        self._rooms = RoomServer(membership, listener, callbacks)
+
+    def submit(self, dispatch: Dispatch) -> None:
+        assert dispatch.bootstrap_room is not None
+        job = dispatch.job
+        sequence = self._engine.scheduler.add(job, generate=False)
+        # It takes no pages until decode has its own, so nobody holds pages while waiting for pages.
+        sequence.waits.add(_JOIN)
+        sequence.holds += 1
+        self._handovers[sequence.number] = _Handover(sequence)
+        self._numbers[job.id] = sequence.number
+        pages = self._layout.pages_for(len(sequence.tokens))
+        self._rooms.offer(
+            Offer(sequence.number, dispatch.bootstrap_room, prompt_digest(job), pages), dispatch.wait_seconds
+        )
+
+    def close(self, job_id: str) -> None:
+        if handover := self._handovers.get(number := self._numbers.pop(job_id)):
+            self._engine.scheduler.end(handover.sequence)
+            self._rooms.withdraw(number)
+
+    def admitted(self, sequence: Sequence) -> None:
+        if cached := self._final_pages(sequence.number, sequence.computed):
+            self._rooms.produce(range(self._layout.layers), [cached])
+
+    def hooks(self, plan: StepPlan) -> LayerHooks | None:
+        final = (self._final_pages(segment.sequence, segment.start + len(segment.tokens)) for segment in plan.segments)
+        return _SendEachLayer(self._rooms, self._watcher, [pages for pages in final if pages])
+
+    def _final_pages(self, number: int, length: int) -> Pages | None:
+        """The pages that are newly final once `length` tokens are computed. A partial one is only at the very end."""
+        handover = self._handovers[number]
+        sequence, first = handover.sequence, handover.next_page
+        end = len(sequence.lease.pages) if length == len(sequence.tokens) else length // self._layout.page_size
+        if end <= first:
+            return None
+        handover.next_page = end
+        return Pages(number, first, sequence.lease.pages[first:end])
+
+    def _start(self, number: int, first_page: int) -> None:
+        handover = self._handovers[number]
+        handover.next_page = first_page
+        handover.sequence.waits.remove(_JOIN)
+
+    def _finish(self, number: int, outcome: HandedOver | Failed) -> None:
+        sequence = self._handovers[number].sequence
+        self._engine.scheduler.end(sequence)
+        if self._numbers.get(sequence.job.id) == number:
+            self._engine.emit(sequence.job.id, outcome)
+
+    def _release(self, number: int) -> None:
+        self._engine.scheduler.drop_hold(self._handovers.pop(number).sequence)
+
+
+@dataclass
+class _SendEachLayer:
+    rooms: RoomServer
+    watcher: ThreadPoolExecutor
+    pages: list[Pages]
+
+    def before_layer(self, layer: int) -> None:
+        pass
+
+    def after_layer(self, layer: int, written: Wait) -> None:
+        # On a GPU the layer has only been launched, and the engine's thread must go on to launch the next.
+        self.watcher.submit(self._send, layer, written)
+
+    def _send(self, layer: int, written: Wait) -> None:
+        written()
+        self.rooms.produce(range(layer, layer + 1), self.pages)

@@ -1,0 +1,194 @@
+"""The sockets, threads and clock around RoomHost. All of it runs on the room loop, but for the WRITEs themselves."""
+
+import asyncio
+import hmac
+import logging
+import socket
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+from baton.core.framing import FrameReader, ProtocolError, frame
+from baton.core.job import Failed, HandedOver
+from baton.transfer.host import Offer, RoomHost
+from baton.transfer.messages import (
+    HELLO_SECONDS,
+    MAX_HELLO_BYTES,
+    PING_SECONDS,
+    Abort,
+    GuestMessage,
+    Hello,
+    HostMessage,
+    Join,
+    Ping,
+    Refused,
+    Welcome,
+    differences,
+)
+from baton.transfer.spans import Span
+from baton.transfer.transport import TransferError, Writer
+from baton.worker.role import Membership
+
+log = logging.getLogger(__name__)
+
+_hellos = FrameReader[Hello](Hello, MAX_HELLO_BYTES)
+_messages = FrameReader[GuestMessage](GuestMessage)
+
+
+class Pages(NamedTuple):
+    key: int  # of the offer
+    first: int  # within the prompt
+    sources: list[int]
+
+
+class Callbacks(NamedTuple):
+    """The effects of RoomHost that concern the engine."""
+
+    start: Callable[[int, int], None]
+    finish: Callable[[int, HandedOver | Failed], None]
+    release: Callable[[int], None]
+
+
+@dataclass
+class _Link:
+    """One guest's connection."""
+
+    stream: asyncio.StreamWriter
+    thread: ThreadPoolExecutor = field(default_factory=partial(ThreadPoolExecutor, 1, "kv-write"))
+    writer: Writer | None = None
+    writing: asyncio.Future[None] | None = None
+    reading: asyncio.Task[None] | None = None
+    closed: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def send(self, message: HostMessage | Welcome | Refused) -> None:
+        if not self.stream.is_closing():
+            self.stream.write(frame(message))
+
+    def hang_up(self) -> None:
+        if self.reading:
+            self.reading.cancel()
+
+
+class RoomServer:
+    """`offer`, `withdraw` and `produce` may be called from any thread."""
+
+    def __init__(self, membership: Membership, listener: socket.socket, callbacks: Callbacks) -> None:
+        self._membership = membership
+        self._loop = membership.loop
+        self._callbacks = callbacks
+        self._host = RoomHost(membership.identity, membership.pool_pages, self)
+        self._links: dict[str, _Link] = {}
+        listening = asyncio.start_server(self._serve, sock=listener)
+        self._server = asyncio.run_coroutine_threadsafe(listening, self._loop).result()
+        self._loop.call_soon_threadsafe(self._tick)
+
+    def offer(self, offer: Offer, wait_seconds: float) -> None:
+        self._loop.call_soon_threadsafe(lambda: self._host.offer(offer, self._loop.time() + wait_seconds))
+
+    def withdraw(self, key: int) -> None:
+        self._loop.call_soon_threadsafe(self._host.withdraw, key)
+
+    def produce(self, layers: range, final: list[Pages]) -> None:
+        for pages in final:
+            self._loop.call_soon_threadsafe(self._host.produce, pages.key, layers, pages.first, pages.sources)
+
+    def send(self, peer: str, message: HostMessage) -> None:
+        self._links[peer].send(message)
+
+    def write(self, peer: str, spans: list[Span]) -> None:
+        link = self._links[peer]
+        assert link.writer
+        link.writing = self._loop.run_in_executor(link.thread, link.writer.write, spans)
+        link.writing.add_done_callback(partial(self._written, peer))
+
+    def start(self, key: int, first_page: int) -> None:
+        self._callbacks.start(key, first_page)
+
+    def finish(self, key: int, outcome: HandedOver | Failed) -> None:
+        self._callbacks.finish(key, outcome)
+
+    def release(self, key: int) -> None:
+        self._callbacks.release(key)
+
+    def _written(self, peer: str, write: asyncio.Future[None]) -> None:
+        link = self._links[peer]
+        link.writing = None
+        try:
+            write.result()
+        except TransferError as error:
+            log.warning("A KV write to %s failed: %s", peer, error)
+            self._host.write_failed(peer, str(error))
+            link.hang_up()
+        else:
+            self._host.landed(peer)
+
+    def _tick(self) -> None:
+        self._host.expire(self._loop.time())
+        for link in self._links.values():
+            if link.reading and not link.stream.is_closing() and not link.stream.transport.get_write_buffer_size():
+                link.send(Ping())
+        self._loop.call_later(PING_SECONDS, self._tick)
+
+    async def _serve(self, reader: asyncio.StreamReader, stream: asyncio.StreamWriter) -> None:
+        link = _Link(stream)
+        try:
+            hello = await asyncio.wait_for(_hellos.read(reader), HELLO_SECONDS)
+            if not hmac.compare_digest(hello.token.encode(), self._membership.token.encode()):
+                link.send(Refused("the pool token is wrong"))
+            elif unlike := differences(self._membership.identity, hello.identity):
+                link.send(Refused("; ".join(unlike)))
+            else:
+                await self._host_guest(hello, reader, link)
+        except ProtocolError as error:
+            log.warning("Dropped a room connection: %s", error)
+        except (OSError, EOFError):
+            pass
+        finally:
+            stream.close()
+
+    async def _host_guest(self, hello: Hello, reader: asyncio.StreamReader, link: _Link) -> None:
+        name, address = hello.name, link.stream.get_extra_info("peername")
+        # Any answer tells the guest that its earlier connections have no WRITE in flight.
+        while earlier := self._links.get(name):
+            earlier.hang_up()
+            await earlier.closed.wait()
+        if not address or reader.at_eof():
+            return
+        self._links[name] = link
+        try:
+            connect = self._membership.transport.connect
+            link.writer = await self._loop.run_in_executor(link.thread, connect, address[0], hello.endpoint)
+            await self._converse(hello, reader, link)
+            await self._loop.run_in_executor(link.thread, link.writer.close)
+        except TransferError as error:
+            link.send(Refused(f"the transport cannot reach the decode worker: {error}"))
+        finally:
+            link.thread.shutdown(wait=False)
+            del self._links[name]
+            link.closed.set()
+
+    async def _converse(self, hello: Hello, reader: asyncio.StreamReader, link: _Link) -> None:
+        self._host.connected(hello.name, hello.pool_pages)
+        link.send(Welcome())
+        link.reading = asyncio.create_task(self._read(hello.name, reader))
+        await asyncio.wait([link.reading])
+        self._host.disconnected(hello.name)
+        # The guest takes an orderly close as proof that nothing more will be written.
+        while link.writing:
+            await asyncio.wait([link.writing])
+        self._host.forget(hello.name)
+
+    async def _read(self, name: str, reader: asyncio.StreamReader) -> None:
+        try:
+            while True:
+                match await _messages.read(reader):
+                    case Join() as join:
+                        self._host.join(name, join, self._loop.time())
+                    case Abort(ticket):
+                        self._host.abort(name, ticket)
+        except ProtocolError as error:
+            log.warning("Dropped the room connection of %s: %s", name, error)
+        except (OSError, EOFError):
+            pass
