@@ -1,0 +1,67 @@
+"""What a manifest means on one machine: which processes run, and with what share of it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from baton.core.environment import worker_environment
+from baton.core.errors import BatonError
+from baton.core.spec import ROLES, PoolSpec, Role
+
+MAX_LOCAL_WORKERS = 64
+
+
+@dataclass(frozen=True)
+class Machine:
+    cores: int
+    memory_limit: int | None  # of the container, less what the router and the supervisor need
+    gpus: list[str]
+
+
+@dataclass(frozen=True)
+class LocalWorker:
+    name: str
+    role: Role
+    environment: dict[str, str]
+
+
+def plan_workers(spec: PoolSpec, machine: Machine, inherited: Mapping[str, str]) -> list[LocalWorker]:
+    """The manifest wins over the user's variables, and those win over a worker's share of the processor and memory."""
+    if not spec.decode.replicas:
+        raise BatonError("spec.decode.replicas: a pool needs a decode worker to answer")
+    # Decode comes first, so that it gets a core that is left over.
+    slots = [(role, index) for role in reversed(ROLES) for index in range(spec.workers(role).replicas)]
+    if len(slots) > MAX_LOCAL_WORKERS:
+        raise BatonError(f"replicas: {len(slots)} workers are more than the {MAX_LOCAL_WORKERS} that `baton up` runs")
+    if 0 < len(machine.gpus) < len(slots) and not all(spec.workers(role).engine.kv_cache_tokens for role, _ in slots):
+        raise BatonError(
+            f"{len(slots)} workers would share {len(machine.gpus)} GPUs, and the first would fill its GPU with KV. "
+            "Set engine.kvCacheTokens for each role, or use `baton serve`."
+        )
+    workers = []
+    for slot, (role, index) in enumerate(slots):
+        environment = {**_share(machine, slot, len(slots)), **inherited, **worker_environment(spec, role)}
+        if machine.gpus:
+            environment["CUDA_VISIBLE_DEVICES"] = machine.gpus[slot % len(machine.gpus)]
+        workers.append(LocalWorker(f"{role}-{index}", role, environment))
+    return workers
+
+
+def cluster_only_fields(spec: PoolSpec) -> list[str]:
+    """Those that the user set, and that mean nothing here."""
+    fields: dict[str, object] = {
+        "image": spec.image,
+        "model.secretName": spec.model.secret_name,
+        "model.cacheClaimName": spec.model.cache_claim_name,
+        "router.replicas": spec.router.replicas != 1,
+    }
+    for name, pods in [("prefill", spec.prefill), ("decode", spec.decode), ("router", spec.router)]:
+        fields |= {f"{name}.resources": pods.resources, f"{name}.template": pods.template}
+    return [f"spec.{path}" for path, value in fields.items() if value]
+
+
+def _share(machine: Machine, slot: int, slots: int) -> dict[str, str]:
+    threads = machine.cores // slots + (slot < machine.cores % slots)
+    share = {"BATON_THREADS": str(max(1, threads)), "UCX_NET_DEVICES": "lo"}
+    if machine.memory_limit:
+        share["BATON_MEMORY_BYTES"] = str(max(1, machine.memory_limit // slots))
+    return share

@@ -1,0 +1,152 @@
+"""The `baton` command. Each command imports what it needs when it runs, so that the base install needs no torch."""
+
+import importlib.metadata
+import importlib.util
+import resource
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import typer
+
+from baton.core.errors import BatonError
+from baton.core.logs import configure_logging
+from baton.core.settings import RouterSettings, ServerSettings, WorkerSettings
+from baton.core.spec import Role
+from baton_cli import lifeline
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+_MODEL_HELP = "A Hugging Face hub id, /folder or ./folder."
+_ADDRESS_HELP = "http://host:port, or dns://name:port for a headless Service. May be repeated."
+_IN_PODS = "Parts of a pool"
+
+Model = Annotated[str | None, typer.Argument(help=_MODEL_HELP, show_default=False)]
+Host = Annotated[str | None, typer.Option(help="Where to listen; * is every interface. Default: 127.0.0.1.")]
+Port = Annotated[int | None, typer.Option(help="Default: 8000.")]
+DType = Annotated[str | None, typer.Option(help="bfloat16, float16 or float32. Default: the checkpoint's.")]
+Addresses = Annotated[list[str] | None, typer.Option(help=_ADDRESS_HELP)]
+Settings = TypeVar("Settings", bound=ServerSettings)
+
+
+def main() -> None:
+    try:
+        app()
+    except BatonError as error:
+        sys.exit(f"baton: {error}")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(importlib.metadata.version("baton-serving"))
+        raise typer.Exit
+
+
+@app.callback()
+def _baton(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Disaggregated LLM serving. A setting comes from a flag, else a BATON_* variable, else BATON_CONFIG_FILE."""
+
+
+@app.command()
+def up(
+    model: Model = None,
+    file: Annotated[Path | None, typer.Option("--file", "-f", help="An InferencePool manifest.")] = None,
+    host: Host = None,
+    port: Port = None,
+) -> None:
+    """Run a pool as processes on this machine. With no argument, it serves a small model."""
+    from baton_cli.up import run_pool
+
+    _require_engine()
+    run_pool(model, file, _prepare(ServerSettings, host=host, port=port))
+
+
+@app.command()
+def serve(model: Model = None, host: Host = None, port: Port = None, dtype: DType = None) -> None:
+    """Serve a model from one worker, which does both prefill and decode."""
+    _run_worker("decode", _prepare(WorkerSettings, model=model, host=host, port=port, dtype=dtype))
+
+
+@app.command()
+def chat(
+    prompt: Annotated[str | None, typer.Argument(help="Answer this and exit.", show_default=False)] = None,
+    url: Annotated[str, typer.Option(help="Of a router or of `baton serve`.")] = "http://127.0.0.1:8000",
+    system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
+) -> None:
+    """Talk to a running server."""
+    from baton_cli.chat import chat
+
+    chat(url, prompt, system)
+
+
+@app.command(rich_help_panel=_IN_PODS)
+def prefill(model: Model = None, host: Host = None, port: Port = None, dtype: DType = None) -> None:
+    """Run a prefill worker."""
+    _run_member("prefill", model=model, host=host, port=port, dtype=dtype)
+
+
+@app.command(rich_help_panel=_IN_PODS)
+def decode(model: Model = None, host: Host = None, port: Port = None, dtype: DType = None) -> None:
+    """Run a decode worker."""
+    _run_member("decode", model=model, host=host, port=port, dtype=dtype)
+
+
+@app.command(rich_help_panel=_IN_PODS)
+def router(prefill: Addresses = None, decode: Addresses = None, host: Host = None, port: Port = None) -> None:
+    """Run a router."""
+    from baton_router.server import run_router
+
+    settings = _prepare(RouterSettings, prefill=prefill or None, decode=decode or None, host=host, port=port)
+    run_router(settings, lifeline.listener(settings))
+
+
+@app.command(rich_help_panel=_IN_PODS)
+def operator(
+    namespace: Annotated[str | None, typer.Option(help="Watch only this namespace. Default: all.")] = None,
+    image: Annotated[str | None, typer.Option(help="Of the routers.")] = None,
+    worker_image: Annotated[str | None, typer.Option(help="Of workers whose pool names none.")] = None,
+    host: Host = None,
+    port: Port = None,
+) -> None:
+    """Run the Kubernetes operator."""
+    from baton_operator.main import run
+    from baton_operator.settings import OperatorSettings
+
+    run(_prepare(OperatorSettings, namespace=namespace, image=image, worker_image=worker_image, host=host, port=port))
+
+
+def _prepare(kind: type[Settings], **flags: Any) -> Settings:
+    """What every server does first."""
+    lifeline.exit_with_supervisor()
+    settings = kind.load(**flags)
+    configure_logging(settings.log_level)
+    # A stream takes up to three sockets in a router, and the usual soft limit is 256 or 1,024.
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (1 << 16 if hard == resource.RLIM_INFINITY else hard, hard))
+    return settings
+
+
+def _run_member(role: Role, **flags: Any) -> None:
+    settings = _prepare(WorkerSettings, **flags)
+    settings.required_pool_token()
+    _run_worker(role, settings)
+
+
+def _run_worker(role: Role, settings: WorkerSettings) -> None:
+    from baton.store.source import fetch_model
+    from baton.worker.server import run_worker
+
+    _require_engine()
+    listener = lifeline.listener(settings)
+    if sys.stderr.isatty():
+        fetch_model(settings.model, settings.model_revision, progress=True)
+    run_worker(role, f"baton_{role}", settings, listener)
+
+
+def _require_engine() -> None:
+    if not all(map(importlib.util.find_spec, ["torch", "safetensors", "numpy"])):
+        raise BatonError("This install cannot run a model. Install Baton with its [cpu] or [cuda] extra.")

@@ -1,0 +1,125 @@
+"""`baton up`: the manifest that Kubernetes would run, as processes on this machine."""
+
+import asyncio
+import json
+import logging
+import os
+import secrets
+import shlex
+import signal
+import socket
+import subprocess
+from pathlib import Path
+
+import aiohttp
+from pydantic import ValidationError
+
+from baton.core.environment import router_environment
+from baton.core.errors import BatonError
+from baton.core.limits import cpu_limit, memory_limit
+from baton.core.manifest import read_pool
+from baton.core.settings import ServerSettings
+from baton.core.sockets import listen, url_of
+from baton.core.spec import ROLES, PoolSpec
+from baton.core.validation import explain
+from baton.store.source import fetch_model
+from baton_cli.local_plan import Machine, cluster_only_fields, plan_workers
+from baton_cli.supervisor import Child, Supervisor
+
+log = logging.getLogger(__name__)
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_ROUTER_AND_SUPERVISOR_BYTES = 300 << 20
+
+
+def run_pool(model: str | None, file: Path | None, settings: ServerSettings) -> None:
+    spec = _read_spec(model, file)
+    if ignored := cluster_only_fields(spec):
+        log.info("These fields apply only on Kubernetes: %s", ", ".join(ignored))
+    listener = listen(settings.host, settings.port)
+    children = _children(spec, listener)
+    fetch_model(spec.model.source, spec.model.revision, progress=True)
+    asyncio.run(_supervise(children, url_of(listener)))
+
+
+def _read_spec(model: str | None, file: Path | None) -> PoolSpec:
+    if file and model is not None:
+        raise BatonError("Give a MODEL or --file, not both")
+    if file:
+        return read_pool(file).spec
+    source = DEFAULT_MODEL if model is None else model
+    try:
+        return PoolSpec.model_validate({"model": {"source": source}, "routing": {"disaggregate": "always"}})
+    except ValidationError as error:
+        raise BatonError(explain(error, lambda _: "MODEL")) from None
+
+
+def _children(spec: PoolSpec, listener: socket.socket) -> list[Child]:
+    limit = memory_limit()
+    machine = Machine(max(1, int(cpu_limit())), limit and limit - _ROUTER_AND_SUPERVISOR_BYTES, _gpus())
+    # Only the router listens where the user said. The model is in the hub's cache before any child starts.
+    common = {"BATON_POOL_TOKEN": secrets.token_urlsafe(), "BATON_HOST": "127.0.0.1", "BATON_BOOTSTRAP_PORT": "0"}
+    common |= {"HF_HUB_OFFLINE": "1"}
+    workers = [
+        Child(worker.name, worker.role, worker.environment | common, listen("127.0.0.1", 0))
+        for worker in plan_workers(spec, machine, os.environ)
+    ]
+    prefill, decode = ([url_of(worker.listener) for worker in workers if worker.command == role] for role in ROLES)
+    router = Child("router", "router", os.environ | router_environment(spec, prefill, decode) | common, listener)
+    return [*workers, router]
+
+
+def _gpus() -> list[str]:
+    """Asked of the driver, because importing torch would cost the supervisor seconds."""
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return [gpu for gpu in visible.split(",") if gpu not in ("", "-1")]
+    try:
+        query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+        return subprocess.run(query, capture_output=True, text=True, check=True, timeout=30).stdout.split()
+    except (OSError, subprocess.SubprocessError):
+        return []
+
+
+async def _supervise(children: list[Child], url: str) -> None:
+    stop = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    supervisor = Supervisor()
+
+    async def greet() -> None:
+        model = await _served_model(url)
+        supervisor.restart = True
+        print(_greeting(url, model), flush=True)
+        await stop.wait()
+
+    tasks = [asyncio.create_task(work) for work in [*map(supervisor.keep, children), greet(), stop.wait()]]
+    ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+    for task in ended:
+        task.result()
+
+
+async def _served_model(url: str) -> str:
+    """Wait until every worker is ready."""
+    async with aiohttp.ClientSession(url, timeout=aiohttp.ClientTimeout()) as http:
+        while True:
+            try:
+                async with http.get("/workers") as response:
+                    workers = await response.json()
+                if workers and all(worker["ready"] for worker in workers):
+                    async with http.get("/v1/models", raise_for_status=True) as response:
+                        return str((await response.json())["data"][0]["id"])
+            except aiohttp.ClientError:
+                pass  # If the router has died, the supervisor says so.
+            await asyncio.sleep(0.1)
+
+
+def _greeting(url: str, model: str) -> str:
+    body = {"model": model, "messages": [{"role": "user", "content": "Why is the sky blue?"}], "stream": True}
+    return (
+        f"\nServing {model} at {url}. Ctrl-C stops it. Try `baton chat --url {url}`, or:\n\n"
+        f"  curl -N {shlex.quote(url + '/v1/chat/completions')} -H 'Content-Type: application/json' \\\n"
+        f"    -d {shlex.quote(json.dumps(body))}\n"
+    )
