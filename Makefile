@@ -1,0 +1,48 @@
+# Every target first builds .venv. `make install EXTRA=cuda` builds it for GPUs.
+PYTHON ?= python3
+EXTRA ?= cpu
+BIN := .venv/bin
+INSTALLED := .venv/installed-$(EXTRA)
+
+.PHONY: run install test test-all lint e2e bench kind
+
+run: install
+	$(BIN)/baton up $(ARGS)
+
+install: $(INSTALLED)
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Baton needs Python 3.11 or later: set PYTHON")'
+	$(PYTHON) -m venv .venv || { rm -rf .venv; exit 1; }
+
+$(INSTALLED): pyproject.toml CMakeLists.txt $(shell find lib/baton/engine/kernels/csrc -type f) | $(BIN)/python
+ifeq ($(EXTRA),cpu)
+	sh scripts/install-torch.sh $(BIN)/python
+endif
+	$(BIN)/python -m pip install --quiet --editable '.[$(EXTRA),dev]'
+ifeq ($(EXTRA) $(shell uname -s),cpu Linux)
+	@# Without its CUDA dependencies: the tests check our calls against its signatures.
+	$(BIN)/python -m pip install --quiet --no-deps "$$(grep -o 'flashinfer-python==[^"]*' pyproject.toml)"
+endif
+	touch $@
+
+test: install
+	$(BIN)/pytest -m 'not slow and not e2e' $(ARGS)
+
+test-all: lint
+	$(BIN)/pytest -m 'not e2e' $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+e2e: install
+	$(BIN)/pytest -m e2e tests/e2e $(ARGS)
+
+bench: install
+	$(BIN)/python -m benchmarks.run $(if $(URL),--url '$(URL)') $(if $(PEERS),--peers '$(PEERS)') $(ARGS)
+
+kind: install
+	scripts/kind.sh
