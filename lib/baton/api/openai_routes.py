@@ -99,17 +99,20 @@ async def _events(backend: Backend, route: _Route) -> AsyncGenerator[bytes, None
     answer = await route.answer(await _model(backend, route.request.model))
     include_usage = route.request.stream_options.include_usage
     heading = _heading(route, answer, route.chunk_object)
-    # All that surrounds a chunk's choice is encoded once.
     before = b'data: %b,"choices":[' % encode(heading)[:-1]
     after = b'],"usage":null}\n\n' if include_usage else b"]}\n\n"
+    # Chunks in the middle of an answer differ only in their text, so the rest is encoded once.
+    left, right = (before + encode(route.delta("\0", None, first=False)) + after).rsplit(encode("\0"), 1)
     first = True
     async with aclosing(answer.deltas(backend)) as deltas:
         async for text in deltas:
             if text is None:
                 yield b""  # admitted: the status line may go
-            else:
+            elif first or answer.finish:
                 yield before + encode(route.delta(text, answer.finish, first)) + after
                 first = False
+            else:
+                yield left + encode(text) + right
     if include_usage:
         yield b"data: %b\n\n" % encode(heading | {"choices": [], "usage": _usage(answer)})
     yield b"data: [DONE]\n\n"

@@ -9,6 +9,7 @@ from collections.abc import Generator
 import uvicorn
 from starlette.types import ASGIApp
 
+from baton.api.streaming import with_direct_chunks
 from baton.core.errors import BatonError
 
 BACKLOG = 4096
@@ -42,7 +43,7 @@ class _Server(uvicorn.Server):
 async def serve(app: ASGIApp, sock: socket.socket, stop: asyncio.Event) -> None:
     """Serve until `stop` is set, then close `sock`. Requests that outlast the grace see their client disconnect."""
     config = uvicorn.Config(
-        app,
+        with_direct_chunks(app),
         http="httptools",
         ws="none",
         lifespan="off",

@@ -10,13 +10,24 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine
 from typing import Any, TypeVar
 
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 HOLD_SECONDS = 10.0  # the longest that an event stream's status line waits for the first chunk
 HEARTBEAT_SECONDS = 5.0  # a silence is broken after one to two of these
 _CHUNKS_PER_TURN = 64
+_SERVER_SEND = "baton.server_send"
 
 T = TypeVar("T")
+
+
+def with_direct_chunks(app: ASGIApp) -> ASGIApp:
+    """Let streams hand their chunks straight to the server, past the wrappers in which FastAPI awaits a status line."""
+
+    async def outermost(scope: Scope, receive: Receive, send: Send) -> None:
+        scope[_SERVER_SEND] = send
+        await app(scope, receive, send)
+
+    return outermost
 
 
 async def _outlast(task: asyncio.Future[Any]) -> None:
@@ -70,6 +81,7 @@ class ClosingStream(Response):
         self._chunks = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._send_chunk: Send = scope.get(_SERVER_SEND, send)
         async with closing(self.generator):
             await while_connected(receive, self._stream(send))
         if self._started:
@@ -88,7 +100,7 @@ class ClosingStream(Response):
         async for chunk in self.generator:
             if not self._started:
                 await self._start(send)
-            await send({"type": "http.response.body", "body": chunk, "more_body": True})
+            await self._send_chunk({"type": "http.response.body", "body": chunk, "more_body": True})
             self._chunks += 1
             if self._chunks % _CHUNKS_PER_TURN == 0:
                 await asyncio.sleep(0)  # with a backlog, nothing else in this loop would let other streams run
