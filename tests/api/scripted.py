@@ -8,9 +8,10 @@ from prometheus_client import CollectorRegistry
 
 from baton.api.app import create_app
 from baton.api.model import ServedModel
-from baton.api.server import listen, serve
+from baton.api.server import serve
 from baton.core.card import ModelCard
 from baton.core.job import Admitted, Tokens
+from baton.core.sockets import listen
 
 NAME = "smollm"
 END = 2

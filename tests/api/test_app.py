@@ -10,8 +10,8 @@ from prometheus_client import CollectorRegistry, Counter
 
 from baton.api.app import create_app
 from baton.api.errors import STATUS
-from baton.api.server import listen
 from baton.core.errors import BatonError, ErrorCode, RequestError
+from baton.core.sockets import listen
 from tests.api.scripted import app_of, serving
 
 

@@ -1,8 +1,7 @@
-"""Listening sockets, and uvicorn as a guest in the caller's event loop."""
+"""Uvicorn, as a guest in the caller's event loop."""
 
 import asyncio
 import contextlib
-import os
 import socket
 from collections.abc import Generator
 
@@ -10,28 +9,11 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from baton.api.streaming import with_direct_chunks
-from baton.core.errors import BatonError
+from baton.core.sockets import BACKLOG
 
-BACKLOG = 4096
 KEEP_ALIVE_SECONDS = 620  # longer than load balancers keep an idle connection, so that they close it first
 GRACE_SECONDS = 2  # for open requests to finish
 CLEAN_UP_SECONDS = 2  # for their handlers to return once the connections are cut
-
-
-def listen(host: str, port: int) -> socket.socket:
-    """The host "*" is every interface, of both families where the machine has them."""
-    try:
-        if host != "*":
-            found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
-            family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-            return socket.create_server(address, family=family, backlog=BACKLOG)
-        if socket.has_dualstack_ipv6():
-            return socket.create_server(("::", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=BACKLOG)
-        return socket.create_server(("0.0.0.0", port), backlog=BACKLOG)
-    except (socket.gaierror, UnicodeError) as error:
-        raise BatonError(f"Cannot listen on {host!r}, port {port}: {error}") from None
-    except OSError as error:
-        raise BatonError(f"Cannot listen on {host}, port {port}: {os.strerror(error.errno or 0)}") from None
 
 
 class _Server(uvicorn.Server):

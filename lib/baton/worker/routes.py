@@ -6,10 +6,13 @@ from contextlib import aclosing
 import msgspec
 from fastapi import APIRouter, Request, Response
 
+from baton.api.body import read_bytes
 from baton.api.streaming import ClosingStream
 from baton.core.errors import RequestError
 from baton.core.wire import CARD_PATH, GENERATE_PATH, STATUS_PATH, Dispatch
 from baton.worker.front import Front
+
+MAX_DISPATCH_BYTES = 32 << 20  # millions of tokens, and still within a frame to the engine
 
 _encode = msgspec.json.Encoder().encode
 
@@ -20,7 +23,7 @@ def pool_routes(front: Front) -> APIRouter:
     @routes.post(GENERATE_PATH)
     async def generate(request: Request) -> Response:
         try:
-            dispatch = msgspec.json.decode(await request.body(), type=Dispatch)
+            dispatch = msgspec.json.decode(await read_bytes(request, MAX_DISPATCH_BYTES), type=Dispatch)
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise RequestError("invalid_request", str(error)) from None
         return _stream(front.run(dispatch))
