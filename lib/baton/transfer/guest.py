@@ -44,6 +44,7 @@ class _Visit:
     join: Join
     state: _State = _State.UNSENT
     due: float = 0.0
+    stragglers_until: float = 0.0
 
 
 class RoomGuest:
@@ -52,7 +53,6 @@ class RoomGuest:
         self._visits: dict[int, _Visit] = {}
         self._connected = False
         self._heard: float | None = None
-        self._stragglers_until = 0.0
 
     def __len__(self) -> int:
         return len(self._visits)
@@ -100,7 +100,7 @@ class RoomGuest:
         """Proof that earlier connections start no more WRITEs: an orderly close, or a refused or answered reconnect."""
         self._hear(now)
         for visit in self._in(_State.QUARANTINED):
-            visit.state, visit.due = _State.SETTLING, max(now + SETTLE_SECONDS, self._stragglers_until)
+            visit.state, visit.due = _State.SETTLING, max(now + SETTLE_SECONDS, visit.stragglers_until)
 
     def unreachable(self, reason: str) -> None:
         for visit in self._in(_State.UNSENT):
@@ -125,7 +125,8 @@ class RoomGuest:
     def _hear(self, now: float) -> None:
         # Remembered, since a healed link delivers its old pings just before the close that proves a death.
         if self._heard is not None and now - self._heard > GAP_SECONDS:
-            self._stragglers_until = now + SETTLE_AFTER_GAP_SECONDS
+            for visit in self._in(_State.JOINED, _State.ABORTING, _State.QUARANTINED):
+                visit.stragglers_until = now + SETTLE_AFTER_GAP_SECONDS
         self._heard = now
 
     def _send_joins(self) -> None:

@@ -1,0 +1,77 @@
+"""The same tests for every transport, on host memory and on a GPU's."""
+
+import msgspec
+import pytest
+import torch
+
+from baton.core.errors import BatonError
+from baton.core.settings import WorkerSettings
+from baton.transfer.spans import PoolPair, Span
+from baton.transfer.transport import TransferError
+from baton.worker.membership import open_transport
+from tests.support.pool import TRANSPORTS
+
+PAGE_BYTES = 12288
+on_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")]
+
+
+def transport(name, pool, **settings):
+    opened = open_transport(WorkerSettings(model="", transport=name, **settings), pool)
+    assert opened.name == name
+    return opened
+
+
+def random_pool(pages, device="cpu"):
+    generator = torch.Generator().manual_seed(pages)
+    return torch.randint(256, (4, pages, PAGE_BYTES), dtype=torch.uint8, generator=generator).to(device)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=on_gpu)])
+@pytest.mark.parametrize("name", TRANSPORTS)
+def test_a_write_has_landed_when_it_returns_and_touches_nothing_else(name, device):
+    source, target = random_pool(300, device), random_pool(400, device)
+    sender, receiver = transport(name, source), transport(name, target)
+    writer = sender.connect("127.0.0.1", receiver.endpoint())
+    sources, targets = [*range(200), 299, 250, 251], [*range(100, 300), 0, 399, 7]
+    expected = target.clone()
+    for layers in (range(1), range(2, 4)):
+        writer.write(PoolPair(PAGE_BYTES, 300, 400).spans(layers, sources, targets))
+        for layer in layers:
+            expected[layer, targets] = source[layer, sources]
+        assert torch.equal(target, expected)
+    writer.close()
+
+
+@pytest.mark.parametrize("name", TRANSPORTS)
+def test_a_write_beyond_the_pool_fails_and_a_new_connection_works(name):
+    source, target = random_pool(2), random_pool(3)
+    sender, receiver, before = transport(name, source), transport(name, target), target.clone()
+    writer = sender.connect("127.0.0.1", receiver.endpoint())
+    with pytest.raises(TransferError):
+        writer.write([Span(0, target.numel() - 1, 2)])
+    writer.close()
+    assert torch.equal(target, before)
+    sender.connect("127.0.0.1", receiver.endpoint()).write([Span(0, 0, PAGE_BYTES)])
+    assert torch.equal(target[0, 0], source[0, 0])
+
+
+@pytest.mark.parametrize("name", TRANSPORTS)
+def test_a_garbled_endpoint_is_a_transfer_error(name):
+    with pytest.raises(TransferError):
+        transport(name, random_pool(1)).connect("127.0.0.1", b"\xc1")
+
+
+def test_tcp_takes_no_write_without_the_endpoints_key():
+    target = random_pool(3)
+    receiver, before = transport("tcp", target), target.clone()
+    endpoint = msgspec.msgpack.encode(msgspec.msgpack.decode(receiver.endpoint()) | {"key": bytes(32)})
+    with pytest.raises(TransferError):
+        transport("tcp", random_pool(2)).connect("127.0.0.1", endpoint).write([Span(0, 0, PAGE_BYTES)])
+    assert torch.equal(target, before)
+
+
+def test_without_nixl_auto_is_tcp_and_nixl_is_refused(monkeypatch):
+    monkeypatch.setattr("baton.worker.membership.installed_variant", lambda _: None)
+    assert open_transport(WorkerSettings(model=""), random_pool(1)).name == "tcp"
+    with pytest.raises(BatonError, match="NIXL is not installed"):
+        transport("nixl", random_pool(1))
