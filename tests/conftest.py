@@ -1,11 +1,16 @@
 import os
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
 from tests.support import SMOLLM
+from tests.support.checkpoints import tiny_checkpoint
+from tests.support.pool import with_numbered_tokens
 
 os.environ["UCX_NET_DEVICES"] = "lo"
+# The references run beside real servers, and spinning threads would take the cores that those need.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 settings.register_profile("baton", derandomize=True, deadline=None, database=None)
 settings.load_profile("baton")
 
@@ -13,12 +18,17 @@ settings.load_profile("baton")
 @pytest.fixture(scope="session")
 def smollm():
     """The real model's folder. Treat it as read-only: it is the hub's cache."""
-    from pathlib import Path
-
     from huggingface_hub import snapshot_download
 
     patterns = ["*.json", "*.safetensors", "merges.txt"]
     return Path(snapshot_download(SMOLLM, allow_patterns=patterns, ignore_patterns=["*/*"]))
+
+
+@pytest.fixture(scope="session")
+def numbered_model(tmp_path_factory):
+    """A tiny model whose text spells out its tokens, deep enough that a long prompt's transfer can be interrupted."""
+    source = tiny_checkpoint(tmp_path_factory.mktemp("source"), num_hidden_layers=12)
+    return with_numbered_tokens(source, tmp_path_factory.mktemp("numbered"))
 
 
 @pytest.hookimpl(wrapper=True)

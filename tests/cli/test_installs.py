@@ -1,0 +1,44 @@
+"""The wheel and a git install each run the main job, away from the checkout."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.up import baton_up, run_main_job
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200), pytest.mark.usefixtures("smollm")]
+
+CHECKOUT = Path(__file__).parents[2]
+
+
+def run(*command, **options):
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **options).stdout
+
+
+@pytest.fixture
+def scripts(tmp_path):
+    run(sys.executable, "-m", "venv", tmp_path / "venv")
+    return tmp_path / "venv/bin"
+
+
+def test_the_wheel_is_a_router_without_torch_and_a_pool_with_its_extra(tmp_path, scripts):
+    run(sys.executable, "-m", "build", "--outdir", tmp_path, CHECKOUT)  # by way of the source archive
+    (wheel,) = tmp_path.glob("*.whl")
+    run(scripts / "pip", "install", wheel)
+    assert "torch" not in run(scripts / "pip", "list")
+    run(scripts / "python", "-c", "import baton_operator.main, baton_router.server", cwd=tmp_path)
+    assert "[cpu]" in subprocess.run([scripts / "baton", "up"], capture_output=True, text=True).stderr
+
+    run("sh", CHECKOUT / "scripts/install-torch.sh", scripts / "python")
+    run(scripts / "pip", "install", f"{wheel}[cpu]")
+    with baton_up(tmp_path, baton=[scripts / "baton"]) as up:
+        run_main_job(up)
+
+
+def test_an_install_from_git(tmp_path, scripts):
+    run("sh", CHECKOUT / "scripts/install-torch.sh", scripts / "python")
+    run(scripts / "pip", "install", f"baton-serving[cpu] @ git+{CHECKOUT.as_uri()}")
+    with baton_up(tmp_path, baton=[scripts / "baton"]) as up:
+        run_main_job(up)

@@ -1,0 +1,145 @@
+import json
+import re
+import socket
+import subprocess
+
+import pytest
+import yaml
+
+from baton.core.errors import BatonError
+from baton.core.spec import PoolSpec
+from baton_cli.local_plan import Machine, plan_workers
+from tests.support.checkpoints import reference_tokens
+from tests.support.pool import eventually, fetch, tokens_in
+from tests.support.up import BATON, alive, baton_up, run_main_job
+
+
+def write_manifest(folder, source, **spec):
+    spec = {"model": {"source": str(source), "name": "model"}} | spec
+    pool = {
+        "apiVersion": "serving.baton.dev/v1alpha1",
+        "kind": "InferencePool",
+        "metadata": {"name": "p"},
+        "spec": spec,
+    }
+    (folder / "pool.yaml").write_text(yaml.safe_dump(pool))
+    return folder / "pool.yaml"
+
+
+def complete(up, prompt):
+    body = {"model": "model", "prompt": prompt, "max_tokens": 4, "temperature": 0, "ignore_eos": True}
+    return tokens_in(fetch(up.url + "/v1/completions", body)[1])
+
+
+def refusal(*arguments):
+    run = subprocess.run([*BATON, *map(str, arguments)], capture_output=True, text=True, timeout=120)
+    assert run.returncode and "Traceback" not in run.stderr, run.stderr
+    return run.stderr
+
+
+@pytest.mark.usefixtures("smollm")
+def test_with_no_argument_it_serves_the_real_model_and_ctrl_c_leaves_nothing(tmp_path):
+    with baton_up(tmp_path) as up:
+        run_main_job(up)
+        assert re.search(r"prefill-\w+ > decode-\w+ .* first token \d+ ms", up.log())
+        chat = [*BATON, "chat", "--url", up.url, "Say hello."]
+        assert subprocess.run(chat, capture_output=True, text=True, check=True, timeout=240).stdout.strip()
+
+        processes = up.descendants()
+        assert len(processes) == 5
+        up.press_ctrl_c()
+        assert up.process.wait(30) == 0
+        assert not alive(processes) and "Traceback" not in up.log()
+
+
+def test_dead_workers_are_restarted_and_sigkill_leaves_nothing(tmp_path, numbered_model):
+    manifest = write_manifest(tmp_path, numbered_model, image="unused", decode={"replicas": 2})
+    with baton_up(tmp_path, "-f", manifest) as up:
+        up.curl()
+        assert "only on Kubernetes: spec.image" in up.log()
+        assert complete(up, [5, 6, 7]) == complete(up, [5, 6, 7]) == reference_tokens(numbered_model, [5, 6, 7], 4)
+        eventually(lambda: len(set(re.findall(r"> (decode-\w+)", up.log()))) == 2)
+
+        def ready_ids():
+            return {worker["id"] for worker in json.loads(fetch(up.url + "/workers")[1]) if worker["ready"]}
+
+        before = ready_ids()
+        victims = {process.cmdline()[-1]: process for process in up.descendants()}
+        engine = next(process for process in up.descendants() if "baton_prefill" in process.cmdline())
+        orphans = victims["decode"].children()
+        engine.kill()
+        victims["decode"].kill()
+        eventually(lambda: len(ready_ids() - before) == 2, 120)
+        assert not alive([*orphans, victims["prefill"]])
+        assert complete(up, [8, 9]) == reference_tokens(numbered_model, [8, 9], 4)
+
+        processes = up.descendants()
+        up.process.kill()
+        eventually(lambda: not alive(processes), 10)
+
+
+def test_a_pool_without_prefill_workers_is_colocated(tmp_path, numbered_model):
+    with baton_up(tmp_path, "-f", write_manifest(tmp_path, numbered_model, prefill={"replicas": 0})) as up:
+        up.curl()
+        assert complete(up, [5, 6, 7]) == reference_tokens(numbered_model, [5, 6, 7], 4)
+        up.wait_for("| no transfer |")
+
+
+@pytest.mark.parametrize("processes_started", [1, 5])
+def test_ctrl_c_while_it_loads_leaves_nothing(tmp_path, numbered_model, processes_started):
+    with baton_up(tmp_path, numbered_model) as up:
+        processes = eventually(lambda: len(found := up.descendants()) >= processes_started and found, 120)
+        up.press_ctrl_c()
+        up.process.wait(30)
+        assert not alive(processes) and "Traceback" not in up.log() and "Serving" not in up.log()
+
+
+def test_a_model_that_cannot_load_ends_the_pool_with_its_reason(tmp_path, numbered_model):
+    manifest = write_manifest(tmp_path, numbered_model)
+    manifest.write_text(manifest.read_text().replace("name: model", "configOverrides: {hidden_act: mish}"))
+    message = refusal("up", "-f", manifest, "--port", 0)
+    assert "mish" in message and "could not start" in message
+
+
+@pytest.mark.parametrize("command", ["up", "serve"])
+def test_a_busy_port_is_named(command, numbered_model):
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        port = busy.getsockname()[1]
+        assert f"port {port}: Address already in use" in refusal(command, numbered_model, "--port", port)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        (["serve"], "model (BATON_MODEL)"),
+        (["serve", "./m", "--dtype", "int4"], "dtype"),
+        (["up", "--port", "70000"], "port"),
+        (["up", "./m", "-f", "pool.yaml"], "not both"),
+        (["up", "-f", "absent.yaml"], "absent.yaml"),
+        (["decode", "./m"], "BATON_POOL_TOKEN"),
+        (["router", "--port", "0"], "BATON_DECODE"),
+    ],
+)
+def test_a_bad_flag_is_named(arguments, named):
+    assert named in refusal(*arguments)
+
+
+def shares(variable, machine, inherited=None, **spec):
+    workers = plan_workers(PoolSpec.model_validate({"model": {"source": "m"}} | spec), machine, inherited or {})
+    return {worker.name: worker.environment[variable] for worker in workers}
+
+
+def test_the_machine_is_divided_among_the_workers():
+    machine = Machine(cores=5, memory_limit=6000, gpus=["a", "b"])
+    assert shares("BATON_THREADS", machine) == {"decode-0": "3", "prefill-0": "2"}
+    assert shares("BATON_THREADS", machine, {"BATON_THREADS": "4"}) == {"decode-0": "4", "prefill-0": "4"}
+    assert shares("BATON_MEMORY_BYTES", machine) == {"decode-0": "3000", "prefill-0": "3000"}
+    assert shares("CUDA_VISIBLE_DEVICES", machine) == {"decode-0": "a", "prefill-0": "b"}
+    assert set(shares("BATON_THREADS", Machine(1, None, [])).values()) == {"1"}
+
+
+def test_workers_that_share_a_gpu_need_their_pools_sized():
+    with pytest.raises(BatonError, match="kvCacheTokens"):
+        shares("CUDA_VISIBLE_DEVICES", Machine(2, None, ["a"]))
+    sized = {"engine": {"kvCacheTokens": 99}}
+    assert set(shares("CUDA_VISIBLE_DEVICES", Machine(2, None, ["a"]), prefill=sized, decode=sized).values()) == {"a"}
