@@ -132,6 +132,16 @@ def test_rows_are_exact_for_every_kind_of_value(native, dtype):
     )
 
 
+def test_large_weights_outlive_their_neighbours():
+    """Small weights share 64 MiB blocks of memory, and large ones have their own."""
+    native, x = NativeKernels(torch.float32), torch.ones(1, 1024)
+    sizes = [3500] * 6 + [5000]
+    layers = {value: native.linear(torch.full((size, 1024), float(value))) for value, size in enumerate(sizes)}
+    del layers[0], layers[5]
+    for value, layer in layers.items():
+        assert torch.equal(layer(x), torch.full((1, sizes[value]), 1024.0 * value))
+
+
 def test_a_layer_takes_strided_tensors_and_keeps_no_view(native, dtype):
     weight, x = torch.randn(20, 40).to(dtype).T, torch.randn(20, 5).bfloat16().float().T
     layer, expected = native.linear(weight), PLAIN.linear(weight)(x)
@@ -221,6 +231,8 @@ def test_values_are_rounded_as_torch_rounds_them(native, dtype):
 def test_auto_takes_the_best_level():
     levels = available_levels()
     assert levels == ["avx512", "avx2", "portable"][-len(levels) :]
+    assert ("avx2" in levels) == (torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512"))
+    assert ("avx512" in levels) == torch.cpu._is_avx512_bf16_supported()
     assert NativeKernels(torch.bfloat16).name == f"native ({levels[0]})"
 
 

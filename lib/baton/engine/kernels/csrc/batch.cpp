@@ -72,7 +72,9 @@ Layer Batch::layer(float* qkv, void* pool, Index pool_pages) const {
   return {shape_, static_cast<Index>(positions_.size()), positions_.data(), slots_.data(), qkv, pool};
 }
 
-void Batch::require_rotary(Index rows) const { require(longest_ <= rows, "positions must lie within the rotary table"); }
+void Batch::require_rotary(Index rows) const {
+  require(longest_ <= rows, "positions must lie within the rotary table");
+}
 
 Batch::Division Batch::divide(Index window, int threads) const {
   require(window >= 0, "window must not be negative");

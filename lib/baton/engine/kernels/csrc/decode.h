@@ -31,22 +31,39 @@ struct KeyRows {
   const T* operator[](Index i) const { return rows[i] + offset; }
 };
 
-// The scores of kLanes keys.
-template <class T>
-BATON_INLINE inline Vec score_keys(const float* query, KeyRows<T> keys, Index head_size) {
-  Vec sums[kLanes] = {};
-  const auto add = [&](Index i, Index count) BATON_INLINE {
-    const Wide q = load_wide(query + i);
+// How many keys `score_keys` takes at once: the largest power of two whose sums fit in registers.
+constexpr int keys_at_once(int rows) {
+  int keys = kLanes;
+  while (keys * rows > 2 * kTileRows) keys /= 2;
+  return keys;
+}
+
+// The scores of keys [first, first + kLanes) for `Rows` queries.
+template <class T, int Rows>
+BATON_INLINE inline void score_keys(const Pages<T>& pages, const float* queries, KeyRows<T> keys, KeyRows<T> next,
+                                    Index first, float (&scores)[Rows][kDecodeKeys]) {
+  constexpr int kKeys = keys_at_once(Rows);
+  const Index size = pages.head_size, padded = pages.padded_size;
+  Vec products[Rows][kLanes];
+  for (int part = 0; part < kLanes; part += kKeys) {
+    const T* ahead = next[first + part];
+    Vec sums[Rows][kKeys] = {};
+    for_each_stretch(size, [&](Index i, Index width) BATON_INLINE {
+      prefetch(ahead + i * kKeys, kKeys * kWidth);
 #pragma GCC unroll 16
-    for (int j = 0; j < kLanes; ++j) {
-      const Wide k = load_wide(keys[j] + i, count);
-      sums[j] = multiply_add(q.second, k.second, multiply_add(q.first, k.first, sums[j]));
-    }
-  };
-  Index i = 0;
-  for (; i + kWidth <= head_size; i += kWidth) add(i, kWidth);
-  if (i < head_size) add(i, head_size - i);
-  return sum_each(sums);
+      for (int j = 0; j < kKeys; ++j) {
+        const Wide key = load_wide(keys[first + part + j] + i, width);
+#pragma GCC unroll 16
+        for (int r = 0; r < Rows; ++r) {
+          const Wide query = load_wide(queries + r * padded + i);
+          sums[r][j] = multiply_add(query.second, key.second, multiply_add(query.first, key.first, sums[r][j]));
+        }
+      }
+    });
+#pragma GCC unroll 16
+    for (int n = 0; n < Rows * kKeys; ++n) products[n / kKeys][part + n % kKeys] = sums[n / kKeys][n % kKeys];
+  }
+  for (int r = 0; r < Rows; ++r) save(scores[r] + first, sum_each(products[r]));
 }
 
 // Turns the first `count` scores into weights, and returns the factor by which earlier weights shrink.
@@ -66,40 +83,32 @@ inline Vec weigh_scores(float* scores, Index count, Partial& partial) {
   return shrink;
 }
 
-// Adds `count` keys of one KV head to the partials of its `Rows` query heads, and fetches the keys and values of `next`.
+// Adds `count` keys of one KV head to the partials of its `Rows` query heads, and fetches the keys and values of
+// `next`. Fetching at an even pace matters more than missing nothing, so it takes a few neighbouring keys to share a
+// page.
 template <class T, int Rows>
 __attribute__((noinline)) void attend_keys(const Pages<T>& pages, const float* queries, KeyRows<T> keys, Index count,
                                            KeyRows<T> next, float* partials) {
   const Index size = pages.head_size, padded = pages.padded_size;
   float weights[Rows][kDecodeKeys];
-  for (Index first = 0; first < count; first += kLanes) {
-    for (int r = 0; r < Rows; ++r) {
-      for (int j = r * kLanes / Rows; j < (r + 1) * kLanes / Rows; ++j) pages.prefetch(next[first + j]);
-      save(weights[r] + first, score_keys<T>(queries + r * padded, {keys.rows + first, keys.offset}, size));
-    }
-  }
+  for (Index first = 0; first < count; first += kLanes) score_keys(pages, queries, keys, next, first, weights);
   Vec shrink[Rows];
   for (int r = 0; r < Rows; ++r) shrink[r] = weigh_scores(weights[r], count, partial_at(partials, r, padded));
 
-  const auto add_values = [&](Index i, Index width) BATON_INLINE {
+  for_each_stretch(size, [&](Index i, Index width) BATON_INLINE {
     Wide sums[Rows];
 #pragma GCC unroll 16
-    for (int r = 0; r < Rows; ++r) {
-      const Wide before = load_wide(partial_at(partials, r, padded).values() + i);
-      sums[r] = {before.first * shrink[r], before.second * shrink[r]};
-    }
+    for (int r = 0; r < Rows; ++r) sums[r] = load_wide(partial_at(partials, r, padded).values() + i) * twice(shrink[r]);
     const Index offset = pages.value_offset + i;
+    const T* ahead = next[std::uint32_t(i * kDecodeKeys) / std::uint32_t(size)] + pages.value_offset;
     const auto left = [&](int r, Index k) BATON_INLINE { return weights[r][k]; };
     accumulate<false>(sums, count, left, [&](Index k) BATON_INLINE {
-      for (Index j = 0; j < kWidth; j += kCacheLine / sizeof(T)) __builtin_prefetch(next[k] + offset + j);
+      prefetch(ahead + k * kWidth, kWidth);
       return load_wide(keys[k] + offset, width);
     });
 #pragma GCC unroll 16
     for (int r = 0; r < Rows; ++r) save(partial_at(partials, r, padded).values() + i, sums[r]);
-  };
-  Index i = 0;
-  for (; i + kWidth <= size; i += kWidth) add_values(i, kWidth);
-  if (i < size) add_values(i, size - i);
+  });
 }
 
 template <class T>
@@ -109,10 +118,12 @@ void attend_span(const Pages<T>& pages, const float* token_queries, const KeySpa
   pages.locate(span.pages, span.first_key, span.end_key, rows[0]);
 
   float* queries = scratch(Scratch::kTask, pages.heads * padded);
-  std::memset(queries, 0, pages.heads * padded * sizeof(float));
   std::memset(partials, 0, pages.heads * (kWidth + padded) * sizeof(float));
   for (Index head = 0; head < pages.heads; ++head) {
-    for (Index i = 0; i < size; ++i) queries[head * padded + lane_of<T>(i)] = token_queries[head * size + i] * pages.scale;
+    for (Index i = 0; i < size; i += kWidth) {
+      const Wide query = load_wide(token_queries + head * size + i, size - i) * twice(splat(pages.scale));
+      save(queries + head * padded + i, to_stored_order<T>(query));
+    }
     partial_at(partials, head, padded).largest = splat(kNoScore);
   }
 
@@ -158,8 +169,11 @@ void attend_spans(const Layer& layer, const AttentionWork& work, float* out, int
       for (Index s = first + 1; s < work.span_count && work.spans[s].token == token; ++s) {
         merge(whole, partial_at(partials, s * heads + head, padded), padded);
       }
-      const float scale = 1 / sum_lanes(whole.total);
-      for (Index i = 0; i < size; ++i) out[(token * heads + head) * size + i] = whole.values()[lane_of<T>(i)] * scale;
+      const Wide scale = twice(splat(1 / sum_lanes(whole.total)));
+      float* to = out + (token * heads + head) * size;
+      for (Index i = 0; i < size; i += kWidth) {
+        save(to + i, from_stored_order<T>(load_wide(whole.values() + i) * scale), size - i);
+      }
     }
   });
 }

@@ -1,7 +1,8 @@
 // What the binding asks of an instruction set's kernels.
 //
 // Only plain data belongs here. An inline function would be compiled once per instruction set under one name, and the
-// linker could hand the AVX-512 copy to everyone. For the same reason the kernels use no templates of the standard library.
+// linker could hand the AVX-512 copy to everyone. For the same reason the kernels use no templates of the standard
+// library.
 #pragma once
 
 #include <cstdint>

@@ -30,7 +30,7 @@ struct Panels {
 
   // Where a column's weights start. Those of each step are kWidth * kDepth further on.
   T* column(Index panel, Index column) const {
-    if (kIsBfloat16<T> && !kPaired<T>) column = column % kLanes * 2 + column / kLanes;  // undoes `lane_of`
+    if (kIsBfloat16<T> && !kPaired<T>) column = column % kLanes * 2 + column / kLanes;  // as `load_wide` parts them
     return weights(panel) + column * kDepth<T>;
   }
 
@@ -90,7 +90,7 @@ __attribute__((noinline)) void linear_tile(const Packed& packed, const Panels<T>
   const T* weights = panels.weights(panel);
   const auto left = [&](int r, Index k) BATON_INLINE { return x[r * x_stride + k]; };
   accumulate<kPaired<T>>(sums, panels.steps, left, [&](Index k) BATON_INLINE {
-    for (Index line = 0; line < panels.kStepBytes; line += kCacheLine) __builtin_prefetch(ahead.next + line);
+    prefetch(ahead.next, Panels<T>::kStepBytes);
     ahead.next += ahead.stride;
     if constexpr (kPaired<T>) {
       return load_wide(reinterpret_cast<const float*>(weights) + k * kWidth);
@@ -103,8 +103,11 @@ __attribute__((noinline)) void linear_tile(const Packed& packed, const Panels<T>
 #pragma GCC unroll 16
   for (int r = 0; r < Rows; ++r) {
     float* to = out + r * outputs + first;
-    save(to, gated ? silu(sums[r].first) * sums[r].second : sums[r].first, outputs - first);
-    if (!gated) save(to + kLanes, sums[r].second, outputs - first - kLanes);
+    if (gated) {
+      save(to, silu(sums[r].first) * sums[r].second, outputs - first);
+    } else {
+      save(to, sums[r], outputs - first);
+    }
   }
 }
 

@@ -7,6 +7,10 @@
 #include <mutex>
 #include <new>
 
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
+
 namespace baton {
 namespace {
 
@@ -44,6 +48,14 @@ std::shared_ptr<char> allocate_weight(Index bytes) {
   char* start = block.get() + used;
   used += round_up(bytes, kAlignment);
   return {block, start};
+}
+
+void keep_freed_memory() {
+#ifdef __GLIBC__
+  // The highest values to which glibc would raise these by itself.
+  mallopt(M_MMAP_THRESHOLD, 32 << 20);
+  mallopt(M_TRIM_THRESHOLD, 64 << 20);
+#endif
 }
 
 float* scratch(Scratch kind, Index floats) {

@@ -28,7 +28,8 @@ struct NamedLevel {
 std::vector<NamedLevel> runnable_levels() {
   std::vector<NamedLevel> levels;
 #ifdef BATON_X86
-  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512bf16")) levels.push_back({"avx512", &kAvx512});
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512bf16"))
+    levels.push_back({"avx512", &kAvx512});
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) levels.push_back({"avx2", &kAvx2});
 #endif
   levels.push_back({"portable", &kPortable});
@@ -42,6 +43,7 @@ std::vector<std::string> level_names() {
 }
 
 Kernels find_kernels(const std::string& level, const std::string& dtype) {
+  keep_freed_memory();
   for (const NamedLevel& named : runnable_levels()) {
     if (named.name != level) continue;
     if (dtype == "float32") return named.level->float32;
@@ -86,7 +88,8 @@ class Attention {
   Attention(const Kernels& kernels, Index heads, Index kv_heads, Index head_size, Index page_size, Indices positions,
             Indices slots, Indices query_starts, Indices page_starts, Indices pages, Indices kv_lengths)
       : kernels_(kernels),
-        batch_({heads, kv_heads, head_size, page_size}, positions, slots, query_starts, page_starts, pages, kv_lengths) {}
+        batch_({heads, kv_heads, head_size, page_size}, positions, slots, query_starts, page_starts, pages,
+               kv_lengths) {}
 
   void store(Address qkv, Address pool, Index pool_pages, Address rotary, Index rotary_rows, Address query_norm,
              float query_eps, Address key_norm, float key_eps, int threads) const {
@@ -109,7 +112,8 @@ class Attention {
 
 void add_norm(const Kernels& kernels, Address residual, Address update, Address weight, float eps, Index rows,
               Index size, Address out, int threads) {
-  kernels.add_norm(at<float>(residual), at<float>(update), {at<float>(weight), eps}, rows, size, at<float>(out), threads);
+  kernels.add_norm(at<float>(residual), at<float>(update), {at<float>(weight), eps}, rows, size, at<float>(out),
+                   threads);
 }
 
 }  // namespace

@@ -39,10 +39,6 @@ struct Pages : Shape {
       if (++offset == page_size) ++page, offset = 0;
     }
   }
-
-  void prefetch(const T* row) const {
-    for (Index i = 0; i < head_size; i += kCacheLine / sizeof(T)) __builtin_prefetch(row + i);
-  }
 };
 
 }  // namespace

@@ -22,11 +22,11 @@ constexpr std::chrono::microseconds kPatience{200};
 class Signal {
  public:
   template <class Condition>
-  void wait(Condition holds) {
+  void wait(Condition holds, bool yielding) {
     const auto deadline = std::chrono::steady_clock::now() + kPatience;
     while (!holds()) {
       if (std::chrono::steady_clock::now() < deadline) {
-        std::this_thread::yield();
+        if (yielding) std::this_thread::yield();
         continue;
       }
       std::unique_lock lock(mutex_);
@@ -66,7 +66,8 @@ class Pool {
     posted_.notify();
     work(0, threads);
     threads_ = 0;
-    left_.wait([&] { return joined_ == 0; });
+    // The caller keeps its core, because the whole step would wait for it to get the core back.
+    left_.wait([&] { return joined_ == 0; }, /*yielding=*/false);
     if (error_) std::rethrow_exception(error_);
   }
 
@@ -78,7 +79,7 @@ class Pool {
 
   void help(int self) {
     for (std::uint64_t seen = 0;;) {
-      posted_.wait([&] { return job_ != seen && self < threads_; });
+      posted_.wait([&] { return job_ != seen && self < threads_; }, /*yielding=*/true);
       // Join first and look again: then the job is either seen closed, or stays until we leave.
       ++joined_;
       seen = job_;

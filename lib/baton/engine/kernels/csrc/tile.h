@@ -18,7 +18,7 @@ constexpr bool kBf16Dot = false;
 
 // Whether products with T use `dot_add`. Their operands are then pairs of bfloat16, each moved about as one float.
 template <class T>
-constexpr bool kPaired = kBf16Dot && kIsBfloat16<T>;
+constexpr bool kPaired = kBf16Dot&& kIsBfloat16<T>;
 
 // How many values of the summed dimension one step of a product covers.
 template <class T>
@@ -54,7 +54,7 @@ BATON_INLINE inline void accumulate(Wide (&sums)[Rows], Index steps, Left left, 
       step(others, k + 1);
     }
 #pragma GCC unroll 16
-    for (int r = 0; r < Rows; ++r) sums[r] = {sums[r].first + others[r].first, sums[r].second + others[r].second};
+    for (int r = 0; r < Rows; ++r) sums[r] = sums[r] + others[r];
   }
 #pragma GCC unroll 2
   for (; k < steps; ++k) step(sums, k);

@@ -24,7 +24,8 @@ constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 
 template <class Body>
 void parallel_for(Index count, int threads, const Body& body) {
-  run_tasks(count, threads, [](const void* context, Index i) { (*static_cast<const Body*>(context))(i); }, &body);
+  run_tasks(
+      count, threads, [](const void* context, Index i) { (*static_cast<const Body*>(context))(i); }, &body);
 }
 
 // For light work on rows of `size` values: a task gets enough of them to be worth another thread.
@@ -59,7 +60,9 @@ inline float widen(Float16 x) { return widen_float16<0>(Bits{std::uint32_t(x)})[
 template <class T>
 T narrow(float x) {
   const auto bits = bit_cast<std::uint32_t>(x), magnitude = bits & 0x7fffffff;
-  const auto drop = [](std::uint32_t n, int count) { return (n + (1u << (count - 1)) - 1 + (n >> count & 1)) >> count; };
+  const auto drop = [](std::uint32_t n, int count) {
+    return (n + (1u << (count - 1)) - 1 + (n >> count & 1)) >> count;
+  };
   if constexpr (sizeof(T) == sizeof(float)) {
     return x;
   } else if constexpr (kIsBfloat16<T>) {
@@ -78,6 +81,10 @@ struct Wide {
   Vec first, second;
 };
 
+inline Wide operator*(Wide a, Wide b) { return {a.first * b.first, a.second * b.second}; }
+inline Wide operator+(Wide a, Wide b) { return {a.first + b.first, a.second + b.second}; }
+inline Wide twice(Vec v) { return {v, v}; }
+
 inline Vec load(const void* from) {
   Vec v;
   std::memcpy(&v, from, sizeof v);
@@ -85,11 +92,6 @@ inline Vec load(const void* from) {
 }
 
 inline void save(float* to, Vec v) { std::memcpy(to, &v, sizeof v); }
-
-inline void save(float* to, Wide wide) {
-  save(to, wide.first);
-  save(to + kLanes, wide.second);
-}
 
 // These two touch no more than `count` lanes, which may be any number.
 inline Vec load(const void* from, Index count) {
@@ -101,7 +103,13 @@ inline void save(float* to, Vec v, Index count) {
   for (int i = 0; i < count; ++i) to[i] = v[i];
 }
 
-// kWidth stored values, or `count` of them and then zeros; an odd count is for float only. See `lane_of` for the order.
+BATON_INLINE inline void save(float* to, Wide wide, Index count = kWidth) {
+  save(to, wide.first, count);
+  save(to + kLanes, wide.second, count - kLanes);
+}
+
+// kWidth stored values, or `count` of them and then zeros; an odd count is for float only. Widening bfloat16 is
+// cheapest when it parts them: the even values go to `first`, and the odd to `second`.
 template <class T>
 BATON_INLINE inline Wide load_wide(const T* from, Index count = kWidth) {
   if constexpr (sizeof(T) == sizeof(float)) {
@@ -115,11 +123,36 @@ BATON_INLINE inline Wide load_wide(const T* from, Index count = kWidth) {
   }
 }
 
-// Where value i of a row ends up, if the row goes through `load_wide` and `save`. Widening bfloat16 is cheapest when
-// it parts the even values from the odd.
+// Calls body(first, width) over [0, size). All but a ragged last call have the constant width kWidth.
+template <class Body>
+BATON_INLINE inline void for_each_stretch(Index size, const Body& body) {
+  Index first = 0;
+  for (; first + kWidth <= size; first += kWidth) body(first, kWidth);
+  if (first < size) body(first, size - first);
+}
+
 template <class T>
-constexpr Index lane_of(Index i) {
-  return kIsBfloat16<T> ? (i & ~Index(kWidth - 1)) + (i & 1) * kLanes + (i & (kWidth - 1)) / 2 : i;
+BATON_INLINE inline void prefetch(const T* from, Index count) {
+  for (Index i = 0; i < count; i += kCacheLine / sizeof(T)) __builtin_prefetch(from + i);
+}
+
+// Reorders floats as `load_wide` would if they were stored as T.
+template <class T>
+BATON_INLINE inline Wide to_stored_order(Wide wide) {
+  if constexpr (!kIsBfloat16<T>) return wide;
+  float plain[kWidth], parted[kWidth];
+  save(plain, wide);
+  for (int i = 0; i < kLanes; ++i) parted[i] = plain[2 * i], parted[kLanes + i] = plain[2 * i + 1];
+  return load_wide(parted);
+}
+
+template <class T>
+BATON_INLINE inline Wide from_stored_order(Wide wide) {
+  if constexpr (!kIsBfloat16<T>) return wide;
+  float plain[kWidth], parted[kWidth];
+  save(parted, wide);
+  for (int i = 0; i < kLanes; ++i) plain[2 * i] = parted[i], plain[2 * i + 1] = parted[kLanes + i];
+  return load_wide(plain);
 }
 
 inline float sum_lanes(Vec v) {
