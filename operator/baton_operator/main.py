@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import signal
-from typing import Any
+from typing import Any, cast
 
 import kopf
 from aiohttp import web
@@ -14,7 +14,7 @@ from urllib3.exceptions import HTTPError
 from baton.core.sockets import listen
 from baton.core.spec import GROUP, KIND, PLURAL
 from baton_operator.cluster import RESOURCES, ApiError, Cluster
-from baton_operator.objects import POOL_LABEL
+from baton_operator.objects import MANAGER, POOL_LABEL
 from baton_operator.passes import Passes
 from baton_operator.reconcile import Reconciler
 from baton_operator.settings import OperatorSettings
@@ -69,7 +69,12 @@ class _Operator:
         namespaces = [self._settings.namespace] if self._settings.namespace else []
         log.info("Watching %s.%s in %s", PLURAL, GROUP, self._settings.namespace or "all namespaces")
         await kopf.operator(
-            registry=registry, settings=options, standalone=True, namespaces=namespaces, clusterwide=not namespaces
+            registry=registry,
+            settings=options,
+            standalone=True,
+            identity=cast(Any, MANAGER),  # kopf's own choice fails for a user with no passwd entry
+            namespaces=namespaces,
+            clusterwide=not namespaces,
         )
 
     async def _on_event(self, *, body: kopf.Body, param: Any = None, **_: Any) -> None:

@@ -39,7 +39,9 @@ class Pool:
             assert found["reason"] == reason, found
             return found
 
-        return eventually(condition, seconds=600, interval=2)
+        found = eventually(condition, seconds=600, interval=2)
+        print(f"{kind}: {reason}: {found['message']}")
+        return found
 
     def pods(self, role):
         pods = self.get("pods", "-l", f"serving.baton.dev/role={role}")["items"]
