@@ -195,7 +195,7 @@ def test_attention_matches_plain_torch(native, dtype, rounds, shape, sequences, 
         # The oracle reads the same pool, since a key may have been rounded the other way.
         expected = oracle.attend(expected_queries, pool, window)
         actual = on_threads(threads, attention.attend, queries, pool, window)
-        assert_close(actual, expected, 2e-2 if rounds else 2e-5)
+        assert_close(actual, expected, 1e-2 if rounds else 2e-5)
 
 
 def test_attention_takes_scores_far_apart(native, dtype):
