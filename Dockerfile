@@ -20,7 +20,8 @@ ENV PATH=/opt/baton/bin:$PATH PYTHONUNBUFFERED=1 PIP_NO_CACHE_DIR=1 HOME=/tmp
 RUN python -m venv /opt/baton
 
 FROM python AS base
-RUN --mount=type=bind,from=wheel,source=/wheel,target=/wheel pip install /wheel/*.whl
+COPY --from=wheel /wheel /wheel
+RUN pip install /wheel/*.whl
 USER 65532:65532
 ENTRYPOINT ["baton"]
 
@@ -31,7 +32,8 @@ RUN apt-get update \
 ENV PATH=/opt/baton/bin:$PATH PYTHONUNBUFFERED=1 PIP_NO_CACHE_DIR=1 HOME=/tmp
 # This release of torch is built for the CUDA of CUDA_IMAGE.
 RUN python3 -m venv /opt/baton && pip install torch==2.13.0
-RUN --mount=type=bind,from=wheel,source=/wheel,target=/wheel pip install "$(echo /wheel/*.whl)[cuda]"
+COPY --from=wheel /wheel /wheel
+RUN pip install "$(echo /wheel/*.whl)[cuda]"
 USER 65532:65532
 ENTRYPOINT ["baton"]
 
@@ -39,6 +41,7 @@ ENTRYPOINT ["baton"]
 FROM python AS cpu
 COPY scripts/install-torch.sh /usr/local/bin/
 RUN install-torch.sh python
-RUN --mount=type=bind,from=wheel,source=/wheel,target=/wheel pip install "$(echo /wheel/*.whl)[cpu]"
+COPY --from=wheel /wheel /wheel
+RUN pip install "$(echo /wheel/*.whl)[cpu]"
 USER 65532:65532
 ENTRYPOINT ["baton"]
