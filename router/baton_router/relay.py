@@ -5,8 +5,6 @@ import secrets
 from collections.abc import AsyncGenerator
 from contextlib import ExitStack, aclosing, closing
 
-import msgspec
-
 from baton.api.model import ServedModel
 from baton.core.errors import RequestError, prompt_too_long
 from baton.core.job import Admitted, HandedOver, Job, Tokens
@@ -79,7 +77,7 @@ class Relay:
                         watching_prefill.cancel()
                         prefill.close()
 
-    def _dispatch(self, job: Job, pair: Pair[Worker]) -> bytes:
+    def _dispatch(self, job: Job, pair: Pair[Worker]) -> Dispatch:
         dispatch = Dispatch(job=job)
         if prefill := pair.prefill:
             if len(job.prompt) >= prefill.status.context_tokens:
@@ -88,9 +86,9 @@ class Relay:
             dispatch.bootstrap_port = prefill.status.bootstrap_port
             dispatch.bootstrap_room = secrets.randbits(63)
             dispatch.wait_seconds = self._queue_timeout + _ORPHAN_MARGIN_SECONDS
-        return msgspec.json.encode(dispatch)
+        return dispatch
 
-    def _call(self, worker: Worker, dispatch: bytes) -> closing[Call]:
+    def _call(self, worker: Worker, dispatch: Dispatch) -> closing[Call]:
         self._fleet.mark_chosen(worker)
         return closing(Call(worker, dispatch))
 

@@ -34,7 +34,7 @@ def run_router(settings: RouterSettings, listener: socket.socket) -> None:
 
 async def _serve(settings: RouterSettings, sources: list[Source], listener: socket.socket) -> None:
     async with aiohttp.ClientSession(
-        # The library's defaults would cap streams at 100, and at five minutes each.
+        # The library's defaults would cap links at 100, and at five minutes each.
         connector=aiohttp.TCPConnector(limit=0),
         timeout=aiohttp.ClientTimeout(sock_connect=SILENT_SECONDS),
         headers={"Authorization": f"Bearer {settings.required_pool_token()}"},

@@ -1,26 +1,39 @@
-"""One worker, as a router knows it: from its status stream, and by the requests that it has sent there."""
+"""One worker, as a router knows it: from the statuses on its link, and by the requests that it has sent there."""
 
 import asyncio
+import itertools
 import logging
+from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import AbstractAsyncContextManager
+from contextlib import suppress
 
 import aiohttp
 import msgspec
+from msgspec.msgpack import encode
 
 from baton.core.card import ModelCard
 from baton.core.errors import BatonError, RequestError
 from baton.core.job import Event, Failed
 from baton.core.spec import Role
-from baton.core.wire import CARD_PATH, GENERATE_PATH, STATUS_PATH, WORKER_PROTOCOL, WorkerStatus
+from baton.core.wire import (
+    CARD_PATH,
+    LINK_PATH,
+    MAX_MESSAGE_BYTES,
+    WORKER_PROTOCOL,
+    Close,
+    Dispatch,
+    News,
+    Open,
+    WorkerStatus,
+)
 
 log = logging.getLogger(__name__)
 
-SILENT_SECONDS = 10  # then a worker counts as lost, though its connections are open
+SILENT_SECONDS = 10  # then a worker counts as lost, though its link is open
 
-_NETWORK_ERRORS = (aiohttp.ClientError, OSError, msgspec.DecodeError)
-_statuses = msgspec.json.Decoder(WorkerStatus)
-_events: msgspec.json.Decoder[Event] = msgspec.json.Decoder(Event)
+_NETWORK_ERRORS = (aiohttp.ClientError, OSError)
+_news: msgspec.msgpack.Decoder[News] = msgspec.msgpack.Decoder(News)
+_call_numbers = itertools.count()
 
 
 class Worker:
@@ -28,12 +41,14 @@ class Worker:
         self.url = url
         self.role: Role = role
         self.http = http
-        self.status: WorkerStatus | None = None  # None while there is no status stream
-        self.address = ""  # that the stream reached: a peer must come back to this very machine for proof of death
+        self.status: WorkerStatus | None = None  # None while there is no link
+        self.address = ""  # that the link reached: a peer must come back to this very machine for proof of death
         self.listed = True
         self.last_chosen = 0
         self.calls: set[Call] = set()
         self._complaint = ""
+        self._running: dict[int, Call] = {}  # the calls that the worker knows of, by number
+        self._unsent: asyncio.Queue[bytes] = asyncio.Queue()  # two commands for each call
 
     @property
     def ready(self) -> bool:
@@ -46,36 +61,70 @@ class Worker:
     async def watch(
         self, prepare: Callable[["Worker", WorkerStatus], Awaitable[None]], changed: Callable[[], None]
     ) -> None:
-        """Follow one status stream to its end. `prepare` sees each status before it takes effect."""
+        """Follow one link to its end, which fails its calls. `prepare` sees each status before it takes effect."""
         try:
-            async with self._get(STATUS_PATH) as response:
-                self.address = _peer_address(response)
-                async for line in response.content:
-                    status = self._check(_statuses.decode(line))
-                    await prepare(self, status)
-                    self.status, self._complaint = status, ""
-                    changed()
+            async with asyncio.timeout(SILENT_SECONDS):
+                timeout = aiohttp.ClientWSTimeout(ws_receive=SILENT_SECONDS, ws_close=0)
+                link = await self.http.ws_connect(self.url + LINK_PATH, timeout=timeout, max_msg_size=MAX_MESSAGE_BYTES)
+            sending = asyncio.create_task(self._send(link))
+            try:
+                self.address = _peer_address(link)
+                while (message := await link.receive()).type is aiohttp.WSMsgType.BINARY:
+                    if isinstance(news := _news.decode(message.data), WorkerStatus):
+                        await prepare(self, self._check(news))
+                        self.status, self._complaint = news, ""
+                        changed()
+                    else:
+                        self._deliver(news)
+            finally:
+                sending.cancel()
+                self._lose()
+                changed()
+                await link.close()
         except (BatonError, aiohttp.ClientResponseError, msgspec.DecodeError) as error:
             self._complain(str(error))
         except _NETWORK_ERRORS as error:
-            log.debug("No status from %s: %r", self.url, error)
-            for call in self.calls:
-                call.fail(self.lost())
-        if self.status:
-            log.info("Lost %s", self.name)
-        self.status = None
-        changed()
+            log.debug("No link to %s: %r", self.url, error)
 
     async def card(self) -> ModelCard:
-        async with self._get(CARD_PATH) as response:
+        timeout = aiohttp.ClientTimeout(sock_connect=SILENT_SECONDS, sock_read=SILENT_SECONDS)
+        async with self.http.get(self.url + CARD_PATH, timeout=timeout) as response:
             return msgspec.json.decode(await response.read(), type=ModelCard)
 
     def lost(self) -> RequestError:
         return RequestError("worker_lost", f"The {self.role} worker was lost while it served this request.")
 
-    def _get(self, path: str) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
-        timeout = aiohttp.ClientTimeout(sock_connect=SILENT_SECONDS, sock_read=SILENT_SECONDS)
-        return self.http.get(self.url + path, timeout=timeout)
+    def open(self, call: "Call", dispatch: Dispatch) -> None:
+        command = encode(Open(call.number, msgspec.Raw(encode(dispatch))))
+        if not self.status:
+            call.fail(self.lost())
+        elif len(command) > MAX_MESSAGE_BYTES:  # the worker would end the link, and every other job with it
+            call.fail(RequestError("request_too_large", f"The job is larger than {MAX_MESSAGE_BYTES >> 20} MiB."))
+        else:
+            self._running[call.number] = call
+            self._unsent.put_nowait(command)
+
+    def close(self, call: "Call") -> None:
+        if self._running.pop(call.number, None):
+            self._unsent.put_nowait(encode(Close(call.number)))
+
+    async def _send(self, link: aiohttp.ClientWebSocketResponse) -> None:
+        with suppress(*_NETWORK_ERRORS):  # `watch` finds a broken link for itself
+            while True:
+                await link.send_bytes(await self._unsent.get())
+
+    def _deliver(self, events: list[tuple[int, Event]]) -> None:
+        for number, event in events:
+            if call := self._running.get(number):
+                call.put(event)
+
+    def _lose(self) -> None:
+        if self.status:
+            log.info("Lost %s", self.name)
+        self.status = None
+        for call in list(self._running.values()):
+            call.fail(self.lost())
+        self._unsent = asyncio.Queue()
 
     def _check(self, status: WorkerStatus) -> WorkerStatus:
         if status.protocol != WORKER_PROTOCOL:
@@ -91,46 +140,48 @@ class Worker:
 
 
 class Call:
-    """One worker's half of a request. It is sent at once, and closing it cancels it."""
+    """One worker's half of a request. It is sent at once, and closing it cancels it.
 
-    def __init__(self, worker: Worker, dispatch: bytes) -> None:
+    The link never waits for a slow client, whose events pile up here: one answer at most. The job counts against the
+    worker's limit until it is closed, which bounds the number of such piles.
+    """
+
+    def __init__(self, worker: Worker, dispatch: Dispatch) -> None:
+        self.number = next(_call_numbers)
         self._worker = worker
-        self._failure: RequestError | None = None
-        self._response = asyncio.ensure_future(worker.http.post(worker.url + GENERATE_PATH, data=dispatch))
+        self._unread: deque[Event] = deque()
+        self._arrival: asyncio.Future[None] | None = None
+        worker.open(self, dispatch)
         worker.calls.add(self)
 
     async def events(self) -> AsyncGenerator[Event, None]:
-        """It raises RequestError in place of a Failed event, and also when the stream ends: stop at the last event."""
-        await asyncio.wait([self._response])
-        try:
-            if not self._response.cancelled():
-                async for line in self._response.result().content:
-                    event = _events.decode(line)
-                    if isinstance(event, Failed):
-                        raise event.error()
-                    yield event
-        except _NETWORK_ERRORS as error:
-            log.debug("The stream from %s broke: %r", self._worker.url, error)
-        raise self._failure or self._worker.lost()
+        """It raises RequestError in place of a Failed event, and has no other end: stop at the last event."""
+        loop = asyncio.get_running_loop()
+        while True:
+            if not self._unread:
+                self._arrival = loop.create_future()
+                await self._arrival
+            event = self._unread.popleft()
+            if isinstance(event, Failed):
+                raise event.error()
+            yield event
+
+    def put(self, event: Event) -> None:
+        self._unread.append(event)
+        if self._arrival and not self._arrival.done():
+            self._arrival.set_result(None)
 
     def fail(self, error: RequestError) -> None:
-        """Make `events` raise this, from another task."""
-        self._failure = self._failure or error
-        self._hang_up()
+        """Cancel the job, and make `events` raise this after what has already come."""
+        self._worker.close(self)
+        self.put(Failed.of(error))
 
     def close(self) -> None:
         self._worker.calls.discard(self)
-        self._hang_up()
-
-    def _hang_up(self) -> None:
-        if not self._response.done():
-            self._response.cancel()
-        elif not self._response.cancelled() and not self._response.exception():
-            self._response.result().close()
+        self._worker.close(self)
 
 
-def _peer_address(response: aiohttp.ClientResponse) -> str:
-    transport = response.connection.transport if response.connection else None
-    if not transport or not (peer := transport.get_extra_info("peername")):
+def _peer_address(link: aiohttp.ClientWebSocketResponse) -> str:
+    if not (peer := link.get_extra_info("peername")):
         raise ConnectionResetError
     return str(peer[0])

@@ -5,12 +5,15 @@ import random
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
+import msgspec
 import openai
 import pytest
+from websockets.exceptions import InvalidStatus
+from websockets.sync.client import connect
 
-from baton.core.wire import CARD_PATH, GENERATE_PATH, STATUS_PATH
+from baton.core.wire import CARD_PATH, LINK_PATH
 from tests.support.checkpoints import reference_tokens, tiny_checkpoint
-from tests.support.pool import TOKEN, Server, eventually, fetch, open_url, running_pool, tokens_in, with_numbered_tokens
+from tests.support.pool import TOKEN, Server, eventually, fetch, running_pool, tokens_in, with_numbered_tokens
 
 PROMPT = random.Random(0).choices(range(3, 259), k=40)
 
@@ -23,18 +26,43 @@ def pool(numbered_model, tmp_path_factory):
         pool.wait_until_clean()
 
 
+def link_to(worker, token=TOKEN):
+    headers = {"Authorization": f"Bearer {token}"} if token else {}
+    return connect(worker.url.replace("http", "ws") + LINK_PATH, additional_headers=headers, proxy=None, max_queue=None)
+
+
 def status_of(worker):
-    with open_url(worker.url + STATUS_PATH, token=TOKEN) as response:
-        return json.loads(response.readline())
+    with link_to(worker) as link:
+        return msgspec.msgpack.decode(link.recv())
+
+
+def open_call(link, call, dispatch):
+    link.send(msgspec.msgpack.encode({"type": "Open", "call": call, "dispatch": dispatch}))
+
+
+def events_on(link):
+    for message in link:
+        if isinstance(news := msgspec.msgpack.decode(message), list):
+            yield from news
+
+
+def job_for(worker, prompt=PROMPT, count=3, token=TOKEN):
+    fingerprint = json.loads(fetch(worker.url + CARD_PATH, token=token)[1])["fingerprint"]
+    job = {"id": str(random.random()), "fingerprint": fingerprint, "prompt": prompt, "max_tokens": count}
+    return job | {"sampling": {"temperature": 0}}
 
 
 def send_half(worker, host, room, prompt=PROMPT, token=TOKEN, **fields):
-    """Post one half of a request whose room is at `host`, and return its events."""
-    fingerprint = json.loads(fetch(worker.url + CARD_PATH, token=token)[1])["fingerprint"]
-    job = {"id": str(random.random()), "fingerprint": fingerprint, "prompt": prompt, "max_tokens": 3}
+    """Send one half of a request whose room is at `host`, and return its events."""
     room = {"bootstrap_host": "127.0.0.1", "bootstrap_port": status_of(host)["bootstrap_port"], "bootstrap_room": room}
-    body = {"job": job | {"sampling": {"temperature": 0}}} | room | fields
-    return [json.loads(line) for line in fetch(worker.url + GENERATE_PATH, body, token)[1].splitlines()]
+    last = ("Failed", "HandedOver") if worker.command == "prefill" else ("Failed",)
+    events = []
+    with link_to(worker, token) as link:
+        open_call(link, 0, {"job": job_for(worker, prompt, token=token)} | room | fields)
+        for _, event in events_on(link):
+            events.append(event)
+            if event["type"] in last or event.get("finish"):
+                return events
 
 
 @pytest.mark.parametrize(("half", "missing"), [("prefill", "decode"), ("decode", "prefill")])
@@ -73,11 +101,43 @@ def test_a_worker_checks_a_job_for_itself(pool, prompt):
     assert event["code"] == "invalid_request" and event["param"] in ("prompt", "bootstrap_room")
 
 
+def test_bad_jobs_harm_no_other_on_their_link(pool, numbered_model):
+    good, tokens, refused = {"job": job_for(pool.decode, count=20)}, [], []
+    with link_to(pool.decode) as link:
+        for call, dispatch in enumerate([good, {"job": "text"}, good, {"job": job_for(pool.decode, [-1])}]):
+            open_call(link, call, dispatch)
+        events = events_on(link)
+        while len(tokens) < 20 or len(refused) < 3:
+            call, event = next(events)
+            tokens += event.get("tokens", [])
+            refused += [(call, event["code"])] if event["type"] == "Failed" else []
+    assert refused == [(call, "invalid_request") for call in (1, 2, 3)]
+    assert tokens == reference_tokens(numbered_model, PROMPT, 20)
+
+
+def test_the_end_of_a_link_cancels_its_jobs_and_no_others(pool):
+    def waiting_half(room):
+        address = {"bootstrap_host": "127.0.0.1", "bootstrap_port": status_of(pool.prefill)["bootstrap_port"]}
+        return {"job": job_for(pool.decode), "bootstrap_room": room} | address
+
+    with link_to(pool.decode) as staying:
+        open_call(staying, 0, waiting_half(10))
+        with link_to(pool.decode) as leaving:
+            open_call(leaving, 0, waiting_half(11))
+            open_call(leaving, 1, waiting_half(12))
+            eventually(lambda: pool.decode.pages("in_use") == 9)
+        eventually(lambda: pool.decode.pages("in_use") == 3)
+    pool.wait_until_clean()
+    assert "Traceback" not in pool.decode.log()
+
+
 @pytest.mark.parametrize("token", [None, "wrong"])
 def test_workers_demand_the_pool_token(pool, token):
     for worker in (pool.prefill, pool.decode):
-        for path, body in [(GENERATE_PATH, {}), (STATUS_PATH, None), (CARD_PATH, None), ("/v1/models", None)]:
+        for path, body in [(LINK_PATH, None), (CARD_PATH, None), ("/v1/models", None), ("/v1/completions", {})]:
             assert fetch(worker.url + path, body, token)[0] == 401
+        with pytest.raises(InvalidStatus, match="HTTP 401"), link_to(worker, token):
+            pass
         assert fetch(worker.url + "/health")[0] == 200
 
 

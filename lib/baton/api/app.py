@@ -24,7 +24,7 @@ class _RequireToken:
         self._token = token.strip().encode()  # HTTP trims a header, and a token read from a file often ends a line
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http" and scope["path"] not in OPEN_PATHS and not self._authorised(scope):
+        if scope["path"] not in OPEN_PATHS and not self._authorised(scope):
             refusal = RequestError("unauthorized", "The Authorization header lacks the right Bearer token.")
             await error_response(refusal)(scope, receive, send)
         else:

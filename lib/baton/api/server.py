@@ -10,6 +10,7 @@ from starlette.types import ASGIApp
 
 from baton.api.streaming import with_direct_chunks
 from baton.core.sockets import BACKLOG
+from baton.core.wire import MAX_MESSAGE_BYTES
 
 KEEP_ALIVE_SECONDS = 620  # longer than load balancers keep an idle connection, so that they close it first
 GRACE_SECONDS = 2  # for open requests to finish
@@ -27,7 +28,9 @@ async def serve(app: ASGIApp, sock: socket.socket, stop: asyncio.Event) -> None:
     config = uvicorn.Config(
         with_direct_chunks(app),
         http="httptools",
-        ws="none",
+        ws="websockets-sansio",
+        ws_max_size=MAX_MESSAGE_BYTES,
+        ws_per_message_deflate=False,
         lifespan="off",
         log_config=None,
         log_level="warning",

@@ -1,19 +1,23 @@
-"""What a router and a worker say to each other. Bodies are JSON, and streams have one JSON value on each line."""
+"""What a router and a worker say to each other.
+
+One WebSocket, the link, carries all of a router's jobs for a worker, with one MessagePack value in each message.
+The router sends Commands, and the worker sends News. When the link ends, so do its jobs.
+"""
 
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Raw, Struct
 
-from baton.core.job import Job
+from baton.core.job import Event, Job
 from baton.core.spec import Role
 
 WORKER_PROTOCOL = 1
 
-GENERATE_PATH = "/internal/generate"  # POST a Dispatch, and read Events. Closing the connection cancels the job.
-STATUS_PATH = "/internal/status"  # a stream of WorkerStatus
-CARD_PATH = "/internal/card"  # the ModelCard
+LINK_PATH = "/internal/link"
+CARD_PATH = "/internal/card"  # the ModelCard, as JSON
 
-STATUS_INTERVAL_SECONDS = 1.0  # the longest that a healthy worker's status stream is silent
+STATUS_INTERVAL_SECONDS = 1.0  # the longest that a healthy worker's link is silent
+MAX_MESSAGE_BYTES = 32 << 20  # millions of tokens, and still within a frame to the engine
 
 
 class Dispatch(Struct, kw_only=True, omit_defaults=True):
@@ -54,3 +58,18 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     card_digest: str = ""
     context_tokens: int = 0
     bootstrap_port: int | None = None
+
+
+class Open(Struct, tag=True):
+    call: int  # never used twice on a link
+    dispatch: Raw  # decoded on its own, so that a bad one fails only its call
+
+
+class Close(Struct, tag=True):
+    """Follows every Open, and cancels the job if it has not ended. Until then, a draining worker waits."""
+
+    call: int
+
+
+Command = Open | Close
+News = WorkerStatus | list[tuple[int, Event]]  # events by call, usually those of one step of the engine

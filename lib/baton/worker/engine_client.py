@@ -16,6 +16,8 @@ from baton.worker.channel import Close, Report, Start, Started, StartFailed, Sub
 
 MAX_JOBS = 4096  # running and waiting together
 
+Deliver = Callable[[Event], None]
+
 _messages = FrameReader[Started | StartFailed | Report](Started | StartFailed | Report)
 
 
@@ -26,7 +28,7 @@ class EngineClient:
         self.moved_bytes = 0
         self.overlapped_bytes = 0
         self._settings = settings
-        self._streams: dict[str, asyncio.Queue[Event]] = {}  # each holds one answer at most
+        self._streams: dict[str, Deliver] = {}
         self._socket, theirs = socket.socketpair()
         with theirs:
             # In a session of its own, so that Ctrl-C reaches only the front, which decides when both end.
@@ -61,12 +63,12 @@ class EngineClient:
                 if isinstance(event, HandedOver):
                     self.moved_bytes += event.bytes
                     self.overlapped_bytes += event.overlapped_bytes
-                if stream := self._streams.get(job_id):
-                    stream.put_nowait(event)
+                if deliver := self._streams.get(job_id):
+                    deliver(event)
             changed()
 
     @contextmanager
-    def submit(self, dispatch: Dispatch) -> Iterator[asyncio.Queue[Event]]:
+    def submit(self, dispatch: Dispatch, deliver: Deliver) -> Iterator[None]:
         """Leaving the block cancels the job, if it has not ended."""
         job_id = dispatch.job.id
         if job_id in self._streams:
@@ -74,9 +76,9 @@ class EngineClient:
         if self.jobs >= MAX_JOBS:
             raise RequestError("overloaded", f"This worker already has {MAX_JOBS} requests.")
         self._send(Submit(dispatch))
-        self._streams[job_id] = asyncio.Queue()
+        self._streams[job_id] = deliver
         try:
-            yield self._streams[job_id]
+            yield
         finally:
             del self._streams[job_id]
             self._send(Close(job_id))
@@ -84,8 +86,8 @@ class EngineClient:
     def stop(self) -> None:
         self._process.kill()
         self._process.wait()
-        for stream in self._streams.values():
-            stream.put_nowait(Failed("worker_lost", "The worker has stopped."))
+        for deliver in self._streams.values():
+            deliver(Failed("worker_lost", "The worker has stopped."))
 
     def _send(self, message: Start | Submit | Close) -> None:
         if not self._writer.is_closing():

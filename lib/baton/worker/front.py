@@ -3,15 +3,15 @@
 import asyncio
 import secrets
 from collections.abc import AsyncGenerator
-from contextlib import aclosing, suppress
+from contextlib import AbstractContextManager, suppress
 
 from baton.api.model import ServedModel
 from baton.core.errors import RequestError
-from baton.core.job import Admitted, Event, Failed, HandedOver, Job, Tokens
+from baton.core.job import Admitted, Event, Failed, Job, Tokens
 from baton.core.spec import Role
 from baton.core.wire import STATUS_INTERVAL_SECONDS, Dispatch, WorkerStatus
 from baton.worker.channel import Started
-from baton.worker.engine_client import EngineClient
+from baton.worker.engine_client import Deliver, EngineClient
 from baton.worker.validation import check_dispatch
 
 _SHORTEST_STATUS_INTERVAL_SECONDS = 0.1
@@ -67,25 +67,23 @@ class Front:
         return self.started
 
     async def generate(self, job: Job) -> AsyncGenerator[Admitted | Tokens, None]:
-        async with aclosing(self.run(Dispatch(job=job))) as events:
-            async for event in events:
+        events: asyncio.Queue[Event] = asyncio.Queue()  # holds one answer at most
+        with self.submit(Dispatch(job=job), events.put_nowait):
+            while True:
+                event = await events.get()
                 if isinstance(event, Failed):
                     raise event.error()
-                assert not isinstance(event, HandedOver)
-                yield event
-
-    async def run(self, dispatch: Dispatch) -> AsyncGenerator[Event, None]:
-        """The events of this worker's half of a request. Closing the generator cancels it."""
-        try:
-            check_dispatch(dispatch, self.loaded().card, self._role)
-            if self._draining:
-                raise RequestError("unavailable", "This worker is shutting down.")
-            with self.engine.submit(dispatch) as events:
-                while not self._is_last(event := await events.get()):
+                if isinstance(event, Admitted | Tokens):
                     yield event
-        except RequestError as error:
-            event = Failed.of(error)
-        yield event
+                if isinstance(event, Tokens) and event.finish:
+                    return
+
+    def submit(self, dispatch: Dispatch, deliver: Deliver) -> AbstractContextManager[None]:
+        """This worker's half of a request runs within the block."""
+        check_dispatch(dispatch, self.loaded().card, self._role)
+        if self._draining:
+            raise RequestError("unavailable", "This worker is shutting down.")
+        return self.engine.submit(dispatch, deliver)
 
     async def statuses(self) -> AsyncGenerator[WorkerStatus, None]:
         while not self._stopped:
@@ -96,11 +94,6 @@ class Front:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(STATUS_INTERVAL_SECONDS - _SHORTEST_STATUS_INTERVAL_SECONDS):
                         await self._changed.wait()
-
-    def _is_last(self, event: Event) -> bool:
-        if isinstance(event, Tokens):
-            return event.finish is not None
-        return isinstance(event, Failed) or (isinstance(event, HandedOver) and self._role == "prefill")
 
     def _status(self) -> WorkerStatus:
         started = self.started

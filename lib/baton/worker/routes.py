@@ -1,48 +1,92 @@
 """The routes that only a pool's router calls."""
 
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+import asyncio
+from contextlib import ExitStack, aclosing
 
 import msgspec
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Response, WebSocket, WebSocketDisconnect
 
-from baton.api.body import read_bytes
-from baton.api.streaming import ClosingStream
 from baton.core.errors import RequestError
-from baton.core.wire import CARD_PATH, GENERATE_PATH, STATUS_PATH, Dispatch
+from baton.core.job import Event, Failed
+from baton.core.wire import CARD_PATH, LINK_PATH, Command, Dispatch, News, Open
 from baton.worker.front import Front
 
-MAX_DISPATCH_BYTES = 32 << 20  # millions of tokens, and still within a frame to the engine
+_EVENTS_PER_MESSAGE = 4096
 
-_encode = msgspec.json.Encoder().encode
+_commands: msgspec.msgpack.Decoder[Command] = msgspec.msgpack.Decoder(Command)
+_dispatches = msgspec.msgpack.Decoder(Dispatch)
 
 
 def pool_routes(front: Front) -> APIRouter:
     routes = APIRouter(include_in_schema=False)
 
-    @routes.post(GENERATE_PATH)
-    async def generate(request: Request) -> Response:
-        try:
-            dispatch = msgspec.json.decode(await read_bytes(request, MAX_DISPATCH_BYTES), type=Dispatch)
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
-            raise RequestError("invalid_request", str(error)) from None
-        return _stream(front.run(dispatch))
-
-    @routes.get(STATUS_PATH)
-    async def status() -> Response:
-        return _stream(front.statuses())
+    @routes.websocket(LINK_PATH)
+    async def link(socket: WebSocket) -> None:
+        await _Link(front, socket).serve()
 
     @routes.get(CARD_PATH)
     async def card() -> Response:
-        return Response(_encode(front.loaded().card), media_type="application/json")
+        return Response(msgspec.json.encode(front.loaded().card), media_type="application/json")
 
     return routes
 
 
-def _stream(values: AsyncGenerator[object, None]) -> Response:
-    async def lines() -> AsyncGenerator[bytes, None]:
-        async with aclosing(values):
-            async for value in values:
-                yield _encode(value) + b"\n"
+class _Link:
+    """One router's jobs."""
 
-    return ClosingStream(lines(), "application/x-ndjson")
+    def __init__(self, front: Front, socket: WebSocket) -> None:
+        self._front = front
+        self._socket = socket
+        self._calls: dict[int, ExitStack] = {}
+        self._unsent: list[tuple[int, Event]] = []  # one answer for each call at most, if the router stops reading
+        self._has_unsent = asyncio.Event()
+
+    async def serve(self) -> None:
+        await self._socket.accept()
+        try:
+            async with asyncio.TaskGroup() as senders:
+                senders.create_task(self._send_statuses())
+                senders.create_task(self._send_events())
+                while True:
+                    self._obey(_commands.decode(await self._socket.receive_bytes()))
+        except* WebSocketDisconnect:
+            pass
+        finally:
+            for call in self._calls.values():
+                call.close()
+
+    def _obey(self, command: Command) -> None:
+        if earlier := self._calls.pop(command.call, None):
+            earlier.close()
+        if isinstance(command, Open):
+            self._open(command.call, command.dispatch)
+
+    def _open(self, number: int, dispatch: msgspec.Raw) -> None:
+        def deliver(event: Event) -> None:
+            self._unsent.append((number, event))
+            self._has_unsent.set()
+
+        call = ExitStack()
+        try:
+            call.enter_context(self._front.submit(_dispatches.decode(dispatch), deliver))
+            self._calls[number] = call
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            deliver(Failed("invalid_request", str(error)))
+        except RequestError as error:
+            deliver(Failed.of(error))
+
+    async def _send_events(self) -> None:
+        while True:
+            await self._has_unsent.wait()
+            self._has_unsent.clear()
+            events, self._unsent = self._unsent, []
+            for start in range(0, len(events), _EVENTS_PER_MESSAGE):
+                await self._send(events[start : start + _EVENTS_PER_MESSAGE])
+
+    async def _send_statuses(self) -> None:
+        async with aclosing(self._front.statuses()) as statuses:
+            async for status in statuses:
+                await self._send(status)
+
+    async def _send(self, news: News) -> None:
+        await self._socket.send_bytes(msgspec.msgpack.encode(news))
