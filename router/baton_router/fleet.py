@@ -2,7 +2,9 @@
 
 import asyncio
 import itertools
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import aiohttp
 
@@ -21,13 +23,13 @@ MAX_WAITING = 4096  # requests that wait for a worker to be ready
 class Fleet:
     def __init__(self, sources: list[Source], http: aiohttp.ClientSession) -> None:
         self.workers: dict[str, Worker] = {}  # by URL
-        self.disaggregated = any(source.role == "prefill" for source in sources)
         self._sources = sources
         self._http = http
         self._models: dict[str, ServedModel] = {}  # by card digest, for as long as a worker serves them
         self._loading = asyncio.Lock()
         self._changed = asyncio.Event()
         self._choices = itertools.count(1)
+        self._owed: Counter[Worker] = Counter()
         self._waiting = 0
 
     async def run(self) -> None:
@@ -41,16 +43,16 @@ class Fleet:
                     watchers.create_task(self._follow(self.workers[url]))
                 await asyncio.sleep(DISCOVERY_SECONDS)
 
-    def pair(self, disaggregate: bool, fingerprint: str | None = None) -> Pair[Worker] | None:
+    def pair(self, needs_prefill: bool, fingerprint: str | None = None) -> Pair[Worker] | None:
         candidates = [
-            Candidate(worker, worker.status, len(worker.calls), worker.last_chosen)
+            Candidate(worker, worker.status, len(worker.calls), worker.last_chosen, self._owed[worker])
             for worker in self.workers.values()
             if worker.ready and worker.status
         ]
-        return choose_pair(candidates, disaggregate, fingerprint)
+        return choose_pair(candidates, needs_prefill, fingerprint)
 
-    async def wait_for_pair(self, deadline: float, disaggregate: bool, fingerprint: str | None = None) -> Pair[Worker]:
-        while not (pair := self.pair(disaggregate, fingerprint)):
+    async def wait_for_pair(self, deadline: float, needs_prefill: bool, fingerprint: str | None = None) -> Pair[Worker]:
+        while not (pair := self.pair(needs_prefill, fingerprint)):
             if self._waiting >= MAX_WAITING or asyncio.get_running_loop().time() >= deadline:
                 missing = "prefill" if self.pair(False, fingerprint) else "decode"
                 raise RequestError("unavailable", f"No {missing} worker is ready for this model.")
@@ -62,6 +64,17 @@ class Fleet:
             finally:
                 self._waiting -= 1
         return pair
+
+    @contextmanager
+    def owing(self, worker: Worker, tokens: int) -> Iterator[None]:
+        """Count a prompt against the worker that is to read it."""
+        self._owed[worker] += tokens
+        try:
+            yield
+        finally:
+            self._owed[worker] -= tokens
+            if not self._owed[worker]:
+                del self._owed[worker]
 
     def mark_chosen(self, worker: Worker) -> None:
         worker.last_chosen = next(self._choices)

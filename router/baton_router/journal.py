@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from prometheus_client import CollectorRegistry, Counter
 
 from baton.core.errors import RequestError
-from baton.core.job import Admitted, Event, HandedOver, Job, Tokens
+from baton.core.job import Admitted, Event, HandedOver, Job, Kept, Tokens
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +38,8 @@ class Entry:
         elif isinstance(event, HandedOver):
             self.handover = event
             self.mark("handed over")
+        elif isinstance(event, Kept):
+            self.prefill = None
 
     def mark(self, moment: str) -> None:
         self.moments[moment] = time.monotonic() - self.started

@@ -17,16 +17,24 @@ class Candidate(Generic[Handle]):
     status: WorkerStatus
     dispatched: int  # by this router, and not yet ended
     last_chosen: int  # lower is longer ago
+    dispatched_tokens: int = 0  # of this router's prompts that it has yet to finish
 
     @property
     def version(self) -> tuple[str, str]:
         return self.status.revision, self.status.fingerprint
 
     @property
-    def rank(self) -> tuple[int, int]:
+    def requests(self) -> int:
         # The worker's own count takes in other routers, and ours takes in what it has not reported yet.
-        load = self.status.load
-        return max(self.dispatched, load.running + load.waiting), self.last_chosen
+        return max(self.dispatched, self.status.load.running + self.status.load.waiting)
+
+    @property
+    def queued_tokens(self) -> int:
+        return max(self.dispatched_tokens, self.status.load.queued_tokens)
+
+    @property
+    def rank(self) -> tuple[int, int, int]:
+        return self.queued_tokens if self.status.role == "prefill" else 0, self.requests, self.last_chosen
 
 
 @dataclass(frozen=True)
@@ -36,16 +44,14 @@ class Pair(Generic[Handle]):
 
 
 def choose_pair(
-    candidates: Iterable[Candidate[Handle]], disaggregate: bool, fingerprint: str | None = None
+    candidates: Iterable[Candidate[Handle]], needs_prefill: bool, fingerprint: str | None = None
 ) -> Pair[Handle] | None:
-    """The least loaded decode worker that has a partner, and the least loaded prefill worker of its revision."""
+    """The least loaded decode worker that can serve, with the least loaded prefill worker of its revision, if any."""
     ranked = sorted(candidates, key=lambda candidate: candidate.rank)
     prefills = {worker.version: worker for worker in reversed(ranked) if worker.status.role == "prefill"}
     for worker in ranked:
-        if worker.status.role != "decode" or fingerprint not in (None, worker.status.fingerprint):
-            continue
-        if not disaggregate:
-            return Pair(worker, None)
-        if partner := prefills.get(worker.version):
-            return Pair(worker, partner)
+        if worker.status.role == "decode" and fingerprint in (None, worker.status.fingerprint):
+            partner = prefills.get(worker.version)
+            if partner or not needs_prefill:
+                return Pair(worker, partner)
     return None

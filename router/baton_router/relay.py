@@ -6,12 +6,13 @@ from collections.abc import AsyncGenerator
 from contextlib import ExitStack, aclosing, closing
 
 from baton.api.model import ServedModel
-from baton.core.errors import RequestError, prompt_too_long
+from baton.core.errors import RequestError
 from baton.core.job import Admitted, HandedOver, Job, Tokens
 from baton.core.wire import Dispatch
 from baton_router.fleet import Fleet
 from baton_router.journal import Entry, Journal
-from baton_router.pairing import Pair
+from baton_router.pairing import Candidate, Pair
+from baton_router.placement import Placement, Policy, place
 from baton_router.worker import Call, Worker
 
 _ORPHAN_MARGIN_SECONDS = 5  # so that the router's own deadline is the one that a client meets
@@ -19,19 +20,20 @@ _COMMIT_GRACE_SECONDS = 2  # a prefill worker may die just after its commit, of 
 
 
 class Relay:
-    def __init__(self, fleet: Fleet, journal: Journal, queue_timeout: float) -> None:
+    def __init__(self, fleet: Fleet, journal: Journal, policy: Policy, queue_timeout: float) -> None:
         self.draining = False
         self.jobs = 0
         self._fleet = fleet
         self._journal = journal
+        self._policy = policy
         self._queue_timeout = queue_timeout
 
     def ready(self) -> bool:
-        return not self.draining and self._fleet.pair(self._fleet.disaggregated) is not None
+        return not self.draining and self._fleet.pair(self._policy.always) is not None
 
     async def model(self) -> ServedModel:
         fleet = self._fleet
-        pair = await fleet.wait_for_pair(self._deadline(), fleet.disaggregated)
+        pair = await fleet.wait_for_pair(self._deadline(), self._policy.always)
         return fleet.model(pair.decode.status)
 
     async def generate(self, job: Job) -> AsyncGenerator[Admitted | Tokens, None]:
@@ -39,8 +41,8 @@ class Relay:
         try:
             with self._journal.record(job) as entry:
                 deadline = self._deadline()
-                disaggregate = self._fleet.disaggregated and len(job.prompt) > 1
-                pair = await self._fleet.wait_for_pair(deadline, disaggregate, job.fingerprint)
+                needs_prefill = self._policy.needs_prefill(len(job.prompt))
+                pair = await self._fleet.wait_for_pair(deadline, needs_prefill, job.fingerprint)
                 async with aclosing(self._serve(job, pair, deadline, entry)) as events:
                     async for event in events:
                         yield event
@@ -50,38 +52,38 @@ class Relay:
     async def _serve(
         self, job: Job, pair: Pair[Worker], deadline: float, entry: Entry
     ) -> AsyncGenerator[Admitted | Tokens, None]:
-        dispatch = self._dispatch(job, pair)
-        with ExitStack() as cleanup:
+        placement = place(len(job.prompt), pair, self._policy)
+        partner = pair.prefill if placement.has_room else None
+        dispatch = self._dispatch(job, partner, placement)
+        with ExitStack() as cleanup, ExitStack() as reading:  # which lasts until the prompt has been read
+            reading.enter_context(self._fleet.owing((partner or pair.decode).handle, len(job.prompt)))
             entry.decode = pair.decode.status.id
             decode = cleanup.enter_context(self._call(pair.decode.handle, dispatch))
             too_late = RequestError("overloaded", f"No worker had room for the request within {self._queue_timeout} s.")
             queue_timer = asyncio.get_running_loop().call_at(deadline, decode.fail, too_late)
             cleanup.callback(queue_timer.cancel)
-            if pair.prefill:
-                entry.prefill = pair.prefill.status.id
-                prefill = cleanup.enter_context(self._call(pair.prefill.handle, dispatch))
-                watching_prefill = asyncio.create_task(_fail_together(prefill, decode))
-                cleanup.callback(watching_prefill.cancel)
+            if partner:
+                entry.prefill = partner.status.id
+                prefill = reading.enter_context(self._call(partner.handle, dispatch))
+                reading.callback(asyncio.create_task(_fail_together(prefill, decode)).cancel)
 
             async with aclosing(decode.events()) as events:
                 async for event in events:
+                    if isinstance(event, Admitted):
+                        queue_timer.cancel()
+                    elif not entry.answer_tokens:
+                        reading.close()
                     entry.note(event)
-                    if isinstance(event, Tokens):
+                    if isinstance(event, Admitted):
+                        yield event
+                    elif isinstance(event, Tokens):
                         yield event
                         if event.finish:
                             return
-                    elif isinstance(event, Admitted):
-                        queue_timer.cancel()
-                        yield event
-                    else:
-                        watching_prefill.cancel()
-                        prefill.close()
 
-    def _dispatch(self, job: Job, pair: Pair[Worker]) -> Dispatch:
-        dispatch = Dispatch(job=job)
-        if prefill := pair.prefill:
-            if len(job.prompt) >= prefill.status.context_tokens:
-                raise prompt_too_long(len(job.prompt), prefill.status.context_tokens)
+    def _dispatch(self, job: Job, prefill: Candidate[Worker] | None, placement: Placement) -> bytes:
+        dispatch = Dispatch(job=job, keep_tokens=placement.keep_tokens, gap_seconds=placement.gap_seconds)
+        if prefill:
             dispatch.bootstrap_host = prefill.handle.address
             dispatch.bootstrap_port = prefill.status.bootstrap_port
             dispatch.bootstrap_room = secrets.randbits(63)

@@ -18,6 +18,7 @@ from baton.core.wire import Load
 from baton_router.discovery import Source
 from baton_router.fleet import Fleet
 from baton_router.journal import Journal
+from baton_router.placement import Policy
 from baton_router.relay import Relay
 from baton_router.worker import SILENT_SECONDS, Worker
 
@@ -42,7 +43,7 @@ async def _serve(settings: RouterSettings, sources: list[Source], listener: sock
     ) as http:
         registry = CollectorRegistry()
         fleet = Fleet(sources, http)
-        relay = Relay(fleet, Journal(registry), settings.queue_timeout_seconds)
+        relay = Relay(fleet, Journal(registry), _policy(settings), settings.queue_timeout_seconds)
         app = create_app(relay, registry)
 
         @app.get("/workers")
@@ -55,6 +56,11 @@ async def _serve(settings: RouterSettings, sources: list[Source], listener: sock
 
         log.info("Listening on %s", url_of(listener))
         await serve_until_stopped(app, listener, [fleet.run()], drain)
+
+
+def _policy(settings: RouterSettings) -> Policy:
+    seconds = (ms and ms / 1000 for ms in (settings.first_token_ms, settings.inter_token_ms))
+    return Policy(settings.disaggregate == "always" and bool(settings.prefill), *seconds)
 
 
 def _describe(worker: Worker) -> dict[str, Any]:

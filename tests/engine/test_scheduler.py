@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from baton.core.job import Admitted, Job, Sampling, Tokens
+from baton.core.pace import NO_TARGET, Pace
 from baton.engine.loop import Engine
 from baton.engine.pages import PagePool
 from baton.engine.plan import PENDING
@@ -43,7 +44,7 @@ class TokenRunner:
     def _run(self, plan):
         drawn = {}
         for segment in plan.segments:
-            tokens = [self._drawn[segment.sequence]] if segment.tokens == [PENDING] else segment.tokens
+            tokens = self._drawn[segment.sequence] if segment.tokens == [PENDING] else segment.tokens
             end = segment.start + len(tokens)
             assert len(segment.pages) == -(-end // PAGE)
             slots = [(segment.pages[position // PAGE], position % PAGE) for position in range(end)]
@@ -52,16 +53,19 @@ class TokenRunner:
             for slot, token in zip(slots[segment.start :], tokens, strict=True):
                 self._slots[slot] = context = [*context, token]
             assert all(self._slots[slot] == context[: position + 1] for position, slot in enumerate(slots))
-            if draw := segment.draw:
-                assert not draw.sampling.penalised or draw.prompt + draw.answer == context
-                drawn[segment.sequence] = next_token(context)
+            drawn[segment.sequence] = []
+            for length, draw in enumerate(segment.draws(), end - segment.drafts):
+                assert not draw.sampling.penalised or draw.prompt + draw.answer == context[:length]
+                drawn[segment.sequence].append(next_token(context[:length]))
         self._drawn = drawn
-        return [[drawn[segment.sequence]] if segment.draw else [] for segment in plan.segments]
+        return list(drawn.values())
 
 
 class Bench:
-    def __init__(self, pages=64, batch=16, requests=8, overlap=False, prefix_cache=True):
-        self.scheduler = Scheduler(PagePool(pages, prefix_cache), Limits(PAGE, pages * PAGE, batch, requests), b"")
+    def __init__(self, pages=64, batch=16, requests=8, overlap=False, prefix_cache=True, drafts=0):
+        self.scheduler = Scheduler(
+            PagePool(pages, prefix_cache), Limits(PAGE, pages * PAGE, batch, requests, drafts), b""
+        )
         self.runner = TokenRunner()
         self.engine = Engine(self.scheduler, self.runner, lambda events, _: self.events.extend(events), overlap)
         self.events = []
@@ -108,11 +112,11 @@ actions = st.lists(st.one_of(requests, requests, st.just("step"), st.integers(0,
 
 
 @settings(max_examples=150)
-@given(actions, st.integers(6, 60), st.integers(1, 20), st.booleans(), st.booleans())
+@given(actions, st.integers(6, 60), st.integers(1, 20), st.booleans(), st.booleans(), st.sampled_from([0, 5]))
 def test_any_mix_of_arrivals_and_cancellations_gives_right_tokens_and_leaks_nothing(
-    actions, pages, batch, overlap, cache
+    actions, pages, batch, overlap, cache, drafts
 ):
-    bench = Bench(pages, batch, min(batch, 8), overlap, cache)
+    bench = Bench(pages, batch, min(batch, 8), overlap, cache, drafts)
     sequences, cancelled = [], set()
     for action in actions:
         if isinstance(action, dict):
@@ -130,7 +134,8 @@ def test_any_mix_of_arrivals_and_cancellations_gives_right_tokens_and_leaks_noth
         assert got == (expected[: len(got)] if sequence in cancelled else expected)
         if sequence not in cancelled:
             reason = "stop" if got[-1] in sequence.job.end_tokens else "length"
-            assert [event.finish for event in bench.of(sequence, Tokens)] == [None] * (len(got) - 1) + [reason]
+            finishes = [event.finish for event in bench.of(sequence, Tokens)]
+            assert finishes == [None] * (len(finishes) - 1) + [reason]
             assert len(bench.of(sequence, Admitted)) == 1
     assert all(sum(len(segment.tokens) for segment in plan.segments) <= batch for plan in bench.runner.plans)
     load = bench.scheduler.load()
@@ -222,3 +227,35 @@ def test_a_job_carries_on_from_its_record():
     assert bench.runner.plans[-1].segments[0].draw.position == 4
     bench.finish()
     assert bench.tokens(rest) == bench.tokens(whole)[4:]
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_right_guesses_save_steps_and_wrong_ones_change_nothing(overlap):
+    bench = Bench(pages=100, overlap=overlap, drafts=4)
+    sequence = bench.add([1, 2, 3], 300, sampling=Sampling(presence_penalty=1))
+    bench.finish()
+    load = bench.scheduler.load()
+    assert bench.tokens(sequence) == answer(sequence.job)
+    assert 0 < load.speculated_tokens_accepted < load.speculated_tokens
+    assert len(bench.runner.plans) == 300 - load.speculated_tokens_accepted
+
+
+@pytest.mark.parametrize(("gap", "chunk"), [(None, 63), (NO_TARGET, 16), (3.0, 32), (0.5, 1)])
+def test_a_streams_gap_bounds_the_chunks_beside_it(gap, chunk):
+    bench = Bench(batch=64)
+    stream = bench.add([1], 50)
+    stream.gap_seconds = gap
+    bench.step()
+    long = bench.add([2] * 100, 1)
+    bench.scheduler.pace = Pace(step_seconds=1, token_seconds=1 / 16)
+    bench.step()
+    assert bench.last_step() == [(stream.number, 1), (long.number, chunk)]
+    assert bench.scheduler.load().queued_tokens == 100 - chunk
+
+
+def test_a_backlog_of_prompts_does_not_hold_up_one_that_a_peer_computes():
+    bench = Bench(batch=8)
+    _, local, remote = (bench.add([token] * 20, 1) for token in range(3))
+    remote.remote = True
+    bench.step()
+    assert (local.admissions, remote.admissions) == (0, 1)

@@ -13,8 +13,8 @@ def worker(name, revision="1", fingerprint="f", reported=0, dispatched=0, last_c
     return Candidate(name, status, dispatched, last_chosen)
 
 
-def chosen(*workers, disaggregate=True, fingerprint=None):
-    pair = choose_pair(workers, disaggregate, fingerprint)
+def chosen(*workers, needs_prefill=True, fingerprint=None):
+    pair = choose_pair(workers, needs_prefill, fingerprint)
     return pair and (pair.prefill and pair.prefill.handle, pair.decode.handle)
 
 
@@ -41,7 +41,7 @@ def test_a_pair_never_crosses_revisions_or_weights(other):
 
 def test_a_job_stays_with_the_weights_that_it_was_tokenised_for():
     workers = [worker("d1", fingerprint="g"), worker("d2", reported=9)]
-    assert chosen(*workers, disaggregate=False, fingerprint="f") == (None, "d2")
+    assert chosen(*workers, needs_prefill=False, fingerprint="f") == (None, "d2")
 
 
 async def test_addresses_become_urls():

@@ -164,7 +164,7 @@ class Pool:
         self.transport = both.get("transport")
         self.prefill = Server("prefill", logs, host, **both | (prefill or {}))
         self.decode = Server("decode", logs, host, **both | (decode or {}))
-        addresses = {"prefill": self.prefill.url, "decode": self.decode.url}
+        addresses = {"prefill": self.prefill.url, "decode": self.decode.url, "disaggregate": "always"}
         self.router = Server("router", logs, host, **addresses | (router or {}))
         self.servers = [self.prefill, self.decode, self.router]
 

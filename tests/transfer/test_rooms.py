@@ -51,8 +51,8 @@ def writing_host(host, effects):
     """The first layer is in flight, and the second waits for it."""
     host.offer(OFFER, expires=10)
     host.join("d", JOIN, now=0)
-    host.produce(1, range(1), 1, [2, 3])
-    host.produce(1, range(1, 2), 1, [2, 3])
+    host.produce(1, range(1), 1, [2, 3], now=1)
+    host.produce(1, range(1, 2), 1, [2, 3], now=1)
     assert effects.take() == [("start", 1, 1), ("write", "d", [Span(8, 24, 8)])]
     return host
 
@@ -82,29 +82,29 @@ def test_every_difference_is_named():
 
 
 def test_a_room_commits_only_when_its_last_write_has_landed(writing_host, effects):
-    writing_host.landed("d")
-    writing_host.produce(1, range(2, 3), 1, [2, 3])
-    writing_host.landed("d")
+    writing_host.landed("d", now=3)
+    writing_host.produce(1, range(2, 3), 1, [2, 3], now=1)
+    writing_host.landed("d", now=3)
     assert effects.take() == [("write", "d", [Span(48, 104, 8)]), ("write", "d", [Span(88, 184, 8)])]
-    writing_host.landed("d")
-    report = HandedOver("tcp", bytes=24, overlapped_bytes=8)
+    writing_host.landed("d", now=3)
+    report = HandedOver("tcp", bytes=24, overlapped_bytes=8, exposed_seconds=2)
     assert effects.take() == [("send", "d", Committed(5, report)), ("finish", 1, report), ("release", 1)]
     assert len(writing_host) == 0
 
 
 def test_layers_that_finish_during_a_write_go_together(writing_host, effects):
-    writing_host.produce(1, range(2, 3), 1, [2, 3])
-    writing_host.landed("d")
+    writing_host.produce(1, range(2, 3), 1, [2, 3], now=1)
+    writing_host.landed("d", now=3)
     assert effects.take() == [("write", "d", [Span(48, 104, 8), Span(88, 184, 8)])]
 
 
 @pytest.mark.parametrize("end", [lambda h: h.abort("d", 5), lambda h: h.withdraw(1), lambda h: h.disconnected("d")])
 def test_an_abort_stops_posting_and_is_acknowledged_only_after_what_is_in_flight(writing_host, effects, end):
     end(writing_host)
-    writing_host.produce(1, range(2, 3), 1, [2, 3])
+    writing_host.produce(1, range(2, 3), 1, [2, 3], now=1)
     writing_host.expire(now=1e9)
     assert effects.names() == ["finish"]
-    writing_host.landed("d")
+    writing_host.landed("d", now=3)
     (_, _, answer), release = effects.take()
     assert isinstance(answer, Aborted) and release == ("release", 1)
     writing_host.abort("d", 5)

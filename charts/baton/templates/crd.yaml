@@ -214,6 +214,12 @@ spec:
                       prefixCache:
                         description: Keep finished requests' KV for later prompts that start alike.
                         type: boolean
+                      speculativeTokens:
+                        description: The most tokens that a step guesses ahead, where an answer repeats earlier text. Answers
+                          do not change.
+                        maximum: 16
+                        minimum: 0
+                        type: integer
                     type: object
                 type: object
                 description: The workers that write answers.
@@ -236,8 +242,8 @@ spec:
               routing:
                 properties:
                   disaggregate:
-                    description: '`always` sends every prompt longer than one token through a prefill worker. `auto` does
-                      the same.'
+                    description: '`always` sends every prompt longer than one token through a prefill worker. `auto` decides
+                      for each request.'
                     enum:
                     - auto
                     - always
@@ -247,6 +253,19 @@ spec:
                     maximum: 86400
                     minimum: 1
                     type: integer
+                type: object
+              targets:
+                properties:
+                  firstTokenMs:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: While prefill workers can give a first token this soon, `auto` leaves long prompts to them.
+                  interTokenMs:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: A decode worker reads prompts in chunks small enough to keep its streams' tokens this close.
                 type: object
               transfer:
                 properties:

@@ -64,6 +64,11 @@ class HandedOver(Struct, tag=True):
     transport: str
     bytes: int
     overlapped_bytes: int  # landed before the last layer was computed
+    exposed_seconds: float = 0.0  # from the last layer to the commit
+
+
+class Kept(Struct, tag=True):
+    """So little of the prompt was uncached that decode reads it itself, and will not join the room."""
 
 
 class Failed(Struct, tag=True):
@@ -81,4 +86,4 @@ class Failed(Struct, tag=True):
         return RequestError(self.code, self.message, self.param)
 
 
-Event = Admitted | Tokens | HandedOver | Failed
+Event = Admitted | Tokens | HandedOver | Kept | Failed

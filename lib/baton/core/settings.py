@@ -97,6 +97,7 @@ class WorkerSettings(ServerSettings):
     max_batch_tokens: PositiveInt | None = None  # default: by device
     max_requests: PositiveInt = 256
     prefix_cache: bool = True
+    speculative_tokens: Annotated[int, Field(ge=0, le=16)] = 0
 
     kernels: Literal["auto", "flashinfer", "native", "torch"] = "auto"
     cpu_level: Literal["auto", "avx512", "avx2", "portable"] = "auto"
@@ -114,6 +115,8 @@ class RouterSettings(ServerSettings):
     decode: Addresses = []
     disaggregate: Disaggregate = "auto"
     queue_timeout_seconds: Annotated[PositiveInt, Field(le=86400)] = 60
+    first_token_ms: PositiveInt | None = None
+    inter_token_ms: PositiveInt | None = None
 
 
 def _both_spellings(path: str) -> str:

@@ -103,6 +103,11 @@ class EngineSpec(Section):
     """Keep finished requests' KV for later prompts that start alike."""
 
 
+class DecodeEngineSpec(EngineSpec):
+    speculative_tokens: Annotated[int, Field(ge=0, le=16)] = 0
+    """The most tokens that a step guesses ahead, where an answer repeats earlier text. Answers do not change."""
+
+
 class PodsSpec(Section):
     replicas: Replicas = 1
     """How many pods run."""
@@ -116,11 +121,22 @@ class WorkersSpec(PodsSpec):
     engine: EngineSpec = EngineSpec()
 
 
+class DecodeSpec(WorkersSpec):
+    engine: DecodeEngineSpec = DecodeEngineSpec()
+
+
 class RoutingSpec(Section):
     disaggregate: Disaggregate = "auto"
-    """`always` sends every prompt longer than one token through a prefill worker. `auto` does the same."""
+    """`always` sends every prompt longer than one token through a prefill worker. `auto` decides for each request."""
     queue_timeout_seconds: Annotated[int, Field(ge=1, le=86400)] = 60
     """How long a request may wait to be admitted."""
+
+
+class TargetsSpec(Section):
+    first_token_ms: Count | None = None
+    """While prefill workers can give a first token this soon, `auto` leaves long prompts to them."""
+    inter_token_ms: Count | None = None
+    """A decode worker reads prompts in chunks small enough to keep its streams' tokens this close."""
 
 
 class TransferSpec(Section):
@@ -137,10 +153,11 @@ class PoolSpec(Section):
     kv_cache: KVCacheSpec = KVCacheSpec()
     prefill: WorkersSpec = WorkersSpec()
     """The workers that read prompts. With 0 replicas, decode workers read their own."""
-    decode: WorkersSpec = WorkersSpec()
+    decode: DecodeSpec = DecodeSpec()
     """The workers that write answers."""
     router: PodsSpec = PodsSpec()
     routing: RoutingSpec = RoutingSpec()
+    targets: TargetsSpec = TargetsSpec()
     transfer: TransferSpec = TransferSpec()
 
     def workers(self, role: Role) -> WorkersSpec:

@@ -9,6 +9,7 @@ from typing import Annotated
 from msgspec import Meta, Raw, Struct
 
 from baton.core.job import Event, Job
+from baton.core.pace import Pace
 from baton.core.spec import Role
 
 WORKER_PROTOCOL = 1
@@ -28,6 +29,8 @@ class Dispatch(Struct, kw_only=True, omit_defaults=True):
     bootstrap_port: Annotated[int, Meta(ge=1, le=65535)] | None = None
     bootstrap_room: Annotated[int, Meta(ge=0, le=2**63 - 1)] | None = None
     wait_seconds: Annotated[float, Meta(gt=0, le=10**6)] = 60.0  # how long one half of a room waits for the other
+    keep_tokens: int = 0  # with no more uncached tokens than this, decode does not join the room
+    gap_seconds: Annotated[float, Meta(ge=0)] | None = None  # how far other prompts may space this answer's tokens
 
 
 class PageCounts(Struct, frozen=True):
@@ -44,6 +47,10 @@ class Load(Struct, frozen=True, kw_only=True):
     pages: PageCounts = PageCounts()
     prompt_tokens_computed: int = 0
     retractions: int = 0
+    queued_tokens: int = 0  # of prompts that this worker has yet to compute
+    pace: Pace = Pace()
+    speculated_tokens: int = 0
+    speculated_tokens_accepted: int = 0
 
 
 class WorkerStatus(Struct, frozen=True, kw_only=True):

@@ -1,12 +1,14 @@
 """The engine's step loop. One thread runs it and owns the scheduler; other threads reach both through `call_soon`."""
 
 import queue
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import NoReturn, Protocol
 
 from baton.core.job import Admitted, Event
 from baton.core.wire import Load
+from baton.engine import pacing
 from baton.engine.plan import LayerHooks, StepPlan, StepRunner
 from baton.engine.scheduler import Scheduler
 from baton.engine.sequence import Sequence
@@ -34,6 +36,7 @@ class Engine:
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()  # a few entries for each live job
         self._events: list[tuple[str, Event]] = []
         self._published = Load()
+        self._step_began = 0.0
         self._in_flight: tuple[StepPlan, Callable[[], list[list[int]]]] | None = None
 
     def call_soon(self, function: Callable[..., None], *arguments: object) -> None:
@@ -61,14 +64,21 @@ class Engine:
         plan = self.scheduler.plan()
         self._flush()
 
+        if not self._in_flight:
+            self._step_began = time.perf_counter()
         step = (plan, self._runner.launch(plan, observer.hooks(plan))) if plan.segments else None
         if self._overlap:
             step, self._in_flight = self._in_flight, step
         if step:
-            finished, drawn = step
-            self._events += self.scheduler.complete(finished, drawn())
-            self._flush()
+            self._complete(*step)
         return bool(step or self._in_flight) or self.scheduler.retractions > retractions
+
+    def _complete(self, plan: StepPlan, result: Callable[[], list[list[int]]]) -> None:
+        drawn = result()
+        began, self._step_began = self._step_began, time.perf_counter()
+        self.scheduler.pace = pacing.updated(self.scheduler.pace, plan, self._step_began - began)
+        self._events += self.scheduler.complete(plan, drawn)
+        self._flush()
 
     def _flush(self) -> None:
         load = self.scheduler.load()

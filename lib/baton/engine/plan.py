@@ -29,6 +29,17 @@ class Segment(Struct):
     tokens: list[int]
     pages: list[int]  # of positions [0, start + len(tokens)), and no more
     draw: Draw | None = None
+    drafts: int = 0  # how many of the last tokens are guesses. `draw` is then for the position of the first.
+
+    def draws(self) -> list[Draw]:
+        """One for each of the last rows: what follows the known tokens, then what follows each guess."""
+        if not self.draw:
+            return []
+        draws = [self.draw]
+        for guess in self.tokens[len(self.tokens) - self.drafts :]:
+            last = draws[-1]
+            draws.append(Draw(last.sampling, last.choice, last.position + 1, last.prompt, [*last.answer, guess]))
+        return draws
 
 
 class StepPlan(Struct):
@@ -49,4 +60,4 @@ class LayerHooks(Protocol):
 
 class StepRunner(Protocol):
     def launch(self, plan: StepPlan, hooks: LayerHooks | None = None) -> Callable[[], list[list[int]]]:
-        """Start a step. The result waits for it, and gives each segment's new tokens: none where it had no draw."""
+        """Start a step. The result waits for it, and gives each segment's tokens, one for each of its draws."""

@@ -3,7 +3,7 @@
 import logging
 import mmap
 from collections.abc import Callable, Sequence
-from itertools import accumulate
+from itertools import accumulate, chain, pairwise
 
 import torch
 from torch import Tensor
@@ -43,17 +43,18 @@ class Runner:
         if not segments:
             return lambda: []
         ends = list(accumulate(len(segment.tokens) for segment in segments))
-        draws = {index: segment.draw for index, segment in enumerate(segments) if segment.draw}
+        draws = [segment.draws() for segment in segments]
+        draw_ends = list(accumulate(map(len, draws)))
         tokens = self._tokens(segments, ends)
-        wanted = upload(joined([ends[index] - 1] for index in draws), self._device)
+        wanted = upload(joined(range(end - len(own), end) for end, own in zip(ends, draws, strict=True)), self._device)
         logits = self._forward(segments, tokens, wanted, hooks)
-        self._drawn = sample(logits, list(draws.values())) if draws else wanted
-        self._drawn_rows = {segments[index].sequence: row for row, index in enumerate(draws)}
+        self._drawn = sample(logits, list(chain.from_iterable(draws))) if draw_ends[-1] else wanted
+        self._drawn_rows = {each.sequence: end - 1 for each, end in zip(segments, draw_ends, strict=True) if each.draw}
         drawn = download(self._drawn)
 
         def result() -> list[list[int]]:
-            by_segment = dict(zip(draws, drawn(), strict=True))
-            return [[by_segment[index]] if index in draws else [] for index in range(len(ends))]
+            flat = drawn()
+            return [flat[start:end] for start, end in pairwise([0, *draw_ends])]
 
         return result
 

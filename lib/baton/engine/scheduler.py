@@ -8,13 +8,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from baton.core.job import Job, Tokens
+from baton.core.pace import Pace
 from baton.core.wire import Load
+from baton.engine.lookup import PromptLookup
 from baton.engine.pages import PagePool
-from baton.engine.plan import StepPlan
+from baton.engine.plan import Segment, StepPlan
 from baton.engine.sequence import Sequence
 
 GROWTH_TOKENS = 64
 """Admission leaves each running sequence room for this many more tokens, so that retraction is rare."""
+
+MAX_DRAFTS_PER_STEP = 64  # each takes a row of logits
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,7 @@ class Limits:
     context_tokens: int  # no more than the pool holds
     batch_tokens: int
     requests: int
+    speculative_tokens: int = 0
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
@@ -32,21 +37,28 @@ class Scheduler:
     def __init__(self, pool: PagePool, limits: Limits, root_hash: bytes) -> None:
         self.pool = pool
         self.limits = limits
+        self.pace = Pace()
         self.retractions = 0
         self._root_hash = root_hash
         self._numbers = itertools.count()
         self._waiting: dict[int, Sequence] = {}  # next first
         self._running: dict[int, Sequence] = {}  # oldest first
         self._live: dict[int, Sequence] = {}  # those, and the ended ones that are still held
-        self._prompt_tokens_computed = 0
+        self._prompt_tokens_computed = self._drafts = self._right_drafts = 0
 
     def load(self) -> Load:
+        sequences = itertools.chain(self._running.values(), self._waiting.values())
+        uncomputed = (len(sequence.tokens) - sequence.computed for sequence in sequences if not sequence.remote)
         return Load(
             running=len(self._running),
             waiting=len(self._waiting),
             pages=self.pool.counts(),
             prompt_tokens_computed=self._prompt_tokens_computed,
             retractions=self.retractions,
+            queued_tokens=sum(count for count in uncomputed if count > 1),
+            pace=self.pace,
+            speculated_tokens=self._drafts,
+            speculated_tokens_accepted=self._right_drafts,
         )
 
     def add(self, job: Job, generate: bool = True) -> Sequence:
@@ -58,19 +70,23 @@ class Scheduler:
             tokens.pop()
             max_length = len(tokens)
         sequence = Sequence(next(self._numbers), job, tokens, max_length)
+        if generate and self.limits.speculative_tokens:
+            sequence.lookup = PromptLookup(self.limits.speculative_tokens)
         self._waiting[sequence.number] = self._live[sequence.number] = sequence
         return sequence
 
     def admit(self) -> Iterator[Sequence]:
         """Give whole prompts their pages, in order, until the next step is full. The caller may make each one wait."""
         candidates = [sequence for sequence in self._waiting.values() if not sequence.waits]
-        if not candidates:
+        if not candidates or len(self._running) >= self.limits.requests:
             return
         backlog = sum(sequence.ready_tokens for sequence in self._running.values())
         headroom = sum(map(self._growth, self._running.values()))
         for sequence in candidates:
-            if backlog >= self.limits.batch_tokens or len(self._running) >= self.limits.requests:
+            if len(self._running) >= self.limits.requests:
                 return
+            if backlog >= self.limits.batch_tokens and not sequence.remote:
+                continue
             headroom += self._growth(sequence)
             if not self._lease(sequence, headroom if self._running else 0):
                 return
@@ -81,30 +97,43 @@ class Scheduler:
             self._end_if_computed(sequence)
 
     def plan(self) -> StepPlan:
-        """Streams come first, and chunks of prompts fill what is left of the step."""
-        segments, budget = [], self.limits.batch_tokens
-        for sequence in sorted(self._running.values(), key=lambda sequence: sequence.ready_tokens > 1):
-            count = min(sequence.ready_tokens, budget)
-            pages = self.limits.pages_for(sequence.planned + count)
-            if count and self._make_room(sequence, pages):
-                segments.append(sequence.advance(count, pages))
-                budget -= count
+        """Streams come first, and chunks of prompts fill what they leave of the step's tokens and time."""
+        ready = [(sequence, sequence.ready_tokens) for sequence in self._running.values()]
+        streams = [sequence for sequence, count in ready if count == 1][: self.limits.batch_tokens]
+        segments = []
+
+        spare = min(self.limits.batch_tokens - len(streams), MAX_DRAFTS_PER_STEP)
+        for sequence in streams:
+            if segment := self._advance(sequence, 1, sequence.guess()[:spare]):
+                segments.append(segment)
+                spare -= segment.drafts
+
+        gaps = {sequence.gap_seconds for sequence in streams if sequence.gap_seconds is not None}
+        budget = self.limits.batch_tokens - sum(len(segment.tokens) for segment in segments)
+        budget = min([budget, *map(self.pace.prompt_tokens_within, gaps)])
+        for sequence, count in ready:
+            if count > 1 and budget and (segment := self._advance(sequence, min(count, budget), [])):
+                segments.append(segment)
+                budget -= len(segment.tokens)
         return StepPlan(segments)
 
     def complete(self, plan: StepPlan, drawn: list[list[int]]) -> list[tuple[str, Tokens]]:
         """Take in a finished step, and return the new tokens by job id."""
         events = []
         for segment, tokens in zip(plan.segments, drawn, strict=True):
-            sequence, end = self._live[segment.sequence], segment.start + len(segment.tokens)
+            sequence, known = self._live[segment.sequence], len(segment.tokens) - segment.drafts
+            end = segment.start + known
             self._prompt_tokens_computed += max(0, min(end, len(sequence.job.prompt)) - segment.start)
             sequence.draws_in_flight -= segment.draw is not None
-            self.mark_computed(sequence, min(end, len(sequence.tokens)))
             if tokens and not sequence.ended:
-                (token,) = tokens
-                finish = sequence.accept(token)
-                events.append((sequence.job.id, Tokens(tokens, finish)))
-                if finish:
+                event = sequence.accept(tokens, segment.tokens[known:])
+                events.append((sequence.job.id, event))
+                end += len(event.tokens) - 1
+                self._drafts += segment.drafts
+                self._right_drafts += len(event.tokens) - 1
+                if event.finish:
                     self.end(sequence)
+            self.mark_computed(sequence, min(end, len(sequence.tokens)))
             self._end_if_computed(sequence)
             self.drop_hold(sequence)
         return events
@@ -134,6 +163,15 @@ class Scheduler:
             sequence.lease = lease
             sequence.computed = sequence.planned = len(lease.path) * self.limits.page_size
         return lease is not None
+
+    def _advance(self, sequence: Sequence, count: int, drafts: list[int]) -> Segment | None:
+        pages = self.limits.pages_for(sequence.planned + count)
+        if not self._make_room(sequence, pages):
+            return None
+        # A guess is worth a free page, but not a retraction.
+        if drafts and self.pool.grow(sequence.lease, more := self.limits.pages_for(sequence.planned + 1 + len(drafts))):
+            return sequence.advance(count, drafts, more)
+        return sequence.advance(count, [], pages)
 
     def _make_room(self, sequence: Sequence, pages: int) -> bool:
         """Grow a sequence, retracting the youngest ones if need be. That may reach the sequence itself."""

@@ -1,10 +1,10 @@
 """One choice of one job, as the scheduler sees it."""
 
 from dataclasses import dataclass, field
-from typing import Literal
 
 from baton.core.hashing import chain
-from baton.core.job import Job
+from baton.core.job import Job, Tokens
+from baton.engine.lookup import PromptLookup
 from baton.engine.pages import Lease
 from baton.engine.plan import PENDING, Draw, Segment
 
@@ -13,13 +13,16 @@ from baton.engine.plan import PENDING, Draw, Segment
 class Sequence:
     """Positions [0, computed) have their KV, and [computed, planned) get it from steps in flight.
 
-    To roll back is to lower both, and to advance by k tokens is to append them to `tokens`.
+    A guess counts as neither until it has proved right, so a wrong one's KV is simply written over.
     """
 
     number: int
     job: Job
     tokens: list[int]  # the prompt, then the answer so far
     max_length: int  # of `tokens`. A sequence that starts at this length only has its KV computed.
+    lookup: PromptLookup | None = None
+    gap_seconds: float | None = None  # how long other prompts may make its steps
+    remote: bool = False  # a peer is to supply its prompt's KV
     lease: Lease = field(default_factory=Lease)
     computed: int = 0
     planned: int = 0
@@ -41,8 +44,8 @@ class Sequence:
         if self.waits:
             return 0
         if self.draws_in_flight:
-            # Penalties depend on the token in flight, so the next draw cannot be planned ahead of it.
-            return int(self.generates and not self.job.sampling.penalised)
+            # Penalties and guesses depend on the token in flight, so they cannot be planned ahead of it.
+            return int(self.generates and not self.job.sampling.penalised and not self.guess())
         return len(self.tokens) - self.planned
 
     def page_hashes(self, length: int, root: bytes, page_size: int) -> list[bytes]:
@@ -52,22 +55,34 @@ class Sequence:
             hashes.append(chain(hashes[-1] if hashes else root, self.tokens[page * page_size : (page + 1) * page_size]))
         return hashes[:pages]
 
-    def advance(self, count: int, pages: int) -> Segment:
-        """Plan the next `count` tokens, which end within the first `pages` pages."""
+    def guess(self) -> list[int]:
+        """The tokens that may follow, but for the last that there is room for, which needs no checking."""
+        return self.lookup.guess(self.tokens)[: max(0, self.max_length - len(self.tokens) - 1)] if self.lookup else []
+
+    def advance(self, count: int, drafts: list[int], pages: int) -> Segment:
+        """Plan the next `count` tokens and the guesses after them, which end within the first `pages` pages."""
         start, self.planned = self.planned, self.planned + count
         draw = self._draw() if self.planned >= len(self.tokens) and self.generates else None
         self.draws_in_flight += draw is not None
         self.holds += 1
-        return Segment(
-            self.number, start, self.tokens[start : self.planned] or [PENDING], self.lease.pages[:pages], draw
-        )
+        tokens = (self.tokens[start : self.planned] or [PENDING]) + drafts
+        return Segment(self.number, start, tokens, self.lease.pages[:pages], draw, len(drafts))
 
-    def accept(self, token: int) -> Literal["stop", "length"] | None:
-        """Append a drawn token, and say why it is the last, if it is."""
-        self.tokens.append(token)
-        if token in self.job.end_tokens:
-            return "stop"
-        return "length" if len(self.tokens) == self.max_length else None
+    def accept(self, drawn: list[int], drafts: list[int]) -> Tokens:
+        """Append drawn tokens for as long as each one's position followed the right guesses."""
+        event = Tokens([])
+        for token, draft in zip(drawn, [*drafts, None], strict=True):
+            self.tokens.append(token)
+            event.tokens.append(token)
+            if token in self.job.end_tokens:
+                event.finish = "stop"
+            elif len(self.tokens) == self.max_length:
+                event.finish = "length"
+            if event.finish or token != draft:
+                break
+        if drafts and self.lookup:
+            self.lookup.learn(len(event.tokens) - 1)
+        return event
 
     def _draw(self) -> Draw:
         prompt, sampling = self.job.prompt, self.job.sampling

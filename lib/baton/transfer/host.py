@@ -58,6 +58,8 @@ class _Room:
     flying_bytes: int = 0
     landed_bytes: int = 0
     overlapped_bytes: int = 0
+    produced_at: float = 0.0
+    exposed_seconds: float = 0.0
     failure: Failed | None = None
 
 
@@ -87,7 +89,7 @@ class RoomHost:
         if room := self._offers.get(key):
             self._fail(room, Failed("transfer_failed", "The prefill worker's half of the request was cancelled."))
 
-    def produce(self, key: int, layers: range, first_page: int, sources: list[int]) -> None:
+    def produce(self, key: int, layers: range, first_page: int, sources: list[int], now: float) -> None:
         """In these layers, the prompt's pages from `first_page` on are final, and lie in `sources`."""
         room = self._offers.get(key)
         if not room or not room.guest or room.failure:
@@ -97,7 +99,7 @@ class RoomHost:
         spans = peer.pools.spans(layers, sources, join.pages[start : start + len(sources)])
         room.queued += spans
         room.produced_bytes += sum(span.length for span in spans)
-        room.overlapped_bytes = room.landed_bytes
+        room.overlapped_bytes, room.produced_at = room.landed_bytes, now
         self._write_next(peer)
 
     def connected(self, name: str, pool_pages: int) -> None:
@@ -129,11 +131,12 @@ class RoomHost:
         assert not self._peers[name].rooms
         del self._peers[name]
 
-    def landed(self, name: str) -> None:
+    def landed(self, name: str, now: float) -> None:
         peer = self._peers[name]
         rooms, peer.writing = peer.writing, []
         for room in rooms:
             room.landed_bytes, room.flying_bytes = room.landed_bytes + room.flying_bytes, 0
+            room.exposed_seconds = now - room.produced_at
             self._settle(room)
         self._write_next(peer)
 
@@ -195,7 +198,7 @@ class RoomHost:
         if room.flying_bytes or not (room.failure or whole):
             return
         del self._rooms[room.id]
-        report = HandedOver(self._identity.transport, room.landed_bytes, room.overlapped_bytes)
+        report = HandedOver(self._identity.transport, room.landed_bytes, room.overlapped_bytes, room.exposed_seconds)
         if room.guest:
             peer, join = room.guest
             del peer.rooms[join.ticket]

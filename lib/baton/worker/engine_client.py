@@ -27,6 +27,7 @@ class EngineClient:
         self.load = Load()
         self.moved_bytes = 0
         self.overlapped_bytes = 0
+        self.exposed_seconds = 0.0
         self._settings = settings
         self._streams: dict[str, Deliver] = {}
         self._socket, theirs = socket.socketpair()
@@ -63,6 +64,7 @@ class EngineClient:
                 if isinstance(event, HandedOver):
                     self.moved_bytes += event.bytes
                     self.overlapped_bytes += event.overlapped_bytes
+                    self.exposed_seconds += event.exposed_seconds
                 if deliver := self._streams.get(job_id):
                     deliver(event)
             changed()

@@ -15,6 +15,7 @@ from baton.core.hashing import root_hash
 from baton.core.logs import configure_logging
 from baton.core.settings import WorkerSettings
 from baton.engine.loop import Engine
+from baton.engine.pacing import first_pace
 from baton.engine.pages import PagePool
 from baton.engine.scheduler import Limits, Scheduler
 from baton.worker.channel import Close, Report, Start, Started, StartFailed, Submit
@@ -56,8 +57,10 @@ def _load(
 
     card, runner = start(settings)
     layout, batch_tokens = runner.layout, runner.max_batch_tokens
-    limits = Limits(layout.page_size, card.context_tokens, batch_tokens, min(settings.max_requests, batch_tokens))
+    requests = min(settings.max_requests, batch_tokens)
+    limits = Limits(layout.page_size, card.context_tokens, batch_tokens, requests, settings.speculative_tokens)
     scheduler = Scheduler(PagePool(runner.pages, settings.prefix_cache), limits, root_hash(card.fingerprint, layout))
+    scheduler.pace = first_pace(runner, layout.page_size, min(batch_tokens, card.context_tokens))
     engine = Engine(scheduler, runner, lambda *news: front.sendall(frame(Report(*news))), overlap=runner.pool.is_cuda)
     membership = join_pool(settings, token, card, runner, _crash) if token else None
     role = make_role(engine, settings, membership)

@@ -20,6 +20,8 @@ class WorkerMetrics(Collector):
         load = engine.load
         yield CounterMetricFamily("baton_prompt_tokens_computed", "Prompt tokens computed", load.prompt_tokens_computed)
         yield CounterMetricFamily("baton_retractions", "Requests sent back to the queue for pages", load.retractions)
+        yield CounterMetricFamily("baton_speculated_tokens", "Tokens guessed", load.speculated_tokens)
+        yield CounterMetricFamily("baton_speculated_tokens_accepted", "Right guesses", load.speculated_tokens_accepted)
 
         pages = GaugeMetricFamily("baton_kv_pages", "KV pages", labels=["state"])
         for state, count in structs.asdict(load.pages).items():
@@ -32,6 +34,7 @@ class WorkerMetrics(Collector):
         for name, meaning, value in [
             ("baton_kv_transfer_bytes", "KV bytes of committed rooms", engine.moved_bytes),
             ("baton_kv_transfer_overlapped_bytes", "Those that landed while prefill computed", engine.overlapped_bytes),
+            ("baton_kv_transfer_exposed_seconds", "From rooms' last layers to their commits", engine.exposed_seconds),
         ]:
             counter = CounterMetricFamily(name, meaning, labels=["transport"])
             counter.add_metric([started.transport], value)

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from baton.core.job import Failed, HandedOver
+from baton.core.job import Failed, HandedOver, Kept
 from baton.core.settings import WorkerSettings
 from baton.core.wire import Dispatch
 from baton.engine.loop import Engine
@@ -29,7 +29,9 @@ class DecodeRole:
         self._rooms = RoomClient(membership, callbacks) if membership else None
 
     def submit(self, dispatch: Dispatch) -> None:
-        self._jobs[dispatch.job.id] = self._scheduler.add(dispatch.job), dispatch
+        sequence = self._scheduler.add(dispatch.job)
+        sequence.gap_seconds, sequence.remote = dispatch.gap_seconds, dispatch.bootstrap_room is not None
+        self._jobs[dispatch.job.id] = sequence, dispatch
 
     def close(self, job_id: str) -> None:
         sequence, dispatch = self._jobs.pop(job_id)
@@ -40,6 +42,10 @@ class DecodeRole:
     def admitted(self, sequence: Sequence) -> None:
         _, dispatch = self._jobs[sequence.job.id]
         if dispatch.bootstrap_room is None:
+            return
+        if len(sequence.tokens) - sequence.computed <= dispatch.keep_tokens:
+            sequence.remote = False
+            self._engine.emit(sequence.job.id, Kept())
             return
         assert self._rooms
         sequence.waits.add(_KV)
@@ -70,6 +76,7 @@ class DecodeRole:
         else:
             self._scheduler.mark_computed(sequence, len(sequence.tokens) - 1)
             sequence.waits.remove(_KV)
+            sequence.remote = False
 
     def _quarantine(self, ticket: int) -> None:
         sequence = self._visiting.pop(ticket)

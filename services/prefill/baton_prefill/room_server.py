@@ -4,6 +4,7 @@ import asyncio
 import hmac
 import logging
 import socket
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -91,8 +92,9 @@ class RoomServer:
         self._loop.call_soon_threadsafe(self._host.withdraw, key)
 
     def produce(self, layers: range, final: list[Pages]) -> None:
+        now = time.monotonic()  # the loop's own clock counts only whole milliseconds
         for pages in final:
-            self._loop.call_soon_threadsafe(self._host.produce, pages.key, layers, pages.first, pages.sources)
+            self._loop.call_soon_threadsafe(self._host.produce, pages.key, layers, pages.first, pages.sources, now)
 
     def send(self, peer: str, message: HostMessage) -> None:
         self._links[peer].send(message)
@@ -122,7 +124,7 @@ class RoomServer:
             self._host.write_failed(peer, str(error))
             link.hang_up()
         else:
-            self._host.landed(peer)
+            self._host.landed(peer, time.monotonic())
 
     def _tick(self) -> None:
         self._host.expire(self._loop.time())

@@ -1,0 +1,40 @@
+"""Measures a worker's pace from its own steps. The scheduler sizes chunks by it, and routers place prompts by it."""
+
+import time
+
+from baton.core.job import Sampling
+from baton.core.pace import Pace
+from baton.engine.plan import Draw, Segment, StepPlan, StepRunner
+
+_STEP_WEIGHT = 0.25  # of the newest step
+_HALF_LIFE_TOKENS = 256
+_TELLING_SECONDS = 0.05  # a step this long is bound by arithmetic, not by reading the weights or by launches
+
+
+def updated(pace: Pace, plan: StepPlan, seconds: float) -> Pace:
+    prompts = [len(each.tokens) for each in plan.segments if not each.draw or len(each.tokens) > each.drafts + 1]
+    if not prompts:
+        return Pace(_blend(pace.step_seconds, seconds, _STEP_WEIGHT), pace.token_seconds)
+    if len(prompts) < len(plan.segments):
+        seconds = max(seconds - pace.step_seconds, seconds / 10)
+    weight = 1 - 0.5 ** (sum(prompts) / _HALF_LIFE_TOKENS)
+    return Pace(pace.step_seconds, _blend(pace.token_seconds, seconds / sum(prompts), weight))
+
+
+def first_pace(runner: StepRunner, page_size: int, most_tokens: int) -> Pace:
+    """Time a few steps on the pool's first pages, so that the first request is placed as well as any."""
+
+    def timed(tokens: int, draw: Draw | None = None) -> float:
+        started = time.perf_counter()
+        runner.launch(StepPlan([Segment(0, 0, [0] * tokens, list(range(-(-tokens // page_size))), draw)]))()
+        return time.perf_counter() - started
+
+    step = min(timed(1, Draw(Sampling(temperature=0), 0, 0)) for _ in range(2))
+    tokens = min(32, most_tokens)
+    while (seconds := min(timed(tokens), timed(tokens))) < _TELLING_SECONDS and 2 * tokens <= most_tokens:
+        tokens *= 2
+    return Pace(step, seconds / tokens)
+
+
+def _blend(old: float, new: float, weight: float) -> float:
+    return old + weight * (new - old) if old else new

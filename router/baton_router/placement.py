@@ -1,0 +1,59 @@
+"""Whether a prompt is read by the prefill worker, or by the decode worker that will answer it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from baton.core.errors import prompt_too_long
+from baton.core.pace import NO_TARGET
+from baton_router.pairing import Candidate, Pair
+
+_HANDOVER_STEPS = 2  # decode takes up a join, and then a commit, only between two steps
+_HANDOVER_SECONDS = 0.005
+_DECODE_PREMIUM = 1.25  # an idle decode worker may have streams to serve before the prompt is read
+
+
+@dataclass(frozen=True)
+class Policy:
+    always: bool = False  # every prompt of two tokens or more goes through a prefill worker
+    first_token_seconds: float | None = None
+    inter_token_seconds: float | None = None
+
+    def needs_prefill(self, prompt_tokens: int) -> bool:
+        return self.always and prompt_tokens > 1
+
+
+@dataclass(frozen=True)
+class Placement:
+    """The last two are as in Dispatch."""
+
+    has_room: bool
+    keep_tokens: int = 0
+    gap_seconds: float | None = None
+
+
+def place(prompt_tokens: int, pair: Pair[Any], policy: Policy) -> Placement:
+    decode, prefill, gap = pair.decode, pair.prefill, policy.inter_token_seconds
+    if not prefill:
+        return Placement(has_room=False, gap_seconds=gap)
+    fits = prompt_tokens < prefill.status.context_tokens
+    if policy.always:
+        if not fits:
+            raise prompt_too_long(prompt_tokens, prefill.status.context_tokens)
+        return Placement(has_room=prompt_tokens > 1, gap_seconds=gap)
+    keep_tokens = max(1, _tokens_to_keep(prompt_tokens, decode, prefill, policy))
+    return Placement(fits and prompt_tokens > keep_tokens, keep_tokens, gap or NO_TARGET)
+
+
+def _tokens_to_keep(prompt_tokens: int, decode: Candidate[Any], prefill: Candidate[Any], policy: Policy) -> int:
+    """The most uncached tokens for which decode is the better place. Only decode knows how many there are."""
+    ours, theirs = decode.status.load.pace, prefill.status.load.pace
+    share = ours.prompt_share(policy.inter_token_seconds or NO_TARGET) if decode.requests else 1
+    if share <= 0 or not ours.token_seconds:
+        return 0
+    # What prefill has cached is not known here, so it is taken to read the whole prompt.
+    remote = prompt_tokens * theirs.token_seconds + _HANDOVER_STEPS * ours.step_seconds + _HANDOVER_SECONDS
+    queue = prefill.queued_tokens * theirs.token_seconds
+    # A queue that still meets the target is no reason to disturb decode.
+    if policy.first_token_seconds is None or remote + queue > policy.first_token_seconds:
+        remote += queue
+    return int(remote * share / (_DECODE_PREMIUM * ours.token_seconds)) - decode.queued_tokens

@@ -1,0 +1,41 @@
+import pytest
+
+from baton.core.job import Sampling
+from baton.core.pace import Pace
+from baton.engine.lookup import PromptLookup
+from baton.engine.pacing import updated
+from baton.engine.plan import Draw, Segment, StepPlan
+
+STREAM = Segment(0, 9, [1, 2, 3], [0], Draw(Sampling(), 0, 0), drafts=2)
+
+
+@pytest.mark.parametrize("chunk", [1, 100])
+def test_the_pace_converges_on_what_streams_and_prompt_tokens_each_cost(chunk):
+    pace = Pace(1, 1)
+    for _ in range(8000):
+        pace = updated(pace, StepPlan([STREAM]), 0.02)
+        pace = updated(pace, StepPlan([STREAM, Segment(1, 0, [1] * chunk, [1])]), 0.02 + 0.004 * chunk)
+    assert (pace.step_seconds, pace.token_seconds) == pytest.approx((0.02, 0.004), rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "guess"),
+    [
+        ([1], []),
+        ([1, 2, 3, 2], []),
+        ([1, 2, 3, 4, 5, 1, 2], [3, 4]),
+        ([3, 4, 0, 1, 2, 3, 4, 5, 0xD800, 200_000, 8, 1, 2, 3, 4], [5, 0xD800, 200_000]),
+    ],
+)
+def test_a_guess_follows_the_longest_match_and_goes_no_further_than_it_is_trusted(tokens, guess):
+    assert PromptLookup(3).guess(tokens) == guess
+
+
+def test_guesses_that_always_miss_become_rare():
+    lookup, tokens, checked = PromptLookup(4), [7, 7, 7], 0
+    for _ in range(1000):
+        if lookup.guess(tokens):
+            checked += 1
+            lookup.learn(0)
+        tokens.append(7)
+    assert 30 < checked < 40
