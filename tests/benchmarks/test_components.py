@@ -1,0 +1,126 @@
+"""The component benchmarks do the work that they claim to time. No test here looks at how long it takes."""
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from baton.api.tokenizer import load_tokenizer
+from baton.core.errors import BatonError
+from baton.engine.kernels.plain import PlainKernels
+from baton.store.checkpoint import read_checkpoint
+from benchmarks import hardware, random_model, scheduler, transfer
+from tests.support import SMOLLM
+from tests.support.checkpoints import reference_logprobs
+from tests.support.pool import Server, tokens_in
+from tests.support.steps import generate, generate_with_logprobs, make_prompts, make_runner, one_thread  # noqa: F401
+
+SMALL = random_model.LLAMA_3_8B | {
+    "vocab_size": 20000,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
+}
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    return random_model.write_random_model(tmp_path_factory.mktemp("random"), SMALL)
+
+
+def plain_runner(folder):
+    return make_runner(folder, lambda dtype, _: PlainKernels(torch.device("cpu"), dtype))
+
+
+def test_a_random_model_as_deep_as_llama_has_logits_of_unit_scale(small):
+    prompts = make_prompts(5)
+    _, (logprobs,) = generate_with_logprobs(plain_runner(small), prompts, [1])
+    assert 0.5 < logprobs.std() < 2
+    torch.testing.assert_close(logprobs[0], reference_logprobs(small, prompts[0])[-1], atol=1e-3, rtol=0)
+    tokenizer, _ = load_tokenizer(read_checkpoint(small).files)
+    assert tokenizer.encode("<19999><7>two words").ids == [19999, 7, 0, 0]
+
+
+@pytest.mark.slow
+def test_a_random_model_is_served(small, tmp_path):
+    with Server("serve", tmp_path, model=small, kv_cache_tokens=256) as server:
+        assert len(server.wait_until_ready().complete([1000, 19999], 5)) == 5
+        messages = [{"role": "user", "content": "Hello there"}]
+        reply = server.client.chat.completions.create(model="model", messages=messages, max_tokens=3, temperature=0)
+        assert len(tokens_in(reply.choices[0].message.content)) == 3
+
+
+def test_the_default_model_goes_by_the_device(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert random_model.default_model(tmp_path) == SMOLLM and not list(tmp_path.iterdir())
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(random_model, "LLAMA_3_8B", SMALL | {"num_hidden_layers": 1})
+    monkeypatch.chdir(tmp_path)
+    assert random_model.default_model("scratch") == str(tmp_path / "scratch" / "random-llama-3-8b")
+
+
+def test_a_model_that_the_disk_cannot_hold_is_refused_before_it_is_written(tmp_path):
+    with pytest.raises(BatonError, match="no room for"):
+        random_model.write_random_model(tmp_path, SMALL | {"hidden_size": 2**30})
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_least_work_of_smollm_is_its_weights_and_its_kv(smollm):
+    weights, kv = 134_515_008, 23_040
+    _, *decode = hardware.least_work(smollm, 16, 512, 128)
+    assert [step.bytes for step in decode] == [2 * weights + 16 * kv * length for length in range(513, 640)]
+    assert decode[0].flops == 16 * (2 * weights + 30 * 4 * 576 * 513)
+
+
+def test_the_least_arithmetic_is_just_under_what_a_real_prefill_does(small):
+    runner = plain_runner(small)
+    with FlopCounterMode(display=False) as counter:
+        generate(runner, make_prompts(8, 8), [1, 1], chunk=8)
+    (prefill,) = hardware.least_work(small, 2, 8, 1)
+    assert prefill.flops == pytest.approx(counter.get_total_flops(), rel=0.02)
+
+
+def test_each_step_is_bound_by_its_own_limit_and_an_ideal_run_has_whole_shares(smollm):
+    limits, (prefill, *decode) = hardware.Limits("", 30e9, 200e9), hardware.least_work(smollm, 1, 512, 128)
+    first = prefill.flops / 200e9
+    total = first + sum(step.bytes for step in decode) / 30e9
+    assert hardware.ideal_seconds(limits, smollm, 1, 512, 128) == pytest.approx(total)
+    shares = hardware.shares(limits, smollm, 1, 512, 128, 2 * first, total + first)
+    assert shares == pytest.approx({"decode_bandwidth": 1, "prefill_arithmetic": 0.5})
+    wide = hardware.least_work(smollm, 256, 16, 4)
+    assert hardware.ideal_seconds(limits, smollm, 256, 16, 4) == pytest.approx(sum(step.flops for step in wide) / 200e9)
+
+
+def test_the_processors_limits_are_measured_and_a_missing_compiler_is_named(monkeypatch, tmp_path):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    for name, value in {"TRIAL_SECONDS": 0, "CPU_READ_BYTES": 16 << 20, "_ROUNDS": 1 << 20}.items():
+        monkeypatch.setattr(hardware, name, value)
+    limits = hardware.measure_limits()
+    assert limits.bytes_per_second > 0 and limits.flops_per_second > 0 and "core" in limits.name
+    monkeypatch.setenv("CC", str(tmp_path / "absent"))
+    with pytest.raises(BatonError, match="needs a C compiler"):
+        hardware.measure_limits()
+
+
+@pytest.mark.parametrize("options", [{}, {"fragmented": True}, {"waiting": 40}])
+def test_the_scheduler_is_timed_with_every_place_taken_and_requests_turning_over(options):
+    simulation = scheduler.Simulation(scheduler.Case(running=127, tokens_in=64, prefixes=2, **options))
+    assert simulation.engine.scheduler.load().pages.free == 0
+    simulation.milliseconds(10)
+    load = simulation.engine.scheduler.load()
+    assert (load.running, load.waiting, load.retractions) == (126, options.get("waiting", 0), 0)
+    assert simulation.finished >= 10 and load.prompt_tokens_computed > 64 * (127 + 8)
+
+
+@pytest.mark.slow
+def test_both_senders_of_the_bandwidth_benchmark_deliver_every_page():
+    samples = transfer.measure_bandwidth(repeats=1, turns=1)
+    assert len(samples) == 6 and all(value > 0 for (value,) in samples.values())
+
+
+@pytest.mark.slow
+async def test_the_exposed_transfer_is_read_from_a_real_pair(small):
+    samples = await transfer.measure_exposed(str(small), tokens=128, repeats=2)
+    assert [figure for _, figure in samples] == ["exposed_ms", "afterwards_ms", "exposed_percent"]
+    assert all(len(values) == 2 and min(values) > 0 for values in samples.values())
