@@ -9,7 +9,6 @@ from typing import Any, cast
 import kopf
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from urllib3.exceptions import HTTPError
 
 from baton.core.sockets import listen
 from baton.core.spec import GROUP, KIND, PLURAL
@@ -93,7 +92,7 @@ class _Operator:
             if not await asyncio.to_thread(self._cluster.serves_pools):
                 raise ApiError(404, f"the CRD {PLURAL}.{GROUP} is not installed")
             pools = await asyncio.to_thread(self._cluster.find, KIND, self._settings.namespace)
-        except (ApiError, HTTPError) as error:
+        except Exception as error:  # whatever it was, the periodic pass must go on
             self._trouble = f"Cannot list pools: {error}"
             log.warning("%s", self._trouble)
             return False
