@@ -5,6 +5,7 @@ import random
 import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import aiohttp
 import msgspec
@@ -21,6 +22,8 @@ class Timing:
 
     sent: float = 0.0
     chunks: list[float] = field(default_factory=list)
+    text: str = ""
+    tokens: int = 0  # by the server's count, which comes last
 
     @property
     def first_token(self) -> float:
@@ -33,21 +36,19 @@ class Client:
     url: str
     model: str
 
-    async def complete(self, tokens_in: int, tokens_out: int, timing: Timing | None = None) -> Timing:
-        """Stream exactly `tokens_out` greedy tokens. The prompt is new each time, so that no prefix cache helps."""
-        request = {
-            "model": self.model,
-            "prompt": random.choices(PROMPT_TOKEN_IDS, k=tokens_in),
-            "max_tokens": tokens_out,
-            "temperature": 0,
-            "ignore_eos": True,
-            "stream": True,
-            "stream_options": {"include_usage": True},
-        }
+    async def complete(self, prompt: list[int], tokens_out: int, timing: Timing | None = None) -> Timing:
+        """Stream exactly `tokens_out` greedy tokens."""
+        request = {"prompt": prompt, "max_tokens": tokens_out, "temperature": 0, "ignore_eos": True}
+        timing = await self.stream("completions", request, timing)
+        if timing.tokens != tokens_out:
+            raise BatonError(f"Asked for {tokens_out} tokens, but the server's usage reports {timing.tokens}")
+        return timing
+
+    async def stream(self, route: str, request: dict[str, Any], timing: Timing | None = None) -> Timing:
+        request = request | {"model": self.model, "stream": True, "stream_options": {"include_usage": True}}
         timing = timing or Timing()
         timing.sent = time.perf_counter()
-        generated = None
-        async with self.http.post(f"{self.url}/v1/completions", json=request) as reply:
+        async with self.http.post(f"{self.url}/v1/{route}", json=request) as reply:
             await _check(reply)
             async for line in reply.content:
                 data = line.removeprefix(b"data:").strip()
@@ -58,11 +59,21 @@ class Client:
                     raise BatonError(f"A stream failed: {event['error']}")
                 if event.get("choices"):
                     timing.chunks.append(time.perf_counter())
+                    choice = event["choices"][0]
+                    timing.text += choice.get("text") or choice.get("delta", {}).get("content") or ""
                 if event.get("usage"):
-                    generated = event["usage"]["completion_tokens"]
-        if generated != tokens_out:
-            raise BatonError(f"Asked for {tokens_out} tokens, but the server's usage reports {generated}")
+                    timing.tokens = event["usage"]["completion_tokens"]
         return timing
+
+    async def get(self, path: str) -> str:
+        async with self.http.get(self.url + path) as reply:
+            await _check(reply)
+            return await reply.text()
+
+
+def random_prompt(tokens: int) -> list[int]:
+    """New each time, so that no prefix cache helps."""
+    return random.choices(PROMPT_TOKEN_IDS, k=tokens)
 
 
 async def _check(reply: aiohttp.ClientResponse) -> None:

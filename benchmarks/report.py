@@ -1,68 +1,68 @@
 """Sets measured figures beside those of other servers."""
 
 import contextlib
-import json
-import math
 import platform
 import re
-from collections import defaultdict
 from pathlib import Path
 from statistics import median
 
-from baton.core.errors import BatonError
-
-# Every measurement, by server and then by (workload, figure).
-Samples = dict[tuple[str, str], list[float]]
-Results = dict[str, Samples]
+from benchmarks.results import Peers, Samples
 
 LABELS = {
     "out_tok_s": "output, tok/s",
     "ttft_ms": "first token, ms",
+    "last_ttft_ms": "last first token, ms",
     "stall_ms": "stall, ms",
     "gap_ms": "gap, ms",
+    "undisturbed_gap_ms": "undisturbed gap, ms",
+    "limit_percent": "% of the machine's limit",
+    "prefill_arithmetic_percent": "prefill, % of arithmetic",
+    "decode_bandwidth_percent": "decode, % of bandwidth",
     "cpu_percent": "CPU, % of a core",
+    "memory_mb": "memory, MB",
+    "kv_mb": "KV, MB",
+    "overhead_mb": "less weights and KV, MB",
+    "off_tok_s": "off, tok/s",
+    "on_tok_s": "on, tok/s",
+    "speedup": "on over off",
+    "drafted": "tokens drafted",
+    "accepted_percent": "% of them accepted",
+    "equal_percent": "% of outputs equal",
+    "copied_percent": "% like the source",
 }
 HIGHER_IS_BETTER = {"out_tok_s"}
+_LEVELS = {"avx512_bf16": "AVX-512 with bf16", "avx512f": "AVX-512 without bf16", "avx2": "AVX2"}
 
 
-def read_peers(path: Path) -> Results:
-    """Read JSON lines such as {"server": "vllm", "workload": "batch", "out_tok_s": 70.1}."""
-    try:
-        lines = path.read_text(encoding="utf-8-sig", errors="replace").splitlines()
-    except OSError as error:
-        raise BatonError(f"Cannot read {path}: {error.strerror}") from None
-    peers: Results = defaultdict(lambda: defaultdict(list))
-    for number, line in enumerate(lines, 1):
-        if not line.strip():
-            continue
-        try:
-            record = json.loads(line)
-            server, workload = str(record["server"]), str(record["workload"])
-        except (ValueError, LookupError, TypeError):
-            raise BatonError(f"{path}, line {number}: expected a JSON object with `server` and `workload`") from None
-        for figure in LABELS.keys() & record.keys():
-            if type(record[figure]) not in (int, float) or not 0 < record[figure] < math.inf:
-                raise BatonError(f"{path}, line {number}: {figure} must be a positive number")
-            peers[server][workload, figure].append(record[figure])
-    if not peers:
-        raise BatonError(f"{path} holds no results")
-    return peers
+def number(value: float) -> str:
+    return f"{value:.2f}" if abs(value) < 10 else f"{value:.1f}"
 
 
-def table(name: str, ours: Samples, peers: Results) -> str:
+def markdown(rows: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    rows = [rows[0], ["-" * width for width in widths], *rows[1:]]
+    return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)
+
+
+def peer_median(peer: Samples, workload: str, figure: str) -> float | None:
+    """Our `auto batch` is their `batch`."""
+    found = peer.get((workload.rpartition(" ")[2], figure))
+    return median(found) if found else None
+
+
+def table(name: str, ours: Samples, peers: Peers) -> str:
     """A Markdown table of medians. The ratio is ours over the best peer's, whichever way is better."""
+    peers = {server: peer for server, peer in peers.items() if any(peer_median(peer, *key) for key in ours)}
     rows = [["workload", "figure", name, "range", *peers, *(["ratio to best peer"] if peers else [])]]
     for (workload, figure), values in ours.items():
-        theirs = [median(found) if (found := peer.get((workload, figure))) else None for peer in peers.values()]
-        spread = f"{min(values):.1f} to {max(values):.1f}" if len(values) > 1 else ""
-        row = [workload, LABELS[figure], f"{median(values):.1f}", spread]
-        row += ["" if value is None else f"{value:.1f}" for value in theirs]
+        theirs = [peer_median(peer, workload, figure) for peer in peers.values()]
+        spread = f"{number(min(values))} to {number(max(values))}" if len(values) > 1 else ""
+        row = [workload, LABELS.get(figure, figure), number(median(values)), spread]
+        row += ["" if value is None else number(value) for value in theirs]
         if peers:
             row.append(_ratio(figure, median(values), [value for value in theirs if value is not None]))
         rows.append(row)
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    rows.insert(1, ["-" * width for width in widths])
-    return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)
+    return markdown(rows)
 
 
 def _ratio(figure: str, ours: float, theirs: list[float]) -> str:
@@ -72,8 +72,10 @@ def _ratio(figure: str, ours: float, theirs: list[float]) -> str:
     return f"{ours / best:.2f} ({better} is better)"
 
 
-def processor() -> str:
-    with contextlib.suppress(OSError):
-        if found := re.search(r"^model name\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
-            return found[1]
+def processor(cpuinfo: Path = Path("/proc/cpuinfo")) -> str:
+    """In a virtual machine the name alone may be as vague as "AMD EPYC"."""
+    with contextlib.suppress(OSError, KeyError):
+        fields = dict(re.findall(r"^(.+?)[ \t]*: (.*)$", cpuinfo.read_text(), re.MULTILINE))
+        level = next((name for flag, name in _LEVELS.items() if flag in fields["flags"].split()), "no AVX2")
+        return f"{fields['model name']} (family {fields['cpu family']}, model {fields['model']}, {level})"
     return platform.processor() or platform.machine()

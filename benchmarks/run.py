@@ -1,82 +1,126 @@
-"""Measure an OpenAI-compatible server. Without --url, start `baton serve` and measure that, and idle CPU use too."""
+"""Run Baton's benchmark suites in turn and save their samples. With --url, measure any OpenAI-compatible server."""
 
 import argparse
 import asyncio
+import math
+import signal
 import sys
-from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
 from baton.core.errors import BatonError
-from benchmarks import report, servers
+from benchmarks import goodput, report, results, targets, workloads
 from benchmarks.load import connect
-from benchmarks.workloads import WORKLOADS, warm_up
+from benchmarks.results import Peers, Results
+from benchmarks.traces import BLOCK_TOKENS
+from benchmarks.workloads import WORKLOADS
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-
-def _progress(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+SUITES = ["serve", "pair", "speculation", "trace", "scale", "router", "transfer", "scheduler"]
 
 
-async def measure(url: str, model: str | None, workloads: Sequence[str], repeats: int) -> report.Samples:
-    samples: report.Samples = defaultdict(list)
-    async with connect(url, model) as client:
-        await warm_up(client)
-        for name in workloads:
-            for repeat in range(1, repeats + 1):
-                _progress(f"{name}, {repeat} of {repeats}")
-                for figure, value in (await WORKLOADS[name](client)).items():
-                    samples[name, figure].append(value)
-    return samples
+def count(text: str) -> int:
+    if (value := int(text)) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return value
 
 
-async def measure_baton(model: str, workloads: Sequence[str], repeats: int) -> report.Samples:
-    _progress("Starting baton serve")
-    async with servers.launch([servers.BATON, "serve", model]) as server:
-        samples = await measure(server.url, None, workloads, repeats)
-        samples["idle baton serve", "cpu_percent"] = [100 * await servers.idle_share(server)]
-    _progress("Starting baton up")
-    async with servers.launch([servers.BATON, "up", *([] if model == MODEL else [model])]) as server:
-        async with connect(server.url, None) as client:
-            await warm_up(client)  # a pool that has never paired has no transfer threads to leave spinning
-        samples["idle baton up", "cpu_percent"] = [100 * await servers.idle_share(server)]
-    return samples
+def rate(text: str) -> float:
+    if not 0 < (value := float(text)) < math.inf:
+        raise argparse.ArgumentTypeError("must be a positive number")
+    return value
 
 
 def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.run", description=__doc__)
-    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"{', '.join(WORKLOADS)}; default: all")
-    parser.add_argument("--url", help="the server's address, with or without /v1")
-    parser.add_argument("--model", help=f"default: the first that the server lists; without --url, {MODEL}")
-    parser.add_argument("--peers", type=Path, metavar="FILE", help="other servers' results, as JSON lines")
-    parser.add_argument("--repeats", type=int, default=3, help="runs of each workload; default: 3")
+    add = parser.add_argument
+    add(
+        "names",
+        nargs="*",
+        metavar="NAME",
+        help=f"suites ({', '.join(SUITES)}) and workloads ({', '.join(WORKLOADS)}); default: all",
+    )
+    add("--url", help="the server's address, with or without /v1. Only workloads are run, and nothing is saved")
+    add("--model", help="default: SmolLM2-135M, or random 8B weights on a GPU; with --url, the first that it lists")
+    add("--peers", type=Path, metavar="FILE", help="other servers' results, as JSON lines")
+    add("--repeats", type=count, default=3, help="runs of each workload; default: 3")
+    add("--results", type=Path, default=Path("build/bench.json"), metavar="FILE", help="default: %(default)s")
+    add("--saved", action="store_true", help="measure nothing: report all that the results file holds")
+    add("--plots", action="store_true", help="draw all that the results file holds")
+    add("--images", type=Path, default=Path("docs/images"), metavar="FOLDER", help="for plots; default: %(default)s")
+    add = parser.add_argument_group(
+        "trace", "The defaults depend on the format: see benchmarks/goodput.py"
+    ).add_argument
+    add("--trace", type=Path, metavar="FILE", help="Azure's CSV or Mooncake's JSON lines")
+    add("--requests", type=count, metavar="N", help="how many to replay, from the start")
+    add("--shrink", type=count, metavar="N", help="lengths are divided by this")
+    add("--max-prompt", type=count, metavar="TOKENS", help="and prompts are then cut to this")
+    add("--rates", type=rate, nargs="+", metavar="RATE", help="the requests a second to try")
+    for name in "--tight", "--loose":
+        add(name, type=count, nargs=2, metavar="MS", help="a first-token and an inter-token target")
+    add("--chunks", type=count, nargs="+", metavar="TOKENS", help="each is the maxBatchTokens of a colocated server")
     options = parser.parse_intermixed_args(arguments)
-    if unknown := [name for name in options.workloads if name not in WORKLOADS]:
-        parser.error(f"unknown workload {unknown[0]}: choose from {', '.join(WORKLOADS)}")
-    if options.repeats < 1:
-        parser.error("--repeats must be at least 1")
+    known = [*([] if options.url else SUITES), *WORKLOADS]
+    if unknown := [name for name in options.names if name not in known]:
+        parser.error(f"unknown name {unknown[0]}: choose from {', '.join(known)}")
+    if options.url and (options.saved or options.plots or options.trace):
+        parser.error("--saved, --plots and --trace do not go with --url")
+    if "trace" in options.names and not options.trace:
+        parser.error("the suite trace needs --trace FILE")
+    if options.requests == 1 or (options.shrink or 1) > BLOCK_TOKENS:
+        parser.error(f"--requests must be at least 2, and --shrink at most {BLOCK_TOKENS}")
+    options.suites = [name for name in SUITES if name in options.names] or (SUITES[:2] if options.names else SUITES)
+    options.workloads = [name for name in WORKLOADS if name in options.names] or list(WORKLOADS)
     return options
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
-    options = _parse(arguments)
-    workloads = list(dict.fromkeys(options.workloads or WORKLOADS))
-    try:
-        peers = report.read_peers(options.peers) if options.peers else {}
-        if options.url:
-            samples = asyncio.run(measure(options.url, options.model, workloads, options.repeats))
+async def _measure_url(options: argparse.Namespace) -> results.Samples:
+    async with connect(options.url, options.model) as client:
+        return await workloads.measure(client, options.workloads, options.repeats)
+
+
+def _print(found: Results, peers: Peers) -> None:
+    for title, record in found.items():
+        if title.startswith("trace"):
+            table = report.markdown(goodput.rows(record.samples))
         else:
-            samples = asyncio.run(measure_baton(options.model or MODEL, workloads, options.repeats))
+            table = report.table("Baton", record.samples, peers)
+        print(f"## {title}\n\n{' '.join([f'{record.machine}.', *record.notes])}\n\n{table}\n")
+    if len(rows := targets.rows(found, peers)) > 1:
+        print(f"## Targets\n\n{report.markdown(rows)}")
+
+
+def _run(options: argparse.Namespace) -> None:
+    peers = results.read_peers(options.peers) if options.peers else {}
+    if options.url:
+        samples = asyncio.run(_measure_url(options))
+        print(f"Processor of this machine: {report.processor()}. Each figure is a median of {options.repeats}.\n")
+        print(report.table(options.url, samples, peers))
+        return
+    failures: list[str] = []
+    if options.saved:
+        found = results.load(options.results)
+    else:
+        from benchmarks import suites  # it imports torch, which the rest can do without
+
+        found, failures = suites.run(options)
+    _print(found, peers)
+    if options.plots:
+        from benchmarks import plots
+
+        plots.draw(results.load(options.results), peers, options.images)
+    if failures:
+        raise BatonError("\n".join(failures))
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    try:
+        _run(_parse(arguments))
     except BatonError as error:
         sys.exit(f"Error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
-    print(
-        f"Processor of this machine: {report.processor()}. Each workload's figure is a median of {options.repeats}.\n"
-    )
-    print(report.table(options.url or "Baton", samples, peers))
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped too
     main()

@@ -1,7 +1,8 @@
-"""Starts servers on loopback, stops them, and measures what they use while idle."""
+"""Starts servers on loopback, stops them, and measures what they use."""
 
 import asyncio
 import contextlib
+import json
 import os
 import shlex
 import signal
@@ -9,30 +10,35 @@ import socket
 import sys
 import tempfile
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections import defaultdict
+from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import aiohttp
 import psutil
 
 from baton.core.errors import BatonError
+from baton.core.spec import API_VERSION, KIND
+from benchmarks.load import Client, connect
 
 BATON = str(Path(sys.executable).with_name("baton"))
 START_SECONDS = 600  # a first start downloads the model
 STOP_SECONDS = 30
 SETTLE_SECONDS = 2.0
 IDLE_SECONDS = 10.0
+PAIR_KV_TOKENS = 16384  # stated, because two workers may share one GPU
 
 
 @dataclass(frozen=True)
 class Server:
-    url: str
+    client: Client
     pid: int
 
 
 @contextlib.asynccontextmanager
-async def launch(command: Sequence[str]) -> AsyncIterator[Server]:
+async def launch(command: Sequence[str], environment: Mapping[str, str] | None = None) -> AsyncIterator[Server]:
     """Run `command --port N` until the block ends. Its output is shown only if it fails to start."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -40,7 +46,14 @@ async def launch(command: Sequence[str]) -> AsyncIterator[Server]:
     with tempfile.TemporaryFile() as log:
         try:
             process = await asyncio.create_subprocess_exec(
-                *command, "--port", str(port), stdin=asyncio.subprocess.DEVNULL, stdout=log, stderr=log, process_group=0
+                *command,
+                "--port",
+                str(port),
+                stdin=asyncio.subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env={**os.environ, **(environment or {})},
+                process_group=0,
             )
         except OSError as error:
             raise BatonError(f"Cannot run {command[0]}: {error.strerror}") from None
@@ -49,9 +62,37 @@ async def launch(command: Sequence[str]) -> AsyncIterator[Server]:
                 log.seek(0)
                 output = log.read()[-4000:].decode(errors="replace")
                 raise BatonError(f"`{shlex.join(command)}` did not become ready:\n{output}")
-            yield Server(url, process.pid)
+            async with connect(url, None) as client:
+                yield Server(client, process.pid)
         finally:
             await _stop(process)
+
+
+def serve(model: str, **settings: object) -> contextlib.AbstractAsyncContextManager[Server]:
+    """`baton serve`, with speculation off unless `settings` turn it on."""
+    variables = {f"BATON_{name.upper()}": json.dumps(value) for name, value in settings.items()}
+    return launch([BATON, "serve", model], {"BATON_SPECULATIVE_TOKENS": "0"} | variables)
+
+
+@contextlib.asynccontextmanager
+async def pair(model: str, disaggregate: str, **spec: object) -> AsyncIterator[Server]:
+    """`baton up` with one prefill and one decode worker, once both are ready."""
+    role = {"replicas": 1, "engine": {"kvCacheTokens": PAIR_KV_TOKENS}}
+    spec |= {"model": {"source": model}, "prefill": role, "decode": role, "routing": {"disaggregate": disaggregate}}
+    with tempfile.NamedTemporaryFile("w", suffix=".yaml") as manifest:
+        json.dump({"apiVersion": API_VERSION, "kind": KIND, "metadata": {"name": "bench"}, "spec": spec}, manifest)
+        manifest.flush()
+        async with launch([BATON, "up", "-f", manifest.name], {"BATON_SPECULATIVE_TOKENS": "0"}) as server:
+            deadline = time.monotonic() + START_SECONDS
+            while sum(worker["ready"] for worker in await workers(server)) < 2:
+                if time.monotonic() > deadline:
+                    raise BatonError("Only one worker of the pair became ready")
+                await asyncio.sleep(0.05)
+            yield server
+
+
+async def workers(server: Server) -> list[dict[str, Any]]:
+    return list(json.loads(await server.client.get("/workers")))
 
 
 async def _becomes_ready(url: str, process: asyncio.subprocess.Process) -> bool:
@@ -62,7 +103,7 @@ async def _becomes_ready(url: str, process: asyncio.subprocess.Process) -> bool:
                 async with http.get(f"{url}/ready") as reply:
                     if reply.status == 200:
                         return True
-            await asyncio.sleep(0.2)
+            await asyncio.sleep(0.05)
     return False
 
 
@@ -95,4 +136,22 @@ async def idle_share(server: Server) -> float:
         await asyncio.sleep(IDLE_SECONDS)
         return (cpu_seconds(server.pid) - before) / (time.monotonic() - start)
     except psutil.NoSuchProcess:
-        raise BatonError(f"The server at {server.url} ended while it was idle") from None
+        raise BatonError(f"The server at {server.client.url} ended while it was idle") from None
+
+
+def worker_pid(server: Server, role: str) -> int:
+    return next(child.pid for child in psutil.Process(server.pid).children() if child.cmdline()[-1] == role)
+
+
+def resident_bytes(pid: int) -> int:
+    """Of a process and its descendants: each one's private pages (USS), and each file's shared pages once.
+
+    PSS would charge a worker only half of torch's code whenever a second worker runs.
+    """
+    root, private = psutil.Process(pid), 0
+    shared: dict[str, int] = defaultdict(int)
+    for process in [root, *root.children(recursive=True)]:
+        for mapped in process.memory_maps():
+            private += mapped.private_clean + mapped.private_dirty
+            shared[mapped.path] = max(shared[mapped.path], mapped.shared_clean + mapped.shared_dirty)
+    return private + sum(shared.values())

@@ -3,28 +3,33 @@
 import asyncio
 import contextlib
 import time
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from functools import partial
 from itertools import pairwise
 from statistics import median
-from typing import Any
+from typing import Any, TypeVar
 
 from baton.core.errors import BatonError
-from benchmarks.load import Client, Timing
+from benchmarks.load import Client, Timing, random_prompt
+from benchmarks.results import Samples, progress
 
+T = TypeVar("T")
 Figures = dict[str, float]
 
 TOKENS_IN, TOKENS_OUT = 512, 128
-BATCH_REQUESTS = 16
+REQUESTS = {"single": 1, "batch": 16}
 STREAMS, STREAM_IN, STREAM_OUT = 4, 64, 4000
 ARRIVALS, ARRIVAL_IN, ARRIVAL_OUT = 3, 1536, 8
 ARRIVAL_PAUSE_SECONDS = 1.0
+UNDISTURBED_OUT = 96
 
 
 def throughput_figures(requests: list[Timing], seconds: float) -> Figures:
     return {
         "out_tok_s": TOKENS_OUT * len(requests) / seconds,
         "ttft_ms": 1000 * median(request.first_token for request in requests),
+        "last_ttft_ms": 1000 * max(request.first_token for request in requests),
     }
 
 
@@ -46,8 +51,15 @@ def mixed_figures(streams: list[Timing], arrivals: list[Timing]) -> Figures:
     }
 
 
+def undisturbed_figures(streams: list[Timing]) -> Figures:
+    """Only gaps count in which every stream was under way, so that no prompt was being read and the batch was whole."""
+    first, last = max(stream.chunks[0] for stream in streams), min(stream.chunks[-1] for stream in streams)
+    gaps = [end - start for stream in streams for start, end in pairwise(stream.chunks) if first <= start < end <= last]
+    return {"undisturbed_gap_ms": 1000 * median(gaps)} if gaps else {}
+
+
 @contextlib.contextmanager
-def _running(requests: Iterable[Coroutine[Any, Any, Timing]]) -> Iterator[list[asyncio.Task[Timing]]]:
+def running(requests: Iterable[Coroutine[Any, Any, T]]) -> Iterator[list[asyncio.Task[T]]]:
     tasks = [asyncio.create_task(request) for request in requests]
     try:
         yield tasks
@@ -56,35 +68,49 @@ def _running(requests: Iterable[Coroutine[Any, Any, Timing]]) -> Iterator[list[a
             task.cancel()
 
 
-async def _at_once(client: Client, requests: int, tokens_in: int, tokens_out: int) -> list[Timing]:
-    with _running(client.complete(tokens_in, tokens_out) for _ in range(requests)) as tasks:
+async def at_once(client: Client, requests: int, tokens_in: int, tokens_out: int) -> list[Timing]:
+    with running(client.complete(random_prompt(tokens_in), tokens_out) for _ in range(requests)) as tasks:
         return await asyncio.gather(*tasks)
 
 
 async def _throughput(client: Client, requests: int) -> Figures:
     start = time.perf_counter()
-    timings = await _at_once(client, requests, TOKENS_IN, TOKENS_OUT)
+    timings = await at_once(client, requests, TOKENS_IN, TOKENS_OUT)
     return throughput_figures(timings, time.perf_counter() - start)
 
 
 async def _mixed(client: Client) -> Figures:
     streams, arrivals = [Timing() for _ in range(STREAMS)], []
-    with _running(client.complete(STREAM_IN, STREAM_OUT, stream) for stream in streams) as tasks:
+    with running(client.complete(random_prompt(STREAM_IN), STREAM_OUT, stream) for stream in streams) as tasks:
         for _ in range(ARRIVALS):
             await asyncio.sleep(ARRIVAL_PAUSE_SECONDS)
-            arrivals.append(await client.complete(ARRIVAL_IN, ARRIVAL_OUT))
+            arrivals.append(await client.complete(random_prompt(ARRIVAL_IN), ARRIVAL_OUT))
         if ended := [task for task in tasks if task.done()]:
             await asyncio.gather(*ended)  # a failure says more than the line below
             raise BatonError(f"mixed: a stream of {STREAM_OUT} tokens ended before the last long prompt did")
-    return mixed_figures(streams, arrivals)
+    figures = mixed_figures(streams, arrivals)
+    # The same streams with no arrival, around the context length that they had half way through.
+    context = STREAM_IN + max(0, len(streams[0].chunks) - UNDISTURBED_OUT) // 2
+    return figures | undisturbed_figures(await at_once(client, STREAMS, context, UNDISTURBED_OUT))
 
 
 WORKLOADS: dict[str, Callable[[Client], Awaitable[Figures]]] = {
-    "single": partial(_throughput, requests=1),
-    "batch": partial(_throughput, requests=BATCH_REQUESTS),
+    "single": partial(_throughput, requests=REQUESTS["single"]),
+    "batch": partial(_throughput, requests=REQUESTS["batch"]),
     "mixed": _mixed,
 }
 
 
 async def warm_up(client: Client) -> None:
-    await _at_once(client, requests=2, tokens_in=64, tokens_out=4)
+    await at_once(client, requests=2, tokens_in=64, tokens_out=4)
+
+
+async def measure(client: Client, names: Iterable[str], repeats: int) -> Samples:
+    samples: Samples = defaultdict(list)
+    await warm_up(client)
+    for name in names:
+        for repeat in range(1, repeats + 1):
+            progress(f"{name}, {repeat} of {repeats}")
+            for figure, value in (await WORKLOADS[name](client)).items():
+                samples[name, figure].append(value)
+    return dict(samples)

@@ -1,6 +1,7 @@
 """The driver against a scripted backend, and against a stand-in for the `baton` command."""
 
 import asyncio
+import subprocess
 import sys
 from collections import Counter
 
@@ -9,22 +10,20 @@ import pytest
 
 from baton.core.errors import BatonError, RequestError
 from baton.core.job import Admitted, Tokens
-from benchmarks import report, run, servers, workloads
-from tests.api.scripted import ScriptedBackend, app_of, model_of, serving, until
+from benchmarks import goodput, report, run, servers, workloads
+from benchmarks.load import connect
+from benchmarks.traces import Request
+from tests.api.scripted import SILENCE, ScriptedBackend, app_of, model_of, serving, until
 
-# Answers every request in one chunk. Its child spins as `up`, and sleeps otherwise.
+# Is ready, and lists a model. Its child spins as `up`, and sleeps otherwise.
 STAND_IN = """
-import http.server, json, subprocess, sys
+import http.server, subprocess, sys
 
 class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self, body='{"data": [{"id": "model"}]}'):
         self.send_response(200)
         self.end_headers()
         self.wfile.write(body.encode())
-
-    def do_POST(self):
-        tokens = json.loads(self.rfile.read(int(self.headers["content-length"])))["max_tokens"]
-        self.do_GET("data: %s\\n\\n" % json.dumps({"choices": [{}], "usage": {"completion_tokens": tokens}}))
 
 wait = "while time.process_time() < 10: pass" if sys.argv[1] == "up" else "time.sleep(60)"
 child = subprocess.Popen([sys.executable, "-Sc", "import time\\n" + wait])
@@ -44,6 +43,7 @@ def as_asked(job):
 @pytest.fixture
 def backend(smollm, monkeypatch):
     monkeypatch.setattr(workloads, "ARRIVAL_PAUSE_SECONDS", 0.1)
+    monkeypatch.setattr(workloads, "UNDISTURBED_OUT", 40)
     backend = ScriptedBackend(model_of(smollm))
     backend.script = as_asked
     return backend
@@ -55,16 +55,22 @@ async def url(backend):
         yield url
 
 
+async def measure(url, workload):
+    async with connect(url, None) as client:
+        return await workloads.WORKLOADS[workload](client)
+
+
 async def test_workloads_send_what_they_should(url, backend, capsys):
     await asyncio.to_thread(run.main, ["--url", f"{url}/v1", "--repeats", "2"])
-    shapes = Counter((len(job.prompt), job.max_tokens) for job in backend.jobs)
+    shapes = Counter((len(job.prompt), job.max_tokens) for job in backend.jobs if job.max_tokens != 40)
+    assert sum(job.max_tokens == 40 and len(job.prompt) >= 64 for job in backend.jobs) == 2 * 4
     assert shapes == {(64, 4): 2, (512, 128): 2 * 17, (64, 4000): 2 * 4, (1536, 8): 2 * 3}
     assert all(job.sampling.temperature == 0 and not job.end_tokens for job in backend.jobs)
     assert len({tuple(job.prompt[:16]) for job in backend.jobs}) == len(backend.jobs)
     await until(lambda: backend.closed == len(backend.jobs))
     heading, _, _, _, *rows = capsys.readouterr().out.splitlines()
     assert report.processor() in heading
-    assert [row.split()[1] for row in rows] == ["single"] * 2 + ["batch"] * 2 + ["mixed"] * 3
+    assert [row.split()[1] for row in rows] == ["single"] * 3 + ["batch"] * 3 + ["mixed"] * 4
 
 
 @pytest.mark.parametrize(
@@ -78,13 +84,13 @@ async def test_workloads_send_what_they_should(url, backend, capsys):
 async def test_failed_or_short_answer_gives_no_figure(url, backend, steps, reason):
     backend.follows(*steps)
     with pytest.raises(BatonError, match=reason):
-        await run.measure(url, None, ["single"], 1)
+        await measure(url, "single")
 
 
 async def test_mixed_needs_its_streams_to_last(url, backend, monkeypatch):
     monkeypatch.setattr(workloads, "STREAM_OUT", 1)
     with pytest.raises(BatonError, match="ended before"):
-        await run.measure(url, None, ["mixed"], 1)
+        await measure(url, "mixed")
 
 
 def has_ended(pid):
@@ -94,18 +100,36 @@ def has_ended(pid):
         return True
 
 
-async def test_without_a_url_both_layouts_are_started_measured_and_stopped(tmp_path, monkeypatch):
-    command = tmp_path / "baton"
-    command.write_text(f"#!{sys.executable}{STAND_IN}")
-    command.chmod(0o755)
-    monkeypatch.setattr(servers, "BATON", str(command))
+async def test_a_servers_children_are_measured_and_stopped_with_it(tmp_path, monkeypatch):
+    (tmp_path / "baton").write_text(STAND_IN)
     monkeypatch.setattr(servers, "SETTLE_SECONDS", 0.3)
     monkeypatch.setattr(servers, "IDLE_SECONDS", 0.7)
-    samples = await run.measure_baton(run.MODEL, ["single"], 1)
-    assert samples["idle baton up", "cpu_percent"] > samples["idle baton serve", "cpu_percent"]
-    starts = [line.split() for line in (tmp_path / "baton.log").read_text().splitlines()]
-    assert [arguments for _, *arguments in starts] == [["serve", run.MODEL, "--port"], ["up", "--port"]]
-    await until(lambda: all(has_ended(int(child)) for child, *_ in starts))
+    shares = {}
+    for command in "serve", "up":
+        async with servers.launch([sys.executable, str(tmp_path / "baton"), command]) as server:
+            shares[command] = await servers.idle_share(server)
+    assert shares["up"] > shares["serve"]
+    children = [int(line.split()[0]) for line in (tmp_path / "baton.log").read_text().splitlines()]
+    await until(lambda: len(children) == 2 and all(map(has_ended, children)))
+
+
+def test_memory_counts_no_page_twice():
+    """100 MB that both processes share, and 50 MB that only the child has."""
+    script = "import os; a = b'a' * 10**8\nif not os.fork(): b = b'b' * (5 * 10**7); print(flush=True)\nos.read(0, 1)"
+    with subprocess.Popen([sys.executable, "-Sc", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        assert 150e6 < servers.resident_bytes(process.pid) < 180e6
+
+
+async def test_failed_and_unfinished_requests_miss_and_do_not_hold_up_the_rest(url, backend, monkeypatch):
+    monkeypatch.setattr(goodput, "DRAIN_SECONDS", 1.5)
+    scripts = {1: [Admitted(0), Tokens([100], None), SILENCE], 2: [RequestError("overloaded", "Busy")]}
+    backend.script = lambda job: scripts.get(len(job.prompt)) or as_asked(job)
+    async with connect(url, None) as client:
+        latencies = await goodput.replay(client, [Request(size, size, 2) for size in (1, 2, 3, 4)], 1, rate=100)
+    assert [found is not None for found in latencies] == [False, False, True, True]
+    assert goodput.met_percent(latencies, goodput.Latency(1e9, 1e9)) == 50
+    await until(lambda: backend.closed == 4)
 
 
 async def test_failed_start_shows_the_servers_output():

@@ -3,14 +3,16 @@
 import pytest
 
 from baton.core.errors import BatonError
+from benchmarks import plots, results, run, speculation, targets
 from benchmarks.load import Timing
-from benchmarks.report import read_peers, table
-from benchmarks.workloads import mixed_figures, throughput_figures
+from benchmarks.report import processor, table
+from benchmarks.results import read_peers
+from benchmarks.workloads import mixed_figures, throughput_figures, undisturbed_figures
 
 
 def test_throughput_is_over_the_whole_time():
     requests = [Timing(10, [11, 12]), Timing(10, [12, 13]), Timing(10, [17, 18])]
-    assert throughput_figures(requests, 8) == {"out_tok_s": 48, "ttft_ms": 2000}
+    assert throughput_figures(requests, 8) == {"out_tok_s": 48, "ttft_ms": 2000, "last_ttft_ms": 7000}
 
 
 def test_stall_counts_only_gaps_that_overlap_a_wait_for_a_first_token():
@@ -44,7 +46,7 @@ def test_ratio_is_to_the_best_peer_of_each_figure(tmp_path):
         ["single", "output, tok/s", "60.0", "50.0 to 90.0", "40.0", "20.0", "1.50 (higher is better)"],
         ["single", "first token, ms", "500.0", "", "800.0", "400.0", "1.25 (lower is better)"],
         ["mixed", "stall, ms", "50.0", "", "", "200.0", "0.25 (lower is better)"],
-        ["batch", "output, tok/s", "7.0", "", "", "", ""],
+        ["batch", "output, tok/s", "7.00", "", "", "", ""],
     ]
 
 
@@ -53,3 +55,63 @@ def test_bad_peers_line_is_named(tmp_path, line):
     (tmp_path / "peers").write_text(f"\n{line}\n")
     with pytest.raises(BatonError, match="peers, line 2"):
         read_peers(tmp_path / "peers")
+
+
+def test_undisturbed_gap_leaves_out_the_start_and_the_end():
+    streams = [Timing(0, [1, 11, 21, 31, 33, 35]), Timing(0, [31, 33, 35, 36, 37, 38, 39, 40, 41, 42])]
+    assert undisturbed_figures(streams) == {"undisturbed_gap_ms": 2000}
+
+
+def test_speculation_compares_rates_and_outputs():
+    off = [Timing(0, [6], "a", 30), Timing(10, [14], "b", 10)]
+    on = [Timing(0, [3], "a", 30), Timing(10, [11], "c", 10)]
+    rates = {"off_tok_s": 4, "on_tok_s": 10, "speedup": 2.5}
+    assert speculation.figures(off, on, 8, 6) == rates | {"equal_percent": 50, "drafted": 8, "accepted_percent": 75}
+
+
+def test_processor_is_named_precisely(tmp_path):
+    (tmp_path / "info").write_text(
+        "cpu family\t: 26\nmodel\t\t: 2\nmodel name\t: Z\nflags\t: avx2 avx512f avx512_bf16\n"
+    )
+    assert processor(tmp_path / "info") == "Z (family 26, model 2, AVX-512 with bf16)"
+
+
+PEERS = {
+    "llama": {("batch", "out_tok_s"): [50], ("mixed", "stall_ms"): [4000]},
+    "vllm": {("batch", "out_tok_s"): [70], ("mixed", "stall_ms"): [400]},
+}
+PAIR = {
+    ("auto batch", "out_tok_s"): [70, 77, 200],
+    ("auto mixed", "stall_ms"): [100],
+    ("auto mixed", "undisturbed_gap_ms"): [25],
+    ("auto mixed", "ttft_ms"): [4000],
+    ("start", "seconds"): [10],
+}
+
+
+def test_targets_are_met_missed_or_left_open():
+    _, *rows = targets.rows({"pair": results.record("Z", [], PAIR)}, PEERS)
+    assert [(measured, verdict) for _, _, measured, _, verdict in rows] == [
+        ("1.1", "MISSED"),
+        ("0.25", "met"),
+        ("4", "MISSED"),
+        ("", "nothing to compare with"),
+        ("10", "MISSED"),
+        *[("", "not measured")] * 2,
+    ]
+
+
+def test_saved_results_are_reported_and_drawn_again(tmp_path, capsys):
+    trace = {("tight: pair", "goodput"): [1.5], ("loose: pair", "goodput"): [3]}
+    trace |= {("tight: pair", "% met at 3/s"): [40], ("tight: pair", "% met at 1.5/s"): [95]}
+    trace |= {("loose: pair", "% met at 3/s"): [100]}
+    saved = {"pair": results.record("Z", [], PAIR), "trace t": results.record("Z", [], trace)}
+    results.save(tmp_path / "saved", saved)
+    run.main(["--saved", "--results", str(tmp_path / "saved")])
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in capsys.readouterr().out.splitlines()]
+    assert ["auto batch", "output, tok/s", "77.0", "70.0 to 200.0"] in rows
+    assert ["tight: pair", "1.5", "40", "95"] in rows
+    assert ["loose: pair", "3 or more", "100", ""] in rows
+    plots.draw(saved, PEERS, tmp_path)
+    assert {path.stem for path in tmp_path.glob("*.svg")} == {"throughput", "mixed", "trace-t"}
+    assert all(f">{text}<" in (tmp_path / "throughput.svg").read_text() for text in ("77", "vllm", "70", "Z"))

@@ -1,0 +1,91 @@
+"""Runs the suites, and saves each as it ends."""
+
+import asyncio
+import dataclasses
+import importlib
+import tempfile
+from argparse import Namespace
+from functools import cached_property
+
+import torch
+
+from baton.core.errors import BatonError
+from baton.core.limits import cpu_limit
+from baton.store.source import served_name
+from benchmarks import goodput, hardware, random_model, report, results, scale, serving, speculation, traces
+from benchmarks.results import Results, Samples, progress
+
+
+class Bench:
+    """What the suites share. Each part is made when it is first needed."""
+
+    def __init__(self, options: Namespace, scratch: str) -> None:
+        self._options, self._scratch = options, scratch
+        self._trace = _read_trace(options) if options.trace else None  # a bad file is refused before anything runs
+
+    @cached_property
+    def model(self) -> str:
+        return str(self._options.model or random_model.default_model(self._scratch))
+
+    @cached_property
+    def limits(self) -> hardware.Limits:
+        return hardware.measure_limits()
+
+    def left_out(self, suite: str) -> str | None:
+        if suite == "trace" and not self._trace:
+            return "it needs --trace FILE"
+        if suite == "speculation" and torch.cuda.is_available() and not self._options.model:
+            return "random weights cannot edit a text, so it needs --model"
+        return None
+
+    async def measure(self, suite: str) -> tuple[Samples, list[str]]:
+        """The samples, and notes on how they were taken."""
+        repeats = self._options.repeats
+        if suite in ("router", "transfer", "scheduler"):
+            return await importlib.import_module(f"benchmarks.{suite}").measure(repeats), []
+        notes = [f"Model: {served_name(self.model)}."]
+        if suite == "speculation":
+            return await speculation.measure(self.model, repeats), [*notes, speculation.NOTE]
+        if suite == "scale":
+            return await scale.measure(self.model), [*notes, scale.NOTE]
+        if suite == "trace":
+            assert self._trace
+            return await goodput.measure(self.model, *self._trace), [*notes, goodput.note(*self._trace)]
+        read, computed = self.limits.bytes_per_second / 1e9, self.limits.flops_per_second / 1e9
+        notes.append(f"Measured limits: {read:.1f} GB/s and {computed:.0f} GFLOP/s. Medians of {repeats}.")
+        job = self.model, self._options.workloads, repeats, self.limits
+        if suite == "serve":
+            return await serving.serve(*job), notes
+        return await serving.pair(*job), [*notes, serving.PAIR_NOTE]
+
+
+def _read_trace(options: Namespace) -> tuple[list[traces.Request], goodput.Plan]:
+    kind, requests = traces.read_trace(options.trace)
+    flags = {field.name: getattr(options, field.name) for field in dataclasses.fields(goodput.Plan)}
+    plan = dataclasses.replace(goodput.PLANS[kind], **{name: value for name, value in flags.items() if value})
+    return traces.excerpt(requests, plan.requests, plan.shrink, plan.max_prompt), plan
+
+
+def run(options: Namespace) -> tuple[Results, list[str]]:
+    """Return what was measured, and why any suite failed. One failure does not cost the other suites."""
+    saved = results.load(options.results) if options.results.exists() else {}
+    gpu = f"{torch.cuda.get_device_name()}, with " if torch.cuda.is_available() else ""
+    machine = f"{gpu}{report.processor()}, {cpu_limit():g} cores"
+    found, failures = {}, []
+    with tempfile.TemporaryDirectory() as scratch:
+        bench = Bench(options, scratch)
+        for suite in options.suites:
+            if reason := bench.left_out(suite):
+                print(f"The suite {suite} is left out: {reason}.\n")
+                continue
+            progress(f"Suite {suite}")
+            title = f"trace {options.trace.stem}" if suite == "trace" else suite
+            try:
+                samples, notes = asyncio.run(bench.measure(suite))
+            except BatonError as error:
+                failures.append(f"The suite {suite} failed: {error}")
+                progress(failures[-1])
+                continue
+            found[title] = results.record(machine, notes, samples)
+            results.save(options.results, saved | found)
+    return found, failures

@@ -1,0 +1,68 @@
+"""What Baton aims for, and whether the saved figures meet it."""
+
+import operator
+from collections.abc import Callable
+from statistics import median
+from typing import Literal, NamedTuple
+
+from benchmarks.report import peer_median
+from benchmarks.results import Peers, Results, Samples
+
+COMPARE = {"at least": operator.ge, "at most": operator.le, "under": operator.lt}
+
+
+class Target(NamedTuple):
+    suite: str
+    what: str
+    key: tuple[str, str]
+    rule: Literal["at least", "at most", "under"]
+    bound: float
+    over: tuple[str, str] | Literal["best peer", "vllm"] | None = None  # what the figure is divided by
+    summary: Callable[[list[float]], float] = median
+
+
+_STALL = "auto mixed", "stall_ms"
+TARGETS = [
+    Target("serve", "single: tok/s over the best peer's", ("single", "out_tok_s"), "at least", 1.4, "best peer"),
+    Target("serve", "batch: tok/s over the best peer's", ("batch", "out_tok_s"), "at least", 1.4, "best peer"),
+    Target("pair", "batch: tok/s over the best peer's", ("auto batch", "out_tok_s"), "at least", 1.2, "best peer"),
+    Target("pair", "mixed: stall over vLLM's", _STALL, "at most", 1 / 3, "vllm"),
+    Target("pair", "mixed: stall over the undisturbed gap", _STALL, "at most", 2, ("auto mixed", "undisturbed_gap_ms")),
+    Target("pair", "mixed: first token over vLLM's", ("auto mixed", "ttft_ms"), "at most", 1.6, "vllm"),
+    Target("pair", "start to first token, s", ("start", "seconds"), "under", 10),
+    Target("pair", "prefill worker less weights and KV, MB", ("always prefill worker", "overhead_mb"), "at most", 600),
+    Target("pair", "decode worker less weights and KV, MB", ("auto decode worker", "overhead_mb"), "at most", 600),
+    Target("speculation", "editing: on over off", ("editing", "speedup"), "at least", 1.5),
+    Target("speculation", "no hits: on over off", ("no hits", "speedup"), "at least", 0.97),
+    Target("speculation", "editing: % of outputs equal", ("editing", "equal_percent"), "at least", 100, summary=min),
+    Target("speculation", "no hits: % of outputs equal", ("no hits", "equal_percent"), "at least", 100, summary=min),
+    Target("scale", "10x requests: time over 1x", ("10x requests", "seconds"), "at most", 10, ("1x", "seconds")),
+]
+
+
+def _divisor(target: Target, ours: Samples, peers: Peers) -> float | None:
+    if target.over is None:
+        return 1
+    if isinstance(target.over, tuple):
+        return median(ours[target.over]) if target.over in ours else None
+    named = [peer for name, peer in peers.items() if target.over in ("best peer", name.lower())]
+    return max(filter(None, (peer_median(peer, *target.key) for peer in named)), default=None)
+
+
+def rows(results: Results, peers: Peers) -> list[list[str]]:
+    """A header, and a row for each target of the suites that were run."""
+    table = [["suite", "what", "measured", "target", "verdict"]]
+    for target in TARGETS:
+        if target.suite not in results:
+            continue
+        ours = results[target.suite].samples
+        if target.key not in ours:
+            measured, verdict = "", "not measured"
+        elif not (divisor := _divisor(target, ours, peers)):
+            measured, verdict = "", "nothing to compare with"
+        else:
+            value = target.summary(ours[target.key]) / divisor
+            measured = f"{value:.3g}" if value < 100 else f"{value:.0f}"
+            verdict = "met" if COMPARE[target.rule](value, target.bound) else "MISSED"
+        table.append([target.suite, target.what, measured, f"{target.rule} {round(target.bound, 3):g}", verdict])
+    return table

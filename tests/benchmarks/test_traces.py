@@ -1,0 +1,72 @@
+"""Reading and shrinking traces, and the search for goodput."""
+
+import pytest
+
+from baton.core.errors import BatonError
+from benchmarks import goodput, traces
+from benchmarks.goodput import Latency
+from benchmarks.load import Timing
+from benchmarks.traces import Request
+
+HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
+AZURE = HEADER + "2024-01-01 00:00:02.5000000,40,3\n2024-01-01 00:00:00.0000000,900,80\n"
+MOONCAKE = """{"timestamp": 0, "input_length": 900, "output_length": 80, "hash_ids": [0, 1]}
+{"timestamp": 2500, "input_length": 40, "output_length": 3, "hash_ids": [2]}
+"""
+
+
+@pytest.mark.parametrize(("kind", "text"), [("azure", AZURE), ("mooncake", MOONCAKE)])
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n\r\n")])
+def test_both_formats_are_read_however_they_are_saved(tmp_path, kind, text, encoding, newline):
+    (tmp_path / "trace").write_bytes(text.replace("\n", newline).encode(encoding))
+    found, (first, second) = traces.read_trace(tmp_path / "trace")
+    assert (found, second.seconds - first.seconds, first[1:3], second[1:3]) == (kind, 2.5, (900, 80), (40, 3))
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        ("", "header"),
+        (HEADER, "two or more"),
+        (AZURE + "01/02/2024 10:00,1,1", "line 4: '01/02/2024 10:00' is not a time"),
+        (AZURE + "2024-01-01 00:00:03,1.234,1", "line 4: '1.234' is not a number"),
+        (AZURE + "2024-01-01 00:00:03,1,234,1", "line 4: expected 3 values"),
+        (MOONCAKE.replace("40", "-40"), "line 2.*input_length"),
+    ],
+)
+def test_bad_trace_is_refused_with_its_cause(tmp_path, text, reason):
+    (tmp_path / "trace").write_text(text)
+    with pytest.raises(BatonError, match=reason):
+        traces.read_trace(tmp_path / "trace")
+
+
+def test_excerpt_spreads_a_tick_and_has_one_request_a_second():
+    requests = [Request(10, 160, 32), Request(10, 8, 8), Request(12, 9000, 64), Request(16, 32, 16), Request(99, 1, 1)]
+    found = traces.excerpt(requests, count=4, shrink=16, max_prompt=100)
+    assert found == [Request(0, 10, 2), Request(0.5, 1, 1), Request(1, 100, 4), Request(3, 2, 1)]
+
+
+def test_prompts_share_what_their_hash_ids_share_but_only_within_a_replay():
+    requests = [Request(0, 70, 1, (0, 1, 2)), Request(1, 90, 1, (0, 1, 3)), Request(2, 20, 1)]
+    first, second, third = traces.prompts(requests, shrink=16)
+    assert [len(first), len(second), len(third)] == [70, 90, 20]
+    assert first[:64] == second[:64] and first[64:70] != second[64:70]
+    assert traces.prompts(requests, shrink=16)[0][:16] != first[:16]
+
+
+def test_latency_runs_from_when_a_request_was_due_and_takes_the_longest_gap():
+    assert goodput.latency(Timing(2, [3, 4, 9, 10]), due=1) == (2000, 5000)
+
+
+async def test_goodput_is_the_highest_rate_at_which_nine_in_ten_meet_both_targets(monkeypatch):
+    good, late, halting = Latency(10, 10), Latency(50, 10), Latency(10, 50)
+    runs = {4: [good] * 8 + [late, halting], 3: [good] * 8 + [late, None], 2: [good] * 9 + [None]}
+
+    async def replay(client, requests, shrink, rate):
+        return runs[rate]  # the lowest rate is not needed
+
+    monkeypatch.setattr(goodput, "replay", replay)
+    plan = goodput.Plan(10, 1, 1, rates=[1, 2, 3, 4], tight=(10, 10), loose=(50, 50))
+    samples = await goodput.descend(None, [], plan, "x", {"tight": good, "loose": Latency(50, 50)})
+    assert (samples["tight: x", "goodput"], samples["loose: x", "goodput"]) == ([2], [4])
+    assert samples["tight: x", "% met at 4/s"] == samples["tight: x", "% met at 3/s"] == [80]
