@@ -10,10 +10,13 @@ from hypothesis import strategies as st
 from baton.core.errors import BatonError
 from baton.core.job import Sampling
 from baton.core.layout import KVLayout
+from baton.core.settings import WorkerSettings
 from baton.engine.batch import make_batch
 from baton.engine.kernels.plain import PlainKernels
+from baton.engine.model.decoder import Decoder
 from baton.engine.plan import PENDING, Draw, Segment, StepPlan
 from baton.engine.runner import allocate_pool
+from baton.engine.startup import start
 from tests.support.checkpoints import reference_tokens, tiny_checkpoint
 from tests.support.steps import GREEDY, MODELS, Hooks, assert_matches_transformers, generate, make_prompts, make_runner
 
@@ -109,3 +112,20 @@ def test_index_arrays_follow_their_definitions(spans, size):
 def test_a_segment_with_the_wrong_pages_never_reaches_a_kernel(tokens, pages):
     with pytest.raises(ValueError, match="exactly the pages"):
         make_batch([Segment(0, 0, tokens, pages)], 4)
+
+
+def test_native_decode_steps_are_played_without_python_and_equal_those_with_hooks(tmp_path):
+    settings = WorkerSettings(model=str(tiny_checkpoint(tmp_path, "qwen3")), kernels="native", kv_cache_tokens=256)
+    _, runner = start(settings)
+    draw = Draw(GREEDY, 0, 0)
+    runner.launch(StepPlan([Segment(n, 0, [5 + n] * 9, [n]) for n in range(3)]))()
+    plans = [
+        StepPlan([Segment(n, 9, [token, *guesses], [n], draw, len(guesses)) for n in range(sequences)])
+        for token in range(10, 20)
+        for sequences, guesses in [(1, []), (3, []), (1, [7, 8]), (2, [9])]
+    ]
+    with mock.patch.object(Decoder, "forward", autospec=True, side_effect=Decoder.forward) as forward:
+        played = [runner.launch(plan)() for plan in plans]
+        assert forward.call_count == 3  # one recording each for 1, 3 and 4 tokens
+    assert played == [runner.launch(plan, mock.Mock())() for plan in plans]
+    assert len({str(tokens) for tokens in played}) > 20

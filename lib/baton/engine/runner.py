@@ -3,6 +3,7 @@
 import logging
 import mmap
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from itertools import accumulate, chain, pairwise
 
 import torch
@@ -13,10 +14,11 @@ from baton.core.layout import KVLayout
 from baton.engine.batch import joined, make_batch
 from baton.engine.device import download, mark, upload
 from baton.engine.graphs import DecodeGraphs
-from baton.engine.kernels.interface import AttentionShape, Replayable
+from baton.engine.kernels.interface import AttentionShape, Recordable, Replayable
 from baton.engine.model.decoder import Decoder
 from baton.engine.plan import PENDING, LayerHooks, Segment, StepPlan
-from baton.engine.sampler import sample
+from baton.engine.sampler import Filters, sample
+from baton.engine.tapes import DecodeTapes
 
 log = logging.getLogger(__name__)
 
@@ -27,13 +29,14 @@ class Runner:
         self.pages = pages
         self.max_batch_tokens = max_batch_tokens
         self.kernels = model.kernels
+        self._filters = model.kernels if isinstance(model.kernels, Filters) else None
         self._model = model
         self._device = model.kernels.device
         windows = frozenset(model.config.windows)
         self._shape = AttentionShape(model.config.heads, layout.kv_heads, layout.head_size, layout.page_size, windows)
         scratch_pages = 1 if isinstance(self.kernels, Replayable) else 0
         self.pool = allocate_pool(layout, pages + scratch_pages, self._device)
-        self._graphs = self._capture_graphs(min(max_requests, max_batch_tokens))
+        self._replays = self._prepare_replays(min(max_requests, max_batch_tokens))
         self._drawn = torch.empty(0, dtype=torch.int64, device=self._device)  # by the previous launch
         self._drawn_rows: dict[int, int] = {}  # by sequence
 
@@ -48,7 +51,7 @@ class Runner:
         tokens = self._tokens(segments, ends)
         wanted = upload(joined(range(end - len(own), end) for end, own in zip(ends, draws, strict=True)), self._device)
         logits = self._forward(segments, tokens, wanted, hooks)
-        self._drawn = sample(logits, list(chain.from_iterable(draws))) if draw_ends[-1] else wanted
+        self._drawn = sample(logits, list(chain.from_iterable(draws)), self._filters) if draw_ends[-1] else wanted
         self._drawn_rows = {each.sequence: end - 1 for each, end in zip(segments, draw_ends, strict=True) if each.draw}
         drawn = download(self._drawn)
 
@@ -58,7 +61,9 @@ class Runner:
 
         return result
 
-    def _capture_graphs(self, most_sequences: int) -> DecodeGraphs | None:
+    def _prepare_replays(self, most_sequences: int) -> DecodeGraphs | DecodeTapes | None:
+        if isinstance(self.kernels, Recordable):
+            return DecodeTapes(self._model, self.kernels, self._shape, self.pool)
         if not isinstance(self.kernels, Replayable):
             return None
         try:
@@ -80,8 +85,8 @@ class Runner:
         return tokens
 
     def _forward(self, segments: Sequence[Segment], tokens: Tensor, wanted: Tensor, hooks: LayerHooks | None) -> Tensor:
-        if hooks is None and self._graphs and self._graphs.covers(segments):
-            return self._graphs.replay(segments, tokens, wanted)
+        if hooks is None and self._replays and self._replays.covers(segments):
+            return self._replays.replay(segments, tokens, wanted)
         attention = self.kernels.attention(self._shape, make_batch(segments, self.layout.page_size))
         embeddings = self._model.embed(tokens)
         if hooks is None:
@@ -101,6 +106,9 @@ def allocate_pool(layout: KVLayout, pages: int, device: torch.device) -> Tensor:
         if device.type != "cpu":
             return torch.empty(shape, dtype=dtype, device=device)
         # A private anonymous mapping is page-aligned, and takes memory only where it has been written.
-        return torch.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), dtype=dtype).view(shape)
+        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        with suppress(AttributeError, OSError):  # only Linux has it, where it takes a fifth off decode attention
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        return torch.frombuffer(memory, dtype=dtype).view(shape)
     except (OSError, OverflowError, torch.OutOfMemoryError):
         raise BatonError(f"A KV pool of {size >> 20} MiB does not fit on {device}: lower kvCacheTokens") from None

@@ -51,6 +51,8 @@ def run_engine(make_role: MakeRole) -> NoReturn:
 def _load(
     settings: WorkerSettings, token: str | None, make_role: MakeRole, front: socket.socket
 ) -> tuple[Engine, Role]:
+    # Left to spin after the sampler, torch's threads would take the cores from those of the native kernels.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     # Imported this late so that the process is tied to its front throughout the seconds that torch takes.
     from baton.engine.startup import start
     from baton.worker.membership import join_pool

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 MAX_REPLAYED_SEQUENCES = 256
+MAX_RECORDED_ROWS = 64  # beyond this, Python is under a hundredth of a step
 
 
 @dataclass(frozen=True)
@@ -102,3 +103,16 @@ class Replayable(Protocol):
 
     def fixed_attention(self, shape: AttentionShape, sizes: Sequence[int], max_pages: int) -> Sequence[FixedAttention]:
         """One for each size, with up to `max_pages` pages a sequence. Only the one planned last is valid."""
+
+
+@runtime_checkable
+class Recordable(Protocol):
+    """A back end that can write down its calls in a step of up to MAX_RECORDED_ROWS tokens, and play them by itself."""
+
+    def record(
+        self, forward: Callable[[Tensor, Attention], Tensor], example: Tensor, attention: Attention
+    ) -> Callable[[Tensor, Attention], Tensor]:
+        """Return `forward` for inputs of this size. Its result is valid until the next recording is played.
+
+        `forward` may compute only through this back end, and the tensors that it uses must outlive the recording.
+        """

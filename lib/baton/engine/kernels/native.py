@@ -3,12 +3,15 @@
 The extension takes bare addresses, so every tensor is checked here. It checks the indices itself.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 import baton.engine.kernels._native as _native
 from baton.core.errors import BatonError
-from baton.engine.kernels.interface import AttentionShape, Batch, Norm
+from baton.engine.kernels.activations import Activations
+from baton.engine.kernels.interface import Attention, AttentionShape, Batch, Norm
 
 STORAGE_DTYPES = {torch.bfloat16: "bfloat16", torch.float16: "float16", torch.float32: "float32"}
 _CPU = torch.device("cpu")
@@ -28,14 +31,9 @@ def _address(name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dty
     return tensor.data_ptr()
 
 
-def _activations(rows: int, size: int) -> Tensor:
-    return torch.empty(rows, size, dtype=torch.float32, device=_CPU)
-
-
 class NativeLinear:
-    def __init__(
-        self, kernels: _native.Kernels, dtype: torch.dtype, weight: Tensor, up: Tensor | None, bias: Tensor | None
-    ) -> None:
+    def __init__(self, owner: "NativeKernels", weight: Tensor, up: Tensor | None, bias: Tensor | None) -> None:
+        kernels, dtype, self._new = owner.compiled, owner.dtype, owner.activations.new
         if weight.dim() != 2 or not weight.numel():
             raise ValueError(f"weight must be a matrix with values, not of shape {tuple(weight.shape)}")
         self._outputs, self._inputs = shape = weight.shape
@@ -55,37 +53,38 @@ class NativeLinear:
     def __call__(self, x: Tensor) -> Tensor:
         x = x.contiguous()
         rows = x.shape[0]
-        out = _activations(rows, self._outputs)
+        out = self._new(rows, self._outputs)
         self._packed.apply(_address("x", x, (rows, self._inputs)), rows, out.data_ptr(), torch.get_num_threads())
         return out
 
     def rows(self, indices: Tensor) -> Tensor:
         indices = indices.contiguous()
         count = indices.numel()
-        out = _activations(count, self._inputs)
+        out = self._new(count, self._inputs)
         self._packed.rows(_address("indices", indices, (count,), torch.int64), count, out.data_ptr())
         return out
 
 
 class NativeAttention:
-    def __init__(self, kernels: _native.Kernels, dtype: torch.dtype, shape: AttentionShape, batch: Batch) -> None:
+    def __init__(self, owner: "NativeKernels", shape: AttentionShape, batch: Batch) -> None:
+        kernels, dtype, self._new = owner.compiled, owner.dtype, owner.activations.new
         indices = batch.positions, batch.slots, batch.query_starts, batch.page_starts, batch.pages, batch.kv_lengths
-        self._planned = _native.Attention(
+        self.planned = _native.Attention(
             kernels, shape.heads, shape.kv_heads, shape.head_size, shape.page_size, *map(Tensor.tolist, indices)
         )
         tokens = batch.positions.numel()
         self._dtype = dtype
         self._head_size = shape.head_size
         self._page_shape = (2, shape.kv_heads, shape.page_size, shape.head_size)
-        self._qkv_shape = (tokens, (shape.heads + 2 * shape.kv_heads) * shape.head_size)
+        self.qkv_shape = (tokens, (shape.heads + 2 * shape.kv_heads) * shape.head_size)
         self._out_shape = (tokens, shape.heads * shape.head_size)
 
     def store(self, qkv: Tensor, pages: Tensor, rotary: Tensor, head_norms: tuple[Norm, Norm] | None) -> Tensor:
         """The queries stay where they are, so the result is all of `qkv`."""
         qkv = qkv.contiguous()
         page_count, positions = pages.shape[0], rotary.shape[0]
-        self._planned.store(
-            _address("qkv", qkv, self._qkv_shape),
+        self.planned.store(
+            _address("qkv", qkv, self.qkv_shape),
             _address("pages", pages, (page_count, *self._page_shape), self._dtype),
             page_count,
             _address("rotary", rotary, (positions, self._head_size)),
@@ -98,9 +97,9 @@ class NativeAttention:
 
     def attend(self, queries: Tensor, pages: Tensor, window: int) -> Tensor:
         page_count = pages.shape[0]
-        out = _activations(*self._out_shape)
-        self._planned.attend(
-            _address("queries", queries, self._qkv_shape),
+        out = self._new(*self._out_shape)
+        self.planned.attend(
+            _address("queries", queries, self.qkv_shape),
             _address("pages", pages, (page_count, *self._page_shape), self._dtype),
             page_count,
             window,
@@ -128,19 +127,20 @@ class NativeKernels:
         if dtype not in STORAGE_DTYPES:
             raise BatonError(f"The native kernels cannot store {dtype}, only {', '.join(STORAGE_DTYPES.values())}.")
         self.name = f"native ({level})"
-        self._dtype = dtype
-        self._kernels = _native.find_kernels(level, STORAGE_DTYPES[dtype])
+        self.dtype = dtype
+        self.activations = Activations()
+        self.compiled = _native.find_kernels(level, STORAGE_DTYPES[dtype])
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> NativeLinear:
-        return NativeLinear(self._kernels, self._dtype, weight, None, bias)
+        return NativeLinear(self, weight, None, bias)
 
     def gated_linear(self, gate: Tensor, up: Tensor, bias: Tensor | None = None) -> NativeLinear:
-        return NativeLinear(self._kernels, self._dtype, gate, up, bias)
+        return NativeLinear(self, gate, up, bias)
 
     def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         rows, size = shape = residual.shape
-        out = _activations(rows, size)
-        self._kernels.add_norm(
+        out = self.activations.new(rows, size)
+        self.compiled.add_norm(
             _address("residual", residual, shape),
             0 if update is None else _address("update", update, shape),
             _address("The norm's weight", norm.weight, (size,)),
@@ -153,4 +153,26 @@ class NativeKernels:
         return out
 
     def attention(self, shape: AttentionShape, batch: Batch) -> NativeAttention:
-        return NativeAttention(self._kernels, self._dtype, shape, batch)
+        return NativeAttention(self, shape, batch)
+
+    def record(
+        self, forward: Callable[[Tensor, Attention], Tensor], example: Tensor, attention: Attention
+    ) -> Callable[[Tensor, Attention], Tensor]:
+        assert isinstance(attention, NativeAttention)
+        tape, qkv_shape = _native.Tape(), attention.qkv_shape
+        with self.activations.lasting():
+            embeddings = self.activations.new(*example.shape)
+            tape.record(True)
+            try:
+                result = forward(embeddings, attention)
+            finally:
+                tape.record(False)
+
+        def play(inputs: Tensor, step: Attention) -> Tensor:
+            if not isinstance(step, NativeAttention) or step.qkv_shape != qkv_shape:
+                raise ValueError("A tape can play only a step of the size that it recorded")
+            embeddings.copy_(inputs)
+            tape.play(step.planned)
+            return result
+
+        return play

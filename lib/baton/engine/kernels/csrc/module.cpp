@@ -3,6 +3,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <functional>
 #include <stdexcept>
 
 #include "batch.h"
@@ -53,6 +54,29 @@ Kernels find_kernels(const std::string& level, const std::string& dtype) {
   throw std::invalid_argument("There are no " + level + " kernels for " + dtype);
 }
 
+class Attention;
+
+// Kernel calls that were written down instead of made. Playing them costs no Python, and takes another step's indices.
+class Tape {
+ public:
+  // Makes the call, unless this thread is recording.
+  template <class Call>
+  static void perform(const Attention* attention, const Call& call) {
+    if (recording_) return recording_->calls_.push_back(call);
+    call(attention);
+  }
+
+  void record(bool on) { recording_ = on ? this : nullptr; }
+
+  void play(const Attention& attention) const {
+    for (const auto& call : calls_) call(&attention);
+  }
+
+ private:
+  static inline thread_local Tape* recording_ = nullptr;
+  std::vector<std::function<void(const Attention*)>> calls_;
+};
+
 class Linear {
  public:
   Linear(const Kernels& kernels, Address weight, Address up, Address bias, Index outputs, Index inputs, int threads)
@@ -64,7 +88,9 @@ class Linear {
   }
 
   void apply(Address x, Index rows, Address out, int threads) const {
-    kernels_.linear(packed_, at<float>(x), rows, at<float>(out), threads);
+    Tape::perform(nullptr, [=, linear = kernels_.linear, packed = packed_, owner = memory_](const Attention*) {
+      linear(packed, at<float>(x), rows, at<float>(out), threads);
+    });
   }
 
   void rows(Address indices, Index count, Address out) const {
@@ -93,16 +119,20 @@ class Attention {
 
   void store(Address qkv, Address pool, Index pool_pages, Address rotary, Index rotary_rows, Address query_norm,
              float query_eps, Address key_norm, float key_eps, int threads) const {
-    batch_.require_rotary(rotary_rows);
-    kernels_.store(batch_.layer(at<float>(qkv), at<void>(pool), pool_pages), at<float>(rotary),
-                   {at<float>(query_norm), query_eps}, {at<float>(key_norm), key_eps}, threads);
+    Tape::perform(this, [=](const Attention* step) {
+      step->batch_.require_rotary(rotary_rows);
+      step->kernels_.store(step->batch_.layer(at<float>(qkv), at<void>(pool), pool_pages), at<float>(rotary),
+                           {at<float>(query_norm), query_eps}, {at<float>(key_norm), key_eps}, threads);
+    });
   }
 
   void attend(Address qkv, Address pool, Index pool_pages, Index window, Address out, int threads) const {
-    const Layer layer = batch_.layer(at<float>(qkv), at<void>(pool), pool_pages);
-    const auto [reach, blocks, spans] = batch_.divide(window, threads);
-    const AttentionWork work{reach, blocks.data(), Index(blocks.size()), spans.data(), Index(spans.size())};
-    kernels_.attend(layer, work, at<float>(out), threads);
+    Tape::perform(this, [=](const Attention* step) {
+      const Layer layer = step->batch_.layer(at<float>(qkv), at<void>(pool), pool_pages);
+      const auto [reach, blocks, spans] = step->batch_.divide(window, threads);
+      const AttentionWork work{reach, blocks.data(), Index(blocks.size()), spans.data(), Index(spans.size())};
+      step->kernels_.attend(layer, work, at<float>(out), threads);
+    });
   }
 
  private:
@@ -112,8 +142,9 @@ class Attention {
 
 void add_norm(const Kernels& kernels, Address residual, Address update, Address weight, float eps, Index rows,
               Index size, Address out, int threads) {
-  kernels.add_norm(at<float>(residual), at<float>(update), {at<float>(weight), eps}, rows, size, at<float>(out),
-                   threads);
+  Tape::perform(nullptr, [=, kernel = kernels.add_norm](const Attention*) {
+    kernel(at<float>(residual), at<float>(update), {at<float>(weight), eps}, rows, size, at<float>(out), threads);
+  });
 }
 
 }  // namespace
@@ -135,4 +166,5 @@ NB_MODULE(_native, module) {
       .def(nb::init<const Kernels&, Index, Index, Index, Index, Indices, Indices, Indices, Indices, Indices, Indices>())
       .def("store", &Attention::store, without_gil)
       .def("attend", &Attention::attend, without_gil);
+  nb::class_<Tape>(module, "Tape").def(nb::init<>()).def("record", &Tape::record).def("play", &Tape::play, without_gil);
 }
