@@ -1,6 +1,7 @@
 """The real FlashInfer kernels and CUDA graphs. A first run compiles kernels, which takes many minutes."""
 
 import contextlib
+import importlib
 import threading
 from functools import partial
 from unittest import mock
@@ -15,7 +16,8 @@ from baton.engine.kernels.choose import choose_kernels
 from baton.engine.kernels.interface import AttentionShape
 from baton.engine.kernels.plain import PlainKernels
 from baton.engine.plan import PENDING, Draw, Segment, StepPlan
-from baton.engine.sampler import sample
+from baton.engine.sampler import SortingFilters, sample
+from benchmarks.hardware import measure_limits
 from tests.support.checkpoints import reference_tokens, tiny_checkpoint
 from tests.support.steps import (
     GREEDY,
@@ -168,7 +170,48 @@ def test_written_returns_only_when_the_layer_holds_its_kv(runner):
     assert torch.stack(copies).equal(runner.pool[:, 3].cpu())
 
 
-def test_the_gpu_draws_what_the_cpu_draws():
-    logits = 3 * torch.randn(192, 50000, generator=torch.Generator().manual_seed(0))
-    draws = [Draw(each, 0, n, [1, 2], [2, 3, 3]) for n, each in enumerate([GREEDY, Sampling(), EVERYTHING] * 64)]
-    assert sample(logits.cuda(), draws).tolist() == sample(logits, draws).tolist()
+@pytest.fixture(params=["flashinfer", "sorting"])
+def filters(request):
+    sorting = request.param == "sorting"
+    return SortingFilters() if sorting else flashinfer(torch.bfloat16, AttentionShape(32, 8, 128, 16))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["distinct", "ties"])
+@pytest.mark.parametrize("vocab", [500, 50257, 128256])  # each takes other kernels
+def test_the_gpu_draws_what_the_cpu_draws_without_waiting(filters, vocab, dtype):
+    logits = (3 * torch.randn(192, vocab, generator=torch.Generator().manual_seed(0))).to(dtype)
+    samplings = [GREEDY, Sampling(), Sampling(top_k=1), Sampling(top_p=0.8), Sampling(top_p=0), EVERYTHING]
+    draws = [Draw(each, 0, n, [1, 2], [2, 3, 3]) for n, each in enumerate(samplings * 32)]
+    first, second = logits.cuda(), logits.cuda()
+    torch.cuda._sleep(4 * 10**9)  # as above, so that the allocators grow now
+    expected = sample(first, draws, filters).tolist()
+    with busy_gpu():
+        tokens = sample(second, draws, filters)
+    assert tokens.tolist() == expected == sample(logits, draws).tolist()
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf, 0])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_broken_or_flat_logits_harm_no_other_row(filters, value, stride):
+    logits = torch.randn(3, 128256, generator=torch.Generator().manual_seed(0)).cuda()
+    draws = [Draw(Sampling(top_k=50, top_p=0.9), 0, n) for n in range(3)]
+    undisturbed = sample(logits, draws, filters).tolist()
+    logits[1, ::stride] = value
+    tokens = sample(logits, draws, filters).tolist()
+    assert 0 <= tokens[1] < 128256 and tokens[::2] == undisturbed[::2]
+
+
+def test_a_step_launches_the_fused_and_sampling_kernels_and_no_sort(runner):
+    plan = StepPlan([Segment(0, 0, [5, 6, 7], [0], Draw(Sampling(top_k=50, top_p=0.9), 0, 0))])
+    names = ["fused_add_rmsnorm", "apply_rope_with_cos_sin_cache_inplace", "top_k_mask_logits", "top_p_renorm_probs"]
+    library = importlib.import_module("flashinfer")
+    spies = {name: mock.Mock(wraps=getattr(library, name)) for name in names}
+    with mock.patch.multiple(library, **spies), mock.patch.object(torch.Tensor, "sort", side_effect=AssertionError):
+        runner.launch(plan)()
+    assert [spy.call_count for spy in spies.values()] == [2 * runner.layout.layers, runner.layout.layers, 1, 1]
+
+
+def test_the_limits_that_are_measured_are_the_cards():
+    limits = measure_limits()
+    assert limits.name == torch.cuda.get_device_name()
+    assert limits.bytes_per_second > 0 and limits.flops_per_second > 0

@@ -8,11 +8,14 @@ import torch
 pytest.importorskip("flashinfer", reason="pip install --no-deps flashinfer-python==0.6.18.post1")
 
 from baton.core.errors import BatonError
-from baton.engine.kernels.check import check_kernels
+from baton.core.job import Sampling
+from baton.engine.kernels.check import Mismatch, check_kernels
 from baton.engine.kernels.flashinfer import FlashInferKernels, workspace_bytes
 from baton.engine.kernels.interface import AttentionShape
+from baton.engine.plan import Draw, Segment, StepPlan
+from baton.engine.sampler import sample
 from tests.support.checkpoints import tiny_checkpoint
-from tests.support.flashinfer import KERNELS, Library
+from tests.support.flashinfer import KERNELS, Graph, Library
 from tests.support.steps import (
     MODELS,
     Hooks,
@@ -58,6 +61,28 @@ def test_a_model_equals_transformers_with_decode_replayed(library, tmp_path, mod
     library.calls.clear()
     assert_matches_transformers(runner, folder, TOLERANCE, overlap=True)
     assert (library.calls["replay"], library.calls["decode"]) == (10, 0)
+
+
+def test_a_step_takes_the_fused_kernels_and_filters_without_sorting_or_waiting(library, llama):
+    runner, draw = make_runner(llama, make_kernels, "float16"), Draw(Sampling(top_k=9, top_p=0.9, min_p=0.1), 0, 0)
+    library.calls.clear()
+    runner.launch(StepPlan([Segment(0, 0, [5, 6, 7], [0], draw)]))()
+    layers = runner.layout.layers
+    in_each_layer = ["apply_rope_with_cos_sin_cache_inplace", "append_paged_kv_cache", "prefill", "silu_and_mul"]
+    once = ["rmsnorm", "top_k_mask_logits", "top_p_renorm_probs"]
+    expected = dict.fromkeys(in_each_layer, layers) | dict.fromkeys(once, 1) | {"fused_add_rmsnorm": 2 * layers}
+    assert library.calls == expected
+
+    with Graph() as outside_kernels:  # which refuses an operation that waits for the device
+        sample(torch.randn(1, 100), [draw], runner.kernels)
+    assert "argmax" in outside_kernels.names and not {"sort", "topk", "nonzero"} & outside_kernels.names
+
+
+@pytest.mark.parametrize(("kernel", "name"), [("top_k_mask_logits", "top_k"), ("top_p_renorm_probs", "top_p")])
+def test_a_filter_that_keeps_the_wrong_tokens_is_found_at_the_start(library, kernel, name):
+    setattr(library, kernel, lambda values, *_, **__: values)
+    with pytest.raises(Mismatch, match=name):
+        make_kernels(torch.float16, AttentionShape(4, 2, 64, 16))
 
 
 def test_hooks_keep_a_step_out_of_the_graphs(library, llama):

@@ -1,4 +1,4 @@
-"""Both ways of drawing run here on the CPU: by row, and batched as on a GPU."""
+"""Every way of drawing runs here on the CPU: by row, and batched as on a GPU, with either kind of filters."""
 
 import math
 from collections import Counter
@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from baton.core.job import Sampling
 from baton.engine import sampler
+from baton.engine.kernels.interface import AttentionShape
 from baton.engine.plan import Draw
 
 VOCAB = 500
@@ -23,11 +24,21 @@ FILTERS = [
 ]
 
 
-@pytest.fixture(params=["by row", "batched"])
-def sample(request, monkeypatch):
-    if request.param == "batched":
-        monkeypatch.setattr(sampler, "draw_by_row", sampler.draw_batched)
-    return lambda logits, draws: sampler.sample(logits.clone(), draws).tolist()
+@pytest.fixture(params=["by row", "sorting", "flashinfer"])
+def filters(request, monkeypatch):
+    if request.param != "flashinfer":
+        return sampler.SortingFilters() if request.param == "sorting" else None
+    pytest.importorskip("flashinfer", reason="pip install --no-deps flashinfer-python==0.6.18.post1")
+    from baton.engine.kernels.flashinfer import FlashInferKernels
+    from tests.support.flashinfer import Library
+
+    Library(monkeypatch)
+    return FlashInferKernels(torch.device("cpu"), torch.bfloat16, AttentionShape(1, 1, 64, 16))
+
+
+@pytest.fixture
+def sample(filters):
+    return lambda logits, draws: sampler.sample(logits.clone(), draws, filters).tolist()
 
 
 def random_logits(rows, vocab=VOCAB):
@@ -53,14 +64,14 @@ def assert_follows(tokens, probabilities):
     assert statistic < common.sum() + 5 * math.sqrt(2 * common.sum())
 
 
-def test_the_kept_tokens_are_those_of_transformers():
+def test_the_kept_tokens_are_those_of_transformers(filters):
     logits = random_logits(len(FILTERS))
     scores = sampler.scaled(logits, torch.tensor([[sampling.temperature] for sampling in FILTERS]))
-    floors = sampler.batch_floors(scores, FILTERS)
+    if filters:
+        sampler.apply_filters(scores, FILTERS, filters)
     for row, sampling in enumerate(FILTERS):
-        kept = warped(logits[row], sampling).isfinite()
-        assert (scores[row] >= sampler.row_floor(scores[row], sampling)).equal(kept), sampling
-        assert (scores[row] >= floors[row]).equal(kept), sampling
+        kept = scores[row].isfinite() if filters else scores[row] >= sampler.row_floor(scores[row], sampling)
+        assert kept.equal(warped(logits[row], sampling).isfinite()), sampling
 
 
 def test_bias_comes_first_then_repetition_then_frequency_and_presence():
@@ -103,7 +114,8 @@ def test_draws_follow_the_distribution(sample, make_draw):
 
 
 def test_successive_draws_are_independent():
-    tokens = sampler.draw_batched(torch.zeros(20000, 8), [Draw(Sampling(), 0, n) for n in range(20000)])
+    draws = [Draw(Sampling(), 0, n) for n in range(20000)]
+    tokens = sampler.sample(torch.zeros(20000, 8), draws, sampler.SortingFilters())
     assert_follows((8 * tokens[::2] + tokens[1::2]).tolist(), torch.full((64,), 1 / 64))
 
 
@@ -114,10 +126,12 @@ def test_the_far_tail_of_a_large_vocabulary_gets_its_share():
     assert_follows(((tokens + 4999) // 5000).tolist(), torch.tensor([0.5] + [0.05] * 10))
 
 
-def test_a_draw_is_the_same_alone_in_a_batch_and_in_either_way():
-    logits, draws = random_logits(len(FILTERS)), [Draw(sampling, 0, n) for n, sampling in enumerate(FILTERS)]
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["distinct", "ties"])
+def test_a_draw_is_the_same_alone_in_a_batch_and_in_every_way(sample, dtype):
+    logits = random_logits(len(FILTERS)).to(dtype)
+    draws = [Draw(sampling, 0, n) for n, sampling in enumerate(FILTERS)]
     alone = [int(sampler.draw_by_row(row[None], [draw])) for row, draw in zip(logits, draws, strict=True)]
-    assert sampler.draw_by_row(logits, draws).tolist() == sampler.draw_batched(logits, draws).tolist() == alone
+    assert sample(logits, draws) == alone
 
 
 def test_the_noise_is_fixed_for_ever():

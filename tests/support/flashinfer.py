@@ -23,10 +23,11 @@ class Graph(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.operations = []
+        self.operations, self.names = [], set()
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         result = operation(*args, **(kwargs or {}))
+        self.names.add(operation.overloadpacket.__name__)
         assert isinstance(result, torch.Tensor | list | tuple), f"{operation} waits for the device"
         if not any(each.alias_info and not each.alias_info.is_write for each in operation._schema.returns):
             self.record(lambda: operation(*args, **(kwargs or {})), result)
@@ -130,7 +131,32 @@ def append_paged_kv_cache(a):
         cache[a.kv_indices[a.kv_indptr[sequence] + page], offset] = torch.stack([key, value])
 
 
+def check_rows(values, settings):
+    assert values.dim() == 2 and values.is_contiguous() and not values.isnan().any()
+    assert settings.shape == (len(values),) and settings.is_contiguous()
+
+
+def top_k_mask_logits(a):
+    """Ties with the last token are kept, as they are in top-p."""
+    check_rows(a.logits, a.top_k)
+    assert 0 < a.top_k.min() <= a.top_k.max() < a.logits.shape[1]
+    pivots = torch.stack([(-row).kthvalue(int(k)).values for row, k in zip(a.logits, a.top_k, strict=True)])
+    return a.logits.where(a.logits >= -pivots[:, None], -torch.inf)
+
+
+def top_p_renorm_probs(a):
+    check_rows(a.probs, a.top_p)
+    assert a.is_deterministic and 0 < a.top_p.min() <= a.top_p.max() <= 1 and a.probs.min() >= 0
+    torch.testing.assert_close(a.probs.sum(1), torch.ones(len(a.probs)))
+    best = a.probs.sort(descending=True).values
+    last = torch.searchsorted(best.cumsum(1), a.top_p[:, None]).clamp(max=best.shape[1] - 1)
+    kept = a.probs * (a.probs >= best.gather(1, last))
+    return kept / kept.sum(1, keepdim=True)
+
+
 KERNELS = {
+    top_k_mask_logits: "logits top_k",
+    top_p_renorm_probs: "probs top_p is_deterministic",
     rmsnorm: "input weight eps",
     fused_add_rmsnorm: "input residual weight eps",
     silu_and_mul: "input",

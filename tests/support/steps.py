@@ -99,11 +99,11 @@ def generate_with_logprobs(runner, prompts, counts, **options):
     """The answers, and for each the [count, vocabulary] logprobs that its tokens were drawn from."""
     rows, launched = [[] for _ in prompts], mock.Mock(wraps=runner.launch)
 
-    def spy(logits, draws):
+    def spy(logits, draws, filters):
         segments = [segment for segment in launched.call_args.args[0].segments if segment.draw]
         for segment, row in zip(segments, logits.float().log_softmax(-1), strict=True):
             rows[segment.sequence].append(row)
-        return sample(logits, draws)
+        return sample(logits, draws, filters)
 
     with mock.patch("baton.engine.runner.sample", spy), mock.patch.object(runner, "launch", launched):
         answers = generate(runner, prompts, counts, **options)

@@ -9,6 +9,7 @@ import hashlib
 import math
 import struct
 from collections.abc import Iterable, Sequence
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -22,13 +23,40 @@ from baton.engine.plan import Draw
 _LOWEST = torch.finfo(torch.float32).min
 
 
-def sample(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
-    """One int64 token a row, on the device of `logits`, which may be overwritten."""
+@runtime_checkable
+class Filters(Protocol):
+    """Each takes float32 [rows, vocabulary] and a setting for each row, and returns it with dropped tokens at -inf."""
+
+    def top_k(self, scores: Tensor, counts: list[int]) -> Tensor:
+        """0 < count < vocabulary."""
+
+    def top_p(self, scores: Tensor, shares: list[float]) -> Tensor:
+        """0 < share < 1."""
+
+
+class SortingFilters:
+    """For a back end that has none of its own."""
+
+    def top_k(self, scores: Tensor, counts: list[int]) -> Tensor:
+        ranks = upload(torch.tensor(counts)[:, None] - 1, scores.device)
+        return scores.masked_fill(scores < scores.topk(max(counts)).values.gather(1, ranks), -math.inf)
+
+    def top_p(self, scores: Tensor, shares: list[float]) -> Tensor:
+        best = scores.sort(dim=1, descending=True).values
+        reached = best.exp().cumsum(dim=1)
+        ranks = (reached[:, :-1] < _floats(shares, scores.device)[:, None] * reached[:, -1:]).sum(dim=1, keepdim=True)
+        return scores.masked_fill(scores < best.gather(1, ranks), -math.inf)
+
+
+def sample(logits: Tensor, draws: Sequence[Draw], filters: Filters | None = None) -> Tensor:
+    """One int64 token a row, on the device of `logits`, which may be overwritten. `filters` are the back end's own."""
     if any(draw.sampling.logit_bias or draw.sampling.penalised for draw in draws):
         logits = logits.float().contiguous()
         add_biases(logits, draws)
         apply_penalties(logits, draws)
-    return draw_by_row(logits, draws) if logits.is_cpu else draw_batched(logits, draws)
+    if logits.is_cpu and not filters:
+        return draw_by_row(logits, draws)
+    return draw_batched(logits, draws, filters or SortingFilters())
 
 
 def add_biases(logits: Tensor, draws: Sequence[Draw]) -> None:
@@ -77,7 +105,7 @@ def draw_by_row(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     return torch.from_numpy(tokens)
 
 
-def draw_batched(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+def draw_batched(logits: Tensor, draws: Sequence[Draw], filters: Filters) -> Tensor:
     """For a GPU: no shape or branch depends on a value that lies on the device."""
     device = logits.device
     tokens = logits.argmax(dim=1)
@@ -88,7 +116,7 @@ def draw_batched(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     samplings = [draw.sampling for draw in random.values()]
     temperatures = _floats((_bounded(sampling.temperature) for sampling in samplings), device)
     scores = scaled(logits[rows].float(), temperatures[:, None])
-    scores.masked_fill_(scores < batch_floors(scores, samplings), -math.inf)
+    apply_filters(scores, samplings, filters)
     keys = upload(torch.tensor([noise_key(draw) for draw in random.values()], dtype=torch.int32), device)
     scores += gumbel(keys, torch.arange(logits.shape[1], dtype=torch.int32, device=device))
     return tokens.index_copy_(0, rows, scores.argmax(dim=1))
@@ -117,22 +145,26 @@ def row_floor(scores: Tensor, sampling: Sampling) -> float:
     return floor
 
 
-def batch_floors(scores: Tensor, samplings: Sequence[Sampling]) -> Tensor:
-    """`row_floor` of every row, as a column."""
+def apply_filters(scores: Tensor, samplings: Sequence[Sampling], filters: Filters) -> None:
+    """Drop what lies under each row's `row_floor`. A row meets only the filters that it asks for."""
     device, vocab = scores.device, scores.shape[1]
-    floors = _floats(map(_min_p_floor, samplings), device)[:, None]
-    cut = {row: each for row, each in enumerate(samplings) if 0 < each.top_k < vocab or each.top_p < 1}
-    if not cut:
-        return floors
-    rows = upload(joined([cut]), device)
-    ranks = joined([(each.top_k if 0 < each.top_k < vocab else vocab) - 1] for each in cut.values())
-    shares = _floats((each.top_p if each.top_p < 1 else math.inf for each in cut.values()), device)[:, None]
-
-    best = scores[rows].sort(dim=1, descending=True).values
-    top_k = best.gather(1, upload(ranks, device)[:, None])
-    reached = best.exp().masked_fill_(best < top_k, 0).cumsum(dim=1)
-    top_p = best.gather(1, (reached[:, :-1] < shares * reached[:, -1:]).sum(dim=1, keepdim=True))
-    return floors.index_copy_(0, rows, floors[rows].maximum(top_k).maximum(top_p))
+    counts, shares = {}, {}
+    for row, sampling in enumerate(samplings):
+        if sampling.top_p * vocab <= 1:  # the best token alone has that share
+            counts[row] = 1
+            continue
+        if 0 < sampling.top_k < vocab:
+            counts[row] = sampling.top_k
+        if sampling.top_p < 1:
+            shares[row] = sampling.top_p
+    if counts:
+        rows = upload(joined([counts]), device)
+        scores.index_copy_(0, rows, filters.top_k(scores[rows], list(counts.values())))
+    if shares:
+        rows = upload(joined([shares]), device)
+        scores.index_copy_(0, rows, filters.top_p(scores[rows], list(shares.values())))
+    if any(sampling.min_p for sampling in samplings):
+        scores.masked_fill_(scores < _floats(map(_min_p_floor, samplings), device)[:, None], -math.inf)
 
 
 def noise_key(draw: Draw) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""The GPU back end: FlashInfer's attention and fused kernels around torch's matrix products.
+"""The GPU back end: FlashInfer's attention, fused and sampling kernels around torch's matrix products.
 
 FlashInfer's kernels take strided heads, so queries, keys and values stay views of the one projection. They fill what
 lies beyond a sequence's length with zeros or mask it, so stale bytes in a page reach no result.
@@ -15,12 +15,15 @@ from torch import Tensor
 
 from baton.core.errors import BatonError
 from baton.engine.device import mark, pinned, upload
+from baton.engine.kernels.check import Mismatch
 from baton.engine.kernels.interface import MAX_REPLAYED_SEQUENCES, AttentionShape, Batch, Norm
 from baton.engine.kernels.plain import PlainKernels
 from baton.engine.plan import Wait
+from baton.engine.sampler import SortingFilters
 
 _HEAD_SIZES = 64, 128, 256, 512
 _LAYOUT = "HND"
+_CHECKED_VOCABULARY = 4096  # under 2,048, top-p takes another kernel than real models do
 
 
 @dataclass(frozen=True)
@@ -143,6 +146,7 @@ class FlashInferKernels(PlainKernels):
         processors = torch.cuda.get_device_properties(device).multi_processor_count
         self._workspace = torch.zeros(workspace_bytes(shape, processors), dtype=torch.uint8, device=device)
         self._shape: AttentionShape | None = None  # that `_prefill` and `_decode` were made for
+        self._check_filters()
 
     def gated_linear(self, gate: Tensor, up: Tensor, bias: Tensor | None = None) -> Callable[[Tensor], Tensor]:
         if len(gate) * gate.element_size() % 16:  # the kernel loads 16 aligned bytes at a time from each half
@@ -171,6 +175,26 @@ class FlashInferKernels(PlainKernels):
     ) -> list[FixedDecodeAttention]:
         pages = torch.zeros(max(sizes) * max_pages, dtype=torch.int32, device=self.device)
         return [FixedDecodeAttention(shape, self.activation_dtype, self._workspace, size, pages) for size in sizes]
+
+    def top_k(self, scores: Tensor, counts: list[int]) -> Tensor:
+        on_device = upload(torch.tensor(counts, dtype=torch.int32), scores.device)
+        kept: Tensor = flashinfer.top_k_mask_logits(scores, on_device)
+        return kept
+
+    def top_p(self, scores: Tensor, shares: list[float]) -> Tensor:
+        # By default its sums depend on the order in which threads run, and a seeded answer could change between runs.
+        on_device = upload(torch.tensor(shares, dtype=torch.float32), scores.device)
+        kept = flashinfer.top_p_renorm_probs(scores.softmax(dim=1), on_device, is_deterministic=True)
+        return scores.masked_fill(kept == 0, -torch.inf)
+
+    def _check_filters(self) -> None:
+        """This also compiles them, which would otherwise stop every stream for minutes at the first filtered draw."""
+        generator = torch.Generator().manual_seed(0)
+        scores = torch.stack([torch.randperm(_CHECKED_VOCABULARY, generator=generator) for _ in range(2)]) / -100
+        for name, settings in ("top_k", [1, 50]), ("top_p", [0.5, 0.9]):
+            actual = getattr(self, name)(scores.to(self.device), settings)
+            if not actual.cpu().equal(getattr(SortingFilters(), name)(scores, settings)):
+                raise Mismatch(f"{name} keeps other tokens than plain torch does")
 
 
 def workspace_bytes(shape: AttentionShape, processors: int) -> int:
