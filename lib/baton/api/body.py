@@ -18,21 +18,18 @@ _TOO_DEEP = f"is nested more than {MAX_DEPTH} deep"
 Schema = TypeVar("Schema", bound=BaseModel)
 
 
-async def read_body(request: Request, schema: type[Schema]) -> Schema:
-    body = await read_bytes(request, MAX_BODY_BYTES)
-    return _parse(body, schema) if len(body) <= _PARSE_INLINE_BYTES else await asyncio.to_thread(_parse, body, schema)
-
-
-async def read_bytes(request: Request, limit: int) -> bytearray:
+async def read_body(request: Request, schema: type[Schema]) -> tuple[Schema, int]:
+    """Return the body's size too."""
     body = bytearray()
     try:
         async for chunk in request.stream():
             body += chunk
-            if len(body) > limit:
-                raise RequestError("request_too_large", f"The body is larger than {limit >> 20} MiB.")
+            if len(body) > MAX_BODY_BYTES:
+                raise RequestError("request_too_large", f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.")
     except ClientDisconnect:
         raise RequestError("invalid_request", "The body was cut short.") from None
-    return body
+    inline = len(body) <= _PARSE_INLINE_BYTES
+    return _parse(body, schema) if inline else await asyncio.to_thread(_parse, body, schema), len(body)
 
 
 def _parse(body: bytearray, schema: type[Schema]) -> Schema:

@@ -1,6 +1,7 @@
 """How a server ends: at once on Ctrl-C or when one of its duties fails, and after draining on SIGTERM."""
 
 import asyncio
+import gc
 import signal
 import socket
 from collections.abc import Awaitable, Callable, Coroutine
@@ -12,6 +13,7 @@ from starlette.types import ASGIApp
 from baton.api.server import serve
 
 DRAIN_SECONDS = 25  # within Kubernetes' default grace period of 30 s
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000  # more than the events of one step, which then die before they are ever examined
 
 
 async def serve_until_stopped(
@@ -21,6 +23,8 @@ async def serve_until_stopped(
     drain: Callable[[], Awaitable[None]],
 ) -> None:
     """A duty runs beside the server until it is cancelled. What it raises is raised here."""
+    gc.freeze()  # a full collection would otherwise walk every imported module while the streams wait
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     interrupted, terminated, stop = asyncio.Event(), asyncio.Event(), asyncio.Event()
     loop = asyncio.get_running_loop()
     loop.add_signal_handler(signal.SIGINT, interrupted.set)

@@ -21,7 +21,7 @@ GREEDY_BELOW = 1e-5  # dividing logits by a smaller temperature could overflow
 
 
 class ServedModel:
-    """The constructor and the two `encode` methods block: call them off the event loop."""
+    """The constructor and the two `encode` methods block: but for a short prompt, call them off the event loop."""
 
     def __init__(self, card: ModelCard) -> None:
         self.card = card

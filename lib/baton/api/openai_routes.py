@@ -22,16 +22,19 @@ from baton.core.errors import RequestError
 
 Json = dict[str, Any]
 
+_TOKENISE_INLINE_BYTES = 2 << 10  # up to here, tokenising holds the event loop for about as long as a thread would
+
 
 class _Completion:
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, request: CompletionRequest) -> None:
+    def __init__(self, request: CompletionRequest, body_bytes: int) -> None:
         self.request = request
+        self.body_bytes = body_bytes
 
-    async def answer(self, model: ServedModel) -> Answer:
+    def answer(self, model: ServedModel) -> Answer:
         prompt = self.request.prompt
-        ids = await asyncio.to_thread(model.encode_text, prompt) if isinstance(prompt, str) else prompt
+        ids = model.encode_text(prompt) if isinstance(prompt, str) else prompt
         return Answer(model, model.job(ids, self.request.options(), "prompt"), self.request.stop, continues_prompt=True)
 
     def whole(self, text: str, finish: str | None) -> Json:
@@ -44,12 +47,13 @@ class _Completion:
 class _Chat:
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, request: ChatRequest) -> None:
+    def __init__(self, request: ChatRequest, body_bytes: int) -> None:
         self.request = request
+        self.body_bytes = body_bytes
 
-    async def answer(self, model: ServedModel) -> Answer:
+    def answer(self, model: ServedModel) -> Answer:
         request = self.request
-        ids = await asyncio.to_thread(lambda: model.encode_chat([each.for_template() for each in request.messages]))
+        ids = model.encode_chat([each.for_template() for each in request.messages])
         return Answer(model, model.job(ids, request.options(), "messages"), request.stop, continues_prompt=False)
 
     def whole(self, text: str, finish: str | None) -> Json:
@@ -65,12 +69,14 @@ class _Chat:
 _Route = _Completion | _Chat
 
 
-async def _model(backend: Backend, name: str | None) -> ServedModel:
-    model = await backend.model()
+async def _answer(backend: Backend, route: _Route) -> Answer:
+    model, name = await backend.model(), route.request.model
     if name not in (None, model.card.name):
         message = f"The model {name!r:.200} does not exist. This server has {model.card.name!r}."
         raise RequestError("model_not_found", message, "model")
-    return model
+    if route.body_bytes <= _TOKENISE_INLINE_BYTES:
+        return route.answer(model)
+    return await asyncio.to_thread(route.answer, model)
 
 
 def _heading(route: _Route, answer: Answer, kind: str) -> Json:
@@ -88,7 +94,7 @@ def _usage(answer: Answer) -> Json:
 
 
 async def _whole(backend: Backend, route: _Route) -> Json:
-    answer = await route.answer(await _model(backend, route.request.model))
+    answer = await _answer(backend, route)
     async with aclosing(answer.deltas(backend)) as deltas:
         text = "".join([delta async for delta in deltas if delta])
     choices = [route.whole(text, answer.finish)]
@@ -96,7 +102,7 @@ async def _whole(backend: Backend, route: _Route) -> Json:
 
 
 async def _events(backend: Backend, route: _Route) -> AsyncGenerator[bytes, None]:
-    answer = await route.answer(await _model(backend, route.request.model))
+    answer = await _answer(backend, route)
     include_usage = route.request.stream_options.include_usage
     heading = _heading(route, answer, route.chunk_object)
     before = b'data: %b,"choices":[' % encode(heading)[:-1]
@@ -143,10 +149,12 @@ def add_openai_routes(app: FastAPI, backend: Backend) -> None:
     async def models() -> Response:
         return _json({"object": "list", "data": [_describe(await backend.model())]})
 
-    @app.post("/v1/completions")
     async def completions(request: Request) -> Response:
-        return await respond(request, _Completion(await read_body(request, CompletionRequest)))
+        return await respond(request, _Completion(*await read_body(request, CompletionRequest)))
 
-    @app.post("/v1/chat/completions")
     async def chat_completions(request: Request) -> Response:
-        return await respond(request, _Chat(await read_body(request, ChatRequest)))
+        return await respond(request, _Chat(*await read_body(request, ChatRequest)))
+
+    # As Starlette's plain routes: FastAPI's own would look for dependencies to inject, before every first token.
+    app.add_route("/v1/completions", completions, ["POST"])
+    app.add_route("/v1/chat/completions", chat_completions, ["POST"])

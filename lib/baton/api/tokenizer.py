@@ -4,6 +4,7 @@ tokenizer.json is not the whole truth. For the classes in _FAMILIES, transformer
 post-processor and builds the rest itself, and the files beside it may add tokens.
 """
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -56,6 +57,8 @@ _FAMILIES: dict[str, tuple[Callable[[Tokenizer, Settings], None], Settings]] = {
 
 def load_tokenizer(files: Files) -> tuple[Tokenizer, dict[str, str]]:
     """Return the tokenizer, and its special tokens by name (`bos_token` and so on)."""
+    # Texts come one at a time, and the library would hand each to a pool of threads, which then spin.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     tokenizer = _read_vocabulary(files)
     tokenizer.no_truncation()
     tokenizer.no_padding()
