@@ -126,9 +126,13 @@ def note(requests: list[traces.Request], plan: Plan) -> str:
     )
 
 
-def rows(samples: Samples) -> list[list[str]]:
+def rates_tried(samples: Samples) -> list[float]:
     steps = {figure for _, figure in samples if figure.startswith(MET_AT)}
-    columns = sorted(steps, key=lambda figure: -float(figure.removeprefix(MET_AT).removesuffix("/s")))
+    return sorted((float(step.removeprefix(MET_AT).removesuffix("/s")) for step in steps), reverse=True)
+
+
+def rows(samples: Samples) -> list[list[str]]:
+    columns = [f"{MET_AT}{rate:g}/s" for rate in rates_tried(samples)]
     layouts = [layout for layout, figure in samples if figure == "goodput"]
     table = [["targets: layout", "goodput, requests/s", *columns]]
     for layout in sorted(layouts, key=lambda layout: not layout.startswith("tight")):

@@ -3,17 +3,20 @@
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
 
 from baton.core.errors import BatonError
+from benchmarks.goodput import rates_tried
 from benchmarks.results import Peers, Results, Samples, progress
 
 Bars = dict[str, list[float]]
 
 OURS, OTHERS = "#2563eb", "#a3aab5"
-STYLE = {"svg.fonttype": "none", "svg.hashsalt": "baton", "font.size": 9}  # text stays text, and a redraw is no change
+# Text stays text, and drawing the same results again changes no file.
+STYLE: dict[Any, Any] = {"svg.fonttype": "none", "svg.hashsalt": "baton", "font.size": 9}
 
 
 def _figure(panels: dict[str, Bars], ours: tuple[str, ...], caption: str) -> Figure:
@@ -71,7 +74,8 @@ def figures(results: Results, peers: Peers) -> Iterator[tuple[str, Figure]]:
             yield title, _figure(panels, ("lookup on",), record.machine)
         elif title.startswith("trace"):
             panels = {f"{name} targets, requests/s": _goodput(samples, name) for name in ("tight", "loose")}
-            yield title.replace(" ", "-"), _figure(panels, ("pair",), record.machine)
+            caption = f"Goodput; the highest rate tried is {rates_tried(samples)[0]:g}/s. {record.machine}"
+            yield title.replace(" ", "-"), _figure(panels, ("pair",), caption)
 
 
 def draw(results: Results, peers: Peers, folder: Path) -> None:

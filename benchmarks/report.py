@@ -29,6 +29,19 @@ LABELS = {
     "accepted_percent": "% of them accepted",
     "equal_percent": "% of outputs equal",
     "copied_percent": "% like the source",
+    "tok_per_cpu_s": "tokens a CPU second",
+    "open_streams": "open streams",
+    "added_ttft_ms": "added to first token, ms",
+    "exposed_ms": "exposed, ms",
+    "afterwards_ms": "all sent afterwards, ms",
+    "exposed_percent": "exposed, % of that",
+    "baton_gb_s": "Baton, GB/s",
+    "bare_gb_s": "bare NIXL, GB/s",
+    "of_bare_percent": "% of bare NIXL",
+    "step_ms": "step, ms",
+    "batch_ms": "building its batch, ms",
+    "time_ratio": "time over the usual",
+    "memory_ratio": "memory over the usual",
 }
 HIGHER_IS_BETTER = {"out_tok_s"}
 _LEVELS = {"avx512_bf16": "AVX-512 with bf16", "avx512f": "AVX-512 without bf16", "avx2": "AVX2"}

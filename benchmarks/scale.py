@@ -39,6 +39,9 @@ async def measure(model: str) -> Samples:
                 samples[name, "seconds"] = [time.perf_counter() - start]
             samples[name, "memory_mb"] = [max([*sizes, servers.resident_bytes(server.pid)]) / MB]
             samples[name, "kv_mb"] = [pages * layout.page_bytes / MB]
+        if name != "1x":
+            for figure, ratio in ("seconds", "time_ratio"), ("memory_mb", "memory_ratio"):
+                samples[name, ratio] = [samples[name, figure][0] / samples["1x", figure][0]]
     return samples
 
 

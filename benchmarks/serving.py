@@ -75,7 +75,7 @@ async def _start_to_first_token(model: str) -> float:
 async def _memory(server: servers.Server, model: str) -> Samples:
     weights, layout = footprint(fetch_model(model))
     status = {worker["role"]: worker for worker in await servers.workers(server)}
-    samples = {}
+    samples: Samples = {}
     for role in ROLES:
         resident = servers.resident_bytes(servers.worker_pid(server, role))
         # A page that was used and is free again counts against us.

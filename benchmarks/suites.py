@@ -11,7 +11,7 @@ import torch
 
 from baton.core.errors import BatonError
 from baton.core.limits import cpu_limit
-from baton.store.source import served_name
+from baton.store.source import fetch_model, served_name
 from benchmarks import goodput, hardware, random_model, report, results, scale, serving, speculation, traces
 from benchmarks.results import Results, Samples, progress
 
@@ -36,6 +36,11 @@ class Bench:
             return "it needs --trace FILE"
         if suite == "speculation" and torch.cuda.is_available() and not self._options.model:
             return "random weights cannot edit a text, so it needs --model"
+        if suite in ("router", "transfer") and torch.cuda.is_available():
+            try:
+                fetch_model(random_model.SMOLLM)
+            except BatonError as error:
+                return f"it needs {random_model.SMOLLM}. {error}".rstrip(".")
         return None
 
     async def measure(self, suite: str) -> tuple[Samples, list[str]]:

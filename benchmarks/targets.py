@@ -22,6 +22,7 @@ class Target(NamedTuple):
 
 
 _STALL = "auto mixed", "stall_ms"
+_HAND_OVER = "handing over 1,536 tokens, TCP"
 TARGETS = [
     Target("serve", "single: tok/s over the best peer's", ("single", "out_tok_s"), "at least", 1.4, "best peer"),
     Target("serve", "batch: tok/s over the best peer's", ("batch", "out_tok_s"), "at least", 1.4, "best peer"),
@@ -36,7 +37,19 @@ TARGETS = [
     Target("speculation", "no hits: on over off", ("no hits", "speedup"), "at least", 0.97),
     Target("speculation", "editing: % of outputs equal", ("editing", "equal_percent"), "at least", 100, summary=min),
     Target("speculation", "no hits: % of outputs equal", ("no hits", "equal_percent"), "at least", 100, summary=min),
-    Target("scale", "10x requests: time over 1x", ("10x requests", "seconds"), "at most", 10, ("1x", "seconds")),
+    Target("router", "added to the first token, ms", ("router", "added_ttft_ms"), "at most", 2),
+    Target("router", "streamed tok/s on one core", ("router", "out_tok_s"), "at least", 30000),
+    Target("router", "open streams", ("router", "open_streams"), "at least", 2000, summary=min),
+    Target("transfer", "exposed, % of sending it afterwards", (_HAND_OVER, "exposed_percent"), "under", 25),
+    *(
+        Target(
+            "transfer", f"{path}: % of bare NIXL", (f"fragmented transfer, {path}", "of_bare_percent"), "at least", 80
+        )
+        for path in ("same host", "TCP")
+    ),
+    Target(
+        "scheduler", "a step of 256 requests, less its runner, ms", ("scheduling 256 requests", "step_ms"), "under", 2
+    ),
 ]
 
 

@@ -65,12 +65,12 @@ def _mooncake(lines: list[str]) -> Iterator[Request]:
 
 
 def _azure(lines: list[str]) -> Iterator[Request]:
-    reader = csv.reader(lines, skipinitialspace=True)
+    reader = csv.reader(lines, delimiter=max(",;\t", key=lines[0].count), skipinitialspace=True)
     rows = ([cell.strip() for cell in row] for row in reader if "".join(row).strip())
     header = [name.lower() for name in next(rows, [])]
     if any(header.count(name.lower()) != 1 for name in AZURE_COLUMNS):
         raise ValueError(
-            f"expected Mooncake's JSON lines, or Azure's comma-separated header {','.join(AZURE_COLUMNS)} "
+            f"expected Mooncake's JSON lines, or Azure's header {','.join(AZURE_COLUMNS)} "
             f"on the first line, but found {','.join(header)!r:.100}"
         )
     for row in rows:

@@ -22,7 +22,7 @@ REQUESTS = {"single": 1, "batch": 16}
 STREAMS, STREAM_IN, STREAM_OUT = 4, 64, 4000
 ARRIVALS, ARRIVAL_IN, ARRIVAL_OUT = 3, 1536, 8
 ARRIVAL_PAUSE_SECONDS = 1.0
-UNDISTURBED_OUT = 96
+UNDISTURBED_OUT = 64
 
 
 def throughput_figures(requests: list[Timing], seconds: float) -> Figures:
@@ -55,7 +55,7 @@ def undisturbed_figures(streams: list[Timing]) -> Figures:
     """Only gaps count in which every stream was under way, so that no prompt was being read and the batch was whole."""
     first, last = max(stream.chunks[0] for stream in streams), min(stream.chunks[-1] for stream in streams)
     gaps = [end - start for stream in streams for start, end in pairwise(stream.chunks) if first <= start < end <= last]
-    return {"undisturbed_gap_ms": 1000 * median(gaps)} if gaps else {}
+    return {"undisturbed_gap_ms": 1000 * median(gaps)}
 
 
 @contextlib.contextmanager
@@ -85,13 +85,25 @@ async def _mixed(client: Client) -> Figures:
         for _ in range(ARRIVALS):
             await asyncio.sleep(ARRIVAL_PAUSE_SECONDS)
             arrivals.append(await client.complete(random_prompt(ARRIVAL_IN), ARRIVAL_OUT))
-        if ended := [task for task in tasks if task.done()]:
-            await asyncio.gather(*ended)  # a failure says more than the line below
-            raise BatonError(f"mixed: a stream of {STREAM_OUT} tokens ended before the last long prompt did")
-    figures = mixed_figures(streams, arrivals)
-    # The same streams with no arrival, around the context length that they had half way through.
-    context = STREAM_IN + max(0, len(streams[0].chunks) - UNDISTURBED_OUT) // 2
-    return figures | undisturbed_figures(await at_once(client, STREAMS, context, UNDISTURBED_OUT))
+        await _check_none_ended(tasks)
+    return mixed_figures(streams, arrivals) | await _undisturbed(client, len(streams[0].chunks))
+
+
+async def _undisturbed(client: Client, generated: int) -> Figures:
+    """The streams of mixed with no arrival, around the context length that they had half way through."""
+    context = STREAM_IN + max(0, generated - UNDISTURBED_OUT) // 2
+    streams = [Timing() for _ in range(STREAMS)]
+    with running(client.complete(random_prompt(context), STREAM_OUT, stream) for stream in streams) as tasks:
+        while min(len(stream.chunks) for stream in streams) < UNDISTURBED_OUT:
+            await _check_none_ended(tasks)
+            await asyncio.sleep(0.1)
+    return undisturbed_figures(streams)
+
+
+async def _check_none_ended(streams: list[asyncio.Task[Timing]]) -> None:
+    if ended := [stream for stream in streams if stream.done()]:
+        await asyncio.gather(*ended)  # a failure says more than the line below
+        raise BatonError(f"mixed: a stream of {STREAM_OUT} tokens ended before the measurement did")
 
 
 WORKLOADS: dict[str, Callable[[Client], Awaitable[Figures]]] = {

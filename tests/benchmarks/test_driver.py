@@ -43,7 +43,7 @@ def as_asked(job):
 @pytest.fixture
 def backend(smollm, monkeypatch):
     monkeypatch.setattr(workloads, "ARRIVAL_PAUSE_SECONDS", 0.1)
-    monkeypatch.setattr(workloads, "UNDISTURBED_OUT", 40)
+    monkeypatch.setattr(workloads, "UNDISTURBED_OUT", 4)
     backend = ScriptedBackend(model_of(smollm))
     backend.script = as_asked
     return backend
@@ -62,8 +62,9 @@ async def measure(url, workload):
 
 async def test_workloads_send_what_they_should(url, backend, capsys):
     await asyncio.to_thread(run.main, ["--url", f"{url}/v1", "--repeats", "2"])
-    shapes = Counter((len(job.prompt), job.max_tokens) for job in backend.jobs if job.max_tokens != 40)
-    assert sum(job.max_tokens == 40 and len(job.prompt) >= 64 for job in backend.jobs) == 2 * 4
+    shapes = Counter((len(job.prompt), job.max_tokens) for job in backend.jobs)
+    longer = sum(shapes.pop((tokens_in, 4000), 0) for tokens_in in range(65, 2000))  # mixed's streams, undisturbed
+    assert longer == 2 * 4
     assert shapes == {(64, 4): 2, (512, 128): 2 * 17, (64, 4000): 2 * 4, (1536, 8): 2 * 3}
     assert all(job.sampling.temperature == 0 and not job.end_tokens for job in backend.jobs)
     assert len({tuple(job.prompt[:16]) for job in backend.jobs}) == len(backend.jobs)

@@ -15,7 +15,9 @@ MOONCAKE = """{"timestamp": 0, "input_length": 900, "output_length": 80, "hash_i
 """
 
 
-@pytest.mark.parametrize(("kind", "text"), [("azure", AZURE), ("mooncake", MOONCAKE)])
+@pytest.mark.parametrize(
+    ("kind", "text"), [*(("azure", AZURE.replace(",", mark)) for mark in ",;\t"), ("mooncake", MOONCAKE)]
+)
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n\r\n")])
 def test_both_formats_are_read_however_they_are_saved(tmp_path, kind, text, encoding, newline):
     (tmp_path / "trace").write_bytes(text.replace("\n", newline).encode(encoding))
