@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from baton.core.errors import BatonError
 from baton.transfer.spans import Span
@@ -16,6 +17,7 @@ from baton.transfer.transport import Memory, TransferError
 
 _IDLE_PROGRESS_MICROSECONDS = 100_000
 _FIRST_POLL_SECONDS, _SLOWEST_POLL_SECONDS = 50e-6, 5e-3
+_POLL_GROWTH = 1.05  # so that the end of a long write is noticed at most a twentieth late
 
 
 def installed_variant(cuda_major: int | None) -> str | None:
@@ -67,15 +69,14 @@ class _NixlWriter:
     def write(self, spans: list[Span]) -> None:
         nixl, agent = self._nixl, self._agent
         with _as_transfer_error():
-            sources = self._descriptors(self._source, [(span.source, span.length) for span in spans])
-            targets = self._descriptors(self._target, [(span.target, span.length) for span in spans])
+            sources, targets = self._descriptors(spans)
             # Never READ: over TCP, a reader's death can crash the process that it reads from.
             request = agent.createXferReq(nixl.NIXL_WRITE, sources, targets, self._peer)
             try:
                 status, pause = agent.postXferReq(request), _FIRST_POLL_SECONDS
                 while status == nixl.NIXL_IN_PROG:
                     time.sleep(pause)
-                    status, pause = agent.getXferStatus(request), min(1.2 * pause, _SLOWEST_POLL_SECONDS)
+                    status, pause = agent.getXferStatus(request), min(_POLL_GROWTH * pause, _SLOWEST_POLL_SECONDS)
             finally:
                 agent.releaseXferReq(request)
         if status != nixl.NIXL_SUCCESS:
@@ -86,10 +87,16 @@ class _NixlWriter:
         with suppress(TransferError), _as_transfer_error():
             self._agent.invalidateRemoteMD(self._peer)
 
-    def _descriptors(self, side: Memory | _Endpoint, ranges: list[tuple[int, int]]) -> Any:
-        address, device = side.address, side.gpu or 0
-        described = [(address + offset, length, device) for offset, length in ranges]
-        return self._nixl.nixlXferDList(_segment(self._nixl, side.gpu), described)
+    def _descriptors(self, spans: list[Span]) -> list[Any]:
+        """Rows of address, length and device. NIXL copies an array whole, but converts a list tuple by tuple."""
+        rows, lists = np.empty((len(spans), 3), np.uint64), []
+        rows[:, 1] = [span.length for span in spans]
+        sources, targets = [span.source for span in spans], [span.target for span in spans]
+        for side, offsets in (self._source, sources), (self._target, targets):
+            rows[:, 0], rows[:, 2] = offsets, side.gpu or 0
+            rows[:, 0] += side.address
+            lists.append(self._nixl.nixlXferDList(_segment(self._nixl, side.gpu), rows))
+        return lists
 
 
 def _segment(nixl: Any, gpu: int | None) -> Any:

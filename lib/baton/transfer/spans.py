@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import lru_cache
+
+from msgspec import Struct
 
 
-class Span(NamedTuple):
+class Span(Struct, frozen=True, gc=False):
     """Offsets are from the start of each side's pool."""
 
     source: int
@@ -23,15 +25,20 @@ class PoolPair:
 
     def spans(self, layers: range, sources: Sequence[int], targets: Sequence[int]) -> list[Span]:
         """Pages that are adjacent on both sides merge into one span."""
-        runs: list[list[int]] = []
-        for source, target in zip(sources, targets, strict=True):
-            if runs and source - runs[-1][0] == target - runs[-1][1] == runs[-1][2]:
-                runs[-1][2] += 1
-            else:
-                runs.append([source, target, 1])
-        size = self.layer_page_bytes
-        return [
-            Span((layer * self.source_pages + source) * size, (layer * self.target_pages + target) * size, count * size)
-            for layer in layers
-            for source, target, count in runs
-        ]
+        runs, spans = _runs(tuple(sources), tuple(targets), self.layer_page_bytes), []
+        for layer in layers:
+            ours, theirs = (layer * pages * self.layer_page_bytes for pages in (self.source_pages, self.target_pages))
+            spans += [Span(ours + run.source, theirs + run.target, run.length) for run in runs]
+        return spans
+
+
+@lru_cache(maxsize=16)  # every layer of a step asks for the same ones
+def _runs(sources: tuple[int, ...], targets: tuple[int, ...], size: int) -> list[Span]:
+    """The spans within one layer."""
+    runs: list[list[int]] = []
+    for source, target in zip(sources, targets, strict=True):
+        if runs and source - runs[-1][0] == target - runs[-1][1] == runs[-1][2]:
+            runs[-1][2] += 1
+        else:
+            runs.append([source, target, 1])
+    return [Span(source * size, target * size, count * size) for source, target, count in runs]
