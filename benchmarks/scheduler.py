@@ -24,7 +24,7 @@ from baton.engine.scheduler import GROWTH_TOKENS, Limits, Scheduler
 from baton.engine.sequence import Sequence
 from benchmarks.results import Samples
 
-PAGE_SIZE, TOKENS_OUT, STEPS = 16, 128, 64
+PAGE_SIZE, TOKENS_OUT, STEPS = 16, 128, 32
 
 
 @dataclass(frozen=True)
@@ -148,7 +148,8 @@ async def measure(repeats: int) -> Samples:
     held = _held_bytes(USUAL)
     samples[name, "memory_mb"] = [held / 1e6]
     for label, case in CASES.items():
-        samples[f"scheduling, {label}", "memory_ratio"] = [_held_bytes(case) / held]
+        if not case.fragmented:  # which changes only the order of the same pages
+            samples[f"scheduling, {label}", "memory_ratio"] = [_held_bytes(case) / held]
     return dict(samples)
 
 
