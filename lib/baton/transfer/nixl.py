@@ -9,7 +9,6 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 import msgspec
-import numpy as np
 
 from baton.core.errors import BatonError
 from baton.transfer.spans import Span
@@ -87,16 +86,16 @@ class _NixlWriter:
         with suppress(TransferError), _as_transfer_error():
             self._agent.invalidateRemoteMD(self._peer)
 
-    def _descriptors(self, spans: list[Span]) -> list[Any]:
-        """Rows of address, length and device. NIXL copies an array whole, but converts a list tuple by tuple."""
-        rows, lists = np.empty((len(spans), 3), np.uint64), []
-        rows[:, 1] = [span.length for span in spans]
-        sources, targets = [span.source for span in spans], [span.target for span in spans]
-        for side, offsets in (self._source, sources), (self._target, targets):
-            rows[:, 0], rows[:, 2] = offsets, side.gpu or 0
-            rows[:, 0] += side.address
-            lists.append(self._nixl.nixlXferDList(_segment(self._nixl, side.gpu), rows))
-        return lists
+    def _descriptors(self, spans: list[Span]) -> tuple[Any, Any]:
+        def listed(gpu: int | None, described: list[tuple[int, int, int]]) -> Any:
+            return self._nixl.nixlXferDList(_segment(self._nixl, gpu), described)
+
+        ours, our_gpu = self._source.address, self._source.gpu
+        theirs, their_gpu = self._target.address, self._target.gpu
+        return (
+            listed(our_gpu, [(ours + span.source, span.length, our_gpu or 0) for span in spans]),
+            listed(their_gpu, [(theirs + span.target, span.length, their_gpu or 0) for span in spans]),
+        )
 
 
 def _segment(nixl: Any, gpu: int | None) -> Any:
