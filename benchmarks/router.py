@@ -2,12 +2,14 @@
 
 import argparse
 import asyncio
+import contextlib
+import os
 import random
 import resource
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from statistics import median
 from typing import cast
 
@@ -181,12 +183,21 @@ def _allow_open_files(count: int) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, count), hard))
 
 
-def _confine_to_one_core(pid: int) -> None:
-    if sys.platform == "linux":
-        router = psutil.Process(pid)
-        core = router.cpu_affinity()[-1:]
-        for thread in router.threads():
-            psutil.Process(thread.id).cpu_affinity(core)
+@contextlib.contextmanager
+def _on_its_own_core(pid: int) -> Iterator[None]:
+    """The kernel would otherwise wake the clients on the core that wrote to them."""
+    if sys.platform != "linux":
+        yield
+        return
+    cores = os.sched_getaffinity(0)
+    theirs = {max(cores)}
+    for thread in psutil.Process(pid).threads():
+        os.sched_setaffinity(thread.id, theirs)
+    os.sched_setaffinity(0, cores - theirs or cores)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, cores)
 
 
 async def measure(
@@ -204,13 +215,13 @@ async def measure(
             {"BATON_POOL_TOKEN": "stand-in", "BATON_DISAGGREGATE": "always"},
         ) as router,
     ):
-        _confine_to_one_core(router.pid)
         port = int(router.client.url.rpartition(":")[2])
         for _ in range(repeats):
             try:
                 async with asyncio.timeout(PATIENCE_SECONDS):
-                    figures = await _relay(port, router.pid, decode, streams, tokens)
-                    figures["added_ttft_ms"] = await _added_first_token_ms(port, decode, direct, first_tokens)
+                    with _on_its_own_core(router.pid):
+                        figures = await _relay(port, router.pid, decode, streams, tokens)
+                        figures["added_ttft_ms"] = await _added_first_token_ms(port, decode, direct, first_tokens)
             except TimeoutError:
                 raise BatonError(f"The router did not relay every token within {PATIENCE_SECONDS} s") from None
             for figure, value in figures.items():
