@@ -61,27 +61,27 @@ class Relay:
             decode = cleanup.enter_context(self._call(pair.decode.handle, dispatch))
             too_late = RequestError("overloaded", f"No worker had room for the request within {self._queue_timeout} s.")
             queue_timer = asyncio.get_running_loop().call_at(deadline, decode.fail, too_late)
-            cleanup.callback(queue_timer.cancel)
+            reading.callback(queue_timer.cancel)
             if partner:
                 entry.prefill = partner.status.id
                 prefill = reading.enter_context(self._call(partner.handle, dispatch))
-                reading.callback(asyncio.create_task(_fail_together(prefill, decode)).cancel)
+                reading.callback(asyncio.create_task(_follow_prefill(prefill, decode, queue_timer)).cancel)
 
             async with aclosing(decode.events()) as events:
                 async for event in events:
-                    if isinstance(event, Admitted):
-                        queue_timer.cancel()
-                    elif not entry.answer_tokens:
+                    if not entry.answer_tokens and not isinstance(event, Admitted):
                         reading.close()
                     entry.note(event)
                     if isinstance(event, Admitted):
+                        if not partner:
+                            queue_timer.cancel()
                         yield event
                     elif isinstance(event, Tokens):
                         yield event
                         if event.finish:
                             return
 
-    def _dispatch(self, job: Job, prefill: Candidate[Worker] | None, placement: Placement) -> bytes:
+    def _dispatch(self, job: Job, prefill: Candidate[Worker] | None, placement: Placement) -> Dispatch:
         dispatch = Dispatch(job=job, keep_tokens=placement.keep_tokens, gap_seconds=placement.gap_seconds)
         if prefill:
             dispatch.bootstrap_host = prefill.handle.address
@@ -98,11 +98,12 @@ class Relay:
         return asyncio.get_running_loop().time() + self._queue_timeout
 
 
-async def _fail_together(prefill: Call, decode: Call) -> None:
-    """Decode would otherwise wait, with its pages reserved, for a half that is not coming."""
+async def _follow_prefill(prefill: Call, decode: Call, queue_timer: asyncio.TimerHandle) -> None:
+    """If prefill fails, so does decode, which would otherwise wait with its pages for a half that is not coming."""
     try:
         async with aclosing(prefill.events()) as events:
             async for event in events:
+                queue_timer.cancel()  # Prefill admits only what decode has, so both queues are passed.
                 if isinstance(event, HandedOver):
                     return
     except RequestError as error:

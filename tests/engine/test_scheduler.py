@@ -1,6 +1,7 @@
 """The real scheduler and step loop, over a runner whose "KV" is the tokens themselves."""
 
 import zlib
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -152,11 +153,47 @@ def test_retraction_loses_no_token(overlap, prefix_cache):
     assert [bench.tokens(sequence) for sequence in sequences] == [answer(sequence.job) for sequence in sequences]
 
 
-def test_the_youngest_is_retracted():
-    bench = Bench(pages=40)
-    old, young = bench.add([0], 150), bench.add([1], 150)
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("length", [1, 2, 3, 4])
+def test_the_youngest_is_retracted(overlap, length):
+    bench = Bench(pages=40, overlap=overlap)
+    old, young = bench.add([0] * length, 150), bench.add([1], 150)
     bench.finish()
     assert (old.admissions, young.admissions) == (1, 2)
+
+
+def test_a_sequence_that_waits_for_quarantined_pages_blocks_nobody():
+    bench = Bench(pages=16)
+    pool = bench.scheduler.pool
+    withheld = pool.quarantine(pool.lease([], 4))
+    long = bench.add([1], 60)
+    bench.finish()
+    short = bench.add([2], 2)
+    bench.finish()
+    assert (len(bench.tokens(long)), bench.tokens(short)) == (48, answer(short.job))
+    pool.restore(withheld)
+    bench.finish()
+    assert bench.tokens(long) == answer(long.job)
+
+
+def test_the_pace_stays_true_while_streams_multiply_beside_prompts(monkeypatch):
+    bench = Bench(pages=2000, batch=256, requests=32)
+
+    def clock():
+        """A step takes 11 ms, 1 ms for each stream and 2 ms for each token of a prompt."""
+        segments = [segment for plan in bench.runner.plans for segment in plan.segments]
+        work = sum(0.001 if segment.start >= 64 else 0.002 * len(segment.tokens) for segment in segments)
+        return 0.011 * len(bench.runner.plans) + work
+
+    monkeypatch.setattr("baton.engine.loop.time", SimpleNamespace(perf_counter=clock))
+    bench.scheduler.pace = Pace(0.012, 0.002)
+    sequences = [bench.add([index] * 64, 200) for index in range(24)]
+    for sequence in sequences:
+        sequence.gap_seconds = NO_TARGET
+    while not bench.tokens(sequences[-1]):
+        bench.step()
+    pace = bench.scheduler.pace
+    assert (pace.step_seconds, pace.token_seconds) == pytest.approx((0.011 + 0.023, 0.002), rel=0.2)
 
 
 def test_a_step_is_planned_before_the_last_ones_token_is_known():

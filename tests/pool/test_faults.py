@@ -10,7 +10,7 @@ import openai
 import pytest
 
 from tests.support.checkpoints import reference_tokens
-from tests.support.pool import TRANSPORTS, eventually, freeze, running_pool, tokens_in
+from tests.support.pool import TRANSPORTS, Server, eventually, freeze, running_pool, tokens_in
 
 POOL_TOKENS, LONG = 4096, 2000
 
@@ -133,6 +133,26 @@ def test_a_worker_with_most_pages_in_quarantine_exits(numbered_model, tmp_path):
         freeze_prefill_in_mid_transfer(pool).close()
         assert pool.decode.process.wait(60) == 1
         assert "pages are quarantined" in pool.decode.log()
+
+
+def test_pages_pinned_for_a_frozen_decode_hold_no_request_past_its_deadline(numbered_model, tmp_path):
+    settings = {"model": numbered_model, "transport": "tcp", "kv_cache_tokens": LONG + 100}
+    with running_pool(logs=tmp_path, prefill={"max_batch_tokens": 16}, **settings) as pool:
+        other = Server("decode", tmp_path, **settings)
+        addresses = {"prefill": pool.prefill.url, "decode": other.url}
+        with other, Server("router", tmp_path, disaggregate="always", queue_timeout_seconds=1, **addresses) as router:
+            router.wait_until_ready()
+            stream = freeze_prefill_in_mid_transfer(pool)
+            freeze(pool.decode.process)
+            freeze(pool.prefill.process, False)
+            with pytest.raises(openai.RateLimitError):
+                router.complete(prompt(500, 7), 4)
+            assert pool.prefill.pages("in_use") == LONG / 16
+
+            stream.close()
+            freeze(pool.decode.process, False)
+            pool.wait_until_clean()
+            assert router.complete(prompt(500, 7), 4) == reference_tokens(numbered_model, prompt(500, 7), 4)
 
 
 def test_a_worker_finishes_its_streams_on_sigterm(pool, numbered_model):

@@ -7,7 +7,7 @@ from baton.core.job import Failed, HandedOver
 from baton.core.layout import KVLayout
 from baton.transfer.guest import RoomGuest
 from baton.transfer.host import Offer, RoomHost
-from baton.transfer.messages import Abort, Aborted, Committed, Identity, Join, Ping, differences
+from baton.transfer.messages import Abort, Aborted, Committed, Identity, Join, Ping, WriteFailed, differences
 from baton.transfer.spans import PoolPair, Span
 
 LAYOUT = KVLayout(layers=3, kv_heads=1, head_size=1, page_size=1, dtype="float16")  # 4 bytes to a page of a layer
@@ -115,7 +115,9 @@ def test_a_failed_write_is_never_acknowledged(writing_host, effects):
     writing_host.write_failed("d", "reset")
     writing_host.disconnected("d")
     writing_host.forget("d")
-    assert effects.names() == ["finish", "release"] and len(writing_host) == 0
+    warning, *rest = effects.take()
+    assert warning == ("send", "d", WriteFailed())
+    assert [call[0] for call in rest] == ["finish", "release"] and len(writing_host) == 0
 
 
 def test_an_open_room_never_expires(writing_host, effects):
@@ -170,11 +172,11 @@ def test_a_broken_connection_is_no_proof_of_death(guest, effects):
 
 
 @pytest.mark.parametrize("proof", [RoomGuest.host_gone, RoomGuest.connected])
-@pytest.mark.parametrize(("last_ping", "free_at"), [(1, 3), (30, 150)])
-def test_a_dead_hosts_pages_wait_for_its_last_bytes(guest, effects, proof, last_ping, free_at):
-    guest.received(Ping(), last_ping)
+@pytest.mark.parametrize(("last", "at", "free_at"), [(Ping(), 1, 3), (Ping(), 30, 150), (WriteFailed(), 1, 121)])
+def test_a_dead_hosts_pages_wait_for_its_last_bytes(guest, effects, proof, last, at, free_at):
+    guest.received(last, at)
     guest.disconnected()
-    proof(guest, last_ping)
+    proof(guest, at)
     guest.tick(free_at - 0.1)
     assert effects.names() == ["finish", "quarantine"]
     guest.tick(free_at)

@@ -6,7 +6,8 @@ from baton.core.job import Sampling
 from baton.core.pace import Pace
 from baton.engine.plan import Draw, Segment, StepPlan, StepRunner
 
-_STEP_WEIGHT = 0.25  # of the newest step
+_STEP_WEIGHT = 0.5  # of the newest step of streams alone
+_LEAST_CHUNK_WEIGHT = 0.05
 _HALF_LIFE_TOKENS = 256
 _TELLING_SECONDS = 0.05  # a step this long is bound by arithmetic, not by reading the weights or by launches
 
@@ -17,7 +18,7 @@ def updated(pace: Pace, plan: StepPlan, seconds: float) -> Pace:
         return Pace(_blend(pace.step_seconds, seconds, _STEP_WEIGHT), pace.token_seconds)
     if len(prompts) < len(plan.segments):
         seconds = max(seconds - pace.step_seconds, seconds / 10)
-    weight = 1 - 0.5 ** (sum(prompts) / _HALF_LIFE_TOKENS)
+    weight = max(1 - 0.5 ** (sum(prompts) / _HALF_LIFE_TOKENS), _LEAST_CHUNK_WEIGHT)
     return Pace(pace.step_seconds, _blend(pace.token_seconds, seconds / sum(prompts), weight))
 
 

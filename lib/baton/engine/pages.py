@@ -28,6 +28,10 @@ class PagePool:
     def available(self) -> int:
         return self._allocator.free + self._cache.idle
 
+    @property
+    def usable(self) -> int:
+        return self._total - self._quarantined
+
     def counts(self) -> PageCounts:
         in_use = self._private + len(self._cache) - self._cache.idle
         counts = PageCounts(self._total, self._allocator.free, self._cache.idle, in_use, self._quarantined)

@@ -19,6 +19,7 @@ GROWTH_TOKENS = 64
 """Admission leaves each running sequence room for this many more tokens, so that retraction is rare."""
 
 MAX_DRAFTS_PER_STEP = 64  # each takes a row of logits
+UNDISTURBED_EVERY = 8  # steps. Only a step without prompts shows what the streams alone cost by now.
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Scheduler:
         self.pace = Pace()
         self.retractions = 0
         self._root_hash = root_hash
+        self._paced_steps = itertools.count(1)
         self._numbers = itertools.count()
         self._waiting: dict[int, Sequence] = {}  # next first
         self._running: dict[int, Sequence] = {}  # oldest first
@@ -87,6 +89,8 @@ class Scheduler:
                 return
             if backlog >= self.limits.batch_tokens and not sequence.remote:
                 continue
+            if self.limits.pages_for(len(sequence.tokens)) > self.pool.usable:
+                continue  # It must wait for a quarantine to end, and the others need not.
             headroom += self._growth(sequence)
             if not self._lease(sequence, headroom if self._running else 0):
                 return
@@ -107,10 +111,11 @@ class Scheduler:
             if segment := self._advance(sequence, 1, sequence.guess()[:spare]):
                 segments.append(segment)
                 spare -= segment.drafts
+            elif sequence.number in self._running:
+                return StepPlan(segments)  # The one to retract is in flight, and must not be planned again.
 
-        gaps = {sequence.gap_seconds for sequence in streams if sequence.gap_seconds is not None}
         budget = self.limits.batch_tokens - sum(len(segment.tokens) for segment in segments)
-        budget = min([budget, *map(self.pace.prompt_tokens_within, gaps)])
+        budget = min(budget, self._tolerated_tokens(streams))
         for sequence, count in ready:
             if count > 1 and budget and (segment := self._advance(sequence, min(count, budget), [])):
                 segments.append(segment)
@@ -164,6 +169,13 @@ class Scheduler:
             sequence.computed = sequence.planned = len(lease.path) * self.limits.page_size
         return lease is not None
 
+    def _tolerated_tokens(self, streams: list[Sequence]) -> int:
+        """How many prompt tokens may share a step with these streams."""
+        gaps = {sequence.gap_seconds for sequence in streams if sequence.gap_seconds is not None}
+        if not gaps:
+            return self.limits.batch_tokens
+        return min(map(self.pace.prompt_tokens_within, gaps)) if next(self._paced_steps) % UNDISTURBED_EVERY else 0
+
     def _advance(self, sequence: Sequence, count: int, drafts: list[int]) -> Segment | None:
         pages = self.limits.pages_for(sequence.planned + count)
         if not self._make_room(sequence, pages):
@@ -178,8 +190,8 @@ class Scheduler:
         while sequence.number in self._running:
             if self.pool.grow(sequence.lease, pages):
                 return True
-            victim = next((other for other in reversed(self._running.values()) if not other.holds), None)
-            if victim is None:
+            victim = next(other for other in reversed(self._running.values()) if not other.waits)
+            if victim.holds:
                 break
             self._retract(victim)
         return False

@@ -9,7 +9,7 @@ from enum import Enum, auto
 from typing import Protocol
 
 from baton.core.job import Failed, HandedOver
-from baton.transfer.messages import Abort, Aborted, Committed, GuestMessage, HostMessage, Join
+from baton.transfer.messages import Abort, Aborted, Committed, GuestMessage, HostMessage, Join, WriteFailed
 
 ACKNOWLEDGE_SECONDS = 2.0  # then an aborted room's pages count as quarantined
 GAP_SECONDS = 2.0  # a longer gap between messages may mean that the network is holding bytes back
@@ -84,7 +84,9 @@ class RoomGuest:
 
     def received(self, message: HostMessage, now: float) -> None:
         self._hear(now)
-        if isinstance(message, Committed | Aborted) and (visit := self._visits.get(message.ticket)):
+        if isinstance(message, WriteFailed):
+            self._expect_stragglers(now)
+        elif isinstance(message, Committed | Aborted) and (visit := self._visits.get(message.ticket)):
             if visit.state is _State.JOINED:
                 outcome = message.report if isinstance(message, Committed) else message.failure
                 self._effects.finish(message.ticket, outcome)
@@ -125,9 +127,12 @@ class RoomGuest:
     def _hear(self, now: float) -> None:
         # Remembered, since a healed link delivers its old pings just before the close that proves a death.
         if self._heard is not None and now - self._heard > GAP_SECONDS:
-            for visit in self._in(_State.JOINED, _State.ABORTING, _State.QUARANTINED):
-                visit.stragglers_until = now + SETTLE_AFTER_GAP_SECONDS
+            self._expect_stragglers(now)
         self._heard = now
+
+    def _expect_stragglers(self, now: float) -> None:
+        for visit in self._in(_State.JOINED, _State.ABORTING, _State.QUARANTINED):
+            visit.stragglers_until = now + SETTLE_AFTER_GAP_SECONDS
 
     def _send_joins(self) -> None:
         for visit in self._in(_State.UNSENT):

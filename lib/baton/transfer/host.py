@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from baton.core.job import Failed, HandedOver
-from baton.transfer.messages import Aborted, Committed, HostMessage, Identity, Join
+from baton.transfer.messages import Aborted, Committed, HostMessage, Identity, Join, WriteFailed
 from baton.transfer.spans import PoolPair, Span
 
 MAX_JOINS_PER_PEER = 16384
@@ -141,9 +141,10 @@ class RoomHost:
         self._write_next(peer)
 
     def write_failed(self, name: str, reason: str) -> None:
-        """Nobody knows whether bytes are still on their way, so the guest gets no answer: the caller hangs up on it."""
+        """Nobody knows whether bytes are still on their way, so no room is acknowledged. The caller hangs up."""
         peer = self._peers[name]
         peer.writing = []
+        self._effects.send(name, WriteFailed())
         for room in list(peer.rooms.values()):
             room.guest, room.flying_bytes = None, 0
             self._fail(room, Failed("transfer_failed", f"The KV transfer failed: {reason}"))

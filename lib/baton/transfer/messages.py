@@ -4,7 +4,7 @@
     guest: Join             host: WRITEs through the transport, then Committed
     guest: Abort            host: waits for its WRITEs in flight, then Aborted
 
-The host sends exactly one of Committed and Aborted for each Join, and writes nothing to its pages afterwards.
+Unless it hangs up, the host sends one of Committed and Aborted for each Join, and then writes no more to its pages.
 """
 
 from typing import Annotated
@@ -71,12 +71,16 @@ class Aborted(Struct, tag=True):
     failure: Failed
 
 
+class WriteFailed(Struct, tag=True):
+    """The host will hang up, and cannot say when the bytes of its last WRITE will land."""
+
+
 class Ping(Struct, tag=True):
     pass
 
 
 GuestMessage = Join | Abort | Ping
-HostMessage = Committed | Aborted | Ping
+HostMessage = Committed | Aborted | WriteFailed | Ping
 
 
 def prompt_digest(job: Job) -> bytes:
