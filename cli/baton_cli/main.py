@@ -123,7 +123,7 @@ def _prepare(kind: type[Settings], **flags: Any) -> Settings:
     lifeline.exit_with_supervisor()
     settings = kind.load(**flags)
     configure_logging(settings.log_level)
-    # A stream takes up to three sockets in a router, and the usual soft limit is 256 or 1,024.
+    # Each stream takes a socket, and the usual soft limit is 256 or 1,024.
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (1 << 16 if hard == resource.RLIM_INFINITY else hard, hard))

@@ -75,6 +75,6 @@ async def _run(child: Child) -> int:
 
 async def _echo(name: str, output: asyncio.StreamReader) -> None:
     while not output.at_eof():
-        with suppress(ValueError):  # an overlong line, which is dropped
+        with suppress(ValueError, OSError):  # A line that is too long, or that nobody reads, is dropped.
             if line := await output.readline():
                 print(f"{name:<9} | {line.decode(errors='replace').rstrip()}", file=sys.stderr, flush=True)

@@ -82,7 +82,7 @@ def _gpus() -> list[str]:
 
 async def _supervise(children: list[Child], url: str) -> None:
     stop = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     supervisor = Supervisor()
 

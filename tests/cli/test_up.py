@@ -10,7 +10,7 @@ from baton.core.errors import BatonError
 from baton.core.spec import PoolSpec
 from baton_cli.local_plan import Machine, plan_workers
 from tests.support.checkpoints import reference_tokens
-from tests.support.pool import eventually, fetch, tokens_in
+from tests.support.pool import Server, eventually, fetch, tokens_in
 from tests.support.up import BATON, alive, baton_up, run_main_job
 
 
@@ -76,6 +76,13 @@ def test_dead_workers_are_restarted_and_sigkill_leaves_nothing(tmp_path, numbere
         processes = up.descendants()
         up.process.kill()
         eventually(lambda: not alive(processes), 10)
+
+
+def test_chat_talks_to_the_colocated_server_too(tmp_path, smollm):
+    with Server("serve", tmp_path, model=smollm) as server:
+        chat = [*BATON, "chat", "--url", server.wait_until_ready().url, "Say hello."]
+        assert subprocess.run(chat, capture_output=True, text=True, check=True, timeout=240).stdout.strip()
+        assert server.computed() > 10
 
 
 def test_a_pool_without_prefill_workers_is_colocated(tmp_path, numbered_model):
