@@ -12,7 +12,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
 from baton.core.errors import BatonError
 from baton.engine.model.config import parse_config
-from baton.engine.model.tensors import _shapes
+from baton.engine.model.tensors import tensor_shapes
 from baton.store import files
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -41,7 +41,7 @@ def default_model(scratch_folder: str | Path) -> str:
 
 def write_random_model(folder: Path, config: dict[str, Any]) -> Path:
     """Each tensor is a shard of its own, so that only one is in memory at a time."""
-    shapes = _shapes(parse_config(config))
+    shapes = tensor_shapes(parse_config(config))
     folder.mkdir(parents=True, exist_ok=True)
     if (size := 2 * sum(map(math.prod, shapes.values()))) > shutil.disk_usage(folder).free:
         raise BatonError(f"{folder} has no room for {size / 1e9:.1f} GB of random weights")

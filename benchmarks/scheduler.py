@@ -14,6 +14,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from baton.core.garbage import collect_rarely
 from baton.core.job import Event, Job, Tokens
 from baton.core.wire import Load
 from baton.engine.batch import make_batch
@@ -132,7 +133,13 @@ def _held_bytes(case: Case) -> int:
 def _milliseconds(case: Case) -> tuple[float, float]:
     simulation = Simulation(case)
     gc.collect()  # or the garbage of the last case would count against this one
-    return simulation.milliseconds(STEPS)
+    thresholds = gc.get_threshold()
+    collect_rarely()  # as the engine's process does
+    try:
+        return simulation.milliseconds(STEPS)
+    finally:
+        gc.unfreeze()
+        gc.set_threshold(*thresholds)
 
 
 async def measure(repeats: int) -> Samples:

@@ -1,7 +1,6 @@
 """How a server ends: at once on Ctrl-C or when one of its duties fails, and after draining on SIGTERM."""
 
 import asyncio
-import gc
 import signal
 import socket
 from collections.abc import Awaitable, Callable, Coroutine
@@ -11,9 +10,9 @@ from typing import Any
 from starlette.types import ASGIApp
 
 from baton.api.server import serve
+from baton.core.garbage import collect_rarely
 
 DRAIN_SECONDS = 25  # within Kubernetes' default grace period of 30 s
-_OBJECTS_BETWEEN_COLLECTIONS = 20_000  # more than the events of one step, which then die before they are ever examined
 
 
 async def serve_until_stopped(
@@ -23,8 +22,7 @@ async def serve_until_stopped(
     drain: Callable[[], Awaitable[None]],
 ) -> None:
     """A duty runs beside the server until it is cancelled. What it raises is raised here."""
-    gc.freeze()  # a full collection would otherwise walk every imported module while the streams wait
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    collect_rarely()
     interrupted, terminated, stop = asyncio.Event(), asyncio.Event(), asyncio.Event()
     loop = asyncio.get_running_loop()
     loop.add_signal_handler(signal.SIGINT, interrupted.set)

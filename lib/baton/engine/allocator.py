@@ -6,6 +6,7 @@ _FREE = b"\1"
 class PageAllocator:
     def __init__(self, pages: int) -> None:
         self._map = bytearray(_FREE * pages)
+        self._lowest = 0  # no page below it is free
         self.free = pages
 
     def take(self, count: int) -> list[int]:
@@ -15,7 +16,8 @@ class PageAllocator:
         run = count
         while missing := count - len(taken):
             run = min(run, missing)
-            start = self._map.find(_FREE * run)
+            self._lowest = self._map.find(_FREE, self._lowest)
+            start = self._map.find(_FREE * run, self._lowest)
             if start < 0:
                 run //= 2
                 continue
@@ -28,4 +30,5 @@ class PageAllocator:
         for page in pages:
             assert not self._map[page], f"page {page} was freed twice"
             self._map[page] = 1
+        self._lowest = min([self._lowest, *pages])
         self.free += len(pages)

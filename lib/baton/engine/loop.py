@@ -62,7 +62,8 @@ class Engine:
                 observer.admitted(sequence)
         retractions = self.scheduler.retractions
         plan = self.scheduler.plan()
-        self._flush()
+        if self._events or not plan.segments:
+            self._flush()
 
         if not self._in_flight:
             self._step_began = time.perf_counter()

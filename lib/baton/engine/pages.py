@@ -79,9 +79,9 @@ class PagePool:
         self._allocator.give_back(pages)
 
     def _take(self, count: int) -> list[int]:
-        self._allocator.give_back(self._cache.evict(max(0, count - self._allocator.free)))
+        free = min(count, self._allocator.free)
         self._private += count
-        return self._allocator.take(count)
+        return self._allocator.take(free) + sorted(self._cache.evict(count - free))
 
     def _dissolve(self, lease: Lease) -> list[int]:
         """Empty the lease, and return the pages that were its own."""

@@ -4,7 +4,7 @@ Its three verbs are `admit`, `plan` and `complete`. One more step may be planned
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from baton.core.job import Job, Tokens
@@ -14,6 +14,7 @@ from baton.engine.lookup import PromptLookup
 from baton.engine.pages import PagePool
 from baton.engine.plan import Segment, StepPlan
 from baton.engine.sequence import Sequence
+from baton.engine.waiting import WaitingQueue
 
 GROWTH_TOKENS = 64
 """Admission leaves each running sequence room for this many more tokens, so that retraction is rare."""
@@ -43,27 +44,27 @@ class Scheduler:
         self._root_hash = root_hash
         self._paced_steps = itertools.count(1)
         self._numbers = itertools.count()
-        self._waiting: dict[int, Sequence] = {}  # next first
+        self._waiting = WaitingQueue()
         self._running: dict[int, Sequence] = {}  # oldest first
         self._live: dict[int, Sequence] = {}  # those, and the ended ones that are still held
         self._prompt_tokens_computed = self._drafts = self._right_drafts = 0
 
     def load(self) -> Load:
-        sequences = itertools.chain(self._running.values(), self._waiting.values())
-        uncomputed = (len(sequence.tokens) - sequence.computed for sequence in sequences if not sequence.remote)
+        running = self._running.values()
+        unread = [count for each in running if (count := len(each.tokens) - each.computed) > 1 and not each.remote]
         return Load(
             running=len(self._running),
             waiting=len(self._waiting),
             pages=self.pool.counts(),
             prompt_tokens_computed=self._prompt_tokens_computed,
             retractions=self.retractions,
-            queued_tokens=sum(count for count in uncomputed if count > 1),
+            queued_tokens=sum(unread) + self._waiting.tokens,
             pace=self.pace,
             speculated_tokens=self._drafts,
             speculated_tokens_accepted=self._right_drafts,
         )
 
-    def add(self, job: Job, generate: bool = True) -> Sequence:
+    def add(self, job: Job, generate: bool = True, remote: bool = False) -> Sequence:
         """Queue a job. Without `generate`, only the KV of all its tokens but the last is computed."""
         tokens = job.tokens()
         if generate:
@@ -71,34 +72,36 @@ class Scheduler:
         else:
             tokens.pop()
             max_length = len(tokens)
-        sequence = Sequence(next(self._numbers), job, tokens, max_length)
+        sequence = Sequence(next(self._numbers), job, tokens, max_length, remote=remote)
         if generate and self.limits.speculative_tokens:
             sequence.lookup = PromptLookup(self.limits.speculative_tokens)
-        self._waiting[sequence.number] = self._live[sequence.number] = sequence
+        self._live[sequence.number] = sequence
+        self._waiting.add(sequence)
         return sequence
 
     def admit(self) -> Iterator[Sequence]:
         """Give whole prompts their pages, in order, until the next step is full. The caller may make each one wait."""
-        candidates = [sequence for sequence in self._waiting.values() if not sequence.waits]
-        if not candidates or len(self._running) >= self.limits.requests:
+        if not self._waiting or len(self._running) >= self.limits.requests:
             return
-        backlog = sum(sequence.ready_tokens for sequence in self._running.values())
-        headroom = sum(map(self._growth, self._running.values()))
-        for sequence in candidates:
-            if len(self._running) >= self.limits.requests:
-                return
-            if backlog >= self.limits.batch_tokens and not sequence.remote:
+        backlog = sum([sequence.ready_tokens for sequence in self._running.values()])
+        headroom = self._growth(self._running.values())
+        for sequence in self._waiting:
+            if sequence.waits or (backlog >= self.limits.batch_tokens and not sequence.remote):
                 continue
             if self.limits.pages_for(len(sequence.tokens)) > self.pool.usable:
                 continue  # It must wait for a quarantine to end, and the others need not.
-            headroom += self._growth(sequence)
+            headroom += self._growth([sequence])
             if not self._lease(sequence, headroom if self._running else 0):
                 return
-            self._running[sequence.number] = self._waiting.pop(sequence.number)
+            self._waiting.discard(sequence)
+            self._running[sequence.number] = sequence
             sequence.admissions += 1
             yield sequence
             backlog += sequence.ready_tokens
-            self._end_if_computed(sequence)
+            if sequence.computed == sequence.max_length:
+                self.end(sequence)
+            if len(self._running) >= self.limits.requests:
+                return
 
     def plan(self) -> StepPlan:
         """Streams come first, and chunks of prompts fill what they leave of the step's tokens and time."""
@@ -108,13 +111,13 @@ class Scheduler:
 
         spare = min(self.limits.batch_tokens - len(streams), MAX_DRAFTS_PER_STEP)
         for sequence in streams:
-            if segment := self._advance(sequence, 1, sequence.guess()[:spare]):
+            if segment := self._advance(sequence, 1, sequence.guess()[:spare] if sequence.lookup else []):
                 segments.append(segment)
                 spare -= segment.drafts
             elif sequence.number in self._running:
                 return StepPlan(segments)  # The one to retract is in flight, and must not be planned again.
 
-        budget = self.limits.batch_tokens - sum(len(segment.tokens) for segment in segments)
+        budget = self.limits.batch_tokens - sum([len(segment.tokens) for segment in segments])
         budget = min(budget, self._tolerated_tokens(streams))
         for sequence, count in ready:
             if count > 1 and budget and (segment := self._advance(sequence, min(count, budget), [])):
@@ -128,31 +131,40 @@ class Scheduler:
         for segment, tokens in zip(plan.segments, drawn, strict=True):
             sequence, known = self._live[segment.sequence], len(segment.tokens) - segment.drafts
             end = segment.start + known
-            self._prompt_tokens_computed += max(0, min(end, len(sequence.job.prompt)) - segment.start)
-            sequence.draws_in_flight -= segment.draw is not None
-            if tokens and not sequence.ended:
+            if segment.start < len(sequence.job.prompt):
+                self._prompt_tokens_computed += min(end, len(sequence.job.prompt)) - segment.start
+            last = end == sequence.max_length
+            if tokens:
+                sequence.draws_in_flight -= 1
+            if sequence.ended:
+                end = min(end, len(sequence.tokens))  # it may have been planned ahead of a token that it never got
+            elif tokens:
                 event = sequence.accept(tokens, segment.tokens[known:])
                 events.append((sequence.job.id, event))
-                end += len(event.tokens) - 1
-                self._drafts += segment.drafts
-                self._right_drafts += len(event.tokens) - 1
-                if event.finish:
-                    self.end(sequence)
-            self.mark_computed(sequence, min(end, len(sequence.tokens)))
-            self._end_if_computed(sequence)
+                last = event.finish is not None
+                if segment.drafts:
+                    self._drafts += segment.drafts
+                    self._right_drafts += len(event.tokens) - 1
+                    end += len(event.tokens) - 1
+            self.mark_computed(sequence, end)
+            if last:
+                self.end(sequence)
             self.drop_hold(sequence)
         return events
 
     def mark_computed(self, sequence: Sequence, length: int) -> None:
         """Positions [0, length) now hold their KV, from a step or from a peer."""
-        sequence.computed, sequence.planned = length, max(length, sequence.planned)
-        if length // self.limits.page_size > len(sequence.lease.path):
+        filled_a_page = length // self.limits.page_size > sequence.computed // self.limits.page_size
+        sequence.computed = length
+        if length > sequence.planned:
+            sequence.planned = length
+        if filled_a_page:
             self.pool.publish(sequence.lease, self._hashes(sequence, length))
 
     def end(self, sequence: Sequence) -> None:
         """Take no more steps. The pages go when the last hold does. Ending twice is harmless."""
         sequence.ended = True
-        self._waiting.pop(sequence.number, None)
+        self._waiting.discard(sequence)
         self._running.pop(sequence.number, None)
         self._release_if_unheld(sequence)
 
@@ -178,7 +190,7 @@ class Scheduler:
 
     def _advance(self, sequence: Sequence, count: int, drafts: list[int]) -> Segment | None:
         pages = self.limits.pages_for(sequence.planned + count)
-        if not self._make_room(sequence, pages):
+        if pages > len(sequence.lease.pages) and not self._make_room(sequence, pages):
             return None
         # A guess is worth a free page, but not a retraction.
         if drafts and self.pool.grow(sequence.lease, more := self.limits.pages_for(sequence.planned + 1 + len(drafts))):
@@ -201,21 +213,22 @@ class Scheduler:
         del self._running[sequence.number]
         self.pool.release(sequence.lease)
         sequence.computed = sequence.planned = 0
-        self._waiting = {sequence.number: sequence} | self._waiting
+        self._waiting.add(sequence, first=True)
         self.retractions += 1
-
-    def _end_if_computed(self, sequence: Sequence) -> None:
-        if sequence.computed == sequence.max_length:
-            self.end(sequence)
 
     def _release_if_unheld(self, sequence: Sequence) -> None:
         if sequence.ended and not sequence.holds and sequence.number in self._live:
             del self._live[sequence.number]
             self.pool.release(sequence.lease)
 
-    def _growth(self, sequence: Sequence) -> int:
-        length = len(sequence.tokens)
-        return self.limits.pages_for(min(length + GROWTH_TOKENS, sequence.max_length)) - self.limits.pages_for(length)
+    def _growth(self, sequences: Iterable[Sequence]) -> int:
+        """The pages that they may soon need, on top of those that their tokens fill."""
+        size, pages = self.limits.page_size, 0
+        for sequence in sequences:
+            length = len(sequence.tokens)
+            soon = length + GROWTH_TOKENS if length + GROWTH_TOKENS < sequence.max_length else sequence.max_length
+            pages += (soon - 1) // size - (length - 1) // size
+        return pages
 
     def _hashes(self, sequence: Sequence, length: int) -> list[bytes]:
         return sequence.page_hashes(length, self._root_hash, self.limits.page_size)

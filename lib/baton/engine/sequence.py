@@ -1,6 +1,7 @@
 """One choice of one job, as the scheduler sees it."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 from baton.core.hashing import chain
 from baton.core.job import Job, Tokens
@@ -61,32 +62,32 @@ class Sequence:
 
     def advance(self, count: int, drafts: list[int], pages: int) -> Segment:
         """Plan the next `count` tokens and the guesses after them, which end within the first `pages` pages."""
-        start, self.planned = self.planned, self.planned + count
-        draw = self._draw() if self.planned >= len(self.tokens) and self.generates else None
-        self.draws_in_flight += draw is not None
+        start = self.planned
+        self.planned = end = start + count
         self.holds += 1
-        tokens = (self.tokens[start : self.planned] or [PENDING]) + drafts
+        tokens = (self.tokens[start:end] or [PENDING]) + drafts
+        draw = None
+        if len(self.tokens) <= end < self.max_length:
+            self.draws_in_flight += 1
+            prompt, sampling = self.job.prompt, self.job.sampling
+            draw = Draw(sampling, 0, end - len(prompt))
+            if sampling.penalised:
+                draw.prompt, draw.answer = prompt, self.tokens[len(prompt) :]
         return Segment(self.number, start, tokens, self.lease.pages[:pages], draw, len(drafts))
 
     def accept(self, drawn: list[int], drafts: list[int]) -> Tokens:
         """Append drawn tokens for as long as each one's position followed the right guesses."""
-        event = Tokens([])
-        for token, draft in zip(drawn, [*drafts, None], strict=True):
+        taken = 0
+        finish: Literal["stop", "length"] | None = None
+        for token in drawn:
             self.tokens.append(token)
-            event.tokens.append(token)
+            taken += 1
             if token in self.job.end_tokens:
-                event.finish = "stop"
+                finish = "stop"
             elif len(self.tokens) == self.max_length:
-                event.finish = "length"
-            if event.finish or token != draft:
+                finish = "length"
+            if finish or taken > len(drafts) or token != drafts[taken - 1]:
                 break
         if drafts and self.lookup:
-            self.lookup.learn(len(event.tokens) - 1)
-        return event
-
-    def _draw(self) -> Draw:
-        prompt, sampling = self.job.prompt, self.job.sampling
-        draw = Draw(sampling, choice=0, position=self.planned - len(prompt))
-        if sampling.penalised:
-            draw.prompt, draw.answer = prompt, self.tokens[len(prompt) :]
-        return draw
+            self.lookup.learn(taken - 1)
+        return Tokens(drawn[:taken], finish)

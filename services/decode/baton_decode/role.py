@@ -29,8 +29,8 @@ class DecodeRole:
         self._rooms = RoomClient(membership, callbacks) if membership else None
 
     def submit(self, dispatch: Dispatch) -> None:
-        sequence = self._scheduler.add(dispatch.job)
-        sequence.gap_seconds, sequence.remote = dispatch.gap_seconds, dispatch.bootstrap_room is not None
+        sequence = self._scheduler.add(dispatch.job, remote=dispatch.bootstrap_room is not None)
+        sequence.gap_seconds = dispatch.gap_seconds
         self._jobs[dispatch.job.id] = sequence, dispatch
 
     def close(self, job_id: str) -> None:

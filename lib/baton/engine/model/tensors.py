@@ -21,7 +21,7 @@ def find_tensors(checkpoint: Checkpoint, config: ModelConfig) -> dict[str, Store
     stored = {f"model.{name}": tensor for name, tensor in checkpoint.tensors.items()} | checkpoint.tensors
     if config.may_tie and (either := stored.get(EMBEDDING) or stored.get(HEAD)):
         stored = {EMBEDDING: either, HEAD: either} | stored
-    shapes = _shapes(config)
+    shapes = tensor_shapes(config)
     if missing := [name for name in shapes if name not in stored]:
         more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
         raise BatonError(f"{checkpoint.folder} lacks the tensor {missing[0]}{more}, which config.json calls for")
@@ -50,10 +50,10 @@ def checkpoint_dtype(checkpoint: Checkpoint, tensors: dict[str, StoredTensor]) -
 
 
 def count_parameters(config: ModelConfig, tied: bool) -> int:
-    return sum(math.prod(shape) for name, shape in _shapes(config).items() if not (tied and name == HEAD))
+    return sum(math.prod(shape) for name, shape in tensor_shapes(config).items() if not (tied and name == HEAD))
 
 
-def _shapes(config: ModelConfig) -> Shapes:
+def tensor_shapes(config: ModelConfig) -> Shapes:
     table = (config.vocab_size, config.hidden_size)
     layer = _layer_shapes(config)
     layers = {f"model.layers.{index}.{name}": layer[name] for index in range(config.layers) for name in layer}
