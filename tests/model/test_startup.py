@@ -53,7 +53,7 @@ def test_a_started_model_answers_and_its_card_describes_it(folder, caplog):
     assert (card.name, card.context_tokens, card.vocab_size, card.end_tokens) == ("tiny", 4096, 259, [2, 77])
     assert card.fingerprint == read_checkpoint(folder).fingerprint()
     assert card.files["chat_template.jinja"] == CHAT_TEMPLATE
-    assert (runner.pages, runner.max_batch_tokens) == (2 * 4096 // 16, 512)
+    assert (runner.pages, runner.max_batch_tokens) == (2 * 4096 // 16, 256)
     assert f"kernels {runner.kernels.name}, threads 1, dtype float32, KV pool 8192 tokens (24 MiB)" in caplog.text
 
     prompt = list(range(10, 30))

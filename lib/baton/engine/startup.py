@@ -21,8 +21,6 @@ from baton.engine.runner import Runner
 from baton.store.checkpoint import read_checkpoint
 from baton.store.source import fetch_model, served_name
 
-MAX_BATCH_TOKENS = {"cpu": 512, "cuda": 8192}
-
 logger = logging.getLogger(__name__)
 
 
@@ -42,7 +40,7 @@ def start(settings: WorkerSettings) -> tuple[ModelCard, Runner]:
     dtype: torch.dtype = getattr(torch, layout.dtype)
     shape = AttentionShape(config.heads, config.kv_heads, config.head_size, layout.page_size, frozenset(config.windows))
     kernels = choose_kernels(settings.kernels, settings.cpu_level, dtype, shape)
-    max_batch_tokens = settings.max_batch_tokens or MAX_BATCH_TOKENS[kernels.device.type]
+    max_batch_tokens = settings.max_batch_tokens or _default_batch_tokens(kernels.device)
     step = sizing.step_bytes(config, max_batch_tokens, settings.max_requests)
 
     def size_pool(tied: bool, loaded: bool) -> int:
@@ -76,6 +74,11 @@ def start(settings: WorkerSettings) -> tuple[ModelCard, Runner]:
         card.context_tokens,
     )
     return card, runner
+
+
+def _default_batch_tokens(device: torch.device) -> int:
+    """Enough to keep the arithmetic busy. More would only make streams wait longer behind a prompt."""
+    return 8192 if device.type == "cuda" else min(max(128 * torch.get_num_threads(), 256), 2048)
 
 
 def _context_tokens(settings: WorkerSettings, config: ModelConfig) -> int:

@@ -11,6 +11,8 @@ constexpr Index kBiasBytes = kWidth * sizeof(float);
 constexpr Index kInputBlockBytes = 192 << 10;  // of activations, which stay in L2 while the panels pass
 constexpr Index kTaskBytes = 32 << 10;         // of weights
 constexpr Index kPrefetchBytes = 2 << 10;
+constexpr int kMostStreams =
+    3;  // of weights that a core reads at once. On Zen 3, three come a quarter faster than one.
 
 template <class T>
 struct Panels {
@@ -32,6 +34,15 @@ struct Panels {
   T* column(Index panel, Index column) const {
     if (kIsBfloat16<T> && !kPaired<T>) column = column % kLanes * 2 + column / kLanes;  // as `load_wide` parts them
     return weights(panel) + column * kDepth<T>;
+  }
+
+  // One step's weights.
+  BATON_INLINE static Wide load_step(const T* weights, Index step) {
+    if constexpr (kPaired<T>) {
+      return load_wide(reinterpret_cast<const float*>(weights) + step * kWidth);
+    } else {
+      return load_wide(weights + step * kWidth);
+    }
   }
 
   static Index offset(Index input) { return input / kDepth<T> * kDepth<T> * kWidth + input % kDepth<T>; }
@@ -75,6 +86,21 @@ void unpack_row(const Packed& packed, Index row, float* out) {
 
 inline Vec silu(Vec x) { return x / (1 + exp2(smaller(splat(126), x * -kLog2E))); }
 
+template <int Rows>
+BATON_INLINE inline void save_tile(const Packed& packed, Index first, const Wide (&sums)[Rows], float* out) {
+  const Index outputs = packed.outputs;
+  const bool gated = packed.gated;
+#pragma GCC unroll 16
+  for (int r = 0; r < Rows; ++r) {
+    float* to = out + r * outputs + first;
+    if (gated) {
+      save(to, silu(sums[r].first) * sums[r].second, outputs - first);
+    } else {
+      save(to, sums[r], outputs - first);
+    }
+  }
+}
+
 // Weights that a tile asks for as it goes, so that memory is busy while it computes.
 struct Prefetch {
   const char* next;
@@ -92,23 +118,42 @@ __attribute__((noinline)) void linear_tile(const Packed& packed, const Panels<T>
   accumulate<kPaired<T>>(sums, panels.steps, left, [&](Index k) BATON_INLINE {
     prefetch(ahead.next, Panels<T>::kStepBytes);
     ahead.next += ahead.stride;
-    if constexpr (kPaired<T>) {
-      return load_wide(reinterpret_cast<const float*>(weights) + k * kWidth);
-    } else {
-      return load_wide(weights + k * kWidth);
+    return panels.load_step(weights, k);
+  });
+  save_tile(packed, panel * panels.outputs, sums, out);
+}
+
+// For so few rows that memory is the limit, and registers are to spare: each tile reads several distant panels at once.
+template <class T, int Rows>
+void linear_streams(const Packed& packed, const float* x, Index x_stride, float* out, int threads) {
+  constexpr int kStreams = kTileRows / Rows < kMostStreams ? kTileRows / Rows : kMostStreams;
+  const Panels<T> panels(packed);
+  const Index apart = ceil_div(panels.count, kStreams);
+  parallel_for(apart, threads, [&](Index first) {
+    Wide sums[kStreams][Rows];
+    const T* weights[kStreams];
+#pragma GCC unroll 16
+    for (int s = 0; s < kStreams; ++s) {
+      const Index panel = min(first + s * apart, panels.count - 1);
+      weights[s] = panels.weights(panel);
+#pragma GCC unroll 16
+      for (Wide& sum : sums[s]) sum = load_wide(panels.biases(panel));
+    }
+    for (Index k = 0, steps = panels.steps; k < steps; ++k) {
+#pragma GCC unroll 16
+      for (int s = 0; s < kStreams; ++s) {
+        const char* here = reinterpret_cast<const char*>(weights[s]) + k * panels.kStepBytes;
+        prefetch(here + kPrefetchBytes / kStreams, panels.kStepBytes);
+        add_products<kPaired<T>>(sums[s], panels.load_step(weights[s], k),
+                                 [&](int r) BATON_INLINE { return x[r * x_stride + k]; });
+      }
+    }
+#pragma GCC unroll 16
+    for (int s = 0; s < kStreams; ++s) {
+      const Index panel = first + s * apart;
+      if (panel < panels.count) save_tile(packed, panel * panels.outputs, sums[s], out);
     }
   });
-  const Index outputs = packed.outputs, first = panel * panels.outputs;
-  const bool gated = packed.gated;
-#pragma GCC unroll 16
-  for (int r = 0; r < Rows; ++r) {
-    float* to = out + r * outputs + first;
-    if (gated) {
-      save(to, silu(sums[r].first) * sums[r].second, outputs - first);
-    } else {
-      save(to, sums[r], outputs - first);
-    }
-  }
 }
 
 // Rounds `x` to pairs of bfloat16, in rows that are `stride` apart.
@@ -131,6 +176,10 @@ void linear(const Packed& packed, const float* x, Index rows, float* out, int th
   if constexpr (kPaired<T>) {
     x_stride = (ceil_div(panels.steps, kLanes) | 1) * kLanes;  // an odd number of lines spreads rows over the cache
     x = pair_inputs(x, rows, packed.inputs, x_stride, threads);
+  }
+  if (2 * rows <= kTileRows) {
+    return with_rows<kTileRows / 2>(
+        rows, 0, [&](Index, auto few) { linear_streams<T, decltype(few)::value>(packed, x, x_stride, out, threads); });
   }
   const Index most_rows = max(kInputBlockBytes / (x_stride * sizeof(float)), 8 * kTileRows);
   const Index block_rows = round_up(ceil_div(rows, ceil_div(rows, most_rows)), kTileRows);

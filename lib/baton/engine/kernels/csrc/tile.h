@@ -33,17 +33,22 @@ BATON_INLINE inline Vec product_add(Vec a, Vec b, Vec sum) {
   }
 }
 
+// sums[r] += left(r) * columns
+template <bool Paired, int Rows, class Left>
+BATON_INLINE inline void add_products(Wide (&sums)[Rows], Wide columns, Left left) {
+#pragma GCC unroll 16
+  for (int r = 0; r < Rows; ++r) {
+    const Vec value = splat(left(r));
+    sums[r].first = product_add<Paired>(value, columns.first, sums[r].first);
+    sums[r].second = product_add<Paired>(value, columns.second, sums[r].second);
+  }
+}
+
 // sums[r] += left(r, k) * right(k), over k in [0, steps). `left` gives a float and `right` a Wide.
 template <bool Paired, int Rows, class Left, class Right>
 BATON_INLINE inline void accumulate(Wide (&sums)[Rows], Index steps, Left left, Right right) {
   const auto step = [&](Wide(&into)[Rows], Index k) BATON_INLINE {
-    const Wide columns = right(k);
-#pragma GCC unroll 16
-    for (int r = 0; r < Rows; ++r) {
-      const Vec value = splat(left(r, k));
-      into[r].first = product_add<Paired>(value, columns.first, into[r].first);
-      into[r].second = product_add<Paired>(value, columns.second, into[r].second);
-    }
+    add_products<Paired>(into, right(k), [&](int r) BATON_INLINE { return left(r, k); });
   };
   Index k = 0;
   // Each sum waits for its last addition, so a short tile keeps two sets of them.
