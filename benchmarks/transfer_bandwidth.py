@@ -68,7 +68,7 @@ class _Side:
         mapping = mmap.mmap(-1, self.size, flags=mmap.MAP_PRIVATE)  # as a worker's pool is
         self.pool = np.frombuffer(mapping, np.uint32).reshape(LAYOUT.layers, POOL_PAGES, -1)
         self.address = self.pool.ctypes.data
-        self.transport = NixlTransport(self, variant, "ucx")
+        self.transport = NixlTransport(self, variant, "ucx", receives=name == "target")
 
         self.nixl = nixl = importlib.import_module(f"{variant}._bindings")
         config = nixl.nixlAgentConfig()

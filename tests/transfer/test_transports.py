@@ -15,8 +15,8 @@ PAGE_BYTES = 12288
 on_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")]
 
 
-def transport(name, pool, **settings):
-    opened = open_transport(WorkerSettings(model="", transport=name, **settings), pool)
+def transport(name, pool, receives=False):
+    opened = open_transport(WorkerSettings(model="", transport=name), pool, receives)
     assert opened.name == name
     return opened
 
@@ -30,7 +30,7 @@ def random_pool(pages, device="cpu"):
 @pytest.mark.parametrize("name", TRANSPORTS)
 def test_a_write_has_landed_when_it_returns_and_touches_nothing_else(name, device):
     source, target = random_pool(300, device), random_pool(400, device)
-    sender, receiver = transport(name, source), transport(name, target)
+    sender, receiver = transport(name, source), transport(name, target, True)
     writer = sender.connect("127.0.0.1", receiver.endpoint())
     sources, targets = [*range(200), 299, 250, 251], [*range(100, 300), 0, 399, 7]
     expected = target.clone()
@@ -45,7 +45,7 @@ def test_a_write_has_landed_when_it_returns_and_touches_nothing_else(name, devic
 @pytest.mark.parametrize("name", TRANSPORTS)
 def test_a_write_beyond_the_pool_fails_and_a_new_connection_works(name):
     source, target = random_pool(2), random_pool(3)
-    sender, receiver, before = transport(name, source), transport(name, target), target.clone()
+    sender, receiver, before = transport(name, source), transport(name, target, True), target.clone()
     writer = sender.connect("127.0.0.1", receiver.endpoint())
     with pytest.raises(TransferError):
         writer.write([Span(0, target.numel() - 1, 2)])
@@ -63,7 +63,7 @@ def test_a_garbled_endpoint_is_a_transfer_error(name):
 
 def test_tcp_takes_no_write_without_the_endpoints_key():
     target = random_pool(3)
-    receiver, before = transport("tcp", target), target.clone()
+    receiver, before = transport("tcp", target, True), target.clone()
     endpoint = msgspec.msgpack.encode(msgspec.msgpack.decode(receiver.endpoint()) | {"key": bytes(32)})
     with pytest.raises(TransferError):
         transport("tcp", random_pool(2)).connect("127.0.0.1", endpoint).write([Span(0, 0, PAGE_BYTES)])
@@ -72,6 +72,6 @@ def test_tcp_takes_no_write_without_the_endpoints_key():
 
 def test_without_nixl_auto_is_tcp_and_nixl_is_refused(monkeypatch):
     monkeypatch.setattr("baton.worker.membership.installed_variant", lambda _: None)
-    assert open_transport(WorkerSettings(model=""), random_pool(1)).name == "tcp"
+    assert open_transport(WorkerSettings(model=""), random_pool(1), True).name == "tcp"
     with pytest.raises(BatonError, match="NIXL is not installed"):
         transport("nixl", random_pool(1))

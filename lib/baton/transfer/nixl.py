@@ -15,7 +15,7 @@ from baton.transfer.spans import Span
 from baton.transfer.transport import Memory, TransferError
 
 _IDLE_PROGRESS_MICROSECONDS = 100_000
-_FIRST_POLL_SECONDS, _SLOWEST_POLL_SECONDS = 50e-6, 5e-3
+_FIRST_POLL_SECONDS, _SLOWEST_POLL_SECONDS = 50e-6, 1e-3
 _POLL_GROWTH = 1.05  # so that the end of a long write is noticed at most a twentieth late
 
 
@@ -34,11 +34,12 @@ class _Endpoint(msgspec.Struct):
 class NixlTransport:
     name = "nixl"
 
-    def __init__(self, memory: Memory, variant: str, backend: str) -> None:
+    def __init__(self, memory: Memory, variant: str, backend: str, receives: bool) -> None:
         # NIXL's Python wrapper fixes the progress thread's delay at 0, which spins a whole core when idle.
         self._nixl = nixl = importlib.import_module(f"{variant}._bindings")
         config = nixl.nixlAgentConfig()
-        config.useProgThread = True
+        # A sender makes progress as it polls. A thread beside it would only contend, which over TCP costs a third.
+        config.useProgThread = receives
         config.pthrDelay = _IDLE_PROGRESS_MICROSECONDS
         config.syncMode = nixl.NIXL_THREAD_SYNC_STRICT  # the default is not thread-safe
         try:

@@ -24,9 +24,9 @@ log = logging.getLogger(__name__)
 
 
 def join_pool(
-    settings: WorkerSettings, token: str, card: ModelCard, runner: Runner, crash: Callable[[Any], None]
+    settings: WorkerSettings, token: str, card: ModelCard, runner: Runner, receives: bool, crash: Callable[[Any], None]
 ) -> Membership:
-    transport = open_transport(settings, runner.pool)
+    transport = open_transport(settings, runner.pool, receives)
     loop = uvloop.new_event_loop()
     loop.set_exception_handler(lambda _, context: crash(context.get("exception") or context["message"]))
     threading.Thread(target=loop.run_forever, name="rooms", daemon=True).start()
@@ -34,12 +34,12 @@ def join_pool(
     return Membership(token, identity, runner.pool.shape[1], transport, loop)
 
 
-def open_transport(settings: WorkerSettings, pool: torch.Tensor) -> Transport:
+def open_transport(settings: WorkerSettings, pool: torch.Tensor, receives: bool) -> Transport:
     memory: Memory = GpuMemory(pool) if pool.is_cuda else HostMemory(pool)
     if settings.transport != "tcp":
         cuda = torch.version.cuda if pool.is_cuda else None
         if variant := installed_variant(int(cuda.partition(".")[0]) if cuda else None):
-            return NixlTransport(memory, variant, settings.transfer_backend)
+            return NixlTransport(memory, variant, settings.transfer_backend, receives)
         if settings.transport == "nixl":
             raise BatonError("transport is nixl, but NIXL is not installed. It comes with [cpu] and [cuda], on Linux.")
         log.warning("NIXL is not installed, so KV crosses over plain TCP")

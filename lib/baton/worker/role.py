@@ -1,9 +1,8 @@
 """What a role adds to the engine process, and what it is given to do that with."""
 
 import asyncio
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 from baton.core.settings import WorkerSettings
 from baton.core.wire import Dispatch
@@ -26,12 +25,12 @@ class Membership:
 class Role(Observer, Protocol):
     """Every method is called on the engine's thread."""
 
+    receives_kv: ClassVar[bool]
     bootstrap_port: int | None
+
+    def __init__(self, engine: Engine, settings: WorkerSettings, membership: Membership | None) -> None: ...
 
     def submit(self, dispatch: Dispatch) -> None: ...
 
     def close(self, job_id: str) -> None:
         """Forget the job, and cancel it if it has not ended."""
-
-
-MakeRole = Callable[[Engine, WorkerSettings, Membership | None], Role]

@@ -1,6 +1,7 @@
 """The engine's side of joining rooms: reserve the pages that the cache lacks, and wait until they are committed."""
 
 from functools import partial
+from typing import ClassVar
 
 from baton.core.job import Failed, HandedOver, Kept
 from baton.core.settings import WorkerSettings
@@ -16,6 +17,7 @@ _KV = "kv"
 
 
 class DecodeRole:
+    receives_kv: ClassVar[bool] = True
     bootstrap_port: int | None = None
 
     def __init__(self, engine: Engine, settings: WorkerSettings, membership: Membership | None) -> None:

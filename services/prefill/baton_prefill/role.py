@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from typing import ClassVar
 
 from baton.core.job import Failed, HandedOver
 from baton.core.settings import WorkerSettings
@@ -26,6 +27,8 @@ class _Handover:
 
 
 class PrefillRole:
+    receives_kv: ClassVar[bool] = False
+
     def __init__(self, engine: Engine, settings: WorkerSettings, membership: Membership | None) -> None:
         assert membership
         self._engine = engine
