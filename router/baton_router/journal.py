@@ -54,17 +54,20 @@ class Entry:
 
 class Journal:
     def __init__(self, registry: CollectorRegistry) -> None:
+        self.open_requests = 0
         self._requests = Counter("baton_requests", "Requests that have ended", ["outcome"], registry=registry)
 
     @contextmanager
     def record(self, job: Job) -> Iterator[Entry]:
         entry = Entry(job)
+        self.open_requests += 1
         try:
             yield entry
         except RequestError as error:
             entry.outcome = error.code
             raise
         finally:
+            self.open_requests -= 1
             entry.mark("ended")
             self._requests.labels(entry.outcome).inc()
             log.info("%s", entry)

@@ -43,7 +43,8 @@ async def _serve(settings: RouterSettings, sources: list[Source], listener: sock
     ) as http:
         registry = CollectorRegistry()
         fleet = Fleet(sources, http)
-        relay = Relay(fleet, Journal(registry), _policy(settings), settings.queue_timeout_seconds)
+        journal = Journal(registry)
+        relay = Relay(fleet, journal, _policy(settings), settings.queue_timeout_seconds)
         app = create_app(relay, registry)
 
         @app.get("/workers")
@@ -52,7 +53,7 @@ async def _serve(settings: RouterSettings, sources: list[Source], listener: sock
 
         async def drain() -> None:
             relay.draining = True
-            await wait_until(lambda: not relay.jobs)
+            await wait_until(lambda: not journal.open_requests)
 
         log.info("Listening on %s", url_of(listener))
         await serve_until_stopped(app, listener, [fleet.run()], drain)

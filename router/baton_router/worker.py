@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import logging
 from collections import deque
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 import aiohttp
@@ -149,22 +149,21 @@ class Call:
     def __init__(self, worker: Worker, dispatch: Dispatch) -> None:
         self.number = next(_call_numbers)
         self._worker = worker
+        self._loop = asyncio.get_running_loop()
         self._unread: deque[Event] = deque()
         self._arrival: asyncio.Future[None] | None = None
         worker.open(self, dispatch)
         worker.calls.add(self)
 
-    async def events(self) -> AsyncGenerator[Event, None]:
-        """It raises RequestError in place of a Failed event, and has no other end: stop at the last event."""
-        loop = asyncio.get_running_loop()
-        while True:
-            if not self._unread:
-                self._arrival = loop.create_future()
-                await self._arrival
-            event = self._unread.popleft()
-            if isinstance(event, Failed):
-                raise event.error()
-            yield event
+    async def next_event(self) -> Event:
+        """It raises RequestError in place of a Failed event. After the last event it would wait for ever."""
+        if not self._unread:
+            self._arrival = self._loop.create_future()
+            await self._arrival
+        event = self._unread.popleft()
+        if isinstance(event, Failed):
+            raise event.error()
+        return event
 
     def put(self, event: Event) -> None:
         self._unread.append(event)
@@ -172,7 +171,7 @@ class Call:
             self._arrival.set_result(None)
 
     def fail(self, error: RequestError) -> None:
-        """Cancel the job, and make `events` raise this after what has already come."""
+        """Cancel the job, and make `next_event` raise this after what has already come."""
         self._worker.close(self)
         self.put(Failed.of(error))
 

@@ -43,50 +43,49 @@ def call_on(worker, prompt=(5,)):
 
 async def started(worker):
     call = call_on(worker)
-    events = call.events()
-    assert [await anext(events), await anext(events)] == [Admitted(0), Tokens([FIRST_TOKEN])]
-    return call, events
+    assert [await call.next_event(), await call.next_event()] == [Admitted(0), Tokens([FIRST_TOKEN])]
+    return call
 
 
-async def code_raised(events):
+async def code_raised(call):
     with pytest.raises(RequestError) as raised:
-        await anext(events)
+        await call.next_event()
     return raised.value.code
 
 
 async def test_a_call_that_is_not_read_holds_up_no_other_and_loses_nothing():
     async with linked() as (worker, stand_in):
-        (slow, backlog), (fast, events) = await started(worker), await started(worker)
+        slow, fast = await started(worker), await started(worker)
         for token in range(100):
             await stand_in.send([(slow.number, Tokens([token]))] * 500 + [(fast.number, Tokens([token]))])
-            assert await anext(events) == Tokens([token])
-        assert [(await anext(backlog)).tokens[0] for _ in range(50_000)] == sorted([*range(100)] * 500)
+            assert await fast.next_event() == Tokens([token])
+        assert [(await slow.next_event()).tokens[0] for _ in range(50_000)] == sorted([*range(100)] * 500)
 
 
 async def test_each_way_for_a_call_to_end_spares_the_others(monkeypatch):
     monkeypatch.setattr(module, "MAX_MESSAGE_BYTES", 1000)
     async with linked() as (worker, stand_in):
         closed, failed, refused, good = [await started(worker) for _ in range(4)]
-        closed[0].close()
-        failed[0].fail(RequestError("overloaded", "Too late."))
-        assert await code_raised(call_on(worker, [5] * 1000).events()) == "request_too_large"
-        await stand_in.send([(refused[0].number, Failed("invalid_request", "No."))])
-        await stand_in.send([(call.number, Tokens([7])) for call, _ in (closed, failed, good)])
+        closed.close()
+        failed.fail(RequestError("overloaded", "Too late."))
+        assert await code_raised(call_on(worker, [5] * 1000)) == "request_too_large"
+        await stand_in.send([(refused.number, Failed("invalid_request", "No."))])
+        await stand_in.send([(call.number, Tokens([7])) for call in (closed, failed, good)])
 
-        assert await anext(good[1]) == Tokens([7])
-        assert [await code_raised(failed[1]), await code_raised(refused[1])] == ["overloaded", "invalid_request"]
-        await until(lambda: stand_in.calls.keys() == {refused[0].number, good[0].number})
+        assert await good.next_event() == Tokens([7])
+        assert [await code_raised(failed), await code_raised(refused)] == ["overloaded", "invalid_request"]
+        await until(lambda: stand_in.calls.keys() == {refused.number, good.number})
 
 
 async def test_a_lost_link_fails_its_calls_after_their_last_tokens_and_the_next_link_serves():
     async with linked() as (worker, stand_in):
-        call, events = await started(worker)
+        call = await started(worker)
         await stand_in.send([(call.number, Tokens([7]))])
         await stand_in.link.close()
         await until(lambda: not worker.ready)
-        assert await code_raised(call_on(worker).events()) == "worker_lost"
-        assert await anext(events) == Tokens([7])
-        assert await code_raised(events) == "worker_lost"
+        assert await code_raised(call_on(worker)) == "worker_lost"
+        assert await call.next_event() == Tokens([7])
+        assert await code_raised(call) == "worker_lost"
         await until(lambda: worker.ready)
         await started(worker)
 
@@ -95,8 +94,8 @@ async def test_a_silent_worker_is_lost(monkeypatch):
     monkeypatch.setattr(module, "SILENT_SECONDS", 1)
     monkeypatch.setattr(router_stand_in, "STATUS_INTERVAL_SECONDS", 1000)
     async with linked() as (worker, _):
-        _, events = await started(worker)
-        assert await code_raised(events) == "worker_lost"
+        call = await started(worker)
+        assert await code_raised(call) == "worker_lost"
 
 
 async def test_the_benchmark_relays_every_token_as_its_own_chunk():
