@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from pathlib import Path
+from urllib.parse import quote
 
 import pytest
 
@@ -39,6 +40,8 @@ def test_the_wheel_is_a_router_without_torch_and_a_pool_with_its_extra(tmp_path,
 
 def test_an_install_from_git(tmp_path, scripts):
     run("sh", CHECKOUT / "scripts/install-torch.sh", scripts / "python")
-    run(scripts / "pip", "install", f"baton-serving[cpu] @ git+{CHECKOUT.as_uri()}")
+    run(
+        scripts / "pip", "install", f"baton-serving[cpu] @ git+file://localhost{quote(str(CHECKOUT))}"
+    )  # old pips need a host
     with baton_up(tmp_path, baton=[scripts / "baton"]) as up:
         run_main_job(up)

@@ -53,7 +53,8 @@ def test_with_no_argument_it_serves_the_real_model_and_ctrl_c_leaves_nothing(tmp
 
 
 def test_dead_workers_are_restarted_and_sigkill_leaves_nothing(tmp_path, numbered_model):
-    manifest = write_manifest(tmp_path, numbered_model, image="unused", decode={"replicas": 2})
+    spec = {"image": "unused", "decode": {"replicas": 2}, "routing": {"disaggregate": "always"}}
+    manifest = write_manifest(tmp_path, numbered_model, **spec)
     with baton_up(tmp_path, "-f", manifest) as up:
         up.curl()
         assert "only on Kubernetes: spec.image" in up.log()

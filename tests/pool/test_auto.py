@@ -29,6 +29,7 @@ def test_a_short_prompt_stays_on_decode(pool, numbered_model):
 def test_decode_declines_the_room_of_a_prompt_that_it_has_cached(pool, numbered_model):
     turn = prompt(1600, 1)
     pool.decode.complete(turn, 1)
+    eventually(lambda: pool.workers()["decode"]["pages_cached"] == 100 and not pool.workers()["decode"]["running"])
     computed = pool.decode.computed()
     assert pool.router.complete([*turn, 5, 6], 4) == reference_tokens(numbered_model, [*turn, 5, 6], 4)
     pool.wait_until_clean()

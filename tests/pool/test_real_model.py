@@ -97,10 +97,10 @@ def test_sixteen_at_once(pool, smollm, prompt):
 
 
 def test_retraction_loses_no_token(pool, smollm, prompt):
-    # Admitted with room for 64 more tokens each, the four then need 4 * 18 of the 64 pages.
-    prompts = [prompt(180, variant=500 + index) for index in range(4)]
+    # Admitted with room for 64 more tokens each, the eight then need 8 * 12 of the 64 pages.
+    prompts = [prompt(PAGE - 1, variant=500 + index % 2) for index in range(8)]
     before = pool.decode.metric("baton_retractions_total")
-    answers, moved, *_ = measured(pool, lambda: pool.router.complete_together(prompts, 100))
+    answers, moved, *_ = measured(pool, lambda: pool.router.complete_together(prompts, 170))
     assert pool.decode.metric("baton_retractions_total") > before
-    assert moved == 4 * pages(179)
-    assert answers == [reference(smollm, tokens, 100) for tokens in prompts]
+    assert moved == 8
+    assert answers == [reference(smollm, tokens, 170) for tokens in prompts]
