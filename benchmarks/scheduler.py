@@ -14,7 +14,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from baton.core.garbage import collect_rarely
+from baton.core.garbage import IN_AN_ENGINE, collect_rarely
 from baton.core.job import Event, Job, Tokens
 from baton.core.wire import Load
 from baton.engine.batch import make_batch
@@ -134,7 +134,7 @@ def _milliseconds(case: Case) -> tuple[float, float]:
     simulation = Simulation(case)
     gc.collect()  # or the garbage of the last case would count against this one
     thresholds = gc.get_threshold()
-    collect_rarely()  # as the engine's process does
+    collect_rarely(IN_AN_ENGINE)
     try:
         return simulation.milliseconds(STEPS)
     finally:

@@ -10,7 +10,7 @@ from typing import Any
 from starlette.types import ASGIApp
 
 from baton.api.server import serve
-from baton.core.garbage import collect_rarely
+from baton.core.garbage import IN_A_SERVER, collect_rarely
 
 DRAIN_SECONDS = 25  # within Kubernetes' default grace period of 30 s
 
@@ -22,7 +22,7 @@ async def serve_until_stopped(
     drain: Callable[[], Awaitable[None]],
 ) -> None:
     """A duty runs beside the server until it is cancelled. What it raises is raised here."""
-    collect_rarely()
+    collect_rarely(IN_A_SERVER)
     interrupted, terminated, stop = asyncio.Event(), asyncio.Event(), asyncio.Event()
     loop = asyncio.get_running_loop()
     loop.add_signal_handler(signal.SIGINT, interrupted.set)

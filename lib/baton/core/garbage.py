@@ -2,10 +2,12 @@
 
 import gc
 
-_OBJECTS_BETWEEN_COLLECTIONS = 20_000  # more than one step makes, so its objects die before they are ever examined
+# New objects between two collections. Each is more than a step makes, so those die before they are ever examined.
+IN_A_SERVER = 20_000
+IN_AN_ENGINE = 200_000  # it makes ten for each request in a step, and no cycles that could pile up meanwhile
 
 
-def collect_rarely() -> None:
-    """Call it once a server has started. A full collection would otherwise walk every imported module."""
+def collect_rarely(objects: int) -> None:
+    """Call it once a process has started. A full collection would otherwise walk every imported module."""
     gc.freeze()
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    gc.set_threshold(objects)

@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from baton.core.errors import BatonError
 from baton.core.framing import FrameReader, frame
-from baton.core.garbage import collect_rarely
+from baton.core.garbage import IN_AN_ENGINE, collect_rarely
 from baton.core.hashing import root_hash
 from baton.core.logs import configure_logging
 from baton.core.settings import WorkerSettings
@@ -42,7 +42,7 @@ def run_engine(kind: type[Role]) -> NoReturn:
             front.sendall(frame(StartFailed(str(error))))
             os._exit(1)
         handler.set_result(lambda command: engine.call_soon(_obey, role, command))
-        collect_rarely()
+        collect_rarely(IN_AN_ENGINE)
         engine.run(role)
     except (EOFError, ConnectionError):
         os._exit(0)  # The front has gone.
