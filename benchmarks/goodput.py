@@ -33,7 +33,7 @@ class Latency(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    """The defaults take about eight minutes with a 135M model on two cores."""
+    """The defaults take about six minutes with a 135M model on two cores."""
 
     requests: int
     shrink: int
@@ -41,11 +41,11 @@ class Plan:
     rates: Sequence[float]
     tight: Sequence[int]
     loose: Sequence[int]
-    chunks: Sequence[int] = (64, 512)
+    chunks: Sequence[int] = (32, 512)
 
 
 PLANS: dict[traces.Format, Plan] = {
-    "azure": Plan(30, 4, 1024, rates=(4.5, 3.5, 2.75, 2, 1.5, 1), tight=(2000, 150), loose=(3000, 1000)),
+    "azure": Plan(30, 4, 1024, rates=(3.5, 2.75, 2, 1.5), tight=(5000, 75), loose=(3000, 1000)),
     "mooncake": Plan(20, 16, 768, rates=(1.6, 1.2, 0.9, 0.65), tight=(3000, 150), loose=(5000, 1000)),
 }
 

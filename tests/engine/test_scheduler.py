@@ -277,7 +277,7 @@ def test_right_guesses_save_steps_and_wrong_ones_change_nothing(overlap):
     assert len(bench.runner.plans) == 300 - load.speculated_tokens_accepted
 
 
-@pytest.mark.parametrize(("gap", "chunk"), [(None, 63), (NO_TARGET, 16), (3.0, 32), (0.5, 1)])
+@pytest.mark.parametrize(("gap", "chunk"), [(None, 63), (NO_TARGET, 16), (5.0, 32), (0.5, 1)])
 def test_a_streams_gap_bounds_the_chunks_beside_it(gap, chunk):
     bench = Bench(batch=64)
     stream = bench.add([1], 50)
