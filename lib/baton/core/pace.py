@@ -16,7 +16,7 @@ class Pace(Struct, frozen=True):
     token_seconds: float = 0.0  # each prompt token
 
     def prompt_share(self, gap: float) -> float:
-        """The part of a step that is left for prompts if the whole must stay within `gap` seconds. It may be negative."""
+        """The part of a step that prompts may take if it must stay within `gap` seconds. It may be negative."""
         return 0.5 if gap == NO_TARGET else 1 - self.step_seconds / (_AIM * gap)
 
     def prompt_tokens_within(self, gap: float) -> int:
