@@ -14,17 +14,10 @@ from baton.engine.sizing import PROCESS_BYTES
 from baton.store.checkpoint import read_checkpoint
 from tests.support.checkpoints import CHAT_TEMPLATE, reference_tokens, tiny_checkpoint
 from tests.support.folders import edit_json
+from tests.support.steps import one_thread  # noqa: F401
 
 GIB = 1 << 30
 UP = "model.layers.1.mlp.up_proj.weight"
-
-
-@pytest.fixture(autouse=True)
-def _restore_threads():
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="module")

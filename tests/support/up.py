@@ -2,21 +2,16 @@
 
 import os
 import signal
-import socket
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
 
 import psutil
 
+from tests.support.apiserver import free_ports
 from tests.support.pool import eventually
 
 BATON = [sys.executable, "-m", "baton_cli"]
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def alive(processes):
@@ -29,7 +24,7 @@ def alive(processes):
 
 class Up:
     def __init__(self, folder, arguments, baton, environment):
-        port = free_port()
+        (port,) = free_ports(1)
         self.url = f"http://127.0.0.1:{port}"
         self._log = folder / "up.log"
         with self._log.open("wb") as log:
