@@ -20,14 +20,14 @@ from baton.engine.pacing import first_pace
 from baton.engine.pages import PagePool
 from baton.engine.scheduler import Limits, Scheduler
 from baton.worker.channel import Close, Report, Start, Started, StartFailed, Submit
-from baton.worker.role import Role
+from baton.worker.role import MakeRole, Role
 
 log = logging.getLogger(__name__)
 
 Handle = Callable[[Submit | Close], None]
 
 
-def run_engine(kind: type[Role]) -> NoReturn:
+def run_engine(make_role: MakeRole, receives_kv: bool) -> NoReturn:
     front = socket.socket(fileno=int(sys.argv[1]))
     threading.excepthook = lambda failure: _crash(failure.exc_value)
     try:
@@ -37,7 +37,7 @@ def run_engine(kind: type[Role]) -> NoReturn:
         handler: Future[Handle] = Future()
         threading.Thread(target=_read_commands, args=[front, handler], name="front", daemon=True).start()
         try:
-            engine, role = _load(settings, start.pool_token, kind, front)
+            engine, role = _load(settings, start.pool_token, make_role, receives_kv, front)
         except BatonError as error:
             front.sendall(frame(StartFailed(str(error))))
             os._exit(1)
@@ -50,7 +50,9 @@ def run_engine(kind: type[Role]) -> NoReturn:
         _crash(error)
 
 
-def _load(settings: WorkerSettings, token: str | None, kind: type[Role], front: socket.socket) -> tuple[Engine, Role]:
+def _load(
+    settings: WorkerSettings, token: str | None, make_role: MakeRole, receives_kv: bool, front: socket.socket
+) -> tuple[Engine, Role]:
     # Left to spin after the sampler, torch's threads would take the cores from those of the native kernels.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     # Imported this late so that the process is tied to its front throughout the seconds that torch takes.
@@ -64,9 +66,9 @@ def _load(settings: WorkerSettings, token: str | None, kind: type[Role], front: 
     scheduler = Scheduler(PagePool(runner.pages, settings.prefix_cache), limits, root_hash(card.fingerprint, layout))
     scheduler.pace = first_pace(runner, layout.page_size, min(batch_tokens, card.context_tokens))
     engine = Engine(scheduler, runner, lambda *news: front.sendall(frame(Report(*news))), overlap=runner.pool.is_cuda)
-    membership = join_pool(settings, token, card, runner, kind.receives_kv, _crash) if token else None
-    role = kind(engine, settings, membership)
-    front.sendall(frame(Started(card, membership.transport.name if membership else None, role.bootstrap_port)))
+    membership = join_pool(settings, token, card, runner, receives_kv, _crash) if token else None
+    role, bootstrap_port = make_role(engine, settings, membership)
+    front.sendall(frame(Started(card, membership.transport.name if membership else None, bootstrap_port)))
     return engine, role
 
 

@@ -1,8 +1,9 @@
 """What a role adds to the engine process, and what it is given to do that with."""
 
 import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar, Protocol
+from typing import Protocol
 
 from baton.core.settings import WorkerSettings
 from baton.core.wire import Dispatch
@@ -25,12 +26,14 @@ class Membership:
 class Role(Observer, Protocol):
     """Every method is called on the engine's thread."""
 
-    receives_kv: ClassVar[bool]
-    bootstrap_port: int | None
-
-    def __init__(self, engine: Engine, settings: WorkerSettings, membership: Membership | None) -> None: ...
-
     def submit(self, dispatch: Dispatch) -> None: ...
+
+    def end_choice(self, job_id: str, choice: int) -> None:
+        """Go on without this choice, which may have ended already."""
 
     def close(self, job_id: str) -> None:
         """Forget the job, and cancel it if it has not ended."""
+
+
+MakeRole = Callable[[Engine, WorkerSettings, Membership | None], tuple[Role, int | None]]
+"""Gives a role its sockets, and returns it with the port on which it hosts rooms."""

@@ -1,26 +1,21 @@
 """The engine's side of joining rooms: reserve the pages that the cache lacks, and wait until they are committed."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import ClassVar
 
 from baton.core.job import Failed, HandedOver, Kept
-from baton.core.settings import WorkerSettings
 from baton.core.wire import Dispatch
 from baton.engine.loop import Engine
 from baton.engine.plan import StepPlan
 from baton.engine.sequence import Sequence
 from baton.transfer.messages import Join, prompt_digest
-from baton.worker.role import Membership
-from baton_decode.room_client import Address, Callbacks, RoomClient
+from baton_decode.rooms import Address, Callbacks, Rooms
 
 _KV = "kv"
 
 
 class DecodeRole:
-    receives_kv: ClassVar[bool] = True
-    bootstrap_port: int | None = None
-
-    def __init__(self, engine: Engine, settings: WorkerSettings, membership: Membership | None) -> None:
+    def __init__(self, engine: Engine, open_rooms: Callable[[Callbacks], Rooms] | None) -> None:
         self._engine = engine
         self._scheduler = engine.scheduler
         self._jobs: dict[str, tuple[Sequence, Dispatch]] = {}
@@ -28,7 +23,7 @@ class DecodeRole:
         self._quarantined: dict[int, list[int]] = {}  # likewise
         calls = (self._finish, self._quarantine, self._release)
         callbacks = Callbacks(*(partial(engine.call_soon, call) for call in calls))
-        self._rooms = RoomClient(membership, callbacks) if membership else None
+        self._rooms = open_rooms(callbacks) if open_rooms else None
 
     def submit(self, dispatch: Dispatch) -> None:
         sequence = self._scheduler.add(dispatch.job, remote=dispatch.bootstrap_room is not None)

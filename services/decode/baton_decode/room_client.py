@@ -3,8 +3,6 @@
 import asyncio
 import logging
 import secrets
-from collections.abc import Callable
-from typing import NamedTuple
 
 from baton.core.framing import FrameReader, ProtocolError, frame
 from baton.core.job import Failed, HandedOver
@@ -21,21 +19,12 @@ from baton.transfer.messages import (
     Welcome,
 )
 from baton.worker.role import Membership
+from baton_decode.rooms import Address, Callbacks
 
 log = logging.getLogger(__name__)
 
-Address = tuple[str, int]
-
 _answers = FrameReader[Welcome | Refused](Welcome | Refused)
 _messages = FrameReader[HostMessage](HostMessage)
-
-
-class Callbacks(NamedTuple):
-    """The effects of RoomGuest that concern the engine."""
-
-    finish: Callable[[int, HandedOver | Failed], None]
-    quarantine: Callable[[int], None]
-    release: Callable[[int], None]
 
 
 class RoomClient:

@@ -1,21 +1,18 @@
 """The engine's side of hosting rooms: compute a prompt once somebody has joined, and hand over each layer's pages."""
 
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import ClassVar
 
 from baton.core.job import Failed, HandedOver
-from baton.core.settings import WorkerSettings
-from baton.core.sockets import listen
+from baton.core.layout import KVLayout
 from baton.core.wire import Dispatch
 from baton.engine.loop import Engine
 from baton.engine.plan import LayerHooks, StepPlan, Wait
 from baton.engine.sequence import Sequence
 from baton.transfer.host import Offer
 from baton.transfer.messages import prompt_digest
-from baton.worker.role import Membership
-from baton_prefill.room_server import Callbacks, Pages, RoomServer
+from baton_prefill.rooms import Callbacks, Pages, Rooms
 
 _JOIN = "join"
 
@@ -27,19 +24,13 @@ class _Handover:
 
 
 class PrefillRole:
-    receives_kv: ClassVar[bool] = False
-
-    def __init__(self, engine: Engine, settings: WorkerSettings, membership: Membership | None) -> None:
-        assert membership
+    def __init__(self, engine: Engine, layout: KVLayout, open_rooms: Callable[[Callbacks], Rooms]) -> None:
         self._engine = engine
-        self._layout = membership.identity.layout
+        self._layout = layout
         self._handovers: dict[int, _Handover] = {}  # by sequence number, until the room releases its pages
         self._numbers: dict[str, int] = {}  # by job id
-        self._watcher = ThreadPoolExecutor(1, "layers")
-        listener = listen(settings.host, settings.bootstrap_port)
-        self.bootstrap_port: int | None = listener.getsockname()[1]
         callbacks = Callbacks(*(partial(engine.call_soon, call) for call in (self._start, self._finish, self._release)))
-        self._rooms = RoomServer(membership, listener, callbacks)
+        self._rooms = open_rooms(callbacks)
 
     def submit(self, dispatch: Dispatch) -> None:
         assert dispatch.bootstrap_room is not None
@@ -55,6 +46,9 @@ class PrefillRole:
             Offer(sequence.number, dispatch.bootstrap_room, prompt_digest(job), pages), dispatch.wait_seconds
         )
 
+    def end_choice(self, job_id: str, choice: int) -> None:
+        pass  # Only decode knows of choices.
+
     def close(self, job_id: str) -> None:
         if handover := self._handovers.get(number := self._numbers.pop(job_id)):
             self._engine.scheduler.end(handover.sequence)
@@ -66,7 +60,7 @@ class PrefillRole:
 
     def hooks(self, plan: StepPlan) -> LayerHooks | None:
         final = (self._final_pages(segment.sequence, segment.start + len(segment.tokens)) for segment in plan.segments)
-        return _SendEachLayer(self._rooms, self._watcher, [pages for pages in final if pages])
+        return _SendEachLayer(self._rooms, [pages for pages in final if pages])
 
     def _final_pages(self, number: int, length: int) -> Pages | None:
         """The pages that are newly final once `length` tokens are computed. A partial one is only at the very end."""
@@ -95,17 +89,11 @@ class PrefillRole:
 
 @dataclass
 class _SendEachLayer:
-    rooms: RoomServer
-    watcher: ThreadPoolExecutor
+    rooms: Rooms
     pages: list[Pages]
 
     def before_layer(self, layer: int) -> None:
         pass
 
     def after_layer(self, layer: int, written: Wait) -> None:
-        # On a GPU the layer has only been launched, and the engine's thread must go on to launch the next.
-        self.watcher.submit(self._send, layer, written)
-
-    def _send(self, layer: int, written: Wait) -> None:
-        written()
-        self.rooms.produce(range(layer, layer + 1), self.pages)
+        self.rooms.produce(range(layer, layer + 1), self.pages, written)

@@ -5,14 +5,13 @@ import hmac
 import logging
 import socket
 import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
 
 from baton.core.framing import FrameReader, ProtocolError, frame
 from baton.core.job import Failed, HandedOver
+from baton.engine.plan import Wait
 from baton.transfer.host import Offer, RoomHost
 from baton.transfer.messages import (
     HELLO_SECONDS,
@@ -31,25 +30,12 @@ from baton.transfer.messages import (
 from baton.transfer.spans import Span
 from baton.transfer.transport import TransferError, Writer
 from baton.worker.role import Membership
+from baton_prefill.rooms import Callbacks, Pages
 
 log = logging.getLogger(__name__)
 
 _hellos = FrameReader[Hello](Hello, MAX_HELLO_BYTES)
 _messages = FrameReader[GuestMessage](GuestMessage)
-
-
-class Pages(NamedTuple):
-    key: int  # of the offer
-    first: int  # within the prompt
-    sources: list[int]
-
-
-class Callbacks(NamedTuple):
-    """The effects of RoomHost that concern the engine."""
-
-    start: Callable[[int, int], None]
-    finish: Callable[[int, HandedOver | Failed], None]
-    release: Callable[[int], None]
 
 
 @dataclass
@@ -81,6 +67,7 @@ class RoomServer:
         self._callbacks = callbacks
         self._host = RoomHost(membership.identity, membership.pool_pages, self)
         self._links: dict[str, _Link] = {}
+        self._watcher = ThreadPoolExecutor(1, "layers")
         listening = asyncio.start_server(self._serve, sock=listener)
         self._server = asyncio.run_coroutine_threadsafe(listening, self._loop).result()
         self._loop.call_soon_threadsafe(self._tick)
@@ -91,7 +78,11 @@ class RoomServer:
     def withdraw(self, key: int) -> None:
         self._loop.call_soon_threadsafe(self._host.withdraw, key)
 
-    def produce(self, layers: range, final: list[Pages]) -> None:
+    def produce(self, layers: range, final: list[Pages], written: Wait | None = None) -> None:
+        if written:
+            # On a GPU the layer has only been launched, and the engine's thread must go on to launch the next.
+            self._watcher.submit(self._produce_when, written, layers, final)
+            return
         now = time.monotonic()  # the loop's own clock counts only whole milliseconds
         for pages in final:
             self._loop.call_soon_threadsafe(self._host.produce, pages.key, layers, pages.first, pages.sources, now)
@@ -113,6 +104,10 @@ class RoomServer:
 
     def release(self, key: int) -> None:
         self._callbacks.release(key)
+
+    def _produce_when(self, written: Wait, layers: range, final: list[Pages]) -> None:
+        written()
+        self.produce(layers, final)
 
     def _written(self, peer: str, write: asyncio.Future[None]) -> None:
         link = self._links[peer]
