@@ -35,7 +35,7 @@ class Relay:
         pair = await fleet.wait_for_pair(self._deadline(), self._policy.always)
         return fleet.model(pair.decode.status)
 
-    async def generate(self, job: Job) -> AsyncGenerator[Admitted | Tokens, None]:
+    async def generate(self, job: Job, arrived: float) -> AsyncGenerator[Admitted | Tokens, None]:
         with self._journal.record(job) as entry, ExitStack() as cleanup, ExitStack() as until_read:
             deadline = self._deadline()
             needs_prefill = self._policy.needs_prefill(len(job.prompt))

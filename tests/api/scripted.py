@@ -73,7 +73,7 @@ class ScriptedBackend:
     async def model(self):
         return self.served
 
-    async def generate(self, job):
+    async def generate(self, job, arrived):
         self.jobs.append(job)
         try:
             for step in self.script(job):

@@ -1,5 +1,6 @@
 """Token events become text here, once, for every dialect."""
 
+import time
 from collections.abc import AsyncGenerator, Sequence
 from typing import Literal
 
@@ -31,7 +32,7 @@ class Answer:
             self.finish = "length"
             yield ""
             return
-        async with closing(backend.generate(self.job)) as events:
+        async with closing(backend.generate(self.job, time.monotonic())) as events:
             async for event in events:
                 if isinstance(event, Admitted):
                     self.cached_tokens = event.cached_tokens

@@ -16,5 +16,9 @@ class Backend(Protocol):
     async def model(self) -> "ServedModel":
         """The model that new requests get. It may wait for one, and raises RequestError if none comes."""
 
-    def generate(self, job: Job) -> AsyncGenerator[Admitted | Tokens, None]:
-        """Yield Admitted, then Tokens until one has `finish`, or raise RequestError. Closing it cancels the job."""
+    def generate(self, job: Job, arrived: float) -> AsyncGenerator[Admitted | Tokens, None]:
+        """Yield Admitted, then Tokens until each choice has ended, or raise RequestError. Closing it cancels the job.
+
+        The deadline counts from `arrived`, by `time.monotonic`. The back end writes tokens into `job` as they come,
+        which may be before it yields them. To stop one choice, call `job.end`: a few of its tokens may still follow.
+        """

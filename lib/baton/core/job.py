@@ -2,11 +2,13 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from baton.core.errors import ErrorCode, RequestError
 
 JOB_VERSION = 1
+MAX_CHOICES = 128
+MAX_ALTERNATIVES = 20
 
 
 class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -36,12 +38,32 @@ class Job(Struct, kw_only=True):
     max_tokens: int  # of each choice, at least 1
     sampling: Sampling = Sampling()
     end_tokens: list[int] = []  # empty under `ignore_eos`
-    choices: list[list[int]] = []  # the tokens that each choice has emitted so far
+    choices: list[list[int]] = field(default_factory=lambda: [[]])  # the tokens that each has emitted so far
+    ended: list[int] = []  # the choices that need no more
+    logprobs: int | None = None  # if set, each token comes with its Score and this many alternatives
+    priority: int = 0  # lower is admitted sooner
     version: int = JOB_VERSION
 
-    def tokens(self, choice: int = 0) -> list[int]:
-        """The prompt, then what the choice has emitted, as a new list."""
-        return self.prompt + (self.choices[choice] if self.choices else [])
+    @property
+    def open_choices(self) -> list[int]:
+        return [choice for choice in range(len(self.choices)) if choice not in self.ended]
+
+    @property
+    def begun(self) -> bool:
+        return any(self.choices)
+
+    def tokens(self, choice: int | None = None) -> list[int]:
+        """The prompt, then what the choice has emitted, as a new list. A room carries those of the first open one."""
+        return self.prompt + self.choices[self.open_choices[0] if choice is None else choice]
+
+    def record(self, event: "Tokens") -> None:
+        self.choices[event.choice] += event.tokens
+        if event.finish:
+            self.end(event.choice)
+
+    def end(self, choice: int) -> None:
+        if choice not in self.ended:
+            self.ended.append(choice)
 
 
 class Admitted(Struct, tag=True):
@@ -50,12 +72,20 @@ class Admitted(Struct, tag=True):
     cached_tokens: int  # found in this worker's own prefix cache
 
 
+class Score(Struct, array_like=True):
+    """Log-probabilities as the model gave them, before any bias, penalty or temperature. Each is finite."""
+
+    logprob: float
+    alternatives: list[tuple[int, float]]  # the likeliest tokens at this position, best first
+
+
 class Tokens(Struct, tag=True, omit_defaults=True):
     """New tokens of one choice. With `finish` they are its last, and on "stop" the very last is an end token."""
 
     tokens: list[int]
     finish: Literal["stop", "length"] | None = None
     choice: int = 0
+    scores: list[Score] | None = None  # one for each token, if the job asks for them
 
 
 class HandedOver(Struct, tag=True):
@@ -77,6 +107,7 @@ class Failed(Struct, tag=True):
     code: ErrorCode
     message: str
     param: str | None = None
+    lasting: bool = False  # these two workers will never pair
 
     @classmethod
     def of(cls, error: RequestError) -> "Failed":

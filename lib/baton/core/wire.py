@@ -12,12 +12,14 @@ from baton.core.job import Event, Job
 from baton.core.pace import Pace
 from baton.core.spec import Role
 
-WORKER_PROTOCOL = 1
+WORKER_PROTOCOL = 2
+PREVIOUS_WORKER_PROTOCOL = 1  # one choice, no scores, no priority, and no word of a stuck engine
 
 LINK_PATH = "/internal/link"
 CARD_PATH = "/internal/card"  # the ModelCard, as JSON
 
 STATUS_INTERVAL_SECONDS = 1.0  # the longest that a healthy worker's link is silent
+MAX_WORKER_CHOICES = 4096  # of all of a worker's jobs, running and waiting together
 MAX_MESSAGE_BYTES = 32 << 20  # millions of tokens, and still within a frame to the engine
 
 
@@ -60,6 +62,7 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     revision: str
     ready: bool
     load: Load
+    stuck: bool = False  # its engine has stopped making progress
     # The rest is known once the model has loaded.
     fingerprint: str = ""
     card_digest: str = ""
@@ -78,5 +81,12 @@ class Close(Struct, tag=True):
     call: int
 
 
-Command = Open | Close
+class EndChoice(Struct, tag=True):
+    """The job goes on without this choice."""
+
+    call: int
+    choice: int
+
+
+Command = Open | Close | EndChoice
 News = WorkerStatus | list[tuple[int, Event]]  # events by call, usually those of one step of the engine

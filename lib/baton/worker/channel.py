@@ -22,6 +22,11 @@ class Close(Struct, tag=True):
     job_id: str
 
 
+class EndChoice(Struct, tag=True):
+    job_id: str
+    choice: int
+
+
 class Started(Struct, tag=True):
     card: ModelCard
     transport: str | None

@@ -66,7 +66,7 @@ class Front:
             raise RequestError("unavailable", "The model is still loading.")
         return self.started
 
-    async def generate(self, job: Job) -> AsyncGenerator[Admitted | Tokens, None]:
+    async def generate(self, job: Job, arrived: float) -> AsyncGenerator[Admitted | Tokens, None]:
         events: asyncio.Queue[Event] = asyncio.Queue()  # holds one answer at most
         with self.submit(Dispatch(job=job), events.put_nowait):
             while True:
