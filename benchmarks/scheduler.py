@@ -20,7 +20,7 @@ from baton.core.wire import Load
 from baton.engine.batch import make_batch
 from baton.engine.loop import Engine
 from baton.engine.pages import PagePool
-from baton.engine.plan import LayerHooks, StepPlan
+from baton.engine.plan import LayerHooks, StepPlan, StepResult
 from baton.engine.scheduler import GROWTH_TOKENS, Limits, Scheduler
 from baton.engine.sequence import Sequence
 from benchmarks.results import Samples
@@ -76,13 +76,13 @@ class Simulation:
             self.engine.step(self)
         return 1000 * (time.thread_time() - start - self.runner_seconds) / steps, 1000 * self.batch_seconds / steps
 
-    def launch(self, plan: StepPlan, hooks: LayerHooks | None = None) -> Callable[[], list[list[int]]]:
+    def launch(self, plan: StepPlan, hooks: LayerHooks | None = None) -> Callable[[], StepResult]:
         start = time.thread_time()
         make_batch(plan.segments, PAGE_SIZE)
         self.batch_seconds += time.thread_time() - start
         drawn = [[7] if segment.draw else [] for segment in plan.segments]
         self.runner_seconds += time.thread_time() - start
-        return lambda: drawn
+        return lambda: StepResult(drawn)
 
     def admitted(self, sequence: Sequence) -> None:
         pass

@@ -11,7 +11,7 @@ from baton.core.job import Admitted, Job, Sampling, Tokens
 from baton.core.pace import NO_TARGET, Pace
 from baton.engine.loop import Engine
 from baton.engine.pages import PagePool
-from baton.engine.plan import PENDING
+from baton.engine.plan import PENDING, StepResult
 from baton.engine.scheduler import Limits, Scheduler
 
 PAGE = 4
@@ -59,7 +59,7 @@ class TokenRunner:
                 assert not draw.sampling.penalised or draw.prompt + draw.answer == context[:length]
                 drawn[segment.sequence].append(next_token(context[:length]))
         self._drawn = drawn
-        return list(drawn.values())
+        return StepResult(list(drawn.values()))
 
 
 class Bench:

@@ -58,13 +58,13 @@ def test_a_seeded_answer_does_not_depend_on_its_batch_or_chunks(llama):
 def test_each_layer_holds_its_kv_when_its_hook_says_so(llama):
     runner = make_runner(llama, plain)
     hooks = Hooks(runner)
-    assert runner.launch(StepPlan([Segment(0, 0, [5, 6, 7, 8], [9])]), hooks)() == [[]]
+    assert runner.launch(StepPlan([Segment(0, 0, [5, 6, 7, 8], [9])]), hooks)().tokens == [[]]
     assert hooks.calls == [(when, layer) for layer in range(3) for when in ("before", "after")]
     assert all(hooks.copies[layer][9].equal(runner.pool[layer, 9]) for layer in range(3))
 
 
 def test_an_empty_plan_draws_nothing(llama):
-    assert make_runner(llama, plain).launch(StepPlan([]))() == []
+    assert make_runner(llama, plain).launch(StepPlan([]))().tokens == []
 
 
 def test_a_launch_reads_nothing_back_from_the_device(llama):

@@ -82,7 +82,7 @@ def generate(runner, prompts, counts, chunk=7, overlap=False, hooks=None, sampli
 
     def finish():
         plan, result = in_flight.pop(0)
-        for segment, drawn in zip(plan.segments, result(), strict=True):
+        for segment, drawn in zip(plan.segments, result().tokens, strict=True):
             tokens[segment.sequence] += drawn
 
     while active := [n for n, prompt in enumerate(prompts) if planned[n] < len(prompt) + counts[n] - 1]:

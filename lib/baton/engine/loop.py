@@ -9,7 +9,7 @@ from typing import NoReturn, Protocol
 from baton.core.job import Admitted, Event
 from baton.core.wire import Load
 from baton.engine import pacing
-from baton.engine.plan import LayerHooks, StepPlan, StepRunner
+from baton.engine.plan import LayerHooks, StepPlan, StepResult, StepRunner
 from baton.engine.scheduler import Scheduler
 from baton.engine.sequence import Sequence
 
@@ -37,7 +37,7 @@ class Engine:
         self._events: list[tuple[str, Event]] = []
         self._published = Load()
         self._step_began = 0.0
-        self._in_flight: tuple[StepPlan, Callable[[], list[list[int]]]] | None = None
+        self._in_flight: tuple[StepPlan, Callable[[], StepResult]] | None = None
 
     def call_soon(self, function: Callable[..., None], *arguments: object) -> None:
         """From any thread: run the function between two steps."""
@@ -74,7 +74,7 @@ class Engine:
             self._complete(*step)
         return bool(step or self._in_flight) or self.scheduler.retractions > retractions
 
-    def _complete(self, plan: StepPlan, result: Callable[[], list[list[int]]]) -> None:
+    def _complete(self, plan: StepPlan, result: Callable[[], StepResult]) -> None:
         drawn = result()
         began, self._step_began = self._step_began, time.perf_counter()
         self.scheduler.pace = pacing.updated(self.scheduler.pace, plan, self._step_began - began)

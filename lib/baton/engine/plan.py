@@ -5,7 +5,7 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from baton.core.job import Sampling
+from baton.core.job import Sampling, Score
 
 PENDING = -1
 """Stands for the token that the previous step draws for the same sequence, in a step planned before that is known."""
@@ -30,6 +30,7 @@ class Segment(Struct):
     pages: list[int]  # of positions [0, start + len(tokens)), and no more
     draw: Draw | None = None
     drafts: int = 0  # how many of the last tokens are guesses. `draw` is then for the position of the first.
+    alternatives: int | None = None  # if set, each draw gets a Score, with this many
 
     def draws(self) -> list[Draw]:
         """One for each of the last rows: what follows the known tokens, then what follows each guess."""
@@ -46,6 +47,11 @@ class StepPlan(Struct):
     segments: list[Segment]
 
 
+class StepResult(Struct):
+    tokens: list[list[int]]  # for each segment, one for each of its draws
+    scores: dict[int, list[Score]] = {}  # by sequence, for the segments that ask
+
+
 Wait = Callable[[], None]
 """Blocks until work that was launched has really finished. Any thread may call it."""
 
@@ -59,5 +65,5 @@ class LayerHooks(Protocol):
 
 
 class StepRunner(Protocol):
-    def launch(self, plan: StepPlan, hooks: LayerHooks | None = None) -> Callable[[], list[list[int]]]:
-        """Start a step. The result waits for it, and gives each segment's tokens, one for each of its draws."""
+    def launch(self, plan: StepPlan, hooks: LayerHooks | None = None) -> Callable[[], StepResult]:
+        """Start a step. Calling what it returns waits for the step."""

@@ -16,7 +16,7 @@ from baton.engine.device import download, mark, upload
 from baton.engine.graphs import DecodeGraphs
 from baton.engine.kernels.interface import AttentionShape, Recordable, Replayable
 from baton.engine.model.decoder import Decoder
-from baton.engine.plan import PENDING, LayerHooks, Segment, StepPlan
+from baton.engine.plan import PENDING, LayerHooks, Segment, StepPlan, StepResult
 from baton.engine.sampler import Filters, sample
 from baton.engine.tapes import DecodeTapes
 
@@ -41,10 +41,10 @@ class Runner:
         self._drawn_rows: dict[int, int] = {}  # by sequence
 
     @torch.inference_mode()
-    def launch(self, plan: StepPlan, hooks: LayerHooks | None = None) -> Callable[[], list[list[int]]]:
+    def launch(self, plan: StepPlan, hooks: LayerHooks | None = None) -> Callable[[], StepResult]:
         segments = plan.segments
         if not segments:
-            return lambda: []
+            return lambda: StepResult([])
         ends = list(accumulate(len(segment.tokens) for segment in segments))
         draws = [segment.draws() for segment in segments]
         draw_ends = list(accumulate(map(len, draws)))
@@ -55,9 +55,9 @@ class Runner:
         self._drawn_rows = {each.sequence: end - 1 for each, end in zip(segments, draw_ends, strict=True) if each.draw}
         drawn = download(self._drawn)
 
-        def result() -> list[list[int]]:
+        def result() -> StepResult:
             flat = drawn()
-            return [flat[start:end] for start, end in pairwise([0, *draw_ends])]
+            return StepResult([flat[start:end] for start, end in pairwise([0, *draw_ends])])
 
         return result
 

@@ -12,7 +12,7 @@ from baton.core.pace import Pace
 from baton.core.wire import Load
 from baton.engine.lookup import PromptLookup
 from baton.engine.pages import PagePool
-from baton.engine.plan import Segment, StepPlan
+from baton.engine.plan import Segment, StepPlan, StepResult
 from baton.engine.sequence import Sequence
 from baton.engine.waiting import WaitingQueue
 
@@ -125,10 +125,10 @@ class Scheduler:
                 budget -= len(segment.tokens)
         return StepPlan(segments)
 
-    def complete(self, plan: StepPlan, drawn: list[list[int]]) -> list[tuple[str, Tokens]]:
+    def complete(self, plan: StepPlan, result: StepResult) -> list[tuple[str, Tokens]]:
         """Take in a finished step, and return the new tokens by job id."""
         events = []
-        for segment, tokens in zip(plan.segments, drawn, strict=True):
+        for segment, tokens in zip(plan.segments, result.tokens, strict=True):
             sequence, known = self._live[segment.sequence], len(segment.tokens) - segment.drafts
             end = segment.start + known
             if segment.start < len(sequence.job.prompt):
