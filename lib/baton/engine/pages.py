@@ -1,5 +1,6 @@
 """The page accounts. Every page is in exactly one state: free, cached, in use or quarantined."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 
 from baton.core.wire import PageCounts
@@ -23,6 +24,7 @@ class PagePool:
         self._cache = RadixCache()
         self._private = 0
         self._quarantined = 0
+        self._pins: Counter[int] = Counter()  # by page, which several leases may share
 
     @property
     def available(self) -> int:
@@ -30,11 +32,11 @@ class PagePool:
 
     @property
     def usable(self) -> int:
-        return self._total - self._quarantined
+        return self._total - self._quarantined - len(self._pins)
 
     def counts(self) -> PageCounts:
-        in_use = self._private + len(self._cache) - self._cache.idle
-        counts = PageCounts(self._total, self._allocator.free, self._cache.idle, in_use, self._quarantined)
+        in_use = self._private + len(self._cache) - self._cache.idle - len(self._pins)
+        counts = PageCounts(self._total, self._allocator.free, self._cache.idle, in_use, self._total - self.usable)
         assert counts.free + counts.cached + counts.in_use + counts.quarantined == counts.total, counts
         return counts
 
@@ -77,6 +79,15 @@ class PagePool:
     def restore(self, pages: list[int]) -> None:
         self._quarantined -= len(pages)
         self._allocator.give_back(pages)
+
+    def pin(self, lease: Lease) -> set[int]:
+        """Count as quarantined all that a lease holds, since a peer may still read it. `unpin` before releasing it."""
+        pages = {*lease.pages, *(node.page for node in lease.path)}
+        self._pins.update(pages)
+        return pages
+
+    def unpin(self, pages: set[int]) -> None:
+        self._pins -= Counter(pages)
 
     def _take(self, count: int) -> list[int]:
         free = min(count, self._allocator.free)

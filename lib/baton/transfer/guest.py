@@ -2,6 +2,9 @@
 
 A WRITE cannot be cancelled. So once a Join has been sent, its pages are released only by the host's answer, or by proof
 that the host will write no more, followed by time for what it had sent to land. Silence proves nothing.
+
+That time is long if there was any sign that the network held bytes back. A cut of the data path alone gives its sign in
+the host's Pings, so it goes unseen if the host dies within OVERDUE_SECONDS + PING_SECONDS of the WRITE's start.
 """
 
 from dataclasses import dataclass
@@ -9,11 +12,21 @@ from enum import Enum, auto
 from typing import Protocol
 
 from baton.core.job import Failed, HandedOver
-from baton.transfer.messages import Abort, Aborted, Committed, GuestMessage, HostMessage, Join, WriteFailed
+from baton.transfer.messages import (
+    ACKNOWLEDGE_SECONDS,
+    PING_SECONDS,
+    Abort,
+    Committed,
+    GuestMessage,
+    HostMessage,
+    Join,
+    Ping,
+    WriteFailed,
+)
 
-ACKNOWLEDGE_SECONDS = 2.0  # then an aborted room's pages count as quarantined
 GAP_SECONDS = 2.0  # a longer gap between messages may mean that the network is holding bytes back
-SILENT_SECONDS = 10.0  # then the host's requests fail
+SILENT_SECONDS = 4.0  # then the host's requests fail
+PAUSE_SECONDS = 2 * PING_SECONDS  # a longer gap between ticks means that this process was not running
 SETTLE_SECONDS = 2.0  # for a dead host's last bytes to land
 SETTLE_AFTER_GAP_SECONDS = 120.0  # a dead process's kernel goes on retransmitting
 
@@ -53,6 +66,9 @@ class RoomGuest:
         self._visits: dict[int, _Visit] = {}
         self._connected = False
         self._heard: float | None = None
+        self._overdue = False  # as of the last Ping
+        self._ran: float | None = None
+        self._woke = 0.0  # from the last pause
 
     def __len__(self) -> int:
         return len(self._visits)
@@ -63,6 +79,7 @@ class RoomGuest:
         return bool(self._in(_State.UNSENT, _State.QUARANTINED))
 
     def join(self, join: Join, now: float) -> None:
+        self._notice_pause(now)
         self._visits[join.ticket] = _Visit(join)
         if self._connected and self._silent(now):
             self.unreachable("it has stopped answering")
@@ -78,15 +95,19 @@ class RoomGuest:
             self._effects.send(Abort(ticket))
 
     def connected(self, now: float) -> None:
+        # Word of a failed WRITE may have been lost with the connection that broke.
+        self._expect_stragglers(now)
         self.host_gone(now)
         self._connected = True
         self._send_joins()
 
     def received(self, message: HostMessage, now: float) -> None:
         self._hear(now)
-        if isinstance(message, WriteFailed):
+        if isinstance(message, Ping):
+            self._overdue = message.overdue
+        elif isinstance(message, WriteFailed):
             self._expect_stragglers(now)
-        elif isinstance(message, Committed | Aborted) and (visit := self._visits.get(message.ticket)):
+        elif (visit := self._visits.get(message.ticket)) and visit.state is not _State.SETTLING:
             if visit.state is _State.JOINED:
                 outcome = message.report if isinstance(message, Committed) else message.failure
                 self._effects.finish(message.ticket, outcome)
@@ -101,16 +122,20 @@ class RoomGuest:
     def host_gone(self, now: float) -> None:
         """Proof that earlier connections start no more WRITEs: an orderly close, or a refused or answered reconnect."""
         self._hear(now)
+        if self._overdue:
+            self._overdue = False
+            self._expect_stragglers(now)
         for visit in self._in(_State.QUARANTINED):
             visit.state, visit.due = _State.SETTLING, max(now + SETTLE_SECONDS, visit.stragglers_until)
 
-    def unreachable(self, reason: str) -> None:
+    def unreachable(self, reason: str, lasting: bool = False) -> None:
+        message = f"The decode worker cannot pair with the prefill worker: {reason}."
         for visit in self._in(_State.UNSENT):
-            failure = Failed("transfer_failed", f"The decode worker cannot pair with the prefill worker: {reason}.")
-            self._effects.finish(visit.join.ticket, failure)
+            self._effects.finish(visit.join.ticket, Failed("transfer_failed", message, lasting=lasting))
             self._release(visit)
 
     def tick(self, now: float) -> None:
+        self._notice_pause(now)
         if self._connected and self._silent(now):
             for visit in self._fail_joined("The prefill worker stopped answering during the KV transfer."):
                 self.abort(visit.join.ticket, now)
@@ -122,7 +147,15 @@ class RoomGuest:
         return [visit for visit in self._visits.values() if visit.state in states]
 
     def _silent(self, now: float) -> bool:
-        return self._heard is not None and now - self._heard > SILENT_SECONDS
+        return self._heard is not None and now - max(self._heard, self._woke) > SILENT_SECONDS
+
+    def _notice_pause(self, now: float) -> None:
+        """A frozen process reads nothing: the host's Pings and its last bytes may still be waiting in their sockets."""
+        if self._ran is not None and now - self._ran > PAUSE_SECONDS:
+            self._woke = now
+            for visit in self._in(_State.SETTLING):
+                visit.due = max(visit.due, now + SETTLE_SECONDS)
+        self._ran = now
 
     def _hear(self, now: float) -> None:
         # Remembered, since a healed link delivers its old pings just before the close that proves a death.

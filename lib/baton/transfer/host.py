@@ -2,17 +2,32 @@
 
 A room opens when it has both halves: an offer, which is prefill's job, and a decode worker's Join. It ends only when
 none of its WRITEs is in flight. Each peer has one WRITE in flight at most, and layers that finish meanwhile go together
-in the next.
+in the next. A WRITE that stalls fails its peer's rooms, but only its own end releases their source pages.
 """
 
+import math
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from baton.core.job import Failed, HandedOver
-from baton.transfer.messages import Aborted, Committed, HostMessage, Identity, Join, WriteFailed
+from baton.transfer.messages import (
+    ACKNOWLEDGE_SECONDS,
+    Aborted,
+    Committed,
+    HostMessage,
+    Identity,
+    Join,
+    Ping,
+    WriteFailed,
+)
 from baton.transfer.spans import PoolPair, Span
 
 MAX_JOINS_PER_PEER = 16384
+OVERDUE_SECONDS = 0.5  # then Pings warn the guest of the WRITE
+STALLED_SECONDS = 4.0  # on top of what the WRITE would take at the slowest rate
+SLOWEST_BYTES_PER_SECOND = 25e6
+
+_STALLED = Failed("transfer_failed", "The KV transfer has stalled: the decode worker is frozen or out of reach.")
 
 
 class HostEffects(Protocol):
@@ -26,6 +41,9 @@ class HostEffects(Protocol):
 
     def finish(self, key: int, outcome: HandedOver | Failed) -> None:
         """Stop computing. The source pages may still be being read."""
+
+    def quarantine(self, key: int) -> None:
+        """The offer has failed, and its source pages may yet be read, for nobody knows how long."""
 
     def release(self, key: int) -> None:
         """The source pages are no longer needed. This is the last word on an offer."""
@@ -44,7 +62,10 @@ class _Peer:
     name: str
     pools: PoolPair
     rooms: dict[int, "_Room"] = field(default_factory=dict)  # by ticket
+    joined_pages: int = 0  # in all of those rooms
     writing: list["_Room"] = field(default_factory=list)
+    writing_since: float = 0.0
+    stalled: bool = False
 
 
 @dataclass(eq=False)
@@ -61,6 +82,7 @@ class _Room:
     produced_at: float = 0.0
     exposed_seconds: float = 0.0
     failure: Failed | None = None
+    quarantine_at: float | None = None
 
 
 class RoomHost:
@@ -100,7 +122,7 @@ class RoomHost:
         room.queued += spans
         room.produced_bytes += sum(span.length for span in spans)
         room.overlapped_bytes, room.produced_at = room.landed_bytes, now
-        self._write_next(peer)
+        self._write_next(peer, now)
 
     def connected(self, name: str, pool_pages: int) -> None:
         pools = PoolPair(self._identity.layout.layer_page_bytes, self._pool_pages, pool_pages)
@@ -114,6 +136,7 @@ class RoomHost:
         room = self._rooms.setdefault(join.room, _Room(join.room, now + join.wait_seconds))
         room.guest = peer, join
         peer.rooms[join.ticket] = room
+        peer.joined_pages += len(join.pages)
         self._open(room)
 
     def abort(self, name: str, ticket: int) -> None:
@@ -133,12 +156,12 @@ class RoomHost:
 
     def landed(self, name: str, now: float) -> None:
         peer = self._peers[name]
-        rooms, peer.writing = peer.writing, []
+        rooms, peer.writing, peer.stalled = peer.writing, [], False
         for room in rooms:
             room.landed_bytes, room.flying_bytes = room.landed_bytes + room.flying_bytes, 0
             room.exposed_seconds = now - room.produced_at
             self._settle(room)
-        self._write_next(peer)
+        self._write_next(peer, now)
 
     def write_failed(self, name: str, reason: str) -> None:
         """Nobody knows whether bytes are still on their way, so no room is acknowledged. The caller hangs up."""
@@ -150,7 +173,28 @@ class RoomHost:
             self._fail(room, Failed("transfer_failed", f"The KV transfer failed: {reason}"))
         peer.rooms.clear()
 
-    def expire(self, now: float) -> None:
+    def tick(self, now: float) -> None:
+        self._expire(now)
+        for peer in self._peers.values():
+            if peer.writing:
+                self._watch_write(peer, now)
+            overdue = bool(peer.writing) and now - peer.writing_since > OVERDUE_SECONDS
+            self._effects.send(peer.name, Ping(overdue))
+
+    def _watch_write(self, peer: _Peer, now: float) -> None:
+        allowance = STALLED_SECONDS + sum(room.flying_bytes for room in peer.writing) / SLOWEST_BYTES_PER_SECOND
+        if now - peer.writing_since > allowance:
+            peer.stalled = True
+            for room in list(peer.rooms.values()):
+                self._fail(room, _STALLED)
+        for room in peer.writing:
+            if room.failure and room.quarantine_at is None:
+                room.quarantine_at = now + ACKNOWLEDGE_SECONDS
+            elif room.offer and room.quarantine_at is not None and room.quarantine_at <= now:
+                room.quarantine_at = math.inf
+                self._effects.quarantine(room.offer.key)
+
+    def _expire(self, now: float) -> None:
         for room in [room for room in self._rooms.values() if room.expires <= now and not (room.offer and room.guest)]:
             missing = "decode" if room.offer else "prefill"
             self._fail(room, Failed("overloaded", f"The {missing} worker's half of the request did not come in time."))
@@ -158,10 +202,14 @@ class RoomHost:
     def _objection(self, peer: _Peer, join: Join) -> Failed | None:
         if (room := self._rooms.get(join.room)) and room.guest:
             return _taken(room)
+        if peer.stalled:
+            return _STALLED
         if len(peer.rooms) >= MAX_JOINS_PER_PEER:
             return Failed("overloaded", f"The prefill worker already has {MAX_JOINS_PER_PEER} rooms for this peer.")
-        if join.ticket in peer.rooms or any(page >= peer.pools.target_pages for page in join.pages):
-            return Failed("transfer_failed", "The decode worker reused a ticket, or named a page outside its pool.")
+        if join.ticket in peer.rooms or len(set(join.pages)) < len(join.pages):
+            return Failed("transfer_failed", "The decode worker named a ticket or a page twice.")
+        if max(peer.joined_pages + len(join.pages), max(join.pages, default=-1) + 1) > peer.pools.target_pages:
+            return Failed("transfer_failed", "The decode worker named pages that its pool does not have.")
         return None
 
     def _open(self, room: _Room) -> None:
@@ -175,7 +223,7 @@ class RoomHost:
         else:
             self._settle(room)
 
-    def _write_next(self, peer: _Peer) -> None:
+    def _write_next(self, peer: _Peer, now: float) -> None:
         if peer.writing:
             return
         peer.writing = [room for room in peer.rooms.values() if room.queued]
@@ -184,6 +232,7 @@ class RoomHost:
             spans += room.queued
             room.queued, room.flying_bytes = [], room.produced_bytes - room.landed_bytes
         if spans:
+            peer.writing_since = now
             self._effects.write(peer.name, spans)
 
     def _fail(self, room: _Room, failure: Failed) -> None:
@@ -203,6 +252,7 @@ class RoomHost:
         if room.guest:
             peer, join = room.guest
             del peer.rooms[join.ticket]
+            peer.joined_pages -= len(join.pages)
             answer = Aborted(join.ticket, room.failure) if room.failure else Committed(join.ticket, report)
             self._effects.send(peer.name, answer)
         if room.offer:

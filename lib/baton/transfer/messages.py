@@ -16,11 +16,13 @@ from baton.core.job import Failed, HandedOver, Job
 from baton.core.layout import KVLayout
 
 ROOM_PROTOCOL = 1
-PING_SECONDS = 0.5
-HELLO_SECONDS = 10.0
+PING_SECONDS = 0.5  # how often each side's `tick` is called
+ACKNOWLEDGE_SECONDS = 2.0  # then a failed room's pages count as quarantined, on either side
+HELLO_SECONDS = 5.0
 MAX_HELLO_BYTES = 1 << 20  # all that a stranger can make a host read
+MAX_POOL_PAGES = 1 << 24
 
-Index = Annotated[int, Meta(ge=0)]
+Index = Annotated[int, Meta(ge=0, le=MAX_POOL_PAGES)]
 
 
 class Identity(Struct, frozen=True, kw_only=True):
@@ -33,7 +35,8 @@ class Identity(Struct, frozen=True, kw_only=True):
 
 
 class Hello(Struct, tag=True, kw_only=True):
-    name: str  # of the process, not of its address
+    name: Annotated[str, Meta(max_length=512)]  # no other process has it, whatever its address
+    attempt: int = 0  # counts the guest's connections, since an abandoned one's Hello may come late
     token: str
     identity: Identity
     pool_pages: Index  # in each layer of the guest's pool
@@ -46,15 +49,16 @@ class Welcome(Struct, tag=True):
 
 class Refused(Struct, tag=True):
     reason: str
+    lasting: bool = True
 
 
 class Join(Struct, tag=True, kw_only=True):
     ticket: int  # the guest's name for this visit. It is never used twice, so a late answer cannot be misread.
     room: int
-    prompt_digest: bytes
+    prompt_digest: Annotated[bytes, Meta(max_length=64)]
     first_page: Index  # the guest has cached the prompt's pages before this one
     pages: list[Index]  # where the rest go
-    wait_seconds: float
+    wait_seconds: Annotated[float, Meta(gt=0, le=10**6)]
 
 
 class Abort(Struct, tag=True):
@@ -76,7 +80,7 @@ class WriteFailed(Struct, tag=True):
 
 
 class Ping(Struct, tag=True):
-    pass
+    overdue: bool = False  # the host's WRITE is slow to land, so the network may be holding its bytes back
 
 
 GuestMessage = Join | Abort | Ping

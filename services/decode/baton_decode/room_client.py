@@ -124,7 +124,7 @@ class _Link:
             else:
                 log.warning("The prefill worker at %s port %d refused to pair: %s", *self._address, answer.reason)
                 self.guest.host_gone(self._now())
-                self.guest.unreachable(answer.reason)
+                self.guest.unreachable(answer.reason, answer.lasting)
         except ConnectionRefusedError:
             self.guest.host_gone(self._now())
             self.guest.unreachable("the connection was refused")

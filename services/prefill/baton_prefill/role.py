@@ -1,7 +1,7 @@
 """The engine's side of hosting rooms: compute a prompt once somebody has joined, and hand over each layer's pages."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from baton.core.job import Failed, HandedOver
@@ -21,6 +21,7 @@ _JOIN = "join"
 class _Handover:
     sequence: Sequence
     next_page: int = 0  # the first that decode lacks and no step has been asked for
+    pinned: set[int] = field(default_factory=set)
 
 
 class PrefillRole:
@@ -29,8 +30,8 @@ class PrefillRole:
         self._layout = layout
         self._handovers: dict[int, _Handover] = {}  # by sequence number, until the room releases its pages
         self._numbers: dict[str, int] = {}  # by job id
-        callbacks = Callbacks(*(partial(engine.call_soon, call) for call in (self._start, self._finish, self._release)))
-        self._rooms = open_rooms(callbacks)
+        calls = (self._start, self._finish, self._quarantine, self._release)
+        self._rooms = open_rooms(Callbacks(*(partial(engine.call_soon, call) for call in calls)))
 
     def submit(self, dispatch: Dispatch) -> None:
         assert dispatch.bootstrap_room is not None
@@ -83,8 +84,15 @@ class PrefillRole:
         if self._numbers.get(sequence.job.id) == number:
             self._engine.emit(sequence.job.id, outcome)
 
+    def _quarantine(self, number: int) -> None:
+        handover = self._handovers[number]
+        handover.pinned = self._engine.scheduler.pool.pin(handover.sequence.lease)
+
     def _release(self, number: int) -> None:
-        self._engine.scheduler.drop_hold(self._handovers.pop(number).sequence)
+        handover = self._handovers.pop(number)
+        if handover.pinned:
+            self._engine.scheduler.pool.unpin(handover.pinned)
+        self._engine.scheduler.drop_hold(handover.sequence)
 
 
 @dataclass

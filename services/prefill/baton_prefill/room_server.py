@@ -50,8 +50,9 @@ class _Link:
     closed: asyncio.Event = field(default_factory=asyncio.Event)
 
     def send(self, message: HostMessage | Welcome | Refused) -> None:
-        if not self.stream.is_closing():
-            self.stream.write(frame(message))
+        if self.stream.is_closing() or (isinstance(message, Ping) and self.stream.transport.get_write_buffer_size()):
+            return
+        self.stream.write(frame(message))
 
     def hang_up(self) -> None:
         if self.reading:
@@ -102,6 +103,9 @@ class RoomServer:
     def finish(self, key: int, outcome: HandedOver | Failed) -> None:
         self._callbacks.finish(key, outcome)
 
+    def quarantine(self, key: int) -> None:
+        self._callbacks.quarantine(key)
+
     def release(self, key: int) -> None:
         self._callbacks.release(key)
 
@@ -122,10 +126,7 @@ class RoomServer:
             self._host.landed(peer, time.monotonic())
 
     def _tick(self) -> None:
-        self._host.expire(self._loop.time())
-        for link in self._links.values():
-            if link.reading and not link.stream.is_closing() and not link.stream.transport.get_write_buffer_size():
-                link.send(Ping())
+        self._host.tick(self._loop.time())
         self._loop.call_later(PING_SECONDS, self._tick)
 
     async def _serve(self, reader: asyncio.StreamReader, stream: asyncio.StreamWriter) -> None:
@@ -160,7 +161,7 @@ class RoomServer:
             await self._converse(hello, reader, link)
             await self._loop.run_in_executor(link.thread, link.writer.close)
         except TransferError as error:
-            link.send(Refused(f"the transport cannot reach the decode worker: {error}"))
+            link.send(Refused(f"the transport cannot reach the decode worker: {error}", lasting=False))
         finally:
             link.thread.shutdown(wait=False)
             del self._links[name]

@@ -30,4 +30,5 @@ class Callbacks(NamedTuple):
 
     start: Callable[[int, int], None]
     finish: Callable[[int, HandedOver | Failed], None]
+    quarantine: Callable[[int], None]
     release: Callable[[int], None]
