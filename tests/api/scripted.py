@@ -10,7 +10,7 @@ from baton.api.app import create_app
 from baton.api.model import ServedModel
 from baton.api.server import serve
 from baton.core.card import ModelCard
-from baton.core.job import Admitted, Tokens
+from baton.core.job import Admitted, Score, Tokens
 from baton.core.sockets import listen
 
 NAME = "smollm"
@@ -39,6 +39,11 @@ def model_of(folder):
     return ServedModel(card_of(folder))
 
 
+def score_of(token, alternatives):
+    """A function of the token, so that a score which lands on another token shows. Tokens from 1000 on are likelier."""
+    return Score(-1 - token / 2**16, [(1000 + rank, -(rank + 1) / 32) for rank in range(alternatives)])
+
+
 class ScriptedBackend:
     """Each step of `script(job)` is an event to yield, an error to raise, seconds to sleep, or SILENCE."""
 
@@ -46,6 +51,7 @@ class ScriptedBackend:
         self.served = model
         self.is_ready = True
         self.jobs = []
+        self.arrivals = []
         self.yielded = 0
         self.closed = 0
         self.close_seconds = 0.001
@@ -59,7 +65,9 @@ class ScriptedBackend:
             yield Admitted(cached_tokens=0)
             for count, token in enumerate(tokens, 1):
                 finish = "stop" if token in job.end_tokens else "length" if count == job.max_tokens else None
-                yield Tokens([token], finish)
+                for choice in job.open_choices:
+                    scores = None if job.logprobs is None else [score_of(token, job.logprobs)]
+                    yield Tokens([token], finish, choice, scores)
 
         self.script = script
         return tokens
@@ -75,6 +83,7 @@ class ScriptedBackend:
 
     async def generate(self, job, arrived):
         self.jobs.append(job)
+        self.arrivals.append(arrived)
         try:
             for step in self.script(job):
                 if isinstance(step, Exception):

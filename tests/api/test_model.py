@@ -13,7 +13,7 @@ from baton.api.model import ServedModel
 from baton.api.options import Options
 from baton.api.text import Detokenizer, StopStrings
 from baton.core.errors import BatonError, RequestError
-from baton.core.job import Admitted, Tokens
+from baton.core.job import Admitted, Score, Tokens
 from tests.api.scripted import ScriptedBackend, card_of, model_of
 
 TEXTS = [
@@ -200,9 +200,11 @@ def test_checkpoint_that_does_not_sample_is_greedy(tmp_path, byte_level):
 async def test_sentencepiece_keeps_the_first_space_only_after_text(tmp_path, sentencepiece, prompt, continues, text):
     model = ServedModel(card_of(save(tmp_path, sentencepiece)))
     backend = ScriptedBackend(model)
-    backend.follows(Admitted(0), Tokens(model.encode_text("the 🦩🦩 the"), "length"))
-    answer = Answer(model, model.job(model.encode_text(prompt), Options(), "prompt"), [], continues)
-    assert [delta async for delta in answer.deltas(backend)] == [None, text]
+    tokens = model.encode_text("the 🦩🦩 the")
+    backend.follows(Admitted(0), Tokens(tokens, "length", scores=[Score(-1.0, [])] * len(tokens)))
+    answer = Answer(model, model.jobs([prompt], Options(), "prompt"), [], continues)
+    (choice,) = await answer.whole(backend, arrived=0)
+    assert choice.text == b"".join(each.chosen.piece for each in choice.positions).decode() == text
 
 
 def test_any_tokens_decode_as_the_tokenizer_decodes_them(smollm):

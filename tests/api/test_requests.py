@@ -110,7 +110,7 @@ async def test_long_prompt_is_a_plain_400_even_when_streamed(post, fields):
 
 
 BAD = {
-    "prompt": ["", [], [[]], [""], None, [-1], [VOCAB], [10**30], [1.5], [True], [1, "a"], ["a", "b"], 7, "a\ud800"],
+    "prompt": ["", [], [[]], [""], None, [-1], [VOCAB], [10**30], [1.5], [True], [1, "a"], ["a", ""], 7, "a\ud800"],
     "messages": [[], "Hi", ["Hi"], said("Hi", "king"), said("\udc00"), said([{"type": "image_url"}]), said(5)],
     "temperature": [math.nan, math.inf, -1, 1e30, 10**400, "1", True],
     "top_p": [math.nan, 1.1],
@@ -126,9 +126,11 @@ BAD = {
     "stop_token_ids": [[VOCAB], [1] * 257],
     "stream_options": [True, {"include_usage": "yes"}],
     "metadata": [json.loads("[" * 64 + "]" * 64)],
-    "n": [0, 2],
+    "n": [0, 129],
+    "priority": [2**63, 0.5],
     "echo": [True],
-    "logprobs": [0, 1, True],
+    "logprobs": [-1, 21, "1"],
+    "top_logprobs": [-1, 21, True],
     "tools": [[{"type": "function"}]],
     "response_format": [{"type": "json_object"}],
     "bootstrap_host": ["127.0.0.1"],

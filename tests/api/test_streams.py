@@ -9,7 +9,8 @@ import aiohttp
 import pytest
 
 from baton.api import streaming
-from baton.api.streaming import ClosingStream
+from baton.api.errors import error_event
+from baton.api.streaming import EventStream
 from baton.core.errors import RequestError
 from baton.core.job import Admitted, Tokens
 from tests.api.scripted import SILENCE, app_of, serving, until
@@ -119,7 +120,7 @@ async def test_unread_stream_stops_pulling_and_harms_no_other(url, http, backend
     await until(lambda: backend.closed == 2)
 
 
-async def test_closing_stream_lets_finally_await_on_disconnect_and_on_stop(backend, caplog):
+async def test_stream_lets_finally_await_on_disconnect_and_on_stop(backend, caplog):
     app, closed = app_of(backend), []
 
     @app.get("/lines")
@@ -132,7 +133,7 @@ async def test_closing_stream_lets_finally_await_on_disconnect_and_on_stop(backe
                 await asyncio.sleep(0.01)
                 closed.append(True)
 
-        return ClosingStream(generate(), "application/x-ndjson")
+        return EventStream(generate(), error_event)
 
     async with aiohttp.ClientSession() as http:
         async with serving(app) as url:

@@ -1,59 +1,96 @@
-"""Token events become text here, once, for every dialect."""
+"""All the choices of one request, from its jobs. A dialect makes an Answer, and puts its Deltas into its own words."""
 
 import time
-from collections.abc import AsyncGenerator, Sequence
-from typing import Literal
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from contextlib import aclosing
 
 from baton.api.backend import Backend
+from baton.api.choice import Choice, Delta
+from baton.api.generators import closing, merged
 from baton.api.model import ServedModel
-from baton.api.streaming import closing
-from baton.api.text import Detokenizer, StopStrings
+from baton.api.text import Detokenizer
 from baton.core.errors import RequestError
-from baton.core.job import Admitted, Job, Tokens
+from baton.core.job import Admitted, Job
+
+CHOICES_AT_ONCE = 256  # of one request, so that a large batch neither fills a worker's queue nor times out in it
 
 
 class Answer:
-    """One job's text and usage. With `continues_prompt` its text is to be read as joined to the prompt's."""
+    """One job for each prompt. With `continues_prompt`, a choice's text is to be read as joined to its prompt's."""
 
-    def __init__(self, model: ServedModel, job: Job, stops: Sequence[str], continues_prompt: bool) -> None:
+    def __init__(self, model: ServedModel, jobs: list[Job], stops: Sequence[str], continues_prompt: bool) -> None:
         self.model = model
-        self.job = job
+        self.id = jobs[0].id
+        self.choice_count = len(jobs) * len(jobs[0].choices)
+        self.prompt_tokens = sum(len(job.prompt) for job in jobs)
         self.cached_tokens = 0
-        self.completion_tokens = 0
-        self.finish: Literal["stop", "length"] | None = None
-        continues_text = continues_prompt and any(model.pieces[token] for token in reversed(job.prompt))
-        self._detokenizer = Detokenizer(model.pieces, continues_text)
-        self._stops = StopStrings(stops)
+        self._jobs = jobs
+        self._stops = stops
+        self._continues_prompt = continues_prompt
+        self._choices: list[Choice] = []
+        self._jobs_at_once = min(len(jobs), CHOICES_AT_ONCE // len(jobs[0].choices))
+        self._admitted = 0
 
-    async def deltas(self, backend: Backend) -> AsyncGenerator[str | None, None]:
-        """Yield None on admission, then each Tokens event's text, even if empty. `finish` is set before the last."""
-        if self.job.max_tokens == 0:
-            yield None
-            self.finish = "length"
-            yield ""
+    @property
+    def completion_tokens(self) -> int:
+        return sum(choice.tokens for choice in self._choices)
+
+    def deltas(self, backend: Backend, arrived: float) -> AsyncGenerator[Delta | None, None]:
+        """Each choice's Deltas, the last with `finish`. One None says that the request is admitted."""
+        if len(self._jobs) == 1:
+            return self._job_deltas(0, backend, arrived)
+        return merged(self._batch(backend, arrived), self._jobs_at_once)
+
+    async def whole(self, backend: Backend, arrived: float) -> list[Delta]:
+        """Each choice as one Delta, in order."""
+        parts: list[list[Delta]] = [[] for _ in range(self.choice_count)]
+        async with aclosing(self.deltas(backend, arrived)) as deltas:
+            async for delta in deltas:
+                if delta:
+                    parts[delta.index].append(delta)
+        return [_joined(each) for each in parts]
+
+    def _batch(self, backend: Backend, arrived: float) -> Iterator[AsyncGenerator[Delta | None, None]]:
+        for number in range(len(self._jobs)):
+            # A job that was held back here has not been waiting in a queue.
+            yield self._job_deltas(number, backend, arrived if number < self._jobs_at_once else time.monotonic())
+
+    async def _job_deltas(self, number: int, backend: Backend, arrived: float) -> AsyncGenerator[Delta | None, None]:
+        job = self._jobs[number]
+        choices = self._begin(number)
+        if job.max_tokens == 0:
+            for choice in choices:
+                yield Delta(choice.index, "", "length", None if job.logprobs is None else [])
             return
-        async with closing(backend.generate(self.job, time.monotonic())) as events:
+        unfinished = len(choices)  # by our own count, as the job's record may be ahead of the events
+        async with closing(backend.generate(job, arrived)) as events:
             async for event in events:
                 if isinstance(event, Admitted):
-                    self.cached_tokens = event.cached_tokens
-                    yield None
-                else:
-                    yield self._read(event)
-                    if self.finish:
+                    self.cached_tokens += event.cached_tokens
+                    self._admitted += 1
+                    if self._admitted == self._jobs_at_once:
+                        yield None
+                elif not (choice := choices[event.choice]).finished:
+                    delta = choice.read(event)
+                    if delta.finish:
+                        job.end(event.choice)
+                        unfinished -= 1
+                    yield delta
+                    if not unfinished:
                         return
         raise RequestError("internal_error", "The answer broke off before its end.")
 
-    def _read(self, event: Tokens) -> str:
-        text = ""
-        worded = event.tokens[:-1] if event.finish == "stop" else event.tokens  # an end token counts, but has no text
-        for token in worded:
-            self.completion_tokens += 1
-            text += self._stops.push(self._detokenizer.push(token))
-            if self._stops.matched:
-                self.finish = "stop"
-                return text
-        if event.finish:
-            self.completion_tokens += len(event.tokens) - len(worded)
-            text += self._stops.push(self._detokenizer.flush()) + self._stops.flush()
-            self.finish = "stop" if self._stops.matched else event.finish
-        return text
+    def _begin(self, number: int) -> list[Choice]:
+        job, pieces = self._jobs[number], self.model.pieces
+        continues_text = self._continues_prompt and any(pieces[token] for token in reversed(job.prompt))
+        count = len(job.choices)
+        indices = range(number * count, (number + 1) * count)
+        choices = [Choice(index, Detokenizer(pieces, continues_text), self._stops) for index in indices]
+        self._choices += choices
+        return choices
+
+
+def _joined(parts: list[Delta]) -> Delta:
+    last = parts[-1]
+    positions = None if last.positions is None else [position for part in parts for position in part.positions or ()]
+    return Delta(last.index, "".join([part.text for part in parts]), last.finish, positions)

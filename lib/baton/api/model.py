@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from pydantic import ValidationError
 
@@ -17,6 +17,8 @@ from baton.core.errors import BatonError, RequestError, prompt_too_long
 from baton.core.job import Job, Sampling
 from baton.core.validation import explain
 
+MAX_BATCH_CHOICES = 2048  # prompts times `n`
+MAX_BATCH_TOKENS = 2 << 20  # of all its prompts
 GREEDY_BELOW = 1e-5  # dividing logits by a smaller temperature could overflow
 
 
@@ -42,6 +44,19 @@ class ServedModel:
         # A template writes the start token itself, if the model wants one.
         return self._encode(self._template.render(messages), "messages", add_special_tokens=False)
 
+    def jobs(self, prompts: Sequence[str | list[int]], options: Options, param: str) -> list[Job]:
+        if len(prompts) * options.n > MAX_BATCH_CHOICES:
+            raise invalid(
+                param, f"a request may have at most {MAX_BATCH_CHOICES} choices, counting `n` for each prompt"
+            )
+        jobs, tokens = [], 0
+        for prompt in prompts:
+            jobs.append(self.job(self.encode_text(prompt) if isinstance(prompt, str) else prompt, options, param))
+            tokens += len(jobs[-1].prompt)
+            if tokens > MAX_BATCH_TOKENS and len(jobs) > 1:
+                raise invalid(param, f"a batch may have at most {MAX_BATCH_TOKENS} tokens in all")
+        return jobs
+
     def job(self, prompt: list[int], options: Options, param: str) -> Job:
         """`param` is the field that the prompt came from."""
         card = self.card
@@ -52,14 +67,17 @@ class ServedModel:
         self._check_ids(prompt, param)
         self._check_ids(options.stop_token_ids, "stop_token_ids")
         self._check_ids(options.logit_bias, "logit_bias")
-        room = card.context_tokens - len(prompt)
+        room, limit = card.context_tokens - len(prompt), options.token_limit()
         return Job(
             id=secrets.token_hex(12),
             fingerprint=card.fingerprint,
             prompt=prompt,
-            max_tokens=room if options.max_tokens is None else min(options.max_tokens, room),
+            max_tokens=room if limit is None else min(limit, room),
             sampling=self._sampling(options),
             end_tokens=sorted({*options.stop_token_ids, *(() if options.ignore_eos else self._end_tokens)}),
+            choices=[[] for _ in range(options.n)],
+            logprobs=options.alternatives(),
+            priority=options.priority,
         )
 
     def _encode(self, text: str, param: str, add_special_tokens: bool) -> list[int]:

@@ -2,22 +2,23 @@
 
 import contextlib
 import json
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, PlainValidator, model_validator
+from pydantic import BeforeValidator, Field, PlainValidator, ValidationError, WrapValidator, model_validator
 
+from baton.api.answer import Answer
 from baton.api.body import check_value
 from baton.api.errors import invalid
-from baton.api.options import Count, Fields, Options, is_absent
+from baton.api.model import ServedModel
+from baton.api.options import Alternatives, Count, Fields, Options, is_absent
 from baton.api.template import Message
+from baton.core.job import MAX_ALTERNATIVES
 
 # Fields that would change the answer and that Baton does not implement, with the values that change nothing.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "n": (1,),
     "best_of": (1,),
     "echo": (False,),
-    "logprobs": (False,),
-    "top_logprobs": (0,),
     "tool_choice": ("none", "auto"),
     "function_call": ("none", "auto"),
     "response_format": ({"type": "text"},),
@@ -40,9 +41,16 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 
 def _is_supported(name: str, value: Any) -> bool:
     if name in UNSUPPORTED:
-        # By type too: `logprobs: 0` asks for something, and `logprobs: false` does not.
+        # By type too: in Python, 0 equals False and 1 equals True.
         return any(value == harmless and type(value) is type(harmless) for harmless in UNSUPPORTED[name])
     return not name.startswith("bootstrap_")
+
+
+def _flag_or_count(value: Any, validate: Callable[[Any], Any]) -> Any:
+    try:
+        return validate(value)
+    except ValidationError:  # which would have a fault for each side of the union
+        raise ValueError(f"must be true, false or a number from 0 to {MAX_ALTERNATIVES}") from None
 
 
 class StreamOptions(Fields):
@@ -54,6 +62,8 @@ class OpenAIRequest(Options):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     max_completion_tokens: Count | None = None
+    logprobs: Annotated[Alternatives | bool | None, WrapValidator(_flag_or_count)] = None
+    top_logprobs: Alternatives | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -64,23 +74,28 @@ class OpenAIRequest(Options):
                 raise invalid(name, f"only {accepted} is supported" if accepted else "this field is not supported")
         return fields
 
-    def options(self) -> Options:
-        limit = self.max_completion_tokens
-        return self if limit is None else self.model_copy(update={"max_tokens": limit})
+    def token_limit(self) -> int | None:
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+
+    def alternatives(self) -> int | None:
+        if self.logprobs is False or (self.logprobs is None and self.top_logprobs is None):
+            return None
+        return max(self.top_logprobs or 0, 0 if self.logprobs is True else self.logprobs or 0)
 
 
-def _one_prompt(prompt: Any) -> Any:
-    if isinstance(prompt, list) and isinstance(prompt[0], str | list):
-        if len(prompt) > 1:
-            raise ValueError("a batch of prompts is not supported")
-        prompt = prompt[0]
-    if not prompt or not (isinstance(prompt, str) or (isinstance(prompt, list) and set(map(type, prompt)) == {int})):
-        raise ValueError("must be text or a list of token ids, and not empty")
-    return prompt
+def _as_batch(prompt: Any) -> Any:
+    prompts = prompt if isinstance(prompt, list) and isinstance(prompt[0], str | list) else [prompt]
+    for each in prompts:
+        if not each or not (isinstance(each, str) or (isinstance(each, list) and set(map(type, each)) == {int})):
+            raise ValueError("must be text or a list of token ids, or a list of those, and none may be empty")
+    return prompts
 
 
 class CompletionRequest(OpenAIRequest):
-    prompt: Annotated[str | list[int], PlainValidator(_one_prompt)]
+    prompt: Annotated[list[str | list[int]], PlainValidator(_as_batch)]
+
+    def answer(self, model: ServedModel) -> Answer:
+        return Answer(model, model.jobs(self.prompt, self, "prompt"), self.stop, continues_prompt=True)
 
 
 def _join_parts(content: Any) -> Any:
@@ -119,3 +134,7 @@ class ChatMessage(Fields):
 
 class ChatRequest(OpenAIRequest):
     messages: Annotated[list[ChatMessage], Field(fail_fast=True)]
+
+    def answer(self, model: ServedModel) -> Answer:
+        prompt = model.encode_chat([each.for_template() for each in self.messages])
+        return Answer(model, [model.job(prompt, self, "messages")], self.stop, continues_prompt=False)

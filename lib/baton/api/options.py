@@ -4,12 +4,16 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from baton.core.job import MAX_ALTERNATIVES, MAX_CHOICES
+
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_STOP_TOKENS = 256
 MAX_LOGIT_BIASES = 1024
 
 Count = Annotated[int, Field(ge=0)]
+Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
+Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 
@@ -56,7 +60,9 @@ class SamplingDefaults(Fields):
 
 class Options(SamplingDefaults):
     max_tokens: Count | None = None
-    seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
+    priority: Int64 = 0
+    seed: Int64 | None = None
     frequency_penalty: Penalty = 0.0
     presence_penalty: Penalty = 0.0
     logit_bias: Annotated[
@@ -70,3 +76,10 @@ class Options(SamplingDefaults):
     ] = []
     stop_token_ids: Annotated[list[int], Field(max_length=MAX_STOP_TOKENS)] = []
     ignore_eos: bool = False
+
+    def token_limit(self) -> int | None:
+        return self.max_tokens
+
+    def alternatives(self) -> int | None:
+        """How many of the likeliest tokens to score beside each chosen one. With None, nothing is scored."""
+        return None

@@ -5,12 +5,13 @@ which also cancels every await in a `finally` block. Here the work is cancelled 
 """
 
 import asyncio
-import contextlib
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncGenerator, Callable, Coroutine
 from typing import Any, TypeVar
 
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
+
+from baton.api.generators import closing, outlast
 
 HOLD_SECONDS = 10.0  # the longest that an event stream's status line waits for the first chunk
 HEARTBEAT_SECONDS = 5.0  # a silence is broken after one to two of these
@@ -30,26 +31,6 @@ def with_direct_chunks(app: ASGIApp) -> ASGIApp:
     return outermost
 
 
-async def _outlast(task: asyncio.Future[Any]) -> None:
-    """Wait for the task's end. A cancellation of the caller takes effect only then."""
-    try:
-        await asyncio.wait([task])
-    finally:
-        if not task.done():
-            await asyncio.wait([task])
-
-
-@contextlib.asynccontextmanager
-async def closing(generator: AsyncGenerator[T, None]) -> AsyncIterator[AsyncGenerator[T, None]]:
-    """As `contextlib.aclosing`, but a cancellation that comes while the generator is closing does not cut it short."""
-    try:
-        yield generator
-    finally:
-        close = asyncio.ensure_future(generator.aclose())
-        await _outlast(close)
-        close.result()
-
-
 async def _disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
@@ -64,19 +45,24 @@ async def while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T |
     finally:
         gone.cancel()
         working.cancel()
-        await _outlast(working)
+        await outlast(working)
     return None if working.cancelled() else working.result()
 
 
-class ClosingStream(Response):
-    """Sends what the generator yields, and always closes it: at once if the client leaves, even during a silence."""
+class EventStream(Response):
+    """Server-sent events from a generator, which is always closed: at once if the client leaves, even in a silence.
 
-    def __init__(self, generator: AsyncGenerator[bytes, None], media_type: str) -> None:
+    The status line waits for the first chunk, so an early RequestError is a plain HTTP error.
+    """
+
+    media_type = "text/event-stream"
+
+    def __init__(self, generator: AsyncGenerator[bytes, None], error_event: Callable[[Exception], bytes]) -> None:
         self.generator = generator
         self.status_code = 200
-        self.media_type = media_type
         self.background = None
         self.init_headers({"cache-control": "no-cache", "x-accel-buffering": "no"})
+        self._error_event = error_event
         self._started = False
         self._chunks = 0
 
@@ -86,10 +72,6 @@ class ClosingStream(Response):
             await while_connected(receive, self._stream(send))
         if self._started:
             await send({"type": "http.response.body", "body": b""})
-
-    async def _stream(self, send: Send) -> None:
-        await self._start(send)
-        await self._relay(send)
 
     async def _start(self, send: Send) -> None:
         if not self._started:
@@ -104,14 +86,6 @@ class ClosingStream(Response):
             self._chunks += 1
             if self._chunks % _CHUNKS_PER_TURN == 0:
                 await asyncio.sleep(0)  # with a backlog, nothing else in this loop would let other streams run
-
-
-class EventStream(ClosingStream):
-    """Server-sent events. The status line waits for the first chunk, so an early RequestError is a plain HTTP error."""
-
-    def __init__(self, generator: AsyncGenerator[bytes, None], error_event: Callable[[Exception], bytes]) -> None:
-        super().__init__(generator, "text/event-stream")
-        self._error_event = error_event
 
     async def _stream(self, send: Send) -> None:
         heartbeat = asyncio.create_task(self._beat(send))

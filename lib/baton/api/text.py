@@ -30,6 +30,12 @@ class Pieces(dict[int, bytes]):
         """The token as the first of a text, where SentencePiece drops a leading space."""
         return self._spell(token, after="")
 
+    def label(self, token: int, piece: bytes) -> str:
+        """How scores name a token: by its piece, with stray bytes as `\\xf0`, or else by its name in the vocabulary."""
+        if piece := piece or self[token]:
+            return piece.decode(errors="backslashreplace")
+        return self._tokenizer.id_to_token(token) or f"token_id:{token}"
+
     def _spell(self, token: int, after: str) -> bytes:
         name = self._tokenizer.id_to_token(token)
         if name is None or token in self._special:
@@ -50,6 +56,10 @@ class Detokenizer:
         self._pieces = pieces
         self._begun = continues_text
         self._partial = b""  # the start of a character
+
+    def spell(self, token: int) -> bytes:
+        """The bytes that the token would add if it came next."""
+        return self._pieces[token] if self._begun else self._pieces.opening(token)
 
     def push(self, token: int) -> str:
         piece = self._pieces[token]
