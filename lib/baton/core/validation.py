@@ -22,8 +22,19 @@ def read_yaml(path: Path) -> list[Any]:
         return [document for document in yaml.safe_load_all(content) if document is not None]
     except OSError as error:
         raise BatonError(f"Cannot read {path}: {error.strerror}") from None
+    except yaml.MarkedYAMLError as error:
+        raise BatonError(f"{path} is not valid YAML: {_without_quoting(error)}") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise BatonError(f"{path} is not valid YAML: {error}") from None
+
+
+def _without_quoting(error: yaml.MarkedYAMLError) -> str:
+    """PyYAML's own message shows the line, and the name of a tag or an alias. Either may be a secret."""
+    problem = str(error.problem)
+    if isinstance(error, yaml.composer.ComposerError | yaml.constructor.ConstructorError):
+        problem = problem.partition(" '")[0]
+    mark = error.problem_mark
+    return f"line {mark.line + 1}, column {mark.column + 1}: {problem}" if mark else problem
 
 
 def explain(error: ValidationError, label: Callable[[str], str] = str) -> str:
