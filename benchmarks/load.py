@@ -11,6 +11,7 @@ import aiohttp
 import msgspec
 
 from baton.core.errors import BatonError
+from baton.core.keys import client_headers
 
 PROMPT_TOKEN_IDS = range(1000, 20000)  # ordinary tokens in any usual vocabulary
 SILENCE_SECONDS = 300
@@ -95,7 +96,8 @@ async def connect(url: str, model: str | None) -> AsyncIterator[Client]:
     """Without `model`, the first that the server lists is used."""
     url = url.rstrip("/").removesuffix("/v1")
     timeout = aiohttp.ClientTimeout(sock_connect=30, sock_read=SILENCE_SECONDS)
-    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=timeout) as http:
+    connector = aiohttp.TCPConnector(limit=0)
+    async with aiohttp.ClientSession(connector=connector, timeout=timeout, headers=client_headers()) as http:
         try:
             yield Client(http, url, model or await _first_model(http, url))
         except (aiohttp.ClientError, msgspec.DecodeError) as error:

@@ -10,6 +10,7 @@ from http.client import HTTPException, HTTPResponse
 from typing import Any
 
 from baton.core.errors import BatonError
+from baton.core.keys import KEYS_VARIABLE, client_headers
 
 SILENCE_SECONDS = 120  # a Baton server writes at least every ten seconds
 MAX_REPLY_BYTES = 1 << 20  # of a model list, an error or one event
@@ -26,6 +27,7 @@ class _Server:
         self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
         if not self.url.startswith(("http://", "https://")):
             raise BatonError(f"{url} is not an http:// or https:// URL")
+        self._credentials = client_headers()
         with self._request("/v1/models") as reply:
             self.model = str(json.loads(reply.read(MAX_REPLY_BYTES))["data"][0]["id"])
 
@@ -49,11 +51,14 @@ class _Server:
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         try:
             request = urllib.request.Request(self.url + path, data, {"content-type": "application/json"})
+            for name, value in self._credentials.items():
+                request.add_unredirected_header(name, value)
             with direct.open(request, timeout=SILENCE_SECONDS) as reply:
                 yield reply
         except urllib.error.HTTPError as error:
             with error:
-                raise BatonError(_visible(f"{self.url}{path} answered {error.code}: {_reason(error)}")) from None
+                hint = f" `baton chat` sends the first key in {KEYS_VARIABLE}." if error.code == 401 else ""
+                raise BatonError(_visible(f"{self.url}{path} answered {error.code}: {_reason(error)}{hint}")) from None
         except urllib.error.URLError as error:
             raise BatonError(f"Nothing answers at {self.url} ({error.reason}). Start a pool with `baton up`.") from None
         except (OSError, HTTPException) as error:

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import importlib.util
+import os
 import resource
 import sys
 from contextlib import suppress
@@ -11,8 +12,9 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 from baton.core.errors import BatonError
+from baton.core.keys import KEYS_VARIABLE
 from baton.core.logs import configure_logging
-from baton.core.settings import RouterSettings, ServerSettings, WorkerSettings
+from baton.core.settings import ApiSettings, RouterSettings, ServerSettings, WorkerSettings
 from baton.core.spec import Role
 from baton_cli import lifeline
 
@@ -61,7 +63,7 @@ def up(
     from baton_cli.up import run_pool
 
     _require_engine()
-    run_pool(model, file, _prepare(ServerSettings, host=host, port=port))
+    run_pool(model, file, _prepare(ApiSettings, host=host, port=port))
 
 
 @app.command()
@@ -76,7 +78,7 @@ def chat(
     url: Annotated[str, typer.Option(help="Of a router or of `baton serve`.")] = "http://127.0.0.1:8000",
     system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
 ) -> None:
-    """Talk to a running server."""
+    """Talk to a running server. If it asks for a key, set BATON_API_KEYS."""
     from baton_cli.chat import chat
 
     chat(url, prompt, system)
@@ -122,6 +124,8 @@ def _prepare(kind: type[Settings], **flags: Any) -> Settings:
     """What every server does first."""
     lifeline.exit_with_supervisor()
     settings = kind.load(**flags)
+    for secret in (KEYS_VARIABLE, "BATON_POOL_TOKEN"):  # a child that needs one is handed it
+        os.environ.pop(secret, None)
     configure_logging(settings.log_level)
     # Each stream takes a socket, and the usual soft limit is 256 or 1,024.
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)

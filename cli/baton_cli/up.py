@@ -16,9 +16,10 @@ from pydantic import ValidationError
 
 from baton.core.environment import router_environment
 from baton.core.errors import BatonError
+from baton.core.keys import FILE_VARIABLE, KEYS_VARIABLE, bearer, read_keys
 from baton.core.limits import cpu_limit, memory_limit
 from baton.core.manifest import read_pool
-from baton.core.settings import ServerSettings
+from baton.core.settings import ApiSettings
 from baton.core.sockets import listen, url_of
 from baton.core.spec import ROLES, PoolSpec
 from baton.core.validation import explain
@@ -32,14 +33,21 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _ROUTER_AND_SUPERVISOR_BYTES = 300 << 20
 
 
-def run_pool(model: str | None, file: Path | None, settings: ServerSettings) -> None:
+def run_pool(model: str | None, file: Path | None, settings: ApiSettings) -> None:
     spec = _read_spec(model, file)
+    if not _keys(settings) and spec.router.api_key_secret_name:
+        raise BatonError(f"spec.router.apiKeySecretName asks for API keys. Set {KEYS_VARIABLE} or {FILE_VARIABLE}.")
     if ignored := cluster_only_fields(spec):
         log.info("These fields apply only on Kubernetes: %s", ", ".join(ignored))
     listener = listen(settings.host, settings.port)
-    children = _children(spec, listener)
+    children = _children(spec, listener, settings)
     fetch_model(spec.model.source, spec.model.revision, progress=True)
-    asyncio.run(_supervise(children, url_of(listener)))
+    asyncio.run(_supervise(children, url_of(listener), settings))
+
+
+def _keys(settings: ApiSettings) -> list[str]:
+    direct, filed = read_keys(settings)
+    return direct + filed
 
 
 def _read_spec(model: str | None, file: Path | None) -> PoolSpec:
@@ -54,19 +62,22 @@ def _read_spec(model: str | None, file: Path | None) -> PoolSpec:
         raise BatonError(explain(error, lambda _: "MODEL")) from None
 
 
-def _children(spec: PoolSpec, listener: socket.socket) -> list[Child]:
+def _children(spec: PoolSpec, listener: socket.socket, settings: ApiSettings) -> list[Child]:
     limit = memory_limit()
     machine = Machine(max(1, int(cpu_limit())), limit and limit - _ROUTER_AND_SUPERVISOR_BYTES, _gpus())
     # Only the router listens where the user said. The model is in the hub's cache before any child starts.
     common = {"BATON_POOL_TOKEN": secrets.token_urlsafe(), "BATON_HOST": "127.0.0.1", "BATON_BOOTSTRAP_PORT": "0"}
     common |= {"HF_HUB_OFFLINE": "1"}
+    inherited = {name: value for name, value in os.environ.items() if name != "HF_TOKEN"}
     workers = [
         Child(worker.name, worker.role, worker.environment | common, listen("127.0.0.1", 0))
-        for worker in plan_workers(spec, machine, os.environ)
+        for worker in plan_workers(spec, machine, inherited)
     ]
     prefill, decode = ([url_of(worker.listener) for worker in workers if worker.command == role] for role in ROLES)
-    router = Child("router", "router", os.environ | router_environment(spec, prefill, decode) | common, listener)
-    return [*workers, router]
+    environment = inherited | router_environment(spec, prefill, decode) | common
+    if settings.api_keys is not None:
+        environment[KEYS_VARIABLE] = settings.api_keys.get_secret_value()
+    return [*workers, Child("router", "router", environment, listener)]
 
 
 def _gpus() -> list[str]:
@@ -80,16 +91,16 @@ def _gpus() -> list[str]:
         return []
 
 
-async def _supervise(children: list[Child], url: str) -> None:
+async def _supervise(children: list[Child], url: str, settings: ApiSettings) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     supervisor = Supervisor()
 
     async def greet() -> None:
-        model = await _served_model(url)
+        model = await _served_model(url, settings)
         supervisor.restart = True
-        print(_greeting(url, model), flush=True)
+        print(_greeting(url, model, bool(settings.api_keys or settings.api_keys_file)), flush=True)
         await stop.wait()
 
     tasks = [asyncio.create_task(work) for work in [*map(supervisor.keep, children), greet(), stop.wait()]]
@@ -101,25 +112,29 @@ async def _supervise(children: list[Child], url: str) -> None:
         task.result()
 
 
-async def _served_model(url: str) -> str:
+async def _served_model(url: str, settings: ApiSettings) -> str:
     """Wait until every worker is ready."""
-    async with aiohttp.ClientSession(url, timeout=aiohttp.ClientTimeout()) as http:
+    async with aiohttp.ClientSession(url, timeout=aiohttp.ClientTimeout(), raise_for_status=True) as http:
         while True:
             try:
-                async with http.get("/workers") as response:
+                headers = bearer(_keys(settings))  # read each time: keys may rotate while a model loads
+                async with http.get("/workers", headers=headers) as response:
                     workers = await response.json()
                 if workers and all(worker["ready"] for worker in workers):
-                    async with http.get("/v1/models", raise_for_status=True) as response:
+                    async with http.get("/v1/models", headers=headers) as response:
                         return str((await response.json())["data"][0]["id"])
-            except aiohttp.ClientError:
-                pass  # If the router has died, the supervisor says so.
+            except (aiohttp.ClientError, BatonError):
+                pass  # If the router has died, the supervisor says so. If its keys have gone, it says so itself.
             await asyncio.sleep(0.1)
 
 
-def _greeting(url: str, model: str) -> str:
+def _greeting(url: str, model: str, keyed: bool) -> str:
     body = {"model": model, "messages": [{"role": "user", "content": "Why is the sky blue?"}], "stream": True}
+    # The shell fills the key in, so that no log holds it.
+    key = f' -H "Authorization: Bearer ${{{KEYS_VARIABLE}%%,*}}"' if keyed else ""
+    advice = f"With a key in {KEYS_VARIABLE}, try" if keyed else "Try"
     return (
-        f"\nServing {model} at {url}. Ctrl-C stops it. Try `baton chat --url {url}`, or:\n\n"
-        f"  curl -N {shlex.quote(url + '/v1/chat/completions')} -H 'Content-Type: application/json' \\\n"
+        f"\nServing {model} at {url}. Ctrl-C stops it. {advice} `baton chat --url {url}`, or:\n\n"
+        f"  curl -N {shlex.quote(url + '/v1/chat/completions')} -H 'Content-Type: application/json'{key} \\\n"
         f"    -d {shlex.quote(json.dumps(body))}\n"
     )

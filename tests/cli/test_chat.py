@@ -8,10 +8,15 @@ import socket
 import sys
 
 import pytest
+from prometheus_client import CollectorRegistry
 
+from baton.api.access import ApiKeys
+from baton.api.app import create_app
 from baton.core.errors import BatonError, RequestError
 from baton.core.job import Admitted, Tokens
+from baton.core.settings import ApiSettings
 from baton_cli.chat import chat
+from benchmarks.load import connect
 from tests.api.scripted import SILENCE, ScriptedBackend, app_of, model_of, serving, until
 
 
@@ -57,6 +62,17 @@ async def test_servers_error_is_passed_on(url, backend, before):
     backend.follows(*before, RequestError("worker_lost", "The worker has gone"))
     with pytest.raises(BatonError, match="The worker has gone"):
         await asyncio.to_thread(chat, url, "Hi")
+
+
+async def test_chat_and_the_benchmark_send_the_first_key(backend, capsys, monkeypatch):
+    async with serving(create_app(backend, CollectorRegistry(), keys=ApiKeys(ApiSettings(api_keys="one")))) as url:
+        with pytest.raises(BatonError, match=r"401.*BATON_API_KEYS"):
+            await asyncio.to_thread(chat, url, "Hi")
+        monkeypatch.setenv("BATON_API_KEYS", "one,two")
+        await asyncio.to_thread(chat, url, "Hi")
+        assert capsys.readouterr().out == "Hello there.\n"
+        async with connect(url, None) as client:
+            assert client.model == backend.served.card.name
 
 
 def test_nothing_listens():

@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import socket
 import subprocess
@@ -7,6 +8,7 @@ import pytest
 import yaml
 
 from baton.core.errors import BatonError
+from baton.core.sockets import url_of
 from baton.core.spec import PoolSpec
 from baton_cli.local_plan import Machine, plan_workers
 from tests.support.checkpoints import reference_tokens
@@ -31,8 +33,9 @@ def complete(up, prompt):
     return tokens_in(fetch(up.url + "/v1/completions", body)[1])
 
 
-def refusal(*arguments):
-    run = subprocess.run([*BATON, *map(str, arguments)], capture_output=True, text=True, timeout=120)
+def refusal(*arguments, **environment):
+    command = [*BATON, *map(str, arguments)]
+    run = subprocess.run(command, capture_output=True, text=True, timeout=120, env=os.environ | environment)
     assert run.returncode and "Traceback" not in run.stderr, run.stderr
     return run.stderr
 
@@ -91,6 +94,31 @@ def test_a_pool_without_prefill_workers_is_colocated(tmp_path, numbered_model):
         up.curl()
         assert complete(up, [5, 6, 7]) == reference_tokens(numbered_model, [5, 6, 7], 4)
         up.wait_for("| no transfer |")
+
+
+def test_with_keys_the_printed_curl_works_and_only_the_router_is_given_them(tmp_path, numbered_model):
+    model = {"source": str(numbered_model), "name": "model", "chatTemplate": "x", "maxContextTokens": 8}
+    manifest = write_manifest(tmp_path, "", model=model, prefill={"replicas": 0}, router={"apiKeySecretName": "keys"})
+    secrets = {"BATON_API_KEYS": "MARK-one,MARK-two", "HF_TOKEN": "MARK-hub"}
+    with baton_up(tmp_path, "-f", manifest, **secrets) as up:
+        curl = subprocess.run(up.curl(), shell=True, capture_output=True, env=os.environ | secrets, timeout=60)
+        assert curl.stdout.endswith(b"data: [DONE]\n\n")
+        assert [fetch(up.url + "/workers", token=key)[0] for key in (None, "MARK-two")] == [401, 200]
+        held = [sorted({*secrets, "BATON_POOL_TOKEN"} & process.environ().keys()) for process in up.descendants()]
+        engine, worker, router = sorted(held, key=len)
+        assert (engine, worker, router) == ([], ["BATON_POOL_TOKEN"], ["BATON_API_KEYS", "BATON_POOL_TOKEN"])
+    assert "MARK" not in up.log()
+
+
+def test_nothing_runs_open_when_keys_were_asked_for(tmp_path, numbered_model):
+    manifest = write_manifest(tmp_path, numbered_model, router={"apiKeySecretName": "keys"})
+    assert "apiKeySecretName asks for API keys" in refusal("up", "-f", manifest, "--port", 0)
+    (tmp_path / "keys").write_text("\r\n")
+    empty = {"BATON_API_KEYS_FILE": tmp_path / "keys", "BATON_PORT": "0"}
+    for command in ("up", "serve"):
+        assert "keys holds no key" in refusal(command, numbered_model, **empty)
+    with socket.create_server(("127.0.0.1", 0)) as worker:
+        assert "keys holds no key" in refusal("router", "--decode", url_of(worker), BATON_POOL_TOKEN="token", **empty)
 
 
 @pytest.mark.parametrize("processes_started", [1, 5])

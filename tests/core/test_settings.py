@@ -30,6 +30,14 @@ def test_a_bad_file_is_named(config_file, text, named):
         WorkerSettings.load(model="m")
 
 
+@pytest.mark.parametrize("value", ["MARK: x", "*MARK", "!MARK x", '"MARK', "[MARK", "@MARK", "{MARK: 1}"])
+def test_a_secret_that_is_badly_written_is_not_quoted(config_file, value):
+    config_file.write_text(f"port: 1\napi_keys: {value}")
+    with pytest.raises(BatonError, match=r"line 2|api_keys") as refusal:
+        RouterSettings.load()
+    assert "MARK" not in str(refusal.value)
+
+
 @pytest.mark.parametrize(
     ("name", "value"),
     [("port", "99999"), ("page_size", "24"), ("dtype", "int4"), ("threads", "0"), ("config_overrides", "{")],

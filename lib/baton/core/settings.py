@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PositiveInt, SecretStr, ValidationError
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, SecretStr, ValidationError
 from pydantic_settings import (
     BaseSettings,
     EnvSettingsSource,
@@ -19,6 +19,7 @@ from baton.core.errors import BatonError
 from baton.core.validation import explain, read_yaml
 
 Port = Annotated[int, Field(ge=0, le=65535)]
+QueueTimeout = Annotated[PositiveInt, Field(le=86400)]
 DTypeChoice = Literal["auto", "bfloat16", "float16", "float32"]
 TransportChoice = Literal["auto", "nixl", "tcp"]
 TransferBackend = Literal["ucx", "libfabric"]
@@ -34,13 +35,21 @@ def _parse_digits(value: object) -> object:
     return int(value) if isinstance(value, str) and value.isdecimal() else value
 
 
+def _join_with_commas(value: object) -> object:
+    return ",".join(value) if isinstance(value, list) and all(isinstance(item, str) for item in value) else value
+
+
+# Left blank, other settings are unset. These stay set, so that a key that went missing opens no server.
+_KEY_SETTINGS = ("api_keys", "api_keys_file")
+
 Addresses = Annotated[list[str], NoDecode, BeforeValidator(_split_on_commas)]
 
 
 class _Environment(EnvSettingsSource):
     def __call__(self) -> dict[str, Any]:
+        blank = [name for name in _KEY_SETTINGS if os.environ.get(f"BATON_{name.upper()}") == ""]
+        found = (super().__call__() | {name: "" for name in blank if name in self.settings_cls.model_fields}).items()
         # Kubernetes gives every pod BATON_PORT=tcp://... when its namespace has a Service named `baton`.
-        found = super().__call__().items()
         return {name: value for name, value in found if not (name.endswith("port") and str(value).startswith("tcp://"))}
 
 
@@ -83,7 +92,12 @@ class ServerSettings(BaseSettings):
             raise BatonError(f"Bad setting: {error}: {error.__cause__}") from None
 
 
-class WorkerSettings(ServerSettings):
+class ApiSettings(ServerSettings):
+    api_keys: Annotated[SecretStr | None, BeforeValidator(_join_with_commas)] = None
+    api_keys_file: str | None = None  # or a folder
+
+
+class WorkerSettings(ApiSettings):
     model: str
     model_revision: str = "main"
     model_name: str | None = None
@@ -96,6 +110,7 @@ class WorkerSettings(ServerSettings):
     kv_cache_tokens: PositiveInt | None = None  # default: what fits in memory
     max_batch_tokens: PositiveInt | None = None  # default: by device
     max_requests: PositiveInt = 256
+    queue_timeout_seconds: QueueTimeout | None = None  # of its own clients. A router keeps time for its requests.
     prefix_cache: bool = True
     speculative_tokens: Annotated[int, Field(ge=0, le=16)] = 0
 
@@ -107,14 +122,16 @@ class WorkerSettings(ServerSettings):
     transport: TransportChoice = "auto"
     transfer_backend: TransferBackend = "ucx"
     bootstrap_port: Port = 8998  # 0 takes any free port
+    drain_seconds: NonNegativeInt = 25  # within Kubernetes' default grace period of 30 s
     revision: str = ""  # of the pool: only workers of one revision are paired
 
 
-class RouterSettings(ServerSettings):
+class RouterSettings(ApiSettings):
     prefill: Addresses = []  # http://host:port, or dns://name:port for every address of a headless Service
     decode: Addresses = []
     disaggregate: Disaggregate = "auto"
-    queue_timeout_seconds: Annotated[PositiveInt, Field(le=86400)] = 60
+    queue_timeout_seconds: QueueTimeout = 60
+    drain_seconds: NonNegativeInt = 300
     first_token_ms: PositiveInt | None = None
     inter_token_ms: PositiveInt | None = None
 
@@ -133,4 +150,5 @@ def _read_config_file(reader: type[ServerSettings]) -> dict[str, Any]:
     # One file may serve every command, so a key is unknown only if none of them has it.
     if unknown := values.keys() - {*reader.model_fields, *WorkerSettings.model_fields, *RouterSettings.model_fields}:
         raise BatonError(f"BATON_CONFIG_FILE: {name} has unknown settings: {', '.join(sorted(map(str, unknown)))}")
-    return {key: value for key, value in values.items() if value is not None}
+    blank = {key: "" for key in _KEY_SETTINGS if key in values}
+    return blank | {key: value for key, value in values.items() if value is not None}

@@ -49,7 +49,11 @@ _SOURCE = TextRule(
     r"[/.].*|[^@?\n]+",
     "must be a hub id or a folder, with no credentials: a hub token goes in the Secret named by model.secretName",
 )
+_SECRET_NAME = TextRule(
+    r"[a-z0-9]([-a-z0-9.]*[a-z0-9])?", "must be the name of a Secret: lower-case letters, digits, hyphens and dots"
+)
 PoolName = Annotated[str, AfterValidator(POOL_NAME.check)]
+SecretName = Annotated[str, _SECRET_NAME.field(max_length=253), AfterValidator(_SECRET_NAME.check)]
 
 
 class Section(BaseModel):
@@ -125,6 +129,11 @@ class DecodeSpec(WorkersSpec):
     engine: DecodeEngineSpec = DecodeEngineSpec()
 
 
+class RouterSpec(PodsSpec):
+    api_key_secret_name: SecretName | None = None
+    """A Secret whose values are the API keys that clients must send, one on each line. Default: no key is asked for."""
+
+
 class RoutingSpec(Section):
     disaggregate: Disaggregate = "auto"
     """`always` sends every prompt longer than one token through a prefill worker. `auto` decides for each request."""
@@ -155,7 +164,7 @@ class PoolSpec(Section):
     """The workers that read prompts. With 0 replicas, decode workers read their own."""
     decode: DecodeSpec = DecodeSpec()
     """The workers that write answers."""
-    router: PodsSpec = PodsSpec()
+    router: RouterSpec = RouterSpec()
     routing: RoutingSpec = RoutingSpec()
     targets: TargetsSpec = TargetsSpec()
     transfer: TransferSpec = TransferSpec()

@@ -1,0 +1,95 @@
+"""Who may call a server: a client by its API key, and a pool's router by the pool token."""
+
+import asyncio
+import hashlib
+import hmac
+import logging
+import secrets
+from collections.abc import Iterable
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from baton.api.errors import error_response
+from baton.core.errors import BatonError, RequestError
+from baton.core.keys import read_keys
+from baton.core.settings import ApiSettings
+
+log = logging.getLogger(__name__)
+
+OPEN_PATHS = frozenset({"/health", "/ready", "/metrics"})
+REREAD_SECONDS = 0.5
+
+
+class PoolToken:
+    refusal = "This worker is part of a pool, and takes only the pool token, as Bearer. Call the pool's router."
+
+    def __init__(self, token: str) -> None:
+        self._token = token.strip().encode()  # HTTP trims a header, and a token read from a file often ends a line
+
+    def admits(self, headers: Headers) -> bool:
+        return hmac.compare_digest(_bearer(headers), self._token)
+
+
+class ApiKeys:
+    refusal = "Send a valid API key, as `Authorization: Bearer KEY` or as `x-api-key: KEY`."
+
+    def __init__(self, settings: ApiSettings) -> None:
+        self._settings = settings
+        self._salt = secrets.token_bytes(32)
+        direct, filed = read_keys(settings)
+        self.required = bool(direct or filed)
+        self._direct = self._digests(direct)
+        self._filed = self._last_read = self._digests(filed)
+        self._last_fault = ""
+
+    def admits(self, headers: Headers) -> bool:
+        # Only digests under a secret salt are compared, so the time taken says nothing of a key's text or length.
+        given = {self._digest(_bearer(headers)), self._digest(headers.get("x-api-key", "").encode("latin-1").strip())}
+        return bool(given & self._direct or given & self._filed)
+
+    async def follow_files(self) -> None:
+        """A server's duty: it never returns."""
+        while self._settings.api_keys_file:
+            await asyncio.sleep(REREAD_SECONDS)
+            await asyncio.to_thread(self.reread)
+        await asyncio.Event().wait()
+
+    def reread(self) -> None:
+        """A key comes or goes when two readings in a row say so: one alone may have met a file half written."""
+        try:
+            found, fault = self._digests(read_keys(self._settings)[1]), ""
+        except BatonError as error:
+            found, fault = frozenset(), str(error)
+        agreed = (found & self._last_read) | (self._filed & (found | self._last_read))
+        if agreed != self._filed:
+            if agreed:
+                log.info("The API keys in %s have changed: there are %d", self._settings.api_keys_file, len(agreed))
+            else:
+                log.error("No API key from a file is accepted now. %s", fault or self._last_fault)
+        self._filed, self._last_read, self._last_fault = agreed, found, fault
+
+    def _digests(self, keys: Iterable[str]) -> frozenset[bytes]:
+        return frozenset(self._digest(key.encode()) for key in keys)
+
+    def _digest(self, key: bytes) -> bytes:
+        return hashlib.blake2b(key, key=self._salt).digest()
+
+
+class Guard:
+    """Middleware that stands before every route outside OPEN_PATHS, WebSockets included."""
+
+    def __init__(self, app: ASGIApp, gate: PoolToken | ApiKeys) -> None:
+        self._app = app
+        self._gate = gate
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["path"] in OPEN_PATHS or self._gate.admits(Headers(scope=scope)):
+            await self._app(scope, receive, send)
+        else:
+            await error_response(RequestError("unauthorized", self._gate.refusal))(scope, receive, send)
+
+
+def _bearer(headers: Headers) -> bytes:
+    scheme, _, given = headers.get("authorization", "").encode("latin-1").partition(b" ")
+    return given.strip() if scheme.lower() == b"bearer" else b""
