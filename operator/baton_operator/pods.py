@@ -1,9 +1,10 @@
 """The pod templates of workers and routers."""
 
 from baton.core.environment import router_environment, worker_environment
+from baton.core.keys import FILE_VARIABLE
 from baton.core.spec import PodsSpec, PoolSpec, Role
 from baton_operator.merge import merge
-from baton_operator.objects import Object
+from baton_operator.objects import ROLE_LABEL, Object, is_going
 from baton_operator.settings import OperatorSettings
 
 HTTP_PORT = 8000
@@ -11,6 +12,7 @@ ROOMS_PORT = 8998
 TOKEN_KEY = "token"
 _USER = 65532  # as in the Dockerfile
 _CACHE = "/cache"
+_ROUTER_GRACE_SECONDS = 310  # it finishes its streams for up to 300 s, after the pause below
 
 
 def worker_image(spec: PoolSpec, settings: OperatorSettings) -> str:
@@ -43,11 +45,26 @@ def worker_pod(spec: PoolSpec, role: Role, revision: str, token_secret: str, set
 def router_pod(spec: PoolSpec, hosts: dict[Role, str], token_secret: str, settings: OperatorSettings) -> Object:
     prefill, decode = ([f"dns://{host}:{HTTP_PORT}"] for host in (hosts["prefill"], hosts["decode"]))
     variables = router_environment(spec, prefill, decode) | {"HOME": "/tmp"}
+    volumes: dict[str, Object] = {}
+    if secret := spec.router.api_key_secret_name:
+        # Optional, so that a missing Secret is an empty folder. A new router then exits and names it, which reaches
+        # the pool's status, and a running one refuses everyone. Otherwise the kubelet would only post an event.
+        folder = variables[FILE_VARIABLE] = f"/secrets/{secret}"
+        volumes[folder] = {"name": "api-keys", "secret": {"secretName": secret, "optional": True}}
     main = _container("router", settings.image, variables, token_secret)
     main["imagePullPolicy"] = settings.image_pull_policy
     # Nodes go on sending connections to a pod for a moment after it is told to stop.
     main["lifecycle"] = {"preStop": {"sleep": {"seconds": 3}}}
-    return _pod(main, {}, spec.router)
+    pod = _pod(main, volumes, spec.router)
+    pod["spec"].setdefault("terminationGracePeriodSeconds", _ROUTER_GRACE_SECONDS)
+    return pod
+
+
+def is_open_router(pod: Object) -> bool:
+    """Whether it runs, and was started without keys."""
+    names = [variable["name"] for container in pod["spec"]["containers"] for variable in container.get("env", [])]
+    living = not is_going(pod) and pod.get("status", {}).get("phase") not in ("Failed", "Succeeded")
+    return living and pod["metadata"]["labels"].get(ROLE_LABEL) == "router" and FILE_VARIABLE not in names
 
 
 def _container(command: str, image: str, variables: dict[str, str], token_secret: str) -> Object:

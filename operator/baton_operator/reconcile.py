@@ -13,8 +13,8 @@ from baton_operator.cluster import ApiError, Cluster
 from baton_operator.drift import claim_edits, fingerprint
 from baton_operator.merge import merge
 from baton_operator.objects import Object, condition, is_going, is_owned, title
-from baton_operator.pods import TOKEN_KEY
-from baton_operator.render import Pool, render, revision_of, token_stamp
+from baton_operator.pods import TOKEN_KEY, is_open_router
+from baton_operator.render import Pool, render, revision_of, token_stamp, without_overlap
 from baton_operator.rollout import Group, removable, superseded
 from baton_operator.settings import OperatorSettings
 from baton_operator.status import Reason, diagnose, pool_status
@@ -51,6 +51,8 @@ class Reconciler:
         secret = self._cluster.get("Secret", pool.namespace, pool.token_secret)
         token = (secret or {}).get("data", {}).get(TOKEN_KEY) or _mint_token()
         wanted = render(pool, spec, token, self._settings)
+        if spec.router.api_key_secret_name and self._has_open_router(pool):
+            wanted[-1] = without_overlap(wanted[-1])  # or a missing Secret would leave the open routers serving
         found = [secret, *(self._cluster.get(w["kind"], pool.namespace, w["metadata"]["name"]) for w in wanted[1:])]
         if foreign := [title(live) for live in found if live and not is_owned(live, body)]:
             return Reason("Conflict", f"Not this pool's, but under a name that it needs: {', '.join(foreign)}")
@@ -71,6 +73,9 @@ class Reconciler:
         self._applied[pool.namespace, pool.name] = applied
         self._tend_old_revisions(body, revision, token_stamp(pool, token))
         return faults[0] if faults else None
+
+    def _has_open_router(self, pool: Pool) -> bool:
+        return any(map(is_open_router, self._cluster.find("Pod", pool.namespace, pool.name)))
 
     def _apply(self, wanted: Object, live: Object | None) -> Object:
         if live and (managed_fields := claim_edits(live)):

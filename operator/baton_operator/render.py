@@ -51,7 +51,7 @@ def revision_of(spec: PoolSpec, settings: OperatorSettings) -> str:
 
 
 def render(pool: Pool, spec: PoolSpec, token: str, settings: OperatorSettings) -> list[Object]:
-    """The Secret comes first, and the Services before the pods that look them up. `token` is in base64."""
+    """The Secret comes first, the Services before the pods that look them up, and routers last. `token` is base64."""
     revision = revision_of(spec, settings)
     objects = [_object(pool, "v1", "Secret", pool.token_secret, {}) | {"type": "Opaque", "data": {TOKEN_KEY: token}}]
     objects += [_service(pool, role) for role in (*ROLES, "router")]
@@ -64,6 +64,12 @@ def render(pool: Pool, spec: PoolSpec, token: str, settings: OperatorSettings) -
     hosts = {role: pool.host(role) for role in ROLES}
     pod = merge(router_pod(spec, hosts, pool.token_secret, settings), token_stamp(pool, token))
     return [*objects, _deployment(pool, f"{pool.name}-router", {ROLE_LABEL: "router"}, spec.router.replicas, pod)]
+
+
+def without_overlap(deployment: Object) -> Object:
+    """Its old pods stop at once, where a rollout would keep them until new ones are ready."""
+    result: Object = merge(deployment, {"spec": {"strategy": {"rollingUpdate": {"maxUnavailable": "100%"}}}})
+    return result
 
 
 def token_stamp(pool: Pool, token: str) -> Object:

@@ -56,6 +56,8 @@ def test_an_example_is_stored_as_written_and_reads_back(namespace, example, tmp_
         (pool(decode={"replicas": -1}), "spec.decode.replicas"),
         (pool(decode={"replicas": "2"}), "spec.decode.replicas"),
         (pool(decode={"replica": 2}), "spec.decode.replica"),
+        (pool(router={"apiKeySecretName": ""}), "spec.router.apiKeySecretName"),
+        (pool(router={"apiKeySecretName": "../keys"}), "the name of a Secret"),
         (pool(kvCache={"pageSize": 24}), "spec.kvCache.pageSize"),
     ],
 )

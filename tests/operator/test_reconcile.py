@@ -99,6 +99,22 @@ def test_an_edit_is_undone(namespace, path, command):
     eventually(lambda: state()[1] == before)
 
 
+def test_asking_for_keys_stops_open_routers_without_waiting_for_new_ones(namespace):
+    def may_be_unavailable():
+        return namespace.get("deployments/smollm-router")["spec"]["strategy"]["rollingUpdate"]["maxUnavailable"]
+
+    revision = namespace.serving_pool()
+    namespace.add_pod(f"smollm-decode-{revision}", {"phase": "Running"})
+    open_router = namespace.add_pod("smollm-router", {"phase": "Running"})
+    assert namespace.edit(router={"replicas": 2}) and may_be_unavailable() == "25%"
+    assert namespace.edit(router={"apiKeySecretName": "keys"})["revision"] == revision
+    assert may_be_unavailable() == "100%"
+
+    namespace.add_pod("smollm-router", {"phase": "Running"})
+    namespace.call("DELETE", f"pods/{open_router}")
+    eventually(lambda: may_be_unavailable() == "25%")
+
+
 def test_a_rollout_restart_is_not_undone(namespace):
     namespace.create()
     namespace.kubectl("rollout", "restart", "deployment/smollm-router")

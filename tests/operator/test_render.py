@@ -80,6 +80,24 @@ def test_pods_are_locked_down_and_only_workers_get_the_hub_token_and_cache():
         assert ({"name": "cache", "persistentVolumeClaim": {"claimName": "weights"}} in pod["volumes"]) == worker
 
 
+def test_a_router_reads_its_keys_from_the_mounted_secret(monkeypatch):
+    router = rendered(router={"apiKeySecretName": "team.keys"})["router"]
+    folder = settings_of(RouterSettings, router, monkeypatch).api_keys_file
+    assert folder.endswith("/team.keys")  # so that the router's complaint about the folder names the Secret
+    assert {"name": "api-keys", "mountPath": folder} in main_container(router)["volumeMounts"]
+    volume = {"name": "api-keys", "secret": {"secretName": "team.keys", "optional": True}}
+    assert volume in router["spec"]["template"]["spec"]["volumes"]
+    assert "BATON_API_KEYS_FILE" not in variables(rendered()["router"])
+
+
+def test_only_routers_get_longer_to_stop_and_a_template_wins():
+    def grace(role, **fields):
+        return rendered(**fields)[role]["spec"]["template"]["spec"].get("terminationGracePeriodSeconds")
+
+    assert [grace(role) for role in ("prefill", "decode", "router")] == [None, None, 310]
+    assert grace("router", router={"template": {"spec": {"terminationGracePeriodSeconds": 9}}}) == 9
+
+
 def test_the_charts_pull_policy_is_for_the_charts_images():
     assert main_container(rendered()["decode"])["imagePullPolicy"] == "Never"
     own = rendered(image="mine:2")
@@ -148,6 +166,7 @@ def test_what_reaches_one_worker_starts_a_revision_for_both_roles(edit):
     [
         {"prefill": {"replicas": 0}, "decode": {"replicas": 7}},
         {"router": {"replicas": 2, "resources": {"limits": {"cpu": 1}}}},
+        {"router": {"apiKeySecretName": "keys"}},
         {"routing": {"queueTimeoutSeconds": 5}},
         {"image": "cpu:1", "kvCache": {}, "decode": {"resources": {}, "engine": {}}},
     ],

@@ -238,6 +238,14 @@ spec:
                     description: 'A PodTemplateSpec merged over Baton''s: lists by name, and yours wins.'
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
+                  apiKeySecretName:
+                    maxLength: 253
+                    type: string
+                    x-kubernetes-validations:
+                    - message: 'must be the name of a Secret: lower-case letters, digits, hyphens and dots'
+                      rule: self.matches(r'^(?:[a-z0-9]([-a-z0-9.]*[a-z0-9])?)$')
+                    description: 'A Secret whose values are the API keys that clients must send, one on each line. Default:
+                      no key is asked for.'
                 type: object
               routing:
                 properties:
