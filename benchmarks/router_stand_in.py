@@ -15,6 +15,7 @@ from baton.core.wire import (
     CARD_PATH,
     LINK_PATH,
     STATUS_INTERVAL_SECONDS,
+    Close,
     Command,
     Dispatch,
     Load,
@@ -38,7 +39,7 @@ class StandIn:
     def __init__(self, role: Role, card: ModelCard) -> None:
         self.calls: dict[int, Dispatch] = {}
         self._card = card
-        self._status = WorkerStatus(
+        self.status = WorkerStatus(
             id=role,
             role=role,
             revision="",
@@ -79,7 +80,7 @@ class StandIn:
                 if isinstance(command := _commands.decode(message.data), Open):
                     dispatch = self.calls[command.call] = _dispatches.decode(command.dispatch)
                     await self.send([(command.call, event) for event in self._opening(dispatch)])
-                else:
+                elif isinstance(command, Close):
                     del self.calls[command.call]
         finally:
             reporting.cancel()
@@ -87,10 +88,10 @@ class StandIn:
 
     def _opening(self, dispatch: Dispatch) -> list[Event]:
         handover = [] if dispatch.bootstrap_room is None else [HandedOver("nothing", 0, 0)]
-        return [*handover] if self._status.role == "prefill" else [Admitted(0), *handover, Tokens([FIRST_TOKEN])]
+        return [*handover] if self.status.role == "prefill" else [Admitted(0), *handover, Tokens([FIRST_TOKEN])]
 
     async def _report(self, link: web.WebSocketResponse) -> None:
         with contextlib.suppress(ConnectionError):
             while True:
-                await link.send_bytes(msgspec.msgpack.encode(self._status))
+                await link.send_bytes(msgspec.msgpack.encode(self.status))
                 await asyncio.sleep(STATUS_INTERVAL_SECONDS)

@@ -1,6 +1,6 @@
 """Which workers serve a request. Pure, so that it can be tested and simulated without any."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -44,14 +44,22 @@ class Pair(Generic[Handle]):
 
 
 def choose_pair(
-    candidates: Iterable[Candidate[Handle]], needs_prefill: bool, fingerprint: str | None = None
+    candidates: Iterable[Candidate[Handle]],
+    needs_prefill: bool,
+    fingerprint: str | None = None,
+    avoided: Container[tuple[str, str]] = (),
 ) -> Pair[Handle] | None:
-    """The least loaded decode worker that can serve, with the least loaded prefill worker of its revision, if any."""
+    """The least loaded decode worker that can serve, with the least loaded prefill worker of its revision, if any.
+
+    `avoided` holds the ids of prefill and decode workers that are not to be paired.
+    """
     ranked = sorted(candidates, key=lambda candidate: candidate.rank)
-    prefills = {worker.version: worker for worker in reversed(ranked) if worker.status.role == "prefill"}
+    prefills = [worker for worker in ranked if worker.status.role == "prefill"]
     for worker in ranked:
         if worker.status.role == "decode" and fingerprint in (None, worker.status.fingerprint):
-            partner = prefills.get(worker.version)
-            if partner or not needs_prefill:
-                return Pair(worker, partner)
+            for partner in prefills:
+                if partner.version == worker.version and (partner.status.id, worker.status.id) not in avoided:
+                    return Pair(worker, partner)
+            if not needs_prefill:
+                return Pair(worker, None)
     return None

@@ -31,12 +31,13 @@ class Placement:
     gap_seconds: float | None = None
 
 
-def place(prompt_tokens: int, pair: Pair[Any], policy: Policy) -> Placement:
+def place(prompt_tokens: int, pair: Pair[Any], policy: Policy, resumed: bool = False) -> Placement:
+    """A resumed stream's prompt takes in its answer so far."""
     decode, prefill, gap = pair.decode, pair.prefill, policy.inter_token_seconds
     if not prefill:
         return Placement(has_room=False, gap_seconds=gap)
     fits = prompt_tokens < prefill.status.context_tokens
-    if policy.always:
+    if policy.always and not resumed:
         if not fits:
             raise prompt_too_long(prompt_tokens, prefill.status.context_tokens)
         return Placement(has_room=prompt_tokens > 1, gap_seconds=gap)

@@ -1,7 +1,9 @@
 """The router's process."""
 
 import logging
+import secrets
 import socket
+from functools import partial
 from typing import Any
 
 import aiohttp
@@ -9,18 +11,20 @@ import uvloop
 from msgspec import structs
 from prometheus_client import CollectorRegistry
 
+from baton.api.access import ApiKeys
 from baton.api.app import create_app
 from baton.api.lifecycle import serve_until_stopped, wait_until
 from baton.core.errors import BatonError
 from baton.core.settings import RouterSettings
 from baton.core.sockets import url_of
-from baton.core.wire import Load
+from baton.core.wire import SILENT_SECONDS, Load
 from baton_router.discovery import Source
+from baton_router.dispatcher import Dispatcher
 from baton_router.fleet import Fleet
 from baton_router.journal import Journal
 from baton_router.placement import Policy
 from baton_router.relay import Relay
-from baton_router.worker import SILENT_SECONDS, Worker
+from baton_router.worker import Worker
 
 log = logging.getLogger(__name__)
 
@@ -42,21 +46,24 @@ async def _serve(settings: RouterSettings, sources: list[Source], listener: sock
         raise_for_status=True,
     ) as http:
         registry = CollectorRegistry()
-        fleet = Fleet(sources, http)
-        journal = Journal(registry)
-        relay = Relay(fleet, journal, _policy(settings), settings.queue_timeout_seconds)
-        app = create_app(relay, registry)
+        dispatcher = Dispatcher(_policy(settings), settings.queue_timeout_seconds, partial(secrets.randbits, 63))
+        fleet = Fleet(sources, http, dispatcher)
+        journal = Journal(registry, dispatcher.resumptions)
+        relay = Relay(dispatcher, fleet, journal, settings.queue_timeout_seconds)
+        keys = ApiKeys(settings)
+        app = create_app(relay, registry, keys=keys)
 
         @app.get("/workers")
         async def workers() -> list[dict[str, Any]]:
             return [_describe(worker) for _, worker in sorted(fleet.workers.items())]
 
         async def drain() -> None:
-            relay.draining = True
-            await wait_until(lambda: not journal.open_requests)
+            relay.drain()
+            await wait_until(lambda: not journal.open_requests, settings.drain_seconds)
+            dispatcher.stop()
 
         log.info("Listening on %s", url_of(listener))
-        await serve_until_stopped(app, listener, [fleet.run()], drain)
+        await serve_until_stopped(app, listener, [keys.follow_files(), fleet.run(), relay.keep_time()], drain)
 
 
 def _policy(settings: RouterSettings) -> Policy:
@@ -65,13 +72,13 @@ def _policy(settings: RouterSettings) -> Policy:
 
 
 def _describe(worker: Worker) -> dict[str, Any]:
-    status = worker.status
+    status = worker.member.status if worker.member else None
     load = status.load if status else Load()
     return {
         "id": status.id if status else None,
         "role": worker.role,
         "url": worker.url,
-        "ready": worker.ready,
+        "ready": bool(worker.member and worker.member.ready),
         "revision": status.revision if status else None,
         "running": load.running,
         "waiting": load.waiting,

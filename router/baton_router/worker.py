@@ -1,9 +1,8 @@
-"""One worker, as a router knows it: from the statuses on its link, and by the requests that it has sent there."""
+"""The link to one worker. What comes over it goes to the dispatcher, which sends its commands back through here."""
 
 import asyncio
-import itertools
 import logging
-from collections import deque
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
@@ -13,73 +12,56 @@ from msgspec.msgpack import encode
 
 from baton.core.card import ModelCard
 from baton.core.errors import BatonError, RequestError
-from baton.core.job import Event, Failed
 from baton.core.spec import Role
 from baton.core.wire import (
     CARD_PATH,
     LINK_PATH,
     MAX_MESSAGE_BYTES,
+    PREVIOUS_WORKER_PROTOCOL,
+    SILENT_SECONDS,
     WORKER_PROTOCOL,
     Close,
     Dispatch,
+    EndChoice,
     News,
     Open,
     WorkerStatus,
 )
+from baton_router.dispatcher import Dispatcher
+from baton_router.request import Member
 
 log = logging.getLogger(__name__)
 
-SILENT_SECONDS = 10  # then a worker counts as lost, though its link is open
-
 _NETWORK_ERRORS = (aiohttp.ClientError, OSError)
 _news: msgspec.msgpack.Decoder[News] = msgspec.msgpack.Decoder(News)
-_call_numbers = itertools.count()
+
+Prepare = Callable[["Worker", WorkerStatus], Awaitable[None]]
 
 
 class Worker:
-    def __init__(self, url: str, role: Role, http: aiohttp.ClientSession) -> None:
+    def __init__(self, url: str, role: Role, http: aiohttp.ClientSession, dispatcher: Dispatcher) -> None:
         self.url = url
         self.role: Role = role
-        self.http = http
-        self.status: WorkerStatus | None = None  # None while there is no link
-        self.address = ""  # that the link reached: a peer must come back to this very machine for proof of death
-        self.listed = True
-        self.last_chosen = 0
-        self.calls: set[Call] = set()
+        self.member: Member | None = None  # None while there is no link
+        self._http = http
+        self._dispatcher = dispatcher
         self._complaint = ""
-        self._running: dict[int, Call] = {}  # the calls that the worker knows of, by number
-        self._unsent: asyncio.Queue[bytes] = asyncio.Queue()  # two commands for each call
 
-    @property
-    def ready(self) -> bool:
-        return self.listed and self.status is not None and self.status.ready
-
-    @property
-    def name(self) -> str:
-        return self.status.id if self.status else self.url
-
-    async def watch(
-        self, prepare: Callable[["Worker", WorkerStatus], Awaitable[None]], changed: Callable[[], None]
-    ) -> None:
-        """Follow one link to its end, which fails its calls. `prepare` sees each status before it takes effect."""
+    async def watch(self, prepare: Prepare, changed: Callable[[], None]) -> None:
+        """Follow one link to its end. `prepare` sees each status before it takes effect, and `changed` after."""
         try:
             async with asyncio.timeout(SILENT_SECONDS):
                 timeout = aiohttp.ClientWSTimeout(ws_receive=SILENT_SECONDS, ws_close=0)
-                link = await self.http.ws_connect(self.url + LINK_PATH, timeout=timeout, max_msg_size=MAX_MESSAGE_BYTES)
-            sending = asyncio.create_task(self._send(link))
+                link = await self._http.ws_connect(
+                    self.url + LINK_PATH, timeout=timeout, max_msg_size=MAX_MESSAGE_BYTES
+                )
+            outbox = _Outbox()
+            sending = asyncio.create_task(outbox.pour_into(link))
             try:
-                self.address = _peer_address(link)
-                while (message := await link.receive()).type is aiohttp.WSMsgType.BINARY:
-                    if isinstance(news := _news.decode(message.data), WorkerStatus):
-                        await prepare(self, self._check(news))
-                        self.status, self._complaint = news, ""
-                        changed()
-                    else:
-                        self._deliver(news)
+                await self._listen(link, outbox, prepare, changed)
             finally:
                 sending.cancel()
                 self._lose()
-                changed()
                 await link.close()
         except (BatonError, aiohttp.ClientResponseError, msgspec.DecodeError) as error:
             self._complain(str(error))
@@ -88,46 +70,32 @@ class Worker:
 
     async def card(self) -> ModelCard:
         timeout = aiohttp.ClientTimeout(sock_connect=SILENT_SECONDS, sock_read=SILENT_SECONDS)
-        async with self.http.get(self.url + CARD_PATH, timeout=timeout) as response:
+        async with self._http.get(self.url + CARD_PATH, timeout=timeout) as response:
             return msgspec.json.decode(await response.read(), type=ModelCard)
 
-    def lost(self) -> RequestError:
-        return RequestError("worker_lost", f"The {self.role} worker was lost while it served this request.")
-
-    def open(self, call: "Call", dispatch: Dispatch) -> None:
-        command = encode(Open(call.number, msgspec.Raw(encode(dispatch))))
-        if not self.status:
-            call.fail(self.lost())
-        elif len(command) > MAX_MESSAGE_BYTES:  # the worker would end the link, and every other job with it
-            call.fail(RequestError("request_too_large", f"The job is larger than {MAX_MESSAGE_BYTES >> 20} MiB."))
-        else:
-            self._running[call.number] = call
-            self._unsent.put_nowait(command)
-
-    def close(self, call: "Call") -> None:
-        if self._running.pop(call.number, None):
-            self._unsent.put_nowait(encode(Close(call.number)))
-
-    async def _send(self, link: aiohttp.ClientWebSocketResponse) -> None:
-        with suppress(*_NETWORK_ERRORS):  # `watch` finds a broken link for itself
-            while True:
-                await link.send_bytes(await self._unsent.get())
-
-    def _deliver(self, events: list[tuple[int, Event]]) -> None:
-        for number, event in events:
-            if call := self._running.get(number):
-                call.put(event)
+    async def _listen(
+        self, link: aiohttp.ClientWebSocketResponse, outbox: "_Outbox", prepare: Prepare, changed: Callable[[], None]
+    ) -> None:
+        address, receive = _peer_address(link), self._dispatcher.receive
+        while (message := await link.receive()).type is aiohttp.WSMsgType.BINARY:
+            if isinstance(news := _news.decode(message.data), WorkerStatus):
+                await prepare(self, self._check(news))
+                self.member, self._complaint = self.member or Member(outbox, address, news), ""
+                self._dispatcher.report(self.member, news, time.monotonic())
+                changed()
+            elif member := self.member:
+                now = member.heard = time.monotonic()
+                for call, event in news:
+                    receive(member, call, event, now)
 
     def _lose(self) -> None:
-        if self.status:
-            log.info("Lost %s", self.name)
-        self.status = None
-        for call in list(self._running.values()):
-            call.fail(self.lost())
-        self._unsent = asyncio.Queue()
+        member, self.member = self.member, None
+        if member:
+            log.info("Lost %s, which had %d requests", member.status.id, len(member.calls))
+            self._dispatcher.lose(member, time.monotonic())
 
     def _check(self, status: WorkerStatus) -> WorkerStatus:
-        if status.protocol != WORKER_PROTOCOL:
+        if status.protocol not in (PREVIOUS_WORKER_PROTOCOL, WORKER_PROTOCOL):
             raise BatonError(f"it speaks protocol {status.protocol}, and this router speaks {WORKER_PROTOCOL}")
         if status.role != self.role:
             raise BatonError(f"it is listed as {self.role}, but is a {status.role} worker")
@@ -139,45 +107,25 @@ class Worker:
         self._complaint = complaint
 
 
-class Call:
-    """One worker's half of a request. It is sent at once, and closing it cancels it.
+class _Outbox:
+    """It holds a few commands for each call. A worker that stops reading also falls silent, which ends the link."""
 
-    The link never waits for a slow client, whose events pile up here: one answer at most. The job counts against the
-    worker's limit until it is closed, which bounds the number of such piles.
-    """
+    def __init__(self) -> None:
+        self._unsent: asyncio.Queue[bytes] = asyncio.Queue()
 
-    def __init__(self, worker: Worker, dispatch: Dispatch) -> None:
-        self.number = next(_call_numbers)
-        self._worker = worker
-        self._loop = asyncio.get_running_loop()
-        self._unread: deque[Event] = deque()
-        self._arrival: asyncio.Future[None] | None = None
-        worker.open(self, dispatch)
-        worker.calls.add(self)
+    def open(self, call: int, dispatch: Dispatch) -> None:
+        command = encode(Open(call, msgspec.Raw(encode(dispatch))))
+        if len(command) > MAX_MESSAGE_BYTES:  # the worker would end the link, and every other job with it
+            raise RequestError("request_too_large", f"The job is larger than {MAX_MESSAGE_BYTES >> 20} MiB.")
+        self._unsent.put_nowait(command)
 
-    async def next_event(self) -> Event:
-        """It raises RequestError in place of a Failed event. After the last event it would wait for ever."""
-        if not self._unread:
-            self._arrival = self._loop.create_future()
-            await self._arrival
-        event = self._unread.popleft()
-        if isinstance(event, Failed):
-            raise event.error()
-        return event
+    def send(self, command: Close | EndChoice) -> None:
+        self._unsent.put_nowait(encode(command))
 
-    def put(self, event: Event) -> None:
-        self._unread.append(event)
-        if self._arrival and not self._arrival.done():
-            self._arrival.set_result(None)
-
-    def fail(self, error: RequestError) -> None:
-        """Cancel the job, and make `next_event` raise this after what has already come."""
-        self._worker.close(self)
-        self.put(Failed.of(error))
-
-    def close(self) -> None:
-        self._worker.calls.discard(self)
-        self._worker.close(self)
+    async def pour_into(self, link: aiohttp.ClientWebSocketResponse) -> None:
+        with suppress(*_NETWORK_ERRORS):  # the reader finds a broken link for itself
+            while True:
+                await link.send_bytes(await self._unsent.get())
 
 
 def _peer_address(link: aiohttp.ClientWebSocketResponse) -> str:

@@ -1,29 +1,33 @@
 """A router's end of the link, against a stand-in worker."""
 
 import asyncio
+import itertools
+import time
 from contextlib import asynccontextmanager
 
 import aiohttp
-import pytest
+from msgspec import structs
 
 from baton.core.card import ModelCard
-from baton.core.errors import RequestError
 from baton.core.job import Admitted, Failed, Job, Tokens
-from baton.core.wire import Dispatch
 from baton_router import worker as module
-from baton_router.worker import Call, Worker
+from baton_router.dispatcher import Dispatcher
+from baton_router.placement import Policy
+from baton_router.worker import Worker
 from benchmarks import router as benchmark
 from benchmarks import router_stand_in
 from benchmarks.router_stand_in import FIRST_TOKEN, StandIn
 from tests.api.scripted import until
 
-CARD = ModelCard(name="m", fingerprint="f", context_tokens=99, vocab_size=99, end_tokens=[], files={})
+CARD = ModelCard(name="m", fingerprint="f", context_tokens=9999, vocab_size=99, end_tokens=[], files={})
 
 
 @asynccontextmanager
-async def linked():
+async def linked(**status):
+    dispatcher = Dispatcher(Policy(), 60, itertools.count().__next__)
     async with StandIn("decode", CARD).serving() as stand_in, aiohttp.ClientSession() as http:
-        worker = Worker(stand_in.url, "decode", http)
+        stand_in.status = structs.replace(stand_in.status, **status)
+        worker = Worker(stand_in.url, "decode", http, dispatcher)
 
         async def follow():
             while True:
@@ -31,71 +35,68 @@ async def linked():
                 await asyncio.sleep(0.05)
 
         following = asyncio.create_task(follow())
-        await until(lambda: worker.ready)
-        yield worker, stand_in
+        yield dispatcher, stand_in
         following.cancel()
         await asyncio.wait([following])
 
 
-def call_on(worker, prompt=(5,)):
-    return Call(worker, Dispatch(job=Job(id="j", fingerprint="f", prompt=list(prompt), max_tokens=9)))
+def submit(dispatcher, prompt=(5,)):
+    now = time.monotonic()
+    return dispatcher.submit(Job(id="j", fingerprint="f", prompt=list(prompt), max_tokens=9), now, now)
 
 
-async def started(worker):
-    call = call_on(worker)
-    assert [await call.next_event(), await call.next_event()] == [Admitted(0), Tokens([FIRST_TOKEN])]
-    return call
+async def next_event(request):
+    await until(lambda: request.events)
+    return request.events.popleft()
 
 
-async def code_raised(call):
-    with pytest.raises(RequestError) as raised:
-        await call.next_event()
-    return raised.value.code
+async def started(dispatcher):
+    request = submit(dispatcher)
+    assert [await next_event(request), await next_event(request)] == [Admitted(0), Tokens([FIRST_TOKEN])]
+    return request
 
 
-async def test_a_call_that_is_not_read_holds_up_no_other_and_loses_nothing():
-    async with linked() as (worker, stand_in):
-        slow, fast = await started(worker), await started(worker)
-        for token in range(100):
-            await stand_in.send([(slow.number, Tokens([token]))] * 500 + [(fast.number, Tokens([token]))])
-            assert await fast.next_event() == Tokens([token])
-        assert [(await slow.next_event()).tokens[0] for _ in range(50_000)] == sorted([*range(100)] * 500)
-
-
-async def test_each_way_for_a_call_to_end_spares_the_others(monkeypatch):
+async def test_each_way_for_a_request_to_end_spares_the_others(monkeypatch):
     monkeypatch.setattr(module, "MAX_MESSAGE_BYTES", 1000)
-    async with linked() as (worker, stand_in):
-        closed, failed, refused, good = [await started(worker) for _ in range(4)]
-        closed.close()
-        failed.fail(RequestError("overloaded", "Too late."))
-        assert await code_raised(call_on(worker, [5] * 1000)) == "request_too_large"
-        await stand_in.send([(refused.number, Failed("invalid_request", "No."))])
-        await stand_in.send([(call.number, Tokens([7])) for call in (closed, failed, good)])
+    async with linked() as (dispatcher, stand_in):
+        closed, refused, good = [await started(dispatcher) for _ in range(3)]
+        calls = list(stand_in.calls)
+        dispatcher.cancel(closed)
+        assert (await next_event(submit(dispatcher, [5] * 1000))).code == "request_too_large"
+        await stand_in.send([(calls[1], Failed("invalid_request", "No."))])
+        await stand_in.send([(call, Tokens([7])) for call in calls])
 
-        assert await good.next_event() == Tokens([7])
-        assert [await code_raised(failed), await code_raised(refused)] == ["overloaded", "invalid_request"]
-        await until(lambda: stand_in.calls.keys() == {refused.number, good.number})
+        assert await next_event(good) == Tokens([7])
+        assert not closed.events and list(refused.events) == [Failed("invalid_request", "No.")]
+        await until(lambda: list(stand_in.calls) == calls[2:])
 
 
-async def test_a_lost_link_fails_its_calls_after_their_last_tokens_and_the_next_link_serves():
-    async with linked() as (worker, stand_in):
-        call = await started(worker)
-        await stand_in.send([(call.number, Tokens([7]))])
+async def test_the_next_link_carries_on_from_the_last_tokens_of_a_lost_one():
+    async with linked() as (dispatcher, stand_in):
+        request = await started(dispatcher)
+        await stand_in.send([(request.attempt.call, Tokens([7]))])
         await stand_in.link.close()
-        await until(lambda: not worker.ready)
-        assert await code_raised(call_on(worker)) == "worker_lost"
-        assert await call.next_event() == Tokens([7])
-        assert await code_raised(call) == "worker_lost"
-        await until(lambda: worker.ready)
-        await started(worker)
+        assert [await next_event(request), await next_event(request)] == [Tokens([7]), Tokens([FIRST_TOKEN])]
+        assert stand_in.calls[request.attempt.call].job.choices == [[FIRST_TOKEN, 7]]
 
 
 async def test_a_silent_worker_is_lost(monkeypatch):
-    monkeypatch.setattr(module, "SILENT_SECONDS", 1)
+    monkeypatch.setattr(module, "SILENT_SECONDS", 0.5)
     monkeypatch.setattr(router_stand_in, "STATUS_INTERVAL_SECONDS", 1000)
-    async with linked() as (worker, _):
-        call = await started(worker)
-        assert await code_raised(call) == "worker_lost"
+    async with linked() as (dispatcher, _):
+        request = await started(dispatcher)
+        await until(lambda: request.interruptions == ["lost"])
+
+
+async def test_a_worker_of_the_previous_protocol_serves():
+    async with linked(protocol=1) as (dispatcher, _):
+        await started(dispatcher)
+
+
+async def test_a_worker_of_an_unknown_protocol_is_refused_by_name(caplog):
+    async with linked(protocol=99) as (dispatcher, _):
+        await until(lambda: "it speaks protocol 99" in caplog.text)
+        assert not dispatcher.ready()
 
 
 async def test_the_benchmark_relays_every_token_as_its_own_chunk():

@@ -49,6 +49,10 @@ class Job(Struct, kw_only=True):
         return [choice for choice in range(len(self.choices)) if choice not in self.ended]
 
     @property
+    def finished(self) -> bool:
+        return len(self.ended) == len(self.choices)
+
+    @property
     def begun(self) -> bool:
         return any(self.choices)
 

@@ -19,6 +19,8 @@ LINK_PATH = "/internal/link"
 CARD_PATH = "/internal/card"  # the ModelCard, as JSON
 
 STATUS_INTERVAL_SECONDS = 1.0  # the longest that a healthy worker's link is silent
+SILENT_SECONDS = 4.0  # then a worker counts as lost, though its link is open
+MAX_WAIT_SECONDS = 10.0**6
 MAX_WORKER_CHOICES = 4096  # of all of a worker's jobs, running and waiting together
 MAX_MESSAGE_BYTES = 32 << 20  # millions of tokens, and still within a frame to the engine
 
@@ -30,7 +32,7 @@ class Dispatch(Struct, kw_only=True, omit_defaults=True):
     bootstrap_host: str | None = None
     bootstrap_port: Annotated[int, Meta(ge=1, le=65535)] | None = None
     bootstrap_room: Annotated[int, Meta(ge=0, le=2**63 - 1)] | None = None
-    wait_seconds: Annotated[float, Meta(gt=0, le=10**6)] = 60.0  # how long one half of a room waits for the other
+    wait_seconds: Annotated[float, Meta(gt=0, le=MAX_WAIT_SECONDS)] = 60.0  # of one half of a room, for the other
     keep_tokens: int = 0  # with no more uncached tokens than this, decode does not join the room
     gap_seconds: Annotated[float, Meta(ge=0)] | None = None  # how far other prompts may space this answer's tokens
 

@@ -1,0 +1,26 @@
+"""The events of one request that its client has yet to read."""
+
+import asyncio
+from collections import deque
+
+from baton.core.job import Event
+
+MAX_UNREAD_EVENTS = 2048
+
+
+class Backlog(deque[Event]):
+    """Nothing waits for a slow client. Its job is taken off the worker instead, and resumed once this is empty."""
+
+    _arrival: asyncio.Future[None] | None = None
+
+    def put(self, event: Event) -> bool:
+        """Return whether there is room for more."""
+        self.append(event)
+        if self._arrival and not self._arrival.done():
+            self._arrival.set_result(None)
+        return len(self) < MAX_UNREAD_EVENTS
+
+    def arrival(self) -> asyncio.Future[None]:
+        """Done at the next `put`."""
+        self._arrival = asyncio.get_running_loop().create_future()
+        return self._arrival

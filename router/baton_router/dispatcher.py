@@ -1,0 +1,297 @@
+"""Sees each request through to its end, whatever becomes of its workers. It has no I/O and no clock.
+
+A request is in one of three places: waiting here, in an attempt on its workers, or paused for a slow client. Every
+token goes into its record on arrival, so an attempt can be given up at any moment and the next carries on.
+"""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+
+from msgspec import structs
+
+from baton.core.errors import RequestError
+from baton.core.job import Admitted, Event, Failed, HandedOver, Job, Kept, Tokens
+from baton.core.wire import MAX_WAIT_SECONDS, Close, Dispatch, EndChoice, WorkerStatus
+from baton_router.pairing import Pair
+from baton_router.placement import Policy, place
+from baton_router.request import MAX_BREAKS, Attempt, Cause, Member, Request
+from baton_router.roster import Roster
+
+TICK_SECONDS = 0.25
+MAX_WAITING = 4096  # requests that no worker has taken. Each worker has a queue of its own too.
+SHUN_SECONDS = 0.5  # before a request goes back to a worker that refused it
+_ORPHAN_MARGIN_SECONDS = 5  # so that the router's own deadline is the one that a client meets
+
+
+class Dispatcher:
+    def __init__(self, policy: Policy, queue_timeout: float, mint_room: Callable[[], int]) -> None:
+        self.roster = Roster()
+        self.resumptions: Counter[Cause] = Counter()
+        self._policy = policy
+        self._queue_timeout = queue_timeout
+        self._mint_room = mint_room
+        self._numbers = itertools.count(1)
+        self._waiting: dict[Request, None] = {}
+        self._queued: dict[Request, None] = {}  # on workers, and subject to their deadlines
+
+    def ready(self) -> bool:
+        return self.roster.any_pair(self._policy.always) is not None
+
+    def likely_pair(self) -> Pair[Member] | None:
+        """Where a request would go now, or else a decode worker that it would wait for."""
+        return self.roster.any_pair(self._policy.always) or self.roster.any_pair(needs_prefill=False)
+
+    # What clients do
+
+    def submit(self, job: Job, arrived: float, now: float) -> Request:
+        """Its `events` get one Admitted, and then Tokens until every choice has ended, unless a Failed comes first."""
+        request = Request(job, next(self._numbers), arrived + self._queue_timeout)
+        self._waiting[request] = None
+        self._place(request, now)
+        if len(self._waiting) > MAX_WAITING and not (last := max(self._waiting, key=_rank)).job.begun:
+            self._fail(last, Failed("overloaded", f"{MAX_WAITING} requests are already waiting for a worker."))
+        return request
+
+    def resume(self, request: Request, now: float) -> None:
+        """The client of a paused request has caught up."""
+        request.paused, request.deadline = False, now + self._queue_timeout
+        self._waiting[request] = None
+        self._place(request, now)
+
+    def cancel(self, request: Request) -> None:
+        """It is harmless once the request has ended."""
+        self._waiting.pop(request, None)
+        self._abandon(request)
+        request.paused = False
+
+    def stop(self) -> None:
+        """End every request with an error, which tells a client more than a cut connection does."""
+        for request in {*self._waiting, *(each for member in self.roster.members for each in member.calls.values())}:
+            self._fail(request, Failed("unavailable", "The router shut down before the answer was complete."))
+
+    # What workers do
+
+    def report(self, member: Member, status: WorkerStatus, now: float) -> None:
+        """A member joins with its first status."""
+        joins = member not in self.roster.members
+        changed = joins or status.ready != member.status.ready
+        member.status, member.heard = status, now
+        if joins:
+            self.roster.members.append(member)
+        if status.stuck and member.calls:
+            self._lose_calls(member, now)
+        elif changed:
+            self.tick(now)
+
+    def lose(self, member: Member, now: float) -> None:
+        """Its link has ended, or has been silent for too long."""
+        self.roster.members.remove(member)
+        self.roster.avoidance.forget(member.status.id)
+        self._lose_calls(member, now)
+
+    def receive(self, member: Member, call: int, event: Event, now: float) -> None:
+        request = member.calls.get(call)
+        if not request or not (attempt := request.attempt):
+            return
+        if isinstance(event, Tokens):
+            self._take_tokens(request, attempt, event)
+        elif isinstance(event, Failed):
+            self._take_failure(request, attempt, member, event, now)
+        elif isinstance(event, Admitted):
+            attempt.admitted_by.add(member)
+            if member is (attempt.prefill or attempt.decode):  # prefill admits only what decode has
+                self._pass_queues(request, attempt)
+            if member is attempt.decode and not request.announced:
+                request.announced = True
+                request.events.put(event)
+        elif member is attempt.decode:
+            if attempt.prefill and isinstance(event, HandedOver):
+                self.roster.avoidance.worked((attempt.prefill.status.id, member.status.id))
+            if isinstance(event, Kept):
+                request.route = None, member.status.id
+            self._finish_reading(request, attempt)
+            request.events.put(event)
+
+    def tick(self, now: float) -> None:
+        """Call it every TICK_SECONDS."""
+        for member in self.roster.members:
+            member.full = False
+        for request in [each for each in [*self._waiting, *self._queued] if each.deadline <= now]:
+            self._expire(request)
+        self._place_waiting(now)
+        for member in self.roster.members:
+            if not member.status.ready:
+                self._relieve(member, now)
+
+    # Starting an attempt
+
+    def _needs_prefill(self, job: Job) -> bool:
+        return not job.begun and self._policy.needs_prefill(len(job.prompt))
+
+    def _place_waiting(self, now: float) -> None:
+        hopeless = set()
+        for request in sorted(self._waiting, key=_rank):
+            need = self._needs_prefill(request.job), request.job.fingerprint
+            if need not in hopeless:
+                self._place(request, now)
+                if request in self._waiting and not self.roster.has_room(*need):
+                    hopeless.add(need)
+
+    def _place(self, request: Request, now: float) -> None:
+        if request not in self._waiting:
+            return
+        try:
+            if request.job.finished:
+                self.cancel(request)
+            elif pair := self.roster.pair_for(request, self._needs_prefill(request.job), now):
+                self._start(request, pair, now)
+        except RequestError as error:
+            self._fail(request, Failed.of(error))
+
+    def _start(self, request: Request, pair: Pair[Member], now: float) -> None:
+        job, call, decode = request.job, next(self._numbers), pair.decode.handle
+        tokens = len(job.prompt) + len(job.choices[job.open_choices[0]])
+        placement = place(tokens, pair, self._policy, job.begun)
+        prefill = pair.prefill.handle if pair.prefill and placement.has_room else None
+        dispatch = Dispatch(
+            # A worker tells events apart by job id, and may still be winding up an earlier attempt.
+            job=structs.replace(job, id=f"{job.id}.{call}"),
+            keep_tokens=placement.keep_tokens,
+            gap_seconds=placement.gap_seconds,
+        )
+        if prefill:
+            dispatch.bootstrap_host, dispatch.bootstrap_port = prefill.address, prefill.status.bootstrap_port
+            dispatch.bootstrap_room = self._mint_room()
+            dispatch.wait_seconds = MAX_WAIT_SECONDS if job.begun else self._queue_timeout + _ORPHAN_MARGIN_SECONDS
+            self.roster.avoidance.tried((prefill.status.id, decode.status.id), now)
+
+        del self._waiting[request]
+        if not job.begun:  # A stream is at the head of its worker's queue, and waits there as a retracted one does.
+            self._queued[request] = None
+        request.attempt = Attempt(call, decode, prefill, prefill or decode, tokens)
+        request.route = prefill.status.id if prefill else None, decode.status.id
+        (prefill or decode).unread_tokens += tokens
+        for member in filter(None, [decode, prefill]):
+            member.link.open(call, dispatch)
+            member.calls[call] = request
+            member.choices += len(job.choices)
+            member.last_chosen = call
+
+    # Following it
+
+    def _take_tokens(self, request: Request, attempt: Attempt, event: Tokens) -> None:
+        job = request.job
+        if attempt.reader:
+            self._finish_reading(request, attempt)
+        request.strikes = 0
+        has_room = True
+        if event.choice not in job.ended:
+            job.record(event)
+            has_room = request.events.put(event)
+        elif not event.finish and not job.finished:
+            attempt.decode.link.send(EndChoice(attempt.call, event.choice))
+        if job.finished:
+            self._abandon(request)
+        elif not has_room:
+            self._interrupt(request, "slow_reader")
+            request.paused = True
+
+    def _pass_queues(self, request: Request, attempt: Attempt) -> None:
+        attempt.started = True
+        self._queued.pop(request, None)
+
+    def _finish_reading(self, request: Request, attempt: Attempt) -> None:
+        self._pass_queues(request, attempt)
+        self._dismiss_prefill(attempt)
+
+    def _dismiss_prefill(self, attempt: Attempt) -> None:
+        if attempt.reader:
+            attempt.reader.unread_tokens -= attempt.tokens
+        if attempt.prefill:
+            _close(attempt.prefill, attempt.call)
+        attempt.reader = attempt.prefill = None
+
+    # Giving it up
+
+    def _take_failure(self, request: Request, attempt: Attempt, member: Member, failure: Failed, now: float) -> None:
+        if failure.code in ("worker_lost", "transfer_failed"):
+            if attempt.prefill:
+                self.roster.avoidance.failed((attempt.prefill.status.id, attempt.decode.status.id), failure, now)
+            request.strikes += failure.code == "worker_lost"
+            request.breaks += failure.code == "worker_lost" or attempt.started
+            cause: Cause = "transfer" if attempt.prefill else "lost"
+        elif failure.code in ("unavailable", "overloaded"):
+            cause = "refused"
+        else:
+            self._fail(request, failure)
+            return
+        if cause != "transfer":
+            shunned = {other: until for other, until in request.shunned.items() if until > now}
+            request.shunned = shunned | {member: now + SHUN_SECONDS}
+        self._retry(request, attempt, cause, failure, now)
+        self._place(request, now)
+
+    def _lose_calls(self, member: Member, now: float) -> None:
+        failure = Failed("worker_lost", f"The {member.status.role} worker was lost while it served this request.")
+        for request in list(member.calls.values()):
+            assert request.attempt
+            request.strikes += member in request.attempt.admitted_by
+            request.breaks += 1
+            self._retry(request, request.attempt, "lost", failure, now)
+        self._place_waiting(now)
+
+    def _relieve(self, member: Member, now: float) -> None:
+        """Move a draining worker's requests, if they have somewhere to go. It finishes the rest while it can."""
+        for request in sorted(member.calls.values(), key=_rank):
+            attempt = request.attempt
+            assert attempt
+            if member is attempt.prefill and attempt.started:
+                continue  # A room that is under way is quicker to settle than to start again.
+            with suppress(RequestError):
+                if not request.job.finished and self.roster.pair_for(request, self._needs_prefill(request.job), now):
+                    self._retry(request, attempt, "drain", None, now)
+                    self._place(request, now)
+
+    def _retry(self, request: Request, attempt: Attempt, cause: Cause, failure: Failed | None, now: float) -> None:
+        request.last_failure = failure
+        if failure and request.spent:
+            self._fail(request, Failed(failure.code, f"{failure.message} It has been tried on too many workers."))
+            return
+        if attempt.started or (request.job.begun and cause in ("lost", "drain")):
+            request.deadline = now + self._queue_timeout
+        self._interrupt(request, cause)
+        self._waiting[request] = None
+        if request.deadline <= now:
+            self._expire(request)
+
+    def _interrupt(self, request: Request, cause: Cause) -> None:
+        self._abandon(request)
+        self.resumptions[cause] += 1
+        request.interruptions = [*request.interruptions[-MAX_BREAKS:], cause]
+
+    def _expire(self, request: Request) -> None:
+        self._fail(request, self.roster.why_not(request, self._needs_prefill(request.job), self._queue_timeout))
+
+    def _fail(self, request: Request, failure: Failed) -> None:
+        self.cancel(request)
+        request.events.put(failure)
+
+    def _abandon(self, request: Request) -> None:
+        """Close both halves, which cancels whatever is left of them."""
+        if attempt := request.attempt:
+            self._queued.pop(request, None)
+            self._dismiss_prefill(attempt)
+            _close(attempt.decode, attempt.call)
+            request.attempt = None
+
+
+def _close(member: Member, call: int) -> None:
+    if request := member.calls.pop(call, None):
+        member.choices -= len(request.job.choices)
+        member.link.send(Close(call))
+
+
+def _rank(request: Request) -> tuple[bool, int, int]:
+    return request.rank

@@ -1,0 +1,82 @@
+"""One request's course: its record, its attempt, and how many more it may have."""
+
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+from baton.core.backlog import Backlog
+from baton.core.job import Failed, Job
+from baton.core.wire import Close, Dispatch, EndChoice, WorkerStatus
+
+MAX_STRIKES = 3  # workers lost in a row, with no token in between
+SUSPECT_STRIKES = 2
+MAX_BREAKS = 8  # attempts that broke, in all
+
+Cause = Literal["lost", "transfer", "drain", "refused", "slow_reader"]
+
+
+class Link(Protocol):
+    def open(self, call: int, dispatch: Dispatch) -> None:
+        """Send the job as it is now. It raises RequestError if that is too large."""
+
+    def send(self, command: Close | EndChoice) -> None: ...
+
+
+@dataclass(eq=False)
+class Member:
+    """A worker, for as long as one link to it lasts."""
+
+    link: Link
+    address: str  # that the link reached: a peer must come back to this very machine for proof of death
+    status: WorkerStatus
+    heard: float = 0.0
+    listed: bool = True
+    calls: dict[int, "Request"] = field(default_factory=dict)
+    choices: int = 0  # of those calls
+    full: bool = False  # it has turned a request away, so its next free place goes to the head of the queue
+    unread_tokens: int = 0  # of the prompts that this router has given it to read
+    last_chosen: int = 0
+
+    @property
+    def ready(self) -> bool:
+        return self.listed and self.status.ready
+
+
+@dataclass(eq=False, slots=True)
+class Attempt:
+    call: int
+    decode: Member
+    prefill: Member | None  # until the handover
+    reader: Member | None  # whichever of them has yet to read the prompt
+    tokens: int  # that it has to read
+    admitted_by: set[Member] = field(default_factory=set)
+    started: bool = False  # it has passed every queue
+
+
+@dataclass(eq=False, slots=True)
+class Request:
+    job: Job
+    number: int  # in order of arrival
+    deadline: float  # for passing the queues
+    events: Backlog = field(default_factory=Backlog)
+    attempt: Attempt | None = None
+    paused: bool = False  # until the client has read `events`
+    announced: bool = False  # `events` has had its one Admitted
+    route: tuple[str | None, str | None] = (None, None)  # the ids of the latest prefill and decode workers
+    interruptions: list[Cause] = field(default_factory=list)  # the latest few
+    last_failure: Failed | None = None
+    shunned: dict[Member, float] = field(default_factory=dict)  # those that refused it, each until when
+    strikes: int = 0
+    breaks: int = 0
+
+    @property
+    def rank(self) -> tuple[bool, int, int]:
+        return not self.job.begun, self.job.priority, self.number
+
+    @property
+    def suspect(self) -> bool:
+        """It may be what kills its workers, or only have been beside what does. Keeping suspects apart shows which."""
+        return self.strikes >= SUSPECT_STRIKES
+
+    @property
+    def spent(self) -> bool:
+        return self.strikes >= MAX_STRIKES or self.breaks >= MAX_BREAKS
