@@ -7,12 +7,10 @@ from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from typing import Any
 
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from baton.api.server import serve
 from baton.core.garbage import IN_A_SERVER, collect_rarely
-
-DRAIN_SECONDS = 25  # within Kubernetes' default grace period of 30 s
 
 
 async def serve_until_stopped(
@@ -32,7 +30,7 @@ async def serve_until_stopped(
         await terminated.wait()
         await drain()
 
-    serving = asyncio.create_task(serve(app, listener, stop))
+    serving = asyncio.create_task(serve(_closing_connections(app, terminated), listener, stop))
     tasks = [asyncio.create_task(work) for work in [*duties, interrupted.wait(), drain_when_terminated()]]
     ended, _ = await asyncio.wait([serving, *tasks], return_when=asyncio.FIRST_COMPLETED)
     for task in tasks:
@@ -44,9 +42,23 @@ async def serve_until_stopped(
         task.result()
 
 
-async def wait_until(drained: Callable[[], bool]) -> None:
-    """Give up after DRAIN_SECONDS."""
+def _closing_connections(app: ASGIApp, draining: asyncio.Event) -> ASGIApp:
+    """While draining, each answer ends its connection, so that the client's next request finds another server."""
+
+    async def outer(scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_and_close(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message = {**message, "headers": [*message.get("headers", ()), (b"connection", b"close")]}
+            await send(message)
+
+        await app(scope, receive, send_and_close if draining.is_set() else send)
+
+    return outer
+
+
+async def wait_until(drained: Callable[[], bool], seconds: float) -> None:
+    """Give up after `seconds`."""
     with suppress(TimeoutError):
-        async with asyncio.timeout(DRAIN_SECONDS):
+        async with asyncio.timeout(seconds):
             while not drained():
                 await asyncio.sleep(0.05)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import socket
+import sys
 from collections.abc import Generator
 
 import uvicorn
@@ -13,6 +14,9 @@ from baton.core.sockets import BACKLOG
 from baton.core.wire import MAX_MESSAGE_BYTES
 
 KEEP_ALIVE_SECONDS = 620  # longer than load balancers keep an idle connection, so that they close it first
+STALLED_SECONDS = 900  # then a client that takes no bytes is dropped
+UNSENT_BYTES = 128 << 10  # in the kernel, for each client. More would only hide a slow one.
+LINK_PING_SECONDS, LINK_PATIENCE_SECONDS = 5, 10  # then the jobs of a silent router are cancelled
 GRACE_SECONDS = 2  # for open requests to finish
 CLEAN_UP_SECONDS = 2  # for their handlers to return once the connections are cut
 
@@ -25,12 +29,17 @@ class _Server(uvicorn.Server):
 
 async def serve(app: ASGIApp, sock: socket.socket, stop: asyncio.Event) -> None:
     """Serve until `stop` is set, then close `sock`. Requests that outlast the grace see their client disconnect."""
+    if sys.platform == "linux":  # where a connection inherits them from its listener
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * STALLED_SECONDS)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_BYTES)
     config = uvicorn.Config(
         with_direct_chunks(app),
         http="httptools",
         ws="websockets-sansio",
         ws_max_size=MAX_MESSAGE_BYTES,
         ws_per_message_deflate=False,
+        ws_ping_interval=LINK_PING_SECONDS,
+        ws_ping_timeout=LINK_PATIENCE_SECONDS,
         lifespan="off",
         log_config=None,
         log_level="warning",

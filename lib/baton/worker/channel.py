@@ -27,6 +27,14 @@ class EndChoice(Struct, tag=True):
     choice: int
 
 
+class Probe(Struct, tag=True):
+    """A thread beside the engine's answers it with a Pulse."""
+
+
+class Pulse(Struct, tag=True):
+    overdue: bool  # the step in progress has taken far longer than it could need
+
+
 class Started(Struct, tag=True):
     card: ModelCard
     transport: str | None
@@ -40,3 +48,6 @@ class StartFailed(Struct, tag=True):
 class Report(Struct, tag=True):
     events: list[tuple[str, Event]]  # by job id
     load: Load
+
+
+Command = Submit | Close | EndChoice

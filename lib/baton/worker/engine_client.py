@@ -11,14 +11,13 @@ from baton.core.errors import BatonError, RequestError
 from baton.core.framing import FrameReader, frame
 from baton.core.job import Event, Failed, HandedOver
 from baton.core.settings import WorkerSettings
-from baton.core.wire import Dispatch, Load
-from baton.worker.channel import Close, Report, Start, Started, StartFailed, Submit
-
-MAX_JOBS = 4096  # running and waiting together
+from baton.core.wire import MAX_WORKER_CHOICES, Dispatch, Load
+from baton.worker.channel import Close, Command, EndChoice, Probe, Pulse, Report, Start, Started, StartFailed, Submit
 
 Deliver = Callable[[Event], None]
 
-_messages = FrameReader[Started | StartFailed | Report](Started | StartFailed | Report)
+_Message = Started | StartFailed | Report | Pulse
+_messages = FrameReader[_Message](_Message)
 
 
 class EngineClient:
@@ -28,6 +27,8 @@ class EngineClient:
         self.moved_bytes = 0
         self.overlapped_bytes = 0
         self.exposed_seconds = 0.0
+        self.missed_probes = 0  # since it last showed that it makes progress
+        self._choices = 0
         self._settings = settings
         self._streams: dict[str, Deliver] = {}
         self._socket, theirs = socket.socketpair()
@@ -58,6 +59,10 @@ class EngineClient:
         """Pass the engine's events to their streams. It ends only by raising, when the engine has died."""
         while True:
             report = await self._receive()
+            if isinstance(report, Pulse):
+                if not report.overdue:
+                    self.missed_probes = 0
+                continue
             assert isinstance(report, Report)
             self.load = report.load
             for job_id, event in report.events:
@@ -72,30 +77,40 @@ class EngineClient:
     @contextmanager
     def submit(self, dispatch: Dispatch, deliver: Deliver) -> Iterator[None]:
         """Leaving the block cancels the job, if it has not ended."""
-        job_id = dispatch.job.id
+        job_id, choices = dispatch.job.id, len(dispatch.job.choices)
         if job_id in self._streams:
             raise RequestError("invalid_request", "A job with this id is already running.", "id")
-        if self.jobs >= MAX_JOBS:
-            raise RequestError("overloaded", f"This worker already has {MAX_JOBS} requests.")
+        if self._choices + choices > MAX_WORKER_CHOICES:
+            raise RequestError("overloaded", f"This worker is already writing {self._choices} answers.")
         self._send(Submit(dispatch))
         self._streams[job_id] = deliver
+        self._choices += choices
         try:
             yield
         finally:
             del self._streams[job_id]
+            self._choices -= choices
             self._send(Close(job_id))
+
+    def end_choice(self, job_id: str, choice: int) -> None:
+        if job_id in self._streams:
+            self._send(EndChoice(job_id, choice))
+
+    def probe(self) -> None:
+        self.missed_probes += 1
+        self._send(Probe())
 
     def stop(self) -> None:
         self._process.kill()
         self._process.wait()
-        for deliver in self._streams.values():
+        for deliver in list(self._streams.values()):
             deliver(Failed("worker_lost", "The worker has stopped."))
 
-    def _send(self, message: Start | Submit | Close) -> None:
+    def _send(self, message: Start | Command | Probe) -> None:
         if not self._writer.is_closing():
             self._writer.write(frame(message))
 
-    async def _receive(self) -> Started | StartFailed | Report:
+    async def _receive(self) -> _Message:
         try:
             return await _messages.read(self._reader)
         except (EOFError, ConnectionError):

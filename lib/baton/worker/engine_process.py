@@ -5,7 +5,6 @@ import os
 import socket
 import sys
 import threading
-from collections.abc import Callable
 from concurrent.futures import Future
 from typing import NoReturn
 
@@ -19,29 +18,39 @@ from baton.engine.loop import Engine
 from baton.engine.pacing import first_pace
 from baton.engine.pages import PagePool
 from baton.engine.scheduler import Limits, Scheduler
-from baton.worker.channel import Close, Report, Start, Started, StartFailed, Submit
+from baton.worker.channel import Command, EndChoice, Probe, Pulse, Report, Start, Started, StartFailed, Submit
 from baton.worker.role import MakeRole, Role
 
 log = logging.getLogger(__name__)
 
-Handle = Callable[[Submit | Close], None]
+
+class _Front:
+    """The way to the other process. Any thread may send."""
+
+    def __init__(self) -> None:
+        self.socket = socket.socket(fileno=int(sys.argv[1]))
+        self._sending = threading.Lock()
+
+    def send(self, message: Started | StartFailed | Report | Pulse) -> None:
+        with self._sending:
+            self.socket.sendall(frame(message))
 
 
 def run_engine(make_role: MakeRole, receives_kv: bool) -> NoReturn:
-    front = socket.socket(fileno=int(sys.argv[1]))
+    front = _Front()
     threading.excepthook = lambda failure: _crash(failure.exc_value)
     try:
-        start = FrameReader[Start](Start).receive(front)
+        start = FrameReader[Start](Start).receive(front.socket)
         settings = WorkerSettings.model_validate_json(start.settings)
         configure_logging(settings.log_level)
-        handler: Future[Handle] = Future()
-        threading.Thread(target=_read_commands, args=[front, handler], name="front", daemon=True).start()
+        loaded: Future[tuple[Engine, Role]] = Future()
+        threading.Thread(target=_read_commands, args=[front, loaded], name="front", daemon=True).start()
         try:
             engine, role = _load(settings, start.pool_token, make_role, receives_kv, front)
         except BatonError as error:
-            front.sendall(frame(StartFailed(str(error))))
+            front.send(StartFailed(str(error)))
             os._exit(1)
-        handler.set_result(lambda command: engine.call_soon(_obey, role, command))
+        loaded.set_result((engine, role))
         collect_rarely(IN_AN_ENGINE)
         engine.run(role)
     except (EOFError, ConnectionError):
@@ -51,7 +60,7 @@ def run_engine(make_role: MakeRole, receives_kv: bool) -> NoReturn:
 
 
 def _load(
-    settings: WorkerSettings, token: str | None, make_role: MakeRole, receives_kv: bool, front: socket.socket
+    settings: WorkerSettings, token: str | None, make_role: MakeRole, receives_kv: bool, front: _Front
 ) -> tuple[Engine, Role]:
     # Left to spin after the sampler, torch's threads would take the cores from those of the native kernels.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
@@ -65,26 +74,32 @@ def _load(
     limits = Limits(layout.page_size, card.context_tokens, batch_tokens, requests, settings.speculative_tokens)
     scheduler = Scheduler(PagePool(runner.pages, settings.prefix_cache), limits, root_hash(card.fingerprint, layout))
     scheduler.pace = first_pace(runner, layout.page_size, min(batch_tokens, card.context_tokens))
-    engine = Engine(scheduler, runner, lambda *news: front.sendall(frame(Report(*news))), overlap=runner.pool.is_cuda)
+    engine = Engine(scheduler, runner, lambda *news: front.send(Report(*news)), overlap=runner.pool.is_cuda)
     membership = join_pool(settings, token, card, runner, receives_kv, _crash) if token else None
     role, bootstrap_port = make_role(engine, settings, membership)
-    front.sendall(frame(Started(card, membership.transport.name if membership else None, bootstrap_port)))
+    front.send(Started(card, membership.transport.name if membership else None, bootstrap_port))
     return engine, role
 
 
-def _read_commands(front: socket.socket, handler: Future[Handle]) -> None:
-    commands = FrameReader[Submit | Close](Submit | Close)
+def _read_commands(front: _Front, loaded: Future[tuple[Engine, Role]]) -> None:
+    commands = FrameReader[Command | Probe](Command | Probe)
     try:
         while True:
-            command = commands.receive(front)
-            handler.result()(command)
+            command = commands.receive(front.socket)
+            engine, role = loaded.result()
+            if isinstance(command, Probe):
+                front.send(Pulse(engine.overdue()))
+            else:
+                engine.call_soon(_obey, role, command)
     except (EOFError, ConnectionError):
         os._exit(0)
 
 
-def _obey(role: Role, command: Submit | Close) -> None:
+def _obey(role: Role, command: Command) -> None:
     if isinstance(command, Submit):
         role.submit(command.dispatch)
+    elif isinstance(command, EndChoice):
+        role.end_choice(command.job_id, command.choice)
     else:
         role.close(command.job_id)
 

@@ -7,23 +7,27 @@ from contextlib import AbstractContextManager, suppress
 
 from baton.api.model import ServedModel
 from baton.core.errors import RequestError
-from baton.core.job import Admitted, Event, Failed, Job, Tokens
+from baton.core.job import Admitted, Job, Tokens
+from baton.core.settings import WorkerSettings
 from baton.core.spec import Role
 from baton.core.wire import STATUS_INTERVAL_SECONDS, Dispatch, WorkerStatus
 from baton.worker.channel import Started
 from baton.worker.engine_client import Deliver, EngineClient
+from baton.worker.own_request import OwnRequest
 from baton.worker.validation import check_dispatch
 
 _SHORTEST_STATUS_INTERVAL_SECONDS = 0.1
 
 
 class Front:
-    def __init__(self, role: Role, revision: str, engine: EngineClient) -> None:
+    def __init__(self, role: Role, settings: WorkerSettings, engine: EngineClient) -> None:
         self.engine = engine
         self.started: Started | None = None
+        self.stuck = False
         self._id = f"{role}-{secrets.token_hex(3)}"
         self._role: Role = role
-        self._revision = revision
+        self._revision = settings.revision
+        self._queue_timeout = settings.queue_timeout_seconds
         self._model: ServedModel | None = None
         self._card_digest = ""
         self._draining = False
@@ -53,7 +57,7 @@ class Front:
         self._changed.clear()
 
     def ready(self) -> bool:
-        return self.started is not None and not self._draining
+        return self.started is not None and not self._draining and not self.stuck
 
     async def model(self) -> ServedModel:
         self.loaded()
@@ -66,23 +70,17 @@ class Front:
             raise RequestError("unavailable", "The model is still loading.")
         return self.started
 
-    async def generate(self, job: Job, arrived: float) -> AsyncGenerator[Admitted | Tokens, None]:
-        events: asyncio.Queue[Event] = asyncio.Queue()  # holds one answer at most
-        with self.submit(Dispatch(job=job), events.put_nowait):
-            while True:
-                event = await events.get()
-                if isinstance(event, Failed):
-                    raise event.error()
-                if isinstance(event, Admitted | Tokens):
-                    yield event
-                if isinstance(event, Tokens) and event.finish:
-                    return
+    def generate(self, job: Job, arrived: float) -> AsyncGenerator[Admitted | Tokens, None]:
+        deadline = arrived + self._queue_timeout if self._queue_timeout else None
+        return OwnRequest(job, self.submit, self.engine.end_choice).events(deadline)
 
     def submit(self, dispatch: Dispatch, deliver: Deliver) -> AbstractContextManager[None]:
         """This worker's half of a request runs within the block."""
         check_dispatch(dispatch, self.loaded().card, self._role)
-        if self._draining:
+        if self._stopped or (self._draining and not dispatch.job.begun):
             raise RequestError("unavailable", "This worker is shutting down.")
+        if self.stuck:
+            raise RequestError("unavailable", "This worker's engine is stuck.")
         return self.engine.submit(dispatch, deliver)
 
     async def statuses(self) -> AsyncGenerator[WorkerStatus, None]:
@@ -102,6 +100,7 @@ class Front:
             role=self._role,
             revision=self._revision,
             ready=self.ready(),
+            stuck=self.stuck,
             load=self.engine.load,
             fingerprint=started.card.fingerprint if started else "",
             card_digest=self._card_digest,

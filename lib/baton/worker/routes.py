@@ -8,7 +8,7 @@ from fastapi import APIRouter, Response, WebSocket, WebSocketDisconnect
 
 from baton.core.errors import RequestError
 from baton.core.job import Event, Failed
-from baton.core.wire import CARD_PATH, LINK_PATH, Command, Dispatch, News, Open
+from baton.core.wire import CARD_PATH, LINK_PATH, Command, Dispatch, EndChoice, News, Open
 from baton.worker.front import Front
 
 _EVENTS_PER_MESSAGE = 4096
@@ -37,7 +37,7 @@ class _Link:
     def __init__(self, front: Front, socket: WebSocket) -> None:
         self._front = front
         self._socket = socket
-        self._calls: dict[int, ExitStack] = {}
+        self._calls: dict[int, tuple[str, ExitStack]] = {}  # each with its job's id
         self._unsent: list[tuple[int, Event]] = []  # one answer for each call at most, if the router stops reading
         self._has_unsent = asyncio.Event()
 
@@ -52,24 +52,28 @@ class _Link:
         except* WebSocketDisconnect:
             pass
         finally:
-            for call in self._calls.values():
+            for _, call in self._calls.values():
                 call.close()
 
     def _obey(self, command: Command) -> None:
-        if earlier := self._calls.pop(command.call, None):
-            earlier.close()
+        if isinstance(command, EndChoice):
+            if known := self._calls.get(command.call):
+                self._front.engine.end_choice(known[0], command.choice)
+        elif known := self._calls.pop(command.call, None):
+            known[1].close()
         if isinstance(command, Open):
             self._open(command.call, command.dispatch)
 
-    def _open(self, number: int, dispatch: msgspec.Raw) -> None:
+    def _open(self, number: int, encoded: msgspec.Raw) -> None:
         def deliver(event: Event) -> None:
             self._unsent.append((number, event))
             self._has_unsent.set()
 
         call = ExitStack()
         try:
-            call.enter_context(self._front.submit(_dispatches.decode(dispatch), deliver))
-            self._calls[number] = call
+            dispatch = _dispatches.decode(encoded)
+            call.enter_context(self._front.submit(dispatch, deliver))
+            self._calls[number] = dispatch.job.id, call
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             deliver(Failed("invalid_request", str(error)))
         except RequestError as error:

@@ -52,6 +52,5 @@ async def _serve(front: Front, settings: WorkerSettings, listener: socket.socket
         # Pages outlast their jobs for as long as a room is being settled.
         await wait_until(lambda: not front.engine.jobs and not front.engine.load.pages.in_use, settings.drain_seconds)
 
-    await serve_until_stopped(
-        app, listener, [run_engine(), watch(front, drain), *([keys.follow_files()] if keys else [])], drain
-    )
+    duties = [run_engine(), watch(front, drain), *([keys.follow_files()] if keys else [])]
+    await serve_until_stopped(app, listener, duties, drain)

@@ -1,0 +1,71 @@
+"""A request that a worker serves for a client of its own, with no router between them."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import AsyncGenerator, Callable
+from contextlib import AbstractContextManager, ExitStack
+
+from msgspec import structs
+
+from baton.core.backlog import Backlog
+from baton.core.errors import RequestError
+from baton.core.job import Admitted, Event, Failed, HandedOver, Job, Kept, Tokens
+from baton.core.wire import Dispatch
+from baton.worker.engine_client import Deliver
+
+Submit = Callable[[Dispatch, Deliver], AbstractContextManager[None]]
+
+
+class OwnRequest:
+    def __init__(self, job: Job, submit: Submit, end_choice: Callable[[str, int], None]) -> None:
+        self._job = job
+        self._submit = submit
+        self._end_choice = end_choice
+        self._unread = Backlog()
+        self._attempt = ExitStack()
+        self._attempt_id: str | None = None  # None while the engine does not have the job
+        self._attempts = itertools.count()
+        self._admitted = False
+
+    async def events(self, deadline: float | None) -> AsyncGenerator[Admitted | Tokens, None]:
+        with self._attempt:
+            while self._unread or not self._job.finished:
+                if not self._unread:
+                    if not self._attempt_id:
+                        self._start()
+                    await self._wait(None if self._admitted else deadline)
+                event = self._unread.popleft()
+                if isinstance(event, Failed):
+                    raise event.error()
+                if not isinstance(event, (HandedOver, Kept)):
+                    yield event
+
+    def _start(self) -> None:
+        self._attempt_id = f"{self._job.id}.{next(self._attempts)}"
+        dispatch = Dispatch(job=structs.replace(self._job, id=self._attempt_id))
+        self._attempt.enter_context(self._submit(dispatch, self._deliver))
+
+    async def _wait(self, deadline: float | None) -> None:
+        if deadline is None:
+            await self._unread.arrival()
+            return
+        try:
+            await asyncio.wait_for(self._unread.arrival(), deadline - time.monotonic())
+        except TimeoutError:
+            raise RequestError("overloaded", "The worker had no room for the request in time.") from None
+
+    def _deliver(self, event: Event) -> None:
+        assert self._attempt_id
+        if isinstance(event, Admitted):
+            if self._admitted:
+                return
+            self._admitted = True
+        elif isinstance(event, Tokens):
+            if event.choice in self._job.ended:
+                self._end_choice(self._attempt_id, event.choice)
+                return
+            self._job.record(event)
+        if not self._unread.put(event) or self._job.finished:
+            self._attempt.close()
+            self._attempt_id = None
