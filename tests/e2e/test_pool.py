@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+from urllib.parse import urlsplit
 
 import openai
 import pytest
@@ -54,24 +55,27 @@ class Pool:
         return sorted(worker["role"] for worker in json.loads(answer) if worker["ready"])
 
     def nixl_bytes(self):
-        """Summed over the prefill workers."""
-        paths = [f"/api/v1/namespaces/{self.namespace}/pods/{pod}:8000/proxy/metrics" for pod in self.pods("prefill")]
+        return self.metric("prefill", "baton_kv_transfer_bytes_total", transport="nixl")
+
+    def metric(self, role, name, **labels):
+        """Summed over the role's pods."""
+        paths = [f"/api/v1/namespaces/{self.namespace}/pods/{pod}:8000/proxy/metrics" for pod in self.pods(role)]
         return sum(
             sample.value
             for path in paths
             for family in text_string_to_metric_families(self.tools.kubectl("get", "--raw", path))
             for sample in family.samples
-            if sample.name == "baton_kv_transfer_bytes_total" and sample.labels["transport"] == "nixl"
+            if sample.name == name and labels.items() <= sample.labels.items()
         )
 
     @contextlib.contextmanager
-    def client(self):
+    def client(self, key="unused"):
         (port,) = free_ports(1)
         log = self.scratch / f"port-forward-{port}.log"
         command = [tool("kubectl"), "port-forward", "-n", self.namespace, "service/smollm-router", f"{port}:8000"]
         with running(command, log, env=self.tools.environment):
             eventually(lambda: "Forwarding from" in log.read_text())
-            with openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="unused", max_retries=0) as client:
+            with openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key=key, max_retries=0) as client:
                 yield client
 
     def ask_for_capital(self, country, capital):
@@ -92,11 +96,17 @@ class Pool:
         assert moved > 0
 
 
-def test_the_life_of_a_pool(tools, namespace, tmp_path):
-    pool = Pool(tools, namespace, tmp_path)
+@pytest.fixture
+def example():
     example = yaml.safe_load((ROOT / "examples/kind.yaml").read_text())
     model = example["spec"]["model"]
     model["source"] = os.environ.get("E2E_MODEL", model["source"])
+    return example
+
+
+def test_the_life_of_a_pool(tools, namespace, tmp_path, example):
+    pool = Pool(tools, namespace, tmp_path)
+    model = example["spec"]["model"]
 
     pool.kubectl("apply", "-f", "-", stdin=json.dumps(example))
     assert pool.expect("Ready", "Serving")["status"] == "True"
@@ -140,3 +150,49 @@ def test_the_life_of_a_pool(tools, namespace, tmp_path):
     pool.kubectl("delete", "bpool/smollm")
     kinds = "bpool,deployments,replicasets,pods,services,endpointslices,secrets"
     eventually(lambda: pool.kubectl("get", kinds, "-o", "name") == "", seconds=180, interval=2)
+
+
+def test_a_pool_is_given_keys_and_a_stream_outlives_its_pod(tools, namespace, tmp_path, example):
+    pool, spec = Pool(tools, namespace, tmp_path), example["spec"]
+    spec["model"] |= {"name": "model", "dtype": "float32"}  # in bfloat16, a resumed stream may take another turn
+    spec["prefill"]["replicas"], spec["decode"]["replicas"] = 0, 2
+    pool.kubectl("apply", "-f", "-", stdin=json.dumps(example))
+    pool.expect("Ready", "Serving")
+    (open_router,), workers = pool.pods("router"), pool.pods("decode")
+
+    # The Secret is missing: the status names it, and no router is left open.
+    pool.edit(router={"apiKeySecretName": "keys"})
+    assert "/secrets/keys holds no key" in pool.expect("Ready", "PodFailed")["message"]
+    pool.kubectl("wait", f"pod/{open_router}", "--for=delete", "--timeout=1m")
+    pool.kubectl("create", "secret", "generic", "keys", "--from-literal=team=first")
+    pool.kubectl("delete", "pod", *pool.pods("router"))  # sooner than the kubelet's next try
+    pool.expect("Ready", "Serving")
+    assert pool.pods("decode") == workers
+
+    with pool.client("first") as client:
+
+        def admits(key):
+            with contextlib.suppress(openai.AuthenticationError):
+                return client.with_options(api_key=key).models.list().data
+
+        def seen_by_router():
+            return client.get(str(client.base_url).replace("/v1/", "/workers"), cast_to=object)
+
+        assert admits("first") and not admits("second")
+        eventually(lambda: sum(worker["ready"] for worker in seen_by_router()) == 2, seconds=600, interval=1)
+
+        request = {"model": "model", "prompt": "One, two,", "max_tokens": 300, "temperature": 0}
+        request["extra_body"] = {"ignore_eos": True}
+        with client.completions.create(**request, stream=True) as stream:
+            text = next(stream).choices[0].text
+            (busy,) = eventually(lambda: [worker["url"] for worker in seen_by_router() if worker["running"]])
+            address = f"--field-selector=status.podIP={urlsplit(busy).hostname}"
+            pool.kubectl("delete", "pod", address, "--wait=false")
+            text += "".join(chunk.choices[0].text for chunk in stream)
+        assert pool.metric("router", "baton_resumptions_total") == 1
+        assert text == client.completions.create(**request).choices[0].text
+
+        # The port-forward ends with the router's process, so this shows that a new key needs no restart.
+        pool.kubectl("patch", "secret/keys", "-p", json.dumps({"stringData": {"team": "second"}}))
+        pool.kubectl("annotate", "pod", *pool.pods("router"), "nudge=1")  # the kubelet then refreshes its volumes
+        eventually(lambda: admits("second") and not admits("first"), seconds=180, interval=1)
