@@ -33,6 +33,15 @@ class Effects:
     def names(self):
         return [call[0] for call in self.take()]
 
+    def but_pings(self):
+        return [call for call in self.take() if not isinstance(call[-1], Ping)]
+
+
+def run(guest, start, end):
+    """Time passes for a guest that is not frozen."""
+    for step in range(round(10 * start), round(10 * end) + 1):
+        guest.tick(step / 10)
+
 
 @pytest.fixture
 def effects():
@@ -102,7 +111,6 @@ def test_layers_that_finish_during_a_write_go_together(writing_host, effects):
 def test_an_abort_stops_posting_and_is_acknowledged_only_after_what_is_in_flight(writing_host, effects, end):
     end(writing_host)
     writing_host.produce(1, range(2, 3), 1, [2, 3], now=1)
-    writing_host.expire(now=1e9)
     assert effects.names() == ["finish"]
     writing_host.landed("d", now=3)
     (_, _, answer), release = effects.take()
@@ -120,9 +128,65 @@ def test_a_failed_write_is_never_acknowledged(writing_host, effects):
     assert [call[0] for call in rest] == ["finish", "release"] and len(writing_host) == 0
 
 
-def test_an_open_room_never_expires(writing_host, effects):
-    writing_host.expire(now=1e9)
-    assert effects.take() == []
+def test_an_open_room_never_expires(host, effects):
+    host.offer(OFFER, expires=10)
+    host.join("d", JOIN, now=0)
+    host.tick(now=1e9)
+    assert effects.take() == [("start", 1, 1), ("send", "d", Ping())]
+
+
+def test_pings_warn_of_a_write_for_as_long_as_it_is_overdue(writing_host, effects):
+    writing_host.tick(now=1.4)
+    writing_host.tick(now=1.6)
+    writing_host.landed("d", now=2)
+    writing_host.tick(now=2.1)
+    assert [call[2].overdue for call in effects.take() if call[0] == "send"] == [False, True, False]
+
+
+def test_a_stalled_write_fails_its_peers_rooms_and_no_others_until_it_lands(writing_host, effects):
+    def join(peer, number):
+        writing_host.join(peer, structs.replace(JOIN, ticket=number, room=number, pages=[number]), now=1)
+
+    writing_host.connected("other", 20)
+    join("d", 8)
+    join("other", 9)
+    writing_host.tick(now=4.9)
+    assert effects.but_pings() == []
+    writing_host.tick(now=5.1)
+    (_, key, failure), answer = effects.but_pings()
+    assert (key, failure.code, failure.lasting) == (1, "transfer_failed", False)
+    assert answer == ("send", "d", Aborted(8, failure))  # and none for the room that is being written
+    join("d", 10)
+    assert effects.take() == [("send", "d", Aborted(10, failure))]
+
+    writing_host.landed("d", now=6)
+    join("d", 11)
+    writing_host.tick(now=7)
+    assert effects.but_pings() == [("send", "d", Aborted(5, failure)), ("release", 1)] and len(writing_host) == 2
+
+
+def test_a_large_write_is_allowed_longer(effects):
+    host = RoomHost(structs.replace(IDENTITY, layout=structs.replace(LAYOUT, head_size=25_000_000)), 10, effects)
+    host.connected("d", 20)
+    host.offer(OFFER, expires=10)
+    host.join("d", JOIN, now=0)
+    host.produce(1, range(1), 1, [2, 3], now=0)  # 200 MB
+    host.tick(now=11.9)
+    assert effects.names() == ["start", "write", "send"]
+    host.tick(now=12.1)
+    assert effects.names() == ["finish", "send"]
+
+
+def test_no_time_frees_the_source_of_a_write_but_it_comes_to_count_as_quarantined(writing_host, effects):
+    writing_host.withdraw(1)
+    writing_host.tick(now=1)
+    writing_host.tick(now=2.9)
+    assert [call[0] for call in effects.but_pings()] == ["finish"]
+    for now in (3, 1e3, 1e9):
+        writing_host.tick(now)
+    assert effects.but_pings() == [("quarantine", 1)]
+    writing_host.landed("d", now=1e9)
+    assert effects.names() == ["send", "release"]
 
 
 def test_a_guest_that_lacks_nothing_costs_no_computation(host, effects):
@@ -131,12 +195,21 @@ def test_a_guest_that_lacks_nothing_costs_no_computation(host, effects):
     assert effects.take()[0] == ("send", "d", Committed(5, HandedOver("tcp", 0, 0)))
 
 
-@pytest.mark.parametrize("wrong", [{"pages": [6, 20]}, {"pages": [6]}, {"prompt_digest": b"q"}])
+@pytest.mark.parametrize("wrong", [{"pages": [6, 20]}, {"pages": [6, 6]}, {"pages": [6]}, {"prompt_digest": b"q"}])
 def test_a_join_that_does_not_fit_starts_nothing(host, effects, wrong):
     host.offer(OFFER, expires=10)
     host.join("d", structs.replace(JOIN, **wrong), now=0)
     calls = effects.take()
     assert "start" not in [call[0] for call in calls] and any(isinstance(call[-1], Aborted) for call in calls)
+
+
+def test_a_guest_cannot_have_more_pages_in_its_rooms_than_in_its_pool(host, effects):
+    for ticket in (1, 2):
+        host.join("d", structs.replace(JOIN, ticket=ticket, room=ticket, pages=[*range(11)]), now=0)
+    assert [call[2].ticket for call in effects.take()] == [2]
+    host.abort("d", 1)
+    host.join("d", structs.replace(JOIN, pages=[*range(20)]), now=0)
+    assert [call[2].ticket for call in effects.take()] == [1]
 
 
 def test_a_commit_releases_the_pages_to_their_sequence(guest, effects):
@@ -157,11 +230,30 @@ def test_no_time_frees_an_aborted_room_but_an_answer_does(guest, effects, answer
 
 
 def test_silence_fails_the_request_and_frees_nothing(guest, effects):
-    guest.tick(11)
-    guest.tick(1e9)
-    assert effects.names() == ["finish", "send", "quarantine"]
-    guest.join(structs.replace(JOIN, ticket=6), 1e9)
+    run(guest, 0, 4)
+    assert effects.take() == []
+    run(guest, 4, 4.1)
+    assert effects.names() == ["finish", "send"]
+    run(guest, 4.1, 300)
+    assert effects.names() == ["quarantine"]
+    guest.join(structs.replace(JOIN, ticket=6), 300)
     assert effects.names() == ["finish", "release"]
+
+
+def test_a_guests_own_freeze_is_not_the_hosts_silence(guest, effects):
+    guest.tick(60)
+    guest.join(structs.replace(JOIN, ticket=6), 60)
+    guest.received(Committed(5, REPORT), 60)
+    assert effects.names() == ["send", "finish", "release"]
+
+
+def test_a_dead_hosts_last_bytes_cannot_land_while_the_guest_is_frozen(guest, effects):
+    guest.disconnected()
+    guest.host_gone(0)
+    run(guest, 60, 61.9)
+    assert effects.names() == ["finish", "quarantine"]
+    guest.tick(62)
+    assert effects.take() == [("release", 5)]
 
 
 def test_a_broken_connection_is_no_proof_of_death(guest, effects):
@@ -171,13 +263,23 @@ def test_a_broken_connection_is_no_proof_of_death(guest, effects):
     assert effects.names() == ["finish", "quarantine"] and guest.needs_connection
 
 
-@pytest.mark.parametrize("proof", [RoomGuest.host_gone, RoomGuest.connected])
-@pytest.mark.parametrize(("last", "at", "free_at"), [(Ping(), 1, 3), (Ping(), 30, 150), (WriteFailed(), 1, 121)])
-def test_a_dead_hosts_pages_wait_for_its_last_bytes(guest, effects, proof, last, at, free_at):
-    guest.received(last, at)
+@pytest.mark.parametrize(
+    ("last", "at", "proof", "free_at"),
+    [
+        ([Ping()], 1, RoomGuest.host_gone, 3),
+        ([Ping()], 30, RoomGuest.host_gone, 150),
+        ([WriteFailed()], 1, RoomGuest.host_gone, 121),
+        ([Ping(overdue=True)], 1, RoomGuest.host_gone, 121),
+        ([Ping(overdue=True), Ping()], 1, RoomGuest.host_gone, 3),
+        ([Ping()], 1, RoomGuest.connected, 121),
+    ],
+)
+def test_a_dead_hosts_pages_wait_for_its_last_bytes(guest, effects, last, at, proof, free_at):
+    for message in last:
+        guest.received(message, at)
     guest.disconnected()
     proof(guest, at)
-    guest.tick(free_at - 0.1)
+    run(guest, at, free_at - 0.1)
     assert effects.names() == ["finish", "quarantine"]
     guest.tick(free_at)
     assert effects.take() == [("release", 5)]
@@ -188,7 +290,7 @@ def test_a_gap_does_not_count_against_rooms_that_were_joined_after_it(guest, eff
     guest.join(structs.replace(JOIN, ticket=6), 30)
     guest.disconnected()
     guest.host_gone(31)
-    guest.tick(33)
+    run(guest, 31, 33)
     assert effects.take()[-1] == ("release", 6)
 
 

@@ -20,6 +20,7 @@ PING_SECONDS = 0.5  # how often each side's `tick` is called
 ACKNOWLEDGE_SECONDS = 2.0  # then a failed room's pages count as quarantined, on either side
 HELLO_SECONDS = 5.0
 MAX_HELLO_BYTES = 1 << 20  # all that a stranger can make a host read
+MAX_MESSAGE_BYTES = 16 << 20  # a Join for millions of pages
 MAX_POOL_PAGES = 1 << 24
 
 Index = Annotated[int, Meta(ge=0, le=MAX_POOL_PAGES)]

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import os
 import secrets
 import time
 from collections.abc import Iterator
@@ -35,6 +36,8 @@ class NixlTransport:
     name = "nixl"
 
     def __init__(self, memory: Memory, variant: str, backend: str, receives: bool) -> None:
+        # UCX would wait minutes for a peer that is out of reach, holding the lock that every other peer's WRITEs need.
+        os.environ.setdefault("UCX_TCP_CONN_NB", "y")
         # NIXL's Python wrapper fixes the progress thread's delay at 0, which spins a whole core when idle.
         self._nixl = nixl = importlib.import_module(f"{variant}._bindings")
         config = nixl.nixlAgentConfig()

@@ -1,12 +1,16 @@
 """The TCP transport, for where NIXL is not installed. The target acknowledges each write once it is in its pool."""
 
 import hmac
+import ipaddress
 import logging
 import secrets
 import socket
+import struct
 import threading
+import time
 from collections.abc import Callable
 from functools import cached_property, partial
+from typing import Annotated
 
 import msgspec
 
@@ -18,6 +22,7 @@ from baton.transfer.transport import Memory, TransferError
 log = logging.getLogger(__name__)
 
 MAX_CONNECTIONS = 1024
+CONNECT_SECONDS = 0.6 * HELLO_SECONDS  # so that the guest is still there to hear why it was refused
 _KEY_BYTES = 32
 _LANDED = b"\1"
 _ranges = FrameReader[list[tuple[int, int]]](list[tuple[int, int]])
@@ -25,8 +30,8 @@ _ranges = FrameReader[list[tuple[int, int]]](list[tuple[int, int]])
 
 class _Endpoint(msgspec.Struct):
     host: str | None  # None: the target listens on every interface
-    port: int
-    key: bytes
+    port: Annotated[int, msgspec.Meta(ge=1, le=65535)]
+    key: Annotated[bytes, msgspec.Meta(min_length=_KEY_BYTES, max_length=_KEY_BYTES)]
 
 
 class TcpTransport:
@@ -46,11 +51,14 @@ class TcpTransport:
     def connect(self, host: str, endpoint: bytes) -> "_TcpWriter":
         try:
             target = msgspec.msgpack.decode(endpoint, type=_Endpoint)
-            connection = socket.create_connection((target.host or host, target.port), HELLO_SECONDS)
+            address = ipaddress.ip_address(target.host or host)
+            connection = socket.create_connection((str(address), target.port), CONNECT_SECONDS)
+            _tune(connection)
+            # When this process dies, its kernel drops the unsent bytes, and does not go on retransmitting them.
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             connection.sendall(target.key)
-        except (OSError, msgspec.DecodeError) as error:
+        except (OSError, ValueError, RecursionError, msgspec.DecodeError) as error:
             raise TransferError(str(error)) from error
-        _tune(connection)
         return _TcpWriter(connection, self._memory)
 
     @cached_property
@@ -64,8 +72,9 @@ class TcpTransport:
         while self._slots.acquire():
             try:
                 connection, _ = listener.accept()
-            except ConnectionError:
+            except OSError:  # the peer has left, or descriptors have run out for now
                 self._slots.release()
+                time.sleep(0.1)
             else:
                 threading.Thread(target=self._serve, args=[connection], name="kv-receive", daemon=True).start()
 

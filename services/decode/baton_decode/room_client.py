@@ -1,14 +1,20 @@
 """The sockets and clock around RoomGuest: one long-lived connection to each prefill worker, on the room loop."""
 
 import asyncio
+import itertools
 import logging
 import secrets
+from collections.abc import Callable
+from functools import partial
+
+from msgspec import structs
 
 from baton.core.framing import FrameReader, ProtocolError, frame
 from baton.core.job import Failed, HandedOver
 from baton.transfer.guest import RoomGuest
 from baton.transfer.messages import (
     HELLO_SECONDS,
+    MAX_MESSAGE_BYTES,
     PING_SECONDS,
     GuestMessage,
     Hello,
@@ -23,8 +29,8 @@ from baton_decode.rooms import Address, Callbacks
 
 log = logging.getLogger(__name__)
 
-_answers = FrameReader[Welcome | Refused](Welcome | Refused)
-_messages = FrameReader[HostMessage](HostMessage)
+_answers = FrameReader[Welcome | Refused](Welcome | Refused, MAX_MESSAGE_BYTES)
+_messages = FrameReader[HostMessage](HostMessage, MAX_MESSAGE_BYTES)
 
 
 class RoomClient:
@@ -35,6 +41,7 @@ class RoomClient:
         self._transport = membership.transport  # never called again, but its endpoint lives only as long as it does
         self._callbacks = callbacks
         self._links: dict[Address, _Link] = {}  # those that are connected, or have rooms
+        self._attempts = itertools.count()
         self._hello = Hello(
             name=f"decode-{secrets.token_hex(8)}",
             token=membership.token,
@@ -52,10 +59,15 @@ class RoomClient:
 
     def _join(self, address: Address, join: Join) -> None:
         if address not in self._links:
-            self._links[address] = _Link(address, self._hello, self._callbacks)
+            self._links[address] = _Link(address, partial(self._next_hello, address), self._callbacks)
         link = self._links[address]
         link.guest.join(join, self._loop.time())
         link.connect_if_needed()
+
+    def _next_hello(self, address: Address) -> Hello:
+        # A host keeps one connection for each name, and may have several addresses.
+        name = f"{self._hello.name} at {address[0]} port {address[1]}"
+        return structs.replace(self._hello, name=name, attempt=next(self._attempts))
 
     def _abort(self, address: Address, ticket: int) -> None:
         if link := self._links.get(address):
@@ -70,10 +82,10 @@ class RoomClient:
 
 
 class _Link:
-    def __init__(self, address: Address, hello: Hello, callbacks: Callbacks) -> None:
+    def __init__(self, address: Address, next_hello: Callable[[], Hello], callbacks: Callbacks) -> None:
         self.guest = RoomGuest(self)
         self._address = address
-        self._hello = hello
+        self._next_hello = next_hello
         self._callbacks = callbacks
         self._now = asyncio.get_running_loop().time
         self._connection: asyncio.Task[None] | None = None
@@ -117,7 +129,7 @@ class _Link:
         try:
             async with asyncio.timeout(HELLO_SECONDS):
                 reader, stream = await asyncio.open_connection(*self._address)
-                stream.write(frame(self._hello))
+                stream.write(frame(self._next_hello()))
                 answer = await _answers.read(reader)
             if isinstance(answer, Welcome):
                 await self._converse(reader, stream)
@@ -128,7 +140,9 @@ class _Link:
         except ConnectionRefusedError:
             self.guest.host_gone(self._now())
             self.guest.unreachable("the connection was refused")
-        except (OSError, EOFError, ValueError, ProtocolError) as error:
+        except EOFError:
+            self.guest.unreachable("it hung up")
+        except (OSError, ValueError, ProtocolError) as error:
             self.guest.unreachable(str(error) or "it does not answer")
         finally:
             if stream:
@@ -145,5 +159,6 @@ class _Link:
         except (OSError, EOFError, ProtocolError) as error:
             self._stream = None
             self.guest.disconnected()
+            # A reset may come from the network, with the host alive. The next connection will tell.
             if isinstance(error, EOFError):
                 self.guest.host_gone(self._now())

@@ -16,6 +16,7 @@ from baton.transfer.host import Offer, RoomHost
 from baton.transfer.messages import (
     HELLO_SECONDS,
     MAX_HELLO_BYTES,
+    MAX_MESSAGE_BYTES,
     PING_SECONDS,
     Abort,
     GuestMessage,
@@ -34,8 +35,10 @@ from baton_prefill.rooms import Callbacks, Pages
 
 log = logging.getLogger(__name__)
 
+MAX_STRANGERS = 256  # connections that have yet to say Hello
+
 _hellos = FrameReader[Hello](Hello, MAX_HELLO_BYTES)
-_messages = FrameReader[GuestMessage](GuestMessage)
+_messages = FrameReader[GuestMessage](GuestMessage, MAX_MESSAGE_BYTES)
 
 
 @dataclass
@@ -43,10 +46,12 @@ class _Link:
     """One guest's connection."""
 
     stream: asyncio.StreamWriter
+    attempt: int = 0
     thread: ThreadPoolExecutor = field(default_factory=partial(ThreadPoolExecutor, 1, "kv-write"))
     writer: Writer | None = None
     writing: asyncio.Future[None] | None = None
     reading: asyncio.Task[None] | None = None
+    unwanted: bool = False
     closed: asyncio.Event = field(default_factory=asyncio.Event)
 
     def send(self, message: HostMessage | Welcome | Refused) -> None:
@@ -55,6 +60,7 @@ class _Link:
         self.stream.write(frame(message))
 
     def hang_up(self) -> None:
+        self.unwanted = True
         if self.reading:
             self.reading.cancel()
 
@@ -68,6 +74,7 @@ class RoomServer:
         self._callbacks = callbacks
         self._host = RoomHost(membership.identity, membership.pool_pages, self)
         self._links: dict[str, _Link] = {}
+        self._strangers = 0
         self._watcher = ThreadPoolExecutor(1, "layers")
         listening = asyncio.start_server(self._serve, sock=listener)
         self._server = asyncio.run_coroutine_threadsafe(listening, self._loop).result()
@@ -119,7 +126,7 @@ class RoomServer:
         try:
             write.result()
         except TransferError as error:
-            log.warning("A KV write to %s failed: %s", peer, error)
+            log.warning("A KV write to %r failed: %s", peer, error)
             self._host.write_failed(peer, str(error))
             link.hang_up()
         else:
@@ -132,7 +139,7 @@ class RoomServer:
     async def _serve(self, reader: asyncio.StreamReader, stream: asyncio.StreamWriter) -> None:
         link = _Link(stream)
         try:
-            hello = await asyncio.wait_for(_hellos.read(reader), HELLO_SECONDS)
+            hello = await self._hear_hello(reader)
             if not hmac.compare_digest(hello.token.encode(), self._membership.token.encode()):
                 link.send(Refused("the pool token is wrong"))
             elif unlike := differences(self._membership.identity, hello.identity):
@@ -146,19 +153,33 @@ class RoomServer:
         finally:
             stream.close()
 
+    async def _hear_hello(self, reader: asyncio.StreamReader) -> Hello:
+        if self._strangers >= MAX_STRANGERS:
+            raise ProtocolError(f"{MAX_STRANGERS} others have yet to say who they are")
+        self._strangers += 1
+        try:
+            async with asyncio.timeout(HELLO_SECONDS):
+                return await _hellos.read(reader)
+        finally:
+            self._strangers -= 1
+
     async def _host_guest(self, hello: Hello, reader: asyncio.StreamReader, link: _Link) -> None:
         name, address = hello.name, link.stream.get_extra_info("peername")
         # Any answer tells the guest that its earlier connections have no WRITE in flight.
-        while earlier := self._links.get(name):
-            earlier.hang_up()
-            await earlier.closed.wait()
+        async with asyncio.timeout(HELLO_SECONDS):  # by when the guest has given this one up
+            while other := self._links.get(name):
+                if other.attempt > hello.attempt:
+                    return
+                other.hang_up()
+                await other.closed.wait()
         if not address or reader.at_eof():
             return
-        self._links[name] = link
+        self._links[name], link.attempt = link, hello.attempt
         try:
             connect = self._membership.transport.connect
             link.writer = await self._loop.run_in_executor(link.thread, connect, address[0], hello.endpoint)
-            await self._converse(hello, reader, link)
+            if not link.unwanted:
+                await self._converse(hello, reader, link)
             await self._loop.run_in_executor(link.thread, link.writer.close)
         except TransferError as error:
             link.send(Refused(f"the transport cannot reach the decode worker: {error}", lasting=False))
@@ -170,7 +191,7 @@ class RoomServer:
     async def _converse(self, hello: Hello, reader: asyncio.StreamReader, link: _Link) -> None:
         self._host.connected(hello.name, hello.pool_pages)
         link.send(Welcome())
-        link.reading = asyncio.create_task(self._read(hello.name, reader))
+        link.reading = asyncio.create_task(self._read(hello.name, reader, link.stream))
         await asyncio.wait([link.reading])
         self._host.disconnected(hello.name)
         # The guest takes an orderly close as proof that nothing more will be written.
@@ -178,7 +199,7 @@ class RoomServer:
             await asyncio.wait([link.writing])
         self._host.forget(hello.name)
 
-    async def _read(self, name: str, reader: asyncio.StreamReader) -> None:
+    async def _read(self, name: str, reader: asyncio.StreamReader, stream: asyncio.StreamWriter) -> None:
         try:
             while True:
                 match await _messages.read(reader):
@@ -186,7 +207,8 @@ class RoomServer:
                         self._host.join(name, join, self._loop.time())
                     case Abort(ticket):
                         self._host.abort(name, ticket)
+                await stream.drain()  # so that answers cannot pile up for a guest that does not read
         except ProtocolError as error:
-            log.warning("Dropped the room connection of %s: %s", name, error)
+            log.warning("Dropped the room connection of %r: %s", name, error)
         except (OSError, EOFError):
             pass
