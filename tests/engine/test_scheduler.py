@@ -1,146 +1,80 @@
-"""The real scheduler and step loop, over a runner whose "KV" is the tokens themselves."""
-
-import zlib
 from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from baton.core.job import Admitted, Job, Sampling, Tokens
+from baton.core.job import Admitted, Failed, Sampling, Tokens
 from baton.core.pace import NO_TARGET, Pace
-from baton.engine.loop import Engine
-from baton.engine.pages import PagePool
-from baton.engine.plan import PENDING, StepResult
-from baton.engine.scheduler import Limits, Scheduler
-
-PAGE = 4
+from baton.engine.plan import PENDING
+from tests.support.scheduling import PAGE, Bench, answer, score_of
 
 
-def next_token(tokens):
-    return zlib.crc32(bytes(tokens)) % 4
+def bits(most):
+    return st.lists(st.integers(0, 1), max_size=most)
 
 
-def answer(job, context=10**9):
-    tokens = job.tokens()
-    while len(tokens) < min(len(job.prompt) + job.max_tokens, context):
-        tokens.append(next_token(tokens))
-        if tokens[-1] in job.end_tokens:
-            break
-    return tokens[len(job.tokens()) :]
-
-
-class TokenRunner:
-    """A step runs only when its result is asked for, as late as a GPU might, so that a page reused early shows."""
-
-    def __init__(self):
-        self.plans = []
-        self._slots = {}
-        self._drawn = {}
-
-    def launch(self, plan, hooks=None):
-        self.plans.append(plan)
-        return lambda: self._run(plan)
-
-    def _run(self, plan):
-        drawn = {}
-        for segment in plan.segments:
-            tokens = self._drawn[segment.sequence] if segment.tokens == [PENDING] else segment.tokens
-            end = segment.start + len(tokens)
-            assert len(segment.pages) == -(-end // PAGE)
-            slots = [(segment.pages[position // PAGE], position % PAGE) for position in range(end)]
-            # Like KV, a slot's content depends on all that came before it.
-            context = self._slots[slots[segment.start - 1]] if segment.start else []
-            for slot, token in zip(slots[segment.start :], tokens, strict=True):
-                self._slots[slot] = context = [*context, token]
-            assert all(self._slots[slot] == context[: position + 1] for position, slot in enumerate(slots))
-            drawn[segment.sequence] = []
-            for length, draw in enumerate(segment.draws(), end - segment.drafts):
-                assert not draw.sampling.penalised or draw.prompt + draw.answer == context[:length]
-                drawn[segment.sequence].append(next_token(context[:length]))
-        self._drawn = drawn
-        return StepResult(list(drawn.values()))
-
-
-class Bench:
-    def __init__(self, pages=64, batch=16, requests=8, overlap=False, prefix_cache=True, drafts=0):
-        self.scheduler = Scheduler(
-            PagePool(pages, prefix_cache), Limits(PAGE, pages * PAGE, batch, requests, drafts), b""
-        )
-        self.runner = TokenRunner()
-        self.engine = Engine(self.scheduler, self.runner, lambda events, _: self.events.extend(events), overlap)
-        self.events = []
-        self._jobs = 0
-
-    def admitted(self, sequence):
-        pass
-
-    def hooks(self, plan):
-        return None
-
-    def add(self, prompt, max_tokens, generate=True, **fields):
-        self._jobs += 1
-        job = Job(id=str(self._jobs), fingerprint="", prompt=prompt, max_tokens=max_tokens, **fields)
-        return self.scheduler.add(job, generate)
-
-    def step(self):
-        return self.engine.step(self)
-
-    def finish(self):
-        assert any(not self.step() for _ in range(10_000)), "the engine never went idle"
-
-    def of(self, sequence, kind):
-        return [event for job_id, event in self.events if job_id == sequence.job.id and isinstance(event, kind)]
-
-    def tokens(self, sequence):
-        return [token for event in self.of(sequence, Tokens) for token in event.tokens]
-
-    def last_step(self):
-        return [(segment.sequence, len(segment.tokens)) for segment in self.runner.plans[-1].segments]
-
-
-requests = st.fixed_dictionaries(
-    {
-        "prompt": st.builds(
-            list.__add__, st.sampled_from([[], [1] * 9]), st.lists(st.integers(0, 1), min_size=1, max_size=14)
-        ),
-        "max_tokens": st.integers(1, 120),
-        "end_tokens": st.sampled_from([[], [], [2, 3]]),
-        "sampling": st.sampled_from([Sampling(), Sampling(presence_penalty=1)]),
+@st.composite
+def requests(draw):
+    choices = draw(st.lists(st.just([]), min_size=1, max_size=4) | st.lists(bits(6), min_size=1, max_size=4))
+    return {
+        "prompt": draw(st.sampled_from([[], [1] * 9])) + draw(bits(13)) + [1],
+        "max_tokens": max(map(len, choices)) + draw(st.integers(1, 120)),
+        "end_tokens": draw(st.sampled_from([[], [], [2, 3]])),
+        "sampling": draw(st.sampled_from([Sampling(), Sampling(presence_penalty=1)])),
+        "choices": choices,
+        "ended": draw(st.permutations(range(len(choices))))[: draw(st.integers(0, len(choices) - 1))],
+        "priority": draw(st.integers(-1, 1)),
+        "logprobs": draw(st.sampled_from([None, 0, 2])),
     }
-)
-actions = st.lists(st.one_of(requests, requests, st.just("step"), st.integers(0, 9)), min_size=5, max_size=40)
+
+
+cancellations = st.tuples(st.integers(0, 5), st.none() | st.integers(-1, 4))  # a job, and one choice or all
+actions = st.lists(st.one_of(requests(), requests(), st.just("step"), cancellations), min_size=5, max_size=30)
 
 
 @settings(max_examples=150)
-@given(actions, st.integers(6, 60), st.integers(1, 20), st.booleans(), st.booleans(), st.sampled_from([0, 5]))
+@given(actions, st.integers(8, 60), st.integers(1, 20), st.booleans(), st.booleans(), st.sampled_from([0, 5]))
 def test_any_mix_of_arrivals_and_cancellations_gives_right_tokens_and_leaks_nothing(
     actions, pages, batch, overlap, cache, drafts
 ):
     bench = Bench(pages, batch, min(batch, 8), overlap, cache, drafts)
-    sequences, cancelled = [], set()
+    leaders, cancelled = [], {}  # with the tokens that each choice had by then
     for action in actions:
         if isinstance(action, dict):
-            sequences.append(bench.add(**action))
+            leaders.append(bench.add(**action))
         elif action == "step":
             for _ in range(3):
                 bench.step()
-        elif action < len(sequences):
-            bench.scheduler.end(sequences[action])
-            cancelled.add(sequences[action])
+        elif action[0] < len(leaders):
+            leader, choice = leaders[action[0]], action[1]
+            bench.scheduler.end(leader) if choice is None else bench.scheduler.end_choice(leader, choice)
+            for each in leader.job.open_choices if choice is None else [choice]:
+                cancelled.setdefault((leader, each), len(bench.tokens(leader, each)))
     bench.finish()
 
-    for sequence in sequences:
-        expected, got = answer(sequence.job, pages * PAGE), bench.tokens(sequence)
-        assert got == (expected[: len(got)] if sequence in cancelled else expected)
-        if sequence not in cancelled:
-            reason = "stop" if got[-1] in sequence.job.end_tokens else "length"
-            finishes = [event.finish for event in bench.of(sequence, Tokens)]
-            assert finishes == [None] * (len(finishes) - 1) + [reason]
-            assert len(bench.of(sequence, Admitted)) == 1
+    for leader in leaders:
+        for choice in range(len(leader.job.choices)):
+            most = 0 if choice in leader.job.ended else cancelled.get((leader, choice))
+            assert bench.tokens(leader, choice) == answer(leader.job, pages * PAGE, choice)[:most]
+            check_events(bench, leader, choice, whole=most is None)
     assert all(sum(len(segment.tokens) for segment in plan.segments) <= batch for plan in bench.runner.plans)
     load = bench.scheduler.load()
-    assert (load.running, load.waiting, load.pages.in_use) == (0, 0, 0)
+    assert (load.running, load.waiting, load.queued_tokens, load.pages.in_use) == (0, 0, 0, 0)
+    assert cache or load.pages.free == pages
+
+
+def check_events(bench, leader, choice, whole):
+    job, events = leader.job, [event for event in bench.of(leader, Tokens) if event.choice == choice]
+    tokens = job.tokens(choice)
+    for event in events:
+        start, tokens = len(tokens), tokens + event.tokens
+        scores = [score_of(tokens[: end + 1], job.logprobs or 0) for end in range(start, len(tokens))]
+        assert event.scores == (None if job.logprobs is None else scores)
+    if whole:
+        reason = "stop" if tokens[-1] in job.end_tokens else "length"
+        assert [event.finish for event in events] == [None] * (len(events) - 1) + [reason]
+        assert bench.of(leader, Admitted) == bench.of(leader, object)[:1]
 
 
 @pytest.mark.parametrize("overlap", [False, True])
@@ -162,18 +96,43 @@ def test_the_youngest_is_retracted(overlap, length):
     assert (old.admissions, young.admissions) == (1, 2)
 
 
-def test_a_sequence_that_waits_for_quarantined_pages_blocks_nobody():
-    bench = Bench(pages=16)
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_job_that_a_quarantine_leaves_no_room_for_fails_and_blocks_nobody(overlap):
+    bench = Bench(pages=16, overlap=overlap)
     pool = bench.scheduler.pool
-    withheld = pool.quarantine(pool.lease([], 4))
-    long = bench.add([1], 60)
+    pool.quarantine(pool.lease([], 4))
+    outgrows, too_long = bench.add([1], 60, choices=[[], []]), bench.add([3] * 49, 1)
+    prefills, short = bench.add([4] * 50, 1, generate=False), bench.add([2], 2)
     bench.finish()
-    short = bench.add([2], 2)
+    assert (len(bench.tokens(outgrows)), bench.tokens(short)) == (48, answer(short.job))
+    for sequence in outgrows, too_long, prefills:
+        [failure] = bench.of(sequence, Failed)
+        assert failure is bench.of(sequence, object)[-1]
+        assert failure.code == "unavailable" and "quarantine" in failure.message
+    load = bench.scheduler.load()
+    assert (load.running, load.waiting, load.pages.in_use) == (0, 0, 0)
+
+
+def test_begun_jobs_are_admitted_first_then_lower_priorities_then_earlier_arrivals():
+    bench = Bench(requests=1)
+    fields = [{"priority": 1}, {}, {"priority": -1}, {}, {"priority": 9, "choices": [[1]]}]
+    sequences = [bench.add([1], 3, **each) for each in fields]
     bench.finish()
-    assert (len(bench.tokens(long)), bench.tokens(short)) == (48, answer(short.job))
-    pool.restore(withheld)
-    bench.finish()
-    assert bench.tokens(long) == answer(long.job)
+    admitted = [job_id for job_id, event in bench.events if isinstance(event, Admitted)]
+    assert admitted == [sequences[index].job.id for index in (4, 2, 1, 3, 0)]
+
+
+def test_the_youngest_is_retracted_whatever_its_priority_and_returns_before_any_new_job():
+    bench = Bench(pages=40)
+    old = bench.add([0], 150, priority=9)
+    bench.step()
+    young = bench.add([1], 150, priority=5)
+    while not bench.scheduler.retractions:
+        bench.step()
+    urgent = bench.add([2], 1, priority=-9)
+    while not urgent.admissions:
+        bench.step()
+    assert (old.admissions, young.admissions) == (1, 2)
 
 
 def test_the_pace_stays_true_while_streams_multiply_beside_prompts(monkeypatch):

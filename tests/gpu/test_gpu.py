@@ -166,7 +166,7 @@ def test_written_returns_only_when_the_layer_holds_its_kv(runner):
     thread = threading.Thread(target=read_as_a_transfer_would)
     thread.start()
     thread.join()
-    assert result() == [[]]
+    assert result().tokens == [[]]
     assert torch.stack(copies).equal(runner.pool[:, 3].cpu())
 
 

@@ -51,7 +51,7 @@ def test_a_started_model_answers_and_its_card_describes_it(folder, caplog):
 
     prompt = list(range(10, 30))
     plan = StepPlan([Segment(0, 0, prompt, [5, 2], Draw(Sampling(temperature=0), 0, 0))])
-    assert runner.launch(plan)() == [reference_tokens(folder, prompt, 1)]
+    assert runner.launch(plan)().tokens == [reference_tokens(folder, prompt, 1)]
 
 
 def test_settings_reach_the_card_and_the_runner(folder):

@@ -3,6 +3,7 @@
 import hashlib
 import struct
 from collections.abc import Sequence
+from typing import Literal
 
 from baton.core.layout import KVLayout
 
@@ -12,6 +13,11 @@ HASH_VERSION = 1
 def root_hash(fingerprint: str, layout: KVLayout) -> bytes:
     """Where every chain starts, so that pages of different models or formats never share a name."""
     return _digest(f"{HASH_VERSION} {fingerprint} {layout.dtype} {layout.page_size}".encode())
+
+
+def branch(root: bytes, kind: Literal["salt", "job"], name: str) -> bytes:
+    """A root whose pages are shared with no other's. Each kind hashes apart from the others, and from `chain`."""
+    return hashlib.blake2b(root + name.encode(), digest_size=16, person=kind.encode()).digest()
 
 
 def chain(previous: bytes, tokens: Sequence[int]) -> bytes:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NoReturn, Protocol
 
-from baton.core.job import Admitted, Event
+from baton.core.job import Event
 from baton.core.wire import Load
 from baton.engine import pacing
 from baton.engine.plan import LayerHooks, StepPlan, StepResult, StepRunner
@@ -20,7 +20,7 @@ class Observer(Protocol):
     """How a worker's role takes part in the loop."""
 
     def admitted(self, sequence: Sequence) -> None:
-        """The sequence has its pages, for the first time."""
+        """A job's leading sequence has its pages, for the first time."""
 
     def hooks(self, plan: StepPlan) -> LayerHooks | None:
         """What to call around each layer of this step."""
@@ -34,9 +34,9 @@ class Engine:
         self._publish = publish
         self._overlap = overlap
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()  # a few entries for each live job
-        self._events: list[tuple[str, Event]] = []
         self._published = Load()
         self._step_began = 0.0
+        self._busy: tuple[float, list[StepPlan]] | None = None  # since when `step` has run, and what it may wait for
         self._in_flight: tuple[StepPlan, Callable[[], StepResult]] | None = None
 
     def call_soon(self, function: Callable[..., None], *arguments: object) -> None:
@@ -44,7 +44,12 @@ class Engine:
         self._inbox.put(partial(function, *arguments))
 
     def emit(self, job_id: str, event: Event) -> None:
-        self._events.append((job_id, event))
+        self.scheduler.events.append((job_id, event))
+
+    def overdue(self) -> bool:
+        """From any thread: whether the current step has taken far longer than its work can explain."""
+        busy = self._busy
+        return busy is not None and time.perf_counter() - busy[0] > pacing.allowance(self.scheduler.pace, busy[1])
 
     def run(self, observer: Observer) -> NoReturn:
         while True:
@@ -53,16 +58,17 @@ class Engine:
 
     def step(self, observer: Observer) -> bool:
         """Return whether another step may find work without anything new in the inbox."""
+        plans = [self._in_flight[0]] if self._in_flight else []
+        self._busy = time.perf_counter(), plans
         while not self._inbox.empty():
             self._inbox.get()()
 
         for sequence in self.scheduler.admit():
-            if sequence.admissions == 1:
-                self.emit(sequence.job.id, Admitted(cached_tokens=sequence.computed))
-                observer.admitted(sequence)
+            observer.admitted(sequence)
         retractions = self.scheduler.retractions
         plan = self.scheduler.plan()
-        if self._events or not plan.segments:
+        plans.append(plan)
+        if self.scheduler.events or not plan.segments:
             self._flush()
 
         if not self._in_flight:
@@ -72,17 +78,18 @@ class Engine:
             step, self._in_flight = self._in_flight, step
         if step:
             self._complete(*step)
+        self._busy = None
         return bool(step or self._in_flight) or self.scheduler.retractions > retractions
 
     def _complete(self, plan: StepPlan, result: Callable[[], StepResult]) -> None:
         drawn = result()
         began, self._step_began = self._step_began, time.perf_counter()
         self.scheduler.pace = pacing.updated(self.scheduler.pace, plan, self._step_began - began)
-        self._events += self.scheduler.complete(plan, drawn)
+        self.scheduler.complete(plan, drawn)
         self._flush()
 
     def _flush(self) -> None:
-        load = self.scheduler.load()
-        if self._events or load != self._published:
-            self._publish(self._events, load)
-            self._events, self._published = [], load
+        events, load = self.scheduler.events, self.scheduler.load()
+        if events or load != self._published:
+            self.scheduler.events, self._published = [], load
+            self._publish(events, load)

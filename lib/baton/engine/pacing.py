@@ -11,6 +11,17 @@ _LEAST_CHUNK_WEIGHT = 0.05
 _HALF_LIFE_TOKENS = 256
 _TELLING_SECONDS = 0.05  # a step this long is bound by arithmetic, not by reading the weights or by launches
 
+_LEAST_ALLOWANCE_SECONDS = 5.0
+_ALLOWED_SLOWDOWN = 20
+_DOUBLING_CONTEXT_TOKENS = 512  # at which attention may cost a token as much as all else. Real models need thousands.
+
+
+def allowance(pace: Pace, plans: list[StepPlan]) -> float:
+    """The seconds after which these steps count as stuck. No honest step comes near, even on a contended core."""
+    segments = [segment for plan in plans for segment in plan.segments]
+    tokens = sum(len(s.tokens) * (1 + (s.start + len(s.tokens)) / _DOUBLING_CONTEXT_TOKENS) for s in segments)
+    return _LEAST_ALLOWANCE_SECONDS + _ALLOWED_SLOWDOWN * (len(plans) * pace.step_seconds + tokens * pace.token_seconds)
+
 
 def updated(pace: Pace, plan: StepPlan, seconds: float) -> Pace:
     prompts = [len(each.tokens) for each in plan.segments if not each.draw or len(each.tokens) > each.drafts + 1]

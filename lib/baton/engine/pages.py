@@ -19,7 +19,7 @@ class Lease:
 class PagePool:
     def __init__(self, total: int, prefix_cache: bool = True) -> None:
         self._total = total
-        self._prefix_cache = prefix_cache
+        self.prefix_cache = prefix_cache  # without it, only the choices of one job share pages
         self._allocator = PageAllocator(total)
         self._cache = RadixCache()
         self._private = 0
@@ -60,12 +60,14 @@ class PagePool:
 
     def publish(self, lease: Lease, hashes: list[bytes]) -> None:
         """Share the lease's first pages, which are full and final, under these names."""
-        if not self._prefix_cache:
-            return
         for index in range(len(lease.path), len(hashes)):
             node = self._cache.insert(hashes[index], lease.pages[index])
             lease.path.append(node)
             self._private -= node.page == lease.pages[index]
+
+    def forget(self, hashes: list[bytes]) -> None:
+        """Free the cached pages of these names, which nobody will ask for again."""
+        self._allocator.give_back(self._cache.forget(hashes))
 
     def release(self, lease: Lease) -> None:
         self._allocator.give_back(self._dissolve(lease))

@@ -50,6 +50,10 @@ class RadixCache:
             if not node.references:
                 self._idle[node.hash] = node
 
+    def forget(self, names: Iterable[bytes]) -> list[int]:
+        """Forget the idle nodes among these, which must have no other descendants, and return their pages."""
+        return [self._nodes.pop(name).page for name in names if self._idle.pop(name, None)]
+
     def evict(self, count: int) -> list[int]:
         """Forget the least recently used idle nodes, and return their pages."""
         return [self._nodes.pop(self._idle.popitem(last=False)[0]).page for _ in range(count)]

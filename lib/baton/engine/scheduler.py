@@ -7,9 +7,11 @@ import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from baton.core.job import Job, Tokens
+from baton.core.hashing import branch
+from baton.core.job import Admitted, Event, Failed, Job
 from baton.core.pace import Pace
 from baton.core.wire import Load
+from baton.engine.forks import Family
 from baton.engine.lookup import PromptLookup
 from baton.engine.pages import PagePool
 from baton.engine.plan import Segment, StepPlan, StepResult
@@ -41,6 +43,7 @@ class Scheduler:
         self.limits = limits
         self.pace = Pace()
         self.retractions = 0
+        self.events: list[tuple[str, Event]] = []  # by job id, until the loop takes them
         self._root_hash = root_hash
         self._paced_steps = itertools.count(1)
         self._numbers = itertools.count()
@@ -65,22 +68,25 @@ class Scheduler:
         )
 
     def add(self, job: Job, generate: bool = True, remote: bool = False) -> Sequence:
-        """Queue a job. Without `generate`, only the KV of all its tokens but the last is computed."""
-        tokens = job.tokens()
-        if generate:
-            max_length = min(len(job.prompt) + job.max_tokens, self.limits.context_tokens)
-        else:
-            tokens.pop()
-            max_length = len(tokens)
-        sequence = Sequence(next(self._numbers), job, tokens, max_length, remote=remote)
-        if generate and self.limits.speculative_tokens:
-            sequence.lookup = PromptLookup(self.limits.speculative_tokens)
-        self._live[sequence.number] = sequence
-        self._waiting.add(sequence)
-        return sequence
+        """Queue a job, and return its leader. Without `generate`, all but the last token get their KV, and no more."""
+        number, (first, *others) = next(self._numbers), job.open_choices
+        family = Family(number, self._root_hash, self.limits.context_tokens, others if generate else [])
+        if not self.pool.prefix_cache:
+            family.root_hash = branch(family.root_hash, "job", str(number))
+            family.shared_tokens = len(job.prompt) if family.unforked else 0
+        leader = self._new_sequence(number, job, family, first)
+        leader.remote = remote
+        if not generate:
+            leader.tokens.pop()
+            leader.max_length, leader.lookup = len(leader.tokens), None
+        self._waiting.add(leader, 0 if remote else len(leader.tokens))
+        return leader
 
     def admit(self) -> Iterator[Sequence]:
-        """Give whole prompts their pages, in order, until the next step is full. The caller may make each one wait."""
+        """Give whole prompts their pages, in order, until the next step is full.
+
+        It yields each job's leader, the first time only. The caller may make that wait.
+        """
         if not self._waiting or len(self._running) >= self.limits.requests:
             return
         backlog = sum([sequence.ready_tokens for sequence in self._running.values()])
@@ -88,18 +94,26 @@ class Scheduler:
         for sequence in self._waiting:
             if sequence.waits or (backlog >= self.limits.batch_tokens and not sequence.remote):
                 continue
-            if self.limits.pages_for(len(sequence.tokens)) > self.pool.usable:
-                continue  # It must wait for a quarantine to end, and the others need not.
+            if (pages := self.limits.pages_for(len(sequence.tokens))) > self.pool.usable:
+                # A quarantine may never end, and another worker may have room.
+                message = f"The request needs {pages} KV pages, and a quarantine leaves this worker {self.pool.usable}."
+                self.events.append((sequence.job.id, Failed("unavailable", message)))
+                self.end(sequence)
+                continue
             headroom += self._growth([sequence])
             if not self._lease(sequence, headroom if self._running else 0):
                 return
             self._waiting.discard(sequence)
             self._running[sequence.number] = sequence
             sequence.admissions += 1
-            yield sequence
+            if sequence.admissions == 1 and sequence.family.has_prompt:
+                self._fork(sequence)
+            elif sequence.admissions == 1:
+                self.events.append((sequence.job.id, Admitted(cached_tokens=sequence.computed)))
+                yield sequence
             backlog += sequence.ready_tokens
             if sequence.computed == sequence.max_length:
-                self.end(sequence)
+                self._stop(sequence)
             if len(self._running) >= self.limits.requests:
                 return
 
@@ -125,22 +139,23 @@ class Scheduler:
                 budget -= len(segment.tokens)
         return StepPlan(segments)
 
-    def complete(self, plan: StepPlan, result: StepResult) -> list[tuple[str, Tokens]]:
-        """Take in a finished step, and return the new tokens by job id."""
-        events = []
+    def complete(self, plan: StepPlan, result: StepResult) -> None:
+        """Take in a finished step."""
         for segment, tokens in zip(plan.segments, result.tokens, strict=True):
             sequence, known = self._live[segment.sequence], len(segment.tokens) - segment.drafts
             end = segment.start + known
             if segment.start < len(sequence.job.prompt):
                 self._prompt_tokens_computed += min(end, len(sequence.job.prompt)) - segment.start
+            if not sequence.family.has_prompt:
+                self.mark_computed(sequence, end)  # first, since it may end a leader that only the others needed
             last = end == sequence.max_length
             if tokens:
                 sequence.draws_in_flight -= 1
             if sequence.ended:
                 end = min(end, len(sequence.tokens))  # it may have been planned ahead of a token that it never got
             elif tokens:
-                event = sequence.accept(tokens, segment.tokens[known:])
-                events.append((sequence.job.id, event))
+                event = sequence.accept(tokens, segment.tokens[known:], result.scores.get(sequence.number))
+                self.events.append((sequence.job.id, event))
                 last = event.finish is not None
                 if segment.drafts:
                     self._drafts += segment.drafts
@@ -148,9 +163,8 @@ class Scheduler:
                     end += len(event.tokens) - 1
             self.mark_computed(sequence, end)
             if last:
-                self.end(sequence)
+                self._stop(sequence)
             self.drop_hold(sequence)
-        return events
 
     def mark_computed(self, sequence: Sequence, length: int) -> None:
         """Positions [0, length) now hold their KV, from a step or from a peer."""
@@ -160,16 +174,58 @@ class Scheduler:
             sequence.planned = length
         if filled_a_page:
             self.pool.publish(sequence.lease, self._hashes(sequence, length))
+        if not sequence.family.has_prompt and length >= len(sequence.job.prompt) - 1:
+            self._share_prompt(sequence)
 
     def end(self, sequence: Sequence) -> None:
-        """Take no more steps. The pages go when the last hold does. Ending twice is harmless."""
-        sequence.ended = True
-        self._waiting.discard(sequence)
-        self._running.pop(sequence.number, None)
-        self._release_if_unheld(sequence)
+        """End every choice of its job. The pages go when the last hold does. Ending twice is harmless."""
+        sequence.family.unforked.clear()
+        for number in list(sequence.family.numbers.values()):
+            self._stop(self._live[number])
+
+    def end_choice(self, leader: Sequence, choice: int) -> None:
+        """End one choice of its job, if that is still open."""
+        family = leader.family
+        others_remain = family.give_up(choice)
+        if not family.has_prompt:
+            if not others_remain:
+                self.end(leader)
+        elif choice in family.numbers:
+            sequence = self._live[family.numbers[choice]]
+            if not sequence.admissions:
+                self._fork(sequence)  # the next takes its place in the queue
+            self._stop(sequence)
 
     def drop_hold(self, sequence: Sequence) -> None:
         sequence.holds -= 1
+        self._release_if_unheld(sequence)
+
+    def _new_sequence(self, number: int, job: Job, family: Family, choice: int) -> Sequence:
+        max_length = min(len(job.prompt) + job.max_tokens, self.limits.context_tokens)
+        sequence = Sequence(number, job, family, choice, job.tokens(choice), max_length)
+        if self.limits.speculative_tokens:
+            sequence.lookup = PromptLookup(self.limits.speculative_tokens)
+        self._live[number], family.numbers[choice] = sequence, number
+        return sequence
+
+    def _share_prompt(self, leader: Sequence) -> None:
+        leader.family.has_prompt = True
+        self._fork(leader)
+        if not leader.family.leader_wanted:
+            self._stop(leader)
+
+    def _fork(self, sibling: Sequence) -> None:
+        """Queue the next choice of its job, if there is one."""
+        job, family = sibling.job, sibling.family
+        if family.unforked:
+            fork = self._new_sequence(next(self._numbers), job, family, family.unforked.pop(0))
+            fork.gap_seconds, fork.hashes = sibling.gap_seconds, self._hashes(sibling, len(job.prompt) - 1)
+            self._waiting.add(fork, len(fork.tokens) - len(fork.hashes) * self.limits.page_size)
+
+    def _stop(self, sequence: Sequence) -> None:
+        sequence.ended = True
+        self._waiting.discard(sequence)
+        self._running.pop(sequence.number, None)
         self._release_if_unheld(sequence)
 
     def _lease(self, sequence: Sequence, headroom: int) -> bool:
@@ -213,13 +269,15 @@ class Scheduler:
         del self._running[sequence.number]
         self.pool.release(sequence.lease)
         sequence.computed = sequence.planned = 0
-        self._waiting.add(sequence, first=True)
+        self._waiting.add(sequence, len(sequence.tokens))
         self.retractions += 1
 
     def _release_if_unheld(self, sequence: Sequence) -> None:
         if sequence.ended and not sequence.holds and sequence.number in self._live:
-            del self._live[sequence.number]
+            del self._live[sequence.number], sequence.family.numbers[sequence.choice]
             self.pool.release(sequence.lease)
+            if not self.pool.prefix_cache and not sequence.family.numbers:
+                self.pool.forget(self._hashes(sequence, len(sequence.job.prompt)))
 
     def _growth(self, sequences: Iterable[Sequence]) -> int:
         """The pages that they may soon need, on top of those that their tokens fill."""
@@ -231,4 +289,4 @@ class Scheduler:
         return pages
 
     def _hashes(self, sequence: Sequence, length: int) -> list[bytes]:
-        return sequence.page_hashes(length, self._root_hash, self.limits.page_size)
+        return sequence.page_hashes(length, self.limits.page_size)

@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from baton.core.hashing import chain
-from baton.core.job import Job, Tokens
+from baton.core.job import Job, Score, Tokens
+from baton.engine.forks import Family
 from baton.engine.lookup import PromptLookup
 from baton.engine.pages import Lease
 from baton.engine.plan import PENDING, Draw, Segment
@@ -19,6 +20,8 @@ class Sequence:
 
     number: int
     job: Job
+    family: Family
+    choice: int
     tokens: list[int]  # the prompt, then the answer so far
     max_length: int  # of `tokens`. A sequence that starts at this length only has its KV computed.
     lookup: PromptLookup | None = None
@@ -32,7 +35,7 @@ class Sequence:
     holds: int = 0  # steps and transfers that touch its pages, which outlive the sequence until none is left
     admissions: int = 0
     ended: bool = False
-    _hashes: list[bytes] = field(default_factory=list)
+    hashes: list[bytes] = field(default_factory=list)  # of its first pages
 
     @property
     def generates(self) -> bool:
@@ -49,9 +52,9 @@ class Sequence:
             return int(self.generates and not self.job.sampling.penalised and not self.guess())
         return len(self.tokens) - self.planned
 
-    def page_hashes(self, length: int, root: bytes, page_size: int) -> list[bytes]:
-        """The names of the full pages among the first `length` tokens."""
-        hashes, pages = self._hashes, length // page_size
+    def page_hashes(self, length: int, page_size: int) -> list[bytes]:
+        """The names of the full pages among the first `length` tokens, as far as they may be shared."""
+        hashes, root, pages = self.hashes, self.family.root_hash, min(length, self.family.shared_tokens) // page_size
         for page in range(len(hashes), pages):
             hashes.append(chain(hashes[-1] if hashes else root, self.tokens[page * page_size : (page + 1) * page_size]))
         return hashes[:pages]
@@ -70,12 +73,12 @@ class Sequence:
         if len(self.tokens) <= end < self.max_length:
             self.draws_in_flight += 1
             prompt, sampling = self.job.prompt, self.job.sampling
-            draw = Draw(sampling, 0, end - len(prompt))
+            draw = Draw(sampling, self.choice, end - len(prompt))
             if sampling.penalised:
                 draw.prompt, draw.answer = prompt, self.tokens[len(prompt) :]
-        return Segment(self.number, start, tokens, self.lease.pages[:pages], draw, len(drafts))
+        return Segment(self.number, start, tokens, self.lease.pages[:pages], draw, len(drafts), self.job.logprobs)
 
-    def accept(self, drawn: list[int], drafts: list[int]) -> Tokens:
+    def accept(self, drawn: list[int], drafts: list[int], scores: list[Score] | None) -> Tokens:
         """Append drawn tokens for as long as each one's position followed the right guesses."""
         taken = 0
         finish: Literal["stop", "length"] | None = None
@@ -90,4 +93,4 @@ class Sequence:
                 break
         if drafts and self.lookup:
             self.lookup.learn(taken - 1)
-        return Tokens(drawn[:taken], finish)
+        return Tokens(drawn[:taken], finish, self.choice, scores and scores[:taken])

@@ -2,7 +2,7 @@
 
 from baton.core.card import ModelCard
 from baton.core.errors import RequestError, prompt_too_long
-from baton.core.job import JOB_VERSION, Job
+from baton.core.job import JOB_VERSION, MAX_ALTERNATIVES, MAX_CHOICES, Job
 from baton.core.spec import Role
 from baton.core.wire import Dispatch
 
@@ -23,18 +23,31 @@ def _check_job(job: Job, card: ModelCard) -> None:
         raise _invalid("version", f"this worker reads job version {JOB_VERSION}, not {job.version}")
     if job.fingerprint != card.fingerprint:
         raise RequestError("unavailable", "This worker serves other weights than the request was made for.")
-    if len(job.choices) > 1:
-        raise _invalid("choices", "a job has one choice")
-    tokens = job.tokens()
+    _check_choices(job)
     if not job.prompt:
         raise _invalid("prompt", "it is empty")
-    if len(tokens) >= card.context_tokens:
-        raise prompt_too_long(len(tokens), card.context_tokens)
-    if len(tokens) >= len(job.prompt) + job.max_tokens:
+    answers = [job.choices[choice] for choice in job.open_choices]
+    longest = max(map(len, answers))
+    if len(job.prompt) + longest >= card.context_tokens:
+        raise prompt_too_long(len(job.prompt) + longest, card.context_tokens)
+    if longest >= job.max_tokens:
         raise _invalid("max_tokens", "it leaves no token to generate")
-    for name, ids in [("prompt", tokens), ("logit_bias", job.sampling.logit_bias)]:
+    if job.logprobs is not None and not 0 <= job.logprobs <= MAX_ALTERNATIVES:
+        raise _invalid("logprobs", f"it must be from 0 to {MAX_ALTERNATIVES}")
+    named = [("prompt", job.prompt), ("logit_bias", list(job.sampling.logit_bias))]
+    for name, ids in named + [("choices", answer) for answer in answers]:
         if ids and not 0 <= min(ids) <= max(ids) < card.vocab_size:
             raise _invalid(name, f"token ids must be from 0 to {card.vocab_size - 1}")
+
+
+def _check_choices(job: Job) -> None:
+    count = len(job.choices)
+    if not 1 <= count <= MAX_CHOICES:
+        raise _invalid("choices", f"a job has from 1 to {MAX_CHOICES}")
+    if len(job.ended) > count or not set(job.ended) <= set(range(count)):
+        raise _invalid("ended", "it must list some of the job's choices")
+    if not job.open_choices:
+        raise _invalid("ended", "it leaves no choice open")
 
 
 def _invalid(field: str, reason: str) -> RequestError:

@@ -18,7 +18,7 @@ class DecodeRole:
     def __init__(self, engine: Engine, open_rooms: Callable[[Callbacks], Rooms] | None) -> None:
         self._engine = engine
         self._scheduler = engine.scheduler
-        self._jobs: dict[str, tuple[Sequence, Dispatch]] = {}
+        self._jobs: dict[str, tuple[Sequence, Dispatch]] = {}  # with each one's leader
         self._visiting: dict[int, Sequence] = {}  # by ticket, which is the sequence's number
         self._quarantined: dict[int, list[int]] = {}  # likewise
         calls = (self._finish, self._quarantine, self._release)
@@ -29,6 +29,10 @@ class DecodeRole:
         sequence = self._scheduler.add(dispatch.job, remote=dispatch.bootstrap_room is not None)
         sequence.gap_seconds = dispatch.gap_seconds
         self._jobs[dispatch.job.id] = sequence, dispatch
+
+    def end_choice(self, job_id: str, choice: int) -> None:
+        if job_id in self._jobs:
+            self._scheduler.end_choice(self._jobs[job_id][0], choice)
 
     def close(self, job_id: str) -> None:
         sequence, dispatch = self._jobs.pop(job_id)

@@ -1,0 +1,26 @@
+"""What the choices of one job have in common. The first open one leads: it alone gets the prompt's KV.
+
+The others then fork from it. Each takes the prompt's full pages from the radix cache, and computes the rest itself.
+Only one at a time waits in the queue, so those behind it cost neither a copy of the prompt nor a page.
+"""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(slots=True, eq=False)
+class Family:
+    leader: int  # the number of its sequence
+    root_hash: bytes
+    shared_tokens: int  # how many of each sequence's first tokens may go through the radix cache
+    unforked: list[int]  # the choices that have no sequence yet
+    numbers: dict[int, int] = field(default_factory=dict)  # by choice, of the sequences not yet released
+    has_prompt: bool = False  # the leader has had the KV of all of it but the last token
+    leader_wanted: bool = True  # if not, it goes on only until then, for the sake of the others
+
+    def give_up(self, choice: int) -> bool:
+        """Note that a choice needs no more tokens. Return whether any other has yet to start."""
+        if choice in self.unforked:
+            self.unforked.remove(choice)
+        elif self.numbers.get(choice) == self.leader:
+            self.leader_wanted = False
+        return bool(self.unforked) or (self.leader_wanted and not self.has_prompt)

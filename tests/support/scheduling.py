@@ -1,0 +1,101 @@
+"""The real scheduler and step loop, over a runner whose "KV" is the tokens themselves."""
+
+import zlib
+
+from baton.core.job import Job, Score, Tokens
+from baton.engine.loop import Engine
+from baton.engine.pages import PagePool
+from baton.engine.plan import PENDING, StepResult
+from baton.engine.scheduler import Limits, Scheduler
+
+PAGE = 4
+
+
+def next_token(tokens, choice):
+    return zlib.crc32(bytes(tokens), choice) % 4
+
+
+def score_of(tokens, alternatives):
+    """Of the last token. It depends on all of them."""
+    return Score(-zlib.crc32(bytes(tokens)), [(0, 0.0)] * alternatives)
+
+
+def answer(job, context=10**9, choice=0):
+    tokens = job.tokens(choice)
+    while len(tokens) < min(len(job.prompt) + job.max_tokens, context):
+        tokens.append(next_token(tokens, choice))
+        if tokens[-1] in job.end_tokens:
+            break
+    return tokens[len(job.tokens(choice)) :]
+
+
+class TokenRunner:
+    """A step runs only when its result is asked for, as late as a GPU might, so that a page reused early shows."""
+
+    def __init__(self):
+        self.plans = []
+        self._slots = {}
+        self._drawn = {}
+
+    def launch(self, plan, hooks=None):
+        self.plans.append(plan)
+        return lambda: self._run(plan)
+
+    def _run(self, plan):
+        drawn, scores = {}, {}
+        for segment in plan.segments:
+            tokens = self._drawn[segment.sequence] if segment.tokens == [PENDING] else segment.tokens
+            end = segment.start + len(tokens)
+            assert len(segment.pages) == -(-end // PAGE)
+            slots = [(segment.pages[position // PAGE], position % PAGE) for position in range(end)]
+            # Like KV, a slot's content depends on all that came before it.
+            context = self._slots[slots[segment.start - 1]] if segment.start else []
+            for slot, token in zip(slots[segment.start :], tokens, strict=True):
+                self._slots[slot] = context = [*context, token]
+            assert all(self._slots[slot] == context[: position + 1] for position, slot in enumerate(slots))
+            drawn[segment.sequence] = []
+            for length, draw in enumerate(segment.draws(), end - segment.drafts):
+                assert not draw.sampling.penalised or draw.prompt + draw.answer == context[:length]
+                drawn[segment.sequence].append(token := next_token(context[:length], draw.choice))
+                if segment.alternatives is not None:
+                    score = score_of([*context[:length], token], segment.alternatives)
+                    scores.setdefault(segment.sequence, []).append(score)
+        self._drawn = drawn
+        return StepResult(list(drawn.values()), scores)
+
+
+class Bench:
+    def __init__(self, pages=64, batch=16, requests=8, overlap=False, prefix_cache=True, drafts=0):
+        self.scheduler = Scheduler(
+            PagePool(pages, prefix_cache), Limits(PAGE, pages * PAGE, batch, requests, drafts), b""
+        )
+        self.runner = TokenRunner()
+        self.engine = Engine(self.scheduler, self.runner, lambda events, _: self.events.extend(events), overlap)
+        self.events = []
+        self._jobs = 0
+
+    def admitted(self, sequence):
+        pass
+
+    def hooks(self, plan):
+        return None
+
+    def add(self, prompt, max_tokens, generate=True, **fields):
+        self._jobs += 1
+        job = Job(id=str(self._jobs), fingerprint="", prompt=prompt, max_tokens=max_tokens, **fields)
+        return self.scheduler.add(job, generate)
+
+    def step(self):
+        return self.engine.step(self)
+
+    def finish(self):
+        assert any(not self.step() for _ in range(10_000)), "the engine never went idle"
+
+    def of(self, sequence, kind):
+        return [event for job_id, event in self.events if job_id == sequence.job.id and isinstance(event, kind)]
+
+    def tokens(self, sequence, choice=0):
+        return [token for event in self.of(sequence, Tokens) if event.choice == choice for token in event.tokens]
+
+    def last_step(self):
+        return [(segment.sequence, len(segment.tokens)) for segment in self.runner.plans[-1].segments]
