@@ -6,21 +6,27 @@ from contextlib import aclosing
 
 from baton.api.backend import Backend
 from baton.api.choice import Choice, Delta
+from baton.api.errors import invalid
 from baton.api.generators import closing, merged
 from baton.api.model import ServedModel
 from baton.api.text import Detokenizer
 from baton.core.errors import RequestError
 from baton.core.job import Admitted, Job
 
+MAX_HELD_SCORES = 2 << 20  # in a reply that is not streamed, alternatives included
 CHOICES_AT_ONCE = 256  # of one request, so that a large batch neither fills a worker's queue nor times out in it
 
 
 class Answer:
     """One job for each prompt. With `continues_prompt`, a choice's text is to be read as joined to its prompt's."""
 
-    def __init__(self, model: ServedModel, jobs: list[Job], stops: Sequence[str], continues_prompt: bool) -> None:
+    def __init__(
+        self, unique_id: str, model: ServedModel, jobs: list[Job], stops: Sequence[str], continues_prompt: bool
+    ) -> None:
+        for number, job in enumerate(jobs):
+            job.id = unique_id if len(jobs) == 1 else f"{unique_id}-{number}"
+        self.id = unique_id
         self.model = model
-        self.id = jobs[0].id
         self.choice_count = len(jobs) * len(jobs[0].choices)
         self.prompt_tokens = sum(len(job.prompt) for job in jobs)
         self.cached_tokens = 0
@@ -43,12 +49,25 @@ class Answer:
 
     async def whole(self, backend: Backend, arrived: float) -> list[Delta]:
         """Each choice as one Delta, in order."""
-        parts: list[list[Delta]] = [[] for _ in range(self.choice_count)]
+        choices = [Delta(index, "") for index in range(self.choice_count)]
+        texts = [bytearray() for _ in choices]
+        scores = 0
         async with aclosing(self.deltas(backend, arrived)) as deltas:
             async for delta in deltas:
-                if delta:
-                    parts[delta.index].append(delta)
-        return [_joined(each) for each in parts]
+                if not delta:
+                    continue
+                choice = choices[delta.index]
+                choice.finish = delta.finish
+                texts[delta.index] += delta.text.encode()
+                if delta.positions is not None:
+                    choice.positions = choice.positions or []
+                    choice.positions += delta.positions
+                    scores += sum(1 + len(position.alternatives) for position in delta.positions)
+                    if scores > MAX_HELD_SCORES:
+                        raise invalid("logprobs", f"a reply of more than {MAX_HELD_SCORES} scores must be streamed")
+        for choice, text in zip(choices, texts, strict=True):
+            choice.text = text.decode()
+        return choices
 
     def _batch(self, backend: Backend, arrived: float) -> Iterator[AsyncGenerator[Delta | None, None]]:
         for number in range(len(self._jobs)):
@@ -88,9 +107,3 @@ class Answer:
         choices = [Choice(index, Detokenizer(pieces, continues_text), self._stops) for index in indices]
         self._choices += choices
         return choices
-
-
-def _joined(parts: list[Delta]) -> Delta:
-    last = parts[-1]
-    positions = None if last.positions is None else [position for part in parts for position in part.positions or ()]
-    return Delta(last.index, "".join([part.text for part in parts]), last.finish, positions)

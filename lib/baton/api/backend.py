@@ -3,7 +3,7 @@
 from collections.abc import AsyncGenerator
 from typing import TYPE_CHECKING, Protocol
 
-from baton.core.job import Admitted, Job, Tokens
+from baton.core.job import Job, Output
 
 if TYPE_CHECKING:
     from baton.api.model import ServedModel
@@ -16,7 +16,7 @@ class Backend(Protocol):
     async def model(self) -> "ServedModel":
         """The model that new requests get. It may wait for one, and raises RequestError if none comes."""
 
-    def generate(self, job: Job, arrived: float) -> AsyncGenerator[Admitted | Tokens, None]:
+    def generate(self, job: Job, arrived: float) -> AsyncGenerator[Output, None]:
         """Yield Admitted, then Tokens until each choice has ended, or raise RequestError. Closing it cancels the job.
 
         The deadline counts from `arrived`, by `time.monotonic`. The back end writes tokens into `job` as they come,

@@ -1,67 +1,77 @@
-"""Reading a request's JSON body, within bounds, so that each fault is reported with its field."""
+"""Receiving request bodies: each within its size and time, and the large ones within a budget that they share."""
 
 import asyncio
-import json
-from typing import Any, TypeVar
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
+from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
-from baton.api.errors import invalid
+from baton.api.parsing import parse
 from baton.core.errors import RequestError
 
 MAX_BODY_BYTES = 8 << 20
-MAX_DEPTH = 64
-_PARSE_INLINE_BYTES = 32 << 10  # up to here, parsing costs less than the trip to a thread
-_TOO_DEEP = f"is nested more than {MAX_DEPTH} deep"
+MAX_BODY_SECONDS = 120
+MAX_PENDING_BYTES = 256 << 20  # of all the large bodies that have yet to become jobs
+SMALL_BYTES = 32 << 10  # up to here, parsing costs less than the trip to a thread, and no flood can crowd a body out
+_BYTES_PER_VALUE = 40  # what Python takes for a number in a list
+
+_parser = ThreadPoolExecutor(1, "parser")  # parsing holds the GIL, so more threads would only take more memory
 
 Schema = TypeVar("Schema", bound=BaseModel)
 
 
-async def read_body(request: Request, schema: type[Schema]) -> tuple[Schema, int]:
-    """Return the body's size too."""
-    body = bytearray()
-    try:
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > MAX_BODY_BYTES:
-                raise RequestError("request_too_large", f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.")
-    except ClientDisconnect:
-        raise RequestError("invalid_request", "The body was cut short.") from None
-    inline = len(body) <= _PARSE_INLINE_BYTES
-    return _parse(body, schema) if inline else await asyncio.to_thread(_parse, body, schema), len(body)
+class Budget:
+    """Bytes count when they come, not when they are announced, so that idle connections take nothing."""
+
+    def __init__(self) -> None:
+        self.used = 0
 
 
-def _parse(body: bytearray, schema: type[Schema]) -> Schema:
-    try:
-        fields = json.loads(body)  # it lets NaN and lone surrogates through, to be refused by name below
-    except RecursionError:
-        raise RequestError("invalid_request", f"The body {_TOO_DEEP}.") from None
-    except ValueError as error:
-        raise RequestError("invalid_request", f"The body is not valid JSON: {error}") from None
-    if not isinstance(fields, dict):
-        raise RequestError("invalid_request", "The body must be a JSON object.")
-    for name, value in fields.items():
-        check_value(name, "body")
-        check_value(value, name)
-    try:
-        return schema.model_validate(fields)
-    except ValidationError as error:
-        fault = error.errors(include_url=False)[0]
-        path = ".".join(str(step) for step in fault["loc"] if step != "[key]")
-        raise invalid(path, fault["msg"].removeprefix("Value error, ")) from None
+class Intake:
+    """One body, and its share of the budget, which must be released."""
 
+    def __init__(self, budget: Budget) -> None:
+        self.size = 0
+        self._budget = budget
+        self._share = 0
 
-def check_value(value: Any, param: str, depth: int = 1) -> None:
-    """Refuse deep nesting, and strings that are not Unicode text."""
-    if isinstance(value, str):
+    async def read(self, request: Request, schema: type[Schema]) -> Schema:
+        body = await self._receive(request)
+        if self.size <= SMALL_BYTES:
+            return parse(body, schema)[0]
+        fields, values = await asyncio.get_running_loop().run_in_executor(_parser, parse, body, schema)
+        self._hold(self.size + values * _BYTES_PER_VALUE)
+        return fields
+
+    def release(self) -> None:
+        self._hold(0)
+
+    async def _receive(self, request: Request) -> bytearray:
+        _check_size(int(request.headers.get("content-length", 0)))
+        body = bytearray()
         try:
-            value.encode()
-        except UnicodeEncodeError:
-            raise invalid(param, "holds a lone surrogate") from None
-    elif isinstance(value, list | dict):
-        if depth >= MAX_DEPTH:
-            raise invalid(param, _TOO_DEEP)
-        for item in value if isinstance(value, list) else (*value, *value.values()):
-            if type(item) is not int:
-                check_value(item, param, depth + 1)
+            async with asyncio.timeout(MAX_BODY_SECONDS):
+                async for chunk in request.stream():
+                    self.size += len(chunk)
+                    if self.size > SMALL_BYTES:
+                        _check_size(self.size)
+                        self._hold(self.size)
+                    body += chunk
+        except ClientDisconnect:
+            raise RequestError("invalid_request", "The body was cut short.") from None
+        except TimeoutError:
+            raise HTTPException(408, f"The body took over {MAX_BODY_SECONDS} s", {"connection": "close"}) from None
+        return body
+
+    def _hold(self, share: int) -> None:
+        used = self._budget.used - self._share + share
+        if used > MAX_PENDING_BYTES:
+            raise RequestError("overloaded", "Too many large requests are arriving at once.")
+        self._budget.used, self._share = used, share
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise RequestError("request_too_large", f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.")

@@ -27,10 +27,23 @@ STATUS: dict[ErrorCode, int] = {
 }
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
+_LONGEST_PARAM = 200
 _UNEXPECTED = RequestError("internal_error", "The server failed unexpectedly. Its log has the cause.")
 
 
+class ErrorDetail(msgspec.Struct):
+    message: str
+    type: str
+    param: str | None
+    code: ErrorCode
+
+
+class ErrorReply(msgspec.Struct):
+    error: ErrorDetail
+
+
 def invalid(param: str, reason: str) -> RequestError:
+    param = param[:_LONGEST_PARAM]  # it may be a name of the client's own
     return RequestError("invalid_request", f"{param}: {reason}", param)
 
 
@@ -38,7 +51,7 @@ def _envelope(error: RequestError) -> bytes:
     status = STATUS[error.code]
     kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
     message = error.message.encode(errors="backslashreplace").decode()  # it may quote a lone surrogate
-    return msgspec.json.encode({"error": {"message": message, "type": kind, "param": error.param, "code": error.code}})
+    return msgspec.json.encode(ErrorReply(ErrorDetail(message, kind, error.param, error.code)))
 
 
 def error_response(

@@ -2,14 +2,16 @@
 
 import secrets
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Mapping
+from itertools import accumulate
+from typing import Any
 
 from pydantic import ValidationError
 
 from baton.api.errors import invalid
 from baton.api.files import Files, read_json
 from baton.api.options import Options, SamplingDefaults
-from baton.api.template import ChatTemplate, Message
+from baton.api.template import ChatTemplate, Ending, Message
 from baton.api.text import Pieces
 from baton.api.tokenizer import load_tokenizer
 from baton.core.card import ModelCard
@@ -19,17 +21,20 @@ from baton.core.validation import explain
 
 MAX_BATCH_CHOICES = 2048  # prompts times `n`
 MAX_BATCH_TOKENS = 2 << 20  # of all its prompts
+_SLICE_CHARACTERS = 1 << 16
+_TOKENS_PER_CUT = 64  # far more than cutting a text in two can add
 GREEDY_BELOW = 1e-5  # dividing logits by a smaller temperature could overflow
 
 
 class ServedModel:
-    """The constructor and the two `encode` methods block: but for a short prompt, call them off the event loop."""
+    """The constructor and the methods that tokenise block: but for a short prompt, call them off the event loop."""
 
     def __init__(self, card: ModelCard) -> None:
         self.card = card
         self.created = int(time.time())
         self._tokenizer, special_tokens = load_tokenizer(card.files)
-        self._template = ChatTemplate(card, special_tokens)
+        self.special_tokens = special_tokens
+        self.template = ChatTemplate(card, special_tokens)
         self._defaults = _sampling_defaults(card.files)
         self._longest_token = max(map(len, self._tokenizer.get_vocab()), default=0)
         self.pieces = Pieces(self._tokenizer)
@@ -37,22 +42,40 @@ class ServedModel:
         if (eos := self._tokenizer.token_to_id(special_tokens.get("eos_token", ""))) is not None:
             self._end_tokens.add(eos)
 
-    def encode_text(self, text: str) -> list[int]:
-        return self._encode(text, "prompt", add_special_tokens=True)
+    def encode_text(
+        self, text: str, add_special_tokens: bool = True, param: str = "prompt", limit: int | None = None
+    ) -> list[int]:
+        """Text that is plainly over `limit` tokens, by default the context, is refused before it is all tokenised."""
+        if self._is_far_over(text, limit or self.card.context_tokens):
+            context = self.card.context_tokens
+            message = f"This model's maximum context length is {context} tokens. The prompt has {len(text)} characters."
+            raise RequestError("context_length_exceeded", message, param)
+        return self._encode(text, add_special_tokens)
 
-    def encode_chat(self, messages: list[Message]) -> list[int]:
-        # A template writes the start token itself, if the model wants one.
-        return self._encode(self._template.render(messages), "messages", add_special_tokens=False)
+    def encode_chat(
+        self,
+        messages: list[Message],
+        ending: Ending = "new_turn",
+        variables: Mapping[str, Any] | None = None,
+        add_special_tokens: bool = False,  # a template writes the start token itself, if the model wants one
+        limit: int | None = None,
+    ) -> list[int]:
+        text = self.template.render(messages, ending, variables or {})
+        return self.encode_text(text, add_special_tokens, "messages", limit)
 
-    def jobs(self, prompts: Sequence[str | list[int]], options: Options, param: str) -> list[Job]:
-        if len(prompts) * options.n > MAX_BATCH_CHOICES:
-            raise invalid(
-                param, f"a request may have at most {MAX_BATCH_CHOICES} choices, counting `n` for each prompt"
-            )
+    def decode(self, tokens: list[int]) -> str:
+        """With its special tokens."""
+        self._check_ids(tokens, "tokens")
+        text: str = self._tokenizer.decode_batch([tokens], skip_special_tokens=False)[0]
+        return text
+
+    def jobs(self, prompts: Iterable[list[int]], options: Options, param: str) -> list[Job]:
         jobs, tokens = [], 0
         for prompt in prompts:
-            jobs.append(self.job(self.encode_text(prompt) if isinstance(prompt, str) else prompt, options, param))
-            tokens += len(jobs[-1].prompt)
+            jobs.append(self.job(prompt, options, param))
+            tokens += len(prompt)
+            if len(jobs) * options.n > MAX_BATCH_CHOICES:
+                raise invalid(param, f"a request may have at most {MAX_BATCH_CHOICES} choices: `n` for each prompt")
             if tokens > MAX_BATCH_TOKENS and len(jobs) > 1:
                 raise invalid(param, f"a batch may have at most {MAX_BATCH_TOKENS} tokens in all")
         return jobs
@@ -69,7 +92,7 @@ class ServedModel:
         self._check_ids(options.logit_bias, "logit_bias")
         room, limit = card.context_tokens - len(prompt), options.token_limit()
         return Job(
-            id=secrets.token_hex(12),
+            id="",  # its Answer names it
             fingerprint=card.fingerprint,
             prompt=prompt,
             max_tokens=room if limit is None else min(limit, room),
@@ -80,11 +103,17 @@ class ServedModel:
             priority=options.priority,
         )
 
-    def _encode(self, text: str, param: str, add_special_tokens: bool) -> list[int]:
-        context = self.card.context_tokens
-        if len(text) > context * self._longest_token:  # tokenising takes about a hundred bytes for each character
-            message = f"This model's maximum context length is {context} tokens. The prompt has {len(text)} characters."
-            raise RequestError("context_length_exceeded", message, param)
+    def _is_far_over(self, text: str, limit: int) -> bool:
+        """Tokenising takes hundreds of bytes for each token, so a suspiciously long text is first counted in slices."""
+        if len(text) > limit * self._longest_token:
+            return True
+        if len(text.encode()) <= max(8 * limit, _SLICE_CHARACTERS):
+            return False
+        slices = (text[at : at + _SLICE_CHARACTERS] for at in range(0, len(text), _SLICE_CHARACTERS))
+        counts = accumulate(len(self._encode(each, False)) for each in slices)
+        return any(count > limit + number * _TOKENS_PER_CUT for number, count in enumerate(counts, 1))
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # Unlike `encode`, the batch form releases the GIL.
         ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return ids

@@ -1,77 +1,169 @@
-"""A choice in OpenAI's words, for each of the two completion routes."""
+"""The replies of OpenAI's two completion routes, and how a choice is put into each one's words."""
 
-from typing import Any
+import time
+from typing import Any, Literal
+
+from msgspec import UNSET, Struct, UnsetType
 
 from baton.api.answer import Answer
 from baton.api.choice import Delta, Position, Scored
-from baton.api.text import Pieces
 
-Json = dict[str, Any]
+Finish = Literal["stop", "length"] | None
 
 
-class CompletionReplies:
-    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+class PromptTokensDetails(Struct):
+    cached_tokens: int
 
-    def __init__(self, pieces: Pieces) -> None:
-        self._pieces = pieces
 
-    def whole(self, choice: Delta) -> Json:
-        logprobs = None if choice.positions is None else self._logprobs(choice.positions)
-        return {"index": choice.index, "text": choice.text, "logprobs": logprobs, "finish_reason": choice.finish}
+class Usage(Struct):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptTokensDetails
 
-    def chunk(self, delta: Delta, first: bool) -> Json:
-        return self.whole(delta)
+    @classmethod
+    def of(cls, answer: Answer) -> "Usage":
+        read, written = answer.prompt_tokens, answer.completion_tokens
+        return cls(read, written, read + written, PromptTokensDetails(answer.cached_tokens))
 
-    def _logprobs(self, positions: list[Position]) -> Json:
-        return {
-            "tokens": [self._pieces.label(each.chosen.token, each.chosen.piece) for each in positions],
-            "token_logprobs": [each.chosen.logprob for each in positions],
-            "top_logprobs": [self._top(each) for each in positions],
-            "text_offset": [each.offset for each in positions],
-        }
+
+class _Reply(Struct):
+    id: str
+    object: str
+    created: int
+    model: str
+    choices: list[Any]
+    usage: Usage | UnsetType | None = UNSET
+
+
+class CompletionLogprobs(Struct):
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
+    text_offset: list[int]
+
+
+class CompletionChoice(Struct):
+    index: int
+    text: str
+    logprobs: CompletionLogprobs | None
+    finish_reason: Finish
+
+
+class Completion(_Reply):
+    choices: list[CompletionChoice]
+
+
+class TopLogprob(Struct, gc=False):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class TokenLogprob(TopLogprob):
+    top_logprobs: list[TopLogprob]
+
+
+class ChatLogprobs(Struct):
+    content: list[TokenLogprob]
+    refusal: None = None
+
+
+class AssistantMessage(Struct):
+    role: Literal["assistant"]
+    content: str
+    refusal: None = None
+
+
+class ChatChoice(Struct):
+    index: int
+    message: AssistantMessage
+    logprobs: ChatLogprobs | None
+    finish_reason: Finish
+
+
+class ChatCompletion(_Reply):
+    choices: list[ChatChoice]
+
+
+class MessageDelta(Struct, kw_only=True):
+    role: Literal["assistant"] | UnsetType = UNSET
+    content: str
+
+
+class ChatChunkChoice(Struct):
+    index: int
+    delta: MessageDelta
+    logprobs: ChatLogprobs | None
+    finish_reason: Finish
+
+
+class ChatCompletionChunk(_Reply):
+    choices: list[ChatChunkChoice]
+
+
+class CompletionWords:
+    def __init__(self, answer: Answer) -> None:
+        self._label = answer.model.pieces.label
+        self._heading = f"cmpl-{answer.id}", "text_completion", int(time.time()), answer.model.card.name
+
+    def whole(self, choices: list[Delta], usage: Usage) -> Completion:
+        return Completion(*self._heading, list(map(self._choice, choices)), usage)
+
+    def chunk(self, deltas: list[Delta], usage: Usage | UnsetType | None, first: bool = False) -> Completion:
+        return Completion(*self._heading, list(map(self._choice, deltas)), usage)
+
+    def _choice(self, delta: Delta) -> CompletionChoice:
+        logprobs = None if delta.positions is None else self._logprobs(delta.positions)
+        return CompletionChoice(delta.index, delta.text, logprobs, delta.finish)
+
+    def _logprobs(self, positions: list[Position]) -> CompletionLogprobs:
+        return CompletionLogprobs(
+            tokens=[self._label(each.chosen.token, each.chosen.piece) for each in positions],
+            token_logprobs=[each.chosen.logprob for each in positions],
+            top_logprobs=[self._top(each) for each in positions],
+            text_offset=[each.offset for each in positions],
+        )
 
     def _top(self, position: Position) -> dict[str, float]:
         top: dict[str, float] = {}
         for each in (*position.alternatives, position.chosen):
-            top.setdefault(self._pieces.label(each.token, each.piece), each.logprob)  # two tokens may read alike
+            top.setdefault(self._label(each.token, each.piece), each.logprob)  # two tokens may read alike
         return top
 
 
-class ChatReplies:
-    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+class ChatWords:
+    def __init__(self, answer: Answer) -> None:
+        self._label = answer.model.pieces.label
+        self._id, self._created, self._model = f"chatcmpl-{answer.id}", int(time.time()), answer.model.card.name
 
-    def __init__(self, pieces: Pieces) -> None:
-        self._pieces = pieces
-
-    def whole(self, choice: Delta) -> Json:
-        return self._choice(choice, "message", {"role": "assistant", "content": choice.text, "refusal": None})
-
-    def chunk(self, delta: Delta, first: bool) -> Json:
-        # The role rides with the first token: a chunk of its own would pass for that token with whoever times it.
-        return self._choice(delta, "delta", ({"role": "assistant"} if first else {}) | {"content": delta.text})
-
-    def _choice(self, delta: Delta, field: str, message: Json) -> Json:
-        logprobs = None if delta.positions is None else self._logprobs(delta.positions)
-        return {"index": delta.index, field: message, "logprobs": logprobs, "finish_reason": delta.finish}
-
-    def _logprobs(self, positions: list[Position]) -> Json:
-        content = [
-            self._entry(each.chosen) | {"top_logprobs": list(map(self._entry, each.alternatives))} for each in positions
+    def whole(self, choices: list[Delta], usage: Usage) -> ChatCompletion:
+        worded = [
+            ChatChoice(each.index, AssistantMessage("assistant", each.text), self._logprobs(each), each.finish)
+            for each in choices
         ]
-        return {"content": content, "refusal": None}
+        return ChatCompletion(self._id, "chat.completion", self._created, self._model, worded, usage)
 
-    def _entry(self, scored: Scored) -> Json:
-        label = self._pieces.label(scored.token, scored.piece)
-        return {"token": label, "logprob": scored.logprob, "bytes": list(scored.piece)}
+    def chunk(self, deltas: list[Delta], usage: Usage | UnsetType | None, first: bool = False) -> ChatCompletionChunk:
+        # The role rides with the first token: a chunk of its own would pass for that token with whoever times it.
+        role: Literal["assistant"] | UnsetType = "assistant" if first else UNSET
+        worded = [
+            ChatChunkChoice(each.index, MessageDelta(role=role, content=each.text), self._logprobs(each), each.finish)
+            for each in deltas
+        ]
+        return ChatCompletionChunk(self._id, "chat.completion.chunk", self._created, self._model, worded, usage)
 
+    def _logprobs(self, delta: Delta) -> ChatLogprobs | None:
+        if delta.positions is None:
+            return None
+        return ChatLogprobs(
+            [
+                TokenLogprob(
+                    *self._entry(each.chosen), [TopLogprob(*self._entry(other)) for other in each.alternatives]
+                )
+                for each in delta.positions
+            ]
+        )
 
-Replies = CompletionReplies | ChatReplies
-
-
-def usage(answer: Answer) -> Json:
-    return {
-        "prompt_tokens": answer.prompt_tokens,
-        "completion_tokens": answer.completion_tokens,
-        "total_tokens": answer.prompt_tokens + answer.completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": answer.cached_tokens},
-    }
+    def _entry(self, scored: Scored) -> tuple[str, float, list[int]]:
+        return self._label(scored.token, scored.piece), scored.logprob, list(scored.piece)

@@ -1,18 +1,16 @@
 """The bodies of OpenAI's two completion routes."""
 
-import contextlib
 import json
 from collections.abc import Callable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, PlainValidator, ValidationError, WrapValidator, model_validator
+from pydantic import Field, PlainValidator, ValidationError, WrapValidator, model_validator
 
 from baton.api.answer import Answer
-from baton.api.body import check_value
+from baton.api.conversation import Conversation, Messages
 from baton.api.errors import invalid
-from baton.api.model import ServedModel
-from baton.api.options import Alternatives, Count, Fields, Options, is_absent
-from baton.api.template import Message
+from baton.api.model import MAX_BATCH_CHOICES, ServedModel
+from baton.api.options import Alternatives, Count, Fields, Options, TokenId, is_absent
 from baton.core.job import MAX_ALTERNATIVES
 
 # Fields that would change the answer and that Baton does not implement, with the values that change nothing.
@@ -28,14 +26,12 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "skip_special_tokens": (True,),
     "include_stop_str_in_output": (False,),
     "no_stop_trim": (False,),
-    "add_generation_prompt": (True,),
-    "continue_final_message": (False,),
     "return_token_ids": (False,),
-    **dict.fromkeys(["suffix", "prompt_logprobs", "prompt_embeds", "truncate_prompt_tokens", "add_special_tokens"], ()),
+    **dict.fromkeys(["suffix", "prompt_logprobs", "prompt_embeds", "truncate_prompt_tokens"], ()),
     **dict.fromkeys(["tools", "functions", "audio", "web_search_options", "reasoning_effort", "documents"], ()),
     **dict.fromkeys(["structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"], ()),
     **dict.fromkeys(["json_schema", "regex", "ebnf", "grammar", "stop_regex", "bad_words", "allowed_token_ids"], ()),
-    **dict.fromkeys(["chat_template", "chat_template_kwargs", "cache_salt", "lora_path", "kv_transfer_params"], ()),
+    **dict.fromkeys(["chat_template", "cache_salt", "lora_path", "kv_transfer_params"], ()),
 }
 
 
@@ -57,13 +53,9 @@ class StreamOptions(Fields):
     include_usage: bool = False
 
 
-class OpenAIRequest(Options):
+class OpenAIFields(Fields):
     model: str | None = None
-    stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    max_completion_tokens: Count | None = None
-    logprobs: Annotated[Alternatives | bool | None, WrapValidator(_flag_or_count)] = None
-    top_logprobs: Alternatives | None = None
+    add_special_tokens: bool | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -73,6 +65,17 @@ class OpenAIRequest(Options):
                 accepted = " or ".join(map(json.dumps, UNSUPPORTED.get(name, ())))
                 raise invalid(name, f"only {accepted} is supported" if accepted else "this field is not supported")
         return fields
+
+    def encode_prompt(self, model: ServedModel, prompt: str, limit: int | None = None) -> list[int]:
+        return model.encode_text(prompt, self.add_special_tokens is not False, "prompt", limit)
+
+
+class OpenAIRequest(Options, OpenAIFields):
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    max_completion_tokens: Count | None = None
+    logprobs: Annotated[Alternatives | bool | None, WrapValidator(_flag_or_count)] = None
+    top_logprobs: Alternatives | None = None
 
     def token_limit(self) -> int | None:
         return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
@@ -85,56 +88,29 @@ class OpenAIRequest(Options):
 
 def _as_batch(prompt: Any) -> Any:
     prompts = prompt if isinstance(prompt, list) and isinstance(prompt[0], str | list) else [prompt]
+    if len(prompts) > MAX_BATCH_CHOICES:
+        raise ValueError(f"a batch may have at most {MAX_BATCH_CHOICES} prompts")
     for each in prompts:
         if not each or not (isinstance(each, str) or (isinstance(each, list) and set(map(type, each)) == {int})):
             raise ValueError("must be text or a list of token ids, or a list of those, and none may be empty")
     return prompts
 
 
+_Prompt = Annotated[str, Field(min_length=1)] | Annotated[list[TokenId], Field(min_length=1)]
+_Prompts = _Prompt | Annotated[list[_Prompt], Field(min_length=1, max_length=MAX_BATCH_CHOICES)]
+
+
 class CompletionRequest(OpenAIRequest):
-    prompt: Annotated[list[str | list[int]], PlainValidator(_as_batch)]
+    prompt: Annotated[list[str | list[int]], PlainValidator(_as_batch, json_schema_input_type=_Prompts)]
 
-    def answer(self, model: ServedModel) -> Answer:
-        return Answer(model, model.jobs(self.prompt, self, "prompt"), self.stop, continues_prompt=True)
-
-
-def _join_parts(content: Any) -> Any:
-    if not isinstance(content, list):
-        return content
-    texts = []
-    for part in content:
-        kind = part.get("type") if isinstance(part, dict) else None
-        if kind not in ("text", "refusal"):
-            raise ValueError(f"only text parts are supported, not {kind!r:.40}")
-        if not isinstance(text := part.get(kind) or "", str):
-            raise ValueError(f"a part's {kind} must be a string")
-        texts.append(text)
-    return "".join(texts)
+    def answer(self, unique_id: str, model: ServedModel) -> Answer:
+        prompts = (self.encode_prompt(model, each) if isinstance(each, str) else each for each in self.prompt)
+        return Answer(unique_id, model, model.jobs(prompts, self, "prompt"), self.stop, continues_prompt=True)
 
 
-class ChatMessage(Fields):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[str, BeforeValidator(_join_parts)] = ""
-    name: str | None = None
-    reasoning_content: str | None = None
-    tool_call_id: str | None = None
-    tool_calls: Annotated[list[dict[str, Any]], Field(fail_fast=True)] | None = None
+class ChatRequest(OpenAIRequest, Conversation):
+    messages: Annotated[Messages, Field(min_length=1)]
 
-    def for_template(self) -> Message:
-        message = self.model_dump(exclude_none=True)
-        if self.role == "developer":
-            message["role"] = "system"
-        for call in message.get("tool_calls", []):
-            # Templates expect the arguments as an object, and the API carries them as JSON text.
-            with contextlib.suppress(KeyError, TypeError, ValueError, RecursionError):
-                call["function"]["arguments"] = json.loads(call["function"]["arguments"])
-            check_value(call, "messages")
-        return message
-
-
-class ChatRequest(OpenAIRequest):
-    messages: Annotated[list[ChatMessage], Field(fail_fast=True)]
-
-    def answer(self, model: ServedModel) -> Answer:
-        prompt = model.encode_chat([each.for_template() for each in self.messages])
-        return Answer(model, [model.job(prompt, self, "messages")], self.stop, continues_prompt=False)
+    def answer(self, unique_id: str, model: ServedModel) -> Answer:
+        job = model.job(self.encode_messages(model, bool(self.add_special_tokens)), self, "messages")
+        return Answer(unique_id, model, [job], self.stop, continues_prompt=self.continue_final_message)

@@ -1,108 +1,111 @@
 """OpenAI's dialect: /v1/models, /v1/completions and /v1/chat/completions."""
 
 import asyncio
-import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from functools import partial
 
-from fastapi import FastAPI
+from msgspec import UNSET, Struct
 from msgspec.json import encode
-from starlette.requests import Request
 from starlette.responses import Response
 
 from baton.api.answer import Answer
-from baton.api.backend import Backend
-from baton.api.body import read_body
 from baton.api.choice import Delta
+from baton.api.endpoint import Call, Endpoint
 from baton.api.errors import error_event
 from baton.api.model import ServedModel
-from baton.api.openai_replies import ChatReplies, CompletionReplies, Json, Replies, usage
+from baton.api.openai_replies import ChatCompletion, ChatCompletionChunk, ChatWords, Completion, CompletionWords, Usage
 from baton.api.openai_requests import ChatRequest, CompletionRequest
-from baton.api.streaming import EventStream, while_connected
-from baton.core.errors import RequestError
+from baton.api.options import Fields
+from baton.api.streaming import EventStream
 
-_TOKENISE_INLINE_BYTES = 2 << 10  # up to here, tokenising holds the event loop for about as long as a thread would
+_WORD_INLINE_SCORES = 256  # tokens with scores, up to which a reply is put into words on the event loop
+_MARK = "\0"
 
-_Body = CompletionRequest | ChatRequest
-
-
-async def _answer(backend: Backend, body: _Body, size: int) -> tuple[Answer, Replies]:
-    model = await backend.model()
-    if body.model not in (None, model.card.name):
-        message = f"The model {body.model!r:.200} does not exist. This server has {model.card.name!r}."
-        raise RequestError("model_not_found", message, "model")
-    answer = body.answer(model) if size <= _TOKENISE_INLINE_BYTES else await asyncio.to_thread(body.answer, model)
-    return answer, (ChatReplies if isinstance(body, ChatRequest) else CompletionReplies)(model.pieces)
+_Call = Call[CompletionRequest | ChatRequest]
 
 
-def _heading(replies: Replies, answer: Answer, kind: str) -> Json:
-    name = answer.model.card.name
-    return {"id": f"{replies.id_prefix}-{answer.id}", "object": kind, "created": int(time.time()), "model": name}
+class Model(Struct):
+    id: str
+    object: str
+    created: int
+    owned_by: str
+    max_model_len: int
 
 
-async def _whole(backend: Backend, body: _Body, size: int, arrived: float) -> Json:
-    answer, replies = await _answer(backend, body, size)
-    choices = [replies.whole(choice) for choice in await answer.whole(backend, arrived)]
-    return _heading(replies, answer, replies.whole_object) | {"choices": choices, "usage": usage(answer)}
+class ModelList(Struct):
+    object: str
+    data: list[Model]
 
 
-async def _events(backend: Backend, body: _Body, size: int, arrived: float) -> AsyncGenerator[bytes, None]:
-    answer, replies = await _answer(backend, body, size)
-    include_usage = body.stream_options.include_usage
-    heading = _heading(replies, answer, replies.chunk_object)
-    before = b'data: %b,"choices":[' % encode(heading)[:-1]
-    after = b'],"usage":null}\n\n' if include_usage else b"]}\n\n"
+async def _models(call: Call[Fields]) -> Response:
+    def describe(model: ServedModel) -> ModelList:
+        return ModelList("list", [Model(model.card.name, "model", model.created, "baton", model.card.context_tokens)])
+
+    return await call.reply(call.with_model(None, describe))
+
+
+async def _complete(call: _Call) -> Response:
+    return EventStream(_events(call), error_event) if call.body.stream else await call.reply(_whole(call))
+
+
+async def _begin(call: _Call) -> tuple[Answer, ChatWords | CompletionWords]:
+    answer = await call.with_model(call.body.model, partial(call.body.answer, call.id))
+    return answer, ChatWords(answer) if isinstance(call.body, ChatRequest) else CompletionWords(answer)
+
+
+async def _whole(call: _Call) -> bytes:
+    answer, words = await _begin(call)
+    choices = await answer.whole(call.backend, call.arrived)
+
+    def worded() -> bytes:
+        return encode(words.whole(choices, Usage.of(answer)))
+
+    few_scores = sum(len(choice.positions or ()) for choice in choices) <= _WORD_INLINE_SCORES
+    return worded() if few_scores else await asyncio.to_thread(worded)
+
+
+async def _events(call: _Call) -> AsyncGenerator[bytes, None]:
+    answer, words = await _begin(call)
+    include_usage = call.body.stream_options.include_usage
+
+    def event(delta: Delta, first: bool = False) -> bytes:
+        return b"data: %b\n\n" % encode(words.chunk([delta], None if include_usage else UNSET, first))
+
     # Plain chunks in the middle of a choice differ only in their text, so what surrounds it is encoded once.
     surrounds: dict[int, list[bytes]] = {}
-    async with aclosing(answer.deltas(backend, arrived)) as deltas:
+    async with aclosing(answer.deltas(call.backend, call.arrived)) as deltas:
         async for delta in deltas:
             if delta is None:
                 yield b""  # admitted: the status line may go
-            elif (surround := surrounds.get(delta.index)) and not delta.finish and delta.positions is None:
-                yield encode(delta.text).join(surround)
+            elif not (surround := surrounds.get(delta.index)):
+                yield event(delta, first=True)
+                surrounds[delta.index] = event(Delta(delta.index, _MARK)).rsplit(encode(_MARK), 1)
+            elif delta.finish or delta.positions is not None:
+                yield event(delta)
             else:
-                yield before + encode(replies.chunk(delta, first=not surround)) + after
-                if not surround:
-                    sample = before + encode(replies.chunk(Delta(delta.index, "\0"), first=False)) + after
-                    surrounds[delta.index] = sample.rsplit(encode("\0"), 1)
+                yield encode(delta.text).join(surround)
     if include_usage:
-        yield b"data: %b\n\n" % encode(heading | {"choices": [], "usage": usage(answer)})
+        yield b"data: %b\n\n" % encode(words.chunk([], Usage.of(answer)))
     yield b"data: [DONE]\n\n"
 
 
-def _describe(model: ServedModel) -> Json:
-    card = model.card
-    return {
-        "id": card.name,
-        "object": "model",
-        "created": model.created,
-        "owned_by": "baton",
-        "max_model_len": card.context_tokens,
-    }
-
-
-def _json(content: Json | None) -> Response:
-    return Response(encode(content), media_type="application/json")
-
-
-def add_openai_routes(app: FastAPI, backend: Backend) -> None:
-    async def respond(request: Request, schema: type[_Body]) -> Response:
-        body, size = await read_body(request, schema)
-        arrived = time.monotonic()
-        if body.stream:
-            return EventStream(_events(backend, body, size, arrived), error_event)
-        return _json(await while_connected(request.receive, _whole(backend, body, size, arrived)))
-
-    @app.get("/v1/models")
-    async def models() -> Response:
-        return _json({"object": "list", "data": [_describe(await backend.model())]})
-
-    async def completions(request: Request) -> Response:
-        return await respond(request, CompletionRequest)
-
-    async def chat_completions(request: Request) -> Response:
-        return await respond(request, ChatRequest)
-
-    # As Starlette's plain routes: FastAPI's own would look for dependencies to inject, before every first token.
-    app.add_route("/v1/completions", completions, ["POST"])
-    app.add_route("/v1/chat/completions", chat_completions, ["POST"])
+OPENAI_ENDPOINTS = [
+    Endpoint(
+        path="/v1/chat/completions",
+        summary="Answer a conversation",
+        handle=_complete,
+        body=ChatRequest,
+        reply=ChatCompletion,
+        event=ChatCompletionChunk,
+    ),
+    Endpoint(
+        path="/v1/completions",
+        summary="Continue one prompt or several",
+        handle=_complete,
+        body=CompletionRequest,
+        reply=Completion,
+        event=Completion,
+    ),
+    Endpoint(path="/v1/models", summary="List the served model", handle=_models, reply=ModelList),
+]

@@ -1,5 +1,6 @@
 """What a client may ask of an answer, whichever dialect it speaks."""
 
+from itertools import islice
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -16,6 +17,9 @@ Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
+StopString = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
+TokenId = Annotated[int, Field(ge=0)]
+_FEW_STOPS = Field(max_length=MAX_STOP_STRINGS)
 
 
 def is_absent(value: object) -> bool:
@@ -24,7 +28,7 @@ def is_absent(value: object) -> bool:
 
 def _stop_list(stop: Any) -> Any:
     if isinstance(stop, list):
-        return [text for text in stop if text not in ("", None)]
+        return list(islice((text for text in stop if text not in ("", None)), MAX_STOP_STRINGS + 1))
     return [stop]
 
 
@@ -68,13 +72,14 @@ class Options(SamplingDefaults):
     logit_bias: Annotated[
         dict[Annotated[int, Field(strict=False)], Annotated[float, Field(ge=-100, le=100)]],
         BeforeValidator(_few_biases),
-    ] = {}
+        Field(json_schema_extra={"propertyNames": {"pattern": "^[0-9]+$"}, "maxProperties": MAX_LOGIT_BIASES}),
+    ] = Field(default_factory=dict)
     stop: Annotated[
-        list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]],
-        Field(max_length=MAX_STOP_STRINGS),
-        BeforeValidator(_stop_list),
-    ] = []
-    stop_token_ids: Annotated[list[int], Field(max_length=MAX_STOP_TOKENS)] = []
+        list[StopString],
+        _FEW_STOPS,
+        BeforeValidator(_stop_list, json_schema_input_type=StopString | Annotated[list[StopString], _FEW_STOPS]),
+    ] = Field(default_factory=list)
+    stop_token_ids: Annotated[list[TokenId], Field(max_length=MAX_STOP_TOKENS)] = Field(default_factory=list)
     ignore_eos: bool = False
 
     def token_limit(self) -> int | None:

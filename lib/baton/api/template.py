@@ -1,8 +1,10 @@
 """Chat templates, rendered in Jinja's sandbox with the settings and helpers that transformers gives them."""
 
 import json
+import secrets
+from collections.abc import Mapping
 from datetime import datetime
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 import jinja2
 from jinja2.ext import Extension, loopcontrols
@@ -15,6 +17,11 @@ from baton.core.card import ModelCard
 from baton.core.errors import BatonError
 
 Message = dict[str, Any]
+Ending = Literal["new_turn", "closed", "open"]  # begin the assistant's turn; close the last message; stay inside it
+
+RESERVED_VARIABLES = frozenset(
+    {"messages", "tools", "documents", "chat_template", "add_generation_prompt", "continue_final_message"}
+)
 
 
 class _GenerationTag(Extension):
@@ -59,6 +66,7 @@ class ChatTemplate:
         origin, source = (
             ("the chatTemplate setting", card.chat_template) if card.chat_template else _find_source(card.files)
         )
+        self.source: str | None = source
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
         )
@@ -71,7 +79,18 @@ class ChatTemplate:
         except (jinja2.TemplateSyntaxError, SyntaxError, TypeError) as error:
             raise BatonError(f"The chat template in {origin} is broken: {error}") from None
 
-    def render(self, messages: list[Message]) -> str:
+    def render(self, messages: list[Message], ending: Ending, variables: Mapping[str, Any]) -> str:
+        if ending != "open":
+            return self._render(messages, ending == "new_turn", variables)
+        # Whatever the template writes after a mark at the end of the last message is its way of closing that message.
+        mark = secrets.token_hex(16)
+        marked = messages[-1] | {"content": f"{messages[-1]['content']}{mark} "}
+        text, found, rest = self._render([*messages[:-1], marked], False, variables).rpartition(mark)
+        if not found:
+            raise invalid("continue_final_message", "the model's chat template leaves that message out")
+        return text if rest.startswith(" ") else text.rstrip()  # as the template would have trimmed it
+
+    def _render(self, messages: list[Message], new_turn: bool, variables: Mapping[str, Any]) -> str:
         if self._template is None:
             raise invalid(
                 "messages",
@@ -79,6 +98,8 @@ class ChatTemplate:
                 "Use /v1/completions, or set the model's chatTemplate",
             )
         try:
-            return self._template.render(messages=messages, tools=None, documents=None, add_generation_prompt=True)
+            return self._template.render(
+                variables, messages=messages, tools=None, documents=None, add_generation_prompt=new_turn
+            )
         except Exception as error:  # a template is a program, and may fail in any way on messages it did not expect
             raise invalid("messages", f"the model's chat template refused them: {error}") from None

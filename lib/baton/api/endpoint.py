@@ -1,0 +1,100 @@
+"""What every dialect's routes share: a body within its limits, the served model, and a place in the OpenAPI document.
+
+They are Starlette's plain routes. FastAPI's own would look for dependencies to inject, before every first token.
+"""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from msgspec.json import encode
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from baton.api.backend import Backend
+from baton.api.body import Budget, Intake
+from baton.api.model import ServedModel
+from baton.api.options import Fields
+from baton.api.request_ids import unique_id
+from baton.api.streaming import while_connected
+from baton.core.errors import RequestError
+
+_TOKENISE_INLINE_BYTES = 2 << 10  # up to here, tokenising holds the event loop for about as long as a thread would
+_TOKENISE_ALONE_BYTES = 256 << 10  # larger bodies take turns, as tokenising may take 300 times a text's size
+_tokenisers, _lone_tokeniser = ThreadPoolExecutor(4), ThreadPoolExecutor(1)
+
+Body = TypeVar("Body", bound=Fields, covariant=True)
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Call(Generic[Body]):
+    """A request that has arrived."""
+
+    body: Body
+    backend: Backend
+    id: str
+    arrived: float
+    _intake: Intake
+    _receive: Receive
+
+    async def with_model(self, name: str | None, work: Callable[[ServedModel], T]) -> T:
+        """Wait for the model of that name, and do the work that blocks, such as tokenising."""
+        model = await self.backend.model()
+        if name not in (None, model.card.name):
+            message = f"The model {name!r:.200} does not exist. This server has {model.card.name!r}."
+            raise RequestError("model_not_found", message, "model")
+        if self._intake.size <= _TOKENISE_INLINE_BYTES:
+            return work(model)
+        threads = _tokenisers if self._intake.size <= _TOKENISE_ALONE_BYTES else _lone_tokeniser
+        result = await asyncio.get_running_loop().run_in_executor(threads, work, model)
+        self._intake.release()
+        return result
+
+    async def reply(self, work: Coroutine[Any, Any, Any]) -> Response:
+        """The work's result as JSON, which it may be already. It is cancelled if the client leaves."""
+        result = await while_connected(self._receive, work)
+        return Response(result if isinstance(result, bytes) else encode(result), media_type="application/json")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Endpoint:
+    path: str
+    summary: str
+    handle: Callable[[Call[Any]], Awaitable[Response]]
+    body: type[Fields] | None = None  # without one, the method is GET
+    reply: Any  # a type that msgspec can describe
+    event: Any = None  # likewise of a stream's `data`, if it can stream
+
+    @property
+    def method(self) -> str:
+        return "POST" if self.body else "GET"
+
+
+class Served:
+    """An Endpoint as an ASGI application."""
+
+    def __init__(self, endpoint: Endpoint, backend: Backend, budget: Budget) -> None:
+        self._endpoint = endpoint
+        self._backend = backend
+        self._budget = budget
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        schema, intake = self._endpoint.body, Intake(self._budget)
+        try:
+            body = await intake.read(Request(scope, receive), schema) if schema else Fields()
+            call = Call(body, self._backend, unique_id(scope), time.monotonic(), intake, receive)
+            response = await self._endpoint.handle(call)
+            await response(scope, receive, send)
+        finally:
+            intake.release()
+
+
+def routes_of(endpoints: list[Endpoint], backend: Backend) -> list[Route]:
+    budget = Budget()
+    return [Route(each.path, Served(each, backend, budget), methods=[each.method]) for each in endpoints]

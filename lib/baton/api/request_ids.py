@@ -1,0 +1,33 @@
+"""Every reply names its request in `X-Request-Id`. Its jobs' ids, and so its log lines, start with that name."""
+
+import re
+import secrets
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+_HEADER = b"x-request-id"
+_SAFE = re.compile(rb"[\w.:/+=-]{1,128}")
+_UNIQUE_ID = "baton.unique_id"
+
+
+def unique_id(scope: Scope) -> str:
+    """The request's id, and a random tail if the client chose it: two clients may choose the same."""
+    return str(scope[_UNIQUE_ID])
+
+
+def with_request_ids(app: ASGIApp) -> ASGIApp:
+    async def identify(scope: Scope, receive: Receive, send: Send) -> None:
+        minted, given = secrets.token_hex(12), dict(scope["headers"]).get(_HEADER, b"")
+        if _SAFE.fullmatch(given):
+            shown, scope[_UNIQUE_ID] = given, f"{given.decode()}-{minted}"
+        else:
+            shown, scope[_UNIQUE_ID] = minted.encode(), minted
+
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message["headers"], (_HEADER, shown)]
+            await send(message)
+
+        await app(scope, receive, send_with_id if scope["type"] == "http" else send)
+
+    return identify
