@@ -6,25 +6,11 @@ import os
 import secrets
 import socket
 import subprocess
-import time
 
 from tests.support.tools import ROOT, tool
+from tests.support.waiting import eventually
 
 CHART = ROOT / "charts/baton"
-
-
-def eventually(probe, seconds=30, interval=0.1):
-    """Return the probe's first true result. A failed assertion or a missing key means "not yet"."""
-    deadline = time.monotonic() + seconds
-    while True:
-        try:
-            result = probe()
-            assert result, f"still {result!r} after {seconds} s"
-            return result
-        except (AssertionError, LookupError, OSError):
-            if time.monotonic() > deadline:
-                raise
-        time.sleep(interval)
 
 
 def free_ports(count):

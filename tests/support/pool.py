@@ -2,36 +2,41 @@
 
 import functools
 import json
+import multiprocessing
 import os
+import random
 import re
 import signal
 import subprocess
 import sys
-import time
 import urllib.error
 import urllib.request
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import msgspec
 import psutil
+import pytest
 from openai import OpenAI
 from prometheus_client.parser import text_string_to_metric_families
+from websockets.sync.client import connect
 
 from baton.core.sockets import listen, url_of
+from baton.core.wire import LINK_PATH, WorkerStatus
 from baton_cli.lifeline import LISTENER_VARIABLE, PIPE_VARIABLE
+from tests.support.forking import ForkedCommand
+from tests.support.waiting import eventually
 
 TOKEN = "test-pool-token"
 TRANSPORTS = ["nixl", "tcp"] if sys.platform == "linux" else ["tcp"]
+CLEAN_SECONDS = 5
 
 
-def eventually(check, seconds=30, interval=0.02):
-    """Return the first true result of `check`."""
-    deadline = time.monotonic() + seconds
-    while not (result := check()):
-        assert time.monotonic() < deadline, f"still not so after {seconds} s"
-        time.sleep(interval)
-    return result
+def prompt(length, seed):
+    """Tokens of the tiny models."""
+    return random.Random(seed).choices(range(3, 259), k=length)
 
 
 def open_url(url, body=None, token=None):
@@ -49,16 +54,20 @@ def fetch(url, body=None, token=None):
         return error.code, error.read().decode()
 
 
-def with_numbered_tokens(source, folder):
-    """The same weights, under a tokenizer that spells token 7 as <7>. An answer's text then gives its very tokens."""
+def with_numbered_tokens(source, folder, as_bytes=()):
+    """The same weights, under a tokenizer that spells token 7 as <7>. An answer's text then gives its very tokens.
+
+    A token in `as_bytes` stands for the byte of its own number instead.
+    """
     from tokenizers import Tokenizer, decoders, models
 
     folder = Path(folder)
     for path in [source / "config.json", *source.glob("*.safetensors")]:
         (folder / path.name).symlink_to(path.resolve())
     size = json.loads((source / "config.json").read_text())["vocab_size"]
-    tokenizer = Tokenizer(models.WordLevel({f"<{token}>": token for token in range(size)}, unk_token="<0>"))
-    tokenizer.decoder = decoders.Fuse()
+    names = {f"<0x{token:02X}>" if token in as_bytes else f"<{token}>": token for token in range(size)}
+    tokenizer = Tokenizer(models.WordLevel(names, unk_token="<0>"))
+    tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
     tokenizer.save(str(folder / "tokenizer.json"))
     return folder
 
@@ -74,38 +83,52 @@ def freeze(process, frozen=True):
 
 
 class Server:
-    def __init__(self, command, logs, host="127.0.0.1", wrapper=(), **settings):
+    """`forked` starts it several times as fast: see `forking`. `prepare` implies that, and runs in the new process."""
+
+    def __init__(self, command, logs, host="127.0.0.1", wrapper=(), forked=False, prepare=None, **settings):
         self.command = command
         self._log = Path(logs) / f"{command}-{id(self)}.log"
-        self._wrapper = wrapper
+        self._wrapper, self._forked, self._prepare = wrapper, forked or prepare, prepare
         self._address = host, 0
         defaults = {"host": host, "threads": 1, "bootstrap_port": 0, "model_name": "model"}
-        settings = defaults | ({} if command == "serve" else {"pool_token": TOKEN}) | settings
-        self._environment = os.environ | {f"BATON_{name.upper()}": str(value) for name, value in settings.items()}
-        self.start()
+        self._settings = defaults | ({} if command == "serve" else {"pool_token": TOKEN})
+        self.start(**settings)
 
-    def start(self):
+    def start(self, **settings):
         """Again on the same port, if it has run before."""
-        theirs, ours = os.pipe()
-        self._lifeline = open(ours, "wb")  # noqa: SIM115 - closed by `stop`
-        with listen(*self._address) as listener, self._log.open("ab") as log, open(theirs):
+        self._settings |= settings
+        environment = os.environ | {f"BATON_{name.upper()}": str(value) for name, value in self._settings.items()}
+        theirs, self._lifeline = multiprocessing.Pipe(duplex=False)
+        with listen(*self._address) as listener, self._log.open("ab") as log, theirs:
             self._address, self.url = listener.getsockname()[:2], url_of(listener)
+            if self._forked:
+                self.process = ForkedCommand(self.command, environment, self._log, theirs, listener, self._prepare)
+                return
             self.process = subprocess.Popen(
                 [*self._wrapper, sys.executable, "-m", "baton_cli", self.command],
-                env=self._environment | {PIPE_VARIABLE: str(theirs), LISTENER_VARIABLE: str(listener.fileno())},
-                pass_fds=[theirs, listener.fileno()],
+                env=environment | {PIPE_VARIABLE: str(theirs.fileno()), LISTENER_VARIABLE: str(listener.fileno())},
+                pass_fds=[theirs.fileno(), listener.fileno()],
                 stdout=log,
                 stderr=log,
             )
 
     def stop(self):
-        """SIGKILL, for both of a worker's processes."""
-        if self.process.poll() is None:
-            for member in [*psutil.Process(self.process.pid).children(recursive=True), self.process]:
+        """SIGKILL, for both of a worker's processes. The front goes first, so that it says nothing of the engine."""
+        with suppress(psutil.NoSuchProcess):
+            for member in self.processes() if self.alive else []:
                 with suppress(psutil.NoSuchProcess):
                     member.kill()
         self.process.wait()
         self._lifeline.close()
+
+    @property
+    def alive(self):
+        return self.process.poll() is None
+
+    def processes(self):
+        """A worker's front, and then its engine."""
+        front = psutil.Process(self.process.pid)
+        return [front, *front.children(recursive=True)]
 
     def __enter__(self):
         return self
@@ -118,13 +141,23 @@ class Server:
         return self._log.read_text()
 
     def wait_until_ready(self):
-        def ready():
-            assert self.process.poll() is None, self.log()
-            with suppress(OSError):
-                return fetch(self.url + "/ready")[0] == 200
-
-        eventually(ready, 180, 0.1)
+        eventually(lambda: not self.alive or fetch(self.url + "/ready")[0] == 200, 180)
+        if not self.alive:
+            pytest.fail(self.log())
         return self
+
+    def link(self):
+        """To a worker, as a router opens it."""
+        headers = {"Authorization": f"Bearer {self._settings['pool_token']}"}
+        return connect("ws" + self.url[4:] + LINK_PATH, additional_headers=headers, proxy=None, max_queue=None)
+
+    def status(self):
+        with self.link() as link:
+            return msgspec.msgpack.decode(link.recv(30), type=WorkerStatus)
+
+    def jobs(self):
+        load = self.status().load
+        return load.running + load.waiting
 
     def metric(self, name, **labels):
         families = text_string_to_metric_families(fetch(self.url + "/metrics")[1])
@@ -157,30 +190,62 @@ class Server:
 
 
 class Pool:
-    """A router, a prefill worker and a decode worker."""
+    """A router and its workers. A role with a list of settings has a worker for each, and `decode` is the first.
 
-    def __init__(self, model, logs, prefill=None, decode=None, router=None, host="127.0.0.1", **both):
-        both = {"model": model} | both
+    The router reaches each decode worker at the URL that `detour` gives for its own.
+    """
+
+    def __init__(self, model, logs, prefill=None, decode=None, router=None, host="127.0.0.1", detour=str, **both):
+        def started(role, settings):
+            each = settings if isinstance(settings, list) else [settings or {}]
+            return [Server(role, logs, host, **{"model": model} | both | own) for own in each]
+
         self.transport = both.get("transport")
-        self.prefill = Server("prefill", logs, host, **both | (prefill or {}))
-        self.decode = Server("decode", logs, host, **both | (decode or {}))
-        addresses = {"prefill": self.prefill.url, "decode": self.decode.url, "disaggregate": "always"}
-        self.router = Server("router", logs, host, **addresses | (router or {}))
-        self.servers = [self.prefill, self.decode, self.router]
+        self.prefills, self.decodes = started("prefill", prefill), started("decode", decode)
+        self.prefill, self.decode = self.prefills[0], self.decodes[0]
+        routing = {
+            "prefill": ",".join(worker.url for worker in self.prefills),
+            "decode": ",".join(detour(worker.url) for worker in self.decodes),
+            "disaggregate": "always",
+            "forked": both.get("forked", False),
+        }
+        self.router = Server("router", logs, host, **routing | (router or {}))
+        self.servers = [*self.prefills, *self.decodes, self.router]
+
+    def living_workers(self):
+        return [worker for worker in self.prefills + self.decodes if worker.alive]
+
+    def listing(self):
+        return json.loads(fetch(self.router.url + "/workers")[1])
 
     def workers(self):
-        return {worker["role"]: worker for worker in json.loads(fetch(self.router.url + "/workers")[1])}
+        """One of each role, as the router lists it."""
+        return {worker["role"]: worker for worker in self.listing()}
 
     def moved_bytes(self):
-        return self.decode.metric("baton_kv_transfer_bytes_total", transport=self.transport)
+        decodes = [worker for worker in self.decodes if worker.alive]
+        return sum(worker.metric("baton_kv_transfer_bytes_total", transport=self.transport) for worker in decodes)
 
-    def wait_until_clean(self, seconds=10):
-        """No living worker has a request, or a page in use or in quarantine."""
-        living = [worker for worker in (self.prefill, self.decode) if worker.process.poll() is None]
+    def resumptions(self):
+        """By cause, of the causes that there have been."""
+        causes = "lost", "transfer", "drain", "refused", "slow_reader"
+        return +Counter({cause: self.router.metric("baton_resumptions_total", cause=cause) for cause in causes})
+
+    def wait_until_ready(self):
+        """Every living worker is, and the router knows."""
+        ids = {worker.wait_until_ready().status().id for worker in self.living_workers()}
+        self.router.wait_until_ready()
+        eventually(lambda: {worker["id"] for worker in self.listing() if worker["ready"]} == ids)
+
+    def wait_until_clean(self, seconds=CLEAN_SECONDS):
+        """No living worker has a request, or a page in use or in quarantine. A room counts as a request."""
 
         def clean():
-            queued = any(worker["running"] or worker["waiting"] for worker in self.workers().values())
-            return not queued and not any(worker.pages("in_use") or worker.pages("quarantined") for worker in living)
+            for worker in self.living_workers():
+                load = worker.status().load
+                assert not (load.running or load.waiting or load.pages.in_use or load.pages.quarantined), load
+                assert load.pages.free + load.pages.cached == load.pages.total, load
+            return True
 
         eventually(clean, seconds)
 
@@ -188,7 +253,11 @@ class Pool:
 @contextmanager
 def running_pool(*arguments, **settings):
     pool = Pool(*arguments, **settings)
-    with pool.prefill, pool.decode, pool.router:
+    with ExitStack() as servers:
+        for server in pool.servers:
+            servers.enter_context(server)
         for server in pool.servers:
             server.wait_until_ready()
+        if len(pool.servers) > 3:
+            pool.wait_until_ready()
         yield pool
