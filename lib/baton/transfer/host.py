@@ -9,7 +9,9 @@ import math
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from baton.core.job import Failed, HandedOver
+from msgspec import structs
+
+from baton.core.job import Failed, HandedOver, Score
 from baton.transfer.messages import (
     ACKNOWLEDGE_SECONDS,
     Aborted,
@@ -55,6 +57,7 @@ class Offer:
     room: int
     prompt_digest: bytes
     pages: int  # that hold all its tokens but the last
+    scored: bool = False  # the commit waits for `score`
 
 
 @dataclass(eq=False)
@@ -81,6 +84,7 @@ class _Room:
     overlapped_bytes: int = 0
     produced_at: float = 0.0
     exposed_seconds: float = 0.0
+    scores: list[Score] | None = None
     failure: Failed | None = None
     quarantine_at: float | None = None
 
@@ -123,6 +127,12 @@ class RoomHost:
         room.produced_bytes += sum(span.length for span in spans)
         room.overlapped_bytes, room.produced_at = room.landed_bytes, now
         self._write_next(peer, now)
+
+    def score(self, key: int, scores: list[Score]) -> None:
+        """The prompt's scores, which go with the commit."""
+        if room := self._offers.get(key):
+            room.scores = scores
+            self._settle(room)
 
     def connected(self, name: str, pool_pages: int) -> None:
         pools = PoolPair(self._identity.layout.layer_page_bytes, self._pool_pages, pool_pages)
@@ -245,7 +255,8 @@ class RoomHost:
     def _settle(self, room: _Room) -> None:
         """End the room, if it has failed or is whole, and nothing of it is in flight."""
         whole = room.guest and room.landed_bytes == len(room.guest[1].pages) * self._identity.layout.page_bytes
-        if room.flying_bytes or not (room.failure or whole):
+        unscored = room.offer and room.offer.scored and room.scores is None
+        if room.flying_bytes or not (room.failure or (whole and not unscored)):
             return
         del self._rooms[room.id]
         report = HandedOver(self._identity.transport, room.landed_bytes, room.overlapped_bytes, room.exposed_seconds)
@@ -253,8 +264,8 @@ class RoomHost:
             peer, join = room.guest
             del peer.rooms[join.ticket]
             peer.joined_pages -= len(join.pages)
-            answer = Aborted(join.ticket, room.failure) if room.failure else Committed(join.ticket, report)
-            self._effects.send(peer.name, answer)
+            commit = Committed(join.ticket, structs.replace(report, scores=room.scores))
+            self._effects.send(peer.name, Aborted(join.ticket, room.failure) if room.failure else commit)
         if room.offer:
             del self._offers[room.offer.key]
             if not room.failure:

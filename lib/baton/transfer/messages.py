@@ -89,8 +89,8 @@ HostMessage = Committed | Aborted | WriteFailed | Ping
 
 
 def prompt_digest(job: Job) -> bytes:
-    """Shows that both halves of a room were given the same tokens."""
-    return chain(b"", job.tokens())
+    """Shows that both halves of a room were given the same tokens, and the same ones to score."""
+    return chain(b"" if job.scored_from is None else f"{job.scored_from} {job.logprobs}".encode(), job.tokens())
 
 
 def differences(host: Identity, guest: Identity) -> list[str]:

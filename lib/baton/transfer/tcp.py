@@ -69,7 +69,7 @@ class TcpTransport:
         return listener
 
     def _accept(self, listener: socket.socket) -> None:
-        while self._slots.acquire():
+        while listener.fileno() >= 0 and self._slots.acquire():
             try:
                 connection, _ = listener.accept()
             except OSError:  # the peer has left, or descriptors have run out for now

@@ -43,9 +43,10 @@ class PrefillRole:
         self._handovers[sequence.number] = _Handover(sequence)
         self._numbers[job.id] = sequence.number
         pages = self._layout.pages_for(len(sequence.tokens))
-        self._rooms.offer(
-            Offer(sequence.number, dispatch.bootstrap_room, prompt_digest(job), pages), dispatch.wait_seconds
-        )
+        if scored := bool(sequence.rows_to_score):
+            sequence.family.send_scores = partial(self._rooms.score, sequence.number)
+        offer = Offer(sequence.number, dispatch.bootstrap_room, prompt_digest(job), pages, scored)
+        self._rooms.offer(offer, dispatch.wait_seconds)
 
     def end_choice(self, job_id: str, choice: int) -> None:
         pass  # Only decode knows of choices.
@@ -80,8 +81,9 @@ class PrefillRole:
 
     def _finish(self, number: int, outcome: HandedOver | Failed) -> None:
         sequence = self._handovers[number].sequence
+        refused = sequence.ended and not sequence.admissions  # by the scheduler, which has said so
         self._engine.scheduler.end(sequence)
-        if self._numbers.get(sequence.job.id) == number:
+        if self._numbers.get(sequence.job.id) == number and not refused:
             self._engine.emit(sequence.job.id, outcome)
 
     def _quarantine(self, number: int) -> None:

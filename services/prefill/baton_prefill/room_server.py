@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from baton.core.framing import FrameReader, ProtocolError, frame
-from baton.core.job import Failed, HandedOver
+from baton.core.job import Failed, HandedOver, Score
 from baton.engine.plan import Wait
 from baton.transfer.host import Offer, RoomHost
 from baton.transfer.messages import (
@@ -66,7 +66,7 @@ class _Link:
 
 
 class RoomServer:
-    """`offer`, `withdraw` and `produce` may be called from any thread."""
+    """`offer`, `withdraw`, `score` and `produce` may be called from any thread."""
 
     def __init__(self, membership: Membership, listener: socket.socket, callbacks: Callbacks) -> None:
         self._membership = membership
@@ -85,6 +85,9 @@ class RoomServer:
 
     def withdraw(self, key: int) -> None:
         self._loop.call_soon_threadsafe(self._host.withdraw, key)
+
+    def score(self, key: int, scores: list[Score]) -> None:
+        self._loop.call_soon_threadsafe(self._host.score, key, scores)
 
     def produce(self, layers: range, final: list[Pages], written: Wait | None = None) -> None:
         if written:

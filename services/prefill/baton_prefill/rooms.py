@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
-from baton.core.job import Failed, HandedOver
+from baton.core.job import Failed, HandedOver, Score
 from baton.engine.plan import Wait
 from baton.transfer.host import Offer
 
@@ -20,6 +20,8 @@ class Rooms(Protocol):
     def offer(self, offer: Offer, wait_seconds: float) -> None: ...
 
     def withdraw(self, key: int) -> None: ...
+
+    def score(self, key: int, scores: list[Score]) -> None: ...
 
     def produce(self, layers: range, final: list[Pages], written: Wait | None = None) -> None:
         """It returns at once. The pages hold these layers now, or else when `written` returns."""

@@ -1,0 +1,181 @@
+"""The real ends of the room protocol on loopback, around a pool of plain bytes and with no engine.
+
+As a program it is one such end, which does its half of a room for each line that it reads, and prints the outcome.
+"""
+
+import asyncio
+import ctypes
+import itertools
+import queue
+import random
+import socket
+import sys
+import threading
+from contextlib import suppress
+
+import uvloop
+
+from baton.core.framing import FrameReader, frame
+from baton.core.layout import KVLayout
+from baton.core.sockets import listen
+from baton.transfer.host import Offer
+from baton.transfer.messages import Hello, Identity, Join, Ping
+from baton.transfer.nixl import NixlTransport, installed_variant
+from baton.transfer.tcp import TcpTransport
+from baton.worker.role import Membership
+from baton_decode import rooms as decode
+from baton_decode.room_client import RoomClient
+from baton_prefill import rooms as prefill
+from baton_prefill.room_server import RoomServer
+
+LAYOUT = KVLayout(layers=2, kv_heads=1, head_size=64, page_size=16, dtype="float32")
+PAGES, PROMPT_DIGEST, TOKEN = 8, b"prompt", "test-pool-token"
+LOOPBACK = "127.0.0.1"
+
+
+class Memory:
+    gpu = None
+    size = PAGES * LAYOUT.page_bytes
+
+    def __init__(self, content):
+        self.bytes = bytearray(content)
+        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.bytes))
+
+    def read(self, offset, length):
+        return memoryview(self.bytes)[offset : offset + length]
+
+    def fill(self, offset, length, receive):
+        receive(self.read(offset, length))
+
+
+KV = random.Random(0).randbytes(Memory.size)
+
+
+def whole_pool_join(ticket, room):
+    pages = [*range(PAGES)]
+    return Join(ticket=ticket, room=room, prompt_digest=PROMPT_DIGEST, first_page=0, pages=pages, wait_seconds=30)
+
+
+class _End:
+    def __init__(self, content, transport, receives, token=TOKEN, port=0):
+        self.memory = Memory(content)
+        self.crashes = []  # each would have ended a worker
+        self.outcomes, self.quarantined, self.released = queue.SimpleQueue(), set(), set()
+        self._numbers = itertools.count()
+        self.listener = listen(LOOPBACK, port)  # a host's for rooms, and a guest's for the TCP transport
+        if transport == "nixl":
+            self.transport = NixlTransport(self.memory, installed_variant(None), "ucx", receives)
+        else:
+            self.transport = TcpTransport(self.memory, lambda: self.listener)
+        runner = asyncio.Runner(loop_factory=uvloop.new_event_loop)
+        self._loop, self._over = runner.get_loop(), asyncio.Event()
+        self._loop.set_exception_handler(lambda _, context: self.crashes.append(context))
+        self._thread = threading.Thread(target=self._run, args=[runner], daemon=True)
+        self._thread.start()
+        identity = Identity(fingerprint="f", transport=transport, layout=LAYOUT)
+        self.membership = Membership(token, identity, PAGES, self.transport, self._loop)
+        self._reports = lambda _, outcome: self.outcomes.put(outcome), self.quarantined.add, self.released.add
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        crashes = list(self.crashes)
+        self._loop.call_soon_threadsafe(self._over.set)
+        self._thread.join()
+        with self.listener, suppress(OSError):
+            self.listener.shutdown(socket.SHUT_RDWR)  # which wakes a thread that is accepting
+        assert not crashes
+
+    def _run(self, runner):
+        with runner:
+            runner.run(self._over.wait())
+
+    def outcome(self):
+        return self.outcomes.get(timeout=20)
+
+
+class Host(_End):
+    def __init__(self, transport="tcp", port=0):
+        super().__init__(KV, transport, False, port=port)
+        self.address = self.listener.getsockname()
+        self.server = RoomServer(self.membership, self.listener.dup(), prefill.Callbacks(self._compute, *self._reports))
+
+    def offer(self, room):
+        self.server.offer(Offer(key := next(self._numbers), room, PROMPT_DIGEST, PAGES), 30)
+        return key
+
+    def _compute(self, key, first_page):
+        self.server.produce(range(LAYOUT.layers), [prefill.Pages(key, first_page, [*range(first_page, PAGES)])])
+
+
+class Guest(_End):
+    def __init__(self, transport="tcp", token=TOKEN):
+        super().__init__(bytes(Memory.size), transport, True, token)
+        self.client = RoomClient(self.membership, decode.Callbacks(*self._reports))
+
+    def join(self, address, room):
+        self.memory.bytes[:] = bytes(Memory.size)
+        self.client.join(address, whole_pool_join(ticket := next(self._numbers), room))
+        return ticket
+
+    def hello(self, **changes):
+        ours = {"token": TOKEN, "identity": self.membership.identity, "endpoint": self.transport.endpoint()}
+        return Hello(**{"name": "by hand", "pool_pages": PAGES} | ours | changes)
+
+
+def hand_over(host, guest, address=None):
+    """Assert that a whole pool crosses."""
+    room = random.getrandbits(63)
+    host.offer(room)
+    guest.join(address or host.address, room)
+    assert guest.outcome().bytes == host.outcome().bytes == len(KV) and guest.memory.bytes == KV
+
+
+class Wire:
+    """A connection on which a test speaks for one end."""
+
+    def __init__(self, connection):
+        self.socket = connection
+        connection.settimeout(20)
+
+    @classmethod
+    def to(cls, address):
+        return cls(socket.create_connection(address))
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.socket.close()
+
+    def send(self, *messages):
+        self.socket.sendall(b"".join(map(frame, messages)))
+
+    def receive(self, kind):
+        """The next message but for Pings, which must be of that kind."""
+        while isinstance(message := FrameReader(kind | Ping).receive(self.socket), Ping):
+            pass
+        return message
+
+    def rest(self):
+        """All that comes until the other end hangs up."""
+        received = b""
+        try:
+            while more := self.socket.recv(1 << 16):
+                received += more
+        except ConnectionResetError:
+            pass
+        return received
+
+
+def _main(side, transport, port):
+    with Host(transport, int(port)) if side == "host" else Guest(transport) as end:
+        print("ready", flush=True)
+        for room in map(int, sys.stdin):
+            end.offer(room) if side == "host" else end.join((LOOPBACK, int(port)), room)
+            print(type(end.outcome()).__name__, end.memory.bytes == KV, len(end.crashes), flush=True)
+
+
+if __name__ == "__main__":
+    _main(*sys.argv[1:])
