@@ -12,7 +12,7 @@ from contextlib import suppress
 from msgspec import structs
 
 from baton.core.errors import RequestError
-from baton.core.job import Admitted, Event, Failed, HandedOver, Job, Kept, Tokens
+from baton.core.job import Admitted, Event, Failed, HandedOver, Job, Kept, PromptScores, Tokens
 from baton.core.wire import MAX_WAIT_SECONDS, Close, Dispatch, EndChoice, WorkerStatus
 from baton_router.pairing import Pair
 from baton_router.placement import Policy, place
@@ -109,6 +109,8 @@ class Dispatcher:
         elif member is attempt.decode:
             if attempt.prefill and isinstance(event, HandedOver):
                 self.roster.avoidance.worked((attempt.prefill.status.id, member.status.id))
+            if isinstance(event, PromptScores):
+                request.job.record(event)
             if isinstance(event, Kept):
                 request.route = None, member.status.id
             self._finish_reading(request, attempt)

@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator
 
 from baton.api.model import ServedModel
 from baton.core.errors import RequestError
-from baton.core.job import Admitted, Failed, HandedOver, Job, Kept, Tokens
+from baton.core.job import Failed, HandedOver, Job, Kept, Output
 from baton_router.dispatcher import TICK_SECONDS, Dispatcher
 from baton_router.fleet import Fleet
 from baton_router.journal import Journal
@@ -37,7 +37,7 @@ class Relay:
     async def model(self) -> ServedModel:
         return await self._fleet.model(self._queue_timeout)
 
-    async def generate(self, job: Job, arrived: float) -> AsyncGenerator[Admitted | Tokens, None]:
+    async def generate(self, job: Job, arrived: float) -> AsyncGenerator[Output, None]:
         if self._closes_at is not None and arrived > self._closes_at:
             raise RequestError("unavailable", "This router is shutting down.")
         if self._journal.open_requests >= MAX_OPEN_REQUESTS:

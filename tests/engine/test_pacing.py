@@ -1,10 +1,13 @@
+from types import SimpleNamespace
+
 import pytest
 
 from baton.core.job import Sampling
 from baton.core.pace import Pace
 from baton.engine.lookup import PromptLookup
-from baton.engine.pacing import updated
+from baton.engine.pacing import allowance, updated
 from baton.engine.plan import Draw, Segment, StepPlan
+from tests.support.scheduling import Bench
 
 STREAM = Segment(0, 9, [1, 2, 3], [0], Draw(Sampling(), 0, 0), drafts=2)
 
@@ -16,6 +19,34 @@ def test_the_pace_converges_on_what_streams_and_prompt_tokens_each_cost(chunk):
         pace = updated(pace, StepPlan([STREAM]), 0.02)
         pace = updated(pace, StepPlan([STREAM, Segment(1, 0, [1] * chunk, [1])]), 0.02 + 0.004 * chunk)
     assert (pace.step_seconds, pace.token_seconds) == pytest.approx((0.02, 0.004), rel=0.01)
+
+
+def test_a_steps_allowance_is_seconds_for_streams_and_grows_with_tokens_and_context():
+    def allowed(start, tokens):
+        return allowance(Pace(0.02, 0.003), [StepPlan([Segment(0, start, [0] * tokens, [])])])
+
+    assert 5 < allowed(100, 1) < 6
+    assert allowed(0, 8000) > 20 * 8000 * 0.003
+    assert allowed(100_000, 256) > 100 * allowed(0, 256)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_step_is_overdue_only_beyond_its_allowance_and_never_while_idle(monkeypatch, overlap):
+    bench, clock, seen = Bench(batch=64, overlap=overlap), SimpleNamespace(now=0.0), []
+    monkeypatch.setattr("baton.engine.loop.time", SimpleNamespace(perf_counter=lambda: clock.now))
+    bench.scheduler.pace, run = Pace(0.01, 0.1), bench.runner._run
+
+    def slowly(plan):
+        for seconds in 100, 100:
+            clock.now += seconds
+            seen.append(bench.engine.overdue())
+        return run(plan)
+
+    monkeypatch.setattr(bench.runner, "_run", slowly)
+    bench.add([1] * 64, 1)
+    bench.finish()
+    clock.now += 1e6
+    assert [*seen, bench.engine.overdue()] == [False, True, False]
 
 
 @pytest.mark.parametrize(

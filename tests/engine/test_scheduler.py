@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from baton.core.job import Admitted, Failed, Sampling, Tokens
+from baton.core.job import Admitted, Failed, PromptScores, Sampling, Tokens
 from baton.core.pace import NO_TARGET, Pace
 from baton.engine.plan import PENDING
 from tests.support.scheduling import PAGE, Bench, answer, score_of
@@ -17,9 +17,12 @@ def bits(most):
 @st.composite
 def requests(draw):
     choices = draw(st.lists(st.just([]), min_size=1, max_size=4) | st.lists(bits(6), min_size=1, max_size=4))
+    prompt, begun = draw(st.sampled_from([[], [1] * 9])) + draw(bits(13)) + [1], any(choices)
     return {
-        "prompt": draw(st.sampled_from([[], [1] * 9])) + draw(bits(13)) + [1],
-        "max_tokens": max(map(len, choices)) + draw(st.integers(1, 120)),
+        "prompt": prompt,
+        "max_tokens": max(map(len, choices)) + draw(st.integers(int(begun), 120)),
+        "scored_from": None if begun else draw(st.none() | st.integers(1, len(prompt))),
+        "cache_salt": draw(st.sampled_from(["", "", "salt"])),
         "end_tokens": draw(st.sampled_from([[], [], [2, 3]])),
         "sampling": draw(st.sampled_from([Sampling(), Sampling(presence_penalty=1)])),
         "choices": choices,
@@ -70,11 +73,15 @@ def check_events(bench, leader, choice, whole):
     for event in events:
         start, tokens = len(tokens), tokens + event.tokens
         scores = [score_of(tokens[: end + 1], job.logprobs or 0) for end in range(start, len(tokens))]
-        assert event.scores == (None if job.logprobs is None else scores)
+        assert event.scores == (None if job.logprobs is None else scores or None)
     if whole:
         reason = "stop" if tokens[-1] in job.end_tokens else "length"
         assert [event.finish for event in events] == [None] * (len(events) - 1) + [reason]
-        assert bench.of(leader, Admitted) == bench.of(leader, object)[:1]
+        admitted, *others = [event for event in bench.of(leader, object) if not isinstance(event, Tokens)]
+        assert isinstance(admitted, Admitted) and [admitted, *others] == bench.of(leader, object)[: 1 + len(others)]
+        ends = range(job.scored_from or 0, len(job.prompt))
+        scores = PromptScores([score_of(job.prompt[: end + 1], job.logprobs or 0) for end in ends])
+        assert others == ([scores] if job.scored_from else [])
 
 
 @pytest.mark.parametrize("overlap", [False, True])
@@ -180,6 +187,38 @@ def test_a_warm_prompt_computes_only_its_last_page():
     bench.finish()
     assert bench.of(again, Admitted) == [Admitted(cached_tokens=8)]
     assert bench.last_step() == [(again.number, 4)]
+
+
+def test_only_jobs_of_one_salt_share_pages():
+    bench, cached = Bench(), []
+    for salt in "", "a", "b", "a", "":
+        sequence = bench.add([1] * 12, 1, cache_salt=salt)
+        bench.finish()
+        cached += [event.cached_tokens for event in bench.of(sequence, Admitted)]
+    assert cached == [0, 0, 0, 8, 8]
+
+
+@pytest.mark.parametrize(("scored_from", "cached"), [(1, 0), (8, 4), (9, 8), (20, 16)])
+def test_the_cache_supplies_a_scored_prompt_only_up_to_where_its_scores_start(scored_from, cached):
+    bench = Bench()
+    cold = bench.add([1] * 20, 0, scored_from=scored_from)
+    bench.finish()
+    warm = bench.add([1] * 20, 0, scored_from=scored_from)
+    bench.finish()
+    assert bench.of(warm, object) == [Admitted(cached), *bench.of(cold, PromptScores), Tokens([], "length")]
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("prefix_cache", [False, True])
+def test_a_prompt_retracted_halfway_has_each_token_scored_once(overlap, prefix_cache):
+    bench = Bench(pages=60, batch=2, overlap=overlap, prefix_cache=prefix_cache)
+    bench.add([0], 200)
+    scored = bench.add(list(range(160)), 1, scored_from=1)
+    while not bench.scheduler.retractions:
+        bench.step()
+    assert 0 < len(scored.family.prompt_scores) < 159
+    bench.finish()
+    assert bench.of(scored, PromptScores) == [PromptScores([score_of(range(end), 0) for end in range(2, 161)])]
 
 
 def test_a_waiting_sequence_takes_no_pages_and_blocks_nobody():

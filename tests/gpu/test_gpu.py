@@ -24,6 +24,7 @@ from tests.support.steps import (
     MODELS,
     Hooks,
     assert_matches_transformers,
+    assert_scores_match_transformers,
     generate,
     generate_with_logprobs,
     make_prompts,
@@ -103,6 +104,11 @@ def test_a_model_equals_transformers_with_decode_replayed(tmp_path, replay, mode
     folder = tiny_checkpoint(tmp_path, **MODELS[model])
     assert_matches_transformers(make_runner(folder, flashinfer, "float16"), folder, TOLERANCE, overlap=True)
     assert replay.call_count == 10
+
+
+def test_scores_equal_transformers_with_decode_replayed(runner, llama, replay):
+    assert_scores_match_transformers(runner, llama, TOLERANCE, overlap=True)
+    assert replay.call_count >= 10
 
 
 def test_float32_steps_down_to_plain_torch_on_the_gpu(llama, caplog):

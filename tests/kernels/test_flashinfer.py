@@ -20,6 +20,7 @@ from tests.support.steps import (
     MODELS,
     Hooks,
     assert_matches_transformers,
+    assert_scores_match_transformers,
     generate,
     make_prompts,
     make_runner,
@@ -61,6 +62,11 @@ def test_a_model_equals_transformers_with_decode_replayed(library, tmp_path, mod
     library.calls.clear()
     assert_matches_transformers(runner, folder, TOLERANCE, overlap=True)
     assert (library.calls["replay"], library.calls["decode"]) == (10, 0)
+
+
+def test_scores_equal_transformers_with_decode_replayed(library, llama):
+    assert_scores_match_transformers(make_runner(llama, make_kernels, "float16"), llama, TOLERANCE, overlap=True)
+    assert library.calls["replay"] >= 10
 
 
 def test_a_step_takes_the_fused_kernels_and_filters_without_sorting_or_waiting(library, llama):

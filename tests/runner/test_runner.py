@@ -12,13 +12,26 @@ from baton.core.job import Sampling
 from baton.core.layout import KVLayout
 from baton.core.settings import WorkerSettings
 from baton.engine.batch import make_batch
+from baton.engine.kernels.native import NativeKernels
 from baton.engine.kernels.plain import PlainKernels
 from baton.engine.model.decoder import Decoder
 from baton.engine.plan import PENDING, Draw, Segment, StepPlan
 from baton.engine.runner import allocate_pool
+from baton.engine.scoring import LOWEST_LOGPROB, prepare_draw_scores, score_prompts
+from baton.engine.sizing import SCORED_ROWS
 from baton.engine.startup import start
+from baton.engine.tapes import DecodeTapes
 from tests.support.checkpoints import reference_tokens, tiny_checkpoint
-from tests.support.steps import GREEDY, MODELS, Hooks, assert_matches_transformers, generate, make_prompts, make_runner
+from tests.support.steps import (
+    GREEDY,
+    MODELS,
+    Hooks,
+    assert_matches_transformers,
+    assert_scores_match_transformers,
+    generate,
+    make_prompts,
+    make_runner,
+)
 
 CPU = torch.device("cpu")
 LAYOUT = KVLayout(layers=4, kv_heads=2, head_size=64, page_size=16, dtype="bfloat16")
@@ -76,6 +89,42 @@ def test_a_launch_reads_nothing_back_from_the_device(llama):
         runner.launch(StepPlan([Segment(n, 0, [5, 6], [n], draw) for n, draw in enumerate(draws)]))
         runner.launch(StepPlan([Segment(n, 2, [PENDING], [n], draw) for n, draw in enumerate(draws)]))
     assert [(call.args[0].is_meta, len(call.args[0])) for call in download.call_args_list] == [(True, 2)] * 2
+
+
+@pytest.mark.parametrize(("overlap", "drafts"), [(False, 0), (True, 0), (True, 3)])
+def test_scores_equal_transformers(llama, overlap, drafts):
+    load = assert_scores_match_transformers(make_runner(llama, plain), llama, 1e-4, overlap, drafts)
+    assert (load.speculated_tokens_accepted > 0) == (drafts > 0)
+
+
+def test_scores_of_steps_played_from_tapes_equal_transformers(llama):
+    runner = make_runner(llama, lambda dtype, shape: NativeKernels(dtype))
+    with mock.patch.object(DecodeTapes, "replay", autospec=True, side_effect=DecodeTapes.replay) as replay:
+        assert_scores_match_transformers(runner, llama, 1e-4, drafts=3)
+    assert replay.call_count >= 10
+
+
+def test_scoring_reads_nothing_back_from_the_device(llama):
+    runner = make_runner(llama, lambda dtype, shape: PlainKernels(torch.device("meta"), dtype))
+    plan = StepPlan([Segment(0, 0, [5, 6, 7], [0], Draw(GREEDY, 0, 0), alternatives=2, scored=[(0, 6), (1, 7)])])
+    with mock.patch("baton.engine.runner.download"), mock.patch("baton.engine.scoring.download") as download:
+        runner.launch(plan)
+    assert [call.args[0].shape for call in download.call_args_list] == [(2, 3), (2, 2), (1, 3), (1, 2)]
+
+
+def test_a_long_prompts_logits_exist_only_a_slice_at_a_time():
+    head = mock.Mock(side_effect=lambda states: states)
+    segment = Segment(0, 0, [0] * 200, [], scored=[(row, 0) for row in range(200)])
+    assert len(score_prompts([segment], torch.zeros(200, 8), head)()[0]) == 200
+    assert max(len(call.args[0]) for call in head.call_args_list) == SCORED_ROWS
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+def test_scores_are_finite_whatever_the_logits(value):
+    segment = Segment(0, 0, [0], [0], alternatives=20)
+    [score] = prepare_draw_scores([segment], [1], torch.tensor([[value, 1, 2]]))(torch.tensor([0]))()[0]
+    assert score.logprob == LOWEST_LOGPROB and len(score.alternatives) == 3
+    assert all(LOWEST_LOGPROB <= logprob <= 0 for _, logprob in score.alternatives)
 
 
 def test_a_host_pool_is_aligned_and_takes_no_memory_until_it_is_used():

@@ -38,7 +38,8 @@ class Sequence:
         batch = Batch(*(torch.tensor(array, dtype=torch.int32) for array in arrays))
         rows = None if wanted is None else torch.tensor(wanted, dtype=torch.int64)
         attention = self.model.kernels.attention(self.shape, batch)
-        return self.model.forward(self.model.embed(torch.tensor(tokens)), attention, self.pool, rows, **hooks)
+        states = self.model.states(self.model.embed(torch.tensor(tokens)), attention, self.pool, rows, **hooks)
+        return self.model.head(states)
 
 
 def logprobs(model, tokens, dtype=torch.float32):

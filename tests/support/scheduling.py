@@ -42,7 +42,7 @@ class TokenRunner:
         return lambda: self._run(plan)
 
     def _run(self, plan):
-        drawn, scores = {}, {}
+        drawn, scores, prompt_scores = {}, {}, {}
         for segment in plan.segments:
             tokens = self._drawn[segment.sequence] if segment.tokens == [PENDING] else segment.tokens
             end = segment.start + len(tokens)
@@ -53,6 +53,10 @@ class TokenRunner:
             for slot, token in zip(slots[segment.start :], tokens, strict=True):
                 self._slots[slot] = context = [*context, token]
             assert all(self._slots[slot] == context[: position + 1] for position, slot in enumerate(slots))
+            prompt_scores[segment.sequence] = [
+                score_of([*context[: segment.start + row + 1], token], segment.alternatives or 0)
+                for row, token in segment.scored
+            ]
             drawn[segment.sequence] = []
             for length, draw in enumerate(segment.draws(), end - segment.drafts):
                 assert not draw.sampling.penalised or draw.prompt + draw.answer == context[:length]
@@ -61,7 +65,7 @@ class TokenRunner:
                     score = score_of([*context[:length], token], segment.alternatives)
                     scores.setdefault(segment.sequence, []).append(score)
         self._drawn = drawn
-        return StepResult(list(drawn.values()), scores)
+        return StepResult(list(drawn.values()), scores, prompt_scores)
 
 
 class Bench:

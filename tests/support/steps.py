@@ -6,14 +6,17 @@ from unittest import mock
 import pytest
 import torch
 
-from baton.core.job import Sampling
+from baton.core.job import Job, PromptScores, Sampling, Tokens
 from baton.core.layout import KVLayout
 from baton.engine.kernels.interface import AttentionShape
+from baton.engine.loop import Engine
 from baton.engine.model.config import parse_config
 from baton.engine.model.decoder import load_decoder
+from baton.engine.pages import PagePool
 from baton.engine.plan import PENDING, Draw, Segment, StepPlan
 from baton.engine.runner import Runner
 from baton.engine.sampler import sample
+from baton.engine.scheduler import Limits, Scheduler
 from baton.store.checkpoint import read_checkpoint
 from tests.support.checkpoints import reference_logprobs
 
@@ -119,6 +122,43 @@ def assert_matches_transformers(runner, folder, tolerance, **options):
         expected = reference_logprobs(folder, prompt + answer[:-1])[len(prompt) - 1 :]
         torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
         assert actual[range(len(answer)), answer].equal(actual.amax(-1))
+
+
+def assert_scores_match_transformers(runner, folder, tolerance, overlap=False, drafts=0):
+    """Jobs that ask for scores run through the engine beside one that does not. Return the final load."""
+    short, repeating, long = make_prompts(3, 4, 100)
+    # The bias and the penalty must not show in the scores. They also make the answer repeat, so that guesses hold.
+    loops = Sampling(temperature=0, logit_bias={7: 100}, repetition_penalty=1.1)
+    asked = [
+        {"prompt": short},
+        {"prompt": repeating, "logprobs": 0, "sampling": loops},
+        {"prompt": long, "logprobs": 5, "scored_from": 2, "choices": [[], []]},
+        {"prompt": short, "logprobs": 2, "scored_from": 1, "sampling": GREEDY},
+    ]
+    jobs = [Job(id=str(n), fingerprint="", max_tokens=12, **fields) for n, fields in enumerate(asked)]
+    scheduler = Scheduler(PagePool(runner.pages), Limits(runner.layout.page_size, CONTEXT_TOKENS, 90, 8, drafts), b"")
+    events, observer = [], mock.Mock(hooks=lambda plan: None)
+    engine = Engine(scheduler, runner, lambda new, _: events.extend(new), overlap)
+    for job in jobs:
+        scheduler.add(job)
+    while engine.step(observer):
+        pass
+
+    assert all(event.scores is None for name, event in events if name == "0" and isinstance(event, Tokens))
+    for job in jobs[1:]:
+        own = [event for name, event in events if name == job.id]
+        for choice in job.open_choices:
+            answers = [event for event in own if isinstance(event, Tokens) and event.choice == choice]
+            tokens = job.prompt + [token for event in answers for token in event.tokens]
+            scored = [event for event in own if isinstance(event, PromptScores)] + answers
+            scores, start = [score for event in scored for score in event.scores], job.scored_from or len(job.prompt)
+            expected = reference_logprobs(folder, tokens[:-1])[start - 1 :]
+            assert len(tokens) == len(job.prompt) + 12
+            for score, token, row in zip(scores, tokens[start:], expected, strict=True):
+                ids, values = [token, *(each for each, _ in score.alternatives)], [v for _, v in score.alternatives]
+                assert [score.logprob, *values] == pytest.approx(row[ids].tolist(), abs=tolerance)
+                assert values == pytest.approx(row.topk(job.logprobs).values.tolist(), abs=tolerance)
+    return scheduler.load()
 
 
 class Hooks:

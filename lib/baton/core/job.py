@@ -9,6 +9,8 @@ from baton.core.errors import ErrorCode, RequestError
 JOB_VERSION = 1
 MAX_CHOICES = 128
 MAX_ALTERNATIVES = 20
+MAX_PROMPT_LOGPROBS = 1 << 19  # of one job, alternatives included: 8 MB at most, which every link can carry
+MAX_SALT_CHARACTERS = 1024
 
 
 class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -35,13 +37,15 @@ class Job(Struct, kw_only=True):
     id: str  # minted by the server, and unique
     fingerprint: str  # of the model whose tokenizer made `prompt`
     prompt: list[int]
-    max_tokens: int  # of each choice, at least 1
+    max_tokens: int  # of each choice. With 0, each finishes with no token once the prompt is read.
     sampling: Sampling = Sampling()
     end_tokens: list[int] = []  # empty under `ignore_eos`
     choices: list[list[int]] = field(default_factory=lambda: [[]])  # the tokens that each has emitted so far
     ended: list[int] = []  # the choices that need no more
     logprobs: int | None = None  # if set, each token comes with its Score and this many alternatives
+    scored_from: int | None = None  # the first position of the prompt that is yet to be scored, from 1
     priority: int = 0  # lower is admitted sooner
+    cache_salt: str = ""  # cached pages are shared only among jobs with the same
     version: int = JOB_VERSION
 
     @property
@@ -60,7 +64,10 @@ class Job(Struct, kw_only=True):
         """The prompt, then what the choice has emitted, as a new list. A room carries those of the first open one."""
         return self.prompt + self.choices[self.open_choices[0] if choice is None else choice]
 
-    def record(self, event: "Tokens") -> None:
+    def record(self, event: "Tokens | PromptScores") -> None:
+        if isinstance(event, PromptScores):
+            self.scored_from = None
+            return
         self.choices[event.choice] += event.tokens
         if event.finish:
             self.end(event.choice)
@@ -92,13 +99,20 @@ class Tokens(Struct, tag=True, omit_defaults=True):
     scores: list[Score] | None = None  # one for each token, if the job asks for them
 
 
-class HandedOver(Struct, tag=True):
+class PromptScores(Struct, tag=True):
+    """One Score for each of the prompt's tokens from `scored_from` on. It comes once, before any Tokens."""
+
+    scores: list[Score]
+
+
+class HandedOver(Struct, tag=True, omit_defaults=True):
     """The job's room was committed: every page has landed on the decode worker."""
 
     transport: str
     bytes: int
     overlapped_bytes: int  # landed before the last layer was computed
     exposed_seconds: float = 0.0  # from the last layer to the commit
+    scores: list[Score] | None = None  # of the prompt. Only between the two workers: decode makes them PromptScores.
 
 
 class Kept(Struct, tag=True):
@@ -121,4 +135,5 @@ class Failed(Struct, tag=True):
         return RequestError(self.code, self.message, self.param)
 
 
-Event = Admitted | Tokens | HandedOver | Kept | Failed
+Output = Admitted | PromptScores | Tokens  # what the API hears of
+Event = Output | HandedOver | Kept | Failed

@@ -4,11 +4,12 @@ One WebSocket, the link, carries all of a router's jobs for a worker, with one M
 The router sends Commands, and the worker sends News. When the link ends, so do its jobs.
 """
 
-from typing import Annotated
+from collections.abc import Iterator
+from typing import Annotated, TypeVar
 
 from msgspec import Meta, Raw, Struct
 
-from baton.core.job import Event, Job
+from baton.core.job import Event, Job, PromptScores
 from baton.core.pace import Pace
 from baton.core.spec import Role
 
@@ -23,6 +24,9 @@ SILENT_SECONDS = 4.0  # then a worker counts as lost, though its link is open
 MAX_WAIT_SECONDS = 10.0**6
 MAX_WORKER_CHOICES = 4096  # of all of a worker's jobs, running and waiting together
 MAX_MESSAGE_BYTES = 32 << 20  # millions of tokens, and still within a frame to the engine
+_EVENTS_PER_MESSAGE = 4096
+
+_Key = TypeVar("_Key")
 
 
 class Dispatch(Struct, kw_only=True, omit_defaults=True):
@@ -92,3 +96,13 @@ class EndChoice(Struct, tag=True):
 
 Command = Open | Close | EndChoice
 News = WorkerStatus | list[tuple[int, Event]]  # events by call, usually those of one step of the engine
+
+
+def in_messages(events: list[tuple[_Key, Event]]) -> Iterator[list[tuple[_Key, Event]]]:
+    """The events in runs that each fit a message. There is at least one run."""
+    start = 0
+    for index, (_, event) in enumerate(events):
+        if index > start and (index - start == _EVENTS_PER_MESSAGE or isinstance(event, PromptScores)):
+            yield events[start:index]
+            start = index
+    yield events[start:]

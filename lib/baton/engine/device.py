@@ -1,6 +1,7 @@
 """Talking to a GPU without waiting for it. On the CPU each of these does nothing."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,12 +18,12 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
     return pinned(tensor, device).to(device, non_blocking=True)
 
 
-def download(tensor: Tensor) -> Callable[[], list[int]]:
+def download(tensor: Tensor) -> Callable[[], list[Any]]:
     """Start a copy to the host. The result waits for that, and not for work launched later."""
     copy = tensor.to("cpu", non_blocking=True)
     arrived = mark(tensor.device)
 
-    def result() -> list[int]:
+    def result() -> list[Any]:
         arrived()
         return copy.tolist()
 

@@ -4,7 +4,10 @@ The others then fork from it. Each takes the prompt's full pages from the radix 
 Only one at a time waits in the queue, so those behind it cost neither a copy of the prompt nor a page.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+
+from baton.core.job import Event, Job, PromptScores, Score, Tokens
 
 
 @dataclass(slots=True, eq=False)
@@ -13,9 +16,12 @@ class Family:
     root_hash: bytes
     shared_tokens: int  # how many of each sequence's first tokens may go through the radix cache
     unforked: list[int]  # the choices that have no sequence yet
+    answers: bool  # if not, only the KV is wanted, for a peer
     numbers: dict[int, int] = field(default_factory=dict)  # by choice, of the sequences not yet released
     has_prompt: bool = False  # the leader has had the KV of all of it but the last token
     leader_wanted: bool = True  # if not, it goes on only until then, for the sake of the others
+    prompt_scores: list[Score] = field(default_factory=list)  # so far
+    send_scores: Callable[[list[Score]], None] | None = None  # to that peer
 
     def give_up(self, choice: int) -> bool:
         """Note that a choice needs no more tokens. Return whether any other has yet to start."""
@@ -24,3 +30,17 @@ class Family:
         elif self.numbers.get(choice) == self.leader:
             self.leader_wanted = False
         return bool(self.unforked) or (self.leader_wanted and not self.has_prompt)
+
+    def take_prompt(self, job: Job, choice: int) -> list[Event]:
+        """The leader, which is that choice, now has the prompt. Return what is to be told before any token."""
+        self.has_prompt = True
+        scores, self.prompt_scores = self.prompt_scores, []
+        if self.send_scores:
+            self.send_scores(scores)
+        if not self.answers:
+            return []
+        events: list[Event] = [] if job.scored_from is None else [PromptScores(scores)]
+        if not job.max_tokens:
+            events += [Tokens([], "length", each) for each in [choice] * self.leader_wanted + self.unforked]
+            self.leader_wanted, self.unforked = False, []
+        return events

@@ -49,7 +49,7 @@ class DecodeGraphs:
 
     def _capture(self, size: int, attention: FixedAttention, memory: "torch.cuda._POOL_HANDLE") -> _Graph:
         def forward() -> Tensor:
-            return self._model.forward(self._model.embed(self._tokens[:size]), attention, self._pool, None)
+            return self._model.forward(self._model.embed(self._tokens[:size]), attention, self._pool)
 
         attention.plan(make_batch([self._padding] * size, self._page_size))
         forward()  # compiles and loads kernels, which a capture may not do

@@ -7,7 +7,7 @@ from functools import partial
 from typing import NoReturn, Protocol
 
 from baton.core.job import Event
-from baton.core.wire import Load
+from baton.core.wire import Load, in_messages
 from baton.engine import pacing
 from baton.engine.plan import LayerHooks, StepPlan, StepResult, StepRunner
 from baton.engine.scheduler import Scheduler
@@ -92,4 +92,5 @@ class Engine:
         events, load = self.scheduler.events, self.scheduler.load()
         if events or load != self._published:
             self.scheduler.events, self._published = [], load
-            self._publish(events, load)
+            for some in in_messages(events):
+                self._publish(some, load)

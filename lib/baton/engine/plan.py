@@ -31,6 +31,7 @@ class Segment(Struct):
     draw: Draw | None = None
     drafts: int = 0  # how many of the last tokens are guesses. `draw` is then for the position of the first.
     alternatives: int | None = None  # if set, each draw gets a Score, with this many
+    scored: list[tuple[int, int]] = []  # rows whose next token is the prompt's and gets a Score, with that token
 
     def draws(self) -> list[Draw]:
         """One for each of the last rows: what follows the known tokens, then what follows each guess."""
@@ -49,7 +50,8 @@ class StepPlan(Struct):
 
 class StepResult(Struct):
     tokens: list[list[int]]  # for each segment, one for each of its draws
-    scores: dict[int, list[Score]] = {}  # by sequence, for the segments that ask
+    scores: dict[int, list[Score]] = {}  # of the draws, by sequence, for the segments that ask
+    prompt_scores: dict[int, list[Score]] = {}  # likewise, for their `scored` rows
 
 
 Wait = Callable[[], None]

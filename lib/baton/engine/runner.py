@@ -16,8 +16,9 @@ from baton.engine.device import download, mark, upload
 from baton.engine.graphs import DecodeGraphs
 from baton.engine.kernels.interface import AttentionShape, Recordable, Replayable
 from baton.engine.model.decoder import Decoder
-from baton.engine.plan import PENDING, LayerHooks, Segment, StepPlan, StepResult
+from baton.engine.plan import PENDING, Draw, LayerHooks, Segment, StepPlan, StepResult
 from baton.engine.sampler import Filters, sample
+from baton.engine.scoring import Scores, no_scores, prepare_draw_scores, score_prompts
 from baton.engine.tapes import DecodeTapes
 
 log = logging.getLogger(__name__)
@@ -50,14 +51,14 @@ class Runner:
         draw_ends = list(accumulate(map(len, draws)))
         tokens = self._tokens(segments, ends)
         wanted = upload(joined(range(end - len(own), end) for end, own in zip(ends, draws, strict=True)), self._device)
-        logits = self._forward(segments, tokens, wanted, hooks)
-        self._drawn = sample(logits, list(chain.from_iterable(draws)), self._filters) if draw_ends[-1] else wanted
+        logits, prompt_scores = self._forward(segments, tokens, wanted, hooks)
+        self._drawn, scores = self._draw(segments, draws, logits) if draw_ends[-1] else (wanted, no_scores)
         self._drawn_rows = {each.sequence: end - 1 for each, end in zip(segments, draw_ends, strict=True) if each.draw}
         drawn = download(self._drawn)
 
         def result() -> StepResult:
             flat = drawn()
-            return StepResult([flat[start:end] for start, end in pairwise([0, *draw_ends])])
+            return StepResult([flat[start:end] for start, end in pairwise([0, *draw_ends])], scores(), prompt_scores())
 
         return result
 
@@ -84,18 +85,39 @@ class Runner:
             tokens[targets] = self._drawn[sources]
         return tokens
 
-    def _forward(self, segments: Sequence[Segment], tokens: Tensor, wanted: Tensor, hooks: LayerHooks | None) -> Tensor:
-        if hooks is None and self._replays and self._replays.covers(segments):
-            return self._replays.replay(segments, tokens, wanted)
+    def _forward(
+        self, segments: Sequence[Segment], tokens: Tensor, wanted: Tensor, hooks: LayerHooks | None
+    ) -> tuple[Tensor, Scores]:
+        """The logits of the wanted rows, and the prompts' scores."""
+        scoring = any(segment.scored for segment in segments)
+        if hooks is None and not scoring and self._replays and self._replays.covers(segments):
+            return self._replays.replay(segments, tokens, wanted), no_scores
+        if not scoring:
+            return self._logits(self._states(segments, tokens, wanted, hooks)), no_scores
+        starts = accumulate((len(segment.tokens) for segment in segments[:-1]), initial=0)
+        rows = joined([start + row for row, _ in each.scored] for start, each in zip(starts, segments, strict=True))
+        states = self._states(segments, tokens, torch.cat([wanted, upload(rows, self._device)]), hooks)
+        scores = score_prompts(segments, states[len(wanted) :], self._model.head)
+        return self._logits(states[: len(wanted)]), scores
+
+    def _states(self, segments: Sequence[Segment], tokens: Tensor, wanted: Tensor, hooks: LayerHooks | None) -> Tensor:
         attention = self.kernels.attention(self._shape, make_batch(segments, self.layout.page_size))
         embeddings = self._model.embed(tokens)
         if hooks is None:
-            return self._model.forward(embeddings, attention, self.pool, wanted)
+            return self._model.states(embeddings, attention, self.pool, wanted)
 
         def after_layer(layer: int) -> None:
             hooks.after_layer(layer, mark(self._device))
 
-        return self._model.forward(embeddings, attention, self.pool, wanted, hooks.before_layer, after_layer)
+        return self._model.states(embeddings, attention, self.pool, wanted, hooks.before_layer, after_layer)
+
+    def _logits(self, states: Tensor) -> Tensor:
+        return self._model.head(states) if len(states) else states
+
+    def _draw(self, segments: Sequence[Segment], draws: list[list[Draw]], logits: Tensor) -> tuple[Tensor, Scores]:
+        score = prepare_draw_scores(segments, map(len, draws), logits)  # first, since sampling overwrites the logits
+        tokens = sample(logits, list(chain.from_iterable(draws)), self._filters)
+        return tokens, score(tokens)
 
 
 def allocate_pool(layout: KVLayout, pages: int, device: torch.device) -> Tensor:

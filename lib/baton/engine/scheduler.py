@@ -70,9 +70,10 @@ class Scheduler:
     def add(self, job: Job, generate: bool = True, remote: bool = False) -> Sequence:
         """Queue a job, and return its leader. Without `generate`, all but the last token get their KV, and no more."""
         number, (first, *others) = next(self._numbers), job.open_choices
-        family = Family(number, self._root_hash, self.limits.context_tokens, others if generate else [])
+        root = branch(self._root_hash, "salt", job.cache_salt) if job.cache_salt else self._root_hash
+        family = Family(number, root, self.limits.context_tokens, others if generate else [], answers=generate)
         if not self.pool.prefix_cache:
-            family.root_hash = branch(family.root_hash, "job", str(number))
+            family.root_hash = branch(root, "job", str(number))
             family.shared_tokens = len(job.prompt) if family.unforked else 0
         leader = self._new_sequence(number, job, family, first)
         leader.remote = remote
@@ -146,7 +147,8 @@ class Scheduler:
             end = segment.start + known
             if segment.start < len(sequence.job.prompt):
                 self._prompt_tokens_computed += min(end, len(sequence.job.prompt)) - segment.start
-            if not sequence.family.has_prompt:
+            if not sequence.family.has_prompt and not sequence.ended:
+                sequence.family.prompt_scores += result.prompt_scores.get(sequence.number, [])
                 self.mark_computed(sequence, end)  # first, since it may end a leader that only the others needed
             last = end == sequence.max_length
             if tokens:
@@ -174,7 +176,7 @@ class Scheduler:
             sequence.planned = length
         if filled_a_page:
             self.pool.publish(sequence.lease, self._hashes(sequence, length))
-        if not sequence.family.has_prompt and length >= len(sequence.job.prompt) - 1:
+        if not sequence.family.has_prompt and not sequence.ended and length >= len(sequence.job.prompt) - 1:
             self._share_prompt(sequence)
 
     def end(self, sequence: Sequence) -> None:
@@ -209,7 +211,7 @@ class Scheduler:
         return sequence
 
     def _share_prompt(self, leader: Sequence) -> None:
-        leader.family.has_prompt = True
+        self.events += [(leader.job.id, event) for event in leader.family.take_prompt(leader.job, leader.choice)]
         self._fork(leader)
         if not leader.family.leader_wanted:
             self._stop(leader)
@@ -229,8 +231,7 @@ class Scheduler:
         self._release_if_unheld(sequence)
 
     def _lease(self, sequence: Sequence, headroom: int) -> bool:
-        # A draw needs the last token's logits, so the cache may not supply that token.
-        hashes = self._hashes(sequence, len(sequence.tokens) - sequence.generates)
+        hashes = self._hashes(sequence, sequence.skippable_tokens)
         lease = self.pool.lease(hashes, self.limits.pages_for(len(sequence.tokens)), headroom)
         if lease:
             sequence.lease = lease

@@ -52,6 +52,18 @@ class Sequence:
             return int(self.generates and not self.job.sampling.penalised and not self.guess())
         return len(self.tokens) - self.planned
 
+    @property
+    def rows_to_score(self) -> range:
+        """The positions whose logits are still needed, since each scores the prompt's next token."""
+        if self.job.scored_from is None or self.family.has_prompt:
+            return range(0)
+        return range(self.job.scored_from - 1 + len(self.family.prompt_scores), len(self.job.prompt) - 1)
+
+    @property
+    def skippable_tokens(self) -> int:
+        """How many the cache may supply. It holds no logits, and an answer begins only after a step."""
+        return rows.start if (rows := self.rows_to_score) else len(self.tokens) - self.family.answers
+
     def page_hashes(self, length: int, page_size: int) -> list[bytes]:
         """The names of the full pages among the first `length` tokens, as far as they may be shared."""
         hashes, root, pages = self.hashes, self.family.root_hash, min(length, self.family.shared_tokens) // page_size
@@ -76,7 +88,11 @@ class Sequence:
             draw = Draw(sampling, self.choice, end - len(prompt))
             if sampling.penalised:
                 draw.prompt, draw.answer = prompt, self.tokens[len(prompt) :]
-        return Segment(self.number, start, tokens, self.lease.pages[:pages], draw, len(drafts), self.job.logprobs)
+        segment = Segment(self.number, start, tokens, self.lease.pages[:pages], draw, len(drafts), self.job.logprobs)
+        if not self.family.has_prompt and (rows := self.rows_to_score):
+            rows = range(max(start, rows.start), min(end, rows.stop))
+            segment.scored = [(row - start, self.job.prompt[row + 1]) for row in rows]
+        return segment
 
     def accept(self, drawn: list[int], drafts: list[int], scores: list[Score] | None) -> Tokens:
         """Append drawn tokens for as long as each one's position followed the right guesses."""

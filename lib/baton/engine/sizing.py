@@ -10,6 +10,7 @@ PROCESS_BYTES = 512 << 20  # a CPU worker's two processes, with no model
 CUDA_RESERVE_BYTES = 2 << 30  # graphs, workspaces and the allocator's slack
 HOST_SHARE = 0.25  # of what is left, where no limit says that the memory is this worker's alone
 LEAST_TOKENS = 256  # a pool that comes out smaller by itself is of no use
+SCORED_ROWS = 64  # of a prompt, whose logits exist at one time
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ def step_bytes(config: ModelConfig, max_batch_tokens: int, max_requests: int) ->
     """What the largest step holds at once, in float32: one layer's activations, and the logits with working copies."""
     qkv = (config.heads + 2 * config.kv_heads) * config.head_size
     activations = max_batch_tokens * (4 * config.hidden_size + 2 * qkv + 4 * config.feed_forward_size)
-    return 4 * (activations + 4 * min(max_requests, max_batch_tokens) * config.vocab_size)
+    return 4 * (activations + 4 * min(max(max_requests, SCORED_ROWS), max_batch_tokens) * config.vocab_size)
 
 
 def pool_pages(budget: Budget, layout: KVLayout, tokens: int | None, context_tokens: int, max_requests: int) -> int:

@@ -30,4 +30,4 @@ class DecodeTapes:
         return self._tapes[len(tokens)](embeddings, attention)
 
     def _forward(self, embeddings: Tensor, attention: Attention) -> Tensor:
-        return self._model.forward(embeddings, attention, self._pool, None)
+        return self._model.forward(embeddings, attention, self._pool)

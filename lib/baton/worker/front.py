@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, suppress
 
 from baton.api.model import ServedModel
 from baton.core.errors import RequestError
-from baton.core.job import Admitted, Job, Tokens
+from baton.core.job import Job, Output
 from baton.core.settings import WorkerSettings
 from baton.core.spec import Role
 from baton.core.wire import STATUS_INTERVAL_SECONDS, Dispatch, WorkerStatus
@@ -70,7 +70,7 @@ class Front:
             raise RequestError("unavailable", "The model is still loading.")
         return self.started
 
-    def generate(self, job: Job, arrived: float) -> AsyncGenerator[Admitted | Tokens, None]:
+    def generate(self, job: Job, arrived: float) -> AsyncGenerator[Output, None]:
         deadline = arrived + self._queue_timeout if self._queue_timeout else None
         return OwnRequest(job, self.submit, self.engine.end_choice).events(deadline)
 

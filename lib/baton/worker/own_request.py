@@ -10,7 +10,7 @@ from msgspec import structs
 
 from baton.core.backlog import Backlog
 from baton.core.errors import RequestError
-from baton.core.job import Admitted, Event, Failed, HandedOver, Job, Kept, Tokens
+from baton.core.job import Admitted, Event, Failed, HandedOver, Job, Kept, Output, PromptScores, Tokens
 from baton.core.wire import Dispatch
 from baton.worker.engine_client import Deliver
 
@@ -28,7 +28,7 @@ class OwnRequest:
         self._attempts = itertools.count()
         self._admitted = False
 
-    async def events(self, deadline: float | None) -> AsyncGenerator[Admitted | Tokens, None]:
+    async def events(self, deadline: float | None) -> AsyncGenerator[Output, None]:
         with self._attempt:
             while self._unread or not self._job.finished:
                 if not self._unread:
@@ -61,6 +61,8 @@ class OwnRequest:
             if self._admitted:
                 return
             self._admitted = True
+        elif isinstance(event, PromptScores):
+            self._job.record(event)
         elif isinstance(event, Tokens):
             if event.choice in self._job.ended:
                 self._end_choice(self._attempt_id, event.choice)

@@ -8,10 +8,8 @@ from fastapi import APIRouter, Response, WebSocket, WebSocketDisconnect
 
 from baton.core.errors import RequestError
 from baton.core.job import Event, Failed
-from baton.core.wire import CARD_PATH, LINK_PATH, Command, Dispatch, EndChoice, News, Open
+from baton.core.wire import CARD_PATH, LINK_PATH, Command, Dispatch, EndChoice, News, Open, in_messages
 from baton.worker.front import Front
-
-_EVENTS_PER_MESSAGE = 4096
 
 _commands: msgspec.msgpack.Decoder[Command] = msgspec.msgpack.Decoder(Command)
 _dispatches = msgspec.msgpack.Decoder(Dispatch)
@@ -84,8 +82,8 @@ class _Link:
             await self._has_unsent.wait()
             self._has_unsent.clear()
             events, self._unsent = self._unsent, []
-            for start in range(0, len(events), _EVENTS_PER_MESSAGE):
-                await self._send(events[start : start + _EVENTS_PER_MESSAGE])
+            for news in in_messages(events):
+                await self._send(news)
 
     async def _send_statuses(self) -> None:
         async with aclosing(self._front.statuses()) as statuses:

@@ -2,7 +2,7 @@
 
 from baton.core.card import ModelCard
 from baton.core.errors import RequestError, prompt_too_long
-from baton.core.job import JOB_VERSION, MAX_ALTERNATIVES, MAX_CHOICES, Job
+from baton.core.job import JOB_VERSION, MAX_ALTERNATIVES, MAX_CHOICES, MAX_PROMPT_LOGPROBS, MAX_SALT_CHARACTERS, Job
 from baton.core.spec import Role
 from baton.core.wire import Dispatch
 
@@ -30,10 +30,11 @@ def _check_job(job: Job, card: ModelCard) -> None:
     longest = max(map(len, answers))
     if len(job.prompt) + longest >= card.context_tokens:
         raise prompt_too_long(len(job.prompt) + longest, card.context_tokens)
-    if longest >= job.max_tokens:
+    if longest >= job.max_tokens and (job.max_tokens or job.begun):
         raise _invalid("max_tokens", "it leaves no token to generate")
-    if job.logprobs is not None and not 0 <= job.logprobs <= MAX_ALTERNATIVES:
-        raise _invalid("logprobs", f"it must be from 0 to {MAX_ALTERNATIVES}")
+    if len(job.cache_salt) > MAX_SALT_CHARACTERS:
+        raise _invalid("cache_salt", f"it may have {MAX_SALT_CHARACTERS} characters at most")
+    _check_scores(job)
     named = [("prompt", job.prompt), ("logit_bias", list(job.sampling.logit_bias))]
     for name, ids in named + [("choices", answer) for answer in answers]:
         if ids and not 0 <= min(ids) <= max(ids) < card.vocab_size:
@@ -48,6 +49,17 @@ def _check_choices(job: Job) -> None:
         raise _invalid("ended", "it must list some of the job's choices")
     if not job.open_choices:
         raise _invalid("ended", "it leaves no choice open")
+
+
+def _check_scores(job: Job) -> None:
+    if job.logprobs is not None and not 0 <= job.logprobs <= MAX_ALTERNATIVES:
+        raise _invalid("logprobs", f"it must be from 0 to {MAX_ALTERNATIVES}")
+    if job.scored_from is None:
+        return
+    if job.begun or not 1 <= job.scored_from <= len(job.prompt):
+        raise _invalid("scored_from", "it must be from 1 to the prompt's length, in a job that has no token yet")
+    if (count := (len(job.prompt) - job.scored_from) * (1 + (job.logprobs or 0))) > MAX_PROMPT_LOGPROBS:
+        raise _invalid("logprobs", f"a prompt may have {MAX_PROMPT_LOGPROBS} with their alternatives, not {count}")
 
 
 def _invalid(field: str, reason: str) -> RequestError:

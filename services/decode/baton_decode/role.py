@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from functools import partial
 
+from msgspec import structs
+
 from baton.core.job import Failed, HandedOver, Kept
 from baton.core.wire import Dispatch
 from baton.engine.loop import Engine
@@ -71,10 +73,12 @@ class DecodeRole:
         sequence = self._visiting[ticket]
         if sequence.ended:
             return
-        self._engine.emit(sequence.job.id, outcome)
         if isinstance(outcome, Failed):
+            self._engine.emit(sequence.job.id, outcome)
             self._scheduler.end(sequence)
         else:
+            self._engine.emit(sequence.job.id, structs.replace(outcome, scores=None))
+            sequence.family.prompt_scores = outcome.scores or []
             self._scheduler.mark_computed(sequence, len(sequence.tokens) - 1)
             sequence.waits.remove(_KV)
             sequence.remote = False

@@ -47,7 +47,11 @@ class Decoder:
     def embed(self, tokens: Tensor) -> Tensor:
         return self.embedding.rows(tokens)
 
-    def forward(
+    def forward(self, embeddings: Tensor, attention: Attention, pool: Tensor) -> Tensor:
+        """The logits of every row."""
+        return self.head(self.states(embeddings, attention, pool, None))
+
+    def states(
         self,
         embeddings: Tensor,
         attention: Attention,
@@ -56,7 +60,7 @@ class Decoder:
         before_layer: Callable[[int], None] | None = None,
         after_layer: Callable[[int], None] | None = None,
     ) -> Tensor:
-        """Write every row's KV to the pool, and return the logits of the `wanted` rows, or of all if that is None.
+        """Write every row's KV to the pool, and return what `head` takes of the `wanted` rows, or of all if None.
 
         `embeddings` is overwritten. Nothing here waits for the device, so a CUDA graph can capture it.
         """
@@ -71,12 +75,12 @@ class Decoder:
                 after_layer(index)
             # Past the last layer's KV, a row matters only for its own logits.
             if index == last and wanted is not None and not len(wanted):
-                return residual.new_empty(0, self.config.vocab_size)
+                return residual[:0]
             attended = attention.attend(queries, pages, layer.window)
             if index == last and wanted is not None:
                 attended, residual = attended.index_select(0, wanted), residual.index_select(0, wanted)
             update = layer.feed_forward(add_norm(residual, layer.output(attended), layer.feed_forward_norm))
-        return self.head(add_norm(residual, update, self.final_norm))
+        return add_norm(residual, update, self.final_norm)
 
 
 def load_decoder(checkpoint: Checkpoint, kernels: Kernels, dtype: torch.dtype, context_tokens: int) -> Decoder:

@@ -1,0 +1,65 @@
+"""What would crash an engine, or overflow a link, is refused at the worker's front."""
+
+from types import SimpleNamespace
+
+import msgspec
+import pytest
+
+from baton.core.errors import RequestError
+from baton.core.job import MAX_CHOICES, MAX_PROMPT_LOGPROBS, Job, PromptScores, Score, Tokens
+from baton.core.wire import Dispatch, in_messages
+from baton.transfer.messages import MAX_MESSAGE_BYTES
+from baton.worker.validation import check_dispatch
+
+CARD = SimpleNamespace(fingerprint="", context_tokens=100_000, vocab_size=10)
+
+
+def check(**fields):
+    job = Job(**{"id": "", "fingerprint": "", "prompt": [1, 2], "max_tokens": 3} | fields)
+    check_dispatch(Dispatch(job=job), CARD, "decode")
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"choices": []}, "choices"),
+        ({"choices": [[]] * (MAX_CHOICES + 1)}, "choices"),
+        ({"choices": [[], [10]]}, "choices"),
+        ({"choices": [[], [-1]]}, "choices"),
+        ({"choices": [[], [1, 1, 1]]}, "max_tokens"),
+        ({"choices": [[], [1]], "prompt": [1] * 99_999}, "prompt"),
+        ({"choices": [[], []], "ended": [2]}, "ended"),
+        ({"choices": [[], []], "ended": [-1]}, "ended"),
+        ({"ended": [0]}, "ended"),
+        ({"max_tokens": -1}, "max_tokens"),
+        ({"max_tokens": 0, "choices": [[1]]}, "max_tokens"),
+        ({"logprobs": -1}, "logprobs"),
+        ({"logprobs": 21}, "logprobs"),
+        ({"logprobs": 20, "scored_from": 1, "prompt": [1] * 30_000}, "logprobs"),
+        ({"scored_from": 0}, "scored_from"),
+        ({"scored_from": 3}, "scored_from"),
+        ({"scored_from": 1, "choices": [[1]]}, "scored_from"),
+        ({"cache_salt": "s" * 1025}, "cache_salt"),
+    ],
+)
+def test_a_bad_job_is_refused_by_name(fields, param):
+    with pytest.raises(RequestError) as refusal:
+        check(**fields)
+    assert refusal.value.param == param
+
+
+def test_jobs_at_the_limits_pass():
+    check(choices=[[1, 1, 1], [1, 1]], ended=[0], logprobs=20)
+    check(choices=[[]] * MAX_CHOICES, max_tokens=0, scored_from=2, cache_salt="s" * 1024)
+
+
+@pytest.mark.parametrize("alternatives", [0, 1, 20])
+def test_the_most_scores_that_a_prompt_may_have_fit_a_rooms_message(alternatives):
+    score = Score(-0.1, [(200_000, -0.1)] * alternatives)
+    scores = PromptScores([score] * (MAX_PROMPT_LOGPROBS // (1 + alternatives)))
+    assert len(msgspec.msgpack.encode(scores)) < MAX_MESSAGE_BYTES / 2
+
+
+def test_no_two_prompts_scores_share_a_message():
+    events = list(enumerate([PromptScores([]), Tokens([1]), PromptScores([]), *[Tokens([1])] * 5000]))
+    assert list(in_messages(events)) == [events[:2], events[2:4098], events[4098:]]
