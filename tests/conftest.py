@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from tests.api.scripted import ScriptedBackend, app_of, model_of, serving
 from tests.support import SMOLLM
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.pool import with_numbered_tokens
@@ -29,6 +30,17 @@ def numbered_model(tmp_path_factory):
     """A tiny model whose text spells out its tokens, deep enough that a long prompt's transfer can be interrupted."""
     source = tiny_checkpoint(tmp_path_factory.mktemp("source"), num_hidden_layers=12)
     return with_numbered_tokens(source, tmp_path_factory.mktemp("numbered"))
+
+
+@pytest.fixture
+def backend(smollm):
+    return ScriptedBackend(model_of(smollm))
+
+
+@pytest.fixture
+async def url(backend):
+    async with serving(app_of(backend)) as url:
+        yield url
 
 
 @pytest.hookimpl(wrapper=True)

@@ -2,19 +2,6 @@ import aiohttp
 import openai
 import pytest
 
-from tests.api.scripted import ScriptedBackend, app_of, model_of, serving
-
-
-@pytest.fixture
-def backend(smollm):
-    return ScriptedBackend(model_of(smollm))
-
-
-@pytest.fixture
-async def url(backend):
-    async with serving(app_of(backend)) as url:
-        yield url
-
 
 @pytest.fixture
 async def client(url):

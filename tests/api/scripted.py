@@ -10,7 +10,7 @@ from baton.api.app import create_app
 from baton.api.model import ServedModel
 from baton.api.server import serve
 from baton.core.card import ModelCard
-from baton.core.job import Admitted, Score, Tokens
+from baton.core.job import Admitted, Output, PromptScores, Score, Tokens
 from baton.core.sockets import listen
 
 NAME = "smollm"
@@ -63,6 +63,12 @@ class ScriptedBackend:
 
         def script(job):
             yield Admitted(cached_tokens=0)
+            if job.scored_from:
+                event = PromptScores([score_of(token, job.logprobs) for token in job.prompt[job.scored_from :]])
+                job.record(event)
+                yield event
+            if not job.max_tokens:
+                yield from (Tokens([], "length", choice) for choice in job.open_choices)
             for count, token in enumerate(tokens, 1):
                 finish = "stop" if token in job.end_tokens else "length" if count == job.max_tokens else None
                 for choice in job.open_choices:
@@ -88,7 +94,7 @@ class ScriptedBackend:
             for step in self.script(job):
                 if isinstance(step, Exception):
                     raise step
-                if isinstance(step, Admitted | Tokens):
+                if isinstance(step, Output):
                     self.yielded += 1
                     yield step
                 else:

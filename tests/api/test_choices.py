@@ -124,6 +124,33 @@ async def test_what_is_scored(client, backend, fields, alternatives):
     assert (backend.jobs[0].logprobs, bool(choice.logprobs)) == (alternatives, alternatives is not None)
 
 
+@pytest.mark.parametrize("limit", [0, 1])
+@pytest.mark.parametrize("logprobs", [None, 1])
+async def test_echo_begins_each_choice_with_its_prompt(client, backend, limit, logprobs):
+    (answer, _), text = backend.says(" yes"), "<|im_start|>a 🦩 b"
+    tokens = backend.served.encode_text(text)
+    prompts, texts = [tokens, tokens, tokens[1:2]], [text, text, "a"]
+    reply = await ask_both_ways(
+        client, prompt=[text, *prompts[1:]], n=2, echo=True, logprobs=logprobs, max_tokens=limit, stop="b"
+    )
+    assert (reply.usage.completion_tokens, bool(backend.jobs)) == (6 * limit, bool(limit or logprobs))
+    for index, choice in enumerate(reply.choices):
+        assert (choice.text, choice.finish) == (texts[index // 2] + " yes" * limit, "length")
+        if logprobs:
+            _, *later = prompts[index // 2] + [answer] * limit
+            assert choice.logprobs == [None, *(score_of(token, 1).logprob for token in later)]
+            assert [top and len(top) for top in choice.top] == [None] + [2] * len(later)
+            whole = [(token, at) for token, at in zip(choice.tokens, choice.offsets, strict=True) if "\\x" not in token]
+            assert all(choice.text.startswith(token, at) for token, at in whole)
+        else:
+            assert choice.logprobs == []
+
+
+async def test_chat_has_no_echo(client):
+    with pytest.raises(openai.BadRequestError, match="echo"):
+        await ask_both_ways(client, messages=HELLO, echo=True)
+
+
 async def test_priority_and_the_time_before_the_model_came_reach_the_back_end(client, backend):
     asked = []
 

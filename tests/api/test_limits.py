@@ -114,7 +114,11 @@ async def test_arguments_of_tool_calls_count_together(http):
 TRICKY_TEXT = st.text('\\"[{,a')
 
 
-@given(st.recursive(st.none() | TRICKY_TEXT, lambda inner: st.lists(inner) | st.dictionaries(TRICKY_TEXT, inner)))
+@given(
+    st.recursive(
+        st.none() | TRICKY_TEXT, lambda inner: st.lists(inner) | st.dictionaries(TRICKY_TEXT, inner), max_leaves=6
+    )
+)
 def test_items_are_counted_as_parsing_would_count_them(value):
     def items(value):
         inside = [*value, *value.values()] if isinstance(value, dict) else value if isinstance(value, list) else []
@@ -148,6 +152,15 @@ async def test_tokens_of_a_batch_count_together(http, monkeypatch):
     monkeypatch.setattr(model, "MAX_BATCH_TOKENS", 6)
     prompts = [[[5] * 3, "one two three"], [[5] * 4, "one two three"], [[5] * 9]]
     assert [(await post(http, padded(0, prompt=each)))[0] for each in prompts] == [200, 400, 200]
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"), [({"logprobs": 20, "prompt": [5] * 25_000}, "logprobs"), ({"n": MAX_CHOICES}, "echo")]
+)
+async def test_an_echo_that_would_be_huge_is_refused_before_it_runs(http, backend, smollm, fields, param):
+    backend.served = ServedModel(card_of(smollm, context_tokens=1 << 15))
+    status, message = await post(http, padded(0, **{"prompt": " responsibilities" * 8000, "echo": True} | fields))
+    assert (status, message.partition(":")[0], backend.jobs) == (400, param, [])
 
 
 async def test_too_many_scores_must_be_streamed(http, backend, monkeypatch):

@@ -9,6 +9,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pro
 from transformers import AutoTokenizer
 
 from baton.api.answer import Answer
+from baton.api.echo import prompt_positions
 from baton.api.model import ServedModel
 from baton.api.options import Options
 from baton.api.text import Detokenizer, StopStrings
@@ -205,6 +206,13 @@ async def test_sentencepiece_keeps_the_first_space_only_after_text(tmp_path, sen
     answer = Answer("id", model, [model.job(model.encode_text(prompt), Options(), "prompt")], [], continues)
     (choice,) = await answer.whole(backend, arrived=0)
     assert choice.text == b"".join(each.chosen.piece for each in choice.positions).decode() == text
+
+
+@pytest.mark.parametrize("text", ["the the", "<s> the the"])
+def test_offsets_in_an_echo_skip_a_start_token_only_if_it_is_spelled_out(tmp_path, sentencepiece, text):
+    model = ServedModel(card_of(save(tmp_path, sentencepiece)))
+    *_, last = prompt_positions(model.pieces, model.encode_text("the the"), text, [])
+    assert text[last.offset :] == " the"
 
 
 def test_any_tokens_decode_as_the_tokenizer_decodes_them(smollm):

@@ -78,6 +78,7 @@ async def test_extremes_become_values_that_a_sampler_can_take(job_of):
 
 async def test_limits(job_of):
     assert (await job_of(messages=said("Hi"), max_completion_tokens=2, max_tokens=9)).max_tokens == 2
+    assert (await job_of(max_tokens=3.0)).max_tokens == 3
     assert (await job_of(prompt=[5] * 10, max_tokens=10**30)).max_tokens == CONTEXT - 10
     assert (await job_of(prompt=[[5] * (CONTEXT - 1)])).max_tokens == 1
 
@@ -129,7 +130,9 @@ BAD = {
     "metadata": [json.loads("[" * 64 + "]" * 64)],
     "n": [0, 129],
     "priority": [2**63, 0.5],
-    "echo": [True],
+    "echo": ["yes"],
+    "prompt_logprobs": [0],
+    "cache_salt": [5, "a" * 1025, "\ud800"],
     "logprobs": [-1, 21, "1"],
     "top_logprobs": [-1, 21, True],
     "tools": [[{"type": "function"}]],

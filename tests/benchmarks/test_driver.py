@@ -13,7 +13,7 @@ from baton.core.job import Admitted, Tokens
 from benchmarks import goodput, report, run, servers, workloads
 from benchmarks.load import connect
 from benchmarks.traces import Request
-from tests.api.scripted import SILENCE, ScriptedBackend, app_of, model_of, serving, until
+from tests.api.scripted import SILENCE, until
 
 # Is ready, and lists a model. Its child spins as `up`, and sleeps otherwise.
 STAND_IN = """
@@ -41,18 +41,11 @@ def as_asked(job):
 
 
 @pytest.fixture
-def backend(smollm, monkeypatch):
+def backend(backend, monkeypatch):
     monkeypatch.setattr(workloads, "ARRIVAL_PAUSE_SECONDS", 0.1)
     monkeypatch.setattr(workloads, "UNDISTURBED_OUT", 4)
-    backend = ScriptedBackend(model_of(smollm))
     backend.script = as_asked
     return backend
-
-
-@pytest.fixture
-async def url(backend):
-    async with serving(app_of(backend)) as url:
-        yield url
 
 
 async def measure(url, workload):

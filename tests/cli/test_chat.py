@@ -17,18 +17,7 @@ from baton.core.job import Admitted, Tokens
 from baton.core.settings import ApiSettings
 from baton_cli.chat import chat
 from benchmarks.load import connect
-from tests.api.scripted import SILENCE, ScriptedBackend, app_of, model_of, serving, until
-
-
-@pytest.fixture
-def backend(smollm):
-    return ScriptedBackend(model_of(smollm))
-
-
-@pytest.fixture
-async def url(backend):
-    async with serving(app_of(backend)) as url:
-        yield url
+from tests.api.scripted import SILENCE, serving, until
 
 
 def prompt_of(backend, *turns):

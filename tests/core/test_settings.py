@@ -55,7 +55,7 @@ def test_every_field_of_a_manifest_reaches_its_setting(monkeypatch):
     rest = {"kvCache": {"pageSize": 32}, "transfer": {"transport": "nixl", "backend": "libfabric"}}
     rest |= {"routing": {"disaggregate": "always", "queueTimeoutSeconds": 5}}
     spec = PoolSpec.model_validate({"model": model, "decode": {"engine": engine}} | rest)
-    for name, value in (worker_environment(spec, "decode") | router_environment(spec, ["a", "b"], ["c"])).items():
+    for name, value in worker_environment(spec, "decode").items():
         monkeypatch.setenv(name, value)
 
     assert WorkerSettings.load().model_dump(exclude_defaults=True) == {
@@ -74,6 +74,8 @@ def test_every_field_of_a_manifest_reaches_its_setting(monkeypatch):
         "transport": "nixl",
         "transfer_backend": "libfabric",
     }
+    for name, value in router_environment(spec, ["a", "b"], ["c"]).items():
+        monkeypatch.setenv(name, value)
     router = {"prefill": ["a", "b"], "decode": ["c"], "disaggregate": "always", "queue_timeout_seconds": 5}
     assert RouterSettings.load().model_dump(exclude_defaults=True) == router
 

@@ -1,1 +1,5 @@
+import pytest
+
+pytest.register_assert_rewrite("tests.support.calls")
+
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"

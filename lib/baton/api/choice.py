@@ -21,6 +21,7 @@ class Position(Struct, gc=False):
     chosen: Scored
     alternatives: list[Scored]
     offset: int  # of the character that it begins or continues, in the text as it was before a stop string cut it
+    scored: bool = True  # a prompt's first token is not, as nothing predicts it
 
 
 class Delta(Struct, gc=False):
@@ -29,17 +30,17 @@ class Delta(Struct, gc=False):
     index: int
     text: str
     finish: Literal["stop", "length"] | None = None
-    positions: list[Position] | None = None  # if scores were asked for, one for each token that usage counts
+    positions: list[Position] | None = None  # if scores were asked for, one for each token, be it an end token
 
 
 class Choice:
-    def __init__(self, index: int, detokenizer: Detokenizer, stops: Sequence[str]) -> None:
+    def __init__(self, index: int, detokenizer: Detokenizer, stops: Sequence[str], offset: int) -> None:
         self.index = index
         self.tokens = 0  # up to its finish
         self.finished = False
         self._detokenizer = detokenizer
         self._stops = StopStrings(stops)
-        self._characters = 0
+        self._characters = offset
 
     def read(self, event: Tokens) -> Delta:
         tokens, scores, finish, stops = event.tokens, event.scores, event.finish, self._stops

@@ -16,7 +16,7 @@ from baton.api.text import Pieces
 from baton.api.tokenizer import load_tokenizer
 from baton.core.card import ModelCard
 from baton.core.errors import BatonError, RequestError, prompt_too_long
-from baton.core.job import Job, Sampling
+from baton.core.job import MAX_PROMPT_LOGPROBS, Job, Sampling
 from baton.core.validation import explain
 
 MAX_BATCH_CHOICES = 2048  # prompts times `n`
@@ -90,6 +90,9 @@ class ServedModel:
         self._check_ids(prompt, param)
         self._check_ids(options.stop_token_ids, "stop_token_ids")
         self._check_ids(options.logit_bias, "logit_bias")
+        alternatives, scored_from = options.alternatives(), options.scored_from()
+        if scored_from and (len(prompt) - scored_from) * (1 + (alternatives or 0)) > MAX_PROMPT_LOGPROBS:
+            raise invalid("logprobs", f"a prompt may have at most {MAX_PROMPT_LOGPROBS} scores, alternatives included")
         room, limit = card.context_tokens - len(prompt), options.token_limit()
         return Job(
             id="",  # its Answer names it
@@ -99,7 +102,9 @@ class ServedModel:
             sampling=self._sampling(options),
             end_tokens=sorted({*options.stop_token_ids, *(() if options.ignore_eos else self._end_tokens)}),
             choices=[[] for _ in range(options.n)],
-            logprobs=options.alternatives(),
+            logprobs=alternatives,
+            scored_from=scored_from,
+            cache_salt=options.cache_salt,
             priority=options.priority,
         )
 

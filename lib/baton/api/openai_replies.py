@@ -120,8 +120,8 @@ class CompletionWords:
     def _logprobs(self, positions: list[Position]) -> CompletionLogprobs:
         return CompletionLogprobs(
             tokens=[self._label(each.chosen.token, each.chosen.piece) for each in positions],
-            token_logprobs=[each.chosen.logprob for each in positions],
-            top_logprobs=[self._top(each) for each in positions],
+            token_logprobs=[each.chosen.logprob if each.scored else None for each in positions],
+            top_logprobs=[self._top(each) if each.scored else None for each in positions],
             text_offset=[each.offset for each in positions],
         )
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, PlainValidator, ValidationError, WrapValidator, model_validator
 
@@ -13,10 +13,11 @@ from baton.api.model import MAX_BATCH_CHOICES, ServedModel
 from baton.api.options import Alternatives, Count, Fields, Options, TokenId, is_absent
 from baton.core.job import MAX_ALTERNATIVES
 
+MAX_ECHO_CHARACTERS = 16 << 20
+
 # Fields that would change the answer and that Baton does not implement, with the values that change nothing.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "best_of": (1,),
-    "echo": (False,),
     "tool_choice": ("none", "auto"),
     "function_call": ("none", "auto"),
     "response_format": ({"type": "text"},),
@@ -31,7 +32,7 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(["tools", "functions", "audio", "web_search_options", "reasoning_effort", "documents"], ()),
     **dict.fromkeys(["structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"], ()),
     **dict.fromkeys(["json_schema", "regex", "ebnf", "grammar", "stop_regex", "bad_words", "allowed_token_ids"], ()),
-    **dict.fromkeys(["chat_template", "cache_salt", "lora_path", "kv_transfer_params"], ()),
+    **dict.fromkeys(["chat_template", "lora_path", "kv_transfer_params"], ()),
 }
 
 
@@ -102,14 +103,30 @@ _Prompts = _Prompt | Annotated[list[_Prompt], Field(min_length=1, max_length=MAX
 
 class CompletionRequest(OpenAIRequest):
     prompt: Annotated[list[str | list[int]], PlainValidator(_as_batch, json_schema_input_type=_Prompts)]
+    echo: bool = False
+
+    def scored_from(self) -> int | None:
+        return 1 if self.echo and self.alternatives() is not None else None
 
     def answer(self, unique_id: str, model: ServedModel) -> Answer:
         prompts = (self.encode_prompt(model, each) if isinstance(each, str) else each for each in self.prompt)
-        return Answer(unique_id, model, model.jobs(prompts, self, "prompt"), self.stop, continues_prompt=True)
+        jobs = model.jobs(prompts, self, "prompt")
+        echoes = self._echoes(model) if self.echo else []
+        return Answer(unique_id, model, jobs, self.stop, continues_prompt=True, echoes=echoes)
+
+    def _echoes(self, model: ServedModel) -> list[str]:
+        echoes, characters = [], 0
+        for each in self.prompt:
+            echoes.append(each if isinstance(each, str) else model.decode(each))
+            characters += self.n * len(echoes[-1])
+            if characters > MAX_ECHO_CHARACTERS:
+                raise invalid("echo", f"a reply may repeat at most {MAX_ECHO_CHARACTERS} characters, over all choices")
+        return echoes
 
 
 class ChatRequest(OpenAIRequest, Conversation):
     messages: Annotated[Messages, Field(min_length=1)]
+    echo: Literal[False] = False
 
     def answer(self, unique_id: str, model: ServedModel) -> Answer:
         job = model.job(self.encode_messages(model, bool(self.add_special_tokens)), self, "messages")

@@ -1,7 +1,7 @@
 """OpenAI's dialect: /v1/models, /v1/completions and /v1/chat/completions."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from functools import partial
 
@@ -57,12 +57,12 @@ async def _begin(call: _Call) -> tuple[Answer, ChatWords | CompletionWords]:
 async def _whole(call: _Call) -> bytes:
     answer, words = await _begin(call)
     choices = await answer.whole(call.backend, call.arrived)
+    return await _worded(choices, lambda: encode(words.whole(choices, Usage.of(answer))))
 
-    def worded() -> bytes:
-        return encode(words.whole(choices, Usage.of(answer)))
 
-    few_scores = sum(len(choice.positions or ()) for choice in choices) <= _WORD_INLINE_SCORES
-    return worded() if few_scores else await asyncio.to_thread(worded)
+async def _worded(deltas: list[Delta], word: Callable[[], bytes]) -> bytes:
+    few_scores = sum(len(delta.positions or ()) for delta in deltas) <= _WORD_INLINE_SCORES
+    return word() if few_scores else await asyncio.to_thread(word)
 
 
 async def _events(call: _Call) -> AsyncGenerator[bytes, None]:
@@ -79,7 +79,7 @@ async def _events(call: _Call) -> AsyncGenerator[bytes, None]:
             if delta is None:
                 yield b""  # admitted: the status line may go
             elif not (surround := surrounds.get(delta.index)):
-                yield event(delta, first=True)
+                yield await _worded([delta], partial(event, delta, first=True))  # it may be a whole scored prompt
                 surrounds[delta.index] = event(Delta(delta.index, _MARK)).rsplit(encode(_MARK), 1)
             elif delta.finish or delta.positions is not None:
                 yield event(delta)

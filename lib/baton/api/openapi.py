@@ -15,7 +15,10 @@ from baton.api.errors import STATUS, ErrorReply
 Json = dict[str, Any]
 
 _REFERENCE = "#/components/schemas/{}"
-_DESCRIPTION = "In a request, null and empty values mean absent, and unknown fields that are harmless are ignored."
+_DESCRIPTION = (
+    "In a request, null and empty values mean absent, and unknown fields that are harmless are ignored. "
+    "A token id is written without a decimal point."
+)
 _KEYS = {
     "bearer": {"type": "http", "scheme": "bearer"},
     "apiKey": {"type": "apiKey", "in": "header", "name": "x-api-key"},

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from baton.core.job import MAX_ALTERNATIVES, MAX_CHOICES
+from baton.core.job import MAX_ALTERNATIVES, MAX_CHOICES, MAX_SALT_CHARACTERS
 
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
@@ -24,6 +24,11 @@ _FEW_STOPS = Field(max_length=MAX_STOP_STRINGS)
 
 def is_absent(value: object) -> bool:
     return value is None or (isinstance(value, str | list | dict) and not value)
+
+
+def _whole(value: Any) -> Any:
+    """JSON has one kind of number, so 256.0 is an integer."""
+    return int(value) if type(value) is float and value.is_integer() else value
 
 
 def _stop_list(stop: Any) -> Any:
@@ -49,7 +54,7 @@ class Fields(BaseModel):
     def _drop_absent(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             raise ValueError("must be an object")
-        return {name: value for name, value in fields.items() if not is_absent(value)}
+        return {name: _whole(value) for name, value in fields.items() if not is_absent(value)}
 
 
 class SamplingDefaults(Fields):
@@ -66,6 +71,7 @@ class Options(SamplingDefaults):
     max_tokens: Count | None = None
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     priority: Int64 = 0
+    cache_salt: Annotated[str, Field(max_length=MAX_SALT_CHARACTERS)] = ""
     seed: Int64 | None = None
     frequency_penalty: Penalty = 0.0
     presence_penalty: Penalty = 0.0
@@ -87,4 +93,8 @@ class Options(SamplingDefaults):
 
     def alternatives(self) -> int | None:
         """How many of the likeliest tokens to score beside each chosen one. With None, nothing is scored."""
+        return None
+
+    def scored_from(self) -> int | None:
+        """The first position of the prompt to score."""
         return None

@@ -1,6 +1,7 @@
 """The front's handle on the engine process."""
 
 import asyncio
+import logging
 import socket
 import subprocess
 import sys
@@ -9,10 +10,12 @@ from contextlib import contextmanager
 
 from baton.core.errors import BatonError, RequestError
 from baton.core.framing import FrameReader, frame
-from baton.core.job import Event, Failed, HandedOver
+from baton.core.job import Admitted, Event, Failed, HandedOver
 from baton.core.settings import WorkerSettings
 from baton.core.wire import MAX_WORKER_CHOICES, Dispatch, Load
 from baton.worker.channel import Close, Command, EndChoice, Probe, Pulse, Report, Start, Started, StartFailed, Submit
+
+log = logging.getLogger(__name__)
 
 Deliver = Callable[[Event], None]
 
@@ -66,6 +69,8 @@ class EngineClient:
             assert isinstance(report, Report)
             self.load = report.load
             for job_id, event in report.events:
+                if isinstance(event, (Admitted, HandedOver)):
+                    log.debug("Job %s: %r", job_id, event)
                 if isinstance(event, HandedOver):
                     self.moved_bytes += event.bytes
                     self.overlapped_bytes += event.overlapped_bytes

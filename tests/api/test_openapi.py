@@ -1,0 +1,116 @@
+"""Schemathesis against a real pool's router. It tries whatever the document lists, and every route must be listed."""
+
+import json
+from collections import Counter
+
+import pytest
+import requests
+import schemathesis
+from hypothesis import HealthCheck, Phase, given, settings
+from schemathesis import GenerationMode
+from schemathesis.checks import not_a_server_error
+from schemathesis.specs.openapi import checks
+
+from tests.api.scripted import app_of
+from tests.support.checkpoints import TINY, tiny_checkpoint
+from tests.support.pool import running_pool
+
+CHECKS = [
+    not_a_server_error,
+    checks.status_code_conformance,
+    checks.content_type_conformance,
+    checks.response_headers_conformance,
+    checks.response_schema_conformance,
+]
+TOKEN_FIELDS = {"prompt", "tokens", "stop_token_ids"}
+
+
+@pytest.fixture(scope="module")
+def pool(tmp_path_factory):
+    # A short context bounds the answers that no field does.
+    model = tiny_checkpoint(tmp_path_factory.mktemp("model"), num_hidden_layers=1, max_position_embeddings=384)
+    with running_pool(model, tmp_path_factory.mktemp("logs"), transport="tcp", forked=True) as pool:
+        yield pool
+
+
+@pytest.fixture(scope="module")
+def session():
+    with requests.Session() as session:
+        session.trust_env = False
+        yield session
+
+
+@pytest.fixture(scope="module")
+def schema(pool, session):
+    return schemathesis.openapi.from_dict(session.get(pool.router.url + "/openapi.json").json())
+
+
+def fitted(value, field=None):
+    """Put right what the document cannot know, which is the model's name and vocabulary, and keep answers short."""
+    if field == "logit_bias":
+        return {str(int(token) % TINY["vocab_size"]): bias for token, bias in value.items()}
+    if isinstance(value, dict):
+        return {name: fitted(each, name) for name, each in value.items() if name != "model"}
+    if isinstance(value, list):
+        return [fitted(each, field) for each in value]
+    if type(value) in (int, float) and field in TOKEN_FIELDS:
+        return int(value) % TINY["vocab_size"]
+    return min(value, 3) if field == "n" and type(value) in (int, float) else value
+
+
+def jobs_run(pool):
+    return sum(pool.router.metric("baton_requests_total", outcome=outcome) for outcome in ("stop", "length", "closed"))
+
+
+def throw(pool, session, operation, mode, examples):
+    statuses = Counter()
+
+    @settings(max_examples=examples, suppress_health_check=list(HealthCheck), phases=[Phase.generate])
+    @given(operation.as_strategy(mode))
+    def call(case):
+        if mode == GenerationMode.POSITIVE and isinstance(case.body, dict):
+            case.body = {"max_tokens": 4} | fitted(case.body)
+        response = case.call_and_validate(pool.router.url, session, checks=CHECKS, timeout=120)
+        assert b'"code":"internal_error"' not in response.content  # in a stream, it comes under a 200
+        statuses[response.status_code] += 1
+
+    call()
+    return statuses
+
+
+@pytest.mark.parametrize("examples", [25, pytest.param(400, marks=[pytest.mark.slow, pytest.mark.timeout(900)])])
+def test_no_request_causes_a_crash_a_hang_or_a_reply_that_the_document_lacks(pool, session, schema, examples):
+    for operation in (each.ok() for each in schema.get_all_operations()):
+        before = jobs_run(pool)
+        statuses = throw(pool, session, operation, GenerationMode.POSITIVE, examples)
+        assert statuses[200] >= statuses.total() / 2, (operation.label, statuses)
+        if "text/event-stream" in operation.definition.raw["responses"]["200"]["content"]:
+            assert jobs_run(pool) - before >= examples / 3, (operation.label, statuses)
+        if operation.method.lower() == "post":
+            statuses = throw(pool, session, operation, GenerationMode.NEGATIVE, examples)
+            assert statuses[400] >= statuses.total() / 3, (operation.label, statuses)
+    pool.wait_until_clean()
+    assert pool.moved_bytes() > 0
+    assert not any(server.process.poll() is not None or "Traceback" in server.log() for server in pool.servers)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_checks_notice_a_reply_of_the_wrong_shape(pool, session, schema, stream):
+    body = {"prompt": "Hi", "max_tokens": 2, "logprobs": 1, "stream": stream}
+    case = schema["/v1/completions"]["POST"].Case(body=body)
+    response = case.call(pool.router.url, session)
+    response.content = response.content.replace(b'"index":0', b'"index":"0"')
+    with pytest.raises(BaseExceptionGroup, match="violates schema"):
+        case.validate_response(response, checks=CHECKS)
+
+
+async def test_the_document_lists_every_route_and_loads_nothing_from_elsewhere(backend, http):
+    text = await (await http.get("/openapi.json")).text()
+    listed = {(path, method.upper()) for path, methods in json.loads(text)["paths"].items() for method in methods}
+    assert listed == {(route.path, method) for route in app_of(backend).routes for method in route.methods - {"HEAD"}}
+    assert "://" not in text
+
+
+def test_the_routers_document_is_valid_and_has_its_own_routes(schema):
+    schema.validate()
+    assert "/workers" in schema.raw_schema["paths"]
