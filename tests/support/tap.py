@@ -1,0 +1,66 @@
+"""A proxy on a router's links to its decode workers, which lets a kill fall after an exact token."""
+
+import threading
+from collections import Counter, defaultdict
+from contextlib import ExitStack, suppress
+from functools import partial
+
+from msgspec.msgpack import decode, encode
+from websockets.exceptions import WebSocketException
+from websockets.sync.client import connect
+from websockets.sync.server import serve
+
+from baton.core.job import Tokens
+from baton.core.wire import CARD_PATH, Command, Dispatch, News, Open
+from tests.support.pool import TOKEN, fetch
+
+
+class Tap(ExitStack):
+    """It knows a request by its prompt, as a tuple."""
+
+    def __init__(self):
+        super().__init__()
+        self.limits = {}  # the tokens that pass of a request's first attempt. The rest are lost with the worker.
+        self.withheld = Counter()
+        self.attempts = defaultdict(list)  # the jobs that were sent
+
+    def detour(self, url):
+        server = serve(
+            partial(self._carry, url), "127.0.0.1", 0, process_request=partial(_serve_card, url), compression=None
+        )
+        self.callback(server.shutdown)
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        return f"http://127.0.0.1:{server.socket.getsockname()[1]}"
+
+    def _carry(self, url, router):
+        prompts, allowed = {}, {}  # by call
+        headers = {"Authorization": router.request.headers["Authorization"]}
+
+        def carry_commands(worker):
+            with suppress(WebSocketException), worker:
+                for message in router:
+                    if isinstance(command := decode(message, type=Command), Open):
+                        job = decode(command.dispatch, type=Dispatch).job
+                        prompt = prompts[command.call] = tuple(job.prompt)
+                        if prompt in self.limits and not self.attempts[prompt]:
+                            allowed[command.call] = self.limits[prompt]
+                        self.attempts[prompt].append(job)
+                    worker.send(message)
+
+        def passes(call, event):
+            if not isinstance(event, Tokens) or call not in allowed:
+                return True
+            allowed[call] -= len(event.tokens)
+            self.withheld[prompts[call]] += allowed[call] < 0
+            return allowed[call] >= 0
+
+        address = "ws" + url[4:] + router.request.path
+        with suppress(OSError, WebSocketException), connect(address, additional_headers=headers, proxy=None) as worker:
+            threading.Thread(target=carry_commands, args=[worker], daemon=True).start()
+            for message in worker:
+                news = decode(message, type=News)
+                router.send(encode([each for each in news if passes(*each)]) if isinstance(news, list) else message)
+
+
+def _serve_card(url, connection, request):
+    return connection.respond(*fetch(url + CARD_PATH, token=TOKEN)) if request.path == CARD_PATH else None
