@@ -1,0 +1,103 @@
+"""All that a run saw, as plain data. Moments are in seconds of one monotonic clock."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from baton.core.spec import Role
+
+Action = Literal["kill", "short freeze", "long freeze", "freeze and kill", "terminate"]
+Part = Literal["worker", "engine", "front"]
+Body = dict[str, Any]
+
+
+class Choice(Struct):
+    text: str = ""
+    finish: str | None = None
+    tokens: list[str] = []  # this and `logprobs` only where they were asked for
+    logprobs: list[float] = []
+
+
+class Answer(Struct):
+    choices: list[Choice]
+    usage: tuple[int, int] = (0, 0)  # prompt and completion tokens
+
+
+class Case(Struct):
+    body: Body
+    reference: Answer
+
+
+class Admission(Struct):
+    """A worker gave pages to one attempt at a request."""
+
+    at: float
+    attempt: int
+    life: int
+    cached_tokens: int
+    handed_over: float | None = None
+
+
+class Stream(Struct):
+    """One request, as its client saw it and as the logs tell it."""
+
+    case: int
+    sent: float
+    answer: Answer
+    chunks: list[float] = []  # one for each token
+    ended: float | None = None
+    error: str | None = None
+    admissions: list[Admission] = []
+    resumptions: list[str] = []  # their causes
+    moved_bytes: int = 0  # over NIXL, in its last handover
+    near_tie: bool = False  # it leaves Reference, but only where two scores all but tie
+
+
+class Sample(Struct, array_like=True):
+    age: float  # since the process was ready
+    resident_bytes: int
+    descriptors: int
+
+
+class Life(Struct):
+    """One incarnation of a worker, with both of its processes, or the router."""
+
+    name: str
+    role: Role | Literal["router"]
+    samples: list[Sample] = []
+    crash: str | None = None  # how it went wrong, if it did so by itself
+
+
+class Hit(Struct):
+    """A fault, as it was dealt."""
+
+    at: float
+    action: Action
+    part: Part
+    life: int
+    seconds: float  # of a freeze
+    alone: bool  # the other worker of its role was down already, or followed within moments
+    recompute_seconds: list[float] = []  # for each stream that this took from a decode worker by killing it
+
+
+class Quiet(Struct):
+    """A moment with no traffic."""
+
+    at: float
+    seconds: float  # until the pool was clean, or the wait was given up
+    dirt: list[str]
+    awaited_quarantine: bool = False
+
+
+class Run(Struct):
+    model: str
+    machine: str
+    seed: int
+    clients: int
+    seconds: float = 0.0  # under load
+    cases: list[Case] = []
+    streams: list[Stream] = []
+    lives: list[Life] = []
+    hits: list[Hit] = []
+    quiets: list[Quiet] = []
+    resumptions: dict[str, int] = {}  # baton_resumptions_total, by cause

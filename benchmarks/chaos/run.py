@@ -1,0 +1,95 @@
+"""The course of a run: Reference, rounds of load and faults, and then what recomputing takes."""
+
+import asyncio
+import random
+import time
+from collections import defaultdict
+from typing import TextIO
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from baton.core.errors import BatonError
+from benchmarks.chaos import faults, impact, traffic, verdict
+from benchmarks.chaos.pool import STREAM_NAME, Pool, running, until
+from benchmarks.chaos.record import Hit, Quiet, Run, Stream
+from benchmarks.results import progress
+
+RANDOM_TOKEN_IDS = range(3, 256)  # ordinary tokens even in a vocabulary of bytes
+
+
+async def measure(run: Run, seconds: float, fault_count: int, log: TextIO) -> None:
+    """Fill in `run`."""
+    rounds, rng = faults.plan(fault_count, random.Random(run.seed)), random.Random(run.seed)
+    progress("Asking Reference")
+    run.cases = await traffic.make_cases(run.model, rng)
+    progress("Starting the pool")
+    async with running(run, log) as pool:
+        for each_round in rounds:
+            began = time.monotonic()
+            async with traffic.load(pool.client, run.cases, run.clients, run.streams, rng, STREAM_NAME):
+                await faults.deal(each_round, seconds / len(rounds), pool, run)
+                await pool.until_whole()
+            run.seconds += time.monotonic() - began
+            run.quiets.append(quiet := await _quiet_moment(pool, run))
+            progress(f"Quiet after {run.seconds:.0f} s and {len(run.streams)} requests: {quiet.dirt or 'clean'}")
+        run.resumptions = await _resumptions(pool)
+        pool.sampling = False
+        progress("Timing the recomputing")
+        await _time_recomputing(pool, run, rng)
+
+
+def judge_differences(run: Run) -> None:
+    finished = (stream for stream in run.streams if not stream.error)
+    if differing := [each for each in finished if verdict.difference(each.answer, run.cases[each.case].reference)]:
+        from benchmarks.chaos.ties import Judge  # it imports torch, which the rest can do without
+
+        progress(f"Looking for near ties in {len(differing)} answers")
+        judge = Judge(run.model)
+        for stream in differing:
+            stream.near_tie = judge.excuses(run.cases[stream.case], stream.answer)
+
+
+async def _quiet_moment(pool: Pool, run: Run) -> Quiet:
+    began = time.monotonic()
+    deadline, awaited = began + verdict.CLEAN_SECONDS, False
+    while dirt := verdict.dirt(await pool.statuses()):
+        if (now := time.monotonic()) > deadline:
+            quarantine_only = all(worker.startswith("decode") and kind == "pages_quarantined" for worker, kind in dirt)
+            if not quarantine_only or now > verdict.quarantine_ends(run) + verdict.CLEAN_SECONDS:
+                break
+            awaited = True
+        await asyncio.sleep(0.1)
+    words = [f"{worker} has {kind} {count}" for (worker, kind), count in dirt.items()]
+    return Quiet(began, time.monotonic() - began, words, awaited)
+
+
+async def _resumptions(pool: Pool) -> dict[str, int]:
+    families = text_string_to_metric_families(await pool.client.get("/metrics"))
+    samples = (sample for family in families for sample in family.samples)
+    return {each.labels["cause"]: int(each.value) for each in samples if each.name == "baton_resumptions_total"}
+
+
+async def _time_recomputing(pool: Pool, run: Run, rng: random.Random) -> None:
+    """For each kill, send together one uncached prompt as long as each lost stream, while the other clients go on."""
+    by_count: dict[int, list[tuple[Hit, list[impact.Pause]]]] = defaultdict(list)
+    for hit in run.hits:
+        if hit.action == "kill" and (pauses := impact.pauses(run, hit)):
+            by_count[len(pauses)].append((hit, pauses))
+
+    async def first_token_seconds(tokens: int) -> float:
+        stream = await traffic.ask(pool.client, {"prompt": rng.choices(RANDOM_TOKEN_IDS, k=tokens), "max_tokens": 1})
+        if stream.error:
+            raise BatonError(f"A request to the undisturbed pool failed: {stream.error}")
+        return stream.chunks[0] - stream.sent
+
+    for count, kills in sorted(by_count.items()):
+        others: list[Stream] = []
+        async with traffic.load(pool.client, run.cases, run.clients - count, others, rng, "other"):
+            await _under_way(others, run.clients - count)
+            for hit, pauses in kills:
+                hit.recompute_seconds = await asyncio.gather(*(first_token_seconds(p.lost_tokens) for p in pauses))
+
+
+async def _under_way(streams: list[Stream], clients: int) -> None:
+    """Clients that start together would have the prefill workers busier than they are in a steady state."""
+    await until(lambda: sum(bool(stream.chunks) for stream in streams) >= clients, "The load did not get under way")

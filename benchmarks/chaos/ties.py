@@ -1,0 +1,107 @@
+"""Whether an answer leaves Reference's only where the two best sampling scores all but tie.
+
+No route gives those scores, so they are worked out here as `baton serve` does it, with its kernels and its sampler.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from baton.api.choice import Choice as Reader
+from baton.api.model import ServedModel
+from baton.api.openai_requests import CompletionRequest
+from baton.api.text import Detokenizer
+from baton.core.card import ModelCard
+from baton.core.job import Job, Tokens
+from baton.core.layout import KVLayout
+from baton.engine import sampler
+from baton.engine.batch import make_batch
+from baton.engine.kernels.choose import choose_kernels
+from baton.engine.kernels.interface import AttentionShape
+from baton.engine.model.config import parse_config
+from baton.engine.model.decoder import load_decoder
+from baton.engine.plan import Draw, Segment
+from baton.engine.runner import allocate_pool
+from baton.store.checkpoint import read_checkpoint
+from baton.store.source import fetch_model
+from benchmarks.chaos.record import Answer, Body, Case, Choice
+
+TIE = 1e-4
+_CONTEXT_TOKENS = 1024
+_PAGE_SIZE = 16
+
+
+def sampling_scores(logits: Tensor, draw: Draw) -> Tensor:
+    """From [1, vocabulary]: the scores, of which the sampler takes the best."""
+    sampler.apply_penalties(logits, [draw])
+    if not draw.sampling.temperature:
+        return logits[0]
+    scores = sampler.scaled(logits[0], draw.sampling.temperature)
+    scores[scores < sampler.row_floor(scores, draw.sampling)] = -math.inf
+    key = torch.tensor(sampler.noise_key(draw), dtype=torch.int32)
+    return scores + sampler.gumbel(key, torch.arange(len(scores), dtype=torch.int32))
+
+
+class Judge:
+    def __init__(self, model: str, tie: float = TIE) -> None:
+        checkpoint = read_checkpoint(fetch_model(model))
+        config = parse_config(checkpoint.config)
+        self._tie = tie
+        self._shape = AttentionShape(
+            config.heads, config.kv_heads, config.head_size, _PAGE_SIZE, frozenset(config.windows)
+        )
+        kernels = choose_kernels("auto", "auto", torch.float32, self._shape)
+        self._decoder = load_decoder(checkpoint, kernels, torch.float32, _CONTEXT_TOKENS)
+        self._layout = KVLayout(
+            layers=config.layers,
+            kv_heads=config.kv_heads,
+            head_size=config.head_size,
+            page_size=_PAGE_SIZE,
+            dtype="float32",
+        )
+        self._pool = allocate_pool(self._layout, self._layout.pages_for(_CONTEXT_TOKENS), kernels.device)
+        card = ModelCard(
+            name=model,
+            fingerprint="",
+            context_tokens=_CONTEXT_TOKENS,
+            vocab_size=config.vocab_size,
+            end_tokens=[],
+            files=checkpoint.files,
+        )
+        self._served = ServedModel(card)
+
+    def excuses(self, case: Case, answer: Answer) -> bool:
+        """Some choice has another text than Reference's, and each that has is explained by near ties alone."""
+        pairs = enumerate(zip(answer.choices, case.reference.choices, strict=True))
+        differing = [(index, each) for index, pair in pairs if pair[0].text != pair[1].text for each in pair]
+        return bool(differing) and all(self.may_give(case.body, *each) for each in differing)
+
+    def may_give(self, body: Body, index: int, wanted: Choice) -> bool:
+        """Whether the choice comes out to its very end, if either token may be taken at a near tie."""
+        request = CompletionRequest.model_validate(body)
+        job = self._served.job(self._served.encode_text(body["prompt"]), request, "prompt")
+
+        def leads_there(answer: list[int]) -> bool:
+            while True:
+                reader = Reader(index, Detokenizer(self._served.pieces, continues_text=True), request.stop, 0)
+                said = reader.read(Tokens(answer, "length" if len(answer) == job.max_tokens else None))
+                if said.finish or not wanted.text.startswith(said.text):
+                    return (said.text, said.finish) == (wanted.text, wanted.finish)
+                scores, tokens = self._scores(job, index, answer).topk(2)
+                if scores[0] - scores[1] <= self._tie and leads_there([*answer, int(tokens[1])]):
+                    return True
+                answer = [*answer, int(tokens[0])]
+
+        return leads_there([])
+
+    @torch.inference_mode()
+    def _scores(self, job: Job, index: int, answer: list[int]) -> Tensor:
+        """The pool must hold the KV of all but the answer's last token."""
+        length, tokens = len(job.prompt) + len(answer), answer[-1:] or job.prompt
+        segment = Segment(0, length - len(tokens), tokens, list(range(self._layout.pages_for(length))))
+        attention = self._decoder.kernels.attention(self._shape, make_batch([segment], _PAGE_SIZE))
+        embeddings = self._decoder.embed(torch.tensor(tokens, device=self._pool.device))
+        last = torch.tensor([len(tokens) - 1], device=self._pool.device)
+        logits = self._decoder.head(self._decoder.states(embeddings, attention, self._pool, last)).float().cpu()
+        return sampling_scores(logits, Draw(job.sampling, index, len(answer), job.prompt, answer))

@@ -1,0 +1,111 @@
+"""What is wrong with a run, if anything. It has no I/O."""
+
+from collections.abc import Iterable, Mapping
+from statistics import median
+from typing import Any, NamedTuple
+
+from baton.transfer.guest import SETTLE_AFTER_GAP_SECONDS
+from benchmarks.chaos.record import Answer, Life, Run, Sample
+
+MB = 1e6
+CLEAN_SECONDS = 5
+LOGPROB_TOLERANCE = 1e-3
+WARM_UP_SECONDS = 60  # in which the KV pool and the allocators' arenas are first touched
+JUDGED_SECONDS = 60  # the least, after that, from which to tell growth
+FULL_RUN_SECONDS = 600  # in which each role must have had a life long enough to judge
+MAX_GROWTH_BYTES = {"router": 8 * MB, "prefill": 32 * MB, "decode": 32 * MB}
+MAX_GROWTH_DESCRIPTORS = 8
+_FREEZE_ECHO_SECONDS = 10  # for which a room that saw a silence may outlast it
+
+
+class Growth(NamedTuple):
+    resident_bytes: float
+    descriptors: float
+
+
+def difference(answer: Answer, reference: Answer) -> str | None:
+    for index, (ours, theirs) in enumerate(zip(answer.choices, reference.choices, strict=True)):
+        if ours.text != theirs.text:
+            at = next(at for at in range(len(ours.text) + 1) if ours.text[at : at + 1] != theirs.text[at : at + 1])
+            return f"choice {index} has {ours.text[at:][:30]!r} for {theirs.text[at:][:30]!r} at character {at}"
+        if ours.finish != theirs.finish:
+            return f"choice {index} finishes with {ours.finish} for {theirs.finish}"
+        if ours.tokens != theirs.tokens:
+            return f"choice {index} has scores for other tokens"
+        errors = (abs(one - other) for one, other in zip(ours.logprobs, theirs.logprobs, strict=True))
+        if (error := max(errors, default=0)) > LOGPROB_TOLERANCE:
+            return f"a logprob of choice {index} is off by {error:.2g}"
+    return None if answer.usage == reference.usage else f"its usage is {answer.usage} for {reference.usage}"
+
+
+def dirt(statuses: Iterable[Mapping[str, Any]]) -> dict[tuple[str, str], int]:
+    """What keeps the workers from being clean, by worker and kind. The statuses are those of a router's /workers."""
+    found: dict[tuple[str, str], int] = {}
+    for status in statuses:
+        counts = {kind: status[kind] for kind in ("running", "waiting", "pages_in_use", "pages_quarantined")}
+        counts["unready"] = int(not status["ready"])  # so its pages are unknown
+        found |= {(status["id"] or status["url"], kind): count for kind, count in counts.items() if count}
+    return found
+
+
+def quarantine_ends(run: Run) -> float:
+    """Until when decode may hold pages by design: for a prefill worker that died during a silence, or just after."""
+    freezes = [hit for hit in run.hits if hit.seconds]
+    deaths = [
+        hit.at + hit.seconds
+        for hit in run.hits
+        if run.lives[hit.life].role == "prefill" and hit.action not in ("short freeze", "long freeze")
+    ]
+    after_silence = (
+        death
+        for death in deaths
+        if any(each.at <= death <= each.at + each.seconds + _FREEZE_ECHO_SECONDS for each in freezes)
+    )
+    return max((death + SETTLE_AFTER_GAP_SECONDS for death in after_silence), default=0)
+
+
+def growth(life: Life) -> Growth | None:
+    """From the median of the first third of its samples after the warm-up, to that of the last third."""
+    samples = [sample for sample in life.samples if sample.age >= WARM_UP_SECONDS]
+    if len(samples) < 3 or samples[-1].age < WARM_UP_SECONDS + JUDGED_SECONDS:
+        return None
+
+    def level(part: list[Sample]) -> tuple[float, float]:
+        return median(each.resident_bytes for each in part), median(each.descriptors for each in part)
+
+    third = len(samples) // 3
+    first, last = level(samples[:third]), level(samples[-third:])
+    return Growth(last[0] - first[0], last[1] - first[1])
+
+
+def problems(run: Run) -> list[str]:
+    found = []
+    for number, stream in enumerate(run.streams):
+        if stream.error:
+            found.append(f"Request {number} failed: {stream.error}")
+        elif not stream.near_tie and (words := difference(stream.answer, run.cases[stream.case].reference)):
+            found.append(f"Request {number} differs from Reference: {words}")
+    for number, quiet in enumerate(run.quiets, 1):
+        if quiet.dirt:
+            found.append(f"Quiet moment {number} was not clean: {', '.join(quiet.dirt)}")
+    found += [f"{life.name} went wrong: {life.crash}" for life in run.lives if life.crash]
+    found += _memory_problems(run)
+    if not any(stream.moved_bytes for stream in run.streams):
+        found.append("No KV moved over NIXL, so the run shows nothing")
+    if not sum(run.resumptions.values()):
+        found.append("No request was resumed, so the run shows nothing")
+    return found
+
+
+def _memory_problems(run: Run) -> list[str]:
+    found, unjudged = [], set(MAX_GROWTH_BYTES)
+    for life in run.lives:
+        if grown := growth(life):
+            unjudged.discard(life.role)
+            if grown.resident_bytes > MAX_GROWTH_BYTES[life.role]:
+                found.append(f"The memory of {life.name} grew by {grown.resident_bytes / MB:.1f} MB")
+            if grown.descriptors > MAX_GROWTH_DESCRIPTORS:
+                found.append(f"The descriptors of {life.name} grew by {grown.descriptors:g}")
+    if run.seconds >= FULL_RUN_SECONDS:
+        found += [f"No {role} lived long enough for its memory to be judged" for role in sorted(unjudged)]
+    return found
