@@ -60,7 +60,8 @@ def _may_take(member: Member, request: Request, now: float) -> bool:
 
 def _fits_previous_protocol(job: Job) -> bool:
     unscored = job.logprobs is None and job.scored_from is None
-    return len(job.choices) == 1 and unscored and job.max_tokens > 0 and not job.cache_salt
+    plain = job.grammar is None and job.processor is None and not job.hidden_states
+    return len(job.choices) == 1 and unscored and plain and job.max_tokens > 0 and not job.cache_salt
 
 
 def _longest(job: Job) -> int:

@@ -11,6 +11,9 @@ MAX_CHOICES = 128
 MAX_ALTERNATIVES = 20
 MAX_PROMPT_LOGPROBS = 1 << 19  # of one job, alternatives included: 8 MB at most, which every link can carry
 MAX_SALT_CHARACTERS = 1024
+MAX_GRAMMAR_CHARACTERS = 1 << 19
+MAX_PROCESSOR_CHARACTERS = 1 << 16  # of its name and parameters together
+MAX_HIDDEN_STATES = 2048  # of one job: its choices times `max_tokens`
 
 
 class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -31,6 +34,13 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return self.frequency_penalty != 0 or self.presence_penalty != 0 or self.repetition_penalty != 1
 
 
+class Processor(Struct, frozen=True):
+    """A logit processor that is installed on the workers, in the entry-point group `baton.logit_processors`."""
+
+    name: str
+    params: str = "null"  # JSON
+
+
 class Job(Struct, kw_only=True):
     """The whole record of a request: enough for any worker of the same fingerprint to carry it on."""
 
@@ -46,6 +56,9 @@ class Job(Struct, kw_only=True):
     scored_from: int | None = None  # the first position of the prompt that is yet to be scored, from 1
     priority: int = 0  # lower is admitted sooner
     cache_salt: str = ""  # cached pages are shared only among jobs with the same
+    grammar: str | None = None  # as `LLMatcher.grammar_from_*` gives it. Each choice matches it from its first token.
+    processor: Processor | None = None
+    hidden_states: bool = False
     version: int = JOB_VERSION
 
     @property
@@ -97,6 +110,8 @@ class Tokens(Struct, tag=True, omit_defaults=True):
     finish: Literal["stop", "length"] | None = None
     choice: int = 0
     scores: list[Score] | None = None  # one for each token, if the job asks for them
+    hidden: list[bytes] | None = None  # likewise: the normed state that it was drawn from, in little-endian float32
+    jumped: int = 0  # how many of the tokens the grammar forced, so that they took no step of their own
 
 
 class PromptScores(Struct, tag=True):

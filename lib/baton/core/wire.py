@@ -14,7 +14,7 @@ from baton.core.pace import Pace
 from baton.core.spec import Role
 
 WORKER_PROTOCOL = 2
-PREVIOUS_WORKER_PROTOCOL = 1  # one choice, no scores, no priority, and no word of a stuck engine
+PREVIOUS_WORKER_PROTOCOL = 1  # one choice, no scores, grammar or priority, and no word of a stuck engine
 
 LINK_PATH = "/internal/link"
 CARD_PATH = "/internal/card"  # the ModelCard, as JSON
