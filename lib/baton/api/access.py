@@ -87,7 +87,7 @@ class Guard:
         if scope["path"] in OPEN_PATHS or self._gate.admits(Headers(scope=scope)):
             await self._app(scope, receive, send)
         else:
-            await error_response(RequestError("unauthorized", self._gate.refusal))(scope, receive, send)
+            await error_response(RequestError("unauthorized", self._gate.refusal), scope["path"])(scope, receive, send)
 
 
 def _bearer(headers: Headers) -> bytes:

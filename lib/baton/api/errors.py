@@ -1,4 +1,4 @@
-"""Every failure as OpenAI's error envelope."""
+"""Every failure in an error envelope: Anthropic's on its routes, and OpenAI's on all others."""
 
 import logging
 from collections.abc import Mapping
@@ -9,6 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
+from baton.api.anthropic.errors import AnthropicError, anthropic_error, is_anthropic
 from baton.core.errors import ErrorCode, RequestError
 
 log = logging.getLogger(__name__)
@@ -47,36 +48,45 @@ def invalid(param: str, reason: str) -> RequestError:
     return RequestError("invalid_request", f"{param}: {reason}", param)
 
 
-def _envelope(error: RequestError) -> bytes:
-    status = STATUS[error.code]
-    kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
+def envelope(error: RequestError, path: str = "", status: int | None = None) -> ErrorReply | AnthropicError:
+    status = status or STATUS[error.code]
     message = error.message.encode(errors="backslashreplace").decode()  # it may quote a lone surrogate
-    return msgspec.json.encode(ErrorReply(ErrorDetail(message, kind, error.param, error.code)))
+    if is_anthropic(path):
+        return anthropic_error(error.code, status, message)
+    kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
+    return ErrorReply(ErrorDetail(message, kind, error.param, error.code))
 
 
 def error_response(
-    error: RequestError, status: int | None = None, headers: Mapping[str, str] | None = None
+    error: RequestError, path: str, status: int | None = None, headers: Mapping[str, str] | None = None
 ) -> Response:
     status = status or STATUS[error.code]
-    return Response(_envelope(error), status, headers or _HEADERS.get(status), "application/json")
+    body = msgspec.json.encode(envelope(error, path, status))
+    return Response(body, status, headers or _HEADERS.get(status), "application/json")
+
+
+def stream_failure(error: Exception) -> RequestError:
+    """What to tell the client of a stream that has failed."""
+    if isinstance(error, RequestError):
+        return error
+    log.error("A stream failed unexpectedly", exc_info=error)
+    return _UNEXPECTED
 
 
 def error_event(error: Exception) -> bytes:
     """The last event of a stream that has failed."""
-    if not isinstance(error, RequestError):
-        log.error("A stream failed unexpectedly", exc_info=error)
-        error = _UNEXPECTED
-    return b"data: %b\n\n" % _envelope(error)
+    return b"data: %b\n\n" % msgspec.json.encode(envelope(stream_failure(error)))
 
 
 async def handle_error(request: Request, error: Exception) -> Response:
+    path = request.scope["path"]
     match error:
         case RequestError():
-            return error_response(error)
+            return error_response(error, path)
         case HTTPException():
-            refusal = RequestError("invalid_request", f"{error.detail}: {request.method} {request.scope['path']}")
-            return error_response(refusal, error.status_code, error.headers)
+            refusal = RequestError("invalid_request", f"{error.detail}: {request.method} {path}")
+            return error_response(refusal, path, error.status_code, error.headers)
         case RequestValidationError():
             fault = error.errors()[0]
-            return error_response(invalid(".".join(map(str, fault["loc"][1:] or fault["loc"])), fault["msg"]))
-    return error_response(_UNEXPECTED)  # Starlette raises it again, and uvicorn logs it
+            return error_response(invalid(".".join(map(str, fault["loc"][1:] or fault["loc"])), fault["msg"]), path)
+    return error_response(_UNEXPECTED, path)  # Starlette raises it again, and uvicorn logs it

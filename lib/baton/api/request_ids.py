@@ -5,6 +5,8 @@ import secrets
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from baton.api.anthropic.errors import is_anthropic
+
 _HEADER = b"x-request-id"
 _SAFE = re.compile(rb"[\w.:/+=-]{1,128}")
 _UNIQUE_ID = "baton.unique_id"
@@ -22,10 +24,11 @@ def with_request_ids(app: ASGIApp) -> ASGIApp:
             shown, scope[_UNIQUE_ID] = given, f"{given.decode()}-{minted}"
         else:
             shown, scope[_UNIQUE_ID] = minted.encode(), minted
+        names = (_HEADER, b"request-id") if is_anthropic(scope["path"]) else (_HEADER,)  # where its SDK looks
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
-                message["headers"] = [*message["headers"], (_HEADER, shown)]
+                message["headers"] = [*message["headers"], *((name, shown) for name in names)]
             await send(message)
 
         await app(scope, receive, send_with_id if scope["type"] == "http" else send)

@@ -8,6 +8,7 @@ import asyncio
 from collections.abc import AsyncGenerator, Callable, Coroutine
 from typing import Any, TypeVar
 
+from msgspec.json import encode
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -29,6 +30,10 @@ def with_direct_chunks(app: ASGIApp) -> ASGIApp:
         await app(scope, receive, send)
 
     return outermost
+
+
+def named_event(name: str, data: object) -> bytes:
+    return b"event: %b\ndata: %b\n\n" % (name.encode(), encode(data))
 
 
 async def _disconnect(receive: Receive) -> None:
@@ -57,12 +62,18 @@ class EventStream(Response):
 
     media_type = "text/event-stream"
 
-    def __init__(self, generator: AsyncGenerator[bytes, None], error_event: Callable[[Exception], bytes]) -> None:
+    def __init__(
+        self,
+        generator: AsyncGenerator[bytes, None],
+        error_event: Callable[[Exception], bytes],
+        heartbeat: bytes = b": waiting\n\n",
+    ) -> None:
         self.generator = generator
         self.status_code = 200
         self.background = None
         self.init_headers({"cache-control": "no-cache", "x-accel-buffering": "no"})
         self._error_event = error_event
+        self._heartbeat = heartbeat
         self._started = False
         self._chunks = 0
 
@@ -106,6 +117,6 @@ class EventStream(Response):
         while True:
             if self._chunks == seen:
                 await self._start(send)
-                await send({"type": "http.response.body", "body": b": waiting\n\n", "more_body": True})
+                await send({"type": "http.response.body", "body": self._heartbeat, "more_body": True})
             seen = self._chunks
             await asyncio.sleep(HEARTBEAT_SECONDS)

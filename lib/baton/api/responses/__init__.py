@@ -1,0 +1,1 @@
+"""OpenAI's Responses dialect, without its state: /v1/responses."""
