@@ -10,7 +10,7 @@ from torch import Tensor
 
 from baton.api.choice import Choice as Reader
 from baton.api.model import ServedModel
-from baton.api.openai_requests import CompletionRequest
+from baton.api.openai.requests import CompletionRequest
 from baton.api.text import Detokenizer
 from baton.core.card import ModelCard
 from baton.core.job import Job, Tokens

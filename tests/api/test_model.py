@@ -8,7 +8,7 @@ import pytest
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, processors
 from transformers import AutoTokenizer
 
-from baton.api.answer import Answer
+from baton.api.answer import Answer, Task
 from baton.api.echo import prompt_positions
 from baton.api.model import ServedModel
 from baton.api.options import Options
@@ -203,7 +203,7 @@ async def test_sentencepiece_keeps_the_first_space_only_after_text(tmp_path, sen
     backend = ScriptedBackend(model)
     tokens = model.encode_text("the 🦩🦩 the")
     backend.follows(Admitted(0), Tokens(tokens, "length", scores=[Score(-1.0, [])] * len(tokens)))
-    answer = Answer("id", model, [model.job(model.encode_text(prompt), Options(), "prompt")], [], continues)
+    answer = Answer("id", model, [Task(model.job(model.encode_text(prompt), Options(), "prompt"), [], continues)])
     (choice,) = await answer.whole(backend, arrived=0)
     assert choice.text == b"".join(each.chosen.piece for each in choice.positions).decode() == text
 

@@ -8,7 +8,7 @@ import pytest
 from baton.api.body import MAX_BODY_BYTES
 from baton.api.conversation import ChatMessage
 from baton.api.model import ServedModel
-from baton.api.openai_requests import UNSUPPORTED, ChatRequest
+from baton.api.openai.requests import UNSUPPORTED, ChatRequest
 from baton.api.options import Options
 from baton.core.job import Admitted, Sampling, Tokens
 from tests.api.scripted import CONTEXT, END, VOCAB, card_of

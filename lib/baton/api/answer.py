@@ -4,11 +4,14 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
+from dataclasses import dataclass
+from itertools import accumulate
 
 from baton.api.backend import Backend
 from baton.api.choice import Choice, Delta
 from baton.api.echo import prompt_positions
 from baton.api.errors import invalid
+from baton.api.gathering import Gathered
 from baton.api.generators import closing, merged
 from baton.api.model import ServedModel
 from baton.api.text import Detokenizer
@@ -19,80 +22,83 @@ MAX_HELD_SCORES = 2 << 20  # in a reply that is not streamed, alternatives inclu
 CHOICES_AT_ONCE = 256  # of one request, so that a large batch neither fills a worker's queue nor times out in it
 
 
+@dataclass
+class Task:
+    """One prompt's job, and how to read its tokens."""
+
+    job: Job
+    stops: Sequence[str] = ()
+    continues_prompt: bool = False  # a choice's text is to be read as joined to its prompt's
+    echo: str | None = None  # the prompt's text, if its choices are to begin with that
+    cached_tokens: int = 0  # known once it is admitted
+
+
 class Answer:
-    """One job for each prompt. With `continues_prompt`, a choice's text is to be read as joined to its prompt's.
+    """Choices are numbered on from one task to the next."""
 
-    `echoes` has each prompt's text, if its choices are to begin with that.
-    """
-
-    def __init__(
-        self,
-        unique_id: str,
-        model: ServedModel,
-        jobs: list[Job],
-        stops: Sequence[str],
-        continues_prompt: bool,
-        echoes: Sequence[str] = (),
-    ) -> None:
-        for number, job in enumerate(jobs):
-            job.id = unique_id if len(jobs) == 1 else f"{unique_id}-{number}"
+    def __init__(self, unique_id: str, model: ServedModel, tasks: list[Task]) -> None:
+        for number, task in enumerate(tasks):
+            task.job.id = unique_id if len(tasks) == 1 else f"{unique_id}-{number}"
+        counts = [len(task.job.choices) for task in tasks]
         self.id = unique_id
         self.model = model
-        self.choice_count = len(jobs) * len(jobs[0].choices)
-        self.prompt_tokens = sum(len(job.prompt) for job in jobs)
-        self.cached_tokens = 0
-        self._jobs = jobs
-        self._stops = stops
-        self._continues_prompt = continues_prompt
-        self._echoes = echoes
+        self.tasks = tasks
+        self.choice_count = sum(counts)
+        self.prompt_tokens = sum(len(task.job.prompt) for task in tasks)
+        self._first_indices = [0, *accumulate(counts)]
         self._choices: list[Choice] = []
-        self._jobs_at_once = min(len(jobs), CHOICES_AT_ONCE // len(jobs[0].choices))
+        self._jobs_at_once = min(len(tasks), CHOICES_AT_ONCE // max(counts))
         self._admitted = 0
+
+    @property
+    def cached_tokens(self) -> int:
+        return sum(task.cached_tokens for task in self.tasks)
 
     @property
     def completion_tokens(self) -> int:
         return sum(choice.tokens for choice in self._choices)
 
+    @property
+    def jumped_tokens(self) -> int:
+        return sum(choice.jumped_tokens for choice in self._choices)
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return sum(choice.reasoning_tokens for choice in self._choices)
+
     def deltas(self, backend: Backend, arrived: float) -> AsyncGenerator[Delta | None, None]:
         """Each choice's Deltas, the last with `finish`. One None says that the request is admitted."""
-        if len(self._jobs) == 1:
+        if len(self.tasks) == 1:
             return self._job_deltas(0, backend, arrived)
         return merged(self._batch(backend, arrived), self._jobs_at_once)
 
     async def whole(self, backend: Backend, arrived: float) -> list[Delta]:
         """Each choice as one Delta, in order."""
-        choices = [Delta(index, "") for index in range(self.choice_count)]
-        texts = [bytearray() for _ in choices]
+        choices = [Gathered(index) for index in range(self.choice_count)]
         scores = 0
         async with aclosing(self.deltas(backend, arrived)) as deltas:
             async for delta in deltas:
                 if not delta:
                     continue
-                choice = choices[delta.index]
-                choice.finish = delta.finish
-                texts[delta.index] += delta.text.encode()
-                if delta.positions is not None:
-                    choice.positions = choice.positions or []
-                    choice.positions += delta.positions
+                choices[delta.index].add(delta)
+                if delta.positions:
                     scores += sum(1 + len(position.alternatives) for position in delta.positions)
                     if scores > MAX_HELD_SCORES:
                         raise invalid("logprobs", f"a reply of more than {MAX_HELD_SCORES} scores must be streamed")
-        for choice, text in zip(choices, texts, strict=True):
-            choice.text = text.decode()
-        return choices
+        return [choice.whole() for choice in choices]
 
     def _batch(self, backend: Backend, arrived: float) -> Iterator[AsyncGenerator[Delta | None, None]]:
-        for number in range(len(self._jobs)):
+        for number in range(len(self.tasks)):
             # A job that was held back here has not been waiting in a queue.
             yield self._job_deltas(number, backend, arrived if number < self._jobs_at_once else time.monotonic())
 
     async def _job_deltas(self, number: int, backend: Backend, arrived: float) -> AsyncGenerator[Delta | None, None]:
-        job = self._jobs[number]
-        choices = self._begin(number)
+        task = self.tasks[number]
+        job, choices = task.job, self._begin(number)
         scores_prompt = job.scored_from is not None
         if job.max_tokens == 0 and not scores_prompt:
             for choice in choices:
-                yield Delta(choice.index, self._echo(number), "length", None if job.logprobs is None else [])
+                yield Delta(choice.index, task.echo or "", "length", None if job.logprobs is None else [])
             return
         unfinished = len(choices)  # by our own count, as the job's record may be ahead of the events
         async with closing(backend.generate(job, arrived)) as events:
@@ -109,29 +115,27 @@ class Answer:
                         return
                     continue
                 if isinstance(event, Admitted):
-                    self.cached_tokens += event.cached_tokens
+                    task.cached_tokens = event.cached_tokens
                     self._admitted += 1
                     if self._admitted == self._jobs_at_once:
                         yield None
-                if isinstance(event, PromptScores) or (self._echoes and not scores_prompt):
-                    for delta in await self._openings(number, choices, event):
+                if isinstance(event, PromptScores) or (task.echo is not None and not scores_prompt):
+                    for delta in await self._openings(task, choices, event):
                         yield delta
         raise RequestError("internal_error", "The answer broke off before its end.")
 
-    async def _openings(self, number: int, choices: list[Choice], event: Admitted | PromptScores) -> list[Delta]:
-        text, prompt, positions = self._echo(number), self._jobs[number].prompt, None
+    async def _openings(self, task: Task, choices: list[Choice], event: Admitted | PromptScores) -> list[Delta]:
+        text, prompt, positions = task.echo or "", task.job.prompt, None
         if isinstance(event, PromptScores):
             positions = await asyncio.to_thread(prompt_positions, self.model.pieces, prompt, text, event.scores)
         return [Delta(choice.index, text, None, positions) for choice in choices]
 
-    def _echo(self, number: int) -> str:
-        return self._echoes[number] if self._echoes else ""
-
     def _begin(self, number: int) -> list[Choice]:
-        job, pieces = self._jobs[number], self.model.pieces
-        continues_text = self._continues_prompt and any(pieces[token] for token in reversed(job.prompt))
-        count, offset = len(job.choices), len(self._echo(number))
-        indices = range(number * count, (number + 1) * count)
-        choices = [Choice(index, Detokenizer(pieces, continues_text), self._stops, offset) for index in indices]
+        task, pieces = self.tasks[number], self.model.pieces
+        continues_text = task.continues_prompt and any(pieces[token] for token in reversed(task.job.prompt))
+        choices = [
+            Choice(index, Detokenizer(pieces, continues_text), task.stops, len(task.echo or ""))
+            for index in range(*self._first_indices[number : number + 2])
+        ]
         self._choices += choices
         return choices

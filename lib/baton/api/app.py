@@ -13,7 +13,7 @@ from baton.api.access import ApiKeys, Guard, PoolToken
 from baton.api.backend import Backend
 from baton.api.endpoint import routes_of
 from baton.api.errors import handle_error
-from baton.api.openai_routes import OPENAI_ENDPOINTS
+from baton.api.openai.routes import OPENAI_ENDPOINTS
 from baton.api.openapi import describe
 from baton.api.request_ids import with_request_ids
 from baton.api.tokenizer_routes import TOKENIZER_ENDPOINTS

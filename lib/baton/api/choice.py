@@ -8,6 +8,8 @@ from msgspec import Struct
 from baton.api.text import Detokenizer, StopStrings
 from baton.core.job import Score, Tokens
 
+Finish = Literal["stop", "length", "tool_calls"]
+
 
 class Scored(Struct, gc=False):
     token: int
@@ -24,19 +26,38 @@ class Position(Struct, gc=False):
     scored: bool = True  # a prompt's first token is not, as nothing predicts it
 
 
+class CallDelta(Struct, gc=False):
+    """A piece of a tool call. Calls come one after another, and only the first piece of each has `id` and `name`."""
+
+    index: int  # among its choice's calls
+    id: str | None
+    name: str | None
+    arguments: str  # the pieces join to JSON text
+
+
 class Delta(Struct, gc=False):
-    """What one event adds to one choice. Its text is empty while it might be part of a character or a stop string."""
+    """What one event adds to one choice. Its text is empty while it might be part of a character or a stop string.
+
+    Its reasoning comes before its text, and that before its calls.
+    """
 
     index: int
     text: str
-    finish: Literal["stop", "length"] | None = None
+    finish: Finish | None = None
     positions: list[Position] | None = None  # if scores were asked for, one for each token, be it an end token
+    tokens: Sequence[int] = ()  # of the answer, be it an end token
+    hidden: list[bytes] | None = None  # as in Tokens
+    reasoning: str = ""
+    calls: Sequence[CallDelta] = ()
+    matched: str | int | None = None  # the stop string or the end token that finished it
 
 
 class Choice:
     def __init__(self, index: int, detokenizer: Detokenizer, stops: Sequence[str], offset: int) -> None:
         self.index = index
         self.tokens = 0  # up to its finish
+        self.jumped_tokens = 0
+        self.reasoning_tokens = 0
         self.finished = False
         self._detokenizer = detokenizer
         self._stops = StopStrings(stops)
@@ -56,13 +77,23 @@ class Choice:
                 self._characters += len(characters)
                 text += stops.push(characters)
                 if stops.matched:
+                    tokens = tokens[: at + 1]
                     break
-        if finish and not stops.matched:
-            text += stops.push(self._detokenizer.flush()) + stops.flush()
+        delta = Delta(self.index, text, finish, positions, tokens, event.hidden and event.hidden[: len(tokens)])
+        if event.jumped:  # they are the event's last
+            self.jumped_tokens += max(0, event.jumped - len(event.tokens) + len(tokens))
+        if finish or stops.matched:
+            self._finish(delta)
+        return delta
+
+    def _finish(self, delta: Delta) -> None:
+        self.finished, stops = True, self._stops
+        if not stops.matched:
+            delta.text += stops.push(self._detokenizer.flush()) + stops.flush()
         if stops.matched:
-            finish = "stop"
-        self.finished = finish is not None
-        return Delta(self.index, text, finish, positions)
+            delta.finish, delta.matched = "stop", stops.matched
+        elif delta.finish == "stop" and delta.tokens:
+            delta.matched = delta.tokens[-1]
 
     def _position(self, token: int, score: Score, worded: bool) -> Position:
         spell = self._detokenizer.spell

@@ -1,13 +1,18 @@
 """Messages as OpenAI writes them, and how they become a prompt. Other dialects translate theirs into these."""
 
 import contextlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field, field_validator
 
+from baton.api.answer import Answer, Task
+from baton.api.chat.tools import Toolset
+from baton.api.constraints import Constraint
 from baton.api.errors import invalid
 from baton.api.model import ServedModel
-from baton.api.options import Fields
+from baton.api.options import Fields, Options
 from baton.api.parsing import MAX_ITEMS, TOO_MANY_ITEMS, check_value, load, measure
 from baton.api.template import RESERVED_VARIABLES, Ending, Message
 
@@ -45,6 +50,30 @@ class ChatMessage(Fields):
 Messages = Annotated[list[ChatMessage], Field(max_length=MAX_MESSAGES, fail_fast=True)]
 
 
+@dataclass(frozen=True)
+class Chat:
+    """A conversation to answer. Its methods block, as they tokenise."""
+
+    messages: list[ChatMessage]
+    toolset: Toolset = field(default_factory=Toolset)
+    constraint: Constraint | None = None
+    thinking: bool | None = None  # None leaves it to the template
+    ending: Ending = "new_turn"
+    variables: Mapping[str, Any] = field(default_factory=dict)
+    add_special_tokens: bool = False
+    param: str = "messages"  # the field that the messages came from
+
+    def encode(self, model: ServedModel, limit: int | None = None) -> list[int]:
+        if self.toolset.tools:
+            raise invalid("tools", "this field is not supported")
+        messages = _for_template(self.messages)
+        return model.encode_chat(messages, self.ending, self.variables, self.add_special_tokens, limit)
+
+    def answer(self, unique_id: str, model: ServedModel, options: Options) -> Answer:
+        job = model.job(self.encode(model), options, self.param, self.constraint)
+        return Answer(unique_id, model, [Task(job, options.stop, continues_prompt=self.ending == "open")])
+
+
 class Conversation(Fields):
     messages: Messages = Field(default_factory=list)
     add_generation_prompt: bool | None = None
@@ -58,9 +87,13 @@ class Conversation(Fields):
             raise ValueError(f"{min(reserved)} is a field of the request, and cannot be set here")
         return variables
 
-    def encode_messages(self, model: ServedModel, add_special_tokens: bool, limit: int | None = None) -> list[int]:
-        messages = _for_template(self.messages)
-        return model.encode_chat(messages, self._ending(), self.chat_template_kwargs, add_special_tokens, limit)
+    def chat(self, add_special_tokens: bool) -> Chat:
+        return Chat(
+            self.messages,
+            ending=self._ending(),
+            variables=self.chat_template_kwargs,
+            add_special_tokens=add_special_tokens,
+        )
 
     def _ending(self) -> Ending:
         if not self.continue_final_message:

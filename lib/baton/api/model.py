@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from baton.api.constraints import Constraint
 from baton.api.errors import invalid
 from baton.api.files import Files, read_json
 from baton.api.options import Options, SamplingDefaults
@@ -69,20 +70,11 @@ class ServedModel:
         text: str = self._tokenizer.decode_batch([tokens], skip_special_tokens=False)[0]
         return text
 
-    def jobs(self, prompts: Iterable[list[int]], options: Options, param: str) -> list[Job]:
-        jobs, tokens = [], 0
-        for prompt in prompts:
-            jobs.append(self.job(prompt, options, param))
-            tokens += len(prompt)
-            if len(jobs) * options.n > MAX_BATCH_CHOICES:
-                raise invalid(param, f"a request may have at most {MAX_BATCH_CHOICES} choices: `n` for each prompt")
-            if tokens > MAX_BATCH_TOKENS and len(jobs) > 1:
-                raise invalid(param, f"a batch may have at most {MAX_BATCH_TOKENS} tokens in all")
-        return jobs
-
-    def job(self, prompt: list[int], options: Options, param: str) -> Job:
+    def job(self, prompt: list[int], options: Options, param: str, constraint: Constraint | None = None) -> Job:
         """`param` is the field that the prompt came from."""
         card = self.card
+        if constraint:
+            raise invalid(constraint.param, "this field is not supported")
         if not prompt:
             raise invalid(param, "gives no tokens")
         if len(prompt) >= card.context_tokens:
@@ -142,6 +134,20 @@ class ServedModel:
             frequency_penalty=options.frequency_penalty,
             presence_penalty=options.presence_penalty,
         )
+
+
+def as_batch(jobs: Iterable[Job], param: str) -> list[Job]:
+    """Given a generator, no more is tokenised once the batch is too large."""
+    batch, choices, tokens = [], 0, 0
+    for job in jobs:
+        batch.append(job)
+        choices += len(job.choices)
+        tokens += len(job.prompt)
+        if choices > MAX_BATCH_CHOICES:
+            raise invalid(param, f"a request may have at most {MAX_BATCH_CHOICES} choices: `n` for each prompt")
+        if tokens > MAX_BATCH_TOKENS and len(batch) > 1:
+            raise invalid(param, f"a batch may have at most {MAX_BATCH_TOKENS} tokens in all")
+    return batch
 
 
 def _sampling_defaults(files: Files) -> SamplingDefaults:

@@ -82,7 +82,7 @@ class StopStrings:
         self._stops = stops
         self._initials = {stop[0] for stop in stops}
         self._held = ""
-        self.matched = False
+        self.matched: str | None = None
 
     def push(self, text: str) -> str:
         if not self._stops:
@@ -90,8 +90,9 @@ class StopStrings:
         text = self._held + text
         # The string that is completed first wins, so the answer does not depend on how tokens divide the text.
         if found := [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.matched, self._held = True, ""
-            return text[: min(found)[1]]
+            end, start = min(found)
+            self.matched, self._held = text[start:end], ""
+            return text[:start]
         for at, letter in enumerate(text):
             if letter in self._initials and any(stop.startswith(text[at:]) for stop in self._stops):
                 self._held = text[at:]

@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, PlainValidator, ValidationError, WrapValidator, model_validator
 
-from baton.api.answer import Answer
+from baton.api.answer import Answer, Task
 from baton.api.conversation import Conversation, Messages
 from baton.api.errors import invalid
-from baton.api.model import MAX_BATCH_CHOICES, ServedModel
+from baton.api.model import MAX_BATCH_CHOICES, ServedModel, as_batch
 from baton.api.options import Alternatives, Count, Fields, Options, TokenId, is_absent
 from baton.core.job import MAX_ALTERNATIVES
 
@@ -110,9 +110,10 @@ class CompletionRequest(OpenAIRequest):
 
     def answer(self, unique_id: str, model: ServedModel) -> Answer:
         prompts = (self.encode_prompt(model, each) if isinstance(each, str) else each for each in self.prompt)
-        jobs = model.jobs(prompts, self, "prompt")
-        echoes = self._echoes(model) if self.echo else []
-        return Answer(unique_id, model, jobs, self.stop, continues_prompt=True, echoes=echoes)
+        jobs = as_batch((model.job(prompt, self, "prompt") for prompt in prompts), "prompt")
+        echoes = self._echoes(model) if self.echo else [None] * len(jobs)
+        tasks = [Task(job, self.stop, True, echo) for job, echo in zip(jobs, echoes, strict=True)]
+        return Answer(unique_id, model, tasks)
 
     def _echoes(self, model: ServedModel) -> list[str]:
         echoes, characters = [], 0
@@ -129,5 +130,4 @@ class ChatRequest(OpenAIRequest, Conversation):
     echo: Literal[False] = False
 
     def answer(self, unique_id: str, model: ServedModel) -> Answer:
-        job = model.job(self.encode_messages(model, bool(self.add_special_tokens)), self, "messages")
-        return Answer(unique_id, model, [job], self.stop, continues_prompt=self.continue_final_message)
+        return self.chat(bool(self.add_special_tokens)).answer(unique_id, model, self)

@@ -14,8 +14,8 @@ from baton.api.choice import Delta
 from baton.api.endpoint import Call, Endpoint
 from baton.api.errors import error_event
 from baton.api.model import ServedModel
-from baton.api.openai_replies import ChatCompletion, ChatCompletionChunk, ChatWords, Completion, CompletionWords, Usage
-from baton.api.openai_requests import ChatRequest, CompletionRequest
+from baton.api.openai.replies import ChatCompletion, ChatCompletionChunk, ChatWords, Completion, CompletionWords, Usage
+from baton.api.openai.requests import ChatRequest, CompletionRequest
 from baton.api.options import Fields
 from baton.api.streaming import EventStream
 
