@@ -45,7 +45,7 @@ class ApiKeys:
 
     def admits(self, headers: Headers) -> bool:
         # Only digests under a secret salt are compared, so the time taken says nothing of a key's text or length.
-        given = {self._digest(_bearer(headers)), self._digest(headers.get("x-api-key", "").encode("latin-1").strip())}
+        given = set(map(self._digest, credentials(headers)))
         return bool(given & self._direct or given & self._filed)
 
     async def follow_files(self) -> None:
@@ -88,6 +88,10 @@ class Guard:
             await self._app(scope, receive, send)
         else:
             await error_response(RequestError("unauthorized", self._gate.refusal), scope["path"])(scope, receive, send)
+
+
+def credentials(headers: Headers) -> frozenset[bytes]:
+    return frozenset({_bearer(headers), headers.get("x-api-key", "").encode("latin-1").strip()} - {b""})
 
 
 def _bearer(headers: Headers) -> bytes:

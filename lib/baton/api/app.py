@@ -10,16 +10,18 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.types import ASGIApp
 
 from baton.api.access import ApiKeys, Guard, PoolToken
+from baton.api.anthropic.routes import ANTHROPIC_ENDPOINTS
 from baton.api.backend import Backend
 from baton.api.endpoint import routes_of
 from baton.api.errors import handle_error
 from baton.api.openai.routes import OPENAI_ENDPOINTS
 from baton.api.openapi import describe
 from baton.api.request_ids import with_request_ids
+from baton.api.responses.routes import RESPONSES_ENDPOINTS
 from baton.api.tokenizer_routes import TOKENIZER_ENDPOINTS
 from baton.core.errors import RequestError
 
-ENDPOINTS = [*OPENAI_ENDPOINTS, *TOKENIZER_ENDPOINTS]
+ENDPOINTS = [*OPENAI_ENDPOINTS, *RESPONSES_ENDPOINTS, *ANTHROPIC_ENDPOINTS, *TOKENIZER_ENDPOINTS]
 
 
 class _App(FastAPI):

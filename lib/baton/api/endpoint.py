@@ -11,11 +11,13 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from msgspec.json import encode
+from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from baton.api.access import credentials
 from baton.api.backend import Backend
 from baton.api.body import Budget, Intake
 from baton.api.model import ServedModel
@@ -41,7 +43,13 @@ class Call(Generic[Body]):
     id: str
     arrived: float
     _intake: Intake
+    _scope: Scope
     _receive: Receive
+
+    @property
+    def caller(self) -> frozenset[bytes]:
+        """The keys that came with the request, which tell one client from another."""
+        return credentials(Headers(scope=self._scope))
 
     async def with_model(self, name: str | None, work: Callable[[ServedModel], T]) -> T:
         """Wait for the model of that name, and do the work that blocks, such as tokenising."""
@@ -88,7 +96,7 @@ class Served:
         schema, intake = self._endpoint.body, Intake(self._budget)
         try:
             body = await intake.read(Request(scope, receive), schema) if schema else Fields()
-            call = Call(body, self._backend, unique_id(scope), time.monotonic(), intake, receive)
+            call = Call(body, self._backend, unique_id(scope), time.monotonic(), intake, scope, receive)
             response = await self._endpoint.handle(call)
             await response(scope, receive, send)
         finally:

@@ -9,6 +9,7 @@ from fastapi.openapi.utils import get_openapi
 from pydantic.json_schema import models_json_schema
 
 from baton.api.access import OPEN_PATHS
+from baton.api.anthropic.errors import AnthropicError, is_anthropic
 from baton.api.endpoint import Endpoint
 from baton.api.errors import STATUS, ErrorReply
 
@@ -35,7 +36,7 @@ def describe(app: FastAPI, endpoints: list[Endpoint]) -> Json:
         document["paths"].setdefault(endpoint.path, {})[endpoint.method.lower()] = _operation(endpoint, schemas)
     for path, operations in document["paths"].items():
         for operation in operations.values():
-            operation["responses"] |= _errors(schemas)
+            operation["responses"] |= _errors(path, schemas)
             for response in operation["responses"].values():
                 response["headers"] = _HEADERS
             if path not in OPEN_PATHS:
@@ -46,27 +47,37 @@ def describe(app: FastAPI, endpoints: list[Endpoint]) -> Json:
 def _operation(endpoint: Endpoint, schemas: Json) -> Json:
     content = {"application/json": {"schema": _reply_schema(endpoint.reply, schemas)}}
     if endpoint.event:
-        event = {"anyOf": [_reply_schema(kind, schemas) for kind in (endpoint.event, ErrorReply)]}
+        event = {"anyOf": [_reply_schema(kind, schemas) for kind in (endpoint.event, _envelope(endpoint.path))]}
         data = {"anyOf": [{"const": "[DONE]"}, {"contentMediaType": "application/json", "contentSchema": event}]}
         content["text/event-stream"] = {"schema": {"type": "object", "properties": {"data": data}}}
     operation: Json = {"summary": endpoint.summary, "responses": {"200": {"description": "OK", "content": content}}}
     if endpoint.body:
         by_model, found = models_json_schema([(endpoint.body, "validation")], ref_template=_REFERENCE.format("{model}"))
-        schemas |= found["$defs"]
+        _add(found["$defs"], schemas)
         (schema,) = by_model.values()
         operation["requestBody"] = {"required": True, "content": {"application/json": {"schema": schema}}}
     return operation
 
 
-def _errors(schemas: Json) -> Json:
+def _envelope(path: str) -> type:
+    return AnthropicError if is_anthropic(path) else ErrorReply
+
+
+def _errors(path: str, schemas: Json) -> Json:
     codes: dict[int, list[str]] = {408: ["invalid_request"]}
     for code, status in STATUS.items():
         codes.setdefault(status, []).append(code)
-    content = {"application/json": {"schema": _reply_schema(ErrorReply, schemas)}}
+    content = {"application/json": {"schema": _reply_schema(_envelope(path), schemas)}}
     return {str(status): {"description": " or ".join(codes[status]), "content": content} for status in sorted(codes)}
 
 
 def _reply_schema(kind: Any, schemas: Json) -> Json:
     (schema,), found = msgspec.json.schema_components([kind], ref_template=_REFERENCE.format("{name}"))
-    schemas |= found
+    _add(found, schemas)
     return schema
+
+
+def _add(found: Json, schemas: Json) -> None:
+    for name, schema in found.items():
+        if schemas.setdefault(name, schema) != schema:
+            raise TypeError(f"Two types in the API are named {name}")

@@ -16,6 +16,7 @@ from baton.api.generators import closing, outlast
 
 HOLD_SECONDS = 10.0  # the longest that an event stream's status line waits for the first chunk
 HEARTBEAT_SECONDS = 5.0  # a silence is broken after one to two of these
+COMMENT = b": waiting\n\n"
 _CHUNKS_PER_TURN = 64
 _SERVER_SEND = "baton.server_send"
 
@@ -66,7 +67,7 @@ class EventStream(Response):
         self,
         generator: AsyncGenerator[bytes, None],
         error_event: Callable[[Exception], bytes],
-        heartbeat: bytes = b": waiting\n\n",
+        heartbeat: bytes = COMMENT,
     ) -> None:
         self.generator = generator
         self.status_code = 200

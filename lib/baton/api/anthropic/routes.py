@@ -1,0 +1,42 @@
+"""Anthropic's routes."""
+
+from starlette.responses import Response
+
+from baton.api.anthropic.errors import MESSAGES_PATH
+from baton.api.anthropic.narrator import PING, MessageNarrator
+from baton.api.anthropic.replies import Message, MessageEvent, TokenCount
+from baton.api.anthropic.requests import MessagesRequest
+from baton.api.endpoint import Call, Endpoint
+from baton.api.model import ServedModel
+from baton.api.narration import narrate
+from baton.api.tokenizer_routes import MAX_TOKENS
+
+
+async def _create(call: Call[MessagesRequest]) -> Response:
+    return await narrate(call, MessageNarrator(call.id, call.body), PING)
+
+
+async def _count(call: Call[MessagesRequest]) -> Response:
+    def count(model: ServedModel) -> TokenCount:
+        return TokenCount(len(call.body.chat().encode(model, max(MAX_TOKENS, model.card.context_tokens))))
+
+    return await call.reply(call.with_model(call.body.model, count))
+
+
+ANTHROPIC_ENDPOINTS = [
+    Endpoint(
+        path=MESSAGES_PATH,
+        summary="Answer a conversation, in Anthropic's dialect",
+        handle=_create,
+        body=MessagesRequest,
+        reply=Message,
+        event=MessageEvent,
+    ),
+    Endpoint(
+        path=f"{MESSAGES_PATH}/count_tokens",
+        summary="Count the tokens of such a conversation's prompt",
+        handle=_count,
+        body=MessagesRequest,
+        reply=TokenCount,
+    ),
+]

@@ -1,0 +1,49 @@
+"""For the bodies of dialects that have more kinds of content, and more fields, than Baton serves."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal, Self, get_args
+
+from pydantic import Field, field_validator, model_validator
+
+from baton.api.errors import invalid
+from baton.api.options import Fields, Options, is_absent
+
+FAIL_FAST = Field(fail_fast=True)
+
+
+class Kinded(Fields):
+    """An object whose `type` says which fields it needs. A union of models would blur the path of each fault."""
+
+    needs: ClassVar[Mapping[str, tuple[str, ...]]] = {}
+    type: str  # each subclass lists its own
+
+    @field_validator("type", mode="before")
+    @classmethod
+    def _refuse_others(cls, kind: Any) -> Any:
+        if kind not in (kinds := get_args(cls.model_fields["type"].annotation)):
+            raise ValueError(f"{kind!r:.60} is not supported, only {', '.join(kinds)}")
+        return kind
+
+    @model_validator(mode="after")
+    def _check_needs(self) -> Self:
+        for name in self.needs.get(self.type, ()):
+            if name not in self.model_fields_set:
+                raise ValueError(f"{name} is required where type is {self.type}")
+        return self
+
+
+class SingleAnswer(Options):
+    """`refused` has a reason for each field that may only be absent or false."""
+
+    refused: ClassVar[Mapping[str, str]] = {}
+    model: str | None = None
+    stream: bool = False
+    n: Literal[1] = 1
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        for name, reason in cls.refused.items():
+            if not is_absent(value := fields.get(name)) and value is not False:
+                raise invalid(name, reason)
+        return fields

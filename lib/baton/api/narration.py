@@ -1,0 +1,77 @@
+"""Replies made of blocks. Streamed or not, they are built by the same steps, and so cannot differ."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from functools import partial
+from typing import Protocol
+
+from msgspec import Struct
+from msgspec.json import encode
+from starlette.responses import Response
+
+from baton.api.answer import Answer
+from baton.api.blocks import Blocks, Step
+from baton.api.choice import Delta
+from baton.api.endpoint import Call
+from baton.api.errors import stream_failure
+from baton.api.kinds import SingleAnswer
+from baton.api.model import ServedModel
+from baton.api.streaming import COMMENT, EventStream
+from baton.core.errors import RequestError
+
+_WORD_INLINE_SCORES = 1024  # up to here, a whole reply is put into words on the event loop
+
+
+class Narrator(Protocol):
+    """A dialect's words for one request. Bytes are server-sent events."""
+
+    blocks: Blocks
+
+    def begin(self, model: ServedModel) -> Answer:
+        """It blocks. Only `failure` may be called before it."""
+
+    def opening(self) -> bytes: ...
+
+    def step(self, step: Step) -> bytes: ...
+
+    def ending(self) -> bytes: ...
+
+    def failure(self, error: RequestError) -> bytes: ...
+
+    def whole(self) -> Struct: ...
+
+
+async def narrate(call: Call[SingleAnswer], narrator: Narrator, heartbeat: bytes = COMMENT) -> Response:
+    if not call.body.stream:
+        return await call.reply(_whole(call, narrator))
+    return EventStream(_events(call, narrator), lambda error: narrator.failure(stream_failure(error)), heartbeat)
+
+
+async def _whole(call: Call[SingleAnswer], narrator: Narrator) -> bytes:
+    answer = await call.with_model(call.body.model, narrator.begin)
+    async with aclosing(answer.deltas(call.backend, call.arrived)) as deltas:
+        async for delta in deltas:
+            if delta:
+                deque(narrator.blocks.read(delta), maxlen=0)
+    return await _worded(narrator, lambda: encode(narrator.whole()))
+
+
+async def _events(call: Call[SingleAnswer], narrator: Narrator) -> AsyncGenerator[bytes, None]:
+    def steps(delta: Delta) -> bytes:
+        return b"".join(map(narrator.step, narrator.blocks.read(delta)))
+
+    answer, opened = await call.with_model(call.body.model, narrator.begin), False
+    async with aclosing(answer.deltas(call.backend, call.arrived)) as deltas:
+        async for delta in deltas:
+            if not opened:  # only now is it admitted, and known how much of its prompt was cached
+                opened = True
+                yield narrator.opening()
+            if delta and (events := await _worded(narrator, partial(steps, delta)) if delta.finish else steps(delta)):
+                yield events
+    yield await _worded(narrator, narrator.ending)
+
+
+async def _worded(narrator: Narrator, word: Callable[[], bytes]) -> bytes:
+    return word() if narrator.blocks.scores <= _WORD_INLINE_SCORES else await asyncio.to_thread(word)

@@ -1,0 +1,139 @@
+"""The body of /v1/responses, and the conversation that it stands for."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from baton.api.constraints import Constraint
+from baton.api.conversation import MAX_MESSAGES, Chat
+from baton.api.errors import invalid
+from baton.api.kinds import FAIL_FAST, Kinded, SingleAnswer
+from baton.api.options import Alternatives, Count, Fields
+from baton.api.responses.tools import ResponseTool, ResponseToolChoice, callable_tools, full_name
+from baton.api.transcript import Transcript, paragraphs
+
+_STATELESS = "Baton stores nothing: send the whole conversation as `input`"
+
+
+def _as_parts(content: Any) -> Any:
+    return [{"type": "input_text", "text": content}] if isinstance(content, str) else content
+
+
+def _as_items(given: Any) -> Any:
+    return [{"role": "user", "content": given}] if isinstance(given, str) else given
+
+
+def _as_choice(choice: Any) -> Any:
+    return {"type": choice} if isinstance(choice, str) else choice
+
+
+class InputPart(Kinded):
+    type: Literal["input_text", "output_text", "reasoning_text", "summary_text", "text", "refusal"]
+    text: str = ""
+    refusal: str = ""
+
+
+Parts = Annotated[list[InputPart], FAIL_FAST, BeforeValidator(_as_parts, json_schema_input_type=str | list[InputPart])]
+
+
+def _text(parts: list[InputPart]) -> str:
+    return paragraphs(part.text or part.refusal for part in parts)
+
+
+class InputItem(Kinded):
+    needs = {  # noqa: RUF012
+        "message": ("role",),
+        **dict.fromkeys(["function_call", "custom_tool_call"], ("call_id", "name")),
+        **dict.fromkeys(["function_call_output", "custom_tool_call_output"], ("call_id",)),
+    }
+
+    type: Literal[
+        "message", "reasoning", "function_call", "function_call_output", "custom_tool_call", "custom_tool_call_output"
+    ] = "message"
+    role: Literal["system", "developer", "user", "assistant"] = "user"
+    content: Parts = Field(default_factory=list)
+    summary: Parts = Field(default_factory=list)
+    call_id: str = ""
+    name: str = ""
+    namespace: str | None = None
+    arguments: str = "{}"
+    input: str = ""
+    output: Parts = Field(default_factory=list)
+
+    def tell(self, transcript: Transcript) -> None:
+        match self.type:
+            case "message":
+                transcript.say("system" if self.role == "developer" else self.role, _text(self.content))
+            case "reasoning":
+                transcript.think(_text(self.content or self.summary))
+            case "function_call":
+                transcript.call(self.call_id, full_name(self.namespace, self.name), self.arguments)
+            case "custom_tool_call":
+                transcript.call(self.call_id, full_name(self.namespace, self.name), {"input": self.input})
+            case _:
+                transcript.result(self.call_id, _text(self.output))
+
+
+class TextFormat(Kinded):
+    type: Literal["text", "json_object", "json_schema"]
+    schema_: dict[str, Any] = Field(default_factory=dict, alias="schema")
+
+    def constraint(self) -> Constraint | None:
+        if self.type == "json_object":
+            return Constraint.json_object("text.format")
+        return Constraint("json", self.schema_, "text.format") if self.type == "json_schema" else None
+
+
+class TextConfig(Fields):
+    format: TextFormat = TextFormat(type="text")
+
+
+class ReasoningConfig(Fields):
+    effort: str | None = None
+
+
+_Items = Annotated[list[InputItem], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
+
+
+class ResponseRequest(SingleAnswer):
+    refused = {  # noqa: RUF012
+        **dict.fromkeys(["previous_response_id", "conversation", "prompt", "context_management"], _STATELESS),
+        "background": "Baton stores nothing: keep the connection open, and stream",
+        "moderation": "this field is not supported",
+        "response_format": "use text.format",
+    }
+
+    input: Annotated[_Items, BeforeValidator(_as_items, json_schema_input_type=str | _Items)]
+    instructions: str | None = None
+    max_output_tokens: Count | None = None
+    tools: Annotated[list[ResponseTool], FAIL_FAST] = Field(default_factory=list)
+    tool_choice: Annotated[
+        ResponseToolChoice,
+        BeforeValidator(_as_choice, json_schema_input_type=Literal["auto", "none", "required"] | ResponseToolChoice),
+    ] = ResponseToolChoice(type="auto")
+    parallel_tool_calls: bool = True
+    text: TextConfig = TextConfig()
+    reasoning: ReasoningConfig = ReasoningConfig()
+    include: Annotated[list[str], FAIL_FAST] = Field(default_factory=list)
+    top_logprobs: Alternatives | None = None
+    truncation: Literal["disabled"] = "disabled"
+
+    def token_limit(self) -> int | None:
+        return self.max_tokens if self.max_output_tokens is None else self.max_output_tokens
+
+    def alternatives(self) -> int | None:
+        # Without the `include`, a count of 0 asks for nothing: it is the default, which some clients send.
+        return self.top_logprobs or (0 if "message.output_text.logprobs" in self.include else None)
+
+    def chat(self) -> Chat:
+        transcript = Transcript()
+        if self.instructions:
+            transcript.say("system", self.instructions)
+        for item in self.input:
+            item.tell(transcript)
+        if not (messages := transcript.messages()):
+            raise invalid("input", "holds no content")
+        tools = [tool.as_function(namespace) for namespace, tool in callable_tools(self.tools)]
+        toolset = self.tool_choice.toolset(tools, self.parallel_tool_calls)
+        thinking = None if self.reasoning.effort is None else self.reasoning.effort != "none"
+        return Chat(messages, toolset, self.text.format.constraint(), thinking, param="input")

@@ -1,0 +1,109 @@
+"""The Responses API's tools. Chat templates know only functions, so the other kinds are shown to the model as those."""
+
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+from pydantic_core import from_json
+
+from baton.api.chat.tools import Tool, Toolset
+from baton.api.kinds import FAIL_FAST, Kinded
+
+_FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+
+
+def full_name(namespace: str | None, name: str) -> str:
+    return f"{namespace}__{name}" if namespace else name
+
+
+def free_text(arguments: str) -> str:
+    """A custom tool's input, from the arguments of the function that stood for it, which may have been cut short."""
+    try:
+        parsed = from_json(arguments or "{}", allow_partial="trailing-strings")
+    except ValueError:
+        return arguments
+    text = parsed.get("input", "" if not parsed else None) if isinstance(parsed, dict) else None
+    return text if isinstance(text, str) else arguments
+
+
+class CustomFormat(Kinded):
+    needs = {"grammar": ("syntax", "definition")}  # noqa: RUF012
+
+    type: Literal["text", "grammar"]
+    syntax: Literal["lark", "regex"] | None = None
+    definition: str | None = None
+
+
+class _Described(Kinded):
+    name: str = ""
+    description: str = ""
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+    format: CustomFormat | None = None
+
+    def as_function(self, namespace: str | None) -> Tool:
+        name, description = full_name(namespace, self.name), self.description
+        if self.type == "function":
+            return Tool(name, description or None, self.parameters, bool(self.strict))
+        if self.format and self.format.definition:
+            description += f"\n\n`input` must match this {self.format.syntax} grammar:\n{self.format.definition}"
+        return Tool(name, description.strip() or None, _FREE_TEXT)
+
+
+class MemberTool(_Described):
+    type: Literal["function", "custom"]
+    name: str
+
+
+class ResponseTool(_Described):
+    """Codex offers web search unasked, so that is accepted. The model is not told of it, and so never calls it."""
+
+    needs = dict.fromkeys(["function", "custom", "namespace"], ("name",))
+
+    type: Literal["function", "custom", "namespace", "web_search", "web_search_preview"]
+    tools: Annotated[list[MemberTool], FAIL_FAST] = Field(default_factory=list)
+
+    @property
+    def served(self) -> bool:
+        return not self.type.startswith("web_search")
+
+    def echo(self) -> dict[str, Any]:
+        return self.model_dump(exclude_none=True, exclude=set() if self.type == "namespace" else {"tools"})
+
+
+class NamedTool(Kinded):
+    type: Literal["function", "custom"]
+    name: str
+    namespace: str | None = None
+
+
+class ResponseToolChoice(Kinded):
+    needs = {"function": ("name",), "custom": ("name",), "allowed_tools": ("mode", "tools")}  # noqa: RUF012
+
+    type: Literal["auto", "none", "required", "function", "custom", "allowed_tools"]
+    name: str = ""
+    namespace: str | None = None
+    mode: Literal["auto", "required"] = "auto"
+    tools: Annotated[list[NamedTool], FAIL_FAST] = Field(default_factory=list)
+
+    def toolset(self, tools: list[Tool], parallel: bool) -> Toolset:
+        match self.type:
+            case "function" | "custom":
+                return Toolset(tools, "required", [full_name(self.namespace, self.name)], parallel=False)
+            case "allowed_tools":
+                return Toolset(
+                    tools, self.mode, [full_name(each.namespace, each.name) for each in self.tools], parallel
+                )
+        return Toolset(tools, self.type, parallel=parallel)
+
+    def echo(self) -> str | dict[str, Any]:
+        return self.model_dump(exclude_unset=True) if self.type in self.needs else self.type
+
+
+def callable_tools(tools: Sequence[ResponseTool]) -> Iterator[tuple[str | None, ResponseTool | MemberTool]]:
+    """Each with its namespace."""
+    for tool in tools:
+        if tool.type == "namespace":
+            yield from ((tool.name, member) for member in tool.tools)
+        elif tool.served:
+            yield None, tool
