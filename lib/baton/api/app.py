@@ -18,10 +18,11 @@ from baton.api.openai.routes import OPENAI_ENDPOINTS
 from baton.api.openapi import describe
 from baton.api.request_ids import with_request_ids
 from baton.api.responses.routes import RESPONSES_ENDPOINTS
+from baton.api.sglang.routes import SGLANG_ENDPOINTS
 from baton.api.tokenizer_routes import TOKENIZER_ENDPOINTS
 from baton.core.errors import RequestError
 
-ENDPOINTS = [*OPENAI_ENDPOINTS, *RESPONSES_ENDPOINTS, *ANTHROPIC_ENDPOINTS, *TOKENIZER_ENDPOINTS]
+ENDPOINTS = [*OPENAI_ENDPOINTS, *RESPONSES_ENDPOINTS, *ANTHROPIC_ENDPOINTS, *SGLANG_ENDPOINTS, *TOKENIZER_ENDPOINTS]
 
 
 class _App(FastAPI):

@@ -25,6 +25,7 @@ from baton.transfer.messages import (
 from baton.transfer.spans import PoolPair, Span
 
 MAX_JOINS_PER_PEER = 16384
+MAX_CLOSED_ROOMS = 16384  # beyond these, a Join waits out its own time
 OVERDUE_SECONDS = 0.5  # then Pings warn the guest of the WRITE
 STALLED_SECONDS = 4.0  # on top of what the WRITE would take at the slowest rate
 SLOWEST_BYTES_PER_SECOND = 25e6
@@ -97,6 +98,7 @@ class RoomHost:
         self._peers: dict[str, _Peer] = {}
         self._rooms: dict[int, _Room] = {}
         self._offers: dict[int, _Room] = {}
+        self._closed: dict[int, tuple[Failed, float]] = {}  # by room: why, and until when
 
     def __len__(self) -> int:
         return len(self._rooms)
@@ -108,12 +110,22 @@ class RoomHost:
             self._effects.release(offer.key)
             return
         room.offer = offer
+        self._closed.pop(room.id, None)
         self._offers[offer.key] = room
         self._open(room)
 
     def withdraw(self, key: int) -> None:
         if room := self._offers.get(key):
             self._fail(room, Failed("transfer_failed", "The prefill worker's half of the request was cancelled."))
+
+    def close(self, rooms: list[int], failure: Failed, expires: float) -> None:
+        """No offer will come for these rooms. One that has an offer belongs to another request."""
+        for number in rooms:
+            room = self._rooms.get(number)
+            if room and not room.offer:
+                self._fail(room, failure)
+            elif not room and len(self._closed) < MAX_CLOSED_ROOMS:
+                self._closed[number] = failure, expires
 
     def produce(self, key: int, layers: range, first_page: int, sources: list[int], now: float) -> None:
         """In these layers, the prompt's pages from `first_page` on are final, and lie in `sources`."""
@@ -205,6 +217,7 @@ class RoomHost:
                 self._effects.quarantine(room.offer.key)
 
     def _expire(self, now: float) -> None:
+        self._closed = {number: closed for number, closed in self._closed.items() if closed[1] > now}
         for room in [room for room in self._rooms.values() if room.expires <= now and not (room.offer and room.guest)]:
             missing = "decode" if room.offer else "prefill"
             self._fail(room, Failed("overloaded", f"The {missing} worker's half of the request did not come in time."))
@@ -212,6 +225,8 @@ class RoomHost:
     def _objection(self, peer: _Peer, join: Join) -> Failed | None:
         if (room := self._rooms.get(join.room)) and room.guest:
             return _taken(room)
+        if closed := self._closed.pop(join.room, None):
+            return closed[0]
         if peer.stalled:
             return _STALLED
         if len(peer.rooms) >= MAX_JOINS_PER_PEER:

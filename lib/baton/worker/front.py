@@ -24,11 +24,11 @@ class Front:
         self.engine = engine
         self.started: Started | None = None
         self.stuck = False
+        self.role: Role = role
+        self.settings = settings
         self._id = f"{role}-{secrets.token_hex(3)}"
-        self._role: Role = role
-        self._revision = settings.revision
-        self._queue_timeout = settings.queue_timeout_seconds
         self._model: ServedModel | None = None
+        self._loading_model = asyncio.Lock()
         self._card_digest = ""
         self._draining = False
         self._stopped = False
@@ -36,7 +36,7 @@ class Front:
 
     async def load(self) -> Started:
         started = await self.engine.start()
-        if self._role == "decode":
+        if self.role == "decode":
             self._model = await asyncio.to_thread(ServedModel, started.card)
         self.started, self._card_digest = started, started.card.digest()
         self.announce()
@@ -60,10 +60,12 @@ class Front:
         return self.started is not None and not self._draining and not self.stuck
 
     async def model(self) -> ServedModel:
-        self.loaded()
-        if not self._model:
-            raise RequestError("invalid_request", "A prefill worker writes no answers. Call the pool's router.")
-        return self._model
+        card = self.loaded().card
+        if self._model:
+            return self._model
+        async with self._loading_model:  # A prefill worker needs a tokenizer only behind SGLang's router.
+            self._model = self._model or await asyncio.to_thread(ServedModel, card)
+            return self._model
 
     def loaded(self) -> Started:
         if not self.started:
@@ -71,12 +73,17 @@ class Front:
         return self.started
 
     def generate(self, job: Job, arrived: float) -> AsyncGenerator[Output, None]:
-        deadline = arrived + self._queue_timeout if self._queue_timeout else None
-        return OwnRequest(job, self.submit, self.engine.end_choice).events(deadline)
+        return self.answer(Dispatch(job=job), arrived)
+
+    def answer(self, dispatch: Dispatch, arrived: float) -> AsyncGenerator[Output, None]:
+        if self.role == "prefill":
+            raise RequestError("invalid_request", "A prefill worker writes no answers. Call the pool's router.")
+        timeout = self.settings.queue_timeout_seconds
+        return OwnRequest(dispatch, self.submit, self.engine.end_choice).events(arrived + timeout if timeout else None)
 
     def submit(self, dispatch: Dispatch, deliver: Deliver) -> AbstractContextManager[None]:
         """This worker's half of a request runs within the block."""
-        check_dispatch(dispatch, self.loaded().card, self._role)
+        check_dispatch(dispatch, self.loaded().card, self.role)
         if self._stopped or (self._draining and not dispatch.job.begun):
             raise RequestError("unavailable", "This worker is shutting down.")
         if self.stuck:
@@ -97,8 +104,8 @@ class Front:
         started = self.started
         return WorkerStatus(
             id=self._id,
-            role=self._role,
-            revision=self._revision,
+            role=self.role,
+            revision=self.settings.revision,
             ready=self.ready(),
             stuck=self.stuck,
             load=self.engine.load,

@@ -1,4 +1,4 @@
-"""A request that a worker serves for a client of its own, with no router between them."""
+"""A request that a worker serves for a client of its own, with none of Baton's routers between them."""
 
 import asyncio
 import itertools
@@ -10,7 +10,7 @@ from msgspec import structs
 
 from baton.core.backlog import Backlog
 from baton.core.errors import RequestError
-from baton.core.job import Admitted, Event, Failed, HandedOver, Job, Kept, Output, PromptScores, Tokens
+from baton.core.job import Admitted, Event, Failed, HandedOver, Kept, Output, PromptScores, Tokens
 from baton.core.wire import Dispatch
 from baton.worker.engine_client import Deliver
 
@@ -18,8 +18,9 @@ Submit = Callable[[Dispatch, Deliver], AbstractContextManager[None]]
 
 
 class OwnRequest:
-    def __init__(self, job: Job, submit: Submit, end_choice: Callable[[str, int], None]) -> None:
-        self._job = job
+    def __init__(self, dispatch: Dispatch, submit: Submit, end_choice: Callable[[str, int], None]) -> None:
+        self._job = dispatch.job
+        self._dispatch = dispatch
         self._submit = submit
         self._end_choice = end_choice
         self._unread = Backlog()
@@ -43,7 +44,8 @@ class OwnRequest:
 
     def _start(self) -> None:
         self._attempt_id = f"{self._job.id}.{next(self._attempts)}"
-        dispatch = Dispatch(job=structs.replace(self._job, id=self._attempt_id))
+        dispatch = structs.replace(self._dispatch, job=structs.replace(self._job, id=self._attempt_id))
+        self._dispatch = Dispatch(job=self._job)  # A room is used once, so a later attempt reads the prompt here.
         self._attempt.enter_context(self._submit(dispatch, self._deliver))
 
     async def _wait(self, deadline: float | None) -> None:

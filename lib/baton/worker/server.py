@@ -7,7 +7,8 @@ import uvloop
 from prometheus_client import CollectorRegistry
 
 from baton.api.access import ApiKeys
-from baton.api.app import create_app
+from baton.api.app import ENDPOINTS, create_app
+from baton.api.endpoint import routes_of
 from baton.api.lifecycle import serve_until_stopped, wait_until
 from baton.core.settings import WorkerSettings
 from baton.core.sockets import url_of
@@ -16,6 +17,7 @@ from baton.worker.engine_client import EngineClient
 from baton.worker.front import Front
 from baton.worker.metrics import WorkerMetrics
 from baton.worker.routes import pool_routes
+from baton.worker.sglang_routes import sglang_routes, with_rooms
 from baton.worker.watchdog import watch
 
 log = logging.getLogger(__name__)
@@ -37,7 +39,10 @@ async def _serve(front: Front, settings: WorkerSettings, listener: socket.socket
     keys = None if token else ApiKeys(settings)
     app = create_app(front, registry, token, keys)
     if token:
+        # Routes are tried in order, so these stand in for those that refuse rooms.
+        app.router.routes[:0] = routes_of([with_rooms(endpoint, front) for endpoint in ENDPOINTS], front)
         app.include_router(pool_routes(front))
+        app.include_router(sglang_routes(front))
 
     async def run_engine() -> None:
         try:

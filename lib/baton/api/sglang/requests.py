@@ -1,0 +1,207 @@
+"""The body of /generate. Most of its fields take one value for the whole batch, or a list with one for each prompt."""
+
+import hashlib
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Annotated, Any
+
+from pydantic import ConfigDict, Field, PlainValidator, TypeAdapter, WrapValidator, model_validator
+
+from baton.api.answer import Answer, Task
+from baton.api.errors import invalid
+from baton.api.model import MAX_BATCH_CHOICES, ServedModel, as_batch
+from baton.api.options import Alternatives, Fields, Int64, TokenId, is_absent
+from baton.api.sglang.sampling import SamplingParams
+from baton.api.unsupported import Harmless, refuse_unsupported
+from baton.core.job import (
+    MAX_HIDDEN_STATES,
+    MAX_PROCESSOR_CHARACTERS,
+    MAX_PROMPT_LOGPROBS,
+    MAX_SALT_CHARACTERS,
+    Job,
+    Processor,
+)
+
+MAX_RID_CHARACTERS = 256
+
+_FLAGS = ["background", "require_reasoning", "return_bytes", "return_entropy", "return_routed_experts"]
+_UNSUPPORTED: Harmless = {
+    **dict.fromkeys(_FLAGS, (False,)),
+    **dict.fromkeys(["return_sampling_mask", "return_prompt_token_ids", "return_flat_raw_top_logprobs"], (False,)),
+    **dict.fromkeys(["input_embeds", "image_data", "video_data", "audio_data", "positional_embed_overrides"], ()),
+    **dict.fromkeys(["token_ids_logprob", "multi_item_delimiter_indices", "max_thinking_tokens"], ()),
+    **dict.fromkeys(["session_params", "lora_path", "lora_id", "kv_transfer_params"], ()),
+}
+_PROCESSOR_NAME = r"^[A-Za-z_][A-Za-z0-9_.-]{0,127}$"
+
+
+def _only_a_name(value: Any, validate: Callable[[Any], Any]) -> Any:
+    if not isinstance(value, str) or not re.fullmatch(_PROCESSOR_NAME, value):
+        raise ValueError("must name a processor that is installed on the workers. Code and pickles are refused")
+    return validate(value)
+
+
+def one_or_list(kind: Any, gaps: bool = True) -> PlainValidator:
+    """As a union, but a fault is reported once, under the field's own name. With `gaps`, entries may be absent."""
+    listed: Any = Annotated[list[kind | None if gaps else kind], Field(min_length=1, max_length=MAX_BATCH_CHOICES)]
+    one, many = TypeAdapter[Any](kind), TypeAdapter[Any](listed)
+
+    def validate(value: Any) -> Any:
+        if not isinstance(value, list):
+            return one.validate_python(value, strict=True)
+        entries = value[: MAX_BATCH_CHOICES + 1]
+        return many.validate_python([None if gaps and is_absent(each) else each for each in entries], strict=True)
+
+    return PlainValidator(validate, json_schema_input_type=kind | listed)
+
+
+def _token_ids(value: Any) -> Any:
+    prompts = value if isinstance(value, list) and isinstance(value[0], list) else [value]
+    if len(prompts) > MAX_BATCH_CHOICES:
+        raise ValueError(f"a batch may have at most {MAX_BATCH_CHOICES} prompts")
+    if not all(isinstance(each, list) and set(map(type, each)) == {int} for each in prompts):
+        raise ValueError("must be a list of token ids, or a list of those, and none may be empty")
+    return value
+
+
+_Text = Annotated[str, Field(min_length=1)]
+_Ids = Annotated[list[TokenId], Field(min_length=1)]
+_IdLists = _Ids | Annotated[list[_Ids], Field(min_length=1, max_length=MAX_BATCH_CHOICES)]
+_Rid = Annotated[str, Field(max_length=MAX_RID_CHARACTERS)]
+_Salt = Annotated[str, Field(max_length=MAX_SALT_CHARACTERS)]
+_Start = Annotated[int, Field(ge=-1)]
+_ProcessorName = Annotated[str, Field(pattern=_PROCESSOR_NAME), WrapValidator(_only_a_name)]
+
+
+@dataclass(frozen=True)
+class Item:
+    """One prompt of a request, with its share of each field."""
+
+    prompt: str | list[int]
+    sampling_params: SamplingParams
+    return_logprob: bool = False
+    logprob_start_len: int = -1
+    top_logprobs_num: int = 0
+    return_hidden_states: bool = False
+    custom_logit_processor: str | None = None
+    cache_salt: str = ""
+    extra_key: str = ""
+    priority: int | None = None
+
+    def job(self, model: ServedModel, param: str) -> Job:
+        prompt = model.encode_text(self.prompt, param=param) if isinstance(self.prompt, str) else self.prompt
+        job = model.job(prompt, self.sampling_params, param, self.sampling_params.constraint())
+        job.cache_salt = self.cache_salt or job.cache_salt
+        if self.extra_key:
+            job.cache_salt = hashlib.sha256(json.dumps([job.cache_salt, self.extra_key]).encode()).hexdigest()
+        if self.priority is not None:
+            job.priority = self.priority
+        if self.return_logprob:
+            job.logprobs, job.scored_from = self.top_logprobs_num, self._scored_from(len(prompt))
+        if self.return_hidden_states and len(job.choices) * job.max_tokens > MAX_HIDDEN_STATES:
+            raise invalid("return_hidden_states", f"`n` times `max_new_tokens` may be {MAX_HIDDEN_STATES} at most")
+        job.hidden_states, job.processor = self.return_hidden_states, self._processor()
+        return job
+
+    def _scored_from(self, length: int) -> int | None:
+        """The token at `logprob_start_len` is listed, but only those after it have scores."""
+        if self.logprob_start_len > length:
+            raise invalid("logprob_start_len", f"it is beyond the prompt, which has {length} tokens")
+        first = self.logprob_start_len + 1
+        if not 0 < first < length:
+            return None
+        if (length - first) * (1 + self.top_logprobs_num) > MAX_PROMPT_LOGPROBS:
+            reason = f"a prompt may have at most {MAX_PROMPT_LOGPROBS} scores, alternatives included"
+            raise invalid("logprob_start_len", reason)
+        return first
+
+    def _processor(self) -> Processor | None:
+        if not (name := self.custom_logit_processor):
+            return None
+        try:
+            params = json.dumps(self.sampling_params.custom_params, allow_nan=False)
+        except ValueError:
+            raise invalid("sampling_params.custom_params", "its numbers must be finite") from None
+        if len(params) > (room := MAX_PROCESSOR_CHARACTERS - len(name)):
+            raise invalid("sampling_params.custom_params", f"as JSON, it may have {room} characters at most")
+        return Processor(name, params)
+
+
+class GenerateRequest(Fields):
+    model_config = ConfigDict(json_schema_extra={"oneOf": [{"required": ["text"]}, {"required": ["input_ids"]}]})
+
+    text: Annotated[str | list[str], one_or_list(_Text, gaps=False)] = ""
+    input_ids: Annotated[list[Any], PlainValidator(_token_ids, json_schema_input_type=_IdLists)] = Field([])
+    model: str | None = None
+    stream: bool = False
+    return_text_in_logprobs: bool = False
+    rid: Annotated[str | list[str | None], one_or_list(_Rid)] = ""
+    # The rest go to Item.
+    sampling_params: Annotated[Any, one_or_list(SamplingParams)] = None
+    return_logprob: Annotated[Any, one_or_list(bool)] = None
+    logprob_start_len: Annotated[Any, one_or_list(_Start)] = None
+    top_logprobs_num: Annotated[Any, one_or_list(Alternatives)] = None
+    return_hidden_states: Annotated[Any, one_or_list(bool)] = None
+    custom_logit_processor: Annotated[Any, one_or_list(_ProcessorName)] = None
+    cache_salt: Annotated[Any, one_or_list(_Salt)] = None
+    extra_key: Annotated[Any, one_or_list(_Salt)] = None
+    priority: Annotated[Any, one_or_list(Int64)] = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unsupported(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        gaps = {name for name, value in fields.items() if isinstance(value, list) and all(map(is_absent, value))}
+        refuse_unsupported({name: value for name, value in fields.items() if name not in gaps}, _UNSUPPORTED)
+        return fields
+
+    @model_validator(mode="after")
+    def _check_batch(self) -> "GenerateRequest":
+        if bool(self.text) == bool(self.input_ids):
+            raise invalid("text", "give either text or input_ids")
+        for name in ["rid", *_ITEM_FIELDS]:
+            if isinstance(value := getattr(self, name), list) and len(value) != len(self._prompts):
+                raise invalid(name, f"a list needs one entry for each of the {len(self._prompts)} prompts")
+        return self
+
+    @property
+    def is_batch(self) -> bool:
+        return isinstance(self.text, list) or (not self.text and isinstance(self.input_ids[0], list))
+
+    @property
+    def _prompts(self) -> list[Any]:
+        prompts: Any = self.text or self.input_ids
+        return prompts if self.is_batch else [prompts]
+
+    @cached_property
+    def items(self) -> list[Item]:
+        items, usual = [], {"sampling_params": SamplingParams.model_validate({})}
+        for number, prompt in enumerate(self._prompts):
+            values = ((name, getattr(self, name)) for name in _ITEM_FIELDS)
+            own = {name: value[number] if isinstance(value, list) else value for name, value in values}
+            items.append(Item(prompt, **usual | {name: value for name, value in own.items() if value is not None}))
+        return items
+
+    def rids(self, unique_id: str) -> list[list[str]]:
+        """Each prompt's own id, and then any other by which it can be aborted."""
+        given = self.rid if isinstance(self.rid, list) else [None] * len(self._prompts)
+        stem = self.rid if isinstance(self.rid, str) and self.rid else unique_id
+        if not self.is_batch:
+            return [[given[0] or stem]]
+        return [[own] if own else [f"{stem}_{number}", stem] for number, own in enumerate(given)]
+
+    def answer(self, unique_id: str, model: ServedModel) -> Answer:
+        param = "text" if self.text else "input_ids"
+        jobs = as_batch((item.job(model, param) for item in self.items), param)
+        tasks = [Task(job, item.sampling_params.stops(), True) for job, item in zip(jobs, self.items, strict=True)]
+        return Answer(unique_id, model, tasks)
+
+
+_ITEM_FIELDS = [name for name in Item.__annotations__ if name != "prompt"]
+
+
+class AbortRequest(Fields):
+    rid: str = ""
+    abort_all: bool = False

@@ -1,0 +1,60 @@
+"""SGLang's `sampling_params`."""
+
+from typing import Any, Literal
+
+from pydantic import AliasChoices, Field, model_validator
+
+from baton.api.constraints import Constraint
+from baton.api.errors import invalid
+from baton.api.options import Count, Int64, Options
+from baton.api.unsupported import Harmless, refuse_unsupported
+
+_UNSUPPORTED: Harmless = {
+    "min_new_tokens": (0,),
+    "skip_special_tokens": (True,),
+    **dict.fromkeys(["stop_regex", "structural_tag", "beam_width"], ()),
+}
+_NO_LIMIT = 2**31
+
+# A model would sooner follow a number with a space than end its text, and digits alone would leave it no other way out.
+_AFTER_NUMBER = [" ", "\n"]
+_DTYPES = {
+    "int": (r"[-+]?[0-9]+[ \n]?", _AFTER_NUMBER),
+    "float": (r"[-+]?[0-9]*\.?[0-9]+[ \n]?", _AFTER_NUMBER),
+    "bool": ("True|False", []),
+    "str": (r'"[\w\s]*"', []),
+}
+
+
+class SamplingParams(Options):
+    max_tokens: Count | None = Field(128, validation_alias=AliasChoices("max_new_tokens", "max_tokens"))
+    seed: Int64 | None = Field(None, validation_alias=AliasChoices("sampling_seed", "seed"))
+    no_stop_trim: bool = False
+    regex: str | None = None
+    json_schema: str | dict[str, Any] | None = None
+    ebnf: str | None = None
+    dtype: Literal["int", "float", "bool", "str"] | None = None
+    custom_params: dict[str, Any] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_as_sglang_does(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        refuse_unsupported(fields, _UNSUPPORTED, "sampling_params.")
+        return fields | {"max_new_tokens": _NO_LIMIT} if fields.get("max_new_tokens", 0) is None else fields
+
+    def constraint(self) -> Constraint | None:
+        given = [
+            Constraint("regex", self.regex, "sampling_params.regex"),
+            Constraint("json", self.json_schema, "sampling_params.json_schema"),
+            Constraint("grammar", self.ebnf, "sampling_params.ebnf"),
+            Constraint("regex", self.dtype and _DTYPES[self.dtype][0], "sampling_params.dtype"),
+        ]
+        first, *others = [each for each in given if each.value] or [None]
+        if others:
+            raise invalid("sampling_params", "only one of regex, json_schema, ebnf and dtype may be given")
+        return first
+
+    def stops(self) -> list[str]:
+        return self.stop + _DTYPES[self.dtype][1] if self.dtype else self.stop
