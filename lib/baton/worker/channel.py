@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from baton.core.card import ModelCard
-from baton.core.job import Event
+from baton.core.job import Event, Failed
 from baton.core.wire import Dispatch, Load
 
 
@@ -25,6 +25,14 @@ class Close(Struct, tag=True):
 class EndChoice(Struct, tag=True):
     job_id: str
     choice: int
+
+
+class CloseRooms(Struct, tag=True):
+    """Prefill has rejected the request that named them."""
+
+    rooms: list[int]
+    failure: Failed
+    wait_seconds: float
 
 
 class Probe(Struct, tag=True):
@@ -50,4 +58,4 @@ class Report(Struct, tag=True):
     load: Load
 
 
-Command = Submit | Close | EndChoice
+Command = Submit | Close | EndChoice | CloseRooms

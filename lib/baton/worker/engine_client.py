@@ -13,7 +13,19 @@ from baton.core.framing import FrameReader, frame
 from baton.core.job import Admitted, Event, Failed, HandedOver
 from baton.core.settings import WorkerSettings
 from baton.core.wire import MAX_WORKER_CHOICES, Dispatch, Load
-from baton.worker.channel import Close, Command, EndChoice, Probe, Pulse, Report, Start, Started, StartFailed, Submit
+from baton.worker.channel import (
+    Close,
+    CloseRooms,
+    Command,
+    EndChoice,
+    Probe,
+    Pulse,
+    Report,
+    Start,
+    Started,
+    StartFailed,
+    Submit,
+)
 
 log = logging.getLogger(__name__)
 
@@ -100,6 +112,9 @@ class EngineClient:
     def end_choice(self, job_id: str, choice: int) -> None:
         if job_id in self._streams:
             self._send(EndChoice(job_id, choice))
+
+    def close_rooms(self, rooms: list[int], failure: Failed, wait_seconds: float) -> None:
+        self._send(CloseRooms(rooms, failure, wait_seconds))
 
     def probe(self) -> None:
         self.missed_probes += 1

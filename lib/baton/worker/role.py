@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
+from baton.core.job import Failed
 from baton.core.settings import WorkerSettings
 from baton.core.wire import Dispatch
 from baton.engine.loop import Engine, Observer
@@ -33,6 +34,9 @@ class Role(Observer, Protocol):
 
     def close(self, job_id: str) -> None:
         """Forget the job, and cancel it if it has not ended."""
+
+    def close_rooms(self, rooms: list[int], failure: Failed, wait_seconds: float) -> None:
+        """No job will come for these rooms. Whoever joins one within that time is told why."""
 
 
 MakeRole = Callable[[Engine, WorkerSettings, Membership | None], tuple[Role, int | None]]

@@ -42,6 +42,9 @@ class DecodeRole:
         if self._rooms and sequence.number in self._visiting:
             self._rooms.abort(_host_of(dispatch), sequence.number)
 
+    def close_rooms(self, rooms: list[int], failure: Failed, wait_seconds: float) -> None:
+        pass  # Only prefill hosts rooms.
+
     def admitted(self, sequence: Sequence) -> None:
         _, dispatch = self._jobs[sequence.job.id]
         if dispatch.bootstrap_room is None:

@@ -56,6 +56,9 @@ class PrefillRole:
             self._engine.scheduler.end(handover.sequence)
             self._rooms.withdraw(number)
 
+    def close_rooms(self, rooms: list[int], failure: Failed, wait_seconds: float) -> None:
+        self._rooms.close(rooms, failure, wait_seconds)
+
     def admitted(self, sequence: Sequence) -> None:
         if cached := self._final_pages(sequence.number, sequence.computed):
             self._rooms.produce(range(self._layout.layers), [cached])

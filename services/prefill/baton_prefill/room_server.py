@@ -66,7 +66,7 @@ class _Link:
 
 
 class RoomServer:
-    """`offer`, `withdraw`, `score` and `produce` may be called from any thread."""
+    """`offer`, `withdraw`, `close`, `score` and `produce` may be called from any thread."""
 
     def __init__(self, membership: Membership, listener: socket.socket, callbacks: Callbacks) -> None:
         self._membership = membership
@@ -85,6 +85,9 @@ class RoomServer:
 
     def withdraw(self, key: int) -> None:
         self._loop.call_soon_threadsafe(self._host.withdraw, key)
+
+    def close(self, rooms: list[int], failure: Failed, wait_seconds: float) -> None:
+        self._loop.call_soon_threadsafe(lambda: self._host.close(rooms, failure, self._loop.time() + wait_seconds))
 
     def score(self, key: int, scores: list[Score]) -> None:
         self._loop.call_soon_threadsafe(self._host.score, key, scores)
