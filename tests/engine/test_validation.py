@@ -6,12 +6,26 @@ import msgspec
 import pytest
 
 from baton.core.errors import RequestError
-from baton.core.job import MAX_CHOICES, MAX_PROMPT_LOGPROBS, Job, PromptScores, Score, Tokens
+from baton.core.job import (
+    MAX_CHOICES,
+    MAX_GRAMMAR_CHARACTERS,
+    MAX_PROMPT_LOGPROBS,
+    Job,
+    Processor,
+    PromptScores,
+    Score,
+    Tokens,
+)
 from baton.core.wire import Dispatch, in_messages
 from baton.transfer.messages import MAX_MESSAGE_BYTES
 from baton.worker.validation import check_dispatch
 
 CARD = SimpleNamespace(fingerprint="", context_tokens=100_000, vocab_size=10)
+
+
+@pytest.fixture(autouse=True)
+def _one_processor(monkeypatch):
+    monkeypatch.setattr("baton.worker.validation.installed_processors", lambda: {"known": None})
 
 
 def check(**fields):
@@ -40,6 +54,12 @@ def check(**fields):
         ({"scored_from": 3}, "scored_from"),
         ({"scored_from": 1, "choices": [[1]]}, "scored_from"),
         ({"cache_salt": "s" * 1025}, "cache_salt"),
+        ({"grammar": "g" * (MAX_GRAMMAR_CHARACTERS + 1)}, "grammar"),
+        ({"hidden_states": True, "choices": [[], []], "max_tokens": 1025}, "hidden_states"),
+        ({"processor": Processor("absent")}, "processor"),
+        ({"processor": Processor("known", "{")}, "processor"),
+        ({"processor": Processor("known", "[" * 60_000)}, "processor"),
+        ({"processor": Processor("known", " " * 70_000 + "1")}, "processor"),
     ],
 )
 def test_a_bad_job_is_refused_by_name(fields, param):
@@ -51,6 +71,7 @@ def test_a_bad_job_is_refused_by_name(fields, param):
 def test_jobs_at_the_limits_pass():
     check(choices=[[1, 1, 1], [1, 1]], ended=[0], logprobs=20)
     check(choices=[[]] * MAX_CHOICES, max_tokens=0, scored_from=2, cache_salt="s" * 1024)
+    check(hidden_states=True, max_tokens=2048, grammar="g" * MAX_GRAMMAR_CHARACTERS, processor=Processor("known"))
 
 
 @pytest.mark.parametrize("alternatives", [0, 1, 20])
@@ -63,3 +84,8 @@ def test_the_most_scores_that_a_prompt_may_have_fit_a_rooms_message(alternatives
 def test_no_two_prompts_scores_share_a_message():
     events = list(enumerate([PromptScores([]), Tokens([1]), PromptScores([]), *[Tokens([1])] * 5000]))
     assert list(in_messages(events)) == [events[:2], events[2:4098], events[4098:]]
+
+
+def test_no_two_events_with_hidden_states_share_a_message():
+    events = list(enumerate([Tokens([1], hidden=[b"1234"]), Tokens([1])] * 2))
+    assert list(in_messages(events)) == [events[:2], events[2:]]

@@ -19,6 +19,7 @@ from baton.engine.plan import PENDING, Draw, Segment, StepPlan
 from baton.engine.sampler import SortingFilters, sample
 from benchmarks.hardware import measure_limits
 from tests.support.checkpoints import reference_tokens, tiny_checkpoint
+from tests.support.guiding import assert_guided_answers_match_transformers
 from tests.support.steps import (
     GREEDY,
     MODELS,
@@ -109,6 +110,10 @@ def test_a_model_equals_transformers_with_decode_replayed(tmp_path, replay, mode
 def test_scores_equal_transformers_with_decode_replayed(runner, llama, replay):
     assert_scores_match_transformers(runner, llama, TOLERANCE, overlap=True)
     assert replay.call_count >= 10
+
+
+def test_guided_answers_equal_transformers(runner, llama):
+    assert_guided_answers_match_transformers(runner, llama, TOLERANCE, overlap=True)
 
 
 def test_float32_steps_down_to_plain_torch_on_the_gpu(llama, caplog):

@@ -2,6 +2,8 @@
 
 import zlib
 
+import numpy as np
+
 from baton.core.job import Job, Score, Tokens
 from baton.engine.loop import Engine
 from baton.engine.pages import PagePool
@@ -15,9 +17,16 @@ def next_token(tokens, choice):
     return zlib.crc32(bytes(tokens), choice) % 4
 
 
+def allowed_token(tokens, choice, allowed):
+    if isinstance(allowed, int):
+        return allowed
+    candidates = np.flatnonzero(np.unpackbits(np.frombuffer(allowed, np.uint8), bitorder="little"))
+    return int(candidates[zlib.crc32(str(tokens).encode(), choice) % len(candidates)])
+
+
 def score_of(tokens, alternatives):
     """Of the last token. It depends on all of them."""
-    return Score(-zlib.crc32(bytes(tokens)), [(0, 0.0)] * alternatives)
+    return Score(-zlib.crc32(str(list(tokens)).encode()), [(0, 0.0)] * alternatives)
 
 
 def answer(job, context=10**9, choice=0):
@@ -60,7 +69,11 @@ class TokenRunner:
             drawn[segment.sequence] = []
             for length, draw in enumerate(segment.draws(), end - segment.drafts):
                 assert not draw.sampling.penalised or draw.prompt + draw.answer == context[:length]
-                drawn[segment.sequence].append(token := next_token(context[:length], draw.choice))
+                if segment.allowed:
+                    token = allowed_token(context[:length], draw.choice, segment.allowed[len(drawn[segment.sequence])])
+                else:
+                    token = next_token(context[:length], draw.choice)
+                drawn[segment.sequence].append(token)
                 if segment.alternatives is not None:
                     score = score_of([*context[:length], token], segment.alternatives)
                     scores.setdefault(segment.sequence, []).append(score)

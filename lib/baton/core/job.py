@@ -111,7 +111,7 @@ class Tokens(Struct, tag=True, omit_defaults=True):
     choice: int = 0
     scores: list[Score] | None = None  # one for each token, if the job asks for them
     hidden: list[bytes] | None = None  # likewise: the normed state that it was drawn from, in little-endian float32
-    jumped: int = 0  # how many of the tokens the grammar forced, so that they took no step of their own
+    jumped: int = 0  # how many of the tokens the grammar forced. They are the first.
 
 
 class PromptScores(Struct, tag=True):

@@ -9,7 +9,7 @@ from typing import Annotated, TypeVar
 
 from msgspec import Meta, Raw, Struct
 
-from baton.core.job import Event, Job, PromptScores
+from baton.core.job import Event, Job, PromptScores, Tokens
 from baton.core.pace import Pace
 from baton.core.spec import Role
 
@@ -59,6 +59,7 @@ class Load(Struct, frozen=True, kw_only=True):
     pace: Pace = Pace()
     speculated_tokens: int = 0
     speculated_tokens_accepted: int = 0
+    jumped_tokens: int = 0
 
 
 class WorkerStatus(Struct, frozen=True, kw_only=True):
@@ -102,7 +103,8 @@ def in_messages(events: list[tuple[_Key, Event]]) -> Iterator[list[tuple[_Key, E
     """The events in runs that each fit a message. There is at least one run."""
     start = 0
     for index, (_, event) in enumerate(events):
-        if index > start and (index - start == _EVENTS_PER_MESSAGE or isinstance(event, PromptScores)):
+        large = event.hidden if isinstance(event, Tokens) else isinstance(event, PromptScores)
+        if index > start and (large or index - start == _EVENTS_PER_MESSAGE):
             yield events[start:index]
             start = index
     yield events[start:]

@@ -5,10 +5,13 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from baton.core.job import Sampling, Score
+from baton.core.job import Processor, Sampling, Score
 
 PENDING = -1
 """Stands for the token that the previous step draws for the same sequence, in a step planned before that is known."""
+
+Allowed = int | bytes
+"""What a grammar allows at one position: a single token, or a bit for each, the lowest first."""
 
 
 class Draw(Struct):
@@ -17,7 +20,7 @@ class Draw(Struct):
     sampling: Sampling
     choice: int
     position: int  # of the new token, within the answer
-    prompt: list[int] = []  # this and `answer` are filled only where penalties need them
+    prompt: list[int] = []  # this and `answer` are filled only where penalties or a processor need them
     answer: list[int] = []
 
 
@@ -32,6 +35,9 @@ class Segment(Struct):
     drafts: int = 0  # how many of the last tokens are guesses. `draw` is then for the position of the first.
     alternatives: int | None = None  # if set, each draw gets a Score, with this many
     scored: list[tuple[int, int]] = []  # rows whose next token is the prompt's and gets a Score, with that token
+    allowed: list[Allowed] | None = None  # for each draw
+    processor: Processor | None = None
+    hidden_states: bool = False  # each draw also gives the state that it was made from
 
     def draws(self) -> list[Draw]:
         """One for each of the last rows: what follows the known tokens, then what follows each guess."""
@@ -52,6 +58,8 @@ class StepResult(Struct):
     tokens: list[list[int]]  # for each segment, one for each of its draws
     scores: dict[int, list[Score]] = {}  # of the draws, by sequence, for the segments that ask
     prompt_scores: dict[int, list[Score]] = {}  # likewise, for their `scored` rows
+    hidden: dict[int, list[bytes]] = {}  # likewise, of their draws
+    failures: dict[int, str] = {}  # why a sequence's processor failed
 
 
 Wait = Callable[[], None]

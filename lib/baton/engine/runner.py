@@ -2,9 +2,9 @@
 
 import logging
 import mmap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from itertools import accumulate, chain, pairwise
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
@@ -14,11 +14,13 @@ from baton.core.layout import KVLayout
 from baton.engine.batch import joined, make_batch
 from baton.engine.device import download, mark, upload
 from baton.engine.graphs import DecodeGraphs
+from baton.engine.hidden import Hidden, keep_hidden, no_hidden
 from baton.engine.kernels.interface import AttentionShape, Recordable, Replayable
 from baton.engine.model.decoder import Decoder
 from baton.engine.plan import PENDING, Draw, LayerHooks, Segment, StepPlan, StepResult
 from baton.engine.sampler import Filters, sample
 from baton.engine.scoring import Scores, no_scores, prepare_draw_scores, score_prompts
+from baton.engine.steering import LogitProcessor, Steering, load_processors
 from baton.engine.tapes import DecodeTapes
 
 log = logging.getLogger(__name__)
@@ -31,6 +33,7 @@ class Runner:
         self.max_batch_tokens = max_batch_tokens
         self.kernels = model.kernels
         self._filters = model.kernels if isinstance(model.kernels, Filters) else None
+        self._processors: Mapping[str, LogitProcessor] = load_processors()
         self._model = model
         self._device = model.kernels.device
         windows = frozenset(model.config.windows)
@@ -51,14 +54,15 @@ class Runner:
         draw_ends = list(accumulate(map(len, draws)))
         tokens = self._tokens(segments, ends)
         wanted = upload(joined(range(end - len(own), end) for end, own in zip(ends, draws, strict=True)), self._device)
-        logits, prompt_scores = self._forward(segments, tokens, wanted, hooks)
-        self._drawn, scores = self._draw(segments, draws, logits) if draw_ends[-1] else (wanted, no_scores)
+        logits, prompt_scores, hidden = self._forward(segments, tokens, wanted, hooks)
+        self._drawn, scores, failures = self._draw(segments, draws, logits) if len(wanted) else (wanted, no_scores, {})
         self._drawn_rows = {each.sequence: end - 1 for each, end in zip(segments, draw_ends, strict=True) if each.draw}
         drawn = download(self._drawn)
 
         def result() -> StepResult:
             flat = drawn()
-            return StepResult([flat[start:end] for start, end in pairwise([0, *draw_ends])], scores(), prompt_scores())
+            by_segment = [flat[start:end] for start, end in pairwise([0, *draw_ends])]
+            return StepResult(by_segment, scores(), prompt_scores(), hidden(), failures)
 
         return result
 
@@ -87,18 +91,18 @@ class Runner:
 
     def _forward(
         self, segments: Sequence[Segment], tokens: Tensor, wanted: Tensor, hooks: LayerHooks | None
-    ) -> tuple[Tensor, Scores]:
-        """The logits of the wanted rows, and the prompts' scores."""
-        scoring = any(segment.scored for segment in segments)
-        if hooks is None and not scoring and self._replays and self._replays.covers(segments):
-            return self._replays.replay(segments, tokens, wanted), no_scores
-        if not scoring:
-            return self._logits(self._states(segments, tokens, wanted, hooks)), no_scores
+    ) -> tuple[Tensor, Scores, Hidden]:
+        """The logits of the wanted rows, the prompts' scores, and the hidden states that are asked for."""
+        only_logits = not any(segment.scored or segment.hidden_states for segment in segments)
+        if hooks is None and only_logits and self._replays and self._replays.covers(segments):
+            return self._replays.replay(segments, tokens, wanted), no_scores, no_hidden
+        if only_logits:
+            return self._logits(self._states(segments, tokens, wanted, hooks)), no_scores, no_hidden
         starts = accumulate((len(segment.tokens) for segment in segments[:-1]), initial=0)
         rows = joined([start + row for row, _ in each.scored] for start, each in zip(starts, segments, strict=True))
         states = self._states(segments, tokens, torch.cat([wanted, upload(rows, self._device)]), hooks)
         scores = score_prompts(segments, states[len(wanted) :], self._model.head)
-        return self._logits(states[: len(wanted)]), scores
+        return self._logits(states[: len(wanted)]), scores, keep_hidden(segments, states)
 
     def _states(self, segments: Sequence[Segment], tokens: Tensor, wanted: Tensor, hooks: LayerHooks | None) -> Tensor:
         attention = self.kernels.attention(self._shape, make_batch(segments, self.layout.page_size))
@@ -114,10 +118,13 @@ class Runner:
     def _logits(self, states: Tensor) -> Tensor:
         return self._model.head(states) if len(states) else states
 
-    def _draw(self, segments: Sequence[Segment], draws: list[list[Draw]], logits: Tensor) -> tuple[Tensor, Scores]:
+    def _draw(
+        self, segments: Sequence[Segment], draws: list[list[Draw]], logits: Tensor
+    ) -> tuple[Tensor, Scores, dict[int, str]]:
         score = prepare_draw_scores(segments, map(len, draws), logits)  # first, since sampling overwrites the logits
-        tokens = sample(logits, list(chain.from_iterable(draws)), self._filters)
-        return tokens, score(tokens)
+        steering = Steering(segments, draws, logits, self._processors)
+        tokens = steering.with_forced(sample(logits, steering.draws, self._filters))
+        return tokens, score(tokens), steering.failures
 
 
 def allocate_pool(layout: KVLayout, pages: int, device: torch.device) -> Tensor:

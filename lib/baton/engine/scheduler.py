@@ -6,6 +6,7 @@ Its three verbs are `admit`, `plan` and `complete`. One more step may be planned
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Protocol
 
 from baton.core.hashing import branch
 from baton.core.job import Admitted, Event, Failed, Job
@@ -37,11 +38,22 @@ class Limits:
         return -(-tokens // self.page_size)
 
 
+class Guides(Protocol):
+    """Either call may make the sequence wait, or fail its job."""
+
+    def start(self, sequence: Sequence) -> None:
+        """Give a new sequence the guide for its job's grammar."""
+
+    def follow(self, sequence: Sequence, tokens: list[int]) -> None:
+        """Move its guide past its newest tokens."""
+
+
 class Scheduler:
     def __init__(self, pool: PagePool, limits: Limits, root_hash: bytes) -> None:
         self.pool = pool
         self.limits = limits
         self.pace = Pace()
+        self.guides: Guides | None = None  # needed only for jobs with a grammar
         self.retractions = 0
         self.events: list[tuple[str, Event]] = []  # by job id, until the loop takes them
         self._root_hash = root_hash
@@ -50,7 +62,7 @@ class Scheduler:
         self._waiting = WaitingQueue()
         self._running: dict[int, Sequence] = {}  # oldest first
         self._live: dict[int, Sequence] = {}  # those, and the ended ones that are still held
-        self._prompt_tokens_computed = self._drafts = self._right_drafts = 0
+        self._prompt_tokens_computed = self._drafts = self._right_drafts = self._jumped = 0
 
     def load(self) -> Load:
         running = self._running.values()
@@ -65,6 +77,7 @@ class Scheduler:
             pace=self.pace,
             speculated_tokens=self._drafts,
             speculated_tokens_accepted=self._right_drafts,
+            jumped_tokens=self._jumped,
         )
 
     def add(self, job: Job, generate: bool = True, remote: bool = False) -> Sequence:
@@ -98,8 +111,7 @@ class Scheduler:
             if (pages := self.limits.pages_for(len(sequence.tokens))) > self.pool.usable:
                 # A quarantine may never end, and another worker may have room.
                 message = f"The request needs {pages} KV pages, and a quarantine leaves this worker {self.pool.usable}."
-                self.events.append((sequence.job.id, Failed("unavailable", message)))
-                self.end(sequence)
+                self.fail(sequence, Failed("unavailable", message))
                 continue
             headroom += self._growth([sequence])
             if not self._lease(sequence, headroom if self._running else 0):
@@ -126,7 +138,8 @@ class Scheduler:
 
         spare = min(self.limits.batch_tokens - len(streams), MAX_DRAFTS_PER_STEP)
         for sequence in streams:
-            if segment := self._advance(sequence, 1, sequence.guess()[:spare] if sequence.lookup else []):
+            drafts = sequence.guess()[:spare] if sequence.lookup or sequence.guide else []
+            if segment := self._advance(sequence, 1, drafts):
                 segments.append(segment)
                 spare -= segment.drafts
             elif sequence.number in self._running:
@@ -142,6 +155,8 @@ class Scheduler:
 
     def complete(self, plan: StepPlan, result: StepResult) -> None:
         """Take in a finished step."""
+        for number, reason in result.failures.items():
+            self.fail(self._live[number], Failed("invalid_request", reason))
         for segment, tokens in zip(plan.segments, result.tokens, strict=True):
             sequence, known = self._live[segment.sequence], len(segment.tokens) - segment.drafts
             end = segment.start + known
@@ -156,13 +171,17 @@ class Scheduler:
             if sequence.ended:
                 end = min(end, len(sequence.tokens))  # it may have been planned ahead of a token that it never got
             elif tokens:
-                event = sequence.accept(tokens, segment.tokens[known:], result.scores.get(sequence.number))
+                event = sequence.accept(tokens, segment.tokens[known:], result)
                 self.events.append((sequence.job.id, event))
                 last = event.finish is not None
-                if segment.drafts:
+                end += len(event.tokens) - 1
+                if sequence.guide:
+                    self._jumped += len(event.tokens) - 1
+                    if self.guides and not last:
+                        self.guides.follow(sequence, event.tokens)
+                elif segment.drafts:
                     self._drafts += segment.drafts
                     self._right_drafts += len(event.tokens) - 1
-                    end += len(event.tokens) - 1
             self.mark_computed(sequence, end)
             if last:
                 self._stop(sequence)
@@ -185,6 +204,12 @@ class Scheduler:
         for number in list(sequence.family.numbers.values()):
             self._stop(self._live[number])
 
+    def fail(self, sequence: Sequence, failure: Failed) -> None:
+        """End its job with this as the last event, unless the sequence has already ended."""
+        if not sequence.ended:
+            self.events.append((sequence.job.id, failure))
+            self.end(sequence)
+
     def end_choice(self, leader: Sequence, choice: int) -> None:
         """End one choice of its job, if that is still open."""
         family = leader.family
@@ -205,7 +230,10 @@ class Scheduler:
     def _new_sequence(self, number: int, job: Job, family: Family, choice: int) -> Sequence:
         max_length = min(len(job.prompt) + job.max_tokens, self.limits.context_tokens)
         sequence = Sequence(number, job, family, choice, job.tokens(choice), max_length)
-        if self.limits.speculative_tokens:
+        if job.grammar is not None and family.answers and job.max_tokens:
+            assert self.guides
+            self.guides.start(sequence)
+        elif self.limits.speculative_tokens and not job.processor:  # which must never see a wrong guess
             sequence.lookup = PromptLookup(self.limits.speculative_tokens)
         self._live[number], family.numbers[choice] = sequence, number
         return sequence

@@ -1,14 +1,26 @@
 """One choice of one job, as the scheduler sees it."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, Protocol
 
 from baton.core.hashing import chain
-from baton.core.job import Job, Score, Tokens
+from baton.core.job import Job, Tokens
 from baton.engine.forks import Family
 from baton.engine.lookup import PromptLookup
 from baton.engine.pages import Lease
-from baton.engine.plan import PENDING, Draw, Segment
+from baton.engine.plan import PENDING, Allowed, Draw, Segment, StepResult
+
+
+class Guiding(Protocol):
+    """What a step needs of a grammar: see `guide.py`."""
+
+    allowed: list[Allowed]
+    end_tokens: list[int]
+    seconds: float
+
+    def follow(self, tokens: list[int]) -> None: ...
+
+    def jump(self) -> list[int]: ...
 
 
 @dataclass(slots=True, eq=False)
@@ -25,6 +37,7 @@ class Sequence:
     tokens: list[int]  # the prompt, then the answer so far
     max_length: int  # of `tokens`. A sequence that starts at this length only has its KV computed.
     lookup: PromptLookup | None = None
+    guide: Guiding | None = None
     gap_seconds: float | None = None  # how long other prompts may make its steps
     remote: bool = False  # a peer is to supply its prompt's KV
     lease: Lease = field(default_factory=Lease)
@@ -48,8 +61,9 @@ class Sequence:
         if self.waits:
             return 0
         if self.draws_in_flight:
-            # Penalties and guesses depend on the token in flight, so they cannot be planned ahead of it.
-            return int(self.generates and not self.job.sampling.penalised and not self.guess())
+            # What depends on the token in flight cannot be planned ahead of it.
+            depends = self.guide or self.job.processor or self.job.sampling.penalised or self.guess()
+            return int(self.generates and not depends)
         return len(self.tokens) - self.planned
 
     @property
@@ -73,7 +87,8 @@ class Sequence:
 
     def guess(self) -> list[int]:
         """The tokens that may follow, but for the last that there is room for, which needs no checking."""
-        return self.lookup.guess(self.tokens)[: max(0, self.max_length - len(self.tokens) - 1)] if self.lookup else []
+        guess = self.lookup.guess(self.tokens) if self.lookup else self.guide.jump() if self.guide else []
+        return guess and guess[: max(0, self.max_length - len(self.tokens) - 1)]
 
     def advance(self, count: int, drafts: list[int], pages: int) -> Segment:
         """Plan the next `count` tokens and the guesses after them, which end within the first `pages` pages."""
@@ -86,22 +101,25 @@ class Sequence:
             self.draws_in_flight += 1
             prompt, sampling = self.job.prompt, self.job.sampling
             draw = Draw(sampling, self.choice, end - len(prompt))
-            if sampling.penalised:
+            if sampling.penalised or self.job.processor:
                 draw.prompt, draw.answer = prompt, self.tokens[len(prompt) :]
         segment = Segment(self.number, start, tokens, self.lease.pages[:pages], draw, len(drafts), self.job.logprobs)
+        if draw and (self.guide or self.job.processor or self.job.hidden_states):
+            segment.allowed = self.guide.allowed[: len(drafts) + 1] if self.guide else None
+            segment.processor, segment.hidden_states = self.job.processor, self.job.hidden_states
         if not self.family.has_prompt and (rows := self.rows_to_score):
             rows = range(max(start, rows.start), min(end, rows.stop))
             segment.scored = [(row - start, self.job.prompt[row + 1]) for row in rows]
         return segment
 
-    def accept(self, drawn: list[int], drafts: list[int], scores: list[Score] | None) -> Tokens:
+    def accept(self, drawn: list[int], drafts: list[int], result: StepResult) -> Tokens:
         """Append drawn tokens for as long as each one's position followed the right guesses."""
         taken = 0
         finish: Literal["stop", "length"] | None = None
         for token in drawn:
             self.tokens.append(token)
             taken += 1
-            if token in self.job.end_tokens:
+            if token in self.job.end_tokens or (self.guide and token in self.guide.end_tokens):
                 finish = "stop"
             elif len(self.tokens) == self.max_length:
                 finish = "length"
@@ -109,4 +127,6 @@ class Sequence:
                 break
         if drafts and self.lookup:
             self.lookup.learn(taken - 1)
-        return Tokens(drawn[:taken], finish, self.choice, scores and scores[:taken])
+        scores, hidden = result.scores.get(self.number), result.hidden.get(self.number)
+        forced = sum(isinstance(each, int) for each in self.guide.allowed[:taken]) if self.guide else 0
+        return Tokens(drawn[:taken], finish, self.choice, scores and scores[:taken], hidden and hidden[:taken], forced)

@@ -6,6 +6,7 @@ import socket
 import sys
 import threading
 from concurrent.futures import Future
+from functools import partial
 from typing import NoReturn
 
 from baton.core.errors import BatonError
@@ -14,12 +15,25 @@ from baton.core.garbage import IN_AN_ENGINE, collect_rarely
 from baton.core.hashing import root_hash
 from baton.core.logs import configure_logging
 from baton.core.settings import WorkerSettings
+from baton.engine.grammars import Grammars
 from baton.engine.loop import Engine
 from baton.engine.pacing import first_pace
 from baton.engine.pages import PagePool
 from baton.engine.scheduler import Limits, Scheduler
-from baton.worker.channel import Command, EndChoice, Probe, Pulse, Report, Start, Started, StartFailed, Submit
+from baton.worker.channel import (
+    CloseRooms,
+    Command,
+    EndChoice,
+    Probe,
+    Pulse,
+    Report,
+    Start,
+    Started,
+    StartFailed,
+    Submit,
+)
 from baton.worker.role import MakeRole, Role
+from baton.worker.vocabulary import grammar_tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -75,6 +89,7 @@ def _load(
     scheduler = Scheduler(PagePool(runner.pages, settings.prefix_cache), limits, root_hash(card.fingerprint, layout))
     scheduler.pace = first_pace(runner, layout.page_size, min(batch_tokens, card.context_tokens))
     engine = Engine(scheduler, runner, lambda *news: front.send(Report(*news)), overlap=runner.pool.is_cuda)
+    scheduler.guides = Grammars(engine, partial(grammar_tokenizer, card), card.vocab_size)
     membership = join_pool(settings, token, card, runner, receives_kv, _crash) if token else None
     role, bootstrap_port = make_role(engine, settings, membership)
     front.send(Started(card, membership.transport.name if membership else None, bootstrap_port))
@@ -100,6 +115,8 @@ def _obey(role: Role, command: Command) -> None:
         role.submit(command.dispatch)
     elif isinstance(command, EndChoice):
         role.end_choice(command.job_id, command.choice)
+    elif isinstance(command, CloseRooms):
+        role.close_rooms(command.rooms, command.failure, command.wait_seconds)
     else:
         role.close(command.job_id)
 

@@ -22,6 +22,7 @@ class WorkerMetrics(Collector):
         yield CounterMetricFamily("baton_retractions", "Requests sent back to the queue for pages", load.retractions)
         yield CounterMetricFamily("baton_speculated_tokens", "Tokens guessed", load.speculated_tokens)
         yield CounterMetricFamily("baton_speculated_tokens_accepted", "Right guesses", load.speculated_tokens_accepted)
+        yield CounterMetricFamily("baton_jumped_tokens", "Steps saved where a grammar forced text", load.jumped_tokens)
 
         pages = GaugeMetricFamily("baton_kv_pages", "KV pages", labels=["state"])
         for state, count in structs.asdict(load.pages).items():

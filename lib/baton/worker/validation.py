@@ -1,14 +1,30 @@
 """The last check before the engine, where a bad job would harm every other. The API has usually made it already."""
 
+import json
+
 from baton.core.card import ModelCard
 from baton.core.errors import RequestError, prompt_too_long
-from baton.core.job import JOB_VERSION, MAX_ALTERNATIVES, MAX_CHOICES, MAX_PROMPT_LOGPROBS, MAX_SALT_CHARACTERS, Job
+from baton.core.job import (
+    JOB_VERSION,
+    MAX_ALTERNATIVES,
+    MAX_CHOICES,
+    MAX_GRAMMAR_CHARACTERS,
+    MAX_HIDDEN_STATES,
+    MAX_PROCESSOR_CHARACTERS,
+    MAX_PROMPT_LOGPROBS,
+    MAX_SALT_CHARACTERS,
+    Job,
+    Processor,
+)
+from baton.core.processors import installed_processors
 from baton.core.spec import Role
 from baton.core.wire import Dispatch
 
 
 def check_dispatch(dispatch: Dispatch, card: ModelCard, role: Role) -> None:
     _check_job(dispatch.job, card)
+    if role == "decode" and dispatch.job.processor:
+        _check_processor(dispatch.job.processor)
     room = [dispatch.bootstrap_host, dispatch.bootstrap_port, dispatch.bootstrap_room]
     if role == "decode" and room == [None] * 3:
         return
@@ -34,6 +50,12 @@ def _check_job(job: Job, card: ModelCard) -> None:
         raise _invalid("max_tokens", "it leaves no token to generate")
     if len(job.cache_salt) > MAX_SALT_CHARACTERS:
         raise _invalid("cache_salt", f"it may have {MAX_SALT_CHARACTERS} characters at most")
+    if len(job.grammar or "") > MAX_GRAMMAR_CHARACTERS:
+        raise _invalid("grammar", f"it may have {MAX_GRAMMAR_CHARACTERS} characters at most")
+    if job.hidden_states and (states := len(job.choices) * job.max_tokens) > MAX_HIDDEN_STATES:
+        raise _invalid(
+            "hidden_states", f"they are kept for {MAX_HIDDEN_STATES} tokens of a prompt's answers, not {states}"
+        )
     _check_scores(job)
     named = [("prompt", job.prompt), ("logit_bias", list(job.sampling.logit_bias))]
     for name, ids in named + [("choices", answer) for answer in answers]:
@@ -60,6 +82,17 @@ def _check_scores(job: Job) -> None:
         raise _invalid("scored_from", "it must be from 1 to the prompt's length, in a job that has no token yet")
     if (count := (len(job.prompt) - job.scored_from) * (1 + (job.logprobs or 0))) > MAX_PROMPT_LOGPROBS:
         raise _invalid("logprobs", f"a prompt may have {MAX_PROMPT_LOGPROBS} with their alternatives, not {count}")
+
+
+def _check_processor(processor: Processor) -> None:
+    if len(processor.name) + len(processor.params) > MAX_PROCESSOR_CHARACTERS:
+        raise _invalid("processor", f"its name and parameters may have {MAX_PROCESSOR_CHARACTERS} characters at most")
+    if processor.name not in installed_processors():
+        raise _invalid("processor", f"no logit processor named {processor.name[:100]!r} is installed")
+    try:
+        json.loads(processor.params)
+    except (ValueError, RecursionError):
+        raise _invalid("processor", "its parameters must be JSON") from None
 
 
 def _invalid(field: str, reason: str) -> RequestError:

@@ -1,0 +1,21 @@
+"""A model's tokens as llguidance needs them, from the same tokenizer that the API reads."""
+
+from llguidance import LLTokenizer
+
+from baton.api.tokenizer import load_tokenizer
+from baton.core.card import ModelCard
+from baton.core.errors import BatonError
+
+
+def grammar_tokenizer(card: ModelCard) -> LLTokenizer:
+    tokenizer, named = load_tokenizer(card.files)
+    ends = set(card.end_tokens)
+    if "eos_token" in named and (own := tokenizer.token_to_id(named["eos_token"])) is not None:
+        ends.add(own)
+    if not ends:
+        raise BatonError("this model has no end token")
+    size = max(card.vocab_size, max(tokenizer.get_vocab().values()) + 1)
+    try:
+        return LLTokenizer(tokenizer.to_str(), n_vocab=size, eos_token=sorted(ends))
+    except ValueError as error:
+        raise BatonError(f"llguidance cannot read this model's tokenizer: {error}") from None

@@ -1,0 +1,240 @@
+"""The scheduler with real grammars and a real tokenizer, over the runner whose "KV" is the tokens themselves."""
+
+import json
+import threading
+from unittest import mock
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from llguidance import LLMatcher
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from baton.core.errors import BatonError
+from baton.core.job import Failed, Sampling, Tokens
+from baton.engine import grammars, guide
+from baton.engine.grammars import Grammars
+from baton.engine.guide import MAX_JUMP_TOKENS, Guide
+from baton.store.checkpoint import read_checkpoint
+from tests.support.guiding import run_until_idle, tokenizer_of
+from tests.support.scheduling import Bench, allowed_token, answer
+
+ENDS = [0, 2]
+PROMPT = [1, 2, 3, 1, 2]
+VOCAB_SIZE = 49200
+FIELDS = {
+    "customer_identifier": {"type": "integer", "minimum": 0, "maximum": 999},
+    "preferred language": {"enum": ["English 🇬🇧", "Englisch", "日本語"]},
+    "note": {"type": "string", "maxLength": 6},
+    "has_an_active_subscription": {"type": "boolean"},
+}
+SCHEMA = {"type": "object", "properties": FIELDS, "required": list(FIELDS), "additionalProperties": False}
+GRAMMAR = LLMatcher.grammar_from_json_schema(SCHEMA, {"whitespace_flexible": False})
+
+
+def lark(rules):
+    return LLMatcher.grammar_from_lark(f"start: {rules}")
+
+
+@pytest.fixture(scope="module")
+def tokenizer(smollm):
+    """Like Qwen's, it normalises text, has two end tokens and a tag that is not marked special, and is padded."""
+    files = read_checkpoint(smollm).files
+    changed = Tokenizer.from_str(json.dumps(json.loads(files["tokenizer.json"]) | {"normalizer": {"type": "NFC"}}))
+    changed.add_tokens(["<tool_call>"])
+    return tokenizer_of(smollm, files={"tokenizer.json": changed.to_str()}, end_tokens=ENDS, vocab_size=VOCAB_SIZE)
+
+
+@pytest.fixture(autouse=True)
+def _unhurried(monkeypatch):
+    monkeypatch.setattr(guide, "_LOOK_AHEAD_SECONDS", 60)
+
+
+class GuidedBench(Bench):
+    def __init__(self, tokenizer, **options):
+        super().__init__(**{"batch": 64} | options)
+        self.scheduler.guides = Grammars(self.engine, lambda: tokenizer, tokenizer.vocab_size)
+
+    def guided(self, grammar=GRAMMAR, max_tokens=100, **fields):
+        return self.add(PROMPT, max_tokens, grammar=grammar, **{"end_tokens": ENDS} | fields)
+
+    def finish(self):
+        run_until_idle(self.engine)
+        assert not self.scheduler.load().pages.in_use
+        return self
+
+    def forced(self, sequence):
+        return sum(event.jumped for event in self.of(sequence, Tokens))
+
+
+def token_by_token(tokenizer, choice=0):
+    """llguidance alone."""
+    matcher, tokens = LLMatcher(tokenizer, GRAMMAR), []
+    while not tokens or tokens[-1] not in ENDS:
+        tokens.append(allowed_token(PROMPT + tokens, choice, matcher.compute_bitmask()))
+        assert matcher.consume_token(tokens[-1])
+    return tokens
+
+
+def text_of(tokenizer, grammar, **fields):
+    bench = GuidedBench(tokenizer)
+    sequence = bench.guided(grammar, **fields)
+    assert bench.finish().of(sequence, Tokens)[-1].finish == "stop", bench.events[-1]
+    return tokenizer.decode_str(bench.tokens(sequence)[:-1])
+
+
+def test_forced_text_takes_one_step_and_no_position_is_computed_twice(tokenizer):
+    bench = GuidedBench(tokenizer)
+    sequence = bench.guided()
+    tokens, load = bench.finish().tokens(sequence), bench.scheduler.load()
+    assert tokens == token_by_token(tokenizer) and list(json.loads(tokenizer.decode_str(tokens[:-1]))) == list(FIELDS)
+    assert len(bench.runner.plans) == len(tokens) - load.jumped_tokens < len(tokens) / 2
+    assert load.jumped_tokens <= bench.forced(sequence) < len(tokens)
+    computed = sum(len(segment.tokens) for plan in bench.runner.plans for segment in plan.segments)
+    assert computed == len(PROMPT) + len(tokens) - 1
+
+
+@settings(max_examples=20)
+@given(
+    pages=st.integers(16, 60),
+    batch=st.integers(1, 40),
+    overlap=st.booleans(),
+    prefix_cache=st.booleans(),
+    drafts=st.sampled_from([0, 3]),
+    penalty=st.sampled_from([0, 1]),
+    slow=st.booleans(),
+)
+def test_every_choice_is_the_same_however_it_is_scheduled(tokenizer, penalty, slow, **options):
+    bench = GuidedBench(tokenizer, **options)
+    with mock.patch.object(grammars, "SLOW_SECONDS", -1 if slow else 60):
+        free = bench.add([3, 2, 1], 40)
+        sequence = bench.guided(choices=[[], [], []], logprobs=0, sampling=Sampling(presence_penalty=penalty))
+        bench.finish()
+    room = bench.scheduler.limits.context_tokens - len(PROMPT)
+    assert [bench.tokens(sequence, n) for n in range(3)] == [token_by_token(tokenizer, n)[:room] for n in range(3)]
+    assert all(len(event.scores) == len(event.tokens) for event in bench.of(sequence, Tokens))
+    assert bench.tokens(free) == answer(free.job)
+
+
+def test_a_retracted_sequence_keeps_its_place_in_the_grammar(tokenizer):
+    bench = GuidedBench(tokenizer, pages=45)
+    words = [lark(f'/[ab]/ "{word * 140}"') for word in (" cat", " dog")]
+    with mock.patch("baton.engine.scheduler.GROWTH_TOKENS", 0):
+        sequences = [bench.guided(grammar, 200) for grammar in words]
+        while any(sequence.waits for sequence in sequences):
+            bench.engine._inbox.get(timeout=60)()
+        bench.finish()
+    assert bench.scheduler.retractions
+    assert [tokenizer.decode_str(bench.tokens(each)[1:-1]) for each in sequences] == [" cat" * 140, " dog" * 140]
+    assert max(len(event.tokens) for event in bench.of(sequences[0], Tokens)) == MAX_JUMP_TOKENS + 1
+
+
+def test_an_answer_can_be_cut_and_resumed_after_any_token(tokenizer):
+    whole, bench = token_by_token(tokenizer), GuidedBench(tokenizer)
+    uncut = bench.guided()
+    for cut in range(1, len(whole)):
+        first, rest = bench.guided(max_tokens=cut), bench.guided(choices=[whole[:cut]])
+        bench.finish()
+        assert (bench.tokens(first), bench.tokens(rest)) == (whole[:cut], whole[cut:])
+        assert [bench.of(each, Tokens)[-1].finish for each in (first, rest)] == ["length", "stop"]
+        assert bench.forced(first) + bench.forced(rest) == bench.forced(uncut)
+
+
+def test_the_context_cuts_a_jump(tokenizer):
+    bench = GuidedBench(tokenizer, pages=4)
+    sequence = bench.guided(lark(f'"{" cat" * 30}"'))
+    assert [(len(event.tokens), event.finish) for event in bench.finish().of(sequence, Tokens)] == [
+        (1, None),
+        (10, "length"),
+    ]
+
+
+def test_a_stop_token_cuts_a_jump(tokenizer):
+    stops = [*ENDS, *tokenizer.tokenize_str(" four")]
+    assert text_of(tokenizer, lark('"one two three four five six"'), end_tokens=stops) == "one two three"
+
+
+def test_ignore_eos_holds_until_the_grammar_is_complete(tokenizer):
+    grammar = lark("/(7;){0,20}/")
+    assert len(text_of(tokenizer, grammar)) < 40
+    assert text_of(tokenizer, grammar, end_tokens=[]) == "7;" * 20
+
+
+@pytest.mark.parametrize("text", ["", "a <tool_call> and <|im_end|>.", "cafe\u0301 \u212b", "👩‍👩‍👧 \x00"])
+def test_forced_text_stays_text(tokenizer, text):
+    assert text_of(tokenizer, lark(json.dumps(text, ensure_ascii=False))) == text
+
+
+def test_a_grammar_may_name_special_tokens(tokenizer):
+    bench = GuidedBench(tokenizer)
+    sequence = bench.guided(lark('<tool_call> "a" <[1]> <|im_end|>'))
+    assert bench.finish().tokens(sequence) == [49152, *tokenizer.tokenize_str("a"), 1, 2]
+
+
+def test_a_tokenizer_that_adds_a_space_in_front_does_not_add_it_to_forced_text(smollm):
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "ab", "▁ab"]
+    model = models.BPE({piece: n for n, piece in enumerate(pieces)}, [("a", "b"), ("▁", "ab")], byte_fallback=True)
+    source = Tokenizer(model)
+    source.pre_tokenizer, source.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    files = {"tokenizer.json": source.to_str(), "tokenizer_config.json": '{"tokenizer_class": "LlamaTokenizer"}'}
+    tokenizer = tokenizer_of(smollm, files=files, end_tokens=ENDS, vocab_size=len(pieces))
+    bench = GuidedBench(tokenizer)
+    sequence = bench.guided(lark('"ab ab!"'))
+    assert [pieces[token] for token in bench.finish().tokens(sequence)[:-1]] == ["ab", "▁ab", "<0x21>"]
+
+
+def test_a_tokenizer_that_llguidance_cannot_read_is_refused(smollm):
+    files = {"tokenizer.json": Tokenizer(models.WordLevel({"a": 0}, unk_token="a")).to_str()}
+    with pytest.raises(BatonError, match="cannot read this model's tokenizer"):
+        tokenizer_of(smollm, files=files)
+
+
+@pytest.mark.parametrize(
+    ("grammar", "emitted", "reason"),
+    [
+        ("{", [], "EOF"),
+        (lark("<nope>"), [], "unknown special token"),
+        (lark('"a"'), [100], "doesn't satisfy"),
+        (lark('/[0-9]/ endless\nendless: "a" endless'), [], "Too many items"),
+    ],
+)
+def test_a_grammar_that_fails_ends_only_its_job(tokenizer, grammar, emitted, reason):
+    bench = GuidedBench(tokenizer)
+    bad, good = bench.guided(grammar, choices=[emitted, emitted]), bench.guided()
+    [failure] = bench.finish().of(bad, Failed)
+    assert failure.code == "invalid_request" and reason in failure.message
+    assert [event for name, event in bench.events if name == bad.job.id][-1] is failure
+    assert bench.tokens(good) == token_by_token(tokenizer)
+
+
+def test_a_slow_grammar_holds_up_nobody_and_fails_on_time(tokenizer, monkeypatch):
+    released = threading.Event()
+    monkeypatch.setattr(grammars, "TIME_LIMIT_SECONDS", 0.05)
+    monkeypatch.setattr(Guide, "start", lambda *_: released.wait(60))
+    bench = GuidedBench(tokenizer)
+    slow, free = bench.guided(), bench.add(PROMPT, 5)
+    bench.finish()
+    released.set()
+    assert bench.tokens(free) == answer(free.job) and "more than 0.05 s" in bench.of(slow, Failed)[0].message
+
+
+def test_a_grammar_is_compiled_once_and_never_for_prefill(tokenizer):
+    bench = GuidedBench(tokenizer)
+    with mock.patch.object(grammars, "LLMatcher", wraps=LLMatcher) as compiled:
+        bench.guided(generate=False)
+        bench.guided(max_tokens=0)
+        bench.finish()
+        assert not compiled.called
+        for _ in range(2):
+            bench.guided(choices=[[], []])
+            bench.finish()
+    assert compiled.call_count == 1
+
+
+def test_a_job_may_end_while_its_grammar_compiles(tokenizer):
+    bench = GuidedBench(tokenizer)
+    cancelled, other = bench.guided("{"), bench.guided(choices=[[], []])
+    bench.scheduler.end(cancelled)
+    bench.scheduler.end_choice(other, 0)
+    assert not bench.finish().of(cancelled, object)
+    assert (bench.tokens(other, 0), bench.tokens(other, 1)) == ([], token_by_token(tokenizer, 1))
