@@ -12,7 +12,7 @@ import torch
 from baton.core.errors import BatonError
 from baton.core.limits import cpu_limit
 from baton.store.source import fetch_model, served_name
-from benchmarks import goodput, hardware, random_model, report, results, scale, serving, speculation, traces
+from benchmarks import goodput, hardware, random_model, report, results, scale, serving, speculation, structured, traces
 from benchmarks.results import Results, Samples, progress
 
 
@@ -36,6 +36,8 @@ class Bench:
             return "it needs --trace FILE"
         if suite == "speculation" and torch.cuda.is_available() and not self._options.model:
             return "random weights cannot edit a text, so it needs --model"
+        if suite == "structured" and torch.cuda.is_available() and not self._options.model:
+            return "a grammar needs a real tokenizer, so it needs --model"
         if suite in ("router", "transfer") and torch.cuda.is_available():
             try:
                 fetch_model(random_model.SMOLLM)
@@ -51,6 +53,8 @@ class Bench:
         notes = [f"Model: {served_name(self.model)}."]
         if suite == "speculation":
             return await speculation.measure(self.model, repeats), [*notes, speculation.NOTE]
+        if suite == "structured":
+            return await structured.measure(self.model, repeats), [*notes, structured.NOTE]
         if suite == "scale":
             return await scale.measure(self.model), [*notes, scale.NOTE]
         if suite == "trace":

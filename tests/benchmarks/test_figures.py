@@ -3,7 +3,7 @@
 import pytest
 
 from baton.core.errors import BatonError
-from benchmarks import plots, results, run, speculation, targets
+from benchmarks import plots, results, run, speculation, structured, targets
 from benchmarks.load import Timing
 from benchmarks.report import processor, table
 from benchmarks.results import read_peers
@@ -67,6 +67,13 @@ def test_speculation_compares_rates_and_outputs():
     on = [Timing(0, [3], "a", 30), Timing(10, [11], "c", 10)]
     rates = {"off_tok_s": 4, "on_tok_s": 10, "speedup": 2.5}
     assert speculation.figures(off, on, 8, 6) == rates | {"equal_percent": 50, "drafted": 8, "accepted_percent": 75}
+
+
+def test_structured_compares_times_and_outputs():
+    off = [Timing(0, [1, 6], "a", 30), Timing(10, [14], "b", 10)]
+    on = [Timing(0, [1, 3], "a", 30), Timing(10, [11], "c", 10)]
+    times = {"off_ms": 5000, "on_ms": 2000, "time_ratio": 0.4}
+    assert structured.jump_figures(off, on, 30) == times | {"jumped_percent": 75, "equal_percent": 50}
 
 
 def test_processor_is_named_precisely(tmp_path):
