@@ -12,7 +12,7 @@ from baton.core.job import Job
 from baton.core.wire import Dispatch
 
 _ROOMS = 2**63
-_Host = Annotated[str, Field(pattern=r"^[\w.:%\[\]-]{1,255}$")]
+_Host = Annotated[str, Field(max_length=255, pattern=r"^[A-Za-z0-9_.:%\[\]-]+$")]
 _Port = Annotated[int, Field(ge=1, le=65535)]
 _Room = Annotated[int, Field(ge=0, lt=_ROOMS)]
 _USUAL_PORT = 8998
