@@ -17,6 +17,8 @@ class Choice:
     top: list = field(default_factory=list)
     offsets: list = field(default_factory=list)  # in completions
     pieces: list = field(default_factory=list)  # in chat
+    reasoning: str = ""
+    calls: list = field(default_factory=list)  # each [id, name, arguments]
 
     def add(self, part):
         assert self.finish is None, "a choice went on after its end"
@@ -29,7 +31,15 @@ class Choice:
             self.top += scores["top_logprobs"]
             self.offsets += scores["text_offset"]
             return
-        self.text += (part.get("message") or part["delta"])["content"]
+        message = part.get("message") or part["delta"]
+        self.text += message["content"] or ""
+        self.reasoning += message.get("reasoning_content", "")
+        for call in message.get("tool_calls", []):
+            if "id" in call:
+                assert call["type"] == "function"
+                self.calls.append([call["id"], call["function"].pop("name"), ""])
+            assert "name" not in call["function"] and call.get("index") in (None, len(self.calls) - 1)
+            self.calls[-1][2] += call["function"]["arguments"]
         for entry in scores["content"]:
             self.tokens.append(entry["token"])
             self.logprobs.append(entry["logprob"])

@@ -8,7 +8,9 @@ import pytest
 from baton.api.body import MAX_BODY_BYTES
 from baton.api.conversation import ChatMessage
 from baton.api.model import ServedModel
+from baton.api.openai.constraints import ConstraintFields
 from baton.api.openai.requests import UNSUPPORTED, ChatRequest
+from baton.api.openai.tools import ToolFields
 from baton.api.options import Options
 from baton.core.job import Admitted, Sampling, Tokens
 from tests.api.scripted import CONTEXT, END, VOCAB, card_of
@@ -136,7 +138,11 @@ BAD = {
     "logprobs": [-1, 21, "1"],
     "top_logprobs": [-1, 21, True],
     "tools": [[{"type": "function"}]],
-    "response_format": [{"type": "json_object"}],
+    "tool_choice": ["required"],
+    "response_format": [{"type": "yaml"}, "json"],
+    "min_tokens": [1],
+    "return_hidden_states": [True],
+    "custom_logit_processor": ["name"],
     "bootstrap_host": ["127.0.0.1"],
     "bootstrap_room": [0],
 }
@@ -174,6 +180,8 @@ async def test_no_value_causes_a_server_error(post, backend):
     values = [*plain, [None], [[None]], [{"type": []}], [{"type": "text", "text": 1}], [{"function": 1}], {"1": []}]
     for value in values:
         requests = [{name: value} for name in [*Options.model_fields, "prompt", "messages", "stream_options"]]
+        requests += [{"messages": said("Hi"), name: value} for name in ToolFields.model_fields]
+        requests += [{name: value} for name in ConstraintFields.model_fields]
         requests += [{"messages": [{"role": "user", name: value}]} for name in ChatMessage.model_fields]
         for fields in requests:
             assert (await post(**fields))[0] in (200, 400), fields

@@ -50,7 +50,7 @@ def test_a_bad_variable_is_named(monkeypatch, name, value):
 
 def test_every_field_of_a_manifest_reaches_its_setting(monkeypatch):
     model = {"source": "7", "revision": "r", "name": "null", "dtype": "float32", "maxContextTokens": 9}
-    model |= {"configOverrides": {"rope": {"a": None}}, "chatTemplate": '{"x"}\n'}
+    model |= {"configOverrides": {"rope": {"a": None}}, "chatTemplate": '{"x"}\n', "parser": "none"}
     engine = {"kvCacheTokens": 64, "maxBatchTokens": 8, "maxRequests": 2, "prefixCache": False}
     rest = {"kvCache": {"pageSize": 32}, "transfer": {"transport": "nixl", "backend": "libfabric"}}
     rest |= {"routing": {"disaggregate": "always", "queueTimeoutSeconds": 5}}
@@ -66,6 +66,7 @@ def test_every_field_of_a_manifest_reaches_its_setting(monkeypatch):
         "max_context_tokens": 9,
         "config_overrides": {"rope": {"a": None}},
         "chat_template": '{"x"}\n',
+        "parser": "none",
         "page_size": 32,
         "kv_cache_tokens": 64,
         "max_batch_tokens": 8,

@@ -116,6 +116,15 @@ spec:
                     maxLength: 100000
                     type: string
                     description: Jinja text that replaces the checkpoint's chat template.
+                  parser:
+                    description: The format of the model's tool calls and reasoning. `auto` takes it from the chat template.
+                    enum:
+                    - auto
+                    - none
+                    - hermes
+                    - llama3
+                    - qwen3
+                    type: string
                   secretName:
                     type: string
                     description: A Secret whose key HF_TOKEN opens a gated model.

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from baton.api.backend import Backend
+from baton.api.chat.turn import Turn, TurnChoice
 from baton.api.choice import Choice, Delta
 from baton.api.echo import prompt_positions
 from baton.api.errors import invalid
@@ -30,6 +31,7 @@ class Task:
     stops: Sequence[str] = ()
     continues_prompt: bool = False  # a choice's text is to be read as joined to its prompt's
     echo: str | None = None  # the prompt's text, if its choices are to begin with that
+    turn: Turn | None = None  # if there may be reasoning or calls
     cached_tokens: int = 0  # known once it is admitted
 
 
@@ -110,6 +112,8 @@ class Answer:
                     if delta.finish:
                         job.end(event.choice)
                         unfinished -= 1
+                    while choice.earlier:
+                        yield choice.earlier.pop(0)
                     yield delta
                     if not unfinished:
                         return
@@ -133,9 +137,12 @@ class Answer:
     def _begin(self, number: int) -> list[Choice]:
         task, pieces = self.tasks[number], self.model.pieces
         continues_text = task.continues_prompt and any(pieces[token] for token in reversed(task.job.prompt))
-        choices = [
-            Choice(index, Detokenizer(pieces, continues_text), task.stops, len(task.echo or ""))
-            for index in range(*self._first_indices[number : number + 2])
-        ]
+        choices: list[Choice] = []
+        for index in range(*self._first_indices[number : number + 2]):
+            detokenizer = Detokenizer(pieces, continues_text)
+            if task.turn:
+                choices.append(TurnChoice(index, detokenizer, task.stops, task.turn, task.job))
+            else:
+                choices.append(Choice(index, detokenizer, task.stops, len(task.echo or "")))
         self._choices += choices
         return choices

@@ -59,14 +59,15 @@ class Choice:
         self.jumped_tokens = 0
         self.reasoning_tokens = 0
         self.finished = False
+        self.earlier: list[Delta] = []  # to go before the Delta that `read` gave, if one could not keep the order
         self._detokenizer = detokenizer
         self._stops = StopStrings(stops)
         self._characters = offset
 
     def read(self, event: Tokens) -> Delta:
-        tokens, scores, finish, stops = event.tokens, event.scores, event.finish, self._stops
+        tokens, scores, stops = event.tokens, event.scores, self._stops
         positions: list[Position] | None = None if scores is None else []
-        end_token_at = len(tokens) - 1 if finish == "stop" else -1
+        end_token_at = len(tokens) - 1 if event.finish == "stop" else -1
         text = ""
         for at, token in enumerate(tokens):
             self.tokens += 1
@@ -77,12 +78,17 @@ class Choice:
                 self._characters += len(characters)
                 text += stops.push(characters)
                 if stops.matched:
-                    tokens = tokens[: at + 1]
-                    break
-        delta = Delta(self.index, text, finish, positions, tokens, event.hidden and event.hidden[: len(tokens)])
-        if event.jumped:  # they are the event's last
-            self.jumped_tokens += max(0, event.jumped - len(event.tokens) + len(tokens))
-        if finish or stops.matched:
+                    return self._delta(event, at + 1, text, positions)
+        if event.finish or event.jumped:
+            return self._delta(event, len(tokens), text, positions)
+        return Delta(self.index, text, None, positions, tokens, event.hidden)
+
+    def _delta(self, event: Tokens, count: int, text: str, positions: list[Position] | None) -> Delta:
+        """Of the event's first `count` tokens."""
+        hidden = event.hidden and event.hidden[:count]
+        delta = Delta(self.index, text, event.finish, positions, event.tokens[:count], hidden)
+        self.jumped_tokens += min(event.jumped, count)  # they are the event's first
+        if event.finish or self._stops.matched:
             self._finish(delta)
         return delta
 

@@ -8,7 +8,9 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, Field, field_validator
 
 from baton.api.answer import Answer, Task
+from baton.api.chat.grammar import turn_grammar
 from baton.api.chat.tools import Toolset
+from baton.api.chat.turn import Turn
 from baton.api.constraints import Constraint
 from baton.api.errors import invalid
 from baton.api.model import ServedModel
@@ -60,18 +62,37 @@ class Chat:
     thinking: bool | None = None  # None leaves it to the template
     ending: Ending = "new_turn"
     variables: Mapping[str, Any] = field(default_factory=dict)
-    add_special_tokens: bool = False
+    add_special_tokens: bool = False  # a template writes the start token itself, if the model wants one
+    splits_reasoning: bool = True  # else it stays in the text
     param: str = "messages"  # the field that the messages came from
 
     def encode(self, model: ServedModel, limit: int | None = None) -> list[int]:
-        if self.toolset.tools:
-            raise invalid("tools", "this field is not supported")
-        messages = _for_template(self.messages)
-        return model.encode_chat(messages, self.ending, self.variables, self.add_special_tokens, limit)
+        return model.encode_text(self._render(model), self.add_special_tokens, self.param, limit)
 
     def answer(self, unique_id: str, model: ServedModel, options: Options) -> Answer:
-        job = model.job(self.encode(model), options, self.param, self.constraint)
-        return Answer(unique_id, model, [Task(job, options.stop, continues_prompt=self.ending == "open")])
+        text, continues = self._render(model), self.ending == "open"
+        names = frozenset(tool.name for tool in self.toolset.callable)
+        if names and not model.format.calls:
+            raise invalid("tools", "the format of this model's calls is not known. Set the model's parser")
+        reasoning = model.format.reasoning_after(text, self.messages[-1].content if continues else None)
+        grammar = turn_grammar(model.format, reasoning, self.toolset, self.constraint)
+        job = model.job(model.encode_text(text, self.add_special_tokens, self.param), options, self.param)
+        job.grammar = grammar
+        if not self.splits_reasoning:
+            reasoning = "impossible"
+        turn = Turn(model.signs, reasoning, names, self.toolset.parallel)
+        task = Task(job, options.stop, continues, turn=turn if names or reasoning != "impossible" else None)
+        return Answer(unique_id, model, [task])
+
+    def _render(self, model: ServedModel) -> str:
+        self.toolset.check()
+        shown = self.toolset.tools if self.toolset.callable else ()
+        variables = self.variables if self.thinking is None else {"enable_thinking": self.thinking, **self.variables}
+        messages, tools = _for_template(self.messages, self.param), [tool.for_template() for tool in shown]
+        text = model.template.render(messages, self.ending, variables, tools or None, self.param)
+        if shown and not (model.template.reads_tools and shown[0].name in text):
+            raise invalid("tools", "the model's chat template has no place for tools. Set a chatTemplate that has")
+        return text
 
 
 class Conversation(Fields):
@@ -87,15 +108,7 @@ class Conversation(Fields):
             raise ValueError(f"{min(reserved)} is a field of the request, and cannot be set here")
         return variables
 
-    def chat(self, add_special_tokens: bool) -> Chat:
-        return Chat(
-            self.messages,
-            ending=self._ending(),
-            variables=self.chat_template_kwargs,
-            add_special_tokens=add_special_tokens,
-        )
-
-    def _ending(self) -> Ending:
+    def ending(self) -> Ending:
         if not self.continue_final_message:
             return "closed" if self.add_generation_prompt is False else "new_turn"
         if self.add_generation_prompt:
@@ -103,7 +116,7 @@ class Conversation(Fields):
         return "open"
 
 
-def _for_template(messages: list[ChatMessage]) -> list[Message]:
+def _for_template(messages: list[ChatMessage], param: str) -> list[Message]:
     plain = [message.model_dump(exclude_none=True) for message in messages]
     items = 0
     for message in plain:
@@ -116,8 +129,8 @@ def _for_template(messages: list[ChatMessage]) -> list[Message]:
                 more_items, values = measure(arguments)
                 items += more_items
                 if items > MAX_ITEMS:
-                    raise invalid("messages", f"the arguments of the tool calls have {TOO_MANY_ITEMS}")
+                    raise invalid(param, f"the arguments of the tool calls have {TOO_MANY_ITEMS}")
                 with contextlib.suppress(ValueError, RecursionError):
-                    function["arguments"] = load(arguments, values)
-            check_value(call, "messages")
+                    function["arguments"] = load(arguments or "{}", values)
+            check_value(call, param)
     return plain

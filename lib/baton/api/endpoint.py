@@ -8,6 +8,7 @@ import time
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 from msgspec.json import encode
@@ -20,6 +21,7 @@ from starlette.types import Receive, Scope, Send
 from baton.api.access import credentials
 from baton.api.backend import Backend
 from baton.api.body import Budget, Intake
+from baton.api.grammars.checks import UncheckedGrammarError, without_waiting
 from baton.api.model import ServedModel
 from baton.api.options import Fields
 from baton.api.request_ids import unique_id
@@ -29,6 +31,7 @@ from baton.core.errors import RequestError
 _TOKENISE_INLINE_BYTES = 2 << 10  # up to here, tokenising holds the event loop for about as long as a thread would
 _TOKENISE_ALONE_BYTES = 256 << 10  # larger bodies take turns, as tokenising may take 300 times a text's size
 _tokenisers, _lone_tokeniser = ThreadPoolExecutor(4), ThreadPoolExecutor(1)
+_grammar_checker = ThreadPoolExecutor(1)  # so that a slow grammar holds up only other new grammars
 
 Body = TypeVar("Body", bound=Fields, covariant=True)
 T = TypeVar("T")
@@ -52,15 +55,19 @@ class Call(Generic[Body]):
         return credentials(Headers(scope=self._scope))
 
     async def with_model(self, name: str | None, work: Callable[[ServedModel], T]) -> T:
-        """Wait for the model of that name, and do the work that blocks, such as tokenising."""
+        """Wait for the model of that name, and do the work that blocks, such as tokenising. It may begin twice."""
         model = await self.backend.model()
         if name not in (None, model.card.name):
             message = f"The model {name!r:.200} does not exist. This server has {model.card.name!r}."
             raise RequestError("model_not_found", message, "model")
-        if self._intake.size <= _TOKENISE_INLINE_BYTES:
-            return work(model)
-        threads = _tokenisers if self._intake.size <= _TOKENISE_ALONE_BYTES else _lone_tokeniser
-        result = await asyncio.get_running_loop().run_in_executor(threads, work, model)
+        task, in_thread = partial(work, model), asyncio.get_running_loop().run_in_executor
+        try:
+            if self._intake.size <= _TOKENISE_INLINE_BYTES:
+                return without_waiting(task)
+            threads = _tokenisers if self._intake.size <= _TOKENISE_ALONE_BYTES else _lone_tokeniser
+            result = await in_thread(threads, without_waiting, task)
+        except UncheckedGrammarError:
+            result = await in_thread(_grammar_checker, task)
         self._intake.release()
         return result
 

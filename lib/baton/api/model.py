@@ -2,17 +2,18 @@
 
 import secrets
 import time
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from itertools import accumulate
-from typing import Any
 
 from pydantic import ValidationError
 
+from baton.api.chat.formats import Format
+from baton.api.chat.splitter import Signs
 from baton.api.constraints import Constraint
 from baton.api.errors import invalid
 from baton.api.files import Files, read_json
 from baton.api.options import Options, SamplingDefaults
-from baton.api.template import ChatTemplate, Ending, Message
+from baton.api.template import ChatTemplate, Message
 from baton.api.text import Pieces
 from baton.api.tokenizer import load_tokenizer
 from baton.core.card import ModelCard
@@ -22,6 +23,7 @@ from baton.core.validation import explain
 
 MAX_BATCH_CHOICES = 2048  # prompts times `n`
 MAX_BATCH_TOKENS = 2 << 20  # of all its prompts
+MAX_BATCH_GRAMMAR_CHARACTERS = 16 << 20  # each of its jobs carries a copy
 _SLICE_CHARACTERS = 1 << 16
 _TOKENS_PER_CUT = 64  # far more than cutting a text in two can add
 GREEDY_BELOW = 1e-5  # dividing logits by a smaller temperature could overflow
@@ -39,6 +41,8 @@ class ServedModel:
         self._defaults = _sampling_defaults(card.files)
         self._longest_token = max(map(len, self._tokenizer.get_vocab()), default=0)
         self.pieces = Pieces(self._tokenizer)
+        self.format = Format.of(card.parser, self.template.all_sources, self._tokenizer)
+        self.signs = Signs(self.format, self.pieces)
         self._end_tokens = set(card.end_tokens)
         if (eos := self._tokenizer.token_to_id(special_tokens.get("eos_token", ""))) is not None:
             self._end_tokens.add(eos)
@@ -53,16 +57,9 @@ class ServedModel:
             raise RequestError("context_length_exceeded", message, param)
         return self._encode(text, add_special_tokens)
 
-    def encode_chat(
-        self,
-        messages: list[Message],
-        ending: Ending = "new_turn",
-        variables: Mapping[str, Any] | None = None,
-        add_special_tokens: bool = False,  # a template writes the start token itself, if the model wants one
-        limit: int | None = None,
-    ) -> list[int]:
-        text = self.template.render(messages, ending, variables or {})
-        return self.encode_text(text, add_special_tokens, "messages", limit)
+    def encode_chat(self, messages: list[Message]) -> list[int]:
+        # A template writes the start token itself, if the model wants one.
+        return self.encode_text(self.template.render(messages, "new_turn", {}), False, "messages")
 
     def decode(self, tokens: list[int]) -> str:
         """With its special tokens."""
@@ -73,8 +70,6 @@ class ServedModel:
     def job(self, prompt: list[int], options: Options, param: str, constraint: Constraint | None = None) -> Job:
         """`param` is the field that the prompt came from."""
         card = self.card
-        if constraint:
-            raise invalid(constraint.param, "this field is not supported")
         if not prompt:
             raise invalid(param, "gives no tokens")
         if len(prompt) >= card.context_tokens:
@@ -98,6 +93,7 @@ class ServedModel:
             scored_from=scored_from,
             cache_salt=options.cache_salt,
             priority=options.priority,
+            grammar=constraint.grammar() if constraint else None,
         )
 
     def _is_far_over(self, text: str, limit: int) -> bool:
@@ -138,11 +134,14 @@ class ServedModel:
 
 def as_batch(jobs: Iterable[Job], param: str) -> list[Job]:
     """Given a generator, no more is tokenised once the batch is too large."""
-    batch, choices, tokens = [], 0, 0
+    batch, choices, tokens, grammars = [], 0, 0, 0
     for job in jobs:
         batch.append(job)
         choices += len(job.choices)
         tokens += len(job.prompt)
+        grammars += len(job.grammar or "")
+        if grammars > MAX_BATCH_GRAMMAR_CHARACTERS:
+            raise invalid(param, f"a batch may have at most {MAX_BATCH_GRAMMAR_CHARACTERS} characters of grammar")
         if choices > MAX_BATCH_CHOICES:
             raise invalid(param, f"a request may have at most {MAX_BATCH_CHOICES} choices: `n` for each prompt")
         if tokens > MAX_BATCH_TOKENS and len(batch) > 1:

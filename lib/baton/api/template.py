@@ -1,12 +1,14 @@
 """Chat templates, rendered in Jinja's sandbox with the settings and helpers that transformers gives them."""
 
 import json
+import logging
 import secrets
 from collections.abc import Mapping
 from datetime import datetime
 from typing import Any, Literal, NoReturn
 
 import jinja2
+from jinja2 import meta
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -15,6 +17,8 @@ from baton.api.errors import invalid
 from baton.api.files import Files, read_json, read_text
 from baton.core.card import ModelCard
 from baton.core.errors import BatonError
+
+log = logging.getLogger(__name__)
 
 Message = dict[str, Any]
 Ending = Literal["new_turn", "closed", "open"]  # begin the assistant's turn; close the last message; stay inside it
@@ -43,9 +47,9 @@ def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-def _find_source(files: Files) -> tuple[str, Any]:
-    """Return where the default template is kept, and its text or None."""
-    for name in ("additional_chat_templates/default.jinja", "chat_template.jinja"):
+def _find_source(files: Files, kind: str) -> tuple[str, Any]:
+    """Return where the template of that name is kept, and its text or None."""
+    for name in (f"additional_chat_templates/{kind}.jinja", "chat_template.jinja"):
         if name in files:
             return name, read_text(files, name)
     for name in ("tokenizer_config.json", "chat_template.json"):
@@ -53,53 +57,73 @@ def _find_source(files: Files) -> tuple[str, Any]:
         if isinstance(source, list):
             source = {entry.get("name"): entry.get("template") for entry in source if isinstance(entry, dict)}
         if isinstance(source, dict):
-            source = source.get("default")
+            source = source.get(kind)
         if source:
             return name, source
     return "", None
+
+
+def _compile(origin: str, source: Any, special_tokens: dict[str, str]) -> tuple[jinja2.Template, bool]:
+    """Also return whether it reads `tools`."""
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals.update(
+        special_tokens, raise_exception=_raise_exception, strftime_now=lambda form: datetime.now().strftime(form)
+    )
+    try:
+        return environment.from_string(source), "tools" in meta.find_undeclared_variables(environment.parse(source))
+    except (jinja2.TemplateSyntaxError, SyntaxError, TypeError) as error:
+        raise BatonError(f"The chat template in {origin} is broken: {error}") from None
 
 
 class ChatTemplate:
     """A base model has no template. It loads, so that it can serve completions, and refuses to render."""
 
     def __init__(self, card: ModelCard, special_tokens: dict[str, str]) -> None:
-        origin, source = (
-            ("the chatTemplate setting", card.chat_template) if card.chat_template else _find_source(card.files)
-        )
+        given = ("the chatTemplate setting", card.chat_template) if card.chat_template else None
+        origin, source = given or _find_source(card.files, "default")
         self.source: str | None = source
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
-        )
-        environment.filters["tojson"] = _to_json
-        environment.globals.update(
-            special_tokens, raise_exception=_raise_exception, strftime_now=lambda form: datetime.now().strftime(form)
-        )
-        try:
-            self._template = None if source is None else environment.from_string(source)
-        except (jinja2.TemplateSyntaxError, SyntaxError, TypeError) as error:
-            raise BatonError(f"The chat template in {origin} is broken: {error}") from None
+        self._template, reads_tools = (None, False) if source is None else _compile(origin, source, special_tokens)
+        self._tool_template = self._template
+        origin, for_tools = given or _find_source(card.files, "tool_use")
+        if for_tools not in (None, source):
+            try:
+                self._tool_template, reads_tools = _compile(origin, for_tools, special_tokens)
+            except BatonError as error:
+                log.warning("Requests with tools will use the default chat template. %s", error)
+        self.reads_tools = reads_tools
+        self.all_sources = f"{source}{for_tools}"
 
-    def render(self, messages: list[Message], ending: Ending, variables: Mapping[str, Any]) -> str:
+    def render(
+        self,
+        messages: list[Message],
+        ending: Ending,
+        variables: Mapping[str, Any],
+        tools: list[dict[str, Any]] | None = None,
+        param: str = "messages",
+    ) -> str:
+        variables = {**variables, "tools": tools, "documents": None, "add_generation_prompt": ending == "new_turn"}
         if ending != "open":
-            return self._render(messages, ending == "new_turn", variables)
+            return self._render(messages, variables, param)
         # Whatever the template writes after a mark at the end of the last message is its way of closing that message.
         mark = secrets.token_hex(16)
         marked = messages[-1] | {"content": f"{messages[-1]['content']}{mark} "}
-        text, found, rest = self._render([*messages[:-1], marked], False, variables).rpartition(mark)
+        text, found, rest = self._render([*messages[:-1], marked], variables, param).rpartition(mark)
         if not found:
             raise invalid("continue_final_message", "the model's chat template leaves that message out")
         return text if rest.startswith(" ") else text.rstrip()  # as the template would have trimmed it
 
-    def _render(self, messages: list[Message], new_turn: bool, variables: Mapping[str, Any]) -> str:
-        if self._template is None:
+    def _render(self, messages: list[Message], variables: Mapping[str, Any], param: str) -> str:
+        template = self._tool_template if variables["tools"] else self._template
+        if template is None:
             raise invalid(
-                "messages",
+                param,
                 "this model has no default chat template in chat_template.jinja or tokenizer_config.json. "
                 "Use /v1/completions, or set the model's chatTemplate",
             )
         try:
-            return self._template.render(
-                variables, messages=messages, tools=None, documents=None, add_generation_prompt=new_turn
-            )
+            return template.render(variables, messages=messages)
         except Exception as error:  # a template is a program, and may fail in any way on messages it did not expect
-            raise invalid("messages", f"the model's chat template refused them: {error}") from None
+            raise invalid(param, f"the model's chat template refused them: {error}") from None

@@ -101,4 +101,5 @@ class StopStrings:
         return text
 
     def flush(self) -> str:
-        return self._held
+        held, self._held = self._held, ""
+        return held

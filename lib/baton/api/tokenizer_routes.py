@@ -6,11 +6,10 @@ from msgspec import Struct
 from pydantic import Field
 from starlette.responses import Response
 
-from baton.api.conversation import Conversation
 from baton.api.endpoint import Call, Endpoint
 from baton.api.errors import invalid
 from baton.api.model import ServedModel
-from baton.api.openai.requests import OpenAIFields
+from baton.api.openai.requests import ChatFields
 from baton.api.options import Fields, TokenId
 
 MAX_TOKENS = 1 << 18  # or the context, if that is more: clients ask here whether a text is too long for it
@@ -26,14 +25,14 @@ class Tokenized(Struct):
     max_model_len: int
 
 
-class TokenizeRequest(OpenAIFields, Conversation):
+class TokenizeRequest(ChatFields):
     prompt: str = ""
 
     def tokenize(self, model: ServedModel) -> Tokenized:
         if self.prompt and self.messages:
             raise invalid("prompt", "cannot be combined with messages")
         if self.messages:
-            tokens = self.chat(bool(self.add_special_tokens)).encode(model, _limit(model))
+            tokens = self.chat().encode(model, _limit(model))
         else:
             tokens = self.encode_prompt(model, self.prompt, _limit(model))
         return Tokenized(tokens, len(tokens), model.card.context_tokens)

@@ -1,8 +1,11 @@
 """What a server must know of a model to turn text into jobs, without its weights."""
 
 import hashlib
+from typing import Literal
 
 import msgspec
+
+ParserChoice = Literal["auto", "none", "hermes", "llama3", "qwen3"]
 
 
 class ModelCard(msgspec.Struct, frozen=True, kw_only=True):
@@ -13,6 +16,7 @@ class ModelCard(msgspec.Struct, frozen=True, kw_only=True):
     end_tokens: list[int]  # from config.json and generation_config.json
     files: dict[str, str]  # text by name: config.json, and the tokenizer, template and generation files that exist
     chat_template: str | None = None  # the user's, which wins over the checkpoint's
+    parser: ParserChoice = "auto"  # of tool calls and reasoning
 
     def digest(self) -> str:
         return hashlib.sha256(msgspec.msgpack.encode(self, order="deterministic")).hexdigest()

@@ -15,6 +15,7 @@ from pydantic_settings import (
     SettingsError,
 )
 
+from baton.core.card import ParserChoice
 from baton.core.errors import BatonError
 from baton.core.validation import explain, read_yaml
 
@@ -105,6 +106,7 @@ class WorkerSettings(ApiSettings):
     max_context_tokens: Annotated[int, Field(ge=2)] | None = None
     config_overrides: dict[str, Any] = {}
     chat_template: str | None = None
+    parser: ParserChoice = "auto"
 
     page_size: Annotated[PageSize, BeforeValidator(_parse_digits)] = 16
     kv_cache_tokens: PositiveInt | None = None  # default: what fits in memory

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 from pydantic.alias_generators import to_camel
 
+from baton.core.card import ParserChoice
 from baton.core.settings import Disaggregate, DTypeChoice, PageSize, TransferBackend, TransportChoice
 
 GROUP = "serving.baton.dev"
@@ -85,6 +86,8 @@ class ModelSpec(Section):
     """Merged into config.json."""
     chat_template: Annotated[str, Field(max_length=100_000)] | None = None
     """Jinja text that replaces the checkpoint's chat template."""
+    parser: ParserChoice = "auto"
+    """The format of the model's tool calls and reasoning. `auto` takes it from the chat template."""
     secret_name: str | None = None
     """A Secret whose key HF_TOKEN opens a gated model."""
     cache_claim_name: str | None = None

@@ -1,8 +1,14 @@
 """The tools that a request offers, whichever dialect it speaks."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
+
+from baton.api.errors import invalid
+
+MAX_TOOLS = 512
+_NAME = re.compile(r"[\w.:/@-]{1,128}")
 
 
 @dataclass(frozen=True)
@@ -11,6 +17,10 @@ class Tool:
     description: str | None = None
     parameters: dict[str, Any] | None = None  # a JSON schema
     strict: bool = False
+
+    def for_template(self) -> dict[str, Any]:
+        function = {"name": self.name, "description": self.description, "parameters": self.parameters}
+        return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
 
 
 @dataclass(frozen=True)
@@ -21,3 +31,32 @@ class Toolset:
     choice: Literal["none", "auto", "required"] = "auto"
     allowed: Sequence[str] | None = None  # the names that may be called, if not all
     parallel: bool = True
+
+    def check(self) -> None:
+        if len(self.tools) > MAX_TOOLS:
+            raise invalid("tools", f"may have at most {MAX_TOOLS} entries")
+        names: set[str] = set()
+        for tool in self.tools:
+            if not _NAME.fullmatch(tool.name):
+                raise invalid("tools", f"a name must be 1 to 128 letters, digits or _.:/@- and not {tool.name!r:.140}")
+            if tool.name in names:
+                raise invalid("tools", f"two are named {tool.name!r}")
+            names.add(tool.name)
+        if unknown := set(self.allowed or ()) - names:
+            raise invalid("tool_choice", f"there is no tool named {min(unknown)!r:.140}")
+        if self.choice == "required" and not self.callable:
+            raise invalid("tool_choice", "requires a call, and there is no tool to call")
+
+    @property
+    def callable(self) -> list[Tool]:
+        if self.choice == "none":
+            return []
+        allowed = None if self.allowed is None else set(self.allowed)
+        return [tool for tool in self.tools if allowed is None or tool.name in allowed]
+
+    @property
+    def needs_grammar(self) -> bool:
+        """Otherwise the model writes freely, and its calls are only recognised."""
+        tools = self.callable
+        restricted = self.choice == "required" or len(tools) < len(self.tools)
+        return bool(tools) and (restricted or any(tool.strict for tool in tools))

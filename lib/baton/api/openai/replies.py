@@ -6,13 +6,16 @@ from typing import Any, Literal
 from msgspec import UNSET, Struct, UnsetType
 
 from baton.api.answer import Answer
-from baton.api.choice import Delta, Position, Scored
-
-Finish = Literal["stop", "length"] | None
+from baton.api.choice import CallDelta, Delta, Finish, Position, Scored
 
 
 class PromptTokensDetails(Struct):
     cached_tokens: int
+
+
+class CompletionTokensDetails(Struct):
+    reasoning_tokens: int
+    jumped_tokens: int
 
 
 class Usage(Struct):
@@ -20,11 +23,13 @@ class Usage(Struct):
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: PromptTokensDetails
+    completion_tokens_details: CompletionTokensDetails
 
     @classmethod
     def of(cls, answer: Answer) -> "Usage":
         read, written = answer.prompt_tokens, answer.completion_tokens
-        return cls(read, written, read + written, PromptTokensDetails(answer.cached_tokens))
+        details = CompletionTokensDetails(answer.reasoning_tokens, answer.jumped_tokens)
+        return cls(read, written, read + written, PromptTokensDetails(answer.cached_tokens), details)
 
 
 class _Reply(Struct):
@@ -47,7 +52,7 @@ class CompletionChoice(Struct):
     index: int
     text: str
     logprobs: CompletionLogprobs | None
-    finish_reason: Finish
+    finish_reason: Finish | None
 
 
 class Completion(_Reply):
@@ -69,33 +74,67 @@ class ChatLogprobs(Struct):
     refusal: None = None
 
 
+class FunctionCall(Struct):
+    name: str | UnsetType
+    arguments: str
+
+
+class ToolCall(Struct):
+    """In a stream, only a call's first piece has its id, type and name."""
+
+    index: int | UnsetType
+    id: str | UnsetType
+    type: Literal["function"] | UnsetType
+    function: FunctionCall
+
+    @classmethod
+    def of(cls, call: CallDelta, streamed: bool) -> "ToolCall":
+        function = FunctionCall(call.name or UNSET, call.arguments)
+        return cls(call.index if streamed else UNSET, call.id or UNSET, "function" if call.id else UNSET, function)
+
+
 class AssistantMessage(Struct):
     role: Literal["assistant"]
-    content: str
+    content: str | None
+    reasoning_content: str | UnsetType
+    tool_calls: list[ToolCall] | UnsetType
     refusal: None = None
+
+    @classmethod
+    def of(cls, choice: Delta) -> "AssistantMessage":
+        calls = [ToolCall.of(call, streamed=False) for call in choice.calls]
+        return cls("assistant", choice.text or (None if calls else ""), choice.reasoning or UNSET, calls or UNSET)
 
 
 class ChatChoice(Struct):
     index: int
     message: AssistantMessage
     logprobs: ChatLogprobs | None
-    finish_reason: Finish
+    finish_reason: Finish | None
 
 
 class ChatCompletion(_Reply):
     choices: list[ChatChoice]
 
 
-class MessageDelta(Struct, kw_only=True):
-    role: Literal["assistant"] | UnsetType = UNSET
+class MessageDelta(Struct):
+    role: Literal["assistant"] | UnsetType
     content: str
+    reasoning_content: str | UnsetType
+    tool_calls: list[ToolCall] | UnsetType
+
+    @classmethod
+    def of(cls, delta: Delta, first: bool) -> "MessageDelta":
+        calls = [ToolCall.of(call, streamed=True) for call in delta.calls]
+        # The role rides with the first token: a chunk of its own would pass for that token with whoever times it.
+        return cls("assistant" if first else UNSET, delta.text, delta.reasoning or UNSET, calls or UNSET)
 
 
 class ChatChunkChoice(Struct):
     index: int
     delta: MessageDelta
     logprobs: ChatLogprobs | None
-    finish_reason: Finish
+    finish_reason: Finish | None
 
 
 class ChatCompletionChunk(_Reply):
@@ -139,16 +178,13 @@ class ChatWords:
 
     def whole(self, choices: list[Delta], usage: Usage) -> ChatCompletion:
         worded = [
-            ChatChoice(each.index, AssistantMessage("assistant", each.text), self._logprobs(each), each.finish)
-            for each in choices
+            ChatChoice(each.index, AssistantMessage.of(each), self._logprobs(each), each.finish) for each in choices
         ]
         return ChatCompletion(self._id, "chat.completion", self._created, self._model, worded, usage)
 
     def chunk(self, deltas: list[Delta], usage: Usage | UnsetType | None, first: bool = False) -> ChatCompletionChunk:
-        # The role rides with the first token: a chunk of its own would pass for that token with whoever times it.
-        role: Literal["assistant"] | UnsetType = "assistant" if first else UNSET
         worded = [
-            ChatChunkChoice(each.index, MessageDelta(role=role, content=each.text), self._logprobs(each), each.finish)
+            ChatChunkChoice(each.index, MessageDelta.of(each, first), self._logprobs(each), each.finish)
             for each in deltas
         ]
         return ChatCompletionChunk(self._id, "chat.completion.chunk", self._created, self._model, worded, usage)

@@ -1,46 +1,38 @@
 """The bodies of OpenAI's two completion routes."""
 
-import json
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, PlainValidator, ValidationError, WrapValidator, model_validator
 
 from baton.api.answer import Answer, Task
-from baton.api.conversation import Conversation, Messages
+from baton.api.constraints import Constraint
+from baton.api.conversation import Chat, Conversation, Messages
 from baton.api.errors import invalid
 from baton.api.model import MAX_BATCH_CHOICES, ServedModel, as_batch
-from baton.api.options import Alternatives, Count, Fields, Options, TokenId, is_absent
+from baton.api.openai.constraints import ConstraintFields
+from baton.api.openai.tools import ToolFields
+from baton.api.options import Alternatives, Count, Fields, Options, TokenId
+from baton.api.unsupported import Harmless, refuse_unsupported
 from baton.core.job import MAX_ALTERNATIVES
 
 MAX_ECHO_CHARACTERS = 16 << 20
 
-# Fields that would change the answer and that Baton does not implement, with the values that change nothing.
-UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+UNSUPPORTED: Harmless = {
     "best_of": (1,),
-    "tool_choice": ("none", "auto"),
     "function_call": ("none", "auto"),
-    "response_format": ({"type": "text"},),
     "modalities": (["text"],),
     "min_tokens": (0,),
-    "use_beam_search": (False,),
     "skip_special_tokens": (True,),
-    "include_stop_str_in_output": (False,),
-    "no_stop_trim": (False,),
-    "return_token_ids": (False,),
+    **dict.fromkeys(["use_beam_search", "include_stop_str_in_output", "no_stop_trim"], (False,)),
+    **dict.fromkeys(["return_token_ids", "return_hidden_states"], (False,)),
     **dict.fromkeys(["suffix", "prompt_logprobs", "prompt_embeds", "truncate_prompt_tokens"], ()),
-    **dict.fromkeys(["tools", "functions", "audio", "web_search_options", "reasoning_effort", "documents"], ()),
-    **dict.fromkeys(["structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"], ()),
-    **dict.fromkeys(["json_schema", "regex", "ebnf", "grammar", "stop_regex", "bad_words", "allowed_token_ids"], ()),
+    **dict.fromkeys(["functions", "audio", "web_search_options", "documents"], ()),
+    **dict.fromkeys(["structural_tag", "stop_regex", "bad_words", "allowed_token_ids"], ()),
+    **dict.fromkeys(["custom_logit_processor", "logits_processors"], ()),
     **dict.fromkeys(["chat_template", "lora_path", "kv_transfer_params"], ()),
 }
-
-
-def _is_supported(name: str, value: Any) -> bool:
-    if name in UNSUPPORTED:
-        # By type too: in Python, 0 equals False and 1 equals True.
-        return any(value == harmless and type(value) is type(harmless) for harmless in UNSUPPORTED[name])
-    return not name.startswith("bootstrap_")
+_ONLY_IN_CHAT: Harmless = {"tools": (), "tool_choice": ("none", "auto")}
 
 
 def _flag_or_count(value: Any, validate: Callable[[Any], Any]) -> Any:
@@ -61,17 +53,31 @@ class OpenAIFields(Fields):
     @model_validator(mode="before")
     @classmethod
     def _refuse_unsupported(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        for name, value in fields.items():
-            if not is_absent(value) and not _is_supported(name, value):
-                accepted = " or ".join(map(json.dumps, UNSUPPORTED.get(name, ())))
-                raise invalid(name, f"only {accepted} is supported" if accepted else "this field is not supported")
+        refuse_unsupported(fields, UNSUPPORTED)
         return fields
 
     def encode_prompt(self, model: ServedModel, prompt: str, limit: int | None = None) -> list[int]:
         return model.encode_text(prompt, self.add_special_tokens is not False, "prompt", limit)
 
 
-class OpenAIRequest(Options, OpenAIFields):
+class ChatFields(OpenAIFields, Conversation, ToolFields):
+    separate_reasoning: bool = True
+
+    def chat(self, constraint: Constraint | None = None) -> Chat:
+        effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
+        return Chat(
+            self.messages,
+            self.toolset(),
+            constraint,
+            self.thinking(),
+            self.ending(),
+            effort | self.chat_template_kwargs,
+            add_special_tokens=bool(self.add_special_tokens),
+            splits_reasoning=self.separate_reasoning,
+        )
+
+
+class OpenAIRequest(Options, OpenAIFields, ConstraintFields):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     max_completion_tokens: Count | None = None
@@ -105,12 +111,19 @@ class CompletionRequest(OpenAIRequest):
     prompt: Annotated[list[str | list[int]], PlainValidator(_as_batch, json_schema_input_type=_Prompts)]
     echo: bool = False
 
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_tools(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        refuse_unsupported(fields, _ONLY_IN_CHAT)
+        return fields
+
     def scored_from(self) -> int | None:
         return 1 if self.echo and self.alternatives() is not None else None
 
     def answer(self, unique_id: str, model: ServedModel) -> Answer:
         prompts = (self.encode_prompt(model, each) if isinstance(each, str) else each for each in self.prompt)
-        jobs = as_batch((model.job(prompt, self, "prompt") for prompt in prompts), "prompt")
+        constraint = self.constraint()
+        jobs = as_batch((model.job(prompt, self, "prompt", constraint) for prompt in prompts), "prompt")
         echoes = self._echoes(model) if self.echo else [None] * len(jobs)
         tasks = [Task(job, self.stop, True, echo) for job, echo in zip(jobs, echoes, strict=True)]
         return Answer(unique_id, model, tasks)
@@ -125,9 +138,9 @@ class CompletionRequest(OpenAIRequest):
         return echoes
 
 
-class ChatRequest(OpenAIRequest, Conversation):
+class ChatRequest(OpenAIRequest, ChatFields):
     messages: Annotated[Messages, Field(min_length=1)]
     echo: Literal[False] = False
 
     def answer(self, unique_id: str, model: ServedModel) -> Answer:
-        return self.chat(bool(self.add_special_tokens)).answer(unique_id, model, self)
+        return self.chat(self.constraint()).answer(unique_id, model, self)

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
+from datetime import UTC, datetime
 from functools import partial
 
 from msgspec import UNSET, Struct
@@ -26,23 +27,33 @@ _Call = Call[CompletionRequest | ChatRequest]
 
 
 class Model(Struct):
+    """With the fields of Anthropic's list too, which has the same path."""
+
     id: str
-    object: str
     created: int
-    owned_by: str
     max_model_len: int
+    display_name: str
+    created_at: datetime
+    max_input_tokens: int
+    object: str = "model"
+    type: str = "model"
+    owned_by: str = "baton"
+    lifecycle: str = "active"
+
+    @classmethod
+    def of(cls, model: ServedModel) -> "Model":
+        name, context = model.card.name, model.card.context_tokens
+        return cls(name, model.created, context, name, datetime.fromtimestamp(model.created, UTC), context)
 
 
 class ModelList(Struct):
     object: str
     data: list[Model]
+    has_more: bool = False
 
 
 async def _models(call: Call[Fields]) -> Response:
-    def describe(model: ServedModel) -> ModelList:
-        return ModelList("list", [Model(model.card.name, "model", model.created, "baton", model.card.context_tokens)])
-
-    return await call.reply(call.with_model(None, describe))
+    return await call.reply(call.with_model(None, lambda model: ModelList("list", [Model.of(model)])))
 
 
 async def _complete(call: _Call) -> Response:
@@ -81,7 +92,7 @@ async def _events(call: _Call) -> AsyncGenerator[bytes, None]:
             elif not (surround := surrounds.get(delta.index)):
                 yield await _worded([delta], partial(event, delta, first=True))  # it may be a whole scored prompt
                 surrounds[delta.index] = event(Delta(delta.index, _MARK)).rsplit(encode(_MARK), 1)
-            elif delta.finish or delta.positions is not None:
+            elif delta.finish or delta.positions is not None or delta.reasoning or delta.calls:
                 yield event(delta)
             else:
                 yield encode(delta.text).join(surround)

@@ -1,0 +1,87 @@
+"""Reading one call's JSON object as it is written."""
+
+import json
+import re
+from collections.abc import Container
+
+from baton.api.chat.formats import BLANKS
+from baton.api.parsing import check_value
+from baton.core.errors import RequestError
+
+_ARGUMENT_KEYS = ("arguments", "parameters")  # models mix them up
+_HEAD = re.compile(
+    r'\s*\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"\\]*)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{'
+)
+_FIRST_KEYS = ('"name"', '"type"', '"arguments"', '"parameters"')
+
+
+class ObjectScanner:
+    """Follows JSON's strings and braces, and checks nothing else."""
+
+    def __init__(self, depth: int = 0) -> None:
+        self.depth = depth
+        self.in_string = False
+        self._escaped = False
+
+    def take(self, letter: str) -> None:
+        if self._escaped:
+            self._escaped = False
+        elif letter == '"':
+            self.in_string = not self.in_string
+        elif self.in_string:
+            self._escaped = letter == "\\"
+        elif letter in "{}":
+            self.depth += 1 if letter == "{" else -1
+
+
+class Candidate:
+    """What follows an opener, up to where it is known to be a call or not to be."""
+
+    def __init__(self, names: Container[str], needs_arguments: bool) -> None:
+        self.scanner = ObjectScanner()
+        self.name: str | None = None  # once it is known to be a call
+        self.arguments: str | None = None  # if they are complete too. Else their first brace was the last letter.
+        self._names = names
+        self._needs_arguments = needs_arguments
+        self._letters: list[str] = []
+        self._strings = self._objects = 0
+
+    @property
+    def text(self) -> str:
+        return "".join(self._letters)
+
+    def take(self, letter: str) -> bool:
+        """Return whether that has decided it."""
+        scanner = self.scanner
+        depth, was_in_string = scanner.depth, scanner.in_string
+        self._letters.append(letter)
+        if depth == 0 and letter != "{":
+            return letter not in BLANKS
+        scanner.take(letter)
+        if was_in_string and not scanner.in_string:
+            self._strings += 1
+            return self._strings == 1 and not self.text.endswith(_FIRST_KEYS)
+        if scanner.depth > depth:
+            self._objects += 1
+            if self._objects == 2 and (head := _HEAD.fullmatch(self.text)):
+                self.name = head[1] if head[1] in self._names else None
+                return True
+        if scanner.depth == 0:
+            self._read_whole()
+        return scanner.depth == 0
+
+    def _read_whole(self) -> None:
+        """The arguments may come before the name, be JSON in a string, or be left out."""
+        try:
+            call = json.loads(self.text, strict=False)
+            name, _ = call.pop("name", None), call.pop("type", None)
+            key = next((key for key in _ARGUMENT_KEYS if key in call), None)
+            arguments = call.pop(key) if key else None if self._needs_arguments else {}
+            if isinstance(arguments, str):
+                arguments = json.loads(arguments, strict=False)
+            check_value(arguments, "arguments")
+            text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
+        except (ValueError, RecursionError, RequestError):
+            return
+        if isinstance(name, str) and name in self._names and isinstance(arguments, dict) and not call:
+            self.name, self.arguments = name, text

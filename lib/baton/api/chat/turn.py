@@ -1,0 +1,94 @@
+"""A choice whose text is split into reasoning, an answer and calls."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from msgspec import msgpack
+
+from baton.api.chat.formats import Reasoning
+from baton.api.chat.splitter import Signs, Splitter
+from baton.api.choice import CallDelta, Choice, Delta, Position
+from baton.api.text import Detokenizer
+from baton.core.job import Job, Tokens
+
+
+@dataclass(frozen=True)
+class Turn:
+    """What to look for in a job's choices."""
+
+    signs: Signs
+    reasoning: Reasoning
+    names: frozenset[str]  # of the tools that may be called
+    parallel: bool
+
+
+class TurnChoice(Choice):
+    def __init__(self, index: int, detokenizer: Detokenizer, stops: Sequence[str], turn: Turn, job: Job) -> None:
+        super().__init__(index, detokenizer, stops, 0)
+        self._splitter = Splitter(turn.signs, turn.reasoning, turn.names, turn.parallel)
+        self._signs = turn.signs.of_token
+        self._job = job
+        self._calls = 0
+
+    def read(self, event: Tokens) -> Delta:
+        splitter, scores, before = self._splitter, event.scores, self.tokens
+        positions: list[Position] | None = None if scores is None else []
+        end_token_at = len(event.tokens) - 1 if event.finish == "stop" else -1
+        for at, token in enumerate(event.tokens):
+            self.tokens += 1
+            if scores and positions is not None:
+                positions.append(self._position(token, scores[at], worded=at != end_token_at))
+            if at != end_token_at:
+                self._take(token)
+                if self._stops.matched or splitter.done:
+                    break
+        delta = self._delta(event, self.tokens - before, "", positions)
+        if splitter.done:
+            self.finished, delta.finish, delta.matched = True, "tool_calls", None
+        elif delta.finish:
+            splitter.push(delta.text)
+            splitter.flush()
+            if delta.finish == "stop" and splitter.calls and not splitter.in_call:
+                delta.finish = "tool_calls"
+        self._word(delta)
+        return delta
+
+    def _take(self, token: int) -> None:
+        splitter, stops = self._splitter, self._stops
+        characters = self._detokenizer.push(token)
+        self._characters += len(characters)
+        text = stops.push(characters)
+        if token in self._signs and not stops.matched:
+            text = (text + stops.flush()).removesuffix(self._detokenizer.spell(token).decode()) + self._signs[token]
+        was_reasoning = splitter.is_reasoning
+        splitter.push(text)
+        if was_reasoning or splitter.is_reasoning:
+            self.reasoning_tokens = self.tokens
+
+    def _word(self, delta: Delta) -> None:
+        delta.text = ""
+        calls: list[CallDelta] = []
+        for kind, text in self._splitter.parts:
+            if kind == "reasoning":
+                delta.reasoning += text
+            elif kind == "text":
+                if calls:  # which a Delta would put after this text
+                    self.earlier.append(Delta(self.index, delta.text, reasoning=delta.reasoning, calls=calls))
+                    delta.text, delta.reasoning, calls = "", "", []
+                delta.text += text
+            elif kind == "call":
+                calls.append(CallDelta(self._calls, self._call_id(), text, ""))
+                self._calls += 1
+            elif calls:
+                calls[-1].arguments += text
+            else:
+                calls.append(CallDelta(self._calls - 1, None, None, text))
+        self._splitter.parts.clear()
+        delta.calls = calls
+
+    def _call_id(self) -> str:
+        """Like the call itself, it follows from the prompt and the seed, whichever servers took part."""
+        job = self._job
+        origin = msgpack.encode([job.prompt, job.sampling.seed, self.index, self._calls])
+        return f"call_{hashlib.sha256(origin).hexdigest()[:24]}"

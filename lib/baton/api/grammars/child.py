@@ -1,0 +1,43 @@
+"""The process that tries grammars. Each line in is `[operation, text]`, and each line out `[succeeded, text]`."""
+
+import contextlib
+import json
+import resource
+import signal
+import sys
+import threading
+
+from llguidance import LLMatcher
+from llguidance.gbnf_to_lark import any_to_lark
+
+CPU_SECONDS = 5  # for each grammar
+_MEMORY_BYTES = 1 << 30
+_STACK_BYTES = 1 << 20  # less than any thread of a worker has, so that what passes here is safe there
+
+
+def _answer(operation: str, text: str) -> tuple[bool, str]:
+    if operation == "validate":
+        failed, messages = LLMatcher.validate_grammar_with_warnings(text)
+        return not failed, messages[0] if failed else ""
+    try:
+        return True, any_to_lark(text)
+    except Exception as error:  # the library raises nothing more specific
+        return False, f"it has no `start:` rule as Lark would, and is not GBNF: {error}"
+
+
+def _serve() -> None:
+    for line in sys.stdin:
+        signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)  # whose signal ends the process
+        print(json.dumps(_answer(*json.loads(line))), flush=True)
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # it ends with its input, after its server has drained
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with contextlib.suppress(ValueError):  # macOS has no such limit, and a container's may be lower already
+        resource.setrlimit(resource.RLIMIT_AS, (_MEMORY_BYTES, _MEMORY_BYTES))
+    threading.stack_size(_STACK_BYTES)
+    thread = threading.Thread(target=_serve)
+    thread.start()
+    thread.join()

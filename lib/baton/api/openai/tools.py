@@ -1,0 +1,64 @@
+"""The fields of a chat that offer tools and ask for reasoning."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, ValidationError, WrapValidator
+
+from baton.api.chat.tools import MAX_TOOLS, Tool, Toolset
+from baton.api.options import Fields
+
+
+class FunctionDefinition(Fields):
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool = False
+
+
+class FunctionTool(Fields):
+    type: Literal["function"] = "function"
+    function: FunctionDefinition
+
+
+FunctionTools = Annotated[list[FunctionTool], Field(max_length=MAX_TOOLS, fail_fast=True)]
+
+
+class AllowedTools(Fields):
+    mode: Literal["auto", "required"] = "auto"
+    tools: FunctionTools = Field(default_factory=list)
+
+
+class AllowedToolChoice(Fields):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
+def _one_form(value: Any, validate: Callable[[Any], Any]) -> Any:
+    try:
+        return validate(value)
+    except ValidationError:  # which would have a fault for each side of the union
+        raise ValueError('must be "none", "auto", "required", a function by name, or allowed_tools') from None
+
+
+class ToolFields(Fields):
+    tools: FunctionTools = Field(default_factory=list)
+    tool_choice: Annotated[
+        Literal["none", "auto", "required"] | FunctionTool | AllowedToolChoice, WrapValidator(_one_form)
+    ] = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+
+    def toolset(self) -> Toolset:
+        functions = (tool.function for tool in self.tools)
+        tools = [Tool(each.name, each.description, each.parameters, each.strict) for each in functions]
+        choice = self.tool_choice
+        if isinstance(choice, FunctionTool):
+            return Toolset(tools, "required", [choice.function.name], parallel=False)
+        if isinstance(choice, AllowedToolChoice):
+            allowed = [tool.function.name for tool in choice.allowed_tools.tools]
+            return Toolset(tools, choice.allowed_tools.mode, allowed, self.parallel_tool_calls)
+        return Toolset(tools, choice, parallel=self.parallel_tool_calls)
+
+    def thinking(self) -> bool | None:
+        return None if self.reasoning_effort is None else self.reasoning_effort != "none"

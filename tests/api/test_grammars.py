@@ -1,0 +1,201 @@
+"""From constraints and tool choices to a job's grammar, which is tried with llguidance's own masks."""
+
+import asyncio
+import json
+import threading
+
+import pytest
+
+from baton.api.constraints import Constraint
+from baton.api.grammars import checks
+from baton.api.openai.requests import ChatRequest, CompletionRequest
+from baton.core.errors import RequestError
+from baton.core.job import MAX_GRAMMAR_CHARACTERS
+from tests.api.scripted import ScriptedBackend, until
+from tests.api.turns import CITY, HI, MARKINGS, TOOLS, allows, byte_model, hermes, llama, named, tool
+from tests.support.templates import ALWAYS_THINKING, HERMES, LLAMA3, QWEN3
+
+ROME = '{"city": "Rome"}'
+WEATHER, TIME, WRONG = hermes("weather", ROME), hermes("time", "{}"), hermes("weather", '{"city": 1}')
+STRICT = [tool("weather", CITY, strict=True), tool("time")]
+THOUGHT = "<think>\nA <b> {\n</think>\n\n"
+
+
+@pytest.fixture
+def backend():
+    return ScriptedBackend(byte_model(HERMES))
+
+
+def schema_format(schema):
+    return {"type": "json_schema", "json_schema": {"name": "answer", "strict": True, "schema": schema}}
+
+
+def only(mode, *names):
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": list(map(named, names))}}
+
+
+def assert_language(model, fields, good, bad):
+    request = CompletionRequest if "prompt" in fields else ChatRequest
+    (task,) = request.model_validate({"messages": HI} | fields).answer("id", model).tasks
+    assert [text for text in [*good, *bad] if allows(model, task.job.grammar, text)] == good
+
+
+GBNF, LARK = 'root ::= "a" item+\nitem ::= [0-9]', 'start: "a" ITEM+\nITEM: /[0-9]/'
+BY_SCHEMA = [ROME], ["", "{}", '{"city":"Rome"}', '{ "city": "Rome"}', ROME + "\n", '{"city": 1}']
+BY_PATTERN = ["a1", "a12"], ["a", "a1 ", "a\u0661", "b1"]
+OPTIONS = ['"x" | /.*/', "a\nb\\", "🦩\x7f\0", "<|im_end|", "a", "ab", ""]
+BY_CHOICE = OPTIONS, ["x", "b", "abc"]
+CONSTRAINTS = [
+    ({"response_format": {"type": "json_object"}}, (["{}", '{"a": [1, {"b": null}]}'], ["[]", "1", "{ }", " {}"])),
+    ({"response_format": schema_format(CITY)}, BY_SCHEMA),
+    ({"response_format": schema_format(CITY | {"x-guidance": {"whitespace_pattern": " *"}})}, BY_SCHEMA),
+    ({"structured_outputs": {"json_object": True}}, (["{}"], ["[]"])),
+    ({"structured_outputs": {"json": CITY}}, BY_SCHEMA),
+    ({"structured_outputs": {"regex": r"a\d+"}}, BY_PATTERN),
+    ({"structured_outputs": {"choice": OPTIONS}}, BY_CHOICE),
+    ({"structured_outputs": {"grammar": GBNF}}, BY_PATTERN),
+    ({"guided_json": CITY, "response_format": {"type": "text"}}, BY_SCHEMA),
+    ({"json_schema": json.dumps(CITY)}, BY_SCHEMA),
+    ({"guided_regex": r"^a\d+$"}, BY_PATTERN),
+    ({"regex": "a/\nb|/"}, (["a/\nb", "/"], ["a"])),
+    ({"guided_choice": OPTIONS}, BY_CHOICE),
+    ({"guided_grammar": LARK}, BY_PATTERN),
+    ({"ebnf": GBNF}, BY_PATTERN),
+    ({"grammar": GBNF}, BY_PATTERN),
+]
+
+
+@pytest.mark.parametrize(("fields", "texts"), CONSTRAINTS)
+def test_each_spelling_of_a_constraint_holds_in_both_routes_and_after_reasoning(fields, texts):
+    assert_language(byte_model(HERMES), fields, *texts)
+    assert_language(byte_model(QWEN3), fields | {"prompt": "Hi"}, *texts)
+    for marking in MARKINGS:
+        assert_language(byte_model(QWEN3, marking), fields, *([THOUGHT + text for text in each] for each in texts))
+
+
+@pytest.mark.parametrize("marking", MARKINGS)
+def test_a_grammar_starts_where_reasoning_ends(marking):
+    fields, begun = {"guided_json": CITY}, THOUGHT.removeprefix("<think>")
+    bad = [THOUGHT, "<think>" + ROME, THOUGHT + THOUGHT + ROME, begun + ROME]
+    assert_language(byte_model(QWEN3, marking), fields, [ROME, THOUGHT + ROME, f"<think></think>\n\n{ROME}"], bad)
+    assert_language(byte_model(QWEN3, marking), fields | {"reasoning_effort": "none"}, [ROME], [THOUGHT + ROME])
+    assert_language(byte_model(ALWAYS_THINKING, marking), fields, [begun + ROME], [ROME, begun])
+
+
+BOTH = f"{WEATHER}\n{TIME}"
+CHOICES = {
+    "required": ({"tool_choice": "required"}, [WEATHER, TIME, BOTH], ["", "Hi", WRONG, "Hi" + TIME, TIME + "Hi"]),
+    "no stray arguments": ({"tool_choice": "required"}, [], [hermes("time", ROME), hermes("other", "{}")]),
+    "required once": ({"tool_choice": "required", "parallel_tool_calls": False}, [WEATHER, TIME], [BOTH]),
+    "named": ({"tool_choice": named("time")}, [TIME], [WEATHER, f"{TIME}\n{TIME}", "Hi"]),
+    "some required": ({"tool_choice": only("required", "time")}, [TIME, f"{TIME}\n{TIME}"], [WEATHER, "Hi"]),
+    "some allowed": ({"tool_choice": only("auto", "time")}, ["", "a < b", f"Hi\n{TIME} x"], [WEATHER, "a" + BOTH]),
+    "strict": ({"tools": STRICT}, ["Hi", f"Hi {BOTH}"], [WRONG, f"Hi {TIME}{WRONG}"]),
+    "strict once": ({"tools": STRICT, "parallel_tool_calls": False}, ["Hi", "Hi" + TIME], [BOTH]),
+    "a call or a schema": ({"guided_json": CITY}, [ROME, BOTH], ["Hi", ROME + TIME]),
+    "a schema alone": ({"guided_json": CITY, "tool_choice": "none"}, [ROME], [TIME]),
+}
+
+
+@pytest.mark.parametrize("marking", MARKINGS)
+@pytest.mark.parametrize("name", CHOICES)
+def test_tool_choices(name, marking):
+    fields, good, bad = CHOICES[name]
+    fields = {"tools": TOOLS} | fields
+    assert_language(byte_model(HERMES, marking), fields, good, bad)
+    assert_language(byte_model(QWEN3, marking), fields, good + [THOUGHT + text for text in good], bad)
+    assert_language(byte_model(QWEN3, marking), fields, [], [THOUGHT + text for text in bad])
+
+
+@pytest.mark.parametrize("marking", MARKINGS)
+def test_tool_choices_in_llamas_format(marking):
+    model, tag = byte_model(LLAMA3, marking), "<|python_tag|>"
+    right, wrong = llama("weather", ROME), llama("weather", "{}")
+    required = {"tools": TOOLS, "tool_choice": "required"}
+    assert_language(model, required, [right, tag + right], ["Hi", wrong, f"{right}; {right}"])
+    good = ["Hi {", right, tag + right, f"Hi {tag}{right}"]
+    assert_language(model, {"tools": STRICT}, good, [wrong, " " + wrong, tag + wrong, f"Hi {tag}{wrong}"])
+
+
+def test_a_free_choice_of_lax_tools_has_no_grammar():
+    request = ChatRequest.model_validate({"messages": HI, "tools": [tool("f", {"not": {}, "type": "nonsense"})]})
+    assert request.answer("id", byte_model(QWEN3)).tasks[0].job.grammar is None
+
+
+def test_a_lax_tool_is_held_to_what_can_be_enforced():
+    unique = {"properties": {"a": {"type": "array", "uniqueItems": True}}, "required": ["a"]}
+    tools = [tool("f", unique), tool("g", {"properties": {"a": {"$ref": "#/nowhere"}}})]
+    good, bad = [hermes("f", '{"a": [1, 1]}'), hermes("g", ROME)], [hermes("f", "{}"), hermes("g", "1")]
+    assert_language(byte_model(HERMES), {"tools": tools, "tool_choice": "required"}, good, bad)
+
+
+def test_the_most_tools_and_many_choices_fit():
+    tools = [tool(f"f{number}", CITY, strict=True) for number in range(512)]
+    assert_language(byte_model(HERMES), {"tools": tools}, [hermes("f511", ROME)], [hermes("f512", ROME)])
+    assert_language(byte_model(HERMES), {"guided_choice": list(map(str, range(5000)))}, ["4999"], ["5000"])
+
+
+def chained(length):
+    links = {str(number): {"items": {"$ref": f"#/$defs/{number + 1}"}} for number in range(length)}
+    return {"$ref": "#/$defs/0", "$defs": links | {str(length): {}}}
+
+
+def test_long_but_sane_schemas_pass():
+    assert Constraint("json", chained(50), "x").grammar()
+    assert Constraint("json", {"properties": {f"key{number}": {} for number in range(1000)}}, "x").grammar()
+
+
+REFUSED = [
+    ("response_format", schema_format({"type": "array", "uniqueItems": True}), "uniqueItems"),
+    ("response_format", schema_format({"type": "string", "format": "colour"}), "Unknown format: colour"),
+    ("response_format", schema_format({"type": "integer", "minimum": 3, "maximum": 2}), "Unsatisfiable"),
+    ("response_format", schema_format({"$ref": "other.json"}), "other.json"),
+    ("response_format", schema_format({"const": float("nan")}), "not finite"),
+    ("response_format", schema_format({"description": "a" * MAX_GRAMMAR_CHARACTERS}), "at most 524288 characters"),
+    ("response_format", schema_format(chained(5000)), "too deeply"),  # which overflows llguidance's stack
+    ("response_format", {"type": "json_schema"}, "needs json_schema.schema"),
+    ("response_format", {"type": "structural_tag"}, "json_object"),
+    ("guided_json", "{", "not valid JSON"),
+    ("guided_json", "[" * 100_000, "not valid JSON"),
+    ("guided_json", "[]", "must be a JSON object"),
+    ("guided_json", r'{"const": "\ud800"}', "surrogate"),
+    ("guided_regex", "(?=a)", "look-around"),
+    ("guided_regex", "a" * (MAX_GRAMMAR_CHARACTERS + 1), "too large"),
+    ("guided_choice", [1], "string"),
+    ("guided_grammar", "start: missing", "missing"),
+    ("ebnf", "root ::= missing", "missing"),
+    ("ebnf", "root ::= " + "(" * 5000, "not GBNF"),
+    ("structured_outputs", {"regex": "a", "choice": ["a"]}, "cannot be combined"),
+    ("structured_outputs", {"structural_tag": "{}"}, "structural_tag"),
+    ("tools", [tool("f", {"not": {}}, strict=True)], "the parameters of 'f', which is strict, cannot be enforced"),
+]
+
+
+async def test_a_constraint_that_cannot_be_enforced_is_a_400_that_says_why(http, backend):
+    for name, value, reason in REFUSED:
+        async with http.post("/v1/chat/completions", json={"messages": HI, "stream": True, name: value}) as reply:
+            error = (await reply.json())["error"]
+        assert (reply.status, error["param"].partition(".")[0]) == (400, name), error
+        assert reason in error["message"] and len(error["message"]) < 700, error
+    assert backend.jobs == []
+
+
+def test_a_batch_has_a_bound_on_its_grammars():
+    request = CompletionRequest.model_validate({"prompt": ["a"] * 200, "guided_json": {"title": "a" * 100_000}})
+    with pytest.raises(RequestError, match="characters of grammar"):
+        request.answer("id", byte_model(HERMES))
+
+
+async def test_only_a_new_grammar_waits_for_the_check(client, monkeypatch):
+    def complete(**fields):
+        return client.completions.create(model=None, prompt="Hi", extra_body=fields)
+
+    await complete(regex="known")
+    running, release, waiting = checks._child._running, threading.Event(), []
+    monkeypatch.setattr(checks._child, "_running", lambda: waiting.append(1) or (release.wait(20) and running()))
+    new = asyncio.ensure_future(complete(regex="never seen before"))
+    await until(lambda: waiting)
+    await asyncio.gather(complete(), complete(regex="known"))
+    assert not new.done()
+    release.set()
+    await new
