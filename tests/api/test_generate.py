@@ -108,6 +108,11 @@ async def test_a_list_comes_back_for_a_batch_of_one_and_for_several_choices(http
     assert len(await post(http, ASK | {"sampling_params": {"n": 3}})) == 3
 
 
+async def test_numbers_are_read_as_json_has_them(backend, http):
+    await post(http, ASK | {"sampling_params": {"logit_bias": {"7": 2}, "max_new_tokens": 2.0}, "priority": [3.0]})
+    assert (backend.jobs[0].sampling.logit_bias, backend.jobs[0].max_tokens, backend.jobs[0].priority) == ({7: 2}, 2, 3)
+
+
 async def test_a_null_limit_is_no_limit(backend, http):
     await post(http, {"input_ids": [5, 6], "sampling_params": {"max_new_tokens": None}})
     assert backend.jobs[0].max_tokens == CONTEXT - 2
@@ -154,6 +159,8 @@ REFUSED = [
     ({"text": None, "input_ids": [5, 10**6]}, "input_ids"),
     ({"text": ["a", "b"], "rid": ["a"]}, "rid"),
     ({"rid": "a" * 257}, "rid"),
+    ({"return_logprob": "yes"}, "return_logprob"),
+    ({"priority": ["1"]}, "priority.0"),
     ({"text": ["a", "b"], "sampling_params": [{}, {}, {}]}, "sampling_params"),
     ({"text": ["a", "b"], "sampling_params": [{}, {"top_p": 2}]}, "sampling_params.1.top_p"),
     ({"sampling_params": {"max_new_tokens": -1}}, "sampling_params.max_new_tokens"),

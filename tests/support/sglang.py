@@ -92,3 +92,23 @@ def lasting(value, roughly=False):
 
 def assert_alike(reply, expected):
     assert lasting(reply) == lasting(expected, roughly=True)
+
+
+def consistent(body):
+    """Put right what the OpenAPI document cannot say of /generate: lists have an entry for each prompt, and so on."""
+    prompts = body.get("text") or body["input_ids"]
+    count = len(prompts) if isinstance(prompts, list) and isinstance(prompts[0], str | list) else 1
+    unknowable = {"regex", "json_schema", "ebnf", "custom_logit_processor", "logprob_start_len"}
+
+    def known(fields):
+        return {name: value for name, value in fields.items() if name not in unknowable}
+
+    def short(params):
+        return known(params or {}) | {"max_new_tokens": 4}
+
+    body = known(body)
+    for name, value in body.items():
+        if isinstance(value, list) and name not in ("text", "input_ids"):
+            body[name] = (value * count)[:count]
+    params = body.get("sampling_params")
+    return body | {"sampling_params": list(map(short, params)) if isinstance(params, list) else short(params)}

@@ -57,7 +57,7 @@ class _List:
             self.encoded += b"," + encode(item) if self.encoded else encode(item)
 
     def raw(self) -> Any:
-        return Raw(b"[%b]" % self.encoded)
+        return Raw(b"".join([b"[", self.encoded, b"]"]))
 
 
 class Prompt:

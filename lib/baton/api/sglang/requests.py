@@ -35,6 +35,7 @@ _UNSUPPORTED: Harmless = {
     **dict.fromkeys(["token_ids_logprob", "multi_item_delimiter_indices", "max_thinking_tokens"], ()),
     **dict.fromkeys(["session_params", "lora_path", "lora_id", "kv_transfer_params"], ()),
 }
+_USUAL_SAMPLING = SamplingParams.model_validate({})
 _PROCESSOR_NAME = r"^[A-Za-z_][A-Za-z0-9_.-]{0,127}$"
 
 
@@ -46,14 +47,19 @@ def _only_a_name(value: Any, validate: Callable[[Any], Any]) -> Any:
 
 def one_or_list(kind: Any, gaps: bool = True) -> PlainValidator:
     """As a union, but a fault is reported once, under the field's own name. With `gaps`, entries may be absent."""
-    listed: Any = Annotated[list[kind | None if gaps else kind], Field(min_length=1, max_length=MAX_BATCH_CHOICES)]
-    one, many = TypeAdapter[Any](kind), TypeAdapter[Any](listed)
+    entry: Any = kind | None if gaps else kind
+    listed: Any = Annotated[list[entry], Field(min_length=1, max_length=MAX_BATCH_CHOICES)]
+    one, many = (TypeAdapter[Any](each, config=ConfigDict(strict=True)) for each in (kind | None, listed))
+
+    def read(value: Any) -> Any:
+        if type(value) is float and value.is_integer():
+            return int(value)
+        return None if gaps and is_absent(value) else value
 
     def validate(value: Any) -> Any:
-        if not isinstance(value, list):
-            return one.validate_python(value, strict=True)
-        entries = value[: MAX_BATCH_CHOICES + 1]
-        return many.validate_python([None if gaps and is_absent(each) else each for each in entries], strict=True)
+        if isinstance(value, list):
+            return many.validate_python(list(map(read, value[: MAX_BATCH_CHOICES + 1])))
+        return one.validate_python(value)
 
     return PlainValidator(validate, json_schema_input_type=kind | listed)
 
@@ -81,7 +87,7 @@ class Item:
     """One prompt of a request, with its share of each field."""
 
     prompt: str | list[int]
-    sampling_params: SamplingParams
+    sampling_params: SamplingParams = _USUAL_SAMPLING
     return_logprob: bool = False
     logprob_start_len: int = -1
     top_logprobs_num: int = 0
@@ -177,11 +183,11 @@ class GenerateRequest(Fields):
 
     @cached_property
     def items(self) -> list[Item]:
-        items, usual = [], {"sampling_params": SamplingParams.model_validate({})}
+        items = []
         for number, prompt in enumerate(self._prompts):
             values = ((name, getattr(self, name)) for name in _ITEM_FIELDS)
             own = {name: value[number] if isinstance(value, list) else value for name, value in values}
-            items.append(Item(prompt, **usual | {name: value for name, value in own.items() if value is not None}))
+            items.append(Item(prompt, **{name: value for name, value in own.items() if value is not None}))
         return items
 
     def rids(self, unique_id: str) -> list[list[str]]:

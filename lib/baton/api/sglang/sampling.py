@@ -51,10 +51,10 @@ class SamplingParams(Options):
             Constraint("grammar", self.ebnf, "sampling_params.ebnf"),
             Constraint("regex", self.dtype and _DTYPES[self.dtype][0], "sampling_params.dtype"),
         ]
-        first, *others = [each for each in given if each.value] or [None]
-        if others:
+        given = [each for each in given if each.value]
+        if len(given) > 1:
             raise invalid("sampling_params", "only one of regex, json_schema, ebnf and dtype may be given")
-        return first
+        return given[0] if given else None
 
     def stops(self) -> list[str]:
         return self.stop + _DTYPES[self.dtype][1] if self.dtype else self.stop
