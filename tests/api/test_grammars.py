@@ -180,6 +180,14 @@ async def test_a_constraint_that_cannot_be_enforced_is_a_400_that_says_why(http,
     assert backend.jobs == []
 
 
+@pytest.mark.slow
+def test_a_grammar_that_takes_too_long_is_stopped_and_the_next_is_checked():
+    rules = "".join(f'r{number} ::= r{number + 1} "a"\n' for number in range(20_000))
+    with pytest.raises(RequestError, match="takes more than 5 s"):
+        Constraint("grammar", f'root ::= r0\n{rules}r20000 ::= "a"', "ebnf").grammar()
+    assert Constraint("regex", "after the slow one", "regex").grammar()
+
+
 def test_a_batch_has_a_bound_on_its_grammars():
     request = CompletionRequest.model_validate({"prompt": ["a"] * 200, "guided_json": {"title": "a" * 100_000}})
     with pytest.raises(RequestError, match="characters of grammar"):

@@ -13,8 +13,7 @@ from pydantic import BaseModel, Field
 
 from tests.api.replies import ask
 from tests.api.turns import named
-from tests.support.pool import Server, eventually, fetch, running_pool
-from tests.support.tap import Tap
+from tests.support.pool import Server, eventually, fetch
 from tests.support.templates import HERMES
 
 MODEL = "model"
@@ -41,16 +40,9 @@ GREEDY = {"temperature": 0, "seed": 1, "max_tokens": 80}
 CALL = GREEDY | {"messages": ASKED, "tools": TOOLS, "tool_choice": named("Weather")}
 
 
-@pytest.fixture(scope="module")
-def tap():
-    with Tap() as tap:
-        yield tap
-
-
-@pytest.fixture(scope="module")
-def pool(smollm, tap, tmp_path_factory):
-    with running_pool(smollm, tmp_path_factory.mktemp("logs"), transport="tcp", detour=tap.detour, **SETTINGS) as pool:
-        yield pool
+@pytest.fixture
+def pool(tool_pool):
+    return tool_pool
 
 
 def client_of(server):
@@ -114,7 +106,8 @@ def test_langchain_runs_a_tool_loop(chain):
     assert chain.bind_tools([Weather, Clock]).invoke(history, max_tokens=4).content
 
 
-async def test_decode_is_killed_halfway_through_a_call_and_no_client_can_tell(pool, tap, client, smollm, tmp_path):
+async def test_decode_is_killed_halfway_through_a_call_and_no_client_can_tell(pool, tool_tap, client, smollm, tmp_path):
+    tap, resumptions = tool_tap, pool.resumptions()
     requests = [
         CALL | {"messages": [{"role": "user", "content": f"Is it cold in {city}?"}], "stream": stream}
         for city, stream in [("Oslo", True), ("Lima", False)]
@@ -134,4 +127,4 @@ async def test_decode_is_killed_halfway_through_a_call_and_no_client_can_tell(po
         assert reply.usage.completion_tokens_details == same.usage.completion_tokens_details
         written = json.loads(fetch(pool.router.url + "/detokenize", {"tokens": tap.attempts[prompt][-1].choices[0]})[1])
         assert '"arguments": {"city"' in written["prompt"] and "}" not in written["prompt"]
-    assert pool.resumptions() == {"lost": 2}
+    assert pool.resumptions() - resumptions == {"lost": 2}

@@ -52,6 +52,7 @@ class Splitter:
         self._expected: list[str] = []  # what is skipped, if it comes next
         states = {"possible": self._opening, "begun": self._reasoning, "impossible": self._text}
         self._state: Callable[[], bool] = states[reasoning]
+        self._passing = self._text, self._reasoning
 
     @property
     def is_reasoning(self) -> bool:
@@ -60,6 +61,12 @@ class Splitter:
     @property
     def in_call(self) -> bool:
         return self._state == self._arguments
+
+    def passes(self, text: str) -> bool:
+        """Whether pushing the text would only give it back, as more of the reasoning or of the answer."""
+        if self._fresh or self._pending or self._blanks or "<" in text or text[-1:] in BLANKS:
+            return False
+        return self._state in self._passing
 
     def push(self, text: str) -> None:
         self._pending += text
@@ -109,7 +116,7 @@ class Splitter:
     def _text(self) -> bool:
         if not self._opener:
             self._emit("text", self._pending)
-            self._pending = ""
+            self._pending, self._fresh = "", False
             return False
         if self._bare and self._fresh and self._pending.lstrip(BLANKS).startswith("{"):
             opener = ""

@@ -32,7 +32,27 @@ class TurnChoice(Choice):
         self._calls = 0
 
     def read(self, event: Tokens) -> Delta:
-        splitter, scores, before = self._splitter, event.scores, self.tokens
+        splitter, tokens = self._splitter, event.tokens
+        if len(tokens) != 1 or event.finish or tokens[0] in self._signs:
+            delta = self._read_each(event)
+        else:  # nearly every event, so it costs little more than a plain choice's
+            delta = Choice.read(self, event)
+            if not delta.finish and splitter.passes(delta.text):
+                if splitter.is_reasoning:
+                    delta.text, delta.reasoning, self.reasoning_tokens = "", delta.text, self.tokens
+                return delta
+            self._push(delta.text)
+        if splitter.done:
+            self.finished, delta.finish, delta.matched = True, "tool_calls", None
+        elif delta.finish:
+            splitter.flush()
+            if delta.finish == "stop" and splitter.calls and not splitter.in_call:
+                delta.finish = "tool_calls"
+        self._word(delta)
+        return delta
+
+    def _read_each(self, event: Tokens) -> Delta:
+        scores, before = event.scores, self.tokens
         positions: list[Position] | None = None if scores is None else []
         end_token_at = len(event.tokens) - 1 if event.finish == "stop" else -1
         for at, token in enumerate(event.tokens):
@@ -40,30 +60,25 @@ class TurnChoice(Choice):
             if scores and positions is not None:
                 positions.append(self._position(token, scores[at], worded=at != end_token_at))
             if at != end_token_at:
-                self._take(token)
-                if self._stops.matched or splitter.done:
+                self._push(self._text_of(token))
+                if self._stops.matched or self._splitter.done:
                     break
         delta = self._delta(event, self.tokens - before, "", positions)
-        if splitter.done:
-            self.finished, delta.finish, delta.matched = True, "tool_calls", None
-        elif delta.finish:
-            splitter.push(delta.text)
-            splitter.flush()
-            if delta.finish == "stop" and splitter.calls and not splitter.in_call:
-                delta.finish = "tool_calls"
-        self._word(delta)
+        self._splitter.push(delta.text)  # what was held back, if this is the end
         return delta
 
-    def _take(self, token: int) -> None:
-        splitter, stops = self._splitter, self._stops
+    def _text_of(self, token: int) -> str:
         characters = self._detokenizer.push(token)
         self._characters += len(characters)
-        text = stops.push(characters)
-        if token in self._signs and not stops.matched:
-            text = (text + stops.flush()).removesuffix(self._detokenizer.spell(token).decode()) + self._signs[token]
-        was_reasoning = splitter.is_reasoning
-        splitter.push(text)
-        if was_reasoning or splitter.is_reasoning:
+        text = self._stops.push(characters)
+        if token not in self._signs or self._stops.matched:
+            return text
+        return (text + self._stops.flush()).removesuffix(self._detokenizer.spell(token).decode()) + self._signs[token]
+
+    def _push(self, text: str) -> None:
+        was_reasoning = self._splitter.is_reasoning
+        self._splitter.push(text)
+        if was_reasoning or self._splitter.is_reasoning:
             self.reasoning_tokens = self.tokens
 
     def _word(self, delta: Delta) -> None:

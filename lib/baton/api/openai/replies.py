@@ -75,29 +75,29 @@ class ChatLogprobs(Struct):
 
 
 class FunctionCall(Struct):
-    name: str | UnsetType
     arguments: str
+    name: str | UnsetType = UNSET
 
 
 class ToolCall(Struct):
     """In a stream, only a call's first piece has its id, type and name."""
 
-    index: int | UnsetType
-    id: str | UnsetType
-    type: Literal["function"] | UnsetType
     function: FunctionCall
+    index: int | UnsetType = UNSET
+    id: str | UnsetType = UNSET
+    type: Literal["function"] | UnsetType = UNSET
 
     @classmethod
     def of(cls, call: CallDelta, streamed: bool) -> "ToolCall":
-        function = FunctionCall(call.name or UNSET, call.arguments)
-        return cls(call.index if streamed else UNSET, call.id or UNSET, "function" if call.id else UNSET, function)
+        function = FunctionCall(call.arguments, call.name or UNSET)
+        return cls(function, call.index if streamed else UNSET, call.id or UNSET, "function" if call.id else UNSET)
 
 
 class AssistantMessage(Struct):
     role: Literal["assistant"]
     content: str | None
-    reasoning_content: str | UnsetType
-    tool_calls: list[ToolCall] | UnsetType
+    reasoning_content: str | UnsetType = UNSET
+    tool_calls: list[ToolCall] | UnsetType = UNSET
     refusal: None = None
 
     @classmethod
@@ -117,17 +117,18 @@ class ChatCompletion(_Reply):
     choices: list[ChatChoice]
 
 
-class MessageDelta(Struct):
-    role: Literal["assistant"] | UnsetType
+class MessageDelta(Struct, kw_only=True):
+    role: Literal["assistant"] | UnsetType = UNSET
     content: str
-    reasoning_content: str | UnsetType
-    tool_calls: list[ToolCall] | UnsetType
+    reasoning_content: str | UnsetType = UNSET
+    tool_calls: list[ToolCall] | UnsetType = UNSET
 
     @classmethod
     def of(cls, delta: Delta, first: bool) -> "MessageDelta":
         calls = [ToolCall.of(call, streamed=True) for call in delta.calls]
         # The role rides with the first token: a chunk of its own would pass for that token with whoever times it.
-        return cls("assistant" if first else UNSET, delta.text, delta.reasoning or UNSET, calls or UNSET)
+        role: Literal["assistant"] | UnsetType = "assistant" if first else UNSET
+        return cls(role=role, content=delta.text, reasoning_content=delta.reasoning or UNSET, tool_calls=calls or UNSET)
 
 
 class ChatChunkChoice(Struct):
