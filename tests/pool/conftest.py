@@ -6,7 +6,9 @@ import pytest
 from tests.support.calls import Reference, in_thread
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.lab import Lab
-from tests.support.pool import TRANSPORTS, Server, with_numbered_tokens
+from tests.support.pool import TRANSPORTS, Server, running_pool, with_numbered_tokens
+from tests.support.tap import Tap
+from tests.support.templates import HERMES
 
 
 @pytest.fixture(params=TRANSPORTS)
@@ -32,6 +34,21 @@ def reference(lab_model, tmp_path_factory):
 def lab(lab_model, reference, tmp_path):
     with Lab(lab_model, reference, tmp_path) as lab:
         yield lab
+
+
+@pytest.fixture(scope="session")
+def tool_tap():
+    with Tap() as tap:
+        yield tap
+
+
+@pytest.fixture(scope="session")
+def tool_pool(smollm, tool_tap, tmp_path_factory):
+    """The real model, under a template that has a place for tools. A test that kills a worker starts it again."""
+    settings = {"dtype": "float32", "kv_cache_tokens": 4096, "chat_template": HERMES, "parser": "hermes"}
+    logs = tmp_path_factory.mktemp("logs")
+    with running_pool(smollm, logs, transport="tcp", detour=tool_tap.detour, forked=True, **settings) as pool:
+        yield pool
 
 
 def _scenario(item):

@@ -7,9 +7,7 @@ import jsonschema
 import pytest
 
 from tests.api.agents import CITY, anthropic_client, gist, message, openai_client, respond
-from tests.support.pool import eventually, fetch, running_pool
-from tests.support.tap import Tap
-from tests.support.templates import HERMES
+from tests.support.pool import eventually, fetch
 
 MODEL = "model"
 ASKED = [{"role": "user", "content": "What is the weather in Rome?"}]
@@ -19,17 +17,14 @@ CALL_RESPONSES = FOR_RESPONSES | {"tool_choice": {"type": "function", "name": "w
 CALL_MESSAGES = FOR_MESSAGES | {"tool_choice": {"type": "tool", "name": "weather"}, "max_tokens": 60}
 
 
-@pytest.fixture(scope="module")
-def tap():
-    with Tap() as tap:
-        yield tap
+@pytest.fixture
+def tap(tool_tap):
+    return tool_tap
 
 
-@pytest.fixture(scope="module")
-def pool(smollm, tap, tmp_path_factory):
-    settings = {"transport": "tcp", "dtype": "float32", "kv_cache_tokens": 4096, "chat_template": HERMES}
-    with running_pool(smollm, tmp_path_factory.mktemp("logs"), detour=tap.detour, forked=True, **settings) as pool:
-        yield pool
+@pytest.fixture
+def pool(tool_pool):
+    return tool_pool
 
 
 @pytest.fixture
@@ -92,7 +87,7 @@ async def test_streams_survive_the_death_of_the_decode_worker(pool, tap, openai,
         lambda: reply("Tell me about Paris.", extra_body={"temperature": 0}, max_tokens=10),
         lambda: reply("Is it warm in Rome?", **CALL_MESSAGES),
     ]
-    expected = []
+    expected, tap.limits, resumptions = [], {}, pool.resumptions()
     for request in requests:
         expected.append(await request())
         prompt, _ = tap.attempts.popitem()
@@ -106,5 +101,5 @@ async def test_streams_survive_the_death_of_the_decode_worker(pool, tap, openai,
     for prompt in tap.limits:
         _, resumed = tap.attempts[prompt]
         assert resumed.choices[0], "the kill came before the answer had begun"
-    assert pool.resumptions() == {"lost": len(requests)}
+    assert pool.resumptions() - resumptions == {"lost": len(requests)}
     pool.wait_until_clean()
