@@ -54,8 +54,8 @@ class Steering:
             if not segment.allowed and not segment.processor:
                 self.draws += own
                 continue
-            for draw, allowed in zip(own, segment.allowed or [None] * len(own), strict=True):
-                row = len(self.draws)
+            for at, draw in enumerate(own):
+                row, allowed = len(self.draws), segment.allowed[at] if segment.allowed else None
                 if isinstance(allowed, int):
                     self._forced[row], draw = allowed, _ANY_DRAW
                 else:
