@@ -61,6 +61,7 @@ def start(settings: WorkerSettings) -> tuple[ModelCard, Runner]:
         end_tokens=checkpoint.end_tokens or list(config.end_tokens),
         files=checkpoint.files,
         chat_template=settings.chat_template,
+        parser=settings.parser,
     )
     runner = Runner(model, layout, pages, max_batch_tokens, settings.max_requests)
     logger.info(
