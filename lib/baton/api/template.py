@@ -85,15 +85,17 @@ class ChatTemplate:
         given = ("the chatTemplate setting", card.chat_template) if card.chat_template else None
         origin, source = given or _find_source(card.files, "default")
         self.source: str | None = source
-        self._template, reads_tools = (None, False) if source is None else _compile(origin, source, special_tokens)
+        self._template: jinja2.Template | None = None
+        self.reads_tools = False
+        if source is not None:
+            self._template, self.reads_tools = _compile(origin, source, special_tokens)
         self._tool_template = self._template
         origin, for_tools = given or _find_source(card.files, "tool_use")
         if for_tools not in (None, source):
             try:
-                self._tool_template, reads_tools = _compile(origin, for_tools, special_tokens)
+                self._tool_template, self.reads_tools = _compile(origin, for_tools, special_tokens)
             except BatonError as error:
                 log.warning("Requests with tools will use the default chat template. %s", error)
-        self.reads_tools = reads_tools
         self.all_sources = f"{source}{for_tools}"
 
     def render(

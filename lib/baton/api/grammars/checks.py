@@ -21,7 +21,7 @@ from baton.core.job import MAX_GRAMMAR_CHARACTERS
 _REMEMBERED_VERDICTS = 8192
 _REMEMBERED_CONVERSIONS = 32
 _LONGEST_REASON = 500
-_DEATHS = {
+_DEATHS: dict[int, str] = {
     signal.SIGPROF: f"takes more than {child.CPU_SECONDS} s to compile",
     signal.SIGSEGV: "nests or chains its definitions too deeply",
     signal.SIGBUS: "nests or chains its definitions too deeply",

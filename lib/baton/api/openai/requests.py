@@ -138,7 +138,8 @@ class CompletionRequest(OpenAIRequest):
         return echoes
 
 
-class ChatRequest(OpenAIRequest, ChatFields):
+# pydantic's mypy plugin finds its own generated methods in both bases.
+class ChatRequest(OpenAIRequest, ChatFields):  # type: ignore[misc, unused-ignore]
     messages: Annotated[Messages, Field(min_length=1)]
     echo: Literal[False] = False
 
