@@ -52,7 +52,7 @@ async def test_text_and_usage(sdk, backend):
 
 async def test_each_way_to_stop(sdk, backend):
     backend.says("One, two, three, four.")
-    reply = await message(sdk, NAME, messages=HI, stop_sequences=["four", "o, th"])
+    reply = await message(sdk, NAME, messages=HI, stop_sequences=["four", "", "o, th"])
     assert (reply.content[0].text, reply.stop_reason, reply.stop_sequence) == ("One, tw", "stop_sequence", "o, th")
     reply = await message(sdk, NAME, messages=HI, max_tokens=2)
     assert (reply.content[0].text, reply.stop_reason, reply.stop_sequence) == ("One,", "max_tokens", None)

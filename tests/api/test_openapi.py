@@ -14,6 +14,8 @@ from schemathesis.specs.openapi import checks
 from tests.api.scripted import app_of
 from tests.support.checkpoints import TINY, tiny_checkpoint
 from tests.support.pool import running_pool
+from tests.support.sglang import consistent
+from tests.support.templates import QWEN3
 
 CHECKS = [
     not_a_server_error,
@@ -22,14 +24,23 @@ CHECKS = [
     checks.response_headers_conformance,
     checks.response_schema_conformance,
 ]
-TOKEN_FIELDS = {"prompt", "tokens", "stop_token_ids"}
+TOKEN_FIELDS = {"prompt", "input_ids", "tokens", "stop_token_ids"}
+HI = {"role": "user", "content": "Hi"}
+LIMITS = {"n": 3, "max_new_tokens": 4, "max_output_tokens": 4}
+# Chance seldom gets these right: each holds a language of its own, or must agree with another field.
+DEMANDING = {
+    *("response_format", "structured_outputs", "json_schema", "regex", "ebnf", "grammar", "output_config"),
+    *("guided_json", "guided_regex", "guided_choice", "guided_grammar", "output_format", "format"),
+    *("tools", "tool_choice"),
+}
 
 
 @pytest.fixture(scope="module")
 def pool(tmp_path_factory):
     # A short context bounds the answers that no field does.
     model = tiny_checkpoint(tmp_path_factory.mktemp("model"), num_hidden_layers=1, max_position_embeddings=384)
-    with running_pool(model, tmp_path_factory.mktemp("logs"), transport="tcp", forked=True) as pool:
+    settings = {"transport": "tcp", "forked": True, "chat_template": QWEN3}
+    with running_pool(model, tmp_path_factory.mktemp("logs"), **settings) as pool:
         yield pool
 
 
@@ -55,7 +66,32 @@ def fitted(value, field=None):
         return [fitted(each, field) for each in value]
     if type(value) in (int, float) and field in TOKEN_FIELDS:
         return int(value) % TINY["vocab_size"]
-    return min(value, 3) if field == "n" and type(value) in (int, float) else value
+    return min(value, LIMITS[field]) if field in LIMITS and type(value) in (int, float) else value
+
+
+def undemanding(value):
+    if isinstance(value, list):
+        return list(map(undemanding, value))
+    if isinstance(value, dict):
+        return {name: undemanding(each) for name, each in value.items() if name not in DEMANDING}
+    return value
+
+
+def mended(path, body):
+    """A refused body, put right by the rules that the document gives only in words."""
+    body = undemanding(body)
+    if path == "/generate":
+        return consistent(body)
+    named = dict.fromkeys(["id", "call_id", "tool_use_id", "name"], "x")
+    if path == "/v1/responses":
+        items = body["input"] if isinstance(body["input"], list) else []
+        return body | {"input": [*({"role": "user"} | item | named for item in items[:3]), HI]}
+    if path.startswith("/v1/messages"):
+        blocks = [each for message in body["messages"] for each in message.get("content", []) if type(each) is dict]
+        roles = {"tool_use": "assistant", "thinking": "assistant"}
+        messages = [{"role": roles.get(each["type"], "user"), "content": [each | named]} for each in blocks[:3]]
+        return body | {"messages": [*messages, HI]}
+    return body
 
 
 def jobs_run(pool):
@@ -65,14 +101,23 @@ def jobs_run(pool):
 def throw(pool, session, operation, mode, examples):
     statuses = Counter()
 
+    def status_of(case):
+        response = case.call_and_validate(pool.router.url, session, checks=CHECKS, timeout=120)
+        # In a stream, it comes under a 200.
+        assert b'"code":"internal_error"' not in response.content and b'"type":"api_error"' not in response.content
+        return response.status_code
+
     @settings(max_examples=examples, suppress_health_check=list(HealthCheck), phases=[Phase.generate])
     @given(operation.as_strategy(mode))
     def call(case):
-        if mode == GenerationMode.POSITIVE and isinstance(case.body, dict):
-            case.body = {"max_tokens": 4} | fitted(case.body)
-        response = case.call_and_validate(pool.router.url, session, checks=CHECKS, timeout=120)
-        assert b'"code":"internal_error"' not in response.content  # in a stream, it comes under a 200
-        statuses[response.status_code] += 1
+        positive = mode == GenerationMode.POSITIVE and isinstance(case.body, dict)
+        if positive:
+            case.body = {"max_tokens": 4, "sampling_params": {"max_new_tokens": 4}} | fitted(case.body)
+        status = status_of(case)
+        if positive and status == 400:
+            case.body = mended(operation.path, case.body)
+            status = status_of(case)
+        statuses[status] += 1
 
     call()
     return statuses

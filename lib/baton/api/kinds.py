@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, Self, get_args
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from baton.api.errors import invalid
 from baton.api.options import Fields, Options, is_absent
@@ -11,8 +11,15 @@ from baton.api.options import Fields, Options, is_absent
 FAIL_FAST = Field(fail_fast=True)
 
 
+def _describe_needs(schema: dict[str, Any], model: type["Kinded"]) -> None:
+    if model.needs:
+        schema["description"] = " ".join(f"{kind} needs {' and '.join(names)}." for kind, names in model.needs.items())
+
+
 class Kinded(Fields):
     """An object whose `type` says which fields it needs. A union of models would blur the path of each fault."""
+
+    model_config = ConfigDict(json_schema_extra=_describe_needs)
 
     needs: ClassVar[Mapping[str, tuple[str, ...]]] = {}
     type: str  # each subclass lists its own

@@ -2,14 +2,14 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, ConfigDict, Field
 
 from baton.api.chat.tools import Tool, Toolset
 from baton.api.constraints import Constraint
 from baton.api.conversation import MAX_MESSAGES, Chat
 from baton.api.errors import invalid
 from baton.api.kinds import FAIL_FAST, Kinded, SingleAnswer
-from baton.api.options import MAX_STOP_STRINGS, Fields, StopString
+from baton.api.options import Fields
 from baton.api.transcript import Transcript, paragraphs
 
 # Claude Code starts `system` with such a block, which differs in each request. No prefix would ever be found cached.
@@ -80,6 +80,8 @@ class OutputConfigParam(Fields):
 
 
 class MessagesRequest(SingleAnswer):
+    model_config = ConfigDict(alias_generator=lambda name: "stop_sequences" if name == "stop" else name)
+
     refused = {  # noqa: RUF012
         **dict.fromkeys(["container", "mcp_servers"], "Baton runs no tools itself"),
         **dict.fromkeys(["thread", "compaction"], "Baton keeps no conversation: send all of it in `messages`"),
@@ -88,9 +90,6 @@ class MessagesRequest(SingleAnswer):
 
     messages: Annotated[list[MessageParam], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
     system: Texts = Field(default_factory=list)
-    stop: Annotated[list[StopString], Field(max_length=MAX_STOP_STRINGS, alias="stop_sequences")] = Field(
-        default_factory=list
-    )
     tools: Annotated[list[ToolParam], FAIL_FAST] = Field(default_factory=list)
     tool_choice: ToolChoiceParam = ToolChoiceParam(type="auto")
     thinking: ThinkingParam = ThinkingParam(type="disabled")
