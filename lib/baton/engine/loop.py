@@ -27,12 +27,20 @@ class Observer(Protocol):
 
 
 class Engine:
-    def __init__(self, scheduler: Scheduler, runner: StepRunner, publish: Publish, overlap: bool = False) -> None:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        runner: StepRunner,
+        publish: Publish,
+        overlap: bool = False,
+        clock: Callable[[], float] = time.perf_counter,
+    ) -> None:
         """With `overlap`, a step is launched before the last one's tokens are read, so that a GPU never waits."""
         self.scheduler = scheduler
         self._runner = runner
         self._publish = publish
         self._overlap = overlap
+        self._clock = clock
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()  # a few entries for each live job
         self._published = Load()
         self._step_began = 0.0
@@ -49,7 +57,7 @@ class Engine:
     def overdue(self) -> bool:
         """From any thread: whether the current step has taken far longer than its work can explain."""
         busy = self._busy
-        return busy is not None and time.perf_counter() - busy[0] > pacing.allowance(self.scheduler.pace, busy[1])
+        return busy is not None and self._clock() - busy[0] > pacing.allowance(self.scheduler.pace, busy[1])
 
     def run(self, observer: Observer) -> NoReturn:
         while True:
@@ -59,7 +67,7 @@ class Engine:
     def step(self, observer: Observer) -> bool:
         """Return whether another step may find work without anything new in the inbox."""
         plans = [self._in_flight[0]] if self._in_flight else []
-        self._busy = time.perf_counter(), plans
+        self._busy = self._clock(), plans
         while not self._inbox.empty():
             self._inbox.get()()
 
@@ -72,7 +80,7 @@ class Engine:
             self._flush()
 
         if not self._in_flight:
-            self._step_began = time.perf_counter()
+            self._step_began = self._clock()
         step = (plan, self._runner.launch(plan, observer.hooks(plan))) if plan.segments else None
         if self._overlap:
             step, self._in_flight = self._in_flight, step
@@ -83,7 +91,7 @@ class Engine:
 
     def _complete(self, plan: StepPlan, result: Callable[[], StepResult]) -> None:
         drawn = result()
-        began, self._step_began = self._step_began, time.perf_counter()
+        began, self._step_began = self._step_began, self._clock()
         self.scheduler.pace = pacing.updated(self.scheduler.pace, plan, self._step_began - began)
         self.scheduler.complete(plan, drawn)
         self._flush()

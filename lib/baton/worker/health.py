@@ -1,0 +1,26 @@
+"""Whether a worker can go on, judged from one look each second.
+
+Seconds are counted in looks, so that time for which the front was itself frozen counts against nobody.
+"""
+
+from baton.core.wire import PageCounts
+
+STUCK_SECONDS = 3
+STUCK_PATIENCE_SECONDS = 30
+MAX_QUARANTINED_SHARE = 0.5
+QUARANTINE_PATIENCE_SECONDS = 15  # well over what a plain crash of a peer takes to settle
+
+
+class Health:
+    def __init__(self) -> None:
+        self.stuck = False  # the worker says so, and routers move its requests
+        self.hopeless = False  # it exits
+        self.crowded_out = False  # by its quarantine. It drains and exits, since a new process has new pages.
+        self._crowded_seconds = 0
+
+    def observe(self, missed_probes: int, pages: PageCounts) -> None:
+        self.stuck = missed_probes >= STUCK_SECONDS
+        self.hopeless = missed_probes >= STUCK_PATIENCE_SECONDS
+        crowded = pages.quarantined > MAX_QUARANTINED_SHARE * pages.total
+        self._crowded_seconds = self._crowded_seconds + 1 if crowded else 0
+        self.crowded_out = self._crowded_seconds >= QUARANTINE_PATIENCE_SECONDS

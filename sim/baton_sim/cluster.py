@@ -1,0 +1,43 @@
+"""A router and its workers, each on a machine of its own. A worker that dies is started again."""
+
+import itertools
+import random
+from collections.abc import Callable
+
+from baton.core.spec import Role
+from baton_router.placement import Policy
+from baton_sim.clock import Clock
+from baton_sim.network import Network
+from baton_sim.process import Process, Shape, World
+from baton_sim.router import Router
+from baton_sim.worker import Worker
+
+RESTART_SECONDS = 0.05, 3.0
+
+
+class Cluster:
+    def __init__(
+        self,
+        shapes: dict[Role, list[Shape]],
+        policy: Policy,
+        queue_timeout: float,
+        rng: random.Random,
+        trace: Callable[[str], None] | None = None,
+    ) -> None:
+        self.clock = Clock(trace)
+        self.network = Network(self.clock, rng)
+        self.world = World(self.network)
+        self.workers: dict[str, Worker] = {}  # the latest on each machine
+        self._lives = itertools.count(1)
+        for role, of_role in shapes.items():
+            for number, shape in enumerate(of_role):
+                self._start(f"{role}{number}", role, shape)
+        self.router = Router(self.network, list(self.workers), policy, queue_timeout)
+
+    def _start(self, machine: str, role: Role, shape: Shape) -> None:
+        def restart(power_lost: bool) -> None:
+            self.network.kernel.after(self.network.rng.uniform(*RESTART_SECONDS), self._start, machine, role, shape)
+
+        process = Process(self.world, machine, f"{machine}.{next(self._lives)}", shape)
+        process.at_death.append(restart)
+        self.workers[machine] = Worker(process, role)

@@ -1,0 +1,139 @@
+"""The real RoomHost, in the place that `baton_prefill.room_server` gives it."""
+
+from dataclasses import dataclass, field
+from functools import partial
+
+from baton.core.job import Failed, HandedOver, Score
+from baton.engine.plan import Wait
+from baton.transfer.host import Offer, RoomHost
+from baton.transfer.messages import PING_SECONDS, Abort, GuestMessage, HostMessage, Join, Welcome
+from baton.transfer.spans import Span
+from baton_prefill.rooms import Callbacks, Pages
+from baton_sim.network import Socket
+from baton_sim.process import ROOM_PORT, Process
+from baton_sim.writes import Write
+
+Greeting = tuple[Process, int]  # the guest, and the number of its attempt
+
+
+@dataclass
+class _Link:
+    socket: Socket
+    guest: Process
+    attempt: int
+    reading: bool = True
+    writing: bool = False
+    tickets: dict[int, int] = field(default_factory=dict)  # by page
+    successors: list[tuple[Socket, Greeting]] = field(default_factory=list)
+
+
+class Hosting:
+    def __init__(self, process: Process, callbacks: Callbacks) -> None:
+        self._host = RoomHost(process.shape.identity, process.pool.pages, self)
+        self._process = process
+        self._clock = process.clock
+        self._callbacks = callbacks
+        self._links: dict[str, _Link] = {}
+        self._on_room_loop = partial(process.from_engine, process.rooms)
+        process.network.listeners[process.machine, ROOM_PORT] = process.rooms, self._greet
+        process.rooms.after(process.network.rng.random() * PING_SECONDS, self._tick)
+
+    def open_rooms(self) -> int:
+        return len(self._host)
+
+    # What the role asks
+
+    def offer(self, offer: Offer, wait_seconds: float) -> None:
+        self._on_room_loop(self._host.offer, offer, self._clock.now + wait_seconds)
+
+    def withdraw(self, key: int) -> None:
+        self._on_room_loop(self._host.withdraw, key)
+
+    def score(self, key: int, scores: list[Score]) -> None:
+        self._on_room_loop(self._host.score, key, scores)
+
+    def produce(self, layers: range, final: list[Pages], written: Wait | None = None) -> None:
+        for pages in final:
+            self._on_room_loop(self._produce, layers, pages)
+
+    # What the host does
+
+    def send(self, peer: str, message: HostMessage) -> None:
+        self._links[peer].socket.send(message)
+
+    def write(self, peer: str, spans: list[Span]) -> None:
+        link = self._links[peer]
+        link.writing = True
+
+        def written(landed: bool) -> None:
+            link.writing = False
+            if landed:
+                self._host.landed(peer, self._clock.now)
+                self._close_if_settled(link)
+            else:
+                self._host.write_failed(peer, "the connection broke")
+                self._hang_up(link)
+
+        Write(self._process, link.guest, link.socket, spans, link.tickets).start(written)
+
+    def start(self, key: int, first_page: int) -> None:
+        self._callbacks.start(key, first_page)
+        self._process.wake_engine()
+
+    def finish(self, key: int, outcome: HandedOver | Failed) -> None:
+        self._callbacks.finish(key, outcome)
+        self._process.wake_engine()
+
+    def quarantine(self, key: int) -> None:
+        self._process.world.tally["pinned rooms"] += 1
+        self._callbacks.quarantine(key)
+        self._process.wake_engine()
+
+    def release(self, key: int) -> None:
+        self._callbacks.release(key)
+        self._process.wake_engine()
+
+    # The connections
+
+    def _produce(self, layers: range, pages: Pages) -> None:
+        self._host.produce(pages.key, layers, pages.first, pages.sources, self._clock.now)
+
+    def _tick(self) -> None:
+        self._host.tick(self._clock.now)
+        self._process.rooms.after(PING_SECONDS, self._tick)
+
+    def _greet(self, socket: Socket, greeting: Greeting) -> None:
+        guest, attempt = greeting
+        other = self._links.get(guest.name)
+        if not socket.open or (other and other.attempt > attempt):
+            socket.close()
+        elif other:
+            socket.on_end = lambda ending: socket.close()
+            other.successors.append((socket, greeting))
+            self._hang_up(other)
+        else:
+            link = self._links[guest.name] = _Link(socket, guest, attempt)
+            socket.on_message, socket.on_end = partial(self._read, link), lambda ending: self._hang_up(link)
+            self._host.connected(guest.name, guest.pool.pages)
+            socket.send(Welcome())
+
+    def _read(self, link: _Link, message: GuestMessage) -> None:
+        if link.reading and isinstance(message, Join):
+            link.tickets |= dict.fromkeys(message.pages, message.ticket)
+            self._host.join(link.guest.name, message, self._clock.now)
+        elif link.reading and isinstance(message, Abort):
+            self._host.abort(link.guest.name, message.ticket)
+
+    def _hang_up(self, link: _Link) -> None:
+        if link.reading:
+            link.reading = False
+            self._host.disconnected(link.guest.name)
+        self._close_if_settled(link)
+
+    def _close_if_settled(self, link: _Link) -> None:
+        if not link.reading and not link.writing:
+            self._host.forget(link.guest.name)
+            del self._links[link.guest.name]
+            link.socket.close()
+            for successor in link.successors:
+                self._greet(*successor)

@@ -1,0 +1,58 @@
+"""A worker's pages, watched. A page's content is the tokens up to its end, since KV depends on all that came before."""
+
+from collections.abc import Iterable
+
+from baton.engine.pages import Lease, PagePool
+
+Content = tuple[int, ...]
+
+
+class Violation(Exception):
+    """A promise was broken."""
+
+
+class WatchedPool(PagePool):
+    """The real accounts, and beside them a second record of who has each page."""
+
+    def __init__(self, pages: int, layers: int, prefix_cache: bool) -> None:
+        super().__init__(pages, prefix_cache)
+        self.pages = pages
+        self.contents: list[Content] = [()] * (layers * pages)  # layer after layer
+        self.lent: dict[int, int] = {}  # the ticket of the room that may write to a page, until its commit
+        self._leases: dict[int, Lease] = {}  # by identity
+        self._set_aside: set[int] = set()
+
+    def lease(self, hashes: list[bytes], pages: int, headroom: int = 0) -> Lease | None:
+        if lease := super().lease(hashes, pages, headroom):
+            self._leases[id(lease)] = lease
+        return lease
+
+    def release(self, lease: Lease) -> None:
+        self._leases.pop(id(lease), None)
+        self.take_back(lease.pages)
+        super().release(lease)
+
+    def quarantine(self, lease: Lease) -> list[int]:
+        del self._leases[id(lease)]
+        pages = super().quarantine(lease)
+        self._set_aside.update(pages)
+        return pages
+
+    def restore(self, pages: list[int]) -> None:
+        self._set_aside.difference_update(pages)
+        self.take_back(pages)
+        super().restore(pages)
+
+    def take_back(self, pages: Iterable[int]) -> None:
+        if self.lent:
+            for page in pages:
+                self.lent.pop(page, None)
+
+    def audit(self) -> None:
+        """A page that is lost, or given out twice, makes the two records differ."""
+        held = set(self._set_aside)
+        for lease in self._leases.values():
+            held.update(lease.pages, [node.page for node in lease.path])
+        counts = self.counts()
+        if counts.in_use + counts.quarantined != len(held) or counts.free + counts.cached + len(held) != self.pages:
+            raise Violation(f"the pages do not add up: {len(held)} are held, and the accounts say {counts}")

@@ -1,0 +1,155 @@
+"""A worker: the real engine loop, scheduler and role, behind a front that does what `baton.worker` does."""
+
+from collections.abc import Callable
+from functools import partial
+
+from baton.core.job import Event, Failed
+from baton.core.spec import Role as RoleName
+from baton.core.wire import STATUS_INTERVAL_SECONDS, Close, Dispatch, EndChoice, Load, WorkerStatus
+from baton.engine.loop import Engine
+from baton.engine.scheduler import Scheduler
+from baton.worker.health import Health
+from baton.worker.role import Role
+from baton_decode import rooms as decode_rooms
+from baton_decode.role import DecodeRole
+from baton_prefill import rooms as prefill_rooms
+from baton_prefill.role import PrefillRole
+from baton_sim.hosting import Hosting
+from baton_sim.network import Socket
+from baton_sim.process import FINGERPRINT, LINK_PORT, ROOM_PORT, Process
+from baton_sim.visiting import Visiting
+
+Command = tuple[int, Dispatch] | Close | EndChoice
+
+
+class Worker:
+    rooms: Hosting | Visiting
+
+    def __init__(self, process: Process, role: RoleName) -> None:
+        self.process = process
+        self.role: RoleName = role
+        self.load = Load()
+        self._links: dict[Socket, dict[int, str]] = {}  # each with its calls' jobs
+        self._calls: dict[str, tuple[Socket, int]] = {}  # by job id
+        self._health = Health()
+        self._missed_probes = 0
+        self._drains_until: float | None = None
+        self._stepping = False
+
+        shape = process.shape
+        scheduler = Scheduler(process.pool, shape.limits, b"")
+        scheduler.pace = shape.pace
+        publish = partial(process.from_engine, process.front, self._relay)
+        self._engine = Engine(scheduler, process.model, publish, shape.overlap, lambda: process.model.now)
+        self._role: Role = (
+            PrefillRole(self._engine, shape.layout, self._host)
+            if role == "prefill"
+            else DecodeRole(self._engine, self._visit)
+        )
+        process.wake_engine = self._wake
+        process.network.listeners[process.machine, LINK_PORT] = process.front, self._accept
+        process.front.after(process.network.rng.random() * STATUS_INTERVAL_SECONDS, self._look_around)
+        self._wake()
+
+    @property
+    def jobs(self) -> int:
+        return len(self._calls)
+
+    def drain(self) -> None:
+        if self._drains_until is None:
+            self._drains_until = self.process.clock.now + self.process.shape.drain_seconds
+            self._announce()
+
+    # The engine
+
+    def _host(self, callbacks: prefill_rooms.Callbacks) -> Hosting:
+        self.rooms = Hosting(self.process, callbacks)
+        return self.rooms
+
+    def _visit(self, callbacks: decode_rooms.Callbacks) -> Visiting:
+        self.rooms = Visiting(self.process, callbacks)
+        return self.rooms
+
+    def _tell_engine(self, action: Callable[..., None], *arguments: object) -> None:
+        self._engine.call_soon(action, *arguments)
+        self._wake()
+
+    def _wake(self) -> None:
+        if not self._stepping:
+            self._stepping = True
+            self.process.engine.at(max(self.process.clock.now, self.process.model.now), self._step)
+
+    def _step(self) -> None:
+        self.process.model.now, self._stepping = self.process.clock.now, False
+        if self._engine.step(self._role):
+            self._wake()
+        self.process.pool.audit()  # No other event touches the accounts.
+
+    # The front
+
+    def _accept(self, socket: Socket, greeting: None) -> None:
+        self._links[socket] = {}
+        socket.on_message, socket.on_end = partial(self._obey, socket), lambda ending: self._drop(socket)
+        socket.send(self._status())
+
+    def _drop(self, socket: Socket) -> None:
+        for call in list(self._links[socket]):
+            self._obey(socket, Close(call))
+        del self._links[socket]
+        socket.close()
+
+    def _obey(self, socket: Socket, command: Command) -> None:
+        jobs = self._links[socket]
+        if isinstance(command, tuple):
+            call, dispatch = command
+            if self._health.stuck or (self._drains_until is not None and not dispatch.job.begun):
+                socket.send([(call, Failed("unavailable", "This worker takes nothing new."))])
+            else:
+                jobs[call], self._calls[dispatch.job.id] = dispatch.job.id, (socket, call)
+                self._tell_engine(self._role.submit, dispatch)
+        elif command.call in jobs and isinstance(command, EndChoice):
+            self._tell_engine(self._role.end_choice, jobs[command.call], command.choice)
+        elif command.call in jobs:
+            del self._calls[job_id := jobs.pop(command.call)]
+            self._tell_engine(self._role.close, job_id)
+
+    def _relay(self, events: list[tuple[str, Event]], load: Load) -> None:
+        self.load = load
+        news: dict[Socket, list[tuple[int, Event]]] = {}
+        for job_id, event in events:
+            if job_id in self._calls:
+                socket, call = self._calls[job_id]
+                news.setdefault(socket, []).append((call, event))
+        for socket, some in news.items():
+            socket.send(some)
+
+    def _look_around(self) -> None:
+        process = self.process
+        self._missed_probes = self._missed_probes + 1 if process.engine.freezes else 0
+        self._health.observe(self._missed_probes, self.load.pages)
+        if self._health.crowded_out:
+            process.world.tally["exits for quarantine"] += self._drains_until is None
+            self.drain()
+        idle = not self._calls and not self.load.pages.in_use
+        if self._health.hopeless or (self._drains_until and (idle or process.clock.now > self._drains_until)):
+            process.die()
+            return
+        self._announce()
+        process.front.after(STATUS_INTERVAL_SECONDS, self._look_around)
+
+    def _announce(self) -> None:
+        for socket in self._links:
+            socket.send(self._status())
+
+    def _status(self) -> WorkerStatus:
+        return WorkerStatus(
+            id=self.process.name,
+            role=self.role,
+            revision="",
+            ready=self._drains_until is None and not self._health.stuck,
+            stuck=self._health.stuck,
+            load=self.load,
+            fingerprint=FINGERPRINT,
+            context_tokens=self.process.shape.limits.context_tokens,
+            bootstrap_port=ROOM_PORT,
+        )
