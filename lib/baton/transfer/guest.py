@@ -4,7 +4,8 @@ A WRITE cannot be cancelled. So once a Join has been sent, its pages are release
 that the host will write no more, followed by time for what it had sent to land. Silence proves nothing.
 
 That time is long if there was any sign that the network held bytes back. A cut of the data path alone gives its sign in
-the host's Pings, so it goes unseen if the host dies within OVERDUE_SECONDS + PING_SECONDS of the WRITE's start.
+the host's Pings, so it goes unseen if the host dies within OVERDUE_SECONDS + PING_SECONDS of the WRITE's start, or up
+to GAP_SECONDS later if it stops pinging first.
 """
 
 from dataclasses import dataclass
