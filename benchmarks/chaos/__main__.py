@@ -20,13 +20,14 @@ from benchmarks.results import progress
 from benchmarks.run import count, rate
 
 MAX_PROBLEMS_SHOWN = 30
+DEFAULT_FAULTS = 112
 
 
 def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.chaos", description=__doc__)
     add = parser.add_argument
     add("--minutes", type=rate, default=20, help="under load, at least; default: %(default)s")
-    add("--faults", type=count, default=110, help="about one in eleven is a SIGTERM; default: %(default)s")
+    add("--faults", type=count, default=DEFAULT_FAULTS, help="about one in eleven is a SIGTERM; default: %(default)s")
     add("--seed", type=int, default=secrets.randbits(31), help="of the requests and the faults; default: a new one")
     add("--clients", type=count, default=5, help="streams at once; default: %(default)s")
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="default: %(default)s")

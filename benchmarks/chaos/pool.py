@@ -143,7 +143,8 @@ class Pool:
             finally:
                 server.signal(signal.SIGKILL)
                 await asyncio.wait([listening], timeout=ORPHAN_SECONDS)
-            return await front.wait()
+                status = await front.wait()
+            return status
 
     def _environment(self, server: Server) -> dict[str, str]:
         settings: dict[str, object] = {"host": "127.0.0.1", "port": server.ports[0], "pool_token": self._token}
