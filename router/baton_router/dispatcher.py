@@ -101,11 +101,10 @@ class Dispatcher:
             self._take_failure(request, attempt, member, event, now)
         elif isinstance(event, Admitted):
             attempt.admitted_by.add(member)
-            if member is (attempt.prefill or attempt.decode):  # prefill admits only what decode has
+            if member is attempt.decode:
+                attempt.admission = event
+            if attempt.started or member is (attempt.prefill or attempt.decode):  # prefill admits only what decode has
                 self._pass_queues(request, attempt)
-            if member is attempt.decode and not request.announced:
-                request.announced = True
-                request.events.put(event)
         elif member is attempt.decode:
             if attempt.prefill and isinstance(event, HandedOver):
                 self.roster.avoidance.worked((attempt.prefill.status.id, member.status.id))
@@ -203,6 +202,10 @@ class Dispatcher:
     def _pass_queues(self, request: Request, attempt: Attempt) -> None:
         attempt.started = True
         self._queued.pop(request, None)
+        # No sooner: it lets a stream's status line go, and a missed deadline could then no longer be a 429.
+        if attempt.admission and not request.announced:
+            request.announced = True
+            request.events.put(attempt.admission)
 
     def _finish_reading(self, request: Request, attempt: Attempt) -> None:
         self._pass_queues(request, attempt)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from baton.core.backlog import Backlog
-from baton.core.job import Failed, Job
+from baton.core.job import Admitted, Failed, Job
 from baton.core.wire import Close, Dispatch, EndChoice, WorkerStatus
 
 MAX_STRIKES = 3  # workers lost in a row, with no token in between
@@ -49,6 +49,7 @@ class Attempt:
     reader: Member | None  # whichever of them has yet to read the prompt
     tokens: int  # that it has to read
     admitted_by: set[Member] = field(default_factory=set)
+    admission: Admitted | None = None  # decode's
     started: bool = False  # it has passed every queue
 
 
