@@ -1,4 +1,5 @@
 import os
+import time
 from contextlib import ExitStack
 
 import pytest
@@ -6,12 +7,12 @@ import pytest
 from tests.support.calls import Reference, in_thread
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.lab import Lab
-from tests.support.pool import TRANSPORTS, Server, running_pool, with_numbered_tokens
+from tests.support.pool import EACH_TRANSPORT, Server, running_pool, with_numbered_tokens
 from tests.support.tap import Tap
 from tests.support.templates import HERMES
 
 
-@pytest.fixture(params=TRANSPORTS)
+@pytest.fixture(params=EACH_TRANSPORT)
 def transport(request):
     return request.param
 
@@ -55,6 +56,11 @@ def _scenario(item):
     return getattr(getattr(item, "function", None), "scenario", None)
 
 
+def _in_turn(turn, scenario, *arguments):
+    time.sleep(5 * turn)  # Each is busy only at its start. All at once, they would starve the tests in the foreground.
+    scenario(*arguments)
+
+
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: bool(_scenario(item)))
 
@@ -64,9 +70,9 @@ def background(request, lab_model, reference, tmp_path_factory):
     """Starts every selected test that is `in_background`."""
     with ExitStack() as labs:
         started = {}
-        for item in filter(_scenario, request.session.items):
+        for turn, item in enumerate(filter(_scenario, request.session.items)):
             lab = labs.enter_context(Lab(lab_model, reference, tmp_path_factory.mktemp("background")))
-            started[item] = lab, in_thread(_scenario(item), lab, item.callspec.params["transport"])
+            started[item] = lab, in_thread(_in_turn, turn, _scenario(item), lab, item.callspec.params["transport"])
         yield started
 
 

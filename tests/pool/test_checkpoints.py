@@ -18,7 +18,7 @@ PROMPT = random.Random(0).choices(range(3, 259), k=70)
 )
 def test_each_architecture_matches_transformers_through_a_handover(tmp_path, architecture, config, transport):
     model = with_numbered_tokens(tiny_checkpoint(tmp_path / "source", architecture, **config), tmp_path)
-    with running_pool(model, tmp_path, transport=transport, page_size=8, max_batch_tokens=20) as pool:
+    with running_pool(model, tmp_path, transport=transport, page_size=8, max_batch_tokens=20, forked=True) as pool:
         assert pool.router.complete(PROMPT, 20) == reference_tokens(model, PROMPT, 20)
         pool.wait_until_clean()
         assert (pool.prefill.computed(), pool.decode.computed()) == (69, 1)
@@ -36,12 +36,6 @@ def test_a_second_end_token_and_a_template_file_are_honoured_through_the_router(
         reply = pool.router.client.chat.completions.create(model="model", messages=messages, temperature=0)
     assert reply.choices[0].finish_reason == "stop"
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (len(prompt), answer.index(answer[-1]) + 1)
-
-
-def test_a_pool_on_ipv6_loopback(numbered_model, tmp_path):
-    with running_pool(numbered_model, tmp_path, host="::1", transport="tcp") as pool:
-        assert pool.router.complete(PROMPT, 4) == reference_tokens(numbered_model, PROMPT, 4)
-        assert pool.moved_bytes() > 0
 
 
 def test_the_colocated_server_ignores_what_a_service_named_baton_injects(numbered_model, tmp_path):

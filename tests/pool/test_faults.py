@@ -94,9 +94,10 @@ def test_a_request_leaves_a_frozen_prefill_for_another(lab, transport):
 
 
 @pytest.mark.slow
-def test_pages_pinned_for_a_frozen_decode_hold_no_request_past_its_deadline(lab):
+def test_pages_pinned_for_a_frozen_decode_hold_no_request_past_its_deadline(lab, transport):
     tokens = 16 * LONG_PAGES + 100
-    handover = SlowHandover(lab, "tcp", decode=[{}, {}], kv_cache_tokens=tokens, router={"queue_timeout_seconds": 2})
+    router = {"queue_timeout_seconds": 2}
+    handover = SlowHandover(lab, transport, decode=[{}, {}], kv_cache_tokens=tokens, router=router)
     pool = handover.pool
     first = handover.begin(reading=False)
     (frozen,) = [worker for worker in pool.decodes if worker.jobs()]

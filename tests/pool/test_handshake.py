@@ -12,16 +12,27 @@ from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 from baton.core.wire import CARD_PATH, LINK_PATH
+from tests.support.calls import Call
 from tests.support.checkpoints import reference_tokens, tiny_checkpoint
-from tests.support.pool import TOKEN, Server, eventually, fetch, running_pool, tokens_in, with_numbered_tokens
+from tests.support.pool import (
+    EACH_TRANSPORT,
+    TOKEN,
+    Server,
+    eventually,
+    fetch,
+    running_pool,
+    tokens_in,
+    with_numbered_tokens,
+)
 
 PROMPT = random.Random(0).choices(range(3, 259), k=40)
 
 
-@pytest.fixture(scope="module")
-def pool(numbered_model, tmp_path_factory):
+@pytest.fixture(scope="module", params=EACH_TRANSPORT)
+def pool(request, numbered_model, tmp_path_factory):
     limits = {"prefill": {"max_context_tokens": 400}, "decode": {"kv_cache_tokens": 512, "prefix_cache": False}}
-    with running_pool(numbered_model, tmp_path_factory.mktemp("logs"), transport="tcp", **limits) as pool:
+    logs = tmp_path_factory.mktemp("logs")
+    with running_pool(numbered_model, logs, transport=request.param, forked=True, **limits) as pool:
         yield pool
         pool.wait_until_clean()
 
@@ -157,11 +168,26 @@ def test_workers_that_differ_refuse_to_pair_by_name(pool, numbered_model, tmp_pa
     if difference == "fingerprint":
         other = tiny_checkpoint(tmp_path, seed=1, num_hidden_layers=12)
         settings["fingerprint"] = {"model": with_numbered_tokens(other, tmp_path_factory.mktemp("other"))}
-    with Server("decode", tmp_path, **{"model": numbered_model, "transport": "tcp"} | settings[difference]) as decode:
+    alike = {"model": numbered_model, "transport": pool.transport, "forked": True}
+    with Server("decode", tmp_path, **alike | settings[difference]) as decode:
         token = settings[difference].get("pool_token", TOKEN)
         last = send_half(decode.wait_until_ready(), pool.prefill, 6, token=token)[-1]
         assert last["code"] == "transfer_failed" and f"{difference} is " in last["message"]
         eventually(lambda: not decode.pages("in_use") and not decode.pages("quarantined"))
+
+
+def test_a_client_is_told_how_its_workers_differ(lab, transport):
+    pool = lab.pool(transport, decode={"page_size": 32})
+    call = Call(pool.router, PROMPT, 4, stream=False)
+    call.assert_refused(502, "transfer_failed")
+    assert "page_size is 16 on prefill and 32 on decode" in call.error["message"]
+    pool.wait_until_clean()
+
+
+def test_a_whole_pool_runs_on_ipv6_loopback(lab, transport):
+    pool = lab.pool(transport, host="::1")
+    lab.reference.assert_same(Call(pool.router, PROMPT, 4))
+    assert pool.moved_bytes() > 0 and all("[::1]" in server.url for server in pool.servers)
 
 
 @pytest.mark.parametrize(("length", "limit"), [(1000, 512), (450, 400)])
@@ -175,6 +201,7 @@ def test_an_answer_that_outgrows_the_pool_ends_with_length(pool, numbered_model)
     reply = pool.router.request(PROMPT * 9, 1000)
     assert reply.choices[0].finish_reason == "length"
     assert tokens_in(reply.choices[0].text) == reference_tokens(numbered_model, PROMPT * 9, 512 - 360)
+    pool.wait_until_clean()
 
 
 def test_many_times_the_capacity_is_served_in_turn(pool, numbered_model):

@@ -53,7 +53,7 @@ def character_cases(prompts, reference):
         yield Case(f"{emitted} bytes of a character", tokens, fields, start + emitted, held_back=emitted > 1)
 
 
-@pytest.mark.parametrize("successor", ["another worker", "the same port"])
+@pytest.mark.parametrize("successor", ["another worker", pytest.param("the same port", marks=pytest.mark.slow)])
 def test_every_kind_of_request_survives_a_kill_after_any_token(lab, transport, successor):
     prompts = (tuple(prompt(30 + seed, seed)) for seed in itertools.count())
     cases = [*plain_cases(prompts), *stop_cases(prompts, lab.reference), *character_cases(prompts, lab.reference)]
@@ -89,7 +89,7 @@ def test_every_kind_of_request_survives_a_kill_after_any_token(lab, transport, s
     pool.wait_until_clean()
 
 
-def test_a_choice_that_had_ended_is_not_begun_again(lab):
+def test_a_choice_that_had_ended_is_not_begun_again(lab, transport):
     tokens, fields = tuple(prompt(30, 0)), SEEDED | {"n": 2}
     short, long = (
         [chunk["text"] for chunk in each] for each in lab.reference.answer(tokens, LENGTH, **fields).choices()
@@ -97,7 +97,7 @@ def test_a_choice_that_had_ended_is_not_begun_again(lab):
     stop = "".join(short[2:5])
     assert stop not in "".join(long)
     tap, brake = lab.tap(), lab.brake()
-    pool = lab.pool(detour=tap.detour, decode={"prepare": brake})
+    pool = lab.pool(transport, detour=tap.detour, decode={"prepare": brake})
 
     with brake.applied(0.2):
         call = Call(pool.router, tokens, LENGTH, stop=stop, **fields)
@@ -108,9 +108,9 @@ def test_a_choice_that_had_ended_is_not_begun_again(lab):
     assert [job.ended for job in tap.attempts[tokens]] == [[], [0]]
 
 
-def test_a_begun_stream_needs_no_prefill_worker(lab):
+def test_a_begun_stream_needs_no_prefill_worker(lab, transport):
     brake = lab.brake()
-    pool = lab.pool(decode={"prepare": brake})
+    pool = lab.pool(transport, decode={"prepare": brake})
     with brake.applied():
         call = Call(pool.router, prompt(30, 0), 300).wait_for(2)
         pool.prefill.stop()
@@ -120,9 +120,9 @@ def test_a_begun_stream_needs_no_prefill_worker(lab):
     assert pool.resumptions() == {"lost": 1} and pool.moved_bytes() == 0
 
 
-def test_with_no_worker_left_requests_wait_for_one_to_return(lab):
+def test_with_no_worker_left_requests_wait_for_one_to_return(lab, transport):
     brake = lab.brake()
-    pool = lab.pool(decode={"prepare": brake})
+    pool = lab.pool(transport, decode={"prepare": brake})
     with brake.applied():
         begun = Call(pool.router, prompt(30, 0), 300).wait_for(2)
         pool.decode.stop()

@@ -1,6 +1,7 @@
 """A client that keeps all that a server sends it, and the comparison of that with Reference."""
 
 import http.client
+import itertools
 import json
 import threading
 import time
@@ -73,6 +74,10 @@ class Call:
     @property
     def seconds(self):
         return self.moments[-1] - self.moments[0]
+
+    @property
+    def longest_pause(self):
+        return max(later - earlier for earlier, later in itertools.pairwise(self.moments))
 
     def choices(self):
         """The chunks of each choice."""

@@ -1,4 +1,4 @@
-"""A pool whose handovers last long enough to be caught in the middle."""
+"""Pools whose requests last long enough to be caught in the middle."""
 
 from tests.support.calls import Call
 from tests.support.pool import eventually, freeze, prompt
@@ -30,3 +30,20 @@ class SlowHandover:
         freeze(self.reader.process)
         self.brake.release()
         return call
+
+
+class BusyDecode:
+    """A pool with a stream under way on `worker`, which `brake` keeps from ending. Other decode workers are idle."""
+
+    def __init__(self, lab, transport, decodes=2, **settings):
+        brakes = [lab.brake() for _ in range(decodes)]
+        self.pool = lab.pool(transport, decode=[{"prepare": brake} for brake in brakes], **settings)
+        for brake in brakes:
+            brake.apply(0.2)
+        self.call = Call(self.pool.router, prompt(100, 0), 300).wait_for(2)
+        assert self.pool.moved_bytes() > 0
+        for worker, brake in zip(self.pool.decodes, brakes, strict=True):
+            if worker.jobs():
+                self.worker, self.brake = worker, brake
+            else:
+                brake.release()

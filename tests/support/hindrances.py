@@ -52,7 +52,7 @@ class Brake:
             time.sleep(min(left, 0.05))
 
 
-def die_of_poison():
+def die_of_poison(brake):
     """The engine is killed in any step that reads POISON_TOKENS, or draws with POISON_SEED."""
 
     def check(plan):
@@ -61,4 +61,5 @@ def die_of_poison():
             if seed == POISON_SEED or segment.tokens[: len(POISON_TOKENS)] == POISON_TOKENS:
                 os.kill(os.getpid(), signal.SIGKILL)
 
+    brake()
     _before_each_step(check)

@@ -13,19 +13,20 @@ class Lab(ExitStack):
 
     def __init__(self, model, reference, folder):
         super().__init__()
+        self.model = model
         self.reference = reference
-        self._folder = folder
+        self.folder = folder
         self._defaults = {"model": model, "forked": True, "kv_cache_tokens": 32768}
         self._numbers = itertools.count()
 
     def pool(self, transport="tcp", **settings):
-        return self.enter_context(running_pool(logs=self._folder, transport=transport, **self._defaults | settings))
+        return self.enter_context(running_pool(logs=self.folder, transport=transport, **self._defaults | settings))
 
     def server(self, command, **settings):
-        return self.enter_context(Server(command, self._folder, **self._defaults | settings)).wait_until_ready()
+        return self.enter_context(Server(command, self.folder, **self._defaults | settings)).wait_until_ready()
 
     def brake(self):
-        return Brake(self._folder / f"brake-{next(self._numbers)}")
+        return Brake(self.folder / f"brake-{next(self._numbers)}")
 
     def tap(self):
         return self.enter_context(Tap())

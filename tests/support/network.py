@@ -11,11 +11,16 @@ import shutil
 import subprocess
 import sys
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 import pytest
 
-from tests.support.pool import Pool, Server
+from tests.support.calls import Call
+from tests.support.handover import LONG_PAGES
+from tests.support.pool import Pool, Server, eventually, prompt
+
+HEALING_SECONDS = 60  # a kernel retransmits ever more rarely, so a link is back up to a cut's length after its end
 
 _CLONE_NEWNET = 0x40000000
 _OWN_NAMESPACE = "/proc/thread-self/ns/net"
@@ -24,6 +29,17 @@ _OWN_NAMESPACE = "/proc/thread-self/ns/net"
 def _libc(function, *arguments):
     if getattr(ctypes.CDLL(None, use_errno=True), function)(*arguments):
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+@contextmanager
+def _inside(namespace):
+    """This thread is, and so are the sockets, threads and processes that it makes meanwhile."""
+    with open(_OWN_NAMESPACE) as home:
+        _libc("setns", namespace.fileno(), _CLONE_NEWNET)
+        try:
+            yield
+        finally:
+            _libc("setns", home.fileno(), _CLONE_NEWNET)
 
 
 class Namespace:
@@ -35,15 +51,8 @@ class Namespace:
         self.path = f"/proc/{os.getpid()}/fd/{self._handle.fileno()}"
         self.run("ip link set lo up")
 
-    @contextmanager
     def entered(self):
-        """This thread is inside, and so are the sockets, threads and processes that it makes meanwhile."""
-        with open(_OWN_NAMESPACE) as home:
-            _libc("setns", self._handle.fileno(), _CLONE_NEWNET)
-            try:
-                yield
-            finally:
-                _libc("setns", home.fileno(), _CLONE_NEWNET)
+        return _inside(self._handle)
 
     def run(self, command):
         with self.entered():
@@ -75,9 +84,14 @@ class Network:
     def __init__(self, cleanup):
         self.cleanup = cleanup
         self._numbers = itertools.count(1)
+        self._home = cleanup.enter_context(open(_OWN_NAMESPACE))  # noqa: SIM115
         self.hub = Namespace(cleanup)
         with self.hub.entered():
             Path("/proc/sys/net/ipv4/ip_forward").write_text("1")
+
+    def left(self):
+        """To reach the test's servers that are not on this network."""
+        return _inside(self._home)
 
     def add_host(self):
         return Host(self.cleanup, self.hub, next(self._numbers))
@@ -111,22 +125,33 @@ def private_network():
             yield network
 
 
+def _move_in(namespace, brake):
+    with open(namespace) as handle:
+        _libc("setns", handle.fileno(), _CLONE_NEWNET)
+    os.environ.update(UCX_TLS="tcp", UCX_NET_DEVICES=Host.DEVICE)
+    if brake:
+        brake()
+
+
 class SpreadPool(Pool):
     """Each server has a host to itself, which is its `host`. Between workers, NIXL too crosses the network."""
 
     ROOM_PORT = 8998
 
-    def __init__(self, network, model, logs, transport, prefills=1, decodes=1, **settings):
-        def started(command, **settings):
+    def __init__(self, network, lab, transport, prefills=1, decodes=1, **settings):
+        def started(command, brake=None, **settings):
             host = network.add_host()
-            over_tcp = ["env", "UCX_TLS=tcp", f"UCX_NET_DEVICES={host.DEVICE}"]
             with host.entered():
-                server = network.cleanup.enter_context(Server(command, logs, host.address, over_tcp, **settings))
+                server = Server(
+                    command, lab.folder, host.address, prepare=partial(_move_in, host.path, brake), **settings
+                )
+            network.cleanup.enter_context(server)
             server.host = host
             return server
 
-        self.transport = transport
-        both = {"model": model, "transport": transport, "bootstrap_port": self.ROOM_PORT} | settings
+        self.network, self.transport, self.brake = network, transport, lab.brake()
+        both = {"model": lab.model, "kv_cache_tokens": 8192, "transport": transport, "brake": self.brake}
+        both |= {"bootstrap_port": self.ROOM_PORT} | settings
         # Small steps make a transfer long enough to be interrupted.
         self.prefills = [started("prefill", max_batch_tokens=16, **both) for _ in range(prefills)]
         self.decodes = [started("decode", **both) for _ in range(decodes)]
@@ -135,3 +160,20 @@ class SpreadPool(Pool):
         self.router = started("router", prefill=prefill, decode=decode, disaggregate="always")
         self.servers = [*self.prefills, *self.decodes, self.router]
         self.wait_until_ready()
+
+    @contextmanager
+    def cut_in_mid_transfer(self, cut):
+        """Yield the call that is caught, whose prompt has LONG_PAGES, and a way to heal early."""
+        assert Call(self.router, prompt(40, 9), 1).wait().done
+        before = self.prefill.computed()
+        with ExitStack() as cutting:
+            with self.brake.applied():
+                call = Call(self.router, prompt(16 * LONG_PAGES, 0), 4, reading=False)
+                self.network.cleanup.callback(call.connection.close)
+                eventually(lambda: self.prefill.computed() > before + 32, interval=0.01)
+                cutting.enter_context(self.network.cut(self.prefill.host, self.decode.host, CUTS[cut]))
+                assert self.decode.pages("in_use") == LONG_PAGES
+            yield call, cutting.close
+
+
+CUTS = {"everything": None, "the data path": SpreadPool.ROOM_PORT}  # and the port that each spares

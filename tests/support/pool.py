@@ -31,6 +31,8 @@ from tests.support.waiting import eventually
 
 TOKEN = "test-pool-token"
 TRANSPORTS = ["nixl", "tcp"] if sys.platform == "linux" else ["tcp"]
+# For tests that `make test` has time for only once.
+EACH_TRANSPORT = [TRANSPORTS[0], *(pytest.param(name, marks=pytest.mark.slow) for name in TRANSPORTS[1:])]
 CLEAN_SECONDS = 5
 
 
@@ -140,8 +142,11 @@ class Server:
     def log(self):
         return self._log.read_text()
 
+    def probe(self, path):
+        return fetch(self.url + path)[0]
+
     def wait_until_ready(self):
-        eventually(lambda: not self.alive or fetch(self.url + "/ready")[0] == 200, 180)
+        eventually(lambda: not self.alive or self.probe("/ready") == 200, 180)
         if not self.alive:
             pytest.fail(self.log())
         return self
