@@ -224,7 +224,7 @@ class Dispatcher:
         if failure.code in ("worker_lost", "transfer_failed"):
             if attempt.prefill:
                 self.roster.avoidance.failed((attempt.prefill.status.id, attempt.decode.status.id), failure, now)
-            request.strikes += failure.code == "worker_lost"
+            request.strikes += failure.code == "worker_lost" and attempt.started  # else nothing has computed it
             request.breaks += failure.code == "worker_lost" or attempt.started
             cause: Cause = "transfer" if attempt.prefill else "lost"
         elif failure.code in ("unavailable", "overloaded"):
