@@ -83,7 +83,8 @@ def scored_from_the_cache(decode, tokens):
 
 def kill_prefill_behind_a_cut_and_heal(lab, transport, cut):
     with private_network() as network:
-        pool = SpreadPool(network, lab, transport)
+        # Decode's probe, due every 20 s, would reset the dead process's socket and spare it the late bytes.
+        pool = SpreadPool(network, lab, transport, environment={"UCX_KEEPALIVE_INTERVAL": "1000s"})
         prefill, decode, tokens = pool.prefill, pool.decode, prompt(16 * LONG_PAGES, 2)
         with pool.cut_in_mid_transfer(cut) as (caught, _):
             eventually(lambda: decode.pages("quarantined") == LONG_PAGES)

@@ -1,5 +1,7 @@
 """Cuts in the network between real servers. The longest of them is in test_endurance.py."""
 
+import random
+
 import pytest
 
 from tests.support.calls import Call
@@ -47,20 +49,21 @@ def test_a_cut_of_the_data_path_alone_is_noticed_and_both_sides_quarantine(netwo
 @pytest.mark.parametrize("cut", CUTS)
 def test_a_pair_that_cannot_meet_is_avoided_while_both_serve_other_partners(network, lab, transport, cut):
     pool = SpreadPool(network, lab, transport, prefills=2, decodes=2, prefix_cache=False)
-    calls = []
+    calls, chance = [], random.Random(0)
 
     def serve(rounds):
         for _ in range(rounds):
-            together = [Call(pool.router, prompt(40, seed), 4) for seed in range(5)]
+            # Requests that were all alike would keep each decode worker with one partner.
+            sizes = [(chance.randrange(2, 80), chance.randrange(1, 9)) for _ in range(5)]
+            together = [Call(pool.router, prompt(length, length), count) for length, count in sizes]
             calls.extend(call.wait() for call in together)
 
     def work():
         return pool.prefill.computed(), pool.decode.metric("baton_kv_transfer_bytes_total", transport=transport)
 
     with network.cut(pool.prefill.host, pool.decode.host, CUTS[cut]):
-        serve(10)
+        eventually(lambda: serve(5) or pool.resumptions()["transfer"], 120)
         failures, before = pool.resumptions()["transfer"], work()
-        assert failures, "the pair was never tried"
         serve(20)
         assert all(now > then for now, then in zip(work(), before, strict=True))
         # Of these hundred requests, a quarter would meet the cut by chance. Only the rare probes do.

@@ -125,10 +125,10 @@ def private_network():
             yield network
 
 
-def _move_in(namespace, brake):
+def _move_in(namespace, environment, brake):
     with open(namespace) as handle:
         _libc("setns", handle.fileno(), _CLONE_NEWNET)
-    os.environ.update(UCX_TLS="tcp", UCX_NET_DEVICES=Host.DEVICE)
+    os.environ.update(environment, UCX_TLS="tcp", UCX_NET_DEVICES=Host.DEVICE)
     if brake:
         brake()
 
@@ -138,13 +138,12 @@ class SpreadPool(Pool):
 
     ROOM_PORT = 8998
 
-    def __init__(self, network, lab, transport, prefills=1, decodes=1, **settings):
+    def __init__(self, network, lab, transport, prefills=1, decodes=1, environment=(), **settings):
         def started(command, brake=None, **settings):
             host = network.add_host()
+            prepare = partial(_move_in, host.path, environment, brake)
             with host.entered():
-                server = Server(
-                    command, lab.folder, host.address, prepare=partial(_move_in, host.path, brake), **settings
-                )
+                server = Server(command, lab.folder, host.address, prepare=prepare, **settings)
             network.cleanup.enter_context(server)
             server.host = host
             return server
