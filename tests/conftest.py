@@ -10,6 +10,7 @@ from tests.support.checkpoints import tiny_checkpoint
 from tests.support.pool import with_numbered_tokens
 
 os.environ["UCX_NET_DEVICES"] = "lo"
+os.environ["LANGSMITH_TRACING_V2"] = "false"  # it overrules every other switch by which LangChain would upload its runs
 # The references run beside real servers, and spinning threads would take the cores that those need.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 settings.register_profile("baton", derandomize=True, deadline=None, database=None)

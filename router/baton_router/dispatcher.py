@@ -11,6 +11,7 @@ from contextlib import suppress
 
 from msgspec import structs
 
+from baton.core.arrival import Arrival
 from baton.core.errors import RequestError
 from baton.core.job import Admitted, Event, Failed, HandedOver, Job, Kept, PromptScores, Tokens
 from baton.core.wire import MAX_WAIT_SECONDS, Close, Dispatch, EndChoice, WorkerStatus
@@ -45,9 +46,9 @@ class Dispatcher:
 
     # What clients do
 
-    def submit(self, job: Job, arrived: float, now: float) -> Request:
+    def submit(self, job: Job, arrival: Arrival, now: float) -> Request:
         """Its `events` get one Admitted, and then Tokens until every choice has ended, unless a Failed comes first."""
-        request = Request(job, next(self._numbers), arrived + self._queue_timeout)
+        request = Request(job, next(self._numbers), arrival, arrival.at + self._queue_timeout)
         self._waiting[request] = None
         self._place(request, now)
         if len(self._waiting) > MAX_WAITING and not (last := max(self._waiting, key=_rank)).job.begun:
@@ -119,7 +120,7 @@ class Dispatcher:
         """Call it every TICK_SECONDS."""
         for member in self.roster.members:
             member.full = False
-        for request in [each for each in [*self._waiting, *self._queued] if each.deadline <= now]:
+        for request in [each for each in [*self._waiting, *self._queued] if self._is_late(each, now)]:
             self._expire(request)
         self._place_waiting(now)
         for member in self.roster.members:
@@ -155,7 +156,8 @@ class Dispatcher:
         job, call, decode = request.job, next(self._numbers), pair.decode.handle
         tokens = len(job.prompt) + len(job.choices[job.open_choices[0]])
         placement = place(tokens, pair, self._policy, job.begun)
-        prefill = pair.prefill.handle if pair.prefill and placement.has_room else None
+        fits = pair.prefill and job.longest < pair.prefill.status.context_tokens
+        prefill = pair.prefill.handle if pair.prefill and fits and placement.has_room else None
         dispatch = Dispatch(
             # A worker tells events apart by job id, and may still be winding up an earlier attempt.
             job=structs.replace(job, id=f"{job.id}.{call}"),
@@ -171,7 +173,7 @@ class Dispatcher:
         del self._waiting[request]
         if not job.begun:  # A stream is at the head of its worker's queue, and waits there as a retracted one does.
             self._queued[request] = None
-        request.attempt = Attempt(call, decode, prefill, prefill or decode, tokens)
+        request.attempt = Attempt(call, decode, prefill, prefill or decode, tokens, now)
         request.route = prefill.status.id if prefill else None, decode.status.id
         (prefill or decode).unread_tokens += tokens
         for member in filter(None, [decode, prefill]):
@@ -266,15 +268,20 @@ class Dispatcher:
             return
         if attempt.started or (request.job.begun and cause in ("lost", "drain")):
             request.deadline = now + self._queue_timeout
+        elif request.job.begun:
+            request.deadline += now - attempt.began  # its time in a worker's queue does not count
         self._interrupt(request, cause)
         self._waiting[request] = None
-        if request.deadline <= now:
+        if self._is_late(request, now):
             self._expire(request)
 
     def _interrupt(self, request: Request, cause: Cause) -> None:
         self._abandon(request)
         self.resumptions[cause] += 1
         request.interruptions = [*request.interruptions[-MAX_BREAKS:], cause]
+
+    def _is_late(self, request: Request, now: float) -> bool:
+        return request.deadline <= now and (request.announced or request.arrival.waited(now) >= self._queue_timeout)
 
     def _expire(self, request: Request) -> None:
         self._fail(request, self.roster.why_not(request, self._needs_prefill(request.job), self._queue_timeout))

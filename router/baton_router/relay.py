@@ -5,6 +5,7 @@ import time
 from collections.abc import AsyncGenerator
 
 from baton.api.model import ServedModel
+from baton.core.arrival import Arrival
 from baton.core.errors import RequestError
 from baton.core.job import Failed, HandedOver, Job, Kept, Output
 from baton_router.dispatcher import TICK_SECONDS, Dispatcher
@@ -37,12 +38,12 @@ class Relay:
     async def model(self) -> ServedModel:
         return await self._fleet.model(self._queue_timeout)
 
-    async def generate(self, job: Job, arrived: float) -> AsyncGenerator[Output, None]:
-        if self._closes_at is not None and arrived > self._closes_at:
+    async def generate(self, job: Job, arrival: Arrival) -> AsyncGenerator[Output, None]:
+        if self._closes_at is not None and arrival.at > self._closes_at:
             raise RequestError("unavailable", "This router is shutting down.")
         if self._journal.open_requests >= MAX_OPEN_REQUESTS:
             raise RequestError("overloaded", f"This router already has {MAX_OPEN_REQUESTS} requests.")
-        request = self._dispatcher.submit(job, arrived, time.monotonic())
+        request = self._dispatcher.submit(job, arrival, time.monotonic())
         events = request.events
         try:
             with self._journal.record(request) as entry:

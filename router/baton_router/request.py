@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
+from baton.core.arrival import Arrival
 from baton.core.backlog import Backlog
 from baton.core.job import Admitted, Failed, Job
 from baton.core.wire import Close, Dispatch, EndChoice, WorkerStatus
@@ -48,6 +49,7 @@ class Attempt:
     prefill: Member | None  # until the handover
     reader: Member | None  # whichever of them has yet to read the prompt
     tokens: int  # that it has to read
+    began: float
     admitted_by: set[Member] = field(default_factory=set)
     admission: Admitted | None = None  # decode's
     started: bool = False  # it has passed every queue
@@ -57,6 +59,7 @@ class Attempt:
 class Request:
     job: Job
     number: int  # in order of arrival
+    arrival: Arrival
     deadline: float  # for passing the queues
     events: Backlog = field(default_factory=Backlog)
     attempt: Attempt | None = None

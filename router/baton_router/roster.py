@@ -53,7 +53,7 @@ def _may_take(member: Member, request: Request, now: float) -> bool:
         return False
     if status.protocol < WORKER_PROTOCOL and not _fits_previous_protocol(job):
         return False
-    if job.begun and status.role == "decode" and _longest(job) >= status.context_tokens:
+    if job.begun and status.role == "decode" and job.longest >= status.context_tokens:
         return False
     return not request.suspect or not any(other.suspect for other in member.calls.values())
 
@@ -62,10 +62,6 @@ def _fits_previous_protocol(job: Job) -> bool:
     unscored = job.logprobs is None and job.scored_from is None
     plain = job.grammar is None and job.processor is None and not job.hidden_states
     return len(job.choices) == 1 and unscored and plain and job.max_tokens > 0 and not job.cache_salt
-
-
-def _longest(job: Job) -> int:
-    return len(job.prompt) + max(len(job.choices[choice]) for choice in job.open_choices)
 
 
 def _candidates(members: list[Member]) -> list[Candidate[Member]]:

@@ -13,7 +13,7 @@ from prometheus_client import CollectorRegistry
 
 from baton.api.access import ApiKeys
 from baton.api.app import create_app
-from baton.api.lifecycle import serve_until_stopped, wait_until
+from baton.api.lifecycle import Counted, serve_until_stopped, wait_until
 from baton.core.errors import BatonError
 from baton.core.settings import RouterSettings
 from baton.core.sockets import url_of
@@ -53,17 +53,19 @@ async def _serve(settings: RouterSettings, sources: list[Source], listener: sock
         keys = ApiKeys(settings)
         app = create_app(relay, registry, keys=keys)
 
+        counted = Counted(app)
+
         @app.get("/workers")
         async def workers() -> list[dict[str, Any]]:
             return [_describe(worker) for _, worker in sorted(fleet.workers.items())]
 
         async def drain() -> None:
             relay.drain()
-            await wait_until(lambda: not journal.open_requests, settings.drain_seconds)
+            await wait_until(lambda: not counted.open_requests, settings.drain_seconds)
             dispatcher.stop()
 
         log.info("Listening on %s", url_of(listener))
-        await serve_until_stopped(app, listener, [keys.follow_files(), fleet.run(), relay.keep_time()], drain)
+        await serve_until_stopped(counted, listener, [keys.follow_files(), fleet.run(), relay.keep_time()], drain)
 
 
 def _policy(settings: RouterSettings) -> Policy:

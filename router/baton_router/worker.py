@@ -32,6 +32,7 @@ from baton_router.request import Member
 
 log = logging.getLogger(__name__)
 
+_LAST_LOOK_SECONDS = 0.25
 _NETWORK_ERRORS = (aiohttp.ClientError, OSError)
 _news: msgspec.msgpack.Decoder[News] = msgspec.msgpack.Decoder(News)
 
@@ -51,7 +52,7 @@ class Worker:
         """Follow one link to its end. `prepare` sees each status before it takes effect, and `changed` after."""
         try:
             async with asyncio.timeout(SILENT_SECONDS):
-                timeout = aiohttp.ClientWSTimeout(ws_receive=SILENT_SECONDS, ws_close=0)
+                timeout = aiohttp.ClientWSTimeout(ws_receive=SILENT_SECONDS - _LAST_LOOK_SECONDS, ws_close=0)
                 link = await self._http.ws_connect(
                     self.url + LINK_PATH, timeout=timeout, max_msg_size=MAX_MESSAGE_BYTES
                 )
@@ -77,7 +78,13 @@ class Worker:
         self, link: aiohttp.ClientWebSocketResponse, outbox: "_Outbox", prepare: Prepare, changed: Callable[[], None]
     ) -> None:
         address, receive = _peer_address(link), self._dispatcher.receive
-        while (message := await link.receive()).type is aiohttp.WSMsgType.BINARY:
+        while True:
+            try:
+                message = await link.receive()
+            except TimeoutError:  # If it was the router that stood still, the worker's news is waiting to be read.
+                message = await link.receive(_LAST_LOOK_SECONDS)
+            if message.type is not aiohttp.WSMsgType.BINARY:
+                return
             if isinstance(news := _news.decode(message.data), WorkerStatus):
                 await prepare(self, self._check(news))
                 self.member, self._complaint = self.member or Member(outbox, address, news), ""

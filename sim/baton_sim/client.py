@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NoReturn
 
+from baton.core.arrival import Arrival
 from baton.core.backlog import Backlog
 from baton.core.job import Admitted, Event, Failed, Job, PromptScores, Tokens
 from baton_sim.memory import Violation
@@ -23,7 +24,7 @@ class Habits:
 class Client:
     def __init__(self, router: Router, job: Job, habits: Habits, at_end: Callable[["Client"], None]) -> None:
         self.job = job
-        self.arrived = router.network.clock.now
+        self.waits_since = now = router.network.clock.now  # its arrival, or that of its last token
         self.outcome: str | None = None  # "finished", "left", or an error's code
         self._router = router
         self._clock = router.network.clock
@@ -34,7 +35,7 @@ class Client:
         self._admitted = self._reading = False
         self._awaits_scores = job.scored_from
 
-        self.request = router.dispatcher.submit(job, self.arrived, self.arrived)
+        self.request = router.dispatcher.submit(job, Arrival(now), now)
         early, self.request.events = self.request.events, _Events(self._notice)
         for event in early:
             self.request.events.put(event)
@@ -44,6 +45,8 @@ class Client:
     def _notice(self, event: Event) -> bool:
         if self.outcome:
             self._object(f"got {event} after its end")
+        if isinstance(event, Tokens):
+            self.waits_since = self._clock.now
         if not self._reading:
             self._reading = True
             self._router.thread.after(self._habits.reads_after, self._catch_up)

@@ -49,6 +49,9 @@ class Hosting:
     def withdraw(self, key: int) -> None:
         self._on_room_loop(self._host.withdraw, key)
 
+    def close(self, rooms: list[int], failure: Failed, wait_seconds: float) -> None:
+        self._on_room_loop(self._host.close, rooms, failure, self._clock.now + wait_seconds)
+
     def score(self, key: int, scores: list[Score]) -> None:
         self._on_room_loop(self._host.score, key, scores)
 

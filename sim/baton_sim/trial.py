@@ -76,7 +76,7 @@ class _Trial:
         self._tally[f"requests: {client.outcome}"] += 1
         timeout = self._scenario.queue_timeout
         if client.outcome in ("unavailable", "overloaded"):
-            excused = timeout < PATIENT_SECONDS and self.cluster.clock.now >= client.arrived + timeout
+            excused = timeout < PATIENT_SECONDS and self.cluster.clock.now >= client.waits_since + timeout
         elif client.outcome in ("worker_lost", "transfer_failed"):
             excused = self._saboteur.dealt >= MAX_STRIKES
         else:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
+from baton.core.card import ModelCard
 from baton.core.job import Event, Failed
 from baton.core.spec import Role as RoleName
 from baton.core.wire import STATUS_INTERVAL_SECONDS, Close, Dispatch, EndChoice, Load, WorkerStatus
@@ -10,11 +11,13 @@ from baton.engine.loop import Engine
 from baton.engine.scheduler import Scheduler
 from baton.worker.health import Health
 from baton.worker.role import Role
+from baton.worker.validation import check_dispatch
 from baton_decode import rooms as decode_rooms
 from baton_decode.role import DecodeRole
 from baton_prefill import rooms as prefill_rooms
 from baton_prefill.role import PrefillRole
 from baton_sim.hosting import Hosting
+from baton_sim.model import VOCABULARY
 from baton_sim.network import Socket
 from baton_sim.process import FINGERPRINT, LINK_PORT, ROOM_PORT, Process
 from baton_sim.visiting import Visiting
@@ -37,6 +40,14 @@ class Worker:
         self._stepping = False
 
         shape = process.shape
+        self._card = ModelCard(
+            name="",
+            fingerprint=FINGERPRINT,
+            context_tokens=shape.limits.context_tokens,
+            vocab_size=VOCABULARY,
+            end_tokens=[],
+            files={},
+        )
         scheduler = Scheduler(process.pool, shape.limits, b"")
         scheduler.pace = shape.pace
         publish = partial(process.from_engine, process.front, self._relay)
@@ -102,6 +113,7 @@ class Worker:
         jobs = self._links[socket]
         if isinstance(command, tuple):
             call, dispatch = command
+            check_dispatch(dispatch, self._card, self.role)
             if self._health.stuck or (self._drains_until is not None and not dispatch.job.begun):
                 socket.send([(call, Failed("unavailable", "This worker takes nothing new."))])
             else:

@@ -87,9 +87,9 @@ class ScriptedBackend:
     async def model(self):
         return self.served
 
-    async def generate(self, job, arrived):
+    async def generate(self, job, arrival):
         self.jobs.append(job)
-        self.arrivals.append(arrived)
+        self.arrivals.append(arrival.at)
         try:
             for step in self.script(job):
                 if isinstance(step, Exception):

@@ -177,7 +177,7 @@ async def test_the_largest_batch_runs_a_share_at_a_time(client, backend):
     reply = await client.completions.create(model=NAME, prompt=prompts, n=MAX_CHOICES)
     assert [choice.index for choice in reply.choices] == list(range(MAX_BATCH_CHOICES))
     assert max(running) == CHOICES_AT_ONCE // MAX_CHOICES
-    assert backend.arrivals[0] == backend.arrivals[1] < backend.arrivals[2]
+    assert len(set(backend.arrivals)) == 1
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -89,6 +89,16 @@ async def test_neither_a_running_request_nor_a_refused_one_keeps_its_share(http,
     assert [reply.status for reply in replies] == [200, 400, 404] * 2
 
 
+async def test_a_running_request_keeps_the_share_of_what_outweighs_any_prompt(http, backend, monkeypatch):
+    monkeypatch.setattr(body, "MAX_PENDING_BYTES", 20 << 20)
+    backend.follows(Admitted(0), SILENCE)
+    heavy = padded(
+        0, stream=True, messages=[{"role": "user", "content": "Hi"}], chat_template_kwargs={"x": [1.5] * 200_000}
+    )
+    replies = [await http.post(CHAT, data=heavy) for _ in range(3)]
+    assert [reply.status for reply in replies] == [200, 200, 429]
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 async def test_a_million_empty_lists_are_refused_before_they_are_built(http, encoding):
     data = ('{"prompt": "\u2200", "x": [' + "[]," * 1_000_000 + "[]]}").encode(encoding)

@@ -6,6 +6,7 @@ import itertools
 import pytest
 from msgspec import structs
 
+from baton.core.arrival import Arrival
 from baton.core.backlog import MAX_UNREAD_EVENTS
 from baton.core.job import Admitted, Failed, HandedOver, Job, Tokens
 from baton.core.wire import MAX_WORKER_CHOICES, Close, Load, WorkerStatus
@@ -61,9 +62,9 @@ class Router:
                 self.report(name)
             self.dispatcher.tick(self.now)
 
-    def submit(self, n=1, **fields):
+    def submit(self, n=1, arrival=None, **fields):
         job = Job(id="j", fingerprint="f", prompt=[1, 2, 3], max_tokens=9999, choices=[[] for _ in range(n)], **fields)
-        return self.dispatcher.submit(job, self.now, self.now)
+        return self.dispatcher.submit(job, arrival or Arrival(self.now), self.now)
 
     def say(self, request, *events, role="decode"):
         attempt = request.attempt
@@ -296,3 +297,33 @@ def test_a_worker_of_the_previous_protocol_gets_only_what_it_understands(fields)
     assert where(plain) and not where(newer)
     router.add("d2")
     assert where(newer) == (None, "d2")
+
+
+def test_a_batchs_jobs_wait_for_as_long_as_one_of_them_is_served():
+    router, arrival = Router("d"), Arrival(0)
+    queued = router.submit(arrival=arrival)
+    arrival.job_admitted()
+    router.wait(3 * TIMEOUT)
+    arrival.job_ended(router.now)
+    router.wait(TIMEOUT - TICK_SECONDS)
+    assert not failure(queued)
+    router.wait(TICK_SECONDS)
+    assert failure(queued).code == "overloaded"
+
+
+def test_a_streams_time_in_a_workers_queue_is_not_held_against_it():
+    router = Router("d1", "d2", "d3")
+    request = router.stream()
+    router.lose("d1")
+    router.wait(2 * TIMEOUT)
+    router.say(request, Failed("unavailable", "A quarantine leaves too few pages."))
+    assert where(request) == (None, "d3") and not failure(request)
+
+
+def test_a_stream_resumes_without_a_prefill_worker_that_any_of_its_choices_outgrows():
+    router = Router("d1", "d2")
+    router.add("p", context_tokens=10)
+    request = router.submit(n=2)
+    router.say(request, Admitted(0), HandedOver("tcp", 1, 0), Tokens([7]), Tokens([7] * 7, choice=1))
+    router.lose("d1")
+    assert where(request) == (None, "d2")

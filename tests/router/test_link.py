@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager
 import aiohttp
 from msgspec import structs
 
+from baton.core.arrival import Arrival
 from baton.core.card import ModelCard
 from baton.core.job import Admitted, Failed, Job, Tokens
 from baton_router import worker as module
@@ -42,7 +43,7 @@ async def linked(**status):
 
 def submit(dispatcher, prompt=(5,)):
     now = time.monotonic()
-    return dispatcher.submit(Job(id="j", fingerprint="f", prompt=list(prompt), max_tokens=9), now, now)
+    return dispatcher.submit(Job(id="j", fingerprint="f", prompt=list(prompt), max_tokens=9), Arrival(now), now)
 
 
 async def next_event(request):

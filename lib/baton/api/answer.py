@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Iterator, Sequence
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -16,11 +16,12 @@ from baton.api.gathering import Gathered
 from baton.api.generators import closing, merged
 from baton.api.model import ServedModel
 from baton.api.text import Detokenizer
+from baton.core.arrival import Arrival
 from baton.core.errors import RequestError
 from baton.core.job import Admitted, Job, PromptScores, Tokens
 
 MAX_HELD_SCORES = 2 << 20  # in a reply that is not streamed, alternatives included
-CHOICES_AT_ONCE = 256  # of one request, so that a large batch neither fills a worker's queue nor times out in it
+CHOICES_AT_ONCE = 256  # of one request, so that a large batch does not fill a worker's queue
 
 
 @dataclass
@@ -70,9 +71,9 @@ class Answer:
 
     def deltas(self, backend: Backend, arrived: float) -> AsyncGenerator[Delta | None, None]:
         """Each choice's Deltas, the last with `finish`. One None says that the request is admitted."""
-        if len(self.tasks) == 1:
-            return self._job_deltas(0, backend, arrived)
-        return merged(self._batch(backend, arrived), self._jobs_at_once)
+        arrival = Arrival(arrived)
+        jobs = (self._job_deltas(number, backend, arrival) for number in range(len(self.tasks)))
+        return next(jobs) if len(self.tasks) == 1 else merged(jobs, self._jobs_at_once)
 
     async def whole(self, backend: Backend, arrived: float) -> list[Delta]:
         """Each choice as one Delta, in order."""
@@ -89,12 +90,7 @@ class Answer:
                         raise invalid("logprobs", f"a reply of more than {MAX_HELD_SCORES} scores must be streamed")
         return [choice.whole() for choice in choices]
 
-    def _batch(self, backend: Backend, arrived: float) -> Iterator[AsyncGenerator[Delta | None, None]]:
-        for number in range(len(self.tasks)):
-            # A job that was held back here has not been waiting in a queue.
-            yield self._job_deltas(number, backend, arrived if number < self._jobs_at_once else time.monotonic())
-
-    async def _job_deltas(self, number: int, backend: Backend, arrived: float) -> AsyncGenerator[Delta | None, None]:
+    async def _job_deltas(self, number: int, backend: Backend, arrival: Arrival) -> AsyncGenerator[Delta | None, None]:
         task = self.tasks[number]
         job, choices = task.job, self._begin(number)
         scores_prompt = job.scored_from is not None
@@ -103,7 +99,7 @@ class Answer:
                 yield Delta(choice.index, task.echo or "", "length", None if job.logprobs is None else [])
             return
         unfinished = len(choices)  # by our own count, as the job's record may be ahead of the events
-        async with closing(backend.generate(job, arrived)) as events:
+        async with closing(backend.generate(job, arrival)) as events, AsyncExitStack() as at_end:
             async for event in events:
                 if isinstance(event, Tokens):
                     if (choice := choices[event.choice]).finished:
@@ -120,6 +116,8 @@ class Answer:
                     continue
                 if isinstance(event, Admitted):
                     task.cached_tokens = event.cached_tokens
+                    arrival.job_admitted()
+                    at_end.callback(lambda: arrival.job_ended(time.monotonic()))
                     self._admitted += 1
                     if self._admitted == self._jobs_at_once:
                         yield None

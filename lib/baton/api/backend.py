@@ -3,6 +3,7 @@
 from collections.abc import AsyncGenerator
 from typing import TYPE_CHECKING, Protocol
 
+from baton.core.arrival import Arrival
 from baton.core.job import Job, Output
 
 if TYPE_CHECKING:
@@ -16,9 +17,9 @@ class Backend(Protocol):
     async def model(self) -> "ServedModel":
         """The model that new requests get. It may wait for one, and raises RequestError if none comes."""
 
-    def generate(self, job: Job, arrived: float) -> AsyncGenerator[Output, None]:
+    def generate(self, job: Job, arrival: Arrival) -> AsyncGenerator[Output, None]:
         """Yield Admitted, then Tokens until each choice has ended, or raise RequestError. Closing it cancels the job.
 
-        The deadline counts from `arrived`, by `time.monotonic`. The back end writes tokens into `job` as they come,
-        which may be before it yields them. To stop one choice, call `job.end`: a few of its tokens may still follow.
+        `arrival` goes by `time.monotonic`. The back end writes tokens into `job` as they come, which may be before it
+        yields them. To stop one choice, call `job.end`: a few of its tokens may still follow.
         """

@@ -13,9 +13,10 @@ from baton.core.errors import RequestError
 
 MAX_BODY_BYTES = 8 << 20
 MAX_BODY_SECONDS = 120
-MAX_PENDING_BYTES = 256 << 20  # of all the large bodies that have yet to become jobs
+MAX_PENDING_BYTES = 256 << 20  # of all the large bodies that have yet to become jobs, or outweigh their prompts
 SMALL_BYTES = 32 << 10  # up to here, parsing costs less than the trip to a thread, and no flood can crowd a body out
 _BYTES_PER_VALUE = 40  # what Python takes for a number in a list
+_USUAL_BYTES, _USUAL_BYTES_PER_TOKEN = 1 << 20, 64
 
 _parser = ThreadPoolExecutor(1, "parser")  # parsing holds the GIL, so more threads would only take more memory
 
@@ -44,6 +45,10 @@ class Intake:
         fields, values = await asyncio.get_running_loop().run_in_executor(_parser, parse, body, schema)
         self._hold(self.size + values * _BYTES_PER_VALUE)
         return fields
+
+    def settle(self, context_tokens: int) -> None:
+        """A body lives as long as its answer. Only what it takes beyond a prompt that fills the context stays held."""
+        self._hold(max(0, self._share - _USUAL_BYTES - _USUAL_BYTES_PER_TOKEN * context_tokens))
 
     def release(self) -> None:
         self._hold(0)

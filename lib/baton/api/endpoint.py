@@ -68,7 +68,7 @@ class Call(Generic[Body]):
             result = await in_thread(threads, without_waiting, task)
         except UncheckedGrammarError:
             result = await in_thread(_grammar_checker, task)
-        self._intake.release()
+        self._intake.settle(model.card.context_tokens)
         return result
 
     async def reply(self, work: Coroutine[Any, Any, Any]) -> Response:

@@ -73,6 +73,11 @@ class Job(Struct, kw_only=True):
     def begun(self) -> bool:
         return any(self.choices)
 
+    @property
+    def longest(self) -> int:
+        """The length of the prompt and the longest open choice."""
+        return len(self.prompt) + max(len(self.choices[choice]) for choice in self.open_choices)
+
     def tokens(self, choice: int | None = None) -> list[int]:
         """The prompt, then what the choice has emitted, as a new list. A room carries those of the first open one."""
         return self.prompt + self.choices[self.open_choices[0] if choice is None else choice]

@@ -7,6 +7,7 @@ from functools import partial
 from typing import NoReturn, Protocol
 
 from baton.core.job import Event
+from baton.core.pace import Pace
 from baton.core.wire import Load, in_messages
 from baton.engine import pacing
 from baton.engine.plan import LayerHooks, StepPlan, StepResult, StepRunner
@@ -60,9 +61,10 @@ class Engine:
         return busy is not None and self._clock() - busy[0] > pacing.allowance(self.scheduler.pace, busy[1])
 
     def run(self, observer: Observer) -> NoReturn:
+        first_pace = self.scheduler.pace
         while True:
             if not self.step(observer):
-                self._inbox.get()()
+                self._rest(first_pace)
 
     def step(self, observer: Observer) -> bool:
         """Return whether another step may find work without anything new in the inbox."""
@@ -88,6 +90,14 @@ class Engine:
             self._complete(*step)
         self._busy = None
         return bool(step or self._in_flight) or self.scheduler.retractions > retractions
+
+    def _rest(self, first_pace: Pace) -> None:
+        try:
+            work = self._inbox.get(timeout=pacing.REST_SECONDS)
+        except queue.Empty:
+            self.scheduler.pace = pacing.rested(self.scheduler.pace, first_pace)
+        else:
+            work()
 
     def _complete(self, plan: StepPlan, result: Callable[[], StepResult]) -> None:
         drawn = result()

@@ -6,6 +6,8 @@ from baton.core.job import Sampling
 from baton.core.pace import Pace
 from baton.engine.plan import Draw, Segment, StepPlan, StepRunner
 
+REST_SECONDS = 5.0  # without work
+
 _STEP_WEIGHT = 0.5  # of the newest step of streams alone
 _LEAST_CHUNK_WEIGHT = 0.05
 _HALF_LIFE_TOKENS = 256
@@ -31,6 +33,11 @@ def updated(pace: Pace, plan: StepPlan, seconds: float) -> Pace:
         seconds = max(seconds - pace.step_seconds, seconds / 10)
     weight = max(1 - 0.5 ** (sum(prompts) / _HALF_LIFE_TOKENS), _LEAST_CHUNK_WEIGHT)
     return Pace(pace.step_seconds, _blend(pace.token_seconds, seconds / sum(prompts), weight))
+
+
+def rested(pace: Pace, first: Pace) -> Pace:
+    """A worker that one freeze has made look slow gets no prompts, and so would never measure itself again."""
+    return Pace(min(pace.step_seconds, first.step_seconds), min(pace.token_seconds, first.token_seconds))
 
 
 def first_pace(runner: StepRunner, page_size: int, most_tokens: int) -> Pace:

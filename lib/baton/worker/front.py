@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator
 from contextlib import AbstractContextManager, suppress
 
 from baton.api.model import ServedModel
+from baton.core.arrival import Arrival
 from baton.core.errors import RequestError
 from baton.core.job import Job, Output
 from baton.core.settings import WorkerSettings
@@ -72,14 +73,14 @@ class Front:
             raise RequestError("unavailable", "The model is still loading.")
         return self.started
 
-    def generate(self, job: Job, arrived: float) -> AsyncGenerator[Output, None]:
-        return self.answer(Dispatch(job=job), arrived)
+    def generate(self, job: Job, arrival: Arrival) -> AsyncGenerator[Output, None]:
+        return self.answer(Dispatch(job=job), arrival)
 
-    def answer(self, dispatch: Dispatch, arrived: float) -> AsyncGenerator[Output, None]:
+    def answer(self, dispatch: Dispatch, arrival: Arrival) -> AsyncGenerator[Output, None]:
         if self.role == "prefill":
             raise RequestError("invalid_request", "A prefill worker writes no answers. Call the pool's router.")
-        timeout = self.settings.queue_timeout_seconds
-        return OwnRequest(dispatch, self.submit, self.engine.end_choice).events(arrived + timeout if timeout else None)
+        request = OwnRequest(dispatch, self.submit, self.engine.end_choice)
+        return request.events(arrival, self.settings.queue_timeout_seconds)
 
     def submit(self, dispatch: Dispatch, deliver: Deliver) -> AbstractContextManager[None]:
         """This worker's half of a request runs within the block."""

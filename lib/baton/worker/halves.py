@@ -11,6 +11,7 @@ from starlette.types import Receive, Scope, Send
 from baton.api.errors import envelope
 from baton.api.model import ServedModel
 from baton.api.streaming import while_connected
+from baton.core.arrival import Arrival
 from baton.core.errors import RequestError
 from baton.core.job import Event, Failed, HandedOver, Job, Output
 from baton.core.wire import Dispatch
@@ -30,8 +31,8 @@ class DecodeHalf:
     async def model(self) -> ServedModel:
         return await self._front.model()
 
-    def generate(self, job: Job, arrived: float) -> AsyncGenerator[Output, None]:
-        return self._front.answer(self._dispatch_of(job), arrived)
+    def generate(self, job: Job, arrival: Arrival) -> AsyncGenerator[Output, None]:
+        return self._front.answer(self._dispatch_of(job), arrival)
 
 
 class PrefillHalf(Response):

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, ExitStack
 
 from msgspec import structs
 
+from baton.core.arrival import Arrival
 from baton.core.backlog import Backlog
 from baton.core.errors import RequestError
 from baton.core.job import Admitted, Event, Failed, HandedOver, Kept, Output, PromptScores, Tokens
@@ -29,13 +30,13 @@ class OwnRequest:
         self._attempts = itertools.count()
         self._admitted = False
 
-    async def events(self, deadline: float | None) -> AsyncGenerator[Output, None]:
+    async def events(self, arrival: Arrival, timeout: float | None) -> AsyncGenerator[Output, None]:
         with self._attempt:
             while self._unread or not self._job.finished:
                 if not self._unread:
                     if not self._attempt_id:
                         self._start()
-                    await self._wait(None if self._admitted else deadline)
+                    await (self._wait(arrival, timeout) if timeout and not self._admitted else self._unread.arrival())
                 event = self._unread.popleft()
                 if isinstance(event, Failed):
                     raise event.error()
@@ -48,14 +49,11 @@ class OwnRequest:
         self._dispatch = Dispatch(job=self._job)  # A room is used once, so a later attempt reads the prompt here.
         self._attempt.enter_context(self._submit(dispatch, self._deliver))
 
-    async def _wait(self, deadline: float | None) -> None:
-        if deadline is None:
-            await self._unread.arrival()
-            return
-        try:
-            await asyncio.wait_for(self._unread.arrival(), deadline - time.monotonic())
-        except TimeoutError:
-            raise RequestError("overloaded", "The worker had no room for the request in time.") from None
+    async def _wait(self, arrival: Arrival, timeout: float) -> None:
+        while not self._unread:
+            if (left := timeout - arrival.waited(time.monotonic())) <= 0:
+                raise RequestError("overloaded", "The worker had no room for the request in time.")
+            await asyncio.wait([self._unread.arrival()], timeout=left)
 
     def _deliver(self, event: Event) -> None:
         assert self._attempt_id

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from baton.api.backend import Backend
 from baton.api.generators import closing
 from baton.api.model import ServedModel
+from baton.core.arrival import Arrival
 from baton.core.errors import RequestError
 from baton.core.job import Job, Output, Tokens
 
@@ -84,9 +85,9 @@ class Abortable:
     async def model(self) -> ServedModel:
         return await self._backend.model()
 
-    async def generate(self, job: Job, arrived: float) -> AsyncGenerator[Output, None]:
+    async def generate(self, job: Job, arrival: Arrival) -> AsyncGenerator[Output, None]:
         switch = self._switches[job.id]
-        async with closing(self._backend.generate(job, arrived)) as events:
+        async with closing(self._backend.generate(job, arrival)) as events:
             while event := await switch.next(events):
                 yield event
         if switch.thrown:
