@@ -150,6 +150,13 @@ async def test_hidden_states_come_with_the_last_event(backend, http):
     assert backend.jobs[0].hidden_states and first["cached_tokens"] == 7
 
 
+async def test_the_prompts_of_a_batch_share_one_copy_of_their_custom_params(backend, http):
+    fields = {"text": ["a", "b"], "custom_logit_processor": "p", "sampling_params": {"custom_params": {"a": [1] * 99}}}
+    assert (await http.post("/generate", json=fields)).status == 200
+    first, second = (job.processor.params for job in backend.jobs)
+    assert first is second and json.loads(first) == {"a": [1] * 99}
+
+
 PICKLE = json.dumps({"callable": "80049521000000000000008c085f5f6d61696e5f5f"})
 REFUSED = [
     ({"text": None}, "text"),
@@ -174,6 +181,8 @@ REFUSED = [
     ({"return_logprob": True, "logprob_start_len": 99}, "logprob_start_len"),
     ({"return_logprob": True, "top_logprobs_num": 21}, "top_logprobs_num"),
     ({"return_hidden_states": True, "sampling_params": {"n": 17}}, "return_hidden_states"),
+    ({"return_hidden_states": True, "sampling_params": {"max_new_tokens": 0}}, "return_hidden_states"),
+    ({"return_hidden_states": True, "text": ["a"] * 65}, "return_hidden_states"),
     ({"custom_logit_processor": PICKLE}, "custom_logit_processor"),
     ({"custom_logit_processor": ["lambda logits: logits"]}, "custom_logit_processor.0"),
     ({"custom_logit_processor": "os:system"}, "custom_logit_processor"),

@@ -1,6 +1,7 @@
 """Gives sequences their guides, and keeps whatever is slow about that off the step loop."""
 
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
@@ -16,6 +17,7 @@ from baton.engine.sequence import Sequence
 CACHED_GRAMMARS = 64
 TIME_LIMIT_SECONDS = 10.0  # to compile a grammar and catch up with an answer, or to find a mask
 SLOW_SECONDS = 0.02  # a guide that took this long finds its next mask beside the steps, not between them
+STEP_SECONDS = 0.05  # and so do the rest, once the masks after one step have taken this long together
 _THREADS = 2
 _GRAMMAR = "grammar"
 
@@ -28,6 +30,7 @@ class Grammars:
         self._load_tokenizer = load_tokenizer
         self._vocab_size = vocab_size
         self._tokenizer: LLTokenizer | None = None  # it takes tens of megabytes, so it waits for the first grammar
+        self._spent = 0.0  # on masks, since the last step
         self._loading = threading.Lock()
         self._compiled = lru_cache(CACHED_GRAMMARS)(self._compile)
         self._threads = ThreadPoolExecutor(_THREADS, "grammar")  # each sequence has one task at most
@@ -37,13 +40,20 @@ class Grammars:
 
     def follow(self, sequence: Sequence, tokens: list[int]) -> None:
         assert sequence.guide
-        if sequence.guide.seconds > SLOW_SECONDS:
+        if sequence.guide.seconds > SLOW_SECONDS or self._spent > STEP_SECONDS:
             self._aside(sequence, partial(sequence.guide.follow, tokens))
             return
+        if not self._spent:
+            self._engine.call_soon(self._begin_step)
+        began = time.thread_time()
         try:
             sequence.guide.follow(tokens)
         except BatonError as error:
             self._fail(sequence, str(error))
+        self._spent += time.thread_time() - began
+
+    def _begin_step(self) -> None:
+        self._spent = 0.0
 
     def _make_guide(self, sequence: Sequence) -> None:
         job, tokenizer = sequence.job, self._loaded_tokenizer()

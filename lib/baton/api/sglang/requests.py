@@ -25,6 +25,7 @@ from baton.core.job import (
     Processor,
 )
 
+MAX_BATCH_HIDDEN_STATES = 8192  # all of which may be held for a client that does not read
 MAX_RID_CHARACTERS = 256
 
 _FLAGS = ["background", "require_reasoning", "return_bytes", "return_entropy", "return_routed_experts"]
@@ -107,8 +108,8 @@ class Item:
             job.priority = self.priority
         if self.return_logprob:
             job.logprobs, job.scored_from = self.top_logprobs_num, self._scored_from(len(prompt))
-        if self.return_hidden_states and len(job.choices) * job.max_tokens > MAX_HIDDEN_STATES:
-            raise invalid("return_hidden_states", f"`n` times `max_new_tokens` may be {MAX_HIDDEN_STATES} at most")
+        if self.return_hidden_states and not 0 < len(job.choices) * job.max_tokens <= MAX_HIDDEN_STATES:
+            raise invalid("return_hidden_states", f"`n` times `max_new_tokens` must be from 1 to {MAX_HIDDEN_STATES}")
         job.hidden_states, job.processor = self.return_hidden_states, self._processor()
         return job
 
@@ -127,10 +128,7 @@ class Item:
     def _processor(self) -> Processor | None:
         if not (name := self.custom_logit_processor):
             return None
-        try:
-            params = json.dumps(self.sampling_params.custom_params, allow_nan=False)
-        except ValueError:
-            raise invalid("sampling_params.custom_params", "its numbers must be finite") from None
+        params = self.sampling_params.custom_params_json
         if len(params) > (room := MAX_PROCESSOR_CHARACTERS - len(name)):
             raise invalid("sampling_params.custom_params", f"as JSON, it may have {room} characters at most")
         return Processor(name, params)
@@ -201,6 +199,8 @@ class GenerateRequest(Fields):
     def answer(self, unique_id: str, model: ServedModel) -> Answer:
         param = "text" if self.text else "input_ids"
         jobs = as_batch((item.job(model, param) for item in self.items), param)
+        if sum(len(job.choices) * job.max_tokens for job in jobs if job.hidden_states) > MAX_BATCH_HIDDEN_STATES:
+            raise invalid("return_hidden_states", f"a batch may ask for {MAX_BATCH_HIDDEN_STATES} in all")
         tasks = [Task(job, item.sampling_params.stops(), True) for job, item in zip(jobs, self.items, strict=True)]
         return Answer(unique_id, model, tasks)
 

@@ -1,5 +1,7 @@
 """SGLang's `sampling_params`."""
 
+import json
+from functools import cached_property
 from typing import Any, Literal
 
 from pydantic import AliasChoices, Field, model_validator
@@ -43,6 +45,14 @@ class SamplingParams(Options):
             return fields
         refuse_unsupported(fields, _UNSUPPORTED, "sampling_params.")
         return fields | {"max_new_tokens": _NO_LIMIT} if fields.get("max_new_tokens", 0) is None else fields
+
+    @cached_property
+    def custom_params_json(self) -> str:
+        """Made once, however many prompts share these parameters."""
+        try:
+            return json.dumps(self.custom_params, allow_nan=False)
+        except ValueError:
+            raise invalid("sampling_params.custom_params", "its numbers must be finite") from None
 
     def constraint(self) -> Constraint | None:
         given = [
