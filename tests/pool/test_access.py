@@ -14,7 +14,7 @@ from websockets.sync.client import connect
 
 from baton.core.wire import CARD_PATH, LINK_PATH
 from tests.support.checkpoints import reference_tokens
-from tests.support.pool import Server, eventually, running_pool, tokens_in
+from tests.support.pool import EACH_TRANSPORT, Server, eventually, running_pool, tokens_in
 
 TOKEN, KEY, DIRECT_KEY = "MARK-token", "MARK-key", "MARK-direct"
 TEMPLATE = (
@@ -85,12 +85,12 @@ def secret(tmp_path_factory):
     return secret
 
 
-@pytest.fixture(scope="module")
-def pool(numbered_model, secret, tmp_path_factory):
+@pytest.fixture(scope="module", params=EACH_TRANSPORT)
+def pool(request, numbered_model, secret, tmp_path_factory):
     """The workers are told of the keys too, as by a shared file of settings."""
     common = {"pool_token": TOKEN, "log_level": "debug", "api_keys": DIRECT_KEY, "api_keys_file": secret.folder}
-    logs = tmp_path_factory.mktemp("logs")
-    with running_pool(numbered_model, logs, router=common, transport="tcp", chat_template=TEMPLATE, **common) as pool:
+    settings = {"transport": request.param, "forked": True, "chat_template": TEMPLATE} | common
+    with running_pool(numbered_model, tmp_path_factory.mktemp("logs"), router=common, **settings) as pool:
         yield pool
         assert_no_marks(*pool.servers)
 
@@ -198,7 +198,7 @@ def test_no_secret_or_prompt_reaches_a_log_or_a_metric(pool, tmp_path):
         (404, chat("MARK MARK", model="MARK")),
     ]
     for server, secret in [(pool.router, KEY), (pool.decode, TOKEN)]:
-        headers = bearer(secret) | {"user-agent": "MARK", "x-request-id": "MARK"}
+        headers = bearer(secret) | {"user-agent": "MARK", "x-request-id": "meant-for-logs"}
         for status, body in cases:
             assert call(server, "/v1/chat/completions?MARK", headers, json=body).status_code == status
         assert call(server, "/v1/completions", headers, data='{"prompt": "MARK').status_code == 400
@@ -220,7 +220,7 @@ def test_no_secret_or_prompt_reaches_a_log_or_a_metric(pool, tmp_path):
         eventually(lambda: "401" in stranger.log())
         assert_no_marks(stranger)
 
-    assert "first token" in pool.router.log()
+    assert "first token" in pool.router.log() and "meant-for-logs" in pool.router.log()
     assert_no_marks(*pool.servers)
 
 

@@ -16,7 +16,8 @@ def prompt(length, seed):
 def pool(numbered_model, tmp_path_factory):
     # A target that prefill always meets, so that its queue never sways a decision here.
     router = {"disaggregate": "auto", "first_token_ms": 10**6}
-    with running_pool(numbered_model, tmp_path_factory.mktemp("logs"), transport="tcp", router=router) as pool:
+    logs = tmp_path_factory.mktemp("logs")
+    with running_pool(numbered_model, logs, transport="tcp", router=router, forked=True) as pool:
         eventually(lambda: pool.workers()["prefill"]["ready"])
         yield pool
 

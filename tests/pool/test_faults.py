@@ -1,7 +1,9 @@
 """Clients that leave and peers that are lost in the middle of a handover, over both transports."""
 
+import os
 import random
 import time
+from functools import partial
 
 import pytest
 
@@ -97,7 +99,8 @@ def test_a_request_leaves_a_frozen_prefill_for_another(lab, transport):
 def test_pages_pinned_for_a_frozen_decode_hold_no_request_past_its_deadline(lab, transport):
     tokens = 16 * LONG_PAGES + 100
     router = {"queue_timeout_seconds": 2}
-    handover = SlowHandover(lab, transport, decode=[{}, {}], kv_cache_tokens=tokens, router=router)
+    remote = {"prepare": partial(os.putenv, "UCX_TLS", "tcp")}  # shared memory takes WRITEs for a frozen process
+    handover = SlowHandover(lab, transport, decode=[remote] * 2, kv_cache_tokens=tokens, router=router)
     pool = handover.pool
     first = handover.begin(reading=False)
     (frozen,) = [worker for worker in pool.decodes if worker.jobs()]

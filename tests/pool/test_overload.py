@@ -1,8 +1,16 @@
 """More requests than a pool has room for, and clients that read too slowly."""
 
+import json
+
 import pytest
 
+from baton.api.body import MAX_BODY_BYTES
+from baton.api.model import MAX_BATCH_CHOICES
+from baton.api.options import MAX_STOP_STRINGS
+from baton.api.parsing import MAX_DEPTH
+from baton.core.job import MAX_CHOICES
 from tests.support.calls import Call
+from tests.support.handover import BusyDecode
 from tests.support.pool import eventually, prompt
 
 DEADLINE, MARGIN = 3, 5  # seconds
@@ -59,6 +67,25 @@ def test_a_workers_own_client_is_refused_at_the_deadline(lab):
     lab.reference.assert_same(running)
 
 
+@pytest.mark.slow
+def test_what_is_over_a_limit_is_refused_by_the_router_beside_a_running_stream(lab):
+    busy = BusyDecode(lab, "tcp", decodes=1)
+    nested = json.loads("[" * (MAX_DEPTH + 1) + "]" * (MAX_DEPTH + 1))
+    for status, code, limit, fields in [
+        (413, "request_too_large", MAX_BODY_BYTES >> 20, {"user": "x" * MAX_BODY_BYTES}),
+        (400, "invalid_request", MAX_DEPTH, {"metadata": nested}),
+        (400, "invalid_request", MAX_CHOICES, {"n": MAX_CHOICES + 1}),
+        (400, "invalid_request", MAX_STOP_STRINGS, {"stop": ["x"] * (MAX_STOP_STRINGS + 1)}),
+        (400, "invalid_request", MAX_BATCH_CHOICES, {"prompt": [[5]] * (MAX_BATCH_CHOICES + 1)}),
+    ]:
+        call = Call(busy.pool.router, **{"prompt": [5], "max_tokens": 1} | fields)
+        call.assert_refused(status, code)
+        assert str(limit) in call.error["message"]
+    assert busy.worker.jobs() == 1
+    busy.brake.release()
+    lab.reference.assert_same(busy.call)
+
+
 def stall_two_readers(lab, server, is_idle):
     """One of them has asked for 150 MB, and never reads. The other reads on in the end."""
     lab.reference.assert_same(Call(server, prompt(30, 0), 100, n=16))
@@ -96,9 +123,12 @@ def test_150_streams_are_open_at_once(lab, transport):
     brake = lab.brake()
     pool = lab.pool(transport, decode={"prepare": brake})
     with brake.applied(1):
-        calls = [Call(pool.router, prompt(20, seed), 40) for seed in range(150)]
+        calls = [Call(pool.router, prompt(20, seed), 60, reading=False) for seed in range(150)]
+        eventually(lambda: pool.decode.status().load.running == 150)
+        for call in calls:
+            call.read()
         eventually(lambda: all(call.chunks for call in calls))
-        assert pool.decode.status().load.running == 150
+        assert not any(call.ended for call in calls)
     lab.reference.assert_same(*calls)
     assert not pool.resumptions() and pool.moved_bytes() > 0
     pool.wait_until_clean()
