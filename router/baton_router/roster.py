@@ -40,6 +40,11 @@ class Roster:
         if not request.attempt and not self.any_pair(needs_prefill, fingerprint):
             missing = "prefill" if self.any_pair(False, fingerprint) else "decode"
             return Failed("unavailable", f"No {missing} worker is ready for this model.")
+        current = [each for each in self.members if each.ready and each.status.protocol == WORKER_PROTOCOL]
+        if not _fits_previous_protocol(request.job) and not choose_pair(
+            _candidates(current), needs_prefill, fingerprint
+        ):
+            return Failed("unavailable", "The workers are of an earlier release, which cannot serve this request.")
         if last and last.code != "overloaded" and (last.code == "transfer_failed" or not request.attempt):
             return Failed("unavailable", f"No worker could take the request within {seconds:g} s. {last.message}")
         return Failed("overloaded", f"No worker had room for the request within {seconds:g} s.")

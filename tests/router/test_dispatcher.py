@@ -295,6 +295,9 @@ def test_a_worker_of_the_previous_protocol_gets_only_what_it_understands(fields)
     router.add("d1", protocol=1)
     plain, newer = router.submit(), router.submit(**fields)
     assert where(plain) and not where(newer)
+    router.wait(TIMEOUT)
+    assert "earlier release" in failure(newer).message
+    newer = router.submit(**fields)
     router.add("d2")
     assert where(newer) == (None, "d2")
 

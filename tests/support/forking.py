@@ -1,6 +1,6 @@
 """Starts the `baton` command from a process that has done its imports, which are nearly all that a start costs.
 
-The servers are the real code in real processes. Such a one cannot have a wrapper.
+The servers are the real code in real processes.
 """
 
 import multiprocessing.connection

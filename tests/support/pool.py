@@ -87,10 +87,10 @@ def freeze(process, frozen=True):
 class Server:
     """`forked` starts it several times as fast: see `forking`. `prepare` implies that, and runs in the new process."""
 
-    def __init__(self, command, logs, host="127.0.0.1", wrapper=(), forked=False, prepare=None, **settings):
+    def __init__(self, command, logs, host="127.0.0.1", forked=False, prepare=None, **settings):
         self.command = command
         self._log = Path(logs) / f"{command}-{id(self)}.log"
-        self._wrapper, self._forked, self._prepare = wrapper, forked or prepare, prepare
+        self._forked, self._prepare = forked or prepare, prepare
         self._address = host, 0
         defaults = {"host": host, "threads": 1, "bootstrap_port": 0, "model_name": "model"}
         self._settings = defaults | ({} if command == "serve" else {"pool_token": TOKEN})
@@ -107,7 +107,7 @@ class Server:
                 self.process = ForkedCommand(self.command, environment, self._log, theirs, listener, self._prepare)
                 return
             self.process = subprocess.Popen(
-                [*self._wrapper, sys.executable, "-m", "baton_cli", self.command],
+                [sys.executable, "-m", "baton_cli", self.command],
                 env=environment | {PIPE_VARIABLE: str(theirs.fileno()), LISTENER_VARIABLE: str(listener.fileno())},
                 pass_fds=[theirs.fileno(), listener.fileno()],
                 stdout=log,
