@@ -8,6 +8,7 @@ from prometheus_client import CollectorRegistry
 
 from baton.api.app import create_app
 from baton.api.model import ServedModel
+from baton.api.openai.requests import ChatRequest
 from baton.api.server import serve
 from baton.core.card import ModelCard
 from baton.core.job import Admitted, Output, PromptScores, Score, Tokens
@@ -37,6 +38,10 @@ def card_of(folder, **fields):
 @functools.cache
 def model_of(folder):
     return ServedModel(card_of(folder))
+
+
+def chat_prompt(model, messages):
+    return ChatRequest.model_validate({"messages": messages}).answer("id", model).tasks[0].job.prompt
 
 
 def score_of(token, alternatives):

@@ -5,14 +5,17 @@ import json
 import threading
 
 import pytest
+from llguidance import LLMatcher
 
+from baton.api import endpoint
 from baton.api.constraints import Constraint
 from baton.api.grammars import checks
 from baton.api.openai.requests import ChatRequest, CompletionRequest
 from baton.core.errors import RequestError
 from baton.core.job import MAX_GRAMMAR_CHARACTERS
+from baton.engine.guide import GrammarError, check
 from tests.api.scripted import ScriptedBackend, until
-from tests.api.turns import CITY, HI, MARKINGS, TOOLS, allows, byte_model, hermes, llama, named, tool
+from tests.api.turns import CITY, HI, MARKINGS, TOOLS, allows, byte_model, hermes, llama, named, tool, vocabulary
 from tests.support.templates import ALWAYS_THINKING, HERMES, LLAMA3, QWEN3
 
 ROME = '{"city": "Rome"}'
@@ -49,6 +52,7 @@ CONSTRAINTS = [
     ({"response_format": {"type": "json_object"}}, (["{}", '{"a": [1, {"b": null}]}'], ["[]", "1", "{ }", " {}"])),
     ({"response_format": schema_format(CITY)}, BY_SCHEMA),
     ({"response_format": schema_format(CITY | {"x-guidance": {"whitespace_pattern": " *"}})}, BY_SCHEMA),
+    ({"response_format": {"type": "json_object", "schema": CITY}}, BY_SCHEMA),
     ({"structured_outputs": {"json_object": True}}, (["{}"], ["[]"])),
     ({"structured_outputs": {"json": CITY}}, BY_SCHEMA),
     ({"structured_outputs": {"regex": r"a\d+"}}, BY_PATTERN),
@@ -124,9 +128,64 @@ def test_a_free_choice_of_lax_tools_has_no_grammar():
 
 def test_a_lax_tool_is_held_to_what_can_be_enforced():
     unique = {"properties": {"a": {"type": "array", "uniqueItems": True}}, "required": ["a"]}
-    tools = [tool("f", unique), tool("g", {"properties": {"a": {"$ref": "#/nowhere"}}})]
-    good, bad = [hermes("f", '{"a": [1, 1]}'), hermes("g", ROME)], [hermes("f", "{}"), hermes("g", "1")]
-    assert_language(byte_model(HERMES), {"tools": tools, "tool_choice": "required"}, good, bad)
+    good, bad = [hermes("f", '{"a": [1, 1]}')], [hermes("f", "{}"), hermes("f", '{"a": 1}')]
+    assert_language(byte_model(HERMES), {"tools": [tool("f", unique)], "tool_choice": "required"}, good, bad)
+
+
+@pytest.mark.parametrize("faulty", [{"pattern": "(?=a)"}, {"type": "any"}, {"$ref": "#/nowhere"}, "string"])
+def test_a_faulty_property_of_a_lax_tool_frees_only_itself(faulty):
+    properties = {"a": {"$ref": "#/$defs/count"}, "b": faulty, "c": {"type": "null"}, "d": {"$ref": "#/$defs/faulty"}}
+    schema = {"properties": properties, "required": ["b"], "$defs": {"count": {"type": "integer"}, "faulty": faulty}}
+    good = ['{"b": "x"}', '{"a": 1, "b": [], "c": null, "d": 1}']
+    bad = ["{}", '{"a": "x", "b": 1}', '{"b": 1, "c": 1}', '{"b": 1, "e": 1}']
+    fields = {"tools": [tool("f", schema)], "tool_choice": "required"}
+    assert_language(byte_model(HERMES), fields, *([hermes("f", text) for text in each] for each in (good, bad)))
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"type": "object", "propertyNames": {"type": "string"}}, {"a": 1}, 1),
+        ({"type": "array", "uniqueItems": False, "items": {"type": "string", "format": "path"}}, ["a", "a"], [1]),
+        ({"type": "string", "format": "date"}, "2020-01-01", "a"),
+        ({"anyOf": [{"not": {}}, {"type": "string", "format": "uuid4"}]}, "a", 1),
+        ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, -9 * 10**18, 2**63),
+        ({"type": "integer", "minimum": 0, "maximum": 2**64 - 1}, 9 * 10**18, -1),
+        ({"type": "integer", "minimum": 1 - 2**53, "maximum": 2**53 - 1}, 2**53 - 1, 2**53),
+        ({"type": "number", "exclusiveMinimum": -1e308, "exclusiveMaximum": 1e308}, -1.5, "a"),
+        ({"properties": {"format": {"type": "null"}, "not": {}}}, {"format": None, "not": 1}, {"format": 1}),
+        ({"const": {"format": "path", "not": {}}}, {"format": "path", "not": {}}, {"not": {}}),
+        ({"enum": [{"uniqueItems": False}]}, {"uniqueItems": False}, {}),
+    ],
+)
+def test_what_pydantic_and_zod_write_is_enforced(schema, good, bad):
+    outer = {"properties": {"x": {"$ref": "#/$defs/x"}}, "$defs": {"x": schema}}
+    assert_language(byte_model(HERMES), {"guided_json": outer}, [json.dumps({"x": good})], [json.dumps({"x": bad})])
+
+
+def test_a_grammar_can_follow_a_prefill_only_before_the_answer_begins():
+    def prefilled(content):
+        return {"messages": [*HI, {"role": "assistant", "content": content}], "continue_final_message": True}
+
+    model = byte_model(QWEN3)
+    assert_language(model, prefilled("<think>So") | {"guided_json": CITY}, [f"</think>\n\n{ROME}"], [ROME])
+    for fields, name in [({"guided_json": CITY}, "guided_json"), ({"tools": STRICT}, "a strict tool")]:
+        with pytest.raises(RequestError, match=f"continue_final_message.* cannot be combined with {name}"):
+            ChatRequest.model_validate(prefilled("{") | fields).answer("id", model)
+
+
+@pytest.mark.parametrize(
+    ("schema", "reason"),
+    [({"$ref": "#"}, "refers to itself"), ({"properties": {f"k{n}": {} for n in range(2000)}}, "optional properties")],
+)
+def test_a_worker_says_plainly_why_it_cannot_follow_a_grammar(schema, reason):
+    model = byte_model(HERMES)
+    matcher = LLMatcher(vocabulary(model), Constraint("json", schema, "x").grammar(), log_level=0)
+    for token in model.encode_text('{"k1": 1}'):
+        matcher.compute_bitmask()
+        matcher.consume_token(token)
+    with pytest.raises(GrammarError, match=reason):
+        check(matcher)
 
 
 def test_the_most_tools_and_many_choices_fit():
@@ -147,7 +206,10 @@ def test_long_but_sane_schemas_pass():
 
 REFUSED = [
     ("response_format", schema_format({"type": "array", "uniqueItems": True}), "uniqueItems"),
-    ("response_format", schema_format({"type": "string", "format": "colour"}), "Unknown format: colour"),
+    ("response_format", schema_format({"propertyNames": {"maxLength": 1}}), "propertyNames"),
+    ("response_format", {"type": "json_schema", "json_schema": CITY}, "A schema goes in `schema`"),
+    ("response_format", schema_format(CITY) | {"type": "json_object"}, "needs the type json_schema"),
+    ("structured_outputs", {"json_schema": CITY}, "'json_schema' is not a field here. A schema goes in `json`"),
     ("response_format", schema_format({"type": "integer", "minimum": 3, "maximum": 2}), "Unsatisfiable"),
     ("response_format", schema_format({"$ref": "other.json"}), "other.json"),
     ("response_format", schema_format({"const": float("nan")}), "not finite"),
@@ -207,3 +269,30 @@ async def test_only_a_new_grammar_waits_for_the_check(client, monkeypatch):
     assert not new.done()
     release.set()
     await new
+
+
+def new_tools(title):
+    tools = [tool(f"f{number}", {"title": f"{title} {number}"}) for number in range(200)]
+    return {"messages": HI, "tools": tools, "tool_choice": "required"}
+
+
+async def test_the_checks_of_a_request_share_one_budget(http, monkeypatch):
+    monkeypatch.setattr(checks, "REQUEST_SECONDS", 0.001)
+    async with http.post("/v1/chat/completions", json=new_tools("budget")) as reply:
+        error = (await reply.json())["error"]
+    assert (reply.status, error["param"]) == (400, "tools") and "more than 0.001 s to check" in error["message"]
+    async with http.post("/v1/completions", json={"prompt": "Hi", "regex": "a budget of its own"}) as reply:
+        assert reply.status == 200
+
+
+async def test_checks_stop_when_the_client_leaves(http, monkeypatch):
+    running, release, asked = checks._child._running, threading.Event(), []
+    monkeypatch.setattr(
+        checks._child, "_running", lambda: asked.append(checks._allowance.get()) or (release.wait(20) and running())
+    )
+    request = asyncio.ensure_future(http.post("/v1/chat/completions", json=new_tools("left")))
+    await until(lambda: asked)
+    request.cancel()
+    await until(lambda: asked[0].abandoned)
+    release.set()
+    assert await asyncio.wrap_future(endpoint._grammar_checker.submit(len, asked)) == 1

@@ -149,6 +149,29 @@ async def test_a_last_message_of_the_assistant_is_continued(sdk, backend):
     assert backend.served.decode(backend.jobs[0].prompt).endswith("The sky is")
 
 
+@pytest.mark.parametrize("nothing", ["", [], [{"type": "text", "text": ""}]])
+async def test_an_empty_message_is_a_turn_unless_it_is_a_prefill(sdk, client, backend, nothing):
+    def turns(texts, empty):
+        return [{"role": ("user", "assistant")[at % 2], "content": text or empty} for at, text in enumerate(texts)]
+
+    for given, kept in [(["Hi", "Hello", ""], 3), (["Hi", "", "Well?"], 3), (["Hi", ""], 1)]:
+        expected = await chat_job(client, backend, messages=turns(given[:kept], ""), **UNTHINKING)
+        await sdk.messages.create(model=NAME, messages=turns(given, nothing), max_tokens=9)
+        assert backend.jobs[-1].prompt == expected.prompt
+
+
+async def test_mended_arguments_are_read_and_can_be_sent_back(sdk, backend):
+    backend.says(tool_call("clock", {"zone": "a@"}).replace("@", "\n\\ud83d"))
+    reply = await message(sdk, NAME, messages=HI, tools=TOOLS)
+    assert reply.content[0].input == {"zone": "a\n\ufffd"}
+    await message(sdk, NAME, messages=[*HI, {"role": "assistant", "content": reply.content}], tools=TOOLS)
+
+
+async def test_a_call_cut_by_an_end_token_does_not_end_the_turn(sdk, backend):
+    backend.says(tool_call("clock", {"zone": "far"}).partition("}")[0])
+    assert (await message(sdk, NAME, messages=HI, tools=TOOLS)).stop_reason == "max_tokens"
+
+
 async def test_requests_shaped_like_those_of_claude_code_share_their_prefix(sdk, backend):
     schema = {
         "$schema": "http://json-schema.org/draft-07/schema#",
@@ -208,6 +231,11 @@ def from_user(block):
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "'web_search_20250305' is not"),
         ({"tools": TOOLS, "tool_choice": {"type": "tool", "name": "other"}}, "other"),
         ({"mcp_servers": [{"name": "far"}]}, "mcp_servers: "),
+        ({"output_format": {"type": "json_schema", "json_schema": CITY}}, "output_format: 'json_schema' is not"),
+        (
+            {"messages": [*HI, {"role": "assistant", "content": "{"}], "tools": TOOLS, "tool_choice": {"type": "any"}},
+            "messages: a prefill",
+        ),
         ({"stop_sequences": [1]}, "stop_sequences.0: "),
         ({"output_config": {"format": {"type": "json_schema", "schema": {"type": "what"}}}}, "output_config.format: "),
     ],

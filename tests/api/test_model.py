@@ -15,7 +15,7 @@ from baton.api.options import Options
 from baton.api.text import Detokenizer, StopStrings
 from baton.core.errors import BatonError, RequestError
 from baton.core.job import Admitted, Score, Tokens
-from tests.api.scripted import ScriptedBackend, card_of, model_of
+from tests.api.scripted import ScriptedBackend, card_of, chat_prompt, model_of
 
 TEXTS = [
     "Hello the world, it's 2024!",
@@ -85,7 +85,7 @@ def assert_same_ids(folder):
     ours, theirs = ServedModel(card_of(folder, end_tokens=[])), AutoTokenizer.from_pretrained(folder)
     for text in TEXTS:
         assert ours.encode_text(text) == theirs(text).input_ids
-    assert ours.encode_chat(MESSAGES) == theirs.apply_chat_template(MESSAGES, add_generation_prompt=True).input_ids
+    assert chat_prompt(ours, MESSAGES) == theirs.apply_chat_template(MESSAGES, add_generation_prompt=True).input_ids
     assert ours.job([5], Options(), "prompt").end_tokens == [theirs.eos_token_id]
 
 
@@ -142,13 +142,14 @@ def test_sentencepiece_settings(tmp_path, sentencepiece, model_type, config):
 
 def test_start_token_appears_once(tmp_path, sentencepiece):
     model = ServedModel(card_of(save(tmp_path, sentencepiece)))
-    assert model.encode_text("the").count(1) == model.encode_chat(MESSAGES[:1]).count(1) == 1
+    assert model.encode_text("the").count(1) == chat_prompt(model, MESSAGES[:1]).count(1) == 1
 
 
 def test_bom_and_crlf_change_nothing(tmp_path, byte_level):
     card = card_of(save(tmp_path, without_tokenizer_json(byte_level), EDITS["template file"]))
     files = {name: "\ufeff" + text.replace("\n", "\r\n") for name, text in card.files.items()}
-    assert ServedModel(card_of(tmp_path, files=files)).encode_chat(MESSAGES) == ServedModel(card).encode_chat(MESSAGES)
+    from_windows = ServedModel(card_of(tmp_path, files=files))
+    assert chat_prompt(from_windows, MESSAGES) == chat_prompt(ServedModel(card), MESSAGES)
 
 
 @pytest.mark.parametrize(
@@ -173,10 +174,10 @@ def test_where_else_a_template_may_be(tmp_path, byte_level):
     save(tmp_path, byte_level, {CONFIG: {"chat_template": ...}})
     base = ServedModel(card_of(tmp_path))
     with pytest.raises(RequestError, match=r"chat_template\.jinja"):
-        base.encode_chat(MESSAGES)
+        chat_prompt(base, MESSAGES)
     save(tmp_path, {"chat_template.json": {"chat_template": "theirs"}})
-    assert ServedModel(card_of(tmp_path)).encode_chat(MESSAGES) == base.encode_text("theirs")
-    assert ServedModel(card_of(tmp_path, chat_template="mine")).encode_chat(MESSAGES) == base.encode_text("mine")
+    assert chat_prompt(ServedModel(card_of(tmp_path)), MESSAGES) == base.encode_text("theirs")
+    assert chat_prompt(ServedModel(card_of(tmp_path, chat_template="mine")), MESSAGES) == base.encode_text("mine")
 
 
 @pytest.mark.parametrize(
@@ -184,7 +185,7 @@ def test_where_else_a_template_may_be(tmp_path, byte_level):
 )
 def test_template_may_refuse_but_not_mutate(tmp_path, byte_level, template, reason):
     with pytest.raises(RequestError, match=reason) as caught:
-        ServedModel(card_of(save(tmp_path, byte_level), chat_template=template)).encode_chat(MESSAGES)
+        chat_prompt(ServedModel(card_of(save(tmp_path, byte_level), chat_template=template)), MESSAGES)
     assert (caught.value.code, caught.value.param) == ("invalid_request", "messages")
 
 

@@ -13,7 +13,7 @@ from baton.api.openai.requests import UNSUPPORTED, ChatRequest
 from baton.api.openai.tools import ToolFields
 from baton.api.options import Options
 from baton.core.job import Admitted, Sampling, Tokens
-from tests.api.scripted import CONTEXT, END, VOCAB, card_of
+from tests.api.scripted import CONTEXT, END, VOCAB, card_of, chat_prompt
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 
@@ -101,7 +101,7 @@ async def test_end_tokens(job_of, backend, smollm):
     ],
 )
 async def test_other_ways_to_write_a_message(job_of, backend, messages, plain):
-    assert (await job_of(messages=messages)).prompt == backend.served.encode_chat(plain)
+    assert (await job_of(messages=messages)).prompt == chat_prompt(backend.served, plain)
 
 
 @pytest.mark.parametrize(

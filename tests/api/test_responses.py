@@ -52,6 +52,12 @@ async def test_reasoning_text_and_calls_are_items_in_order(client, backend):
     assert 0 < reply.usage.output_tokens_details.reasoning_tokens < reply.usage.output_tokens
 
 
+async def test_a_call_cut_by_an_end_token_is_incomplete(client, backend):
+    backend.says(tool_call("weather", {"city": "Rome"}).partition("}")[0])
+    reply = await respond(client, NAME, input="Hi", tools=[WEATHER])
+    assert (reply.status, reply.output[0].status, reply.incomplete_details) == ("incomplete", "incomplete", None)
+
+
 async def test_an_answer_cut_at_any_token_is_incomplete(client, backend):
     tokens = backend.says("<think>Hm</think>So" + tool_call("weather", {"city": "Rome"}))
     last_items = set()
@@ -189,6 +195,7 @@ async def test_logprobs_spell_the_text(client, backend, monkeypatch):
         ({"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "tool_choice.type", "web_search"),
         ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "tool_choice", "tool"),
         ({"tools": [CLOCK], "tool_choice": {"type": "function", "name": "other"}}, "tool_choice", "other"),
+        ({"text": {"format": {"type": "json_schema", "json_schema": SCHEMA}}}, "text.format", "goes in `schema`"),
         ({"text": {"format": {"type": "json_schema", "schema": {"type": "what"}}}}, "text.format", "what"),
         ({"input": "word " * CONTEXT}, "input", f"maximum context length is {CONTEXT} tokens"),
         ({"input": "word " * 50 * CONTEXT}, "input", f"maximum context length is {CONTEXT} tokens"),

@@ -15,6 +15,8 @@ from tests.support.templates import ALWAYS_THINKING, HERMES, LLAMA3, QWEN3
 
 ROME, AWKWARD = '{"city": "Rome"}', r'{"city": "é🦩 \"} <b>; \\", "more": {"a": [{}]}}'
 WEATHER, TIME = ("weather", ROME), ("time", "{}")
+RAW = '{\n"a\tb": "\n\0\\\n' + r' \uD83D\ud83d\uDE00\ude00 \\ud83d \u00e9\ud83d\"\ud83d"}'
+MENDED = "{\n" + r'"a\tb": "\n\u0000\\\n \ufffd\ud83d\uDE00\ufffd \\ud83d \u00e9\ufffd\"\ufffd"}'
 TEXT = object()  # the whole turn comes back as text
 
 # The template, what the model writes, and then the reasoning, the text and the calls.
@@ -45,6 +47,18 @@ TURNS = {
     "second try": (HERMES, '<tool_call>{"name"' + hermes(*TIME), "", '<tool_call>{"name"', [TIME]),
     "spoilt once streamed": (HERMES, hermes("weather", "{city: Rome}"), "", "", [("weather", "{city: Rome}")]),
     "more keys": (HERMES, '<tool_call>{"name": "time", "arguments": {}, "a": 1}', "", ', "a": 1}', [TIME]),
+    "more keys, closed": (HERMES, hermes("time", '{}, "id": "1"') + "A", "", "A", [TIME]),
+    "a brace too many": (HERMES, hermes("time", "{}}") + hermes(*WEATHER), "", "", [TIME, WEATHER]),
+    "closed by the next": (HERMES, hermes(*TIME).replace("</tool_call>", "A") + hermes(*TIME), "", "\nA", [TIME, TIME]),
+    "closed late": (
+        HERMES,
+        hermes(*TIME).replace("\n</", "A" * 256 + "</"),
+        "",
+        "A" * 256 + "</tool_call>",
+        [TIME],
+    ),
+    "mended strings": (HERMES, hermes("weather", RAW), "", "", [("weather", MENDED)]),
+    "half a character": (LLAMA3, llama("time", r'{"a": "\ud83d"}'), "", "", [("time", r'{"a": "\ufffd"}')]),
     "hermes does not reason": (HERMES, "<think>a</think>b", "", TEXT, []),
     "bare call": (LLAMA3, "\n" + llama("weather", AWKWARD), "", "", [("weather", AWKWARD)]),
     "tagged call": (LLAMA3, "Wait. <|python_tag|>" + llama(*WEATHER), "", "Wait.", [WEATHER]),
@@ -149,7 +163,30 @@ async def test_where_a_marker_is_a_token_its_spelling_is_text():
     model, written = byte_model(QWEN3, "added"), f"<think>a</think>{hermes(*TIME)}"
     assert gist((await read(model, [[*spelled(model, written), END]]))[1]) == ("", written, [])
     quoted = '{"city": "</tool_call>"}'
-    assert gist((await read(model, [model.encode_text(hermes("weather", quoted))]))[1])[2] == [("weather", quoted)]
+    before, after = hermes("weather", "@").split("@")
+    tokens = model.encode_text(before) + spelled(model, quoted) + model.encode_text(after)
+    assert gist((await read(model, [[*tokens, END]]))[1]) == ("", "", [("weather", quoted)])
+
+
+async def test_a_stray_quote_spoils_only_its_own_call():
+    model, spoilt = byte_model(HERMES, "added"), '{"city": "5" tall"}'
+    _, choice = await read(model, [[*model.encode_text(hermes("weather", spoilt) + hermes(*TIME)), END]])
+    assert (gist(choice), choice.finish) == (("", "", [("weather", spoilt + r"}\n"), TIME]), "tool_calls")
+    _, choice = await read(model, [[*model.encode_text(hermes('ti"me', "{}") + hermes(*TIME)), END]])
+    assert gist(choice) == ("", hermes('ti"me', "{}"), [TIME])
+
+
+async def test_a_call_cut_in_an_escape_keeps_it():
+    model = byte_model(HERMES)
+    _, choice = await read(model, [model.encode_text(hermes("time", r'{"a": "\u00e9"}')[:-19])], "length")
+    assert gist(choice)[2] == [("time", r'{"a": "\u0')]
+
+
+@pytest.mark.parametrize(("marking", "text"), [("added", "<think>a</think>b"), ("special", "ab")])
+async def test_reasoning_that_is_not_split_off_keeps_its_markers_unless_they_are_special(marking, text):
+    model = byte_model(QWEN3, marking)
+    _, choice = await read(model, [[*model.encode_text("<think>a</think>b"), END]], separate_reasoning=False)
+    assert gist(choice) == ("", text, [])
 
 
 async def test_without_parallel_calls_the_choice_ends_where_a_second_begins():

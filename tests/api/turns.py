@@ -67,13 +67,13 @@ def spelled(model, text):
 
 
 @functools.cache
-def _vocabulary(model):
+def vocabulary(model):
     return LLTokenizer(model.card.files["tokenizer.json"], eos_token=END)
 
 
 def allows(model, grammar, text):
     """Whether an engine's masks would let the model write just this."""
-    matcher = LLMatcher(_vocabulary(model), grammar, log_level=0)
+    matcher = LLMatcher(vocabulary(model), grammar, log_level=0)
     assert not matcher.is_error(), (matcher.get_error(), json.loads(grammar))
     tokens = [*model.encode_text(text), END]
     return all(matcher.compute_logit_bias()[token] and matcher.consume_token(token) for token in tokens)

@@ -17,11 +17,11 @@ from baton.core.job import Admitted, Tokens
 from baton.core.settings import ApiSettings
 from baton_cli.chat import chat
 from benchmarks.load import connect
-from tests.api.scripted import SILENCE, serving, until
+from tests.api.scripted import SILENCE, chat_prompt, serving, until
 
 
 def prompt_of(backend, *turns):
-    return backend.served.encode_chat([{"role": role, "content": content} for role, content in turns])
+    return chat_prompt(backend.served, [{"role": role, "content": content} for role, content in turns])
 
 
 @pytest.mark.parametrize("form", ["http://{}", "http://{}/v1/", "{}"])

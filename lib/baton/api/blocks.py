@@ -58,7 +58,12 @@ class Blocks:
             self._unplaced = []
         if delta.finish:
             self.finish, self.matched = delta.finish, delta.matched
-            yield from self._close(cut=delta.finish == "length")
+            yield from self._close(self.cut)
+
+    @property
+    def cut(self) -> bool:
+        """Whether it ended too soon. After whole calls, its finish would be `tool_calls`."""
+        return self.finish == "length" or (self.finish == "stop" and bool(self.all) and self.all[-1].kind == "call")
 
     def _hold(self, positions: list[Position]) -> None:
         self._unplaced += (position for position in positions if position.chosen.piece)  # an end token has no text

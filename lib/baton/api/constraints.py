@@ -9,6 +9,7 @@ from llguidance import regex_to_lark
 from baton.api.errors import invalid
 from baton.api.grammars.checks import as_lark, check_size, fault_of
 from baton.api.parsing import check_value
+from baton.api.schemas import simplified
 
 Part = dict[str, Any]  # one of the grammars that llguidance takes together. The first may name the others.
 
@@ -19,7 +20,8 @@ _NOUNS = {"json": "schema", "regex": "regex", "choice": "choice", "grammar": "gr
 
 def json_part(schema: dict[str, Any], lenient: bool = False) -> Part:
     """If lenient, the keywords that cannot be enforced are skipped."""
-    return {"json_schema": schema | {"x-guidance": _JSON_LAYOUT | {"lenient": lenient, "coerce_one_of": lenient}}}
+    options = _JSON_LAYOUT | {"lenient": lenient, "coerce_one_of": lenient}
+    return {"json_schema": simplified(schema) | {"x-guidance": options}}
 
 
 def lark_part(text: str) -> Part:

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, Field, field_validator
 
 from baton.api.answer import Answer, Task
+from baton.api.chat.formats import END_THINK
 from baton.api.chat.grammar import turn_grammar
 from baton.api.chat.tools import Toolset
 from baton.api.chat.turn import Turn
@@ -48,6 +49,10 @@ class ChatMessage(Fields):
     tool_call_id: str | None = None
     tool_calls: Annotated[list[dict[str, Any]], Field(fail_fast=True)] | None = None
 
+    @property
+    def is_empty(self) -> bool:
+        return not (self.content or self.reasoning_content or self.tool_calls or self.tool_call_id)
+
 
 Messages = Annotated[list[ChatMessage], Field(max_length=MAX_MESSAGES, fail_fast=True)]
 
@@ -75,6 +80,8 @@ class Chat:
         if names and not model.format.calls:
             raise invalid("tools", "the format of this model's calls is not known. Set the model's parser")
         reasoning = model.format.reasoning_after(text, self.messages[-1].content if continues else None)
+        if continues and reasoning != "begun":
+            self._check_prefill()
         grammar = turn_grammar(model.format, reasoning, self.toolset, self.constraint)
         job = model.job(model.encode_text(text, self.add_special_tokens, self.param), options, self.param)
         job.grammar = grammar
@@ -83,6 +90,13 @@ class Chat:
         turn = Turn(model.signs, reasoning, names, self.toolset.parallel)
         task = Task(job, options.stop, continues, turn=turn if names or reasoning != "impossible" else None)
         return Answer(unique_id, model, [task])
+
+    def _check_prefill(self) -> None:
+        """A grammar starts where an answer does, so the model would write the beginning again."""
+        answer_so_far = self.messages[-1].content.rpartition(END_THINK)[2]
+        if answer_so_far.strip() and (self.constraint or self.toolset.needs_grammar):
+            other = self.constraint.param if self.constraint else "a strict tool or this tool_choice"
+            raise invalid(self.param, f"a prefill (continue_final_message) cannot be combined with {other}")
 
     def _render(self, model: ServedModel) -> str:
         self.toolset.check()

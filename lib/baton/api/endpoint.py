@@ -21,7 +21,7 @@ from starlette.types import Receive, Scope, Send
 from baton.api.access import credentials
 from baton.api.backend import Backend
 from baton.api.body import Budget, Intake
-from baton.api.grammars.checks import UncheckedGrammarError, without_waiting
+from baton.api.grammars.checks import Allowance, UncheckedGrammarError
 from baton.api.model import ServedModel
 from baton.api.options import Fields
 from baton.api.request_ids import unique_id
@@ -61,13 +61,17 @@ class Call(Generic[Body]):
             message = f"The model {name!r:.200} does not exist. This server has {model.card.name!r}."
             raise RequestError("model_not_found", message, "model")
         task, in_thread = partial(work, model), asyncio.get_running_loop().run_in_executor
+        allowance = Allowance(may_wait=False)
         try:
             if self._intake.size <= _TOKENISE_INLINE_BYTES:
-                return without_waiting(task)
+                return allowance.run(task)
             threads = _tokenisers if self._intake.size <= _TOKENISE_ALONE_BYTES else _lone_tokeniser
-            result = await in_thread(threads, without_waiting, task)
+            result = await in_thread(threads, allowance.run, task)
         except UncheckedGrammarError:
-            result = await in_thread(_grammar_checker, task)
+            allowance.may_wait = True
+            result = await in_thread(_grammar_checker, allowance.run, task)
+        finally:
+            allowance.abandoned = True  # cancelling the wait does not stop the thread
         self._intake.settle(model.card.context_tokens)
         return result
 

@@ -39,6 +39,22 @@ class Kinded(Fields):
         return self
 
 
+class SchemaHolder(Fields):
+    """While all its `places` are empty, an unknown field is not harmless: it may be the schema, misplaced."""
+
+    places: ClassVar[tuple[str, ...]] = ("schema",)
+    labels: ClassVar[tuple[str, ...]] = ("type", "name", "description", "strict")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_misplaced(cls, fields: Any) -> Any:
+        if isinstance(fields, dict) and fields.get("type") != "text":
+            given = [name for name, value in fields.items() if not is_absent(value) and value is not False]
+            if set(given).isdisjoint(cls.places) and (strays := [name for name in given if name not in cls.labels]):
+                raise ValueError(f"{strays[0]!r:.60} is not a field here. A schema goes in `{cls.places[0]}`")
+        return fields
+
+
 class SingleAnswer(Options):
     """`refused` has a reason for each field that may only be absent or false."""
 

@@ -13,7 +13,7 @@ from baton.api.constraints import Constraint
 from baton.api.errors import invalid
 from baton.api.files import Files, read_json
 from baton.api.options import Options, SamplingDefaults
-from baton.api.template import ChatTemplate, Message
+from baton.api.template import ChatTemplate
 from baton.api.text import Pieces
 from baton.api.tokenizer import load_tokenizer
 from baton.core.card import ModelCard
@@ -56,10 +56,6 @@ class ServedModel:
             message = f"This model's maximum context length is {context} tokens. The prompt has {len(text)} characters."
             raise RequestError("context_length_exceeded", message, param)
         return self._encode(text, add_special_tokens)
-
-    def encode_chat(self, messages: list[Message]) -> list[int]:
-        # A template writes the start token itself, if the model wants one.
-        return self.encode_text(self.template.render(messages, "new_turn", {}), False, "messages")
 
     def decode(self, tokens: list[int]) -> str:
         """With its special tokens."""

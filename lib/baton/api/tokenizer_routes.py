@@ -15,7 +15,7 @@ from baton.api.options import Fields, TokenId
 MAX_TOKENS = 1 << 18  # or the context, if that is more: clients ask here whether a text is too long for it
 
 
-def _limit(model: ServedModel) -> int:
+def counting_limit(model: ServedModel) -> int:
     return max(MAX_TOKENS, model.card.context_tokens)
 
 
@@ -32,9 +32,9 @@ class TokenizeRequest(ChatFields):
         if self.prompt and self.messages:
             raise invalid("prompt", "cannot be combined with messages")
         if self.messages:
-            tokens = self.chat().encode(model, _limit(model))
+            tokens = self.chat().encode(model, counting_limit(model))
         else:
-            tokens = self.encode_prompt(model, self.prompt, _limit(model))
+            tokens = self.encode_prompt(model, self.prompt, counting_limit(model))
         return Tokenized(tokens, len(tokens), model.card.context_tokens)
 
 
@@ -47,8 +47,8 @@ class DetokenizeRequest(Fields):
     tokens: Annotated[list[TokenId], Field(fail_fast=True)] = Field(default_factory=list)
 
     def detokenize(self, model: ServedModel) -> Detokenized:
-        if len(self.tokens) > _limit(model):
-            raise invalid("tokens", f"may have at most {_limit(model)} entries")
+        if len(self.tokens) > counting_limit(model):
+            raise invalid("tokens", f"may have at most {counting_limit(model)} entries")
         return Detokenized(model.decode(self.tokens))
 
 

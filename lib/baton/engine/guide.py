@@ -16,6 +16,10 @@ MAX_JUMP_TOKENS = 32
 _LOOK_AHEAD_SECONDS = 0.01  # of processor time, after which a jump is cut short
 _MAX_REASON_CHARACTERS = 500
 _SPECIAL_MARK = b"\xff"  # with which llguidance begins the bytes of a special token
+_PLAIN_REASONS = {
+    "NoExtensionBias": "nothing can come next, as when a definition refers to itself without end",
+    "Current row has": "too many things can come next, as in an object with over about 500 optional properties",
+}
 
 
 class GrammarError(BatonError):
@@ -24,7 +28,8 @@ class GrammarError(BatonError):
 
 def check(matcher: LLMatcher) -> None:
     if matcher.is_error():
-        raise GrammarError(matcher.get_error().removesuffix("<non-verbose/>").strip()[:_MAX_REASON_CHARACTERS])
+        reason = matcher.get_error().removesuffix("<non-verbose/>").strip()[:_MAX_REASON_CHARACTERS]
+        raise GrammarError(next((plain for sign, plain in _PLAIN_REASONS.items() if sign in reason), reason))
 
 
 class Guide:

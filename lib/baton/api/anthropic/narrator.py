@@ -74,7 +74,7 @@ class MessageNarrator:
                 return "tool_use", None
             case _, str(sequence):
                 return "stop_sequence", sequence
-        return "end_turn", None
+        return "max_tokens" if self.blocks.cut else "end_turn", None  # clients know no other sign of half a call
 
     def _usage(self) -> replies.MessageUsage:
         answer = self._answer

@@ -8,7 +8,7 @@ from baton.api.chat.tools import Tool, Toolset
 from baton.api.constraints import Constraint
 from baton.api.conversation import MAX_MESSAGES, Chat
 from baton.api.errors import invalid
-from baton.api.kinds import FAIL_FAST, Kinded, SingleAnswer
+from baton.api.kinds import FAIL_FAST, Kinded, SchemaHolder, SingleAnswer
 from baton.api.options import Fields
 from baton.api.transcript import Transcript, paragraphs
 
@@ -70,7 +70,7 @@ class ThinkingParam(Kinded):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
 
 
-class FormatParam(Kinded):
+class FormatParam(Kinded, SchemaHolder):
     type: Literal["json_schema"]
     schema_: dict[str, Any] = Field(default_factory=dict, alias="schema")
 
@@ -98,7 +98,9 @@ class MessagesRequest(SingleAnswer):
 
     def chat(self) -> Chat:
         messages = self._transcript().messages()
-        if not messages:
+        if messages[-1].role == "assistant" and messages[-1].is_empty:  # there is nothing to continue
+            messages.pop()
+        if all(message.is_empty for message in messages):
             raise invalid("messages", "hold no content")
         prefilled = messages[-1].role == "assistant" and not messages[-1].tool_calls
         thinking = self.thinking.type != "disabled"
@@ -109,6 +111,8 @@ class MessagesRequest(SingleAnswer):
         if system := paragraphs(block.text for block in self.system if not block.text.startswith(_BILLING_MARK)):
             transcript.say("system", system)
         for number, message in enumerate(self.messages):
+            if all(block.type != "tool_result" for block in message.content):
+                transcript.say(message.role, "")  # even an empty message is a turn
             for block in message.content:
                 if (speaker := _SPEAKERS.get(block.type, message.role)) != message.role:
                     raise invalid(f"messages.{number}.content", f"a {block.type} block belongs to the {speaker}")

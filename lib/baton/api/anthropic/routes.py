@@ -9,7 +9,7 @@ from baton.api.anthropic.requests import MessagesRequest
 from baton.api.endpoint import Call, Endpoint
 from baton.api.model import ServedModel
 from baton.api.narration import narrate
-from baton.api.tokenizer_routes import MAX_TOKENS
+from baton.api.tokenizer_routes import counting_limit
 
 
 async def _create(call: Call[MessagesRequest]) -> Response:
@@ -18,7 +18,7 @@ async def _create(call: Call[MessagesRequest]) -> Response:
 
 async def _count(call: Call[MessagesRequest]) -> Response:
     def count(model: ServedModel) -> TokenCount:
-        return TokenCount(len(call.body.chat().encode(model, max(MAX_TOKENS, model.card.context_tokens))))
+        return TokenCount(len(call.body.chat().encode(model, counting_limit(model))))
 
     return await call.reply(call.with_model(call.body.model, count))
 

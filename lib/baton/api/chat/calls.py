@@ -13,6 +13,15 @@ _HEAD = re.compile(
     r'\s*\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"\\]*)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{'
 )
 _FIRST_KEYS = ('"name"', '"type"', '"arguments"', '"parameters"')
+_HIGH_HALF = r"\\ud[89ab][0-9a-f]{2}"
+_IN_STRING = re.compile(
+    rf"{_HIGH_HALF}\\ud[c-f][0-9a-f]{{2}}"
+    rf"|(?P<unfinished>(?:{_HIGH_HALF})?(?:\\(?:u[0-9a-f]{{0,3}})?)?\Z)"
+    r"|(?P<half>\\ud[89a-f][0-9a-f]{2})"
+    r"|(?P<control>\\?[\x00-\x1f])"
+    r"|\\?.",
+    re.IGNORECASE,
+)
 
 
 class ObjectScanner:
@@ -32,6 +41,34 @@ class ObjectScanner:
             self._escaped = letter == "\\"
         elif letter in "{}":
             self.depth += 1 if letter == "{" else -1
+
+
+class Arguments(ObjectScanner):
+    """What follows their first brace. In strings it escapes control characters, and replaces lone surrogates."""
+
+    def __init__(self) -> None:
+        super().__init__(depth=1)
+        self.held = ""  # an escape that cannot be judged yet
+
+    def mend(self, letter: str) -> str:
+        """Take the letter, and return what can be passed on."""
+        was_in_string = self.in_string
+        self.take(letter)
+        if not was_in_string:
+            return letter
+        text, self.held = self.held + letter, ""
+        return _IN_STRING.sub(self._mended, text)
+
+    def _mended(self, found: re.Match[str]) -> str:
+        match found.lastgroup:
+            case "unfinished":
+                self.held += found[0]
+                return ""
+            case "half":
+                return r"\ufffd"
+            case "control":
+                return json.dumps(found[0])[1:-1]
+        return found[0]
 
 
 class Candidate:

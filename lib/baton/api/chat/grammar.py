@@ -1,5 +1,6 @@
 """One grammar for a whole turn: free reasoning, and then calls or a constrained answer."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from baton.api.chat.formats import AFTER_THINKING, END_THINK, THINK, CallSyntax, Format, Reasoning
@@ -9,6 +10,7 @@ from baton.api.grammars.checks import check_size, fault_of
 
 _TERMINALS = ["TEXT: /(?s:.+)/", r"PROSE: /[ \t\r\n]*[^ \t\r\n{](?s:.*)/"]  # prose cannot pass for a bare call
 _PLAIN_KEYWORDS = {"type", "properties", "required", "title", "description", "$schema", "$defs", "definitions"}
+_HALVINGS = 6  # in search of a tool's faulty properties
 
 
 def turn_grammar(form: Format, reasoning: Reasoning, toolset: Toolset, constraint: Constraint | None) -> str | None:
@@ -76,9 +78,38 @@ def _arguments(tool: Tool) -> Part:
     if tool.strict:
         checked([json_part(schema)], "tools", f"the parameters of {tool.name!r}, which is strict,")
         return json_part(schema)
-    candidates = json_part(schema), json_part(schema, lenient=True)
-    usable = (part for part in candidates if not fault_of(serialised([part], "tools"), "tools"))
-    return next(usable, json_part({"type": "object"}))
+    return next(filter(_is_usable, _ever_looser(schema)), json_part({"type": "object"}))
+
+
+def _is_usable(part: Part) -> bool:
+    return not fault_of(serialised([part], "tools"), "tools")
+
+
+def _ever_looser(schema: dict[str, Any]) -> Iterator[Part]:
+    yield json_part(schema)
+    yield json_part(schema, lenient=True)
+    if isinstance(properties := schema.get("properties"), dict):
+        yield _holding(schema, _sound(schema, list(properties), _HALVINGS))
+        yield _holding(schema, [])
+
+
+def _holding(schema: dict[str, Any], names: list[str]) -> Part:
+    """The properties of other names may have any value."""
+    outline: dict[str, Any] = {key: schema[key] for key in ("required", "$defs", "definitions") if key in schema}
+    if schema.get("additionalProperties") is False and "patternProperties" not in schema:
+        outline["additionalProperties"] = False
+    properties = dict.fromkeys(schema["properties"], True) | {name: schema["properties"][name] for name in names}
+    return json_part(outline | {"type": "object", "properties": properties}, lenient=True)
+
+
+def _sound(schema: dict[str, Any], names: list[str], halvings: int) -> list[str]:
+    """Those of the properties that can be enforced."""
+    if _is_usable(_holding(schema, names)):
+        return names
+    if len(names) < 2 or not halvings:
+        return []
+    middle = len(names) // 2
+    return _sound(schema, names[:middle], halvings - 1) + _sound(schema, names[middle:], halvings - 1)
 
 
 def _closed(schema: dict[str, Any]) -> dict[str, Any]:

@@ -7,13 +7,14 @@ what it can from the pending text, and returns whether another state should look
 from collections.abc import Callable, Container, Mapping
 from typing import Literal
 
-from baton.api.chat.calls import Candidate, ObjectScanner
+from baton.api.chat.calls import Arguments, Candidate, ObjectScanner
 from baton.api.chat.formats import AFTER_THINKING, BLANKS, END_THINK, THINK, Format, Reasoning
 from baton.api.text import Pieces
 
 Kind = Literal["reasoning", "text", "call", "arguments"]  # a call's text is its name
 
 _FIRST_SURROGATE = 0xD800
+_CLOSER_WITHIN = 256  # characters after a call's arguments
 
 
 class Signs:
@@ -42,13 +43,14 @@ class Splitter:
         syntax = signs.form.calls if names else None
         self._opener, self._closer = (signs.of(syntax.opener), signs.of(syntax.closer)) if syntax else ("", "")
         self._bare = bool(syntax and syntax.bare)
+        self._closer_is_token = bool(syntax and syntax.closer in signs.form.tokens)
         self._think, self._end_think = signs.of(THINK), signs.of(END_THINK)
         self._pending = ""
         self._blanks = ""  # held back, as they are dropped if a marker follows
         self._fresh = True  # only blanks since the answer began, or since its last call
         self._lead = ""  # the blanks and the opener before a candidate
         self._candidate = Candidate(names, False)
-        self._scanner = ObjectScanner()
+        self._scanner = Arguments()
         self._expected: list[str] = []  # what is skipped, if it comes next
         states = {"possible": self._opening, "begun": self._reasoning, "impossible": self._text}
         self._state: Callable[[], bool] = states[reasoning]
@@ -78,8 +80,10 @@ class Splitter:
             self._emit("reasoning", self._blanks + self._pending if self._pending else "")
         elif self._state == self._deciding:
             self._emit("text", self._lead + self._candidate.text)
-        elif self._state == self._opening:
-            self._state = self._text
+        elif self.in_call:
+            self._emit("arguments", self._scanner.held)
+        elif self._state in (self._opening, self._skipping):
+            self._state = self._text if self._state == self._opening else self._closing
             self.push("")
             self.flush()
         elif self._state == self._text and (self._pending or not (self.calls and self._fresh)):
@@ -140,7 +144,9 @@ class Splitter:
         return bool(found)
 
     def _breaks_off(self, letter: str, scanner: ObjectScanner) -> bool:
-        return not scanner.in_string and letter in (self._opener[0], self._closer[0])
+        if scanner.in_string:  # perhaps only because of a stray quote
+            return self._closer_is_token and letter == self._closer
+        return letter in (self._opener[0], self._closer[0])
 
     def _deciding(self) -> bool:
         candidate, text = self._candidate, self._pending
@@ -167,20 +173,32 @@ class Splitter:
         self.calls += 1
         self.parts += [("call", name), ("arguments", arguments or "{")]
         if arguments:
-            self._expected, self._state = [self._closer], self._closing
+            self._expected, self._state = [self._closer], self._skipping
         else:
-            self._scanner, self._state = ObjectScanner(depth=1), self._arguments
+            self._scanner, self._state = Arguments(), self._arguments
 
     def _arguments(self) -> bool:
-        scanner, text, end = self._scanner, self._pending, 0
+        scanner, text, end, mended = self._scanner, self._pending, 0, ""
         while end < len(text) and scanner.depth and not self._breaks_off(text[end], scanner):
-            scanner.take(text[end])
+            mended += scanner.mend(text[end])
             end += 1
-        self._emit("arguments", text[:end])
         self._pending = text[end:]
         if self._pending or not scanner.depth:
-            self._expected, self._state = ["}", self._closer], self._closing
+            mended += scanner.held
+            self._expected, self._state = ["}", self._closer], self._skipping
+        self._emit("arguments", mended)
         return True
+
+    def _skipping(self) -> bool:
+        """All up to a closer is part of the call, such as more keys. If none comes soon, it may be the answer."""
+        before, closer, _ = self._pending[:_CLOSER_WITHIN].partition(self._closer)
+        if self._bare or self._opener in before:
+            self._state = self._closing
+        elif closer:
+            self._pending, self._expected, self._state = self._pending[len(before + closer) :], [], self._closing
+        elif len(before) == _CLOSER_WITHIN:
+            self._state = self._closing
+        return self._state == self._closing
 
     def _closing(self) -> bool:
         while self._expected:

@@ -10,7 +10,9 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
+from concurrent.futures import CancelledError
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import TypeVar
 
 from baton.api.errors import invalid
@@ -18,6 +20,7 @@ from baton.api.grammars import child
 from baton.core.errors import RequestError
 from baton.core.job import MAX_GRAMMAR_CHARACTERS
 
+REQUEST_SECONDS = 5  # of the child's processor time, after which a request may begin no other check
 _REMEMBERED_VERDICTS = 8192
 _REMEMBERED_CONVERSIONS = 32
 _LONGEST_REASON = 500
@@ -29,19 +32,37 @@ _DEATHS: dict[int, str] = {
 }
 
 T = TypeVar("T")
-_may_wait = ContextVar("may_wait", default=True)
 
 
 class UncheckedGrammarError(Exception):
     """The work needs the child process, and must be done again on a thread that can wait for it."""
 
 
-def without_waiting(work: Callable[[], T]) -> T:
-    token = _may_wait.set(False)
-    try:
-        return work()
-    finally:
-        _may_wait.reset(token)
+@dataclass
+class Allowance:
+    """What one request may ask of the child process. It counts processor time, which a busy machine does not add to."""
+
+    may_wait: bool
+    spent: float = 0.0
+    abandoned: bool = False  # set from another thread
+
+    def run(self, work: Callable[[], T]) -> T:
+        token = _allowance.set(self)
+        try:
+            return work()
+        finally:
+            _allowance.reset(token)
+
+    def admit(self, param: str) -> None:
+        if not self.may_wait:
+            raise UncheckedGrammarError
+        if self.abandoned:
+            raise CancelledError
+        if self.spent > REQUEST_SECONDS:
+            raise invalid(param, f"this request's schemas and grammars take more than {REQUEST_SECONDS} s to check")
+
+
+_allowance: ContextVar[Allowance | None] = ContextVar("allowance", default=None)
 
 
 class _Child:
@@ -53,8 +74,8 @@ class _Child:
         atexit.register(self._end)
 
     def ask(self, operation: str, text: str, param: str) -> tuple[bool, str]:
-        if not _may_wait.get():
-            raise UncheckedGrammarError
+        allowance = _allowance.get() or Allowance(may_wait=True)
+        allowance.admit(param)
         with self._lock:
             process = self._running()
             assert process.stdin and process.stdout
@@ -62,7 +83,8 @@ class _Child:
                 process.stdin.write(json.dumps([operation, text]).encode() + b"\n")
                 process.stdin.flush()
             if (line := process.stdout.readline()).endswith(b"\n"):
-                succeeded, result = json.loads(line)
+                succeeded, result, seconds = json.loads(line)
+                allowance.spent += seconds
                 return succeeded, result if succeeded else result[:_LONGEST_REASON].strip()
             status = process.wait()
         if reason := _DEATHS.get(-status):

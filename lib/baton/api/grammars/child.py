@@ -1,4 +1,4 @@
-"""The process that tries grammars. Each line in is `[operation, text]`, and each line out `[succeeded, text]`."""
+"""The process that tries grammars. A line in is `[operation, text]`, and a line out `[succeeded, text, seconds]`."""
 
 import contextlib
 import json
@@ -6,6 +6,7 @@ import resource
 import signal
 import sys
 import threading
+import time
 
 from llguidance import LLMatcher
 from llguidance.gbnf_to_lark import any_to_lark
@@ -28,7 +29,8 @@ def _answer(operation: str, text: str) -> tuple[bool, str]:
 def _serve() -> None:
     for line in sys.stdin:
         signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)  # whose signal ends the process
-        print(json.dumps(_answer(*json.loads(line))), flush=True)
+        began = time.thread_time()  # under a timer, the process's own clock moves only in ticks
+        print(json.dumps([*_answer(*json.loads(line)), time.thread_time() - began]), flush=True)
 
 
 if __name__ == "__main__":

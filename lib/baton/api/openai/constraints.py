@@ -7,30 +7,39 @@ from pydantic import Field
 
 from baton.api.constraints import Constraint
 from baton.api.errors import invalid
+from baton.api.kinds import SchemaHolder
 from baton.api.options import Fields
 
 Schema = dict[str, Any] | str
 Choices = Annotated[list[str], Field(fail_fast=True)]
 
 
-class NamedSchema(Fields):
+class NamedSchema(SchemaHolder):
+    labels = ("name", "description", "strict")
+
     definition: dict[str, Any] = Field(default={"type": "object"}, alias="schema")
 
 
 class ResponseFormat(Fields):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
+    definition: dict[str, Any] = Field(default={"type": "object"}, alias="schema")  # llama.cpp's, with json_object
 
     def constraints(self) -> Iterator[Constraint]:
         if self.type == "json_object":
-            yield Constraint.json_object("response_format")
+            if self.json_schema:
+                raise invalid("response_format", "json_schema needs the type json_schema")
+            yield Constraint("json", self.definition, "response_format")
         elif self.type == "json_schema":
             if self.json_schema is None:
                 raise invalid("response_format", "of this type needs json_schema.schema")
             yield Constraint("json", self.json_schema.definition, "response_format")
 
 
-class StructuredOutputs(Fields):
+class StructuredOutputs(SchemaHolder):
+    places = ("json", "json_object", "regex", "choice", "grammar", "structural_tag")
+    labels = ()
+
     definition: Schema | None = Field(default=None, alias="json")
     json_object: bool = False
     regex: str | None = None

@@ -1,12 +1,14 @@
 """The replies of OpenAI's two completion routes, and how a choice is put into each one's words."""
 
 import time
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
 from baton.api.answer import Answer
 from baton.api.choice import CallDelta, Delta, Finish, Position, Scored
+from baton.api.text import Pieces
 
 
 class PromptTokensDetails(Struct):
@@ -67,6 +69,16 @@ class TopLogprob(Struct, gc=False):
 
 class TokenLogprob(TopLogprob):
     top_logprobs: list[TopLogprob]
+
+
+def token_logprobs(positions: Sequence[Position], pieces: Pieces) -> list[TokenLogprob]:
+    def entry(scored: Scored) -> tuple[str, float, list[int]]:
+        return pieces.label(scored.token, scored.piece), scored.logprob, list(scored.piece)
+
+    return [
+        TokenLogprob(*entry(each.chosen), [TopLogprob(*entry(other)) for other in each.alternatives])
+        for each in positions
+    ]
 
 
 class ChatLogprobs(Struct):
@@ -174,7 +186,7 @@ class CompletionWords:
 
 class ChatWords:
     def __init__(self, answer: Answer) -> None:
-        self._label = answer.model.pieces.label
+        self._pieces = answer.model.pieces
         self._id, self._created, self._model = f"chatcmpl-{answer.id}", int(time.time()), answer.model.card.name
 
     def whole(self, choices: list[Delta], usage: Usage) -> ChatCompletion:
@@ -191,16 +203,4 @@ class ChatWords:
         return ChatCompletionChunk(self._id, "chat.completion.chunk", self._created, self._model, worded, usage)
 
     def _logprobs(self, delta: Delta) -> ChatLogprobs | None:
-        if delta.positions is None:
-            return None
-        return ChatLogprobs(
-            [
-                TokenLogprob(
-                    *self._entry(each.chosen), [TopLogprob(*self._entry(other)) for other in each.alternatives]
-                )
-                for each in delta.positions
-            ]
-        )
-
-    def _entry(self, scored: Scored) -> tuple[str, float, list[int]]:
-        return self._label(scored.token, scored.piece), scored.logprob, list(scored.piece)
+        return None if delta.positions is None else ChatLogprobs(token_logprobs(delta.positions, self._pieces))

@@ -10,10 +10,10 @@ from msgspec import UNSET, to_builtins
 
 from baton.api.answer import Answer
 from baton.api.blocks import Block, Blocks, Step
-from baton.api.choice import Position, Scored
+from baton.api.choice import Position
 from baton.api.errors import STATUS, envelope
 from baton.api.model import ServedModel
-from baton.api.openai.replies import TokenLogprob, TopLogprob
+from baton.api.openai.replies import TokenLogprob, token_logprobs
 from baton.api.responses import replies
 from baton.api.responses.requests import ResponseRequest
 from baton.api.responses.tools import callable_tools, free_text, full_name
@@ -79,7 +79,7 @@ class ResponseNarrator:
             id=f"resp_{self._id}",
             created_at=self._created,
             model=self._answer.model.card.name,
-            status="in_progress" if not finish else "incomplete" if finish == "length" else "completed",
+            status="in_progress" if not finish else "incomplete" if self.blocks.cut else "completed",
             incomplete_details=replies.IncompleteDetails("max_output_tokens") if finish == "length" else None,
             output=list(map(self._item, self.blocks.all)),
             usage=self._usage() if finish else None,
@@ -143,13 +143,7 @@ class ResponseNarrator:
         return replies.ReasoningText(block.text)
 
     def _logprobs(self, positions: Sequence[Position]) -> list[TokenLogprob]:
-        def entry(scored: Scored) -> tuple[str, float, list[int]]:
-            return self._answer.model.pieces.label(scored.token, scored.piece), scored.logprob, list(scored.piece)
-
-        return [
-            TokenLogprob(*entry(each.chosen), [TopLogprob(*entry(other)) for other in each.alternatives])
-            for each in positions
-        ]
+        return token_logprobs(positions, self._answer.model.pieces)
 
     def _usage(self) -> replies.ResponseUsage:
         answer = self._answer

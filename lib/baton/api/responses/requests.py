@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field
 from baton.api.constraints import Constraint
 from baton.api.conversation import MAX_MESSAGES, Chat
 from baton.api.errors import invalid
-from baton.api.kinds import FAIL_FAST, Kinded, SingleAnswer
+from baton.api.kinds import FAIL_FAST, Kinded, SchemaHolder, SingleAnswer
 from baton.api.options import Alternatives, Count, Fields
 from baton.api.responses.tools import ResponseTool, ResponseToolChoice, callable_tools, full_name
 from baton.api.transcript import Transcript, paragraphs
@@ -74,14 +74,14 @@ class InputItem(Kinded):
                 transcript.result(self.call_id, _text(self.output))
 
 
-class TextFormat(Kinded):
+class TextFormat(Kinded, SchemaHolder):
     type: Literal["text", "json_object", "json_schema"]
     schema_: dict[str, Any] = Field(default_factory=dict, alias="schema")
 
     def constraint(self) -> Constraint | None:
-        if self.type == "json_object":
+        if self.type == "json_object" and not self.schema_:
             return Constraint.json_object("text.format")
-        return Constraint("json", self.schema_, "text.format") if self.type == "json_schema" else None
+        return None if self.type == "text" else Constraint("json", self.schema_, "text.format")
 
 
 class TextConfig(Fields):
