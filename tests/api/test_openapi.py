@@ -82,6 +82,10 @@ def mended(path, body):
     body = undemanding(body)
     if path == "/generate":
         return consistent(body)
+    if path == "/v1/chat/completions":  # the template wants a function in each call
+        call = {"function": {"name": "x", "arguments": "{}"}}
+        messages = [each | {"tool_calls": [call]} if each.get("tool_calls") else each for each in body["messages"]]
+        return body | {"messages": messages}
     named = dict.fromkeys(["id", "call_id", "tool_use_id", "name"], "x")
     if path == "/v1/responses":
         items = body["input"] if isinstance(body["input"], list) else []
