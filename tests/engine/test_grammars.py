@@ -195,7 +195,8 @@ def test_a_tokenizer_that_llguidance_cannot_read_is_refused(smollm):
         ("{", [], "EOF"),
         (lark("<nope>"), [], "unknown special token"),
         (lark('"a"'), [100], "doesn't satisfy"),
-        (lark('/[0-9]/ endless\nendless: "a" endless'), [], "Too many items"),
+        (lark('/[0-9]/ endless\nendless: "a" endless'), [], "forces more than"),
+        (lark(f'/[01]/ text{{200}}\ntext: "{"hello world " * 20}"'), [], "forces more than"),
     ],
 )
 def test_a_grammar_that_fails_ends_only_its_job(tokenizer, grammar, emitted, reason):
@@ -216,6 +217,17 @@ def test_a_slow_grammar_holds_up_nobody_and_fails_on_time(tokenizer, monkeypatch
     bench.finish()
     released.set()
     assert bench.tokens(free) == answer(free.job) and "more than 0.05 s" in bench.of(slow, Failed)[0].message
+
+
+def test_masks_take_a_bounded_part_of_each_step_and_the_rest_are_found_beside_it(tokenizer, monkeypatch):
+    threads, follow = [], Guide.follow
+    monkeypatch.setattr(grammars, "STEP_SECONDS", 0)
+    monkeypatch.setattr(Guide, "follow", lambda *given: (threads.append(threading.current_thread()), follow(*given)))
+    bench = GuidedBench(tokenizer)
+    sequence = bench.guided(choices=[[], [], []])
+    bench.finish()
+    assert [bench.tokens(sequence, n) for n in range(3)] == [token_by_token(tokenizer, n) for n in range(3)]
+    assert 1 < threads.count(threading.current_thread()) <= len(bench.runner.plans) < len(threads)
 
 
 def test_a_grammar_is_compiled_once_and_never_for_prefill(tokenizer):

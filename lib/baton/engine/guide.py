@@ -13,6 +13,7 @@ from baton.core.errors import BatonError
 from baton.engine.plan import Allowed
 
 MAX_JUMP_TOKENS = 32
+MAX_FORCED_BYTES = 16 << 10  # in a row. Each mask tokenises all of them, at many times their size in memory.
 _LOOK_AHEAD_SECONDS = 0.01  # of processor time, after which a jump is cut short
 _MAX_REASON_CHARACTERS = 500
 _SPECIAL_MARK = b"\xff"  # with which llguidance begins the bytes of a special token
@@ -73,6 +74,8 @@ class Guide:
         self.seconds = time.thread_time() - began
 
     def _next(self) -> Allowed:
+        if len(self._matcher.compute_ff_bytes()) > MAX_FORCED_BYTES:
+            raise GrammarError(f"it forces more than {MAX_FORCED_BYTES} bytes in a row")
         mask = self._matcher.compute_bitmask()
         check(self._matcher)
         bits = int.from_bytes(mask, "little") & self._vocabulary
