@@ -3,6 +3,8 @@ PYTHON ?= python3
 EXTRA ?= cpu
 BIN := .venv/bin
 INSTALLED := .venv/installed-$(EXTRA)
+# A file's tests share their servers, so each file stays in one process. ARGS='-n 0' runs them all in one.
+PYTEST := $(BIN)/pytest --dist loadfile --no-loadscope-reorder
 
 .PHONY: run install test test-all lint e2e bench kind
 
@@ -27,10 +29,10 @@ endif
 	touch $@
 
 test: install
-	$(BIN)/pytest -m 'not slow and not e2e' $(ARGS)
+	$(PYTEST) -n 2 -m 'not slow and not e2e' $(ARGS)
 
 test-all: lint
-	$(BIN)/pytest -m 'not e2e' $(ARGS)
+	$(PYTEST) -n 3 -m 'not e2e' $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -62,7 +62,8 @@ def _in_turn(turn, scenario, *arguments):
 
 
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: bool(_scenario(item)))
+    """One process reads the background's results last. Of several, one is given those tests first, and waits."""
+    items.sort(key=lambda item: bool(_scenario(item)), reverse="PYTEST_XDIST_WORKER" in os.environ)
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """The programs that tests run beside Baton."""
 
+import fcntl
 import functools
 import shutil
 import subprocess
@@ -19,5 +20,7 @@ def tool(name):
             return found
         if not (shutil.which("micromamba") or shutil.which("conda")):
             pytest.skip(f"Needs {name}: put it on PATH, or install micromamba or conda and the tests will fetch it")
-        subprocess.run([ROOT / "scripts/install-test-tools.sh"], check=True)
+        with (ROOT / "scripts/install-test-tools.sh").open() as script:
+            fcntl.flock(script, fcntl.LOCK_EX)  # the tests run in several processes
+            subprocess.run([script.name], check=True)
     return str(_INSTALLED / "bin" / name)
