@@ -224,10 +224,16 @@ def test_masks_take_a_bounded_part_of_each_step_and_the_rest_are_found_beside_it
     monkeypatch.setattr(grammars, "STEP_SECONDS", 0)
     monkeypatch.setattr(Guide, "follow", lambda *given: (threads.append(threading.current_thread()), follow(*given)))
     bench = GuidedBench(tokenizer)
-    sequence = bench.guided(choices=[[], [], []])
+    monkeypatch.setattr(grammars, "SLOW_SECONDS", 60)
+    sequences = [bench.guided() for _ in range(3)]
+    for steps in 1, 2:
+        while any(sequence.waits for sequence in sequences):
+            bench.engine._inbox.get(timeout=60)()
+        bench.step()
+        assert threads.count(threading.current_thread()) == steps
+        assert [bool(sequence.waits) for sequence in sequences] == [False, True, True]
     bench.finish()
-    assert [bench.tokens(sequence, n) for n in range(3)] == [token_by_token(tokenizer, n) for n in range(3)]
-    assert 1 < threads.count(threading.current_thread()) <= len(bench.runner.plans) < len(threads)
+    assert [bench.tokens(sequence) for sequence in sequences] == [token_by_token(tokenizer)] * 3
 
 
 def test_a_grammar_is_compiled_once_and_never_for_prefill(tokenizer):

@@ -32,8 +32,8 @@ def test_a_steps_allowance_is_seconds_for_streams_and_grows_with_tokens_and_cont
 
 @pytest.mark.parametrize("overlap", [False, True])
 def test_a_step_is_overdue_only_beyond_its_allowance_and_never_while_idle(monkeypatch, overlap):
-    bench, clock, seen = Bench(batch=64, overlap=overlap), SimpleNamespace(now=0.0), []
-    monkeypatch.setattr("baton.engine.loop.time", SimpleNamespace(perf_counter=lambda: clock.now))
+    clock, seen = SimpleNamespace(now=0.0), []
+    bench = Bench(batch=64, overlap=overlap, clock=lambda: clock.now)
     bench.scheduler.pace, run = Pace(0.01, 0.1), bench.runner._run
 
     def slowly(plan):

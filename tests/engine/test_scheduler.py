@@ -1,5 +1,3 @@
-from types import SimpleNamespace
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -142,16 +140,14 @@ def test_the_youngest_is_retracted_whatever_its_priority_and_returns_before_any_
     assert (old.admissions, young.admissions) == (1, 2)
 
 
-def test_the_pace_stays_true_while_streams_multiply_beside_prompts(monkeypatch):
-    bench = Bench(pages=2000, batch=256, requests=32)
-
+def test_the_pace_stays_true_while_streams_multiply_beside_prompts():
     def clock():
         """A step takes 11 ms, 1 ms for each stream and 2 ms for each token of a prompt."""
         segments = [segment for plan in bench.runner.plans for segment in plan.segments]
         work = sum(0.001 if segment.start >= 64 else 0.002 * len(segment.tokens) for segment in segments)
         return 0.011 * len(bench.runner.plans) + work
 
-    monkeypatch.setattr("baton.engine.loop.time", SimpleNamespace(perf_counter=clock))
+    bench = Bench(pages=2000, batch=256, requests=32, clock=clock)
     bench.scheduler.pace = Pace(0.012, 0.002)
     sequences = [bench.add([index] * 64, 200) for index in range(24)]
     for sequence in sequences:

@@ -82,12 +82,14 @@ class TokenRunner:
 
 
 class Bench:
-    def __init__(self, pages=64, batch=16, requests=8, overlap=False, prefix_cache=True, drafts=0):
+    def __init__(self, pages=64, batch=16, requests=8, overlap=False, prefix_cache=True, drafts=0, **timing):
         self.scheduler = Scheduler(
             PagePool(pages, prefix_cache), Limits(PAGE, pages * PAGE, batch, requests, drafts), b""
         )
         self.runner = TokenRunner()
-        self.engine = Engine(self.scheduler, self.runner, lambda events, _: self.events.extend(events), overlap)
+        self.engine = Engine(
+            self.scheduler, self.runner, lambda events, _: self.events.extend(events), overlap, **timing
+        )
         self.events = []
         self._jobs = 0
 
