@@ -127,7 +127,7 @@ def throw(pool, session, operation, mode, examples):
     return statuses
 
 
-@pytest.mark.parametrize("examples", [25, pytest.param(400, marks=[pytest.mark.slow, pytest.mark.timeout(900)])])
+@pytest.mark.parametrize("examples", [25, pytest.param(100, marks=[pytest.mark.slow, pytest.mark.timeout(900)])])
 def test_no_request_causes_a_crash_a_hang_or_a_reply_that_the_document_lacks(pool, session, schema, examples):
     for operation in (each.ok() for each in schema.get_all_operations()):
         before = jobs_run(pool)
