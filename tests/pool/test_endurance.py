@@ -62,6 +62,7 @@ def test_a_worker_with_most_pages_in_quarantine_exits(lab, transport):
     handover.freeze_prefill(reading=False).connection.close()
     assert pool.decode.process.wait(60) == 1
     assert "pages are quarantined" in pool.decode.log()
+    pool.prefill.stop()  # a frozen process would not notice the end of the tests
 
 
 @in_background

@@ -72,6 +72,7 @@ def _load(folder, dtype, _versions):
     import torch
     from transformers import AutoModelForCausalLM, GenerationConfig
 
+    torch.set_num_threads(1)  # beside busy servers, two threads mostly wait for each other
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, dtype)).eval()
     model.generation_config = GenerationConfig(do_sample=False)  # without the checkpoint's end tokens and penalties
     return model
