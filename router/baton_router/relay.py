@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator
 from baton.api.model import ServedModel
 from baton.core.arrival import Arrival
 from baton.core.errors import RequestError
-from baton.core.job import Failed, HandedOver, Job, Kept, Output
+from baton.core.job import Failed, HandedOver, Job, Kept, Output, Tokens
 from baton_router.dispatcher import TICK_SECONDS, Dispatcher
 from baton_router.fleet import Fleet
 from baton_router.journal import Journal
@@ -47,12 +47,17 @@ class Relay:
         events = request.events
         try:
             with self._journal.record(request) as entry:
-                while events or not job.finished:
-                    if not events and request.paused:
-                        self._dispatcher.resume(request, time.monotonic())
+                while events or not (job.ended and job.finished):
                     if not events:
+                        if request.paused:
+                            self._dispatcher.resume(request, time.monotonic())
+                            continue
                         await events.arrival()
                     event = events.popleft()
+                    if type(event) is Tokens and entry.answer_tokens and not event.finish:  # nearly every event
+                        entry.answer_tokens += len(event.tokens)
+                        yield event
+                        continue
                     if isinstance(event, Failed):
                         raise event.error()
                     entry.note(event)

@@ -62,10 +62,15 @@ class Choice:
         self.earlier: list[Delta] = []  # to go before the Delta that `read` gave, if one could not keep the order
         self._detokenizer = detokenizer
         self._stops = StopStrings(stops)
-        self._characters = offset
+        self._unstoppable = not stops
+        self._characters = offset  # kept up only for scores
 
     def read(self, event: Tokens) -> Delta:
-        tokens, scores, stops = event.tokens, event.scores, self._stops
+        tokens, scores = event.tokens, event.scores
+        if self._unstoppable and scores is None and len(tokens) == 1 and not (event.finish or event.jumped):
+            self.tokens += 1  # This is nearly every event, and a router's pace depends on it.
+            return Delta(self.index, self._detokenizer.push(tokens[0]), None, None, tokens, event.hidden)
+        stops = self._stops
         positions: list[Position] | None = None if scores is None else []
         end_token_at = len(tokens) - 1 if event.finish == "stop" else -1
         text = ""

@@ -11,7 +11,10 @@ MAX_UNREAD_EVENTS = 2048
 class Backlog(deque[Event]):
     """Nothing waits for a slow client. Its job is taken off the worker instead, and resumed once this is empty."""
 
-    _arrival: asyncio.Future[None] | None = None
+    __slots__ = ("_arrival",)
+
+    def __init__(self) -> None:
+        self._arrival: asyncio.Future[None] | None = None
 
     def put(self, event: Event) -> bool:
         """Return whether there is room for more."""
@@ -22,5 +25,6 @@ class Backlog(deque[Event]):
 
     def arrival(self) -> asyncio.Future[None]:
         """Done at the next `put`."""
-        self._arrival = asyncio.get_running_loop().create_future()
+        loop = self._arrival.get_loop() if self._arrival else asyncio.get_running_loop()  # which is a system call
+        self._arrival = loop.create_future()
         return self._arrival
