@@ -55,6 +55,7 @@ def test_with_no_argument_it_serves_the_real_model_and_ctrl_c_leaves_nothing(tmp
         assert not alive(processes) and "Traceback" not in up.log()
 
 
+@pytest.mark.slow
 def test_dead_workers_are_restarted_and_sigkill_leaves_nothing(tmp_path, numbered_model):
     spec = {"image": "unused", "decode": {"replicas": 2}, "routing": {"disaggregate": "always"}}
     manifest = write_manifest(tmp_path, numbered_model, **spec)

@@ -51,6 +51,7 @@ def test_without_a_prefill_worker_decode_serves_alone(pool, numbered_model):
     assert pool.router.complete(prompt(600, 9), 4) == reference_tokens(numbered_model, prompt(600, 9), 4)
 
 
+@pytest.mark.slow
 def test_speculation_leaves_the_real_models_answers_unchanged(smollm, tmp_path):
     text = "def area(width, height):\n    return width * height\n\n" * 3 + "def area(width,"
     samplings = [

@@ -6,7 +6,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from tests.support.checkpoints import reference_tokens
-from tests.support.pool import TRANSPORTS, running_pool, tokens_in, with_numbered_tokens
+from tests.support.pool import EACH_TRANSPORT, running_pool, tokens_in, with_numbered_tokens
 
 PAGE, CHUNK, POOL_PAGES = 16, 128, 64
 PAGE_BYTES = 30 * 2 * 3 * PAGE * 64 * 4
@@ -32,7 +32,7 @@ def prompt(smollm):
     return make
 
 
-@pytest.fixture(scope="module", params=TRANSPORTS)
+@pytest.fixture(scope="module", params=EACH_TRANSPORT)
 def pool(request, smollm, tmp_path_factory):
     model = with_numbered_tokens(smollm, tmp_path_factory.mktemp("model"))
     settings = {"transport": request.param, "dtype": "float32", "kernels": "native", "max_batch_tokens": CHUNK}
