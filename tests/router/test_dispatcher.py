@@ -181,14 +181,14 @@ def test_workers_that_die_together_do_not_use_up_a_streams_strikes():
 
 
 @pytest.mark.parametrize("computed", [False, True])
-def test_a_silent_prefill_counts_against_a_request_only_if_it_had_begun_to_compute_it(computed):
+def test_a_lost_prefill_counts_against_a_request_only_if_it_had_begun_to_compute_it(computed):
     router = Router("p", "d", always=True)
     request = router.submit()
     for _ in range(MAX_STRIKES):
         while not where(request):
             router.wait(TICK_SECONDS)
         router.say(request, *[Admitted(0)] * computed, role="prefill")
-        router.say(request, Admitted(0), Failed("worker_lost", "The prefill worker stopped answering."))
+        router.say(request, Admitted(0), Failed("worker_lost", "The prefill worker was lost."))
     assert bool(failure(request)) == computed
 
 

@@ -20,6 +20,11 @@ def test_every_promise_holds_through_every_kind_of_fault():
     assert tally["requests: finished"] > 3 * SEEDS
 
 
+def test_a_partition_that_heals_slowly_is_not_held_against_a_request():
+    tally = run_trial(66573)
+    assert tally["resumed: transfer"] > 3 and not tally["requests: worker_lost"]
+
+
 def test_a_seed_replays_event_for_event_in_any_process():
     def replay(seed, hash_seed):
         command = [sys.executable, "-m", "benchmarks.simulation", "--replay", str(seed)]

@@ -116,7 +116,7 @@ class RoomGuest:
 
     def disconnected(self) -> None:
         self._connected = False
-        self._fail_joined("The prefill worker was lost during the KV transfer.")
+        self._fail_joined(Failed("worker_lost", "The prefill worker was lost during the KV transfer."))
         for visit in self._in(_State.JOINED, _State.ABORTING):
             self._quarantine(visit)
 
@@ -138,7 +138,9 @@ class RoomGuest:
     def tick(self, now: float) -> None:
         self._notice_pause(now)
         if self._connected and self._silent(now):
-            for visit in self._fail_joined("The prefill worker stopped answering during the KV transfer."):
+            # Not `worker_lost`, which a router holds against the request: the host may be alive and well.
+            failure = Failed("transfer_failed", "The prefill worker stopped answering during the KV transfer.")
+            for visit in self._fail_joined(failure):
                 self.abort(visit.join.ticket, now)
         for visit in self._in(_State.ABORTING, _State.SETTLING):
             if visit.due <= now:
@@ -173,10 +175,10 @@ class RoomGuest:
             visit.state = _State.JOINED
             self._effects.send(visit.join)
 
-    def _fail_joined(self, reason: str) -> list[_Visit]:
+    def _fail_joined(self, failure: Failed) -> list[_Visit]:
         joined = self._in(_State.JOINED)
         for visit in joined:
-            self._effects.finish(visit.join.ticket, Failed("worker_lost", reason))
+            self._effects.finish(visit.join.ticket, failure)
         return joined
 
     def _quarantine(self, visit: _Visit) -> None:
