@@ -42,11 +42,9 @@ def _check_job(job: Job, card: ModelCard) -> None:
     _check_choices(job)
     if not job.prompt:
         raise _invalid("prompt", "it is empty")
-    answers = [job.choices[choice] for choice in job.open_choices]
-    longest = max(map(len, answers))
-    if len(job.prompt) + longest >= card.context_tokens:
-        raise prompt_too_long(len(job.prompt) + longest, card.context_tokens)
-    if longest >= job.max_tokens and (job.max_tokens or job.begun):
+    if (longest := job.longest) >= card.context_tokens:
+        raise prompt_too_long(longest, card.context_tokens)
+    if longest - len(job.prompt) >= job.max_tokens and (job.max_tokens or job.begun):
         raise _invalid("max_tokens", "it leaves no token to generate")
     if len(job.cache_salt) > MAX_SALT_CHARACTERS:
         raise _invalid("cache_salt", f"it may have {MAX_SALT_CHARACTERS} characters at most")
@@ -58,7 +56,7 @@ def _check_job(job: Job, card: ModelCard) -> None:
         )
     _check_scores(job)
     named = [("prompt", job.prompt), ("logit_bias", list(job.sampling.logit_bias))]
-    for name, ids in named + [("choices", answer) for answer in answers]:
+    for name, ids in named + [("choices", job.choices[choice]) for choice in job.open_choices]:
         if ids and not 0 <= min(ids) <= max(ids) < card.vocab_size:
             raise _invalid(name, f"token ids must be from 0 to {card.vocab_size - 1}")
 
