@@ -24,6 +24,7 @@ from baton.core.sockets import listen, url_of
 from baton.core.spec import ROLES, PoolSpec
 from baton.core.validation import explain
 from baton.store.source import fetch_model
+from baton.transfer import rdma
 from baton_cli.local_plan import Machine, cluster_only_fields, plan_workers
 from baton_cli.supervisor import Child, Supervisor
 
@@ -37,6 +38,8 @@ def run_pool(model: str | None, file: Path | None, settings: ApiSettings) -> Non
     spec = _read_spec(model, file)
     if not _keys(settings) and spec.router.api_key_secret_name:
         raise BatonError(f"spec.router.apiKeySecretName asks for API keys. Set {KEYS_VARIABLE} or {FILE_VARIABLE}.")
+    if spec.transfer.transport == "rdma" and (obstacle := rdma.obstacle()):
+        raise BatonError(f"spec.transfer.transport is rdma. {obstacle}")
     if ignored := cluster_only_fields(spec):
         log.info("These fields apply only on Kubernetes: %s", ", ".join(ignored))
     listener = listen(settings.host, settings.port)

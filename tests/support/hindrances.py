@@ -63,3 +63,10 @@ def die_of_poison(brake):
 
     brake()
     _before_each_step(check)
+
+
+def without_rdma(folder):
+    """The server looks for devices under this folder, and not on the machine."""
+    from baton.transfer import rdma
+
+    rdma.ROOT = folder

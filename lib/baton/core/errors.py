@@ -15,6 +15,10 @@ ErrorCode = Literal[
     "unavailable",
 ]
 
+# The operator knows a worker's last words by these.
+MODEL_REFUSED = "Cannot serve the model"
+OUT_OF_MEMORY = "lack of memory"
+
 
 class BatonError(Exception):
     """Something that the user can put right: a bad setting, manifest or checkpoint."""
@@ -28,6 +32,10 @@ class RequestError(BatonError):
         self.code: ErrorCode = code
         self.message = message
         self.param = param
+
+
+class ModelReplacedError(RequestError):
+    """A job's weights have left the pool before it began. Its request can be made anew, for their successor."""
 
 
 def prompt_too_long(prompt_tokens: int, context_tokens: int, param: str = "prompt") -> RequestError:

@@ -1,6 +1,6 @@
 """A request in flight, and the events that answer it."""
 
-from typing import Literal
+from typing import Literal, get_args
 
 from msgspec import Struct, field
 
@@ -14,6 +14,9 @@ MAX_SALT_CHARACTERS = 1024
 MAX_GRAMMAR_CHARACTERS = 1 << 19
 MAX_PROCESSOR_CHARACTERS = 1 << 16  # of its name and parameters together
 MAX_HIDDEN_STATES = 2048  # of one job: its choices times `max_tokens`
+
+TransferPath = Literal["tcp", "shared-memory", "rdma"]
+PATHS_SLOWEST_FIRST: tuple[TransferPath, ...] = get_args(TransferPath)
 
 
 class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -133,6 +136,8 @@ class HandedOver(Struct, tag=True, omit_defaults=True):
     overlapped_bytes: int  # landed before the last layer was computed
     exposed_seconds: float = 0.0  # from the last layer to the commit
     scores: list[Score] | None = None  # of the prompt. Only between the two workers: decode makes them PromptScores.
+    path: TransferPath | None = None
+    write_seconds: float = 0.0  # its share of the time that WRITEs were in flight
 
 
 class Kept(Struct, tag=True):

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, SecretStr, ValidationError
 from pydantic_settings import (
@@ -22,7 +22,7 @@ from baton.core.validation import explain, read_yaml
 Port = Annotated[int, Field(ge=0, le=65535)]
 QueueTimeout = Annotated[PositiveInt, Field(le=86400)]
 DTypeChoice = Literal["auto", "bfloat16", "float16", "float32"]
-TransportChoice = Literal["auto", "nixl", "tcp"]
+TransportChoice = Literal["auto", "nixl", "rdma", "tcp"]
 TransferBackend = Literal["ucx", "libfabric"]
 Disaggregate = Literal["auto", "always"]
 PageSize = Literal[1, 2, 4, 8, 16, 32, 64, 128, 256]
@@ -43,7 +43,8 @@ def _join_with_commas(value: object) -> object:
 # Left blank, other settings are unset. These stay set, so that a key that went missing opens no server.
 _KEY_SETTINGS = ("api_keys", "api_keys_file")
 
-Addresses = Annotated[list[str], NoDecode, BeforeValidator(_split_on_commas)]
+_Item = TypeVar("_Item")
+CommaSeparated = Annotated[list[_Item], NoDecode, BeforeValidator(_split_on_commas)]
 
 
 class _Environment(EnvSettingsSource):
@@ -124,18 +125,19 @@ class WorkerSettings(ApiSettings):
     transport: TransportChoice = "auto"
     transfer_backend: TransferBackend = "ucx"
     bootstrap_port: Port = 8998  # 0 takes any free port
-    drain_seconds: NonNegativeInt = 25  # within Kubernetes' default grace period of 30 s
+    drain_seconds: NonNegativeInt = 25  # in a pod, the operator fits it to the grace period
     revision: str = ""  # of the pool: only workers of one revision are paired
 
 
 class RouterSettings(ApiSettings):
-    prefill: Addresses = []  # http://host:port, or dns://name:port for every address of a headless Service
-    decode: Addresses = []
+    prefill: CommaSeparated[str] = []  # http://host:port, or dns://name:port for each address of a headless Service
+    decode: CommaSeparated[str] = []
     disaggregate: Disaggregate = "auto"
     queue_timeout_seconds: QueueTimeout = 60
     drain_seconds: NonNegativeInt = 300
     first_token_ms: PositiveInt | None = None
     inter_token_ms: PositiveInt | None = None
+    wait_for_workers: bool = False  # stay ready with none, and hold requests for as long as one is loading
 
 
 def _both_spellings(path: str) -> str:

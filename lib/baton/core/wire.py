@@ -9,7 +9,7 @@ from typing import Annotated, TypeVar
 
 from msgspec import Meta, Raw, Struct
 
-from baton.core.job import Event, Job, PromptScores, Tokens
+from baton.core.job import Event, Job, PromptScores, Tokens, TransferPath
 from baton.core.pace import Pace
 from baton.core.spec import Role
 
@@ -70,11 +70,20 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     ready: bool
     load: Load
     stuck: bool = False  # its engine has stopped making progress
+    downloading: bool = False
+    obstacle: str | None = None  # what it waits for before it will load, and the fix
     # The rest is known once the model has loaded.
     fingerprint: str = ""
     card_digest: str = ""
     context_tokens: int = 0
     bootstrap_port: int | None = None
+    idle_step_seconds: float = 0.0  # of one stream with no context: no number of workers gets below it
+    transfer_path: TransferPath | None = None
+    transfer_bytes_per_second: int | None = None
+
+    @property
+    def loading(self) -> bool:
+        return not self.fingerprint and not self.obstacle
 
 
 class Open(Struct, tag=True):

@@ -1,6 +1,7 @@
 """From a worker's settings to a loaded model and its pool. What can be refused is refused before the weights load."""
 
 import logging
+from collections.abc import Callable
 
 import psutil
 import torch
@@ -19,14 +20,17 @@ from baton.engine.model.decoder import load_decoder
 from baton.engine.model.tensors import checkpoint_dtype, count_parameters, find_tensors
 from baton.engine.runner import Runner
 from baton.store.checkpoint import read_checkpoint
-from baton.store.source import fetch_model, served_name
+from baton.store.source import fetch_model, is_folder, served_name
 
 logger = logging.getLogger(__name__)
 
 
-def start(settings: WorkerSettings) -> tuple[ModelCard, Runner]:
+def start(settings: WorkerSettings, downloading: Callable[[bool], None] = lambda _: None) -> tuple[ModelCard, Runner]:
     torch.set_num_threads(settings.threads or max(1, int(cpu_limit())))
-    checkpoint = read_checkpoint(fetch_model(settings.model, settings.model_revision), settings.config_overrides)
+    downloading(not is_folder(settings.model))
+    folder = fetch_model(settings.model, settings.model_revision)
+    downloading(False)
+    checkpoint = read_checkpoint(folder, settings.config_overrides)
     config = parse_config(checkpoint.config)
     tensors = find_tensors(checkpoint, config)
     context_tokens = _context_tokens(settings, config)

@@ -11,7 +11,7 @@ from typing import Protocol
 
 from msgspec import structs
 
-from baton.core.job import Failed, HandedOver, Score
+from baton.core.job import Failed, HandedOver, Score, TransferPath
 from baton.transfer.messages import (
     ACKNOWLEDGE_SECONDS,
     Aborted,
@@ -85,6 +85,8 @@ class _Room:
     overlapped_bytes: int = 0
     produced_at: float = 0.0
     exposed_seconds: float = 0.0
+    write_seconds: float = 0.0
+    path: TransferPath | None = None
     scores: list[Score] | None = None
     failure: Failed | None = None
     quarantine_at: float | None = None
@@ -176,10 +178,12 @@ class RoomHost:
         assert not self._peers[name].rooms
         del self._peers[name]
 
-    def landed(self, name: str, now: float) -> None:
+    def landed(self, name: str, now: float, seconds: float = 0.0, path: TransferPath | None = None) -> None:
         peer = self._peers[name]
         rooms, peer.writing, peer.stalled = peer.writing, [], False
+        size = sum(room.flying_bytes for room in rooms)
         for room in rooms:
+            room.write_seconds, room.path = room.write_seconds + seconds * room.flying_bytes / size, path
             room.landed_bytes, room.flying_bytes = room.landed_bytes + room.flying_bytes, 0
             room.exposed_seconds = now - room.produced_at
             self._settle(room)
@@ -275,6 +279,7 @@ class RoomHost:
             return
         del self._rooms[room.id]
         report = HandedOver(self._identity.transport, room.landed_bytes, room.overlapped_bytes, room.exposed_seconds)
+        report.path, report.write_seconds = room.path, room.write_seconds
         if room.guest:
             peer, join = room.guest
             del peer.rooms[join.ticket]

@@ -12,6 +12,8 @@ from typing import Any
 import msgspec
 
 from baton.core.errors import BatonError
+from baton.core.job import TransferPath
+from baton.transfer import rdma, witness
 from baton.transfer.spans import Span
 from baton.transfer.transport import Memory, TransferError
 
@@ -30,6 +32,7 @@ class _Endpoint(msgspec.Struct):
     metadata: bytes
     address: int
     gpu: int | None
+    machine: str = ""
 
 
 class NixlTransport:
@@ -53,23 +56,57 @@ class NixlTransport:
                 region = (memory.address, memory.size, memory.gpu or 0, "")
                 self._agent.registerMem(nixl.nixlRegDList(_segment(nixl, memory.gpu), [region]))
         except TransferError as error:
-            raise BatonError(f"NIXL cannot use its {backend} back end here: {error}") from None
+            advice = (rdma.active_ports() and rdma.locked_memory_advice(memory.size)) or ""
+            raise BatonError(f"NIXL cannot use its {backend} back end here: {error} {advice}".strip()) from None
         self._memory = memory  # registered, so it must not be collected
+        self._activity = _Activity()
 
     def endpoint(self) -> bytes:
-        return msgspec.msgpack.encode(_Endpoint(self._agent.getLocalMD(), self._memory.address, self._memory.gpu))
+        memory = self._memory
+        return msgspec.msgpack.encode(
+            _Endpoint(self._agent.getLocalMD(), memory.address, memory.gpu, witness.machine())
+        )
 
     def connect(self, host: str, endpoint: bytes) -> "_NixlWriter":
         with _as_transfer_error():
-            return _NixlWriter(self._nixl, self._agent, self._memory, msgspec.msgpack.decode(endpoint, type=_Endpoint))
+            target = msgspec.msgpack.decode(endpoint, type=_Endpoint)
+            return _NixlWriter(self._nixl, self._agent, self._memory, target, self._activity)
+
+
+class _Activity:
+    """Tells a writer whether another was at work beside it."""
+
+    def __init__(self) -> None:
+        self.busy: set[object] = set()
+        self.latest: object = None  # to begin
 
 
 class _NixlWriter:
-    def __init__(self, nixl: Any, agent: Any, source: Memory, target: _Endpoint) -> None:
+    def __init__(self, nixl: Any, agent: Any, source: Memory, target: _Endpoint, activity: _Activity) -> None:
+        self.path: TransferPath | None = None
         self._nixl, self._agent, self._source, self._target = nixl, agent, source, target
         self._peer = agent.loadRemoteMD(target.metadata)
+        self._activity = activity
+        self._writes = 0
 
     def write(self, spans: list[Span]) -> None:
+        self._writes += 1
+        activity = self._activity
+        activity.busy.add(self)
+        activity.latest, alone = self, len(activity.busy) == 1
+        try:
+            before = witness.Counters.read() if witness.is_due(self._writes) else None
+            self._post(spans)
+            if before:
+                size, same_machine = sum(span.length for span in spans), self._target.machine == witness.machine()
+                path = witness.path_taken(size, before, witness.Counters.read(), same_machine)
+                # The bytes on TCP may have been another peer's.
+                if path != "tcp" or not self.path or (alone and activity.latest is self):
+                    self.path = path
+        finally:
+            activity.busy.discard(self)
+
+    def _post(self, spans: list[Span]) -> None:
         nixl, agent = self._nixl, self._agent
         with _as_transfer_error():
             sources, targets = self._descriptors(spans)

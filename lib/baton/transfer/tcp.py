@@ -15,6 +15,7 @@ from typing import Annotated
 import msgspec
 
 from baton.core.framing import FrameReader, ProtocolError, frame, receive_into
+from baton.core.job import TransferPath
 from baton.transfer.messages import HELLO_SECONDS
 from baton.transfer.spans import Span
 from baton.transfer.transport import Memory, TransferError
@@ -109,6 +110,8 @@ class TcpTransport:
 
 
 class _TcpWriter:
+    path: TransferPath | None = "tcp"
+
     def __init__(self, connection: socket.socket, memory: Memory) -> None:
         self._connection, self._memory = connection, memory
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Protocol
 
+from baton.core.job import TransferPath
 from baton.transfer.spans import Span
 
 
@@ -26,6 +27,8 @@ class Memory(Protocol):
 
 class Writer(Protocol):
     """The way into one peer's pool, for one thread at a time."""
+
+    path: TransferPath | None  # that its WRITEs were last seen to take
 
     def write(self, spans: list[Span]) -> None:
         """Return once every byte has landed. A frozen peer blocks it for as long as it is frozen."""

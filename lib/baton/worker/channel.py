@@ -43,10 +43,15 @@ class Pulse(Struct, tag=True):
     overdue: bool  # the step in progress has taken far longer than it could need
 
 
+class Downloading(Struct, tag=True):
+    active: bool
+
+
 class Started(Struct, tag=True):
     card: ModelCard
     transport: str | None
     bootstrap_port: int | None
+    idle_step_seconds: float = 0.0
 
 
 class StartFailed(Struct, tag=True):

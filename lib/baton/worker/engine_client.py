@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from baton.core.errors import BatonError, RequestError
+from baton.core.errors import OUT_OF_MEMORY, BatonError, RequestError
 from baton.core.framing import FrameReader, frame
 from baton.core.job import Admitted, Event, Failed, HandedOver
 from baton.core.settings import WorkerSettings
@@ -17,6 +17,7 @@ from baton.worker.channel import (
     Close,
     CloseRooms,
     Command,
+    Downloading,
     EndChoice,
     Probe,
     Pulse,
@@ -26,12 +27,13 @@ from baton.worker.channel import (
     StartFailed,
     Submit,
 )
+from baton.worker.traffic import Traffic
 
 log = logging.getLogger(__name__)
 
 Deliver = Callable[[Event], None]
 
-_Message = Started | StartFailed | Report | Pulse
+_Message = Downloading | Started | StartFailed | Report | Pulse
 _messages = FrameReader[_Message](_Message)
 
 
@@ -39,9 +41,8 @@ class EngineClient:
     def __init__(self, module: str, settings: WorkerSettings) -> None:
         """Start `module` as the engine process."""
         self.load = Load()
-        self.moved_bytes = 0
-        self.overlapped_bytes = 0
-        self.exposed_seconds = 0.0
+        self.traffic = Traffic()
+        self.downloading = False
         self.missed_probes = 0  # since it last showed that it makes progress
         self._choices = 0
         self._settings = settings
@@ -64,7 +65,8 @@ class EngineClient:
         self._reader, self._writer = await asyncio.open_unix_connection(sock=self._socket)
         token = self._settings.required_pool_token() if self._settings.pool_token else None
         self._send(Start(self._settings.model_dump_json(), token))
-        message = await self._receive()
+        while isinstance(message := await self._receive(), Downloading):
+            self.downloading = message.active
         if isinstance(message, StartFailed):
             raise BatonError(message.reason)
         assert isinstance(message, Started)
@@ -84,9 +86,7 @@ class EngineClient:
                 if isinstance(event, (Admitted, HandedOver)):
                     log.debug("Job %s: %r", job_id, event)
                 if isinstance(event, HandedOver):
-                    self.moved_bytes += event.bytes
-                    self.overlapped_bytes += event.overlapped_bytes
-                    self.exposed_seconds += event.exposed_seconds
+                    self._count(event)
                 if deliver := self._streams.get(job_id):
                     deliver(event)
             changed()
@@ -126,6 +126,13 @@ class EngineClient:
         for deliver in list(self._streams.values()):
             deliver(Failed("worker_lost", "The worker has stopped."))
 
+    def _count(self, handover: HandedOver) -> None:
+        before = self.traffic.path
+        self.traffic.add(handover)
+        if (path := self.traffic.path) != before:
+            fell_back = path == "tcp" and self._settings.transport == "rdma"
+            log.log(logging.WARNING if fell_back else logging.INFO, "KV crosses by %s", path)
+
     def _send(self, message: Start | Command | Probe) -> None:
         if not self._writer.is_closing():
             self._writer.write(frame(message))
@@ -135,5 +142,5 @@ class EngineClient:
             return await _messages.read(self._reader)
         except (EOFError, ConnectionError):
             status = await asyncio.to_thread(self._process.wait)
-            hint = ": it was killed, perhaps for lack of memory" if status == -9 else ""
+            hint = f": it was killed, perhaps for {OUT_OF_MEMORY}" if status == -9 else ""
             raise BatonError(f"The engine process ended with status {status}{hint}") from None

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import NoReturn
 
-from baton.core.errors import BatonError
+from baton.core.errors import MODEL_REFUSED, BatonError
 from baton.core.framing import FrameReader, frame
 from baton.core.garbage import IN_AN_ENGINE, collect_rarely
 from baton.core.hashing import root_hash
@@ -23,6 +23,7 @@ from baton.engine.scheduler import Limits, Scheduler
 from baton.worker.channel import (
     CloseRooms,
     Command,
+    Downloading,
     EndChoice,
     Probe,
     Pulse,
@@ -45,7 +46,7 @@ class _Front:
         self.socket = socket.socket(fileno=int(sys.argv[1]))
         self._sending = threading.Lock()
 
-    def send(self, message: Started | StartFailed | Report | Pulse) -> None:
+    def send(self, message: Downloading | Started | StartFailed | Report | Pulse) -> None:
         with self._sending:
             self.socket.sendall(frame(message))
 
@@ -82,7 +83,10 @@ def _load(
     from baton.engine.startup import start
     from baton.worker.membership import join_pool
 
-    card, runner = start(settings)
+    try:
+        card, runner = start(settings, lambda active: front.send(Downloading(active)))
+    except BatonError as error:
+        raise BatonError(f"{MODEL_REFUSED}: {error}") from None
     layout, batch_tokens = runner.layout, runner.max_batch_tokens
     requests = min(settings.max_requests, batch_tokens)
     limits = Limits(layout.page_size, card.context_tokens, batch_tokens, requests, settings.speculative_tokens)
@@ -92,7 +96,8 @@ def _load(
     scheduler.guides = Grammars(engine, partial(grammar_tokenizer, card), card.vocab_size)
     membership = join_pool(settings, token, card, runner, receives_kv, _crash) if token else None
     role, bootstrap_port = make_role(engine, settings, membership)
-    front.send(Started(card, membership.transport.name if membership else None, bootstrap_port))
+    transport = membership.transport.name if membership else None
+    front.send(Started(card, transport, bootstrap_port, scheduler.pace.step_seconds))
     return engine, role
 
 

@@ -1,6 +1,7 @@
 """A worker as its clients see it: the API's back end, and what a router asks of it."""
 
 import asyncio
+import logging
 import secrets
 from collections.abc import AsyncGenerator
 from contextlib import AbstractContextManager, suppress
@@ -12,10 +13,13 @@ from baton.core.job import Job, Output
 from baton.core.settings import WorkerSettings
 from baton.core.spec import Role
 from baton.core.wire import STATUS_INTERVAL_SECONDS, Dispatch, WorkerStatus
+from baton.transfer import rdma
 from baton.worker.channel import Started
 from baton.worker.engine_client import Deliver, EngineClient
 from baton.worker.own_request import OwnRequest
 from baton.worker.validation import check_dispatch
+
+log = logging.getLogger(__name__)
 
 _SHORTEST_STATUS_INTERVAL_SECONDS = 0.1
 
@@ -31,17 +35,29 @@ class Front:
         self._model: ServedModel | None = None
         self._loading_model = asyncio.Lock()
         self._card_digest = ""
+        self._obstacle: str | None = None
         self._draining = False
         self._stopped = False
         self._changed = asyncio.Event()
 
     async def load(self) -> Started:
+        if self.settings.transport == "rdma" and self.settings.pool_token:
+            await self._wait_for_rdma()
         started = await self.engine.start()
         if self.role == "decode":
             self._model = await asyncio.to_thread(ServedModel, started.card)
         self.started, self._card_digest = started, started.card.digest()
         self.announce()
         return started
+
+    async def _wait_for_rdma(self) -> None:
+        """A link may come up after the pod has."""
+        while obstacle := rdma.obstacle():
+            if obstacle != self._obstacle:
+                log.error("Not ready, since transport is rdma. %s", obstacle)
+            self._obstacle = obstacle
+            await asyncio.sleep(1)
+        self._obstacle = None
 
     def drain(self) -> None:
         """Take nothing new."""
@@ -60,7 +76,7 @@ class Front:
     def ready(self) -> bool:
         return self.started is not None and not self._draining and not self.stuck
 
-    async def model(self) -> ServedModel:
+    async def model(self, name: str | None = None) -> ServedModel:
         card = self.loaded().card
         if self._model:
             return self._model
@@ -70,7 +86,7 @@ class Front:
 
     def loaded(self) -> Started:
         if not self.started:
-            raise RequestError("unavailable", "The model is still loading.")
+            raise RequestError("unavailable", self._obstacle or "The model is still loading.")
         return self.started
 
     def generate(self, job: Job, arrival: Arrival) -> AsyncGenerator[Output, None]:
@@ -109,9 +125,14 @@ class Front:
             revision=self.settings.revision,
             ready=self.ready(),
             stuck=self.stuck,
+            downloading=self.engine.downloading,
+            obstacle=self._obstacle,
             load=self.engine.load,
             fingerprint=started.card.fingerprint if started else "",
             card_digest=self._card_digest,
             context_tokens=started.card.context_tokens if started else 0,
             bootstrap_port=started.bootstrap_port if started else None,
+            idle_step_seconds=started.idle_step_seconds if started else 0.0,
+            transfer_path=self.engine.traffic.path,
+            transfer_bytes_per_second=self.engine.traffic.bytes_per_second,
         )

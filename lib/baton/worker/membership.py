@@ -13,6 +13,7 @@ from baton.core.errors import BatonError
 from baton.core.settings import WorkerSettings
 from baton.core.sockets import listen
 from baton.engine.runner import Runner
+from baton.transfer import rdma
 from baton.transfer.messages import Identity
 from baton.transfer.nixl import NixlTransport, installed_variant
 from baton.transfer.tcp import TcpTransport
@@ -39,8 +40,11 @@ def open_transport(settings: WorkerSettings, pool: torch.Tensor, receives: bool)
     if settings.transport != "tcp":
         cuda = torch.version.cuda if pool.is_cuda else None
         if variant := installed_variant(int(cuda.partition(".")[0]) if cuda else None):
+            if rdma.active_ports() and (advice := rdma.locked_memory_advice(memory.size)):
+                log.warning("%s", advice)
             return NixlTransport(memory, variant, settings.transfer_backend, receives)
-        if settings.transport == "nixl":
-            raise BatonError("transport is nixl, but NIXL is not installed. It comes with [cpu] and [cuda], on Linux.")
+        if settings.transport != "auto":
+            advice = "It comes with [cpu] and [cuda], on Linux."
+            raise BatonError(f"transport is {settings.transport}, but NIXL is not installed. {advice}")
         log.warning("NIXL is not installed, so KV crosses over plain TCP")
     return TcpTransport(memory, lambda: listen(settings.host, 0))

@@ -32,10 +32,15 @@ class WorkerMetrics(Collector):
 
         if not started or not started.transport:
             return
+        traffic = engine.traffic
+        if traffic.path and traffic.bytes_per_second is not None:
+            speed = GaugeMetricFamily("baton_kv_transfer_bytes_per_second", "Of recent WRITEs", labels=["path"])
+            speed.add_metric([traffic.path], traffic.bytes_per_second)
+            yield speed
         for name, meaning, value in [
-            ("baton_kv_transfer_bytes", "KV bytes of committed rooms", engine.moved_bytes),
-            ("baton_kv_transfer_overlapped_bytes", "Those that landed while prefill computed", engine.overlapped_bytes),
-            ("baton_kv_transfer_exposed_seconds", "From rooms' last layers to their commits", engine.exposed_seconds),
+            ("baton_kv_transfer_bytes", "KV bytes of committed rooms", traffic.moved_bytes),
+            ("baton_kv_transfer_overlapped_bytes", "Those that landed as prefill computed", traffic.overlapped_bytes),
+            ("baton_kv_transfer_exposed_seconds", "From rooms' last layers to their commits", traffic.exposed_seconds),
         ]:
             counter = CounterMetricFamily(name, meaning, labels=["transport"])
             counter.add_metric([started.transport], value)

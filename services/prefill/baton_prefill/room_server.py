@@ -49,7 +49,7 @@ class _Link:
     attempt: int = 0
     thread: ThreadPoolExecutor = field(default_factory=partial(ThreadPoolExecutor, 1, "kv-write"))
     writer: Writer | None = None
-    writing: asyncio.Future[None] | None = None
+    writing: asyncio.Future[float] | None = None
     reading: asyncio.Task[None] | None = None
     unwanted: bool = False
     closed: asyncio.Event = field(default_factory=asyncio.Event)
@@ -107,7 +107,7 @@ class RoomServer:
     def write(self, peer: str, spans: list[Span]) -> None:
         link = self._links[peer]
         assert link.writer
-        link.writing = self._loop.run_in_executor(link.thread, link.writer.write, spans)
+        link.writing = self._loop.run_in_executor(link.thread, _timed_write, link.writer, spans)
         link.writing.add_done_callback(partial(self._written, peer))
 
     def start(self, key: int, first_page: int) -> None:
@@ -126,17 +126,18 @@ class RoomServer:
         written()
         self.produce(layers, final)
 
-    def _written(self, peer: str, write: asyncio.Future[None]) -> None:
+    def _written(self, peer: str, write: asyncio.Future[float]) -> None:
         link = self._links[peer]
+        assert link.writer
         link.writing = None
         try:
-            write.result()
+            seconds = write.result()
         except TransferError as error:
             log.warning("A KV write to %r failed: %s", peer, error)
             self._host.write_failed(peer, str(error))
             link.hang_up()
         else:
-            self._host.landed(peer, time.monotonic())
+            self._host.landed(peer, time.monotonic(), seconds, link.writer.path)
 
     def _tick(self) -> None:
         self._host.tick(self._loop.time())
@@ -218,3 +219,9 @@ class RoomServer:
             log.warning("Dropped the room connection of %r: %s", name, error)
         except (OSError, EOFError):
             pass
+
+
+def _timed_write(writer: Writer, spans: list[Span]) -> float:
+    began = time.monotonic()
+    writer.write(spans)
+    return time.monotonic() - began

@@ -8,6 +8,7 @@ from typing import Literal
 import torch
 
 from baton.core.errors import BatonError
+from baton.engine.kernels import workspace
 from baton.engine.kernels.check import check_kernels
 from baton.engine.kernels.interface import AttentionShape, Kernels
 from baton.engine.kernels.plain import PlainKernels
@@ -55,6 +56,7 @@ def _flashinfer(dtype: torch.dtype, shape: AttentionShape, gpu: bool) -> Candida
         raise BatonError("The flashinfer kernels need an NVIDIA GPU, and torch finds none")
 
     def make() -> Kernels:
+        workspace.make_writable()
         try:
             from baton.engine.kernels.flashinfer import FlashInferKernels
         except ImportError as error:

@@ -1,0 +1,27 @@
+"""What a worker's handovers have shown of the way that its KV takes."""
+
+from collections import deque
+
+from baton.core.job import PATHS_SLOWEST_FIRST, HandedOver, TransferPath
+
+RECENT_HANDOVERS = 64
+
+
+class Traffic:
+    def __init__(self) -> None:
+        self.moved_bytes = 0
+        self.overlapped_bytes = 0
+        self.exposed_seconds = 0.0
+        self.path: TransferPath | None = None  # the slowest of the recent ones, so that one peer on TCP shows
+        self.bytes_per_second: int | None = None  # on that path, while a WRITE was in flight
+        self._recent: deque[HandedOver] = deque(maxlen=RECENT_HANDOVERS)
+
+    def add(self, handover: HandedOver) -> None:
+        self.moved_bytes += handover.bytes
+        self.overlapped_bytes += handover.overlapped_bytes
+        self.exposed_seconds += handover.exposed_seconds
+        if handover.path and handover.write_seconds > 0:
+            self._recent.append(handover)
+            self.path = min((each.path for each in self._recent if each.path), key=PATHS_SLOWEST_FIRST.index)
+            alike = [each for each in self._recent if each.path == self.path]
+            self.bytes_per_second = int(sum(each.bytes for each in alike) / sum(each.write_seconds for each in alike))
