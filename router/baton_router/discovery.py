@@ -18,7 +18,7 @@ class Source:
     host: str
     port: int
     by_dns: bool
-    _last_found: set[str] = field(default_factory=set)
+    urls: set[str] = field(default_factory=set)  # as last looked up
 
     @classmethod
     def parse(cls, role: Role, address: str) -> "Source":
@@ -31,18 +31,17 @@ class Source:
             pass
         raise BatonError(f"Bad setting: {role}: {address!r} is neither http://host:port nor dns://name:port")
 
-    async def urls(self) -> set[str]:
+    async def look_up(self) -> set[str]:
         if not self.by_dns:
-            return {http_url(self.host, self.port)}
+            self.urls = {http_url(self.host, self.port)}
+            return self.urls
         try:
             found = await asyncio.get_running_loop().getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
         except OSError as error:
             # A Service without pods has no name. Any other failure is the resolver's, and says nothing about the pods.
             if error.errno == socket.EAI_NONAME:
-                self._last_found = set()
+                self.urls = set()
         else:
             # A dual-stack pod has an address of each family, and is still one worker.
-            self._last_found = {
-                http_url(str(address[0]), self.port) for family, *_, address in found if family == found[0][0]
-            }
-        return self._last_found
+            self.urls = {http_url(str(address[0]), self.port) for family, *_, address in found if family == found[0][0]}
+        return self.urls

@@ -5,6 +5,7 @@ token goes into its record on arrival, so an attempt can be given up at any mome
 """
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
@@ -22,6 +23,7 @@ from baton_router.roster import Roster
 
 TICK_SECONDS = 0.25
 MAX_WAITING = 4096  # requests that no worker has taken. Each worker has a queue of its own too.
+MAX_HOLD_SECONDS = 3600  # beyond a request's deadline, while a worker loads
 SHUN_SECONDS = 0.5  # before a request goes back to a worker that refused it
 _ORPHAN_MARGIN_SECONDS = 5  # so that the router's own deadline is the one that a client meets
 
@@ -36,6 +38,7 @@ class Dispatcher:
         self._numbers = itertools.count(1)
         self._waiting: dict[Request, None] = {}
         self._queued: dict[Request, None] = {}  # on workers, and subject to their deadlines
+        self._held_until = -math.inf
 
     def ready(self) -> bool:
         return self.roster.any_pair(self._policy.always) is not None
@@ -43,6 +46,14 @@ class Dispatcher:
     def likely_pair(self) -> Pair[Member] | None:
         """Where a request would go now, or else a decode worker that it would wait for."""
         return self.roster.any_pair(self._policy.always) or self.roster.any_pair(needs_prefill=False)
+
+    def requests(self) -> set[Request]:
+        """All but the paused ones."""
+        return {*self._waiting, *(each for member in self.roster.members for each in member.calls.values())}
+
+    def extended(self, deadline: float) -> float:
+        """While nothing can serve and a worker is loading, a wait does not count."""
+        return max(deadline, min(self._held_until, deadline + MAX_HOLD_SECONDS))
 
     # What clients do
 
@@ -69,7 +80,7 @@ class Dispatcher:
 
     def stop(self) -> None:
         """End every request with an error, which tells a client more than a cut connection does."""
-        for request in {*self._waiting, *(each for member in self.roster.members for each in member.calls.values())}:
+        for request in self.requests():
             self._fail(request, Failed("unavailable", "The router shut down before the answer was complete."))
 
     # What workers do
@@ -120,8 +131,12 @@ class Dispatcher:
         """Call it every TICK_SECONDS."""
         for member in self.roster.members:
             member.full = False
+            if member.status.loading and self._policy.waits_for_workers and not self.ready():
+                self._held_until = now + self._queue_timeout
         for request in [each for each in [*self._waiting, *self._queued] if self._is_late(each, now)]:
             self._expire(request)
+        if self._waiting and (served := self.roster.served_fingerprints(self._policy.always)):
+            self._return_outdated(served)
         self._place_waiting(now)
         for member in self.roster.members:
             if not member.status.ready:
@@ -131,6 +146,12 @@ class Dispatcher:
 
     def _needs_prefill(self, job: Job) -> bool:
         return not job.begun and self._policy.needs_prefill(len(job.prompt))
+
+    def _return_outdated(self, served: set[str]) -> None:
+        for request in list(self._waiting):
+            if request.job.fingerprint not in served and not request.announced:
+                request.outdated = True
+                self._fail(request, Failed("unavailable", "The pool's weights were replaced during the request."))
 
     def _place_waiting(self, now: float) -> None:
         hopeless = set()
@@ -155,9 +176,8 @@ class Dispatcher:
     def _start(self, request: Request, pair: Pair[Member], now: float) -> None:
         job, call, decode = request.job, next(self._numbers), pair.decode.handle
         tokens = len(job.prompt) + len(job.choices[job.open_choices[0]])
-        placement = place(tokens, pair, self._policy, job.begun)
-        fits = pair.prefill and job.longest < pair.prefill.status.context_tokens
-        prefill = pair.prefill.handle if pair.prefill and fits and placement.has_room else None
+        placement = place(tokens, pair, self._policy, job.begun, job.longest)
+        prefill = pair.prefill.handle if pair.prefill and placement.has_room else None
         dispatch = Dispatch(
             # A worker tells events apart by job id, and may still be winding up an earlier attempt.
             job=structs.replace(job, id=f"{job.id}.{call}"),
@@ -281,7 +301,8 @@ class Dispatcher:
         request.interruptions = [*request.interruptions[-MAX_BREAKS:], cause]
 
     def _is_late(self, request: Request, now: float) -> bool:
-        return request.deadline <= now and (request.announced or request.arrival.waited(now) >= self._queue_timeout)
+        late = request.deadline <= now and self.extended(request.deadline) <= now
+        return late and (request.announced or request.arrival.waited(now) >= self._queue_timeout)
 
     def _expire(self, request: Request) -> None:
         self._fail(request, self.roster.why_not(request, self._needs_prefill(request.job), self._queue_timeout))

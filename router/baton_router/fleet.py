@@ -1,11 +1,14 @@
 """Keeps a link to every worker that is listed, and the models that they serve."""
 
 import asyncio
+import time
+from contextlib import suppress
 
 import aiohttp
 
 from baton.api.model import ServedModel
 from baton.core.errors import RequestError
+from baton.core.spec import Role
 from baton.core.wire import WorkerStatus
 from baton_router.discovery import Source
 from baton_router.dispatcher import MAX_WAITING, Dispatcher
@@ -18,51 +21,63 @@ RECONNECT_SECONDS = 0.25
 class Fleet:
     def __init__(self, sources: list[Source], http: aiohttp.ClientSession, dispatcher: Dispatcher) -> None:
         self.workers: dict[str, Worker] = {}  # by URL
+        self.waiting = 0  # requests, for a model
         self._sources = sources
         self._http = http
         self._dispatcher = dispatcher
-        self._listed: set[str] = set()
+        self._listed: set[tuple[Role, str]] = set()
         self._models: dict[str, ServedModel] = {}  # by card digest, for as long as a worker serves them
         self._loading = asyncio.Lock()
         self._changed = asyncio.Event()
-        self._waiting = 0
+        self._last_model: ServedModel | None = None
 
     async def run(self) -> None:
-        async with asyncio.TaskGroup() as watchers:
-            while True:
-                roles = {url: source.role for source in self._sources for url in await source.urls()}
-                for url in roles.keys() - self.workers.keys():
-                    self.workers[url] = Worker(url, roles[url], self._http, self._dispatcher)
-                    watchers.create_task(self._follow(self.workers[url]))
-                self._listed = {url for url, worker in self.workers.items() if roles.get(url) == worker.role}
-                for url, worker in self.workers.items():
-                    if worker.member:
-                        worker.member.listed = url in self._listed
-                await asyncio.sleep(DISCOVERY_SECONDS)
+        async with asyncio.TaskGroup() as tasks:
+            for source in self._sources:  # each by itself, since a name with no pods may be slow to fail
+                tasks.create_task(self._discover(source, tasks))
 
-    async def model(self, seconds: float) -> ServedModel:
-        """That of the decode worker which is next in turn, once there is one."""
-        if status := self._next_decode():
-            return self._models[status.card_digest]
-        if self._waiting >= MAX_WAITING:
+    def model(self, name: str | None, or_last: bool = False) -> ServedModel | None:
+        """That of the decode worker which is next in turn. In a rollout, only some workers may serve the name."""
+        if not (pair := self._dispatcher.likely_pair()):
+            last = self._last_model
+            return last if or_last and last and name in (None, last.card.name) else None
+        model = self._models[pair.decode.status.card_digest]
+        if name not in (None, model.card.name):
+            ready = [each.status for each in self._dispatcher.roster.members if each.ready]
+            others = (self._models[status.card_digest] for status in ready if status.role == "decode")
+            model = next((other for other in others if other.card.name == name), model)
+        self._last_model = model
+        return model
+
+    async def wait_for_model(self, name: str | None, seconds: float) -> ServedModel:
+        if self.waiting >= MAX_WAITING:
             raise RequestError("overloaded", f"{MAX_WAITING} requests are already waiting for a worker.")
-        self._waiting += 1
+        self.waiting += 1
+        deadline = time.monotonic() + seconds
         try:
-            async with asyncio.timeout(seconds):
-                while not (status := self._next_decode()):
-                    await self._changed.wait()
-        except TimeoutError:
-            raise RequestError("unavailable", "No decode worker is ready for this model.") from None
+            while not (model := self.model(name)):
+                if (left := self._dispatcher.extended(deadline) - time.monotonic()) <= 0:
+                    raise RequestError("unavailable", "No decode worker is ready for this model.")
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(left):
+                        await self._changed.wait()
         finally:
-            self._waiting -= 1
-        return self._models[status.card_digest]
+            self.waiting -= 1
+        return model
 
-    def _next_decode(self) -> WorkerStatus | None:
-        pair = self._dispatcher.likely_pair()
-        return pair.decode.status if pair else None
+    async def _discover(self, source: Source, tasks: asyncio.TaskGroup) -> None:
+        while True:
+            for url in await source.look_up() - self.workers.keys():
+                self.workers[url] = Worker(url, source.role, self._http, self._dispatcher)
+                tasks.create_task(self._follow(self.workers[url]))
+            self._listed = {(each.role, url) for each in self._sources for url in each.urls}
+            for url, worker in self.workers.items():
+                if worker.member:
+                    worker.member.listed = (worker.role, url) in self._listed
+            await asyncio.sleep(DISCOVERY_SECONDS)
 
     async def _follow(self, worker: Worker) -> None:
-        while worker.url in self._listed:
+        while (worker.role, worker.url) in self._listed:
             await worker.watch(self._fetch_model, self._announce)
             await asyncio.sleep(RECONNECT_SECONDS)
         del self.workers[worker.url]
@@ -76,9 +91,9 @@ class Fleet:
                 model = await asyncio.to_thread(ServedModel, await worker.card())
                 served = {member.status.card_digest for member in self._dispatcher.roster.members}
                 self._models = {digest: kept for digest, kept in self._models.items() if digest in served}
-                self._models[status.card_digest] = model
+                self._last_model = self._models[status.card_digest] = model
 
     def _announce(self) -> None:
-        if self._waiting and self._next_decode():
+        if self.waiting and self._dispatcher.likely_pair():
             self._changed.set()
             self._changed.clear()

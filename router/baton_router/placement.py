@@ -17,6 +17,7 @@ class Policy:
     always: bool = False  # every prompt of two tokens or more goes through a prefill worker
     first_token_seconds: float | None = None
     inter_token_seconds: float | None = None
+    waits_for_workers: bool = False  # having none is no fault in this pool
 
     def needs_prefill(self, prompt_tokens: int) -> bool:
         return self.always and prompt_tokens > 1
@@ -31,12 +32,12 @@ class Placement:
     gap_seconds: float | None = None
 
 
-def place(prompt_tokens: int, pair: Pair[Any], policy: Policy, resumed: bool = False) -> Placement:
-    """A resumed stream's prompt takes in its answer so far."""
+def place(prompt_tokens: int, pair: Pair[Any], policy: Policy, resumed: bool = False, longest: int = 0) -> Placement:
+    """A resumed stream's prompt takes in its answer so far, and `longest` that of its longest choice."""
     decode, prefill, gap = pair.decode, pair.prefill, policy.inter_token_seconds
     if not prefill:
         return Placement(has_room=False, gap_seconds=gap)
-    fits = prompt_tokens < prefill.status.context_tokens
+    fits = max(prompt_tokens, longest) < prefill.status.context_tokens
     if policy.always and not resumed:
         if not fits:
             raise prompt_too_long(prompt_tokens, prefill.status.context_tokens)

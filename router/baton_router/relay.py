@@ -6,8 +6,9 @@ from collections.abc import AsyncGenerator
 
 from baton.api.model import ServedModel
 from baton.core.arrival import Arrival
-from baton.core.errors import RequestError
+from baton.core.errors import ModelReplacedError, RequestError
 from baton.core.job import Failed, HandedOver, Job, Kept, Output, Tokens
+from baton.core.settings import RouterSettings
 from baton_router.dispatcher import TICK_SECONDS, Dispatcher
 from baton_router.fleet import Fleet
 from baton_router.journal import Journal
@@ -17,12 +18,13 @@ LATECOMER_SECONDS = 5  # for which a draining router still takes requests: a loa
 
 
 class Relay:
-    def __init__(self, dispatcher: Dispatcher, fleet: Fleet, journal: Journal, queue_timeout: float) -> None:
+    def __init__(self, dispatcher: Dispatcher, fleet: Fleet, journal: Journal, settings: RouterSettings) -> None:
+        self.arrivals = 0
         self._closes_at: float | None = None
         self._dispatcher = dispatcher
         self._fleet = fleet
         self._journal = journal
-        self._queue_timeout = queue_timeout
+        self._settings = settings
 
     async def keep_time(self) -> None:
         while True:
@@ -33,16 +35,18 @@ class Relay:
         self._closes_at = time.monotonic() + LATECOMER_SECONDS
 
     def ready(self) -> bool:
-        return self._closes_at is None and self._dispatcher.ready()
+        return self._closes_at is None and (self._settings.wait_for_workers or self._dispatcher.ready())
 
-    async def model(self) -> ServedModel:
-        return await self._fleet.model(self._queue_timeout)
+    async def model(self, name: str | None = None) -> ServedModel:
+        model = self._fleet.model(name, or_last=self._settings.wait_for_workers)
+        return model or await self._fleet.wait_for_model(name, self._settings.queue_timeout_seconds)
 
     async def generate(self, job: Job, arrival: Arrival) -> AsyncGenerator[Output, None]:
         if self._closes_at is not None and arrival.at > self._closes_at:
             raise RequestError("unavailable", "This router is shutting down.")
         if self._journal.open_requests >= MAX_OPEN_REQUESTS:
             raise RequestError("overloaded", f"This router already has {MAX_OPEN_REQUESTS} requests.")
+        self.arrivals += 1
         request = self._dispatcher.submit(job, arrival, time.monotonic())
         events = request.events
         try:
@@ -59,7 +63,7 @@ class Relay:
                         yield event
                         continue
                     if isinstance(event, Failed):
-                        raise event.error()
+                        raise ModelReplacedError(event.code, event.message) if request.outdated else event.error()
                     entry.note(event)
                     if not isinstance(event, (HandedOver, Kept)):
                         yield event

@@ -65,6 +65,7 @@ class Request:
     attempt: Attempt | None = None
     paused: bool = False  # until the client has read `events`
     announced: bool = False  # `events` has had its one Admitted
+    outdated: bool = False  # it has failed because other weights have replaced its own
     route: tuple[str | None, str | None] = (None, None)  # the ids of the latest prefill and decode workers
     interruptions: list[Cause] = field(default_factory=list)  # the latest few
     last_failure: Failed | None = None

@@ -18,6 +18,10 @@ class Roster:
         """Of the workers that are ready, however busy."""
         return choose_pair(_candidates([each for each in self.members if each.ready]), needs_prefill, fingerprint)
 
+    def served_fingerprints(self, needs_prefill: bool) -> set[str]:
+        fingerprints = {member.status.fingerprint for member in self.members if member.ready}
+        return {each for each in fingerprints if self.any_pair(needs_prefill, each)}
+
     def has_room(self, needs_prefill: bool, fingerprint: str) -> bool:
         members = [member for member in self.members if member.ready and not member.full]
         return choose_pair(_candidates(members), needs_prefill, fingerprint) is not None

@@ -8,16 +8,19 @@ from typing import Any
 
 import aiohttp
 import uvloop
-from msgspec import structs
+from fastapi import Request, Response
+from msgspec import json, structs
 from prometheus_client import CollectorRegistry
 
-from baton.api.access import ApiKeys
+from baton.api.access import ApiKeys, PoolToken
 from baton.api.app import create_app
 from baton.api.lifecycle import Counted, serve_until_stopped, wait_until
-from baton.core.errors import BatonError
+from baton.core.errors import BatonError, RequestError
+from baton.core.report import REPORT_PATH, LinkedWorker, RouterReport
 from baton.core.settings import RouterSettings
 from baton.core.sockets import url_of
 from baton.core.wire import SILENT_SECONDS, Load
+from baton_router.demand import demand_of
 from baton_router.discovery import Source
 from baton_router.dispatcher import Dispatcher
 from baton_router.fleet import Fleet
@@ -49,7 +52,7 @@ async def _serve(settings: RouterSettings, sources: list[Source], listener: sock
         dispatcher = Dispatcher(_policy(settings), settings.queue_timeout_seconds, partial(secrets.randbits, 63))
         fleet = Fleet(sources, http, dispatcher)
         journal = Journal(registry, dispatcher.resumptions)
-        relay = Relay(dispatcher, fleet, journal, settings.queue_timeout_seconds)
+        relay = Relay(dispatcher, fleet, journal, settings)
         keys = ApiKeys(settings)
         app = create_app(relay, registry, keys=keys)
 
@@ -58,6 +61,14 @@ async def _serve(settings: RouterSettings, sources: list[Source], listener: sock
         @app.get("/workers")
         async def workers() -> list[dict[str, Any]]:
             return [_describe(worker) for _, worker in sorted(fleet.workers.items())]
+
+        @app.get(REPORT_PATH, include_in_schema=False)
+        async def report(request: Request) -> Response:
+            if not PoolToken(settings.required_pool_token()).admits(request.headers):
+                raise RequestError("unauthorized", "This route is the operator's, and takes only the pool token.")
+            demand = demand_of(dispatcher.requests(), relay.arrivals, fleet.waiting)
+            linked = [LinkedWorker(member.address, member.status) for member in dispatcher.roster.members]
+            return Response(json.encode(RouterReport(demand=demand, workers=linked)), media_type="application/json")
 
         async def drain() -> None:
             relay.drain()
@@ -69,8 +80,8 @@ async def _serve(settings: RouterSettings, sources: list[Source], listener: sock
 
 
 def _policy(settings: RouterSettings) -> Policy:
-    seconds = (ms and ms / 1000 for ms in (settings.first_token_ms, settings.inter_token_ms))
-    return Policy(settings.disaggregate == "always" and bool(settings.prefill), *seconds)
+    first, inter = (ms and ms / 1000 for ms in (settings.first_token_ms, settings.inter_token_ms))
+    return Policy(settings.disaggregate == "always" and bool(settings.prefill), first, inter, settings.wait_for_workers)
 
 
 def _describe(worker: Worker) -> dict[str, Any]:
@@ -84,4 +95,6 @@ def _describe(worker: Worker) -> dict[str, Any]:
         "revision": status.revision if status else None,
         "running": load.running,
         "waiting": load.waiting,
+        "transfer_path": status.transfer_path if status else None,
+        "transfer_bytes_per_second": status.transfer_bytes_per_second if status else None,
     } | {f"pages_{state}": count for state, count in structs.asdict(load.pages).items()}

@@ -89,7 +89,7 @@ class ScriptedBackend:
     def ready(self):
         return self.is_ready
 
-    async def model(self):
+    async def model(self, name=None):
         return self.served
 
     async def generate(self, job, arrival):

@@ -330,3 +330,26 @@ def test_a_stream_resumes_without_a_prefill_worker_that_any_of_its_choices_outgr
     router.say(request, Admitted(0), HandedOver("tcp", 1, 0), Tokens([7]), Tokens([7] * 7, choice=1))
     router.lose("d1")
     assert where(request) == (None, "d2")
+
+
+def test_only_a_request_that_has_not_begun_is_handed_back_when_other_weights_take_over():
+    router = Router("d1")
+    stream, queued = router.stream(), router.submit()
+    router.lose("d1")
+    router.wait(1)
+    assert not failure(queued)
+    router.add("d2", fingerprint="other")
+    assert queued.outdated and failure(queued) and not stream.outdated and not failure(stream)
+
+
+def test_a_worker_that_loads_for_ever_holds_a_request_for_an_hour_and_one_that_is_blocked_holds_none(monkeypatch):
+    monkeypatch.setattr(module, "MAX_HOLD_SECONDS", 5 * TIMEOUT)
+    for obstacle, seconds in [(None, 6 * TIMEOUT), ("No device", TIMEOUT)]:
+        router = Router()
+        router.dispatcher = Dispatcher(Policy(waits_for_workers=True), TIMEOUT, itertools.count().__next__)
+        router.add("d1", ready=False, fingerprint="", obstacle=obstacle)
+        request = router.submit()
+        router.wait(seconds - 1)
+        assert not failure(request)
+        router.wait(1)
+        assert failure(request).code == "unavailable"

@@ -45,8 +45,11 @@ def test_a_job_stays_with_the_weights_that_it_was_tokenised_for():
 
 
 async def test_addresses_become_urls():
-    assert await Source.parse("decode", "http://[::1]:81/").urls() == {"http://[::1]:81"}
-    assert await Source.parse("decode", "dns://localhost:81").urls() in ({"http://127.0.0.1:81"}, {"http://[::1]:81"})
+    assert await Source.parse("decode", "http://[::1]:81/").look_up() == {"http://[::1]:81"}
+    assert await Source.parse("decode", "dns://localhost:81").look_up() in (
+        {"http://127.0.0.1:81"},
+        {"http://[::1]:81"},
+    )
 
 
 @pytest.mark.parametrize(

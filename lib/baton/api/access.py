@@ -13,6 +13,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from baton.api.errors import error_response
 from baton.core.errors import BatonError, RequestError
 from baton.core.keys import read_keys
+from baton.core.report import REPORT_PATH
 from baton.core.settings import ApiSettings
 
 log = logging.getLogger(__name__)
@@ -23,6 +24,7 @@ REREAD_SECONDS = 0.5
 
 class PoolToken:
     refusal = "This worker is part of a pool, and takes only the pool token, as Bearer. Call the pool's router."
+    open_paths = OPEN_PATHS
 
     def __init__(self, token: str) -> None:
         self._token = token.strip().encode()  # HTTP trims a header, and a token read from a file often ends a line
@@ -33,6 +35,7 @@ class PoolToken:
 
 class ApiKeys:
     refusal = "Send a valid API key, as `Authorization: Bearer KEY` or as `x-api-key: KEY`."
+    open_paths = OPEN_PATHS | {REPORT_PATH}  # which takes the pool token instead
 
     def __init__(self, settings: ApiSettings) -> None:
         self._settings = settings
@@ -77,14 +80,14 @@ class ApiKeys:
 
 
 class Guard:
-    """Middleware that stands before every route outside OPEN_PATHS, WebSockets included."""
+    """Middleware that stands before every route outside its gate's open paths, WebSockets included."""
 
     def __init__(self, app: ASGIApp, gate: PoolToken | ApiKeys) -> None:
         self._app = app
         self._gate = gate
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"] in OPEN_PATHS or self._gate.admits(Headers(scope=scope)):
+        if scope["path"] in self._gate.open_paths or self._gate.admits(Headers(scope=scope)):
             await self._app(scope, receive, send)
         else:
             await error_response(RequestError("unauthorized", self._gate.refusal), scope["path"])(scope, receive, send)

@@ -14,8 +14,8 @@ class Backend(Protocol):
     def ready(self) -> bool:
         """Whether a job could be served now."""
 
-    async def model(self) -> "ServedModel":
-        """The model that new requests get. It may wait for one, and raises RequestError if none comes."""
+    async def model(self, name: str | None = None) -> "ServedModel":
+        """The model for a new request, of that name if there is one. It may wait, and then raise RequestError."""
 
     def generate(self, job: Job, arrival: Arrival) -> AsyncGenerator[Output, None]:
         """Yield Admitted, then Tokens until each choice has ended, or raise RequestError. Closing it cancels the job.

@@ -7,6 +7,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, TypeVar
@@ -26,7 +27,7 @@ from baton.api.model import ServedModel
 from baton.api.options import Fields
 from baton.api.request_ids import unique_id
 from baton.api.streaming import while_connected
-from baton.core.errors import RequestError
+from baton.core.errors import ModelReplacedError, RequestError
 
 _TOKENISE_INLINE_BYTES = 2 << 10  # up to here, tokenising holds the event loop for about as long as a thread would
 _TOKENISE_ALONE_BYTES = 256 << 10  # larger bodies take turns, as tokenising may take 300 times a text's size
@@ -56,7 +57,7 @@ class Call(Generic[Body]):
 
     async def with_model(self, name: str | None, work: Callable[[ServedModel], T]) -> T:
         """Wait for the model of that name, and do the work that blocks, such as tokenising. It may begin twice."""
-        model = await self.backend.model()
+        model = await self.backend.model(name)
         if name not in (None, model.card.name):
             message = f"The model {name!r:.200} does not exist. This server has {model.card.name!r}."
             raise RequestError("model_not_found", message, "model")
@@ -108,8 +109,12 @@ class Served:
         try:
             body = await intake.read(Request(scope, receive), schema) if schema else Fields()
             call = Call(body, self._backend, unique_id(scope), time.monotonic(), intake, scope, receive)
-            response = await self._endpoint.handle(call)
-            await response(scope, receive, send)
+            # Nothing of an answer has been sent, so it can be rendered and tokenised again. Each new try takes a
+            # change of weights, and all share one deadline.
+            while True:
+                with suppress(ModelReplacedError):
+                    response = await self._endpoint.handle(call)
+                    return await response(scope, receive, send)
         finally:
             intake.release()
 

@@ -13,12 +13,14 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from baton.api.generators import closing, outlast
+from baton.core.errors import ModelReplacedError
 
 HOLD_SECONDS = 10.0  # the longest that an event stream's status line waits for the first chunk
 HEARTBEAT_SECONDS = 5.0  # a silence is broken after one to two of these
 COMMENT = b": waiting\n\n"
 _CHUNKS_PER_TURN = 64
 _SERVER_SEND = "baton.server_send"
+_STARTED = "baton.started"  # an earlier try at this request has sent the status line, and only heartbeats since
 
 T = TypeVar("T")
 
@@ -80,8 +82,12 @@ class EventStream(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._send_chunk: Send = scope.get(_SERVER_SEND, send)
-        async with closing(self.generator):
-            await while_connected(receive, self._stream(send))
+        self._started = scope.get(_STARTED, False)
+        try:
+            async with closing(self.generator):
+                await while_connected(receive, self._stream(send))
+        finally:
+            scope[_STARTED] = self._started
         if self._started:
             await send({"type": "http.response.body", "body": b""})
 
@@ -104,7 +110,7 @@ class EventStream(Response):
         try:
             await self._relay(send)
         except Exception as error:
-            if not self._started:
+            if not self._started or (isinstance(error, ModelReplacedError) and not self._chunks):
                 raise
             await send({"type": "http.response.body", "body": self._error_event(error), "more_body": True})
         finally:

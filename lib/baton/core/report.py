@@ -1,0 +1,29 @@
+"""What a router tells the operator. Either may be of a later release, so a new field needs a default."""
+
+from msgspec import Struct
+
+from baton.core.wire import WorkerStatus
+
+REPORT_PATH = "/internal/report"  # a RouterReport, as JSON, for the pool token
+
+
+class Demand(Struct, kw_only=True):
+    """One router's requests. Tokens are counted by what their request waits for, so that the right role is blamed."""
+
+    arrivals: int = 0  # since it started
+    open: int = 0
+    waiting_tokens: int = 0  # for a worker, or for decode's pages
+    unread_prompts: int = 0  # that have decode's pages, and are yet to be read
+    unread_tokens: int = 0
+    streams: int = 0
+    stream_tokens: int = 0
+
+
+class LinkedWorker(Struct):
+    address: str
+    status: WorkerStatus
+
+
+class RouterReport(Struct, kw_only=True):
+    demand: Demand
+    workers: list[LinkedWorker]

@@ -1,0 +1,24 @@
+"""Sorts a router's requests by what they wait for. The operator scales each role by that."""
+
+from collections.abc import Iterable
+
+from baton.core.report import Demand
+from baton_router.request import Request
+
+
+def demand_of(requests: Iterable[Request], arrivals: int, without_model: int) -> Demand:
+    """`without_model` more have no tokens yet, since no worker has brought a tokenizer."""
+    demand = Demand(arrivals=arrivals, open=without_model)
+    for request in requests:
+        attempt, job = request.attempt, request.job
+        tokens = len(job.prompt) + sum(map(len, job.choices))
+        demand.open += 1
+        if not attempt or not attempt.admission:
+            demand.waiting_tokens += tokens
+        elif attempt.reader:
+            demand.unread_prompts += 1
+            demand.unread_tokens += attempt.tokens - attempt.admission.cached_tokens
+        else:
+            demand.streams += len(job.choices) - len(job.ended)
+            demand.stream_tokens += tokens
+    return demand
