@@ -1,5 +1,5 @@
-# Llama 3.1 8B on four GPUs, with KV crossing by RDMA. This has not been run on such hardware.
-# It needs what "GPUs with RDMA" in docs/kubernetes.md lists, and a token for the gated model:
+# Llama 3.1 8B on GPU nodes with InfiniBand. This has not yet been run on such hardware.
+# It needs what "RDMA" in docs/operations.md lists, and a token for the gated model:
 #   kubectl create secret generic huggingface --from-literal HF_TOKEN=...
 apiVersion: v1
 kind: PersistentVolumeClaim
@@ -24,6 +24,7 @@ spec:
     cacheClaimName: llama-cache
   prefill:
     replicas: 2
+    maxReplicas: 4
     resources: &gpu
       requests: {cpu: 4, memory: 32Gi}
       limits:
@@ -36,11 +37,13 @@ spec:
           - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
   decode:
     replicas: 2
+    maxReplicas: 4
     resources: *gpu
     template: *pod
   router:
     replicas: 2
   routing:
     disaggregate: always
+  targets: {firstTokenMs: 1000, interTokenMs: 30}
   transfer:
-    transport: nixl
+    transport: rdma

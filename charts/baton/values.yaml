@@ -10,11 +10,28 @@ workerImage:
   tag: ""
   pullPolicy: ""
 
-# The one namespace whose pools are served, and in which the operator has any rights. Blank: all of them.
+# The namespaces whose pools are served, and in which the operator has any rights: one here, or several below.
+# With both blank, it is all of them.
 watchNamespace: ""
+watchNamespaces: []
+
+# For how long fewer workers must have been enough before an autoscaled role shrinks or sleeps.
+scaleDownSeconds: 300
 
 # Turn this off for a second release in one cluster.
 installCRD: true
+
+# For the Prometheus Operator: scrape the operator, and every pool's routers and workers.
+podMonitor:
+  enabled: false
+  labels: {}  # that your Prometheus selects PodMonitors by
+  interval: 30s
+
+# Let only Baton's own pods reach a worker.
+networkPolicy:
+  enabled: false
+  namespaces: []  # where the pools are. Default: the watched ones, which must then be named.
+  metricsFrom: []  # NetworkPolicy peers that may reach port 8000 of workers and of the operator, such as Prometheus
 
 # The rest apply to the operator's own pod. A pool's pods take theirs from the pool.
 imagePullSecrets: []

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from baton.core.environment import worker_environment
 from baton.core.errors import BatonError
-from baton.core.spec import ROLES, PoolSpec, Role
+from baton.core.spec import ROLES, PoolSpec, Role, WorkersSpec
 
 MAX_LOCAL_WORKERS = 64
 
@@ -26,10 +26,10 @@ class LocalWorker:
 
 def plan_workers(spec: PoolSpec, machine: Machine, inherited: Mapping[str, str]) -> list[LocalWorker]:
     """The manifest wins over the user's variables, and those win over a worker's share of the processor and memory."""
-    if not spec.decode.replicas:
+    if not spec.decode.most_replicas:
         raise BatonError("spec.decode.replicas: a pool needs a decode worker to answer")
     # Decode comes first, so that it gets a core that is left over.
-    slots = [(role, index) for role in reversed(ROLES) for index in range(spec.workers(role).replicas)]
+    slots = [(role, index) for role in reversed(ROLES) for index in range(_local_replicas(spec.workers(role)))]
     if len(slots) > MAX_LOCAL_WORKERS:
         raise BatonError(f"replicas: {len(slots)} workers are more than the {MAX_LOCAL_WORKERS} that `baton up` runs")
     if 0 < len(machine.gpus) < len(slots) and not all(spec.workers(role).engine.kv_cache_tokens for role, _ in slots):
@@ -40,6 +40,8 @@ def plan_workers(spec: PoolSpec, machine: Machine, inherited: Mapping[str, str])
     workers = []
     for slot, (role, index) in enumerate(slots):
         environment = {**_share(machine, slot, len(slots)), **inherited, **worker_environment(spec, role)}
+        if spec.transfer.transport != "rdma":  # naming a device turns the others off
+            environment.setdefault("UCX_NET_DEVICES", "lo")
         if machine.gpus:
             environment["CUDA_VISIBLE_DEVICES"] = machine.gpus[slot % len(machine.gpus)]
         workers.append(LocalWorker(f"{role}-{index}", role, environment))
@@ -53,15 +55,23 @@ def cluster_only_fields(spec: PoolSpec) -> list[str]:
         "model.secretName": spec.model.secret_name,
         "model.cacheClaimName": spec.model.cache_claim_name,
         "router.replicas": spec.router.replicas != 1,
+        "prefill.maxReplicas": spec.prefill.max_replicas,
+        "decode.maxReplicas": spec.decode.max_replicas,
+        "rollout.maxSurge": spec.rollout.model_fields_set,
     }
     for name, pods in [("prefill", spec.prefill), ("decode", spec.decode), ("router", spec.router)]:
         fields |= {f"{name}.resources": pods.resources, f"{name}.template": pods.template}
     return [f"spec.{path}" for path, value in fields.items() if value]
 
 
+def _local_replicas(workers: WorkersSpec) -> int:
+    """Nothing here would wake a role that sleeps."""
+    return 1 if workers.may_sleep else workers.replicas
+
+
 def _share(machine: Machine, slot: int, slots: int) -> dict[str, str]:
     threads = machine.cores // slots + (slot < machine.cores % slots)
-    share = {"BATON_THREADS": str(max(1, threads)), "UCX_NET_DEVICES": "lo"}
+    share = {"BATON_THREADS": str(max(1, threads))}
     if machine.memory_limit:
         share["BATON_MEMORY_BYTES"] = str(max(1, machine.memory_limit // slots))
     return share

@@ -107,7 +107,9 @@ def router(prefill: Addresses = None, decode: Addresses = None, host: Host = Non
 
 @app.command(rich_help_panel=_IN_PODS)
 def operator(
-    namespace: Annotated[str | None, typer.Option(help="Watch only this namespace. Default: all.")] = None,
+    namespace: Annotated[
+        str | None, typer.Option(help="Watch only these namespaces, with commas. Default: all.")
+    ] = None,
     image: Annotated[str | None, typer.Option(help="Of the routers.")] = None,
     worker_image: Annotated[str | None, typer.Option(help="Of workers whose pool names none.")] = None,
     host: Host = None,

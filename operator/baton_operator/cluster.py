@@ -17,7 +17,9 @@ RESOURCES = {
     "Deployment": ("apps/v1", "deployments"),
     "Service": ("v1", "services"),
     "Secret": ("v1", "secrets"),
+    "PodDisruptionBudget": ("policy/v1", "poddisruptionbudgets"),
     "Pod": ("v1", "pods"),
+    "Event": ("v1", "events"),
 }
 _TIMEOUT_SECONDS = 15
 _MERGE = "application/merge-patch+json"
@@ -51,11 +53,15 @@ class Cluster:
         listing = self._request("GET", _path(kind, namespace), label_selector=pool and f"{POOL_LABEL}={pool}")
         return [{"apiVersion": RESOURCES[kind][0], "kind": kind} | item for item in listing["items"]]
 
-    def apply(self, wanted: Object, live: Object | None) -> Object:
+    def apply(self, wanted: Object, live: Object | None, dry_run: bool = False) -> Object:
         """Fails with 409 unless the object is still `live`, so one that someone has just made is not taken over."""
         version = live["metadata"]["resourceVersion"] if live else "1"  # which a create ignores, and no object has
         body = wanted | {"metadata": wanted["metadata"] | {"resourceVersion": version}}
-        return self._write(_path_of(wanted), body, "application/apply-patch+yaml", force_conflicts="true")
+        options = [("force", "true"), ("fieldValidation", "Strict"), *([("dryRun", "All")] if dry_run else [])]
+        return self._write(_path_of(wanted), body, "application/apply-patch+yaml", query_params=options)
+
+    def create(self, wanted: Object) -> None:
+        self._request("POST", _path(wanted["kind"], wanted["metadata"]["namespace"]), body=wanted)
 
     def patch(self, live: Object, changes: Object, subresource: str = "") -> Object:
         metadata = changes.get("metadata", {}) | {"resourceVersion": live["metadata"]["resourceVersion"]}

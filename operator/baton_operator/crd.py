@@ -95,6 +95,7 @@ def _status() -> Object:
         prefill=counts,
         decode=counts,
         router=counts,
+        transfer=record(path=_TEXT, megabytesPerSecond=_INTEGER),
     )
 
 
@@ -111,6 +112,7 @@ def _columns() -> list[Object]:
         column("Prefill", ".status.prefill.ready", "integer"),
         column("Decode", ".status.decode.ready", "integer"),
         column("Revision", ".status.revision", wide=True),
+        column("KV", ".status.transfer.path", wide=True),
         column("URL", ".status.url", wide=True),
         column("Message", f"{progressing}.message", wide=True),
         column("Age", ".metadata.creationTimestamp", "date"),

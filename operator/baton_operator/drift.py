@@ -1,13 +1,21 @@
 """Telling whether an object has drifted, and making an apply undo all of it."""
 
 from baton_operator.merge import merge
-from baton_operator.objects import MANAGER, Object, digest
+from baton_operator.objects import MANAGER, TEMPLATE_ANNOTATION, Object, digest
 
 
 def fingerprint(wanted: Object, live: Object) -> str:
     """While this stays what it was after an apply, another apply would change nothing."""
     metadata = {name: live["metadata"].get(name) for name in ("uid", "labels", "ownerReferences")}
     return digest([wanted, metadata, live.get("spec"), live.get("data")])
+
+
+def is_of_another_release(wanted: Object, live: Object) -> bool:
+    """Then its pods stay as they are, or every upgrade would restart every pool. An edit to them has done so anyway."""
+    made_with, would_be = (each["metadata"].get("annotations", {}).get(TEMPLATE_ANNOTATION) for each in (live, wanted))
+    theirs = (entry for entry in live["metadata"].get("managedFields", []) if entry["manager"] != MANAGER)
+    edited = any("f:spec" in entry.get("fieldsV1", {}).get("f:spec", {}).get("f:template", {}) for entry in theirs)
+    return bool(made_with != would_be) and not edited
 
 
 def claim_edits(live: Object) -> list[Object] | None:

@@ -1,29 +1,34 @@
-"""The operator's process. kopf only watches, so it keeps no state on a pool and puts no finalizer there."""
+"""The operator's process: its watches, its periodic work, and its own health."""
 
 import asyncio
 import contextlib
+import itertools
 import logging
 import signal
-from typing import Any, cast
 
-import kopf
 from aiohttp import web
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST, Gauge, generate_latest
 
 from baton.core.sockets import listen
 from baton.core.spec import GROUP, KIND, PLURAL
-from baton_operator.cluster import RESOURCES, ApiError, Cluster
-from baton_operator.objects import MANAGER, POOL_LABEL
+from baton_operator.cluster import ApiError, Cluster
+from baton_operator.objects import Key, Version
 from baton_operator.passes import Passes
+from baton_operator.polling import Poller
 from baton_operator.reconcile import Reconciler
 from baton_operator.settings import OperatorSettings
+from baton_operator.watching import start_watching
 
 log = logging.getLogger(__name__)
+
+_POOLS = Gauge("baton_operator_pools", "The pools that it serves", ["ready"])
+_ROUNDS_PER_CHECK = 10  # of a complete pool that nothing seems to have touched
+_STUCK_SECONDS = 600  # in one pass, each of whose calls has a time limit
 
 
 def run(settings: OperatorSettings) -> None:
     """Returns on SIGINT or SIGTERM."""
-    with contextlib.suppress(asyncio.CancelledError):
+    with contextlib.suppress(asyncio.CancelledError, KeyboardInterrupt):
         asyncio.run(_Operator(settings).serve())
 
 
@@ -31,84 +36,70 @@ class _Operator:
     def __init__(self, settings: OperatorSettings) -> None:
         self._settings = settings
         self._cluster = Cluster()
-        self._passes = Passes(Reconciler(self._cluster, settings).reconcile)
+        self._poller = Poller(settings.scale_down_seconds)
+        self._reconciler = Reconciler(self._cluster, settings, self._poller)
+        self._passes = Passes(self._reconciler.reconcile, self._reconciler.has_seen)
         self._trouble: str | None = "Starting"  # why /ready fails
 
     async def serve(self) -> None:
-        server = await self._listen()
-        main = asyncio.current_task()
+        server, loop, main = await self._listen(), asyncio.get_running_loop(), asyncio.current_task()
         assert main is not None
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, main.cancel)  # until kopf takes over
+        loop.add_signal_handler(signal.SIGTERM, main.cancel)
         try:
             # kopf looks for the CRD once, and Helm may start this pod before the CRD is served.
-            while not await self._ask_for_all():
+            while await self._list_pools() is None:
                 await asyncio.sleep(1)
-            await self._watch()
+            namespaces = self._settings.namespace
+            log.info("Watching %s.%s in %s", PLURAL, GROUP, ", ".join(namespaces) or "all namespaces")
+            start_watching(namespaces, lambda key, version: loop.call_soon_threadsafe(self._passes.ask, key, version))
+            await asyncio.gather(self._resync(), self._poller.run(self._passes.ask))
         finally:
             await server.cleanup()
 
-    async def _watch(self) -> None:
-        registry, options = kopf.OperatorRegistry(), kopf.OperatorSettings()
-        options.posting.enabled = False  # these two would need more rights
-        options.scanning.disabled = True
-        kopf.on.login(registry=registry)(kopf.login_via_client)
-        for kind, (api_version, plural) in RESOURCES.items():
-            group, _, version = api_version.rpartition("/")
-            kopf.on.event(group, version, plural, id=plural, param=kind, registry=registry)(self._on_event)
-            if kind != KIND:
-                options.watching.label_selectors[group, version, plural] = POOL_LABEL
-
-        resync = asyncio.create_task(self._resync())
-
-        @kopf.on.cleanup(registry=registry)
-        async def stop(**_: Any) -> None:
-            resync.cancel()
-            self._passes.cancel()
-
-        namespaces = [self._settings.namespace] if self._settings.namespace else []
-        log.info("Watching %s.%s in %s", PLURAL, GROUP, self._settings.namespace or "all namespaces")
-        await kopf.operator(
-            registry=registry,
-            settings=options,
-            standalone=True,
-            identity=cast(Any, MANAGER),  # kopf's own choice fails for a user with no passwd entry
-            namespaces=namespaces,
-            clusterwide=not namespaces,
-        )
-
-    async def _on_event(self, *, body: kopf.Body, param: Any = None, **_: Any) -> None:
-        name = body.metadata.name if param == KIND else body.metadata.labels.get(POOL_LABEL)
-        if name and body.metadata.namespace:
-            self._passes.ask(body.metadata.namespace, name)
-
     async def _resync(self) -> None:
-        """Catches what no watch reports: a watch that stalled, or the end of a conflict."""
-        while True:
-            await asyncio.sleep(self._settings.resync_seconds)
-            await self._ask_for_all()
+        """Catches what no watch reports: a watch that stalled, the end of a conflict, or time that has passed."""
+        for turn in itertools.count():
+            pools, due = await self._list_pools(), []
+            for number, (key, version) in enumerate((pools or {}).items()):
+                self._passes.ask(key, version)
+                memory = self._reconciler.memories.get(key)
+                if memory and (not memory.complete or (number + turn) % _ROUNDS_PER_CHECK == 0):
+                    due.append(key)
+            if pools is not None:
+                due += self._reconciler.memories.copy().keys() - pools.keys()
+            for key in due:  # spread out, so that an edit never queues behind them
+                await asyncio.sleep(self._settings.resync_seconds / (len(due) + 1))
+                self._passes.ask(key)
+            await asyncio.sleep(self._settings.resync_seconds / (len(due) + 1))
 
-    async def _ask_for_all(self) -> bool:
-        try:
-            if not await asyncio.to_thread(self._cluster.serves_pools):
+    async def _list_pools(self) -> dict[Key, Version] | None:
+        def listing() -> dict[Key, Version]:
+            if not self._cluster.serves_pools():
                 raise ApiError(404, f"the CRD {PLURAL}.{GROUP} is not installed")
-            pools = await asyncio.to_thread(self._cluster.find, KIND, self._settings.namespace)
+            pools = (pool for each in self._settings.namespace or [""] for pool in self._cluster.find(KIND, each))
+            return {Key(pool["metadata"]["namespace"], pool["metadata"]["name"]): Version.of(pool) for pool in pools}
+
+        try:
+            pools = await asyncio.to_thread(listing)
         except Exception as error:  # whatever it was, the periodic pass must go on
             self._trouble = f"Cannot list pools: {error}"
             log.warning("%s", self._trouble)
-            return False
-        for pool in pools:
-            self._passes.ask(pool["metadata"]["namespace"], pool["metadata"]["name"])
+            return None
         self._trouble = None
-        return True
+        return pools
 
     async def _listen(self) -> web.AppRunner:
         async def health(_: web.Request) -> web.Response:
-            return web.Response(text="ok")
+            stuck = self._passes.longest_seconds() > _STUCK_SECONDS
+            return web.Response(status=503 if stuck else 200, text="A pass is stuck" if stuck else "ok")
 
         async def ready(_: web.Request) -> web.Response:
             return web.Response(status=503 if self._trouble else 200, text=self._trouble or "ok")
 
         async def metrics(_: web.Request) -> web.Response:
+            states = [memory.ready for memory in self._reconciler.memories.copy().values()]
+            for state in (True, False):
+                _POOLS.labels(str(state).lower()).set(states.count(state))
             return web.Response(body=generate_latest(), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
         app = web.Application()

@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from baton.core.spec import GROUP
 
@@ -12,7 +13,26 @@ MANAGER = "baton-operator"
 POOL_LABEL = f"{GROUP}/pool"
 ROLE_LABEL = f"{GROUP}/role"
 REVISION_LABEL = f"{GROUP}/revision"
+PROVEN_LABEL = f"{GROUP}/proven"  # on a worker Deployment that has had an available pod
 TOKEN_ANNOTATION = f"{GROUP}/token-digest"
+TEMPLATE_ANNOTATION = f"{GROUP}/template-digest"  # on a worker Deployment: of the pods that it was made with
+RELEASE_ANNOTATION = f"{GROUP}/image-digest"  # on a router pod, whose own image a webhook may have renamed
+
+
+class Key(NamedTuple):
+    """Of a pool."""
+
+    namespace: str
+    name: str
+
+
+class Version(NamedTuple):
+    uid: str
+    number: int
+
+    @classmethod
+    def of(cls, found: Mapping[str, Any]) -> "Version":
+        return cls(found["metadata"]["uid"], int(found["metadata"]["resourceVersion"]))
 
 
 def digest(value: object) -> str:

@@ -2,60 +2,72 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable
 
-from prometheus_client import Counter
+from prometheus_client import Counter, Histogram
+from urllib3.exceptions import HTTPError
 
 from baton_operator.cluster import ApiError
+from baton_operator.objects import Key, Version
 
 log = logging.getLogger(__name__)
 
 _PASSES = Counter("baton_operator_reconciles", "Passes over a pool", ["result"])
+_SECONDS = Histogram("baton_operator_reconcile_seconds", "The time that a pass takes")
 _AT_ONCE = 4
 _PAUSE_SECONDS = 0.1  # after a pass, so that a burst of events asks for one more
 _MAX_BACKOFF_SECONDS = 30
+_ANYWAY = Version("", 1)  # which no pass has seen
 
 
 class Passes:
-    """Holds at most one task and one request for each pool."""
+    """Holds at most one task for each pool, and one number for each of its objects that has changed."""
 
-    def __init__(self, reconcile: Callable[[str, str], None]) -> None:
+    def __init__(self, reconcile: Callable[[Key], None], has_seen: Callable[[Key, Version], bool]) -> None:
         self._reconcile = reconcile
+        self._has_seen = has_seen
         self._slots = asyncio.Semaphore(_AT_ONCE)
-        self._asked: set[tuple[str, str]] = set()
-        self._tasks: dict[tuple[str, str], asyncio.Task[None]] = {}
+        self._asked: dict[Key, dict[str, int]] = {}
+        self._tasks: dict[Key, asyncio.Task[None]] = {}
+        self._began: dict[Key, float] = {}
 
-    def ask(self, namespace: str, name: str) -> None:
-        self._asked.add(key := (namespace, name))
+    def ask(self, key: Key, because: Version = _ANYWAY) -> None:
+        """Nothing comes of a change that a pass has seen by then, such as one of its own."""
+        changes = self._asked.setdefault(key, {})
+        changes[because.uid] = max(because.number, changes.get(because.uid, 0))
         if key not in self._tasks:
             self._tasks[key] = asyncio.create_task(self._run(key))
 
-    def cancel(self) -> None:
-        for task in self._tasks.values():
-            task.cancel()
+    def longest_seconds(self) -> float:
+        """Of the passes that are running."""
+        return time.monotonic() - min(self._began.values()) if self._began else 0.0
 
-    async def _run(self, key: tuple[str, str]) -> None:
+    async def _run(self, key: Key) -> None:
         pause = _PAUSE_SECONDS
         while key in self._asked:
             async with self._slots:
-                self._asked.remove(key)
-                result = await asyncio.to_thread(self._attempt, *key)
+                if all(self._has_seen(key, Version(*change)) for change in self._asked.pop(key).items()):
+                    break
+                self._began[key] = time.monotonic()
+                result = await asyncio.to_thread(self._attempt, key)
+                _SECONDS.observe(time.monotonic() - self._began.pop(key))
             _PASSES.labels(result).inc()
             if result != "done":
-                self._asked.add(key)
+                self.ask(key)
             pause = min(2 * pause, _MAX_BACKOFF_SECONDS) if result == "failed" else _PAUSE_SECONDS
             await asyncio.sleep(pause)
         del self._tasks[key]
 
-    def _attempt(self, namespace: str, name: str) -> str:
+    def _attempt(self, key: Key) -> str:
         try:
-            self._reconcile(namespace, name)
-        except ApiError as error:
-            if error.status in (404, 409):  # an object changed between the look and the write
+            self._reconcile(key)
+        except (ApiError, HTTPError) as error:
+            if isinstance(error, ApiError) and error.status in (404, 409):  # changed between the look and the write
                 return "overtaken"
-            log.warning("Pool %s in %s: %s", name, namespace, error)
+            log.warning("Pool %s in %s: %s", key.name, key.namespace, error)
             return "failed"
         except Exception:  # one pool must not stop the others
-            log.exception("Pool %s in %s", name, namespace)
+            log.exception("Pool %s in %s", key.name, key.namespace)
             return "failed"
         return "done"

@@ -2,17 +2,21 @@
 
 from baton.core.environment import router_environment, worker_environment
 from baton.core.keys import FILE_VARIABLE
+from baton.core.sockets import http_url
 from baton.core.spec import PodsSpec, PoolSpec, Role
 from baton_operator.merge import merge
-from baton_operator.objects import ROLE_LABEL, Object, is_going
+from baton_operator.objects import RELEASE_ANNOTATION, Object, condition, digest, is_going
 from baton_operator.settings import OperatorSettings
 
 HTTP_PORT = 8000
 ROOMS_PORT = 8998
 TOKEN_KEY = "token"
+LOAD_SECONDS = 3600
 _USER = 65532  # as in the Dockerfile
 _CACHE = "/cache"
-_ROUTER_GRACE_SECONDS = 310  # it finishes its streams for up to 300 s, after the pause below
+_WORKER_GRACE_SECONDS = 610
+_ROUTER_GRACE_SECONDS = 310
+_EXIT_SECONDS = 10  # of a grace period, which are not for finishing streams
 
 
 def worker_image(spec: PoolSpec, settings: OperatorSettings) -> str:
@@ -22,9 +26,8 @@ def worker_image(spec: PoolSpec, settings: OperatorSettings) -> str:
 def worker_pod(spec: PoolSpec, role: Role, revision: str, token_secret: str, settings: OperatorSettings) -> Object:
     variables = worker_environment(spec, role) | {
         "BATON_REVISION": revision,
-        "HOME": _CACHE,
+        "HOME": "/tmp",  # the cache may be read-only
         "HF_HOME": f"{_CACHE}/huggingface",
-        "XDG_CACHE_HOME": f"{_CACHE}/.cache",
         "FLASHINFER_WORKSPACE_BASE": _CACHE,
     }
     main = _container(role, worker_image(spec, settings), variables, token_secret)
@@ -39,12 +42,14 @@ def worker_pod(spec: PoolSpec, role: Role, revision: str, token_secret: str, set
         "/dev/shm": {"name": "shm", "emptyDir": {"medium": "Memory"}},
         _CACHE: {"name": "cache", **({"persistentVolumeClaim": {"claimName": claim}} if claim else {"emptyDir": {}})},
     }
-    return _pod(main, volumes, spec.workers(role))
+    return _pod(main, volumes, spec.workers(role), _WORKER_GRACE_SECONDS)
 
 
 def router_pod(spec: PoolSpec, hosts: dict[Role, str], token_secret: str, settings: OperatorSettings) -> Object:
     prefill, decode = ([f"dns://{host}:{HTTP_PORT}"] for host in (hosts["prefill"], hosts["decode"]))
     variables = router_environment(spec, prefill, decode) | {"HOME": "/tmp"}
+    if spec.waits_for_workers:
+        variables["BATON_WAIT_FOR_WORKERS"] = "true"
     volumes: dict[str, Object] = {}
     if secret := spec.router.api_key_secret_name:
         # Optional, so that a missing Secret is an empty folder. A new router then exits and names it, which reaches
@@ -55,16 +60,34 @@ def router_pod(spec: PoolSpec, hosts: dict[Role, str], token_secret: str, settin
     main["imagePullPolicy"] = settings.image_pull_policy
     # Nodes go on sending connections to a pod for a moment after it is told to stop.
     main["lifecycle"] = {"preStop": {"sleep": {"seconds": 3}}}
-    pod = _pod(main, volumes, spec.router)
-    pod["spec"].setdefault("terminationGracePeriodSeconds", _ROUTER_GRACE_SECONDS)
-    return pod
+    pod = _pod(main, volumes, spec.router, _ROUTER_GRACE_SECONDS)
+    stamped: Object = merge(pod, {"metadata": {"annotations": {RELEASE_ANNOTATION: release_of(settings)}}})
+    return stamped
 
 
-def is_open_router(pod: Object) -> bool:
-    """Whether it runs, and was started without keys."""
-    names = [variable["name"] for container in pod["spec"]["containers"] for variable in container.get("env", [])]
-    living = not is_going(pod) and pod.get("status", {}).get("phase") not in ("Failed", "Succeeded")
-    return living and pod["metadata"]["labels"].get(ROLE_LABEL) == "router" and FILE_VARIABLE not in names
+def release_of(settings: OperatorSettings) -> str:
+    return digest(settings.image)[:16]
+
+
+def variables_of(pod: Object) -> set[str]:
+    return {variable["name"] for container in pod["spec"]["containers"] for variable in container.get("env", [])}
+
+
+def is_open_router(router: Object) -> bool:
+    """Whether it takes requests, and was started without keys."""
+    return not is_going(router) and FILE_VARIABLE not in variables_of(router)
+
+
+def router_urls(routers: list[Object]) -> dict[str, bool]:
+    """With whether each is ready. One that is not may still hold requests."""
+    return {
+        http_url(address, port["containerPort"]): condition(pod, "Ready").get("status") == "True" and not is_going(pod)
+        for pod in routers
+        if (address := pod.get("status", {}).get("podIP"))
+        for container in pod["spec"]["containers"]
+        for port in container.get("ports", [])
+        if (container["name"], port.get("name")) == ("main", "http")
+    }
 
 
 def _container(command: str, image: str, variables: dict[str, str], token_secret: str) -> Object:
@@ -80,8 +103,8 @@ def _container(command: str, image: str, variables: dict[str, str], token_secret
             *plain,
         ],
         "ports": [{"name": "http", "containerPort": HTTP_PORT}],
-        # /health answers while a model loads, so these limits need not know the model's size.
-        "startupProbe": _probe("/health", period=2, failures=150),
+        # /health answers while a model loads, so a load may take longer still.
+        "startupProbe": _probe("/health", period=2, failures=LOAD_SECONDS // 2),
         "livenessProbe": _probe("/health", period=10, failures=6),
         "readinessProbe": _probe("/ready", period=2, failures=3),
         # A server that cannot start says why in its last line, which reaches the pool's status this way.
@@ -94,12 +117,17 @@ def _container(command: str, image: str, variables: dict[str, str], token_secret
     }
 
 
-def _pod(main: Object, volumes: dict[str, Object], theirs: PodsSpec) -> Object:
+def _pod(main: Object, volumes: dict[str, Object], theirs: PodsSpec, grace: int) -> Object:
+    their_spec = theirs.template.get("spec")
+    their_grace = their_spec.get("terminationGracePeriodSeconds") if isinstance(their_spec, dict) else None
+    seconds = their_grace if isinstance(their_grace, int) else grace  # anything else is the API server's to refuse
+    main["env"].append({"name": "BATON_DRAIN_SECONDS", "value": str(max(seconds - _EXIT_SECONDS, seconds // 2, 0))})
     volumes = {"/tmp": {"name": "tmp", "emptyDir": {}}} | volumes
     mounts = [{"name": volume["name"], "mountPath": path} for path, volume in volumes.items()]
     ours = {
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
+        "terminationGracePeriodSeconds": grace,
         "securityContext": {
             "runAsNonRoot": True,
             "runAsUser": _USER,

@@ -2,117 +2,115 @@
 
 import base64
 import logging
-import secrets
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 from pydantic import ValidationError
 
-from baton.core.spec import KIND, PoolSpec
+from baton.core.spec import KIND, ROLES, PoolSpec
 from baton.core.validation import explain
 from baton_operator.cluster import ApiError, Cluster
-from baton_operator.drift import claim_edits, fingerprint
-from baton_operator.merge import merge
-from baton_operator.objects import Object, condition, is_going, is_owned, title
-from baton_operator.pods import TOKEN_KEY, is_open_router
-from baton_operator.render import Pool, render, revision_of, token_stamp, without_overlap
-from baton_operator.rollout import Group, removable, superseded
+from baton_operator.converge import Convergence
+from baton_operator.diagnosis import Reason, diagnose, downloading
+from baton_operator.events import events_of
+from baton_operator.goals import desired_counts
+from baton_operator.holdings import Holdings
+from baton_operator.objects import Key, Object, Version, condition, is_going
+from baton_operator.pods import router_urls
+from baton_operator.polling import Poller, Subscription
+from baton_operator.render import Pool
 from baton_operator.settings import OperatorSettings
-from baton_operator.status import Reason, diagnose, pool_status
+from baton_operator.status import Sight, pool_status
 
 log = logging.getLogger(__name__)
 
-_REFUSALS = {400, 403, 413, 422, 500}  # an apply answers 500 to a field that its kind does not have
+
+@dataclass(frozen=True)
+class Memory:
+    """Of the last pass over a pool. It only saves work."""
+
+    applied: set[str] = field(default_factory=set)
+    versions: dict[str, int] = field(default_factory=dict)  # by uid
+    ready: bool = False
+    complete: bool = False
 
 
 class Reconciler:
-    def __init__(self, cluster: Cluster, settings: OperatorSettings) -> None:
+    def __init__(self, cluster: Cluster, settings: OperatorSettings, poller: Poller) -> None:
+        self.memories: dict[Key, Memory] = {}
         self._cluster = cluster
         self._settings = settings
-        # The fingerprints of each pool's objects as last applied. Losing them costs one apply that changes nothing.
-        self._applied: dict[tuple[str, str], set[str]] = {}
+        self._poller = poller
 
-    def reconcile(self, namespace: str, name: str) -> None:
+    def has_seen(self, key: Key, version: Version) -> bool:
+        return key in self.memories and version.number <= self.memories[key].versions.get(version.uid, 0)
+
+    def reconcile(self, key: Key) -> None:
         """Two passes over one pool must not overlap."""
-        body = self._cluster.get(KIND, namespace, name)
+        body = self._cluster.get(KIND, *key)
         if body is None or is_going(body):
-            self._applied.pop((namespace, name), None)
+            self.memories.pop(key, None)
+            self._poller.subscriptions.pop(key, None)
             return
+        now = datetime.now(UTC)
+        holdings = Holdings(self._cluster, body, self.memories.get(key, Memory()).applied, now)
         try:
             spec = PoolSpec.model_validate(body.get("spec"))
         except ValidationError as error:  # the CRD is of another release than this operator
-            fault = Reason("InvalidSpec", explain(error, lambda path: f"spec.{path}"))
-            self._report(body, None, body.get("status", {}).get("revision", ""), fault)
+            self._poller.subscriptions.pop(key, None)
+            body = self._publish(_unreadable(body, holdings, error), now)
         else:
-            revision = revision_of(spec, self._settings)
-            self._report(body, spec, revision, self._converge(body, spec, revision))
+            body = self._tend(key, body, spec, holdings, now)
+        self.memories[key] = Memory(
+            applied=holdings.applied,
+            versions=dict(map(Version.of, [body, *holdings.seen()])),
+            ready=condition(body, "Ready")["status"] == "True",
+            complete=_is_complete(body),
+        )
 
-    def _converge(self, body: Object, spec: PoolSpec, revision: str) -> Reason | None:
+    def _tend(self, key: Key, body: Object, spec: PoolSpec, holdings: Holdings, now: datetime) -> Object:
         pool = Pool.of(body)
-        secret = self._cluster.get("Secret", pool.namespace, pool.token_secret)
-        token = (secret or {}).get("data", {}).get(TOKEN_KEY) or _mint_token()
-        wanted = render(pool, spec, token, self._settings)
-        if spec.router.api_key_secret_name and self._has_open_router(pool):
-            wanted[-1] = without_overlap(wanted[-1])  # or a missing Secret would leave the open routers serving
-        found = [secret, *(self._cluster.get(w["kind"], pool.namespace, w["metadata"]["name"]) for w in wanted[1:])]
-        if foreign := [title(live) for live in found if live and not is_owned(live, body)]:
-            return Reason("Conflict", f"Not this pool's, but under a name that it needs: {', '.join(foreign)}")
+        findings = self._poller.findings(key, pool.uid)
+        desired = desired_counts(body, spec, holdings.groups, findings)
+        convergence = Convergence(self._cluster, holdings, pool, spec, self._settings)
+        revision, autoscaled = convergence.revision, any(spec.workers(role).max_replicas for role in ROLES)
+        fault = convergence.run(desired) or diagnose(holdings.deployments, holdings.pods, revision, findings)
+        if not fault and autoscaled and findings.unreachable:
+            fault = Reason("NoReports", f"Autoscaling needs each router's report, but of one, {findings.unreachable}")
+        counts = {"prefill": desired["prefill"], "decode": desired["decode"], "router": spec.router.replicas}
+        activity = downloading(holdings.pods, revision, findings)
+        body = self._publish(Sight(body, spec, revision, holdings.groups, counts, fault, activity, findings), now)
 
-        before = self._applied.get((pool.namespace, pool.name), set())
-        applied, faults = set(), []
-        for each, live in zip(wanted, found, strict=True):
+        # A foreign Secret's content goes nowhere.
+        routers = {} if fault and fault.word == "Conflict" else router_urls(holdings.routers)
+        token = base64.b64decode(convergence.token).decode("latin-1").strip()
+        calm = _is_complete(body) and not autoscaled
+        self._poller.subscriptions[key] = Subscription(pool.uid, spec, body["status"], token, routers, calm)
+        return body
+
+    def _publish(self, sight: Sight, now: datetime) -> Object:
+        """Return the pool as it then is."""
+        body, stamp = sight.body, now.strftime("%Y-%m-%dT%H:%M:%SZ")
+        status = pool_status(sight, stamp)
+        if status == body.get("status"):
+            return body
+        updated = self._cluster.patch(body, {"status": {"transfer": None} | status}, "/status")
+        pool, (ready, progressing) = Pool.of(body), status["conditions"]
+        log.info("Pool %s in %s: %s; %s", pool.name, pool.namespace, ready["reason"], progressing["message"])
+        for event in events_of(sight, status, stamp):
             try:
-                if live is None or fingerprint(each, live) not in before:
-                    live = self._apply(each, live)
-                applied.add(fingerprint(each, live))
-            except ApiError as error:
-                if error.status not in _REFUSALS:
-                    raise
-                faults.append(Reason("Rejected", f"{title(each)} was refused: {error}"))
-                if each["kind"] == "Secret":  # pods must not be restarted for a token that was not stored
-                    return faults[0]
-        self._applied[pool.namespace, pool.name] = applied
-        self._tend_old_revisions(body, revision, token_stamp(pool, token))
-        return faults[0] if faults else None
-
-    def _has_open_router(self, pool: Pool) -> bool:
-        return any(map(is_open_router, self._cluster.find("Pod", pool.namespace, pool.name)))
-
-    def _apply(self, wanted: Object, live: Object | None) -> Object:
-        if live and (managed_fields := claim_edits(live)):
-            live = self._cluster.patch(live, {"metadata": {"managedFields": managed_fields}})
-        result = self._cluster.apply(wanted, live)
-        if live is None or result["metadata"]["resourceVersion"] != live["metadata"]["resourceVersion"]:
-            log.info("%s %s in %s", "Updated" if live else "Created", title(wanted), wanted["metadata"]["namespace"])
-        return result
-
-    def _tend_old_revisions(self, body: Object, revision: str, stamp: Object) -> None:
-        deployments = {live["metadata"]["name"]: live for live in self._deployments(body)}
-        groups = [Group.of(live) for live in deployments.values()]
-        going = removable(groups, revision)
-        for group in superseded(groups, revision):
-            live = deployments[group.name]
-            if group in going:
-                self._cluster.delete(live)
-                log.info("Deleted %s in %s", title(live), live["metadata"]["namespace"])
-            elif merge(live["spec"]["template"], stamp) != live["spec"]["template"]:
-                self._cluster.patch(live, {"spec": {"template": stamp}})
-
-    def _report(self, body: Object, spec: PoolSpec | None, revision: str, fault: Reason | None) -> None:
-        pool = Pool.of(body)
-        deployments = self._deployments(body)
-        fault = fault or diagnose(deployments, self._cluster.find("Pod", pool.namespace, pool.name), revision)
-        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-        status = pool_status(body, spec, revision, [Group.of(live) for live in deployments], fault, now)
-        if status != body.get("status"):
-            updated = self._cluster.patch(body, {"status": status}, "/status")
-            ready, progressing = (condition(updated, kind) for kind in ("Ready", "Progressing"))
-            log.info("Pool %s in %s: %s; %s", pool.name, pool.namespace, ready["reason"], progressing["message"])
-
-    def _deployments(self, body: Object) -> list[Object]:
-        pool = Pool.of(body)
-        found = self._cluster.find("Deployment", pool.namespace, pool.name)
-        return [live for live in found if is_owned(live, body) and not is_going(live)]
+                self._cluster.create(event)
+            except ApiError as error:  # the status has said it already
+                log.warning("Pool %s in %s: an event was refused: %s", pool.name, pool.namespace, error)
+        return updated
 
 
-def _mint_token() -> str:
-    return base64.b64encode(secrets.token_urlsafe(32).encode()).decode()
+def _unreadable(body: Object, holdings: Holdings, error: ValidationError) -> Sight:
+    before = body.get("status", {})
+    desired = {part: before.get(part, {}).get("desired", 0) for part in (*ROLES, "router")}
+    fault = Reason("InvalidSpec", explain(error, lambda path: f"spec.{path}"))
+    return Sight(body, None, before.get("revision", ""), holdings.groups, desired, fault)
+
+
+def _is_complete(body: Object) -> bool:
+    return bool(condition(body, "Progressing")["reason"] == "Complete")

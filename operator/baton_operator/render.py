@@ -5,8 +5,18 @@ from dataclasses import dataclass
 from baton.core.environment import worker_environment
 from baton.core.spec import API_VERSION, KIND, ROLES, PoolSpec
 from baton_operator.merge import merge
-from baton_operator.objects import MANAGER, POOL_LABEL, REVISION_LABEL, ROLE_LABEL, TOKEN_ANNOTATION, Object, digest
-from baton_operator.pods import HTTP_PORT, TOKEN_KEY, router_pod, worker_image, worker_pod
+from baton_operator.objects import (
+    MANAGER,
+    POOL_LABEL,
+    PROVEN_LABEL,
+    REVISION_LABEL,
+    ROLE_LABEL,
+    TEMPLATE_ANNOTATION,
+    TOKEN_ANNOTATION,
+    Object,
+    digest,
+)
+from baton_operator.pods import HTTP_PORT, LOAD_SECONDS, TOKEN_KEY, router_pod, worker_image, worker_pod
 from baton_operator.settings import OperatorSettings
 
 # Routers find workers by DNS, which clusters cache for this long. Until then a ready worker replaces no other.
@@ -51,19 +61,33 @@ def revision_of(spec: PoolSpec, settings: OperatorSettings) -> str:
 
 
 def render(pool: Pool, spec: PoolSpec, token: str, settings: OperatorSettings) -> list[Object]:
-    """The Secret comes first, the Services before the pods that look them up, and routers last. `token` is base64."""
+    """The Secret comes first, and the Deployments last: prefill, decode and routers. `token` is base64.
+
+    Workers have no replicas until `steering` gives them some.
+    """
     revision = revision_of(spec, settings)
     objects = [_object(pool, "v1", "Secret", pool.token_secret, {}) | {"type": "Opaque", "data": {TOKEN_KEY: token}}]
-    objects += [_service(pool, role) for role in (*ROLES, "router")]
+    objects += [make(pool, role) for make in (_service, _budget) for role in (*ROLES, "router")]
     for role in ROLES:
-        pod = merge(worker_pod(spec, role, revision, pool.token_secret, settings), token_stamp(pool, token))
+        pod = worker_pod(spec, role, revision, pool.token_secret, settings)
         labels = {ROLE_LABEL: role, REVISION_LABEL: revision}
-        workers = _deployment(pool, f"{pool.name}-{role}-{revision}", labels, spec.workers(role).replicas, pod)
-        workers["spec"]["minReadySeconds"] = _DNS_CACHE_SECONDS
+        workers = _deployment(pool, f"{pool.name}-{role}-{revision}", labels, 0, pod)
+        workers["metadata"]["annotations"] = {TEMPLATE_ANNOTATION: digest(pod)[:16]}
+        workers["spec"] |= {"minReadySeconds": _DNS_CACHE_SECONDS, "progressDeadlineSeconds": 2 * LOAD_SECONDS}
         objects.append(workers)
     hosts = {role: pool.host(role) for role in ROLES}
-    pod = merge(router_pod(spec, hosts, pool.token_secret, settings), token_stamp(pool, token))
+    pod = merge(router_pod(spec, hosts, pool.token_secret, settings), _token_stamp(pool, token))
     return [*objects, _deployment(pool, f"{pool.name}-router", {ROLE_LABEL: "router"}, spec.router.replicas, pod)]
+
+
+def steering(pool: Pool, spec: PoolSpec, token: str, replicas: int, proven: bool) -> Object:
+    """The part of a worker Deployment that follows the pool, whichever revision or release made the rest."""
+    surge = spec.rollout.max_surge  # for a new token, and for `kubectl rollout restart`
+    strategy = {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": surge, "maxUnavailable": int(not surge)}}
+    return {
+        "metadata": {"labels": {PROVEN_LABEL: "true"} if proven else {}},
+        "spec": {"replicas": replicas, "strategy": strategy, "template": _token_stamp(pool, token)},
+    }
 
 
 def without_overlap(deployment: Object) -> Object:
@@ -72,7 +96,7 @@ def without_overlap(deployment: Object) -> Object:
     return result
 
 
-def token_stamp(pool: Pool, token: str) -> Object:
+def _token_stamp(pool: Pool, token: str) -> Object:
     """Part of a pod template. Pods read the token only as they start, so a new token must make new pods."""
     return {"metadata": {"annotations": {TOKEN_ANNOTATION: digest([pool.uid, token])[:16]}}}
 
@@ -86,6 +110,16 @@ def _service(pool: Pool, role: str) -> Object:
     if role != "router":  # routers ask each worker whether it is ready
         spec |= {"clusterIP": "None", "publishNotReadyAddresses": True}
     return _object(pool, "v1", "Service", f"{pool.name}-{role}", {ROLE_LABEL: role}) | {"spec": spec}
+
+
+def _budget(pool: Pool, role: str) -> Object:
+    """One at a time, across revisions. It never blocks a node's drain for good, even with one replica."""
+    spec = {
+        "maxUnavailable": 1,
+        "unhealthyPodEvictionPolicy": "AlwaysAllow",
+        "selector": {"matchLabels": {POOL_LABEL: pool.name, ROLE_LABEL: role}},
+    }
+    return _object(pool, "policy/v1", "PodDisruptionBudget", f"{pool.name}-{role}", {ROLE_LABEL: role}) | {"spec": spec}
 
 
 def _deployment(pool: Pool, name: str, labels: dict[str, str], replicas: int, pod: Object) -> Object:

@@ -1,72 +1,104 @@
-"""What a pool's Deployments say: which revisions serve, and which may go."""
+"""The next step from the workers that there are to those that are wanted. It keeps no state.
+
+Each role has room for what is wanted plus the surge, and a draining pod keeps its place. New workers fill that room a
+batch at a time, and old ones are kept for whatever the new revision cannot do yet.
+"""
 
 from dataclasses import dataclass
 
-from baton.core.spec import ROLES
-from baton_operator.objects import REVISION_LABEL, ROLE_LABEL, Object, condition
+from baton.core.spec import ROLES, Role
+from baton_operator.groups import Group, find, older_revisions
+
+Counts = dict[Role, int]
 
 
 @dataclass(frozen=True)
-class Group:
-    """The pods of one Deployment."""
-
-    name: str
-    role: str
-    revision: str  # empty for routers
-    desired: int
-    ready: int
-    updated: int  # made from the Deployment's present template
-    settled: bool  # every pod is updated and has been ready for a while, and there is no other
-    has_run: bool  # it settled once, whatever has happened to its pods since
-
-    @classmethod
-    def of(cls, deployment: Object) -> "Group":
-        status, desired = deployment.get("status", {}), deployment["spec"]["replicas"]
-        selector = deployment["spec"]["selector"]["matchLabels"]  # unlike a label, it cannot be edited
-        seen = status.get("observedGeneration") == deployment["metadata"]["generation"]
-        counts = {status.get(count, 0) for count in ("replicas", "updatedReplicas", "availableReplicas")}
-        return cls(
-            name=deployment["metadata"]["name"],
-            role=selector.get(ROLE_LABEL, ""),
-            revision=selector.get(REVISION_LABEL, ""),
-            desired=desired,
-            ready=status.get("readyReplicas", 0),
-            updated=status.get("updatedReplicas", 0),
-            settled=seen and counts == {desired},
-            has_run=condition(deployment, "Progressing").get("reason") == "NewReplicaSetAvailable",
-        )
+class Goal:
+    revision: str
+    wanted: Counts
+    roles: frozenset[Role]  # that the pool has, though they may be asleep
+    surge: int
+    paused: bool = False  # no further new worker may start
 
 
-def workers_of(groups: list[Group], revision: str) -> list[Group]:
-    """Prefill, then decode; or nothing, if one of them is missing."""
-    found = {group.role: group for group in groups if group.revision == revision}
-    return [found[role] for role in ROLES] if found.keys() >= set(ROLES) else []
+@dataclass(frozen=True)
+class Step:
+    replicas: dict[str, Counts]  # by revision
+    removed: set[str]  # revisions whose Deployments may be deleted
 
 
-def serves(groups: list[Group], revision: str) -> bool:
-    match workers_of(groups, revision):
-        case [prefill, decode]:
-            return decode.ready > 0 and (prefill.ready > 0 or prefill.desired == 0)
-    return False
+def plan(groups: list[Group], goal: Goal) -> Step:
+    new = {role: find(groups, goal.revision, role) for role in ROLES}
+    older = older_revisions(groups, goal.revision)
+    fallbacks = _fallbacks(groups, older, goal)
+    # Even in a pool that sleeps, a revision runs until it has shown that it can.
+    proven = all(new[role].proven for role in goal.roles)
+    targets = {role: max(goal.wanted[role], role in goal.roles and not proven) for role in ROLES}
+    aims = _in_step(new, targets, goal) if fallbacks else targets
+    floors = _floors(new, targets, aims, goal)
+
+    replicas: dict[str, Counts] = {revision: dict.fromkeys(ROLES, 0) for revision in {goal.revision, *older}}
+    for role in ROLES:
+        room = targets[role] + goal.surge - sum(find(groups, revision, role).places for revision in older)
+        count = replicas[goal.revision][role] = min(aims[role], max(room, new[role].replicas))
+        old = [find(groups, revision, role) for revision in fallbacks]
+        for revision, kept in zip(fallbacks, _share(floors[role], old, room - max(count, new[role].pods)), strict=True):
+            replicas[revision][role] = kept
+
+    empty = {revision for revision in older if not any(replicas[revision].values())}
+    empty -= {group.revision for group in groups if group.pods}
+    return Step(replicas, empty if proven else empty - set(fallbacks[:1]))
 
 
-def is_settled(groups: list[Group], revision: str) -> bool:
-    workers = workers_of(groups, revision)
-    return bool(workers) and all(group.settled for group in workers)
+def _fallbacks(groups: list[Group], older: set[str], goal: Goal) -> list[str]:
+    """The older revisions that have worked, best first. The others go at once: they may hold the only GPUs."""
+
+    def merit(revision: str) -> tuple[bool, bool, int, str]:
+        parts = [find(groups, revision, role) for role in goal.roles]
+        answering = find(groups, revision, "decode").ready
+        return all(part.proven for part in parts), all(part.ready for part in parts), answering, revision
+
+    decodes = [find(groups, revision, "decode") for revision in older]
+    return sorted((each.revision for each in decodes if each.proven or each.ready), key=merit, reverse=True)
 
 
-def superseded(groups: list[Group], revision: str) -> list[Group]:
-    return [group for group in groups if group.revision and group.revision != revision]
+def _in_step(new: dict[Role, Group], targets: Counts, goal: Goal) -> Counts:
+    """How many new workers should run now. Decode leads, since it can serve alone, and by one batch at most."""
+    batch = 0 if goal.paused else max(goal.surge, 1)
+    limits: Counts = {
+        "decode": _in_proportion(targets["decode"], new["prefill"].available + batch, targets["prefill"]),
+        "prefill": _in_proportion(targets["prefill"], new["decode"].ready, targets["decode"]),
+    }
+    return {
+        role: min(targets[role], max(new[role].replicas, min(limits[role], new[role].available + batch)))
+        for role in ROLES
+    }
 
 
-def removable(groups: list[Group], revision: str) -> list[Group]:
-    """Old revisions go once the new one has settled. One that never worked goes now: it may hold the only GPUs."""
-    old = superseded(groups, revision)
-    if is_settled(groups, revision):
-        return old
-    return [group for group in old if not _has_worked(groups, group.revision)]
+def _floors(new: dict[Role, Group], targets: Counts, aims: Counts, goal: Goal) -> Counts:
+    """How many old workers each role still needs."""
+    whole = all(new[role].available for role in ROLES if targets[role])
+    floors: Counts = {}
+    for role in ROLES:
+        makes_room = goal.surge == 0 and aims[role] > new[role].available
+        floors[role] = max(0, goal.wanted[role] - (new[role].available if whole else 0) - makes_room)
+    # Pairs never cross revisions, so a role's last old worker stays for the other role's, where that blocks nothing.
+    if floors["decode"] and goal.wanted["prefill"] and goal.wanted["prefill"] + goal.surge > 1:
+        floors["prefill"] = max(floors["prefill"], 1)
+    if floors["prefill"] and goal.wanted["decode"] and goal.surge:
+        floors["decode"] = max(floors["decode"], 1)
+    return floors
 
 
-def _has_worked(groups: list[Group], revision: str) -> bool:
-    workers = workers_of(groups, revision)
-    return serves(groups, revision) or (bool(workers) and all(group.has_run for group in workers))
+def _share(count: int, old: list[Group], free: int) -> list[int]:
+    """Ready workers are kept first. The best revision makes up the rest, and may grow into free room to do so."""
+    kept: list[int] = []
+    for group in old:
+        kept.append(min(group.ready, count - sum(kept)))
+    if old:
+        kept[0] = min(kept[0] + count - sum(kept), old[0].replicas + max(free, 0))
+    return kept
+
+
+def _in_proportion(whole: int, done: int, out_of: int) -> int:
+    return -(-whole * done // out_of) if out_of else whole

@@ -1,81 +1,128 @@
 """From what was seen of a pool to its status."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 from baton.core.spec import ROLES, PoolSpec
-from baton_operator.objects import REVISION_LABEL, Object, condition, is_going
+from baton_operator.diagnosis import Reason
+from baton_operator.findings import Findings
+from baton_operator.groups import Group, find, older_revisions
+from baton_operator.objects import Object, condition
 from baton_operator.render import Pool
-from baton_operator.rollout import Group, is_settled, serves, superseded
 
 MAX_MESSAGE = 1000
-_STARTING_NORMALLY = {"ContainerCreating", "PodInitializing"}
+_PARTS = (*ROLES, "router")
 
 
-class Reason(NamedTuple):
-    word: str
-    message: str
+@dataclass(frozen=True)
+class Sight:
+    body: Object
+    spec: PoolSpec | None  # None when it could not be read, and `fault` then says why
+    revision: str
+    groups: list[Group]
+    desired: dict[str, int]  # of each role, and of routers
+    fault: Reason | None = None
+    activity: Reason | None = None  # what the pods that are not ready are busy with
+    findings: Findings = field(default_factory=Findings)
+
+    def ready(self, part: str) -> int:
+        return sum(group.ready for group in self.groups if group.role == part)
+
+    @property
+    def older(self) -> set[str]:
+        return older_revisions(self.groups, self.revision)
 
 
-def diagnose(deployments: list[Object], pods: list[Object], revision: str) -> Reason | None:
-    """Why the routers or this revision's workers will not become ready by waiting, if Kubernetes knows."""
-    faults = [
-        Reason("NoRoom" if "exceeded quota" in failure["message"] else "Rejected", failure["message"])
-        for deployment in _current(deployments, revision)
-        if (failure := condition(deployment, "ReplicaFailure")).get("status") == "True"
-    ]
-    faults += [fault for pod in _current(pods, revision) for fault in _pod_faults(pod)]
-    return faults[0] if faults else None
-
-
-def pool_status(
-    body: Object, spec: PoolSpec | None, revision: str, groups: list[Group], fault: Reason | None, now: str
-) -> Object:
-    """`spec` is None when it could not be read, and `fault` then says why."""
+def pool_status(sight: Sight, now: str) -> Object:
+    body = sight.body
     status: Object = {"observedGeneration": body["metadata"]["generation"], "url": Pool.of(body).url}
-    if revision:
-        status["revision"] = revision
-    for role in (*ROLES, "router"):
-        own = [group for group in groups if group.role == role]
-        current = [group for group in own if group.revision in ("", revision)]
-        status[role] = {
-            "desired": getattr(spec, role).replicas if spec else sum(group.desired for group in current),
-            "ready": sum(group.ready for group in own),
-            "updated": sum(group.updated for group in current),
-        }
+    if sight.revision:
+        status["revision"] = sight.revision
+    for part in _PARTS:
+        updated = find(sight.groups, "" if part == "router" else sight.revision, part).updated
+        status[part] = {"desired": sight.desired[part], "ready": sight.ready(part), "updated": updated}
+    # What older workers measured goes with them.
+    rolled_out = condition(body, "Progressing").get("reason") == "RollingOut" and not sight.older
+    if transfer := sight.findings.transfer_status(None if rolled_out else body.get("status", {}).get("transfer")):
+        status["transfer"] = transfer
     status["conditions"] = [
-        _condition(body, "Ready", *_readiness(status, groups, fault), now),
-        _condition(body, "Progressing", *_progress(status, revision, groups, fault), now),
+        _condition(body, "Ready", *_readiness(sight), now),
+        _condition(body, "Progressing", *_progress(sight), now),
     ]
     return status
 
 
-def _readiness(status: Object, groups: list[Group], fault: Reason | None) -> tuple[bool, Reason]:
+def _readiness(sight: Sight) -> tuple[bool, Reason]:
     """Ready means that a request to the pool's URL is answered, by whichever revision."""
+    fault = sight.fault
     if fault and fault.word == "Conflict":
         return False, fault
-    if status["router"]["ready"] and any(serves(groups, group.revision) for group in groups):
-        return True, Reason("Serving", _counts(status))
+    if sight.ready("router") and any(_serves(sight, revision) for revision in {sight.revision, *sight.older}):
+        return True, Reason("Serving", _counts(sight))
+    if sight.ready("router") and _would_wake(sight):
+        if sight.desired["decode"]:
+            return True, Reason("Waking", f"Requests are held. {_counts(sight)}")
+        return True, Reason("Asleep", "A request will start the workers, and wait for them")
     if fault:
         return False, fault
-    if idle := [role for role in ("decode", "router") if status[role]["desired"] == 0]:
-        return False, Reason("ScaledToZero", f"spec.{idle[0]}.replicas is 0")
-    return False, Reason("Starting", _counts(status))
+    for part in ("decode", "router"):
+        if not sight.desired[part] and not (part == "decode" and sight.spec and sight.spec.decode.may_sleep):
+            return False, Reason("ScaledToZero", f"spec.{part}.replicas is 0")
+    return False, Reason("Starting", _counts(sight))
 
 
-def _progress(status: Object, revision: str, groups: list[Group], fault: Reason | None) -> tuple[bool, Reason]:
-    if fault:
-        return False, fault
-    if superseded(groups, revision):
-        return True, Reason("RollingOut", f"Older workers stay until revision {revision} is ready")
-    if is_settled(groups, revision) and any(group.settled for group in groups if group.role == "router"):
-        return False, Reason("Complete", f"Revision {revision} runs as specified")
-    return True, Reason("WaitingForPods", _counts(status))
+def _serves(sight: Sight, revision: str) -> bool:
+    prefill, decode = (find(sight.groups, revision, role) for role in ROLES)
+    spec = sight.spec
+    if not spec:
+        alone = not prefill.replicas
+    else:  # Decode can serve alone under `auto`, but a new pool is not ready until it is whole.
+        alone = not spec.prefill.replicas or (spec.routing.disaggregate == "auto" and bool(sight.older))
+    return decode.ready > 0 and (prefill.ready > 0 or alone)
 
 
-def _counts(status: Object) -> str:
-    roles = (*ROLES, "router")
-    return "Ready pods: " + ", ".join(f"{role} {status[role]['ready']}/{status[role]['desired']}" for role in roles)
+def _would_wake(sight: Sight) -> bool:
+    if not sight.spec or not sight.spec.decode.may_sleep or (sight.fault and sight.fault.word == "NoReports"):
+        return False
+    usable = sight.older if sight.spec.rollout.max_surge else set()
+    if not sight.fault:
+        usable.add(sight.revision)
+    return any(find(sight.groups, each, "decode").proven for each in usable)
+
+
+def _progress(sight: Sight) -> tuple[bool, Reason]:
+    if fault := sight.fault:
+        return False, fault._replace(message=_joined(_of_surge(sight), fault.message))
+    if sight.older:
+        words = f"Older workers go as those of revision {sight.revision} become ready"
+        return True, Reason("RollingOut", _joined(_activity(sight), words, _of_surge(sight)))
+    current = [find(sight.groups, "" if part == "router" else sight.revision, part) for part in _PARTS]
+    if all(group.settled and group.replicas == sight.desired[group.role] for group in current):
+        return False, Reason("Complete", f"Revision {sight.revision} runs as specified")
+    return True, Reason("WaitingForPods", _counts(sight))
+
+
+def _of_surge(sight: Sight) -> str:
+    if not sight.spec or not sight.older:
+        return ""
+    if sight.spec.rollout.max_surge:
+        lacks_room = sight.fault and sight.fault.word == "NoRoom"
+        return "The rollout has no room for its surge: make some, or set rollout.maxSurge to 0" if lacks_room else ""
+    short = [f"{lack} {role}" for role in ROLES if (lack := sight.desired[role] - sight.ready(role)) > 0]
+    return f"With maxSurge 0 old workers go first, and the pool is short of {' and '.join(short)}" if short else ""
+
+
+def _counts(sight: Sight) -> str:
+    counts = ", ".join(f"{part} {sight.ready(part)}/{sight.desired[part]}" for part in _PARTS)
+    return _joined(_activity(sight), f"Ready pods: {counts}")
+
+
+def _activity(sight: Sight) -> str:
+    return sight.activity.message if sight.activity else ""
+
+
+def _joined(*sentences: str) -> str:
+    *first, last = filter(None, sentences)
+    return " ".join([*(each if each.endswith(".") else f"{each}." for each in first), last])
 
 
 def _condition(body: Object, kind: str, holds: bool, reason: Reason, now: str) -> Object:
@@ -88,34 +135,3 @@ def _condition(body: Object, kind: str, holds: bool, reason: Reason, now: str) -
         "observedGeneration": body["metadata"]["generation"],
         "lastTransitionTime": before["lastTransitionTime"] if before.get("status") == str(holds) else now,
     }
-
-
-def _current(objects: list[Object], revision: str) -> Iterator[Object]:
-    for found in objects:
-        if not is_going(found) and found["metadata"].get("labels", {}).get(REVISION_LABEL, revision) == revision:
-            yield found
-
-
-def _pod_faults(pod: Object) -> Iterator[Reason]:
-    name, status = pod["metadata"]["name"], pod.get("status", {})
-    if status.get("phase") in ("Failed", "Succeeded"):  # evicted, and already replaced
-        return
-    if (scheduled := condition(pod, "PodScheduled")).get("reason") == "Unschedulable":
-        yield Reason("NoRoom", f"Pod {name} cannot be scheduled: {scheduled.get('message', '')}")
-    for container in status.get("initContainerStatuses", []) + status.get("containerStatuses", []):
-        if container.get("ready"):
-            continue
-        state = container.get("state", {})
-        waiting = state.get("waiting", {})
-        # The last exit stays the reason through each restart, so that the status does not flap.
-        ended = state.get("terminated") or container.get("lastState", {}).get("terminated")
-        if ended and ended["exitCode"] != 0:
-            yield Reason("PodFailed", f"Pod {name} exited with status {ended['exitCode']}: {_last_words(ended)}")
-        elif (why := waiting.get("reason")) and why not in _STARTING_NORMALLY:
-            word = "ImagePullFailed" if "Image" in why else "PodFailed"
-            yield Reason(word, f"Pod {name} cannot start: {waiting.get('message', why)}")
-
-
-def _last_words(ended: Object) -> str:
-    lines = ended.get("message", "").strip().splitlines()
-    return str(lines[-1] if lines and ended.get("reason") != "OOMKilled" else ended.get("reason", "Error"))

@@ -2,8 +2,9 @@ import secrets
 
 import pytest
 
+from benchmarks.control_plane import CHART
 from tests.operator.harness import Namespace, operator_of
-from tests.support.apiserver import CHART, api_server
+from tests.support.apiserver import api_server
 
 
 @pytest.fixture(scope="session")

@@ -7,11 +7,19 @@ import sys
 from types import SimpleNamespace
 
 import requests
+import yaml
 
 from baton.core.spec import API_VERSION, KIND
-from tests.support.apiserver import CHART, Refused, eventually, free_ports, isolated_environment, running
+from benchmarks.control_plane import CHART, free_ports, isolated_environment, running
+from tests.support.apiserver import Refused
+from tests.support.tools import ROOT
+from tests.support.waiting import eventually
 
-_ROOTS = {"inferencepools": f"apis/{API_VERSION}", "deployments": "apis/apps/v1"}
+_ROOTS = {
+    "inferencepools": f"apis/{API_VERSION}",
+    "deployments": "apis/apps/v1",
+    "poddisruptionbudgets": "apis/policy/v1",
+}
 
 
 @contextlib.contextmanager
@@ -39,6 +47,13 @@ def operator_of(server, watch="", via_port=None, **overrides):
 def pool(name="smollm", **spec):
     spec = {"model": {"source": "org/model"}} | spec
     return {"apiVersion": API_VERSION, "kind": KIND, "metadata": {"name": name}, "spec": spec}
+
+
+def pool_in(example):
+    return next((each for each in yaml.safe_load_all(example.read_text()) if each.get("kind") == KIND), None)
+
+
+POOL_EXAMPLES = sorted(filter(pool_in, (ROOT / "examples").glob("*.yaml")))
 
 
 def main_container(deployment):
@@ -94,7 +109,7 @@ class Namespace:
 
         return eventually(current)
 
-    def expect(self, kind, status, reason, name="smollm"):
+    def expect(self, kind, status, reason, name="smollm", seconds=30):
         """Wait for the condition, and return its message."""
 
         def message():
@@ -102,7 +117,11 @@ class Namespace:
             assert (found["status"], found["reason"]) == (status, reason)
             return found["message"]
 
-        return eventually(message)
+        return eventually(message, seconds)
+
+    def events(self):
+        """The reasons of those about pools."""
+        return [each["reason"] for each in self.all("events").values() if each["involvedObject"]["kind"] == KIND]
 
     def revisions(self):
         """Of each worker Deployment."""
@@ -126,8 +145,9 @@ class Namespace:
         self.expect("Progressing", "False", "Complete")
         return revision
 
-    def add_pod(self, deployment, status):
+    def add_pod(self, deployment, status, port=8000):
         template = self.get(f"deployments/{deployment}")["spec"]["template"]
+        template["spec"]["containers"][0]["ports"][0]["containerPort"] = port
         name = f"{deployment}-{secrets.token_hex(2)}"
         self.call("POST", "pods", json=template | {"metadata": template["metadata"] | {"name": name}})
         self.patch(f"pods/{name}/status", {"status": status})

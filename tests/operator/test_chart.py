@@ -1,8 +1,11 @@
+import json
+
 import pytest
 import yaml
 
+from benchmarks.control_plane import CHART
 from tests.operator.harness import variables
-from tests.support.apiserver import CHART, Refused, Tools
+from tests.support.apiserver import Refused, Tools
 
 
 @pytest.fixture
@@ -10,9 +13,13 @@ def helm(tmp_path):
     return Tools(tmp_path / "no-cluster", tmp_path).helm
 
 
-def template(helm, *values):
+def documents(helm, *values):
     text = helm("template", "baton", CHART, "--kube-version=1.34.0", *(f"--set={value}" for value in values))
-    return {each["kind"]: each for each in yaml.safe_load_all(text) if each}
+    return list(filter(None, yaml.safe_load_all(text)))
+
+
+def template(helm, *values):
+    return {each["kind"]: each for each in documents(helm, *values)}
 
 
 def test_the_chart_lints(helm):
@@ -34,6 +41,44 @@ def test_a_namespaced_release_has_no_rights_in_the_cluster(helm):
     assert objects["Deployment"]["spec"]["template"]["spec"]["nodeSelector"] == {"pool": "system"}
 
 
-def test_a_misspelt_value_is_refused(helm):
-    with pytest.raises(Refused, match="workerimage"):
-        template(helm, "workerimage.tag=cuda")
+@pytest.mark.parametrize(
+    "value", ["workerimage.tag=cuda", "podMonitor.enable=true", "scaleDownSeconds=1", "watchNamespaces={A}"]
+)
+def test_a_misspelt_value_is_refused(helm, value):
+    with pytest.raises(Refused, match=value.partition("=")[0].partition(".")[0]):
+        template(helm, value)
+
+
+def test_pod_monitors_select_the_operator_and_the_pools(helm):
+    values = "podMonitor.enabled=true", "podMonitor.labels.release=prometheus", "watchNamespaces={a,b}"
+    operator, pools = [each for each in documents(helm, *values) if each["kind"] == "PodMonitor"]
+    pod = template(helm)["Deployment"]["spec"]["template"]
+    assert operator["spec"]["selector"]["matchLabels"].items() <= pod["metadata"]["labels"].items()
+    assert operator["spec"]["podMetricsEndpoints"][0]["port"] == pod["spec"]["containers"][0]["ports"][0]["name"]
+    assert pools["spec"]["namespaceSelector"] == {"matchNames": ["a", "b"]}
+    assert pools["metadata"]["labels"]["release"] == "prometheus"
+    assert template(helm, "podMonitor.enabled=true")["PodMonitor"]["spec"]["namespaceSelector"] == {"any": True}
+
+
+def test_network_policies_are_valid_and_need_namespaces(helm, namespace):
+    with pytest.raises(Refused, match=r"networkPolicy\.namespaces"):
+        template(helm, "networkPolicy.enabled=true")
+    peer = "networkPolicy.metricsFrom[0].namespaceSelector.matchLabels.team=watchers"
+    made = documents(helm, "networkPolicy.enabled=true", f"watchNamespace={namespace.name}", peer)
+    policies = {each["metadata"]["name"].rpartition("-")[2]: each for each in made if each["kind"] == "NetworkPolicy"}
+    for policy in policies.values():
+        namespace.server.tools.kubectl(
+            "create", "--dry-run=server", "--validate=strict", "-f", "-", stdin=json.dumps(policy)
+        )
+    assert [[rule.get("ports") for rule in policies[each]["spec"]["ingress"]] for each in sorted(policies)] == [
+        [[{"port": 8000}]],
+        [[{"port": 8000}]],
+        [None, [{"port": 8000}]],
+    ]
+    assert all(rule["from"] for each in ("operator", "workers") for rule in policies[each]["spec"]["ingress"])
+
+
+def test_the_values_of_the_first_release_still_serve(helm):
+    """`helm upgrade --reuse-values` brings none of the newer defaults."""
+    newer = ("watchNamespaces", "scaleDownSeconds", "podMonitor", "networkPolicy")
+    assert template(helm, *(f"{name}=null" for name in newer)) == template(helm)

@@ -9,11 +9,10 @@ import yaml
 from baton.core.errors import BatonError
 from baton.core.manifest import read_pool
 from baton_operator import crd
-from tests.operator.harness import pool
-from tests.support.apiserver import CHART, Refused
+from benchmarks.control_plane import CHART
+from tests.operator.harness import POOL_EXAMPLES, pool, pool_in
+from tests.support.apiserver import Refused
 from tests.support.tools import ROOT
-
-EXAMPLES = sorted((ROOT / "examples").glob("*.yaml"))
 
 
 def test_the_charts_crd_is_current():
@@ -32,11 +31,13 @@ def test_the_reference_names_every_field():
     assert set(re.findall(r"^\| `([\w.]+)` \|", reference, re.MULTILINE)) == fields
 
 
-@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.name)
+@pytest.mark.parametrize("example", POOL_EXAMPLES, ids=lambda path: path.name)
 def test_an_example_is_stored_as_written_and_reads_back(namespace, example, tmp_path):
     manifest = read_pool(example)
-    namespace.kubectl("apply", "--validate=strict", "-f", example)
-    written = next(each for each in yaml.safe_load_all(example.read_text()) if each["kind"] == "InferencePool")
+    for document in yaml.safe_load_all(example.read_text()):
+        if document["kind"] != "HTTPRoute":  # whose CRD this server lacks
+            namespace.kubectl("apply", "--validate=strict", "-f", "-", stdin=json.dumps(document))
+    written = pool_in(example)
     assert namespace.get(f"inferencepools/{manifest.name}")["spec"] == written["spec"]  # so no default was added
     (saved := tmp_path / "saved.yaml").write_text(namespace.kubectl("get", "bpool", "-o", "yaml"))
     assert read_pool(saved) == manifest
@@ -58,6 +59,13 @@ def test_an_example_is_stored_as_written_and_reads_back(namespace, example, tmp_
         (pool(decode={"replica": 2}), "spec.decode.replica"),
         (pool(router={"apiKeySecretName": ""}), "spec.router.apiKeySecretName"),
         (pool(router={"apiKeySecretName": "../keys"}), "the name of a Secret"),
+        (pool(decode={"replicas": 3, "maxReplicas": 2}), "maxReplicas must be at least replicas"),
+        (pool(prefill={"replicas": 3, "maxReplicas": 2}), "maxReplicas must be at least replicas"),
+        (pool(prefill={"replicas": 0, "maxReplicas": 0}), "spec.prefill.maxReplicas"),
+        (pool(router={"maxReplicas": 2}), "spec.router.maxReplicas"),
+        (pool(rollout={"maxSurge": -1}), "spec.rollout.maxSurge"),
+        (pool(rollout={"maxSurge": "25%"}), "spec.rollout.maxSurge"),
+        (pool(transfer={"transport": "roce"}), "spec.transfer.transport"),
         (pool(kvCache={"pageSize": 24}), "spec.kvCache.pageSize"),
     ],
 )

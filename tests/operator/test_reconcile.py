@@ -6,8 +6,8 @@ import json
 import pytest
 import requests
 
-from tests.operator.harness import main_container, pool, variables
-from tests.support.apiserver import eventually
+from tests.operator.harness import POOL_EXAMPLES, main_container, pool, pool_in, variables
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.usefixtures("operator")
 
@@ -146,10 +146,12 @@ def test_old_workers_go_only_when_both_new_roles_are_ready(namespace):
     old = namespace.serving_pool()
     namespace.kubectl("replace", "-f", "-", stdin=json.dumps(pool(model={"source": "org/other"})))
     new = namespace.status()["revision"]
+    assert namespace.get(f"deployments/smollm-prefill-{new}")["spec"]["replicas"] == 0
     namespace.start_pods(f"smollm-decode-{new}")
     eventually(lambda: namespace.status()["decode"] == {"desired": 1, "ready": 2, "updated": 1})
     namespace.expect("Progressing", "True", "RollingOut")
     namespace.expect("Ready", "True", "Serving")
+    assert [each["spec"]["replicas"] for each in namespace.all("deployments").values()] == [1] * 5
     assert namespace.revisions() == sorted([old, new] * 2)
 
     namespace.start_pods(f"smollm-prefill-{new}")
@@ -182,15 +184,6 @@ def test_a_roll_to_a_missing_model_keeps_serving_and_says_why(namespace):
     assert message == f"Pod {pod} exited with status 1: org/missing is not on the hub"
     namespace.expect("Ready", "True", "Serving")
     assert namespace.revisions() == sorted([old, new] * 2)
-
-
-def test_a_roll_with_no_room_says_so(namespace):
-    namespace.serving_pool()
-    new = namespace.edit(model={"dtype": "float32"})["revision"]
-    failure = {"type": "ReplicaFailure", "status": "True", "message": 'pods "x" is forbidden: exceeded quota: pods'}
-    namespace.patch(f"deployments/smollm-prefill-{new}/status", {"status": {"conditions": [failure]}})
-    assert "exceeded quota" in namespace.expect("Progressing", "False", "NoRoom")
-    namespace.expect("Ready", "True", "Serving")
 
 
 @pytest.mark.parametrize(
@@ -229,6 +222,25 @@ def test_a_bad_pool_says_why_and_harms_no_other(namespace, decode, named):
         f"bad-decode-{revision}",
         "bad-router",
     }
+
+
+def test_a_budget_of_the_users_own_stands_in_for_ours(namespace):
+    namespace.kubectl("create", "pdb", "smollm-decode", "--selector=serving.baton.dev/role=decode", "--min-available=1")
+    theirs = namespace.get("poddisruptionbudgets/smollm-decode")
+    namespace.serving_pool()
+    budgets = namespace.all("poddisruptionbudgets")
+    assert budgets.pop("smollm-decode")["spec"] == theirs["spec"] and set(budgets) == {
+        "smollm-prefill",
+        "smollm-router",
+    }
+
+
+@pytest.mark.parametrize("example", POOL_EXAMPLES, ids=lambda path: path.name)
+def test_an_examples_pods_are_admitted_where_the_restricted_standard_is_enforced(namespace, example):
+    document = pool_in(example)
+    namespace.kubectl("apply", "--validate=strict", "-f", "-", stdin=json.dumps(document))
+    namespace.expect("Ready", "False", "Starting", document["metadata"]["name"])
+    assert len([namespace.add_pod(name, {"phase": "Running"}) for name in namespace.all("deployments")]) == 3
 
 
 def test_the_longest_name_works(namespace):

@@ -90,12 +90,27 @@ def test_a_router_reads_its_keys_from_the_mounted_secret(monkeypatch):
     assert "BATON_API_KEYS_FILE" not in variables(rendered()["router"])
 
 
-def test_only_routers_get_longer_to_stop_and_a_template_wins():
+def test_each_server_drains_for_nearly_all_of_its_grace_and_a_template_wins():
     def grace(role, **fields):
-        return rendered(**fields)[role]["spec"]["template"]["spec"].get("terminationGracePeriodSeconds")
+        deployment = rendered(**fields)[role]
+        seconds = deployment["spec"]["template"]["spec"]["terminationGracePeriodSeconds"]
+        return seconds, int(variables(deployment)["BATON_DRAIN_SECONDS"])
 
-    assert [grace(role) for role in ("prefill", "decode", "router")] == [None, None, 310]
-    assert grace("router", router={"template": {"spec": {"terminationGracePeriodSeconds": 9}}}) == 9
+    assert [grace(role) for role in ("prefill", "decode", "router")] == [(610, 600), (610, 600), (310, 300)]
+    assert grace("router", router={"template": {"spec": {"terminationGracePeriodSeconds": 9}}}) == (9, 4)
+    assert grace("decode", decode={"template": {"spec": {"terminationGracePeriodSeconds": 3610}}}) == (3610, 3600)
+
+
+def test_a_model_may_take_an_hour_to_load():
+    decode = rendered()["decode"]
+    probe = main_container(decode)["startupProbe"]
+    assert probe["periodSeconds"] * probe["failureThreshold"] >= 3600 < decode["spec"]["progressDeadlineSeconds"]
+
+
+def test_a_router_waits_for_workers_only_where_a_role_may_sleep(monkeypatch):
+    assert not settings_of(RouterSettings, rendered(decode={"maxReplicas": 2})["router"], monkeypatch).wait_for_workers
+    router = settings_of(RouterSettings, rendered(prefill={"replicas": 0, "maxReplicas": 2})["router"], monkeypatch)
+    assert router.wait_for_workers and router.prefill == ["dns://smollm-prefill.team.svc:8000"]
 
 
 def test_the_charts_pull_policy_is_for_the_charts_images():
@@ -168,6 +183,7 @@ def test_what_reaches_one_worker_starts_a_revision_for_both_roles(edit):
         {"router": {"replicas": 2, "resources": {"limits": {"cpu": 1}}}},
         {"router": {"apiKeySecretName": "keys"}},
         {"routing": {"queueTimeoutSeconds": 5}},
+        {"decode": {"maxReplicas": 9}, "rollout": {"maxSurge": 0}, "targets": {"interTokenMs": 9}},
         {"image": "cpu:1", "kvCache": {}, "decode": {"resources": {}, "engine": {}}},
     ],
     ids=json.dumps,

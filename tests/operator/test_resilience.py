@@ -11,10 +11,10 @@ import pytest
 import requests
 
 from baton_operator.cluster import ApiError, Cluster
-from tests.operator.harness import operator_of, pool
-from tests.support.apiserver import CHART, Refused, api_server, eventually
-
-WRITES = {"create", "update", "patch", "delete"}
+from benchmarks.control_plane import CHART, WRITES
+from tests.operator.harness import Namespace, operator_of, pool
+from tests.support.apiserver import Refused, api_server
+from tests.support.waiting import eventually
 
 
 def passes(operator):
@@ -92,6 +92,51 @@ def test_an_edit_converges_although_every_connection_has_stalled(server, namespa
         namespace.patch("inferencepools/smollm", {"spec": {"router": {"replicas": 2}}})
         # Sooner than kopf gives a silent watch up, which takes 70 s.
         eventually(lambda: namespace.get("deployments/smollm-router")["spec"]["replicas"] == 2, seconds=55)
+
+
+@pytest.mark.slow
+def test_it_outlives_an_api_server_whose_history_is_gone_and_the_loss_of_its_rights(tmp_path):
+    def follows(replicas, seconds=60):
+        namespace.patch("inferencepools/smollm", {"spec": {"router": {"replicas": replicas}}})
+        eventually(lambda: namespace.get("deployments/smollm-router")["spec"]["replicas"] == replicas, seconds)
+
+    with api_server(tmp_path) as server:
+        server.tools.helm("install", "first", CHART, "--set", "watchNamespace=default")
+        namespace = Namespace(server, "team")
+        # With no periodic pass, only a watch can bring it an edit.
+        with operator_of(server, namespace.name, BATON_RESYNC_SECONDS="3600") as operator:
+            namespace.serving_pool()
+            server.stop_api()
+            server.start_api()  # it has no events from before its start, so every watch has expired
+            follows(2)
+
+            binding = namespace.kubectl("get", "rolebinding", "-o", "json")
+            namespace.kubectl("delete", "rolebinding", "--all")
+            server.stop_api()
+            server.start_api()
+            eventually(lambda: "The watches have failed" in operator.log.read_text(), 180)
+            namespace.kubectl("create", "-f", "-", stdin=json.dumps(_as_new(json.loads(binding)["items"][0])))
+            follows(3, seconds=90)
+            assert operator.process.poll() is None and requests.get(f"{operator.url}/health").ok
+
+
+def _as_new(found):
+    return found | {"metadata": {"name": found["metadata"]["name"]}}
+
+
+def test_an_operator_for_two_namespaces_serves_both_and_no_third(server):
+    first, second, third = (Namespace(server, f"named-{number}") for number in range(3))
+    third.call("POST", "inferencepools", json=pool())
+    with operator_of(server, f"{first.name},watchNamespaces={{{second.name}}}") as operator:
+        first.serving_pool()
+        second.create()
+        metrics = f"{operator.url}/metrics"
+        eventually(
+            lambda: all(f'pools{{ready="{state}"}} 1.0' in requests.get(metrics).text for state in ("true", "false"))
+        )
+        assert "forbidden" not in operator.log.read_text().lower()
+    assert not third.all("deployments") and not server.operator_requests(third.name)
+    third.call("DELETE", "inferencepools/smollm")
 
 
 def test_a_namespaced_operator_keeps_to_its_own_pools(server, namespace):

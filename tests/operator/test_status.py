@@ -1,59 +1,62 @@
-import pytest
+from dataclasses import replace
+from datetime import UTC, datetime
 
+import pytest
+import yaml
+from lupa import LuaRuntime
+
+from baton.core.errors import MODEL_REFUSED
 from baton.core.spec import PoolSpec
-from baton_operator.rollout import Group, removable
-from baton_operator.status import MAX_MESSAGE, Reason, diagnose, pool_status
+from baton_operator.diagnosis import Reason, diagnose
+from baton_operator.events import events_of
+from baton_operator.findings import Findings
+from baton_operator.groups import Group, is_living
+from baton_operator.status import MAX_MESSAGE, Sight, pool_status
 from tests.operator.harness import pool
+from tests.support.tools import ROOT
 
 BODY = {"metadata": {"name": "smollm", "namespace": "team", "uid": "uid", "generation": 3}}
-STATES = {  # desired, ready, updated, settled, has run
-    "settled": (1, 1, 1, True, True),
-    "just ready": (1, 1, 1, False, False),
-    "starting": (1, 0, 1, False, False),
-    "restarting": (1, 0, 1, False, True),
-    "off": (0, 0, 0, True, True),
+STATES = {
+    "settled": Group("", "", replicas=1, ready=1, available=1, updated=1, settled=True, proven=True),
+    "just ready": Group("", "", replicas=1, ready=1, updated=1),
+    "starting": Group("", "", replicas=1, updated=1),
+    "restarting": Group("", "", replicas=1, updated=1, proven=True),
+    "off": Group("", "", settled=True),
+    "asleep": Group("", "", settled=True, proven=True),
 }
+SLEEPY = {role: {"replicas": 0, "maxReplicas": 2} for role in ("prefill", "decode")}
+CRASH = Reason("PodFailed", "It crashed")
 
 
 def groups_of(router="settled", **revisions):
-    groups = [Group("router", "router", "", *STATES[router])]
+    groups = [replace(STATES[router], role="router")]
     for revision, states in revisions.items():
         roles = zip(("prefill", "decode"), states, strict=False)
-        groups += [Group(f"{role}-{revision}", role, revision, *STATES[state]) for role, state in roles]
+        groups += [replace(STATES[state], role=role, revision=revision) for role, state in roles]
     return groups
 
 
-def status_of(groups, fault=None, body=BODY, now="now", **spec):
-    return pool_status(body, PoolSpec.model_validate(pool(**spec)["spec"]), "new", groups, fault, now)
+def sight_of(groups, fault=None, body=BODY, awake=0, transfer=None, **fields):
+    spec = PoolSpec.model_validate(pool(**fields)["spec"])
+    desired = {part: getattr(spec, part).replicas or awake for part in ("prefill", "decode", "router")}
+    return Sight(body, spec, "new", groups, desired, fault, findings=Findings(transfer=transfer))
+
+
+def status_of(groups, now="now", **fields):
+    return pool_status(sight_of(groups, **fields), now)
+
+
+def words_of(status):
+    return [f"{each['status']} {each['reason']}" for each in status["conditions"]]
 
 
 UP, DOWN = ("settled", "settled"), ("starting", "starting")
 
 
 @pytest.mark.parametrize(
-    ("revisions", "gone"),
-    [
-        ({"old": UP, "new": UP}, {"old"}),
-        ({"old": UP, "new": ("off", "settled")}, {"old"}),
-        ({"old": UP, "new": ("settled", "just ready")}, set()),
-        ({"old": UP, "new": ("settled",)}, set()),
-        ({"old": UP}, set()),
-        ({"old": ("settled", "restarting"), "new": DOWN}, set()),
-        ({"old": ("just ready", "just ready"), "new": DOWN}, set()),
-        ({"old": DOWN, "new": DOWN}, {"old"}),
-        ({"old": UP, "broken": ("settled", "starting"), "new": DOWN}, {"broken"}),
-    ],
-    ids=str,
-)
-def test_which_revisions_go(revisions, gone):
-    assert {group.revision for group in removable(groups_of(**revisions), "new")} == gone
-
-
-@pytest.mark.parametrize(
     ("groups", "ready", "progressing"),
     [
         (groups_of(new=UP), "True Serving", "False Complete"),
-        (groups_of(new=("off", "settled")), "True Serving", "False Complete"),
         (groups_of(new=("just ready", "just ready")), "True Serving", "True WaitingForPods"),
         (groups_of(new=UP, router="starting"), "False Starting", "True WaitingForPods"),
         (groups_of(new=("starting", "settled")), "False Starting", "True WaitingForPods"),
@@ -63,7 +66,78 @@ def test_which_revisions_go(revisions, gone):
     ],
 )
 def test_conditions(groups, ready, progressing):
-    assert [f"{each['status']} {each['reason']}" for each in status_of(groups)["conditions"]] == [ready, progressing]
+    assert words_of(status_of(groups, routing={"disaggregate": "always"})) == [ready, progressing]
+
+
+def test_decode_serves_alone_in_a_colocated_pool_and_in_a_rollout_under_auto():
+    assert words_of(status_of(groups_of(new=("off", "settled")), prefill={"replicas": 0})) == [
+        "True Serving",
+        "False Complete",
+    ]
+    assert words_of(status_of(groups_of(new=("starting", "settled"), old=("asleep", "asleep"))))[0] == "True Serving"
+
+
+@pytest.mark.parametrize(
+    ("revisions", "awake", "fault", "words"),
+    [
+        ({"new": DOWN}, 1, None, ["False Starting", "True WaitingForPods"]),
+        ({"new": DOWN}, 0, None, ["False Starting", "True WaitingForPods"]),
+        ({"new": ("asleep", "asleep")}, 0, None, ["True Asleep", "False Complete"]),
+        ({"new": ("restarting", "restarting")}, 1, None, ["True Waking", "True WaitingForPods"]),
+        ({"new": ("restarting", "restarting")}, 1, CRASH, ["False PodFailed", "False PodFailed"]),
+        ({"new": DOWN, "old": ("asleep", "asleep")}, 0, CRASH, ["True Asleep", "False PodFailed"]),
+        ({"new": ("asleep", "asleep")}, 0, Reason("NoReports", "x"), ["False NoReports", "False NoReports"]),
+    ],
+    ids=str,
+)
+def test_a_pool_that_sleeps_is_ready_only_if_a_request_would_wake_it(revisions, awake, fault, words):
+    assert words_of(status_of(groups_of(**revisions), fault=fault, awake=awake, **SLEEPY)) == words
+
+
+def test_the_transfer_is_rewritten_only_for_news_and_a_fall_back_to_tcp_is_a_warning():
+    def after(status, transfer, **revisions):
+        groups = groups_of(new=UP, **revisions)
+        sight = replace(sight_of(groups, body=BODY | {"status": status}, transfer=transfer), spec=rdma)
+        status = pool_status(sight, "now")
+        return status, [each["type"] for each in events_of(sight, status, "now") if each["reason"] == "TransferPath"]
+
+    rdma = PoolSpec.model_validate(pool(transfer={"transport": "rdma"})["spec"])
+    first, events = after({}, ("rdma", 20e9))
+    assert (first["transfer"], events) == ({"path": "rdma", "megabytesPerSecond": 20_000}, ["Normal"])
+    assert after(first, ("rdma", 13e9)) == after(first, None) == (first, [])
+    assert after(first, ("rdma", 9e9))[0]["transfer"]["megabytesPerSecond"] == 9000
+    assert after(first, ("tcp", 20e9))[1] == ["Warning"]
+    rolling, _ = after(first, None, old=UP)
+    assert "transfer" in rolling and "transfer" not in after(rolling, None)[0]
+
+
+@pytest.mark.parametrize(
+    ("status", "health"),
+    [
+        (None, "Progressing"),
+        (status_of(groups_of(new=UP)) | {"observedGeneration": 2}, "Progressing"),
+        (status_of(groups_of(new=DOWN)), "Progressing"),
+        (status_of(groups_of(new=UP)), "Healthy"),
+        (status_of(groups_of(new=("asleep", "asleep")), **SLEEPY), "Healthy"),
+        (status_of(groups_of(new=DOWN, old=UP), fault=CRASH), "Degraded"),
+        (status_of(groups_of(new=("settled", "off")), decode={"replicas": 0}), "Suspended"),
+    ],
+)
+def test_the_health_check_for_argo_cd(status, health):
+    (script,) = yaml.safe_load((ROOT / "examples/argocd-health.yaml").read_text())["data"].values()
+    lua = LuaRuntime()
+    lua.globals().obj = lua.table_from(BODY | ({"status": status} if status else {}), recursive=True)
+    verdict = lua.execute(script)
+    assert verdict.status == health and verdict.message
+
+
+def test_a_pod_on_a_dead_node_stops_counting_soon_after_its_grace():
+    pod = {"metadata": {"deletionTimestamp": "2030-01-01T00:10:00Z"}}
+    assert [is_living(pod, datetime(2030, 1, 1, 0, minute, tzinfo=UTC)) for minute in (0, 10, 11)] == [
+        True,
+        True,
+        False,
+    ]
 
 
 def test_a_pool_with_no_decode_worker_says_so():
@@ -82,7 +156,7 @@ def test_a_transition_time_moves_only_with_its_condition():
 
 
 def test_an_unreadable_spec_is_reported_while_the_pods_serve_on():
-    status = pool_status(BODY, None, "new", groups_of(new=UP), Reason("InvalidSpec", "x" * 5000), "now")
+    status = pool_status(replace(sight_of(groups_of(new=UP), Reason("InvalidSpec", "x" * 5000)), spec=None), "now")
     ready, progressing = status["conditions"]
     assert (ready["status"], progressing["reason"], len(progressing["message"])) == ("True", "InvalidSpec", MAX_MESSAGE)
     assert status["decode"] == {"desired": 1, "ready": 1, "updated": 1}
@@ -96,6 +170,13 @@ def waiting(reason):
     return [{"state": {"waiting": {"reason": reason, "message": "detail"}}}]
 
 
+def exited(words):
+    return pod_with(containerStatuses=[{"state": {"terminated": {"exitCode": 1, "message": f"Loading\n{words}\n"}}}])
+
+
+ADVICE = "Raise its memory limit, or lower engine.kvCacheTokens"
+REFUSAL = f"baton: {MODEL_REFUSED}: org/model is gated"
+TOO_LARGE = f"baton: {MODEL_REFUSED}: The model does not fit"
 KILLED = {"terminated": {"exitCode": 137, "reason": "OOMKilled", "message": "Loading weights"}}
 UNSCHEDULABLE = {"type": "PodScheduled", "reason": "Unschedulable", "message": "Insufficient nvidia.com/gpu"}
 
@@ -103,13 +184,24 @@ UNSCHEDULABLE = {"type": "PodScheduled", "reason": "Unschedulable", "message": "
 @pytest.mark.parametrize(
     ("pod", "expected"),
     [
-        (pod_with(conditions=[UNSCHEDULABLE]), ("NoRoom", "Pod p cannot be scheduled: Insufficient nvidia.com/gpu")),
-        (pod_with(containerStatuses=waiting("ImagePullBackOff")), ("ImagePullFailed", "Pod p cannot start: detail")),
+        (
+            pod_with(conditions=[UNSCHEDULABLE]),
+            ("NoRoom", "Pod p cannot be scheduled: Insufficient nvidia.com/gpu", "Unschedulable"),
+        ),
+        (
+            pod_with(containerStatuses=waiting("ImagePullBackOff")),
+            Reason("ImagePullFailed", "Pod p cannot start: detail"),
+        ),
         (
             pod_with(containerStatuses=waiting("CreateContainerConfigError")),
-            ("PodFailed", "Pod p cannot start: detail"),
+            Reason("PodFailed", "Pod p cannot start: detail"),
         ),
-        (pod_with(containerStatuses=[{"state": KILLED}]), ("PodFailed", "Pod p exited with status 137: OOMKilled")),
+        (
+            pod_with(containerStatuses=[{"state": KILLED}]),
+            ("PodFailed", f"Pod p ran out of memory (OOMKilled). {ADVICE}", "OutOfMemory"),
+        ),
+        (exited(REFUSAL), ("PodFailed", f"Pod p exited with status 1: {REFUSAL}", "ModelRefused")),
+        (exited(TOO_LARGE), ("PodFailed", f"Pod p exited with status 1: {TOO_LARGE}", "OutOfMemory")),
         (pod_with(containerStatuses=[{"ready": True, "lastState": KILLED}]), None),
         (pod_with(containerStatuses=waiting("ContainerCreating")), None),
         (pod_with(initContainerStatuses=[{"state": {"terminated": {"exitCode": 0}}}]), None),
@@ -118,4 +210,4 @@ UNSCHEDULABLE = {"type": "PodScheduled", "reason": "Unschedulable", "message": "
     ],
 )
 def test_why_a_pod_is_not_ready(pod, expected):
-    assert diagnose([], [pod], "new") == expected
+    assert diagnose([], [pod], "new", Findings()) == expected

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-from tests.support.apiserver import free_ports
+from benchmarks.control_plane import free_ports
 from tests.support.pool import eventually
 
 BATON = [sys.executable, "-m", "baton_cli"]

@@ -12,3 +12,8 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end }}
+
+{{- /* A JSON list, which is empty for all namespaces. Under --reuse-values, a newer value may be missing. */ -}}
+{{- define "baton.watched" -}}
+{{ append (.Values.watchNamespaces | default list) .Values.watchNamespace | compact | uniq | toJson }}
+{{- end }}

@@ -50,6 +50,10 @@ spec:
       type: string
       jsonPath: .status.revision
       priority: 1
+    - name: KV
+      type: string
+      jsonPath: .status.transfer.path
+      priority: 1
     - name: URL
       type: string
       jsonPath: .status.url
@@ -165,6 +169,11 @@ spec:
                     description: 'A PodTemplateSpec merged over Baton''s: lists by name, and yours wins.'
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
+                  maxReplicas:
+                    maximum: 1000
+                    minimum: 1
+                    type: integer
+                    description: When set, the role is autoscaled between `replicas` and this.
                   engine:
                     properties:
                       kvCacheTokens:
@@ -187,7 +196,11 @@ spec:
                         type: boolean
                     type: object
                 type: object
-                description: The workers that read prompts. With 0 replicas, decode workers read their own.
+                x-kubernetes-validations:
+                - message: maxReplicas must be at least replicas
+                  rule: '!has(self.maxReplicas) || !has(self.replicas) || self.maxReplicas >= self.replicas'
+                description: The workers that read prompts. With 0 replicas and no maxReplicas, decode workers read their
+                  own.
               decode:
                 properties:
                   replicas:
@@ -203,6 +216,11 @@ spec:
                     description: 'A PodTemplateSpec merged over Baton''s: lists by name, and yours wins.'
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
+                  maxReplicas:
+                    maximum: 1000
+                    minimum: 1
+                    type: integer
+                    description: When set, the role is autoscaled between `replicas` and this.
                   engine:
                     properties:
                       kvCacheTokens:
@@ -231,6 +249,9 @@ spec:
                         type: integer
                     type: object
                 type: object
+                x-kubernetes-validations:
+                - message: maxReplicas must be at least replicas
+                  rule: '!has(self.maxReplicas) || !has(self.replicas) || self.maxReplicas >= self.replicas'
                 description: The workers that write answers.
               router:
                 properties:
@@ -277,20 +298,24 @@ spec:
                     maximum: 2147483647
                     minimum: 1
                     type: integer
-                    description: While prefill workers can give a first token this soon, `auto` leaves long prompts to them.
+                    description: While prefill can give a first token this soon, `auto` leaves long prompts to it. Prefill
+                      scales for it.
                   interTokenMs:
                     maximum: 2147483647
                     minimum: 1
                     type: integer
-                    description: A decode worker reads prompts in chunks small enough to keep its streams' tokens this close.
+                    description: Decode reads prompts in chunks small enough to keep its streams' tokens this close, and scales
+                      for it.
                 type: object
               transfer:
                 properties:
                   transport:
-                    description: How KV crosses. `auto` is NIXL where it is installed, and TCP elsewhere.
+                    description: How KV crosses. `auto` is NIXL where it is installed, and TCP elsewhere. `rdma` is NIXL,
+                      given a device.
                     enum:
                     - auto
                     - nixl
+                    - rdma
                     - tcp
                     type: string
                   backend:
@@ -299,6 +324,14 @@ spec:
                     - ucx
                     - libfabric
                     type: string
+                type: object
+              rollout:
+                properties:
+                  maxSurge:
+                    description: How many extra workers of each role may run in a rollout. With 0, an old worker goes first.
+                    maximum: 1000
+                    minimum: 0
+                    type: integer
                 type: object
             required:
             - model
@@ -363,5 +396,12 @@ spec:
                   ready:
                     type: integer
                   updated:
+                    type: integer
+              transfer:
+                type: object
+                properties:
+                  path:
+                    type: string
+                  megabytesPerSecond:
                     type: integer
 {{- end }}

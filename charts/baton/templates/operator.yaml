@@ -39,7 +39,9 @@ spec:
             - name: BATON_HOST
               value: "*"
             - name: BATON_NAMESPACE
-              value: {{ .Values.watchNamespace | quote }}
+              value: {{ include "baton.watched" . | fromJsonArray | join "," | quote }}
+            - name: BATON_SCALE_DOWN_SECONDS
+              value: {{ .Values.scaleDownSeconds | default 300 | quote }}
             - name: BATON_IMAGE
               value: {{ $image | quote }}
             - name: BATON_IMAGE_PULL_POLICY

@@ -1,4 +1,5 @@
-{{- $kind := ternary "ClusterRole" "Role" (empty .Values.watchNamespace) -}}
+{{- $watched := include "baton.watched" . | fromJsonArray -}}
+{{- $kind := ternary "ClusterRole" "Role" (empty $watched) -}}
 {{- $name := printf "%s-%s" .Release.Namespace (include "baton.name" .) -}}
 apiVersion: v1
 kind: ServiceAccount
@@ -6,15 +7,16 @@ metadata:
   name: {{ include "baton.name" . }}
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "baton.labels" . | nindent 4 }}
+{{- range $namespace := $watched | default (list "") }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: {{ $kind }}
 metadata:
   name: {{ $name }}
-  {{- with .Values.watchNamespace }}
+  {{- with $namespace }}
   namespace: {{ . | quote }}
   {{- end }}
-  labels: {{- include "baton.labels" . | nindent 4 }}
+  labels: {{- include "baton.labels" $ | nindent 4 }}
 rules:
   - apiGroups: [serving.baton.dev]
     resources: [inferencepools]
@@ -28,7 +30,13 @@ rules:
   - apiGroups: [""]
     resources: [services, secrets]
     verbs: [get, list, watch, create, patch]
-  # To say in a pool's status why its pods do not start.
+  - apiGroups: [policy]
+    resources: [poddisruptionbudgets]
+    verbs: [get, list, watch, create, patch]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
+  # To find routers, to count draining workers, and to say why pods do not start.
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch]
@@ -37,15 +45,16 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: {{ $kind }}Binding
 metadata:
   name: {{ $name }}
-  {{- with .Values.watchNamespace }}
+  {{- with $namespace }}
   namespace: {{ . | quote }}
   {{- end }}
-  labels: {{- include "baton.labels" . | nindent 4 }}
+  labels: {{- include "baton.labels" $ | nindent 4 }}
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: {{ $kind }}
   name: {{ $name }}
 subjects:
   - kind: ServiceAccount
-    name: {{ include "baton.name" . }}
-    namespace: {{ .Release.Namespace | quote }}
+    name: {{ include "baton.name" $ }}
+    namespace: {{ $.Release.Namespace | quote }}
+{{- end }}

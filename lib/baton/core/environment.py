@@ -21,7 +21,7 @@ def worker_environment(spec: PoolSpec, role: Role) -> dict[str, str]:
 
 def router_environment(spec: PoolSpec, prefill: list[str], decode: list[str]) -> dict[str, str]:
     """A router that is given no prefill address serves a colocated pool."""
-    addresses = {"prefill": ",".join(prefill) if spec.prefill.replicas else None, "decode": ",".join(decode)}
+    addresses = {"prefill": ",".join(prefill) if spec.prefill.most_replicas else None, "decode": ",".join(decode)}
     return _variables(spec.routing.model_dump(exclude_unset=True) | spec.targets.model_dump() | addresses)
 
 

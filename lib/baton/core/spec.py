@@ -1,7 +1,7 @@
 """The InferencePool manifest. The CRD's schema is generated from these models, and `baton up` reads them too."""
 
 import re
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 from pydantic.alias_generators import to_camel
@@ -53,6 +53,7 @@ _SOURCE = TextRule(
 _SECRET_NAME = TextRule(
     r"[a-z0-9]([-a-z0-9.]*[a-z0-9])?", "must be the name of a Secret: lower-case letters, digits, hyphens and dots"
 )
+_MAX_BELOW_REPLICAS = "maxReplicas must be at least replicas"
 PoolName = Annotated[str, AfterValidator(POOL_NAME.check)]
 SecretName = Annotated[str, _SECRET_NAME.field(max_length=253), AfterValidator(_SECRET_NAME.check)]
 
@@ -125,7 +126,34 @@ class PodsSpec(Section):
 
 
 class WorkersSpec(PodsSpec):
+    model_config = ConfigDict(
+        json_schema_extra={
+            "x-kubernetes-validations": [
+                {
+                    "rule": "!has(self.maxReplicas) || !has(self.replicas) || self.maxReplicas >= self.replicas",
+                    "message": _MAX_BELOW_REPLICAS,
+                }
+            ]
+        }
+    )
+
+    max_replicas: Annotated[int, Field(ge=1, le=1000)] | None = None
+    """When set, the role is autoscaled between `replicas` and this."""
     engine: EngineSpec = EngineSpec()
+
+    @model_validator(mode="after")
+    def _check_range(self) -> Self:
+        if self.most_replicas < self.replicas:
+            raise ValueError(_MAX_BELOW_REPLICAS)
+        return self
+
+    @property
+    def most_replicas(self) -> int:
+        return self.max_replicas or self.replicas
+
+    @property
+    def may_sleep(self) -> bool:
+        return self.replicas == 0 < self.most_replicas
 
 
 class DecodeSpec(WorkersSpec):
@@ -146,16 +174,21 @@ class RoutingSpec(Section):
 
 class TargetsSpec(Section):
     first_token_ms: Count | None = None
-    """While prefill workers can give a first token this soon, `auto` leaves long prompts to them."""
+    """While prefill can give a first token this soon, `auto` leaves long prompts to it. Prefill scales for it."""
     inter_token_ms: Count | None = None
-    """A decode worker reads prompts in chunks small enough to keep its streams' tokens this close."""
+    """Decode reads prompts in chunks small enough to keep its streams' tokens this close, and scales for it."""
 
 
 class TransferSpec(Section):
     transport: TransportChoice = "auto"
-    """How KV crosses. `auto` is NIXL where it is installed, and TCP elsewhere."""
+    """How KV crosses. `auto` is NIXL where it is installed, and TCP elsewhere. `rdma` is NIXL, given a device."""
     backend: TransferBackend = "ucx"
     """NIXL's plugin: libfabric is for EFA."""
+
+
+class RolloutSpec(Section):
+    max_surge: Replicas = 1
+    """How many extra workers of each role may run in a rollout. With 0, an old worker goes first."""
 
 
 class PoolSpec(Section):
@@ -164,13 +197,19 @@ class PoolSpec(Section):
     model: ModelSpec
     kv_cache: KVCacheSpec = KVCacheSpec()
     prefill: WorkersSpec = WorkersSpec()
-    """The workers that read prompts. With 0 replicas, decode workers read their own."""
+    """The workers that read prompts. With 0 replicas and no maxReplicas, decode workers read their own."""
     decode: DecodeSpec = DecodeSpec()
     """The workers that write answers."""
     router: RouterSpec = RouterSpec()
     routing: RoutingSpec = RoutingSpec()
     targets: TargetsSpec = TargetsSpec()
     transfer: TransferSpec = TransferSpec()
+    rollout: RolloutSpec = RolloutSpec()
+
+    @property
+    def waits_for_workers(self) -> bool:
+        """Whether a time with no worker is part of the plan."""
+        return self.prefill.may_sleep or self.decode.may_sleep
 
     def workers(self, role: Role) -> WorkersSpec:
         return self.prefill if role == "prefill" else self.decode

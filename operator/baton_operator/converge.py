@@ -1,0 +1,102 @@
+"""Puts a pool's objects right, by one step of its rollout."""
+
+import base64
+import secrets
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+
+from baton.core.spec import ROLES, PoolSpec, Role
+from baton_operator.cluster import ApiError, Cluster
+from baton_operator.diagnosis import Reason
+from baton_operator.drift import is_of_another_release
+from baton_operator.goals import goal_of
+from baton_operator.groups import Group, find
+from baton_operator.holdings import Holdings
+from baton_operator.merge import merge
+from baton_operator.objects import Object, title
+from baton_operator.pods import TOKEN_KEY, is_open_router, release_of
+from baton_operator.render import Pool, render, revision_of, steering, without_overlap
+from baton_operator.rollout import Counts, Step, plan
+from baton_operator.settings import OperatorSettings
+
+_REFUSALS = {400, 403, 413, 422, 500}  # an apply answers 500 to a field that its kind does not have
+_BUDGET = "PodDisruptionBudget"
+
+
+class Convergence:
+    def __init__(
+        self, cluster: Cluster, holdings: Holdings, pool: Pool, spec: PoolSpec, settings: OperatorSettings
+    ) -> None:
+        self._cluster, self._holdings, self._pool, self._spec, self._settings = cluster, holdings, pool, spec, settings
+        self.revision = revision_of(spec, settings)
+        secret = holdings.get("Secret", pool.token_secret) or {}
+        self.token: str = secret.get("data", {}).get(TOKEN_KEY) or _mint_token()  # in base64
+
+    def run(self, desired: Counts) -> Reason | None:
+        """Return the first fault."""
+        holdings, spec = self._holdings, self._spec
+        secret, *others, prefill, decode, router = render(self._pool, spec, self.token, self._settings)
+        if spec.router.api_key_secret_name and any(map(is_open_router, holdings.routers)):
+            router = without_overlap(router)  # or a missing Secret would leave the open routers serving
+        # A budget of the user's own stands in for ours.
+        others = [each for each in others if each["kind"] != _BUDGET or not holdings.is_foreign(each)]
+        if foreign := [title(each) for each in (secret, *others, prefill, decode, router) if holdings.is_foreign(each)]:
+            return Reason("Conflict", f"Not this pool's, but under a name that it needs: {', '.join(foreign)}")
+        if fault := _refusal(holdings.apply, secret):  # pods must not be restarted for a token that was not stored
+            return fault
+
+        faults = [_refusal(holdings.apply, each) for each in (*others, router)]
+        workers: dict[Role, Object] = {"decode": decode, "prefill": prefill}
+        typos = [_refusal(self._rehearse, each) for role, each in workers.items() if self._is_untried(each, role)]
+        goal = goal_of(spec, self.revision, desired, holdings.groups, holdings.routers, release_of(self._settings))
+        if not any(typos):
+            step = plan(holdings.groups, goal)
+            typos = [self._size_current(wanted, role, step) for role, wanted in workers.items()]
+        if any(typos):  # No worker goes for a revision that cannot be made, but the older ones are still scaled.
+            step = plan(holdings.groups, replace(goal, paused=True))
+        faults += self._size_older(step)
+        return next(filter(None, [*typos, *faults]), None)
+
+    def _is_untried(self, wanted: Object, role: Role) -> bool:
+        theirs = self._spec.workers(role)
+        return bool(theirs.template or theirs.resources) and not self._holdings.live(wanted)
+
+    def _rehearse(self, wanted: Object) -> None:
+        self._cluster.apply(wanted, None, dry_run=True)
+
+    def _size_current(self, wanted: Object, role: Role, step: Step) -> Reason | None:
+        holdings = self._holdings
+        changes = self._steering(self.revision, role, step)
+        if (live := holdings.live(wanted)) and is_of_another_release(wanted, live):
+            changes = merge(changes, {"metadata": {"labels": wanted["metadata"]["labels"]}})
+            return _refusal(partial(holdings.amend, changes=changes), live)
+        return _refusal(holdings.apply, merge(wanted, changes))
+
+    def _size_older(self, step: Step) -> Iterator[Reason | None]:
+        holdings = self._holdings
+        for live in holdings.deployments:
+            group = Group.of(live, holdings.pods)
+            if group.revision in step.removed:
+                holdings.delete(live)
+            elif group.role in ROLES and group.revision not in ("", self.revision):
+                changes = self._steering(group.revision, group.role, step)
+                yield _refusal(partial(holdings.amend, changes=changes), live)
+
+    def _steering(self, revision: str, role: Role, step: Step) -> Object:
+        proven = find(self._holdings.groups, revision, role).proven
+        return steering(self._pool, self._spec, self.token, step.replicas[revision][role], proven)
+
+
+def _refusal(write: Callable[[Object], None], subject: Object) -> Reason | None:
+    try:
+        write(subject)
+    except ApiError as error:
+        if error.status not in _REFUSALS:
+            raise
+        return Reason("Rejected", f"{title(subject)} was refused: {error}")
+    return None
+
+
+def _mint_token() -> str:
+    return base64.b64encode(secrets.token_urlsafe(32).encode()).decode()

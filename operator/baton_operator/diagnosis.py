@@ -1,0 +1,79 @@
+"""Why a pool's pods are not ready, in the words of Kubernetes or of the pods themselves."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from baton.core.errors import MODEL_REFUSED, OUT_OF_MEMORY
+from baton_operator.findings import Findings
+from baton_operator.objects import REVISION_LABEL, Object, condition, is_going
+
+_STARTING_NORMALLY = {"ContainerCreating", "PodInitializing"}
+_MEMORY_WORDS = (OUT_OF_MEMORY, "out of memory", "does not fit")
+
+
+class Reason(NamedTuple):
+    word: str  # of a condition. Programs match on it, so a case never moves to another word.
+    message: str
+    detail: str = ""  # a finer word, for the event
+
+
+def diagnose(deployments: list[Object], pods: list[Object], revision: str, findings: Findings) -> Reason | None:
+    """Why the routers or this revision's workers will not become ready by waiting."""
+    faults = [
+        Reason("NoRoom", failure["message"], "QuotaExceeded")
+        if "exceeded quota" in failure["message"]
+        else Reason("Rejected", failure["message"])
+        for deployment in _current(deployments, revision)
+        if (failure := condition(deployment, "ReplicaFailure")).get("status") == "True"
+    ]
+    for pod in _current(pods, revision):
+        faults += _pod_faults(pod)
+        if obstacle := next(filter(None, map(findings.obstacles.get, _addresses(pod))), None):
+            faults.append(Reason("NoRdma", f"Pod {pod['metadata']['name']} waits, since transport is rdma. {obstacle}"))
+    return faults[0] if faults else None
+
+
+def downloading(pods: list[Object], revision: str, findings: Findings) -> Reason | None:
+    names = [pod["metadata"]["name"] for pod in _current(pods, revision) if _addresses(pod) & findings.downloading]
+    return Reason("Downloading", f"Pod {names[0]} is downloading the model") if names else None
+
+
+def _current(objects: list[Object], revision: str) -> Iterator[Object]:
+    for found in objects:
+        if not is_going(found) and found["metadata"].get("labels", {}).get(REVISION_LABEL, revision) == revision:
+            yield found
+
+
+def _addresses(pod: Object) -> set[str]:
+    return {each["ip"] for each in pod.get("status", {}).get("podIPs", [])}
+
+
+def _pod_faults(pod: Object) -> Iterator[Reason]:
+    name, status = pod["metadata"]["name"], pod.get("status", {})
+    if status.get("phase") in ("Failed", "Succeeded"):  # evicted, and already replaced
+        return
+    if (scheduled := condition(pod, "PodScheduled")).get("reason") == "Unschedulable":
+        yield Reason("NoRoom", f"Pod {name} cannot be scheduled: {scheduled.get('message', '')}", "Unschedulable")
+    for container in status.get("initContainerStatuses", []) + status.get("containerStatuses", []):
+        if container.get("ready"):
+            continue
+        state = container.get("state", {})
+        waiting = state.get("waiting", {})
+        # The last exit stays the reason through each restart, so that the status does not flap.
+        ended = state.get("terminated") or container.get("lastState", {}).get("terminated")
+        if ended and ended["exitCode"] != 0:
+            yield _exit_fault(name, ended)
+        elif (why := waiting.get("reason")) and why not in _STARTING_NORMALLY:
+            word = "ImagePullFailed" if "Image" in why else "PodFailed"
+            yield Reason(word, f"Pod {name} cannot start: {waiting.get('message', why)}")
+
+
+def _exit_fault(name: str, ended: Object) -> Reason:
+    if ended.get("reason") == "OOMKilled":
+        advice = "Raise its memory limit, or lower engine.kvCacheTokens"
+        return Reason("PodFailed", f"Pod {name} ran out of memory (OOMKilled). {advice}", "OutOfMemory")
+    lines = ended.get("message", "").strip().splitlines()
+    words = lines[-1] if lines else ended.get("reason", "Error")
+    short_of_memory = any(each in words for each in _MEMORY_WORDS)
+    detail = "OutOfMemory" if short_of_memory else "ModelRefused" if MODEL_REFUSED in words else ""
+    return Reason("PodFailed", f"Pod {name} exited with status {ended['exitCode']}: {words}", detail)

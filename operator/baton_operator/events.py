@@ -1,0 +1,51 @@
+"""The Kubernetes events that a change of status is worth. Only the operator whose write made the change posts them."""
+
+from collections.abc import Iterator
+
+from baton.core.spec import API_VERSION, KIND, ROLES
+from baton_operator.objects import MANAGER, Object, condition
+from baton_operator.status import MAX_MESSAGE, Sight
+
+_MILESTONES = {"Serving", "Asleep", "Waking", "RollingOut", "Complete"}
+_RECOGNISED_CHARACTERS = 200  # of a message, which a condition may have cut short
+
+
+def events_of(sight: Sight, status: Object, now: str) -> list[Object]:
+    metadata = sight.body["metadata"]
+    pool = {"apiVersion": API_VERSION, "kind": KIND} | {key: metadata[key] for key in ("name", "namespace", "uid")}
+    return [
+        {
+            "apiVersion": "v1",
+            "kind": "Event",
+            "metadata": {"generateName": f"{metadata['name']}.", "namespace": metadata["namespace"]},
+            "involvedObject": pool,
+            "type": kind,
+            "reason": reason,
+            "message": message[:MAX_MESSAGE],
+            "source": {"component": MANAGER},
+            "firstTimestamp": now,
+            "lastTimestamp": now,
+            "count": 1,
+        }
+        for kind, reason, message in _news(sight, status)
+    ]
+
+
+def _news(sight: Sight, status: Object) -> Iterator[tuple[str, str, str]]:
+    before = sight.body.get("status", {})
+    said = condition(sight.body, "Progressing").get("message", "")
+    if (cause := sight.fault or sight.activity) and cause.message[:_RECOGNISED_CHARACTERS] not in said:
+        yield "Warning" if sight.fault else "Normal", cause.detail or cause.word, cause.message
+    for each in status["conditions"]:
+        earlier = condition(sight.body, each["type"])
+        if each["reason"] in _MILESTONES and each["reason"] != earlier.get("reason"):
+            yield "Normal", each["reason"], each["message"]
+        elif each["type"] == "Ready" and (earlier.get("status"), each["status"]) == ("True", "False"):
+            yield "Warning", "NotReady", each["message"]
+    for role in ROLES:
+        if role in before and before[role].get("desired") != status[role]["desired"]:
+            yield "Normal", "Scaled", f"{role} goes from {before[role].get('desired')} to {status[role]['desired']}"
+    if (transfer := status.get("transfer")) and transfer["path"] != before.get("transfer", {}).get("path"):
+        fell_back = transfer["path"] == "tcp" and sight.spec and sight.spec.transfer.transport == "rdma"
+        message = f"KV crosses by {transfer['path']}, at {transfer['megabytesPerSecond']:,} MB/s"
+        yield "Warning" if fell_back else "Normal", "TransferPath", message

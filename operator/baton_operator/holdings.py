@@ -1,0 +1,85 @@
+"""One pass's view of the objects that a pool owns, and its writes to them."""
+
+import logging
+from datetime import datetime
+
+from baton_operator.cluster import Cluster
+from baton_operator.drift import claim_edits, fingerprint
+from baton_operator.groups import Group, is_living
+from baton_operator.merge import merge
+from baton_operator.objects import ROLE_LABEL, Object, is_going, is_owned, title
+
+log = logging.getLogger(__name__)
+
+
+class Holdings:
+    def __init__(self, cluster: Cluster, body: Object, applied_before: set[str], now: datetime) -> None:
+        """Losing `applied_before` costs one apply of each object, which changes nothing."""
+        self.applied: set[str] = set()  # the fingerprints of the objects that are as wanted
+        self._cluster = cluster
+        self._body = body
+        self._namespace = body["metadata"]["namespace"]
+        self._applied_before = applied_before
+        # In this order, a pod that a Deployment counts as ready is either listed or really gone.
+        deployments, self._all_pods = (
+            cluster.find(kind, self._namespace, body["metadata"]["name"]) for kind in ("Deployment", "Pod")
+        )
+        self._live: dict[tuple[str, str], Object | None] = {_key(each): each for each in deployments}
+        self.pods = [pod for pod in self._all_pods if is_living(pod, now)]
+
+    @property
+    def deployments(self) -> list[Object]:
+        found = (live for (kind, _), live in self._live.items() if live and kind == "Deployment")
+        return [live for live in found if is_owned(live, self._body) and not is_going(live)]
+
+    @property
+    def groups(self) -> list[Group]:
+        return [Group.of(live, self.pods) for live in self.deployments]
+
+    @property
+    def routers(self) -> list[Object]:
+        return [pod for pod in self.pods if pod["metadata"]["labels"].get(ROLE_LABEL) == "router"]
+
+    def seen(self) -> list[Object]:
+        return [*filter(None, self._live.values()), *self._all_pods]
+
+    def get(self, kind: str, name: str) -> Object | None:
+        if (kind, name) not in self._live:
+            self._live[kind, name] = self._cluster.get(kind, self._namespace, name)
+        return self._live[kind, name]
+
+    def live(self, wanted: Object) -> Object | None:
+        return self.get(*_key(wanted))
+
+    def is_foreign(self, wanted: Object) -> bool:
+        return (live := self.live(wanted)) is not None and not is_owned(live, self._body)
+
+    def is_current(self, wanted: Object) -> bool:
+        return (live := self.live(wanted)) is not None and fingerprint(wanted, live) in self._applied_before
+
+    def apply(self, wanted: Object) -> None:
+        live = before = self.live(wanted)
+        if not live or not self.is_current(wanted):
+            if live and (managed_fields := claim_edits(live)):
+                live = self._cluster.patch(live, {"metadata": {"managedFields": managed_fields}})
+            live = self._keep(self._cluster.apply(wanted, live), before)
+        self.applied.add(fingerprint(wanted, live))
+
+    def amend(self, live: Object, changes: Object) -> None:
+        if merge(live, changes) != live:
+            self._keep(self._cluster.patch(live, changes), live)
+
+    def delete(self, live: Object) -> None:
+        self._cluster.delete(live)
+        self._live[_key(live)] = None
+        log.info("Deleted %s in %s", title(live), self._namespace)
+
+    def _keep(self, result: Object, before: Object | None) -> Object:
+        if not before or result["metadata"]["resourceVersion"] != before["metadata"]["resourceVersion"]:
+            log.info("%s %s in %s", "Updated" if before else "Created", title(result), self._namespace)
+        self._live[_key(result)] = result
+        return result
+
+
+def _key(found: Object) -> tuple[str, str]:
+    return found["kind"], found["metadata"]["name"]

@@ -1,0 +1,129 @@
+"""Asks each pool's routers for their reports, and asks for a pass when those change what the pool should be or say."""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+import aiohttp
+import msgspec
+from prometheus_client import Counter
+
+from baton.core.report import REPORT_PATH, RouterReport
+from baton.core.spec import ROLES, PoolSpec
+from baton_operator.autoscaler import SAMPLE_SECONDS, Autoscaler
+from baton_operator.findings import Findings
+from baton_operator.objects import Key, Object
+
+log = logging.getLogger(__name__)
+
+_REPORTS = Counter("baton_operator_router_reports", "Reports asked of routers", ["result"])
+_CALM_SECONDS = 15  # between polls of a pool that is neither autoscaled nor changing
+_TIMEOUT_SECONDS = 5
+_MISSES_TO_MENTION = 5
+_MAX_REPORT_BYTES = 8 << 20  # 4,000 workers take 3 MB
+
+
+@dataclass(frozen=True)
+class Subscription:
+    """What the last pass over a pool saw."""
+
+    uid: str
+    spec: PoolSpec
+    status: Object
+    token: str = field(repr=False)
+    routers: dict[str, bool]  # by URL: whether it is ready, and so must answer
+    calm: bool
+
+
+@dataclass
+class _Followed:
+    uid: str
+    autoscaler: Autoscaler
+    findings: Findings = field(default_factory=Findings)
+    polled: float = -math.inf
+    misses: int = 0
+    task: asyncio.Task[None] | None = None
+
+
+class Poller:
+    """Passes run in threads. They use only `subscriptions` and `findings`, whose values are never changed in place."""
+
+    def __init__(self, patience: float) -> None:
+        self.subscriptions: dict[Key, Subscription] = {}
+        self._patience = patience
+        self._followed: dict[Key, _Followed] = {}
+
+    def findings(self, key: Key, uid: str) -> Findings:
+        followed = self._followed.get(key)
+        return followed.findings if followed and followed.uid == uid else Findings()
+
+    async def run(self, ask: Callable[[Key], None]) -> None:
+        session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout(_TIMEOUT_SECONDS)
+        )
+        async with session, asyncio.TaskGroup() as polls:
+            while True:
+                subscriptions, now = self.subscriptions.copy(), time.monotonic()
+                self._followed = {key: self._follow(key, each.uid) for key, each in subscriptions.items()}
+                for key, followed in self._followed.items():
+                    due = not subscriptions[key].calm or now - followed.polled >= _CALM_SECONDS
+                    if due and (not followed.task or followed.task.done()):
+                        followed.polled = now
+                        followed.task = polls.create_task(_poll(session, key, subscriptions[key], followed, ask))
+                await asyncio.sleep(SAMPLE_SECONDS)
+
+    def _follow(self, key: Key, uid: str) -> _Followed:
+        known = self._followed.get(key)
+        return known if known and known.uid == uid else _Followed(uid, Autoscaler(self._patience))
+
+
+async def _poll(
+    session: aiohttp.ClientSession, key: Key, pool: Subscription, followed: _Followed, ask: Callable[[Key], None]
+) -> None:
+    answers = await asyncio.gather(*(_fetch(session, url, pool.token) for url in pool.routers))
+    reports = [answer for answer in answers if isinstance(answer, RouterReport)]
+    failures = [
+        why for why, ready in zip(answers, pool.routers.values(), strict=True) if ready and isinstance(why, str)
+    ]
+    followed.misses = followed.misses + 1 if failures else 0
+    try:
+        needs = followed.autoscaler.observe(pool.spec, reports, bool(reports) and not failures, time.monotonic())
+    except (ArithmeticError, ValueError):  # one pool's figures must not stop the others
+        log.exception("Pool %s in %s: its routers' reports make no sense", key.name, key.namespace)
+        return
+    before = followed.findings
+    now = followed.findings = Findings.of(
+        reports, needs, failures[0] if followed.misses >= _MISSES_TO_MENTION else None
+    )
+    desired = {role: pool.status[role]["desired"] for role in ROLES}
+    if (
+        any(needs[role].applied_to(count, pool.spec, role) != count for role, count in desired.items())
+        or now.transfer_status(pool.status.get("transfer")) != pool.status.get("transfer")
+        or now != replace(before, needs=now.needs, transfer=now.transfer)
+    ):
+        ask(key)
+
+
+async def _fetch(session: aiohttp.ClientSession, url: str, token: str) -> RouterReport | str:
+    """The report, or why there is none."""
+    answer: RouterReport | str
+    try:
+        headers = {"Authorization": f"Bearer {token}"}
+        async with session.get(
+            url + REPORT_PATH, headers=headers, allow_redirects=False, auto_decompress=False
+        ) as reply:
+            if reply.status != 200:
+                answer = f"it answers {reply.status}"
+            elif (reply.content_length or math.inf) > _MAX_REPORT_BYTES:
+                answer = "its answer is too long"
+            else:
+                answer = msgspec.json.decode(await reply.read(), type=RouterReport)
+    except (aiohttp.ClientError, OSError):
+        answer = "it cannot be reached"
+    except (ValueError, msgspec.DecodeError):
+        answer = "the token or the answer is malformed"
+    _REPORTS.labels("failed" if isinstance(answer, str) else "received").inc()
+    return answer

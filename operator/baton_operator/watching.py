@@ -1,0 +1,64 @@
+"""kopf, which only watches: it keeps no state on a pool and puts no finalizer there.
+
+It has a thread and a loop of its own, because when a watch fails for good it cancels every task in its loop.
+"""
+
+import asyncio
+import logging
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, cast
+
+import kopf
+
+from baton.core.spec import KIND
+from baton_operator.cluster import RESOURCES
+from baton_operator.objects import MANAGER, POOL_LABEL, Key, Version
+
+log = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 5
+
+
+def start_watching(namespaces: list[str], changed: Callable[[Key, Version], object]) -> None:
+    """`changed` is called from another thread, for as long as the process lives."""
+    logging.getLogger("kopf._core.reactor.running").setLevel(logging.ERROR)  # it warns that it gets no signals
+    threading.Thread(target=_keep_watching, args=[namespaces, changed], name="watches", daemon=True).start()
+
+
+def _keep_watching(namespaces: list[str], changed: Callable[[Key, Version], object]) -> None:
+    while True:
+        try:
+            asyncio.run(_watch(namespaces, changed))
+        except Exception as error:  # The periodic pass carries on meanwhile.
+            log.warning("The watches have failed, and will start again: %r", error)
+        time.sleep(_RETRY_SECONDS)
+
+
+async def _watch(namespaces: list[str], changed: Callable[[Key, Version], object]) -> None:
+    async def on_event(*, body: kopf.Body, param: Any = None, **_: Any) -> None:
+        name = body.metadata.name if param == KIND else body.metadata.labels.get(POOL_LABEL)
+        if name and body.metadata.namespace:
+            changed(Key(body.metadata.namespace, name), Version.of(body))
+
+    registry, options = kopf.OperatorRegistry(), kopf.OperatorSettings()
+    options.posting.enabled = False
+    options.scanning.disabled = True  # it would need more rights
+    options.queueing.idle_timeout = 0.1  # until then, each object's worker holds on to its last body
+    kopf.on.login(registry=registry)(kopf.login_via_client)
+    for kind, (api_version, plural) in RESOURCES.items():
+        if kind == "Event":
+            continue
+        group, _, version = api_version.rpartition("/")
+        kopf.on.event(group, version, plural, id=plural, param=kind, registry=registry)(on_event)
+        if kind != KIND:
+            options.watching.label_selectors[group, version, plural] = POOL_LABEL
+    await kopf.operator(
+        registry=registry,
+        settings=options,
+        standalone=True,
+        identity=cast(Any, MANAGER),  # kopf's own choice fails for a user with no passwd entry
+        namespaces=namespaces,
+        clusterwide=not namespaces,
+    )

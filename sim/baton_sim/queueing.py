@@ -1,0 +1,220 @@
+"""A pool as queues, for studies over hours. The real autoscaler sizes it, from reports such as a router gives.
+
+It follows requests and not steps: a prefill worker reads one prompt after another, and a decode worker's streams share
+steps whose time grows with the KV that they hold. Every prompt goes through prefill, and nothing is cached.
+"""
+
+import itertools
+import math
+import random
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from heapq import heappop, heappush
+from typing import NamedTuple
+
+from baton.core.pace import Pace
+from baton.core.report import Demand, LinkedWorker, RouterReport
+from baton.core.spec import ROLES, PoolSpec, Role
+from baton.core.wire import Load, PageCounts, WorkerStatus
+from baton_operator.autoscaler import SAMPLE_SECONDS, Autoscaler
+from baton_sim.clock import Clock, Thread
+
+_PACE_NOISE = 0.1  # a worker measures its own pace only this well
+
+
+@dataclass(frozen=True)
+class Hardware:
+    prompt_tokens_per_second: float
+    idle_step_seconds: float
+    full_step_seconds: float  # with the whole KV pool in use
+    kv_tokens: int
+    start_seconds: float
+
+
+class Request(NamedTuple):
+    at: float
+    prompt: int
+    answer: int
+
+    @property
+    def kv_tokens(self) -> int:
+        return self.prompt + self.answer // 2  # on average over its life
+
+
+@dataclass
+class Outcome:
+    requests: int = 0
+    met: int = 0  # had their first token in time, and no gap longer than the target
+    worker_seconds: float = 0.0  # loading and draining included
+    changes: list[tuple[float, Role, int]] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class _Worker:
+    id: str
+    ready_at: float
+    free_at: float = 0.0  # prefill: when its queue will be empty
+    computed: int = 0
+    held: int = 0  # decode: KV tokens, of streams and of prompts that are being read
+    requests: int = 0
+    stream_tokens: int = 0
+    streams: list[tuple[float, float, bool, Request]] = field(default_factory=list)  # a heap, by last step
+    steps: float = 0.0
+    counted_at: float = 0.0
+    slow_at: float = -math.inf  # when a step last took too long
+    alarm: int = 0  # the latest that was set
+
+
+class QueueingPool:
+    def __init__(self, spec: PoolSpec, hardware: Hardware, patience: float, warm: dict[Role, int]) -> None:
+        self._spec, self._hardware = spec, hardware
+        self._first_token = (spec.targets.first_token_ms or math.inf) / 1000
+        self._inter_token = (spec.targets.inter_token_ms or math.inf) / 1000
+        self._autoscaler = Autoscaler(patience)
+        self._clock = Clock()
+        self._thread = Thread(self._clock, "pool")
+        self._random = random.Random(0)
+        self._numbers = itertools.count()
+        self._workers = {role: [self._new_worker(0) for _ in range(warm[role])] for role in ROLES}
+        self._ready = {role: list(workers) for role, workers in self._workers.items()}
+        self._draining: list[_Worker] = []
+        self._waiting: deque[Request] = deque()
+        self._demand = Demand()
+        self._outcome = Outcome()
+
+    def run(self, requests: Iterable[Request], seconds: float) -> Outcome:
+        """The requests must be in order. Workers are paid for up to `seconds`."""
+        self._coming, self._end = iter(requests), seconds
+        self._thread.at(0, self._sample)
+        self._expect_next()
+        while self._clock.now < seconds or self._demand.open:
+            self._clock.step()
+        return self._outcome
+
+    # A request
+
+    def _expect_next(self) -> None:
+        if request := next(self._coming, None):
+            self._thread.at(request.at, self._arrive, request)
+
+    def _arrive(self, request: Request) -> None:
+        self._outcome.requests += 1
+        self._demand.arrivals += 1
+        self._demand.open += 1
+        self._demand.waiting_tokens += request.prompt
+        self._waiting.append(request)
+        self._admit()
+        self._expect_next()
+
+    def _admit(self) -> None:
+        now, demand, prefills = self._clock.now, self._demand, self._ready["prefill"]
+        while self._waiting and prefills:
+            request = self._waiting[0]
+            room, places = self._hardware.kv_tokens - request.kv_tokens, self._spec.decode.engine.max_requests
+            decodes = [each for each in self._ready["decode"] if each.held <= room and each.requests < places]
+            if not decodes and now - request.at < self._spec.routing.queue_timeout_seconds:
+                return
+            demand.waiting_tokens -= self._waiting.popleft().prompt
+            if not decodes:
+                demand.open -= 1
+                continue
+            decode, prefill = min(decodes, key=_requests), min(prefills, key=_free_at)
+            decode.held += request.kv_tokens
+            decode.requests += 1
+            demand.unread_prompts += 1
+            demand.unread_tokens += request.prompt
+            prefill.free_at = max(now, prefill.free_at) + request.prompt / self._hardware.prompt_tokens_per_second
+            self._thread.at(prefill.free_at, self._hand_over, request, prefill, decode)
+
+    def _hand_over(self, request: Request, prefill: _Worker, decode: _Worker) -> None:
+        now, demand = self._clock.now, self._demand
+        prefill.computed += request.prompt
+        demand.unread_prompts -= 1
+        demand.unread_tokens -= request.prompt
+        self._change_streams(decode, request, 1)
+        in_time = now + self._step_seconds(decode) - request.at <= self._first_token
+        heappush(decode.streams, (decode.steps + request.answer, now, in_time, request))
+        self._set_alarm(decode)
+
+    def _finish(self, decode: _Worker, alarm: int) -> None:
+        if alarm != decode.alarm:
+            return
+        _, began, in_time, request = heappop(decode.streams)
+        self._change_streams(decode, request, -1)
+        self._outcome.met += in_time and decode.slow_at <= began
+        self._demand.open -= 1
+        decode.held -= request.kv_tokens
+        decode.requests -= 1
+        self._set_alarm(decode)
+        self._admit()
+
+    def _change_streams(self, decode: _Worker, request: Request, sign: int) -> None:
+        now, step = self._clock.now, self._step_seconds(decode)
+        decode.steps += (now - decode.counted_at) / step
+        decode.counted_at = now
+        if step > self._inter_token:
+            decode.slow_at = now
+        decode.stream_tokens += sign * request.kv_tokens
+        self._demand.streams += sign
+        self._demand.stream_tokens += sign * request.kv_tokens
+
+    def _set_alarm(self, decode: _Worker) -> None:
+        decode.alarm += 1
+        if decode.streams:
+            seconds = max(0.0, decode.streams[0][0] - decode.steps) * self._step_seconds(decode)
+            self._thread.after(seconds, self._finish, decode, decode.alarm)
+
+    def _step_seconds(self, decode: _Worker) -> float:
+        idle, full = self._hardware.idle_step_seconds, self._hardware.full_step_seconds
+        return idle + (full - idle) * decode.stream_tokens / self._hardware.kv_tokens
+
+    # The operator
+
+    def _sample(self) -> None:
+        now = self._clock.now
+        linked = [LinkedWorker("", self._status(each, role)) for role in ROLES for each in self._workers[role]]
+        needs = self._autoscaler.observe(self._spec, [RouterReport(demand=self._demand, workers=linked)], True, now)
+        for role, workers in self._workers.items():
+            if (count := needs[role].applied_to(len(workers), self._spec, role)) != len(workers):
+                self._outcome.changes.append((now, role, count))
+                self._draining += workers[count:]
+                workers[count:] = [
+                    self._new_worker(now + self._hardware.start_seconds) for _ in range(len(workers), count)
+                ]
+            self._ready[role] = [each for each in workers if each.ready_at <= now]
+        self._draining = [each for each in self._draining if each.requests or each.free_at > now]
+        if now < self._end:
+            self._outcome.worker_seconds += SAMPLE_SECONDS * sum(map(len, [self._draining, *self._workers.values()]))
+        self._admit()
+        self._thread.after(SAMPLE_SECONDS, self._sample)
+
+    def _status(self, worker: _Worker, role: Role) -> WorkerStatus:
+        hardware, ready = self._hardware, worker.ready_at <= self._clock.now
+        noise = 1 + self._random.uniform(-_PACE_NOISE, _PACE_NOISE)
+        load = Load(
+            running=worker.requests,
+            pages=PageCounts(total=hardware.kv_tokens, free=hardware.kv_tokens - worker.held, in_use=worker.held),
+            prompt_tokens_computed=worker.computed,
+            pace=Pace(noise * self._step_seconds(worker), noise / hardware.prompt_tokens_per_second),
+        )
+        return WorkerStatus(
+            id=worker.id,
+            role=role,
+            revision="",
+            ready=ready,
+            load=load,
+            fingerprint="model" if ready else "",
+            idle_step_seconds=hardware.idle_step_seconds,
+        )
+
+    def _new_worker(self, ready_at: float) -> _Worker:
+        return _Worker(str(next(self._numbers)), ready_at)
+
+
+def _requests(worker: _Worker) -> int:
+    return worker.requests
+
+
+def _free_at(worker: _Worker) -> float:
+    return worker.free_at

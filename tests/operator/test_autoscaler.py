@@ -1,0 +1,143 @@
+"""The autoscaler's decisions from single reports, and then in a simulated pool."""
+
+import math
+import random
+from itertools import pairwise
+
+import pytest
+
+from baton.core.pace import Pace
+from baton.core.report import Demand, LinkedWorker, RouterReport
+from baton.core.spec import ROLES, PoolSpec
+from baton.core.wire import Load, PageCounts, WorkerStatus
+from baton_operator.autoscaler import SAMPLE_SECONDS, Autoscaler
+from baton_sim.queueing import Hardware, QueueingPool, Request
+from tests.operator.harness import pool
+
+PATIENCE = 300
+STREAMING = Demand(open=40, streams=40, stream_tokens=4000)
+
+
+def spec_of(least=0, most=50, **fields):
+    sizes = {role: {"replicas": least, "maxReplicas": most} for role in ROLES}
+    return PoolSpec.model_validate(pool(**sizes | fields)["spec"])
+
+
+def worker(role, number=0, used=0, running=0, step=0.01, ready=True):
+    pages = PageCounts(total=100, free=100 - used, in_use=used)
+    load = Load(running=running, pages=pages, pace=Pace(step, 0.001))
+    known = {"fingerprint": "f", "idle_step_seconds": 0.01} if ready else {}
+    return WorkerStatus(id=f"{role}-{number}", role=role, revision="", ready=ready, load=load, **known)
+
+
+class Watched:
+    def __init__(self, spec=None, prefill=1, decode=1):
+        self.spec, self.counts, self.now = spec or spec_of(), {"prefill": prefill, "decode": decode}, 0.0
+        self.autoscaler = Autoscaler(PATIENCE)
+
+    def sees(self, seconds, demand, *workers, routers=1, complete=True):
+        reports = [RouterReport(demand=demand, workers=[LinkedWorker("", each) for each in workers])] * routers
+        for _ in range(math.ceil(seconds / SAMPLE_SECONDS)):
+            self.now += SAMPLE_SECONDS
+            needs = self.autoscaler.observe(self.spec, reports, complete, self.now)
+            self.counts = {role: needs[role].applied_to(count, self.spec, role) for role, count in self.counts.items()}
+        return self.counts["prefill"], self.counts["decode"]
+
+
+def test_a_queue_of_prompts_grows_prefill_although_it_fills_decodes_pages_too():
+    demand = Demand(open=90, unread_prompts=9, unread_tokens=9000, waiting_tokens=80_000, streams=1, stream_tokens=100)
+    assert Watched().sees(120, demand, worker("prefill"), worker("decode", used=100, running=10)) == (3, 1)
+
+
+def test_full_pages_grow_decode_although_prompts_wait_for_them():
+    demand = Demand(open=90, waiting_tokens=80_000, streams=10, stream_tokens=9000)
+    assert Watched().sees(120, demand, worker("prefill"), worker("decode", used=100, running=10)) == (1, 3)
+
+
+@pytest.mark.parametrize(("target", "count"), [(None, 1), (5000, 1), (2000, 1), (1000, 2), (1, 3)])
+def test_the_first_token_target_sets_how_long_a_queue_may_be(target, count):
+    watched = Watched(spec_of(targets={"firstTokenMs": target}))
+    demand = Demand(open=5, unread_prompts=5, unread_tokens=900)
+    assert watched.sees(200, demand, worker("prefill"), worker("decode"))[0] == count
+
+
+def test_one_long_prompt_is_no_reason_for_a_second_worker():
+    demand = Demand(open=1, unread_prompts=1, unread_tokens=100_000)
+    assert Watched().sees(60, demand, worker("prefill"), worker("decode")) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    ("target", "count"), [(None, 1), (100, 1), (40, 2), (5, 1)], ids=["none", "met", "missed", "hopeless"]
+)
+def test_slow_steps_grow_decode_only_where_that_can_help(target, count):
+    watched = Watched(spec_of(targets={"interTokenMs": target}))
+    assert (
+        watched.sees(200, STREAMING, worker("prefill"), worker("decode", used=10, running=40, step=0.045))[1] == count
+    )
+
+
+def test_a_lack_of_places_for_requests_grows_decode():
+    watched = Watched(spec_of(decode={"maxReplicas": 9, "engine": {"maxRequests": 40}}))
+    assert watched.sees(200, STREAMING, worker("prefill"), worker("decode", used=1, running=40))[1] == 2
+
+
+def test_a_worker_that_two_routers_report_counts_once():
+    assert Watched().sees(200, STREAMING, worker("prefill"), worker("decode", used=70, running=80), routers=2) == (1, 1)
+
+
+def test_it_goes_up_within_seconds_down_after_its_patience_and_never_past_the_spec():
+    watched, full = Watched(spec_of(2, 5), 2, 4), [worker("decode", number, 100, 10) for number in range(4)]
+    calm = [worker("decode", number, 70, 10) for number in range(4)]
+    assert watched.sees(120, STREAMING, worker("prefill"), *calm) == (2, 4)
+    crowded = Demand(open=99, waiting_tokens=9000, streams=40, stream_tokens=4000)
+    assert (
+        watched.sees(10, crowded, worker("prefill"), *full)
+        == watched.sees(99, crowded, worker("prefill"), *full)
+        == (2, 5)
+    )
+    assert watched.sees(PATIENCE - 10, Demand(), worker("prefill"), worker("decode")) == (2, 5)
+    assert watched.sees(20, Demand(), worker("prefill"), worker("decode")) == (2, 2)
+
+
+def test_an_idle_pool_sleeps_and_a_held_request_wakes_it():
+    watched, idle = Watched(), (worker("prefill"), worker("decode"))
+    assert watched.sees(PATIENCE - 10, Demand(), *idle) == (1, 1)
+    assert watched.sees(20, Demand(arrivals=1), *idle) == (1, 1)  # it came and went between two samples
+    assert watched.sees(PATIENCE, Demand(arrivals=1), *idle) == (0, 0)
+    assert watched.sees(SAMPLE_SECONDS, Demand(arrivals=1, open=1)) == (1, 1)
+
+
+def test_nothing_shrinks_while_the_need_cannot_be_known():
+    assert Watched(decode=7).sees(9 * PATIENCE, Demand(), worker("decode"), complete=False)[1] == 7
+    assert Watched(decode=7).sees(9 * PATIENCE, Demand(), worker("decode", ready=False))[1] == 7
+    assert Watched(decode=7).sees(9 * PATIENCE, Demand(open=3))[1] == 7
+    frozen = Watched(decode=7)
+    frozen.sees(10, Demand(), worker("decode"))
+    frozen.now += 9 * PATIENCE
+    assert frozen.sees(10, Demand(), worker("decode"))[1] == 7
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_prefill_heavy_then_decode_heavy_then_steady_load_moves_the_right_role_and_then_nothing(seed):
+    phases = [(4, 4000, 10), (4, 100, 1500), (4, 1000, 200)]  # requests a second, tokens in and out
+    chance, length, requests, now = random.Random(seed), 2400, [], 0.0
+    for number, (rate, prompt, answer) in enumerate(phases):
+        while (now := now + chance.expovariate(rate)) < (number + 1) * length:
+            requests.append(
+                Request(now, round(prompt * chance.uniform(0.5, 1.5)), round(answer * chance.uniform(0.5, 1.5)))
+            )
+    spec = spec_of(1, targets={"firstTokenMs": 3000, "interTokenMs": 50})
+    simulated = QueueingPool(spec, Hardware(3000, 0.02, 0.06, 40_000, 120), PATIENCE, dict.fromkeys(ROLES, 1))
+    changes = simulated.run(requests, 3 * length).changes
+
+    def grown(phase):
+        counts = {role: [(0, 1)] + [(when, count) for when, each, count in changes if each == role] for role in ROLES}
+        return {
+            role
+            for role in ROLES
+            for (_, before), (when, after) in pairwise(counts[role])
+            if when // length == phase and after > before
+        }
+
+    assert [grown(0), grown(1)] == [{"prefill"}, {"decode"}]
+    assert not [change for change in changes if change[0] > 2.5 * length]

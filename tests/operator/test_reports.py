@@ -1,0 +1,94 @@
+"""A real operator, router and workers. The test plays the kubelet, and says that those servers are the pool's pods."""
+
+import base64
+import socket
+from contextlib import ExitStack
+from functools import partial
+from urllib.parse import urlsplit
+
+import pytest
+
+from benchmarks.control_plane import WRITES
+from tests.operator.harness import operator_of
+from tests.support.calls import Call
+from tests.support.hindrances import without_rdma
+from tests.support.pool import Server, fetch, prompt
+from tests.support.waiting import eventually
+
+ADDRESS = {"phase": "Running", "podIP": "127.0.0.1", "podIPs": [{"ip": "127.0.0.1"}]}
+READY = ADDRESS | {"conditions": [{"type": "Ready", "status": "True"}]}
+SLEEPY = {role: {"replicas": 0, "maxReplicas": 2} for role in ("prefill", "decode")}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def operator(server):
+    with operator_of(server, BATON_SCALE_DOWN_SECONDS="10") as operator:
+        yield operator
+
+
+@pytest.fixture
+def start(namespace, numbered_model, tmp_path):
+    def start(command, **settings):
+        token = base64.b64decode(namespace.get("secrets/smollm-token")["data"]["token"]).decode()
+        defaults = {"model": numbered_model, "pool_token": token, "forked": True, "kv_cache_tokens": 4096}
+        server = servers.enter_context(Server(command, tmp_path, **defaults | settings))
+        if command == "router":
+            namespace.add_pod("smollm-router", READY, urlsplit(server.url).port)
+        return server
+
+    with ExitStack() as servers:
+        yield start
+
+
+def desired(namespace):
+    return [namespace.status()[role]["desired"] for role in SLEEPY]
+
+
+def test_an_idle_pool_sleeps_a_request_wakes_it_and_the_status_shows_the_path(server, namespace, start):
+    namespace.serving_pool(**SLEEPY)
+    prefill, decode = start("prefill"), start("decode")
+    router = start("router", prefill=prefill.url, decode=decode.url, disaggregate="always", wait_for_workers=True)
+    assert Call(router, prompt(300, 0), 2).wait().done
+    transfer = eventually(lambda: namespace.status()["transfer"])
+    assert transfer["path"] == "shared-memory" and transfer["megabytesPerSecond"] > 0
+
+    eventually(lambda: desired(namespace) == [0, 0])
+    prefill.stop(), decode.stop(), namespace.start_pods()
+    namespace.expect("Ready", "True", "Asleep")
+    assert router.probe("/ready") == 200 and fetch(f"{router.url}/v1/models")[0] == 200
+    assert desired(namespace) == [0, 0] and namespace.status()["transfer"] == transfer
+
+    call = Call(router, prompt(300, 1), 2)
+    namespace.expect("Ready", "True", "Waking")
+    assert [each["spec"]["replicas"] for each in namespace.all("deployments").values()] == [1, 1, 1]
+    prefill.start(), decode.start()
+    assert call.wait().done
+    assert {"Scaled", "Asleep", "Waking", "TransferPath"} <= set(namespace.events())
+    assert namespace.get("inferencepools/smollm")["metadata"]["generation"] == 1
+    assert {resource for verb, resource in server.operator_requests(namespace.name) if verb in WRITES} >= {"events"}
+
+
+def test_a_worker_that_lacks_rdma_or_is_downloading_says_so_through_the_status(namespace, start, tmp_path, monkeypatch):
+    revision = namespace.create(transfer={"transport": "rdma"})["revision"]
+    pod = namespace.add_pod(f"smollm-decode-{revision}", ADDRESS)
+    decode = start("decode", transport="rdma", prepare=partial(without_rdma, tmp_path))
+    start("router", decode=decode.url)
+    message = namespace.expect("Ready", "False", "NoRdma")
+    assert pod in message and "resources.limits" in message
+    assert (decode.probe("/health"), decode.probe("/ready")) == (200, 503)
+
+    with socket.create_server(("127.0.0.1", 0)) as silent_hub:
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{silent_hub.getsockname()[1]}")
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        decode.stop()
+        decode._forked = False  # the hub's client reads its variables as it is imported
+        decode.start(transport="auto", model="org/model")
+        eventually(lambda: f"Pod {pod} is downloading the model" in namespace.expect("Ready", "False", "Starting"))
+    assert eventually(lambda: {"NoRdma", "Downloading"} <= set(namespace.events()))
+
+
+def test_an_autoscaled_pool_whose_router_will_not_report_says_so_and_keeps_its_size(namespace, start):
+    namespace.serving_pool(**SLEEPY)
+    start("router", decode=start("decode").url, pool_token="another")
+    assert namespace.expect("Progressing", "False", "NoReports").endswith("it answers 401")
+    assert desired(namespace) == [1, 1]
