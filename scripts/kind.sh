@@ -47,7 +47,9 @@ if ! kubectl wait bpool/smollm --for condition=Ready --timeout 10m; then
   exit 1
 fi
 
-make e2e
+# One test upgrades the chart from one name of this image to another.
+kind load docker-image --name "$cluster" localhost/baton:cpu
+E2E_IMAGE=localhost/baton:$cpu_tag E2E_NEXT_IMAGE=localhost/baton:cpu make e2e
 
 cat <<END
 

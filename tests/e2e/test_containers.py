@@ -1,12 +1,11 @@
 """A worker inside real limits, as a stranger, with a Service's variables in its way."""
 
-import json
 import os
 import re
 
 import pytest
 
-from tests.e2e.test_pool import Pool
+from tests.e2e.pool import Pool
 from tests.support import SMOLLM
 
 pytestmark = [pytest.mark.e2e, pytest.mark.timeout(1200)]
@@ -23,8 +22,7 @@ def test_a_worker_follows_its_limits_or_says_what_does_not_fit(tools, namespace,
         "decode": {"resources": resources, "template": stranger},
         "router": {"template": stranger},
     }
-    head = {"apiVersion": "serving.baton.dev/v1alpha1", "kind": "InferencePool", "metadata": {"name": "smollm"}}
-    pool.kubectl("apply", "-f", "-", stdin=json.dumps(head | {"spec": spec}))
+    pool.apply(**spec)
     pool.expect("Ready", "Serving")
     with pool.client() as client:
         name = client.models.list().data[0].id

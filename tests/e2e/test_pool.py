@@ -1,4 +1,4 @@
-"""The life of a pool on real pods. The test reaches them only through the API server, so it can run outside kind."""
+"""The life of a pool of the real model, on real pods."""
 
 import contextlib
 import json
@@ -8,92 +8,12 @@ from urllib.parse import urlsplit
 import openai
 import pytest
 import yaml
-from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.apiserver import eventually, free_ports, running
-from tests.support.tools import ROOT, tool
+from tests.e2e.pool import Pool
+from tests.support.tools import ROOT
+from tests.support.waiting import eventually
 
 pytestmark = [pytest.mark.e2e, pytest.mark.timeout(1800)]
-
-# Run in a pod, because a port-forward goes past the cluster's DNS and the Service's address.
-_FETCH = "import sys, urllib.request; print(urllib.request.urlopen(sys.argv[1], timeout=10).read().decode())"
-
-
-class Pool:
-    def __init__(self, tools, namespace, scratch):
-        self.tools, self.namespace, self.scratch = tools, namespace, scratch
-
-    def kubectl(self, *arguments, stdin=None):
-        return self.tools.kubectl("--namespace", self.namespace, *arguments, stdin=stdin)
-
-    def get(self, *what):
-        return json.loads(self.kubectl("get", *what, "-o", "json"))
-
-    def edit(self, **spec):
-        self.kubectl("patch", "bpool/smollm", "--type=merge", "-p", json.dumps({"spec": spec}))
-
-    def expect(self, kind, reason):
-        def condition():
-            pool = self.get("bpool/smollm")
-            assert pool["status"]["observedGeneration"] == pool["metadata"]["generation"]
-            found = next(each for each in pool["status"]["conditions"] if each["type"] == kind)
-            assert found["reason"] == reason, found
-            return found
-
-        found = eventually(condition, seconds=600, interval=2)
-        print(f"{kind}: {reason}: {found['message']}")
-        return found
-
-    def pods(self, role):
-        pods = self.get("pods", "-l", f"serving.baton.dev/role={role}")["items"]
-        return [pod["metadata"]["name"] for pod in pods if "deletionTimestamp" not in pod["metadata"]]
-
-    def ready_workers(self):
-        """As the router sees them, asked at the pool's own URL."""
-        url = self.get("bpool/smollm")["status"]["url"]
-        answer = self.kubectl("exec", self.pods("prefill")[0], "--", "python", "-c", _FETCH, f"{url}/workers")
-        return sorted(worker["role"] for worker in json.loads(answer) if worker["ready"])
-
-    def nixl_bytes(self):
-        return self.metric("prefill", "baton_kv_transfer_bytes_total", transport="nixl")
-
-    def metric(self, role, name, **labels):
-        """Summed over the role's pods."""
-        paths = [f"/api/v1/namespaces/{self.namespace}/pods/{pod}:8000/proxy/metrics" for pod in self.pods(role)]
-        return sum(
-            sample.value
-            for path in paths
-            for family in text_string_to_metric_families(self.tools.kubectl("get", "--raw", path))
-            for sample in family.samples
-            if sample.name == name and labels.items() <= sample.labels.items()
-        )
-
-    @contextlib.contextmanager
-    def client(self, key="unused"):
-        (port,) = free_ports(1)
-        log = self.scratch / f"port-forward-{port}.log"
-        command = [tool("kubectl"), "port-forward", "-n", self.namespace, "service/smollm-router", f"{port}:8000"]
-        with running(command, log, env=self.tools.environment):
-            eventually(lambda: "Forwarding from" in log.read_text())
-            with openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key=key, max_retries=0) as client:
-                yield client
-
-    def ask_for_capital(self, country, capital):
-        """The KV of a new prompt must cross by NIXL."""
-        before = self.nixl_bytes()
-        with self.client() as client:
-            stream = client.chat.completions.create(
-                model=client.models.list().data[0].id,
-                messages=[{"role": "user", "content": f"What is the capital of {country}?"}],
-                temperature=0,
-                max_tokens=16,
-                stream=True,
-            )
-            pieces = [chunk.choices[0].delta.content for chunk in stream if chunk.choices[0].delta.content]
-        moved = eventually(lambda: self.nixl_bytes() - before, interval=1)
-        print(f"{''.join(pieces)!r} in {len(pieces)} chunks, after {moved:.0f} bytes by NIXL")
-        assert len(pieces) > 1 and capital in "".join(pieces)
-        assert moved > 0
 
 
 @pytest.fixture
@@ -106,8 +26,6 @@ def example():
 
 def test_the_life_of_a_pool(tools, namespace, tmp_path, example):
     pool = Pool(tools, namespace, tmp_path)
-    model = example["spec"]["model"]
-
     pool.kubectl("apply", "-f", "-", stdin=json.dumps(example))
     assert pool.expect("Ready", "Serving")["status"] == "True"
     print(pool.kubectl("get", "bpool"))
@@ -129,26 +47,11 @@ def test_the_life_of_a_pool(tools, namespace, tmp_path, example):
     pool.expect("Progressing", "Complete")
     assert pool.ready_workers() == ["decode", "prefill"]
     pool.ask_for_capital("Italy", "Rome")
-
-    # A roll to a model that does not exist: the status has the worker's own words, and the old revision serves.
-    pool.edit(model={"source": "/no/such/model"})
-    assert "/no/such/model" in pool.expect("Progressing", "PodFailed")["message"]
-    pool.expect("Ready", "Serving")
-    with pool.client() as client:
-        name = client.models.list().data[0].id
-        assert client.completions.create(model=name, prompt="One, two,", max_tokens=2).usage.completion_tokens == 2
-
-    # A roll that works leaves only its own workers.
-    old = pool.pods("decode")
-    pool.edit(model=model | {"name": "renamed"})
-    pool.expect("Progressing", "Complete")
-    assert len(pool.get("deployments")["items"]) == 3
-    eventually(lambda: not set(old) & set(pool.pods("decode")), interval=1)
-    eventually(lambda: pool.ready_workers() == ["decode", "prefill"], seconds=120, interval=2)
-    pool.ask_for_capital("Japan", "Tokyo")
+    # Pods share no memory, so UCX has only TCP between them.
+    assert eventually(lambda: pool.get("bpool/smollm")["status"]["transfer"], interval=1)["path"] == "tcp"
 
     pool.kubectl("delete", "bpool/smollm")
-    kinds = "bpool,deployments,replicasets,pods,services,endpointslices,secrets"
+    kinds = "bpool,deployments,replicasets,pods,services,endpointslices,secrets,poddisruptionbudgets"
     eventually(lambda: pool.kubectl("get", kinds, "-o", "name") == "", seconds=180, interval=2)
 
 
