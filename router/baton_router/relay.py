@@ -1,6 +1,7 @@
 """The API's back end in a router: the clock and the waiting around the dispatcher."""
 
 import asyncio
+import logging
 import time
 from collections.abc import AsyncGenerator
 
@@ -12,6 +13,8 @@ from baton.core.settings import RouterSettings
 from baton_router.dispatcher import TICK_SECONDS, Dispatcher
 from baton_router.fleet import Fleet
 from baton_router.journal import Journal
+
+log = logging.getLogger(__name__)
 
 MAX_OPEN_REQUESTS = 32768
 LATECOMER_SECONDS = 5  # for which a draining router still takes requests: a load balancer hears of it late
@@ -27,9 +30,13 @@ class Relay:
         self._settings = settings
 
     async def keep_time(self) -> None:
+        said = ""
         while True:
             await asyncio.sleep(TICK_SECONDS)
             self._dispatcher.tick(time.monotonic())
+            if (mismatch := self._dispatcher.roster.mismatch()) and mismatch != said:
+                log.warning("No pair can be made. %s", mismatch)
+            said = mismatch
 
     def drain(self) -> None:
         self._closes_at = time.monotonic() + LATECOMER_SECONDS

@@ -1,6 +1,7 @@
 """The workers that a router has links to, and which of them may take a request."""
 
 from baton.core.job import Failed, Job
+from baton.core.spec import ROLES
 from baton.core.wire import MAX_WORKER_CHOICES, STATUS_INTERVAL_SECONDS, WORKER_PROTOCOL
 from baton_router.avoidance import Avoidance
 from baton_router.pairing import Candidate, Pair, choose_pair
@@ -38,12 +39,22 @@ class Roster:
                 raise failure.error()
         return None
 
+    def mismatch(self) -> str:
+        """Why no two workers can pair although each role has a ready one, or else nothing."""
+        prefills, decodes = (
+            [each.status for each in self.members if each.ready and each.status.role == role] for role in ROLES
+        )
+        if not prefills or not decodes or self.any_pair(needs_prefill=True):
+            return ""
+        alike = {each.fingerprint for each in prefills} & {each.fingerprint for each in decodes}
+        return f"The prefill workers {'are of another revision' if alike else 'have other weights'} than the decode workers."
+
     def why_not(self, request: Request, needs_prefill: bool, seconds: float) -> Failed:
         """For a request that has waited this long in vain."""
         fingerprint, last = request.job.fingerprint, request.last_failure
         if not request.attempt and not self.any_pair(needs_prefill, fingerprint):
             missing = "prefill" if self.any_pair(False, fingerprint) else "decode"
-            return Failed("unavailable", f"No {missing} worker is ready for this model.")
+            return Failed("unavailable", f"No {missing} worker is ready for this model. {self.mismatch()}".strip())
         current = [each for each in self.members if each.ready and each.status.protocol == WORKER_PROTOCOL]
         if not _fits_previous_protocol(request.job) and not choose_pair(
             _candidates(current), needs_prefill, fingerprint

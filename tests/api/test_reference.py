@@ -1,10 +1,16 @@
-"""The manual names every route, and every field of OpenAI's."""
+"""The manual names every route, and every field."""
 
 import re
 from pathlib import Path
 
+import pytest
+
+from baton.api.anthropic.requests import MessagesRequest
 from baton.api.app import ENDPOINTS
 from baton.api.openai.requests import UNSUPPORTED, ChatRequest, CompletionRequest
+from baton.api.responses.requests import ResponseRequest
+from baton.api.sglang.requests import GenerateRequest
+from baton.api.sglang.sampling import SamplingParams
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -18,3 +24,17 @@ def test_every_field_is_listed():
     text = (DOCS / "api.md").read_text() + (DOCS / "tools.md").read_text()
     names = {*ChatRequest.model_fields, *CompletionRequest.model_fields, *UNSUPPORTED}
     assert names - set(re.findall(r"`(\w+)[`.]", text)) == set()
+
+
+@pytest.mark.parametrize(
+    ("body", "page"),
+    [
+        (ResponseRequest, "agents.md"),
+        (MessagesRequest, "agents.md"),
+        (GenerateRequest, "sglang.md"),
+        (SamplingParams, "sglang.md"),
+    ],
+)
+def test_every_field_of_the_other_dialects_is_listed(body, page):
+    text = "".join((DOCS / each).read_text() for each in (page, "api.md", "tools.md"))
+    assert set(body.model_json_schema()["properties"]) - set(re.findall(r"`(\w+)[`.:]", text)) == set()

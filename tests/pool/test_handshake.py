@@ -176,12 +176,29 @@ def test_workers_that_differ_refuse_to_pair_by_name(pool, numbered_model, tmp_pa
         eventually(lambda: not decode.pages("in_use") and not decode.pages("quarantined"))
 
 
-def test_a_client_is_told_how_its_workers_differ(lab, transport):
-    pool = lab.pool(transport, decode={"page_size": 32})
+@pytest.mark.parametrize(
+    ("decode", "words"),
+    [
+        ({"page_size": 32}, "page_size is 16 on prefill and 32 on decode"),
+        ({"dtype": "bfloat16"}, "dtype is float32 on prefill and bfloat16 on decode"),
+    ],
+    ids=["page_size", "dtype"],
+)
+def test_a_client_is_told_how_its_workers_differ(lab, transport, decode, words):
+    pool = lab.pool(transport, decode=decode)
     call = Call(pool.router, PROMPT, 4, stream=False)
     call.assert_refused(502, "transfer_failed")
-    assert "page_size is 16 on prefill and 32 on decode" in call.error["message"]
+    assert words in call.error["message"]
     pool.wait_until_clean()
+
+
+def test_a_client_and_the_log_are_told_that_workers_differ_in_weights(lab, numbered_model):
+    router = {"queue_timeout_seconds": 1, "wait_for_workers": True}  # or it would never be ready
+    pool = lab.pool(decode={"model": numbered_model}, router=router)
+    pool.wait_until_ready()
+    call = Call(pool.router, PROMPT, 4, stream=False)
+    call.assert_refused(503, "unavailable")
+    assert "have other weights" in call.error["message"] and "have other weights" in pool.router.log()
 
 
 def test_a_whole_pool_runs_on_ipv6_loopback(lab, transport):

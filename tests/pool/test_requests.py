@@ -116,6 +116,15 @@ async def test_sampled_choices_differ_and_a_stop_string_cuts_only_those_that_hav
     ]
 
 
+async def test_each_substring_of_an_answer_stops_it(client, tokenizer):
+    fields = {"prompt": "Hi", "seed": 1, "temperature": 3, "max_tokens": 8}
+    fields["logit_bias"] = dict.fromkeys(tokenizer("abc").input_ids, 100)
+    text = (await ask(client, **fields)).choices[0].text
+    for stop in {text[start:end] for end in range(1, 9) for start in range(end)} | {f"{text[-2:]}z"}:
+        (choice,) = (await ask_both_ways(client, stop=stop, **fields)).choices
+        assert (choice.text, choice.finish) == (text.partition(stop)[0], "stop" if stop in text else "length")
+
+
 async def test_cached_tokens_are_the_shared_prefix_under_the_same_salt(client, pool):
     async def cached(tail, **salt):
         reply = await ask(client, prompt=prompt(64, seed=2) + prompt(20, seed=tail), max_tokens=1, **salt)

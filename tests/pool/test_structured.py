@@ -11,7 +11,7 @@ from jsonschema import Draft202012Validator
 from tests.support.calls import NEAR_TIE, Call, Reference
 from tests.support.checkpoints import END_TOKEN, tiny_checkpoint
 from tests.support.lab import Lab
-from tests.support.pool import eventually, prompt
+from tests.support.pool import eventually, fetch, prompt
 from tests.support.schemas import random_schema
 
 LONG_KEY = "first_field_whose_name_outlasts_a_jump"
@@ -31,13 +31,8 @@ def lab(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def tap(lab):
-    return lab.tap()
-
-
-@pytest.fixture(scope="module")
-def pool(lab, tap):
-    return lab.pool(detour=tap.detour)
+def pool(lab):
+    return lab.pool()
 
 
 def new_prompt():
@@ -122,6 +117,18 @@ def test_the_shortest_answers_equal_reference(lab, pool, stream):
     pool.wait_until_clean()
 
 
+def test_a_choice_and_a_json_object_hold(lab, pool):
+    choice = Call(
+        pool.router, new_prompt(), 50, structured_outputs={"choice": ["yes", "no"]}, ignore_eos=False, **SEEDED
+    )
+    assert joined(choice)[0][:2] in [("yes", "stop"), ("no", "stop")]
+    closing = dict.fromkeys(json.loads(fetch(pool.router.url + "/tokenize", {"prompt": '"}'})[1])["tokens"], 4)
+    fields = SEEDED | {"response_format": {"type": "json_object"}, "logit_bias": closing, "ignore_eos": False}
+    record = Call(pool.router, new_prompt(), 500, **fields)
+    assert isinstance(json.loads(joined(record)[0][0]), dict)
+    assert_same(lab, choice), assert_same(lab, record)
+
+
 def test_a_forced_emoji_has_finite_logprobs_whose_bytes_join_to_the_answer(pool):
     request = {"model": "model", "messages": [{"role": "user", "content": "Hi"}], "extra_body": under(RECORD)} | SEEDED
     before = pool.decode.metric(JUMPED)
@@ -135,7 +142,9 @@ def test_a_forced_emoji_has_finite_logprobs_whose_bytes_join_to_the_answer(pool)
     assert pool.router.client.chat.completions.create(**request).choices[0].message == choice.message
 
 
-def test_decode_is_killed_halfway_through_answers_and_no_client_can_tell(lab, tap, pool):
+def test_decode_is_killed_halfway_through_answers_and_no_client_can_tell(lab, transport):
+    tap = lab.tap()
+    pool = lab.pool(transport, detour=tap.detour)
     kinds = [{}, SEEDED | {"logprobs": 1}, SEEDED | {"n": 2, "frequency_penalty": 1}]
     cases = [(cut, kind) for cut in (0, 33, 46, 55, 70) for kind in kinds]
     prompts = [tuple(new_prompt()) for _ in cases]
