@@ -47,6 +47,12 @@ class Dispatcher:
         """Where a request would go now, or else a decode worker that it would wait for."""
         return self.roster.any_pair(self._policy.always) or self.roster.any_pair(needs_prefill=False)
 
+    def able_decodes(self) -> list[WorkerStatus]:
+        """Those whose weights can be served now."""
+        served = self.roster.served_fingerprints(self._policy.always)
+        ready = (member.status for member in self.roster.members if member.ready)
+        return [status for status in ready if status.role == "decode" and status.fingerprint in served]
+
     def requests(self) -> set[Request]:
         """All but the paused ones."""
         return {*self._waiting, *(each for member in self.roster.members for each in member.calls.values())}
@@ -133,10 +139,10 @@ class Dispatcher:
             member.full = False
             if member.status.loading and self._policy.waits_for_workers and not self.ready():
                 self._held_until = now + self._queue_timeout
+        if self._waiting and (served := self.roster.served_fingerprints(self._policy.always)):
+            self._return_outdated(served, now)
         for request in [each for each in [*self._waiting, *self._queued] if self._is_late(each, now)]:
             self._expire(request)
-        if self._waiting and (served := self.roster.served_fingerprints(self._policy.always)):
-            self._return_outdated(served)
         self._place_waiting(now)
         for member in self.roster.members:
             if not member.status.ready:
@@ -147,9 +153,10 @@ class Dispatcher:
     def _needs_prefill(self, job: Job) -> bool:
         return not job.begun and self._policy.needs_prefill(len(job.prompt))
 
-    def _return_outdated(self, served: set[str]) -> None:
+    def _return_outdated(self, served: set[str], now: float) -> None:
+        """One that has been admitted waits for its own weights for as long as it may."""
         for request in list(self._waiting):
-            if request.job.fingerprint not in served and not request.announced:
+            if request.job.fingerprint not in served and (not request.announced or self._is_late(request, now)):
                 request.outdated = True
                 self._fail(request, Failed("unavailable", "The pool's weights were replaced during the request."))
 

@@ -22,6 +22,7 @@ class Fleet:
     def __init__(self, sources: list[Source], http: aiohttp.ClientSession, dispatcher: Dispatcher) -> None:
         self.workers: dict[str, Worker] = {}  # by URL
         self.waiting = 0  # requests, for a model
+        self.newest_model: ServedModel | None = None  # it outlasts its workers
         self._sources = sources
         self._http = http
         self._dispatcher = dispatcher
@@ -29,25 +30,26 @@ class Fleet:
         self._models: dict[str, ServedModel] = {}  # by card digest, for as long as a worker serves them
         self._loading = asyncio.Lock()
         self._changed = asyncio.Event()
-        self._last_model: ServedModel | None = None
+        self._stopped = False
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             for source in self._sources:  # each by itself, since a name with no pods may be slow to fail
                 tasks.create_task(self._discover(source, tasks))
 
-    def model(self, name: str | None, or_last: bool = False) -> ServedModel | None:
+    def model(self, name: str | None) -> ServedModel | None:
         """That of the decode worker which is next in turn. In a rollout, only some workers may serve the name."""
         if not (pair := self._dispatcher.likely_pair()):
-            last = self._last_model
-            return last if or_last and last and name in (None, last.card.name) else None
+            return None
         model = self._models[pair.decode.status.card_digest]
-        if name not in (None, model.card.name):
-            ready = [each.status for each in self._dispatcher.roster.members if each.ready]
-            others = (self._models[status.card_digest] for status in ready if status.role == "decode")
-            model = next((other for other in others if other.card.name == name), model)
-        self._last_model = model
-        return model
+        if name in (None, model.card.name):
+            return model
+        others = (self._models[status.card_digest] for status in self._dispatcher.able_decodes())
+        return next((other for other in others if other.card.name == name), model)
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._changed.set()
 
     async def wait_for_model(self, name: str | None, seconds: float) -> ServedModel:
         if self.waiting >= MAX_WAITING:
@@ -56,6 +58,8 @@ class Fleet:
         deadline = time.monotonic() + seconds
         try:
             while not (model := self.model(name)):
+                if self._stopped:
+                    raise RequestError("unavailable", "The router shut down before a worker was ready.")
                 if (left := self._dispatcher.extended(deadline) - time.monotonic()) <= 0:
                     raise RequestError("unavailable", "No decode worker is ready for this model.")
                 with suppress(TimeoutError):
@@ -91,7 +95,7 @@ class Fleet:
                 model = await asyncio.to_thread(ServedModel, await worker.card())
                 served = {member.status.card_digest for member in self._dispatcher.roster.members}
                 self._models = {digest: kept for digest, kept in self._models.items() if digest in served}
-                self._last_model = self._models[status.card_digest] = model
+                self.newest_model = self._models[status.card_digest] = model
 
     def _announce(self) -> None:
         if self.waiting and self._dispatcher.likely_pair():

@@ -79,7 +79,7 @@ class Journal:
         try:
             yield entry
         except RequestError as error:
-            entry.outcome = error.code
+            entry.outcome = "replaced" if request.outdated else error.code
             raise
         finally:
             self.open_requests -= 1

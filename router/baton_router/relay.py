@@ -17,13 +17,12 @@ from baton_router.journal import Journal
 log = logging.getLogger(__name__)
 
 MAX_OPEN_REQUESTS = 32768
-LATECOMER_SECONDS = 5  # for which a draining router still takes requests: a load balancer hears of it late
 
 
 class Relay:
     def __init__(self, dispatcher: Dispatcher, fleet: Fleet, journal: Journal, settings: RouterSettings) -> None:
         self.arrivals = 0
-        self._closes_at: float | None = None
+        self._draining = False
         self._dispatcher = dispatcher
         self._fleet = fleet
         self._journal = journal
@@ -39,18 +38,18 @@ class Relay:
             said = mismatch
 
     def drain(self) -> None:
-        self._closes_at = time.monotonic() + LATECOMER_SECONDS
+        self._draining = True
 
     def ready(self) -> bool:
-        return self._closes_at is None and (self._settings.wait_for_workers or self._dispatcher.ready())
+        return not self._draining and (self._settings.wait_for_workers or self._dispatcher.ready())
 
-    async def model(self, name: str | None = None) -> ServedModel:
-        model = self._fleet.model(name, or_last=self._settings.wait_for_workers)
+    async def model(self, name: str | None = None, or_last: bool = False) -> ServedModel:
+        model = self._fleet.model(name)
+        if not model and or_last and self._settings.wait_for_workers:
+            model = self._fleet.newest_model
         return model or await self._fleet.wait_for_model(name, self._settings.queue_timeout_seconds)
 
     async def generate(self, job: Job, arrival: Arrival) -> AsyncGenerator[Output, None]:
-        if self._closes_at is not None and arrival.at > self._closes_at:
-            raise RequestError("unavailable", "This router is shutting down.")
         if self._journal.open_requests >= MAX_OPEN_REQUESTS:
             raise RequestError("overloaded", f"This router already has {MAX_OPEN_REQUESTS} requests.")
         self.arrivals += 1

@@ -47,7 +47,8 @@ class Roster:
         if not prefills or not decodes or self.any_pair(needs_prefill=True):
             return ""
         alike = {each.fingerprint for each in prefills} & {each.fingerprint for each in decodes}
-        return f"The prefill workers {'are of another revision' if alike else 'have other weights'} than the decode workers."
+        difference = "are of another revision" if alike else "have other weights"
+        return f"The prefill workers {difference} than the decode workers."
 
     def why_not(self, request: Request, needs_prefill: bool, seconds: float) -> Failed:
         """For a request that has waited this long in vain."""

@@ -14,7 +14,7 @@ from prometheus_client import CollectorRegistry
 
 from baton.api.access import ApiKeys, PoolToken
 from baton.api.app import create_app
-from baton.api.lifecycle import Counted, serve_until_stopped, wait_until
+from baton.api.lifecycle import serve_until_stopped, wait_until
 from baton.core.errors import BatonError, RequestError
 from baton.core.report import REPORT_PATH, LinkedWorker, RouterReport
 from baton.core.settings import RouterSettings
@@ -23,6 +23,7 @@ from baton.core.wire import SILENT_SECONDS, Load
 from baton_router.demand import demand_of
 from baton_router.discovery import Source
 from baton_router.dispatcher import Dispatcher
+from baton_router.door import Door
 from baton_router.fleet import Fleet
 from baton_router.journal import Journal
 from baton_router.placement import Policy
@@ -56,7 +57,8 @@ async def _serve(settings: RouterSettings, sources: list[Source], listener: sock
         keys = ApiKeys(settings)
         app = create_app(relay, registry, keys=keys)
 
-        counted = Counted(app)
+        door, name = Door(), secrets.token_hex(8)
+        app.add_middleware(door.before)
 
         @app.get("/workers")
         async def workers() -> list[dict[str, Any]]:
@@ -68,15 +70,19 @@ async def _serve(settings: RouterSettings, sources: list[Source], listener: sock
                 raise RequestError("unauthorized", "This route is the operator's, and takes only the pool token.")
             demand = demand_of(dispatcher.requests(), relay.arrivals, fleet.waiting)
             linked = [LinkedWorker(member.address, member.status) for member in dispatcher.roster.members]
-            return Response(json.encode(RouterReport(demand=demand, workers=linked)), media_type="application/json")
+            return Response(
+                json.encode(RouterReport(id=name, demand=demand, workers=linked)), media_type="application/json"
+            )
 
         async def drain() -> None:
             relay.drain()
-            await wait_until(lambda: not counted.open_requests, settings.drain_seconds)
+            door.close()
+            await wait_until(door.is_deserted, settings.drain_seconds)
+            fleet.stop()
             dispatcher.stop()
 
         log.info("Listening on %s", url_of(listener))
-        await serve_until_stopped(counted, listener, [keys.follow_files(), fleet.run(), relay.keep_time()], drain)
+        await serve_until_stopped(app, listener, [keys.follow_files(), fleet.run(), relay.keep_time()], drain)
 
 
 def _policy(settings: RouterSettings) -> Policy:

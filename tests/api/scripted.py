@@ -89,7 +89,7 @@ class ScriptedBackend:
     def ready(self):
         return self.is_ready
 
-    async def model(self, name=None):
+    async def model(self, name=None, or_last=False):
         return self.served
 
     async def generate(self, job, arrival):

@@ -154,7 +154,7 @@ async def test_chat_has_no_echo(client):
 async def test_priority_and_the_time_before_the_model_came_reach_the_back_end(client, backend):
     asked = []
 
-    async def model(name):
+    async def model(*_):
         asked.append(time.monotonic())
         await asyncio.sleep(0.01)
         return backend.served

@@ -1,6 +1,5 @@
 """A router through its pool's changes: other weights, another name, no workers at all. And what it reports."""
 
-import json
 import os
 import time
 from functools import partial
@@ -29,17 +28,30 @@ def demand_of(router):
 
 @pytest.mark.parametrize("seconds", [0, pytest.param(HOLD_SECONDS + 1, marks=pytest.mark.slow)])
 def test_requests_that_wait_as_the_weights_change_are_answered_by_the_new_ones(lab, other_model, seconds):
-    pool = lab.pool(router={"wait_for_workers": True})
-    for worker in (pool.prefill, pool.decode):
-        worker.stop()
-    calls = [Call(pool.router, "Any text", 8, stream=stream, logprobs=0) for stream in (True, False)]
-    eventually(lambda: demand_of(pool.router).open == 2)
+    pool = lab.pool()
+    pool.prefill.stop()
+    calls = [Call(pool.router, prompt(30, stream), 8, stream=stream, logprobs=0) for stream in (True, False)]
+    eventually(lambda: demand_of(pool.router).arrivals == 2)
     time.sleep(seconds)
     assert calls[0].status == (200 if seconds else None)
+    pool.decode.stop()
     for worker in (pool.prefill, pool.decode):
         worker.start(model=other_model)
-    Reference(lab.server("serve", model=other_model)).assert_same(*calls)
+    Reference(lab.server("serve", model=other_model, prefix_cache=False)).assert_same(*calls)
+    assert pool.router.metric("baton_requests_total", outcome="replaced") == 2
     pool.wait_until_clean()
+
+
+def test_if_the_last_worker_of_its_weights_dies_a_stream_fails_and_any_other_request_starts_again(lab, other_model):
+    busy = BusyDecode(lab, "tcp", decodes=1, router={"queue_timeout_seconds": 8})
+    whole = Call(busy.pool.router, prompt(30, 1), 300, stream=False)
+    eventually(lambda: demand_of(busy.pool.router).streams == 2)
+    for worker in (busy.pool.decode, busy.pool.prefill):
+        worker.stop()
+        worker.start(model=other_model)
+    busy.brake.release()
+    busy.call.assert_broke_off("unavailable")
+    Reference(lab.server("serve", model=other_model, prefix_cache=False)).assert_same(whole)
 
 
 def test_a_stream_finishes_on_its_own_weights_while_new_requests_take_the_others(lab, other_model):
@@ -56,7 +68,7 @@ def test_a_stream_finishes_on_its_own_weights_while_new_requests_take_the_others
     assert not busy.call.ended
     busy.brake.release()
     lab.reference.assert_same(busy.call)
-    Reference(lab.server("serve", model=other_model)).assert_same(late)
+    Reference(lab.server("serve", model=other_model, prefix_cache=False)).assert_same(late)
     assert busy.worker.process.wait(30) == 0 and not busy.pool.resumptions()
 
 
@@ -79,22 +91,20 @@ def load_slowly(flag):
     engine_process._load = held
 
 
-@pytest.mark.parametrize("knows_the_model", [False, True])
-def test_a_router_that_waits_for_workers_holds_requests_only_while_one_loads(lab, tmp_path, knows_the_model):
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+def test_a_router_that_waits_for_workers_holds_requests_only_while_one_loads(lab, tmp_path, role):
     flag = tmp_path / "loading"
-    decode = lab.server("decode", prepare=partial(load_slowly, flag))
-    if not knows_the_model:
-        decode.stop()
-    router = lab.server("router", decode=decode.url, wait_for_workers=True, queue_timeout_seconds=1)
-    if knows_the_model:
-        assert Call(router, prompt(9, 0), 1).wait().done
-        decode.stop()
+    settings = {"wait_for_workers": True, "queue_timeout_seconds": 1}
+    pool = lab.pool(router=settings, **{role: {"prepare": partial(load_slowly, flag)}})
+    pool.wait_until_ready()
+    router, missing = pool.router, getattr(pool, role)
+    missing.stop()
     Call(router, prompt(9, 0), 4).assert_refused(503, "unavailable")
     assert router.probe("/ready") == 200
 
     flag.touch()
-    decode.start()
-    eventually(lambda: json.loads(fetch(router.url + "/workers")[1])[0]["id"])
+    missing.start()
+    eventually(lambda: pool.workers()[role]["id"])
     call = Call(router, prompt(9, 0), 4)
     time.sleep(3)
     assert not call.ended and demand_of(router).open == 1

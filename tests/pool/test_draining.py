@@ -1,11 +1,13 @@
 """SIGTERM to each kind of server while it is at work, and what a router's crash loses."""
 
 import http.client
-from contextlib import suppress
+import time
+from contextlib import closing, suppress
 
 import pytest
 
-from tests.support.calls import Call
+from baton_router.door import LATECOMER_SECONDS
+from tests.support.calls import Call, connection_to
 from tests.support.handover import BusyDecode, SlowHandover
 from tests.support.pool import eventually, prompt
 
@@ -98,6 +100,23 @@ def test_a_draining_router_serves_latecomers_then_refuses_them_then_gives_up_wit
     busy.call.assert_broke_off("unavailable")
     assert router.process.wait(30) == 0
     busy.pool.wait_until_clean()
+
+
+@pytest.mark.slow
+def test_a_client_that_reuses_its_connection_as_soon_as_a_long_stream_ends_is_served(lab):
+    brake = lab.brake()
+    router = lab.pool(decode={"prepare": brake}).router
+    with closing(connection_to(router)) as connection:
+        with brake.applied(0.2):
+            first = Call(router, prompt(30, 0), 300, connection=connection).wait_for()
+            begin_draining(router)
+            time.sleep(LATECOMER_SECONDS + 1)
+            assert not first.ended
+        first.wait()
+        time.sleep(1)  # in which a router with no request could have left
+        lab.reference.assert_same(first, Call(router, prompt(30, 1), 4, connection=connection))
+        assert connection.sock is None  # the second answer has ended it
+    assert router.process.wait(30) == 0
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from baton.core.wire import SILENT_SECONDS
-from baton_router.relay import LATECOMER_SECONDS
+from baton_router.door import LATECOMER_SECONDS
 from tests.support.calls import Call
 from tests.support.handover import BusyDecode
 from tests.support.pool import eventually, freeze, prompt

@@ -14,8 +14,11 @@ class Backend(Protocol):
     def ready(self) -> bool:
         """Whether a job could be served now."""
 
-    async def model(self, name: str | None = None) -> "ServedModel":
-        """The model for a new request, of that name if there is one. It may wait, and then raise RequestError."""
+    async def model(self, name: str | None = None, or_last: bool = False) -> "ServedModel":
+        """The model for a new request, of that name if there is one. It may wait, and then raise RequestError.
+
+        With `or_last` nothing will be generated, so a pool that sleeps is not woken.
+        """
 
     def generate(self, job: Job, arrival: Arrival) -> AsyncGenerator[Output, None]:
         """Yield Admitted, then Tokens until each choice has ended, or raise RequestError. Closing it cancels the job.

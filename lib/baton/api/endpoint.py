@@ -31,6 +31,7 @@ from baton.core.errors import ModelReplacedError, RequestError
 
 _TOKENISE_INLINE_BYTES = 2 << 10  # up to here, tokenising holds the event loop for about as long as a thread would
 _TOKENISE_ALONE_BYTES = 256 << 10  # larger bodies take turns, as tokenising may take 300 times a text's size
+_NEW_TRIES = 2  # of a request whose weights have left the pool
 _tokenisers, _lone_tokeniser = ThreadPoolExecutor(4), ThreadPoolExecutor(1)
 _grammar_checker = ThreadPoolExecutor(1)  # so that a slow grammar holds up only other new grammars
 
@@ -57,7 +58,7 @@ class Call(Generic[Body]):
 
     async def with_model(self, name: str | None, work: Callable[[ServedModel], T]) -> T:
         """Wait for the model of that name, and do the work that blocks, such as tokenising. It may begin twice."""
-        model = await self.backend.model(name)
+        model = await self.backend.model(name, self._scope["method"] == "GET")
         if name not in (None, model.card.name):
             message = f"The model {name!r:.200} does not exist. This server has {model.card.name!r}."
             raise RequestError("model_not_found", message, "model")
@@ -108,13 +109,17 @@ class Served:
         schema, intake = self._endpoint.body, Intake(self._budget)
         try:
             body = await intake.read(Request(scope, receive), schema) if schema else Fields()
-            call = Call(body, self._backend, unique_id(scope), time.monotonic(), intake, scope, receive)
-            # Nothing of an answer has been sent, so it can be rendered and tokenised again. Each new try takes a
-            # change of weights, and all share one deadline.
-            while True:
-                with suppress(ModelReplacedError):
-                    response = await self._endpoint.handle(call)
-                    return await response(scope, receive, send)
+            request_id = unique_id(scope)
+
+            async def answer() -> None:
+                call = Call(body, self._backend, request_id, time.monotonic(), intake, scope, receive)
+                response = await self._endpoint.handle(call)
+                await response(scope, receive, send)
+
+            for _ in range(_NEW_TRIES):
+                with suppress(ModelReplacedError):  # nothing of an answer has been sent, so it can be made anew
+                    return await answer()
+            await answer()
         finally:
             intake.release()
 

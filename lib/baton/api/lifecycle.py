@@ -56,21 +56,6 @@ def _closing_connections(app: ASGIApp, draining: asyncio.Event) -> ASGIApp:
     return outer
 
 
-class Counted:
-    """An application whose requests count from their headers on, even while they have no job."""
-
-    def __init__(self, app: ASGIApp) -> None:
-        self.open_requests = 0
-        self._app = app
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self.open_requests += scope["type"] == "http"
-        try:
-            await self._app(scope, receive, send)
-        finally:
-            self.open_requests -= scope["type"] == "http"
-
-
 async def wait_until(drained: Callable[[], bool], seconds: float) -> None:
     """Give up after `seconds`."""
     with suppress(TimeoutError):

@@ -35,7 +35,7 @@ class RequestError(BatonError):
 
 
 class ModelReplacedError(RequestError):
-    """A job's weights have left the pool before it began. Its request can be made anew, for their successor."""
+    """A job's weights have left the pool. If the client has none of its answer, their successor can make it."""
 
 
 def prompt_too_long(prompt_tokens: int, context_tokens: int, param: str = "prompt") -> RequestError:

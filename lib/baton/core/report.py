@@ -25,5 +25,6 @@ class LinkedWorker(Struct):
 
 
 class RouterReport(Struct, kw_only=True):
+    id: str = ""  # of the process
     demand: Demand
     workers: list[LinkedWorker]

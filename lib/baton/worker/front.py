@@ -76,7 +76,7 @@ class Front:
     def ready(self) -> bool:
         return self.started is not None and not self._draining and not self.stuck
 
-    async def model(self, name: str | None = None) -> ServedModel:
+    async def model(self, name: str | None = None, or_last: bool = False) -> ServedModel:
         card = self.loaded().card
         if self._model:
             return self._model

@@ -28,7 +28,7 @@ class DecodeHalf:
     def ready(self) -> bool:
         return self._front.ready()
 
-    async def model(self, name: str | None = None) -> ServedModel:
+    async def model(self, name: str | None = None, or_last: bool = False) -> ServedModel:
         return await self._front.model()
 
     def generate(self, job: Job, arrival: Arrival) -> AsyncGenerator[Output, None]:

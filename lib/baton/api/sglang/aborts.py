@@ -82,8 +82,8 @@ class Abortable:
     def ready(self) -> bool:
         return self._backend.ready()
 
-    async def model(self, name: str | None = None) -> ServedModel:
-        return await self._backend.model(name)
+    async def model(self, name: str | None = None, or_last: bool = False) -> ServedModel:
+        return await self._backend.model(name, or_last)
 
     async def generate(self, job: Job, arrival: Arrival) -> AsyncGenerator[Output, None]:
         switch = self._switches[job.id]
