@@ -1,19 +1,40 @@
 import os
-import tempfile
-from pathlib import Path
+import subprocess
+import sys
 
 import pytest
 
-from baton.engine.kernels import workspace
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="FlashInfer is for Linux")]
+
+# FlashInfer reads its variables once, as it is imported. Modes do not stop root, so `access` is told what to say.
+SCRIPT = """
+import os, sys
+from baton.engine.kernels.workspace import adopt_read_only_cache
+real = os.access
+os.access = lambda path, *rest, **more: sys.argv[2] == "writable" if path == sys.argv[1] else real(path, *rest, **more)
+adopt_read_only_cache()
+from flashinfer.jit.norm import gen_norm_module
+print(gen_norm_module().get_library_path())
+"""
 
 
-@pytest.mark.parametrize("writable", [True, False])
-def test_kernels_in_a_read_only_cache_are_used_from_a_copy(tmp_path, monkeypatch, writable):
-    (kernel := tmp_path / "cache/.cache/flashinfer/90a/decode.so").parent.mkdir(parents=True)
-    kernel.write_text("compiled")
-    monkeypatch.setenv("FLASHINFER_WORKSPACE_BASE", str(tmp_path / "cache"))
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    monkeypatch.setattr(os, "access", lambda *_: writable)  # modes do not stop root
-    workspace.make_writable()
-    used = Path(os.environ["FLASHINFER_WORKSPACE_BASE"], ".cache/flashinfer/90a/decode.so")
-    assert (used == kernel, used.read_text(), used.stat().st_mtime) == (writable, "compiled", kernel.stat().st_mtime)
+def test_a_kernel_that_a_writable_cache_was_given_is_loaded_from_there_once_that_is_read_only(tmp_path):
+    def kernel(mode):
+        variables = {
+            "FLASHINFER_WORKSPACE_BASE": str(cache),
+            "FLASHINFER_CUDA_ARCH_LIST": "9.0a",
+            "TMPDIR": str(tmp_path),
+        }
+        printed = subprocess.check_output(
+            [sys.executable, "-c", SCRIPT, cache, mode], env=os.environ | variables, text=True
+        )
+        return tmp_path / printed.split()[-1]
+
+    (cache := tmp_path / "cache").mkdir()
+    built = kernel("writable")
+    built.parent.mkdir(parents=True, exist_ok=True)
+    built.touch()
+    before = {path: path.stat().st_mtime_ns for path in cache.rglob("*")}
+    assert built.is_relative_to(cache) and kernel("read-only") == built
+    assert {path: path.stat().st_mtime_ns for path in cache.rglob("*")} == before
+    assert list(tmp_path.glob("baton-kernels/**/*.log"))

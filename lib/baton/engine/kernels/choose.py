@@ -56,8 +56,8 @@ def _flashinfer(dtype: torch.dtype, shape: AttentionShape, gpu: bool) -> Candida
         raise BatonError("The flashinfer kernels need an NVIDIA GPU, and torch finds none")
 
     def make() -> Kernels:
-        workspace.make_writable()
         try:
+            workspace.adopt_read_only_cache()
             from baton.engine.kernels.flashinfer import FlashInferKernels
         except ImportError as error:
             raise BatonError(f"{error}; install baton-serving[cuda]") from None

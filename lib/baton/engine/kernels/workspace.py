@@ -1,24 +1,26 @@
-"""Where FlashInfer keeps the kernels that it compiles."""
+"""Lets FlashInfer use the kernels in a cache that it cannot write to."""
 
 import logging
 import os
-import shutil
 import tempfile
-from pathlib import Path
 
 log = logging.getLogger(__name__)
 
 _VARIABLE = "FLASHINFER_WORKSPACE_BASE"
-_KERNELS = ".cache/flashinfer"
 
 
-def make_writable() -> None:
-    """Call it before importing FlashInfer, which writes logs and locks even where every kernel is compiled."""
+def adopt_read_only_cache() -> None:
+    """Call it before FlashInfer is imported, which writes a log in its workspace.
+
+    A copy of the cache would be compiled again, as its build files hold absolute paths. But FlashInfer loads what was
+    built ahead of time as it is, and that folder has the same layout.
+    """
     base = os.environ.get(_VARIABLE)
     if not base or not os.path.isdir(base) or os.access(base, os.W_OK):
         return
-    copy = Path(tempfile.gettempdir(), "baton-kernels")
-    log.info("%s is read-only, so FlashInfer works in %s", base, copy)
-    if (kernels := Path(base, _KERNELS)).is_dir():
-        shutil.copytree(kernels, copy / _KERNELS, dirs_exist_ok=True)
-    os.environ[_VARIABLE] = str(copy)
+    scratch = os.environ[_VARIABLE] = os.path.join(tempfile.gettempdir(), "baton-kernels")
+    log.info("%s is read-only, so kernels that it lacks are compiled in %s", base, scratch)
+    from flashinfer.jit import env
+
+    if (compiled := base / env.FLASHINFER_JIT_DIR.relative_to(scratch)).is_dir():
+        env.FLASHINFER_AOT_DIR = compiled
