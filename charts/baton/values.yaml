@@ -31,7 +31,8 @@ podMonitor:
 networkPolicy:
   enabled: false
   namespaces: []  # where the pools are. Default: the watched ones, which must then be named.
-  metricsFrom: []  # NetworkPolicy peers that may reach port 8000 of workers and of the operator, such as Prometheus
+  metricsFrom: []  # NetworkPolicy peers that may reach port 8000 of every Baton pod, such as Prometheus
+  clientsFrom: []  # peers that may reach routers. With none, routers get no policy.
 
 # The rest apply to the operator's own pod. A pool's pods take theirs from the pool.
 imagePullSecrets: []

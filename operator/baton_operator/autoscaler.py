@@ -51,16 +51,21 @@ class Autoscaler:
     def __init__(self, patience: float) -> None:
         self._histories = {role: _History(patience) for role in ROLES}
         self._sampled = -math.inf
-        self._arrivals = 0
+        self._arrivals: dict[str, int] = {}  # by router
         self._computed: dict[str, int] = {}  # prompt tokens, by worker
 
-    def observe(self, spec: PoolSpec, reports: list[RouterReport], complete: bool, now: float) -> dict[Role, Need]:
-        """Without a `complete` set of reports there may be more demand than shows, so nothing shrinks."""
+    def observe(
+        self, spec: PoolSpec, counts: dict[Role, int], reports: list[RouterReport], complete: bool, now: float
+    ) -> dict[Role, Need]:
+        """`counts` are as last chosen. Unless the reports are `complete`, nothing shrinks."""
         seconds, self._sampled = now - self._sampled, now
         demand = Demand(**{name: sum(getattr(each.demand, name) for each in reports) for name in _DEMAND_FIELDS})
-        active, self._arrivals = demand.open > 0 or demand.arrivals != self._arrivals, demand.arrivals
+        before, self._arrivals = self._arrivals, {each.id: each.demand.arrivals for each in reports}
+        active = demand.open > 0 or _growth(before, self._arrivals) > 0
         workers = list({each.status.id: each.status for report in reports for each in report.workers}.values())
-        tokens_per_second = self._newly_computed(workers) / seconds
+        # By both roles: under `auto`, decode reads what prefill has no time for.
+        before, self._computed = self._computed, {each.id: each.load.prompt_tokens_computed for each in workers}
+        tokens_per_second = _growth(before, self._computed) / seconds
 
         needs = {}
         for role in ROLES:
@@ -74,16 +79,18 @@ class Autoscaler:
                 exact = _decode_need(spec, ready, demand)
             # A backlog grows while workers load, and is no reason to ask for more of them again and again.
             ceiling = max(2 * len(ready), len(ready) + 2)
-            unknown = not ready and (active or any(each.loading for each in own))
-            sighted = complete and not unknown and seconds <= _BLIND_SECONDS
-            needs[role] = self._histories[role].add(min(exact, ceiling), active, sighted, seconds, now)
-            needs[role] = replace(needs[role], least=min(needs[role].least, ceiling))
+            swamped = exact > ceiling or (exact >= len(ready) and any(each.loading for each in own))
+            sighted = complete and seconds <= _BLIND_SECONDS and not swamped and (bool(ready) or not active)
+            history = self._histories[role]
+            history.follow(counts[role], spec.workers(role).replicas, now)
+            need = history.add(min(exact, ceiling), active, sighted, seconds, now)
+            needs[role] = replace(need, least=min(need.least, ceiling))
         return needs
 
-    def _newly_computed(self, workers: list[WorkerStatus]) -> int:
-        """By both roles: under `auto`, decode reads what prefill has no time for."""
-        before, self._computed = self._computed, {each.id: each.load.prompt_tokens_computed for each in workers}
-        return sum(max(0, total - before.get(worker, total)) for worker, total in self._computed.items())
+
+def _growth(before: dict[str, int], after: dict[str, int]) -> int:
+    """Of counters. One that is seen for the first time may have been counting for long."""
+    return sum(max(0, total - before.get(name, total)) for name, total in after.items())
 
 
 _DEMAND_FIELDS = [field.name for field in structs.fields(Demand)]
@@ -129,6 +136,14 @@ class _History:
         self._smooth = self._usual = self._swing = 0.0
         self._age = 0.0
         self._peaks: deque[tuple[float, float]] = deque()  # (when, count) within the patience, counts falling
+        self._count = math.inf
+        self._others = 0, -math.inf  # a count that another operator chose, and until when it is respected
+
+    def follow(self, count: int, least: int, now: float) -> None:
+        """Two operators that have seen different swings want different headroom. The one that wants less gives way."""
+        if count > max(self._count, least, self._peaks[0][1] if self._peaks else math.inf):
+            self._others = count, now + _SWING_SECONDS
+        self._count = count
 
     def add(self, exact: float, active: bool, sighted: bool, seconds: float, now: float) -> Need:
         need = self._with_headroom(exact, min(seconds, 2 * SAMPLE_SECONDS))
@@ -140,7 +155,8 @@ class _History:
         self._peaks.append((now, peak))
         while self._peaks[0][0] < now - self._patience:
             self._peaks.popleft()
-        return Need(least, self._peaks[0][1])
+        theirs, until = self._others
+        return Need(least, max(self._peaks[0][1], theirs if now < until else 0))
 
     def _with_headroom(self, exact: float, seconds: float) -> float:
         """A worker comes minutes after it is asked for, so a load that jumps needs more to spare than an even one."""

@@ -9,7 +9,7 @@ from kubernetes.dynamic import DynamicClient
 
 from baton.core.errors import BatonError
 from baton.core.spec import API_VERSION, KIND, PLURAL
-from baton_operator.objects import MANAGER, POOL_LABEL, Object
+from baton_operator.objects import MANAGER, Object
 
 # Always by group, version and plural: the Gateway API has another kind called InferencePool.
 RESOURCES = {
@@ -49,8 +49,8 @@ class Cluster:
     def get(self, kind: str, namespace: str, name: str) -> Object | None:
         return self._get(f"{_path(kind, namespace)}/{name}")
 
-    def find(self, kind: str, namespace: str | None, pool: str | None = None) -> list[Object]:
-        listing = self._request("GET", _path(kind, namespace), label_selector=pool and f"{POOL_LABEL}={pool}")
+    def find(self, kind: str, namespace: str | None, selector: str | None = None) -> list[Object]:
+        listing = self._request("GET", _path(kind, namespace), label_selector=selector)
         return [{"apiVersion": RESOURCES[kind][0], "kind": kind} | item for item in listing["items"]]
 
     def apply(self, wanted: Object, live: Object | None, dry_run: bool = False) -> Object:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from baton.core.spec import ROLES, PoolSpec, Role
+from baton_operator.budgets import covers
 from baton_operator.cluster import ApiError, Cluster
 from baton_operator.diagnosis import Reason
 from baton_operator.drift import is_of_another_release
@@ -14,7 +15,7 @@ from baton_operator.goals import goal_of
 from baton_operator.groups import Group, find
 from baton_operator.holdings import Holdings
 from baton_operator.merge import merge
-from baton_operator.objects import Object, title
+from baton_operator.objects import POOL_LABEL, Object, title
 from baton_operator.pods import TOKEN_KEY, is_open_router, release_of
 from baton_operator.render import Pool, render, revision_of, steering, without_overlap
 from baton_operator.rollout import Counts, Step, plan
@@ -39,14 +40,15 @@ class Convergence:
         secret, *others, prefill, decode, router = render(self._pool, spec, self.token, self._settings)
         if spec.router.api_key_secret_name and any(map(is_open_router, holdings.routers)):
             router = without_overlap(router)  # or a missing Secret would leave the open routers serving
-        # A budget of the user's own stands in for ours.
-        others = [each for each in others if each["kind"] != _BUDGET or not holdings.is_foreign(each)]
+        budgets = [each for each in others if each["kind"] == _BUDGET]
+        others = [each for each in others if each["kind"] != _BUDGET]
         if foreign := [title(each) for each in (secret, *others, prefill, decode, router) if holdings.is_foreign(each)]:
             return Reason("Conflict", f"Not this pool's, but under a name that it needs: {', '.join(foreign)}")
         if fault := _refusal(holdings.apply, secret):  # pods must not be restarted for a token that was not stored
             return fault
 
         faults = [_refusal(holdings.apply, each) for each in (*others, router)]
+        faults += self._tend_budgets(budgets, [prefill, decode, router])
         workers: dict[Role, Object] = {"decode": decode, "prefill": prefill}
         typos = [_refusal(self._rehearse, each) for role, each in workers.items() if self._is_untried(each, role)]
         goal = goal_of(spec, self.revision, desired, holdings.groups, holdings.routers, release_of(self._settings))
@@ -57,6 +59,20 @@ class Convergence:
             step = plan(holdings.groups, replace(goal, paused=True))
         faults += self._size_older(step)
         return next(filter(None, [*typos, *faults]), None)
+
+    def _tend_budgets(self, budgets: list[Object], deployments: list[Object]) -> Iterator[Reason | None]:
+        """One of the user's own stands in for ours."""
+        holdings, theirs = self._holdings, self._cluster.find(_BUDGET, self._pool.namespace, f"!{POOL_LABEL}")
+        for wanted, deployment in zip(budgets, deployments, strict=True):
+            if holdings.is_foreign(wanted):
+                continue
+            labels, live = deployment["spec"]["template"]["metadata"]["labels"], holdings.live(wanted)
+            if not any(
+                covers(each, labels) for each in theirs if each["metadata"]["name"] != wanted["metadata"]["name"]
+            ):
+                yield _refusal(holdings.apply, wanted)
+            elif live:
+                yield _refusal(holdings.delete, live)
 
     def _is_untried(self, wanted: Object, role: Role) -> bool:
         theirs = self._spec.workers(role)

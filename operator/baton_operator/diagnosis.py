@@ -1,5 +1,6 @@
 """Why a pool's pods are not ready, in the words of Kubernetes or of the pods themselves."""
 
+import signal
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ from baton_operator.findings import Findings
 from baton_operator.objects import REVISION_LABEL, Object, condition, is_going
 
 _STARTING_NORMALLY = {"ContainerCreating", "PodInitializing"}
+_KILLED = 128 + signal.SIGKILL
 _MEMORY_WORDS = (OUT_OF_MEMORY, "out of memory", "does not fit")
 
 
@@ -69,9 +71,13 @@ def _pod_faults(pod: Object) -> Iterator[Reason]:
 
 
 def _exit_fault(name: str, ended: Object) -> Reason:
+    advice = "Raise its memory limit, or lower engine.kvCacheTokens"
     if ended.get("reason") == "OOMKilled":
-        advice = "Raise its memory limit, or lower engine.kvCacheTokens"
         return Reason("PodFailed", f"Pod {name} ran out of memory (OOMKilled). {advice}", "OutOfMemory")
+    if ended["exitCode"] == _KILLED:  # a runtime may miss the kernel's notice
+        return Reason(
+            "PodFailed", f"Pod {name} was killed, most likely as it ran out of memory. {advice}", "OutOfMemory"
+        )
     lines = ended.get("message", "").strip().splitlines()
     words = lines[-1] if lines else ended.get("reason", "Error")
     short_of_memory = any(each in words for each in _MEMORY_WORDS)

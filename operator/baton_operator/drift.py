@@ -15,7 +15,13 @@ def is_of_another_release(wanted: Object, live: Object) -> bool:
     made_with, would_be = (each["metadata"].get("annotations", {}).get(TEMPLATE_ANNOTATION) for each in (live, wanted))
     theirs = (entry for entry in live["metadata"].get("managedFields", []) if entry["manager"] != MANAGER)
     edited = any("f:spec" in entry.get("fieldsV1", {}).get("f:spec", {}).get("f:template", {}) for entry in theirs)
-    return bool(made_with != would_be) and not edited
+    repulled = _pull_policy(wanted) not in (None, _pull_policy(live))  # the chart sets it, and it is in no revision
+    return bool(made_with != would_be) and not edited and not repulled
+
+
+def _pull_policy(deployment: Object) -> object:
+    containers = deployment["spec"]["template"]["spec"]["containers"]
+    return next((each.get("imagePullPolicy") for each in containers if each["name"] == "main"), None)
 
 
 def claim_edits(live: Object) -> list[Object] | None:

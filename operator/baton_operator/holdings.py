@@ -6,8 +6,7 @@ from datetime import datetime
 from baton_operator.cluster import Cluster
 from baton_operator.drift import claim_edits, fingerprint
 from baton_operator.groups import Group, is_living
-from baton_operator.merge import merge
-from baton_operator.objects import ROLE_LABEL, Object, is_going, is_owned, title
+from baton_operator.objects import POOL_LABEL, ROLE_LABEL, Object, is_going, is_owned, title
 
 log = logging.getLogger(__name__)
 
@@ -20,10 +19,9 @@ class Holdings:
         self._body = body
         self._namespace = body["metadata"]["namespace"]
         self._applied_before = applied_before
+        selector = f"{POOL_LABEL}={body['metadata']['name']}"
         # In this order, a pod that a Deployment counts as ready is either listed or really gone.
-        deployments, self._all_pods = (
-            cluster.find(kind, self._namespace, body["metadata"]["name"]) for kind in ("Deployment", "Pod")
-        )
+        deployments, self._all_pods = (cluster.find(kind, self._namespace, selector) for kind in ("Deployment", "Pod"))
         self._live: dict[tuple[str, str], Object | None] = {_key(each): each for each in deployments}
         self.pods = [pod for pod in self._all_pods if is_living(pod, now)]
 
@@ -66,7 +64,7 @@ class Holdings:
         self.applied.add(fingerprint(wanted, live))
 
     def amend(self, live: Object, changes: Object) -> None:
-        if merge(live, changes) != live:
+        if not _includes(live, changes):
             self._keep(self._cluster.patch(live, changes), live)
 
     def delete(self, live: Object) -> None:
@@ -83,3 +81,9 @@ class Holdings:
 
 def _key(found: Object) -> tuple[str, str]:
     return found["kind"], found["metadata"]["name"]
+
+
+def _includes(live: object, changes: object) -> bool:
+    if isinstance(live, dict) and isinstance(changes, dict):
+        return all(_includes(live.get(key, {}), value) for key, value in changes.items())
+    return live == changes

@@ -73,20 +73,23 @@ class _Operator:
             await asyncio.sleep(self._settings.resync_seconds / (len(due) + 1))
 
     async def _list_pools(self) -> dict[Key, Version] | None:
-        def listing() -> dict[Key, Version]:
-            if not self._cluster.serves_pools():
-                raise ApiError(404, f"the CRD {PLURAL}.{GROUP} is not installed")
-            pools = (pool for each in self._settings.namespace or [""] for pool in self._cluster.find(KIND, each))
-            return {Key(pool["metadata"]["namespace"], pool["metadata"]["name"]): Version.of(pool) for pool in pools}
+        """A namespace that cannot be listed, as when it has been deleted, holds up no other."""
+        pools: dict[Key, Version] = {}
+        namespaces, troubles = self._settings.namespace or [""], []
+        for namespace in namespaces:
+            try:
+                pools |= await asyncio.to_thread(self._pools_in, namespace)
+            except Exception as error:  # whatever it was, the periodic pass must go on
+                troubles.append(f"Cannot list pools: {error}")
+                log.warning("%s", troubles[-1])
+        self._trouble = troubles[0] if len(troubles) == len(namespaces) else None
+        return None if self._trouble else pools
 
-        try:
-            pools = await asyncio.to_thread(listing)
-        except Exception as error:  # whatever it was, the periodic pass must go on
-            self._trouble = f"Cannot list pools: {error}"
-            log.warning("%s", self._trouble)
-            return None
-        self._trouble = None
-        return pools
+    def _pools_in(self, namespace: str) -> dict[Key, Version]:
+        if not self._cluster.serves_pools():
+            raise ApiError(404, f"the CRD {PLURAL}.{GROUP} is not installed")
+        pools = self._cluster.find(KIND, namespace)
+        return {Key(pool["metadata"]["namespace"], pool["metadata"]["name"]): Version.of(pool) for pool in pools}
 
     async def _listen(self) -> web.AppRunner:
         async def health(_: web.Request) -> web.Response:

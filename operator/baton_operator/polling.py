@@ -83,28 +83,31 @@ class Poller:
 async def _poll(
     session: aiohttp.ClientSession, key: Key, pool: Subscription, followed: _Followed, ask: Callable[[Key], None]
 ) -> None:
-    answers = await asyncio.gather(*(_fetch(session, url, pool.token) for url in pool.routers))
-    reports = [answer for answer in answers if isinstance(answer, RouterReport)]
-    failures = [
-        why for why, ready in zip(answers, pool.routers.values(), strict=True) if ready and isinstance(why, str)
-    ]
-    followed.misses = followed.misses + 1 if failures else 0
     try:
-        needs = followed.autoscaler.observe(pool.spec, reports, bool(reports) and not failures, time.monotonic())
-    except (ArithmeticError, ValueError):  # one pool's figures must not stop the others
-        log.exception("Pool %s in %s: its routers' reports make no sense", key.name, key.namespace)
-        return
-    before = followed.findings
-    now = followed.findings = Findings.of(
+        answers = await asyncio.gather(*(_fetch(session, url, pool.token) for url in pool.routers))
+        if _take(answers, pool, followed):
+            ask(key)
+    except Exception as error:  # whatever one pool's routers say, it must not stop the others
+        log.warning("Pool %s in %s: its routers' reports make no sense: %r", key.name, key.namespace, error)
+
+
+def _take(answers: list[RouterReport | str], pool: Subscription, followed: _Followed) -> bool:
+    """Return whether a pass would change anything."""
+    reports = [answer for answer in answers if isinstance(answer, RouterReport)]
+    owed = (answer for answer, ready in zip(answers, pool.routers.values(), strict=True) if ready)
+    failures = [answer for answer in owed if isinstance(answer, str)]
+    followed.misses = followed.misses + 1 if failures else 0
+    counts = {role: pool.status[role]["desired"] for role in ROLES}
+    needs = followed.autoscaler.observe(pool.spec, counts, reports, bool(reports) and not failures, time.monotonic())
+    before, published = followed.findings, pool.status.get("transfer")
+    after = followed.findings = Findings.of(
         reports, needs, failures[0] if followed.misses >= _MISSES_TO_MENTION else None
     )
-    desired = {role: pool.status[role]["desired"] for role in ROLES}
-    if (
-        any(needs[role].applied_to(count, pool.spec, role) != count for role, count in desired.items())
-        or now.transfer_status(pool.status.get("transfer")) != pool.status.get("transfer")
-        or now != replace(before, needs=now.needs, transfer=now.transfer)
-    ):
-        ask(key)
+    return (
+        any(needs[role].applied_to(count, pool.spec, role) != count for role, count in counts.items())
+        or after.transfer_status(published) != published
+        or after != replace(before, needs=after.needs, transfer=after.transfer)
+    )
 
 
 async def _fetch(session: aiohttp.ClientSession, url: str, token: str) -> RouterReport | str:
@@ -123,7 +126,7 @@ async def _fetch(session: aiohttp.ClientSession, url: str, token: str) -> Router
                 answer = msgspec.json.decode(await reply.read(), type=RouterReport)
     except (aiohttp.ClientError, OSError):
         answer = "it cannot be reached"
-    except (ValueError, msgspec.DecodeError):
+    except (ValueError, RecursionError, msgspec.DecodeError):
         answer = "the token or the answer is malformed"
     _REPORTS.labels("failed" if isinstance(answer, str) else "received").inc()
     return answer

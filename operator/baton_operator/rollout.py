@@ -45,6 +45,12 @@ def plan(groups: list[Group], goal: Goal) -> Step:
         for revision, kept in zip(fallbacks, _share(floors[role], old, room - max(count, new[role].pods)), strict=True):
             replicas[revision][role] = kept
 
+    # A lesser revision's decode workers need a prefill worker of their own too, while there is a place for it.
+    for revision in fallbacks[1:]:
+        spare = targets["prefill"] + goal.surge - aims["prefill"] - sum(replicas[each]["prefill"] for each in older)
+        if spare > 0 and goal.wanted["prefill"] and replicas[revision]["decode"] and not replicas[revision]["prefill"]:
+            replicas[revision]["prefill"] = min(1, find(groups, revision, "prefill").ready)
+
     empty = {revision for revision in older if not any(replicas[revision].values())}
     empty -= {group.revision for group in groups if group.pods}
     return Step(replicas, empty if proven else empty - set(fallbacks[:1]))

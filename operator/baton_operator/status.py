@@ -59,7 +59,7 @@ def _readiness(sight: Sight) -> tuple[bool, Reason]:
     if sight.ready("router") and any(_serves(sight, revision) for revision in {sight.revision, *sight.older}):
         return True, Reason("Serving", _counts(sight))
     if sight.ready("router") and _would_wake(sight):
-        if sight.desired["decode"]:
+        if all(sight.desired[role] for role in ROLES if sight.spec and sight.spec.workers(role).may_sleep):
             return True, Reason("Waking", f"Requests are held. {_counts(sight)}")
         return True, Reason("Asleep", "A request will start the workers, and wait for them")
     if fault:
@@ -76,17 +76,24 @@ def _serves(sight: Sight, revision: str) -> bool:
     if not spec:
         alone = not prefill.replicas
     else:  # Decode can serve alone under `auto`, but a new pool is not ready until it is whole.
-        alone = not spec.prefill.replicas or (spec.routing.disaggregate == "auto" and bool(sight.older))
+        may_lack = spec.prefill.may_sleep or bool(sight.older)
+        alone = not spec.prefill.most_replicas or (spec.routing.disaggregate == "auto" and may_lack)
     return decode.ready > 0 and (prefill.ready > 0 or alone)
 
 
 def _would_wake(sight: Sight) -> bool:
-    if not sight.spec or not sight.spec.decode.may_sleep or (sight.fault and sight.fault.word == "NoReports"):
+    spec = sight.spec
+    if not spec or not spec.waits_for_workers or (sight.fault and sight.fault.word == "NoReports"):
         return False
-    usable = sight.older if sight.spec.rollout.max_surge else set()
+
+    def wakes(revision: str) -> bool:
+        parts = [(find(sight.groups, revision, role), spec.workers(role)) for role in ROLES]
+        return all(each.ready or (each.proven and own.may_sleep) for each, own in parts if own.most_replicas)
+
+    usable = sight.older if spec.rollout.max_surge else set()
     if not sight.fault:
         usable.add(sight.revision)
-    return any(find(sight.groups, each, "decode").proven for each in usable)
+    return spec.decode.most_replicas > 0 and any(map(wakes, usable))
 
 
 def _progress(sight: Sight) -> tuple[bool, Reason]:

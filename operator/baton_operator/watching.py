@@ -1,6 +1,6 @@
 """kopf, which only watches: it keeps no state on a pool and puts no finalizer there.
 
-It has a thread and a loop of its own, because when a watch fails for good it cancels every task in its loop.
+Each namespace has a thread and a loop of its own: when one watch fails for good, kopf cancels every task in its loop.
 """
 
 import asyncio
@@ -24,7 +24,8 @@ _RETRY_SECONDS = 5
 def start_watching(namespaces: list[str], changed: Callable[[Key, Version], object]) -> None:
     """`changed` is called from another thread, for as long as the process lives."""
     logging.getLogger("kopf._core.reactor.running").setLevel(logging.ERROR)  # it warns that it gets no signals
-    threading.Thread(target=_keep_watching, args=[namespaces, changed], name="watches", daemon=True).start()
+    for scope in [[namespace] for namespace in namespaces] or [[]]:
+        threading.Thread(target=_keep_watching, args=[scope, changed], name="watches", daemon=True).start()
 
 
 def _keep_watching(namespaces: list[str], changed: Callable[[Key, Version], object]) -> None:

@@ -174,7 +174,9 @@ class QueueingPool:
     def _sample(self) -> None:
         now = self._clock.now
         linked = [LinkedWorker("", self._status(each, role)) for role in ROLES for each in self._workers[role]]
-        needs = self._autoscaler.observe(self._spec, [RouterReport(demand=self._demand, workers=linked)], True, now)
+        counts = {role: len(workers) for role, workers in self._workers.items()}
+        reports = [RouterReport(demand=self._demand, workers=linked)]
+        needs = self._autoscaler.observe(self._spec, counts, reports, True, now)
         for role, workers in self._workers.items():
             if (count := needs[role].applied_to(len(workers), self._spec, role)) != len(workers):
                 self._outcome.changes.append((now, role, count))

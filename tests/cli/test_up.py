@@ -8,9 +8,12 @@ import pytest
 import yaml
 
 from baton.core.errors import BatonError
+from baton.core.settings import ApiSettings
 from baton.core.sockets import url_of
 from baton.core.spec import PoolSpec
 from baton_cli.local_plan import Machine, plan_workers
+from baton_cli.up import run_pool
+from tests.operator.harness import pool
 from tests.support.checkpoints import reference_tokens
 from tests.support.pool import Server, eventually, fetch, tokens_in
 from tests.support.up import BATON, alive, baton_up, run_main_job
@@ -180,3 +183,17 @@ def test_workers_that_share_a_gpu_need_their_pools_sized():
         shares("CUDA_VISIBLE_DEVICES", Machine(2, None, ["a"]))
     sized = {"engine": {"kvCacheTokens": 99}}
     assert set(shares("CUDA_VISIBLE_DEVICES", Machine(2, None, ["a"]), prefill=sized, decode=sized).values()) == {"a"}
+
+
+def test_a_role_that_may_sleep_gets_one_worker_and_rdma_is_not_kept_on_loopback():
+    machine, sleepy = Machine(2, None, []), {"replicas": 0, "maxReplicas": 4}
+    assert shares("UCX_NET_DEVICES", machine, prefill=sleepy, decode=sleepy) == {"decode-0": "lo", "prefill-0": "lo"}
+    with pytest.raises(KeyError, match="UCX_NET_DEVICES"):
+        shares("UCX_NET_DEVICES", machine, transfer={"transport": "rdma"})
+
+
+def test_rdma_with_no_device_is_refused_before_anything_starts(tmp_path, monkeypatch):
+    monkeypatch.setattr("baton.transfer.rdma.ROOT", tmp_path)
+    (path := tmp_path / "pool.yaml").write_text(json.dumps(pool(transfer={"transport": "rdma"})))
+    with pytest.raises(BatonError, match="no RDMA device"):
+        run_pool(None, path, ApiSettings())

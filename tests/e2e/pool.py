@@ -131,8 +131,8 @@ class Pool:
         self.kubectl("exec", name, "--", "python", "-c", "import os; os.kill(1, 15)")
         self.kubectl("wait", f"pod/{name}", "--for=jsonpath={.status.phase}=Succeeded", "--timeout=3m")
         failures = [outcome for outcome in so_far() if "error" in outcome]
-        print(f"{len(outcomes)} requests, {len(failures)} failed")
-        assert outcomes and not failures
+        print(f"{len(outcomes)} requests, {len(failures)} failed", *failures[:3])
+        assert outcomes and failures == []
 
     def wait_until_clean(self):
         def clean():

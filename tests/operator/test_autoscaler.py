@@ -39,7 +39,7 @@ class Watched:
         reports = [RouterReport(demand=demand, workers=[LinkedWorker("", each) for each in workers])] * routers
         for _ in range(math.ceil(seconds / SAMPLE_SECONDS)):
             self.now += SAMPLE_SECONDS
-            needs = self.autoscaler.observe(self.spec, reports, complete, self.now)
+            needs = self.autoscaler.observe(self.spec, self.counts, reports, complete, self.now)
             self.counts = {role: needs[role].applied_to(count, self.spec, role) for role, count in self.counts.items()}
         return self.counts["prefill"], self.counts["decode"]
 
@@ -105,6 +105,26 @@ def test_an_idle_pool_sleeps_and_a_held_request_wakes_it():
     assert watched.sees(20, Demand(arrivals=1), *idle) == (1, 1)  # it came and went between two samples
     assert watched.sees(PATIENCE, Demand(arrivals=1), *idle) == (0, 0)
     assert watched.sees(SAMPLE_SECONDS, Demand(arrivals=1, open=1)) == (1, 1)
+
+
+def test_a_new_operator_or_router_wakes_nothing():
+    watched = Watched(prefill=0, decode=0)
+    assert watched.sees(10, Demand(arrivals=500)) == (0, 0)
+    assert watched.sees(2, Demand(), routers=0) == watched.sees(10, Demand(arrivals=500)) == (0, 0)
+
+
+def test_workers_that_are_loading_stay_while_the_few_that_are_ready_are_swamped():
+    loading = [worker("decode", number, ready=False) for number in range(2, 20)]
+    full = [worker("decode", number, 100, 10) for number in range(2)]
+    assert Watched(decode=20).sees(9 * PATIENCE, STREAMING, *full, *loading)[1] == 20
+
+
+def test_of_two_operators_the_one_that_wants_fewer_gives_way():
+    watched, workers = Watched(decode=9), [worker("decode", number, 30, 4) for number in range(9)]
+    assert watched.sees(2 * PATIENCE, STREAMING, *workers)[1] == 4
+    watched.counts["decode"] = 6
+    assert watched.sees(5 * PATIENCE, STREAMING, *workers)[1] == 6
+    assert watched.sees(2 * PATIENCE, STREAMING, *workers)[1] == 4
 
 
 def test_nothing_shrinks_while_the_need_cannot_be_known():

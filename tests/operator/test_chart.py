@@ -64,7 +64,9 @@ def test_network_policies_are_valid_and_need_namespaces(helm, namespace):
     with pytest.raises(Refused, match=r"networkPolicy\.namespaces"):
         template(helm, "networkPolicy.enabled=true")
     peer = "networkPolicy.metricsFrom[0].namespaceSelector.matchLabels.team=watchers"
-    made = documents(helm, "networkPolicy.enabled=true", f"watchNamespace={namespace.name}", peer)
+    values = "networkPolicy.enabled=true", f"watchNamespace={namespace.name}", peer
+    assert not [each for each in documents(helm, *values) if each["metadata"]["name"].endswith("-routers")]
+    made = documents(helm, *values, "networkPolicy.clientsFrom[0].podSelector.matchLabels.app=web")
     policies = {each["metadata"]["name"].rpartition("-")[2]: each for each in made if each["kind"] == "NetworkPolicy"}
     for policy in policies.values():
         namespace.server.tools.kubectl(
@@ -75,7 +77,8 @@ def test_network_policies_are_valid_and_need_namespaces(helm, namespace):
         [[{"port": 8000}]],
         [None, [{"port": 8000}]],
     ]
-    assert all(rule["from"] for each in ("operator", "workers") for rule in policies[each]["spec"]["ingress"])
+    assert all(rule["from"] for each in policies.values() for rule in each["spec"]["ingress"])
+    assert len(policies["routers"]["spec"]["ingress"][0]["from"]) == 3
 
 
 def test_the_values_of_the_first_release_still_serve(helm):

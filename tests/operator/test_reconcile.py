@@ -235,6 +235,21 @@ def test_a_budget_of_the_users_own_stands_in_for_ours(namespace):
     }
 
 
+@pytest.mark.parametrize(
+    ("selector", "left"),
+    [
+        ("serving.baton.dev/role=router", {"prefill", "decode"}),
+        ("serving.baton.dev/role notin (router),serving.baton.dev/pool", {"router"}),
+        ("serving.baton.dev/role in (decode),!serving.baton.dev/revision", {"prefill", "decode", "router"}),
+    ],
+)
+def test_no_pod_is_left_under_two_budgets(namespace, selector, left):
+    namespace.create()
+    namespace.kubectl("create", "pdb", "mine", f"--selector={selector}", "--min-available=1")
+    namespace.edit(router={"replicas": 2})
+    assert set(namespace.all("poddisruptionbudgets")) == {"mine", *(f"smollm-{role}" for role in left)}
+
+
 @pytest.mark.parametrize("example", POOL_EXAMPLES, ids=lambda path: path.name)
 def test_an_examples_pods_are_admitted_where_the_restricted_standard_is_enforced(namespace, example):
     document = pool_in(example)

@@ -12,7 +12,7 @@ import requests
 
 from baton_operator.cluster import ApiError, Cluster
 from benchmarks.control_plane import CHART, WRITES
-from tests.operator.harness import Namespace, operator_of, pool
+from tests.operator.harness import Namespace, main_container, operator_of, pool
 from tests.support.apiserver import Refused, api_server
 from tests.support.waiting import eventually
 
@@ -120,6 +120,16 @@ def test_it_outlives_an_api_server_whose_history_is_gone_and_the_loss_of_its_rig
             assert operator.process.poll() is None and requests.get(f"{operator.url}/health").ok
 
 
+def test_a_new_pull_policy_reaches_the_workers(server, namespace):
+    def policies():
+        return {main_container(each)["imagePullPolicy"] for each in namespace.all("deployments").values()}
+
+    with operator_of(server, namespace.name):
+        namespace.create()
+    with operator_of(server, f"{namespace.name},image.pullPolicy=Never"):
+        eventually(lambda: policies() == {"Never"})
+
+
 def _as_new(found):
     return found | {"metadata": {"name": found["metadata"]["name"]}}
 
@@ -127,14 +137,16 @@ def _as_new(found):
 def test_an_operator_for_two_namespaces_serves_both_and_no_third(server):
     first, second, third = (Namespace(server, f"named-{number}") for number in range(3))
     third.call("POST", "inferencepools", json=pool())
-    with operator_of(server, f"{first.name},watchNamespaces={{{second.name}}}") as operator:
+    # It has no rights in the one that is gone.
+    named = {"BATON_NAMESPACE": f"gone,{first.name},{second.name}"}
+    with operator_of(server, f"{first.name},watchNamespaces={{{second.name}}}", **named) as operator:
         first.serving_pool()
         second.create()
         metrics = f"{operator.url}/metrics"
         eventually(
             lambda: all(f'pools{{ready="{state}"}} 1.0' in requests.get(metrics).text for state in ("true", "false"))
         )
-        assert "forbidden" not in operator.log.read_text().lower()
+        assert all("gone" in line for line in operator.log.read_text().splitlines() if "forbidden" in line)
     assert not third.all("deployments") and not server.operator_requests(third.name)
     third.call("DELETE", "inferencepools/smollm")
 

@@ -181,6 +181,17 @@ def test_the_good_revision_is_scaled_while_a_bad_one_is_stuck_and_kept_while_its
     assert cluster.settle() == before
 
 
+def test_a_bad_edit_in_mid_rollout_leaves_both_older_revisions_a_prefill_worker():
+    cluster = Cluster(1, 4, surge=1)
+    cluster.edit("b")
+    while cluster.workers["a", "decode"].replicas > 2:
+        cluster.turn()
+    cluster.broken = {("c", "decode")}
+    cluster.edit("c")
+    cluster.settle()
+    assert cluster.paired(cluster.groups(), "decode") == 4
+
+
 def test_a_revision_that_never_worked_gives_up_its_room_at_once():
     groups = [Group(role, "bad", replicas=2, pods=2) for role in ROLES]
     goal = Goal("new", dict.fromkeys(ROLES, 2), frozenset(ROLES), surge=0)

@@ -94,6 +94,19 @@ def test_a_pool_that_sleeps_is_ready_only_if_a_request_would_wake_it(revisions, 
     assert words_of(status_of(groups_of(**revisions), fault=fault, awake=awake, **SLEEPY)) == words
 
 
+@pytest.mark.parametrize(
+    ("prefill", "awake", "fault", "ready"),
+    [
+        ("asleep", 0, None, "True Asleep"),
+        ("restarting", 1, None, "True Waking"),
+        ("restarting", 1, CRASH, "False PodFailed"),
+    ],
+)
+def test_under_always_a_prefill_role_that_sleeps_counts_too(prefill, awake, fault, ready):
+    fields = {"prefill": SLEEPY["prefill"], "routing": {"disaggregate": "always"}}
+    assert words_of(status_of(groups_of(new=(prefill, "settled")), fault=fault, awake=awake, **fields))[0] == ready
+
+
 def test_the_transfer_is_rewritten_only_for_news_and_a_fall_back_to_tcp_is_a_warning():
     def after(status, transfer, **revisions):
         groups = groups_of(new=UP, **revisions)
@@ -199,6 +212,10 @@ UNSCHEDULABLE = {"type": "PodScheduled", "reason": "Unschedulable", "message": "
         (
             pod_with(containerStatuses=[{"state": KILLED}]),
             ("PodFailed", f"Pod p ran out of memory (OOMKilled). {ADVICE}", "OutOfMemory"),
+        ),
+        (
+            pod_with(containerStatuses=[{"state": {"terminated": {"exitCode": 137, "reason": "Error"}}}]),
+            ("PodFailed", f"Pod p was killed, most likely as it ran out of memory. {ADVICE}", "OutOfMemory"),
         ),
         (exited(REFUSAL), ("PodFailed", f"Pod p exited with status 1: {REFUSAL}", "ModelRefused")),
         (exited(TOO_LARGE), ("PodFailed", f"Pod p exited with status 1: {TOO_LARGE}", "OutOfMemory")),

@@ -41,8 +41,8 @@ spec:
     {{- range $metrics }}
     - {{ toJson . }}
     {{- end }}
+{{- if $.Values.networkPolicy.clientsFrom }}
 ---
-# For clients and the operator, in a namespace that denies by default.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -55,5 +55,14 @@ spec:
   policyTypes: [Ingress]
   ingress:
     - ports: [{port: 8000}]
+      from:
+        - namespaceSelector:
+            matchLabels: {kubernetes.io/metadata.name: {{ $.Release.Namespace | quote }}}
+          podSelector:
+            matchLabels: {{- include "baton.selector" $ | nindent 14 }}
+        {{- range concat $.Values.networkPolicy.clientsFrom ($.Values.networkPolicy.metricsFrom | default list) }}
+        - {{ toJson . }}
+        {{- end }}
+{{- end }}
 {{- end }}
 {{- end }}
