@@ -8,8 +8,6 @@ from collections import deque
 from dataclasses import dataclass, replace
 from statistics import fmean
 
-from msgspec import structs
-
 from baton.core.report import Demand, RouterReport
 from baton.core.spec import ROLES, PoolSpec, Role
 from baton.core.wire import WorkerStatus
@@ -59,7 +57,9 @@ class Autoscaler:
     ) -> dict[Role, Need]:
         """`counts` are as last chosen. Unless the reports are `complete`, nothing shrinks."""
         seconds, self._sampled = now - self._sampled, now
-        demand = Demand(**{name: sum(getattr(each.demand, name) for each in reports) for name in _DEMAND_FIELDS})
+        demand = Demand(
+            **{name: sum(getattr(each.demand, name) for each in reports) for name in Demand.__struct_fields__}
+        )
         before, self._arrivals = self._arrivals, {each.id: each.demand.arrivals for each in reports}
         active = demand.open > 0 or _growth(before, self._arrivals) > 0
         workers = list({each.status.id: each.status for report in reports for each in report.workers}.values())
@@ -91,9 +91,6 @@ class Autoscaler:
 def _growth(before: dict[str, int], after: dict[str, int]) -> int:
     """Of counters. One that is seen for the first time may have been counting for long."""
     return sum(max(0, total - before.get(name, total)) for name, total in after.items())
-
-
-_DEMAND_FIELDS = [field.name for field in structs.fields(Demand)]
 
 
 def _prefill_need(spec: PoolSpec, ready: list[WorkerStatus], demand: Demand, tokens_per_second: float) -> float:

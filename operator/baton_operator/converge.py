@@ -67,9 +67,8 @@ class Convergence:
             if holdings.is_foreign(wanted):
                 continue
             labels, live = deployment["spec"]["template"]["metadata"]["labels"], holdings.live(wanted)
-            if not any(
-                covers(each, labels) for each in theirs if each["metadata"]["name"] != wanted["metadata"]["name"]
-            ):
+            others = (each for each in theirs if each["metadata"]["name"] != wanted["metadata"]["name"])
+            if not any(covers(each, labels) for each in others):
                 yield _refusal(holdings.apply, wanted)
             elif live:
                 yield _refusal(holdings.delete, live)
