@@ -9,6 +9,7 @@ from typing import Any
 
 import aiohttp
 import msgspec
+from prometheus_client.parser import text_string_to_metric_families
 
 from baton.core.errors import BatonError
 from baton.core.keys import client_headers
@@ -70,6 +71,11 @@ class Client:
         async with self.http.get(self.url + path) as reply:
             await _check(reply)
             return await reply.text()
+
+    async def metric(self, name: str) -> float:
+        """Summed over its labels."""
+        families = text_string_to_metric_families(await self.get("/metrics"))
+        return float(sum(sample.value for family in families for sample in family.samples if sample.name == name))
 
 
 def random_prompt(tokens: int) -> list[int]:

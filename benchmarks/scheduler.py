@@ -16,12 +16,12 @@ from dataclasses import dataclass, replace
 
 from baton.core.garbage import IN_AN_ENGINE, collect_rarely
 from baton.core.job import Event, Job, Tokens
-from baton.core.wire import Load
+from baton.core.wire import GROWTH_TOKENS, Load
 from baton.engine.batch import make_batch
 from baton.engine.loop import Engine
 from baton.engine.pages import PagePool
 from baton.engine.plan import LayerHooks, StepPlan, StepResult
-from baton.engine.scheduler import GROWTH_TOKENS, Limits, Scheduler
+from baton.engine.scheduler import Limits, Scheduler
 from baton.engine.sequence import Sequence
 from benchmarks.results import Samples
 

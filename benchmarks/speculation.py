@@ -5,8 +5,6 @@ from difflib import SequenceMatcher
 from statistics import mean
 from typing import Any
 
-from prometheus_client.parser import text_string_to_metric_families
-
 from benchmarks import servers
 from benchmarks.edits import EDITS
 from benchmarks.load import Client, Timing
@@ -64,6 +62,5 @@ async def _round(off: Client, on: Client, sampling: dict[str, Any], repeat: int)
 
 
 async def _counters(client: Client) -> tuple[float, float]:
-    families = text_string_to_metric_families(await client.get("/metrics"))
-    values = {sample.name: sample.value for family in families for sample in family.samples}
-    return values["baton_speculated_tokens_total"], values["baton_speculated_tokens_accepted_total"]
+    drafted = await client.metric("baton_speculated_tokens_total")
+    return drafted, await client.metric("baton_speculated_tokens_accepted_total")

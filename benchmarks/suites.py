@@ -12,7 +12,19 @@ import torch
 from baton.core.errors import BatonError
 from baton.core.limits import cpu_limit
 from baton.store.source import fetch_model, served_name
-from benchmarks import goodput, hardware, random_model, report, results, scale, serving, speculation, structured, traces
+from benchmarks import (
+    goodput,
+    hardware,
+    random_model,
+    report,
+    results,
+    scale,
+    serving,
+    speculation,
+    structured,
+    tiers,
+    traces,
+)
 from benchmarks.results import Results, Samples, progress
 
 
@@ -55,6 +67,8 @@ class Bench:
             return await speculation.measure(self.model, repeats), [*notes, speculation.NOTE]
         if suite == "structured":
             return await structured.measure(self.model, repeats), [*notes, structured.NOTE]
+        if suite == "tiers":
+            return await tiers.measure(self.model, repeats), [*notes, tiers.NOTE]
         if suite == "scale":
             return await scale.measure(self.model), [*notes, scale.NOTE]
         if suite == "trace":

@@ -1,9 +1,9 @@
 #!/bin/sh
-# Installs the programs that the operator's tests run into .tools/, from conda-forge.
+# Installs the programs that the tests run into .tools/, from conda-forge.
 set -eu
 
 prefix=$(cd "$(dirname "$0")/.." && pwd)/.tools/kubernetes
-if [ -e "$prefix/installed" ]; then
+if [ -e "$prefix/installed" ] && [ -e "$prefix/bin/redis-server" ]; then
   exit 0
 fi
 
@@ -14,5 +14,5 @@ fi
 
 rm -rf "$prefix"  # what an interrupted run left
 "$installer" create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge \
-  etcd 'kubernetes-server=1.34' 'kubernetes-client=1.34' 'kubernetes-helm=4' actionlint openssl
+  etcd 'kubernetes-server=1.34' 'kubernetes-client=1.34' 'kubernetes-helm=4' actionlint openssl redis-server
 touch "$prefix/installed"

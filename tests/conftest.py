@@ -1,13 +1,16 @@
 import os
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
+from benchmarks.redis_server import LocalRedis
 from tests.api.scripted import ScriptedBackend, app_of, model_of, serving
 from tests.support import SMOLLM
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.pool import with_numbered_tokens
+from tests.support.tools import tool
 
 os.environ["UCX_NET_DEVICES"] = "lo"
 os.environ["LANGSMITH_TRACING_V2"] = "false"  # it overrules every other switch by which LangChain would upload its runs
@@ -31,6 +34,19 @@ def numbered_model(tmp_path_factory):
     """A tiny model whose text spells out its tokens, deep enough that a long prompt's transfer can be interrupted."""
     source = tiny_checkpoint(tmp_path_factory.mktemp("source"), num_hidden_layers=12)
     return with_numbered_tokens(source, tmp_path_factory.mktemp("numbered"))
+
+
+@pytest.fixture
+def start_redis(tmp_path_factory):
+    with ExitStack() as servers:
+        yield lambda **options: servers.enter_context(
+            LocalRedis(tool("redis-server"), tmp_path_factory.mktemp("redis"), **options)
+        )
+
+
+@pytest.fixture
+def redis(start_redis):
+    return start_redis()
 
 
 @pytest.fixture

@@ -10,6 +10,9 @@ workerImage:
   tag: ""
   pullPolicy: ""
 
+# The image of the Redis that a pool gets when it needs one and names none. It must have redis-server on its PATH.
+redisImage: docker.io/library/redis:8.2-alpine
+
 # The namespaces whose pools are served, and in which the operator has any rights: one here, or several below.
 # With both blank, it is all of them.
 watchNamespace: ""
@@ -27,7 +30,7 @@ podMonitor:
   labels: {}  # that your Prometheus selects PodMonitors by
   interval: 30s
 
-# Let only Baton's own pods reach a worker.
+# Let only Baton's own pods reach a worker or a pool's Redis.
 networkPolicy:
   enabled: false
   namespaces: []  # where the pools are. Default: the watched ones, which must then be named.

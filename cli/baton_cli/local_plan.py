@@ -54,6 +54,7 @@ def cluster_only_fields(spec: PoolSpec) -> list[str]:
         "image": spec.image,
         "model.secretName": spec.model.secret_name,
         "model.cacheClaimName": spec.model.cache_claim_name,
+        "redis.secretName": spec.redis.secret_name,
         "router.replicas": spec.router.replicas != 1,
         "prefill.maxReplicas": spec.prefill.max_replicas,
         "decode.maxReplicas": spec.decode.max_replicas,

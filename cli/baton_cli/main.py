@@ -20,7 +20,7 @@ from baton_cli import lifeline
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
-_MODEL_HELP = "A Hugging Face hub id, /folder or ./folder."
+_MODEL_HELP = "A Hugging Face hub id, /folder, ./folder or redis://host:port/name."
 _ADDRESS_HELP = "http://host:port, or dns://name:port for a headless Service. May be repeated."
 _IN_PODS = "Parts of a pool"
 
@@ -73,6 +73,19 @@ def serve(model: Model = None, host: Host = None, port: Port = None, dtype: DTyp
 
 
 @app.command()
+def push(
+    model: Annotated[str, typer.Argument(help="A Hugging Face hub id, /folder or ./folder.")],
+    url: Annotated[str, typer.Argument(help="redis://host:port/name. A password goes in REDIS_PASSWORD.")],
+    revision: Annotated[str, typer.Option(help="The hub's branch, tag or commit.")] = "main",
+) -> None:
+    """Store a model in Redis, from where workers start with no hub access."""
+    _require_engine()
+    from baton_cli.push import push_model
+
+    push_model(model, revision, url)
+
+
+@app.command()
 def chat(
     prompt: Annotated[str | None, typer.Argument(help="Answer this and exit.", show_default=False)] = None,
     url: Annotated[str, typer.Option(help="Of a router or of `baton serve`.")] = "http://127.0.0.1:8000",
@@ -122,6 +135,14 @@ def operator(
     run(_prepare(OperatorSettings, namespace=namespace, image=image, worker_image=worker_image, host=host, port=port))
 
 
+@app.command(hidden=True)
+def redis() -> None:
+    """The Redis of `baton up`."""
+    from baton_cli.local_redis import run_redis
+
+    run_redis()
+
+
 def _prepare(kind: type[Settings], **flags: Any) -> Settings:
     """What every server does first."""
     lifeline.exit_with_supervisor()
@@ -143,13 +164,13 @@ def _run_member(role: Role, **flags: Any) -> None:
 
 
 def _run_worker(role: Role, settings: WorkerSettings) -> None:
-    from baton.store.source import fetch_model
+    from baton.store.source import download
     from baton.worker.server import run_worker
 
     _require_engine()
     listener = lifeline.listener(settings)
     if sys.stderr.isatty():
-        fetch_model(settings.model, settings.model_revision, progress=True)
+        download(settings.model, settings.model_revision)
     run_worker(role, f"baton_{role}", settings, listener)
 
 

@@ -24,7 +24,7 @@ class Child:
     name: str
     command: str
     environment: dict[str, str]
-    listener: socket.socket  # the supervisor keeps it, so that a restarted child has the same port
+    listener: socket.socket | None = None  # the supervisor keeps it, so that a restarted child has the same port
 
 
 class Supervisor:
@@ -48,7 +48,7 @@ class Supervisor:
 async def _run(child: Child) -> int:
     """Run the child to its end. If this is cancelled, the child ends first."""
     theirs, ours = os.pipe()
-    inherited = {PIPE_VARIABLE: theirs, LISTENER_VARIABLE: child.listener.fileno()}
+    inherited = {PIPE_VARIABLE: theirs} | ({LISTENER_VARIABLE: child.listener.fileno()} if child.listener else {})
     with open(ours, "wb") as lifeline, open(theirs, "rb"):
         process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", "-m", "baton_cli", child.command),

@@ -9,23 +9,25 @@ import shlex
 import signal
 import socket
 import subprocess
+from contextlib import ExitStack
 from pathlib import Path
 
 import aiohttp
 from pydantic import ValidationError
 
-from baton.core.environment import router_environment
+from baton.core.environment import redis_environment, router_environment
 from baton.core.errors import BatonError
 from baton.core.keys import FILE_VARIABLE, KEYS_VARIABLE, bearer, read_keys
 from baton.core.limits import cpu_limit, memory_limit
-from baton.core.manifest import read_pool
+from baton.core.manifest import Manifest, read_pool
 from baton.core.settings import ApiSettings
 from baton.core.sockets import listen, url_of
 from baton.core.spec import ROLES, PoolSpec
 from baton.core.validation import explain
-from baton.store.source import fetch_model
+from baton.store.source import download
 from baton.transfer import rdma
 from baton_cli.local_plan import Machine, cluster_only_fields, plan_workers
+from baton_cli.local_redis import plan_redis
 from baton_cli.supervisor import Child, Supervisor
 
 log = logging.getLogger(__name__)
@@ -35,7 +37,7 @@ _ROUTER_AND_SUPERVISOR_BYTES = 300 << 20
 
 
 def run_pool(model: str | None, file: Path | None, settings: ApiSettings) -> None:
-    spec = _read_spec(model, file)
+    spec = (manifest := _read_manifest(model, file)).spec
     if not _keys(settings) and spec.router.api_key_secret_name:
         raise BatonError(f"spec.router.apiKeySecretName asks for API keys. Set {KEYS_VARIABLE} or {FILE_VARIABLE}.")
     if spec.transfer.transport == "rdma" and (obstacle := rdma.obstacle()):
@@ -43,9 +45,11 @@ def run_pool(model: str | None, file: Path | None, settings: ApiSettings) -> Non
     if ignored := cluster_only_fields(spec):
         log.info("These fields apply only on Kubernetes: %s", ", ".join(ignored))
     listener = listen(settings.host, settings.port)
-    children = _children(spec, listener, settings)
-    fetch_model(spec.model.source, spec.model.revision, progress=True)
-    asyncio.run(_supervise(children, url_of(listener), settings))
+    with ExitStack() as at_exit:
+        children, variables = _redis(manifest, settings, at_exit)
+        children += _children(spec, listener, settings, variables)
+        download(spec.model.source, spec.model.revision)
+        asyncio.run(_supervise(children, url_of(listener), settings))
 
 
 def _keys(settings: ApiSettings) -> list[str]:
@@ -53,30 +57,42 @@ def _keys(settings: ApiSettings) -> list[str]:
     return direct + filed
 
 
-def _read_spec(model: str | None, file: Path | None) -> PoolSpec:
+def _read_manifest(model: str | None, file: Path | None) -> Manifest:
     if file and model is not None:
         raise BatonError("Give a MODEL or --file, not both")
     if file:
-        return read_pool(file).spec
+        return read_pool(file)
     source = DEFAULT_MODEL if model is None else model
     try:
-        return PoolSpec.model_validate({"model": {"source": source}, "routing": {"disaggregate": "always"}})
+        spec = PoolSpec.model_validate({"model": {"source": source}, "routing": {"disaggregate": "always"}})
     except ValidationError as error:
         raise BatonError(explain(error, lambda _: "MODEL")) from None
+    return Manifest("default", spec)
 
 
-def _children(spec: PoolSpec, listener: socket.socket, settings: ApiSettings) -> list[Child]:
+def _redis(manifest: Manifest, settings: ApiSettings, at_exit: ExitStack) -> tuple[list[Child], dict[str, str]]:
+    """A Redis if the pool needs one and is given none, and the variables by which the others find theirs."""
+    url = manifest.spec.redis.url or settings.redis_url
+    if url or not manifest.spec.needs_own_redis:
+        return [], redis_environment(manifest.spec, manifest.name, url) if url else {}
+    child, url, password = plan_redis(manifest.spec, at_exit)
+    return [child], redis_environment(manifest.spec, manifest.name, url) | password
+
+
+def _children(spec: PoolSpec, listener: socket.socket, settings: ApiSettings, redis: dict[str, str]) -> list[Child]:
     limit = memory_limit()
     machine = Machine(max(1, int(cpu_limit())), limit and limit - _ROUTER_AND_SUPERVISOR_BYTES, _gpus())
     # Only the router listens where the user said. The model is in the hub's cache before any child starts.
     common = {"BATON_POOL_TOKEN": secrets.token_urlsafe(), "BATON_HOST": "127.0.0.1", "BATON_BOOTSTRAP_PORT": "0"}
-    common |= {"HF_HUB_OFFLINE": "1"}
+    common |= {"HF_HUB_OFFLINE": "1"} | redis
     inherited = {name: value for name, value in os.environ.items() if name != "HF_TOKEN"}
     workers = [
         Child(worker.name, worker.role, worker.environment | common, listen("127.0.0.1", 0))
         for worker in plan_workers(spec, machine, inherited)
     ]
-    prefill, decode = ([url_of(worker.listener) for worker in workers if worker.command == role] for role in ROLES)
+    prefill, decode = (
+        [url_of(worker.listener) for worker in workers if worker.command == role and worker.listener] for role in ROLES
+    )
     environment = inherited | router_environment(spec, prefill, decode) | common
     if settings.api_keys is not None:
         environment[KEYS_VARIABLE] = settings.api_keys.get_secret_value()

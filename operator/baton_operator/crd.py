@@ -61,7 +61,7 @@ def _structural(schema: Object, definitions: Object) -> Object:
         schema = definitions[reference.rpartition("/")[2]] | schema
     if "properties" in schema:
         schema["properties"] = {name: _structural(field, definitions) for name, field in schema["properties"].items()}
-    elif schema["type"] == "object":
+    elif schema.get("type") == "object":
         schema["x-kubernetes-preserve-unknown-fields"] = True
     return {
         key: value for key, value in schema.items() if key not in ("$defs", "additionalProperties", "default", "title")

@@ -1,22 +1,33 @@
 """The pod templates of workers and routers."""
 
-from baton.core.environment import router_environment, worker_environment
+from baton.core.environment import (
+    OWN_REDIS_PASSWORD,
+    REDIS_PASSWORD,
+    redis_bytes,
+    redis_environment,
+    redis_options,
+    router_environment,
+    worker_environment,
+)
 from baton.core.keys import FILE_VARIABLE
 from baton.core.sockets import http_url
-from baton.core.spec import PodsSpec, PoolSpec, Role
+from baton.core.spec import PodsSpec, PoolSpec, Role, is_in_redis
 from baton_operator.merge import merge
 from baton_operator.objects import RELEASE_ANNOTATION, Object, condition, digest, is_going
 from baton_operator.settings import OperatorSettings
 
 HTTP_PORT = 8000
 ROOMS_PORT = 8998
+REDIS_PORT = 6379
 TOKEN_KEY = "token"
 LOAD_SECONDS = 3600
 _USER = 65532  # as in the Dockerfile
-_CACHE = "/cache"
+_CACHE, _KV_CACHE = "/cache", "/kv-cache"
 _WORKER_GRACE_SECONDS = 610
 _ROUTER_GRACE_SECONDS = 310
+_REDIS_GRACE_SECONDS = 30
 _EXIT_SECONDS = 10  # of a grace period, which are not for finishing streams
+_CONFINED = {"allowPrivilegeEscalation": False, "readOnlyRootFilesystem": True, "capabilities": {"drop": ["ALL"]}}
 
 
 def worker_image(spec: PoolSpec, settings: OperatorSettings) -> str:
@@ -30,6 +41,8 @@ def worker_pod(spec: PoolSpec, role: Role, revision: str, token_secret: str, set
         "HF_HOME": f"{_CACHE}/huggingface",
         "FLASHINFER_WORKSPACE_BASE": _CACHE,
     }
+    if spec.kv_cache.disk_size:
+        variables["BATON_KV_DISK_PATH"] = _KV_CACHE
     main = _container(role, worker_image(spec, settings), variables, token_secret)
     if main["image"] == (settings.worker_image or settings.image):
         main["imagePullPolicy"] = settings.worker_image_pull_policy or settings.image_pull_policy
@@ -42,6 +55,8 @@ def worker_pod(spec: PoolSpec, role: Role, revision: str, token_secret: str, set
         "/dev/shm": {"name": "shm", "emptyDir": {"medium": "Memory"}},
         _CACHE: {"name": "cache", **({"persistentVolumeClaim": {"claimName": claim}} if claim else {"emptyDir": {}})},
     }
+    if spec.kv_cache.disk_size:
+        volumes[_KV_CACHE] = {"name": "kv-cache", "emptyDir": {}}
     return _pod(main, volumes, spec.workers(role), _WORKER_GRACE_SECONDS)
 
 
@@ -63,6 +78,49 @@ def router_pod(spec: PoolSpec, hosts: dict[Role, str], token_secret: str, settin
     pod = _pod(main, volumes, spec.router, _ROUTER_GRACE_SECONDS)
     stamped: Object = merge(pod, {"metadata": {"annotations": {RELEASE_ANNOTATION: release_of(settings)}}})
     return stamped
+
+
+def redis_pod(spec: PoolSpec, token_secret: str, settings: OperatorSettings) -> Object:
+    """Its password is the pool token. Its data outlasts a restart of the container, but not the pod."""
+    options = redis_options(spec) | {"dir": "/data", "requirepass": f"$({REDIS_PASSWORD})"}
+    probe = {"tcpSocket": {"port": "redis"}, "periodSeconds": 2}
+    main = {
+        "name": "main",
+        "image": settings.redis_image,
+        "command": ["redis-server"],
+        "args": [word for name, value in options.items() for word in (f"--{name}", value)],
+        "env": [_from_secret(REDIS_PASSWORD, token_secret, TOKEN_KEY)],
+        "ports": [{"name": "redis", "containerPort": REDIS_PORT}],
+        "readinessProbe": probe,
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "securityContext": _CONFINED,
+    }
+    resources = {"requests": {"cpu": "50m", "memory": str(redis_bytes(spec))}}
+    return _pod(main, {"/data": {"name": "data", "emptyDir": {}}}, PodsSpec(resources=resources), _REDIS_GRACE_SECONDS)
+
+
+def with_redis(pod: Object, spec: PoolSpec, role: str, pool_name: str, own_host: str, token_secret: str) -> Object:
+    """The pod with what it takes to reach Redis, if it has any use for one. The user's own variables win."""
+    variables: list[Object] = []
+    if bool(spec.redis.url or spec.needs_own_redis) if role == "router" else spec.kv_cache.shared:
+        values = redis_environment(spec, pool_name, f"redis://{own_host}:{REDIS_PORT}")
+        variables += [{"name": name, "value": value} for name, value in values.items()]
+        if spec.needs_own_redis:
+            variables.append(_from_secret(OWN_REDIS_PASSWORD, token_secret, TOKEN_KEY))
+    if secret := redis_secret(spec, role):
+        variables.append(_from_secret(REDIS_PASSWORD, secret, REDIS_PASSWORD))
+    if not (missing := [each for each in variables if each["name"] not in variables_of(pod)]):
+        return pod
+    joined: Object = merge(pod, {"spec": {"containers": [{"name": "main", "env": missing}]}})
+    return joined
+
+
+def redis_secret(spec: PoolSpec, role: str) -> str | None:
+    if role == "router":
+        return spec.redis.secret_name if spec.redis.url else None
+    return (
+        spec.redis.secret_name if is_in_redis(spec.model.source) or (spec.redis.url and spec.kv_cache.shared) else None
+    )
 
 
 def release_of(settings: OperatorSettings) -> str:
@@ -109,11 +167,7 @@ def _container(command: str, image: str, variables: dict[str, str], token_secret
         "readinessProbe": _probe("/ready", period=2, failures=3),
         # A server that cannot start says why in its last line, which reaches the pool's status this way.
         "terminationMessagePolicy": "FallbackToLogsOnError",
-        "securityContext": {
-            "allowPrivilegeEscalation": False,
-            "readOnlyRootFilesystem": True,
-            "capabilities": {"drop": ["ALL"]},
-        },
+        "securityContext": _CONFINED,
     }
 
 

@@ -16,7 +16,18 @@ from baton_operator.objects import (
     Object,
     digest,
 )
-from baton_operator.pods import HTTP_PORT, LOAD_SECONDS, TOKEN_KEY, router_pod, worker_image, worker_pod
+from baton_operator.pods import (
+    HTTP_PORT,
+    LOAD_SECONDS,
+    REDIS_PORT,
+    TOKEN_KEY,
+    redis_pod,
+    redis_secret,
+    router_pod,
+    with_redis,
+    worker_image,
+    worker_pod,
+)
 from baton_operator.settings import OperatorSettings
 
 # Routers find workers by DNS, which clusters cache for this long. Until then a ready worker replaces no other.
@@ -51,6 +62,7 @@ def revision_of(spec: PoolSpec, settings: OperatorSettings) -> str:
         "image": worker_image(spec, settings),
         "secret": spec.model.secret_name,
         "claim": spec.model.cache_claim_name,
+        "redis": redis_secret(spec, "decode"),
     }
     for role in ROLES:
         workers = spec.workers(role)
@@ -69,15 +81,24 @@ def render(pool: Pool, spec: PoolSpec, token: str, settings: OperatorSettings) -
     objects = [_object(pool, "v1", "Secret", pool.token_secret, {}) | {"type": "Opaque", "data": {TOKEN_KEY: token}}]
     objects += [make(pool, role) for make in (_service, _budget) for role in (*ROLES, "router")]
     for role in ROLES:
-        pod = worker_pod(spec, role, revision, pool.token_secret, settings)
+        pod = _reaching_redis(worker_pod(spec, role, revision, pool.token_secret, settings), pool, spec, role)
         labels = {ROLE_LABEL: role, REVISION_LABEL: revision}
         workers = _deployment(pool, f"{pool.name}-{role}-{revision}", labels, 0, pod)
         workers["metadata"]["annotations"] = {TEMPLATE_ANNOTATION: digest(pod)[:16]}
         workers["spec"] |= {"minReadySeconds": _DNS_CACHE_SECONDS, "progressDeadlineSeconds": 2 * LOAD_SECONDS}
         objects.append(workers)
     hosts = {role: pool.host(role) for role in ROLES}
-    pod = merge(router_pod(spec, hosts, pool.token_secret, settings), _token_stamp(pool, token))
+    pod = _reaching_redis(router_pod(spec, hosts, pool.token_secret, settings), pool, spec, "router")
+    pod = merge(pod, _token_stamp(pool, token))
     return [*objects, _deployment(pool, f"{pool.name}-router", {ROLE_LABEL: "router"}, spec.router.replicas, pod)]
+
+
+def render_redis(pool: Pool, spec: PoolSpec, token: str, settings: OperatorSettings) -> list[Object]:
+    """The Service and the Deployment of a pool that `needs_own_redis`."""
+    pod = merge(redis_pod(spec, pool.token_secret, settings), _token_stamp(pool, token))
+    deployment = _deployment(pool, f"{pool.name}-redis", {ROLE_LABEL: "redis"}, 1, pod)
+    deployment["spec"]["strategy"] = {"type": "Recreate"}  # two at once would split the queue
+    return [_service(pool, "redis"), deployment]
 
 
 def steering(pool: Pool, spec: PoolSpec, token: str, replicas: int, proven: bool) -> Object:
@@ -96,18 +117,23 @@ def without_overlap(deployment: Object) -> Object:
     return result
 
 
+def _reaching_redis(pod: Object, pool: Pool, spec: PoolSpec, role: str) -> Object:
+    return with_redis(pod, spec, role, f"{pool.namespace}/{pool.name}", pool.host("redis"), pool.token_secret)
+
+
 def _token_stamp(pool: Pool, token: str) -> Object:
     """Part of a pod template. Pods read the token only as they start, so a new token must make new pods."""
     return {"metadata": {"annotations": {TOKEN_ANNOTATION: digest([pool.uid, token])[:16]}}}
 
 
 def _service(pool: Pool, role: str) -> Object:
+    name, port = ("redis", REDIS_PORT) if role == "redis" else ("http", HTTP_PORT)
     spec: Object = {
         "type": "ClusterIP",
         "selector": {POOL_LABEL: pool.name, ROLE_LABEL: role},
-        "ports": [{"name": "http", "port": HTTP_PORT, "targetPort": "http"}],
+        "ports": [{"name": name, "port": port, "targetPort": name}],
     }
-    if role != "router":  # routers ask each worker whether it is ready
+    if role in ROLES:  # routers ask each worker whether it is ready
         spec |= {"clusterIP": "None", "publishNotReadyAddresses": True}
     return _object(pool, "v1", "Service", f"{pool.name}-{role}", {ROLE_LABEL: role}) | {"spec": spec}
 

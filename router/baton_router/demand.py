@@ -1,14 +1,16 @@
 """Sorts a router's requests by what they wait for. The operator scales each role by that."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
+from baton.core.job import Job
 from baton.core.report import Demand
 from baton_router.request import Request
 
 
-def demand_of(requests: Iterable[Request], arrivals: int, without_model: int) -> Demand:
-    """`without_model` more have no tokens yet, since no worker has brought a tokenizer."""
-    demand = Demand(arrivals=arrivals, open=without_model)
+def demand_of(requests: Iterable[Request], arrivals: int, without_model: int, queued: Collection[Job] = ()) -> Demand:
+    """`without_model` more have no tokens yet, since no worker has brought a tokenizer, and others are in Redis."""
+    demand = Demand(arrivals=arrivals, open=without_model + len(queued))
+    demand.waiting_tokens = sum(len(job.prompt) for job in queued)
     for request in requests:
         attempt, job = request.attempt, request.job
         tokens = len(job.prompt) + sum(map(len, job.choices))

@@ -9,6 +9,7 @@ import math
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from msgspec import structs
 
@@ -18,7 +19,7 @@ from baton.core.job import Admitted, Event, Failed, HandedOver, Job, Kept, Promp
 from baton.core.wire import MAX_WAIT_SECONDS, Close, Dispatch, EndChoice, WorkerStatus
 from baton_router.pairing import Pair
 from baton_router.placement import Policy, place
-from baton_router.request import MAX_BREAKS, Attempt, Cause, Member, Request
+from baton_router.request import MAX_BREAKS, Attempt, Cause, Member, Names, Request
 from baton_router.roster import Roster
 
 TICK_SECONDS = 0.25
@@ -53,6 +54,11 @@ class Dispatcher:
         ready = (member.status for member in self.roster.members if member.ready)
         return [status for status in ready if status.role == "decode" and status.fingerprint in served]
 
+    def has_vacancy(self, job: Job, names: Names, now: float) -> bool:
+        """`names` is filled in, to be given again."""
+        request = Request(job, 0, Arrival(now), now, names=names)
+        return bool(self.roster.pair_for(request, self._needs_prefill(job), now, vacant=True))
+
     def requests(self) -> set[Request]:
         """All but the paused ones."""
         return {*self._waiting, *(each for member in self.roster.members for each in member.calls.values())}
@@ -64,8 +70,8 @@ class Dispatcher:
     # What clients do
 
     def submit(self, job: Job, arrival: Arrival, now: float) -> Request:
-        """Its `events` get one Admitted, and then Tokens until every choice has ended, unless a Failed comes first."""
-        request = Request(job, next(self._numbers), arrival, arrival.at + self._queue_timeout)
+        """Its `events` get an Admitted unless it has begun, then Tokens until every choice has ended, or a Failed."""
+        request = Request(job, next(self._numbers), arrival, arrival.at + self._queue_timeout, announced=job.begun)
         self._waiting[request] = None
         self._place(request, now)
         if len(self._waiting) > MAX_WAITING and not (last := max(self._waiting, key=_rank)).job.begun:
@@ -93,11 +99,12 @@ class Dispatcher:
 
     def report(self, member: Member, status: WorkerStatus, now: float) -> None:
         """A member joins with its first status."""
-        joins = member not in self.roster.members
+        joins = member not in self.roster
         changed = joins or status.ready != member.status.ready
-        member.status, member.heard = status, now
         if joins:
-            self.roster.members.append(member)
+            self.roster.join(member)
+        self.roster.update(member, status)
+        member.heard = member.reported = now
         if status.stuck and member.calls:
             self._lose_calls(member, now)
         elif changed:
@@ -105,8 +112,7 @@ class Dispatcher:
 
     def lose(self, member: Member, now: float) -> None:
         """Its link has ended, or has been silent for too long."""
-        self.roster.members.remove(member)
-        self.roster.avoidance.forget(member.status.id)
+        self.roster.leave(member)
         self._lose_calls(member, now)
 
     def receive(self, member: Member, call: int, event: Event, now: float) -> None:
@@ -135,6 +141,7 @@ class Dispatcher:
 
     def tick(self, now: float) -> None:
         """Call it every TICK_SECONDS."""
+        self.roster.index.tick()
         for member in self.roster.members:
             member.full = False
             if member.status.loading and self._policy.waits_for_workers and not self.ready():
@@ -175,10 +182,14 @@ class Dispatcher:
         try:
             if request.job.finished:
                 self.cancel(request)
-            elif pair := self.roster.pair_for(request, self._needs_prefill(request.job), now):
+            elif pair := self._pair_for(request, now):
                 self._start(request, pair, now)
         except RequestError as error:
             self._fail(request, Failed.of(error))
+
+    def _pair_for(self, request: Request, now: float) -> Pair[Member] | None:
+        seek = partial(self.roster.pair_for, request, self._needs_prefill(request.job), now)
+        return (self._policy.seeks_vacancy and seek(vacant=True)) or seek()
 
     def _start(self, request: Request, pair: Pair[Member], now: float) -> None:
         job, call, decode = request.job, next(self._numbers), pair.decode.handle
@@ -202,7 +213,7 @@ class Dispatcher:
             self._queued[request] = None
         request.attempt = Attempt(call, decode, prefill, prefill or decode, tokens, now)
         request.route = prefill.status.id if prefill else None, decode.status.id
-        (prefill or decode).unread_tokens += tokens
+        self.roster.expect(request, pair, placement)
         for member in filter(None, [decode, prefill]):
             member.link.open(call, dispatch)
             member.calls[call] = request
@@ -241,8 +252,7 @@ class Dispatcher:
         self._dismiss_prefill(attempt)
 
     def _dismiss_prefill(self, attempt: Attempt) -> None:
-        if attempt.reader:
-            attempt.reader.unread_tokens -= attempt.tokens
+        self.roster.settle(attempt)
         if attempt.prefill:
             _close(attempt.prefill, attempt.call)
         attempt.reader = attempt.prefill = None

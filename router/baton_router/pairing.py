@@ -8,8 +8,12 @@ from baton.core.wire import WorkerStatus
 
 Handle = TypeVar("Handle")
 
+_QUEUED_PER_CACHED_TOKEN = 4  # more than 1, since computing a prefix again also delays others and evicts theirs
+_LEAD_REQUESTS, _LEAD_SHARE = 8, 0.2  # how much busier than others a decode worker may get for having a whole prompt
+_TELLING_TOKENS = 1024  # a shorter prompt earns less of that lead
 
-@dataclass(frozen=True)
+
+@dataclass(slots=True)
 class Candidate(Generic[Handle]):
     """A worker that is ready."""
 
@@ -18,6 +22,9 @@ class Candidate(Generic[Handle]):
     dispatched: int  # by this router, and not yet ended
     last_chosen: int  # lower is longer ago
     dispatched_tokens: int = 0  # of this router's prompts that it has yet to finish
+    spared_tokens: int = 0  # of those, which its cache should supply
+    cached_tokens: int = 0  # of the prompt in question
+    prompt_tokens: int = 0
 
     @property
     def version(self) -> tuple[str, str]:
@@ -30,11 +37,16 @@ class Candidate(Generic[Handle]):
 
     @property
     def queued_tokens(self) -> int:
-        return max(self.dispatched_tokens, self.status.load.queued_tokens)
+        return max(self.dispatched_tokens, self.status.load.queued_tokens) - self.spared_tokens
 
     @property
-    def rank(self) -> tuple[int, int, int]:
-        return self.queued_tokens if self.status.role == "prefill" else 0, self.requests, self.last_chosen
+    def rank(self) -> tuple[float, int, int]:
+        """Its load less what its cache is worth. That is bounded, so a hot prefix spreads to more workers."""
+        requests = self.requests
+        if self.status.role == "prefill":
+            return self.queued_tokens - _QUEUED_PER_CACHED_TOKEN * self.cached_tokens, requests, self.last_chosen
+        share = self.cached_tokens / max(self.prompt_tokens, _TELLING_TOKENS)
+        return requests - share * (_LEAD_REQUESTS + _LEAD_SHARE * requests), requests, self.last_chosen
 
 
 @dataclass(frozen=True)
@@ -49,7 +61,7 @@ def choose_pair(
     fingerprint: str | None = None,
     avoided: Container[tuple[str, str]] = (),
 ) -> Pair[Handle] | None:
-    """The least loaded decode worker that can serve, with the least loaded prefill worker of its revision, if any.
+    """The best decode worker that can serve, with the best prefill worker of its revision, if any.
 
     `avoided` holds the ids of prefill and decode workers that are not to be paired.
     """

@@ -18,6 +18,7 @@ class Policy:
     first_token_seconds: float | None = None
     inter_token_seconds: float | None = None
     waits_for_workers: bool = False  # having none is no fault in this pool
+    seeks_vacancy: bool = False  # requests come from the shared queue, which is for waiting in
 
     def needs_prefill(self, prompt_tokens: int) -> bool:
         return self.always and prompt_tokens > 1
@@ -47,15 +48,16 @@ def place(prompt_tokens: int, pair: Pair[Any], policy: Policy, resumed: bool = F
 
 
 def _tokens_to_keep(prompt_tokens: int, decode: Candidate[Any], prefill: Candidate[Any], policy: Policy) -> int:
-    """The most uncached tokens for which decode is the better place. Only decode knows how many there are."""
+    """The most uncached tokens for which decode is the better place. Only decode knows for sure."""
     ours, theirs = decode.status.load.pace, prefill.status.load.pace
     share = ours.prompt_share(policy.inter_token_seconds or NO_TARGET) if decode.requests else 1
     if share <= 0 or not ours.token_seconds:
         return 0
-    # What prefill has cached is not known here, so it is taken to read the whole prompt.
-    remote = prompt_tokens * theirs.token_seconds + _HANDOVER_STEPS * ours.step_seconds + _HANDOVER_SECONDS
+    handover = _HANDOVER_STEPS * ours.step_seconds + _HANDOVER_SECONDS
+    remote = (prompt_tokens - prefill.cached_tokens) * theirs.token_seconds + handover
     queue = prefill.queued_tokens * theirs.token_seconds
     # A queue that still meets the target is no reason to disturb decode.
     if policy.first_token_seconds is None or remote + queue > policy.first_token_seconds:
         remote += queue
-    return int(remote * share / (_DECODE_PREMIUM * ours.token_seconds)) - decode.queued_tokens
+    ahead = max(0, decode.queued_tokens - decode.cached_tokens)  # its queue may be this very prefix
+    return int(remote * share / (_DECODE_PREMIUM * ours.token_seconds)) - ahead

@@ -13,6 +13,7 @@ SUSPECT_STRIKES = 2
 MAX_BREAKS = 8  # attempts that broke, in all
 
 Cause = Literal["lost", "transfer", "drain", "refused", "slow_reader"]
+Names = dict[bytes, list[bytes]]  # of a prompt's pages, by the root hash of the workers that name them so
 
 
 class Link(Protocol):
@@ -35,7 +36,9 @@ class Member:
     choices: int = 0  # of those calls
     full: bool = False  # it has turned a request away, so its next free place goes to the head of the queue
     unread_tokens: int = 0  # of the prompts that this router has given it to read
+    spared_tokens: int = 0  # of those, which its cache should supply
     last_chosen: int = 0
+    reported: float = 0.0  # when its latest status came
 
     @property
     def ready(self) -> bool:
@@ -50,6 +53,8 @@ class Attempt:
     reader: Member | None  # whichever of them has yet to read the prompt
     tokens: int  # that it has to read
     began: float
+    spared_tokens: int = 0
+    claims: list[tuple[Member, list[bytes]]] = field(default_factory=list)  # in the index, until the prompt is read
     admitted_by: set[Member] = field(default_factory=set)
     admission: Admitted | None = None  # decode's
     started: bool = False  # it has passed every queue
@@ -70,6 +75,7 @@ class Request:
     interruptions: list[Cause] = field(default_factory=list)  # the latest few
     last_failure: Failed | None = None
     shunned: dict[Member, float] = field(default_factory=dict)  # those that refused it, each until when
+    names: Names = field(default_factory=dict)
     strikes: int = 0
     breaks: int = 0
 

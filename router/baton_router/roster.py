@@ -1,23 +1,67 @@
 """The workers that a router has links to, and which of them may take a request."""
 
+import itertools
+import random
+from collections import Counter
+from collections.abc import Callable
+
+from msgspec import structs
+
+from baton.core.hashing import chain, salted
 from baton.core.job import Failed, Job
-from baton.core.spec import ROLES
-from baton.core.wire import MAX_WORKER_CHOICES, STATUS_INTERVAL_SECONDS, WORKER_PROTOCOL
+from baton.core.spec import ROLES, Role
+from baton.core.wire import MAX_WORKER_CHOICES, STATUS_INTERVAL_SECONDS, WORKER_PROTOCOL, WorkerStatus
 from baton_router.avoidance import Avoidance
+from baton_router.index import CacheIndex, Depths
 from baton_router.pairing import Candidate, Pair, choose_pair
-from baton_router.request import Member, Request
+from baton_router.placement import Placement
+from baton_router.request import Attempt, Member, Request
+from baton_router.vacancy import can_hold, can_read
 
 STALE_SECONDS = 2 * STATUS_INTERVAL_SECONDS  # of silence. Such a worker gets nothing new, though it is not lost yet.
+SHORTLIST = 8  # A large pool weighs this many of each role in turn, and twice as many that have most of the prompt.
+_SLIGHT_SHARE = 1 / 8  # of a prompt. Following less, such as a system prompt, would leave other workers' caches empty.
 
 
 class Roster:
     def __init__(self) -> None:
         self.members: list[Member] = []
         self.avoidance = Avoidance()
+        self.index = CacheIndex[Member]()
+        self._by_role: dict[Role, list[Member]] = {role: [] for role in ROLES}
+        self._namings: Counter[tuple[str, bytes, int]] = Counter()  # members, by fingerprint, root hash and page size
+        self._turns = random.Random(0)  # any fixed order would keep some workers out of every shortlist
+
+    def __contains__(self, member: Member) -> bool:
+        return member in self._by_role[member.status.role]
+
+    def join(self, member: Member) -> None:
+        self.members.append(member)
+        self._by_role[member.status.role].append(member)
+        self._namings[_naming(member.status)] += 1
+        self.index.join(member)
+
+    def update(self, member: Member, status: WorkerStatus) -> None:
+        if _naming(status) != _naming(member.status):
+            self._namings += Counter({_naming(status): 1, _naming(member.status): -1})
+        if status.cache:
+            self.index.hear(member, status.cache)
+        member.status = structs.replace(status, cache=None)
+
+    def leave(self, member: Member) -> None:
+        self.members.remove(member)
+        self._by_role[member.status.role].remove(member)
+        self._namings -= Counter([_naming(member.status)])
+        self.index.leave(member)
+        self.avoidance.forget(member.status.id)
 
     def any_pair(self, needs_prefill: bool, fingerprint: str | None = None) -> Pair[Member] | None:
         """Of the workers that are ready, however busy."""
-        return choose_pair(_candidates([each for each in self.members if each.ready]), needs_prefill, fingerprint)
+
+        def among(members: list[Member]) -> Pair[Member] | None:
+            return choose_pair(_candidates([each for each in members if each.ready]), needs_prefill, fingerprint)
+
+        return self._search(among, [])
 
     def served_fingerprints(self, needs_prefill: bool) -> set[str]:
         fingerprints = {member.status.fingerprint for member in self.members if member.ready}
@@ -27,17 +71,50 @@ class Roster:
         members = [member for member in self.members if member.ready and not member.full]
         return choose_pair(_candidates(members), needs_prefill, fingerprint) is not None
 
-    def pair_for(self, request: Request, needs_prefill: bool, now: float) -> Pair[Member] | None:
-        """It raises RequestError if the only workers that could serve have refused each other."""
-        candidates = _candidates([member for member in self.members if _may_take(member, request, now)])
-        fingerprint = request.job.fingerprint
-        if pair := choose_pair(candidates, needs_prefill, fingerprint, self.avoidance.avoided(now)):
+    def pair_for(self, request: Request, needs_prefill: bool, now: float, vacant: bool = False) -> Pair[Member] | None:
+        """It raises RequestError if the only workers that could serve have refused each other.
+
+        With `vacant`, the pair would start on the request at once.
+        """
+        job, depths, avoided = request.job, self._look_up(request), self.avoidance.avoided(now)
+
+        def among(members: list[Member]) -> Pair[Member] | None:
+            candidates = _candidates([member for member in members if _may_take(member, request, now)])
+            for each in candidates if depths else ():
+                each.cached_tokens, each.prompt_tokens = self.index.tokens(depths, each.handle), len(job.prompt)
+            if vacant:
+                candidates = _vacant(candidates, job, needs_prefill)
+            return choose_pair(candidates, needs_prefill, job.fingerprint, avoided)
+
+        if (pair := self._search(among, depths)) or vacant:
             return pair
-        if (pair := choose_pair(candidates, needs_prefill, fingerprint)) and pair.prefill:
+        candidates = _candidates([member for member in self.members if _may_take(member, request, now)])
+        if (pair := choose_pair(candidates, needs_prefill, job.fingerprint)) and pair.prefill:
             failure = self.avoidance.failure((pair.prefill.status.id, pair.decode.status.id))
             if failure and failure.lasting:
                 raise failure.error()
         return None
+
+    def expect(self, request: Request, pair: Pair[Member], placement: Placement) -> None:
+        """Count a new attempt's prompt in its reader's queue, and as cached wherever it is about to be."""
+        attempt = request.attempt
+        assert attempt and attempt.reader
+        reader = pair.prefill if pair.prefill and placement.has_room else pair.decode
+        declined = placement.has_room and attempt.tokens - pair.decode.cached_tokens <= placement.keep_tokens
+        attempt.spared_tokens = attempt.tokens if declined else reader.cached_tokens
+        attempt.reader.unread_tokens += attempt.tokens
+        attempt.reader.spared_tokens += attempt.spared_tokens
+        for member in filter(None, [attempt.decode, None if declined else attempt.prefill]):
+            if names := request.names.get(member.status.root_hash):
+                attempt.claims.append((member, self.index.claim(member, names)))
+
+    def settle(self, attempt: Attempt) -> None:
+        """Its prompt has been read, or never will be."""
+        if attempt.reader:
+            attempt.reader.unread_tokens -= attempt.tokens
+            attempt.reader.spared_tokens -= attempt.spared_tokens
+        while attempt.claims:
+            self.index.release(*attempt.claims.pop())
 
     def mismatch(self) -> str:
         """Why no two workers can pair although each role has a ready one, or else nothing."""
@@ -65,6 +142,38 @@ class Roster:
             return Failed("unavailable", f"No worker could take the request within {seconds:g} s. {last.message}")
         return Failed("overloaded", f"No worker had room for the request within {seconds:g} s.")
 
+    def _look_up(self, request: Request) -> Depths:
+        job, depths = request.job, []
+        for fingerprint, root, page_size in self._namings:
+            if root and fingerprint == job.fingerprint:
+                if root not in request.names:
+                    usable = job.prompt[: (job.scored_from or len(job.prompt)) - 1]
+                    request.names[root] = chain(salted(root, job.cache_salt), usable, page_size)
+                depths += self.index.look_up(request.names[root], page_size)
+        return [each for each in depths if each[0] >= _SLIGHT_SHARE * len(job.prompt)]
+
+    def _search(self, among: Callable[[list[Member]], Pair[Member] | None], depths: Depths) -> Pair[Member] | None:
+        if len(self.members) > 4 * SHORTLIST:
+            turn = self._turns.getrandbits(30)
+            listed = list(itertools.islice(self.index.best(depths, turn), 2 * SHORTLIST))
+            for members in filter(None, self._by_role.values()):
+                listed += [members[at % len(members)] for at in range(turn, turn + SHORTLIST)]
+            if (pair := among(listed)) and (pair.prefill or not self._by_role["prefill"]):
+                return pair
+        return among(self.members)
+
+
+def _naming(status: WorkerStatus) -> tuple[str, bytes, int]:
+    return status.fingerprint, status.root_hash, status.page_size
+
+
+def _vacant(candidates: list[Candidate[Member]], job: Job, needs_prefill: bool) -> list[Candidate[Member]]:
+    """Any prefill worker stays in, since its cache may be worth a wait."""
+    prefills = [each for each in candidates if each.status.role == "prefill"]
+    reading = {each.version for each in prefills if can_read(each)}
+    decodes = (each for each in candidates if each.status.role == "decode" and can_hold(each, job))
+    return prefills + [each for each in decodes if each.version in reading or (not needs_prefill and can_read(each))]
+
 
 def _may_take(member: Member, request: Request, now: float) -> bool:
     job, status = request.job, member.status
@@ -86,4 +195,7 @@ def _fits_previous_protocol(job: Job) -> bool:
 
 
 def _candidates(members: list[Member]) -> list[Candidate[Member]]:
-    return [Candidate(each, each.status, each.choices, each.last_chosen, each.unread_tokens) for each in members]
+    return [
+        Candidate(each, each.status, each.choices, each.last_chosen, each.unread_tokens, each.spared_tokens)
+        for each in members
+    ]

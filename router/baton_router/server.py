@@ -57,6 +57,12 @@ async def _serve(settings: RouterSettings, sources: list[Source], listener: sock
         keys = ApiKeys(settings)
         app = create_app(relay, registry, keys=keys)
 
+        queue = None
+        if settings.redis_url or settings.shared_queue:
+            from baton_router.sharing import share
+
+            queue = share(settings, app, registry, dispatcher, relay)
+
         door, name = Door(), secrets.token_hex(8)
         app.add_middleware(door.before)
 
@@ -68,7 +74,7 @@ async def _serve(settings: RouterSettings, sources: list[Source], listener: sock
         async def report(request: Request) -> Response:
             if not PoolToken(settings.required_pool_token()).admits(request.headers):
                 raise RequestError("unauthorized", "This route is the operator's, and takes only the pool token.")
-            demand = demand_of(dispatcher.requests(), relay.arrivals, fleet.waiting)
+            demand = demand_of(dispatcher.requests(), relay.arrivals, fleet.waiting, queue.waiting() if queue else [])
             linked = [LinkedWorker(member.address, member.status) for member in dispatcher.roster.members]
             return Response(
                 json.encode(RouterReport(id=name, demand=demand, workers=linked)), media_type="application/json"
@@ -77,17 +83,23 @@ async def _serve(settings: RouterSettings, sources: list[Source], listener: sock
         async def drain() -> None:
             relay.drain()
             door.close()
+            if queue:
+                queue.drain()
             await wait_until(door.is_deserted, settings.drain_seconds)
+            if queue:
+                await queue.stop()
             fleet.stop()
             dispatcher.stop()
 
         log.info("Listening on %s", url_of(listener))
-        await serve_until_stopped(app, listener, [keys.follow_files(), fleet.run(), relay.keep_time()], drain)
+        duties = [keys.follow_files(), fleet.run(), relay.keep_time(), *([queue.run()] if queue else [])]
+        await serve_until_stopped(app, listener, duties, drain)
 
 
 def _policy(settings: RouterSettings) -> Policy:
     first, inter = (ms and ms / 1000 for ms in (settings.first_token_ms, settings.inter_token_ms))
-    return Policy(settings.disaggregate == "always" and bool(settings.prefill), first, inter, settings.wait_for_workers)
+    always = settings.disaggregate == "always" and bool(settings.prefill)
+    return Policy(always, first, inter, settings.wait_for_workers, settings.shared_queue)
 
 
 def _describe(worker: Worker) -> dict[str, Any]:

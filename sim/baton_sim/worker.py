@@ -81,7 +81,7 @@ class Worker:
         self.rooms = Visiting(self.process, callbacks)
         return self.rooms
 
-    def _tell_engine(self, action: Callable[..., None], *arguments: object) -> None:
+    def _tell_engine(self, action: Callable[..., object], *arguments: object) -> None:
         self._engine.call_soon(action, *arguments)
         self._wake()
 

@@ -16,6 +16,7 @@ from baton_cli.up import run_pool
 from tests.operator.harness import pool
 from tests.support.checkpoints import reference_tokens
 from tests.support.pool import Server, eventually, fetch, tokens_in
+from tests.support.tools import tool
 from tests.support.up import BATON, alive, baton_up, run_main_job
 
 
@@ -197,3 +198,25 @@ def test_rdma_with_no_device_is_refused_before_anything_starts(tmp_path, monkeyp
     (path := tmp_path / "pool.yaml").write_text(json.dumps(pool(transfer={"transport": "rdma"})))
     with pytest.raises(BatonError, match="no RDMA device"):
         run_pool(None, path, ApiSettings())
+
+
+def test_a_pool_that_needs_redis_gets_one_that_is_restarted_and_ends_with_it(tmp_path, numbered_model):
+    spec = {"kvCache": {"shared": True}, "routing": {"sharedQueue": True}, "prefill": {"replicas": 0}}
+    manifest, folder = write_manifest(tmp_path, numbered_model, **spec), tmp_path / "with space é"
+    assert "This pool needs Redis" in refusal("up", "-f", manifest, "--port", 0, PATH="")
+    folder.mkdir()
+    (folder / "redis-server").symlink_to(tool("redis-server"))
+    with baton_up(tmp_path, "-f", manifest, PATH=str(folder), TMPDIR=str(folder)) as up:
+        up.curl()
+        for count in (1, 2):
+            eventually(lambda count=count: up.log().count("go through the shared queue") == count)
+            assert complete(up, [count] * 200) == reference_tokens(numbered_model, [count] * 200, 4)
+            assert f"baton_shared_queue_taken_total {count}.0" in fetch(up.url + "/metrics")[1]
+            processes = up.descendants()
+            (server,) = (each for each in processes if each.name() == "redis-server")
+            if count == 1:
+                server.kill()
+        assert "Cache tiers: redis" in up.log()
+        up.process.kill()
+        eventually(lambda: not alive(processes), 10)
+    assert not list(folder.glob("baton-redis-*"))

@@ -29,6 +29,7 @@ def namespace(tools):
             repository, _, tag = IMAGE.rpartition(":")
             tools.kubectl("apply", "-f", "-", stdin=json.dumps(restricted("baton-system")))
             values = f"image.repository={repository},image.tag={tag}"
+            values += f",redisImage={redis}" if (redis := os.environ.get("E2E_REDIS_IMAGE")) else ""
             tools.helm("install", *RELEASE, CHART, "--set-string", values)
             cleanup.callback(tools.helm, "uninstall", *RELEASE)
             cleanup.callback(show, tools, "logs", "deployment/baton-operator", "--namespace", "baton-system")

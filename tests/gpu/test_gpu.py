@@ -31,6 +31,7 @@ from tests.support.steps import (
     make_prompts,
     make_runner,
 )
+from tests.support.tiering import Tiered, filled
 
 pytestmark = [
     pytest.mark.gpu,
@@ -226,3 +227,11 @@ def test_the_limits_that_are_measured_are_the_cards():
     limits = measure_limits()
     assert limits.name == torch.cuda.get_device_name()
     assert limits.bytes_per_second > 0 and limits.flops_per_second > 0
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_kv_comes_back_from_pinned_host_memory(llama, overlap):
+    runner, (prompt,) = make_runner(llama, flashinfer, "float16", page_size=16, context=1024), make_prompts(300)
+    tier, cold = filled(runner, prompt)
+    assert torch.frombuffer(next(iter(tier._chunks.values())), dtype=torch.uint8).is_pinned()
+    assert Tiered(runner, tier, overlap).answer(prompt) == (256, cold)

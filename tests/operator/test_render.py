@@ -196,3 +196,34 @@ def test_other_edits_leave_workers_pods_alone(edit):
 def test_the_revision_of_a_pool_is_the_same_in_every_release():
     """Changing it restarts every worker of every user at their next upgrade."""
     assert revision_of(spec_of(decode={"engine": {"maxRequests": 8}}), SETTINGS) == "63086b1cf8"
+
+
+def test_tiers_and_the_queue_reach_the_pods_that_use_them(monkeypatch):
+    cache = {"hostSize": "1.5Gi", "diskSize": 5000, "shared": True}
+    pods = rendered(kvCache=cache, routing={"sharedQueue": True})
+    worker = settings_of(WorkerSettings, pods["prefill"], monkeypatch)
+    assert (worker.kv_host_size, worker.kv_disk_size, worker.kv_shared) == (3 << 29, 5000, True)
+    assert {"name": "kv-cache", "mountPath": worker.kv_disk_path} in main_container(pods["prefill"])["volumeMounts"]
+    for settings in (worker, router := settings_of(RouterSettings, pods["router"], monkeypatch)):
+        assert (settings.redis_url, settings.pool_name) == ("redis://smollm-redis.team.svc:6379", "team/smollm")
+    assert router.shared_queue
+
+
+@pytest.mark.parametrize(
+    ("fields", "holders"),
+    [
+        ({}, set()),
+        ({"model": {"source": "redis://weights/name"}, "kvCache": {"shared": True}}, {"prefill", "decode"}),
+        ({"redis": {"url": "rediss://theirs:1/2"}}, {"router"}),
+        ({"redis": {"url": "rediss://theirs:1/2"}, "kvCache": {"shared": True}}, {"prefill", "decode", "router"}),
+    ],
+)
+def test_only_pods_that_talk_to_your_redis_get_its_password(fields, holders):
+    def with_secret(name):
+        return fields | {"redis": fields.get("redis", {}) | {"secretName": name}}
+
+    assert {
+        role for role, each in rendered(**with_secret("a")).items() if "REDIS_PASSWORD" in variables(each)
+    } == holders
+    revisions = {revision_of(spec_of(**with_secret(name)), SETTINGS) for name in "ab"}
+    assert len(revisions) == 1 + ("decode" in holders)

@@ -175,6 +175,9 @@ class Server:
     def computed(self):
         return self.metric("baton_prompt_tokens_computed_total")
 
+    def hits(self, tier):
+        return self.metric("baton_tier_hit_tokens_total", tier=tier)
+
     @functools.cached_property
     def client(self):
         return OpenAI(base_url=self.url + "/v1", api_key=TOKEN, max_retries=0, timeout=240)

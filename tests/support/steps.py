@@ -46,12 +46,12 @@ def one_thread():
     torch.set_num_threads(threads)
 
 
-def make_runner(folder, make_kernels, dtype="float32", page_size=4, max_requests=8):
+def make_runner(folder, make_kernels, dtype="float32", page_size=4, max_requests=8, context=CONTEXT_TOKENS):
     """`make_kernels` takes a dtype and a shape. The pool starts full of NaN."""
     checkpoint, stored = read_checkpoint(folder), getattr(torch, dtype)
     config = parse_config(checkpoint.config)
     shape = AttentionShape(config.heads, config.kv_heads, config.head_size, page_size, frozenset(config.windows))
-    model = load_decoder(checkpoint, make_kernels(stored, shape), stored, CONTEXT_TOKENS)
+    model = load_decoder(checkpoint, make_kernels(stored, shape), stored, context)
     layout = KVLayout(
         layers=config.layers, kv_heads=config.kv_heads, head_size=config.head_size, page_size=page_size, dtype=dtype
     )

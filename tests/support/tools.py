@@ -15,7 +15,7 @@ _INSTALLED = ROOT / ".tools/kubernetes"
 @functools.cache
 def tool(name):
     """The program's path: from .tools/ if that is complete, else from PATH, else installed now. Otherwise skip."""
-    if not (_INSTALLED / "installed").exists():
+    if not (_INSTALLED / "installed").exists() or not (_INSTALLED / "bin" / name).exists():
         if found := shutil.which(name):
             return found
         if not (shutil.which("micromamba") or shutil.which("conda")):

@@ -85,12 +85,12 @@ spec:
               model:
                 properties:
                   source:
-                    description: A Hugging Face hub id, /folder or ./folder.
+                    description: A Hugging Face hub id, /folder, ./folder, or redis://host:port/name after `baton push`.
                     maxLength: 1024
                     type: string
                     x-kubernetes-validations:
-                    - message: 'must be a hub id or a folder, with no credentials: a hub token goes in the Secret named by
-                        model.secretName'
+                    - message: 'must be a hub id, a folder or redis://host:port/name, with no credentials: those go in the
+                        Secrets named by model.secretName and redis.secretName'
                       rule: self.matches(r'^(?:[/.].*|[^@?\n]+)$')
                   revision:
                     description: The hub's branch, tag or commit.
@@ -153,6 +153,24 @@ spec:
                     - 256
                     type: integer
                     description: Tokens in a KV page.
+                  hostSize:
+                    description: A cache tier in each worker's host memory, such as 4Gi.
+                    minimum: 0
+                    pattern: ^([0-9]{1,18}(\.[0-9]{1,9})?)([KMGTP]i|[kMGTP])?$
+                    x-kubernetes-int-or-string: true
+                  diskSize:
+                    description: A cache tier for each worker on the volume named kv-cache.
+                    minimum: 0
+                    pattern: ^([0-9]{1,18}(\.[0-9]{1,9})?)([KMGTP]i|[kMGTP])?$
+                    x-kubernetes-int-or-string: true
+                  shared:
+                    description: A cache tier in Redis, for the whole pool.
+                    type: boolean
+                  sharedSize:
+                    description: 'The most that this tier holds. Default: 1Gi.'
+                    minimum: 0
+                    pattern: ^([0-9]{1,18}(\.[0-9]{1,9})?)([KMGTP]i|[kMGTP])?$
+                    x-kubernetes-int-or-string: true
                 type: object
               prefill:
                 properties:
@@ -291,6 +309,9 @@ spec:
                     maximum: 86400
                     minimum: 1
                     type: integer
+                  sharedQueue:
+                    description: Routers queue requests and keep answers in Redis, so that an answer outlives its router.
+                    type: boolean
                 type: object
               targets:
                 properties:
@@ -332,6 +353,25 @@ spec:
                     maximum: 1000
                     minimum: 0
                     type: integer
+                type: object
+              redis:
+                properties:
+                  url:
+                    maxLength: 300
+                    type: string
+                    x-kubernetes-validations:
+                    - message: 'must be redis://host:port or rediss://host:port, and perhaps /database, with no credentials:
+                        a password goes in the Secret named by redis.secretName'
+                      rule: self.matches(r'^(?:rediss?://([-A-Za-z0-9_.]+|\[[0-9A-Fa-f:.]+\])(:[0-9]{1,5})?(/[0-9]{0,5})?)$')
+                    description: 'For the shared tier, the shared queue and sessions. Default: Baton starts one if the pool
+                      needs it.'
+                  secretName:
+                    maxLength: 253
+                    type: string
+                    x-kubernetes-validations:
+                    - message: 'must be the name of a Secret: lower-case letters, digits, hyphens and dots'
+                      rule: self.matches(r'^(?:[a-z0-9]([-a-z0-9.]*[a-z0-9])?)$')
+                    description: A Secret whose key REDIS_PASSWORD opens that Redis, and the one in model.source.
                 type: object
             required:
             - model

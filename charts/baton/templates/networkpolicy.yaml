@@ -30,7 +30,7 @@ metadata:
 spec:
   podSelector:
     matchExpressions:
-      - {key: serving.baton.dev/role, operator: In, values: [prefill, decode]}
+      - {key: serving.baton.dev/role, operator: In, values: [prefill, decode, redis]}
   policyTypes: [Ingress]
   ingress:
     # Every port, since KV crosses on ports that are chosen at start.

@@ -50,6 +50,8 @@ spec:
               value: {{ printf "%s:%s" $worker.repository $worker.tag | quote }}
             - name: BATON_WORKER_IMAGE_PULL_POLICY
               value: {{ $worker.pullPolicy | quote }}
+            - name: BATON_REDIS_IMAGE
+              value: {{ .Values.redisImage | default "" | quote }}
           ports:
             - name: http
               containerPort: 8000

@@ -97,6 +97,11 @@ def credentials(headers: Headers) -> frozenset[bytes]:
     return frozenset({_bearer(headers), headers.get("x-api-key", "").encode("latin-1").strip()} - {b""})
 
 
+def owned(caller: frozenset[bytes], name: str) -> str:
+    """A key for something that a client has named, which no other client's name leads to. It is safe in any store."""
+    return hashlib.sha256(b"\n".join([*sorted(caller), b"", name.encode(errors="surrogatepass")])).hexdigest()[:32]
+
+
 def _bearer(headers: Headers) -> bytes:
     scheme, _, given = headers.get("authorization", "").encode("latin-1").partition(b" ")
     return given.strip() if scheme.lower() == b"bearer" else b""

@@ -18,6 +18,7 @@ from baton.api.openai.routes import OPENAI_ENDPOINTS
 from baton.api.openapi import describe
 from baton.api.request_ids import with_request_ids
 from baton.api.responses.routes import RESPONSES_ENDPOINTS
+from baton.api.session_store import MemorySessions
 from baton.api.sglang.routes import SGLANG_ENDPOINTS
 from baton.api.tokenizer_routes import TOKENIZER_ENDPOINTS
 from baton.core.errors import RequestError
@@ -35,6 +36,7 @@ def create_app(
 ) -> FastAPI:
     """Every route outside OPEN_PATHS, even one added later, demands the pool token if there is one, else a key."""
     app = _App(openapi_url=None, redirect_slashes=False)
+    app.state.sessions = MemorySessions()
     app.router.routes += routes_of(ENDPOINTS, backend)  # first, as routes are tried in order
     for kind in (RequestError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, handle_error)

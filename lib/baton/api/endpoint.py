@@ -26,9 +26,11 @@ from baton.api.grammars.checks import Allowance, UncheckedGrammarError
 from baton.api.model import ServedModel
 from baton.api.options import Fields
 from baton.api.request_ids import unique_id
+from baton.api.session_store import SessionStore
 from baton.api.streaming import while_connected
 from baton.core.errors import ModelReplacedError, RequestError
 
+OWN_BACKEND = "baton.backend"  # in a scope: the one that middleware has given this request
 _TOKENISE_INLINE_BYTES = 2 << 10  # up to here, tokenising holds the event loop for about as long as a thread would
 _TOKENISE_ALONE_BYTES = 256 << 10  # larger bodies take turns, as tokenising may take 300 times a text's size
 _NEW_TRIES = 2  # of a request whose weights have left the pool
@@ -55,6 +57,11 @@ class Call(Generic[Body]):
     def caller(self) -> frozenset[bytes]:
         """The keys that came with the request, which tell one client from another."""
         return credentials(Headers(scope=self._scope))
+
+    @property
+    def sessions(self) -> SessionStore:
+        store: SessionStore = self._scope["app"].state.sessions
+        return store
 
     async def with_model(self, name: str | None, work: Callable[[ServedModel], T]) -> T:
         """Wait for the model of that name, and do the work that blocks, such as tokenising. It may begin twice."""
@@ -109,10 +116,10 @@ class Served:
         schema, intake = self._endpoint.body, Intake(self._budget)
         try:
             body = await intake.read(Request(scope, receive), schema) if schema else Fields()
-            request_id = unique_id(scope)
+            request_id, backend = unique_id(scope), scope.get(OWN_BACKEND, self._backend)
 
             async def answer() -> None:
-                call = Call(body, self._backend, request_id, time.monotonic(), intake, scope, receive)
+                call = Call(body, backend, request_id, time.monotonic(), intake, scope, receive)
                 response = await self._endpoint.handle(call)
                 await response(scope, receive, send)
 

@@ -19,6 +19,7 @@ STATUS: dict[ErrorCode, int] = {
     "context_length_exceeded": 400,
     "unauthorized": 401,
     "model_not_found": 404,
+    "conflict": 409,
     "request_too_large": 413,
     "overloaded": 429,
     "internal_error": 500,

@@ -1,8 +1,11 @@
 """A model as the API sees it: prompts and options in, jobs out."""
 
+import hashlib
+import json
 import secrets
 import time
 from collections.abc import Collection, Iterable
+from functools import cached_property
 from itertools import accumulate
 
 from pydantic import ValidationError
@@ -46,6 +49,12 @@ class ServedModel:
         self._end_tokens = set(card.end_tokens)
         if (eos := self._tokenizer.token_to_id(special_tokens.get("eos_token", ""))) is not None:
             self._end_tokens.add(eos)
+
+    @cached_property
+    def tokenizer_digest(self) -> str:
+        """Equal for models whose token ids mean the same."""
+        vocabulary = sorted(self._tokenizer.get_vocab().items())
+        return hashlib.sha256(json.dumps(vocabulary).encode()).hexdigest()
 
     def encode_text(
         self, text: str, add_special_tokens: bool = True, param: str = "prompt", limit: int | None = None

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from msgspec.json import encode
 from starlette.responses import Response
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from baton.api.generators import closing, outlast
 from baton.core.errors import ModelReplacedError
@@ -33,6 +33,16 @@ def with_direct_chunks(app: ASGIApp) -> ASGIApp:
         await app(scope, receive, send)
 
     return outermost
+
+
+def rewrite_chunks(scope: Scope, rewrite: Callable[[bytes], bytes]) -> None:
+    """Each chunk is whole events. Heartbeats and a last error are not among them."""
+    send = scope[_SERVER_SEND]
+
+    async def send_rewritten(message: Message) -> None:
+        await send({**message, "body": rewrite(message["body"])})
+
+    scope[_SERVER_SEND] = send_rewritten
 
 
 def named_event(name: str, data: object) -> bytes:

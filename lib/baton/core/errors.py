@@ -7,6 +7,7 @@ ErrorCode = Literal[
     "context_length_exceeded",
     "unauthorized",
     "model_not_found",
+    "conflict",
     "request_too_large",
     "overloaded",
     "internal_error",

@@ -8,11 +8,14 @@ from typing import Literal
 from baton.core.layout import KVLayout
 
 HASH_VERSION = 1
+CHUNK_TOKENS = 128  # what a cache tier keeps as one piece, under the name of its last page
+_FRESH = hashlib.blake2b(digest_size=16)
 
 
 def root_hash(fingerprint: str, layout: KVLayout) -> bytes:
     """Where every chain starts, so that pages of different models or formats never share a name."""
-    return _digest(f"{HASH_VERSION} {fingerprint} {layout.dtype} {layout.page_size}".encode())
+    facts = f"{HASH_VERSION} {fingerprint} {layout.dtype} {layout.page_size}"
+    return hashlib.blake2b(facts.encode(), digest_size=16).digest()
 
 
 def branch(root: bytes, kind: Literal["salt", "job"], name: str) -> bytes:
@@ -20,9 +23,29 @@ def branch(root: bytes, kind: Literal["salt", "job"], name: str) -> bytes:
     return hashlib.blake2b(root + name.encode(), digest_size=16, person=kind.encode()).digest()
 
 
-def chain(previous: bytes, tokens: Sequence[int]) -> bytes:
-    return _digest(previous + struct.pack(f"<{len(tokens)}I", *tokens))
+def chain(previous: bytes, tokens: Sequence[int], page_size: int) -> list[bytes]:
+    """The names of the full pages among these tokens, which follow the page or the root named `previous`."""
+    packed, size, names = struct.pack(f"<{len(tokens)}I", *tokens), 4 * page_size, []
+    for end in range(size, len(packed) + 1, size):
+        digest = _FRESH.copy()  # which is quicker than making one
+        digest.update(previous + packed[end - size : end])
+        names.append(previous := digest.digest())
+    return names
 
 
-def _digest(content: bytes) -> bytes:
-    return hashlib.blake2b(content, digest_size=16).digest()
+def salted(root: bytes, salt: str) -> bytes:
+    return branch(root, "salt", salt) if salt else root
+
+
+def chunk_pages(page_size: int) -> int:
+    return max(1, CHUNK_TOKENS // page_size)
+
+
+def page_key(name: bytes) -> int:
+    """What routers know a cached page by. A collision could only misroute a request."""
+    return int.from_bytes(name[:8])
+
+
+def chunk_key(name: bytes) -> int:
+    """Likewise for a chunk in one of a worker's own tiers."""
+    return int.from_bytes(name[8:])

@@ -17,6 +17,7 @@ from pydantic_settings import (
 
 from baton.core.card import ParserChoice
 from baton.core.errors import BatonError
+from baton.core.quantity import parse_bytes
 from baton.core.validation import explain, read_yaml
 
 Port = Annotated[int, Field(ge=0, le=65535)]
@@ -25,7 +26,10 @@ DTypeChoice = Literal["auto", "bfloat16", "float16", "float32"]
 TransportChoice = Literal["auto", "nixl", "rdma", "tcp"]
 TransferBackend = Literal["ucx", "libfabric"]
 Disaggregate = Literal["auto", "always"]
+Bytes = Annotated[int, BeforeValidator(parse_bytes)]
 PageSize = Literal[1, 2, 4, 8, 16, 32, 64, 128, 256]
+
+SHARED_KV_BYTES = 1 << 30
 
 
 def _split_on_commas(value: object) -> object:
@@ -97,6 +101,13 @@ class ServerSettings(BaseSettings):
 class ApiSettings(ServerSettings):
     api_keys: Annotated[SecretStr | None, BeforeValidator(_join_with_commas)] = None
     api_keys_file: str | None = None  # or a folder
+    redis_url: str | None = Field(default=None, repr=False)
+    pool_name: str = "default"  # which keeps its keys apart from other pools' in one Redis
+
+    def required_redis_url(self, needed_by: str) -> str:
+        if not self.redis_url:
+            raise BatonError(f"Bad setting: {_both_spellings(needed_by)} needs {_both_spellings('redis_url')}")
+        return self.redis_url
 
 
 class WorkerSettings(ApiSettings):
@@ -115,6 +126,11 @@ class WorkerSettings(ApiSettings):
     max_requests: PositiveInt = 256
     queue_timeout_seconds: QueueTimeout | None = None  # of its own clients. A router keeps time for its requests.
     prefix_cache: bool = True
+    kv_host_size: Bytes = 0
+    kv_disk_size: Bytes = 0
+    kv_disk_path: str = "~/.cache/baton/kv"
+    kv_shared: bool = False
+    kv_shared_size: Bytes = SHARED_KV_BYTES
     speculative_tokens: Annotated[int, Field(ge=0, le=16)] = 0
 
     kernels: Literal["auto", "flashinfer", "native", "torch"] = "auto"
@@ -134,6 +150,7 @@ class RouterSettings(ApiSettings):
     decode: CommaSeparated[str] = []
     disaggregate: Disaggregate = "auto"
     queue_timeout_seconds: QueueTimeout = 60
+    shared_queue: bool = False
     drain_seconds: NonNegativeInt = 300
     first_token_ms: PositiveInt | None = None
     inter_token_ms: PositiveInt | None = None

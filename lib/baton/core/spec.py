@@ -3,11 +3,12 @@
 import re
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PlainValidator, WithJsonSchema, model_validator
 from pydantic.alias_generators import to_camel
 
 from baton.core.card import ParserChoice
-from baton.core.settings import Disaggregate, DTypeChoice, PageSize, TransferBackend, TransportChoice
+from baton.core.quantity import QUANTITY, parse_bytes
+from baton.core.settings import SHARED_KV_BYTES, Disaggregate, DTypeChoice, PageSize, TransferBackend, TransportChoice
 
 GROUP = "serving.baton.dev"
 VERSION = "v1alpha1"
@@ -48,14 +49,30 @@ POOL_NAME = TextRule(
 )
 _SOURCE = TextRule(
     r"[/.].*|[^@?\n]+",
-    "must be a hub id or a folder, with no credentials: a hub token goes in the Secret named by model.secretName",
+    "must be a hub id, a folder or redis://host:port/name, with no credentials: "
+    "those go in the Secrets named by model.secretName and redis.secretName",
 )
+_REDIS_URL = TextRule(
+    r"rediss?://([-A-Za-z0-9_.]+|\[[0-9A-Fa-f:.]+\])(:[0-9]{1,5})?(/[0-9]{0,5})?",
+    "must be redis://host:port or rediss://host:port, and perhaps /database, with no credentials: "
+    "a password goes in the Secret named by redis.secretName",
+)
+PUSHED_NAME = r"(?![0-9]+/?$)[A-Za-z0-9_][-A-Za-z0-9_.]{0,127}"  # of a model in Redis. Digits alone are a database.
 _SECRET_NAME = TextRule(
     r"[a-z0-9]([-a-z0-9.]*[a-z0-9])?", "must be the name of a Secret: lower-case letters, digits, hyphens and dots"
 )
 _MAX_BELOW_REPLICAS = "maxReplicas must be at least replicas"
 PoolName = Annotated[str, AfterValidator(POOL_NAME.check)]
 SecretName = Annotated[str, _SECRET_NAME.field(max_length=253), AfterValidator(_SECRET_NAME.check)]
+Quantity = Annotated[
+    int,
+    PlainValidator(parse_bytes),
+    WithJsonSchema({"x-kubernetes-int-or-string": True, "pattern": f"^{QUANTITY}$", "minimum": 0}),
+]
+
+
+def is_in_redis(source: str) -> bool:
+    return source.startswith(("redis://", "rediss://"))
 
 
 class Section(BaseModel):
@@ -74,7 +91,7 @@ class Section(BaseModel):
 
 class ModelSpec(Section):
     source: Annotated[str, _SOURCE.field(max_length=1024), AfterValidator(_SOURCE.check)]
-    """A Hugging Face hub id, /folder or ./folder."""
+    """A Hugging Face hub id, /folder, ./folder, or redis://host:port/name after `baton push`."""
     revision: Annotated[str, Field(min_length=1)] = "main"
     """The hub's branch, tag or commit."""
     name: str | None = None
@@ -98,6 +115,14 @@ class ModelSpec(Section):
 class KVCacheSpec(Section):
     page_size: PageSize | None = None
     """Tokens in a KV page."""
+    host_size: Quantity = 0
+    """A cache tier in each worker's host memory, such as 4Gi."""
+    disk_size: Quantity = 0
+    """A cache tier for each worker on the volume named kv-cache."""
+    shared: bool = False
+    """A cache tier in Redis, for the whole pool."""
+    shared_size: Quantity = SHARED_KV_BYTES
+    """The most that this tier holds. Default: 1Gi."""
 
 
 class EngineSpec(Section):
@@ -170,6 +195,8 @@ class RoutingSpec(Section):
     """`always` sends every prompt longer than one token through a prefill worker. `auto` decides for each request."""
     queue_timeout_seconds: Annotated[int, Field(ge=1, le=86400)] = 60
     """How long a request may wait to be admitted."""
+    shared_queue: bool = False
+    """Routers queue requests and keep answers in Redis, so that an answer outlives its router."""
 
 
 class TargetsSpec(Section):
@@ -191,6 +218,13 @@ class RolloutSpec(Section):
     """How many extra workers of each role may run in a rollout. With 0, an old worker goes first."""
 
 
+class RedisSpec(Section):
+    url: Annotated[str, _REDIS_URL.field(max_length=300), AfterValidator(_REDIS_URL.check)] | None = None
+    """For the shared tier, the shared queue and sessions. Default: Baton starts one if the pool needs it."""
+    secret_name: SecretName | None = None
+    """A Secret whose key REDIS_PASSWORD opens that Redis, and the one in model.source."""
+
+
 class PoolSpec(Section):
     image: str | None = None
     """Of the workers. Default: the chart's workerImage."""
@@ -205,6 +239,11 @@ class PoolSpec(Section):
     targets: TargetsSpec = TargetsSpec()
     transfer: TransferSpec = TransferSpec()
     rollout: RolloutSpec = RolloutSpec()
+    redis: RedisSpec = RedisSpec()
+
+    @property
+    def needs_own_redis(self) -> bool:
+        return not self.redis.url and (self.kv_cache.shared or self.routing.shared_queue)
 
     @property
     def waits_for_workers(self) -> bool:

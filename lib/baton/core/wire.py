@@ -24,6 +24,7 @@ SILENT_SECONDS = 4.0  # then a worker counts as lost, though its link is open
 MAX_WAIT_SECONDS = 10.0**6
 MAX_WORKER_CHOICES = 4096  # of all of a worker's jobs, running and waiting together
 MAX_MESSAGE_BYTES = 32 << 20  # millions of tokens, and still within a frame to the engine
+GROWTH_TOKENS = 64  # for which admission leaves each running answer room, so that retraction is rare
 _EVENTS_PER_MESSAGE = 4096
 
 _Key = TypeVar("_Key")
@@ -62,6 +63,14 @@ class Load(Struct, frozen=True, kw_only=True):
     jumped_tokens: int = 0
 
 
+class CacheNews(Struct, frozen=True, omit_defaults=True):
+    """How a worker's cache has changed since the link's last status, in the keys of `baton.core.hashing`."""
+
+    anew: bool = False  # forget all before: a snapshot follows, on a new link or on one that fell behind
+    stored: list[int] = []
+    evicted: list[int] = []
+
+
 class WorkerStatus(Struct, frozen=True, kw_only=True):
     protocol: int = WORKER_PROTOCOL
     id: str  # of the process, not of its address
@@ -80,6 +89,11 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     idle_step_seconds: float = 0.0  # of one stream with no context: no number of workers gets below it
     transfer_path: TransferPath | None = None
     transfer_bytes_per_second: int | None = None
+    page_size: int = 16  # The defaults of these three are for a worker too old to say.
+    max_requests: int = 256
+    batch_tokens: int = 8192
+    root_hash: bytes = b""  # of its pages' names, if it reports them
+    cache: CacheNews | None = None
 
     @property
     def loading(self) -> bool:

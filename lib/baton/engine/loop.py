@@ -42,13 +42,13 @@ class Engine:
         self._publish = publish
         self._overlap = overlap
         self._clock = clock
-        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()  # a few entries for each live job
+        self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()  # a few entries for each live job
         self._published = Load()
         self._step_began = 0.0
         self._busy: tuple[float, list[StepPlan]] | None = None  # since when `step` has run, and what it may wait for
         self._in_flight: tuple[StepPlan, Callable[[], StepResult]] | None = None
 
-    def call_soon(self, function: Callable[..., None], *arguments: object) -> None:
+    def call_soon(self, function: Callable[..., object], *arguments: object) -> None:
         """From any thread: run the function between two steps."""
         self._inbox.put(partial(function, *arguments))
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from baton.core.wire import PageCounts
 from baton.engine.allocator import PageAllocator
-from baton.engine.radix import Node, RadixCache
+from baton.engine.radix import Changed, Node, RadixCache
 
 
 @dataclass(slots=True)
@@ -17,11 +17,11 @@ class Lease:
 
 
 class PagePool:
-    def __init__(self, total: int, prefix_cache: bool = True) -> None:
+    def __init__(self, total: int, prefix_cache: bool = True, changed: Changed | None = None) -> None:
         self._total = total
         self.prefix_cache = prefix_cache  # without it, only the choices of one job share pages
         self._allocator = PageAllocator(total)
-        self._cache = RadixCache()
+        self._cache = RadixCache(changed if prefix_cache else None)
         self._private = 0
         self._quarantined = 0
         self._pins: Counter[int] = Counter()  # by page, which several leases may share
@@ -33,6 +33,9 @@ class PagePool:
     @property
     def usable(self) -> int:
         return self._total - self._quarantined - len(self._pins)
+
+    def has(self, name: bytes) -> bool:
+        return name in self._cache
 
     def counts(self) -> PageCounts:
         in_use = self._private + len(self._cache) - self._cache.idle - len(self._pins)

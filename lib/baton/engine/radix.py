@@ -5,7 +5,7 @@ ancestors too, and lets go leaf first. So the least recently used idle node is a
 """
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import takewhile
 
@@ -15,15 +15,24 @@ class Node:
     hash: bytes
     page: int
     references: int = 0
+    evicted: bool = False  # set before its page can be written again, so another thread may copy first and ask after
+
+
+Changed = Callable[[bytes, bool], None]
+"""Told each name that comes or goes."""
 
 
 class RadixCache:
-    def __init__(self) -> None:
+    def __init__(self, changed: Changed | None = None) -> None:
+        self._changed = changed
         self._nodes: dict[bytes, Node] = {}
         self._idle: OrderedDict[bytes, Node] = OrderedDict()
 
     def __len__(self) -> int:
         return len(self._nodes)
+
+    def __contains__(self, name: bytes) -> bool:
+        return name in self._nodes
 
     @property
     def idle(self) -> int:
@@ -35,6 +44,8 @@ class RadixCache:
 
     def insert(self, name: bytes, page: int) -> Node:
         """Return the node of that name, held. It has another page if the same prefix was cached first."""
+        if self._changed and name not in self._nodes:
+            self._changed(name, True)
         node = self._nodes.setdefault(name, Node(name, page))
         self.hold([node])
         return node
@@ -52,8 +63,15 @@ class RadixCache:
 
     def forget(self, names: Iterable[bytes]) -> list[int]:
         """Forget the idle nodes among these, which must have no other descendants, and return their pages."""
-        return [self._nodes.pop(name).page for name in names if self._idle.pop(name, None)]
+        return [self._remove(name) for name in names if self._idle.pop(name, None)]
 
     def evict(self, count: int) -> list[int]:
         """Forget the least recently used idle nodes, and return their pages."""
-        return [self._nodes.pop(self._idle.popitem(last=False)[0]).page for _ in range(count)]
+        return [self._remove(self._idle.popitem(last=False)[0]) for _ in range(count)]
+
+    def _remove(self, name: bytes) -> int:
+        node = self._nodes.pop(name)
+        node.evicted = True
+        if self._changed:
+            self._changed(name, False)
+        return node.page

@@ -4,23 +4,21 @@ Its three verbs are `admit`, `plan` and `complete`. One more step may be planned
 """
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
-from baton.core.hashing import branch
+from baton.core.hashing import branch, salted
 from baton.core.job import Admitted, Event, Failed, Job
 from baton.core.pace import Pace
-from baton.core.wire import Load
+from baton.core.wire import GROWTH_TOKENS, Load
 from baton.engine.forks import Family
 from baton.engine.lookup import PromptLookup
 from baton.engine.pages import PagePool
 from baton.engine.plan import Segment, StepPlan, StepResult
 from baton.engine.sequence import Sequence
+from baton.engine.underway import Underway
 from baton.engine.waiting import WaitingQueue
-
-GROWTH_TOKENS = 64
-"""Admission leaves each running sequence room for this many more tokens, so that retraction is rare."""
 
 MAX_DRAFTS_PER_STEP = 64  # each takes a row of logits
 UNDISTURBED_EVERY = 8  # steps. Only a step without prompts shows what the streams alone cost by now.
@@ -54,6 +52,7 @@ class Scheduler:
         self.limits = limits
         self.pace = Pace()
         self.guides: Guides | None = None  # needed only for jobs with a grammar
+        self.published: Callable[[Sequence, int], None] | None = None  # told how many of its pages were cached before
         self.retractions = 0
         self.events: list[tuple[str, Event]] = []  # by job id, until the loop takes them
         self._root_hash = root_hash
@@ -83,7 +82,7 @@ class Scheduler:
     def add(self, job: Job, generate: bool = True, remote: bool = False) -> Sequence:
         """Queue a job, and return its leader. Without `generate`, all but the last token get their KV, and no more."""
         number, (first, *others) = next(self._numbers), job.open_choices
-        root = branch(self._root_hash, "salt", job.cache_salt) if job.cache_salt else self._root_hash
+        root = salted(self._root_hash, job.cache_salt)
         family = Family(number, root, self.limits.context_tokens, others if generate else [], answers=generate)
         if not self.pool.prefix_cache:
             family.root_hash = branch(root, "job", str(number))
@@ -105,8 +104,11 @@ class Scheduler:
             return
         backlog = sum([sequence.ready_tokens for sequence in self._running.values()])
         headroom = self._growth(self._running.values())
+        underway = Underway(self.pool, self.limits.page_size, self._running.values())
         for sequence in self._waiting:
             if sequence.waits or (backlog >= self.limits.batch_tokens and not sequence.remote):
+                continue
+            if underway.serves(sequence):
                 continue
             if (pages := self.limits.pages_for(len(sequence.tokens))) > self.pool.usable:
                 # A quarantine may never end, and another worker may have room.
@@ -127,6 +129,7 @@ class Scheduler:
             backlog += sequence.ready_tokens
             if sequence.computed == sequence.max_length:
                 self._stop(sequence)
+            underway.add(sequence)
             if len(self._running) >= self.limits.requests:
                 return
 
@@ -159,6 +162,9 @@ class Scheduler:
             self.fail(self._live[number], Failed("invalid_request", reason))
         for segment, tokens in zip(plan.segments, result.tokens, strict=True):
             sequence, known = self._live[segment.sequence], len(segment.tokens) - segment.drafts
+            if segment.void:
+                self.drop_hold(sequence)
+                continue
             end = segment.start + known
             if segment.start < len(sequence.job.prompt):
                 self._prompt_tokens_computed += min(end, len(sequence.job.prompt)) - segment.start
@@ -188,13 +194,16 @@ class Scheduler:
             self.drop_hold(sequence)
 
     def mark_computed(self, sequence: Sequence, length: int) -> None:
-        """Positions [0, length) now hold their KV, from a step or from a peer."""
+        """Positions [0, length) now hold their KV, from a step, a peer or a tier."""
         filled_a_page = length // self.limits.page_size > sequence.computed // self.limits.page_size
         sequence.computed = length
         if length > sequence.planned:
             sequence.planned = length
         if filled_a_page:
+            before = len(sequence.lease.path)
             self.pool.publish(sequence.lease, self._hashes(sequence, length))
+            if self.published:
+                self.published(sequence, before)
         if not sequence.family.has_prompt and not sequence.ended and length >= len(sequence.job.prompt) - 1:
             self._share_prompt(sequence)
 

@@ -40,6 +40,7 @@ class Sequence:
     guide: Guiding | None = None
     gap_seconds: float | None = None  # how long other prompts may make its steps
     remote: bool = False  # a peer is to supply its prompt's KV
+    unproven: bool = False  # a tier is still loading [computed, planned), so no token may be drawn yet
     lease: Lease = field(default_factory=Lease)
     computed: int = 0
     planned: int = 0
@@ -64,7 +65,7 @@ class Sequence:
             # What depends on the token in flight cannot be planned ahead of it.
             depends = self.guide or self.job.processor or self.job.sampling.penalised or self.guess()
             return int(self.generates and not depends)
-        return len(self.tokens) - self.planned
+        return len(self.tokens) - self.planned - self.unproven
 
     @property
     def rows_to_score(self) -> range:
@@ -81,8 +82,9 @@ class Sequence:
     def page_hashes(self, length: int, page_size: int) -> list[bytes]:
         """The names of the full pages among the first `length` tokens, as far as they may be shared."""
         hashes, root, pages = self.hashes, self.family.root_hash, min(length, self.family.shared_tokens) // page_size
-        for page in range(len(hashes), pages):
-            hashes.append(chain(hashes[-1] if hashes else root, self.tokens[page * page_size : (page + 1) * page_size]))
+        if pages > len(hashes):
+            tokens = self.tokens[len(hashes) * page_size : pages * page_size]
+            hashes += chain(hashes[-1] if hashes else root, tokens, page_size)
         return hashes[:pages]
 
     def guess(self) -> list[int]:

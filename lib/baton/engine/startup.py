@@ -11,6 +11,7 @@ from baton.core.errors import BatonError
 from baton.core.layout import KVLayout
 from baton.core.limits import cpu_limit, memory_limit
 from baton.core.settings import WorkerSettings
+from baton.core.spec import is_in_redis
 from baton.engine import sizing
 from baton.engine.kernels.choose import choose_kernels
 from baton.engine.kernels.interface import AttentionShape, Kernels
@@ -19,8 +20,7 @@ from baton.engine.model.config import ModelConfig, parse_config
 from baton.engine.model.decoder import load_decoder
 from baton.engine.model.tensors import checkpoint_dtype, count_parameters, find_tensors
 from baton.engine.runner import Runner
-from baton.store.checkpoint import read_checkpoint
-from baton.store.source import fetch_model, is_folder, served_name
+from baton.store.source import is_folder, open_checkpoint, served_name
 
 logger = logging.getLogger(__name__)
 
@@ -28,9 +28,8 @@ logger = logging.getLogger(__name__)
 def start(settings: WorkerSettings, downloading: Callable[[bool], None] = lambda _: None) -> tuple[ModelCard, Runner]:
     torch.set_num_threads(settings.threads or max(1, int(cpu_limit())))
     downloading(not is_folder(settings.model))
-    folder = fetch_model(settings.model, settings.model_revision)
-    downloading(False)
-    checkpoint = read_checkpoint(folder, settings.config_overrides)
+    checkpoint = open_checkpoint(settings.model, settings.model_revision, settings.config_overrides)
+    downloading(is_in_redis(settings.model))
     config = parse_config(checkpoint.config)
     tensors = find_tensors(checkpoint, config)
     context_tokens = _context_tokens(settings, config)
@@ -56,6 +55,7 @@ def start(settings: WorkerSettings, downloading: Callable[[bool], None] = lambda
 
     size_pool(config.may_tie, loaded=False)
     model = load_decoder(checkpoint, kernels, dtype, context_tokens)
+    downloading(False)
     pages = size_pool(model.head is model.embedding, loaded=True)
     card = ModelCard(
         name=settings.model_name or served_name(settings.model),
@@ -97,7 +97,8 @@ def _context_tokens(settings: WorkerSettings, config: ModelConfig) -> int:
 
 def _measure(settings: WorkerSettings, kernels: Kernels, weights: int, step: int, loaded: bool) -> sizing.Budget:
     if kernels.device.type == "cpu":
-        return sizing.cpu_budget(settings.memory_bytes, memory_limit(), psutil.virtual_memory().total, weights, step)
+        beside = step + settings.kv_host_size
+        return sizing.cpu_budget(settings.memory_bytes, memory_limit(), psutil.virtual_memory().total, weights, beside)
     torch.cuda.empty_cache()
     free, _ = torch.cuda.mem_get_info(kernels.device)
     return sizing.cuda_budget(free + weights if loaded else free, weights, step)

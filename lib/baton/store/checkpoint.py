@@ -1,7 +1,9 @@
 """A checkpoint's folder, read and checked as far as that can be done without loading a tensor."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,39 +11,52 @@ from safetensors import SafetensorError, safe_open
 
 from baton.core.errors import BatonError
 from baton.store import files
-from baton.store.fingerprint import fingerprint
+from baton.store.fingerprint import file_digests, fingerprint
 
 
 @dataclass(frozen=True)
 class StoredTensor:
-    path: Path
+    path: Path | str  # a file, or else a place in Redis
     name: str
     dtype: str  # as safetensors spells it: BF16
     shape: tuple[int, ...]
+    fetch: Callable[[], bytearray] | None = None  # its bytes, if it is in no file
+    digest: str | None = None  # of those
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    folder: Path
+    folder: Path | str  # likewise
     config: dict[str, Any]  # with the overrides
     tensors: dict[str, StoredTensor]
     files: dict[str, str]  # for the model's card
     end_tokens: list[int]
+    digests: Callable[[], list[str]]  # of the weights' files. It may have to read them all.
 
     def fingerprint(self) -> str:
-        """This may have to read all the weights."""
-        return fingerprint({tensor.path for tensor in self.tensors.values()}, self.config)
+        return fingerprint(self.digests(), self.config)
 
 
 def read_checkpoint(folder: Path, overrides: dict[str, Any] | None = None) -> Checkpoint:
     names = files.list_folder(folder)
     texts = {name: files.read_text(folder / name) for name in files.text_names(names, str(folder))}
-    parsed = {name: files.parse_json(text, folder / name) for name, text in texts.items() if name.endswith(".json")}
-    config = parsed[files.CONFIG] = merged(parsed[files.CONFIG], overrides or {})
-    texts[files.CONFIG] = json.dumps(config, sort_keys=True, default=str)
     tensors = {tensor.name: tensor for path in files.weight_paths(folder, names) for tensor in _list_tensors(path)}
-    ends = [_end_tokens(parsed.get(name, {}), folder / name) for name in (files.CONFIG, files.GENERATION_CONFIG)]
-    return Checkpoint(folder, json.loads(texts[files.CONFIG]), tensors, texts, sorted({*ends[0], *ends[1]}))
+    paths = {Path(tensor.path) for tensor in tensors.values()}
+    return checkpoint_of(folder, texts, tensors, overrides, partial(file_digests, paths))
+
+
+def checkpoint_of(
+    place: Path | str,
+    texts: dict[str, str],
+    tensors: dict[str, StoredTensor],
+    overrides: dict[str, Any] | None,
+    digests: Callable[[], list[str]],
+) -> Checkpoint:
+    parsed = {name: files.parse_json(text, f"{place}/{name}") for name, text in texts.items() if name.endswith(".json")}
+    config = parsed[files.CONFIG] = merged(parsed[files.CONFIG], overrides or {})
+    texts = texts | {files.CONFIG: json.dumps(config, sort_keys=True, default=str)}
+    ends = [_end_tokens(parsed.get(name, {}), f"{place}/{name}") for name in (files.CONFIG, files.GENERATION_CONFIG)]
+    return Checkpoint(place, json.loads(texts[files.CONFIG]), tensors, texts, sorted({*ends[0], *ends[1]}), digests)
 
 
 def merged(base: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
@@ -53,7 +68,7 @@ def merged(base: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     return result
 
 
-def _end_tokens(settings: dict[str, Any], path: Path) -> list[int]:
+def _end_tokens(settings: dict[str, Any], path: str) -> list[int]:
     stated = settings.get("eos_token_id")
     tokens = [] if stated is None else stated if isinstance(stated, list) else [stated]
     if any(type(token) is not int for token in tokens):

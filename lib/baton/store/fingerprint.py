@@ -20,11 +20,14 @@ _PROVENANCE_KEYS = {"_name_or_path", "transformers_version"}
 _HUB_BLOB = re.compile(r".*/models--[^/]+/blobs/([0-9a-f]{64})")
 
 
-def fingerprint(weights: Iterable[Path], config: dict[str, Any]) -> str:
-    with ThreadPoolExecutor(max_workers=4) as threads:
-        digests = sorted(threads.map(file_digest, weights))
+def fingerprint(digests: list[str], config: dict[str, Any]) -> str:
     settings = {key: value for key, value in config.items() if key not in _PROVENANCE_KEYS}
     return hashlib.sha256(json.dumps([digests, settings], sort_keys=True).encode()).hexdigest()
+
+
+def file_digests(weights: Iterable[Path]) -> list[str]:
+    with ThreadPoolExecutor(max_workers=4) as threads:
+        return sorted(threads.map(file_digest, weights))
 
 
 def file_digest(path: Path) -> str:

@@ -28,7 +28,7 @@ def fetch_from_hub(model: str, revision: str, progress: bool) -> Path:
     try:
         validate_repo_id(model)
     except errors.HFValidationError:
-        raise BatonError(f"The model {model!r} is not a hub id (owner/name), /folder or ./folder") from None
+        raise BatonError(f"The model {model!r} is not a hub id (owner/name), /folder, ./folder or redis://") from None
     cached = _complete_snapshot(model, revision)
     if cached and (constants.HF_HUB_OFFLINE or re.fullmatch("[0-9a-f]{40}", revision)):
         return cached

@@ -1,9 +1,30 @@
-"""From a model's source, which is a hub id, /folder or ./folder, to a folder on this machine."""
+"""From a model's source, which is a hub id, /folder, ./folder or redis://host:port/name, to its checkpoint."""
 
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from baton.core.errors import BatonError
+from baton.core.spec import is_in_redis
+
+if TYPE_CHECKING:
+    from baton.store.checkpoint import Checkpoint
+
+
+def open_checkpoint(source: str, revision: str = "main", overrides: dict[str, Any] | None = None) -> "Checkpoint":
+    from baton.store.checkpoint import read_checkpoint  # which the base install cannot import
+
+    if is_in_redis(source):
+        from baton.store.pushed import PushedModel
+
+        return PushedModel(source).checkpoint(overrides)
+    return read_checkpoint(fetch_model(source, revision), overrides)
+
+
+def download(source: str, revision: str) -> None:
+    """With a progress bar, which a worker's engine could not show."""
+    if not is_in_redis(source):
+        fetch_model(source, revision, progress=True)
 
 
 def fetch_model(source: str, revision: str = "main", progress: bool = False) -> Path:
@@ -18,6 +39,8 @@ def fetch_model(source: str, revision: str = "main", progress: bool = False) -> 
 
 
 def served_name(source: str) -> str:
+    if is_in_redis(source):
+        return source.rstrip("/").rpartition("/")[2]
     return _absolute(source).name if is_folder(source) else source
 
 

@@ -90,7 +90,8 @@ HostMessage = Committed | Aborted | WriteFailed | Ping
 
 def prompt_digest(job: Job) -> bytes:
     """Shows that both halves of a room were given the same tokens, and the same ones to score."""
-    return chain(b"" if job.scored_from is None else f"{job.scored_from} {job.logprobs}".encode(), job.tokens())
+    scoring, tokens = b"" if job.scored_from is None else f"{job.scored_from} {job.logprobs}".encode(), job.tokens()
+    return chain(scoring, tokens, page_size=len(tokens))[0]
 
 
 def differences(host: Identity, guest: Identity) -> list[str]:

@@ -5,6 +5,8 @@ from msgspec import Struct
 from baton.core.card import ModelCard
 from baton.core.job import Event, Failed
 from baton.core.wire import Dispatch, Load
+from baton.engine.scheduler import Limits
+from baton.engine.tiers.tier import TierCounts
 
 
 class Start(Struct, tag=True):
@@ -51,7 +53,9 @@ class Started(Struct, tag=True):
     card: ModelCard
     transport: str | None
     bootstrap_port: int | None
+    limits: Limits
     idle_step_seconds: float = 0.0
+    root_hash: bytes = b""
 
 
 class StartFailed(Struct, tag=True):
@@ -61,6 +65,13 @@ class StartFailed(Struct, tag=True):
 class Report(Struct, tag=True):
     events: list[tuple[str, Event]]  # by job id
     load: Load
+    cache: dict[int, bool] = {}  # the pages that have come and gone since the last, by their keys
+
+
+class TierReport(Struct, tag=True):
+    counts: dict[str, TierCounts]
+    cache: dict[int, bool]  # likewise, of chunks in the worker's own tiers
 
 
 Command = Submit | Close | EndChoice | CloseRooms
+Message = Downloading | Started | StartFailed | Report | TierReport | Pulse

@@ -13,12 +13,15 @@ from baton.core.framing import FrameReader, frame
 from baton.core.job import Admitted, Event, Failed, HandedOver
 from baton.core.settings import WorkerSettings
 from baton.core.wire import MAX_WORKER_CHOICES, Dispatch, Load
+from baton.engine.tiers.tier import TierCounts
+from baton.worker.cache_feed import CacheMirror
 from baton.worker.channel import (
     Close,
     CloseRooms,
     Command,
     Downloading,
     EndChoice,
+    Message,
     Probe,
     Pulse,
     Report,
@@ -26,6 +29,7 @@ from baton.worker.channel import (
     Started,
     StartFailed,
     Submit,
+    TierReport,
 )
 from baton.worker.traffic import Traffic
 
@@ -33,8 +37,7 @@ log = logging.getLogger(__name__)
 
 Deliver = Callable[[Event], None]
 
-_Message = Downloading | Started | StartFailed | Report | Pulse
-_messages = FrameReader[_Message](_Message)
+_messages = FrameReader[Message](Message)
 
 
 class EngineClient:
@@ -42,6 +45,8 @@ class EngineClient:
         """Start `module` as the engine process."""
         self.load = Load()
         self.traffic = Traffic()
+        self.cache = CacheMirror()
+        self.tiers: dict[str, TierCounts] = {}
         self.downloading = False
         self.missed_probes = 0  # since it last showed that it makes progress
         self._choices = 0
@@ -80,7 +85,13 @@ class EngineClient:
                 if not report.overdue:
                     self.missed_probes = 0
                 continue
-            assert isinstance(report, Report)
+            assert isinstance(report, (Report, TierReport))
+            if report.cache:
+                self.cache.apply(report.cache)
+            if isinstance(report, TierReport):
+                self.tiers = report.counts
+                changed()
+                continue
             self.load = report.load
             for job_id, event in report.events:
                 if isinstance(event, (Admitted, HandedOver)):
@@ -137,7 +148,7 @@ class EngineClient:
         if not self._writer.is_closing():
             self._writer.write(frame(message))
 
-    async def _receive(self) -> _Message:
+    async def _receive(self) -> Message:
         try:
             return await _messages.read(self._reader)
         except (EOFError, ConnectionError):

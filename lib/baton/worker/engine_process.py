@@ -12,9 +12,12 @@ from typing import NoReturn
 from baton.core.errors import MODEL_REFUSED, BatonError
 from baton.core.framing import FrameReader, frame
 from baton.core.garbage import IN_AN_ENGINE, collect_rarely
-from baton.core.hashing import root_hash
+from baton.core.hashing import page_key, root_hash
+from baton.core.job import Event
 from baton.core.logs import configure_logging
 from baton.core.settings import WorkerSettings
+from baton.core.spec import Role as RoleName
+from baton.core.wire import Load
 from baton.engine.grammars import Grammars
 from baton.engine.loop import Engine
 from baton.engine.pacing import first_pace
@@ -25,6 +28,7 @@ from baton.worker.channel import (
     Command,
     Downloading,
     EndChoice,
+    Message,
     Probe,
     Pulse,
     Report,
@@ -32,8 +36,10 @@ from baton.worker.channel import (
     Started,
     StartFailed,
     Submit,
+    TierReport,
 )
 from baton.worker.role import MakeRole, Role
+from baton.worker.tiered import TieredRole
 from baton.worker.vocabulary import grammar_tokenizer
 
 log = logging.getLogger(__name__)
@@ -45,13 +51,22 @@ class _Front:
     def __init__(self) -> None:
         self.socket = socket.socket(fileno=int(sys.argv[1]))
         self._sending = threading.Lock()
+        self._cache: dict[int, bool] = {}
 
-    def send(self, message: Downloading | Started | StartFailed | Report | Pulse) -> None:
+    def send(self, message: Message) -> None:
         with self._sending:
             self.socket.sendall(frame(message))
 
+    def note_page(self, name: bytes, cached: bool) -> None:
+        """Like `report`, on the engine's thread only."""
+        self._cache[page_key(name)] = cached
 
-def run_engine(make_role: MakeRole, receives_kv: bool) -> NoReturn:
+    def report(self, events: list[tuple[str, Event]], load: Load) -> None:
+        self.send(Report(events, load, self._cache))
+        self._cache.clear()
+
+
+def run_engine(make_role: MakeRole, name: RoleName) -> NoReturn:
     front = _Front()
     threading.excepthook = lambda failure: _crash(failure.exc_value)
     try:
@@ -61,7 +76,7 @@ def run_engine(make_role: MakeRole, receives_kv: bool) -> NoReturn:
         loaded: Future[tuple[Engine, Role]] = Future()
         threading.Thread(target=_read_commands, args=[front, loaded], name="front", daemon=True).start()
         try:
-            engine, role = _load(settings, start.pool_token, make_role, receives_kv, front)
+            engine, role = _load(settings, start.pool_token, make_role, name, front)
         except BatonError as error:
             front.send(StartFailed(str(error)))
             os._exit(1)
@@ -75,12 +90,13 @@ def run_engine(make_role: MakeRole, receives_kv: bool) -> NoReturn:
 
 
 def _load(
-    settings: WorkerSettings, token: str | None, make_role: MakeRole, receives_kv: bool, front: _Front
+    settings: WorkerSettings, token: str | None, make_role: MakeRole, name: RoleName, front: _Front
 ) -> tuple[Engine, Role]:
     # Left to spin after the sampler, torch's threads would take the cores from those of the native kernels.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     # Imported this late so that the process is tied to its front throughout the seconds that torch takes.
     from baton.engine.startup import start
+    from baton.engine.tiers.opening import open_tiers
     from baton.worker.membership import join_pool
 
     try:
@@ -90,14 +106,21 @@ def _load(
     layout, batch_tokens = runner.layout, runner.max_batch_tokens
     requests = min(settings.max_requests, batch_tokens)
     limits = Limits(layout.page_size, card.context_tokens, batch_tokens, requests, settings.speculative_tokens)
-    scheduler = Scheduler(PagePool(runner.pages, settings.prefix_cache), limits, root_hash(card.fingerprint, layout))
+    root = root_hash(card.fingerprint, layout)
+    pool = PagePool(runner.pages, settings.prefix_cache, front.note_page if token else None)
+    scheduler = Scheduler(pool, limits, root)
     scheduler.pace = first_pace(runner, layout.page_size, min(batch_tokens, card.context_tokens))
-    engine = Engine(scheduler, runner, lambda *news: front.send(Report(*news)), overlap=runner.pool.is_cuda)
+    engine = Engine(scheduler, runner, front.report, overlap=runner.pool.is_cuda)
     scheduler.guides = Grammars(engine, partial(grammar_tokenizer, card), card.vocab_size)
-    membership = join_pool(settings, token, card, runner, receives_kv, _crash) if token else None
+    membership = join_pool(settings, token, card, runner, name == "decode", _crash) if token else None
     role, bootstrap_port = make_role(engine, settings, membership)
+    tiers = open_tiers(settings, name, engine, runner)
     transport = membership.transport.name if membership else None
-    front.send(Started(card, transport, bootstrap_port, scheduler.pace.step_seconds))
+    named = root if settings.prefix_cache else b""
+    front.send(Started(card, transport, bootstrap_port, limits, scheduler.pace.step_seconds, named))
+    if tiers:
+        tiers.start(lambda *news: front.send(TierReport(*news)))
+        role = TieredRole(role, tiers)
     return engine, role
 
 

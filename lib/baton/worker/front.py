@@ -6,6 +6,8 @@ import secrets
 from collections.abc import AsyncGenerator
 from contextlib import AbstractContextManager, suppress
 
+from msgspec import structs
+
 from baton.api.model import ServedModel
 from baton.core.arrival import Arrival
 from baton.core.errors import RequestError
@@ -108,18 +110,18 @@ class Front:
         return self.engine.submit(dispatch, deliver)
 
     async def statuses(self) -> AsyncGenerator[WorkerStatus, None]:
-        while not self._stopped:
-            status = self._status()
-            yield status
-            await asyncio.sleep(_SHORTEST_STATUS_INTERVAL_SECONDS)
-            if status == self._status():
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(STATUS_INTERVAL_SECONDS - _SHORTEST_STATUS_INTERVAL_SECONDS):
-                        await self._changed.wait()
+        with self.engine.cache.feed() as feed:
+            while not self._stopped:
+                status = self._status()
+                yield structs.replace(status, cache=feed.take())
+                await asyncio.sleep(_SHORTEST_STATUS_INTERVAL_SECONDS)
+                if status == self._status() and not feed.has_news:
+                    with suppress(TimeoutError):
+                        async with asyncio.timeout(STATUS_INTERVAL_SECONDS - _SHORTEST_STATUS_INTERVAL_SECONDS):
+                            await self._changed.wait()
 
     def _status(self) -> WorkerStatus:
-        started = self.started
-        return WorkerStatus(
+        status = WorkerStatus(
             id=self._id,
             role=self.role,
             revision=self.settings.revision,
@@ -128,11 +130,20 @@ class Front:
             downloading=self.engine.downloading,
             obstacle=self._obstacle,
             load=self.engine.load,
-            fingerprint=started.card.fingerprint if started else "",
+        )
+        if not (started := self.started):
+            return status
+        return structs.replace(
+            status,
+            fingerprint=started.card.fingerprint,
             card_digest=self._card_digest,
-            context_tokens=started.card.context_tokens if started else 0,
-            bootstrap_port=started.bootstrap_port if started else None,
-            idle_step_seconds=started.idle_step_seconds if started else 0.0,
+            context_tokens=started.card.context_tokens,
+            bootstrap_port=started.bootstrap_port,
+            idle_step_seconds=started.idle_step_seconds,
             transfer_path=self.engine.traffic.path,
             transfer_bytes_per_second=self.engine.traffic.bytes_per_second,
+            page_size=started.limits.page_size,
+            max_requests=started.limits.requests,
+            batch_tokens=started.limits.batch_tokens,
+            root_hash=started.root_hash,
         )

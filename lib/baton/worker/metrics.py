@@ -10,6 +10,13 @@ from prometheus_client.registry import Collector
 if TYPE_CHECKING:
     from baton.worker.front import Front
 
+_OF_TIERS: list[tuple[str, type[CounterMetricFamily | GaugeMetricFamily], str, str]] = [
+    ("baton_tier_hit_tokens", CounterMetricFamily, "hit_tokens", "Prompt tokens loaded instead of computed"),
+    ("baton_tier_written_bytes", CounterMetricFamily, "written_bytes", "KV copied out for a tier"),
+    ("baton_tier_failures", CounterMetricFamily, "failures", "Lookups, loads and writes that failed"),
+    ("baton_tier_bytes", GaugeMetricFamily, "held_bytes", "What a tier holds"),
+]
+
 
 class WorkerMetrics(Collector):
     def __init__(self, front: "Front") -> None:
@@ -29,6 +36,12 @@ class WorkerMetrics(Collector):
             if state != "total":
                 pages.add_metric([state], count)
         yield pages
+
+        for name, kind, field, meaning in _OF_TIERS if engine.tiers else ():
+            family = kind(name, meaning, labels=["tier"])
+            for tier, counts in engine.tiers.items():
+                family.add_metric([tier], getattr(counts, field))
+            yield family
 
         if not started or not started.transport:
             return

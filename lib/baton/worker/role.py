@@ -9,6 +9,7 @@ from baton.core.job import Failed
 from baton.core.settings import WorkerSettings
 from baton.core.wire import Dispatch
 from baton.engine.loop import Engine, Observer
+from baton.engine.sequence import Sequence
 from baton.transfer.messages import Identity
 from baton.transfer.transport import Transport
 
@@ -27,7 +28,8 @@ class Membership:
 class Role(Observer, Protocol):
     """Every method is called on the engine's thread."""
 
-    def submit(self, dispatch: Dispatch) -> None: ...
+    def submit(self, dispatch: Dispatch) -> Sequence:
+        """Return the job's leading sequence."""
 
     def end_choice(self, job_id: str, choice: int) -> None:
         """Go on without this choice, which may have ended already."""

@@ -10,6 +10,7 @@ from starlette.responses import Response
 
 from baton.api.answer import Answer
 from baton.api.endpoint import Call, Endpoint
+from baton.api.errors import invalid
 from baton.api.model import ServedModel
 from baton.api.options import is_absent
 from baton.core.errors import RequestError
@@ -35,6 +36,8 @@ class _WithRooms(BaseModel):
     def _take_rooms(cls, fields: dict[str, Any], validate: Any) -> Any:
         body = validate({name: value for name, value in fields.items() if name not in Bootstrap.model_fields})
         if not all(is_absent(fields.get(name)) for name in Bootstrap.model_fields):
+            if getattr(body, "session_params", None):
+                raise invalid("session_params", "behind SGLang's router, the two workers would not share the history")
             body._bootstrap = Bootstrap.model_validate(fields)
         return body
 

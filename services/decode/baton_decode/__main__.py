@@ -14,4 +14,4 @@ def _make_role(engine: Engine, settings: WorkerSettings, membership: Membership 
     return DecodeRole(engine, partial(RoomClient, membership) if membership else None), None
 
 
-run_engine(_make_role, receives_kv=True)
+run_engine(_make_role, "decode")

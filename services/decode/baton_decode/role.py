@@ -27,10 +27,11 @@ class DecodeRole:
         callbacks = Callbacks(*(partial(engine.call_soon, call) for call in calls))
         self._rooms = open_rooms(callbacks) if open_rooms else None
 
-    def submit(self, dispatch: Dispatch) -> None:
+    def submit(self, dispatch: Dispatch) -> Sequence:
         sequence = self._scheduler.add(dispatch.job, remote=dispatch.bootstrap_room is not None)
         sequence.gap_seconds = dispatch.gap_seconds
         self._jobs[dispatch.job.id] = sequence, dispatch
+        return sequence
 
     def end_choice(self, job_id: str, choice: int) -> None:
         if job_id in self._jobs:

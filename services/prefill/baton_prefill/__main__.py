@@ -18,4 +18,4 @@ def _make_role(engine: Engine, settings: WorkerSettings, membership: Membership 
     return role, listener.getsockname()[1]
 
 
-run_engine(_make_role, receives_kv=False)
+run_engine(_make_role, "prefill")

@@ -33,7 +33,7 @@ class PrefillRole:
         calls = (self._start, self._finish, self._quarantine, self._release)
         self._rooms = open_rooms(Callbacks(*(partial(engine.call_soon, call) for call in calls)))
 
-    def submit(self, dispatch: Dispatch) -> None:
+    def submit(self, dispatch: Dispatch) -> Sequence:
         assert dispatch.bootstrap_room is not None
         job = dispatch.job
         sequence = self._engine.scheduler.add(job, generate=False)
@@ -47,6 +47,7 @@ class PrefillRole:
             sequence.family.send_scores = partial(self._rooms.score, sequence.number)
         offer = Offer(sequence.number, dispatch.bootstrap_room, prompt_digest(job), pages, scored)
         self._rooms.offer(offer, dispatch.wait_seconds)
+        return sequence
 
     def end_choice(self, job_id: str, choice: int) -> None:
         pass  # Only decode knows of choices.

@@ -34,7 +34,7 @@ _UNSUPPORTED: Harmless = {
     **dict.fromkeys(["return_sampling_mask", "return_prompt_token_ids", "return_flat_raw_top_logprobs"], (False,)),
     **dict.fromkeys(["input_embeds", "image_data", "video_data", "audio_data", "positional_embed_overrides"], ()),
     **dict.fromkeys(["token_ids_logprob", "multi_item_delimiter_indices", "max_thinking_tokens"], ()),
-    **dict.fromkeys(["session_params", "lora_path", "lora_id", "kv_transfer_params"], ()),
+    **dict.fromkeys(["lora_path", "lora_id", "kv_transfer_params"], ()),
 }
 _USUAL_SAMPLING = SamplingParams.model_validate({})
 _PROCESSOR_NAME = r"^[A-Za-z_][A-Za-z0-9_.-]{0,127}$"
@@ -134,6 +134,14 @@ class Item:
         return Processor(name, params)
 
 
+class SessionParams(Fields):
+    id: _Rid
+    rid: _Rid = ""  # the turn to go on from, in place of the latest
+    offset: Int64 = 0  # only this many tokens of the history are kept, or all but this many if it is negative
+    drop_previous_output: bool = False
+    replace: bool = False  # without `rid`, the history is cleared
+
+
 class GenerateRequest(Fields):
     model_config = ConfigDict(json_schema_extra={"oneOf": [{"required": ["text"]}, {"required": ["input_ids"]}]})
 
@@ -143,6 +151,7 @@ class GenerateRequest(Fields):
     stream: bool = False
     return_text_in_logprobs: bool = False
     rid: Annotated[str | list[str | None], one_or_list(_Rid)] = ""
+    session_params: SessionParams | None = None
     # The rest go to Item.
     sampling_params: Annotated[Any, one_or_list(SamplingParams)] = None
     return_logprob: Annotated[Any, one_or_list(bool)] = None
@@ -168,6 +177,8 @@ class GenerateRequest(Fields):
         for name in ["rid", *_ITEM_FIELDS]:
             if isinstance(value := getattr(self, name), list) and len(value) != len(self._prompts):
                 raise invalid(name, f"a list needs one entry for each of the {len(self._prompts)} prompts")
+        if self.session_params and (self.is_batch or self.items[0].sampling_params.n > 1):
+            raise invalid("session_params", "a turn has one prompt and one answer")
         return self
 
     @property
@@ -197,11 +208,14 @@ class GenerateRequest(Fields):
         return [[own] if own else [f"{stem}_{number}", stem] for number, own in enumerate(given)]
 
     def answer(self, unique_id: str, model: ServedModel) -> Answer:
+        return self.answer_to(self.items, unique_id, model)
+
+    def answer_to(self, items: list[Item], unique_id: str, model: ServedModel) -> Answer:
         param = "text" if self.text else "input_ids"
-        jobs = as_batch((item.job(model, param) for item in self.items), param)
+        jobs = as_batch((item.job(model, param) for item in items), param)
         if sum(len(job.choices) * job.max_tokens for job in jobs if job.hidden_states) > MAX_BATCH_HIDDEN_STATES:
             raise invalid("return_hidden_states", f"a batch may ask for {MAX_BATCH_HIDDEN_STATES} in all")
-        tasks = [Task(job, item.sampling_params.stops(), True) for job, item in zip(jobs, self.items, strict=True)]
+        tasks = [Task(job, item.sampling_params.stops(), True) for job, item in zip(jobs, items, strict=True)]
         return Answer(unique_id, model, tasks)
 
 

@@ -17,6 +17,7 @@ from baton.api.options import Fields
 from baton.api.sglang.aborts import Abortable, Switchboard
 from baton.api.sglang.replies import Generation, Prompt, Transcript
 from baton.api.sglang.requests import AbortRequest, GenerateRequest
+from baton.api.sglang.sessions import SESSION_ENDPOINTS, SessionTurn
 from baton.api.streaming import EventStream
 from baton.core.errors import RequestError
 
@@ -70,7 +71,8 @@ async def _progress(call: _Call) -> AsyncGenerator[tuple[Delta, Transcript] | No
     """Each Delta of an answer, with its choice so far. None says that the request is admitted."""
     body, rids, held = call.body, call.body.rids(call.id), 0
     with _in_the_clients_words(), _switchboard.connect(call.caller, rids) as switches:
-        answer = await call.with_model(body.model, partial(body.answer, call.id))
+        turn = await SessionTurn.begin(call)
+        answer = await call.with_model(body.model, turn.answer if turn else partial(body.answer, call.id))
         prompts = [
             Prompt(own[0], item, task, switch, answer.model.pieces, body.return_text_in_logprobs)
             for own, item, task, switch in zip(rids, body.items, answer.tasks, switches, strict=True)
@@ -94,6 +96,8 @@ async def _progress(call: _Call) -> AsyncGenerator[tuple[Delta, Transcript] | No
                 sizes[delta.index] = size
                 if held > MAX_HELD_BYTES:
                     raise invalid("sampling_params", f"the reply has outgrown {MAX_HELD_BYTES >> 20} MiB")
+                if turn and not switches[0].thrown:
+                    await turn.take(delta, answer, rids[0][0])
                 yield delta, transcript
                 if delta.finish:
                     del transcripts[delta.index]
@@ -134,4 +138,5 @@ SGLANG_ENDPOINTS = [
     ),
     Endpoint(path="/abort_request", summary="End a /generate request", handle=_abort, body=AbortRequest, reply=Aborted),
     Endpoint(path="/get_model_info", summary="Name the served model", handle=_model_info, reply=ModelInfo),
+    *SESSION_ENDPOINTS,
 ]

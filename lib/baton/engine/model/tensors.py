@@ -10,7 +10,7 @@ from baton.store.checkpoint import Checkpoint, StoredTensor
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 
-_STORED_DTYPES: dict[str, DType] = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+STORED_DTYPES: dict[str, DType] = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -27,9 +27,9 @@ def find_tensors(checkpoint: Checkpoint, config: ModelConfig) -> dict[str, Store
         raise BatonError(f"{checkpoint.folder} lacks the tensor {missing[0]}{more}, which config.json calls for")
     for name, shape in shapes.items():
         tensor = stored[name]
-        if tensor.dtype not in _STORED_DTYPES:
+        if tensor.dtype not in STORED_DTYPES:
             raise BatonError(
-                f"{tensor.path}: {tensor.name} is stored as {tensor.dtype}. Baton reads {', '.join(_STORED_DTYPES)}, "
+                f"{tensor.path}: {tensor.name} is stored as {tensor.dtype}. Baton reads {', '.join(STORED_DTYPES)}, "
                 "and no quantisation."
             )
         if tensor.shape != shape:
@@ -42,7 +42,7 @@ def find_tensors(checkpoint: Checkpoint, config: ModelConfig) -> dict[str, Store
 def checkpoint_dtype(checkpoint: Checkpoint, tensors: dict[str, StoredTensor]) -> DType:
     stated = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
     if stated in (None, "auto"):
-        return _STORED_DTYPES[tensors[EMBEDDING].dtype]
+        return STORED_DTYPES[tensors[EMBEDDING].dtype]
     for dtype in ELEMENT_BYTES:
         if stated == dtype:
             return dtype

@@ -7,7 +7,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from baton.engine.kernels.interface import Kernels, Linear, Norm
-from baton.engine.model.tensors import EMBEDDING, HEAD
+from baton.engine.model.tensors import EMBEDDING, HEAD, STORED_DTYPES
 from baton.store.checkpoint import StoredTensor
 
 
@@ -31,7 +31,7 @@ class Weights:
     def embedding_and_head(self) -> tuple[Linear, Linear]:
         """They are one object if their values are the same, whatever the config says and however they were saved."""
         embedding, head = self._tensors[EMBEDDING], self._tensors[HEAD]
-        tied = embedding is head or (embedding.dtype == head.dtype and torch.equal(_mapped(embedding), _mapped(head)))
+        tied = embedding is head or _are_equal(embedding, head)
         first = self._kernels.linear(self._read(EMBEDDING))
         return first, first if tied else self._kernels.linear(self._read(HEAD))
 
@@ -44,8 +44,16 @@ class Weights:
         return _mapped(self._tensors[name]).to(self._dtype)
 
 
+def _are_equal(one: StoredTensor, other: StoredTensor) -> bool:
+    if one.digest:
+        return one.digest == other.digest
+    return one.dtype == other.dtype and torch.equal(_mapped(one), _mapped(other))
+
+
 def _mapped(stored: StoredTensor) -> Tensor:
     """Each tensor has a mapping of its own, which goes with it. A shared one would keep the whole file resident."""
+    if stored.fetch:
+        return torch.frombuffer(stored.fetch(), dtype=getattr(torch, STORED_DTYPES[stored.dtype])).view(stored.shape)
     with safe_open(stored.path, framework="pt") as file:
         tensor: Tensor = file.get_tensor(stored.name)
     return tensor

@@ -1,0 +1,155 @@
+"""Cache-aware routing in simulation: its hit rate on a Mooncake trace, and its time to decide in a large pool."""
+
+import argparse
+import itertools
+import random
+import statistics
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+from msgspec import structs
+
+from baton.core.arrival import Arrival
+from baton.core.errors import BatonError
+from baton.core.garbage import IN_A_SERVER, collect_rarely
+from baton.core.hashing import chain, page_key
+from baton.core.job import Job
+from baton.core.spec import ROLES
+from baton.core.wire import CacheNews, Close, Dispatch, EndChoice, Load, WorkerStatus
+from baton.engine.pages import PagePool
+from baton_router.dispatcher import Dispatcher
+from baton_router.placement import Policy
+from baton_router.request import Member
+from baton_sim.caching import ROOT, CachingPool, Prompt, Shape
+from benchmarks import report, traces
+from benchmarks.run import count
+
+WORKERS, SHARE = 4, 0.05  # of the trace's distinct pages, in each worker
+PAGE_SIZE = 16
+TOKENS_PER_SECOND, STEP_SECONDS = 15_000, 0.025  # assumed: about an 8B model with long contexts on one large GPU
+PROMPT_TOKENS = 2000, 8000, 32000
+DECISIONS = 500
+
+
+def prompts_of(requests: list[traces.Request]) -> list[Prompt]:
+    """At their full length and pace. Each token is its block's id."""
+    even = traces.excerpt(requests, len(requests), 1, 1 << 30)
+    seconds = (requests[-1].seconds - requests[0].seconds) / even[-1].seconds
+    return [
+        Prompt(
+            each.seconds * seconds,
+            [token for block in each.blocks for token in [block] * traces.BLOCK_TOKENS][: each.tokens_in] or [0],
+            each.tokens_out,
+        )
+        for each in even
+    ]
+
+
+def one_cache(prompts: list[Prompt], pages: int) -> float:
+    """Its hit rate, if each prompt were read the moment that it came."""
+    pool, hits = PagePool(pages), 0
+    for prompt in prompts:
+        names = chain(ROOT, prompt.tokens, PAGE_SIZE)
+        lease = pool.lease(names[: (len(prompt.tokens) - 1) // PAGE_SIZE], -(-len(prompt.tokens) // PAGE_SIZE))
+        assert lease
+        hits += len(lease.path) * PAGE_SIZE
+        pool.publish(lease, names)
+        pool.release(lease)
+    return hits / sum(len(prompt.tokens) for prompt in prompts)
+
+
+def hit_rates(prompts: list[Prompt], tokens_per_second: float = TOKENS_PER_SECOND) -> list[list[str]]:
+    distinct = len({name for prompt in prompts for name in chain(ROOT, prompt.tokens, PAGE_SIZE)})
+    pages = int(SHARE * distinct)
+    if pages * PAGE_SIZE < max(len(prompt.tokens) for prompt in prompts):
+        raise BatonError("The trace is too short: its longest prompt would not fit in a worker")
+    if not (ideal := one_cache(prompts, WORKERS * pages)):
+        raise BatonError("The trace repeats no prefix")
+    shape = Shape("prefill", WORKERS, pages, PAGE_SIZE, tokens_per_second, STEP_SECONDS)
+    rows = [["workers", "routing", "hit rate", "of one cache's", "first token: median, s", "mean", "90th", "99th"]]
+    rows.append(["one cache", "", f"{ideal:.1%}", *[""] * 5])
+    for role, blind in itertools.product(ROLES, (False, True)):
+        outcome = CachingPool(replace(shape, role=role), blind).run(prompts)
+        rate, cuts = outcome.hits / outcome.tokens, statistics.quantiles(outcome.first_tokens, n=100)
+        times = [cuts[49], statistics.mean(outcome.first_tokens), cuts[89], cuts[98]]
+        names = ["prefill" if role == "prefill" else "colocated", "round-robin" if blind else "Baton"]
+        rows.append([*names, f"{rate:.1%}", f"{rate / ideal:.1%}", *(f"{each:.2f}" for each in times)])
+    return rows
+
+
+class _DeafLink:
+    def open(self, call: int, dispatch: Dispatch) -> None:
+        pass
+
+    def send(self, command: Close | EndChoice) -> None:
+        pass
+
+
+def decision_times(workers: int, pages: int, tokens: int) -> list[str]:
+    """Each prompt is one system prompt that all workers have, and then a conversation that two have."""
+    dispatcher, draw = Dispatcher(Policy(always=True), 60, itertools.count().__next__), random.Random(0)
+    system, conversations, before = [1] * 256, [], psutil.Process().memory_info().rss
+    for pair in range(workers // 2):
+        mine = range(pair << 16, (pair << 16) + -(-pages * PAGE_SIZE // (workers * (tokens - len(system)))))
+        conversations += [(number, pair) for number in mine]
+        keys = {page_key(name): 0 for n in mine for name in chain(ROOT, (system + [n] * tokens)[:tokens], PAGE_SIZE)}
+        for role in ROLES:
+            status = WorkerStatus(
+                id=f"{role}-{pair}",
+                role=role,
+                revision="",
+                ready=False,
+                load=Load(running=draw.randrange(4)),
+                fingerprint="model",
+                context_tokens=1 << 20,
+                root_hash=ROOT,
+                cache=CacheNews(True, list(keys)),
+            )
+            dispatcher.roster.join(member := Member(_DeafLink(), "", status))
+            dispatcher.roster.update(member, structs.replace(status, ready=True))
+    megabytes = (psutil.Process().memory_info().rss - before) / 1e6
+    collect_rarely(IN_A_SERVER)
+    whole, hashing, found = [], [], 0
+    for number, pair in draw.choices(conversations, k=DECISIONS):
+        job = Job(id="", fingerprint="model", prompt=[*(system + [number] * tokens)[: tokens - 1], 2], max_tokens=1)
+        began = time.perf_counter()
+        request = dispatcher.submit(job, Arrival(0), 0)
+        decided = time.perf_counter()
+        chain(ROOT, job.prompt, PAGE_SIZE)
+        hashing.append(time.perf_counter() - decided)
+        whole.append(decided - began)
+        found += request.route == (f"prefill-{pair}", f"decode-{pair}")
+        dispatcher.cancel(request)
+        dispatcher.roster.index.tick()
+    cuts = statistics.quantiles(whole, n=100)
+    times = [f"{1000 * each:.2f}" for each in (cuts[49], cuts[98], statistics.median(hashing))]
+    return [f"{tokens:,}", f"{dispatcher.roster.index.size:,}", *times, f"{found / DECISIONS:.0%}", f"{megabytes:.0f}"]
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.routing", description=__doc__)
+    parser.add_argument(
+        "trace", type=Path, nargs="?", help="Mooncake's JSON lines. Without it, only decisions are timed"
+    )
+    parser.add_argument("--workers", type=count, default=1000, help="of the large pool; default: %(default)s")
+    parser.add_argument("--pages", type=count, default=10**6, help="cached in it; default: %(default)s")
+    options = parser.parse_args(arguments)
+    try:
+        requests = traces.read_trace(options.trace)[1] if options.trace else []
+        if not all(request.blocks for request in requests):
+            raise BatonError(f"{options.trace} does not say which prefixes are equal, as Mooncake's hash_ids do")
+        header = ["prompt", "cached pages", "decision: median, ms", "99th", "of which hashing", "found", "growth, MB"]
+        rows = [decision_times(max(2, options.workers), options.pages, tokens) for tokens in PROMPT_TOKENS]
+        print(f"{report.processor()}\n\n{report.markdown([header, *rows])}\n")
+        if requests:
+            print(report.markdown(hit_rates(prompts_of(requests))))
+    except BatonError as error:
+        sys.exit(f"Error: {error}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,49 @@
+"""The Redis that `baton up` starts. It runs under a small process of ours, which ends it when the supervisor ends."""
+
+import json
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+import threading
+from contextlib import ExitStack
+from tempfile import TemporaryDirectory
+
+from baton.core.environment import OWN_REDIS_PASSWORD, redis_options
+from baton.core.errors import BatonError
+from baton.core.sockets import listen
+from baton.core.spec import PoolSpec
+from baton_cli.lifeline import PIPE_VARIABLE
+from baton_cli.supervisor import Child
+
+_OPTIONS_VARIABLE = "_BATON_REDIS_OPTIONS"
+_PROGRAM = "redis-server"
+
+
+def plan_redis(spec: PoolSpec, at_exit: ExitStack) -> tuple[Child, str, dict[str, str]]:
+    """With its URL, and the variable that holds its password."""
+    if not shutil.which(_PROGRAM):
+        raise BatonError(f"This pool needs Redis. Put {_PROGRAM} on PATH, or name one in spec.redis.url.")
+    with listen("127.0.0.1", 0) as probe:
+        port = probe.getsockname()[1]
+    password, folder = secrets.token_urlsafe(), at_exit.enter_context(TemporaryDirectory(prefix="baton-redis-"))
+    options = {"bind": "127.0.0.1", "port": str(port), "requirepass": password, "dir": folder, "loglevel": "warning"}
+    child = Child("redis", "redis", os.environ | {_OPTIONS_VARIABLE: json.dumps(redis_options(spec) | options)})
+    return child, f"redis://127.0.0.1:{port}", {OWN_REDIS_PASSWORD: password}
+
+
+def run_redis() -> None:
+    options, lifeline = json.loads(os.environ.pop(_OPTIONS_VARIABLE)), int(os.environ[PIPE_VARIABLE])
+    server = subprocess.Popen([_PROGRAM, "-"], stdin=subprocess.PIPE)  # so that no list of processes shows the password
+
+    def end_with_supervisor() -> None:
+        os.read(lifeline, 1)
+        shutil.rmtree(options["dir"], ignore_errors=True)
+        server.kill()
+
+    threading.Thread(target=end_with_supervisor, daemon=True).start()
+    server.communicate(
+        "".join(f"{name} {json.dumps(value, ensure_ascii=False)}\n" for name, value in options.items()).encode()
+    )
+    sys.exit(server.returncode)

@@ -1,0 +1,110 @@
+"""/open_session, /close_session, and a turn of /generate between them."""
+
+import secrets
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any
+
+from msgspec import DecodeError, Struct
+from msgspec.json import decode, encode
+from pydantic import Field
+from starlette.responses import Response
+
+from baton.api.access import owned
+from baton.api.answer import Answer
+from baton.api.choice import Delta
+from baton.api.endpoint import Call, Endpoint
+from baton.api.errors import invalid
+from baton.api.model import ServedModel
+from baton.api.options import Fields
+from baton.api.session_store import Kept
+from baton.api.sglang.history import SESSION_VERSION, Exchange, History
+from baton.api.sglang.requests import MAX_RID_CHARACTERS, GenerateRequest
+from baton.core.errors import RequestError
+
+_SessionId = Annotated[str, Field(max_length=MAX_RID_CHARACTERS)]
+_PARAM = "session_params.id"
+
+
+class OpenSessionRequest(Fields):
+    session_id: _SessionId = ""
+
+
+class CloseSessionRequest(Fields):
+    session_id: _SessionId
+
+
+class SessionClosed(Struct):
+    closed: bool  # False if there was none
+
+
+@dataclass
+class SessionTurn:
+    """Only a turn that finishes is kept, so one that fails can be sent again."""
+
+    _call: Call[GenerateRequest]
+    _key: str
+    _revision: str
+    _earlier: History
+    _tokens: list[int] = field(default_factory=list)
+
+    @classmethod
+    async def begin(cls, call: Call[GenerateRequest]) -> "SessionTurn | None":
+        if not (params := call.body.session_params):
+            return None
+        key = owned(call.caller, params.id)
+        if not (kept := await call.sessions.get(key)):
+            raise invalid(_PARAM, "there is no such session. It may have expired, or be another API key's")
+        try:
+            history = decode(kept.value, type=History)
+        except (DecodeError, UnicodeDecodeError):
+            history = None
+        if not history or history.version != SESSION_VERSION:
+            raise invalid(_PARAM, "the session is damaged, or is of a later release")
+        return cls(call, key, kept.revision, history.before(params, call.id))
+
+    def answer(self, model: ServedModel) -> Answer:
+        body, earlier = self._call.body, self._earlier
+        if earlier.tokens and earlier.tokenizer != model.tokenizer_digest:
+            raise invalid(_PARAM, "the model's tokenizer has changed since the session began")
+        (item,) = body.items
+        new = (
+            model.encode_text(item.prompt, not earlier.tokens, "text") if isinstance(item.prompt, str) else item.prompt
+        )
+        return body.answer_to([replace(item, prompt=earlier.tokens + new)], self._call.id, model)
+
+    async def take(self, delta: Delta, answer: Answer, rid: str) -> None:
+        """Before the client hears of the finish, so that its next turn finds this one."""
+        self._tokens += delta.tokens
+        if delta.finish:
+            call, prompt = self._call, answer.tasks[0].job.prompt
+            history = Exchange(rid, call.id, answer.model.tokenizer_digest, prompt, self._tokens).after(self._earlier)
+            if not await call.sessions.put(self._key, _kept(history), self._revision):
+                message = "The session was closed, or had another turn, while this one was answered. It is not kept."
+                raise RequestError("conflict", message, _PARAM)
+
+
+def _kept(history: History) -> Kept:
+    return Kept(secrets.token_hex(8), encode(history))
+
+
+def _reply(content: Any) -> Response:
+    return Response(encode(content), media_type="application/json")
+
+
+async def _open(call: Call[OpenSessionRequest]) -> Response:
+    name = call.body.session_id or secrets.token_hex(16)
+    if not await call.sessions.put(owned(call.caller, name), _kept(History()), None):
+        raise RequestError("conflict", "A session with this id is already open.", "session_id")
+    return _reply(name)
+
+
+async def _close(call: Call[CloseSessionRequest]) -> Response:
+    return _reply(SessionClosed(await call.sessions.delete(owned(call.caller, call.body.session_id))))
+
+
+SESSION_ENDPOINTS = [
+    Endpoint(
+        path="/open_session", summary="Begin a history of turns", handle=_open, body=OpenSessionRequest, reply=str
+    ),
+    Endpoint(path="/close_session", summary="Forget one", handle=_close, body=CloseSessionRequest, reply=SessionClosed),
+]

@@ -1,0 +1,85 @@
+"""One sequence's chunks on their way into its pages, layer by layer. A step may run behind it."""
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+
+from baton.engine.tiers.tier import ChunkMemory, Tier
+from baton.store.chunks import StoreError
+
+
+@dataclass(frozen=True)
+class Piece:
+    tier: Tier
+    name: bytes
+    skipped: int  # of the chunk's first pages, which the prefix cache has supplied
+    pages: list[int]  # where the next ones go
+
+
+class Load:
+    """A tier is read into its own memory. Pages are written only under the lock, so `cancel` never waits for I/O."""
+
+    def __init__(self, pieces: list[Piece], layers: int, memory: ChunkMemory) -> None:
+        self.pieces = pieces
+        self._layers = layers
+        self._memory = memory
+        self._progress = threading.Condition()
+        self._landed = 0  # layers
+        self._stopped = False
+
+    @property
+    def complete(self) -> bool:
+        return self._landed == self._layers
+
+    def run(self, lead: float, nearly_done: Callable[[], None]) -> None:
+        """`nearly_done` is called at most once, when the rest should take under `lead` seconds."""
+        try:
+            with ExitStack() as readers:
+                self._read(readers, lead, nearly_done)
+        finally:
+            self.cancel()
+
+    def wait_for(self, layer: int, seconds: float) -> bool:
+        with self._progress:
+            self._progress.wait_for(lambda: self._landed > layer or self._stopped, seconds)
+            return self._landed > layer
+
+    def cancel(self) -> None:
+        """No page is written after this."""
+        with self._progress:
+            self._stopped = True
+            self._progress.notify_all()
+
+    def _read(self, readers: ExitStack, lead: float, nearly_done: Callable[[], None]) -> None:
+        shares = {tier: [each for each in self.pieces if each.tier is tier] for tier in {p.tier for p in self.pieces}}
+        sources = {
+            tier: readers.enter_context(closing(tier.layers([piece.name for piece in pieces])))
+            for tier, pieces in shares.items()
+        }
+        began = time.monotonic()
+        for layer in range(self._layers):
+            for tier, pieces in shares.items():
+                if not self._land(layer, tier, pieces, sources[tier].__next__):
+                    return
+            with self._progress:
+                self._landed += 1
+                self._progress.notify_all()
+            if 0 < (time.monotonic() - began) / self._landed * (self._layers - self._landed) < lead:
+                lead = 0
+                nearly_done()
+
+    def _land(self, layer: int, tier: Tier, pieces: list[Piece], read: Callable[[], list[memoryview]]) -> bool:
+        began = time.monotonic()
+        try:
+            blocks = [] if self._stopped else read()
+        except StoreError as error:
+            tier.failed(error, time.monotonic())
+            return False
+        with self._progress:
+            if self._stopped:
+                return False
+            self._memory.scatter(layer, [(b, p.skipped, p.pages) for b, p in zip(blocks, pieces, strict=True)])
+        tier.measured(sum(map(len, blocks)), (now := time.monotonic()) - began, now)
+        return True

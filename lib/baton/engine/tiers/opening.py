@@ -1,0 +1,53 @@
+"""From a worker's settings to its tiers."""
+
+import logging
+from pathlib import Path
+
+from baton.core.errors import BatonError
+from baton.core.hashing import chunk_pages
+from baton.core.settings import WorkerSettings
+from baton.engine.loop import Engine
+from baton.engine.runner import Runner
+from baton.engine.tiers.host import HostTier
+from baton.engine.tiers.memory import PoolChunks, host_memory
+from baton.engine.tiers.tier import Tier
+from baton.engine.tiers.tiers import Changes, Tiers
+from baton.store.chunks import ChunkFormat
+from baton.store.disk_shelf import DiskShelf
+
+log = logging.getLogger(__name__)
+
+
+def open_tiers(settings: WorkerSettings, role: str, engine: Engine, runner: Runner) -> Tiers | None:
+    layout, changes = runner.layout, Changes()
+    sizes = {
+        "hostSize": settings.kv_host_size,
+        "diskSize": settings.kv_disk_size,
+        "sharedSize": settings.kv_shared * settings.kv_shared_size,
+    }
+    if not any(sizes.values()):
+        return None
+    if not settings.prefix_cache:
+        log.warning("Without the prefix cache, this worker uses no cache tier")
+        return None
+    least = layout.kv_heads * ChunkFormat(layout).value_bytes
+    if small := [name for name, size in sizes.items() if 0 < size < least]:
+        raise BatonError(f"kvCache.{small[0]} is {sizes[small[0]]:,} bytes, and one chunk of KV takes {least:,}")
+    # Only here, as the Redis client is slow to import.
+    from baton.engine.tiers.stored import DiskTier, RedisTier
+    from baton.store.redis import RedisServer
+    from baton.store.redis_shelf import RedisShelf
+
+    tiers: list[Tier] = []
+    heads = range(layout.kv_heads)
+    if settings.kv_host_size:
+        memory = host_memory(settings.kv_host_size, runner.pool.device)
+        tiers.append(HostTier(memory, chunk_pages(layout.page_size) * layout.page_bytes, layout.layers, changes.note))
+    if settings.kv_disk_size:
+        folder = Path(settings.kv_disk_path).expanduser()
+        tiers.append(DiskTier(DiskShelf(folder, role, settings.kv_disk_size, changes.note), layout, heads))
+    if sizes["sharedSize"]:
+        server = RedisServer.of_pool(settings.required_redis_url("kv_shared"))
+        tiers.append(RedisTier(RedisShelf(server, settings.pool_name, settings.kv_shared_size), layout, heads))
+    log.info("Cache tiers: %s", ", ".join(tier.name for tier in tiers))
+    return Tiers(engine, layout, PoolChunks(runner.pool), tiers, changes)

@@ -1,0 +1,81 @@
+"""The tiers outside this process. They keep each KV head apart, so that a rank reads only its own."""
+
+from collections.abc import Callable, Generator
+from itertools import product
+
+from baton.core.layout import KVLayout
+from baton.engine.tiers.tier import Tier
+from baton.store.chunks import ChunkFormat, Key, Shelf, StoreError
+from baton.store.disk_shelf import DiskShelf
+from baton.store.redis_shelf import RedisShelf
+
+
+class StoredTier(Tier):
+    def __init__(self, name: str, bytes_per_second: float, shelf: Shelf, layout: KVLayout, heads: range) -> None:
+        """`heads` are those of the model's that this pool has."""
+        super().__init__(name, bytes_per_second)
+        self._shelf, self._format, self._layers, self._heads = shelf, ChunkFormat(layout), layout.layers, heads
+        self._layer_bytes = len(heads) * self._format.block_bytes
+        self._outgoing = memoryview(bytearray(layout.layers * self._layer_bytes))
+
+    @property
+    def capacity(self) -> int:
+        # At least one, since only a write shows that a full Redis has room again.
+        return max(1, self._shelf.limit // (len(self._heads) * self._format.value_bytes))
+
+    @property
+    def held_bytes(self) -> int:
+        return self._shelf.size
+
+    def find(self, names: list[bytes]) -> list[bool]:
+        found, count = self._shelf.find(self._keys(names)), len(self._heads)
+        return [all(found[start : start + count]) for start in range(0, len(found), count)]
+
+    def write(self, name: bytes, copy: Callable[[memoryview], bool]) -> bool:
+        chunk, size = self._outgoing, self._format.block_bytes
+        if not copy(chunk):
+            return False
+        for index, key in enumerate(self._keys([name])):
+            blocks = [chunk[start : start + size] for start in range(index * size, len(chunk), self._layer_bytes)]
+            self._shelf.put(key, self._format.encode(key, blocks))
+        return True
+
+    def layers(self, names: list[bytes]) -> Generator[list[memoryview], None, None]:
+        keys, size = self._keys(names), self._format.block_bytes
+        incoming = memoryview(bytearray(len(keys) * size))
+        for layer in range(self._layers):
+            stored = self._shelf.read(keys, *self._format.range_of(layer))
+            blocks = [self._format.block_in(each, key, layer) for each, key in zip(stored, keys, strict=True)]
+            if bad := [key for key, block in zip(keys, blocks, strict=True) if block is None]:
+                self._shelf.discard(bad)
+                raise StoreError(f"the chunk {bad[0]} is missing or damaged")
+            for index, block in enumerate(filter(None, blocks)):
+                incoming[index * size : (index + 1) * size] = block
+            yield [incoming[start : start + self._layer_bytes] for start in range(0, len(incoming), self._layer_bytes)]
+
+    def _keys(self, names: list[bytes]) -> list[Key]:
+        return [Key(*each) for each in product(names, self._heads)]
+
+
+class DiskTier(StoredTier):
+    def __init__(self, shelf: DiskShelf, layout: KVLayout, heads: range) -> None:
+        super().__init__("disk", 1e9, shelf, layout, heads)
+        self._has = shelf.has
+
+    def holds(self, name: bytes) -> bool:
+        return all(map(self._has, self._keys([name])))
+
+
+class RedisTier(StoredTier):
+    remote = True
+
+    def __init__(self, shelf: RedisShelf, layout: KVLayout, heads: range) -> None:
+        super().__init__("redis", 5e8, shelf, layout, heads)
+        self._redis = shelf
+
+    @property
+    def available(self) -> bool:
+        return self._redis.reachable
+
+    def holds(self, name: bytes) -> bool:
+        return False

@@ -1,0 +1,200 @@
+"""A worker's tiers as its engine sees them. No call here waits for one: threads do the I/O, and every wait ends."""
+
+import queue
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from itertools import compress
+from typing import NoReturn
+
+from msgspec import structs
+
+from baton.core.hashing import chunk_key, chunk_pages
+from baton.core.layout import KVLayout
+from baton.engine.loop import Engine
+from baton.engine.plan import LayerHooks, StepPlan
+from baton.engine.sequence import Sequence
+from baton.engine.tiers.choice import Stock, choose_pieces
+from baton.engine.tiers.filling import BehindLoads, Filling
+from baton.engine.tiers.load import Load
+from baton.engine.tiers.tier import ChunkMemory, Tier, TierCounts
+from baton.engine.tiers.writer import Writer
+from baton.store.chunks import StoreError
+
+LOADERS = 2
+MAX_ERRANDS = 1024  # of lookups, and of loads, that wait for a thread
+PATIENCE_SECONDS = 1.5  # with a lookup, and with a load beyond the time that computing would have taken
+_LEAST_OVERLAPPED_TOKENS = 16  # fewer are not worth the extra step that the last token then takes
+_REPORT_SECONDS = 0.1
+_LOOKUP = "lookup"
+
+Report = Callable[[dict[str, TierCounts], dict[int, bool]], None]
+
+
+@dataclass
+class _Lookup:
+    sequence: Sequence
+    deadline: float
+
+
+class Changes:
+    """The chunks that may have come to this worker's own tiers or gone, until they are reported."""
+
+    def __init__(self) -> None:
+        self.names: set[bytes] = set()
+        self.any = threading.Event()
+
+    def note(self, name: bytes) -> None:
+        self.names.add(name)
+        self.any.set()
+
+
+class Tiers:
+    def __init__(
+        self, engine: Engine, layout: KVLayout, memory: ChunkMemory, tiers: list[Tier], changes: Changes
+    ) -> None:
+        """The fastest tier comes first, and at most the last is remote."""
+        self._engine, self._scheduler, self._layout, self._memory = engine, engine.scheduler, layout, memory
+        self._tiers, self._changes = tiers, changes
+        self._size = chunk_pages(layout.page_size)
+        self._writers = [Writer(tier, memory, self._size, changes.any.set) for tier in tiers]
+        self._finds: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._loads: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._lookups: dict[str, _Lookup] = {}  # these three by job id
+        self._found: dict[str, frozenset[bytes]] = {}
+        self._fillings: dict[str, Filling] = {}
+        self._scheduler.published = self._store
+
+    def start(self, report: Report) -> None:
+        duties: list[Callable[[], None]] = [partial(self._keep_house, report), *(each.run for each in self._writers)]
+        for work in duties + [partial(_run_errands, each) for each in (self._finds, *[self._loads] * LOADERS)]:
+            threading.Thread(target=work, name="tiers", daemon=True).start()
+
+    def look_up(self, sequence: Sequence) -> None:
+        """Ask a remote tier while the sequence is in the queue, where it holds no page."""
+        tier, names = self._tiers[-1], self._names(sequence)
+        if not tier.remote or not tier.available or self._finds.qsize() >= MAX_ERRANDS:
+            return
+        if missing := [name for name in names if not self._scheduler.pool.has(name)]:
+            sequence.waits.add(_LOOKUP)
+            lookup = self._lookups[sequence.job.id] = _Lookup(sequence, time.monotonic() + PATIENCE_SECONDS)
+            self._finds.put(partial(self._find, tier, missing, lookup))
+            self._changes.any.set()
+
+    def fill(self, sequence: Sequence, keep_tokens: int, then: Callable[[], None]) -> None:
+        """Load what the tiers have of a sequence that has just been admitted, and `then` go on.
+
+        Where a peer is to send more than `keep_tokens` anyway, it reads the remote tier, and sends that part too.
+        """
+        page_size, token_seconds = self._layout.page_size, self._scheduler.pace.token_seconds
+        stocks = self._stocks(sequence)
+        wanted = range(len(sequence.lease.path), min(sequence.skippable_tokens, len(sequence.tokens) - 1) // page_size)
+        choose = partial(choose_pieces, self._hashes(sequence), sequence.lease.pages, wanted)
+        pieces = choose(stocks, self._size, page_size * token_seconds)
+        rest = len(sequence.tokens) - sequence.computed - page_size * sum(len(piece.pages) for piece in pieces)
+        if sequence.remote and rest > keep_tokens:
+            local = {tier: stock for tier, stock in stocks.items() if not tier.remote}
+            pieces = choose(local, self._size, page_size * token_seconds)
+        if not pieces or self._loads.qsize() >= MAX_ERRANDS:
+            return then()
+
+        def settled() -> None:
+            del self._fillings[sequence.job.id]
+            self._changes.any.set()
+            if not sequence.ended:
+                then()
+
+        load = Load(pieces, self._layout.layers, self._memory)
+        deadline = time.monotonic() + PATIENCE_SECONDS + len(pieces) * self._size * page_size * token_seconds
+        filling = self._fillings[sequence.job.id] = Filling(self._scheduler, sequence, load, deadline, settled)
+        overlaps = rest >= _LEAST_OVERLAPPED_TOKENS and not sequence.remote and not sequence.rows_to_score
+        lead = overlaps * min(rest, self._scheduler.limits.batch_tokens) * token_seconds
+        self._loads.put(partial(self._load, filling, lead))
+        self._changes.any.set()
+
+    def hooks(self, plan: StepPlan, others: Callable[[StepPlan], LayerHooks | None]) -> LayerHooks | None:
+        """The `others` hear nothing of segments that may turn out void."""
+        ahead = {each.sequence.number: each for each in self._fillings.values() if each.sequence.unproven}
+        if not (early := ahead and [(each, ahead[each.sequence]) for each in plan.segments if each.sequence in ahead]):
+            return others(plan)
+        proven = StepPlan([each for each in plan.segments if each.sequence not in ahead])
+        return BehindLoads(early, self._layout.layers - 1, others(proven))
+
+    def forget(self, job_id: str) -> None:
+        """Its job has ended."""
+        self._lookups.pop(job_id, None)
+        self._found.pop(job_id, None)
+        if filling := self._fillings.get(job_id):
+            filling.settle()
+
+    def _hashes(self, sequence: Sequence) -> list[bytes]:
+        return sequence.page_hashes(len(sequence.tokens), self._layout.page_size)
+
+    def _names(self, sequence: Sequence) -> list[bytes]:
+        return self._hashes(sequence)[self._size - 1 :: self._size]
+
+    def _stocks(self, sequence: Sequence) -> dict[Tier, Stock]:
+        names, stocks = self._names(sequence), {}
+        afar = self._found.pop(sequence.job.id, frozenset())
+        for tier in (each for each in self._tiers if each.available):
+            found = afar if tier.remote else frozenset(compress(names, tier.find(names)))
+            stocks[tier] = Stock(found, self._size * self._layout.page_bytes * tier.seconds_per_byte(time.monotonic()))
+        return stocks
+
+    def _store(self, sequence: Sequence, before: int) -> None:
+        if len(path := sequence.lease.path) // self._size > before // self._size:
+            path = path.copy()
+            for writer in self._writers:
+                writer.offer(sequence.number, path)
+
+    def _end_lookup(self, lookup: _Lookup, found: frozenset[bytes]) -> None:
+        if self._lookups.get(job_id := lookup.sequence.job.id) is lookup:
+            del self._lookups[job_id]
+            self._found[job_id] = found
+            lookup.sequence.waits.remove(_LOOKUP)
+
+    def _expire(self) -> None:
+        now = time.monotonic()
+        for lookup in [each for each in self._lookups.values() if each.deadline < now]:
+            self._end_lookup(lookup, frozenset())
+        for filling in [each for each in self._fillings.values() if each.deadline < now]:
+            if not filling.load.complete:
+                slowest = max((piece.tier for piece in filling.load.pieces), key=self._tiers.index)
+                slowest.failed("a load took longer than computing would have", now)
+                slowest.rest(now)
+            filling.settle()
+
+    # On other threads
+
+    def _find(self, tier: Tier, names: list[bytes], lookup: _Lookup) -> None:
+        found: frozenset[bytes] = frozenset()
+        try:
+            if tier.available:
+                found = frozenset(compress(names, tier.find(names)))
+        except StoreError as error:
+            tier.failed(error, time.monotonic())
+        self._engine.call_soon(self._end_lookup, lookup, found)
+
+    def _load(self, filling: Filling, lead: float) -> None:
+        filling.load.run(lead, partial(self._engine.call_soon, filling.run_ahead))
+        self._engine.call_soon(filling.settle)
+
+    def _keep_house(self, report: Report) -> NoReturn:
+        changes = self._changes
+        while True:
+            changes.any.clear()
+            names = [changes.names.pop() for _ in range(len(changes.names))]
+            counts = {tier.name: structs.replace(tier.counts, held_bytes=tier.held_bytes) for tier in self._tiers}
+            report(counts, {chunk_key(name): any(tier.holds(name) for tier in self._tiers) for name in names})
+            time.sleep(_REPORT_SECONDS)
+            if self._lookups or self._fillings:
+                self._engine.call_soon(self._expire)
+            else:
+                changes.any.wait()
+
+
+def _run_errands(errands: "queue.SimpleQueue[Callable[[], None]]") -> NoReturn:
+    while True:
+        errands.get()()

@@ -1,0 +1,60 @@
+"""Copies cached pages to one tier, in the background.
+
+It holds no page, so a tier that hangs costs the pool nothing. Instead it asks, after each copy, whether the pages were
+still cached: a cached page is never written.
+"""
+
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import NoReturn
+
+from baton.engine.radix import Node
+from baton.engine.tiers.tier import ChunkMemory, Tier
+from baton.store.chunks import StoreError
+
+MAX_QUEUED_PREFIXES = 1024  # then the oldest is dropped
+
+
+class Writer:
+    def __init__(self, tier: Tier, memory: ChunkMemory, chunk_pages: int, changed: Callable[[], None]) -> None:
+        self._tier, self._memory, self._chunk_pages, self._changed = tier, memory, chunk_pages, changed
+        self._queued: dict[int, list[Node]] = {}  # by sequence, so that a longer prefix replaces a shorter one
+        self._arrived = threading.Condition()
+
+    def offer(self, sequence: int, path: list[Node]) -> None:
+        with self._arrived:
+            self._queued[sequence] = path
+            if len(self._queued) > MAX_QUEUED_PREFIXES:
+                del self._queued[next(iter(self._queued))]
+            self._arrived.notify()
+
+    def run(self) -> NoReturn:
+        while True:
+            with self._arrived:
+                self._arrived.wait_for(self._queued.__len__)
+                path = self._queued.pop(next(iter(self._queued)))
+            try:
+                if self._tier.available:
+                    self.write(path)
+            except StoreError as error:
+                self._tier.failed(error, time.monotonic())
+            self._changed()
+
+    def write(self, path: list[Node]) -> None:
+        """A prefix that is longer than the tier must not push out its own start."""
+        tier, size = self._tier, self._chunk_pages
+        chunks = [path[end - size : end] for end in range(size, len(path) + 1, size)][: tier.capacity]
+        names = [chunk[-1].hash for chunk in chunks]
+        if missing := [chunk for chunk, found in zip(chunks, tier.find(names), strict=True) if not found]:
+            for chunk in missing:
+                if chunk[-1].evicted or not tier.write(chunk[-1].hash, partial(self._copy, chunk)):
+                    break
+            tier.find(names)
+
+    def _copy(self, nodes: list[Node], chunk: memoryview) -> bool:
+        self._memory.gather([node.page for node in nodes], chunk)
+        intact = not any(node.evicted for node in nodes)
+        self._tier.counts.written_bytes += intact * len(chunk)
+        return intact

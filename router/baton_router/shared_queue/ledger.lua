@@ -1,0 +1,161 @@
+-- Every change to a pool's shared queue, each of them atomic. KEYS[1] is the queue, ARGV[1] names one of the
+-- operations below, and ARGV[2] is its arguments as JSON.
+--
+-- Each entry of the queue is pending from the start: with the consumer WAITING, or with the router that has taken it.
+-- So an entry can be looked at before it is taken, and one that is given back has kept its place.
+
+local queue, GROUP, WAITING = KEYS[1], 'routers', 'waiting'
+
+local function record(key) return queue .. ':record:' .. key end
+local function answer(key) return queue .. ':answer:' .. key end
+local function lease(router) return queue .. ':router:' .. router end
+
+local function keep(key, seconds)
+  redis.call('EXPIRE', record(key), seconds)
+  redis.call('EXPIRE', answer(key), seconds)
+end
+
+local function enqueue(key)
+  local entry = redis.call('XADD', queue, '*', 'key', key)
+  redis.pcall('XGROUP', 'CREATE', queue, GROUP, '0')
+  redis.call('XREADGROUP', 'GROUP', GROUP, WAITING, 'STREAMS', queue, '>')
+  redis.call('HSET', record(key), 'entry', entry)
+end
+
+local function acknowledge(entry)
+  redis.call('XACK', queue, GROUP, entry)
+  redis.call('XDEL', queue, entry)
+end
+
+local function dequeue(key)
+  local entry = redis.call('HGET', record(key), 'entry')
+  if entry then acknowledge(entry) end
+  redis.call('HDEL', record(key), 'entry', 'router')
+end
+
+local function forget(key)
+  dequeue(key)
+  redis.call('UNLINK', record(key), answer(key))
+end
+
+-- The key of an entry whose record still wants it. Any other entry goes.
+local function key_of(entry)
+  local found = redis.call('XRANGE', queue, entry, entry)[1]
+  local key = found and found[2][2]
+  if key and redis.call('HGET', record(key), 'entry') == entry then return key end
+  acknowledge(entry)
+end
+
+local function give_back(router)
+  for _, pending in ipairs(redis.call('XPENDING', queue, GROUP, '-', '+', 1000000, router)) do
+    local key = key_of(pending[1])
+    if key then
+      redis.call('XCLAIM', queue, GROUP, WAITING, 0, pending[1], 'JUSTID')
+      redis.call('HDEL', record(key), 'router')
+    end
+  end
+  redis.call('XGROUP', 'DELCONSUMER', queue, GROUP, router)
+end
+
+local operations = {}
+
+function operations.submit(a)
+  local ticket, digest, job, entry, done = unpack(redis.call('HMGET', record(a.key), 'ticket', 'digest', 'job', 'entry', 'done'))
+  if job and ticket ~= a.ticket then  -- the same ticket comes twice only with a job for newer weights
+    if not a.again then return {'duplicate'} end
+    if digest ~= a.digest then return {'other'} end
+    redis.call('HSET', record(a.key), 'ticket', a.ticket, 'reader', a.reader)
+    if not entry and not done then enqueue(a.key) end
+    keep(a.key, a.seconds)
+    return {'found', job}
+  end
+  if a.rest then return {'unknown'} end
+  if redis.call('XLEN', queue) >= a.most then return {'full'} end
+  redis.call('HSET', record(a.key), 'job', a.job)  -- first, as a full Redis refuses only a script's first write
+  forget(a.key)
+  redis.call('HSET', record(a.key), 'job', a.job, 'digest', a.digest, 'ticket', a.ticket, 'reader', a.reader, 'priority', a.priority)
+  enqueue(a.key)
+  keep(a.key, a.seconds)
+  return {'new'}
+end
+
+-- Renews the router's lease, gives back the work of routers that have none, and lists the head of the queue.
+function operations.survey(a)
+  redis.call('SET', lease(a.router), '', 'PX', a.lease_ms)
+  if redis.call('EXISTS', queue) == 0 then return {} end
+  for _, consumer in ipairs(redis.call('XINFO', 'CONSUMERS', queue, GROUP)) do
+    if consumer[2] ~= WAITING and redis.call('EXISTS', lease(consumer[2])) == 0 then give_back(consumer[2]) end
+  end
+  local head = {}
+  for _, pending in ipairs(redis.call('XPENDING', queue, GROUP, '-', '+', a.count, WAITING)) do
+    local key = key_of(pending[1])
+    if key then
+      table.insert(head, {pending[1], key, redis.call('HGET', record(key), 'priority'), redis.call('XLEN', answer(key))})
+    end
+  end
+  return head
+end
+
+function operations.job(a)
+  return redis.call('HGET', record(a.key), 'job')
+end
+
+function operations.take(a)
+  local entry, router, ended = unpack(redis.call('HMGET', record(a.key), 'entry', 'router', 'ended'))
+  if entry ~= a.entry or router then return false end
+  redis.call('XCLAIM', queue, GROUP, a.router, 0, entry, 'JUSTID')
+  redis.call('HSET', record(a.key), 'router', a.router)
+  return {ended or '[]', redis.call('XRANGE', answer(a.key), '-', '+')}
+end
+
+local function append(router, seconds, part)
+  local entry, owner, ended = unpack(redis.call('HMGET', record(part.key), 'entry', 'router', 'ended'))
+  if entry ~= part.entry or owner ~= router then return false end
+  for index, event in ipairs(part.events) do
+    -- Redis refuses an id that is not above the last, so no position is ever written twice.
+    redis.call('XADD', answer(part.key), (part.position + index) .. '-0', 'event', event)
+  end
+  if part.done then
+    dequeue(part.key)
+    redis.call('HSET', record(part.key), 'done', 1)
+  end
+  keep(part.key, seconds)
+  return ended or '[]'
+end
+
+-- For each part: the choices that its reader has ended, or false if the work is no longer this router's.
+function operations.append(a)
+  local outcomes = {}
+  for index, part in ipairs(a.parts) do outcomes[index] = append(a.router, a.seconds, part) end
+  return outcomes
+end
+
+-- For each note of a reader: whether its request still has a record. A later reader's word overrules it.
+function operations.note(a)
+  local known = {}
+  for index, note in ipairs(a.notes) do
+    local reader = redis.call('HGET', record(note.key), 'reader')
+    known[index] = reader and 1 or 0
+    if reader == note.reader then
+      if note.wish == 'forget' then
+        forget(note.key)
+      else
+        if note.wish == 'leave' then dequeue(note.key) end
+        redis.call('HSET', record(note.key), 'ended', note.ended)
+        keep(note.key, note.seconds)
+      end
+    end
+  end
+  return known
+end
+
+function operations.resign(a)
+  return redis.call('UNLINK', lease(a.router))
+end
+
+function operations.wake(a)
+  redis.call('XADD', a.bell, 'MAXLEN', 1, '*', 'ring', '')
+  return redis.call('EXPIRE', a.bell, a.seconds)
+end
+
+return operations[ARGV[1]](cjson.decode(ARGV[2]))

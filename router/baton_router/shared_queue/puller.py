@@ -1,0 +1,145 @@
+"""Takes work from the queue when this router's workers have room for it, and writes the answers back."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Container
+from contextlib import aclosing, suppress
+from dataclasses import dataclass, field
+
+from msgspec import json, structs
+
+from baton.api.backend import Backend
+from baton.core.arrival import Arrival
+from baton.core.errors import ModelReplacedError, RequestError
+from baton.core.job import Admitted, Failed, Job, PromptScores, Tokens
+from baton_router.dispatcher import Dispatcher
+from baton_router.request import Names
+from baton_router.shared_queue.ledger import DownError, Entry, Ledger, Part, Replaced, Waiting
+from baton_router.shared_queue.waking import Alarm
+
+IDLE_SECONDS, BUSY_SECONDS = 0.5, 0.05  # between looks at a queue that is empty, and at one that is not
+_CHECK_SECONDS = 1.0  # after which a silent job asks whether it is still wanted
+
+
+@dataclass(eq=False)
+class _Run:
+    waiting: Waiting
+    job: Job
+    position: int
+    task: asyncio.Task[None] = field(init=False)
+    unsent: list[str] = field(default_factory=list)  # for no longer than a call to Redis may take
+    done: bool = False
+
+
+class Puller:
+    def __init__(self, ledger: Ledger, dispatcher: Dispatcher, workers: Backend) -> None:
+        self.only: Container[str] | None = None  # the keys that a draining router still takes
+        self.taken = self.taken_over = 0
+        self.look = Alarm()
+        self._ledger, self._dispatcher, self._workers = ledger, dispatcher, workers
+        self._runs: set[_Run] = set()
+        self._write = Alarm()
+        self._seen: dict[str, tuple[Job, Names]] = {}  # by entry, of the few that did not fit
+        ledger.on_failure.append(self.drop_all)
+
+    @property
+    def running(self) -> set[str]:
+        return {run.waiting.key for run in self._runs}
+
+    async def pull(self) -> None:
+        while True:
+            head: list[Waiting] = []
+            with suppress(DownError):
+                head = await self._ledger.survey()
+                await self._take_what_fits(head)
+            await self.look.wait(BUSY_SECONDS if head else IDLE_SECONDS)
+
+    async def write(self) -> None:
+        checked = 0.0
+        while True:
+            await self._write.wait(_CHECK_SECONDS if self._runs else None)
+            if everyone := time.monotonic() > checked + _CHECK_SECONDS:
+                checked = time.monotonic()
+            if runs := [run for run in self._runs if run.unsent or run.done or everyone]:
+                with suppress(DownError):
+                    await self._send(runs)
+
+    def drop_all(self) -> None:
+        """Their entries go back to the queue when this router's lease ends."""
+        for run in list(self._runs):
+            self._drop(run)
+
+    async def _take_what_fits(self, head: list[Waiting]) -> None:
+        """Nothing passes a job that waits for room, or a long prompt could wait for ever."""
+        seen, self._seen, full = self._seen, {}, set()
+        for waiting in sorted(head, key=lambda each: (not each.begun, each.priority)):
+            if self.only is not None and waiting.key not in self.only:
+                continue
+            if not (known := seen.get(waiting.entry)):
+                if not (job := await self._ledger.job(waiting.key)):
+                    continue
+                known = job, {}
+            job, names = self._seen[waiting.entry] = known
+            if job.fingerprint in full or not self._dispatcher.roster.any_pair(False, job.fingerprint):
+                continue
+            if waiting.begun or self._dispatcher.has_vacancy(job, names, time.monotonic()):
+                del self._seen[waiting.entry]
+                await self._take(waiting, job)
+                self.look.ring()
+            else:
+                full.add(job.fingerprint)
+                if full >= {member.status.fingerprint for member in self._dispatcher.roster.members if member.ready}:
+                    return
+
+    async def _take(self, waiting: Waiting, job: Job) -> None:
+        if not (taken := await self._ledger.take(waiting)):
+            return
+        ended, answer = taken
+        for event in answer:
+            if isinstance(event, (Tokens, PromptScores)):
+                job.record(event)
+        for choice in ended:
+            job.end(choice)
+        self.taken += 1
+        self.taken_over += bool(answer)
+        # A worker may still have the job from a router that is frozen.
+        run = _Run(waiting, structs.replace(job, id=f"{job.id}.{secrets.token_hex(3)}"), len(answer))
+        run.task = asyncio.create_task(self._serve(run))
+        self._runs.add(run)
+        await asyncio.sleep(0)  # so that the dispatcher counts it before the next is judged
+
+    async def _serve(self, run: _Run) -> None:
+        def add(event: Entry) -> None:
+            run.unsent.append(json.encode(event).decode())
+            self._write.ring()
+
+        admitted = run.position > 0
+        try:
+            async with aclosing(self._workers.generate(run.job, Arrival(time.monotonic()))) as events:
+                async for event in events:
+                    if not (admitted and isinstance(event, Admitted)):
+                        add(event)
+        except RequestError as error:
+            add(Replaced(error.message) if isinstance(error, ModelReplacedError) else Failed.of(error))
+        run.done = True
+        self._write.ring()
+
+    async def _send(self, runs: list[_Run]) -> None:
+        parts = [Part(run.waiting.key, run.waiting.entry, run.position, run.unsent, run.done) for run in runs]
+        for run in runs:
+            run.position, run.unsent = run.position + len(run.unsent), []
+        for run, part, ended in zip(runs, parts, await self._ledger.append(parts), strict=True):
+            if ended is None or part.done:
+                self._drop(run)
+            elif ended and not run.job.finished:
+                for choice in ended:
+                    run.job.end(choice)
+                if run.job.finished:  # with no last event, for which its task would wait
+                    run.task.cancel()
+                    run.done = True
+                    self._write.ring()
+
+    def _drop(self, run: _Run) -> None:
+        run.task.cancel()
+        self._runs.discard(run)

@@ -1,0 +1,162 @@
+"""A request's way through the shared queue, and around it while Redis is down."""
+
+import asyncio
+import hashlib
+import time
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, suppress
+from dataclasses import dataclass
+
+from msgspec import json, structs
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from baton.api.backend import Backend
+from baton.api.errors import invalid
+from baton.api.model import ServedModel
+from baton.core.arrival import Arrival
+from baton.core.errors import ModelReplacedError, RequestError
+from baton.core.job import Admitted, Failed, Job, Output
+from baton_router.dispatcher import Dispatcher
+from baton_router.relay import MAX_OPEN_REQUESTS
+from baton_router.shared_queue.ledger import MAX_QUEUED, DownError, Entry, Ledger, Replaced
+from baton_router.shared_queue.puller import Puller
+from baton_router.shared_queue.readers import Reader, Readers
+from baton_router.shared_queue.tickets import HEADER, START_OVER, Ticket
+
+_REFUSALS = {
+    "duplicate": Failed("conflict", f"A request with this X-Request-Id is known. For its answer, add {HEADER}: 0."),
+    "other": Failed("conflict", "This X-Request-Id belongs to a request with another prompt or other options."),
+    "unknown": Failed.of(invalid(HEADER, f"no answer is kept under this X-Request-Id and API key. {START_OVER}")),
+    "full": Failed("overloaded", f"The pool's queue already has {MAX_QUEUED} requests."),
+}
+
+
+class SharedQueue(Collector):
+    def __init__(self, ledger: Ledger, dispatcher: Dispatcher, workers: Backend, timeout: float) -> None:
+        self.workers = workers
+        self._ledger, self._dispatcher, self._timeout = ledger, dispatcher, timeout
+        self._puller = Puller(ledger, dispatcher, workers)
+        self._readers = Readers(ledger, self._overdue)
+        self._bypassed = 0
+
+    async def run(self) -> None:
+        await asyncio.gather(self._puller.pull(), self._puller.write(), self._readers.run())
+
+    def waiting(self) -> list[Job]:
+        """Those of this router's clients that no dispatcher is known to have."""
+        running = self._puller.running
+        return [reader.job for reader in self._readers if not reader.position and reader.key not in running]
+
+    def drain(self) -> None:
+        self._puller.only = self._readers.by_key
+
+    async def stop(self) -> None:
+        """Another router goes on with its work at once."""
+        self._puller.only = ()
+        self._puller.drop_all()
+        for reader in self._readers:
+            reader.put(Failed("unavailable", "The router shut down before the answer was complete."))
+        with suppress(DownError):
+            await self._readers.flush()
+            await self._ledger.resign()
+
+    def collect(self) -> Iterator[Metric]:
+        yield GaugeMetricFamily("baton_shared_queue_up", "Whether Redis can be used", self._ledger.up)
+        yield CounterMetricFamily("baton_shared_queue_taken", "Jobs taken from the queue", self._puller.taken)
+        yield CounterMetricFamily("baton_shared_queue_taken_over", "Those that had begun", self._puller.taken_over)
+        yield CounterMetricFamily("baton_shared_queue_bypassed", "Jobs served without Redis", self._bypassed)
+
+    async def generate(self, ticket: Ticket, job: Job, arrival: Arrival) -> AsyncGenerator[Output, None]:
+        ticket.check(job.id)
+        if len(self._readers.by_key) >= MAX_OPEN_REQUESTS:
+            raise RequestError("overloaded", f"This router already has {MAX_OPEN_REQUESTS} requests.")
+        reader = Reader(hashlib.sha256(job.id.encode()).hexdigest()[:32], job, arrival)
+        if self._ledger.up:
+            async with aclosing(self._through_redis(ticket, reader)) as events:
+                async for event in events:
+                    yield event
+        if job.finished:
+            return
+        if ticket.events < ticket.skipped:  # what is computed now might not join up with what the client has
+            raise RequestError("unavailable", "The answer is kept in Redis, which cannot be used now.")
+        ticket.kept, admitted = False, reader.position > 0
+        self._bypassed += 1
+        if admitted:
+            arrival = Arrival(time.monotonic())
+        # The copy shares the choices' tokens. A worker may still have the job under its own id.
+        copy = structs.replace(job, id=f"{job.id}.{reader.name}")
+        async with aclosing(self.workers.generate(copy, arrival)) as events:
+            async for event in events:
+                if not (admitted and isinstance(event, Admitted)):
+                    yield event
+
+    async def _through_redis(self, ticket: Ticket, reader: Reader) -> AsyncGenerator[Output, None]:
+        """It returns early if Redis fails."""
+        job, wanted, bypasses = reader.job, ticket.again, False
+        try:
+            await self._submit(ticket, reader)
+            with self._readers.following(reader):
+                while not job.finished:
+                    if not reader.unread:
+                        if reader.cut_off:
+                            raise DownError
+                        await reader.news.wait()
+                    elif isinstance(entry := reader.unread.popleft(), Failed):
+                        raise entry.error()
+                    elif isinstance(entry, Replaced):
+                        raise ModelReplacedError("unavailable", entry.message)
+                    else:
+                        if not isinstance(entry, Admitted):
+                            job.record(entry)
+                        yield entry
+        except DownError:
+            bypasses = ticket.events >= ticket.skipped
+        except RequestError:
+            wanted = ticket.skipped > 0
+            raise
+        finally:
+            # A request that got no token frees its id, so that a client's usual retry is no duplicate.
+            keeps = not bypasses and (wanted or job.begun or job.finished)
+            self._readers.tell(reader, "leave" if keeps else "forget")
+
+    async def _submit(self, ticket: Ticket, reader: Reader) -> None:
+        job = reader.job
+        # Both of these may differ when a request is asked again, and the first ones hold.
+        asked = structs.replace(job, fingerprint="", sampling=structs.replace(job.sampling, seed=0))
+        facts = {"key": reader.key, "reader": reader.name, "ticket": ticket.name, "again": ticket.again}
+        digest = hashlib.sha256(json.encode(asked, order="sorted")).hexdigest()
+        outcome, first = await self._ledger.submit(job, digest=digest, rest=ticket.skipped > 0, **facts)
+        if refusal := _REFUSALS.get(outcome):
+            raise refusal.error()
+        job.fingerprint, job.sampling = first.fingerprint, first.sampling
+        self._puller.look.ring()
+
+    def _overdue(self, reader: Reader, now: float) -> Entry | None:
+        dispatcher, job, seconds = self._dispatcher, reader.job, self._timeout
+        served = any(member.status.fingerprint == job.fingerprint for member in dispatcher.roster.members)
+        if not reader.position and not served and dispatcher.ready():
+            return Replaced("The pool's weights were replaced during the request.")
+        waited = now - reader.heard if reader.position else reader.arrival.waited(now)
+        if waited < seconds or (reader.position and served) or dispatcher.extended(now - waited + seconds) > now:
+            return None
+        if served and dispatcher.ready():
+            return Failed("overloaded", f"No worker had room for the request within {seconds:g} s.")
+        return Failed("unavailable", f"No worker was ready for this model within {seconds:g} s.")
+
+
+@dataclass(frozen=True)
+class Queued:
+    """The back end of one HTTP request."""
+
+    queue: SharedQueue
+    ticket: Ticket
+
+    def ready(self) -> bool:
+        return self.queue.workers.ready()
+
+    async def model(self, name: str | None = None, or_last: bool = False) -> ServedModel:
+        return await self.queue.workers.model(name, or_last)
+
+    def generate(self, job: Job, arrival: Arrival) -> AsyncGenerator[Output, None]:
+        return self.queue.generate(self.ticket, job, arrival)

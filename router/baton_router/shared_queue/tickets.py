@@ -1,0 +1,68 @@
+"""Asking again. A client repeats its request with the same `X-Request-Id`, and with `Last-Event-ID`.
+
+The whole answer is then put into words anew, by the same steps from the same stored events, and the events that the
+client has are left out. So every dialect can do it, and none knows of it.
+"""
+
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from baton.api.backend import Backend
+from baton.api.endpoint import OWN_BACKEND
+from baton.api.errors import invalid
+from baton.api.request_ids import make_repeatable
+from baton.api.streaming import rewrite_chunks
+
+HEADER = "Last-Event-ID"
+UNKEPT = "unkept"  # the id of an event that did not come by way of Redis
+START_OVER = f"Send {HEADER}: 0 for a whole answer"
+
+
+@dataclass
+class Ticket:
+    """One HTTP request's claim to its answers."""
+
+    request_id: str
+    header: str | None
+    name: str = field(default_factory=lambda: secrets.token_hex(6))
+    kept: bool = True
+    events: int = 0  # that have been put into words
+    skipped: int = 0
+
+    @property
+    def again(self) -> bool:
+        return self.header is not None
+
+    def check(self, job_id: str) -> None:
+        if self.header == UNKEPT:
+            raise invalid(HEADER, f"Redis was down, so the answer was not kept. {START_OVER}")
+        if self.header is not None and not (
+            self.header.isascii() and self.header.isdecimal() and len(self.header) < 10
+        ):
+            raise invalid(HEADER, "it must be the id of the last event that arrived, or 0")
+        self.skipped = int(self.header or 0)
+        if self.skipped and job_id != self.request_id:
+            raise invalid(HEADER, f"the events of several prompts come in no fixed order. {START_OVER}")
+
+    def number(self, chunk: bytes) -> bytes:
+        numbered = []
+        for event in chunk.split(b"\n\n")[:-1]:
+            self.events += 1
+            if self.events > self.skipped:
+                numbered.append(b"%b\nid: %b\n\n" % (event, str(self.events if self.kept else UNKEPT).encode()))
+        return b"".join(numbered)
+
+
+def with_tickets(app: ASGIApp, backend_for: Callable[[Ticket], Backend]) -> ASGIApp:
+    async def issue(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope.get("method") == "POST":
+            ticket = Ticket(make_repeatable(scope), Headers(scope=scope).get(HEADER) or None)
+            scope[OWN_BACKEND] = backend_for(ticket)
+            rewrite_chunks(scope, ticket.number)
+        await app(scope, receive, send)
+
+    return issue

@@ -1,0 +1,135 @@
+"""Loads that overlap a step, come late, fail or are cancelled, on the real runner."""
+
+from functools import partial
+
+import pytest
+
+from baton.core.hashing import chain
+from baton.engine.kernels.choose import choose_kernels
+from baton.engine.tiers import filling, tiers
+from baton.engine.tiers.memory import PoolChunks
+from baton.engine.tiers.writer import Writer
+from tests.support.checkpoints import reference_tokens, tiny_checkpoint
+from tests.support.steps import make_prompts, make_runner, one_thread  # noqa: F401
+from tests.support.tiering import GatedTier, Tiered, filled
+
+PROMPT, OTHER = make_prompts(300, 20)
+either_loop = pytest.mark.parametrize("overlap", [False, True])
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return tiny_checkpoint(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def runner(model):
+    return make_runner(model, partial(choose_kernels, "auto", "auto"), page_size=16, context=1024)
+
+
+@pytest.fixture
+def tier(runner, model):
+    tier, answer = filled(runner, PROMPT)
+    assert answer == reference_tokens(model, PROMPT, 4)
+    return tier
+
+
+@pytest.mark.parametrize(("length", "cached"), [(127, 0), (128, 112), (129, 128), (256, 240), (257, 256), (300, 256)])
+def test_a_prompt_of_any_length_loads_all_that_it_may(runner, tier, model, length, cached):
+    worker = Tiered(runner, tier)
+    assert worker.answer(PROMPT[:length]) == (cached, reference_tokens(model, PROMPT[:length], 4))
+    assert (tier.counts.hit_tokens, worker.computed) == (cached, length - cached)
+
+
+def test_a_load_starts_where_the_prefix_cache_ends(runner, tier, model):
+    worker = Tiered(runner, tier)
+    worker.answer(PROMPT[:50], 1)
+    assert worker.answer(PROMPT, choices=[[], []])[0] == 256 and tier.counts.hit_tokens == 256 - 48
+    assert worker.answer(PROMPT)[1] == reference_tokens(model, PROMPT, 4)
+
+
+def test_a_scored_prompt_loads_only_what_comes_before_its_scores(runner, tier):
+    assert Tiered(runner, tier).answer(PROMPT, logprobs=0, scored_from=200)[0] == 192
+
+
+def test_nothing_is_loaded_that_is_quicker_to_compute(runner, tier, model):
+    assert Tiered(runner, tier, token_seconds=1e-7).answer(PROMPT) == (0, reference_tokens(model, PROMPT, 4))
+
+
+@either_loop
+def test_a_step_runs_while_the_last_layer_is_still_to_come(runner, tier, model, overlap, monkeypatch):
+    monkeypatch.setattr(filling, "STALL_SECONDS", 30)
+    worker, last = Tiered(runner, tier, overlap), tier.hold(2)
+    worker.before_launch = lambda plan: last.set()  # so the load cannot have ended before a step began
+    assert worker.answer(PROMPT) == (256, reference_tokens(model, PROMPT, 4))
+    assert [(each.start, len(each.tokens), each.void) for each in worker.segments[:2]] == [
+        (256, 43, False),
+        (299, 1, False),
+    ]
+
+
+@either_loop
+@pytest.mark.parametrize(("ending", "cached"), [("late", 256), ("broken", 0), ("never", 0)])
+def test_a_step_that_outruns_its_load_is_void_and_harms_nobody(
+    runner, tier, model, overlap, ending, cached, monkeypatch
+):
+    monkeypatch.setattr(tiers, "PATIENCE_SECONDS", 0.5 - 25.6 if ending == "never" else 60)
+    worker, gate = Tiered(runner, tier, overlap), tier.hold(1)
+    tier.broken_at = 1 if ending == "broken" else None
+    loading, neighbour = worker.submit(PROMPT), worker.submit(OTHER, 200)
+    worker.run_until(lambda: any(each.void for each in worker.segments))
+    if ending != "never":
+        gate.set()
+    assert worker.finish(loading) == (cached, reference_tokens(model, PROMPT, 4))
+    gate.set()
+    assert worker.finish(neighbour)[1] == reference_tokens(model, OTHER, 200)
+    assert (tier.counts.hit_tokens, tier.counts.failures) == (cached, not cached)
+    assert worker.answer(PROMPT) == (288, reference_tokens(model, PROMPT, 4)), "wrong KV was cached"
+    assert worker.scheduler.pool.counts().in_use == 0
+
+
+def test_a_cancelled_load_gives_its_pages_back_at_once_and_writes_none_later(runner, tier):
+    worker, gate = Tiered(runner, tier), tier.hold(0)
+    sequence = worker.submit(PROMPT)
+    worker.run_until(lambda: tier._readers)
+    worker.role.close(sequence.job.id)
+    assert worker.scheduler.pool.counts().free == runner.pages
+    gate.set()
+    worker.run_until(lambda: not tier._readers)
+    assert runner.pool.isnan().all() and not worker.events
+
+
+def test_a_page_that_is_evicted_while_it_is_copied_is_not_stored(runner):
+    pool, tier, memory = Tiered(runner, GatedTier(runner)).scheduler.pool, GatedTier(runner), PoolChunks(runner.pool)
+    lease = pool.lease([], 16)
+    pool.publish(lease, names := chain(b"", PROMPT[:256], 16))
+    path, gather = lease.path, memory.gather
+    pool.release(lease)
+
+    def gather_and_lose_the_last_page(pages, chunk):
+        gather(pages, chunk)
+        if path[-1].page in pages:
+            pool.lease([], runner.pages - 15)
+
+    memory.gather = gather_and_lose_the_last_page
+    Writer(tier, memory, 8, lambda: None).write(path)
+    assert tier.find(names[7::8]) == [True, False]
+
+
+def test_a_full_tier_keeps_the_start_of_a_prefix_and_what_is_being_read(runner):
+    worker = Tiered(runner, tier := GatedTier(runner, chunks=3))
+    long, short, other = make_prompts(600, 130, 390)
+    names = {id(each): chain(b"", each, 16)[7::8] for each in (long, short, other)}
+
+    def read(prompt, *held):
+        worker.answer(prompt, 1)
+        worker.run_until(lambda: list(map(tier.holds, names[id(prompt)])) == list(held))
+
+    read(long, True, True, True, False)
+    read(short, True)
+    assert list(map(tier.holds, names[id(long)])) == [True, True, False, False]
+    next(reading := tier.layers(names[id(short)]))
+    worker.answer(other, 1)
+    worker.run_until(lambda: tier.holds(names[id(other)][1]))
+    assert tier.holds(names[id(short)][0]) and tier.held_bytes == 3 * 8 * runner.layout.page_bytes
+    reading.close()

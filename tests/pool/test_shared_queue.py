@@ -1,0 +1,250 @@
+"""Two routers on one queue in a real Redis."""
+
+import itertools
+import signal
+import threading
+from operator import itemgetter
+from types import SimpleNamespace
+
+import pytest
+from anthropic import Anthropic
+
+from tests.support.asking import Asker
+from tests.support.calls import in_thread
+from tests.support.checkpoints import CHAT_TEMPLATE
+from tests.support.pool import eventually, fetch, freeze, prompt
+
+HI = [{"role": "user", "content": "<5>"}]
+
+
+@pytest.fixture
+def start(lab, start_redis):
+    def start(router=None, **settings):
+        redis, brake = start_redis(appendonly="yes"), lab.brake()
+        routing = {"shared_queue": True, "redis_url": redis.url} | (router or {})
+        pool = lab.pool(router=routing, prepare=brake, chat_template=CHAT_TEMPLATE, **settings)
+        workers = {"prefill": pool.prefill.url, "decode": ",".join(each.url for each in pool.decodes)}
+        routers = [pool.router, lab.server("router", disaggregate="always", **workers | routing)]
+
+        def total(name):
+            return sum(each.metric(f"baton_shared_queue_{name}") for each in routers if each.alive)
+
+        def wait_until_clean():
+            pool.wait_until_clean(10)
+            eventually(lambda: not redis.client.xlen("baton:default:queue:1"), 10)
+            assert all(redis.client.ttl(key) != -1 for key in redis.client.keys("baton:default:queue:1:*"))
+
+        eventually(lambda: total("up") == 2)
+        return SimpleNamespace(**locals())
+
+    return start
+
+
+def assert_reference(lab, *askers):
+    for asker in askers:
+        assert sorted(asker.chunks, key=itemgetter("index")) == [
+            *itertools.chain(*lab.reference.answer(**asker.body).choices())
+        ]
+        assert len({event["id"] for event in asker.events[:-1]}) <= 1
+        assert all(name in (str(number), "unkept") for number, name in enumerate(asker.ids, 1))
+
+
+def test_answers_come_by_way_of_redis_in_order_and_an_id_is_used_once(lab, start):
+    it = start(router={"api_keys": "one,two"})
+    first, second = it.routers
+    streamed = Asker.completing(prompt(40, 0), 120, "one", "same", n=2, temperature=1, seed=3)
+    whole = Asker.completing(prompt(40, 1), 12, "two", "same", stream=False)
+    assert_reference(lab, streamed.open(first).read(), whole.open(second).read())
+    assert (it.total("taken_total"), it.total("bypassed_total")) == (2, 0)
+    streams = sorted((it.redis.client.xrange(key) for key in it.redis.client.keys("*:answer:*")), key=len)
+    assert [name for name, _ in streams[1]] == [b"%d-0" % position for position in range(1, 242)]
+
+    assert Asker(whole.body, key="two", request_id="same").open(first).read().refusal == (409, "conflict")
+    assert Asker(streamed.body, key="two", request_id="same").open(first, True).read().refusal == (409, "conflict")
+    for last, name in [("5", "other"), ("x", "same"), ("-1", "same"), ("unkept", "same")]:
+        stranger = Asker(streamed.body, key="one", request_id=name)
+        stranger.ids.append(last)
+        assert stranger.open(first, True).read().refusal == (400, "invalid_request")
+    computed = it.pool.prefill.computed()
+    assert whole.open(first).read().chunks == lab.reference.answer(**whole.body).chunks
+    assert it.total("taken_total") == 2 and it.pool.prefill.computed() == computed, "it was answered twice"
+
+    batch = Asker.completing([prompt(9, 2), prompt(9, 3)], 3, "one").open(first).read()
+    assert len(batch.chunks) == 6 and batch.open(second).read().refusal == (400, "invalid_request")
+    with Anthropic(base_url=first.url, api_key="one").messages.stream(
+        model="model", messages=HI, max_tokens=5
+    ) as stream:
+        assert stream.get_final_message().usage.output_tokens == 5
+    assert fetch(second.url + "/v1/completions", {"prompt": [5], "max_tokens": 2}, "one")[0] == 200
+    it.wait_until_clean()
+
+
+def _steady(value):
+    """Without the times at which things were put into words."""
+    if isinstance(value, dict):
+        return {key: _steady(each) for key, each in value.items() if not key.endswith(("created", "_at", "latency"))}
+    return value
+
+
+def test_in_every_dialect_a_client_that_left_gets_the_rest_of_the_same_answer(start):
+    it = start(router={"api_keys": "one,two"})
+    unseeded = {"stream": True, "temperature": 1}
+    bodies = {
+        "/v1/completions": {"prompt": [5], "max_tokens": 40, "ignore_eos": True, "n": 2, "logprobs": 1} | unseeded,
+        "/v1/chat/completions": {"messages": HI, "max_tokens": 40, "ignore_eos": True} | unseeded,
+        "/v1/responses": {"input": "<5>", "max_output_tokens": 40, "stream": True, "temperature": 0},
+        "/v1/messages": {"messages": HI, "max_tokens": 40, "stream": True, "temperature": 0},
+        "/generate": {"input_ids": [5], "sampling_params": {"max_new_tokens": 40, "ignore_eos": True}, "stream": True},
+    }
+    for path, body in bodies.items():
+        with it.brake.applied(0.05):
+            asker = Asker(body, path, "one").open(it.routers[0]).read(6)
+            asker.connection.close()
+            it.wait_until_clean()
+        thief = Asker(body, path, "two", asker.headers["X-Request-Id"])
+        thief.ids.append("1")
+        assert thief.open(it.routers[1], True).read().status == 400
+        asker.open(it.routers[1]).read()
+        whole = Asker(body, path, "one", asker.headers["X-Request-Id"]).open(it.routers[0], True).read()
+        assert len(whole.events) > 40 and list(map(_steady, asker.events)) == list(map(_steady, whole.events))
+    assert it.total("taken_over_total") == len(bodies)
+
+
+def test_work_stays_in_the_queue_until_there_is_room_keeps_its_place_and_expires(lab, start):
+    it = start(router={"queue_timeout_seconds": 6}, decode={"kv_cache_tokens": 1024})
+    decode, waiting = it.pool.decode, lambda: it.redis.client.xlen("baton:default:queue:1") - 1
+    it.brake.apply(0.1)
+    running = Asker.completing(prompt(500, 0), 500).open(it.routers[0]).read(3)
+    late = Asker.completing(prompt(600, 9), 2).open(it.routers[1]).read()
+    assert late.refusal == (429, "overloaded") and "within 6 s" in late.reply["error"]["message"]
+    eventually(lambda: not waiting())
+
+    queued = []
+    for number, (length, priority) in enumerate([(600, 0), (10, 0), (900, -1)]):
+        queued.append(Asker.completing(prompt(length, number + 1), 2, priority=priority).open(it.routers[number % 2]))
+        eventually(lambda: waiting() == len(queued))
+    threading.Event().wait(0.5)
+    assert (it.total("taken_total"), decode.jobs()) == (1, 1), "the short one would fit, but it is not its turn"
+    computed = it.pool.prefill.computed()
+    running.connection.close()
+    assert queued[2].read().status == 200 and it.pool.prefill.computed() < computed + 899 + 599, "priority comes first"
+    it.brake.release()
+    assert_reference(lab, queued[2], *(each.read() for each in queued[:2]))
+    assert_reference(lab, Asker(late.body, request_id=late.headers["X-Request-Id"]).open(it.routers[0]).read())
+    it.wait_until_clean()
+
+
+def test_a_stop_string_ends_its_choice_on_whichever_router_has_the_work(lab, start):
+    it = start()
+    body = {"n": 2, "temperature": 1, "seed": 1}
+    stop = next(
+        each["text"] for each in lab.reference.answer(prompt(9, 0), 3, **body).chunks[::-1] if each["index"] == 0
+    )
+    with it.brake.applied(0.02):
+        asker = Asker.completing(prompt(9, 0), 150, stop=stop, **body).open(it.routers[0]).read()
+    expected = lab.reference.answer(**asker.body)
+    assert [[each for each in asker.chunks if each["index"] == index] for index in (0, 1)] == expected.choices()
+    assert it.redis.client.xlen(*it.redis.client.keys("*:answer:*")) < len(expected.chunks) + 100
+    it.wait_until_clean()
+
+
+def test_a_router_that_thaws_late_doubles_nothing(lab, start):
+    it = start()
+    freeze(it.routers[1].process)
+    with it.brake.applied(0.1):
+        asker = Asker.completing(prompt(40, 0), 200).open(it.routers[0]).read(5)
+        freeze(it.routers[0].process)
+        freeze(it.routers[1].process, False)
+        asker.open(it.routers[1]).read(20)
+        assert it.routers[1].metric("baton_shared_queue_taken_over_total") == 1
+        freeze(it.routers[0].process, False)
+        asker.read(40)
+    assert_reference(lab, asker.read())
+    assert "unkept" not in asker.ids and it.redis.client.xlen(*it.redis.client.keys("*:answer:*")) == 201
+    it.wait_until_clean()
+
+
+@pytest.mark.slow
+def test_a_draining_router_finishes_its_own_clients_and_hands_other_work_back(lab, start):
+    it = start()
+    with it.brake.applied(0.1):
+        askers = [
+            Asker.completing(prompt(40, seed), 100 + 200 * (seed % 2)).open(it.routers[seed % 2]).read(2)
+            for seed in range(6)
+        ]
+        it.routers[0].process.terminate()
+        assert_reference(lab, *(each.read() for each in askers[::2]))
+        assert it.routers[0].process.wait(30) == 0
+    assert_reference(lab, *(each.read() for each in askers[1::2]))
+    it.wait_until_clean()
+
+
+slow = pytest.mark.slow
+
+
+@pytest.mark.parametrize(
+    "victim",
+    [
+        "router",
+        "redis",
+        *(pytest.param(each, marks=slow) for each in ("decode", "prefill", "frozen redis", "flushed redis")),
+    ],
+)
+def test_under_load_no_answer_is_lost_or_doubled(lab, start, victim):
+    it, askers, seeds, enough = start(decode=[{}, {}]), [], itertools.count(), threading.Event()
+
+    def client(number):
+        while not enough.is_set():
+            seed = next(seeds)
+            asker = Asker.completing(prompt(60, seed), 60, stream=seed % 3 > 0, temperature=1, seed=seed)
+            askers.append(asker.insist(it.routers[:: 1 if number % 2 else -1]))
+
+    def more_answers():
+        count = len(askers)
+        eventually(lambda: len(askers) >= count + 6, 60)
+
+    it.brake.apply(0.02)
+    clients = [in_thread(client, number) for number in range(6)]
+    try:
+        more_answers()
+        eventually(lambda: it.pool.decode.jobs() and it.redis.client.xlen("baton:default:queue:1") == 6, interval=0)
+        taken = it.total("taken_total")
+        if victim == "router":
+            while not it.routers[1].metric("baton_shared_queue_taken_over_total"):
+                it.routers[0].stop()
+                more_answers()
+                it.routers[0].start()
+                more_answers()
+        elif victim in ("decode", "prefill"):
+            getattr(it.pool, victim).stop()
+            getattr(it.pool, victim).start()
+        else:
+            faults = {"redis": it.redis.kill, "flushed redis": it.redis.client.flushall}
+            faults.get(victim, lambda: it.redis.process.send_signal(signal.SIGSTOP))()
+            more_answers()
+            eventually(lambda: it.total("bypassed_total"))
+            it.redis.start() if victim == "redis" else it.redis.process.send_signal(signal.SIGCONT)
+            eventually(lambda: it.total("up") == 2 and it.total("taken_total") > taken + 6)
+        more_answers()
+    finally:
+        enough.set()
+    for each in clients:
+        each.result()
+    it.brake.release()
+    assert_reference(lab, *askers)
+    assert any(each.tries > 1 for each in askers) == (victim == "router")
+    it.pool.wait_until_ready()
+    it.wait_until_clean()
+
+
+def test_an_answer_outlives_both_its_router_and_a_restart_of_redis(lab, start):
+    it = start()
+    with it.brake.applied(0.1):
+        asker = Asker.completing(prompt(40, 0), 100).open(it.routers[0]).read(10)
+        it.routers[0].stop()
+        it.redis.kill()
+        eventually(lambda: not it.total("up"))
+        assert asker.open(it.routers[1]).read().refusal == (503, "unavailable")
+        it.redis.start()
+    assert_reference(lab, asker.insist(it.routers[1:]))
+    assert it.total("taken_over_total") and not it.total("bypassed_total")

@@ -1,0 +1,211 @@
+"""The index of cached prefixes, and the choices that follow from it."""
+
+import itertools
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from baton.core.arrival import Arrival
+from baton.core.hashing import chain, chunk_key, page_key, salted
+from baton.core.job import Admitted, HandedOver, Job, Tokens
+from baton.core.pace import Pace
+from baton.core.wire import CacheNews, Load, PageCounts
+from baton.engine.pages import PagePool
+from baton.worker import cache_feed
+from baton.worker.cache_feed import CacheMirror
+from baton_router import index as module
+from baton_router.index import CacheIndex
+from tests.router.test_dispatcher import Router
+
+ROOT = b"root"
+LONG = list(range(2048))
+
+
+def names(tokens, root=ROOT):
+    return chain(root, tokens, 16)
+
+
+def holding(tokens, root=ROOT):
+    return CacheNews(stored=list(map(page_key, names(tokens, root))))
+
+
+class CachingRouter(Router):
+    def add(self, name, **fields):
+        super().add(name, **{"root_hash": ROOT, "load": Load(pace=Pace(0.02, 0.002))} | fields)
+
+    def ask(self, prompt, **fields):
+        job = Job(id="j", fingerprint="f", prompt=prompt, **{"max_tokens": 9} | fields)
+        return self.dispatcher.submit(job, Arrival(self.now), self.now)
+
+
+class Worker:
+    """A real pool, whose changes reach an index as they would over a link."""
+
+    def __init__(self):
+        self.mirror = CacheMirror()
+        self.pool = PagePool(12, changed=lambda name, kept: self.mirror.apply({page_key(name): kept}))
+        self.connect()
+
+    def connect(self):
+        self._link = self.mirror.feed()
+        self.feed = self._link.__enter__()
+
+    def read(self, hashes):
+        lease = self.pool.lease(hashes, len(hashes))
+        self.pool.publish(lease, hashes)
+        self.pool.release(lease)
+
+
+prompts = st.lists(st.integers(0, 1), min_size=1, max_size=8)
+actions = st.sampled_from(["read", "read", "read", "report", "reconnect", "rejoin"])
+
+
+@given(st.lists(st.tuples(actions, st.integers(0, 2), prompts), max_size=60), prompts)
+def test_the_index_ends_up_with_exactly_what_each_worker_has(steps, asked):
+    index, workers = CacheIndex(), [Worker() for _ in range(3)]
+    for worker in workers:
+        index.join(worker)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cache_feed, "KEYS_PER_STATUS", 3)
+        for action, number, prompt in steps:
+            worker = workers[number]
+            if action == "read":
+                worker.read(chain(ROOT, prompt, 1))
+            elif action == "report" and (news := worker.feed.take()):
+                index.hear(worker, news)
+            elif action != "report":
+                worker.connect()
+                if action == "rejoin":
+                    index.leave(worker)
+                    index.join(worker)
+        for worker in workers:
+            while news := worker.feed.take():
+                index.hear(worker, news)
+    hashes = chain(ROOT, asked, 1)
+    depths = index.look_up(hashes, 1)
+    truth = [len(list(itertools.takewhile(worker.pool.has, hashes))) for worker in workers]
+    assert [index.tokens(depths, worker) for worker in workers] == truth
+    assert [truth[workers.index(each)] for each in index.best(depths, len(steps))] == sorted(filter(None, truth))[::-1]
+    assert index.size == sum(worker.pool.counts().cached for worker in workers)
+
+
+def test_a_link_that_falls_behind_gets_a_snapshot_and_not_every_change(monkeypatch):
+    monkeypatch.setattr(cache_feed, "KEYS_PER_STATUS", 10)
+    worker = Worker()
+    worker.feed.take()
+    for token in range(1000):
+        worker.read(chain(ROOT, [token], 1))
+    news = list(iter(worker.feed.take, None))
+    assert news[0].anew and sum(len(each.stored) + len(each.evicted) for each in news) <= 2 * 12 + 10
+
+
+def test_the_index_is_bounded_and_leaves_nothing_behind(monkeypatch):
+    monkeypatch.setattr(module, "MAX_KEYS", 100)
+    index = CacheIndex()
+    index.join("a")
+    index.hear("a", holding(LONG))
+    index.claim("a", names([7] * 999))
+    assert index.size == 100 and index.tokens(index.look_up(names(LONG), 16), "a") == 1600
+    index.leave("a")
+    assert (index.size, index._holders, index._claimers) == (0, {}, {})
+
+
+@pytest.mark.parametrize("workers", [3, 200])
+def test_both_roles_follow_the_cache(workers):
+    router = CachingRouter(*(f"{role}{number}" for role in "pd" for number in range(workers)), always=True)
+    router.report("p1", cache=holding(LONG))
+    router.report("p2", cache=holding(LONG[:1024]))
+    router.report("d2", cache=holding(LONG))
+    assert router.ask([*LONG, 1]).route == ("p1", "d2")
+    assert router.members["p1"].status.cache is None, "the operator would be sent it"
+    router.report("p1", cache=CacheNews(anew=True))
+    router.wait(1)
+    assert router.ask([*LONG[:1024], *[5] * 64], cache_salt="s").route[0] not in ("p1", "p2")
+
+
+def test_a_salt_or_another_layout_shares_nothing():
+    router = CachingRouter("d0", "d1", "d2")
+    router.report("d1", cache=holding(LONG, salted(ROOT, "s")))
+    router.report("d2", root_hash=b"other", cache=holding(LONG, b"other"))
+    assert [router.ask([*LONG, 1], cache_salt=salt).route[1] for salt in ("s", "", "t")] == ["d1", "d2", "d0"]
+
+
+def test_a_chunk_in_a_workers_own_tier_counts_but_for_less():
+    router = CachingRouter("d0", "d1", "d2")
+    router.report("d1", cache=CacheNews(stored=[chunk_key(name) for name in names(LONG)[7::8]]))
+    router.dispatcher.cancel(first := router.ask([*LONG, 1]))
+    router.wait(1)
+    router.report("d2", cache=holding(LONG))
+    assert (first.route[1], router.ask([*LONG, 2]).route[1]) == ("d1", "d2")
+
+
+def test_a_burst_goes_where_its_prefix_is_being_read():
+    router = CachingRouter("p0", "p1", "p2", "d0", always=True)
+    burst = [router.ask([*LONG, number]) for number in range(4)]
+    router.report("p0", load=Load(waiting=4, queued_tokens=4 * len(LONG)))  # it counts each prompt whole
+    burst += [router.ask([*LONG, number]) for number in range(12)]
+    assert {request.route[0] for request in burst} == {"p0"}
+    for request in burst:
+        router.say(request, Admitted(0), HandedOver("tcp", 1, 0), Tokens([1], "length"))
+    router.report("p0", load=Load())
+    assert router.dispatcher.roster.index._claimers, "the worker has yet to report these pages"
+    router.wait(1)
+    assert not router.dispatcher.roster.index._claimers
+    assert not any(member.unread_tokens or member.spared_tokens for member in router.members.values())
+
+
+@pytest.mark.parametrize("workers", [4, 100])
+def test_a_hot_prefix_melts_no_worker(workers):
+    router = CachingRouter(*(f"{role}{number}" for role in "pd" for number in range(workers)), always=True)
+    for name in ("p0", "d0"):
+        router.report(name, cache=holding(LONG))
+    routes = [router.ask([*LONG, *[number] * 512]).route for number in range(25 * workers)]
+    for role in zip(*routes, strict=True):
+        assert role[0][1:] == role[5][1:] == "0" and max(Counter(role).values()) < 2 * 25
+
+
+def test_a_system_prompt_alone_draws_no_request():
+    router = CachingRouter("d0", "d1")
+    router.report("d0", cache=holding(LONG[:128]))
+    assert Counter(router.ask([*LONG[:128], *[number] * 2000]).route[1] for number in range(4)) == {"d0": 2, "d1": 2}
+
+
+def test_under_auto_a_prompt_that_prefill_has_cached_goes_there_though_it_is_short():
+    router = CachingRouter("p0", "d0")
+    router.report("p0", load=Load(pace=Pace(0.02, 0.02)))
+    router.dispatcher.cancel(cold := router.ask(LONG[:513]))
+    router.wait(1)
+    router.report("p0", cache=holding(LONG[:512]))
+    assert (cold.route[0], router.ask(LONG[:513]).route[0]) == (None, "p0")
+
+
+@pytest.mark.parametrize(
+    ("load", "fields", "vacant"),
+    [
+        ({}, {}, True),
+        ({"pages": PageCounts(100, 5, 5)}, {}, False),
+        ({"pages": PageCounts(100, 5, 5), "running": 0}, {}, True),  # or it would wait for ever
+        ({"running": 20}, {}, False),  # the pages that they are about to need
+        ({}, {"choices": [[]] * 20}, False),
+        ({"running": 8, "pages": PageCounts(999, 999)}, {"max_requests": 8}, False),
+        ({"waiting": 1}, {}, False),
+        ({"queued_tokens": 512}, {"batch_tokens": 256}, False),
+    ],
+)
+def test_a_vacancy_takes_pages_room_for_answers_a_place_in_the_batch_and_the_token_budget(load, fields, vacant):
+    router, choices = CachingRouter("d0"), fields.pop("choices", [[]])
+    router.report("d0", load=Load(**{"running": 1, "pages": PageCounts(100, 50, 50)} | load), **fields)
+    job = Job(id="j", fingerprint="f", prompt=LONG[:400], max_tokens=999, choices=choices)
+    assert router.dispatcher.has_vacancy(job, {}, router.now) == vacant
+
+
+def test_a_vacancy_counts_what_the_worker_has_not_reported_yet():
+    router = CachingRouter("d0")
+    router.report("d0", load=Load(pages=PageCounts(100, 100)))
+    job = Job(id="j", fingerprint="f", prompt=[9] * 700, max_tokens=9)
+    router.ask([1] * 400)
+    assert router.dispatcher.has_vacancy(job, {}, router.now)
+    router.ask([2] * 400)
+    assert not router.dispatcher.has_vacancy(job, {}, router.now)

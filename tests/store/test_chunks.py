@@ -1,0 +1,148 @@
+"""Chunks on disk and in Redis."""
+
+import os
+import random
+import signal
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from msgspec import structs
+
+from baton.core.errors import BatonError
+from baton.core.layout import KVLayout
+from baton.engine.tiers.stored import DiskTier, RedisTier
+from baton.store.chunks import ChunkFormat, Key, StoreError
+from baton.store.disk_shelf import DiskShelf
+from baton.store.redis import RedisServer
+from baton.store.redis_shelf import RedisShelf
+from tests.support.waiting import eventually
+
+LAYOUT = KVLayout(layers=2, kv_heads=4, head_size=2, page_size=64, dtype="bfloat16")
+FORMAT = ChunkFormat(LAYOUT)
+KEYS = [Key(bytes([number]) * 16, 0) for number in range(200)]
+
+
+def disk(folder, limit, role="decode"):
+    return DiskShelf(folder, role, limit, lambda _: None)
+
+
+def in_redis(redis, limit, pool="pool"):
+    return RedisShelf(RedisServer.of_pool(redis.url), pool, limit)
+
+
+@pytest.fixture(params=["disk", "redis"])
+def open_shelf(request, tmp_path):
+    """With a function that measures what is really stored."""
+    if request.param == "disk":
+        return lambda limit: (disk(tmp_path, limit), lambda: sum(f.stat().st_size for f in tmp_path.glob("*/*/*")))
+    redis = request.getfixturevalue("redis")
+    return lambda limit: (in_redis(redis, limit), lambda: sum(map(redis.client.strlen, redis.client.keys("*-0"))))
+
+
+def blocks_in(value, key=KEYS[0], chunk_format=FORMAT):
+    ranges = map(chunk_format.range_of, range(LAYOUT.layers))
+    return [chunk_format.block_in(value[at : at + size], key, layer) for layer, (at, size) in enumerate(ranges)]
+
+
+BLOCKS = [memoryview(random.Random(layer).randbytes(FORMAT.block_bytes)) for layer in range(2)]
+VALUE = FORMAT.encode(KEYS[0], BLOCKS)
+
+
+@given(st.integers(0, len(VALUE) - 1), st.integers(1, 255))
+def test_any_change_or_cut_is_noticed(at, flip):
+    assert blocks_in(VALUE) == BLOCKS and len(VALUE) == FORMAT.value_bytes
+    assert None in blocks_in(VALUE[:at] + bytes([VALUE[at] ^ flip]) + VALUE[at + 1 :])
+    assert None in blocks_in(VALUE[:at])
+
+
+def test_a_value_opens_under_no_other_key_layer_or_layout():
+    other = ChunkFormat(structs.replace(LAYOUT, order="NHD"))
+    assert (
+        blocks_in(VALUE, KEYS[1])
+        == blocks_in(VALUE, Key(KEYS[0].name, 1))
+        == blocks_in(VALUE, KEYS[0], other)
+        == [None] * 2
+    )
+    assert FORMAT.block_in(VALUE[FORMAT.range_of(1)[0] :], KEYS[0], 2) is None
+
+
+def test_a_shelf_keeps_to_its_limit_and_the_start_of_a_prefix_goes_last(open_shelf):
+    shelf, stored = open_shelf(3500)
+    for key in [*KEYS[:3], KEYS[2]]:
+        shelf.put(key, key.name[:1] * 1000)
+    assert shelf.find(KEYS[:4]) == [True, True, True, False]
+    for key in KEYS[3:5]:
+        shelf.put(key, key.name[:1] * 1000)
+    assert shelf.read(KEYS[:5], 998, 5) == [b"\0\0", b"", b"", b"\3\3", b"\4\4"]
+    shelf.discard(KEYS[:2])
+    shelf.put(KEYS[9], b"x")
+    assert shelf.size == stored() == 2001
+
+
+def test_any_tensor_parallel_size_reads_what_another_wrote(redis, tmp_path):
+    whole = random.Random(0).randbytes(2 * LAYOUT.page_bytes)
+
+    def copy(chunk):
+        chunk[:] = whole
+        return True
+
+    half, size = structs.replace(LAYOUT, kv_heads=2, world_size=2, rank=1), FORMAT.block_bytes
+    for kind, shelf in [(DiskTier, disk(tmp_path, 10**6)), (RedisTier, in_redis(redis, 10**6))]:
+        kind(shelf, LAYOUT, range(4)).write(b"n" * 16, copy)
+        layers = [bytes(block) for (block,) in kind(shelf, half, range(2, 4)).layers([b"n" * 16])]
+        assert layers == [whole[2 * size : 4 * size], whole[6 * size :]]
+
+
+def test_living_workers_have_folders_of_their_own_and_a_new_one_inherits(tmp_path):
+    if not (child := os.fork()):
+        for key in KEYS[:3]:
+            disk(tmp_path, 9999).put(key, b"x" * 1000)  # three shelves, none of which is closed
+        (tmp_path / "v1/decode-0/draft").write_bytes(b"half")
+        os.kill(os.getpid(), signal.SIGKILL)
+    os.waitpid(child, 0)
+    (theirs := tmp_path / "v1/decode-0/notes.txt").write_text("not ours")
+    heirs = [disk(tmp_path, 9999), disk(tmp_path, 9999), disk(tmp_path, 999), disk(tmp_path, 9999, "prefill")]
+    assert [[key for key in KEYS if heir.has(key)] for heir in heirs] == [KEYS[:1], KEYS[1:2], [], []]
+    assert theirs.exists() and not list(tmp_path.glob("*/*/draft"))
+
+
+def test_a_folder_that_cannot_be_made_is_named(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(BatonError, match=r"Cannot keep KV on disk in .*file: Not a directory"):
+        disk(tmp_path / "file", 1)
+
+
+def test_kv_gives_way_to_everything_else_in_a_small_redis(start_redis):
+    redis = start_redis(maxmemory="20mb", maxmemory_policy="noeviction")
+    shelf, other = in_redis(redis, 10**9), in_redis(redis, 10**9, "other")
+    other.put(KEYS[0], b"theirs")
+    for key in KEYS:
+        shelf.put(key, bytes(200_000))
+    before = shelf.size
+    assert 8e6 < before < 15e6 and shelf.find([KEYS[0], KEYS[-1]]) == [False, True]
+    redis.client.set("weights", bytes(3 << 20))
+    shelf.put(KEYS[0], bytes(200_000))
+    assert shelf.size < before - 2e6 and redis.client.exists("weights") and other.find(KEYS[:1]) == [True]
+    redis.client.config_set("maxmemory", "10mb")  # now it refuses writes, and must still be made to let KV go
+    eventually(lambda: redis.client.info("memory")["used_memory"] < 9e6 or _tries(shelf))
+
+
+def _tries(shelf):
+    try:
+        shelf.put(KEYS[1], bytes(200_000))
+    except StoreError:
+        return
+
+
+def test_after_one_failure_nothing_waits_for_redis_until_it_is_back(redis):
+    shelf = in_redis(redis, 9999)
+    shelf.put(KEYS[0], b"x")
+    redis.process.send_signal(signal.SIGSTOP)
+    with pytest.raises(StoreError, match="Timeout"):
+        shelf.find(KEYS[:1])
+    with pytest.raises(StoreError, match="out of reach"):
+        shelf.find(KEYS[:1])
+    redis.process.send_signal(signal.SIGCONT)
+    eventually(lambda: shelf.reachable)
+    assert shelf.find(KEYS[:1]) == [True]

@@ -1,0 +1,102 @@
+"""The real engine, runner and tiers in this process, with a tier whose layers come when a test lets them."""
+
+import itertools
+import threading
+import time
+import weakref
+
+import torch
+
+from baton.core.hashing import CHUNK_TOKENS
+from baton.core.job import Admitted, Job, Tokens
+from baton.core.pace import Pace
+from baton.core.wire import Dispatch
+from baton.engine.loop import Engine
+from baton.engine.pages import PagePool
+from baton.engine.scheduler import Limits, Scheduler
+from baton.engine.tiers.host import HostTier
+from baton.engine.tiers.memory import PoolChunks, host_memory
+from baton.engine.tiers.tiers import Changes, Tiers
+from baton.store.chunks import StoreError
+from baton.worker.tiered import TieredRole
+from baton_decode.role import DecodeRole
+from tests.support.steps import GREEDY
+
+
+class GatedTier(HostTier):
+    def __init__(self, runner, chunks=8):
+        size = CHUNK_TOKENS // runner.layout.page_size * runner.layout.page_bytes
+        super().__init__(host_memory(chunks * size, runner.pool.device), size, runner.layout.layers, lambda _: None)
+        self.gates = {}  # by layer
+        self.broken_at = None
+
+    def hold(self, layer):
+        return self.gates.setdefault(layer, threading.Event())
+
+    def layers(self, names):
+        for layer, blocks in enumerate(super().layers(names)):
+            assert layer not in self.gates or self.gates[layer].wait(60)
+            if layer == self.broken_at:
+                raise StoreError("broken")
+            yield blocks
+
+    def measured(self, size, seconds, now):
+        """A gate says nothing of speed."""
+
+
+class Tiered:
+    """A new worker on a runner whose pool is full of NaN. Its pace is fixed, and slow enough that loading pays."""
+
+    def __init__(self, runner, tier, overlap=False, token_seconds=0.1):
+        runner.pool.fill_(torch.nan)
+        if runner.pool.is_cuda:
+            torch.cuda.synchronize()
+        self.scheduler = Scheduler(PagePool(runner.pages), Limits(runner.layout.page_size, 1024, 512, 8), b"")
+        self.engine = Engine(self.scheduler, self, lambda events, _: self.events.extend(events), overlap)
+        self.tiers = Tiers(self.engine, runner.layout, PoolChunks(runner.pool), [tier], Changes())
+        self.role = TieredRole(DecodeRole(self.engine, None), self.tiers)
+        self.events, self.segments = [], []
+        self.before_launch = lambda plan: None
+        self._runner = weakref.proxy(runner)  # the tiers' threads never end
+        self._pace, self._ids = Pace(0.01, token_seconds), map(str, itertools.count())
+        self.tiers.start(lambda *_: None)
+
+    def launch(self, plan, hooks=None):
+        self.segments += plan.segments
+        self.before_launch(plan)
+        return self._runner.launch(plan, hooks)
+
+    def submit(self, prompt, count=4, **fields):
+        job = Job(id=next(self._ids), fingerprint="", prompt=prompt, max_tokens=count, sampling=GREEDY, **fields)
+        return self.role.submit(Dispatch(job=job))
+
+    def run_until(self, condition):
+        deadline = time.monotonic() + 60
+        while not condition():
+            assert time.monotonic() < deadline
+            self.scheduler.pace = self._pace
+            if not self.engine.step(self.role):
+                time.sleep(0.002)
+
+    def finish(self, sequence):
+        """Return how many tokens were cached, and the answer."""
+        self.run_until(lambda: sequence.ended and not sequence.holds)
+        admitted, *rest = (event for job_id, event in self.events if job_id == sequence.job.id)
+        assert isinstance(admitted, Admitted) and not any(isinstance(event, Admitted) for event in rest)
+        return admitted.cached_tokens, [token for event in rest if isinstance(event, Tokens) for token in event.tokens]
+
+    def answer(self, prompt, count=4, **fields):
+        return self.finish(self.submit(prompt, count, **fields))
+
+    @property
+    def computed(self):
+        return self.scheduler.load().prompt_tokens_computed
+
+
+def filled(runner, prompt):
+    """A tier that has the prompt's chunks, and the answer of a cold run."""
+    worker = Tiered(runner, tier := GatedTier(runner))
+    cached, answer = worker.answer(prompt)
+    worker.run_until(lambda: len(tier._chunks) == len(prompt) // CHUNK_TOKENS)
+    assert cached == 0
+    return tier, answer
