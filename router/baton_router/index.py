@@ -1,10 +1,11 @@
 """Which workers have which prefixes: those that they report, and those that this router's requests are about to cache.
 
-A set of workers is an integer with a bit for each, so a prompt costs one lookup a page, however many workers there are.
+A set of workers is an integer with a bit for each, so a prompt costs a few lookups, however many workers there are.
 """
 
+from bisect import bisect_left
 from collections import Counter, deque
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
@@ -83,10 +84,10 @@ class CacheIndex(Generic[Worker]):
 
     def look_up(self, names: list[bytes], page_size: int) -> Depths:
         step = chunk_pages(page_size)
-        pages = _walk(self._holders, map(page_key, names))
-        chunks = _walk(self._holders, map(chunk_key, names[step - 1 :: step]))
+        pages = _walk(self._holders, names, page_key)
+        chunks = _walk(self._holders, names[step - 1 :: step], chunk_key)
         landmarks = list(_landmarks(len(names)))
-        claims = _walk(self._claimers, (names[index] for index in landmarks))
+        claims = _walk(self._claimers, [names[index] for index in landmarks], bytes)
         depths = [(count * page_size, workers) for count, workers in pages]
         depths += [(int(TIER_WORTH * count * step * page_size), workers) for count, workers in chunks]
         depths += [((landmarks[count - 1] + 1) * page_size, workers) for count, workers in claims]
@@ -123,17 +124,18 @@ def _clear(table: dict[_Key, int], keys: Iterable[_Key], bit: int) -> None:
             table[key] = rest
 
 
-def _walk(table: dict[_Key, int], keys: Iterable[_Key]) -> Iterator[tuple[int, int]]:
-    """Each count of leading keys at which some workers' runs end, with all the workers that came so far."""
-    alive, count = -1, 0
-    for key in keys:
-        if (workers := table.get(key, 0)) != alive and (workers := workers & alive) != alive:
-            if count:
-                yield count, alive
-            if not (alive := workers):
-                return
-        count += 1
-    if count:
+def _walk(table: dict[_Key, int], names: list[bytes], key: Callable[[bytes], _Key]) -> Iterator[tuple[int, int]]:
+    """Each count of leading names at which some workers' runs end, with all the workers that came so far.
+
+    Whoever has a page has those before it, so each end is found by bisection.
+    """
+    count, alive = 0, -1
+
+    def breaks_off(name: bytes) -> bool:
+        return table.get(key(name), 0) & alive != alive
+
+    while count < len(names) and (alive := alive & table.get(key(names[count]), 0)):
+        count = bisect_left(names, True, count + 1, key=breaks_off)
         yield count, alive
 
 

@@ -10,6 +10,7 @@ Handle = TypeVar("Handle")
 
 _QUEUED_PER_CACHED_TOKEN = 4  # more than 1, since computing a prefix again also delays others and evicts theirs
 _LEAD_REQUESTS, _LEAD_SHARE = 8, 0.2  # how much busier than others a decode worker may get for having a whole prompt
+_QUEUED_PER_REQUEST = 4096  # prompt tokens that it has yet to read weigh as much as one more answer
 _TELLING_TOKENS = 1024  # a shorter prompt earns less of that lead
 
 
@@ -46,7 +47,8 @@ class Candidate(Generic[Handle]):
         if self.status.role == "prefill":
             return self.queued_tokens - _QUEUED_PER_CACHED_TOKEN * self.cached_tokens, requests, self.last_chosen
         share = self.cached_tokens / max(self.prompt_tokens, _TELLING_TOKENS)
-        return requests - share * (_LEAD_REQUESTS + _LEAD_SHARE * requests), requests, self.last_chosen
+        load = requests + self.queued_tokens / _QUEUED_PER_REQUEST
+        return load - share * (_LEAD_REQUESTS + _LEAD_SHARE * requests), requests, self.last_chosen
 
 
 @dataclass(frozen=True)
