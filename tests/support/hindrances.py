@@ -70,3 +70,10 @@ def without_rdma(folder):
     from baton.transfer import rdma
 
     rdma.ROOT = folder
+
+
+def loading_pays():
+    """A tiny model computes about as fast as a busy machine loads."""
+    from baton.engine.tiers.tier import Tier
+
+    Tier.measured = lambda *_: None

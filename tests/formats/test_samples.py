@@ -1,0 +1,57 @@
+"""What any release has stored opens whole, under the same names, in today's servers."""
+
+import json
+import shutil
+
+import pytest
+
+from baton.api.sglang.history import SESSION_VERSION
+from baton.core.job import JOB_VERSION
+from baton.store.chunks import CHUNK_VERSION
+from baton.store.pushed import PUSH_VERSION
+from baton_router.shared_queue.ledger import QUEUE_VERSION
+from benchmarks.redis_server import LocalRedis
+from tests.formats.record import KEY, SAMPLES, start_router, turn
+from tests.support.asking import Asker
+from tests.support.hindrances import loading_pays
+from tests.support.lab import Lab
+from tests.support.pool import eventually, tokens_in
+from tests.support.tools import tool
+
+
+@pytest.mark.parametrize("sample", sorted(SAMPLES.iterdir()), ids=lambda sample: sample.name)
+def test_a_sample_opens(sample, tmp_path):
+    facts = json.loads((sample / "facts.json").read_text())
+    shutil.copy(sample / "redis.aof", tmp_path / "appendonly.aof")
+    with (
+        LocalRedis(tool("redis-server"), tmp_path, appendonly="yes") as redis,
+        Lab(f"{redis.url}/sample", None, tmp_path) as lab,
+    ):
+        tiers = {
+            "disk": {"kv_disk_size": "1Mi", "kv_disk_path": shutil.copytree(sample / "kv", tmp_path / "kv")},
+            "redis": {"kv_shared": True, "redis_url": redis.url},
+        }
+        for tier, settings in tiers.items():
+            worker = lab.server("decode", dtype="float32", prepare=loading_pays, **settings)
+            assert worker.complete(facts["cached"]["prompt"], 8) == facts["cached"]["answer"]
+            eventually(lambda: worker.hits(tier) == 128)  # noqa: B023
+
+        router, queued = start_router(lab, worker, redis), facts["queued"]
+        asker = Asker(queued["body"], key=KEY, request_id="sample")
+        asker.ids.append(str(queued["heard"]))
+        rest = "".join(chunk["text"] for chunk in asker.open(router, again=True).read().chunks)
+        assert tokens_in(rest) == queued["answer"][queued["heard"] :]
+        assert router.metric("baton_shared_queue_taken_over_total") == 1
+        assert turn(router, facts["session"]["turn"]) == facts["session"]["answer"]
+
+
+def test_each_format_has_a_sample_of_its_present_version():
+    stored = b"".join(file.read_bytes() for file in SAMPLES.glob("*/redis.aof"))
+    marks = [
+        f'"baton-kv", "version": {CHUNK_VERSION},',
+        f'"version":{PUSH_VERSION},"push"',
+        f'"version":{SESSION_VERSION},"tokenizer"',
+        f'"version":{JOB_VERSION}}}',
+        f":queue:{QUEUE_VERSION}:answer:",
+    ]
+    assert [mark for mark in marks if mark.encode() not in stored] == []
