@@ -33,8 +33,10 @@ _GET = """
 local found = redis.call('HMGET', key, 'revision', 'value')
 if found[2] then use() return found end
 """
-# Then: the revision to write over, the new one, the value, MAX_SESSIONS and MAX_SESSION_BYTES.
+# Then: the revision to write over, the new one, the value, MAX_SESSIONS, MAX_SESSION_BYTES and a deadline.
 _PUT = """
+local time = redis.call('TIME')
+if time[1] + time[2] / 1e6 > tonumber(ARGV[9]) then return redis.error_reply('the write came too late') end
 if (redis.call('HGET', key, 'revision') or '') ~= ARGV[4] then return 'changed' end
 for _, old in ipairs(redis.call('ZRANGEBYSCORE', KEYS[1], '-inf', now - ARGV[3] - 1)) do drop(old) end
 local before = redis.call('HGET', KEYS[2], name)
@@ -47,6 +49,7 @@ redis.call('INCRBY', KEYS[3], growth)
 use()
 return 'kept'
 """
+_NOW = "return redis.call('TIME')"
 _DELETE = "return drop(name)"
 
 
@@ -62,7 +65,10 @@ class RedisSessions:
         return Kept(found[0].decode(), found[1]) if found else None
 
     async def put(self, key: str, kept: Kept, over: str | None) -> bool:
-        outcome = await self._run(_PUT, key, over or "", *kept, limits.MAX_SESSIONS, limits.MAX_SESSION_BYTES)
+        # A Redis that thaws must not keep a turn whose client has been told that it failed.
+        seconds, microseconds = map(int, await self._run(_NOW, key))
+        bounds = limits.MAX_SESSIONS, limits.MAX_SESSION_BYTES, str(seconds + microseconds / 1e6 + TIMEOUT_SECONDS)
+        outcome = await self._run(_PUT, key, over or "", *kept, *bounds)
         if outcome == b"full":
             raise no_room()
         return bool(outcome == b"kept")

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 from anthropic import Anthropic
 
+from baton.api import streaming
 from tests.support.asking import Asker
 from tests.support.calls import in_thread
 from tests.support.checkpoints import CHAT_TEMPLATE
@@ -53,7 +54,7 @@ def test_answers_come_by_way_of_redis_in_order_and_an_id_is_used_once(lab, start
     it = start(router={"api_keys": "one,two"})
     first, second = it.routers
     streamed = Asker.completing(prompt(40, 0), 120, "one", "same", n=2, temperature=1, seed=3)
-    whole = Asker.completing(prompt(40, 1), 12, "two", "same", stream=False)
+    whole = Asker.completing(prompt(40, 1), 12, "two", "same", stream=False, logit_bias={"7": 1})
     assert_reference(lab, streamed.open(first).read(), whole.open(second).read())
     assert (it.total("taken_total"), it.total("bypassed_total")) == (2, 0)
     streams = sorted((it.redis.client.xrange(key) for key in it.redis.client.keys("*:answer:*")), key=len)
@@ -61,6 +62,8 @@ def test_answers_come_by_way_of_redis_in_order_and_an_id_is_used_once(lab, start
 
     assert Asker(whole.body, key="two", request_id="same").open(first).read().refusal == (409, "conflict")
     assert Asker(streamed.body, key="two", request_id="same").open(first, True).read().refusal == (409, "conflict")
+    stopped = Asker(whole.body | {"stop": "<7>"}, key="two", request_id="same")
+    assert stopped.open(first, True).read().refusal == (409, "conflict")
     for last, name in [("5", "other"), ("x", "same"), ("-1", "same"), ("unkept", "same")]:
         stranger = Asker(streamed.body, key="one", request_id=name)
         stranger.ids.append(last)
@@ -248,3 +251,76 @@ def test_an_answer_outlives_both_its_router_and_a_restart_of_redis(lab, start):
         it.redis.start()
     assert_reference(lab, asker.insist(it.routers[1:]))
     assert it.total("taken_over_total") and not it.total("bypassed_total")
+
+
+def quick_heartbeats():
+    streaming.HEARTBEAT_SECONDS = 0.05
+
+
+def test_openais_client_takes_heartbeats_between_numbered_events(lab, start):
+    it = start(router={"prepare": quick_heartbeats})
+    with it.brake.applied(0.3):
+        text = "".join(chunk.choices[0].text for chunk in it.routers[0].request(prompt(9, 0), 4, stream=True))
+    assert text == "".join(chunk["text"] for chunk in lab.reference.answer(prompt(9, 0), 4).chunks)
+
+
+@slow
+def test_an_answer_that_failed_for_want_of_a_worker_goes_on_when_it_is_asked_for_again(lab, start):
+    it = start(router={"queue_timeout_seconds": 2})
+    with it.brake.applied(0.1):
+        asker = Asker.completing(prompt(40, 0), 100).open(it.routers[0]).read(5)
+        it.pool.decode.stop()
+    assert asker.read().reply["error"]["code"] == "unavailable"
+    it.pool.decode.start()
+    assert_reference(lab, asker.insist(it.routers[1:]))
+    it.wait_until_clean()
+
+
+@slow
+def test_a_whole_answer_outlasts_its_weights(lab, start):
+    it = start()
+    asker = Asker.completing(prompt(40, 0), 30, stream=False).open(it.routers[0]).read()
+    first = asker.chunks
+    for worker in it.pool.living_workers():
+        worker.stop()
+        worker.start(config_overrides='{"rms_norm_eps": 0.5}')
+    it.pool.wait_until_ready()
+    assert asker.open(it.routers[0]).read().chunks == first and it.total("taken_total") == 1
+
+
+@slow
+def test_a_reader_that_was_overruled_is_told_and_an_orphan_gives_up_its_place(lab, start):
+    it = start(decode={"kv_cache_tokens": 1024})
+    it.brake.apply(0.1)
+    first = Asker.completing(prompt(500, 0), 500).open(it.routers[0]).read(3)
+    Asker.completing(prompt(600, 1), 2).open(it.routers[1])
+    eventually(lambda: it.redis.client.xlen("baton:default:queue:1") == 2)
+    it.routers[1].stop()
+    for key in it.redis.client.keys("*:record:*"):
+        if not it.redis.client.exists(key.replace(b"record", b"answer")):
+            it.redis.client.expire(key, 200)
+    eventually(lambda: it.redis.client.xlen("baton:default:queue:1") == 1, 10)
+
+    it.routers[1].start()
+    eventually(lambda: it.routers[1].wait_until_ready() and it.total("up") == 2)
+    Asker(first.body, request_id=first.headers["X-Request-Id"]).open(it.routers[1], True).read(3).connection.close()
+    assert first.read().reply["error"]["code"] == "conflict"
+
+
+def test_a_turn_that_is_asked_for_again_is_kept_once_and_a_reused_id_erases_none(start):
+    it = start()
+    fetch(it.routers[0].url + "/open_session", {"session_id": "s"})
+    sampling = {"max_new_tokens": 2, "ignore_eos": True}
+    body = {"input_ids": [5], "sampling_params": sampling, "session_params": {"id": "s"}}
+
+    def prompt_tokens(again):
+        return (
+            Asker(body, "/generate", request_id="id")
+            .open(it.routers[again], again)
+            .read()
+            .reply["meta_info"]["prompt_tokens"]
+        )
+
+    assert [prompt_tokens(False), prompt_tokens(True)] == [1, 1]
+    it.redis.client.delete(*it.redis.client.keys("*:record:*"))
+    assert prompt_tokens(False) == 4

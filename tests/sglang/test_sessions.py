@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import signal
 
 import aiohttp
 import pytest
@@ -147,3 +148,20 @@ def test_any_router_takes_the_next_turn_and_its_history_is_cached(numbered_model
         redis.kill()
         assert fetch(other.url + "/generate", {"input_ids": [5], "session_params": params})[0] == 503
         eventually(lambda: other.complete([5], 1))
+
+
+async def test_a_write_that_timed_out_does_not_land_when_redis_thaws(redis):
+    store = RedisSessions(RedisServer.of_pool(redis.url), "pool")
+    run = store._run
+
+    async def freeze_before_the_write(body, *arguments):
+        if "HSET" in body:
+            redis.process.send_signal(signal.SIGSTOP)
+        return await run(body, *arguments)
+
+    store._run = freeze_before_the_write
+    with pytest.raises(RequestError, match="cannot be used now"):
+        await store.put("a", Kept("1", b"turn"), None)
+    redis.process.send_signal(signal.SIGCONT)
+    eventually(lambda: redis.client.info("commandstats")["cmdstat_eval"]["calls"] == 2)
+    assert await store.get("a") is None

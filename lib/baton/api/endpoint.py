@@ -31,6 +31,7 @@ from baton.api.streaming import while_connected
 from baton.core.errors import ModelReplacedError, RequestError
 
 OWN_BACKEND = "baton.backend"  # in a scope: the one that middleware has given this request
+ASKED_AGAIN = "baton.asked_again"  # likewise: the client wants the answer to an earlier attempt
 _TOKENISE_INLINE_BYTES = 2 << 10  # up to here, tokenising holds the event loop for about as long as a thread would
 _TOKENISE_ALONE_BYTES = 256 << 10  # larger bodies take turns, as tokenising may take 300 times a text's size
 _NEW_TRIES = 2  # of a request whose weights have left the pool
@@ -57,6 +58,10 @@ class Call(Generic[Body]):
     def caller(self) -> frozenset[bytes]:
         """The keys that came with the request, which tell one client from another."""
         return credentials(Headers(scope=self._scope))
+
+    @property
+    def asked_again(self) -> bool:
+        return bool(self._scope.get(ASKED_AGAIN))
 
     @property
     def sessions(self) -> SessionStore:

@@ -20,6 +20,7 @@ HEARTBEAT_SECONDS = 5.0  # a silence is broken after one to two of these
 COMMENT = b": waiting\n\n"
 _CHUNKS_PER_TURN = 64
 _SERVER_SEND = "baton.server_send"
+_COMMENT = "baton.comment"
 _STARTED = "baton.started"  # an earlier try at this request has sent the status line, and only heartbeats since
 
 T = TypeVar("T")
@@ -43,6 +44,8 @@ def rewrite_chunks(scope: Scope, rewrite: Callable[[bytes], bytes]) -> None:
         await send({**message, "body": rewrite(message["body"])})
 
     scope[_SERVER_SEND] = send_rewritten
+    # Once it has seen an id, OpenAI's client takes the blank line after a comment for an event, and fails on it.
+    scope[_COMMENT] = COMMENT[:-1]
 
 
 def named_event(name: str, data: object) -> bytes:
@@ -79,7 +82,7 @@ class EventStream(Response):
         self,
         generator: AsyncGenerator[bytes, None],
         error_event: Callable[[Exception], bytes],
-        heartbeat: bytes = COMMENT,
+        heartbeat: bytes | None = None,
     ) -> None:
         self.generator = generator
         self.status_code = 200
@@ -92,6 +95,7 @@ class EventStream(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._send_chunk: Send = scope.get(_SERVER_SEND, send)
+        self._heartbeat = self._heartbeat or scope.get(_COMMENT, COMMENT)
         self._started = scope.get(_STARTED, False)
         try:
             async with closing(self.generator):

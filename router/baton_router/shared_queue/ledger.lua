@@ -57,6 +57,16 @@ local function give_back(router)
   redis.call('XGROUP', 'DELCONSUMER', queue, GROUP, router)
 end
 
+-- A failure is told once. Whoever asks again gets another attempt, from the event before it.
+local function drop_failure(key)
+  local last = redis.call('XREVRANGE', answer(key), '+', '-', 'COUNT', 1)[1]
+  if not last or not last[2][2]:find('^{"type":"Failed"') then return false end
+  local events = redis.call('XRANGE', answer(key), '-', '(' .. last[1])
+  redis.call('DEL', answer(key))  -- since a stream never takes an id again
+  for _, event in ipairs(events) do redis.call('XADD', answer(key), event[1], 'event', event[2][2]) end
+  return redis.call('HDEL', record(key), 'done')
+end
+
 local operations = {}
 
 function operations.submit(a)
@@ -65,9 +75,9 @@ function operations.submit(a)
     if not a.again then return {'duplicate'} end
     if digest ~= a.digest then return {'other'} end
     redis.call('HSET', record(a.key), 'ticket', a.ticket, 'reader', a.reader)
-    if not entry and not done then enqueue(a.key) end
+    if not entry and (not done or drop_failure(a.key)) then enqueue(a.key) end
     keep(a.key, a.seconds)
-    return {'found', job}
+    return {'found', job, redis.call('XLEN', answer(a.key))}
   end
   if a.rest then return {'unknown'} end
   if redis.call('XLEN', queue) >= a.most then return {'full'} end
@@ -89,7 +99,9 @@ function operations.survey(a)
   local head = {}
   for _, pending in ipairs(redis.call('XPENDING', queue, GROUP, '-', '+', a.count, WAITING)) do
     local key = key_of(pending[1])
-    if key then
+    if key and redis.call('TTL', record(key)) < a.least_ttl then
+      dequeue(key)
+    elseif key then
       table.insert(head, {pending[1], key, redis.call('HGET', record(key), 'priority'), redis.call('XLEN', answer(key))})
     end
   end
@@ -130,17 +142,18 @@ function operations.append(a)
   return outcomes
 end
 
--- For each note of a reader: whether its request still has a record. A later reader's word overrules it.
+-- For each note of a reader: its request's latest reader, whose word alone counts, or false if there is no record.
 function operations.note(a)
   local known = {}
   for index, note in ipairs(a.notes) do
     local reader = redis.call('HGET', record(note.key), 'reader')
-    known[index] = reader and 1 or 0
+    known[index] = reader
     if reader == note.reader then
       if note.wish == 'forget' then
         forget(note.key)
       else
-        if note.wish == 'leave' then dequeue(note.key) end
+        local entry, done = unpack(redis.call('HMGET', record(note.key), 'entry', 'done'))
+        if note.wish == 'leave' then dequeue(note.key) elseif not entry and not done then enqueue(note.key) end
         redis.call('HSET', record(note.key), 'ended', note.ended)
         keep(note.key, note.seconds)
       end

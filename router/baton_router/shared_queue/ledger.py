@@ -18,6 +18,7 @@ QUEUE_VERSION = 1
 MAX_QUEUED = 65536  # of a pool, those being answered included
 KEEP_SECONDS = 300  # after a record's last use
 DELIVERED_SECONDS = 60  # likewise, once a router has sent all of the answer
+ORPHAN_SECONDS = 30  # without a word from its reader, after which a request gives up its place
 LEASE_SECONDS = 3.0  # of a router's silence, after which its work is taken over
 TIMEOUT_SECONDS = 2.0
 HEAD_ENTRIES = 64
@@ -81,17 +82,19 @@ class Ledger:
         self._turns = asyncio.Semaphore(_CONNECTIONS)
         self._complaint = ""
 
-    async def submit(self, job: Job, **facts: object) -> tuple[str, Job]:
-        """What became of it, and the job as it was first queued."""
+    async def submit(self, job: Job, **facts: object) -> tuple[str, Job, int]:
+        """What became of it, the job as it was first queued, and how many events of its answer are there."""
         facts |= {"job": json.encode(job).decode(), "priority": str(job.priority)}
         async with self._turns:
             if not self.up:
                 raise DownError
             outcome, *stored = await self._run("submit", most=MAX_QUEUED, seconds=KEEP_SECONDS, **facts)
-        return outcome.decode(), (_job(stored[0]) if stored else None) or job
+        return outcome.decode(), (_job(stored[0]) if stored else None) or job, stored[1] if stored else 0
 
     async def survey(self) -> list[Waiting]:
-        head = await self._run("survey", lease_ms=int(1000 * LEASE_SECONDS), count=HEAD_ENTRIES)
+        head = await self._run(
+            "survey", lease_ms=int(1000 * LEASE_SECONDS), count=HEAD_ENTRIES, least_ttl=KEEP_SECONDS - ORPHAN_SECONDS
+        )
         if not self.up:
             log.info("Requests go through the shared queue in %s", self._server)
         self.up, self._complaint = True, ""
@@ -109,8 +112,9 @@ class Ledger:
         outcomes = await self._run("append", parts=parts, seconds=KEEP_SECONDS)
         return [outcome and json.decode(outcome) for outcome in outcomes]
 
-    async def note(self, notes: list[Note]) -> list[bool]:
-        return list(map(bool, await self._run("note", notes=notes)))
+    async def note(self, notes: list[Note]) -> list[str | None]:
+        """Each request's latest reader, if it still has a record."""
+        return [name and name.decode() for name in await self._run("note", notes=notes)]
 
     async def resign(self) -> None:
         await self._run("resign")

@@ -20,6 +20,8 @@ from baton_router.shared_queue.waking import Alarm
 
 IDLE_SECONDS, BUSY_SECONDS = 0.5, 0.05  # between looks at a queue that is empty, and at one that is not
 _CHECK_SECONDS = 1.0  # after which a silent job asks whether it is still wanted
+# It follows an answer whose reader has ended a choice, for a later reader that would not end it there.
+_CUT_SHORT = json.encode(Failed("conflict", "The answer was cut short when it was first asked for.")).decode()
 
 
 @dataclass(eq=False)
@@ -27,6 +29,7 @@ class _Run:
     waiting: Waiting
     job: Job
     position: int
+    cut: bool  # a reader has ended a choice
     task: asyncio.Task[None] = field(init=False)
     unsent: list[str] = field(default_factory=list)  # for no longer than a call to Redis may take
     done: bool = False
@@ -104,7 +107,7 @@ class Puller:
         self.taken += 1
         self.taken_over += bool(answer)
         # A worker may still have the job from a router that is frozen.
-        run = _Run(waiting, structs.replace(job, id=f"{job.id}.{secrets.token_hex(3)}"), len(answer))
+        run = _Run(waiting, structs.replace(job, id=f"{job.id}.{secrets.token_hex(3)}"), len(answer), bool(ended))
         run.task = asyncio.create_task(self._serve(run))
         self._runs.add(run)
         await asyncio.sleep(0)  # so that the dispatcher counts it before the next is judged
@@ -122,6 +125,10 @@ class Puller:
                         add(event)
         except RequestError as error:
             add(Replaced(error.message) if isinstance(error, ModelReplacedError) else Failed.of(error))
+        self._finish(run)
+
+    def _finish(self, run: _Run) -> None:
+        run.unsent += [_CUT_SHORT] * (run.cut and run.job.finished)
         run.done = True
         self._write.ring()
 
@@ -133,12 +140,12 @@ class Puller:
             if ended is None or part.done:
                 self._drop(run)
             elif ended and not run.job.finished:
+                run.cut = True
                 for choice in ended:
                     run.job.end(choice)
                 if run.job.finished:  # with no last event, for which its task would wait
                     run.task.cancel()
-                    run.done = True
-                    self._write.ring()
+                    self._finish(run)
 
     def _drop(self, run: _Run) -> None:
         run.task.cancel()

@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
 
-from msgspec import json, structs
+from msgspec import structs
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -26,7 +26,7 @@ from baton_router.shared_queue.tickets import HEADER, START_OVER, Ticket
 
 _REFUSALS = {
     "duplicate": Failed("conflict", f"A request with this X-Request-Id is known. For its answer, add {HEADER}: 0."),
-    "other": Failed("conflict", "This X-Request-Id belongs to a request with another prompt or other options."),
+    "other": Failed("conflict", "This X-Request-Id belongs to a request with another path or body."),
     "unknown": Failed.of(invalid(HEADER, f"no answer is kept under this X-Request-Id and API key. {START_OVER}")),
     "full": Failed("overloaded", f"The pool's queue already has {MAX_QUEUED} requests."),
 }
@@ -122,17 +122,21 @@ class SharedQueue(Collector):
 
     async def _submit(self, ticket: Ticket, reader: Reader) -> None:
         job = reader.job
-        # Both of these may differ when a request is asked again, and the first ones hold.
-        asked = structs.replace(job, fingerprint="", sampling=structs.replace(job.sampling, seed=0))
         facts = {"key": reader.key, "reader": reader.name, "ticket": ticket.name, "again": ticket.again}
-        digest = hashlib.sha256(json.encode(asked, order="sorted")).hexdigest()
-        outcome, first = await self._ledger.submit(job, digest=digest, rest=ticket.skipped > 0, **facts)
+        facts |= {"digest": ticket.asked.hexdigest(), "rest": ticket.skipped > 0}
+        outcome, first, reader.stored = await self._ledger.submit(job, **facts)
         if refusal := _REFUSALS.get(outcome):
             raise refusal.error()
-        job.fingerprint, job.sampling = first.fingerprint, first.sampling
+        for name in structs.asdict(first).keys() - {
+            "choices",
+            "ended",
+        }:  # the seed, the weights or the template may differ
+            setattr(job, name, getattr(first, name))
         self._puller.look.ring()
 
     def _overdue(self, reader: Reader, now: float) -> Entry | None:
+        if reader.position < reader.stored:
+            return None
         dispatcher, job, seconds = self._dispatcher, reader.job, self._timeout
         served = any(member.status.fingerprint == job.fingerprint for member in dispatcher.roster.members)
         if not reader.position and not served and dispatcher.ready():

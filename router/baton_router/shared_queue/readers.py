@@ -20,6 +20,7 @@ from baton_router.shared_queue.waking import Alarm
 MAX_UNSENT_NOTES = 65536  # while Redis is down. A record whose note is dropped expires by itself.
 _TEND_SECONDS = 0.25
 _VISIT_SECONDS = 5.0  # of silence, after which a reader makes sure that its record is still there
+_OVERRULED = Failed("conflict", "The answer has been asked for again, and goes there.")
 
 
 @dataclass(eq=False)
@@ -31,6 +32,7 @@ class Reader:
     unread: deque[Entry] = field(default_factory=deque)
     news: Alarm = field(default_factory=Alarm)
     position: int = 0  # of the last event that has come
+    stored: int = 0  # how many there were when it asked
     heard: float = field(default_factory=time.monotonic)
     visited: float = field(default_factory=time.monotonic)
     cut_off: bool = False  # from Redis, for good
@@ -56,7 +58,7 @@ class Readers:
     @contextmanager
     def following(self, reader: Reader) -> Iterator[None]:
         if earlier := self.by_key.get(reader.key):
-            earlier.put(Failed("conflict", "The answer has been asked for again, and goes there."))
+            earlier.put(_OVERRULED)
         self.by_key[reader.key] = reader
         reader.cut_off = not self._ledger.up
         self._joined.ring()
@@ -87,10 +89,10 @@ class Readers:
         except DownError:
             self._notes = deque([*notes, *self._notes], maxlen=MAX_UNSENT_NOTES)
             return
-        for note, found in zip(notes, known, strict=True):
-            if not found and (reader := self.by_key.get(note.key)) and reader.name == note.reader:
+        for note, latest in zip(notes, known, strict=True):
+            if latest != note.reader and (reader := self.by_key.get(note.key)) and reader.name == note.reader:
                 reader.cut_off = True
-                reader.put()
+                reader.put(*([_OVERRULED] if latest else []))
 
     async def _read(self) -> None:
         while True:

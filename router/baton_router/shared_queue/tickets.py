@@ -4,15 +4,16 @@ The whole answer is then put into words anew, by the same steps from the same st
 client has are left out. So every dialect can do it, and none knows of it.
 """
 
+import hashlib
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from starlette.datastructures import Headers
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from baton.api.backend import Backend
-from baton.api.endpoint import OWN_BACKEND
+from baton.api.endpoint import ASKED_AGAIN, OWN_BACKEND
 from baton.api.errors import invalid
 from baton.api.request_ids import make_repeatable
 from baton.api.streaming import rewrite_chunks
@@ -28,6 +29,7 @@ class Ticket:
 
     request_id: str
     header: str | None
+    asked: "hashlib._Hash"  # its path and its body
     name: str = field(default_factory=lambda: secrets.token_hex(6))
     kept: bool = True
     events: int = 0  # that have been put into words
@@ -59,10 +61,17 @@ class Ticket:
 
 def with_tickets(app: ASGIApp, backend_for: Callable[[Ticket], Backend]) -> ASGIApp:
     async def issue(scope: Scope, receive: Receive, send: Send) -> None:
-        if scope.get("method") == "POST":
-            ticket = Ticket(make_repeatable(scope), Headers(scope=scope).get(HEADER) or None)
-            scope[OWN_BACKEND] = backend_for(ticket)
-            rewrite_chunks(scope, ticket.number)
-        await app(scope, receive, send)
+        if scope.get("method") != "POST":
+            return await app(scope, receive, send)
+        asked = hashlib.sha256(scope["path"].encode(errors="replace") + b"\n")
+        ticket = Ticket(make_repeatable(scope), Headers(scope=scope).get(HEADER) or None, asked)
+        scope[OWN_BACKEND], scope[ASKED_AGAIN] = backend_for(ticket), ticket.again
+        rewrite_chunks(scope, ticket.number)
+
+        async def receive_and_digest() -> Message:
+            asked.update((message := await receive()).get("body", b""))
+            return message
+
+        await app(scope, receive_and_digest, send)
 
     return issue

@@ -25,7 +25,7 @@ class History(Struct):
     tokens: list[int] = []
     turns: list[Turn] = []
 
-    def before(self, params: SessionParams, request: str) -> "History":
+    def before(self, params: SessionParams, request: str | None) -> "History":
         """The part that a turn builds on. A request that is asked again replaces its own turn."""
         turns, length = self.turns, len(self.tokens)
         if turns and turns[-1].request == request:

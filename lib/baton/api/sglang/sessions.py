@@ -60,7 +60,7 @@ class SessionTurn:
             history = None
         if not history or history.version != SESSION_VERSION:
             raise invalid(_PARAM, "the session is damaged, or is of a later release")
-        return cls(call, key, kept.revision, history.before(params, call.id))
+        return cls(call, key, kept.revision, history.before(params, call.id if call.asked_again else None))
 
     def answer(self, model: ServedModel) -> Answer:
         body, earlier = self._call.body, self._earlier
@@ -78,7 +78,11 @@ class SessionTurn:
         if delta.finish:
             call, prompt = self._call, answer.tasks[0].job.prompt
             history = Exchange(rid, call.id, answer.model.tokenizer_digest, prompt, self._tokens).after(self._earlier)
-            if not await call.sessions.put(self._key, _kept(history), self._revision):
+            kept = _kept(history)
+            if await call.sessions.put(self._key, kept, self._revision):
+                return
+            # A router that this client has left may have stored the very same turn.
+            if not (theirs := await call.sessions.get(self._key)) or theirs.value != kept.value:
                 message = "The session was closed, or had another turn, while this one was answered. It is not kept."
                 raise RequestError("conflict", message, _PARAM)
 
