@@ -70,3 +70,10 @@ def test_guesses_that_always_miss_become_rare():
             lookup.learn(0)
         tokens.append(7)
     assert 30 < checked < 40
+
+
+def test_the_short_tails_of_cache_hits_do_not_make_tokens_look_dear():
+    pace = Pace(0.01, 3e-5)
+    for tail in [1, 20] * 100:
+        pace = updated(pace, StepPlan([Segment(0, 4096, [1] * tail, [1])]), 0.011)
+    assert pace.token_seconds == pytest.approx(3e-5)

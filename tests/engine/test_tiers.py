@@ -1,14 +1,20 @@
 """Loads that overlap a step, come late, fail or are cancelled, on the real runner."""
 
+import threading
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
 from baton.core.hashing import chain
+from baton.core.job import Job
+from baton.core.wire import Dispatch
 from baton.engine.kernels.choose import choose_kernels
-from baton.engine.tiers import filling, tiers
+from baton.engine.tiers import filling, load, tiers
+from baton.engine.tiers.host import HostTier
 from baton.engine.tiers.memory import PoolChunks
 from baton.engine.tiers.writer import Writer
+from baton_prefill.role import PrefillRole
 from tests.support.checkpoints import reference_tokens, tiny_checkpoint
 from tests.support.steps import make_prompts, make_runner, one_thread  # noqa: F401
 from tests.support.tiering import GatedTier, Tiered, filled
@@ -133,3 +139,64 @@ def test_a_full_tier_keeps_the_start_of_a_prefix_and_what_is_being_read(runner):
     worker.run_until(lambda: tier.holds(names[id(other)][1]))
     assert tier.holds(names[id(short)][0]) and tier.held_bytes == 3 * 8 * runner.layout.page_bytes
     reading.close()
+
+
+def test_a_long_load_is_read_in_bounded_batches(runner, tier, model, monkeypatch):
+    monkeypatch.setattr(load, "CHUNKS_AT_ONCE", 1)
+    asked, layers = [], tier.layers
+    tier.layers = lambda names: asked.append(len(names)) or layers(names)
+    assert Tiered(runner, tier).answer(PROMPT) == (256, reference_tokens(model, PROMPT, 4)) and asked == [1, 1]
+
+
+def test_a_tier_that_was_slow_is_not_read_until_a_minute_has_passed(runner, tier, monkeypatch):
+    monkeypatch.setattr(GatedTier, "measured", HostTier.measured)
+    tier.measured(1, 1e6, tiers.time.monotonic())
+    assert Tiered(runner, tier).answer(PROMPT)[0] == 0
+    tier.measured(1, 1e6, tiers.time.monotonic() - 61)
+    assert Tiered(runner, tier).answer(PROMPT)[0] == 256
+
+
+def test_a_tier_that_hangs_holds_up_no_other(runner, tier):
+    (other,) = make_prompts(301)
+    hung, _ = filled(runner, other[::-1])
+    worker, gate = Tiered(runner, tier, slower=[hung]), hung.hold(0)
+    for count in range(1, tiers.LOADERS + 1):
+        sequence = worker.submit(other[::-1])
+        worker.run_until(lambda count=count: max(hung._readers.values(), default=0) == count)
+        worker.role.close(sequence.job.id)
+    assert worker.answer(PROMPT)[0] == 256 and not tier.counts.failures
+    gate.set()
+
+
+def test_a_slow_lookup_stops_no_stream_and_the_next_request_makes_none(runner, tier, model, monkeypatch):
+    monkeypatch.setattr(tiers, "PATIENCE_SECONDS", 60)
+    tier.remote, gate = True, threading.Event()
+    tier.find = lambda names: [gate.wait(60)] * len(names)
+    worker = Tiered(runner, tier)
+    looking = worker.submit(PROMPT)
+    assert worker.answer(OTHER)[1] == reference_tokens(model, OTHER, 4) and looking.waits
+    worker.tiers._lookups[looking.job.id].deadline = 0
+    assert worker.finish(looking) == (0, reference_tokens(model, PROMPT, 4)) and tier.counts.failures == 1
+    assert not worker.submit(PROMPT[::-1]).waits
+    gate.set()
+
+
+def test_prefill_sends_nothing_of_a_void_step(runner, tier):
+    sent = []
+
+    def open_rooms(callbacks):
+        return SimpleNamespace(
+            offer=lambda offer, _: callbacks.start(offer.key, 0),
+            produce=lambda layers, final, _=None: sent.extend(
+                runner.pool[layer, pages.sources].clone() for layer in layers for pages in final
+            ),
+        )
+
+    worker = Tiered(runner, tier, role=partial(PrefillRole, layout=runner.layout, open_rooms=open_rooms))
+    gate, job = tier.hold(1), Job(id="j", fingerprint="", prompt=[*PROMPT[:288], 5], max_tokens=1)
+    sequence = worker.role.submit(Dispatch(job=job, bootstrap_room=1))
+    worker.run_until(lambda: any(each.void for each in worker.segments))
+    assert not sent
+    gate.set()
+    worker.run_until(lambda: sequence.ended)
+    assert sum(map(len, sent)) == 18 * runner.layout.layers and not any(each.isnan().any() for each in sent)

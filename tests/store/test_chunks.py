@@ -146,3 +146,26 @@ def test_after_one_failure_nothing_waits_for_redis_until_it_is_back(redis):
     redis.process.send_signal(signal.SIGCONT)
     eventually(lambda: shelf.reachable)
     assert shelf.find(KEYS[:1]) == [True]
+
+
+@pytest.mark.parametrize("total", [b"10x0", b"", b"-5", None])
+def test_damaged_accounts_are_worked_out_again(redis, total):
+    shelf, key = in_redis(redis, 5000), "baton:pool:kv:1:total"
+    for number, each in enumerate(KEYS[:15]):
+        if number == 5:
+            redis.client.delete(key) if total is None else redis.client.set(key, total)
+            shelf = in_redis(redis, 5000)
+        shelf.put(each, bytes(1000))
+    assert shelf.size == sum(map(redis.client.strlen, redis.client.keys("*-0"))) == 5000
+    assert all(redis.client.ttl(each) > 0 for each in redis.client.keys("*")), "a pool that has gone would leave them"
+
+
+def test_the_kv_of_an_idle_pool_gives_way_too(start_redis):
+    redis = start_redis(maxmemory="20mb", maxmemory_policy="noeviction")
+    shelf = in_redis(redis, 10**9)
+    for key in KEYS:
+        shelf.put(key, bytes(200_000))
+    before = shelf.find(KEYS).count(True)
+    redis.client.set("weights", bytes(3 << 20))
+    RedisTier(shelf, LAYOUT, range(4)).tidy()
+    assert shelf.find(KEYS).count(True) < before - 10

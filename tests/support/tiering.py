@@ -47,18 +47,19 @@ class GatedTier(HostTier):
 class Tiered:
     """A new worker on a runner whose pool is full of NaN. Its pace is fixed, and slow enough that loading pays."""
 
-    def __init__(self, runner, tier, overlap=False, token_seconds=0.1):
+    def __init__(self, runner, tier, overlap=False, token_seconds=0.1, slower=(), role=None):
         runner.pool.fill_(torch.nan)
         if runner.pool.is_cuda:
             torch.cuda.synchronize()
         self.scheduler = Scheduler(PagePool(runner.pages), Limits(runner.layout.page_size, 1024, 512, 8), b"")
         self.engine = Engine(self.scheduler, self, lambda events, _: self.events.extend(events), overlap)
-        self.tiers = Tiers(self.engine, runner.layout, PoolChunks(runner.pool), [tier], Changes())
-        self.role = TieredRole(DecodeRole(self.engine, None), self.tiers)
+        self.tiers = Tiers(self.engine, runner.layout, PoolChunks(runner.pool), [tier, *slower], Changes())
+        self.role = TieredRole(role(self.engine) if role else DecodeRole(self.engine, None), self.tiers)
         self.events, self.segments = [], []
         self.before_launch = lambda plan: None
         self._runner = weakref.proxy(runner)  # the tiers' threads never end
         self._pace, self._ids = Pace(0.01, token_seconds), map(str, itertools.count())
+        self.scheduler.pace = self._pace
         self.tiers.start(lambda *_: None)
 
     def launch(self, plan, hooks=None):

@@ -31,6 +31,9 @@ def updated(pace: Pace, plan: StepPlan, seconds: float) -> Pace:
         return Pace(_blend(pace.step_seconds, seconds, _STEP_WEIGHT), pace.token_seconds)
     if len(prompts) < len(plan.segments):
         seconds = max(seconds - pace.step_seconds, seconds / 10)
+    elif pace.token_seconds and seconds < 2 * pace.step_seconds:
+        # What a cache hit leaves costs about what any step does, and does not show that tokens have become dearer.
+        seconds = min(seconds, pace.token_seconds * sum(prompts))
     weight = max(1 - 0.5 ** (sum(prompts) / _HALF_LIFE_TOKENS), _LEAST_CHUNK_WEIGHT)
     return Pace(pace.step_seconds, _blend(pace.token_seconds, seconds / sum(prompts), weight))
 

@@ -11,16 +11,26 @@ from baton.store.redis import REDIS_ERRORS, RedisServer
 
 TIMEOUT_SECONDS = 1.0
 MEMORY_SHARE = 0.75  # of `maxmemory`, beyond which KV gives way
+IDLE_SECONDS = 86400  # then a chunk expires, so that a pool that has gone leaves nothing
 _RECHECK_SECONDS = 1.0
 
 # KEYS: the chunks by last use, their sizes, and the sum of those. ARGV[1]: the prefix of their keys.
-_COMMON = """
-local time = redis.call('TIME')
+_COMMON = f"""
+local time, idle = redis.call('TIME'), {IDLE_SECONDS}
 local now = time[1] * 1e6 + time[2]
+local function whole(text) return text and #text < 16 and (text:match('^0$') or text:match('^[1-9]%d*$')) end
+if not whole(redis.call('GET', KEYS[3])) and redis.call('EXISTS', KEYS[2], KEYS[3]) > 0 then
+  local sum = 0
+  for _, size in ipairs(redis.call('HVALS', KEYS[2])) do sum = sum + (whole(size) or 0) end
+  redis.call('SET', KEYS[3], string.format('%.0f', sum))
+end
+local function keep_accounts()
+  for _, key in ipairs(KEYS) do redis.call('EXPIRE', key, idle) end
+end
 local function drop(name)
   redis.call('UNLINK', ARGV[1] .. name)
   redis.call('ZREM', KEYS[1], name)
-  redis.call('DECRBY', KEYS[3], redis.call('HGET', KEYS[2], name) or 0)
+  redis.call('DECRBY', KEYS[3], whole(redis.call('HGET', KEYS[2], name)) or 0)
   redis.call('HDEL', KEYS[2], name)
 end
 local function shrink_to(limit)
@@ -33,9 +43,10 @@ end
 _FIND = """
 local found = {}
 for i = 2, #ARGV do
-  found[i - 1] = redis.call('EXISTS', ARGV[1] .. ARGV[i])
+  found[i - 1] = redis.call('EXPIRE', ARGV[1] .. ARGV[i], idle)
   redis.pcall('ZADD', KEYS[1], 'XX', string.format('%.0f', now + #ARGV - i), ARGV[i])
 end
+keep_accounts()
 return found
 """
 _RESERVE = """
@@ -43,8 +54,11 @@ drop(ARGV[2])
 shrink_to(ARGV[4] - ARGV[3])
 redis.call('ZADD', KEYS[1], string.format('%.0f', now), ARGV[2])
 redis.call('HSET', KEYS[2], ARGV[2], ARGV[3])
-return redis.call('INCRBY', KEYS[3], ARGV[3])
+local total = redis.call('INCRBY', KEYS[3], ARGV[3])
+keep_accounts()
+return total
 """
+_TOTAL = "return tonumber(redis.call('GET', KEYS[3]) or 0)"
 _SHRINK = "shrink_to(tonumber(ARGV[2]))"
 _DISCARD = "for i = 2, #ARGV do drop(ARGV[i]) end"
 
@@ -77,7 +91,8 @@ class RedisShelf:
             if len(value) > self.limit:
                 raise StoreError(f"{self._server} has no room for KV: raise its maxmemory")
             both = self._client.pipeline()  # as one, so that no value is ever outside the accounts
-            both.eval(*self._script(_RESERVE, str(key), len(value), self.limit)).set(self._prefix + str(key), value)
+            both.eval(*self._script(_RESERVE, str(key), len(value), self.limit))
+            both.set(self._prefix + str(key), value, ex=IDLE_SECONDS)
             self.size = both.execute()[0]
 
     def read(self, keys: Sequence[Key], start: int, length: int) -> list[bytes]:
@@ -91,9 +106,14 @@ class RedisShelf:
         with self._trying():
             self._client.eval(*self._script(_DISCARD, *map(str, keys)))
 
+    def give_way(self) -> None:
+        """To whatever else has come to Redis since the last write."""
+        with self._trying():
+            self._measure()
+
     def _measure(self) -> None:
-        memory, size = self._client.pipeline(transaction=False).info("memory").get(self._accounts[2]).execute()
-        self.size, self._measured = int(size or 0), time.monotonic()
+        both = self._client.pipeline(transaction=False).info("memory").eval(*self._script(_TOTAL))
+        (memory, self.size), self._measured = both.execute(), time.monotonic()
         spare = MEMORY_SHARE * memory["maxmemory"] - memory["used_memory"] if memory.get("maxmemory") else math.inf
         self.limit = int(max(0, min(self._most, self.size + spare)))
         if self.size > self.limit:  # apart from `put`, which a full Redis would refuse

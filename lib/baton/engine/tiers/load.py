@@ -2,12 +2,14 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
 from baton.engine.tiers.tier import ChunkMemory, Tier
 from baton.store.chunks import StoreError
+
+CHUNKS_AT_ONCE = 32  # of which a load holds one layer, however long its prompt is
 
 
 @dataclass(frozen=True)
@@ -53,15 +55,14 @@ class Load:
             self._progress.notify_all()
 
     def _read(self, readers: ExitStack, lead: float, nearly_done: Callable[[], None]) -> None:
-        shares = {tier: [each for each in self.pieces if each.tier is tier] for tier in {p.tier for p in self.pieces}}
-        sources = {
-            tier: readers.enter_context(closing(tier.layers([piece.name for piece in pieces])))
-            for tier, pieces in shares.items()
-        }
+        sources = [
+            (tier, pieces, readers.enter_context(closing(tier.layers([piece.name for piece in pieces]))))
+            for tier, pieces in self._batches()
+        ]
         began = time.monotonic()
         for layer in range(self._layers):
-            for tier, pieces in shares.items():
-                if not self._land(layer, tier, pieces, sources[tier].__next__):
+            for tier, pieces, source in sources:
+                if not self._land(layer, tier, pieces, source.__next__):
                     return
             with self._progress:
                 self._landed += 1
@@ -69,6 +70,11 @@ class Load:
             if 0 < (time.monotonic() - began) / self._landed * (self._layers - self._landed) < lead:
                 lead = 0
                 nearly_done()
+
+    def _batches(self) -> Iterator[tuple[Tier, list[Piece]]]:
+        for tier in dict.fromkeys(piece.tier for piece in self.pieces):
+            own = [piece for piece in self.pieces if piece.tier is tier]
+            yield from ((tier, own[at : at + CHUNKS_AT_ONCE]) for at in range(0, len(own), CHUNKS_AT_ONCE))
 
     def _land(self, layer: int, tier: Tier, pieces: list[Piece], read: Callable[[], list[memoryview]]) -> bool:
         began = time.monotonic()

@@ -41,17 +41,17 @@ class StoredTier(Tier):
         return True
 
     def layers(self, names: list[bytes]) -> Generator[list[memoryview], None, None]:
-        keys, size = self._keys(names), self._format.block_bytes
-        incoming = memoryview(bytearray(len(keys) * size))
-        for layer in range(self._layers):
-            stored = self._shelf.read(keys, *self._format.range_of(layer))
-            blocks = [self._format.block_in(each, key, layer) for each, key in zip(stored, keys, strict=True)]
-            if bad := [key for key, block in zip(keys, blocks, strict=True) if block is None]:
-                self._shelf.discard(bad)
-                raise StoreError(f"the chunk {bad[0]} is missing or damaged")
-            for index, block in enumerate(filter(None, blocks)):
-                incoming[index * size : (index + 1) * size] = block
-            yield [incoming[start : start + self._layer_bytes] for start in range(0, len(incoming), self._layer_bytes)]
+        keys = self._keys(names)
+        return (self._read(keys, layer) for layer in range(self._layers))
+
+    def _read(self, keys: list[Key], layer: int) -> list[memoryview]:
+        stored = self._shelf.read(keys, *self._format.range_of(layer))
+        blocks = [self._format.block_in(each, key, layer) for each, key in zip(stored, keys, strict=True)]
+        if bad := [key for key, block in zip(keys, blocks, strict=True) if block is None]:
+            self._shelf.discard(bad)
+            raise StoreError(f"the chunk {bad[0]} is missing or damaged")
+        joined = memoryview(bytearray().join(filter(None, blocks)))
+        return [joined[start : start + self._layer_bytes] for start in range(0, len(joined), self._layer_bytes)]
 
     def _keys(self, names: list[bytes]) -> list[Key]:
         return [Key(*each) for each in product(names, self._heads)]
@@ -79,3 +79,6 @@ class RedisTier(StoredTier):
 
     def holds(self, name: bytes) -> bool:
         return False
+
+    def tidy(self) -> None:
+        self._redis.give_way()

@@ -74,6 +74,9 @@ class Tier(ABC):
     def layers(self, names: list[bytes]) -> Generator[list[memoryview], None, None]:
         """One layer of each chunk after another. They are valid until the next are asked for."""
 
+    def tidy(self) -> None:  # noqa: B027
+        """Called now and then while there is nothing to write."""
+
     def seconds_per_byte(self, now: float) -> float:
         return self._measured if now < self._measured_at + _FORGET_SECONDS else min(self._measured, self._hoped)
 

@@ -18,12 +18,12 @@ from baton.engine.plan import LayerHooks, StepPlan
 from baton.engine.sequence import Sequence
 from baton.engine.tiers.choice import Stock, choose_pieces
 from baton.engine.tiers.filling import BehindLoads, Filling
-from baton.engine.tiers.load import Load
+from baton.engine.tiers.load import Load, Piece
 from baton.engine.tiers.tier import ChunkMemory, Tier, TierCounts
 from baton.engine.tiers.writer import Writer
 from baton.store.chunks import StoreError
 
-LOADERS = 2
+LOADERS = 2  # for each tier, so that one that hangs holds up no other
 MAX_ERRANDS = 1024  # of lookups, and of loads, that wait for a thread
 PATIENCE_SECONDS = 1.5  # with a lookup, and with a load beyond the time that computing would have taken
 _LEAST_OVERLAPPED_TOKENS = 16  # fewer are not worth the extra step that the last token then takes
@@ -61,7 +61,7 @@ class Tiers:
         self._size = chunk_pages(layout.page_size)
         self._writers = [Writer(tier, memory, self._size, changes.any.set) for tier in tiers]
         self._finds: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._loads: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._loads = {tier: queue.SimpleQueue[Callable[[], None]]() for tier in tiers}
         self._lookups: dict[str, _Lookup] = {}  # these three by job id
         self._found: dict[str, frozenset[bytes]] = {}
         self._fillings: dict[str, Filling] = {}
@@ -69,7 +69,9 @@ class Tiers:
 
     def start(self, report: Report) -> None:
         duties: list[Callable[[], None]] = [partial(self._keep_house, report), *(each.run for each in self._writers)]
-        for work in duties + [partial(_run_errands, each) for each in (self._finds, *[self._loads] * LOADERS)]:
+        for work in duties + [
+            partial(_run_errands, each) for each in (self._finds, *[*self._loads.values()] * LOADERS)
+        ]:
             threading.Thread(target=work, name="tiers", daemon=True).start()
 
     def look_up(self, sequence: Sequence) -> None:
@@ -77,10 +79,11 @@ class Tiers:
         tier, names = self._tiers[-1], self._names(sequence)
         if not tier.remote or not tier.available or self._finds.qsize() >= MAX_ERRANDS:
             return
-        if missing := [name for name in names if not self._scheduler.pool.has(name)]:
+        pays = self._chunk_seconds(tier) < self._size * self._layout.page_size * self._scheduler.pace.token_seconds
+        if pays and not all(map(self._scheduler.pool.has, names)):  # all are asked for: the pool may yet lose some
             sequence.waits.add(_LOOKUP)
             lookup = self._lookups[sequence.job.id] = _Lookup(sequence, time.monotonic() + PATIENCE_SECONDS)
-            self._finds.put(partial(self._find, tier, missing, lookup))
+            self._finds.put(partial(self._find, tier, names, lookup))
             self._changes.any.set()
 
     def fill(self, sequence: Sequence, keep_tokens: int, then: Callable[[], None]) -> None:
@@ -97,7 +100,7 @@ class Tiers:
         if sequence.remote and rest > keep_tokens:
             local = {tier: stock for tier, stock in stocks.items() if not tier.remote}
             pieces = choose(local, self._size, page_size * token_seconds)
-        if not pieces or self._loads.qsize() >= MAX_ERRANDS:
+        if not pieces or (loads := self._loads[self._slowest(pieces)]).qsize() >= MAX_ERRANDS:
             return then()
 
         def settled() -> None:
@@ -111,7 +114,7 @@ class Tiers:
         filling = self._fillings[sequence.job.id] = Filling(self._scheduler, sequence, load, deadline, settled)
         overlaps = rest >= _LEAST_OVERLAPPED_TOKENS and not sequence.remote and not sequence.rows_to_score
         lead = overlaps * min(rest, self._scheduler.limits.batch_tokens) * token_seconds
-        self._loads.put(partial(self._load, filling, lead))
+        loads.put(partial(self._load, filling, lead))
         self._changes.any.set()
 
     def hooks(self, plan: StepPlan, others: Callable[[StepPlan], LayerHooks | None]) -> LayerHooks | None:
@@ -140,8 +143,14 @@ class Tiers:
         afar = self._found.pop(sequence.job.id, frozenset())
         for tier in (each for each in self._tiers if each.available):
             found = afar if tier.remote else frozenset(compress(names, tier.find(names)))
-            stocks[tier] = Stock(found, self._size * self._layout.page_bytes * tier.seconds_per_byte(time.monotonic()))
+            stocks[tier] = Stock(found, self._chunk_seconds(tier))
         return stocks
+
+    def _chunk_seconds(self, tier: Tier) -> float:
+        return self._size * self._layout.page_bytes * tier.seconds_per_byte(time.monotonic())
+
+    def _slowest(self, pieces: list[Piece]) -> Tier:
+        return max((piece.tier for piece in pieces), key=self._tiers.index)
 
     def _store(self, sequence: Sequence, before: int) -> None:
         if len(path := sequence.lease.path) // self._size > before // self._size:
@@ -158,10 +167,12 @@ class Tiers:
     def _expire(self) -> None:
         now = time.monotonic()
         for lookup in [each for each in self._lookups.values() if each.deadline < now]:
+            self._tiers[-1].failed("a lookup took too long", now)
+            self._tiers[-1].rest(now)
             self._end_lookup(lookup, frozenset())
         for filling in [each for each in self._fillings.values() if each.deadline < now]:
             if not filling.load.complete:
-                slowest = max((piece.tier for piece in filling.load.pieces), key=self._tiers.index)
+                slowest = self._slowest(filling.load.pieces)
                 slowest.failed("a load took longer than computing would have", now)
                 slowest.rest(now)
             filling.settle()
@@ -171,7 +182,7 @@ class Tiers:
     def _find(self, tier: Tier, names: list[bytes], lookup: _Lookup) -> None:
         found: frozenset[bytes] = frozenset()
         try:
-            if tier.available:
+            if tier.available and lookup.sequence.job.id in self._lookups:
                 found = frozenset(compress(names, tier.find(names)))
         except StoreError as error:
             tier.failed(error, time.monotonic())

@@ -15,6 +15,7 @@ from baton.engine.tiers.tier import ChunkMemory, Tier
 from baton.store.chunks import StoreError
 
 MAX_QUEUED_PREFIXES = 1024  # then the oldest is dropped
+TIDY_SECONDS = 5.0
 
 
 class Writer:
@@ -33,11 +34,11 @@ class Writer:
     def run(self) -> NoReturn:
         while True:
             with self._arrived:
-                self._arrived.wait_for(self._queued.__len__)
-                path = self._queued.pop(next(iter(self._queued)))
+                any_queued = self._arrived.wait_for(self._queued.__len__, TIDY_SECONDS)
+                work = partial(self.write, self._queued.pop(next(iter(self._queued)))) if any_queued else None
             try:
                 if self._tier.available:
-                    self.write(path)
+                    (work or self._tier.tidy)()
             except StoreError as error:
                 self._tier.failed(error, time.monotonic())
             self._changed()
