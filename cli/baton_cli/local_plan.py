@@ -60,7 +60,8 @@ def cluster_only_fields(spec: PoolSpec) -> list[str]:
         "decode.maxReplicas": spec.decode.max_replicas,
         "rollout.maxSurge": spec.rollout.model_fields_set,
     }
-    for name, pods in [("prefill", spec.prefill), ("decode", spec.decode), ("router", spec.router)]:
+    for name in ("prefill", "decode", "router", "redis"):
+        pods = getattr(spec, name)
         fields |= {f"{name}.resources": pods.resources, f"{name}.template": pods.template}
     return [f"spec.{path}" for path, value in fields.items() if value]
 

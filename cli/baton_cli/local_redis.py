@@ -1,14 +1,13 @@
-"""The Redis that `baton up` starts. It runs under a small process of ours, which ends it when the supervisor ends."""
+"""The Redis that `baton up` starts."""
 
 import json
 import os
 import secrets
 import shutil
-import subprocess
-import sys
-import threading
+import signal
 from contextlib import ExitStack
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, TemporaryFile
+from typing import NoReturn
 
 from baton.core.environment import OWN_REDIS_PASSWORD, redis_options
 from baton.core.errors import BatonError
@@ -33,17 +32,18 @@ def plan_redis(spec: PoolSpec, at_exit: ExitStack) -> tuple[Child, str, dict[str
     return child, f"redis://127.0.0.1:{port}", {OWN_REDIS_PASSWORD: password}
 
 
-def run_redis() -> None:
-    options, lifeline = json.loads(os.environ.pop(_OPTIONS_VARIABLE)), int(os.environ[PIPE_VARIABLE])
-    server = subprocess.Popen([_PROGRAM, "-"], stdin=subprocess.PIPE)  # so that no list of processes shows the password
-
-    def end_with_supervisor() -> None:
-        os.read(lifeline, 1)
-        shutil.rmtree(options["dir"], ignore_errors=True)
-        server.kill()
-
-    threading.Thread(target=end_with_supervisor, daemon=True).start()
-    server.communicate(
-        "".join(f"{name} {json.dumps(value, ensure_ascii=False)}\n" for name, value in options.items()).encode()
-    )
-    sys.exit(server.returncode)
+def run_redis() -> NoReturn:
+    """This process becomes Redis, so that the supervisor sees its death. A child waits for the supervisor's."""
+    options, server = json.loads(os.environ.pop(_OPTIONS_VARIABLE)), os.getpid()
+    if not os.fork():
+        os.closerange(0, 3)
+        os.read(int(os.environ[PIPE_VARIABLE]), 1)
+        if os.getppid() == server:  # or else it is about to be restarted, and needs its file
+            shutil.rmtree(options["dir"], ignore_errors=True)
+            os.kill(server, signal.SIGKILL)
+        os._exit(0)
+    with TemporaryFile("w", encoding="utf-8") as config:  # so that no list of processes shows the password
+        config.writelines(f"{name} {json.dumps(value, ensure_ascii=False)}\n" for name, value in options.items())
+        config.seek(0)
+        os.dup2(config.fileno(), 0)
+    os.execvp(_PROGRAM, [_PROGRAM, "-"])

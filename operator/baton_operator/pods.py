@@ -81,7 +81,7 @@ def router_pod(spec: PoolSpec, hosts: dict[Role, str], token_secret: str, settin
 
 
 def redis_pod(spec: PoolSpec, token_secret: str, settings: OperatorSettings) -> Object:
-    """Its password is the pool token. Its data outlasts a restart of the container, but not the pod."""
+    """Its password is the pool token. Its data outlasts a restart of the container, and its pod only on a claim."""
     options = redis_options(spec) | {"dir": "/data", "requirepass": f"$({REDIS_PASSWORD})"}
     probe = {"tcpSocket": {"port": "redis"}, "periodSeconds": 2}
     main = {
@@ -95,8 +95,9 @@ def redis_pod(spec: PoolSpec, token_secret: str, settings: OperatorSettings) -> 
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "securityContext": _CONFINED,
     }
-    resources = {"requests": {"cpu": "50m", "memory": str(redis_bytes(spec))}}
-    return _pod(main, {"/data": {"name": "data", "emptyDir": {}}}, PodsSpec(resources=resources), _REDIS_GRACE_SECONDS)
+    resources = spec.redis.resources or {"requests": {"cpu": "50m", "memory": str(redis_bytes(spec))}}
+    theirs = PodsSpec(resources=resources, template=spec.redis.template)
+    return _pod(main, {"/data": {"name": "data", "emptyDir": {}}}, theirs, _REDIS_GRACE_SECONDS)
 
 
 def with_redis(pod: Object, spec: PoolSpec, role: str, pool_name: str, own_host: str, token_secret: str) -> Object:

@@ -24,6 +24,7 @@ class _Entry:
     bit: int
     keys: set[int] = field(default_factory=set)
     claims: Counter[bytes] = field(default_factory=Counter)
+    truncated: bool = False  # some of its keys found no room
 
 
 Depths = list[tuple[int, int]]
@@ -57,11 +58,23 @@ class CacheIndex(Generic[Worker]):
         _clear(self._holders, gone, entry.bit)
         entry.keys -= gone
         self.size -= len(gone)
-        new = [key for key in news.stored if key not in entry.keys][: MAX_KEYS - self.size]
+        new = [key for key in news.stored if key not in entry.keys]
+        entry.truncated |= len(new) > MAX_KEYS - self.size
+        del new[MAX_KEYS - self.size :]
         _set(self._holders, new, entry.bit)
         before = len(entry.keys)
         entry.keys.update(new)
         self.size += len(entry.keys) - before
+
+    def needs_snapshot(self, worker: Worker) -> bool:
+        """True once, when there is ample room again for keys that had none."""
+        entry = self._entries[worker]
+        needs = entry.truncated and self.size < MAX_KEYS * 3 // 4
+        entry.truncated &= not needs
+        return needs
+
+    def bit(self, worker: Worker) -> int:
+        return self._entries[worker].bit
 
     def claim(self, worker: Worker, names: list[bytes]) -> list[bytes]:
         """The worker is about to cache these pages. Return what `release` takes."""
@@ -97,9 +110,9 @@ class CacheIndex(Generic[Worker]):
         bit = self._entries[worker].bit
         return next((tokens for tokens, workers in depths if workers & bit), 0)
 
-    def best(self, depths: Depths, turn: int) -> Iterator[Worker]:
+    def best(self, depths: Depths, turn: int, among: int = -1) -> Iterator[Worker]:
         """Those with most first. Where the list of equals begins depends on `turn`."""
-        start, seen = turn % len(self._slots), 0
+        start, seen = turn % len(self._slots), ~among
         for _, workers in depths:
             workers, seen = workers & ~seen, seen | workers
             for part in (workers >> start << start, workers & ((1 << start) - 1)):
@@ -108,6 +121,10 @@ class CacheIndex(Generic[Worker]):
                     worker = self._slots[lowest.bit_length() - 1]
                     assert worker is not None
                     yield worker
+
+
+def common_pages(one: list[bytes], other: list[bytes]) -> int:
+    return bisect_left(range(min(len(one), len(other))), True, key=lambda page: one[page] != other[page])
 
 
 _Key = TypeVar("_Key")

@@ -22,8 +22,8 @@ class Candidate(Generic[Handle]):
     status: WorkerStatus
     dispatched: int  # by this router, and not yet ended
     last_chosen: int  # lower is longer ago
-    dispatched_tokens: int = 0  # of this router's prompts that it has yet to finish
-    spared_tokens: int = 0  # of those, which its cache should supply
+    dispatched_tokens: int = 0  # of this router's prompts that it has yet to compute
+    overcounted_tokens: int = 0  # in the queue that it reports, since its cache should supply them
     cached_tokens: int = 0  # of the prompt in question
     prompt_tokens: int = 0
 
@@ -38,7 +38,7 @@ class Candidate(Generic[Handle]):
 
     @property
     def queued_tokens(self) -> int:
-        return max(self.dispatched_tokens, self.status.load.queued_tokens) - self.spared_tokens
+        return max(self.dispatched_tokens, self.status.load.queued_tokens - self.overcounted_tokens)
 
     @property
     def rank(self) -> tuple[float, int, int]:

@@ -37,6 +37,7 @@ class Member:
     full: bool = False  # it has turned a request away, so its next free place goes to the head of the queue
     unread_tokens: int = 0  # of the prompts that this router has given it to read
     spared_tokens: int = 0  # of those, which its cache should supply
+    overcounted_tokens: int = 0  # of those, in its latest status: it counts a prompt whole until it admits it
     last_chosen: int = 0
     reported: float = 0.0  # when its latest status came
 

@@ -12,14 +12,14 @@ from baton.core.job import Failed, Job
 from baton.core.spec import ROLES, Role
 from baton.core.wire import MAX_WORKER_CHOICES, STATUS_INTERVAL_SECONDS, WORKER_PROTOCOL, WorkerStatus
 from baton_router.avoidance import Avoidance
-from baton_router.index import CacheIndex, Depths
+from baton_router.index import CacheIndex, Depths, common_pages
 from baton_router.pairing import Candidate, Pair, choose_pair
 from baton_router.placement import Placement
 from baton_router.request import Attempt, Member, Request
 from baton_router.vacancy import can_hold, can_read
 
 STALE_SECONDS = 2 * STATUS_INTERVAL_SECONDS  # of silence. Such a worker gets nothing new, though it is not lost yet.
-SHORTLIST = 8  # A large pool weighs this many of each role in turn, and twice as many that have most of the prompt.
+SHORTLIST = 8  # A large pool weighs this many of each role in turn, and as many that have most of the prompt.
 _SLIGHT_SHARE = 1 / 8  # of a prompt. Following less, such as a system prompt, would leave other workers' caches empty.
 
 
@@ -29,6 +29,7 @@ class Roster:
         self.avoidance = Avoidance()
         self.index = CacheIndex[Member]()
         self._by_role: dict[Role, list[Member]] = {role: [] for role in ROLES}
+        self._bits = dict.fromkeys(ROLES, 0)  # of each role's members, in the index
         self._namings: Counter[tuple[str, bytes, int]] = Counter()  # members, by fingerprint, root hash and page size
         self._turns = random.Random(0)  # any fixed order would keep some workers out of every shortlist
 
@@ -40,18 +41,21 @@ class Roster:
         self._by_role[member.status.role].append(member)
         self._namings[_naming(member.status)] += 1
         self.index.join(member)
+        self._bits[member.status.role] |= self.index.bit(member)
 
     def update(self, member: Member, status: WorkerStatus) -> None:
         if _naming(status) != _naming(member.status):
             self._namings += Counter({_naming(status): 1, _naming(member.status): -1})
         if status.cache:
             self.index.hear(member, status.cache)
+        member.overcounted_tokens = member.spared_tokens and _spared_while_waiting(member)
         member.status = structs.replace(status, cache=None)
 
     def leave(self, member: Member) -> None:
         self.members.remove(member)
         self._by_role[member.status.role].remove(member)
         self._namings -= Counter([_naming(member.status)])
+        self._bits[member.status.role] ^= self.index.bit(member)
         self.index.leave(member)
         self.avoidance.forget(member.status.id)
 
@@ -101,7 +105,7 @@ class Roster:
         assert attempt and attempt.reader
         reader = pair.prefill if pair.prefill and placement.has_room else pair.decode
         declined = placement.has_room and attempt.tokens - pair.decode.cached_tokens <= placement.keep_tokens
-        attempt.spared_tokens = attempt.tokens if declined else reader.cached_tokens
+        attempt.spared_tokens = attempt.tokens if declined else _shared_tokens(request, reader)
         attempt.reader.unread_tokens += attempt.tokens
         attempt.reader.spared_tokens += attempt.spared_tokens
         for member in filter(None, [attempt.decode, None if declined else attempt.prefill]):
@@ -154,10 +158,10 @@ class Roster:
 
     def _search(self, among: Callable[[list[Member]], Pair[Member] | None], depths: Depths) -> Pair[Member] | None:
         if len(self.members) > 4 * SHORTLIST:
-            turn = self._turns.getrandbits(30)
-            listed = list(itertools.islice(self.index.best(depths, turn), 2 * SHORTLIST))
-            for members in filter(None, self._by_role.values()):
-                listed += [members[at % len(members)] for at in range(turn, turn + SHORTLIST)]
+            turn, listed = self._turns.getrandbits(30), list[Member]()
+            for role, members in self._by_role.items():
+                listed += itertools.islice(self.index.best(depths, turn, self._bits[role]), SHORTLIST)
+                listed += [members[at % len(members)] for at in range(turn, turn + SHORTLIST) if members]
             if (pair := among(listed)) and (pair.prefill or not self._by_role["prefill"]):
                 return pair
         return among(self.members)
@@ -165,6 +169,20 @@ class Roster:
 
 def _naming(status: WorkerStatus) -> tuple[str, bytes, int]:
     return status.fingerprint, status.root_hash, status.page_size
+
+
+def _spared_while_waiting(member: Member) -> int:
+    attempts = (each.attempt for each in member.calls.values() if each.attempt)
+    return sum(each.spared_tokens for each in attempts if each.reader is member and member not in each.admitted_by)
+
+
+def _shared_tokens(request: Request, reader: Candidate[Member]) -> int:
+    """The index rounds a claim down, and over a burst that would add up to a queue. Its latest requests say exactly."""
+    status, pages = reader.status, 0
+    ours = request.names.get(status.root_hash, []) if reader.cached_tokens else []
+    for other in itertools.islice(reversed(reader.handle.calls.values()), SHORTLIST if ours else 0):
+        pages = max(pages, common_pages(ours, other.names.get(status.root_hash, [])))
+    return max(reader.cached_tokens, pages * status.page_size)
 
 
 def _vacant(candidates: list[Candidate[Member]], job: Job, needs_prefill: bool) -> list[Candidate[Member]]:
@@ -196,6 +214,13 @@ def _fits_previous_protocol(job: Job) -> bool:
 
 def _candidates(members: list[Member]) -> list[Candidate[Member]]:
     return [
-        Candidate(each, each.status, each.choices, each.last_chosen, each.unread_tokens, each.spared_tokens)
+        Candidate(
+            each,
+            each.status,
+            each.choices,
+            each.last_chosen,
+            each.unread_tokens - each.spared_tokens,
+            each.overcounted_tokens,
+        )
         for each in members
     ]

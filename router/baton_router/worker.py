@@ -25,6 +25,7 @@ from baton.core.wire import (
     EndChoice,
     News,
     Open,
+    Retell,
     WorkerStatus,
 )
 from baton_router.dispatcher import Dispatcher
@@ -89,6 +90,8 @@ class Worker:
                 await prepare(self, self._check(news))
                 self.member, self._complaint = self.member or Member(outbox, address, news), ""
                 self._dispatcher.report(self.member, news, time.monotonic())
+                if self._dispatcher.roster.index.needs_snapshot(self.member):
+                    outbox.send(Retell())
                 changed()
             elif member := self.member:
                 now = member.heard = time.monotonic()
@@ -126,7 +129,7 @@ class _Outbox:
             raise RequestError("request_too_large", f"The job is larger than {MAX_MESSAGE_BYTES >> 20} MiB.")
         self._unsent.put_nowait(command)
 
-    def send(self, command: Close | EndChoice) -> None:
+    def send(self, command: Close | EndChoice | Retell) -> None:
         self._unsent.put_nowait(encode(command))
 
     async def pour_into(self, link: aiohttp.ClientWebSocketResponse) -> None:

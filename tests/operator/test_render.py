@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from baton.core.settings import RouterSettings, WorkerSettings
 from baton.core.spec import PoolSpec
+from baton_operator.pods import redis_pod
 from baton_operator.render import Pool, render, revision_of
 from baton_operator.settings import OperatorSettings
 from tests.operator.harness import main_container, pool, variables
@@ -227,3 +228,11 @@ def test_only_pods_that_talk_to_your_redis_get_its_password(fields, holders):
     } == holders
     revisions = {revision_of(spec_of(**with_secret(name)), SETTINGS) for name in "ab"}
     assert len(revisions) == 1 + ("decode" in holders)
+
+
+def test_the_pools_own_redis_takes_a_template_and_resources():
+    volume, limits = {"name": "data", "persistentVolumeClaim": {"claimName": "queue"}}, {"limits": {"memory": "1Gi"}}
+    redis = {"resources": limits, "template": {"spec": {"volumes": [volume]}}}
+    spec = PoolSpec.model_validate({"model": {"source": "m"}, "routing": {"sharedQueue": True}, "redis": redis})
+    pod = redis_pod(spec, "token", OperatorSettings(image="image"))["spec"]
+    assert volume in pod["volumes"] and pod["containers"][0]["resources"] == limits

@@ -4,22 +4,18 @@ import resource
 import signal
 import threading
 
+import msgspec
 import pytest
 
+from baton.core.wire import Retell, WorkerStatus
 from tests.support.calls import Call, in_thread
 from tests.support.checkpoints import tiny_checkpoint
+from tests.support.hindrances import loading_pays
 from tests.support.pool import eventually, prompt, tokens_in, with_numbered_tokens
 
 PROMPT = prompt(700, 0)
 HIT = 640
 CHUNK_BYTES = 128 * 3 * 2 * 2 * 64 * 4  # of the lab's model
-
-
-def loading_pays():
-    """A tiny model computes about as fast as a busy machine loads."""
-    from baton.engine.tiers.tier import Tier
-
-    Tier.measured = lambda *_: None
 
 
 @pytest.fixture
@@ -236,3 +232,17 @@ def test_a_burst_is_computed_once_and_a_new_router_knows_where_it_is(lab):
     pool.wait_until_ready()
     for tokens in (other, other, prompts[0], prompts[0]):  # taking turns would miss
         assert ask(lab, pool.router, [*tokens, 5]) >= 1024
+
+
+def test_a_worker_retells_its_cache_when_asked(lab):
+    worker = lab.server("decode")
+    worker.complete(PROMPT, 1)
+    with worker.link() as link:
+
+        def snapshot():
+            news = msgspec.msgpack.decode(link.recv(30), type=WorkerStatus).cache
+            return news and news.anew and len(news.stored) == 700 // 16
+
+        assert snapshot()
+        link.send(msgspec.msgpack.encode(Retell()))
+        eventually(snapshot, 10)

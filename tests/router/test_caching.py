@@ -209,3 +209,36 @@ def test_a_vacancy_counts_what_the_worker_has_not_reported_yet():
     assert router.dispatcher.has_vacancy(job, {}, router.now)
     router.ask([2] * 400)
     assert not router.dispatcher.has_vacancy(job, {}, router.now)
+
+
+def test_many_decode_workers_with_a_prefix_do_not_hide_the_one_prefill_worker_that_has_it():
+    router = CachingRouter(*(f"{role}{number}" for role in "pd" for number in range(100)), always=True)
+    for name in ["p7", *(f"d{number}" for number in range(100))]:
+        router.report(name, cache=holding(LONG))
+    assert {router.ask([*LONG, number]).route[0] for number in range(50)} == {"p7"}
+
+
+@pytest.mark.parametrize("length", [2048, 4000, 8000])
+def test_a_large_burst_is_read_by_one_worker(length):
+    router = CachingRouter("p0", "p1", "p2", "p3", "d0", always=True)
+    assert {router.ask([*range(length), number]).route[0] for number in range(128)} == {"p0"}
+
+
+def test_a_hit_that_was_admitted_hides_no_other_routers_load():
+    router = CachingRouter("p0", "p1", "d0", always=True)
+    router.report("p0", cache=holding(LONG))
+    router.say(router.ask([*LONG, 1]), Admitted(2048), role="prefill")
+    router.report("p0", load=Load(running=2, queued_tokens=2000))
+    router.report("p1", load=Load(running=1, queued_tokens=500))
+    assert router.ask([7] * 99).route[0] == "p1"
+
+
+def test_keys_that_found_no_room_are_asked_for_when_there_is_some(monkeypatch):
+    monkeypatch.setattr(module, "MAX_KEYS", 128)
+    index = CacheIndex()
+    for name, tokens in [("old", LONG), ("new", LONG[::-1][:64])]:
+        index.join(name)
+        index.hear(name, holding(tokens))
+    assert not index.needs_snapshot("new")
+    index.leave("old")
+    assert [index.needs_snapshot("new") for _ in range(2)] == [True, False]

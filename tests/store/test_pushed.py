@@ -227,3 +227,10 @@ def test_the_real_model_from_redis_gives_the_hubs_logits_within_its_own_size_and
             f"Peak {peak / 1e6:.0f} MB, for a model of {size / 1e6:.0f} MB whose largest tensor has {largest / 1e6:.0f}"
         )
         assert 0.9 * size < peak <= size + largest
+
+
+def test_only_a_password_that_the_user_wrote_loses_its_line_end(monkeypatch):
+    monkeypatch.setenv("REDIS_PASSWORD", "theirs\r\n")
+    assert RedisServer.of_pool("redis://127.0.0.1").password == "theirs"
+    monkeypatch.setenv("BATON_REDIS_PASSWORD", "token\n")
+    assert RedisServer.of_pool("redis://127.0.0.1").password == "token\n"

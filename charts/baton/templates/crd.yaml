@@ -372,6 +372,14 @@ spec:
                     - message: 'must be the name of a Secret: lower-case letters, digits, hyphens and dots'
                       rule: self.matches(r'^(?:[a-z0-9]([-a-z0-9.]*[a-z0-9])?)$')
                     description: A Secret whose key REDIS_PASSWORD opens that Redis, and the one in model.source.
+                  resources:
+                    description: Of the container named main, in a Redis that Baton starts.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  template:
+                    description: A PodTemplateSpec merged over that of its pod.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
                 type: object
             required:
             - model

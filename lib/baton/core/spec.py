@@ -223,6 +223,10 @@ class RedisSpec(Section):
     """For the shared tier, the shared queue and sessions. Default: Baton starts one if the pool needs it."""
     secret_name: SecretName | None = None
     """A Secret whose key REDIS_PASSWORD opens that Redis, and the one in model.source."""
+    resources: dict[str, Any] = {}
+    """Of the container named main, in a Redis that Baton starts."""
+    template: dict[str, Any] = {}
+    """A PodTemplateSpec merged over that of its pod."""
 
 
 class PoolSpec(Section):

@@ -118,7 +118,11 @@ class EndChoice(Struct, tag=True):
     choice: int
 
 
-Command = Open | Close | EndChoice
+class Retell(Struct, tag=True):
+    """Asks for a snapshot of the cache, of a worker that reports it."""
+
+
+Command = Open | Close | EndChoice | Retell
 News = WorkerStatus | list[tuple[int, Event]]  # events by call, usually those of one step of the engine
 
 

@@ -36,13 +36,13 @@ class RedisServer:
 
     @classmethod
     def of_pool(cls, url: str) -> "RedisServer":
-        password = os.environ.get(OWN_REDIS_PASSWORD) or os.environ.get(REDIS_PASSWORD)
+        password = os.getenv(OWN_REDIS_PASSWORD) or _users_password()  # Baton's own Redis has the very same text
         return _parse(url, "", f"Bad setting: redis_url (BATON_REDIS_URL): write {_SERVER_FORM}", password)[0]
 
     @classmethod
     def of_model(cls, url: str) -> tuple["RedisServer", str]:
         """With the model's name."""
-        return _parse(url, f"/{PUSHED_NAME}", f"A model in Redis is written {_MODEL_FORM}", os.getenv(REDIS_PASSWORD))
+        return _parse(url, f"/{PUSHED_NAME}", f"A model in Redis is written {_MODEL_FORM}", _users_password())
 
     def __str__(self) -> str:
         host = f"[{self.host}]" if ":" in self.host else self.host
@@ -78,6 +78,11 @@ class RedisServer:
         }
 
 
+def _users_password() -> str | None:
+    """A Secret made from a file often ends a line."""
+    return os.getenv(REDIS_PASSWORD, "").rstrip("\r\n") or None
+
+
 def _parse(url: str, tail: str, advice: str, password: str | None) -> tuple[RedisServer, str]:
     try:
         parts = urlsplit(url)
@@ -89,7 +94,6 @@ def _parse(url: str, tail: str, advice: str, password: str | None) -> tuple[Redi
     if parts.scheme not in ("redis", "rediss") or not parts.hostname or not path or parts.query or parts.fragment:
         raise BatonError(advice)
     username = unquote(parts.username) if parts.username else None
-    # A Secret made from a file often ends a line.
-    password = unquote(parts.password) if parts.password else (password or "").rstrip("\r\n") or None
+    password = unquote(parts.password) if parts.password else password
     server = RedisServer(parts.hostname, port, int(path[1] or 0), parts.scheme == "rediss", username, password)
     return server, path[2][1:]

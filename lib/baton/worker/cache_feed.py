@@ -12,7 +12,10 @@ KEYS_PER_STATUS = 1 << 15  # so that a snapshot holds up neither a link nor its 
 class Feed:
     def __init__(self, keys: dict[int, bool]) -> None:
         self._keys = keys
-        self._anew, self._untold = True, keys.copy()
+        self.start_over()
+
+    def start_over(self) -> None:
+        self._anew, self._untold = True, self._keys.copy()
 
     @property
     def has_news(self) -> bool:
@@ -21,7 +24,7 @@ class Feed:
     def note(self, changes: dict[int, bool]) -> None:
         self._untold |= changes
         if len(self._untold) > 2 * len(self._keys) + KEYS_PER_STATUS:  # its router has stopped reading
-            self._anew, self._untold = True, self._keys.copy()
+            self.start_over()
 
     def take(self) -> CacheNews | None:
         if not self.has_news:

@@ -16,6 +16,7 @@ from baton.core.settings import WorkerSettings
 from baton.core.spec import Role
 from baton.core.wire import STATUS_INTERVAL_SECONDS, Dispatch, WorkerStatus
 from baton.transfer import rdma
+from baton.worker.cache_feed import Feed
 from baton.worker.channel import Started
 from baton.worker.engine_client import Deliver, EngineClient
 from baton.worker.own_request import OwnRequest
@@ -109,16 +110,15 @@ class Front:
             raise RequestError("unavailable", "This worker's engine is stuck.")
         return self.engine.submit(dispatch, deliver)
 
-    async def statuses(self) -> AsyncGenerator[WorkerStatus, None]:
-        with self.engine.cache.feed() as feed:
-            while not self._stopped:
-                status = self._status()
-                yield structs.replace(status, cache=feed.take())
-                await asyncio.sleep(_SHORTEST_STATUS_INTERVAL_SECONDS)
-                if status == self._status() and not feed.has_news:
-                    with suppress(TimeoutError):
-                        async with asyncio.timeout(STATUS_INTERVAL_SECONDS - _SHORTEST_STATUS_INTERVAL_SECONDS):
-                            await self._changed.wait()
+    async def statuses(self, feed: Feed) -> AsyncGenerator[WorkerStatus, None]:
+        while not self._stopped:
+            status = self._status()
+            yield structs.replace(status, cache=feed.take())
+            await asyncio.sleep(_SHORTEST_STATUS_INTERVAL_SECONDS)
+            if status == self._status() and not feed.has_news:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(STATUS_INTERVAL_SECONDS - _SHORTEST_STATUS_INTERVAL_SECONDS):
+                        await self._changed.wait()
 
     def _status(self) -> WorkerStatus:
         status = WorkerStatus(

@@ -8,7 +8,8 @@ from fastapi import APIRouter, Response, WebSocket, WebSocketDisconnect
 
 from baton.core.errors import RequestError
 from baton.core.job import Event, Failed
-from baton.core.wire import CARD_PATH, LINK_PATH, Command, Dispatch, EndChoice, News, Open, in_messages
+from baton.core.wire import CARD_PATH, LINK_PATH, Command, Dispatch, EndChoice, News, Open, Retell, in_messages
+from baton.worker.cache_feed import Feed
 from baton.worker.front import Front
 
 _commands: msgspec.msgpack.Decoder[Command] = msgspec.msgpack.Decoder(Command)
@@ -20,7 +21,8 @@ def pool_routes(front: Front) -> APIRouter:
 
     @routes.websocket(LINK_PATH)
     async def link(socket: WebSocket) -> None:
-        await _Link(front, socket).serve()
+        with front.engine.cache.feed() as feed:
+            await _Link(front, socket, feed).serve()
 
     @routes.get(CARD_PATH)
     async def card() -> Response:
@@ -32,8 +34,9 @@ def pool_routes(front: Front) -> APIRouter:
 class _Link:
     """One router's jobs."""
 
-    def __init__(self, front: Front, socket: WebSocket) -> None:
+    def __init__(self, front: Front, socket: WebSocket, feed: Feed) -> None:
         self._front = front
+        self._feed = feed
         self._socket = socket
         self._calls: dict[int, tuple[str, ExitStack]] = {}  # each with its job's id
         self._unsent: list[tuple[int, Event]] = []  # one answer for each call at most, if the router stops reading
@@ -54,7 +57,9 @@ class _Link:
                 call.close()
 
     def _obey(self, command: Command) -> None:
-        if isinstance(command, EndChoice):
+        if isinstance(command, Retell):
+            self._feed.start_over()
+        elif isinstance(command, EndChoice):
             if known := self._calls.get(command.call):
                 self._front.engine.end_choice(known[0], command.choice)
         elif known := self._calls.pop(command.call, None):
@@ -86,7 +91,7 @@ class _Link:
                 await self._send(news)
 
     async def _send_statuses(self) -> None:
-        async with aclosing(self._front.statuses()) as statuses:
+        async with aclosing(self._front.statuses(self._feed)) as statuses:
             async for status in statuses:
                 await self._send(status)
 
