@@ -32,18 +32,22 @@ def plan_workers(spec: PoolSpec, machine: Machine, inherited: Mapping[str, str])
     slots = [(role, index) for role in reversed(ROLES) for index in range(_local_replicas(spec.workers(role)))]
     if len(slots) > MAX_LOCAL_WORKERS:
         raise BatonError(f"replicas: {len(slots)} workers are more than the {MAX_LOCAL_WORKERS} that `baton up` runs")
-    if 0 < len(machine.gpus) < len(slots) and not all(spec.workers(role).engine.kv_cache_tokens for role, _ in slots):
+    sizes = [spec.workers(role).engine.tensor_parallel for role, _ in slots]
+    if 0 < len(machine.gpus) < max(sizes):
+        raise BatonError(f"engine.tensorParallel: a worker needs {max(sizes)} GPUs, and there are {len(machine.gpus)}")
+    if 0 < len(machine.gpus) < sum(sizes) and not all(spec.workers(role).engine.kv_cache_tokens for role, _ in slots):
         raise BatonError(
             f"{len(slots)} workers would share {len(machine.gpus)} GPUs, and the first would fill its GPU with KV. "
             "Set engine.kvCacheTokens for each role, or use `baton serve`."
         )
     workers = []
     for slot, (role, index) in enumerate(slots):
-        environment = {**_share(machine, slot, len(slots)), **inherited, **worker_environment(spec, role)}
+        ranks = range(sum(sizes[:slot]), sum(sizes[: slot + 1]))
+        environment = {**_share(machine, ranks, sum(sizes)), **inherited, **worker_environment(spec, role)}
         if spec.transfer.transport != "rdma":  # naming a device turns the others off
             environment.setdefault("UCX_NET_DEVICES", "lo")
         if machine.gpus:
-            environment["CUDA_VISIBLE_DEVICES"] = machine.gpus[slot % len(machine.gpus)]
+            environment["CUDA_VISIBLE_DEVICES"] = ",".join(machine.gpus[rank % len(machine.gpus)] for rank in ranks)
         workers.append(LocalWorker(f"{role}-{index}", role, environment))
     return workers
 
@@ -71,9 +75,9 @@ def _local_replicas(workers: WorkersSpec) -> int:
     return 1 if workers.may_sleep else workers.replicas
 
 
-def _share(machine: Machine, slot: int, slots: int) -> dict[str, str]:
-    threads = machine.cores // slots + (slot < machine.cores % slots)
+def _share(machine: Machine, ranks: range, all_ranks: int) -> dict[str, str]:
+    threads = sum(machine.cores // all_ranks + (rank < machine.cores % all_ranks) for rank in ranks)
     share = {"BATON_THREADS": str(max(1, threads))}
     if machine.memory_limit:
-        share["BATON_MEMORY_BYTES"] = str(max(1, machine.memory_limit // slots))
+        share["BATON_MEMORY_BYTES"] = str(max(1, machine.memory_limit // all_ranks * len(ranks)))
     return share

@@ -26,6 +26,7 @@ from baton.core.spec import ROLES, PoolSpec
 from baton.core.validation import explain
 from baton.store.source import download
 from baton.transfer import rdma
+from baton_cli.local_adapters import LocalAdapters
 from baton_cli.local_plan import Machine, cluster_only_fields, plan_workers
 from baton_cli.local_redis import plan_redis
 from baton_cli.supervisor import Child, Supervisor
@@ -47,9 +48,11 @@ def run_pool(model: str | None, file: Path | None, settings: ApiSettings) -> Non
     listener = listen(settings.host, settings.port)
     with ExitStack() as at_exit:
         children, variables = _redis(manifest, settings, at_exit)
-        children += _children(spec, listener, settings, variables)
+        adapters = LocalAdapters(file, spec, at_exit)
+        children += _children(spec, listener, settings, variables | adapters.variables)
         download(spec.model.source, spec.model.revision)
-        asyncio.run(_supervise(children, url_of(listener), settings))
+        adapters.publish(spec.model.adapters)
+        asyncio.run(_supervise(children, url_of(listener), settings, adapters))
 
 
 def _keys(settings: ApiSettings) -> list[str]:
@@ -79,12 +82,12 @@ def _redis(manifest: Manifest, settings: ApiSettings, at_exit: ExitStack) -> tup
     return [child], redis_environment(manifest.spec, manifest.name, url) | password
 
 
-def _children(spec: PoolSpec, listener: socket.socket, settings: ApiSettings, redis: dict[str, str]) -> list[Child]:
+def _children(spec: PoolSpec, listener: socket.socket, settings: ApiSettings, variables: dict[str, str]) -> list[Child]:
     limit = memory_limit()
     machine = Machine(max(1, int(cpu_limit())), limit and limit - _ROUTER_AND_SUPERVISOR_BYTES, _gpus())
     # Only the router listens where the user said. The model is in the hub's cache before any child starts.
     common = {"BATON_POOL_TOKEN": secrets.token_urlsafe(), "BATON_HOST": "127.0.0.1", "BATON_BOOTSTRAP_PORT": "0"}
-    common |= {"HF_HUB_OFFLINE": "1"} | redis
+    common |= {"HF_HUB_OFFLINE": "1"} | variables
     inherited = {name: value for name, value in os.environ.items() if name != "HF_TOKEN"}
     workers = [
         Child(worker.name, worker.role, worker.environment | common, listen("127.0.0.1", 0))
@@ -110,7 +113,7 @@ def _gpus() -> list[str]:
         return []
 
 
-async def _supervise(children: list[Child], url: str, settings: ApiSettings) -> None:
+async def _supervise(children: list[Child], url: str, settings: ApiSettings, adapters: LocalAdapters) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
@@ -122,7 +125,9 @@ async def _supervise(children: list[Child], url: str, settings: ApiSettings) -> 
         print(_greeting(url, model, bool(settings.api_keys or settings.api_keys_file)), flush=True)
         await stop.wait()
 
-    tasks = [asyncio.create_task(work) for work in [*map(supervisor.keep, children), greet(), stop.wait()]]
+    tasks = [
+        asyncio.create_task(work) for work in [*map(supervisor.keep, children), greet(), adapters.follow(), stop.wait()]
+    ]
     ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     for task in tasks:
         task.cancel()

@@ -17,6 +17,7 @@ RESOURCES = {
     "Deployment": ("apps/v1", "deployments"),
     "Service": ("v1", "services"),
     "Secret": ("v1", "secrets"),
+    "ConfigMap": ("v1", "configmaps"),
     "PodDisruptionBudget": ("policy/v1", "poddisruptionbudgets"),
     "Pod": ("v1", "pods"),
     "Event": ("v1", "events"),

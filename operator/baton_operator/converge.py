@@ -17,7 +17,7 @@ from baton_operator.holdings import Holdings
 from baton_operator.merge import merge
 from baton_operator.objects import POOL_LABEL, Object, title
 from baton_operator.pods import TOKEN_KEY, is_open_router, release_of
-from baton_operator.render import Pool, render, render_redis, revision_of, steering, without_overlap
+from baton_operator.render import Pool, render, render_live, render_redis, revision_of, steering, without_overlap
 from baton_operator.rollout import Counts, Step, plan
 from baton_operator.settings import OperatorSettings
 
@@ -44,6 +44,8 @@ class Convergence:
         others = [each for each in others if each["kind"] != _BUDGET]
         redis = render_redis(self._pool, spec, self.token, self._settings)
         others += redis if spec.needs_own_redis else []
+        live = render_live(self._pool, spec)
+        others += [live] if spec.model.adapters or (holdings.live(live) and not holdings.is_foreign(live)) else []
         if foreign := [title(each) for each in (secret, *others, prefill, decode, router) if holdings.is_foreign(each)]:
             return Reason("Conflict", f"Not this pool's, but under a name that it needs: {', '.join(foreign)}")
         if fault := _refusal(holdings.apply, secret):  # pods must not be restarted for a token that was not stored
@@ -52,7 +54,7 @@ class Convergence:
         faults = [_refusal(holdings.apply, each) for each in (*others, router)]
         if not spec.needs_own_redis and any(group.role == "redis" for group in holdings.groups):
             ours = (holdings.live(each) for each in redis if not holdings.is_foreign(each))
-            faults += [_refusal(holdings.delete, live) for live in ours if live]
+            faults += [_refusal(holdings.delete, each) for each in ours if each]
         faults += self._tend_budgets(budgets, [prefill, decode, router])
         workers: dict[Role, Object] = {"decode": decode, "prefill": prefill}
         typos = [_refusal(self._rehearse, each) for role, each in workers.items() if self._is_untried(each, role)]

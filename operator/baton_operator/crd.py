@@ -61,6 +61,8 @@ def _structural(schema: Object, definitions: Object) -> Object:
         schema = definitions[reference.rpartition("/")[2]] | schema
     if "properties" in schema:
         schema["properties"] = {name: _structural(field, definitions) for name, field in schema["properties"].items()}
+    elif "items" in schema:
+        schema["items"] = _structural(schema["items"], definitions)
     elif schema.get("type") == "object":
         schema["x-kubernetes-preserve-unknown-fields"] = True
     return {

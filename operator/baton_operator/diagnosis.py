@@ -32,6 +32,8 @@ def diagnose(deployments: list[Object], pods: list[Object], revision: str, findi
         faults += _pod_faults(pod)
         if obstacle := next(filter(None, map(findings.obstacles.get, _addresses(pod))), None):
             faults.append(Reason("NoRdma", f"Pod {pod['metadata']['name']} waits, since transport is rdma. {obstacle}"))
+    if findings.refused_adapter:
+        faults.append(Reason("AdapterRefused", findings.refused_adapter))
     return faults[0] if faults else None
 
 

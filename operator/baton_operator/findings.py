@@ -16,6 +16,7 @@ class Findings:
     needs: dict[Role, Need] = field(default_factory=dict)
     downloading: frozenset[str] = frozenset()  # workers' addresses
     obstacles: dict[str, str] = field(default_factory=dict)  # by address
+    refused_adapter: str | None = None  # the first, with why
     transfer: tuple[TransferPath, int] | None = None  # the worst worker's path, and its bytes a second
     unreachable: str | None = None  # why a ready router gives no report
 
@@ -25,7 +26,10 @@ class Findings:
         transfers = [
             (path, each.transfer_bytes_per_second or 0) for each in workers.values() if (path := each.transfer_path)
         ]
+        listed = (each for status in workers.values() for each in status.adapters.items())
+        refusals = (f"Workers cannot serve the adapter {name}: {each.refusal}" for name, each in listed if each.refusal)
         return cls(
+            refused_adapter=min(refusals, default=None),
             needs=needs,
             downloading=frozenset(address for address, status in workers.items() if status.downloading),
             obstacles={address: status.obstacle for address, status in workers.items() if status.obstacle},

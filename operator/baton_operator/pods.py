@@ -1,5 +1,6 @@
 """The pod templates of workers and routers."""
 
+from baton.core import adapters
 from baton.core.environment import (
     OWN_REDIS_PASSWORD,
     REDIS_PASSWORD,
@@ -22,7 +23,8 @@ REDIS_PORT = 6379
 TOKEN_KEY = "token"
 LOAD_SECONDS = 3600
 _USER = 65532  # as in the Dockerfile
-_CACHE, _KV_CACHE = "/cache", "/kv-cache"
+ADAPTERS_KEY = "adapters.json"
+_CACHE, _KV_CACHE, _LIVE = "/cache", "/kv-cache", "/live"
 _WORKER_GRACE_SECONDS = 610
 _ROUTER_GRACE_SECONDS = 310
 _REDIS_GRACE_SECONDS = 30
@@ -34,9 +36,12 @@ def worker_image(spec: PoolSpec, settings: OperatorSettings) -> str:
     return spec.image or settings.worker_image or settings.image
 
 
-def worker_pod(spec: PoolSpec, role: Role, revision: str, token_secret: str, settings: OperatorSettings) -> Object:
+def worker_pod(
+    spec: PoolSpec, role: Role, revision: str, token_secret: str, config_map: str, settings: OperatorSettings
+) -> Object:
     variables = worker_environment(spec, role) | {
         "BATON_REVISION": revision,
+        adapters.FILE_VARIABLE: f"{_LIVE}/{ADAPTERS_KEY}",
         "HOME": "/tmp",  # the cache may be read-only
         "HF_HOME": f"{_CACHE}/huggingface",
         "FLASHINFER_WORKSPACE_BASE": _CACHE,
@@ -54,6 +59,8 @@ def worker_pod(spec: PoolSpec, role: Role, revision: str, token_secret: str, set
     volumes: dict[str, Object] = {
         "/dev/shm": {"name": "shm", "emptyDir": {"medium": "Memory"}},
         _CACHE: {"name": "cache", **({"persistentVolumeClaim": {"claimName": claim}} if claim else {"emptyDir": {}})},
+        # Even with no adapter, so that the first needs no new pod.
+        _LIVE: {"name": "live", "configMap": {"name": config_map, "optional": True}},
     }
     if spec.kv_cache.disk_size:
         volumes[_KV_CACHE] = {"name": "kv-cache", "emptyDir": {}}

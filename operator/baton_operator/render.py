@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from baton.core.adapters import as_text
 from baton.core.environment import worker_environment
 from baton.core.spec import API_VERSION, KIND, ROLES, PoolSpec
 from baton_operator.merge import merge
@@ -17,6 +18,7 @@ from baton_operator.objects import (
     digest,
 )
 from baton_operator.pods import (
+    ADAPTERS_KEY,
     HTTP_PORT,
     LOAD_SECONDS,
     REDIS_PORT,
@@ -43,6 +45,10 @@ class Pool:
     @classmethod
     def of(cls, body: Object) -> "Pool":
         return cls(body["metadata"]["name"], body["metadata"]["namespace"], body["metadata"]["uid"])
+
+    @property
+    def config_map(self) -> str:
+        return f"{self.name}-live"
 
     @property
     def token_secret(self) -> str:
@@ -81,7 +87,9 @@ def render(pool: Pool, spec: PoolSpec, token: str, settings: OperatorSettings) -
     objects = [_object(pool, "v1", "Secret", pool.token_secret, {}) | {"type": "Opaque", "data": {TOKEN_KEY: token}}]
     objects += [make(pool, role) for make in (_service, _budget) for role in (*ROLES, "router")]
     for role in ROLES:
-        pod = _reaching_redis(worker_pod(spec, role, revision, pool.token_secret, settings), pool, spec, role)
+        pod = _reaching_redis(
+            worker_pod(spec, role, revision, pool.token_secret, pool.config_map, settings), pool, spec, role
+        )
         labels = {ROLE_LABEL: role, REVISION_LABEL: revision}
         workers = _deployment(pool, f"{pool.name}-{role}-{revision}", labels, 0, pod)
         workers["metadata"]["annotations"] = {TEMPLATE_ANNOTATION: digest(pod)[:16]}
@@ -91,6 +99,13 @@ def render(pool: Pool, spec: PoolSpec, token: str, settings: OperatorSettings) -
     pod = _reaching_redis(router_pod(spec, hosts, pool.token_secret, settings), pool, spec, "router")
     pod = merge(pod, _token_stamp(pool, token))
     return [*objects, _deployment(pool, f"{pool.name}-router", {ROLE_LABEL: "router"}, spec.router.replicas, pod)]
+
+
+def render_live(pool: Pool, spec: PoolSpec) -> Object:
+    """What reaches running pods."""
+    return _object(pool, "v1", "ConfigMap", pool.config_map, {}) | {
+        "data": {ADAPTERS_KEY: as_text(spec.model.adapters)}
+    }
 
 
 def render_redis(pool: Pool, spec: PoolSpec, token: str, settings: OperatorSettings) -> list[Object]:

@@ -16,7 +16,7 @@ from msgspec import structs
 from baton.core.arrival import Arrival
 from baton.core.errors import RequestError
 from baton.core.job import Admitted, Event, Failed, HandedOver, Job, Kept, PromptScores, Tokens
-from baton.core.wire import MAX_WAIT_SECONDS, Close, Dispatch, EndChoice, WorkerStatus
+from baton.core.wire import MAX_WAIT_SECONDS, Close, Dispatch, EndChoice, Listed, WorkerStatus
 from baton_router.pairing import Pair
 from baton_router.placement import Policy, place
 from baton_router.request import MAX_BREAKS, Attempt, Cause, Member, Names, Request
@@ -53,6 +53,9 @@ class Dispatcher:
         served = self.roster.served_fingerprints(self._policy.always)
         ready = (member.status for member in self.roster.members if member.ready)
         return [status for status in ready if status.role == "decode" and status.fingerprint in served]
+
+    def adapters(self, fingerprint: str) -> dict[str, Listed]:
+        return self.roster.adapters(self._policy.always, fingerprint)
 
     def has_vacancy(self, job: Job, names: Names, now: float) -> bool:
         """`names` is filled in, to be given again."""
@@ -163,7 +166,9 @@ class Dispatcher:
     def _return_outdated(self, served: set[str], now: float) -> None:
         """One that has been admitted waits for its own weights for as long as it may."""
         for request in list(self._waiting):
-            if request.job.fingerprint not in served and (not request.announced or self._is_late(request, now)):
+            job = request.job
+            gone = job.fingerprint not in served or (job.adapter and not self.roster.has_weights(job))
+            if gone and (not request.announced or self._is_late(request, now)):
                 request.outdated = True
                 self._fail(request, Failed("unavailable", "The pool's weights were replaced during the request."))
 

@@ -41,11 +41,11 @@ class Fleet:
         """That of the decode worker which is next in turn. In a rollout, only some workers may serve the name."""
         if not (pair := self._dispatcher.likely_pair()):
             return None
-        model = self._models[pair.decode.status.card_digest]
-        if name in (None, model.card.name):
+        model = self._model_of(pair.decode.status)
+        if _answers_to(model, name):
             return model
-        others = (self._models[status.card_digest] for status in self._dispatcher.able_decodes())
-        return next((other for other in others if other.card.name == name), model)
+        others = map(self._model_of, self._dispatcher.able_decodes())
+        return next((other for other in others if _answers_to(other, name)), model)
 
     def stop(self) -> None:
         self._stopped = True
@@ -67,6 +67,11 @@ class Fleet:
                         await self._changed.wait()
         finally:
             self.waiting -= 1
+        return model
+
+    def _model_of(self, status: WorkerStatus) -> ServedModel:
+        model = self._models[status.card_digest]
+        model.adapters = self._dispatcher.adapters(status.fingerprint)
         return model
 
     async def _discover(self, source: Source, tasks: asyncio.TaskGroup) -> None:
@@ -101,3 +106,7 @@ class Fleet:
         if self.waiting and self._dispatcher.likely_pair():
             self._changed.set()
             self._changed.clear()
+
+
+def _answers_to(model: ServedModel, name: str | None) -> bool:
+    return name is None or name == model.card.name or bool(name in model.adapters and model.adapters[name].digest)

@@ -11,6 +11,7 @@ Handle = TypeVar("Handle")
 _QUEUED_PER_CACHED_TOKEN = 4  # more than 1, since computing a prefix again also delays others and evicts theirs
 _LEAD_REQUESTS, _LEAD_SHARE = 8, 0.2  # how much busier than others a decode worker may get for having a whole prompt
 _QUEUED_PER_REQUEST = 4096  # prompt tokens that it has yet to read weigh as much as one more answer
+_SLOT_REQUESTS, _SLOT_TOKENS = 4, 2048  # what an adapter in a slot is worth, on decode and on prefill
 _TELLING_TOKENS = 1024  # a shorter prompt earns less of that lead
 
 
@@ -26,6 +27,7 @@ class Candidate(Generic[Handle]):
     overcounted_tokens: int = 0  # in the queue that it reports, since its cache should supply them
     cached_tokens: int = 0  # of the prompt in question
     prompt_tokens: int = 0
+    lacks_slot: bool = False  # it would first have to load the request's adapter, and perhaps wait for a slot
 
     @property
     def version(self) -> tuple[str, str]:
@@ -45,9 +47,10 @@ class Candidate(Generic[Handle]):
         """Its load less what its cache is worth. That is bounded, so a hot prefix spreads to more workers."""
         requests = self.requests
         if self.status.role == "prefill":
-            return self.queued_tokens - _QUEUED_PER_CACHED_TOKEN * self.cached_tokens, requests, self.last_chosen
+            queued = self.queued_tokens + _SLOT_TOKENS * self.lacks_slot
+            return queued - _QUEUED_PER_CACHED_TOKEN * self.cached_tokens, requests, self.last_chosen
         share = self.cached_tokens / max(self.prompt_tokens, _TELLING_TOKENS)
-        load = requests + self.queued_tokens / _QUEUED_PER_REQUEST
+        load = requests + self.queued_tokens / _QUEUED_PER_REQUEST + _SLOT_REQUESTS * self.lacks_slot
         return load - share * (_LEAD_REQUESTS + _LEAD_SHARE * requests), requests, self.last_chosen
 
 

@@ -10,7 +10,8 @@ from msgspec import structs
 from baton.core.hashing import chain, salted
 from baton.core.job import Failed, Job
 from baton.core.spec import ROLES, Role
-from baton.core.wire import MAX_WORKER_CHOICES, STATUS_INTERVAL_SECONDS, WORKER_PROTOCOL, WorkerStatus
+from baton.core.wire import MAX_WORKER_CHOICES, STATUS_INTERVAL_SECONDS, WORKER_PROTOCOL, Listed, WorkerStatus
+from baton_router.adapters import offered
 from baton_router.avoidance import Avoidance
 from baton_router.index import CacheIndex, Depths, common_pages
 from baton_router.pairing import Candidate, Pair, choose_pair
@@ -31,6 +32,7 @@ class Roster:
         self._by_role: dict[Role, list[Member]] = {role: [] for role in ROLES}
         self._bits = dict.fromkeys(ROLES, 0)  # of each role's members, in the index
         self._namings: Counter[tuple[str, bytes, int]] = Counter()  # members, by fingerprint, root hash and page size
+        self._offered: dict[tuple[str, bool], dict[str, Listed]] = {}  # until a worker changes
         self._turns = random.Random(0)  # any fixed order would keep some workers out of every shortlist
 
     def __contains__(self, member: Member) -> bool:
@@ -38,6 +40,7 @@ class Roster:
 
     def join(self, member: Member) -> None:
         self.members.append(member)
+        self._offered.clear()
         self._by_role[member.status.role].append(member)
         self._namings[_naming(member.status)] += 1
         self.index.join(member)
@@ -46,6 +49,8 @@ class Roster:
     def update(self, member: Member, status: WorkerStatus) -> None:
         if _naming(status) != _naming(member.status):
             self._namings += Counter({_naming(status): 1, _naming(member.status): -1})
+        if (status.ready, status.adapters) != (member.status.ready, member.status.adapters):
+            self._offered.clear()
         if status.cache:
             self.index.hear(member, status.cache)
         member.overcounted_tokens = member.spared_tokens and _spared_while_waiting(member)
@@ -53,6 +58,7 @@ class Roster:
 
     def leave(self, member: Member) -> None:
         self.members.remove(member)
+        self._offered.clear()
         self._by_role[member.status.role].remove(member)
         self._namings -= Counter([_naming(member.status)])
         self._bits[member.status.role] ^= self.index.bit(member)
@@ -71,6 +77,17 @@ class Roster:
         fingerprints = {member.status.fingerprint for member in self.members if member.ready}
         return {each for each in fingerprints if self.any_pair(needs_prefill, each)}
 
+    def adapters(self, needs_prefill: bool, fingerprint: str) -> dict[str, Listed]:
+        if (key := (fingerprint, needs_prefill)) not in self._offered:
+            statuses = (each.status for each in self.members if each.status.fingerprint == fingerprint)
+            self._offered[key] = offered((each for each in statuses if each.ready), needs_prefill)
+        return self._offered[key]
+
+    def has_weights(self, job: Job) -> bool:
+        """Whether any decode worker has its model and its adapter, ready or not."""
+        statuses = (member.status for member in self._by_role["decode"])
+        return any(each.fingerprint == job.fingerprint and _has_adapter(each, job) for each in statuses)
+
     def has_room(self, needs_prefill: bool, fingerprint: str) -> bool:
         members = [member for member in self.members if member.ready and not member.full]
         return choose_pair(_candidates(members), needs_prefill, fingerprint) is not None
@@ -86,6 +103,8 @@ class Roster:
             candidates = _candidates([member for member in members if _may_take(member, request, now)])
             for each in candidates if depths else ():
                 each.cached_tokens, each.prompt_tokens = self.index.tokens(depths, each.handle), len(job.prompt)
+            for each in candidates if job.adapter else ():
+                each.lacks_slot = job.adapter not in each.status.slots
             if vacant:
                 candidates = _vacant(candidates, job, needs_prefill)
             return choose_pair(candidates, needs_prefill, job.fingerprint, avoided)
@@ -137,6 +156,8 @@ class Roster:
         if not request.attempt and not self.any_pair(needs_prefill, fingerprint):
             missing = "prefill" if self.any_pair(False, fingerprint) else "decode"
             return Failed("unavailable", f"No {missing} worker is ready for this model. {self.mismatch()}".strip())
+        if request.job.adapter and not self.has_weights(request.job):
+            return Failed("unavailable", "No worker has the request's adapter any more.")
         current = [each for each in self.members if each.ready and each.status.protocol == WORKER_PROTOCOL]
         if not _fits_previous_protocol(request.job) and not choose_pair(
             _candidates(current), needs_prefill, fingerprint
@@ -152,7 +173,7 @@ class Roster:
             if root and fingerprint == job.fingerprint:
                 if root not in request.names:
                     usable = job.prompt[: (job.scored_from or len(job.prompt)) - 1]
-                    request.names[root] = chain(salted(root, job.cache_salt), usable, page_size)
+                    request.names[root] = chain(salted(root, job.cache_salt, job.adapter), usable, page_size)
                 depths += self.index.look_up(request.names[root], page_size)
         return [each for each in depths if each[0] >= _SLIGHT_SHARE * len(job.prompt)]
 
@@ -199,11 +220,17 @@ def _may_take(member: Member, request: Request, now: float) -> bool:
         member.full = True
     if not member.ready or member.full or now - member.heard > STALE_SECONDS or now < request.shunned.get(member, 0):
         return False
+    if not _has_adapter(status, job):
+        return False
     if status.protocol < WORKER_PROTOCOL and not _fits_previous_protocol(job):
         return False
     if job.begun and status.role == "decode" and job.longest >= status.context_tokens:
         return False
     return not request.suspect or not any(other.suspect for other in member.calls.values())
+
+
+def _has_adapter(status: WorkerStatus, job: Job) -> bool:
+    return not job.adapter or any(each.digest == job.adapter for each in status.adapters.values())
 
 
 def _fits_previous_protocol(job: Job) -> bool:

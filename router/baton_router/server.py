@@ -19,7 +19,7 @@ from baton.core.errors import BatonError, RequestError
 from baton.core.report import REPORT_PATH, LinkedWorker, RouterReport
 from baton.core.settings import RouterSettings
 from baton.core.sockets import url_of
-from baton.core.wire import SILENT_SECONDS, Load
+from baton.core.wire import SILENT_SECONDS, Load, WorkerStatus
 from baton_router.demand import demand_of
 from baton_router.discovery import Source
 from baton_router.dispatcher import Dispatcher
@@ -75,7 +75,7 @@ async def _serve(settings: RouterSettings, sources: list[Source], listener: sock
             if not PoolToken(settings.required_pool_token()).admits(request.headers):
                 raise RequestError("unauthorized", "This route is the operator's, and takes only the pool token.")
             demand = demand_of(dispatcher.requests(), relay.arrivals, fleet.waiting, queue.waiting() if queue else [])
-            linked = [LinkedWorker(member.address, member.status) for member in dispatcher.roster.members]
+            linked = [LinkedWorker(member.address, _in_brief(member.status)) for member in dispatcher.roster.members]
             return Response(
                 json.encode(RouterReport(id=name, demand=demand, workers=linked)), media_type="application/json"
             )
@@ -102,6 +102,19 @@ def _policy(settings: RouterSettings) -> Policy:
     return Policy(always, first, inter, settings.wait_for_workers, settings.shared_queue)
 
 
+def _in_brief(status: WorkerStatus) -> WorkerStatus:
+    """Of a long list of adapters, the operator needs only one that was refused."""
+    refused = [(name, each) for name, each in status.adapters.items() if each.refusal]
+    return structs.replace(status, adapters=dict(refused[:1]), slots=[])
+
+
+def _adapters_of(status: WorkerStatus) -> list[dict[str, Any]]:
+    return [
+        {"name": name, "ready": bool(each.digest), "in_slot": each.digest in status.slots, "error": each.refusal}
+        for name, each in status.adapters.items()
+    ]
+
+
 def _describe(worker: Worker) -> dict[str, Any]:
     status = worker.member.status if worker.member else None
     load = status.load if status else Load()
@@ -113,6 +126,7 @@ def _describe(worker: Worker) -> dict[str, Any]:
         "revision": status.revision if status else None,
         "running": load.running,
         "waiting": load.waiting,
+        "adapters": _adapters_of(status) if status else [],
         "transfer_path": status.transfer_path if status else None,
         "transfer_bytes_per_second": status.transfer_bytes_per_second if status else None,
     } | {f"pages_{state}": count for state, count in structs.asdict(load.pages).items()}

@@ -192,7 +192,7 @@ REFUSED = [
     ),
     ({"token_ids_logprob": [0]}, "token_ids_logprob"),
     ({"image_data": "cat.png"}, "image_data"),
-    ({"lora_path": ["a"]}, "lora_path"),
+    ({"lora_id": ["a"]}, "lora_id"),
     ({"bootstrap_room": [0]}, "bootstrap_room"),
     ({"bootstrap_host": "127.0.0.1"}, "bootstrap_host"),
 ]

@@ -15,6 +15,7 @@ from baton_cli.local_plan import Machine, plan_workers
 from baton_cli.up import run_pool
 from tests.operator.harness import pool
 from tests.support.checkpoints import reference_tokens
+from tests.support.lora import Lora
 from tests.support.pool import Server, eventually, fetch, tokens_in
 from tests.support.tools import tool
 from tests.support.up import BATON, alive, baton_up, run_main_job
@@ -220,3 +221,46 @@ def test_a_pool_that_needs_redis_gets_one_that_is_restarted_and_ends_with_it(tmp
         up.process.kill()
         eventually(lambda: not alive(processes), 10)
     assert not list(folder.glob("baton-redis-*"))
+
+
+@pytest.mark.slow
+def test_an_edit_to_the_manifests_adapters_takes_effect_with_no_restart(tmp_path, numbered_model):
+    manifest, lora = (
+        write_manifest(tmp_path, numbered_model, prefill={"replicas": 0}),
+        Lora(numbered_model, tmp_path / "lora", 1),
+    )
+
+    def edit(adapters):
+        pool = yaml.safe_load(manifest.read_text())
+        pool["spec"]["model"]["adapters"] = adapters
+        manifest.write_text(yaml.safe_dump(pool))
+
+    def ask():
+        return fetch(
+            up.url + "/generate",
+            {"input_ids": [5, 6], "lora_path": "mine", "sampling_params": {"temperature": 0, "max_new_tokens": 4}},
+        )
+
+    with baton_up(tmp_path, "-f", manifest) as up:
+        up.curl()
+        processes = up.descendants()
+        edit([{"name": "mine", "source": "./lora"}])
+        eventually(lambda: ask()[0] == 200)
+        edit([{"name": "mine", "source": "./lora"}] * 2)
+        up.wait_for("two adapters are named mine")
+        assert json.loads(ask()[1])["output_ids"] == lora.tokens([5, 6], 4)
+        edit([])
+        eventually(lambda: ask()[0] == 404)
+        assert up.descendants() == processes and "without a restart" not in up.log()
+
+
+def test_each_rank_gets_a_gpu_and_its_share_of_the_cores():
+    roles = {"prefill": {"engine": {"tensorParallel": 2}}, "decode": {"engine": {"tensorParallel": 4}}}
+    spec = PoolSpec.model_validate({"model": {"source": "m"}} | roles)
+    workers = plan_workers(spec, Machine(12, None, list("abcdef")), {})
+    assert [(each.environment["CUDA_VISIBLE_DEVICES"], each.environment["BATON_THREADS"]) for each in workers] == [
+        ("a,b,c,d", "8"),
+        ("e,f", "4"),
+    ]
+    with pytest.raises(BatonError, match="a worker needs 4 GPUs, and there are 2"):
+        plan_workers(spec, Machine(12, None, list("ab")), {})

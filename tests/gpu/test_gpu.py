@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from baton.core.job import Sampling
+from baton.engine.adapters.peft import read_adapter
 from baton.engine.batch import make_batch
 from baton.engine.kernels.check import check_kernels
 from baton.engine.kernels.choose import choose_kernels
@@ -17,8 +18,10 @@ from baton.engine.kernels.interface import AttentionShape
 from baton.engine.kernels.plain import PlainKernels
 from baton.engine.plan import PENDING, Draw, Segment, StepPlan
 from baton.engine.sampler import SortingFilters, sample
+from benchmarks.adapters import random_adapter
+from benchmarks.fp8 import quantise
 from benchmarks.hardware import measure_limits
-from tests.support.checkpoints import reference_tokens, tiny_checkpoint
+from tests.support.checkpoints import MIXTURES, reference_tokens, tiny_checkpoint
 from tests.support.guiding import assert_guided_answers_match_transformers
 from tests.support.steps import (
     GREEDY,
@@ -76,6 +79,7 @@ def busy_gpu():
     ("dtype", "shape"),
     [
         (torch.bfloat16, AttentionShape(32, 8, 128, 16)),
+        (torch.bfloat16, AttentionShape(32, 8, 128, 16, fp8=True)),
         (torch.bfloat16, AttentionShape(28, 4, 128, 1)),
         (torch.float16, AttentionShape(9, 3, 64, 16, frozenset({0, 4096}))),
         (torch.float16, AttentionShape(5, 1, 64, 256, frozenset({4096}))),
@@ -235,3 +239,30 @@ def test_kv_comes_back_from_pinned_host_memory(llama, overlap):
     tier, cold = filled(runner, prompt)
     assert torch.frombuffer(next(iter(tier._chunks.values())), dtype=torch.uint8).is_pinned()
     assert Tiered(runner, tier, overlap).answer(prompt) == (256, cold)
+
+
+@pytest.mark.parametrize("strategy", ["tensor", "channel", "block"])
+def test_fp8_weights_take_the_scaled_product(tmp_path, caplog, strategy):
+    plain = tiny_checkpoint(tmp_path / "plain", hidden_size=512, intermediate_size=1024)
+    runner = make_runner(quantise(plain, tmp_path / "fp8", strategy), flashinfer, "bfloat16")
+    assert "slower path" not in caplog.text
+    assert_matches_transformers(runner, plain, 1.0, overlap=True)
+
+
+def test_experts_take_the_grouped_product_and_are_replayed(tmp_path, replay, caplog):
+    folder = tiny_checkpoint(tmp_path, **MIXTURES["qwen3_moe"] | {"num_experts_per_tok": 8})
+    assert_matches_transformers(make_runner(folder, flashinfer, "bfloat16"), folder, 8 * TOLERANCE, overlap=True)
+    assert "slower path" not in caplog.text and replay.call_count == 10
+
+
+def test_adapters_equal_plain_torch_with_decode_replayed(runner, llama, tmp_path, replay):
+    oracle = make_runner(llama, lambda *_: PlainKernels(torch.device("cpu"), torch.float32))
+    folders, results = [random_adapter(tmp_path / str(seed), runner.config, seed) for seed in range(2)], []
+    for each in (oracle, runner):
+        adapters = {it.digest: it for it in (read_adapter(folder, each.config, each.dtype, []) for folder in folders)}
+        each.adapters.find, forced = adapters.__getitem__, Sampling(temperature=0, logit_bias={7: 100})
+        results.append(
+            generate_with_logprobs(each, make_prompts(3, 9, 20), [8] * 3, sampling=forced, adapters=["", *adapters])[1]
+        )
+    torch.testing.assert_close(*results, atol=TOLERANCE, rtol=0)
+    assert replay.call_count

@@ -1,6 +1,7 @@
 """The FlashInfer back end and the CUDA graphs, on the CPU, against stand-ins. tests/gpu runs the real ones."""
 
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -12,10 +13,14 @@ from baton.core.job import Sampling
 from baton.engine.kernels.check import Mismatch, check_kernels
 from baton.engine.kernels.flashinfer import FlashInferKernels, workspace_bytes
 from baton.engine.kernels.interface import AttentionShape
+from baton.engine.kernels.products import GroupedExperts, ScaledLinear
+from baton.engine.kernels.scaled import FP8, Scaled
 from baton.engine.plan import Draw, Segment, StepPlan
 from baton.engine.sampler import sample
-from tests.support.checkpoints import tiny_checkpoint
+from tests.support.checkpoints import MIXTURES, tiny_checkpoint
 from tests.support.flashinfer import KERNELS, Graph, Library
+from tests.support.lora import assert_mixed_batches_match_peft
+from tests.support.quantised import fp8_checkpoint
 from tests.support.steps import (
     MODELS,
     Hooks,
@@ -46,6 +51,7 @@ def llama(tmp_path_factory):
     "shape",
     [
         AttentionShape(9, 3, 64, 16),
+        AttentionShape(4, 2, 64, 16, fp8=True),
         AttentionShape(2, 2, 128, 1, frozenset({0, 4096})),
         AttentionShape(5, 1, 64, 4, frozenset({4096})),
     ],
@@ -115,7 +121,7 @@ def test_padding_writes_only_to_the_scratch_page(library, llama):
 
 
 def test_a_failed_capture_is_logged_and_decoding_goes_on(library, llama, monkeypatch, caplog):
-    def refuse(graph, pool):
+    def refuse(graph, **_):
         raise torch.OutOfMemoryError("no room")
 
     monkeypatch.setattr(torch.cuda, "graph", refuse)
@@ -139,3 +145,60 @@ def test_the_workspace_holds_a_split_prefill_of_llama_70b_on_an_h100():
     tiles, rows = 2 * 132 // 8, 128
     needed = 64 * tiles * rows * (128 + 1) * 4
     assert 128 << 20 < needed <= workspace_bytes(AttentionShape(64, 8, 128, 16), processors=132) < 160 << 20
+
+
+def test_adapters_equal_peft_with_decode_replayed(library, llama, tmp_path):
+    runner = make_runner(llama, make_kernels, "float16")
+    library.calls.clear()
+    assert_mixed_batches_match_peft(runner, llama, tmp_path, TOLERANCE, overlap=True)
+    assert library.calls["replay"] >= 15
+
+
+@pytest.mark.parametrize("name", MIXTURES)
+def test_experts_take_the_grouped_product_and_are_replayed(library, tmp_path, name):
+    # Every token takes every expert, since in bfloat16 a near tie could fall either way.
+    config = MIXTURES[name] | {"num_experts_per_tok": MIXTURES[name].get("num_experts", 4)}
+    runner = make_runner(folder := tiny_checkpoint(tmp_path, **config), make_kernels, "bfloat16")
+    assert isinstance(runner._model.layers[0].feed_forward.experts, GroupedExperts)
+    assert_matches_transformers(runner, folder, 8 * TOLERANCE, overlap=True)
+    assert library.calls["replay"] == 10
+
+
+def test_experts_that_wait_for_the_device_stay_out_of_graphs(library, tmp_path):
+    folder = tiny_checkpoint(tmp_path, **MIXTURES["mixtral"])
+    assert_matches_transformers(make_runner(folder, make_kernels, "float16"), folder, TOLERANCE)
+    assert not library.calls["replay"]
+
+
+@pytest.fixture
+def scaled_product(monkeypatch):
+    """torch's own checks of shapes, its CUDA source's of strides, and the arithmetic that it documents."""
+    real = torch._scaled_mm
+
+    def product(a, b, a_scales, b_scales, out_dtype):
+        real(*(each.to("meta") for each in (a, b, a_scales, b_scales)), out_dtype=out_dtype)
+        assert a.dtype == b.dtype == FP8 and a.is_contiguous() and b.t().is_contiguous() and b_scales.is_contiguous()
+        assert a_scales.t().is_contiguous() and (len(b_scales) == 1 or len(a) % 4 == 0)
+        width = a.shape[1] // len(b_scales)
+        left, right = a.float() * a_scales.repeat_interleave(width, 1), b.float() * b_scales.repeat_interleave(width, 0)
+        return (left @ right).to(out_dtype)
+
+    monkeypatch.setattr(torch, "_scaled_mm", product)
+
+
+@pytest.mark.parametrize("name", ["qwen block", "channel"])
+def test_fp8_weights_take_the_scaled_product(library, scaled_product, tmp_path, name):
+    stored, dequantised = fp8_checkpoint(tmp_path, name)
+    runner = make_runner(stored, make_kernels, "float16")
+    assert all(isinstance(layer.qkv, ScaledLinear) for layer in runner._model.layers)
+    assert_matches_transformers(runner, dequantised, 0.6)  # its inputs are rounded to FP8 too
+
+
+@pytest.mark.parametrize(
+    "fault", [RuntimeError("not on this card"), lambda a, b, *_, out_dtype: a.to(out_dtype) @ b.to(out_dtype)]
+)
+def test_a_scaled_product_that_fails_or_is_wrong_is_not_used(monkeypatch, caplog, fault):
+    monkeypatch.setattr(torch, "_scaled_mm", mock.Mock(side_effect=fault))
+    weight, x = Scaled(torch.randn(32, 256).to(FP8), torch.rand(32, 2)), torch.randn(3, 256).half()
+    layer = make_kernels(torch.float16, AttentionShape(4, 2, 64, 16)).linear(weight)
+    assert "slower path" in caplog.text and layer(x).equal(x @ weight.widened(torch.float16).T)

@@ -6,6 +6,7 @@ import json
 import pytest
 import requests
 
+from baton.core.manifest import read_pool
 from tests.operator.harness import POOL_EXAMPLES, main_container, pool, pool_in, variables
 from tests.support.waiting import eventually
 
@@ -255,7 +256,10 @@ def test_an_examples_pods_are_admitted_where_the_restricted_standard_is_enforced
     document = pool_in(example)
     namespace.kubectl("apply", "--validate=strict", "-f", "-", stdin=json.dumps(document))
     namespace.expect("Ready", "False", "Starting", document["metadata"]["name"])
-    assert len([namespace.add_pod(name, {"phase": "Running"}) for name in namespace.all("deployments")]) == 3
+    assert (
+        len([namespace.add_pod(name, {"phase": "Running"}) for name in namespace.all("deployments")])
+        == 3 + read_pool(example).spec.needs_own_redis
+    )
 
 
 def test_the_longest_name_works(namespace):

@@ -147,7 +147,7 @@ def test_a_template_is_merged_by_name_and_the_user_wins():
     assert "livenessProbe" not in merged
     assert merged["resources"] == {"limits": {"cpu": 2}}
     mounts = {mount["mountPath"]: mount["name"] for mount in merged["volumeMounts"]}
-    assert mounts == {"/tmp": "mine", "/dev/shm": "shm", "/cache": "cache", "/models": "mine"}
+    assert mounts == {"/tmp": "mine", "/dev/shm": "shm", "/cache": "cache", "/live": "live", "/models": "mine"}
     assert volumes[0] in pod["spec"]["volumes"]
     assert {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": "1Gi"}} in pod["spec"]["volumes"]
     assert pod["metadata"]["labels"] == decode["spec"]["selector"]["matchLabels"] | {"team": "a"}

@@ -10,6 +10,7 @@ import safetensors.torch
 import torch
 
 from baton.core.errors import BatonError
+from baton.engine.group import Group
 from baton.engine.kernels.plain import PlainKernels
 from baton.engine.model.decoder import load_decoder
 from baton.store import push as pushing
@@ -234,3 +235,13 @@ def test_only_a_password_that_the_user_wrote_loses_its_line_end(monkeypatch):
     assert RedisServer.of_pool("redis://127.0.0.1").password == "theirs"
     monkeypatch.setenv("BATON_REDIS_PASSWORD", "token\n")
     assert RedisServer.of_pool("redis://127.0.0.1").password == "token\n"
+
+
+def test_a_rank_fetches_only_its_rows(redis, tmp_path):
+    push(tiny_checkpoint(tmp_path, vocab_size=40_000), url := f"{redis.url}/wide")
+    sent, kernels = [], PlainKernels(torch.device("cpu"), torch.float32)
+    for group in (Group(), Group(3, 4)):
+        before = redis.client.info("stats")["total_net_output_bytes"]
+        load_decoder(open_checkpoint(url), kernels, torch.float32, 8, group)
+        sent.append(redis.client.info("stats")["total_net_output_bytes"] - before)
+    assert sent[1] < 0.4 * sent[0]

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from tests.support.pool import TOKEN
+from tests.support.pool import TOKEN, tokens_in
 from tests.support.waiting import eventually
 
 NEAR_TIE = 1e-4
@@ -78,6 +78,11 @@ class Call:
     @property
     def longest_pause(self):
         return max(later - earlier for earlier, later in itertools.pairwise(self.moments))
+
+    def tokens(self):
+        """Of a model whose text spells them out, once the answer is whole."""
+        assert self.wait().done, self.error
+        return tokens_in("".join(chunk["text"] for chunk in self.chunks))
 
     def choices(self):
         """The chunks of each choice."""

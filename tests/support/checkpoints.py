@@ -38,7 +38,7 @@ def tiny_checkpoint(folder, architecture="llama", seed=0, dtype="float32", **con
         else:
             # Sharp attention and a faint embedding make each token depend on the context, not just on the last one.
             gain = 1.5 if "q_proj" in name or "k_proj" in name else 1
-            parameter.data = gain * noise / parameter.shape[1] ** 0.5
+            parameter.data = gain * noise / parameter.shape[-1] ** 0.5
     model.to(getattr(torch, dtype)).save_pretrained(folder)
     _byte_tokenizer().save_pretrained(folder)
     return Path(folder)
@@ -90,3 +90,15 @@ def _byte_tokenizer():
     return PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, bos_token="<|im_start|>", eos_token="<|im_end|>", chat_template=CHAT_TEMPLATE
     )
+
+
+MIXTURES = {
+    "mixtral": {"architecture": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2},
+    "qwen3_moe": {
+        "architecture": "qwen3_moe",
+        "num_experts": 8,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 64,
+        "norm_topk_prob": True,
+    },
+}

@@ -29,7 +29,9 @@ class Graph(TorchDispatchMode):
         result = operation(*args, **(kwargs or {}))
         self.names.add(operation.overloadpacket.__name__)
         assert isinstance(result, torch.Tensor | list | tuple), f"{operation} waits for the device"
-        if not any(each.alias_info and not each.alias_info.is_write for each in operation._schema.returns):
+        may_be_view = any(each.alias_info and not each.alias_info.is_write for each in operation._schema.returns)
+        first = result if isinstance(result, torch.Tensor) else result[0]
+        if not may_be_view or first.untyped_storage().data_ptr() != args[0].untyped_storage().data_ptr():
             self.record(lambda: operation(*args, **(kwargs or {})), result)
         return result
 
@@ -41,10 +43,14 @@ class Graph(TorchDispatchMode):
             result = compute()
             if isinstance(output, torch.Tensor):
                 output.copy_(result)
+            elif output is not None:
+                for kept, new in zip(output, result, strict=True):
+                    kept.copy_(new)
 
 
 @contextlib.contextmanager
-def capture(graph, pool):
+def capture(graph, pool, capture_error_mode):
+    assert capture_error_mode == "thread_local"
     Graph.capturing = graph
     try:
         with graph:
@@ -70,8 +76,8 @@ def bind(function, modelled, *args, **kwargs):
     return SimpleNamespace(**bound.arguments)
 
 
-def check_activations(*tensors):
-    assert tensors[0].dtype in (torch.float16, torch.bfloat16)
+def check_activations(*tensors, may_be_fp8=False):
+    assert tensors[0].dtype in (torch.float16, torch.bfloat16, may_be_fp8 and torch.float8_e4m3fn)
     for tensor in tensors:
         assert tensor.dtype == tensors[0].dtype and tensor.numel() and tensor.stride(-1) == 1
         assert tensor.data_ptr() % 16 == 0 and all(stride % 8 == 0 for stride in tensor.stride()[:-1])
@@ -122,7 +128,7 @@ def by_token(cache, layout):
 
 
 def append_paged_kv_cache(a):
-    check_activations(a.append_key, a.append_value, a.paged_kv_cache)
+    check_activations(a.append_key, a.append_value, a.paged_kv_cache, may_be_fp8=True)
     check_indices(a.batch_indices, a.positions, a.kv_indices, a.kv_indptr, a.kv_last_page_len)
     assert len(a.kv_indptr) == len(a.kv_last_page_len) + 1
     cache = by_token(a.paged_kv_cache, a.kv_layout)
@@ -165,7 +171,7 @@ KERNELS = {
         "append_key append_value batch_indices positions paged_kv_cache kv_indices kv_indptr kv_last_page_len kv_layout"
     ),
 }
-PLANNED = "num_qo_heads num_kv_heads page_size window_left q_data_type seq_lens"
+PLANNED = "num_qo_heads num_kv_heads page_size window_left q_data_type kv_data_type seq_lens"
 
 
 class Wrapper:
@@ -184,13 +190,15 @@ class Wrapper:
         self.planned = plan, query_starts, table, head_size, causal
 
     def run(self, *args, **kwargs):
-        a = bind(self.real.run, "q paged_kv_cache", self, *args, **kwargs)
+        a = bind(self.real.run, "q paged_kv_cache k_scale v_scale", self, *args, **kwargs)
         self.library.calls[self.kind] += 1
         planned = self.planned  # a graph keeps the addresses that it was captured with
-        return launch(lambda: self.attend(a.q, a.paged_kv_cache, *planned))
+        return launch(lambda: self.attend(a.q, a.paged_kv_cache, a.k_scale or 1, a.v_scale or 1, *planned))
 
-    def attend(self, q, cache, plan, query_starts, table, head_size, causal):
-        check_activations(q, cache)
+    def attend(self, q, cache, k_scale, v_scale, plan, query_starts, table, head_size, causal):
+        check_activations(q)
+        check_activations(cache, may_be_fp8=True)
+        assert cache.dtype == plan.kv_data_type
         page_starts, pages, last = table
         cache = by_token(cache, self.made.kv_layout)
         assert q.dtype == plan.q_data_type and q.shape == (query_starts[-1], plan.num_qo_heads, head_size)
@@ -202,8 +210,10 @@ class Wrapper:
             keys, values = entries[:length].repeat_interleave(plan.num_qo_heads // plan.num_kv_heads, 2).unbind(1)
             behind = torch.arange(length - len(queries), length)[:, None] - torch.arange(length)
             hidden = (causal & (behind < 0)) | ((plan.window_left >= 0) & (behind > plan.window_left))
-            scores = torch.einsum("qhd,khd->hqk", queries, keys).masked_fill(hidden, -torch.inf) / head_size**0.5
-            outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), values))
+            scores = (
+                torch.einsum("qhd,khd->hqk", queries, keys * k_scale).masked_fill(hidden, -torch.inf) / head_size**0.5
+            )
+            outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), values * v_scale))
         return torch.cat(outputs).to(q.dtype).contiguous()
 
 

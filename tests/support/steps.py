@@ -5,16 +5,17 @@ from unittest import mock
 
 import pytest
 import torch
+from msgspec import structs
 
 from baton.core.job import Job, PromptScores, Sampling, Tokens
-from baton.core.layout import KVLayout
-from baton.engine.kernels.interface import AttentionShape
+from baton.core.layout import FP8_KV, KVLayout
 from baton.engine.loop import Engine
 from baton.engine.model.config import parse_config
 from baton.engine.model.decoder import load_decoder
+from baton.engine.model.weights import kv_scales
 from baton.engine.pages import PagePool
 from baton.engine.plan import PENDING, Draw, Segment, StepPlan
-from baton.engine.runner import Runner
+from baton.engine.runner import Runner, attention_shape
 from baton.engine.sampler import sample
 from baton.engine.scheduler import Limits, Scheduler
 from baton.store.checkpoint import read_checkpoint
@@ -46,14 +47,17 @@ def one_thread():
     torch.set_num_threads(threads)
 
 
-def make_runner(folder, make_kernels, dtype="float32", page_size=4, max_requests=8, context=CONTEXT_TOKENS):
+def make_runner(folder, make_kernels, dtype="float32", page_size=4, max_requests=8, context=CONTEXT_TOKENS, fp8=False):
     """`make_kernels` takes a dtype and a shape. The pool starts full of NaN."""
     checkpoint, stored = read_checkpoint(folder), getattr(torch, dtype)
     config = parse_config(checkpoint.config)
-    shape = AttentionShape(config.heads, config.kv_heads, config.head_size, page_size, frozenset(config.windows))
-    model = load_decoder(checkpoint, make_kernels(stored, shape), stored, context)
     layout = KVLayout(
         layers=config.layers, kv_heads=config.kv_heads, head_size=config.head_size, page_size=page_size, dtype=dtype
+    )
+    if fp8:
+        layout = structs.replace(layout, dtype=FP8_KV, model_dtype=dtype, scales=kv_scales(checkpoint, config.layers))
+    model = load_decoder(
+        checkpoint, make_kernels(stored, attention_shape(config, layout)), stored, context, kv_scales=layout.scales
     )
     runner = Runner(model, layout, layout.pages_for(1024), 512, max_requests)
     runner.pool.fill_(torch.nan)
@@ -65,7 +69,7 @@ def make_prompts(*lengths):
     return [[rng.randrange(3, 256) for _ in range(length)] for length in lengths]
 
 
-def generate(runner, prompts, counts, chunk=7, overlap=False, hooks=None, sampling=GREEDY):
+def generate(runner, prompts, counts, chunk=7, overlap=False, hooks=None, sampling=GREEDY, adapters=None):
     """Each prompt's `count` tokens. Pages are scattered, and each step takes the sequences in a new order.
 
     With `overlap`, a step is launched before the previous one's result is taken.
@@ -81,7 +85,7 @@ def generate(runner, prompts, counts, chunk=7, overlap=False, hooks=None, sampli
         planned[number] = end = start + len(new)
         tables[number] += [free.pop() for _ in range(runner.layout.pages_for(end) - len(tables[number]))]
         draw = Draw(sampling, 0, end - len(prompt)) if end >= len(prompt) else None
-        return Segment(number, start, new, list(tables[number]), draw)
+        return Segment(number, start, new, list(tables[number]), draw, adapter=adapters[number] if adapters else "")
 
     def finish():
         plan, result = in_flight.pop(0)

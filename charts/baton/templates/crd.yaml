@@ -135,11 +135,49 @@ spec:
                   cacheClaimName:
                     type: string
                     description: 'A PersistentVolumeClaim for weights and compiled kernels. Default: an emptyDir.'
+                  adapters:
+                    description: LoRA adapters. An edit loads and unloads them, and replaces no worker.
+                    items:
+                      properties:
+                        name:
+                          description: What a request gives as its `model`.
+                          maxLength: 128
+                          type: string
+                          x-kubernetes-validations:
+                          - message: 'must be letters, digits and -_./: and start with a letter or digit'
+                            rule: self.matches(r'^(?:[A-Za-z0-9][-A-Za-z0-9_./:]*)$')
+                        source:
+                          description: A Hugging Face hub id, /folder or ./folder, as PEFT saves a LoRA adapter.
+                          maxLength: 1024
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must be a hub id, /folder or ./folder
+                            rule: self.matches(r'^(?:[/.~].*|[-A-Za-z0-9_.]+(/[-A-Za-z0-9_.]+)?)$')
+                        revision:
+                          description: The hub's branch, tag or commit.
+                          maxLength: 256
+                          minLength: 1
+                          type: string
+                      required:
+                      - name
+                      - source
+                      type: object
+                    maxItems: 256
+                    type: array
+                    x-kubernetes-list-map-keys:
+                    - name
+                    x-kubernetes-list-type: map
                 required:
                 - source
                 type: object
               kvCache:
                 properties:
+                  dtype:
+                    description: '`fp8` stores KV in 8 bits. `auto` stores it as the weights are.'
+                    enum:
+                    - auto
+                    - fp8
+                    type: string
                   pageSize:
                     enum:
                     - 1
@@ -194,6 +232,11 @@ spec:
                     description: When set, the role is autoscaled between `replicas` and this.
                   engine:
                     properties:
+                      tensorParallel:
+                        description: How many GPUs of one node each worker splits the model over.
+                        maximum: 64
+                        minimum: 1
+                        type: integer
                       kvCacheTokens:
                         maximum: 2147483647
                         minimum: 1
@@ -207,6 +250,11 @@ spec:
                       maxRequests:
                         description: The most requests that a worker runs at once.
                         maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                      maxAdapters:
+                        description: The most adapters that a worker's running requests use at once.
+                        maximum: 64
                         minimum: 1
                         type: integer
                       prefixCache:
@@ -241,6 +289,11 @@ spec:
                     description: When set, the role is autoscaled between `replicas` and this.
                   engine:
                     properties:
+                      tensorParallel:
+                        description: How many GPUs of one node each worker splits the model over.
+                        maximum: 64
+                        minimum: 1
+                        type: integer
                       kvCacheTokens:
                         maximum: 2147483647
                         minimum: 1
@@ -254,6 +307,11 @@ spec:
                       maxRequests:
                         description: The most requests that a worker runs at once.
                         maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                      maxAdapters:
+                        description: The most adapters that a worker's running requests use at once.
+                        maximum: 64
                         minimum: 1
                         type: integer
                       prefixCache:

@@ -31,7 +31,7 @@ rules:
     resources: [services]
     verbs: [get, list, watch, create, patch, delete]
   - apiGroups: [""]
-    resources: [secrets]
+    resources: [configmaps, secrets]
     verbs: [get, list, watch, create, patch]
   - apiGroups: [policy]
     resources: [poddisruptionbudgets]

@@ -28,7 +28,7 @@ from baton.api.options import Fields
 from baton.api.request_ids import unique_id
 from baton.api.session_store import SessionStore
 from baton.api.streaming import while_connected
-from baton.core.errors import ModelReplacedError, RequestError
+from baton.core.errors import ModelReplacedError
 
 OWN_BACKEND = "baton.backend"  # in a scope: the one that middleware has given this request
 ASKED_AGAIN = "baton.asked_again"  # likewise: the client wants the answer to an earlier attempt
@@ -70,10 +70,7 @@ class Call(Generic[Body]):
 
     async def with_model(self, name: str | None, work: Callable[[ServedModel], T]) -> T:
         """Wait for the model of that name, and do the work that blocks, such as tokenising. It may begin twice."""
-        model = await self.backend.model(name, self._scope["method"] == "GET")
-        if name not in (None, model.card.name):
-            message = f"The model {name!r:.200} does not exist. This server has {model.card.name!r}."
-            raise RequestError("model_not_found", message, "model")
+        model = (await self.backend.model(name, self._scope["method"] == "GET")).named(name)
         task, in_thread = partial(work, model), asyncio.get_running_loop().run_in_executor
         allowance = Allowance(may_wait=False)
         try:

@@ -1,5 +1,6 @@
 """A model as the API sees it: prompts and options in, jobs out."""
 
+import copy
 import hashlib
 import json
 import secrets
@@ -8,6 +9,7 @@ from collections.abc import Collection, Iterable
 from functools import cached_property
 from itertools import accumulate
 
+from msgspec import structs
 from pydantic import ValidationError
 
 from baton.api.chat.formats import Format
@@ -23,6 +25,7 @@ from baton.core.card import ModelCard
 from baton.core.errors import BatonError, RequestError, prompt_too_long
 from baton.core.job import MAX_PROMPT_LOGPROBS, Job, Sampling
 from baton.core.validation import explain
+from baton.core.wire import Listed
 
 MAX_BATCH_CHOICES = 2048  # prompts times `n`
 MAX_BATCH_TOKENS = 2 << 20  # of all its prompts
@@ -37,6 +40,9 @@ class ServedModel:
 
     def __init__(self, card: ModelCard) -> None:
         self.card = card
+        self.adapters: dict[str, Listed] = {}  # by name. Its back end replaces this as they come and go.
+        self._adapter = ""
+        self._base: ServedModel | None = None
         self.created = int(time.time())
         self._tokenizer, special_tokens = load_tokenizer(card.files)
         self.special_tokens = special_tokens
@@ -53,8 +59,27 @@ class ServedModel:
     @cached_property
     def tokenizer_digest(self) -> str:
         """Equal for models whose token ids mean the same."""
+        if self._base:
+            return self._base.tokenizer_digest
         vocabulary = sorted(self._tokenizer.get_vocab().items())
         return hashlib.sha256(json.dumps(vocabulary).encode()).hexdigest()
+
+    def named(self, name: str | None, param: str = "model") -> "ServedModel":
+        """Itself, or itself with one of its adapters."""
+        if name is None or name == self.card.name:
+            return self
+        if not (listed := self.adapters.get(name)):
+            others = ", and the adapters that /v1/models lists" if self.adapters else ""
+            message = f"The model {name!r:.200} does not exist. This server has {self.card.name!r}{others}."
+            raise RequestError("model_not_found", message, param)
+        if listed.refusal:
+            raise invalid(param, f"the adapter {name} cannot be served. {listed.refusal.rstrip('.')}")
+        if not listed.digest:
+            raise RequestError("unavailable", f"The adapter {name} is still loading.", param)
+        adapted = copy.copy(self)
+        adapted.card, adapted._adapter = structs.replace(self.card, name=name), listed.digest
+        adapted._base = self._base or self
+        return adapted
 
     def encode_text(
         self, text: str, add_special_tokens: bool = True, param: str = "prompt", limit: int | None = None
@@ -99,6 +124,7 @@ class ServedModel:
             cache_salt=options.cache_salt,
             priority=options.priority,
             grammar=constraint.grammar() if constraint else None,
+            adapter=self._adapter,
         )
 
     def _is_far_over(self, text: str, limit: int) -> bool:

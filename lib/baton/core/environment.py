@@ -14,7 +14,7 @@ _MODEL_SETTINGS = {"source": "model", "revision": "model_revision", "name": "mod
 
 def worker_environment(spec: PoolSpec, role: Role) -> dict[str, str]:
     """Only what the user set, so that a release that changes a default restarts no pool."""
-    model = spec.model.model_dump(exclude_unset=True, exclude={"secret_name", "cache_claim_name"})
+    model = spec.model.model_dump(exclude_unset=True, exclude={"secret_name", "cache_claim_name", "adapters"})
     settings = {_MODEL_SETTINGS.get(name, name): value for name, value in model.items()}
     cache = spec.kv_cache.model_dump(exclude_unset=True)
     settings |= {name if name == "page_size" else f"kv_{name}": value for name, value in cache.items()}

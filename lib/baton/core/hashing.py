@@ -15,10 +15,11 @@ _FRESH = hashlib.blake2b(digest_size=16)
 def root_hash(fingerprint: str, layout: KVLayout) -> bytes:
     """Where every chain starts, so that pages of different models or formats never share a name."""
     facts = f"{HASH_VERSION} {fingerprint} {layout.dtype} {layout.page_size}"
+    facts += f" {layout.model_dtype} {layout.scales}" if layout.model_dtype else ""
     return hashlib.blake2b(facts.encode(), digest_size=16).digest()
 
 
-def branch(root: bytes, kind: Literal["salt", "job"], name: str) -> bytes:
+def branch(root: bytes, kind: Literal["adapter", "salt", "job"], name: str) -> bytes:
     """A root whose pages are shared with no other's. Each kind hashes apart from the others, and from `chain`."""
     return hashlib.blake2b(root + name.encode(), digest_size=16, person=kind.encode()).digest()
 
@@ -33,7 +34,8 @@ def chain(previous: bytes, tokens: Sequence[int], page_size: int) -> list[bytes]
     return names
 
 
-def salted(root: bytes, salt: str) -> bytes:
+def salted(root: bytes, salt: str, adapter: str = "") -> bytes:
+    root = branch(root, "adapter", adapter) if adapter else root
     return branch(root, "salt", salt) if salt else root
 
 

@@ -62,6 +62,7 @@ class Job(Struct, kw_only=True):
     grammar: str | None = None  # as `LLMatcher.grammar_from_*` gives it. Each choice matches it from its first token.
     processor: Processor | None = None
     hidden_states: bool = False
+    adapter: str = ""  # the digest of its LoRA adapter's content
     version: int = JOB_VERSION
 
     @property

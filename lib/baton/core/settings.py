@@ -23,6 +23,9 @@ from baton.core.validation import explain, read_yaml
 Port = Annotated[int, Field(ge=0, le=65535)]
 QueueTimeout = Annotated[PositiveInt, Field(le=86400)]
 DTypeChoice = Literal["auto", "bfloat16", "float16", "float32"]
+KVDTypeChoice = Literal["auto", "fp8"]
+TensorParallel = Annotated[int, Field(ge=1, le=64)]
+AdapterSlots = Annotated[int, Field(ge=1, le=64)]
 TransportChoice = Literal["auto", "nixl", "rdma", "tcp"]
 TransferBackend = Literal["ucx", "libfabric"]
 Disaggregate = Literal["auto", "always"]
@@ -119,7 +122,11 @@ class WorkerSettings(ApiSettings):
     config_overrides: dict[str, Any] = {}
     chat_template: str | None = None
     parser: ParserChoice = "auto"
+    adapters_file: str | None = None
 
+    tensor_parallel: TensorParallel = 1
+    max_adapters: AdapterSlots = 4
+    kv_dtype: KVDTypeChoice = "auto"
     page_size: Annotated[PageSize, BeforeValidator(_parse_digits)] = 16
     kv_cache_tokens: PositiveInt | None = None  # default: what fits in memory
     max_batch_tokens: PositiveInt | None = None  # default: by device

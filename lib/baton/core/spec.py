@@ -1,6 +1,7 @@
 """The InferencePool manifest. The CRD's schema is generated from these models, and `baton up` reads them too."""
 
 import re
+from collections import Counter
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PlainValidator, WithJsonSchema, model_validator
@@ -8,7 +9,17 @@ from pydantic.alias_generators import to_camel
 
 from baton.core.card import ParserChoice
 from baton.core.quantity import QUANTITY, parse_bytes
-from baton.core.settings import SHARED_KV_BYTES, Disaggregate, DTypeChoice, PageSize, TransferBackend, TransportChoice
+from baton.core.settings import (
+    SHARED_KV_BYTES,
+    AdapterSlots,
+    Disaggregate,
+    DTypeChoice,
+    KVDTypeChoice,
+    PageSize,
+    TensorParallel,
+    TransferBackend,
+    TransportChoice,
+)
 
 GROUP = "serving.baton.dev"
 VERSION = "v1alpha1"
@@ -61,6 +72,11 @@ PUSHED_NAME = r"(?![0-9]+/?$)[A-Za-z0-9_][-A-Za-z0-9_.]{0,127}"  # of a model in
 _SECRET_NAME = TextRule(
     r"[a-z0-9]([-a-z0-9.]*[a-z0-9])?", "must be the name of a Secret: lower-case letters, digits, hyphens and dots"
 )
+_ADAPTER_NAME = TextRule(
+    r"[A-Za-z0-9][-A-Za-z0-9_./:]*", "must be letters, digits and -_./: and start with a letter or digit"
+)
+_ADAPTER_SOURCE = TextRule(r"[/.~].*|[-A-Za-z0-9_.]+(/[-A-Za-z0-9_.]+)?", "must be a hub id, /folder or ./folder")
+MAX_ADAPTERS = 256
 _MAX_BELOW_REPLICAS = "maxReplicas must be at least replicas"
 PoolName = Annotated[str, AfterValidator(POOL_NAME.check)]
 SecretName = Annotated[str, _SECRET_NAME.field(max_length=253), AfterValidator(_SECRET_NAME.check)]
@@ -89,6 +105,31 @@ class Section(BaseModel):
         )
 
 
+class AdapterSpec(Section):
+    name: Annotated[str, _ADAPTER_NAME.field(max_length=128), AfterValidator(_ADAPTER_NAME.check)]
+    """What a request gives as its `model`."""
+    source: Annotated[str, _ADAPTER_SOURCE.field(max_length=1024), AfterValidator(_ADAPTER_SOURCE.check)]
+    """A Hugging Face hub id, /folder or ./folder, as PEFT saves a LoRA adapter."""
+    revision: Annotated[str, Field(min_length=1, max_length=256)] = "main"
+    """The hub's branch, tag or commit."""
+
+
+def _named_once(adapters: list[AdapterSpec]) -> list[AdapterSpec]:
+    if twice := [name for name, count in Counter(each.name for each in adapters).items() if count > 1]:
+        raise ValueError(f"two adapters are named {twice[0]}")
+    return adapters
+
+
+Adapters = Annotated[
+    list[AdapterSpec],
+    Field(
+        max_length=MAX_ADAPTERS,
+        json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["name"]},
+    ),
+    AfterValidator(_named_once),
+]
+
+
 class ModelSpec(Section):
     source: Annotated[str, _SOURCE.field(max_length=1024), AfterValidator(_SOURCE.check)]
     """A Hugging Face hub id, /folder, ./folder, or redis://host:port/name after `baton push`."""
@@ -110,9 +151,13 @@ class ModelSpec(Section):
     """A Secret whose key HF_TOKEN opens a gated model."""
     cache_claim_name: str | None = None
     """A PersistentVolumeClaim for weights and compiled kernels. Default: an emptyDir."""
+    adapters: Adapters = []
+    """LoRA adapters. An edit loads and unloads them, and replaces no worker."""
 
 
 class KVCacheSpec(Section):
+    dtype: KVDTypeChoice = "auto"
+    """`fp8` stores KV in 8 bits. `auto` stores it as the weights are."""
     page_size: PageSize | None = None
     """Tokens in a KV page."""
     host_size: Quantity = 0
@@ -126,12 +171,16 @@ class KVCacheSpec(Section):
 
 
 class EngineSpec(Section):
+    tensor_parallel: TensorParallel = 1
+    """How many GPUs of one node each worker splits the model over."""
     kv_cache_tokens: Count | None = None
     """The size of each worker's KV pool. Default: what fits in its memory."""
     max_batch_tokens: Count | None = None
     """The most tokens in one step. Longer prompts are computed in chunks."""
     max_requests: Count = 256
     """The most requests that a worker runs at once."""
+    max_adapters: AdapterSlots = 4
+    """The most adapters that a worker's running requests use at once."""
     prefix_cache: bool = True
     """Keep finished requests' KV for later prompts that start alike."""
 

@@ -71,6 +71,13 @@ class CacheNews(Struct, frozen=True, omit_defaults=True):
     evicted: list[int] = []
 
 
+class Listed(Struct, frozen=True, omit_defaults=True):
+    """An adapter on a worker's list. With neither field, it is still loading."""
+
+    digest: str = ""
+    refusal: str | None = None
+
+
 class WorkerStatus(Struct, frozen=True, kw_only=True):
     protocol: int = WORKER_PROTOCOL
     id: str  # of the process, not of its address
@@ -94,6 +101,8 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     batch_tokens: int = 8192
     root_hash: bytes = b""  # of its pages' names, if it reports them
     cache: CacheNews | None = None
+    adapters: dict[str, Listed] = {}  # by name
+    slots: list[str] = []  # the digests of those that are on its device
 
     @property
     def loading(self) -> bool:

@@ -54,6 +54,6 @@ class DecodeGraphs:
         attention.plan(make_batch([self._padding] * size, self._page_size))
         forward()  # compiles and loads kernels, which a capture may not do
         captured = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(captured, pool=memory):
+        with torch.cuda.graph(captured, pool=memory, capture_error_mode="thread_local"):  # other threads go on copying
             logits = forward()
         return _Graph(size, attention, captured, logits)

@@ -38,6 +38,7 @@ class Segment(Struct):
     allowed: list[Allowed] | None = None  # for each draw
     processor: Processor | None = None
     hidden_states: bool = False  # each draw also gives the state that it was made from
+    adapter: str = ""  # as in its job
     void: bool = False  # set during the launch: the KV before it did not come in time. It has no draw.
 
     def draws(self) -> list[Draw]:

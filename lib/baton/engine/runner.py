@@ -10,12 +10,14 @@ import torch
 from torch import Tensor
 
 from baton.core.errors import BatonError
-from baton.core.layout import KVLayout
+from baton.core.layout import FP8_KV, KVLayout
+from baton.engine.adapters.adapted import AdaptedModel
 from baton.engine.batch import joined, make_batch
 from baton.engine.device import download, mark, upload
 from baton.engine.graphs import DecodeGraphs
 from baton.engine.hidden import Hidden, keep_hidden, no_hidden
 from baton.engine.kernels.interface import AttentionShape, Recordable, Replayable
+from baton.engine.model.config import ModelConfig
 from baton.engine.model.decoder import Decoder
 from baton.engine.plan import PENDING, Draw, LayerHooks, Segment, StepPlan, StepResult
 from baton.engine.sampler import Filters, sample
@@ -25,22 +27,39 @@ from baton.engine.tapes import DecodeTapes
 
 log = logging.getLogger(__name__)
 
+_Replays = DecodeGraphs | DecodeTapes | None
+
 
 class Runner:
-    def __init__(self, model: Decoder, layout: KVLayout, pages: int, max_batch_tokens: int, max_requests: int) -> None:
+    """Every rank of a worker launches the same plans. Only the first draws tokens, and has a result."""
+
+    def __init__(
+        self,
+        model: Decoder,
+        layout: KVLayout,
+        pages: int,
+        max_batch_tokens: int,
+        max_requests: int,
+        max_adapters: int = 4,
+    ) -> None:
+        """`layout` is that of all the ranks' KV together."""
         self.layout = layout
         self.pages = pages
         self.max_batch_tokens = max_batch_tokens
         self.kernels = model.kernels
+        self.config = model.config
+        self.dtype: torch.dtype = getattr(torch, layout.model_dtype or layout.dtype)
+        self.adapters = AdaptedModel(model, self.dtype, max_adapters, max_batch_tokens)
         self._filters = model.kernels if isinstance(model.kernels, Filters) else None
         self._processors: Mapping[str, LogitProcessor] = load_processors()
-        self._model = model
+        self._model, self._group = model, model.group
         self._device = model.kernels.device
-        windows = frozenset(model.config.windows)
-        self._shape = AttentionShape(model.config.heads, layout.kv_heads, layout.head_size, layout.page_size, windows)
+        self._shape = attention_shape(model.config, layout)
         scratch_pages = 1 if isinstance(self.kernels, Replayable) else 0
-        self.pool = allocate_pool(layout, pages + scratch_pages, self._device)
-        self._replays = self._prepare_replays(min(max_requests, max_batch_tokens))
+        self.pool = allocate_pool(layout.of_rank(self._group.rank), pages + scratch_pages, self._device)
+        self._most_sequences = min(max_requests, max_batch_tokens)
+        self._replays = self._prepare_replays(model)
+        self._adapted = model, self._replays
         self._drawn = torch.empty(0, dtype=torch.int64, device=self._device)  # by the previous launch
         self._drawn_rows: dict[int, int] = {}  # by sequence
 
@@ -55,6 +74,10 @@ class Runner:
         tokens = self._tokens(segments, ends)
         wanted = upload(joined(range(end - len(own), end) for end, own in zip(ends, draws, strict=True)), self._device)
         logits, prompt_scores, hidden = self._forward(segments, tokens, wanted, hooks)
+        if not len(wanted):
+            self._group.catch_up(self._device)  # as it has to for any logits. The step is over only on every rank.
+        if self._group.rank:
+            return lambda: StepResult([])
         self._drawn, scores, failures = self._draw(segments, draws, logits) if len(wanted) else (wanted, no_scores, {})
         self._drawn_rows = {each.sequence: end - 1 for each, end in zip(segments, draw_ends, strict=True) if each.draw}
         drawn = download(self._drawn)
@@ -66,54 +89,71 @@ class Runner:
 
         return result
 
-    def _prepare_replays(self, most_sequences: int) -> DecodeGraphs | DecodeTapes | None:
-        if isinstance(self.kernels, Recordable):
-            return DecodeTapes(self._model, self.kernels, self._shape, self.pool)
-        if not isinstance(self.kernels, Replayable):
+    def _prepare_replays(self, model: Decoder) -> _Replays:
+        if isinstance(self.kernels, Recordable) and model.recordable:
+            return DecodeTapes(model, self.kernels, self._shape, self.pool)
+        if not isinstance(self.kernels, Replayable) or not model.capturable:
             return None
         try:
-            return DecodeGraphs(self._model, self.kernels, self._shape, self.pool, most_sequences)
+            return DecodeGraphs(model, self.kernels, self._shape, self.pool, self._most_sequences)
         except RuntimeError as error:
+            if self._group.size > 1:  # the others would wait for its part of the steps that it has skipped
+                raise
             log.error("CUDA GRAPHS COULD NOT BE CAPTURED, so decoding takes the slower path: %s", error)
             return None
 
     def _tokens(self, segments: Sequence[Segment], ends: list[int]) -> Tensor:
         tokens = upload(joined(segment.tokens for segment in segments), self._device)
         pending = [
-            (end - 1, self._drawn_rows[segment.sequence])
-            for segment, end in zip(segments, ends, strict=True)
-            if segment.tokens == [PENDING]
+            (end - 1, each.sequence) for each, end in zip(segments, ends, strict=True) if each.tokens == [PENDING]
         ]
-        if pending:
-            targets, sources = upload(joined(pending), self._device).view(-1, 2).unbind(1)
+        if pending and not self._group.rank:
+            rows = joined((row, self._drawn_rows[sequence]) for row, sequence in pending)
+            targets, sources = upload(rows, self._device).view(-1, 2).unbind(1)
             tokens[targets] = self._drawn[sources]
-        return tokens
+        return self._group.first(tokens) if pending else tokens
+
+    def _model_for(self, segments: Sequence[Segment]) -> tuple[Decoder, _Replays]:
+        if not any(segment.adapter for segment in segments):
+            return self._model, self._replays
+        self.adapters.prepare(segments)
+        if self._adapted[0] is not (model := self.adapters.model):
+            self._adapted = model, None  # so that the old graphs' memory is there for the new
+            self._adapted = model, self._prepare_replays(model)
+        return self._adapted
 
     def _forward(
         self, segments: Sequence[Segment], tokens: Tensor, wanted: Tensor, hooks: LayerHooks | None
     ) -> tuple[Tensor, Scores, Hidden]:
         """The logits of the wanted rows, the prompts' scores, and the hidden states that are asked for."""
+        model, replays = self._model_for(segments)
         only_logits = not any(segment.scored or segment.hidden_states for segment in segments)
-        if hooks is None and only_logits and self._replays and self._replays.covers(segments):
-            return self._replays.replay(segments, tokens, wanted), no_scores, no_hidden
+        if hooks is None and only_logits and replays and replays.covers(segments):
+            return replays.replay(segments, tokens, wanted), no_scores, no_hidden
         if only_logits:
-            return self._logits(self._states(segments, tokens, wanted, hooks)), no_scores, no_hidden
+            return self._logits(self._states(model, segments, tokens, wanted, hooks)), no_scores, no_hidden
         starts = accumulate((len(segment.tokens) for segment in segments[:-1]), initial=0)
         rows = joined([start + row for row, _ in each.scored] for start, each in zip(starts, segments, strict=True))
-        states = self._states(segments, tokens, torch.cat([wanted, upload(rows, self._device)]), hooks)
-        scores = score_prompts(segments, states[len(wanted) :], self._model.head)
+        states = self._states(model, segments, tokens, torch.cat([wanted, upload(rows, self._device)]), hooks)
+        scores = score_prompts(segments, states[len(wanted) :], model.head)
         return self._logits(states[: len(wanted)]), scores, keep_hidden(segments, states)
 
-    def _states(self, segments: Sequence[Segment], tokens: Tensor, wanted: Tensor, hooks: LayerHooks | None) -> Tensor:
+    def _states(
+        self, model: Decoder, segments: Sequence[Segment], tokens: Tensor, wanted: Tensor, hooks: LayerHooks | None
+    ) -> Tensor:
         attention = self.kernels.attention(self._shape, make_batch(segments, self.layout.page_size))
-        embeddings = self._model.embed(tokens)
+        embeddings = model.embed(tokens)
+        if model is not self._model:
+            self.adapters.keep_rows(wanted)
         if hooks is None:
-            return self._model.states(embeddings, attention, self.pool, wanted)
+            return model.states(embeddings, attention, self.pool, wanted)
 
         def after_layer(layer: int) -> None:
+            # Then every rank has written the layer, and none has read it before the first rank's hook allowed.
+            self._group.catch_up(self._device)
             hooks.after_layer(layer, mark(self._device))
 
-        return self._model.states(embeddings, attention, self.pool, wanted, hooks.before_layer, after_layer)
+        return model.states(embeddings, attention, self.pool, wanted, hooks.before_layer, after_layer)
 
     def _logits(self, states: Tensor) -> Tensor:
         return self._model.head(states) if len(states) else states
@@ -125,6 +165,14 @@ class Runner:
         steering = Steering(segments, draws, logits, self._processors)
         tokens = steering.with_forced(sample(logits, steering.draws, self._filters))
         return tokens, score(tokens), steering.failures
+
+
+def attention_shape(config: ModelConfig, layout: KVLayout) -> AttentionShape:
+    """Of each rank."""
+    heads, kv_heads = config.heads // layout.world_size, layout.of_rank(0).kv_heads
+    return AttentionShape(
+        heads, kv_heads, layout.head_size, layout.page_size, frozenset(config.windows), layout.dtype == FP8_KV
+    )
 
 
 def allocate_pool(layout: KVLayout, pages: int, device: torch.device) -> Tensor:

@@ -6,6 +6,7 @@ Its three verbs are `admit`, `plan` and `complete`. One more step may be planned
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 from baton.core.hashing import branch, salted
@@ -46,6 +47,15 @@ class Guides(Protocol):
         """Move its guide past its newest tokens."""
 
 
+class Gate(Protocol):
+    """Why a sequence may have to stay in the queue. It is made from the running ones, for one `admit`."""
+
+    def holds_back(self, sequence: Sequence) -> bool: ...
+
+    def add(self, sequence: Sequence) -> None:
+        """It has been admitted."""
+
+
 class Scheduler:
     def __init__(self, pool: PagePool, limits: Limits, root_hash: bytes) -> None:
         self.pool = pool
@@ -53,6 +63,7 @@ class Scheduler:
         self.pace = Pace()
         self.guides: Guides | None = None  # needed only for jobs with a grammar
         self.published: Callable[[Sequence, int], None] | None = None  # told how many of its pages were cached before
+        self.gates: list[Callable[[Iterable[Sequence]], Gate]] = [partial(Underway, pool, limits.page_size)]
         self.retractions = 0
         self.events: list[tuple[str, Event]] = []  # by job id, until the loop takes them
         self._root_hash = root_hash
@@ -82,7 +93,7 @@ class Scheduler:
     def add(self, job: Job, generate: bool = True, remote: bool = False) -> Sequence:
         """Queue a job, and return its leader. Without `generate`, all but the last token get their KV, and no more."""
         number, (first, *others) = next(self._numbers), job.open_choices
-        root = salted(self._root_hash, job.cache_salt)
+        root = salted(self._root_hash, job.cache_salt, job.adapter)
         family = Family(number, root, self.limits.context_tokens, others if generate else [], answers=generate)
         if not self.pool.prefix_cache:
             family.root_hash = branch(root, "job", str(number))
@@ -104,11 +115,11 @@ class Scheduler:
             return
         backlog = sum([sequence.ready_tokens for sequence in self._running.values()])
         headroom = self._growth(self._running.values())
-        underway = Underway(self.pool, self.limits.page_size, self._running.values())
+        gates = [make(self._running.values()) for make in self.gates]
         for sequence in self._waiting:
             if sequence.waits or (backlog >= self.limits.batch_tokens and not sequence.remote):
                 continue
-            if underway.serves(sequence):
+            if any(gate.holds_back(sequence) for gate in gates):
                 continue
             if (pages := self.limits.pages_for(len(sequence.tokens))) > self.pool.usable:
                 # A quarantine may never end, and another worker may have room.
@@ -129,7 +140,8 @@ class Scheduler:
             backlog += sequence.ready_tokens
             if sequence.computed == sequence.max_length:
                 self._stop(sequence)
-            underway.add(sequence)
+            for gate in gates:
+                gate.add(sequence)
             if len(self._running) >= self.limits.requests:
                 return
 

@@ -106,6 +106,7 @@ class Sequence:
             if sampling.penalised or self.job.processor:
                 draw.prompt, draw.answer = prompt, self.tokens[len(prompt) :]
         segment = Segment(self.number, start, tokens, self.lease.pages[:pages], draw, len(drafts), self.job.logprobs)
+        segment.adapter = self.job.adapter
         if draw and (self.guide or self.job.processor or self.job.hidden_states):
             segment.allowed = self.guide.allowed[: len(drafts) + 1] if self.guide else None
             segment.processor, segment.hidden_states = self.job.processor, self.job.hidden_states

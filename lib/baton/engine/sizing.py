@@ -42,6 +42,8 @@ def step_bytes(config: ModelConfig, max_batch_tokens: int, max_requests: int) ->
     """What the largest step holds at once, in float32: one layer's activations, and the logits with working copies."""
     qkv = (config.heads + 2 * config.kv_heads) * config.head_size
     activations = max_batch_tokens * (4 * config.hidden_size + 2 * qkv + 4 * config.feed_forward_size)
+    if mixture := config.mixture:
+        activations += max_batch_tokens * mixture.chosen * 3 * (config.hidden_size + mixture.expert_size)
     return 4 * (activations + 4 * min(max(max_requests, SCORED_ROWS), max_batch_tokens) * config.vocab_size)
 
 

@@ -1,84 +1,143 @@
 """From a worker's settings to a loaded model and its pool. What can be refused is refused before the weights load."""
 
 import logging
+import socket
+import zlib
 from collections.abc import Callable
+from dataclasses import replace
 
 import psutil
 import torch
+from msgspec import structs
 
 from baton.core.card import ModelCard
 from baton.core.errors import BatonError
-from baton.core.layout import KVLayout
+from baton.core.layout import FP8_KV, KVLayout
 from baton.core.limits import cpu_limit, memory_limit
 from baton.core.settings import WorkerSettings
 from baton.core.spec import is_in_redis
 from baton.engine import sizing
+from baton.engine.group import Group
 from baton.engine.kernels.choose import choose_kernels
-from baton.engine.kernels.interface import AttentionShape, Kernels
+from baton.engine.kernels.interface import Kernels
 from baton.engine.kernels.plain import PlainKernels
 from baton.engine.model.config import ModelConfig, parse_config
 from baton.engine.model.decoder import load_decoder
-from baton.engine.model.tensors import checkpoint_dtype, count_parameters, find_tensors
-from baton.engine.runner import Runner
+from baton.engine.model.shards import check_split
+from baton.engine.model.tensors import checkpoint_dtype, find_tensors, weight_bytes
+from baton.engine.model.weights import kv_scales
+from baton.engine.runner import Runner, attention_shape
+from baton.store.checkpoint import Checkpoint
 from baton.store.source import is_folder, open_checkpoint, served_name
 
 logger = logging.getLogger(__name__)
 
 
-def start(settings: WorkerSettings, downloading: Callable[[bool], None] = lambda _: None) -> tuple[ModelCard, Runner]:
-    torch.set_num_threads(settings.threads or max(1, int(cpu_limit())))
+StartRanks = Callable[[Checkpoint], socket.socket]
+"""Starts the other ranks, and returns the listener at which they will meet this one."""
+
+
+def start(
+    settings: WorkerSettings,
+    downloading: Callable[[bool], None] = lambda _: None,
+    start_ranks: StartRanks | None = None,
+) -> tuple[ModelCard, Runner]:
+    """As a worker's first rank."""
     downloading(not is_folder(settings.model))
     checkpoint = open_checkpoint(settings.model, settings.model_revision, settings.config_overrides)
     downloading(is_in_redis(settings.model))
-    config = parse_config(checkpoint.config)
-    tensors = find_tensors(checkpoint, config)
-    context_tokens = _context_tokens(settings, config)
-    layout = KVLayout(
-        layers=config.layers,
-        kv_heads=config.kv_heads,
-        head_size=config.head_size,
-        page_size=settings.page_size,
-        dtype=checkpoint_dtype(checkpoint, tensors) if settings.dtype == "auto" else settings.dtype,
-    )
-    dtype: torch.dtype = getattr(torch, layout.dtype)
-    shape = AttentionShape(config.heads, config.kv_heads, config.head_size, layout.page_size, frozenset(config.windows))
-    kernels = choose_kernels(settings.kernels, settings.cpu_level, dtype, shape)
-    max_batch_tokens = settings.max_batch_tokens or _default_batch_tokens(kernels.device)
-    step = sizing.step_bytes(config, max_batch_tokens, settings.max_requests)
-
-    def size_pool(tied: bool, loaded: bool) -> int:
-        # Plain torch keeps its weights in the dtype that it computes in.
-        element = kernels.activation_dtype if isinstance(kernels, PlainKernels) else dtype
-        weights = count_parameters(config, tied) * element.itemsize + context_tokens * config.head_size * 4
-        budget = _measure(settings, kernels, weights, step, loaded)
-        return sizing.pool_pages(budget, layout, settings.kv_cache_tokens, context_tokens, settings.max_requests)
-
-    size_pool(config.may_tie, loaded=False)
-    model = load_decoder(checkpoint, kernels, dtype, context_tokens)
+    loader = Loader(settings, checkpoint, Group(0, settings.tensor_parallel))
+    runner = loader.load(start_ranks(checkpoint) if start_ranks and settings.tensor_parallel > 1 else None)
     downloading(False)
-    pages = size_pool(model.head is model.embedding, loaded=True)
+    layout, config = runner.layout, runner.config
     card = ModelCard(
         name=settings.model_name or served_name(settings.model),
         fingerprint=checkpoint.fingerprint(),
-        context_tokens=min(context_tokens, pages * layout.page_size),
+        context_tokens=min(loader.context_tokens, runner.pages * layout.page_size),
         vocab_size=config.vocab_size,
         end_tokens=checkpoint.end_tokens or list(config.end_tokens),
         files=checkpoint.files,
         chat_template=settings.chat_template,
         parser=settings.parser,
     )
-    runner = Runner(model, layout, pages, max_batch_tokens, settings.max_requests)
     logger.info(
-        "Loaded %s: kernels %s, threads %d, dtype %s, KV pool %d tokens (%s), context %d tokens",
+        "Loaded %s: kernels %s, threads %d%s, dtype %s, KV pool %d tokens (%s%s), context %d tokens",
         card.name,
-        kernels.name,
+        runner.kernels.name,
         torch.get_num_threads(),
-        layout.dtype,
-        pages * layout.page_size,
-        sizing.mebibytes(pages * layout.page_bytes),
+        f" in each of {layout.world_size} ranks" if layout.world_size > 1 else "",
+        layout.model_dtype or layout.dtype,
+        runner.pages * layout.page_size,
+        sizing.mebibytes(runner.pages * layout.of_rank(0).page_bytes * layout.world_size),
+        " in FP8" if layout.model_dtype else "",
         card.context_tokens,
     )
     return card, runner
+
+
+class Loader:
+    """One rank's part of the model. The constructor makes the checks that need no device."""
+
+    def __init__(self, settings: WorkerSettings, checkpoint: Checkpoint, group: Group) -> None:
+        self._settings, self._checkpoint, self._group = settings, checkpoint, group
+        config = self._config = parse_config(checkpoint.config)
+        self._tensors = find_tensors(checkpoint, config)
+        check_split(config, self._tensors, group.size)
+        self.context_tokens = _context_tokens(settings, config)
+        dtype = checkpoint_dtype(checkpoint, self._tensors) if settings.dtype == "auto" else settings.dtype
+        self._dtype: torch.dtype = getattr(torch, dtype)
+        self._layout = KVLayout(
+            layers=config.layers,
+            kv_heads=config.kv_heads,
+            head_size=config.head_size,
+            page_size=settings.page_size,
+            dtype=dtype,
+            world_size=group.size,
+        )
+        if settings.kv_dtype == "fp8":
+            self._layout = structs.replace(
+                self._layout, dtype=FP8_KV, model_dtype=dtype, scales=kv_scales(checkpoint, config.layers)
+            )
+        self._on_gpu = torch.cuda.is_available() and settings.kernels != "native"
+        if self._on_gpu and (gpus := torch.cuda.device_count()) < group.size:
+            raise BatonError(f"tensorParallel is {group.size}, and this worker has {gpus} of the GPUs that it needs")
+
+    def load(self, meeting_place: socket.socket | int | None) -> Runner:
+        settings, config, layout, group = self._settings, self._config, self._layout, self._group
+        torch.set_num_threads(max(1, (settings.threads or int(cpu_limit())) // group.size))
+        if self._on_gpu and group.rank:
+            torch.cuda.set_device(group.rank)
+        kernels = choose_kernels(settings.kernels, settings.cpu_level, self._dtype, attention_shape(config, layout))
+        batch_tokens = settings.max_batch_tokens or _default_batch_tokens(kernels.device)
+        self._size_pool(kernels, batch_tokens, config.may_tie, loaded=False)
+        if meeting_place is not None:
+            group.meet(kernels.device, meeting_place)
+            _require_same_kernels(kernels, group)
+        model = load_decoder(self._checkpoint, kernels, self._dtype, self.context_tokens, group, layout.scales)
+        pages = group.least(
+            self._size_pool(kernels, batch_tokens, model.head is model.embedding, loaded=True), kernels.device
+        )
+        return Runner(model, layout, pages, batch_tokens, settings.max_requests, settings.max_adapters)
+
+    def _size_pool(self, kernels: Kernels, batch_tokens: int, tied: bool, loaded: bool) -> int:
+        settings, config, ranks = self._settings, self._config, self._group.size
+        step = sizing.step_bytes(config, batch_tokens, settings.max_requests)
+        # Plain torch keeps its weights in the dtype that it computes in.
+        element = kernels.activation_dtype if isinstance(kernels, PlainKernels) else self._dtype
+        weights = (
+            weight_bytes(self._tensors, element.itemsize, tied) // ranks + self.context_tokens * config.head_size * 4
+        )
+        budget = _measure(settings, kernels, weights, step, loaded)
+        return sizing.pool_pages(
+            budget, self._layout.of_rank(0), settings.kv_cache_tokens, self.context_tokens, settings.max_requests
+        )
+
+
+def _require_same_kernels(kernels: Kernels, group: Group) -> None:
+    """One that had stepped down would send other shapes and dtypes than the rest."""
+    code = zlib.crc32(kernels.name.encode())
+    if group.least(code, kernels.device) != code:
+        raise BatonError(f"Only some ranks can run the {kernels.name} kernels")
 
 
 def _default_batch_tokens(device: torch.device) -> int:
@@ -97,8 +156,10 @@ def _context_tokens(settings: WorkerSettings, config: ModelConfig) -> int:
 
 def _measure(settings: WorkerSettings, kernels: Kernels, weights: int, step: int, loaded: bool) -> sizing.Budget:
     if kernels.device.type == "cpu":
-        beside = step + settings.kv_host_size
-        return sizing.cpu_budget(settings.memory_bytes, memory_limit(), psutil.virtual_memory().total, weights, beside)
+        ranks = settings.tensor_parallel
+        beside = step + settings.kv_host_size // ranks
+        whole = sizing.cpu_budget(settings.memory_bytes, memory_limit(), psutil.virtual_memory().total, weights, beside)
+        return replace(whole, total=whole.total // ranks, origin="each rank's share of " * (ranks > 1) + whole.origin)
     torch.cuda.empty_cache()
     free, _ = torch.cuda.mem_get_info(kernels.device)
     return sizing.cuda_budget(free + weights if loaded else free, weights, step)

@@ -25,7 +25,7 @@ class Underway:
         if (index := first + pages - 1) < len(hashes) and not sequence.ended and not self._pool.has(hashes[index]):
             self._landmarks.setdefault((index, sequence.remote), set()).add(hashes[index])
 
-    def serves(self, sequence: Sequence) -> bool:
+    def holds_back(self, sequence: Sequence) -> bool:
         """A prompt that is to be read here never waits for another worker's queue."""
         if not self._landmarks:
             return False

@@ -20,7 +20,7 @@ class StoredTensor:
     name: str
     dtype: str  # as safetensors spells it: BF16
     shape: tuple[int, ...]
-    fetch: Callable[[], bytearray] | None = None  # its bytes, if it is in no file
+    fetch: Callable[..., bytearray] | None = None  # its bytes, or a range of them, if it is in no file
     digest: str | None = None  # of those
 
 

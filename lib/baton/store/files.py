@@ -1,6 +1,7 @@
 """Which files make a checkpoint, and how its text is read. The same choice serves a download and a folder."""
 
 import json
+import os
 from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -11,6 +12,8 @@ CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 MAX_TEXT_BYTES = 64 << 20
 
 _TEMPLATE_FOLDER = "additional_chat_templates"
@@ -74,7 +77,7 @@ def weight_paths(folder: Path, names: Collection[str]) -> list[Path]:
 def read_start(path: Path, size: int) -> bytes:
     try:
         with path.open("rb") as file:
-            content = file.read(size)
+            content = file.read(min(size, os.fstat(file.fileno()).st_size or size))  # or it would first reserve `size`
     except OSError as error:
         raise BatonError(f"Cannot read {path}: {error.strerror}") from None
     if content.startswith(_LFS_POINTER):

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, constants, errors, hf_hub_download, try_to_load_from_cache
+from huggingface_hub import HfApi, constants, errors, hf_hub_download, snapshot_download, try_to_load_from_cache
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 from tqdm import tqdm
 
@@ -40,6 +40,17 @@ def fetch_from_hub(model: str, revision: str, progress: bool) -> Path:
         raise BatonError(reason)
     logger.warning("Using the cached copy of %s. %s", model, reason)
     return cached
+
+
+def fetch_adapter_from_hub(adapter: str, revision: str) -> Path:
+    """The client itself falls back on its cache."""
+    wanted = [files.ADAPTER_CONFIG, files.ADAPTER_WEIGHTS]
+    try:
+        return Path(snapshot_download(adapter, revision=revision, allow_patterns=wanted))
+    except errors.HFValidationError:
+        raise BatonError(f"{adapter!r} is not a hub id (owner/name), /folder or ./folder") from None
+    except Exception as error:  # as above
+        raise BatonError(_explain(error, adapter, revision)) from None
 
 
 def _complete_snapshot(model: str, revision: str) -> Path | None:

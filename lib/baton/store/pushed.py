@@ -88,9 +88,7 @@ class PushedModel:
         """No tensor is read until it is asked for."""
         index: Index = self._decode(self.read(INDEX, 0, self._pointer.index_bytes), Index)
         tensors = {
-            name: StoredTensor(
-                self._place, name, it.dtype, it.shape, partial(self.read, it.name, it.start, it.end), it.name
-            )
+            name: StoredTensor(self._place, name, it.dtype, it.shape, partial(self._fetch, it), it.name)
             for name, it in index.tensors.items()
         }
         return checkpoint_of(self._place, index.files, tensors, overrides, lambda: index.digests)
@@ -110,6 +108,10 @@ class PushedModel:
                 wanted, to = part[max(0, start - at) : end - at], max(0, at - start)
                 result[to : to + len(wanted)] = wanted
         return result
+
+    def _fetch(self, blob: Blob, wanted: range | None = None) -> bytearray:
+        start, end = (blob.start + wanted.start, blob.start + wanted.stop) if wanted else (blob.start, blob.end)
+        return self.read(blob.name, start, end)
 
     def _decode(self, stored: bytes | bytearray, kind: type) -> Any:
         try:

@@ -38,6 +38,14 @@ def fetch_model(source: str, revision: str = "main", progress: bool = False) -> 
     return folder
 
 
+def fetch_adapter(source: str, revision: str) -> Path:
+    if is_folder(source):
+        return _absolute(source)
+    from baton.store.hub import fetch_adapter_from_hub
+
+    return fetch_adapter_from_hub(source, revision)
+
+
 def served_name(source: str) -> str:
     if is_in_redis(source):
         return source.rstrip("/").rpartition("/")[2]

@@ -32,7 +32,7 @@ class Identity(Struct, frozen=True, kw_only=True):
     protocol: int = ROOM_PROTOCOL
     fingerprint: str
     transport: str
-    layout: KVLayout
+    layout: KVLayout  # of all of a worker's ranks together
 
 
 class Hello(Struct, tag=True, kw_only=True):
@@ -42,6 +42,7 @@ class Hello(Struct, tag=True, kw_only=True):
     identity: Identity
     pool_pages: Index  # in each layer of the guest's pool
     endpoint: bytes  # how the transport reaches that pool
+    other_endpoints: list[bytes] = []  # those of its ranks after the first
 
 
 class Welcome(Struct, tag=True):
@@ -89,15 +90,15 @@ HostMessage = Committed | Aborted | WriteFailed | Ping
 
 
 def prompt_digest(job: Job) -> bytes:
-    """Shows that both halves of a room were given the same tokens, and the same ones to score."""
+    """Shows that both halves of a room were given the same tokens and adapter, and the same tokens to score."""
     scoring, tokens = b"" if job.scored_from is None else f"{job.scored_from} {job.logprobs}".encode(), job.tokens()
-    return chain(scoring, tokens, page_size=len(tokens))[0]
+    return chain(scoring + job.adapter.encode(), tokens, page_size=len(tokens))[0]
 
 
 def differences(host: Identity, guest: Identity) -> list[str]:
     ours, theirs = (structs.asdict(side) | structs.asdict(side.layout) for side in (host, guest))
     return [
-        f"{name} is {value} on prefill and {theirs[name]} on decode"
+        f"{name} is {value!s:.200} on prefill and {theirs[name]!s:.200} on decode"
         for name, value in ours.items()
-        if name != "layout" and value != theirs[name]
+        if name not in ("layout", "rank", "world_size") and value != theirs[name]
     ]

@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from baton.core.card import ModelCard
 from baton.core.job import Event, Failed
-from baton.core.wire import Dispatch, Load
+from baton.core.wire import Dispatch, Listed, Load
 from baton.engine.scheduler import Limits
 from baton.engine.tiers.tier import TierCounts
 
@@ -59,6 +59,8 @@ class Started(Struct, tag=True):
 
 
 class StartFailed(Struct, tag=True):
+    """Or else it has lost a rank, at any time."""
+
     reason: str
 
 
@@ -73,5 +75,14 @@ class TierReport(Struct, tag=True):
     cache: dict[int, bool]  # likewise, of chunks in the worker's own tiers
 
 
+class AdapterReport(Struct, tag=True):
+    adapters: dict[str, Listed]
+
+
+class SlotReport(Struct, tag=True):
+    digests: list[str]
+    filled: int  # of them, just now
+
+
 Command = Submit | Close | EndChoice | CloseRooms
-Message = Downloading | Started | StartFailed | Report | TierReport | Pulse
+Message = Downloading | Started | StartFailed | Report | TierReport | AdapterReport | SlotReport | Pulse

@@ -12,10 +12,11 @@ from baton.core.errors import OUT_OF_MEMORY, BatonError, RequestError
 from baton.core.framing import FrameReader, frame
 from baton.core.job import Admitted, Event, Failed, HandedOver
 from baton.core.settings import WorkerSettings
-from baton.core.wire import MAX_WORKER_CHOICES, Dispatch, Load
+from baton.core.wire import MAX_WORKER_CHOICES, Dispatch, Listed, Load
 from baton.engine.tiers.tier import TierCounts
 from baton.worker.cache_feed import CacheMirror
 from baton.worker.channel import (
+    AdapterReport,
     Close,
     CloseRooms,
     Command,
@@ -25,6 +26,7 @@ from baton.worker.channel import (
     Probe,
     Pulse,
     Report,
+    SlotReport,
     Start,
     Started,
     StartFailed,
@@ -47,6 +49,9 @@ class EngineClient:
         self.traffic = Traffic()
         self.cache = CacheMirror()
         self.tiers: dict[str, TierCounts] = {}
+        self.adapters: dict[str, Listed] = {}
+        self.slots: list[str] = []
+        self.slot_fills = 0
         self.downloading = False
         self.missed_probes = 0  # since it last showed that it makes progress
         self._choices = 0
@@ -70,8 +75,8 @@ class EngineClient:
         self._reader, self._writer = await asyncio.open_unix_connection(sock=self._socket)
         token = self._settings.required_pool_token() if self._settings.pool_token else None
         self._send(Start(self._settings.model_dump_json(), token))
-        while isinstance(message := await self._receive(), Downloading):
-            self.downloading = message.active
+        while isinstance(message := await self._receive(), (Downloading, AdapterReport)):
+            self._note(message)
         if isinstance(message, StartFailed):
             raise BatonError(message.reason)
         assert isinstance(message, Started)
@@ -85,7 +90,10 @@ class EngineClient:
                 if not report.overdue:
                     self.missed_probes = 0
                 continue
-            assert isinstance(report, (Report, TierReport))
+            if not isinstance(report, (Report, TierReport)):
+                self._note(report)
+                changed()
+                continue
             if report.cache:
                 self.cache.apply(report.cache)
             if isinstance(report, TierReport):
@@ -136,6 +144,16 @@ class EngineClient:
         self._process.wait()
         for deliver in list(self._streams.values()):
             deliver(Failed("worker_lost", "The worker has stopped."))
+
+    def _note(self, message: Message) -> None:
+        if isinstance(message, Downloading):
+            self.downloading = message.active
+        elif isinstance(message, AdapterReport):
+            self.adapters = message.adapters
+        elif isinstance(message, SlotReport):
+            self.slots, self.slot_fills = message.digests, self.slot_fills + message.filled
+        elif isinstance(message, StartFailed):
+            raise BatonError(message.reason)
 
     def _count(self, handover: HandedOver) -> None:
         before = self.traffic.path

@@ -7,7 +7,8 @@ import sys
 import threading
 from concurrent.futures import Future
 from functools import partial
-from typing import NoReturn
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
 
 from baton.core.errors import MODEL_REFUSED, BatonError
 from baton.core.framing import FrameReader, frame
@@ -18,12 +19,16 @@ from baton.core.logs import configure_logging
 from baton.core.settings import WorkerSettings
 from baton.core.spec import Role as RoleName
 from baton.core.wire import Load
+from baton.engine.adapters.slots import SlotGate
 from baton.engine.grammars import Grammars
 from baton.engine.loop import Engine
 from baton.engine.pacing import first_pace
 from baton.engine.pages import PagePool
 from baton.engine.scheduler import Limits, Scheduler
+from baton.engine.tiers.tiers import Tiers
+from baton.worker.adapters import AdaptedRole, Library
 from baton.worker.channel import (
+    AdapterReport,
     CloseRooms,
     Command,
     Downloading,
@@ -32,15 +37,20 @@ from baton.worker.channel import (
     Probe,
     Pulse,
     Report,
+    SlotReport,
     Start,
     Started,
     StartFailed,
     Submit,
     TierReport,
 )
+from baton.worker.ranks.leader import Ranks
 from baton.worker.role import MakeRole, Role
 from baton.worker.tiered import TieredRole
 from baton.worker.vocabulary import grammar_tokenizer
+
+if TYPE_CHECKING:
+    from baton.engine.runner import Runner
 
 log = logging.getLogger(__name__)
 
@@ -56,6 +66,10 @@ class _Front:
     def send(self, message: Message) -> None:
         with self._sending:
             self.socket.sendall(frame(message))
+
+    def give_up(self, error: BatonError) -> NoReturn:
+        self.send(StartFailed(str(error)))
+        os._exit(1)
 
     def note_page(self, name: bytes, cached: bool) -> None:
         """Like `report`, on the engine's thread only."""
@@ -78,8 +92,7 @@ def run_engine(make_role: MakeRole, name: RoleName) -> NoReturn:
         try:
             engine, role = _load(settings, start.pool_token, make_role, name, front)
         except BatonError as error:
-            front.send(StartFailed(str(error)))
-            os._exit(1)
+            front.give_up(error)
         loaded.set_result((engine, role))
         collect_rarely(IN_AN_ENGINE)
         engine.run(role)
@@ -96,25 +109,27 @@ def _load(
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     # Imported this late so that the process is tied to its front throughout the seconds that torch takes.
     from baton.engine.startup import start
-    from baton.engine.tiers.opening import open_tiers
     from baton.worker.membership import join_pool
 
+    ranks = Ranks()
+    start_ranks = partial(ranks.start, settings, name == "decode" if token else None, front.give_up)
     try:
-        card, runner = start(settings, lambda active: front.send(Downloading(active)))
+        card, runner = start(settings, lambda active: front.send(Downloading(active)), start_ranks)
     except BatonError as error:
         raise BatonError(f"{MODEL_REFUSED}: {error}") from None
-    layout, batch_tokens = runner.layout, runner.max_batch_tokens
+    layout, batch_tokens, steps = runner.layout, runner.max_batch_tokens, ranks.lead(runner)
     requests = min(settings.max_requests, batch_tokens)
     limits = Limits(layout.page_size, card.context_tokens, batch_tokens, requests, settings.speculative_tokens)
     root = root_hash(card.fingerprint, layout)
     pool = PagePool(runner.pages, settings.prefix_cache, front.note_page if token else None)
     scheduler = Scheduler(pool, limits, root)
-    scheduler.pace = first_pace(runner, layout.page_size, min(batch_tokens, card.context_tokens))
-    engine = Engine(scheduler, runner, front.report, overlap=runner.pool.is_cuda)
+    scheduler.pace = first_pace(steps, layout.page_size, min(batch_tokens, card.context_tokens))
+    engine = Engine(scheduler, steps, front.report, overlap=runner.pool.is_cuda)
     scheduler.guides = Grammars(engine, partial(grammar_tokenizer, card), card.vocab_size)
-    membership = join_pool(settings, token, card, runner, name == "decode", _crash) if token else None
+    membership = join_pool(settings, token, card, runner, ranks, name == "decode", _crash) if token else None
     role, bootstrap_port = make_role(engine, settings, membership)
-    tiers = open_tiers(settings, name, engine, runner)
+    role = _with_adapters(role, settings, card.name, engine, runner, front)
+    tiers = _open_tiers(settings, name, engine, runner, ranks)
     transport = membership.transport.name if membership else None
     named = root if settings.prefix_cache else b""
     front.send(Started(card, transport, bootstrap_port, limits, scheduler.pace.step_seconds, named))
@@ -122,6 +137,33 @@ def _load(
         tiers.start(lambda *news: front.send(TierReport(*news)))
         role = TieredRole(role, tiers)
     return engine, role
+
+
+def _with_adapters(
+    role: Role, settings: WorkerSettings, model_name: str, engine: Engine, runner: "Runner", front: _Front
+) -> Role:
+    from baton.engine.adapters.opening import open_adapter
+
+    library = None
+    if settings.adapters_file:
+        read = partial(open_adapter, settings, runner)
+        library = Library(Path(settings.adapters_file), model_name, read, lambda now: front.send(AdapterReport(now)))
+        library.start()
+        engine.scheduler.gates.append(partial(SlotGate, settings.max_adapters))
+    role = AdaptedRole(role, engine, library)
+    runner.adapters.find, runner.adapters.changed = role.find, lambda *news: front.send(SlotReport(*news))
+    return role
+
+
+def _open_tiers(
+    settings: WorkerSettings, name: RoleName, engine: Engine, runner: "Runner", ranks: Ranks
+) -> Tiers | None:
+    from baton.engine.tiers.memory import PoolChunks
+    from baton.engine.tiers.opening import open_tiers
+    from baton.worker.ranks.chunks import RankChunks
+
+    own = PoolChunks(runner.pool)
+    return open_tiers(settings, name, engine, runner, RankChunks(own, ranks, runner.layout) if ranks else own)
 
 
 def _read_commands(front: _Front, loaded: Future[tuple[Engine, Role]]) -> None:

@@ -81,11 +81,11 @@ class Front:
 
     async def model(self, name: str | None = None, or_last: bool = False) -> ServedModel:
         card = self.loaded().card
-        if self._model:
-            return self._model
-        async with self._loading_model:  # A prefill worker needs a tokenizer only behind SGLang's router.
-            self._model = self._model or await asyncio.to_thread(ServedModel, card)
-            return self._model
+        if not self._model:
+            async with self._loading_model:  # A prefill worker needs a tokenizer only behind SGLang's router.
+                self._model = self._model or await asyncio.to_thread(ServedModel, card)
+        self._model.adapters = self.engine.adapters
+        return self._model
 
     def loaded(self) -> Started:
         if not self.started:
@@ -146,4 +146,6 @@ class Front:
             max_requests=started.limits.requests,
             batch_tokens=started.limits.batch_tokens,
             root_hash=started.root_hash,
+            adapters=self.engine.adapters,
+            slots=self.engine.slots,
         )

@@ -19,20 +19,27 @@ from baton.transfer.nixl import NixlTransport, installed_variant
 from baton.transfer.tcp import TcpTransport
 from baton.transfer.transport import Memory, Transport
 from baton.worker.pool_memory import GpuMemory, HostMemory
+from baton.worker.ranks.leader import Ranks
 from baton.worker.role import Membership
 
 log = logging.getLogger(__name__)
 
 
 def join_pool(
-    settings: WorkerSettings, token: str, card: ModelCard, runner: Runner, receives: bool, crash: Callable[[Any], None]
+    settings: WorkerSettings,
+    token: str,
+    card: ModelCard,
+    runner: Runner,
+    ranks: Ranks,
+    receives: bool,
+    crash: Callable[[Any], None],
 ) -> Membership:
     transport = open_transport(settings, runner.pool, receives)
     loop = uvloop.new_event_loop()
     loop.set_exception_handler(lambda _, context: crash(context.get("exception") or context["message"]))
     threading.Thread(target=loop.run_forever, name="rooms", daemon=True).start()
     identity = Identity(fingerprint=card.fingerprint, transport=transport.name, layout=runner.layout)
-    return Membership(token, identity, runner.pool.shape[1], transport, loop)
+    return Membership(token, identity, runner.pool.shape[1], transport, loop, ranks)
 
 
 def open_transport(settings: WorkerSettings, pool: torch.Tensor, receives: bool) -> Transport:

@@ -2,16 +2,18 @@
 
 import asyncio
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from baton.core.job import Failed
 from baton.core.settings import WorkerSettings
 from baton.core.wire import Dispatch
 from baton.engine.loop import Engine, Observer
+from baton.engine.plan import LayerHooks, StepPlan
 from baton.engine.sequence import Sequence
 from baton.transfer.messages import Identity
 from baton.transfer.transport import Transport
+from baton.worker.ranks.leader import Ranks
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class Membership:
     pool_pages: int  # in each layer of the memory that the transport has
     transport: Transport
     loop: asyncio.AbstractEventLoop  # runs on a thread of its own, so that no step delays the room protocol
+    ranks: Ranks = field(default_factory=Ranks)  # after the first, each with a transport of its own
 
 
 class Role(Observer, Protocol):
@@ -39,6 +42,31 @@ class Role(Observer, Protocol):
 
     def close_rooms(self, rooms: list[int], failure: Failed, wait_seconds: float) -> None:
         """No job will come for these rooms. Whoever joins one within that time is told why."""
+
+
+class WrappedRole:
+    """Either role, with something added by a subclass."""
+
+    def __init__(self, role: Role) -> None:
+        self._role = role
+
+    def submit(self, dispatch: Dispatch) -> Sequence:
+        return self._role.submit(dispatch)
+
+    def end_choice(self, job_id: str, choice: int) -> None:
+        self._role.end_choice(job_id, choice)
+
+    def close(self, job_id: str) -> None:
+        self._role.close(job_id)
+
+    def close_rooms(self, rooms: list[int], failure: Failed, wait_seconds: float) -> None:
+        self._role.close_rooms(rooms, failure, wait_seconds)
+
+    def admitted(self, sequence: Sequence) -> None:
+        self._role.admitted(sequence)
+
+    def hooks(self, plan: StepPlan) -> LayerHooks | None:
+        return self._role.hooks(plan)
 
 
 MakeRole = Callable[[Engine, WorkerSettings, Membership | None], tuple[Role, int | None]]

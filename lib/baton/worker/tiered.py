@@ -2,17 +2,16 @@
 
 from functools import partial
 
-from baton.core.job import Failed
 from baton.core.wire import Dispatch
 from baton.engine.plan import LayerHooks, StepPlan
 from baton.engine.sequence import Sequence
 from baton.engine.tiers.tiers import Tiers
-from baton.worker.role import Role
+from baton.worker.role import Role, WrappedRole
 
 
-class TieredRole:
+class TieredRole(WrappedRole):
     def __init__(self, role: Role, tiers: Tiers) -> None:
-        self._role = role
+        super().__init__(role)
         self._tiers = tiers
         self._keep_tokens: dict[str, int] = {}  # by job id
 
@@ -21,16 +20,10 @@ class TieredRole:
         self._tiers.look_up(sequence := self._role.submit(dispatch))
         return sequence
 
-    def end_choice(self, job_id: str, choice: int) -> None:
-        self._role.end_choice(job_id, choice)
-
     def close(self, job_id: str) -> None:
         del self._keep_tokens[job_id]
         self._role.close(job_id)
         self._tiers.forget(job_id)
-
-    def close_rooms(self, rooms: list[int], failure: Failed, wait_seconds: float) -> None:
-        self._role.close_rooms(rooms, failure, wait_seconds)
 
     def admitted(self, sequence: Sequence) -> None:
         self._tiers.fill(sequence, self._keep_tokens[sequence.job.id], partial(self._role.admitted, sequence))

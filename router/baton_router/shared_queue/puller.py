@@ -84,7 +84,8 @@ class Puller:
                     continue
                 known = job, {}
             job, names = self._seen[waiting.entry] = known
-            if job.fingerprint in full or not self._dispatcher.roster.any_pair(False, job.fingerprint):
+            roster = self._dispatcher.roster
+            if job.fingerprint in full or not roster.any_pair(False, job.fingerprint) or not roster.has_weights(job):
                 continue
             if waiting.begun or self._dispatcher.has_vacancy(job, names, time.monotonic()):
                 del self._seen[waiting.entry]
@@ -92,7 +93,7 @@ class Puller:
                 self.look.ring()
             else:
                 full.add(job.fingerprint)
-                if full >= {member.status.fingerprint for member in self._dispatcher.roster.members if member.ready}:
+                if full >= {member.status.fingerprint for member in roster.members if member.ready}:
                     return
 
     async def _take(self, waiting: Waiting, job: Job) -> None:

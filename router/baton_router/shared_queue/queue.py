@@ -138,7 +138,7 @@ class SharedQueue(Collector):
         if reader.position < reader.stored:
             return None
         dispatcher, job, seconds = self._dispatcher, reader.job, self._timeout
-        served = any(member.status.fingerprint == job.fingerprint for member in dispatcher.roster.members)
+        served = dispatcher.roster.has_weights(job)
         if not reader.position and not served and dispatcher.ready():
             return Replaced("The pool's weights were replaced during the request.")
         waited = now - reader.heard if reader.position else reader.arrival.waited(now)

@@ -48,6 +48,7 @@ class RoomClient:
             identity=membership.identity,
             pool_pages=membership.pool_pages,
             endpoint=membership.transport.endpoint(),
+            other_endpoints=membership.ranks.endpoints(),
         )
         self._loop.call_soon_threadsafe(self._tick)
 

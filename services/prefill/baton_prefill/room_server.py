@@ -30,6 +30,7 @@ from baton.transfer.messages import (
 )
 from baton.transfer.spans import Span
 from baton.transfer.transport import TransferError, Writer
+from baton.worker.ranks.writer import connect
 from baton.worker.role import Membership
 from baton_prefill.rooms import Callbacks, Pages
 
@@ -76,6 +77,8 @@ class RoomServer:
         self._links: dict[str, _Link] = {}
         self._strangers = 0
         self._watcher = ThreadPoolExecutor(1, "layers")
+        # A refused connection and an orderly close both prove a death, so each needs the death of every rank.
+        self._keeping_listener = membership.ranks.open_lines(held=listener.fileno())
         listening = asyncio.start_server(self._serve, sock=listener)
         self._server = asyncio.run_coroutine_threadsafe(listening, self._loop).result()
         self._loop.call_soon_threadsafe(self._tick)
@@ -179,12 +182,14 @@ class RoomServer:
                     return
                 other.hang_up()
                 await other.closed.wait()
-        if not address or reader.at_eof():
+        if not address or reader.at_eof() or link.stream.is_closing():
             return
         self._links[name], link.attempt = link, hello.attempt
         try:
-            connect = self._membership.transport.connect
-            link.writer = await self._loop.run_in_executor(link.thread, connect, address[0], hello.endpoint)
+            membership = self._membership
+            lines = membership.ranks.open_lines(held=link.stream.get_extra_info("socket").fileno())
+            terms = membership.transport, membership.identity.layout, lines, address[0], hello
+            link.writer = await self._loop.run_in_executor(link.thread, connect, *terms)
             if not link.unwanted:
                 await self._converse(hello, reader, link)
             await self._loop.run_in_executor(link.thread, link.writer.close)

@@ -6,7 +6,7 @@ from contextlib import aclosing
 from datetime import UTC, datetime
 from functools import partial
 
-from msgspec import UNSET, Struct
+from msgspec import UNSET, Struct, UnsetType, structs
 from msgspec.json import encode
 from starlette.responses import Response
 
@@ -39,11 +39,14 @@ class Model(Struct):
     type: str = "model"
     owned_by: str = "baton"
     lifecycle: str = "active"
+    parent: str | UnsetType = UNSET  # of an adapter
 
     @classmethod
-    def of(cls, model: ServedModel) -> "Model":
+    def all_of(cls, model: ServedModel) -> list["Model"]:
         name, context = model.card.name, model.card.context_tokens
-        return cls(name, model.created, context, name, datetime.fromtimestamp(model.created, UTC), context)
+        base = cls(name, model.created, context, name, datetime.fromtimestamp(model.created, UTC), context)
+        adapters = (each for each, listed in model.adapters.items() if listed.digest)
+        return [base, *(structs.replace(base, id=each, display_name=each, parent=name) for each in adapters)]
 
 
 class ModelList(Struct):
@@ -53,7 +56,7 @@ class ModelList(Struct):
 
 
 async def _models(call: Call[Fields]) -> Response:
-    return await call.reply(call.with_model(None, lambda model: ModelList("list", [Model.of(model)])))
+    return await call.reply(call.with_model(None, lambda model: ModelList("list", Model.all_of(model))))
 
 
 async def _complete(call: _Call) -> Response:

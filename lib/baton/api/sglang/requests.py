@@ -34,7 +34,7 @@ _UNSUPPORTED: Harmless = {
     **dict.fromkeys(["return_sampling_mask", "return_prompt_token_ids", "return_flat_raw_top_logprobs"], (False,)),
     **dict.fromkeys(["input_embeds", "image_data", "video_data", "audio_data", "positional_embed_overrides"], ()),
     **dict.fromkeys(["token_ids_logprob", "multi_item_delimiter_indices", "max_thinking_tokens"], ()),
-    **dict.fromkeys(["lora_path", "lora_id", "kv_transfer_params"], ()),
+    **dict.fromkeys(["lora_id", "kv_transfer_params"], ()),
 }
 _USUAL_SAMPLING = SamplingParams.model_validate({})
 _PROCESSOR_NAME = r"^[A-Za-z_][A-Za-z0-9_.-]{0,127}$"
@@ -97,8 +97,10 @@ class Item:
     cache_salt: str = ""
     extra_key: str = ""
     priority: int | None = None
+    lora_path: str | None = None
 
     def job(self, model: ServedModel, param: str) -> Job:
+        model = model.named(self.lora_path, "lora_path")
         prompt = model.encode_text(self.prompt, param=param) if isinstance(self.prompt, str) else self.prompt
         job = model.job(prompt, self.sampling_params, param, self.sampling_params.constraint())
         job.cache_salt = self.cache_salt or job.cache_salt
@@ -162,6 +164,7 @@ class GenerateRequest(Fields):
     cache_salt: Annotated[Any, one_or_list(_Salt)] = None
     extra_key: Annotated[Any, one_or_list(_Salt)] = None
     priority: Annotated[Any, one_or_list(Int64)] = None
+    lora_path: Annotated[Any, one_or_list(_Rid)] = None
 
     @model_validator(mode="before")
     @classmethod

@@ -10,10 +10,16 @@ class Kernels:
 
 class Linear:
     def __init__(
-        self, kernels: Kernels, weight: int, up: int, bias: int, outputs: int, inputs: int, threads: int, /
+        self, kernels: Kernels, weight: int, up: int, bias: int, scales: int, outputs: int, inputs: int, threads: int, /
     ) -> None: ...
-    def apply(self, x: int, rows: int, out: int, threads: int, /) -> None: ...
+    def apply(self, x: int, addend: int, rows: int, out: int, threads: int, /) -> None: ...
     def rows(self, indices: int, count: int, out: int, /) -> None: ...
+
+class LowRank:
+    def __init__(self, inputs: int, part_outputs: list[int], slots: int, /) -> None: ...
+    def clear(self, slot: int, /) -> None: ...
+    def load(self, slot: int, part: int, down: Linear, up: Linear, /) -> None: ...
+    def apply(self, x: int, slots: int, rows: int, out: int, threads: int, /) -> None: ...
 
 class Attention:
     def __init__(
@@ -30,10 +36,23 @@ class Attention:
         query_eps: float,
         key_norm: int,
         key_eps: float,
+        key_scale: float,
+        value_scale: float,
         threads: int,
         /,
     ) -> None: ...
-    def attend(self, qkv: int, pool: int, pool_pages: int, window: int, out: int, threads: int, /) -> None: ...
+    def attend(
+        self,
+        qkv: int,
+        pool: int,
+        pool_pages: int,
+        window: int,
+        key_scale: float,
+        value_scale: float,
+        out: int,
+        threads: int,
+        /,
+    ) -> None: ...
 
 class Tape:
     def record(self, on: bool, /) -> None: ...

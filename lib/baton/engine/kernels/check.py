@@ -9,12 +9,14 @@ from torch import Tensor
 from baton.engine.batch import make_batch
 from baton.engine.kernels.interface import AttentionShape, Kernels, Norm
 from baton.engine.kernels.plain import PlainKernels
+from baton.engine.kernels.scaled import FP8, Scaled
 from baton.engine.plan import Segment
 
 _INPUTS, _OUTPUTS, _WINDOW = 128, 72, 5
 # Each step's (start, tokens) of three sequences: prefill, extend beside decode, decode alone.
 _STEPS = [(0, 19), (0, 3), (0, 1)], [(19, 14), (3, 1), (1, 2)], [(33, 1), (4, 1), (3, 1)]
 _LONGEST = 34
+_FP8_TOLERANCE = 0.15  # a value that is near a tie may be rounded to the next, an eighth further
 
 
 class Mismatch(Exception):
@@ -33,7 +35,7 @@ def check_kernels(kernels: Kernels, dtype: torch.dtype, shape: AttentionShape) -
         if actual.shape != expected.shape:
             raise Mismatch(f"{operation} has the shape {list(actual.shape)}, not {list(expected.shape)}")
         error = float((actual.cpu().float() - expected.float()).abs().max() / expected.abs().max())
-        if not error <= tolerance:  # NaN fails too
+        if not error <= (_FP8_TOLERANCE if "FP8" in operation else tolerance):  # NaN fails too
             raise Mismatch(f"{operation} differs from plain torch by {error:.2g} of its largest value")
 
 
@@ -55,7 +57,13 @@ class _Case:
         linear, biased = kernels.linear(first), kernels.linear(second, self._stored(_OUTPUTS))
         gated = kernels.gated_linear(first, second, self._stored(2 * _OUTPUTS))
         yield "embedding", linear.rows(torch.tensor([_OUTPUTS - 1, 0, 17], device=kernels.device))
+        scaled = kernels.linear(Scaled(first.to(FP8), self._stored(_OUTPUTS, 1).float()))
+        low_rank = kernels.low_rank(_INPUTS, [_OUTPUTS, _OUTPUTS], slots=2, rank=8)
+        low_rank.load(1, [None, (first[:4].to(kernels.device), second[:, :4].to(kernels.device))])
         for rows in 1, 21:
+            x, slots = self._active(rows, _INPUTS), 1 - torch.arange(rows, dtype=torch.int32, device=kernels.device) % 3
+            yield "gated linear with an adapter", gated(x, low_rank(x, slots))
+            yield "linear in FP8", scaled(x)
             yield "linear", linear(self._active(rows, _INPUTS))
             yield "linear with a bias", biased(self._active(rows, _INPUTS))
             yield "gated linear", gated(self._active(rows, _INPUTS))
@@ -68,7 +76,8 @@ class _Case:
         device, size = self._kernels.device, shape.page_size
         tables = torch.randperm(3 * -(-_LONGEST // size), generator=self._generator).view(3, -1)
         page_shape = 2, shape.kv_heads, size, shape.head_size
-        pages = torch.full((tables.numel(), *page_shape), torch.nan, dtype=self._dtype, device=device)
+        dtype, scales, form = (FP8, (0.25, 0.5), ", in FP8") if shape.fp8 else (self._dtype, (1.0, 1.0), "")
+        pages = torch.full((tables.numel(), *page_shape), torch.nan, device=device).to(dtype)
         angles = self._stored(_LONGEST, shape.head_size // 2).float()
         rotary = torch.cat([angles.cos(), angles.sin()], dim=1).to(device)
         for name, step in zip(["prefill", "extend", "decode"], _STEPS, strict=True):
@@ -80,9 +89,9 @@ class _Case:
             attention = self._kernels.attention(shape, batch)
             for window in sorted(shape.windows):
                 qkv = self._active(len(batch.positions), (shape.heads + 2 * shape.kv_heads) * shape.head_size)
-                queries = attention.store(qkv, pages, rotary, head_norms)
-                yield f"the KV written in {name}", pages.nan_to_num()
-                yield f"attention in {name}", attention.attend(queries, pages, window)
+                queries = attention.store(qkv, pages, rotary, head_norms, scales)
+                yield f"the KV written in {name}{form}", pages.float().nan_to_num()
+                yield f"attention in {name}{form}", attention.attend(queries, pages, window, scales)
 
     def _stored(self, *size: int) -> Tensor:
         return torch.randn(size, generator=self._generator).to(self._dtype)

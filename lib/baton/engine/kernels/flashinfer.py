@@ -4,8 +4,9 @@ FlashInfer's kernels take strided heads, so queries, keys and values stay views 
 lies beyond a sequence's length with zeros or mask it, so stale bytes in a page reach no result.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import flashinfer
@@ -14,10 +15,13 @@ import torch
 from torch import Tensor
 
 from baton.core.errors import BatonError
+from baton.core.layout import UNSCALED, KVScales
 from baton.engine.device import mark, pinned, upload
 from baton.engine.kernels.check import Mismatch
-from baton.engine.kernels.interface import MAX_REPLAYED_SEQUENCES, AttentionShape, Batch, Norm
-from baton.engine.kernels.plain import PlainKernels
+from baton.engine.kernels.interface import MAX_REPLAYED_SEQUENCES, AttentionShape, Batch, Expert, Experts, Norm, Product
+from baton.engine.kernels.plain import PlainKernels, PlainLinear
+from baton.engine.kernels.products import GroupedExperts, ScaledLinear, Trials, unscaled
+from baton.engine.kernels.scaled import FP8, Scaled, Weight, narrowed, stacked
 from baton.engine.plan import Wait
 from baton.engine.sampler import SortingFilters
 
@@ -47,7 +51,14 @@ class _Attention:
         self._wrappers = {window: make_wrapper() for window in shape.windows}
         self._plan_copied: Wait = lambda: None
 
-    def store(self, qkv: Tensor, pages: Tensor, rotary: Tensor, head_norms: tuple[Norm, Norm] | None) -> Tensor:
+    def store(
+        self,
+        qkv: Tensor,
+        pages: Tensor,
+        rotary: Tensor,
+        head_norms: tuple[Norm, Norm] | None,
+        scales: KVScales = UNSCALED,
+    ) -> Tensor:
         shape, indices = self._shape, self._indices
         queries: Tensor
         by_head = qkv.unflatten(1, (-1, shape.head_size))
@@ -58,12 +69,15 @@ class _Attention:
         # `view` raises where `flatten` would copy, and so lose the rotation.
         rows = queries.view(len(qkv), -1), keys.view(len(qkv), -1)
         flashinfer.apply_rope_with_cos_sin_cache_inplace(indices.positions, *rows, shape.head_size, rotary)
+        if shape.fp8:
+            keys, values = narrowed(keys, scales[0], FP8), narrowed(values, scales[1], FP8)
         table = indices.pages, indices.page_starts, indices.last_page_lengths
         flashinfer.append_paged_kv_cache(keys, values, indices.sequences, indices.positions, pages, *table, _LAYOUT)
         return queries
 
-    def attend(self, queries: Tensor, pages: Tensor, window: int) -> Tensor:
-        output: Tensor = self._wrappers[window].run(queries, pages)
+    def attend(self, queries: Tensor, pages: Tensor, window: int, scales: KVScales = UNSCALED) -> Tensor:
+        options = {"k_scale": scales[0], "v_scale": scales[1]} if self._shape.fp8 else {}
+        output: Tensor = self._wrappers[window].run(queries, pages, **options)
         return output.flatten(1)
 
     def _plan(self, batch: Batch, pages: Tensor, *query_starts: Tensor, **options: Any) -> None:
@@ -72,6 +86,7 @@ class _Attention:
         table = pinned(batch.page_starts, device), pages, pinned(self._last_page_lengths(batch), device)
         sizes = shape.heads, shape.kv_heads, shape.head_size, shape.page_size
         options |= {"q_data_type": self._dtype, "seq_lens": pinned(batch.kv_lengths, device)}
+        options["kv_data_type"] = FP8 if shape.fp8 else self._dtype
         # A wrapper writes every plan into one pinned buffer, which the GPU copies later. The last such copy was queued
         # ahead of the step that is running now, so this wait does not last for a step.
         self._plan_copied()
@@ -146,13 +161,35 @@ class FlashInferKernels(PlainKernels):
         processors = torch.cuda.get_device_properties(device).multi_processor_count
         self._workspace = torch.zeros(workspace_bytes(shape, processors), dtype=torch.uint8, device=device)
         self._shape: AttentionShape | None = None  # that `_prefill` and `_decode` were made for
+        self._trials = Trials(device, dtype)
         self._check_filters()
 
-    def gated_linear(self, gate: Tensor, up: Tensor, bias: Tensor | None = None) -> Callable[[Tensor], Tensor]:
-        if len(gate) * gate.element_size() % 16:  # the kernel loads 16 aligned bytes at a time from each half
+    def linear(self, weight: Weight, bias: Tensor | None = None) -> PlainLinear:
+        if not isinstance(weight, Scaled):
+            return super().linear(weight, bias)
+        parts = weight.copy_to(self.device), None if bias is None else self._own(bias), self.activation_dtype
+        fast, sure = ScaledLinear(*parts), PlainLinear(*parts)
+        what = f"FP8 layers of {list(weight.shape)} with scales of {list(weight.scales.shape)}"
+        return fast if self._trials.passes(what, weight.shape[1], fast, sure) else sure
+
+    def gated_linear(self, gate: Weight, up: Weight, bias: Tensor | None = None) -> Product:
+        if gate.shape[0] % 8:  # the kernel loads 16 aligned bytes at a time from each half
             return super().gated_linear(gate, up, bias)
-        both = self.linear(torch.cat([gate, up]), bias)
-        return lambda x: flashinfer.silu_and_mul(both(x))
+        both = self.linear(stacked([gate, up]), bias)
+        return lambda x, addend=None: flashinfer.silu_and_mul(both(x, addend))
+
+    def experts(self, experts: Iterable[Expert]) -> Experts:
+        """Only in bfloat16 does torch's grouped product leave the rows' counts on the device."""
+        listed, looped = list(experts), super().experts
+        if self.activation_dtype != torch.bfloat16 or not (plain := unscaled(listed)):
+            return looped(listed)
+        fast, shape = GroupedExperts(plain, self.device), list(plain[0][0].shape)
+
+        def in_runs(block: Experts, x: Tensor) -> Tensor:
+            return block(x, torch.linspace(0, len(x), len(plain) + 1, device=x.device)[1:].int())
+
+        tried = partial(in_runs, fast), lambda x: in_runs(looped(listed), x)
+        return fast if self._trials.passes(f"Experts of {shape}", shape[1], *tried) else looped(listed)
 
     def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         if update is None:

@@ -3,15 +3,18 @@
 The extension takes bare addresses, so every tensor is checked here. It checks the indices itself.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 import baton.engine.kernels._native as _native
 from baton.core.errors import BatonError
+from baton.core.layout import UNSCALED, KVScales
 from baton.engine.kernels.activations import Activations
-from baton.engine.kernels.interface import Attention, AttentionShape, Batch, Norm
+from baton.engine.kernels.interface import Attention, AttentionShape, Batch, Expert, Norm
+from baton.engine.kernels.looped import LoopedExperts
+from baton.engine.kernels.scaled import BLOCK, FP8, Scaled, Weight, alike
 
 STORAGE_DTYPES = {torch.bfloat16: "bfloat16", torch.float16: "float16", torch.float32: "float32"}
 _CPU = torch.device("cpu")
@@ -32,42 +35,74 @@ def _address(name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dty
 
 
 class NativeLinear:
-    def __init__(self, owner: "NativeKernels", weight: Tensor, up: Tensor | None, bias: Tensor | None) -> None:
-        kernels, dtype, self._new = owner.compiled, owner.dtype, owner.activations.new
-        if weight.dim() != 2 or not weight.numel():
-            raise ValueError(f"weight must be a matrix with values, not of shape {tuple(weight.shape)}")
-        self._outputs, self._inputs = shape = weight.shape
-        weight = weight.contiguous()
-        up = None if up is None else up.contiguous()
+    def __init__(self, owner: "NativeKernels", weights: Sequence[Weight], bias: Tensor | None) -> None:
+        """With two weights, it is gated."""
+        weights, self._new = alike(weights), owner.activations.new
+        if len(shape := weights[0].shape) != 2 or not shape.numel():
+            raise ValueError(f"weight must be a matrix with values, not of shape {tuple(shape)}")
+        self._outputs, self._inputs = shape
+        self._sums = len(weights) * self._outputs
+        scaled = [each for each in weights if isinstance(each, Scaled)]
+        kernels, dtype = (owner.compiled_fp8, FP8) if scaled else (owner.compiled, owner.dtype)
+        weight, *up = ((each.values if isinstance(each, Scaled) else each).contiguous() for each in weights)
         bias = None if bias is None else bias.float().contiguous()
-        self._packed = _native.Linear(
+        scales = torch.cat([each.block_scales for each in scaled]).contiguous() if scaled else None
+        self.packed = _native.Linear(
             kernels,
             _address("weight", weight, shape, dtype),
-            0 if up is None else _address("up", up, shape, dtype),
-            0 if bias is None else _address("bias", bias, (self._outputs * (1 if up is None else 2),)),
+            _address("up", up[0], shape, dtype) if up else 0,
+            0 if bias is None else _address("bias", bias, (self._sums,)),
+            0 if scales is None else _address("scales", scales, (self._sums, -(-self._inputs // BLOCK))),
             self._outputs,
             self._inputs,
             torch.get_num_threads(),
         )
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, addend: Tensor | None = None) -> Tensor:
         x = x.contiguous()
         rows = x.shape[0]
         out = self._new(rows, self._outputs)
-        self._packed.apply(_address("x", x, (rows, self._inputs)), rows, out.data_ptr(), torch.get_num_threads())
+        self.packed.apply(
+            _address("x", x, (rows, self._inputs)),
+            0 if addend is None else _address("addend", addend, (rows, self._sums)),
+            rows,
+            out.data_ptr(),
+            torch.get_num_threads(),
+        )
         return out
 
     def rows(self, indices: Tensor) -> Tensor:
         indices = indices.contiguous()
         count = indices.numel()
         out = self._new(count, self._inputs)
-        self._packed.rows(_address("indices", indices, (count,), torch.int64), count, out.data_ptr())
+        self.packed.rows(_address("indices", indices, (count,), torch.int64), count, out.data_ptr())
+        return out
+
+
+class NativeLowRank:
+    def __init__(self, owner: "NativeKernels", inputs: int, outputs: Sequence[int], slots: int) -> None:
+        self._owner, self._inputs, self._outputs = owner, inputs, sum(outputs)
+        self._slots = _native.LowRank(inputs, list(outputs), slots)
+
+    def load(self, slot: int, pairs: Sequence[tuple[Tensor, Tensor] | None]) -> None:
+        self._slots.clear(slot)
+        for part, pair in enumerate(pairs):
+            if pair:
+                self._slots.load(slot, part, self._owner.linear(pair[0]).packed, self._owner.linear(pair[1]).packed)
+
+    def __call__(self, x: Tensor, slots: Tensor) -> Tensor:
+        x = x.contiguous()
+        rows = x.shape[0]
+        out = self._owner.activations.new(rows, self._outputs)
+        addresses = _address("x", x, (rows, self._inputs)), _address("slots", slots, (rows,), torch.int32)
+        self._slots.apply(*addresses, rows, out.data_ptr(), torch.get_num_threads())
         return out
 
 
 class NativeAttention:
     def __init__(self, owner: "NativeKernels", shape: AttentionShape, batch: Batch) -> None:
-        kernels, dtype, self._new = owner.compiled, owner.dtype, owner.activations.new
+        kernels, dtype = (owner.compiled_fp8, FP8) if shape.fp8 else (owner.compiled, owner.dtype)
+        self._new = owner.activations.new
         indices = batch.positions, batch.slots, batch.query_starts, batch.page_starts, batch.pages, batch.kv_lengths
         self.planned = _native.Attention(
             kernels, shape.heads, shape.kv_heads, shape.head_size, shape.page_size, *map(Tensor.tolist, indices)
@@ -79,7 +114,14 @@ class NativeAttention:
         self.qkv_shape = (tokens, (shape.heads + 2 * shape.kv_heads) * shape.head_size)
         self._out_shape = (tokens, shape.heads * shape.head_size)
 
-    def store(self, qkv: Tensor, pages: Tensor, rotary: Tensor, head_norms: tuple[Norm, Norm] | None) -> Tensor:
+    def store(
+        self,
+        qkv: Tensor,
+        pages: Tensor,
+        rotary: Tensor,
+        head_norms: tuple[Norm, Norm] | None,
+        scales: KVScales = UNSCALED,
+    ) -> Tensor:
         """The queries stay where they are, so the result is all of `qkv`."""
         qkv = qkv.contiguous()
         page_count, positions = pages.shape[0], rotary.shape[0]
@@ -91,11 +133,12 @@ class NativeAttention:
             positions,
             *(self._head_norm(head_norms[0]) if head_norms else (0, 0.0)),
             *(self._head_norm(head_norms[1]) if head_norms else (0, 0.0)),
+            *scales,
             torch.get_num_threads(),
         )
         return qkv
 
-    def attend(self, queries: Tensor, pages: Tensor, window: int) -> Tensor:
+    def attend(self, queries: Tensor, pages: Tensor, window: int, scales: KVScales = UNSCALED) -> Tensor:
         page_count = pages.shape[0]
         out = self._new(*self._out_shape)
         self.planned.attend(
@@ -103,6 +146,7 @@ class NativeAttention:
             _address("pages", pages, (page_count, *self._page_shape), self._dtype),
             page_count,
             window,
+            *scales,
             out.data_ptr(),
             torch.get_num_threads(),
         )
@@ -130,12 +174,19 @@ class NativeKernels:
         self.dtype = dtype
         self.activations = Activations()
         self.compiled = _native.find_kernels(level, STORAGE_DTYPES[dtype])
+        self.compiled_fp8 = _native.find_kernels(level, "float8")
 
-    def linear(self, weight: Tensor, bias: Tensor | None = None) -> NativeLinear:
-        return NativeLinear(self, weight, None, bias)
+    def linear(self, weight: Weight, bias: Tensor | None = None) -> NativeLinear:
+        return NativeLinear(self, [weight], bias)
 
-    def gated_linear(self, gate: Tensor, up: Tensor, bias: Tensor | None = None) -> NativeLinear:
-        return NativeLinear(self, gate, up, bias)
+    def gated_linear(self, gate: Weight, up: Weight, bias: Tensor | None = None) -> NativeLinear:
+        return NativeLinear(self, [gate, up], bias)
+
+    def experts(self, experts: Iterable[Expert]) -> LoopedExperts:
+        return LoopedExperts(self, experts)
+
+    def low_rank(self, inputs: int, outputs: Sequence[int], slots: int, rank: int) -> NativeLowRank:
+        return NativeLowRank(self, inputs, outputs, slots)
 
     def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         rows, size = shape = residual.shape

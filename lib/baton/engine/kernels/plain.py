@@ -1,14 +1,17 @@
 """The plain torch back end: the oracle for the others, and the last resort."""
 
-from collections.abc import Callable
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from baton.core.layout import UNSCALED, KVScales
 from baton.engine.device import upload
-from baton.engine.kernels.interface import Attention, AttentionShape, Batch, Norm
+from baton.engine.kernels.interface import Attention, AttentionShape, Batch, Expert, Experts, Norm, Product
+from baton.engine.kernels.looped import LoopedExperts
+from baton.engine.kernels.scaled import Scaled, Weight, narrowed, stacked
 
 
 def rms_norm(x: Tensor, norm: Norm) -> Tensor:
@@ -22,15 +25,49 @@ def rotate(x: Tensor, angles: Tensor) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
 
 
-class PlainLinear:
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        self._weight, self._bias = weight, bias
+def gate_by_halves(x: Tensor) -> Tensor:
+    gates, ups = x.chunk(2, dim=-1)
+    return functional.silu(gates) * ups
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return functional.linear(x, self._weight, self._bias)
+
+class PlainLinear:
+    """A weight in FP8 is widened anew for each product."""
+
+    def __init__(self, weight: Weight, bias: Tensor | None, dtype: torch.dtype) -> None:
+        self._weight, self._bias, self._dtype = weight, bias, dtype
+
+    def __call__(self, x: Tensor, addend: Tensor | None = None) -> Tensor:
+        result = self._multiply(x)
+        return result if addend is None else result.add_(addend)
 
     def rows(self, indices: Tensor) -> Tensor:
-        return self._weight[indices]
+        return self._widened()[indices]
+
+    def _multiply(self, x: Tensor) -> Tensor:
+        return functional.linear(x, self._widened(), self._bias)
+
+    def _widened(self) -> Tensor:
+        return self._weight.widened(self._dtype) if isinstance(self._weight, Scaled) else self._weight
+
+
+class PlainLowRank:
+    """Every row meets every slot, and a mask keeps its own. That wastes arithmetic, but has fixed shapes."""
+
+    def __init__(self, downs: Tensor, ups: list[Tensor]) -> None:
+        self._downs = downs  # [parts, slots, rank, inputs]
+        self._ups = ups  # for each part, [outputs, slots, rank]
+        self._numbers = torch.arange(downs.shape[1], device=downs.device)
+
+    def load(self, slot: int, pairs: Sequence[tuple[Tensor, Tensor] | None]) -> None:
+        for downs, ups, pair in zip(self._downs, self._ups, pairs, strict=True):
+            downs[slot], ups[:, slot] = 0, 0
+            if pair:
+                downs[slot, : len(pair[0])], ups[:, slot, : len(pair[0])] = pair
+
+    def __call__(self, x: Tensor, slots: Tensor) -> Tensor:
+        narrow = functional.linear(x, self._downs.flatten(0, 2)).unflatten(1, self._downs.shape[:3])
+        own = narrow.masked_fill((slots[:, None] != self._numbers)[:, None, :, None], 0).flatten(2)
+        return torch.cat([functional.linear(own[:, part], ups.flatten(1)) for part, ups in enumerate(self._ups)], dim=1)
 
 
 class PlainAttention:
@@ -42,21 +79,32 @@ class PlainAttention:
         self._tables = upload(batch.pages, device).long().split(batch.page_starts.diff().tolist())
         self._lengths = batch.kv_lengths.tolist()
 
-    def store(self, qkv: Tensor, pages: Tensor, rotary: Tensor, head_norms: tuple[Norm, Norm] | None) -> Tensor:
+    def store(
+        self,
+        qkv: Tensor,
+        pages: Tensor,
+        rotary: Tensor,
+        head_norms: tuple[Norm, Norm] | None,
+        scales: KVScales = UNSCALED,
+    ) -> Tensor:
         shape = self._shape
         by_head = qkv.unflatten(1, (-1, shape.head_size))
         queries, keys, values = by_head.split([shape.heads, shape.kv_heads, shape.kv_heads], dim=1)
         if head_norms:
             queries, keys = rms_norm(queries, head_norms[0]), rms_norm(keys, head_norms[1])
         angles = rotary[self._positions]
-        entries = torch.stack([rotate(keys, angles), values], dim=1).to(pages.dtype)
-        pages[self._slots // shape.page_size, :, :, self._slots % shape.page_size] = entries
+        entries = [
+            narrowed(x, scale, pages.dtype) for x, scale in zip((rotate(keys, angles), values), scales, strict=True)
+        ]
+        pages[self._slots // shape.page_size, :, :, self._slots % shape.page_size] = torch.stack(entries, dim=1)
         return rotate(queries, angles)
 
-    def attend(self, queries: Tensor, pages: Tensor, window: int) -> Tensor:
+    def attend(self, queries: Tensor, pages: Tensor, window: int, scales: KVScales = UNSCALED) -> Tensor:
         outputs = []
         for (first, end), table, length in zip(self._rows, self._tables, self._lengths, strict=True):
             keys, values = pages[table].permute(1, 2, 0, 3, 4).flatten(2, 3)[:, None, :, :length].to(queries.dtype)
+            if scales != UNSCALED:
+                keys, values = keys * scales[0], values * scales[1]
             distance = self._positions[first:end, None] - torch.arange(length, device=pages.device)
             visible = (distance >= 0) & (distance < (window or length))
             query = queries[None, first:end].transpose(1, 2)
@@ -72,17 +120,20 @@ class PlainKernels:
         self.device = device
         self.activation_dtype = activation_dtype
 
-    def linear(self, weight: Tensor, bias: Tensor | None = None) -> PlainLinear:
-        return PlainLinear(self._own(weight), None if bias is None else self._own(bias))
+    def linear(self, weight: Weight, bias: Tensor | None = None) -> PlainLinear:
+        own = weight.copy_to(self.device) if isinstance(weight, Scaled) else self._own(weight)
+        return PlainLinear(own, None if bias is None else self._own(bias), self.activation_dtype)
 
-    def gated_linear(self, gate: Tensor, up: Tensor, bias: Tensor | None = None) -> Callable[[Tensor], Tensor]:
-        both = self.linear(torch.cat([gate, up]), bias)
+    def gated_linear(self, gate: Weight, up: Weight, bias: Tensor | None = None) -> Product:
+        both = self.linear(stacked([gate, up]), bias)
+        return lambda x, addend=None: gate_by_halves(both(x, addend))
 
-        def gated(x: Tensor) -> Tensor:
-            gates, ups = both(x).chunk(2, dim=-1)
-            return functional.silu(gates) * ups
+    def experts(self, experts: Iterable[Expert]) -> Experts:
+        return LoopedExperts(self, experts)
 
-        return gated
+    def low_rank(self, inputs: int, outputs: Sequence[int], slots: int, rank: int) -> PlainLowRank:
+        downs = torch.zeros(len(outputs), slots, rank, inputs, dtype=self.activation_dtype, device=self.device)
+        return PlainLowRank(downs, [downs.new_zeros(size, slots, rank) for size in outputs])
 
     def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         if update is not None:

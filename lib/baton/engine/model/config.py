@@ -7,8 +7,10 @@ import msgspec
 from msgspec import Meta, Struct
 
 from baton.core.errors import BatonError
+from baton.engine.model.quantisation import is_fp8
 
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+ExpertCount = Annotated[int, Meta(ge=0, le=4096)]
 Positive = Annotated[float, Meta(gt=0, le=1e30)]
 Parsed = TypeVar("Parsed")
 
@@ -22,11 +24,16 @@ _QWEN = {
     "max_position_embeddings": 32768,
     "eos_token_id": None,
 }
+_MISTRAL = {"intermediate_size": 14336, "num_key_value_heads": 8, "max_position_embeddings": 131072}
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "llama": {},
-    "mistral": {"intermediate_size": 14336, "num_key_value_heads": 8, "max_position_embeddings": 131072},
+    "mistral": _MISTRAL,
+    "mixtral": _MISTRAL
+    | {"rms_norm_eps": 1e-5, "sliding_window": None, "num_local_experts": 8, "num_experts_per_tok": 2},
     "qwen2": _QWEN,
     "qwen3": _QWEN | {"head_dim": 128},
+    "qwen3_moe": _QWEN
+    | {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 24, "num_key_value_heads": 4},
 }
 
 
@@ -56,6 +63,13 @@ class _Stated(Struct):
     partial_rotary_factor: float | None = None
     original_max_position_embeddings: Count | None = None
     eos_token_id: int | list[int] | None = 2
+    num_experts: ExpertCount = 128
+    num_local_experts: ExpertCount | None = None  # Mixtral's name for it, and that of transformers 5 for both
+    num_experts_per_tok: Count = 8
+    moe_intermediate_size: Count = 768
+    norm_topk_prob: bool = False
+    decoder_sparse_step: Count = 1
+    mlp_only_layers: list[int] | None = None
 
 
 class Rotary(Struct, frozen=True):
@@ -73,6 +87,17 @@ class Rotary(Struct, frozen=True):
     attention_factor: Positive | None = None
     mscale: float = 0.0
     mscale_all_dim: float = 0.0
+
+
+@dataclass(frozen=True)
+class MixtureConfig:
+    layers: frozenset[int]  # the others have a plain feed-forward block
+    experts: int
+    chosen: int  # by each token
+    expert_size: int
+    normalised: bool  # the weights of a token's experts add up to 1
+    block: str  # these two are as the checkpoint names them
+    projections: tuple[str, str, str]  # gate, up and down
 
 
 @dataclass(frozen=True)
@@ -94,11 +119,13 @@ class ModelConfig:
     feed_forward_bias: bool
     may_tie: bool  # one saved matrix may stand for both the embedding and the output head
     end_tokens: tuple[int, ...]
+    mixture: MixtureConfig | None = None
+    fp8: bool = False  # linear layers may be stored so, with scales
 
 
 def parse_config(config: dict[str, Any]) -> ModelConfig:
     family = _family(config)
-    _refuse_quantisation(config)
+    fp8 = is_fp8(config)
     stated = _convert(_DEFAULTS[family] | config, _Stated, "config.json")
     if stated.hidden_act not in ("silu", "swish"):
         raise BatonError(f"The activation {stated.hidden_act!r} (hidden_act) is not supported. Baton has silu.")
@@ -109,10 +136,10 @@ def parse_config(config: dict[str, Any]) -> ModelConfig:
     head_size = stated.head_dim or stated.hidden_size // heads
     if head_size % 2 or not head_size:
         raise BatonError(f"config.json: head_dim ({head_size}) must be even and positive")
-    rotary = _rotary(stated)
+    rotary = _rotary(stated, 1e6 if family == "mixtral" else 1e4)
     # Qwen's instructions for yarn leave max_position_embeddings as it was.
     stretched = int(rotary.original_max_position_embeddings * rotary.factor) if rotary.rope_type == "yarn" else 0
-    attention_bias = stated.attention_bias and family in ("llama", "qwen3")
+    attention_bias = stated.attention_bias and family in ("llama", "qwen3", "qwen3_moe")
     ends = stated.eos_token_id
     return ModelConfig(
         layers=stated.num_hidden_layers,
@@ -126,12 +153,14 @@ def parse_config(config: dict[str, Any]) -> ModelConfig:
         windows=_windows(family, stated),
         rotary=rotary,
         norm_eps=stated.rms_norm_eps,
-        head_norms=family == "qwen3",
+        head_norms=family.startswith("qwen3"),
         qkv_bias=attention_bias or family == "qwen2",
         output_bias=attention_bias,
         feed_forward_bias=stated.mlp_bias and family == "llama",
         may_tie=stated.tie_word_embeddings,
         end_tokens=(ends,) if isinstance(ends, int) else tuple(ends or ()),
+        mixture=_mixture(family, stated),
+        fp8=fp8,
     )
 
 
@@ -147,27 +176,38 @@ def _family(config: dict[str, Any]) -> str:
     return family
 
 
-def _refuse_quantisation(config: dict[str, Any]) -> None:
-    for key in ("quantization_config", "compression_config", "quantization"):
-        if stated := config.get(key):
-            method = stated.get("quant_method", stated) if isinstance(stated, dict) else stated
-            raise BatonError(f"The quantisation {method!r} ({key}) is not supported. Use an unquantised checkpoint.")
+def _mixture(family: str, stated: _Stated) -> MixtureConfig | None:
+    experts = stated.num_experts if stated.num_local_experts is None else stated.num_local_experts
+    if family not in ("mixtral", "qwen3_moe") or not experts:
+        return None
+    if (chosen := stated.num_experts_per_tok) > experts:
+        raise BatonError(f"config.json: num_experts_per_tok ({chosen}) is more than the {experts} experts")
+    layers, step = frozenset(range(stated.num_hidden_layers)), stated.decoder_sparse_step
+    if family == "mixtral":
+        return MixtureConfig(
+            layers, experts, chosen, stated.intermediate_size, True, "block_sparse_moe", ("w1", "w3", "w2")
+        )
+    layers = frozenset(each for each in layers - {*(stated.mlp_only_layers or ())} if (each + 1) % step == 0)
+    projections = "gate_proj", "up_proj", "down_proj"
+    return MixtureConfig(
+        layers, experts, chosen, stated.moe_intermediate_size, stated.norm_topk_prob, "mlp", projections
+    )
 
 
 def _windows(family: str, stated: _Stated) -> tuple[int, ...]:
     layers = stated.num_hidden_layers
-    if family == "llama" or (family != "mistral" and not stated.use_sliding_window):
+    if family == "llama" or (family.startswith("qwen") and not stated.use_sliding_window):
         return (0,) * layers
     window = stated.sliding_window or 0
     if stated.layer_types is None:
-        first = 0 if family == "mistral" else stated.max_window_layers
+        first = stated.max_window_layers if family in ("qwen2", "qwen3") else 0
         return tuple(window if layer >= first else 0 for layer in range(layers))
     if len(stated.layer_types) != layers:
         raise BatonError(f"config.json: layer_types has {len(stated.layer_types)} entries for {layers} layers")
     return tuple(window if kind == "sliding_attention" else 0 for kind in stated.layer_types)
 
 
-def _rotary(stated: _Stated) -> Rotary:
+def _rotary(stated: _Stated, usual_theta: float) -> Rotary:
     key = "rope_scaling" if stated.rope_scaling else "rope_parameters"
     parameters = stated.rope_parameters or {}
     given = {name: value for name, value in (stated.rope_scaling or parameters).items() if value is not None}
@@ -181,7 +221,7 @@ def _rotary(stated: _Stated) -> Rotary:
     if kind != "default" and "factor" not in given:
         raise BatonError(f"config.json: {key} of type {kind!r} needs a factor")
     # An override that adds rope_scaling must not lose a theta that is kept under rope_parameters.
-    given.setdefault("rope_theta", stated.rope_theta or parameters.get("rope_theta", 10000.0))
+    given.setdefault("rope_theta", stated.rope_theta or parameters.get("rope_theta", usual_theta))
     given.setdefault("original_max_position_embeddings", stated.max_position_embeddings)
     if stated.original_max_position_embeddings:
         given["original_max_position_embeddings"] = stated.original_max_position_embeddings

@@ -1,23 +1,33 @@
-"""The decoder-only transformer that Llama, Mistral and Qwen share."""
+"""The decoder-only transformer that Llama, Mistral, Mixtral and Qwen share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from baton.engine.kernels.interface import Attention, Kernels, Linear, Norm
+from baton.core.layout import UNSCALED, KVScales
+from baton.engine.group import ALONE, Group
+from baton.engine.kernels.interface import Attention, Kernels, Linear, Norm, Product
 from baton.engine.model.config import ModelConfig, parse_config
+from baton.engine.model.mixture import Mixture
 from baton.engine.model.rotary import rotary_table
+from baton.engine.model.shards import WHOLE, Cut, cuts
 from baton.engine.model.tensors import find_tensors
 from baton.engine.model.weights import Weights
 from baton.store.checkpoint import Checkpoint
 
+# The checkpoint's linear layers that make each of ours.
+QKV = "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"
+OUTPUT = ("self_attn.o_proj",)
+GATED = "mlp.gate_proj", "mlp.up_proj"
+DOWN = ("mlp.down_proj",)
+
 
 @dataclass(frozen=True, slots=True)
 class FeedForward:
-    gated: Callable[[Tensor], Tensor]
-    down: Linear
+    gated: Product
+    down: Product
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.down(self.gated(x))
@@ -26,12 +36,13 @@ class FeedForward:
 @dataclass(frozen=True, slots=True)
 class Layer:
     attention_norm: Norm
-    qkv: Linear
+    qkv: Product
     head_norms: tuple[Norm, Norm] | None
     window: int
-    output: Linear
+    kv_scales: KVScales
+    output: Product
     feed_forward_norm: Norm
-    feed_forward: Callable[[Tensor], Tensor]
+    feed_forward: FeedForward | Mixture
 
 
 @dataclass(frozen=True)
@@ -43,6 +54,19 @@ class Decoder:
     layers: list[Layer]
     final_norm: Norm
     head: Linear
+    group: Group = ALONE
+
+    @property
+    def recordable(self) -> bool:
+        """Whether it computes only through its back end."""
+        return self.group.size == 1 and not self.config.mixture
+
+    @property
+    def capturable(self) -> bool:
+        """Whether a step never waits for the device."""
+        return not any(
+            isinstance(each.feed_forward, Mixture) and each.feed_forward.experts.waits for each in self.layers
+        )
 
     def embed(self, tokens: Tensor) -> Tensor:
         return self.embedding.rows(tokens)
@@ -62,49 +86,70 @@ class Decoder:
     ) -> Tensor:
         """Write every row's KV to the pool, and return what `head` takes of the `wanted` rows, or of all if None.
 
-        `embeddings` is overwritten. Nothing here waits for the device, so a CUDA graph can capture it.
+        `embeddings` is overwritten.
         """
-        add_norm, last = self.kernels.add_norm, len(self.layers) - 1
+        add_norm, total, last = self.kernels.add_norm, self.group.sum, len(self.layers) - 1
         residual, update = embeddings, None
         for index, (layer, pages) in enumerate(zip(self.layers, pool.unbind(), strict=True)):
             qkv = layer.qkv(add_norm(residual, update, layer.attention_norm))
             if before_layer:
                 before_layer(index)
-            queries = attention.store(qkv, pages, self.rotary, layer.head_norms)
+            queries = attention.store(qkv, pages, self.rotary, layer.head_norms, layer.kv_scales)
             if after_layer:
                 after_layer(index)
             # Past the last layer's KV, a row matters only for its own logits.
             if index == last and wanted is not None and not len(wanted):
                 return residual[:0]
-            attended = attention.attend(queries, pages, layer.window)
+            attended = attention.attend(queries, pages, layer.window, layer.kv_scales)
             if index == last and wanted is not None:
                 attended, residual = attended.index_select(0, wanted), residual.index_select(0, wanted)
-            update = layer.feed_forward(add_norm(residual, layer.output(attended), layer.feed_forward_norm))
+            update = total(
+                layer.feed_forward(add_norm(residual, total(layer.output(attended)), layer.feed_forward_norm))
+            )
         return add_norm(residual, update, self.final_norm)
 
 
-def load_decoder(checkpoint: Checkpoint, kernels: Kernels, dtype: torch.dtype, context_tokens: int) -> Decoder:
-    """The decoder takes positions below `context_tokens`."""
+def load_decoder(
+    checkpoint: Checkpoint,
+    kernels: Kernels,
+    dtype: torch.dtype,
+    context_tokens: int,
+    group: Group = ALONE,
+    kv_scales: Sequence[KVScales] = (),
+) -> Decoder:
+    """This rank's part of it. The decoder takes positions below `context_tokens`."""
     config = parse_config(checkpoint.config)
     weights = Weights(find_tensors(checkpoint, config), kernels, dtype, config.norm_eps)
     # The largest come first, while there is most room for their passing copies.
-    embedding, head = weights.embedding_and_head()
+    embedding, head = weights.embedding_and_head(group)
     rotary = rotary_table(config.rotary, config.head_size, context_tokens).to(kernels.device)
-    layers = [_load_layer(weights, config, index) for index in range(config.layers)]
-    return Decoder(config, kernels, rotary, embedding, layers, weights.norm("model.norm"), head)
+    scales = kv_scales or [UNSCALED] * config.layers
+    layers = [_load_layer(weights, config, group, index, scales[index]) for index in range(config.layers)]
+    return Decoder(config, kernels, rotary, embedding, layers, weights.norm("model.norm"), head, group)
 
 
-def _load_layer(weights: Weights, config: ModelConfig, index: int) -> Layer:
-    layer = f"model.layers.{index}"
-    attn, mlp = f"{layer}.self_attn", f"{layer}.mlp"
+def _load_layer(weights: Weights, config: ModelConfig, group: Group, index: int, kv_scales: KVScales) -> Layer:
+    layer, cut_of = f"model.layers.{index}", cuts(config, group)
+
+    def parts(names: Sequence[str]) -> dict[str, Cut]:
+        return {f"{layer}.{name}": cut_of[name] for name in names}
+
+    feed_forward: FeedForward | Mixture
+    if (mixture := config.mixture) and index in mixture.layers:
+        block, own, (gate, up, down) = f"{layer}.{mixture.block}", group.part(mixture.experts), mixture.projections
+        names, read = (f"{block}.experts.{expert}." for expert in own), weights.weight
+        experts = weights.kernels.experts((read(each + gate), read(each + up), read(each + down)) for each in names)
+        feed_forward = Mixture(mixture, weights.linear({f"{block}.gate": WHOLE}), experts, own)
+    else:
+        feed_forward = FeedForward(weights.gated_linear(parts(GATED)), weights.linear(parts(DOWN)))
+    attn = f"{layer}.self_attn"
     return Layer(
         attention_norm=weights.norm(f"{layer}.input_layernorm"),
-        qkv=weights.linear(f"{attn}.q_proj", f"{attn}.k_proj", f"{attn}.v_proj"),
+        qkv=weights.linear(parts(QKV)),
         head_norms=(weights.norm(f"{attn}.q_norm"), weights.norm(f"{attn}.k_norm")) if config.head_norms else None,
         window=config.windows[index],
-        output=weights.linear(f"{attn}.o_proj"),
+        kv_scales=kv_scales,
+        output=weights.linear(parts(OUTPUT)),
         feed_forward_norm=weights.norm(f"{layer}.post_attention_layernorm"),
-        feed_forward=FeedForward(
-            weights.gated_linear(f"{mlp}.gate_proj", f"{mlp}.up_proj"), weights.linear(f"{mlp}.down_proj")
-        ),
+        feed_forward=feed_forward,
     )

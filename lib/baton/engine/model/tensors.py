@@ -12,11 +12,15 @@ HEAD = "lm_head.weight"
 
 STORED_DTYPES: dict[str, DType] = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 
+FP8_STORED = "F8_E4M3"
+_SCALE_ENDINGS = "_scale", "_scale_inv"  # both are what a value is multiplied by
+_BLOCK = 128
+
 Shapes = dict[str, tuple[int, ...]]
 
 
 def find_tensors(checkpoint: Checkpoint, config: ModelConfig) -> dict[str, StoredTensor]:
-    """Where each tensor lies. If a tied matrix was saved once, under either name, both names lead to it."""
+    """Where each tensor lies, and under `scale_of` its scales. A tied matrix that was saved once has both names."""
     # A model that was saved without its head has no prefix.
     stored = {f"model.{name}": tensor for name, tensor in checkpoint.tensors.items()} | checkpoint.tensors
     if config.may_tie and (either := stored.get(EMBEDDING) or stored.get(HEAD)):
@@ -25,18 +29,48 @@ def find_tensors(checkpoint: Checkpoint, config: ModelConfig) -> dict[str, Store
     if missing := [name for name in shapes if name not in stored]:
         more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
         raise BatonError(f"{checkpoint.folder} lacks the tensor {missing[0]}{more}, which config.json calls for")
+    found = {name: stored[name] for name in shapes}
     for name, shape in shapes.items():
         tensor = stored[name]
-        if tensor.dtype not in STORED_DTYPES:
+        scaled = config.fp8 and tensor.dtype == FP8_STORED and len(shape) == 2 and name != EMBEDDING
+        if tensor.dtype not in STORED_DTYPES and not scaled:
             raise BatonError(
                 f"{tensor.path}: {tensor.name} is stored as {tensor.dtype}. Baton reads {', '.join(STORED_DTYPES)}, "
-                "and no quantisation."
+                f"and {FP8_STORED} in linear layers where config.json has a quantization_config."
             )
         if tensor.shape != shape:
             raise BatonError(
                 f"{tensor.path}: {tensor.name} has shape {list(tensor.shape)}, but config.json calls for {list(shape)}"
             )
-    return {name: stored[name] for name in shapes}
+        if scaled:
+            found[scale_of(name)] = _find_scales(stored, name)
+    return found
+
+
+def scale_of(name: str) -> str:
+    return name + _SCALE_ENDINGS[0]
+
+
+def has_blocks(scales: StoredTensor, outputs: int) -> bool:
+    """Or else it has one scale, or one for each output."""
+    return math.prod(scales.shape) > 1 and scales.shape not in ((outputs,), (outputs, 1))
+
+
+def _find_scales(stored: dict[str, StoredTensor], name: str) -> StoredTensor:
+    weight = stored[name]
+    if not (scales := next(filter(None, (stored.get(name + ending) for ending in _SCALE_ENDINGS)), None)):
+        raise BatonError(f"{weight.path}: {weight.name} is in FP8, and has no {' or '.join(_SCALE_ENDINGS)}")
+    blocks = tuple(-(-size // _BLOCK) for size in weight.shape)
+    if (
+        scales.dtype not in STORED_DTYPES
+        or not all(scales.shape)
+        or (has_blocks(scales, weight.shape[0]) and scales.shape != blocks)
+    ):
+        raise BatonError(
+            f"{scales.path}: {scales.name} is {scales.dtype} of shape {list(scales.shape)}. A weight of "
+            f"{list(weight.shape)} needs floats: one, one for each row, or {list(blocks)} for its blocks."
+        )
+    return scales
 
 
 def checkpoint_dtype(checkpoint: Checkpoint, tensors: dict[str, StoredTensor]) -> DType:
@@ -53,29 +87,55 @@ def count_parameters(config: ModelConfig, tied: bool) -> int:
     return sum(math.prod(shape) for name, shape in tensor_shapes(config).items() if not (tied and name == HEAD))
 
 
+def weight_bytes(tensors: dict[str, StoredTensor], element_bytes: int, tied: bool) -> int:
+    """In memory. FP8 has 4 bytes of scale for every 128 values."""
+    held = (each for name, each in tensors.items() if name.endswith(("weight", "bias")) and not (tied and name == HEAD))
+    return int(
+        sum(math.prod(each.shape) * (1 + 4 / _BLOCK if each.dtype == FP8_STORED else element_bytes) for each in held)
+    )
+
+
 def tensor_shapes(config: ModelConfig) -> Shapes:
     table = (config.vocab_size, config.hidden_size)
-    layer = _layer_shapes(config)
-    layers = {f"model.layers.{index}.{name}": layer[name] for index in range(config.layers) for name in layer}
+    layers = {
+        f"model.layers.{index}.{name}": shape
+        for index in range(config.layers)
+        for name, shape in _layer_shapes(config, index).items()
+    }
     return {EMBEDDING: table, **layers, "model.norm.weight": (config.hidden_size,), HEAD: table}
 
 
-def _layer_shapes(config: ModelConfig) -> Shapes:
+def linear_shapes(config: ModelConfig, index: int) -> dict[str, tuple[int, int, bool]]:
+    """The outputs and inputs of each of a layer's linear layers but its experts', and whether it has a bias."""
     hidden, inner = config.hidden_size, config.feed_forward_size
     queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
+    attention = {
+        "self_attn.q_proj": (queries, hidden, config.qkv_bias),
+        "self_attn.k_proj": (keys, hidden, config.qkv_bias),
+        "self_attn.v_proj": (keys, hidden, config.qkv_bias),
+        "self_attn.o_proj": (hidden, queries, config.output_bias),
+    }
+    if config.mixture and index in config.mixture.layers:
+        return attention
+    return attention | {
+        "mlp.gate_proj": (inner, hidden, config.feed_forward_bias),
+        "mlp.up_proj": (inner, hidden, config.feed_forward_bias),
+        "mlp.down_proj": (hidden, inner, config.feed_forward_bias),
+    }
+
+
+def _layer_shapes(config: ModelConfig, index: int) -> Shapes:
+    hidden = config.hidden_size
     shapes: Shapes = {"input_layernorm.weight": (hidden,), "post_attention_layernorm.weight": (hidden,)}
-    for name, outputs, inputs, bias in [
-        ("self_attn.q_proj", queries, hidden, config.qkv_bias),
-        ("self_attn.k_proj", keys, hidden, config.qkv_bias),
-        ("self_attn.v_proj", keys, hidden, config.qkv_bias),
-        ("self_attn.o_proj", hidden, queries, config.output_bias),
-        ("mlp.gate_proj", inner, hidden, config.feed_forward_bias),
-        ("mlp.up_proj", inner, hidden, config.feed_forward_bias),
-        ("mlp.down_proj", hidden, inner, config.feed_forward_bias),
-    ]:
+    for name, (outputs, inputs, bias) in linear_shapes(config, index).items():
         shapes[f"{name}.weight"] = (outputs, inputs)
         if bias:
             shapes[f"{name}.bias"] = (outputs,)
     if config.head_norms:
         shapes["self_attn.q_norm.weight"] = shapes["self_attn.k_norm.weight"] = (config.head_size,)
+    if (mixture := config.mixture) and index in mixture.layers:
+        shapes[f"{mixture.block}.gate.weight"], inner = (mixture.experts, hidden), mixture.expert_size
+        for expert in range(mixture.experts):
+            for name, shape in zip(mixture.projections, [(inner, hidden)] * 2 + [(hidden, inner)], strict=True):
+                shapes[f"{mixture.block}.experts.{expert}.{name}.weight"] = shape
     return shapes

@@ -9,8 +9,8 @@ from baton.core.settings import WorkerSettings
 from baton.engine.loop import Engine
 from baton.engine.runner import Runner
 from baton.engine.tiers.host import HostTier
-from baton.engine.tiers.memory import PoolChunks, host_memory
-from baton.engine.tiers.tier import Tier
+from baton.engine.tiers.memory import host_memory
+from baton.engine.tiers.tier import ChunkMemory, Tier
 from baton.engine.tiers.tiers import Changes, Tiers
 from baton.store.chunks import ChunkFormat
 from baton.store.disk_shelf import DiskShelf
@@ -18,7 +18,7 @@ from baton.store.disk_shelf import DiskShelf
 log = logging.getLogger(__name__)
 
 
-def open_tiers(settings: WorkerSettings, role: str, engine: Engine, runner: Runner) -> Tiers | None:
+def open_tiers(settings: WorkerSettings, role: str, engine: Engine, runner: Runner, pool: ChunkMemory) -> Tiers | None:
     layout, changes = runner.layout, Changes()
     sizes = {
         "hostSize": settings.kv_host_size,
@@ -50,4 +50,4 @@ def open_tiers(settings: WorkerSettings, role: str, engine: Engine, runner: Runn
         server = RedisServer.of_pool(settings.required_redis_url("kv_shared"))
         tiers.append(RedisTier(RedisShelf(server, settings.pool_name, settings.kv_shared_size), layout, heads))
     log.info("Cache tiers: %s", ", ".join(tier.name for tier in tiers))
-    return Tiers(engine, layout, PoolChunks(runner.pool), tiers, changes)
+    return Tiers(engine, layout, pool, tiers, changes)

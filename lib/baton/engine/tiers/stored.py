@@ -1,4 +1,4 @@
-"""The tiers outside this process. They keep each KV head apart, so that a rank reads only its own."""
+"""The tiers outside this process. They keep each KV head apart, so that they can be read by head."""
 
 from collections.abc import Callable, Generator
 from itertools import product

@@ -32,6 +32,10 @@ Bits load_lanes(const void* from, int count) {
   return (Bits)_mm256_maskload_epi32(static_cast<const int*>(from), wanted);
 }
 
+Bits extend_bytes(const void* from) {
+  return (Bits)_mm256_cvtepi8_epi16(_mm_loadu_si128(static_cast<const __m128i*>(from)));
+}
+
 template <int Half>
 Vec widen_float16(Bits bits) {
   return _mm256_cvtph_ps(_mm256_extracti128_si256((__m256i)bits, Half));

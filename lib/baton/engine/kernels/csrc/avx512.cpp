@@ -30,6 +30,10 @@ Vec sum_each(const Vec (&v)[kLanes]) {
 
 Bits load_lanes(const void* from, int count) { return (Bits)_mm512_maskz_loadu_epi32((1u << count) - 1, from); }
 
+Bits extend_bytes(const void* from) {
+  return (Bits)_mm512_cvtepi8_epi16(_mm256_loadu_si256(static_cast<const __m256i*>(from)));
+}
+
 template <int Half>
 Vec widen_float16(Bits bits) {
   return _mm512_cvtph_ps(_mm512_extracti64x4_epi64((__m512i)bits, Half));

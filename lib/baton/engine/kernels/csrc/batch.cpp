@@ -67,9 +67,9 @@ Batch::Batch(Shape shape, Indices positions, Indices slots, Indices query_starts
   }
 }
 
-Layer Batch::layer(float* qkv, void* pool, Index pool_pages) const {
+Layer Batch::layer(float* qkv, void* pool, Index pool_pages, Scales scales) const {
   require(pages_needed_ <= pool_pages, "pages and slots must lie within the pool");
-  return {shape_, static_cast<Index>(positions_.size()), positions_.data(), slots_.data(), qkv, pool};
+  return {shape_, static_cast<Index>(positions_.size()), positions_.data(), slots_.data(), qkv, pool, scales};
 }
 
 void Batch::require_rotary(Index rows) const {

@@ -23,7 +23,7 @@ class Batch {
   Batch(Shape shape, Indices positions, Indices slots, Indices query_starts, Indices page_starts, Indices pages,
         const Indices& kv_lengths);
 
-  Layer layer(float* qkv, void* pool, Index pool_pages) const;
+  Layer layer(float* qkv, void* pool, Index pool_pages, Scales scales) const;
   void require_rotary(Index rows) const;
   // Cuts attention into a few tasks per thread.
   Division divide(Index window, int threads) const;

@@ -169,7 +169,7 @@ void attend_spans(const Layer& layer, const AttentionWork& work, float* out, int
       for (Index s = first + 1; s < work.span_count && work.spans[s].token == token; ++s) {
         merge(whole, partial_at(partials, s * heads + head, padded), padded);
       }
-      const Wide scale = twice(splat(1 / sum_lanes(whole.total)));
+      const Wide scale = twice(splat(pages.value_scale / sum_lanes(whole.total)));
       float* to = out + (token * heads + head) * size;
       for (Index i = 0; i < size; i += kWidth) {
         save(to + i, from_stored_order<T>(load_wide(whole.values() + i) * scale), size - i);

@@ -16,6 +16,7 @@ struct Unpacked {
   const void* weight;
   const void* up;
   const float* bias;
+  const float* scales;  // of Float8 only: for each output, one for every 128 inputs. Likewise the gate's, then up's.
 };
 
 struct Packed {
@@ -33,6 +34,11 @@ struct Shape {
   Index heads, kv_heads, head_size, page_size;
 };
 
+// What a layer's keys and values are divided by as they are stored.
+struct Scales {
+  float keys, values;
+};
+
 // One layer's view of a step. A token's row of `qkv` has its query heads, then its key heads, then its value heads.
 struct Layer {
   Shape shape;
@@ -41,6 +47,7 @@ struct Layer {
   const std::int32_t* slots;
   float* qkv;
   void* pool;
+  Scales scales;
 };
 
 // Queries of one sequence that share a KV head. Row r is query head r % group of token r / group.
@@ -69,14 +76,15 @@ struct Kernels {
   Index (*packed_bytes)(const Packed&);
   void (*pack)(const Packed&, const Unpacked&, int threads);
   void (*unpack_row)(const Packed&, Index row, float* out);
-  void (*linear)(const Packed&, const float* x, Index rows, float* out, int threads);
+  // `addend` may be null. Its rows are laid out as the bias is, and are added with it.
+  void (*linear)(const Packed&, const float* x, const float* addend, Index rows, float* out, int threads);
   void (*add_norm)(float* residual, const float* update, Norm, Index rows, Index size, float* out, int threads);
   void (*store)(const Layer&, const float* rotary, Norm query_norm, Norm key_norm, int threads);
   void (*attend)(const Layer&, const AttentionWork&, float* out, int threads);
 };
 
 struct Level {
-  Kernels float32, bfloat16, float16;
+  Kernels float32, bfloat16, float16, float8;
 };
 
 extern const Level kAvx512, kAvx2, kPortable;

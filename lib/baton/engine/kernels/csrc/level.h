@@ -18,7 +18,7 @@ void attend(const Layer& layer, const AttentionWork& work, float* out, int threa
 template <class T>
 constexpr Kernels kKernels{packed_bytes<T>, pack<T>, unpack_row<T>, linear<T>, add_norm, store<T>, attend<T>};
 
-constexpr Level kLevel{kKernels<float>, kKernels<Bfloat16>, kKernels<Float16>};
+constexpr Level kLevel{kKernels<float>, kKernels<Bfloat16>, kKernels<Float16>, kKernels<Float8>};
 
 }  // namespace
 }  // namespace baton

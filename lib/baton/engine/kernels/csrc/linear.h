@@ -1,5 +1,6 @@
 // Linear layers. A weight is packed into panels of kWidth columns, each of which a tile reads from start to end: its
 // biases as floats, and then its columns' weights for one step after another. A gated panel is half gate and half up.
+// A panel of Float8 ends with its columns' scales, for one block of inputs after another.
 #pragma once
 
 #include "tile.h"
@@ -8,6 +9,7 @@ namespace baton {
 namespace {
 
 constexpr Index kBiasBytes = kWidth * sizeof(float);
+constexpr int kScaleShift = 7;                 // a scale is for 128 inputs
 constexpr Index kInputBlockBytes = 192 << 10;  // of activations, which stay in L2 while the panels pass
 constexpr Index kTaskBytes = 32 << 10;         // of weights
 constexpr Index kPrefetchBytes = 2 << 10;
@@ -18,17 +20,22 @@ template <class T>
 struct Panels {
   static constexpr Index kStepBytes = kWidth * kDepth<T> * sizeof(T);
   char* start;
-  Index steps, bytes, outputs, count;  // all but the last are of one panel
+  Index steps, blocks, bytes, outputs, count;  // all but the last are of one panel
 
   explicit Panels(const Packed& packed)
       : start(packed.panels),
         steps(ceil_div(packed.inputs, kDepth<T>)),
-        bytes(kBiasBytes + steps * kStepBytes),
+        blocks(kIsFloat8<T> ? ceil_div(steps, 1 << kScaleShift) : 0),
+        bytes((1 + blocks) * kBiasBytes + steps * kStepBytes),
         outputs(packed.gated ? kLanes : kWidth),
         count(ceil_div(packed.outputs, outputs)) {}
 
   float* biases(Index panel) const { return reinterpret_cast<float*>(start + panel * bytes); }
   T* weights(Index panel) const { return reinterpret_cast<T*>(start + panel * bytes + kBiasBytes); }
+
+  float* scales(const T* weights, Index input) const {
+    return reinterpret_cast<float*>(const_cast<T*>(weights) + steps * kWidth) + (input >> kScaleShift) * kWidth;
+  }
 
   // Where a column's weights start. Those of each step are kWidth * kDepth further on.
   T* column(Index panel, Index column) const {
@@ -37,9 +44,11 @@ struct Panels {
   }
 
   // One step's weights.
-  BATON_INLINE static Wide load_step(const T* weights, Index step) {
+  BATON_INLINE Wide load_step(const T* weights, Index step) const {
     if constexpr (kPaired<T>) {
       return load_wide(reinterpret_cast<const float*>(weights) + step * kWidth);
+    } else if constexpr (kIsFloat8<T>) {
+      return load_wide(weights + step * kWidth) * load_wide(scales(weights, step));
     } else {
       return load_wide(weights + step * kWidth);
     }
@@ -57,7 +66,7 @@ Index packed_bytes(const Packed& packed) {
 // The memory is zeroed, and what pads the last panel and the last step stays so.
 template <class T>
 void pack(const Packed& packed, const Unpacked& source, int threads) {
-  constexpr Index kStretch = 128;  // of inputs: so much of a panel stays in L1
+  constexpr Index kStretch = 1 << kScaleShift;  // of inputs: so much of a panel stays in L1
   const Panels<T> panels(packed);
   const Index inputs = packed.inputs;
   parallel_for(panels.count, threads, [&](Index panel) {
@@ -68,6 +77,10 @@ void pack(const Packed& packed, const Unpacked& source, int threads) {
         if (output >= packed.outputs) continue;
         const bool up = column >= panels.outputs;
         if (source.bias) panels.biases(panel)[column] = source.bias[up * packed.outputs + output];
+        if constexpr (kIsFloat8<T>) {
+          const float scale = source.scales[(up * packed.outputs + output) * panels.blocks + first / kStretch];
+          panels.scales(panels.weights(panel), first)[column] = scale * kUnit<T>;
+        }
         const T* from = static_cast<const T*>(up ? source.up : source.weight) + output * inputs;
         T* to = panels.column(panel, column);
 #pragma GCC unroll 8
@@ -81,15 +94,37 @@ template <class T>
 void unpack_row(const Packed& packed, Index row, float* out) {
   const Panels<T> panels(packed);
   const T* from = panels.column(row / panels.outputs, row % panels.outputs);
-  for (Index i = 0; i < packed.inputs; ++i) out[i] = widen(from[panels.offset(i)]);
+  for (Index i = 0; i < packed.inputs; ++i) {
+    out[i] = widen(from[panels.offset(i)]);
+    if constexpr (kIsFloat8<T>) out[i] *= panels.scales(panels.weights(row / panels.outputs), i)[row % panels.outputs];
+  }
 }
 
 inline Vec silu(Vec x) { return x / (1 + exp2(smaller(splat(126), x * -kLog2E))); }
 
+// Where some rows of a product go, and what is added to them first.
+struct Results {
+  float* out;
+  const float* addend;
+
+  Results from_row(const Packed& packed, Index row) const {
+    return {out + row * packed.outputs, addend ? addend + row * packed.outputs * (1 + packed.gated) : nullptr};
+  }
+};
+
 template <int Rows>
-BATON_INLINE inline void save_tile(const Packed& packed, Index first, const Wide (&sums)[Rows], float* out) {
+BATON_INLINE inline void save_tile(const Packed& packed, Index first, Wide (&sums)[Rows], Results results) {
   const Index outputs = packed.outputs;
   const bool gated = packed.gated;
+  float* out = results.out;
+  if (results.addend) {
+    const Index second = gated ? outputs : kLanes, left = outputs - first;
+#pragma GCC unroll 16
+    for (int r = 0; r < Rows; ++r) {
+      const float* from = results.addend + r * outputs * (1 + gated) + first;
+      sums[r] = sums[r] + Wide{load(from, left), load(from + second, gated ? left : left - kLanes)};
+    }
+  }
 #pragma GCC unroll 16
   for (int r = 0; r < Rows; ++r) {
     float* to = out + r * outputs + first;
@@ -109,7 +144,7 @@ struct Prefetch {
 
 template <class T, int Rows>
 __attribute__((noinline)) void linear_tile(const Packed& packed, const Panels<T>& panels, Index panel, const float* x,
-                                           Index x_stride, float* out, Prefetch ahead) {
+                                           Index x_stride, Results out, Prefetch ahead) {
   Wide sums[Rows];
 #pragma GCC unroll 16
   for (Wide& sum : sums) sum = load_wide(panels.biases(panel));
@@ -125,7 +160,7 @@ __attribute__((noinline)) void linear_tile(const Packed& packed, const Panels<T>
 
 // For so few rows that memory is the limit, and registers are to spare: each tile reads several distant panels at once.
 template <class T, int Rows>
-void linear_streams(const Packed& packed, const float* x, Index x_stride, float* out, int threads) {
+void linear_streams(const Packed& packed, const float* x, Index x_stride, Results out, int threads) {
   constexpr int kStreams = kTileRows / Rows < kMostStreams ? kTileRows / Rows : kMostStreams;
   const Panels<T> panels(packed);
   const Index apart = ceil_div(panels.count, kStreams);
@@ -169,8 +204,9 @@ inline const float* pair_inputs(const float* x, Index rows, Index inputs, Index 
 }
 
 template <class T>
-void linear(const Packed& packed, const float* x, Index rows, float* out, int threads) {
+void linear(const Packed& packed, const float* x, const float* addend, Index rows, float* to, int threads) {
   if (rows == 0) return;
+  const Results out{to, addend};
   const Panels<T> panels(packed);
   Index x_stride = packed.inputs;
   if constexpr (kPaired<T>) {
@@ -195,7 +231,7 @@ void linear(const Packed& packed, const float* x, Index rows, float* out, int th
       for_each_tile(count, [&](Index first, auto tile_rows) {
         const Index row = first_row + first;
         linear_tile<T, decltype(tile_rows)::value>(packed, panels, panel, x + row * x_stride, x_stride,
-                                                   out + row * packed.outputs, ahead);
+                                                   out.from_row(packed, row), ahead);
         ahead.next += ahead.stride * panels.steps;
       });
     }

@@ -1,5 +1,6 @@
 // The binding. Tensors come as addresses, which native.py has checked: DLPack would cost more than many a kernel.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -7,7 +8,7 @@
 #include <stdexcept>
 
 #include "batch.h"
-#include "memory.h"
+#include "low_rank.h"
 
 namespace nb = nanobind;
 
@@ -50,6 +51,7 @@ Kernels find_kernels(const std::string& level, const std::string& dtype) {
     if (dtype == "float32") return named.level->float32;
     if (dtype == "bfloat16") return named.level->bfloat16;
     if (dtype == "float16") return named.level->float16;
+    if (dtype == "float8") return named.level->float8;
   }
   throw std::invalid_argument("There are no " + level + " kernels for " + dtype);
 }
@@ -77,35 +79,36 @@ class Tape {
   std::vector<std::function<void(const Attention*)>> calls_;
 };
 
-class Linear {
- public:
-  Linear(const Kernels& kernels, Address weight, Address up, Address bias, Index outputs, Index inputs, int threads)
-      : kernels_(kernels), packed_{nullptr, outputs, inputs, up != 0} {
-    nb::gil_scoped_release released;
-    memory_ = allocate_weight(kernels.packed_bytes(packed_));
-    packed_.panels = memory_.get();
-    kernels.pack(packed_, {at<void>(weight), at<void>(up), at<float>(bias)}, threads);
-  }
+void pack(Weight* self, const Kernels& kernels, Address weight, Address up, Address bias, Address scales, Index outputs,
+          Index inputs, int threads) {
+  Packed packed{nullptr, outputs, inputs, up != 0};
+  std::shared_ptr<char> memory = allocate_weight(kernels.packed_bytes(packed));
+  packed.panels = memory.get();
+  kernels.pack(packed, {at<void>(weight), at<void>(up), at<float>(bias), at<float>(scales)}, threads);
+  new (self) Weight{kernels, packed, memory};
+}
 
-  void apply(Address x, Index rows, Address out, int threads) const {
-    Tape::perform(nullptr, [=, linear = kernels_.linear, packed = packed_, owner = memory_](const Attention*) {
-      linear(packed, at<float>(x), rows, at<float>(out), threads);
-    });
-  }
+void multiply(const Weight& weight, Address x, Address addend, Index rows, Address out, int threads) {
+  Tape::perform(nullptr, [=, linear = weight.kernels.linear, packed = weight.packed,
+                          owner = weight.memory](const Attention*) {
+    linear(packed, at<float>(x), at<float>(addend), rows, at<float>(out), threads);
+  });
+}
 
-  void rows(Address indices, Index count, Address out) const {
-    for (Index i = 0; i < count; ++i) {
-      const Index row = at<Index>(indices)[i];
-      if (row < 0 || row >= packed_.outputs) throw std::out_of_range("The weight has no row " + std::to_string(row));
-      kernels_.unpack_row(packed_, row, at<float>(out) + i * packed_.inputs);
-    }
+void unpack_rows(const Weight& weight, Address indices, Index count, Address out) {
+  for (Index i = 0; i < count; ++i) {
+    const Index row = at<Index>(indices)[i];
+    if (row < 0 || row >= weight.packed.outputs) throw std::out_of_range("The weight has no row " + std::to_string(row));
+    weight.kernels.unpack_row(weight.packed, row, at<float>(out) + i * weight.packed.inputs);
   }
+}
 
- private:
-  Kernels kernels_;
-  Packed packed_;
-  std::shared_ptr<char> memory_;
-};
+// A tape reads the slots, and what they hold, when it is played.
+void apply_low_rank(std::shared_ptr<LowRank> low_rank, Address x, Address slots, Index rows, Address out, int threads) {
+  Tape::perform(nullptr, [=](const Attention*) {
+    low_rank->apply(at<float>(x), at<std::int32_t>(slots), rows, at<float>(out), threads);
+  });
+}
 
 class Attention {
  public:
@@ -118,17 +121,20 @@ class Attention {
                kv_lengths) {}
 
   void store(Address qkv, Address pool, Index pool_pages, Address rotary, Index rotary_rows, Address query_norm,
-             float query_eps, Address key_norm, float key_eps, int threads) const {
+             float query_eps, Address key_norm, float key_eps, float key_scale, float value_scale,
+             int threads) const {
     Tape::perform(this, [=](const Attention* step) {
       step->batch_.require_rotary(rotary_rows);
-      step->kernels_.store(step->batch_.layer(at<float>(qkv), at<void>(pool), pool_pages), at<float>(rotary),
-                           {at<float>(query_norm), query_eps}, {at<float>(key_norm), key_eps}, threads);
+      const Layer layer = step->batch_.layer(at<float>(qkv), at<void>(pool), pool_pages, {key_scale, value_scale});
+      step->kernels_.store(layer, at<float>(rotary), {at<float>(query_norm), query_eps}, {at<float>(key_norm), key_eps},
+                           threads);
     });
   }
 
-  void attend(Address qkv, Address pool, Index pool_pages, Index window, Address out, int threads) const {
+  void attend(Address qkv, Address pool, Index pool_pages, Index window, float key_scale, float value_scale,
+              Address out, int threads) const {
     Tape::perform(this, [=](const Attention* step) {
-      const Layer layer = step->batch_.layer(at<float>(qkv), at<void>(pool), pool_pages);
+      const Layer layer = step->batch_.layer(at<float>(qkv), at<void>(pool), pool_pages, {key_scale, value_scale});
       const auto [reach, blocks, spans] = step->batch_.divide(window, threads);
       const AttentionWork work{reach, blocks.data(), Index(blocks.size()), spans.data(), Index(spans.size())};
       step->kernels_.attend(layer, work, at<float>(out), threads);
@@ -158,10 +164,15 @@ NB_MODULE(_native, module) {
   module.def("levels", level_names);
   module.def("find_kernels", find_kernels);
   nb::class_<Kernels>(module, "Kernels").def("add_norm", add_norm, without_gil);
-  nb::class_<Linear>(module, "Linear")
-      .def(nb::init<const Kernels&, Address, Address, Address, Index, Index, int>())
-      .def("apply", &Linear::apply, without_gil)
-      .def("rows", &Linear::rows, without_gil);
+  nb::class_<Weight>(module, "Linear")
+      .def("__init__", pack, without_gil)
+      .def("apply", multiply, without_gil)
+      .def("rows", unpack_rows, without_gil);
+  nb::class_<LowRank>(module, "LowRank")
+      .def(nb::init<Index, const std::vector<Index>&, Index>())
+      .def("clear", &LowRank::clear)
+      .def("load", &LowRank::load)
+      .def("apply", apply_low_rank, without_gil);
   nb::class_<Attention>(module, "Attention")
       .def(nb::init<const Kernels&, Index, Index, Index, Index, Indices, Indices, Indices, Indices, Indices, Indices>())
       .def("store", &Attention::store, without_gil)

@@ -14,7 +14,8 @@ struct Pages : Shape {
   T* pool;
   Index head_stride, value_offset;  // from a key to that of the next head, and to its value
   Index group, padded_size, qkv_stride;
-  float scale;  // of scores, which are kept as powers of two
+  float scale;        // of scores, which are kept as powers of two
+  float value_scale;  // of results
 
   explicit Pages(const Layer& layer)
       : Shape(layer.shape),
@@ -24,7 +25,8 @@ struct Pages : Shape {
         group(heads / kv_heads),
         padded_size(round_up(head_size, kWidth)),
         qkv_stride((heads + 2 * kv_heads) * head_size),
-        scale(kLog2E / __builtin_sqrtf(head_size)) {}
+        scale(kLog2E / __builtin_sqrtf(head_size) * layer.scales.keys * kUnit<T>),
+        value_scale(layer.scales.values * kUnit<T>) {}
 
   // The key of KV head 0.
   T* key(Index page, Index offset) const { return pool + page * 2 * value_offset + offset * head_size; }

@@ -36,6 +36,14 @@ Bits load_lanes(const void* from, int count) {
   return bits;
 }
 
+// 2 * kLanes bytes, each sign-extended to 16 bits.
+Bits extend_bytes(const void* from) {
+  using Shorts = std::int16_t __attribute__((vector_size(16)));
+  std::int8_t __attribute__((vector_size(8))) bytes;
+  std::memcpy(&bytes, from, sizeof bytes);
+  return (Bits) __builtin_convertvector(bytes, Shorts);
+}
+
 // The first or the second half of the float16 values in `bits`.
 template <int Half>
 Vec widen_float16(Bits bits) {

@@ -207,7 +207,7 @@ class BlockAttention {
 
   void finish(const QueryPanel& panel) const {
     for (Index lane = 0; lane < kWidth; ++lane) {
-      const Wide scale = twice(splat(1 / panel.total[lane]));
+      const Wide scale = twice(splat(pages_.value_scale / panel.total[lane]));
       for (Index i = 0; i < size_; i += kWidth) {
         float words[kWidth];
 #pragma GCC unroll 32

@@ -50,7 +50,8 @@ void store(const Layer& layer, const float* rotary, Norm query_norm, Norm key_no
     for (Index head = 0; head < 2 * pages.kv_heads; ++head) {
       const float* from = row + (pages.heads + head) * size;
       T* to = pages.key(slot / pages.page_size, slot % pages.page_size) + head * pages.head_stride;
-      for (Index i = 0; i < size; ++i) to[i] = narrow<T>(from[i]);
+      const float factor = 1 / (head < pages.kv_heads ? layer.scales.keys : layer.scales.values);
+      for (Index i = 0; i < size; ++i) to[i] = narrow<T>(from[i] * factor);
     }
   });
 }

@@ -39,11 +39,22 @@ void for_each_row(Index rows, Index size, int threads, const Body& body) {
 
 enum class Bfloat16 : std::uint16_t {};
 enum class Float16 : std::uint16_t {};
+enum class Float8 : std::int8_t {};  // E4M3, with no infinity
 
 template <class T>
 constexpr bool kIsBfloat16 = false;
 template <>
 constexpr bool kIsBfloat16<Bfloat16> = true;
+
+template <class T>
+constexpr bool kIsFloat8 = sizeof(T) == 1;
+
+// A Float8 is widened as the Float16 that has its bits. That is this much too small, which its scale makes up for.
+template <class T>
+constexpr float kUnit = kIsFloat8<T> ? 256 : 1;
+
+// From pairs of Float8, each sign-extended to 16 bits.
+inline Bits to_float16(Bits extended) { return extended << 7 & 0xbf80bf80; }
 
 template <class To, class From>
 To bit_cast(From from) {
@@ -55,6 +66,7 @@ To bit_cast(From from) {
 inline float widen(float x) { return x; }
 inline float widen(Bfloat16 x) { return bit_cast<float>(std::uint32_t(x) << 16); }
 inline float widen(Float16 x) { return widen_float16<0>(Bits{std::uint32_t(x)})[0]; }
+inline float widen(Float8 x) { return widen_float16<0>(to_float16(Bits{std::uint32_t(x)}))[0]; }
 
 // To the nearest value of T, ties to even.
 template <class T>
@@ -67,6 +79,11 @@ T narrow(float x) {
     return x;
   } else if constexpr (kIsBfloat16<T>) {
     return T(magnitude > 0x7f800000 ? 0x7fc0 : drop(bits, 16));
+  } else if constexpr (kIsFloat8<T>) {
+    const std::uint32_t sign = bits >> 24 & 0x80;
+    if (magnitude >= 0x43e00000) return T(sign | 0x7e);  // 448 is the largest
+    if (magnitude >= 0x3c800000) return T(sign | drop(magnitude - 0x3c000000, 20));
+    return T(sign | (bit_cast<std::uint32_t>(__builtin_fabsf(x) + 0x1p14f) & 0xf));  // as for float16, below
   } else {
     const std::uint32_t sign = bits >> 16 & 0x8000;
     if (magnitude >= 0x47800000) return T(sign | (magnitude > 0x7f800000 ? 0x7e00 : 0x7c00));
@@ -117,6 +134,11 @@ BATON_INLINE inline Wide load_wide(const T* from, Index count = kWidth) {
   } else if constexpr (kIsBfloat16<T>) {
     const Bits bits = (Bits)load(from, count / 2);
     return {(Vec)(bits << 16), (Vec)(bits & 0xffff0000)};
+  } else if constexpr (kIsFloat8<T>) {
+    T padded[kWidth] = {};
+    if (count < kWidth) from = static_cast<const T*>(std::memcpy(padded, from, max(count, 0)));
+    const Bits bits = to_float16(extend_bytes(from));
+    return {widen_float16<0>(bits), widen_float16<1>(bits)};
   } else {
     const Bits bits = (Bits)load(from, count / 2);
     return {widen_float16<0>(bits), widen_float16<1>(bits)};

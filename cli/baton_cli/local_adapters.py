@@ -1,0 +1,56 @@
+"""`baton up` follows its manifest's list of adapters, as the operator would. Workers have no way to the hub."""
+
+import asyncio
+import logging
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from baton.core.adapters import FILE_VARIABLE, as_text
+from baton.core.errors import BatonError
+from baton.core.manifest import read_pool
+from baton.core.spec import AdapterSpec, PoolSpec
+from baton.store.source import fetch_adapter
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 1.0
+
+
+class LocalAdapters:
+    def __init__(self, manifest: Path | None, spec: PoolSpec, at_exit: ExitStack) -> None:
+        """Without a manifest there is no list, and workers follow BATON_ADAPTERS_FILE if the user has set it."""
+        self._file = (
+            Path(at_exit.enter_context(TemporaryDirectory(prefix="baton-")), "adapters.json") if manifest else None
+        )
+        self.variables = {FILE_VARIABLE: str(self._file)} if manifest else {}
+        self._manifest, self._spec = manifest, spec
+        self._listed: list[AdapterSpec] = []
+
+    def publish(self, adapters: list[AdapterSpec]) -> None:
+        for adapter in adapters:
+            if adapter not in self._listed:
+                fetch_adapter(adapter.source, adapter.revision)
+        if self._file and adapters != self._listed:
+            (draft := self._file.with_suffix(".draft")).write_text(as_text(adapters))
+            draft.replace(self._file)
+        self._listed = adapters
+
+    async def follow(self) -> None:
+        seen = 0
+        while True:
+            await asyncio.sleep(POLL_SECONDS)
+            if (path := self._manifest) and path.is_file():  # a pipe cannot be read twice
+                with suppress(OSError):  # an editor may be replacing it
+                    if seen != (seen := path.stat().st_ctime_ns):
+                        await asyncio.to_thread(self._take_edit, path)
+
+    def _take_edit(self, path: Path) -> None:
+        try:
+            spec = read_pool(path).spec
+            self.publish(spec.model.adapters)
+        except BatonError as error:
+            log.error("The adapters stay as they were. %s", error)
+            return
+        if len({each.model_dump_json(exclude={"model": {"adapters"}}) for each in (spec, self._spec)}) > 1:
+            log.warning("Of an edit to %s, only model.adapters takes effect without a restart", path)

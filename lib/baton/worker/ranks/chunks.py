@@ -1,0 +1,45 @@
+"""The ranks' pools as one, for the cache tiers. So a chunk is the same whatever the number of ranks."""
+
+import threading
+
+import numpy as np
+
+from baton.core.layout import KVLayout, heads_of
+from baton.engine.tiers.tier import ChunkMemory
+from baton.worker.ranks.leader import Lines, Ranks
+from baton.worker.ranks.messages import Gather, Scatter
+
+
+class RankChunks:
+    def __init__(self, own: ChunkMemory, ranks: Ranks, layout: KVLayout) -> None:
+        self._own, self._ranks, self._layout = own, ranks, layout
+        self._heads = [heads_of(layout.kv_heads, rank, layout.world_size) for rank in range(layout.world_size)]
+        self._local = threading.local()
+
+    def gather(self, pages: list[int], chunk: memoryview) -> None:
+        layout, distinct = self._layout, list(dict.fromkeys(self._heads))
+        own = bytearray(len(pages) * layout.of_rank(0).page_bytes)
+        calls = [Gather(pages) if self._heads.index(heads) == rank else None for rank, heads in enumerate(self._heads)]
+        with self._lines().calling(calls[1:]) as answers:
+            self._own.gather(pages, memoryview(own))
+        whole = np.frombuffer(chunk, np.uint8).reshape(layout.layers, layout.kv_heads, -1)
+        for heads, part in zip(
+            distinct, [memoryview(own), *(memoryview(each.content) for each in answers)], strict=True
+        ):
+            whole[:, heads.start : heads.stop] = np.frombuffer(part, np.uint8).reshape(layout.layers, len(heads), -1)
+
+    def scatter(self, layer: int, blocks: list[tuple[memoryview, int, list[int]]]) -> None:
+        size = len(blocks[0][0]) // self._layout.kv_heads
+        own, *others = (
+            [(block[heads.start * size : heads.stop * size], skipped, pages) for block, skipped, pages in blocks]
+            for heads in self._heads
+        )
+        calls = [Scatter(layer, [(bytes(block), skipped, pages) for block, skipped, pages in each]) for each in others]
+        with self._lines().calling(calls):
+            self._own.scatter(layer, own)
+
+    def _lines(self) -> Lines:
+        if not hasattr(self._local, "lines"):
+            self._local.lines = self._ranks.open_lines()
+        lines: Lines = self._local.lines
+        return lines

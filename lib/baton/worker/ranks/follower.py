@@ -1,0 +1,79 @@
+"""A rank after the first, once it has loaded: it takes steps, and serves its lines."""
+
+import socket
+from contextlib import ExitStack, suppress
+from typing import NoReturn
+
+import torch
+
+from baton.core.errors import BatonError
+from baton.core.settings import WorkerSettings
+from baton.engine.group import Group
+from baton.engine.plan import Wait
+from baton.engine.startup import Loader
+from baton.engine.tiers.memory import PoolChunks
+from baton.store.source import open_checkpoint
+from baton.transfer.heads import RankWriter
+from baton.transfer.transport import TransferError
+from baton.worker.membership import open_transport
+from baton.worker.ranks.messages import Begin, Call, Connect, Done, Gather, Line, Scatter, Step, Write
+
+
+class Follower:
+    def __init__(self, begin: Begin, settings: WorkerSettings) -> None:
+        checkpoint = open_checkpoint(settings.model, overrides=settings.config_overrides)
+        if begin.fingerprint and checkpoint.fingerprint() != begin.fingerprint:
+            raise BatonError(f"{checkpoint.folder} was replaced while this worker started")
+        self._rank = begin.rank
+        self._runner = Loader(settings, checkpoint, Group(begin.rank, settings.tensor_parallel)).load(
+            begin.meeting_port
+        )
+        self._chunks = PoolChunks(self._runner.pool)
+        self._transport = (
+            None if begin.receives is None else open_transport(settings, self._runner.pool, begin.receives)
+        )
+        self.endpoint = self._transport.endpoint() if self._transport and begin.receives else b""
+
+    def follow(self, steps: Line[Step]) -> NoReturn:
+        while True:
+            step = steps.hear()
+            self._runner.launch(step.plan, _NoHooks() if step.hooked else None)
+
+    def serve(self, connection: socket.socket) -> None:
+        """Until the line is closed."""
+        if self._runner.pool.is_cuda:
+            torch.cuda.set_device(self._runner.pool.device)
+        line, layout = Line[Call](connection, Call), self._runner.layout
+        with connection, ExitStack() as writers, suppress(EOFError):
+            while True:
+                done = Done()
+                try:
+                    match line.hear():
+                        case Connect(host, endpoints):
+                            assert self._transport
+                            writer = RankWriter(self._transport, layout, self._rank, host, endpoints)
+                            writers.callback(writer.close)
+                        case Write(spans):
+                            writer.write(spans)
+                            done.path = writer.path
+                        case Gather(pages):
+                            chunk = bytearray(len(pages) * layout.of_rank(self._rank).page_bytes)
+                            self._chunks.gather(pages, memoryview(chunk))
+                            done.content = bytes(chunk)
+                        case Scatter(layer, blocks):
+                            self._chunks.scatter(
+                                layer, [(memoryview(bytearray(b)), skip, to) for b, skip, to in blocks]
+                            )
+                except TransferError as error:
+                    done.error = str(error)
+                line.say(done)
+
+
+class _NoHooks:
+    """The first rank has hooks, so this one must keep pace with it layer by layer."""
+
+    def before_layer(self, layer: int) -> None:
+        pass
+
+    def after_layer(self, layer: int, written: Wait) -> None:
+        pass

@@ -1,0 +1,72 @@
+"""What the first rank says to the others, and what they answer."""
+
+import socket
+from typing import Any, Generic, TypeVar
+
+from msgspec import Struct
+
+from baton.core.framing import FrameReader, frame
+from baton.core.job import TransferPath
+from baton.engine.plan import StepPlan
+from baton.transfer.spans import Span
+
+_MAX_BYTES = 2**32 - 1  # both ends are ours
+
+Heard = TypeVar("Heard")
+
+
+class Begin(Struct):
+    rank: int
+    settings: str  # as JSON
+    meeting_port: int
+    fingerprint: str | None  # of a model in Redis, which may have been pushed again meanwhile
+    receives: bool | None  # None if the worker is in no pool
+
+
+class Begun(Struct):
+    endpoint: bytes = b""
+    refusal: str | None = None
+
+
+class Step(Struct):
+    plan: StepPlan
+    hooked: bool
+
+
+class Connect(Struct, tag=True):
+    host: str
+    endpoints: list[bytes]
+
+
+class Write(Struct, tag=True):
+    spans: list[Span]
+
+
+class Gather(Struct, tag=True):
+    pages: list[int]
+
+
+class Scatter(Struct, tag=True):
+    layer: int
+    blocks: list[tuple[bytes, int, list[int]]]
+
+
+Call = Connect | Write | Gather | Scatter
+
+
+class Done(Struct):
+    error: str | None = None
+    path: TransferPath | None = None
+    content: bytes = b""
+
+
+class Line(Generic[Heard]):
+    def __init__(self, connection: socket.socket, heard: Any) -> None:
+        self.socket = connection
+        self._reader = FrameReader[Heard](heard, _MAX_BYTES)
+
+    def say(self, message: object) -> None:
+        self.socket.sendall(frame(message))
+
+    def hear(self) -> Heard:
+        return self._reader.receive(self.socket)

@@ -1,0 +1,51 @@
+"""A WRITE of a whole worker: every rank sends its own heads, and it has ended only when they all have."""
+
+from baton.core.job import TransferPath
+from baton.core.layout import KVLayout, can_share
+from baton.transfer.heads import RankWriter, slowest
+from baton.transfer.messages import Hello
+from baton.transfer.spans import Span
+from baton.transfer.transport import TransferError, Transport, Writer
+from baton.worker.ranks.leader import Lines
+from baton.worker.ranks.messages import Connect, Done, Write
+
+
+def connect(transport: Transport, layout: KVLayout, lines: Lines, host: str, hello: Hello) -> Writer:
+    """It takes the lines over."""
+    endpoints, own = [hello.endpoint, *hello.other_endpoints], None
+    if len(endpoints) == layout.world_size == hello.identity.layout.world_size == 1:
+        return transport.connect(host, hello.endpoint)
+    try:
+        if len(endpoints) != hello.identity.layout.world_size or not can_share(layout.kv_heads, len(endpoints)):
+            raise TransferError(f"its {len(endpoints)} endpoints do not fit its world_size and the KV heads")
+        with lines.calling([Connect(host, endpoints)] * len(lines)) as answers:
+            own = RankWriter(transport, layout, 0, host, endpoints)
+        _check(answers)
+    except TransferError:
+        lines.close()
+        if own:
+            own.close()
+        raise
+    return _WorkerWriter(own, lines)
+
+
+class _WorkerWriter:
+    def __init__(self, own: RankWriter, lines: Lines) -> None:
+        self.path: TransferPath | None = None
+        self._own, self._lines = own, lines
+
+    def write(self, spans: list[Span]) -> None:
+        with self._lines.calling([Write(spans)] * len(self._lines)) as answers:
+            self._own.write(spans)
+        _check(answers)
+        self.path = slowest([self._own.path, *(each.path for each in answers)])
+
+    def close(self) -> None:
+        self._lines.close()
+        self._own.close()
+
+
+def _check(answers: list[Done]) -> None:
+    for number, answer in enumerate(answers, 1):
+        if answer.error is not None:
+            raise TransferError(f"{answer.error} (rank {number})")

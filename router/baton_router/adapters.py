@@ -1,0 +1,24 @@
+"""What each adapter's name stands for, while workers hear of an edit at different moments. It is pure."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+
+from baton.core.spec import Role
+from baton.core.wire import Listed, WorkerStatus
+
+
+def offered(statuses: Iterable[WorkerStatus], needs_prefill: bool) -> dict[str, Listed]:
+    """The content that most of these workers have under each name, of those that they can serve. Or else why none."""
+    roles: dict[str, set[Role]] = defaultdict(set)
+    votes: dict[str, Counter[Listed]] = defaultdict(Counter)
+    for status in statuses:
+        for name, listed in status.adapters.items():
+            roles[listed.digest].add(status.role)
+            votes[name][listed] += 1
+    needed = {"decode", "prefill"} if needs_prefill else {"decode"}
+
+    def choose(candidates: list[Listed]) -> Listed:
+        usable = [each for each in candidates if each.digest and needed <= roles[each.digest]]
+        return next(iter(usable + [each for each in candidates if each.refusal]), Listed())
+
+    return {name: choose([each for each, _ in counts.most_common()]) for name, counts in votes.items()}

@@ -1,0 +1,52 @@
+"""Pages between pools whose ranks split the heads differently."""
+
+import itertools
+
+import numpy as np
+import pytest
+from msgspec import structs
+
+from baton.core.layout import FP8_KV, KVLayout, can_share, heads_of
+from baton.transfer.heads import routes
+from baton.transfer.messages import Identity, differences
+from baton.transfer.spans import PoolPair
+
+SOURCES, TARGETS = [3, 4, 0], [1, 2, 5]
+
+
+@pytest.mark.parametrize("heads", [1, 2, 6, 8])
+def test_each_byte_of_each_rank_is_written_once_and_no_other(heads):
+    sizes = [size for size in (1, 2, 3, 4, 6, 8, 12, 16) if can_share(heads, size)]
+    whole = np.random.default_rng(0).integers(1, 256, (2, 5, 2, heads, 8), np.uint8)
+    expected = np.zeros((2, 7, 2, heads, 8), int)
+    expected[:, TARGETS] = whole[:, SOURCES]
+    for ours, theirs in itertools.product(sizes, repeat=2):
+        layout = KVLayout(layers=2, kv_heads=heads, head_size=2, page_size=2, dtype="float16", world_size=ours)
+        wanted = [expected[:, :, :, heads_of(heads, rank, theirs)].ravel() for rank in range(theirs)]
+        pools = [np.zeros_like(each) for each in wanted]
+        spans = PoolPair(layout.layer_page_bytes, 5, 7).spans(range(2), SOURCES, TARGETS)
+        for rank in range(ours):
+            source = whole[:, :, :, heads_of(heads, rank, ours)].ravel()
+            for route in routes(layout, rank, theirs):
+                assert ours != theirs or len(route.spans(spans, layout)) == len(spans), "adjacent pages still merge"
+                for span in route.spans(spans, layout):
+                    pools[route.target][span.target :][: span.length] += source[span.source :][: span.length]
+        assert all(map(np.array_equal, pools, wanted)), (ours, theirs)
+
+
+def test_peers_may_differ_in_size_but_not_in_scales():
+    layout = KVLayout(
+        layers=1, kv_heads=2, head_size=2, page_size=2, dtype=FP8_KV, model_dtype="float16", scales=((1.0, 2.0),)
+    )
+
+    def against(**changes):
+        return differences(
+            *(
+                Identity(fingerprint="", transport="", layout=each)
+                for each in (layout, structs.replace(layout, **changes))
+            )
+        )
+
+    assert against(world_size=4) == []
+    assert against(scales=((1.0, 3.0),)) == ["scales is ((1.0, 2.0),) on prefill and ((1.0, 3.0),) on decode"]
+    assert against(model_dtype="bfloat16") == ["model_dtype is float16 on prefill and bfloat16 on decode"]
