@@ -25,6 +25,6 @@ def footprint(folder: Path, overrides: dict[str, int] | None = None) -> Footprin
         kv_heads=config.kv_heads,
         head_size=config.head_size,
         page_size=WorkerSettings.load(model=str(folder)).page_size,
-        dtype=checkpoint_dtype(checkpoint, find_tensors(checkpoint, config)),
+        dtype=(dtype := checkpoint_dtype(checkpoint, find_tensors(checkpoint, config))),
     )
-    return Footprint(count_parameters(config, config.may_tie) * ELEMENT_BYTES[layout.dtype], layout)
+    return Footprint(count_parameters(config, config.may_tie) * ELEMENT_BYTES[dtype], layout)

@@ -15,7 +15,19 @@ from benchmarks.results import Peers, Results
 from benchmarks.traces import BLOCK_TOKENS
 from benchmarks.workloads import WORKLOADS
 
-SUITES = ["serve", "pair", "speculation", "structured", "tiers", "trace", "scale", "router", "transfer", "scheduler"]
+SUITES = [
+    "serve",
+    "pair",
+    "speculation",
+    "structured",
+    "tiers",
+    "adapters",
+    "trace",
+    "scale",
+    "router",
+    "transfer",
+    "scheduler",
+]
 
 
 def count(text: str) -> int:

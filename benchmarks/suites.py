@@ -13,6 +13,7 @@ from baton.core.errors import BatonError
 from baton.core.limits import cpu_limit
 from baton.store.source import fetch_model, served_name
 from benchmarks import (
+    adapters,
     goodput,
     hardware,
     random_model,
@@ -69,6 +70,8 @@ class Bench:
             return await structured.measure(self.model, repeats), [*notes, structured.NOTE]
         if suite == "tiers":
             return await tiers.measure(self.model, repeats), [*notes, tiers.NOTE]
+        if suite == "adapters":
+            return await adapters.measure(self.model, repeats), [*notes, adapters.NOTE]
         if suite == "scale":
             return await scale.measure(self.model), [*notes, scale.NOTE]
         if suite == "trace":
