@@ -11,11 +11,13 @@ def offered(statuses: Iterable[WorkerStatus], needs_prefill: bool) -> dict[str, 
     """The content that most of these workers have under each name, of those that they can serve. Or else why none."""
     roles: dict[str, set[Role]] = defaultdict(set)
     votes: dict[str, Counter[Listed]] = defaultdict(Counter)
+    needed: set[Role] = {"decode"}  # With no prefill worker at all, a request waits for one as any other does.
     for status in statuses:
+        if needs_prefill:
+            needed.add(status.role)
         for name, listed in status.adapters.items():
             roles[listed.digest].add(status.role)
             votes[name][listed] += 1
-    needed = {"decode", "prefill"} if needs_prefill else {"decode"}
 
     def choose(candidates: list[Listed]) -> Listed:
         usable = [each for each in candidates if each.digest and needed <= roles[each.digest]]

@@ -57,6 +57,9 @@ class Dispatcher:
     def adapters(self, fingerprint: str) -> dict[str, Listed]:
         return self.roster.adapters(self._policy.always, fingerprint)
 
+    def can_serve(self, job: Job) -> bool:
+        return self.roster.can_serve(job, self._needs_prefill(job))
+
     def has_vacancy(self, job: Job, names: Names, now: float) -> bool:
         """`names` is filled in, to be given again."""
         request = Request(job, 0, Arrival(now), now, names=names)

@@ -88,6 +88,13 @@ class Roster:
         statuses = (member.status for member in self._by_role["decode"])
         return any(each.fingerprint == job.fingerprint and _has_adapter(each, job) for each in statuses)
 
+    def can_serve(self, job: Job, needs_prefill: bool) -> bool:
+        """Whether workers that are ready have its model and its adapter, however busy they are."""
+        if not job.adapter:
+            return self.any_pair(False, job.fingerprint) is not None
+        members = [member for member in self.members if member.ready and _has_adapter(member.status, job)]
+        return choose_pair(_candidates(members), needs_prefill, job.fingerprint) is not None
+
     def has_room(self, needs_prefill: bool, fingerprint: str) -> bool:
         members = [member for member in self.members if member.ready and not member.full]
         return choose_pair(_candidates(members), needs_prefill, fingerprint) is not None

@@ -50,3 +50,20 @@ def test_a_request_whose_adapter_has_gone_is_made_anew_or_fails():
     assert queued.outdated and not begun.attempt
     router.wait(TIMEOUT + 1)
     assert begun.outdated and not router.members["d1"].link.jobs
+
+
+def test_with_no_prefill_worker_an_adapter_is_offered_and_its_request_waits():
+    router = CachingRouter("d0", always=True)
+    router.report("d0", adapters=OLD)
+    assert router.dispatcher.adapters("f") == OLD
+    request = router.submit(adapter="old")
+    router.wait(1)
+    assert not request.events and request in router.dispatcher.requests()
+
+
+def test_an_adapter_can_be_served_only_by_a_ready_pair_that_has_it():
+    router = CachingRouter("p0", "d0", "d1", always=True)
+    job = router.submit(adapter="old").job
+    for name, fields, can in [("d0", {}, False), ("p0", {}, True), ("d0", {"ready": False}, False)]:
+        router.report(name, adapters=OLD, **fields)
+        assert router.dispatcher.can_serve(job) == can

@@ -75,7 +75,8 @@ class ServedModel:
         if listed.refusal:
             raise invalid(param, f"the adapter {name} cannot be served. {listed.refusal.rstrip('.')}")
         if not listed.digest:
-            raise RequestError("unavailable", f"The adapter {name} is still loading.", param)
+            advice = "If this lasts, its workers hold different content under that name: pin its revision."
+            raise RequestError("unavailable", f"The adapter {name} is still loading. {advice}", param)
         adapted = copy.copy(self)
         adapted.card, adapted._adapter = structs.replace(self.card, name=name), listed.digest
         adapted._base = self._base or self

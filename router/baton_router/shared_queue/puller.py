@@ -85,7 +85,7 @@ class Puller:
                 known = job, {}
             job, names = self._seen[waiting.entry] = known
             roster = self._dispatcher.roster
-            if job.fingerprint in full or not roster.any_pair(False, job.fingerprint) or not roster.has_weights(job):
+            if job.fingerprint in full or not self._dispatcher.can_serve(job):
                 continue
             if waiting.begun or self._dispatcher.has_vacancy(job, names, time.monotonic()):
                 del self._seen[waiting.entry]
