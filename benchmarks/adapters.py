@@ -46,7 +46,7 @@ async def measure(model: str, repeats: int) -> Samples:
         folders = [random_adapter(Path(scratch, f"adapter-{seed}"), config, seed) for seed in range(ADAPTERS)]
         listing = Path(scratch, "adapters.json")
         listing.write_text(json.dumps([{"name": each.name, "source": str(each)} for each in folders]))
-        async with servers.serve(model, adapters_file=listing) as server:
+        async with servers.serve(model, adapters_file=listing, kv_cache_tokens=servers.PAIR_KV_TOKENS) as server:
             kinds = {"off": [server.client], "on": [replace(server.client, model=each.name) for each in folders]}
             for clients in kinds.values():
                 await _rate(clients, 64, 4)

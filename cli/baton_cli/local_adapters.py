@@ -30,7 +30,10 @@ class LocalAdapters:
     def publish(self, adapters: list[AdapterSpec]) -> None:
         for adapter in adapters:
             if adapter not in self._listed:
-                fetch_adapter(adapter.source, adapter.revision)
+                try:
+                    fetch_adapter(adapter.source, adapter.revision)
+                except BatonError as error:  # workers will refuse it, and serve the rest
+                    log.error("Cannot fetch the adapter %s: %s", adapter.name, error)
         if self._file and adapters != self._listed:
             (draft := self._file.with_suffix(".draft")).write_text(as_text(adapters))
             draft.replace(self._file)

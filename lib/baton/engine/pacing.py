@@ -22,10 +22,13 @@ def allowance(pace: Pace, plans: list[StepPlan]) -> float:
     """The seconds after which these steps count as stuck. No honest step comes near, even on a contended core."""
     segments = [segment for plan in plans for segment in plan.segments]
     tokens = sum(len(s.tokens) * (1 + (s.start + len(s.tokens)) / _DOUBLING_CONTEXT_TOKENS) for s in segments)
-    return _LEAST_ALLOWANCE_SECONDS + _ALLOWED_SLOWDOWN * (len(plans) * pace.step_seconds + tokens * pace.token_seconds)
+    usual = len(plans) * pace.step_seconds + tokens * pace.token_seconds
+    return _LEAST_ALLOWANCE_SECONDS + _ALLOWED_SLOWDOWN * usual + sum(plan.extra_seconds for plan in plans)
 
 
 def updated(pace: Pace, plan: StepPlan, seconds: float) -> Pace:
+    if plan.extra_seconds:
+        return pace
     prompts = [len(each.tokens) for each in plan.segments if not each.draw or len(each.tokens) > each.drafts + 1]
     if not prompts:
         return Pace(_blend(pace.step_seconds, seconds, _STEP_WEIGHT), pace.token_seconds)

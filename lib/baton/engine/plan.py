@@ -54,6 +54,7 @@ class Segment(Struct):
 
 class StepPlan(Struct):
     segments: list[Segment]
+    extra_seconds: float = 0.0  # set during the launch: how long it may take beyond what its tokens explain
 
 
 class StepResult(Struct):

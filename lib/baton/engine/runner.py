@@ -28,6 +28,7 @@ from baton.engine.tapes import DecodeTapes
 log = logging.getLogger(__name__)
 
 _Replays = DecodeGraphs | DecodeTapes | None
+_CAPTURE_SECONDS = 300.0
 
 
 class Runner:
@@ -59,7 +60,7 @@ class Runner:
         self.pool = allocate_pool(layout.of_rank(self._group.rank), pages + scratch_pages, self._device)
         self._most_sequences = min(max_requests, max_batch_tokens)
         self._replays = self._prepare_replays(model)
-        self._adapted = model, self._replays
+        self._adapted: dict[int, _Replays] = {}  # by the id of the latest model with adapters
         self._drawn = torch.empty(0, dtype=torch.int64, device=self._device)  # by the previous launch
         self._drawn_rows: dict[int, int] = {}  # by sequence
 
@@ -73,7 +74,7 @@ class Runner:
         draw_ends = list(accumulate(map(len, draws)))
         tokens = self._tokens(segments, ends)
         wanted = upload(joined(range(end - len(own), end) for end, own in zip(ends, draws, strict=True)), self._device)
-        logits, prompt_scores, hidden = self._forward(segments, tokens, wanted, hooks)
+        logits, prompt_scores, hidden = self._forward(plan, tokens, wanted, hooks)
         if not len(wanted):
             self._group.catch_up(self._device)  # as it has to for any logits. The step is over only on every rank.
         if self._group.rank:
@@ -113,20 +114,22 @@ class Runner:
             tokens[targets] = self._drawn[sources]
         return self._group.first(tokens) if pending else tokens
 
-    def _model_for(self, segments: Sequence[Segment]) -> tuple[Decoder, _Replays]:
-        if not any(segment.adapter for segment in segments):
+    def _model_for(self, plan: StepPlan, may_replay: bool) -> tuple[Decoder, _Replays]:
+        if not any(segment.adapter for segment in plan.segments):
             return self._model, self._replays
-        self.adapters.prepare(segments)
-        if self._adapted[0] is not (model := self.adapters.model):
-            self._adapted = model, None  # so that the old graphs' memory is there for the new
-            self._adapted = model, self._prepare_replays(model)
-        return self._adapted
+        self.adapters.prepare(plan.segments)
+        if id(model := self.adapters.model) not in self._adapted:
+            self._adapted.clear()  # so that the old graphs' memory is there for the new
+            if may_replay:
+                plan.extra_seconds += _CAPTURE_SECONDS
+                self._adapted[id(model)] = self._prepare_replays(model)
+        return model, self._adapted.get(id(model))
 
     def _forward(
-        self, segments: Sequence[Segment], tokens: Tensor, wanted: Tensor, hooks: LayerHooks | None
+        self, plan: StepPlan, tokens: Tensor, wanted: Tensor, hooks: LayerHooks | None
     ) -> tuple[Tensor, Scores, Hidden]:
         """The logits of the wanted rows, the prompts' scores, and the hidden states that are asked for."""
-        model, replays = self._model_for(segments)
+        segments, (model, replays) = plan.segments, self._model_for(plan, may_replay=hooks is None)
         only_logits = not any(segment.scored or segment.hidden_states for segment in segments)
         if hooks is None and only_logits and replays and replays.covers(segments):
             return replays.replay(segments, tokens, wanted), no_scores, no_hidden

@@ -4,7 +4,7 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 1.0
-RETRY_SECONDS = 30.0  # of one that was refused, since the hub may only have been out of reach
+RETRY_SECONDS = 30.0  # of one that could not be fetched
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Library:
         self,
         path: Path,
         model_name: str,
-        read: Callable[[Path], "Adapter"],
+        read: Callable[[Path, Iterable["Adapter"]], "Adapter"],
         report: Callable[[dict[str, Listed]], None],
     ) -> None:
         self.by_digest: dict[str, Adapter] = {}
@@ -53,6 +53,7 @@ class Library:
         self._wanted: list[AdapterSpec] = []
         self._stamp: object = None
         self._entries: dict[str, _Entry] = {}
+        self._origins: dict[str, object] = {}  # at the last look
 
     def start(self) -> None:
         """It returns once the present list is loaded, so that a new worker never lacks an adapter."""
@@ -62,10 +63,14 @@ class Library:
     def refresh(self) -> None:
         self._read_list()
         self._publish({each.name: self._entries.get(each.name, _Entry(None)) for each in self._wanted})
+        before, self._origins = self._origins, {spec.name: _origin(spec) for spec in self._wanted}
         for spec in self._wanted:
-            entry, origin = self._entries[spec.name], _origin(spec)
-            if entry.origin != origin or entry.retry_at < time.monotonic():
-                self._publish(self._entries | {spec.name: self._load(spec, origin, entry.refusal)})
+            entry, origin = self._entries[spec.name], self._origins[spec.name]
+            settled = origin == before.get(spec.name, origin)  # else its files may be half replaced
+            if settled and (entry.origin != origin or entry.retry_at < time.monotonic()):
+                entry = self._load(spec, origin, entry.refusal)
+                if _origin(spec) == origin:
+                    self._publish(self._entries | {spec.name: entry})
 
     def _follow(self) -> NoReturn:
         while True:
@@ -81,14 +86,16 @@ class Library:
                 log.error("The adapters stay as they were. %s", error)
 
     def _load(self, spec: AdapterSpec, origin: object, last_refusal: str | None) -> _Entry:
+        folder = None
         try:
+            folder = fetch_adapter(spec.source, spec.revision)
             if spec.name == self._model_name:
                 raise BatonError("It has the name of the model itself")
-            adapter = self._read(fetch_adapter(spec.source, spec.revision))
+            adapter = self._read(folder, self.by_digest.values())
         except BatonError as error:
             if str(error) != last_refusal:
                 log.error("Cannot serve the adapter %s: %s", spec.name, error)
-            return _Entry(origin, refusal=str(error)[:1000], retry_at=time.monotonic() + RETRY_SECONDS)
+            return _Entry(origin, None, str(error)[:1000], math.inf if folder else time.monotonic() + RETRY_SECONDS)
         log.info("Loaded the adapter %s", spec.name)
         return _Entry(origin, adapter)
 

@@ -36,15 +36,11 @@ class AdaptedModel:
     def __init__(self, base: Decoder, dtype: torch.dtype, slots: int, most_rows: int) -> None:
         self.model = base  # another object whenever its buffers have grown
         self.find: Callable[[str], Adapter] = dict[str, Adapter]().__getitem__  # by digest
-        self.changed: Callable[[list[str], int], None] = lambda *_: (
-            None
-        )  # told what the slots hold, and how many are new
+        # Told what the slots hold, and how many of those are new.
+        self.changed: Callable[[list[str], int], None] = lambda *_: None
         self._base, self._dtype, self._slots = base, dtype, Slots(slots)
-        self._device, self._shapes, self._cuts = (
-            base.kernels.device,
-            targets(base.config),
-            cuts(base.config, base.group),
-        )
+        self._device = base.kernels.device
+        self._shapes, self._cuts = targets(base.config), cuts(base.config, base.group)
         self._places: dict[_Place, LowRank] = {}
         self._rank = 0
         # The last layer goes on with only the wanted rows. Padding has whatever slots the last step left.
@@ -62,9 +58,10 @@ class AdaptedModel:
     def keep_rows(self, wanted: Tensor) -> None:
         self._of_wanted[: len(wanted)] = self._of_rows.index_select(0, wanted)
 
-    def slot_bytes(self, adapter: Adapter) -> int:
-        """On a GPU, what this rank's slots would have to grow by."""
-        places, rank = self._needs({*self._places, *self._places_of(adapter.ranks)}, adapter.ranks)
+    def slot_bytes(self, adapters: Sequence[Adapter]) -> int:
+        """On a GPU, what this rank's slots would have to grow by, once all of these have been used."""
+        needed = {*self._places, *(place for each in adapters for place in self._places_of(each.ranks))}
+        places, rank = self._needs(needed, *(each.ranks for each in adapters))
 
         def size(among: Sequence[_Place], rank: int) -> int:
             return rank * sum(sum(self._own_shape((index, name))) for index, names in among for name in names)

@@ -1,5 +1,6 @@
 """Reads adapters for one worker's model, and refuses one that its slots could not grow to hold."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
@@ -13,12 +14,12 @@ from baton.engine.sizing import mebibytes
 from baton.store.source import is_folder
 
 
-def open_adapter(settings: WorkerSettings, runner: Runner, folder: Path) -> Adapter:
+def open_adapter(settings: WorkerSettings, runner: Runner, folder: Path, others: Iterable[Adapter]) -> Adapter:
     from_hub = not is_folder(settings.model) and not is_in_redis(settings.model)
     names = [settings.model, settings.model_name or settings.model] if from_hub else []
     adapter = read_adapter(folder, runner.config, runner.dtype, names)
     if runner.pool.is_cuda:
-        needed = runner.adapters.slot_bytes(adapter) + adapter.values.nbytes
+        needed = runner.adapters.slot_bytes([adapter, *others]) + adapter.values.nbytes
         unused = torch.cuda.memory_reserved(device := runner.pool.device) - torch.cuda.memory_allocated(device)
         if needed > (free := torch.cuda.mem_get_info(device)[0] + unused) // 2:  # the rest is for steps
             raise BatonError(
