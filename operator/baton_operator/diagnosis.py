@@ -4,9 +4,11 @@ import signal
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from baton.core.adapters import FILE_VARIABLE
 from baton.core.errors import MODEL_REFUSED, OUT_OF_MEMORY
 from baton_operator.findings import Findings
 from baton_operator.objects import REVISION_LABEL, Object, condition, is_going
+from baton_operator.pods import variables_of
 
 _STARTING_NORMALLY = {"ContainerCreating", "PodInitializing"}
 _KILLED = 128 + signal.SIGKILL
@@ -35,6 +37,15 @@ def diagnose(deployments: list[Object], pods: list[Object], revision: str, findi
     if findings.refused_adapter:
         faults.append(Reason("AdapterRefused", findings.refused_adapter))
     return faults[0] if faults else None
+
+
+def without_adapters(deployments: list[Object], revision: str) -> Reason | None:
+    """For a pool that lists some. An upgrade leaves a worker Deployment's pods as they are while its image stays."""
+    for each in deployments:
+        current = each["metadata"].get("labels", {}).get(REVISION_LABEL) == revision
+        if current and FILE_VARIABLE not in variables_of(each["spec"]["template"]):
+            return Reason("AdapterRefused", "The workers are of a release that has no adapters. Name a newer image")
+    return None
 
 
 def downloading(pods: list[Object], revision: str, findings: Findings) -> Reason | None:

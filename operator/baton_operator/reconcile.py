@@ -11,7 +11,7 @@ from baton.core.spec import KIND, ROLES, PoolSpec
 from baton.core.validation import explain
 from baton_operator.cluster import ApiError, Cluster
 from baton_operator.converge import Convergence
-from baton_operator.diagnosis import Reason, diagnose, downloading
+from baton_operator.diagnosis import Reason, diagnose, downloading, without_adapters
 from baton_operator.events import events_of
 from baton_operator.goals import desired_counts
 from baton_operator.holdings import Holdings
@@ -75,6 +75,8 @@ class Reconciler:
         convergence = Convergence(self._cluster, holdings, pool, spec, self._settings)
         revision, autoscaled = convergence.revision, any(spec.workers(role).max_replicas for role in ROLES)
         fault = convergence.run(desired) or diagnose(holdings.deployments, holdings.pods, revision, findings)
+        if not fault and spec.model.adapters:
+            fault = without_adapters(holdings.deployments, revision)
         if not fault and autoscaled and findings.unreachable:
             fault = Reason("NoReports", f"Autoscaling needs each router's report, but of one, {findings.unreachable}")
         counts = {"prefill": desired["prefill"], "decode": desired["decode"], "router": spec.router.replicas}

@@ -199,6 +199,8 @@ def test_a_pool_of_the_first_release_keeps_its_workers_and_can_be_scaled_and_rol
         namespace.edit(decode={"replicas": 4})
         namespace.expect("Progressing", "False", "Complete")
         assert len((serving(namespace, "prefill") | serving(namespace, "decode")) - workers) == 1
+        namespace.edit(model={"adapters": [{"name": "sql", "source": "owner/sql"}]})
+        namespace.expect("Progressing", "False", "AdapterRefused")
         new = namespace.edit(model=OTHER)["revision"]
         namespace.expect("Progressing", "False", "Complete")
         assert namespace.revisions() == [new, new]
