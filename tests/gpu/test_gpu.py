@@ -21,8 +21,9 @@ from baton.engine.sampler import SortingFilters, sample
 from benchmarks.adapters import random_adapter
 from benchmarks.fp8 import quantise
 from benchmarks.hardware import measure_limits
-from tests.support.checkpoints import MIXTURES, reference_tokens, tiny_checkpoint
+from tests.support.checkpoints import MIXTURES, reference_logprobs, reference_tokens, tiny_checkpoint
 from tests.support.guiding import assert_guided_answers_match_transformers
+from tests.support.pool import prompt, running_pool, with_numbered_tokens
 from tests.support.steps import (
     GREEDY,
     MODELS,
@@ -266,3 +267,15 @@ def test_adapters_equal_plain_torch_with_decode_replayed(runner, llama, tmp_path
         )
     torch.testing.assert_close(*results, atol=TOLERANCE, rtol=0)
     assert replay.call_count
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two NVIDIA GPUs")
+@pytest.mark.parametrize("sizes", [(1, 2), (2, 1)])
+def test_ranks_on_nccl_hand_over(llama, tmp_path, sizes):
+    (folder := tmp_path / "numbered").mkdir()
+    prefill, decode = ({"tensor_parallel": size} for size in sizes)
+    settings = {"dtype": "float16", "kv_cache_tokens": 4096, "transport": "nixl"}
+    with running_pool(with_numbered_tokens(llama, folder), tmp_path, prefill, decode, **settings) as pool:
+        answer = pool.router.complete(tokens := prompt(100, 0), 12)
+        logprobs = reference_logprobs(llama, tokens + answer[:-1])[len(tokens) - 1 :]
+        assert (logprobs.amax(1) - logprobs[range(12), answer]).max() < TOLERANCE and pool.moved_bytes()

@@ -57,7 +57,10 @@ class _Case:
         linear, biased = kernels.linear(first), kernels.linear(second, self._stored(_OUTPUTS))
         gated = kernels.gated_linear(first, second, self._stored(2 * _OUTPUTS))
         yield "embedding", linear.rows(torch.tensor([_OUTPUTS - 1, 0, 17], device=kernels.device))
-        scaled = kernels.linear(Scaled(first.to(FP8), self._stored(_OUTPUTS, 1).float()))
+        # On a GPU each of a model's own shapes has a trial instead, and a card without FP8 is no fault.
+        on_cpu = kernels.device.type == "cpu"
+        narrow = Scaled(first.to(FP8), self._stored(_OUTPUTS, 1).float())
+        scaled = kernels.linear(narrow if on_cpu else narrow.widened(self._dtype))
         low_rank = kernels.low_rank(_INPUTS, [_OUTPUTS, _OUTPUTS], slots=2, rank=8)
         low_rank.load(1, [None, (first[:4].to(kernels.device), second[:, :4].to(kernels.device))])
         for rows in 1, 21:

@@ -13,6 +13,8 @@ from baton.engine.kernels.interface import Attention, AttentionShape, Batch, Exp
 from baton.engine.kernels.looped import LoopedExperts
 from baton.engine.kernels.scaled import Scaled, Weight, narrowed, stacked
 
+_WIDENED_VALUES = 32 << 20  # at a time. Each takes 10 bytes meanwhile, which no pool has left room for.
+
 
 def rms_norm(x: Tensor, norm: Norm) -> Tensor:
     return functional.rms_norm(x.float(), x.shape[-1:], norm.weight.float(), norm.eps).to(x.dtype)
@@ -44,7 +46,12 @@ class PlainLinear:
         return self._widened()[indices]
 
     def _multiply(self, x: Tensor) -> Tensor:
-        return functional.linear(x, self._widened(), self._bias)
+        if not isinstance(weight := self._weight, Scaled):
+            return functional.linear(x, weight, self._bias)
+        rows = max(1, _WIDENED_VALUES // weight.shape[1])
+        parts = map(Scaled, weight.values.split(rows), weight.scales.split(rows))
+        result = torch.cat([functional.linear(x, part.widened(self._dtype)) for part in parts], dim=-1)
+        return result if self._bias is None else result.add_(self._bias)
 
     def _widened(self) -> Tensor:
         return self._weight.widened(self._dtype) if isinstance(self._weight, Scaled) else self._weight

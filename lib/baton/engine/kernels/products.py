@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 _TOLERANCE = 0.1  # of the largest value. Rounding the inputs to FP8 costs about a third of that.
 _TRIED_ROWS = 1, 21
 _ROW_MULTIPLE = 4  # that cuBLAS wants of a product with scales by block
+_GROUPING_CARDS = 9, 10  # on the others, torch reads the rows' counts back and loops
 
 
 class ScaledLinear(PlainLinear):
@@ -42,9 +43,8 @@ class ScaledLinear(PlainLinear):
 
 
 class GroupedExperts:
-    waits = False
-
     def __init__(self, experts: Sequence[tuple[Tensor, Tensor, Tensor]], device: torch.device) -> None:
+        self.waits = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] not in _GROUPING_CARDS
         inner, hidden = (gate := experts[0][0]).shape
         both = gate.new_empty(len(experts), 2, inner, hidden, device=device)
         downs = gate.new_empty(len(experts), hidden, inner, device=device)
