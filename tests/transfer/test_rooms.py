@@ -256,6 +256,17 @@ def test_a_dead_hosts_last_bytes_cannot_land_while_the_guest_is_frozen(guest, ef
     assert effects.take() == [("release", 5)]
 
 
+def test_nor_can_they_while_another_of_its_ranks_is(guest, effects):
+    guest.disconnected()
+    guest.host_gone(0)
+    run(guest, 0, 1.9)
+    guest.hold(1.9)
+    run(guest, 2, 3.8)
+    assert effects.names() == ["finish", "quarantine"]
+    guest.tick(4)
+    assert effects.take() == [("release", 5)]
+
+
 def test_a_broken_connection_is_no_proof_of_death(guest, effects):
     guest.disconnected()
     guest.unreachable("timed out")

@@ -135,6 +135,11 @@ class RoomGuest:
             self._effects.finish(visit.join.ticket, Failed("transfer_failed", message, lasting=lasting))
             self._release(visit)
 
+    def hold(self, now: float) -> None:
+        """A process that receives for this worker has not been running, so its last bytes have yet to land."""
+        for visit in self._in(_State.SETTLING):
+            visit.due = max(visit.due, now + SETTLE_SECONDS)
+
     def tick(self, now: float) -> None:
         self._notice_pause(now)
         if self._connected and self._silent(now):
@@ -156,8 +161,7 @@ class RoomGuest:
         """A frozen process reads nothing: the host's Pings and its last bytes may still be waiting in their sockets."""
         if self._ran is not None and now - self._ran > PAUSE_SECONDS:
             self._woke = now
-            for visit in self._in(_State.SETTLING):
-                visit.due = max(visit.due, now + SETTLE_SECONDS)
+            self.hold(now)
         self._ran = now
 
     def _hear(self, now: float) -> None:

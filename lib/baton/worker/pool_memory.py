@@ -35,6 +35,7 @@ class GpuMemory:
             return self._bytes[offset : offset + length].cpu().numpy().data
 
     def fill(self, offset: int, length: int, receive: Callable[[memoryview], None]) -> None:
+        torch.cuda.set_device(self._bytes.device)  # of this thread, which would otherwise make a context on the first
         staged = torch.empty(length, dtype=torch.uint8)
         receive(staged.numpy().data)
         with torch.cuda.stream(self._stream):

@@ -50,6 +50,8 @@ class RoomClient:
             endpoint=membership.transport.endpoint(),
             other_endpoints=membership.ranks.endpoints(),
         )
+        self._ranks = membership.ranks.open_lines()
+        self._nudged: asyncio.Future[None] | None = None
         self._loop.call_soon_threadsafe(self._tick)
 
     def join(self, address: Address, join: Join) -> None:
@@ -75,7 +77,12 @@ class RoomClient:
             link.guest.abort(ticket, self._loop.time())
 
     def _tick(self) -> None:
+        rank_is_frozen = self._nudged and not self._nudged.done()
+        if self._ranks and not rank_is_frozen:
+            self._nudged = self._loop.run_in_executor(None, self._ranks.nudge)
         for address, link in list(self._links.items()):
+            if rank_is_frozen:
+                link.guest.hold(self._loop.time())
             link.tick()
             if link.unused:
                 del self._links[address]

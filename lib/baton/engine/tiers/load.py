@@ -27,6 +27,7 @@ class Load:
         self.pieces = pieces
         self._layers = layers
         self._memory = memory
+        self._writing = threading.Lock()  # apart from the next, since a write may wait for ranks that wait for a step
         self._progress = threading.Condition()
         self._landed = 0  # layers
         self._stopped = False
@@ -50,7 +51,7 @@ class Load:
 
     def cancel(self) -> None:
         """No page is written after this."""
-        with self._progress:
+        with self._writing, self._progress:
             self._stopped = True
             self._progress.notify_all()
 
@@ -83,7 +84,7 @@ class Load:
         except StoreError as error:
             tier.failed(error, time.monotonic())
             return False
-        with self._progress:
+        with self._writing:
             if self._stopped:
                 return False
             self._memory.scatter(layer, [(b, p.skipped, p.pages) for b, p in zip(blocks, pieces, strict=True)])

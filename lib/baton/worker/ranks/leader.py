@@ -15,7 +15,7 @@ from baton.core.framing import frame
 from baton.core.settings import WorkerSettings
 from baton.core.sockets import listen
 from baton.engine.plan import LayerHooks, StepPlan, StepResult, StepRunner
-from baton.worker.ranks.messages import Begin, Begun, Call, Done, Line, Step
+from baton.worker.ranks.messages import Begin, Begun, Call, Done, Line, Nudge, Step
 
 if TYPE_CHECKING:
     from baton.store.checkpoint import Checkpoint
@@ -102,8 +102,16 @@ class Lines:
         return len(self._lines)
 
     def close(self) -> None:
+        """It waits until each rank has closed its writer, which would otherwise undo the next connection's."""
         for line in self._lines:
-            line.socket.close()
+            with line.socket, suppress(OSError):
+                line.socket.shutdown(socket.SHUT_WR)
+                line.socket.recv(1)
+
+    def nudge(self) -> None:
+        """It returns when every rank has shown that it runs."""
+        with self.calling([Nudge()] * len(self._lines)):
+            pass
 
 
 @dataclass

@@ -51,7 +51,11 @@ class Scatter(Struct, tag=True):
     blocks: list[tuple[bytes, int, list[int]]]
 
 
-Call = Connect | Write | Gather | Scatter
+class Nudge(Struct, tag=True):
+    pass
+
+
+Call = Connect | Write | Gather | Scatter | Nudge
 
 
 class Done(Struct):
