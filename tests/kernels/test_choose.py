@@ -130,8 +130,8 @@ def test_flashinfer_is_not_imported_without_a_gpu():
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
-def unmasked_tail(attend, queries, pages, window):
-    return attend(queries, pages, window) + 0 * pages.sum()
+def unmasked_tail(attend, queries, pages, window, scales):
+    return attend(queries, pages, window, scales) + 0 * pages.sum()
 
 
 FAULTS = [
@@ -140,9 +140,9 @@ FAULTS = [
     (PlainKernels, "add_norm", lambda real, residual, *rest: real(residual.clone(), *rest), "residual"),
     (PlainKernels, "attention", lambda real, shape, batch: real(shape, replace(batch, slots=batch.slots ^ 1)), "KV"),
     (PlainLinear, "rows", lambda real, indices: real(indices)[:, 1:], "embedding has the shape"),
-    (PlainAttention, "store", lambda real, qkv, pages, rotary, norms: real(qkv, pages, rotary, None), "KV"),
-    (PlainAttention, "store", lambda real, qkv, pages, rotary, norms: real(qkv, pages, rotary.flip(1), norms), "KV"),
-    (PlainAttention, "attend", lambda real, q, pages, window: real(q, pages, window and window + 1), "attention"),
+    (PlainAttention, "store", lambda real, qkv, pages, rotary, _, s: real(qkv, pages, rotary, None, s), "KV"),
+    (PlainAttention, "store", lambda real, qkv, pages, rotary, *rest: real(qkv, pages, rotary.flip(1), *rest), "KV"),
+    (PlainAttention, "attend", lambda real, q, pages, window, s: real(q, pages, window and window + 1, s), "attention"),
     (PlainAttention, "attend", lambda real, q, *rest: real(q, *rest) * (1.2 if len(q) == 3 else 1), "in decode"),
     (PlainAttention, "attend", unmasked_tail, "attention in prefill"),
 ]

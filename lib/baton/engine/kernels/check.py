@@ -65,11 +65,11 @@ class _Case:
         low_rank.load(1, [None, (first[:4].to(kernels.device), second[:, :4].to(kernels.device))])
         for rows in 1, 21:
             x, slots = self._active(rows, _INPUTS), 1 - torch.arange(rows, dtype=torch.int32, device=kernels.device) % 3
-            yield "gated linear with an adapter", gated(x, low_rank(x, slots))
-            yield "linear in FP8", scaled(x)
             yield "linear", linear(self._active(rows, _INPUTS))
             yield "linear with a bias", biased(self._active(rows, _INPUTS))
             yield "gated linear", gated(self._active(rows, _INPUTS))
+            yield "gated linear with an adapter", gated(x, low_rank(x, slots))
+            yield "linear in FP8", scaled(x)
             residual, norm = self._active(rows, _INPUTS), self._norm(_INPUTS)
             yield "norm", kernels.add_norm(residual, None, norm)
             yield "add and norm", kernels.add_norm(residual, self._active(rows, _INPUTS), norm)
