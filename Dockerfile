@@ -21,7 +21,7 @@ RUN python -m venv /opt/baton
 
 FROM python AS base
 COPY --from=wheel /wheel /wheel
-RUN pip install /wheel/*.whl
+RUN pip install "$(echo /wheel/*.whl)[video]"
 USER 65532:65532
 ENTRYPOINT ["baton"]
 
@@ -33,7 +33,7 @@ ENV PATH=/opt/baton/bin:$PATH PYTHONUNBUFFERED=1 PIP_NO_CACHE_DIR=1 HOME=/tmp
 # This release of torch is built for the CUDA of CUDA_IMAGE.
 RUN python3 -m venv /opt/baton && pip install torch==2.13.0
 COPY --from=wheel /wheel /wheel
-RUN pip install "$(echo /wheel/*.whl)[cuda]"
+RUN pip install "$(echo /wheel/*.whl)[cuda,video]"
 USER 65532:65532
 ENTRYPOINT ["baton"]
 
@@ -42,6 +42,6 @@ FROM python AS cpu
 COPY scripts/install-torch.sh /usr/local/bin/
 RUN install-torch.sh python
 COPY --from=wheel /wheel /wheel
-RUN pip install "$(echo /wheel/*.whl)[cpu]"
+RUN pip install "$(echo /wheel/*.whl)[cpu,video]"
 USER 65532:65532
 ENTRYPOINT ["baton"]

@@ -1,3 +1,4 @@
+import functools
 import os
 from contextlib import ExitStack
 from pathlib import Path
@@ -11,6 +12,7 @@ from tests.support import SMOLLM
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.pool import with_numbered_tokens
 from tests.support.tools import tool
+from tests.support.vision import tiny_vision_checkpoint
 
 os.environ["UCX_NET_DEVICES"] = "lo"
 os.environ["LANGSMITH_TRACING_V2"] = "false"  # it overrules every other switch by which LangChain would upload its runs
@@ -34,6 +36,12 @@ def numbered_model(tmp_path_factory):
     """A tiny model whose text spells out its tokens, deep enough that a long prompt's transfer can be interrupted."""
     source = tiny_checkpoint(tmp_path_factory.mktemp("source"), num_hidden_layers=12)
     return with_numbered_tokens(source, tmp_path_factory.mktemp("numbered"))
+
+
+@pytest.fixture(scope="session")
+def vision_model(tmp_path_factory):
+    """Gives the tiny checkpoint of a family."""
+    return functools.cache(lambda family: tiny_vision_checkpoint(tmp_path_factory.mktemp("vision"), family))
 
 
 @pytest.fixture

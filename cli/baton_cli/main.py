@@ -12,7 +12,7 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 from baton.core.errors import BatonError
-from baton.core.keys import KEYS_VARIABLE
+from baton.core.keys import ADMIN_VARIABLE, KEYS_VARIABLE
 from baton.core.logs import configure_logging
 from baton.core.settings import ApiSettings, RouterSettings, ServerSettings, WorkerSettings
 from baton.core.spec import Role
@@ -147,7 +147,7 @@ def _prepare(kind: type[Settings], **flags: Any) -> Settings:
     """What every server does first."""
     lifeline.exit_with_supervisor()
     settings = kind.load(**flags)
-    for secret in (KEYS_VARIABLE, "BATON_POOL_TOKEN"):  # a child that needs one is handed it
+    for secret in (KEYS_VARIABLE, ADMIN_VARIABLE, "BATON_POOL_TOKEN"):  # a child that needs one is handed it
         os.environ.pop(secret, None)
     configure_logging(settings.log_level)
     # Each stream takes a socket, and the usual soft limit is 256 or 1,024.

@@ -10,6 +10,7 @@ import signal
 import socket
 import subprocess
 from contextlib import ExitStack
+from functools import cache
 from pathlib import Path
 
 import aiohttp
@@ -17,7 +18,8 @@ from pydantic import ValidationError
 
 from baton.core.environment import redis_environment, router_environment
 from baton.core.errors import BatonError
-from baton.core.keys import FILE_VARIABLE, KEYS_VARIABLE, bearer, read_keys
+from baton.core.families import is_encoder
+from baton.core.keys import ADMIN_VARIABLE, FILE_VARIABLE, KEYS_VARIABLE, bearer, read_admin_key, read_keys
 from baton.core.limits import cpu_limit, memory_limit
 from baton.core.manifest import Manifest, read_pool
 from baton.core.settings import ApiSettings
@@ -35,12 +37,20 @@ log = logging.getLogger(__name__)
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _ROUTER_AND_SUPERVISOR_BYTES = 300 << 20
+_QUESTION = "Why is the sky blue?"
+_EXAMPLES: dict[str, tuple[str, dict[str, object]]] = {
+    "generate": ("/v1/chat/completions", {"messages": [{"role": "user", "content": _QUESTION}], "stream": True}),
+    "embed": ("/v1/embeddings", {"input": _QUESTION}),
+    "rerank": ("/v1/rerank", {"query": _QUESTION, "documents": ["Grass is green.", "Air scatters blue light most."]}),
+}
 
 
 def run_pool(model: str | None, file: Path | None, settings: ApiSettings) -> None:
     spec = (manifest := _read_manifest(model, file)).spec
     if not _keys(settings) and spec.router.api_key_secret_name:
         raise BatonError(f"spec.router.apiKeySecretName asks for API keys. Set {KEYS_VARIABLE} or {FILE_VARIABLE}.")
+    if not read_admin_key(settings) and spec.router.admin_key_secret_name:
+        raise BatonError(f"spec.router.adminKeySecretName asks for an admin key. Set {ADMIN_VARIABLE}.")
     if spec.transfer.transport == "rdma" and (obstacle := rdma.obstacle()):
         raise BatonError(f"spec.transfer.transport is rdma. {obstacle}")
     if ignored := cluster_only_fields(spec):
@@ -49,8 +59,10 @@ def run_pool(model: str | None, file: Path | None, settings: ApiSettings) -> Non
     with ExitStack() as at_exit:
         children, variables = _redis(manifest, settings, at_exit)
         adapters = LocalAdapters(file, spec, at_exit)
+        plan_workers(spec.without_prefill(), _machine(), {})  # A bad plan is refused before a long download.
+        if is_encoder(download(spec.model.source, spec.model.revision) | spec.model.config_overrides):
+            spec = spec.without_prefill()
         children += _children(spec, listener, settings, variables | adapters.variables)
-        download(spec.model.source, spec.model.revision)
         adapters.publish(spec.model.adapters)
         asyncio.run(_supervise(children, url_of(listener), settings, adapters))
 
@@ -83,15 +95,15 @@ def _redis(manifest: Manifest, settings: ApiSettings, at_exit: ExitStack) -> tup
 
 
 def _children(spec: PoolSpec, listener: socket.socket, settings: ApiSettings, variables: dict[str, str]) -> list[Child]:
-    limit = memory_limit()
-    machine = Machine(max(1, int(cpu_limit())), limit and limit - _ROUTER_AND_SUPERVISOR_BYTES, _gpus())
     # Only the router listens where the user said. The model is in the hub's cache before any child starts.
     common = {"BATON_POOL_TOKEN": secrets.token_urlsafe(), "BATON_HOST": "127.0.0.1", "BATON_BOOTSTRAP_PORT": "0"}
     common |= {"HF_HUB_OFFLINE": "1"} | variables
+    if admin_key := read_admin_key(settings):
+        common[ADMIN_VARIABLE] = admin_key
     inherited = {name: value for name, value in os.environ.items() if name != "HF_TOKEN"}
     workers = [
         Child(worker.name, worker.role, worker.environment | common, listen("127.0.0.1", 0))
-        for worker in plan_workers(spec, machine, inherited)
+        for worker in plan_workers(spec, _machine(), inherited)
     ]
     prefill, decode = (
         [url_of(worker.listener) for worker in workers if worker.command == role and worker.listener] for role in ROLES
@@ -100,6 +112,12 @@ def _children(spec: PoolSpec, listener: socket.socket, settings: ApiSettings, va
     if settings.api_keys is not None:
         environment[KEYS_VARIABLE] = settings.api_keys.get_secret_value()
     return [*workers, Child("router", "router", environment, listener)]
+
+
+@cache
+def _machine() -> Machine:
+    limit = memory_limit()
+    return Machine(max(1, int(cpu_limit())), limit and limit - _ROUTER_AND_SUPERVISOR_BYTES, _gpus())
 
 
 def _gpus() -> list[str]:
@@ -120,9 +138,9 @@ async def _supervise(children: list[Child], url: str, settings: ApiSettings, ada
     supervisor = Supervisor()
 
     async def greet() -> None:
-        model = await _served_model(url, settings)
+        card = await _served_model(url, settings)
         supervisor.restart = True
-        print(_greeting(url, model, bool(settings.api_keys or settings.api_keys_file)), flush=True)
+        print(_greeting(url, *card, bool(settings.api_keys or settings.api_keys_file)), flush=True)
         await stop.wait()
 
     tasks = [
@@ -136,8 +154,8 @@ async def _supervise(children: list[Child], url: str, settings: ApiSettings, ada
         task.result()
 
 
-async def _served_model(url: str, settings: ApiSettings) -> str:
-    """Wait until every worker is ready."""
+async def _served_model(url: str, settings: ApiSettings) -> tuple[str, str]:
+    """Wait until every worker is ready. Return the model's name, and its main task."""
     async with aiohttp.ClientSession(url, timeout=aiohttp.ClientTimeout(), raise_for_status=True) as http:
         while True:
             try:
@@ -146,19 +164,21 @@ async def _served_model(url: str, settings: ApiSettings) -> str:
                     workers = await response.json()
                 if workers and all(worker["ready"] for worker in workers):
                     async with http.get("/v1/models", headers=headers) as response:
-                        return str((await response.json())["data"][0]["id"])
+                        model = (await response.json())["data"][0]
+                        return model["id"], model["tasks"][0]
             except (aiohttp.ClientError, BatonError):
                 pass  # If the router has died, the supervisor says so. If its keys have gone, it says so itself.
             await asyncio.sleep(0.1)
 
 
-def _greeting(url: str, model: str, keyed: bool) -> str:
-    body = {"model": model, "messages": [{"role": "user", "content": "Why is the sky blue?"}], "stream": True}
+def _greeting(url: str, model: str, task: str, keyed: bool) -> str:
+    path, fields = _EXAMPLES[task]
     # The shell fills the key in, so that no log holds it.
     key = f' -H "Authorization: Bearer ${{{KEYS_VARIABLE}%%,*}}"' if keyed else ""
     advice = f"With a key in {KEYS_VARIABLE}, try" if keyed else "Try"
+    chat = f" `baton chat --url {url}`, or" if task == "generate" else ""
     return (
-        f"\nServing {model} at {url}. Ctrl-C stops it. {advice} `baton chat --url {url}`, or:\n\n"
-        f"  curl -N {shlex.quote(url + '/v1/chat/completions')} -H 'Content-Type: application/json'{key} \\\n"
-        f"    -d {shlex.quote(json.dumps(body))}\n"
+        f"\nServing {model} at {url}. Ctrl-C stops it. {advice}{chat}:\n\n"
+        f"  curl -N {shlex.quote(url + path)} -H 'Content-Type: application/json'{key} \\\n"
+        f"    -d {shlex.quote(json.dumps({'model': model} | fields))}\n"
     )

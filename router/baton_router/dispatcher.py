@@ -18,7 +18,7 @@ from baton.core.errors import RequestError
 from baton.core.job import Admitted, Event, Failed, HandedOver, Job, Kept, PromptScores, Tokens
 from baton.core.wire import MAX_WAIT_SECONDS, Close, Dispatch, EndChoice, Listed, WorkerStatus
 from baton_router.pairing import Pair
-from baton_router.placement import Policy, place
+from baton_router.placement import Policy, place_job
 from baton_router.request import MAX_BREAKS, Attempt, Cause, Member, Names, Request
 from baton_router.roster import Roster
 
@@ -106,7 +106,7 @@ class Dispatcher:
     def report(self, member: Member, status: WorkerStatus, now: float) -> None:
         """A member joins with its first status."""
         joins = member not in self.roster
-        changed = joins or status.ready != member.status.ready
+        changed = joins or (status.ready, status.state) != (member.status.ready, member.status.state)
         if joins:
             self.roster.join(member)
         self.roster.update(member, status)
@@ -158,13 +158,13 @@ class Dispatcher:
             self._expire(request)
         self._place_waiting(now)
         for member in self.roster.members:
-            if not member.status.ready:
+            if not member.status.ready and not member.status.paused:  # which waits for its requests
                 self._relieve(member, now)
 
     # Starting an attempt
 
     def _needs_prefill(self, job: Job) -> bool:
-        return not job.begun and self._policy.needs_prefill(len(job.prompt))
+        return not job.begun and not job.inputs and self._policy.needs_prefill(len(job.prompt))
 
     def _return_outdated(self, served: set[str], now: float) -> None:
         """One that has been admitted waits for its own weights for as long as it may."""
@@ -202,7 +202,7 @@ class Dispatcher:
     def _start(self, request: Request, pair: Pair[Member], now: float) -> None:
         job, call, decode = request.job, next(self._numbers), pair.decode.handle
         tokens = len(job.prompt) + len(job.choices[job.open_choices[0]])
-        placement = place(tokens, pair, self._policy, job.begun, job.longest)
+        placement = place_job(job, tokens, pair, self._policy)
         prefill = pair.prefill.handle if pair.prefill and placement.has_room else None
         dispatch = Dispatch(
             # A worker tells events apart by job id, and may still be winding up an earlier attempt.

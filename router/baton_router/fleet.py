@@ -5,6 +5,7 @@ import time
 from contextlib import suppress
 
 import aiohttp
+from msgspec import structs
 
 from baton.api.model import ServedModel
 from baton.core.errors import RequestError
@@ -12,6 +13,7 @@ from baton.core.spec import Role
 from baton.core.wire import WorkerStatus
 from baton_router.discovery import Source
 from baton_router.dispatcher import MAX_WAITING, Dispatcher
+from baton_router.roster import RESTING
 from baton_router.worker import Worker
 
 DISCOVERY_SECONDS = 1.0
@@ -61,7 +63,10 @@ class Fleet:
                 if self._stopped:
                     raise RequestError("unavailable", "The router shut down before a worker was ready.")
                 if (left := self._dispatcher.extended(deadline) - time.monotonic()) <= 0:
-                    raise RequestError("unavailable", "No decode worker is ready for this model.")
+                    resting = self._dispatcher.roster.resting
+                    raise RequestError(
+                        "unavailable", RESTING if resting else "No decode worker is ready for this model."
+                    )
                 with suppress(TimeoutError):
                     async with asyncio.timeout(left):
                         await self._changed.wait()
@@ -97,10 +102,17 @@ class Fleet:
             return
         async with self._loading:
             if status.card_digest not in self._models:
-                model = await asyncio.to_thread(ServedModel, await worker.card())
+                model = await self._new_model(worker, status)
                 served = {member.status.card_digest for member in self._dispatcher.roster.members}
                 self._models = {digest: kept for digest, kept in self._models.items() if digest in served}
                 self.newest_model = self._models[status.card_digest] = model
+
+    async def _new_model(self, worker: Worker, status: WorkerStatus) -> ServedModel:
+        # Its weights may have changed again since that status.
+        card, newest = structs.replace(await worker.card(), fingerprint=status.fingerprint), self.newest_model
+        if newest and structs.replace(newest.card, fingerprint=card.fingerprint) == card:
+            return newest.with_weights(card)
+        return await asyncio.to_thread(ServedModel, card)
 
     def _announce(self) -> None:
         if self.waiting and self._dispatcher.likely_pair():

@@ -1,9 +1,10 @@
 """Whether a prompt is read by the prefill worker, or by the decode worker that will answer it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from baton.core.errors import prompt_too_long
+from baton.core.job import Job
 from baton.core.pace import NO_TARGET
 from baton_router.pairing import Candidate, Pair
 
@@ -31,6 +32,19 @@ class Placement:
     has_room: bool
     keep_tokens: int = 0
     gap_seconds: float | None = None
+
+
+def place_job(job: Job, tokens: int, pair: Pair[Any], policy: Policy) -> Placement:
+    if job.inputs:
+        return Placement(has_room=False)
+    placement = place(tokens, pair, policy, job.begun, job.longest)
+    if job.media and pair.prefill and placement.keep_tokens and job.longest < pair.prefill.status.context_tokens:
+        # The tower takes far longer than its tokens suggest, and cannot be cut into chunks.
+        last = job.media[-1].views[-1]
+        return replace(
+            placement, has_room=True, keep_tokens=max(1, min(placement.keep_tokens, tokens - last.start - 1))
+        )
+    return placement
 
 
 def place(prompt_tokens: int, pair: Pair[Any], policy: Policy, resumed: bool = False, longest: int = 0) -> Placement:

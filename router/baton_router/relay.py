@@ -41,11 +41,15 @@ class Relay:
         self._draining = True
 
     def ready(self) -> bool:
-        return not self._draining and (self._settings.wait_for_workers or self._dispatcher.ready())
+        return not self._draining and (self._dispatcher.ready() or self._expects_workers())
+
+    def _expects_workers(self) -> bool:
+        """A Service must go on leading here, or nobody could wake or resume them."""
+        return self._settings.wait_for_workers or self._dispatcher.roster.resting
 
     async def model(self, name: str | None = None, or_last: bool = False) -> ServedModel:
         model = self._fleet.model(name)
-        if not model and or_last and self._settings.wait_for_workers:
+        if not model and or_last and self._expects_workers():
             model = self._fleet.newest_model
         return model or await self._fleet.wait_for_model(name, self._settings.queue_timeout_seconds)
 

@@ -32,6 +32,7 @@ class Member:
     status: WorkerStatus
     heard: float = 0.0
     listed: bool = True
+    behind: bool = False  # it has yet to take an administrator's latest change
     calls: dict[int, "Request"] = field(default_factory=dict)
     choices: int = 0  # of those calls
     full: bool = False  # it has turned a request away, so its next free place goes to the head of the queue
@@ -43,7 +44,7 @@ class Member:
 
     @property
     def ready(self) -> bool:
-        return self.listed and self.status.ready
+        return self.listed and self.status.ready and not self.behind
 
 
 @dataclass(eq=False, slots=True)

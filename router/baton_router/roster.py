@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from msgspec import structs
 
+from baton.core.admin import AdminState
 from baton.core.hashing import chain, salted
 from baton.core.job import Failed, Job
 from baton.core.spec import ROLES, Role
@@ -21,7 +22,10 @@ from baton_router.vacancy import can_hold, can_read
 
 STALE_SECONDS = 2 * STATUS_INTERVAL_SECONDS  # of silence. Such a worker gets nothing new, though it is not lost yet.
 SHORTLIST = 8  # A large pool weighs this many of each role in turn, and as many that have most of the prompt.
+RESTING = "The workers have released their memory, or have yet to take the pool's new weights."
+MAX_ORIGINS = 64  # whose states are remembered
 _SLIGHT_SHARE = 1 / 8  # of a prompt. Following less, such as a system prompt, would leave other workers' caches empty.
+_UNTOUCHED = AdminState()
 
 
 class Roster:
@@ -29,6 +33,7 @@ class Roster:
         self.members: list[Member] = []
         self.avoidance = Avoidance()
         self.index = CacheIndex[Member]()
+        self.states: dict[str, AdminState] = {}  # by origin, the latest. It outlasts the workers that have it.
         self._by_role: dict[Role, list[Member]] = {role: [] for role in ROLES}
         self._bits = dict.fromkeys(ROLES, 0)  # of each role's members, in the index
         self._namings: Counter[tuple[str, bytes, int]] = Counter()  # members, by fingerprint, root hash and page size
@@ -49,12 +54,36 @@ class Roster:
     def update(self, member: Member, status: WorkerStatus) -> None:
         if _naming(status) != _naming(member.status):
             self._namings += Counter({_naming(status): 1, _naming(member.status): -1})
-        if (status.ready, status.adapters) != (member.status.ready, member.status.adapters):
+            self.avoidance.forget(status.id)
+        before = member.status
+        if (status.ready, status.adapters, status.state) != (before.ready, before.adapters, before.state):
             self._offered.clear()
         if status.cache:
             self.index.hear(member, status.cache)
         member.overcounted_tokens = member.spared_tokens and _spared_while_waiting(member)
         member.status = structs.replace(status, cache=None)
+        if status.state.generation > self.state_of(status.origin).generation:
+            self.want(status.origin, status.state)
+        member.behind = status.state.generation < self.state_of(status.origin).generation
+
+    def state_of(self, origin: str) -> AdminState:
+        return self.states.get(origin, _UNTOUCHED)
+
+    def want(self, origin: str, state: AdminState) -> None:
+        """Until they have it, its workers get nothing new."""
+        self.states.pop(origin, None)
+        self.states[origin] = state
+        if len(self.states) > MAX_ORIGINS:
+            del self.states[next(iter(self.states))]
+        self._offered.clear()
+        for member in self.members:
+            member.behind = member.status.state.generation < self.state_of(member.status.origin).generation
+
+    @property
+    def resting(self) -> bool:
+        """Whether an administrator is why a worker does not serve."""
+        changing = any(each.behind or each.status.paused or each.status.state.released for each in self.members)
+        return changing or any(state.released for state in self.states.values())
 
     def leave(self, member: Member) -> None:
         self.members.remove(member)
@@ -161,6 +190,8 @@ class Roster:
         """For a request that has waited this long in vain."""
         fingerprint, last = request.job.fingerprint, request.last_failure
         if not request.attempt and not self.any_pair(needs_prefill, fingerprint):
+            if self.resting:
+                return Failed("unavailable", RESTING)
             missing = "prefill" if self.any_pair(False, fingerprint) else "decode"
             return Failed("unavailable", f"No {missing} worker is ready for this model. {self.mismatch()}".strip())
         if request.job.adapter and not self.has_weights(request.job):
@@ -177,10 +208,12 @@ class Roster:
     def _look_up(self, request: Request) -> Depths:
         job, depths = request.job, []
         for fingerprint, root, page_size in self._namings:
-            if root and fingerprint == job.fingerprint:
+            if root and fingerprint == job.fingerprint and not job.inputs:
                 if root not in request.names:
                     usable = job.prompt[: (job.scored_from or len(job.prompt)) - 1]
-                    request.names[root] = chain(salted(root, job.cache_salt, job.adapter), usable, page_size)
+                    request.names[root] = chain(
+                        salted(root, job.cache_salt, job.adapter), usable, page_size, job.marks()
+                    )
                 depths += self.index.look_up(request.names[root], page_size)
         return [each for each in depths if each[0] >= _SLIGHT_SHARE * len(job.prompt)]
 
@@ -242,7 +275,7 @@ def _has_adapter(status: WorkerStatus, job: Job) -> bool:
 
 def _fits_previous_protocol(job: Job) -> bool:
     unscored = job.logprobs is None and job.scored_from is None
-    plain = job.grammar is None and job.processor is None and not job.hidden_states
+    plain = job.grammar is None and job.processor is None and not (job.hidden_states or job.media or job.inputs)
     return len(job.choices) == 1 and unscored and plain and job.max_tokens > 0 and not job.cache_salt
 
 

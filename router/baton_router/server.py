@@ -13,6 +13,7 @@ from msgspec import json, structs
 from prometheus_client import CollectorRegistry
 
 from baton.api.access import ApiKeys, PoolToken
+from baton.api.admin.administrator import Administrator
 from baton.api.app import create_app
 from baton.api.lifecycle import serve_until_stopped, wait_until
 from baton.core.errors import BatonError, RequestError
@@ -20,6 +21,7 @@ from baton.core.report import REPORT_PATH, LinkedWorker, RouterReport
 from baton.core.settings import RouterSettings
 from baton.core.sockets import url_of
 from baton.core.wire import SILENT_SECONDS, Load, WorkerStatus
+from baton_router.crew import PoolCrew
 from baton_router.demand import demand_of
 from baton_router.discovery import Source
 from baton_router.dispatcher import Dispatcher
@@ -55,7 +57,8 @@ async def _serve(settings: RouterSettings, sources: list[Source], listener: sock
         journal = Journal(registry, dispatcher.resumptions)
         relay = Relay(dispatcher, fleet, journal, settings)
         keys = ApiKeys(settings)
-        app = create_app(relay, registry, keys=keys)
+        administrator = Administrator(crew := PoolCrew(fleet, dispatcher.roster))
+        app = create_app(relay, registry, None, keys, settings, administrator)
 
         queue = None
         if settings.redis_url or settings.shared_queue:
@@ -92,7 +95,13 @@ async def _serve(settings: RouterSettings, sources: list[Source], listener: sock
             dispatcher.stop()
 
         log.info("Listening on %s", url_of(listener))
-        duties = [keys.follow_files(), fleet.run(), relay.keep_time(), *([queue.run()] if queue else [])]
+        duties = [
+            keys.follow_files(),
+            fleet.run(),
+            relay.keep_time(),
+            crew.keep_in_step(administrator.busy),
+            *([queue.run()] if queue else []),
+        ]
         await serve_until_stopped(app, listener, duties, drain)
 
 
@@ -124,6 +133,9 @@ def _describe(worker: Worker) -> dict[str, Any]:
         "url": worker.url,
         "ready": bool(worker.member and worker.member.ready),
         "revision": status.revision if status else None,
+        "fingerprint": (status and status.fingerprint) or None,
+        "released": list(status.state.released) if status else [],
+        "error": worker.fault if worker.member and worker.member.behind else None,
         "running": load.running,
         "waiting": load.waiting,
         "adapters": _adapters_of(status) if status else [],

@@ -15,7 +15,7 @@ def can_read(worker: Candidate[Member]) -> bool:
 def can_hold(decode: Candidate[Member], job: Job) -> bool:
     """An idle worker takes anything, so that no job waits for more room than there can be."""
     member, status, load = decode.handle, decode.status, decode.status.load
-    if not decode.requests:
+    if not decode.requests or not load.pages.total:  # an encoder has no pages, and `can_read` bounds its queue
         return True
     if load.waiting or decode.requests + len(job.choices) > status.max_requests:
         return False

@@ -10,6 +10,7 @@ import aiohttp
 import msgspec
 from msgspec.msgpack import encode
 
+from baton.core.admin import ERRAND_PATH, Errand, Outcome
 from baton.core.card import ModelCard
 from baton.core.errors import BatonError, RequestError
 from baton.core.spec import Role
@@ -45,6 +46,7 @@ class Worker:
         self.url = url
         self.role: Role = role
         self.member: Member | None = None  # None while there is no link
+        self.fault: str | None = None  # why it is behind
         self._http = http
         self._dispatcher = dispatcher
         self._complaint = ""
@@ -74,6 +76,23 @@ class Worker:
         timeout = aiohttp.ClientTimeout(sock_connect=SILENT_SECONDS, sock_read=SILENT_SECONDS)
         async with self._http.get(self.url + CARD_PATH, timeout=timeout) as response:
             return msgspec.json.decode(await response.read(), type=ModelCard)
+
+    async def errand(self, errand: Errand) -> Outcome:
+        """It may take hours, so it is given up only when the link is."""
+
+        async def post() -> Outcome:
+            async with self._http.post(self.url + ERRAND_PATH, data=msgspec.json.encode(errand)) as response:
+                return msgspec.json.decode(await response.read(), type=Outcome)
+
+        member, posting = self.member, asyncio.create_task(post())
+        try:
+            while not posting.done() and member and self.member is member:
+                await asyncio.wait([posting], timeout=_LAST_LOOK_SECONDS)
+            with suppress(*_NETWORK_ERRORS, asyncio.InvalidStateError):
+                return posting.result()
+        finally:
+            posting.cancel()
+        return Outcome(refusal="It was lost, or is of an earlier release.", busy=True)
 
     async def _listen(
         self, link: aiohttp.ClientWebSocketResponse, outbox: "_Outbox", prepare: Prepare, changed: Callable[[], None]

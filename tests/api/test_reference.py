@@ -5,6 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from baton.api.admin.routes import admin_endpoints
+from baton.api.retrieval.embeddings import EmbeddingRequest
+from baton.api.retrieval.rerank import RerankRequest
 from baton.api.anthropic.requests import MessagesRequest
 from baton.api.app import ENDPOINTS
 from baton.api.openai.requests import UNSUPPORTED, ChatRequest, CompletionRequest
@@ -38,3 +41,12 @@ def test_every_field_is_listed():
 def test_every_field_of_the_other_dialects_is_listed(body, page):
     text = "".join((DOCS / each).read_text() for each in (page, "api.md", "tools.md"))
     assert set(body.model_json_schema()["properties"]) - set(re.findall(r"`(\w+)[`.:]", text)) == set()
+
+
+@pytest.mark.parametrize(
+    ("body", "page"),
+    [(EmbeddingRequest, "retrieval.md"), (RerankRequest, "retrieval.md")]
+    + [(each.body, "training.md") for each in admin_endpoints(None)],
+)
+def test_every_field_for_retrieval_and_training_is_listed(body, page):
+    assert set(body.model_fields) - set(re.findall(r"`(\w+)`", (DOCS / page).read_text())) == set()

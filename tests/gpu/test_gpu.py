@@ -10,6 +10,12 @@ import pytest
 import torch
 
 from baton.core.job import Sampling
+from baton.core.settings import WorkerSettings
+from baton.engine.group import Group
+from baton.engine.startup import Loader
+from baton.store.checkpoint import read_checkpoint
+from baton.worker.keeper import Keeper
+from tests.support.vision import asking, picture, reference_answer, reference_inputs, tiny_vision_checkpoint
 from baton.engine.adapters.peft import read_adapter
 from baton.engine.batch import make_batch
 from baton.engine.kernels.check import check_kernels
@@ -279,3 +285,24 @@ def test_ranks_on_nccl_hand_over(llama, tmp_path, sizes):
         answer = pool.router.complete(tokens := prompt(100, 0), 12)
         logprobs = reference_logprobs(llama, tokens + answer[:-1])[len(tokens) - 1 :]
         assert (logprobs.amax(1) - logprobs[range(12), answer]).max() < TOLERANCE and pool.moved_bytes()
+
+
+def test_memory_is_returned_and_new_weights_are_replayed(llama, tmp_path, replay):
+    settings = WorkerSettings(model=str(llama), dtype="float16", kv_cache_tokens=1 << 18, max_requests=8)
+    loader, newer = Loader(settings, read_checkpoint(llama), Group()), tiny_checkpoint(tmp_path, seed=1)
+    keeper, held = Keeper(loader, runner := loader.load(None), None), torch.cuda.memory_reserved()
+    pool_bytes = runner.pool.nbytes
+    keeper.change(("weights", "kv_cache"), None)
+    assert held - torch.cuda.memory_reserved() >= 0.9 * pool_bytes
+    keeper.change((), read_checkpoint(newer))
+    assert_matches_transformers(runner, newer, TOLERANCE, overlap=True)
+    assert replay.call_count
+
+
+def test_an_image_equals_transformers(tmp_path):
+    folder, image = tiny_vision_checkpoint(tmp_path / "model", "llava_next"), picture(90, 50)
+    with running_pool(folder, tmp_path, dtype="float16", kv_cache_tokens=4096, transport="nixl") as pool:
+        options = {"model": "model", "max_tokens": 1, "temperature": 0, "logprobs": True}
+        (choice,) = pool.router.client.chat.completions.create(messages=asking(image, "What?"), **options).choices
+    _, (expected,) = reference_answer(folder, reference_inputs(folder, image, "What?"), 1)
+    assert choice.logprobs.content[0].logprob == pytest.approx(expected, abs=TOLERANCE)

@@ -28,7 +28,7 @@ def no_gpu(monkeypatch):
 def gpu(no_gpu, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
-    monkeypatch.setattr(choose, "_plain", lambda dtype, gpu: Named(f"torch, gpu={gpu}"))
+    monkeypatch.setattr(choose, "plain_kernels", lambda dtype, gpu: Named(f"torch, gpu={gpu}"))
 
 
 class Named(PlainKernels):

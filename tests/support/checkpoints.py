@@ -40,7 +40,7 @@ def tiny_checkpoint(folder, architecture="llama", seed=0, dtype="float32", **con
             gain = 1.5 if "q_proj" in name or "k_proj" in name else 1
             parameter.data = gain * noise / parameter.shape[-1] ** 0.5
     model.to(getattr(torch, dtype)).save_pretrained(folder)
-    _byte_tokenizer().save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
     return Path(folder)
 
 
@@ -78,7 +78,7 @@ def _load(folder, dtype, _versions):
     return model
 
 
-def _byte_tokenizer():
+def byte_tokenizer():
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 

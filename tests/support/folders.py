@@ -33,3 +33,10 @@ def write_folder(folder, files):
 def edit_json(path, remove=(), **changes):
     content = {key: value for key, value in json.loads(path.read_text()).items() if key not in remove}
     path.write_text(json.dumps(content | changes))
+
+
+def from_hub(model):
+    """Treat it as read-only: it is the hub's cache."""
+    from baton.store.source import fetch_model
+
+    return fetch_model(model)

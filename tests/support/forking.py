@@ -19,8 +19,9 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     [
         "baton.engine.startup",
+        "baton.worker.encoding",
         "baton.worker.engine_process",
-        "baton.worker.membership",
+        "baton.worker.generating",
         "baton.worker.server",
         "baton_cli.main",
         "baton_router.server",

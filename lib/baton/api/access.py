@@ -12,14 +12,18 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from baton.api.errors import error_response
 from baton.core.errors import BatonError, RequestError
-from baton.core.keys import read_keys
+from baton.core.keys import ADMIN_VARIABLE, read_keys
 from baton.core.report import REPORT_PATH
 from baton.core.settings import ApiSettings
 
 log = logging.getLogger(__name__)
 
 OPEN_PATHS = frozenset({"/health", "/ready", "/metrics"})
+ADMIN_PREFIX = "/admin/"
 REREAD_SECONDS = 0.5
+_LOOPBACK = ("127.0.0.1", "::1", "::ffff:127.0.0.1")
+# A proxy on this machine, or a page in its browser, would otherwise pass for its user.
+_NOT_FROM_HERE = ("origin", "via", "forwarded", "x-forwarded-for", "x-forwarded-proto", "x-real-ip")
 
 
 class PoolToken:
@@ -80,17 +84,33 @@ class ApiKeys:
 
 
 class Guard:
-    """Middleware that stands before every route outside its gate's open paths, WebSockets included."""
+    """Middleware that stands before every route outside its gate's open paths, WebSockets included.
 
-    def __init__(self, app: ASGIApp, gate: PoolToken | ApiKeys) -> None:
-        self._app = app
-        self._gate = gate
+    /admin/ takes only the admin key. If there is none, it takes what the other routes do, and only from loopback.
+    """
+
+    def __init__(self, app: ASGIApp, gate: PoolToken | ApiKeys | None, admin_key: str | None) -> None:
+        self._app, self._gate = app, gate
+        self._admin_key = admin_key and admin_key.encode()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"] in self._gate.open_paths or self._gate.admits(Headers(scope=scope)):
-            await self._app(scope, receive, send)
+        if refusal := self._refusal(scope):
+            await error_response(RequestError("unauthorized", refusal), scope["path"])(scope, receive, send)
         else:
-            await error_response(RequestError("unauthorized", self._gate.refusal), scope["path"])(scope, receive, send)
+            await self._app(scope, receive, send)
+
+    def _refusal(self, scope: Scope) -> str | None:
+        if scope["path"].startswith(ADMIN_PREFIX):
+            headers = Headers(scope=scope)
+            if self._admin_key:
+                return (
+                    None if hmac.compare_digest(_bearer(headers), self._admin_key) else "Send the admin key, as Bearer."
+                )
+            if (scope.get("client") or [""])[0] not in _LOOPBACK or any(name in headers for name in _NOT_FROM_HERE):
+                return f"Without an admin key ({ADMIN_VARIABLE}), {ADMIN_PREFIX} is served only on loopback."
+        if not (gate := self._gate) or scope["path"] in gate.open_paths or gate.admits(Headers(scope=scope)):
+            return None
+        return gate.refusal
 
 
 def credentials(headers: Headers) -> frozenset[bytes]:

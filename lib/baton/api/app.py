@@ -10,6 +10,8 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.types import ASGIApp
 
 from baton.api.access import ApiKeys, Guard, PoolToken
+from baton.api.admin.administrator import Administrator
+from baton.api.admin.routes import admin_endpoints
 from baton.api.anthropic.routes import ANTHROPIC_ENDPOINTS
 from baton.api.backend import Backend
 from baton.api.endpoint import routes_of
@@ -18,12 +20,24 @@ from baton.api.openai.routes import OPENAI_ENDPOINTS
 from baton.api.openapi import describe
 from baton.api.request_ids import with_request_ids
 from baton.api.responses.routes import RESPONSES_ENDPOINTS
+from baton.api.retrieval.embeddings import EMBEDDING_ENDPOINTS
+from baton.api.retrieval.rerank import RERANK_ENDPOINTS
 from baton.api.session_store import MemorySessions
 from baton.api.sglang.routes import SGLANG_ENDPOINTS
 from baton.api.tokenizer_routes import TOKENIZER_ENDPOINTS
 from baton.core.errors import RequestError
+from baton.core.keys import read_admin_key
+from baton.core.settings import ApiSettings
 
-ENDPOINTS = [*OPENAI_ENDPOINTS, *RESPONSES_ENDPOINTS, *ANTHROPIC_ENDPOINTS, *SGLANG_ENDPOINTS, *TOKENIZER_ENDPOINTS]
+ENDPOINTS = [
+    *OPENAI_ENDPOINTS,
+    *RESPONSES_ENDPOINTS,
+    *ANTHROPIC_ENDPOINTS,
+    *SGLANG_ENDPOINTS,
+    *TOKENIZER_ENDPOINTS,
+    *EMBEDDING_ENDPOINTS,
+    *RERANK_ENDPOINTS,
+]
 
 
 class _App(FastAPI):
@@ -32,18 +46,23 @@ class _App(FastAPI):
 
 
 def create_app(
-    backend: Backend, registry: CollectorRegistry, token: str | None = None, keys: ApiKeys | None = None
+    backend: Backend,
+    registry: CollectorRegistry,
+    token: str | None = None,
+    keys: ApiKeys | None = None,
+    settings: ApiSettings | None = None,
+    administrator: Administrator | None = None,
 ) -> FastAPI:
     """Every route outside OPEN_PATHS, even one added later, demands the pool token if there is one, else a key."""
     app = _App(openapi_url=None, redirect_slashes=False)
     app.state.sessions = MemorySessions()
-    app.router.routes += routes_of(ENDPOINTS, backend)  # first, as routes are tried in order
+    app.state.media_hosts = settings.media_hosts if settings else []
+    endpoints = ENDPOINTS + (admin_endpoints(administrator) if administrator else [])
+    app.router.routes += routes_of(endpoints, backend)  # first, as routes are tried in order
     for kind in (RequestError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, handle_error)
-    if token is not None:
-        app.add_middleware(Guard, gate=PoolToken(token))
-    elif keys and keys.required:
-        app.add_middleware(Guard, gate=keys)
+    gate = PoolToken(token) if token is not None else keys if keys and keys.required else None
+    app.add_middleware(Guard, gate=gate, admin_key=read_admin_key(settings) if settings else None)
 
     @app.get("/health")
     async def health() -> Response:

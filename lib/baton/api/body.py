@@ -38,8 +38,8 @@ class Intake:
         self._budget = budget
         self._share = 0
 
-    async def read(self, request: Request, schema: type[Schema]) -> Schema:
-        body = await self._receive(request)
+    async def read(self, request: Request, schema: type[Schema], if_empty: bytes = b"") -> Schema:
+        body = await self._receive(request) or bytearray(if_empty)
         if self.size <= SMALL_BYTES:
             return parse(body, schema)[0]
         fields, values = await asyncio.get_running_loop().run_in_executor(_parser, parse, body, schema)
@@ -49,6 +49,10 @@ class Intake:
     def settle(self, context_tokens: int) -> None:
         """A body lives as long as its answer. Only what it takes beyond a prompt that fills the context stays held."""
         self._hold(max(0, self._share - _USUAL_BYTES - _USUAL_BYTES_PER_TOKEN * context_tokens))
+
+    def add(self, size: int) -> None:
+        """Of a file that the body names."""
+        self._hold(self._share + size)
 
     def release(self) -> None:
         self._hold(0)

@@ -1,13 +1,14 @@
 """Messages as OpenAI writes them, and how they become a prompt. Other dialects translate theirs into these."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, Field, field_validator
+from pydantic import BaseModel, Field, WrapValidator, field_validator
 
 from baton.api.answer import Answer, Task
+from baton.api.attachments import Attachment, Kind, Mixed
 from baton.api.chat.formats import END_THINK
 from baton.api.chat.grammar import turn_grammar
 from baton.api.chat.tools import Toolset
@@ -18,6 +19,7 @@ from baton.api.model import ServedModel
 from baton.api.options import Fields, Options
 from baton.api.parsing import MAX_ITEMS, TOO_MANY_ITEMS, check_value, load, measure
 from baton.api.template import RESERVED_VARIABLES, Ending, Message
+from baton.core.job import Media
 
 MAX_MESSAGES = 16_384
 
@@ -27,23 +29,50 @@ class TextPart(BaseModel):
     text: str
 
 
-def _join_parts(content: Any) -> Any:
+class MediaUrl(BaseModel):
+    url: str
+
+
+class ImagePart(BaseModel):
+    type: Literal["image_url"]
+    image_url: MediaUrl
+
+
+class VideoPart(BaseModel):
+    type: Literal["video_url"]
+    video_url: MediaUrl
+
+
+_MEDIA_PARTS: dict[object, Kind] = {"image_url": "image", "video_url": "video"}
+
+
+def _read_part(part: Any) -> str | Attachment:
+    if isinstance(part, Attachment):  # of another dialect
+        return part
+    kind = part.get("type") if isinstance(part, dict) else None
+    if kind not in ("text", "refusal", *_MEDIA_PARTS):
+        raise ValueError(f"only text, image_url and video_url parts are supported, not {kind!r:.40}")
+    value = part.get(kind) or ""
+    if kind in _MEDIA_PARTS and isinstance(value, dict):
+        value = value.get("url")
+    if not isinstance(value, str):
+        raise ValueError(f"a part's {kind} must {'have a url' if kind in _MEDIA_PARTS else 'be a string'}")
+    return Attachment(_MEDIA_PARTS[kind], value) if kind in _MEDIA_PARTS else value
+
+
+def _join_parts(content: Any, validate: Callable[[Any], Any]) -> Any:
     if not isinstance(content, list):
-        return content
-    texts = []
-    for part in content:
-        kind = part.get("type") if isinstance(part, dict) else None
-        if kind not in ("text", "refusal"):
-            raise ValueError(f"only text parts are supported, not {kind!r:.40}")
-        if not isinstance(text := part.get(kind) or "", str):
-            raise ValueError(f"a part's {kind} must be a string")
-        texts.append(text)
-    return "".join(texts)
+        return validate(content)
+    joined = Mixed.of(parts := list(map(_read_part, content)))
+    return str(joined) if all(isinstance(part, str) for part in parts) else joined
+
+
+_Content = str | list[TextPart | ImagePart | VideoPart] | None
 
 
 class ChatMessage(Fields):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[str, BeforeValidator(_join_parts, json_schema_input_type=str | list[TextPart] | None)] = ""
+    content: Annotated[str, WrapValidator(_join_parts, json_schema_input_type=_Content)] = ""
     name: str | None = None
     reasoning_content: str | None = None
     tool_call_id: str | None = None
@@ -51,7 +80,11 @@ class ChatMessage(Fields):
 
     @property
     def is_empty(self) -> bool:
-        return not (self.content or self.reasoning_content or self.tool_calls or self.tool_call_id)
+        return not (any(self.parts) or self.reasoning_content or self.tool_calls or self.tool_call_id)
+
+    @property
+    def parts(self) -> Sequence[str | Attachment]:
+        return self.content.parts if isinstance(self.content, Mixed) else [self.content]
 
 
 Messages = Annotated[list[ChatMessage], Field(max_length=MAX_MESSAGES, fail_fast=True)]
@@ -72,7 +105,7 @@ class Chat:
     param: str = "messages"  # the field that the messages came from
 
     def encode(self, model: ServedModel, limit: int | None = None) -> list[int]:
-        return model.encode_text(self._render(model), self.add_special_tokens, self.param, limit)
+        return self._encode(model, self._render(model), limit)[0]
 
     def answer(self, unique_id: str, model: ServedModel, options: Options) -> Answer:
         text, continues = self._render(model), self.ending == "open"
@@ -83,8 +116,9 @@ class Chat:
         if continues and reasoning != "begun":
             self._check_prefill()
         grammar = turn_grammar(model.format, reasoning, self.toolset, self.constraint)
-        job = model.job(model.encode_text(text, self.add_special_tokens, self.param), options, self.param)
-        job.grammar = grammar
+        prompt, media = self._encode(model, text)
+        job = model.job(prompt, options, self.param)
+        job.grammar, job.media = grammar, media
         if not self.splits_reasoning:
             reasoning = "impossible"
         turn = Turn(model.signs, reasoning, names, self.toolset.parallel)
@@ -98,11 +132,29 @@ class Chat:
             other = self.constraint.param if self.constraint else "a strict tool or this tool_choice"
             raise invalid(self.param, f"a prefill (continue_final_message) cannot be combined with {other}")
 
+    def _attachments(self) -> list[Attachment]:
+        mixed = (message.content for message in self.messages if isinstance(message.content, Mixed))
+        return [part for content in mixed for part in content.parts if isinstance(part, Attachment)]
+
+    def _encode(self, model: ServedModel, text: str, limit: int | None = None) -> tuple[list[int], list[Media]]:
+        # A vision model's template may leave the start token to its processor.
+        lacks_start = model.processor is not None and not text.startswith(model.special_tokens.get("bos_token", "\0"))
+        return model.encode_prompt(text, self._attachments(), self.add_special_tokens or lacks_start, self.param, limit)
+
     def _render(self, model: ServedModel) -> str:
+        model.require("generate")
+        model.expect(self._attachments(), self.param)
         self.toolset.check()
         shown = self.toolset.tools if self.toolset.callable else ()
         variables = self.variables if self.thinking is None else {"enable_thinking": self.thinking, **self.variables}
         messages, tools = _for_template(self.messages, self.param), [tool.for_template() for tool in shown]
+        if processor := model.processor:  # whose templates take nothing but lists of parts
+            kinds = {"image": {"type": "image"}, "video": processor.video_part()}
+            for plain, message in zip(messages, self.messages, strict=True):
+                plain["content"] = [
+                    {"type": "text", "text": part} if isinstance(part, str) else kinds[part.kind]
+                    for part in message.parts
+                ]
         text = model.template.render(messages, self.ending, variables, tools or None, self.param)
         if shown and not (model.template.reads_tools and shown[0].name in text):
             raise invalid("tools", "the model's chat template has no place for tools. Set a chatTemplate that has")

@@ -20,6 +20,7 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from baton.api.access import credentials
+from baton.api.attachments import UnfetchedError
 from baton.api.backend import Backend
 from baton.api.body import Budget, Intake
 from baton.api.grammars.checks import Allowance, UncheckedGrammarError
@@ -37,6 +38,7 @@ _TOKENISE_ALONE_BYTES = 256 << 10  # larger bodies take turns, as tokenising may
 _NEW_TRIES = 2  # of a request whose weights have left the pool
 _tokenisers, _lone_tokeniser = ThreadPoolExecutor(4), ThreadPoolExecutor(1)
 _grammar_checker = ThreadPoolExecutor(1)  # so that a slow grammar holds up only other new grammars
+_viewers = ThreadPoolExecutor(2)  # decoding the largest image takes over 500 MB
 
 Body = TypeVar("Body", bound=Fields, covariant=True)
 T = TypeVar("T")
@@ -69,7 +71,7 @@ class Call(Generic[Body]):
         return store
 
     async def with_model(self, name: str | None, work: Callable[[ServedModel], T]) -> T:
-        """Wait for the model of that name, and do the work that blocks, such as tokenising. It may begin twice."""
+        """Wait for the model of that name, and do the work that blocks, such as tokenising. It may begin again."""
         model = (await self.backend.model(name, self._scope["method"] == "GET")).named(name)
         task, in_thread = partial(work, model), asyncio.get_running_loop().run_in_executor
         allowance = Allowance(may_wait=False)
@@ -78,6 +80,9 @@ class Call(Generic[Body]):
                 return allowance.run(task)
             threads = _tokenisers if self._intake.size <= _TOKENISE_ALONE_BYTES else _lone_tokeniser
             result = await in_thread(threads, allowance.run, task)
+        except UnfetchedError as unfetched:
+            seeing, allowance.may_wait = model.seeing(await self._fetch(unfetched.urls)), True
+            result = await in_thread(_viewers, allowance.run, partial(work, seeing))
         except UncheckedGrammarError:
             allowance.may_wait = True
             result = await in_thread(_grammar_checker, allowance.run, task)
@@ -85,6 +90,11 @@ class Call(Generic[Body]):
             allowance.abandoned = True  # cancelling the wait does not stop the thread
         self._intake.settle(model.card.context_tokens)
         return result
+
+    async def _fetch(self, urls: list[str]) -> dict[str, bytes]:
+        from baton.api.fetching import fetch_all  # a worker has no other use for an HTTP client
+
+        return await fetch_all(urls, self._scope["app"].state.media_hosts, self._intake.add) if urls else {}
 
     async def reply(self, work: Coroutine[Any, Any, Any]) -> Response:
         """The work's result as JSON, which it may be already. It is cancelled if the client leaves."""
@@ -98,6 +108,7 @@ class Endpoint:
     summary: str
     handle: Callable[[Call[Any]], Awaitable[Response]]
     body: type[Fields] | None = None  # without one, the method is GET
+    empty_body: bytes = b""  # what no body at all stands for
     reply: Any  # a type that msgspec can describe
     event: Any = None  # likewise of a stream's `data`, if it can stream
 
@@ -117,7 +128,7 @@ class Served:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         schema, intake = self._endpoint.body, Intake(self._budget)
         try:
-            body = await intake.read(Request(scope, receive), schema) if schema else Fields()
+            body = await intake.read(Request(scope, receive), schema, self._endpoint.empty_body) if schema else Fields()
             request_id, backend = unique_id(scope), scope.get(OWN_BACKEND, self._backend)
 
             async def answer() -> None:

@@ -5,27 +5,35 @@ import hashlib
 import json
 import secrets
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import accumulate
+from typing import TYPE_CHECKING
 
 from msgspec import structs
 from pydantic import ValidationError
 
+from baton.api.attachments import MAX_ATTACHMENTS, Attachment, UnfetchedError
 from baton.api.chat.formats import Format
 from baton.api.chat.splitter import Signs
 from baton.api.constraints import Constraint
 from baton.api.errors import invalid
 from baton.api.files import Files, read_json
 from baton.api.options import Options, SamplingDefaults
+from baton.api.retrieval.reader import Reader
 from baton.api.template import ChatTemplate
 from baton.api.text import Pieces
 from baton.api.tokenizer import load_tokenizer
-from baton.core.card import ModelCard
+from baton.core.card import ModelCard, ModelTask
 from baton.core.errors import BatonError, RequestError, prompt_too_long
-from baton.core.job import MAX_PROMPT_LOGPROBS, Job, Sampling
+from baton.core.families import parse_vision
+from baton.core.job import MAX_PROMPT_LOGPROBS, Job, Media, Sampling
 from baton.core.validation import explain
 from baton.core.wire import Listed
+
+if TYPE_CHECKING:
+    from baton.api.vision.processor import Processor
+    from baton.api.vision.prompts import Viewer
 
 MAX_BATCH_CHOICES = 2048  # prompts times `n`
 MAX_BATCH_TOKENS = 2 << 20  # of all its prompts
@@ -33,6 +41,7 @@ MAX_BATCH_GRAMMAR_CHARACTERS = 16 << 20  # each of its jobs carries a copy
 _SLICE_CHARACTERS = 1 << 16
 _TOKENS_PER_CUT = 64  # far more than cutting a text in two can add
 GREEDY_BELOW = 1e-5  # dividing logits by a smaller temperature could overflow
+_TASKS: dict[ModelTask, str] = {"generate": "write answers", "embed": "make embeddings", "rerank": "rerank"}
 
 
 class ServedModel:
@@ -41,7 +50,7 @@ class ServedModel:
     def __init__(self, card: ModelCard) -> None:
         self.card = card
         self.adapters: dict[str, Listed] = {}  # by name. Its back end replaces this as they come and go.
-        self._adapter = ""
+        self.adapter = ""  # the digest of the one that it is asked for with
         self._base: ServedModel | None = None
         self.created = int(time.time())
         self._tokenizer, special_tokens = load_tokenizer(card.files)
@@ -55,6 +64,20 @@ class ServedModel:
         self._end_tokens = set(card.end_tokens)
         if (eos := self._tokenizer.token_to_id(special_tokens.get("eos_token", ""))) is not None:
             self._end_tokens.add(eos)
+        self._readers: list[Reader] = []  # one at most, which its copies share
+        if "generate" not in card.tasks:
+            self._readers.append(Reader(card, self._tokenizer))
+        self.processor: Processor | None = None
+        self._viewer: Viewer | None = None
+        if vision := parse_vision(read_json(card.files, "config.json")):
+            from baton.api.vision import families, prompts
+
+            if not (placeholder := self._tokenizer.id_to_token(vision.image_token_id)):
+                raise BatonError(f"The tokenizer has no token {vision.image_token_id}, which stands for an image")
+            self.processor, self._soundness = (
+                families.processor_for(vision, card.files, placeholder),
+                prompts.Soundness(),
+            )
 
     @cached_property
     def tokenizer_digest(self) -> str:
@@ -78,9 +101,63 @@ class ServedModel:
             advice = "If this lasts, its workers hold different content under that name: pin its revision."
             raise RequestError("unavailable", f"The adapter {name} is still loading. {advice}", param)
         adapted = copy.copy(self)
-        adapted.card, adapted._adapter = structs.replace(self.card, name=name), listed.digest
+        adapted.card, adapted.adapter = structs.replace(self.card, name=name), listed.digest
         adapted._base = self._base or self
         return adapted
+
+    def with_weights(self, card: ModelCard) -> "ServedModel":
+        """For a card that differs only in its fingerprint."""
+        model = copy.copy(self)
+        model.card, model._readers = card, []
+        return model
+
+    def require(self, task: ModelTask) -> None:
+        if task not in self.card.tasks:
+            able = " and ".join(_TASKS[each] for each in self.card.tasks)
+            raise invalid("model", f"{self.card.name} cannot {_TASKS[task]}. It can {able}")
+
+    def reader(self, task: ModelTask) -> Reader:
+        """A model that writes answers is served whatever its settings for embeddings, so those are read only now."""
+        self.require(task)
+        try:
+            self._readers[:] = self._readers or [Reader(self.card, self._tokenizer)]
+        except BatonError as error:
+            raise invalid("model", str(error)) from None
+        return self._readers[0]
+
+    def seeing(self, fetched: Mapping[str, bytes]) -> "ServedModel":
+        """Itself, for one request whose remote files have been fetched."""
+        from baton.api.vision.prompts import Viewer
+
+        assert self.processor
+        model = copy.copy(self)
+        model._viewer, model._base = Viewer(self.processor, self._soundness, fetched), self._base or self
+        return model
+
+    def expect(self, attachments: Sequence[Attachment], param: str) -> None:
+        """Call it with all of a request's, before any is read."""
+        if attachments and not self.processor:
+            raise invalid(param, f"{self.card.name} takes only text, and no {attachments[0].kind}")
+        if len(attachments) > MAX_ATTACHMENTS:
+            raise invalid(param, f"a request may have at most {MAX_ATTACHMENTS} images and videos")
+        if attachments and not self._viewer:
+            raise UnfetchedError(attachments)
+
+    def encode_prompt(
+        self,
+        prompt: str | list[int],
+        attachments: Sequence[Attachment],
+        add_special_tokens: bool,
+        param: str,
+        limit: int | None = None,
+    ) -> tuple[list[int], list[Media]]:
+        def encode(text: str, whole: bool) -> list[int]:
+            return self.encode_text(text, add_special_tokens and whole, param, limit)
+
+        if not attachments:
+            return encode(prompt, True) if isinstance(prompt, str) else prompt, []
+        assert self._viewer
+        return self._viewer.read(prompt, attachments, encode, limit or self.card.context_tokens, param)
 
     def encode_text(
         self, text: str, add_special_tokens: bool = True, param: str = "prompt", limit: int | None = None
@@ -101,6 +178,7 @@ class ServedModel:
     def job(self, prompt: list[int], options: Options, param: str, constraint: Constraint | None = None) -> Job:
         """`param` is the field that the prompt came from."""
         card = self.card
+        self.require("generate")
         if not prompt:
             raise invalid(param, "gives no tokens")
         if len(prompt) >= card.context_tokens:
@@ -125,7 +203,7 @@ class ServedModel:
             cache_salt=options.cache_salt,
             priority=options.priority,
             grammar=constraint.grammar() if constraint else None,
-            adapter=self._adapter,
+            adapter=self.adapter,
         )
 
     def _is_far_over(self, text: str, limit: int) -> bool:

@@ -52,7 +52,8 @@ def _find_source(files: Files, kind: str) -> tuple[str, Any]:
     for name in (f"additional_chat_templates/{kind}.jinja", "chat_template.jinja"):
         if name in files:
             return name, read_text(files, name)
-    for name in ("tokenizer_config.json", "chat_template.json"):
+    has_processor = "preprocessor_config.json" in files or "processor_config.json" in files  # whose own template wins
+    for name in ("tokenizer_config.json", "chat_template.json")[:: -1 if has_processor else 1]:
         source = read_json(files, name).get("chat_template")
         if isinstance(source, list):
             source = {entry.get("name"): entry.get("template") for entry in source if isinstance(entry, dict)}
@@ -76,6 +77,13 @@ def _compile(origin: str, source: Any, special_tokens: dict[str, str]) -> tuple[
         return environment.from_string(source), "tools" in meta.find_undeclared_variables(environment.parse(source))
     except (jinja2.TemplateSyntaxError, SyntaxError, TypeError) as error:
         raise BatonError(f"The chat template in {origin} is broken: {error}") from None
+
+
+def _ending_with(content: str | list[Message], text: str) -> str | list[Message]:
+    if isinstance(content, str):
+        return content + text
+    *first, last = content if content[-1]["type"] == "text" else [*content, {"type": "text", "text": ""}]
+    return [*first, last | {"text": last["text"] + text}]
 
 
 class ChatTemplate:
@@ -111,7 +119,7 @@ class ChatTemplate:
             return self._render(messages, variables, param)
         # Whatever the template writes after a mark at the end of the last message is its way of closing that message.
         mark = secrets.token_hex(16)
-        marked = messages[-1] | {"content": f"{messages[-1]['content']}{mark} "}
+        marked = messages[-1] | {"content": _ending_with(messages[-1]["content"], f"{mark} ")}
         text, found, rest = self._render([*messages[:-1], marked], variables, param).rpartition(mark)
         if not found:
             raise invalid("continue_final_message", "the model's chat template leaves that message out")

@@ -47,8 +47,15 @@ def _as_llama(tokenizer: Tokenizer, settings: Settings) -> None:
     tokenizer.decoder = decoders.Sequence(steps)
 
 
+def _as_bert(tokenizer: Tokenizer, settings: Settings) -> None:
+    if isinstance(normalizer := tokenizer.normalizer, normalizers.BertNormalizer):
+        normalizer.lowercase = settings.get("do_lower_case", normalizer.lowercase)
+        normalizer.strip_accents = settings.get("strip_accents", normalizer.strip_accents)
+
+
 # By class: how it is built, and the special tokens that it has unless the files say otherwise.
 _FAMILIES: dict[str, tuple[Callable[[Tokenizer, Settings], None], Settings]] = {
+    "BertTokenizer": (_as_bert, {}),
     "GPT2Tokenizer": (_as_gpt2, dict.fromkeys(["bos_token", "eos_token", "unk_token"], _END_OF_TEXT)),
     "Qwen2Tokenizer": (_as_qwen2, dict.fromkeys(["eos_token", "unk_token", "pad_token"], _END_OF_TEXT)),
     "LlamaTokenizer": (_as_llama, {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}),
@@ -117,7 +124,9 @@ def _class_name(tokenizer: Tokenizer, settings: Settings, files: Files) -> str:
     declared = str(settings.get("tokenizer_class") or config.get("tokenizer_class") or "").removesuffix("Fast")
     if model_type == "qwen2" or (model_type == "qwen3" and not declared):
         return "Qwen2Tokenizer"
-    if model_type == "mistral" or (declared == "LlamaTokenizer" and isinstance(tokenizer.decoder, decoders.ByteLevel)):
+    if model_type in ("mistral", "llava", "llava_next", "smolvlm"):
+        return ""
+    if declared == "LlamaTokenizer" and isinstance(tokenizer.decoder, decoders.ByteLevel):
         return ""
     return declared
 

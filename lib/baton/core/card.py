@@ -6,6 +6,7 @@ from typing import Literal
 import msgspec
 
 ParserChoice = Literal["auto", "none", "hermes", "llama3", "qwen3"]
+ModelTask = Literal["generate", "embed", "rerank"]
 
 
 class ModelCard(msgspec.Struct, frozen=True, kw_only=True):
@@ -17,6 +18,7 @@ class ModelCard(msgspec.Struct, frozen=True, kw_only=True):
     files: dict[str, str]  # text by name: config.json, and the tokenizer, template and generation files that exist
     chat_template: str | None = None  # the user's, which wins over the checkpoint's
     parser: ParserChoice = "auto"  # of tool calls and reasoning
+    tasks: tuple[ModelTask, ...] = ("generate",)
 
     def digest(self) -> str:
         return hashlib.sha256(msgspec.msgpack.encode(self, order="deterministic")).hexdigest()

@@ -29,7 +29,7 @@ def router_environment(spec: PoolSpec, prefill: list[str], decode: list[str]) ->
     """A router that is given no prefill address serves a colocated pool."""
     addresses = {"prefill": ",".join(prefill) if spec.prefill.most_replicas else None, "decode": ",".join(decode)}
     settings = spec.routing.model_dump(exclude_unset=True) | spec.targets.model_dump() | {"redis_url": spec.redis.url}
-    return _variables(settings | addresses)
+    return _variables(settings | addresses | {"media_hosts": ",".join(spec.router.media_hosts) or None})
 
 
 def redis_environment(spec: PoolSpec, pool_name: str, own_url: str) -> dict[str, str]:

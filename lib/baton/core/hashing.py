@@ -24,12 +24,23 @@ def branch(root: bytes, kind: Literal["adapter", "salt", "job"], name: str) -> b
     return hashlib.blake2b(root + name.encode(), digest_size=16, person=kind.encode()).digest()
 
 
-def chain(previous: bytes, tokens: Sequence[int], page_size: int) -> list[bytes]:
-    """The names of the full pages among these tokens, which follow the page or the root named `previous`."""
+def chain(
+    previous: bytes, tokens: Sequence[int], page_size: int, marks: Sequence[tuple[int, bytes]] = ()
+) -> list[bytes]:
+    """The names of the full pages among these tokens, which follow the page or the root named `previous`.
+
+    Each mark is a position among the tokens, and the digest of the image that begins there.
+    """
     packed, size, names = struct.pack(f"<{len(tokens)}I", *tokens), 4 * page_size, []
+    marked: dict[int, bytes] = {}  # by the end of their page
+    for position, content in marks:
+        end = (position // page_size + 1) * size
+        marked[end] = marked.get(end, b"") + struct.pack("<I", position % page_size) + content
     for end in range(size, len(packed) + 1, size):
         digest = _FRESH.copy()  # which is quicker than making one
         digest.update(previous + packed[end - size : end])
+        if end in marked:
+            digest.update(marked[end])
         names.append(previous := digest.digest())
     return names
 

@@ -14,7 +14,9 @@ MAX_SALT_CHARACTERS = 1024
 MAX_GRAMMAR_CHARACTERS = 1 << 19
 MAX_PROCESSOR_CHARACTERS = 1 << 16  # of its name and parameters together
 MAX_HIDDEN_STATES = 2048  # of one job: its choices times `max_tokens`
+MAX_INPUTS = 256  # of one job
 
+PoolingMode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 TransferPath = Literal["tcp", "shared-memory", "rdma"]
 PATHS_SLOWEST_FIRST: tuple[TransferPath, ...] = get_args(TransferPath)
 
@@ -44,6 +46,31 @@ class Processor(Struct, frozen=True):
     params: str = "null"  # JSON
 
 
+class Input(Struct, frozen=True, array_like=True):
+    """A run of a job's prompt that is read by itself, and becomes one vector."""
+
+    length: int
+    second: int = 0  # of a pair of texts: how many of its last tokens have the second type
+
+
+class View(Struct, frozen=True):
+    """What the vision tower sees at once, and the run of the prompt's tokens that this replaces."""
+
+    length: int
+    start: int = 0
+    grid: tuple[int, int] = (0, 0)  # rows and columns of the tiles that follow the first, and form one picture
+    margins: tuple[int, int] = (0, 0)  # the patches at its top and its left that are padding, as at the opposite edge
+
+
+class Media(Struct, frozen=True):
+    """An image or a video. It travels as its file, which is far smaller than its pixels."""
+
+    content: bytes
+    digest: bytes  # of that, and of how it is processed
+    views: list[View]
+    frames: list[int] = []  # of a video: which of them the views are
+
+
 class Job(Struct, kw_only=True):
     """The whole record of a request: enough for any worker of the same fingerprint to carry it on."""
 
@@ -63,6 +90,9 @@ class Job(Struct, kw_only=True):
     processor: Processor | None = None
     hidden_states: bool = False
     adapter: str = ""  # the digest of its LoRA adapter's content
+    media: list[Media] = []
+    inputs: list[Input] = []  # with any, the answer is one Tokens event whose `hidden` has a vector for each
+    pooling: list[PoolingMode] = []  # their results side by side make that vector. With none, it is a pair's score.
     version: int = JOB_VERSION
 
     @property
@@ -81,6 +111,10 @@ class Job(Struct, kw_only=True):
     def longest(self) -> int:
         """The length of the prompt and the longest open choice."""
         return len(self.prompt) + max(len(self.choices[choice]) for choice in self.open_choices)
+
+    def marks(self, start: int = 0) -> list[tuple[int, bytes]]:
+        """For the page hash: where each image begins, counted from `start`, and what it shows."""
+        return [(each.views[0].start - start, each.digest) for each in self.media]
 
     def tokens(self, choice: int | None = None) -> list[int]:
         """The prompt, then what the choice has emitted, as a new list. A room carries those of the first open one."""

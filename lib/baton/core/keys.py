@@ -10,6 +10,7 @@ from baton.core.settings import ApiSettings
 
 KEYS_VARIABLE = "BATON_API_KEYS"
 FILE_VARIABLE = "BATON_API_KEYS_FILE"
+ADMIN_VARIABLE = "BATON_ADMIN_KEY"
 
 MAX_KEYS = 10_000
 MAX_KEY_LENGTH = 1024
@@ -29,6 +30,14 @@ def read_keys(settings: ApiSettings) -> tuple[list[str], list[str]]:
     if (direct is not None or path is not None) and not keys and not filed:
         raise _bad(FILE_VARIABLE if direct is None else KEYS_VARIABLE, "it is set, but empty")
     return keys, filed
+
+
+def read_admin_key(settings: ApiSettings) -> str | None:
+    if settings.admin_key is None:
+        return None
+    if not _KEY.fullmatch(key := settings.admin_key.get_secret_value().strip()):
+        raise _bad(ADMIN_VARIABLE, _RULE if key else "it is set, but empty")
+    return key
 
 
 def client_headers() -> dict[str, str]:

@@ -33,6 +33,7 @@ Bytes = Annotated[int, BeforeValidator(parse_bytes)]
 PageSize = Literal[1, 2, 4, 8, 16, 32, 64, 128, 256]
 
 SHARED_KV_BYTES = 1 << 30
+MEDIA_HOST = r"((\*\.)?[-A-Za-z0-9_.]+|\[[0-9A-Fa-f:.]+\])(:[0-9]{1,5})?"
 
 
 def _split_on_commas(value: object) -> object:
@@ -48,7 +49,7 @@ def _join_with_commas(value: object) -> object:
 
 
 # Left blank, other settings are unset. These stay set, so that a key that went missing opens no server.
-_KEY_SETTINGS = ("api_keys", "api_keys_file")
+_KEY_SETTINGS = ("api_keys", "api_keys_file", "admin_key")
 
 _Item = TypeVar("_Item")
 CommaSeparated = Annotated[list[_Item], NoDecode, BeforeValidator(_split_on_commas)]
@@ -104,6 +105,8 @@ class ServerSettings(BaseSettings):
 class ApiSettings(ServerSettings):
     api_keys: Annotated[SecretStr | None, BeforeValidator(_join_with_commas)] = None
     api_keys_file: str | None = None  # or a folder
+    admin_key: SecretStr | None = None
+    media_hosts: CommaSeparated[Annotated[str, Field(pattern=f"^{MEDIA_HOST}$")]] = []
     redis_url: str | None = Field(default=None, repr=False)
     pool_name: str = "default"  # which keeps its keys apart from other pools' in one Redis
 

@@ -10,6 +10,7 @@ from pydantic.alias_generators import to_camel
 from baton.core.card import ParserChoice
 from baton.core.quantity import QUANTITY, parse_bytes
 from baton.core.settings import (
+    MEDIA_HOST,
     SHARED_KV_BYTES,
     AdapterSlots,
     Disaggregate,
@@ -76,6 +77,7 @@ _ADAPTER_NAME = TextRule(
     r"[A-Za-z0-9][-A-Za-z0-9_./:]*", "must be letters, digits and -_./: and start with a letter or digit"
 )
 _ADAPTER_SOURCE = TextRule(r"[/.~].*|[-A-Za-z0-9_.]+(/[-A-Za-z0-9_.]+)?", "must be a hub id, /folder or ./folder")
+_MEDIA_HOST = TextRule(MEDIA_HOST, "must be a host such as cdn.example.com or *.example.com, and perhaps :port")
 MAX_ADAPTERS = 256
 _MAX_BELOW_REPLICAS = "maxReplicas must be at least replicas"
 PoolName = Annotated[str, AfterValidator(POOL_NAME.check)]
@@ -237,6 +239,12 @@ class DecodeSpec(WorkersSpec):
 class RouterSpec(PodsSpec):
     api_key_secret_name: SecretName | None = None
     """A Secret whose values are the API keys that clients must send, one on each line. Default: no key is asked for."""
+    admin_key_secret_name: SecretName | None = None
+    """A Secret whose key ADMIN_KEY opens /admin/. Default: only loopback may call it."""
+    media_hosts: Annotated[
+        list[Annotated[str, _MEDIA_HOST.field(max_length=260), AfterValidator(_MEDIA_HOST.check)]], Field(max_length=64)
+    ] = []
+    """The hosts from which images and videos may be fetched. Default: only data URLs are taken."""
 
 
 class RoutingSpec(Section):
@@ -302,6 +310,12 @@ class PoolSpec(Section):
     def waits_for_workers(self) -> bool:
         """Whether a time with no worker is part of the plan."""
         return self.prefill.may_sleep or self.decode.may_sleep
+
+    def without_prefill(self) -> Self:
+        """For a model that writes no answers."""
+        return self.model_copy(
+            update={"prefill": self.prefill.model_copy(update={"replicas": 0, "max_replicas": None})}
+        )
 
     def workers(self, role: Role) -> WorkersSpec:
         return self.prefill if role == "prefill" else self.decode

@@ -9,12 +9,15 @@ from typing import Annotated, TypeVar
 
 from msgspec import Meta, Raw, Struct
 
+from baton.core.admin import AdminState
 from baton.core.job import Event, Job, PromptScores, Tokens, TransferPath
 from baton.core.pace import Pace
 from baton.core.spec import Role
 
 WORKER_PROTOCOL = 2
-PREVIOUS_WORKER_PROTOCOL = 1  # one choice, no scores, grammar or priority, and no word of a stuck engine
+PREVIOUS_WORKER_PROTOCOL = (
+    1  # one choice, no scores, grammar, priority, image or embedding, and no word of a stuck engine
+)
 
 LINK_PATH = "/internal/link"
 CARD_PATH = "/internal/card"  # the ModelCard, as JSON
@@ -88,8 +91,12 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     stuck: bool = False  # its engine has stopped making progress
     downloading: bool = False
     obstacle: str | None = None  # what it waits for before it will load, and the fix
+    origin: str = ""  # a digest of the model that its settings name. Workers of one origin share an AdminState.
+    state: AdminState = AdminState()
+    paused: bool = False  # it finishes its requests, in order to change that state
     # The rest is known once the model has loaded.
     fingerprint: str = ""
+    generates: bool = True
     card_digest: str = ""
     context_tokens: int = 0
     bootstrap_port: int | None = None

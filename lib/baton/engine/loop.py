@@ -79,7 +79,7 @@ class Engine:
         plan = self.scheduler.plan()
         plans.append(plan)
         if self.scheduler.events or not plan.segments:
-            self._flush()
+            self.publish()
 
         if not self._in_flight:
             self._step_began = self._clock()
@@ -104,9 +104,9 @@ class Engine:
         began, self._step_began = self._step_began, self._clock()
         self.scheduler.pace = pacing.updated(self.scheduler.pace, plan, self._step_began - began)
         self.scheduler.complete(plan, drawn)
-        self._flush()
+        self.publish()
 
-    def _flush(self) -> None:
+    def publish(self) -> None:
         events, load = self.scheduler.events, self.scheduler.load()
         if events or load != self._published:
             self.scheduler.events, self._published = [], load

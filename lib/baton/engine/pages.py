@@ -72,6 +72,11 @@ class PagePool:
         """Free the cached pages of these names, which nobody will ask for again."""
         self._allocator.give_back(self._cache.forget(hashes))
 
+    def flush(self) -> int:
+        """Free every cached page that no lease holds, and return how many there were."""
+        self._allocator.give_back(pages := self._cache.evict(self._cache.idle))
+        return len(pages)
+
     def release(self, lease: Lease) -> None:
         self._allocator.give_back(self._dissolve(lease))
 

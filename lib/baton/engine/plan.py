@@ -5,7 +5,7 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from baton.core.job import Processor, Sampling, Score
+from baton.core.job import PoolingMode, Processor, Sampling, Score, View
 
 PENDING = -1
 """Stands for the token that the previous step draws for the same sequence, in a step planned before that is known."""
@@ -24,6 +24,14 @@ class Draw(Struct):
     answer: list[int] = []
 
 
+class Sight(Struct):
+    """Rows of a segment that come from the vision tower."""
+
+    digest: bytes  # of the image or video
+    number: int  # of the view, within that
+    view: View
+
+
 class Segment(Struct):
     """One sequence's share of a step: compute the KV of positions [start, start + len(tokens))."""
 
@@ -39,6 +47,9 @@ class Segment(Struct):
     processor: Processor | None = None
     hidden_states: bool = False  # each draw also gives the state that it was made from
     adapter: str = ""  # as in its job
+    sights: list[Sight] = []
+    pooling: list[PoolingMode] = []  # with any, every row goes into one vector, which comes in place of a hidden state
+    pooled_tokens: int = 0  # in all of its sequence's segments
     void: bool = False  # set during the launch: the KV before it did not come in time. It has no draw.
 
     def draws(self) -> list[Draw]:

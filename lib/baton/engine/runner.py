@@ -19,11 +19,13 @@ from baton.engine.hidden import Hidden, keep_hidden, no_hidden
 from baton.engine.kernels.interface import AttentionShape, Recordable, Replayable
 from baton.engine.model.config import ModelConfig
 from baton.engine.model.decoder import Decoder
+from baton.engine.model.weights import Readers
 from baton.engine.plan import PENDING, Draw, LayerHooks, Segment, StepPlan, StepResult
 from baton.engine.sampler import Filters, sample
 from baton.engine.scoring import Scores, no_scores, prepare_draw_scores, score_prompts
 from baton.engine.steering import LogitProcessor, Steering, load_processors
 from baton.engine.tapes import DecodeTapes
+from baton.engine.vision.eyes import Eyes
 
 log = logging.getLogger(__name__)
 
@@ -56,13 +58,49 @@ class Runner:
         self._model, self._group = model, model.group
         self._device = model.kernels.device
         self._shape = attention_shape(model.config, layout)
-        scratch_pages = 1 if isinstance(self.kernels, Replayable) else 0
-        self.pool = allocate_pool(layout.of_rank(self._group.rank), pages + scratch_pages, self._device)
+        self.eyes = Eyes()
+        self.pooling: dict[int, Tensor] = {}  # by sequence, of embeddings that span steps
+        self.pool = self._new_pool()
         self._most_sequences = min(max_requests, max_batch_tokens)
         self._replays = self._prepare_replays(model)
         self._adapted: dict[int, _Replays] = {}  # by the id of the latest model with adapters
         self._drawn = torch.empty(0, dtype=torch.int64, device=self._device)  # by the previous launch
         self._drawn_rows: dict[int, int] = {}  # by sequence
+
+    @property
+    def readers(self) -> Readers:
+        return self._model.readers
+
+    @property
+    def has_weights(self) -> bool:
+        return bool(self._model.layers)
+
+    def drop_weights(self) -> None:
+        """No step may be launched while the weights or the pool are gone."""
+        self._use(self._model.hollow())
+
+    def take_weights(self, model: Decoder) -> None:
+        self._use(model)
+
+    def drop_pool(self) -> None:
+        self._replays, self._adapted = None, {}
+        self.pool = torch.empty(0, dtype=self.pool.dtype, device=self._device)
+
+    def restore_pool(self) -> None:
+        self.pool = self._new_pool()
+
+    def restore_replays(self) -> None:
+        """Once it has both again."""
+        self._replays = self._replays or self._prepare_replays(self._model)
+
+    def _use(self, model: Decoder) -> None:
+        self._model, self._replays, self._adapted = model, None, {}
+        self.adapters.rebase(model)
+        self.eyes.forget()
+
+    def _new_pool(self) -> Tensor:
+        scratch_pages = 1 if isinstance(self.kernels, Replayable) else 0
+        return allocate_pool(self.layout.of_rank(self._group.rank), self.pages + scratch_pages, self._device)
 
     @torch.inference_mode()
     def launch(self, plan: StepPlan, hooks: LayerHooks | None = None) -> Callable[[], StepResult]:
@@ -74,7 +112,8 @@ class Runner:
         draw_ends = list(accumulate(map(len, draws)))
         tokens = self._tokens(segments, ends)
         wanted = upload(joined(range(end - len(own), end) for end, own in zip(ends, draws, strict=True)), self._device)
-        logits, prompt_scores, hidden = self._forward(plan, tokens, wanted, hooks)
+        unseen: dict[int, str] = {}
+        logits, prompt_scores, hidden = self._forward(plan, tokens, wanted, hooks, unseen)
         if not len(wanted):
             self._group.catch_up(self._device)  # as it has to for any logits. The step is over only on every rank.
         if self._group.rank:
@@ -86,7 +125,7 @@ class Runner:
         def result() -> StepResult:
             flat = drawn()
             by_segment = [flat[start:end] for start, end in pairwise([0, *draw_ends])]
-            return StepResult(by_segment, scores(), prompt_scores(), hidden(), failures)
+            return StepResult(by_segment, scores(), prompt_scores(), hidden(), failures | unseen)
 
         return result
 
@@ -126,26 +165,30 @@ class Runner:
         return model, self._adapted.get(id(model))
 
     def _forward(
-        self, plan: StepPlan, tokens: Tensor, wanted: Tensor, hooks: LayerHooks | None
+        self, plan: StepPlan, tokens: Tensor, wanted: Tensor, hooks: LayerHooks | None, failures: dict[int, str]
     ) -> tuple[Tensor, Scores, Hidden]:
         """The logits of the wanted rows, the prompts' scores, and the hidden states that are asked for."""
         segments, (model, replays) = plan.segments, self._model_for(plan, may_replay=hooks is None)
-        only_logits = not any(segment.scored or segment.hidden_states for segment in segments)
+        only_logits = not any(each.scored or each.hidden_states or each.pooling or each.sights for each in segments)
         if hooks is None and only_logits and replays and replays.covers(segments):
             return replays.replay(segments, tokens, wanted), no_scores, no_hidden
+        embeddings = model.embed(tokens)
         if only_logits:
-            return self._logits(self._states(model, segments, tokens, wanted, hooks)), no_scores, no_hidden
-        starts = accumulate((len(segment.tokens) for segment in segments[:-1]), initial=0)
-        rows = joined([start + row for row, _ in each.scored] for start, each in zip(starts, segments, strict=True))
-        states = self._states(model, segments, tokens, torch.cat([wanted, upload(rows, self._device)]), hooks)
-        scores = score_prompts(segments, states[len(wanted) :], model.head)
-        return self._logits(states[: len(wanted)]), scores, keep_hidden(segments, states)
+            return self._logits(self._states(model, segments, embeddings, wanted, hooks)), no_scores, no_hidden
+        self.eyes.overlay(embeddings, model, plan, failures)
+        placed = list(zip(accumulate((len(each.tokens) for each in segments[:-1]), initial=0), segments, strict=True))
+        scored = joined([start + row for row, _ in each.scored] for start, each in placed)
+        pooled = joined(range(start, start + len(each.tokens)) for start, each in placed if each.pooling)
+        rows = torch.cat([wanted, upload(torch.cat([scored, pooled]), self._device)])
+        states = self._states(model, segments, embeddings, rows, hooks).split([len(wanted), len(scored), len(pooled)])
+        scores = score_prompts(segments, states[1], model.head)
+        hidden = no_hidden if self._group.rank else keep_hidden(segments, states[0], states[2], self.pooling)
+        return self._logits(states[0]), scores, hidden
 
     def _states(
-        self, model: Decoder, segments: Sequence[Segment], tokens: Tensor, wanted: Tensor, hooks: LayerHooks | None
+        self, model: Decoder, segments: Sequence[Segment], embeddings: Tensor, wanted: Tensor, hooks: LayerHooks | None
     ) -> Tensor:
         attention = self.kernels.attention(self._shape, make_batch(segments, self.layout.page_size))
-        embeddings = model.embed(tokens)
         if model is not self._model:
             self.adapters.keep_rows(wanted)
         if hooks is None:

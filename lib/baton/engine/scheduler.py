@@ -66,13 +66,18 @@ class Scheduler:
         self.gates: list[Callable[[Iterable[Sequence]], Gate]] = [partial(Underway, pool, limits.page_size)]
         self.retractions = 0
         self.events: list[tuple[str, Event]] = []  # by job id, until the loop takes them
-        self._root_hash = root_hash
+        self.root_hash = root_hash
         self._paced_steps = itertools.count(1)
         self._numbers = itertools.count()
         self._waiting = WaitingQueue()
         self._running: dict[int, Sequence] = {}  # oldest first
         self._live: dict[int, Sequence] = {}  # those, and the ended ones that are still held
         self._prompt_tokens_computed = self._drafts = self._right_drafts = self._jumped = 0
+
+    @property
+    def idle(self) -> bool:
+        """No sequence is left, and no peer may touch a page."""
+        return not self._live and not self.pool.counts().quarantined
 
     def load(self) -> Load:
         running = self._running.values()
@@ -93,7 +98,7 @@ class Scheduler:
     def add(self, job: Job, generate: bool = True, remote: bool = False) -> Sequence:
         """Queue a job, and return its leader. Without `generate`, all but the last token get their KV, and no more."""
         number, (first, *others) = next(self._numbers), job.open_choices
-        root = salted(self._root_hash, job.cache_salt, job.adapter)
+        root = salted(self.root_hash, job.cache_salt, job.adapter)
         family = Family(number, root, self.limits.context_tokens, others if generate else [], answers=generate)
         if not self.pool.prefix_cache:
             family.root_hash = branch(root, "job", str(number))

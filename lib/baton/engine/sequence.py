@@ -8,7 +8,7 @@ from baton.core.job import Job, Tokens
 from baton.engine.forks import Family
 from baton.engine.lookup import PromptLookup
 from baton.engine.pages import Lease
-from baton.engine.plan import PENDING, Allowed, Draw, Segment, StepResult
+from baton.engine.plan import PENDING, Allowed, Draw, Segment, Sight, StepResult
 
 
 class Guiding(Protocol):
@@ -83,8 +83,8 @@ class Sequence:
         """The names of the full pages among the first `length` tokens, as far as they may be shared."""
         hashes, root, pages = self.hashes, self.family.root_hash, min(length, self.family.shared_tokens) // page_size
         if pages > len(hashes):
-            tokens = self.tokens[len(hashes) * page_size : pages * page_size]
-            hashes += chain(hashes[-1] if hashes else root, tokens, page_size)
+            tokens = self.tokens[(start := len(hashes) * page_size) : pages * page_size]
+            hashes += chain(hashes[-1] if hashes else root, tokens, page_size, self.job.marks(start))
         return hashes[:pages]
 
     def guess(self) -> list[int]:
@@ -110,10 +110,23 @@ class Sequence:
         if draw and (self.guide or self.job.processor or self.job.hidden_states):
             segment.allowed = self.guide.allowed[: len(drafts) + 1] if self.guide else None
             segment.processor, segment.hidden_states = self.job.processor, self.job.hidden_states
+        if self.job.media and start < len(self.job.prompt):
+            segment.sights = self.sights(start, end)
+        if self.job.inputs:
+            segment.pooling, segment.pooled_tokens = self.job.pooling, len(self.job.prompt)
         if not self.family.has_prompt and (rows := self.rows_to_score):
             rows = range(max(start, rows.start), min(end, rows.stop))
             segment.scored = [(row - start, self.job.prompt[row + 1]) for row in rows]
         return segment
+
+    def sights(self, start: int, end: int) -> list[Sight]:
+        """The views that have tokens in these positions."""
+        return [
+            Sight(media.digest, number, view)
+            for media in self.job.media
+            for number, view in enumerate(media.views)
+            if view.start < end and start < view.start + view.length
+        ]
 
     def accept(self, drawn: list[int], drafts: list[int], result: StepResult) -> Tokens:
         """Append drawn tokens for as long as each one's position followed the right guesses."""

@@ -12,23 +12,25 @@ from msgspec import structs
 
 from baton.core.card import ModelCard
 from baton.core.errors import BatonError
+from baton.core.families import parse_vision
 from baton.core.layout import FP8_KV, KVLayout
 from baton.core.limits import cpu_limit, memory_limit
 from baton.core.settings import WorkerSettings
-from baton.core.spec import is_in_redis
 from baton.engine import sizing
 from baton.engine.group import Group
 from baton.engine.kernels.choose import choose_kernels
 from baton.engine.kernels.interface import Kernels
 from baton.engine.kernels.plain import PlainKernels
-from baton.engine.model.config import ModelConfig, parse_config
-from baton.engine.model.decoder import load_decoder
+from baton.engine.model.config import parse_config
+from baton.engine.model.decoder import Decoder, load_decoder
 from baton.engine.model.shards import check_split
-from baton.engine.model.tensors import checkpoint_dtype, find_tensors, weight_bytes
+from baton.engine.model.tensors import EMBEDDING, checkpoint_dtype, find_tensors, has_head, weight_bytes
 from baton.engine.model.weights import kv_scales
 from baton.engine.runner import Runner, attention_shape
+from baton.engine.vision import eyes
+from baton.engine.vision.tower import find_tower
 from baton.store.checkpoint import Checkpoint
-from baton.store.source import is_folder, open_checkpoint, served_name
+from baton.store.source import open_checkpoint, served_name
 
 logger = logging.getLogger(__name__)
 
@@ -37,18 +39,17 @@ StartRanks = Callable[[Checkpoint], socket.socket]
 """Starts the other ranks, and returns the listener at which they will meet this one."""
 
 
+def open_model(settings: WorkerSettings) -> Checkpoint:
+    return open_checkpoint(settings.model, settings.model_revision, settings.config_overrides)
+
+
 def start(
-    settings: WorkerSettings,
-    downloading: Callable[[bool], None] = lambda _: None,
-    start_ranks: StartRanks | None = None,
+    settings: WorkerSettings, loader: "Loader | None" = None, start_ranks: StartRanks | None = None
 ) -> tuple[ModelCard, Runner]:
     """As a worker's first rank."""
-    downloading(not is_folder(settings.model))
-    checkpoint = open_checkpoint(settings.model, settings.model_revision, settings.config_overrides)
-    downloading(is_in_redis(settings.model))
-    loader = Loader(settings, checkpoint, Group(0, settings.tensor_parallel))
+    loader = loader or Loader(settings, open_model(settings), Group(0, settings.tensor_parallel))
+    checkpoint = loader.checkpoint
     runner = loader.load(start_ranks(checkpoint) if start_ranks and settings.tensor_parallel > 1 else None)
-    downloading(False)
     layout, config = runner.layout, runner.config
     card = ModelCard(
         name=settings.model_name or served_name(settings.model),
@@ -59,6 +60,7 @@ def start(
         files=checkpoint.files,
         chat_template=settings.chat_template,
         parser=settings.parser,
+        tasks=("generate", "embed") if has_head(checkpoint, config) else ("embed",),
     )
     logger.info(
         "Loaded %s: kernels %s, threads %d%s, dtype %s, KV pool %d tokens (%s%s), context %d tokens",
@@ -79,12 +81,13 @@ class Loader:
     """One rank's part of the model. The constructor makes the checks that need no device."""
 
     def __init__(self, settings: WorkerSettings, checkpoint: Checkpoint, group: Group) -> None:
-        self._settings, self._checkpoint, self._group = settings, checkpoint, group
+        self._settings, self.checkpoint, self._group = settings, checkpoint, group
         config = self._config = parse_config(checkpoint.config)
         self._tensors = find_tensors(checkpoint, config)
+        self._tower = find_tower(checkpoint, config)
         check_split(config, self._tensors, group.size)
-        self.context_tokens = _context_tokens(settings, config)
-        dtype = checkpoint_dtype(checkpoint, self._tensors) if settings.dtype == "auto" else settings.dtype
+        self.context_tokens = context_tokens(settings, config.context_tokens)
+        dtype = checkpoint_dtype(checkpoint, self._tensors[EMBEDDING]) if settings.dtype == "auto" else settings.dtype
         self._dtype: torch.dtype = getattr(torch, dtype)
         self._layout = KVLayout(
             layers=config.layers,
@@ -113,11 +116,27 @@ class Loader:
         if meeting_place is not None:
             group.meet(kernels.device, meeting_place)
             _require_same_kernels(kernels, group)
-        model = load_decoder(self._checkpoint, kernels, self._dtype, self.context_tokens, group, layout.scales)
+        model = self.decoder(self.checkpoint, kernels)
         pages = group.least(
             self._size_pool(kernels, batch_tokens, model.head is model.embedding, loaded=True), kernels.device
         )
         return Runner(model, layout, pages, batch_tokens, settings.max_requests, settings.max_adapters)
+
+    def decoder(self, checkpoint: Checkpoint, kernels: Kernels) -> Decoder:
+        return load_decoder(checkpoint, kernels, self._dtype, self.context_tokens, self._group, self._layout.scales)
+
+    def check_successor(self, checkpoint: Checkpoint) -> None:
+        """Whether its weights can take the place of those that were loaded first."""
+        config = replace(parse_config(checkpoint.config), end_tokens=self._config.end_tokens)
+        ours, theirs = (
+            vars(each) | {"the vision tower": parse_vision(source.config), "the head": has_head(source, each)}
+            for each, source in ((self._config, self.checkpoint), (config, checkpoint))
+        )
+        if self._layout.scales:
+            ours["KV scales"], theirs["KV scales"] = self._layout.scales, kv_scales(checkpoint, config.layers)
+        require_alike(ours, theirs, checkpoint)
+        check_split(config, find_tensors(checkpoint, config), self._group.size)
+        find_tower(checkpoint, config)
 
     def _size_pool(self, kernels: Kernels, batch_tokens: int, tied: bool, loaded: bool) -> int:
         settings, config, ranks = self._settings, self._config, self._group.size
@@ -127,10 +146,21 @@ class Loader:
         weights = (
             weight_bytes(self._tensors, element.itemsize, tied) // ranks + self.context_tokens * config.head_size * 4
         )
+        if self._tower:
+            weights += weight_bytes(self._tower, element.itemsize, tied=False)
+            step += 2 * eyes.CACHE_BYTES  # and as much again for a tile's activations
         budget = _measure(settings, kernels, weights, step, loaded)
         return sizing.pool_pages(
             budget, self._layout.of_rank(0), settings.kv_cache_tokens, self.context_tokens, settings.max_requests
         )
+
+
+def require_alike(ours: dict[str, object], theirs: dict[str, object], checkpoint: Checkpoint) -> None:
+    for name, value in ours.items():
+        if theirs[name] != value:
+            raise BatonError(
+                f"{checkpoint.folder} is another model: {name} is {theirs[name]!s:.200} there, and {value!s:.200} here"
+            )
 
 
 def _require_same_kernels(kernels: Kernels, group: Group) -> None:
@@ -145,12 +175,9 @@ def _default_batch_tokens(device: torch.device) -> int:
     return 8192 if device.type == "cuda" else min(max(128 * torch.get_num_threads(), 256), 2048)
 
 
-def _context_tokens(settings: WorkerSettings, config: ModelConfig) -> int:
-    tokens = settings.max_context_tokens or config.context_tokens
-    if tokens > config.context_tokens:
-        raise BatonError(
-            f"max_context_tokens (maxContextTokens) is {tokens}, but the model's limit is {config.context_tokens}"
-        )
+def context_tokens(settings: WorkerSettings, limit: int) -> int:
+    if (tokens := settings.max_context_tokens or limit) > limit:
+        raise BatonError(f"max_context_tokens (maxContextTokens) is {tokens}, but the model's limit is {limit}")
     return tokens
 
 

@@ -37,9 +37,10 @@ class Checkpoint:
         return fingerprint(self.digests(), self.config)
 
 
-def read_checkpoint(folder: Path, overrides: dict[str, Any] | None = None) -> Checkpoint:
+def read_checkpoint(folder: Path, overrides: dict[str, Any] | None = None, tokenizer: bool = True) -> Checkpoint:
     names = files.list_folder(folder)
-    texts = {name: files.read_text(folder / name) for name in files.text_names(names, str(folder))}
+    wanted = files.text_names(names, str(folder)) if tokenizer else [files.CONFIG]
+    texts = {name: files.read_text(folder / name) for name in wanted}
     tensors = {tensor.name: tensor for path in files.weight_paths(folder, names) for tensor in _list_tensors(path)}
     paths = {Path(tensor.path) for tensor in tensors.values()}
     return checkpoint_of(folder, texts, tensors, overrides, partial(file_digests, paths))
@@ -52,7 +53,9 @@ def checkpoint_of(
     overrides: dict[str, Any] | None,
     digests: Callable[[], list[str]],
 ) -> Checkpoint:
-    parsed = {name: files.parse_json(text, f"{place}/{name}") for name, text in texts.items() if name.endswith(".json")}
+    parsed = {
+        name: files.parse_json(text, f"{place}/{name}") for name, text in texts.items() if files.holds_object(name)
+    }
     config = parsed[files.CONFIG] = merged(parsed[files.CONFIG], overrides or {})
     texts = texts | {files.CONFIG: json.dumps(config, sort_keys=True, default=str)}
     ends = [_end_tokens(parsed.get(name, {}), f"{place}/{name}") for name in (files.CONFIG, files.GENERATION_CONFIG)]

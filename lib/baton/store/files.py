@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -24,14 +25,21 @@ _OPTIONAL_TEXT = [
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    "modules.json",
 ]
+_POOLING_CONFIG = re.compile(r"[0-9]+_Pooling/config\.json")
+_LISTS = ("modules.json",)
 _LFS_POINTER = b"version https://git-lfs"
 
 
 def list_folder(folder: Path) -> set[str]:
     """Names as the hub would list them. A dangling link counts, so that reading it says what is missing."""
     try:
-        paths = [*folder.iterdir(), *folder.glob(f"{_TEMPLATE_FOLDER}/*")]
+        paths = [*folder.iterdir(), *folder.glob(f"{_TEMPLATE_FOLDER}/*"), *folder.glob("*_Pooling/*")]
     except OSError as error:
         raise BatonError(f"Cannot read the model folder {folder}: {error.strerror}") from None
     return {path.relative_to(folder).as_posix() for path in paths}
@@ -47,7 +55,12 @@ def text_names(names: Collection[str], model: str) -> list[str]:
     else:
         raise BatonError(f"{model} has no tokenizer.json. Saving its tokenizer with transformers writes one.")
     templates = sorted(name for name in names if name.startswith(f"{_TEMPLATE_FOLDER}/") and name.endswith(".jinja"))
-    return [CONFIG, *tokenizer, *(name for name in _OPTIONAL_TEXT if name in names), *templates]
+    pooling = sorted(filter(_POOLING_CONFIG.fullmatch, names))
+    return [CONFIG, *tokenizer, *(name for name in _OPTIONAL_TEXT if name in names), *templates, *pooling]
+
+
+def holds_object(name: str) -> bool:
+    return name.endswith(".json") and name not in _LISTS
 
 
 def is_sharded(names: Collection[str], model: str) -> bool:

@@ -6,25 +6,32 @@ from typing import TYPE_CHECKING, Any
 
 from baton.core.errors import BatonError
 from baton.core.spec import is_in_redis
+from baton.store import files
 
 if TYPE_CHECKING:
     from baton.store.checkpoint import Checkpoint
 
 
-def open_checkpoint(source: str, revision: str = "main", overrides: dict[str, Any] | None = None) -> "Checkpoint":
+def open_checkpoint(
+    source: str, revision: str = "main", overrides: dict[str, Any] | None = None, tokenizer: bool = True
+) -> "Checkpoint":
+    """Without `tokenizer`, a folder needs only its config and its weights, which is all that a trainer may save."""
     from baton.store.checkpoint import read_checkpoint  # which the base install cannot import
 
     if is_in_redis(source):
         from baton.store.pushed import PushedModel
 
         return PushedModel(source).checkpoint(overrides)
-    return read_checkpoint(fetch_model(source, revision), overrides)
+    return read_checkpoint(fetch_model(source, revision), overrides, tokenizer)
 
 
-def download(source: str, revision: str) -> None:
-    """With a progress bar, which a worker's engine could not show."""
-    if not is_in_redis(source):
-        fetch_model(source, revision, progress=True)
+def download(source: str, revision: str) -> dict[str, Any]:
+    """With a progress bar, which a worker's engine could not show. It returns the model's config."""
+    if is_in_redis(source):
+        return open_checkpoint(source).config
+    folder = fetch_model(source, revision, progress=True)
+    files.text_names(files.list_folder(folder), str(folder))
+    return files.read_json(folder / files.CONFIG)
 
 
 def fetch_model(source: str, revision: str = "main", progress: bool = False) -> Path:

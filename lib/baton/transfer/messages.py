@@ -90,9 +90,9 @@ HostMessage = Committed | Aborted | WriteFailed | Ping
 
 
 def prompt_digest(job: Job) -> bytes:
-    """Shows that both halves of a room were given the same tokens and adapter, and the same tokens to score."""
+    """Shows that both halves of a room were given the same tokens, images and adapter, and the same tokens to score."""
     scoring, tokens = b"" if job.scored_from is None else f"{job.scored_from} {job.logprobs}".encode(), job.tokens()
-    return chain(scoring + job.adapter.encode(), tokens, page_size=len(tokens))[0]
+    return chain(scoring + job.adapter.encode(), tokens, len(tokens), job.marks())[0]
 
 
 def differences(host: Identity, guest: Identity) -> list[str]:

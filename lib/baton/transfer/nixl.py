@@ -53,13 +53,25 @@ class NixlTransport:
                 # NIXL refuses a restarted peer under its old name.
                 self._agent = nixl.nixlAgent(f"baton-{secrets.token_hex(8)}", config)
                 self._agent.createBackend(backend.upper(), {})
-                region = (memory.address, memory.size, memory.gpu or 0, "")
-                self._agent.registerMem(nixl.nixlRegDList(_segment(nixl, memory.gpu), [region]))
+            self.attach(memory)
         except TransferError as error:
             advice = (rdma.active_ports() and rdma.locked_memory_advice(memory.size)) or ""
             raise BatonError(f"NIXL cannot use its {backend} back end here: {error} {advice}".strip()) from None
-        self._memory = memory  # registered, so it must not be collected
         self._activity = _Activity()
+
+    def attach(self, memory: Memory) -> None:
+        with _as_transfer_error():
+            self._agent.registerMem(self._region(memory))
+        self._memory = memory  # registered, so it must not be collected
+
+    def detach(self) -> None:
+        with _as_transfer_error():
+            self._agent.deregisterMem(self._region(self._memory))
+        del self._memory
+
+    def _region(self, memory: Memory) -> Any:
+        region = (memory.address, memory.size, memory.gpu or 0, "")
+        return self._nixl.nixlRegDList(_segment(self._nixl, memory.gpu), [region])
 
     def endpoint(self) -> bytes:
         memory = self._memory

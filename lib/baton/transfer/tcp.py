@@ -40,10 +40,17 @@ class TcpTransport:
 
     def __init__(self, memory: Memory, listen: Callable[[], socket.socket]) -> None:
         """`listen` is called only if this side is ever a target."""
-        self._memory = memory
         self._listen = listen
-        self._key = secrets.token_bytes(_KEY_BYTES)
         self._slots = threading.Semaphore(MAX_CONNECTIONS)
+        self.attach(memory)
+
+    def attach(self, memory: Memory) -> None:
+        self._memory = memory
+        self._key = secrets.token_bytes(_KEY_BYTES)
+
+    def detach(self) -> None:
+        self._key = secrets.token_bytes(_KEY_BYTES)  # which nobody has
+        del self._memory
 
     def endpoint(self) -> bytes:
         host, port = self._listener.getsockname()[:2]

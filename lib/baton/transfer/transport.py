@@ -44,3 +44,9 @@ class Transport(Protocol):
 
     def connect(self, host: str, endpoint: bytes) -> Writer:
         """`host` is the address that the peer's room connection came from."""
+
+    def detach(self) -> None:
+        """Let go of the pool. No WRITE may be in flight to it or from it, and every Writer must be closed."""
+
+    def attach(self, memory: Memory) -> None:
+        """Take a pool in its place, which gives a new endpoint."""

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from baton.core.admin import Errand, Outcome
 from baton.core.card import ModelCard
 from baton.core.job import Event, Failed
 from baton.core.wire import Dispatch, Listed, Load
@@ -37,6 +38,16 @@ class CloseRooms(Struct, tag=True):
     wait_seconds: float
 
 
+class Ask(Struct, tag=True):
+    number: int
+    errand: Errand
+
+
+class Answer(Struct, tag=True):
+    number: int
+    outcome: Outcome
+
+
 class Probe(Struct, tag=True):
     """A thread beside the engine's answers it with a Pulse."""
 
@@ -68,6 +79,7 @@ class Report(Struct, tag=True):
     events: list[tuple[str, Event]]  # by job id
     load: Load
     cache: dict[int, bool] = {}  # the pages that have come and gone since the last, by their keys
+    encoded_views: int = 0  # so far
 
 
 class TierReport(Struct, tag=True):
@@ -85,4 +97,4 @@ class SlotReport(Struct, tag=True):
 
 
 Command = Submit | Close | EndChoice | CloseRooms
-Message = Downloading | Started | StartFailed | Report | TierReport | AdapterReport | SlotReport | Pulse
+Message = Downloading | Started | StartFailed | Report | TierReport | AdapterReport | SlotReport | Answer | Pulse

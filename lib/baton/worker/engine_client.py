@@ -1,6 +1,7 @@
 """The front's handle on the engine process."""
 
 import asyncio
+import itertools
 import logging
 import socket
 import subprocess
@@ -8,6 +9,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from baton.core.admin import Errand, Outcome
 from baton.core.errors import OUT_OF_MEMORY, BatonError, RequestError
 from baton.core.framing import FrameReader, frame
 from baton.core.job import Admitted, Event, Failed, HandedOver
@@ -17,6 +19,8 @@ from baton.engine.tiers.tier import TierCounts
 from baton.worker.cache_feed import CacheMirror
 from baton.worker.channel import (
     AdapterReport,
+    Answer,
+    Ask,
     Close,
     CloseRooms,
     Command,
@@ -52,11 +56,14 @@ class EngineClient:
         self.adapters: dict[str, Listed] = {}
         self.slots: list[str] = []
         self.slot_fills = 0
+        self.encoded_views = 0
         self.downloading = False
         self.missed_probes = 0  # since it last showed that it makes progress
         self._choices = 0
         self._settings = settings
         self._streams: dict[str, Deliver] = {}
+        self._asked: dict[int, asyncio.Future[Outcome]] = {}
+        self._numbers = itertools.count()
         self._socket, theirs = socket.socketpair()
         with theirs:
             # In a session of its own, so that Ctrl-C reaches only the front, which decides when both end.
@@ -100,7 +107,7 @@ class EngineClient:
                 self.tiers = report.counts
                 changed()
                 continue
-            self.load = report.load
+            self.load, self.encoded_views = report.load, report.encoded_views
             for job_id, event in report.events:
                 if isinstance(event, (Admitted, HandedOver)):
                     log.debug("Job %s: %r", job_id, event)
@@ -135,6 +142,11 @@ class EngineClient:
     def close_rooms(self, rooms: list[int], failure: Failed, wait_seconds: float) -> None:
         self._send(CloseRooms(rooms, failure, wait_seconds))
 
+    def ask(self, errand: Errand) -> asyncio.Future[Outcome]:
+        outcome = self._asked[number := next(self._numbers)] = asyncio.get_running_loop().create_future()
+        self._send(Ask(number, errand))
+        return outcome
+
     def probe(self) -> None:
         self.missed_probes += 1
         self._send(Probe())
@@ -144,6 +156,8 @@ class EngineClient:
         self._process.wait()
         for deliver in list(self._streams.values()):
             deliver(Failed("worker_lost", "The worker has stopped."))
+        for number in list(self._asked):
+            self._note(Answer(number, Outcome(refusal="The worker has stopped.", busy=True)))
 
     def _note(self, message: Message) -> None:
         if isinstance(message, Downloading):
@@ -152,6 +166,9 @@ class EngineClient:
             self.adapters = message.adapters
         elif isinstance(message, SlotReport):
             self.slots, self.slot_fills = message.digests, self.slot_fills + message.filled
+        elif isinstance(message, Answer):
+            if not (outcome := self._asked.pop(message.number)).done():
+                outcome.set_result(message.outcome)
         elif isinstance(message, StartFailed):
             raise BatonError(message.reason)
 
@@ -162,7 +179,7 @@ class EngineClient:
             fell_back = path == "tcp" and self._settings.transport == "rdma"
             log.log(logging.WARNING if fell_back else logging.INFO, "KV crosses by %s", path)
 
-    def _send(self, message: Start | Command | Probe) -> None:
+    def _send(self, message: Start | Command | Ask | Probe) -> None:
         if not self._writer.is_closing():
             self._writer.write(frame(message))
 

@@ -1,6 +1,8 @@
 """A worker as its clients see it: the API's back end, and what a router asks of it."""
 
 import asyncio
+import hashlib
+import json
 import logging
 import secrets
 from collections.abc import AsyncGenerator
@@ -8,9 +10,11 @@ from contextlib import AbstractContextManager, suppress
 
 from msgspec import structs
 
+from baton.api.lifecycle import wait_until
 from baton.api.model import ServedModel
+from baton.core.admin import AdminState
 from baton.core.arrival import Arrival
-from baton.core.errors import RequestError
+from baton.core.errors import ModelReplacedError, RequestError
 from baton.core.job import Job, Output
 from baton.core.settings import WorkerSettings
 from baton.core.spec import Role
@@ -25,6 +29,7 @@ from baton.worker.validation import check_dispatch
 log = logging.getLogger(__name__)
 
 _SHORTEST_STATUS_INTERVAL_SECONDS = 0.1
+_CHANGE_SECONDS = 60  # that its own clients wait for a change, if no time-out is set
 
 
 class Front:
@@ -34,7 +39,14 @@ class Front:
         self.stuck = False
         self.role: Role = role
         self.settings = settings
-        self._id = f"{role}-{secrets.token_hex(3)}"
+        self.id = f"{role}-{secrets.token_hex(3)}"
+        named = json.dumps(
+            [settings.model, settings.model_revision, settings.config_overrides], sort_keys=True, default=str
+        )
+        self.origin = hashlib.sha256(named.encode()).hexdigest()[:16]
+        self.state = AdminState()
+        self.paused = False  # it takes only streams that have lost another worker
+        self.changing = False  # and now not even those, as its engine is at work on its memory
         self._model: ServedModel | None = None
         self._loading_model = asyncio.Lock()
         self._card_digest = ""
@@ -62,6 +74,12 @@ class Front:
             await asyncio.sleep(1)
         self._obstacle = None
 
+    def rename(self, fingerprint: str, root_hash: bytes) -> None:
+        """Its weights are now these."""
+        started = self.loaded()
+        card = structs.replace(started.card, fingerprint=fingerprint)
+        self.started, self._card_digest = structs.replace(started, card=card, root_hash=root_hash), card.digest()
+
     def drain(self) -> None:
         """Take nothing new."""
         self._draining = True
@@ -77,13 +95,17 @@ class Front:
         self._changed.clear()
 
     def ready(self) -> bool:
-        return self.started is not None and not self._draining and not self.stuck
+        return self.started is not None and not (self._draining or self.stuck or self.paused or self.state.released)
 
     async def model(self, name: str | None = None, or_last: bool = False) -> ServedModel:
+        if self.paused and not or_last:
+            await wait_until(lambda: not self.paused, self.settings.queue_timeout_seconds or _CHANGE_SECONDS)
         card = self.loaded().card
         if not self._model:
             async with self._loading_model:  # A prefill worker needs a tokenizer only behind SGLang's router.
                 self._model = self._model or await asyncio.to_thread(ServedModel, card)
+        if self._model.card is not card:
+            self._model = self._model.with_weights(card)
         self._model.adapters = self.engine.adapters
         return self._model
 
@@ -106,6 +128,10 @@ class Front:
         check_dispatch(dispatch, self.loaded().card, self.role)
         if self._stopped or (self._draining and not dispatch.job.begun):
             raise RequestError("unavailable", "This worker is shutting down.")
+        if self.changing or (self.paused and not dispatch.job.begun):
+            raise ModelReplacedError("unavailable", "This worker is changing its weights or its memory.")
+        if self.state.released:
+            raise RequestError("unavailable", f"The memory of {' and '.join(self.state.released)} is released.")
         if self.stuck:
             raise RequestError("unavailable", "This worker's engine is stuck.")
         return self.engine.submit(dispatch, deliver)
@@ -122,13 +148,16 @@ class Front:
 
     def _status(self) -> WorkerStatus:
         status = WorkerStatus(
-            id=self._id,
+            id=self.id,
             role=self.role,
             revision=self.settings.revision,
             ready=self.ready(),
             stuck=self.stuck,
             downloading=self.engine.downloading,
             obstacle=self._obstacle,
+            origin=self.origin,
+            state=self.state,
+            paused=self.paused,
             load=self.engine.load,
         )
         if not (started := self.started):
@@ -136,6 +165,7 @@ class Front:
         return structs.replace(
             status,
             fingerprint=started.card.fingerprint,
+            generates="generate" in started.card.tasks,
             card_digest=self._card_digest,
             context_tokens=started.card.context_tokens,
             bootstrap_port=started.bootstrap_port,

@@ -17,8 +17,8 @@ from baton.transfer import rdma
 from baton.transfer.messages import Identity
 from baton.transfer.nixl import NixlTransport, installed_variant
 from baton.transfer.tcp import TcpTransport
-from baton.transfer.transport import Memory, Transport
-from baton.worker.pool_memory import GpuMemory, HostMemory
+from baton.transfer.transport import Transport
+from baton.worker.pool_memory import memory_of
 from baton.worker.ranks.leader import Ranks
 from baton.worker.role import Membership
 
@@ -43,7 +43,7 @@ def join_pool(
 
 
 def open_transport(settings: WorkerSettings, pool: torch.Tensor, receives: bool) -> Transport:
-    memory: Memory = GpuMemory(pool) if pool.is_cuda else HostMemory(pool)
+    memory = memory_of(pool)
     if settings.transport != "tcp":
         cuda = torch.version.cuda if pool.is_cuda else None
         if variant := installed_variant(int(cuda.partition(".")[0]) if cuda else None):

@@ -31,6 +31,7 @@ class WorkerMetrics(Collector):
         yield CounterMetricFamily("baton_speculated_tokens_accepted", "Right guesses", load.speculated_tokens_accepted)
         yield CounterMetricFamily("baton_jumped_tokens", "Steps saved where a grammar forced text", load.jumped_tokens)
         yield CounterMetricFamily("baton_adapter_loads", "Adapters copied into a slot", engine.slot_fills)
+        yield CounterMetricFamily("baton_vision_views", "Views that the vision tower encoded", engine.encoded_views)
 
         pages = GaugeMetricFamily("baton_kv_pages", "KV pages", labels=["state"])
         for state, count in structs.asdict(load.pages).items():

@@ -41,3 +41,7 @@ class GpuMemory:
         with torch.cuda.stream(self._stream):
             self._bytes[offset : offset + length].copy_(staged)
         self._stream.synchronize()
+
+
+def memory_of(pool: torch.Tensor) -> HostMemory | GpuMemory:
+    return GpuMemory(pool) if pool.is_cuda else HostMemory(pool)

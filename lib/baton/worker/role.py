@@ -16,6 +16,16 @@ from baton.transfer.transport import Transport
 from baton.worker.ranks.leader import Ranks
 
 
+class Seat(Protocol):
+    """A worker's end of the room protocol. Both are run on its loop, while the worker has no room."""
+
+    async def leave(self) -> None:
+        """Hang up on every peer, and take no other."""
+
+    async def rejoin(self, identity: Identity) -> None:
+        """With the transport's new endpoint."""
+
+
 @dataclass(frozen=True)
 class Membership:
     """What it takes to exchange KV with the other workers of a pool."""
@@ -26,6 +36,7 @@ class Membership:
     transport: Transport
     loop: asyncio.AbstractEventLoop  # runs on a thread of its own, so that no step delays the room protocol
     ranks: Ranks = field(default_factory=Ranks)  # after the first, each with a transport of its own
+    seats: list[Seat] = field(default_factory=list)  # the role adds its own
 
 
 class Role(Observer, Protocol):

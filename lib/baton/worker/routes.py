@@ -4,19 +4,22 @@ import asyncio
 from contextlib import ExitStack, aclosing
 
 import msgspec
-from fastapi import APIRouter, Response, WebSocket, WebSocketDisconnect
+from fastapi import APIRouter, Request, Response, WebSocket, WebSocketDisconnect
 
+from baton.core.admin import ERRAND_PATH, Errand
 from baton.core.errors import RequestError
 from baton.core.job import Event, Failed
 from baton.core.wire import CARD_PATH, LINK_PATH, Command, Dispatch, EndChoice, News, Open, Retell, in_messages
 from baton.worker.cache_feed import Feed
+from baton.worker.custody import Custody
 from baton.worker.front import Front
 
 _commands: msgspec.msgpack.Decoder[Command] = msgspec.msgpack.Decoder(Command)
 _dispatches = msgspec.msgpack.Decoder(Dispatch)
+_errands: msgspec.json.Decoder[Errand] = msgspec.json.Decoder(Errand)
 
 
-def pool_routes(front: Front) -> APIRouter:
+def pool_routes(front: Front, custody: Custody) -> APIRouter:
     routes = APIRouter(include_in_schema=False)
 
     @routes.websocket(LINK_PATH)
@@ -27,6 +30,14 @@ def pool_routes(front: Front) -> APIRouter:
     @routes.get(CARD_PATH)
     async def card() -> Response:
         return Response(msgspec.json.encode(front.loaded().card), media_type="application/json")
+
+    @routes.post(ERRAND_PATH)
+    async def errand(request: Request) -> Response:
+        try:
+            asked = _errands.decode(await request.body())
+        except msgspec.DecodeError as error:
+            raise RequestError("invalid_request", str(error)) from None
+        return Response(msgspec.json.encode(await asyncio.shield(custody.do(asked))), media_type="application/json")
 
     return routes
 

@@ -7,12 +7,14 @@ import uvloop
 from prometheus_client import CollectorRegistry
 
 from baton.api.access import ApiKeys
+from baton.api.admin.administrator import Administrator
 from baton.api.app import ENDPOINTS, create_app
 from baton.api.endpoint import routes_of
 from baton.api.lifecycle import serve_until_stopped, wait_until
 from baton.core.settings import WorkerSettings
 from baton.core.sockets import url_of
 from baton.core.spec import Role
+from baton.worker.custody import Custody
 from baton.worker.engine_client import EngineClient
 from baton.worker.front import Front
 from baton.worker.metrics import WorkerMetrics
@@ -37,17 +39,20 @@ async def _serve(front: Front, settings: WorkerSettings, listener: socket.socket
     registry.register(WorkerMetrics(front))
     token = settings.required_pool_token() if settings.pool_token else None
     keys = None if token else ApiKeys(settings)
-    app = create_app(front, registry, token, keys)
+    custody = Custody(front)
+    app = create_app(front, registry, token, keys, settings, Administrator(custody))
     if token:
         # Routes are tried in order, so these stand in for those that refuse rooms.
         app.router.routes[:0] = routes_of([with_rooms(endpoint, front) for endpoint in ENDPOINTS], front)
-        app.include_router(pool_routes(front))
+        app.include_router(pool_routes(front, custody))
         app.include_router(sglang_routes(front))
 
     async def run_engine() -> None:
         try:
             started = await front.load()
-            log.info("Ready on %s%s", url_of(listener), f", with KV over {started.transport}" if token else "")
+            log.info(
+                "Ready on %s%s", url_of(listener), f", with KV over {started.transport}" if started.transport else ""
+            )
             await front.engine.relay(front.announce)
         finally:
             front.stop()

@@ -103,7 +103,8 @@ def sglang_routes(front: Front) -> APIRouter:
     @routes.get("/model_info")
     async def model_info() -> dict[str, Any]:
         # Given a `model_path`, the router would ask the hub for a tokenizer that it does not need.
-        return {"served_model_name": front.loaded().card.name, "is_generation": True}
+        card = front.loaded().card
+        return {"served_model_name": card.name, "is_generation": "generate" in card.tasks}
 
     @routes.get("/get_load")
     async def load() -> list[dict[str, int]]:

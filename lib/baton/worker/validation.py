@@ -3,13 +3,15 @@
 import json
 
 from baton.core.card import ModelCard
-from baton.core.errors import RequestError, prompt_too_long
+from baton.core.errors import ModelReplacedError, RequestError, prompt_too_long
+from baton.core.families import is_encoder
 from baton.core.job import (
     JOB_VERSION,
     MAX_ALTERNATIVES,
     MAX_CHOICES,
     MAX_GRAMMAR_CHARACTERS,
     MAX_HIDDEN_STATES,
+    MAX_INPUTS,
     MAX_PROCESSOR_CHARACTERS,
     MAX_PROMPT_LOGPROBS,
     MAX_SALT_CHARACTERS,
@@ -28,6 +30,8 @@ def check_dispatch(dispatch: Dispatch, card: ModelCard, role: Role) -> None:
     room = [dispatch.bootstrap_host, dispatch.bootstrap_port, dispatch.bootstrap_room]
     if role == "decode" and room == [None] * 3:
         return
+    if dispatch.job.inputs:
+        raise _invalid("bootstrap_room", "an embedding has no KV to hand over")
     if None in room:
         raise _invalid("bootstrap_room", "bootstrap_host, bootstrap_port and bootstrap_room are all needed")
     if len(dispatch.job.tokens()) < 2:
@@ -38,11 +42,13 @@ def _check_job(job: Job, card: ModelCard) -> None:
     if job.version != JOB_VERSION:
         raise _invalid("version", f"this worker reads job version {JOB_VERSION}, not {job.version}")
     if job.fingerprint != card.fingerprint:
-        raise RequestError("unavailable", "This worker serves other weights than the request was made for.")
+        raise ModelReplacedError("unavailable", "This worker serves other weights than the request was made for.")
     _check_choices(job)
     if not job.prompt:
         raise _invalid("prompt", "it is empty")
-    if (longest := job.longest) >= card.context_tokens:
+    _check_task(job, card)
+    _check_media(job)
+    if (longest := job.longest) >= card.context_tokens and not (job.inputs and _is_encoder(card)):
         raise prompt_too_long(longest, card.context_tokens)
     if longest - len(job.prompt) >= job.max_tokens and (job.max_tokens or job.begun):
         raise _invalid("max_tokens", "it leaves no token to generate")
@@ -59,6 +65,29 @@ def _check_job(job: Job, card: ModelCard) -> None:
     for name, ids in named + [("choices", job.choices[choice]) for choice in job.open_choices]:
         if ids and not 0 <= min(ids) <= max(ids) < card.vocab_size:
             raise _invalid(name, f"token ids must be from 0 to {card.vocab_size - 1}")
+
+
+def _check_task(job: Job, card: ModelCard) -> None:
+    if (task := "generate" if not job.inputs else "embed" if job.pooling else "rerank") not in card.tasks:
+        raise _invalid("model", f"it cannot {task}")
+    if not job.inputs:
+        return
+    if len(job.inputs) > (MAX_INPUTS if _is_encoder(card) else 1) or (job.max_tokens, job.choices) != (1, [[]]):
+        raise _invalid("inputs", "there are too many, or the job asks for an answer too")
+    fit = all(0 < each.length <= card.context_tokens for each in job.inputs)
+    if not fit or sum(each.length for each in job.inputs) != len(job.prompt):
+        raise _invalid("inputs", "each must fit the context, and together they must make the prompt")
+
+
+def _is_encoder(card: ModelCard) -> bool:
+    return "generate" not in card.tasks and is_encoder(json.loads(card.files["config.json"]))
+
+
+def _check_media(job: Job) -> None:
+    views = [view for each in job.media for view in each.views]
+    edges = [0, *(edge for view in views for edge in (view.start, view.start + view.length)), len(job.prompt)]
+    if job.media and (edges != sorted(edges) or not all(each.views for each in job.media)):
+        raise _invalid("media", "its views must lie in the prompt, one after another")
 
 
 def _check_choices(job: Job) -> None:

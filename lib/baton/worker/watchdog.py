@@ -17,6 +17,8 @@ async def watch(front: Front, drain: Callable[[], Awaitable[None]]) -> None:
     while not health.crowded_out:
         await asyncio.sleep(1)
         pages = front.engine.load.pages
+        if front.changing:  # which takes as long as loading does
+            front.engine.missed_probes = 0
         health.observe(front.engine.missed_probes, pages)
         if health.hopeless:
             raise BatonError(f"The engine has been stuck for {front.engine.missed_probes} s")
@@ -24,7 +26,7 @@ async def watch(front: Front, drain: Callable[[], Awaitable[None]]) -> None:
             front.stuck = health.stuck
             log.warning("The engine is stuck" if front.stuck else "The engine runs again")
             front.announce()
-        if front.started:
+        if front.started and not front.changing:
             front.engine.probe()
     await drain()
     raise BatonError(f"{pages.quarantined} of {pages.total} KV pages are quarantined for a peer that is silent")

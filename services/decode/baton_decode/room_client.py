@@ -19,6 +19,7 @@ from baton.transfer.messages import (
     GuestMessage,
     Hello,
     HostMessage,
+    Identity,
     Join,
     Ping,
     Refused,
@@ -38,7 +39,7 @@ class RoomClient:
 
     def __init__(self, membership: Membership, callbacks: Callbacks) -> None:
         self._loop = membership.loop
-        self._transport = membership.transport  # never called again, but its endpoint lives only as long as it does
+        self._membership = membership
         self._callbacks = callbacks
         self._links: dict[Address, _Link] = {}  # those that are connected, or have rooms
         self._attempts = itertools.count()
@@ -52,6 +53,7 @@ class RoomClient:
         )
         self._ranks = membership.ranks.open_lines()
         self._nudged: asyncio.Future[None] | None = None
+        membership.seats.append(self)
         self._loop.call_soon_threadsafe(self._tick)
 
     def join(self, address: Address, join: Join) -> None:
@@ -59,6 +61,16 @@ class RoomClient:
 
     def abort(self, address: Address, ticket: int) -> None:
         self._loop.call_soon_threadsafe(self._abort, address, ticket)
+
+    async def leave(self) -> None:
+        """Even a connection that is still being made must go: its Hello has the old endpoint."""
+        links, self._links = self._links, {}
+        for link in links.values():
+            await link.hang_up()
+
+    async def rejoin(self, identity: Identity) -> None:
+        endpoint, others = self._membership.transport.endpoint(), self._membership.ranks.endpoints()
+        self._hello = structs.replace(self._hello, identity=identity, endpoint=endpoint, other_endpoints=others)
 
     def _join(self, address: Address, join: Join) -> None:
         if address not in self._links:
@@ -108,6 +120,11 @@ class _Link:
             self._connection = asyncio.create_task(self._connect())
             self._connection.add_done_callback(self._connection_ended)
 
+    async def hang_up(self) -> None:
+        if connection := self._connection:
+            connection.cancel()
+            await asyncio.wait([connection])
+
     def tick(self) -> None:
         self.guest.tick(self._now())
         self.connect_if_needed()
@@ -130,7 +147,8 @@ class _Link:
 
     def _connection_ended(self, task: asyncio.Task[None]) -> None:
         self._connection = None
-        task.result()
+        if not task.cancelled():
+            task.result()
 
     async def _connect(self) -> None:
         stream = None

@@ -22,6 +22,7 @@ from baton.transfer.messages import (
     GuestMessage,
     Hello,
     HostMessage,
+    Identity,
     Join,
     Ping,
     Refused,
@@ -75,12 +76,14 @@ class RoomServer:
         self._callbacks = callbacks
         self._host = RoomHost(membership.identity, membership.pool_pages, self)
         self._links: dict[str, _Link] = {}
+        self._identity: Identity | None = membership.identity  # None while it has left
         self._strangers = 0
         self._watcher = ThreadPoolExecutor(1, "layers")
         # A refused connection and an orderly close both prove a death, so each needs the death of every rank.
         self._keeping_listener = membership.ranks.open_lines(held=listener.fileno())
         listening = asyncio.start_server(self._serve, sock=listener)
         self._server = asyncio.run_coroutine_threadsafe(listening, self._loop).result()
+        membership.seats.append(self)
         self._loop.call_soon_threadsafe(self._tick)
 
     def offer(self, offer: Offer, wait_seconds: float) -> None:
@@ -103,6 +106,15 @@ class RoomServer:
         now = time.monotonic()  # the loop's own clock counts only whole milliseconds
         for pages in final:
             self._loop.call_soon_threadsafe(self._host.produce, pages.key, layers, pages.first, pages.sources, now)
+
+    async def leave(self) -> None:
+        self._identity = None
+        for link in list(self._links.values()):
+            link.hang_up()
+            await link.closed.wait()
+
+    async def rejoin(self, identity: Identity) -> None:
+        self._identity = identity
 
     def send(self, peer: str, message: HostMessage) -> None:
         self._links[peer].send(message)
@@ -152,7 +164,10 @@ class RoomServer:
             hello = await self._hear_hello(reader)
             if not hmac.compare_digest(hello.token.encode(), self._membership.token.encode()):
                 link.send(Refused("the pool token is wrong"))
-            elif unlike := differences(self._membership.identity, hello.identity):
+            elif not self._identity:
+                if not self._links:  # since any answer says that no WRITE is in flight
+                    link.send(Refused("its memory is released", lasting=False))
+            elif unlike := differences(self._identity, hello.identity):
                 link.send(Refused("; ".join(unlike)))
             else:
                 await self._host_guest(hello, reader, link)
@@ -174,7 +189,7 @@ class RoomServer:
             self._strangers -= 1
 
     async def _host_guest(self, hello: Hello, reader: asyncio.StreamReader, link: _Link) -> None:
-        name, address = hello.name, link.stream.get_extra_info("peername")
+        name, address, identity = hello.name, link.stream.get_extra_info("peername"), self._identity
         # Any answer tells the guest that its earlier connections have no WRITE in flight.
         async with asyncio.timeout(HELLO_SECONDS):  # by when the guest has given this one up
             while other := self._links.get(name):
@@ -182,7 +197,7 @@ class RoomServer:
                     return
                 other.hang_up()
                 await other.closed.wait()
-        if not address or reader.at_eof() or link.stream.is_closing():
+        if not address or reader.at_eof() or link.stream.is_closing() or identity is not self._identity:
             return
         self._links[name], link.attempt = link, hello.attempt
         try:

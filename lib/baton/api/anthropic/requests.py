@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field
 
+from baton.api.attachments import Attachment
 from baton.api.chat.tools import Tool, Toolset
 from baton.api.constraints import Constraint
 from baton.api.conversation import MAX_MESSAGES, Chat
@@ -29,11 +30,20 @@ class TextParam(Kinded):
 Texts = Annotated[list[TextParam], FAIL_FAST, BeforeValidator(_as_blocks, json_schema_input_type=str | list[TextParam])]
 
 
-class BlockParam(Kinded):
-    needs = {"tool_use": ("id", "name"), "tool_result": ("tool_use_id",)}  # noqa: RUF012
+class SourceParam(Kinded):
+    needs = {"base64": ("data",), "url": ("url",)}  # noqa: RUF012
 
-    type: Literal["text", "thinking", "redacted_thinking", "tool_use", "tool_result"]
+    type: Literal["base64", "url"]
+    data: str = ""
+    url: str = ""
+
+
+class BlockParam(Kinded):
+    needs = {"image": ("source",), "tool_use": ("id", "name"), "tool_result": ("tool_use_id",)}  # noqa: RUF012
+
+    type: Literal["text", "image", "thinking", "redacted_thinking", "tool_use", "tool_result"]
     text: str = ""
+    source: SourceParam | None = None
     thinking: str = ""
     id: str = ""
     name: str = ""
@@ -119,6 +129,8 @@ class MessagesRequest(SingleAnswer):
                 match block.type:
                     case "text":
                         transcript.say(message.role, block.text)
+                    case "image" if block.source:
+                        transcript.say(message.role, Attachment("image", block.source.data or block.source.url))
                     case "thinking":
                         transcript.think(block.thinking)
                     case "tool_use":

@@ -39,6 +39,7 @@ class _Reply(Struct):
     object: str
     created: int
     model: str
+    system_fingerprint: str
     choices: list[Any]
     usage: Usage | UnsetType | None = UNSET
 
@@ -154,10 +155,15 @@ class ChatCompletionChunk(_Reply):
     choices: list[ChatChunkChoice]
 
 
+def _model_of(answer: Answer) -> tuple[str, str]:
+    """With enough of its fingerprint to tell versions of its weights apart, since every chunk repeats it."""
+    return answer.model.card.name, answer.tasks[0].job.fingerprint[:16]
+
+
 class CompletionWords:
     def __init__(self, answer: Answer) -> None:
         self._label = answer.model.pieces.label
-        self._heading = f"cmpl-{answer.id}", "text_completion", int(time.time()), answer.model.card.name
+        self._heading = f"cmpl-{answer.id}", "text_completion", int(time.time()), *_model_of(answer)
 
     def whole(self, choices: list[Delta], usage: Usage) -> Completion:
         return Completion(*self._heading, list(map(self._choice, choices)), usage)
@@ -187,20 +193,20 @@ class CompletionWords:
 class ChatWords:
     def __init__(self, answer: Answer) -> None:
         self._pieces = answer.model.pieces
-        self._id, self._created, self._model = f"chatcmpl-{answer.id}", int(time.time()), answer.model.card.name
+        self._id, self._created, self._model = f"chatcmpl-{answer.id}", int(time.time()), _model_of(answer)
 
     def whole(self, choices: list[Delta], usage: Usage) -> ChatCompletion:
         worded = [
             ChatChoice(each.index, AssistantMessage.of(each), self._logprobs(each), each.finish) for each in choices
         ]
-        return ChatCompletion(self._id, "chat.completion", self._created, self._model, worded, usage)
+        return ChatCompletion(self._id, "chat.completion", self._created, *self._model, worded, usage)
 
     def chunk(self, deltas: list[Delta], usage: Usage | UnsetType | None, first: bool = False) -> ChatCompletionChunk:
         worded = [
             ChatChunkChoice(each.index, MessageDelta.of(each, first), self._logprobs(each), each.finish)
             for each in deltas
         ]
-        return ChatCompletionChunk(self._id, "chat.completion.chunk", self._created, self._model, worded, usage)
+        return ChatCompletionChunk(self._id, "chat.completion.chunk", self._created, *self._model, worded, usage)
 
     def _logprobs(self, delta: Delta) -> ChatLogprobs | None:
         return None if delta.positions is None else ChatLogprobs(token_logprobs(delta.positions, self._pieces))

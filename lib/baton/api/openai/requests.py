@@ -31,6 +31,7 @@ UNSUPPORTED: Harmless = {
     **dict.fromkeys(["structural_tag", "stop_regex", "bad_words", "allowed_token_ids"], ()),
     **dict.fromkeys(["custom_logit_processor", "logits_processors"], ()),
     **dict.fromkeys(["chat_template", "lora_path", "kv_transfer_params"], ()),
+    "mm_processor_kwargs": (),
 }
 _ONLY_IN_CHAT: Harmless = {"tools": (), "tool_choice": ("none", "auto")}
 

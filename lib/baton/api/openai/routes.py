@@ -19,6 +19,7 @@ from baton.api.openai.replies import ChatCompletion, ChatCompletionChunk, ChatWo
 from baton.api.openai.requests import ChatRequest, CompletionRequest
 from baton.api.options import Fields
 from baton.api.streaming import EventStream
+from baton.core.card import ModelTask
 
 _WORD_INLINE_SCORES = 256  # tokens with scores, up to which a reply is put into words on the event loop
 _MARK = "\0"
@@ -35,6 +36,7 @@ class Model(Struct):
     display_name: str
     created_at: datetime
     max_input_tokens: int
+    tasks: tuple[ModelTask, ...]
     object: str = "model"
     type: str = "model"
     owned_by: str = "baton"
@@ -44,7 +46,9 @@ class Model(Struct):
     @classmethod
     def all_of(cls, model: ServedModel) -> list["Model"]:
         name, context = model.card.name, model.card.context_tokens
-        base = cls(name, model.created, context, name, datetime.fromtimestamp(model.created, UTC), context)
+        base = cls(
+            name, model.created, context, name, datetime.fromtimestamp(model.created, UTC), context, model.card.tasks
+        )
         adapters = (each for each, listed in model.adapters.items() if listed.digest)
         return [base, *(structs.replace(base, id=each, display_name=each, parent=name) for each in adapters)]
 

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
+from baton.api.attachments import Attachment
 from baton.api.constraints import Constraint
 from baton.api.conversation import MAX_MESSAGES, Chat
 from baton.api.errors import invalid
@@ -28,9 +29,15 @@ def _as_choice(choice: Any) -> Any:
 
 
 class InputPart(Kinded):
-    type: Literal["input_text", "output_text", "reasoning_text", "summary_text", "text", "refusal"]
+    needs = {"input_image": ("image_url",)}  # noqa: RUF012
+
+    type: Literal["input_text", "input_image", "output_text", "reasoning_text", "summary_text", "text", "refusal"]
     text: str = ""
     refusal: str = ""
+    image_url: str = ""
+
+    def content(self) -> str | Attachment:
+        return Attachment("image", self.image_url) if self.type == "input_image" else self.text or self.refusal
 
 
 Parts = Annotated[list[InputPart], FAIL_FAST, BeforeValidator(_as_parts, json_schema_input_type=str | list[InputPart])]
@@ -63,7 +70,9 @@ class InputItem(Kinded):
     def tell(self, transcript: Transcript) -> None:
         match self.type:
             case "message":
-                transcript.say("system" if self.role == "developer" else self.role, _text(self.content))
+                transcript.say(
+                    "system" if self.role == "developer" else self.role, *map(InputPart.content, self.content)
+                )
             case "reasoning":
                 transcript.think(_text(self.content or self.summary))
             case "function_call":
@@ -71,7 +80,7 @@ class InputItem(Kinded):
             case "custom_tool_call":
                 transcript.call(self.call_id, full_name(self.namespace, self.name), {"input": self.input})
             case _:
-                transcript.result(self.call_id, _text(self.output))
+                transcript.result(self.call_id, *map(InputPart.content, self.output))
 
 
 class TextFormat(Kinded, SchemaHolder):

@@ -31,6 +31,7 @@ class MetaInfo(Struct):
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int
+    weight_version: str
     e2e_latency: float | UnsetType = UNSET
     input_token_logprobs: list[_Logprob] | UnsetType = UNSET
     output_token_logprobs: list[_Logprob] | UnsetType = UNSET
@@ -130,7 +131,10 @@ class Transcript:
 
     def reply(self, arrived: float, index: int | UnsetType = UNSET) -> Generation:
         prompt, item = self.prompt, self.prompt.item
-        info = MetaInfo(prompt.rid, self._finish, len(prompt.task.job.prompt), self._count, prompt.task.cached_tokens)
+        job = prompt.task.job
+        info = MetaInfo(
+            prompt.rid, self._finish, len(job.prompt), self._count, prompt.task.cached_tokens, job.fingerprint
+        )
         if item.return_logprob:
             info.input_token_logprobs, info.output_token_logprobs = prompt.logprobs.raw(), self._logprobs.raw()
             info.normalized_prompt_logprob = prompt.mean

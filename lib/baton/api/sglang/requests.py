@@ -11,9 +11,11 @@ from typing import Annotated, Any
 from pydantic import ConfigDict, Field, PlainValidator, TypeAdapter, WrapValidator, model_validator
 
 from baton.api.answer import Answer, Task
+from baton.api.attachments import Attachment
 from baton.api.errors import invalid
 from baton.api.model import MAX_BATCH_CHOICES, ServedModel, as_batch
 from baton.api.options import Alternatives, Fields, Int64, TokenId, is_absent
+from baton.api.sglang.attachments import MediaData, by_prompt, in_order
 from baton.api.sglang.sampling import SamplingParams
 from baton.api.unsupported import Harmless, refuse_unsupported
 from baton.core.job import (
@@ -32,7 +34,7 @@ _FLAGS = ["background", "require_reasoning", "return_bytes", "return_entropy", "
 _UNSUPPORTED: Harmless = {
     **dict.fromkeys(_FLAGS, (False,)),
     **dict.fromkeys(["return_sampling_mask", "return_prompt_token_ids", "return_flat_raw_top_logprobs"], (False,)),
-    **dict.fromkeys(["input_embeds", "image_data", "video_data", "audio_data", "positional_embed_overrides"], ()),
+    **dict.fromkeys(["input_embeds", "audio_data", "positional_embed_overrides"], ()),
     **dict.fromkeys(["token_ids_logprob", "multi_item_delimiter_indices", "max_thinking_tokens"], ()),
     **dict.fromkeys(["lora_id", "kv_transfer_params"], ()),
 }
@@ -88,6 +90,7 @@ class Item:
     """One prompt of a request, with its share of each field."""
 
     prompt: str | list[int]
+    attachments: list[Attachment]
     sampling_params: SamplingParams = _USUAL_SAMPLING
     return_logprob: bool = False
     logprob_start_len: int = -1
@@ -101,8 +104,12 @@ class Item:
 
     def job(self, model: ServedModel, param: str) -> Job:
         model = model.named(self.lora_path, "lora_path")
-        prompt = model.encode_text(self.prompt, param=param) if isinstance(self.prompt, str) else self.prompt
+        given = self.prompt, self.attachments
+        if model.processor and self.attachments:
+            given = in_order(self.prompt, model.processor.placeholder, self.attachments)
+        prompt, media = model.encode_prompt(*given, True, param)
         job = model.job(prompt, self.sampling_params, param, self.sampling_params.constraint())
+        job.media = media
         job.cache_salt = self.cache_salt or job.cache_salt
         if self.extra_key:
             job.cache_salt = hashlib.sha256(json.dumps([job.cache_salt, self.extra_key]).encode()).hexdigest()
@@ -154,6 +161,8 @@ class GenerateRequest(Fields):
     return_text_in_logprobs: bool = False
     rid: Annotated[str | list[str | None], one_or_list(_Rid)] = ""
     session_params: SessionParams | None = None
+    image_data: MediaData = None
+    video_data: MediaData = None
     # The rest go to Item.
     sampling_params: Annotated[Any, one_or_list(SamplingParams)] = None
     return_logprob: Annotated[Any, one_or_list(bool)] = None
@@ -182,6 +191,8 @@ class GenerateRequest(Fields):
                 raise invalid(name, f"a list needs one entry for each of the {len(self._prompts)} prompts")
         if self.session_params and (self.is_batch or self.items[0].sampling_params.n > 1):
             raise invalid("session_params", "a turn has one prompt and one answer")
+        if self.session_params and self.items[0].attachments:
+            raise invalid("session_params", "a session keeps only tokens, and so takes no image or video")
         return self
 
     @property
@@ -195,11 +206,18 @@ class GenerateRequest(Fields):
 
     @cached_property
     def items(self) -> list[Item]:
-        items = []
+        items, shape = [], (len(self._prompts), self.is_batch)
+        images, videos = (
+            by_prompt(self.image_data, *shape, "image_data"),
+            by_prompt(self.video_data, *shape, "video_data"),
+        )
         for number, prompt in enumerate(self._prompts):
             values = ((name, getattr(self, name)) for name in _ITEM_FIELDS)
             own = {name: value[number] if isinstance(value, list) else value for name, value in values}
-            items.append(Item(prompt, **{name: value for name, value in own.items() if value is not None}))
+            seen = [Attachment("image", url) for url in images[number]] + [
+                Attachment("video", url) for url in videos[number]
+            ]
+            items.append(Item(prompt, seen, **{name: value for name, value in own.items() if value is not None}))
         return items
 
     def rids(self, unique_id: str) -> list[list[str]]:
@@ -215,6 +233,8 @@ class GenerateRequest(Fields):
 
     def answer_to(self, items: list[Item], unique_id: str, model: ServedModel) -> Answer:
         param = "text" if self.text else "input_ids"
+        attachments = [each for item in items for each in item.attachments]
+        model.expect(attachments, "video_data" if attachments and attachments[0].kind == "video" else "image_data")
         jobs = as_batch((item.job(model, param) for item in items), param)
         if sum(len(job.choices) * job.max_tokens for job in jobs if job.hidden_states) > MAX_BATCH_HIDDEN_STATES:
             raise invalid("return_hidden_states", f"a batch may ask for {MAX_BATCH_HIDDEN_STATES} in all")
@@ -222,7 +242,7 @@ class GenerateRequest(Fields):
         return Answer(unique_id, model, tasks)
 
 
-_ITEM_FIELDS = [name for name in Item.__annotations__ if name != "prompt"]
+_ITEM_FIELDS = [name for name in Item.__annotations__ if name not in ("prompt", "attachments")]
 
 
 class AbortRequest(Fields):

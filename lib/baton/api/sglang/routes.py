@@ -122,7 +122,7 @@ async def _abort(call: Call[AbortRequest]) -> Response:
 
 async def _model_info(call: Call[Fields]) -> Response:
     def describe(model: ServedModel) -> ModelInfo:
-        return ModelInfo(model.card.name, model.card.name, is_generation=True)
+        return ModelInfo(model.card.name, model.card.name, "generate" in model.card.tasks)
 
     return await call.reply(call.with_model(None, describe))
 

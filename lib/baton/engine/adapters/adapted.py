@@ -46,6 +46,14 @@ class AdaptedModel:
         # The last layer goes on with only the wanted rows. Padding has whatever slots the last step left.
         self._of_rows, self._of_wanted = torch.full((2, 2 * most_rows), -1, dtype=torch.int32, device=self._device)
 
+    def rebase(self, base: Decoder) -> None:
+        """Onto other weights of the same shape, with empty slots."""
+        self.model = self._base = base
+        self._places, self._rank = {}, 0
+        if self._slots.held:
+            self._slots.held.clear()
+            self.changed([], 0)
+
     def prepare(self, segments: Sequence[Segment]) -> None:
         """Fill the slots for a step, and say which each row uses."""
         adapters = list(dict.fromkeys(each.adapter for each in segments if each.adapter))

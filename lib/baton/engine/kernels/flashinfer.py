@@ -18,8 +18,8 @@ from baton.core.errors import BatonError
 from baton.core.layout import UNSCALED, KVScales
 from baton.engine.device import mark, pinned, upload
 from baton.engine.kernels.check import Mismatch
-from baton.engine.kernels.interface import MAX_REPLAYED_SEQUENCES, AttentionShape, Batch, Expert, Experts, Norm, Product
-from baton.engine.kernels.plain import PlainKernels, PlainLinear
+from baton.engine.kernels.interface import MAX_REPLAYED_SEQUENCES, AttentionShape, Batch, Expert, Experts, Norm
+from baton.engine.kernels.plain import GatedLinear, PlainKernels, PlainLinear
 from baton.engine.kernels.products import GroupedExperts, ScaledLinear, Trials, unscaled
 from baton.engine.kernels.scaled import FP8, Scaled, Weight, narrowed, stacked
 from baton.engine.plan import Wait
@@ -172,11 +172,10 @@ class FlashInferKernels(PlainKernels):
         what = f"FP8 layers of {list(weight.shape)} with scales of {list(weight.scales.shape)}"
         return fast if self._trials.passes(what, weight.shape[1], fast, sure) else sure
 
-    def gated_linear(self, gate: Weight, up: Weight, bias: Tensor | None = None) -> Product:
+    def gated_linear(self, gate: Weight, up: Weight, bias: Tensor | None = None) -> GatedLinear:
         if gate.shape[0] % 8:  # the kernel loads 16 aligned bytes at a time from each half
             return super().gated_linear(gate, up, bias)
-        both = self.linear(stacked([gate, up]), bias)
-        return lambda x, addend=None: flashinfer.silu_and_mul(both(x, addend))
+        return GatedLinear(self.linear(stacked([gate, up]), bias), lambda x: flashinfer.silu_and_mul(x))
 
     def experts(self, experts: Iterable[Expert]) -> Experts:
         """Only in bfloat16 does torch's grouped product leave the rows' counts on the device."""

@@ -115,8 +115,8 @@ class Kernels(Protocol):
     def linear(self, weight: Weight, bias: Tensor | None = None) -> Linear:
         """`weight` is [outputs, inputs]."""
 
-    def gated_linear(self, gate: Weight, up: Weight, bias: Tensor | None = None) -> Product:
-        """x to silu(gate x) * (up x). `bias` is the gate's, then up's."""
+    def gated_linear(self, gate: Weight, up: Weight, bias: Tensor | None = None) -> Linear:
+        """x to silu(gate x) * (up x). `bias` is the gate's, then up's, and so are its rows."""
 
     def experts(self, experts: Iterable[Expert]) -> Experts: ...
 

@@ -1,6 +1,7 @@
 """The plain torch back end: the oracle for the others, and the last resort."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 
 import torch
@@ -9,7 +10,7 @@ from torch.nn import functional
 
 from baton.core.layout import UNSCALED, KVScales
 from baton.engine.device import upload
-from baton.engine.kernels.interface import Attention, AttentionShape, Batch, Expert, Experts, Norm, Product
+from baton.engine.kernels.interface import Attention, AttentionShape, Batch, Expert, Experts, Norm
 from baton.engine.kernels.looped import LoopedExperts
 from baton.engine.kernels.scaled import Scaled, Weight, narrowed, stacked
 
@@ -43,7 +44,9 @@ class PlainLinear:
         return result if addend is None else result.add_(addend)
 
     def rows(self, indices: Tensor) -> Tensor:
-        return self._widened()[indices]
+        if not isinstance(weight := self._weight, Scaled):
+            return weight[indices]
+        return Scaled(weight.values[indices], weight.scales[indices]).widened(self._dtype)
 
     def _multiply(self, x: Tensor) -> Tensor:
         if not isinstance(weight := self._weight, Scaled):
@@ -53,8 +56,17 @@ class PlainLinear:
         result = torch.cat([functional.linear(x, part.widened(self._dtype)) for part in parts], dim=-1)
         return result if self._bias is None else result.add_(self._bias)
 
-    def _widened(self) -> Tensor:
-        return self._weight.widened(self._dtype) if isinstance(self._weight, Scaled) else self._weight
+
+@dataclass(frozen=True)
+class GatedLinear:
+    both: PlainLinear
+    gate: Callable[[Tensor], Tensor]
+
+    def __call__(self, x: Tensor, addend: Tensor | None = None) -> Tensor:
+        return self.gate(self.both(x, addend))
+
+    def rows(self, indices: Tensor) -> Tensor:
+        return self.both.rows(indices)
 
 
 class PlainLowRank:
@@ -131,9 +143,8 @@ class PlainKernels:
         own = weight.copy_to(self.device) if isinstance(weight, Scaled) else self._own(weight)
         return PlainLinear(own, None if bias is None else self._own(bias), self.activation_dtype)
 
-    def gated_linear(self, gate: Weight, up: Weight, bias: Tensor | None = None) -> Product:
-        both = self.linear(stacked([gate, up]), bias)
-        return lambda x, addend=None: gate_by_halves(both(x, addend))
+    def gated_linear(self, gate: Weight, up: Weight, bias: Tensor | None = None) -> GatedLinear:
+        return GatedLinear(self.linear(stacked([gate, up]), bias), gate_by_halves)
 
     def experts(self, experts: Iterable[Expert]) -> Experts:
         return LoopedExperts(self, experts)

@@ -1,18 +1,17 @@
 """From config.json to the few numbers that tell the supported architectures apart."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
-import msgspec
 from msgspec import Meta, Struct
 
 from baton.core.errors import BatonError
+from baton.core.families import ENCODERS, VISION_FAMILIES, convert, language_config
 from baton.engine.model.quantisation import is_fp8
 
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 ExpertCount = Annotated[int, Meta(ge=0, le=4096)]
 Positive = Annotated[float, Meta(gt=0, le=1e30)]
-Parsed = TypeVar("Parsed")
 
 ROTARY_TYPES = ("default", "linear", "llama3", "yarn")
 
@@ -124,9 +123,9 @@ class ModelConfig:
 
 
 def parse_config(config: dict[str, Any]) -> ModelConfig:
-    family = _family(config)
+    family = _family(config := language_config(config))
     fp8 = is_fp8(config)
-    stated = _convert(_DEFAULTS[family] | config, _Stated, "config.json")
+    stated = convert(_DEFAULTS[family] | config, _Stated, "config.json")
     if stated.hidden_act not in ("silu", "swish"):
         raise BatonError(f"The activation {stated.hidden_act!r} (hidden_act) is not supported. Baton has silu.")
     heads = stated.num_attention_heads
@@ -166,12 +165,13 @@ def parse_config(config: dict[str, Any]) -> ModelConfig:
 
 def _family(config: dict[str, Any]) -> str:
     family = str(config.get("model_type"))
-    classes = _convert(config.get("architectures") or [], list[str], "config.json: architectures")
+    classes = convert(config.get("architectures") or [], list[str], "config.json: architectures")
     generates = not classes or any(name.endswith(("ForCausalLM", "Model")) for name in classes)
     if family not in _DEFAULTS or not generates:
         raise BatonError(
             f"The architecture {', '.join(classes) or family} (model_type {config.get('model_type')!r}) is not "
-            f"supported. Baton has the causal language models of {', '.join(_DEFAULTS)}."
+            f"supported. Baton has the causal language models of {', '.join(_DEFAULTS)}; the vision models "
+            f"of {', '.join(VISION_FAMILIES)}; and the encoders of {', '.join(ENCODERS)}."
         )
     return family
 
@@ -225,12 +225,4 @@ def _rotary(stated: _Stated, usual_theta: float) -> Rotary:
     given.setdefault("original_max_position_embeddings", stated.max_position_embeddings)
     if stated.original_max_position_embeddings:
         given["original_max_position_embeddings"] = stated.original_max_position_embeddings
-    return _convert(given | {"rope_type": kind}, Rotary, f"config.json: {key}")
-
-
-def _convert(value: object, kind: type[Parsed], where: str) -> Parsed:
-    try:
-        # Not strict, because YAML reads an override such as 1e6 as a string.
-        return msgspec.convert(value, kind, strict=False)
-    except msgspec.ValidationError as error:
-        raise BatonError(f"{where}: {error}") from None
+    return convert(given | {"rope_type": kind}, Rotary, f"config.json: {key}")

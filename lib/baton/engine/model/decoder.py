@@ -1,7 +1,8 @@
 """The decoder-only transformer that Llama, Mistral, Mixtral and Qwen share."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -14,7 +15,8 @@ from baton.engine.model.mixture import Mixture
 from baton.engine.model.rotary import rotary_table
 from baton.engine.model.shards import WHOLE, Cut, cuts
 from baton.engine.model.tensors import find_tensors
-from baton.engine.model.weights import Weights
+from baton.engine.model.weights import Readers, Weights
+from baton.engine.vision.tower import VisionTower, load_tower
 from baton.store.checkpoint import Checkpoint
 
 # The checkpoint's linear layers that make each of ours.
@@ -55,6 +57,13 @@ class Decoder:
     final_norm: Norm
     head: Linear
     group: Group = ALONE
+    tower: VisionTower | None = None  # only on the first rank
+    readers: Readers = field(default_factory=dict)
+
+    def hollow(self) -> "Decoder":
+        """It holds no weight, and so cannot run."""
+        nothing = cast(Linear, None)
+        return replace(self, embedding=nothing, layers=[], head=nothing, tower=None, readers={})
 
     @property
     def recordable(self) -> bool:
@@ -125,7 +134,9 @@ def load_decoder(
     rotary = rotary_table(config.rotary, config.head_size, context_tokens).to(kernels.device)
     scales = kv_scales or [UNSCALED] * config.layers
     layers = [_load_layer(weights, config, group, index, scales[index]) for index in range(config.layers)]
-    return Decoder(config, kernels, rotary, embedding, layers, weights.norm("model.norm"), head, group)
+    final_norm = weights.norm("model.norm")
+    tower = None if group.rank else load_tower(checkpoint, config, kernels, dtype, weights.readers)
+    return Decoder(config, kernels, rotary, embedding, layers, final_norm, head, group, tower, weights.readers)
 
 
 def _load_layer(weights: Weights, config: ModelConfig, group: Group, index: int, kv_scales: KVScales) -> Layer:

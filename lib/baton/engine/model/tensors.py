@@ -1,6 +1,7 @@
 """The tensors that a config calls for, matched against those that a checkpoint has."""
 
 import math
+import re
 
 from baton.core.errors import BatonError
 from baton.core.layout import ELEMENT_BYTES, DType
@@ -15,24 +16,44 @@ STORED_DTYPES: dict[str, DType] = {"BF16": "bfloat16", "F16": "float16", "F32": 
 FP8_STORED = "F8_E4M3"
 _SCALE_ENDINGS = "_scale", "_scale_inv"  # both are what a value is multiplied by
 _BLOCK = 128
+# Where a vision model keeps its decoder, in the layouts of transformers 4 and 5.
+_INNER_DECODER = re.compile(r"^(model\.)?(language_model|text_model)\.(model\.)?")
 
 Shapes = dict[str, tuple[int, ...]]
 
 
 def find_tensors(checkpoint: Checkpoint, config: ModelConfig) -> dict[str, StoredTensor]:
     """Where each tensor lies, and under `scale_of` its scales. A tied matrix that was saved once has both names."""
-    # A model that was saved without its head has no prefix.
-    stored = {f"model.{name}": tensor for name, tensor in checkpoint.tensors.items()} | checkpoint.tensors
-    if config.may_tie and (either := stored.get(EMBEDDING) or stored.get(HEAD)):
+    stored = _by_usual_names(checkpoint)
+    # A model with no head only embeds. What it draws is thrown away.
+    if (config.may_tie or not has_head(checkpoint, config)) and (either := stored.get(EMBEDDING) or stored.get(HEAD)):
         stored = {EMBEDDING: either, HEAD: either} | stored
-    shapes = tensor_shapes(config)
+    return match_tensors(checkpoint, stored, tensor_shapes(config), config.fp8)
+
+
+def has_head(checkpoint: Checkpoint, config: ModelConfig) -> bool:
+    """Or ought to have. Embedding models are saved as a class such as MistralModel."""
+    bare = any(str(name).endswith("Model") for name in checkpoint.config.get("architectures") or [])
+    return config.may_tie or not bare or HEAD in checkpoint.tensors
+
+
+def _by_usual_names(checkpoint: Checkpoint) -> dict[str, StoredTensor]:
+    """A model that was saved without its head has no prefix."""
+    stored = {_INNER_DECODER.sub("", name): tensor for name, tensor in checkpoint.tensors.items()}
+    return {f"model.{name}": tensor for name, tensor in stored.items()} | stored
+
+
+def match_tensors(
+    checkpoint: Checkpoint, stored: dict[str, StoredTensor], shapes: Shapes, fp8: bool = False
+) -> dict[str, StoredTensor]:
+    """`stored` has the checkpoint's tensors under the names that `shapes` uses."""
     if missing := [name for name in shapes if name not in stored]:
         more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
         raise BatonError(f"{checkpoint.folder} lacks the tensor {missing[0]}{more}, which config.json calls for")
     found = {name: stored[name] for name in shapes}
     for name, shape in shapes.items():
         tensor = stored[name]
-        scaled = config.fp8 and tensor.dtype == FP8_STORED and len(shape) == 2 and name != EMBEDDING
+        scaled = fp8 and tensor.dtype == FP8_STORED and len(shape) == 2 and name != EMBEDDING
         if tensor.dtype not in STORED_DTYPES and not scaled:
             raise BatonError(
                 f"{tensor.path}: {tensor.name} is stored as {tensor.dtype}. Baton reads {', '.join(STORED_DTYPES)}, "
@@ -73,10 +94,10 @@ def _find_scales(stored: dict[str, StoredTensor], name: str) -> StoredTensor:
     return scales
 
 
-def checkpoint_dtype(checkpoint: Checkpoint, tensors: dict[str, StoredTensor]) -> DType:
+def checkpoint_dtype(checkpoint: Checkpoint, embedding: StoredTensor) -> DType:
     stated = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
     if stated in (None, "auto"):
-        return STORED_DTYPES[tensors[EMBEDDING].dtype]
+        return STORED_DTYPES[embedding.dtype]
     for dtype in ELEMENT_BYTES:
         if stated == dtype:
             return dtype

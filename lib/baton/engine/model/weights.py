@@ -1,7 +1,8 @@
 """From a checkpoint's tensors to a back end's layers, one at a time, and of each only what this rank needs."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 
 import torch
 from safetensors import safe_open
@@ -10,7 +11,7 @@ from torch import Tensor
 from baton.core.errors import BatonError
 from baton.core.layout import KVScales
 from baton.engine.group import Group
-from baton.engine.kernels.interface import Kernels, Linear, Norm, Product
+from baton.engine.kernels.interface import Kernels, Linear, Norm
 from baton.engine.kernels.scaled import BLOCK, FP8, Scaled, Weight, stacked
 from baton.engine.model.shards import ALL, WHOLE, Cut, SplitTable
 from baton.engine.model.tensors import EMBEDDING, FP8_STORED, HEAD, STORED_DTYPES, has_blocks, scale_of
@@ -18,23 +19,37 @@ from baton.store.checkpoint import Checkpoint, StoredTensor
 
 _DTYPES = {FP8_STORED: FP8} | {stored: getattr(torch, name) for stored, name in STORED_DTYPES.items()}
 
+Readers = dict[str, tuple[tuple[int, ...], Callable[[int], Tensor]]]
+"""By a tensor's name in the checkpoint: the shape of this rank's part, and how to get its first rows from memory."""
+
 
 class Weights:
     def __init__(self, tensors: dict[str, StoredTensor], kernels: Kernels, dtype: torch.dtype, norm_eps: float) -> None:
         self.kernels = kernels
+        self.readers: Readers = {}
         self._tensors, self._dtype, self._norm_eps = tensors, dtype, norm_eps
 
     def linear(self, layers: Mapping[str, Cut]) -> Linear:
         """Several layers that read the same input become one, with their outputs side by side."""
-        return self.kernels.linear(stacked([self.weight(*each) for each in layers.items()]), self._bias(layers))
+        parts = [self.weight(*each) for each in layers.items()]
+        return self._noted(self.kernels.linear(stacked(parts), self._bias(layers)), layers, parts)
 
-    def gated_linear(self, gate_and_up: Mapping[str, Cut]) -> Product:
-        gate, up = (self.weight(*each) for each in gate_and_up.items())
-        return self.kernels.gated_linear(gate, up, self._bias(gate_and_up))
+    def gated_linear(self, gate_and_up: Mapping[str, Cut]) -> Linear:
+        gate, up = parts = [self.weight(*each) for each in gate_and_up.items()]
+        return self._noted(self.kernels.gated_linear(gate, up, self._bias(gate_and_up)), gate_and_up, parts)
 
     def norm(self, name: str) -> Norm:
-        weight = _read(self._tensors[f"{name}.weight"]).to(self._dtype)
-        return Norm(weight.to(self.kernels.device, self.kernels.activation_dtype, copy=True), self._norm_eps)
+        return Norm(self.tensor(f"{name}.weight"), self._norm_eps)
+
+    def tensor(self, name: str) -> Tensor:
+        """Whole, and as activations are."""
+        stored = self._tensors[name]
+        held = _read(stored).to(self._dtype).to(self.kernels.device, self.kernels.activation_dtype, copy=True)
+        self.readers[stored.name] = stored.shape, lambda rows: held[:rows]
+        return held
+
+    def has(self, name: str) -> bool:
+        return name in self._tensors
 
     def embedding_and_head(self, group: Group) -> tuple[Linear, Linear]:
         """They are one object if their values are the same, whatever the config says and however they were saved."""
@@ -46,11 +61,13 @@ class Weights:
             return SplitTable(own, embedding.shape[0], group) if group.size > 1 else own
 
         tied = embedding is head or _are_equal(embedding, head, rows)
-        return (first := table(EMBEDDING)), first if tied else table(HEAD)
+        first = table(EMBEDDING)
+        self.readers[head.name] = self.readers[embedding.name]
+        return first, first if tied else table(HEAD)
 
     def weight(self, layer: str, cut: Cut = WHOLE) -> Weight:
         stored = self._tensors[name := f"{layer}.weight"]
-        values = _read(stored, cut.outputs)[:, cut.inputs]
+        values = _read(stored, cut.outputs).flatten(1)[:, cut.inputs]
         if not (stored_scales := self._tensors.get(scale_of(name))):
             return values.to(self._dtype)
         outputs, scales = stored.shape[0], _read(stored_scales).float()
@@ -60,6 +77,14 @@ class Weights:
         else:
             scales = scales.reshape(-1, 1).expand(outputs, 1)
         return Scaled(values.contiguous(), scales[cut.outputs].contiguous())
+
+    def _noted(self, linear: Linear, layers: Mapping[str, Cut], parts: list[Weight]) -> Linear:
+        first = 0
+        for name, part in zip(layers, parts, strict=True):
+            read = partial(_rows_of, linear, self.kernels.device, first)
+            self.readers[self._tensors[f"{name}.weight"].name] = tuple(part.shape), read
+            first += part.shape[0]
+        return linear
 
     def _bias(self, layers: Mapping[str, Cut]) -> Tensor | None:
         """Of a result that is summed over the ranks, only the first has it."""
@@ -82,6 +107,10 @@ def kv_scales(checkpoint: Checkpoint, layers: int) -> tuple[KVScales, ...]:
         return largest
 
     return tuple((scale(layer, "k"), scale(layer, "v")) for layer in range(layers))
+
+
+def _rows_of(linear: Linear, device: torch.device, first: int, count: int) -> Tensor:
+    return linear.rows(torch.arange(first, first + count, device=device))
 
 
 def _are_equal(one: StoredTensor, other: StoredTensor, rows: slice) -> bool:

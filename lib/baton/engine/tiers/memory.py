@@ -13,12 +13,18 @@ from baton.core.errors import BatonError
 
 class PoolChunks:
     def __init__(self, pool: Tensor) -> None:
-        self._pool = pool.flatten(4).view(torch.int32)  # [layers, pages, 2, kv_heads, words]
         self._local = threading.local()
+        self.attach(pool)
+
+    def attach(self, pool: Tensor) -> None:
+        """It is empty while its memory is released."""
+        self._pool = pool.flatten(4).view(torch.int32) if len(pool) else pool  # [layers, pages, 2, kv_heads, words]
 
     def gather(self, pages: list[int], chunk: memoryview) -> None:
+        if not len(pool := self._pool):
+            return  # Its pages have been evicted, so the caller throws the chunk away.
         with self._own_stream():
-            source = self._pool.index_select(1, self._indices(pages)).permute(0, 3, 1, 2, 4)
+            source = pool.index_select(1, self._indices(pages)).permute(0, 3, 1, 2, 4)
             torch.frombuffer(chunk, dtype=torch.int32).view(source.shape).copy_(source)
 
     def scatter(self, layer: int, blocks: list[tuple[memoryview, int, list[int]]]) -> None:

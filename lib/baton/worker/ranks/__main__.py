@@ -12,7 +12,7 @@ from baton.core.errors import MODEL_REFUSED, BatonError
 from baton.core.garbage import IN_AN_ENGINE, collect_rarely
 from baton.core.logs import configure_logging
 from baton.core.settings import WorkerSettings
-from baton.worker.ranks.messages import Begin, Begun, Line, Step
+from baton.worker.ranks.messages import Begin, Begun, Change, Line, Step
 
 if TYPE_CHECKING:
     from baton.worker.ranks.follower import Follower
@@ -36,7 +36,7 @@ def _main(steps: socket.socket, door: socket.socket) -> NoReturn:
         doorman.join()  # or the first rank might see a broken collective before it reads why
     line.say(Begun(loaded.result().endpoint))
     collect_rarely(IN_AN_ENGINE)
-    loaded.result().follow(Line(steps, Step))
+    loaded.result().follow(Line(steps, Step | Change))
 
 
 def _take_lines(door: socket.socket, loaded: "Future[Follower]") -> NoReturn:

@@ -11,33 +11,44 @@ from baton.core.settings import WorkerSettings
 from baton.engine.group import Group
 from baton.engine.plan import Wait
 from baton.engine.startup import Loader
-from baton.engine.tiers.memory import PoolChunks
+from baton.store.checkpoint import Checkpoint
 from baton.store.source import open_checkpoint
 from baton.transfer.heads import RankWriter
 from baton.transfer.transport import TransferError
+from baton.worker.keeper import Keeper
 from baton.worker.membership import open_transport
-from baton.worker.ranks.messages import Begin, Call, Connect, Done, Gather, Line, Scatter, Step, Write
+from baton.worker.ranks.messages import Begin, Begun, Call, Change, Connect, Done, Gather, Line, Scatter, Step, Write
 
 
 class Follower:
     def __init__(self, begin: Begin, settings: WorkerSettings) -> None:
-        checkpoint = open_checkpoint(settings.model, overrides=settings.config_overrides)
-        if begin.fingerprint and checkpoint.fingerprint() != begin.fingerprint:
-            raise BatonError(f"{checkpoint.folder} was replaced while this worker started")
-        self._rank = begin.rank
-        self._runner = Loader(settings, checkpoint, Group(begin.rank, settings.tensor_parallel)).load(
-            begin.meeting_port
-        )
-        self._chunks = PoolChunks(self._runner.pool)
-        self._transport = (
-            None if begin.receives is None else open_transport(settings, self._runner.pool, begin.receives)
-        )
-        self.endpoint = self._transport.endpoint() if self._transport and begin.receives else b""
+        self._settings, self._rank, self._receives = settings, begin.rank, begin.receives
+        checkpoint = self._open(settings.model, begin.fingerprint)
+        loader = Loader(settings, checkpoint, Group(begin.rank, settings.tensor_parallel))
+        runner = self._runner = loader.load(begin.meeting_port)
+        self._transport = None if begin.receives is None else open_transport(settings, runner.pool, begin.receives)
+        self._keeper = Keeper(loader, runner, self._transport)
 
-    def follow(self, steps: Line[Step]) -> NoReturn:
+    @property
+    def endpoint(self) -> bytes:
+        return self._transport.endpoint() if self._transport and self._receives and len(self._runner.pool) else b""
+
+    def follow(self, steps: Line[Step | Change]) -> NoReturn:
         while True:
-            step = steps.hear()
-            self._runner.launch(step.plan, _NoHooks() if step.hooked else None)
+            if isinstance(step := steps.hear(), Step):
+                self._runner.launch(step.plan, _NoHooks() if step.hooked else None)
+                continue
+            try:
+                self._keeper.change(step.released, self._open(step.source, step.fingerprint) if step.source else None)
+                steps.say(Begun(self.endpoint))
+            except BatonError as error:
+                steps.say(Begun(refusal=str(error)))
+
+    def _open(self, source: str, fingerprint: str | None) -> Checkpoint:
+        checkpoint = open_checkpoint(source, overrides=self._settings.config_overrides, tokenizer=False)
+        if fingerprint and checkpoint.fingerprint() != fingerprint:
+            raise BatonError(f"{checkpoint.folder} was replaced while this worker loaded it")
+        return checkpoint
 
     def serve(self, connection: socket.socket) -> None:
         """Until the line is closed."""
@@ -58,10 +69,10 @@ class Follower:
                             done.path = writer.path
                         case Gather(pages):
                             chunk = bytearray(len(pages) * layout.of_rank(self._rank).page_bytes)
-                            self._chunks.gather(pages, memoryview(chunk))
+                            self._keeper.chunks.gather(pages, memoryview(chunk))
                             done.content = bytes(chunk)
                         case Scatter(layer, blocks):
-                            self._chunks.scatter(
+                            self._keeper.chunks.scatter(
                                 layer, [(memoryview(bytearray(b)), skip, to) for b, skip, to in blocks]
                             )
                 except TransferError as error:

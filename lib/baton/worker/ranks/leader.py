@@ -10,12 +10,13 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NoReturn
 
+from baton.core.admin import Tag
 from baton.core.errors import OUT_OF_MEMORY, BatonError
 from baton.core.framing import frame
 from baton.core.settings import WorkerSettings
 from baton.core.sockets import listen
 from baton.engine.plan import LayerHooks, StepPlan, StepResult, StepRunner
-from baton.worker.ranks.messages import Begin, Begun, Call, Done, Line, Nudge, Step
+from baton.worker.ranks.messages import Begin, Begun, Call, Change, Done, Line, Nudge, Step
 
 if TYPE_CHECKING:
     from baton.store.checkpoint import Checkpoint
@@ -63,6 +64,19 @@ class Ranks:
     def endpoints(self) -> list[bytes]:
         """It waits until they have all loaded."""
         return [rank.endpoint.result() for rank in self._ranks]
+
+    def change(self, released: tuple[Tag, ...], checkpoint: "Checkpoint | None", source: str) -> None:
+        """They have finished when `endpoints` returns."""
+        change = Change(released, None, None)
+        if checkpoint and isinstance(checkpoint.folder, str):
+            change = Change(released, source, checkpoint.fingerprint())
+        elif checkpoint:
+            change.source = str(checkpoint.folder)
+        for rank in self._ranks:
+            rank.endpoint.result()
+            rank.endpoint = Future()
+            with _unless_lost():
+                rank.steps.say(change)
 
     def lead(self, runner: StepRunner) -> StepRunner:
         return _Leading(runner, [rank.steps.socket for rank in self._ranks]) if self._ranks else runner
@@ -129,10 +143,9 @@ class _Leading:
 
 def _watch(rank: _Rank, number: int, lost: Callable[[BatonError], NoReturn]) -> None:
     with suppress(EOFError, ConnectionError):
-        if (begun := rank.steps.hear()).refusal:
-            lost(BatonError(f"{begun.refusal} (rank {number})"))
-        rank.endpoint.set_result(begun.endpoint)
-        rank.steps.hear()
+        while not (begun := rank.steps.hear()).refusal:
+            rank.endpoint.set_result(begun.endpoint)
+        lost(BatonError(f"{begun.refusal} (rank {number})"))
     status = rank.process.wait()
     hint = f": it was killed, perhaps for {OUT_OF_MEMORY}" if status == -9 else ""
     lost(BatonError(f"Rank {number} ended with status {status}{hint}"))

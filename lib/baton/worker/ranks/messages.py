@@ -5,6 +5,7 @@ from typing import Any, Generic, TypeVar
 
 from msgspec import Struct
 
+from baton.core.admin import Tag
 from baton.core.framing import FrameReader, frame
 from baton.core.job import TransferPath
 from baton.engine.plan import StepPlan
@@ -28,9 +29,17 @@ class Begun(Struct):
     refusal: str | None = None
 
 
-class Step(Struct):
+class Step(Struct, tag=True):
     plan: StepPlan
     hooked: bool
+
+
+class Change(Struct, tag=True):
+    """It comes between steps, and is answered as Begin is."""
+
+    released: tuple[Tag, ...]
+    source: str | None  # of weights to load
+    fingerprint: str | None  # as in Begin
 
 
 class Connect(Struct, tag=True):

@@ -93,10 +93,12 @@ void pack(const Packed& packed, const Unpacked& source, int threads) {
 template <class T>
 void unpack_row(const Packed& packed, Index row, float* out) {
   const Panels<T> panels(packed);
-  const T* from = panels.column(row / panels.outputs, row % panels.outputs);
+  const Index up = row / packed.outputs, output = row % packed.outputs;  // up's rows follow the gate's
+  const Index panel = output / panels.outputs, column = output % panels.outputs + up * panels.outputs;
+  const T* from = panels.column(panel, column);
   for (Index i = 0; i < packed.inputs; ++i) {
     out[i] = widen(from[panels.offset(i)]);
-    if constexpr (kIsFloat8<T>) out[i] *= panels.scales(panels.weights(row / panels.outputs), i)[row % panels.outputs];
+    if constexpr (kIsFloat8<T>) out[i] *= panels.scales(panels.weights(panel), i)[column];
   }
 }
 

@@ -98,7 +98,8 @@ void multiply(const Weight& weight, Address x, Address addend, Index rows, Addre
 void unpack_rows(const Weight& weight, Address indices, Index count, Address out) {
   for (Index i = 0; i < count; ++i) {
     const Index row = at<Index>(indices)[i];
-    if (row < 0 || row >= weight.packed.outputs) throw std::out_of_range("The weight has no row " + std::to_string(row));
+    if (row < 0 || row >= weight.packed.outputs * (1 + weight.packed.gated))
+      throw std::out_of_range("The weight has no row " + std::to_string(row));
     weight.kernels.unpack_row(weight.packed, row, at<float>(out) + i * weight.packed.inputs);
   }
 }

@@ -1,0 +1,1 @@
+"""The routes under /admin/, which a worker serves for itself and a router for its whole pool."""

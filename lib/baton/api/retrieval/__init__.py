@@ -1,0 +1,1 @@
+"""Embeddings and reranking: texts in, numbers out."""

@@ -1,0 +1,117 @@
+"""OpenAI's /v1/embeddings."""
+
+import asyncio
+import base64
+import math
+from array import array
+from typing import Annotated, Any, Literal
+
+from msgspec import Struct
+from msgspec.json import encode
+from pydantic import Field, PlainValidator, model_validator
+from starlette.responses import Response
+
+from baton.api.endpoint import Call, Endpoint
+from baton.api.errors import invalid
+from baton.api.model import ServedModel
+from baton.api.options import Fields, Int64, TokenId
+from baton.api.retrieval.settings import RetrievalSettings
+from baton.api.retrieval.vectors import vectors_of
+from baton.api.unsupported import refuse_unsupported
+from baton.core.job import Job
+
+MAX_TEXTS = 2048
+_WORD_INLINE_VALUES = 8192
+_UNSUPPORTED = ("messages", "image_data", "truncate_prompt_tokens")
+
+_Input = str | Annotated[list[TokenId], Field(min_length=1)]
+_Inputs = _Input | Annotated[list[_Input], Field(min_length=1, max_length=MAX_TEXTS)]
+
+
+def _as_batch(given: Any) -> Any:
+    inputs = given if isinstance(given, list) and type(given[0]) is not int else [given]
+    if len(inputs) > MAX_TEXTS:
+        raise ValueError(f"a batch may have at most {MAX_TEXTS} inputs")
+    if not all(isinstance(each, str) or (isinstance(each, list) and set(map(type, each)) == {int}) for each in inputs):
+        raise ValueError("must be text or a list of token ids, or a list of those. Images are not embedded")
+    return inputs
+
+
+class EmbeddingRequest(Fields):
+    input: Annotated[list[str | list[int]], PlainValidator(_as_batch, json_schema_input_type=_Inputs)]
+    model: str | None = None
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: Annotated[int, Field(ge=1)] | None = None
+    priority: Int64 = 0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unsupported(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        refuse_unsupported(fields, dict.fromkeys(_UNSUPPORTED, ()))
+        return fields
+
+    def jobs(self, model: ServedModel) -> tuple[ServedModel, list[Job]]:
+        reader = model.reader("embed")
+        inputs = (reader.text(each) if isinstance(each, str) else reader.ids(each, "input") for each in self.input)
+        jobs = reader.jobs(inputs, "input")
+        for job in jobs:
+            job.adapter, job.priority = model.adapter, self.priority
+        return model, jobs
+
+    def worded(self, vector: "array[float]", settings: RetrievalSettings) -> list[float] | str:
+        if self.dimensions and self.dimensions > (most := min(len(vector), settings.dimensions or len(vector))):
+            raise invalid("dimensions", f"this model's embeddings have {most}")
+        values = vector[: self.dimensions].tolist()
+        if settings.normalised:
+            scale = 1 / max(math.hypot(*values), 1e-12)
+            values = [value * scale for value in values]
+        values = values[: settings.dimensions]
+        return values if self.encoding_format == "float" else base64.b64encode(array("f", values)).decode()
+
+
+class Embedding(Struct):
+    index: int
+    embedding: list[float] | str
+    object: Literal["embedding"] = "embedding"
+
+
+class InputUsage(Struct):
+    prompt_tokens: int
+    total_tokens: int
+
+    @classmethod
+    def of(cls, jobs: list[Job]) -> "InputUsage":
+        return cls(tokens := sum(len(job.prompt) for job in jobs), tokens)
+
+
+class EmbeddingList(Struct):
+    model: str
+    data: list[Embedding]
+    usage: InputUsage
+    object: Literal["list"] = "list"
+
+
+async def _embeddings(call: Call[EmbeddingRequest]) -> bytes:
+    model, jobs = await call.with_model(call.body.model, call.body.jobs)
+    vectors, settings = await vectors_of(call, jobs), model.reader("embed").settings
+
+    def word() -> bytes:
+        data = [Embedding(index, call.body.worded(vector, settings)) for index, vector in enumerate(vectors)]
+        return encode(EmbeddingList(model.card.name, data, InputUsage.of(jobs)))
+
+    return word() if sum(map(len, vectors)) <= _WORD_INLINE_VALUES else await asyncio.to_thread(word)
+
+
+async def _embed(call: Call[EmbeddingRequest]) -> Response:
+    return await call.reply(_embeddings(call))
+
+
+EMBEDDING_ENDPOINTS = [
+    Endpoint(
+        path="/v1/embeddings",
+        summary="Turn texts into vectors",
+        handle=_embed,
+        body=EmbeddingRequest,
+        reply=EmbeddingList,
+    )
+]

@@ -1,0 +1,132 @@
+"""From texts and pairs to jobs. What is too long is cut, as sentence-transformers cuts it."""
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from itertools import groupby
+from typing import NamedTuple
+
+from tokenizers import Tokenizer
+
+from baton.api.errors import invalid
+from baton.api.files import read_json
+from baton.api.retrieval.settings import read_settings
+from baton.core.card import ModelCard
+from baton.core.errors import BatonError, RequestError
+from baton.core.families import is_encoder
+from baton.core.job import MAX_INPUTS, Input, Job
+
+MAX_REQUEST_TOKENS = 2 << 20
+JOB_TOKENS = 1024  # small enough that a large request spreads over the workers, and lets others in between
+_CHARACTERS_PER_TOKEN = 16  # so many nearly always make more tokens than are kept
+_TOKENS_PER_CUT = 64  # far more than cutting a text short can change
+
+
+class Encoded(NamedTuple):
+    tokens: list[int]
+    second: int = 0  # as in Input
+
+
+class _Frame(NamedTuple):
+    """The special tokens around each of a tokenizer's one or two texts."""
+
+    gaps: list[list[int]]
+    typed: int | None  # if it gives the second text another type: how many special tokens have that too
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.gaps))
+
+
+class Reader:
+    def __init__(self, card: ModelCard, tokenizer: Tokenizer) -> None:
+        self._card, self._tokenizer = card, tokenizer
+        self._packs = is_encoder(read_json(card.files, "config.json"))
+        self._most_tokens = card.context_tokens - (not self._packs)  # a decoder's step ends with a draw
+        self.settings = read_settings(card.files, self._most_tokens)
+        if self.settings.max_tokens <= (self._pair if "rerank" in card.tasks else self._single).size + 1:
+            raise BatonError(f"An input may have {self.settings.max_tokens} tokens, which leaves no room for text")
+
+    def text(self, text: str) -> Encoded:
+        before, after = self._single.gaps
+        return Encoded(before + self._cut(self._encode(self.settings.prefix + text), self._room(self._single)) + after)
+
+    def ids(self, tokens: list[int], param: str) -> Encoded:
+        """They are taken as they are: a cut would lose their last special token."""
+        if len(tokens) > (limit := self.settings.max_tokens):
+            message = f"This model's maximum context length is {limit} tokens. An input has {len(tokens)} token ids."
+            raise RequestError("context_length_exceeded", message, param)
+        if not 0 <= min(tokens) <= max(tokens) < self._card.vocab_size:
+            raise invalid(param, f"token ids must be from 0 to {self._card.vocab_size - 1}")
+        return Encoded(tokens)
+
+    def pairs(self, query: str, documents: Iterable[str], most_of_document: int | None) -> Iterable[Encoded]:
+        frame, first = self._pair, self._encode(self.settings.prefix + query)
+        (before, between, after), room = frame.gaps, self._room(frame)
+        for document in documents:
+            second = self._encode(document)[:most_of_document]
+            kept = share(len(first), len(second), room)
+            tokens = before + self._cut(first, kept[0]) + between + self._cut(second, kept[1]) + after
+            yield Encoded(tokens, 0 if frame.typed is None else kept[1] + frame.typed)
+
+    def jobs(self, inputs: Iterable[Encoded], param: str) -> list[Job]:
+        """Given a generator, no more is tokenised once the request is too large."""
+        jobs: list[Job] = []
+        total, pooling = 0, self.settings.pooling if "embed" in self._card.tasks else []
+        for tokens, second in inputs:
+            if not tokens:
+                raise invalid(param, "one of its texts gives no tokens")
+            if (total := total + len(tokens)) > MAX_REQUEST_TOKENS:
+                raise invalid(param, f"a request may have at most {MAX_REQUEST_TOKENS} tokens in all")
+            last = jobs[-1] if jobs and self._packs else None
+            if not last or len(last.inputs) == MAX_INPUTS or len(last.prompt) + len(tokens) > JOB_TOKENS:
+                jobs.append(Job(id="", fingerprint=self._card.fingerprint, prompt=[], max_tokens=1, pooling=pooling))
+            jobs[-1].prompt += tokens
+            jobs[-1].inputs.append(Input(len(tokens), second))
+        return jobs
+
+    @cached_property
+    def _single(self) -> _Frame:
+        return self._frame("a")
+
+    @cached_property
+    def _pair(self) -> _Frame:
+        return self._frame("a", "b")
+
+    def _frame(self, *texts: str) -> _Frame:
+        sample = self._tokenizer.encode(*texts)
+        gaps: list[list[int]] = [[]]
+        for owner, run in groupby(zip(sample.sequence_ids, sample.ids, strict=True), lambda each: each[0]):
+            if owner is None:
+                gaps[-1] += (token for _, token in run)
+            else:
+                gaps.append([])
+        if len(gaps) != len(texts) + 1:
+            raise BatonError("The tokenizer makes no tokens of plain text")
+        kinds = zip(sample.type_ids, sample.sequence_ids, strict=True)
+        return _Frame(gaps, sum(kind and owner is None for kind, owner in kinds) if any(sample.type_ids) else None)
+
+    def _room(self, frame: _Frame) -> int:
+        return self.settings.max_tokens - frame.size
+
+    def _encode(self, text: str) -> list[int]:
+        """Of a long text, at least as much as will be kept."""
+        enough = self.settings.max_tokens + _TOKENS_PER_CUT
+        length = enough * _CHARACTERS_PER_TOKEN
+        while True:
+            part = text[-length:] if self.settings.keeps_end else text[:length]
+            # Unlike `encode`, the batch form releases the GIL.
+            texts = [part.lower() if self.settings.lower_case else part]
+            tokens: list[int] = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)[0].ids
+            if len(tokens) >= enough or length >= len(text):
+                return tokens
+            length *= 4
+
+    def _cut(self, tokens: list[int], count: int) -> list[int]:
+        return tokens[max(0, len(tokens) - count) :] if self.settings.keeps_end else tokens[:count]
+
+
+def share(first: int, second: int, room: int) -> Sequence[int]:
+    """How many tokens each of a pair keeps. The longer loses first, and has the odd one."""
+    shorter = min(first, second, room // 2)
+    longer = min(max(first, second), room - shorter)
+    return (longer, shorter) if first > second else (shorter, longer)

@@ -1,0 +1,53 @@
+"""What an administrator may ask. A router passes these errands to its workers, and they to their engines."""
+
+from typing import Any, Literal, get_args
+
+from msgspec import Struct
+
+ERRAND_PATH = "/internal/errand"  # an Errand in, and its Outcome out, as JSON
+
+Tag = Literal["weights", "kv_cache"]
+TAGS: tuple[Tag, ...] = get_args(Tag)
+
+
+class AdminState(Struct, frozen=True, omit_defaults=True):
+    """All that has been asked, as one value, so that a worker which missed any of it can catch up in one step."""
+
+    generation: int = 0  # a router raises it with each change to the whole pool
+    released: tuple[Tag, ...] = ()
+    source: str | None = None  # of the weights, if not the one in the worker's settings
+    fingerprint: str = ""  # of those weights. Without one, a worker keeps what it has.
+
+
+class Inspect(Struct, tag=True):
+    """Check that these weights fit the model, and find their fingerprint. It changes nothing."""
+
+    source: str | None
+
+
+class Adopt(Struct, tag=True):
+    state: AdminState
+    seconds: float  # for running requests to finish
+
+
+class Flush(Struct, tag=True):
+    pass
+
+
+class ReadWeight(Struct, tag=True):
+    name: str
+    rows: int
+
+
+Errand = Inspect | Adopt | Flush | ReadWeight
+
+
+class Outcome(Struct, kw_only=True, omit_defaults=True):
+    refusal: str | None = None
+    busy: bool = False  # pages are still held, so nothing has been done
+    fingerprint: str = ""
+    released: tuple[Tag, ...] = ()
+    root_hash: bytes = b""
+    flushed_pages: int = 0
+    shape: tuple[int, ...] = ()
+    values: list[Any] = []

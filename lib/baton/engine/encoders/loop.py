@@ -1,0 +1,72 @@
+"""An encoder's steps. Each packs whole jobs, by priority and then by arrival."""
+
+import queue
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NoReturn
+
+from baton.core.job import Admitted, Event, Job, Tokens
+from baton.core.pace import Pace
+from baton.core.wire import Load, in_messages
+from baton.engine import pacing
+from baton.engine.loop import Publish
+from baton.engine.plan import Segment, StepPlan
+
+Encode = Callable[[Sequence[Job]], list[list[bytes]]]
+
+
+class EncoderLoop:
+    """One thread runs it, and others reach it through `call_soon`."""
+
+    def __init__(self, encode: Encode, batch_tokens: int, publish: Publish) -> None:
+        self.waiting: dict[str, Job] = {}  # by id. The front bounds them.
+        self.pace = Pace()
+        self._encode, self._batch_tokens, self._publish = encode, batch_tokens, publish
+        self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._computed = 0
+        self._deadline: float | None = None
+
+    def call_soon(self, function: Callable[..., object], *arguments: object) -> None:
+        self._inbox.put(partial(function, *arguments))
+
+    def overdue(self) -> bool:
+        return (deadline := self._deadline) is not None and time.monotonic() > deadline
+
+    def run(self) -> NoReturn:
+        while True:
+            while not self.waiting or not self._inbox.empty():
+                self._inbox.get()()
+                if not self.waiting and self._inbox.empty():
+                    self._report([], 0)
+            self.step()
+
+    def step(self) -> None:
+        jobs, tokens = [], 0
+        for job in sorted(self.waiting.values(), key=lambda each: each.priority):
+            if jobs and tokens + len(job.prompt) > self._batch_tokens:
+                break
+            jobs.append(self.waiting.pop(job.id))
+            tokens += len(job.prompt)
+        self._report([(job.id, Admitted(0)) for job in jobs], len(jobs))
+        vectors = self.timed(jobs)
+        self._computed += tokens
+        self._report([(job.id, Tokens([], "stop", hidden=own)) for job, own in zip(jobs, vectors, strict=True)], 0)
+
+    def timed(self, jobs: list[Job]) -> list[list[bytes]]:
+        plan, began = StepPlan([Segment(0, 0, job.prompt, []) for job in jobs]), time.monotonic()
+        self._deadline = began + pacing.allowance(self.pace, [plan])
+        vectors, self._deadline = self._encode(jobs), None
+        self.pace = pacing.updated(self.pace, plan, time.monotonic() - began)
+        return vectors
+
+    def _report(self, events: list[tuple[str, Event]], running: int) -> None:
+        load = Load(
+            running=running,
+            waiting=len(self.waiting),
+            prompt_tokens_computed=self._computed,
+            queued_tokens=sum(len(job.prompt) for job in self.waiting.values()),
+            pace=self.pace,
+        )
+        for some in in_messages(events):
+            self._publish(some, load)

@@ -1,0 +1,1 @@
+"""Pixels in, embeddings out. Only KV leaves the worker that does this."""

@@ -1,0 +1,86 @@
+"""Puts an encoder's engine together. A prefill worker has no use for the model, and loads none of it."""
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+from baton.core.admin import TAGS, Tag
+from baton.core.job import Input, Job
+from baton.core.settings import WorkerSettings
+from baton.core.spec import Role
+from baton.engine.encoders.loop import EncoderLoop
+from baton.engine.encoders.model import Encoder
+from baton.engine.encoders.startup import EncoderLoader
+from baton.engine.model.weights import Readers
+from baton.engine.scheduler import Limits
+from baton.store.checkpoint import Checkpoint
+from baton.worker.channel import Close, Command, Started, Submit
+from baton.worker.keeper import give_back, loading
+from baton.worker.uplink import Uplink
+
+log = logging.getLogger(__name__)
+
+
+class Encoding:
+    def __init__(self, settings: WorkerSettings, checkpoint: Checkpoint, role: Role, front: Uplink) -> None:
+        loader = self._loader = EncoderLoader(settings, checkpoint)
+        self._loop, self._role = EncoderLoop(self._encode, loader.batch_tokens, front.report), role
+        self._model: Encoder | None = None
+        self.released: tuple[Tag, ...] = ()
+        card = loader.card
+        if role == "decode":
+            self._model, length = loader.encoder(checkpoint), min(64, card.context_tokens)
+            self._loop.timed(
+                [Job(id="", fingerprint="", prompt=[0] * length, max_tokens=1, inputs=[Input(length)], pooling=["cls"])]
+            )
+        else:
+            log.warning("%s is an encoder, so this prefill worker stays idle", card.name)
+        limits = Limits(settings.page_size, card.context_tokens, loader.batch_tokens, settings.max_requests)
+        self.started = Started(card, None, None, limits)
+
+    def run(self) -> NoReturn:
+        self._loop.run()
+
+    def call_soon(self, function: Callable[..., object], *arguments: object) -> None:
+        self._loop.call_soon(function, *arguments)
+
+    def overdue(self) -> bool:
+        return self._loop.overdue()
+
+    def obey(self, command: Command) -> None:
+        if isinstance(command, Submit):
+            self._loop.waiting[command.dispatch.job.id] = command.dispatch.job
+        elif isinstance(command, Close):
+            self._loop.waiting.pop(command.job_id, None)
+
+    def _encode(self, jobs: Sequence[Job]) -> list[list[bytes]]:
+        assert self._model
+        return self._model(jobs)
+
+    # As a Holder
+
+    @property
+    def idle(self) -> bool:
+        return not self._loop.waiting
+
+    @property
+    def readers(self) -> Readers:
+        return self._model.readers if self._model else {}
+
+    def check_successor(self, checkpoint: Checkpoint) -> None:
+        self._loader.check_successor(checkpoint)
+
+    def change(self, released: tuple[Tag, ...], checkpoint: Checkpoint | None, source: str) -> None:
+        if "weights" in released or checkpoint:
+            self._model = None
+            give_back(self._loader.device)
+        if checkpoint and self._role == "decode":
+            with loading():
+                self._model = self._loader.encoder(checkpoint)
+        self.released = tuple(tag for tag in TAGS if tag in released)
+
+    def serve(self, fingerprint: str) -> bytes:
+        return b""
+
+    def flush(self) -> int:
+        return 0

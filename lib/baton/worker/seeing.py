@@ -1,0 +1,99 @@
+"""Either role, with images. A thread cuts them into tiles, and only those that no cache and no peer stands in for."""
+
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL.Image import Image
+
+from baton.api.vision.processor import Processor
+from baton.core.errors import RequestError
+from baton.core.job import Failed, Media
+from baton.core.wire import Dispatch
+from baton.engine.loop import Engine
+from baton.engine.plan import Sight
+from baton.engine.sequence import Sequence
+from baton.engine.vision.eyes import Eyes
+from baton.worker.role import Role, WrappedRole
+
+_TILES = "tiles"
+
+_Tiles = dict[tuple[bytes, int], list[Image]]  # by digest and view
+
+
+@dataclass
+class _Seen:
+    """Its tiles are those of an admitted prompt, so the KV pool bounds them."""
+
+    media: list[Media]
+    tiles: _Tiles = field(default_factory=dict)
+    cutting: Future[_Tiles] | None = None
+
+
+class SeeingRole(WrappedRole):
+    def __init__(self, role: Role, engine: Engine, eyes: Eyes, processor: Processor) -> None:
+        super().__init__(role)
+        self._engine, self._eyes, self._processor = engine, eyes, processor
+        self._jobs: dict[str, _Seen] = {}
+        self._threads = ThreadPoolExecutor(2, "tiles")
+        eyes.pixels = self._pixels
+
+    def submit(self, dispatch: Dispatch) -> Sequence:
+        if dispatch.job.media:
+            self._jobs[dispatch.job.id] = _Seen(dispatch.job.media)
+        return self._role.submit(dispatch)
+
+    def close(self, job_id: str) -> None:
+        self._role.close(job_id)
+        if (seen := self._jobs.pop(job_id, None)) and seen.cutting:
+            seen.cutting.cancel()
+
+    def admitted(self, sequence: Sequence) -> None:
+        self._role.admitted(sequence)
+        sights = [] if sequence.remote else sequence.sights(sequence.computed, len(sequence.tokens))
+        if wanted := {(each.digest, each.number) for each in sights if not self._eyes.knows(each)}:
+            seen = self._jobs[sequence.job.id]
+            sequence.waits.add(_TILES)
+            seen.cutting = self._threads.submit(self._cut, seen.media, wanted)
+            seen.cutting.add_done_callback(lambda _: self._engine.call_soon(self._take, sequence, seen))
+
+    def _take(self, sequence: Sequence, seen: _Seen) -> None:
+        cutting, seen.cutting = seen.cutting, None
+        sequence.waits.remove(_TILES)
+        try:
+            if cutting and not cutting.cancelled():
+                seen.tiles = cutting.result()
+        except RequestError as error:
+            self._engine.scheduler.fail(sequence, Failed.of(error))
+
+    def _cut(self, media: list[Media], wanted: set[tuple[bytes, int]]) -> _Tiles:
+        tiles: _Tiles = {}
+        for each in {each.digest: each for each in media if any(each.digest == key[0] for key in wanted)}.values():
+            try:
+                cut = self._processor.tiles(each)
+            except RequestError as error:
+                raise RequestError(error.code, f"An image or video {error.message}.") from None
+            if len(cut) != len(each.views):
+                raise RequestError("invalid_request", "An image is not of the size that its header states.")
+            tiles |= {(each.digest, number): view for number, view in enumerate(cut) if (each.digest, number) in wanted}
+        return tiles
+
+    def _pixels(self, sight: Sight) -> NDArray[np.float32]:
+        key = sight.digest, sight.number
+        holders = [seen for seen in self._jobs.values() if any(each.digest == sight.digest for each in seen.media)]
+        found = [seen.tiles.pop(key) for seen in holders if key in seen.tiles]
+        if not found:  # as after a retraction. The engine's own thread cuts this view, and those that follow it.
+            media = next(each for each in holders[0].media if each.digest == sight.digest)
+            later = {(sight.digest, number) for number in range(sight.number, len(media.views))}
+            holders[0].tiles |= self._cut([media], later)
+            found = [holders[0].tiles.pop(key)]
+        settings, pixels = (
+            self._processor.settings,
+            np.stack([np.asarray(tile) for tile in found[0]]).astype(np.float32),
+        )
+        if settings.do_rescale:
+            pixels *= settings.rescale_factor
+        if settings.do_normalize:
+            pixels = (pixels - np.array(settings.image_mean, np.float32)) / np.array(settings.image_std, np.float32)
+        return pixels.transpose(0, 3, 1, 2)
