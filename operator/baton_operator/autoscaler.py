@@ -75,6 +75,11 @@ class Autoscaler:
                 exact = 0.0
             elif role == "prefill":
                 exact = _prefill_need(spec, ready, demand, tokens_per_second)
+            elif not ready[0].generates:  # it only reads, as prefill does
+                unread = demand.unread_tokens + demand.waiting_tokens
+                exact = _prefill_need(
+                    spec, ready, Demand(unread_tokens=unread, unread_prompts=demand.open), tokens_per_second
+                )
             else:
                 exact = _decode_need(spec, ready, demand)
             # A backlog grows while workers load, and is no reason to ask for more of them again and again.

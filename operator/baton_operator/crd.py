@@ -94,6 +94,7 @@ def _status() -> Object:
         conditions=conditions,
         url=_TEXT,
         revision=_TEXT,
+        withoutPrefill=_TEXT,
         prefill=counts,
         decode=counts,
         router=counts,

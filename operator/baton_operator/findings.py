@@ -17,6 +17,7 @@ class Findings:
     downloading: frozenset[str] = frozenset()  # workers' addresses
     obstacles: dict[str, str] = field(default_factory=dict)  # by address
     refused_adapter: str | None = None  # the first, with why
+    writing_nothing: frozenset[str] = frozenset()  # the revisions whose model only embeds or reranks
     transfer: tuple[TransferPath, int] | None = None  # the worst worker's path, and its bytes a second
     unreachable: str | None = None  # why a ready router gives no report
 
@@ -30,6 +31,7 @@ class Findings:
         refusals = (f"Workers cannot serve the adapter {name}: {each.refusal}" for name, each in listed if each.refusal)
         return cls(
             refused_adapter=min(refusals, default=None),
+            writing_nothing=frozenset(each.revision for each in workers.values() if not each.generates),
             needs=needs,
             downloading=frozenset(address for address, status in workers.items() if status.downloading),
             obstacles={address: status.obstacle for address, status in workers.items() if status.obstacle},

@@ -4,9 +4,16 @@ from baton.core.spec import ROLES, PoolSpec, Role
 from baton_operator.autoscaler import Need
 from baton_operator.findings import Findings
 from baton_operator.groups import Group
-from baton_operator.objects import RELEASE_ANNOTATION, Object
+from baton_operator.objects import RELEASE_ANNOTATION, Object, digest
 from baton_operator.pods import variables_of
 from baton_operator.rollout import Counts, Goal
+
+
+def model_without_prefill(body: Object, spec: PoolSpec, revision: str, findings: Findings) -> str | None:
+    """A digest of the pool's model, once a worker has said that it writes no answers. The status remembers it."""
+    model = digest([spec.model.source, spec.model.revision, spec.model.config_overrides])[:16]
+    known = revision in findings.writing_nothing or body.get("status", {}).get("withoutPrefill") == model
+    return model if known else None
 
 
 def desired_counts(body: Object, spec: PoolSpec, groups: list[Group], findings: Findings) -> Counts:

@@ -10,7 +10,7 @@ from baton.core.environment import (
     router_environment,
     worker_environment,
 )
-from baton.core.keys import FILE_VARIABLE
+from baton.core.keys import ADMIN_VARIABLE, FILE_VARIABLE
 from baton.core.sockets import http_url
 from baton.core.spec import PodsSpec, PoolSpec, Role, is_in_redis
 from baton_operator.merge import merge
@@ -80,6 +80,8 @@ def router_pod(spec: PoolSpec, hosts: dict[Role, str], token_secret: str, settin
         volumes[folder] = {"name": "api-keys", "secret": {"secretName": secret, "optional": True}}
     main = _container("router", settings.image, variables, token_secret)
     main["imagePullPolicy"] = settings.image_pull_policy
+    if spec.router.admin_key_secret_name:
+        main["env"].append(_from_secret(ADMIN_VARIABLE, spec.router.admin_key_secret_name, "ADMIN_KEY"))
     # Nodes go on sending connections to a pod for a moment after it is told to stop.
     main["lifecycle"] = {"preStop": {"sleep": {"seconds": 3}}}
     pod = _pod(main, volumes, spec.router, _ROUTER_GRACE_SECONDS)

@@ -13,12 +13,12 @@ from baton_operator.cluster import ApiError, Cluster
 from baton_operator.converge import Convergence
 from baton_operator.diagnosis import Reason, diagnose, downloading, without_adapters
 from baton_operator.events import events_of
-from baton_operator.goals import desired_counts
+from baton_operator.goals import desired_counts, model_without_prefill
 from baton_operator.holdings import Holdings
 from baton_operator.objects import Key, Object, Version, condition, is_going
 from baton_operator.pods import router_urls
 from baton_operator.polling import Poller, Subscription
-from baton_operator.render import Pool
+from baton_operator.render import Pool, revision_of
 from baton_operator.settings import OperatorSettings
 from baton_operator.status import Sight, pool_status
 
@@ -71,6 +71,8 @@ class Reconciler:
     def _tend(self, key: Key, body: Object, spec: PoolSpec, holdings: Holdings, now: datetime) -> Object:
         pool = Pool.of(body)
         findings = self._poller.findings(key, pool.uid)
+        if without_prefill := model_without_prefill(body, spec, revision_of(spec, self._settings), findings):
+            spec = spec.without_prefill()
         desired = desired_counts(body, spec, holdings.groups, findings)
         convergence = Convergence(self._cluster, holdings, pool, spec, self._settings)
         revision, autoscaled = convergence.revision, any(spec.workers(role).max_replicas for role in ROLES)
@@ -81,7 +83,8 @@ class Reconciler:
             fault = Reason("NoReports", f"Autoscaling needs each router's report, but of one, {findings.unreachable}")
         counts = {"prefill": desired["prefill"], "decode": desired["decode"], "router": spec.router.replicas}
         activity = downloading(holdings.pods, revision, findings)
-        body = self._publish(Sight(body, spec, revision, holdings.groups, counts, fault, activity, findings), now)
+        sight = Sight(body, spec, revision, holdings.groups, counts, fault, activity, findings, without_prefill)
+        body = self._publish(sight, now)
 
         # A foreign Secret's content goes nowhere.
         routers = {} if fault and fault.word == "Conflict" else router_urls(holdings.routers)
@@ -96,7 +99,7 @@ class Reconciler:
         status = pool_status(sight, stamp)
         if status == body.get("status"):
             return body
-        updated = self._cluster.patch(body, {"status": {"transfer": None} | status}, "/status")
+        updated = self._cluster.patch(body, {"status": {"transfer": None, "withoutPrefill": None} | status}, "/status")
         pool, (ready, progressing) = Pool.of(body), status["conditions"]
         log.info("Pool %s in %s: %s; %s", pool.name, pool.namespace, ready["reason"], progressing["message"])
         for event in events_of(sight, status, stamp):

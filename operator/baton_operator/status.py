@@ -23,6 +23,7 @@ class Sight:
     fault: Reason | None = None
     activity: Reason | None = None  # what the pods that are not ready are busy with
     findings: Findings = field(default_factory=Findings)
+    without_prefill: str | None = None
 
     def ready(self, part: str) -> int:
         return sum(group.ready for group in self.groups if group.role == part)
@@ -37,6 +38,8 @@ def pool_status(sight: Sight, now: str) -> Object:
     status: Object = {"observedGeneration": body["metadata"]["generation"], "url": Pool.of(body).url}
     if sight.revision:
         status["revision"] = sight.revision
+    if sight.without_prefill:
+        status["withoutPrefill"] = sight.without_prefill
     for part in _PARTS:
         updated = find(sight.groups, "" if part == "router" else sight.revision, part).updated
         status[part] = {"desired": sight.desired[part], "ready": sight.ready(part), "updated": updated}

@@ -9,10 +9,12 @@ from urllib.parse import urlsplit
 import pytest
 
 from benchmarks.control_plane import WRITES
-from tests.operator.harness import operator_of
+from tests.operator.harness import main_container, operator_of, variables
+from tests.support.apiserver import Refused
 from tests.support.calls import Call
 from tests.support.hindrances import without_rdma
 from tests.support.pool import Server, fetch, prompt
+from tests.support.retrieval import tiny_encoder
 from tests.support.waiting import eventually
 
 ADDRESS = {"phase": "Running", "podIP": "127.0.0.1", "podIPs": [{"ip": "127.0.0.1"}]}
@@ -92,3 +94,31 @@ def test_an_autoscaled_pool_whose_router_will_not_report_says_so_and_keeps_its_s
     start("router", decode=start("decode").url, pool_token="another")
     assert namespace.expect("Progressing", "False", "NoReports").endswith("it answers 401")
     assert desired(namespace) == [1, 1]
+
+
+def test_a_pool_of_an_encoder_loses_its_prefill_and_gets_none_in_a_rollout(namespace, start, tmp_path):
+    def replicas():
+        return {name.split("-")[1]: each["spec"]["replicas"] for name, each in namespace.all("deployments").items()}
+
+    revision = namespace.serving_pool()
+    decode = start("decode", model=tiny_encoder(tmp_path / "bert", "bert"), revision=revision)
+    router = start("router", decode=decode.url)
+    eventually(lambda: namespace.status()["withoutPrefill"] and desired(namespace) == [0, 1], 60)
+    assert "BATON_PREFILL" not in variables(namespace.get("deployments/smollm-router"))
+    router.stop(), namespace.start_pods()
+    eventually(lambda: replicas() == {"prefill": 0, "decode": 1, "router": 1})
+
+    newer = namespace.edit(model={"maxContextTokens": 128})["revision"]
+    assert newer != revision and namespace.get(f"deployments/smollm-prefill-{newer}")["spec"]["replicas"] == 0
+    assert "withoutPrefill" not in namespace.edit(model={"source": "another/model"}) and desired(namespace) == [1, 1]
+
+
+def test_the_admin_key_and_the_media_hosts_reach_only_the_routers(namespace):
+    revision = namespace.create()["revision"]
+    fields = {"adminKeySecretName": "root", "mediaHosts": ["*.example.com", "[::1]:9000"]}
+    assert namespace.edit(router=fields)["revision"] == revision
+    found = {each["name"]: each for each in main_container(namespace.get("deployments/smollm-router"))["env"]}
+    assert found["BATON_ADMIN_KEY"]["valueFrom"] == {"secretKeyRef": {"name": "root", "key": "ADMIN_KEY"}}
+    assert found["BATON_MEDIA_HOSTS"]["value"] == "*.example.com,[::1]:9000"
+    with pytest.raises(Refused, match="must be a host"):
+        namespace.edit(router={"mediaHosts": ["https://example.com/"]})

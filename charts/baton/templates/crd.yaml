@@ -352,6 +352,23 @@ spec:
                       rule: self.matches(r'^(?:[a-z0-9]([-a-z0-9.]*[a-z0-9])?)$')
                     description: 'A Secret whose values are the API keys that clients must send, one on each line. Default:
                       no key is asked for.'
+                  adminKeySecretName:
+                    maxLength: 253
+                    type: string
+                    x-kubernetes-validations:
+                    - message: 'must be the name of a Secret: lower-case letters, digits, hyphens and dots'
+                      rule: self.matches(r'^(?:[a-z0-9]([-a-z0-9.]*[a-z0-9])?)$')
+                    description: 'A Secret whose key ADMIN_KEY opens /admin/. Default: only loopback may call it.'
+                  mediaHosts:
+                    description: 'The hosts from which images and videos may be fetched. Default: only data URLs are taken.'
+                    items:
+                      maxLength: 260
+                      type: string
+                      x-kubernetes-validations:
+                      - message: must be a host such as cdn.example.com or *.example.com, and perhaps :port
+                        rule: self.matches(r'^(?:((\*\.)?[-A-Za-z0-9_.]+|\[[0-9A-Fa-f:.]+\])(:[0-9]{1,5})?)$')
+                    maxItems: 64
+                    type: array
                 type: object
               routing:
                 properties:
@@ -475,6 +492,8 @@ spec:
               url:
                 type: string
               revision:
+                type: string
+              withoutPrefill:
                 type: string
               prefill:
                 type: object
