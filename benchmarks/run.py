@@ -22,6 +22,7 @@ SUITES = [
     "structured",
     "tiers",
     "adapters",
+    "retrieval",
     "trace",
     "scale",
     "router",

@@ -51,7 +51,7 @@ class Bench:
             return "random weights cannot edit a text, so it needs --model"
         if suite == "structured" and torch.cuda.is_available() and not self._options.model:
             return "a grammar needs a real tokenizer, so it needs --model"
-        if suite in ("router", "transfer") and torch.cuda.is_available():
+        if suite in ("router", "transfer", "retrieval") and torch.cuda.is_available():
             try:
                 fetch_model(random_model.SMOLLM)
             except BatonError as error:
@@ -61,8 +61,9 @@ class Bench:
     async def measure(self, suite: str) -> tuple[Samples, list[str]]:
         """The samples, and notes on how they were taken."""
         repeats = self._options.repeats
-        if suite in ("router", "transfer", "scheduler"):
-            return await importlib.import_module(f"benchmarks.{suite}").measure(repeats), []
+        if suite in ("router", "transfer", "scheduler", "retrieval"):
+            module = importlib.import_module(f"benchmarks.{suite}")
+            return await module.measure(repeats), [module.NOTE] if suite == "retrieval" else []
         notes = [f"Model: {served_name(self.model)}."]
         if suite == "speculation":
             return await speculation.measure(self.model, repeats), [*notes, speculation.NOTE]
