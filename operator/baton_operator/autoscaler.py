@@ -63,9 +63,12 @@ class Autoscaler:
         before, self._arrivals = self._arrivals, {each.id: each.demand.arrivals for each in reports}
         active = demand.open > 0 or _growth(before, self._arrivals) > 0
         workers = list({each.status.id: each.status for report in reports for each in report.workers}.values())
-        # By both roles: under `auto`, decode reads what prefill has no time for.
         before, self._computed = self._computed, {each.id: each.load.prompt_tokens_computed for each in workers}
-        tokens_per_second = _growth(before, self._computed) / seconds
+        # Under `auto` decode reads what prefill has no time for, so that counts as prefill's unless it is inputs.
+        readers = {each.id for each in workers if each.role == "decode" and (demand.input_jobs or not each.generates)}
+        input_rate = _growth(before, {name: self._computed[name] for name in readers}) / seconds
+        prompt_rate = _growth(before, self._computed) / seconds - input_rate
+        resting = any(each.state.released for each in workers)  # with no worker left, nothing could be resumed
 
         needs = {}
         for role in ROLES:
@@ -74,21 +77,17 @@ class Autoscaler:
             if not ready:
                 exact = 0.0
             elif role == "prefill":
-                exact = _prefill_need(spec, ready, demand, tokens_per_second)
-            elif not ready[0].generates:  # it only reads, as prefill does
-                unread = demand.unread_tokens + demand.waiting_tokens
-                exact = _prefill_need(
-                    spec, ready, Demand(unread_tokens=unread, unread_prompts=demand.open), tokens_per_second
-                )
+                exact = _reading_need(spec, ready, demand.unread_prompts, demand.unread_tokens, prompt_rate)
             else:
-                exact = _decode_need(spec, ready, demand)
+                exact = _decode_need(spec, [each for each in ready if each.load.pages.total], demand)
+                exact += _reading_need(spec, ready, demand.input_jobs, demand.input_tokens, input_rate)
             # A backlog grows while workers load, and is no reason to ask for more of them again and again.
             ceiling = max(2 * len(ready), len(ready) + 2)
             swamped = exact > ceiling or (exact >= len(ready) and any(each.loading for each in own))
             sighted = complete and seconds <= _BLIND_SECONDS and not swamped and (bool(ready) or not active)
             history = self._histories[role]
             history.follow(counts[role], spec.workers(role).replicas, now)
-            need = history.add(min(exact, ceiling), active, sighted, seconds, now)
+            need = history.add(min(exact, ceiling), active, sighted and not resting, seconds, now)
             needs[role] = replace(need, least=min(need.least, ceiling))
         return needs
 
@@ -98,12 +97,14 @@ def _growth(before: dict[str, int], after: dict[str, int]) -> int:
     return sum(max(0, total - before.get(name, total)) for name, total in after.items())
 
 
-def _prefill_need(spec: PoolSpec, ready: list[WorkerStatus], demand: Demand, tokens_per_second: float) -> float:
+def _reading_need(
+    spec: PoolSpec, ready: list[WorkerStatus], prompts: int, tokens: int, tokens_per_second: float
+) -> float:
     token_seconds = fmean(each.load.pace.token_seconds for each in ready)
     target = (spec.targets.first_token_ms or DEFAULT_FIRST_TOKEN_MS) / 1000
     to_keep_up = tokens_per_second * token_seconds / _BUSY_AIM
     # One prompt is read by one worker, however long it is.
-    to_clear_queue = min(demand.unread_tokens * token_seconds / (_QUEUE_AIM * target), demand.unread_prompts)
+    to_clear_queue = min(tokens * token_seconds / (_QUEUE_AIM * target), prompts)
     return max(to_keep_up, to_clear_queue)
 
 

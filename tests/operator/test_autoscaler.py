@@ -5,7 +5,9 @@ import random
 from itertools import pairwise
 
 import pytest
+from msgspec import structs
 
+from baton.core.admin import AdminState
 from baton.core.pace import Pace
 from baton.core.report import Demand, LinkedWorker, RouterReport
 from baton.core.spec import ROLES, PoolSpec
@@ -161,3 +163,13 @@ def test_prefill_heavy_then_decode_heavy_then_steady_load_moves_the_right_role_a
 
     assert [grown(0), grown(1)] == [{"prefill"}, {"decode"}]
     assert not [change for change in changes if change[0] > 2.5 * length]
+
+
+def test_a_backlog_of_embeddings_grows_decode_alone():
+    demand = Demand(open=50, input_jobs=50, input_tokens=50_000)
+    assert Watched().sees(120, demand, worker("prefill"), worker("decode")) == (1, 3)
+
+
+def test_a_pool_whose_memory_is_released_does_not_sleep():
+    released = [structs.replace(worker(role), ready=False, state=AdminState(1, ("weights",))) for role in ROLES]
+    assert Watched(decode=2).sees(2 * PATIENCE, Demand(), *released) == (1, 2)

@@ -17,6 +17,8 @@ class Demand(Struct, kw_only=True):
     unread_tokens: int = 0
     streams: int = 0
     stream_tokens: int = 0
+    input_jobs: int = 0  # of embeddings and reranking, which decode workers alone read
+    input_tokens: int = 0
 
 
 class LinkedWorker(Struct):
