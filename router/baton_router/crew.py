@@ -36,8 +36,10 @@ class PoolCrew:
         self._catching_up: set[Worker] = set()
 
     def hands(self) -> Sequence[_Hand]:
-        linked = ((worker.member.status, worker) for worker in self._fleet.workers.values() if worker.member)
-        return [_Hand(status.id, status.origin, worker) for status, worker in linked]
+        """Those that have caught up come first. One that has yet to load will catch up by itself."""
+        linked = [(worker.member, worker) for worker in self._fleet.workers.values() if worker.member]
+        linked.sort(key=lambda pair: pair[0].behind)
+        return [_Hand(each.status.id, each.status.origin, worker) for each, worker in linked if each.status.fingerprint]
 
     def state_of(self, origin: str) -> AdminState:
         return self._roster.state_of(origin)
@@ -53,7 +55,7 @@ class PoolCrew:
             while True:
                 await asyncio.sleep(LOOK_SECONDS)
                 for worker in () if changing.locked() else {*self._fleet.workers.values()} - self._catching_up:
-                    if (member := worker.member) and member.behind and not member.status.loading:
+                    if (member := worker.member) and member.behind and member.status.fingerprint:
                         self._catching_up.add(worker)
                         tasks.create_task(self._catch_up(worker, member.status.origin))
 

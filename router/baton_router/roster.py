@@ -62,8 +62,8 @@ class Roster:
             self.index.hear(member, status.cache)
         member.overcounted_tokens = member.spared_tokens and _spared_while_waiting(member)
         member.status = structs.replace(status, cache=None)
-        if status.state.generation > self.state_of(status.origin).generation:
-            self.want(status.origin, status.state)
+        if status.given.generation > self.state_of(status.origin).generation:
+            self.want(status.origin, status.given)
         member.behind = status.state.generation < self.state_of(status.origin).generation
 
     def state_of(self, origin: str) -> AdminState:
@@ -83,7 +83,7 @@ class Roster:
     def resting(self) -> bool:
         """Whether an administrator is why a worker does not serve."""
         changing = any(each.behind or each.status.paused or each.status.state.released for each in self.members)
-        return changing or any(state.released for state in self.states.values())
+        return changing or (not self.members and any(state.released for state in self.states.values()))
 
     def leave(self, member: Member) -> None:
         self.members.remove(member)
@@ -196,10 +196,9 @@ class Roster:
             return Failed("unavailable", f"No {missing} worker is ready for this model. {self.mismatch()}".strip())
         if request.job.adapter and not self.has_weights(request.job):
             return Failed("unavailable", "No worker has the request's adapter any more.")
-        current = [each for each in self.members if each.ready and each.status.protocol == WORKER_PROTOCOL]
-        if not _fits_previous_protocol(request.job) and not choose_pair(
-            _candidates(current), needs_prefill, fingerprint
-        ):
+        ready = [each for each in self.members if each.ready]
+        current = [each for each in ready if _understands(each.status, request.job)]
+        if current != ready and not choose_pair(_candidates(current), needs_prefill, fingerprint):
             return Failed("unavailable", "The workers are of an earlier release, which cannot serve this request.")
         if last and last.code != "overloaded" and (last.code == "transfer_failed" or not request.attempt):
             return Failed("unavailable", f"No worker could take the request within {seconds:g} s. {last.message}")
@@ -260,9 +259,7 @@ def _may_take(member: Member, request: Request, now: float) -> bool:
         member.full = True
     if not member.ready or member.full or now - member.heard > STALE_SECONDS or now < request.shunned.get(member, 0):
         return False
-    if not _has_adapter(status, job):
-        return False
-    if status.protocol < WORKER_PROTOCOL and not _fits_previous_protocol(job):
+    if not _has_adapter(status, job) or not _understands(status, job):
         return False
     if job.begun and status.role == "decode" and job.longest >= status.context_tokens:
         return False
@@ -273,9 +270,14 @@ def _has_adapter(status: WorkerStatus, job: Job) -> bool:
     return not job.adapter or any(each.digest == job.adapter for each in status.adapters.values())
 
 
-def _fits_previous_protocol(job: Job) -> bool:
+def _understands(status: WorkerStatus, job: Job) -> bool:
+    """A worker of an earlier release would ignore what it does not know. Origins came with images and embeddings."""
+    if (job.media or job.inputs) and not status.origin:
+        return False
+    if status.protocol == WORKER_PROTOCOL:
+        return True
     unscored = job.logprobs is None and job.scored_from is None
-    plain = job.grammar is None and job.processor is None and not (job.hidden_states or job.media or job.inputs)
+    plain = job.grammar is None and job.processor is None and not job.hidden_states
     return len(job.choices) == 1 and unscored and plain and job.max_tokens > 0 and not job.cache_salt
 
 

@@ -16,7 +16,7 @@ from tests.support.calls import Call, connection_to, in_thread
 from tests.support.checkpoints import reference_tokens, tiny_checkpoint
 from tests.support.hindrances import loading_pays
 from tests.support.lora import Lora, write_list
-from tests.support.pool import EACH_TRANSPORT, TOKEN, eventually, fetch, prompt, with_numbered_tokens
+from tests.support.pool import EACH_TRANSPORT, TOKEN, eventually, fetch, freeze, prompt, with_numbered_tokens
 from tests.support.retrieval import reference_vectors, tiny_encoder
 
 PROMPT, COUNT = prompt(150, 0), 12
@@ -109,8 +109,36 @@ def test_a_worker_that_restarts_serves_nothing_until_it_has_the_pools_weights(la
     pool.decode.start()
     assert "no longer has the weights" in eventually(lambda: pool.workers()["decode"]["error"], 60)
     assert not pool.workers()["decode"]["ready"] and "gets no requests" in pool.router.log()
+    assert pool.decode.probe("/ready") == 503  # or a rollout would count on it
     update(pool.router, saved)
     assert ask(pool.router) == (answers[2], 0)
+
+
+@pytest.mark.slow
+def test_routers_build_on_each_others_changes_and_not_on_one_workers_own(lab, versions, answers):
+    pool = lab.pool(model=versions[0])
+    other = lab.server("router", prefill=pool.prefill.url, decode=pool.decode.url, disaggregate="always")
+    for number in (1, 2, 0, 1):
+        admin(pool.router, "release_memory")
+        fingerprint = update(pool.router, versions[number])
+        assert {each["fingerprint"] for each in admin(other, "resume_memory")["workers"]} == {fingerprint}
+        assert ask(other)[0] == answers[number]
+    for each in (other, pool.router, pool.prefill):
+        each.stop()
+    update(pool.decode, versions[2])
+    pool.router.start()
+    pool.prefill.start()
+    eventually(lambda: pool.prefill.probe("/ready") == 200 and pool.prefill.status().fingerprint == fingerprint, 60)
+
+
+@pytest.mark.slow
+def test_a_change_is_not_begun_on_a_stuck_engine(lab, versions):
+    server = lab.server("serve", model=versions[0])
+    freeze(engine := server.processes()[1])
+    eventually(lambda: server.probe("/ready") == 503, 10)
+    assert "a stuck engine" in admin(server, "release_memory", 409, timeout=0.2)
+    freeze(engine, False)
+    admin(server, "release_memory")
 
 
 def test_weights_that_do_not_fit_change_nothing_and_no_tier_outlives_its_weights(lab, versions, answers, tmp_path):

@@ -19,6 +19,10 @@ class AdminState(Struct, frozen=True, omit_defaults=True):
     fingerprint: str = ""  # of those weights. Without one, a worker keeps what it has.
 
 
+class Recall(Struct, tag=True):
+    """Tell the latest state that any router has sent. A status would bring it too late for the next change."""
+
+
 class Inspect(Struct, tag=True):
     """Check that these weights fit the model, and find their fingerprint. It changes nothing."""
 
@@ -39,7 +43,7 @@ class ReadWeight(Struct, tag=True):
     rows: int
 
 
-Errand = Inspect | Adopt | Flush | ReadWeight
+Errand = Recall | Inspect | Adopt | Flush | ReadWeight
 
 
 class Outcome(Struct, kw_only=True, omit_defaults=True):
@@ -47,6 +51,7 @@ class Outcome(Struct, kw_only=True, omit_defaults=True):
     busy: bool = False  # pages are still held, so nothing has been done
     fingerprint: str = ""
     released: tuple[Tag, ...] = ()
+    given: AdminState = AdminState()
     root_hash: bytes = b""
     flushed_pages: int = 0
     shape: tuple[int, ...] = ()

@@ -92,7 +92,8 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     downloading: bool = False
     obstacle: str | None = None  # what it waits for before it will load, and the fix
     origin: str = ""  # a digest of the model that its settings name. Workers of one origin share an AdminState.
-    state: AdminState = AdminState()
+    given: AdminState = AdminState()  # the latest from a router, which other routers learn
+    state: AdminState = AdminState()  # what it has: older if it could not take that, or edited on this worker alone
     paused: bool = False  # it finishes its requests, in order to change that state
     # The rest is known once the model has loaded.
     fingerprint: str = ""

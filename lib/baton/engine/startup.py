@@ -49,11 +49,14 @@ def start(
     """As a worker's first rank."""
     loader = loader or Loader(settings, open_model(settings), Group(0, settings.tensor_parallel))
     checkpoint = loader.checkpoint
+    fingerprint = checkpoint.fingerprint()
     runner = loader.load(start_ranks(checkpoint) if start_ranks and settings.tensor_parallel > 1 else None)
+    if checkpoint.fingerprint() != fingerprint:
+        raise BatonError(f"{checkpoint.folder} was written to while its weights were being read")
     layout, config = runner.layout, runner.config
     card = ModelCard(
         name=settings.model_name or served_name(settings.model),
-        fingerprint=checkpoint.fingerprint(),
+        fingerprint=fingerprint,
         context_tokens=min(loader.context_tokens, runner.pages * layout.page_size),
         vocab_size=config.vocab_size,
         end_tokens=checkpoint.end_tokens or list(config.end_tokens),

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from msgspec import structs
 
-from baton.core.admin import AdminState, Adopt, Errand, Outcome
+from baton.core.admin import AdminState, Adopt, Errand, Outcome, Recall
 from baton.worker.front import Front
 
 _POLL_SECONDS = 0.02
@@ -33,8 +33,12 @@ class Custody:
         front = self._front
         while not front.started:
             await asyncio.sleep(_POLL_SECONDS)
+        if isinstance(errand, Recall):
+            return Outcome(given=front.given, released=front.state.released)
         if not isinstance(errand, Adopt):
             return await front.engine.ask(errand)
+        if errand.state.generation > front.given.generation:
+            front.given = errand.state
         async with self._one_at_a_time:
             try:
                 return await self._adopt(errand)
@@ -66,12 +70,13 @@ class Custody:
         front.paused = True
         front.announce()
         while True:
-            if not front.engine.jobs:
+            if not front.engine.jobs and not front.stuck:
                 front.changing = True
                 if not (outcome := await front.engine.ask(errand)).busy or outcome.refusal:
                     return outcome
                 front.changing = False
             if time.monotonic() > deadline:
                 left = f"{front.engine.jobs} requests and {front.engine.load.pages.quarantined} quarantined pages"
+                left = "a stuck engine" if front.stuck else left
                 return Outcome(refusal=f"After {errand.seconds:g} s it still has {left}.")
             await asyncio.sleep(_POLL_SECONDS)

@@ -44,7 +44,7 @@ class Front:
             [settings.model, settings.model_revision, settings.config_overrides], sort_keys=True, default=str
         )
         self.origin = hashlib.sha256(named.encode()).hexdigest()[:16]
-        self.state = AdminState()
+        self.given = self.state = AdminState()
         self.paused = False  # it takes only streams that have lost another worker
         self.changing = False  # and now not even those, as its engine is at work on its memory
         self._model: ServedModel | None = None
@@ -95,7 +95,8 @@ class Front:
         self._changed.clear()
 
     def ready(self) -> bool:
-        return self.started is not None and not (self._draining or self.stuck or self.paused or self.state.released)
+        resting = self.paused or self.state.released or self.state.generation < self.given.generation
+        return self.started is not None and not (self._draining or self.stuck or resting)
 
     async def model(self, name: str | None = None, or_last: bool = False) -> ServedModel:
         if self.paused and not or_last:
@@ -156,6 +157,7 @@ class Front:
             downloading=self.engine.downloading,
             obstacle=self._obstacle,
             origin=self.origin,
+            given=self.given,
             state=self.state,
             paused=self.paused,
             load=self.engine.load,

@@ -7,6 +7,7 @@ from baton.core.wire import PageCounts
 
 STUCK_SECONDS = 3
 STUCK_PATIENCE_SECONDS = 30
+CHANGE_PATIENCE_SECONDS = 3600  # it takes as long as loading does, and no probe is answered meanwhile
 MAX_QUARANTINED_SHARE = 0.5
 QUARANTINE_PATIENCE_SECONDS = 15  # well over what a plain crash of a peer takes to settle
 

@@ -57,6 +57,7 @@ class Steward:
                     return Outcome(flushed_pages=self._holder.flush())
                 case ReadWeight(name, rows):
                     return self._read(name, rows)
+            raise BatonError(f"{errand} is the front's to answer")
         except BatonError as error:
             return Outcome(refusal=str(error))
 

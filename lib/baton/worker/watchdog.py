@@ -6,18 +6,21 @@ from collections.abc import Awaitable, Callable
 
 from baton.core.errors import BatonError
 from baton.worker.front import Front
-from baton.worker.health import Health
+from baton.worker.health import CHANGE_PATIENCE_SECONDS, Health
 
 log = logging.getLogger(__name__)
 
 
 async def watch(front: Front, drain: Callable[[], Awaitable[None]]) -> None:
     """It ends only by raising."""
-    health = Health()
+    health, changing_seconds = Health(), 0
     while not health.crowded_out:
         await asyncio.sleep(1)
         pages = front.engine.load.pages
-        if front.changing:  # which takes as long as loading does
+        changing_seconds = changing_seconds + 1 if front.changing else 0
+        if changing_seconds > CHANGE_PATIENCE_SECONDS:
+            raise BatonError(f"The engine has been changing its weights or memory for {CHANGE_PATIENCE_SECONDS} s")
+        if front.changing:
             front.engine.missed_probes = 0
         health.observe(front.engine.missed_probes, pages)
         if health.hopeless:

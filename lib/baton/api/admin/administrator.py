@@ -6,7 +6,7 @@ from typing import Protocol
 
 from msgspec import Struct, structs
 
-from baton.core.admin import TAGS, AdminState, Adopt, Errand, Flush, Inspect, Outcome, ReadWeight, Tag
+from baton.core.admin import TAGS, AdminState, Adopt, Errand, Flush, Inspect, Outcome, ReadWeight, Recall, Tag
 from baton.core.errors import RequestError
 
 Edit = Callable[[AdminState], AdminState]
@@ -69,15 +69,9 @@ class Administrator:
         async with self.busy:
             hands, states = self._hands(), dict[str, AdminState]()
             for origin in {hand.origin for hand in hands}:
-                state = edit(before := self._crew.state_of(origin))
-                if updates or ("weights" in before.released and "weights" not in state.released):
-                    found = await _ask([hand for hand in hands if hand.origin == origin], Inspect(state.source))
-                    if len(fingerprints := {each.fingerprint for each in found}) > 1:
-                        raise RequestError(
-                            "conflict", "The workers found different weights there. Nothing has changed."
-                        )
-                    state = structs.replace(state, fingerprint=fingerprints.pop())
-                states[origin] = state
+                states[origin] = await self._next_state(
+                    [each for each in hands if each.origin == origin], edit, updates
+                )
             states = {origin: self._crew.commit(origin, state) for origin, state in states.items()}
             outcomes = await asyncio.gather(*(hand.do(Adopt(states[hand.origin], seconds)) for hand in hands))
         done = list(zip(hands, outcomes, strict=True))
@@ -85,9 +79,21 @@ class Administrator:
             raise RequestError("conflict", f"{len(faults)} of {len(hands)} workers have not changed. {faults[0]}")
         return [WorkerChange(hand.id, outcome.fingerprint, outcome.released) for hand, outcome in done]
 
+    async def _next_state(self, hands: Sequence[Hand], edit: Edit, updates: bool) -> AdminState:
+        """For workers of one origin. Another router may have changed them a moment ago."""
+        recalled = await _ask(hands, Recall())
+        known = [self._crew.state_of(hands[0].origin), *(each.given for each in recalled)]
+        state = edit(before := max(known, key=lambda each: each.generation))
+        lacking = "weights" in before.released or any("weights" in each.released for each in recalled)
+        if not updates and not (lacking and "weights" not in state.released):
+            return state
+        if len(fingerprints := {each.fingerprint for each in await _ask(hands, Inspect(state.source))}) > 1:
+            raise RequestError("conflict", "The workers found different weights there. Nothing has changed.")
+        return structs.replace(state, fingerprint=fingerprints.pop())
+
     def _hands(self) -> Sequence[Hand]:
         if not (hands := self._crew.hands()):
-            raise RequestError("unavailable", "The pool has no worker now.")
+            raise RequestError("unavailable", "No worker has loaded the model yet.")
         return hands
 
 
