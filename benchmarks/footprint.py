@@ -6,7 +6,7 @@ from typing import NamedTuple
 from baton.core.layout import ELEMENT_BYTES, KVLayout
 from baton.core.settings import WorkerSettings
 from baton.engine.model.config import parse_config
-from baton.engine.model.tensors import checkpoint_dtype, count_parameters, find_tensors
+from baton.engine.model.tensors import EMBEDDING, checkpoint_dtype, count_parameters, find_tensors
 from baton.store.checkpoint import read_checkpoint
 
 MB = 1e6
@@ -25,6 +25,6 @@ def footprint(folder: Path, overrides: dict[str, int] | None = None) -> Footprin
         kv_heads=config.kv_heads,
         head_size=config.head_size,
         page_size=WorkerSettings.load(model=str(folder)).page_size,
-        dtype=(dtype := checkpoint_dtype(checkpoint, find_tensors(checkpoint, config))),
+        dtype=(dtype := checkpoint_dtype(checkpoint, find_tensors(checkpoint, config)[EMBEDDING])),
     )
     return Footprint(count_parameters(config, config.may_tie) * ELEMENT_BYTES[dtype], layout)

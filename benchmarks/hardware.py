@@ -19,7 +19,7 @@ from baton.core.errors import BatonError
 from baton.core.layout import ELEMENT_BYTES
 from baton.core.limits import cpu_limit
 from baton.engine.model.config import parse_config
-from baton.engine.model.tensors import checkpoint_dtype, count_parameters, find_tensors
+from baton.engine.model.tensors import EMBEDDING, checkpoint_dtype, count_parameters, find_tensors
 from baton.store.checkpoint import read_checkpoint
 from benchmarks.report import processor
 
@@ -113,7 +113,7 @@ def least_work(model_folder: str | Path, requests: int, tokens_in: int, tokens_o
     """The prefill of all the requests, which gives their first tokens, and then each of their joint decode steps."""
     checkpoint = read_checkpoint(Path(model_folder))
     config = parse_config(checkpoint.config)
-    element = ELEMENT_BYTES[checkpoint_dtype(checkpoint, find_tensors(checkpoint, config))]
+    element = ELEMENT_BYTES[checkpoint_dtype(checkpoint, find_tensors(checkpoint, config)[EMBEDDING])]
     weights = count_parameters(config, tied=True)  # a step reads all of the head, and next to none of the embedding
     layer_weights = (weights - config.vocab_size * config.hidden_size) // config.layers
     kv_values, query_values = 2 * config.kv_heads * config.head_size, config.heads * config.head_size

@@ -41,9 +41,8 @@ def place_job(job: Job, tokens: int, pair: Pair[Any], policy: Policy) -> Placeme
     if job.media and pair.prefill and placement.keep_tokens and job.longest < pair.prefill.status.context_tokens:
         # The tower takes far longer than its tokens suggest, and cannot be cut into chunks.
         last = job.media[-1].views[-1]
-        return replace(
-            placement, has_room=True, keep_tokens=max(1, min(placement.keep_tokens, tokens - last.start - 1))
-        )
+        after = tokens - last.start - last.length
+        return replace(placement, has_room=True, keep_tokens=max(1, min(placement.keep_tokens, after)))
     return placement
 
 

@@ -1,13 +1,16 @@
 """Files as people save them, and each family's tiles and tokens against transformers'."""
 
+import io
+import struct
 import zlib
 
+import av
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from num2words import num2words
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageFile, ImageOps
 
 from baton.api.attachments import UnfetchedError
 from baton.api.model import ServedModel
@@ -84,6 +87,23 @@ def test_a_photograph_is_turned_upright(kind, orientation, degrees):
     assert images.measure(content) == PICTURE.size and difference(images.decode(content), PICTURE) < 4
 
 
+@pytest.mark.parametrize("orientation", range(10))
+def test_every_orientation_is_read_as_pillow_reads_it_although_another_tag_has_the_wrong_type(orientation):
+    tags = (ExifTags.Base.Orientation, 3, 1, orientation), (ExifTags.Base.XResolution, 2, 3, 0x3237)
+    exif = (
+        b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + b"".join(struct.pack("<HHII", *each) for each in tags) + bytes(4)
+    )
+    (tagged := PICTURE.copy()).getexif()[ExifTags.Base.Orientation] = orientation
+    content, expected = saved(PICTURE, "PNG", exif=exif), ImageOps.exif_transpose(tagged)
+    assert images.measure(content) == expected.size and difference(images.decode(content), expected) == 0
+
+
+def test_measuring_a_png_decodes_no_pixel(monkeypatch):
+    content = saved(PICTURE)
+    monkeypatch.setattr(ImageFile.ImageFile, "load", lambda _: pytest.fail("It was decoded"))
+    assert images.measure(content) == PICTURE.size
+
+
 @pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP", "GIF"])
 @settings(max_examples=60)
 @given(st.floats(0, 0.9), st.binary(max_size=3))
@@ -109,7 +129,7 @@ def test_a_size_beyond_the_limits_is_refused_from_the_header(width, height):
 @pytest.mark.parametrize(("container", "codec"), [("mp4", "libx264"), ("webm", "libvpx-vp9"), ("avi", "mpeg4")])
 def test_a_video_is_counted_and_sampled(container, codec):
     clip = videos.measure(content := video(FRAMES, 2, container, codec))
-    assert (clip, clip.sample(1, 64), clip.sample(1, 2)) == ((7, 2), [0, 2, 4, 6], [0, 6])
+    assert (clip, clip.sample(1, 64), clip.sample(1, 2)) == ((7, 2, 7 * 64 * 48), [0, 2, 4, 6], [0, 6])
     assert all(difference(*pair) < 6 for pair in zip(videos.decode(content, [0, 4]), FRAMES[::4], strict=True))
 
 
@@ -156,3 +176,23 @@ def test_a_videos_text_is_smolvlms_and_is_made_without_decoding_it(vision_model,
         ours.partition("user\n")[2].partition("Well?")[0] == theirs.partition("User: ")[2].partition("Well?")[0] != ""
     )
     assert [in_words(number) for number in range(257)] == [num2words(number) for number in range(257)]
+
+
+def test_the_limit_on_pixels_is_for_all_of_a_requests_videos(vision_model, monkeypatch):
+    model, clip = ServedModel(card_of(vision_model("llava"))), video(FRAMES[:2])
+    monkeypatch.setattr(videos, "MAX_ALL_PIXELS", 3 * 64 * 48)
+    assert job_for(model, clip, "Well?").media
+    with pytest.raises(RequestError, match=r"attachment 2 .* pixels in all"):
+        job_for(model, clip, clip, "Well?")
+
+
+def test_a_frame_of_another_size_than_the_containers_has_the_same_limits():
+    with av.open(file := io.BytesIO(), "w", "avi") as output:
+        stream = output.add_stream("mjpeg", 1, width=60, height=40, pix_fmt="yuvj420p")
+        for number, image in enumerate([PICTURE, picture(4000, 2)]):
+            packet = av.Packet(saved(image, "JPEG"))
+            packet.stream, packet.pts, packet.dts = stream, number, number
+            output.mux(packet)
+    assert videos.measure(file.getvalue()).frames == 2
+    with pytest.raises(RequestError, match="4000 x 2"):
+        list(videos.decode(file.getvalue(), [0, 1]))

@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 
 from baton.api.admin.routes import admin_endpoints
-from baton.api.retrieval.embeddings import EmbeddingRequest
-from baton.api.retrieval.rerank import RerankRequest
 from baton.api.anthropic.requests import MessagesRequest
 from baton.api.app import ENDPOINTS
 from baton.api.openai.requests import UNSUPPORTED, ChatRequest, CompletionRequest
 from baton.api.responses.requests import ResponseRequest
+from baton.api.retrieval.embeddings import EmbeddingRequest
+from baton.api.retrieval.rerank import RerankRequest
 from baton.api.sglang.requests import GenerateRequest
 from baton.api.sglang.sampling import SamplingParams
 

@@ -11,19 +11,18 @@ import torch
 
 from baton.core.job import Sampling
 from baton.core.settings import WorkerSettings
-from baton.engine.group import Group
-from baton.engine.startup import Loader
-from baton.store.checkpoint import read_checkpoint
-from baton.worker.keeper import Keeper
-from tests.support.vision import asking, picture, reference_answer, reference_inputs, tiny_vision_checkpoint
 from baton.engine.adapters.peft import read_adapter
 from baton.engine.batch import make_batch
+from baton.engine.group import Group
 from baton.engine.kernels.check import check_kernels
 from baton.engine.kernels.choose import choose_kernels
 from baton.engine.kernels.interface import AttentionShape
 from baton.engine.kernels.plain import PlainKernels
 from baton.engine.plan import PENDING, Draw, Segment, StepPlan
 from baton.engine.sampler import SortingFilters, sample
+from baton.engine.startup import Loader
+from baton.store.checkpoint import read_checkpoint
+from baton.worker.keeper import Keeper
 from benchmarks.adapters import random_adapter
 from benchmarks.fp8 import quantise
 from benchmarks.hardware import measure_limits
@@ -42,6 +41,7 @@ from tests.support.steps import (
     make_runner,
 )
 from tests.support.tiering import Tiered, filled
+from tests.support.vision import asking, picture, reference_answer, reference_inputs, tiny_vision_checkpoint
 
 pytestmark = [
     pytest.mark.gpu,

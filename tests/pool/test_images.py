@@ -1,6 +1,7 @@
 """Images and videos through a real handover, against transformers."""
 
 import json
+import random
 
 import pytest
 from PIL import Image
@@ -65,6 +66,19 @@ def test_images_that_span_chunks_equal_transformers_and_only_kv_crosses(lab, vis
     assert_equal(moved, folder, reference_inputs(folder, "Elsewhere: ", ONE))
     assert moved.usage.prompt_tokens_details.cached_tokens == 0 and views(pool.prefill) == encoded
     pool.wait_until_clean()
+
+
+@pytest.mark.slow
+def test_choices_may_fork_within_an_image_and_a_large_file_stays_out_of_redis(lab, vision_model, redis):
+    pool = lab.pool(model=(folder := vision_model("llava")), router={"shared_queue": True, "redis_url": redis.url})
+    eventually(lambda: pool.router.metric("baton_shared_queue_up"))
+    for large, image in enumerate([ONE, Image.frombytes("RGB", (400, 400), random.Random(0).randbytes(480_000))]):
+        ids = (inputs := reference_inputs(folder, "A ", image))["input_ids"][0].tolist()
+        body = {"input_ids": ids, "image_data": data_url(image)}
+        body["sampling_params"] = {"temperature": 0, "max_new_tokens": COUNT, "ignore_eos": True, "n": 2}
+        replies = json.loads(fetch(pool.router.url + "/generate", body)[1])
+        assert [each["output_ids"] for each in replies] == [reference_answer(folder, inputs, COUNT)[0]] * 2
+        assert [pool.router.metric(f"baton_shared_queue_{name}_total") for name in ("taken", "bypassed")] == [1, large]
 
 
 def test_a_stream_with_an_image_outlives_its_worker(lab, vision_model):

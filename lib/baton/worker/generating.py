@@ -174,4 +174,6 @@ class Generating:
 
         eyes = self._runner.eyes
         self._front.encoded_views = lambda: eyes.encoded
-        return SeeingRole(role, self._engine, eyes, processor_for(vision, self._card.files))
+        return SeeingRole(
+            role, self._engine, eyes, processor_for(vision, self._card.files), self._runner.layout.page_size
+        )

@@ -32,9 +32,9 @@ class _Seen:
 
 
 class SeeingRole(WrappedRole):
-    def __init__(self, role: Role, engine: Engine, eyes: Eyes, processor: Processor) -> None:
+    def __init__(self, role: Role, engine: Engine, eyes: Eyes, processor: Processor, page_size: int) -> None:
         super().__init__(role)
-        self._engine, self._eyes, self._processor = engine, eyes, processor
+        self._engine, self._eyes, self._processor, self._page_size = engine, eyes, processor, page_size
         self._jobs: dict[str, _Seen] = {}
         self._threads = ThreadPoolExecutor(2, "tiles")
         eyes.pixels = self._pixels
@@ -51,7 +51,10 @@ class SeeingRole(WrappedRole):
 
     def admitted(self, sequence: Sequence) -> None:
         self._role.admitted(sequence)
-        sights = [] if sequence.remote else sequence.sights(sequence.computed, len(sequence.tokens))
+        first, last = sequence.computed, len(sequence.tokens) - 1
+        if sequence.remote:  # This worker runs the last token, and further choices compute its whole page again.
+            first = last - last % self._page_size if len(sequence.job.choices) > 1 else last
+        sights = sequence.sights(first, last + 1)
         if wanted := {(each.digest, each.number) for each in sights if not self._eyes.knows(each)}:
             seen = self._jobs[sequence.job.id]
             sequence.waits.add(_TILES)
@@ -88,12 +91,11 @@ class SeeingRole(WrappedRole):
             later = {(sight.digest, number) for number in range(sight.number, len(media.views))}
             holders[0].tiles |= self._cut([media], later)
             found = [holders[0].tiles.pop(key)]
-        settings, pixels = (
-            self._processor.settings,
-            np.stack([np.asarray(tile) for tile in found[0]]).astype(np.float32),
-        )
+        settings = self._processor.settings
+        pixels = np.stack([np.asarray(tile) for tile in found[0]]).astype(np.float32)
         if settings.do_rescale:
             pixels *= settings.rescale_factor
         if settings.do_normalize:
-            pixels = (pixels - np.array(settings.image_mean, np.float32)) / np.array(settings.image_std, np.float32)
+            pixels -= np.array(settings.image_mean, np.float32)
+            pixels /= np.array(settings.image_std, np.float32)
         return pixels.transpose(0, 3, 1, 2)

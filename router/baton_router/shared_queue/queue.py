@@ -24,6 +24,8 @@ from baton_router.shared_queue.puller import Puller
 from baton_router.shared_queue.readers import Reader, Readers
 from baton_router.shared_queue.tickets import HEADER, START_OVER, Ticket
 
+MAX_QUEUED_MEDIA_BYTES = 256 << 10  # of a job. A record outlasts its answer, so photographs would soon fill Redis.
+
 _REFUSALS = {
     "duplicate": Failed("conflict", f"A request with this X-Request-Id is known. For its answer, add {HEADER}: 0."),
     "other": Failed("conflict", "This X-Request-Id belongs to a request with another path or body."),
@@ -72,7 +74,7 @@ class SharedQueue(Collector):
         if len(self._readers.by_key) >= MAX_OPEN_REQUESTS:
             raise RequestError("overloaded", f"This router already has {MAX_OPEN_REQUESTS} requests.")
         reader = Reader(hashlib.sha256(job.id.encode()).hexdigest()[:32], job, arrival)
-        if self._ledger.up:
+        if self._ledger.up and sum(len(each.content) for each in job.media) <= MAX_QUEUED_MEDIA_BYTES:
             async with aclosing(self._through_redis(ticket, reader)) as events:
                 async for event in events:
                     yield event

@@ -4,9 +4,10 @@ import asyncio
 import base64
 import math
 from array import array
+from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, Any, Literal
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 from msgspec.json import encode
 from pydantic import Field, PlainValidator, model_validator
 from starlette.responses import Response
@@ -23,6 +24,8 @@ from baton.core.job import Job
 MAX_TEXTS = 2048
 _WORD_INLINE_VALUES = 8192
 _UNSUPPORTED = ("messages", "image_data", "truncate_prompt_tokens")
+
+_worder = ThreadPoolExecutor(1, "embeddings")  # so that only one large reply is being built at a time
 
 _Input = str | Annotated[list[TokenId], Field(min_length=1)]
 _Inputs = _Input | Annotated[list[_Input], Field(min_length=1, max_length=MAX_TEXTS)]
@@ -96,10 +99,14 @@ async def _embeddings(call: Call[EmbeddingRequest]) -> bytes:
     vectors, settings = await vectors_of(call, jobs), model.reader("embed").settings
 
     def word() -> bytes:
-        data = [Embedding(index, call.body.worded(vector, settings)) for index, vector in enumerate(vectors)]
+        # Each is encoded at once, since Python's floats take eight times the memory of the vector.
+        embeddings = (Embedding(index, call.body.worded(vector, settings)) for index, vector in enumerate(vectors))
+        data: list[Any] = [Raw(encode(each)) for each in embeddings]
         return encode(EmbeddingList(model.card.name, data, InputUsage.of(jobs)))
 
-    return word() if sum(map(len, vectors)) <= _WORD_INLINE_VALUES else await asyncio.to_thread(word)
+    if sum(map(len, vectors)) <= _WORD_INLINE_VALUES:
+        return word()
+    return await asyncio.get_running_loop().run_in_executor(_worder, word)
 
 
 async def _embed(call: Call[EmbeddingRequest]) -> Response:

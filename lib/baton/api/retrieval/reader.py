@@ -92,15 +92,15 @@ class Reader:
     def _pair(self) -> _Frame:
         return self._frame("a", "b")
 
-    def _frame(self, *texts: str) -> _Frame:
-        sample = self._tokenizer.encode(*texts)
+    def _frame(self, first: str, second: str | None = None) -> _Frame:
+        sample = self._tokenizer.encode(first, second)
         gaps: list[list[int]] = [[]]
         for owner, run in groupby(zip(sample.sequence_ids, sample.ids, strict=True), lambda each: each[0]):
             if owner is None:
                 gaps[-1] += (token for _, token in run)
             else:
                 gaps.append([])
-        if len(gaps) != len(texts) + 1:
+        if len(gaps) != (3 if second else 2):
             raise BatonError("The tokenizer makes no tokens of plain text")
         kinds = zip(sample.type_ids, sample.sequence_ids, strict=True)
         return _Frame(gaps, sum(kind and owner is None for kind, owner in kinds) if any(sample.type_ids) else None)

@@ -3,16 +3,26 @@
 import io
 import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from baton.api.attachments import refusal
 
 MAX_PIXELS = 1 << 26
 MAX_ASPECT_RATIO = 200
 _FORMATS = "JPEG", "PNG", "WEBP", "GIF"
-_SIDEWAYS = 5, 6, 7, 8  # of EXIF's orientations
+_DAMAGE = OSError, SyntaxError, ValueError, TypeError, EOFError, struct.error
+_TURNS = {  # by EXIF's orientation. Pillow's exif_transpose also writes every tag anew, which fails for sloppy ones.
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_SIDEWAYS = 5, 6, 7, 8
 
 Size = tuple[int, int]  # width and height
 
@@ -21,13 +31,14 @@ def measure(content: bytes) -> Size:
     """Upright, from the file's header."""
     with _opened(content) as image:
         width, height = image.size
-        return (height, width) if image.getexif().get(ExifTags.Base.Orientation) in _SIDEWAYS else (width, height)
+        return (height, width) if _orientation(image) in _SIDEWAYS else (width, height)
 
 
 def decode(content: bytes) -> Image.Image:
     with _opened(content) as opened:
+        turn = _TURNS.get(_orientation(opened))
         opened.load()
-        image = ImageOps.exif_transpose(opened)
+        image = opened if turn is None else opened.transpose(turn)
         if image.mode.startswith("I"):  # 16 bits, which a plain conversion would clip
             image = image.convert("I").point(lambda value: value / 257 + 0.5).convert("L")
         if image.has_transparency_data:
@@ -44,6 +55,12 @@ def check_size(size: Size) -> None:
         )
 
 
+def _orientation(image: Image.Image) -> int:
+    with suppress(*_DAMAGE):  # a viewer shows the picture all the same
+        return int(Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1))  # PNG's own would decode it
+    return 1
+
+
 @contextmanager
 def _opened(content: bytes) -> Iterator[Image.Image]:
     try:
@@ -54,5 +71,5 @@ def _opened(content: bytes) -> Iterator[Image.Image]:
         raise refusal(f"is none of {', '.join(_FORMATS)}, or is cut off. A file's path is never read") from None
     except Image.DecompressionBombError:
         raise refusal(f"has more than the limit of {MAX_PIXELS:,} pixels") from None
-    except (OSError, SyntaxError, ValueError, TypeError, EOFError, struct.error) as error:
+    except _DAMAGE as error:
         raise refusal(f"is cut off or damaged: {error}") from None

@@ -49,6 +49,12 @@ class Layout(NamedTuple):
     views: list[View]
 
 
+class Survey(NamedTuple):
+    text: str
+    media: Media  # whose views have yet to be placed
+    video_pixels: int
+
+
 class Processor(ABC):
     defaults: dict[str, Any]
 
@@ -62,16 +68,16 @@ class Processor(ABC):
         self._edge = vision.vision_config.image_size
         self._digest = hashlib.sha256(msgspec.json.encode(self.settings, order="deterministic")).digest()
 
-    def survey(self, kind: Kind, content: bytes) -> tuple[str, Media]:
-        """The text for an attachment, and its views, which have yet to be placed. It decodes no pixel."""
-        frames: list[int] = []
+    def survey(self, kind: Kind, content: bytes) -> Survey:
+        """It decodes no pixel."""
+        frames, pixels = list[int](), 0
         if kind == "image":
             layout = self._layout(images.measure(content))
         else:
             clip, sampling = videos.measure(content), self.settings.video_sampling
-            frames = clip.sample(sampling.fps, sampling.max_frames)
+            frames, pixels = clip.sample(sampling.fps, sampling.max_frames), clip.pixels
             layout = Layout(self._video_text(clip, frames), [View(self.vision.tile_tokens)] * len(frames))
-        return layout.text, Media(content, self._digest_of(content, frames), layout.views, frames)
+        return Survey(layout.text, Media(content, self._digest_of(content, frames), layout.views, frames), pixels)
 
     def tiles(self, media: Media) -> list[list[Image]]:
         """Of each view."""

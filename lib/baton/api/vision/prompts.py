@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from msgspec import structs
 
-from baton.api.attachments import MAX_MEDIA_BYTES, Attachment
+from baton.api.attachments import MAX_MEDIA_BYTES, Attachment, refusal
 from baton.api.errors import invalid
-from baton.api.vision import images
+from baton.api.vision import images, videos
 from baton.api.vision.processor import Processor
 from baton.core.errors import RequestError, prompt_too_long
 from baton.core.job import Media, View
@@ -44,6 +44,7 @@ class Viewer:
     soundness: Soundness
     fetched: Mapping[str, bytes]
     _bytes: int = 0
+    _video_pixels: int = 0
 
     def read(
         self, prompt: str | list[int], attachments: Sequence[Attachment], encode: Encode, limit: int, param: str
@@ -51,7 +52,10 @@ class Viewer:
         texts, media = [], []
         for number, attachment in enumerate(attachments, 1):
             with _about(attachment, number, param):
-                text, surveyed = self.processor.survey(attachment.kind, self._content(attachment))
+                text, surveyed, pixels = self.processor.survey(attachment.kind, self._content(attachment))
+                self._video_pixels += pixels
+                if self._video_pixels > videos.MAX_ALL_PIXELS:
+                    raise refusal(f"takes the request's videos past {videos.MAX_ALL_PIXELS:,} pixels in all")
             texts.append(text)
             media.append(surveyed)
         views = [view for each in media for view in each.views]
@@ -68,7 +72,7 @@ class Viewer:
         content = self.fetched[attachment.url] if attachment.is_remote else attachment.inline_content()
         self._bytes += len(content)
         if self._bytes > MAX_MEDIA_BYTES:
-            raise RequestError("invalid_request", f"takes the request's files past {MAX_MEDIA_BYTES >> 20} MiB in all")
+            raise refusal(f"takes the request's files past {MAX_MEDIA_BYTES >> 20} MiB in all")
         return content
 
     def _expanded(

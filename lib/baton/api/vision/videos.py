@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from av.container import InputContainer
 
 MAX_FRAMES = 7200
-MAX_ALL_PIXELS = 4 * 10**9  # of all its frames, which is a minute of 1080p
+MAX_ALL_PIXELS = 4 * 10**9  # of all the frames of a request's videos, which is a minute of 1080p
 # Other formats are playlists, which could name a file or a host.
 _CONTAINERS = {"format_whitelist": "mov,matroska,avi", "protocol_whitelist": "none"}
 
@@ -23,6 +23,7 @@ _CONTAINERS = {"format_whitelist": "mov,matroska,avi", "protocol_whitelist": "no
 class Clip(NamedTuple):
     frames: int
     rate: float  # frames a second
+    pixels: int  # that decoding it goes through
 
     @property
     def seconds(self) -> float:
@@ -47,7 +48,9 @@ def measure(content: bytes) -> Clip:
                 raise refusal(f"is too long: it may have {MAX_FRAMES:,} frames, and {MAX_ALL_PIXELS:,} pixels in all")
         if not shown or stored < stream.frames:
             raise refusal(f"is cut off after {stored} frames")
-        return Clip(shown, float(stream.average_rate or stream.guessed_rate or 24))
+        return Clip(
+            shown, float(stream.average_rate or stream.guessed_rate or 24), stored * stream.width * stream.height
+        )
 
 
 def decode(content: bytes, wanted: Sequence[int]) -> Iterator[Image.Image]:
@@ -59,6 +62,7 @@ def decode(content: bytes, wanted: Sequence[int]) -> Iterator[Image.Image]:
             if (pixels := pixels + frame.width * frame.height) > MAX_ALL_PIXELS:  # frames may grow along the way
                 break
             if index in wanted:
+                check_size((frame.width, frame.height))
                 yield frame.to_image().rotate(frame.rotation, expand=True)
             if index == wanted[-1]:
                 return

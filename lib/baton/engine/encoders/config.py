@@ -38,13 +38,30 @@ class Family(NamedTuple):
 
 _FEED_FORWARD = "intermediate.dense", "output.dense", "output.LayerNorm"
 _BERT = BlockNames(
-    *(f"attention.{name}" for name in ("self.query", "self.key", "self.value", "output.dense", "output.LayerNorm")),
+    "attention.self.query",
+    "attention.self.key",
+    "attention.self.value",
+    "attention.output.dense",
+    "attention.output.LayerNorm",
     *_FEED_FORWARD,
 )
-_MPNET = BlockNames(*(f"attention.attn.{name}" for name in "qkvo"), *("attention.LayerNorm", *_FEED_FORWARD))
+_MPNET = BlockNames(
+    "attention.attn.q",
+    "attention.attn.k",
+    "attention.attn.v",
+    "attention.attn.o",
+    "attention.LayerNorm",
+    *_FEED_FORWARD,
+)
 _DISTILBERT = BlockNames(
-    *(f"attention.{name}_lin" for name in ("q", "k", "v", "out")),
-    *("sa_layer_norm", "ffn.lin1", "ffn.lin2", "output_layer_norm"),
+    "attention.q_lin",
+    "attention.k_lin",
+    "attention.v_lin",
+    "attention.out_lin",
+    "sa_layer_norm",
+    "ffn.lin1",
+    "ffn.lin2",
+    "output_layer_norm",
 )
 _ROBERTA = Family("encoder.layer", _BERT, ("classifier.dense", "classifier.out_proj"), {"pad_token_id": 1}, True)
 _FAMILIES = {

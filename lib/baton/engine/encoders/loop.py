@@ -42,7 +42,7 @@ class EncoderLoop:
             self.step()
 
     def step(self) -> None:
-        jobs, tokens = [], 0
+        jobs, tokens = list[Job](), 0
         for job in sorted(self.waiting.values(), key=lambda each: each.priority):
             if jobs and tokens + len(job.prompt) > self._batch_tokens:
                 break

@@ -32,9 +32,9 @@ def find_tensors(checkpoint: Checkpoint, config: ModelConfig) -> dict[str, Store
 
 
 def has_head(checkpoint: Checkpoint, config: ModelConfig) -> bool:
-    """Or ought to have. Embedding models are saved as a class such as MistralModel."""
+    """Or ought to have. Embedding models are saved as a class such as MistralModel, or with modules."""
     bare = any(str(name).endswith("Model") for name in checkpoint.config.get("architectures") or [])
-    return config.may_tie or not bare or HEAD in checkpoint.tensors
+    return config.may_tie or not (bare or "modules.json" in checkpoint.files) or HEAD in checkpoint.tensors
 
 
 def _by_usual_names(checkpoint: Checkpoint) -> dict[str, StoredTensor]:

@@ -19,8 +19,14 @@ from baton.store.checkpoint import Checkpoint, StoredTensor
 
 _PREFIX = re.compile(r"^(model\.)?(vision_tower\.)?(vision_model\.)?")
 _BLOCK = BlockNames(
-    *(f"self_attn.{name}_proj" for name in ("q", "k", "v", "out")),
-    *("layer_norm1", "mlp.fc1", "mlp.fc2", "layer_norm2"),
+    "self_attn.q_proj",
+    "self_attn.k_proj",
+    "self_attn.v_proj",
+    "self_attn.out_proj",
+    "layer_norm1",
+    "mlp.fc1",
+    "mlp.fc2",
+    "layer_norm2",
 )
 _PATCHES, _POSITIONS, _CLASS = (f"embeddings.{name}_embedding" for name in ("patch", "position", "class"))
 _FIRST_NORM, _LAST_NORM = "pre_layrnorm", "post_layernorm"  # as CLIP spells it
