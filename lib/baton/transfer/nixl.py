@@ -96,7 +96,8 @@ class _Activity:
 class _NixlWriter:
     def __init__(self, nixl: Any, agent: Any, source: Memory, target: _Endpoint, activity: _Activity) -> None:
         self.path: TransferPath | None = None
-        self._nixl, self._agent, self._source, self._target = nixl, agent, source, target
+        self._nixl, self._agent, self._target = nixl, agent, target
+        self._source = source.address, source.gpu  # not the memory itself, or a release could not return it
         self._peer = agent.loadRemoteMD(target.metadata)
         self._activity = activity
         self._writes = 0
@@ -143,7 +144,7 @@ class _NixlWriter:
         def listed(gpu: int | None, described: list[tuple[int, int, int]]) -> Any:
             return self._nixl.nixlXferDList(_segment(self._nixl, gpu), described)
 
-        ours, our_gpu = self._source.address, self._source.gpu
+        ours, our_gpu = self._source
         theirs, their_gpu = self._target.address, self._target.gpu
         return (
             listed(our_gpu, [(ours + span.source, span.length, our_gpu or 0) for span in spans]),
