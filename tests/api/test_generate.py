@@ -44,6 +44,7 @@ async def test_a_reply_has_the_text_its_tokens_and_the_end_token_that_matched(ba
             "prompt_tokens": len(backend.served.encode_text(ASK["text"])),
             "completion_tokens": len(tokens),
             "cached_tokens": 0,
+            "weight_version": "abc",
         },
     }
     assert backend.jobs[0].max_tokens == 128 and "mine" not in backend.jobs[0].id

@@ -222,7 +222,7 @@ def from_user(block):
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        (from_user({"type": "image"}), "messages.0.content.0.type: 'image' is not supported"),
+        (from_user({"type": "image"}), "messages.0.content.0: source is required"),
         (from_user({"type": "document"}), "'document' is not supported"),
         (from_user({"type": "tool_result", "tool_use_id": "1", "content": [{"type": "image"}]}), "'image' is not"),
         (from_user({"type": "tool_result"}), "tool_use_id is required"),

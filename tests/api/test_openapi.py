@@ -14,6 +14,7 @@ from schemathesis.specs.openapi import checks
 from tests.api.scripted import app_of
 from tests.support.checkpoints import TINY, tiny_checkpoint
 from tests.support.pool import running_pool
+from tests.support.retrieval import tiny_encoder
 from tests.support.sglang import consistent
 from tests.support.templates import QWEN3
 
@@ -41,6 +42,13 @@ def pool(tmp_path_factory):
     model = tiny_checkpoint(tmp_path_factory.mktemp("model"), num_hidden_layers=1, max_position_embeddings=384)
     settings = {"transport": "tcp", "forked": True, "chat_template": QWEN3}
     with running_pool(model, tmp_path_factory.mktemp("logs"), **settings) as pool:
+        yield pool
+
+
+@pytest.fixture(scope="module")
+def rerankers(tmp_path_factory):
+    model = tiny_encoder(tmp_path_factory.mktemp("model"), "bert", scores=True)
+    with running_pool(model, tmp_path_factory.mktemp("logs"), transport="tcp", forked=True) as pool:
         yield pool
 
 
@@ -82,6 +90,10 @@ def mended(path, body):
     body = undemanding(body)
     if path == "/generate":
         return consistent(body)
+    if path == "/v1/embeddings":
+        return {name: each for name, each in body.items() if name != "dimensions"} | {
+            "input": fitted(body["input"], "tokens") or "x"
+        }
     if path == "/v1/chat/completions":  # the template wants a function in each call
         call = {"function": {"name": "x", "arguments": "{}"}}
         messages = [each | {"tool_calls": [call]} if each.get("tool_calls") else each for each in body["messages"]]
@@ -128,19 +140,21 @@ def throw(pool, session, operation, mode, examples):
 
 
 @pytest.mark.parametrize("examples", [25, pytest.param(100, marks=[pytest.mark.slow, pytest.mark.timeout(900)])])
-def test_no_request_causes_a_crash_a_hang_or_a_reply_that_the_document_lacks(pool, session, schema, examples):
+def test_no_request_causes_a_crash_a_hang_or_a_reply_that_the_document_lacks(
+    pool, rerankers, session, schema, examples
+):
     for operation in (each.ok() for each in schema.get_all_operations()):
-        before = jobs_run(pool)
-        statuses = throw(pool, session, operation, GenerationMode.POSITIVE, examples)
+        before, able = jobs_run(pool), rerankers if operation.path.endswith("/rerank") else pool
+        statuses = throw(able, session, operation, GenerationMode.POSITIVE, examples)
         assert statuses[200] >= statuses.total() / 2, (operation.label, statuses)
         if "text/event-stream" in operation.definition.raw["responses"]["200"]["content"]:
             assert jobs_run(pool) - before >= examples / 3, (operation.label, statuses)
         if operation.method.lower() == "post":
-            statuses = throw(pool, session, operation, GenerationMode.NEGATIVE, examples)
+            statuses = throw(able, session, operation, GenerationMode.NEGATIVE, examples)
             assert statuses[400] >= statuses.total() / 3, (operation.label, statuses)
     pool.wait_until_clean()
     assert pool.moved_bytes() > 0
-    assert not any(server.process.poll() is not None or "Traceback" in server.log() for server in pool.servers)
+    assert all(server.alive and "Traceback" not in server.log() for server in [*pool.servers, *rerankers.servers])
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -190,7 +190,7 @@ async def test_logprobs_spell_the_text(client, backend, monkeypatch):
         ({"input": [{"type": "reasoning"}]}, "input", "no content"),
         ({"input": [{"type": "item_reference", "id": "1"}]}, "input.0.type", "item_reference"),
         ({"input": [{"type": "function_call", "name": "f"}]}, "input.0", "call_id"),
-        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input.0.content.0.type", "input_image"),
+        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input.0.content.0", "input_image"),
         ({"tools": [{"type": "file_search"}]}, "tools.0.type", "file_search"),
         ({"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "tool_choice.type", "web_search"),
         ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "tool_choice", "tool"),

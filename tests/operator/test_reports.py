@@ -105,6 +105,9 @@ def test_a_pool_of_an_encoder_loses_its_prefill_and_gets_none_in_a_rollout(names
     router = start("router", decode=decode.url)
     eventually(lambda: namespace.status()["withoutPrefill"] and desired(namespace) == [0, 1], 60)
     assert "BATON_PREFILL" not in variables(namespace.get("deployments/smollm-router"))
+    assert replicas()["prefill"] == 1  # until the router that would use it has gone
+    for name in namespace.all("pods"):
+        namespace.call("DELETE", f"pods/{name}")
     router.stop(), namespace.start_pods()
     eventually(lambda: replicas() == {"prefill": 0, "decode": 1, "router": 1})
 

@@ -125,7 +125,7 @@ def test_routers_build_on_each_others_changes_and_not_on_one_workers_own(lab, ve
         assert ask(other)[0] == answers[number]
     for each in (other, pool.router, pool.prefill):
         each.stop()
-    update(pool.decode, versions[2])
+    update(pool.decode, versions[2], token=TOKEN)
     pool.router.start()
     pool.prefill.start()
     eventually(lambda: pool.prefill.probe("/ready") == 200 and pool.prefill.status().fingerprint == fingerprint, 60)

@@ -99,10 +99,11 @@ def test_retraction_ranks_and_a_tier_keep_each_image_to_its_own_answer(lab, visi
     folder = vision_model("llava")
     settings = {"kv_cache_tokens": 352, "kv_host_size": "16Mi", "tensor_parallel": 2, "prepare": loading_pays}
     server, pictures = lab.server("serve", model=folder, **settings), [picture(40, 40, seed) for seed in range(3)]
+    question = "What is this? " * 4  # so that the prompt fills a tier's chunk
     for _ in range(2):
-        replies = [in_thread(chat, server, each, "What?", count=180) for each in pictures]
+        replies = [in_thread(chat, server, each, question, count=180) for each in pictures]
         for reply, each in zip(replies, pictures, strict=True):
-            assert_equal(reply.result(), folder, reference_inputs(folder, each, "What?"))
+            assert_equal(reply.result(), folder, reference_inputs(folder, each, question))
     assert server.metric("baton_retractions_total") and server.hits("host")
 
 
