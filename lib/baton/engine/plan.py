@@ -14,7 +14,7 @@ Allowed = int | bytes
 """What a grammar allows at one position: a single token, or a bit for each, the lowest first."""
 
 
-class Draw(Struct):
+class Draw(Struct, gc=False):
     """Sample the token that follows a segment."""
 
     sampling: Sampling
@@ -32,7 +32,7 @@ class Sight(Struct):
     view: View
 
 
-class Segment(Struct):
+class Segment(Struct, gc=False):  # One is made for each stream in each step, and none is in a cycle.
     """One sequence's share of a step: compute the KV of positions [start, start + len(tokens))."""
 
     sequence: int
@@ -47,8 +47,8 @@ class Segment(Struct):
     processor: Processor | None = None
     hidden_states: bool = False  # each draw also gives the state that it was made from
     adapter: str = ""  # as in its job
-    sights: list[Sight] = []
-    pooling: list[PoolingMode] = []  # with any, every row goes into one vector, which comes in place of a hidden state
+    sights: tuple[Sight, ...] = ()
+    pooling: tuple[PoolingMode, ...] = ()  # with any, every row goes into one vector, in place of a hidden state
     pooled_tokens: int = 0  # in all of its sequence's segments
     void: bool = False  # set during the launch: the KV before it did not come in time. It has no draw.
 

@@ -251,7 +251,8 @@ class Scheduler:
 
     def drop_hold(self, sequence: Sequence) -> None:
         sequence.holds -= 1
-        self._release_if_unheld(sequence)
+        if sequence.ended:
+            self._release_if_unheld(sequence)
 
     def _new_sequence(self, number: int, job: Job, family: Family, choice: int) -> Sequence:
         max_length = min(len(job.prompt) + job.max_tokens, self.limits.context_tokens)
@@ -300,7 +301,7 @@ class Scheduler:
         return min(map(self.pace.prompt_tokens_within, gaps)) if next(self._paced_steps) % UNDISTURBED_EVERY else 0
 
     def _advance(self, sequence: Sequence, count: int, drafts: list[int]) -> Segment | None:
-        pages = self.limits.pages_for(sequence.planned + count)
+        pages = -(-(sequence.planned + count) // self.limits.page_size)
         if pages > len(sequence.lease.pages) and not self._make_room(sequence, pages):
             return None
         # A guess is worth a free page, but not a retraction.
@@ -328,7 +329,7 @@ class Scheduler:
         self.retractions += 1
 
     def _release_if_unheld(self, sequence: Sequence) -> None:
-        if sequence.ended and not sequence.holds and sequence.number in self._live:
+        if not sequence.holds and sequence.number in self._live:
             del self._live[sequence.number], sequence.family.numbers[sequence.choice]
             self.pool.release(sequence.lease)
             if not self.pool.prefix_cache and not sequence.family.numbers:

@@ -111,9 +111,9 @@ class Sequence:
             segment.allowed = self.guide.allowed[: len(drafts) + 1] if self.guide else None
             segment.processor, segment.hidden_states = self.job.processor, self.job.hidden_states
         if self.job.media and start < len(self.job.prompt):
-            segment.sights = self.sights(start, end)
+            segment.sights = tuple(self.sights(start, end))
         if self.job.inputs:
-            segment.pooling, segment.pooled_tokens = self.job.pooling, len(self.job.prompt)
+            segment.pooling, segment.pooled_tokens = tuple(self.job.pooling), len(self.job.prompt)
         if not self.family.has_prompt and (rows := self.rows_to_score):
             rows = range(max(start, rows.start), min(end, rows.stop))
             segment.scored = [(row - start, self.job.prompt[row + 1]) for row in rows]
