@@ -29,7 +29,7 @@ endif
 	touch $@
 
 test: install
-	$(PYTEST) -n 2 -m 'not slow and not e2e' $(ARGS)
+	$(PYTEST) -n 3 -m 'not slow and not e2e' $(ARGS)
 
 test-all: lint
 	$(PYTEST) -n 3 -m 'not e2e' $(ARGS)

@@ -201,6 +201,7 @@ def test_rdma_with_no_device_is_refused_before_anything_starts(tmp_path, monkeyp
         run_pool(None, path, ApiSettings())
 
 
+@pytest.mark.slow
 def test_a_pool_that_needs_redis_gets_one_that_is_restarted_and_ends_with_it(tmp_path, numbered_model):
     spec = {"kvCache": {"shared": True}, "routing": {"sharedQueue": True}, "prefill": {"replicas": 0}}
     manifest, folder = write_manifest(tmp_path, numbered_model, **spec), tmp_path / "with space é"

@@ -150,6 +150,7 @@ class TestOneOperator:
         eventually(lambda: evict(second))
 
 
+@pytest.mark.slow
 def test_an_upgrade_replaces_routers_before_workers_and_two_operators_do_no_harm(server, namespace, kubelet):
     def writes():
         return sum(verb in WRITES for verb, _ in server.operator_requests(namespace.name))
@@ -206,6 +207,7 @@ def test_a_pool_of_the_first_release_keeps_its_workers_and_can_be_scaled_and_rol
         assert namespace.revisions() == [new, new]
 
 
+@pytest.mark.slow
 def test_with_no_operator_a_deleted_pool_or_namespace_leaves_nothing(server, namespace, kubelet):
     with operator_of(server, namespace.name):
         running_pool(namespace, kubelet)

@@ -46,6 +46,7 @@ def desired(namespace):
     return [namespace.status()[role]["desired"] for role in SLEEPY]
 
 
+@pytest.mark.slow
 def test_an_idle_pool_sleeps_a_request_wakes_it_and_the_status_shows_the_path(server, namespace, start):
     namespace.serving_pool(**SLEEPY)
     prefill, decode = start("prefill"), start("decode")
@@ -89,6 +90,7 @@ def test_a_worker_that_lacks_rdma_or_is_downloading_says_so_through_the_status(n
     assert eventually(lambda: {"NoRdma", "Downloading"} <= set(namespace.events()))
 
 
+@pytest.mark.slow
 def test_an_autoscaled_pool_whose_router_will_not_report_says_so_and_keeps_its_size(namespace, start):
     namespace.serving_pool(**SLEEPY)
     start("router", decode=start("decode").url, pool_token="another")

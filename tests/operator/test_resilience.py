@@ -27,6 +27,7 @@ def wait_for_passes(operator, count):
     eventually(lambda: passes(operator) >= target)
 
 
+@pytest.mark.slow
 def test_a_settled_pool_causes_no_writes_and_a_restart_changes_nothing(server, namespace):
     def writes():
         return [request for request in server.operator_requests(namespace.name) if request[0] in WRITES]

@@ -42,6 +42,7 @@ def test_requests_that_wait_as_the_weights_change_are_answered_by_the_new_ones(l
     pool.wait_until_clean()
 
 
+@pytest.mark.slow
 def test_if_the_last_worker_of_its_weights_dies_a_stream_fails_and_any_other_request_starts_again(lab, other_model):
     busy = BusyDecode(lab, "tcp", decodes=1, router={"queue_timeout_seconds": 8})
     whole = Call(busy.pool.router, prompt(30, 1), 300, stream=False)
@@ -92,6 +93,7 @@ def load_slowly(flag):
 
 
 @pytest.mark.parametrize("role", ["prefill", "decode"])
+@pytest.mark.slow
 def test_a_router_that_waits_for_workers_holds_requests_only_while_one_loads(lab, tmp_path, role):
     flag = tmp_path / "loading"
     settings = {"wait_for_workers": True, "queue_timeout_seconds": 1}

@@ -96,6 +96,7 @@ def test_sixteen_at_once(pool, smollm, prompt):
     assert outcome == (expected, sum(map(pages, handed_over)), sum(handed_over), 16)
 
 
+@pytest.mark.slow
 def test_retraction_loses_no_token(pool, smollm, prompt):
     # Admitted with room for 64 more tokens each, the eight then need 8 * 12 of the 64 pages.
     prompts = [prompt(PAGE - 1, variant=500 + index % 2) for index in range(8)]

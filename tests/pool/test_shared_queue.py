@@ -151,6 +151,7 @@ def test_a_stop_string_ends_its_choice_on_whichever_router_has_the_work(lab, sta
     it.wait_until_clean()
 
 
+@pytest.mark.slow
 def test_a_router_that_thaws_late_doubles_nothing(lab, start):
     it = start()
     freeze(it.routers[1].process)
@@ -193,6 +194,7 @@ slow = pytest.mark.slow
         *(pytest.param(each, marks=slow) for each in ("decode", "prefill", "frozen redis", "flushed redis")),
     ],
 )
+@pytest.mark.slow
 def test_under_load_no_answer_is_lost_or_doubled(lab, start, victim):
     it, askers, seeds, enough = start(decode=[{}, {}]), [], itertools.count(), threading.Event()
 
@@ -257,6 +259,7 @@ def quick_heartbeats():
     streaming.HEARTBEAT_SECONDS = 0.05
 
 
+@pytest.mark.slow
 def test_openais_client_takes_heartbeats_between_numbered_events(lab, start):
     it = start(router={"prepare": quick_heartbeats})
     with it.brake.applied(0.3):

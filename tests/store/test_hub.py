@@ -146,6 +146,7 @@ def test_only_what_is_needed_is_downloaded_and_only_once(hub, fetch, tmp_path):
     assert (folder_of(again), again.stderr, len(hub.requests)) == (folder_of(first), "", 1)
 
 
+@pytest.mark.slow
 def test_the_cache_serves_without_the_hub(hub, fetch):
     first = fetch()
     folder = folder_of(first)
