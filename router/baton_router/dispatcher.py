@@ -241,7 +241,7 @@ class Dispatcher:
             has_room = request.events.put(event)
         elif not event.finish and not job.finished:
             attempt.decode.link.send(EndChoice(attempt.call, event.choice))
-        if job.finished:
+        if job.ended and job.finished:  # the first test spares nearly every token a call
             self._abandon(request)
         elif not has_room:
             self._interrupt(request, "slow_reader")

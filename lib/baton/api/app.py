@@ -54,7 +54,8 @@ def create_app(
     administrator: Administrator | None = None,
 ) -> FastAPI:
     """Every route outside OPEN_PATHS, even one added later, demands the pool token if there is one, else a key."""
-    app = _App(openapi_url=None, redirect_slashes=False)
+    # FastAPI would otherwise look for OpenTelemetry's providers on every request.
+    app = _App(openapi_url=None, redirect_slashes=False, telemetry={"tracing": False, "metrics": False, "logs": False})
     app.state.sessions = MemorySessions()
     app.state.media_hosts = settings.media_hosts if settings else []
     endpoints = ENDPOINTS + (admin_endpoints(administrator) if administrator else [])
