@@ -2,13 +2,14 @@
 
 import json
 import random
+from functools import partial
 
 import pytest
 from PIL import Image
 
 from tests.support.calls import in_thread
 from tests.support.folders import from_hub
-from tests.support.hindrances import loading_pays
+from tests.support.hindrances import loading_pays, together
 from tests.support.pool import eventually, fetch
 from tests.support.vision import (
     FAMILIES,
@@ -96,12 +97,16 @@ def test_a_stream_with_an_image_outlives_its_worker(lab, vision_model):
 
 @pytest.mark.slow
 def test_retraction_ranks_and_a_tier_keep_each_image_to_its_own_answer(lab, vision_model):
-    folder = vision_model("llava")
-    settings = {"kv_cache_tokens": 352, "kv_host_size": "16Mi", "tensor_parallel": 2, "prepare": loading_pays}
+    folder, brake = vision_model("llava"), lab.brake()
+    prepare = partial(together, loading_pays, brake)
+    # Of 30 pages, two requests need 26 to be admitted together and 40 to finish.
+    settings = {"kv_cache_tokens": 480, "kv_host_size": "16Mi", "tensor_parallel": 2, "prepare": prepare}
     server, pictures = lab.server("serve", model=folder, **settings), [picture(40, 40, seed) for seed in range(3)]
     question = "What is this? " * 4  # so that the prompt fills a tier's chunk
     for _ in range(2):
-        replies = [in_thread(chat, server, each, question, count=180) for each in pictures]
+        with brake.applied(0.2):
+            replies = [in_thread(chat, server, each, question, count=180) for each in pictures]
+            eventually(lambda: server.pages("in_use") >= 18)  # two prompts
         for reply, each in zip(replies, pictures, strict=True):
             assert_equal(reply.result(), folder, reference_inputs(folder, each, question))
     assert server.metric("baton_retractions_total") and server.hits("host")

@@ -77,3 +77,8 @@ def loading_pays():
     from baton.engine.tiers.tier import Tier
 
     Tier.measured = lambda *_: None
+
+
+def together(*hindrances):
+    for plant in hindrances:
+        plant()
