@@ -4,7 +4,7 @@ EXTRA ?= cpu
 BIN := .venv/bin
 INSTALLED := .venv/installed-$(EXTRA)
 # A file's tests share their servers, so each file stays in one process. ARGS='-n 0' runs them all in one.
-PYTEST := $(BIN)/pytest --dist loadfile --no-loadscope-reorder
+PYTEST := $(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder
 
 .PHONY: run install test test-all lint e2e bench kind
 
@@ -29,10 +29,10 @@ endif
 	touch $@
 
 test: install
-	$(PYTEST) -n 3 -m 'not slow and not e2e' $(ARGS)
+	$(PYTEST) -m 'not slow and not e2e' $(ARGS)
 
 test-all: lint
-	$(PYTEST) -n 3 -m 'not e2e' $(ARGS)
+	$(PYTEST) -m 'not e2e' $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 from tests.support.calls import Call, connection_to, in_thread
 from tests.support.checkpoints import reference_tokens, tiny_checkpoint
-from tests.support.hindrances import loading_pays
+from tests.support.hindrances import loading_pays, together
 from tests.support.lora import Lora, write_list
 from tests.support.pool import EACH_TRANSPORT, TOKEN, eventually, fetch, freeze, prompt, with_numbered_tokens
 from tests.support.retrieval import reference_vectors, tiny_encoder
@@ -143,7 +143,7 @@ def test_a_change_is_not_begun_on_a_stuck_engine(lab, versions):
 
 def test_weights_that_do_not_fit_change_nothing_and_no_tier_outlives_its_weights(lab, versions, answers, tmp_path):
     brake = lab.brake()
-    server = lab.server("serve", model=versions[0], kv_host_size="16Mi", prepare=partial(_braked_and_loading, brake))
+    server = lab.server("serve", model=versions[0], kv_host_size="16Mi", prepare=partial(together, brake, loading_pays))
     cut = shutil.copytree(versions[1], tmp_path / "cut")
     (cut / "model.safetensors").write_bytes((cut / "model.safetensors").read_bytes()[:-9])
     for body, named in [
@@ -163,11 +163,6 @@ def test_weights_that_do_not_fit_change_nothing_and_no_tier_outlives_its_weights
     assert ask(server) == (answers[1], 0)
     update(server, versions[0])
     assert ask(server) == (answers[0], 128) and eventually(lambda: server.hits("host")) == 128
-
-
-def _braked_and_loading(brake):
-    brake()
-    loading_pays()
 
 
 @pytest.mark.parametrize("kernels", ["native", pytest.param("torch", marks=pytest.mark.slow)])

@@ -183,17 +183,7 @@ def test_a_draining_router_finishes_its_own_clients_and_hands_other_work_back(la
     it.wait_until_clean()
 
 
-slow = pytest.mark.slow
-
-
-@pytest.mark.parametrize(
-    "victim",
-    [
-        "router",
-        "redis",
-        *(pytest.param(each, marks=slow) for each in ("decode", "prefill", "frozen redis", "flushed redis")),
-    ],
-)
+@pytest.mark.parametrize("victim", ["router", "redis", "decode", "prefill", "frozen redis", "flushed redis"])
 @pytest.mark.slow
 def test_under_load_no_answer_is_lost_or_doubled(lab, start, victim):
     it, askers, seeds, enough = start(decode=[{}, {}]), [], itertools.count(), threading.Event()
@@ -267,7 +257,7 @@ def test_openais_client_takes_heartbeats_between_numbered_events(lab, start):
     assert text == "".join(chunk["text"] for chunk in lab.reference.answer(prompt(9, 0), 4).chunks)
 
 
-@slow
+@pytest.mark.slow
 def test_an_answer_that_failed_for_want_of_a_worker_goes_on_when_it_is_asked_for_again(lab, start):
     it = start(router={"queue_timeout_seconds": 2})
     with it.brake.applied(0.1):
@@ -279,7 +269,7 @@ def test_an_answer_that_failed_for_want_of_a_worker_goes_on_when_it_is_asked_for
     it.wait_until_clean()
 
 
-@slow
+@pytest.mark.slow
 def test_a_whole_answer_outlasts_its_weights(lab, start):
     it = start()
     asker = Asker.completing(prompt(40, 0), 30, stream=False).open(it.routers[0]).read()
@@ -291,7 +281,7 @@ def test_a_whole_answer_outlasts_its_weights(lab, start):
     assert asker.open(it.routers[0]).read().chunks == first and it.total("taken_total") == 1
 
 
-@slow
+@pytest.mark.slow
 def test_a_reader_that_was_overruled_is_told_and_an_orphan_gives_up_its_place(lab, start):
     it = start(decode={"kv_cache_tokens": 1024})
     it.brake.apply(0.1)
