@@ -286,9 +286,10 @@ def test_a_reader_that_was_overruled_is_told_and_an_orphan_gives_up_its_place(la
     it = start(decode={"kv_cache_tokens": 1024})
     it.brake.apply(0.1)
     first = Asker.completing(prompt(500, 0), 500).open(it.routers[0]).read(3)
-    Asker.completing(prompt(600, 1), 2).open(it.routers[1])
+    orphan = Asker.completing(prompt(600, 1), 2).open(it.routers[1])
     eventually(lambda: it.redis.client.xlen("baton:default:queue:1") == 2)
     it.routers[1].stop()
+    orphan.connection.close()
     for key in it.redis.client.keys("*:record:*"):
         if not it.redis.client.exists(key.replace(b"record", b"answer")):
             it.redis.client.expire(key, 200)

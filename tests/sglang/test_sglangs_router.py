@@ -114,7 +114,7 @@ def test_a_client_that_leaves_frees_the_workers(pool):
         pool.router, "/generate", {"text": "Go", "sampling_params": params, "stream": True}, stream=True
     ) as reply:
         next(events_of(reply))
-        assert pool.decode.jobs() > 0
+        eventually(pool.decode.jobs, 5)  # A status may be a moment old.
 
 
 @pytest.mark.parametrize("stream", [False, True])
