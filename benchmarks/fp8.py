@@ -20,6 +20,7 @@ from baton.core.errors import BatonError
 from baton.engine.kernels.scaled import BLOCK, FP8, FP8_MAX
 from baton.store import files
 from baton.store.source import fetch_model
+from baton_sim.files import read_text
 from benchmarks import report, results, servers
 from benchmarks.load import Client
 from benchmarks.random_model import SMOLLM
@@ -104,7 +105,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--windows", type=count, default=8, help=f"of {WINDOW_TOKENS} tokens; default: %(default)s")
     options = parser.parse_args(arguments)
     try:
-        text = results.read_text(options.text) if options.text else "\n".join(topics.values())
+        text = read_text(options.text, results.MAX_FILE_BYTES) if options.text else "\n".join(topics.values())
         print(report.markdown(asyncio.run(_measure(options.model, text, options.windows))))
     except BatonError as error:
         sys.exit(f"Error: {error}")

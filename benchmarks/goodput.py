@@ -16,6 +16,7 @@ from typing import NamedTuple
 import aiohttp
 
 from baton.core.errors import BatonError
+from baton_sim.traces import Format, Request
 from benchmarks import servers, traces
 from benchmarks.load import Client, Timing
 from benchmarks.results import Samples, progress
@@ -44,7 +45,7 @@ class Plan:
     chunks: Sequence[int] = (32, 512)
 
 
-PLANS: dict[traces.Format, Plan] = {
+PLANS: dict[Format, Plan] = {
     "azure": Plan(30, 4, 1024, rates=(3.5, 2.75, 2, 1.5), tight=(5000, 75), loose=(3000, 1000)),
     "mooncake": Plan(20, 16, 768, rates=(1.6, 1.2, 0.9, 0.65), tight=(3000, 150), loose=(5000, 1000)),
 }
@@ -60,11 +61,11 @@ def met_percent(latencies: Sequence[Latency | None], target: Latency) -> float:
     return 100 * len(met) / len(latencies)
 
 
-async def replay(client: Client, requests: list[traces.Request], shrink: int, rate: float) -> list[Latency | None]:
+async def replay(client: Client, requests: list[Request], shrink: int, rate: float) -> list[Latency | None]:
     """Send each request when it is due, whatever became of the earlier ones."""
     prompts, start = traces.prompts(requests, shrink), time.perf_counter()
 
-    async def send(request: traces.Request, prompt: list[int]) -> Latency | None:
+    async def send(request: Request, prompt: list[int]) -> Latency | None:
         due = start + request.seconds / rate
         await asyncio.sleep(due - time.perf_counter())
         try:
@@ -79,7 +80,7 @@ async def replay(client: Client, requests: list[traces.Request], shrink: int, ra
 
 
 async def descend(
-    client: Client, requests: list[traces.Request], plan: Plan, layout: str, targets: dict[str, Latency]
+    client: Client, requests: list[Request], plan: Plan, layout: str, targets: dict[str, Latency]
 ) -> Samples:
     """Try the rates from the highest down, until each target is met: the low ones take longest."""
     samples: Samples = {(f"{name}: {layout}", "goodput"): [0] for name in targets}
@@ -98,7 +99,7 @@ async def descend(
     return samples
 
 
-async def measure(model: str, requests: list[traces.Request], plan: Plan) -> Samples:
+async def measure(model: str, requests: list[Request], plan: Plan) -> Samples:
     targets = {"tight": Latency(*plan.tight), "loose": Latency(*plan.loose)}
     layouts: list[tuple[str, contextlib.AbstractAsyncContextManager[servers.Server], dict[str, Latency]]] = []
     for name, target in targets.items():  # `auto` acts on its targets, so each needs a pool of its own
@@ -115,7 +116,7 @@ async def measure(model: str, requests: list[traces.Request], plan: Plan) -> Sam
     return samples
 
 
-def note(requests: list[traces.Request], plan: Plan) -> str:
+def note(requests: list[Request], plan: Plan) -> str:
     cut = sum(request.tokens_in == plan.max_prompt for request in requests)
     return (
         f"The first {len(requests)} requests, with lengths divided by {plan.shrink} and {cut} prompts cut to "

@@ -15,7 +15,7 @@ from baton.core.spec import PoolSpec
 from baton_cli.planning.measuring import measure
 from baton_cli.up import DEFAULT_MODEL
 from baton_sim.profile import Costs, Profile
-from baton_sim.replay import Course, Layout, Replay
+from baton_sim.replay import Delivery, Layout, Replay
 from baton_sim.traces import Request
 from baton_sim.trying import Latencies
 from baton_sim.workload import poisson
@@ -56,14 +56,14 @@ def requests_for(profile: Profile, layout: Layout, load: float, number: int, see
     return poisson(load * readers / seconds, number, PROMPT_TOKENS, ANSWER_TOKENS, seed)
 
 
-async def replay(client: Client, requests: list[Request]) -> list[Course]:
+async def replay(client: Client, requests: list[Request]) -> list[Delivery]:
     start = time.perf_counter() - requests[0].seconds
 
-    async def send(request: Request) -> Course:
+    async def send(request: Request) -> Delivery:
         # Sampled as by default, which is how a profile is made.
         body = {"prompt": random_prompt(request.tokens_in), "max_tokens": request.tokens_out, "ignore_eos": True}
         await asyncio.sleep(start + request.seconds - time.perf_counter())
-        return Course(start + request.seconds, (await client.stream("completions", body)).chunks, ended=True)
+        return Delivery(start + request.seconds, (await client.stream("completions", body)).chunks, ended=True)
 
     with running(map(send, requests)) as tasks:
         return list(await asyncio.gather(*tasks))

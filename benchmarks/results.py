@@ -9,10 +9,12 @@ from pathlib import Path
 import msgspec
 
 from baton.core.errors import BatonError
+from baton_sim.files import read_text
 
 Samples = dict[tuple[str, str], list[float]]  # by (workload, figure)
 Peers = dict[str, Samples]  # by server
 
+MAX_FILE_BYTES = 64 << 20
 PEER_FIGURES = {"out_tok_s", "ttft_ms", "stall_ms", "gap_ms"}
 
 
@@ -39,18 +41,9 @@ def progress(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
-def read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise BatonError(f"Cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise BatonError(f"{path} is not UTF-8 text: save it as UTF-8") from None
-
-
 def load(path: Path) -> Results:
     try:
-        return msgspec.json.decode(read_text(path), type=Results)
+        return msgspec.json.decode(read_text(path, MAX_FILE_BYTES), type=Results)
     except msgspec.DecodeError as error:
         raise BatonError(f"{path} does not hold saved results: {error}") from None
 
@@ -66,7 +59,7 @@ def save(path: Path, results: Results) -> None:
 def read_peers(path: Path) -> Peers:
     """Read JSON lines such as {"server": "vllm", "workload": "batch", "out_tok_s": 70.1}."""
     peers: Peers = defaultdict(lambda: defaultdict(list))
-    for number, line in enumerate(read_text(path).splitlines(), 1):
+    for number, line in enumerate(read_text(path, MAX_FILE_BYTES).splitlines(), 1):
         if not line.strip():
             continue
         try:

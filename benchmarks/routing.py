@@ -27,11 +27,11 @@ from baton_router.pairing import Candidate, Pair, choose_pair
 from baton_router.placement import Policy
 from baton_router.request import Member, Request
 from baton_router.roster import Roster
+from baton_sim import traces
 from baton_sim.profile import PROFILE_VERSION, Profile, WorkerProfile
 from baton_sim.replay import Layout, Replay
-from baton_sim.traces import spread
 from baton_sim.worker import ROOT
-from benchmarks import report, traces
+from benchmarks import report
 from benchmarks.run import count
 
 WORKERS, SHARE = 4, 0.05  # of the trace's distinct pages, in each worker
@@ -62,7 +62,8 @@ DECISIONS = 500
 def prompts_of(requests: list[traces.Request]) -> list[traces.Request]:
     """At their full length and pace."""
     return [
-        each._replace(tokens_in=max(2, each.tokens_in), tokens_out=max(1, each.tokens_out)) for each in spread(requests)
+        each._replace(tokens_in=max(2, each.tokens_in), tokens_out=max(1, each.tokens_out))
+        for each in traces.spread(requests)
     ]
 
 
@@ -178,7 +179,7 @@ def decision_times(workers: int, pages: int, tokens: int) -> list[str]:
         hashing.append(time.perf_counter() - decided)
         whole.append(decided - began)
         found += request.route == (f"prefill-{pair}", f"decode-{pair}")
-        dispatcher.cancel(request)
+        dispatcher.cancel(request, 0)
         dispatcher.roster.index.tick()
     cuts = statistics.quantiles(whole, n=100)
     times = [f"{1000 * each:.2f}" for each in (cuts[49], cuts[98], statistics.median(hashing))]

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from baton.core.errors import BatonError
+from baton_sim.traces import BLOCK_TOKENS
 from benchmarks import goodput, report, results, targets, workloads
 from benchmarks.load import connect
 from benchmarks.results import Peers, Results
-from benchmarks.traces import BLOCK_TOKENS
 from benchmarks.workloads import WORKLOADS
 
 SUITES = [

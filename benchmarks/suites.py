@@ -12,6 +12,7 @@ import torch
 from baton.core.errors import BatonError
 from baton.core.limits import cpu_limit
 from baton.store.source import fetch_model, served_name
+from baton_sim.traces import Request, read_trace
 from benchmarks import (
     adapters,
     goodput,
@@ -89,8 +90,8 @@ class Bench:
         return await serving.pair(*job), [*notes, serving.PAIR_NOTE]
 
 
-def _read_trace(options: Namespace) -> tuple[list[traces.Request], goodput.Plan]:
-    kind, requests = traces.read_trace(options.trace)
+def _read_trace(options: Namespace) -> tuple[list[Request], goodput.Plan]:
+    kind, requests = read_trace(options.trace)
     flags = {field.name: getattr(options, field.name) for field in dataclasses.fields(goodput.Plan)}
     plan = dataclasses.replace(goodput.PLANS[kind], **{name: value for name, value in flags.items() if value})
     return traces.excerpt(requests, plan.requests, plan.shrink, plan.max_prompt), plan

@@ -2,10 +2,8 @@
 
 import random
 
-from baton_sim.traces import BLOCK_TOKENS, Format, Request, read_trace, spread
+from baton_sim.traces import BLOCK_TOKENS, Request, spread
 from benchmarks.load import PROMPT_TOKEN_IDS
-
-__all__ = ["BLOCK_TOKENS", "Format", "Request", "excerpt", "prompts", "read_trace"]
 
 
 def excerpt(requests: list[Request], count: int, shrink: int, max_prompt: int) -> list[Request]:

@@ -96,13 +96,13 @@ class Dispatcher:
         self._waiting[request] = None
         self._place(request, now)
 
-    def cancel(self, request: Request, now: float = 0.0, error: str | None = None) -> None:
+    def cancel(self, request: Request, now: float, error: str | None = None) -> None:
         """It is harmless once the request has ended. Only its timeline and its trace need the time."""
         self._waiting.pop(request, None)
         self._abandon(request, now, error=error)
         request.paused = False
 
-    def stop(self, now: float = 0.0) -> None:
+    def stop(self, now: float) -> None:
         """End every request with an error, which tells a client more than a cut connection does."""
         for request in self.requests():
             self._fail(request, SHUT_DOWN, now)

@@ -102,7 +102,7 @@ class Client:
     def _end(self, outcome: str) -> None:
         if not self.outcome:
             self.outcome = outcome
-            self._router.dispatcher.cancel(self.request)
+            self._router.dispatcher.cancel(self.request, self._clock.now)
             self._at_end(self)
 
     def _object(self, words: str) -> NoReturn:

@@ -1,4 +1,4 @@
-"""The text of a trace or a profile."""
+"""The text of a file that a user saved, such as a trace or a profile."""
 
 import io
 from pathlib import Path

@@ -6,7 +6,7 @@ from statistics import fmean, median
 from typing import NamedTuple, Self
 
 from baton_sim.profile import LEAST_SLOWDOWN, MOST_SLOWDOWN, Curve, Slowdown
-from baton_sim.replay import Course
+from baton_sim.replay import Delivery
 from baton_sim.trying import Latencies
 
 _SHORT_TOKENS = 16  # the context of a stream that should cost next to nothing
@@ -114,11 +114,11 @@ def fit(reach: Reach, rounds: list[dict[Probe, list[float]]]) -> Terms:
     )
 
 
-def fit_slowdown(real: list[Course], simulate: Callable[[Slowdown], list[Course]]) -> Slowdown:
+def fit_slowdown(real: list[Delivery], simulate: Callable[[Slowdown], list[Delivery]]) -> Slowdown:
     """With which a simulated burst has the real one's median gap, and takes as long to its last first token."""
 
-    def figures(courses: list[Course]) -> tuple[float, float]:
-        return Latencies.of(courses).gap, max(each.first_token for each in courses)
+    def figures(deliveries: list[Delivery]) -> tuple[float, float]:
+        return Latencies.of(deliveries).gap, max(each.first_token for each in deliveries)
 
     found, wanted = Slowdown(), figures(real)
     for _ in range(_CORRECTIONS):

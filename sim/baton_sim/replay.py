@@ -43,8 +43,8 @@ class Layout(NamedTuple):
 
 
 @dataclass(slots=True)
-class Course:
-    """Of one request."""
+class Delivery:
+    """Of one answer, as its client saw it."""
 
     sent: float
     tokens: list[float] = field(default_factory=list)  # when each came
@@ -61,7 +61,7 @@ class Replay:
         self, spec: PoolSpec, profile: Profile, layout: Layout, requests: list[Request], judged: range | None = None
     ) -> None:
         """The requests must be in order, and each must fit the context and have a prompt and an answer."""
-        self.courses: list[Course] = []
+        self.deliveries: list[Delivery] = []
         self.misses: Counter[Miss] = Counter()  # of the judged requests
         self._requests, self._judged = requests, judged or range(len(requests))
         self.unended = self.unanswered = len(self._judged)  # of those. The second have had no token and no failure.
@@ -82,43 +82,43 @@ class Replay:
         self._open = 0
         self._expect_next()
 
-    def run(self, enough: Callable[[], bool] = lambda: False) -> list[Course]:
-        """Until the judged requests have ended, or enough is known. It returns their courses, and can go on."""
+    def run(self, enough: Callable[[], bool] = lambda: False) -> list[Delivery]:
+        """Until the judged requests have ended, or enough is known. It returns their deliveries, and can go on."""
         step = self._clock.step
         while self.unended and not enough():
             for _ in range(64):
                 step()
-        return self.courses[self._judged.start : self._judged.stop]
+        return self.deliveries[self._judged.start : self._judged.stop]
 
     def _expect_next(self) -> None:
-        if (number := len(self.courses)) < len(self._requests):
+        if (number := len(self.deliveries)) < len(self._requests):
             seconds = self._requests[number].seconds
             if not self._open:
                 self._origin = min(self._origin, self._clock.now + _LONGEST_REST_SECONDS - seconds)
             self._router.thread.at(self._origin + seconds, self._arrive, number)
 
     def _arrive(self, number: int) -> None:
-        if number < len(self.courses):
+        if number < len(self.deliveries):
             return  # It was brought forward.
         now, asked = self._clock.now, self._requests[number]
-        self.courses.append(course := Course(now))
+        self.deliveries.append(delivery := Delivery(now))
         self._open += 1
         job = Job(id=str(number), fingerprint=FINGERPRINT, prompt=self._prompt(number), max_tokens=asked.tokens_out)
         request = self._router.dispatcher.submit(job, Arrival(now), now)
-        early, request.events = request.events, _Listener(self._listen(number, course))
+        early, request.events = request.events, _Listener(self._listen(number, delivery))
         for event in early:
             request.events.put(event)
 
         def check_first_token() -> None:
-            if not course.tokens:
+            if not delivery.tokens:
                 self._miss(number, "late" if request.attempt and request.attempt.admission else "unadmitted")
 
         if self._first_token < math.inf:
             self._router.thread.after(self._first_token, check_first_token)
         self._expect_next()
 
-    def _listen(self, number: int, course: Course) -> Callable[[Event], bool]:
-        clock, times, longest = self._clock, course.tokens, self._inter_token
+    def _listen(self, number: int, delivery: Delivery) -> Callable[[Event], bool]:
+        clock, times, longest = self._clock, delivery.tokens, self._inter_token
 
         def hear(event: Event) -> bool:
             if isinstance(event, Tokens):
@@ -138,13 +138,13 @@ class Replay:
         return hear
 
     def _miss(self, number: int, miss: Miss) -> None:
-        if not (course := self.courses[number]).miss:
-            course.miss = miss
+        if not (delivery := self.deliveries[number]).miss:
+            delivery.miss = miss
             self.misses[miss] += number in self._judged
 
     def _end(self, number: int) -> None:
         self._open -= 1
-        self.courses[number].ended = True
+        self.deliveries[number].ended = True
         self.unended -= number in self._judged
         if not self._open:
             self._expect_next()

@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 
 from baton.core.spec import PoolSpec
 from baton_sim.profile import Profile
-from baton_sim.replay import Course, Layout, Miss, Replay
+from baton_sim.replay import Delivery, Layout, Miss, Replay
 from baton_sim.workload import Workload
 
 GOOD_PERCENT = 90  # of requests must have their first token in time, and no gap longer than the target
@@ -32,10 +32,10 @@ class Latencies(NamedTuple):
     high_longest_gap: float
 
     @classmethod
-    def of(cls, courses: list[Course]) -> Self:
+    def of(cls, deliveries: list[Delivery]) -> Self:
         """Gaps are those of the answers that have ended."""
-        firsts = sorted(each.first_token for each in courses)
-        gaps = [[end - start for start, end in pairwise(each.tokens)] for each in courses if each.ended]
+        firsts = sorted(each.first_token for each in deliveries)
+        gaps = [[end - start for start, end in pairwise(each.tokens)] for each in deliveries if each.ended]
         longest = sorted(max(each, default=0) for each in gaps)
         usual = median([gap for each in gaps for gap in each] or [0])
         return cls(median(firsts), firsts[high(firsts)], usual, median(longest), longest[high(longest)])
@@ -69,15 +69,15 @@ def try_layout(spec: PoolSpec, profile: Profile, workload: Workload, layout: Lay
         clean = misses["stalled"] <= allowed // 10 and misses.total() <= allowed // 2
         return workload.endless and clean and replay.unended <= judged // 2
 
-    courses = replay.run(lambda: failed() or not replay.unanswered)
-    if failed() or (workload.endless and _falls_behind(courses, spec)):
+    deliveries = replay.run(lambda: failed() or not replay.unanswered)
+    if failed() or (workload.endless and _falls_behind(deliveries, spec)):
         return Verdict(layout, judged, misses, None)
     replay.run(lambda: failed() or plainly_met())
-    return Verdict(layout, judged, misses, None if failed() else Latencies.of(courses))
+    return Verdict(layout, judged, misses, None if failed() else Latencies.of(deliveries))
 
 
-def _falls_behind(courses: list[Course], spec: PoolSpec) -> bool:
+def _falls_behind(deliveries: list[Delivery], spec: PoolSpec) -> bool:
     """Its requests may be in time, but later ones would not be."""
-    third = -(-len(courses) // 3)
-    early, late = (median(each.first_token for each in some) for some in (courses[:third], courses[-third:]))
+    third = -(-len(deliveries) // 3)
+    early, late = (median(each.first_token for each in some) for some in (deliveries[:third], deliveries[-third:]))
     return late - early > _GROWTH_SHARE * (spec.targets.first_token_ms or math.inf) / 1000

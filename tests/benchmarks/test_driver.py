@@ -10,9 +10,9 @@ import pytest
 
 from baton.core.errors import BatonError, RequestError
 from baton.core.job import Admitted, Tokens
+from baton_sim.traces import Request
 from benchmarks import goodput, report, run, servers, workloads
 from benchmarks.load import connect
-from benchmarks.traces import Request
 from tests.api.scripted import SILENCE, until
 
 # Is ready, and lists a model. Its child spins as `up`, and sleeps otherwise.

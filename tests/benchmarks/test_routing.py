@@ -1,7 +1,7 @@
 import random
 
+from baton_sim.traces import Request
 from benchmarks import routing
-from benchmarks.traces import Request
 
 
 def test_in_the_routing_study_conversations_find_their_workers():

@@ -1,9 +1,9 @@
 """Shrinking traces, and the search for goodput."""
 
+from baton_sim.traces import Request
 from benchmarks import goodput, traces
 from benchmarks.goodput import Latency
 from benchmarks.load import Timing
-from benchmarks.traces import Request
 
 
 def test_excerpt_spreads_a_tick_and_has_one_request_a_second():

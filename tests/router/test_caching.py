@@ -135,7 +135,7 @@ def test_a_salt_or_another_layout_shares_nothing():
 def test_a_chunk_in_a_workers_own_tier_counts_but_for_less():
     router = CachingRouter("d0", "d1", "d2")
     router.report("d1", cache=CacheNews(stored=[chunk_key(name) for name in names(LONG)[7::8]]))
-    router.dispatcher.cancel(first := router.ask([*LONG, 1]))
+    router.dispatcher.cancel(first := router.ask([*LONG, 1]), 0)
     router.wait(1)
     router.report("d2", cache=holding(LONG))
     assert (first.route[1], router.ask([*LONG, 2]).route[1]) == ("d1", "d2")
@@ -175,7 +175,7 @@ def test_a_system_prompt_alone_draws_no_request():
 def test_under_auto_a_prompt_that_prefill_has_cached_goes_there_though_it_is_short():
     router = CachingRouter("p0", "d0")
     router.report("p0", load=Load(pace=Pace(0.02, 0.02)))
-    router.dispatcher.cancel(cold := router.ask(LONG[:513]))
+    router.dispatcher.cancel(cold := router.ask(LONG[:513]), 0)
     router.wait(1)
     router.report("p0", cache=holding(LONG[:512]))
     assert (cold.route[0], router.ask(LONG[:513]).route[0]) == (None, "p0")

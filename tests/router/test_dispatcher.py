@@ -272,8 +272,8 @@ def test_a_full_queue_sheds_its_least_urgent_request_and_free_places_go_to_the_m
     running = [router.submit(n=128) for _ in range(MAX_WORKER_CHOICES // 128)]
     low, usual, later, urgent = (router.submit(n=128, priority=priority) for priority in (5, 0, 0, -1))
     assert failure(low).code == "overloaded"
-    router.dispatcher.cancel(running[0])
-    router.dispatcher.cancel(later)
+    router.dispatcher.cancel(running[0], 0)
+    router.dispatcher.cancel(later, 0)
     newcomer = router.submit()
     router.wait(TICK_SECONDS)
     assert where(urgent) and not where(usual) and not where(newcomer)

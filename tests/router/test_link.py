@@ -62,7 +62,7 @@ async def test_each_way_for_a_request_to_end_spares_the_others(monkeypatch):
     async with linked() as (dispatcher, stand_in):
         closed, refused, good = [await started(dispatcher) for _ in range(3)]
         calls = list(stand_in.calls)
-        dispatcher.cancel(closed)
+        dispatcher.cancel(closed, 0)
         assert (await next_event(submit(dispatcher, [5] * 1000))).code == "request_too_large"
         await stand_in.send([(calls[1], Failed("invalid_request", "No."))])
         await stand_in.send([(call, Tokens([7])) for call in calls])

@@ -19,9 +19,9 @@ PAIR = Layout(1, 1, "always")
 
 
 def first_tokens(layout, requests, spec=None, **changes):
-    courses = Replay(spec or pool(), profile_of(**changes), layout, requests).run()
-    assert [len(each.tokens) for each in courses] == [each.tokens_out for each in requests]
-    return [each.tokens[0] - each.sent for each in courses]
+    deliveries = Replay(spec or pool(), profile_of(**changes), layout, requests).run()
+    assert [len(each.tokens) for each in deliveries] == [each.tokens_out for each in requests]
+    return [each.tokens[0] - each.sent for each in deliveries]
 
 
 def near(*seconds):
@@ -53,8 +53,8 @@ def test_a_slow_link_delays_the_first_token_but_runs_beside_the_layers():
 def test_a_prompt_stalls_a_colocated_stream_by_its_chunk_and_a_split_one_not_at_all():
     def longest_gap(layout, inter_token_ms=None):
         requests = [Request(0, 10, 200), Request(0.5, 1000, 1)]
-        courses = Replay(pool(None, inter_token_ms), profile_of(), layout, requests).run()
-        return Latencies.of(courses[:1]).longest_gap
+        deliveries = Replay(pool(None, inter_token_ms), profile_of(), layout, requests).run()
+        return Latencies.of(deliveries[:1]).longest_gap
 
     assert [*map(longest_gap, [Layout(0, 1), Layout(0, 1, chunk=32), PAIR])] == near(0.256, 0.032, 0.01)
     assert 0.04 < longest_gap(Layout(0, 1), 100) <= 0.06  # the real pacing aims at 60%

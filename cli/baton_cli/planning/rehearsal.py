@@ -26,7 +26,7 @@ from baton.core.spec import API_VERSION, KIND, PoolSpec
 from baton_cli.lifeline import PIPE_VARIABLE
 from baton_sim.fitting import fit_slowdown
 from baton_sim.profile import Costs, Profile, Slowdown
-from baton_sim.replay import Course, Layout, Replay
+from baton_sim.replay import Delivery, Layout, Replay
 from baton_sim.traces import Request
 
 GREETING = re.compile(r"Serving (.*) at (http\S+)\. ")  # of `baton up`
@@ -59,15 +59,15 @@ def rehearsed(spec: PoolSpec, profile: Profile, layout: Layout, environment: dic
     }
     with _serving(pool, environment) as (model, url):
         try:
-            courses = asyncio.run(_time(model, url, requests, layout.decode))
+            deliveries = asyncio.run(_time(model, url, requests, layout.decode))
         except aiohttp.ClientError as error:
             raise BatonError(f"A request failed while a pool was measured: {error}") from None
 
-    def simulate(slowdown: Slowdown) -> list[Course]:
+    def simulate(slowdown: Slowdown) -> list[Delivery]:
         slowed = replace(profile, decode=replace(worker, slowdown=slowdown), prefill=None)
         return Replay(PoolSpec.model_validate(pool), slowed, layout, requests).run()
 
-    return fit_slowdown(courses, simulate)
+    return fit_slowdown(deliveries, simulate)
 
 
 @contextmanager
@@ -98,22 +98,22 @@ def _serving(pool: dict[str, Any], environment: dict[str, str]) -> Iterator[tupl
             process.wait()
 
 
-async def _time(model: str, url: str, requests: list[Request], workers: int) -> list[Course]:
+async def _time(model: str, url: str, requests: list[Request], workers: int) -> list[Delivery]:
     connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(_TIMEOUT_SECONDS)
     async with aiohttp.ClientSession(url, connector=connector, timeout=timeout, raise_for_status=True) as http:
 
-        async def send(request: Request) -> Course:
+        async def send(request: Request) -> Delivery:
             body = {"model": model, "prompt": random.choices(_TOKEN_IDS, k=request.tokens_in), "stream": True}
             body |= {"max_tokens": request.tokens_out, "ignore_eos": True}
-            course = Course(time.perf_counter())
+            delivery = Delivery(time.perf_counter())
             async with http.post("/v1/completions", json=body) as reply:
                 async for line in reply.content:
                     if line.startswith(b"data: {"):
-                        course.tokens.append(time.perf_counter())
+                        delivery.tokens.append(time.perf_counter())
                         if error := json.loads(line.removeprefix(b"data:")).get("error"):
                             raise aiohttp.ClientPayloadError(error)
-            course.ended = True
-            return course
+            delivery.ended = True
+            return delivery
 
         await asyncio.gather(*(send(Request(0, 16, 4)) for _ in range(workers * _AT_ONCE)))
         return list(await asyncio.gather(*map(send, requests)))

@@ -40,7 +40,7 @@ _WRITE_BYTES = 32 << 20
 _LEAST_CONTEXT_TOKENS = 64
 
 
-class Stopwatch:
+class StepTimer:
     def __init__(self, runner: Runner, steps: StepRunner, vocabulary: int) -> None:
         self._runner, self._steps, self._vocabulary = runner, steps, vocabulary
         self._random = random.Random(0)
@@ -98,15 +98,15 @@ def _profile(settings: WorkerSettings, card: ModelCard, runner: Runner, steps: S
     cores = settings.threads or int(cpu_limit())
     if not on_gpu and cores > max(cpu_limit(), settings.tensor_parallel):
         raise BatonError(f"it would have {cores} cores, and this machine has {cpu_limit():g}")
-    watch, kv_tokens = Stopwatch(runner, steps, card.vocab_size), runner.pages * layout.page_size
+    timer, kv_tokens = StepTimer(runner, steps, card.vocab_size), runner.pages * layout.page_size
     reach = Reach.of(on_gpu, card.context_tokens, kv_tokens, runner.max_batch_tokens, settings.max_requests)
     with tqdm(desc="Measuring a worker", total=ROUNDS + 1, unit="round", leave=False, disable=None) as bar:
-        watch.fill(reach.tokens, min(runner.max_batch_tokens, card.context_tokens - 1))
-        chosen = probes(reach, lambda probe: min(watch.time(probe)))
+        timer.fill(reach.tokens, min(runner.max_batch_tokens, card.context_tokens - 1))
+        chosen = probes(reach, lambda probe: min(timer.time(probe)))
         rounds = []
         for _ in range(ROUNDS):
             bar.update()
-            rounds.append({probe: watch.time(probe) for probe in chosen})
+            rounds.append({probe: timer.time(probe) for probe in chosen})
     write_seconds, write_rate = _time_writes(settings, runner)
     return WorkerProfile(
         hardware=f"{torch.cuda.get_device_name() if on_gpu else platform.machine()}, {runner.kernels.name}",
