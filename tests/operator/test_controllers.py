@@ -62,7 +62,8 @@ def limit_workers(namespace, count):
 
 class TestOneOperator:
     @pytest.fixture(scope="class", autouse=True)
-    def operator(self, server):
+    @classmethod
+    def operator(cls, server):
         with operator_of(server, BATON_RESYNC_SECONDS="3600"):
             yield
 
