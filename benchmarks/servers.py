@@ -70,7 +70,10 @@ async def launch(command: Sequence[str], environment: Mapping[str, str] | None =
 
 def serve(model: str, **settings: object) -> contextlib.AbstractAsyncContextManager[Server]:
     """`baton serve`, with speculation off unless `settings` turn it on."""
-    variables = {f"BATON_{name.upper()}": str(value) for name, value in settings.items()}
+    variables = {
+        f"BATON_{name.upper()}": json.dumps(value) if isinstance(value, dict) else str(value)
+        for name, value in settings.items()
+    }
     return launch([BATON, "serve", model], {"BATON_SPECULATIVE_TOKENS": "0"} | variables)
 
 

@@ -8,7 +8,7 @@ from baton.api.tokenizer import load_tokenizer
 from baton.core.errors import BatonError
 from baton.engine.kernels.plain import PlainKernels
 from baton.store.checkpoint import read_checkpoint
-from benchmarks import hardware, random_model, scheduler, transfer
+from benchmarks import hardware, random_model, scale, scheduler, transfer
 from tests.support import SMOLLM
 from tests.support.checkpoints import reference_logprobs
 from tests.support.pool import Server, tokens_in
@@ -49,6 +49,15 @@ def test_a_random_model_is_served(small, tmp_path):
         messages = [{"role": "user", "content": "Hello there"}]
         reply = server.client.chat.completions.create(model="model", messages=messages, max_tokens=3, temperature=0)
         assert len(tokens_in(reply.choices[0].message.content)) == 3
+
+
+@pytest.mark.slow
+async def test_scale_serves_only_the_first_layers(small, monkeypatch):
+    monkeypatch.setattr(scale, "CASES", {"1x": (1, 128), "10x requests": (10, 128)})
+    samples = await scale.measure(str(small))
+    token_bytes = scale.LAYERS * 2 * 16 * 2  # keys and values of one head, in bfloat16
+    assert samples["10x requests", "kv_mb"] == [10 * (128 + scale.TOKENS_OUT) * token_bytes / scale.MB]
+    assert samples["10x requests", "time_ratio"][0] > 0
 
 
 def test_the_default_model_goes_by_the_device(tmp_path, monkeypatch):
