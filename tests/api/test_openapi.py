@@ -144,10 +144,10 @@ def throw(pool, session, operation, mode, examples):
     return statuses
 
 
-@pytest.mark.parametrize("examples", [25, pytest.param(100, marks=[pytest.mark.slow, pytest.mark.timeout(900)])])
-def test_no_request_causes_a_crash_a_hang_or_a_reply_that_the_document_lacks(
-    pool, rerankers, session, schema, examples
-):
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_no_request_causes_a_crash_a_hang_or_a_reply_that_the_document_lacks(pool, rerankers, session, schema):
+    examples = 100
     for operation in (each.ok() for each in schema.get_all_operations()):
         before, able = jobs_run(pool), rerankers if operation.path.endswith("/rerank") else pool
         statuses = throw(able, session, operation, GenerationMode.POSITIVE, examples)

@@ -88,6 +88,7 @@ def test_dead_workers_are_restarted_and_sigkill_leaves_nothing(tmp_path, numbere
         eventually(lambda: not alive(processes), 10)
 
 
+@pytest.mark.slow
 def test_chat_talks_to_the_colocated_server_too(tmp_path, smollm):
     with Server("serve", tmp_path, model=smollm) as server:
         chat = [*BATON, "chat", "--url", server.wait_until_ready().url, "Say hello."]

@@ -55,6 +55,7 @@ def test_the_life_of_a_pool(tools, namespace, tmp_path, example):
     eventually(lambda: pool.kubectl("get", kinds, "-o", "name") == "", seconds=180, interval=2)
 
 
+@pytest.mark.slow
 def test_a_pool_is_given_keys_and_a_stream_outlives_its_pod(tools, namespace, tmp_path, example):
     pool, spec = Pool(tools, namespace, tmp_path), example["spec"]
     spec["model"] |= {"name": "model", "dtype": "float32"}  # in bfloat16, a resumed stream may take another turn

@@ -152,6 +152,7 @@ def test_an_operator_for_two_namespaces_serves_both_and_no_third(server):
     third.call("DELETE", "inferencepools/smollm")
 
 
+@pytest.mark.slow
 def test_a_namespaced_operator_keeps_to_its_own_pools(server, namespace):
     group = "inference.networking.k8s.io"
     schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}

@@ -88,6 +88,7 @@ def test_warm_caches_send_only_the_pages_that_decode_lacks(pool, smollm, prompt)
         assert work == [moved_pages, moved_pages * PAGE, 1]
 
 
+@pytest.mark.slow
 def test_sixteen_at_once(pool, smollm, prompt):
     prompts = [prompt(5 + 4 * index, variant=400 + index) for index in range(16)]
     outcome = measured(pool, lambda: pool.router.complete_together(prompts, 8))
