@@ -1,6 +1,5 @@
 """The suite `observability`: what tracing and timelines cost a pair."""
 
-import asyncio
 import json
 from collections import defaultdict
 from contextlib import AsyncExitStack
@@ -17,7 +16,7 @@ NOTE = (
     "timelines, and exports every request's spans to a receiver on loopback within the run. Throughput is from "
     "runs in an order that is mirrored each time, and processor time from both pairs running at once."
 )
-_EXPORT_MS = 1000  # so that a pair's exports fall in its own run, and not in the other's
+_EXPORT_SECONDS = 1  # so that a pair's exports fall in its own run, and not in the other's
 
 
 async def measure(model: str, repeats: int) -> Samples:
@@ -27,34 +26,24 @@ async def measure(model: str, repeats: int) -> Samples:
         tracing = {"OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": f"{collector.url}/v1/traces"}
         settings = {
             "off": {"BATON_TIMELINES": "0", "OTEL_SDK_DISABLED": "true"},
-            "on": tracing | {"OTEL_BSP_SCHEDULE_DELAY": str(_EXPORT_MS)},
+            "on": tracing | {"OTEL_BSP_SCHEDULE_DELAY": str(1000 * _EXPORT_SECONDS)},
         }
         pairs = {
             name: await running.enter_async_context(servers.pair(model, "always", environment))
             for name, environment in settings.items()
         }
-        await _side_by_side(pairs)  # The first touches new pages.
+        await workloads.cpu_side_by_side(pairs, _EXPORT_SECONDS)  # The first touches new pages.
         for repeat in range(repeats):
             progress(f"Tracing and timelines, {repeat + 1} of {repeats}")
-            seconds = {name: await _batch(pairs[name]) for name in list(pairs)[:: -1 if repeat % 2 else 1]}
+            order = list(pairs)[:: -1 if repeat % 2 else 1]
+            seconds = {name: await workloads.batch_seconds(pairs[name].client, _EXPORT_SECONDS) for name in order}
             for name in pairs:
                 samples[KEY, f"{name}_tok_s"].append(workloads.REQUESTS["batch"] * workloads.TOKENS_OUT / seconds[name])
             samples[KEY, "lost_percent"].append(100 * (1 - seconds["off"] / seconds["on"]))
-            used = await _side_by_side(pairs)
+            used = await workloads.cpu_side_by_side(pairs, _EXPORT_SECONDS)
             samples[KEY, "added_cpu_percent"].append(100 * (used["on"] / used["off"] - 1))
         await _check({name: pair.client for name, pair in pairs.items()}, collector)
     return dict(samples)
-
-
-async def _batch(pair: servers.Server) -> float:
-    return await workloads.batch_seconds(pair.client, _EXPORT_MS / 1000)
-
-
-async def _side_by_side(pairs: dict[str, servers.Server]) -> dict[str, float]:
-    """Each one's processor time for a batch. Run at once, both meet the same drift in the machine's speed."""
-    before = {name: servers.cpu_seconds(pair.pid) for name, pair in pairs.items()}
-    await asyncio.gather(*map(_batch, pairs.values()))
-    return {name: servers.cpu_seconds(pair.pid) - before[name] for name, pair in pairs.items()}
 
 
 async def _check(clients: dict[str, Client], collector: Collector) -> None:

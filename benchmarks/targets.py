@@ -44,6 +44,7 @@ TARGETS = [
     Target("tiers", "a new worker, from disk: times sooner", ("new worker, disk", "sooner"), "at least", 5),
     Target("tiers", "a new worker, from Redis: times sooner", ("new worker, redis", "sooner"), "at least", 5),
     Target("tiers", "all three, no hits: % of throughput lost", ("no hits, all", "lost_percent"), "under", 3),
+    Target("tiers", "their added processor time, %", ("no hits, all", "added_cpu_percent"), "under", 3),
     Target("adapters", "four of rank 16 over the base model", ("batch over adapters", "speedup"), "at least", 0.8),
     Target("observability", "traces and timelines: % lost", ("traced batch", "lost_percent"), "under", 2),
     Target("observability", "their added processor time, %", ("traced batch", "added_cpu_percent"), "under", 2),

@@ -6,12 +6,13 @@ import subprocess
 import tempfile
 from collections import defaultdict
 from contextlib import AsyncExitStack
+from functools import partial
 from pathlib import Path
 
 from baton.core.errors import BatonError
 from baton.core.hashing import CHUNK_TOKENS
 from benchmarks import servers, workloads
-from benchmarks.load import random_prompt
+from benchmarks.load import Client, random_prompt
 from benchmarks.redis_server import LocalRedis
 from benchmarks.results import Samples, progress
 
@@ -20,7 +21,8 @@ TIER_BYTES = 512 << 20  # two batches of SmolLM2-135M fill it, so that eviction 
 NOTE = (
     f"A worker reads {PROMPT_TOKENS:,}-token prompts and is stopped. Its successor gets them, in turn with new ones. "
     "The disk's files are in the kernel's page cache, and Redis is on loopback. For the cost, batch goes to servers "
-    "with no tier, with each alone and with all three, in an order that is mirrored each time."
+    "with no tier, with each alone and with all three, in an order that is mirrored each time. Processor time is "
+    "from two servers of one thread each, running at once, and includes Redis's."
 )
 _ROOT = Path(__file__).parents[1]
 _SETTLE_SECONDS = 1.0  # for the last writes, which must not slow the next measurement
@@ -41,7 +43,8 @@ async def measure(model: str, repeats: int) -> Samples:
         for tier in ("disk", "redis"):
             samples |= await _successor(model, tier, tiers[tier], repeats)
         tiers["all"] = tiers["host"] | tiers["disk"] | tiers["redis"] | {"pool_name": "all"}
-        return samples | await _cost(model, tiers, repeats)
+        samples |= await _cost(model, tiers, repeats)
+        return samples | await _added_cpu(model, tiers["all"], redis, repeats)
 
 
 async def _successor(model: str, tier: str, settings: dict[str, object], repeats: int) -> Samples:
@@ -82,6 +85,27 @@ async def _cost(model: str, tiers: dict[str, dict[str, object]], repeats: int) -
             for name in tiers:
                 samples[f"no hits, {name}", "lost_percent"].append(100 * (1 - seconds["none"] / seconds[name]))
         for name in tiers:
-            if not await clients[name].metric("baton_tier_written_bytes_total"):
-                raise BatonError(f"The server with tiers '{name}' wrote nothing")
+            await _require_writes(name, clients[name])
     return dict(samples)
+
+
+async def _added_cpu(model: str, tiers: dict[str, object], redis: LocalRedis, repeats: int) -> Samples:
+    # One thread each: a thread that spins while its partner waits for a core would count as work.
+    serve = partial(servers.serve, model, kv_cache_tokens=servers.PAIR_KV_TOKENS, threads=1)
+    added = []
+    async with serve() as plain, serve(**tiers) as tiered:
+        both = {"none": plain, "all": tiered}
+        await workloads.cpu_side_by_side(both, _SETTLE_SECONDS)  # The first touches new pages.
+        for repeat in range(repeats):
+            progress(f"No hits, side by side, {repeat + 1} of {repeats}")
+            before = servers.cpu_seconds(redis.process.pid)
+            used = await workloads.cpu_side_by_side(both, _SETTLE_SECONDS)
+            in_redis = servers.cpu_seconds(redis.process.pid) - before
+            added.append(100 * ((used["all"] + in_redis) / used["none"] - 1))
+        await _require_writes("all", tiered.client)
+    return {("no hits, all", "added_cpu_percent"): added}
+
+
+async def _require_writes(name: str, client: Client) -> None:
+    if not await client.metric("baton_tier_written_bytes_total"):
+        raise BatonError(f"The server with tiers '{name}' wrote nothing")

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from baton.core.errors import BatonError
 from benchmarks.load import Client, Timing, random_prompt
 from benchmarks.results import Samples, progress
+from benchmarks.servers import Server, cpu_seconds
 
 T = TypeVar("T")
 Figures = dict[str, float]
@@ -80,6 +81,13 @@ async def batch_seconds(client: Client, settle_seconds: float) -> float:
     seconds = time.perf_counter() - start
     await asyncio.sleep(settle_seconds)
     return seconds
+
+
+async def cpu_side_by_side(servers: dict[str, Server], settle_seconds: float) -> dict[str, float]:
+    """Each one's processor time for a batch. Run at once, they meet the same drift in the machine's speed."""
+    before = {name: cpu_seconds(server.pid) for name, server in servers.items()}
+    await asyncio.gather(*(batch_seconds(server.client, settle_seconds) for server in servers.values()))
+    return {name: cpu_seconds(server.pid) - before[name] for name, server in servers.items()}
 
 
 async def _throughput(client: Client, requests: int) -> Figures:
