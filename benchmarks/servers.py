@@ -28,6 +28,7 @@ START_SECONDS = 600  # a first start downloads the model
 STOP_SECONDS = 30
 SETTLE_SECONDS = 2.0
 IDLE_SECONDS = 10.0
+QUEUE_SECONDS = 600  # on a slow processor, a batch's last prompt waits longer than the default allows
 PAIR_KV_TOKENS = 16384  # stated, because two workers may share one GPU
 
 
@@ -82,7 +83,8 @@ def pair(
 ) -> contextlib.AbstractAsyncContextManager[Server]:
     """One prefill and one decode worker."""
     role = {"replicas": 1, "engine": {"kvCacheTokens": PAIR_KV_TOKENS}}
-    spec |= {"model": {"source": model}, "prefill": role, "decode": role, "routing": {"disaggregate": disaggregate}}
+    routing = {"disaggregate": disaggregate, "queueTimeoutSeconds": QUEUE_SECONDS}
+    spec |= {"model": {"source": model}, "prefill": role, "decode": role, "routing": routing}
     return up(spec, 2, environment)
 
 
