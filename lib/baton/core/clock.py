@@ -1,0 +1,70 @@
+"""A clock that stands still while this process does, for timers that blame someone when they run out.
+
+A suspended laptop, a migrating VM or SIGSTOP pauses a process and its peers together. When they continue, every
+timer on `time.monotonic` has run out, although nobody was late.
+"""
+
+import asyncio
+import os
+import threading
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+PAUSE_SECONDS = 0.75  # a longer gap between two readings is a pause, and does not count
+_TICK_SECONDS = 0.25
+
+
+class _ActiveClock:
+    def __init__(self) -> None:
+        self._paused = 0.0
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)  # a child inherits no thread
+
+    def _reset(self) -> None:
+        self._lock = threading.Lock()
+        self._last_read: float | None = None
+
+    def now(self) -> float:
+        with self._lock:
+            now = time.monotonic()
+            if self._last_read is None:
+                threading.Thread(target=self._tick, name="clock", daemon=True).start()
+            elif now - self._last_read > PAUSE_SECONDS:
+                self._paused += now - self._last_read
+            self._last_read = now
+            return now - self._paused
+
+    def _tick(self) -> None:
+        while True:
+            time.sleep(_TICK_SECONDS)
+            self.now()
+
+
+_clock = _ActiveClock()
+
+
+def active_time() -> float:
+    """Seconds for which this process has been able to run. Never compare it with `time.monotonic`."""
+    return _clock.now()
+
+
+@asynccontextmanager
+async def active_timeout(seconds: float) -> AsyncIterator[None]:
+    """As `asyncio.timeout`, but by `active_time`."""
+    loop, deadline = asyncio.get_running_loop(), active_time() + seconds
+    timer: asyncio.TimerHandle
+
+    def check() -> None:
+        nonlocal timer
+        if (left := deadline - active_time()) > 0:
+            timer = loop.call_later(left, check)
+        else:
+            timeout.reschedule(loop.time())
+
+    async with asyncio.timeout(None) as timeout:
+        timer = loop.call_later(seconds, check)
+        try:
+            yield
+        finally:
+            timer.cancel()
