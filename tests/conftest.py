@@ -22,6 +22,13 @@ settings.register_profile("baton", derandomize=True, deadline=None, database=Non
 settings.load_profile("baton")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def state_folder(tmp_path_factory):
+    """Where servers keep the admin key that they mint."""
+    os.environ["XDG_STATE_HOME"] = str(folder := tmp_path_factory.mktemp("state"))
+    return folder
+
+
 @pytest.fixture(scope="session")
 def smollm():
     """The real model's folder. Treat it as read-only: it is the hub's cache."""

@@ -59,6 +59,7 @@ def cluster_only_fields(spec: PoolSpec) -> list[str]:
         "model.secretName": spec.model.secret_name,
         "model.cacheClaimName": spec.model.cache_claim_name,
         "redis.secretName": spec.redis.secret_name,
+        "router.adminKeySecretName": spec.router.admin_key_secret_name,
         "router.replicas": spec.router.replicas != 1,
         "prefill.maxReplicas": spec.prefill.max_replicas,
         "decode.maxReplicas": spec.decode.max_replicas,

@@ -17,6 +17,7 @@ from baton.core.logs import configure_logging
 from baton.core.settings import ApiSettings, RouterSettings, ServerSettings, WorkerSettings
 from baton.core.spec import Role
 from baton_cli import lifeline
+from baton_cli.admin_key import default_admin_key_file
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -173,6 +174,8 @@ def _prepare(kind: type[Settings], **flags: Any) -> Settings:
     for secret in (KEYS_VARIABLE, ADMIN_VARIABLE, "BATON_POOL_TOKEN"):  # a child that needs one is handed it
         os.environ.pop(secret, None)
     configure_logging(settings.log_level, settings.log_format)
+    if isinstance(settings, ApiSettings) and settings.admin_key is None and not settings.admin_key_file:
+        settings = settings.model_copy(update={"admin_key_file": default_admin_key_file()})
     # Each stream takes a socket, and the usual soft limit is 256 or 1,024.
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):

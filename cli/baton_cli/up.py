@@ -20,7 +20,15 @@ from baton.api.tracing import wants_traces
 from baton.core.environment import redis_environment, router_environment
 from baton.core.errors import BatonError
 from baton.core.families import is_encoder
-from baton.core.keys import ADMIN_VARIABLE, FILE_VARIABLE, KEYS_VARIABLE, bearer, read_admin_key, read_keys
+from baton.core.keys import (
+    ADMIN_FILE_VARIABLE,
+    ADMIN_VARIABLE,
+    FILE_VARIABLE,
+    KEYS_VARIABLE,
+    bearer,
+    read_admin_keys,
+    read_keys,
+)
 from baton.core.limits import cpu_limit, memory_limit
 from baton.core.manifest import Manifest, read_pool
 from baton.core.settings import ApiSettings
@@ -50,8 +58,7 @@ def run_pool(model: str | None, file: Path | None, settings: ApiSettings) -> Non
     spec = (manifest := _read_manifest(model, file)).spec
     if not _keys(settings) and spec.router.api_key_secret_name:
         raise BatonError(f"spec.router.apiKeySecretName asks for API keys. Set {KEYS_VARIABLE} or {FILE_VARIABLE}.")
-    if not read_admin_key(settings) and spec.router.admin_key_secret_name:
-        raise BatonError(f"spec.router.adminKeySecretName asks for an admin key. Set {ADMIN_VARIABLE}.")
+    read_admin_keys(settings)  # A bad one is refused before a long download.
     if spec.transfer.transport == "rdma" and (obstacle := rdma.obstacle()):
         raise BatonError(f"spec.transfer.transport is rdma. {obstacle}")
     wants_traces(os.environ)  # Bad variables are refused before a long download.
@@ -100,8 +107,10 @@ def _children(spec: PoolSpec, listener: socket.socket, settings: ApiSettings, va
     # Only the router listens where the user said. The model is in the hub's cache before any child starts.
     common = {"BATON_POOL_TOKEN": secrets.token_urlsafe(), "BATON_HOST": "127.0.0.1", "BATON_BOOTSTRAP_PORT": "0"}
     common |= {"HF_HUB_OFFLINE": "1"} | variables
-    if admin_key := read_admin_key(settings):
-        common[ADMIN_VARIABLE] = admin_key
+    if settings.admin_key:
+        common[ADMIN_VARIABLE] = settings.admin_key.get_secret_value()
+    if settings.admin_key_file:
+        common[ADMIN_FILE_VARIABLE] = settings.admin_key_file
     inherited = {name: value for name, value in os.environ.items() if name != "HF_TOKEN"}
     workers = [
         Child(worker.name, worker.role, worker.environment | common, listen("127.0.0.1", 0))
@@ -110,7 +119,7 @@ def _children(spec: PoolSpec, listener: socket.socket, settings: ApiSettings, va
     prefill, decode = (
         [url_of(worker.listener) for worker in workers if worker.command == role and worker.listener] for role in ROLES
     )
-    environment = inherited | router_environment(spec, prefill, decode) | common
+    environment = inherited | router_environment(spec, prefill, decode) | common | {"BATON_HOST": settings.host}
     if settings.api_keys is not None:
         environment[KEYS_VARIABLE] = settings.api_keys.get_secret_value()
     children = [*workers, Child("router", "router", environment, listener)]

@@ -12,7 +12,7 @@ import uvloop
 from fastapi import Request, Response
 from prometheus_client import CollectorRegistry
 
-from baton.api.access import ApiKeys, PoolToken
+from baton.api.access import Access, PoolToken
 from baton.api.admin.administrator import Administrator
 from baton.api.app import create_app
 from baton.api.journal import Journal
@@ -22,7 +22,7 @@ from baton.api.streaming import json_response
 from baton.api.tracing import Tracer, tracing
 from baton.core.errors import BatonError, RequestError
 from baton.core.report import REPORT_PATH, LinkedWorker, RouterReport
-from baton.core.settings import RouterSettings
+from baton.core.settings import QUEUE_TIMEOUT_SECONDS, RouterSettings
 from baton.core.sockets import url_of
 from baton.core.wire import SILENT_SECONDS
 from baton_router.crew import PoolCrew
@@ -33,7 +33,7 @@ from baton_router.door import Door
 from baton_router.fleet import Fleet
 from baton_router.listing import describe, in_brief
 from baton_router.metrics import RouterMetrics
-from baton_router.page import add_page
+from baton_router.page import add_page, is_page_file
 from baton_router.placement import Policy
 from baton_router.relay import Relay
 from baton_router.status import Recent, status_routes
@@ -61,15 +61,18 @@ async def _serve(
         raise_for_status=True,
     ) as http:
         registry = CollectorRegistry()
-        dispatcher = Dispatcher(_policy(settings), settings.queue_timeout_seconds, partial(secrets.randbits, 63))
+        dispatcher = Dispatcher(
+            _policy(settings), settings.queue_timeout_seconds or QUEUE_TIMEOUT_SECONDS, partial(secrets.randbits, 63)
+        )
         fleet = Fleet(sources, http, dispatcher)
         registry.register(RouterMetrics(dispatcher, fleet))
-        keys = ApiKeys(settings, has_page=True)
-        recent = Recent(settings.timelines, keys.required)
+        access = Access(settings, is_open=_needs_no_api_key)
+        access.announce()
+        recent = Recent(settings.timelines)
         meter = Meter(dispatcher.gaps, tracer, recent)
         relay = Relay(dispatcher, fleet, Journal(registry), recent, settings)
         administrator = Administrator(crew := PoolCrew(fleet, dispatcher.roster))
-        app = create_app(relay, registry, None, keys, settings, administrator, meter)
+        app = create_app(relay, registry, settings, access, administrator, meter)
         app.include_router(status_routes(recent))
 
         queue = None
@@ -107,7 +110,7 @@ async def _serve(
 
         log.info("Listening on %s", url_of(listener))
         duties = [
-            keys.follow_files(),
+            access.follow_files(),
             fleet.run(),
             relay.keep_time(),
             meter.keep_counting(),
@@ -115,6 +118,11 @@ async def _serve(
             *([queue.run()] if queue else []),
         ]
         await serve_until_stopped(app, listener, duties, drain)
+
+
+def _needs_no_api_key(path: str) -> bool:
+    """The report takes the pool token instead."""
+    return is_page_file(path) or path == REPORT_PATH
 
 
 def _policy(settings: RouterSettings) -> Policy:

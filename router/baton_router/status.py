@@ -5,13 +5,11 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from itertools import islice
 
-from fastapi import APIRouter, Request, Response
-from starlette.datastructures import Headers
+from fastapi import APIRouter, Response
 
-from baton.api.access import credentials, owned
 from baton.api.errors import error_response, invalid
 from baton.api.streaming import json_response
-from baton.core.course import Course
+from baton.core.course import Course, current_course
 from baton_router.drawing import summary_of, timeline_of
 from baton_router.itinerary import Itinerary
 from baton_router.latency import STEP_SECONDS, Window
@@ -21,14 +19,10 @@ from baton_router.timeline import LATENCY_PATH, MAX_LISTED, REQUESTS_PATH, TIMEL
 class Recent:
     """It is the Meter's audience."""
 
-    def __init__(self, timelines: int, keyed: bool) -> None:
-        """Unless the router is `keyed`, a client may send any key or none, so all count as one."""
-        self._most, self._keyed = timelines, keyed
+    def __init__(self, timelines: int) -> None:
+        self._most = timelines
         self._itineraries: OrderedDict[tuple[str, str], Itinerary] = OrderedDict()  # by owner and id, the oldest first
         self._first_token, self._inter_token = Window(), Window()
-
-    def owner(self, headers: Headers) -> str:
-        return owned(credentials(headers), "") if self._keyed else ""
 
     def submitted(self, course: Course) -> None:
         self._itineraries.pop(key := (course.owner, course.label.request_id), None)
@@ -63,12 +57,12 @@ def status_routes(recent: Recent) -> APIRouter:
     routes = APIRouter(include_in_schema=False)
 
     @routes.get(REQUESTS_PATH)
-    async def requests(request: Request) -> Response:
-        return _reply(recent.requests(recent.owner(request.headers)))
+    async def requests() -> Response:
+        return _reply(recent.requests(current_course().owner))
 
     @routes.get(TIMELINE_PATH)
-    async def timeline(request: Request, id: str) -> Response:
-        if found := recent.timeline(recent.owner(request.headers), id):
+    async def timeline(id: str) -> Response:
+        if found := recent.timeline(current_course().owner, id):
             return _reply(found)
         return error_response(invalid("id", "this router keeps no such request of this API key"), TIMELINE_PATH, 404)
 

@@ -6,12 +6,14 @@ import functools
 
 from prometheus_client import CollectorRegistry
 
+from baton.api.access import Access
 from baton.api.app import create_app
 from baton.api.model import ServedModel
 from baton.api.openai.requests import ChatRequest
 from baton.api.server import serve
 from baton.core.card import ModelCard
 from baton.core.job import Admitted, Output, PromptScores, Score, Tokens
+from baton.core.settings import ApiSettings
 from baton.core.sockets import listen
 
 NAME = "smollm"
@@ -109,8 +111,9 @@ class ScriptedBackend:
             self.closed += 1
 
 
-def app_of(backend, token=None):
-    return create_app(backend, CollectorRegistry(), token)
+def app_of(backend, token=None, registry=None, meter=None, **settings):
+    settings = ApiSettings(**settings)
+    return create_app(backend, registry or CollectorRegistry(), settings, Access(settings, token), meter=meter)
 
 
 @contextlib.asynccontextmanager

@@ -8,7 +8,6 @@ import aiohttp
 import pytest
 from prometheus_client import CollectorRegistry, Counter
 
-from baton.api.app import create_app
 from baton.api.errors import STATUS
 from baton.core.errors import BatonError, ErrorCode, RequestError
 from baton.core.sockets import listen
@@ -19,7 +18,7 @@ async def test_probes_and_metrics_need_no_token(backend):
     registry = CollectorRegistry()
     Counter("things", "Things.", registry=registry).inc(3)
     handler = signal.getsignal(signal.SIGINT)
-    async with serving(create_app(backend, registry, "secret")) as url, aiohttp.ClientSession(url) as http:
+    async with serving(app_of(backend, "secret", registry)) as url, aiohttp.ClientSession(url) as http:
         assert "things_total 3.0" in await (await http.get("/metrics")).text()
         assert (await http.get("/ready")).status == 200
         backend.is_ready = False

@@ -8,13 +8,12 @@ import aiohttp
 import pytest
 from prometheus_client import CollectorRegistry
 
-from baton.api.app import create_app
 from baton.api.meter import Meter
 from baton.api.sglang import aborts, routes
 from baton.core.errors import RequestError
 from baton.core.gaps import Gaps
 from baton.core.job import Admitted, Processor, Tokens
-from tests.api.scripted import CONTEXT, END, NAME, SILENCE, score_of, serving, until
+from tests.api.scripted import CONTEXT, END, NAME, SILENCE, app_of, score_of, serving, until
 
 ASK = {"text": "Say hello"}
 
@@ -264,7 +263,7 @@ async def test_an_abort_cancels_the_job_and_returns_what_there_is(backend, http,
 @pytest.mark.parametrize("steps", [[Admitted(0)], [Admitted(0), Tokens([19556])]])
 async def test_an_abort_is_no_first_token(backend, steps):
     backend.follows(*steps, SILENCE)
-    app = create_app(backend, registry := CollectorRegistry(), meter=Meter(Gaps()))
+    app = app_of(backend, registry=(registry := CollectorRegistry()), meter=Meter(Gaps()))
     async with serving(app) as url, aiohttp.ClientSession(url) as http:
         request = await begin(backend, http, rid="a")
         await abort(http, rid="a")

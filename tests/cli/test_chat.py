@@ -8,16 +8,12 @@ import socket
 import sys
 
 import pytest
-from prometheus_client import CollectorRegistry
 
-from baton.api.access import ApiKeys
-from baton.api.app import create_app
 from baton.core.errors import BatonError, RequestError
 from baton.core.job import Admitted, Tokens
-from baton.core.settings import ApiSettings
 from baton_cli.chat import chat
 from benchmarks.load import connect
-from tests.api.scripted import SILENCE, chat_prompt, serving, until
+from tests.api.scripted import SILENCE, app_of, chat_prompt, serving, until
 
 
 def prompt_of(backend, *turns):
@@ -54,7 +50,7 @@ async def test_servers_error_is_passed_on(url, backend, before):
 
 
 async def test_chat_and_the_benchmark_send_the_first_key(backend, capsys, monkeypatch):
-    async with serving(create_app(backend, CollectorRegistry(), keys=ApiKeys(ApiSettings(api_keys="one")))) as url:
+    async with serving(app_of(backend, api_keys="one")) as url:
         with pytest.raises(BatonError, match=r"401.*BATON_API_KEYS"):
             await asyncio.to_thread(chat, url, "Hi")
         monkeypatch.setenv("BATON_API_KEYS", "one,two")

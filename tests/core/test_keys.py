@@ -3,9 +3,8 @@
 import os
 
 import pytest
-from starlette.datastructures import Headers
 
-from baton.api.access import ApiKeys
+from baton.api.access import Access
 from baton.core.errors import BatonError
 from baton.core.keys import MAX_BYTES, MAX_FILES, MAX_KEY_LENGTH, MAX_KEYS, read_keys
 from baton.core.settings import ApiSettings
@@ -98,10 +97,10 @@ def test_a_file_caught_half_written_changes_nothing_and_a_bad_one_admits_none_of
         for text in texts:
             file.write_text(text)
             keys.reread()
-        return [key for key in ("", "direct", "old", "new", "n") if keys.admits(Headers({"x-api-key": key}))]
+        return [key for key in ("", "direct", "old", "new", "n") if key.encode() in keys]
 
     file.write_text("old")
-    keys = ApiKeys(ApiSettings(api_keys="direct", api_keys_file=str(file)))
+    keys = Access(ApiSettings(api_keys="direct", api_keys_file=str(file))).api_keys
     for glimpse in ("", "n"):
         assert admitted_after(glimpse) == admitted_after("old") == ["direct", "old"]
     assert admitted_after("new", "new") == ["direct", "new"]

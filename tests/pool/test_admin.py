@@ -1,6 +1,5 @@
 """Releasing memory and replacing weights, on real workers."""
 
-import contextlib
 import json
 import shutil
 import subprocess
@@ -12,11 +11,11 @@ import numpy as np
 import pytest
 from safetensors.torch import load_file
 
-from tests.support.calls import Call, connection_to, in_thread
+from tests.support.calls import Call, in_thread
 from tests.support.checkpoints import reference_tokens, tiny_checkpoint
 from tests.support.hindrances import loading_pays, together
 from tests.support.lora import Lora, write_list
-from tests.support.pool import EACH_TRANSPORT, TOKEN, eventually, fetch, freeze, prompt, with_numbered_tokens
+from tests.support.pool import ADMIN_KEY, EACH_TRANSPORT, eventually, fetch, freeze, prompt, with_numbered_tokens
 from tests.support.retrieval import reference_vectors, tiny_encoder
 
 PROMPT, COUNT = prompt(150, 0), 12
@@ -36,7 +35,7 @@ def answers(versions):
     return answers
 
 
-def admin(server, route, expect=200, token=None, **body):
+def admin(server, route, expect=200, token=ADMIN_KEY, **body):
     status, text = fetch(f"{server.url}/admin/{route}", body, token)
     assert status == expect, text
     return json.loads(text) if status == 200 else json.loads(text)["error"]["message"]
@@ -125,7 +124,7 @@ def test_routers_build_on_each_others_changes_and_not_on_one_workers_own(lab, ve
         assert ask(other)[0] == answers[number]
     for each in (other, pool.router, pool.prefill):
         each.stop()
-    update(pool.decode, versions[2], token=TOKEN)
+    update(pool.decode, versions[2])
     pool.router.start()
     pool.prefill.start()
     eventually(lambda: pool.prefill.probe("/ready") == 200 and pool.prefill.status().fingerprint == fingerprint, 60)
@@ -182,28 +181,6 @@ def test_every_weight_is_read_back_from_memory(lab, versions, tmp_path, kernels)
         }
         assert admin(server, "read_weight", name=name, rows=20) == expected
     assert "'absent'" in admin(server, "read_weight", 400, name="absent")
-
-
-def test_only_the_admin_key_or_else_loopback_opens_it(lab, versions):
-    pool = lab.pool(model=versions[0], router={"admin_key": "root", "api_keys": "user"})
-    for token in (None, "user", TOKEN):
-        admin(pool.router, "flush_cache", 401, token)
-    admin(pool.router, "flush_cache", token="root")
-    assert fetch(pool.router.url + "/v1/models", token="root")[0] == 401
-    admin(pool.decode, "flush_cache", 401)
-    assert fetch(pool.decode.url + "/internal/errand", {"type": "Flush"})[0] == 401
-
-    def status(source="127.0.0.1", **headers):
-        connection = connection_to(pool.decode)
-        connection.source_address = source, 0
-        connection.request("POST", "/admin/flush_cache", headers=headers | {"Authorization": f"Bearer {TOKEN}"})
-        with contextlib.closing(connection):
-            return connection.getresponse().status
-
-    assert [status(), status("127.0.0.2"), status(Origin="http://localhost"), status(Via="1.1 proxy")] == [
-        200,
-        *[401] * 3,
-    ]
 
 
 @pytest.mark.slow

@@ -104,11 +104,11 @@ def test_in_every_dialect_a_client_that_left_gets_the_rest_of_the_same_answer(st
             asker = Asker(body, path, "one").open(it.routers[0]).read(6)
             asker.connection.close()
             it.wait_until_clean()
-        thief = Asker(body, path, "two", asker.headers["X-Request-Id"])
+        thief = Asker(body, path, "two", asker.headers["Idempotency-Key"])
         thief.ids.append("1")
         assert thief.open(it.routers[1], True).read().status == 400
         asker.open(it.routers[1]).read()
-        whole = Asker(body, path, "one", asker.headers["X-Request-Id"]).open(it.routers[0], True).read()
+        whole = Asker(body, path, "one", asker.headers["Idempotency-Key"]).open(it.routers[0], True).read()
         assert len(whole.events) > 40 and list(map(_steady, asker.events)) == list(map(_steady, whole.events))
     assert it.total("taken_over_total") == len(bodies)
 
@@ -133,7 +133,7 @@ def test_work_stays_in_the_queue_until_there_is_room_keeps_its_place_and_expires
     assert queued[2].read().status == 200 and it.pool.prefill.computed() < computed + 899 + 599, "priority comes first"
     it.brake.release()
     assert_reference(lab, queued[2], *(each.read() for each in queued[:2]))
-    assert_reference(lab, Asker(late.body, request_id=late.headers["X-Request-Id"]).open(it.routers[0]).read())
+    assert_reference(lab, Asker(late.body, request_id=late.headers["Idempotency-Key"]).open(it.routers[0]).read())
     it.wait_until_clean()
 
 
@@ -297,7 +297,7 @@ def test_a_reader_that_was_overruled_is_told_and_an_orphan_gives_up_its_place(la
 
     it.routers[1].start()
     eventually(lambda: it.routers[1].wait_until_ready() and it.total("up") == 2)
-    Asker(first.body, request_id=first.headers["X-Request-Id"]).open(it.routers[1], True).read(3).connection.close()
+    Asker(first.body, request_id=first.headers["Idempotency-Key"]).open(it.routers[1], True).read(3).connection.close()
     assert first.read().reply["error"]["code"] == "conflict"
 
 

@@ -6,16 +6,14 @@ import signal
 
 import aiohttp
 import pytest
-from prometheus_client import CollectorRegistry
 
 from baton.api import session_store
-from baton.api.app import create_app
 from baton.api.session_store import MemorySessions, Stored
 from baton.core.errors import RequestError
 from baton.core.job import Admitted, Tokens
 from baton.store.redis import RedisServer
 from baton_router.sessions import RedisSessions
-from tests.api.scripted import serving
+from tests.api.scripted import app_of, serving
 from tests.support.checkpoints import reference_tokens
 from tests.support.pool import Server, eventually, fetch, prompt, running_pool
 
@@ -29,7 +27,7 @@ def store(request):
 
 @pytest.fixture
 async def post(backend, store):
-    app = create_app(backend, CollectorRegistry())
+    app = app_of(backend)
     app.state.sessions = store
     async with serving(app) as url, aiohttp.ClientSession(url) as http:
 

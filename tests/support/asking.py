@@ -11,7 +11,7 @@ from tests.support.waiting import eventually
 class Asker:
     def __init__(self, body, path="/v1/completions", key=None, request_id=None):
         self.body, self.path = body, path
-        self.headers = {"X-Request-Id": request_id or secrets.token_hex(8)} | ({"x-api-key": key} if key else {})
+        self.headers = {"Idempotency-Key": request_id or secrets.token_hex(8)} | ({"x-api-key": key} if key else {})
         self.events, self.ids = [], []  # of a stream
         self.status = self.reply = self.connection = None
         self.tries = 0

@@ -29,7 +29,7 @@ from baton_cli.lifeline import LISTENER_VARIABLE, PIPE_VARIABLE
 from tests.support.forking import ForkedCommand
 from tests.support.waiting import eventually
 
-TOKEN = "test-pool-token"
+TOKEN, ADMIN_KEY = "test-pool-token", "test-admin-key"
 TRANSPORTS = ["nixl", "tcp"] if sys.platform == "linux" else ["tcp"]
 # For tests that `make test` has time for only once.
 EACH_TRANSPORT = [TRANSPORTS[0], *(pytest.param(name, marks=pytest.mark.slow) for name in TRANSPORTS[1:])]
@@ -92,14 +92,15 @@ class Server:
         self._log = Path(logs) / f"{command}-{id(self)}.log"
         self._forked, self._prepare = forked or prepare, prepare
         self._address = host, 0
-        defaults = {"host": host, "threads": 1, "bootstrap_port": 0, "model_name": "model"}
+        defaults = {"host": host, "threads": 1, "bootstrap_port": 0, "model_name": "model", "admin_key": ADMIN_KEY}
         self._settings = defaults | ({} if command == "serve" else {"pool_token": TOKEN})
         self.start(**settings)
 
     def start(self, **settings):
         """Again on the same port, if it has run before."""
         self._settings |= settings
-        environment = os.environ | {f"BATON_{name.upper()}": str(value) for name, value in self._settings.items()}
+        given = {name: value for name, value in self._settings.items() if value is not None}
+        environment = os.environ | {f"BATON_{name.upper()}": str(value) for name, value in given.items()}
         theirs, self._lifeline = multiprocessing.Pipe(duplex=False)
         with listen(*self._address) as listener, self._log.open("ab") as log, theirs:
             self._address, self.url = listener.getsockname()[:2], url_of(listener)

@@ -209,6 +209,12 @@ spec:
                     minimum: 0
                     pattern: ^([0-9]{1,18}(\.[0-9]{1,9})?)([KMGTP]i|[kMGTP])?$
                     x-kubernetes-int-or-string: true
+                  scope:
+                    description: 'Who shares cached prefixes: the requests of one API key, or all of the pool''s.'
+                    enum:
+                    - key
+                    - pool
+                    type: string
                 type: object
               prefill:
                 properties:
@@ -358,7 +364,7 @@ spec:
                     x-kubernetes-validations:
                     - message: 'must be the name of a Secret: lower-case letters, digits, hyphens and dots'
                       rule: self.matches(r'^(?:[a-z0-9]([-a-z0-9.]*[a-z0-9])?)$')
-                    description: 'A Secret whose key ADMIN_KEY opens /admin/. Default: only loopback may call it.'
+                    description: 'A Secret whose key ADMIN_KEY opens /admin/. Default: the operator mints one.'
                   mediaHosts:
                     description: 'The hosts from which images and videos may be fetched. Default: only data URLs are taken.'
                     items:
@@ -367,6 +373,16 @@ spec:
                       x-kubernetes-validations:
                       - message: must be a host such as cdn.example.com or *.example.com, and perhaps :port
                         rule: self.matches(r'^(?:((\*\.)?[-A-Za-z0-9_.]+|\[[0-9A-Fa-f:.]+\])(:[0-9]{1,5})?)$')
+                    maxItems: 64
+                    type: array
+                  allowedOrigins:
+                    description: The web pages that may call the pool from a browser, such as https://app.example.com.
+                    items:
+                      maxLength: 260
+                      type: string
+                      x-kubernetes-validations:
+                      - message: must be * or an origin such as https://app.example.com:8443, in lower case and with no path
+                        rule: self.matches(r'^(?:\*|[a-z][-a-z0-9+.]*://([-a-z0-9_.]+|\[[0-9a-f:.]+\])(:[0-9]{1,5})?)$')
                     maxItems: 64
                     type: array
                 type: object
@@ -380,10 +396,11 @@ spec:
                     - always
                     type: string
                   queueTimeoutSeconds:
-                    description: How long a request may wait to be admitted.
                     maximum: 86400
                     minimum: 1
                     type: integer
+                    description: 'How long a request may wait to be admitted. Default: until the pool has made no progress
+                      for 60 s.'
                   sharedQueue:
                     description: Routers queue requests and keep answers in Redis, so that an answer outlives its router.
                     type: boolean

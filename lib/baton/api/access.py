@@ -1,87 +1,82 @@
-"""Who may call a server: a client by its API key, and a pool's router by the pool token."""
+"""Who may call a server: a client by its API key, an administrator by the admin key, a router by the pool token."""
 
 import asyncio
 import hashlib
 import hmac
 import logging
 import secrets
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from baton.api.caller import CALLER, Caller
 from baton.api.errors import error_response
+from baton.api.origins import OriginPolicy
+from baton.core.course import current_course
 from baton.core.errors import BatonError, RequestError
-from baton.core.keys import ADMIN_VARIABLE, read_keys
-from baton.core.report import REPORT_PATH
+from baton.core.keys import Keys, read_admin_keys, read_keys
 from baton.core.settings import ApiSettings
 
 log = logging.getLogger(__name__)
 
 OPEN_PATHS = frozenset({"/health", "/ready", "/metrics"})
 ADMIN_PREFIX = "/admin/"
-PAGE_FILES_PREFIX = "/status/static/"
 REREAD_SECONDS = 0.5
-_LOOPBACK = ("127.0.0.1", "::1", "::ffff:127.0.0.1")
-# A proxy on this machine, or a page in its browser, would otherwise pass for its user.
-_NOT_FROM_HERE = ("origin", "via", "forwarded", "x-forwarded-for", "x-forwarded-proto", "x-real-ip")
+
+_NEEDS_KEY = "Send a valid API key, as `Authorization: Bearer KEY` or as `x-api-key: KEY`."
+_NEEDS_TOKEN = "This worker is part of a pool, and takes only the pool token, as Bearer. Call the pool's router."
+_NEEDS_ADMIN_KEY = "Send the admin key, as Bearer. The server's log says at its start where that is."
 
 
 class PoolToken:
-    refusal = "This worker is part of a pool, and takes only the pool token, as Bearer. Call the pool's router."
-
     def __init__(self, token: str) -> None:
         self._token = token.strip().encode()  # HTTP trims a header, and a token read from a file often ends a line
-
-    def is_open(self, path: str) -> bool:
-        return path in OPEN_PATHS
 
     def admits(self, headers: Headers) -> bool:
         return hmac.compare_digest(_bearer(headers), self._token)
 
 
-class ApiKeys:
-    refusal = "Send a valid API key, as `Authorization: Bearer KEY` or as `x-api-key: KEY`."
+class KeySet:
+    """The keys of one kind: those from a setting, and those in files, which may change."""
 
-    def __init__(self, settings: ApiSettings, has_page: bool = False) -> None:
-        self._settings, self._has_page = settings, has_page
+    def __init__(self, kind: str, read: Callable[[], Keys], path: str | None) -> None:
+        self._kind, self._read, self._path = kind, read, path
         self._salt = secrets.token_bytes(32)
-        direct, filed = read_keys(settings)
-        self.required = bool(direct or filed)
+        direct, filed = read()
+        self.configured = bool(direct or filed)
         self._direct = self._digests(direct)
         self._filed = self._last_read = self._digests(filed)
         self._last_fault = ""
 
-    def is_open(self, path: str) -> bool:
-        """The report takes the pool token instead, and the status page's own files hold no data."""
-        of_page = self._has_page and (path == "/" or path.startswith(PAGE_FILES_PREFIX))
-        return of_page or path in OPEN_PATHS or path == REPORT_PATH
-
-    def admits(self, headers: Headers) -> bool:
+    def __contains__(self, key: bytes) -> bool:
         # Only digests under a secret salt are compared, so the time taken says nothing of a key's text or length.
-        given = set(map(self._digest, credentials(headers)))
-        return bool(given & self._direct or given & self._filed)
+        digest = self._digest(key)
+        return digest in self._direct or digest in self._filed
 
-    async def follow_files(self) -> None:
-        """A server's duty: it never returns."""
-        while self._settings.api_keys_file:
-            await asyncio.sleep(REREAD_SECONDS)
-            await asyncio.to_thread(self.reread)
-        await asyncio.Event().wait()
+    def describe(self) -> str:
+        places = [f"{len(self._direct)} from the settings"] if self._direct else []
+        return " and ".join(places + ([f"{len(self._filed)} in {self._path}"] if self._path else []))
 
     def reread(self) -> None:
         """A key comes or goes when two readings in a row say so: one alone may have met a file half written."""
         try:
-            found, fault = self._digests(read_keys(self._settings)[1]), ""
+            found, fault = self._digests(self._read().filed), ""
         except BatonError as error:
             found, fault = frozenset(), str(error)
         agreed = (found & self._last_read) | (self._filed & (found | self._last_read))
         if agreed != self._filed:
             if agreed:
-                log.info("The API keys in %s have changed: there are %d", self._settings.api_keys_file, len(agreed))
+                log.info("The %ss in %s have changed: there are %d", self._kind, self._path, len(agreed))
             else:
-                log.error("No API key from a file is accepted now. %s", fault or self._last_fault)
+                log.error("No %s from a file is accepted now. %s", self._kind, fault or self._last_fault)
         self._filed, self._last_read, self._last_fault = agreed, found, fault
+
+    async def follow_files(self) -> None:
+        while self._path:
+            await asyncio.sleep(REREAD_SECONDS)
+            await asyncio.to_thread(self.reread)
 
     def _digests(self, keys: Iterable[str]) -> frozenset[bytes]:
         return frozenset(self._digest(key.encode()) for key in keys)
@@ -90,43 +85,67 @@ class ApiKeys:
         return hashlib.blake2b(key, key=self._salt).digest()
 
 
-class Guard:
-    """Middleware that stands before every route outside its gate's open paths, WebSockets included.
+class Access:
+    """A server's credentials. One that is given a `token` is a pool's worker, and takes that in place of API keys."""
 
-    /admin/ takes only the admin key. If there is none, it takes what the other routes do, and only from loopback.
-    """
+    def __init__(
+        self, settings: ApiSettings, token: str | None = None, is_open: Callable[[str], bool] = lambda _: False
+    ) -> None:
+        """`is_open` names the paths beside OPEN_PATHS that need no API key."""
+        self.token = None if token is None else PoolToken(token)
+        self.admin_keys = KeySet("admin key", partial(read_admin_keys, settings), settings.admin_key_file)
+        self.api_keys = None if self.token else KeySet("API key", partial(read_keys, settings), settings.api_keys_file)
+        self._origins = OriginPolicy(settings.allowed_origins, settings.host)
+        self._is_open = is_open
+        self._secret = settings.required_pool_token().encode() if settings.pool_token else secrets.token_bytes(32)
 
-    def __init__(self, app: ASGIApp, gate: PoolToken | ApiKeys | None, admin_key: str | None) -> None:
-        self._app, self._gate = app, gate
-        self._admin_key = admin_key and admin_key.encode()
+    def announce(self) -> None:
+        if self.api_keys and self.api_keys.configured:
+            log.info("API keys are on: %s", self.api_keys.describe())
+        elif self.api_keys:
+            log.info("API keys are off: whoever reaches this server may use it. BATON_API_KEYS turns them on")
+        log.info("Admin keys, for %s: %s", ADMIN_PREFIX, self.admin_keys.describe() or "none, so it is closed")
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if refusal := self._refusal(scope):
-            await error_response(RequestError("unauthorized", refusal), scope["path"])(scope, receive, send)
-        else:
-            await self._app(scope, receive, send)
+    async def follow_files(self) -> None:
+        """A server's duty: it never returns."""
+        await asyncio.gather(*(keys.follow_files() for keys in (self.admin_keys, self.api_keys) if keys))
+        await asyncio.Event().wait()
 
-    def _refusal(self, scope: Scope) -> str | None:
-        if scope["path"].startswith(ADMIN_PREFIX):
-            headers = Headers(scope=scope)
-            if self._admin_key:
-                return (
-                    None if hmac.compare_digest(_bearer(headers), self._admin_key) else "Send the admin key, as Bearer."
-                )
-            if (scope.get("client") or [""])[0] not in _LOOPBACK or any(name in headers for name in _NOT_FROM_HERE):
-                return f"Without an admin key ({ADMIN_VARIABLE}), {ADMIN_PREFIX} is served only on loopback."
-        if not (gate := self._gate) or gate.is_open(scope["path"]) or gate.admits(Headers(scope=scope)):
-            return None
-        return gate.refusal
+    def guard(self, app: ASGIApp) -> ASGIApp:
+        """Middleware that stands before every route, WebSockets included."""
 
+        async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+            path, headers = scope["path"], Headers(scope=scope)
+            try:
+                scope[CALLER] = caller = self._authenticate(scope, headers)
+            except RequestError as error:
+                return await error_response(error, path)(scope, receive, send)
+            current_course().owner = caller.tenant
+            await app(scope, receive, send)
 
-def credentials(headers: Headers) -> frozenset[bytes]:
-    return frozenset({_bearer(headers), headers.get("x-api-key", "").encode("latin-1").strip()} - {b""})
+        return guarded
 
-
-def owned(caller: frozenset[bytes], name: str) -> str:
-    """A key for something that a client has named, which no other client's name leads to. It is safe in any store."""
-    return hashlib.sha256(b"\n".join([*sorted(caller), b"", name.encode(errors="surrogatepass")])).hexdigest()[:32]
+    def _authenticate(self, scope: Scope, headers: Headers) -> Caller:
+        path, bearer = scope["path"], _bearer(headers)
+        if path.startswith(ADMIN_PREFIX):
+            client = (scope.get("client") or ["an unknown address"])[0]
+            if bearer not in self.admin_keys:
+                log.warning("Refused %.200s to %s, which sent no valid admin key", path, client)
+                raise RequestError("unauthorized", _NEEDS_ADMIN_KEY)
+            log.warning("The admin key was used for %.200s, from %s", path, client)  # so that usual levels keep it
+            return Caller()
+        is_open = path in OPEN_PATHS or self._is_open(path)
+        sent = [each for each in (bearer, headers.get("x-api-key", "").encode("latin-1").strip()) if each]
+        key = b""
+        if self.token:
+            if not is_open and not self.token.admits(headers):
+                raise RequestError("unauthorized", _NEEDS_TOKEN)
+        elif self.api_keys and self.api_keys.configured:
+            if not (key := next((each for each in sent if each in self.api_keys), b"")) and not is_open:
+                raise RequestError("unauthorized", _NEEDS_KEY)
+        elif refusal := self._origins.refusal(headers):
+            raise RequestError("forbidden", refusal)
+        return Caller(key, frozenset(sent), self._secret)
 
 
 def _bearer(headers: Headers) -> bytes:

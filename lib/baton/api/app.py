@@ -6,10 +6,11 @@ from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.types import ASGIApp
 
-from baton.api.access import ApiKeys, Guard, PoolToken
+from baton.api.access import Access
 from baton.api.admin.administrator import Administrator
 from baton.api.admin.routes import admin_endpoints
 from baton.api.anthropic.routes import ANTHROPIC_ENDPOINTS
@@ -27,7 +28,6 @@ from baton.api.session_store import MemorySessions
 from baton.api.sglang.routes import SGLANG_ENDPOINTS
 from baton.api.tokenizer_routes import TOKENIZER_ENDPOINTS
 from baton.core.errors import RequestError
-from baton.core.keys import read_admin_key
 from baton.core.settings import ApiSettings
 
 ENDPOINTS = [
@@ -42,36 +42,36 @@ ENDPOINTS = [
 
 
 class _App(FastAPI):
-    meter: Meter | None = None
+    access: Access
+    meter: Meter | None
 
     def build_middleware_stack(self) -> ASGIApp:
-        # Outside all, so that a 500 has its id too.
-        return with_request_ids(super().build_middleware_stack(), self.meter, {each.path for each in ENDPOINTS})
+        """Ids are outermost, so that a 500 has one too. A browser's preflight carries no key, so CORS is next."""
+        app = self.access.guard(super().build_middleware_stack())
+        if origins := self.state.settings.allowed_origins:
+            app = CORSMiddleware(app, origins, ["GET", "POST"], ["*"], expose_headers=["*"], allow_private_network=True)
+        return with_request_ids(app, self.meter, {each.path for each in ENDPOINTS})
 
 
 def create_app(
     backend: Backend,
     registry: CollectorRegistry,
-    token: str | None = None,
-    keys: ApiKeys | None = None,
-    settings: ApiSettings | None = None,
+    settings: ApiSettings,
+    access: Access,
     administrator: Administrator | None = None,
     meter: Meter | None = None,
 ) -> FastAPI:
-    """Every route that its gate does not leave open, even one added later, demands the pool token, else a key."""
+    """`access` guards every route and middleware, even one that is added later."""
     # FastAPI would otherwise look for OpenTelemetry's providers on every request.
     app = _App(openapi_url=None, redirect_slashes=False, telemetry={"tracing": False, "metrics": False, "logs": False})
-    app.meter = meter
+    app.access, app.meter, app.state.settings = access, meter, settings
     if meter:
         registry.register(meter)
     app.state.sessions = MemorySessions()
-    app.state.media_hosts = settings.media_hosts if settings else []
     endpoints = ENDPOINTS + (admin_endpoints(administrator) if administrator else [])
     app.router.routes += routes_of(endpoints, backend)  # first, as routes are tried in order
     for kind in (RequestError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, handle_error)
-    gate = PoolToken(token) if token is not None else keys if keys and keys.required else None
-    app.add_middleware(Guard, gate=gate, admin_key=read_admin_key(settings) if settings else None)
 
     @app.get("/health")
     async def health() -> Response:

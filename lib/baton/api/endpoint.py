@@ -12,16 +12,15 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, TypeVar
 
-from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from baton.api.access import credentials
 from baton.api.attachments import UnfetchedError
 from baton.api.backend import Backend
 from baton.api.body import Budget, Intake
+from baton.api.caller import Caller, CallerBackend
 from baton.api.grammars.checks import Allowance, UncheckedGrammarError
 from baton.api.model import ServedModel
 from baton.api.options import Fields
@@ -56,9 +55,12 @@ class Call(Generic[Body]):
     _receive: Receive
 
     @property
-    def caller(self) -> frozenset[bytes]:
-        """The keys that came with the request, which tell one client from another."""
-        return credentials(Headers(scope=self._scope))
+    def caller(self) -> Caller:
+        return Caller.of(self._scope)
+
+    @property
+    def path_params(self) -> dict[str, str]:
+        return dict(self._scope["path_params"])
 
     @property
     def asked_again(self) -> bool:
@@ -93,7 +95,7 @@ class Call(Generic[Body]):
     async def _fetch(self, urls: list[str]) -> dict[str, bytes]:
         from baton.api.fetching import fetch_all  # a worker has no other use for an HTTP client
 
-        return await fetch_all(urls, self._scope["app"].state.media_hosts, self._intake.add) if urls else {}
+        return await fetch_all(urls, self._scope["app"].state.settings.media_hosts, self._intake.add) if urls else {}
 
     async def reply(self, work: Coroutine[Any, Any, Any]) -> Response:
         """The work's result as JSON, which it may be already. It is cancelled if the client leaves."""
@@ -127,7 +129,8 @@ class Served:
         schema, intake = self._endpoint.body, Intake(self._budget)
         try:
             body = await intake.read(Request(scope, receive), schema, self._endpoint.empty_body) if schema else Fields()
-            request_id, backend = unique_id(scope), scope.get(OWN_BACKEND, self._backend)
+            request_id, cache_scope = unique_id(scope), scope["app"].state.settings.kv_scope
+            backend = CallerBackend(scope.get(OWN_BACKEND, self._backend), Caller.of(scope), request_id, cache_scope)
 
             async def answer() -> None:
                 call = Call(body, backend, request_id, time.monotonic(), intake, scope, receive)

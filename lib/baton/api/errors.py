@@ -19,6 +19,7 @@ STATUS: dict[ErrorCode, int] = {
     "invalid_request": 400,
     "context_length_exceeded": 400,
     "unauthorized": 401,
+    "forbidden": 403,
     "model_not_found": 404,
     "conflict": 409,
     "request_too_large": 413,
@@ -28,7 +29,7 @@ STATUS: dict[ErrorCode, int] = {
     "worker_lost": 502,
     "unavailable": 503,
 }
-_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
 _LONGEST_PARAM = 200
 _UNEXPECTED = RequestError("internal_error", "The server failed unexpectedly. Its log has the cause.")

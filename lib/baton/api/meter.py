@@ -8,8 +8,6 @@ from typing import Protocol
 
 from prometheus_client.core import CounterMetricFamily, Metric
 from prometheus_client.registry import Collector
-from starlette.datastructures import Headers
-from starlette.types import Scope
 
 from baton.api.errors import STATUS
 from baton.api.histogram import Histogram, bounds
@@ -28,6 +26,7 @@ REFUSALS: tuple[ErrorCode, ...] = (
     "context_length_exceeded",
     "request_too_large",
     "unauthorized",
+    "forbidden",
     "model_not_found",
     "conflict",
 )
@@ -36,8 +35,6 @@ _OUR_FAULTS = {code for code, status in STATUS.items() if status >= 429}
 
 class Audience(Protocol):
     """What else a server does with its measurements. Samples come least first."""
-
-    def owner(self, headers: Headers) -> str: ...
 
     def submitted(self, course: Course) -> None: ...
 
@@ -56,10 +53,8 @@ class Meter(Collector):
         self._refusals: dict[str, int] = dict.fromkeys(REFUSALS, 0)
         self._input_tokens = self._output_tokens = 0
 
-    def open(self, course: Course, scope: Scope) -> None:
+    def open(self, course: Course) -> None:
         course.watcher = self
-        if self._audience:
-            course.owner = self._audience.owner(Headers(scope=scope))
         if self._tracer:
             course.span = self._tracer.start(f"POST {course.path}", course.label, course.arrived, "server")
             course.label = course.span.label

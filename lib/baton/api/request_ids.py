@@ -5,11 +5,10 @@ import secrets
 import time
 from collections.abc import Container
 
-from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from baton.api.access import credentials, owned
 from baton.api.anthropic.errors import is_anthropic
+from baton.api.caller import Caller
 from baton.api.meter import Meter
 from baton.api.tracing import label_of
 from baton.core.course import COURSE, Course
@@ -24,11 +23,15 @@ def unique_id(scope: Scope) -> str:
     return str(scope[_UNIQUE_ID])
 
 
-def make_repeatable(scope: Scope) -> str:
-    """From here on its unique id is the same wherever the same client uses the same request id."""
-    shown = scope[_SHOWN_ID].decode()
-    scope[_UNIQUE_ID] = f"{shown}-{owned(credentials(Headers(scope=scope)), shown)[:24]}"
-    return unique_id(scope)
+def shown_id(scope: Scope) -> str:
+    """As in the reply's header."""
+    return str(scope[_SHOWN_ID].decode())
+
+
+def make_repeatable(scope: Scope, name: str) -> None:
+    """From here on its unique id is the same on every router, for every request of this caller that has this name."""
+    digest = Caller.of(scope).public_id(name)
+    scope[_UNIQUE_ID] = f"{name}-{digest}" if _SAFE.fullmatch(name.encode()) else digest
 
 
 def with_request_ids(app: ASGIApp, meter: Meter | None = None, metered: Container[str] = ()) -> ASGIApp:
@@ -56,7 +59,7 @@ def with_request_ids(app: ASGIApp, meter: Meter | None = None, metered: Containe
         COURSE.set(course := Course(label_of(shown.decode(), headers), scope["path"], arrived))
         if not meter or scope["method"] != "POST" or course.path not in metered:
             return await app(scope, receive, send_with_id)
-        meter.open(course, scope)
+        meter.open(course)
         try:
             await app(scope, receive, send_with_id)
         finally:

@@ -42,7 +42,7 @@ class Course:
     label: Label
     path: str = ""
     arrived: float = 0.0
-    owner: str = ""  # a digest of its API key
+    owner: str = ""  # a keyed hash of its API key, or empty where none is asked for
     span: Span | None = None
     watcher: Watcher | None = None
     submitted: float | None = None

@@ -16,7 +16,7 @@ def worker_environment(spec: PoolSpec, role: Role) -> dict[str, str]:
     """Only what the user set, so that a release that changes a default restarts no pool."""
     model = spec.model.model_dump(exclude_unset=True, exclude={"secret_name", "cache_claim_name", "adapters"})
     settings = {_MODEL_SETTINGS.get(name, name): value for name, value in model.items()}
-    cache = spec.kv_cache.model_dump(exclude_unset=True)
+    cache = spec.kv_cache.model_dump(exclude_unset=True, exclude={"scope"})
     settings |= {name if name == "page_size" else f"kv_{name}": value for name, value in cache.items()}
     settings["redis_url"] = spec.redis.url if spec.kv_cache.shared else None
     settings |= spec.workers(role).engine.model_dump(exclude_unset=True)
@@ -29,7 +29,10 @@ def router_environment(spec: PoolSpec, prefill: list[str], decode: list[str]) ->
     """A router that is given no prefill address serves a colocated pool."""
     addresses = {"prefill": ",".join(prefill) if spec.prefill.most_replicas else None, "decode": ",".join(decode)}
     settings = spec.routing.model_dump(exclude_unset=True) | spec.targets.model_dump() | {"redis_url": spec.redis.url}
-    return _variables(settings | addresses | {"media_hosts": ",".join(spec.router.media_hosts) or None})
+    lists = {"media_hosts": spec.router.media_hosts, "allowed_origins": spec.router.allowed_origins}
+    settings |= {name: ",".join(values) or None for name, values in lists.items()}
+    settings["kv_scope"] = spec.kv_cache.model_dump(exclude_unset=True).get("scope")
+    return _variables(settings | addresses)
 
 
 def redis_environment(spec: PoolSpec, pool_name: str, own_url: str) -> dict[str, str]:

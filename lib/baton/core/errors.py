@@ -7,6 +7,7 @@ ErrorCode = Literal[
     "invalid_request",
     "context_length_exceeded",
     "unauthorized",
+    "forbidden",
     "model_not_found",
     "conflict",
     "request_too_large",

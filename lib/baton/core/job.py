@@ -106,6 +106,8 @@ class Job(Struct, kw_only=True):
     inputs: list[Input] = []  # with any, the answer is one Tokens event whose `hidden` has a vector for each
     pooling: list[PoolingMode] = []  # their results side by side make that vector. With none, it is a pair's score.
     label: Label | None = None
+    tenant: str = ""  # a keyed hash of its API key, or empty where none is asked for
+    request: str = ""  # the same for all jobs of one HTTP request
     version: int = JOB_VERSION
 
     @property

@@ -1,10 +1,11 @@
 """The settings of each server: a flag, else a BATON_* variable, else the YAML file named by BATON_CONFIG_FILE."""
 
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, SecretStr, ValidationError
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt, SecretStr, ValidationError
 from pydantic_settings import (
     BaseSettings,
     EnvSettingsSource,
@@ -30,13 +31,19 @@ AdapterSlots = Annotated[int, Field(ge=1, le=64)]
 SpeculativeTokens = Annotated[int, Field(ge=0, le=16)]
 TransportChoice = Literal["auto", "nixl", "rdma", "tcp"]
 TransferBackend = Literal["ucx", "libfabric"]
+CacheScope = Literal["key", "pool"]
 Disaggregate = Literal["auto", "always"]
 Bytes = Annotated[int, BeforeValidator(parse_bytes)]
 PageSize = Literal[1, 2, 4, 8, 16, 32, 64, 128, 256]
 
 HTTP_PORT, ROOMS_PORT = 8000, 8998  # the operator sets neither, and names both in its pods
 SHARED_KV_BYTES = 1 << 30
+QUEUE_TIMEOUT_SECONDS = 60  # where no time-out is set
 MEDIA_HOST = r"((\*\.)?[-A-Za-z0-9_.]+|\[[0-9A-Fa-f:.]+\])(:[0-9]{1,5})?"
+ORIGIN = r"\*|[a-z][-a-z0-9+.]*://([-a-z0-9_.]+|\[[0-9a-f:.]+\])(:[0-9]{1,5})?"
+ORIGIN_RULE = (
+    "must be * or an origin such as https://app.example.com:8443, in lower case and with no path"
+)
 
 
 def _split_on_commas(value: object) -> object:
@@ -45,6 +52,12 @@ def _split_on_commas(value: object) -> object:
 
 def _parse_digits(value: object) -> object:
     return int(value) if isinstance(value, str) and value.isdecimal() else value
+
+
+def _check_origin(origin: str) -> str:
+    if not re.fullmatch(ORIGIN, origin):
+        raise ValueError(ORIGIN_RULE)
+    return origin
 
 
 def _join_with_commas(value: object) -> object:
@@ -110,6 +123,9 @@ class ApiSettings(ServerSettings):
     api_keys: Annotated[SecretStr | None, BeforeValidator(_join_with_commas)] = None
     api_keys_file: str | None = None  # or a folder
     admin_key: SecretStr | None = None
+    admin_key_file: str | None = None  # or a folder
+    allowed_origins: CommaSeparated[Annotated[str, AfterValidator(_check_origin)]] = []
+    kv_scope: CacheScope = "key"
     media_hosts: CommaSeparated[Annotated[str, Field(pattern=f"^{MEDIA_HOST}$")]] = []
     redis_url: str | None = Field(default=None, repr=False)
     pool_name: str = "default"  # which keeps its keys apart from other pools' in one Redis
@@ -163,7 +179,7 @@ class RouterSettings(ApiSettings):
     prefill: CommaSeparated[str] = []  # http://host:port, or dns://name:port for each address of a headless Service
     decode: CommaSeparated[str] = []
     disaggregate: Disaggregate = "auto"
-    queue_timeout_seconds: QueueTimeout = 60
+    queue_timeout_seconds: QueueTimeout | None = None
     shared_queue: bool = False
     drain_seconds: NonNegativeInt = 300
     first_token_ms: PositiveInt | None = None

@@ -11,8 +11,11 @@ from baton.core.card import ParserChoice
 from baton.core.quantity import QUANTITY, parse_bytes
 from baton.core.settings import (
     MEDIA_HOST,
+    ORIGIN,
+    ORIGIN_RULE,
     SHARED_KV_BYTES,
     AdapterSlots,
+    CacheScope,
     Disaggregate,
     DTypeChoice,
     KVDTypeChoice,
@@ -79,6 +82,7 @@ _ADAPTER_NAME = TextRule(
 )
 _ADAPTER_SOURCE = TextRule(r"[/.~].*|[-A-Za-z0-9_.]+(/[-A-Za-z0-9_.]+)?", "must be a hub id, /folder or ./folder")
 _MEDIA_HOST = TextRule(MEDIA_HOST, "must be a host such as cdn.example.com or *.example.com, and perhaps :port")
+_ORIGIN = TextRule(ORIGIN, ORIGIN_RULE)
 MAX_ADAPTERS = 256
 _MAX_BELOW_REPLICAS = "maxReplicas must be at least replicas"
 PoolName = Annotated[str, AfterValidator(POOL_NAME.check)]
@@ -171,6 +175,8 @@ class KVCacheSpec(Section):
     """A cache tier in Redis, for the whole pool."""
     shared_size: Quantity = SHARED_KV_BYTES
     """The most that this tier holds. Default: 1Gi."""
+    scope: CacheScope = "key"
+    """Who shares cached prefixes: the requests of one API key, or all of the pool's."""
 
 
 class EngineSpec(Section):
@@ -241,18 +247,22 @@ class RouterSpec(PodsSpec):
     api_key_secret_name: SecretName | None = None
     """A Secret whose values are the API keys that clients must send, one on each line. Default: no key is asked for."""
     admin_key_secret_name: SecretName | None = None
-    """A Secret whose key ADMIN_KEY opens /admin/. Default: only loopback may call it."""
+    """A Secret whose key ADMIN_KEY opens /admin/. Default: the operator mints one."""
     media_hosts: Annotated[
         list[Annotated[str, _MEDIA_HOST.field(max_length=260), AfterValidator(_MEDIA_HOST.check)]], Field(max_length=64)
     ] = []
     """The hosts from which images and videos may be fetched. Default: only data URLs are taken."""
+    allowed_origins: Annotated[
+        list[Annotated[str, _ORIGIN.field(max_length=260), AfterValidator(_ORIGIN.check)]], Field(max_length=64)
+    ] = []
+    """The web pages that may call the pool from a browser, such as https://app.example.com."""
 
 
 class RoutingSpec(Section):
     disaggregate: Disaggregate = "auto"
     """`always` sends every prompt longer than one token through a prefill worker. `auto` decides for each request."""
-    queue_timeout_seconds: Annotated[int, Field(ge=1, le=86400)] = 60
-    """How long a request may wait to be admitted."""
+    queue_timeout_seconds: Annotated[int, Field(ge=1, le=86400)] | None = None
+    """How long a request may wait to be admitted. Default: until the pool has made no progress for 60 s."""
     shared_queue: bool = False
     """Routers queue requests and keep answers in Redis, so that an answer outlives its router."""
 

@@ -6,7 +6,7 @@ import socket
 import uvloop
 from prometheus_client import CollectorRegistry
 
-from baton.api.access import ApiKeys
+from baton.api.access import Access
 from baton.api.admin.administrator import Administrator
 from baton.api.app import ENDPOINTS, create_app
 from baton.api.endpoint import routes_of
@@ -44,9 +44,10 @@ async def _serve(role: Role, engine: EngineClient, settings: WorkerSettings, lis
     meter = Meter(front.gaps, engine.tracer)
     registry.register(WorkerMetrics(front))
     token = settings.required_pool_token() if settings.pool_token else None
-    keys = None if token else ApiKeys(settings)
+    access = Access(settings, token)
+    access.announce()
     custody = Custody(front)
-    app = create_app(front, registry, token, keys, settings, Administrator(custody), meter)
+    app = create_app(front, registry, settings, access, Administrator(custody), meter)
     if token:
         # Routes are tried in order, so these stand in for those that refuse rooms.
         app.router.routes[:0] = routes_of([with_rooms(endpoint, front) for endpoint in ENDPOINTS], front)
@@ -68,5 +69,5 @@ async def _serve(role: Role, engine: EngineClient, settings: WorkerSettings, lis
         # Pages outlast their jobs for as long as a room is being settled.
         await wait_until(lambda: not front.engine.jobs and not front.engine.load.pages.in_use, settings.drain_seconds)
 
-    duties = [run_engine(), watch(front, drain), meter.keep_counting(), *([keys.follow_files()] if keys else [])]
+    duties = [run_engine(), watch(front, drain), meter.keep_counting(), access.follow_files()]
     await serve_until_stopped(app, listener, duties, drain)

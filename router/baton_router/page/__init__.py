@@ -6,6 +6,7 @@ from pathlib import PurePath
 
 from fastapi import FastAPI, HTTPException, Request, Response
 
+_FILES_PREFIX = "/status/static/"
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _POLICY = [
     "default-src 'none'",
@@ -35,6 +36,10 @@ class _File:
         return Response(self._content, headers=self._headers, media_type=self._media_type)
 
 
+def is_page_file(path: str) -> bool:
+    return path == "/" or path.startswith(_FILES_PREFIX)
+
+
 def add_page(app: FastAPI) -> None:
     """The files are read now, so no request's path ever reaches the file system."""
     served = {
@@ -48,7 +53,7 @@ def add_page(app: FastAPI) -> None:
     async def page(request: Request) -> Response:
         return index.reply(request)
 
-    @app.api_route("/status/static/{name}", methods=["GET", "HEAD"], include_in_schema=False)
+    @app.api_route(_FILES_PREFIX + "{name}", methods=["GET", "HEAD"], include_in_schema=False)
     async def static(request: Request, name: str) -> Response:
         if name not in served:
             raise HTTPException(404)

@@ -1,7 +1,6 @@
 """A request's way through the shared queue, and around it while Redis is down."""
 
 import asyncio
-import hashlib
 import time
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, suppress
@@ -20,14 +19,14 @@ from baton_router.relay import MAX_OPEN_REQUESTS
 from baton_router.shared_queue.ledger import MAX_QUEUED, DownError, Entry, Ledger, Replaced
 from baton_router.shared_queue.puller import Puller
 from baton_router.shared_queue.readers import Reader, Readers
-from baton_router.shared_queue.tickets import HEADER, START_OVER, Ticket
+from baton_router.shared_queue.tickets import HEADER, KEY_HEADER, START_OVER, Ticket
 
 MAX_QUEUED_MEDIA_BYTES = 256 << 10  # of a job. A record outlasts its answer, so photographs would soon fill Redis.
 
 _REFUSALS = {
-    "duplicate": Failed("conflict", f"A request with this X-Request-Id is known. For its answer, add {HEADER}: 0."),
-    "other": Failed("conflict", "This X-Request-Id belongs to a request with another path or body."),
-    "unknown": Failed.of(invalid(HEADER, f"no answer is kept under this X-Request-Id and API key. {START_OVER}")),
+    "duplicate": Failed("conflict", f"A request with this {KEY_HEADER} is known. For its answer, add {HEADER}: 0."),
+    "other": Failed("conflict", f"This {KEY_HEADER} belongs to a request with another path or body."),
+    "unknown": Failed.of(invalid(HEADER, f"no answer is kept under this {KEY_HEADER} and API key. {START_OVER}")),
     "full": Failed("overloaded", f"The pool's queue already has {MAX_QUEUED} requests."),
 }
 
@@ -72,7 +71,7 @@ class SharedQueue(Collector):
         ticket.check(job.id)
         if len(self._readers.by_key) >= MAX_OPEN_REQUESTS:
             raise RequestError("overloaded", f"This router already has {MAX_OPEN_REQUESTS} requests.")
-        reader = Reader(hashlib.sha256(job.id.encode()).hexdigest()[:32], job, arrival)
+        reader = Reader(ticket.keys(job.id)[0], job, arrival)
         if self._ledger.up and sum(len(each.content) for each in job.media) <= MAX_QUEUED_MEDIA_BYTES:
             async with aclosing(self._through_redis(ticket, reader)) as events:
                 async for event in events:
@@ -124,13 +123,15 @@ class SharedQueue(Collector):
     async def _submit(self, ticket: Ticket, reader: Reader) -> None:
         job = reader.job
         job.label = reader.course.label  # for whichever router takes it
+        if ticket.again and len(keys := ticket.keys(job.id)) > 1:
+            reader.key = next(iter([key for key in keys if await self._ledger.job(key)]), reader.key)
         facts = {"key": reader.key, "reader": reader.name, "ticket": ticket.name, "again": ticket.again}
         facts |= {"digest": ticket.asked.hexdigest(), "rest": ticket.skipped > 0}
         outcome, first, reader.stored = await self._ledger.submit(job, **facts)
         if refusal := _REFUSALS.get(outcome):
             raise refusal.error()
         # The seed, the weights or the template may differ.
-        for name in structs.asdict(first).keys() - {"choices", "ended"}:
+        for name in structs.asdict(first).keys() - {"id", "choices", "ended"}:
             setattr(job, name, getattr(first, name))
         self._puller.look.ring()
 

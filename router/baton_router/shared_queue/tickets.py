@@ -1,4 +1,4 @@
-"""Asking again. A client repeats its request with the same `X-Request-Id`, and with `Last-Event-ID`.
+"""Asking again. A client repeats its request with the same `Idempotency-Key`, and with `Last-Event-ID`.
 
 The whole answer is then put into words anew, by the same steps from the same stored events, and the events that the
 client has are left out. So every dialect can do it, and none knows of it.
@@ -13,12 +13,13 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from baton.api.backend import Backend
+from baton.api.caller import Caller
 from baton.api.endpoint import ASKED_AGAIN, OWN_BACKEND
 from baton.api.errors import invalid
-from baton.api.request_ids import make_repeatable
+from baton.api.request_ids import make_repeatable, shown_id, unique_id
 from baton.api.streaming import rewrite_chunks
 
-HEADER = "Last-Event-ID"
+HEADER, KEY_HEADER = "Last-Event-ID", "Idempotency-Key"
 UNKEPT = "unkept"  # the id of an event that did not come by way of Redis
 START_OVER = f"Send {HEADER}: 0 for a whole answer"
 
@@ -27,7 +28,8 @@ START_OVER = f"Send {HEADER}: 0 for a whole answer"
 class Ticket:
     """One HTTP request's claim to its answers."""
 
-    request_id: str
+    request_id: str  # with which the ids of its jobs start
+    places: list[str]  # what the keys of their records are made from. A new record goes under the first.
     header: str | None
     asked: "hashlib._Hash"  # its path and its body
     name: str = field(default_factory=lambda: secrets.token_hex(6))
@@ -38,6 +40,11 @@ class Ticket:
     @property
     def again(self) -> bool:
         return self.header is not None
+
+    def keys(self, job_id: str) -> list[str]:
+        """Under which the job's record may lie."""
+        number = job_id.removeprefix(self.request_id)
+        return [hashlib.sha256((place + number).encode()).hexdigest()[:32] for place in self.places]
 
     def check(self, job_id: str) -> None:
         if self.header == UNKEPT:
@@ -59,12 +66,27 @@ class Ticket:
         return b"".join(numbered)
 
 
+def _name_request(scope: Scope, idempotency_key: str | None, again: bool) -> str:
+    """Without an Idempotency-Key, a request is known by the X-Request-Id that a router minted for it.
+
+    One that came with the request names nothing, since a mesh sends the same for every request of a trace.
+    """
+    if not idempotency_key and not again and shown_id(scope) != unique_id(scope):
+        return unique_id(scope)
+    make_repeatable(scope, name := idempotency_key or shown_id(scope))
+    return name
+
+
 def with_tickets(app: ASGIApp, backend_for: Callable[[Ticket], Backend]) -> ASGIApp:
     async def issue(scope: Scope, receive: Receive, send: Send) -> None:
         if scope.get("method") != "POST":
             return await app(scope, receive, send)
         asked = hashlib.sha256(scope["path"].encode(errors="replace") + b"\n")
-        ticket = Ticket(make_repeatable(scope), Headers(scope=scope).get(HEADER) or None, asked)
+        headers = Headers(scope=scope)
+        last_event = headers.get(HEADER) or None
+        name = _name_request(scope, headers.get(KEY_HEADER), again=last_event is not None)
+        places = [f"{name}-{key[:24]}" for key in Caller.of(scope).storage_keys(name)]
+        ticket = Ticket(unique_id(scope), places, last_event, asked)
         scope[OWN_BACKEND], scope[ASKED_AGAIN] = backend_for(ticket), ticket.again
         rewrite_chunks(scope, ticket.number)
 

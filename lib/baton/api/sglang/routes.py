@@ -70,7 +70,7 @@ async def _events(call: _Call) -> AsyncGenerator[bytes, None]:
 async def _progress(call: _Call) -> AsyncGenerator[tuple[Delta, Draft] | None, None]:
     """Each Delta of an answer, with its choice so far. None says that the request is admitted."""
     body, rids, held = call.body, call.body.rids(call.id), 0
-    with _in_the_clients_words(), _switchboard.connect(call.caller, rids) as switches:
+    with _in_the_clients_words(), _switchboard.connect(call.caller.storage_key(""), rids) as switches:
         turn = await SessionTurn.begin(call)
         answer = await call.with_model(body.model, turn.answer if turn else partial(body.answer, call.id))
         prompts = [
@@ -116,7 +116,7 @@ def _in_the_clients_words() -> Iterator[None]:
 
 
 async def _abort(call: Call[AbortRequest]) -> Response:
-    found = _switchboard.abort(call.caller, None if call.body.abort_all else call.body.rid)
+    found = _switchboard.abort(call.caller.storage_key(""), None if call.body.abort_all else call.body.rid)
     return json_response(Aborted(found))
 
 

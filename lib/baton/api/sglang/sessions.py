@@ -9,7 +9,6 @@ from msgspec.json import decode, encode
 from pydantic import Field
 from starlette.responses import Response
 
-from baton.api.access import owned
 from baton.api.answer import Answer
 from baton.api.choice import Delta
 from baton.api.endpoint import Call, Endpoint
@@ -52,8 +51,10 @@ class SessionTurn:
     async def begin(cls, call: Call[GenerateRequest]) -> "SessionTurn | None":
         if not (params := call.body.session_params):
             return None
-        key = owned(call.caller, params.id)
-        if not (kept := await call.sessions.get(key)):
+        for key in call.caller.storage_keys(params.id):
+            if kept := await call.sessions.get(key):
+                break
+        else:
             raise invalid(_PARAM, "there is no such session. It may have expired, or be another API key's")
         try:
             history = decode(kept.value, type=History)
@@ -94,13 +95,14 @@ def _kept(history: History) -> Stored:
 
 async def _open(call: Call[OpenSessionRequest]) -> Response:
     name = call.body.session_id or secrets.token_hex(16)
-    if not await call.sessions.put(owned(call.caller, name), _kept(History()), None):
+    if not await call.sessions.put(call.caller.storage_key(name), _kept(History()), None):
         raise RequestError("conflict", "A session with this id is already open.", "session_id")
     return json_response(name)
 
 
 async def _close(call: Call[CloseSessionRequest]) -> Response:
-    return json_response(SessionClosed(await call.sessions.delete(owned(call.caller, call.body.session_id))))
+    closed = [await call.sessions.delete(key) for key in call.caller.storage_keys(call.body.session_id)]
+    return json_response(SessionClosed(any(closed)))
 
 
 SESSION_ENDPOINTS = [
