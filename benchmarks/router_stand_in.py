@@ -49,6 +49,9 @@ class StandIn:
             card_digest=card.digest(),
             context_tokens=card.context_tokens,
             bootstrap_port=1,
+            page_size=16,
+            max_requests=256,
+            batch_tokens=8192,
         )
 
     @contextlib.asynccontextmanager

@@ -162,6 +162,7 @@ def decision_times(workers: int, pages: int, tokens: int) -> list[str]:
                 load=Load(running=draw.randrange(4)),
                 fingerprint="model",
                 context_tokens=1 << 20,
+                page_size=PAGE_SIZE,
                 root_hash=ROOT,
                 cache=CacheNews(True, list(keys)),
             )

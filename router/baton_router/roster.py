@@ -11,7 +11,7 @@ from baton.core.admin import AdminState
 from baton.core.hashing import chain, salted
 from baton.core.job import Failed, Job
 from baton.core.spec import ROLES, Role
-from baton.core.wire import MAX_WORKER_CHOICES, STATUS_INTERVAL_SECONDS, WORKER_PROTOCOL, Listed, WorkerStatus
+from baton.core.wire import MAX_WORKER_CHOICES, STATUS_INTERVAL_SECONDS, Listed, WorkerStatus
 from baton_router.adapters import offered
 from baton_router.avoidance import Avoidance
 from baton_router.index import CacheIndex, Depths, common_pages
@@ -196,10 +196,6 @@ class Roster:
             return Failed("unavailable", f"No {missing} worker is ready for this model. {self.mismatch()}".strip())
         if request.job.adapter and not self.has_weights(request.job):
             return Failed("unavailable", "No worker has the request's adapter any more.")
-        ready = [each for each in self.members if each.ready]
-        current = [each for each in ready if _understands(each.status, request.job)]
-        if current != ready and not choose_pair(_candidates(current), needs_prefill, fingerprint):
-            return Failed("unavailable", "The workers are of an earlier release, which cannot serve this request.")
         if last and last.code != "overloaded" and (last.code == "transfer_failed" or not request.attempt):
             return Failed("unavailable", f"No worker could take the request within {seconds:g} s. {last.message}")
         return Failed("overloaded", f"No worker had room for the request within {seconds:g} s.")
@@ -262,7 +258,7 @@ def _may_take(member: Member, request: Request, now: float) -> bool:
         member.full = True
     if not member.ready or member.full or now - member.heard > STALE_SECONDS or now < request.shunned.get(member, 0):
         return False
-    if not _has_adapter(status, job) or not _understands(status, job):
+    if not _has_adapter(status, job):
         return False
     if job.begun and status.role == "decode" and job.longest >= status.context_tokens:
         return False
@@ -271,17 +267,6 @@ def _may_take(member: Member, request: Request, now: float) -> bool:
 
 def _has_adapter(status: WorkerStatus, job: Job) -> bool:
     return not job.adapter or any(each.digest == job.adapter for each in status.adapters.values())
-
-
-def _understands(status: WorkerStatus, job: Job) -> bool:
-    """A worker of an earlier release would ignore what it does not know. Origins came with images and embeddings."""
-    if (job.media or job.inputs) and not status.origin:
-        return False
-    if status.protocol == WORKER_PROTOCOL:
-        return True
-    unscored = job.logprobs is None and job.scored_from is None
-    plain = job.grammar is None and job.processor is None and not job.hidden_states
-    return len(job.choices) == 1 and unscored and plain and job.max_tokens > 0 and not job.cache_salt
 
 
 def _candidates(members: list[Member]) -> list[Candidate[Member]]:

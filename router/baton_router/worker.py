@@ -18,7 +18,6 @@ from baton.core.wire import (
     CARD_PATH,
     LINK_PATH,
     MAX_MESSAGE_BYTES,
-    PREVIOUS_WORKER_PROTOCOL,
     SILENT_SECONDS,
     WORKER_PROTOCOL,
     Close,
@@ -92,7 +91,7 @@ class Worker:
                 return posting.result()
         finally:
             posting.cancel()
-        return Outcome(refusal="It was lost, or is of an earlier release.", busy=True)
+        return Outcome(refusal="It was lost.", busy=True)
 
     async def _listen(
         self, link: aiohttp.ClientWebSocketResponse, outbox: "_Outbox", prepare: Prepare, changed: Callable[[], None]
@@ -105,6 +104,8 @@ class Worker:
                 message = await link.receive(_LAST_LOOK_SECONDS)
             if message.type is not aiohttp.WSMsgType.BINARY:
                 return
+            if not self.member:
+                _check_protocol(message.data)
             if isinstance(news := _news.decode(message.data), WorkerStatus):
                 await prepare(self, self._check(news))
                 self.member, self._complaint = self.member or Member(outbox, address, news), ""
@@ -124,8 +125,6 @@ class Worker:
             self._dispatcher.lose(member, time.monotonic())
 
     def _check(self, status: WorkerStatus) -> WorkerStatus:
-        if status.protocol not in (PREVIOUS_WORKER_PROTOCOL, WORKER_PROTOCOL):
-            raise BatonError(f"it speaks protocol {status.protocol}, and this router speaks {WORKER_PROTOCOL}")
         if status.role != self.role:
             raise BatonError(f"it is listed as {self.role}, but is a {status.role} worker")
         return status
@@ -155,6 +154,19 @@ class _Outbox:
         with suppress(*_NETWORK_ERRORS):  # the reader finds a broken link for itself
             while True:
                 await link.send_bytes(await self._unsent.get())
+
+
+class _Greeting(msgspec.Struct):
+    """The one field that the first status of a link has in every protocol."""
+
+    protocol: int
+
+
+def _check_protocol(first_message: bytes) -> None:
+    if (protocol := msgspec.msgpack.decode(first_message, type=_Greeting).protocol) != WORKER_PROTOCOL:
+        raise BatonError(
+            f"it speaks protocol {protocol}, and this router speaks {WORKER_PROTOCOL}. Run one release on both"
+        )
 
 
 def _peer_address(link: aiohttp.ClientWebSocketResponse) -> str:

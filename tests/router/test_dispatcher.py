@@ -16,6 +16,7 @@ from baton_router.placement import Policy
 from baton_router.request import MAX_BREAKS, MAX_STRIKES, Member
 
 TIMEOUT = 10
+LIMITS = {"context_tokens": 99999, "page_size": 16, "max_requests": 256, "batch_tokens": 8192}
 UNREACHABLE = Failed("transfer_failed", "It does not answer.")
 
 
@@ -46,7 +47,7 @@ class Router:
         role = "prefill" if name.startswith("p") else "decode"
         status = WorkerStatus(id=name, role=role, revision="", ready=True, load=Load(), fingerprint="f")
         self.members[name] = Member(Link(), name, status)
-        self.report(name, **{"context_tokens": 9999} | fields)
+        self.report(name, **LIMITS | fields)
 
     def report(self, name, **fields):
         member = self.members[name]
@@ -287,19 +288,6 @@ def test_a_slow_readers_job_leaves_the_worker_until_it_has_caught_up():
     assert request.paused and len(request.events) == MAX_UNREAD_EVENTS and not router.jobs("d1")
     router.dispatcher.resume(request, router.now)
     assert router.jobs("d1")[0].choices == [[7] * (MAX_UNREAD_EVENTS - 1)]
-
-
-@pytest.mark.parametrize("fields", [{"n": 2}, {"logprobs": 0}])
-def test_a_worker_of_the_previous_protocol_gets_only_what_it_understands(fields):
-    router = Router()
-    router.add("d1", protocol=1)
-    plain, newer = router.submit(), router.submit(**fields)
-    assert where(plain) and not where(newer)
-    router.wait(TIMEOUT)
-    assert "earlier release" in failure(newer).message
-    newer = router.submit(**fields)
-    router.add("d2")
-    assert where(newer) == (None, "d2")
 
 
 def test_a_batchs_jobs_wait_for_as_long_as_one_of_them_is_served():

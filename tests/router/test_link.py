@@ -6,11 +6,13 @@ import time
 from contextlib import asynccontextmanager
 
 import aiohttp
+import pytest
 from msgspec import structs
 
 from baton.core.arrival import Arrival
 from baton.core.card import ModelCard
 from baton.core.job import Admitted, Failed, Job, Tokens
+from baton.core.wire import WORKER_PROTOCOL
 from baton_router import worker as module
 from baton_router.dispatcher import Dispatcher
 from baton_router.placement import Policy
@@ -89,14 +91,16 @@ async def test_a_silent_worker_is_lost(monkeypatch):
         await until(lambda: request.interruptions == ["lost"])
 
 
-async def test_a_worker_of_the_previous_protocol_serves():
-    async with linked(protocol=1) as (dispatcher, _):
-        await started(dispatcher)
-
-
-async def test_a_worker_of_an_unknown_protocol_is_refused_by_name(caplog):
-    async with linked(protocol=99) as (dispatcher, _):
-        await until(lambda: "it speaks protocol 99" in caplog.text)
+@pytest.mark.parametrize(
+    "status", [{"protocol": WORKER_PROTOCOL - 1}, {"protocol": 99, "load": "of another shape", "role": "new"}]
+)
+async def test_a_worker_of_another_protocol_is_refused_in_one_line_whatever_else_its_status_holds(caplog, status):
+    async with linked(**status) as (dispatcher, stand_in):
+        await until(lambda: caplog.records)
+        for _ in range(2):
+            await until(lambda link=stand_in.link: stand_in.link is not link)
+        [line] = caplog.messages
+        assert f"it speaks protocol {status['protocol']}, and this router speaks {WORKER_PROTOCOL}" in line
         assert not dispatcher.ready()
 
 
