@@ -146,6 +146,16 @@ def test_the_fingerprint_follows_content_and_not_place(folder, tmp_path):
     assert read_checkpoint(write_folder(copy, model_files(value=2.0))).fingerprint() != original
 
 
+@pytest.mark.parametrize("name", ["tokenizer.json", "chat_template.jinja", "1_Pooling/config.json", "modules.json"])
+def test_the_files_digest_tells_apart_what_the_fingerprint_does_not(folder, tmp_path, name):
+    original, copy = read_checkpoint(folder), write_folder(tmp_path / "copy", model_files())
+    edit_json(copy / "config.json", _name_or_path="elsewhere")
+    assert read_checkpoint(copy).files_digest() == original.files_digest()
+    edited = read_checkpoint(write_folder(copy, {name: b'{"other": 1}'}))
+    assert edited.fingerprint() == original.fingerprint()
+    assert edited.files_digest() != original.files_digest()
+
+
 def test_a_digest_is_remembered_until_the_file_changes(folder, hashed, monkeypatch):
     monkeypatch.setattr(fingerprint, "SETTLE_SECONDS", 0)
     path = folder / "model.safetensors"

@@ -26,6 +26,14 @@ try:
 except BatonError as error:
     sys.exit(str(error))
 """
+COMMITS = """
+import sys
+from baton.store.source import commit_of, fetch_adapter, open_checkpoint
+model, revision = sys.argv[1:3]
+checkpoint = open_checkpoint(model, revision)
+folder = str(checkpoint.folder)
+print(checkpoint.commit, commit_of(model, fetch_adapter(model, revision)), open_checkpoint(folder).commit)
+"""
 # The first fetch fills the cache and imports all that is needed, which the other user may not be able to read.
 FETCH_AS_STRANGER = """
 import os, subprocess, sys
@@ -66,11 +74,14 @@ class Handler(BaseHTTPRequestHandler):
         hub.requests.append((self.command, path))
         if not hub.answering.is_set():
             return hub.answering.wait()
-        if not (asked := re.fullmatch(f"(?:/api/models)?/{MODEL}/(?:revision|resolve)/([^/]+)/?(.*)", path)):
+        if not (asked := re.fullmatch(f"(?:/api/models)?/{MODEL}/(?:revision|resolve|tree)/([^/]+)/?(.*)", path)):
             return self.reply(404, {"X-Error-Code": "RepoNotFound"})
         commit, name = hub.refs.get(asked[1], asked[1]), asked[2]
         if (files := hub.commits.get(commit)) is None:
             return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
+        if "/tree/" in path:
+            tree = [{"type": "file", "path": name, "size": len(it), "oid": "0" * 40} for name, it in files.items()]
+            return self.reply(200, {}, json.dumps(tree).encode())
         if not name:
             siblings = [{"rfilename": name} for name in files]
             return self.reply(200, {}, json.dumps({"id": MODEL, "sha": commit, "siblings": siblings}).encode())
@@ -173,6 +184,14 @@ def test_a_revision_moves_only_once_its_new_snapshot_is_complete(hub, fetch):
     assert "no complete copy" in refusal(fetch(revision=commit, HF_HUB_OFFLINE="1"))
     hub.withheld = None
     assert folder_of(fetch()).name == folder_of(fetch(HF_HUB_OFFLINE="1")).name == commit
+
+
+def test_the_commit_is_the_one_that_was_loaded(hub, fetch):
+    first = hub.publish(model_files() | {"adapter_config.json": b"{}"})
+    assert fetch(script=COMMITS).stdout.split() == [first, first, "None"]
+    second = hub.publish(model_files(value=2.0) | {"adapter_config.json": b"{}"})
+    hub.withheld = "model.safetensors"
+    assert fetch(script=COMMITS).stdout.split() == [first, second, "None"]
 
 
 def test_a_read_only_cache_serves_another_user(hub, fetch):

@@ -12,6 +12,8 @@ ModelTask = Literal["generate", "embed", "rerank"]
 class ModelCard(msgspec.Struct, frozen=True, kw_only=True):
     name: str  # served under
     fingerprint: str  # of the weights and the effective config
+    files_digest: str = ""  # of `files` but for config.json. Workers serve as one only if this is equal too.
+    commit: str | None = None  # of a model from the hub: the one that the worker loaded at its start
     context_tokens: int  # prompt and answer together
     vocab_size: int  # rows of the embedding, which may be more than the tokenizer knows
     end_tokens: list[int]  # from config.json and generation_config.json

@@ -57,6 +57,8 @@ def start(
     card = ModelCard(
         name=settings.model_name or served_name(settings.model),
         fingerprint=fingerprint,
+        files_digest=checkpoint.files_digest(),
+        commit=checkpoint.commit,
         context_tokens=min(loader.context_tokens, runner.pages * layout.page_size),
         vocab_size=config.vocab_size,
         end_tokens=checkpoint.end_tokens or list(config.end_tokens),

@@ -1,5 +1,6 @@
 """A checkpoint's folder, read and checked as far as that can be done without loading a tensor."""
 
+import hashlib
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -32,9 +33,15 @@ class Checkpoint:
     files: dict[str, str]  # for the model's card
     end_tokens: list[int]
     digests: Callable[[], list[str]]  # of the weights' files. It may have to read them all.
+    commit: str | None = None  # if it came from the hub
 
     def fingerprint(self) -> str:
         return fingerprint(self.digests(), self.config)
+
+    def files_digest(self) -> str:
+        """Of the tokenizer, template, generation, image and pooling files. The fingerprint covers config.json."""
+        texts = {name: text for name, text in self.files.items() if name != files.CONFIG}
+        return hashlib.sha256(json.dumps(texts, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def read_checkpoint(folder: Path, overrides: dict[str, Any] | None = None, tokenizer: bool = True) -> Checkpoint:

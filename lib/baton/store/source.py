@@ -1,6 +1,7 @@
 """From a model's source, which is a hub id, /folder, ./folder or redis://host:port/name, to its checkpoint."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,7 +23,8 @@ def open_checkpoint(
         from baton.store.pushed import PushedModel
 
         return PushedModel(source).checkpoint(overrides)
-    return read_checkpoint(fetch_model(source, revision), overrides, tokenizer)
+    folder = fetch_model(source, revision)
+    return replace(read_checkpoint(folder, overrides, tokenizer), commit=commit_of(source, folder))
 
 
 def download(source: str, revision: str) -> dict[str, Any]:
@@ -51,6 +53,11 @@ def fetch_adapter(source: str, revision: str) -> Path:
     from baton.store.hub import fetch_adapter_from_hub
 
     return fetch_adapter_from_hub(source, revision)
+
+
+def commit_of(source: str, folder: Path) -> str | None:
+    """The hub commit in the folder that `fetch_model` or `fetch_adapter` returned. A user's own folder has none."""
+    return None if is_folder(source) else folder.name
 
 
 def served_name(source: str) -> str:

@@ -40,6 +40,8 @@ class EncoderLoader:
         self.card = ModelCard(
             name=settings.model_name or served_name(settings.model),
             fingerprint=checkpoint.fingerprint(),
+            files_digest=checkpoint.files_digest(),
+            commit=checkpoint.commit,
             context_tokens=context_tokens(settings, config.context_tokens),
             vocab_size=config.vocab_size,
             end_tokens=[],
