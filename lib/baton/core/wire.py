@@ -14,9 +14,7 @@ from baton.core.job import Event, Job, PromptScores, Tokens, TransferPath
 from baton.core.pace import Pace
 from baton.core.spec import Role
 
-WORKER_PROTOCOL = 2
-# It has one choice, no scores, grammar, priority, image or embedding, and no word of a stuck engine.
-PREVIOUS_WORKER_PROTOCOL = 1
+WORKER_PROTOCOL = 3  # A router serves only with workers of its own protocol.
 
 LINK_PATH = "/internal/link"
 CARD_PATH = "/internal/card"  # the ModelCard, as JSON
@@ -42,7 +40,7 @@ class Dispatch(Struct, kw_only=True, omit_defaults=True):
     wait_seconds: Annotated[float, Meta(gt=0, le=MAX_WAIT_SECONDS)] = 60.0  # of one half of a room, for the other
     keep_tokens: int = 0  # with no more uncached tokens than this, decode does not join the room
     gap_seconds: Annotated[float, Meta(ge=0)] | None = None  # how far other prompts may space this answer's tokens
-    timed: bool = False  # asks for Timed events, which a router of an earlier release could not read
+    timed: bool = False  # asks for Timed events, for the request's timeline
 
 
 class PageCounts(Struct, frozen=True):
@@ -84,7 +82,7 @@ class Listed(Struct, frozen=True, omit_defaults=True):
 
 
 class WorkerStatus(Struct, frozen=True, kw_only=True):
-    protocol: int = WORKER_PROTOCOL
+    protocol: int = WORKER_PROTOCOL  # A router reads this field first, so it must keep its name and type.
     id: str  # of the process, not of its address
     role: Role
     revision: str
@@ -106,9 +104,9 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     idle_step_seconds: float = 0.0  # of one stream with no context: no number of workers gets below it
     transfer_path: TransferPath | None = None
     transfer_bytes_per_second: int | None = None
-    page_size: int = 16  # The defaults of these three are for a worker too old to say.
-    max_requests: int = 256
-    batch_tokens: int = 8192
+    page_size: int = 0
+    max_requests: int = 0
+    batch_tokens: int = 0
     root_hash: bytes = b""  # of its pages' names, if it reports them
     cache: CacheNews | None = None
     adapters: dict[str, Listed] = {}  # by name
