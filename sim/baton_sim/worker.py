@@ -181,6 +181,8 @@ class Worker:
             context_tokens=shape.limits.context_tokens,
             bootstrap_port=ROOM_PORT,
             page_size=shape.limits.page_size,
+            max_requests=shape.limits.requests,
+            batch_tokens=shape.limits.batch_tokens,
             root_hash=ROOT if shape.measured and shape.prefix_cache else b"",
             cache=news if news.stored or news.evicted else None,
         )
