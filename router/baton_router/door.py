@@ -1,12 +1,12 @@
-"""Which requests a draining router still takes, and when it may go."""
+"""When a router wants connections, which requests it still takes as it drains, and when it may go."""
 
 import math
-import time
 from collections import OrderedDict
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from baton.api.errors import error_response
+from baton.core.clock import active_time
 from baton.core.errors import RequestError
 
 LATECOMER_SECONDS = 5  # a load balancer hears of a drain late
@@ -24,18 +24,27 @@ class Door:
         self._closes_at = math.inf
         self._kept_alive: OrderedDict[object, None] = OrderedDict()  # clients' addresses, the latest last
         self._last_kept_alive = -math.inf
+        self._started = False
+
+    def accepts_connections(self, reaches_workers: bool) -> bool:
+        """A pod's readiness: true from when the router first reaches its workers until it drains.
+
+        A router that loses its workers stays in its Service, so that requests wait and then get an error with a cause.
+        """
+        self._started |= reaches_workers
+        return self._started and self._closes_at == math.inf
 
     def close(self) -> None:
-        self._closes_at = time.monotonic() + LATECOMER_SECONDS
+        self._closes_at = active_time() + LATECOMER_SECONDS
 
     def is_deserted(self) -> bool:
         """Leaving sooner would race the next request of a client that has just had its answer."""
-        return not self._open_requests and time.monotonic() > self._last_kept_alive + LATECOMER_SECONDS
+        return not self._open_requests and active_time() > self._last_kept_alive + LATECOMER_SECONDS
 
     def before(self, app: ASGIApp) -> ASGIApp:
         async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
             client, posts = scope.get("client"), scope.get("method") == "POST"
-            if posts and time.monotonic() > self._closes_at and client not in self._kept_alive:
+            if posts and client not in self._kept_alive and active_time() > self._closes_at:
                 refusal = RequestError("unavailable", "This router is shutting down.")
                 return await error_response(refusal, scope["path"])(scope, receive, send)
             keeps_alive = posts and self._closes_at == math.inf
@@ -47,7 +56,7 @@ class Door:
             finally:
                 self._open_requests -= 1
                 if keeps_alive:
-                    self._last_kept_alive = time.monotonic()
+                    self._last_kept_alive = active_time()
 
         return guarded
 
