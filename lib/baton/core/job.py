@@ -88,6 +88,7 @@ class Job(Struct, kw_only=True):
 
     id: str  # minted by the server, and unique
     fingerprint: str  # of the model whose tokenizer made `prompt`
+    files_digest: str = ""  # of that model's card. A stored job may have none, and then the fingerprint decides.
     prompt: list[int]
     max_tokens: int  # of each choice. With 0, each finishes with no token once the prompt is read.
     sampling: Sampling = Sampling()
@@ -126,6 +127,10 @@ class Job(Struct, kw_only=True):
     def longest(self) -> int:
         """The length of the prompt and the longest open choice."""
         return len(self.prompt) + max(len(self.choices[choice]) for choice in self.open_choices)
+
+    def made_for(self, fingerprint: str, files_digest: str) -> bool:
+        """Whether a worker with these weights and these tokenizer, template and pooling files may serve it."""
+        return self.fingerprint == fingerprint and self.files_digest in ("", files_digest)
 
     def marks(self, start: int = 0) -> list[tuple[int, bytes]]:
         """For the page hash: where each image begins, counted from `start`, and what it shows."""

@@ -97,6 +97,7 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     paused: bool = False  # it finishes its requests, in order to change that state
     # The rest is known once the model has loaded.
     fingerprint: str = ""
+    files_digest: str = ""  # as in its ModelCard
     generates: bool = True
     card_digest: str = ""
     context_tokens: int = 0
