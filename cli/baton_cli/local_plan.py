@@ -60,7 +60,7 @@ def cluster_only_fields(spec: PoolSpec) -> list[str]:
         "model.cacheClaimName": spec.model.cache_claim_name,
         "redis.secretName": spec.redis.secret_name,
         "router.adminKeySecretName": spec.router.admin_key_secret_name,
-        "router.replicas": spec.router.replicas != 1,
+        "router.replicas": "replicas" in spec.router.model_fields_set and spec.router.replicas != 1,
         "prefill.maxReplicas": spec.prefill.max_replicas,
         "decode.maxReplicas": spec.decode.max_replicas,
         "rollout.maxSurge": spec.rollout.model_fields_set,

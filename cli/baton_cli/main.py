@@ -30,6 +30,8 @@ Host = Annotated[str | None, typer.Option(help="Where to listen; * is every inte
 Port = Annotated[int | None, typer.Option(help="Default: 8000.")]
 DType = Annotated[str | None, typer.Option(help="bfloat16, float16 or float32. Default: the checkpoint's.")]
 Addresses = Annotated[list[str] | None, typer.Option(help=_ADDRESS_HELP)]
+# The operator passes this, so that an image of another release exits and its pod never counts as ready.
+Protocol = Annotated[int | None, typer.Option(hidden=True)]
 Settings = TypeVar("Settings", bound=ServerSettings)
 
 
@@ -122,15 +124,19 @@ def chat(
 
 
 @app.command(rich_help_panel=_IN_PODS)
-def prefill(model: Model = None, host: Host = None, port: Port = None, dtype: DType = None) -> None:
+def prefill(
+    model: Model = None, host: Host = None, port: Port = None, dtype: DType = None, worker_protocol: Protocol = None
+) -> None:
     """Run a prefill worker."""
-    _run_member("prefill", model=model, host=host, port=port, dtype=dtype)
+    _run_member("prefill", worker_protocol, model=model, host=host, port=port, dtype=dtype)
 
 
 @app.command(rich_help_panel=_IN_PODS)
-def decode(model: Model = None, host: Host = None, port: Port = None, dtype: DType = None) -> None:
+def decode(
+    model: Model = None, host: Host = None, port: Port = None, dtype: DType = None, worker_protocol: Protocol = None
+) -> None:
     """Run a decode worker."""
-    _run_member("decode", model=model, host=host, port=port, dtype=dtype)
+    _run_member("decode", worker_protocol, model=model, host=host, port=port, dtype=dtype)
 
 
 @app.command(rich_help_panel=_IN_PODS)
@@ -183,7 +189,11 @@ def _prepare(kind: type[Settings], **flags: Any) -> Settings:
     return settings
 
 
-def _run_member(role: Role, **flags: Any) -> None:
+def _run_member(role: Role, protocol: int | None, **flags: Any) -> None:
+    from baton.core.wire import WORKER_PROTOCOL
+
+    if protocol not in (None, WORKER_PROTOCOL):
+        raise BatonError(f"--worker-protocol is {protocol}, but this release speaks {WORKER_PROTOCOL}")
     settings = _prepare(WorkerSettings, **flags)
     settings.required_pool_token()
     _run_worker(role, settings)

@@ -93,6 +93,8 @@ def _status() -> Object:
         observedGeneration=_INTEGER,
         conditions=conditions,
         url=_TEXT,
+        operator=_TEXT,
+        adminKeySecretName=_TEXT,
         revision=_TEXT,
         withoutPrefill=_TEXT,
         prefill=counts,

@@ -22,7 +22,7 @@ from baton.api.streaming import json_response
 from baton.api.tracing import Tracer, tracing
 from baton.core.errors import BatonError, RequestError
 from baton.core.report import REPORT_PATH, LinkedWorker, RouterReport
-from baton.core.settings import QUEUE_TIMEOUT_SECONDS, RouterSettings
+from baton.core.settings import QUEUE_TIMEOUT_SECONDS, ROUTER_PROBE_PATH, RouterSettings
 from baton.core.sockets import url_of
 from baton.core.wire import SILENT_SECONDS
 from baton_router.crew import PoolCrew
@@ -89,6 +89,12 @@ async def _serve(
         async def workers() -> list[dict[str, Any]]:
             return [describe(worker) for _, worker in sorted(fleet.workers.items())]
 
+        @app.get(ROUTER_PROBE_PATH, include_in_schema=False)
+        async def probe() -> Response:
+            linked = {url for url, worker in fleet.workers.items() if worker.member}
+            reaches_workers = dispatcher.ready() or all(each.resolved and each.urls <= linked for each in sources)
+            return Response(status_code=200 if door.accepts_connections(reaches_workers) else 503)
+
         @app.get(REPORT_PATH, include_in_schema=False)
         async def report(request: Request) -> Response:
             if not PoolToken(settings.required_pool_token()).admits(request.headers):
@@ -122,7 +128,7 @@ async def _serve(
 
 def _needs_no_api_key(path: str) -> bool:
     """The report takes the pool token instead."""
-    return is_page_file(path) or path == REPORT_PATH
+    return is_page_file(path) or path in (REPORT_PATH, ROUTER_PROBE_PATH)
 
 
 def _policy(settings: RouterSettings) -> Policy:

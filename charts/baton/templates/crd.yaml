@@ -338,7 +338,7 @@ spec:
               router:
                 properties:
                   replicas:
-                    description: How many pods run.
+                    description: 'How many pods run. Default: 2, so that one can be evicted.'
                     maximum: 1000
                     minimum: 0
                     type: integer
@@ -507,6 +507,10 @@ spec:
                   - status
                   - lastTransitionTime
               url:
+                type: string
+              operator:
+                type: string
+              adminKeySecretName:
                 type: string
               revision:
                 type: string

@@ -37,6 +37,7 @@ Bytes = Annotated[int, BeforeValidator(parse_bytes)]
 PageSize = Literal[1, 2, 4, 8, 16, 32, 64, 128, 256]
 
 HTTP_PORT, ROOMS_PORT = 8000, 8998  # the operator sets neither, and names both in its pods
+ROUTER_PROBE_PATH = "/internal/accepting"  # the readiness probe of a router's pod
 SHARED_KV_BYTES = 1 << 30
 QUEUE_TIMEOUT_SECONDS = 60  # where no time-out is set
 MEDIA_HOST = r"((\*\.)?[-A-Za-z0-9_.]+|\[[0-9A-Fa-f:.]+\])(:[0-9]{1,5})?"

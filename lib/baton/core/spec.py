@@ -244,6 +244,8 @@ class DecodeSpec(WorkersSpec):
 
 
 class RouterSpec(PodsSpec):
+    replicas: Replicas = 2
+    """How many pods run. Default: 2, so that one can be evicted."""
     api_key_secret_name: SecretName | None = None
     """A Secret whose values are the API keys that clients must send, one on each line. Default: no key is asked for."""
     admin_key_secret_name: SecretName | None = None
