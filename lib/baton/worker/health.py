@@ -19,9 +19,10 @@ class Health:
         self.crowded_out = False  # by its quarantine. It drains and exits, since a new process has new pages.
         self._crowded_seconds = 0
 
-    def observe(self, missed_probes: int, pages: PageCounts) -> None:
+    def observe(self, missed_probes: int, pages: PageCounts, change_waits: bool = False) -> None:
+        """`change_waits`: it has no job left, and waits to change its weights or memory, which needs every page."""
         self.stuck = missed_probes >= STUCK_SECONDS
         self.hopeless = missed_probes >= STUCK_PATIENCE_SECONDS
-        crowded = pages.quarantined > MAX_QUARANTINED_SHARE * pages.total
+        crowded = pages.quarantined > (0 if change_waits else MAX_QUARANTINED_SHARE * pages.total)
         self._crowded_seconds = self._crowded_seconds + 1 if crowded else 0
         self.crowded_out = self._crowded_seconds >= QUARANTINE_PATIENCE_SECONDS

@@ -22,7 +22,7 @@ async def watch(front: Front, drain: Callable[[], Awaitable[None]]) -> None:
             raise BatonError(f"The engine has been changing its weights or memory for {CHANGE_PATIENCE_SECONDS} s")
         if front.changing:
             front.engine.missed_probes = 0
-        health.observe(front.engine.missed_probes, pages)
+        health.observe(front.engine.missed_probes, pages, change_waits=front.paused and not front.engine.jobs)
         if health.hopeless:
             raise BatonError(f"The engine has been stuck for {front.engine.missed_probes} s")
         if front.stuck != health.stuck:
