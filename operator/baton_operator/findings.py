@@ -20,6 +20,7 @@ class Findings:
     writing_nothing: frozenset[str] = frozenset()  # the revisions whose model only embeds or reranks
     transfer: tuple[TransferPath, int] | None = None  # the worst worker's path, and its bytes a second
     unreachable: str | None = None  # why a ready router gives no report
+    model: Object | None = None  # `status.model`, if a worker is serving
 
     @classmethod
     def of(cls, reports: list[RouterReport], needs: dict[Role, Need], unreachable: str | None) -> "Findings":
