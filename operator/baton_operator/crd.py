@@ -97,6 +97,7 @@ def _status() -> Object:
         adminKeySecretName=_TEXT,
         revision=_TEXT,
         withoutPrefill=_TEXT,
+        model=record(commit=_TEXT, fingerprint=_TEXT, source=_TEXT),
         prefill=counts,
         decode=counts,
         router=counts,

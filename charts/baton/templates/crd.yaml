@@ -516,6 +516,15 @@ spec:
                 type: string
               withoutPrefill:
                 type: string
+              model:
+                type: object
+                properties:
+                  commit:
+                    type: string
+                  fingerprint:
+                    type: string
+                  source:
+                    type: string
               prefill:
                 type: object
                 properties:

@@ -129,6 +129,7 @@ class ApiSettings(ServerSettings):
     kv_scope: CacheScope = "key"
     media_hosts: CommaSeparated[Annotated[str, Field(pattern=f"^{MEDIA_HOST}$")]] = []
     redis_url: str | None = Field(default=None, repr=False)
+    state_file: str | None = None  # the pool's stored state. Workers read it, and a router that is given it writes it.
     pool_name: str = "default"  # which keeps its keys apart from other pools' in one Redis
 
     def required_redis_url(self, needed_by: str) -> str:
@@ -182,6 +183,7 @@ class RouterSettings(ApiSettings):
     disaggregate: Disaggregate = "auto"
     queue_timeout_seconds: QueueTimeout | None = None
     shared_queue: bool = False
+    state_from_operator: bool = False  # the operator stores the pool's state, in place of `state_file`
     drain_seconds: NonNegativeInt = 300
     first_token_ms: PositiveInt | None = None
     inter_token_ms: PositiveInt | None = None

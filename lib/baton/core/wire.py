@@ -79,6 +79,7 @@ class Listed(Struct, frozen=True, omit_defaults=True):
 
     digest: str = ""
     refusal: str | None = None
+    resolved: tuple[str, str] | None = None  # if the list names a hub's branch or tag: its pin's key, and the commit
 
 
 class WorkerStatus(Struct, frozen=True, kw_only=True):
@@ -95,7 +96,11 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     given: AdminState = AdminState()  # the latest from a router, which other routers learn
     state: AdminState = AdminState()  # what it has: older if it could not take that, or edited on this worker alone
     paused: bool = False  # it finishes its requests, in order to change that state
+    state_version: int | None = None  # of the PoolState that it has, or 0. None: its pool stores no state.
     # The rest is known once the model has loaded.
+    source: str = ""  # of the weights that it serves
+    commit: str | None = None  # of those, if they are from the hub
+    unpinned: dict[str, str] = {}  # commits that it has resolved, and that the pool has yet to decide on
     fingerprint: str = ""
     files_digest: str = ""  # as in its ModelCard
     generates: bool = True
@@ -140,7 +145,13 @@ class Retell(Struct, tag=True):
     """Asks for a snapshot of the cache, of a worker that reports it."""
 
 
-Command = Open | Close | EndChoice | Retell
+class Drained(Struct, tag=True):
+    """This router has no stream left that needs the weights which the worker is about to give up."""
+
+    generation: int  # of the AdminState that the worker is waiting to take
+
+
+Command = Open | Close | EndChoice | Retell | Drained
 News = WorkerStatus | list[tuple[int, Event]]  # events by call, usually those of one step of the engine
 
 
