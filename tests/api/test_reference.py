@@ -20,7 +20,8 @@ DOCS = Path(__file__).parents[2] / "docs"
 
 def test_every_route_is_listed():
     text = "".join((DOCS / page).read_text() for page in ("api.md", "agents.md", "sglang.md"))
-    assert [each.path for each in ENDPOINTS if not re.search(f"[` ]{each.path}`", text)] == []
+    paths = [each.path.replace(":path}", "}") for each in ENDPOINTS]
+    assert [path for path in paths if not re.search(f"[` ]{re.escape(path)}`", text)] == []
 
 
 def test_every_field_is_listed():

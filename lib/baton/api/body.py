@@ -58,6 +58,8 @@ class Intake:
         self._hold(0)
 
     async def _receive(self, request: Request) -> bytearray:
+        if (coding := request.headers.get("content-encoding", "identity").lower()) not in ("identity", "", "utf-8"):
+            raise HTTPException(415, f"A body in {coding!r:.40} is not read. Send it uncompressed")
         _check_size(int(request.headers.get("content-length", 0)))
         body = bytearray()
         try:

@@ -1,5 +1,6 @@
 """The OpenAPI document: FastAPI's account of its own routes, and each Endpoint's of itself."""
 
+import re
 from importlib.metadata import version
 from typing import Any
 
@@ -33,7 +34,9 @@ def describe(app: FastAPI, endpoints: list[Endpoint]) -> Json:
     components["securitySchemes"] = _KEYS
     schemas = components.setdefault("schemas", {})
     for endpoint in endpoints:
-        document["paths"].setdefault(endpoint.path, {})[endpoint.method.lower()] = _operation(endpoint, schemas)
+        document["paths"].setdefault(endpoint.path.replace(":path}", "}"), {})[endpoint.method.lower()] = _operation(
+            endpoint, schemas
+        )
     for path, operations in document["paths"].items():
         for operation in operations.values():
             operation["responses"] |= _errors(path, schemas)
@@ -51,6 +54,9 @@ def _operation(endpoint: Endpoint, schemas: Json) -> Json:
         data = {"anyOf": [{"const": "[DONE]"}, {"contentMediaType": "application/json", "contentSchema": event}]}
         content["text/event-stream"] = {"schema": {"type": "object", "properties": {"data": data}}}
     operation: Json = {"summary": endpoint.summary, "responses": {"200": {"description": "OK", "content": content}}}
+    if names := re.findall(r"\{(\w+)", endpoint.path):
+        required = {"in": "path", "required": True, "schema": {"type": "string", "minLength": 1}}
+        operation["parameters"] = [{"name": name} | required for name in names]
     if endpoint.body:
         by_model, found = models_json_schema([(endpoint.body, "validation")], ref_template=_REFERENCE.format("{model}"))
         _add(found["$defs"], schemas)
@@ -64,7 +70,7 @@ def _envelope(path: str) -> type:
 
 
 def _errors(path: str, schemas: Json) -> Json:
-    codes: dict[int, list[str]] = {408: ["invalid_request"]}
+    codes: dict[int, list[str]] = {408: ["invalid_request"], 415: ["invalid_request"]}
     for code, status in STATUS.items():
         codes.setdefault(status, []).append(code)
     content = {"application/json": {"schema": _reply_schema(_envelope(path), schemas)}}

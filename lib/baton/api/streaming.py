@@ -57,6 +57,13 @@ def named_event(name: str, data: object) -> bytes:
     return b"event: %b\ndata: %b\n\n" % (name.encode(), encode(data))
 
 
+def _escape_line_breaks(events: bytes) -> bytes:
+    """JSON may hold these three as they are, but a client that splits lines as Python does would cut the event."""
+    for character in "\x85\u2028\u2029":
+        events = events.replace(character.encode(), b"\\u%04x" % ord(character))
+    return events
+
+
 async def _disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
@@ -119,7 +126,8 @@ class EventStream(Response):
         async for chunk in self.generator:
             if not self._started:
                 await self._start(send)
-            await self._send_chunk({"type": "http.response.body", "body": chunk, "more_body": True})
+            body = chunk if chunk.isascii() else _escape_line_breaks(chunk)
+            await self._send_chunk({"type": "http.response.body", "body": body, "more_body": True})
             self._chunks += 1
             if self._chunks % _CHUNKS_PER_TURN == 0:
                 await asyncio.sleep(0)  # with a backlog, nothing else in this loop would let other streams run
@@ -131,7 +139,8 @@ class EventStream(Response):
         except Exception as error:
             if not self._started or (isinstance(error, ModelReplacedError) and not self._chunks):
                 raise
-            await send({"type": "http.response.body", "body": self._error_event(error), "more_body": True})
+            body = _escape_line_breaks(self._error_event(error))
+            await send({"type": "http.response.body", "body": body, "more_body": True})
         finally:
             heartbeat.cancel()
 

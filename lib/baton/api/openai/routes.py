@@ -18,7 +18,7 @@ from baton.api.model import ServedModel
 from baton.api.openai.replies import ChatCompletion, ChatCompletionChunk, ChatWords, Completion, CompletionWords, Usage
 from baton.api.openai.requests import ChatRequest, CompletionRequest
 from baton.api.options import Fields
-from baton.api.streaming import EventStream
+from baton.api.streaming import EventStream, json_response
 from baton.core.card import ModelTask
 
 _WORD_INLINE_SCORES = 256  # tokens with scores, up to which a reply is put into words on the event loop
@@ -61,6 +61,13 @@ class ModelList(Struct):
 
 async def _models(call: Call[Fields]) -> Response:
     return await call.reply(call.with_model(None, lambda model: ModelList("list", Model.all_of(model))))
+
+
+async def _model(call: Call[Fields]) -> Response:
+    name = call.path_params["id"]
+    model = await call.backend.model(name, or_last=True)
+    model.named(name)  # which says why, if it is not served
+    return json_response(next(each for each in Model.all_of(model) if each.id == name))
 
 
 async def _complete(call: _Call) -> Response:
@@ -126,4 +133,5 @@ OPENAI_ENDPOINTS = [
         event=Completion,
     ),
     Endpoint(path="/v1/models", summary="List the served model", handle=_models, reply=ModelList),
+    Endpoint(path="/v1/models/{id:path}", summary="Describe the model or an adapter", handle=_model, reply=Model),
 ]

@@ -1,0 +1,71 @@
+"""Uvicorn's HTTP/1 protocol, mended for legal requests that Python's clients never send."""
+
+from functools import partial
+from typing import Any
+
+import httptools
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
+
+MAX_HEAD_BYTES = 1 << 20  # of a request's line and headers. Uvicorn has no limit.
+
+
+class HttpProtocol(HttpToolsProtocol):
+    """Java's HttpClient and `curl --http2` offer `Upgrade: h2c`, after which httptools drops the request's body.
+
+    A server may ignore the offer. So such a request's head is parsed again without it.
+    """
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.parser = _Parser(self)
+        self._head_bytes: int | None = 0  # None while a body arrives
+
+    def data_received(self, data: bytes) -> None:
+        if self._head_bytes is not None:
+            self._head_bytes += len(data)
+            if self._head_bytes > MAX_HEAD_BYTES:
+                return self.send_400_response(f"The request's headers are larger than {MAX_HEAD_BYTES >> 20} MiB.")
+        super().data_received(data)
+
+    def on_headers_complete(self) -> None:
+        if self.declines_upgrade():
+            return
+        self._head_bytes = None
+        super().on_headers_complete()
+        if self.scope["http_version"] == "1.0" and self.cycle:
+            self.cycle.send = partial(_send_without_chunks, self.cycle)  # type: ignore[method-assign]
+
+    def on_message_complete(self) -> None:
+        if not self.declines_upgrade():
+            self._head_bytes = 0
+            super().on_message_complete()
+
+    def declines_upgrade(self) -> bool:
+        return self.parser.should_upgrade() and self._get_upgrade() not in (None, b"websocket")
+
+    def head_without_upgrade(self) -> bytes:
+        line = b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, self.parser.get_http_version().encode())
+        return b"\r\n".join([line, *(b"%b: %b" % each for each in self.headers if each[0] != b"upgrade"), b"", b""])
+
+
+class _Parser(httptools.HttpRequestParser):
+    def __init__(self, protocol: HttpProtocol) -> None:
+        super().__init__(protocol)
+        self.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn does
+        self._protocol = protocol
+
+    def feed_data(self, data: Any) -> None:
+        while True:
+            try:
+                return super().feed_data(data)
+            except httptools.HttpParserUpgrade as upgrade:
+                if not self._protocol.declines_upgrade():
+                    raise
+                data = self._protocol.head_without_upgrade() + data[upgrade.args[0] :]
+
+
+async def _send_without_chunks(cycle: RequestResponseCycle, message: Any) -> None:
+    """HTTP/1.0, which nginx speaks to its upstreams by default, has no chunks. A stream ends with its connection."""
+    cycle.chunked_encoding = False
+    cycle.expected_content_length = len(message.get("body", b""))
+    await RequestResponseCycle.send(cycle, message)
