@@ -4,13 +4,13 @@ import asyncio
 import logging
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from baton.core.adapters import FILE_VARIABLE, as_text
 from baton.core.errors import BatonError
 from baton.core.manifest import read_pool
 from baton.core.spec import AdapterSpec, PoolSpec
 from baton.store.source import fetch_adapter
+from baton_cli.scratch import scratch_folder
 
 log = logging.getLogger(__name__)
 
@@ -20,9 +20,7 @@ POLL_SECONDS = 1.0
 class LocalAdapters:
     def __init__(self, manifest: Path | None, spec: PoolSpec, at_exit: ExitStack) -> None:
         """Without a manifest there is no list, and workers follow BATON_ADAPTERS_FILE if the user has set it."""
-        self._file = (
-            Path(at_exit.enter_context(TemporaryDirectory(prefix="baton-")), "adapters.json") if manifest else None
-        )
+        self._file = at_exit.enter_context(scratch_folder()) / "adapters.json" if manifest else None
         self.variables = {FILE_VARIABLE: str(self._file)} if manifest else {}
         self._manifest, self._spec = manifest, spec
         self._listed: list[AdapterSpec] = []

@@ -6,7 +6,7 @@ import secrets
 import shutil
 import signal
 from contextlib import ExitStack
-from tempfile import TemporaryDirectory, TemporaryFile
+from tempfile import TemporaryFile
 from typing import NoReturn
 
 from baton.core.environment import OWN_REDIS_PASSWORD, redis_options
@@ -14,6 +14,7 @@ from baton.core.errors import BatonError
 from baton.core.sockets import listen
 from baton.core.spec import PoolSpec
 from baton_cli.lifeline import PIPE_VARIABLE
+from baton_cli.scratch import scratch_folder
 from baton_cli.supervisor import Child
 
 _OPTIONS_VARIABLE = "_BATON_REDIS_OPTIONS"
@@ -26,7 +27,7 @@ def plan_redis(spec: PoolSpec, at_exit: ExitStack) -> tuple[Child, str, dict[str
         raise BatonError(f"This pool needs Redis. Put {_PROGRAM} on PATH, or name one in spec.redis.url.")
     with listen("127.0.0.1", 0) as probe:
         port = probe.getsockname()[1]
-    password, folder = secrets.token_urlsafe(), at_exit.enter_context(TemporaryDirectory(prefix="baton-redis-"))
+    password, folder = secrets.token_urlsafe(), str(at_exit.enter_context(scratch_folder()))
     options = {"bind": "127.0.0.1", "port": str(port), "requirepass": password, "dir": folder, "loglevel": "warning"}
     child = Child("redis", "redis", os.environ | {_OPTIONS_VARIABLE: json.dumps(redis_options(spec) | options)})
     return child, f"redis://127.0.0.1:{port}", {OWN_REDIS_PASSWORD: password}
@@ -38,8 +39,7 @@ def run_redis() -> NoReturn:
     if not os.fork():
         os.closerange(0, 3)
         os.read(int(os.environ[PIPE_VARIABLE]), 1)
-        if os.getppid() == server:  # or else it is about to be restarted, and needs its file
-            shutil.rmtree(options["dir"], ignore_errors=True)
+        if os.getppid() == server:  # or else it has died already, and its id may be another's
             os.kill(server, signal.SIGKILL)
         os._exit(0)
     with TemporaryFile("w", encoding="utf-8") as config:  # so that no list of processes shows the password

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from baton.core.errors import BatonError
-from baton.core.logs import LogFormat, json_line
+from baton.core.logs import LogFormat, json_line, write_log_line
 from baton_cli.lifeline import LISTENER_VARIABLE, PIPE_VARIABLE
 
 log = logging.getLogger(__name__)
@@ -80,9 +80,9 @@ async def _run(child: Child, name_line: Callable[[str, str], str]) -> int:
 
 async def _echo(named: Callable[[str], str], output: asyncio.StreamReader) -> None:
     while not output.at_eof():
-        with suppress(ValueError, OSError):  # A line that is too long, or that nobody reads, is dropped.
+        with suppress(ValueError):  # A line that is too long is dropped.
             if line := await output.readline():
-                print(named(line.decode(errors="replace").rstrip()), file=sys.stderr, flush=True)
+                write_log_line(named(line.decode(errors="replace").rstrip()))
 
 
 def _as_text(name: str, line: str) -> str:

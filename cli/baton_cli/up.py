@@ -30,6 +30,7 @@ from baton.core.keys import (
     read_keys,
 )
 from baton.core.limits import cpu_limit, memory_limit
+from baton.core.logs import flush_logs
 from baton.core.manifest import Manifest, read_pool
 from baton.core.settings import ApiSettings
 from baton.core.sockets import listen, url_of
@@ -155,6 +156,7 @@ async def _supervise(children: list[Child], url: str, settings: ApiSettings, ada
     async def greet() -> None:
         card = await _served_model(url, settings)
         supervisor.restart = True
+        await asyncio.to_thread(flush_logs)  # so that the greeting comes last
         print(_greeting(url, *card, bool(settings.api_keys or settings.api_keys_file)), flush=True)
         await stop.wait()
 

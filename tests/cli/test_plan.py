@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 
 from baton.core.errors import BatonError
 from baton.core.manifest import read_pool
-from baton_cli.main import app
+from baton_cli.commands import app
 from baton_cli.planning.measuring import share_of
 from baton_cli.planning.rehearsal import GREETING
 from baton_cli.planning.rewriting import changes_for, rewritten

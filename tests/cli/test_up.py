@@ -112,8 +112,9 @@ def test_with_keys_the_printed_curl_works_and_only_the_router_is_given_them(tmp_
         assert curl.stdout.endswith(b"data: [DONE]\n\n")
         assert [fetch(up.url + "/workers", token=key)[0] for key in (None, "MARK-two")] == [401, 200]
         held = [sorted({*secrets, "BATON_POOL_TOKEN"} & process.environ().keys()) for process in up.descendants()]
-        engine, worker, router = sorted(held, key=len)
-        assert (engine, worker, router) == ([], ["BATON_POOL_TOKEN"], ["BATON_API_KEYS", "BATON_POOL_TOKEN"])
+        cleaner, engine, worker, router = sorted(held, key=len)
+        assert cleaner == engine == []
+        assert (worker, router) == (["BATON_POOL_TOKEN"], ["BATON_API_KEYS", "BATON_POOL_TOKEN"])
     assert "MARK" not in up.log()
 
 

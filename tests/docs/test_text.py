@@ -11,7 +11,7 @@ import yaml
 
 from baton.core.manifest import read_pool
 from baton.core.spec import KIND, PoolSpec
-from baton_cli.main import app
+from baton_cli.commands import app
 from tests.docs.manual import PAGES, anchors, blocks, code, links
 from tests.support.tools import ROOT
 

@@ -23,7 +23,7 @@ _context.set_forkserver_preload(
         "baton.worker.engine_process",
         "baton.worker.generating",
         "baton.worker.server",
-        "baton_cli.main",
+        "baton_cli.commands",
         "baton_router.server",
         "uvicorn.protocols.http.httptools_impl",
         "uvicorn.protocols.websockets.websockets_sansio_impl",

@@ -11,6 +11,7 @@ from typing import Literal
 
 from baton.core.course import COURSE
 from baton.core.job import Label
+from baton.core.log_writer import LogWriter
 
 LogFormat = Literal["text", "json"]
 
@@ -83,11 +84,40 @@ def _outline(error: BaseException | None, seen: set[int]) -> str:
     return "".join(_outline(cause, seen) for cause in causes) + own
 
 
+class _Handler(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self.writer = LogWriter(self._describe_loss)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            self.writer.write(self.format(record))
+        except Exception:  # as every handler does
+            self.handleError(record)
+        if record.levelno >= logging.CRITICAL:  # the process is about to end
+            self.writer.flush()
+
+    def _describe_loss(self, count: int) -> str:
+        message = f"{count} log lines were dropped, because nothing read them"
+        return self.format(logging.LogRecord(__name__, logging.WARNING, "", 0, message, None, None))
+
+
+_handler = _Handler()
+
+
+def write_log_line(line: str) -> None:
+    """For a line that another process has formatted."""
+    _handler.writer.write(line)
+
+
+def flush_logs() -> None:
+    _handler.writer.flush()
+
+
 def configure_logging(level: str, form: LogFormat = "text") -> None:
     """Libraries speak only to warn: at lower levels they may print URLs, headers and bodies."""
-    handler = logging.StreamHandler()
-    handler.setFormatter(_Json() if form == "json" else _Text())
-    logging.basicConfig(handlers=[handler], level=logging.WARNING)
-    logging.captureWarnings(form == "json")
+    _handler.setFormatter(_Json() if form == "json" else _Text())
+    logging.basicConfig(handlers=[_handler], level=logging.WARNING)
+    logging.captureWarnings(True)
     for package in _OUR_PACKAGES:
         logging.getLogger(package).setLevel(level.upper())

@@ -42,9 +42,7 @@ SHARED_KV_BYTES = 1 << 30
 QUEUE_TIMEOUT_SECONDS = 60  # where no time-out is set
 MEDIA_HOST = r"((\*\.)?[-A-Za-z0-9_.]+|\[[0-9A-Fa-f:.]+\])(:[0-9]{1,5})?"
 ORIGIN = r"\*|[a-z][-a-z0-9+.]*://([-a-z0-9_.]+|\[[0-9a-f:.]+\])(:[0-9]{1,5})?"
-ORIGIN_RULE = (
-    "must be * or an origin such as https://app.example.com:8443, in lower case and with no path"
-)
+ORIGIN_RULE = "must be * or an origin such as https://app.example.com:8443, in lower case and with no path"
 
 
 def _split_on_commas(value: object) -> object:
