@@ -1,5 +1,6 @@
 """`baton push`, and models that come from Redis."""
 
+import asyncio
 import json
 import os
 import subprocess
@@ -38,7 +39,7 @@ def push(folder, url, advance=lambda _: None):
 
 
 def assert_equal(url, folder):
-    ours, theirs = open_checkpoint(url), read_checkpoint(folder)
+    ours, theirs = open_checkpoint(url, own_urls=[url]), read_checkpoint(folder)
     assert (ours.fingerprint(), ours.files, ours.end_tokens) == (theirs.fingerprint(), theirs.files, theirs.end_tokens)
     tensors = safetensors.torch.load_file(folder / "model.safetensors")
     assert {name: each.fetch() for name, each in ours.tensors.items()} == {
@@ -139,7 +140,7 @@ def test_passwords_database_numbers_and_tls(start_redis, models, tmp_path, monke
 
     def refusal(url):
         with pytest.raises(BatonError) as caught:
-            open_checkpoint(url)
+            open_checkpoint(url, own_urls=[url])
         assert "MARK" not in str(caught.value)
         return str(caught.value)
 
@@ -152,6 +153,12 @@ def test_passwords_database_numbers_and_tls(start_redis, models, tmp_path, monke
     monkeypatch.setenv("REDIS_PASSWORD", "p@ss/MARK\r\n")
     assert_equal(url, models[0])
     assert "There is no model at" in refusal(f"{redis.url}/tiny") and list(redis.client.info("keyspace")) == ["db3"]
+
+    async def stored_names():
+        async with RedisServer.of_pool(url.removesuffix("/tiny")).connect_async(10) as client:
+            return await client.keys("baton:model:tiny")
+
+    assert asyncio.run(stored_names()) == [b"baton:model:tiny"]
 
 
 @pytest.mark.parametrize(

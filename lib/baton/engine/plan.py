@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from baton.core.job import PoolingMode, Processor, Sampling, Score, View
 
@@ -66,6 +66,16 @@ class Segment(Struct, gc=False):  # One is made for each stream in each step, an
 class StepPlan(Struct):
     segments: list[Segment]
     extra_seconds: float = 0.0  # set during the launch: how long it may take beyond what its tokens explain
+
+    def without_histories(self) -> "StepPlan":
+        """For the ranks that do not sample. Each would otherwise get a copy of the prompt for every penalised draw."""
+        segments = [
+            structs.replace(each, draw=structs.replace(each.draw, prompt=[], answer=[]))
+            if each.draw and each.draw.prompt
+            else each
+            for each in self.segments
+        ]
+        return structs.replace(self, segments=segments)
 
 
 class StepResult(Struct):

@@ -30,7 +30,7 @@ from baton.engine.runner import Runner, attention_shape
 from baton.engine.vision import eyes
 from baton.engine.vision.tower import find_tower
 from baton.store.checkpoint import Checkpoint
-from baton.store.source import open_checkpoint, served_name
+from baton.store.source import open_checkpoint, own_urls_of, served_name
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,9 @@ StartRanks = Callable[[Checkpoint], socket.socket]
 
 
 def open_model(settings: WorkerSettings) -> Checkpoint:
-    return open_checkpoint(settings.model, settings.model_revision, settings.config_overrides)
+    return open_checkpoint(
+        settings.model, settings.model_revision, settings.config_overrides, own_urls=own_urls_of(settings)
+    )
 
 
 def start(

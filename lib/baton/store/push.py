@@ -49,7 +49,7 @@ return 1
 class Push:
     def __init__(self, url: str) -> None:
         """It fails at once if Redis cannot be reached."""
-        self._server, self._name = RedisServer.of_model(url)
+        self._server, self._name = RedisServer.of_model(url, [url])
         self.place = f"{self._server}/{self._name}"
         self._client = self._server.connect(TIMEOUT_SECONDS)
         self._id = secrets.token_hex(8)

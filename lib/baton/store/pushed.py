@@ -1,5 +1,6 @@
 """A model in Redis, as a worker reads it. The format is in docs/redis.md."""
 
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -57,8 +58,8 @@ def checksum(field: str, part: bytes | memoryview) -> bytes:
 
 
 class PushedModel:
-    def __init__(self, url: str) -> None:
-        self._server, name = RedisServer.of_model(url)
+    def __init__(self, url: str, own_urls: Iterable[str] = ()) -> None:
+        self._server, name = RedisServer.of_model(url, own_urls)
         self._place = f"{self._server}/{name}"
         self._client = self._server.connect(TIMEOUT_SECONDS)
         with self._server.explained():

@@ -2,9 +2,9 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
@@ -17,9 +17,11 @@ from redis.backoff import NoBackoff
 from baton.core.environment import OWN_REDIS_PASSWORD, REDIS_PASSWORD
 from baton.core.errors import BatonError
 from baton.core.spec import PUSHED_NAME
+from baton.store.redis_timeouts import AsyncConnection, AsyncTlsConnection, Connection, TlsConnection
 
 REDIS_ERRORS = (redis.RedisError, OSError)
 
+_DEFAULT_PORT = 6379
 _SERVER_FORM = "redis://host:port, or redis://host:port/database"
 _MODEL_FORM = (
     "redis://host:port/name, or redis://host:port/database/name. A name has letters, digits, dots, hyphens and "
@@ -35,6 +37,7 @@ class RedisServer:
     tls: bool
     username: str | None
     password: str | None = field(repr=False)
+    foreign: bool = False  # no setting names it, so it gets no password from the environment
 
     @classmethod
     def of_pool(cls, url: str) -> "RedisServer":
@@ -42,9 +45,15 @@ class RedisServer:
         return _parse(url, "", f"Bad setting: redis_url (BATON_REDIS_URL): write {_SERVER_FORM}", password)[0]
 
     @classmethod
-    def of_model(cls, url: str) -> tuple["RedisServer", str]:
-        """With the model's name."""
-        return _parse(url, f"/{PUSHED_NAME}", f"A model in Redis is written {_MODEL_FORM}", _users_password())
+    def of_model(cls, url: str, own_urls: Iterable[str] = ()) -> tuple["RedisServer", str]:
+        """With the model's name. REDIS_PASSWORD is used only if one of `own_urls` names the same server.
+
+        Those come from the process's own settings or command line, and never from a request.
+        """
+        own = _address(url) in map(_address, own_urls)
+        advice = f"A model in Redis is written {_MODEL_FORM}"
+        server, name = _parse(url, f"/{PUSHED_NAME}", advice, _users_password() if own else None)
+        return replace(server, foreign=not own), name
 
     def __str__(self) -> str:
         host = f"[{self.host}]" if ":" in self.host else self.host
@@ -52,12 +61,20 @@ class RedisServer:
 
     def connect(self, timeout: float) -> Any:
         """No command is tried twice, since one that timed out may have been carried out."""
-        return redis.Redis(**self._options(timeout), retry=redis.retry.Retry(NoBackoff(), 0))
+        client = redis.Redis(**self._options(timeout), retry=redis.retry.Retry(NoBackoff(), 0))
+        client.connection_pool.connection_class = TlsConnection if self.tls else Connection
+        return client
 
     def connect_async(self, timeout: float) -> Any:
-        return redis.asyncio.Redis(**self._options(timeout), retry=redis.asyncio.retry.Retry(NoBackoff(), 0))
+        client = redis.asyncio.Redis(**self._options(timeout), retry=redis.asyncio.retry.Retry(NoBackoff(), 0))
+        client.connection_pool.connection_class = AsyncTlsConnection if self.tls else AsyncConnection
+        return client
 
     def explain(self, error: BaseException) -> str:
+        if isinstance(error, redis.AuthenticationError) and self.foreign and not self.password:
+            return (
+                f"{self} asks for a password, and {REDIS_PASSWORD} goes only to the Redis of model.source or redis.url"
+            )
         if isinstance(error, redis.AuthenticationError):
             return (
                 f"{self} {'refuses the password in' if self.password else 'asks for a password: set'} {REDIS_PASSWORD}"
@@ -93,10 +110,19 @@ def _users_password() -> str | None:
     return os.getenv(REDIS_PASSWORD, "").rstrip("\r\n") or None
 
 
+def _address(url: str) -> tuple[str, str | None, int] | None:
+    """The scheme counts, since a password that is meant for TLS must not cross in the clear."""
+    try:
+        parts = urlsplit(url)
+        return parts.scheme, parts.hostname, parts.port or _DEFAULT_PORT
+    except ValueError:
+        return None
+
+
 def _parse(url: str, tail: str, advice: str, password: str | None) -> tuple[RedisServer, str]:
     try:
         parts = urlsplit(url)
-        port = parts.port or 6379
+        port = parts.port or _DEFAULT_PORT
         (parts.hostname or "").encode("idna")
     except ValueError:
         raise BatonError(advice) from None

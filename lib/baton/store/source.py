@@ -1,6 +1,7 @@
 """From a model's source, which is a hub id, /folder, ./folder or redis://host:port/name, to its checkpoint."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,27 +11,40 @@ from baton.core.spec import is_in_redis
 from baton.store import files
 
 if TYPE_CHECKING:
+    from baton.core.settings import WorkerSettings
     from baton.store.checkpoint import Checkpoint
 
 
 def open_checkpoint(
-    source: str, revision: str = "main", overrides: dict[str, Any] | None = None, tokenizer: bool = True
+    source: str,
+    revision: str = "main",
+    overrides: dict[str, Any] | None = None,
+    tokenizer: bool = True,
+    own_urls: Iterable[str] = (),
 ) -> "Checkpoint":
-    """Without `tokenizer`, a folder needs only its config and its weights, which is all that a trainer may save."""
+    """Without `tokenizer`, a folder needs only its config and its weights, which is all that a trainer may save.
+
+    A source in Redis gets REDIS_PASSWORD only if one of `own_urls` names its server.
+    """
     from baton.store.checkpoint import read_checkpoint  # which the base install cannot import
 
     if is_in_redis(source):
         from baton.store.pushed import PushedModel
 
-        return PushedModel(source).checkpoint(overrides)
+        return PushedModel(source, own_urls).checkpoint(overrides)
     folder = fetch_model(source, revision)
     return replace(read_checkpoint(folder, overrides, tokenizer), commit=commit_of(source, folder))
+
+
+def own_urls_of(settings: "WorkerSettings") -> list[str]:
+    """The settings by which a worker may name a Redis."""
+    return [settings.model, settings.redis_url or ""]
 
 
 def download(source: str, revision: str) -> dict[str, Any]:
     """With a progress bar, which a worker's engine could not show. It returns the model's config."""
     if is_in_redis(source):
-        return open_checkpoint(source).config
+        return open_checkpoint(source, own_urls=[source]).config
     folder = fetch_model(source, revision, progress=True)
     files.text_names(files.list_folder(folder), str(folder))
     return files.read_json(folder / files.CONFIG)
