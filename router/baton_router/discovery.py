@@ -19,6 +19,7 @@ class Source:
     port: int
     by_dns: bool
     urls: set[str] = field(default_factory=set)  # as last looked up
+    resolved: bool = False  # a lookup has been answered, if only to say that there is no worker
 
     @classmethod
     def parse(cls, role: Role, address: str) -> "Source":
@@ -33,15 +34,16 @@ class Source:
 
     async def look_up(self) -> set[str]:
         if not self.by_dns:
-            self.urls = {http_url(self.host, self.port)}
+            self.urls, self.resolved = {http_url(self.host, self.port)}, True
             return self.urls
         try:
             found = await asyncio.get_running_loop().getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
         except OSError as error:
             # A Service without pods has no name. Any other failure is the resolver's, and says nothing about the pods.
             if error.errno == socket.EAI_NONAME:
-                self.urls = set()
+                self.urls, self.resolved = set(), True
         else:
+            self.resolved = True
             # A dual-stack pod has an address of each family, and is still one worker.
             self.urls = {http_url(str(address[0]), self.port) for family, *_, address in found if family == found[0][0]}
         return self.urls
