@@ -21,8 +21,9 @@ CARD_PATH = "/internal/card"  # the ModelCard, as JSON
 
 STATUS_INTERVAL_SECONDS = 1.0  # the longest that a healthy worker's link is silent
 SILENT_SECONDS = 4.0  # then a worker counts as lost, though its link is open
+SILENT_ROUTER_SECONDS = 15.0  # then a worker ends the link, and with it that router's jobs
 MAX_WAIT_SECONDS = 10.0**6
-MAX_WORKER_CHOICES = 4096  # of all of a worker's jobs, running and waiting together
+MAX_WORKER_CHOICES = 4096  # that one router has on a worker, running and waiting together
 MAX_MESSAGE_BYTES = 32 << 20  # millions of tokens, and still within a frame to the engine
 GROWTH_TOKENS = 64  # for which admission leaves each running answer room, so that retraction is rare
 _EVENTS_PER_MESSAGE = 4096
@@ -57,6 +58,7 @@ class Load(Struct, frozen=True, kw_only=True):
     pages: PageCounts = PageCounts()
     prompt_tokens_computed: int = 0
     retractions: int = 0
+    steps: int = 0  # so far. A router tells by it that a queue is moving.
     queued_tokens: int = 0  # of prompts that this worker has yet to compute
     pace: Pace = Pace()
     speculated_tokens: int = 0
@@ -151,7 +153,11 @@ class Drained(Struct, tag=True):
     generation: int  # of the AdminState that the worker is waiting to take
 
 
-Command = Open | Close | EndChoice | Retell | Drained
+class Heartbeat(Struct, tag=True):
+    """A router sends one every second."""
+
+
+Command = Open | Close | EndChoice | Retell | Drained | Heartbeat
 News = WorkerStatus | list[tuple[int, Event]]  # events by call, usually those of one step of the engine
 
 
