@@ -6,6 +6,7 @@ from typing import Any
 
 from baton.api import session_store as limits
 from baton.api.session_store import Stored, no_room
+from baton.core.clock import active_timeout
 from baton.core.errors import RequestError
 from baton.store.redis import REDIS_ERRORS, RedisServer
 
@@ -13,6 +14,8 @@ log = logging.getLogger(__name__)
 
 TIMEOUT_SECONDS = 2.0
 _CONNECTIONS = 8
+_WRITE_TRIES = 2
+_UNREACHABLE = "Sessions are kept in Redis, which cannot be used now."
 
 # KEYS: the sessions by last use, their sizes, and the sum of those. ARGV: the keys' prefix, the session, IDLE_SECONDS.
 _COMMON = """
@@ -36,7 +39,7 @@ if found[2] then use() return found end
 # Then: the revision to write over, the new one, the value, MAX_SESSIONS, MAX_SESSION_BYTES and a deadline.
 _PUT = """
 local time = redis.call('TIME')
-if time[1] + time[2] / 1e6 > tonumber(ARGV[9]) then return redis.error_reply('the write came too late') end
+if time[1] + time[2] / 1e6 > tonumber(ARGV[9]) then return 'late' end
 if (redis.call('HGET', key, 'revision') or '') ~= ARGV[4] then return 'changed' end
 for _, old in ipairs(redis.call('ZRANGEBYSCORE', KEYS[1], '-inf', now - ARGV[3] - 1)) do drop(old) end
 local before = redis.call('HGET', KEYS[2], name)
@@ -65,10 +68,15 @@ class RedisSessions:
         return Stored(found[0].decode(), found[1]) if found else None
 
     async def put(self, key: str, kept: Stored, over: str | None) -> bool:
-        # A Redis that thaws must not keep a turn whose client has been told that it failed.
-        seconds, microseconds = map(int, await self._run(_NOW, key))
-        bounds = limits.MAX_SESSIONS, limits.MAX_SESSION_BYTES, str(seconds + microseconds / 1e6 + TIMEOUT_SECONDS)
-        outcome = await self._run(_PUT, key, over or "", *kept, *bounds)
+        # A Redis that thaws must not keep a turn whose client has been told that it failed. While this client still
+        # waits, a write is late only because the router was paused, so it is sent again.
+        for _ in range(_WRITE_TRIES):
+            seconds, microseconds = map(int, await self._run(_NOW, key))
+            bounds = limits.MAX_SESSIONS, limits.MAX_SESSION_BYTES, str(seconds + microseconds / 1e6 + TIMEOUT_SECONDS)
+            if (outcome := await self._run(_PUT, key, over or "", *kept, *bounds)) != b"late":
+                break
+        else:
+            raise RequestError("unavailable", _UNREACHABLE)
         if outcome == b"full":
             raise no_room()
         return bool(outcome == b"kept")
@@ -79,9 +87,9 @@ class RedisSessions:
     async def _run(self, body: str, key: str, *arguments: str | bytes | int) -> Any:
         accounts = [self._prefix + name for name in ("used", "sizes", "total")]
         try:
-            async with asyncio.timeout(2 * TIMEOUT_SECONDS), self._turns:
+            async with active_timeout(2 * TIMEOUT_SECONDS), self._turns:
                 common = self._prefix, key, limits.IDLE_SECONDS
                 return await self._client.eval(_COMMON + body, len(accounts), *accounts, *common, *arguments)
         except REDIS_ERRORS as error:
             log.warning("A session is out of reach: %s", self._server.explain(error))
-            raise RequestError("unavailable", "Sessions are kept in Redis, which cannot be used now.") from None
+            raise RequestError("unavailable", _UNREACHABLE) from None

@@ -32,8 +32,8 @@ def turn(router, tokens):
     return json.loads(text)["output_ids"]
 
 
-def start_router(lab, worker, redis):
-    router = lab.server("router", decode=worker.url, redis_url=redis.url, shared_queue=True, api_keys=KEY)
+def start_router(lab, worker, redis, key=KEY):
+    router = lab.server("router", decode=worker.url, redis_url=redis.url, shared_queue=True, api_keys=key)
     eventually(lambda: router.metric("baton_shared_queue_up"))
     return router
 

@@ -11,7 +11,7 @@ from baton.store.chunks import CHUNK_VERSION
 from baton.store.pushed import PUSH_VERSION
 from baton_router.shared_queue.ledger import QUEUE_VERSION
 from benchmarks.redis_server import LocalRedis
-from tests.formats.record import KEY, SAMPLES, start_router, turn
+from tests.formats.record import GREEDY, KEY, SAMPLES, start_router, turn
 from tests.support.asking import Asker
 from tests.support.hindrances import loading_pays
 from tests.support.lab import Lab
@@ -38,6 +38,7 @@ def test_a_sample_opens(sample, tmp_path):
 
         router, queued = start_router(lab, worker, redis), facts["queued"]
         asker = Asker(queued["body"], key=KEY, request_id="sample")
+        asker.headers["X-Request-Id"] = asker.headers.pop("Idempotency-Key")  # as a client of that release asks
         asker.ids.append(str(queued["heard"]))
         rest = "".join(chunk["text"] for chunk in asker.open(router, again=True).read().chunks)
         assert tokens_in(rest) == queued["answer"][queued["heard"] :]
@@ -55,3 +56,25 @@ def test_each_format_has_a_sample_of_its_present_version():
         f":queue:{QUEUE_VERSION}:answer:",
     ]
     assert [mark for mark in marks if mark.encode() not in stored] == []
+
+
+@pytest.mark.slow
+def test_what_was_stored_under_a_key_and_another_credential_opens(numbered_model, redis, tmp_path):
+    """Release 0.1.0 named both by all that a request carried, as a router with no keys still does."""
+    sent = {"Authorization": f"Bearer {KEY}", "x-api-key": "another"}
+
+    def ask(router, path, body, again=False):
+        asker = Asker(body, path, request_id="name" if path == "/v1/completions" else None)
+        asker.headers |= sent
+        assert asker.open(router, again).read().status == 200, asker.reply
+        return asker.reply
+
+    with Lab(numbered_model, None, tmp_path) as lab:
+        worker = lab.server("decode")
+        before, after = start_router(lab, worker, redis, None), start_router(lab, worker, redis)
+        ask(before, "/open_session", {"session_id": "s"})
+        body = {"input_ids": [5], "sampling_params": GREEDY, "session_params": {"id": "s"}}
+        assert [ask(each, "/generate", body)["meta_info"]["prompt_tokens"] for each in (before, after)] == [1, 10]
+        unseeded = {"prompt": [5], "max_tokens": 20, "temperature": 5, "ignore_eos": True}
+        first = ask(before, "/v1/completions", unseeded)["choices"]
+        assert ask(after, "/v1/completions", unseeded, again=True)["choices"] == first

@@ -1,8 +1,12 @@
 """Two routers on one queue in a real Redis."""
 
+import asyncio
+import hashlib
 import itertools
+import json
 import signal
 import threading
+from functools import partial
 from operator import itemgetter
 from types import SimpleNamespace
 
@@ -10,10 +14,12 @@ import pytest
 from anthropic import Anthropic
 
 from baton.api import streaming
+from baton_router.shared_queue.ledger import Ledger
 from tests.support.asking import Asker
 from tests.support.calls import in_thread
 from tests.support.checkpoints import CHAT_TEMPLATE
 from tests.support.pool import eventually, fetch, freeze, prompt
+from tests.support.posting import post
 
 HI = [{"role": "user", "content": "<5>"}]
 
@@ -318,3 +324,88 @@ def test_a_turn_that_is_asked_for_again_is_kept_once_and_a_reused_id_erases_none
     assert [prompt_tokens(False), prompt_tokens(True)] == [1, 1]
     it.redis.client.delete(*it.redis.client.keys("*:record:*"))
     assert prompt_tokens(False) == 4
+
+
+def test_a_request_id_names_no_answer_unless_a_router_minted_it_and_ids_hold_only_a_keyed_hash(lab, start):
+    it = start(router={"api_keys": "one"})
+    first, second = it.routers
+    replies = [post(first, prompt(9, seed), 3, "one", {"X-Request-Id": "mesh"}) for seed in (0, 0, 1)]
+    assert [(each.status, each.id) for each in replies] == [(200, "mesh")] * 3 and it.total("taken_total") == 3
+
+    minted = post(first, [5], 9, "one", temperature=1)
+    again = post(second, [5], 9, "one", {"X-Request-Id": minted.id, "Last-Event-ID": "0"}, temperature=1)
+    assert _steady(json.loads(again.body)) == _steady(json.loads(minted.body)) and it.total("taken_total") == 4
+
+    def reply_id(router, gateways_token, **headers):
+        sent = {"x-api-key": "one", "Idempotency-Key": "name"} | headers
+        return json.loads(post(router, [5], 2, gateways_token, sent).body)["id"]
+
+    named = reply_id(first, "token")
+    assert reply_id(second, "another token", **{"Last-Event-ID": "0"}) == named and it.total("taken_total") == 5
+    unsalted = [hashlib.sha256(keys + b"\n\nname").hexdigest()[:24] for keys in (b"one", b"one\ntoken")]
+    eventually(lambda: named.removeprefix("cmpl-") in first.log() + second.log())
+    assert not any(each in named + first.log() + second.log() for each in unsalted)
+    it.wait_until_clean()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lost", ["answer, while it is written", "answer, when it is whole"])
+def test_an_answer_that_redis_evicts_under_a_lagging_reader_has_no_gap(lab, start, lost):
+    it = start(router={"prepare": partial(reads_lag, lab.folder / "lag")})
+    it.routers[1].stop()
+    with it.brake.applied(0.1):
+        asker = Asker.completing(prompt(40, 0), 60).open(it.routers[0]).read(2)
+        (stream,) = it.redis.client.keys("*:answer:*")
+        (lab.folder / "lag").touch()
+        written = it.redis.client.xlen(stream)
+        eventually(lambda: it.redis.client.xlen(stream) > written + 4)
+    eventually(lambda: "written" in lost or it.redis.client.xlen(stream) == 61, interval=0)
+    with it.brake.applied(0.1):
+        it.redis.client.delete(stream)
+        threading.Event().wait(0.3)
+    (lab.folder / "lag").unlink()
+    assert_reference(lab, asker.read())
+    assert it.total("bypassed_total") == 1
+    it.wait_until_clean()
+
+
+def reads_lag(flag):
+    read = Ledger.read
+
+    async def lagging(ledger, positions):
+        while flag.exists():
+            await asyncio.sleep(0.01)
+        return await read(ledger, positions)
+
+    Ledger.read = lagging
+
+
+@pytest.mark.slow
+def test_a_request_whose_place_redis_evicts_is_queued_again(lab, start):
+    it = start(decode={"kv_cache_tokens": 1024})
+    with it.brake.applied(0.1):
+        running = Asker.completing(prompt(500, 0), 500).open(it.routers[0]).read(3)
+        waiting = Asker.completing(prompt(600, 1), 2).open(it.routers[1])
+        eventually(lambda: it.redis.client.xlen("baton:default:queue:1") == 2)
+        it.redis.client.delete("baton:default:queue:1")
+    assert_reference(lab, running.read(), waiting.read())
+
+
+@pytest.mark.parametrize("flood", ["a batch", pytest.param("another key's requests", marks=pytest.mark.slow)])
+def test_a_short_request_does_not_wait_in_the_queue_behind_a_flood(lab, start, flood):
+    it = start(router={"api_keys": "one,two"}, decode={"max_requests": 8})
+    it.brake.apply(0.05)
+    if flood == "a batch":
+        flooding = [Asker.completing([prompt(4, seed) for seed in range(200)], 4000, "two", stream=False)]
+    else:
+        flooding = [Asker.completing(prompt(4, seed), 4000, "one", priority=-1) for seed in range(200)]
+    for each in flooding:
+        each.open(it.routers[0])
+    eventually(lambda: it.redis.client.xlen("baton:default:queue:1") == 200 and it.pool.decode.jobs() >= 8)
+    assert_reference(lab, Asker.completing(prompt(9, 0), 3, "two").open(it.routers[1]).read())
+    assert it.redis.client.xlen("baton:default:queue:1") >= 200, "none of the flood has ended"
+    assert it.total("taken_total") < 30
+    for each in flooding:
+        each.connection.close()
+    it.brake.release()
+    it.wait_until_clean()

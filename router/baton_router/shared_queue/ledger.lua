@@ -6,6 +6,10 @@
 
 local queue, GROUP, WAITING = KEYS[1], 'routers', 'waiting'
 
+-- The entries of requests' first jobs, by how many jobs their tenant had open. They need not wait for their turn
+-- at the head of the queue to be seen.
+local firsts = queue .. ':firsts'
+
 local function record(key) return queue .. ':record:' .. key end
 local function answer(key) return queue .. ':answer:' .. key end
 local function lease(router) return queue .. ':router:' .. router end
@@ -20,11 +24,13 @@ local function enqueue(key)
   redis.pcall('XGROUP', 'CREATE', queue, GROUP, '0')
   redis.call('XREADGROUP', 'GROUP', GROUP, WAITING, 'STREAMS', queue, '>')
   redis.call('HSET', record(key), 'entry', entry)
+  return entry
 end
 
 local function acknowledge(entry)
   redis.call('XACK', queue, GROUP, entry)
   redis.call('XDEL', queue, entry)
+  redis.call('ZREM', firsts, entry)
 end
 
 local function dequeue(key)
@@ -36,6 +42,20 @@ end
 local function forget(key)
   dequeue(key)
   redis.call('UNLINK', record(key), answer(key))
+end
+
+-- A Redis that evicts keys can drop an answer and keep its record. Such a request is forgotten, so that nobody is given
+-- an answer with a gap. Its reader then finishes it without Redis.
+local function forget_if_damaged(key)
+  local written = tonumber(redis.call('HGET', record(key), 'events') or 0)
+  if redis.call('XLEN', answer(key)) < written then forget(key) end
+end
+
+-- Likewise, it can drop the queue and keep the records.
+local function requeue_if_lost(key)
+  local entry, router = unpack(redis.call('HMGET', record(key), 'entry', 'router'))
+  if not entry or redis.call('XRANGE', queue, entry, entry)[1] then return end
+  if not router or redis.call('EXISTS', lease(router)) == 0 then dequeue(key) end
 end
 
 -- The key of an entry whose record still wants it. Any other entry goes.
@@ -64,12 +84,14 @@ local function drop_failure(key)
   local events = redis.call('XRANGE', answer(key), '-', '(' .. last[1])
   redis.call('DEL', answer(key))  -- since a stream never takes an id again
   for _, event in ipairs(events) do redis.call('XADD', answer(key), event[1], 'event', event[2][2]) end
+  redis.call('HSET', record(key), 'events', #events)
   return redis.call('HDEL', record(key), 'done')
 end
 
 local operations = {}
 
 function operations.submit(a)
+  forget_if_damaged(a.key)
   local ticket, digest, job, entry, done = unpack(redis.call('HMGET', record(a.key), 'ticket', 'digest', 'job', 'entry', 'done'))
   if job and ticket ~= a.ticket then  -- the same ticket comes twice only with a job for newer weights
     if not a.again then return {'duplicate'} end
@@ -84,27 +106,39 @@ function operations.submit(a)
   redis.call('HSET', record(a.key), 'job', a.job)  -- first, as a full Redis refuses only a script's first write
   forget(a.key)
   redis.call('HSET', record(a.key), 'job', a.job, 'digest', a.digest, 'ticket', a.ticket, 'reader', a.reader, 'priority', a.priority)
-  enqueue(a.key)
+  local added = enqueue(a.key)
+  if a.rank then
+    redis.call('ZADD', firsts, a.rank, added)
+    redis.call('EXPIRE', firsts, a.seconds)
+  end
   keep(a.key, a.seconds)
   return {'new'}
 end
 
--- Renews the router's lease, gives back the work of routers that have none, and lists the head of the queue.
+-- Renews the router's lease, gives back the work of routers that have none, and lists the head of the queue
+-- and the best of `firsts`.
 function operations.survey(a)
   redis.call('SET', lease(a.router), '', 'PX', a.lease_ms)
   if redis.call('EXISTS', queue) == 0 then return {} end
   for _, consumer in ipairs(redis.call('XINFO', 'CONSUMERS', queue, GROUP)) do
-    if consumer[2] ~= WAITING and redis.call('EXISTS', lease(consumer[2])) == 0 then give_back(consumer[2]) end
+    local is_gone = consumer[2] ~= WAITING and redis.call('EXISTS', lease(consumer[2])) == 0
+    if is_gone and a.takes_over then give_back(consumer[2]) end
   end
-  local head = {}
-  for _, pending in ipairs(redis.call('XPENDING', queue, GROUP, '-', '+', a.count, WAITING)) do
-    local key = key_of(pending[1])
-    if key and redis.call('TTL', record(key)) < a.least_ttl then
+  local head, listed = {}, {}
+  local function list(entry)
+    local key = not listed[entry] and key_of(entry)
+    listed[entry] = true
+    if not key then return end
+    if redis.call('TTL', record(key)) < a.least_ttl then
       dequeue(key)
-    elseif key then
-      table.insert(head, {pending[1], key, redis.call('HGET', record(key), 'priority'), redis.call('XLEN', answer(key))})
+    elseif redis.call('HEXISTS', record(key), 'router') == 1 then
+      redis.call('ZREM', firsts, entry)
+    else
+      table.insert(head, {entry, key, redis.call('XLEN', answer(key))})
     end
   end
+  for _, pending in ipairs(redis.call('XPENDING', queue, GROUP, '-', '+', a.count, WAITING)) do list(pending[1]) end
+  for _, entry in ipairs(redis.call('ZRANGE', firsts, 0, a.count - 1)) do list(entry) end
   return head
 end
 
@@ -113,20 +147,27 @@ function operations.job(a)
 end
 
 function operations.take(a)
+  forget_if_damaged(a.key)
   local entry, router, ended = unpack(redis.call('HMGET', record(a.key), 'entry', 'router', 'ended'))
   if entry ~= a.entry or router then return false end
   redis.call('XCLAIM', queue, GROUP, a.router, 0, entry, 'JUSTID')
   redis.call('HSET', record(a.key), 'router', a.router)
+  redis.call('ZREM', firsts, entry)
   return {ended or '[]', redis.call('XRANGE', answer(a.key), '-', '+')}
 end
 
 local function append(router, seconds, part)
   local entry, owner, ended = unpack(redis.call('HMGET', record(part.key), 'entry', 'router', 'ended'))
   if entry ~= part.entry or owner ~= router then return false end
+  if redis.call('XLEN', answer(part.key)) ~= part.position then
+    forget(part.key)
+    return false
+  end
   for index, event in ipairs(part.events) do
     -- Redis refuses an id that is not above the last, so no position is ever written twice.
     redis.call('XADD', answer(part.key), (part.position + index) .. '-0', 'event', event)
   end
+  redis.call('HSET', record(part.key), 'events', part.position + #part.events)
   if part.done then
     dequeue(part.key)
     redis.call('HSET', record(part.key), 'done', 1)
@@ -146,6 +187,8 @@ end
 function operations.note(a)
   local known = {}
   for index, note in ipairs(a.notes) do
+    forget_if_damaged(note.key)
+    requeue_if_lost(note.key)
     local reader = redis.call('HGET', record(note.key), 'reader')
     known[index] = reader
     if reader == note.reader then

@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
+import math
 import secrets
+import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -39,8 +41,12 @@ _entries: json.Decoder[Entry] = json.Decoder(Entry)
 class Waiting(NamedTuple):
     entry: str
     key: str
-    priority: int
     begun: bool
+
+    @property
+    def position(self) -> tuple[int, ...]:
+        """Lower came sooner."""
+        return tuple(map(int, self.entry.split("-")))
 
 
 class Part(Struct):
@@ -81,6 +87,8 @@ class Ledger:
         self._bell, self._rung = f"{self._queue}:bell:{self._router}", b"0"
         self._turns = asyncio.Semaphore(_CONNECTIONS)
         self._complaint = ""
+        self._surveyed = math.inf
+        self._lenient_until = 0.0
 
     async def submit(self, job: Job, **facts: object) -> tuple[str, Job, int]:
         """What became of it, the job as it was first queued, and how many events of its answer are there."""
@@ -92,13 +100,16 @@ class Ledger:
         return outcome.decode(), (_job(stored[0]) if stored else None) or job, stored[1] if stored else 0
 
     async def survey(self) -> list[Waiting]:
-        head = await self._run(
-            "survey", lease_ms=int(1000 * LEASE_SECONDS), count=HEAD_ENTRIES, least_ttl=KEEP_SECONDS - ORPHAN_SECONDS
-        )
+        now = time.monotonic()
+        if now - self._surveyed > LEASE_SECONDS / 2:  # Whatever paused this router may have paused the others too.
+            self._lenient_until = now + LEASE_SECONDS
+        self._surveyed = now
+        limits = {"lease_ms": int(1000 * LEASE_SECONDS), "least_ttl": KEEP_SECONDS - ORPHAN_SECONDS}
+        head = await self._run("survey", count=HEAD_ENTRIES, takes_over=now >= self._lenient_until, **limits)
         if not self.up:
             log.info("Requests go through the shared queue in %s", self._server)
         self.up, self._complaint = True, ""
-        return [Waiting(entry.decode(), key.decode(), int(priority), bool(size)) for entry, key, priority, size in head]
+        return [Waiting(entry.decode(), key.decode(), bool(size)) for entry, key, size in head]
 
     async def job(self, key: str) -> Job | None:
         return _job(await self._run("job", key=key) or b"")
@@ -119,14 +130,14 @@ class Ledger:
     async def resign(self) -> None:
         await self._run("resign")
 
-    async def read(self, positions: dict[str, int]) -> dict[str, list[Entry]]:
-        """What follows in any of these answers. It waits a moment for something, or until `wake`."""
+    async def read(self, positions: dict[str, int]) -> dict[str, list[Entry] | None]:
+        """What follows in any of these answers, or None if it has been lost. It waits a moment, or until `wake`."""
         keys = {f"{self._queue}:answer:{key}".encode(): key for key in positions}
         after = {stream: f"{positions[key]}-0" for stream, key in keys.items()} | {self._bell: self._rung}
         found = dict(await self._try(self._client.xread(after, _READ_ENTRIES, int(1000 * _READ_SECONDS))))
         if rings := found.pop(self._bell.encode(), None):
             self._rung = rings[-1][0]
-        return {keys[stream]: [_entry(fields[b"event"]) for _, fields in found[stream]] for stream in found}
+        return {keys[stream]: _following(positions[keys[stream]], found[stream]) for stream in found}
 
     async def wake(self) -> None:
         await self._run("wake", bell=self._bell, seconds=DELIVERED_SECONDS)
@@ -147,6 +158,12 @@ class Ledger:
             for callback in self.on_failure:
                 callback()
             raise DownError from None
+
+
+def _following(position: int, stored: list[tuple[bytes, dict[bytes, bytes]]]) -> list[Entry] | None:
+    if stored[-1][0] != b"%d-0" % (position + len(stored)):  # ids only rise, so the last shows any gap
+        return None
+    return [_entry(fields[b"event"]) for _, fields in stored]
 
 
 def _job(stored: bytes) -> Job | None:

@@ -18,6 +18,7 @@ from baton_router.dispatcher import Dispatcher
 from baton_router.request import Names
 from baton_router.shared_queue.ledger import DownError, Entry, Ledger, Part, Replaced, Waiting
 from baton_router.shared_queue.readers import Reader
+from baton_router.shared_queue.shares import Shares
 from baton_router.shared_queue.waking import Alarm
 
 IDLE_SECONDS, BUSY_SECONDS = 0.5, 0.05  # between looks at a queue that is empty, and at one that is not
@@ -46,8 +47,9 @@ class Puller:
         self._ledger, self._dispatcher, self._workers = ledger, dispatcher, workers
         self._readers = readers
         self._runs: set[_Run] = set()
+        self._shares = Shares()  # of those
         self._write = Alarm()
-        self._seen: dict[str, tuple[Job, Names]] = {}  # by entry, of the few that did not fit
+        self._seen: dict[str, tuple[Job, Names]] = {}  # by entry, of those that the last survey listed
         ledger.on_failure.append(self.drop_all)
 
     @property
@@ -78,27 +80,38 @@ class Puller:
             self._drop(run)
 
     async def _take_what_fits(self, head: list[Waiting]) -> None:
-        """Nothing passes a job that waits for room, or a long prompt could wait for ever."""
-        seen, self._seen, full = self._seen, {}, set()
-        for waiting in sorted(head, key=lambda each: (not each.begun, each.priority)):
-            if self.only is not None and waiting.key not in self.only:
-                continue
-            if not (known := seen.get(waiting.entry)):
-                if not (job := await self._ledger.job(waiting.key)):
+        """No job passes one that waits for a worker's slot or pages, or a long prompt could wait for ever.
+
+        The exception is a job that is owed its share. It goes to a worker at once, which preempts for it.
+        """
+        left, full = await self._read_jobs(head), set()
+
+        def rank(waiting: Waiting) -> tuple[object, ...]:
+            return not waiting.begun, self._shares.rank(self._seen[waiting.entry][0]), waiting.position
+
+        while left:
+            left.sort(key=rank, reverse=True)  # anew after each job that is taken, which changes the shares
+            while left:
+                job, names = self._seen[(waiting := left.pop()).entry]
+                if not self._dispatcher.can_serve(job):
                     continue
-                known = job, {}
-            job, names = self._seen[waiting.entry] = known
-            roster = self._dispatcher.roster
-            if job.fingerprint in full or not self._dispatcher.can_serve(job):
-                continue
-            if waiting.begun or self._dispatcher.has_vacancy(job, names, time.monotonic()):
-                del self._seen[waiting.entry]
-                await self._take(waiting, job)
-                self.look.ring()
-            else:
+                fits = job.fingerprint not in full and self._dispatcher.has_vacancy(job, names, time.monotonic())
+                if waiting.begun or fits or self._shares.is_owed(job):
+                    await self._take(waiting, job)
+                    self.look.ring()
+                    break
                 full.add(job.fingerprint)
-                if full >= {member.status.fingerprint for member in roster.members if member.ready}:
-                    return
+
+    async def _read_jobs(self, head: list[Waiting]) -> list[Waiting]:
+        """Return those that this router may take."""
+        seen, self._seen = self._seen, {}
+        for waiting in head:
+            if self.only is None or waiting.key in self.only:
+                if known := seen.get(waiting.entry):
+                    self._seen[waiting.entry] = known
+                elif job := await self._ledger.job(waiting.key):
+                    self._seen[waiting.entry] = job, {}
+        return [waiting for waiting in head if waiting.entry in self._seen]
 
     async def _take(self, waiting: Waiting, job: Job) -> None:
         if not (taken := await self._ledger.take(waiting)):
@@ -115,6 +128,7 @@ class Puller:
         run = _Run(waiting, structs.replace(job, id=f"{job.id}.{secrets.token_hex(3)}"), len(answer), bool(ended))
         run.task = asyncio.create_task(self._serve(run))
         self._runs.add(run)
+        self._shares.add(run.job)
         await asyncio.sleep(0)  # so that the dispatcher counts it before the next is judged
 
     async def _serve(self, run: _Run) -> None:
@@ -155,4 +169,6 @@ class Puller:
 
     def _drop(self, run: _Run) -> None:
         run.task.cancel()
-        self._runs.discard(run)
+        if run in self._runs:
+            self._runs.remove(run)
+            self._shares.remove(run.job)

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, suppress
 
@@ -38,6 +39,7 @@ class SharedQueue(Collector):
         self._readers = Readers(ledger, self._overdue)
         self._puller = Puller(ledger, dispatcher, workers, self._readers.by_key)
         self._bypassed = 0
+        self._open: Counter[str] = Counter()  # this router's jobs in the queue or being answered, by tenant
 
     async def run(self) -> None:
         await asyncio.gather(self._puller.pull(), self._puller.write(), self._readers.run())
@@ -94,6 +96,7 @@ class SharedQueue(Collector):
     async def _through_redis(self, ticket: Ticket, reader: Reader) -> AsyncGenerator[Output, None]:
         """It returns early if Redis fails."""
         job, wanted, bypasses = reader.job, ticket.again, False
+        self._open[job.tenant] += 1
         try:
             await self._submit(ticket, reader)
             with self._readers.following(reader):
@@ -116,6 +119,9 @@ class SharedQueue(Collector):
             wanted = ticket.skipped > 0
             raise
         finally:
+            self._open[job.tenant] -= 1
+            if not self._open[job.tenant]:
+                del self._open[job.tenant]
             # A request that got no token frees its id, so that a client's usual retry is no duplicate.
             keeps = not bypasses and (wanted or job.begun or job.finished)
             self._readers.tell(reader, "leave" if keeps else "forget")
@@ -127,11 +133,13 @@ class SharedQueue(Collector):
             reader.key = next(iter([key for key in keys if await self._ledger.job(key)]), reader.key)
         facts = {"key": reader.key, "reader": reader.name, "ticket": ticket.name, "again": ticket.again}
         facts |= {"digest": ticket.asked.hexdigest(), "rest": ticket.skipped > 0}
+        facts["rank"] = not ticket.jobs and str(self._open[job.tenant])
+        ticket.jobs += 1
         outcome, first, reader.stored = await self._ledger.submit(job, **facts)
         if refusal := _REFUSALS.get(outcome):
             raise refusal.error()
         # The seed, the weights or the template may differ.
-        for name in structs.asdict(first).keys() - {"id", "choices", "ended"}:
+        for name in structs.asdict(first).keys() - {"id", "tenant", "choices", "ended"}:
             setattr(job, name, getattr(first, name))
         self._puller.look.ring()
 

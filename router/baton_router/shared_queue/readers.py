@@ -104,7 +104,10 @@ class Readers:
             hungry = {key: each.position for key, each in readers.items() if len(each.unread) < MAX_UNREAD_EVENTS}
             with suppress(DownError):
                 for key, entries in (await self._ledger.read(hungry)).items():
-                    if not (reader := readers[key]).cut_off:
+                    if entries is None:
+                        readers[key].cut_off = True
+                        readers[key].put()
+                    elif not (reader := readers[key]).cut_off:
                         reader.position, reader.heard = reader.position + len(entries), time.monotonic()
                         reader.put(*entries)
 

@@ -34,6 +34,7 @@ class Ticket:
     asked: "hashlib._Hash"  # its path and its body
     name: str = field(default_factory=lambda: secrets.token_hex(6))
     kept: bool = True
+    jobs: int = 0  # that it has queued
     events: int = 0  # that have been put into words
     skipped: int = 0
 
