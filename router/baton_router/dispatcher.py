@@ -54,9 +54,9 @@ class Dispatcher:
 
     def able_decodes(self) -> list[WorkerStatus]:
         """Those whose weights can be served now."""
-        served = self.roster.served_fingerprints(self._policy.always)
+        served = self.roster.served_models(self._policy.always)
         ready = (member.status for member in self.roster.members if member.ready)
-        return [status for status in ready if status.role == "decode" and status.fingerprint in served]
+        return [each for each in ready if each.role == "decode" and (each.fingerprint, each.files_digest) in served]
 
     def adapters(self, fingerprint: str) -> dict[str, Listed]:
         return self.roster.adapters(self._policy.always, fingerprint)
@@ -164,7 +164,7 @@ class Dispatcher:
             member.full = False
             if member.status.loading and self._policy.waits_for_workers and not self.ready():
                 self._held_until = now + self._queue_timeout
-        if self._waiting and (served := self.roster.served_fingerprints(self._policy.always)):
+        if self._waiting and (served := self.roster.served_models(self._policy.always)):
             self._return_outdated(served, now)
         for request in [each for each in [*self._waiting, *self._queued] if self._is_late(each, now)]:
             self._expire(request, now)
@@ -178,11 +178,11 @@ class Dispatcher:
     def _needs_prefill(self, job: Job) -> bool:
         return not job.begun and not job.inputs and self._policy.needs_prefill(len(job.prompt))
 
-    def _return_outdated(self, served: set[str], now: float) -> None:
+    def _return_outdated(self, served: set[tuple[str, str]], now: float) -> None:
         """One that has been admitted waits for its own weights for as long as it may."""
         for request in list(self._waiting):
             job = request.job
-            gone = job.fingerprint not in served or (job.adapter and not self.roster.has_weights(job))
+            gone = not any(job.made_for(*each) for each in served) or (job.adapter and not self.roster.has_weights(job))
             if gone and (not request.announced or self._is_late(request, now)):
                 request.outdated = True
                 self._fail(request, Failed("unavailable", WEIGHTS_REPLACED), now)

@@ -30,8 +30,8 @@ class Candidate(Generic[Handle]):
     lacks_slot: bool = False  # it would first have to load the request's adapter, and perhaps wait for a slot
 
     @property
-    def version(self) -> tuple[str, str]:
-        return self.status.revision, self.status.fingerprint
+    def version(self) -> tuple[str, str, str]:
+        return self.status.revision, self.status.fingerprint, self.status.files_digest
 
     @property
     def requests(self) -> int:

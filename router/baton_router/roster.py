@@ -2,7 +2,7 @@
 
 import itertools
 import random
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 
 from msgspec import structs
@@ -102,9 +102,13 @@ class Roster:
 
         return self._search(among, [])
 
-    def served_fingerprints(self, needs_prefill: bool) -> set[str]:
-        fingerprints = {member.status.fingerprint for member in self.members if member.ready}
-        return {each for each in fingerprints if self.any_pair(needs_prefill, each)}
+    def served_models(self, needs_prefill: bool) -> set[tuple[str, str]]:
+        """The fingerprints and digests of text files that ready workers can serve."""
+        groups = defaultdict(list)
+        for member in self.members:
+            if member.ready:
+                groups[member.status.fingerprint, member.status.files_digest].append(member)
+        return {model for model, members in groups.items() if choose_pair(_candidates(members), needs_prefill)}
 
     def adapters(self, needs_prefill: bool, fingerprint: str) -> dict[str, Listed]:
         if (key := (fingerprint, needs_prefill)) not in self._offered:
@@ -115,13 +119,13 @@ class Roster:
     def has_weights(self, job: Job) -> bool:
         """Whether any decode worker has its model and its adapter, ready or not."""
         statuses = (member.status for member in self._by_role["decode"])
-        return any(each.fingerprint == job.fingerprint and _has_adapter(each, job) for each in statuses)
+        return any(_has_model(each, job) for each in statuses)
 
     def can_serve(self, job: Job, needs_prefill: bool) -> bool:
         """Whether workers that are ready have its model and its adapter, however busy they are."""
         if not job.adapter:
-            return self.any_pair(False, job.fingerprint) is not None
-        members = [member for member in self.members if member.ready and _has_adapter(member.status, job)]
+            return any(each.ready and _has_model(each.status, job) for each in self._by_role["decode"])
+        members = [member for member in self.members if member.ready and _has_model(member.status, job)]
         return choose_pair(_candidates(members), needs_prefill, job.fingerprint) is not None
 
     def has_room(self, needs_prefill: bool, fingerprint: str) -> bool:
@@ -184,6 +188,8 @@ class Roster:
             return ""
         alike = {each.fingerprint for each in prefills} & {each.fingerprint for each in decodes}
         difference = "are of another revision" if alike else "have other weights"
+        if alike and not {each.files_digest for each in prefills} & {each.files_digest for each in decodes}:
+            difference = "have other tokenizer, template or pooling files"
         return f"The prefill workers {difference} than the decode workers."
 
     def why_not(self, request: Request, needs_prefill: bool, seconds: float) -> Failed:
@@ -258,14 +264,17 @@ def _may_take(member: Member, request: Request, now: float) -> bool:
         member.full = True
     if not member.ready or member.full or now - member.heard > STALE_SECONDS or now < request.shunned.get(member, 0):
         return False
-    if not _has_adapter(status, job):
+    if not _has_model(status, job):
         return False
     if job.begun and status.role == "decode" and job.longest >= status.context_tokens:
         return False
     return not request.suspect or not any(other.suspect for other in member.calls.values())
 
 
-def _has_adapter(status: WorkerStatus, job: Job) -> bool:
+def _has_model(status: WorkerStatus, job: Job) -> bool:
+    """Whether it has the job's weights, text files and adapter."""
+    if not job.made_for(status.fingerprint, status.files_digest):
+        return False
     return not job.adapter or any(each.digest == job.adapter for each in status.adapters.values())
 
 
