@@ -25,3 +25,6 @@ spec:
       limits: {cpu: 1, memory: 2Gi}
   routing:
     disaggregate: always
+  transfer:
+    # Between pods with no RDMA, the default is Baton's own TCP. UCX's checks no token: only the NetworkPolicy guards it.
+    transport: nixl

@@ -49,10 +49,10 @@ dashboard:
   labels: {}  # that it looks for. Default: grafana_dashboard: "1"
   annotations: {}  # such as the one that names a folder
 
-# Let only Baton's own pods reach a worker or a pool's Redis.
+# A pool's workers and Redis always have a NetworkPolicy, which admits that pool's pods and metricsFrom.
 networkPolicy:
-  enabled: false
-  namespaces: []  # where the pools are. Default: the watched ones, which must then be named.
+  enabled: false  # also make policies for the operator and, with clientsFrom, for routers
+  namespaces: []  # where the routers are. Default: the watched ones, which must then be named.
   metricsFrom: []  # NetworkPolicy peers that may reach port 8000 of every Baton pod, such as Prometheus
   clientsFrom: []  # peers that may reach routers. With none, routers get no policy.
 

@@ -70,6 +70,9 @@ class Autoscaler:
         prompt_rate = _growth(before, self._computed) / seconds - input_rate
         resting = any(each.state.released for each in workers)  # with no worker left, nothing could be resumed
 
+        prefills = [each for each in workers if each.role == "prefill" and each.ready]
+        prefill_need = _reading_need(spec, prefills, demand.unread_prompts, demand.unread_tokens, prompt_rate)
+
         needs = {}
         for role in ROLES:
             own = [each for each in workers if each.role == role]
@@ -77,10 +80,14 @@ class Autoscaler:
             if not ready:
                 exact = 0.0
             elif role == "prefill":
-                exact = _reading_need(spec, ready, demand.unread_prompts, demand.unread_tokens, prompt_rate)
+                exact = prefill_need
             else:
                 exact = _decode_need(spec, [each for each in ready if each.load.pages.total], demand)
                 exact += _reading_need(spec, ready, demand.input_jobs, demand.input_tokens, input_rate)
+                prompts, tokens = demand.unread_prompts, demand.unread_tokens
+                if not spec.prefill.most_replicas and demand.waiting_tokens:  # they queue behind the prompts being read
+                    prompts, tokens = demand.open - demand.input_jobs, tokens + demand.waiting_tokens
+                exact += _left_to_decode(spec, prefill_need) * _reading_need(spec, ready, prompts, tokens, prompt_rate)
             # A backlog grows while workers load, and is no reason to ask for more of them again and again.
             ceiling = max(2 * len(ready), len(ready) + 2)
             swamped = exact > ceiling or (exact >= len(ready) and any(each.loading for each in own))
@@ -100,12 +107,21 @@ def _growth(before: dict[str, int], after: dict[str, int]) -> int:
 def _reading_need(
     spec: PoolSpec, ready: list[WorkerStatus], prompts: int, tokens: int, tokens_per_second: float
 ) -> float:
+    if not ready:
+        return 0.0
     token_seconds = fmean(each.load.pace.token_seconds for each in ready)
     target = (spec.targets.first_token_ms or DEFAULT_FIRST_TOKEN_MS) / 1000
     to_keep_up = tokens_per_second * token_seconds / _BUSY_AIM
     # One prompt is read by one worker, however long it is.
     to_clear_queue = min(tokens * token_seconds / (_QUEUE_AIM * target), prompts)
     return max(to_keep_up, to_clear_queue)
+
+
+def _left_to_decode(spec: PoolSpec, prefill_need: float) -> float:
+    """The share of prompts that decode must read, because prefill at its largest has no time for them."""
+    if not (most := spec.prefill.most_replicas):
+        return 1.0
+    return 1 - most / prefill_need if spec.routing.disaggregate == "auto" and prefill_need > most else 0.0
 
 
 def _decode_need(spec: PoolSpec, ready: list[WorkerStatus], demand: Demand) -> float:

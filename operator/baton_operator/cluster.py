@@ -8,7 +8,7 @@ from kubernetes.client.exceptions import ApiException
 from kubernetes.dynamic import DynamicClient
 
 from baton.core.errors import BatonError
-from baton.core.spec import API_VERSION, KIND, PLURAL
+from baton.core.spec import API_VERSION, GROUP, KIND, PLURAL
 from baton_operator.objects import MANAGER, Object
 
 # Always by group, version and plural: the Gateway API has another kind called InferencePool.
@@ -19,6 +19,7 @@ RESOURCES = {
     "Secret": ("v1", "secrets"),
     "ConfigMap": ("v1", "configmaps"),
     "PodDisruptionBudget": ("policy/v1", "poddisruptionbudgets"),
+    "NetworkPolicy": ("networking.k8s.io/v1", "networkpolicies"),
     "Pod": ("v1", "pods"),
     "Event": ("v1", "events"),
 }
@@ -46,6 +47,17 @@ class Cluster:
     def serves_pools(self) -> bool:
         listing = self._get(f"/apis/{API_VERSION}")
         return listing is not None and any(resource["name"] == PLURAL for resource in listing["resources"])
+
+    def user_name(self) -> str:
+        review = self._request("POST", "/apis/authentication.k8s.io/v1/selfsubjectreviews", body={"metadata": {}})
+        return str(review["status"]["userInfo"]["username"])
+
+    def may_write_status(self, user: str, namespace: str) -> bool:
+        """Of pools. What the user may do only through its groups does not count."""
+        action = {"namespace": namespace, "verb": "patch", "group": GROUP, "resource": PLURAL, "subresource": "status"}
+        path = f"/apis/authorization.k8s.io/v1/namespaces/{namespace}/localsubjectaccessreviews"
+        review = self._request("POST", path, body={"spec": {"user": user, "resourceAttributes": action}})
+        return bool(review["status"]["allowed"])
 
     def get(self, kind: str, namespace: str, name: str) -> Object | None:
         return self._get(f"{_path(kind, namespace)}/{name}")

@@ -9,17 +9,30 @@ from functools import partial
 from baton.core.spec import ROLES, PoolSpec, Role
 from baton_operator.budgets import covers
 from baton_operator.cluster import ApiError, Cluster
-from baton_operator.diagnosis import Reason
+from baton_operator.diagnosis import Reason, outdated_image
 from baton_operator.drift import is_of_another_release
-from baton_operator.goals import goal_of
+from baton_operator.goals import goal_of, routers_of
 from baton_operator.groups import Group, find
 from baton_operator.holdings import Holdings
 from baton_operator.merge import merge
-from baton_operator.objects import POOL_LABEL, Object, title
-from baton_operator.pods import TOKEN_KEY, is_open_router, release_of
-from baton_operator.render import Pool, render, render_live, render_redis, revision_of, steering, without_overlap
-from baton_operator.rollout import Counts, Step, plan
+from baton_operator.objects import POOL_LABEL, ROLE_LABEL, Object, is_outdated, title
+from baton_operator.pods import TOKEN_KEY, image_of, is_open_router
+from baton_operator.render import (
+    Pool,
+    outside_the_service,
+    render,
+    render_admin_secret,
+    render_live,
+    render_redis,
+    render_temporary,
+    revision_of,
+    router_steering,
+    steering,
+    without_overlap,
+)
+from baton_operator.rollout import Counts, Step
 from baton_operator.settings import OperatorSettings
+from baton_operator.upgrade import Routers, UpgradeStep, plan_upgrade
 
 _REFUSALS = {400, 403, 413, 422, 500}  # an apply answers 500 to a field that its kind does not have
 _BUDGET = "PodDisruptionBudget"
@@ -46,26 +59,69 @@ class Convergence:
         others += redis if spec.needs_own_redis else []
         live = render_live(self._pool, spec)
         others += [live] if spec.model.adapters or (holdings.live(live) and not holdings.is_foreign(live)) else []
-        if foreign := [title(each) for each in (secret, *others, prefill, decode, router) if holdings.is_foreign(each)]:
+        needed = [secret, *others, prefill, decode, router]
+        needed += [render_temporary(router, 0)] if any(group.outdated for group in holdings.groups) else []
+        if foreign := [title(each) for each in needed if holdings.is_foreign(each)]:
             return Reason("Conflict", f"Not this pool's, but under a name that it needs: {', '.join(foreign)}")
         if fault := _refusal(holdings.apply, secret):  # pods must not be restarted for a token that was not stored
             return fault
 
-        faults = [_refusal(holdings.apply, each) for each in (*others, router)]
+        faults = [self._mint_admin_key(), *(_refusal(holdings.apply, each) for each in others)]
         if not spec.needs_own_redis and any(group.role == "redis" for group in holdings.groups):
             ours = (holdings.live(each) for each in redis if not holdings.is_foreign(each))
             faults += [_refusal(holdings.delete, each) for each in ours if each]
         faults += self._tend_budgets(budgets, [prefill, decode, router])
-        workers: dict[Role, Object] = {"decode": decode, "prefill": prefill}
-        typos = [_refusal(self._rehearse, each) for role, each in workers.items() if self._is_untried(each, role)]
-        goal = goal_of(spec, self.revision, desired, holdings.groups, holdings.routers, release_of(self._settings))
-        if not any(typos):
-            step = plan(holdings.groups, goal)
-            typos = [self._size_current(wanted, role, step) for role, wanted in workers.items()]
-        if any(typos):  # No worker goes for a revision that cannot be made, but the older ones are still scaled.
-            step = plan(holdings.groups, replace(goal, paused=True))
-        faults += self._size_older(step)
-        return next(filter(None, [*typos, *faults]), None)
+        return next(filter(None, [*self._roll({"decode": decode, "prefill": prefill}, router, desired), *faults]), None)
+
+    def _roll(self, workers: dict[Role, Object], router: Object, desired: Counts) -> list[Reason | None]:
+        holdings = self._holdings
+        goal = goal_of(self._spec, self.revision, desired, holdings.groups, holdings.routers)
+        routers = routers_of(self._spec, holdings.groups, holdings.routers)
+        if routers.old_replicas and not goal.surge and not holdings.get("ConfigMap", self._pool.state_map):
+            goal = replace(goal, paused=True)  # the old workers would go first, and only they know the pool's state
+        blocks = [_refusal(self._rehearse, each) for role, each in workers.items() if self._is_untried(each, role)]
+        if not any(blocks):
+            blocks = [self._outdated_image(workers["decode"])]
+        if not any(blocks):
+            step = plan_upgrade(holdings.groups, goal, routers)
+            blocks = [self._size_current(wanted, role, step.workers) for role, wanted in workers.items()]
+        if any(blocks):  # No worker goes for a revision that cannot be made, but the older ones are still scaled.
+            step = plan_upgrade(holdings.groups, replace(goal, paused=True), routers)
+        return [*blocks, *self._size_routers(router, routers, step), *self._size_older(step.workers)]
+
+    def _mint_admin_key(self) -> Reason | None:
+        """A Secret that exists is never written to, so the user may edit or replace it."""
+        wanted = render_admin_secret(self._pool, self._spec, _mint_token())
+        if self._spec.router.admin_key_secret_name or self._holdings.live(wanted):
+            return None
+        return _refusal(self._holdings.apply, wanted)
+
+    def _outdated_image(self, wanted: Object) -> Reason | None:
+        """An earlier release's workers run the wanted image. Only the operator's own can have kept its name."""
+        image = image_of(wanted["spec"]["template"])
+        templates = [each["spec"]["template"] for each in self._holdings.deployments]
+        if image and image != self._settings.image and image in map(image_of, filter(_is_outdated_worker, templates)):
+            return outdated_image(image)
+        return None
+
+    def _size_routers(self, wanted: Object, routers: Routers, step: UpgradeStep) -> Iterator[Reason | None]:
+        holdings, temporary = self._holdings, render_temporary(wanted, step.new_routers)
+        if not step.new_routers:
+            has_workers = any(group.replicas and group.revision and not group.outdated for group in holdings.groups)
+            temporary = outside_the_service(render_temporary(wanted, int(has_workers)))
+        live = holdings.live(wanted)
+        if live and is_outdated(live["spec"]["template"]) and (live["spec"]["replicas"] or routers.old_pods):
+            yield _refusal(holdings.apply, temporary)
+            yield _refusal(
+                partial(holdings.amend, changes=router_steering(self._pool, self.token, step.old_routers)), live
+            )
+            return
+        yield _refusal(holdings.apply, wanted)
+        by_name = {each["metadata"]["name"]: each for each in holdings.deployments}
+        if left := by_name.get(temporary["metadata"]["name"]):
+            lasting = by_name.get(wanted["metadata"]["name"])
+            replaced = lasting and not (group := Group.of(lasting, [])).outdated and group.settled
+            yield _refusal(holdings.delete, left) if replaced else _refusal(holdings.apply, temporary)
 
     def _tend_budgets(self, budgets: list[Object], deployments: list[Object]) -> Iterator[Reason | None]:
         """One of the user's own stands in for ours."""
@@ -108,6 +164,10 @@ class Convergence:
     def _steering(self, revision: str, role: Role, step: Step) -> Object:
         proven = find(self._holdings.groups, revision, role).proven
         return steering(self._pool, self._spec, self.token, step.replicas[revision][role], proven)
+
+
+def _is_outdated_worker(pod: Object) -> bool:
+    return is_outdated(pod) and pod["metadata"]["labels"][ROLE_LABEL] in ROLES
 
 
 def _refusal(write: Callable[[Object], None], subject: Object) -> Reason | None:

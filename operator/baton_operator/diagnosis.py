@@ -7,8 +7,8 @@ from typing import NamedTuple
 from baton.core.adapters import FILE_VARIABLE
 from baton.core.errors import MODEL_REFUSED, OUT_OF_MEMORY
 from baton_operator.findings import Findings
-from baton_operator.objects import REVISION_LABEL, Object, condition, has_ended, is_going
-from baton_operator.pods import variables_of
+from baton_operator.objects import REVISION_LABEL, ROLE_LABEL, Object, condition, has_ended, is_going
+from baton_operator.pods import PROTOCOL_FLAG, variables_of
 
 _STARTING_NORMALLY = {"ContainerCreating", "PodInitializing"}
 _KILLED = 128 + signal.SIGKILL
@@ -37,6 +37,14 @@ def diagnose(deployments: list[Object], pods: list[Object], revision: str, findi
     if findings.refused_adapter:
         faults.append(Reason("AdapterRefused", findings.refused_adapter))
     return faults[0] if faults else None
+
+
+def outdated_image(image: str) -> Reason:
+    return Reason(
+        "OutdatedImage",
+        f"The image {image} is of another release than the operator. Set spec.image, or the chart's workerImage, to "
+        "this release's. Until then the workers that serve go on, and of an edit only their number takes effect",
+    )
 
 
 def without_adapters(deployments: list[Object], revision: str) -> Reason | None:
@@ -68,7 +76,9 @@ def _pod_faults(pod: Object) -> Iterator[Reason]:
     if has_ended(pod):  # evicted, and already replaced
         return
     if (scheduled := condition(pod, "PodScheduled")).get("reason") == "Unschedulable":
-        yield Reason("NoRoom", f"Pod {name} cannot be scheduled: {scheduled.get('message', '')}", "Unschedulable")
+        is_router = pod["metadata"]["labels"].get(ROLE_LABEL) == "router"
+        risk = "The pool is short of a router, so a drain of another's node will wait. " if is_router else ""
+        yield Reason("NoRoom", f"{risk}Pod {name} cannot be scheduled: {scheduled.get('message', '')}", "Unschedulable")
     for container in status.get("initContainerStatuses", []) + status.get("containerStatuses", []):
         if container.get("ready"):
             continue
@@ -76,7 +86,9 @@ def _pod_faults(pod: Object) -> Iterator[Reason]:
         waiting = state.get("waiting", {})
         # The last exit stays the reason through each restart, so that the status does not flap.
         ended = state.get("terminated") or container.get("lastState", {}).get("terminated")
-        if ended and ended["exitCode"] != 0:
+        if ended and PROTOCOL_FLAG in ended.get("message", ""):
+            yield outdated_image(container.get("image", f"of pod {name}"))
+        elif ended and ended["exitCode"] != 0:
             yield _exit_fault(name, ended)
         elif (why := waiting.get("reason")) and why not in _STARTING_NORMALLY:
             word = "ImagePullFailed" if "Image" in why else "PodFailed"

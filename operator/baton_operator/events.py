@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from baton.core.spec import API_VERSION, KIND, ROLES
 from baton_operator.objects import MANAGER, Object, condition
+from baton_operator.pods import ADMIN_KEY
 from baton_operator.status import MAX_MESSAGE, Sight
 
 _MILESTONES = {"Serving", "Asleep", "Waking", "RollingOut", "Complete"}
@@ -11,24 +12,25 @@ _RECOGNISED_CHARACTERS = 200  # of a message, which a condition may have cut sho
 
 
 def events_of(sight: Sight, status: Object, now: str) -> list[Object]:
-    metadata = sight.body["metadata"]
+    return [event_about(sight.body, *each, now) for each in _news(sight, status)]
+
+
+def event_about(body: Object, kind: str, reason: str, message: str, now: str) -> Object:
+    metadata = body["metadata"]
     pool = {"apiVersion": API_VERSION, "kind": KIND} | {key: metadata[key] for key in ("name", "namespace", "uid")}
-    return [
-        {
-            "apiVersion": "v1",
-            "kind": "Event",
-            "metadata": {"generateName": f"{metadata['name']}.", "namespace": metadata["namespace"]},
-            "involvedObject": pool,
-            "type": kind,
-            "reason": reason,
-            "message": message[:MAX_MESSAGE],
-            "source": {"component": MANAGER},
-            "firstTimestamp": now,
-            "lastTimestamp": now,
-            "count": 1,
-        }
-        for kind, reason, message in _news(sight, status)
-    ]
+    return {
+        "apiVersion": "v1",
+        "kind": "Event",
+        "metadata": {"generateName": f"{metadata['name']}.", "namespace": metadata["namespace"]},
+        "involvedObject": pool,
+        "type": kind,
+        "reason": reason,
+        "message": message[:MAX_MESSAGE],
+        "source": {"component": MANAGER},
+        "firstTimestamp": now,
+        "lastTimestamp": now,
+        "count": 1,
+    }
 
 
 def _news(sight: Sight, status: Object) -> Iterator[tuple[str, str, str]]:
@@ -42,6 +44,15 @@ def _news(sight: Sight, status: Object) -> Iterator[tuple[str, str, str]]:
             yield "Normal", each["reason"], each["message"]
         elif each["type"] == "Ready" and (earlier.get("status"), each["status"]) == ("True", "False"):
             yield "Warning", "NotReady", each["message"]
+    if (secret := status.get("adminKeySecretName")) != before.get("adminKeySecretName"):
+        yield "Normal", "AdminKey", f"The key for /admin/ is {ADMIN_KEY} in the Secret {secret}"
+    if (model := status.get("model")) and model != before.get("model"):
+        commit = f" at commit {model['commit']}" if model.get("commit") else ""
+        yield (
+            "Normal",
+            "ModelChanged",
+            f"Serving {model['source']}{commit}, with fingerprint {model['fingerprint'][:16]}",
+        )
     for role in ROLES:
         if role in before and before[role].get("desired") != status[role]["desired"]:
             yield "Normal", "Scaled", f"{role} goes from {before[role].get('desired')} to {status[role]['desired']}"

@@ -4,9 +4,10 @@ from baton.core.spec import ROLES, PoolSpec, Role
 from baton_operator.autoscaler import Need
 from baton_operator.findings import Findings
 from baton_operator.groups import Group
-from baton_operator.objects import RELEASE_ANNOTATION, Object, digest
-from baton_operator.pods import variables_of
+from baton_operator.objects import Object, digest, is_outdated
+from baton_operator.pods import is_open_router, variables_of
 from baton_operator.rollout import Counts, Goal
+from baton_operator.upgrade import Routers
 
 
 def model_without_prefill(body: Object, spec: PoolSpec, revision: str, findings: Findings) -> str | None:
@@ -23,16 +24,32 @@ def desired_counts(body: Object, spec: PoolSpec, groups: list[Group], findings: 
         running = sum(group.replicas for group in groups if group.role == role)
         return int(body.get("status", {}).get(role, {}).get("desired", max(running, 1)))
 
-    return {role: findings.needs.get(role, Need()).applied_to(present(role), spec, role) for role in ROLES}
+    def need(role: Role) -> Need:
+        found = findings.needs.get(role, Need())
+        # The load on an earlier release's routers is unknown, so nothing shrinks or sleeps while they serve.
+        return Need(max(found.least, 1)) if any(group.outdated for group in groups) else found
+
+    return {role: need(role).applied_to(present(role), spec, role) for role in ROLES}
 
 
-def goal_of(
-    spec: PoolSpec, revision: str, desired: Counts, groups: list[Group], routers: list[Object], release: str
-) -> Goal:
-    """`routers` are the living pods. Workers wait for those that could not work with the change."""
+def goal_of(spec: PoolSpec, revision: str, desired: Counts, groups: list[Group], routers: list[Object]) -> Goal:
+    """`routers` are the living pods. The last prefill worker waits for those that need it."""
     roles = frozenset(role for role in ROLES if spec.workers(role).most_replicas)
     has_prefill = any(group.replicas for group in groups if group.role == "prefill")
     if "prefill" not in roles and has_prefill and any("BATON_PREFILL" in variables_of(pod) for pod in routers):
         desired = desired | {"prefill": 1}
-    outdated = any(pod["metadata"].get("annotations", {}).get(RELEASE_ANNOTATION) != release for pod in routers)
-    return Goal(revision, desired, roles, spec.rollout.max_surge, paused=outdated)
+    return Goal(revision, desired, roles, spec.rollout.max_surge)
+
+
+def routers_of(spec: PoolSpec, groups: list[Group], pods: list[Object]) -> Routers:
+    """`pods` are the living routers."""
+    routers = [group for group in groups if group.role == "router"]
+    old_pods = [pod for pod in pods if is_outdated(pod)]
+    must_stop = spec.router.api_key_secret_name and any(map(is_open_router, old_pods))
+    return Routers(
+        wanted=spec.router.replicas,
+        need_prefill=spec.routing.disaggregate == "always" and spec.prefill.most_replicas > 0,
+        old_replicas=0 if must_stop else sum(group.replicas for group in routers if group.outdated),
+        old_pods=len(old_pods),
+        new_ready=sum(group.ready for group in routers if not group.outdated),
+    )

@@ -7,10 +7,9 @@ from baton_operator.objects import (
     PROVEN_LABEL,
     REVISION_LABEL,
     ROLE_LABEL,
-    TEMPLATE_ANNOTATION,
     Object,
-    condition,
     has_ended,
+    is_outdated,
 )
 
 _KUBELET_SLACK = timedelta(seconds=30)
@@ -29,6 +28,7 @@ class Group:
     updated: int = 0  # made from the Deployment's present template
     settled: bool = False  # every pod is updated and available, and there is no other
     proven: bool = False  # a pod was available once, whatever has happened since
+    outdated: bool = False  # of a release with another worker protocol
 
     @classmethod
     def of(cls, deployment: Object, pods: list[Object]) -> "Group":
@@ -51,7 +51,8 @@ class Group:
             available=available,
             updated=status.get("updatedReplicas", 0),
             settled=seen and counts == {replicas},
-            proven=available > 0 or PROVEN_LABEL in metadata.get("labels", {}) or _ran_unlabelled(deployment),
+            proven=available > 0 or PROVEN_LABEL in metadata.get("labels", {}),
+            outdated=is_outdated(deployment["spec"]["template"]),
         )
 
     @property
@@ -74,10 +75,3 @@ def is_living(pod: Object, now: datetime) -> bool:
     deadline = pod["metadata"].get("deletionTimestamp")
     overdue = deadline is not None and datetime.fromisoformat(deadline) + _KUBELET_SLACK < now
     return not overdue and not has_ended(pod)
-
-
-def _ran_unlabelled(deployment: Object) -> bool:
-    """The first releases left no marks, and made each Deployment at its full size."""
-    unmarked = TEMPLATE_ANNOTATION not in deployment["metadata"].get("annotations", {})
-    completed = condition(deployment, "Progressing").get("reason") == "NewReplicaSetAvailable"
-    return unmarked and completed and deployment["spec"]["replicas"] > 0

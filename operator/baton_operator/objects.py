@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from baton.core.spec import GROUP, ROLES
+from baton.core.wire import WORKER_PROTOCOL
 
 Object = dict[str, Any]
 
@@ -15,9 +16,11 @@ POOL_LABEL = f"{GROUP}/pool"
 ROLE_LABEL = f"{GROUP}/role"
 REVISION_LABEL = f"{GROUP}/revision"
 PROVEN_LABEL = f"{GROUP}/proven"  # on a worker Deployment that has had an available pod
+PROTOCOL_LABEL = f"{GROUP}/protocol"  # on routers and workers: the worker protocol of the release that made them
+TEMPORARY_LABEL = f"{GROUP}/temporary"  # on the routers that serve during an upgrade
 TOKEN_ANNOTATION = f"{GROUP}/token-digest"
 TEMPLATE_ANNOTATION = f"{GROUP}/template-digest"  # on a worker Deployment: of the pods that it was made with
-RELEASE_ANNOTATION = f"{GROUP}/image-digest"  # on a router pod, whose own image a webhook may have renamed
+THIS_PROTOCOL = {PROTOCOL_LABEL: str(WORKER_PROTOCOL)}
 
 
 class Key(NamedTuple):
@@ -46,6 +49,12 @@ def title(found: Object) -> str:
 
 def is_owned(found: Object, pool: Object) -> bool:
     return any(owner["uid"] == pool["metadata"]["uid"] for owner in found["metadata"].get("ownerReferences", []))
+
+
+def is_outdated(pod: Object) -> bool:
+    """Whether a router or worker, or its template, is of a release with another worker protocol."""
+    labels = pod["metadata"]["labels"]
+    return labels.get(ROLE_LABEL) in PARTS and not THIS_PROTOCOL.items() <= labels.items()
 
 
 def is_going(found: Object) -> bool:

@@ -2,12 +2,12 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Callable
 
 from prometheus_client import Counter, Histogram
 from urllib3.exceptions import HTTPError
 
+from baton.core.clock import active_time
 from baton_operator.cluster import ApiError
 from baton_operator.objects import Key, Version
 
@@ -41,7 +41,7 @@ class Passes:
 
     def longest_seconds(self) -> float:
         """Of the passes that are running."""
-        return time.monotonic() - min(self._began.values()) if self._began else 0.0
+        return active_time() - min(self._began.values()) if self._began else 0.0
 
     async def _run(self, key: Key) -> None:
         pause = _PAUSE_SECONDS
@@ -49,9 +49,9 @@ class Passes:
             async with self._slots:
                 if all(self._has_seen(key, Version(*change)) for change in self._asked.pop(key).items()):
                     break
-                self._began[key] = time.monotonic()
+                self._began[key] = active_time()
                 result = await asyncio.to_thread(self._attempt, key)
-                _SECONDS.observe(time.monotonic() - self._began.pop(key))
+                _SECONDS.observe(active_time() - self._began.pop(key))
             _PASSES.labels(result).inc()
             if result != "done":
                 self.ask(key)

@@ -10,24 +10,29 @@ from baton.core.environment import (
     router_environment,
     worker_environment,
 )
-from baton.core.keys import ADMIN_VARIABLE, FILE_VARIABLE
-from baton.core.settings import HTTP_PORT, ROOMS_PORT
+from baton.core.keys import ADMIN_FILE_VARIABLE, FILE_VARIABLE
+from baton.core.settings import HTTP_PORT, ROOMS_PORT, ROUTER_PROBE_PATH
 from baton.core.sockets import http_url
 from baton.core.spec import PodsSpec, PoolSpec, Role, is_in_redis
+from baton.core.wire import WORKER_PROTOCOL
 from baton_operator.merge import merge
-from baton_operator.objects import RELEASE_ANNOTATION, Object, condition, digest, is_going
+from baton_operator.objects import POOL_LABEL, ROLE_LABEL, Object, condition, is_going
 from baton_operator.settings import OperatorSettings
 
 REDIS_PORT = 6379
 TOKEN_KEY = "token"
+ADMIN_KEY = "ADMIN_KEY"
+PROTOCOL_FLAG = "--worker-protocol"
 LOAD_SECONDS = 3600
 _USER = 65532  # as in the Dockerfile
 ADAPTERS_KEY = "adapters.json"
-_CACHE, _KV_CACHE, _LIVE = "/cache", "/kv-cache", "/live"
+STATE_KEY = "state.json"
+_CACHE, _KV_CACHE, _LIVE, _STATE = "/cache", "/kv-cache", "/live", "/state"
 _WORKER_GRACE_SECONDS = 610
 _ROUTER_GRACE_SECONDS = 310
 _REDIS_GRACE_SECONDS = 30
 _EXIT_SECONDS = 10  # of a grace period, which are not for finishing streams
+_ROUTER_RESOURCES = {"requests": {"cpu": "100m", "memory": "256Mi"}}
 _CONFINED = {"allowPrivilegeEscalation": False, "readOnlyRootFilesystem": True, "capabilities": {"drop": ["ALL"]}}
 
 
@@ -36,18 +41,26 @@ def worker_image(spec: PoolSpec, settings: OperatorSettings) -> str:
 
 
 def worker_pod(
-    spec: PoolSpec, role: Role, revision: str, token_secret: str, config_map: str, settings: OperatorSettings
+    spec: PoolSpec,
+    role: Role,
+    revision: str,
+    token_secret: str,
+    config_map: str,
+    state_map: str,
+    settings: OperatorSettings,
 ) -> Object:
     variables = worker_environment(spec, role) | {
         "BATON_REVISION": revision,
         adapters.FILE_VARIABLE: f"{_LIVE}/{ADAPTERS_KEY}",
+        "BATON_STATE_FILE": f"{_STATE}/{STATE_KEY}",
         "HOME": "/tmp",  # the cache may be read-only
         "HF_HOME": f"{_CACHE}/huggingface",
         "FLASHINFER_WORKSPACE_BASE": _CACHE,
     }
     if spec.kv_cache.disk_size:
         variables["BATON_KV_DISK_PATH"] = _KV_CACHE
-    main = _container(role, worker_image(spec, settings), variables, token_secret)
+    main = _container(role, worker_image(spec, settings), variables, token_secret, "/ready")
+    main["args"].append(f"{PROTOCOL_FLAG}={WORKER_PROTOCOL}")
     if main["image"] == (settings.worker_image or settings.image):
         main["imagePullPolicy"] = settings.worker_image_pull_policy or settings.image_pull_policy
     if spec.model.secret_name:
@@ -60,15 +73,23 @@ def worker_pod(
         _CACHE: {"name": "cache", **({"persistentVolumeClaim": {"claimName": claim}} if claim else {"emptyDir": {}})},
         # Even with no adapter, so that the first needs no new pod.
         _LIVE: {"name": "live", "configMap": {"name": config_map, "optional": True}},
+        _STATE: {"name": "state", "configMap": {"name": state_map, "optional": True}},
     }
     if spec.kv_cache.disk_size:
         volumes[_KV_CACHE] = {"name": "kv-cache", "emptyDir": {}}
     return _pod(main, volumes, spec.workers(role), _WORKER_GRACE_SECONDS)
 
 
-def router_pod(spec: PoolSpec, hosts: dict[Role, str], token_secret: str, settings: OperatorSettings) -> Object:
+def router_pod(
+    spec: PoolSpec,
+    pool_name: str,
+    hosts: dict[Role, str],
+    token_secret: str,
+    admin_secret: str,
+    settings: OperatorSettings,
+) -> Object:
     prefill, decode = ([f"dns://{host}:{HTTP_PORT}"] for host in (hosts["prefill"], hosts["decode"]))
-    variables = router_environment(spec, prefill, decode) | {"HOME": "/tmp"}
+    variables = router_environment(spec, prefill, decode) | {"HOME": "/tmp", "BATON_STATE_FROM_OPERATOR": "true"}
     if spec.waits_for_workers:
         variables["BATON_WAIT_FOR_WORKERS"] = "true"
     volumes: dict[str, Object] = {}
@@ -77,15 +98,16 @@ def router_pod(spec: PoolSpec, hosts: dict[Role, str], token_secret: str, settin
         # the pool's status, and a running one refuses everyone. Otherwise the kubelet would only post an event.
         folder = variables[FILE_VARIABLE] = f"/secrets/{secret}"
         volumes[folder] = {"name": "api-keys", "secret": {"secretName": secret, "optional": True}}
-    main = _container("router", settings.image, variables, token_secret)
+    folder = variables[ADMIN_FILE_VARIABLE] = f"/admin-key/{admin_secret}"
+    source = {"secretName": admin_secret, "optional": True, "items": [{"key": ADMIN_KEY, "path": ADMIN_KEY}]}
+    volumes[folder] = {"name": "admin-key", "secret": source}
+    main = _container("router", settings.image, variables, token_secret, ROUTER_PROBE_PATH)
     main["imagePullPolicy"] = settings.image_pull_policy
-    if spec.router.admin_key_secret_name:
-        main["env"].append(_from_secret(ADMIN_VARIABLE, spec.router.admin_key_secret_name, "ADMIN_KEY"))
     # Nodes go on sending connections to a pod for a moment after it is told to stop.
     main["lifecycle"] = {"preStop": {"sleep": {"seconds": 3}}}
-    pod = _pod(main, volumes, spec.router, _ROUTER_GRACE_SECONDS)
-    stamped: Object = merge(pod, {"metadata": {"annotations": {RELEASE_ANNOTATION: release_of(settings)}}})
-    return stamped
+    if not spec.router.resources and not _sets_resources(spec.router.template):
+        main["resources"] = _ROUTER_RESOURCES
+    return _pod(main, volumes, spec.router, _ROUTER_GRACE_SECONDS, topologySpreadConstraints=_spread(pool_name))
 
 
 def redis_pod(spec: PoolSpec, token_secret: str, settings: OperatorSettings) -> Object:
@@ -132,8 +154,8 @@ def redis_secret(spec: PoolSpec, role: str) -> str | None:
     )
 
 
-def release_of(settings: OperatorSettings) -> str:
-    return digest(settings.image)[:16]
+def image_of(pod: Object) -> str | None:
+    return next((each.get("image") for each in pod["spec"]["containers"] if each["name"] == "main"), None)
 
 
 def variables_of(pod: Object) -> set[str]:
@@ -157,7 +179,7 @@ def router_urls(routers: list[Object]) -> dict[str, bool]:
     }
 
 
-def _container(command: str, image: str, variables: dict[str, str], token_secret: str) -> Object:
+def _container(command: str, image: str, variables: dict[str, str], token_secret: str, ready_path: str) -> Object:
     # The kubelet expands $(NAME) and $$ in values, and a chat template may hold either.
     plain = [{"name": name, "value": value.replace("$", "$$")} for name, value in sorted(variables.items())]
     return {
@@ -173,14 +195,14 @@ def _container(command: str, image: str, variables: dict[str, str], token_secret
         # /health answers while a model loads, so a load may take longer still.
         "startupProbe": _probe("/health", period=2, failures=LOAD_SECONDS // 2),
         "livenessProbe": _probe("/health", period=10, failures=6),
-        "readinessProbe": _probe("/ready", period=2, failures=3),
+        "readinessProbe": _probe(ready_path, period=2, failures=3),
         # A server that cannot start says why in its last line, which reaches the pool's status this way.
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "securityContext": _CONFINED,
     }
 
 
-def _pod(main: Object, volumes: dict[str, Object], theirs: PodsSpec, grace: int) -> Object:
+def _pod(main: Object, volumes: dict[str, Object], theirs: PodsSpec, grace: int, **more: object) -> Object:
     their_spec = theirs.template.get("spec")
     their_grace = their_spec.get("terminationGracePeriodSeconds") if isinstance(their_spec, dict) else None
     seconds = their_grace if isinstance(their_grace, int) else grace  # anything else is the API server's to refuse
@@ -199,11 +221,34 @@ def _pod(main: Object, volumes: dict[str, Object], theirs: PodsSpec, grace: int)
             "fsGroupChangePolicy": "OnRootMismatch",
             "seccompProfile": {"type": "RuntimeDefault"},
         },
-        "containers": [merge(main, {"volumeMounts": mounts, "resources": theirs.resources or None})],
+        "containers": [merge(main, {"volumeMounts": mounts, "resources": theirs.resources or main.get("resources")})],
         "volumes": list(volumes.values()),
     }
-    pod: Object = merge({"spec": ours}, theirs.template)
+    pod: Object = merge({"spec": ours | more}, theirs.template)
     return pod
+
+
+def _sets_resources(template: Object) -> bool:
+    """Then a default request could exceed the user's limit."""
+    match template:
+        case {"spec": {"containers": [*containers]}}:
+            return any(
+                isinstance(each, dict) and each.get("name") == "main" and "resources" in each for each in containers
+            )
+    return False
+
+
+def _spread(pool_name: str) -> list[Object]:
+    """A preference, so that a cluster of one node still runs every router."""
+    return [
+        {
+            "topologyKey": "kubernetes.io/hostname",
+            "maxSkew": 1,
+            "whenUnsatisfiable": "ScheduleAnyway",
+            "labelSelector": {"matchLabels": {POOL_LABEL: pool_name, ROLE_LABEL: "router"}},
+            "matchLabelKeys": ["pod-template-hash"],  # pods that a rollout is about to remove do not count
+        }
+    ]
 
 
 def _probe(path: str, period: int, failures: int) -> Object:

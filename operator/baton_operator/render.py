@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from baton.core.adapters import as_text
 from baton.core.environment import worker_environment
 from baton.core.settings import HTTP_PORT
-from baton.core.spec import API_VERSION, KIND, ROLES, PoolSpec
+from baton.core.spec import API_VERSION, GROUP, KIND, ROLES, PoolSpec
+from baton.core.wire import WORKER_PROTOCOL
 from baton_operator.merge import merge
 from baton_operator.objects import (
     MANAGER,
@@ -15,14 +16,18 @@ from baton_operator.objects import (
     REVISION_LABEL,
     ROLE_LABEL,
     TEMPLATE_ANNOTATION,
+    TEMPORARY_LABEL,
+    THIS_PROTOCOL,
     TOKEN_ANNOTATION,
     Object,
     digest,
 )
 from baton_operator.pods import (
     ADAPTERS_KEY,
+    ADMIN_KEY,
     LOAD_SECONDS,
     REDIS_PORT,
+    STATE_KEY,
     TOKEN_KEY,
     redis_pod,
     redis_secret,
@@ -56,6 +61,13 @@ class Pool:
         return f"{self.name}-token"
 
     @property
+    def state_map(self) -> str:
+        return f"{self.name}-state"
+
+    def admin_secret(self, spec: PoolSpec) -> str:
+        return spec.router.admin_key_secret_name or f"{self.name}-admin-key"
+
+    @property
     def url(self) -> str:
         return f"http://{self.host('router')}:{HTTP_PORT}"
 
@@ -64,8 +76,9 @@ class Pool:
 
 
 def revision_of(spec: PoolSpec, settings: OperatorSettings) -> str:
-    """Both roles share it. It covers only the image and what the user set, so a new default starts no rollout."""
+    """Both roles share it. It covers the protocol, the image and what the user set, but no default."""
     facts: Object = {
+        "protocol": WORKER_PROTOCOL,
         "image": worker_image(spec, settings),
         "secret": spec.model.secret_name,
         "claim": spec.model.cache_claim_name,
@@ -86,20 +99,38 @@ def render(pool: Pool, spec: PoolSpec, token: str, settings: OperatorSettings) -
     """
     revision = revision_of(spec, settings)
     objects = [_object(pool, "v1", "Secret", pool.token_secret, {}) | {"type": "Opaque", "data": {TOKEN_KEY: token}}]
-    objects += [make(pool, role) for make in (_service, _budget) for role in PARTS]
+    objects += [_service(pool, role) for role in ROLES] + [_router_service(pool, spec)]
+    objects += [_budget(pool, role) for role in PARTS]
+    objects += [*(_release_service(pool, role) for role in ROLES), _network_policy(pool, spec, settings)]
     for role in ROLES:
         pod = _reaching_redis(
-            worker_pod(spec, role, revision, pool.token_secret, pool.config_map, settings), pool, spec, role
+            worker_pod(spec, role, revision, pool.token_secret, pool.config_map, pool.state_map, settings),
+            pool,
+            spec,
+            role,
         )
         labels = {ROLE_LABEL: role, REVISION_LABEL: revision}
         workers = _deployment(pool, f"{pool.name}-{role}-{revision}", labels, 0, pod)
         workers["metadata"]["annotations"] = {TEMPLATE_ANNOTATION: digest(pod)[:16]}
         workers["spec"] |= {"minReadySeconds": _DNS_CACHE_SECONDS, "progressDeadlineSeconds": 2 * LOAD_SECONDS}
         objects.append(workers)
-    hosts = {role: pool.host(role) for role in ROLES}
-    pod = _reaching_redis(router_pod(spec, hosts, pool.token_secret, settings), pool, spec, "router")
-    pod = merge(pod, _token_stamp(pool, token))
+    hosts = {role: pool.host(_of_this_release(role)) for role in ROLES}
+    pod = router_pod(spec, pool.name, hosts, pool.token_secret, pool.admin_secret(spec), settings)
+    pod = merge(_reaching_redis(pod, pool, spec, "router"), _token_stamp(pool, token))
     return [*objects, _deployment(pool, f"{pool.name}-router", {ROLE_LABEL: "router"}, spec.router.replicas, pod)]
+
+
+def render_admin_secret(pool: Pool, spec: PoolSpec, key: str) -> Object:
+    """`key` is base64."""
+    return _object(pool, "v1", "Secret", pool.admin_secret(spec), {}) | {"type": "Opaque", "data": {ADMIN_KEY: key}}
+
+
+def render_temporary(routers: Object, replicas: int) -> Object:
+    """This release's routers, for as long as the router Deployment holds an earlier release's."""
+    mark = {TEMPORARY_LABEL: "true"}
+    spec = {"replicas": replicas, "selector": {"matchLabels": mark}, "template": {"metadata": {"labels": mark}}}
+    result: Object = merge(routers, {"metadata": {"name": f"{routers['metadata']['name']}-next"}, "spec": spec})
+    return result
 
 
 def render_live(pool: Pool, spec: PoolSpec) -> Object:
@@ -107,6 +138,10 @@ def render_live(pool: Pool, spec: PoolSpec) -> Object:
     return _object(pool, "v1", "ConfigMap", pool.config_map, {}) | {
         "data": {ADAPTERS_KEY: as_text(spec.model.adapters)}
     }
+
+
+def render_state(pool: Pool, text: str) -> Object:
+    return _object(pool, "v1", "ConfigMap", pool.state_map, {}) | {"data": {STATE_KEY: text}}
 
 
 def render_redis(pool: Pool, spec: PoolSpec, token: str, settings: OperatorSettings) -> list[Object]:
@@ -125,6 +160,17 @@ def steering(pool: Pool, spec: PoolSpec, token: str, replicas: int, proven: bool
         "metadata": {"labels": {PROVEN_LABEL: "true"} if proven else {}},
         "spec": {"replicas": replicas, "strategy": strategy, "template": _token_stamp(pool, token)},
     }
+
+
+def outside_the_service(routers: Object) -> Object:
+    """Its pods have a readiness gate that nothing opens, so that no Service sends them a request."""
+    gate = {"readinessGates": [{"conditionType": f"{GROUP}/workers-available"}]}
+    return without_overlap(merge(routers, {"spec": {"template": {"spec": gate}}}))
+
+
+def router_steering(pool: Pool, token: str, replicas: int) -> Object:
+    """The part of an earlier release's router Deployment that follows the pool."""
+    return {"spec": {"replicas": replicas, "template": _token_stamp(pool, token)}}
 
 
 def without_overlap(deployment: Object) -> Object:
@@ -154,6 +200,46 @@ def _service(pool: Pool, role: str) -> Object:
     return _object(pool, "v1", "Service", f"{pool.name}-{role}", {ROLE_LABEL: role}) | {"spec": spec}
 
 
+def _of_this_release(role: str) -> str:
+    return f"{role}-v{WORKER_PROTOCOL}"
+
+
+def _release_service(pool: Pool, role: str) -> Object:
+    """Lists the workers that this release's routers can use."""
+    changes = {"metadata": {"name": f"{pool.name}-{_of_this_release(role)}"}, "spec": {"selector": THIS_PROTOCOL}}
+    service: Object = merge(_service(pool, role), changes)
+    return service
+
+
+def _router_service(pool: Pool, spec: PoolSpec) -> Object:
+    """Without Redis a session lives in one router. So a client keeps to one, unless the user chose their number."""
+    sticky = "replicas" not in spec.router.model_fields_set and not (spec.redis.url or spec.needs_own_redis)
+    service: Object = merge(_service(pool, "router"), {"spec": {"sessionAffinity": "ClientIP" if sticky else "None"}})
+    return service
+
+
+def _network_policy(pool: Pool, spec: PoolSpec, settings: OperatorSettings) -> Object:
+    """The pool's own pods may reach every port of its workers and its Redis, since KV's ports are chosen at start."""
+    own = {POOL_LABEL: pool.name}
+    ingress: list[Object] = [{"from": [{"podSelector": {"matchLabels": own}}]}]
+    if settings.metrics_from:
+        ingress.append({"from": settings.metrics_from, "ports": [{"port": HTTP_PORT}]})
+    if any(_uses_host_network(each.template) for each in (spec.prefill, spec.decode, spec.router)):
+        # No selector matches such a pod. Both of these ports demand the pool token.
+        ingress.append({"ports": [{"port": HTTP_PORT}, {"port": REDIS_PORT}]})
+    roles = [{"key": ROLE_LABEL, "operator": "In", "values": [*ROLES, "redis"]}]
+    policy = {
+        "podSelector": {"matchLabels": own, "matchExpressions": roles},
+        "policyTypes": ["Ingress"],
+        "ingress": ingress,
+    }
+    return _object(pool, "networking.k8s.io/v1", "NetworkPolicy", f"{pool.name}-workers", {}) | {"spec": policy}
+
+
+def _uses_host_network(template: Object) -> bool:
+    return isinstance(pod := template.get("spec"), dict) and pod.get("hostNetwork") is True
+
+
 def _budget(pool: Pool, role: str) -> Object:
     """One at a time, across revisions. It never blocks a node's drain for good, even with one replica."""
     spec = {
@@ -166,11 +252,12 @@ def _budget(pool: Pool, role: str) -> Object:
 
 def _deployment(pool: Pool, name: str, labels: dict[str, str], replicas: int, pod: Object) -> Object:
     selector = {POOL_LABEL: pool.name} | labels
+    protocol = THIS_PROTOCOL if labels[ROLE_LABEL] in PARTS else {}
     spec = {
         "replicas": replicas,
         "revisionHistoryLimit": 1,
         "selector": {"matchLabels": selector},
-        "template": merge(pod, {"metadata": {"labels": selector}}),
+        "template": merge(pod, {"metadata": {"labels": selector | protocol}}),
     }
     return _object(pool, "apps/v1", "Deployment", name, labels) | {"spec": spec}
 

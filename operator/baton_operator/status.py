@@ -29,7 +29,8 @@ class Sight:
 
     def current(self, part: str) -> Group:
         """Routers have no revision."""
-        return find(self.groups, "" if part == "router" else self.revision, part)
+        groups = [group for group in self.groups if not group.outdated]
+        return find(groups, "" if part == "router" else self.revision, part)
 
     @property
     def older(self) -> set[str]:
@@ -39,6 +40,12 @@ class Sight:
 def pool_status(sight: Sight, now: str) -> Object:
     body = sight.body
     status: Object = {"observedGeneration": body["metadata"]["generation"], "url": Pool.of(body).url}
+    kept = ("operator", "adminKeySecretName", "model")
+    status |= {name: value for name, value in body.get("status", {}).items() if name in kept}
+    if sight.spec:
+        status["adminKeySecretName"] = Pool.of(body).admin_secret(sight.spec)
+    if sight.findings.model:
+        status["model"] = sight.findings.model
     if sight.revision:
         status["revision"] = sight.revision
     if sight.without_prefill:
@@ -105,8 +112,10 @@ def _would_wake(sight: Sight) -> bool:
 def _progress(sight: Sight) -> tuple[bool, Reason]:
     if fault := sight.fault:
         return False, fault._replace(message=_joined(_of_surge(sight), fault.message))
-    if sight.older:
-        words = f"Older workers go as those of revision {sight.revision} become ready"
+    upgrading = any(group.outdated for group in sight.groups)
+    if sight.older or upgrading:
+        older = "The previous release's routers and workers" if upgrading else "Older workers"
+        words = f"{older} go as those of revision {sight.revision} become ready"
         return True, Reason("RollingOut", _joined(_activity(sight), words, _of_surge(sight)))
     current = [sight.current(part) for part in PARTS]
     if all(group.settled and group.replicas == sight.desired[group.role] for group in current):

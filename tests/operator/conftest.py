@@ -18,7 +18,8 @@ def server(tmp_path_factory):
 
 @pytest.fixture
 def namespace(server):
-    return Namespace(server, f"test-{secrets.token_hex(4)}")
+    yield (namespace := Namespace(server, f"test-{secrets.token_hex(4)}"))
+    namespace.call("DELETE", "inferencepools")  # or the next operator would take them all over first
 
 
 @pytest.fixture(scope="module")

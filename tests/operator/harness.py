@@ -19,14 +19,31 @@ _ROOTS = {
     "inferencepools": f"apis/{API_VERSION}",
     "deployments": "apis/apps/v1",
     "poddisruptionbudgets": "apis/policy/v1",
+    "networkpolicies": "apis/networking.k8s.io/v1",
 }
 
 
 @contextlib.contextmanager
 def operator_of(server, watch="", via_port=None, **overrides):
-    """Install the chart, and run a process with its Deployment's variables and its service account's rights."""
-    release, tools = f"release-{secrets.token_hex(4)}", server.tools
-    tools.helm("install", release, CHART, "--set", f"installCRD=false,watchNamespace={watch},workerImage.tag=cpu")
+    """Install the chart, run its operator, and uninstall it."""
+    with release_of(server, watch) as release, process_of(server, release, via_port, **overrides) as operator:
+        yield operator
+
+
+@contextlib.contextmanager
+def release_of(server, watch=""):
+    release, values = f"release-{secrets.token_hex(4)}", f"installCRD=false,watchNamespace={watch},workerImage.tag=cpu"
+    server.tools.helm("install", release, CHART, "--set", values)
+    try:
+        yield release
+    finally:
+        server.tools.helm("uninstall", release, "--ignore-not-found")
+
+
+@contextlib.contextmanager
+def process_of(server, release, via_port=None, **overrides):
+    """Run a process with the variables of the release's Deployment and the rights of its service account."""
+    tools = server.tools
     pod = json.loads(tools.kubectl("get", "deployment", f"{release}-operator", "-o", "json"))["spec"]["template"][
         "spec"
     ]
@@ -35,7 +52,7 @@ def operator_of(server, watch="", via_port=None, **overrides):
     environment = isolated_environment(server.kubeconfig(token, via_port))
     environment |= {variable["name"]: variable.get("value", "") for variable in pod["containers"][0]["env"]}
     environment |= {"BATON_HOST": "127.0.0.1", "BATON_PORT": str(port)} | overrides
-    log, url = server.folder / f"{release}.log", f"http://127.0.0.1:{port}"
+    log, url = server.folder / f"{release}-{port}.log", f"http://127.0.0.1:{port}"
     with running([sys.executable, "-m", "baton_cli", *pod["containers"][0]["args"]], log, env=environment) as process:
         try:
             eventually(lambda: requests.get(f"{url}/ready").ok, seconds=60)

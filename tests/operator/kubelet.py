@@ -62,5 +62,5 @@ class Kubelet:
         elif "nodeName" not in pod["spec"]:
             binding = {"metadata": {"name": pod["metadata"]["name"]}, "target": {"name": "node"}}
             self._namespace.call("POST", f"{path}/binding", json=binding)
-        elif not is_serving(pod) and self.starts(pod):
+        elif not is_serving(pod) and "readinessGates" not in pod["spec"] and self.starts(pod):
             self._namespace.patch(f"{path}/status", {"status": {"phase": "Running", "conditions": [_READY]}})

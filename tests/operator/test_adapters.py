@@ -22,7 +22,7 @@ def test_an_edit_changes_the_mounted_list_and_no_deployment(operator, namespace)
     revision, before = namespace.serving_pool(), generations()
     assert namespace.edit(model={"adapters": [SQL]})["revision"] == revision and listed() == [SQL]
     worker = namespace.get(f"deployments/smollm-decode-{revision}")
-    (volume,) = (each for each in worker["spec"]["template"]["spec"]["volumes"] if "configMap" in each)
+    (volume,) = (each for each in worker["spec"]["template"]["spec"]["volumes"] if each["name"] == "live")
     (mount,) = (each for each in main_container(worker)["volumeMounts"] if each["name"] == volume["name"])
     assert volume["configMap"]["name"] == "smollm-live"
     assert variables(worker)["BATON_ADAPTERS_FILE"] == mount["mountPath"] + "/adapters.json"

@@ -51,6 +51,22 @@ def test_a_queue_of_prompts_grows_prefill_although_it_fills_decodes_pages_too():
     assert Watched().sees(120, demand, worker("prefill"), worker("decode", used=100, running=10)) == (3, 1)
 
 
+@pytest.mark.parametrize("admitted", [1, 9])
+def test_a_queue_of_prompts_grows_a_colocated_pool(admitted):
+    watched = Watched(spec_of(prefill={"replicas": 0}), prefill=0)
+    demand = Demand(open=2000, unread_prompts=admitted, unread_tokens=admitted * 4000, waiting_tokens=8_000_000)
+    assert watched.sees(120, demand, worker("decode", used=60, running=admitted)) == (0, 3)
+    one = Demand(open=1, unread_prompts=1, unread_tokens=100_000)
+    assert watched.sees(9 * PATIENCE, one, *(worker("decode", number) for number in range(3)))[1] < 3
+
+
+@pytest.mark.parametrize(("disaggregate", "count"), [("auto", 3), ("always", 1)])
+def test_decode_grows_for_the_prompts_that_the_largest_prefill_would_leave_to_it(disaggregate, count):
+    watched = Watched(spec_of(prefill={"replicas": 1}, routing={"disaggregate": disaggregate}))
+    demand = Demand(open=9, unread_prompts=9, unread_tokens=9000)
+    assert watched.sees(120, demand, worker("prefill"), worker("decode", used=50, running=9)) == (1, count)
+
+
 def test_full_pages_grow_decode_although_prompts_wait_for_them():
     demand = Demand(open=90, waiting_tokens=80_000, streams=10, stream_tokens=9000)
     assert Watched().sees(120, demand, worker("prefill"), worker("decode", used=100, running=10)) == (1, 3)

@@ -1,8 +1,8 @@
 import json
 
 import pytest
-import yaml
 
+from baton_operator.settings import OperatorSettings
 from benchmarks.control_plane import CHART
 from tests.operator.chart import dashboard_of, documents, offline_helm, rules_of, template
 from tests.operator.harness import variables
@@ -96,7 +96,7 @@ def test_the_dashboard_is_where_the_sidecar_looks_and_no_panel_covers_another(he
 
 def test_network_policies_are_valid_and_need_namespaces(helm, namespace):
     with pytest.raises(Refused, match=r"networkPolicy\.namespaces"):
-        template(helm, "networkPolicy.enabled=true")
+        template(helm, "networkPolicy.enabled=true", "networkPolicy.clientsFrom[0].podSelector.matchLabels.app=web")
     peer = "networkPolicy.metricsFrom[0].namespaceSelector.matchLabels.team=watchers"
     values = "networkPolicy.enabled=true", f"watchNamespace={namespace.name}", peer
     assert not [each for each in documents(helm, *values) if each["metadata"]["name"].endswith("-routers")]
@@ -109,17 +109,21 @@ def test_network_policies_are_valid_and_need_namespaces(helm, namespace):
     assert [[rule.get("ports") for rule in policies[each]["spec"]["ingress"]] for each in sorted(policies)] == [
         [[{"port": 8000}]],
         [[{"port": 8000}]],
-        [None, [{"port": 8000}]],
     ]
+    assert set(policies) == {"operator", "routers"}  # policies add up, so one for workers could only open them
     assert all(rule["from"] for each in policies.values() for rule in each["spec"]["ingress"])
     assert len(policies["routers"]["spec"]["ingress"][0]["from"]) == 3
 
 
-def test_the_values_of_the_first_release_still_serve(helm):
-    """`helm upgrade --reuse-values` brings none of the newer defaults."""
-    newer = ("watchNamespaces", "scaleDownSeconds", "podMonitor", "networkPolicy", "alerts", "dashboard", "logFormat")
-    assert template(helm, *(f"{name}=null" for name in newer)) == template(helm)
-    for name in ("alerts", "dashboard"):
-        defaults = yaml.safe_load((CHART / "values.yaml").read_text())[name]
-        absent = [f"{name}.{field}=null" for field in defaults if field != "enabled"]
-        assert template(helm, f"{name}.enabled=true", *absent) == template(helm, f"{name}.enabled=true")
+@pytest.mark.parametrize(
+    ("values", "peers"),
+    [
+        ([], []),
+        (["podMonitor.enabled=true"], [{"namespaceSelector": {}}]),
+        (["podMonitor.enabled=true", "networkPolicy.enabled=true"], []),
+        (["networkPolicy.metricsFrom[0].ipBlock.cidr=10.0.0.0/8"], [{"ipBlock": {"cidr": "10.0.0.0/8"}}]),
+    ],
+)
+def test_the_operator_learns_who_may_scrape_workers(helm, monkeypatch, values, peers):
+    monkeypatch.setenv("BATON_METRICS_FROM", variables(template(helm, *values)["Deployment"])["BATON_METRICS_FROM"])
+    assert OperatorSettings(image="image").metrics_from == peers

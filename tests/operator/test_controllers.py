@@ -7,7 +7,7 @@ import pytest
 
 from baton_operator.objects import digest
 from benchmarks.control_plane import CHART, WRITES
-from tests.operator.harness import operator_of, pool, variables
+from tests.operator.harness import operator_of, pool, process_of, release_of, variables
 from tests.operator.kubelet import Kubelet, controllers_of, is_serving, label
 from tests.support.apiserver import api_server
 from tests.support.tools import ROOT
@@ -56,8 +56,29 @@ def assert_held(kubelet, most, least):
 
 
 def limit_workers(namespace, count):
-    namespace.kubectl("create", "quota", "room", f"--hard=pods={count + 1}")
-    eventually(lambda: namespace.get("resourcequotas/room")["status"]["used"]["pods"] == str(count + 1))
+    namespace.kubectl("create", "quota", "room", f"--hard=pods={count + 2}")  # with the routers
+    eventually(lambda: namespace.get("resourcequotas/room")["status"]["used"]["pods"] == str(count + 2))
+
+
+def routers(namespace, protocol):
+    pods = namespace.all("pods").values()
+    return [pod for pod in pods if (label(pod, "role"), label(pod, "protocol")) == ("router", protocol)]
+
+
+def previous_pool(namespace, kubelet, **spec):
+    """The file holds what the previous release's operator applied for this pool. Return that revision."""
+    # The operator leaves a pool alone while it finds this Service under a name that it needs.
+    namespace.call("POST", "services", json={"metadata": {"name": "smollm-decode-v3"}, "spec": {"clusterIP": "None"}})
+    uid = namespace.call("POST", "inferencepools", json=pool(**SIZES | spec))["metadata"]["uid"]
+    text = (ROOT / "tests/operator/previous_release.json").read_text().replace("NAMESPACE", namespace.name)
+    text = text.replace("POOL-UID", uid).replace("TOKEN-DIGEST", digest([uid, "dG9rZW4="])[:16])
+    namespace.kubectl("apply", "--server-side", "--field-manager=baton-operator", "-f", "-", stdin=text)
+    eventually(lambda: kubelet.history and kubelet.history[-1][1].total() == 6)
+    revision = namespace.revisions()[0]
+    kubelet.history.clear()
+    namespace.call("DELETE", "services/smollm-decode-v3")
+    namespace.patch("inferencepools/smollm", {"metadata": {"labels": {"upgraded": "true"}}})
+    return revision
 
 
 class TestOneOperator:
@@ -136,6 +157,40 @@ class TestOneOperator:
         namespace.expect("Progressing", "False", "Complete")
         assert replicas(namespace, revision) == [0, 1]
 
+    @pytest.mark.slow
+    def test_a_pool_of_the_previous_release_gets_new_routers_with_new_workers(self, namespace, kubelet):
+        kubelet.starts = lambda pod: not label(pod, "protocol")
+        old = previous_pool(namespace, kubelet)
+        assert "previous release" in namespace.expect("Progressing", "True", "RollingOut")
+        gated = eventually(lambda: routers(namespace, "3"))
+        assert all("readinessGates" in pod["spec"] for pod in gated)
+        assert variables(namespace.get("deployments/smollm-router"))["BATON_DECODE"].startswith("dns://smollm-decode.")
+
+        # New workers replace no old one until a new router is ready.
+        kubelet.starts = lambda pod: not label(pod, "protocol") or label(pod, "role") != "router"
+        eventually(lambda: any("readinessGates" not in pod["spec"] for pod in routers(namespace, "3")))
+        assert replicas(namespace, old) == [2, 3]
+
+        # The last old workers outlast the old routers.
+        kubelet.starts, kubelet.stops = lambda pod: True, lambda pod: label(pod, "protocol") or label(pod, "revision")
+        eventually(lambda: namespace.get("deployments/smollm-router")["spec"]["replicas"] == 0)
+        time.sleep(STILL_SECONDS)
+        assert replicas(namespace, old) == [1, 1] and routers(namespace, None)
+        kubelet.stops = lambda pod: True
+        namespace.expect("Progressing", "False", "Complete")
+        eventually(lambda: len(namespace.all("deployments")) == 3)
+        assert_held(kubelet, most=1, least=0)
+        assert min(ready["router"] for _, ready in kubelet.history) >= 1
+        assert label(namespace.get("deployments/smollm-router")["spec"]["template"], "protocol") == "3"
+
+    def test_a_pool_pinned_to_the_previous_release_serves_on_and_says_what_to_do(self, namespace, kubelet):
+        old = previous_pool(namespace, kubelet, image="localhost/baton:previous-cpu", rollout={"maxSurge": 0})
+        assert "Set spec.image" in namespace.expect("Progressing", "False", "OutdatedImage")
+        namespace.expect("Ready", "True", "Serving")
+        namespace.edit(decode={"replicas": 4})
+        assert (namespace.revisions(), replicas(namespace, old)) == ([old, old], [2, 4])
+        assert len(routers(namespace, None)) == 1 and not routers(namespace, "3")
+
     def test_a_drain_takes_one_worker_of_a_role_at_a_time(self, namespace, kubelet):
         def evict(name):
             eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
@@ -152,60 +207,28 @@ class TestOneOperator:
 
 
 @pytest.mark.slow
-def test_an_upgrade_replaces_routers_before_workers_and_two_operators_do_no_harm(server, namespace, kubelet):
+def test_two_copies_of_one_release_roll_a_pool_to_a_new_image_and_do_no_harm(server, namespace, kubelet):
     def writes():
         return sum(verb in WRITES for verb, _ in server.operator_requests(namespace.name))
 
-    with operator_of(server, namespace.name):
-        old = running_pool(namespace, kubelet, **SIZES)
-    token = namespace.get("secrets/smollm-token")["data"]
-    kubelet.starts = lambda pod: label(pod, "role") != "router"
-    release = {
+    newer = {
         "BATON_IMAGE": "localhost/baton:2",
         "BATON_WORKER_IMAGE": "localhost/baton:2",
         "BATON_RESYNC_SECONDS": "0.1",
     }
-    with operator_of(server, namespace.name, **release), operator_of(server, namespace.name, **release):
-        namespace.expect("Progressing", "True", "RollingOut")
-        new = namespace.status()["revision"]
-        time.sleep(STILL_SECONDS)
-        assert (replicas(namespace, old), replicas(namespace, new)) == ([2, 3], [0, 0])
-
-        kubelet.starts = lambda pod: True
-        namespace.expect("Progressing", "False", "Complete")
-        assert namespace.revisions() == [new, new] and namespace.get("secrets/smollm-token")["data"] == token
-        assert_held(kubelet, most=1, least=0)
-        time.sleep(STILL_SECONDS)
-        settled = writes()
-        time.sleep(3 * STILL_SECONDS)
-        assert writes() == settled and namespace.events().count("RollingOut") == 1
-
-
-def test_a_pool_of_the_first_release_keeps_its_workers_and_can_be_scaled_and_rolled(server, namespace, kubelet):
-    """The file holds what that release's operator applied for this pool."""
-    uid = namespace.call("POST", "inferencepools", json=pool(**SIZES))["metadata"]["uid"]
-    text = (ROOT / "tests/operator/first_release.json").read_text().replace("NAMESPACE", namespace.name)
-    text = text.replace("POOL-UID", uid).replace("TOKEN-DIGEST", digest([uid, "dG9rZW4="])[:16])
-    namespace.kubectl("apply", "--server-side", "--field-manager=baton-operator", "-f", "-", stdin=text)
-    workers = eventually(
-        lambda: len(found := serving(namespace, "prefill") | serving(namespace, "decode")) == 5 and found
-    )
-    kubelet.history.clear()
-
-    with operator_of(server, namespace.name):
-        namespace.expect("Progressing", "False", "Complete")
-        assert serving(namespace, "prefill") | serving(namespace, "decode") == workers
-        assert_held(kubelet, most=0, least=0)
-        assert len(namespace.all("poddisruptionbudgets")) == 3
-
-        namespace.edit(decode={"replicas": 4})
-        namespace.expect("Progressing", "False", "Complete")
-        assert len((serving(namespace, "prefill") | serving(namespace, "decode")) - workers) == 1
-        namespace.edit(model={"adapters": [{"name": "sql", "source": "owner/sql"}]})
-        namespace.expect("Progressing", "False", "AdapterRefused")
-        new = namespace.edit(model=OTHER)["revision"]
-        namespace.expect("Progressing", "False", "Complete")
-        assert namespace.revisions() == [new, new]
+    with release_of(server, namespace.name) as release:
+        with process_of(server, release):
+            old = running_pool(namespace, kubelet, **SIZES)
+        token = namespace.get("secrets/smollm-token")["data"]
+        with process_of(server, release, **newer), process_of(server, release, **newer):
+            new = eventually(lambda: (revision := namespace.status()["revision"]) != old and revision)
+            namespace.expect("Progressing", "False", "Complete")
+            assert namespace.revisions() == [new, new] and namespace.get("secrets/smollm-token")["data"] == token
+            assert_held(kubelet, most=1, least=0)
+            time.sleep(STILL_SECONDS)
+            settled = writes()
+            time.sleep(3 * STILL_SECONDS)
+            assert writes() == settled and namespace.events().count("RollingOut") == 1
 
 
 @pytest.mark.slow

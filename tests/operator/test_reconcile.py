@@ -25,11 +25,12 @@ def stamps(namespace):
 def test_a_pool_gets_its_objects_and_becomes_ready(namespace, operator):
     status = namespace.create(decode={"replicas": 2})
     revision, created = status["revision"], namespace.get("inferencepools/smollm")
-    owned = [namespace.all(plural) for plural in ("deployments", "services", "secrets")]
+    owned = [namespace.all(plural) for plural in ("deployments", "services", "secrets", "networkpolicies")]
     assert [set(objects) for objects in owned] == [
         {f"smollm-prefill-{revision}", f"smollm-decode-{revision}", "smollm-router"},
-        {"smollm-prefill", "smollm-decode", "smollm-router"},
-        {"smollm-token"},
+        {"smollm-prefill", "smollm-decode", "smollm-prefill-v3", "smollm-decode-v3", "smollm-router"},
+        {"smollm-token", "smollm-admin-key"},
+        {"smollm-workers"},
     ]
     for each in (each for objects in owned for each in objects.values()):
         assert [owner["uid"] for owner in each["metadata"]["ownerReferences"]] == [created["metadata"]["uid"]]
@@ -37,7 +38,7 @@ def test_a_pool_gets_its_objects_and_becomes_ready(namespace, operator):
     assert main_container(owned[0][f"smollm-decode-{revision}"])["image"] == "localhost/baton:cpu"
     assert len(token_of(namespace)) >= 32
     assert status["url"] == f"http://smollm-router.{namespace.name}.svc:8000"
-    assert namespace.expect("Ready", "False", "Starting") == "Ready pods: prefill 0/1, decode 0/2, router 0/1"
+    assert namespace.expect("Ready", "False", "Starting") == "Ready pods: prefill 0/1, decode 0/2, router 0/2"
 
     namespace.start_pods()
     namespace.expect("Progressing", "False", "Complete")
@@ -53,6 +54,29 @@ def test_a_pool_gets_its_objects_and_becomes_ready(namespace, operator):
     assert "forbidden" not in operator.log.read_text().lower()
 
 
+def test_an_admin_key_is_minted_and_announced_and_the_users_edits_stay(namespace):
+    def key():
+        return base64.b64decode(namespace.get("secrets/smollm-admin-key")["data"]["ADMIN_KEY"])
+
+    assert namespace.create()["adminKeySecretName"] == "smollm-admin-key"
+    eventually(lambda: "AdminKey" in namespace.events())
+    assert len(minted := key()) >= 32 and minted != token_of(namespace)
+    pods = namespace.get("deployments/smollm-router")["spec"]["template"]
+
+    # A replacement drops the owner and the labels too.
+    theirs = {"metadata": {"name": "smollm-admin-key"}, "stringData": {"ADMIN_KEY": "mine"}}
+    namespace.call("PUT", "secrets/smollm-admin-key", json=theirs)
+    namespace.edit(decode={"replicas": 2})
+    namespace.expect("Ready", "False", "Starting")
+    assert key() == b"mine" and namespace.get("deployments/smollm-router")["spec"]["template"] == pods
+
+    namespace.call("DELETE", "secrets/smollm-admin-key")
+    assert namespace.edit(router={"adminKeySecretName": "root"})["adminKeySecretName"] == "root"
+    assert set(namespace.all("secrets")) == {"smollm-token"}
+    namespace.edit(router=None)
+    assert key() not in (minted, b"mine")
+
+
 def test_a_change_of_replicas_starts_no_revision_and_keeps_the_token(namespace):
     revision, token = namespace.serving_pool(), token_of(namespace)
     assert namespace.edit(decode={"replicas": 3}, prefill={"replicas": 0})["revision"] == revision
@@ -63,7 +87,9 @@ def test_a_change_of_replicas_starts_no_revision_and_keeps_the_token(namespace):
     assert token_of(namespace) == token
 
 
-@pytest.mark.parametrize("path", ["deployments/smollm-router", "services/smollm-decode"])
+@pytest.mark.parametrize(
+    "path", ["deployments/smollm-router", "services/smollm-decode", "networkpolicies/smollm-workers"]
+)
 def test_a_deleted_object_is_restored(namespace, path):
     namespace.create()
     before = namespace.get(path)
@@ -84,8 +110,9 @@ def test_a_deleted_object_is_restored(namespace, path):
         ("services/smollm-router", ["patch", "--type=merge", "-p", '{"spec":{"ports":[{"name":"http","port":80}]}}']),
         ("services/smollm-router", ["patch", "-p", '{"spec":{"type":"NodePort"}}']),
         ("services/smollm-decode", ["set", "selector", "app=other"]),
+        ("networkpolicies/smollm-workers", ["patch", "--type=merge", "-p", '{"spec":{"ingress":[{}]}}']),
     ],
-    ids=["scale", "image", "env", "added field", "label", "port", "type", "selector"],
+    ids=["scale", "image", "env", "added field", "label", "port", "type", "selector", "policy"],
 )
 def test_an_edit_is_undone(namespace, path, command):
     def state():
@@ -107,7 +134,7 @@ def test_asking_for_keys_stops_open_routers_without_waiting_for_new_ones(namespa
     revision = namespace.serving_pool()
     namespace.add_pod(f"smollm-decode-{revision}", {"phase": "Running"})
     open_router = namespace.add_pod("smollm-router", {"phase": "Running"})
-    assert namespace.edit(router={"replicas": 2}) and may_be_unavailable() == "25%"
+    assert namespace.edit(router={"replicas": 3}) and may_be_unavailable() == "25%"
     assert namespace.edit(router={"apiKeySecretName": "keys"})["revision"] == revision
     assert may_be_unavailable() == "100%"
 
@@ -120,7 +147,7 @@ def test_a_rollout_restart_is_not_undone(namespace):
     namespace.create()
     namespace.kubectl("rollout", "restart", "deployment/smollm-router")
     namespace.kubectl("scale", "deployment/smollm-router", "--replicas=5")
-    eventually(lambda: namespace.get("deployments/smollm-router")["spec"]["replicas"] == 1)
+    eventually(lambda: namespace.get("deployments/smollm-router")["spec"]["replicas"] == 2)
     annotations = namespace.get("deployments/smollm-router")["spec"]["template"]["metadata"]["annotations"]
     assert "kubectl.kubernetes.io/restartedAt" in annotations
 
@@ -152,7 +179,7 @@ def test_old_workers_go_only_when_both_new_roles_are_ready(namespace):
     eventually(lambda: namespace.status()["decode"] == {"desired": 1, "ready": 2, "updated": 1})
     namespace.expect("Progressing", "True", "RollingOut")
     namespace.expect("Ready", "True", "Serving")
-    assert [each["spec"]["replicas"] for each in namespace.all("deployments").values()] == [1] * 5
+    assert [each["spec"]["replicas"] for each in namespace.all("deployments").values()] == [1, 1, 1, 1, 2]
     assert namespace.revisions() == sorted([old, new] * 2)
 
     namespace.start_pods(f"smollm-prefill-{new}")

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from baton.core.settings import RouterSettings, WorkerSettings
 from baton.core.spec import PoolSpec
+from baton_operator.objects import THIS_PROTOCOL
 from baton_operator.pods import redis_pod
 from baton_operator.render import Pool, render, revision_of
 from baton_operator.settings import OperatorSettings
@@ -19,9 +20,11 @@ def spec_of(**fields):
     return PoolSpec.model_validate(pool(**fields)["spec"])
 
 
-def rendered(kind="Deployment", **fields):
-    objects = render(Pool("smollm", "team", "uid"), spec_of(**fields), "dG9rZW4=", SETTINGS)
-    return {each["metadata"]["labels"]["serving.baton.dev/role"]: each for each in objects if each["kind"] == kind}
+def rendered(kind="Deployment", settings=SETTINGS, **fields):
+    """By name, without the pool's name and the revision."""
+    objects = render(Pool("smollm", "team", "uid"), spec := spec_of(**fields), "dG9rZW4=", settings)
+    names = re.compile(f"^smollm-|-{revision_of(spec, settings)}$")
+    return {names.sub("", each["metadata"]["name"]): each for each in objects if each["kind"] == kind}
 
 
 def as_the_kubelet_sets_them(deployment):
@@ -55,10 +58,13 @@ def test_a_worker_reads_back_what_the_pool_says(monkeypatch):
 
 def test_a_router_finds_workers_through_headless_services(monkeypatch):
     router = settings_of(RouterSettings, rendered()["router"], monkeypatch)
-    assert router.prefill == ["dns://smollm-prefill.team.svc:8000"]
-    assert router.decode == ["dns://smollm-decode.team.svc:8000"]
-    for role, service in rendered("Service").items():
-        assert service["spec"]["selector"] == {"serving.baton.dev/pool": "smollm", "serving.baton.dev/role": role}
+    assert router.prefill == ["dns://smollm-prefill-v3.team.svc:8000"]
+    assert router.decode == ["dns://smollm-decode-v3.team.svc:8000"]
+    for name, service in rendered("Service").items():
+        role, _, protocol = name.partition("-v")
+        labels = {"pool": "smollm", "role": role} | ({"protocol": protocol} if protocol else {})
+        assert service["spec"]["selector"] == {f"serving.baton.dev/{key}": value for key, value in labels.items()}
+        assert service["spec"]["selector"].items() <= rendered()[role]["spec"]["template"]["metadata"]["labels"].items()
         assert (service["spec"].get("clusterIP") == "None") == (role != "router")
         assert service["spec"].get("publishNotReadyAddresses", False) == (role != "router")
 
@@ -73,7 +79,7 @@ def test_pods_are_locked_down_and_only_workers_get_the_hub_token_and_cache():
     deployments = rendered(model={"source": "org/model", "secretName": "hub", "cacheClaimName": "weights"})
     for role, deployment in deployments.items():
         pod, main, worker = deployment["spec"]["template"]["spec"], main_container(deployment), role != "router"
-        assert main["args"] == [role]
+        assert main["args"] == [role] + ["--worker-protocol=3"] * worker
         assert main["securityContext"]["readOnlyRootFilesystem"] and pod["securityContext"]["runAsNonRoot"]
         assert pod["automountServiceAccountToken"] is pod["enableServiceLinks"] is False
         assert not variables(deployment).keys() & {"UCX_NET_DEVICES", "HF_HUB_CACHE"}
@@ -89,6 +95,56 @@ def test_a_router_reads_its_keys_from_the_mounted_secret(monkeypatch):
     volume = {"name": "api-keys", "secret": {"secretName": "team.keys", "optional": True}}
     assert volume in router["spec"]["template"]["spec"]["volumes"]
     assert "BATON_API_KEYS_FILE" not in variables(rendered()["router"])
+
+
+@pytest.mark.parametrize(("fields", "secret"), [({}, "smollm-admin-key"), ({"adminKeySecretName": "root"}, "root")])
+def test_only_routers_get_the_admin_key_and_as_a_file(monkeypatch, fields, secret):
+    pods = rendered(router=fields)
+    settings = settings_of(RouterSettings, pods["router"], monkeypatch)
+    assert settings.admin_key is None
+    assert {"name": "admin-key", "mountPath": settings.admin_key_file} in main_container(pods["router"])["volumeMounts"]
+    (volume,) = (each for each in pods["router"]["spec"]["template"]["spec"]["volumes"] if each["name"] == "admin-key")
+    assert (volume["secret"]["secretName"], volume["secret"]["items"][0]["key"]) == (secret, "ADMIN_KEY")
+    assert f'"{secret}"' not in json.dumps([pods["prefill"], pods["decode"]])
+
+
+def test_by_default_two_routers_are_spread_and_request_resources():
+    router = rendered()["router"]
+    (spread,) = router["spec"]["template"]["spec"]["topologySpreadConstraints"]
+    assert router["spec"]["replicas"] == 2 and spread["labelSelector"] == router["spec"]["selector"]
+    assert set(main_container(router)["resources"]["requests"]) == {"cpu", "memory"}
+    small = {"limits": {"memory": "200Mi"}}  # the API server refuses a request above a limit
+    for fields in (
+        {"resources": small},
+        {"template": {"spec": {"containers": [{"name": "main", "resources": small}]}}},
+    ):
+        assert main_container(rendered(router=fields)["router"])["resources"] == small
+
+
+@pytest.mark.parametrize(
+    ("fields", "affinity"),
+    [({}, "ClientIP"), ({"router": {"replicas": 2}}, "None"), ({"routing": {"sharedQueue": True}}, "None")],
+)
+def test_with_default_routers_a_client_finds_its_sessions(fields, affinity):
+    assert rendered("Service", **fields)["router"]["spec"]["sessionAffinity"] == affinity
+
+
+def test_only_the_pools_own_pods_reach_every_port_of_its_workers_and_redis():
+    def policy(**fields):
+        return rendered("NetworkPolicy", **fields)["workers"]["spec"]
+
+    selector, own = policy()["podSelector"], {"serving.baton.dev/pool": "smollm"}
+    assert selector["matchLabels"] == own and selector["matchExpressions"][0]["values"] == [
+        "prefill",
+        "decode",
+        "redis",
+    ]
+    assert policy()["ingress"] == [members := {"from": [{"podSelector": {"matchLabels": own}}]}]
+    peers = [{"namespaceSelector": {"matchLabels": {"team": "watchers"}}}]
+    scraped = policy(settings=SETTINGS.model_copy(update={"metrics_from": peers}))
+    assert scraped["ingress"] == [members, {"from": peers, "ports": [{"port": 8000}]}]
+    on_the_host = policy(router={"template": {"spec": {"hostNetwork": True}}})
+    assert on_the_host["ingress"] == [members, {"ports": [{"port": 8000}, {"port": 6379}]}]
 
 
 def test_each_server_drains_for_nearly_all_of_its_grace_and_a_template_wins():
@@ -111,7 +167,7 @@ def test_a_model_may_take_an_hour_to_load():
 def test_a_router_waits_for_workers_only_where_a_role_may_sleep(monkeypatch):
     assert not settings_of(RouterSettings, rendered(decode={"maxReplicas": 2})["router"], monkeypatch).wait_for_workers
     router = settings_of(RouterSettings, rendered(prefill={"replicas": 0, "maxReplicas": 2})["router"], monkeypatch)
-    assert router.wait_for_workers and router.prefill == ["dns://smollm-prefill.team.svc:8000"]
+    assert router.wait_for_workers and router.prefill == ["dns://smollm-prefill-v3.team.svc:8000"]
 
 
 def test_the_charts_pull_policy_is_for_the_charts_images():
@@ -147,10 +203,17 @@ def test_a_template_is_merged_by_name_and_the_user_wins():
     assert "livenessProbe" not in merged
     assert merged["resources"] == {"limits": {"cpu": 2}}
     mounts = {mount["mountPath"]: mount["name"] for mount in merged["volumeMounts"]}
-    assert mounts == {"/tmp": "mine", "/dev/shm": "shm", "/cache": "cache", "/live": "live", "/models": "mine"}
+    assert mounts == {
+        "/tmp": "mine",
+        "/dev/shm": "shm",
+        "/cache": "cache",
+        "/live": "live",
+        "/state": "state",
+        "/models": "mine",
+    }
     assert volumes[0] in pod["spec"]["volumes"]
     assert {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": "1Gi"}} in pod["spec"]["volumes"]
-    assert pod["metadata"]["labels"] == decode["spec"]["selector"]["matchLabels"] | {"team": "a"}
+    assert pod["metadata"]["labels"] == decode["spec"]["selector"]["matchLabels"] | {"team": "a"} | THIS_PROTOCOL
     assert json.dumps(template) == before
 
 
@@ -194,9 +257,9 @@ def test_other_edits_leave_workers_pods_alone(edit):
         assert rendered(**edit)[role]["spec"]["template"] == rendered()[role]["spec"]["template"]
 
 
-def test_the_revision_of_a_pool_is_the_same_in_every_release():
+def test_the_revision_of_a_pool_is_the_same_in_every_release_of_one_protocol():
     """Changing it restarts every worker of every user at their next upgrade."""
-    assert revision_of(spec_of(decode={"engine": {"maxRequests": 8}}), SETTINGS) == "63086b1cf8"
+    assert revision_of(spec_of(decode={"engine": {"maxRequests": 8}}), SETTINGS) == "d1c5a808bc"
 
 
 def test_tiers_and_the_queue_reach_the_pods_that_use_them(monkeypatch):

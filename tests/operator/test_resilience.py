@@ -12,9 +12,15 @@ import requests
 
 from baton_operator.cluster import ApiError, Cluster
 from benchmarks.control_plane import CHART, WRITES
-from tests.operator.harness import Namespace, main_container, operator_of, pool
+from tests.operator.harness import Namespace, main_container, operator_of, pool, process_of, release_of
 from tests.support.apiserver import Refused, api_server
 from tests.support.waiting import eventually
+
+
+@pytest.fixture
+def release(server, namespace):
+    with release_of(server, namespace.name) as release:
+        yield release
 
 
 def passes(operator):
@@ -28,7 +34,7 @@ def wait_for_passes(operator, count):
 
 
 @pytest.mark.slow
-def test_a_settled_pool_causes_no_writes_and_a_restart_changes_nothing(server, namespace):
+def test_a_settled_pool_causes_no_writes_and_a_restart_changes_nothing(server, namespace, release):
     def writes():
         return [request for request in server.operator_requests(namespace.name) if request[0] in WRITES]
 
@@ -36,7 +42,7 @@ def test_a_settled_pool_causes_no_writes_and_a_restart_changes_nothing(server, n
         plurals = ("inferencepools", "deployments", "services", "secrets")
         return [each["metadata"]["resourceVersion"] for plural in plurals for each in namespace.all(plural).values()]
 
-    with operator_of(server, namespace.name, BATON_RESYNC_SECONDS="0.1") as operator:
+    with process_of(server, release, BATON_RESYNC_SECONDS="0.1") as operator:
         # The API server rewrites these quantities, which must not look like drift.
         namespace.serving_pool(decode={"resources": {"limits": {"cpu": 0.5, "memory": "1024Mi"}}})
         wait_for_passes(operator, 2)
@@ -47,7 +53,7 @@ def test_a_settled_pool_causes_no_writes_and_a_restart_changes_nothing(server, n
         operator.process.terminate()
         assert operator.process.wait(30) == 0
 
-    with operator_of(server, namespace.name, BATON_RESYNC_SECONDS="0.1") as operator:
+    with process_of(server, release, BATON_RESYNC_SECONDS="0.1") as operator:
         wait_for_passes(operator, 3)
         assert versions() == before
 
@@ -90,9 +96,9 @@ def test_an_edit_converges_although_every_connection_has_stalled(server, namespa
     ):
         namespace.serving_pool()
         stall()
-        namespace.patch("inferencepools/smollm", {"spec": {"router": {"replicas": 2}}})
+        namespace.patch("inferencepools/smollm", {"spec": {"router": {"replicas": 3}}})
         # Sooner than kopf gives a silent watch up, which takes 70 s.
-        eventually(lambda: namespace.get("deployments/smollm-router")["spec"]["replicas"] == 2, seconds=55)
+        eventually(lambda: namespace.get("deployments/smollm-router")["spec"]["replicas"] == 3, seconds=55)
 
 
 @pytest.mark.slow
@@ -109,7 +115,7 @@ def test_it_outlives_an_api_server_whose_history_is_gone_and_the_loss_of_its_rig
             namespace.serving_pool()
             server.stop_api()
             server.start_api()  # it has no events from before its start, so every watch has expired
-            follows(2)
+            follows(3)
 
             binding = namespace.kubectl("get", "rolebinding", "-o", "json")
             namespace.kubectl("delete", "rolebinding", "--all")
@@ -117,7 +123,7 @@ def test_it_outlives_an_api_server_whose_history_is_gone_and_the_loss_of_its_rig
             server.start_api()
             eventually(lambda: "The watches have failed" in operator.log.read_text(), 180)
             namespace.kubectl("create", "-f", "-", stdin=json.dumps(_as_new(json.loads(binding)["items"][0])))
-            follows(3, seconds=90)
+            follows(4, seconds=90)
             assert operator.process.poll() is None and requests.get(f"{operator.url}/health").ok
 
 
@@ -129,6 +135,24 @@ def test_a_new_pull_policy_reaches_the_workers(server, namespace):
         namespace.create()
     with operator_of(server, f"{namespace.name},image.pullPolicy=Never"):
         eventually(lambda: policies() == {"Never"})
+
+
+@pytest.mark.slow
+def test_a_second_release_says_why_it_stands_by_and_takes_over_after_an_uninstall(server, namespace, release):
+    def image():
+        return main_container(namespace.get("deployments/smollm-router"))["image"]
+
+    with process_of(server, release):
+        assert namespace.create()["operator"].endswith(f":{release}-operator")
+    before = namespace.all("deployments")
+    with operator_of(server, namespace.name, BATON_IMAGE="localhost/baton:2", BATON_RESYNC_SECONDS="0.1") as second:
+        wait_for_passes(second, 5)  # the first has no process now, as during its upgrade
+        assert namespace.all("deployments") == before
+        assert namespace.events().count("OtherOperator") == 1 and f":{release}-operator" in second.log.read_text()
+
+        server.tools.helm("uninstall", release)
+        eventually(lambda: image() == "localhost/baton:2")
+        assert namespace.status()["operator"].endswith(f":{second.release}-operator")
 
 
 def _as_new(found):

@@ -47,9 +47,12 @@ class Cluster:
             for (revision, role), each in self.workers.items()
         ]
 
+    def plan(self):
+        return plan(self.groups(), self.goal)
+
     def turn(self):
         """One pass, and then one thing happens to one pod. Return whether anything changed."""
-        before, step = self.groups(), plan(self.groups(), self.goal)
+        before, step = self.groups(), self.plan()
         for revision, counts in step.replicas.items():
             for role, count in counts.items():
                 each = self.workers.setdefault((revision, role), Workers())

@@ -7,7 +7,7 @@ from lupa import LuaRuntime
 
 from baton.core.errors import MODEL_REFUSED
 from baton.core.spec import PoolSpec
-from baton_operator.diagnosis import Reason, diagnose
+from baton_operator.diagnosis import Reason, diagnose, outdated_image
 from baton_operator.events import events_of
 from baton_operator.findings import Findings
 from baton_operator.groups import Group, is_living
@@ -37,7 +37,7 @@ def groups_of(router="settled", **revisions):
 
 
 def sight_of(groups, fault=None, body=BODY, awake=0, transfer=None, **fields):
-    spec = PoolSpec.model_validate(pool(**fields)["spec"])
+    spec = PoolSpec.model_validate(pool(router={"replicas": 1}, **fields)["spec"])
     desired = {part: getattr(spec, part).replicas or awake for part in ("prefill", "decode", "router")}
     return Sight(body, spec, "new", groups, desired, fault, findings=Findings(transfer=transfer))
 
@@ -217,6 +217,7 @@ UNSCHEDULABLE = {"type": "PodScheduled", "reason": "Unschedulable", "message": "
             pod_with(containerStatuses=[{"state": {"terminated": {"exitCode": 137, "reason": "Error"}}}]),
             ("PodFailed", f"Pod p was killed, most likely as it ran out of memory. {ADVICE}", "OutOfMemory"),
         ),
+        (exited("| No such option: --worker-protocol |\n+---+"), outdated_image("of pod p")),
         (exited(REFUSAL), ("PodFailed", f"Pod p exited with status 1: {REFUSAL}", "ModelRefused")),
         (exited(TOO_LARGE), ("PodFailed", f"Pod p exited with status 1: {TOO_LARGE}", "OutOfMemory")),
         (pod_with(containerStatuses=[{"ready": True, "lastState": KILLED}]), None),

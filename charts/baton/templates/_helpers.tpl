@@ -22,3 +22,12 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- define "baton.watched" -}}
 {{ append (.Values.watchNamespaces | default list) .Values.watchNamespace | compact | uniq | toJson }}
 {{- end }}
+
+{{- /* A JSON list of the peers that may reach workers' HTTP port. A PodMonitor's Prometheus may be in any namespace. */ -}}
+{{- define "baton.scrapers" -}}
+{{- $peers := (.Values.networkPolicy).metricsFrom | default list -}}
+{{- if and (not $peers) (.Values.podMonitor).enabled (not (.Values.networkPolicy).enabled) -}}
+{{- $peers = list (dict "namespaceSelector" dict) -}}
+{{- end -}}
+{{ toJson $peers }}
+{{- end }}

@@ -1,8 +1,5 @@
+{{- /* Workers and Redis get their policies from the operator, whatever these values say. */ -}}
 {{- if (.Values.networkPolicy).enabled }}
-{{- $namespaces := .Values.networkPolicy.namespaces | default (include "baton.watched" . | fromJsonArray) }}
-{{- if not $namespaces }}
-{{- fail "networkPolicy.enabled needs networkPolicy.namespaces or watchNamespaces: a policy belongs to one namespace" }}
-{{- end }}
 {{- $metrics := list }}
 {{- with .Values.networkPolicy.metricsFrom }}
 {{- $metrics = list (dict "from" . "ports" (list (dict "port" 8000))) }}
@@ -19,29 +16,12 @@ spec:
     matchLabels: {{- include "baton.selector" . | nindent 6 }}
   policyTypes: [Ingress]
   ingress: {{ toJson $metrics }}
+{{- if .Values.networkPolicy.clientsFrom }}
+{{- $namespaces := .Values.networkPolicy.namespaces | default (include "baton.watched" . | fromJsonArray) }}
+{{- if not $namespaces }}
+{{- fail "networkPolicy.clientsFrom needs networkPolicy.namespaces or watchNamespaces: a policy belongs to one namespace" }}
+{{- end }}
 {{- range $namespaces }}
----
-apiVersion: networking.k8s.io/v1
-kind: NetworkPolicy
-metadata:
-  name: {{ $name }}-workers
-  namespace: {{ . | quote }}
-  labels: {{- include "baton.labels" $ | nindent 4 }}
-spec:
-  podSelector:
-    matchExpressions:
-      - {key: serving.baton.dev/role, operator: In, values: [prefill, decode, redis]}
-  policyTypes: [Ingress]
-  ingress:
-    # Every port, since KV crosses on ports that are chosen at start.
-    - from:
-        - podSelector:
-            matchExpressions:
-              - {key: serving.baton.dev/pool, operator: Exists}
-    {{- range $metrics }}
-    - {{ toJson . }}
-    {{- end }}
-{{- if $.Values.networkPolicy.clientsFrom }}
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy

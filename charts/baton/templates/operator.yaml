@@ -54,6 +54,8 @@ spec:
               value: {{ $worker.pullPolicy | quote }}
             - name: BATON_REDIS_IMAGE
               value: {{ .Values.redisImage | default "" | quote }}
+            - name: BATON_METRICS_FROM
+              value: {{ include "baton.scrapers" . | quote }}
           ports:
             - name: http
               containerPort: 8000
