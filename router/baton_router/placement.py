@@ -3,9 +3,11 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from msgspec import structs
+
 from baton.core.errors import prompt_too_long
 from baton.core.job import Job
-from baton.core.pace import NO_TARGET
+from baton.core.pace import NO_TARGET, Pace
 from baton_router.pairing import Candidate, Pair
 
 _HANDOVER_STEPS = 2  # decode takes up a join, and then a commit, only between two steps
@@ -63,14 +65,28 @@ def place(prompt_tokens: int, pair: Pair[Any], policy: Policy, resumed: bool = F
 def _tokens_to_keep(prompt_tokens: int, decode: Candidate[Any], prefill: Candidate[Any], policy: Policy) -> int:
     """The most uncached tokens for which decode is the better place. Only decode knows for sure."""
     ours, theirs = decode.status.load.pace, prefill.status.load.pace
-    share = ours.prompt_share(policy.inter_token_seconds or NO_TARGET) if decode.requests else 1
-    if share <= 0 or not ours.token_seconds:
+    if not ours.token_seconds:
+        return 0
+    # Decode may never have computed a long prompt. It is assumed to be no faster at attention than prefill is.
+    if theirs.attention_seconds > ours.attention_seconds:
+        ours = structs.replace(ours, attention_seconds=theirs.attention_seconds)
+    middle = (decode.cached_tokens + prompt_tokens) // 2
+    share = _prompt_share(ours, policy.inter_token_seconds or NO_TARGET, middle) if decode.requests else 1
+    if not share:
         return 0
     handover = _HANDOVER_STEPS * ours.step_seconds + _HANDOVER_SECONDS
-    remote = (prompt_tokens - prefill.cached_tokens) * theirs.token_seconds + handover
-    queue = prefill.queued_tokens * theirs.token_seconds
+    remote = theirs.span_seconds(prefill.cached_tokens, prompt_tokens - prefill.cached_tokens) + handover
+    queue = prefill.queued_tokens * theirs.mean_token_seconds
     # A queue that still meets the target is no reason to disturb decode.
     if policy.first_token_seconds is None or remote + queue > policy.first_token_seconds:
         remote += queue
     ahead = max(0, decode.queued_tokens - decode.cached_tokens)  # its queue may be this very prefix
-    return int(remote * share / (_DECODE_PREMIUM * ours.token_seconds)) - ahead
+    return ours.tokens_before(prompt_tokens, remote * share / _DECODE_PREMIUM - ahead * ours.mean_token_seconds)
+
+
+def _prompt_share(pace: Pace, gap: float, position: int) -> float:
+    """The part of its time that a worker with streams spends on the tokens of a prompt."""
+    if not pace.allows_chunks(gap, position):
+        return 0.0
+    seconds = pace.prompt_seconds_within(gap, position)
+    return seconds and seconds / (seconds + pace.step_seconds + pace.fixed_seconds(position))

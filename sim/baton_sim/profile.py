@@ -10,8 +10,10 @@ import msgspec
 from msgspec import Meta, Struct
 
 from baton.core.errors import BatonError
+from baton.core.pace import Pace
 from baton.core.settings import PageSize
 from baton.core.spec import ROLES, PoolSpec, Role
+from baton.engine.pacing import FEWEST_TIMED_TOKENS, split_cost
 from baton_sim.files import read_text
 
 PROFILE_VERSION = 1
@@ -104,6 +106,13 @@ class Costs:
         whole, rest = divmod(end - start, chunk)
         attention = self._attention * (end - start) * (start + end) / 2
         return self._slowdown.chunks * (whole * self._chunks[chunk] + (self._chunks[rest] if rest else 0) + attention)
+
+    def pace(self, chunk: int) -> Pace:
+        """What a worker with chunks of this size has learned once it has served for a while."""
+        slowdown, step = self._slowdown.chunks, self.step(1, 0)
+        seconds = slowdown * self._chunks[chunk]
+        token, fixed = split_cost(step, slowdown * self._chunks[min(FEWEST_TIMED_TOKENS, chunk)], seconds, chunk)
+        return Pace(step, token, fixed, slowdown * self._attention)
 
 
 class Curve(dict[int, float]):

@@ -11,7 +11,6 @@ from baton.core.arrival import Arrival
 from baton.core.backlog import Backlog
 from baton.core.job import Event, Failed, Job, Tokens
 from baton.core.layout import KVLayout
-from baton.core.pace import Pace
 from baton.core.settings import QUEUE_TIMEOUT_SECONDS, Disaggregate
 from baton.core.spec import ROLES, PoolSpec, Role
 from baton.engine.scheduler import Limits
@@ -178,7 +177,7 @@ def _shape(spec: PoolSpec, profile: Profile, role: Role, chunk: int | None, cach
         layout=KVLayout(layers=_LAYERS, kv_heads=1, head_size=head_size, page_size=worker.page_size, dtype="float16"),
         pages=pages,
         limits=Limits(worker.page_size, context, batch_tokens, min(engine.max_requests, batch_tokens)),
-        pace=Pace(costs.step(1, 0), costs.prompt(0, batch_tokens, batch_tokens) / batch_tokens),
+        pace=costs.pace(batch_tokens),
         overlap=worker.gpus > 0,
         prefix_cache=cached and engine.prefix_cache,
         measured=worker,

@@ -1,24 +1,160 @@
+import math
+import random
+import statistics
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from msgspec import structs
 
 from baton.core.job import Sampling
-from baton.core.pace import Pace
+from baton.core.pace import NO_TARGET, ChunkBudget, Pace
 from baton.engine.lookup import PromptLookup
-from baton.engine.pacing import allowance, updated
+from baton.engine.pacing import PaceEstimator, allowance
 from baton.engine.plan import Draw, Segment, StepPlan
 from tests.support.scheduling import Bench
 
 STREAM = Segment(0, 9, [1, 2, 3], [0], Draw(Sampling(), 0, 0), drafts=2)
 
 
-@pytest.mark.parametrize("chunk", [1, 100])
-def test_the_pace_converges_on_what_streams_and_prompt_tokens_each_cost(chunk):
-    pace = Pace(1, 1)
-    for _ in range(8000):
-        pace = updated(pace, StepPlan([STREAM]), 0.02)
-        pace = updated(pace, StepPlan([STREAM, Segment(1, 0, [1] * chunk, [1])]), 0.02 + 0.004 * chunk)
-    assert (pace.step_seconds, pace.token_seconds) == pytest.approx((0.02, 0.004), rel=0.01)
+class Worker:
+    """Reads prompts in the chunks that its pace allows. Its steps take what the `real` pace says."""
+
+    def __init__(self, real, first, gap=0.03, noise=0.0, seed=0):
+        self.real, self.pace, self.gap, self.slowdown = real, first, gap, 1
+        self.estimator, self.steps = PaceEstimator(), 0
+        self._noise = partial(random.Random(seed).lognormvariate, 0, noise)
+
+    def step(self, start=0, count=0, streams=1, frozen=0):
+        seconds = self.real.step_seconds + (count and self.real.fixed_seconds(start))
+        seconds += self.real.span_seconds(start, count)
+        plan = StepPlan([STREAM] * streams + [Segment(1, start, [1] * count, [])] * bool(count))
+        self.pace = self.estimator.updated(self.pace, plan, self.slowdown * self._noise() * seconds + frozen)
+        self.steps += 1
+        return seconds
+
+    def read(self, end, start=0):
+        """Beside a stream. It returns each step's time, without the noise."""
+        times = []
+        while start < end:
+            count = ChunkBudget(self.pace, [self.gap]).take(start, end - start) if self.steps % 8 else 0
+            times.append(self.step(start, count))
+            start += count
+        return times
+
+    def read_alone(self, end, chunk=256):
+        for start in range(0, end, chunk):
+            self.step(start, chunk, streams=0)
+
+
+@pytest.mark.parametrize("noise", [0, 0.1])
+@pytest.mark.parametrize("token_seconds", [5e-5, 2e-4])
+def test_prompts_take_as_long_as_each_other_beside_a_fixed_cost_that_was_not_known(token_seconds, noise):
+    worker = Worker(Pace(0.013, token_seconds, 0.006), Pace(0.013, token_seconds), noise=noise)
+    times = [worker.read(2000) for _ in range(3)]
+    assert max(map(sum, times)) < 1.4 * min(map(sum, times))
+    assert max(map(max, times)) < 0.03
+    assert worker.pace.chunk_seconds == pytest.approx(0.006, rel=0.25)
+
+
+def test_chunks_shrink_deep_in_a_prompt_but_not_to_nothing_for_the_kv_that_each_reads():
+    worker = Worker(Pace(0.008, 3e-5, 0.004, 1e-9, 4e-8), Pace(0.008, 3e-5), gap=0.05, noise=0.05)
+    times = worker.read(100_000)
+    assert max(times) < 0.04 and statistics.median(times[-50:]) == pytest.approx(0.03, rel=0.1)
+
+
+def test_the_pace_converges_on_every_cost_from_steps_that_differ():
+    real, rng = Pace(0.02, 0.002, 0.01, 1e-6, 2e-6), random.Random(0)
+    worker = Worker(real, Pace(0.2, 0.02))
+    for _ in range(500):
+        worker.step(rng.randrange(8000), rng.choice([0, 2, 10, 100]))
+    assert structs.astuple(worker.pace)[:5] == pytest.approx(structs.astuple(real)[:5], rel=0.05)
+
+
+def test_chunks_of_one_size_at_one_position_move_no_cost_far():
+    real = Pace(0.02, 0.002, 0.01, 1e-6)
+    worker = Worker(real, real, noise=0.1)
+    for _ in range(3000):
+        worker.step(0, 256, streams=0)
+    assert worker.pace.span_seconds(0, 256) == pytest.approx(real.span_seconds(0, 256), rel=0.2)
+    assert worker.pace.span_seconds(4000, 8) == pytest.approx(real.span_seconds(4000, 8), rel=0.5)
+
+
+def test_a_long_prompt_teaches_the_cost_of_attention_and_a_rest_keeps_it():
+    real, first = Pace(3e-4, 5e-6, 5e-4, 7e-9), Pace(3e-4, 5e-6, 5e-4, 6e-10)
+    worker = Worker(real, first, noise=0.05)
+    worker.read_alone(50_000)
+    for pace in worker.pace, worker.estimator.rested(worker.pace, first):
+        assert pace.span_seconds(0, 50_000) == pytest.approx(real.span_seconds(0, 50_000), rel=0.3)
+        assert pace.span_seconds(0, 100) < 3 * real.span_seconds(0, 100)
+    assert 25_000 < worker.pace.mean_position < 40_000
+
+
+@pytest.mark.parametrize(("count", "streams"), [(0, 1), (50, 1), (256, 0)])
+@pytest.mark.parametrize("warm", [False, True])
+def test_a_freeze_hardly_moves_the_pace(count, streams, warm):
+    real = Pace(0.013, 1e-4, 0.006)
+    worker = Worker(real, real)
+    worker.read(2000 * warm)
+    worker.step(0, count, streams, frozen=11)
+    assert structs.astuple(worker.pace)[:3] == pytest.approx(structs.astuple(real)[:3], rel=0.5)
+
+
+def test_a_slow_spell_is_believed_within_a_few_steps_and_so_is_its_end():
+    real = Pace(0.02, 0.002, 0.01)
+    worker = Worker(real, real)
+    for worker.slowdown in 1, 4, 1:
+        for _ in range(5):
+            worker.step(0, 256, streams=0)
+        assert worker.pace.span_seconds(0, 256) == pytest.approx(worker.slowdown * 0.512, rel=0.2)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_chunks_stay_sound_through_heavy_noise_freezes_and_slow_spells(seed):
+    real, rng = Pace(0.013, 1e-4, 0.006), random.Random(seed)
+    worker = Worker(real, Pace(0.013, 1e-4), noise=0.3, seed=seed)
+    for worker.slowdown in [1, 4, 1, 1] * 3:
+        worker.step(0, 10, frozen=rng.choice([0.05, 11]))
+        times = worker.read(2000)
+        assert max(times) < 0.06
+    assert len(times) < 150  # 40 at best
+
+
+def test_a_rest_forgets_a_slow_spell():
+    real = Pace(0.02, 0.002, 0.01, 1e-6)
+    worker = Worker(real, real)
+    worker.slowdown = 4
+    worker.read(1000)
+    rested = worker.estimator.rested(worker.pace, real)
+    assert structs.astuple(rested)[:3] == structs.astuple(real)[:3] and rested.attention_seconds < 2e-6
+
+
+@settings(max_examples=60, derandomize=True, deadline=None)
+@given(
+    st.sampled_from([Pace(), Pace(0.01, 1e-4)]),
+    st.lists(st.tuples(st.integers(0, 10**6), st.integers(0, 300), st.integers(0, 3), st.floats(0, 1000)), max_size=30),
+)
+def test_no_steps_make_a_pace_that_cannot_size_a_chunk(first, steps):
+    worker = Worker(Pace(1e-6), first)
+    for start, count, streams, seconds in steps:
+        worker.step(start, count, streams or not count, frozen=seconds)
+        assert all(0 <= each < math.inf for each in structs.astuple(worker.pace))
+        assert 1 <= ChunkBudget(worker.pace, [0.03, NO_TARGET]).take(start, 100) <= 100
+
+
+def test_the_prompts_of_a_step_share_its_time_each_at_its_own_cost():
+    budget = ChunkBudget(Pace(0.01, 1e-4, 0.005, 1e-7), [0.1, 0.2])
+    assert [budget.take(0, 100), budget.take(9000, 1000), budget.take(0, 100)] == [100, 34, 0]
+
+
+@pytest.mark.parametrize("seconds", [0.001, 0.3, 5])
+def test_tokens_for_a_time_are_the_inverse_of_the_time_for_tokens(seconds):
+    pace = Pace(0.01, 1e-4, 0.005, 1e-7)
+    after, before = pace.tokens_after(3000, seconds), pace.tokens_before(10_000, seconds)
+    assert pace.span_seconds(3000, after) <= seconds < pace.span_seconds(3000, after + 1)
+    assert pace.span_seconds(10_000 - before, before) <= seconds < pace.span_seconds(9999 - before, before + 1)
 
 
 def test_a_steps_allowance_is_seconds_for_streams_and_grows_with_tokens_and_context():
@@ -72,8 +208,8 @@ def test_guesses_that_always_miss_become_rare():
     assert 30 < checked < 40
 
 
-def test_the_short_tails_of_cache_hits_do_not_make_tokens_look_dear():
-    pace = Pace(0.01, 3e-5)
+def test_the_short_tails_of_cache_hits_make_tokens_look_neither_dear_nor_free():
+    pace, estimator = Pace(0.01, 3e-5), PaceEstimator()
     for tail in [1, 20] * 100:
-        pace = updated(pace, StepPlan([Segment(0, 4096, [1] * tail, [1])]), 0.011)
-    assert pace.token_seconds == pytest.approx(3e-5)
+        pace = estimator.updated(pace, StepPlan([Segment(0, 4096, [1] * tail, [1])]), 0.011)
+    assert pace.span_seconds(0, 4096) == pytest.approx(4096 * 3e-5, rel=0.2)

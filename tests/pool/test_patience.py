@@ -51,11 +51,11 @@ def test_a_router_that_stood_still_blames_no_worker(lab):
     assert not busy.pool.resumptions() and "Lost" not in busy.pool.router.log()
 
 
-def test_one_slow_step_does_not_make_a_worker_look_slow_for_ever(lab):
+def test_a_slow_spell_does_not_make_a_worker_look_slow_for_ever(lab):
     brake = lab.brake()
     pool = lab.pool(prefill={"prepare": brake})
     first = eventually(lambda: pool.prefill.status().load.pace.token_seconds)
-    with brake.applied(2):
-        assert Call(pool.router, prompt(200, 0), 1).wait().done
+    with brake.applied(0.3):
+        assert all(Call(pool.router, prompt(200, seed), 1).wait().done for seed in range(6))
     eventually(lambda: pool.prefill.status().load.pace.token_seconds > 2 * first)
     eventually(lambda: pool.prefill.status().load.pace.token_seconds == first)

@@ -9,9 +9,9 @@ from baton_router.placement import Placement, Policy, place
 AUTO = Policy()
 
 
-def worker(role, requests=0, queued=0, token_seconds=0.002):
-    load = Load(running=requests, queued_tokens=queued, pace=Pace(0.02, token_seconds))
-    status = WorkerStatus(id=role, role=role, revision="", ready=True, load=load, context_tokens=4096)
+def worker(role, requests=0, queued=0, token_seconds=0.002, context=4096, **costs):
+    load = Load(running=requests, queued_tokens=queued, pace=Pace(0.02, token_seconds, **costs))
+    status = WorkerStatus(id=role, role=role, revision="", ready=True, load=load, context_tokens=context)
     return Candidate(role, status, 0, 0)
 
 
@@ -37,6 +37,21 @@ def test_a_burst_is_shared_but_mostly_goes_to_prefill():
 
 def test_measured_rates_count():
     assert not placed(512, token_seconds=0.004).has_room
+
+
+@pytest.mark.parametrize("streams", [0, 1])
+def test_a_prefill_worker_that_has_learned_the_cost_of_attention_keeps_the_long_prompts(streams):
+    prefill = worker("prefill", context=65536, attention_seconds=1e-5, mean_position=40_000)
+    placement = place(50_000, Pair(worker("decode", streams, context=65536), prefill), AUTO)
+    assert placement.has_room and 5000 < placement.keep_tokens < 30_000
+
+
+def test_decode_takes_a_prompt_beside_a_fixed_cost_only_if_that_fits_the_target():
+    def kept(chunk_seconds):
+        pair = Pair(worker("decode", 1, chunk_seconds=chunk_seconds), worker("prefill"))
+        return place(2000, pair, Policy(inter_token_seconds=0.05)).keep_tokens
+
+    assert kept(0.012) > 100 and kept(0.031) == 1
 
 
 def test_decode_takes_nothing_that_its_streams_cannot_spare():

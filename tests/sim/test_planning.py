@@ -57,7 +57,7 @@ def test_a_prompt_stalls_a_colocated_stream_by_its_chunk_and_a_split_one_not_at_
         return Latencies.of(deliveries[:1]).longest_gap
 
     assert [*map(longest_gap, [Layout(0, 1), Layout(0, 1, chunk=32), PAIR])] == near(0.256, 0.032, 0.01)
-    assert 0.04 < longest_gap(Layout(0, 1), 100) <= 0.06  # the real pacing aims at 60%
+    assert 0.04 < round(longest_gap(Layout(0, 1), 100), 9) <= 0.06  # the real pacing aims at 60%
 
 
 def test_the_router_finds_a_cached_prefix_among_the_workers():
