@@ -124,7 +124,7 @@ class Hosting:
         else:
             link = self._links[guest.name] = _Link(socket, guest, attempt)
             socket.on_message, socket.on_end = partial(self._read, link), lambda ending: self._hang_up(link)
-            self._host.connected(guest.name, guest.pool.pages)
+            self._host.connected(guest.name, guest.pool.pages, "simulated")
             socket.send(Welcome())
 
     def _read(self, link: _Link, message: GuestMessage) -> None:

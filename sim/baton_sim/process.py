@@ -37,7 +37,7 @@ class Shape:
 
     @property
     def identity(self) -> Identity:
-        return Identity(fingerprint=FINGERPRINT, transport="simulated", layout=self.layout)
+        return Identity(fingerprint=FINGERPRINT, transports=("simulated",), layout=self.layout)
 
 
 @dataclass

@@ -50,7 +50,7 @@ class Visiting:
 
 class _Link:
     def __init__(self, process: Process, address: Address, attempts: Iterator[int], callbacks: Callbacks) -> None:
-        self.guest = RoomGuest(self)
+        self.guest = RoomGuest(self, False)
         self.socket: Socket | None = None
         self._welcomed = False
         self._process = process

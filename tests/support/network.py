@@ -74,6 +74,12 @@ class Host(Namespace):
     def sent_bytes(self):
         return json.loads(self.run(f"ip -json -statistics link show {self.DEVICE}"))[0]["stats64"]["tx"]["bytes"]
 
+    def listeners(self):
+        """The address and port of each listening TCP socket."""
+        sockets = self.run("ss --tcp --listening --numeric --no-header")
+        pairs = (line.split()[3].rpartition(":") for line in sockets.splitlines())
+        return {(address, int(port)) for address, _, port in pairs}
+
     def unacknowledged_bytes(self, other, but_port=0):
         """What the kernel holds for that host, in all of its TCP sockets."""
         sockets = self.run(f"ss --tcp --numeric --no-header dst {other.address} sport != {but_port}")
@@ -128,7 +134,8 @@ def private_network():
 def _move_in(namespace, environment, brake):
     with open(namespace) as handle:
         _libc("setns", handle.fileno(), _CLONE_NEWNET)
-    os.environ.update(environment, UCX_TLS="tcp", UCX_NET_DEVICES=Host.DEVICE)
+    os.environ.update(UCX_TLS="tcp", UCX_NET_DEVICES=Host.DEVICE)
+    os.environ.update(environment)
     if brake:
         brake()
 

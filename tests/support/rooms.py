@@ -72,7 +72,7 @@ class _End:
         self._loop.set_exception_handler(lambda _, context: self.crashes.append(context))
         self._thread = threading.Thread(target=self._run, args=[runner], daemon=True)
         self._thread.start()
-        identity = Identity(fingerprint="f", transport=transport, layout=LAYOUT)
+        identity = Identity(fingerprint="f", transports=(transport,), layout=LAYOUT)
         self.membership = Membership(token, identity, PAGES, self.transport, self._loop)
         self._reports = lambda _, outcome: self.outcomes.put(outcome), self.quarantined.add, self.released.add
 

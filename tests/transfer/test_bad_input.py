@@ -34,7 +34,11 @@ from tests.support.rooms import KV, LAYOUT, LOOPBACK, PAGES, Guest, Host, Memory
 
 ROOM = 7
 HELLO = Hello(
-    name="d", token="t", identity=Identity(fingerprint="f", transport="tcp", layout=LAYOUT), pool_pages=1, endpoint=b""
+    name="d",
+    token="t",
+    identity=Identity(fingerprint="f", transports=("tcp",), layout=LAYOUT),
+    pool_pages=1,
+    endpoint=b"",
 )
 FROM_GUESTS = [whole_pool_join(0, ROOM), whole_pool_join(1, ROOM + 1), Abort(0), Ping()]
 FROM_HOSTS = [Committed(0, HandedOver("tcp", 1, 1)), Aborted(0, Failed("overloaded", "")), WriteFailed(), Ping()]
@@ -229,6 +233,6 @@ ranges = st.lists(st.tuples(edges | st.just(Memory.size), edges | st.just(Memory
 def test_the_tcp_listener_outlives_any_bytes_and_takes_none_without_its_key(host, guest, with_key, stream):
     endpoint, before = msgspec.msgpack.decode(guest.transport.endpoint()), bytes(guest.memory.bytes)
     with Wire.to((LOOPBACK, endpoint["port"])) as wire:
-        say(wire, endpoint["key"] * with_key + stream + KV[::-1][:64])
+        say(wire, (endpoint["key"] + bytes(32)) * with_key + stream + KV[::-1][:64])
     assert with_key or guest.memory.bytes == before
     hand_over(host, guest)

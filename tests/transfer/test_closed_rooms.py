@@ -19,7 +19,7 @@ def effects():
 @pytest.fixture
 def host(effects):
     host = hosting.RoomHost(IDENTITY, 10, effects)
-    host.connected("d", 20)
+    host.connected("d", 20, "tcp")
     return host
 
 

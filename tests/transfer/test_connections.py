@@ -1,5 +1,6 @@
 """The room protocol's connections, as they break, come late and are made again."""
 
+import signal
 import socket
 import struct
 import subprocess
@@ -15,6 +16,7 @@ import pytest
 from baton.core.sockets import listen
 from baton.transfer.guest import SETTLE_SECONDS
 from baton.transfer.messages import PING_SECONDS, Committed, Hello, Join, Refused, Welcome
+from baton.transfer.spans import Span
 from baton.transfer.transport import TransferError
 from baton_prefill import room_server
 from tests.support.pool import TRANSPORTS, eventually
@@ -192,3 +194,38 @@ def test_a_peer_that_is_killed_and_restarted_many_times_leaks_nothing(transport,
         restart(range(2, 12))
         eventually(lambda: process.num_threads() <= threads and process.num_fds() <= descriptors, 5)
         assert process.memory_info().rss - memory < 256 << 10
+
+
+@pytest.mark.slow
+def test_a_pause_of_the_machine_with_a_write_in_flight_fails_no_room():
+    with listen(LOOPBACK, 0) as listener:
+        port = listener.getsockname()[1]
+    with running("host", "tcp", port) as host, running("guest", "tcp", port) as guest:
+        for process in (host, guest):
+            print(1, file=process.stdin, flush=True)
+        assert host.stdout.readline() == guest.stdout.readline() == "HandedOver True 0\n"
+        for process in (guest, host):  # so the host's WRITE finds the guest stopped
+            print(2, file=process.stdin, flush=True)
+            time.sleep(0.5)
+            process.send_signal(signal.SIGSTOP)
+        time.sleep(11)
+        for process in (host, guest):
+            process.send_signal(signal.SIGCONT)
+            time.sleep(0.7)
+        assert host.stdout.readline() == guest.stdout.readline() == "HandedOver True 0\n"
+
+
+def test_tcp_bytes_that_a_proxy_delivers_after_the_hosts_death_land_nowhere(host, guest):
+    with listen(LOOPBACK, 0) as listener:
+        ticket = guest.join(listener.getsockname(), 1)
+        with Wire(listener.accept()[0]) as wire:
+            hello = wire.receive(Hello)
+            late = host.transport.connect(LOOPBACK, hello.endpoint, hello.link)
+            wire.send(Welcome())
+            wire.receive(Join)
+    assert guest.outcome().code == "worker_lost"
+    eventually(lambda: ticket in guest.released, 5)
+    with pytest.raises(TransferError):
+        late.write([Span(0, 0, len(KV))])
+    assert not any(guest.memory.bytes)
+    hand_over(host, guest)

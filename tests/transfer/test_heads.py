@@ -42,7 +42,7 @@ def test_peers_may_differ_in_size_but_not_in_scales():
     def against(**changes):
         return differences(
             *(
-                Identity(fingerprint="", transport="", layout=each)
+                Identity(fingerprint="", transports=(), layout=each)
                 for each in (layout, structs.replace(layout, **changes))
             )
         )

@@ -11,7 +11,7 @@ from baton.transfer.messages import Abort, Aborted, Committed, Identity, Join, P
 from baton.transfer.spans import PoolPair, Span
 
 LAYOUT = KVLayout(layers=3, kv_heads=1, head_size=1, page_size=1, dtype="float16")  # 4 bytes to a page of a layer
-IDENTITY = Identity(fingerprint="f", transport="tcp", layout=LAYOUT)
+IDENTITY = Identity(fingerprint="f", transports=("tcp",), layout=LAYOUT)
 OFFER = Offer(key=1, room=77, prompt_digest=b"p", pages=3)
 JOIN = Join(ticket=5, room=77, prompt_digest=b"p", first_page=1, pages=[6, 7], wait_seconds=10)
 REPORT = HandedOver("tcp", 24, 4)
@@ -51,7 +51,7 @@ def effects():
 @pytest.fixture
 def host(effects):
     host = RoomHost(IDENTITY, 10, effects)
-    host.connected("d", 20)
+    host.connected("d", 20, "tcp")
     return host
 
 
@@ -69,7 +69,7 @@ def writing_host(host, effects):
 @pytest.fixture
 def guest(effects):
     """It has joined, and last heard from the host at 0."""
-    guest = RoomGuest(effects)
+    guest = RoomGuest(effects, retransmits=False)
     guest.join(JOIN, 0)
     guest.connected(0)
     assert effects.take() == [("send", JOIN)]
@@ -82,12 +82,18 @@ def test_pages_merge_only_where_they_are_adjacent_on_both_sides():
 
 
 def test_every_difference_is_named():
-    other = Identity(fingerprint="g", transport="tcp", layout=structs.replace(LAYOUT, page_size=2))
+    other = Identity(fingerprint="g", transports=("tcp",), layout=structs.replace(LAYOUT, page_size=2))
     assert differences(IDENTITY, IDENTITY) == []
     assert differences(IDENTITY, other) == [
         "fingerprint is f on prefill and g on decode",
         "page_size is 1 on prefill and 2 on decode",
     ]
+
+
+def test_peers_need_one_transport_in_common():
+    nixl, both = (structs.replace(IDENTITY, transports=each) for each in [("nixl",), ("nixl", "tcp")])
+    assert differences(both, nixl) == differences(IDENTITY, both) == []
+    assert differences(nixl, IDENTITY) == ["transport is nixl on prefill and tcp on decode"]
 
 
 def test_a_room_commits_only_when_its_last_write_has_landed(writing_host, effects):
@@ -147,7 +153,7 @@ def test_a_stalled_write_fails_its_peers_rooms_and_no_others_until_it_lands(writ
     def join(peer, number):
         writing_host.join(peer, structs.replace(JOIN, ticket=number, room=number, pages=[number]), now=1)
 
-    writing_host.connected("other", 20)
+    writing_host.connected("other", 20, "tcp")
     join("d", 8)
     join("other", 9)
     writing_host.tick(now=4.9)
@@ -167,7 +173,7 @@ def test_a_stalled_write_fails_its_peers_rooms_and_no_others_until_it_lands(writ
 
 def test_a_large_write_is_allowed_longer(effects):
     host = RoomHost(structs.replace(IDENTITY, layout=structs.replace(LAYOUT, head_size=25_000_000)), 10, effects)
-    host.connected("d", 20)
+    host.connected("d", 20, "tcp")
     host.offer(OFFER, expires=10)
     host.join("d", JOIN, now=0)
     host.produce(1, range(1), 1, [2, 3], now=0)  # 200 MB
@@ -296,6 +302,18 @@ def test_a_dead_hosts_pages_wait_for_its_last_bytes(guest, effects, last, at, pr
     assert effects.take() == [("release", 5)]
 
 
+def test_where_a_dead_hosts_kernel_retransmits_the_long_wait_needs_no_sign_of_trouble(effects):
+    guest = RoomGuest(effects, retransmits=True)
+    guest.join(JOIN, 0)
+    guest.connected(0)
+    guest.disconnected()
+    guest.host_gone(0)
+    run(guest, 0, 119.9)
+    assert effects.names() == ["send", "finish", "quarantine"]
+    guest.tick(120)
+    assert effects.take() == [("release", 5)]
+
+
 def test_a_gap_does_not_count_against_rooms_that_were_joined_after_it(guest, effects):
     guest.received(Committed(5, REPORT), 30)
     guest.join(structs.replace(JOIN, ticket=6), 30)
@@ -306,7 +324,7 @@ def test_a_gap_does_not_count_against_rooms_that_were_joined_after_it(guest, eff
 
 
 def test_a_join_that_was_never_sent_is_released_at_once(effects):
-    guest = RoomGuest(effects)
+    guest = RoomGuest(effects, retransmits=False)
     guest.join(JOIN, 0)
     guest.abort(5, 0)
     guest.connected(0)

@@ -1,15 +1,21 @@
 """The same tests for every transport, on host memory and on a GPU's."""
 
+import socket
+import time
+
 import msgspec
 import pytest
 import torch
 
 from baton.core.errors import BatonError
 from baton.core.settings import WorkerSettings
+from baton.core.sockets import listen
 from baton.transfer.spans import PoolPair, Span
 from baton.transfer.transport import TransferError
 from baton.worker.membership import open_transport
+from baton.worker.pool_memory import memory_of
 from tests.support.pool import TRANSPORTS
+from tests.support.rooms import Wire
 
 PAGE_BYTES = 12288
 on_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")]
@@ -17,7 +23,7 @@ on_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), rea
 
 def transport(name, pool, receives=False):
     opened = open_transport(WorkerSettings(model="", transport=name), pool, receives)
-    assert opened.name == name
+    assert name == "auto" or opened.names == (name,)
     return opened
 
 
@@ -27,7 +33,7 @@ def random_pool(pages, device="cpu"):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=on_gpu)])
-@pytest.mark.parametrize("name", TRANSPORTS)
+@pytest.mark.parametrize("name", [*TRANSPORTS, "auto"])
 def test_a_write_has_landed_when_it_returns_and_touches_nothing_else(name, device):
     source, target = random_pool(300, device), random_pool(400, device)
     sender, receiver = transport(name, source), transport(name, target, True)
@@ -42,7 +48,7 @@ def test_a_write_has_landed_when_it_returns_and_touches_nothing_else(name, devic
     writer.close()
 
 
-@pytest.mark.parametrize("name", TRANSPORTS)
+@pytest.mark.parametrize("name", [*TRANSPORTS, "auto"])
 def test_a_write_beyond_the_pool_fails_and_a_new_connection_works(name):
     source, target = random_pool(2), random_pool(3)
     sender, receiver, before = transport(name, source), transport(name, target, True), target.clone()
@@ -55,7 +61,7 @@ def test_a_write_beyond_the_pool_fails_and_a_new_connection_works(name):
     assert torch.equal(target[0, 0], source[0, 0])
 
 
-@pytest.mark.parametrize("name", TRANSPORTS)
+@pytest.mark.parametrize("name", [*TRANSPORTS, "auto"])
 def test_a_garbled_endpoint_is_a_transfer_error(name):
     with pytest.raises(TransferError):
         transport(name, random_pool(1)).connect("127.0.0.1", b"\xc1")
@@ -70,8 +76,63 @@ def test_tcp_takes_no_write_without_the_endpoints_key():
     assert torch.equal(target, before)
 
 
+def test_tcp_sends_nothing_to_a_stranger_and_does_not_wait_for_one_that_trickles(monkeypatch):
+    monkeypatch.setattr("baton.transfer.tcp.HELLO_SECONDS", 0.2)
+    receiver = transport("tcp", random_pool(3), True)
+    address = "127.0.0.1", msgspec.msgpack.decode(receiver.endpoint())["port"]
+    with Wire.to(address) as wrong, Wire.to(address) as slow:
+        wrong.socket.sendall(bytes(64))
+        assert wrong.rest() == b""
+        with pytest.raises(ConnectionError):
+            for _ in range(60):
+                slow.socket.sendall(b"\0")
+                time.sleep(0.05)
+
+
+def test_tcp_shuts_only_the_link_that_is_named():
+    target = torch.zeros(PAGE_BYTES, dtype=torch.uint8)
+    sender, receiver = transport("tcp", random_pool(2)), transport("tcp", target, True)
+    ended, other = (sender.connect("127.0.0.1", receiver.endpoint(), link) for link in ("ended", "other"))
+    receiver.disconnect("ended")
+    with pytest.raises(TransferError):
+        ended.write([Span(0, 0, PAGE_BYTES)])
+    assert not target.any()
+    other.write([Span(0, 0, PAGE_BYTES)])
+    assert target.any()
+
+
 def test_without_nixl_auto_is_tcp_and_nixl_is_refused(monkeypatch):
     monkeypatch.setattr("baton.worker.membership.installed_variant", lambda _: None)
-    assert open_transport(WorkerSettings(model=""), random_pool(1), True).name == "tcp"
+    assert open_transport(WorkerSettings(model=""), random_pool(1), True).names == ("tcp",)
     with pytest.raises(BatonError, match="NIXL is not installed"):
         transport("nixl", random_pool(1))
+
+
+def test_an_earlier_tcp_connection_cannot_write_to_the_pool_that_takes_the_place_of_its_own():
+    receiver, successor = transport("tcp", random_pool(3), True), torch.zeros(PAGE_BYTES, dtype=torch.uint8)
+    writer = transport("tcp", random_pool(2)).connect("127.0.0.1", receiver.endpoint())
+    writer.write([Span(0, 0, PAGE_BYTES)])
+    receiver.detach()
+    receiver.attach(memory_of(successor))
+    with pytest.raises(TransferError):
+        writer.write([Span(0, 0, PAGE_BYTES)])
+    assert not successor.any()
+
+
+@pytest.mark.skipif("nixl" not in TRANSPORTS, reason="needs NIXL")
+def test_other_tcp_traffic_during_a_write_is_not_taken_for_its_path():
+    receiver = transport("nixl", random_pool(3), True)
+    writer = transport("nixl", random_pool(2)).connect("127.0.0.1", receiver.endpoint())
+    with listen("127.0.0.1", 0) as listener, socket.create_connection(listener.getsockname()) as other:
+        post, (reader, _) = writer._post, listener.accept()
+
+        def post_beside_other_traffic(spans):
+            for _ in range(8):
+                other.sendall(bytes(PAGE_BYTES))
+                reader.recv(PAGE_BYTES, socket.MSG_WAITALL)
+            post(spans)
+
+        writer._post = post_beside_other_traffic
+        with reader:
+            writer.write([Span(0, 0, 4 * PAGE_BYTES)])
+    assert writer.path == "shared-memory"

@@ -2,6 +2,8 @@
 
 import os
 import socket
+from contextlib import suppress
+from ipaddress import ip_address
 
 from baton.core.errors import BatonError
 
@@ -22,6 +24,12 @@ def listen(host: str, port: int) -> socket.socket:
         raise BatonError(f"Cannot listen on {host!r}, port {port}: {error}") from None
     except OSError as error:
         raise BatonError(f"Cannot listen on {host}, port {port}: {os.strerror(error.errno or 0)}") from None
+
+
+def is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ip_address(host.strip("[]")).is_loopback
+    return host == "localhost"
 
 
 def http_url(host: str, port: int) -> str:

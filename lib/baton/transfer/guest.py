@@ -3,9 +3,9 @@
 A WRITE cannot be cancelled. So once a Join has been sent, its pages are released only by the host's answer, or by proof
 that the host will write no more, followed by time for what it had sent to land. Silence proves nothing.
 
-That time is long if there was any sign that the network held bytes back. A cut of the data path alone gives its sign in
-the host's Pings, so it goes unseen if the host dies within OVERDUE_SECONDS + PING_SECONDS of the WRITE's start, or up
-to GAP_SECONDS later if it stops pinging first.
+That time is always long where NIXL takes TCP from the network: a dead host's kernel goes on retransmitting a WRITE, and
+nothing need show that one was held back. Shared memory and RDMA send nothing for a dead process, and the TCP transport
+is shut before any proof is given here. So with those it is long only after a WRITE that failed, or a sign of delay.
 """
 
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ from baton.transfer.messages import (
 
 GAP_SECONDS = 2.0  # a longer gap between messages may mean that the network is holding bytes back
 SILENT_SECONDS = 4.0  # then the host's requests fail
-PAUSE_SECONDS = 2 * PING_SECONDS  # a longer gap between ticks means that this process was not running
+PAUSE_SECONDS = 2 * PING_SECONDS  # a longer gap between ticks means that this thread was not running
 SETTLE_SECONDS = 2.0  # for a dead host's last bytes to land
 SETTLE_AFTER_GAP_SECONDS = 120.0  # a dead process's kernel goes on retransmitting
 
@@ -62,8 +62,10 @@ class _Visit:
 
 
 class RoomGuest:
-    def __init__(self, effects: GuestEffects) -> None:
+    def __init__(self, effects: GuestEffects, retransmits: bool) -> None:
+        """`retransmits` is the transport's."""
         self._effects = effects
+        self._retransmits = retransmits
         self._visits: dict[int, _Visit] = {}
         self._connected = False
         self._heard: float | None = None
@@ -123,7 +125,7 @@ class RoomGuest:
     def host_gone(self, now: float) -> None:
         """Proof that earlier connections start no more WRITEs: an orderly close, or a refused or answered reconnect."""
         self._hear(now)
-        if self._overdue:
+        if self._overdue or self._retransmits:
             self._overdue = False
             self._expect_stragglers(now)
         for visit in self._in(_State.QUARANTINED):

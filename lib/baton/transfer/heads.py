@@ -48,16 +48,23 @@ def slowest(paths: list[TransferPath | None]) -> TransferPath | None:
 class RankWriter:
     """One rank's way into the ranks of a peer that need its heads."""
 
-    def __init__(self, transport: Transport, layout: KVLayout, rank: int, host: str, endpoints: list[bytes]) -> None:
+    def __init__(
+        self, transport: Transport, layout: KVLayout, rank: int, host: str, endpoints: list[bytes], link: str
+    ) -> None:
         self.path: TransferPath | None = None
         self._layout = layout
         self._writers: list[tuple[Route, Writer]] = []
         try:
             for route in routes(layout, rank, len(endpoints)):
-                self._writers.append((route, transport.connect(host, endpoints[route.target])))
+                self._writers.append((route, transport.connect(host, endpoints[route.target], link)))
         except TransferError:
             self.close()
             raise
+
+    @property
+    def transport(self) -> str:
+        """Of the first rank, which always has a route. A peer's ranks are all reached in the same way."""
+        return self._writers[0][1].transport
 
     def write(self, spans: list[Span]) -> None:
         for route, writer in self._writers:

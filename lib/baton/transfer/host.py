@@ -69,6 +69,7 @@ class Offer:
 class _Peer:
     name: str
     pools: PoolPair
+    transport: str
     rooms: dict[int, "_Room"] = field(default_factory=dict)  # by ticket
     joined_pages: int = 0  # in all of those rooms
     writing: list["_Room"] = field(default_factory=list)
@@ -159,9 +160,9 @@ class RoomHost:
             room.scores = scores
             self._settle(room)
 
-    def connected(self, name: str, pool_pages: int) -> None:
+    def connected(self, name: str, pool_pages: int, transport: str) -> None:
         pools = PoolPair(self._identity.layout.layer_page_bytes, self._pool_pages, pool_pages)
-        self._peers[name] = _Peer(name, pools)
+        self._peers[name] = _Peer(name, pools, transport)
 
     def join(self, name: str, join: Join, now: float) -> None:
         peer = self._peers[name]
@@ -293,7 +294,8 @@ class RoomHost:
         if room.flying_bytes or not (room.failure or (whole and not unscored)):
             return
         del self._rooms[room.id]
-        report = HandedOver(self._identity.transport, room.landed_bytes, room.overlapped_bytes, room.exposed_seconds)
+        transport = room.guest[0].transport if room.guest else ""
+        report = HandedOver(transport, room.landed_bytes, room.overlapped_bytes, room.exposed_seconds)
         report.path, report.write_seconds = room.path, room.write_seconds
         if room.guest:
             peer, join = room.guest

@@ -16,7 +16,7 @@ from baton.core.job import Failed, HandedOver, Job
 from baton.core.layout import KVLayout
 from baton.core.wire import MAX_WAIT_SECONDS
 
-ROOM_PROTOCOL = 1
+ROOM_PROTOCOL = 2
 PING_SECONDS = 0.5  # how often each side's `tick` is called
 ACKNOWLEDGE_SECONDS = 2.0  # then a failed room's pages count as quarantined, on either side
 HELLO_SECONDS = 5.0
@@ -32,7 +32,7 @@ class Identity(Struct, frozen=True, kw_only=True):
 
     protocol: int = ROOM_PROTOCOL
     fingerprint: str
-    transport: str
+    transports: tuple[str, ...]  # of which they need one in common
     layout: KVLayout  # of all of a worker's ranks together
 
 
@@ -44,6 +44,11 @@ class Hello(Struct, tag=True, kw_only=True):
     pool_pages: Index  # in each layer of the guest's pool
     endpoint: bytes  # how the transport reaches that pool
     other_endpoints: list[bytes] = []  # those of its ranks after the first
+
+    @property
+    def link(self) -> str:
+        """Names this connection for the transport."""
+        return f"{self.name} {self.attempt}"
 
 
 class Welcome(Struct, tag=True):
@@ -98,8 +103,10 @@ def prompt_digest(job: Job) -> bytes:
 
 def differences(host: Identity, guest: Identity) -> list[str]:
     ours, theirs = (structs.asdict(side) | structs.asdict(side.layout) for side in (host, guest))
+    if set(host.transports).isdisjoint(guest.transports):
+        ours["transport"], theirs["transport"] = (" or ".join(side.transports) for side in (host, guest))
     return [
         f"{name} is {value!s:.200} on prefill and {theirs[name]!s:.200} on decode"
         for name, value in ours.items()
-        if name not in ("layout", "rank", "world_size") and value != theirs[name]
+        if name not in ("transports", "layout", "rank", "world_size") and value != theirs[name]
     ]

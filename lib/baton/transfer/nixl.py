@@ -13,6 +13,7 @@ import msgspec
 
 from baton.core.errors import BatonError
 from baton.core.job import TransferPath
+from baton.core.sockets import is_loopback
 from baton.transfer import rdma, witness
 from baton.transfer.spans import Span
 from baton.transfer.transport import Memory, TransferError
@@ -32,11 +33,12 @@ class _Endpoint(msgspec.Struct):
     metadata: bytes
     address: int
     gpu: int | None
-    machine: str = ""
+    machine: str
+    ports: list[int]  # on which it listens for TCP
 
 
 class NixlTransport:
-    name = "nixl"
+    names: tuple[str, ...] = ("nixl",)
 
     def __init__(self, memory: Memory, variant: str, backend: str, receives: bool) -> None:
         # UCX would wait minutes for a peer that is out of reach, holding the lock that every other peer's WRITEs need.
@@ -48,6 +50,7 @@ class NixlTransport:
         config.useProgThread = receives
         config.pthrDelay = _IDLE_PROGRESS_MICROSECONDS
         config.syncMode = nixl.NIXL_THREAD_SYNC_STRICT  # the default is not thread-safe
+        others = witness.listeners()
         try:
             with _as_transfer_error():
                 # NIXL refuses a restarted peer under its old name.
@@ -58,6 +61,10 @@ class NixlTransport:
             advice = (rdma.active_ports() and rdma.locked_memory_advice(memory.size)) or ""
             raise BatonError(f"NIXL cannot use its {backend} back end here: {error} {advice}".strip()) from None
         self._activity = _Activity()
+        listeners = witness.listeners() - others
+        self._ports = [port for _, port in listeners]
+        self.network_listeners = sorted(each for each in listeners if not is_loopback(each[0]))
+        self.retransmits = bool(self.network_listeners)
 
     def attach(self, memory: Memory) -> None:
         with _as_transfer_error():
@@ -76,13 +83,16 @@ class NixlTransport:
     def endpoint(self) -> bytes:
         memory = self._memory
         return msgspec.msgpack.encode(
-            _Endpoint(self._agent.getLocalMD(), memory.address, memory.gpu, witness.machine())
+            _Endpoint(self._agent.getLocalMD(), memory.address, memory.gpu, witness.machine(), self._ports)
         )
 
-    def connect(self, host: str, endpoint: bytes) -> "_NixlWriter":
+    def connect(self, host: str, endpoint: bytes, link: str = "") -> "_NixlWriter":
         with _as_transfer_error():
             target = msgspec.msgpack.decode(endpoint, type=_Endpoint)
-            return _NixlWriter(self._nixl, self._agent, self._memory, target, self._activity)
+            return _NixlWriter(self._nixl, self._agent, self._memory, target, self._activity, self._ports)
+
+    def disconnect(self, link: str) -> None:
+        """A NIXL WRITE is one-sided, so its target cannot stop it."""
 
 
 class _Activity:
@@ -94,8 +104,13 @@ class _Activity:
 
 
 class _NixlWriter:
-    def __init__(self, nixl: Any, agent: Any, source: Memory, target: _Endpoint, activity: _Activity) -> None:
+    transport = "nixl"
+
+    def __init__(
+        self, nixl: Any, agent: Any, source: Memory, target: _Endpoint, activity: _Activity, own_ports: list[int]
+    ) -> None:
         self.path: TransferPath | None = None
+        self._ports = own_ports, target.ports
         self._nixl, self._agent, self._target = nixl, agent, target
         self._source = source.address, source.gpu  # not the memory itself, or a release could not return it
         self._peer = agent.loadRemoteMD(target.metadata)
@@ -108,11 +123,11 @@ class _NixlWriter:
         activity.busy.add(self)
         activity.latest, alone = self, len(activity.busy) == 1
         try:
-            before = witness.Counters.read() if witness.is_due(self._writes) else None
+            before = witness.Counters.read(*self._ports) if witness.is_due(self._writes) else None
             self._post(spans)
             if before:
                 size, same_machine = sum(span.length for span in spans), self._target.machine == witness.machine()
-                path = witness.path_taken(size, before, witness.Counters.read(), same_machine)
+                path = witness.path_taken(size, before, witness.Counters.read(*self._ports), same_machine)
                 # The bytes on TCP may have been another peer's.
                 if path != "tcp" or not self.path or (alone and activity.latest is self):
                     self.path = path

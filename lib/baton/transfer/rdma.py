@@ -22,6 +22,11 @@ def active_ports() -> list[Path]:
     return ports
 
 
+def ucx_name(port: Path) -> str:
+    """As in UCX_NET_DEVICES: mlx5_0:1."""
+    return f"{port.parents[1].name}:{port.name}"
+
+
 def bytes_sent(ports: list[Path]) -> int:
     """By every process of the machine."""
     total = 0

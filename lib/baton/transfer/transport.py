@@ -28,6 +28,7 @@ class Memory(Protocol):
 class Writer(Protocol):
     """The way into one peer's pool, for one thread at a time."""
 
+    transport: str  # "nixl" or "tcp"
     path: TransferPath | None  # that its WRITEs were last seen to take
 
     def write(self, spans: list[Span]) -> None:
@@ -37,13 +38,17 @@ class Writer(Protocol):
 
 
 class Transport(Protocol):
-    name: str
+    names: tuple[str, ...]  # "nixl", "tcp" or both
+    retransmits: bool  # a dead peer's kernel can go on sending to this pool, and `disconnect` does not stop that
 
     def endpoint(self) -> bytes:
         """What a peer needs in order to write to this pool. Whoever has it can."""
 
-    def connect(self, host: str, endpoint: bytes) -> Writer:
-        """`host` is the address that the peer's room connection came from."""
+    def connect(self, host: str, endpoint: bytes, link: str = "") -> Writer:
+        """`host` is the address that the peer's room connection came from, and `link` names that connection."""
+
+    def disconnect(self, link: str) -> None:
+        """On the target: take no more bytes from that link's Writers, if the transport can. It may block briefly."""
 
     def detach(self) -> None:
         """Let go of the pool. No WRITE may be in flight to it or from it, and every Writer must be closed."""

@@ -63,7 +63,7 @@ class Generating:
         chunks = RankChunks(self._keeper.chunks, ranks, runner.layout) if ranks else self._keeper.chunks
         self._tiers = open_tiers(settings, self._name, engine, runner, chunks)
         self._role: TimedRole = self._with_timing(TieredRole(role, self._tiers) if self._tiers else role)
-        transport, scheduler = membership.transport.name if membership else None, engine.scheduler
+        transport, scheduler = " or ".join(membership.transport.names) if membership else None, engine.scheduler
         self.started = Started(
             card, transport, bootstrap_port, scheduler.limits, scheduler.pace.step_seconds, self._root
         )

@@ -65,11 +65,12 @@ class WorkerMetrics(Collector):
             speed = GaugeMetricFamily("baton_kv_transfer_bytes_per_second", "Of recent WRITEs", labels=["path"])
             speed.add_metric([traffic.path], traffic.bytes_per_second)
             yield speed
-        for name, meaning, value in [
-            ("baton_kv_transfer_bytes", "KV bytes of committed rooms", traffic.moved_bytes),
-            ("baton_kv_transfer_overlapped_bytes", "Those that landed as prefill computed", traffic.overlapped_bytes),
-            ("baton_kv_transfer_exposed_seconds", "From rooms' last layers to their commits", traffic.exposed_seconds),
+        for name, meaning, field in [
+            ("baton_kv_transfer_bytes", "KV bytes of committed rooms", "moved_bytes"),
+            ("baton_kv_transfer_overlapped_bytes", "Those that landed as prefill computed", "overlapped_bytes"),
+            ("baton_kv_transfer_exposed_seconds", "From rooms' last layers to their commits", "exposed_seconds"),
         ]:
             counter = CounterMetricFamily(name, meaning, labels=["transport"])
-            counter.add_metric([started.transport], value)
+            for transport, totals in traffic.totals.items():
+                counter.add_metric([transport], getattr(totals, field))
             yield counter

@@ -1,6 +1,7 @@
 """What a worker's handovers have shown of the way that its KV takes."""
 
-from collections import deque
+from collections import defaultdict, deque
+from dataclasses import dataclass
 
 from baton.api.histogram import Histogram, bounds
 from baton.core.job import HandedOver, TransferPath
@@ -9,13 +10,20 @@ from baton.transfer.heads import slowest
 RECENT_HANDOVERS = 64
 
 
+@dataclass
+class Totals:
+    """Of the committed rooms of one transport."""
+
+    moved_bytes: int = 0
+    overlapped_bytes: int = 0
+    exposed_seconds: float = 0.0
+
+
 class Traffic:
     def __init__(self) -> None:
         self.committed = self.failed = 0  # rooms
         self.handovers = Histogram("baton_kv_handover_seconds", "From last layer to commit", bounds(0.0001, 10))
-        self.moved_bytes = 0
-        self.overlapped_bytes = 0
-        self.exposed_seconds = 0.0
+        self.totals = defaultdict(Totals, nixl=Totals(), tcp=Totals())  # by transport
         self.path: TransferPath | None = None  # the slowest of the recent ones, so that one peer on TCP shows
         self.bytes_per_second: int | None = None  # on that path, while a WRITE was in flight
         self._recent: deque[HandedOver] = deque(maxlen=RECENT_HANDOVERS)
@@ -23,9 +31,10 @@ class Traffic:
     def add(self, handover: HandedOver) -> None:
         self.committed += 1
         self.handovers.add([handover.exposed_seconds])
-        self.moved_bytes += handover.bytes
-        self.overlapped_bytes += handover.overlapped_bytes
-        self.exposed_seconds += handover.exposed_seconds
+        totals = self.totals[handover.transport]
+        totals.moved_bytes += handover.bytes
+        totals.overlapped_bytes += handover.overlapped_bytes
+        totals.exposed_seconds += handover.exposed_seconds
         if handover.path and handover.write_seconds > 0:
             self._recent.append(handover)
             self.path = slowest([each.path for each in self._recent])

@@ -1,4 +1,7 @@
-"""The sockets and clock around RoomGuest: one long-lived connection to each prefill worker, on the room loop."""
+"""The sockets and clock around RoomGuest: one long-lived connection to each prefill worker, on the room loop.
+
+The clock is `active_time`, so a pause of the machine neither counts as the host's silence nor shortens a quarantine.
+"""
 
 import asyncio
 import itertools
@@ -9,6 +12,7 @@ from functools import partial
 
 from msgspec import structs
 
+from baton.core.clock import active_time, active_timeout
 from baton.core.framing import FrameReader, ProtocolError, frame
 from baton.core.job import Failed, HandedOver
 from baton.transfer.guest import RoomGuest
@@ -25,6 +29,7 @@ from baton.transfer.messages import (
     Refused,
     Welcome,
 )
+from baton.worker.ranks.writer import disconnect
 from baton.worker.role import Membership
 from baton_decode.rooms import Address, Callbacks
 
@@ -74,9 +79,9 @@ class RoomClient:
 
     def _join(self, address: Address, join: Join) -> None:
         if address not in self._links:
-            self._links[address] = _Link(address, partial(self._next_hello, address), self._callbacks)
+            self._links[address] = _Link(address, self._membership, partial(self._next_hello, address), self._callbacks)
         link = self._links[address]
-        link.guest.join(join, self._loop.time())
+        link.guest.join(join, active_time())
         link.connect_if_needed()
 
     def _next_hello(self, address: Address) -> Hello:
@@ -86,7 +91,7 @@ class RoomClient:
 
     def _abort(self, address: Address, ticket: int) -> None:
         if link := self._links.get(address):
-            link.guest.abort(ticket, self._loop.time())
+            link.guest.abort(ticket, active_time())
 
     def _tick(self) -> None:
         rank_is_frozen = self._nudged and not self._nudged.done()
@@ -94,7 +99,7 @@ class RoomClient:
             self._nudged = self._loop.run_in_executor(None, self._ranks.nudge)
         for address, link in list(self._links.items()):
             if rank_is_frozen:
-                link.guest.hold(self._loop.time())
+                link.guest.hold(active_time())
             link.tick()
             if link.unused:
                 del self._links[address]
@@ -102,12 +107,14 @@ class RoomClient:
 
 
 class _Link:
-    def __init__(self, address: Address, next_hello: Callable[[], Hello], callbacks: Callbacks) -> None:
-        self.guest = RoomGuest(self)
+    def __init__(
+        self, address: Address, membership: Membership, next_hello: Callable[[], Hello], callbacks: Callbacks
+    ) -> None:
+        self.guest = RoomGuest(self, membership.transport.retransmits)
+        self._disconnect = partial(disconnect, membership.transport, membership.ranks)
         self._address = address
         self._next_hello = next_hello
         self._callbacks = callbacks
-        self._now = asyncio.get_running_loop().time
         self._connection: asyncio.Task[None] | None = None
         self._stream: asyncio.StreamWriter | None = None
 
@@ -126,7 +133,7 @@ class _Link:
             await asyncio.wait([connection])
 
     def tick(self) -> None:
-        self.guest.tick(self._now())
+        self.guest.tick(active_time())
         self.connect_if_needed()
         # The host ignores it, but a machine that has lost the connection answers with a reset.
         if self._stream and not self._stream.is_closing() and not self._stream.transport.get_write_buffer_size():
@@ -153,18 +160,18 @@ class _Link:
     async def _connect(self) -> None:
         stream = None
         try:
-            async with asyncio.timeout(HELLO_SECONDS):
+            async with active_timeout(HELLO_SECONDS):
                 reader, stream = await asyncio.open_connection(*self._address)
-                stream.write(frame(self._next_hello()))
+                stream.write(frame(hello := self._next_hello()))
                 answer = await _answers.read(reader)
             if isinstance(answer, Welcome):
-                await self._converse(reader, stream)
+                await self._converse(reader, stream, hello.link)
             else:
                 log.warning("The prefill worker at %s port %d refused to pair: %s", *self._address, answer.reason)
-                self.guest.host_gone(self._now())
+                self.guest.host_gone(active_time())
                 self.guest.unreachable(answer.reason, answer.lasting)
         except ConnectionRefusedError:
-            self.guest.host_gone(self._now())
+            self.guest.host_gone(active_time())
             self.guest.unreachable("the connection was refused")
         except EOFError:
             self.guest.unreachable("it hung up")
@@ -174,17 +181,19 @@ class _Link:
             if stream:
                 stream.close()
 
-    async def _converse(self, reader: asyncio.StreamReader, stream: asyncio.StreamWriter) -> None:
+    async def _converse(self, reader: asyncio.StreamReader, stream: asyncio.StreamWriter, link: str) -> None:
         """Silence never ends this: only the open connection can bring a late answer, or the close that is proof."""
         self._stream = stream
-        self.guest.connected(self._now())
+        self.guest.connected(active_time())
         try:
             while True:
                 message = await _messages.read(reader)
-                self.guest.received(message, self._now())
+                self.guest.received(message, active_time())
         except (OSError, EOFError, ProtocolError) as error:
             self._stream = None
             self.guest.disconnected()
+            # Before any proof is taken, since a proxy or a kernel may still hold bytes of this connection's WRITEs.
+            await asyncio.to_thread(self._disconnect, link)
             # A reset may come from the network, with the host alive. The next connection will tell.
             if isinstance(error, EOFError):
-                self.guest.host_gone(self._now())
+                self.guest.host_gone(active_time())

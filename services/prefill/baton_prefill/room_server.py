@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 
+from baton.core.clock import active_time, active_timeout
 from baton.core.framing import FrameReader, ProtocolError, frame
 from baton.core.job import Failed, HandedOver, Score
 from baton.engine.plan import Wait
@@ -74,7 +75,7 @@ class RoomServer:
         self._membership = membership
         self._loop = membership.loop
         self._callbacks = callbacks
-        self._host = RoomHost(membership.identity, membership.pool_pages, self, membership.wrote)
+        self._host = RoomHost(membership.identity, membership.pool_pages, self, self._wrote)
         self._links: dict[str, _Link] = {}
         self._identity: Identity | None = membership.identity  # None while it has left
         self._strangers = 0
@@ -87,13 +88,13 @@ class RoomServer:
         self._loop.call_soon_threadsafe(self._tick)
 
     def offer(self, offer: Offer, wait_seconds: float) -> None:
-        self._loop.call_soon_threadsafe(lambda: self._host.offer(offer, self._loop.time() + wait_seconds))
+        self._loop.call_soon_threadsafe(lambda: self._host.offer(offer, active_time() + wait_seconds))
 
     def withdraw(self, key: int) -> None:
         self._loop.call_soon_threadsafe(self._host.withdraw, key)
 
     def close(self, rooms: list[int], failure: Failed, wait_seconds: float) -> None:
-        self._loop.call_soon_threadsafe(lambda: self._host.close(rooms, failure, self._loop.time() + wait_seconds))
+        self._loop.call_soon_threadsafe(lambda: self._host.close(rooms, failure, active_time() + wait_seconds))
 
     def score(self, key: int, scores: list[Score]) -> None:
         self._loop.call_soon_threadsafe(self._host.score, key, scores)
@@ -103,7 +104,7 @@ class RoomServer:
             # On a GPU the layer has only been launched, and the engine's thread must go on to launch the next.
             self._watcher.submit(self._produce_when, written, layers, final)
             return
-        now = time.monotonic()  # the loop's own clock counts only whole milliseconds
+        now = active_time()
         for pages in final:
             self._loop.call_soon_threadsafe(self._host.produce, pages.key, layers, pages.first, pages.sources, now)
 
@@ -137,6 +138,11 @@ class RoomServer:
     def release(self, key: int) -> None:
         self._callbacks.release(key)
 
+    def _wrote(self, key: int, layers: range, size: int, began: float, ended: float) -> None:
+        if wrote := self._membership.wrote:
+            paused = time.monotonic() - active_time()  # timelines are on the monotonic clock
+            wrote(key, layers, size, began + paused, ended + paused)
+
     def _produce_when(self, written: Wait, layers: range, final: list[Pages]) -> None:
         written()
         self.produce(layers, final)
@@ -152,10 +158,10 @@ class RoomServer:
             self._host.write_failed(peer, str(error))
             link.hang_up()
         else:
-            self._host.landed(peer, time.monotonic(), seconds, link.writer.path)
+            self._host.landed(peer, active_time(), seconds, link.writer.path)
 
     def _tick(self) -> None:
-        self._host.tick(self._loop.time())
+        self._host.tick(active_time())
         self._loop.call_later(PING_SECONDS, self._tick)
 
     async def _serve(self, reader: asyncio.StreamReader, stream: asyncio.StreamWriter) -> None:
@@ -183,7 +189,7 @@ class RoomServer:
             raise ProtocolError(f"{MAX_STRANGERS} others have yet to say who they are")
         self._strangers += 1
         try:
-            async with asyncio.timeout(HELLO_SECONDS):
+            async with active_timeout(HELLO_SECONDS):
                 return await _hellos.read(reader)
         finally:
             self._strangers -= 1
@@ -191,7 +197,7 @@ class RoomServer:
     async def _host_guest(self, hello: Hello, reader: asyncio.StreamReader, link: _Link) -> None:
         name, address, identity = hello.name, link.stream.get_extra_info("peername"), self._identity
         # Any answer tells the guest that its earlier connections have no WRITE in flight.
-        async with asyncio.timeout(HELLO_SECONDS):  # by when the guest has given this one up
+        async with active_timeout(HELLO_SECONDS):  # by when the guest has given this one up
             while other := self._links.get(name):
                 if other.attempt > hello.attempt:
                     return
@@ -216,7 +222,8 @@ class RoomServer:
             link.closed.set()
 
     async def _converse(self, hello: Hello, reader: asyncio.StreamReader, link: _Link) -> None:
-        self._host.connected(hello.name, hello.pool_pages)
+        assert link.writer
+        self._host.connected(hello.name, hello.pool_pages, link.writer.transport)
         link.send(Welcome())
         link.reading = asyncio.create_task(self._read(hello.name, reader, link.stream))
         await asyncio.wait([link.reading])
@@ -231,7 +238,7 @@ class RoomServer:
             while True:
                 match await _messages.read(reader):
                     case Join() as join:
-                        self._host.join(name, join, self._loop.time())
+                        self._host.join(name, join, active_time())
                     case Abort(ticket):
                         self._host.abort(name, ticket)
                 await stream.drain()  # so that answers cannot pile up for a guest that does not read
@@ -242,6 +249,6 @@ class RoomServer:
 
 
 def _timed_write(writer: Writer, spans: list[Span]) -> float:
-    began = time.monotonic()
+    began = active_time()
     writer.write(spans)
-    return time.monotonic() - began
+    return active_time() - began

@@ -12,12 +12,25 @@ from baton.engine.group import Group
 from baton.engine.plan import Wait
 from baton.engine.startup import Loader
 from baton.store.checkpoint import Checkpoint
-from baton.store.source import open_checkpoint
+from baton.store.source import open_checkpoint, own_urls_of
 from baton.transfer.heads import RankWriter
 from baton.transfer.transport import TransferError
 from baton.worker.keeper import Keeper
 from baton.worker.membership import open_transport
-from baton.worker.ranks.messages import Begin, Begun, Call, Change, Connect, Done, Gather, Line, Scatter, Step, Write
+from baton.worker.ranks.messages import (
+    Begin,
+    Begun,
+    Call,
+    Change,
+    Connect,
+    Disconnect,
+    Done,
+    Gather,
+    Line,
+    Scatter,
+    Step,
+    Write,
+)
 
 
 class Follower:
@@ -45,7 +58,9 @@ class Follower:
                 steps.say(Begun(refusal=str(error)))
 
     def _open(self, source: str, fingerprint: str | None) -> Checkpoint:
-        checkpoint = open_checkpoint(source, overrides=self._settings.config_overrides, tokenizer=False)
+        checkpoint = open_checkpoint(
+            source, overrides=self._settings.config_overrides, tokenizer=False, own_urls=own_urls_of(self._settings)
+        )
         if fingerprint and checkpoint.fingerprint() != fingerprint:
             raise BatonError(f"{checkpoint.folder} was replaced while this worker loaded it")
         return checkpoint
@@ -60,10 +75,13 @@ class Follower:
                 done = Done()
                 try:
                     match line.hear():
-                        case Connect(host, endpoints):
+                        case Connect(host, endpoints, link):
                             assert self._transport
-                            writer = RankWriter(self._transport, layout, self._rank, host, endpoints)
+                            writer = RankWriter(self._transport, layout, self._rank, host, endpoints, link)
                             writers.callback(writer.close)
+                        case Disconnect(link):
+                            assert self._transport
+                            self._transport.disconnect(link)
                         case Write(spans):
                             writer.write(spans)
                             done.path = writer.path

@@ -134,7 +134,7 @@ class _Leading:
     others: list[socket.socket]
 
     def launch(self, plan: StepPlan, hooks: LayerHooks | None = None) -> Callable[[], StepResult]:
-        step = frame(Step(plan, hooks is not None))
+        step = frame(Step(plan.without_histories(), hooks is not None))
         with _unless_lost():
             for other in self.others:
                 other.sendall(step)

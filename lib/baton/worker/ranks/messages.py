@@ -45,6 +45,11 @@ class Change(Struct, tag=True):
 class Connect(Struct, tag=True):
     host: str
     endpoints: list[bytes]
+    link: str
+
+
+class Disconnect(Struct, tag=True):
+    link: str
 
 
 class Write(Struct, tag=True):
@@ -64,7 +69,7 @@ class Nudge(Struct, tag=True):
     pass
 
 
-Call = Connect | Write | Gather | Scatter | Nudge
+Call = Connect | Disconnect | Write | Gather | Scatter | Nudge
 
 
 class Done(Struct):

@@ -1,25 +1,27 @@
 """A WRITE of a whole worker: every rank sends its own heads, and it has ended only when they all have."""
 
+from contextlib import closing
+
 from baton.core.job import TransferPath
 from baton.core.layout import KVLayout, can_share
 from baton.transfer.heads import RankWriter, slowest
 from baton.transfer.messages import Hello
 from baton.transfer.spans import Span
 from baton.transfer.transport import TransferError, Transport, Writer
-from baton.worker.ranks.leader import Lines
-from baton.worker.ranks.messages import Connect, Done, Write
+from baton.worker.ranks.leader import Lines, Ranks
+from baton.worker.ranks.messages import Connect, Disconnect, Done, Write
 
 
 def connect(transport: Transport, layout: KVLayout, lines: Lines, host: str, hello: Hello) -> Writer:
     """It takes the lines over."""
     endpoints, own = [hello.endpoint, *hello.other_endpoints], None
     if len(endpoints) == layout.world_size == hello.identity.layout.world_size == 1:
-        return transport.connect(host, hello.endpoint)
+        return transport.connect(host, hello.endpoint, hello.link)
     try:
         if len(endpoints) != hello.identity.layout.world_size or not can_share(layout.kv_heads, len(endpoints)):
             raise TransferError(f"its {len(endpoints)} endpoints do not fit its world_size and the KV heads")
-        with lines.calling([Connect(host, endpoints)] * len(lines)) as answers:
-            own = RankWriter(transport, layout, 0, host, endpoints)
+        with lines.calling([Connect(host, endpoints, hello.link)] * len(lines)) as answers:
+            own = RankWriter(transport, layout, 0, host, endpoints, hello.link)
         _check(answers)
     except TransferError:
         lines.close()
@@ -29,8 +31,15 @@ def connect(transport: Transport, layout: KVLayout, lines: Lines, host: str, hel
     return _WorkerWriter(own, lines)
 
 
+def disconnect(transport: Transport, ranks: Ranks, link: str) -> None:
+    """On the target. It returns when every rank has."""
+    with closing(ranks.open_lines()) as lines, lines.calling([Disconnect(link)] * len(lines)):
+        transport.disconnect(link)
+
+
 class _WorkerWriter:
     def __init__(self, own: RankWriter, lines: Lines) -> None:
+        self.transport = own.transport
         self.path: TransferPath | None = None
         self._own, self._lines = own, lines
 
