@@ -3,6 +3,7 @@
 import resource
 import signal
 import threading
+import time
 
 import msgspec
 import pytest
@@ -11,7 +12,7 @@ from baton.core.wire import Retell, WorkerStatus
 from tests.support.calls import Call, in_thread
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.hindrances import loading_pays
-from tests.support.pool import eventually, prompt, tokens_in, with_numbered_tokens
+from tests.support.pool import eventually, freeze, prompt, tokens_in, with_numbered_tokens
 
 PROMPT = prompt(700, 0)
 HIT = 640
@@ -246,3 +247,22 @@ def test_a_worker_retells_its_cache_when_asked(lab):
         assert snapshot()
         link.send(msgspec.msgpack.encode(Retell()))
         eventually(snapshot, 10)
+
+
+@pytest.mark.slow
+def test_a_pause_of_the_machine_is_not_held_against_redis(lab, settings, redis):
+    server = warm_and_replace(lab, lab.server("serve", **settings("redis")), "redis")
+    ask(lab, server, prompt(200, 1))  # so that it is connected
+    redis.process.send_signal(signal.SIGSTOP)
+    try:
+        answer = in_thread(ask, lab, server, PROMPT)
+        eventually(lambda: server.metric("baton_worker_requests", state="waiting"), interval=0.005)
+        freeze(server.process)
+        time.sleep(3)
+        freeze(server.process, False)
+        time.sleep(0.15)
+    finally:
+        redis.process.send_signal(signal.SIGCONT)
+    assert answer.result() == HIT
+    eventually(lambda: server.hits("redis") == HIT)
+    assert not server.metric("baton_tier_failures_total", tier="redis")

@@ -1,9 +1,9 @@
 """A sequence that waits for a Load, and the one step that may run while the last layers land."""
 
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from baton.core.clock import active_time
 from baton.core.job import Admitted
 from baton.engine.plan import LayerHooks, Segment, Wait
 from baton.engine.scheduler import Scheduler
@@ -74,13 +74,13 @@ class BehindLoads:
         for segment, filling in self.early:
             if segment.void:
                 continue
-            began = time.monotonic()
+            began = active_time()
             if not filling.load.wait_for(layer, max(0.0, STALL_SECONDS - self.stalled)):
                 segment.void = True  # The load goes on, or has failed. Either way the sequence waits to hear which.
                 filling.fall_back()
             elif layer == self.last_layer:
                 filling.settle()
-            self.stalled += time.monotonic() - began
+            self.stalled += active_time() - began
         if self.others:
             self.others.before_layer(layer)
 

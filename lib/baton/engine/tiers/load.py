@@ -1,11 +1,11 @@
 """One sequence's chunks on their way into its pages, layer by layer. A step may run behind it."""
 
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
+from baton.core.clock import active_time
 from baton.engine.tiers.tier import ChunkMemory, Tier
 from baton.store.chunks import StoreError
 
@@ -60,7 +60,7 @@ class Load:
             (tier, pieces, readers.enter_context(closing(tier.layers([piece.name for piece in pieces]))))
             for tier, pieces in self._batches()
         ]
-        began = time.monotonic()
+        began = active_time()
         for layer in range(self._layers):
             for tier, pieces, source in sources:
                 if not self._land(layer, tier, pieces, source.__next__):
@@ -68,7 +68,7 @@ class Load:
             with self._progress:
                 self._landed += 1
                 self._progress.notify_all()
-            if 0 < (time.monotonic() - began) / self._landed * (self._layers - self._landed) < lead:
+            if 0 < (active_time() - began) / self._landed * (self._layers - self._landed) < lead:
                 lead = 0
                 nearly_done()
 
@@ -78,15 +78,15 @@ class Load:
             yield from ((tier, own[at : at + CHUNKS_AT_ONCE]) for at in range(0, len(own), CHUNKS_AT_ONCE))
 
     def _land(self, layer: int, tier: Tier, pieces: list[Piece], read: Callable[[], list[memoryview]]) -> bool:
-        began = time.monotonic()
+        began = active_time()
         try:
             blocks = [] if self._stopped else read()
         except StoreError as error:
-            tier.failed(error, time.monotonic())
+            tier.failed(error, active_time())
             return False
         with self._writing:
             if self._stopped:
                 return False
             self._memory.scatter(layer, [(b, p.skipped, p.pages) for b, p in zip(blocks, pieces, strict=True)])
-        tier.measured(sum(map(len, blocks)), (now := time.monotonic()) - began, now)
+        tier.measured(sum(map(len, blocks)), (now := active_time()) - began, now)
         return True

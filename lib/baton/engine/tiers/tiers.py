@@ -11,6 +11,7 @@ from typing import NoReturn
 
 from msgspec import structs
 
+from baton.core.clock import active_time
 from baton.core.hashing import chunk_key, chunk_pages
 from baton.core.layout import KVLayout
 from baton.engine.loop import Engine
@@ -83,7 +84,7 @@ class Tiers:
         pays = self._chunk_seconds(tier) < self._size * self._layout.page_size * self._scheduler.pace.token_seconds
         if pays and not all(map(self._scheduler.pool.has, names)):  # all are asked for: the pool may yet lose some
             sequence.waits.add(_LOOKUP)
-            lookup = self._lookups[sequence.job.id] = _Lookup(sequence, time.monotonic() + PATIENCE_SECONDS)
+            lookup = self._lookups[sequence.job.id] = _Lookup(sequence, active_time() + PATIENCE_SECONDS)
             self._finds.put(partial(self._find, tier, names, lookup))
             self._changes.any.set()
 
@@ -114,7 +115,7 @@ class Tiers:
                 then()
 
         load, began = Load(pieces, self._layout.layers, self._memory), time.monotonic()
-        deadline = began + PATIENCE_SECONDS + len(pieces) * self._size * page_size * token_seconds
+        deadline = active_time() + PATIENCE_SECONDS + len(pieces) * self._size * page_size * token_seconds
         filling = self._fillings[sequence.job.id] = Filling(self._scheduler, sequence, load, deadline, settled)
         overlaps = rest >= _LEAST_OVERLAPPED_TOKENS and not sequence.remote and not sequence.rows_to_score
         lead = overlaps * min(rest, self._scheduler.limits.batch_tokens) * token_seconds
@@ -151,7 +152,7 @@ class Tiers:
         return stocks
 
     def _chunk_seconds(self, tier: Tier) -> float:
-        return self._size * self._layout.page_bytes * tier.seconds_per_byte(time.monotonic())
+        return self._size * self._layout.page_bytes * tier.seconds_per_byte(active_time())
 
     def _slowest(self, pieces: list[Piece]) -> Tier:
         return max((piece.tier for piece in pieces), key=self._tiers.index)
@@ -169,7 +170,7 @@ class Tiers:
             lookup.sequence.waits.remove(_LOOKUP)
 
     def _expire(self) -> None:
-        now = time.monotonic()
+        now = active_time()
         for lookup in [each for each in self._lookups.values() if each.deadline < now]:
             self._tiers[-1].failed("a lookup took too long", now)
             self._tiers[-1].rest(now)
@@ -189,7 +190,7 @@ class Tiers:
             if tier.available and lookup.sequence.job.id in self._lookups:
                 found = frozenset(compress(names, tier.find(names)))
         except StoreError as error:
-            tier.failed(error, time.monotonic())
+            tier.failed(error, active_time())
         self._engine.call_soon(self._end_lookup, lookup, found)
 
     def _load(self, filling: Filling, lead: float) -> None:

@@ -5,11 +5,11 @@ still cached: a cached page is never written.
 """
 
 import threading
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import NoReturn
 
+from baton.core.clock import active_time
 from baton.engine.radix import Node
 from baton.engine.tiers.tier import ChunkMemory, Tier
 from baton.store.chunks import StoreError
@@ -40,7 +40,7 @@ class Writer:
                 if self._tier.available:
                     (work or self._tier.tidy)()
             except StoreError as error:
-                self._tier.failed(error, time.monotonic())
+                self._tier.failed(error, active_time())
             self._changed()
 
     def write(self, path: list[Node]) -> None:
