@@ -81,7 +81,8 @@ class Tiers:
         tier, names = self._tiers[-1], self._names(sequence)
         if not tier.remote or not tier.available or self._finds.qsize() >= MAX_ERRANDS:
             return
-        pays = self._chunk_seconds(tier) < self._size * self._layout.page_size * self._scheduler.pace.token_seconds
+        token_seconds = self._scheduler.pace.token_seconds_at(len(sequence.tokens) / 2)
+        pays = self._chunk_seconds(tier) < self._size * self._layout.page_size * token_seconds
         if pays and not all(map(self._scheduler.pool.has, names)):  # all are asked for: the pool may yet lose some
             sequence.waits.add(_LOOKUP)
             lookup = self._lookups[sequence.job.id] = _Lookup(sequence, active_time() + PATIENCE_SECONDS)
@@ -93,7 +94,8 @@ class Tiers:
 
         Where a peer is to send more than `keep_tokens` anyway, it reads the remote tier, and sends that part too.
         """
-        page_size, token_seconds = self._layout.page_size, self._scheduler.pace.token_seconds
+        page_size = self._layout.page_size
+        token_seconds = self._scheduler.pace.token_seconds_at((sequence.computed + len(sequence.tokens)) / 2)
         stocks = self._stocks(sequence)
         wanted = range(len(sequence.lease.path), min(sequence.skippable_tokens, len(sequence.tokens) - 1) // page_size)
         choose = partial(choose_pieces, self._hashes(sequence), sequence.lease.pages, wanted)
