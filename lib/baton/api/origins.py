@@ -11,6 +11,8 @@ from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 
+from baton.core.sockets import is_loopback
+
 _PRIVATE_SUFFIXES = (".localhost", ".local", ".internal", ".svc")  # under which nobody can register a name
 _SETTING = "allowed_origins (BATON_ALLOWED_ORIGINS, or the manifest's router.allowedOrigins)"
 
@@ -20,7 +22,7 @@ class OriginPolicy:
         self._allowed = frozenset(allowed)
         self._allowed_hosts = {_host_name(each) for each in allowed}
         # Elsewhere a server is called by names that it cannot know, such as a Service's or an Ingress's.
-        self._checks_host = _is_loopback(listen_host)
+        self._checks_host = is_loopback(listen_host)
 
     def refusal(self, headers: Headers) -> str | None:
         origin, host = headers.get("origin"), headers.get("host", "")
@@ -51,9 +53,3 @@ def _is_private(name: str) -> bool:
     with suppress(ValueError):
         return bool(ip_address(name))
     return bool(name) and ("." not in name or name.endswith(_PRIVATE_SUFFIXES))
-
-
-def _is_loopback(host: str) -> bool:
-    with suppress(ValueError):
-        return ip_address(host.strip("[]")).is_loopback
-    return host == "localhost"
