@@ -9,13 +9,14 @@ from pydantic import ValidationError
 
 from baton.core.spec import KIND, ROLES, PoolSpec
 from baton.core.validation import explain
+from baton_operator.claims import Claims
 from baton_operator.cluster import ApiError, Cluster
 from baton_operator.converge import Convergence
-from baton_operator.diagnosis import Reason, diagnose, downloading, without_adapters
+from baton_operator.diagnosis import Reason, diagnose, downloading
 from baton_operator.events import events_of
 from baton_operator.goals import desired_counts, model_without_prefill
 from baton_operator.holdings import Holdings
-from baton_operator.objects import PARTS, Key, Object, Version, condition, is_going
+from baton_operator.objects import PARTS, Key, Object, Version, condition
 from baton_operator.pods import router_urls
 from baton_operator.polling import Poller, Subscription
 from baton_operator.render import Pool, revision_of
@@ -41,18 +42,18 @@ class Reconciler:
         self._cluster = cluster
         self._settings = settings
         self._poller = poller
+        self._claims = Claims(cluster)
 
     def has_seen(self, key: Key, version: Version) -> bool:
         return key in self.memories and version.number <= self.memories[key].versions.get(version.uid, 0)
 
     def reconcile(self, key: Key) -> None:
         """Two passes over one pool must not overlap."""
-        body = self._cluster.get(KIND, *key)
-        if body is None or is_going(body):
+        body, now = self._cluster.get(KIND, *key), datetime.now(UTC)
+        if not (body := self._claims.claim(key, body, now)):
             self.memories.pop(key, None)
             self._poller.subscriptions.pop(key, None)
             return
-        now = datetime.now(UTC)
         holdings = Holdings(self._cluster, body, self.memories.get(key, Memory()).applied, now)
         try:
             spec = PoolSpec.model_validate(body.get("spec"))
@@ -77,8 +78,6 @@ class Reconciler:
         convergence = Convergence(self._cluster, holdings, pool, spec, self._settings)
         revision, autoscaled = convergence.revision, any(spec.workers(role).max_replicas for role in ROLES)
         fault = convergence.run(desired) or diagnose(holdings.deployments, holdings.pods, revision, findings)
-        if not fault and spec.model.adapters:
-            fault = without_adapters(holdings.deployments, revision)
         if not fault and autoscaled and findings.unreachable:
             fault = Reason("NoReports", f"Autoscaling needs each router's report, but of one, {findings.unreachable}")
         counts = {"prefill": desired["prefill"], "decode": desired["decode"], "router": spec.router.replicas}

@@ -63,7 +63,7 @@ def test_an_idle_pool_sleeps_a_request_wakes_it_and_the_status_shows_the_path(se
 
     call = Call(router, prompt(300, 1), 2)
     namespace.expect("Ready", "True", "Waking")
-    assert [each["spec"]["replicas"] for each in namespace.all("deployments").values()] == [1, 1, 1]
+    assert [each["spec"]["replicas"] for each in namespace.all("deployments").values()] == [1, 1, 2]
     prefill.start(), decode.start()
     assert call.wait().done
     assert {"Scaled", "Asleep", "Waking", "TransferPath"} <= set(namespace.events())
@@ -111,19 +111,18 @@ def test_a_pool_of_an_encoder_loses_its_prefill_and_gets_none_in_a_rollout(names
     for name in namespace.all("pods"):
         namespace.call("DELETE", f"pods/{name}")
     router.stop(), namespace.start_pods()
-    eventually(lambda: replicas() == {"prefill": 0, "decode": 1, "router": 1})
+    eventually(lambda: replicas() == {"prefill": 0, "decode": 1, "router": 2})
 
     newer = namespace.edit(model={"maxContextTokens": 128})["revision"]
     assert newer != revision and namespace.get(f"deployments/smollm-prefill-{newer}")["spec"]["replicas"] == 0
     assert "withoutPrefill" not in namespace.edit(model={"source": "another/model"}) and desired(namespace) == [1, 1]
 
 
-def test_the_admin_key_and_the_media_hosts_reach_only_the_routers(namespace):
+def test_the_media_hosts_reach_only_the_routers(namespace):
     revision = namespace.create()["revision"]
-    fields = {"adminKeySecretName": "root", "mediaHosts": ["*.example.com", "[::1]:9000"]}
+    fields = {"mediaHosts": ["*.example.com", "[::1]:9000"]}
     assert namespace.edit(router=fields)["revision"] == revision
     found = {each["name"]: each for each in main_container(namespace.get("deployments/smollm-router"))["env"]}
-    assert found["BATON_ADMIN_KEY"]["valueFrom"] == {"secretKeyRef": {"name": "root", "key": "ADMIN_KEY"}}
     assert found["BATON_MEDIA_HOSTS"]["value"] == "*.example.com,[::1]:9000"
     with pytest.raises(Refused, match="must be a host"):
         namespace.edit(router={"mediaHosts": ["https://example.com/"]})
