@@ -8,7 +8,7 @@ cluster=baton
 export KUBECONFIG="$PWD/.tools/kind.kubeconfig"
 
 missing=
-for tool in docker kind kubectl helm; do
+for tool in docker git kind kubectl helm; do
   command -v "$tool" >/dev/null || missing="$missing $tool"
 done
 if [ -n "$missing" ]; then
@@ -49,7 +49,11 @@ fi
 
 # One test upgrades the chart from one name of this image to another.
 kind load docker-image --name "$cluster" localhost/baton:cpu
-E2E_IMAGE=localhost/baton:$cpu_tag E2E_NEXT_IMAGE=localhost/baton:cpu make e2e
+# Another upgrades from the previous release.
+git archive --output .tools/previous.tar "$(cat scripts/previous-release)"
+docker build --target cpu --tag localhost/baton:previous - <.tools/previous.tar
+kind load docker-image --name "$cluster" localhost/baton:previous
+E2E_IMAGE=localhost/baton:$cpu_tag E2E_NEXT_IMAGE=localhost/baton:cpu E2E_PREVIOUS_IMAGE=localhost/baton:previous make e2e
 
 cat <<END
 

@@ -40,9 +40,11 @@ jobs:
 
   kind:
     runs-on: ubuntu-24.04
-    timeout-minutes: 75
+    timeout-minutes: 100
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0  # one test upgrades from an earlier commit
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"

@@ -7,6 +7,7 @@ import json
 import random
 import signal
 import sys
+import time
 
 import aiohttp
 
@@ -18,7 +19,7 @@ async def stream(http, prompt, max_tokens):
     text = ""
     async with http.post("/v1/completions", json=body | {"stream": True}) as reply:
         if not reply.ok:
-            raise ValueError(await reply.text())
+            raise ValueError(f"{reply.status}: {await reply.text()}")
         lines = [line async for line in reply.content if line.startswith(b"data: ")]
     for line in lines[:-1]:
         text += json.loads(line[6:])["choices"][0]["text"]
@@ -37,14 +38,16 @@ async def main(url, prompts, max_tokens, clients, pause):
         while not stop.is_set():
             number, prompt = next(turns)
             tokens = prompt if isinstance(prompt, list) else random.choices(range(3, 259), k=prompt)
+            began = time.monotonic()
             try:
                 print(json.dumps({"prompt": number, "digest": await stream(http, tokens, max_tokens)}))
             except Exception as error:
-                print(json.dumps({"prompt": number, "error": repr(error)}))
+                print(json.dumps({"prompt": number, "error": repr(error), "seconds": time.monotonic() - began}))
                 await asyncio.sleep(1)
             await asyncio.sleep(pause)
 
-    async with aiohttp.ClientSession(url, timeout=aiohttp.ClientTimeout()) as http:
+    connector = aiohttp.TCPConnector(limit=0)
+    async with aiohttp.ClientSession(url, connector=connector, timeout=aiohttp.ClientTimeout()) as http:
         await asyncio.gather(*(client() for _ in range(clients)))
 
 

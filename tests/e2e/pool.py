@@ -21,6 +21,15 @@ RELEASE = ["baton", "--namespace", "baton-system"]
 _FETCH = "import sys, urllib.request; print(urllib.request.urlopen(sys.argv[1], timeout=10).read().decode())"
 
 
+def install(tools, chart, image, *values, release=RELEASE):
+    """Or upgrade."""
+    repository, _, tag = image.rpartition(":")
+    strings = f"image.repository={repository},image.tag={tag}"
+    strings += f",redisImage={redis}" if (redis := os.environ.get("E2E_REDIS_IMAGE")) else ""
+    tools.helm("upgrade", "--install", *release, chart, "--set-string", strings, *(f"--set={each}" for each in values))
+    tools.kubectl("rollout", "status", f"deployment/{release[0]}-operator", *release[1:], "--timeout=3m")
+
+
 class Pool:
     def __init__(self, tools, namespace, scratch):
         self.tools, self.namespace, self.scratch = tools, namespace, scratch
@@ -83,6 +92,9 @@ class Pool:
             with openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key=key, max_retries=0) as client:
                 yield client
 
+    def admin(self, client, action, **body):
+        return client.post(str(client.base_url).replace("/v1/", f"/admin/{action}"), body=body, cast_to=object)
+
     def ask_for_capital(self, country, capital):
         """The KV of a new prompt must cross by NIXL."""
         before = self.nixl_bytes()
@@ -101,7 +113,7 @@ class Pool:
         assert moved > 0
 
     @contextlib.contextmanager
-    def load(self, prompts, max_tokens, clients, pause=0):
+    def load(self, prompts, max_tokens, clients, pause=0, must_succeed=True):
         """Streams from a pod, through the Service. It yields a function that gives each outcome so far."""
         name, url = f"load-{secrets.token_hex(2)}", self.get("bpool/smollm")["status"]["url"]
         plan = {"url": url, "prompts": prompts, "max_tokens": max_tokens, "clients": clients, "pause": pause}
@@ -127,6 +139,9 @@ class Pool:
             return outcomes
 
         yield so_far
+        if not must_succeed:
+            self.kubectl("delete", "pod", name, "--grace-period=1")
+            return
         # Requests that are open must end too: one that hangs is a failure like any other.
         self.kubectl("exec", name, "--", "python", "-c", "import os; os.kill(1, 15)")
         self.kubectl("wait", f"pod/{name}", "--for=jsonpath={.status.phase}=Succeeded", "--timeout=3m")

@@ -56,3 +56,14 @@ def test_the_right_role_grows_then_nothing_moves_then_the_pool_sleeps_and_wakes(
     reaches([1, 1])
     assert pool.get("bpool/smollm")["metadata"]["generation"] == 1
     tools.helm("rollback", *RELEASE)
+
+
+def test_a_colocated_pool_grows_under_a_queue_of_long_prompts(tools, namespace, tmp_path):
+    pool = Pool(tools, namespace, tmp_path)
+    resources = {"requests": {"cpu": "50m"}, "limits": {"cpu": 1}}
+    decode = {"maxReplicas": 2, "resources": resources, "engine": {"kvCacheTokens": 8192}}
+    model = {"source": os.environ.get("E2E_MODEL", SMOLLM), "name": "model"}
+    pool.apply(model=model, prefill={"replicas": 0}, decode=decode)
+    pool.expect("Ready", "Serving")
+    with pool.load([1500], max_tokens=1, clients=2000, must_succeed=False):
+        eventually(lambda: len(pool.pods("decode")) == 2, 90, 1)

@@ -1,104 +1,19 @@
 """Rollouts, upgrades and lost pods under load, and what the status says when pods cannot run."""
 
-import hashlib
-import itertools
 import json
-import os
-import subprocess
-from contextlib import ExitStack, contextmanager
 
 import pytest
 
 from benchmarks.control_plane import CHART
-from tests.e2e.pool import IMAGE, RELEASE, Pool
-from tests.support.checkpoints import tiny_checkpoint
-from tests.support.pool import Server, prompt, with_numbered_tokens
+from tests.e2e.pool import RELEASE
+from tests.e2e.tiny import WORKERS, start, steady_load
 from tests.support.waiting import eventually
 
 pytestmark = [pytest.mark.e2e, pytest.mark.timeout(1800)]
 
-WEIGHTS = ("old", "new")
-TOKENS = 200
-# Small enough for a ConfigMap, by which any cluster's pods can have it.
-SHAPE = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
-WORKERS = {
-    "engine": {"kvCacheTokens": 4096, "prefixCache": False},
-    "resources": {"requests": {"cpu": "50m"}, "limits": {"cpu": 1}},
-    "template": {
-        "spec": {
-            "volumes": [{"name": name, "configMap": {"name": name}} for name in WEIGHTS],
-            "containers": [
-                {"name": "main", "volumeMounts": [{"name": name, "mountPath": f"/{name}"} for name in WEIGHTS]}
-            ],
-        }
-    },
-}
-
-
-@pytest.fixture(scope="module")
-def models(tmp_path_factory):
-    sources = [tiny_checkpoint(tmp_path_factory.mktemp("source"), seed=seed, **SHAPE) for seed in (0, 1)]
-    return {
-        name: with_numbered_tokens(source, tmp_path_factory.mktemp(name))
-        for name, source in zip(WEIGHTS, sources, strict=True)
-    }
-
-
-@pytest.fixture(scope="module")
-def references(models, tmp_path_factory):
-    """Prompts, each with the digests of its answers from `baton serve`. None of those has a near tie."""
-    with ExitStack() as stack:
-        logs = tmp_path_factory.mktemp("logs")
-        servers = [
-            stack.enter_context(Server("serve", logs, model=model, kv_cache_tokens=4096)) for model in models.values()
-        ]
-        found = []
-        for tokens in (prompt(100, seed) for seed in itertools.count()):
-            choices = [server.wait_until_ready().request(tokens, TOKENS, logprobs=2).choices[0] for server in servers]
-            if all(
-                max(top.values()) - min(top.values()) > 1e-3 for each in choices for top in each.logprobs.top_logprobs
-            ):
-                found.append((tokens, [hashlib.sha256(each.text.encode()).hexdigest() for each in choices]))
-            if len(found) == 3:
-                return found
-
-
-@pytest.fixture
-def pool(tools, namespace, tmp_path, models):
-    pool = Pool(tools, namespace, tmp_path)
-    for name, folder in models.items():
-        pool.kubectl(
-            "create", "configmap", name, *(f"--from-file={path.name}={path.resolve()}" for path in folder.iterdir())
-        )
-    return pool
-
-
-def start(pool, prefill=1, decode=2, **spec):
-    sizes = {"prefill": WORKERS | {"replicas": prefill}, "decode": WORKERS | {"replicas": decode}}
-    pool.apply(model={"source": "/old", "name": "model"}, routing={"disaggregate": "always"}, **sizes | spec)
-    pool.expect("Ready", "Serving")
-
-
-@contextmanager
-def steady_load(pool, references):
-    """Yields a function that waits for more answers, and says which weights gave them. No answer may be a blend."""
-
-    def weights(outcomes):
-        return {WEIGHTS[references[each["prompt"]][1].index(each["digest"])] for each in outcomes if "digest" in each}
-
-    def next_answers():
-        seen = len(outcomes()) + 3  # those that are open now
-        return weights(eventually(lambda: len(later := outcomes()[seen:]) > 5 and later, 120, 1))
-
-    with pool.load([tokens for tokens, _ in references], TOKENS, clients=3, pause=0.1) as outcomes:
-        assert next_answers() == {"old"}
-        yield next_answers
-    assert weights(outcomes())
-    pool.wait_until_clean()
-
 
 def test_lost_pods_a_bad_roll_a_good_one_and_a_scale_down_fail_no_request(pool, references):
-    start(pool, router={"replicas": 2})
+    start(pool, router={"replicas": 2}, transfer={"transport": "nixl"})
     eventually(
         lambda: [pool.get("bpool/smollm")["status"][role]["ready"] for role in ("decode", "router")] == [2, 2], 120, 1
     )
@@ -120,14 +35,6 @@ def test_lost_pods_a_bad_roll_a_good_one_and_a_scale_down_fail_no_request(pool, 
         pool.edit(decode={"replicas": 1}, router={"replicas": 1})
         eventually(lambda: len(set(before) & set(pool.kubectl("get", "pods").split())) == 1, 120, 1)
         assert next_answers() == {"new"}
-
-
-@pytest.fixture
-def next_image():
-    """Another name for the image, which is enough to replace every pod."""
-    if not (name := os.environ.get("E2E_NEXT_IMAGE")):
-        subprocess.run(["ctr", "-n", "k8s.io", "images", "tag", "--force", IMAGE, name := f"{IMAGE}-next"], check=True)
-    return name
 
 
 @pytest.mark.slow
@@ -152,8 +59,8 @@ def test_with_no_spare_room_a_roll_waits_and_then_gets_through_without_surge(poo
     start(pool, prefill=2)
     pool.expect("Progressing", "Complete")
     with steady_load(pool, references) as next_answers:
-        pool.kubectl("create", "quota", "room", "--hard=pods=6")  # with the router and the client
-        eventually(lambda: pool.get("quota/room")["status"]["used"]["pods"] == "6")
+        pool.kubectl("create", "quota", "room", "--hard=pods=7")  # with the routers and the client
+        eventually(lambda: pool.get("quota/room")["status"]["used"]["pods"] == "7")
         pool.edit(model={"source": "/new"})
         pool.expect("Progressing", "NoRoom", "exceeded quota")
         pool.edit(rollout={"maxSurge": 0})

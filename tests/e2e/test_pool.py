@@ -51,7 +51,7 @@ def test_the_life_of_a_pool(tools, namespace, tmp_path, example):
     assert eventually(lambda: pool.get("bpool/smollm")["status"]["transfer"], interval=1)["path"] == "tcp"
 
     pool.kubectl("delete", "bpool/smollm")
-    kinds = "bpool,deployments,replicasets,pods,services,endpointslices,secrets,poddisruptionbudgets"
+    kinds = "bpool,deployments,replicasets,pods,services,endpointslices,secrets,networkpolicies,poddisruptionbudgets"
     eventually(lambda: pool.kubectl("get", kinds, "-o", "name") == "", seconds=180, interval=2)
 
 
@@ -60,6 +60,7 @@ def test_a_pool_is_given_keys_and_a_stream_outlives_its_pod(tools, namespace, tm
     pool, spec = Pool(tools, namespace, tmp_path), example["spec"]
     spec["model"] |= {"name": "model", "dtype": "float32"}  # in bfloat16, a resumed stream may take another turn
     spec["prefill"]["replicas"], spec["decode"]["replicas"] = 0, 2
+    spec["router"] = {"replicas": 1}
     pool.kubectl("apply", "-f", "-", stdin=json.dumps(example))
     pool.expect("Ready", "Serving")
     (open_router,), workers = pool.pods("router"), pool.pods("decode")

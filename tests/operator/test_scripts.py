@@ -34,13 +34,15 @@ def test_the_workflow_passes_actionlint():
 
 
 def test_kind_names_what_is_missing_before_it_does_anything(run):
-    result, calls = run("kind.sh", docker="", kubectl="")
+    result, calls = run("kind.sh", docker="", git="", kubectl="")
     assert (result.returncode, result.stderr, calls) == (1, "make kind needs these on PATH: kind helm\n", [])
 
 
 def test_kind_installs_the_images_it_loaded_and_tests_its_own_cluster(run, tmp_path):
     docker = '[ "$1" != image ] || echo sha256:0123456789abcdef'
-    result, calls = run("kind.sh", docker=docker, kind="", kubectl="", helm="", make='echo "on $KUBECONFIG"')
+    result, calls = run(
+        "kind.sh", docker=docker, git=': >"$3"', kind="", kubectl="", helm="", make='echo "on $KUBECONFIG"'
+    )
     assert f"on {tmp_path}/.tools/kind.kubeconfig" in result.stdout
     steps = [
         "kind create cluster",
@@ -48,13 +50,14 @@ def test_kind_installs_the_images_it_loaded_and_tests_its_own_cluster(run, tmp_p
         "load docker-image --name baton localhost/baton:cpu-0123456789ab",
         "image.tag=base-0123456789ab,workerImage.tag=cpu-0123456789ab",
         "kubectl apply -f examples/kind.yaml",
+        "load docker-image --name baton localhost/baton:previous",
         "make e2e",
     ]
     assert [step for call in calls for step in steps if step in call] == steps
 
 
 def test_kind_stops_at_a_failed_build(run):
-    result, calls = run("kind.sh", docker='[ "$1" != build ]', kind="", kubectl="", helm="", make="")
+    result, calls = run("kind.sh", docker='[ "$1" != build ]', git="", kind="", kubectl="", helm="", make="")
     assert result.returncode == 1
     assert calls[-1].startswith("docker build")
 
