@@ -4,11 +4,10 @@ import signal
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from baton.core.adapters import FILE_VARIABLE
 from baton.core.errors import MODEL_REFUSED, OUT_OF_MEMORY
 from baton_operator.findings import Findings
 from baton_operator.objects import REVISION_LABEL, ROLE_LABEL, Object, condition, has_ended, is_going
-from baton_operator.pods import PROTOCOL_FLAG, variables_of
+from baton_operator.pods import PROTOCOL_FLAG
 
 _STARTING_NORMALLY = {"ContainerCreating", "PodInitializing"}
 _KILLED = 128 + signal.SIGKILL
@@ -45,15 +44,6 @@ def outdated_image(image: str) -> Reason:
         f"The image {image} is of another release than the operator. Set spec.image, or the chart's workerImage, to "
         "this release's. Until then the workers that serve go on, and of an edit only their number takes effect",
     )
-
-
-def without_adapters(deployments: list[Object], revision: str) -> Reason | None:
-    """For a pool that lists some. An upgrade leaves a worker Deployment's pods as they are while its image stays."""
-    for each in deployments:
-        current = each["metadata"].get("labels", {}).get(REVISION_LABEL) == revision
-        if current and FILE_VARIABLE not in variables_of(each["spec"]["template"]):
-            return Reason("AdapterRefused", "The workers are of a release that has no adapters. Name a newer image")
-    return None
 
 
 def downloading(pods: list[Object], revision: str, findings: Findings) -> Reason | None:
