@@ -26,6 +26,8 @@ def requests(draw):
         "choices": choices,
         "ended": draw(st.permutations(range(len(choices))))[: draw(st.integers(0, len(choices) - 1))],
         "priority": draw(st.integers(-1, 1)),
+        "tenant": draw(st.sampled_from(["a", "a", "b"])),
+        "request": draw(st.sampled_from(["", "batch"])),
         "logprobs": draw(st.sampled_from([None, 0, 2])),
     }
 
@@ -286,7 +288,6 @@ def test_a_streams_gap_bounds_the_chunks_beside_it(gap, chunk):
 
 def test_a_backlog_of_prompts_does_not_hold_up_one_that_a_peer_computes():
     bench = Bench(batch=8)
-    _, local, remote = (bench.add([token] * 20, 1) for token in range(3))
-    remote.remote = True
+    _, local, remote = (bench.add([token] * 20, 1, remote=token == 2) for token in range(3))
     bench.step()
     assert (local.admissions, remote.admissions) == (0, 1)

@@ -99,10 +99,10 @@ class Bench:
     def hooks(self, plan):
         return None
 
-    def add(self, prompt, max_tokens, generate=True, **fields):
+    def add(self, prompt, max_tokens, generate=True, remote=False, **fields):
         self._jobs += 1
         job = Job(id=str(self._jobs), fingerprint="", prompt=prompt, max_tokens=max_tokens, **fields)
-        return self.scheduler.add(job, generate)
+        return self.scheduler.add(job, generate, remote)
 
     def step(self):
         return self.engine.step(self)

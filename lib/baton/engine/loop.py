@@ -1,11 +1,11 @@
 """The engine's step loop. One thread runs it and owns the scheduler; other threads reach both through `call_soon`."""
 
 import queue
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import NoReturn, Protocol
 
+from baton.core.clock import active_time
 from baton.core.job import Event
 from baton.core.pace import Pace
 from baton.core.wire import Load, in_messages
@@ -13,6 +13,8 @@ from baton.engine import pacing
 from baton.engine.plan import LayerHooks, StepPlan, StepResult, StepRunner
 from baton.engine.scheduler import Scheduler
 from baton.engine.sequence import Sequence
+
+MAX_COMMANDS_PER_STEP = 512  # so that a burst of new jobs does not stall the running streams
 
 Publish = Callable[[list[tuple[str, Event]], Load], None]
 
@@ -34,7 +36,7 @@ class Engine:
         runner: StepRunner,
         publish: Publish,
         overlap: bool = False,
-        clock: Callable[[], float] = time.perf_counter,
+        clock: Callable[[], float] = active_time,
     ) -> None:
         """With `overlap`, a step is launched before the last one's tokens are read, so that a GPU never waits."""
         self.scheduler = scheduler
@@ -45,6 +47,7 @@ class Engine:
         self._clock = clock
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()  # a few entries for each live job
         self._published = Load()
+        self._estimator = pacing.PaceEstimator()
         self._step_began = 0.0
         self._busy: tuple[float, list[StepPlan]] | None = None  # since when `step` has run, and what it may wait for
         self._in_flight: tuple[StepPlan, Callable[[], StepResult]] | None = None
@@ -71,12 +74,14 @@ class Engine:
         """Return whether another step may find work without anything new in the inbox."""
         plans = [self._in_flight[0]] if self._in_flight else []
         self._busy = self._clock(), plans
-        while not self._inbox.empty():
+        for _ in range(MAX_COMMANDS_PER_STEP):
+            if self._inbox.empty():
+                break
             self._inbox.get()()
 
+        retractions = self.scheduler.retractions
         for sequence in self.scheduler.admit():
             observer.admitted(sequence)
-        retractions = self.scheduler.retractions
         plan = self.scheduler.plan()
         plans.append(plan)
         if self.scheduler.events or not plan.segments:
@@ -90,20 +95,20 @@ class Engine:
         if step:
             self._complete(*step)
         self._busy = None
-        return bool(step or self._in_flight) or self.scheduler.retractions > retractions
+        return bool(step or self._in_flight) or self.scheduler.retractions > retractions or not self._inbox.empty()
 
     def _rest(self, first_pace: Pace) -> None:
         try:
             work = self._inbox.get(timeout=pacing.REST_SECONDS)
         except queue.Empty:
-            self.scheduler.pace = pacing.rested(self.scheduler.pace, first_pace)
+            self.scheduler.pace = self._estimator.rested(self.scheduler.pace, first_pace)
         else:
             work()
 
     def _complete(self, plan: StepPlan, result: Callable[[], StepResult]) -> None:
         drawn = result()
         began, self._step_began = self._step_began, self._clock()
-        self.scheduler.pace = pacing.updated(self.scheduler.pace, plan, self._step_began - began)
+        self.scheduler.pace = self._estimator.updated(self.scheduler.pace, plan, self._step_began - began)
         self.scheduler.complete(plan, drawn)
         self.publish()
         if self.completed:

@@ -11,15 +11,17 @@ from typing import Protocol
 
 from baton.core.hashing import branch, salted
 from baton.core.job import Admitted, Event, Failed, Job
-from baton.core.pace import Pace
-from baton.core.wire import GROWTH_TOKENS, Load
+from baton.core.pace import ChunkBudget, Pace
+from baton.core.shares import Shares
+from baton.core.wire import Load
+from baton.engine.fairness import PromptBacklog, passing_first, victim_for_growth, victims_for
 from baton.engine.forks import Family
 from baton.engine.lookup import PromptLookup
 from baton.engine.pages import PagePool
 from baton.engine.plan import Segment, StepPlan, StepResult
-from baton.engine.sequence import Sequence
+from baton.engine.sequence import Sequence, growth_pages
 from baton.engine.underway import Underway
-from baton.engine.waiting import WaitingQueue
+from baton.engine.waiting import Gate, WaitingQueue
 
 MAX_DRAFTS_PER_STEP = 64  # each takes a row of logits
 UNDISTURBED_EVERY = 8  # steps. Only a step without prompts shows what the streams alone cost by now.
@@ -47,15 +49,6 @@ class Guides(Protocol):
         """Move its guide past its newest tokens."""
 
 
-class Gate(Protocol):
-    """Why a sequence may have to stay in the queue. It is made from the running ones, for one `admit`."""
-
-    def holds_back(self, sequence: Sequence) -> bool: ...
-
-    def add(self, sequence: Sequence) -> None:
-        """It has been admitted."""
-
-
 class Scheduler:
     def __init__(self, pool: PagePool, limits: Limits, root_hash: bytes) -> None:
         self.pool = pool
@@ -69,12 +62,15 @@ class Scheduler:
         self.events: list[tuple[str, Event]] = []  # by job id, until the loop takes them
         self.root_hash = root_hash
         self._paced_steps = itertools.count(1)
+        self._contested_steps = itertools.count(1)
         self._numbers = itertools.count()
         self._waiting = WaitingQueue()
         self._running: dict[int, Sequence] = {}  # oldest first
         self._live: dict[int, Sequence] = {}  # those, and the ended ones that are still held
+        self._demand = Shares()  # of running and waiting sequences together
+        self._victims: dict[Sequence, None] = {}  # to be retracted, once no step in flight holds them
         self._prompt_tokens_computed = self._drafts = self._right_drafts = self._jumped = 0
-        self._prompt_tokens_admitted = self._prefix_hit_tokens = 0
+        self._prompt_tokens_admitted = self._prefix_hit_tokens = self._steps = 0
 
     @property
     def idle(self) -> bool:
@@ -90,6 +86,7 @@ class Scheduler:
             pages=self.pool.counts(),
             prompt_tokens_computed=self._prompt_tokens_computed,
             retractions=self.retractions,
+            steps=self._steps,
             queued_tokens=sum(unread) + self._waiting.tokens,
             pace=self.pace,
             speculated_tokens=self._drafts,
@@ -116,29 +113,21 @@ class Scheduler:
         return leader
 
     def admit(self) -> Iterator[Sequence]:
-        """Give whole prompts their pages, in order, until the next step is full.
+        """Give whole prompts their pages, in fair order, until the next step is full.
 
         It yields each job's leader, the first time only. The caller may make that wait.
         """
-        if not self._waiting or len(self._running) >= self.limits.requests:
+        waiting, running = self._waiting, self._running.values()
+        waiting.unpark()
+        if not waiting or (len(running) >= self.limits.requests and not waiting.is_outweighed()):
             return
-        backlog = sum([sequence.ready_tokens for sequence in self._running.values()])
-        headroom = self._growth(self._running.values())
-        gates = [make(self._running.values()) for make in self.gates]
-        for sequence in self._waiting:
-            if sequence.waits or (backlog >= self.limits.batch_tokens and not sequence.remote):
-                continue
-            if any(gate.holds_back(sequence) for gate in gates):
-                continue
-            if (pages := self.limits.pages_for(len(sequence.tokens))) > self.pool.usable:
-                # A quarantine may never end, and another worker may have room.
-                message = f"The request needs {pages} KV pages, and a quarantine leaves this worker {self.pool.usable}."
-                self.fail(sequence, Failed("unavailable", message))
-                continue
-            headroom += self._growth([sequence])
-            if not self._lease(sequence, headroom if self._running else 0):
-                return
-            self._waiting.discard(sequence)
+        backlog = PromptBacklog(running, self._demand, self.limits.batch_tokens)
+        headroom = growth_pages(running, self.limits.page_size)
+        gates = [make(running) for make in self.gates]
+        held_back: set[Sequence] = set()
+        while sequence := self._lease_next(backlog, headroom, gates, held_back):
+            headroom += growth_pages([sequence], self.limits.page_size)
+            waiting.take_slot(sequence)
             self._running[sequence.number] = sequence
             sequence.admissions += 1
             if sequence.admissions == 1 and sequence.family.has_prompt:
@@ -148,17 +137,18 @@ class Scheduler:
                 self._prefix_hit_tokens += min(sequence.computed, len(sequence.job.prompt))
                 self.events.append((sequence.job.id, Admitted(cached_tokens=sequence.computed)))
                 yield sequence
-            backlog += sequence.ready_tokens
+            backlog.add(sequence)
             if sequence.computed == sequence.max_length:
                 self._stop(sequence)
             for gate in gates:
                 gate.add(sequence)
-            if len(self._running) >= self.limits.requests:
-                return
 
     def plan(self) -> StepPlan:
         """Streams come first, and chunks of prompts fill what they leave of the step's tokens and time."""
         ready = [(sequence, sequence.ready_tokens) for sequence in self._running.values()]
+        if self._victims:
+            ready = [entry for entry in ready if entry[0] not in self._victims]
+            self._retract_victims()
         streams = [sequence for sequence, count in ready if count == 1][: self.limits.batch_tokens]
         segments = []
 
@@ -172,15 +162,23 @@ class Scheduler:
                 return StepPlan(segments)  # The one to retract is in flight, and must not be planned again.
 
         budget = self.limits.batch_tokens - sum([len(segment.tokens) for segment in segments])
-        budget = min(budget, self._tolerated_tokens(streams))
-        for sequence, count in ready:
-            if count > 1 and budget and (segment := self._advance(sequence, min(count, budget), [])):
+        gaps = {sequence.gap_seconds for sequence in streams if sequence.gap_seconds is not None}
+        if gaps and not next(self._paced_steps) % UNDISTURBED_EVERY:
+            return StepPlan(segments)
+        chunks = ChunkBudget(self.pace, gaps)
+        prompts = [entry for entry in ready if entry[1] > 1]
+        if len(prompts) > 1 and next(self._contested_steps) % 2:  # The other steps go by age, so all are read.
+            prompts = passing_first(prompts, self._demand)
+        for sequence, count in prompts:
+            count = budget and chunks.take(sequence.planned, min(count, budget))
+            if count and (segment := self._advance(sequence, count, [])):
                 segments.append(segment)
                 budget -= len(segment.tokens)
         return StepPlan(segments)
 
     def complete(self, plan: StepPlan, result: StepResult) -> None:
         """Take in a finished step."""
+        self._steps += 1
         for number, reason in result.failures.items():
             self.fail(self._live[number], Failed("invalid_request", reason))
         for segment, tokens in zip(plan.segments, result.tokens, strict=True):
@@ -262,7 +260,9 @@ class Scheduler:
 
     def _new_sequence(self, number: int, job: Job, family: Family, choice: int) -> Sequence:
         max_length = min(len(job.prompt) + job.max_tokens, self.limits.context_tokens)
-        sequence = Sequence(number, job, family, choice, job.tokens(choice), max_length)
+        owner = job.tenant, job.request or family.leader
+        sequence = Sequence(number, job, family, choice, job.tokens(choice), max_length, owner)
+        self._demand.add(owner)
         if job.grammar is not None and family.answers and job.max_tokens:
             assert self.guides
             self.guides.start(sequence)
@@ -286,25 +286,66 @@ class Scheduler:
             self._waiting.add(fork, len(fork.tokens) - len(fork.hashes) * self.limits.page_size)
 
     def _stop(self, sequence: Sequence) -> None:
-        sequence.ended = True
+        if not sequence.ended:
+            sequence.ended = True
+            self._demand.add(sequence.owner, -1)
         self._waiting.discard(sequence)
-        self._running.pop(sequence.number, None)
+        if self._running.pop(sequence.number, None):
+            self._waiting.release_slot(sequence)
         self._release_if_unheld(sequence)
 
+    def _lease_next(
+        self, backlog: PromptBacklog, headroom: int, gates: list[Gate], held_back: set[Sequence]
+    ) -> Sequence | None:
+        """Once a sequence lacks a slot or pages, those of later tenants get in only by preempting."""
+        blocked = False
+        for sequences in self._waiting.by_tenant():
+            backlogged = False
+            for sequence in sequences:
+                if not sequence.remote and (backlogged := backlogged or backlog.is_full_for(sequence)):
+                    if not self._waiting.remote:
+                        break
+                elif sequence in held_back or any(gate.holds_back(sequence) for gate in gates):
+                    held_back.add(sequence)
+                elif (pages := self.limits.pages_for(len(sequence.tokens))) > (usable := self.pool.usable):
+                    # A quarantine may never end, and another worker may have room.
+                    message = f"The request needs {pages} KV pages, and a quarantine leaves this worker {usable}."
+                    self.fail(sequence, Failed("unavailable", message))
+                else:
+                    growth = growth_pages([sequence], self.limits.page_size)
+                    spare = headroom + growth if self._running else 0
+                    if (not blocked and self._lease(sequence, spare)) or self._preempt_for(sequence, growth):
+                        return sequence
+                    blocked = True
+                    break
+        return None
+
+    def _preempt_for(self, sequence: Sequence, growth: int) -> bool:
+        """Lease its pages at the cost of larger owners. It leaves them no headroom, since they yield when they grow."""
+        if self._victims or not (victims := victims_for(sequence, self._running.values(), self._waiting.slots)):
+            return False
+        cached = sum(map(self.pool.has, self._hashes(sequence, sequence.skippable_tokens)))
+        missing = self.limits.pages_for(len(sequence.tokens)) + growth - cached - self.pool.available
+        if missing > sum(len(victim.lease.pages) for victim in victims):
+            return False
+        for victim in victims:
+            if self._victims and missing <= 0:
+                return False
+            if not self._victims and self._lease(sequence, growth):
+                return True
+            missing -= len(victim.lease.pages)
+            self._retract(victim)
+        return self._lease(sequence, growth)
+
     def _lease(self, sequence: Sequence, headroom: int) -> bool:
+        if len(self._running) >= self.limits.requests:
+            return False
         hashes = self._hashes(sequence, sequence.skippable_tokens)
         lease = self.pool.lease(hashes, self.limits.pages_for(len(sequence.tokens)), headroom)
         if lease:
             sequence.lease = lease
             sequence.computed = sequence.planned = len(lease.path) * self.limits.page_size
         return lease is not None
-
-    def _tolerated_tokens(self, streams: list[Sequence]) -> int:
-        """How many prompt tokens may share a step with these streams."""
-        gaps = {sequence.gap_seconds for sequence in streams if sequence.gap_seconds is not None}
-        if not gaps:
-            return self.limits.batch_tokens
-        return min(map(self.pace.prompt_tokens_within, gaps)) if next(self._paced_steps) % UNDISTURBED_EVERY else 0
 
     def _advance(self, sequence: Sequence, count: int, drafts: list[int]) -> Segment | None:
         pages = -(-(sequence.planned + count) // self.limits.page_size)
@@ -316,19 +357,28 @@ class Scheduler:
         return sequence.advance(count, [], pages)
 
     def _make_room(self, sequence: Sequence, pages: int) -> bool:
-        """Grow a sequence, retracting the youngest ones if need be. That may reach the sequence itself."""
+        """Grow a sequence, retracting others if need be. That may reach the sequence itself."""
         while sequence.number in self._running:
             if self.pool.grow(sequence.lease, pages):
                 return True
-            victim = next(other for other in reversed(self._running.values()) if not other.waits)
-            if victim.holds:
+            if self._victims:
                 break
-            self._retract(victim)
+            self._retract(victim_for_growth(self._running.values(), self._waiting.slots))
         return False
+
+    def _retract_victims(self) -> None:
+        victims, self._victims = self._victims, {}
+        for victim in victims:
+            if not victim.ended and not victim.waits:
+                self._retract(victim)
 
     def _retract(self, sequence: Sequence) -> None:
         """It keeps its tokens, and computes their KV again, less what the cache still has by then."""
+        if sequence.holds:
+            self._victims[sequence] = None
+            return
         del self._running[sequence.number]
+        self._waiting.release_slot(sequence)
         self.pool.release(sequence.lease)
         sequence.computed = sequence.planned = 0
         self._waiting.add(sequence, len(sequence.tokens))
@@ -342,15 +392,6 @@ class Scheduler:
             self.pool.release(sequence.lease)
             if not self.pool.prefix_cache and not sequence.family.numbers:
                 self.pool.forget(self._hashes(sequence, len(sequence.job.prompt)))
-
-    def _growth(self, sequences: Iterable[Sequence]) -> int:
-        """The pages that they may soon need, on top of those that their tokens fill."""
-        size, pages = self.limits.page_size, 0
-        for sequence in sequences:
-            length = len(sequence.tokens)
-            soon = length + GROWTH_TOKENS if length + GROWTH_TOKENS < sequence.max_length else sequence.max_length
-            pages += (soon - 1) // size - (length - 1) // size
-        return pages
 
     def _hashes(self, sequence: Sequence, length: int) -> list[bytes]:
         return sequence.page_hashes(length, self.limits.page_size)

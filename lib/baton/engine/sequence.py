@@ -1,10 +1,13 @@
 """One choice of one job, as the scheduler sees it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from baton.core.hashing import chain
 from baton.core.job import Job, Tokens
+from baton.core.shares import Owner
+from baton.core.wire import GROWTH_TOKENS
 from baton.engine.forks import Family
 from baton.engine.lookup import PromptLookup
 from baton.engine.pages import Lease
@@ -36,6 +39,7 @@ class Sequence:
     choice: int
     tokens: list[int]  # the prompt, then the answer so far
     max_length: int  # of `tokens`. A sequence that starts at this length only has its KV computed.
+    owner: Owner  # whose share of the slots it counts in
     lookup: PromptLookup | None = None
     guide: Guiding | None = None
     gap_seconds: float | None = None  # how long other prompts may make its steps
@@ -146,3 +150,13 @@ class Sequence:
         scores, hidden = result.scores.get(self.number), result.hidden.get(self.number)
         forced = sum(isinstance(each, int) for each in self.guide.allowed[:taken]) if self.guide else 0
         return Tokens(drawn[:taken], finish, self.choice, scores and scores[:taken], hidden and hidden[:taken], forced)
+
+
+def growth_pages(sequences: Iterable[Sequence], page_size: int) -> int:
+    """The pages that they may soon need, on top of those that their tokens fill."""
+    pages = 0
+    for sequence in sequences:
+        length = len(sequence.tokens)
+        soon = length + GROWTH_TOKENS if length + GROWTH_TOKENS < sequence.max_length else sequence.max_length
+        pages += (soon - 1) // page_size - (length - 1) // page_size
+    return pages

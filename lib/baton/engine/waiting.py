@@ -1,43 +1,84 @@
-"""The sequences that have no pages yet, next first. There may be thousands, so no step should have to walk them."""
+"""The sequences that have no pages yet, in the order of a FairQueue. There may be thousands."""
 
-from bisect import bisect_left
 from collections.abc import Iterator
+from typing import Protocol
 
+from baton.core.fair_queue import FairQueue
+from baton.core.shares import Shares
 from baton.engine.sequence import Sequence
 
-_Rank = tuple[bool, int, int, int]
+
+class Gate(Protocol):
+    """Why a sequence may have to stay in the queue. It is made from the running ones, for one `admit`."""
+
+    def holds_back(self, sequence: Sequence) -> bool: ...
+
+    def add(self, sequence: Sequence) -> None:
+        """It has been admitted."""
 
 
 class WaitingQueue:
-    """Jobs that have begun come first, then those of lower priority, then those that came sooner."""
-
     def __init__(self) -> None:
         self.tokens = 0  # that this worker will have to compute for them
-        self._order: list[Sequence] = []
-        self._entries: dict[Sequence, tuple[_Rank, int]] = {}
+        self.remote: set[Sequence] = set()  # those whose prompt a peer is to compute
+        self._queue = FairQueue[Sequence]()
+        self._tokens: dict[Sequence, int] = {}
+        self._parked: dict[Sequence, None] = {}  # out of the order while they wait for something else
 
     def __len__(self) -> int:
-        return len(self._order)
+        return len(self._tokens)
 
-    def __iter__(self) -> Iterator[Sequence]:
-        """Each may be discarded as it comes, and one that is added in its place comes next."""
-        order, index = self._order, 0
-        while index < len(order):
-            yield (sequence := order[index])
-            index += sequence in self._entries
+    @property
+    def slots(self) -> Shares:
+        """Of the running sequences."""
+        return self._queue.held
+
+    def by_tenant(self) -> Iterator[Iterator[Sequence]]:
+        """Each tenant's sequences that wait only for admission, next first."""
+        return map(self._unblocked, self._queue.by_tenant())
+
+    def is_outweighed(self) -> bool:
+        """Whether some tenant's next sequence may preempt a running one."""
+        firsts = (next(sequences, None) for sequences in self.by_tenant())
+        return any(first and self.slots.outweigh(first.owner) for first in firsts)
 
     def add(self, sequence: Sequence, tokens: int) -> None:
-        job, leader = sequence.job, sequence.family.leader
-        begun = job.begun or sequence.admissions > 0 or sequence.number != leader
-        rank = not begun, job.priority, leader, sequence.number
-        self._order.insert(self._place(rank), sequence)
-        self._entries[sequence] = rank, tokens
+        self._tokens[sequence] = tokens
         self.tokens += tokens
+        if sequence.remote:
+            self.remote.add(sequence)
+        self._enqueue(sequence)
 
     def discard(self, sequence: Sequence) -> None:
-        if sequence in self._entries:
-            del self._order[self._place(self._entries[sequence][0])]
-            self.tokens -= self._entries.pop(sequence)[1]
+        if sequence in self._tokens:
+            self.tokens -= self._tokens.pop(sequence)
+            self.remote.discard(sequence)
+            self._parked.pop(sequence, None)
+            self._queue.discard(sequence)
 
-    def _place(self, rank: _Rank) -> int:
-        return bisect_left(self._order, rank, key=lambda sequence: self._entries[sequence][0])
+    def take_slot(self, sequence: Sequence) -> None:
+        self.discard(sequence)
+        self._queue.hold(sequence.owner, 1)
+
+    def release_slot(self, sequence: Sequence) -> None:
+        self._queue.hold(sequence.owner, -1)
+
+    def unpark(self) -> None:
+        for sequence in [each for each in self._parked if not each.waits]:
+            del self._parked[sequence]
+            self._enqueue(sequence)
+
+    def _enqueue(self, sequence: Sequence) -> None:
+        job = sequence.job
+        begun = job.begun or sequence.admissions > 0 or sequence.number != sequence.family.leader
+        self._queue.add(sequence, sequence.owner, sequence.number, job.priority, begun)
+
+    def _unblocked(self, sequences: Iterator[Sequence]) -> Iterator[Sequence]:
+        for sequence in sequences:
+            if sequence not in self._tokens:
+                continue  # Its job has failed since the iteration began.
+            if sequence.waits:
+                self._queue.discard(sequence)
+                self._parked[sequence] = None
+            else:
+                yield sequence

@@ -19,7 +19,8 @@ from baton.core.framing import FrameReader, frame
 from baton.core.job import Admitted, Event, Failed, HandedOver, Job, Label, Timed, Tokens
 from baton.core.logs import about
 from baton.core.settings import WorkerSettings
-from baton.core.wire import MAX_WORKER_CHOICES, Dispatch, Listed, Load
+from baton.core.shares import Shares
+from baton.core.wire import Dispatch, Listed, Load
 from baton.engine.tiers.tier import TierCounts
 from baton.worker.cache_feed import CacheMirror
 from baton.worker.channel import (
@@ -48,6 +49,8 @@ from baton.worker.traffic import Traffic
 
 log = logging.getLogger(__name__)
 
+MAX_CHOICES_HELD = 16384  # running and waiting together, of all routers and of its own clients
+
 Deliver = Callable[[Event], None]
 
 _messages = FrameReader[Message](Message)
@@ -75,7 +78,7 @@ class EngineClient:
         self.encoded_views = 0
         self.downloading = False
         self.missed_probes = 0  # since it last showed that it makes progress
-        self._choices = 0
+        self._choices = Shares()
         self._settings = settings
         self._streams: dict[str, Deliver] = {}
         self._labels: dict[str, Label | None] = {}  # of the same jobs
@@ -142,19 +145,21 @@ class EngineClient:
         job_id, choices = dispatch.job.id, len(dispatch.job.choices)
         if job_id in self._streams:
             raise RequestError("invalid_request", "A job with this id is already running.", "id")
-        if self._choices + choices > MAX_WORKER_CHOICES:
-            raise RequestError("overloaded", f"This worker is already writing {self._choices} answers.")
+        owner = dispatch.job.tenant, dispatch.job.request or job_id
+        if not self._choices.allows(owner, choices, MAX_CHOICES_HELD):
+            message = f"The sender has used up its share of this worker's {MAX_CHOICES_HELD} answers."
+            raise RequestError("overloaded", message)
         span = self._span_of(dispatch.job, worker, received := time.monotonic())
         self._send(Submit(dispatch, received, traced=span is not None))
         self._streams[job_id], self._labels[job_id] = deliver, dispatch.job.label
         if dispatch.timed or span:
             self._timings[job_id] = _Timing(deliver if dispatch.timed else None, span)
-        self._choices += choices
+        self._choices.add(owner, choices)
         try:
             yield
         finally:
             del self._streams[job_id], self._labels[job_id]
-            self._choices -= choices
+            self._choices.add(owner, -choices)
             self._send(Close(job_id))
 
     def end_choice(self, job_id: str, choice: int) -> None:

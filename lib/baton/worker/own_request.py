@@ -11,6 +11,7 @@ from msgspec import structs
 from baton.api.journal import Entry
 from baton.core.arrival import Arrival
 from baton.core.backlog import Backlog
+from baton.core.clock import active_time
 from baton.core.course import current_course
 from baton.core.errors import RequestError
 from baton.core.gaps import Gaps
@@ -60,9 +61,12 @@ class OwnRequest:
         self._attempt.enter_context(self._submit(dispatch, self._deliver))
 
     async def _wait(self, arrival: Arrival, timeout: float) -> None:
+        began = time.monotonic() - active_time()
         while not self._unread:
-            if (left := timeout - arrival.waited(time.monotonic())) <= 0:
-                raise RequestError("overloaded", "The worker had no room for the request in time.")
+            paused = time.monotonic() - active_time() - began
+            if (left := timeout + paused - arrival.waited(time.monotonic())) <= 0:
+                limit = f"The request has waited for {timeout:g} s, which queue_timeout_seconds allows."
+                raise RequestError("overloaded", f"The worker had no room for the request. {limit}")
             await asyncio.wait([self._unread.arrival()], timeout=left)
 
     def _deliver(self, event: Event) -> None:
