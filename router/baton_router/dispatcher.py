@@ -9,98 +9,91 @@ import math
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
+from operator import attrgetter
 
 from msgspec import structs
 
 from baton.core.arrival import Arrival
+from baton.core.backlog import MAX_UNREAD_EVENTS
 from baton.core.errors import WEIGHTS_REPLACED, RequestError
 from baton.core.gaps import Gaps
 from baton.core.job import Admitted, Event, Failed, HandedOver, Job, Kept, PromptScores, Timed, Tokens
-from baton.core.wire import MAX_WAIT_SECONDS, Close, Dispatch, EndChoice, Listed, WorkerStatus
+from baton.core.shares import Shares
+from baton.core.wire import MAX_WAIT_SECONDS, Close, Dispatch, EndChoice, WorkerStatus
+from baton_router.availability import Availability
 from baton_router.itinerary import Cause, Itinerary, Leg, Progress
 from baton_router.pairing import Pair
 from baton_router.placement import Policy, place_job
-from baton_router.request import MAX_BREAKS, Attempt, Member, Names, Request
-from baton_router.roster import Roster
+from baton_router.rebalancing import surplus_for
+from baton_router.request import MAX_BREAKS, MAX_OPEN_REQUESTS, TOO_MANY, Attempt, Member, Request
+from baton_router.waiting import Timers, WaitingRequests
 
 TICK_SECONDS = 0.25
-MAX_WAITING = 4096  # requests that no worker has taken. Each worker has a queue of its own too.
-MAX_HOLD_SECONDS = 3600  # beyond a request's deadline, while a worker loads
+MAX_BUFFERED_EVENTS = 16 * MAX_UNREAD_EVENTS  # of an answer that must end before its weights go
 SHUN_SECONDS = 0.5  # before a request goes back to a worker that refused it
-_ORPHAN_MARGIN_SECONDS = 5  # so that the router's own deadline is the one that a client meets
 SHUT_DOWN = Failed("unavailable", "The router shut down before the answer was complete.")
 
 
-class Dispatcher:
-    def __init__(self, policy: Policy, queue_timeout: float, mint_room: Callable[[], int]) -> None:
-        self.roster = Roster()
+class Dispatcher(Availability):
+    def __init__(self, policy: Policy, queue_timeout: float | None, mint_room: Callable[[], int]) -> None:
+        super().__init__(policy, queue_timeout)
         self.resumptions: Counter[Cause] = Counter()
         self.gaps = Gaps()
-        self._policy = policy
-        self._queue_timeout = queue_timeout
         self._mint_room = mint_room
         self._numbers = itertools.count(1)
-        self._waiting: dict[Request, None] = {}
-        self._queued: dict[Request, None] = {}  # on workers, and subject to their deadlines
-        self._held_until = -math.inf
+        self._open: dict[Request, None] = {}
+        self._open_shares = Shares()
+        self._waiting = WaitingRequests()
+        self._timers = Timers()  # of the waiting requests, and of the new ones in workers' queues
+        self._ticked = -math.inf
 
-    def ready(self) -> bool:
-        return self.roster.any_pair(self._policy.always) is not None
-
-    def likely_pair(self) -> Pair[Member] | None:
-        """Where a request would go now, or else a decode worker that it would wait for."""
-        return self.roster.any_pair(self._policy.always) or self.roster.any_pair(needs_prefill=False)
-
-    def able_decodes(self) -> list[WorkerStatus]:
-        """Those whose weights can be served now."""
-        served = self.roster.served_models(self._policy.always)
-        ready = (member.status for member in self.roster.members if member.ready)
-        return [each for each in ready if each.role == "decode" and (each.fingerprint, each.files_digest) in served]
-
-    def adapters(self, fingerprint: str) -> dict[str, Listed]:
-        return self.roster.adapters(self._policy.always, fingerprint)
-
-    def can_serve(self, job: Job) -> bool:
-        return self.roster.can_serve(job, self._needs_prefill(job))
-
-    def has_vacancy(self, job: Job, names: Names, now: float) -> bool:
-        """`names` is filled in, to be given again."""
-        request = Request(job, 0, Arrival(now), now, names=names)
-        return bool(self.roster.pair_for(request, self._needs_prefill(job), now, vacant=True))
-
-    def requests(self) -> set[Request]:
+    def requests(self) -> list[Request]:
         """All but the paused ones."""
-        return {*self._waiting, *(each for member in self.roster.members for each in member.calls.values())}
-
-    def extended(self, deadline: float) -> float:
-        """While nothing can serve and a worker is loading, a wait does not count."""
-        return max(deadline, min(self._held_until, deadline + MAX_HOLD_SECONDS))
+        return [request for request in self._open if not request.paused]
 
     # What clients do
 
     def submit(self, job: Job, arrival: Arrival, now: float, itinerary: Itinerary | None = None) -> Request:
         """Its `events` get an Admitted unless it has begun, then Tokens until every choice has ended, or a Failed."""
-        request = Request(job, next(self._numbers), arrival, arrival.at + self._queue_timeout, announced=job.begun)
+        request = Request(job, next(self._numbers), arrival, arrival.at, announced=job.begun)
         request.itinerary, request.token_times = itinerary, [-math.inf] * len(job.choices)
-        self._waiting[request] = None
+        if not self._open_shares.allows(request.owner, 1, MAX_OPEN_REQUESTS):
+            last = self._waiting.last_of(job.tenant)
+            shed = last if last and not last.job.begun and last.job.priority > job.priority else request
+            self._fail(shed, TOO_MANY, now)
+            if shed is request:
+                return request
+        self._open[request] = None
+        self._open_shares.add(request.owner)
+        self._enqueue(request)
         self._place(request, now)
-        if len(self._waiting) > MAX_WAITING and not (last := max(self._waiting, key=_rank)).job.begun:
-            self._fail(last, Failed("overloaded", f"{MAX_WAITING} requests are already waiting for a worker."), now)
         return request
 
     def resume(self, request: Request, now: float) -> None:
         """The client of a paused request has caught up."""
-        request.paused, request.deadline = False, now + self._queue_timeout
+        request.paused, request.since = False, now
         request.token_times = [-math.inf] * len(request.token_times)  # That gap was the client's own doing.
-        self._waiting[request] = None
+        self._enqueue(request)
         self._place(request, now)
 
     def cancel(self, request: Request, now: float, error: str | None = None) -> None:
         """It is harmless once the request has ended. Only its timeline and its trace need the time."""
-        self._waiting.pop(request, None)
-        self._abandon(request, now, error=error)
-        request.paused = False
+        if request in self._open:
+            del self._open[request]
+            self._open_shares.add(request.owner, -1)
+            self._waiting.discard(request)
+            self._abandon(request, now, error=error)
+            request.paused = False
+
+    def finish_streams(self, fingerprint: str, now: float) -> bool:
+        """Let the answers of weights that are about to go run ahead of slow clients. Return whether all are done."""
+        requests = [request for request in self._open if request.job.fingerprint == fingerprint]
+        for request in requests:
+            request.unread_limit = MAX_BUFFERED_EVENTS
+            if request.paused and len(request.events) < MAX_BUFFERED_EVENTS:
+                self.resume(request, now)
+        return not any(each.attempt or (each.job.begun and each in self._waiting) for each in requests)
 
     def stop(self, now: float) -> None:
         """End every request with an error, which tells a client more than a cut connection does."""
@@ -111,16 +104,23 @@ class Dispatcher:
 
     def report(self, member: Member, status: WorkerStatus, now: float) -> None:
         """A member joins with its first status."""
-        joins = member not in self.roster
-        changed = joins or (status.ready, status.state) != (member.status.ready, member.status.state)
+        joins, before = member not in self.roster, member.status
+        was_ready = member.ready and not joins
+        changed = joins or (status.ready, status.state, status.paused) != (before.ready, before.state, before.paused)
         if joins:
             self.roster.join(member)
         self.roster.update(member, status)
         member.heard = member.reported = now
+        member.silent_ticks = 0
+        if _work_done(status) != _work_done(before):
+            member.progressed = now
         if status.stuck and member.calls:
             self._lose_calls(member, now)
         elif changed:
-            self.tick(now)
+            for request in surplus_for(member, self.roster.members) if member.ready and not was_ready else ():
+                self._abandon(request, now)
+                self._enqueue(request)
+            self._review(now)
 
     def lose(self, member: Member, now: float) -> None:
         """Its link has ended, or has been silent for too long."""
@@ -158,42 +158,48 @@ class Dispatcher:
             request.events.put(event)
 
     def tick(self, now: float) -> None:
-        """Call it every TICK_SECONDS."""
+        """Call it every TICK_SECONDS. Its cost does not grow with the number of requests that wait."""
         self.roster.index.tick()
+        self.timeout.tick(now)
         for member in self.roster.members:
-            member.full = False
-            if member.status.loading and self._policy.waits_for_workers and not self.ready():
-                self._held_until = now + self._queue_timeout
-        if self._waiting and (served := self.roster.served_models(self._policy.always)):
-            self._return_outdated(served, now)
-        for request in [each for each in [*self._waiting, *self._queued] if self._is_late(each, now)]:
-            self._expire(request, now)
-        self._place_waiting(now)
-        for member in self.roster.members:
-            if not member.status.ready and not member.status.paused:  # which waits for its requests
-                self._relieve(member, now)
+            member.silent_ticks = 0 if member.heard > self._ticked else member.silent_ticks + 1
+        self._ticked = now
+        for request in self._timers.take_due(now):
+            if (deadline := self._deadline(request, now)) <= now:
+                self._expire(request, now)
+            else:
+                self._timers.set(request, deadline)
+        self._review(now)
 
     # Starting an attempt
 
-    def _needs_prefill(self, job: Job) -> bool:
-        return not job.begun and not job.inputs and self._policy.needs_prefill(len(job.prompt))
+    def _enqueue(self, request: Request) -> None:
+        self._waiting.put(request)
+        self._timers.set(request, request.since + self.timeout.seconds)
 
-    def _return_outdated(self, served: set[tuple[str, str]], now: float) -> None:
-        """One that has been admitted waits for its own weights for as long as it may."""
-        for request in list(self._waiting):
-            job = request.job
-            gone = not any(job.made_for(*each) for each in served) or (job.adapter and not self.roster.has_weights(job))
-            if gone and (not request.announced or self._is_late(request, now)):
-                request.outdated = True
-                self._fail(request, Failed("unavailable", WEIGHTS_REPLACED), now)
+    def _review(self, now: float) -> None:
+        for member in self.roster.members:
+            member.full, member.refused = False, {}
+        for requests in self._waiting.by_model():
+            if self._is_outdated(next(iter(requests)).job):
+                for request in [each for each in requests if not each.announced]:  # The rest wait for their weights.
+                    self._expire(request, now)
+        self._place_waiting(now)
+        for member in self.roster.members:
+            if member.calls and not member.status.ready and not member.status.paused:  # which waits for its requests
+                self._relieve(member, now)
 
     def _place_waiting(self, now: float) -> None:
-        hopeless = set()
-        for request in sorted(self._waiting, key=_rank):
-            need = self._needs_prefill(request.job), request.job.fingerprint
-            if need not in hopeless:
+        for requests in self._waiting.by_tenant():
+            hopeless = set()
+            for request in requests:
+                job = request.job
+                if (need := (self._needs_prefill(job), job.fingerprint)) in hopeless and not job.begun:
+                    continue
                 self._place(request, now)
-                if request in self._waiting and not self.roster.has_room(*need):
+                if request in self._waiting and not job.begun and not self.roster.has_room(job.tenant, *need):
+                    if not self.roster.has_room(job.tenant):
+                        break
                     hopeless.add(need)
 
     def _place(self, request: Request, now: float) -> None:
@@ -230,18 +236,19 @@ class Dispatcher:
         if prefill:
             dispatch.bootstrap_host, dispatch.bootstrap_port = prefill.address, prefill.status.bootstrap_port
             dispatch.bootstrap_room = self._mint_room()
-            dispatch.wait_seconds = MAX_WAIT_SECONDS if job.begun else self._queue_timeout + _ORPHAN_MARGIN_SECONDS
+            dispatch.wait_seconds = MAX_WAIT_SECONDS  # The router keeps the time, and closes both halves.
             self.roster.avoidance.tried((prefill.status.id, decode.status.id), now)
 
-        del self._waiting[request]
-        if not job.begun:  # A stream is at the head of its worker's queue, and waits there as a retracted one does.
-            self._queued[request] = None
+        self._waiting.discard(request)
+        self._waiting.hold(request.owner, len(job.choices))
+        if job.begun:  # A stream is at the head of its worker's queue, and waits there as a retracted one does.
+            self._timers.cancel(request)
         request.attempt = Attempt(call, decode, prefill, prefill or decode, tokens, now, leg)
         self.roster.expect(request, pair, placement)
         for member in filter(None, [decode, prefill]):
             member.link.open(call, dispatch)
             member.calls[call] = request
-            member.choices += len(job.choices)
+            member.shares.add(request.owner, len(job.choices))
             member.last_chosen = call
             if dispatch.timed:
                 member.legs[call] = leg
@@ -253,9 +260,11 @@ class Dispatcher:
         if attempt.reader:
             self._finish_reading(request, attempt)
         request.strikes = 0
-        has_room = True
+        has_room, outgrown = True, False
         if choice not in job.ended:
             if event.finish:
+                if outgrown := self.roster.can_continue(job, event, attempt.decode):
+                    event = structs.replace(event, finish=None)
                 job.record(event)
             else:  # nearly every token, which is spared a call
                 job.choices[choice] += event.tokens
@@ -271,10 +280,13 @@ class Dispatcher:
         elif not event.finish and not job.finished:
             attempt.decode.link.send(EndChoice(attempt.call, choice))
         if job.ended and job.finished:  # the first test spares nearly every token a call
-            self._abandon(request, now)
-        elif not has_room:
+            self.cancel(request, now)
+        elif not has_room and len(request.events) >= request.unread_limit:
             self._interrupt(request, "slow_reader", now)
             request.paused = True
+        elif outgrown:
+            self._retry(request, attempt, "refused", None, now)
+            self._place(request, now)
 
     def _note_first_token(self, leg: Leg, before: float, now: float) -> None:
         """Of a choice, in this attempt. Its latest came `before`, in an earlier one or never."""
@@ -284,7 +296,7 @@ class Dispatcher:
 
     def _pass_queues(self, request: Request, attempt: Attempt) -> None:
         attempt.started = True
-        self._queued.pop(request, None)
+        self._timers.cancel(request)
         # No sooner: it lets a stream's status line go, and a missed deadline could then no longer be a 429.
         if attempt.admission and not request.announced:
             request.announced = True
@@ -331,15 +343,20 @@ class Dispatcher:
 
     def _relieve(self, member: Member, now: float) -> None:
         """Move a draining worker's requests, if they have somewhere to go. It finishes the rest while it can."""
-        for request in sorted(member.calls.values(), key=_rank):
-            attempt = request.attempt
+        has_room = cache(self.roster.has_room)
+        for request in sorted(member.calls.values(), key=attrgetter("rank")):
+            job, attempt = request.job, request.attempt
             assert attempt
             if member is attempt.prefill and attempt.started:
                 continue  # A room that is under way is quicker to settle than to start again.
+            if job.finished or not has_room(job.tenant, needs_prefill := self._needs_prefill(job), job.fingerprint):
+                continue
             with suppress(RequestError):
-                if not request.job.finished and self.roster.pair_for(request, self._needs_prefill(request.job), now):
+                if self.roster.pair_for(request, needs_prefill, now):
                     self._retry(request, attempt, "drain", None, now)
                     self._place(request, now)
+                else:
+                    has_room.cache_clear()
 
     def _retry(self, request: Request, attempt: Attempt, cause: Cause, failure: Failed | None, now: float) -> None:
         request.last_failure = failure
@@ -347,13 +364,10 @@ class Dispatcher:
             spent = Failed(failure.code, f"{failure.message} It has been tried on too many workers.")
             self._fail(request, spent, now)
             return
-        if attempt.started or (request.job.begun and cause in ("lost", "drain")):
-            request.deadline = now + self._queue_timeout
-        elif request.job.begun:
-            request.deadline += now - attempt.began  # its time in a worker's queue does not count
+        self.timeout.note_retry(request, attempt, cause, failure, now)
         self._interrupt(request, cause, now)
-        self._waiting[request] = None
-        if self._is_late(request, now):
+        self._enqueue(request)
+        if self._deadline(request, now) <= now:
             self._expire(request, now)
 
     def _interrupt(self, request: Request, cause: Cause, now: float) -> None:
@@ -363,12 +377,12 @@ class Dispatcher:
             request.itinerary.resumptions += 1
         request.interruptions = [*request.interruptions[-MAX_BREAKS:], cause]
 
-    def _is_late(self, request: Request, now: float) -> bool:
-        late = request.deadline <= now and self.extended(request.deadline) <= now
-        return late and (request.announced or request.arrival.waited(now) >= self._queue_timeout)
-
     def _expire(self, request: Request, now: float) -> None:
-        self._fail(request, self.roster.why_not(request, self._needs_prefill(request.job), self._queue_timeout), now)
+        if not request.attempt and self._is_outdated(request.job):
+            request.outdated = True
+            self._fail(request, Failed("unavailable", WEIGHTS_REPLACED), now)
+        else:
+            self._fail(request, self.timeout.failure(request, self._needs_prefill(request.job)), now)
 
     def _fail(self, request: Request, failure: Failed, now: float) -> None:
         self.cancel(request, now, failure.code)
@@ -376,8 +390,9 @@ class Dispatcher:
 
     def _abandon(self, request: Request, now: float, cause: Cause | None = None, error: str | None = None) -> None:
         """Close both halves, which cancels whatever is left of them."""
+        self._timers.cancel(request)
         if attempt := request.attempt:
-            self._queued.pop(request, None)
+            self._waiting.hold(request.owner, -len(request.job.choices))
             self._dismiss_prefill(attempt)
             _close(attempt.decode, attempt.call)
             attempt.leg.end(now, cause, error)
@@ -386,9 +401,9 @@ class Dispatcher:
 
 def _close(member: Member, call: int) -> None:
     if request := member.calls.pop(call, None):
-        member.choices -= len(request.job.choices)
+        member.shares.add(request.owner, -len(request.job.choices))
         member.link.send(Close(call))
 
 
-def _rank(request: Request) -> tuple[bool, int, int]:
-    return request.rank
+def _work_done(status: WorkerStatus) -> tuple[int, int]:
+    return status.load.steps, status.load.prompt_tokens_computed

@@ -8,11 +8,15 @@ import aiohttp
 from msgspec import structs
 
 from baton.api.model import ServedModel
+from baton.core.course import current_course
 from baton.core.errors import RequestError
+from baton.core.job import Failed
+from baton.core.shares import Shares
 from baton.core.spec import Role
 from baton.core.wire import WorkerStatus
 from baton_router.discovery import Source
-from baton_router.dispatcher import MAX_WAITING, Dispatcher
+from baton_router.dispatcher import Dispatcher
+from baton_router.request import MAX_OPEN_REQUESTS, TOO_MANY
 from baton_router.roster import RESTING
 from baton_router.worker import Worker
 
@@ -23,7 +27,6 @@ RECONNECT_SECONDS = 0.25
 class Fleet:
     def __init__(self, sources: list[Source], http: aiohttp.ClientSession, dispatcher: Dispatcher) -> None:
         self.workers: dict[str, Worker] = {}  # by URL
-        self.waiting = 0  # requests, for a model
         self.newest_model: ServedModel | None = None  # it outlasts its workers
         self._sources = sources
         self._http = http
@@ -33,46 +36,62 @@ class Fleet:
         self._loading = asyncio.Lock()
         self._changed = asyncio.Event()
         self._stopped = False
+        self._waiting = Shares()
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             for source in self._sources:  # each by itself, since a name with no pods may be slow to fail
                 tasks.create_task(self._discover(source, tasks))
 
+    @property
+    def waiting(self) -> int:
+        """Requests that wait for a model."""
+        return self._waiting.total
+
     def model(self, name: str | None) -> ServedModel | None:
         """That of the decode worker which is next in turn. In a rollout, only some workers may serve the name."""
         if not (pair := self._dispatcher.likely_pair()):
             return None
-        model = self._model_of(pair.decode.status)
+        model = self._model_of(self._longest_like(pair.decode.status))
         if _answers_to(model, name):
             return model
-        others = map(self._model_of, self._dispatcher.able_decodes())
+        others = (self._model_of(self._longest_like(each)) for each in self._dispatcher.able_decodes())
         return next((other for other in others if _answers_to(other, name)), model)
 
     def stop(self) -> None:
         self._stopped = True
         self._changed.set()
 
-    async def wait_for_model(self, name: str | None, seconds: float) -> ServedModel:
-        if self.waiting >= MAX_WAITING:
-            raise RequestError("overloaded", f"{MAX_WAITING} requests are already waiting for a worker.")
-        self.waiting += 1
-        deadline = time.monotonic() + seconds
+    async def wait_for_model(self, name: str | None) -> ServedModel:
+        owner, since, timeout = (current_course().owner, object()), time.monotonic(), self._dispatcher.timeout
+        if not self._waiting.allows(owner, 1, MAX_OPEN_REQUESTS):
+            raise TOO_MANY.error()
+        self._waiting.add(owner)
         try:
             while not (model := self.model(name)):
                 if self._stopped:
                     raise RequestError("unavailable", "The router shut down before a worker was ready.")
-                if (left := self._dispatcher.extended(deadline) - time.monotonic()) <= 0:
-                    resting = self._dispatcher.roster.resting
-                    raise RequestError(
-                        "unavailable", RESTING if resting else "No decode worker is ready for this model."
-                    )
+                if (left := timeout.deadline(since, now := time.monotonic()) - now) <= 0:
+                    cause = RESTING if self._dispatcher.roster.resting else "No decode worker is ready for this model."
+                    raise timeout.explained(Failed("unavailable", cause)).error()
                 with suppress(TimeoutError):
                     async with asyncio.timeout(left):
                         await self._changed.wait()
         finally:
-            self.waiting -= 1
+            self._waiting.add(owner, -1)
         return model
+
+    def _longest_like(self, status: WorkerStatus) -> WorkerStatus:
+        """The worker with the longest context that serves the same model. The dispatcher finds one that a job fits."""
+        roster = self._dispatcher.roster
+        if status.context_tokens >= roster.largest("decode", status.fingerprint):
+            return status
+        model = self._identity(status)
+        ready = (each.status for each in roster.members if each.ready and each.status.role == "decode")
+        return max((each for each in ready if self._identity(each) == model), key=lambda each: each.context_tokens)
+
+    def _identity(self, status: WorkerStatus) -> tuple[str, str, str]:
+        return status.fingerprint, status.files_digest, self._models[status.card_digest].card.name
 
     def _model_of(self, status: WorkerStatus) -> ServedModel:
         model = self._models[status.card_digest]

@@ -9,9 +9,9 @@ from baton.api.journal import Journal
 from baton.api.model import ServedModel
 from baton.core.arrival import Arrival
 from baton.core.course import current_course
-from baton.core.errors import ModelReplacedError, RequestError
+from baton.core.errors import ModelReplacedError
 from baton.core.job import Failed, HandedOver, Job, Kept, Output, Timed, Tokens
-from baton.core.settings import QUEUE_TIMEOUT_SECONDS, RouterSettings
+from baton.core.settings import RouterSettings
 from baton_router.dispatcher import TICK_SECONDS, Dispatcher
 from baton_router.fleet import Fleet
 from baton_router.status import Recent
@@ -56,13 +56,9 @@ class Relay:
         model = self._fleet.model(name)
         if not model and or_last and self._expects_workers():
             model = self._fleet.newest_model
-        return model or await self._fleet.wait_for_model(
-            name, self._settings.queue_timeout_seconds or QUEUE_TIMEOUT_SECONDS
-        )
+        return model or await self._fleet.wait_for_model(name)
 
     async def generate(self, job: Job, arrival: Arrival) -> AsyncGenerator[Output, None]:
-        if self._journal.open_requests >= MAX_OPEN_REQUESTS:
-            raise RequestError("overloaded", f"This router already has {MAX_OPEN_REQUESTS} requests.")
         self.arrivals += 1
         request = self._dispatcher.submit(job, arrival, time.monotonic(), self._recent.itinerary_of(current_course()))
         events = request.events

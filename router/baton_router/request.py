@@ -1,5 +1,6 @@
 """What the dispatcher keeps of each worker, and of each request: its attempt, and how many more it may have."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Protocol
 from weakref import WeakValueDictionary
@@ -7,13 +8,18 @@ from weakref import WeakValueDictionary
 from baton.core.arrival import Arrival
 from baton.core.backlog import Backlog
 from baton.core.job import Admitted, Failed, Job
-from baton.core.wire import Close, Dispatch, EndChoice, WorkerStatus
+from baton.core.shares import Owner, Shares
+from baton.core.wire import MAX_WORKER_CHOICES, Close, Dispatch, Drained, EndChoice, WorkerStatus
 from baton_router.itinerary import Cause, Itinerary, Leg
 
+MAX_OPEN_REQUESTS = 32768  # of one router. Each job of a batch counts.
+TOO_MANY = Failed("overloaded", f"The sender has used up its share of this router's {MAX_OPEN_REQUESTS} requests.")
+STALE_TICKS = 8  # of silence. Such a worker gets nothing new, though it is not lost yet.
 MAX_STRIKES = 3  # workers lost in a row, with no token in between
 SUSPECT_STRIKES = 2
 MAX_BREAKS = 8  # attempts that broke, in all
 
+Standing = tuple[bool, int, int]  # within a tenant: whether a job is new, its priority, and its request's choices
 Names = dict[bytes, list[bytes]]  # of a prompt's pages, by the root hash of the workers that name them so
 
 
@@ -21,7 +27,7 @@ class Link(Protocol):
     def open(self, call: int, dispatch: Dispatch) -> None:
         """Send the job as it is now. It raises RequestError if that is too large."""
 
-    def send(self, command: Close | EndChoice) -> None: ...
+    def send(self, command: Close | EndChoice | Drained) -> None: ...
 
 
 @dataclass(eq=False)
@@ -32,13 +38,17 @@ class Member:
     address: str  # that the link reached: a peer must come back to this very machine for proof of death
     status: WorkerStatus
     heard: float = 0.0
+    silent_ticks: int = 0  # Silence is not counted in seconds, which may have been the router's own delay.
+    progressed: float = -math.inf  # when its status last showed a new step
     listed: bool = True
     behind: bool = False  # it has yet to take an administrator's latest change
     calls: dict[int, "Request"] = field(default_factory=dict)
-    choices: int = 0  # of those calls
+    shares: Shares = field(default_factory=Shares)  # the choices of those calls
     # By call, for as long as timelines have them: stages may come after the Close.
     legs: WeakValueDictionary[int, Leg] = field(default_factory=WeakValueDictionary)
-    full: bool = False  # it has turned a request away, so its next free place goes to the head of the queue
+    # Until the next tick, its free places are kept for the requests that it has turned away.
+    full: bool = False
+    refused: dict[str, Standing] = field(default_factory=dict)  # by tenant, the best that was over its share
     unread_tokens: int = 0  # of the prompts that this router has given it to read
     spared_tokens: int = 0  # of those, which its cache should supply
     overcounted_tokens: int = 0  # of those, in its latest status: it counts a prompt whole until it admits it
@@ -48,6 +58,28 @@ class Member:
     @property
     def ready(self) -> bool:
         return self.listed and self.status.ready and not self.behind
+
+    @property
+    def stale(self) -> bool:
+        return self.silent_ticks > STALE_TICKS
+
+    @property
+    def choices(self) -> int:
+        return self.shares.total
+
+    def has_place_for(self, request: "Request") -> bool:
+        """A refusal is remembered, so that later requests do not pass the one that waits."""
+        job, owner = request.job, request.owner
+        if not self.shares.allows(owner, len(job.choices), MAX_WORKER_CHOICES):
+            self.full |= self.choices + len(job.choices) > MAX_WORKER_CHOICES
+            standing = self._standing(request)
+            self.refused[job.tenant] = min(standing, self.refused.get(job.tenant, standing))
+            return False
+        ahead = self.refused.get(job.tenant)
+        return not self.full and (ahead is None or self._standing(request) < ahead)
+
+    def _standing(self, request: "Request") -> Standing:
+        return not request.job.begun, request.job.priority, self.shares.of(request.owner)[1]
 
 
 @dataclass(eq=False, slots=True)
@@ -71,21 +103,27 @@ class Request:
     job: Job
     number: int  # in order of arrival
     arrival: Arrival
-    deadline: float  # for passing the queues
+    since: float  # when the wait that its time-out bounds began
     events: Backlog = field(default_factory=Backlog)
     attempt: Attempt | None = None
     paused: bool = False  # until the client has read `events`
+    unread_limit: int = 0  # below so many unread `events`, it is not paused although they are full
     announced: bool = False  # `events` has had its one Admitted
     outdated: bool = False  # it has failed because other weights have replaced its own
     route: tuple[str | None, str | None] = (None, None)  # the ids of the latest prefill and decode workers
     interruptions: list[Cause] = field(default_factory=list)  # the latest few
     last_failure: Failed | None = None
+    blocked_at: float = -math.inf  # when a worker last refused it or a handover failed, other than for overload
     shunned: dict[Member, float] = field(default_factory=dict)  # those that refused it, each until when
     names: Names = field(default_factory=dict)
     strikes: int = 0
     breaks: int = 0
     itinerary: Itinerary | None = None
     token_times: list[float] = field(default_factory=list)  # when each choice's latest came
+
+    @property
+    def owner(self) -> Owner:
+        return self.job.tenant, self.job.request or self.number
 
     @property
     def rank(self) -> tuple[bool, int, int]:

@@ -9,9 +9,9 @@ from msgspec import structs
 
 from baton.core.admin import AdminState
 from baton.core.hashing import chain, salted
-from baton.core.job import Failed, Job
+from baton.core.job import Failed, Job, Tokens
 from baton.core.spec import ROLES, Role
-from baton.core.wire import MAX_WORKER_CHOICES, STATUS_INTERVAL_SECONDS, Listed, WorkerStatus
+from baton.core.wire import Listed, WorkerStatus
 from baton_router.adapters import offered
 from baton_router.avoidance import Avoidance
 from baton_router.index import CacheIndex, Depths, common_pages
@@ -20,7 +20,6 @@ from baton_router.placement import Placement
 from baton_router.request import Attempt, Member, Request
 from baton_router.vacancy import can_hold, can_read
 
-STALE_SECONDS = 2 * STATUS_INTERVAL_SECONDS  # of silence. Such a worker gets nothing new, though it is not lost yet.
 SHORTLIST = 8  # A large pool weighs this many of each role in turn, and as many that have most of the prompt.
 RESTING = "The workers have released their memory, or have yet to take the pool's new weights."
 MAX_ORIGINS = 64  # whose states are remembered
@@ -38,6 +37,7 @@ class Roster:
         self._bits = dict.fromkeys(ROLES, 0)  # of each role's members, in the index
         self._namings: Counter[tuple[str, bytes, int]] = Counter()  # members, by fingerprint, root hash and page size
         self._offered: dict[tuple[str, bool], dict[str, Listed]] = {}  # until a worker changes
+        self._largest: dict[tuple[Role, str], int] = {}  # likewise
         self._turns = random.Random(0)  # any fixed order would keep some workers out of every shortlist
 
     def __contains__(self, member: Member) -> bool:
@@ -45,7 +45,7 @@ class Roster:
 
     def join(self, member: Member) -> None:
         self.members.append(member)
-        self._offered.clear()
+        self._forget_offers()
         self._by_role[member.status.role].append(member)
         self._namings[_naming(member.status)] += 1
         self.index.join(member)
@@ -56,8 +56,8 @@ class Roster:
             self._namings += Counter({_naming(status): 1, _naming(member.status): -1})
             self.avoidance.forget(status.id)
         before = member.status
-        if (status.ready, status.adapters, status.state) != (before.ready, before.adapters, before.state):
-            self._offered.clear()
+        if _offer(status) != _offer(before):
+            self._forget_offers()
         if status.cache:
             self.index.hear(member, status.cache)
         member.overcounted_tokens = member.spared_tokens and _spared_while_waiting(member)
@@ -75,7 +75,7 @@ class Roster:
         self.states[origin] = state
         if len(self.states) > MAX_ORIGINS:
             del self.states[next(iter(self.states))]
-        self._offered.clear()
+        self._forget_offers()
         for member in self.members:
             member.behind = self._is_behind(member.status)
 
@@ -87,7 +87,7 @@ class Roster:
 
     def leave(self, member: Member) -> None:
         self.members.remove(member)
-        self._offered.clear()
+        self._forget_offers()
         self._by_role[member.status.role].remove(member)
         self._namings -= Counter([_naming(member.status)])
         self._bits[member.status.role] ^= self.index.bit(member)
@@ -128,8 +128,33 @@ class Roster:
         members = [member for member in self.members if member.ready and _has_model(member.status, job)]
         return choose_pair(_candidates(members), needs_prefill, job.fingerprint) is not None
 
-    def has_room(self, needs_prefill: bool, fingerprint: str) -> bool:
-        members = [member for member in self.members if member.ready and not member.full]
+    def largest(self, role: Role, fingerprint: str) -> int:
+        """The longest context of the ready workers, or 0."""
+        if (key := (role, fingerprint)) not in self._largest:
+            statuses = (each.status for each in self._by_role[role] if each.status.fingerprint == fingerprint)
+            self._largest[key] = max((each.context_tokens for each in statuses if each.ready), default=0)
+        return self._largest[key]
+
+    def can_continue(self, job: Job, last: Tokens, member: Member) -> bool:
+        """Whether an answer has ended only because it fills this worker's context, and another worker's is longer."""
+        answered = len(job.choices[last.choice]) + len(last.tokens)
+        cut = last.finish == "length" and answered < job.max_tokens
+        length = len(job.prompt) + answered
+        return cut and member.status.context_tokens <= length < self.largest("decode", job.fingerprint)
+
+    def could_take(self, job: Job, needs_prefill: bool, now: float) -> bool:
+        """Whether ready workers could serve it, if they were idle."""
+        if self._contexts_for(job)["decode"] > self.largest("decode", job.fingerprint):
+            return False
+        if not (avoided := self.avoidance.avoided(now)) and not job.adapter:
+            return True
+        members = [member for member in self.members if member.ready and _has_model(member.status, job)]
+        return choose_pair(_candidates(members), needs_prefill, job.fingerprint, avoided) is not None
+
+    def has_room(self, tenant: str, needs_prefill: bool = False, fingerprint: str | None = None) -> bool:
+        """Whether workers that have turned none of the tenant's requests away could take a new one."""
+        usable = (each for each in self.members if each.ready and not each.stale)
+        members = [each for each in usable if not each.full and tenant not in each.refused]
         return choose_pair(_candidates(members), needs_prefill, fingerprint) is not None
 
     def pair_for(self, request: Request, needs_prefill: bool, now: float, vacant: bool = False) -> Pair[Member] | None:
@@ -138,9 +163,13 @@ class Roster:
         With `vacant`, the pair would start on the request at once.
         """
         job, depths, avoided = request.job, self._look_up(request), self.avoidance.avoided(now)
+        contexts = self._contexts_for(job)
+
+        def able(members: list[Member]) -> list[Candidate[Member]]:
+            return _candidates([each for each in members if each.ready and _may_take(each, request, contexts, now)])
 
         def among(members: list[Member]) -> Pair[Member] | None:
-            candidates = _candidates([member for member in members if _may_take(member, request, now)])
+            candidates = able(members)
             for each in candidates if depths else ():
                 each.cached_tokens, each.prompt_tokens = self.index.tokens(depths, each.handle), len(job.prompt)
             for each in candidates if job.adapter else ():
@@ -151,8 +180,10 @@ class Roster:
 
         if (pair := self._search(among, depths)) or vacant:
             return pair
-        candidates = _candidates([member for member in self.members if _may_take(member, request, now)])
-        if (pair := choose_pair(candidates, needs_prefill, job.fingerprint)) and pair.prefill:
+        if job.begun:  # A worker that is about to change its weights first finishes the streams that need them.
+            paused = [each for each in self._by_role["decode"] if each.listed and each.status.paused]
+            return choose_pair(_candidates([each for each in paused if _may_take(each, request, contexts, now)]), False)
+        if avoided and (pair := choose_pair(able(self.members), needs_prefill, job.fingerprint)) and pair.prefill:
             failure = self.avoidance.failure((pair.prefill.status.id, pair.decode.status.id))
             if failure and failure.lasting:
                 raise failure.error()
@@ -192,19 +223,34 @@ class Roster:
             difference = "have other tokenizer, template or pooling files"
         return f"The prefill workers {difference} than the decode workers."
 
-    def why_not(self, request: Request, needs_prefill: bool, seconds: float) -> Failed:
-        """For a request that has waited this long in vain."""
-        fingerprint, last = request.job.fingerprint, request.last_failure
-        if not request.attempt and not self.any_pair(needs_prefill, fingerprint):
+    def why_not(self, request: Request, needs_prefill: bool) -> Failed:
+        """For a request that has waited in vain."""
+        job, last = request.job, request.last_failure
+        if not request.attempt and not self.any_pair(needs_prefill, job.fingerprint):
             if self.resting:
                 return Failed("unavailable", RESTING)
-            missing = "prefill" if self.any_pair(False, fingerprint) else "decode"
+            missing = "prefill" if self.any_pair(False, job.fingerprint) else "decode"
             return Failed("unavailable", f"No {missing} worker is ready for this model. {self.mismatch()}".strip())
-        if request.job.adapter and not self.has_weights(request.job):
+        if job.adapter and not self.has_weights(job):
             return Failed("unavailable", "No worker has the request's adapter any more.")
+        tokens = self._contexts_for(job)["decode"]
+        if not request.attempt and tokens > self.largest("decode", job.fingerprint):
+            return Failed("unavailable", f"No worker that holds {tokens} tokens is ready.")
         if last and last.code != "overloaded" and (last.code == "transfer_failed" or not request.attempt):
-            return Failed("unavailable", f"No worker could take the request within {seconds:g} s. {last.message}")
-        return Failed("overloaded", f"No worker had room for the request within {seconds:g} s.")
+            return Failed("unavailable", f"No worker could take the request. {last.message}")
+        return Failed("overloaded", "No worker had room for the request.")
+
+    def _contexts_for(self, job: Job) -> dict[Role, int]:
+        """The least context that a worker of each role must have. If no prefill has enough, placement decides."""
+        if job.inputs:
+            longest = max(each.length for each in job.inputs)
+            return {"prefill": 0, "decode": min(longest + 1, self.largest("decode", job.fingerprint))}
+        tokens = 0 if job.finished else job.longest + 1
+        return {"prefill": min(tokens, self.largest("prefill", job.fingerprint)), "decode": tokens}
+
+    def _forget_offers(self) -> None:
+        self._offered.clear()
+        self._largest.clear()
 
     def _is_behind(self, status: WorkerStatus) -> bool:
         return status.state.generation < self.state_of(status.origin).generation
@@ -236,6 +282,10 @@ def _naming(status: WorkerStatus) -> tuple[str, bytes, int]:
     return status.fingerprint, status.root_hash, status.page_size
 
 
+def _offer(status: WorkerStatus) -> tuple[object, ...]:
+    return status.ready, status.adapters, status.state, status.fingerprint, status.context_tokens
+
+
 def _spared_while_waiting(member: Member) -> int:
     attempts = (each.attempt for each in member.calls.values() if each.attempt)
     return sum(each.spared_tokens for each in attempts if each.reader is member and member not in each.admitted_by)
@@ -258,17 +308,15 @@ def _vacant(candidates: list[Candidate[Member]], job: Job, needs_prefill: bool) 
     return prefills + [each for each in decodes if each.version in reading or (not needs_prefill and can_read(each))]
 
 
-def _may_take(member: Member, request: Request, now: float) -> bool:
-    job, status = request.job, member.status
-    if member.choices + len(job.choices) > MAX_WORKER_CHOICES:
-        member.full = True
-    if not member.ready or member.full or now - member.heard > STALE_SECONDS or now < request.shunned.get(member, 0):
+def _may_take(member: Member, request: Request, contexts: dict[Role, int], now: float) -> bool:
+    status = member.status
+    if member.stale or now < request.shunned.get(member, 0):
         return False
-    if not _has_model(status, job):
+    if status.context_tokens < contexts[status.role] or not _has_model(status, request.job):
         return False
-    if job.begun and status.role == "decode" and job.longest >= status.context_tokens:
+    if request.suspect and any(other.suspect for other in member.calls.values()):
         return False
-    return not request.suspect or not any(other.suspect for other in member.calls.values())
+    return member.has_place_for(request)
 
 
 def _has_model(status: WorkerStatus, job: Job) -> bool:

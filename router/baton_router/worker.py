@@ -12,17 +12,22 @@ from msgspec.msgpack import encode
 
 from baton.core.admin import ERRAND_PATH, Errand, Outcome
 from baton.core.card import ModelCard
+from baton.core.clock import active_timeout
 from baton.core.errors import BatonError, RequestError
+from baton.core.silence import Silence, silence_timeout
 from baton.core.spec import Role
 from baton.core.wire import (
     CARD_PATH,
     LINK_PATH,
     MAX_MESSAGE_BYTES,
     SILENT_SECONDS,
+    STATUS_INTERVAL_SECONDS,
     WORKER_PROTOCOL,
     Close,
     Dispatch,
+    Drained,
     EndChoice,
+    Heartbeat,
     News,
     Open,
     Retell,
@@ -33,7 +38,7 @@ from baton_router.request import Member
 
 log = logging.getLogger(__name__)
 
-_LAST_LOOK_SECONDS = 0.25
+_POLL_SECONDS = 0.25
 _NETWORK_ERRORS = (aiohttp.ClientError, OSError)
 _news: msgspec.msgpack.Decoder[News] = msgspec.msgpack.Decoder(News)
 
@@ -53,17 +58,19 @@ class Worker:
     async def watch(self, prepare: Prepare, changed: Callable[[], None]) -> None:
         """Follow one link to its end. `prepare` sees each status before it takes effect, and `changed` after."""
         try:
-            async with asyncio.timeout(SILENT_SECONDS):
-                timeout = aiohttp.ClientWSTimeout(ws_receive=SILENT_SECONDS - _LAST_LOOK_SECONDS, ws_close=0)
+            async with active_timeout(SILENT_SECONDS):
+                timeout = aiohttp.ClientWSTimeout(ws_receive=None, ws_close=0)
                 link = await self._http.ws_connect(
                     self.url + LINK_PATH, timeout=timeout, max_msg_size=MAX_MESSAGE_BYTES
                 )
             outbox = _Outbox()
-            sending = asyncio.create_task(outbox.pour_into(link))
+            sending = [asyncio.create_task(work) for work in (outbox.pour_into(link), outbox.send_heartbeats())]
             try:
-                await self._listen(link, outbox, prepare, changed)
+                async with silence_timeout(SILENT_SECONDS) as silence:
+                    await self._listen(link, outbox, silence, prepare, changed)
             finally:
-                sending.cancel()
+                for task in sending:
+                    task.cancel()
                 self._lose()
                 await link.close()
         except (BatonError, aiohttp.ClientResponseError, msgspec.DecodeError) as error:
@@ -72,9 +79,12 @@ class Worker:
             log.debug("No link to %s: %r", self.url, error)
 
     async def card(self) -> ModelCard:
-        timeout = aiohttp.ClientTimeout(sock_connect=SILENT_SECONDS, sock_read=SILENT_SECONDS)
-        async with self._http.get(self.url + CARD_PATH, timeout=timeout) as response:
-            return msgspec.json.decode(await response.read(), type=ModelCard)
+        content, url = bytearray(), self.url + CARD_PATH
+        async with silence_timeout(SILENT_SECONDS) as silence, self._http.get(url) as response:
+            async for piece in response.content.iter_any():
+                content += piece
+                silence.reset()
+        return msgspec.json.decode(content, type=ModelCard)
 
     async def errand(self, errand: Errand) -> Outcome:
         """It may take hours, so it is given up only when the link is."""
@@ -86,7 +96,7 @@ class Worker:
         member, posting = self.member, asyncio.create_task(post())
         try:
             while not posting.done() and member and self.member is member:
-                await asyncio.wait([posting], timeout=_LAST_LOOK_SECONDS)
+                await asyncio.wait([posting], timeout=_POLL_SECONDS)
             with suppress(*_NETWORK_ERRORS, asyncio.InvalidStateError):
                 return posting.result()
         finally:
@@ -94,19 +104,23 @@ class Worker:
         return Outcome(refusal="It was lost.", busy=True)
 
     async def _listen(
-        self, link: aiohttp.ClientWebSocketResponse, outbox: "_Outbox", prepare: Prepare, changed: Callable[[], None]
+        self,
+        link: aiohttp.ClientWebSocketResponse,
+        outbox: "_Outbox",
+        silence: Silence,
+        prepare: Prepare,
+        changed: Callable[[], None],
     ) -> None:
         address, receive = _peer_address(link), self._dispatcher.receive
         while True:
-            try:
-                message = await link.receive()
-            except TimeoutError:  # If it was the router that stood still, the worker's news is waiting to be read.
-                message = await link.receive(_LAST_LOOK_SECONDS)
+            silence.reset()
+            message = await link.receive()
             if message.type is not aiohttp.WSMsgType.BINARY:
                 return
             if not self.member:
                 _check_protocol(message.data)
             if isinstance(news := _news.decode(message.data), WorkerStatus):
+                silence.suspend()  # Loading a tokenizer takes a while, and nothing is read meanwhile.
                 await prepare(self, self._check(news))
                 self.member, self._complaint = self.member or Member(outbox, address, news), ""
                 self._dispatcher.report(self.member, news, time.monotonic())
@@ -147,8 +161,13 @@ class _Outbox:
             raise RequestError("request_too_large", f"The job is larger than {MAX_MESSAGE_BYTES >> 20} MiB.")
         self._unsent.put_nowait(command)
 
-    def send(self, command: Close | EndChoice | Retell) -> None:
+    def send(self, command: Close | EndChoice | Retell | Drained | Heartbeat) -> None:
         self._unsent.put_nowait(encode(command))
+
+    async def send_heartbeats(self) -> None:
+        while True:
+            await asyncio.sleep(STATUS_INTERVAL_SECONDS)
+            self.send(Heartbeat())
 
     async def pour_into(self, link: aiohttp.ClientWebSocketResponse) -> None:
         with suppress(*_NETWORK_ERRORS):  # the reader finds a broken link for itself

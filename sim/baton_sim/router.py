@@ -3,7 +3,7 @@
 from msgspec import msgpack
 
 from baton.core.job import Event
-from baton.core.wire import SILENT_SECONDS, Close, Dispatch, EndChoice, WorkerStatus
+from baton.core.wire import SILENT_SECONDS, Close, Dispatch, Drained, EndChoice, WorkerStatus
 from baton_router.dispatcher import TICK_SECONDS, Dispatcher
 from baton_router.placement import Policy
 from baton_router.request import Member
@@ -17,7 +17,7 @@ _dispatches = msgpack.Decoder(Dispatch)
 
 
 class Router:
-    def __init__(self, network: Network, machines: list[str], policy: Policy, queue_timeout: float) -> None:
+    def __init__(self, network: Network, machines: list[str], policy: Policy, queue_timeout: float | None) -> None:
         self.dispatcher = Dispatcher(policy, queue_timeout, lambda: network.rng.getrandbits(63))
         self.thread = Thread(network.clock, MACHINE)
         self.network = network
@@ -53,7 +53,7 @@ class _Link:
         assert self._socket
         self._socket.send((call, _dispatches.decode(msgpack.encode(dispatch))))
 
-    def send(self, command: Close | EndChoice) -> None:
+    def send(self, command: Close | EndChoice | Drained) -> None:
         if self._socket:
             self._socket.send(command)
 

@@ -9,11 +9,11 @@ from msgspec import structs
 from baton.core.arrival import Arrival
 from baton.core.backlog import MAX_UNREAD_EVENTS
 from baton.core.job import Admitted, Failed, HandedOver, Job, Tokens
-from baton.core.wire import MAX_WORKER_CHOICES, Close, Load, WorkerStatus
-from baton_router import dispatcher as module
+from baton.core.wire import Close, Load, WorkerStatus
+from baton_router import queue_timeout
 from baton_router.dispatcher import TICK_SECONDS, Dispatcher
 from baton_router.placement import Policy
-from baton_router.request import MAX_BREAKS, MAX_STRIKES, Member
+from baton_router.request import MAX_BREAKS, MAX_STRIKES, STALE_TICKS, Member
 
 TIMEOUT = 10
 LIMITS = {"context_tokens": 99999, "page_size": 16, "max_requests": 256, "batch_tokens": 8192}
@@ -36,8 +36,8 @@ class Link:
 
 
 class Router:
-    def __init__(self, *names, always=False):
-        self.dispatcher = Dispatcher(Policy(always), TIMEOUT, itertools.count().__next__)
+    def __init__(self, *names, always=False, timeout=TIMEOUT):
+        self.dispatcher = Dispatcher(Policy(always), timeout, itertools.count().__next__)
         self.now = 0.0
         self.members = {}
         for name in names:
@@ -64,7 +64,8 @@ class Router:
             self.dispatcher.tick(self.now)
 
     def submit(self, n=1, arrival=None, **fields):
-        job = Job(id="j", fingerprint="f", prompt=[1, 2, 3], max_tokens=9999, choices=[[] for _ in range(n)], **fields)
+        fields = {"prompt": [1, 2, 3], "max_tokens": 9999, "choices": [[] for _ in range(n)]} | fields
+        job = Job(id="j", fingerprint="f", **fields)
         return self.dispatcher.submit(job, arrival or Arrival(self.now), self.now)
 
     def say(self, request, *events, role="decode"):
@@ -196,8 +197,10 @@ def test_a_lost_prefill_counts_against_a_request_only_if_it_had_begun_to_compute
 def test_a_stuck_worker_loses_its_streams_and_a_silent_one_gets_no_more():
     router = Router("d1", "d2", "d3")
     request = router.stream()
-    router.now += 3
-    router.report("d3")
+    for _ in range(STALE_TICKS + 2):
+        router.now += TICK_SECONDS
+        router.report("d3")
+        router.dispatcher.tick(router.now)
     router.report("d1", stuck=True, ready=False)
     assert where(request) == (None, "d3")
 
@@ -267,19 +270,6 @@ def test_a_refused_request_goes_elsewhere_and_a_bad_one_does_not():
     assert where(refused) == (None, "d2") and failure(bad).code == "invalid_request"
 
 
-def test_a_full_queue_sheds_its_least_urgent_request_and_free_places_go_to_the_most(monkeypatch):
-    monkeypatch.setattr(module, "MAX_WAITING", 3)
-    router = Router("d1")
-    running = [router.submit(n=128) for _ in range(MAX_WORKER_CHOICES // 128)]
-    low, usual, later, urgent = (router.submit(n=128, priority=priority) for priority in (5, 0, 0, -1))
-    assert failure(low).code == "overloaded"
-    router.dispatcher.cancel(running[0], 0)
-    router.dispatcher.cancel(later, 0)
-    newcomer = router.submit()
-    router.wait(TICK_SECONDS)
-    assert where(urgent) and not where(usual) and not where(newcomer)
-
-
 def test_a_slow_readers_job_leaves_the_worker_until_it_has_caught_up():
     router = Router("d1")
     request = router.stream()
@@ -331,7 +321,7 @@ def test_only_a_request_that_has_not_begun_is_handed_back_when_other_weights_tak
 
 
 def test_a_worker_that_loads_for_ever_holds_a_request_for_an_hour_and_one_that_is_blocked_holds_none(monkeypatch):
-    monkeypatch.setattr(module, "MAX_HOLD_SECONDS", 5 * TIMEOUT)
+    monkeypatch.setattr(queue_timeout, "MAX_HOLD_SECONDS", 5 * TIMEOUT)
     for obstacle, seconds in [(None, 6 * TIMEOUT), ("No device", TIMEOUT)]:
         router = Router()
         router.dispatcher = Dispatcher(Policy(waits_for_workers=True), TIMEOUT, itertools.count().__next__)

@@ -1,6 +1,7 @@
 """The routes that only a pool's router calls."""
 
 import asyncio
+import logging
 from contextlib import ExitStack, aclosing
 
 import msgspec
@@ -10,10 +11,26 @@ from baton.api.streaming import json_response
 from baton.core.admin import ERRAND_PATH, Errand
 from baton.core.errors import RequestError
 from baton.core.job import Event, Failed
-from baton.core.wire import CARD_PATH, LINK_PATH, Command, Dispatch, EndChoice, News, Open, Retell, in_messages
+from baton.core.silence import silence_timeout
+from baton.core.wire import (
+    CARD_PATH,
+    LINK_PATH,
+    SILENT_ROUTER_SECONDS,
+    Command,
+    Dispatch,
+    Drained,
+    EndChoice,
+    Heartbeat,
+    News,
+    Open,
+    Retell,
+    in_messages,
+)
 from baton.worker.cache_feed import Feed
 from baton.worker.custody import Custody
 from baton.worker.front import Front
+
+log = logging.getLogger(__name__)
 
 _commands: msgspec.msgpack.Decoder[Command] = msgspec.msgpack.Decoder(Command)
 _dispatches = msgspec.msgpack.Decoder(Dispatch)
@@ -57,18 +74,23 @@ class _Link:
     async def serve(self) -> None:
         await self._socket.accept()
         try:
-            async with asyncio.TaskGroup() as senders:
+            async with silence_timeout(SILENT_ROUTER_SECONDS) as silence, asyncio.TaskGroup() as senders:
                 senders.create_task(self._send_statuses())
                 senders.create_task(self._send_events())
                 while True:
                     self._obey(_commands.decode(await self._socket.receive_bytes()))
+                    silence.reset()
         except* WebSocketDisconnect:
             pass
+        except* TimeoutError:
+            log.warning("A router has fallen silent, so its %d jobs are cancelled", len(self._calls))
         finally:
             for _, call in self._calls.values():
                 call.close()
 
     def _obey(self, command: Command) -> None:
+        if isinstance(command, (Heartbeat, Drained)):
+            return
         if isinstance(command, Retell):
             self._feed.start_over()
         elif isinstance(command, EndChoice):

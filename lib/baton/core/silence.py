@@ -1,0 +1,46 @@
+"""A time-out for a peer that has stopped sending. It counts only the time in which this process was listening.
+
+Time is counted in short sleeps. The event loop reads its sockets between any two of them, so neither a pause of the
+process nor a busy event loop can make a peer look silent.
+"""
+
+import asyncio
+import math
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+_STEP_SECONDS = 0.25
+
+
+class Silence:
+    def __init__(self) -> None:
+        self.seconds = 0.0
+
+    def reset(self) -> None:
+        self.seconds = 0.0
+
+    def suspend(self) -> None:
+        """Until the next `reset`."""
+        self.seconds = -math.inf
+
+
+@asynccontextmanager
+async def silence_timeout(seconds: float) -> AsyncIterator[Silence]:
+    """The block raises TimeoutError once its Silence has not been reset for that long."""
+    loop, silence = asyncio.get_running_loop(), Silence()
+    timer: asyncio.TimerHandle
+
+    def count() -> None:
+        nonlocal timer
+        silence.seconds += _STEP_SECONDS
+        if silence.seconds > seconds:
+            timeout.reschedule(loop.time())
+        else:
+            timer = loop.call_later(_STEP_SECONDS, count)
+
+    async with asyncio.timeout(None) as timeout:
+        timer = loop.call_later(_STEP_SECONDS, count)
+        try:
+            yield silence
+        finally:
+            timer.cancel()

@@ -1,0 +1,64 @@
+"""What the pool can serve now, and whether a job has waited too long for it. Asking changes no request."""
+
+import math
+
+from baton.core.arrival import Arrival
+from baton.core.job import Failed, Job
+from baton.core.wire import Listed, WorkerStatus
+from baton_router.pairing import Pair
+from baton_router.placement import Policy
+from baton_router.queue_timeout import QueueTimeout
+from baton_router.request import Member, Names, Request
+from baton_router.roster import Roster
+
+
+class Availability:
+    def __init__(self, policy: Policy, queue_timeout: float | None) -> None:
+        self.roster = Roster()
+        self.timeout = QueueTimeout(queue_timeout, self.roster, policy)
+        self._policy = policy
+
+    def ready(self) -> bool:
+        return self.roster.any_pair(self._policy.always) is not None
+
+    def likely_pair(self) -> Pair[Member] | None:
+        """Where a request would go now, or else a decode worker that it would wait for."""
+        return self.roster.any_pair(self._policy.always) or self.roster.any_pair(needs_prefill=False)
+
+    def able_decodes(self) -> list[WorkerStatus]:
+        """Those whose weights can be served now."""
+        served = self.roster.served_models(self._policy.always)
+        ready = (member.status for member in self.roster.members if member.ready)
+        return [each for each in ready if each.role == "decode" and (each.fingerprint, each.files_digest) in served]
+
+    def adapters(self, fingerprint: str) -> dict[str, Listed]:
+        return self.roster.adapters(self._policy.always, fingerprint)
+
+    def can_serve(self, job: Job) -> bool:
+        return self.roster.can_serve(job, self._needs_prefill(job))
+
+    def has_vacancy(self, job: Job, names: Names, now: float) -> bool:
+        """`names` is filled in, to be given again."""
+        request = Request(job, 0, Arrival(now), now, names=names)
+        return bool(self.roster.pair_for(request, self._needs_prefill(job), now, vacant=True))
+
+    def overdue(self, job: Job, since: float, now: float) -> Failed | None:
+        """The error for a job that has waited elsewhere since that time, if it has waited too long."""
+        if now < since + self.timeout.seconds:
+            return None
+        request, needs_prefill = Request(job, 0, Arrival(since), since), self._needs_prefill(job)
+        return self.timeout.failure(request, needs_prefill) if self._deadline(request, now) <= now else None
+
+    def extended(self, deadline: float) -> float:
+        return self.timeout.deadline(deadline - self.timeout.seconds, -math.inf)
+
+    def _needs_prefill(self, job: Job) -> bool:
+        return not job.begun and not job.inputs and self._policy.needs_prefill(len(job.prompt))
+
+    def _is_outdated(self, job: Job) -> bool:
+        if not (served := self.roster.served_models(self._policy.always)):
+            return False
+        return not any(job.made_for(*each) for each in served) or bool(job.adapter and not self.roster.has_weights(job))
+
+    def _deadline(self, request: Request, now: float) -> float:
+        return self.timeout.deadline_of(request, self._needs_prefill(request.job), now)
