@@ -43,6 +43,9 @@ def _check_job(job: Job, card: ModelCard) -> None:
         raise _invalid("version", f"this worker reads job version {JOB_VERSION}, not {job.version}")
     if job.fingerprint != card.fingerprint:
         raise ModelReplacedError("unavailable", "This worker serves other weights than the request was made for.")
+    if not job.made_for(card.fingerprint, card.files_digest):
+        message = "This worker has other tokenizer, template or pooling files than the request was made with."
+        raise ModelReplacedError("unavailable", message)
     _check_choices(job)
     if not job.prompt:
         raise _invalid("prompt", "it is empty")
