@@ -106,6 +106,31 @@ def test_only_the_listed_shards_are_read(tmp_path):
     assert found == {"a": ("model-00001", "F32", (4, 8)), "b": ("model-00002", "F32", (4, 8))}
 
 
+def with_both_copies(folder, place_of_a):
+    """Each of two shards has a copy of `a`, with other values. The second also has a tensor that is not listed."""
+    index = {"weight_map": {"a": place_of_a, "b": "1.safetensors", "c": "2.safetensors"}}
+    shards = {"1.safetensors": weights(1.0, "ab"), "2.safetensors": weights(2.0, ["a", "c", "unlisted"])}
+    return write_folder(folder, model_files() | shards | {"model.safetensors": None, INDEX: json.dumps(index).encode()})
+
+
+def test_the_index_decides_which_copy_is_read_and_the_fingerprint_says_which(tmp_path):
+    places = ["1.safetensors", "2.safetensors"]
+    first, second = both = [read_checkpoint(with_both_copies(tmp_path / place, place)) for place in places]
+    assert [each.tensors["a"].path.name for each in both] == places
+    assert first.tensors.keys() == second.tensors.keys() == {"a", "b", "c"}
+    assert first.fingerprint() != second.fingerprint()
+    assert first.fingerprint() == read_checkpoint(with_both_copies(tmp_path / "copy", places[0])).fingerprint()
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_an_ordinary_fingerprint_is_that_of_the_files_and_the_config(tmp_path, sharded):
+    """Stored KV is named by it."""
+    content = model_files(sharded=sharded)
+    digests = sorted(hashlib.sha256(each).hexdigest() for name, each in content.items() if name.endswith("tensors"))
+    expected = hashlib.sha256(json.dumps([digests, CONFIG], sort_keys=True).encode()).hexdigest()
+    assert read_checkpoint(write_folder(tmp_path, content)).fingerprint() == expected
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -126,6 +151,7 @@ def test_only_the_listed_shards_are_read(tmp_path):
         ({INDEX: None, "pytorch_model.bin": b""}, "does not read pytorch_model.bin"),
         ({INDEX: b"{}"}, "has no weight_map"),
         ({INDEX: b'{"weight_map": {"a": "../other.safetensors"}}'}, "not a file of its folder"),
+        ({"model-00002-of-00002.safetensors": weights(names="a")}, "puts b in model-00002.*, which lacks it"),
         ({"model-00002-of-00002.safetensors": None}, "model-00002-of-00002.safetensors: No such file"),
     ],
 )

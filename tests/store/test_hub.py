@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -34,6 +35,24 @@ checkpoint = open_checkpoint(model, revision)
 folder = str(checkpoint.folder)
 print(checkpoint.commit, commit_of(model, fetch_adapter(model, revision)), open_checkpoint(folder).commit)
 """
+# Another client takes the files that follow the model's name, one by one as transformers does.
+TAKE = """
+import sys
+from huggingface_hub import hf_hub_download
+for name in sys.argv[2].split():
+    hf_hub_download(sys.argv[1], name)
+"""
+TAKE_ALL = "import sys, huggingface_hub; huggingface_hub.snapshot_download(sys.argv[1], ignore_patterns=sys.argv[2])"
+# As `baton up` starts its workers.
+FETCH_FOR_AN_OFFLINE_CHILD = f"""
+import os, subprocess, sys
+from baton.store.source import download
+download(sys.argv[1], sys.argv[2])
+command = [sys.executable, "-c", {FETCH!r}, *sys.argv[1:]]
+sys.exit(subprocess.run(command, env=os.environ | {{"HF_HUB_OFFLINE": "1"}}).returncode)
+"""
+POOLING = {"modules.json": b"[]", "sentence_bert_config.json": b'{"a": 1}', "1_Pooling/config.json": b'{"b": 1}'}
+EMBEDDER = model_files() | {"tokenizer_config.json": b"{}", ".gitattributes": b"*"} | POOLING
 # The first fetch fills the cache and imports all that is needed, which the other user may not be able to read.
 FETCH_AS_STRANGER = """
 import os, subprocess, sys
@@ -186,12 +205,57 @@ def test_a_revision_moves_only_once_its_new_snapshot_is_complete(hub, fetch):
     assert folder_of(fetch()).name == folder_of(fetch(HF_HUB_OFFLINE="1")).name == commit
 
 
+@pytest.mark.slow
 def test_the_commit_is_the_one_that_was_loaded(hub, fetch):
     first = hub.publish(model_files() | {"adapter_config.json": b"{}"})
     assert fetch(script=COMMITS).stdout.split() == [first, first, "None"]
     second = hub.publish(model_files(value=2.0) | {"adapter_config.json": b"{}"})
     hub.withheld = "model.safetensors"
     assert fetch(script=COMMITS).stdout.split() == [first, second, "None"]
+
+
+def test_a_snapshot_that_transformers_left_is_completed_and_never_trusted(hub, fetch):
+    commit = hub.publish(EMBEDDER)
+    fetch(script=TAKE, revision="config.json tokenizer_config.json tokenizer.json model.safetensors")
+    message = refusal(fetch(revision=commit, HF_HUB_OFFLINE="1"))
+    assert "no complete copy" in message and f"hf download {MODEL} --revision {commit}" in message
+    folder = folder_of(fetch(revision=commit))
+    assert hub.downloads() == sorted(POOLING) and read_checkpoint(folder).files.keys() > POOLING.keys()
+    assert (folder_of(fetch(revision=commit)), hub.requests) == (folder, [])
+
+    (folder / "modules.json").unlink()
+    assert "no complete copy" in refusal(fetch(HF_HUB_OFFLINE="1"))
+
+
+@pytest.mark.slow
+def test_a_download_of_the_whole_repository_serves_offline(hub, fetch, tmp_path):
+    commit, repository = hub.publish(EMBEDDER), tmp_path / "home/hub/models--owner--tiny"
+    assert not fetch(script=TAKE_ALL, revision="modules.json").returncode
+    assert "no complete copy" in refusal(fetch(HF_HUB_OFFLINE="1"))
+    assert not fetch(script=TAKE_ALL, revision="*.bin").returncode
+    assert folder_of(fetch(HF_HUB_OFFLINE="1")).name == commit
+
+    shutil.rmtree(repository / "trees", ignore_errors=True)  # which older clients do not write
+    assert folder_of(fetch(HF_HUB_OFFLINE="1")).name == commit
+    (repository / "blobs/0.incomplete").touch()
+    assert "no complete copy" in refusal(fetch(HF_HUB_OFFLINE="1"))
+
+
+@pytest.mark.slow
+def test_a_download_by_baton_serves_offline_without_its_record(hub, fetch):
+    hub.publish(EMBEDDER)
+    folder = folder_of(fetch())
+    shutil.rmtree(folder.parent.parent / "baton", ignore_errors=True)
+    assert folder_of(fetch(HF_HUB_OFFLINE="1")) == folder
+
+
+@pytest.mark.slow
+def test_children_trust_a_snapshot_that_their_parent_checked_but_could_not_record(hub, fetch, tmp_path):
+    commit = hub.publish(EMBEDDER)
+    fetch(script=TAKE, revision=" ".join(sorted(EMBEDDER.keys() - {".gitattributes"})))
+    (tmp_path / "home/hub/models--owner--tiny/baton").write_text("a file, so that no folder can be made here")
+    assert "no complete copy" in refusal(fetch(HF_HUB_OFFLINE="1"))
+    assert folder_of(fetch(script=FETCH_FOR_AN_OFFLINE_CHILD)).name == commit
 
 
 def test_a_read_only_cache_serves_another_user(hub, fetch):

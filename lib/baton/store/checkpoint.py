@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +13,9 @@ from safetensors import SafetensorError, safe_open
 
 from baton.core.errors import BatonError
 from baton.store import files
-from baton.store.fingerprint import file_digests, fingerprint
+from baton.store.fingerprint import fingerprint, weight_digests
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -48,9 +51,11 @@ def read_checkpoint(folder: Path, overrides: dict[str, Any] | None = None, token
     names = files.list_folder(folder)
     wanted = files.text_names(names, str(folder)) if tokenizer else [files.CONFIG]
     texts = {name: files.read_text(folder / name) for name in wanted}
-    tensors = {tensor.name: tensor for path in files.weight_paths(folder, names) for tensor in _list_tensors(path)}
-    paths = {Path(tensor.path) for tensor in tensors.values()}
-    return checkpoint_of(folder, texts, tensors, overrides, partial(file_digests, paths))
+    stored = [tensor for path in files.weight_paths(folder, names) for tensor in _list_tensors(path)]
+    sharded = files.is_sharded(names, str(folder))
+    tensors = {tensor.name: tensor for tensor in (_named_by_index(folder, stored) if sharded else stored)}
+    places = {name: Path(tensor.path) for name, tensor in tensors.items()}
+    return checkpoint_of(folder, texts, tensors, overrides, partial(weight_digests, places, len(places) == len(stored)))
 
 
 def checkpoint_of(
@@ -84,6 +89,18 @@ def _end_tokens(settings: dict[str, Any], path: str) -> list[int]:
     if any(type(token) is not int for token in tokens):
         raise BatonError(f"{path}: eos_token_id must be a token id or a list of them, not {stated!r}")
     return tokens
+
+
+def _named_by_index(folder: Path, stored: list[StoredTensor]) -> list[StoredTensor]:
+    """A shard may also hold a stale copy of a tensor that belongs in another."""
+    shards = files.weight_map(index := folder / files.WEIGHTS_INDEX)
+    paths = {shard: folder / shard for shard in set(shards.values())}
+    named = [each for each in stored if each.name in shards and each.path == paths[shards[each.name]]]
+    if absent := sorted(shards.keys() - {each.name for each in named}):
+        raise BatonError(f"{index} puts {absent[0]} in {shards[absent[0]]}, which lacks it")
+    if unlisted := sorted({each.name for each in stored} - shards.keys()):
+        log.warning("%s does not list %d tensors of its shards, such as %s", index, len(unlisted), unlisted[0])
+    return named
 
 
 def _list_tensors(path: Path) -> list[StoredTensor]:

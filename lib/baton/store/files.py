@@ -72,14 +72,19 @@ def is_sharded(names: Collection[str], model: str) -> bool:
     raise BatonError(f"{model} has neither {WEIGHTS} nor {WEIGHTS_INDEX}.{advice}")
 
 
-def shard_names(index: Path) -> list[str]:
+def weight_map(index: Path) -> dict[str, str]:
+    """The shard of each tensor."""
     shards = read_json(index).get("weight_map")
     if not shards or not isinstance(shards, dict):
         raise BatonError(f"{index} has no weight_map")
     for name in shards.values():
         if not isinstance(name, str) or name.startswith("/") or ".." in PurePosixPath(name).parts:
             raise BatonError(f"{index} lists {name!r}, which is not a file of its folder")
-    return sorted(set(shards.values()))
+    return shards
+
+
+def shard_names(index: Path) -> list[str]:
+    return sorted(set(weight_map(index).values()))
 
 
 def weight_paths(folder: Path, names: Collection[str]) -> list[Path]:

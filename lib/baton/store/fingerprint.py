@@ -5,7 +5,7 @@ import json
 import os
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -25,9 +25,18 @@ def fingerprint(digests: list[str], config: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps([digests, settings], sort_keys=True).encode()).hexdigest()
 
 
-def file_digests(weights: Iterable[Path]) -> list[str]:
+def weight_digests(places: Mapping[str, Path], all_used: bool) -> list[str]:
+    """`places` has the file of each tensor that is used.
+
+    Files that also hold unused copies do not say what the weights are, so one more digest then says which are used.
+    """
+    paths = list(set(places.values()))
     with ThreadPoolExecutor(max_workers=4) as threads:
-        return sorted(threads.map(file_digest, weights))
+        by_path = dict(zip(paths, threads.map(file_digest, paths), strict=True))
+    if all_used:
+        return sorted(by_path.values())
+    choice = json.dumps({name: by_path[path] for name, path in places.items()}, sort_keys=True)
+    return [*sorted(by_path.values()), hashlib.sha256(choice.encode()).hexdigest()]
 
 
 def file_digest(path: Path) -> str:

@@ -4,7 +4,6 @@ import logging
 import os
 import re
 import sys
-import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -15,7 +14,7 @@ from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 from tqdm import tqdm
 
 from baton.core.errors import BatonError
-from baton.store import files
+from baton.store import files, snapshots
 
 # How long the hub may take to say which commit a revision is. A complete copy in the cache makes waiting pointless.
 TIMEOUT_SECONDS = 30
@@ -29,13 +28,19 @@ def fetch_from_hub(model: str, revision: str, progress: bool) -> Path:
         validate_repo_id(model)
     except errors.HFValidationError:
         raise BatonError(f"The model {model!r} is not a hub id (owner/name), /folder, ./folder or redis://") from None
-    cached = _complete_snapshot(model, revision)
+    found = _cached_snapshot(model, revision)
+    cached = found if found and snapshots.is_whole(found) else None
     if cached and (constants.HF_HUB_OFFLINE or re.fullmatch("[0-9a-f]{40}", revision)):
         return cached
     try:
         return _download(model, revision, progress, CACHED_TIMEOUT_SECONDS if cached else TIMEOUT_SECONDS)
     except Exception as error:  # the client's HTTP library and its downloader share no narrower class
         reason = _explain(error, model, revision)
+    if found and not cached:
+        raise BatonError(
+            f"{reason.rstrip('.')}. The copy in {found} is not known to have every file. Where the hub can be reached, "
+            f"start Baton on this cache once or run `hf download {model} --revision {revision}`."
+        )
     if not cached:
         raise BatonError(reason)
     log.warning("Using the cached copy of %s. %s", model, reason)
@@ -53,14 +58,10 @@ def fetch_adapter_from_hub(adapter: str, revision: str) -> Path:
         raise BatonError(_explain(error, adapter, revision)) from None
 
 
-def _complete_snapshot(model: str, revision: str) -> Path | None:
-    with suppress(OSError, BatonError):
+def _cached_snapshot(model: str, revision: str) -> Path | None:
+    with suppress(OSError):
         if isinstance(config := try_to_load_from_cache(model, files.CONFIG, revision=revision), str):
-            folder = Path(config).parent
-            names = files.list_folder(folder)
-            texts = [folder / name for name in files.text_names(names, model)]
-            if all(path.exists() for path in texts + files.weight_paths(folder, names)):
-                return folder
+            return Path(config).parent
     return None
 
 
@@ -77,13 +78,14 @@ def _download(model: str, revision: str, progress: bool, timeout: float) -> Path
     weights = files.shard_names(fetch(files.WEIGHTS_INDEX)) if sharded else [files.WEIGHTS]
     if absent := [name for name in weights if name not in names]:
         raise BatonError(f"{model} has no {absent[0]}, which its {files.WEIGHTS_INDEX} lists")
-    # Weights come last, so that a snapshot that has them all lacks no optional file either.
+    # Weights come last, so that a snapshot that has them all lacks no optional file either: see `snapshots`.
     missing = [name for name in texts + weights if not (snapshot / name).exists()]
     shown = missing if progress else []
     total = sum(hf_hub_download(model, name, revision=info.sha, dry_run=True).file_size or 0 for name in shown)
     with tqdm(desc=model, total=total, unit="B", unit_scale=True, file=sys.stderr, disable=not shown) as bar:
         for name in missing:
             fetch(name, bar.update)
+    snapshots.record_names(snapshot, names)
     if revision != info.sha:
         _point_at(snapshot, revision)
     return snapshot
@@ -110,12 +112,8 @@ def _reporting_to(advance: Callable[[float], object]) -> Any:
 
 def _point_at(snapshot: Path, revision: str) -> None:
     """Only now that it is complete: an interrupted update leaves the revision on its last good snapshot."""
-    reference = snapshot.parent.parent / "refs" / revision
-    draft = reference.with_name(uuid.uuid4().hex)
     with suppress(OSError):  # the cache may be read-only
-        reference.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_text(snapshot.name)
-        draft.replace(reference)
+        snapshots.write_at_once(snapshot.parent.parent / "refs" / revision, snapshot.name)
 
 
 def _explain(error: Exception, model: str, revision: str) -> str:
