@@ -1,5 +1,6 @@
 """From config.json to the few numbers that tell the supported architectures apart."""
 
+import re
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -15,6 +16,8 @@ ExpertCount = Annotated[int, Meta(ge=0, le=4096)]
 Positive = Annotated[float, Meta(gt=0, le=1e30)]
 
 ROTARY_TYPES = ("default", "linear", "llama3", "yarn")
+# A language model, or one without its head. A reward model, or one that attends in both directions, is neither.
+_CAUSAL_CLASS = re.compile(r".*ForCausalLM|(?!.*(For[A-Z]|Bi(directional|Encoder)?Model)).*Model")
 
 # What transformers assumes of a key that is absent, where that differs from `_Stated`.
 _QWEN = {
@@ -167,7 +170,7 @@ def parse_config(config: dict[str, Any]) -> ModelConfig:
 def _family(config: dict[str, Any]) -> str:
     family = str(config.get("model_type"))
     classes = convert(config.get("architectures") or [], list[str], "config.json: architectures")
-    generates = not classes or any(name.endswith(("ForCausalLM", "Model")) for name in classes)
+    generates = not classes or any(map(_CAUSAL_CLASS.fullmatch, classes))
     if family not in _DEFAULTS or not generates:
         raise BatonError(
             f"The architecture {', '.join(classes) or family} (model_type {config.get('model_type')!r}) is not "

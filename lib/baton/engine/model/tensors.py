@@ -18,6 +18,18 @@ _SCALE_ENDINGS = "_scale", "_scale_inv"  # both are what a value is multiplied b
 _BLOCK = 128
 # Where a vision model keeps its decoder, in the layouts of transformers 4 and 5.
 _INNER_DECODER = re.compile(r"^(model\.)?(language_model|text_model)\.(model\.)?")
+_LAYER = re.compile(r"model\.layers\.([0-9]{1,9})\.")
+_HEAD_BIAS = "lm_head.bias"
+_SPARE = re.compile(r"\.rotary_emb\.|_(scale(_inv|_ub)?|zero_point|shape)$")  # buffers, and a quantiser's notes
+# As compressed-tensors, vLLM, ModelOpt, and AutoFP8 or Quark save them. The last two are for keys and values alike.
+_KV_SCALE_NAMES = (
+    "{0}_scale",
+    "attn.{0}_scale",
+    "{0}_proj.{0}_scale",
+    "{0}_proj.output_scale",
+    "kv_scale",
+    "attn.kv_scale",
+)
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -28,7 +40,20 @@ def find_tensors(checkpoint: Checkpoint, config: ModelConfig) -> dict[str, Store
     # A model with no head only embeds. What it draws is thrown away.
     if (config.may_tie or not has_head(checkpoint, config)) and (either := stored.get(EMBEDDING) or stored.get(HEAD)):
         stored = {EMBEDDING: either, HEAD: either} | stored
-    return match_tensors(checkpoint, stored, tensor_shapes(config), config.fp8)
+    found = match_tensors(checkpoint, stored, tensor_shapes(config), config.fp8)
+    _refuse_unused(checkpoint, {name: each for name, each in stored.items() if name not in found}, config.layers)
+    return found
+
+
+def find_kv_scale(checkpoint: Checkpoint, layers: int, kind: str) -> list[StoredTensor | None]:
+    """For each layer, the scale of its keys ("k") or values ("v"), under any name that a quantiser gives it."""
+    stored = _by_usual_names(checkpoint)
+
+    def find(layer: int) -> StoredTensor | None:
+        names = (f"model.layers.{layer}.self_attn.{name.format(kind)}" for name in _KV_SCALE_NAMES)
+        return next(filter(None, map(stored.get, names)), None)
+
+    return [find(layer) for layer in range(layers)]
 
 
 def has_head(checkpoint: Checkpoint, config: ModelConfig) -> bool:
@@ -41,6 +66,17 @@ def _by_usual_names(checkpoint: Checkpoint) -> dict[str, StoredTensor]:
     """A model that was saved without its head has no prefix."""
     stored = {_INNER_DECODER.sub("", name): tensor for name, tensor in checkpoint.tensors.items()}
     return {f"model.{name}": tensor for name, tensor in stored.items()} | stored
+
+
+def _refuse_unused(checkpoint: Checkpoint, unused: dict[str, StoredTensor], layers: int) -> None:
+    """A bias or a norm that the config does not call for was part of the model that was trained."""
+    for name, tensor in unused.items():
+        in_a_layer = (layer := _LAYER.match(name)) and int(layer[1]) < layers
+        if name == _HEAD_BIAS or (in_a_layer and not _SPARE.search(name)):
+            raise BatonError(
+                f"{checkpoint.folder} has the tensor {tensor.name}, which config.json does not call for. "
+                "Its answers would be wrong without it. Correct config.json, or remove the tensor."
+            )
 
 
 def match_tensors(

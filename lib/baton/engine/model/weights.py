@@ -14,7 +14,7 @@ from baton.engine.group import Group
 from baton.engine.kernels.interface import Kernels, Linear, Norm
 from baton.engine.kernels.scaled import BLOCK, FP8, Scaled, Weight, stacked
 from baton.engine.model.shards import ALL, WHOLE, Cut, SplitTable
-from baton.engine.model.tensors import EMBEDDING, FP8_STORED, HEAD, STORED_DTYPES, has_blocks, scale_of
+from baton.engine.model.tensors import EMBEDDING, FP8_STORED, HEAD, STORED_DTYPES, find_kv_scale, has_blocks, scale_of
 from baton.store.checkpoint import Checkpoint, StoredTensor
 
 _DTYPES = {FP8_STORED: FP8} | {stored: getattr(torch, name) for stored, name in STORED_DTYPES.items()}
@@ -95,17 +95,18 @@ class Weights:
 
 
 def kv_scales(checkpoint: Checkpoint, layers: int) -> tuple[KVScales, ...]:
-    """Those that a checkpoint was calibrated with, as compressed-tensors saves them, or else 1."""
+    """Those that a checkpoint was calibrated with, or else 1."""
 
-    def scale(layer: int, kind: str) -> float:
-        if not (stored := checkpoint.tensors.get(f"model.layers.{layer}.self_attn.{kind}_scale")):
+    def scale(stored: StoredTensor | None) -> float:
+        if not stored:
             return 1.0
         readable = stored.dtype in STORED_DTYPES and all(stored.shape)
         if not readable or not 0 < (largest := float(_read(stored).max())) < math.inf:
             raise BatonError(f"{stored.path}: {stored.name} must be a positive number")
         return largest
 
-    return tuple((scale(layer, "k"), scale(layer, "v")) for layer in range(layers))
+    keys, values = (map(scale, find_kv_scale(checkpoint, layers, kind)) for kind in "kv")
+    return tuple(zip(keys, values, strict=True))
 
 
 def _rows_of(linear: Linear, device: torch.device, first: int, count: int) -> Tensor:
