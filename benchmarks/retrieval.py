@@ -19,6 +19,7 @@ from benchmarks.results import Samples, progress
 
 EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
 TEXTS, QUERY = 512, "How is an exception handled?"
+_CUT = {"truncate_prompt_tokens": -1}  # as the library cuts a long paragraph
 NOTE = (
     f"{EMBEDDER} and {RERANKER} in float32, on {TEXTS} paragraphs of Python's language reference. The library gets "
     "them in one call, which sorts them into batches of 32, and `baton serve` in one request. The order is mirrored."
@@ -73,5 +74,5 @@ async def _compare(
 
 
 async def _post(client: Client, route: str, **body: object) -> Any:
-    async with client.http.post(client.url + route, json=body, raise_for_status=True) as reply:
+    async with client.http.post(client.url + route, json=body | _CUT, raise_for_status=True) as reply:
         return await reply.json()

@@ -27,6 +27,7 @@ CHECKS = [
 ]
 TOKEN_FIELDS = {"prompt", "input_ids", "tokens", "stop_token_ids"}
 HI = {"role": "user", "content": "Hi"}
+CUT = {"truncate_prompt_tokens": -1}
 LIMITS = {"n": 3, "max_new_tokens": 4, "max_output_tokens": 4}
 # Chance seldom gets these right: each holds a language of its own, or must agree with another field.
 DEMANDING = {
@@ -96,9 +97,12 @@ def mended(path, body):
     if path == "/tokenize":
         return {"prompt": body.get("prompt") or "x"}
     if path == "/v1/embeddings":
-        given = fitted(body["input"], "tokens") or "x"
-        given = [each if each != "" else "x" for each in given] if isinstance(given, list) else given
-        return {name: each for name, each in body.items() if name != "dimensions"} | {"input": given}
+        given = body.get("input") or "x"
+        given = [each or "x" for each in given] if isinstance(given, list) else given
+        rest = {name: each for name, each in body.items() if name not in ("dimensions", "input", "input_ids")}
+        return rest | CUT | ({"input_ids": body["input_ids"]} if body.get("input_ids") else {"input": given})
+    if path.endswith("/rerank"):
+        return body | CUT
     if path == "/v1/chat/completions":  # the template wants a function in each call
         call = {"function": {"name": "x", "arguments": "{}"}}
         messages = [each | {"tool_calls": [call]} if each.get("tool_calls") else each for each in body["messages"]]

@@ -23,6 +23,7 @@ from tests.support.steps import one_thread  # noqa: F401
 
 FAMILIES = ["bert", "roberta", "xlm-roberta", "camembert", "distilbert", "mpnet"]
 TEXTS = [*texts(1, 2, 3, 30, 4, 90, 2000), "", "a <|im_start|> padding token"]
+CUT = {"truncate_prompt_tokens": -1}  # as the library does unasked
 MODES = ["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 
 
@@ -34,7 +35,7 @@ def run(folder, request):
 
 
 def embed(folder, inputs):
-    vectors, settings = run(folder, request := EmbeddingRequest.model_validate({"input": inputs}))
+    vectors, settings = run(folder, request := EmbeddingRequest.model_validate({"input": inputs} | CUT))
     return [request.worded(each, settings) for each in vectors]
 
 
@@ -48,7 +49,7 @@ def test_packed_inputs_are_embedded_and_pairs_scored_as_padded_ones_are(tmp_path
     plain, cross = tiny_encoder(tmp_path / "plain", family), tiny_encoder(tmp_path / "cross", family, scores=True)
     np.testing.assert_allclose(embed(plain, TEXTS), reference_vectors(plain, TEXTS), atol=1e-4)
     for query in texts(3, 60):
-        logits, settings = run(cross, RerankRequest.model_validate({"query": query, "documents": TEXTS}))
+        logits, settings = run(cross, RerankRequest.model_validate({"query": query, "documents": TEXTS} | CUT))
         scores = 1 / (1 + np.exp(-np.array(logits)[:, 0]))
         assert settings.sigmoid and scores.std() > 1e-3
         np.testing.assert_allclose(scores, reference_scores(cross, query, TEXTS), atol=1e-5)

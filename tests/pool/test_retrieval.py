@@ -23,12 +23,12 @@ from tests.support.retrieval import (
 from tests.support.up import baton_up
 
 TEXTS = texts(1, 5, 400, 12, 3, 80, 40)
+CUT = {"truncate_prompt_tokens": -1}  # as the library does unasked
 
 
 def embed(server, inputs, **fields):
-    return np.array(
-        [each.embedding for each in server.client.embeddings.create(model="model", input=inputs, **fields).data]
-    )
+    reply = server.client.embeddings.create(model="model", input=inputs, extra_body=CUT, **fields)
+    return np.array([each.embedding for each in reply.data])
 
 
 def post(server, path, **body):
@@ -47,15 +47,16 @@ def test_minilm_equals_the_library_in_every_form(lab):
     router, tokens = pool.router, post(pool.router, "/tokenize", prompt=TEXTS[1])[1]["tokens"]
     for form in ({}, {"encoding_format": "float"}):  # the client asks for base64 by itself
         np.testing.assert_allclose(embed(router, TEXTS, **form), expected, atol=1e-4)
-    for one in (TEXTS[1], tokens, [tokens]):
-        np.testing.assert_allclose(embed(router, one), expected[1:2], atol=1e-4)
+    for one in ({"input": TEXTS[1]}, {"input_ids": tokens}, {"input_ids": [tokens]}):
+        (found,) = post(router, "/v1/embeddings", **one)[1]["data"]
+        np.testing.assert_allclose(found["embedding"], expected[1], atol=1e-4)
     short = expected[:, :64] / np.linalg.norm(expected[:, :64], axis=1, keepdims=True)
     np.testing.assert_allclose(embed(router, TEXTS, dimensions=64), short, atol=1e-4)
-    assert post(router, "/v1/embeddings", input=TEXTS[1:3])[1]["usage"]["prompt_tokens"] == len(tokens) + 256
+    assert post(router, "/v1/embeddings", input=TEXTS[1:3], **CUT)[1]["usage"]["prompt_tokens"] == len(tokens) + 256
 
     assert "have 384" in refusal(router, "/v1/embeddings", input="a", dimensions=385)
-    assert "257 token ids" in refusal(router, "/v1/embeddings", input=[5] * 257)
-    assert "from 0 to 30521" in refusal(router, "/v1/embeddings", input=[100_000])
+    assert "is 256 tokens" in refusal(router, "/v1/embeddings", input_ids=[5] * 257)
+    assert "from 0 to 30521" in refusal(router, "/v1/embeddings", input_ids=[100_000])
     assert "Images" in refusal(router, "/v1/embeddings", input=[{"image": "AAAA"}])
     assert "cannot rerank" in refusal(router, "/v1/rerank", query="a", documents=["b"])
     for path, body in {
@@ -71,7 +72,7 @@ def test_the_cross_encoder_equals_the_library(lab):
     documents = [*TEXTS, "", "Air scatters blue light more than red light."]
     for asked in (query, texts(700)[0]):
         expected = reference_scores(from_hub(RERANKER), asked, documents)
-        results = post(server, "/v1/rerank", query=asked, documents=documents)[1]["results"]
+        results = post(server, "/v1/rerank", query=asked, documents=documents, **CUT)[1]["results"]
         assert [each["index"] for each in results] == np.argsort(-expected).tolist()
         assert [each["relevance_score"] for each in results] == pytest.approx(sorted(expected)[::-1], abs=1e-4)
         assert all(each["document"] == {"text": documents[each["index"]]} for each in results)

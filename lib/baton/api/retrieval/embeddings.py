@@ -16,6 +16,7 @@ from baton.api.endpoint import Call, Endpoint
 from baton.api.errors import invalid
 from baton.api.model import ServedModel
 from baton.api.options import Fields, Int64, TokenId
+from baton.api.retrieval.reader import Place
 from baton.api.retrieval.settings import RetrievalSettings
 from baton.api.retrieval.vectors import vectors_of
 from baton.api.token_ids import is_id_list
@@ -24,25 +25,45 @@ from baton.core.job import Job
 
 MAX_TEXTS = 2048
 _WORD_INLINE_VALUES = 8192
-_UNSUPPORTED = ("messages", "image_data", "truncate_prompt_tokens")
+_UNSUPPORTED = ("messages", "image_data")
 
 _worder = ThreadPoolExecutor(1, "embeddings")  # so that only one large reply is being built at a time
 
-_Input = str | Annotated[list[TokenId], Field(min_length=1)]
-_Inputs = _Input | Annotated[list[_Input], Field(min_length=1, max_length=MAX_TEXTS)]
+_Ids = Annotated[list[TokenId], Field(min_length=1)]
+_Texts = str | Annotated[list[str], Field(min_length=1, max_length=MAX_TEXTS)]
+_IdLists = _Ids | Annotated[list[_Ids], Field(min_length=1, max_length=MAX_TEXTS)]
+Truncation = Literal[-1] | Annotated[int, Field(ge=1)] | None
 
 
-def _as_batch(given: Any) -> Any:
-    inputs = given if isinstance(given, list) and type(given[0]) is not int else [given]
+def _as_batch(given: Any) -> list[Any]:
+    inputs = given if isinstance(given, list) and given and type(given[0]) is not int else [given]
     if len(inputs) > MAX_TEXTS:
         raise ValueError(f"a batch may have at most {MAX_TEXTS} inputs")
-    if not all(isinstance(each, str) or is_id_list(each) for each in inputs):
-        raise ValueError("must be text or a list of token ids, or a list of those. Images are not embedded")
+    return inputs
+
+
+def _texts(given: Any) -> list[Any]:
+    """Clients put the ids of OpenAI's tokenizer here, which mean other text to any other model."""
+    if any(map(is_id_list, inputs := _as_batch(given))):
+        raise ValueError(
+            "must be text. Token ids here are usually OpenAI's, which are not this model's. With LangChain's "
+            "OpenAIEmbeddings, set check_embedding_ctx_length=False. This model's own ids go in input_ids"
+        )
+    if not all(isinstance(each, str) for each in inputs):
+        raise ValueError("must be text, or a list of texts. Images are not embedded")
+    return inputs
+
+
+def _id_lists(given: Any) -> list[Any]:
+    if not all(map(is_id_list, inputs := _as_batch(given))):
+        raise ValueError("must be a list of token ids, or a list of those")
     return inputs
 
 
 class EmbeddingRequest(Fields):
-    input: Annotated[list[str | list[int]], PlainValidator(_as_batch, json_schema_input_type=_Inputs)]
+    input: Annotated[list[str], PlainValidator(_texts, json_schema_input_type=_Texts)] | None = None
+    input_ids: Annotated[list[list[int]], PlainValidator(_id_lists, json_schema_input_type=_IdLists)] | None = None
+    truncate_prompt_tokens: Truncation = None
     model: str | None = None
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Annotated[int, Field(ge=1)] | None = None
@@ -55,9 +76,14 @@ class EmbeddingRequest(Fields):
         return fields
 
     def jobs(self, model: ServedModel) -> tuple[ServedModel, list[Job]]:
-        reader = model.reader("embed")
-        inputs = (reader.text(each) if isinstance(each, str) else reader.ids(each, "input") for each in self.input)
-        jobs = reader.jobs(inputs, "input")
+        reader, truncate = model.reader("embed"), self.truncate_prompt_tokens
+        if self.input and not self.input_ids:
+            inputs = (reader.text(each, truncate, Place("input", at)) for at, each in enumerate(self.input))
+        elif self.input_ids and not self.input:
+            inputs = (reader.ids(each, truncate, Place("input_ids", at)) for at, each in enumerate(self.input_ids))
+        else:
+            raise invalid("input", "give either it or input_ids")
+        jobs = reader.jobs(inputs, "input" if self.input else "input_ids")
         for job in jobs:
             job.adapter, job.priority = model.adapter, self.priority
         return model, jobs

@@ -1,4 +1,4 @@
-"""From texts and pairs to jobs. What is too long is cut, as sentence-transformers cuts it."""
+"""From texts and pairs to jobs. What is too long is refused, or on request cut as sentence-transformers cuts it."""
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -17,6 +17,7 @@ from baton.core.errors import BatonError, RequestError
 from baton.core.families import is_encoder
 from baton.core.job import MAX_INPUTS, Input, Job
 
+TRUNCATE = "truncate_prompt_tokens"
 MAX_REQUEST_TOKENS = 2 << 20
 JOB_TOKENS = 1024  # small enough that a large request spreads over the workers, and lets others in between
 _CHARACTERS_PER_TOKEN = 16  # so many nearly always make more tokens than are kept
@@ -25,6 +26,16 @@ _CHARACTERS_PER_TOKEN = 16  # so many nearly always make more tokens than are ke
 class Encoded(NamedTuple):
     tokens: list[int]
     second: int = 0  # as in Input
+
+
+class Place(NamedTuple):
+    """Where an input stands in its request."""
+
+    param: str
+    number: int
+
+    def __str__(self) -> str:
+        return f"{self.param}[{self.number}]" + " with the query" * (self.param == "documents")
 
 
 class _Frame(NamedTuple):
@@ -38,7 +49,12 @@ class _Frame(NamedTuple):
         return sum(map(len, self.gaps))
 
 
+_NO_FRAME = _Frame([[], []], None)
+
+
 class Reader:
+    """Its `truncate` is a request's `truncate_prompt_tokens`: how many tokens to keep, or -1 for the model's limit."""
+
     def __init__(self, card: ModelCard, tokenizer: Tokenizer) -> None:
         self._card, self._tokenizer = card, tokenizer
         self._packs = is_encoder(read_json(card.files, "config.json"))
@@ -47,24 +63,28 @@ class Reader:
         if self.settings.max_tokens <= (self._pair if "rerank" in card.tasks else self._single).size + 1:
             raise BatonError(f"An input may have {self.settings.max_tokens} tokens, which leaves no room for text")
 
-    def text(self, text: str) -> Encoded:
+    def text(self, text: str, truncate: int | None, place: Place) -> Encoded:
+        return self._framed(self._encode(self.settings.prefix + text), self._single, truncate, place)
+
+    def ids(self, tokens: list[int], truncate: int | None, place: Place) -> Encoded:
+        """No special token is added. A cut keeps those that the tokenizer would have put around a text."""
+        check_ids(tokens, self._card.vocab_size, place.param)
         before, after = self._single.gaps
-        return Encoded(before + self._cut(self._encode(self.settings.prefix + text), self._room(self._single)) + after)
+        inner = tokens[len(before) : len(tokens) - len(after)]
+        if before + inner + after == tokens:
+            return self._framed(inner, self._single, truncate, place)
+        return self._framed(tokens, _NO_FRAME, truncate, place)
 
-    def ids(self, tokens: list[int], param: str) -> Encoded:
-        """They are taken as they are: a cut would lose their last special token."""
-        if len(tokens) > (limit := self.settings.max_tokens):
-            message = f"This model's maximum context length is {limit} tokens. An input has {len(tokens)} token ids."
-            raise RequestError("context_length_exceeded", message, param)
-        check_ids(tokens, self._card.vocab_size, param)
-        return Encoded(tokens)
-
-    def pairs(self, query: str, documents: Iterable[str], most_of_document: int | None) -> Iterable[Encoded]:
+    def pairs(
+        self, query: str, documents: Iterable[str], most_of_document: int | None, truncate: int | None
+    ) -> Iterable[Encoded]:
         frame, first = self._pair, self._encode(self.settings.prefix + query)
-        (before, between, after), room = frame.gaps, self._room(frame)
-        for document in documents:
-            second = self._encode(document)[:most_of_document]
-            kept = share(len(first), len(second), room)
+        before, between, after = frame.gaps
+        for number, document in enumerate(documents):
+            second = self._encode(document)
+            second = self._cut(second, most_of_document or len(second))
+            count = len(first) + len(second)
+            kept = share(len(first), len(second), self._kept(count, frame, truncate, Place("documents", number)))
             tokens = before + self._cut(first, kept[0]) + between + self._cut(second, kept[1]) + after
             yield Encoded(tokens, 0 if frame.typed is None else kept[1] + frame.typed)
 
@@ -105,11 +125,27 @@ class Reader:
         kinds = zip(sample.type_ids, sample.sequence_ids, strict=True)
         return _Frame(gaps, sum(kind and owner is None for kind, owner in kinds) if any(sample.type_ids) else None)
 
-    def _room(self, frame: _Frame) -> int:
-        return self.settings.max_tokens - frame.size
+    def _framed(self, tokens: list[int], frame: _Frame, truncate: int | None, place: Place) -> Encoded:
+        before, after = frame.gaps
+        return Encoded(before + self._cut(tokens, self._kept(len(tokens), frame, truncate, place)) + after)
+
+    def _kept(self, count: int, frame: _Frame, truncate: int | None, place: Place) -> int:
+        """How many of an input's `count` tokens of text are read."""
+        limit = self.settings.max_tokens
+        if truncate:
+            if (room := (limit if truncate < 0 else truncate) - frame.size) < len(frame.gaps) - 1:
+                raise invalid(TRUNCATE, f"it leaves no token for text beside this model's {frame.size} special tokens")
+            count = min(count, room)
+        if count + frame.size > limit:
+            message = (
+                f"This model's maximum context length is {limit} tokens, and {place} has more. "
+                f"Shorten it, or set {TRUNCATE} to -1 to have it cut to that length."
+            )
+            raise RequestError("context_length_exceeded", message, place.param)
+        return count
 
     def _encode(self, text: str) -> list[int]:
-        """Of a long text, at least as much as will be kept."""
+        """Of a long text, only a part that is over the limit."""
         enough = self.settings.max_tokens + TOKENS_PER_CUT
         length = enough * _CHARACTERS_PER_TOKEN
         while True:

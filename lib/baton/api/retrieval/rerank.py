@@ -10,7 +10,7 @@ from starlette.responses import Response
 from baton.api.endpoint import Call, Endpoint
 from baton.api.model import ServedModel
 from baton.api.options import Fields, Int64
-from baton.api.retrieval.embeddings import MAX_TEXTS, InputUsage
+from baton.api.retrieval.embeddings import MAX_TEXTS, InputUsage, Truncation
 from baton.api.retrieval.vectors import vectors_of
 from baton.api.unsupported import Harmless, refuse_unsupported
 from baton.core.job import Job
@@ -41,6 +41,7 @@ class RerankRequest(Fields):
     top_n: Annotated[int, Field(ge=1)] | None = None
     return_documents: bool = True
     max_tokens_per_doc: Annotated[int, Field(ge=1)] | None = None
+    truncate_prompt_tokens: Truncation = None
     priority: Int64 = 0
 
     @model_validator(mode="before")
@@ -51,7 +52,8 @@ class RerankRequest(Fields):
 
     def jobs(self, model: ServedModel) -> tuple[ServedModel, list[Job]]:
         reader = model.reader("rerank")
-        jobs = reader.jobs(reader.pairs(self.query, self.documents, self.max_tokens_per_doc), "documents")
+        pairs = reader.pairs(self.query, self.documents, self.max_tokens_per_doc, self.truncate_prompt_tokens)
+        jobs = reader.jobs(pairs, "documents")
         for job in jobs:
             job.priority = self.priority
         return model, jobs
