@@ -1,11 +1,12 @@
-"""An encoder's steps. Each packs whole jobs, by priority and then by arrival."""
+"""An encoder's steps. Each packs whole jobs, by priority, and API keys and requests take turns."""
 
 import queue
-import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NoReturn
 
+from baton.core.clock import active_time
 from baton.core.job import Admitted, Event, Job, Tokens
 from baton.core.pace import Pace
 from baton.core.wire import Load, in_messages
@@ -21,17 +22,18 @@ class EncoderLoop:
 
     def __init__(self, encode: Encode, batch_tokens: int, publish: Publish) -> None:
         self.waiting: dict[str, Job] = {}  # by id. The front bounds them.
-        self.pace = Pace()
+        self.pace, self._estimator = Pace(), pacing.PaceEstimator()
         self._encode, self._batch_tokens, self._publish = encode, batch_tokens, publish
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._computed = 0
+        self._last_served: dict[tuple[str, str], int] = {}  # `_computed` then, for the `_owners` of waiting jobs
         self._deadline: float | None = None
 
     def call_soon(self, function: Callable[..., object], *arguments: object) -> None:
         self._inbox.put(partial(function, *arguments))
 
     def overdue(self) -> bool:
-        return (deadline := self._deadline) is not None and time.monotonic() > deadline
+        return (deadline := self._deadline) is not None and active_time() > deadline
 
     def run(self) -> NoReturn:
         while True:
@@ -43,7 +45,7 @@ class EncoderLoop:
 
     def step(self) -> None:
         jobs, tokens = list[Job](), 0
-        for job in sorted(self.waiting.values(), key=lambda each: each.priority):
+        for job in self._in_turn():
             if jobs and tokens + len(job.prompt) > self._batch_tokens:
                 break
             jobs.append(self.waiting.pop(job.id))
@@ -51,14 +53,27 @@ class EncoderLoop:
         self._report([(job.id, Admitted(0)) for job in jobs], len(jobs))
         vectors = self.timed(jobs)
         self._computed += tokens
+        served = self._last_served | {owner: self._computed for job in jobs for owner in _owners(job)}
+        self._last_served = {owner: served.get(owner, 0) for job in self.waiting.values() for owner in _owners(job)}
         self._report([(job.id, Tokens([], "stop", hidden=own)) for job, own in zip(jobs, vectors, strict=True)], 0)
 
     def timed(self, jobs: list[Job]) -> list[list[bytes]]:
-        plan, began = StepPlan([Segment(0, 0, job.prompt, []) for job in jobs]), time.monotonic()
+        plan, began = StepPlan([Segment(0, 0, job.prompt, []) for job in jobs]), active_time()
         self._deadline = began + pacing.allowance(self.pace, [plan])
         vectors, self._deadline = self._encode(jobs), None
-        self.pace = pacing.updated(self.pace, plan, time.monotonic() - began)
+        self.pace = self._estimator.updated(self.pace, plan, active_time() - began)
         return vectors
+
+    def _in_turn(self) -> list[Job]:
+        """Every request's first job comes before any second one. Of those, whoever was served longest ago is first."""
+        ahead = Counter[tuple[str, str]]()
+
+        def rank(job: Job) -> tuple[int, int, int, int]:
+            tenant, request = _owners(job)
+            ahead[request] += 1
+            return job.priority, ahead[request], self._last_served.get(tenant, 0), self._last_served.get(request, 0)
+
+        return sorted(self.waiting.values(), key=rank)
 
     def _report(self, events: list[tuple[str, Event]], running: int) -> None:
         load = Load(
@@ -70,3 +85,8 @@ class EncoderLoop:
         )
         for some in in_messages(events):
             self._publish(some, load)
+
+
+def _owners(job: Job) -> tuple[tuple[str, str], tuple[str, str]]:
+    """Its API key, and its request."""
+    return (job.tenant, ""), (job.tenant, job.request or job.id)
