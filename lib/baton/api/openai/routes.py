@@ -18,6 +18,7 @@ from baton.api.model import ServedModel
 from baton.api.openai.replies import ChatCompletion, ChatCompletionChunk, ChatWords, Completion, CompletionWords, Usage
 from baton.api.openai.requests import ChatRequest, CompletionRequest
 from baton.api.options import Fields
+from baton.api.retrieval.limits import advertised_tokens
 from baton.api.streaming import EventStream, json_response
 from baton.core.card import ModelTask
 
@@ -45,7 +46,7 @@ class Model(Struct):
 
     @classmethod
     def all_of(cls, model: ServedModel) -> list["Model"]:
-        name, context = model.card.name, model.card.context_tokens
+        name, context = model.card.name, advertised_tokens(model)
         base = cls(
             name, model.created, context, name, datetime.fromtimestamp(model.created, UTC), context, model.card.tasks
         )
