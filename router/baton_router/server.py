@@ -22,7 +22,7 @@ from baton.api.streaming import json_response
 from baton.api.tracing import Tracer, tracing
 from baton.core.errors import BatonError, RequestError
 from baton.core.report import REPORT_PATH, LinkedWorker, RouterReport
-from baton.core.settings import QUEUE_TIMEOUT_SECONDS, ROUTER_PROBE_PATH, RouterSettings
+from baton.core.settings import ROUTER_PROBE_PATH, RouterSettings
 from baton.core.sockets import url_of
 from baton.core.wire import SILENT_SECONDS
 from baton_router.crew import PoolCrew
@@ -61,9 +61,7 @@ async def _serve(
         raise_for_status=True,
     ) as http:
         registry = CollectorRegistry()
-        dispatcher = Dispatcher(
-            _policy(settings), settings.queue_timeout_seconds or QUEUE_TIMEOUT_SECONDS, partial(secrets.randbits, 63)
-        )
+        dispatcher = Dispatcher(_policy(settings), settings.queue_timeout_seconds, partial(secrets.randbits, 63))
         fleet = Fleet(sources, http, dispatcher)
         registry.register(RouterMetrics(dispatcher, fleet))
         access = Access(settings, is_open=_needs_no_api_key)

@@ -5,7 +5,7 @@ from functools import partial
 from fastapi import FastAPI
 from prometheus_client import CollectorRegistry
 
-from baton.core.settings import QUEUE_TIMEOUT_SECONDS, RouterSettings
+from baton.core.settings import RouterSettings
 from baton.store.redis import RedisServer
 from baton_router.dispatcher import Dispatcher
 from baton_router.relay import Relay
@@ -22,9 +22,7 @@ def share(
     app.state.sessions = RedisSessions(server, settings.pool_name)
     if not settings.shared_queue:
         return None
-    queue = SharedQueue(
-        Ledger(server, settings.pool_name), dispatcher, relay, settings.queue_timeout_seconds or QUEUE_TIMEOUT_SECONDS
-    )
+    queue = SharedQueue(Ledger(server, settings.pool_name), dispatcher, relay)
     registry.register(queue)
     app.add_middleware(with_tickets, backend_for=partial(Queued, queue))
     return queue

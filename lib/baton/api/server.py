@@ -9,6 +9,7 @@ from collections.abc import Generator
 import uvicorn
 from starlette.types import ASGIApp
 
+from baton.api.bursts import BurstLimiter
 from baton.api.http_protocol import HttpProtocol
 from baton.api.streaming import with_direct_chunks
 from baton.core.sockets import BACKLOG
@@ -17,7 +18,6 @@ from baton.core.wire import MAX_MESSAGE_BYTES
 KEEP_ALIVE_SECONDS = 620  # longer than load balancers keep an idle connection, so that they close it first
 STALLED_SECONDS = 900  # then a client that takes no bytes is dropped
 UNSENT_BYTES = 128 << 10  # in the kernel, for each client. More would only hide a slow one.
-LINK_PING_SECONDS, LINK_PATIENCE_SECONDS = 5, 10  # then the jobs of a silent router are cancelled
 GRACE_SECONDS = 2  # for open requests to finish
 CLEAN_UP_SECONDS = 2  # for their handlers to return once the connections are cut
 
@@ -34,13 +34,12 @@ async def serve(app: ASGIApp, sock: socket.socket, stop: asyncio.Event) -> None:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * STALLED_SECONDS)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_BYTES)
     config = uvicorn.Config(
-        with_direct_chunks(app),
+        BurstLimiter(with_direct_chunks(app)),
         http=HttpProtocol,
         ws="websockets-sansio",
         ws_max_size=MAX_MESSAGE_BYTES,
         ws_per_message_deflate=False,
-        ws_ping_interval=LINK_PING_SECONDS,
-        ws_ping_timeout=LINK_PATIENCE_SECONDS,
+        ws_ping_interval=None,  # A link has heartbeats, whose time-out does not count a pause of the machine.
         lifespan="off",
         log_config=None,
         log_level="warning",

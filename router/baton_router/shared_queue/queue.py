@@ -16,7 +16,7 @@ from baton.core.arrival import Arrival
 from baton.core.errors import WEIGHTS_REPLACED, ModelReplacedError, RequestError
 from baton.core.job import Admitted, Failed, Job, Output
 from baton_router.dispatcher import SHUT_DOWN, Dispatcher
-from baton_router.relay import MAX_OPEN_REQUESTS
+from baton_router.request import MAX_OPEN_REQUESTS
 from baton_router.shared_queue.ledger import MAX_QUEUED, DownError, Entry, Ledger, Replaced
 from baton_router.shared_queue.puller import Puller
 from baton_router.shared_queue.readers import Reader, Readers
@@ -33,9 +33,9 @@ _REFUSALS = {
 
 
 class SharedQueue(Collector):
-    def __init__(self, ledger: Ledger, dispatcher: Dispatcher, workers: Backend, timeout: float) -> None:
+    def __init__(self, ledger: Ledger, dispatcher: Dispatcher, workers: Backend) -> None:
         self.workers = workers
-        self._ledger, self._dispatcher, self._timeout = ledger, dispatcher, timeout
+        self._ledger, self._dispatcher = ledger, dispatcher
         self._readers = Readers(ledger, self._overdue)
         self._puller = Puller(ledger, dispatcher, workers, self._readers.by_key)
         self._bypassed = 0
@@ -146,16 +146,13 @@ class SharedQueue(Collector):
     def _overdue(self, reader: Reader, now: float) -> Entry | None:
         if reader.position < reader.stored:
             return None
-        dispatcher, job, seconds = self._dispatcher, reader.job, self._timeout
+        dispatcher, job = self._dispatcher, reader.job
         served = dispatcher.roster.has_weights(job)
         if not reader.position and not served and dispatcher.ready():
             return Replaced(WEIGHTS_REPLACED)
-        waited = now - reader.heard if reader.position else reader.arrival.waited(now)
-        if waited < seconds or (reader.position and served) or dispatcher.extended(now - waited + seconds) > now:
+        if reader.position and served:
             return None
-        if served and dispatcher.ready():
-            return Failed("overloaded", f"No worker had room for the request within {seconds:g} s.")
-        return Failed("unavailable", f"No worker was ready for this model within {seconds:g} s.")
+        return dispatcher.overdue(job, reader.heard if reader.position else now - reader.arrival.waited(now), now)
 
 
 class Queued(WrappedBackend):
