@@ -112,6 +112,11 @@ class Job(Struct, kw_only=True):
     version: int = JOB_VERSION
 
     @property
+    def owner(self) -> tuple[str, str]:
+        """Whose share it counts against: its tenant's, and within that its request's."""
+        return self.tenant, self.request or self.id
+
+    @property
     def open_choices(self) -> list[int]:
         return [choice for choice in range(len(self.choices)) if choice not in self.ended]
 
