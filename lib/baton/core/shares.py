@@ -42,9 +42,9 @@ class Shares:
         """
         return self.total + count + sum(self.of(owner)) // _RESERVE <= capacity
 
-    def outweigh(self, owner: Owner) -> bool:
-        """Whether another tenant, or another request of its tenant, holds at least two more than the owner."""
+    def outweigh(self, owner: Owner, count: int = 1) -> bool:
+        """Whether another tenant, or another request of its tenant, holds more than the owner plus `count`."""
         tenant_held, request_held = self.of(owner)
-        if max(self._tenants.values(), default=0) > tenant_held + 1:
+        if max(self._tenants.values(), default=0) > tenant_held + count:
             return True
-        return tenant_held > request_held + 1 and max(self._requests[owner[0]].values()) > request_held + 1
+        return tenant_held > request_held + count and max(self._requests[owner[0]].values()) > request_held + count
