@@ -1,7 +1,5 @@
 """What the pool can serve now, and whether a job has waited too long for it. Asking changes no request."""
 
-import math
-
 from baton.core.arrival import Arrival
 from baton.core.job import Failed, Job
 from baton.core.wire import Listed, WorkerStatus
@@ -48,9 +46,6 @@ class Availability:
             return None
         request, needs_prefill = Request(job, 0, Arrival(since), since), self._needs_prefill(job)
         return self.timeout.failure(request, needs_prefill) if self._deadline(request, now) <= now else None
-
-    def extended(self, deadline: float) -> float:
-        return self.timeout.deadline(deadline - self.timeout.seconds, -math.inf)
 
     def _needs_prefill(self, job: Job) -> bool:
         return not job.begun and not job.inputs and self._policy.needs_prefill(len(job.prompt))

@@ -15,7 +15,7 @@ from operator import attrgetter
 from msgspec import structs
 
 from baton.core.arrival import Arrival
-from baton.core.backlog import MAX_UNREAD_EVENTS
+from baton.core.backlog import MAX_BUFFERED_EVENTS
 from baton.core.errors import WEIGHTS_REPLACED, RequestError
 from baton.core.gaps import Gaps
 from baton.core.job import Admitted, Event, Failed, HandedOver, Job, Kept, PromptScores, Timed, Tokens
@@ -30,7 +30,6 @@ from baton_router.request import MAX_BREAKS, MAX_OPEN_REQUESTS, TOO_MANY, Attemp
 from baton_router.waiting import Timers, WaitingRequests
 
 TICK_SECONDS = 0.25
-MAX_BUFFERED_EVENTS = 16 * MAX_UNREAD_EVENTS  # of an answer that must end before its weights go
 SHUN_SECONDS = 0.5  # before a request goes back to a worker that refused it
 SHUT_DOWN = Failed("unavailable", "The router shut down before the answer was complete.")
 

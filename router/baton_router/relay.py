@@ -18,8 +18,6 @@ from baton_router.status import Recent
 
 log = logging.getLogger(__name__)
 
-MAX_OPEN_REQUESTS = 32768
-
 
 class Relay:
     def __init__(

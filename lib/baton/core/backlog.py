@@ -6,6 +6,7 @@ from collections import deque
 from baton.core.job import Event
 
 MAX_UNREAD_EVENTS = 2048
+MAX_BUFFERED_EVENTS = 16 * MAX_UNREAD_EVENTS  # of an answer that must end before its weights go
 
 
 class Backlog(deque[Event]):

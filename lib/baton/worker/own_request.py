@@ -10,7 +10,7 @@ from msgspec import structs
 
 from baton.api.journal import Entry
 from baton.core.arrival import Arrival
-from baton.core.backlog import Backlog
+from baton.core.backlog import MAX_BUFFERED_EVENTS, MAX_UNREAD_EVENTS, Backlog
 from baton.core.clock import active_time
 from baton.core.course import current_course
 from baton.core.errors import RequestError
@@ -36,11 +36,15 @@ class OwnRequest:
         self._attempt_id: str | None = None  # None while the engine does not have the job
         self._attempts = itertools.count()
         self._admitted = False
+        self._unread_limit = MAX_UNREAD_EVENTS
+        self._open = False  # its client is still there
 
     async def events(
         self, arrival: Arrival, timeout: float | None, recording: AbstractContextManager[Entry]
     ) -> AsyncGenerator[Output, None]:
-        with recording as entry, self._attempt:
+        with recording as entry, self._attempt, ExitStack() as at_exit:
+            self._open = True
+            at_exit.callback(setattr, self, "_open", False)
             while self._unread or not self._job.finished:
                 if not self._unread:
                     if not self._attempt_id:
@@ -52,6 +56,15 @@ class OwnRequest:
                 entry.note(event)
                 if not isinstance(event, (HandedOver, Kept, Timed)):
                     yield event
+
+    def run_ahead(self) -> None:
+        """Its weights are about to go, so the answer no longer waits for a slow client."""
+        self._unread_limit = MAX_BUFFERED_EVENTS
+        if self._open and not (self._attempt_id or self._job.finished) and len(self._unread) < self._unread_limit:
+            try:
+                self._start()
+            except RequestError:
+                self._attempt_id = None
 
     def _start(self) -> None:
         self._token_times.clear()
@@ -85,6 +98,7 @@ class OwnRequest:
             before, self._token_times[event.choice] = self._token_times.get(event.choice), time.monotonic()
             if before:
                 self._gaps.append(self._token_times[event.choice] - before)
-        if not self._unread.put(event) or self._job.finished:
+        self._unread.put(event)
+        if len(self._unread) >= self._unread_limit or self._job.finished:
             self._attempt.close()
             self._attempt_id = None
