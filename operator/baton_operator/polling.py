@@ -1,4 +1,4 @@
-"""Asks each pool's routers for their reports, and asks for a pass when those change what the pool should be or say."""
+"""Keeps in touch with each pool's routers, and asks for a pass when their reports change what it should be or say."""
 
 import asyncio
 import logging
@@ -11,11 +11,13 @@ import aiohttp
 import msgspec
 from prometheus_client import Counter
 
+from baton.core.admin import PoolState
 from baton.core.report import REPORT_PATH, RouterReport
 from baton.core.spec import ROLES, PoolSpec
 from baton_operator.autoscaler import SAMPLE_SECONDS, Autoscaler
-from baton_operator.findings import Findings
+from baton_operator.findings import Findings, admin_states, shows_state
 from baton_operator.objects import Key, Object
+from baton_operator.state_links import StateLinks, Store
 
 log = logging.getLogger(__name__)
 
@@ -36,15 +38,22 @@ class Subscription:
     token: str = field(repr=False)
     routers: dict[str, bool]  # by URL: whether it is ready, and so must answer
     calm: bool
+    state: PoolState
+    store: Store
+    outdated: frozenset[str]  # routers of another release. They get no link, and report only their admin states.
 
 
 @dataclass
 class _Followed:
     uid: str
     autoscaler: Autoscaler
+    links: StateLinks
     findings: Findings = field(default_factory=Findings)
     polled: float = -math.inf
+    state_version: int = 0
+    eager_until: float = -math.inf  # the state has changed, and workers are about to
     misses: int = 0
+    full_rounds: int = 0  # in a row, in which every router showed its admin state
     task: asyncio.Task[None] | None = None
 
 
@@ -67,17 +76,28 @@ class Poller:
         async with session, asyncio.TaskGroup() as polls:
             while True:
                 subscriptions, now = self.subscriptions.copy(), time.monotonic()
+                before = self._followed
                 self._followed = {key: self._follow(key, each.uid) for key, each in subscriptions.items()}
+                for key, followed in before.items():
+                    if self._followed.get(key) is not followed:
+                        followed.links.close()
                 for key, followed in self._followed.items():
-                    due = not subscriptions[key].calm or now - followed.polled >= _CALM_SECONDS
+                    pool = subscriptions[key]
+                    followed.links.tend(session, pool.routers.keys() - pool.outdated, pool.token, pool.store)
+                    if followed.state_version != pool.state.version:
+                        followed.state_version, followed.eager_until = pool.state.version, now + _CALM_SECONDS
+                        polls.create_task(followed.links.tell_all(pool.state))
+                    due = not pool.calm or now < followed.eager_until or now - followed.polled >= _CALM_SECONDS
                     if due and (not followed.task or followed.task.done()):
                         followed.polled = now
-                        followed.task = polls.create_task(_poll(session, key, subscriptions[key], followed, ask))
+                        followed.task = polls.create_task(_poll(session, key, pool, followed, ask))
                 await asyncio.sleep(SAMPLE_SECONDS)
 
     def _follow(self, key: Key, uid: str) -> _Followed:
         known = self._followed.get(key)
-        return known if known and known.uid == uid else _Followed(uid, Autoscaler(self._patience))
+        if known and known.uid == uid:
+            return known
+        return _Followed(uid, Autoscaler(self._patience), StateLinks(f"Pool {key.name} in {key.namespace}"))
 
 
 async def _poll(
@@ -93,15 +113,24 @@ async def _poll(
 
 def _take(answers: list[RouterReport | str], pool: Subscription, followed: _Followed) -> bool:
     """Return whether a pass would change anything."""
-    reports = [answer for answer in answers if isinstance(answer, RouterReport)]
-    owed = (answer for answer, ready in zip(answers, pool.routers.values(), strict=True) if ready)
-    failures = [answer for answer in owed if isinstance(answer, str)]
+    given = dict(zip(pool.routers, answers, strict=True))
+    every_report = [answer for answer in answers if isinstance(answer, RouterReport)]
+    reports = [each for url, each in given.items() if isinstance(each, RouterReport) and url not in pool.outdated]
+    missing = {url: each for url, each in given.items() if isinstance(each, str) and pool.routers[url]}
+    # Once the state is stored, nothing waits for an outdated router.
+    failures = [why for url, why in missing.items() if url not in pool.outdated or not pool.state.version]
     followed.misses = followed.misses + 1 if failures else 0
+    # One round is not enough, as it may come between a worker's loading and its being given the state.
+    full = every_report and not missing and all(map(shows_state, every_report))
+    followed.full_rounds = followed.full_rounds + 1 if full else 0
     counts = {role: pool.status[role]["desired"] for role in ROLES}
     needs = followed.autoscaler.observe(pool.spec, counts, reports, bool(reports) and not failures, time.monotonic())
     before, published = followed.findings, pool.status.get("transfer")
-    after = followed.findings = Findings.of(
-        reports, needs, failures[0] if followed.misses >= _MISSES_TO_MENTION else None
+    after = followed.findings = replace(
+        Findings.of(reports, needs, failures[0] if followed.misses >= _MISSES_TO_MENTION else None),
+        admin=admin_states(every_report),
+        has_all_states=not pool.state.version and followed.full_rounds > 1,
+        unlinked=followed.links.failure,
     )
     return (
         any(needs[role].applied_to(count, pool.spec, role) != count for role, count in counts.items())

@@ -4,9 +4,11 @@ import base64
 import logging
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from functools import partial
 
 from pydantic import ValidationError
 
+from baton.core.pool_state import pinned_adapters
 from baton.core.spec import KIND, ROLES, PoolSpec
 from baton.core.validation import explain
 from baton_operator.claims import Claims
@@ -16,11 +18,12 @@ from baton_operator.diagnosis import Reason, diagnose, downloading
 from baton_operator.events import events_of
 from baton_operator.goals import desired_counts, model_without_prefill
 from baton_operator.holdings import Holdings
-from baton_operator.objects import PARTS, Key, Object, Version, condition
+from baton_operator.objects import PARTS, Key, Object, Version, condition, is_outdated
 from baton_operator.pods import router_urls
 from baton_operator.polling import Poller, Subscription
 from baton_operator.render import Pool, revision_of
 from baton_operator.settings import OperatorSettings
+from baton_operator.state_store import StoredState, store
 from baton_operator.status import Sight, pool_status
 
 log = logging.getLogger(__name__)
@@ -75,9 +78,13 @@ class Reconciler:
         if without_prefill := model_without_prefill(body, spec, revision_of(spec, self._settings), findings):
             spec = spec.without_prefill()
         desired = desired_counts(body, spec, holdings.groups, findings)
-        convergence = Convergence(self._cluster, holdings, pool, spec, self._settings)
+        stored = StoredState(self._cluster, holdings, pool)
+        convergence = Convergence(self._cluster, holdings, pool, _with_commits(spec, stored), self._settings)
         revision, autoscaled = convergence.revision, any(spec.workers(role).max_replicas for role in ROLES)
         fault = convergence.run(desired) or diagnose(holdings.deployments, holdings.pods, revision, findings)
+        if not fault or fault.word != "Conflict":
+            unrestored = stored.update(spec, findings)
+            fault = fault or unrestored
         if not fault and autoscaled and findings.unreachable:
             fault = Reason("NoReports", f"Autoscaling needs each router's report, but of one, {findings.unreachable}")
         counts = {"prefill": desired["prefill"], "decode": desired["decode"], "router": spec.router.replicas}
@@ -88,8 +95,12 @@ class Reconciler:
         # A foreign Secret's content goes nowhere.
         routers = {} if fault and fault.word == "Conflict" else router_urls(holdings.routers)
         token = base64.b64decode(convergence.token).decode("latin-1").strip()
-        calm = _is_complete(body) and not autoscaled
-        self._poller.subscriptions[key] = Subscription(pool.uid, spec, body["status"], token, routers, calm)
+        calm = _is_complete(body) and not autoscaled and not findings.changing and bool(stored.state.version)
+        outdated = frozenset(router_urls([*filter(is_outdated, holdings.routers)]))
+        merge = partial(store, self._cluster, pool, spec)
+        self._poller.subscriptions[key] = Subscription(
+            pool.uid, spec, body["status"], token, routers, calm, stored.state, merge, outdated
+        )
         return body
 
     def _publish(self, sight: Sight, now: datetime) -> Object:
@@ -98,7 +109,10 @@ class Reconciler:
         status = pool_status(sight, stamp)
         if status == body.get("status"):
             return body
-        updated = self._cluster.patch(body, {"status": {"transfer": None, "withoutPrefill": None} | status}, "/status")
+        # A merge patch removes only what it sets to null.
+        model = {"model": {"commit": None} | status["model"]} if "model" in status else {}
+        changes = {"transfer": None, "withoutPrefill": None} | status | model
+        updated = self._cluster.patch(body, {"status": changes}, "/status")
         pool, (ready, progressing) = Pool.of(body), status["conditions"]
         log.info("Pool %s in %s: %s; %s", pool.name, pool.namespace, ready["reason"], progressing["message"])
         for event in events_of(sight, status, stamp):
@@ -107,6 +121,11 @@ class Reconciler:
             except ApiError as error:  # the status has said it already
                 log.warning("Pool %s in %s: an event was refused: %s", pool.name, pool.namespace, error)
         return updated
+
+
+def _with_commits(spec: PoolSpec, stored: StoredState) -> PoolSpec:
+    adapters = pinned_adapters(spec.model.adapters, stored.state.commits)
+    return spec.model_copy(update={"model": spec.model.model_copy(update={"adapters": adapters})})
 
 
 def _unreadable(body: Object, holdings: Holdings, error: ValidationError) -> Sight:

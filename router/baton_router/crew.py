@@ -3,20 +3,26 @@
 import asyncio
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Coroutine, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from msgspec import structs
 
-from baton.core.admin import AdminState, Adopt, Errand, Outcome
+from baton.core.admin import AdminState, Adopt, Errand, Outcome, PoolState, Recall, Sync
+from baton.core.errors import RequestError
+from baton.core.wire import Drained, WorkerStatus
+from baton_router.dispatcher import Dispatcher
 from baton_router.fleet import Fleet
-from baton_router.roster import Roster
+from baton_router.request import Member
+from baton_router.state_store import StateStore
 from baton_router.worker import Worker
 
 log = logging.getLogger(__name__)
 
-LOOK_SECONDS = 0.5
+LOOK_SECONDS = 0.25
 RETRY_SECONDS = 10.0
+_CHANGING_LOOK_SECONDS = 0.05
 _DRAIN_SECONDS = 600.0
 
 
@@ -31,9 +37,9 @@ class _Hand:
 
 
 class PoolCrew:
-    def __init__(self, fleet: Fleet, roster: Roster) -> None:
-        self._fleet, self._roster = fleet, roster
-        self._catching_up: set[Worker] = set()
+    def __init__(self, fleet: Fleet, dispatcher: Dispatcher, store: StateStore) -> None:
+        self._fleet, self._dispatcher, self._roster, self._store = fleet, dispatcher, dispatcher.roster, store
+        self._under_way: set[tuple[str, Worker]] = set()  # each kind of errand, at most once for each worker
 
     def hands(self) -> Sequence[_Hand]:
         """Those that have caught up come first. One that has yet to load will catch up by itself."""
@@ -44,20 +50,50 @@ class PoolCrew:
     def state_of(self, origin: str) -> AdminState:
         return self._roster.state_of(origin)
 
-    def commit(self, origin: str, state: AdminState) -> AdminState:
-        """By the clock, so that of two routers' changes the later wins."""
-        state = structs.replace(state, generation=max(state.generation + 1, time.time_ns() // 1000))
-        self._roster.want(origin, state)
-        return state
+    async def commit(self, states: dict[str, AdminState]) -> dict[str, AdminState]:
+        """Generations go by the clock, so that of two routers' changes the later wins."""
+        now = time.time_ns() // 1000
+        states = {key: structs.replace(each, generation=max(each.generation + 1, now)) for key, each in states.items()}
+        await self._store.save(PoolState(admin=states))
+        want_later(self._dispatcher, PoolState(admin=states))
+        return states
 
     async def keep_in_step(self, changing: asyncio.Lock) -> None:
         async with asyncio.TaskGroup() as tasks:
+
+            def start(kind: str, worker: Worker, errand: Coroutine[None, None, None]) -> None:
+                if (kind, worker) in self._under_way:
+                    return errand.close()
+                self._under_way.add((kind, worker))
+                tasks.create_task(errand).add_done_callback(lambda _: self._under_way.remove((kind, worker)))
+
             while True:
-                await asyncio.sleep(LOOK_SECONDS)
-                for worker in () if changing.locked() else {*self._fleet.workers.values()} - self._catching_up:
-                    if (member := worker.member) and member.behind and member.status.fingerprint:
-                        self._catching_up.add(worker)
-                        tasks.create_task(self._catch_up(worker, member.status.origin))
+                await asyncio.sleep(_CHANGING_LOOK_SECONDS if changing.locked() else LOOK_SECONDS)
+                paused = []
+                for worker in self._fleet.workers.values():
+                    if not (member := worker.member):
+                        continue
+                    status = member.status
+                    if status.state_version not in (None, self._store.state.version):
+                        start("sync", worker, self._sync(worker, status))
+                    if status.unpinned:
+                        start("pin", worker, self._pin(status.unpinned))
+                    if member.behind and status.fingerprint and not changing.locked():
+                        start("catch up", worker, self._catch_up(worker, status.origin))
+                    if status.paused and status.role == "decode":
+                        paused.append(member)
+                self._release(paused)
+
+    async def _sync(self, worker: Worker, status: WorkerStatus) -> None:
+        """The stored state passes to whichever of the two has the older one."""
+        if (status.state_version or 0) > self._store.state.version:
+            self._store.take((await worker.errand(Recall())).stored)
+        else:
+            await worker.errand(Sync(self._store.state))
+
+    async def _pin(self, commits: dict[str, str]) -> None:
+        with suppress(RequestError):  # The worker's next status asks again.
+            await self._store.save(PoolState(commits=commits))
 
     async def _catch_up(self, worker: Worker, origin: str) -> None:
         refusal = (await worker.errand(Adopt(self.state_of(origin), _DRAIN_SECONDS))).refusal
@@ -65,4 +101,18 @@ class PoolCrew:
             log.error("The worker at %s gets no requests, as it cannot take the pool's state. %s", worker.url, refusal)
         worker.fault = refusal
         await asyncio.sleep(RETRY_SECONDS if refusal else LOOK_SECONDS)
-        self._catching_up.remove(worker)
+
+    def _release(self, paused: list[Member]) -> None:
+        """Let these workers change, once no stream here needs their weights or other workers go on serving those."""
+        for fingerprint in {each.status.fingerprint for each in paused}:
+            served = self._roster.any_pair(False, fingerprint)
+            if served or self._dispatcher.finish_streams(fingerprint, time.monotonic()):
+                for member in (each for each in paused if each.status.fingerprint == fingerprint):
+                    member.link.send(Drained(member.status.given.generation))
+
+
+def want_later(dispatcher: Dispatcher, state: PoolState) -> None:
+    """Make workers take those of its admin states that are later than the router knew."""
+    for origin, wanted in state.admin.items():
+        if wanted.generation > dispatcher.roster.state_of(origin).generation:
+            dispatcher.roster.want(origin, wanted)

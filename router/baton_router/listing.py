@@ -1,14 +1,28 @@
 """How a router describes its workers: to clients at /workers, and to the operator in its report."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from msgspec import structs
 
+from baton.core.report import LinkedWorker
 from baton.core.wire import Load, WorkerStatus
 from baton_router.worker import Worker
 
 
-def in_brief(status: WorkerStatus) -> WorkerStatus:
+def linked_workers(workers: Iterable[Worker]) -> list[LinkedWorker]:
+    return [
+        LinkedWorker(each.member.address, _in_brief(each.member.status), _fault(each))
+        for each in workers
+        if each.member
+    ]
+
+
+def _fault(worker: Worker) -> str | None:
+    return worker.fault if worker.member and worker.member.behind else None
+
+
+def _in_brief(status: WorkerStatus) -> WorkerStatus:
     """Of a long list of adapters, the operator needs only one that was refused."""
     refused = [(name, each) for name, each in status.adapters.items() if each.refusal]
     return structs.replace(status, adapters=dict(refused[:1]), slots=[])
@@ -32,7 +46,7 @@ def describe(worker: Worker) -> dict[str, Any]:
         "revision": status.revision if status else None,
         "fingerprint": (status and status.fingerprint) or None,
         "released": list(status.state.released) if status else [],
-        "error": worker.fault if worker.member and worker.member.behind else None,
+        "error": _fault(worker),
         "running": load.running,
         "waiting": load.waiting,
         "adapters": _adapters_of(status) if status else [],

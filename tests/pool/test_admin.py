@@ -15,7 +15,8 @@ from tests.support.calls import Call, in_thread
 from tests.support.checkpoints import reference_tokens, tiny_checkpoint
 from tests.support.hindrances import loading_pays, together
 from tests.support.lora import Lora, write_list
-from tests.support.pool import ADMIN_KEY, EACH_TRANSPORT, eventually, fetch, freeze, prompt, with_numbered_tokens
+from tests.support.pool import ADMIN_KEY, EACH_TRANSPORT, eventually, fetch, freeze, prompt
+from tests.support.publishing import model_versions
 from tests.support.retrieval import reference_vectors, tiny_encoder
 
 PROMPT, COUNT = prompt(150, 0), 12
@@ -24,8 +25,7 @@ BOTH = ["weights", "kv_cache"]
 
 @pytest.fixture(scope="module")
 def versions(tmp_path_factory):
-    made = tmp_path_factory.mktemp
-    return [with_numbered_tokens(tiny_checkpoint(made("source"), seed=seed), made("version")) for seed in range(3)]
+    return model_versions(tmp_path_factory, 3)
 
 
 @pytest.fixture(scope="module")
@@ -114,7 +114,7 @@ def test_a_worker_that_restarts_serves_nothing_until_it_has_the_pools_weights(la
 
 
 @pytest.mark.slow
-def test_routers_build_on_each_others_changes_and_not_on_one_workers_own(lab, versions, answers):
+def test_routers_build_on_each_others_changes_and_a_worker_takes_none_of_its_own(lab, versions, answers):
     pool = lab.pool(model=versions[0])
     other = lab.server("router", prefill=pool.prefill.url, decode=pool.decode.url, disaggregate="always")
     for number in (1, 2, 0, 1):
@@ -124,7 +124,7 @@ def test_routers_build_on_each_others_changes_and_not_on_one_workers_own(lab, ve
         assert ask(other)[0] == answers[number]
     for each in (other, pool.router, pool.prefill):
         each.stop()
-    update(pool.decode, versions[2])
+    assert "pool's router" in admin(pool.decode, "update_weights", 409, source=str(versions[2]))
     pool.router.start()
     pool.prefill.start()
     eventually(lambda: pool.prefill.probe("/ready") == 200 and pool.prefill.status().fingerprint == fingerprint, 60)

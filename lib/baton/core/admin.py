@@ -9,6 +9,7 @@ ERRAND_PATH = "/internal/errand"  # an Errand in, and its Outcome out, as JSON
 
 Tag = Literal["weights", "kv_cache"]
 TAGS: tuple[Tag, ...] = get_args(Tag)
+UNSHARED = -1  # the generation of a change to a worker that has no router. The first router to come undoes it.
 
 
 def in_order(tags: Container[Tag]) -> tuple[Tag, ...]:
@@ -22,11 +23,25 @@ class AdminState(Struct, frozen=True, omit_defaults=True):
     generation: int = 0  # a router raises it with each change to the whole pool
     released: tuple[Tag, ...] = ()
     source: str | None = None  # of the weights, if not the one in the worker's settings
-    fingerprint: str = ""  # of those weights. Without one, a worker keeps what it has.
+    fingerprint: str = ""  # of those weights. Without one, they are those that the worker started with.
+
+
+class PoolState(Struct, frozen=True, omit_defaults=True):
+    """What must outlast a pool's processes. It is stored, so later releases must go on reading these fields."""
+
+    version: int = 0  # it rises with each write, from 1
+    admin: dict[str, AdminState] = {}  # by origin
+    commits: dict[str, str] = {}  # the first that a hub's branch or tag resolved to, by the keys of `pool_state`
+
+
+class Sync(Struct, tag=True):
+    """This is the stored state."""
+
+    state: PoolState
 
 
 class Recall(Struct, tag=True):
-    """Tell the latest state that any router has sent. A status would bring it too late for the next change."""
+    """Tell the latest states that any router has sent. A status would bring them too late for the next change."""
 
 
 class Inspect(Struct, tag=True):
@@ -49,15 +64,17 @@ class ReadWeight(Struct, tag=True):
     rows: int
 
 
-Errand = Recall | Inspect | Adopt | Flush | ReadWeight
+Errand = Sync | Recall | Inspect | Adopt | Flush | ReadWeight
 
 
 class Outcome(Struct, kw_only=True, omit_defaults=True):
     refusal: str | None = None
     busy: bool = False  # pages are still held, so nothing has been done
+    exits: bool = False  # the worker does, and the one that replaces it will take the change
     fingerprint: str = ""
     released: tuple[Tag, ...] = ()
     given: AdminState = AdminState()
+    stored: PoolState = PoolState()
     root_hash: bytes = b""
     flushed_pages: int = 0
     shape: tuple[int, ...] = ()

@@ -1,4 +1,8 @@
-"""What a router tells the operator. Either may be of a later release, so a new field needs a default."""
+"""What a router tells the operator. Either may be of a later release, so a new field needs a default.
+
+Updated weights outlast an upgrade because the operator stores the admin states in these reports. So a worker's
+`origin`, `given` and `fingerprint` must keep their names and their meanings.
+"""
 
 from msgspec import Struct
 
@@ -24,6 +28,7 @@ class Demand(Struct, kw_only=True):
 class LinkedWorker(Struct):
     address: str
     status: WorkerStatus
+    fault: str | None = None  # why it cannot take the pool's admin state
 
 
 class RouterReport(Struct, kw_only=True):

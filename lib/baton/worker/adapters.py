@@ -13,12 +13,13 @@ from typing import TYPE_CHECKING, NoReturn
 from baton.core.adapters import read_adapters
 from baton.core.errors import BatonError
 from baton.core.job import Failed
+from baton.core.pool_state import adapter_key, is_commit
 from baton.core.spec import AdapterSpec
 from baton.core.wire import Dispatch, Listed
 from baton.engine.loop import Engine
 from baton.engine.sequence import Sequence
 from baton.store import files
-from baton.store.source import fetch_adapter, is_folder
+from baton.store.source import commit_of, fetch_adapter, is_folder
 from baton.worker.role import Role, WrappedRole
 
 if TYPE_CHECKING:
@@ -36,6 +37,10 @@ class _Entry:
     adapter: "Adapter | None" = None
     refusal: str | None = None
     retry_at: float = math.inf
+    resolved: tuple[str, str] | None = None  # as in Listed
+
+    def listed(self) -> Listed:
+        return Listed(self.adapter.digest if self.adapter else "", self.refusal, self.resolved)
 
 
 class Library:
@@ -97,7 +102,8 @@ class Library:
                 log.error("Cannot serve the adapter %s: %s", spec.name, error)
             return _Entry(origin, None, str(error)[:1000], math.inf if folder else time.monotonic() + RETRY_SECONDS)
         log.info("Loaded the adapter %s", spec.name)
-        return _Entry(origin, adapter)
+        commit = None if is_commit(spec.revision) else commit_of(spec.source, folder)
+        return _Entry(origin, adapter, resolved=(adapter_key(spec), commit) if commit else None)
 
     def _publish(self, entries: dict[str, _Entry]) -> None:
         if entries.keys() == self._entries.keys() and all(
@@ -106,9 +112,7 @@ class Library:
             return
         self._entries = entries
         self.by_digest = {each.adapter.digest: each.adapter for each in entries.values() if each.adapter}
-        self._report(
-            {name: Listed(each.adapter.digest if each.adapter else "", each.refusal) for name, each in entries.items()}
-        )
+        self._report({name: each.listed() for name, each in entries.items()})
 
 
 class AdaptedRole(WrappedRole):

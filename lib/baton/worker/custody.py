@@ -1,12 +1,13 @@
 """A worker's front as its administrator sees it. Before anything changes, the requests that it has are finished."""
 
 import asyncio
-import time
 from collections.abc import Sequence
 
 from msgspec import structs
 
-from baton.core.admin import AdminState, Adopt, Errand, Outcome, Recall
+from baton.core.admin import UNSHARED, AdminState, Adopt, Errand, Outcome, Recall, Sync
+from baton.core.clock import active_time
+from baton.core.errors import RequestError
 from baton.worker.front import Front
 
 _POLL_SECONDS = 0.02
@@ -26,19 +27,25 @@ class Custody:
     def state_of(self, origin: str) -> AdminState:
         return self._front.state
 
-    def commit(self, origin: str, state: AdminState) -> AdminState:
-        return state  # of the same generation, so that a router neither spreads nor undoes it
+    async def commit(self, states: dict[str, AdminState]) -> dict[str, AdminState]:
+        """A change that is sent to the worker itself."""
+        front = self._front
+        if front.routers or front.given.generation or front.settings.state_file:
+            raise RequestError("conflict", "This worker is part of a pool. Send the change to the pool's router.")
+        return {origin: structs.replace(state, generation=UNSHARED) for origin, state in states.items()}
 
     async def do(self, errand: Errand) -> Outcome:
         front = self._front
+        if isinstance(errand, Recall):
+            return Outcome(given=front.given, released=front.state.released, stored=front.pins.state)
+        if isinstance(errand, Sync):
+            front.sync(errand.state)
+            return Outcome()
         while not front.started:
             await asyncio.sleep(_POLL_SECONDS)
-        if isinstance(errand, Recall):
-            return Outcome(given=front.given, released=front.state.released)
         if not isinstance(errand, Adopt):
             return await front.engine.ask(errand)
-        if errand.state.generation > front.given.generation:
-            front.given = errand.state
+        front.expect(errand.state)
         async with self._one_at_a_time:
             try:
                 return await self._adopt(errand)
@@ -48,35 +55,46 @@ class Custody:
 
     async def _adopt(self, errand: Adopt) -> Outcome:
         front, state = self._front, errand.state
-        own = front.loaded().card.fingerprint
-        if state.generation < front.state.generation:
+        card, before = front.loaded().card, front.state
+        if max(state.generation, 0) < before.generation:
             return Outcome(refusal="A later change has overtaken this one.")
-        if not state.fingerprint:
-            state = structs.replace(state, source=front.state.source, fingerprint=front.state.fingerprint)
-        if state.released == front.state.released and (state.fingerprint or own, state.source) == (
-            own,
-            front.state.source,
-        ):
+        # A hub model's own weights are those of this worker's commit, which another revision may not share.
+        if not state.fingerprint or (card.commit and not state.source):
+            state = structs.replace(state, fingerprint=front.first_fingerprint)
+        if (state.released, state.fingerprint, state.source) == (before.released, card.fingerprint, before.source):
             front.state = state
-            return Outcome(fingerprint=own, released=state.released)
+            return Outcome(fingerprint=card.fingerprint, released=state.released)
         outcome = await self._once_idle(Adopt(state, errand.seconds))
         if outcome.fingerprint:
-            front.state = structs.replace(front.state, released=outcome.released) if outcome.refusal else state
+            front.state = structs.replace(before, released=outcome.released) if outcome.refusal else state
             front.rename(outcome.fingerprint, outcome.root_hash)
         return outcome
 
     async def _once_idle(self, errand: Adopt) -> Outcome:
-        front, deadline = self._front, time.monotonic() + errand.seconds
+        front, deadline = self._front, active_time() + errand.seconds
         front.paused = True
         front.announce()
         while True:
-            if not front.engine.jobs and not front.stuck:
+            quarantined = front.engine.load.pages.quarantined
+            if front.draining and quarantined and not front.engine.jobs:
+                return Outcome(refusal=f"It has {quarantined} quarantined pages, and is being replaced.", exits=True)
+            if not (obstacle := self._obstacle(errand.state)):
                 front.changing = True
                 if not (outcome := await front.engine.ask(errand)).busy or outcome.refusal:
                     return outcome
                 front.changing = False
-            if time.monotonic() > deadline:
-                left = f"{front.engine.jobs} requests and {front.engine.load.pages.quarantined} quarantined pages"
-                left = "a stuck engine" if front.stuck else left
-                return Outcome(refusal=f"After {errand.seconds:g} s it still has {left}.")
+            if active_time() > deadline:
+                return Outcome(
+                    refusal=f"After {errand.seconds:g} s it still has {obstacle or f'{quarantined} quarantined pages'}."
+                )
             await asyncio.sleep(_POLL_SECONDS)
+
+    def _obstacle(self, state: AdminState) -> str | None:
+        front = self._front
+        if front.stuck:
+            return "a stuck engine"
+        if front.engine.jobs:
+            return f"{front.engine.jobs} requests"
+        if front.role == "decode" and not front.state.released and not front.routers.have_drained(state.generation):
+            return "a router with streams that need its weights"
+        return None

@@ -16,6 +16,7 @@ from baton.core.settings import WorkerSettings
 from baton.core.spec import Role, is_in_redis
 from baton.store.source import is_folder
 from baton.worker.channel import Answer, Ask, Command, Downloading, Probe, Pulse, Start, Started
+from baton.worker.pins import commit_in_file
 from baton.worker.role import MakeRole
 from baton.worker.steward import Holder, Steward
 from baton.worker.uplink import Uplink, crash
@@ -42,6 +43,8 @@ def run_engine(make_role: MakeRole, name: Role) -> NoReturn:
         start = FrameReader[Start](Start).receive(front.socket)
         settings = WorkerSettings.model_validate_json(start.settings)
         configure_logging(settings.log_level, settings.log_format)
+        if commit := commit_in_file(settings):
+            settings = settings.model_copy(update={"model_revision": commit})
         loaded: Future[Work] = Future()
         threading.Thread(target=_read_commands, args=[front, settings, loaded], name="front", daemon=True).start()
         try:
@@ -90,7 +93,7 @@ def _read_commands(front: Uplink, settings: WorkerSettings, loaded: Future[Work]
     try:
         while True:
             command, work = commands.receive(front.socket), loaded.result()
-            steward = steward or Steward(settings, work, work.started.card.fingerprint)
+            steward = steward or Steward(settings, work, work.started.card)
             match command:
                 case Probe():
                     front.send(Pulse(work.overdue()))

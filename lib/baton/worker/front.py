@@ -1,8 +1,6 @@
 """A worker as its clients see it: the API's back end, and what a router asks of it."""
 
 import asyncio
-import hashlib
-import json
 import logging
 import secrets
 from collections.abc import AsyncGenerator
@@ -13,7 +11,7 @@ from msgspec import structs
 from baton.api.journal import Journal
 from baton.api.lifecycle import wait_until
 from baton.api.model import ServedModel
-from baton.core.admin import AdminState
+from baton.core.admin import AdminState, PoolState
 from baton.core.arrival import Arrival
 from baton.core.errors import ModelReplacedError, RequestError
 from baton.core.gaps import Gaps
@@ -26,6 +24,8 @@ from baton.worker.cache_feed import Feed
 from baton.worker.channel import Started
 from baton.worker.engine_client import Deliver, EngineClient
 from baton.worker.own_request import OwnRequest
+from baton.worker.pins import Pins, origin_of
+from baton.worker.routers import Routers
 from baton.worker.validation import check_dispatch
 
 log = logging.getLogger(__name__)
@@ -44,10 +44,10 @@ class Front:
         self.role: Role = role
         self.settings = settings
         self.id = f"{role}-{secrets.token_hex(3)}"
-        named = json.dumps(
-            [settings.model, settings.model_revision, settings.config_overrides], sort_keys=True, default=str
-        )
-        self.origin = hashlib.sha256(named.encode()).hexdigest()[:16]
+        self.origin = origin_of(settings)
+        self.pins = Pins(settings)
+        self.routers = Routers()
+        self.first_fingerprint = ""  # of the weights that it started with
         self.given = self.state = AdminState()
         self.paused = False  # it takes only streams that have lost another worker
         self.changing = False  # and now not even those, as its engine is at work on its memory
@@ -55,7 +55,7 @@ class Front:
         self._loading_model = asyncio.Lock()
         self._card_digest = ""
         self._obstacle: str | None = None
-        self._draining = False
+        self.draining = False
         self._stopped = False
         self._changed = asyncio.Event()
 
@@ -66,6 +66,7 @@ class Front:
         if self.role == "decode":
             self._model = await asyncio.to_thread(ServedModel, started.card)
         self.started, self._card_digest = started, started.card.digest()
+        self.first_fingerprint = started.card.fingerprint
         self.announce()
         return started
 
@@ -78,6 +79,17 @@ class Front:
             await asyncio.sleep(1)
         self._obstacle = None
 
+    def sync(self, stored: PoolState) -> None:
+        if stored.version > self.pins.state.version:
+            self.pins.state = stored
+            self.expect(stored.admin.get(self.origin, self.given))
+            self.announce()
+
+    def expect(self, state: AdminState) -> None:
+        """It is not ready until it has taken this state."""
+        if state.generation > self.given.generation:
+            self.given = state
+
     def rename(self, fingerprint: str, root_hash: bytes) -> None:
         """Its weights are now these."""
         started = self.loaded()
@@ -86,7 +98,7 @@ class Front:
 
     def drain(self) -> None:
         """Take nothing new."""
-        self._draining = True
+        self.draining = True
         self.announce()
 
     def stop(self) -> None:
@@ -99,8 +111,11 @@ class Front:
         self._changed.clear()
 
     def ready(self) -> bool:
-        resting = self.paused or self.state.released or self.state.generation < self.given.generation
-        return self.started is not None and not (self._draining or self.stuck or resting)
+        if not self.started:
+            return False
+        self.pins.compare(self.started.card.commit, self.engine.adapters)
+        resting = self.paused or self.state.released or max(self.state.generation, 0) < self.given.generation
+        return self.pins.confirmed and not (self.draining or self.stuck or resting or self.pins.overruled_by)
 
     async def model(self, name: str | None = None, or_last: bool = False) -> ServedModel:
         if self.paused and not or_last:
@@ -132,7 +147,7 @@ class Front:
     def submit(self, dispatch: Dispatch, deliver: Deliver) -> AbstractContextManager[None]:
         """This worker's half of a request runs within the block."""
         check_dispatch(dispatch, self.loaded().card, self.role)
-        if self._stopped or (self._draining and not dispatch.job.begun):
+        if self._stopped or (self.draining and not dispatch.job.begun):
             raise RequestError("unavailable", "This worker is shutting down.")
         if self.changing or (self.paused and not dispatch.job.begun):
             raise ModelReplacedError("unavailable", "This worker is changing its weights or its memory.")
@@ -165,13 +180,18 @@ class Front:
             given=self.given,
             state=self.state,
             paused=self.paused,
+            state_version=self.pins.version,
             load=self.engine.load,
         )
         if not (started := self.started):
             return status
         return structs.replace(
             status,
+            source=self.state.source or self.settings.model,
+            commit=None if self.state.source else started.card.commit,
+            unpinned=self.pins.unpinned,
             fingerprint=started.card.fingerprint,
+            files_digest=started.card.files_digest,
             generates="generate" in started.card.tasks,
             card_digest=self._card_digest,
             context_tokens=started.card.context_tokens,
@@ -183,6 +203,6 @@ class Front:
             max_requests=started.limits.requests,
             batch_tokens=started.limits.batch_tokens,
             root_hash=started.root_hash,
-            adapters=self.engine.adapters,
+            adapters=self.pins.adapters,
             slots=self.engine.slots,
         )

@@ -42,7 +42,7 @@ def pool_routes(front: Front, custody: Custody) -> APIRouter:
 
     @routes.websocket(LINK_PATH)
     async def link(socket: WebSocket) -> None:
-        with front.engine.cache.feed() as feed:
+        with front.engine.cache.feed() as feed, front.routers.linked(socket):
             await _Link(front, socket, feed).serve()
 
     @routes.get(CARD_PATH)
@@ -89,9 +89,11 @@ class _Link:
                 call.close()
 
     def _obey(self, command: Command) -> None:
-        if isinstance(command, (Heartbeat, Drained)):
+        if isinstance(command, Heartbeat):
             return
-        if isinstance(command, Retell):
+        if isinstance(command, Drained):
+            self._front.routers.drained(self._socket, command.generation)
+        elif isinstance(command, Retell):
             self._feed.start_over()
         elif isinstance(command, EndChoice):
             if known := self._calls.get(command.call):

@@ -5,6 +5,7 @@ import math
 from typing import TYPE_CHECKING, Protocol
 
 from baton.core.admin import AdminState, Adopt, Errand, Flush, Inspect, Outcome, ReadWeight, Tag
+from baton.core.card import ModelCard
 from baton.core.errors import BatonError
 from baton.core.settings import WorkerSettings
 from baton.store.source import open_checkpoint
@@ -42,9 +43,9 @@ class Holder(Protocol):
 
 
 class Steward:
-    def __init__(self, settings: WorkerSettings, holder: Holder, fingerprint: str) -> None:
-        self._settings, self._holder, self._fingerprint = settings, holder, fingerprint
-        self._source: str | None = None
+    def __init__(self, settings: WorkerSettings, holder: Holder, card: ModelCard) -> None:
+        self._settings, self._holder, self._fingerprint = settings, holder, card.fingerprint
+        self._revision = card.commit or settings.model_revision  # the branch may have moved since the worker loaded
 
     def do(self, errand: Errand) -> Outcome:
         try:
@@ -63,15 +64,13 @@ class Steward:
 
     def _open(self, source: str | None) -> "Checkpoint":
         settings = self._settings
-        checkpoint = open_checkpoint(
-            source or settings.model, settings.model_revision, settings.config_overrides, False
-        )
+        checkpoint = open_checkpoint(source or settings.model, self._revision, settings.config_overrides, False)
         self._holder.check_successor(checkpoint)
         return checkpoint
 
     def _adopt(self, state: AdminState) -> Outcome:
         holder, refusal, checkpoint = self._holder, None, None
-        source, wanted = (state.source, state.fingerprint) if state.fingerprint else (self._source, self._fingerprint)
+        source, wanted = state.source, state.fingerprint
         if "weights" not in state.released and (wanted != self._fingerprint or "weights" in holder.released):
             _require(checkpoint := self._open(source), wanted)
         try:
@@ -83,7 +82,7 @@ class Steward:
                 holder.change(("weights", *holder.released), None, "")
             refusal = f"{str(error).rstrip('.')}. The memory of {' and '.join(holder.released)} is released."
         else:
-            self._source, self._fingerprint = source, wanted
+            self._fingerprint = wanted
         root = holder.serve(self._fingerprint)
         log.info("Weights %.16s. Released: %s", self._fingerprint, ", ".join(holder.released) or "nothing")
         return Outcome(refusal=refusal, fingerprint=self._fingerprint, released=holder.released, root_hash=root)

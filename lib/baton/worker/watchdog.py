@@ -4,16 +4,18 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 
+from baton.api.lifecycle import wait_until
 from baton.core.errors import BatonError
 from baton.worker.front import Front
 from baton.worker.health import CHANGE_PATIENCE_SECONDS, Health
+from baton.worker.pins import FILE_LAG_SECONDS, commit_in_file, state_in_file
 
 log = logging.getLogger(__name__)
 
 
 async def watch(front: Front, drain: Callable[[], Awaitable[None]]) -> None:
     """It ends only by raising."""
-    health, changing_seconds = Health(), 0
+    health, changing_seconds, age_seconds = Health(), 0, 0
     while not health.crowded_out:
         await asyncio.sleep(1)
         pages = front.engine.load.pages
@@ -31,5 +33,13 @@ async def watch(front: Front, drain: Callable[[], Awaitable[None]]) -> None:
             front.announce()
         if front.started and not front.changing:
             front.engine.probe()
+        age_seconds += 1
+        if age_seconds > FILE_LAG_SECONDS and front.pins.version == 0:  # No router has the state: no operator runs.
+            front.sync(await asyncio.to_thread(state_in_file, front.settings))
+        # It waits for the file, which is where the next process will learn of the commit.
+        if (commit := front.pins.overruled_by) and commit == await asyncio.to_thread(commit_in_file, front.settings):
+            await drain()
+            raise BatonError(f"This worker has commit {front.loaded().card.commit}, and its pool has pinned {commit}")
     await drain()
+    await wait_until(lambda: not front.paused, 1)  # for a change to be told that this worker exits
     raise BatonError(f"{pages.quarantined} of {pages.total} KV pages are quarantined for a peer that is silent")

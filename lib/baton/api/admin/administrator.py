@@ -26,8 +26,8 @@ class Crew(Protocol):
 
     def state_of(self, origin: str) -> AdminState: ...
 
-    def commit(self, origin: str, state: AdminState) -> AdminState:
-        """It is what those workers should have from now on. Return it as it is to be sent to them."""
+    async def commit(self, states: dict[str, AdminState]) -> dict[str, AdminState]:
+        """Store what each origin's workers should have from now on. Return it as it is to be sent to them."""
 
 
 class WorkerChange(Struct):
@@ -72,9 +72,11 @@ class Administrator:
                 states[origin] = await self._next_state(
                     [each for each in hands if each.origin == origin], edit, updates
                 )
-            states = {origin: self._crew.commit(origin, state) for origin, state in states.items()}
+            states = await self._crew.commit(states)
             outcomes = await asyncio.gather(*(hand.do(Adopt(states[hand.origin], seconds)) for hand in hands))
-        done = list(zip(hands, outcomes, strict=True))
+        # The successor of a worker that exits serves nothing until it has caught up, but it does take memory first.
+        releases = any(state.released for state in states.values())
+        done = [(hand, outcome) for hand, outcome in zip(hands, outcomes, strict=True) if releases or not outcome.exits]
         if faults := [f"{hand.id}: {outcome.refusal}" for hand, outcome in done if outcome.refusal]:
             raise RequestError("conflict", f"{len(faults)} of {len(hands)} workers have not changed. {faults[0]}")
         return [WorkerChange(hand.id, outcome.fingerprint, outcome.released) for hand, outcome in done]
@@ -82,7 +84,7 @@ class Administrator:
     async def _next_state(self, hands: Sequence[Hand], edit: Edit, updates: bool) -> AdminState:
         """For workers of one origin. Another router may have changed them a moment ago."""
         recalled = await _ask(hands, Recall())
-        known = [self._crew.state_of(hands[0].origin), *(each.given for each in recalled)]
+        known = [self._crew.state_of(hands[0].origin), *(each.given for each in recalled if each.given.generation)]
         state = edit(before := max(known, key=lambda each: each.generation))
         lacking = "weights" in before.released or any("weights" in each.released for each in recalled)
         if not updates and not (lacking and "weights" not in state.released):
