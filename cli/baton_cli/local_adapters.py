@@ -8,8 +8,9 @@ from pathlib import Path
 from baton.core.adapters import FILE_VARIABLE, as_text
 from baton.core.errors import BatonError
 from baton.core.manifest import read_pool
+from baton.core.pool_state import adapter_key, pinned_adapters
 from baton.core.spec import AdapterSpec, PoolSpec
-from baton.store.source import fetch_adapter
+from baton.store.source import commit_of, fetch_adapter
 from baton_cli.scratch import scratch_folder
 
 log = logging.getLogger(__name__)
@@ -24,16 +25,19 @@ class LocalAdapters:
         self.variables = {FILE_VARIABLE: str(self._file)} if manifest else {}
         self._manifest, self._spec = manifest, spec
         self._listed: list[AdapterSpec] = []
+        self._commits: dict[str, str] = {}  # the first of each listed branch, which a worker that restarts loads too
 
     def publish(self, adapters: list[AdapterSpec]) -> None:
+        self._commits = {key: self._commits[key] for key in map(adapter_key, adapters) if key in self._commits}
         for adapter in adapters:
-            if adapter not in self._listed:
+            if adapter not in self._listed and adapter_key(adapter) not in self._commits:
                 try:
-                    fetch_adapter(adapter.source, adapter.revision)
+                    if commit := commit_of(adapter.source, fetch_adapter(adapter.source, adapter.revision)):
+                        self._commits[adapter_key(adapter)] = commit
                 except BatonError as error:  # workers will refuse it, and serve the rest
                     log.error("Cannot fetch the adapter %s: %s", adapter.name, error)
         if self._file and adapters != self._listed:
-            (draft := self._file.with_suffix(".draft")).write_text(as_text(adapters))
+            (draft := self._file.with_suffix(".draft")).write_text(as_text(pinned_adapters(adapters, self._commits)))
             draft.replace(self._file)
         self._listed = adapters
 

@@ -34,13 +34,14 @@ from baton.core.logs import flush_logs
 from baton.core.manifest import Manifest, read_pool
 from baton.core.settings import ApiSettings
 from baton.core.sockets import listen, url_of
-from baton.core.spec import ROLES, PoolSpec
+from baton.core.spec import ROLES, PoolSpec, is_in_redis
 from baton.core.validation import explain
-from baton.store.source import download
+from baton.store.source import commit_of, download, fetch_model
 from baton.transfer import rdma
 from baton_cli.local_adapters import LocalAdapters
 from baton_cli.local_plan import Machine, cluster_only_fields, plan_workers
 from baton_cli.local_redis import plan_redis
+from baton_cli.scratch import scratch_folder
 from baton_cli.supervisor import Child, Supervisor
 
 log = logging.getLogger(__name__)
@@ -70,11 +71,21 @@ def run_pool(model: str | None, file: Path | None, settings: ApiSettings) -> Non
         children, variables = _redis(manifest, settings, at_exit)
         adapters = LocalAdapters(file, spec, at_exit)
         plan_workers(spec.without_prefill(), _machine(), {})  # A bad plan is refused before a long download.
+        spec = _with_commit(spec)
+        variables["BATON_STATE_FILE"] = str(at_exit.enter_context(scratch_folder()) / "state.json")
         if is_encoder(download(spec.model.source, spec.model.revision) | spec.model.config_overrides):
             spec = spec.without_prefill()
         children += _children(spec, listener, settings, variables | adapters.variables)
         adapters.publish(spec.model.adapters)
         asyncio.run(_supervise(children, url_of(listener), settings, adapters))
+
+
+def _with_commit(spec: PoolSpec) -> PoolSpec:
+    """Another program may move a branch in the hub's cache, and a worker that restarts must not follow it."""
+    source, revision = spec.model.source, spec.model.revision
+    if is_in_redis(source) or not (commit := commit_of(source, fetch_model(source, revision, progress=True))):
+        return spec
+    return spec.model_copy(update={"model": spec.model.model_copy(update={"revision": commit})})
 
 
 def _keys(settings: ApiSettings) -> list[str]:

@@ -21,21 +21,23 @@ from baton.api.meter import Meter
 from baton.api.streaming import json_response
 from baton.api.tracing import Tracer, tracing
 from baton.core.errors import BatonError, RequestError
-from baton.core.report import REPORT_PATH, LinkedWorker, RouterReport
+from baton.core.pool_state import STATE_PATH
+from baton.core.report import REPORT_PATH, RouterReport
 from baton.core.settings import ROUTER_PROBE_PATH, RouterSettings
 from baton.core.sockets import url_of
 from baton.core.wire import SILENT_SECONDS
-from baton_router.crew import PoolCrew
+from baton_router.crew import PoolCrew, want_later
 from baton_router.demand import demand_of
 from baton_router.discovery import Source
 from baton_router.dispatcher import Dispatcher
 from baton_router.door import Door
 from baton_router.fleet import Fleet
-from baton_router.listing import describe, in_brief
+from baton_router.listing import describe, linked_workers
 from baton_router.metrics import RouterMetrics
 from baton_router.page import add_page, is_page_file
 from baton_router.placement import Policy
 from baton_router.relay import Relay
+from baton_router.state_store import open_store
 from baton_router.status import Recent, status_routes
 
 log = logging.getLogger(__name__)
@@ -69,9 +71,11 @@ async def _serve(
         recent = Recent(settings.timelines)
         meter = Meter(dispatcher.gaps, tracer, recent)
         relay = Relay(dispatcher, fleet, Journal(registry), recent, settings)
-        administrator = Administrator(crew := PoolCrew(fleet, dispatcher.roster))
+        store = open_store(settings, partial(want_later, dispatcher))
+        administrator = Administrator(crew := PoolCrew(fleet, dispatcher, store))
         app = create_app(relay, registry, settings, access, administrator, meter)
         app.include_router(status_routes(recent))
+        app.include_router(store.routes)
 
         queue = None
         if settings.redis_url or settings.shared_queue:
@@ -98,12 +102,17 @@ async def _serve(
             if not PoolToken(settings.required_pool_token()).admits(request.headers):
                 raise RequestError("unauthorized", "This route is the operator's, and takes only the pool token.")
             demand = demand_of(dispatcher.requests(), relay.arrivals, fleet.waiting, queue.waiting() if queue else [])
-            linked = [LinkedWorker(member.address, in_brief(member.status)) for member in dispatcher.roster.members]
+            linked = linked_workers(fleet.workers.values())
             return json_response(RouterReport(id=name, demand=demand, workers=linked))
+
+        async def follow_workers() -> None:
+            await store.wait_until_known()  # or a worker that has missed a change could serve
+            await fleet.run()
 
         async def drain() -> None:
             relay.drain()
             door.close()
+            await store.close()
             if queue:
                 queue.drain()
             await wait_until(door.is_deserted, settings.drain_seconds)
@@ -115,7 +124,7 @@ async def _serve(
         log.info("Listening on %s", url_of(listener))
         duties = [
             access.follow_files(),
-            fleet.run(),
+            follow_workers(),
             relay.keep_time(),
             meter.keep_counting(),
             crew.keep_in_step(administrator.busy),
@@ -126,7 +135,7 @@ async def _serve(
 
 def _needs_no_api_key(path: str) -> bool:
     """The report takes the pool token instead."""
-    return is_page_file(path) or path in (REPORT_PATH, ROUTER_PROBE_PATH)
+    return is_page_file(path) or path in (REPORT_PATH, STATE_PATH, ROUTER_PROBE_PATH)
 
 
 def _policy(settings: RouterSettings) -> Policy:
