@@ -27,6 +27,7 @@ TESTS = [
     "tests/core/test_settings.py",
     "tests/formats/test_samples.py",
     "tests/operator/test_redis.py",
+    "tests/pool/test_pauses.py::test_a_worker_cancels_the_jobs_of_a_frozen_router",
     "tests/pool/test_structured.py",
     "tests/pool/test_tracing.py",
     "tests/store/test_hub.py",

@@ -125,7 +125,10 @@ def test_work_stays_in_the_queue_until_there_is_room_keeps_its_place_and_expires
     it.brake.apply(0.1)
     running = Asker.completing(prompt(500, 0), 500).open(it.routers[0]).read(3)
     late = Asker.completing(prompt(600, 9), 2).open(it.routers[1]).read()
-    assert late.refusal == (429, "overloaded") and "within 6 s" in late.reply["error"]["message"]
+    assert (
+        late.refusal == (429, "overloaded")
+        and "6 s, which routing.queueTimeoutSeconds" in late.reply["error"]["message"]
+    )
     eventually(lambda: not waiting())
 
     queued = []

@@ -14,11 +14,11 @@ from baton.core.arrival import Arrival
 from baton.core.course import COURSE, Course
 from baton.core.errors import ModelReplacedError, RequestError
 from baton.core.job import Admitted, Failed, Job, Label, PromptScores, Tokens
+from baton.core.shares import Shares
 from baton_router.dispatcher import Dispatcher
 from baton_router.request import Names
 from baton_router.shared_queue.ledger import DownError, Entry, Ledger, Part, Replaced, Waiting
 from baton_router.shared_queue.readers import Reader
-from baton_router.shared_queue.shares import Shares
 from baton_router.shared_queue.waking import Alarm
 
 IDLE_SECONDS, BUSY_SECONDS = 0.5, 0.05  # between looks at a queue that is empty, and at one that is not
@@ -47,7 +47,7 @@ class Puller:
         self._ledger, self._dispatcher, self._workers = ledger, dispatcher, workers
         self._readers = readers
         self._runs: set[_Run] = set()
-        self._shares = Shares()  # of those
+        self._shares = Shares()  # of their choices
         self._write = Alarm()
         self._seen: dict[str, tuple[Job, Names]] = {}  # by entry, of those that the last survey listed
         ledger.on_failure.append(self.drop_all)
@@ -87,7 +87,9 @@ class Puller:
         left, full = await self._read_jobs(head), set()
 
         def rank(waiting: Waiting) -> tuple[object, ...]:
-            return not waiting.begun, self._shares.rank(self._seen[waiting.entry][0]), waiting.position
+            job = self._seen[waiting.entry][0]
+            of_tenant, of_request = self._shares.of(job.owner)
+            return not waiting.begun, of_tenant, job.priority, of_request, waiting.position
 
         while left:
             left.sort(key=rank, reverse=True)  # anew after each job that is taken, which changes the shares
@@ -96,7 +98,7 @@ class Puller:
                 if not self._dispatcher.can_serve(job):
                     continue
                 fits = job.fingerprint not in full and self._dispatcher.has_vacancy(job, names, time.monotonic())
-                if waiting.begun or fits or self._shares.is_owed(job):
+                if waiting.begun or fits or self._shares.outweigh(job.owner, len(job.choices)):
                     await self._take(waiting, job)
                     self.look.ring()
                     break
@@ -128,7 +130,7 @@ class Puller:
         run = _Run(waiting, structs.replace(job, id=f"{job.id}.{secrets.token_hex(3)}"), len(answer), bool(ended))
         run.task = asyncio.create_task(self._serve(run))
         self._runs.add(run)
-        self._shares.add(run.job)
+        self._shares.add(run.job.owner, len(job.choices))
         await asyncio.sleep(0)  # so that the dispatcher counts it before the next is judged
 
     async def _serve(self, run: _Run) -> None:
@@ -171,4 +173,4 @@ class Puller:
         run.task.cancel()
         if run in self._runs:
             self._runs.remove(run)
-            self._shares.remove(run.job)
+            self._shares.add(run.job.owner, -len(run.job.choices))

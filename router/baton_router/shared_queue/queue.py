@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from collections import Counter
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, suppress
 
@@ -15,6 +14,7 @@ from baton.api.errors import invalid
 from baton.core.arrival import Arrival
 from baton.core.errors import WEIGHTS_REPLACED, ModelReplacedError, RequestError
 from baton.core.job import Admitted, Failed, Job, Output
+from baton.core.shares import Shares
 from baton_router.dispatcher import SHUT_DOWN, Dispatcher
 from baton_router.request import MAX_OPEN_REQUESTS
 from baton_router.shared_queue.ledger import MAX_QUEUED, DownError, Entry, Ledger, Replaced
@@ -39,7 +39,7 @@ class SharedQueue(Collector):
         self._readers = Readers(ledger, self._overdue)
         self._puller = Puller(ledger, dispatcher, workers, self._readers.by_key)
         self._bypassed = 0
-        self._open: Counter[str] = Counter()  # this router's jobs in the queue or being answered, by tenant
+        self._open = Shares()  # of this router's jobs that are in the queue, or being answered
 
     async def run(self) -> None:
         await asyncio.gather(self._puller.pull(), self._puller.write(), self._readers.run())
@@ -71,8 +71,8 @@ class SharedQueue(Collector):
 
     async def generate(self, ticket: Ticket, job: Job, arrival: Arrival) -> AsyncGenerator[Output, None]:
         ticket.check(job.id)
-        if len(self._readers.by_key) >= MAX_OPEN_REQUESTS:
-            raise RequestError("overloaded", f"This router already has {MAX_OPEN_REQUESTS} requests.")
+        if not self._open.allows(job.owner, 1, MAX_OPEN_REQUESTS):
+            raise RequestError("overloaded", f"This router already has {self._open.total} requests.")
         reader = Reader(ticket.keys(job.id)[0], job, arrival)
         if self._ledger.up and sum(len(each.content) for each in job.media) <= MAX_QUEUED_MEDIA_BYTES:
             async with aclosing(self._through_redis(ticket, reader)) as events:
@@ -96,7 +96,7 @@ class SharedQueue(Collector):
     async def _through_redis(self, ticket: Ticket, reader: Reader) -> AsyncGenerator[Output, None]:
         """It returns early if Redis fails."""
         job, wanted, bypasses = reader.job, ticket.again, False
-        self._open[job.tenant] += 1
+        self._open.add(owner := job.owner)
         try:
             await self._submit(ticket, reader)
             with self._readers.following(reader):
@@ -119,9 +119,7 @@ class SharedQueue(Collector):
             wanted = ticket.skipped > 0
             raise
         finally:
-            self._open[job.tenant] -= 1
-            if not self._open[job.tenant]:
-                del self._open[job.tenant]
+            self._open.add(owner, -1)
             # A request that got no token frees its id, so that a client's usual retry is no duplicate.
             keeps = not bypasses and (wanted or job.begun or job.finished)
             self._readers.tell(reader, "leave" if keeps else "forget")
@@ -133,7 +131,7 @@ class SharedQueue(Collector):
             reader.key = next(iter([key for key in keys if await self._ledger.job(key)]), reader.key)
         facts = {"key": reader.key, "reader": reader.name, "ticket": ticket.name, "again": ticket.again}
         facts |= {"digest": ticket.asked.hexdigest(), "rest": ticket.skipped > 0}
-        facts["rank"] = not ticket.jobs and str(self._open[job.tenant])
+        facts["rank"] = not ticket.jobs and str(self._open.of_tenant(job.tenant))
         ticket.jobs += 1
         outcome, first, reader.stored = await self._ledger.submit(job, **facts)
         if refusal := _REFUSALS.get(outcome):
