@@ -1,19 +1,21 @@
+import json
 import logging
 import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save, save_file
 
 from baton.core.errors import BatonError
 from baton.core.job import Sampling
 from baton.core.settings import WorkerSettings
 from baton.engine import startup
+from baton.engine.adapters.opening import open_adapter
 from baton.engine.plan import Draw, Segment, StepPlan
 from baton.engine.sizing import PROCESS_BYTES
 from baton.store.checkpoint import read_checkpoint
 from tests.support.checkpoints import CHAT_TEMPLATE, reference_tokens, tiny_checkpoint
-from tests.support.folders import edit_json
+from tests.support.folders import edit_json, write_folder
 from tests.support.steps import one_thread  # noqa: F401
 
 GIB = 1 << 30
@@ -90,6 +92,25 @@ def test_threads_are_whole_cores(folder, monkeypatch, cores, threads):
     monkeypatch.setattr(startup, "cpu_limit", lambda: cores)
     start(folder, threads=None)
     assert torch.get_num_threads() == threads
+
+
+def test_adapters_must_fit_beside_a_full_pool(folder, tmp_path):
+    def opened(rank, others=()):
+        config = {"r": rank, "lora_alpha": 1}
+        names = [f"base_model.model.model.layers.{layer}.mlp.up_proj.lora_" for layer in range(3)]
+        tensors = {f"{name}A.weight": torch.ones(rank, 128) for name in names}
+        tensors |= {f"{name}B.weight": torch.ones(192, rank) for name in names}
+        files = {"adapter_config.json": json.dumps(config).encode(), "adapter_model.safetensors": save(tensors)}
+        return open_adapter(WorkerSettings(model=str(folder)), runner, write_folder(tmp_path / "lora", files), others)
+
+    whole = start(folder, memory_bytes=720 << 20)[1]
+    runner = start(folder, memory_bytes=720 << 20, adapters_file="adapters.json", max_adapters=64)[1]
+    assert runner.pages == pytest.approx(whole.pages * 7 / 8, abs=1)
+    assert runner.spare_bytes == pytest.approx(whole.pool.nbytes / 8, rel=0.05)
+    small = opened(8)
+    for rank, others in [(128, []), (8, [small] * 1000)]:
+        with pytest.raises(BatonError, match=r"adapters would take .* the KV pool leaves .* lower kvCacheTokens"):
+            opened(rank, others)
 
 
 def test_the_real_models_pool_follows_a_2_gib_limit(smollm, monkeypatch):

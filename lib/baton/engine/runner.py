@@ -44,8 +44,10 @@ class Runner:
         max_batch_tokens: int,
         max_requests: int,
         max_adapters: int = 4,
+        spare_bytes: int = 0,
     ) -> None:
-        """`layout` is that of all the ranks' KV together."""
+        """`layout` is that of all the ranks' KV together. `spare_bytes` is what is left beside a full pool."""
+        self.spare_bytes = spare_bytes
         self.layout = layout
         self.pages = pages
         self.max_batch_tokens = max_batch_tokens

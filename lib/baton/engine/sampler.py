@@ -8,7 +8,8 @@ filter is a floor under the scores, so tokens of equal score are kept or dropped
 import hashlib
 import math
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Protocol, runtime_checkable
 
 import numpy as np
@@ -21,6 +22,8 @@ from baton.engine.device import upload
 from baton.engine.plan import Draw
 
 _LOWEST = torch.finfo(torch.float32).min
+_PENALISED_AT_ONCE = 1 << 18  # tokens of history, each of which takes about 50 bytes meanwhile
+_LONG_PROMPT_TOKENS = 4096
 
 
 @runtime_checkable
@@ -61,15 +64,13 @@ def sample(logits: Tensor, draws: Sequence[Draw], filters: Filters | None = None
 
 def add_biases(logits: Tensor, draws: Sequence[Draw]) -> None:
     vocab = logits.shape[1]
-    biases = {
-        row * vocab + token: bias
-        for row, draw in enumerate(draws)
-        for token, bias in draw.sampling.logit_bias.items()
-        if 0 <= token < vocab
-    }
-    if biases:
-        cells = upload(joined([biases]), logits.device)
-        logits.view(-1).index_add_(0, cells, _floats(biases.values(), logits.device))
+    biases = [draw.sampling.logit_bias for draw in draws]
+    if any(biases):
+        tokens = joined(biases)
+        cells = tokens + torch.from_numpy(np.arange(len(draws)).repeat([len(each) for each in biases])) * vocab
+        known = (tokens >= 0) & (tokens < vocab)
+        values = torch.from_numpy(np.fromiter(chain.from_iterable(each.values() for each in biases), np.float32))
+        logits.view(-1).index_add_(0, upload(cells[known], logits.device), upload(values[known], logits.device))
 
 
 def apply_penalties(logits: Tensor, draws: Sequence[Draw]) -> None:
@@ -77,19 +78,49 @@ def apply_penalties(logits: Tensor, draws: Sequence[Draw]) -> None:
     device, flat = logits.device, logits.view(-1)
     samplings = [draw.sampling for draw in draws]
 
-    def locate(histories: list[list[int]]) -> tuple[Tensor, Tensor]:
-        rows = upload(torch.from_numpy(np.arange(len(draws)).repeat([len(each) for each in histories])), device)
-        return rows, rows * logits.shape[1] + upload(joined(histories), device)
+    def locate(histories: Iterable[list[int]]) -> Iterator[tuple[Tensor, Tensor]]:
+        for first, some in _in_batches(histories):
+            numbers = np.arange(first, first + len(some)).repeat([len(each) for each in some])
+            rows = upload(torch.from_numpy(numbers), device)
+            yield rows, rows * logits.shape[1] + upload(joined(some), device)
 
     if any(sampling.repetition_penalty != 1 for sampling in samplings):
-        rows, cells = locate([draw.prompt + draw.answer for draw in draws])
-        penalty = _floats((_bounded(sampling.repetition_penalty) for sampling in samplings), device)[rows]
-        seen = flat[cells]
-        flat[cells] = torch.where(seen < 0, seen * penalty, seen / penalty)
+        penalties = _floats((_bounded(sampling.repetition_penalty) for sampling in samplings), device)
+        for rows, cells in locate(_seen_tokens(draws)):
+            seen, penalty = flat[cells], penalties[rows]
+            flat[cells] = torch.where(seen < 0, seen * penalty, seen / penalty)
     if any(sampling.presence_penalty or sampling.frequency_penalty for sampling in samplings):
-        rows, cells = locate([draw.answer for draw in draws])
-        flat[cells] -= _floats((sampling.presence_penalty for sampling in samplings), device)[rows]
-        flat.index_add_(0, cells, _floats((-sampling.frequency_penalty for sampling in samplings), device)[rows])
+        presences = _floats((sampling.presence_penalty for sampling in samplings), device)
+        frequencies = _floats((-sampling.frequency_penalty for sampling in samplings), device)
+        for rows, cells in locate(draw.answer for draw in draws):
+            flat[cells] -= presences[rows]
+            flat.index_add_(0, cells, frequencies[rows])
+
+
+def _seen_tokens(draws: Sequence[Draw]) -> Iterator[list[int]]:
+    """For each draw's repetition penalty. Neighbours that share a long prompt share the work of thinning it out."""
+    prompt: list[int] = []
+    distinct = prompt
+    for draw in draws:
+        if draw.sampling.repetition_penalty == 1:
+            yield []
+            continue
+        if draw.prompt is not prompt:
+            prompt = draw.prompt
+            distinct = list(set(prompt)) if len(prompt) > _LONG_PROMPT_TOKENS else prompt
+        yield distinct + draw.answer
+
+
+def _in_batches(histories: Iterable[list[int]]) -> Iterator[tuple[int, list[list[int]]]]:
+    """Runs of whole rows with about _PENALISED_AT_ONCE tokens, each with the number of its first row."""
+    first, some, tokens = 0, [], 0
+    for history in histories:
+        some.append(history)
+        if (tokens := tokens + len(history)) >= _PENALISED_AT_ONCE:
+            yield first, some
+            first, some, tokens = first + len(some), [], 0
+    if some:
+        yield first, some
 
 
 def draw_by_row(logits: Tensor, draws: Sequence[Draw]) -> Tensor:

@@ -7,6 +7,10 @@ from baton.core.layout import KVLayout
 from baton.engine.model.config import ModelConfig
 
 PROCESS_BYTES = 512 << 20  # a CPU worker's two processes, with no model
+REQUEST_BYTES = 128 << 20  # more, for the largest request's token ids or logprobs in both processes
+TABLE_BYTES = 32  # for each page of each sequence: its block table, page hashes and cache path, and a step's copy
+ADAPTER_SHARE = 1 / 8  # of what is left, which the pool leaves free if adapters can be listed
+MASK_CELLS = 4 << 20  # queries times keys, in one call of plain attention
 CUDA_RESERVE_BYTES = 2 << 30  # graphs, workspaces and the allocator's slack
 HOST_SHARE = 0.25  # of what is left, where no limit says that the memory is this worker's alone
 LEAST_TOKENS = 256  # a pool that comes out smaller by itself is of no use
@@ -22,6 +26,10 @@ class Budget:
     weights: int
     overhead: int
     share: float = 1.0  # of the rest, for a pool whose size was not set
+
+    @property
+    def rest(self) -> int:
+        return self.total - self.weights - self.overhead
 
 
 def cpu_budget(setting: int | None, limit: int | None, host: int, weights: int, step: int) -> Budget:
@@ -47,9 +55,19 @@ def step_bytes(config: ModelConfig, max_batch_tokens: int, max_requests: int) ->
     return 4 * (activations + 4 * min(max(max_requests, SCORED_ROWS), max_batch_tokens) * config.vocab_size)
 
 
+def request_bytes(layout: KVLayout, context_tokens: int, max_requests: int) -> int:
+    """The host memory of requests. Sequences can share their pages, so the pool does not bound their block tables."""
+    return REQUEST_BYTES + max_requests * layout.pages_for(context_tokens) * TABLE_BYTES
+
+
+def plain_attention_bytes(layout: KVLayout, context_tokens: int) -> int:
+    """Three float32 copies of one layer of a sequence's KV, and the masks."""
+    return 3 * 4 * 2 * layout.kv_heads * layout.head_size * context_tokens + 8 * MASK_CELLS
+
+
 def pool_pages(budget: Budget, layout: KVLayout, tokens: int | None, context_tokens: int, max_requests: int) -> int:
     """`tokens` is the size that the user set, if any."""
-    rest = budget.total - budget.weights - budget.overhead
+    rest = budget.rest
     least_tokens = tokens or min(LEAST_TOKENS, context_tokens)
     least = layout.pages_for(least_tokens)
     if least * layout.page_bytes > rest:

@@ -119,15 +119,15 @@ class Loader:
             torch.cuda.set_device(group.rank)
         kernels = choose_kernels(settings.kernels, settings.cpu_level, self._dtype, attention_shape(config, layout))
         batch_tokens = settings.max_batch_tokens or _default_batch_tokens(kernels.device)
-        self._size_pool(kernels, batch_tokens, config.may_tie, loaded=False)
+        self._pool_pages(self._budget(kernels, batch_tokens, config.may_tie, loaded=False))
         if meeting_place is not None:
             group.meet(kernels.device, meeting_place)
             _require_same_kernels(kernels, group)
         model = self.decoder(self.checkpoint, kernels)
-        pages = group.least(
-            self._size_pool(kernels, batch_tokens, model.head is model.embedding, loaded=True), kernels.device
-        )
-        return Runner(model, layout, pages, batch_tokens, settings.max_requests, settings.max_adapters)
+        budget = self._budget(kernels, batch_tokens, model.head is model.embedding, loaded=True)
+        pages = group.least(self._pool_pages(budget), kernels.device)
+        spare = budget.rest - pages * layout.of_rank(0).page_bytes
+        return Runner(model, layout, pages, batch_tokens, settings.max_requests, settings.max_adapters, spare)
 
     def decoder(self, checkpoint: Checkpoint, kernels: Kernels) -> Decoder:
         return load_decoder(checkpoint, kernels, self._dtype, self.context_tokens, self._group, self._layout.scales)
@@ -145,7 +145,7 @@ class Loader:
         check_split(config, find_tensors(checkpoint, config), self._group.size)
         find_tower(checkpoint, config)
 
-    def _size_pool(self, kernels: Kernels, batch_tokens: int, tied: bool, loaded: bool) -> int:
+    def _budget(self, kernels: Kernels, batch_tokens: int, tied: bool, loaded: bool) -> sizing.Budget:
         settings, config, ranks = self._settings, self._config, self._group.size
         step = sizing.step_bytes(config, batch_tokens, settings.max_requests)
         # Plain torch keeps its weights in the dtype that it computes in.
@@ -156,7 +156,14 @@ class Loader:
         if self._tower:
             weights += weight_bytes(self._tower, element.itemsize, tied=False)
             step += 2 * eyes.CACHE_BYTES  # and as much again for a tile's activations
-        budget = _measure(settings, kernels, weights, step, loaded)
+        if kernels.device.type == "cpu":
+            layout, longest = self._layout.of_rank(0), min(self.context_tokens, settings.kv_cache_tokens or 1 << 31)
+            step += sizing.request_bytes(layout, longest, settings.max_requests)
+            step += sizing.plain_attention_bytes(layout, longest) if isinstance(kernels, PlainKernels) else 0
+        return _measure(settings, kernels, weights, step, loaded)
+
+    def _pool_pages(self, budget: sizing.Budget) -> int:
+        settings = self._settings
         return sizing.pool_pages(
             budget, self._layout.of_rank(0), settings.kv_cache_tokens, self.context_tokens, settings.max_requests
         )
@@ -193,7 +200,9 @@ def _measure(settings: WorkerSettings, kernels: Kernels, weights: int, step: int
         ranks = settings.tensor_parallel
         beside = step + settings.kv_host_size // ranks
         whole = sizing.cpu_budget(settings.memory_bytes, memory_limit(), psutil.virtual_memory().total, weights, beside)
-        return replace(whole, total=whole.total // ranks, origin="each rank's share of " * (ranks > 1) + whole.origin)
+        share = min(whole.share, 1 - sizing.ADAPTER_SHARE * bool(settings.adapters_file))
+        origin = "each rank's share of " * (ranks > 1) + whole.origin
+        return replace(whole, total=whole.total // ranks, origin=origin, share=share)
     torch.cuda.empty_cache()
     free, _ = torch.cuda.mem_get_info(kernels.device)
     return sizing.cuda_budget(free + weights if loaded else free, weights, step)

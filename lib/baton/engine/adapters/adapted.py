@@ -66,15 +66,12 @@ class AdaptedModel:
     def keep_rows(self, wanted: Tensor) -> None:
         self._of_wanted[: len(wanted)] = self._of_rows.index_select(0, wanted)
 
-    def slot_bytes(self, adapters: Sequence[Adapter]) -> int:
-        """On a GPU, what this rank's slots would have to grow by, once all of these have been used."""
+    def slot_bytes(self, adapters: Sequence[Adapter] = ()) -> int:
+        """The size of this rank's slots, once these have been used too."""
         needed = {*self._places, *(place for each in adapters for place in self._places_of(each.ranks))}
         places, rank = self._needs(needed, *(each.ranks for each in adapters))
-
-        def size(among: Sequence[_Place], rank: int) -> int:
-            return rank * sum(sum(self._own_shape((index, name))) for index, names in among for name in names)
-
-        return (size(places, rank) - size(list(self._places), self._rank)) * self._slots.count * self._dtype.itemsize
+        values = rank * sum(sum(self._own_shape((index, name))) for index, names in places for name in names)
+        return values * self._slots.count * self._dtype.itemsize
 
     def _fill(self, adapters: list[str], missing: list[str]) -> None:
         ranks = {digest: self._ranks(digest) for digest in missing}
@@ -89,7 +86,7 @@ class AdaptedModel:
         self.changed(list(self._slots.held), len(missing))
 
     def _needs(self, places: set[_Place], *ranks: dict[Target, int]) -> tuple[list[_Place], int]:
-        rank = max(self._rank, *(max(each.values()) for each in ranks))
+        rank = max([self._rank, *(max(each.values()) for each in ranks)])
         return sorted(places), -(-rank // _RANK_MULTIPLE) * _RANK_MULTIPLE
 
     def _places_of(self, ranks: dict[Target, int]) -> Iterator[_Place]:

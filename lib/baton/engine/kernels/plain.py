@@ -13,6 +13,7 @@ from baton.engine.device import upload
 from baton.engine.kernels.interface import Attention, AttentionShape, Batch, Expert, Experts, Norm
 from baton.engine.kernels.looped import LoopedExperts
 from baton.engine.kernels.scaled import Scaled, Weight, narrowed, stacked
+from baton.engine.sizing import MASK_CELLS
 
 _WIDENED_VALUES = 32 << 20  # at a time. Each takes 10 bytes meanwhile, which no pool has left room for.
 
@@ -124,11 +125,13 @@ class PlainAttention:
             keys, values = pages[table].permute(1, 2, 0, 3, 4).flatten(2, 3)[:, None, :, :length].to(queries.dtype)
             if scales != UNSCALED:
                 keys, values = keys * scales[0], values * scales[1]
-            distance = self._positions[first:end, None] - torch.arange(length, device=pages.device)
-            visible = (distance >= 0) & (distance < (window or length))
-            query = queries[None, first:end].transpose(1, 2)
-            output = functional.scaled_dot_product_attention(query, keys, values, visible, enable_gqa=True)
-            outputs.append(output[0].transpose(0, 1).flatten(1))
+            columns, step = torch.arange(length, device=pages.device), max(1, MASK_CELLS // length)
+            for rows in (slice(start, min(start + step, end)) for start in range(first, end, step)):
+                positions = self._positions[rows, None]
+                visible = (columns <= positions) & (columns > positions - (window or length))
+                query = queries[None, rows].transpose(1, 2)
+                output = functional.scaled_dot_product_attention(query, keys, values, visible, enable_gqa=True)
+                outputs.append(output[0].transpose(0, 1).flatten(1))
         return torch.cat(outputs)
 
 
