@@ -14,7 +14,6 @@ from heapq import heappop, heappush
 
 from baton.core.pace import Pace
 from baton.core.report import Demand, LinkedWorker, RouterReport
-from baton.core.settings import QUEUE_TIMEOUT_SECONDS
 from baton.core.spec import ROLES, PoolSpec, Role
 from baton.core.wire import Load, PageCounts, WorkerStatus
 from baton_operator.autoscaler import SAMPLE_SECONDS, Autoscaler
@@ -104,9 +103,8 @@ class QueueingPool:
             request = self._waiting[0]
             room, places = self._hardware.kv_tokens - _kv_tokens(request), self._spec.decode.engine.max_requests
             decodes = [each for each in self._ready["decode"] if each.held <= room and each.requests < places]
-            if not decodes and now - request.seconds < (
-                self._spec.routing.queue_timeout_seconds or QUEUE_TIMEOUT_SECONDS
-            ):
+            timeout = self._spec.routing.queue_timeout_seconds
+            if not decodes and room >= 0 and (not timeout or now - request.seconds < timeout):
                 return
             demand.waiting_tokens -= self._waiting.popleft().tokens_in
             if not decodes:

@@ -11,7 +11,7 @@ from baton.core.arrival import Arrival
 from baton.core.backlog import Backlog
 from baton.core.job import Event, Failed, Job, Tokens
 from baton.core.layout import KVLayout
-from baton.core.settings import QUEUE_TIMEOUT_SECONDS, Disaggregate
+from baton.core.settings import Disaggregate
 from baton.core.spec import ROLES, PoolSpec, Role
 from baton.engine.scheduler import Limits
 from baton_router.placement import Policy
@@ -73,7 +73,7 @@ class Replay:
             for role, count in zip(ROLES, (layout.prefill, layout.decode), strict=True)
         }
         policy = Policy(layout.disaggregate == "always" and layout.prefill > 0, first, inter)
-        timeout, latency = spec.routing.queue_timeout_seconds or QUEUE_TIMEOUT_SECONDS, (HOP_SECONDS, HOP_SECONDS)
+        timeout, latency = spec.routing.queue_timeout_seconds, (HOP_SECONDS, HOP_SECONDS)
         self.cluster = Cluster(shapes, policy, timeout, random.Random(0), latency=latency)
         self._clock, self._router = self.cluster.clock, self.cluster.router
         self._names: dict[object, list[int]] = {}  # of blocks

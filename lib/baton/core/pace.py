@@ -70,9 +70,6 @@ class Pace(Struct, frozen=True):
         aim, limit = (2 * self.step_seconds, math.inf) if gap == NO_TARGET else (_AIM * gap, gap)
         return max(aim - taken, min(fixed, (limit - taken) / 2), _LEAST_PROMPT_SHARE * taken)
 
-    def prompt_tokens_within(self, gap: float) -> int:
-        return max(1, self.tokens_after(0, self.prompt_seconds_within(gap, 0)))
-
 
 class ChunkBudget:
     """Sizes the chunks of one step, so that the step keeps within each of its streams' `gaps`."""

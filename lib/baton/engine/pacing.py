@@ -172,10 +172,6 @@ class PaceEstimator:
         return error, variance
 
 
-_shared = PaceEstimator()
-updated, rested = _shared.updated, _shared.rested
-
-
 def first_pace(runner: StepRunner, page_size: int, most_tokens: int) -> Pace:
     """Time a few steps on the pool's first pages, so that the first request is placed as well as any."""
 
