@@ -5,7 +5,6 @@ import re
 import subprocess
 import sys
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import msgspec
 from msgspec.structs import replace
@@ -17,6 +16,7 @@ from baton.core.quantity import parse_bytes
 from baton.core.spec import ROLES, PoolSpec, Role
 from baton.store.source import download
 from baton_cli.planning.rehearsal import rehearsed
+from baton_cli.scratch import scratch_folder
 from baton_sim.profile import PROFILE_VERSION, Profile, WorkerProfile, settings_of, size_of
 from baton_sim.replay import Layout
 
@@ -77,7 +77,7 @@ def _time_steps(spec: PoolSpec, role: Role, share: dict[str, str]) -> WorkerProf
     if spec.transfer.transport != "rdma":  # naming a device turns the others off
         environment.setdefault("UCX_NET_DEVICES", "lo")
     print(f"Timing the steps of a {role} worker", file=sys.stderr)
-    with TemporaryDirectory(prefix="baton-") as folder:
+    with scratch_folder() as folder:
         answer = Path(folder, "answer.json")
         command = [sys.executable, "-P", "-m", "baton_cli.planning.stopwatch", str(answer)]
         done = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL)

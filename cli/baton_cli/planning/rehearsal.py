@@ -15,7 +15,6 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import aiohttp
@@ -24,6 +23,7 @@ from msgspec.structs import replace
 from baton.core.errors import BatonError
 from baton.core.spec import API_VERSION, KIND, PoolSpec
 from baton_cli.lifeline import PIPE_VARIABLE
+from baton_cli.scratch import scratch_folder
 from baton_sim.fitting import fit_slowdown
 from baton_sim.profile import Costs, Profile, Slowdown
 from baton_sim.replay import Delivery, Layout, Replay
@@ -74,7 +74,7 @@ def rehearsed(spec: PoolSpec, profile: Profile, layout: Layout, environment: dic
 def _serving(pool: dict[str, Any], environment: dict[str, str]) -> Iterator[tuple[str, str]]:
     """`baton up` on a free port. It ends when the pipe does, however this process leaves."""
     theirs, ours = os.pipe()
-    with TemporaryDirectory(prefix="baton-") as folder, Path(folder, "log").open("w+") as log, open(theirs, "rb"):
+    with scratch_folder() as folder, Path(folder, "log").open("w+") as log, open(theirs, "rb"):
         manifest = Path(folder, "pool.yaml")
         document = {"apiVersion": API_VERSION, "kind": KIND, "metadata": {"name": "plan"}, "spec": pool}
         manifest.write_text(json.dumps(document))

@@ -1,4 +1,4 @@
-"""The user's manifest with a layout in it. Values keep their spelling, and other documents their very text."""
+"""The user's manifest with a layout in it. Values keep their spelling, and comments stay with their fields."""
 
 from copy import copy
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import yaml
 
 from baton.core.spec import API_VERSION, KIND, ROLES, PoolSpec
+from baton_cli.planning.comments import comments_in, with_comments
 from baton_sim.replay import Layout
 
 Changes = dict[str, Any]  # nested like the spec. None removes a field.
@@ -25,13 +26,15 @@ def changes_for(layout: Layout, spec: PoolSpec) -> Changes:
 
 
 def rewritten(text: str, changes: Changes) -> str:
-    """`text` must hold one valid pool. Only the comments within that document are lost."""
+    """`text` must hold one valid pool."""
     for document in yaml.compose_all(text, yaml.SafeLoader):
+        comments = comments_in(text, document)
         if edited := _with_pool(document, changes):
             above, below = text[: document.start_mark.index], text[document.end_mark.index :]
             # A document may begin on the line of its marker, or be indented.
             above = above.rstrip(" ") + "\n" * bool(above.rpartition("\n")[2].strip())
-            return above + str(yaml.serialize(edited, allow_unicode=True, width=120)) + below.lstrip(" \n")
+            content = with_comments(yaml.serialize(edited, allow_unicode=True, width=120), comments)
+            return above + content + below.lstrip(" \n")
     raise AssertionError("The manifest holds no pool")
 
 
