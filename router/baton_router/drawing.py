@@ -5,17 +5,24 @@ link's delay, whatever the two clocks say.
 """
 
 from collections.abc import Iterator
-from typing import cast
 
 from msgspec import structs
 
 from baton.core.course import Course
-from baton.core.stages import TRUNCATED, unpack
+from baton.core.spec import Role
+from baton.core.stages import PROMPT_DONE, TRUNCATED, Stage, unpack
 from baton_router.itinerary import Itinerary, Leg
-from baton_router.timeline import Attempt, Span, SpanKind, Summary, Timeline
+from baton_router.timeline import Attempt, Span, Summary, Timeline
 
-# The router's own view of the other stages survives the worker's death.
-_OF_WORKERS = {"queue", "load", "compute", "layer", "transfer", "retracted"}
+_LEAST_SECONDS = 0.001  # of a span that no worker has reported
+
+
+def key_of(itinerary: Itinerary) -> str:
+    return f"{itinerary.course.label.request_id}#{itinerary.number}"  # No id holds that sign.
+
+
+def gave_vectors(course: Course) -> bool:
+    return course.outcome == "stop" and course.first_token is None
 
 
 def summary_of(itinerary: Itinerary, now: float) -> Summary:
@@ -25,10 +32,14 @@ def summary_of(itinerary: Itinerary, now: float) -> Summary:
     so_far = max(course.output_tokens, sum(leg.tokens for leg in itinerary.legs))
     return Summary(
         id=course.label.request_id,
+        key=key_of(itinerary),
         path=course.path,
         age=now - course.arrived,
         seconds=(course.ended or now) - course.arrived,
         outcome=course.outcome if course.ended else None,
+        status=course.status,
+        param=course.param,
+        generates=itinerary.generates and not gave_vectors(course),
         first_token=course.first_token and course.first_token - course.arrived,
         prompt_tokens=course.prompt_tokens,
         cached_tokens=course.cached_tokens,
@@ -43,12 +54,10 @@ def timeline_of(itinerary: Itinerary, now: float) -> Timeline:
     spans = list(_of_router(course, legs, end))
     for number, leg in enumerate(legs):
         spans += _of_leg(leg, number, end)
-        for role, packed in leg.reports:
-            for stage in unpack(packed) if role == "decode" or leg.prefill else ():
-                truncated |= stage.kind == TRUNCATED
-                if stage.kind in _OF_WORKERS:
-                    kind, details = cast(SpanKind, stage.kind), structs.astuple(stage)[3:]
-                    spans.append(Span(kind, leg.began + stage.start, leg.began + stage.end, number, role, *details))
+        reports = [(role, packed) for role, packed in leg.reports if role == "decode" or leg.prefill]
+        stages = [(role, stage) for role, packed in reports for stage in unpack(packed)]
+        truncated |= any(stage.kind == TRUNCATED for _, stage in stages)
+        spans += [*_reported(leg, number, stages), *_unreported(leg, number, stages, end)]
     for span in spans:
         span.start, span.end = round(span.start - zero, 6), round(span.end - zero, 6)
     spans.sort(key=lambda span: (span.start, -span.end))
@@ -58,7 +67,8 @@ def timeline_of(itinerary: Itinerary, now: float) -> Timeline:
 def _of_router(course: Course, legs: list[Leg], end: float) -> Iterator[Span]:
     submitted = course.submitted or end
     yield Span("prepare", course.arrived, submitted)
-    yield Span("queue", submitted, legs[0].began if legs else course.admitted or end)
+    if course.submitted:
+        yield Span("queue", submitted, legs[0].began if legs else course.admitted or end)
     if not legs and course.first_token:  # another router has served it
         yield Span("decode", course.first_token, end)
     for number, leg in enumerate(legs):
@@ -70,10 +80,39 @@ def _of_router(course: Course, legs: list[Leg], end: float) -> Iterator[Span]:
 def _of_leg(leg: Leg, number: int, end: float) -> Iterator[Span]:
     if leg.prefill and leg.admitted:
         yield Span("handover", leg.admitted, leg.handed_over or leg.ended or end, number, "decode")
-    if leg.first_token:
+    if leg.first_token and leg.tokens:
         yield Span("decode", leg.first_token, max(leg.first_token, leg.last_token), number, "decode", tokens=leg.tokens)
     if leg.stall_seconds:
         yield Span("stall", leg.stall_ended - leg.stall_seconds, leg.stall_ended, number, "decode")
+
+
+def _reported(leg: Leg, number: int, stages: list[tuple[Role, Stage]]) -> Iterator[Span]:
+    """The router has its own view of handover and decode, which survives a worker's death."""
+    for role, stage in stages:
+        match stage.kind:
+            case "queue" | "load" | "compute" | "layer" | "transfer" | "retracted" as kind:
+                details = structs.astuple(stage)[3:]
+                yield Span(kind, leg.began + stage.start, leg.began + stage.end, number, role, *details)
+
+
+def _unreported(leg: Leg, number: int, stages: list[tuple[Role, Stage]], end: float) -> Iterator[Span]:
+    """What the workers did with the prompt beyond their reports: they are still at it, were lost, or met a bound."""
+    end = leg.ended or end
+    admissions: dict[Role, float | None] = {"decode": leg.admitted}
+    if leg.prefill:
+        admissions["prefill"] = leg.prefill_admitted
+    for role, admitted in admissions.items():
+        until = admitted or leg.handed_over or end
+        if not any(each == role for each, _ in stages) and until - leg.began > _LEAST_SECONDS:
+            yield Span("queue", leg.began, until, number, role)
+
+    reader: Role = "prefill" if leg.prefill else "decode"
+    own = [stage for role, stage in stages if role == reader]
+    if admitted := admissions[reader]:
+        since = max((leg.began + each.end for each in own if each.kind in ("load", "compute")), default=admitted)
+        done = next((leg.began + each.end for each in own if each.kind == PROMPT_DONE), None)
+        if (until := done or leg.handed_over or leg.first_token or end) - since > _LEAST_SECONDS:
+            yield Span("compute", since, until, number, reader)
 
 
 def _attempt(leg: Leg, zero: float) -> Attempt:
@@ -84,8 +123,10 @@ def _attempt(leg: Leg, zero: float) -> Attempt:
         prefill=leg.prefill,
         decode=leg.decode,
         cached_tokens=leg.cached_tokens,
+        prefill_cached_tokens=leg.prefill_cached_tokens if leg.prefill else None,
         tokens=leg.tokens,
         transfer_path=leg.handover.path if leg.handover else None,
         transfer_bytes=leg.handover.bytes if leg.handover else 0,
         interruption=leg.interruption,
+        culprit=leg.culprit,
     )

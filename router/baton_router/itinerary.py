@@ -9,6 +9,7 @@ from baton.core.spec import Role
 
 MAX_LEGS = 16  # that are kept, of all of a request's jobs
 MAX_STAGE_BYTES = 64 << 10  # likewise, of what their workers report: about 2,000 stages
+_LOSS_SECONDS = 15  # after a failed transfer, within which the loss of one of its workers explains it
 
 Cause = Literal["lost", "transfer", "drain", "refused", "slow_reader"]
 
@@ -38,6 +39,8 @@ class Leg:
     span: Span | None = None
     admitted: float | None = None  # by decode
     cached_tokens: int = 0
+    prefill_admitted: float | None = None
+    prefill_cached_tokens: int | None = None
     handed_over: float | None = None
     handover: HandedOver | None = None
     first_token: float | None = None
@@ -47,6 +50,7 @@ class Leg:
     stall_ended: float = 0.0
     ended: float | None = None
     interruption: Cause | None = None
+    culprit: Role | None = None  # the worker that was lost, was draining or refused it, if that is known
     reports: list[tuple[Role, bytes]] = field(default_factory=list)  # packed stages
     allowance: "Allowance | None" = None  # only if it is kept, and so worth its workers' timing
 
@@ -58,6 +62,13 @@ class Leg:
     def report(self, role: Role, stages: bytes) -> None:
         if self.allowance and self.allowance.take(len(stages)):
             self.reports.append((role, stages))
+
+    def worker_lost(self, role: Role, now: float) -> None:
+        """The other worker of a pair often reports a failed transfer before the router notices the loss."""
+        recent = self.ended is not None and now - self.ended < _LOSS_SECONDS
+        involved = role == "decode" or (self.prefill and not self.handed_over)
+        if recent and involved and self.interruption in ("lost", "transfer") and not self.culprit:
+            self.interruption, self.culprit = "lost", role
 
     def end(self, now: float, interruption: Cause | None = None, error: str | None = None) -> None:
         self.catch_up()
@@ -93,7 +104,8 @@ class Itinerary:
     """The jobs of a batch share one."""
 
     course: Course
-    kept: bool = False  # for a timeline. If not, it serves only the trace.
+    number: int | None = None  # among its tenant's timelines. Without one it is not kept, and serves only the trace.
+    generates: bool = True  # tokens, and not vectors or scores
     legs: list[Leg] = field(default_factory=list)
     allowance: Allowance = field(default_factory=Allowance)
     resumptions: int = 0
@@ -101,7 +113,9 @@ class Itinerary:
 
     def add(self, job_id: str, leg: Leg) -> Label:
         """Return the label for its workers."""
-        if self.kept and len(self.legs) < MAX_LEGS:
+        if leg.progress and leg.progress.job.inputs:
+            self.generates = False
+        if self.number is not None and len(self.legs) < MAX_LEGS:
             leg.allowance, leg.job_number = self.allowance, self._jobs.setdefault(job_id, len(self._jobs))
             self.legs.append(leg)
         else:

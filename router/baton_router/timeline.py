@@ -13,8 +13,8 @@ from baton.core.spec import Role
 from baton_router.itinerary import Cause
 
 REQUESTS_PATH = "/status/requests"  # a list of Summary: the caller's own, the newest first, at most MAX_LISTED
-TIMELINE_PATH = "/status/timeline"  # a Timeline, for `?id=` and the request's X-Request-Id, or else 404
-LATENCY_PATH = "/status/latency"  # a Latency, of all callers' requests
+TIMELINE_PATH = "/status/timeline"  # a Timeline, for `?id=` and a request's key or X-Request-Id, or else 404
+LATENCY_PATH = "/status/latency"  # a Latency, of the caller's own requests
 
 MAX_LISTED = 50
 
@@ -22,7 +22,7 @@ SpanKind = Literal[
     "prepare",  # router: reading the body, rendering, tokenising, and any wait for a model
     "queue",  # router: for workers. On a worker: for pages and a turn, and on prefill for decode to join
     "load",  # worker: KV from `tier`
-    "compute",  # worker: one step, which reads one chunk of `tokens`
+    "compute",  # worker: one step, which reads one chunk of `tokens`. Without those: steps that are not reported
     "layer",  # worker: the part of that step that ends when the KV of `layer` is written
     "transfer",  # prefill: one WRITE, of `layers` layers from `layer` on
     "handover",  # decode: it has its pages, and waits for prefill's KV
@@ -55,23 +55,29 @@ class Attempt(Struct):
     end: float | None  # null while it runs
     prefill: str | None  # its id in /workers. Null if decode reads the prompt itself.
     decode: str
-    cached_tokens: int
+    cached_tokens: int  # on decode
+    prefill_cached_tokens: int | None  # null until prefill admits it
     tokens: int  # of the answer
     transfer_path: TransferPath | None
     transfer_bytes: int
     # Why it was given up, as in `baton_resumptions_total`. The job's next attempt is then its resumption.
     interruption: Cause | None
+    culprit: Role | None  # the worker that was lost, was draining or refused it
 
 
 class Summary(Struct):
-    id: str  # its X-Request-Id
+    id: str  # its X-Request-Id, which several requests may share
+    key: str  # which no other request of this caller has
     path: str
     age: float  # since it arrived
     seconds: float  # that it took, or has taken so far
     outcome: str | None  # null while it runs, then as in `baton_requests_total`
+    status: int | None  # of its reply, if that was an error
+    param: str | None  # the field that this error named
+    generates: bool  # tokens, and not vectors or scores
     first_token: float | None
     prompt_tokens: int
-    cached_tokens: int
+    cached_tokens: int  # on decode
     output_tokens: int
     resumptions: int
 
@@ -80,7 +86,7 @@ class Timeline(Struct):
     request: Summary
     trace_id: str | None
     attempts: list[Attempt]  # none if another router took the request from the shared queue
-    spans: list[Span]  # in order of start. A worker that was killed has lost those that it had yet to report.
+    spans: list[Span]  # in order of start
     truncated: bool  # it has met a bound, so some attempts or spans are missing
 
 
@@ -100,3 +106,4 @@ class Latency(Struct):
     step_seconds: float  # that each entry of a series covers
     first_token: Distribution
     inter_token: Distribution
+    result: Distribution  # the whole time of requests for vectors or scores, which have no first token

@@ -1,10 +1,11 @@
 """Timing a device that runs behind the engine's thread, as a GPU does, and a prompt that has too many stages."""
 
+import math
 import threading
 import time
 
 from baton.core.job import Job
-from baton.core.stages import TRUNCATED, unpack
+from baton.core.stages import PROMPT_DONE, TRUNCATED, unpack
 from baton.core.wire import Dispatch
 from baton.engine.loop import Engine
 from baton.engine.pages import PagePool
@@ -73,3 +74,24 @@ def test_a_long_prompt_loses_its_layers_before_its_chunks():
     kinds = [stage.kind for stage in stages]
     assert kinds.count("compute") == 300 and kinds.count(TRUNCATED) == 1 and not device.hooked[299]
     assert MAX_FINE_STAGES / 2 < kinds.count("layer") < MAX_FINE_STAGES
+
+
+def test_the_prompts_end_is_reported_even_beyond_the_bound():
+    stages, _ = run(Device(behind=False), 2400, 2, on_gpu=False)
+    (done,), chunks = ([each for each in stages if each.kind == kind] for kind in (PROMPT_DONE, "compute"))
+    assert len(chunks) < 1200 and done.end > chunks[-1].end
+
+
+def test_prefill_reports_at_once_a_prompt_that_it_has_whole():
+    engine = Engine(Scheduler(PagePool(16), Limits(16, 256, 64, 8), b""), Device(behind=False), lambda *_: None)
+    prefill, reports = DecodeRole(engine, None), []
+    prefill.submit = lambda dispatch: engine.scheduler.add(dispatch.job, generate=False)
+    prefill.admitted = lambda _: None
+    role = TimedRole(prefill, reports.append, math.inf, on_gpu=False)
+    engine.completed = role.completed
+    for name in "ab":
+        role.take(Submit(Dispatch(job=Job(id=name, fingerprint="", prompt=[5] * 33, max_tokens=1), timed=True), 0))
+        while engine.step(role):
+            pass
+    first, second = ([stage.kind for stage in unpack(each.stages)] for each in reports)
+    assert first[-2:] == ["compute", PROMPT_DONE] and second == ["queue", PROMPT_DONE]

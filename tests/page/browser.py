@@ -56,7 +56,7 @@ class Tab:
             page.route(pattern, handle)
         self.reply = page.goto(url)
         self.link, self.turns = page.locator("#link"), page.locator(".turn")
-        self.workers, self.prompt = page.locator("#worker-rows tr"), page.get_by_label("Message")
+        self.workers, self.prompt = page.locator("#worker-rows tr"), page.get_by_role("textbox", name="Message")
         self.listed, self.timeline = page.locator(".request"), page.get_by_role("region", name="Timeline")
 
     def close(self, expected=()):

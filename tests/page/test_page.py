@@ -57,7 +57,7 @@ def test_a_chat_shows_up_in_the_workers_the_latencies_and_a_timeline(pool, visit
     assert answer.startswith(TAG) and turn.locator(".question").text_content() == question
     assert tab.page.locator("#served").text_content() == MODEL
     assert tab.page.locator("main img, main script, header b").count() == 0
-    expect(turn.locator(".note")).to_have_text(f"{answer.count(TAG)} tokens, cut off at the limit")
+    expect(turn.locator(".note")).to_have_text(f"{answer.count(TAG)} tokens, cut off because the context is full")
     expect(tab.fact("answer")).to_have_text(f"{answer.count(TAG)} tokens")
 
     pool.wait_until_clean()
@@ -83,7 +83,7 @@ def test_a_chat_shows_up_in_the_workers_the_latencies_and_a_timeline(pool, visit
 
 
 def test_an_answer_outlives_its_decode_worker_and_the_timeline_shows_the_resumption(pool, brake, visit):
-    tab, question = visit(pool.router), "Will you finish?"
+    tab, question, earlier = visit(pool.router), "Will you finish?", pool.resumptions()
     with brake.applied(0.3):
         turn = tab.send(question)
         expect(turn.locator(".answer")).to_have_text(re.compile("(<img.*){3}"))
@@ -93,15 +93,16 @@ def test_an_answer_outlives_its_decode_worker_and_the_timeline_shows_the_resumpt
         victim.stop()
     try:
         expect(turn).to_have_attribute("aria-busy", "false")
-        expect(turn.locator(".note")).to_contain_text("cut off at the limit")
+        expect(turn.locator(".note")).to_contain_text("cut off")
         expect(tab.fact("outcome")).to_have_text("length")
-        said = re.compile(rf"Resumed on {spare} at .*: a worker was lost after ([3-9]|\d\d+) tokens")
+        said = re.compile(rf"Resumed on .*{spare} at .*: {lost} was lost after ([3-9]|\d\d+) tokens")
         expect(tab.timeline.locator(".resumption")).to_have_text(said)
         before, after = (
             tab.timeline.locator(".lane", has_text=it).locator("i.decode").bounding_box() for it in (lost, spare)
         )
         assert before["x"] < after["x"]
         expect(tab.timeline.locator("#phases")).to_contain_text("Interrupted")
+        expect(tab.timeline.locator(".lane:has(i.interrupted)")).to_have_text([lost])
         expect(tab.listed.first).to_contain_text("1 resumption")
         spans = json.loads(fetch(f"{pool.router.url}/status/timeline?id={tab.request_id()}")[1])["spans"]
         first, second = (span for span in spans if span["kind"] == "decode")
@@ -110,7 +111,7 @@ def test_an_answer_outlives_its_decode_worker_and_the_timeline_shows_the_resumpt
         assert [sum(phases)] == pytest.approx(whole, rel=0.01)  # each has three digits
         expect(tab.workers.filter(has_text=victim.url.removeprefix("http://"))).to_contain_text("No link")
         assert turn.locator(".answer").text_content() == answer_to(pool.router, question)
-        assert pool.resumptions() == {"lost": 1}
+        assert pool.resumptions() - earlier == {"lost": 1}
     finally:
         victim.start()
         pool.wait_until_ready()
@@ -140,8 +141,95 @@ def test_by_keyboard_an_answer_is_stopped_and_the_conversation_goes_on_until_it_
 
     expect(tab.ask("Three").get_by_role("alert")).to_contain_text("128")
     expect(tab.prompt).to_have_value("Three")
-    tab.page.get_by_role("button", name="Clear").press("Enter")
-    expect(tab.ask("Three").locator(".answer")).to_contain_text(TAG)
+    expect(tab.fact("outcome")).to_contain_text("400 context_length_exceeded")
+    expect(tab.page.get_by_role("button", name="Drop its older half")).to_be_visible()
+    tab.page.get_by_role("button", name="Start a new conversation").press("Enter")
+    expect(tab.prompt).to_be_focused()
+    tab.page.keyboard.press("Enter")
+    expect(tab.turns.locator(".answer")).to_contain_text([TAG])
+    assert tab.posted()[-1]["messages"] == [{"role": "user", "content": "Three"}]
+
+
+def test_a_full_conversation_can_lose_its_older_half(pool, visit):
+    def briefly(route):
+        route.continue_(post_data=route.request.post_data_json | {"max_tokens": 2})
+
+    tab = visit(pool.router, expected=["400 (Bad Request)"], routes={"**/v1/chat/completions": briefly})
+    for question in "A" * 20, "B":
+        expect(tab.ask(question).locator(".note")).to_have_text("2 tokens, cut off at the limit")
+    expect(tab.ask("C" * 50).get_by_role("alert")).to_contain_text("128")
+    tab.page.get_by_role("button", name="Drop its older half").click()
+    expect(tab.turns.first.locator(".question")).to_have_text("B")
+    expect(tab.ask("C" * 50).locator(".answer")).to_contain_text(TAG)
+    assert [message["content"] for message in tab.posted()[-1]["messages"][::2]] == ["B", "C" * 50]
+
+
+def test_a_double_click_is_one_action_and_escape_stops_from_anywhere(pool, brake, visit):
+    tab = visit(pool.router)
+    expect(tab.page.locator("#served")).not_to_be_empty()
+    with brake.applied(0.1):
+        tab.prompt.fill("One")
+        tab.page.get_by_role("button", name="Send").dblclick()
+        expect(tab.turns.locator(".answer")).to_contain_text(TAG)
+        expect(tab.turns).to_have_attribute("aria-busy", "true")
+        tab.prompt.fill("A draft")
+        tab.page.get_by_role("button", name="Stop").dblclick(delay=100)
+        expect(tab.turns.first.locator(".note")).to_have_text("Stopped")
+        assert tab.prompt.input_value() == "A draft" and len(tab.posted()) == 1
+
+        expect((turn := tab.send("Two")).locator(".answer")).not_to_be_empty()
+        tab.page.get_by_role("heading", name="Workers").click()
+        tab.page.keyboard.press("Escape")
+        expect(turn.locator(".note")).to_have_text("Stopped")
+
+
+@pytest.mark.slow
+def test_a_prompt_is_shown_as_prefills_work_while_it_runs_and_a_lost_prefill_worker_is_named(pool, brake, visit):
+    tab, lost = visit(pool.router), pool.prefill.status().id
+    last_cause = tab.timeline.locator(".resumption").last  # The router may try it once more before it knows.
+    try:
+        with brake.applied(60):
+            turn = tab.send("A prompt that takes long")
+            expect(tab.timeline.locator("#phases li.compute b")).to_have_text(re.compile(r"\d s$"))
+            assert tab.fact("outcome").text_content() == "running"
+            assert "Waiting for KV" not in tab.timeline.locator("#phases").text_content()
+            assert tab.timeline.locator(".lane", has_text=lost).locator("i.compute").count() == 1
+            pool.prefill.stop()
+            expect(last_cause).to_have_text(f"Interrupted: {lost} was lost before its first token")
+    finally:
+        pool.prefill.stop()
+        pool.prefill.start()
+        pool.wait_until_ready()
+    expect(turn).to_have_attribute("aria-busy", "false")
+    expect(last_cause).to_contain_text(f"Resumed on {pool.prefill.status().id} and decode-")
+    for marked in ".lane.lost", ".lane:has(i.interrupted)":
+        assert set(tab.timeline.locator(marked).all_text_contents()) == {lost}
+
+
+@pytest.mark.slow
+def test_refusals_hits_and_batches_each_say_what_is_so(own_router, pool, visit):
+    router = own_router(disaggregate="always")
+    eventually(lambda: router.metric("baton_ready_workers", role="prefill"))
+    tab = visit(router)
+
+    def complete(prompt, path="/v1/completions", **fields):
+        return json.loads(fetch(router.url + path, {"prompt": prompt, "max_tokens": 40} | fields)[1])
+
+    complete("secret", top_p=2), complete("secret", model="secret"), complete("secret", "/completions")
+    causes = [r"^/completions.*404", r"404 model_not_found", r"400 invalid_request \(top_p\)"]
+    expect(tab.listed).to_have_text([re.compile(each) for each in causes])
+    assert "secret" not in tab.page.content()
+
+    answer, before = complete("x" * 40)["choices"][0]["text"], pool.prefill.computed()
+    complete("x" * 40 + answer + "y" * 10, max_tokens=1)
+    expect(tab.fact("prompt")).to_have_text("90 tokens")
+    expect(tab.fact("cached on decode")).to_have_text("64 tokens")
+    expect(tab.fact("cached on prefill")).to_have_text("32 tokens")
+    eventually(lambda: pool.prefill.computed() - before == 89 - 32)
+
+    complete(["one", "two", "three"], max_tokens=1)
+    expect(tab.timeline.locator("#lanes .job")).to_have_text(["Prompt 1", "Prompt 2", "Prompt 3"])
+    expect(tab.timeline.locator("option")).to_contain_text(["Prompt 1, on", "Prompt 2, on", "Prompt 3, on"])
 
 
 def test_a_key_is_asked_for_and_sees_only_its_own_requests(own_router, visit):
@@ -249,6 +337,10 @@ def test_a_pool_that_only_embeds_shows_a_vector(lab, visit, tmp_path):
     vector = pool.router.client.embeddings.create(model="model", input="Hello").data[0].embedding
     expect(turn).to_contain_text(re.compile(rf"\[{vector[0]:.4f}, {vector[1]:.4f}, .*32 dimensions"))
     expect(tab.fact("prompt")).to_have_text("7 tokens")
+    expect(tab.page.get_by_role("region", name="Time to a result")).to_contain_text("2 requests")
+    expect(tab.page.get_by_role("region", name="Time between tokens")).to_be_hidden()
+    expect(tab.timeline.locator("dt")).to_have_text(["outcome", "prompt", "in all"])
+    expect(tab.listed.first).to_contain_text(re.compile("7 in(?!,)"))
 
 
 @pytest.mark.slow

@@ -48,6 +48,7 @@ def spans_of(server, name, *awaited):
         for span in (found := timeline(server, name)).spans:
             spans[span.role, span.kind].append(span)
         assert all(spans[each] for each in awaited), found
+        assert all(span.tokens for each in awaited if each[1] == "compute" for span in spans[each]), found
         return found, spans
 
     return eventually(look)
@@ -100,9 +101,32 @@ def test_only_the_key_that_made_a_request_sees_it(pool):
     assert fetch(pool.router.url + TIMELINE_PATH, token=OURS)[0] == 400 and pool.decode.probe("/") == 401
 
 
-def test_only_the_latest_requests_are_kept_and_only_so_much_of_each(pool):
+def test_a_key_sees_only_its_own_latencies_and_a_stranger_takes_no_timeline(pool):
+    def counts(key):
+        pool.router.metric("baton_inter_token_seconds_count")  # which counts the latest gaps
+        latency = read(pool.router, LATENCY_PATH, Latency, key)
+        return [each.overall.count for each in (latency.first_token, latency.inter_token)]
+
+    (first, gaps), theirs = counts(OURS), counts(THEIRS)
+    post(pool.router, prompt(20, 12), 5, key=OURS)
+    assert (counts(OURS), counts(THEIRS)) == ([first + 1, gaps + 4], theirs)
+    kept = [each.key for each in read(pool.router, REQUESTS_PATH, list[Summary])]
+    assert [post(pool.router, [5], 1, key="wrong").status for _ in range(4)] == [401] * 4
+    assert [each.key for each in read(pool.router, REQUESTS_PATH, list[Summary])] == kept
+
+
+def test_requests_that_share_an_id_each_have_a_timeline(pool):
+    for length in 21, 22:
+        post(pool.router, prompt(length, 13), 1, key=OURS, headers={"X-Request-Id": "from-a-mesh"})
+    names = [each.key for each in read(pool.router, REQUESTS_PATH, list[Summary])[:2]]
+    assert [timeline(pool.router, name).request.prompt_tokens for name in [*names, "from-a-mesh"]] == [22, 21, 22]
+
+
+def test_a_busy_key_loses_its_own_oldest_requests_and_keeps_only_so_much_of_each(pool):
+    theirs = [post(pool.router, prompt(5, seed), 1, key=THEIRS).id for seed in range(2)]
     names = [post(pool.router, prompt(5, seed), 1, key=OURS).id for seed in range(5)]
-    assert [each.id for each in read(pool.router, REQUESTS_PATH, list[Summary])] == names[:0:-1]
+    assert [each.id for each in read(pool.router, REQUESTS_PATH, list[Summary])] == names[:2:-1]
+    assert [each.id for each in read(pool.router, REQUESTS_PATH, list[Summary], THEIRS)] == theirs[::-1]
     batch = timeline(pool.router, post(pool.router, [prompt(5, seed) for seed in range(20)], 2, key=OURS).id)
     assert batch.truncated and [each.job for each in batch.attempts] == [*range(16)]
     assert (batch.request.prompt_tokens, batch.request.output_tokens) == (100, 40)
@@ -184,6 +208,26 @@ def test_a_resumption_has_its_cause_and_the_queue_that_it_waited_in(lab):
     assert [span.attempt for span in spans["decode", "decode"]] == [0, 1] and found.request.resumptions == 1
     assert pool.router.metric("baton_inter_token_seconds_count") == 19
     assert pool.router.metric("baton_inter_token_seconds_sum") > second.start - first.end
+
+
+@pytest.mark.slow
+def test_a_long_prompts_chunks_appear_as_they_end_and_outlast_their_worker(lab):
+    brake = lab.brake()
+    pool = lab.pool(prefill={"prepare": brake, "max_batch_tokens": 16})
+
+    def chunks():
+        found, spans = spans_of(pool.router, read(pool.router, REQUESTS_PATH, list[Summary])[0].key)
+        assert found.request.outcome is None
+        return [span.tokens for span in spans["prefill", "compute"]]
+
+    with brake.applied(0.15):
+        lab.callback(Call(pool.router, prompt(4000, 14), 1, reading=False).connection.close)
+        eventually(lambda: read(pool.router, REQUESTS_PATH, list[Summary]))
+        eventually(lambda: (seen := chunks())[:2] == [16, 16] and seen[-1] is None)
+        pool.prefill.stop()
+    name = read(pool.router, REQUESTS_PATH, list[Summary])[0].key
+    eventually(lambda: timeline(pool.router, name).attempts[0].culprit == "prefill")
+    assert chunks()[:2] == [16, 16] and timeline(pool.router, name).attempts[0].interruption == "lost"
 
 
 def test_a_worker_that_reads_prompts_itself_shows_its_layers_loads_and_retractions(lab):

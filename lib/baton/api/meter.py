@@ -38,9 +38,11 @@ class Audience(Protocol):
 
     def submitted(self, course: Course) -> None: ...
 
-    def first_tokens(self, seconds: Sequence[float]) -> None: ...
+    def ended(self, course: Course) -> None: ...
 
-    def gaps(self, seconds: Sequence[float]) -> None: ...
+    def first_token(self, tenant: str, seconds: float) -> None: ...
+
+    def gaps(self, tenant: str, seconds: Sequence[float]) -> None: ...
 
 
 class Meter(Collector):
@@ -66,13 +68,13 @@ class Meter(Collector):
     def admitted(self, waited: float) -> None:
         self._queue.add([waited])
 
-    def answered(self, waited: float) -> None:
+    def answered(self, course: Course, waited: float) -> None:
         self._first_token.add([waited])
         if self._audience:
-            self._audience.first_tokens([waited])
+            self._audience.first_token(course.owner, waited)
 
     def close(self, course: Course) -> None:
-        course.ended = ended = time.monotonic()
+        ended = self.close_unmetered(course)
         self._input_tokens += course.prompt_tokens
         self._output_tokens += course.output_tokens
         if course.admitted is not None:
@@ -84,6 +86,13 @@ class Meter(Collector):
             _end_span(course, course.span, ended)
         course.span = None  # A timeline may keep the course.
 
+    def close_unmetered(self, course: Course) -> float:
+        """For a POST that no metric counts, such as one to an unknown path. It returns the time."""
+        course.ended = time.monotonic()
+        if self._audience:
+            self._audience.ended(course)
+        return course.ended
+
     async def keep_counting(self) -> None:
         """A server's duty: it never returns."""
         while True:
@@ -91,10 +100,10 @@ class Meter(Collector):
             self.count_gaps()
 
     def count_gaps(self) -> None:
-        if gaps := self._gaps.take():
+        for tenant, gaps in self._gaps.take().items():
             self._inter_token.add(gaps)
             if self._audience:
-                self._audience.gaps(gaps)
+                self._audience.gaps(tenant, gaps)
 
     def collect(self) -> Iterator[Metric]:
         self.count_gaps()

@@ -32,7 +32,7 @@ class Watcher(Protocol):
 
     def admitted(self, waited: float) -> None: ...
 
-    def answered(self, waited: float) -> None: ...
+    def answered(self, course: "Course", waited: float) -> None: ...
 
 
 @dataclass(slots=True, eq=False)
@@ -50,6 +50,8 @@ class Course:
     first_token: float | None = None
     ended: float | None = None
     outcome: str = "closed"
+    status: int | None = None  # of its reply, if that was an error
+    param: str | None = None  # the field that this error named. Its message may quote the prompt, so that is not kept.
     prompt_tokens: int = 0  # of the jobs that were admitted
     cached_tokens: int = 0
     output_tokens: int = 0  # of the jobs that have ended
@@ -72,7 +74,7 @@ class Course:
         if self.first_token is None:
             self.first_token = now
             if self.watcher:
-                self.watcher.answered(now - self.arrived)
+                self.watcher.answered(self, now - self.arrived)
 
 
 COURSE: ContextVar[Course | None] = ContextVar("course", default=None)

@@ -1,15 +1,17 @@
 """What a worker measures of one job. Its clock is not the router's, so times count from when it got the job."""
 
-from typing import Literal
+from typing import Final, Literal
 
-from msgspec import DecodeError, Struct, msgpack
+from msgspec import Struct, msgpack
 
 StageKind = Literal["queue", "load", "compute", "layer", "transfer", "handover", "decode", "retracted"]
-TRUNCATED = "truncated"  # as a kind: others have been left out
+Mark = Literal["truncated", "prompt_done"]  # a moment, for which every job has room
+TRUNCATED: Final = "truncated"  # other stages have been left out
+PROMPT_DONE: Final = "prompt_done"  # the prompt's last chunk has been computed
 
 
 class Stage(Struct, array_like=True, omit_defaults=True, gc=False):
-    kind: str  # a StageKind, or else one of a later release
+    kind: StageKind | Mark
     start: float
     end: float
     layer: int | None = None
@@ -28,7 +30,4 @@ def pack(stages: list[Stage]) -> bytes:
 
 
 def unpack(packed: bytes) -> list[Stage]:
-    try:
-        return _stages.decode(packed)
-    except DecodeError:
-        return []
+    return _stages.decode(packed) if packed else []

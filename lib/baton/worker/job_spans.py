@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from baton.core.course import Attributes, Span
-from baton.core.stages import TRUNCATED, Stage, unpack
+from baton.core.stages import PROMPT_DONE, TRUNCATED, Stage, unpack
 
 MAX_CHILDREN = 64  # a long prompt may have hundreds of chunks
 
@@ -17,7 +17,7 @@ class JobSpan:
     stages: list[Stage] = field(default_factory=list)
 
     def add(self, packed: bytes) -> None:
-        self.stages += (each for each in unpack(packed) if each.kind not in ("layer", TRUNCATED))
+        self.stages += (each for each in unpack(packed) if each.kind not in ("layer", TRUNCATED, PROMPT_DONE))
 
     def end(self, now: float) -> None:
         """A span for each layer and each WRITE would cost more than a short request does."""

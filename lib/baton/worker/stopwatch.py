@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from baton.core.stages import TRUNCATED, Stage, StageKind, pack
+from baton.core.stages import PROMPT_DONE, TRUNCATED, Stage, StageKind, pack
 
 MAX_STAGES = 1024  # of a job on one worker
 MAX_FINE_STAGES = 768  # then layers and transfers are left out, so that a long prompt's chunks still have room
@@ -13,7 +13,7 @@ class Stopwatch:
         self.received = received
         self._unsent: deque[Stage] = deque()
         self._count = 0
-        self._truncated = False
+        self._truncated = self._prompt_done = False
 
     def add(
         self,
@@ -31,6 +31,12 @@ class Stopwatch:
             self._count += 1
             zero = self.received
             self._unsent.append(Stage(kind, start - zero, end - zero, layer, layers, tokens, size, tier))
+
+    def finish_prompt(self, now: float) -> None:
+        """Only the first time counts: a job's other choices and its retractions are computed later."""
+        if not self._prompt_done:
+            self._prompt_done = True
+            self._unsent.append(Stage(PROMPT_DONE, now - self.received, now - self.received))
 
     def has_room(self, stages: int = MAX_FINE_STAGES) -> bool:
         """For a stage that there is. If not, the report says that something is missing."""

@@ -16,6 +16,7 @@ from baton.worker.stopwatch import Stopwatch
 
 LEAST_GPU_TOKENS = 512  # of a step whose layers decode times. A shorter one goes at the pace of the engine's thread.
 _LEAST_WAIT_SECONDS = 0.001  # for a turn after admission, that is worth a stage
+_REPORT_SECONDS = 0.25  # between two reports of a prompt's chunks
 
 
 def least_timed_tokens(role: RoleName, on_gpu: bool, ranks: int) -> float:
@@ -33,6 +34,7 @@ class _Job:
     leader: int
     layers: bool  # whether they are wanted
     traced: bool
+    reported: float  # when it last was, or came
     answering: float | None = None  # since when
     numbers: set[int] = field(default_factory=set)  # of its sequences that have been read
 
@@ -54,6 +56,7 @@ class _Step:
 
     launched: float
     chunks: list[tuple[_Job, Segment]]
+    finishing: set[int]  # the sequences whose last chunk it computes
     others: LayerHooks | None
     watcher: ThreadPoolExecutor | None
     layers: int = 0  # that have been launched
@@ -91,7 +94,8 @@ class TimedRole(WrappedRole):
     def take(self, command: Submit) -> None:
         sequence = self.submit(dispatch := command.dispatch)
         if dispatch.timed or command.traced:
-            job = _Job(dispatch.job.id, Stopwatch(command.received), sequence.number, dispatch.timed, command.traced)
+            watch = Stopwatch(command.received)
+            job = _Job(dispatch.job.id, watch, sequence.number, dispatch.timed, command.traced, command.received)
             self._jobs[job.id] = self._leaders[job.leader] = job
             self._await(job, sequence, "queue", command.received)
 
@@ -112,14 +116,14 @@ class TimedRole(WrappedRole):
     def admitted(self, sequence: Sequence) -> None:
         if (reading := self._readings.get(sequence.number)) and reading.since is not None:
             reading.job.watch.add("queue", reading.since, now := time.monotonic())
-            reading.since, reading.computed = now, sequence.computed
+            self._note_cached(reading, now)
         self._role.admitted(sequence)
 
     def loaded(self, sequence: Sequence, began: float, tier: str, tokens: int) -> None:
         if job := self._leaders.get(sequence.number):
             job.watch.add("load", began, now := time.monotonic(), tokens=tokens, tier=tier)
             if (reading := self._readings.get(sequence.number)) and reading.since is not None:
-                reading.since, reading.computed = now, sequence.computed
+                self._note_cached(reading, now)
 
     def retracted(self, sequence: Sequence) -> None:
         if job := self._jobs.get(sequence.job.id):
@@ -136,7 +140,8 @@ class TimedRole(WrappedRole):
             return others
         now = time.monotonic()
         chunks = [(self._launch(segment, now), segment) for segment in segments]
-        step = self._steps[id(plan)] = _Step(now, chunks, others, self._watcher)
+        finishing = {each.sequence for each in segments if each.sequence not in readings}
+        step = self._steps[id(plan)] = _Step(now, chunks, finishing, others, self._watcher)
         read = [(job, count) for job, each in chunks if (count := len(each.tokens) - each.drafts) > 1 or not each.draw]
         wanted = sum(count for _, count in read) >= self._least_tokens
         return step if wanted and any(job.layers and job.watch.has_room() for job, _ in read) else others
@@ -152,9 +157,21 @@ class TimedRole(WrappedRole):
             job.watch.add("compute", began, ended, tokens=len(segment.tokens) - segment.drafts)
             for layer, mark in enumerate(marks if job.layers else ()):
                 job.watch.add("layer", marks[layer - 1] if layer else began, mark, layer=layer)
-            if segment.draw and job.id in self._jobs:  # now, since this worker may not live to the job's end
+            if segment.draw:
                 job.answering = job.answering or ended
+            if done := segment.sequence in step.finishing:
+                job.watch.finish_prompt(ended)
+            # Somebody may be watching, and this worker may not live to the job's end.
+            if (done or ended - job.reported > _REPORT_SECONDS) and job.id in self._jobs:
+                job.reported = ended
                 self._report(TimeReport(job.id, job.watch.take()))
+
+    def _note_cached(self, reading: _Reading, now: float) -> None:
+        job, sequence = reading.job, reading.sequence
+        reading.since, reading.computed = now, sequence.computed
+        if sequence.computed == len(sequence.tokens):  # Prefill has nothing to compute.
+            job.watch.finish_prompt(now)
+            self._report(TimeReport(job.id, job.watch.take()))
 
     def _await(self, job: _Job, sequence: Sequence, kind: StageKind, since: float) -> None:
         job.numbers.add(sequence.number)

@@ -5,9 +5,10 @@ const MAX_EVENT_CHARACTERS = 1 << 20;
 const KEY_ITEM = `baton-key ${location.pathname}`; // pools behind one gateway share an origin
 
 export class Refusal extends Error {
-  constructor(status, message) {
+  /** `code` is the API's error code, and `id` the request's X-Request-Id. */
+  constructor(status, message, code = null, id = null) {
     super(message);
-    this.status = status;
+    Object.assign(this, { status, code, id });
   }
 }
 
@@ -36,7 +37,8 @@ async function call(path, options) {
   });
   if (response.ok) return response;
   const reply = await response.json().catch(() => null);
-  throw new Refusal(response.status, reply?.error?.message ?? `HTTP ${response.status} ${response.statusText}`);
+  const message = reply?.error?.message ?? `HTTP ${response.status} ${response.statusText}`;
+  throw new Refusal(response.status, message, reply?.error?.code, reply?.error && response.headers.get("x-request-id"));
 }
 
 export async function get(path) {
@@ -62,7 +64,7 @@ export async function* events(response) {
       const data = line.slice("data:".length).trim();
       if ((finished = data === "[DONE]")) continue;
       const event = JSON.parse(data);
-      if (event.error) throw new Refusal(response.status, event.error.message);
+      if (event.error) throw new Refusal(response.status, event.error.message, event.error.code);
       yield event;
     }
   }

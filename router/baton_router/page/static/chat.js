@@ -10,26 +10,40 @@ const STICKY_PIXELS = 40; // from the end, within which the log follows an answe
 const [log, prompt, choice] = ["turns", "prompt", "model"].map(byId);
 let models = [];
 let modelsOf = ""; // the workers' state when those were listed
-let turns = []; // each a question and its answer, as messages
+let turns = []; // each with its element, and its question and answer as messages
 let underway = null; // an AbortController
+let onRequest;
 
-/** `onRequest` is given the id of each request that the box makes. */
-export function startChat(onRequest) {
+/** `listener` is given the id of each request that the box makes. */
+export function startChat(listener) {
+  onRequest = listener;
   byId("ask").addEventListener("submit", (event) => {
     event.preventDefault();
-    if (!underway && prompt.value.trim()) ask(prompt.value, onRequest);
+    if (!underway && prompt.value.trim()) ask(prompt.value);
   });
   prompt.addEventListener("keydown", (event) => {
     if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
     event.preventDefault();
-    byId("ask").requestSubmit();
+    if (!event.repeat) byId("ask").requestSubmit(); // a key that was held down on Stop repeats here
   });
-  byId("chat").addEventListener("keydown", (event) => event.key === "Escape" && underway?.abort());
+  document.addEventListener("keydown", (event) => event.key === "Escape" && !event.isComposing && underway?.abort());
+  byId("chat").addEventListener("click", dropSecondClick, { capture: true });
   byId("stop").addEventListener("click", () => underway?.abort());
   byId("clear").addEventListener("click", clearChat);
   choice.addEventListener("change", showTask);
   showTask();
 }
+
+/** Send and Stop take each other's place, so the second click of a double-click would land on the other. */
+function dropSecondClick(event) {
+  if (event.detail < 2 || !event.target.matches("button")) return;
+  event.preventDefault();
+  event.stopPropagation();
+  prompt.focus();
+}
+
+/** Until the models are known, it is taken to. */
+export const poolGenerates = () => !models.length || models.some((model) => model.tasks.includes("generate"));
 
 export function clearChat() {
   underway?.abort();
@@ -70,19 +84,24 @@ function showTask() {
   prompt.placeholder = task().hint;
 }
 
-async function ask(text, onRequest) {
+async function ask(text) {
   const [reasoning, answer, note] = [h("p.reasoning"), h("p.answer"), h("small.note")];
   const turn = h("div.turn", { ariaBusy: "true" }, h("p.question", {}, text), reasoning, answer, note);
   const { signal } = (underway = new AbortController());
   const conversation = turns; // Clear starts another, which this answer must not join
+  const contextTokens = models[choice.selectedIndex]?.max_model_len;
+  let full = false;
   prompt.value = "";
   showBusy(true);
+  log.querySelector(".way-out")?.remove();
   log.append(turn);
   if (log.children.length > MAX_TURNS) log.firstChild.remove();
   log.scrollTop = log.scrollHeight;
   try {
-    for await (const piece of task().run({ model: choice.value, text, history: turns.flat(), signal })) {
+    const history = turns.flatMap((each) => each.messages);
+    for await (const piece of task().run({ model: choice.value, text, history, contextTokens, signal })) {
       if (piece.id) onRequest(piece.id);
+      full ||= piece.full;
       following(() => {
         if (piece.reasoning) reasoning.append(piece.reasoning);
         if (piece.text) answer.append(piece.text);
@@ -93,19 +112,48 @@ async function ask(text, onRequest) {
     const ending = signal.aborted ? h("small.note", {}, "Stopped") : h("p.error", { role: "alert" }, explain(error));
     following(() => note.replaceWith(ending));
     if (!signal.aborted && !answer.textContent) prompt.value ||= text; // to be mended, or sent again
+    if (error.id) onRequest(error.id);
+    full = error.code === "context_length_exceeded";
   }
   if (answer.textContent) {
-    conversation.push([
+    const messages = [
       { role: "user", content: text },
       { role: "assistant", content: answer.textContent },
-    ]);
+    ];
+    conversation.push({ element: turn, messages });
     if (conversation.length > MAX_TURNS) conversation.shift();
   }
+  if (full && conversation.length) following(() => turn.append(wayOut()));
   turn.normalize();
   turn.ariaBusy = "false";
   underway.abort(); // in case it was the page that gave up
   underway = null;
   showBusy(false);
+}
+
+/** For a conversation that fills the model's context. A question that was refused is still in the box. */
+function wayOut() {
+  const button = (label, act) => {
+    const onclick = () => {
+      act();
+      offer.remove();
+      prompt.focus();
+    };
+    return h("button", { type: "button", onclick }, label);
+  };
+  const offer = h(
+    "div.way-out",
+    {},
+    h("small", {}, "This conversation no longer fits the model's context."),
+    turns.length > 1 && button("Drop its older half", dropOlderHalf),
+    button("Start a new conversation", clearChat),
+  );
+  return offer;
+}
+
+function dropOlderHalf() {
+  const dropped = turns.splice(0, Math.ceil(turns.length / 2));
+  for (const { element } of dropped) element.remove();
 }
 
 function following(change) {

@@ -56,6 +56,7 @@ export class Scale {
   }
 }
 
-export function lane(label, bars) {
-  return h("div.lane", {}, h("div.label", { title: label }, label), h("div.track", { ariaHidden: "true" }, bars));
+export function lane(label, bars, lost = false) {
+  const name = h("div.label", { title: lost ? `${label} was lost` : label }, label);
+  return h(lost ? "div.lane.lost" : "div.lane", {}, name, h("div.track", { ariaHidden: "true" }, bars));
 }

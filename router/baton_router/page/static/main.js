@@ -1,7 +1,7 @@
 // Polls the router while the tab is in view, and says when it cannot: the router is away, or wants a key.
 
 import { explain, get, hasKey, setKey } from "./api.js";
-import { clearChat, followModels, startChat } from "./chat.js";
+import { clearChat, followModels, poolGenerates, startChat } from "./chat.js";
 import { byId, setText } from "./dom.js";
 import { showLatency } from "./latency.js";
 import { chooseRequest, forgetRequests, showRequests } from "./requests.js";
@@ -25,7 +25,7 @@ async function poll() {
     if (mine !== round) return;
     showLive();
     showWorkers(workers);
-    showLatency(latency);
+    showLatency(latency, poolGenerates());
     followModels(workers).catch(() => {}); // the next round asks again
     await showRequests(requests);
   } catch (error) {

@@ -14,18 +14,37 @@ export const PHASES = {
 };
 
 // Of the kinds of span that cover a moment, the first here claims it. So a transfer counts only where nothing hid it.
-const CLAIMS = ["retracted", "compute", "load", "decode", "interrupted", "transfer", "queue", "handover", "prepare"];
-const PHASE_OF = { handover: "transfer" };
+const CLAIMS = [
+  ...["retracted", "compute", "load", "decode", "interrupted"],
+  ...["turn", "transfer", "queue", "handover", "prepare"],
+];
+const PHASE_OF = { turn: "queue", handover: "transfer" };
 
 /** For each attempt that was given up: from the last that was heard of it, until its job has a new one. */
-export function interruptions({ request, attempts, spans }) {
+export function interruptions({ request, attempts, spans, truncated }) {
   return attempts.flatMap((attempt, index) => {
     if (!attempt.interruption) return [];
     const next = attempts.slice(index + 1).find((each) => each.job === attempt.job);
     const decoding = spans.findLast((span) => span.attempt === index && span.kind === "decode");
     const start = decoding?.end ?? attempt.end;
-    return [{ kind: "interrupted", attempt: index, start, end: next?.start ?? request.seconds, next }];
+    const end = next?.start ?? (truncated ? attempt.end : request.seconds); // the next one may not have been kept
+    return rolesToBlame(attempt).map((role) => ({ kind: "interrupted", attempt: index, role, start, end, next }));
   });
+}
+
+/** A slow client is no worker's fault. A transfer that fails while both of its workers live is the pair's. */
+function rolesToBlame({ culprit, interruption, prefill }) {
+  if (culprit) return [culprit];
+  return interruption === "transfer" && prefill ? ["prefill", "decode"] : [undefined];
+}
+
+/** From each worker's first chunk of a prompt to its last. Between those, the prompt waits for its turn. */
+function turns(spans) {
+  const chunks = Map.groupBy(
+    spans.filter((span) => span.kind === "compute"),
+    (span) => `${span.attempt} ${span.role}`,
+  );
+  return [...chunks.values()].map((own) => ({ kind: "turn", start: own[0].start, end: own.at(-1).end }));
 }
 
 /** Between two tokens: on one worker, or from a job's last on one to its first on the next. */
@@ -41,7 +60,7 @@ export function longestGap({ attempts, spans }) {
 
 /** Seconds by phase, of those that took any. */
 export function phases(spans, total) {
-  const edges = spans.flatMap(({ kind, start, end }) => [
+  const edges = [...spans, ...turns(spans)].flatMap(({ kind, start, end }) => [
     [start, kind, 1],
     [end, kind, -1],
   ]);

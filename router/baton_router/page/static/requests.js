@@ -9,9 +9,9 @@ const SETTLED_SECONDS = 3; // after a request's end, by when its workers have re
 const AIMING_MS = 2000; // for which the list holds still under a moving pointer
 
 const [list, follow] = ["request-list", "follow"].map(byId);
-const items = new Map(); // by id: those that the router lists, and the one in focus
-let chosen = null;
-let drawn = null; // the id whose timeline is on show, if that request has ended
+const items = new Map(); // by key: those that the router lists, and the one in focus
+let chosen = null; // a key, or an X-Request-Id until the router has given its key
+let drawn = null; // the key whose timeline is on show, if that request has ended
 let settled = false; // asking for it again would bring nothing new
 let stillUntil = 0;
 
@@ -34,11 +34,9 @@ export function forgetRequests() {
 }
 
 export async function showRequests(requests) {
-  // Of several with one id, the router gives the timeline of the newest.
-  const distinct = requests.filter(({ id }, at) => at === requests.findIndex((each) => each.id === id));
-  if (follow.checked && distinct.length && distinct[0].id !== chosen) choose(distinct[0].id);
-  if (performance.now() > stillUntil) showList(distinct);
-  if (distinct.some((each) => each.id === chosen && (drawn !== chosen || !isSettled(each)))) settled = false;
+  if (follow.checked && requests.length && requests[0].key !== chosen) choose(requests[0].key);
+  if (performance.now() > stillUntil) showList(requests);
+  if (requests.some((each) => [each.key, each.id].includes(chosen) && (drawn !== chosen || !isSettled(each)))) settled = false;
   await fetchTimeline();
 }
 
@@ -57,39 +55,41 @@ async function fetchTimeline() {
     if (error.status !== 404) throw error;
   });
   if (id !== chosen) return;
+  if (timeline) choose(timeline.request.key);
   settled = !timeline || isSettled(timeline.request);
   if (timeline) showTimeline(timeline);
   else if (drawn !== id) showNoTimeline("This router has no record of that request. It is old, or another served it.");
   else return;
-  drawn = timeline?.request.outcome ? id : null;
+  drawn = timeline?.request.outcome ? chosen : null;
 }
 
 /** Items are kept and never moved without need, so that the focus stays where it is. */
 function showList(requests) {
-  for (const [id, item] of items) {
-    if (requests.some((each) => each.id === id) || item.contains(document.activeElement)) continue;
+  for (const [key, item] of items) {
+    if (requests.some((each) => each.key === key) || item.contains(document.activeElement)) continue;
     item.remove();
-    items.delete(id);
+    items.delete(key);
   }
   requests.forEach((request, at) => {
-    const { id } = request;
-    if (!items.has(id)) {
-      const radio = h("input", { type: "radio", name: "request", value: id, checked: id === chosen });
-      items.set(id, h("label.request", { title: id }, radio, h("span")));
+    const { id, key } = request;
+    if (!items.has(key)) {
+      const radio = h("input", { type: "radio", name: "request", value: key, checked: key === chosen });
+      items.set(key, h("label.request", { title: id }, radio, h("span")));
     }
-    const item = items.get(id);
+    const item = items.get(key);
     if (list.children[at] !== item) list.insertBefore(item, list.children[at] ?? null);
     update(item.lastChild, describe(request));
   });
 }
 
 function describe(request) {
-  const tokens = `${count(request.prompt_tokens)} in, ${count(request.output_tokens)} out`;
+  const out = request.generates ? `, ${count(request.output_tokens)} out` : "";
+  const tokens = request.status && !request.prompt_tokens ? "" : ` · ${count(request.prompt_tokens)} in${out}`;
   const resumed = request.resumptions ? ` · ${counted(request.resumptions, "resumption")}` : "";
   return [
     h("span.route", {}, request.path),
     h("span.number", {}, duration(request.seconds)),
-    h("small", {}, outcome(request), ` · ${tokens}${resumed}`),
+    h("small", {}, outcome(request), tokens + resumed),
     h("small.number", {}, `${period(request.age)} ago`),
   ];
 }

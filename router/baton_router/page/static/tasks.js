@@ -1,5 +1,6 @@
 // What the box does with a text, for each task that a model can have.
 // `run` yields the reply in pieces: {id} of the request, {text}, {reasoning} and a closing {note}.
+// With the note, {full} says that the model's context has no room for another turn.
 
 import { Refusal, events, post } from "./api.js";
 import { counted } from "./format.js";
@@ -8,7 +9,7 @@ const SHOWN_DIMENSIONS = 8;
 
 const idOf = (response) => ({ id: response.headers.get("x-request-id") });
 
-async function* generate({ model, text, history, signal }) {
+async function* generate({ model, text, history, contextTokens, signal }) {
   const messages = [...history, { role: "user", content: text }];
   const body = { model, messages, stream: true, stream_options: { include_usage: true } };
   const response = await post("v1/chat/completions", body, signal);
@@ -19,7 +20,10 @@ async function* generate({ model, text, history, signal }) {
       cut ||= finish === "length";
       yield { text: delta.content, reasoning: delta.reasoning_content };
     }
-    if (usage) yield { note: counted(usage.completion_tokens, "token") + (cut ? ", cut off at the limit" : "") };
+    if (!usage) continue;
+    const full = cut && usage.total_tokens >= contextTokens;
+    const why = full ? ", cut off because the context is full" : cut ? ", cut off at the limit" : "";
+    yield { note: counted(usage.completion_tokens, "token") + why, full };
   }
 }
 

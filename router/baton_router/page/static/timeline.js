@@ -1,17 +1,17 @@
 // One request, from GET /status/timeline: its figures, its phases, a lane for each worker, and its layers.
 
 import { byId, h, percent, setText, update } from "./dom.js";
-import { count, counted, duration } from "./format.js";
+import { counted, duration } from "./format.js";
 import { Scale, lane, nameOf } from "./gantt.js";
 import { isOfLayers, layerChart } from "./layers.js";
 import { PHASES, interruptions, longestGap, phases } from "./phases.js";
 
 const CAUSES = {
-  lost: "a worker was lost",
-  transfer: "the transfer failed",
-  drain: "a worker was draining",
-  refused: "a worker handed it back",
-  slow_reader: "its client read too slowly",
+  lost: (worker = "a worker") => `${worker} was lost`,
+  transfer: () => "the transfer failed",
+  drain: (worker = "a worker") => `${worker} was draining`,
+  refused: (worker = "a worker") => `${worker} handed it back`,
+  slow_reader: () => "its client read too slowly",
 };
 const MARKS = { handover: "Decode holds pages for the KV", stall: "A worker's longest gap" }; // that are not phases
 const TONES = { stop: "good", length: "good", closed: "idle" };
@@ -24,7 +24,8 @@ spanList.addEventListener("toggle", showSpans);
 
 export function outcome(request) {
   const tone = request.outcome === null ? "prefill" : (TONES[request.outcome] ?? "bad");
-  return h(`span.state.${tone}`, {}, request.outcome ?? "running");
+  const words = [request.status, request.outcome ?? "running", request.param && `(${request.param})`];
+  return h(`span.state.${tone}`, {}, words.filter(Boolean).join(" "));
 }
 
 export function showNoTimeline(reason) {
@@ -38,7 +39,7 @@ export function showNoTimeline(reason) {
 export function showTimeline(timeline) {
   const { request, trace_id: trace } = timeline;
   const spans = [...timeline.spans, ...interruptions(timeline)].sort((a, b) => a.start - b.start);
-  if (shown?.request.id !== request.id) closeUp.replaceChildren();
+  if (shown?.request.key !== request.key) closeUp.replaceChildren();
   shown = { ...timeline, spans };
   byId("no-timeline").hidden = true;
   byId("drawing").hidden = false;
@@ -52,16 +53,40 @@ export function showTimeline(timeline) {
 
 function facts(timeline) {
   const { request } = timeline;
-  const cached = request.cached_tokens ? `, ${count(request.cached_tokens)} cached` : "";
   const fact = (name, value) => h("div", {}, h("dt", {}, name), h("dd", {}, value));
-  return [
-    fact("outcome", outcome(request)),
-    fact("prompt", counted(request.prompt_tokens, "token") + cached),
+  const refused = request.status && !request.prompt_tokens;
+  const ofAnswer = [
     fact("answer", counted(request.output_tokens, "token")),
     fact("first token", duration(request.first_token)),
     fact("longest gap", duration(longestGap(timeline))),
+  ];
+  return [
+    fact("outcome", outcome(request)),
+    ...(refused ? [] : [fact("prompt", counted(request.prompt_tokens, "token"))]),
+    ...cacheHits(timeline).map(([role, tokens]) => fact(`cached on ${role}`, tokens)),
+    ...(refused || !request.generates ? [] : ofAnswer),
     fact("in all", duration(request.seconds)),
   ];
+}
+
+/** Each role has its own cache. Prefill computes what it lacks, and sends what decode lacks. */
+function cacheHits({ request, attempts, truncated }) {
+  const admitted = attempts.filter((attempt) => attempt.prefill_cached_tokens !== null);
+  const firsts = [...Map.groupBy(admitted, (attempt) => attempt.job).values()].map(([first]) => first);
+  const onPrefill = firsts.reduce((sum, attempt) => sum + attempt.prefill_cached_tokens, 0);
+  if (!onPrefill && !request.cached_tokens) return [];
+  const atLeast = truncated && firsts.length > 1 ? "at least " : "";
+  const decode = ["decode", counted(request.cached_tokens, "token")];
+  return firsts.length ? [["prefill", atLeast + counted(onPrefill, "token")], decode] : [decode];
+}
+
+/** A batch has a job for each prompt, or for each part of its inputs. Only a job that was resumed has attempts. */
+function titleOf({ request, attempts }, index) {
+  const { job } = attempts[index];
+  const own = attempts.filter((attempt) => attempt.job === job);
+  const number = own.indexOf(attempts[index]) + 1;
+  if (own.length === attempts.length) return `Attempt ${number}`;
+  return `${request.generates ? "Prompt" : "Part"} ${job + 1}${own.length > 1 ? `, attempt ${number}` : ""}`;
 }
 
 function phaseChart({ request, spans }) {
@@ -71,20 +96,23 @@ function phaseChart({ request, spans }) {
   return [h("div.meter", {}, parts.map(part)), h("ul.legend", {}, parts.map(entry))];
 }
 
-function laneChart({ request, attempts, spans, truncated }) {
+function laneChart(timeline) {
+  const { request, attempts, spans, truncated } = timeline;
   const scale = new Scale(0, request.seconds);
-  const byAttempt = Map.groupBy(
+  const byLane = Map.groupBy(
     spans.filter((span) => span.kind !== "layer"),
-    (span) => span.attempt ?? "router",
+    (span) => (span.role ? `${span.attempt} ${span.role}` : "router"),
   );
-  const bars = (some = []) => some.map((span) => scale.bar(span));
+  const bars = (key) => (byLane.get(key) ?? []).map((span) => scale.bar(span));
+  const isBatch = attempts.some((attempt) => attempt.job > 0);
   const lanesOf = (attempt, index) => {
-    const own = byAttempt.get(index) ?? [];
-    const [onPrefill, onDecode] = [true, false].map((it) => own.filter((span) => (span.role === "prefill") === it));
-    const broken = own.find((span) => span.kind === "interrupted");
+    const isLost = (role) => attempt.interruption === "lost" && attempt.culprit === role;
+    const laneOf = (role) => attempt[role] && lane(attempt[role], bars(`${index} ${role}`), isLost(role));
+    const broken = spans.find((span) => span.kind === "interrupted" && span.attempt === index);
     return [
-      attempt.prefill && lane(attempt.prefill, bars(onPrefill)),
-      lane(attempt.decode, bars(onDecode)),
+      isBatch && h("small.job", {}, titleOf(timeline, index)),
+      laneOf("prefill"),
+      laneOf("decode"),
       broken && h("p.resumption", {}, resumption(attempt, broken)),
     ];
   };
@@ -94,7 +122,7 @@ function laneChart({ request, attempts, spans, truncated }) {
     truncated && "The request has more spans than the router keeps, so some are missing.",
   ];
   return [
-    lane("router", bars(byAttempt.get("router"))),
+    lane("router", bars("router")),
     ...attempts.flatMap(lanesOf).filter(Boolean),
     scale.axis(),
     h(
@@ -107,13 +135,18 @@ function laneChart({ request, attempts, spans, truncated }) {
 }
 
 function resumption(attempt, { next }) {
-  const why = `${CAUSES[attempt.interruption] ?? attempt.interruption} after ${counted(attempt.tokens, "token")}`;
-  return next ? `Resumed on ${next.decode} at ${duration(next.start)}: ${why}` : `Interrupted: ${why}`;
+  const when = attempt.tokens ? `after ${counted(attempt.tokens, "token")}` : "before its first token";
+  const why = `${CAUSES[attempt.interruption](attempt[attempt.culprit])} ${when}`;
+  const workers = [next?.prefill, next?.decode].filter(Boolean).join(" and ");
+  return next ? `Resumed on ${workers} at ${duration(next.start)}: ${why}` : `Interrupted: ${why}`;
 }
 
 function showLayers() {
   const byAttempt = Map.groupBy(shown.spans.filter(isOfLayers), (span) => span.attempt);
-  const option = (index) => h("option", { value: index }, `Attempt ${index + 1}, for ${shown.attempts[index].decode}`);
+  const option = (index) => {
+    const { prefill, decode } = shown.attempts[index];
+    return h("option", { value: index }, `${titleOf(shown, index)}, on ${prefill ?? decode}`);
+  };
   update(closeUp, [...byAttempt.keys()].map(option));
   closeUp.hidden = byAttempt.size < 2;
   byId("close-up").hidden = !byAttempt.size;
@@ -127,7 +160,7 @@ function showLayers() {
 /** What the bars' tooltips say, for those with no pointer. */
 function showSpans() {
   const row = (span) => {
-    const where = shown.attempts[span.attempt]?.[span.role ?? "decode"] ?? "router";
+    const where = shown.attempts[span.attempt]?.[span.role] ?? "router";
     const times = [span.start, span.end - span.start].map((seconds) => h("td.number", {}, duration(seconds)));
     return h("tr", {}, times, h("td", {}, where), h("td", {}, nameOf(span)));
   };
