@@ -64,7 +64,8 @@ def error_response(
     error: RequestError, path: str, status: int | None = None, headers: Mapping[str, str] | None = None
 ) -> Response:
     status = status or STATUS[error.code]
-    current_course().outcome = error.code
+    course = current_course()
+    course.outcome, course.status, course.param = error.code, status, error.param
     body = msgspec.json.encode(envelope(error, path, status))
     return Response(body, status, headers or _HEADERS.get(status), "application/json")
 

@@ -57,8 +57,12 @@ def with_request_ids(app: ASGIApp, meter: Meter | None = None, metered: Containe
             return await app(scope, receive, send)
         # It is never reset: the task is this request's own, and uvicorn logs a failure after this has returned.
         COURSE.set(course := Course(label_of(shown.decode(), headers), scope["path"], arrived))
-        if not meter or scope["method"] != "POST" or course.path not in metered:
+        if not meter or scope["method"] != "POST":
             return await app(scope, receive, send_with_id)
+        if course.path not in metered:
+            await app(scope, receive, send_with_id)
+            meter.close_unmetered(course)
+            return
         meter.open(course)
         try:
             await app(scope, receive, send_with_id)
