@@ -12,12 +12,14 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from baton.core.errors import BatonError
 from baton.core.job import Failed, Sampling, Tokens
-from baton.engine import grammars, guide
+from baton.engine import forcing, grammars, guide
+from baton.engine.forcing import CompiledGrammar, ForcingMatcher
 from baton.engine.grammars import Grammars
 from baton.engine.guide import MAX_JUMP_TOKENS, Guide
 from baton.store.checkpoint import read_checkpoint
 from tests.support.guiding import run_until_idle, tokenizer_of
 from tests.support.scheduling import Bench, allowed_token, answer
+from tests.support.schemas import random_schema
 
 ENDS = [0, 2]
 PROMPT = [1, 2, 3, 1, 2]
@@ -192,7 +194,7 @@ def test_a_tokenizer_that_llguidance_cannot_read_is_refused(smollm):
 @pytest.mark.parametrize(
     ("grammar", "emitted", "reason"),
     [
-        ("{", [], "EOF"),
+        ("{", [], "Expecting property name"),
         (lark("<nope>"), [], "unknown special token"),
         (lark('"a"'), [100], "doesn't satisfy"),
         (lark('/[0-9]/ endless\nendless: "a" endless'), [], "forces more than"),
@@ -238,7 +240,7 @@ def test_masks_take_a_bounded_part_of_each_step_and_the_rest_are_found_beside_it
 
 def test_a_grammar_is_compiled_once_and_never_for_prefill(tokenizer):
     bench = GuidedBench(tokenizer)
-    with mock.patch.object(grammars, "LLMatcher", wraps=LLMatcher) as compiled:
+    with mock.patch.object(forcing, "LLMatcher", wraps=LLMatcher) as compiled:
         bench.guided(generate=False)
         bench.guided(max_tokens=0)
         bench.finish()
@@ -256,3 +258,101 @@ def test_a_job_may_end_while_its_grammar_compiles(tokenizer):
     bench.scheduler.end_choice(other, 0)
     assert not bench.finish().of(cancelled, object)
     assert (bench.tokens(other, 0), bench.tokens(other, 1)) == ([], token_by_token(tokenizer, 1))
+
+
+def settle(bench, sequence):
+    while sequence.waits and not sequence.ended:
+        bench.engine._inbox.get(timeout=60)()
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_masks_are_those_of_llguidance_when_it_forces_text_itself(tokenizer, seed):
+    grammar = LLMatcher.grammar_from_json_schema(random_schema(seed), {"whitespace_flexible": False})
+    theirs, ours = LLMatcher(tokenizer, grammar), ForcingMatcher(CompiledGrammar(grammar, tokenizer))
+    tokens = [seed]
+    while len(tokens) < 50 and (len(tokens) == 1 or tokens[-1] not in ENDS):
+        while (mask := ours.next_mask()) is None:
+            pass
+        expected = theirs.compute_bitmask()
+        if not theirs.validate_tokens([token := allowed_token(tokens, 0, expected)]):  # a special token's name, as text
+            token = mask.bit_length() - 1
+        else:
+            assert mask == int.from_bytes(expected, "little")
+        assert theirs.consume_token(token)
+        ours.consume(token)
+        tokens.append(token)
+
+
+@pytest.mark.parametrize(
+    "rules",
+    [
+        "/(x{500}){1000}/",
+        '/[01]/ a{1000}\na: b{1000}\nb: "hello world"',
+        'c /(x{500}){1000}/\nc[max_tokens=1]: "a"',
+        "<|im_end|> /(x{500}){1000}/",
+    ],
+)
+def test_llguidance_never_writes_out_more_forced_text_than_the_limit(tokenizer, monkeypatch, rules):
+    written = []
+
+    class Watched:
+        def __init__(self, matcher):
+            self._matcher = matcher
+
+        def __getattr__(self, name):
+            return getattr(self._matcher, name)
+
+        def deep_copy(self):
+            return Watched(self._matcher.deep_copy())
+
+        def compute_ff_bytes(self):
+            written.append(self._matcher.compute_ff_bytes())
+            return written[-1]
+
+    monkeypatch.setattr(forcing, "LLMatcher", lambda *given, **more: Watched(LLMatcher(*given, **more)))
+    monkeypatch.setattr(guide, "_LOOK_AHEAD_SECONDS", 0.001)
+    bench = GuidedBench(tokenizer)
+    sequence, plain = bench.guided(lark(rules), 5), bench.guided(lark('"plain"'))
+    bench.finish()
+    assert b"plain" in written and max(map(len, written)) == len("plain") and bench.tokens(plain)
+    assert bench.tokens(sequence) or "forces more than" in bench.of(sequence, Failed)[0].message
+
+
+def test_forced_text_up_to_the_limit_is_served_however_often_its_probe_is_put_aside(tokenizer, monkeypatch):
+    monkeypatch.setattr(guide, "_LOOK_AHEAD_SECONDS", 1e-9)
+    bench = GuidedBench(tokenizer)
+    sequence = bench.guided(lark(f'/[01]/ "{" cat" * (forcing.MAX_FORCED_BYTES // 4)}"'), 4)
+    assert tokenizer.decode_str(bench.finish().tokens(sequence)[1:]) == " cat" * 3
+
+
+def test_a_grammar_that_cannot_be_rolled_back_is_still_followed(tokenizer):
+    assert text_of(tokenizer, lark('"one two " end\nend[max_tokens=9]: "three"')) == "one two three"
+
+
+def test_large_grammars_hold_up_no_small_or_compiled_one_and_keys_take_turns(tokenizer, monkeypatch):
+    def large(name):
+        return lark(f'"{name}"' + " " * grammars.SMALL_GRAMMAR_CHARACTERS)
+
+    def held(text, tokenizer):
+        if len(text) > grammars.SMALL_GRAMMAR_CHARACTERS:
+            order.append(text.split('"')[1])
+            release.wait(60)
+        return CompiledGrammar(text, tokenizer)
+
+    bench, order, release = GuidedBench(tokenizer), [], threading.Event()
+    settle(bench, bench.guided(large("known")))
+    monkeypatch.setattr(grammars, "CompiledGrammar", held)
+    flood = [bench.guided(large(f"flood{number}"), tenant="flooder") for number in range(6)]
+    other = bench.guided(large("from another key"), tenant="other")
+    for grammar in (lark('"small"'), large("known")):
+        settle(bench, sequence := bench.guided(grammar, tenant="flooder"))
+        assert sequence.guide and not any(each.guide for each in flood)
+    release.set()
+    assert bench.finish().tokens(other) and order.index("from another key") <= 2
+
+
+def test_the_cache_gives_up_its_costliest_grammars_first():
+    cache = grammars._Cache()
+    for name, share in [("small", 0.01), ("first", 0.6), ("second", 0.3), ("third", 0.5)]:
+        cache.put(name, name, share * grammars.CACHED_SECONDS)
+    assert [cache.get(name) for name in ("small", "first", "second", "third")] == ["small", None, "second", "third"]

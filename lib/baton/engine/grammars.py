@@ -1,25 +1,52 @@
-"""Gives sequences their guides, and keeps whatever is slow about that off the step loop."""
+"""Gives sequences their guides, and keeps whatever is slow about that off the step loop.
+
+Small grammars, large grammars and masks each have threads of their own, so that none waits for slower work.
+"""
 
 import threading
 import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache, partial
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLTokenizer
 
+from baton.core.clock import active_time
 from baton.core.errors import BatonError
+from baton.core.fair_pool import FairPool
 from baton.core.job import Failed
-from baton.engine.guide import Guide, check
+from baton.engine.forcing import CompiledGrammar
+from baton.engine.guide import Guide
 from baton.engine.loop import Engine
 from baton.engine.sequence import Sequence
 
 CACHED_GRAMMARS = 64
-TIME_LIMIT_SECONDS = 10.0  # to compile a grammar and catch up with an answer, or to find a mask
+CACHED_SECONDS = 4.0  # that they took to compile, in all. llguidance tells no sizes, so this bounds their memory.
+SMALL_GRAMMAR_CHARACTERS = 32 << 10
+TIME_LIMIT_SECONDS = 10.0  # to compile a grammar, or to catch up with an answer
 SLOW_SECONDS = 0.02  # a guide that took this long finds its next mask beside the steps, not between them
 STEP_SECONDS = 0.05  # and so do the rest, once the masks after one step have taken this long together
-_THREADS = 2
 _GRAMMAR = "grammar"
+
+
+class _Cache:
+    def __init__(self) -> None:
+        self._entries: OrderedDict[str, tuple[CompiledGrammar, float]] = OrderedDict()
+
+    def get(self, text: str) -> CompiledGrammar | None:
+        if text not in self._entries:
+            return None
+        self._entries.move_to_end(text)
+        return self._entries[text][0]
+
+    def put(self, text: str, grammar: CompiledGrammar, seconds: float) -> None:
+        entries = self._entries
+        while entries and seconds + sum(cost for _, cost in entries.values()) > CACHED_SECONDS:
+            del entries[max(entries, key=lambda other: entries[other][1])]
+        entries[text] = grammar, seconds
+        if len(entries) > CACHED_GRAMMARS:
+            entries.popitem(last=False)
 
 
 class Grammars:
@@ -29,69 +56,126 @@ class Grammars:
         self._engine = engine
         self._load_tokenizer = load_tokenizer
         self._vocab_size = vocab_size
-        self._tokenizer: LLTokenizer | None = None  # it takes tens of megabytes, so it waits for the first grammar
+        self._tokenizer: LLTokenizer | None = None
         self._spent = 0.0  # on masks, since the last step
         self._loading = threading.Lock()
-        self._compiled = lru_cache(CACHED_GRAMMARS)(self._compile)
-        self._threads = ThreadPoolExecutor(_THREADS, "grammar")  # each sequence has one task at most
+        self._cache = _Cache()
+        self._compiling: dict[str, list[Sequence]] = {}  # by grammar: the sequences that wait for it
+        self._small, self._large = FairPool(2, "small-grammar"), FairPool(1, "large-grammar")
+        self._masks = FairPool(2, "mask")
+
+    def index_vocabulary(self) -> None:
+        """Call it before any stream runs, as it holds the GIL. If it fails, each job with a grammar is told why."""
+        with suppress(BatonError):
+            self._loaded_tokenizer()
 
     def start(self, sequence: Sequence) -> None:
-        self._aside(sequence, partial(self._make_guide, sequence))
+        text = sequence.job.grammar
+        assert text is not None
+        sequence.waits.add(_GRAMMAR)
+        if grammar := self._cache.get(text):
+            self._aside(sequence, partial(self._make_guide, sequence, grammar))
+        elif text in self._compiling:
+            self._compiling[text].append(sequence)
+        else:
+            waiting = self._compiling[text] = [sequence]
+            threads = self._small if len(text) <= SMALL_GRAMMAR_CHARACTERS else self._large
+            threads.submit(sequence.job.tenant, len(text), partial(self._compile, text, waiting))
 
     def follow(self, sequence: Sequence, tokens: list[int]) -> None:
-        assert sequence.guide
-        if sequence.guide.seconds > SLOW_SECONDS or self._spent > STEP_SECONDS:
-            self._aside(sequence, partial(sequence.guide.follow, tokens))
+        guide = sequence.guide
+        assert guide
+        if guide.seconds > SLOW_SECONDS or self._spent > STEP_SECONDS:
+            self._aside(sequence, partial(guide.follow, tokens))
             return
         if not self._spent:
             self._engine.call_soon(self._begin_step)
         began = time.thread_time()
         try:
-            sequence.guide.follow(tokens)
+            guide.follow(tokens)
         except BatonError as error:
-            self._fail(sequence, str(error))
+            self._fail([sequence], str(error))
+        else:
+            if not guide.allowed:
+                self._aside(sequence, partial(guide.follow, []))
         self._spent += time.thread_time() - began
 
     def _begin_step(self) -> None:
         self._spent = 0.0
-
-    def _make_guide(self, sequence: Sequence) -> None:
-        job, tokenizer = sequence.job, self._loaded_tokenizer()
-        guide = Guide(self._compiled(job.grammar).deep_copy(), tokenizer, self._vocab_size, job.end_tokens)
-        guide.start(job.choices[sequence.choice])
-        sequence.guide = guide
-
-    def _compile(self, grammar: str) -> LLMatcher:
-        matcher = LLMatcher(self._loaded_tokenizer(), grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
-        check(matcher)
-        return matcher
 
     def _loaded_tokenizer(self) -> LLTokenizer:
         with self._loading:
             self._tokenizer = self._tokenizer or self._load_tokenizer()
             return self._tokenizer
 
+    def _compile(self, text: str, waiting: list[Sequence]) -> None:
+        grammar, seconds = None, 0.0
+        if not all(sequence.ended for sequence in waiting):
+            with self._failing(waiting):
+                tokenizer = self._loaded_tokenizer()
+                with self._time_limit(waiting):
+                    began = time.thread_time()
+                    grammar, seconds = CompiledGrammar(text, tokenizer), time.thread_time() - began
+        self._engine.call_soon(self._compiled, text, grammar, seconds)
+
+    def _compiled(self, text: str, grammar: CompiledGrammar | None, seconds: float) -> None:
+        """Without a grammar, the sequences that are left came too late to hear why, and it is tried again for them."""
+        if grammar:
+            self._cache.put(text, grammar, seconds)
+        for sequence in self._compiling.pop(text):
+            if not sequence.ended:
+                self.start(sequence)
+
+    def _make_guide(self, sequence: Sequence, grammar: CompiledGrammar) -> None:
+        guide = Guide(grammar, self._vocab_size, sequence.job.end_tokens)
+        with self._time_limit([sequence]):
+            guide.start(sequence.job.choices[sequence.choice])
+        sequence.guide = guide
+
     def _aside(self, sequence: Sequence, work: Callable[[], None]) -> None:
         sequence.waits.add(_GRAMMAR)
-        self._threads.submit(self._run, sequence, work)
+        self._submit(sequence, work)
+
+    def _submit(self, sequence: Sequence, work: Callable[[], None]) -> None:
+        seconds = sequence.guide.seconds if sequence.guide else 0.0
+        self._masks.submit(sequence.job.tenant, seconds, partial(self._run, sequence, work))
 
     def _run(self, sequence: Sequence, work: Callable[[], None]) -> None:
-        """A thread cannot be stopped. Its job fails on time, and llguidance's own limits end its work."""
         if sequence.ended:
             return
-        fail = partial(self._engine.call_soon, self._fail, sequence)
-        alarm = threading.Timer(TIME_LIMIT_SECONDS, fail, [f"it takes more than {TIME_LIMIT_SECONDS:g} s"])
-        try:
-            self._loaded_tokenizer()  # which is not this grammar's time
-            alarm.start()
+        with self._failing([sequence]):
             work()
-        except BaseException as error:  # a panic in Rust is no Exception, and would leave the job waiting
-            fail(str(error))
-        else:
-            self._engine.call_soon(sequence.waits.remove, _GRAMMAR)
-        finally:
-            alarm.cancel()
+            assert sequence.guide
+            if sequence.guide.allowed:
+                self._engine.call_soon(sequence.waits.remove, _GRAMMAR)
+            else:
+                self._submit(sequence, partial(sequence.guide.follow, []))
 
-    def _fail(self, sequence: Sequence, reason: str) -> None:
+    @contextmanager
+    def _failing(self, sequences: list[Sequence]) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:  # a panic in Rust is no Exception, and would leave the jobs waiting
+            self._engine.call_soon(self._fail, sequences, str(error))
+
+    @contextmanager
+    def _time_limit(self, sequences: list[Sequence]) -> Iterator[None]:
+        """A thread cannot be stopped. Its jobs fail on time, and llguidance's own limits end its work."""
+        done, deadline = threading.Event(), active_time() + TIME_LIMIT_SECONDS
+
+        def watch() -> None:
+            while (left := deadline - active_time()) > 0:
+                if done.wait(left):
+                    return
+            self._engine.call_soon(self._fail, sequences, f"it takes more than {TIME_LIMIT_SECONDS:g} s")
+
+        threading.Thread(target=watch, name="grammar-timer", daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
+
+    def _fail(self, sequences: list[Sequence], reason: str) -> None:
         failure = Failed("invalid_request", f"The grammar cannot be followed: {reason}")
-        self._engine.scheduler.fail(sequence, failure)
+        for sequence in sequences:
+            self._engine.scheduler.fail(sequence, failure)
