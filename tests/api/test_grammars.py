@@ -13,7 +13,7 @@ from baton.api.grammars.constraints import Constraint
 from baton.api.openai.requests import ChatRequest, CompletionRequest
 from baton.core.errors import RequestError
 from baton.core.job import MAX_GRAMMAR_CHARACTERS
-from baton.engine.guide import GrammarError, check
+from baton.engine.forcing import GrammarError, check
 from tests.api.scripted import ScriptedBackend, until
 from tests.api.turns import CITY, HI, MARKINGS, TOOLS, allows, byte_model, hermes, llama, named, tool, vocabulary
 from tests.support.templates import ALWAYS_THINKING, HERMES, LLAMA3, QWEN3
@@ -261,8 +261,8 @@ async def test_only_a_new_grammar_waits_for_the_check(client, monkeypatch):
         return client.completions.create(model=None, prompt="Hi", extra_body=fields)
 
     await complete(regex="known")
-    running, release, waiting = checks._child._running, threading.Event(), []
-    monkeypatch.setattr(checks._child, "_running", lambda: waiting.append(1) or (release.wait(20) and running()))
+    running, release, waiting = checks._quick_child._running, threading.Event(), []
+    monkeypatch.setattr(checks._quick_child, "_running", lambda: waiting.append(1) or (release.wait(20) and running()))
     new = asyncio.ensure_future(complete(regex="never seen before"))
     await until(lambda: waiting)
     await asyncio.gather(complete(), complete(regex="known"))
@@ -286,13 +286,15 @@ async def test_the_checks_of_a_request_share_one_budget(http, monkeypatch):
 
 
 async def test_checks_stop_when_the_client_leaves(http, monkeypatch):
-    running, release, asked = checks._child._running, threading.Event(), []
+    running, release, asked = checks._quick_child._running, threading.Event(), []
     monkeypatch.setattr(
-        checks._child, "_running", lambda: asked.append(checks._allowance.get()) or (release.wait(20) and running())
+        checks._quick_child,
+        "_running",
+        lambda: asked.append(checks._allowance.get()) or (release.wait(20) and running()),
     )
     request = asyncio.ensure_future(http.post("/v1/chat/completions", json=new_tools("left")))
     await until(lambda: asked)
     request.cancel()
     await until(lambda: asked[0].abandoned)
     release.set()
-    assert await asyncio.wrap_future(endpoint._grammar_checker.submit(len, asked)) == 1
+    assert await asyncio.wrap_future(endpoint._quick_checker.submit("", 0, lambda: len(asked))) == 1

@@ -6,7 +6,6 @@ They are Starlette's plain routes. FastAPI's own would look for dependencies to 
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Coroutine
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -28,15 +27,16 @@ from baton.api.request_ids import unique_id
 from baton.api.session_store import SessionStore
 from baton.api.streaming import json_response, while_connected
 from baton.core.errors import ModelReplacedError
+from baton.core.fair_pool import FairPool
 
 OWN_BACKEND = "baton.backend"  # in a scope: the one that middleware has given this request
 ASKED_AGAIN = "baton.asked_again"  # likewise: the client wants the answer to an earlier attempt
 _TOKENISE_INLINE_BYTES = 2 << 10  # up to here, tokenising holds the event loop for about as long as a thread would
 _TOKENISE_ALONE_BYTES = 256 << 10  # larger bodies take turns, as tokenising may take 300 times a text's size
 _NEW_TRIES = 2  # of a request whose weights have left the pool
-_tokenisers, _lone_tokeniser = ThreadPoolExecutor(4), ThreadPoolExecutor(1)
-_grammar_checker = ThreadPoolExecutor(1)  # so that a slow grammar holds up only other new grammars
-_viewers = ThreadPoolExecutor(2)  # decoding the largest image takes over 500 MB
+_tokenisers, _lone_tokeniser = FairPool(4, "tokenizer"), FairPool(1, "lone-tokenizer")
+_quick_checker, _slow_checker = FairPool(1, "quick-check"), FairPool(1, "slow-check")  # for requests with new grammars
+_viewers = FairPool(2, "image")  # decoding the largest image takes over 500 MB
 
 Body = TypeVar("Body", bound=Fields, covariant=True)
 T = TypeVar("T")
@@ -74,19 +74,27 @@ class Call(Generic[Body]):
     async def with_model(self, name: str | None, work: Callable[[ServedModel], T]) -> T:
         """Wait for the model of that name, and do the work that blocks, such as tokenising. It may begin again."""
         model = (await self.backend.model(name, self._scope["method"] == "GET")).named(name)
-        task, in_thread = partial(work, model), asyncio.get_running_loop().run_in_executor
-        allowance = Allowance(may_wait=False)
+        size, allowance = self._intake.size, Allowance(waits_for="none")
+        huge = size > _TOKENISE_ALONE_BYTES
+        threads = None if size <= _TOKENISE_INLINE_BYTES else _lone_tokeniser if huge else _tokenisers
+        task = partial(allowance.run, partial(work, model))
         try:
-            if self._intake.size <= _TOKENISE_INLINE_BYTES:
-                return allowance.run(task)
-            threads = _tokenisers if self._intake.size <= _TOKENISE_ALONE_BYTES else _lone_tokeniser
-            result = await in_thread(threads, allowance.run, task)
-        except UnfetchedError as unfetched:
-            seeing, allowance.may_wait = model.seeing(await self._fetch(unfetched.urls)), True
-            result = await in_thread(_viewers, allowance.run, partial(work, seeing))
-        except UncheckedGrammarError:
-            allowance.may_wait = True
-            result = await in_thread(_grammar_checker, allowance.run, task)
+            while True:
+                try:
+                    if not threads:
+                        return task()
+                    result = await asyncio.wrap_future(threads.submit(self.caller.tenant, size, task))
+                    break
+                except UnfetchedError as unfetched:
+                    files = await self._fetch(unfetched.urls)
+                    size += sum(map(len, files.values()))
+                    task = partial(allowance.run, partial(work, model.seeing(files)))
+                    threads, allowance.waits_for = _viewers, "quick"
+                except UncheckedGrammarError as unchecked:
+                    if unchecked.slow or huge:
+                        threads, allowance.waits_for = _slow_checker, "any"
+                    else:
+                        threads, allowance.waits_for = _quick_checker, "quick"
         finally:
             allowance.abandoned = True  # cancelling the wait does not stop the thread
         self._intake.settle(model.card.context_tokens)

@@ -1,4 +1,8 @@
-"""Asking the child process about a grammar, and remembering what it said."""
+"""Asking a child process about a grammar, and remembering what it said.
+
+There are two children, so that a quick check never waits for a slow one. A grammar goes to the slow one if it is large,
+or once its request has used up its time in the quick one.
+"""
 
 import atexit
 import contextlib
@@ -13,19 +17,22 @@ from collections.abc import Callable
 from concurrent.futures import CancelledError
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from baton.api.errors import invalid
 from baton.api.grammars import child
 from baton.core.errors import RequestError
 from baton.core.job import MAX_GRAMMAR_CHARACTERS
 
-REQUEST_SECONDS = 5  # of the child's processor time, after which a request may begin no other check
+CHECK_SECONDS = 5  # of processor time, for each grammar
+REQUEST_SECONDS = 5  # likewise, after which a request may begin no other check
+QUICK_SECONDS = 0.1  # likewise, in the quick child: for each grammar, and after which a request leaves it
+QUICK_CHARACTERS = 32 << 10
 _REMEMBERED_VERDICTS = 8192
 _REMEMBERED_CONVERSIONS = 32
 _LONGEST_REASON = 500
 _DEATHS: dict[int, str] = {
-    signal.SIGPROF: f"takes more than {child.CPU_SECONDS} s to compile",
+    signal.SIGPROF: f"takes more than {CHECK_SECONDS} s to compile",
     signal.SIGSEGV: "nests or chains its definitions too deeply",
     signal.SIGBUS: "nests or chains its definitions too deeply",
     signal.SIGABRT: "takes too much memory to compile",
@@ -35,14 +42,17 @@ T = TypeVar("T")
 
 
 class UncheckedGrammarError(Exception):
-    """The work needs the child process, and must be done again on a thread that can wait for it."""
+    """The work needs a child process, and must be done again on a thread that can wait for it."""
+
+    def __init__(self, slow: bool) -> None:
+        self.slow = slow
 
 
 @dataclass
 class Allowance:
-    """What one request may ask of the child process. It counts processor time, which a busy machine does not add to."""
+    """What one request may ask of the children. It counts processor time, which a busy machine does not add to."""
 
-    may_wait: bool
+    waits_for: Literal["none", "quick", "any"]  # the checks that its current thread may wait for
     spent: float = 0.0
     abandoned: bool = False  # set from another thread
 
@@ -53,9 +63,9 @@ class Allowance:
         finally:
             _allowance.reset(token)
 
-    def admit(self, param: str) -> None:
-        if not self.may_wait:
-            raise UncheckedGrammarError
+    def admit(self, param: str, slow: bool) -> None:
+        if self.waits_for == "none" or (slow and self.waits_for == "quick"):
+            raise UncheckedGrammarError(slow)
         if self.abandoned:
             raise CancelledError
         if self.spent > REQUEST_SECONDS:
@@ -68,28 +78,24 @@ _allowance: ContextVar[Allowance | None] = ContextVar("allowance", default=None)
 class _Child:
     """It starts when it is first needed, and again after a grammar has killed it."""
 
-    def __init__(self) -> None:
+    def __init__(self, limit_seconds: float) -> None:
+        self._limit_seconds = limit_seconds
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
         atexit.register(self._end)
 
-    def ask(self, operation: str, text: str, param: str) -> tuple[bool, str]:
-        allowance = _allowance.get() or Allowance(may_wait=True)
-        allowance.admit(param)
+    def ask(self, operation: str, text: str) -> tuple[bool, str, float] | int:
+        """Its answer, or the status with which it ended."""
         with self._lock:
             process = self._running()
             assert process.stdin and process.stdout
             with contextlib.suppress(BrokenPipeError):
-                process.stdin.write(json.dumps([operation, text]).encode() + b"\n")
+                process.stdin.write(json.dumps([operation, text, self._limit_seconds]).encode() + b"\n")
                 process.stdin.flush()
             if (line := process.stdout.readline()).endswith(b"\n"):
                 succeeded, result, seconds = json.loads(line)
-                allowance.spent += seconds
-                return succeeded, result if succeeded else result[:_LONGEST_REASON].strip()
-            status = process.wait()
-        if reason := _DEATHS.get(-status):
-            raise invalid(param, reason)
-        raise RequestError("internal_error", f"The process that checks grammars ended with status {status}.")
+                return succeeded, result, seconds
+            return process.wait()
 
     def _running(self) -> subprocess.Popen[bytes]:
         if self._process is None or self._process.poll() is not None:
@@ -105,7 +111,24 @@ class _Child:
                 self._process.kill()
 
 
-_child = _Child()
+def _ask(operation: str, text: str, param: str, allowance: Allowance | None = None) -> tuple[bool, str]:
+    allowance = allowance or _allowance.get() or Allowance(waits_for="any")
+    slow = len(text) > QUICK_CHARACTERS or allowance.spent >= QUICK_SECONDS
+    allowance.admit(param, slow)
+    answer = (_slow_child if slow else _quick_child).ask(operation, text)
+    if not isinstance(answer, int):
+        succeeded, result, seconds = answer
+        allowance.spent += seconds
+        return succeeded, result if succeeded else result[:_LONGEST_REASON].strip()
+    if answer == -signal.SIGPROF and not slow:
+        allowance.spent += QUICK_SECONDS
+        return _ask(operation, text, param, allowance)
+    if reason := _DEATHS.get(-answer):
+        raise invalid(param, reason)
+    raise RequestError("internal_error", f"The process that checks grammars ended with status {answer}.")
+
+
+_quick_child, _slow_child = _Child(QUICK_SECONDS), _Child(CHECK_SECONDS)
 _verdicts: dict[bytes, str] = {}
 _verdicts_lock = threading.Lock()
 
@@ -120,7 +143,7 @@ def fault_of(grammar: str, param: str) -> str:
     check_size(grammar, param)
     key = hashlib.sha256(grammar.encode()).digest()
     if (fault := _verdicts.get(key)) is None:
-        _, fault = _child.ask("validate", grammar, param)
+        _, fault = _ask("validate", grammar, param)
         with _verdicts_lock:
             _verdicts[key] = fault
             if len(_verdicts) > _REMEMBERED_VERDICTS:
@@ -132,7 +155,7 @@ def fault_of(grammar: str, param: str) -> str:
 def as_lark(grammar: str, param: str) -> str:
     """From Lark or GBNF."""
     check_size(grammar, param)
-    succeeded, result = _child.ask("convert", grammar, param)
+    succeeded, result = _ask("convert", grammar, param)
     if not succeeded:
         raise invalid(param, result)
     check_size(result, param)

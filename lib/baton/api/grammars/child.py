@@ -1,4 +1,7 @@
-"""The process that tries grammars. A line in is `[operation, text]`, and a line out `[succeeded, text, seconds]`."""
+"""The process that tries grammars.
+
+A line in is `[operation, text, limit]`, and a line out `[succeeded, text, seconds]`. Both count processor time.
+"""
 
 import contextlib
 import json
@@ -11,7 +14,6 @@ import time
 from llguidance import LLMatcher
 from llguidance.gbnf_to_lark import any_to_lark
 
-CPU_SECONDS = 5  # for each grammar
 _MEMORY_BYTES = 1 << 30
 _STACK_BYTES = 1 << 20  # less than any thread of a worker has, so that what passes here is safe there
 
@@ -28,9 +30,12 @@ def _answer(operation: str, text: str) -> tuple[bool, str]:
 
 def _serve() -> None:
     for line in sys.stdin:
-        signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)  # whose signal ends the process
+        operation, text, limit = json.loads(line)
+        signal.setitimer(signal.ITIMER_PROF, limit)  # whose signal ends the process
         began = time.thread_time()  # under a timer, the process's own clock moves only in ticks
-        print(json.dumps([*_answer(*json.loads(line)), time.thread_time() - began]), flush=True)
+        answer = _answer(operation, text)
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        print(json.dumps([*answer, time.thread_time() - began]), flush=True)
 
 
 if __name__ == "__main__":
