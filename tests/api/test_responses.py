@@ -7,7 +7,7 @@ import pytest
 from pydantic import BaseModel
 
 from baton.api import blocks, streaming
-from baton.core.errors import RequestError
+from baton.core.errors import RequestError, prompt_too_long
 from baton.core.job import Admitted, Tokens
 from tests.api.agents import CITY, chat_job, events_in, respond, response_events, thinking_model, tool_call
 from tests.api.scripted import CONTEXT, END, NAME, SILENCE, ScriptedBackend, score_of, until
@@ -55,7 +55,8 @@ async def test_reasoning_text_and_calls_are_items_in_order(client, backend):
 async def test_a_call_cut_by_an_end_token_is_incomplete(client, backend):
     backend.says(tool_call("weather", {"city": "Rome"}).partition("}")[0])
     reply = await respond(client, NAME, input="Hi", tools=[WEATHER])
-    assert (reply.status, reply.output[0].status, reply.incomplete_details) == ("incomplete", "incomplete", None)
+    assert (reply.status, reply.output[0].status) == ("incomplete", "incomplete")
+    assert reply.incomplete_details.reason == "max_output_tokens"
 
 
 async def test_an_answer_cut_at_any_token_is_incomplete(client, backend):
@@ -197,8 +198,8 @@ async def test_logprobs_spell_the_text(client, backend, monkeypatch):
         ({"tools": [CLOCK], "tool_choice": {"type": "function", "name": "other"}}, "tool_choice", "other"),
         ({"text": {"format": {"type": "json_schema", "json_schema": SCHEMA}}}, "text.format", "goes in `schema`"),
         ({"text": {"format": {"type": "json_schema", "schema": {"type": "what"}}}}, "text.format", "what"),
-        ({"input": "word " * CONTEXT}, "input", f"maximum context length is {CONTEXT} tokens"),
-        ({"input": "word " * 50 * CONTEXT}, "input", f"maximum context length is {CONTEXT} tokens"),
+        ({"input": "word " * CONTEXT, "stream": False}, "input", f"maximum context length is {CONTEXT} tokens"),
+        ({"input": "word " * 50 * CONTEXT, "stream": False}, "input", f"maximum context length is {CONTEXT} tokens"),
     ],
 )
 async def test_refusals_name_their_cause(http, backend, fields, param, named):
@@ -227,7 +228,24 @@ async def test_a_refusal_after_a_long_wait_is_an_event(http, backend, monkeypatc
     monkeypatch.setattr(streaming, "HOLD_SECONDS", 0.02)
     backend.follows(0.1, RequestError("overloaded", "Full."))
     reply = await http.post("/v1/responses", json={"input": "Hi", "stream": True})
-    assert [(event["type"], event["code"]) for event in events_in(await reply.text())] == [("error", "overloaded")]
+    _, _, told, failed = events_in(await reply.text())
+    assert (told["code"], failed["response"]["error"]["code"]) == ("overloaded", "rate_limit_exceeded")
+
+
+@pytest.mark.parametrize("words", [1, CONTEXT, 50 * CONTEXT])
+async def test_a_stream_that_overflows_the_context_fails_in_the_words_that_codex_knows(http, client, backend, words):
+    backend.follows(prompt_too_long(9, 8))  # a worker may hold less than the model's context
+    reply = await http.post("/v1/responses", json={"input": "word " * words, "stream": True})
+    assert (reply.status, len(backend.jobs)) == (200, words == 1)
+    events = events_in(await reply.text())
+    assert [event["type"] for event in events] == [
+        *("response.created", "response.in_progress", "error", "response.failed")
+    ]
+    response = events[-1]["response"]
+    assert (response["status"], response["model"], response["output"]) == ("failed", NAME, [])
+    assert response["error"]["code"] == "context_length_exceeded"
+    with pytest.raises(openai.APIError, match="maximum context length"):
+        [event async for event in await client.responses.create(model=NAME, input="word " * words, stream=True)]
 
 
 async def test_leaving_ends_the_job(client, backend):

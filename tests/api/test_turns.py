@@ -17,6 +17,7 @@ ROME, AWKWARD = '{"city": "Rome"}', r'{"city": "é🦩 \"} <b>; \\", "more": {"a
 WEATHER, TIME = ("weather", ROME), ("time", "{}")
 RAW = '{\n"a\tb": "\n\0\\\n' + r' \uD83D\ud83d\uDE00\ude00 \\ud83d \u00e9\ud83d\"\ud83d"}'
 MENDED = "{\n" + r'"a\tb": "\n\u0000\\\n \ufffd\ud83d\uDE00\ufffd \\ud83d \u00e9\ufffd\"\ufffd"}'
+QUOTED = '{"city": "a</tool_call>b; <tool_call></think><|python_tag|>"}'
 TEXT = object()  # the whole turn comes back as text
 
 # The template, what the model writes, and then the reasoning, the text and the calls.
@@ -45,7 +46,15 @@ TURNS = {
     "arguments in a list": (HERMES, hermes("weather", "[1]"), "", TEXT, []),
     "broken off": (HERMES, 'a <tool_call>\n{"name": "wea', "", TEXT, []),
     "second try": (HERMES, '<tool_call>{"name"' + hermes(*TIME), "", '<tool_call>{"name"', [TIME]),
-    "spoilt once streamed": (HERMES, hermes("weather", "{city: Rome}"), "", "", [("weather", "{city: Rome}")]),
+    "markers in a string": (QWEN3, hermes("weather", QUOTED) + hermes(*TIME), "", "", [("weather", QUOTED), TIME]),
+    "markers in a string, before the name": (
+        HERMES,
+        f'<tool_call>{{"arguments": {QUOTED}, "name": "weather"}}</tool_call>',
+        "",
+        "",
+        [("weather", QUOTED)],
+    ),
+    "a tag in a bare call": (LLAMA3, llama("weather", QUOTED), "", "", [("weather", QUOTED)]),
     "more keys": (HERMES, '<tool_call>{"name": "time", "arguments": {}, "a": 1}', "", ', "a": 1}', [TIME]),
     "more keys, closed": (HERMES, hermes("time", '{}, "id": "1"') + "A", "", "A", [TIME]),
     "a brace too many": (HERMES, hermes("time", "{}}") + hermes(*WEATHER), "", "", [TIME, WEATHER]),
@@ -147,8 +156,8 @@ async def test_a_call_cut_short_anywhere_is_length_and_loses_nothing(template):
 
 async def test_a_call_that_ends_halfway_is_not_reported_as_finished():
     model = byte_model(HERMES)
-    _, choice = await read(model, [model.encode_text(hermes(*WEATHER))], stop="Rome")
-    assert (gist(choice), choice.finish, choice.matched) == (("", "", [("weather", '{"city": "')]), "stop", "Rome")
+    _, choice = await read(model, [model.encode_text(hermes("weather", QUOTED))], stop="</tool_call>")
+    assert (gist(choice), choice.finish) == (("", "", [("weather", '{"city": "a')]), "length")
 
 
 @pytest.mark.parametrize("marking", ["text", "added"])
@@ -168,10 +177,10 @@ async def test_where_a_marker_is_a_token_its_spelling_is_text():
     assert gist((await read(model, [[*tokens, END]]))[1]) == ("", "", [("weather", quoted)])
 
 
-async def test_a_stray_quote_spoils_only_its_own_call():
+async def test_after_a_stray_quote_a_call_ends_at_its_closing_tag():
     model, spoilt = byte_model(HERMES, "added"), '{"city": "5" tall"}'
     _, choice = await read(model, [[*model.encode_text(hermes("weather", spoilt) + hermes(*TIME)), END]])
-    assert (gist(choice), choice.finish) == (("", "", [("weather", spoilt + r"}\n"), TIME]), "tool_calls")
+    assert (gist(choice), choice.finish) == (("", "", [("weather", spoilt + r"}\n")]), "length")
     _, choice = await read(model, [[*model.encode_text(hermes('ti"me', "{}") + hermes(*TIME)), END]])
     assert gist(choice) == ("", hermes('ti"me', "{}"), [TIME])
 

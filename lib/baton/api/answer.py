@@ -146,6 +146,8 @@ class Answer:
     def _begin(self, number: int) -> list[Choice]:
         task, pieces = self.tasks[number], self.model.pieces
         continues_text = task.continues_prompt and any(pieces[token] for token in reversed(task.job.prompt))
+        if task.job.grammar and (not task.turn or task.turn.constrained):
+            continues_text = True  # a grammar counts the first space, which SentencePiece's decoder would drop
         choices: list[Choice] = []
         for index in range(*self._first_indices[number : number + 2]):
             detokenizer = Detokenizer(pieces, continues_text)

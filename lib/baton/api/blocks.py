@@ -20,6 +20,7 @@ class Block:
     status: Literal["in_progress", "completed", "incomplete"] = "in_progress"
     written: bytearray = field(default_factory=bytearray)  # of a call, its arguments
     positions: list[Position] = field(default_factory=list)
+    broken: bool = False  # a call whose arguments are not JSON, or not all there
 
     @property
     def text(self) -> str:
@@ -58,12 +59,9 @@ class Blocks:
             self._unplaced = []
         if delta.finish:
             self.finish, self.matched = delta.finish, delta.matched
-            yield from self._close(self.cut)
-
-    @property
-    def cut(self) -> bool:
-        """Whether it ended too soon. After whole calls, its finish would be `tool_calls`."""
-        return self.finish == "length" or (self.finish == "stop" and bool(self.all) and self.all[-1].kind == "call")
+            if delta.broken_call:
+                self.all[-1].broken = True
+            yield from self._close(cut=delta.finish == "length")
 
     def _hold(self, positions: list[Position]) -> None:
         self._unplaced += (position for position in positions if position.chosen.piece)  # an end token has no text

@@ -50,6 +50,7 @@ class Delta(Struct, gc=False):
     reasoning: str = ""
     calls: Sequence[CallDelta] = ()
     matched: str | int | None = None  # the stop string or the end token that finished it
+    broken_call: bool = False  # it finishes with a call whose arguments are not JSON, or not all there
 
 
 class Choice:
@@ -79,14 +80,19 @@ class Choice:
             if scores and positions is not None:
                 positions.append(self._position(token, scores[at], worded=at != end_token_at))
             if at != end_token_at:  # which counts, but has no text
-                characters = self._detokenizer.push(token)
-                self._characters += len(characters)
-                text += stops.push(characters)
+                text += self._text_of(token)
                 if stops.matched:
                     return self._delta(event, at + 1, text, positions)
         if event.finish or event.jumped:
             return self._delta(event, len(tokens), text, positions)
         return Delta(self.index, text, None, positions, tokens, event.hidden)
+
+    def _text_of(self, token: int) -> str:
+        if token in self._detokenizer.special:
+            return self._stops.push_special(self._detokenizer.special[token])
+        characters = self._detokenizer.push(token)
+        self._characters += len(characters)
+        return self._stops.push(characters)
 
     def _delta(self, event: Tokens, count: int, text: str, positions: list[Position] | None) -> Delta:
         """Of the event's first `count` tokens."""

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Container
 from contextlib import aclosing
 from functools import partial
 from typing import Protocol
@@ -19,7 +19,7 @@ from baton.api.errors import stream_failure
 from baton.api.kinds import SingleAnswer
 from baton.api.model import ServedModel
 from baton.api.streaming import COMMENT, EventStream
-from baton.core.errors import RequestError
+from baton.core.errors import ErrorCode, RequestError
 
 _WORD_INLINE_SCORES = 1024  # up to here, a whole reply is put into words on the event loop
 
@@ -28,6 +28,7 @@ class Narrator(Protocol):
     """A dialect's words for one request. Bytes are server-sent events."""
 
     blocks: Blocks
+    streamed_errors: Container[ErrorCode]  # a stream tells of these in its events, even if it has not begun
 
     def begin(self, model: ServedModel) -> Answer:
         """It blocks. Only `failure` may be called before it."""
@@ -62,14 +63,22 @@ async def _events(call: Call[SingleAnswer], narrator: Narrator) -> AsyncGenerato
     def steps(delta: Delta) -> bytes:
         return b"".join(map(narrator.step, narrator.blocks.read(delta)))
 
-    answer, opened = await call.with_model(call.body.model, narrator.begin), False
-    async with aclosing(answer.deltas(call.backend, call.arrived)) as deltas:
-        async for delta in deltas:
-            if not opened:  # only now is it admitted, and known how much of its prompt was cached
-                opened = True
-                yield narrator.opening()
-            if delta and (events := await _worded(narrator, partial(steps, delta)) if delta.finish else steps(delta)):
-                yield events
+    opened = False
+    try:
+        answer = await call.with_model(call.body.model, narrator.begin)
+        async with aclosing(answer.deltas(call.backend, call.arrived)) as deltas:
+            async for delta in deltas:
+                if not opened:  # only now is it admitted, and known how much of its prompt was cached
+                    opened = True
+                    yield narrator.opening()
+                if not delta:
+                    continue
+                if events := await _worded(narrator, partial(steps, delta)) if delta.finish else steps(delta):
+                    yield events
+    except RequestError as error:
+        if error.code in narrator.streamed_errors:
+            yield b""  # the status line goes first
+        raise
     yield await _worded(narrator, narrator.ending)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from tokenizers import Tokenizer
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_HIDDEN = "\udfff"  # a lone surrogate, which no decoded text can hold
 
 # Byte-level vocabularies spell a printable byte as itself, and the others as U+0100 onwards.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -20,7 +21,8 @@ class Pieces(dict[int, bytes]):
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._special = {index for index, token in tokenizer.get_added_tokens_decoder().items() if token.special}
+        added = tokenizer.get_added_tokens_decoder()
+        self.special: dict[int, str] = {index: token.content for index, token in added.items() if token.special}
 
     def __missing__(self, token: int) -> bytes:
         piece = self[token] = self._spell(token, after="a")
@@ -38,7 +40,7 @@ class Pieces(dict[int, bytes]):
 
     def _spell(self, token: int, after: str) -> bytes:
         name = self._tokenizer.id_to_token(token)
-        if name is None or token in self._special:
+        if name is None or token in self.special:
             return b""
         decoder = self._tokenizer.decoder
         names = [after, name] if after else [name]
@@ -53,6 +55,7 @@ class Pieces(dict[int, bytes]):
 
 class Detokenizer:
     def __init__(self, pieces: Pieces, continues_text: bool) -> None:
+        self.special = pieces.special
         self._pieces = pieces
         self._begun = continues_text
         self._partial = b""  # the start of a character
@@ -84,24 +87,34 @@ class StopStrings:
         self._stops = stops
         self._initials = {stop[0] for stop in stops}
         self._held = ""
+        self._held_shown = ""  # the same, with _HIDDEN for each letter that is not passed on
         self.matched: str | None = None
 
     def push(self, text: str) -> str:
-        if not self._stops:
-            return text
-        text = self._held + text
+        return self._push(text, text) if self._stops else text
+
+    def push_special(self, name: str) -> str:
+        """A special token adds no text, but a stop string that holds its name matches it."""
+        return self.push_as(name, "") if any(name in stop for stop in self._stops) else ""
+
+    def push_as(self, name: str, shown: str) -> str:
+        """Match a token by its name, and pass on `shown`, which is no longer, in its place."""
+        return self._push(name, shown.rjust(len(name), _HIDDEN))
+
+    def flush(self) -> str:
+        shown, self._held, self._held_shown = self._held_shown, "", ""
+        return shown.replace(_HIDDEN, "")
+
+    def _push(self, text: str, shown: str) -> str:
+        text, shown = self._held + text, self._held_shown + shown
+        self._held = self._held_shown = ""
         # The string that is completed first wins, so the answer does not depend on how tokens divide the text.
         if found := [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]:
             end, start = min(found)
-            self.matched, self._held = text[start:end], ""
-            return text[:start]
+            self.matched = text[start:end]
+            return shown[:start].replace(_HIDDEN, "")
         for at, letter in enumerate(text):
             if letter in self._initials and any(stop.startswith(text[at:]) for stop in self._stops):
-                self._held = text[at:]
-                return text[:at]
-        self._held = ""
-        return text
-
-    def flush(self) -> str:
-        held, self._held = self._held, ""
-        return held
+                self._held, self._held_shown, shown = text[at:], shown[at:], shown[:at]
+                break
+        return shown.replace(_HIDDEN, "")

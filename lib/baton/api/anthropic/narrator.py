@@ -1,5 +1,6 @@
 """An answer in Anthropic's words."""
 
+from collections.abc import Container
 from typing import Any
 
 from pydantic_core import from_json
@@ -12,7 +13,7 @@ from baton.api.blocks import Block, Blocks, Step
 from baton.api.errors import envelope
 from baton.api.model import ServedModel
 from baton.api.streaming import named_event
-from baton.core.errors import RequestError
+from baton.core.errors import ErrorCode, RequestError
 
 _SIGNATURE = "unsigned"  # clients drop a thinking block that has none, and the model would lose it
 
@@ -25,6 +26,7 @@ PING = _event(replies.Ping())
 
 
 class MessageNarrator:
+    streamed_errors: Container[ErrorCode] = ()
     _answer: Answer
 
     def __init__(self, unique_id: str, request: MessagesRequest) -> None:
@@ -69,12 +71,13 @@ class MessageNarrator:
                 return None, None
             case "length", _:
                 as_asked = self._answer.completion_tokens == self._request.max_tokens
-                return "max_tokens" if as_asked else "model_context_window_exceeded", None
+                broken = any(block.broken for block in self.blocks.all)  # clients know no other sign of half a call
+                return "max_tokens" if as_asked or broken else "model_context_window_exceeded", None
             case "tool_calls", _:
                 return "tool_use", None
             case _, str(sequence):
                 return "stop_sequence", sequence
-        return "max_tokens" if self.blocks.cut else "end_turn", None  # clients know no other sign of half a call
+        return "end_turn", None
 
     def _usage(self) -> replies.MessageUsage:
         answer = self._answer

@@ -2,7 +2,9 @@
 
 import json
 import re
-from collections.abc import Container
+from collections.abc import Container, Mapping
+
+from pydantic_core import from_json
 
 from baton.api.chat.formats import BLANKS
 from baton.api.parsing import check_value
@@ -30,13 +32,17 @@ class ObjectScanner:
     def __init__(self, depth: int = 0) -> None:
         self.depth = depth
         self.in_string = False
-        self._escaped = False
+        self.stray_quote = False  # a string was followed by what cannot follow one, so `in_string` may be wrong
+        self._escaped = self._after_string = False
 
     def take(self, letter: str) -> None:
+        if self._after_string and letter not in BLANKS:
+            self._after_string = False
+            self.stray_quote |= letter not in ",:]}"
         if self._escaped:
             self._escaped = False
         elif letter == '"':
-            self.in_string = not self.in_string
+            self.in_string, self._after_string = not self.in_string, self.in_string
         elif self.in_string:
             self._escaped = letter == "\\"
         elif letter in "{}":
@@ -46,18 +52,28 @@ class ObjectScanner:
 class Arguments(ObjectScanner):
     """What follows their first brace. In strings it escapes control characters, and replaces lone surrogates."""
 
-    def __init__(self) -> None:
+    def __init__(self, markers: Mapping[int, str]) -> None:
         super().__init__(depth=1)
+        self._markers = markers
         self.held = ""  # an escape that cannot be judged yet
+        self._passed = ["{"]
 
     def mend(self, letter: str) -> str:
         """Take the letter, and return what can be passed on."""
-        was_in_string = self.in_string
+        was_in_string, text = self.in_string, letter.translate(self._markers)
         self.take(letter)
-        if not was_in_string:
-            return letter
-        text, self.held = self.held + letter, ""
-        return _IN_STRING.sub(self._mended, text)
+        if was_in_string:
+            text, self.held = self.held + text, ""
+            text = _IN_STRING.sub(self._mended, text)
+        self._passed.append(text)
+        return text
+
+    def are_json(self) -> bool:
+        try:
+            from_json("".join(self._passed), allow_inf_nan=False)
+        except ValueError:
+            return False
+        return True
 
     def _mended(self, found: re.Match[str]) -> str:
         match found.lastgroup:
@@ -74,11 +90,11 @@ class Arguments(ObjectScanner):
 class Candidate:
     """What follows an opener, up to where it is known to be a call or not to be."""
 
-    def __init__(self, names: Container[str], needs_arguments: bool) -> None:
+    def __init__(self, names: Container[str], markers: Mapping[int, str], needs_arguments: bool) -> None:
         self.scanner = ObjectScanner()
         self.name: str | None = None  # once it is known to be a call
         self.arguments: str | None = None  # if they are complete too. Else their first brace was the last letter.
-        self._names = names
+        self._names, self._markers = names, markers
         self._needs_arguments = needs_arguments
         self._letters: list[str] = []
         self._strings = self._objects = 0
@@ -110,7 +126,7 @@ class Candidate:
     def _read_whole(self) -> None:
         """The arguments may come before the name, be JSON in a string, or be left out."""
         try:
-            call = json.loads(self.text, strict=False)
+            call = json.loads(self.text.translate(self._markers), strict=False)
             name, _ = call.pop("name", None), call.pop("type", None)
             key = next((key for key in _ARGUMENT_KEYS if key in call), None)
             arguments = call.pop(key) if key else None if self._needs_arguments else {}

@@ -24,6 +24,7 @@ class Signs:
         self.form = form
         self._of_marker = {marker: chr(_FIRST_SURROGATE + rank) for rank, marker in enumerate(form.tokens)}
         self.of_token: Mapping[int, str] = {form.tokens[marker]: sign for marker, sign in self._of_marker.items()}
+        self.spellings = {ord(sign): marker for marker, sign in self._of_marker.items()}
         self._texts = {ord(sign): pieces[token].decode() for token, sign in self.of_token.items()}
 
     def of(self, marker: str) -> str:
@@ -38,7 +39,8 @@ class Splitter:
     def __init__(self, signs: Signs, reasoning: Reasoning, names: Container[str], parallel: bool) -> None:
         self.parts: list[tuple[Kind, str]] = []  # for the caller to empty
         self.calls = 0
-        self.done = False  # a call too many has begun
+        self.done = False  # nothing more is read: a call too many has begun, or the last one is broken
+        self.broken_call = False  # the last call's arguments have ended, and are not JSON
         self._signs, self._names, self._parallel = signs, names, parallel
         syntax = signs.form.calls if names else None
         self._opener, self._closer = (signs.of(syntax.opener), signs.of(syntax.closer)) if syntax else ("", "")
@@ -49,8 +51,8 @@ class Splitter:
         self._blanks = ""  # held back, as they are dropped if a marker follows
         self._fresh = True  # only blanks since the answer began, or since its last call
         self._lead = ""  # the blanks and the opener before a candidate
-        self._candidate = Candidate(names, False)
-        self._scanner = Arguments()
+        self._candidate = Candidate(names, signs.spellings, False)
+        self._scanner = Arguments(signs.spellings)
         self._expected: list[str] = []  # what is skipped, if it comes next
         states = {"possible": self._opening, "begun": self._reasoning, "impossible": self._text}
         self._state: Callable[[], bool] = states[reasoning]
@@ -59,10 +61,6 @@ class Splitter:
     @property
     def is_reasoning(self) -> bool:
         return self._state == self._reasoning
-
-    @property
-    def in_call(self) -> bool:
-        return self._state == self._arguments
 
     def passes(self, text: str) -> bool:
         """Whether pushing the text would only give it back, as more of the reasoning or of the answer."""
@@ -80,8 +78,9 @@ class Splitter:
             self._emit("reasoning", self._blanks + self._pending if self._pending else "")
         elif self._state == self._deciding:
             self._emit("text", self._lead + self._candidate.text)
-        elif self.in_call:
+        elif self._state == self._arguments:
             self._emit("arguments", self._scanner.held)
+            self.broken_call = True
         elif self._state in (self._opening, self._skipping):
             self._state = self._text if self._state == self._opening else self._closing
             self.push("")
@@ -129,7 +128,8 @@ class Splitter:
         else:
             return False
         self._lead, self._blanks = self._blanks + opener, ""
-        self._candidate, self._state = Candidate(self._names, needs_arguments=not opener), self._deciding
+        self._candidate = Candidate(self._names, self._signs.spellings, needs_arguments=not opener)
+        self._state = self._deciding
         return True
 
     def _pass_on(self, kind: Kind, marker: str, blanks: str) -> bool:
@@ -144,8 +144,8 @@ class Splitter:
         return bool(found)
 
     def _breaks_off(self, letter: str, scanner: ObjectScanner) -> bool:
-        if scanner.in_string:  # perhaps only because of a stray quote
-            return self._closer_is_token and letter == self._closer
+        if scanner.in_string:
+            return scanner.stray_quote and self._closer_is_token and letter == self._closer
         return letter in (self._opener[0], self._closer[0])
 
     def _deciding(self) -> bool:
@@ -175,7 +175,7 @@ class Splitter:
         if arguments:
             self._expected, self._state = [self._closer], self._skipping
         else:
-            self._scanner, self._state = Arguments(), self._arguments
+            self._scanner, self._state = Arguments(self._signs.spellings), self._arguments
 
     def _arguments(self) -> bool:
         scanner, text, end, mended = self._scanner, self._pending, 0, ""
@@ -185,6 +185,7 @@ class Splitter:
         self._pending = text[end:]
         if self._pending or not scanner.depth:
             mended += scanner.held
+            self.done = self.broken_call = not scanner.are_json()
             self._expected, self._state = ["}", self._closer], self._skipping
         self._emit("arguments", mended)
         return True

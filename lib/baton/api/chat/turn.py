@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from msgspec import msgpack
 
-from baton.api.chat.formats import Reasoning
-from baton.api.chat.splitter import Signs, Splitter
+from baton.api.chat.formats import END_THINK, THINK, Reasoning
+from baton.api.chat.splitter import Kind, Signs, Splitter
 from baton.api.choice import CallDelta, Choice, Delta, Position
-from baton.api.text import Detokenizer
+from baton.api.text import Detokenizer, StopStrings
 from baton.core.job import Job, Tokens
 
 
@@ -21,13 +21,30 @@ class Turn:
     reasoning: Reasoning
     names: frozenset[str]  # of the tools that may be called
     parallel: bool
+    constrained: bool = False  # the answer's text must match a constraint
+
+    def markers(self) -> list[str]:
+        """Those that are taken out of the text."""
+        syntax = self.signs.form.calls if self.names else None
+        calls = [] if not syntax else [syntax.opener] if syntax.bare else [syntax.opener, syntax.closer]
+        return calls if self.reasoning == "impossible" else [*calls, THINK, END_THINK]
 
 
 class TurnChoice(Choice):
+    """Stop strings match the answer's text, and not reasoning or calls.
+
+    That text has no markers and no special tokens. So a stop string that holds one matches all that the model writes.
+    """
+
     def __init__(self, index: int, detokenizer: Detokenizer, stops: Sequence[str], turn: Turn, job: Job) -> None:
-        super().__init__(index, detokenizer, stops, 0)
+        unseen = [*turn.markers(), *detokenizer.special.values()] if stops else []
+        raw_stops = [stop for stop in stops if any(name in stop for name in unseen)]
+        super().__init__(index, detokenizer, raw_stops, 0)
+        self._text_stops = StopStrings([stop for stop in stops if stop not in raw_stops])
+        self._has_text_stops = len(raw_stops) < len(stops)
         self._splitter = Splitter(turn.signs, turn.reasoning, turn.names, turn.parallel)
-        self._signs = turn.signs.of_token
+        self._parts: list[tuple[Kind, str]] = []  # the splitter's, up to a stop string
+        self._signs, self._spellings = turn.signs.of_token, turn.signs.spellings
         self._job = job
         self._calls = 0
 
@@ -40,16 +57,35 @@ class TurnChoice(Choice):
             if not delta.finish and splitter.passes(delta.text):
                 if splitter.is_reasoning:
                     delta.text, delta.reasoning, self.reasoning_tokens = "", delta.text, self.tokens
+                    return delta
+                if self._has_text_stops:
+                    delta.text = self._text_stops.push(delta.text)
+                    if self._text_stops.matched:
+                        self._end(delta)
                 return delta
             self._push(delta.text)
-        if splitter.done:
-            self.finished, delta.finish, delta.matched = True, "tool_calls", None
-        elif delta.finish:
+        if delta.finish and not splitter.done:
             splitter.flush()
-            if delta.finish == "stop" and splitter.calls and not splitter.in_call:
-                delta.finish = "tool_calls"
+            self._take_parts()
+        ends = delta.finish or splitter.done or self._text_stops.matched
+        if ends:
+            self._parts.append(("text", self._text_stops.flush()))
         self._word(delta)
+        if ends:
+            self._end(delta)
         return delta
+
+    def _end(self, delta: Delta) -> None:
+        """A broken call finishes with `length` whatever broke it, as clients run the calls of any other finish."""
+        self.finished = True
+        if matched := self._text_stops.matched:
+            delta.finish, delta.matched = "stop", matched
+        elif self._splitter.broken_call:
+            delta.finish, delta.matched, delta.broken_call = "length", None, True
+        elif self._splitter.done:
+            delta.finish, delta.matched = "stop", None
+        if delta.finish == "stop" and self._calls:
+            delta.finish = "tool_calls"
 
     def _read_each(self, event: Tokens) -> Delta:
         scores, before = event.scores, self.tokens
@@ -60,35 +96,47 @@ class TurnChoice(Choice):
             if scores and positions is not None:
                 positions.append(self._position(token, scores[at], worded=at != end_token_at))
             if at != end_token_at:
-                self._push(self._text_of(token))
-                if self._stops.matched or self._splitter.done:
+                self._push(self._signed_text_of(token))
+                if self._stops.matched or self._text_stops.matched or self._splitter.done:
                     break
         delta = self._delta(event, self.tokens - before, "", positions)
         self._splitter.push(delta.text)  # what was held back, if this is the end
+        self._take_parts()
         return delta
 
-    def _text_of(self, token: int) -> str:
+    def _signed_text_of(self, token: int) -> str:
+        if not (sign := self._signs.get(token)):
+            return self._text_of(token)
         characters = self._detokenizer.push(token)
         self._characters += len(characters)
-        text = self._stops.push(characters)
-        if token not in self._signs or self._stops.matched:
-            return text
-        return (text + self._stops.flush()).removesuffix(self._detokenizer.spell(token).decode()) + self._signs[token]
+        text = self._stops.push(characters.removesuffix(self._detokenizer.spell(token).decode()))  # half a character
+        return text if self._stops.matched else text + self._stops.push_as(self._spellings[ord(sign)], sign)
 
     def _push(self, text: str) -> None:
         was_reasoning = self._splitter.is_reasoning
         self._splitter.push(text)
         if was_reasoning or self._splitter.is_reasoning:
             self.reasoning_tokens = self.tokens
+        self._take_parts()
+
+    def _take_parts(self) -> None:
+        stops = self._text_stops
+        for kind, text in self._splitter.parts:
+            if stops.matched:
+                break
+            if kind == "call":  # the text before it must go out first, so no stop string reaches across a call
+                self._parts.append(("text", stops.flush()))
+            self._parts.append((kind, stops.push(text) if kind == "text" else text))
+        self._splitter.parts.clear()
 
     def _word(self, delta: Delta) -> None:
         delta.text = ""
         calls: list[CallDelta] = []
-        for kind, text in self._splitter.parts:
+        for kind, text in self._parts:
             if kind == "reasoning":
                 delta.reasoning += text
             elif kind == "text":
-                if calls:  # which a Delta would put after this text
+                if calls and text:  # which a Delta would put after this text
                     self.earlier.append(Delta(self.index, delta.text, reasoning=delta.reasoning, calls=calls))
                     delta.text, delta.reasoning, calls = "", "", []
                 delta.text += text
@@ -99,7 +147,7 @@ class TurnChoice(Choice):
                 calls[-1].arguments += text
             else:
                 calls.append(CallDelta(self._calls - 1, None, None, text))
-        self._splitter.parts.clear()
+        self._parts.clear()
         delta.calls = calls
 
     def _call_id(self) -> str:

@@ -1,7 +1,7 @@
 """An answer in the words of the Responses API."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from functools import partial
 from itertools import count
 from typing import Any
@@ -18,7 +18,7 @@ from baton.api.responses import replies
 from baton.api.responses.requests import ResponseRequest
 from baton.api.responses.tools import callable_tools, free_text, full_name
 from baton.api.streaming import named_event
-from baton.core.errors import RequestError
+from baton.core.errors import ErrorCode, RequestError
 
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 
@@ -26,6 +26,7 @@ _Event = Callable[..., bytes]
 
 
 class ResponseNarrator:
+    streamed_errors: Container[ErrorCode] = ("context_length_exceeded",)  # only then does Codex compact its history
     _answer: Answer
 
     def __init__(self, unique_id: str, request: ResponseRequest) -> None:
@@ -34,12 +35,17 @@ class ResponseNarrator:
         self._request = request
         self._numbers = count()
         self._opened = False
+        self._shown_tools: list[dict[str, Any]] = []
+        self._model_name, self._temperature, self._top_p = request.model or "", request.temperature, request.top_p
 
     def begin(self, model: ServedModel) -> Answer:
         request = self._request
-        self._answer = request.chat().answer(self._id, model, request)
-        self._tools = {full_name(space, tool.name): (space, tool) for space, tool in callable_tools(request.tools)}
+        self._model_name = model.card.name
         self._shown_tools = [tool.echo() for tool in request.tools if tool.served]
+        self._answer = request.chat().answer(self._id, model, request)
+        sampling = self._answer.tasks[0].job.sampling
+        self._temperature, self._top_p = sampling.temperature, sampling.top_p
+        self._tools = {full_name(space, tool.name): (space, tool) for space, tool in callable_tools(request.tools)}
         return self._answer
 
     def opening(self) -> bytes:
@@ -53,7 +59,8 @@ class ResponseNarrator:
         within = self._call_events if block.kind == "call" else self._text_events
         events = [event("response.output_item.added", item=self._item(block))] if step.change == "open" else []
         events += within(step, inner)
-        if step.change == "close":
+        # Codex runs any call that is done, whatever its status, and a custom call's input does not show a cut.
+        if step.change == "close" and not (block.broken and self._called(block)[1]):
             events.append(event("response.output_item.done", item=self._item(block)))
         return b"".join(events)
 
@@ -62,31 +69,32 @@ class ResponseNarrator:
         return self._event(f"response.{response.status}", response=response)
 
     def failure(self, error: RequestError) -> bytes:
+        events = b"" if self._opened else self.opening()
         # The event's own fields are the documented ones, but it is `error` that makes the SDK raise.
         detail = to_builtins(envelope(error).error)
-        events = self._event("error", code=error.code, message=detail["message"], param=error.param, error=detail)
-        if not self._opened:
-            return events
+        events += self._event("error", code=error.code, message=detail["message"], param=error.param, error=detail)
         response, status = self.whole(), STATUS[error.code]
         response.status, response.error = "failed", replies.ResponseFault("server_error", detail["message"])
-        if status < 500:
+        if error.code == "context_length_exceeded":
+            response.error.code = error.code
+        elif status < 500:
             response.error.code = "rate_limit_exceeded" if status == 429 else "invalid_prompt"
         return events + self._event("response.failed", response=response)
 
     def whole(self) -> replies.ResponseObject:
-        request, finish, sampling = self._request, self.blocks.finish, self._answer.tasks[0].job.sampling
+        request, finish = self._request, self.blocks.finish
         return replies.ResponseObject(
             id=f"resp_{self._id}",
             created_at=self._created,
-            model=self._answer.model.card.name,
-            status="in_progress" if not finish else "incomplete" if self.blocks.cut else "completed",
+            model=self._model_name,
+            status="in_progress" if not finish else "incomplete" if finish == "length" else "completed",
             incomplete_details=replies.IncompleteDetails("max_output_tokens") if finish == "length" else None,
             output=list(map(self._item, self.blocks.all)),
             usage=self._usage() if finish else None,
             instructions=request.instructions,
             max_output_tokens=request.token_limit(),
-            temperature=sampling.temperature,
-            top_p=sampling.top_p,
+            temperature=self._temperature,
+            top_p=self._top_p,
             tools=self._shown_tools,
             tool_choice=request.tool_choice.echo(),
             parallel_tool_calls=request.parallel_tool_calls,
@@ -112,12 +120,13 @@ class ResponseNarrator:
         name, custom, _ = self._called(step.block)
         if step.change == "grow" and not custom:
             yield event("response.function_call_arguments.delta", delta=step.text)
-        elif step.change == "close" and not custom:
+        elif step.change == "close" and not custom and not step.block.broken:
             yield event("response.function_call_arguments.done", name=name, arguments=step.block.text)
-        elif step.change == "close":
+        elif step.change == "close" and custom:
             text = free_text(step.block.text)
             yield event("response.custom_tool_call_input.delta", delta=text)
-            yield event("response.custom_tool_call_input.done", input=text)
+            if not step.block.broken:
+                yield event("response.custom_tool_call_input.done", input=text)
 
     def _called(self, block: Block) -> tuple[str, bool, str | None]:
         """The tool's own name, whether it is a custom one, and its namespace. A model may also make a name up."""

@@ -73,7 +73,7 @@ class IncompleteDetails(Struct):
 
 
 class ResponseFault(Struct):
-    code: Literal["server_error", "rate_limit_exceeded", "invalid_prompt"]
+    code: Literal["server_error", "rate_limit_exceeded", "invalid_prompt", "context_length_exceeded"]
     message: str
 
 
