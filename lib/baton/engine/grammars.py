@@ -7,7 +7,8 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from concurrent.futures import wait
+from contextlib import contextmanager
 from functools import partial
 
 from llguidance import LLTokenizer
@@ -66,8 +67,7 @@ class Grammars:
 
     def index_vocabulary(self) -> None:
         """Call it before any stream runs, as it holds the GIL. If it fails, each job with a grammar is told why."""
-        with suppress(BatonError):
-            self._loaded_tokenizer()
+        wait([self._small.submit("", 0, self._loaded_tokenizer)])
 
     def start(self, sequence: Sequence) -> None:
         text = sequence.job.grammar
