@@ -20,6 +20,7 @@ from baton.engine.lookup import PromptLookup
 from baton.engine.pages import PagePool
 from baton.engine.plan import Segment, StepPlan, StepResult
 from baton.engine.sequence import Sequence, growth_pages
+from baton.engine.shared_tokens import forked_tokens
 from baton.engine.underway import Underway
 from baton.engine.waiting import Gate, WaitingQueue
 
@@ -261,7 +262,8 @@ class Scheduler:
     def _new_sequence(self, number: int, job: Job, family: Family, choice: int) -> Sequence:
         max_length = min(len(job.prompt) + job.max_tokens, self.limits.context_tokens)
         owner = job.tenant, job.request or family.leader
-        sequence = Sequence(number, job, family, choice, job.tokens(choice), max_length, owner)
+        tokens = job.tokens(choice) if number == family.leader else forked_tokens(job, choice)
+        sequence = Sequence(number, job, family, choice, tokens, max_length, owner)
         self._demand.add(owner)
         if job.grammar is not None and family.answers and job.max_tokens:
             assert self.guides

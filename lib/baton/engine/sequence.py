@@ -12,6 +12,7 @@ from baton.engine.forks import Family
 from baton.engine.lookup import PromptLookup
 from baton.engine.pages import Lease
 from baton.engine.plan import PENDING, Allowed, Draw, Segment, Sight, StepResult
+from baton.engine.shared_tokens import TokenList
 
 
 class Guiding(Protocol):
@@ -37,7 +38,7 @@ class Sequence:
     job: Job
     family: Family
     choice: int
-    tokens: list[int]  # the prompt, then the answer so far
+    tokens: TokenList  # the prompt, then the answer so far
     max_length: int  # of `tokens`. A sequence that starts at this length only has its KV computed.
     owner: Owner  # whose share of the slots it counts in
     lookup: PromptLookup | None = None
