@@ -131,7 +131,10 @@ class Dispatcher(Availability):
         if isinstance(event, Tokens):
             if request and request.attempt:
                 self._take_tokens(request, request.attempt, event, now)
-        elif isinstance(event, Timed):
+            return
+        if isinstance(event, Admitted) and member.status.role == "prefill" and (leg := member.legs.get(call)):
+            leg.prefill_admitted, leg.prefill_cached_tokens = now, event.cached_tokens  # It may follow the handover.
+        if isinstance(event, Timed):
             if leg := member.legs.get(call):
                 leg.report(member.status.role, event.stages)
         elif not request or not (attempt := request.attempt):
@@ -270,9 +273,9 @@ class Dispatcher(Availability):
             before = request.token_times[choice]
             request.token_times[choice] = now
             if before <= attempt.began:
-                self._note_first_token(attempt.leg, before, now)
+                self._note_first_token(job, attempt.leg, before, now)
             else:
-                self.gaps.append(gap := now - before)
+                self.gaps[job.tenant].append(gap := now - before)
                 if gap > attempt.leg.stall_seconds:
                     attempt.leg.stall_seconds, attempt.leg.stall_ended = gap, now
             has_room = request.events.put(event)
@@ -284,14 +287,15 @@ class Dispatcher(Availability):
             self._interrupt(request, "slow_reader", now)
             request.paused = True
         elif outgrown:
+            attempt.leg.culprit = "decode"
             self._retry(request, attempt, "refused", None, now)
             self._place(request, now)
 
-    def _note_first_token(self, leg: Leg, before: float, now: float) -> None:
+    def _note_first_token(self, job: Job, leg: Leg, before: float, now: float) -> None:
         """Of a choice, in this attempt. Its latest came `before`, in an earlier one or never."""
         leg.first_token = leg.first_token or now
         if before > -math.inf:
-            self.gaps.append(now - before)
+            self.gaps[job.tenant].append(now - before)
 
     def _pass_queues(self, request: Request, attempt: Attempt) -> None:
         attempt.started = True
@@ -326,6 +330,7 @@ class Dispatcher(Availability):
             self._fail(request, failure, now)
             return
         if cause != "transfer":
+            attempt.leg.culprit = member.status.role
             shunned = {other: until for other, until in request.shunned.items() if until > now}
             request.shunned = shunned | {member: now + SHUN_SECONDS}
         self._retry(request, attempt, cause, failure, now)
@@ -338,6 +343,8 @@ class Dispatcher(Availability):
             request.strikes += member in request.attempt.admitted_by
             request.breaks += 1
             self._retry(request, request.attempt, "lost", failure, now)
+        for leg in member.legs.values():
+            leg.worker_lost(member.status.role, now)
         self._place_waiting(now)
 
     def _relieve(self, member: Member, now: float) -> None:
@@ -352,6 +359,7 @@ class Dispatcher(Availability):
                 continue
             with suppress(RequestError):
                 if self.roster.pair_for(request, needs_prefill, now):
+                    attempt.leg.culprit = member.status.role
                     self._retry(request, attempt, "drain", None, now)
                     self._place(request, now)
                 else:
