@@ -79,20 +79,35 @@ def test_a_worker_whose_quarantine_holds_up_a_change_is_replaced(lab, versions):
     assert ask(pool.router)[0] == reference_tokens(versions[1], PROMPT, COUNT)
 
 
+def assert_a_stalled_stream_outlasts(change, server, workers):
+    def texts(call):
+        assert call.wait().done, call.error
+        return [[each["text"] for each in choice] for choice in call.choices()]
+
+    def admitted():
+        return sum(each.metric("baton_prompt_tokens_admitted_total") for each in workers)
+
+    whole = texts(Call(server, prompt(30, 2), 500, n=16))
+    before, stalled = admitted(), Call(server, prompt(30, 2), 500, reading=False, n=16)
+    eventually(lambda: admitted() > before and not any(each.pages("in_use") for each in workers), 60)
+    paused = admitted()
+    change()
+    assert texts(stalled.read()) == whole and admitted() > paused
+
+
+@pytest.mark.slow
+def test_a_servers_own_stalled_stream_ends_on_its_weights(lab, versions):
+    server = lab.server("serve", model=versions[0])
+    assert_a_stalled_stream_outlasts(lambda: update(server, versions[1]), server, [server])
+
+
 @pytest.mark.slow
 def test_streams_end_on_their_weights_though_a_client_stops_reading_or_a_worker_dies(lab, versions):
     brakes = [lab.brake(), lab.brake()]
     pool = lab.pool(model=versions[0], decode=[{"prepare": each} for each in brakes])
     # The change goes to a router that has neither stream.
     other = lab.server("router", prefill=pool.prefill.url, decode=",".join(each.url for each in pool.decodes))
-    whole = Call(pool.router, prompt(30, 2), 500, n=16).wait()
-    stalled = Call(pool.router, prompt(30, 2), 500, reading=False, n=16)
-    eventually(lambda: pool.resumptions()["slow_reader"], 60)
-    update(other, versions[1])
-    assert stalled.read().wait().done, stalled.error
-    assert [[each["text"] for each in choice] for choice in stalled.choices()] == [
-        [each["text"] for each in choice] for choice in whole.choices()
-    ]
+    assert_a_stalled_stream_outlasts(lambda: update(other, versions[1]), pool.router, pool.decodes)
 
     for brake in brakes:
         brake.apply(0.2)

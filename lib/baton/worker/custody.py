@@ -75,6 +75,8 @@ class Custody:
         front.paused = True
         front.announce()
         while True:
+            for request in front.own_requests:
+                request.run_ahead()
             quarantined = front.engine.load.pages.quarantined
             if front.draining and quarantined and not front.engine.jobs:
                 return Outcome(refusal=f"It has {quarantined} quarantined pages, and is being replaced.", exits=True)

@@ -5,14 +5,15 @@ import logging
 import secrets
 from collections.abc import AsyncGenerator
 from contextlib import AbstractContextManager, suppress
+from weakref import WeakSet
 
 from msgspec import structs
 
 from baton.api.journal import Journal
-from baton.api.lifecycle import wait_until
 from baton.api.model import ServedModel
 from baton.core.admin import AdminState, PoolState
 from baton.core.arrival import Arrival
+from baton.core.clock import active_timeout
 from baton.core.errors import ModelReplacedError, RequestError
 from baton.core.gaps import Gaps
 from baton.core.job import Job, Output
@@ -47,6 +48,7 @@ class Front:
         self.origin = origin_of(settings)
         self.pins = Pins(settings)
         self.routers = Routers()
+        self.own_requests = WeakSet[OwnRequest]()
         self.first_fingerprint = ""  # of the weights that it started with
         self.given = self.state = AdminState()
         self.paused = False  # it takes only streams that have lost another worker
@@ -119,7 +121,10 @@ class Front:
 
     async def model(self, name: str | None = None, or_last: bool = False) -> ServedModel:
         if self.paused and not or_last:
-            await wait_until(lambda: not self.paused, self.settings.queue_timeout_seconds or _CHANGE_SECONDS)
+            with suppress(TimeoutError):
+                async with active_timeout(self.settings.queue_timeout_seconds or _CHANGE_SECONDS):
+                    while self.paused:
+                        await self._changed.wait()
         card = self.loaded().card
         if not self._model:
             async with self._loading_model:  # A prefill worker needs a tokenizer only behind SGLang's router.
@@ -141,6 +146,7 @@ class Front:
         if self.role == "prefill":
             raise RequestError("invalid_request", "A prefill worker writes no answers. Call the pool's router.")
         request = OwnRequest(dispatch, self.submit, self.engine.end_choice, self.gaps)
+        self.own_requests.add(request)
         recording = self._journal.record(dispatch.job, lambda: self.id)
         return request.events(arrival, self.settings.queue_timeout_seconds, recording)
 
