@@ -41,6 +41,7 @@ LABELS = {
     "lost_percent": "% of throughput lost",
     "added_cpu_percent": "% more processor time",
     "tok_per_cpu_s": "tokens a CPU second",
+    "router_cpu_s": "router's processor time, s",
     "open_streams": "open streams",
     "added_ttft_ms": "added to first token, ms",
     "exposed_ms": "exposed, ms",

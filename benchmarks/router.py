@@ -5,7 +5,6 @@ import asyncio
 import contextlib
 import os
 import random
-import resource
 import sys
 import time
 from collections import defaultdict
@@ -24,6 +23,7 @@ from baton.core.wire import LINK_PATH, Close, Dispatch, Open
 from baton.store.checkpoint import read_checkpoint
 from baton.store.source import fetch_model
 from benchmarks import servers
+from benchmarks.flooding import allow_open_files
 from benchmarks.router_stand_in import StandIn
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -176,13 +176,6 @@ def _card() -> ModelCard:
     )
 
 
-def _allow_open_files(count: int) -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if hard != resource.RLIM_INFINITY and hard < count:
-        raise BatonError(f"The router's benchmark needs {count} open files, and the limit is {hard}")
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, count), hard))
-
-
 @contextlib.contextmanager
 def _on_its_own_core(pid: int) -> Iterator[None]:
     """The kernel would otherwise wake the clients on the core that wrote to them."""
@@ -203,7 +196,7 @@ def _on_its_own_core(pid: int) -> Iterator[None]:
 async def measure(
     repeats: int, streams: int = STREAMS, tokens: int = TOKENS, first_tokens: int = FIRST_TOKENS
 ) -> dict[tuple[str, str], list[float]]:
-    _allow_open_files(streams + 256)
+    allow_open_files(streams + 256)
     card = _card()
     samples: dict[tuple[str, str], list[float]] = defaultdict(list)
     async with (

@@ -27,6 +27,7 @@ SUITES = [
     "trace",
     "scale",
     "router",
+    "overload",
     "transfer",
     "scheduler",
 ]

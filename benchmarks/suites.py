@@ -63,9 +63,9 @@ class Bench:
     async def measure(self, suite: str) -> tuple[Samples, list[str]]:
         """The samples, and notes on how they were taken."""
         repeats = self._options.repeats
-        if suite in ("router", "transfer", "scheduler", "retrieval"):
+        if suite in ("router", "overload", "transfer", "scheduler", "retrieval"):
             module = importlib.import_module(f"benchmarks.{suite}")
-            return await module.measure(repeats), [module.NOTE] if suite == "retrieval" else []
+            return await module.measure(repeats), [module.NOTE] if suite in ("overload", "retrieval") else []
         notes = [f"Model: {served_name(self.model)}."]
         if suite == "speculation":
             return await speculation.measure(self.model, repeats), [*notes, speculation.NOTE]

@@ -23,6 +23,8 @@ class Target(NamedTuple):
 
 _STALL = "auto mixed", "stall_ms"
 _HAND_OVER = "handing over 1,536 tokens, TCP"
+_FULL_BATCH = "beside a full batch", "ttft_ms"
+_SMALL_BURST, _LARGE_BURST = (("1,000 at once", "router_cpu_s"), ("10,000 at once", "router_cpu_s"))
 TARGETS = [
     Target("serve", "single: tok/s over the best peer's", ("single", "out_tok_s"), "at least", 1.4, "best peer"),
     Target("serve", "batch: tok/s over the best peer's", ("batch", "out_tok_s"), "at least", 1.4, "best peer"),
@@ -52,6 +54,11 @@ TARGETS = [
     Target("router", "added to the first token, ms", ("router", "added_ttft_ms"), "at most", 2),
     Target("router", "streamed tok/s on one core", ("router", "out_tok_s"), "at least", 30000),
     Target("router", "open streams", ("router", "open_streams"), "at least", 2000, summary=min),
+    *(
+        Target("overload", f"first token {flood} over a full batch", (flood, "ttft_ms"), "at most", 3, _FULL_BATCH)
+        for flood in ("beside one flooding request", "beside a flooding key")
+    ),
+    Target("overload", "router's time for 10,000 at once over 1,000", _LARGE_BURST, "at most", 12, _SMALL_BURST),
     Target("transfer", "exposed, % of sending it afterwards", (_HAND_OVER, "exposed_percent"), "under", 25),
     *(
         Target(
