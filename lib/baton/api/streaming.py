@@ -31,7 +31,10 @@ def with_direct_chunks(app: ASGIApp) -> ASGIApp:
 
     async def outermost(scope: Scope, receive: Receive, send: Send) -> None:
         scope[_SERVER_SEND] = send
-        await app(scope, receive, send)
+        try:
+            await app(scope, receive, send)
+        finally:
+            del scope[_SERVER_SEND]  # It refers to the scope, and that cycle would keep the request until a collection.
 
     return outermost
 
