@@ -1,6 +1,5 @@
 """Uvicorn's HTTP/1 protocol, mended for legal requests that Python's clients never send."""
 
-from functools import partial
 from typing import Any
 
 import httptools
@@ -33,7 +32,7 @@ class HttpProtocol(HttpToolsProtocol):
         self._head_bytes = None
         super().on_headers_complete()
         if self.scope["http_version"] == "1.0" and self.cycle:
-            self.cycle.send = partial(_send_without_chunks, self.cycle)  # type: ignore[method-assign]
+            self.cycle.__class__ = _UnchunkedCycle  # uvicorn has no setting for the class
 
     def on_message_complete(self) -> None:
         if not self.declines_upgrade():
@@ -64,8 +63,10 @@ class _Parser(httptools.HttpRequestParser):
                 data = self._protocol.head_without_upgrade() + data[upgrade.args[0] :]
 
 
-async def _send_without_chunks(cycle: RequestResponseCycle, message: Any) -> None:
+class _UnchunkedCycle(RequestResponseCycle):
     """HTTP/1.0, which nginx speaks to its upstreams by default, has no chunks. A stream ends with its connection."""
-    cycle.chunked_encoding = False
-    cycle.expected_content_length = len(message.get("body", b""))
-    await RequestResponseCycle.send(cycle, message)
+
+    async def send(self, message: Any) -> None:
+        self.chunked_encoding = False
+        self.expected_content_length = len(message.get("body", b""))
+        await super().send(message)
