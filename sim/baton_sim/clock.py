@@ -5,6 +5,8 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
+from baton.core.clock import PAUSE_SECONDS
+
 Action = Callable[..., object]
 _Event = tuple[float, int, "Thread", Action, tuple[Any, ...]]
 
@@ -44,6 +46,11 @@ class Thread:
         self.alive = True
         self.freezes = 0
         self.missed: list[tuple[Action, tuple[Any, ...]]] = []
+        self._frozen_at = self._paused = 0.0
+
+    def active_time(self) -> float:
+        """As `baton.core.clock` gives it."""
+        return self.clock.now - self._paused
 
     def at(self, when: float, action: Action, *arguments: Any) -> None:
         self.clock.set(when, self, action, arguments)
@@ -52,11 +59,15 @@ class Thread:
         self.clock.set(self.clock.now + seconds, self, action, arguments)
 
     def freeze(self) -> None:
+        if not self.freezes:
+            self._frozen_at = self.clock.now
         self.freezes += 1
 
     def thaw(self) -> None:
         self.freezes -= 1
         if not self.freezes:
+            if (seconds := self.clock.now - self._frozen_at) > PAUSE_SECONDS:
+                self._paused += seconds
             missed, self.missed = self.missed, []
             for action, arguments in missed:
                 self.after(0, action, *arguments)

@@ -20,14 +20,15 @@ class Cluster:
         self,
         shapes: dict[Role, list[Shape]],
         policy: Policy,
-        queue_timeout: float,
+        queue_timeout: float | None,
         rng: random.Random,
         trace: Callable[[str], None] | None = None,
         latency: tuple[float, float] = LATENCY_SECONDS,
+        adapters: dict[str, str] | None = None,
     ) -> None:
         self.clock = Clock(trace)
         self.network = Network(self.clock, rng, latency)
-        self.world = World(self.network)
+        self.world = World(self.network, adapters=dict(adapters or {}))
         self.workers: dict[str, Worker] = {}  # the latest on each machine
         self._lives = itertools.count(1)
         for role, of_role in shapes.items():

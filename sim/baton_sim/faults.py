@@ -12,6 +12,7 @@ from baton_sim.writes import ORPHAN_SECONDS, Write
 Kind = Literal[
     "kill",
     "power loss",
+    "lose a machine",
     "drain",
     "freeze",
     "freeze the engine process",
@@ -22,6 +23,8 @@ Kind = Literal[
     "cut off",
     "reset a connection",
     "fail a write",
+    "hold back a write, and kill its writer",
+    "stop Redis",
 ]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 
@@ -85,7 +88,9 @@ class Saboteur:
         match fault.kind:
             case "kill":
                 process.die()
-            case "power loss":
+            case "lose a machine" if worker.role == "prefill":
+                process.lose_machine()
+            case "power loss" | "lose a machine":
                 network.cut({machine}, fault.seconds)
                 process.die(power_lost=True)
             case "drain":
@@ -104,6 +109,11 @@ class Saboteur:
                 self._rng.choice(network.sockets[machine]).reset()
             case "fail a write" if write:
                 write.fail(lands_after=self._rng.random() ** 4 * ORPHAN_SECONDS)
+            case "hold back a write, and kill its writer" if write:
+                write.hold_back(self._rng.random() ** 3 * ORPHAN_SECONDS)
+                write.source.die()
+            case "stop Redis":
+                self._cluster.world.redis_down_until = self._cluster.clock.now + fault.seconds
 
     def _freeze(self, process: Process, fault: Fault) -> None:
         count = {"hang the engine": 1, "freeze the engine process": 2}.get(fault.kind, 3)

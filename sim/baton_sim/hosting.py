@@ -6,14 +6,24 @@ from functools import partial
 from baton.core.job import Failed, HandedOver, Score
 from baton.engine.plan import Wait
 from baton.transfer.host import Offer, RoomHost
-from baton.transfer.messages import PING_SECONDS, Abort, GuestMessage, HostMessage, Join, Welcome
+from baton.transfer.messages import (
+    PING_SECONDS,
+    Abort,
+    GuestMessage,
+    HostMessage,
+    Identity,
+    Join,
+    Refused,
+    Welcome,
+    differences,
+)
 from baton.transfer.spans import Span
 from baton_prefill.rooms import Callbacks, Pages
 from baton_sim.network import Socket
-from baton_sim.process import ROOM_PORT, Process
+from baton_sim.process import Process
 from baton_sim.writes import Write
 
-Greeting = tuple[Process, int]  # the guest, and the number of its attempt
+Greeting = tuple[Process, int, Identity]  # the guest, the number of its attempt, and what its Hello says
 
 
 @dataclass
@@ -29,29 +39,38 @@ class _Link:
 
 class Hosting:
     def __init__(self, process: Process, callbacks: Callbacks) -> None:
-        self._host = RoomHost(process.shape.identity, process.pool.pages, self)
+        self._host = RoomHost(process.shape.identity(), process.pool.pages, self)
+        self._identity: Identity | None = process.shape.identity()  # None while it has left
         self._process = process
-        self._clock = process.clock
+        self._now = process.rooms.active_time
         self._callbacks = callbacks
         self._links: dict[str, _Link] = {}
         self._sends_until = 0.0
         self._on_room_loop = partial(process.from_engine, process.rooms)
-        process.network.listeners[process.machine, ROOM_PORT] = process.rooms, self._greet
+        process.network.listeners[process.machine, process.room_port] = process.rooms, self._greet
         process.rooms.after(process.network.rng.random() * PING_SECONDS, self._tick)
 
     def open_rooms(self) -> int:
         return len(self._host)
 
+    def leave(self) -> None:
+        self._identity = None
+        for link in list(self._links.values()):
+            self._hang_up(link)
+
+    def rejoin(self, fingerprint: str) -> None:
+        self._identity = self._process.shape.identity(fingerprint)
+
     # What the role asks
 
     def offer(self, offer: Offer, wait_seconds: float) -> None:
-        self._on_room_loop(self._host.offer, offer, self._clock.now + wait_seconds)
+        self._on_room_loop(self._host.offer, offer, self._now() + wait_seconds)
 
     def withdraw(self, key: int) -> None:
         self._on_room_loop(self._host.withdraw, key)
 
     def close(self, rooms: list[int], failure: Failed, wait_seconds: float) -> None:
-        self._on_room_loop(self._host.close, rooms, failure, self._clock.now + wait_seconds)
+        self._on_room_loop(self._host.close, rooms, failure, self._now() + wait_seconds)
 
     def score(self, key: int, scores: list[Score]) -> None:
         self._on_room_loop(self._host.score, key, scores)
@@ -72,7 +91,7 @@ class Hosting:
         def written(landed: bool) -> None:
             link.writing = False
             if landed:
-                self._host.landed(peer, self._clock.now)
+                self._host.landed(peer, self._now())
                 self._close_if_settled(link)
             else:
                 self._host.write_failed(peer, "the connection broke")
@@ -81,7 +100,8 @@ class Hosting:
         if measured := self._process.shape.measured:
             # All of a worker's WRITEs share its one way out.
             size = sum(span.length for span in spans)
-            self._sends_until = max(self._sends_until, self._clock.now) + size / measured.write_bytes_per_second
+            self._sends_until = max(self._sends_until, self._process.clock.now)
+            self._sends_until += size / measured.write_bytes_per_second
             self._process.rooms.at(self._sends_until + measured.write_seconds, written, True)
         else:
             Write(self._process, link.guest, link.socket, spans, link.tickets).start(written)
@@ -106,17 +126,21 @@ class Hosting:
     # The connections
 
     def _produce(self, layers: range, pages: Pages) -> None:
-        self._host.produce(pages.key, layers, pages.first, pages.sources, self._clock.now)
+        self._host.produce(pages.key, layers, pages.first, pages.sources, self._now())
 
     def _tick(self) -> None:
-        self._host.tick(self._clock.now)
+        self._host.tick(self._now())
         self._process.rooms.after(PING_SECONDS, self._tick)
 
     def _greet(self, socket: Socket, greeting: Greeting) -> None:
-        guest, attempt = greeting
+        guest, attempt, identity = greeting
         other = self._links.get(guest.name)
         if not socket.open or (other and other.attempt > attempt):
             socket.close()
+        elif not self._identity:
+            self._refuse(socket, Refused("its memory is released", lasting=False))
+        elif unlike := differences(self._identity, identity):
+            self._refuse(socket, Refused("; ".join(unlike)))
         elif other:
             socket.on_end = lambda ending: socket.close()
             other.successors.append((socket, greeting))
@@ -124,13 +148,18 @@ class Hosting:
         else:
             link = self._links[guest.name] = _Link(socket, guest, attempt)
             socket.on_message, socket.on_end = partial(self._read, link), lambda ending: self._hang_up(link)
-            self._host.connected(guest.name, guest.pool.pages, "simulated")
+            self._host.connected(guest.name, guest.pool.pages, identity.transports[0])
             socket.send(Welcome())
+
+    def _refuse(self, socket: Socket, refusal: Refused) -> None:
+        self._process.world.tally["refused guests"] += 1
+        socket.send(refusal)
+        socket.close()
 
     def _read(self, link: _Link, message: GuestMessage) -> None:
         if link.reading and isinstance(message, Join):
             link.tickets |= dict.fromkeys(message.pages, message.ticket)
-            self._host.join(link.guest.name, message, self._clock.now)
+            self._host.join(link.guest.name, message, self._now())
         elif link.reading and isinstance(message, Abort):
             self._host.abort(link.guest.name, message.ticket)
 

@@ -1,11 +1,25 @@
-"""A worker's pages, watched. A page's content is the tokens up to its end, since KV depends on all that came before."""
+"""A worker's pages, watched. A page's content is whose KV it is, and the tokens up to its end, which KV depends on."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from baton.engine.pages import Lease, PagePool
 from baton.engine.radix import Changed
 
-Content = tuple[int, ...]
+
+class Origin(NamedTuple):
+    """A sequence may use KV only if all of these are its own."""
+
+    weights: str
+    adapter: str
+    tenant: str
+    salt: str
+
+
+Tokens = tuple[int, ...]
+Content = tuple[Origin | None, Tokens]
+
+GARBAGE: Content = None, ()
 
 
 class Violation(Exception):
@@ -34,10 +48,22 @@ class WatchedPool(Pool):
 
     def __init__(self, pages: int, layers: int, prefix_cache: bool) -> None:
         super().__init__(pages, prefix_cache)
-        self.contents: list[Content] = [()] * (layers * pages)  # layer after layer
+        self.contents: list[Content] = [GARBAGE] * (layers * pages)  # layer after layer
         self.lent: dict[int, int] = {}  # the ticket of the room that may write to a page, until its commit
+        self.released = False  # its memory is
         self._leases: dict[int, Lease] = {}  # by identity
         self._set_aside: set[int] = set()
+
+    def set_released(self, released: bool) -> None:
+        self.released = released
+        if released:
+            self.contents = [GARBAGE] * len(self.contents)
+            self.lent.clear()
+
+    def own_pages(self) -> set[int]:
+        """Those that a lease holds, and the cache does not."""
+        leases = self._leases.values()
+        return {page for each in leases for page in each.pages} - {node.page for each in leases for node in each.path}
 
     def lease(self, hashes: list[bytes], pages: int, headroom: int = 0) -> Lease | None:
         if lease := super().lease(hashes, pages, headroom):

@@ -30,6 +30,7 @@ class Network:
         self.kernel = Thread(clock, "kernel")  # of every machine. It outlives processes, and is never frozen.
         self.listeners: dict[tuple[str, int], tuple[Thread, Accept]] = {}
         self.sockets: dict[str, list[Socket]] = defaultdict(list)  # the open ones, by machine
+        self.lost: set[tuple[str, int]] = set()  # addresses that never answer again
         self._cuts: list[_Cut] = []
 
     def cut(self, machines: set[str], seconds: float, data_only: bool = False) -> None:
@@ -58,8 +59,16 @@ class Network:
             else:  # A kernel resets a dead process's connection if that had left something unread.
                 socket.close("closed" if self.rng.random() < 0.7 else "reset")
 
+    def lose(self, address: tuple[str, int]) -> None:
+        """The machine's connections go silent for good, and so do new ones to this address."""
+        self.lost.add(address)
+        for socket in [each for each in self.sockets[address[0]] if each.thread is not self.kernel]:
+            socket.shut()
+
     def _accept(self, socket: "Socket", address: tuple[str, int], greeting: Any) -> None:
-        if listener := self.listeners.get(address):
+        if address in self.lost:
+            socket.shut()
+        elif listener := self.listeners.get(address):
             socket.thread = listener[0]
             socket.thread.after(0, listener[1], socket, greeting)
         else:
@@ -78,25 +87,21 @@ class Socket:
         self.on_end: Callable[[Ending], None] = lambda ending: None
         self.open = True
         self.arrives = network.clock.now  # the last that it sent
-        self.pauses: list[tuple[float, float]] = []  # of over a second, from one arrival to the next
         self._network = network
         self._losing = False
         network.sockets[machine].append(self)
 
     def next_arrival(self) -> float:
         now = self._network.clock.now
-        arrives = max(self.arrives, self._network.arrival(self.machine, self.peer.machine, now))
-        if arrives - self.arrives > 1:
-            self.pauses.append((self.arrives, arrives))
-        self.arrives = arrives
-        return arrives
+        self.arrives = max(self.arrives, self._network.arrival(self.machine, self.peer.machine, now))
+        return self.arrives
 
     def send(self, message: Any) -> None:
         if self.open:
             self.peer.thread.at(self.next_arrival(), self.peer._receive, message)
 
     def close(self, ending: Ending = "closed") -> None:
-        if self._shut():
+        if self.shut():
             self._network.kernel.at(self.next_arrival(), self.peer._hear_of_end, ending)
 
     def reset(self) -> None:
@@ -105,7 +110,8 @@ class Socket:
             end._losing = True
             self._network.kernel.at(end.next_arrival(), end.peer._hear_of_end, "reset")
 
-    def _shut(self) -> bool:
+    def shut(self) -> bool:
+        """Close it without a word. Return whether it was open."""
         was_open, self.open = self.open, False
         if was_open:
             self._network.sockets[self.machine].remove(self)
@@ -119,7 +125,7 @@ class Socket:
         if self.thread.alive:
             self.thread.after(0, self._end, "reset" if self._losing else ending)
         else:
-            self._shut()
+            self.shut()
 
     def _end(self, ending: Ending) -> None:
         if self.open:

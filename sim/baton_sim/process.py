@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from baton.core.hashing import page_key
 from baton.core.layout import KVLayout
@@ -11,14 +11,16 @@ from baton.core.pace import Pace
 from baton.engine.scheduler import Limits
 from baton.transfer.messages import Identity
 from baton_sim.clock import Action, Thread
-from baton_sim.memory import Pool, WatchedPool
+from baton_sim.memory import Content, Pool, WatchedPool
 from baton_sim.model import Model
 from baton_sim.network import Network
 from baton_sim.profile import WorkerProfile
 from baton_sim.timed import TimedModel
 
 LINK_PORT, ROOM_PORT = 8000, 8998
-FINGERPRINT = "simulated"
+FINGERPRINT = "simulated"  # of the weights that a worker starts with
+
+Transport = Literal["tcp", "nixl over tcp", "nixl over rdma"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,13 +33,16 @@ class Shape:
     pace: Pace
     overlap: bool = False
     prefix_cache: bool = True
-    one_sided: bool = False  # a WRITE lands even while it is frozen, as over RDMA
+    transport: Transport = "tcp"
+    host_chunks: int = 0  # that its host tier holds
+    shared_tier: bool = False
+    chunk_pages: int = 1
+    adapter_slots: int = 0
     drain_seconds: float = 25.0
     measured: WorkerProfile | None = None  # It then takes the time that a real worker did, and no page is checked.
 
-    @property
-    def identity(self) -> Identity:
-        return Identity(fingerprint=FINGERPRINT, transports=("simulated",), layout=self.layout)
+    def identity(self, fingerprint: str = FINGERPRINT) -> Identity:
+        return Identity(fingerprint=fingerprint, transports=(self.transport,), layout=self.layout)
 
 
 @dataclass
@@ -45,6 +50,11 @@ class World:
     network: Network
     tally: Counter[str] = field(default_factory=Counter)  # of what has happened, to show that a run proves something
     before_write: Callable[[Any], None] = lambda write: None  # so that faults can be aimed
+    adapters: dict[str, str] = field(default_factory=dict)  # the pool's list: each name's digest
+    stored_contents: list[Content] = field(default_factory=list)  # a tier's chunk holds indices of these
+    shared_chunks: dict[bytes, memoryview] = field(default_factory=dict)  # in Redis, oldest first
+    writes_in_flight: int = 0
+    redis_down_until: float = 0.0
 
 
 class Process:
@@ -58,6 +68,8 @@ class Process:
         self.machine = machine
         self.name = name
         self.shape = shape
+        # A port of its own stands for the new address of a pod whose node was lost.
+        self.room_port = ROOM_PORT + sum(lost == machine for lost, _ in self.network.lost)
         self.front, self.rooms, self.engine = (Thread(self.clock, f"{name} {each}") for each in _THREADS)
         self.cache_changes: dict[int, bool] = {}  # since its last status
         if shape.measured:
@@ -65,7 +77,7 @@ class Process:
             self.model = TimedModel(shape.measured, shape.layout.layers, self.network.rng)
         else:
             self.pool = WatchedPool(shape.pages, shape.layout.layers, shape.prefix_cache)
-            self.model = Model(self.pool, shape.layout, shape.pace)
+            self.model = Model(self.pool, shape.layout, shape.pace, FINGERPRINT)
         self.at_death: list[Callable[[bool], None]] = []  # each is told whether the machine lost power
         self.wake_engine: Callable[[], None] = lambda: None
 
@@ -83,6 +95,12 @@ class Process:
             self.network.end_process(self.machine, power_lost)
             for action in self.at_death:
                 action(power_lost)
+
+    def lose_machine(self) -> None:
+        """Its peers never learn that it has died."""
+        if self.alive:
+            self.network.lose((self.machine, self.room_port))
+            self.die(power_lost=True)
 
     def _note_page(self, name: bytes, cached: bool) -> None:
         self.cache_changes[page_key(name)] = cached

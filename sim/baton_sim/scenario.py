@@ -1,21 +1,25 @@
-"""Everything that a seed decides beforehand: the pool, the requests and the faults."""
+"""Everything that a seed decides beforehand: the pool, the requests, the faults and the administrator's changes."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import get_args
 
+from baton.core.admin import TAGS
 from baton.core.job import Job, Sampling
 from baton.core.layout import KVLayout
 from baton.core.pace import Pace
 from baton.core.spec import Role
 from baton.engine.scheduler import Limits
 from baton_router.placement import Policy
+from baton_sim.admin import Change
 from baton_sim.client import Habits
 from baton_sim.faults import KINDS, Fault, Incident, Kind
 from baton_sim.model import VOCABULARY
-from baton_sim.process import FINGERPRINT, Shape
+from baton_sim.process import FINGERPRINT, Shape, Transport
 
 CONTEXT_TOKENS = 32
 PATIENT_SECONDS = 600.0  # a deadline that no fault and no quarantine outlasts
+ADAPTERS = {"a": "a 1", "b": "b 1", "c": "c 1"}  # each name's first digest
 
 
 @dataclass(frozen=True)
@@ -23,15 +27,19 @@ class Arrival:
     at: float
     job: Job
     habits: Habits
+    adapter: str = ""  # by name
+    key: bytes = b""  # its API key
 
 
 @dataclass(frozen=True)
 class Scenario:
     shapes: dict[Role, list[Shape]]
     policy: Policy
-    queue_timeout: float
+    queue_timeout: float | None  # None is the default, which ends only a wait without progress
     arrivals: list[Arrival]
     incidents: list[Incident]
+    adapters: dict[str, str]
+    changes: list[Change]
 
 
 def draw_scenario(rng: random.Random) -> Scenario:
@@ -39,38 +47,77 @@ def draw_scenario(rng: random.Random) -> Scenario:
         layers=rng.randint(1, 3), kv_heads=1, head_size=1, page_size=rng.choice([2, 4, 8]), dtype="float32"
     )
     counts: dict[Role, int] = {"prefill": rng.choice([0, 1, 1, 1, 1, 2, 2, 2]), "decode": rng.randint(1, 2)}
-    shapes = {role: [_shape(layout, rng) for _ in range(count)] for role, count in counts.items()}
+    # Each seed has only some features and some kinds of fault, so that rare combinations are not crowded out.
+    tiers, adapters, tenants, administered = (rng.random() < share for share in (0.4, 0.25, 0.2, 0.3))
+    common = Shape(
+        layout=layout,
+        pages=0,
+        limits=Limits(layout.page_size, CONTEXT_TOKENS, 0, 0),
+        pace=Pace(),
+        transport=rng.choice(get_args(Transport)),
+        shared_tier=tiers and rng.random() < 0.8,
+        chunk_pages=rng.choice([1, 2]) if layout.page_size < 8 else 1,
+        adapter_slots=adapters * rng.randint(1, 2),
+    )
+    shapes = {role: [_shape(common, tiers, rng) for _ in range(count)] for role, count in counts.items()}
     policy = Policy(always=bool(counts["prefill"]) and rng.random() < 0.75)
     seconds = rng.choice([0.3, 2, 6])
-    stem = rng.choices(range(VOCABULARY), k=CONTEXT_TOKENS)
-    arrivals = [_arrival(str(number), seconds, stem, rng) for number in range(rng.randint(2, 8))]
-    # Each seed has only some kinds of fault, so that rare combinations are not crowded out.
-    kinds: list[Kind] = rng.sample(["kill", *KINDS], rng.randint(1, 4))
+    # With tiers, two prefixes take turns, so that each is evicted and then asked for again.
+    stems = [rng.choices(range(VOCABULARY), k=CONTEXT_TOKENS) for _ in range(1 + tiers)]
+    count = rng.randint(5, 9) if tiers else rng.randint(2, 7)
+    arrivals = [_arrival(str(number), seconds, rng.choice(stems), tiers, rng) for number in range(count)]
+    if adapters:
+        arrivals = [replace(each, adapter=rng.choice(["", "a", *ADAPTERS])) for each in arrivals]
+    if tenants:
+        arrivals = [replace(each, key=rng.choice([b"one", b"two"])) for each in arrivals]
+        for each in arrivals:
+            each.job.cache_salt = rng.choice(["", "", "own"])
+    kinds: list[Kind] = rng.sample(["kill", "drain", *KINDS], rng.randint(1, 4))
     incidents = [
         Incident(rng.random() ** 2 * seconds, rng.random() < 0.6, _faults(kinds, rng))
         for _ in range(rng.choice([1, 1, 2, 3]))
     ]
-    return Scenario(shapes, policy, PATIENT_SECONDS if rng.random() < 0.8 else rng.uniform(1, 8), arrivals, incidents)
+    changes = _changes(seconds, rng) if administered else []
+    if adapters and rng.random() < 0.5:
+        changes.append(Change(rng.random() * seconds, "replace an adapter", name="a", digest="a 2"))
+    # A request may wait in vain for weights that have gone, or for pages that a lost machine keeps in quarantine.
+    patient = 20.0 if changes or "lose a machine" in kinds else PATIENT_SECONDS
+    timeout = patient if rng.random() < 0.8 else rng.choice([None, rng.uniform(1, 8), rng.uniform(1, 8)])
+    return Scenario(shapes, policy, timeout, arrivals, incidents, ADAPTERS if adapters else {}, changes)
 
 
-def _shape(layout: KVLayout, rng: random.Random) -> Shape:
+def _changes(seconds: float, rng: random.Random) -> list[Change]:
+    """An update may bring the first weights back, or come while memory is released."""
+    changes = []
+    for _ in range(rng.choice([1, 1, 2, 3])):
+        at = rng.random() * (seconds + 1)
+        if rng.random() < 0.5:
+            changes.append(Change(at, "update weights", digest=rng.choice(["second", "third", FINGERPRINT])))
+        else:
+            changes.append(Change(at, "release", rng.choice([TAGS, TAGS[:1], TAGS[1:]])))
+            changes.append(Change(at + rng.uniform(0.01, 3), "resume"))
+    return changes
+
+
+def _shape(common: Shape, tiers: bool, rng: random.Random) -> Shape:
+    layout = common.layout
     batch_tokens, drafts = rng.choice([4, 16, 64]), rng.choice([0, 0, 3])
     step_seconds = rng.choice([0.002, 0.02, 0.1])
-    return Shape(
-        layout=layout,
-        pages=int(layout.pages_for(CONTEXT_TOKENS) * rng.choice([1, 1.5, 2, 4])),
+    return replace(
+        common,
+        pages=int(layout.pages_for(CONTEXT_TOKENS) * rng.choice([1, 1, 1.5] if tiers else [1, 1.5, 2, 4])),
         limits=Limits(layout.page_size, CONTEXT_TOKENS, batch_tokens, min(rng.choice([2, 8]), batch_tokens), drafts),
         pace=Pace(step_seconds, step_seconds / rng.choice([2, 20])),
         overlap=rng.random() < 0.4,
         prefix_cache=rng.random() < 0.8,
-        one_sided=rng.random() < 0.3,
+        host_chunks=tiers * rng.choice([0, 3, 16, 16]),
         drain_seconds=rng.choice([0.5, 25]),
     )
 
 
-def _arrival(name: str, seconds: float, stem: list[int], rng: random.Random) -> Arrival:
-    length, count = rng.randint(1, 22), rng.choice([1, 1, 1, 2, 3])
-    shared = rng.randint(0, length)
+def _arrival(name: str, seconds: float, stem: list[int], repetitive: bool, rng: random.Random) -> Arrival:
+    length, count = rng.randint(12 if repetitive else 1, 22), rng.choice([1, 1, 1, 2, 3])
+    shared = rng.randint(length // 2 if repetitive else 0, length)
     job = Job(
         id=name,
         fingerprint=FINGERPRINT,

@@ -5,7 +5,16 @@ from collections.abc import Iterator
 
 from baton.core.job import Failed, HandedOver
 from baton.transfer.guest import RoomGuest
-from baton.transfer.messages import HELLO_SECONDS, PING_SECONDS, GuestMessage, HostMessage, Join, Welcome
+from baton.transfer.messages import (
+    HELLO_SECONDS,
+    PING_SECONDS,
+    GuestMessage,
+    HostMessage,
+    Identity,
+    Join,
+    Refused,
+    Welcome,
+)
 from baton_decode.rooms import Address, Callbacks
 from baton_sim.network import Ending, Socket
 from baton_sim.process import Process
@@ -17,10 +26,25 @@ class Visiting:
         self._callbacks = callbacks
         self._links: dict[Address, _Link] = {}
         self._attempts = itertools.count()
+        self._identity = process.shape.identity()
         process.rooms.after(process.network.rng.random() * PING_SECONDS, self._tick)
 
     def open_rooms(self) -> int:
-        return sum(len(link.guest) for link in self._links.values())
+        """But for those whose host will never answer."""
+        return sum(
+            len(link.guest) for address, link in self._links.items() if address not in self._process.network.lost
+        )
+
+    def waits_for_a_lost_host(self) -> bool:
+        return any(len(link.guest) for address, link in self._links.items() if address in self._process.network.lost)
+
+    def leave(self) -> None:
+        links, self._links = self._links, {}
+        for link in links.values():
+            link.hang_up()
+
+    def rejoin(self, fingerprint: str) -> None:
+        self._identity = self._process.shape.identity(fingerprint)
 
     def join(self, address: Address, join: Join) -> None:
         self._process.pool.lend(join.pages, join.ticket)
@@ -31,17 +55,17 @@ class Visiting:
 
     def _join(self, address: Address, join: Join) -> None:
         if address not in self._links:
-            self._links[address] = _Link(self._process, address, self._attempts, self._callbacks)
-        self._links[address].guest.join(join, self._process.clock.now)
+            self._links[address] = _Link(self._process, address, self._attempts, self._identity, self._callbacks)
+        self._links[address].guest.join(join, self._process.rooms.active_time())
         self._links[address].connect_if_needed()
 
     def _abort(self, address: Address, ticket: int) -> None:
         if link := self._links.get(address):
-            link.guest.abort(ticket, self._process.clock.now)
+            link.guest.abort(ticket, self._process.rooms.active_time())
 
     def _tick(self) -> None:
         for address, link in list(self._links.items()):
-            link.guest.tick(self._process.clock.now)
+            link.guest.tick(self._process.rooms.active_time())
             link.connect_if_needed()
             if not link.socket and not len(link.guest):
                 del self._links[address]
@@ -49,12 +73,15 @@ class Visiting:
 
 
 class _Link:
-    def __init__(self, process: Process, address: Address, attempts: Iterator[int], callbacks: Callbacks) -> None:
-        self.guest = RoomGuest(self, False)
+    def __init__(
+        self, process: Process, address: Address, attempts: Iterator[int], identity: Identity, callbacks: Callbacks
+    ) -> None:
+        self.guest = RoomGuest(self, retransmits=process.shape.transport == "nixl over tcp")
         self.socket: Socket | None = None
         self._welcomed = False
         self._process = process
-        self._clock = process.clock
+        self._now = process.rooms.active_time
+        self._identity = identity
         self._address = address
         self._attempts = attempts
         self._callbacks = callbacks
@@ -64,8 +91,13 @@ class _Link:
             process = self._process
             self.socket = Socket(process.network, process.machine, process.rooms)
             self.socket.on_message, self.socket.on_end = self._read, self._end
-            process.network.connect(self.socket, self._address, (process, next(self._attempts)))
+            process.network.connect(self.socket, self._address, (process, next(self._attempts), self._identity))
             process.rooms.after(HELLO_SECONDS, self._give_up, self.socket)
+
+    def hang_up(self) -> None:
+        if self.socket:
+            self.socket.close()
+        self._welcomed, self.socket = False, None
 
     def send(self, message: GuestMessage) -> None:
         if self.socket and self._welcomed:
@@ -87,24 +119,27 @@ class _Link:
         self._callbacks.release(ticket)
         self._process.wake_engine()
 
-    def _read(self, message: Welcome | HostMessage) -> None:
+    def _read(self, message: Welcome | Refused | HostMessage) -> None:
         if isinstance(message, Welcome):
             self._welcomed = True
-            self.guest.connected(self._clock.now)
+            self.guest.connected(self._now())
+        elif isinstance(message, Refused):
+            self.hang_up()
+            self.guest.host_gone(self._now())
+            self.guest.unreachable(message.reason, message.lasting)
         else:
-            self.guest.received(message, self._clock.now)
+            self.guest.received(message, self._now())
 
     def _give_up(self, socket: Socket) -> None:
         if socket is self.socket and not self._welcomed:
             self._end("reset")
 
     def _end(self, ending: Ending) -> None:
-        assert self.socket
-        self.socket.close()
-        welcomed, self._welcomed, self.socket = self._welcomed, False, None
+        welcomed = self._welcomed
+        self.hang_up()
         if welcomed:
             self.guest.disconnected()
         if ending == ("closed" if welcomed else "refused"):
-            self.guest.host_gone(self._clock.now)
+            self.guest.host_gone(self._now())
         if not welcomed:
             self.guest.unreachable(ending)

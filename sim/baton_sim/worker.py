@@ -3,28 +3,37 @@
 from collections.abc import Callable
 from functools import partial
 
+from msgspec import structs
+
+from baton.core.admin import AdminState, Adopt, Outcome
 from baton.core.card import ModelCard
+from baton.core.errors import ModelReplacedError
+from baton.core.hashing import root_hash
 from baton.core.job import Event, Failed
 from baton.core.spec import Role as RoleName
-from baton.core.wire import STATUS_INTERVAL_SECONDS, CacheNews, Close, Dispatch, EndChoice, Load, WorkerStatus
+from baton.core.wire import STATUS_INTERVAL_SECONDS, CacheNews, Close, Dispatch, Drained, EndChoice, Load, WorkerStatus
 from baton.engine.loop import Engine
 from baton.engine.scheduler import Scheduler
 from baton.worker.health import Health
 from baton.worker.role import Role
+from baton.worker.tiered import TieredRole
 from baton.worker.validation import check_dispatch
 from baton_decode import rooms as decode_rooms
 from baton_decode.role import DecodeRole
 from baton_prefill import rooms as prefill_rooms
 from baton_prefill.role import PrefillRole
+from baton_sim.holder import Adapters, Holder, SimulatedSteward
 from baton_sim.hosting import Hosting
-from baton_sim.model import VOCABULARY
+from baton_sim.model import VOCABULARY, Model
 from baton_sim.network import Socket
-from baton_sim.process import FINGERPRINT, LINK_PORT, ROOM_PORT, Process
+from baton_sim.process import FINGERPRINT, LINK_PORT, Process
+from baton_sim.tiers import SimulatedTiers
 from baton_sim.visiting import Visiting
 
-Command = tuple[int, Dispatch] | Close | EndChoice
+Command = tuple[int, Dispatch] | Close | EndChoice | Drained
 
-ROOT = b"root"
+ROOT = b"root"  # of the pages' names in a measured worker, whose weights never change
+_CHANGE_POLL_SECONDS = 0.25
 _BUSY_STATUS_SECONDS = 0.1  # as in a real front
 
 
@@ -35,6 +44,11 @@ class Worker:
         self.process = process
         self.role: RoleName = role
         self.load = Load()
+        self.given = self.state = AdminState()
+        self.adapters = Adapters(process)
+        self._changing = False  # its engine has been asked to
+        self._drained: dict[Socket, int] = {}  # the generation that each link's router has finished its streams for
+        self._tiers: SimulatedTiers | None = None
         self._links: dict[Socket, dict[int, str]] = {}  # each with its calls' jobs
         self._calls: dict[str, tuple[Socket, int]] = {}  # by job id
         self._health = Health()
@@ -52,7 +66,8 @@ class Worker:
             end_tokens=[],
             files={},
         )
-        scheduler = Scheduler(process.pool, shape.limits, ROOT)
+        root = ROOT if shape.measured else root_hash(FINGERPRINT, shape.layout)
+        scheduler = Scheduler(process.pool, shape.limits, root)
         scheduler.pace = shape.pace
         publish = partial(process.from_engine, process.front, self._relay)
         self._engine = Engine(scheduler, process.model, publish, shape.overlap, lambda: process.model.now)
@@ -61,6 +76,8 @@ class Worker:
             if role == "prefill"
             else DecodeRole(self._engine, self._visit)
         )
+        if isinstance(process.model, Model):
+            self._add_checked_parts(process.model)
         process.wake_engine = self._wake
         process.network.listeners[process.machine, LINK_PORT] = process.front, self._accept
         process.front.after(process.network.rng.random() * STATUS_INTERVAL_SECONDS, self._look_around)
@@ -72,12 +89,37 @@ class Worker:
     def jobs(self) -> int:
         return len(self._calls)
 
+    @property
+    def paused(self) -> bool:
+        """It has yet to take the latest state that it was given."""
+        return self.state.generation < self.given.generation
+
+    def adopt(self, state: AdminState) -> None:
+        if state.generation > self.given.generation:
+            paused, self.given = self.paused, state
+            self._announce()
+            if not paused:
+                self._change_once_idle()
+
     def drain(self) -> None:
         if self._drains_until is None:
             self._drains_until = self.process.clock.now + self.process.shape.drain_seconds
             self._announce()
 
     # The engine
+
+    def _add_checked_parts(self, model: Model) -> None:
+        process, engine, shape = self.process, self._engine, self.process.shape
+        engine.scheduler.gates.append(model.gate)
+        self._steward = SimulatedSteward(Holder(process, engine, self.rooms), self._card)
+        if shape.adapter_slots:
+            self._role = self.adapters.wrap(self._role, engine, model)
+        if shape.prefix_cache and (shape.host_chunks or shape.shared_tier):
+            self._tiers = SimulatedTiers(process, engine)
+            self._role = TieredRole(self._role, self._tiers)
+
+    def _change(self, state: AdminState) -> None:
+        self.process.from_engine(self.process.front, self._changed, state, self._steward.do(Adopt(state, 0)))
 
     def _host(self, callbacks: prefill_rooms.Callbacks) -> Hosting:
         self.rooms = Hosting(self.process, callbacks)
@@ -100,36 +142,67 @@ class Worker:
         self.process.model.now, self._stepping = self.process.clock.now, False
         if self._engine.step(self._role):
             self._wake()
+        if self._tiers:
+            self._tiers.wake()
         self.process.pool.audit()  # No other event touches the accounts.
 
     # The front
 
     def _accept(self, socket: Socket, greeting: None) -> None:
-        self._links[socket] = {}
+        self._links[socket], self._drained[socket] = {}, 0
         socket.on_message, socket.on_end = partial(self._obey, socket), lambda ending: self._drop(socket)
         socket.send(self._status())
 
     def _drop(self, socket: Socket) -> None:
         for call in list(self._links[socket]):
             self._obey(socket, Close(call))
-        del self._links[socket]
+        del self._links[socket], self._drained[socket]
         socket.close()
 
     def _obey(self, socket: Socket, command: Command) -> None:
         jobs = self._links[socket]
         if isinstance(command, tuple):
             call, dispatch = command
-            check_dispatch(dispatch, self._card, self.role)
-            if self._health.stuck or (self._drains_until is not None and not dispatch.job.begun):
+            if self._refuses(dispatch):
                 socket.send([(call, Failed("unavailable", "This worker takes nothing new."))])
             else:
                 jobs[call], self._calls[dispatch.job.id] = dispatch.job.id, (socket, call)
                 self._tell_engine(self._role.submit, dispatch)
+        elif isinstance(command, Drained):
+            self._drained[socket] = command.generation
         elif command.call in jobs and isinstance(command, EndChoice):
             self._tell_engine(self._role.end_choice, jobs[command.call], command.choice)
         elif command.call in jobs:
             del self._calls[job_id := jobs.pop(command.call)]
             self._tell_engine(self._role.close, job_id)
+
+    def _refuses(self, dispatch: Dispatch) -> bool:
+        try:
+            check_dispatch(dispatch, self._card, self.role)
+        except ModelReplacedError:
+            return True
+        only_streams = self._drains_until is not None or self.paused
+        unable = self._health.stuck or self._changing or bool(self.state.released)
+        return unable or (only_streams and not dispatch.job.begun)
+
+    def _change_once_idle(self) -> None:
+        has_streams = self.role == "decode" and not self.state.released
+        awaited = has_streams and any(each < self.given.generation for each in self._drained.values())
+        if self._calls or self._health.stuck or awaited:
+            self.process.front.after(_CHANGE_POLL_SECONDS, self._change_once_idle)
+        else:
+            self._changing = True
+            self._tell_engine(self._change, self.given)
+
+    def _changed(self, state: AdminState, outcome: Outcome) -> None:
+        assert not outcome.refusal
+        self._changing = False
+        if not outcome.busy:
+            self.state, self._card = state, structs.replace(self._card, fingerprint=outcome.fingerprint)
+            self.process.world.tally["changed workers"] += 1
+            self._announce()
+        if self.paused:
+            self.process.front.after(_CHANGE_POLL_SECONDS, self._change_once_idle)
 
     def _relay(self, events: list[tuple[str, Event]], load: Load) -> None:
         self.load = load
@@ -144,9 +217,10 @@ class Worker:
     def _look_around(self) -> None:
         process = self.process
         self._missed_probes = self._missed_probes + 1 if process.engine.freezes else 0
-        self._health.observe(self._missed_probes, self.load.pages)
+        self._health.observe(self._missed_probes, self.load.pages, change_waits=self.paused and not self._calls)
         if self._health.crowded_out:
-            process.world.tally["exits for quarantine"] += self._drains_until is None
+            cause = "exits for a change" if self.paused else "exits for quarantine"
+            process.world.tally[cause] += self._drains_until is None
             self.drain()
         idle = not self._calls and not self.load.pages.in_use
         if self._health.hopeless or (self._drains_until and (idle or process.clock.now > self._drains_until)):
@@ -174,15 +248,20 @@ class Worker:
             id=self.process.name,
             role=self.role,
             revision="",
-            ready=self._drains_until is None and not self._health.stuck,
+            ready=self._drains_until is None and not (self._health.stuck or self.paused or self.state.released),
             stuck=self._health.stuck,
             load=self.load,
-            fingerprint=FINGERPRINT,
+            given=self.given,
+            state=self.state,
+            paused=self.paused,
+            fingerprint=self._card.fingerprint,
             context_tokens=shape.limits.context_tokens,
-            bootstrap_port=ROOM_PORT,
+            bootstrap_port=self.process.room_port,
             page_size=shape.limits.page_size,
             max_requests=shape.limits.requests,
             batch_tokens=shape.limits.batch_tokens,
-            root_hash=ROOT if shape.measured and shape.prefix_cache else b"",
+            root_hash=self._engine.scheduler.root_hash if shape.measured and shape.prefix_cache else b"",
             cache=news if news.stored or news.evicted else None,
+            adapters=self.adapters.listed,
+            slots=list(self.adapters.slots.held),
         )

@@ -7,9 +7,9 @@ from baton_sim.memory import Violation, WatchedPool
 from baton_sim.network import Socket
 from baton_sim.process import Process
 
-ORPHAN_SECONDS = 100.0  # for which a kernel goes on retransmitting what nobody waits for
-PROMPT_SECONDS = 1.5  # within which a dead writer's bytes land or are lost, if nothing was seen to hold them
-NOTICEABLE_SECONDS = 3.1  # of a WRITE's delay before its writer's death, or of silence on the room connection
+ORPHAN_SECONDS = 100.0  # for which a kernel or a proxy goes on sending TCP bytes that nobody waits for
+RDMA_SECONDS = 1.5  # within which a dead writer's packets land or are lost, since nothing sends them again
+LATE_SECONDS = 3.0  # a WRITE that takes longer is counted as late
 
 
 class Write:
@@ -39,6 +39,7 @@ class Write:
 
     def start(self, done: Callable[[bool], None]) -> None:
         self._done = done
+        self.source.world.writes_in_flight += 1
         self.source.at_death.append(self._orphan)
         self.target.at_death.append(self._lose_target)
         self.source.world.before_write(self)
@@ -51,6 +52,10 @@ class Write:
             self._gives_up = min(self._gives_up, self.source.clock.now + ORPHAN_SECONDS)
             self._tell(False, self.source.clock.now)
 
+    def hold_back(self, seconds: float) -> None:
+        """The network delays these bytes and no others, if they have yet to be sent."""
+        self._delay = seconds
+
     def _send(self) -> None:
         self._network.kernel.at(self._crossing() + self._delay, self._arrive)
 
@@ -62,13 +67,16 @@ class Write:
             self._lose_target(False)
         elif self.source.clock.now > self._gives_up:
             self._end()
-        elif self.target.shape.one_sided:
+        elif self.target.shape.transport == "nixl over rdma":  # which lands even while the target is frozen
             self._land()
         else:
             self.target.rooms.after(0, self._land)
 
     def _land(self) -> None:
         source, (source_pool, pool) = self.source, self._pools
+        if self.target.shape.transport == "tcp" and not self.socket.peer.open:
+            source.world.tally["writes that were shut out"] += 1  # with the room connection that the target has closed
+            return self._lose_target(False)
         for page, ticket in self._tickets.items():
             if pool.lent.get(page) != ticket:
                 raise Violation(f"{source.name} wrote to page {page} of {self.target.name}, which has it back")
@@ -76,16 +84,13 @@ class Write:
             if self._done and source.alive and source_pool.contents[ours] != content:
                 raise Violation(f"{source.name} changed page {ours % source.pool.pages} while a WRITE read it")
             pool.contents[theirs] = content
-        source.world.tally["late writes" if source.clock.now - self._began > NOTICEABLE_SECONDS else "writes"] += 1
+        source.world.tally["late writes" if source.clock.now - self._began > LATE_SECONDS else "writes"] += 1
         self._end()
         self._tell(True, self._crossing())
 
     def _orphan(self, power_lost: bool) -> None:
-        now = self.source.clock.now
-        silences = (end - start for start, end in self.socket.pauses if end > self._began)
-        noticeable = max([now - self._began, *silences]) > NOTICEABLE_SECONDS
-        last = now if power_lost else now + ORPHAN_SECONDS if noticeable else now + PROMPT_SECONDS
-        self._gives_up = min(self._gives_up, last)
+        seconds = RDMA_SECONDS if self.source.shape.transport == "nixl over rdma" else ORPHAN_SECONDS
+        self._gives_up = min(self._gives_up, self.source.clock.now + (0 if power_lost else seconds))
 
     def _lose_target(self, power_lost: bool) -> None:
         self._end()
@@ -94,6 +99,7 @@ class Write:
     def _end(self) -> None:
         if self._on_its_way:
             self._on_its_way = False
+            self.source.world.writes_in_flight -= 1
             self.source.at_death = [each for each in self.source.at_death if each != self._orphan]
             self.target.at_death = [each for each in self.target.at_death if each != self._lose_target]
 

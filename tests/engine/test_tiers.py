@@ -150,9 +150,9 @@ def test_a_long_load_is_read_in_bounded_batches(runner, tier, model, monkeypatch
 
 def test_a_tier_that_was_slow_is_not_read_until_a_minute_has_passed(runner, tier, monkeypatch):
     monkeypatch.setattr(GatedTier, "measured", HostTier.measured)
-    tier.measured(1, 1e6, tiers.time.monotonic())
+    tier.measured(1, 1e6, tiers.active_time())
     assert Tiered(runner, tier).answer(PROMPT)[0] == 0
-    tier.measured(1, 1e6, tiers.time.monotonic() - 61)
+    tier.measured(1, 1e6, tiers.active_time() - 61)
     assert Tiered(runner, tier).answer(PROMPT)[0] == 256
 
 

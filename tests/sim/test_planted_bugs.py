@@ -1,22 +1,34 @@
 """Each bug is an edit to the source of one real function. The simulator must catch it within the seeds that CI runs."""
 
 import inspect
+import random
 import sys
 import textwrap
 
 import pytest
 
+from baton.api.caller import CallerBackend
+from baton.engine.adapters.slots import SlotGate
 from baton.engine.pages import PagePool
+from baton.engine.scheduler import Scheduler
+from baton.engine.tiers.filling import BehindLoads, Filling
+from baton.engine.tiers.writer import Writer
 from baton.transfer.guest import RoomGuest
 from baton.transfer.host import RoomHost
+from baton.worker.adapters import AdaptedRole
+from baton.worker.health import Health
+from baton.worker.paged_holder import PagedHolder
+from baton.worker.steward import Steward
 from baton_decode.role import DecodeRole
 from baton_prefill.role import PrefillRole
 from baton_router.dispatcher import Dispatcher
+from baton_sim.scenario import draw_scenario
 from baton_sim.trial import TrialFailed, run_trial
 from tests.sim.test_trials import SEEDS
 
 LATE_WRITE = "wrote to page .* which has it back"
 WRONG_KV = "a step reads page|while a WRITE read it"
+FOREIGN_KV = "reads KV of Origin"
 
 BUGS = {
     "decode frees pages on a timer": (
@@ -29,6 +41,12 @@ BUGS = {
         RoomGuest.host_gone,
         "max(now + SETTLE_SECONDS, visit.stragglers_until)",
         "now + SETTLE_SECONDS",
+        LATE_WRITE,
+    ),
+    "decode waits for a dead prefill's kernel only after a sign of trouble": (
+        RoomGuest.host_gone,
+        " or self._retransmits",
+        "",
         LATE_WRITE,
     ),
     "prefill acknowledges an abort with a WRITE in flight": (
@@ -83,10 +101,71 @@ BUGS = {
     ),
     "the router forgets a lost worker's requests": (
         Dispatcher._retry,
-        "self._waiting[request] = None",
+        "self._enqueue(request)",
         "pass",
         "never ended",
     ),
+    "a tier keeps a copy of pages that were reused meanwhile": (
+        Writer._copy,
+        "not any(node.evicted for node in nodes)",
+        "True",
+        WRONG_KV,
+    ),
+    "a load that was given up goes on writing": (
+        Filling.settle,
+        "self.load.cancel()",
+        "pass",
+        "a load writes to pages",
+    ),
+    "a step that ran ahead of a late layer counts": (
+        BehindLoads.before_layer,
+        "segment.void = True",
+        "continue",
+        WRONG_KV,
+    ),
+    "a page's name leaves out the adapter": (Scheduler.add, ", job.adapter)", ")", FOREIGN_KV),
+    "prefixes are not salted with the API key": (CallerBackend.generate, "if self._salt:", "if False:", FOREIGN_KV),
+    "more adapters run than there are slots": (
+        SlotGate.holds_back,
+        "len(self._busy) < self._slots",
+        "len(self._busy) <= self._slots",
+        "AssertionError",
+    ),
+    "a job does not keep an adapter that leaves the list": (
+        AdaptedRole.find,
+        "self._held.values()",
+        "self._library.by_digest.values()",
+        "StopIteration",
+    ),
+    "new weights keep the old ones' page names": (PagedHolder.serve, "scheduler.root_hash = root", "pass", FOREIGN_KV),
+    "a released pool still counts its pages as cached": (PagedHolder.change, "self.flush()", "pass", WRONG_KV),
+    "memory is released with pages in quarantine": (
+        Steward.do,
+        "self._holder.idle",
+        "not self._holder._engine.scheduler._live",
+        f"{LATE_WRITE}|is not clean",
+    ),
+    "a worker waits for ever to change, with a page in quarantine for good": (
+        Health.observe,
+        "0 if change_waits else ",
+        "",
+        "never takes the change",
+    ),
+}
+
+
+def over_nixls_tcp(scenario):
+    return scenario.shapes["decode"][0].transport == "nixl over tcp" and scenario.shapes["prefill"]
+
+
+# To save time, a rare bug is looked for only in the seeds that have its feature.
+NEEDS = {
+    RoomGuest._quarantine: over_nixls_tcp,
+    RoomGuest.host_gone: over_nixls_tcp,
+    Writer._copy: lambda scenario: scenario.shapes["decode"][0].shared_tier,
+    AdaptedRole.find: lambda scenario: any(change.name for change in scenario.changes),
+    Health.observe: lambda scenario: scenario.changes,
+    Steward.do: lambda scenario: scenario.changes,
 }
 
 
@@ -100,7 +179,8 @@ def test_the_simulator_catches_it_and_names_a_seed_that_replays(monkeypatch, fun
 
     with pytest.raises(TrialFailed, match=complaint) as first:
         for seed in range(SEEDS):
-            run_trial(seed)
+            if NEEDS.get(function, bool)(draw_scenario(random.Random(seed))):
+                run_trial(seed)
     with pytest.raises(TrialFailed) as again:
         run_trial(first.value.seed)
 

@@ -3,7 +3,15 @@ import subprocess
 import sys
 from collections import Counter
 
-from baton_sim.faults import KINDS
+from baton.core.job import Job
+from baton.core.layout import KVLayout
+from baton.core.pace import Pace
+from baton.engine.scheduler import Limits
+from baton_router.placement import Policy
+from baton_sim.client import Habits
+from baton_sim.faults import KINDS, Fault, Incident
+from baton_sim.process import FINGERPRINT, Shape
+from baton_sim.scenario import PATIENT_SECONDS, Arrival, Scenario
 from baton_sim.trial import run_trial
 
 SEEDS = 500
@@ -13,15 +21,25 @@ def test_every_promise_holds_through_every_kind_of_fault():
     tally = sum(map(run_trial, range(SEEDS)), Counter())
 
     happenings = ["committed rooms", "quarantined rooms", "pinned rooms", "late writes", "exits for quarantine"]
+    happenings += ["exits for a change", "writes that were shut out"]
     happenings += ["retractions", "requests: left", "requests: overloaded", "requests: unavailable"]
     happenings += [f"resumed: {cause}" for cause in ["lost", "transfer", "drain", "refused", "slow_reader"]]
+    happenings += ["loads: host", "loads: redis", "loads given up", "layers behind a load", "void steps"]
+    happenings += ["tier failures", "filled slots", "changed workers", "requests made anew"]
+    happenings += [f"change: {kind}" for kind in ["release", "resume", "update weights", "replace an adapter"]]
     happenings += [f"fault: {kind}" for kind in KINDS]
     assert [name for name in happenings if tally[name] < 5] == []
     assert tally["requests: finished"] > 3 * SEEDS
 
 
 def test_a_partition_that_heals_slowly_is_not_held_against_a_request():
-    tally = run_trial(66573)
+    layout = KVLayout(layers=1, kv_heads=1, head_size=1, page_size=2, dtype="float32")
+    shapes = [Shape(layout=layout, pages=64, limits=Limits(2, 32, 16, 8), pace=Pace(0.01, 0.001), prefix_cache=False)]
+    job = Job(id="0", fingerprint=FINGERPRINT, prompt=[1, 2, 3, 4, 5], max_tokens=2)
+    cuts = [Incident(0, True, [Fault("cut the pair", True, 0, 6)])] * 4  # each waits for the next attempt's WRITE
+    roles, arrivals = {"prefill": shapes, "decode": shapes}, [Arrival(1, job, Habits())]
+    tally = run_trial(0, scenario=Scenario(roles, Policy(always=True), PATIENT_SECONDS, arrivals, cuts, {}, []))
+    assert tally["fault: cut the pair"] == 4 and tally["requests: finished"] == 1
     assert tally["resumed: transfer"] > 3 and not tally["requests: worker_lost"]
 
 

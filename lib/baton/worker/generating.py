@@ -33,6 +33,7 @@ from baton.worker.channel import AdapterReport, CloseRooms, Command, EndChoice, 
 from baton.worker.embedding import EmbeddingRole
 from baton.worker.keeper import Keeper
 from baton.worker.membership import join_pool
+from baton.worker.paged_holder import PagedHolder
 from baton.worker.ranks.chunks import RankChunks
 from baton.worker.ranks.leader import Ranks
 from baton.worker.role import MakeRole, Role, Seat
@@ -42,7 +43,7 @@ from baton.worker.uplink import Uplink, crash
 from baton.worker.vocabulary import grammar_tokenizer
 
 
-class Generating:
+class Generating(PagedHolder):
     def __init__(
         self, settings: WorkerSettings, checkpoint: Checkpoint, token: str | None, name: RoleName, front: Uplink
     ) -> None:
@@ -51,6 +52,7 @@ class Generating:
         self._loader, self._ranks = Loader(settings, checkpoint, Group(0, settings.tensor_parallel)), Ranks()
         start_ranks = partial(self._ranks.start, settings, name == "decode" if token else None, front.give_up)
         self._card, self._runner = start(settings, self._loader, start_ranks)
+        self._layout = self._runner.layout
 
     def take_role(self, make_role: MakeRole) -> None:
         settings, card, runner, ranks, token = self._settings, self._card, self._runner, self._ranks, self._token
@@ -65,7 +67,7 @@ class Generating:
         self._role: TimedRole = self._with_timing(TieredRole(role, self._tiers) if self._tiers else role)
         transport, scheduler = " or ".join(membership.transport.names) if membership else None, engine.scheduler
         self.started = Started(
-            card, transport, bootstrap_port, scheduler.limits, scheduler.pace.step_seconds, self._root
+            card, transport, bootstrap_port, scheduler.limits, scheduler.pace.step_seconds, self.reported_root
         )
 
     def run(self) -> NoReturn:
@@ -92,10 +94,6 @@ class Generating:
     # As a Holder
 
     @property
-    def idle(self) -> bool:
-        return self._engine.scheduler.idle
-
-    @property
     def released(self) -> tuple[Tag, ...]:
         return self._keeper.released
 
@@ -106,10 +104,11 @@ class Generating:
     def check_successor(self, checkpoint: Checkpoint) -> None:
         self._loader.check_successor(checkpoint)
 
-    def change(self, released: tuple[Tag, ...], checkpoint: Checkpoint | None, source: str) -> None:
-        self._at_seats(lambda seat: seat.leave())
-        if "kv_cache" in released:
-            self.flush()
+    def flush(self) -> int:
+        self._runner.eyes.forget()
+        return super().flush()
+
+    def _change_memory(self, released: tuple[Tag, ...], checkpoint: Checkpoint | None, source: str) -> None:
         self._ranks.change(released, checkpoint, source)
         try:
             self._keeper.change(released, checkpoint)
@@ -119,25 +118,13 @@ class Generating:
             raise
         self._ranks.endpoints()
 
-    def serve(self, fingerprint: str) -> bytes:
-        scheduler = self._engine.scheduler
-        if (root := root_hash(fingerprint, self._runner.layout)) != scheduler.root_hash:
-            self.flush()
-            scheduler.root_hash = root
-        if self._membership and not self.released:
+    def _leave_peers(self) -> None:
+        self._at_seats(lambda seat: seat.leave())
+
+    def _rejoin_peers(self, fingerprint: str) -> None:
+        if self._membership:
             identity = structs.replace(self._membership.identity, fingerprint=fingerprint)
             self._at_seats(lambda seat: seat.rejoin(identity))
-        return self._root
-
-    def flush(self) -> int:
-        self._runner.eyes.forget()
-        pages = self._engine.scheduler.pool.flush()
-        self._engine.publish()
-        return pages
-
-    @property
-    def _root(self) -> bytes:
-        return self._engine.scheduler.root_hash if self._settings.prefix_cache else b""
 
     def _at_seats(self, act: Callable[[Seat], Coroutine[Any, Any, None]]) -> None:
         if membership := self._membership:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
-from baton.core.clock import active_time
 from baton.engine.tiers.tier import ChunkMemory, Tier
 from baton.store.chunks import StoreError
 
@@ -23,10 +22,11 @@ class Piece:
 class Load:
     """A tier is read into its own memory. Pages are written only under the lock, so `cancel` never waits for I/O."""
 
-    def __init__(self, pieces: list[Piece], layers: int, memory: ChunkMemory) -> None:
+    def __init__(self, pieces: list[Piece], layers: int, memory: ChunkMemory, clock: Callable[[], float]) -> None:
         self.pieces = pieces
         self._layers = layers
         self._memory = memory
+        self._clock = clock
         self._writing = threading.Lock()  # apart from the next, since a write may wait for ranks that wait for a step
         self._progress = threading.Condition()
         self._landed = 0  # layers
@@ -36,11 +36,11 @@ class Load:
     def complete(self) -> bool:
         return self._landed == self._layers
 
-    def run(self, lead: float, nearly_done: Callable[[], None]) -> None:
-        """`nearly_done` is called at most once, when the rest should take under `lead` seconds."""
+    def land_layers(self, lead: float, nearly_done: Callable[[], None]) -> Iterator[None]:
+        """It yields after each. `nearly_done` is called at most once, when the rest should take under `lead` s."""
         try:
             with ExitStack() as readers:
-                self._read(readers, lead, nearly_done)
+                yield from self._read(readers, lead, nearly_done)
         finally:
             self.cancel()
 
@@ -55,12 +55,12 @@ class Load:
             self._stopped = True
             self._progress.notify_all()
 
-    def _read(self, readers: ExitStack, lead: float, nearly_done: Callable[[], None]) -> None:
+    def _read(self, readers: ExitStack, lead: float, nearly_done: Callable[[], None]) -> Iterator[None]:
         sources = [
             (tier, pieces, readers.enter_context(closing(tier.layers([piece.name for piece in pieces]))))
             for tier, pieces in self._batches()
         ]
-        began = active_time()
+        began = self._clock()
         for layer in range(self._layers):
             for tier, pieces, source in sources:
                 if not self._land(layer, tier, pieces, source.__next__):
@@ -68,9 +68,10 @@ class Load:
             with self._progress:
                 self._landed += 1
                 self._progress.notify_all()
-            if 0 < (active_time() - began) / self._landed * (self._layers - self._landed) < lead:
+            if 0 < (self._clock() - began) / self._landed * (self._layers - self._landed) < lead:
                 lead = 0
                 nearly_done()
+            yield
 
     def _batches(self) -> Iterator[tuple[Tier, list[Piece]]]:
         for tier in dict.fromkeys(piece.tier for piece in self.pieces):
@@ -78,15 +79,15 @@ class Load:
             yield from ((tier, own[at : at + CHUNKS_AT_ONCE]) for at in range(0, len(own), CHUNKS_AT_ONCE))
 
     def _land(self, layer: int, tier: Tier, pieces: list[Piece], read: Callable[[], list[memoryview]]) -> bool:
-        began = active_time()
+        began = self._clock()
         try:
             blocks = [] if self._stopped else read()
         except StoreError as error:
-            tier.failed(error, active_time())
+            tier.failed(error, self._clock())
             return False
         with self._writing:
             if self._stopped:
                 return False
             self._memory.scatter(layer, [(b, p.skipped, p.pages) for b, p in zip(blocks, pieces, strict=True)])
-        tier.measured(sum(map(len, blocks)), (now := active_time()) - began, now)
+        tier.measured(sum(map(len, blocks)), (now := self._clock()) - began, now)
         return True

@@ -27,7 +27,6 @@ from baton.store.chunks import StoreError
 LOADERS = 2  # for each tier, so that one that hangs holds up no other
 MAX_ERRANDS = 1024  # of lookups, and of loads, that wait for a thread
 PATIENCE_SECONDS = 1.5  # with a lookup, and with a load beyond the time that computing would have taken
-_LEAST_OVERLAPPED_TOKENS = 16  # fewer are not worth the extra step that the last token then takes
 _REPORT_SECONDS = 0.1
 _LOOKUP = "lookup"
 
@@ -53,14 +52,23 @@ class Changes:
 
 
 class Tiers:
+    least_overlapped_tokens = 16  # fewer are not worth the extra step that the last token then takes
+
     def __init__(
-        self, engine: Engine, layout: KVLayout, memory: ChunkMemory, tiers: list[Tier], changes: Changes
+        self,
+        engine: Engine,
+        layout: KVLayout,
+        memory: ChunkMemory,
+        tiers: list[Tier],
+        changes: Changes,
+        pages_per_chunk: int | None = None,
+        clock: Callable[[], float] = active_time,
     ) -> None:
         """The fastest tier comes first, and at most the last is remote."""
         self._engine, self._scheduler, self._layout, self._memory = engine, engine.scheduler, layout, memory
         self.loaded: Callable[[Sequence, float, str, int], None] | None = None  # since when, whence, how many tokens
         self._tiers, self._changes = tiers, changes
-        self._size = chunk_pages(layout.page_size)
+        self._size, self._clock = pages_per_chunk or chunk_pages(layout.page_size), clock
         self._writers = [Writer(tier, memory, self._size, changes.any.set) for tier in tiers]
         self._finds: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._loads = {tier: queue.SimpleQueue[Callable[[], None]]() for tier in tiers}
@@ -85,7 +93,7 @@ class Tiers:
         pays = self._chunk_seconds(tier) < self._size * self._layout.page_size * token_seconds
         if pays and not all(map(self._scheduler.pool.has, names)):  # all are asked for: the pool may yet lose some
             sequence.waits.add(_LOOKUP)
-            lookup = self._lookups[sequence.job.id] = _Lookup(sequence, active_time() + PATIENCE_SECONDS)
+            lookup = self._lookups[sequence.job.id] = _Lookup(sequence, self._clock() + PATIENCE_SECONDS)
             self._finds.put(partial(self._find, tier, names, lookup))
             self._changes.any.set()
 
@@ -116,10 +124,10 @@ class Tiers:
             if not sequence.ended:
                 then()
 
-        load, began = Load(pieces, self._layout.layers, self._memory), time.monotonic()
-        deadline = active_time() + PATIENCE_SECONDS + len(pieces) * self._size * page_size * token_seconds
+        load, began = self._new_load(pieces), time.monotonic()
+        deadline = self._clock() + PATIENCE_SECONDS + len(pieces) * self._size * page_size * token_seconds
         filling = self._fillings[sequence.job.id] = Filling(self._scheduler, sequence, load, deadline, settled)
-        overlaps = rest >= _LEAST_OVERLAPPED_TOKENS and not sequence.remote and not sequence.rows_to_score
+        overlaps = rest >= self.least_overlapped_tokens and not sequence.remote and not sequence.rows_to_score
         lead = overlaps * min(rest, self._scheduler.limits.batch_tokens) * token_seconds
         loads.put(partial(self._load, filling, lead))
         self._changes.any.set()
@@ -139,6 +147,9 @@ class Tiers:
         if filling := self._fillings.get(job_id):
             filling.settle()
 
+    def _new_load(self, pieces: list[Piece]) -> Load:
+        return Load(pieces, self._layout.layers, self._memory, self._clock)
+
     def _hashes(self, sequence: Sequence) -> list[bytes]:
         return sequence.page_hashes(len(sequence.tokens), self._layout.page_size)
 
@@ -154,7 +165,7 @@ class Tiers:
         return stocks
 
     def _chunk_seconds(self, tier: Tier) -> float:
-        return self._size * self._layout.page_bytes * tier.seconds_per_byte(active_time())
+        return self._size * self._layout.page_bytes * tier.seconds_per_byte(self._clock())
 
     def _slowest(self, pieces: list[Piece]) -> Tier:
         return max((piece.tier for piece in pieces), key=self._tiers.index)
@@ -172,7 +183,7 @@ class Tiers:
             lookup.sequence.waits.remove(_LOOKUP)
 
     def _expire(self) -> None:
-        now = active_time()
+        now = self._clock()
         for lookup in [each for each in self._lookups.values() if each.deadline < now]:
             self._tiers[-1].failed("a lookup took too long", now)
             self._tiers[-1].rest(now)
@@ -192,11 +203,12 @@ class Tiers:
             if tier.available and lookup.sequence.job.id in self._lookups:
                 found = frozenset(compress(names, tier.find(names)))
         except StoreError as error:
-            tier.failed(error, active_time())
+            tier.failed(error, self._clock())
         self._engine.call_soon(self._end_lookup, lookup, found)
 
     def _load(self, filling: Filling, lead: float) -> None:
-        filling.load.run(lead, partial(self._engine.call_soon, filling.run_ahead))
+        for _ in filling.load.land_layers(lead, partial(self._engine.call_soon, filling.run_ahead)):
+            pass
         self._engine.call_soon(filling.settle)
 
     def _keep_house(self, report: Report) -> NoReturn:

@@ -31,17 +31,25 @@ class Writer:
                 del self._queued[next(iter(self._queued))]
             self._arrived.notify()
 
+    @property
+    def backlog(self) -> int:
+        return len(self._queued)
+
     def run(self) -> NoReturn:
         while True:
-            with self._arrived:
-                any_queued = self._arrived.wait_for(self._queued.__len__, TIDY_SECONDS)
-                work = partial(self.write, self._queued.pop(next(iter(self._queued)))) if any_queued else None
-            try:
-                if self._tier.available:
-                    (work or self._tier.tidy)()
-            except StoreError as error:
-                self._tier.failed(error, active_time())
-            self._changed()
+            self.write_next(TIDY_SECONDS)
+
+    def write_next(self, seconds: float) -> None:
+        """Write the oldest prefix, or tidy the tier if none comes within that time."""
+        with self._arrived:
+            any_queued = self._arrived.wait_for(self._queued.__len__, seconds)
+            work = partial(self.write, self._queued.pop(next(iter(self._queued)))) if any_queued else None
+        try:
+            if self._tier.available:
+                (work or self._tier.tidy)()
+        except StoreError as error:
+            self._tier.failed(error, active_time())
+        self._changed()
 
     def write(self, path: list[Node]) -> None:
         """A prefix that is longer than the tier must not push out its own start."""

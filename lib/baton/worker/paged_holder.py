@@ -1,0 +1,63 @@
+"""The order in which a change of weights or memory treats an engine's pages and peers. It needs no tensor."""
+
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING
+
+from baton.core.admin import Tag
+from baton.core.hashing import root_hash
+from baton.core.layout import KVLayout
+from baton.engine.loop import Engine
+
+if TYPE_CHECKING:
+    from baton.store.checkpoint import Checkpoint
+
+
+class PagedHolder(ABC):
+    """Most of a Holder. A subclass has the memory and the sockets."""
+
+    _engine: Engine
+    _layout: KVLayout
+
+    @property
+    def idle(self) -> bool:
+        return self._engine.scheduler.idle
+
+    @property
+    @abstractmethod
+    def released(self) -> tuple[Tag, ...]: ...
+
+    def change(self, released: tuple[Tag, ...], checkpoint: "Checkpoint | None", source: str) -> None:
+        self._leave_peers()
+        if "kv_cache" in released:
+            self.flush()
+        self._change_memory(released, checkpoint, source)
+
+    def serve(self, fingerprint: str) -> bytes:
+        scheduler = self._engine.scheduler
+        if (root := root_hash(fingerprint, self._layout)) != scheduler.root_hash:
+            self.flush()
+            scheduler.root_hash = root
+        if not self.released:
+            self._rejoin_peers(fingerprint)
+        return self.reported_root
+
+    def flush(self) -> int:
+        pages = self._engine.scheduler.pool.flush()
+        self._engine.publish()
+        return pages
+
+    @property
+    def reported_root(self) -> bytes:
+        """The root of its pages' names, or nothing if it caches none."""
+        scheduler = self._engine.scheduler
+        return scheduler.root_hash if scheduler.pool.prefix_cache else b""
+
+    @abstractmethod
+    def _leave_peers(self) -> None:
+        """Hang up, so that no peer keeps the address of a pool that is about to go."""
+
+    @abstractmethod
+    def _rejoin_peers(self, fingerprint: str) -> None: ...
+
+    @abstractmethod
+    def _change_memory(self, released: tuple[Tag, ...], checkpoint: "Checkpoint | None", source: str) -> None: ...
