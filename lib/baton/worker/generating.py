@@ -73,6 +73,8 @@ class Generating(PagedHolder):
     def run(self) -> NoReturn:
         if self._tiers:
             self._tiers.start(lambda *news: self._front.send(TierReport(*news)))
+        if self._name == "decode":
+            self._grammars.index_vocabulary()  # while the front loads its own tokenizer
         self._engine.run(self._role)
 
     def call_soon(self, function: Callable[..., object], *arguments: object) -> None:
@@ -140,7 +142,7 @@ class Generating(PagedHolder):
         scheduler = Scheduler(pool, limits, root_hash(card.fingerprint, layout))
         scheduler.pace = first_pace(steps, layout.page_size, min(batch_tokens, card.context_tokens))
         engine = Engine(scheduler, steps, front.report, overlap=runner.pool.is_cuda)
-        scheduler.guides = Grammars(engine, partial(grammar_tokenizer, card), card.vocab_size)
+        scheduler.guides = self._grammars = Grammars(engine, partial(grammar_tokenizer, card), card.vocab_size)
         return engine
 
     def _with_timing(self, role: Role) -> TimedRole:
