@@ -73,6 +73,8 @@ def draw_scenario(rng: random.Random) -> Scenario:
         for each in arrivals:
             each.job.cache_salt = rng.choice(["", "", "own"])
     kinds: list[Kind] = rng.sample(["kill", "drain", *KINDS], rng.randint(1, 4))
+    if common.transport == "nixl over tcp" and rng.random() < 0.25:
+        kinds.append("hold back a write, and kill its writer")  # which is most dangerous there
     incidents = [
         Incident(rng.random() ** 2 * seconds, rng.random() < 0.6, _faults(kinds, rng))
         for _ in range(rng.choice([1, 1, 2, 3]))
