@@ -99,7 +99,7 @@ async def test_each_prompt_of_a_batch_has_its_own_fields(backend, http):
     assert [reply["text"] for reply in replies] == ["Hello", "Hello", "Hello there.", "Hello there."]
     assert ["output_token_logprobs" in info for info in infos] == [False, False, True, False]
     first, second, third = sorted(backend.jobs, key=lambda job: job.prompt)
-    assert (first.sampling.temperature, third.sampling.seed, third.sampling.top_k, second.priority) == (0, 4, 3, 3)
+    assert (first.sampling.temperature, third.sampling.seed, third.sampling.top_k, second.priority) == (0, 4, 3, -3)
     assert (first.cache_salt, second.cache_salt) == ("x", "") and third.cache_salt not in ("", "x", "y")
     assert (first.processor, second.processor, third.processor) == (None, None, Processor("count_up"))
 
@@ -115,7 +115,18 @@ async def test_a_list_comes_back_for_a_batch_of_one_and_for_several_choices(http
 
 async def test_numbers_are_read_as_json_has_them(backend, http):
     await post(http, ASK | {"sampling_params": {"logit_bias": {"7": 2}, "max_new_tokens": 2.0}, "priority": [3.0]})
-    assert (backend.jobs[0].sampling.logit_bias, backend.jobs[0].max_tokens, backend.jobs[0].priority) == ({7: 2}, 2, 3)
+    assert (backend.jobs[0].sampling.logit_bias, backend.jobs[0].max_tokens, backend.jobs[0].priority) == (
+        {7: 2},
+        2,
+        -3,
+    )
+
+
+async def test_a_higher_priority_is_admitted_sooner_as_in_sglang(http, backend):
+    priorities = [2**63 - 1, 1, None, -1, -(2**63)]
+    await post(http, {"text": ["a"] * len(priorities), "priority": priorities})
+    await post(http, {"text": "a", "sampling_params": {"priority": 2}})
+    assert [job.priority for job in backend.jobs] == [1 - 2**63, -1, 0, 1, 2**63 - 1, -2]  # a job's lower goes first
 
 
 async def test_a_null_limit_is_no_limit(backend, http):

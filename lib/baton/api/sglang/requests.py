@@ -112,8 +112,8 @@ class Item:
         job.cache_salt = self.cache_salt or job.cache_salt
         if self.extra_key:
             job.cache_salt = hashlib.sha256(json.dumps([job.cache_salt, self.extra_key]).encode()).hexdigest()
-        if self.priority is not None:
-            job.priority = self.priority
+        # SGLang admits the higher first, and a job the lower. The lowest 64-bit integer has no negative.
+        job.priority = -max(job.priority if self.priority is None else self.priority, 1 - 2**63)
         if self.return_logprob:
             job.logprobs, job.scored_from = self.top_logprobs_num, self._scored_from(len(prompt))
         if self.return_hidden_states and not 0 < len(job.choices) * job.max_tokens <= MAX_HIDDEN_STATES:
