@@ -1,4 +1,4 @@
-"""Tokenizers and templates, saved in each way that transformers loads, against transformers."""
+"""Tokenizers and templates, saved in each way that transformers loads, against transformers on tokenizer.json."""
 
 import itertools
 import json
@@ -6,7 +6,6 @@ import random
 
 import pytest
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, processors
-from transformers import AutoTokenizer
 
 from baton.api.answer import Answer, Task
 from baton.api.echo import prompt_positions
@@ -16,14 +15,16 @@ from baton.api.text import Detokenizer, StopStrings
 from baton.core.errors import BatonError, RequestError
 from baton.core.job import Admitted, Score, Tokens
 from tests.api.scripted import ScriptedBackend, card_of, chat_prompt, model_of
+from tests.support.tokenizing import reference_tokenizer
 
 TEXTS = [
     "Hello the world, it's 2024!",
     "  a\n\n1.  12345 cafe\u0301 🦩 鬱\r\n",
     "<s>the<|im_start|> the</s> a <|endoftext|>b <new> c<other> d",
 ]
-MESSAGES = [{"role": "system", "content": "a < b & café"}, {"role": "user", "content": TEXTS[2]}]
+MESSAGES = [{"role": "system", "content": "a < b & café"}, {"role": "user", "content": TEXTS[1] + "<b> ~^0"}]
 TEMPLATE = "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content }}{{ eos_token }}{% endfor %}"
+TEXTS_ONLY = "{% for m in messages %}{{ m.content }}{% endfor %}"
 RICH_TEMPLATE = """\
 {% set state = namespace(count=0) %}
 {% for message in messages %}
@@ -82,7 +83,7 @@ def without_tokenizer_json(files):
 
 
 def assert_same_ids(folder):
-    ours, theirs = ServedModel(card_of(folder, end_tokens=[])), AutoTokenizer.from_pretrained(folder)
+    ours, theirs = ServedModel(card_of(folder, end_tokens=[])), reference_tokenizer(folder)
     for text in TEXTS:
         assert ours.encode_text(text) == theirs(text).input_ids
     assert chat_prompt(ours, MESSAGES) == theirs.apply_chat_template(MESSAGES, add_generation_prompt=True).input_ids
@@ -91,6 +92,18 @@ def assert_same_ids(folder):
 
 def test_real_tokenizer(smollm):
     assert_same_ids(smollm)
+    assert len(model_of(smollm).encode_text("\n\n1.")) == 3
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen2"])
+@pytest.mark.parametrize("name", ["GPT2Tokenizer", "Qwen2Tokenizer", "LlamaTokenizerFast"])
+@pytest.mark.parametrize("family", ["byte_level", "sentencepiece"])
+def test_tokenizer_json_wins_over_any_class(request, tmp_path, family, name, model_type):
+    edits = {CONFIG: {"tokenizer_class": name, "add_prefix_space": True}, "config.json": {"model_type": model_type}}
+    model = ServedModel(card_of(save(tmp_path, request.getfixturevalue(family), edits)))
+    trained_with = Tokenizer.from_file(str(tmp_path / TOKENIZER))
+    for text in TEXTS:
+        assert model.encode_text(text) == trained_with.encode(text).ids
 
 
 PLAIN_CLASS = {"tokenizer_class": "PreTrainedTokenizerFast"}
@@ -114,7 +127,9 @@ EDITS = {
         CONFIG: PLAIN_CLASS | {"added_tokens_decoder": {"2000": {"content": "<new>"}}}
     },
     "special in the config": {CONFIG: {"additional_special_tokens": ["<other>"], "pad_token": "<new>"}},
-    "named extras": {CONFIG: {"extra_special_tokens": {"image_token": "<new>"}, "chat_template": "{{ image_token }}"}},
+    "named extras": {
+        CONFIG: {"extra_special_tokens": {"image_token": "<new>"}, "chat_template": "{{ image_token }}" + TEMPLATE}
+    },
     "added_tokens.json": {CONFIG: OLD_LAYOUT, "added_tokens.json": {"<other>": 2001, "<new>": 2000}},
     "special_tokens_map.json": {CONFIG: OLD_LAYOUT, "special_tokens_map.json": {"eos_token": {"content": "<new>"}}},
     "outdated special_tokens_map.json": {"special_tokens_map.json": {"eos_token": "<new>"}},
@@ -129,7 +144,7 @@ def test_byte_level_settings(tmp_path, byte_level, name):
     assert_same_ids(save(tmp_path, byte_level, EDITS[name]))
 
 
-@pytest.mark.parametrize("name", ["qwen2", "add_bos_token", "added_tokens.json", "template file"])
+@pytest.mark.parametrize("name", ["qwen2", "add_bos_token", "add_prefix_space", "added_tokens.json", "template file"])
 def test_vocabulary_and_merges_alone(tmp_path, byte_level, name):
     assert_same_ids(save(tmp_path, without_tokenizer_json(byte_level), EDITS[name]))
 
@@ -175,9 +190,10 @@ def test_where_else_a_template_may_be(tmp_path, byte_level):
     base = ServedModel(card_of(tmp_path))
     with pytest.raises(RequestError, match=r"chat_template\.jinja"):
         chat_prompt(base, MESSAGES)
-    save(tmp_path, {"chat_template.json": {"chat_template": "theirs"}})
-    assert chat_prompt(ServedModel(card_of(tmp_path)), MESSAGES) == base.encode_text("theirs")
-    assert chat_prompt(ServedModel(card_of(tmp_path, chat_template="mine")), MESSAGES) == base.encode_text("mine")
+    save(tmp_path, {"chat_template.json": {"chat_template": "theirs" + TEXTS_ONLY}})
+    theirs, mine = ServedModel(card_of(tmp_path)), ServedModel(card_of(tmp_path, chat_template="mine" + TEXTS_ONLY))
+    assert base.decode(chat_prompt(theirs, MESSAGES)).startswith("theirs")
+    assert base.decode(chat_prompt(mine, MESSAGES)).startswith("mine")
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,12 @@
 """Fields that shape a prompt, and the tokenizer's own routes, against transformers."""
 
 import pytest
-from transformers import AutoTokenizer
 
 from baton.api.model import ServedModel
 from baton.api.tokenizer_routes import MAX_TOKENS
 from tests.api.replies import ask
 from tests.api.scripted import CONTEXT, VOCAB, card_of
+from tests.support.tokenizing import reference_tokenizer
 
 TURNS = [{"role": "user", "content": "Count"}, {"role": "assistant", "content": "One, two, "}]
 TRIMMING = "{{ mood }}{% for m in messages %}[{{ m.content | trim }}]{% endfor %}{{ '>' if add_generation_prompt }}"
@@ -14,7 +14,7 @@ TRIMMING = "{{ mood }}{% for m in messages %}[{{ m.content | trim }}]{% endfor %
 
 @pytest.fixture(scope="module")
 def reference(smollm):
-    return AutoTokenizer.from_pretrained(smollm)
+    return reference_tokenizer(smollm)
 
 
 @pytest.fixture
@@ -60,11 +60,11 @@ async def test_a_message_that_the_template_drops_cannot_be_continued(post, backe
 
 
 async def test_add_special_tokens(client, backend, smollm):
-    card = card_of(smollm, chat_template="Hi")
+    card = card_of(smollm, chat_template="{{ messages[0].content }}")
     del card.files["tokenizer.json"]
     card.files["tokenizer_config.json"] = card.files["tokenizer_config.json"].replace("{", '{"add_bos_token": true,', 1)
     backend.served = ServedModel(card)
-    for route, by_default in [({"prompt": "Hi"}, True), ({"messages": TURNS}, False)]:
+    for route, by_default in [({"prompt": "Hi"}, True), ({"messages": [{"role": "user", "content": "Hi"}]}, False)]:
         for asked, added in [(None, by_default), (True, True), (False, False)]:
             await ask(client, add_special_tokens=asked, **route)
             assert backend.jobs[-1].prompt[:-1] == [1] * added

@@ -1,7 +1,8 @@
-"""Loads a checkpoint's tokenizer so that it gives the ids that transformers' AutoTokenizer gives.
+"""Loads a checkpoint's tokenizer.
 
-tokenizer.json is not the whole truth. For the classes in _FAMILIES, transformers keeps only the file's vocabulary and
-post-processor and builds the rest itself, and the files beside it may add tokens.
+tokenizer.json is what the model was trained with, so it decides how text is split, whichever class of transformers the
+checkpoint names. The files beside it may add tokens and name the special ones. A class matters only for a checkpoint
+that has vocab.json and merges.txt instead.
 """
 
 import os
@@ -26,7 +27,6 @@ _QWEN_WORDS = (
 
 
 def _as_gpt2(tokenizer: Tokenizer, settings: Settings) -> None:
-    tokenizer.normalizer = None
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(settings.get("add_prefix_space")))
     tokenizer.decoder = decoders.ByteLevel()
 
@@ -38,29 +38,13 @@ def _as_qwen2(tokenizer: Tokenizer, settings: Settings) -> None:
     tokenizer.decoder = decoders.ByteLevel()
 
 
-def _as_llama(tokenizer: Tokenizer, settings: Settings) -> None:
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    scheme = "never"
-    if settings.get("add_prefix_space") is not False:
-        scheme = "always" if settings.get("legacy") else "first"
-        steps.append(decoders.Strip(" ", left=1))
-    tokenizer.normalizer = None
-    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace("▁", prepend_scheme=scheme, split=False)
-    tokenizer.decoder = decoders.Sequence(steps)
-
-
-def _as_bert(tokenizer: Tokenizer, settings: Settings) -> None:
-    if isinstance(normalizer := tokenizer.normalizer, normalizers.BertNormalizer):
-        normalizer.lowercase = settings.get("do_lower_case", normalizer.lowercase)
-        normalizer.strip_accents = settings.get("strip_accents", normalizer.strip_accents)
-
-
-# By class: how it is built, and the special tokens that it has unless the files say otherwise.
-_FAMILIES: dict[str, tuple[Callable[[Tokenizer, Settings], None], Settings]] = {
-    "BertTokenizer": (_as_bert, {}),
-    "GPT2Tokenizer": (_as_gpt2, dict.fromkeys(["bos_token", "eos_token", "unk_token"], _END_OF_TEXT)),
-    "Qwen2Tokenizer": (_as_qwen2, dict.fromkeys(["eos_token", "unk_token", "pad_token"], _END_OF_TEXT)),
-    "LlamaTokenizer": (_as_llama, {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}),
+# How each class that reads vocab.json splits text.
+_PIPELINES: dict[str, Callable[[Tokenizer, Settings], None]] = {"GPT2Tokenizer": _as_gpt2, "Qwen2Tokenizer": _as_qwen2}
+# The special tokens of a class, where the files name none and the vocabulary has them.
+_DEFAULT_TOKENS = {
+    "GPT2Tokenizer": dict.fromkeys(["bos_token", "eos_token", "unk_token"], _END_OF_TEXT),
+    "Qwen2Tokenizer": dict.fromkeys(["eos_token", "unk_token", "pad_token"], _END_OF_TEXT),
+    "LlamaTokenizer": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
 }
 
 
@@ -110,14 +94,19 @@ def _apply_settings(tokenizer: Tokenizer, files: Files) -> dict[str, str]:
     settings = read_json(files, "tokenizer_config.json")
     if "added_tokens_decoder" not in settings:  # the older layout
         settings |= read_json(files, "special_tokens_map.json")
-    if family := _FAMILIES.get(_class_name(tokenizer, settings, files)):
-        build, defaults = family
-        build(tokenizer, settings)
-        settings = defaults | settings
-    elif "tokenizer.json" not in files:
-        raise BatonError(
-            "The model has no tokenizer.json, and tokenizer_config.json names no class that reads vocab.json"
-        )
+    class_name = _class_name(settings, files)
+    defaults = _DEFAULT_TOKENS.get(class_name, {})
+    settings = {name: token for name, token in defaults.items() if tokenizer.token_to_id(token) is not None} | settings
+    if "tokenizer.json" not in files:
+        if class_name not in _PIPELINES:
+            raise BatonError(
+                "The model has no tokenizer.json, and tokenizer_config.json names no class that reads vocab.json"
+            )
+        _PIPELINES[class_name](tokenizer, settings)
+    elif class_name == "BertTokenizer" and isinstance(normalizer := tokenizer.normalizer, normalizers.BertNormalizer):
+        # These are the checkpoint's own settings, which transformers applied while it was trained.
+        normalizer.lowercase = settings.get("do_lower_case", normalizer.lowercase)
+        normalizer.strip_accents = settings.get("strip_accents", normalizer.strip_accents)
 
     named = _add_tokens(tokenizer, settings, files)
     tokenizer.encode_special_tokens = bool(settings.get("split_special_tokens"))
@@ -131,18 +120,11 @@ def _apply_settings(tokenizer: Tokenizer, files: Files) -> dict[str, str]:
     return named
 
 
-def _class_name(tokenizer: Tokenizer, settings: Settings, files: Files) -> str:
-    """The class that transformers would choose, or "" for the one that takes tokenizer.json as it is."""
+def _class_name(settings: Settings, files: Files) -> str:
     config = read_json(files, "config.json")
     model_type = config.get("model_type")
     declared = str(settings.get("tokenizer_class") or config.get("tokenizer_class") or "").removesuffix("Fast")
-    if model_type == "qwen2" or (model_type == "qwen3" and not declared):
-        return "Qwen2Tokenizer"
-    if model_type in ("mistral", "llava", "llava_next", "smolvlm"):
-        return ""
-    if declared == "LlamaTokenizer" and isinstance(tokenizer.decoder, decoders.ByteLevel):
-        return ""
-    return declared
+    return "Qwen2Tokenizer" if model_type == "qwen2" or (model_type == "qwen3" and not declared) else declared
 
 
 def _token(saved: str | Settings, **flags: bool) -> AddedToken:
