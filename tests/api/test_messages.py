@@ -223,8 +223,9 @@ def from_user(block):
     ("fields", "named"),
     [
         (from_user({"type": "image"}), "messages.0.content.0: source is required"),
-        (from_user({"type": "document"}), "'document' is not supported"),
-        (from_user({"type": "tool_result", "tool_use_id": "1", "content": [{"type": "image"}]}), "'image' is not"),
+        (from_user({"type": "document", "source": {"type": "base64", "data": "JVBE"}}), "reads no PDF"),
+        (from_user({"type": "server_tool_use"}), "'server_tool_use' is not supported"),
+        (from_user({"type": "tool_result", "tool_use_id": "1", "content": [{"type": "image"}]}), "source is required"),
         (from_user({"type": "tool_result"}), "tool_use_id is required"),
         (from_user({"type": "tool_use", "id": "1", "name": "f"}), "belongs to the assistant"),
         ({"messages": [{"role": "user", "content": ""}]}, "messages: hold no content"),

@@ -97,7 +97,12 @@ async def test_end_tokens(job_of, backend, smollm):
     [
         (said("Be brief", "developer"), said("Be brief", "system")),
         (said([{"type": "text", "text": "Hello "}, {"type": "text", "text": "you"}]), said("Hello you")),
-        (said(None, "assistant", tool_calls=[{"function": {"name": "f", "arguments": "{"}}]), said("", "assistant")),
+        (
+            said(None, "assistant", tool_calls=[{"function": {"name": "f", "arguments": "{"}}]),
+            said('{"name": "f", "arguments": {}', "assistant"),
+        ),
+        (said(None, "assistant", function_call={"name": "f"}), said('{"name": "f", "arguments": {}}', "assistant")),
+        (said(None, "assistant", refusal="No"), said("No", "assistant")),
     ],
 )
 async def test_other_ways_to_write_a_message(job_of, backend, messages, plain):

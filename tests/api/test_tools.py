@@ -5,7 +5,6 @@ import json
 import openai
 import pytest
 from msgspec.structs import replace
-from transformers import AutoTokenizer
 
 from baton.api.chat.formats import HERMES as HERMES_CALLS
 from baton.api.chat.formats import LLAMA3 as LLAMA3_CALLS
@@ -16,6 +15,7 @@ from tests.api.scripted import END, NAME, ScriptedBackend, card_of
 from tests.api.turns import CITY, HI, TOOLS, byte_model, hermes, llama, named, tool
 from tests.support.checkpoints import CHAT_TEMPLATE
 from tests.support.templates import HERMES, LLAMA3, QWEN3
+from tests.support.tokenizing import reference_tokenizer
 
 ROME = '{"city": "Rome"}'
 TWO_CALLS = f"{hermes('weather', ROME)}\n{hermes('time', '{}')}"
@@ -79,7 +79,7 @@ def history(arguments):
 
 
 async def test_tools_and_their_history_give_the_prompt_that_transformers_gives(client, http, backend, smollm):
-    theirs, arguments = AutoTokenizer.from_pretrained(smollm), {"city": "a < b & café"}
+    theirs, arguments = reference_tokenizer(smollm), {"city": "a < b & café"}
     tools = [tool("weather", CITY), tool("time", description="It's <now>")]
     for template in (QWEN3, LLAMA3):
         backend.served = ServedModel(card_of(smollm, chat_template=template))
@@ -94,16 +94,17 @@ async def test_tools_and_their_history_give_the_prompt_that_transformers_gives(c
 
 @pytest.mark.parametrize("kept", ["in files", "in the config"])
 async def test_a_checkpoints_template_for_tools_is_used_for_tools_alone(client, backend, kept):
-    card = byte_model(None).card
-    files = {"chat_template.jinja": CHAT_TEMPLATE, "additional_chat_templates/tool_use.jinja": HERMES}
+    card, for_tools = byte_model(None).card, f"For tools{HERMES}"
+    files = {"chat_template.jinja": CHAT_TEMPLATE, "additional_chat_templates/tool_use.jinja": for_tools}
     if kept == "in the config":
-        templates = [{"name": "default", "template": CHAT_TEMPLATE}, {"name": "tool_use", "template": HERMES}]
+        templates = [{"name": "default", "template": CHAT_TEMPLATE}, {"name": "tool_use", "template": for_tools}]
         files = {"tokenizer_config.json": json.dumps({"chat_template": templates})}
     backend.served = ServedModel(replace(card, files=card.files | files))
     backend.says(TWO_CALLS)
     assert len((await ask(client, messages=HI, tools=TOOLS)).choices[0].calls) == 2
+    assert backend.served.decode(backend.jobs[-1].prompt).startswith("For tools")
     await ask(client, messages=history(ROME))
-    assert "tool_call" not in backend.served.decode(backend.jobs[-1].prompt)
+    assert backend.served.decode(backend.jobs[-1].prompt).startswith("<|im_start|>user")
 
 
 @pytest.mark.parametrize(

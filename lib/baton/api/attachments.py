@@ -49,6 +49,11 @@ class UnfetchedError(Exception):
         self.urls = list(dict.fromkeys(each.url for each in attachments if each.is_remote))
 
 
+def left_out(kind: str) -> str:
+    """What the model reads in place of a part of a tool's result."""
+    return f"[The tool returned this {kind}, but it was left out: the model cannot be given it.]"
+
+
 def refusal(reason: str) -> RequestError:
     """Whoever knows which attachment is meant puts that before the reason."""
     return RequestError("invalid_request", reason)

@@ -1,14 +1,13 @@
 """Messages as OpenAI writes them, and how they become a prompt. Other dialects translate theirs into these."""
 
-import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field, WrapValidator, field_validator
+from pydantic import BaseModel, Field, ValidationInfo, WrapValidator, field_validator, model_validator
 
 from baton.api.answer import Answer, Task
-from baton.api.attachments import Attachment, Kind, Mixed
+from baton.api.attachments import Attachment, Kind, Mixed, left_out
 from baton.api.chat.formats import END_THINK
 from baton.api.chat.grammar import turn_grammar
 from baton.api.chat.tools import Toolset
@@ -18,7 +17,11 @@ from baton.api.grammars.constraints import Constraint
 from baton.api.model import ServedModel
 from baton.api.options import Fields, Options
 from baton.api.parsing import MAX_ITEMS, TOO_MANY_ITEMS, check_value, load, measure
-from baton.api.template import RESERVED_VARIABLES, Ending, Message
+from baton.api.prompt.builder import Prompt, RenderOptions
+from baton.api.prompt.messages import Message, ToolCall, join_parts
+from baton.api.prompt.tool_results import leave_out_media
+from baton.api.template import RESERVED_VARIABLES, Ending
+from baton.core.errors import RequestError
 from baton.core.job import Media
 
 MAX_MESSAGES = 16_384
@@ -44,12 +47,15 @@ class VideoPart(BaseModel):
 
 
 _MEDIA_PARTS: dict[object, Kind] = {"image_url": "image", "video_url": "video"}
+_UNREADABLE_PARTS: dict[object, str] = {"file": "document", "input_audio": "recording"}
 
 
-def _read_part(part: Any) -> str | Attachment:
+def _read_part(part: Any, is_result: bool) -> str | Attachment:
     if isinstance(part, Attachment):  # of another dialect
         return part
     kind = part.get("type") if isinstance(part, dict) else None
+    if is_result and isinstance(kind, str) and kind in _UNREADABLE_PARTS:
+        return f"\n{left_out(_UNREADABLE_PARTS[kind])}\n"
     if kind not in ("text", "refusal", *_MEDIA_PARTS):
         raise ValueError(f"only text, image_url and video_url parts are supported, not {kind!r:.40}")
     value = part.get(kind) or ""
@@ -60,14 +66,30 @@ def _read_part(part: Any) -> str | Attachment:
     return Attachment(_MEDIA_PARTS[kind], value) if kind in _MEDIA_PARTS else value
 
 
-def _join_parts(content: Any, validate: Callable[[Any], Any]) -> Any:
+def _join_parts(content: Any, validate: Callable[[Any], Any], info: ValidationInfo) -> Any:
     if not isinstance(content, list):
         return validate(content)
-    joined = Mixed.of(parts := list(map(_read_part, content)))
+    joined = Mixed.of(parts := [_read_part(part, info.data.get("role") == "tool") for part in content])
     return str(joined) if all(isinstance(part, str) for part in parts) else joined
 
 
 _Content = str | list[TextPart | ImagePart | VideoPart] | None
+
+
+class FunctionParam(Fields):
+    name: str
+    arguments: Any = "{}"  # JSON text, or what it stands for
+
+
+class ToolCallParam(Fields):
+    id: str | None = None
+    function: FunctionParam
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_flat_form(cls, fields: Any) -> Any:
+        """transformers' templates also take a name and arguments with no `function` around them."""
+        return {"function": fields, **fields} if isinstance(fields, dict) and "name" in fields else fields
 
 
 class ChatMessage(Fields):
@@ -75,8 +97,11 @@ class ChatMessage(Fields):
     content: Annotated[str, WrapValidator(_join_parts, json_schema_input_type=_Content)] = ""
     name: str | None = None
     reasoning_content: str | None = None
+    reasoning: str | None = None  # vLLM's and OpenRouter's name for it
+    refusal: str | None = None
     tool_call_id: str | None = None
-    tool_calls: Annotated[list[dict[str, Any]], Field(fail_fast=True)] | None = None
+    tool_calls: Annotated[list[ToolCallParam], Field(fail_fast=True)] | None = None
+    function_call: FunctionParam | None = None  # OpenAI's older form of one call
 
     @property
     def is_empty(self) -> bool:
@@ -108,15 +133,15 @@ class Chat:
         return self._encode(model, self._render(model), limit)[0]
 
     def answer(self, unique_id: str, model: ServedModel, options: Options) -> Answer:
-        text, continues = self._render(model), self.ending == "open"
+        rendered, continues = self._render(model), self.ending == "open"
         names = frozenset(tool.name for tool in self.toolset.callable)
         if names and not model.format.calls:
             raise invalid("tools", "the format of this model's calls is not known. Set the model's parser")
-        reasoning = model.format.reasoning_after(text, self.messages[-1].content if continues else None)
+        reasoning = model.format.reasoning_after(rendered.text, self.messages[-1].content if continues else None)
         if continues and reasoning != "begun":
             self._check_prefill()
         grammar = turn_grammar(model.format, reasoning, self.toolset, self.constraint)
-        prompt, media = self._encode(model, text)
+        prompt, media = self._encode(model, rendered)
         job = model.job(prompt, options, self.param)
         job.grammar, job.media = grammar, media
         if not self.splits_reasoning:
@@ -132,33 +157,23 @@ class Chat:
             other = self.constraint.param if self.constraint else "a strict tool or this tool_choice"
             raise invalid(self.param, f"a prefill (continue_final_message) cannot be combined with {other}")
 
-    def _attachments(self) -> list[Attachment]:
-        mixed = (message.content for message in self.messages if isinstance(message.content, Mixed))
-        return [part for content in mixed for part in content.parts if isinstance(part, Attachment)]
-
-    def _encode(self, model: ServedModel, text: str, limit: int | None = None) -> tuple[list[int], list[Media]]:
+    def _encode(self, model: ServedModel, prompt: Prompt, limit: int | None = None) -> tuple[list[int], list[Media]]:
         # A vision model's template may leave the start token to its processor.
-        lacks_start = model.processor is not None and not text.startswith(model.special_tokens.get("bos_token", "\0"))
-        return model.encode_prompt(text, self._attachments(), self.add_special_tokens or lacks_start, self.param, limit)
+        start = model.special_tokens.get("bos_token", "\0")
+        add_special_tokens = self.add_special_tokens or bool(model.processor and not prompt.text.startswith(start))
+        return model.encode_prompt(*prompt, add_special_tokens, self.param, limit, is_escaped=True)
 
-    def _render(self, model: ServedModel) -> str:
+    def _render(self, model: ServedModel) -> Prompt:
         model.require("generate")
-        model.expect(self._attachments(), self.param)
+        messages = leave_out_media(_normalised(self.messages, self.param), model.processor is not None)
+        model.expect([each for message in messages for each in message.attachments], self.param)
         self.toolset.check()
-        shown = self.toolset.tools if self.toolset.callable else ()
-        variables = self.variables if self.thinking is None else {"enable_thinking": self.thinking, **self.variables}
-        messages, tools = _for_template(self.messages, self.param), [tool.for_template() for tool in shown]
-        if processor := model.processor:  # whose templates take nothing but lists of parts
-            kinds = {"image": {"type": "image"}, "video": processor.video_part()}
-            for plain, message in zip(messages, self.messages, strict=True):
-                plain["content"] = [
-                    {"type": "text", "text": part} if isinstance(part, str) else kinds[part.kind]
-                    for part in message.parts
-                ]
-        text = model.template.render(messages, self.ending, variables, tools or None, self.param)
-        if shown and not (model.template.reads_tools and shown[0].name in text):
-            raise invalid("tools", "the model's chat template has no place for tools. Set a chatTemplate that has")
-        return text
+        tools = [tool.for_template() for tool in self.toolset.tools] if self.toolset.callable else []
+        variables = self.variables
+        if self.thinking is not None:  # DeepSeek's and Granite's templates have the second name for the switch
+            switches = ["enable_thinking", *({"thinking"} & model.template.variables)]
+            variables = {**dict.fromkeys(switches, self.thinking), **variables}
+        return model.prompt_builder.build(messages, tools, RenderOptions(self.ending, variables, self.param))
 
 
 class Conversation(Fields):
@@ -182,21 +197,33 @@ class Conversation(Fields):
         return "open"
 
 
-def _for_template(messages: list[ChatMessage], param: str) -> list[Message]:
-    plain = [message.model_dump(exclude_none=True) for message in messages]
-    items = 0
-    for message in plain:
-        if message["role"] == "developer":
-            message["role"] = "system"
-        for call in message.get("tool_calls", []):
+def _normalised(messages: list[ChatMessage], param: str) -> list[Message]:
+    normalised, items = [], 0
+    for message in messages:
+        given = [(call.id, call.function) for call in message.tool_calls or ()]
+        if message.function_call and not given:
+            given = [(None, message.function_call)]
+        calls = []
+        for call_id, function in given:
             # Templates expect the arguments as an object, and the API carries them as JSON text.
-            function = call.get("function")
-            if isinstance(function, dict) and isinstance(arguments := function.get("arguments"), str):
+            if isinstance(arguments := function.arguments, str):
                 more_items, values = measure(arguments)
-                items += more_items
-                if items > MAX_ITEMS:
+                if (items := items + more_items) > MAX_ITEMS:
                     raise invalid(param, f"the arguments of the tool calls have {TOO_MANY_ITEMS}")
-                with contextlib.suppress(ValueError, RecursionError):
-                    function["arguments"] = load(arguments or "{}", values)
-            check_value(call, param)
-    return plain
+                arguments = _parsed_arguments(arguments, values)
+            calls.append(ToolCall(call_id, function.name, arguments))
+        role = "system" if message.role == "developer" else message.role
+        parts = join_parts([*message.parts, message.refusal or ""], "")
+        reasoning = message.reasoning_content or message.reasoning
+        normalised.append(Message(role, parts, message.name, reasoning, calls, message.tool_call_id))
+    return normalised
+
+
+def _parsed_arguments(text: str, values: int) -> Any:
+    """A model may have written anything, so what is not JSON within the body's limits stays text."""
+    try:
+        arguments = load(text, values)
+        check_value(arguments, "arguments")
+    except (ValueError, RecursionError, RequestError):
+        return text
+    return arguments

@@ -62,6 +62,7 @@ class SingleAnswer(Options):
     model: str | None = None
     stream: bool = False
     n: Literal[1] = 1
+    enable_thinking: bool | None = None  # it wins over the protocol's own switch
 
     @model_validator(mode="before")
     @classmethod

@@ -20,6 +20,8 @@ from baton.api.errors import invalid
 from baton.api.files import Files, read_json
 from baton.api.grammars.constraints import Constraint
 from baton.api.options import Options, SamplingDefaults
+from baton.api.prompt.builder import MediaParts, PromptBuilder
+from baton.api.prompt.control_tokens import ControlTokens, unescape
 from baton.api.retrieval.reader import Reader
 from baton.api.template import ChatTemplate
 from baton.api.text import Pieces
@@ -62,12 +64,17 @@ class ServedModel:
         self.format = Format.of(card.parser, self.template.all_sources, self._tokenizer)
         self.signs = Signs(self.format, self.pieces)
         self._end_tokens = end_tokens(card, self._tokenizer, special_tokens)
+        vision = parse_vision(read_json(card.files, "config.json"))
+        reserved = {*self._end_tokens, *self.format.tokens.values(), *([vision.image_token_id] if vision else [])}
+        unknown = special_tokens.get("unk_token")
+        self.control_tokens = ControlTokens(self._tokenizer, self.template.all_sources, reserved, unknown)
         self._readers: list[Reader] = []  # one at most, which its copies share
         if "generate" not in card.tasks:
             self._readers.append(Reader(card, self._tokenizer))
         self.processor: Processor | None = None
         self._viewer: Viewer | None = None
-        if vision := parse_vision(read_json(card.files, "config.json")):
+        media = None
+        if vision:
             from baton.api.vision import families, prompts
 
             if not (placeholder := self._tokenizer.id_to_token(vision.image_token_id)):
@@ -76,6 +83,8 @@ class ServedModel:
                 families.processor_for(vision, card.files, placeholder),
                 prompts.Soundness(),
             )
+            media = MediaParts(placeholder, {"image": {"type": "image"}, "video": self.processor.video_part()})
+        self.prompt_builder = PromptBuilder(self.template, self.control_tokens, self.format, media)
 
     @cached_property
     def tokenizer_digest(self) -> str:
@@ -148,9 +157,15 @@ class ServedModel:
         add_special_tokens: bool,
         param: str,
         limit: int | None = None,
+        is_escaped: bool = False,
     ) -> tuple[list[int], list[Media]]:
+        """A conversation's prompt is escaped. Any other is raw: its text may name control tokens."""
+
         def encode(text: str, whole: bool) -> list[int]:
-            return self.encode_text(text, add_special_tokens and whole, param, limit)
+            if not is_escaped:
+                return self.encode_text(text, add_special_tokens and whole, param, limit)
+            self._check_length(unescape(text), param, limit)
+            return self.control_tokens.encode(text, add_special_tokens and whole)
 
         if not attachments:
             return encode(prompt, True) if isinstance(prompt, str) else prompt, []
@@ -160,11 +175,7 @@ class ServedModel:
     def encode_text(
         self, text: str, add_special_tokens: bool = True, param: str = "prompt", limit: int | None = None
     ) -> list[int]:
-        """Text that is plainly over `limit` tokens, by default the context, is refused before it is all tokenised."""
-        if self._is_far_over(text, limit or self.card.context_tokens):
-            context = self.card.context_tokens
-            message = f"This model's maximum context length is {context} tokens. The prompt has {len(text)} characters."
-            raise RequestError("context_length_exceeded", message, param)
+        self._check_length(text, param, limit)
         return encode_ids(self._tokenizer, text, add_special_tokens)
 
     def decode(self, tokens: list[int]) -> str:
@@ -203,6 +214,13 @@ class ServedModel:
             grammar=constraint.grammar() if constraint else None,
             adapter=self.adapter,
         )
+
+    def _check_length(self, text: str, param: str, limit: int | None) -> None:
+        """Text that is plainly over `limit` tokens, by default the context, is refused before it is all tokenised."""
+        if self._is_far_over(text, limit or self.card.context_tokens):
+            context = self.card.context_tokens
+            message = f"This model's maximum context length is {context} tokens. The prompt has {len(text)} characters."
+            raise RequestError("context_length_exceeded", message, param)
 
     def _is_far_over(self, text: str, limit: int) -> bool:
         """Tokenising takes hundreds of bytes for each token, so a suspiciously long text is first counted in slices."""

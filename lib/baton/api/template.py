@@ -64,8 +64,8 @@ def _find_source(files: Files, kind: str) -> tuple[str, Any]:
     return "", None
 
 
-def _compile(origin: str, source: Any, special_tokens: dict[str, str]) -> tuple[jinja2.Template, bool]:
-    """Also return whether it reads `tools`."""
+def _compile(origin: str, source: Any, special_tokens: dict[str, str]) -> tuple[jinja2.Template, set[str]]:
+    """Also return the variables that it reads."""
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
     )
@@ -74,14 +74,28 @@ def _compile(origin: str, source: Any, special_tokens: dict[str, str]) -> tuple[
         special_tokens, raise_exception=_raise_exception, strftime_now=lambda form: datetime.now().strftime(form)
     )
     try:
-        return environment.from_string(source), "tools" in meta.find_undeclared_variables(environment.parse(source))
+        return environment.from_string(source), meta.find_undeclared_variables(environment.parse(source))
     except (jinja2.TemplateSyntaxError, SyntaxError, TypeError) as error:
         raise BatonError(f"The chat template in {origin} is broken: {error}") from None
 
 
-def _ending_with(content: str | list[Message], text: str) -> str | list[Message]:
-    if isinstance(content, str):
-        return content + text
+def check_template(origin: str, source: str) -> None:
+    """Refuse a template that is broken, or that ignores the messages. One that refuses these may take others."""
+    template, variables = _compile(origin, source, {"bos_token": "", "eos_token": ""})
+    text, prompts = secrets.token_hex(8), []
+    for content in (text, [{"type": "text", "text": text}]):
+        try:
+            messages = [{"role": "user", "content": content}]
+            prompts.append(template.render(messages=messages, tools=None, add_generation_prompt=True))
+        except Exception:  # as in ChatTemplate._render
+            prompts.append(text if "messages" in variables and not prompts else "")
+    if not any(text in prompt for prompt in prompts):
+        raise BatonError(f"The chat template in {origin} ignores the messages: its prompt lacks the user's text")
+
+
+def _ending_with(content: str | list[Message] | None, text: str) -> str | list[Message]:
+    if not isinstance(content, list):
+        return (content or "") + text
     *first, last = content if content[-1]["type"] == "text" else [*content, {"type": "text", "text": ""}]
     return [*first, last | {"text": last["text"] + text}]
 
@@ -94,16 +108,17 @@ class ChatTemplate:
         origin, source = given or _find_source(card.files, "default")
         self.source: str | None = source
         self._template: jinja2.Template | None = None
-        self.reads_tools = False
+        self.variables: set[str] = set()  # that it reads
         if source is not None:
-            self._template, self.reads_tools = _compile(origin, source, special_tokens)
-        self._tool_template = self._template
+            self._template, self.variables = _compile(origin, source, special_tokens)
+        self._tool_template, with_tools = self._template, self.variables
         origin, for_tools = given or _find_source(card.files, "tool_use")
         if for_tools not in (None, source):
             try:
-                self._tool_template, self.reads_tools = _compile(origin, for_tools, special_tokens)
+                self._tool_template, with_tools = _compile(origin, for_tools, special_tokens)
             except BatonError as error:
                 log.warning("Requests with tools will use the default chat template. %s", error)
+        self.reads_tools = "tools" in with_tools
         self.all_sources = f"{source}{for_tools}"
 
     def render(

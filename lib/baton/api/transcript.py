@@ -2,13 +2,11 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from itertools import groupby
-from typing import Any, Literal
+from typing import Any
 
 from baton.api.attachments import Attachment
 from baton.api.conversation import ChatMessage
-
-Role = Literal["system", "user", "assistant", "tool"]
+from baton.api.prompt.messages import Role, join_parts
 
 
 def paragraphs(texts: Iterable[str]) -> str:
@@ -16,13 +14,7 @@ def paragraphs(texts: Iterable[str]) -> str:
 
 
 def _content(parts: list[str | Attachment]) -> Any:
-    content: list[dict[str, str] | Attachment] = []
-    for are_texts, run in groupby(filter(None, parts), lambda part: isinstance(part, str)):
-        if are_texts:
-            content.append({"type": "text", "text": paragraphs(map(str, run))})
-        else:
-            content += (part for part in run if isinstance(part, Attachment))
-    return content
+    return [{"type": "text", "text": part} if isinstance(part, str) else part for part in join_parts(parts)]
 
 
 @dataclass
@@ -30,8 +22,9 @@ class _Turn:
     role: Role
     parts: list[str | Attachment] = field(default_factory=list)
     thoughts: list[str] = field(default_factory=list)
-    calls: list[dict[str, Any]] = field(default_factory=list)
+    calls: list[Any] = field(default_factory=list)
     call_id: str | None = None
+    name: str | None = None  # of the tool that a result is from
 
 
 class Transcript:
@@ -51,8 +44,8 @@ class Transcript:
         function = {"name": name, "arguments": arguments}
         self._turn("assistant").calls.append({"id": call_id, "type": "function", "function": function})
 
-    def result(self, call_id: str, *parts: str | Attachment) -> None:
-        self._turns.append(_Turn("tool", list(parts), call_id=call_id))
+    def result(self, call_id: str, *parts: str | Attachment, name: str | None = None) -> None:
+        self._turns.append(_Turn("tool", list(parts), call_id=call_id, name=name))
 
     def messages(self) -> list[ChatMessage]:
         return [
@@ -62,6 +55,7 @@ class Transcript:
                 reasoning_content=paragraphs(turn.thoughts),
                 tool_calls=turn.calls,
                 tool_call_id=turn.call_id,
+                name=turn.name,
             )
             for turn in self._turns
         ]

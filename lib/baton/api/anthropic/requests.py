@@ -1,10 +1,12 @@
 """The body of /v1/messages, and the conversation that it stands for."""
 
+import json
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field
 
-from baton.api.attachments import Attachment
+from baton.api.attachments import Attachment, left_out
 from baton.api.chat.tools import Tool, Toolset
 from baton.api.conversation import MAX_MESSAGES, Chat
 from baton.api.errors import invalid
@@ -13,13 +15,18 @@ from baton.api.kinds import FAIL_FAST, Kinded, SchemaHolder, SingleAnswer
 from baton.api.options import Fields
 from baton.api.transcript import Transcript, paragraphs
 
-# Claude Code starts `system` with such a block, which differs in each request. No prefix would ever be found cached.
-_BILLING_MARK = "x-anthropic-billing-header:"
+# Claude Code starts `system` with such a line, which differs in each request. No prefix would ever be found cached.
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 _SPEAKERS = {"tool_use": "assistant", "thinking": "assistant", "tool_result": "user"}
 
 
 def _as_blocks(content: Any) -> Any:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def _as_source(source: Any) -> Any:
+    """That of a search result is a string."""
+    return {"type": "url", "url": source} if isinstance(source, str) else source
 
 
 class TextParam(Kinded):
@@ -33,24 +40,68 @@ Texts = Annotated[list[TextParam], FAIL_FAST, BeforeValidator(_as_blocks, json_s
 class SourceParam(Kinded):
     needs = {"base64": ("data",), "url": ("url",)}  # noqa: RUF012
 
-    type: Literal["base64", "url"]
+    type: Literal["base64", "url", "text", "content", "file"]
     data: str = ""
     url: str = ""
+    content: Texts = Field(default_factory=list)
 
 
-class BlockParam(Kinded):
-    needs = {"image": ("source",), "tool_use": ("id", "name"), "tool_result": ("tool_use_id",)}  # noqa: RUF012
+class _Content(Kinded):
+    """What the blocks of a message and those of a tool's result share."""
 
-    type: Literal["text", "image", "thinking", "redacted_thinking", "tool_use", "tool_result"]
+    needs = {"image": ("source",), "document": ("source",)}  # noqa: RUF012
+
     text: str = ""
-    source: SourceParam | None = None
+    source: Annotated[SourceParam | None, BeforeValidator(_as_source, json_schema_input_type=str | SourceParam)] = None
+    title: str = ""
+    context: str = ""
+    tool_name: str = ""
+    content: list[Any]
+
+    def part(self) -> str | Attachment | None:
+        """None for a file that no model here can be given, such as a PDF."""
+        source = self.source or SourceParam(type="file")
+        match self.type, source.type:
+            case "image", "base64" | "url":
+                return Attachment("image", source.data or source.url)
+            case "document", "text" | "content":
+                return paragraphs([self.title, self.context, source.data, *(each.text for each in source.content)])
+            case "image" | "document", _:
+                return None
+            case "search_result", _:
+                return paragraphs([self.title, source.url, *(each.text for each in self.content)])
+            case "tool_reference", _:
+                return f"The tool {self.tool_name} is available."
+        return self.text
+
+
+class ContentParam(_Content):
+    type: Literal["text", "image", "document", "search_result", "tool_reference"]
+    content: Texts = Field(default_factory=list)
+
+
+class BlockParam(_Content):
+    needs = {**_Content.needs, "tool_use": ("id", "name"), "tool_result": ("tool_use_id",)}  # noqa: RUF012
+
+    type: Literal[
+        "text", "image", "document", "search_result", "thinking", "redacted_thinking", "tool_use", "tool_result"
+    ]
     thinking: str = ""
     id: str = ""
     name: str = ""
     input: dict[str, Any] = Field(default_factory=dict)
     tool_use_id: str = ""
-    content: Texts = Field(default_factory=list)
+    content: Annotated[
+        list[ContentParam], FAIL_FAST, BeforeValidator(_as_blocks, json_schema_input_type=str | list[ContentParam])
+    ] = Field(default_factory=list)
     is_error: bool = False
+
+    def result(self) -> list[str | Attachment]:
+        parts = [left_out(each.type) if (part := each.part()) is None else part for each in self.content]
+        if not self.is_error:
+            return parts
+        # Templates have no place for the flag.
+        return [f"Error: {parts[0]}", *parts[1:]] if parts and isinstance(parts[0], str) else ["Error: ", *parts]
 
 
 class MessageParam(Fields):
@@ -66,6 +117,12 @@ class ToolParam(Kinded):
     description: str | None = None
     input_schema: dict[str, Any] | None = None
     strict: bool = False
+    input_examples: list[Any] | None = None
+
+    def tool(self) -> Tool:
+        examples = self.input_examples and f"Example inputs: {json.dumps(self.input_examples, ensure_ascii=False)}"
+        description = paragraphs([self.description or "", examples or ""])
+        return Tool(self.name, description or None, self.input_schema, self.strict)
 
 
 class ToolChoiceParam(Kinded):
@@ -113,36 +170,36 @@ class MessagesRequest(SingleAnswer):
         if all(message.is_empty for message in messages):
             raise invalid("messages", "hold no content")
         prefilled = messages[-1].role == "assistant" and not messages[-1].tool_calls
-        thinking = self.thinking.type != "disabled"
+        thinking = self.thinking.type != "disabled" if self.enable_thinking is None else self.enable_thinking
         return Chat(messages, self._toolset(), self._constraint(), thinking, "open" if prefilled else "new_turn")
 
     def _transcript(self) -> Transcript:
         transcript = Transcript()
-        if system := paragraphs(block.text for block in self.system if not block.text.startswith(_BILLING_MARK)):
+        if system := paragraphs(_BILLING_LINE.sub("", block.text) for block in self.system):
             transcript.say("system", system)
         for number, message in enumerate(self.messages):
-            if all(block.type != "tool_result" for block in message.content):
+            has_results = any(block.type == "tool_result" for block in message.content)
+            if not has_results:
                 transcript.say(message.role, "")  # even an empty message is a turn
             for block in message.content:
                 if (speaker := _SPEAKERS.get(block.type, message.role)) != message.role:
                     raise invalid(f"messages.{number}.content", f"a {block.type} block belongs to the {speaker}")
                 match block.type:
-                    case "text":
-                        transcript.say(message.role, block.text)
-                    case "image" if block.source:
-                        transcript.say(message.role, Attachment("image", block.source.data or block.source.url))
+                    case "text" | "image" | "document" | "search_result":
+                        if (part := block.part()) is None and not has_results:  # beside a result, a tool has sent it
+                            reason = "a document must be text, and an image base64 or a URL. Baton reads no PDF or file"
+                            raise invalid(f"messages.{number}.content", reason)
+                        transcript.say(message.role, left_out(block.type) if part is None else part)
                     case "thinking":
                         transcript.think(block.thinking)
                     case "tool_use":
                         transcript.call(block.id, block.name, block.input)
                     case "tool_result":
-                        text = paragraphs(part.text for part in block.content)
-                        # Templates have no place for the flag.
-                        transcript.result(block.tool_use_id, f"Error: {text}" if block.is_error else text)
+                        transcript.result(block.tool_use_id, *block.result())
         return transcript
 
     def _toolset(self) -> Toolset:
-        tools = [Tool(each.name, each.description, each.input_schema, each.strict) for each in self.tools]
+        tools = [each.tool() for each in self.tools]
         kind, parallel = self.tool_choice.type, not self.tool_choice.disable_parallel_tool_use
         if kind == "tool":
             return Toolset(tools, "required", [self.tool_choice.name], parallel=False)

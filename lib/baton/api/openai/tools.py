@@ -48,6 +48,7 @@ class ToolFields(Fields):
     ] = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    enable_thinking: bool | None = None
 
     def toolset(self) -> Toolset:
         functions = (tool.function for tool in self.tools)
@@ -61,4 +62,6 @@ class ToolFields(Fields):
         return Toolset(tools, choice, parallel=self.parallel_tool_calls)
 
     def thinking(self) -> bool | None:
+        if self.enable_thinking is not None:
+            return self.enable_thinking
         return None if self.reasoning_effort is None else self.reasoning_effort != "none"

@@ -2,18 +2,22 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
-from baton.api.attachments import Attachment
+from baton.api.attachments import Attachment, left_out
 from baton.api.conversation import MAX_MESSAGES, Chat
 from baton.api.errors import invalid
 from baton.api.grammars.constraints import Constraint
 from baton.api.kinds import FAIL_FAST, Kinded, SchemaHolder, SingleAnswer
 from baton.api.options import Alternatives, Count, Fields
-from baton.api.responses.tools import ResponseTool, ResponseToolChoice, callable_tools, full_name
+from baton.api.responses.tools import ResponseTool, ResponseToolChoice, full_name
 from baton.api.transcript import Transcript, paragraphs
 
 _STATELESS = "Baton stores nothing: send the whole conversation as `input`"
+_NO_REFERENCES = (
+    "Baton stores nothing, so it cannot look up an item_reference. Send `store: false`, and the client will send the "
+    "items themselves. In the AI SDK that is `providerOptions: {openai: {store: false}}`"
+)
 
 
 def _as_parts(content: Any) -> Any:
@@ -43,6 +47,18 @@ class InputPart(Kinded):
 Parts = Annotated[list[InputPart], FAIL_FAST, BeforeValidator(_as_parts, json_schema_input_type=str | list[InputPart])]
 
 
+def _as_output(output: Any) -> Any:
+    """A note replaces each file that no model here can be given."""
+
+    def readable(part: Any) -> Any:
+        kind = part.get("type") if isinstance(part, dict) else None
+        if kind == "input_file" or (kind == "input_image" and not part.get("image_url")):
+            return {"type": "input_text", "text": left_out("document" if kind == "input_file" else "image")}
+        return part
+
+    return list(map(readable, output)) if isinstance(output, list) else _as_parts(output)
+
+
 def _text(parts: list[InputPart]) -> str:
     return paragraphs(part.text or part.refusal for part in parts)
 
@@ -51,7 +67,6 @@ class InputItem(Kinded):
     needs = {  # noqa: RUF012
         "message": ("role",),
         **dict.fromkeys(["function_call", "custom_tool_call"], ("call_id", "name")),
-        **dict.fromkeys(["function_call_output", "custom_tool_call_output"], ("call_id",)),
     }
 
     type: Literal[
@@ -65,7 +80,22 @@ class InputItem(Kinded):
     namespace: str | None = None
     arguments: str = "{}"
     input: str = ""
-    output: Parts = Field(default_factory=list)
+    output: Annotated[
+        list[InputPart], FAIL_FAST, BeforeValidator(_as_output, json_schema_input_type=str | list[InputPart])
+    ] = Field(default_factory=list)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_references(cls, fields: Any) -> Any:
+        if isinstance(fields, dict) and (fields.get("type") == "item_reference" or fields.keys() == {"id"}):
+            raise ValueError(_NO_REFERENCES)
+        return fields
+
+    @model_validator(mode="after")
+    def _check_output(self) -> "InputItem":
+        if self.type.endswith("_output") and not (self.call_id or self.name):
+            raise ValueError(f"call_id or name is required where type is {self.type}")
+        return self
 
     def tell(self, transcript: Transcript) -> None:
         match self.type:
@@ -80,7 +110,8 @@ class InputItem(Kinded):
             case "custom_tool_call":
                 transcript.call(self.call_id, full_name(self.namespace, self.name), {"input": self.input})
             case _:
-                transcript.result(self.call_id, *map(InputPart.content, self.output))
+                name = full_name(self.namespace, self.name) if self.name else None
+                transcript.result(self.call_id, *map(InputPart.content, self.output), name=name)
 
 
 class TextFormat(Kinded, SchemaHolder):
@@ -142,7 +173,10 @@ class ResponseRequest(SingleAnswer):
             item.tell(transcript)
         if not (messages := transcript.messages()):
             raise invalid("input", "holds no content")
-        tools = [tool.as_function(namespace) for namespace, tool in callable_tools(self.tools)]
+        tools = [function for tool in self.tools for function in tool.functions()]
         toolset = self.tool_choice.toolset(tools, self.parallel_tool_calls)
-        thinking = None if self.reasoning.effort is None else self.reasoning.effort != "none"
-        return Chat(messages, toolset, self.text.format.constraint(), thinking, param="input")
+        effort, thinking = self.reasoning.effort, self.enable_thinking
+        if thinking is None and effort:
+            thinking = effort != "none"
+        variables = {"reasoning_effort": effort} if effort else {}
+        return Chat(messages, toolset, self.text.format.constraint(), thinking, variables=variables, param="input")

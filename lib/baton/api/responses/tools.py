@@ -8,6 +8,7 @@ from pydantic_core import from_json
 
 from baton.api.chat.tools import Tool, Toolset
 from baton.api.kinds import FAIL_FAST, Kinded
+from baton.api.transcript import paragraphs
 
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
@@ -41,8 +42,8 @@ class _Described(Kinded):
     strict: bool | None = None
     format: CustomFormat | None = None
 
-    def as_function(self, namespace: str | None) -> Tool:
-        name, description = full_name(namespace, self.name), self.description
+    def as_function(self, namespace: str | None = None, preface: str = "") -> Tool:
+        name, description = full_name(namespace, self.name), paragraphs([preface, self.description])
         if self.type == "function":
             return Tool(name, description or None, self.parameters, bool(self.strict))
         if self.format and self.format.definition:
@@ -66,6 +67,12 @@ class ResponseTool(_Described):
     @property
     def served(self) -> bool:
         return not self.type.startswith("web_search")
+
+    def functions(self) -> list[Tool]:
+        """A namespace's description is shown once, with its first member."""
+        if self.type != "namespace":
+            return [self.as_function()] if self.served else []
+        return [each.as_function(self.name, "" if at else self.description) for at, each in enumerate(self.tools)]
 
     def echo(self) -> dict[str, Any]:
         return self.model_dump(exclude_none=True, exclude=set() if self.type == "namespace" else {"tools"})
