@@ -11,6 +11,7 @@ from baton.api.errors import invalid
 from baton.api.model import ServedModel
 from baton.api.openai.requests import ChatFields
 from baton.api.options import Fields, TokenId
+from baton.api.retrieval.limits import advertised_tokens
 
 MAX_TOKENS = 1 << 18  # or the context, if that is more: clients ask here whether a text is too long for it
 
@@ -35,7 +36,7 @@ class TokenizeRequest(ChatFields):
             tokens = self.chat().encode(model, counting_limit(model))
         else:
             tokens = self.encode_prompt(model, self.prompt, counting_limit(model))
-        return Tokenized(tokens, len(tokens), model.card.context_tokens)
+        return Tokenized(tokens, len(tokens), advertised_tokens(model))
 
 
 class Detokenized(Struct):
@@ -63,7 +64,7 @@ class TokenizerInfo(Struct):
     @classmethod
     def of(cls, model: ServedModel) -> "TokenizerInfo":
         bos, eos, pad, unk = (model.special_tokens.get(f"{name}_token") for name in ("bos", "eos", "pad", "unk"))
-        return cls(bos, eos, pad, unk, model.template.source, model.card.context_tokens)
+        return cls(bos, eos, pad, unk, model.template.source, advertised_tokens(model))
 
 
 async def _tokenize(call: Call[TokenizeRequest]) -> Response:
