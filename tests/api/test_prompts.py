@@ -82,6 +82,7 @@ async def test_tokenizer_routes_refuse_by_name(post):
     for path, fields, param in [
         ("/tokenize", {"prompt": "Hi", "messages": TURNS}, "prompt"),
         ("/tokenize", {"messages": TURNS, "tools": [{"function": {"name": "f"}}]}, "tools"),
+        ("/tokenize", {"messages": [{"role": "tool", "tool_calls": [{"name": "f"}]}]}, "messages.0"),
         ("/tokenize", {"prompt": "Hi", "model": "other"}, "model"),
         ("/detokenize", {"tokens": [VOCAB]}, "tokens"),
         ("/detokenize", {"tokens": [5] * (MAX_TOKENS + 1)}, "tokens"),

@@ -129,8 +129,12 @@ def test_the_format_is_named_or_follows_from_the_template(template, parser, call
     ("template", "parser", "reason"),
     [
         (CHAT_TEMPLATE, "hermes", "no place for tools"),
-        ("{% if messages[0].role == 'system' %}{{ tools }}{% endif %}<tool_call>", "auto", "no place for tools"),
-        ("{{ tools }}", "auto", "Set the model's parser"),
+        (
+            "{% if messages[0].role == 'system' %}{{ tools }}{% endif %}{{ messages }}<tool_call>",
+            "auto",
+            "no place for tools",
+        ),
+        ("{{ tools }}{{ messages }}", "auto", "Set the model's parser"),
         (HERMES, "none", "Set the model's parser"),
     ],
 )

@@ -103,6 +103,12 @@ class ChatMessage(Fields):
     tool_calls: Annotated[list[ToolCallParam], Field(fail_fast=True)] | None = None
     function_call: FunctionParam | None = None  # OpenAI's older form of one call
 
+    @model_validator(mode="after")
+    def _check_caller(self) -> "ChatMessage":
+        if self.role != "assistant" and (self.tool_calls or self.function_call):
+            raise ValueError("only an assistant's message may call tools")
+        return self
+
     @property
     def is_empty(self) -> bool:
         return not (any(self.parts) or self.reasoning_content or self.tool_calls or self.tool_call_id)

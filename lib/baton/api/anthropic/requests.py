@@ -2,7 +2,8 @@
 
 import json
 import re
-from typing import Annotated, Any, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field
 
@@ -49,7 +50,7 @@ class SourceParam(Kinded):
 class _Content(Kinded):
     """What the blocks of a message and those of a tool's result share."""
 
-    needs = {"image": ("source",), "document": ("source",)}  # noqa: RUF012
+    needs: ClassVar[Mapping[str, tuple[str, ...]]] = {"image": ("source",), "document": ("source",)}
 
     text: str = ""
     source: Annotated[SourceParam | None, BeforeValidator(_as_source, json_schema_input_type=str | SourceParam)] = None

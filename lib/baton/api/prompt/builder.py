@@ -144,7 +144,9 @@ class PromptBuilder:
         if not skeleton.shows_tools(text):
             raise _no_place_for_tools()
         _refuse_if(skeleton.fault_in(text, self._media.placeholder if self._media else ""), options)
-        if (other := skeleton.with_user_first()) and self._sample(other, skeleton.tools, options) == text:
+        closed = options._replace(ending="closed")
+        openings = [self._sample(each, skeleton.tools, closed) for each in skeleton.openings()]
+        if any(openings) and openings[0] == openings[1]:
             _refuse_if("shows the first message as the user's", options)
 
     def _renders(self, messages: Sequence[Message], tools: Sequence[ToolSchema], rewrite: Rewrite) -> bool:

@@ -66,12 +66,12 @@ class Skeleton:
             return f"does not write {placeholder} once for each image or video"
         return None
 
-    def with_user_first(self) -> list[Message] | None:
-        """If this gives the same prompt, the template takes the first message for the user's, whoever wrote it."""
+    def openings(self) -> list[list[Message]]:
+        """Its beginning, and the same from the user. A template that renders both alike loses the first role."""
         at = int(self.messages[0].role == "system")
-        if at == len(self.messages) or self.messages[at].role in ("user", "tool") or self.messages[at].calls:
-            return None
-        return [*self.messages[:at], self.messages[at]._replace(role="user"), *self.messages[at + 1 :]]
+        if at == len(self.messages) or (role := self.messages[at].role) in ("user", "tool"):
+            return []
+        return [[*self.messages[:at], Message(each, ["Hi"])] for each in (role, "user")]
 
     def _message(self, message: Message) -> Message:
         return Message(

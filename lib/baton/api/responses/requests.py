@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from baton.api.attachments import Attachment, left_out
 from baton.api.conversation import MAX_MESSAGES, Chat
@@ -86,10 +86,16 @@ class InputItem(Kinded):
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_references(cls, fields: Any) -> Any:
-        if isinstance(fields, dict) and (fields.get("type") == "item_reference" or fields.keys() == {"id"}):
+    def _name_references(cls, fields: Any) -> Any:
+        is_bare = isinstance(fields, dict) and fields.keys() == {"id"}
+        return {"type": "item_reference"} if is_bare else fields
+
+    @field_validator("type", mode="before")
+    @classmethod
+    def _refuse_references(cls, kind: Any) -> Any:
+        if kind == "item_reference":
             raise ValueError(_NO_REFERENCES)
-        return fields
+        return kind
 
     @model_validator(mode="after")
     def _check_output(self) -> "InputItem":
