@@ -167,7 +167,7 @@ async def test_only_allowed_hosts_are_asked_even_by_way_of_a_redirect(app, post,
                 return reply["error"]["message"] if status == 400 else status
 
             assert "mediaHosts" in await refusal("/one") and not asked
-            app.state.media_hosts = [host]
+            app.state.settings = app.state.settings.model_copy(update={"media_hosts": [host]})
             assert await refusal("/moved") == 200 and contents(backend.jobs[0]) == [ONE]
             for path, named in {
                 "/away": "mediaHosts",
