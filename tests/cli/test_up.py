@@ -104,7 +104,8 @@ def test_a_pool_without_prefill_workers_is_colocated(tmp_path, numbered_model):
 
 
 def test_with_keys_the_printed_curl_works_and_only_the_router_is_given_them(tmp_path, numbered_model):
-    model = {"source": str(numbered_model), "name": "model", "chatTemplate": "x", "maxContextTokens": 8}
+    template = "{{ messages[0].content }}"
+    model = {"source": str(numbered_model), "name": "model", "chatTemplate": template, "maxContextTokens": 8}
     manifest = write_manifest(tmp_path, "", model=model, prefill={"replicas": 0}, router={"apiKeySecretName": "keys"})
     secrets = {"BATON_API_KEYS": "MARK-one,MARK-two", "HF_TOKEN": "MARK-hub"}
     with baton_up(tmp_path, "-f", manifest, **secrets) as up:

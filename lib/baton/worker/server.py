@@ -17,6 +17,7 @@ from baton.api.tracing import tracing
 from baton.core.settings import WorkerSettings
 from baton.core.sockets import url_of
 from baton.core.spec import Role
+from baton.worker.chat_template import with_template_text
 from baton.worker.custody import Custody
 from baton.worker.engine_client import EngineClient
 from baton.worker.front import Front
@@ -30,6 +31,7 @@ log = logging.getLogger(__name__)
 
 def run_worker(role: Role, engine_module: str, settings: WorkerSettings, listener: socket.socket) -> None:
     """Without a pool token, the worker is a colocated server that no router can use."""
+    settings = with_template_text(settings)
     engine = EngineClient(engine_module, settings)
     try:
         with tracing(f"baton-{role}" if settings.pool_token else "baton-serve") as engine.tracer:
