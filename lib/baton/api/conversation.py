@@ -152,7 +152,7 @@ class Chat:
         job.grammar, job.media = grammar, media
         if not self.splits_reasoning:
             reasoning = "impossible"
-        turn = Turn(model.signs, reasoning, names, self.toolset.parallel)
+        turn = Turn(model.signs, reasoning, names, self.toolset.parallel, self.constraint is not None)
         task = Task(job, options.stop, continues, turn=turn if names or reasoning != "impossible" else None)
         return Answer(unique_id, model, [task])
 
