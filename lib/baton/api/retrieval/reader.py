@@ -91,7 +91,7 @@ class Reader:
     def jobs(self, inputs: Iterable[Encoded], param: str) -> list[Job]:
         """Given a generator, no more is tokenised once the request is too large."""
         jobs: list[Job] = []
-        total, pooling = 0, self.settings.pooling if "embed" in self._card.tasks else []
+        total = 0
         for tokens, second in inputs:
             if not tokens:
                 raise invalid(param, "one of its texts gives no tokens")
@@ -99,10 +99,22 @@ class Reader:
                 raise invalid(param, f"a request may have at most {MAX_REQUEST_TOKENS} tokens in all")
             last = jobs[-1] if jobs and self._packs else None
             if not last or len(last.inputs) == MAX_INPUTS or len(last.prompt) + len(tokens) > JOB_TOKENS:
-                jobs.append(Job(id="", fingerprint=self._card.fingerprint, prompt=[], max_tokens=1, pooling=pooling))
+                jobs.append(self._new_job())
             jobs[-1].prompt += tokens
             jobs[-1].inputs.append(Input(len(tokens), second))
         return jobs
+
+    def _new_job(self) -> Job:
+        card = self._card
+        pooling = self.settings.pooling if "embed" in card.tasks else []
+        return Job(
+            id="",
+            fingerprint=card.fingerprint,
+            files_digest=card.files_digest,
+            prompt=[],
+            max_tokens=1,
+            pooling=pooling,
+        )
 
     @cached_property
     def _single(self) -> _Frame:

@@ -37,7 +37,9 @@ async def vectors_of(call: Call[Any], jobs: list[Job]) -> list["array[float]"]:
     async with aclosing(merged(map(run, range(len(jobs))), min(len(jobs), JOBS_AT_ONCE))) as finished:
         async for number, vectors in finished:
             results[number] = vectors
-    if len({job.fingerprint for job in jobs}) > 1:  # the shared queue had kept some from before an update
+    if (
+        len({(job.fingerprint, job.files_digest) for job in jobs}) > 1
+    ):  # the shared queue had kept some from before an update
         raise ModelReplacedError("unavailable", WEIGHTS_REPLACED)
     course.outcome = "stop"
     return [array("f", vector) for number in range(len(jobs)) for vector in results[number]]
