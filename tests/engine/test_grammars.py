@@ -121,7 +121,7 @@ def test_every_choice_is_the_same_however_it_is_scheduled(tokenizer, penalty, sl
 def test_a_retracted_sequence_keeps_its_place_in_the_grammar(tokenizer):
     bench = GuidedBench(tokenizer, pages=45)
     words = [lark(f'/[ab]/ "{word * 140}"') for word in (" cat", " dog")]
-    with mock.patch("baton.engine.scheduler.GROWTH_TOKENS", 0):
+    with mock.patch("baton.engine.sequence.GROWTH_TOKENS", 0):
         sequences = [bench.guided(grammar, 200) for grammar in words]
         while any(sequence.waits for sequence in sequences):
             bench.engine._inbox.get(timeout=60)()

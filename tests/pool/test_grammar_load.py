@@ -95,7 +95,7 @@ def test_a_small_schema_and_a_compiled_one_overtake_a_flood_of_large_ones(pool):
     assert sum(call.ended for call in flood) < len(flood) / 2
     assert all(call.wait().done for call in flood)
 
-    # The router knows these now, so they all reach the worker, whose cache is too small for them.
+    # The router has checked these, so all of them reach a new worker at once.
     pool.decode.stop()
     pool.decode.start()
     pool.wait_until_ready()
