@@ -8,7 +8,7 @@ from baton.core.admin import AdminState, Adopt, Errand, Flush, Inspect, Outcome,
 from baton.core.card import ModelCard
 from baton.core.errors import BatonError
 from baton.core.settings import WorkerSettings
-from baton.store.source import open_checkpoint
+from baton.store.source import open_checkpoint, own_urls_of
 
 if TYPE_CHECKING:
     from baton.engine.model.weights import Readers
@@ -64,7 +64,9 @@ class Steward:
 
     def _open(self, source: str | None) -> "Checkpoint":
         settings = self._settings
-        checkpoint = open_checkpoint(source or settings.model, self._revision, settings.config_overrides, False)
+        checkpoint = open_checkpoint(
+            source or settings.model, self._revision, settings.config_overrides, False, own_urls_of(settings)
+        )
         self._holder.check_successor(checkpoint)
         return checkpoint
 
