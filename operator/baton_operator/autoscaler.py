@@ -109,7 +109,7 @@ def _reading_need(
 ) -> float:
     if not ready:
         return 0.0
-    token_seconds = fmean(each.load.pace.token_seconds for each in ready)
+    token_seconds = fmean(each.load.pace.mean_token_seconds for each in ready)
     target = (spec.targets.first_token_ms or DEFAULT_FIRST_TOKEN_MS) / 1000
     to_keep_up = tokens_per_second * token_seconds / _BUSY_AIM
     # One prompt is read by one worker, however long it is.
