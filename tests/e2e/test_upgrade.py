@@ -13,6 +13,9 @@ from tests.support.waiting import eventually
 
 pytestmark = [pytest.mark.e2e, pytest.mark.slow, pytest.mark.timeout(1800)]
 
+# The previous release sets no request, and its routers would starve while new pods start on a small node.
+ROUTER = {"resources": {"requests": {"cpu": "100m"}}}
+
 
 @pytest.fixture
 def previous_image():
@@ -46,7 +49,7 @@ def finishes(pool):
 
 
 def test_an_upgrade_fails_no_request_and_keeps_updated_weights(pool, references):
-    start(pool)
+    start(pool, router=ROUTER)
     eventually(lambda: pool.ready_workers() == ["decode", "decode", "prefill"], 300, 2)
     with pool.client() as client:
         pool.admin(client, "update_weights", source="/new")
@@ -58,7 +61,7 @@ def test_an_upgrade_fails_no_request_and_keeps_updated_weights(pool, references)
 
 
 def test_a_pinned_pool_with_a_shared_queue_serves_on_and_follows_when_it_is_unpinned(pool, references, previous_image):
-    start(pool, prefill=0, decode=1, image=previous_image, routing={"sharedQueue": True})
+    start(pool, prefill=0, decode=1, image=previous_image, routing={"sharedQueue": True}, router=ROUTER)
     eventually(lambda: pool.metric("router", "baton_shared_queue_up") == 1, 120, 1)
     before = {role: pool.pods(role) for role in ("decode", "router", "redis")}
     with steady_load(pool, references) as next_answers:
