@@ -252,16 +252,12 @@ class ServedModel:
 
 def as_batch(jobs: Iterable[Job], param: str) -> list[Job]:
     """Given a generator, no more is tokenised once the batch is too large."""
-    batch, choices, tokens, grammars, scores = [], 0, 0, 0, 0
+    batch, choices, tokens, grammars = [], 0, 0, 0
     for job in jobs:
         batch.append(job)
         choices += len(job.choices)
         tokens += len(job.prompt)
         grammars += len(job.grammar or "")
-        if job.scored_from:  # the reply repeats them for each choice
-            scores += len(job.choices) * (len(job.prompt) - job.scored_from) * (1 + (job.logprobs or 0))
-        if scores > MAX_PROMPT_LOGPROBS:
-            raise invalid("logprobs", f"a request may have at most {MAX_PROMPT_LOGPROBS} for all prompts and choices")
         if grammars > MAX_BATCH_GRAMMAR_CHARACTERS:
             raise invalid(param, f"a batch may have at most {MAX_BATCH_GRAMMAR_CHARACTERS} characters of grammar")
         if choices > MAX_BATCH_CHOICES:
