@@ -107,6 +107,11 @@ def _apply_settings(tokenizer: Tokenizer, files: Files) -> dict[str, str]:
         # These are the checkpoint's own settings, which transformers applied while it was trained.
         normalizer.lowercase = settings.get("do_lower_case", normalizer.lowercase)
         normalizer.strip_accents = settings.get("strip_accents", normalizer.strip_accents)
+    elif class_name == "LlamaTokenizer" and isinstance(decoder := tokenizer.decoder, decoders.Metaspace):
+        # The same text, but from steps that join byte tokens too, and that llguidance can read.
+        strip = [decoders.Strip(" ", left=1)] if decoder.prepend_scheme != "never" else []
+        spaces = decoders.Replace(decoder.replacement, " ")
+        tokenizer.decoder = decoders.Sequence([spaces, decoders.ByteFallback(), decoders.Fuse(), *strip])
 
     named = _add_tokens(tokenizer, settings, files)
     tokenizer.encode_special_tokens = bool(settings.get("split_special_tokens"))
