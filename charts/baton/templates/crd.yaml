@@ -423,8 +423,8 @@ spec:
               transfer:
                 properties:
                   transport:
-                    description: How KV crosses. `auto` is NIXL where it is installed, and TCP elsewhere. `rdma` is NIXL,
-                      given a device.
+                    description: How KV crosses. `auto` is NIXL on one machine or over RDMA, and else keyed TCP. `rdma` waits
+                      for a device.
                     enum:
                     - auto
                     - nixl

@@ -278,7 +278,7 @@ class TargetsSpec(Section):
 
 class TransferSpec(Section):
     transport: TransportChoice = "auto"
-    """How KV crosses. `auto` is NIXL where it is installed, and TCP elsewhere. `rdma` is NIXL, given a device."""
+    """How KV crosses. `auto` is NIXL on one machine or over RDMA, and else keyed TCP. `rdma` waits for a device."""
     backend: TransferBackend = "ucx"
     """NIXL's plugin: libfabric is for EFA."""
 
