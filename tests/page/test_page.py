@@ -195,7 +195,7 @@ def test_a_prompt_is_shown_as_prefills_work_while_it_runs_and_a_lost_prefill_wor
             assert "Waiting for KV" not in tab.timeline.locator("#phases").text_content()
             assert tab.timeline.locator(".lane", has_text=lost).locator("i.compute").count() == 1
             pool.prefill.stop()
-            expect(last_cause).to_have_text(f"Interrupted: {lost} was lost before its first token")
+            expect(last_cause).to_have_text(f"Interrupted: {lost} was lost before any token came")
     finally:
         pool.prefill.stop()
         pool.prefill.start()

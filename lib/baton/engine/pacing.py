@@ -1,8 +1,8 @@
 """Fits the step cost model of `baton.core.pace` to a worker's own steps.
 
-Its five costs are tracked by a Kalman filter, not by least squares, because a worker may see only chunks
-of one size or at one position for hours. Such steps cannot tell the costs apart. The filter then keeps their
-proportions, and learns each cost from the first steps that do tell.
+Its five costs are tracked by a Kalman filter, not by least squares, because a worker may see only chunks of one size
+or at one position for hours. Such steps cannot tell the costs apart. The filter then keeps their proportions, and
+learns each cost from the first steps that do tell.
 """
 
 import math

@@ -36,7 +36,8 @@ export function forgetRequests() {
 export async function showRequests(requests) {
   if (follow.checked && requests.length && requests[0].key !== chosen) choose(requests[0].key);
   if (performance.now() > stillUntil) showList(requests);
-  if (requests.some((each) => [each.key, each.id].includes(chosen) && (drawn !== chosen || !isSettled(each)))) settled = false;
+  const listed = requests.find((each) => [each.key, each.id].includes(chosen));
+  if (listed && (drawn !== chosen || !isSettled(listed))) settled = false;
   await fetchTimeline();
 }
 

@@ -135,7 +135,7 @@ function laneChart(timeline) {
 }
 
 function resumption(attempt, { next }) {
-  const when = attempt.tokens ? `after ${counted(attempt.tokens, "token")}` : "before its first token";
+  const when = attempt.tokens ? `after ${counted(attempt.tokens, "token")}` : "before any token came";
   const why = `${CAUSES[attempt.interruption](attempt[attempt.culprit])} ${when}`;
   const workers = [next?.prefill, next?.decode].filter(Boolean).join(" and ");
   return next ? `Resumed on ${workers} at ${duration(next.start)}: ${why}` : `Interrupted: ${why}`;
