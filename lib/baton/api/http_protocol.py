@@ -5,6 +5,7 @@ from typing import Any
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
+REUSED_CONNECTION = "baton.reused_connection"  # in a scope: an earlier request came over the same connection
 MAX_HEAD_BYTES = 1 << 20  # of a request's line and headers. Uvicorn has no limit.
 
 
@@ -30,6 +31,7 @@ class HttpProtocol(HttpToolsProtocol):
         if self.declines_upgrade():
             return
         self._head_bytes = None
+        self.scope[REUSED_CONNECTION] = self.cycle is not None  # type: ignore[literal-required]
         super().on_headers_complete()
         if self.scope["http_version"] == "1.0" and self.cycle:
             self.cycle.__class__ = _UnchunkedCycle  # uvicorn has no setting for the class
