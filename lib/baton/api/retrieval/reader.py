@@ -9,6 +9,7 @@ from tokenizers import Tokenizer
 
 from baton.api.errors import invalid
 from baton.api.files import read_json
+from baton.api.prompt.control_tokens import ControlTokens
 from baton.api.retrieval.settings import read_settings
 from baton.api.token_ids import check_ids
 from baton.api.tokenizer import TOKENS_PER_CUT, encode_ids
@@ -57,6 +58,9 @@ class Reader:
 
     def __init__(self, card: ModelCard, tokenizer: Tokenizer) -> None:
         self._card, self._tokenizer = card, tokenizer
+        unknown = getattr(tokenizer.model, "unk_token", "<unk>")  # a Unigram model does not name its own
+        # A document must not forge the boundary of a pair. A text to embed is raw, as a completion's prompt is.
+        self._control = ControlTokens(tokenizer, "", (), unknown) if "rerank" in card.tasks else None
         self._packs = is_encoder(read_json(card.files, "config.json"))
         self._most_tokens = card.context_tokens - (not self._packs)  # a decoder's step ends with a draw
         self.settings = read_settings(card.files, self._most_tokens)
@@ -162,7 +166,11 @@ class Reader:
         length = enough * _CHARACTERS_PER_TOKEN
         while True:
             part = text[-length:] if self.settings.keeps_end else text[:length]
-            tokens = encode_ids(self._tokenizer, part.lower() if self.settings.lower_case else part, False)
+            part = part.lower() if self.settings.lower_case else part
+            if control := self._control:
+                tokens = control.encode(control.escape(part), False)
+            else:
+                tokens = encode_ids(self._tokenizer, part, False)
             if len(tokens) >= enough or length >= len(text):
                 return tokens
             length *= 4
