@@ -142,6 +142,9 @@ def throw(pool, session, operation, mode, examples):
         if positive and status in (400, 404):
             case.body = mended(operation.path, case.body)
             status = status_of(case)
+        if status == 404 and case.path_parameters:  # chance does not find the model's name
+            case.path_parameters = {"id": "model"}
+            status = status_of(case)
         statuses[status] += 1
 
     call()
@@ -179,7 +182,8 @@ def test_the_checks_notice_a_reply_of_the_wrong_shape(pool, session, schema, str
 async def test_the_document_lists_every_route_and_loads_nothing_from_elsewhere(backend, http):
     text = await (await http.get("/openapi.json")).text()
     listed = {(path, method.upper()) for path, methods in json.loads(text)["paths"].items() for method in methods}
-    assert listed == {(route.path, method) for route in app_of(backend).routes for method in route.methods - {"HEAD"}}
+    routes = app_of(backend).routes
+    assert listed == {(route.path_format, method) for route in routes for method in route.methods - {"HEAD"}}
     assert "://" not in text
 
 
