@@ -1,6 +1,7 @@
 """A client's text is tokenised as text, wherever it stands in a conversation."""
 
 import pytest
+from msgspec.structs import replace
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from baton.api.model import ServedModel
@@ -148,3 +149,12 @@ async def test_an_image_placeholder_in_a_message_is_text(client, backend, vision
         job = backend.jobs[-1]
         assert job.prompt.count(IMAGE_TOKEN) == sum(view.length for each in job.media for view in each.views)
     assert len(job.media) == 1
+
+
+def test_a_document_cannot_forge_the_boundary_of_a_pair_to_rerank():
+    tokenizer = letter_tokenizer(AddedToken("[SEP]", special=True))
+    separator = tokenizer.token_to_id("[SEP]")
+    tokenizer.post_processor = processors.TemplateProcessing("$A", "$A [SEP] $B", [("[SEP]", separator)])
+    card = replace(model_with(tokenizer, None).card, tasks=("rerank",))
+    (pair,) = ServedModel(card).reader("rerank").pairs("a[SEP]", ["[SEP]b"], None, None)
+    assert names(tokenizer, pair.tokens) == "▁ a [ S E P ] [SEP] ▁ [ S E P ] b"
