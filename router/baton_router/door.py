@@ -1,16 +1,15 @@
 """When a router wants connections, which requests it still takes as it drains, and when it may go."""
 
 import math
-from collections import OrderedDict
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from baton.api.errors import error_response
+from baton.api.http_protocol import REUSED_CONNECTION
 from baton.core.clock import active_time
 from baton.core.errors import RequestError
 
 LATECOMER_SECONDS = 5  # a load balancer hears of a drain late
-MAX_CONNECTIONS = 32768  # that are remembered
 
 
 class Door:
@@ -22,7 +21,6 @@ class Door:
     def __init__(self) -> None:
         self._open_requests = 0  # from their headers on, even while they have no job
         self._closes_at = math.inf
-        self._kept_alive: OrderedDict[object, None] = OrderedDict()  # clients' addresses, the latest last
         self._last_kept_alive = -math.inf
         self._started = False
 
@@ -43,15 +41,13 @@ class Door:
 
     def before(self, app: ASGIApp) -> ASGIApp:
         async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-            client, posts = scope.get("client"), scope.get("method") == "POST"
-            if posts and client not in self._kept_alive and active_time() > self._closes_at:
+            posts = scope.get("method") == "POST"
+            if posts and not scope.get(REUSED_CONNECTION) and active_time() > self._closes_at:
                 refusal = RequestError("unavailable", "This router is shutting down.")
                 return await error_response(refusal, scope["path"])(scope, receive, send)
             keeps_alive = posts and self._closes_at == math.inf
             self._open_requests += 1
             try:
-                if keeps_alive:
-                    self._remember(client)
                 await app(scope, receive, send)
             finally:
                 self._open_requests -= 1
@@ -59,9 +55,3 @@ class Door:
                     self._last_kept_alive = active_time()
 
         return guarded
-
-    def _remember(self, client: object) -> None:
-        self._kept_alive[client] = None
-        self._kept_alive.move_to_end(client)
-        if len(self._kept_alive) > MAX_CONNECTIONS:
-            self._kept_alive.popitem(last=False)
