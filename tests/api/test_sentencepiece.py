@@ -28,7 +28,7 @@ def model_with(template, prefixed_by):
     else:
         tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", left=1)]
-    tokenizer.decoder = decoders.Sequence(steps)
+    tokenizer.decoder = decoders.Metaspace() if prefixed_by == "metaspace alone" else decoders.Sequence(steps)
     sizes = {"context_tokens": 4096, "vocab_size": len(PIECES), "end_tokens": [END]}
     files = {"tokenizer.json": tokenizer.to_str()}
     return ServedModel(ModelCard(name=NAME, fingerprint="abc", files=files, chat_template=template, **sizes))
@@ -49,8 +49,8 @@ async def text_of(model, request, write):
     return choice.text
 
 
-@pytest.mark.parametrize("prefixed_by", ["normalizer", "pre-tokenizer"])
-@pytest.mark.parametrize("text", ["    pass", " pass", "pass", " "])
+@pytest.mark.parametrize("prefixed_by", ["normalizer", "pre-tokenizer", "metaspace alone"])
+@pytest.mark.parametrize("text", ["    pass", " pass", "pass!", " "])
 async def test_a_constrained_answer_matches_exactly(prefixed_by, text):
     model = model_with(HERMES, prefixed_by)
     for request in (ChatRequest(messages=HI, regex=text), CompletionRequest(prompt=[1], guided_choice=[text])):

@@ -4,7 +4,7 @@ import codecs
 import re
 from collections.abc import Sequence
 
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, decoders
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _HIDDEN = "\udfff"  # a lone surrogate, which no decoded text can hold
@@ -42,6 +42,8 @@ class Pieces(dict[int, bytes]):
         name = self._tokenizer.id_to_token(token)
         if name is None or token in self.special:
             return b""
+        if (byte := _BYTE_TOKEN.fullmatch(name)) and isinstance(self._tokenizer.decoder, decoders.Metaspace):
+            return bytes.fromhex(byte[1])  # which that decoder would leave as its name
         decoder = self._tokenizer.decoder
         names = [after, name] if after else [name]
         text: str = (decoder.decode(names) if decoder else " ".join(names))[len(after) :]

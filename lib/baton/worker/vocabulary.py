@@ -1,6 +1,7 @@
 """A model's tokens as llguidance needs them, from the same tokenizer that the API reads."""
 
 from llguidance import LLTokenizer
+from tokenizers import decoders
 
 from baton.api.tokenizer import end_tokens, load_tokenizer
 from baton.core.card import ModelCard
@@ -11,6 +12,8 @@ def grammar_tokenizer(card: ModelCard) -> LLTokenizer:
     tokenizer, named = load_tokenizer(card.files)
     if not (ends := end_tokens(card, tokenizer, named)):
         raise BatonError("this model has no end token")
+    if isinstance(decoder := tokenizer.decoder, decoders.Metaspace):  # llguidance knows only this way to say the same
+        tokenizer.decoder = decoders.Sequence([decoders.Replace(decoder.replacement, " "), decoders.ByteFallback()])
     size = max(card.vocab_size, max(tokenizer.get_vocab().values()) + 1)
     try:
         return LLTokenizer(tokenizer.to_str(), n_vocab=size, eos_token=sorted(ends))
