@@ -58,10 +58,18 @@ async def _until_open(server: servers.Server, requests: int) -> None:
         await asyncio.sleep(0.1)
 
 
-async def _wait_ms(server: servers.Server, load: list[dict[str, Any]], key: str, jobs: int, probes: int) -> float:
-    """A short request's median time to its first token, once the router has that many jobs of the load."""
+async def _running(server: servers.Server) -> int:
+    return sum(worker["running"] for worker in await servers.workers(server) if worker["role"] == "decode")
+
+
+async def _wait_ms(
+    server: servers.Server, load: list[dict[str, Any]], key: str, jobs: int, slots: int, probes: int
+) -> float:
+    """A short request's median time to its first token, once that many jobs of the load are open and fill the slots."""
     async with flooding.sent(server.client.url, load, key):
         await _until_open(server, jobs)
+        while await _running(server) < min(jobs, slots):
+            await asyncio.sleep(0.1)
         await server.client.complete(completion(16, 0)["prompt"], 32)  # The load's prompts are read meanwhile.
         waits = [(await server.client.complete(completion(16, 0)["prompt"], 3)).first_token for _ in range(probes)]
         await _until_open(server, jobs)
@@ -96,7 +104,7 @@ async def measure(
             try:
                 async with asyncio.timeout(PATIENCE_SECONDS):
                     for name, load in loads.items():
-                        samples[name, "ttft_ms"].append(await _wait_ms(server, *load, probes))
+                        samples[name, "ttft_ms"].append(await _wait_ms(server, *load, slots, probes))
                     for count in bursts:
                         for figure, value in (await _burst(server, count)).items():
                             samples[f"{count:,} at once", figure].append(value)
