@@ -16,6 +16,7 @@ from baton.api.parsing import MAX_DEPTH, MAX_ITEMS, measure
 from baton.api.tokenizer import encode_ids
 from baton.core.errors import RequestError
 from baton.core.job import MAX_CHOICES, Admitted
+from baton.core.shares import Shares
 from tests.api.scripted import SILENCE, card_of
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -82,8 +83,16 @@ async def test_large_bodies_share_a_budget_and_small_ones_always_pass(http, begi
     await until_status(200)
 
 
+def test_one_keys_bodies_leave_a_part_of_the_budget_to_other_keys():
+    budget = Shares()
+    with pytest.raises(RequestError, match="Too many large requests"):
+        for _ in range(body.MAX_PENDING_BYTES // MAX_BODY_BYTES):
+            body.Intake(budget, "flood").add(MAX_BODY_BYTES)
+    body.Intake(budget, "other").add(MAX_BODY_BYTES)
+
+
 async def test_neither_a_running_request_nor_a_refused_one_keeps_its_share(http, backend, monkeypatch):
-    monkeypatch.setattr(body, "MAX_PENDING_BYTES", LARGE + 1000)
+    monkeypatch.setattr(body, "MAX_PENDING_BYTES", LARGE * 9 // 8 + 1000)  # of which one key may take eight ninths
     backend.follows(Admitted(0), SILENCE)
     bodies = [padded(LARGE, stream=True), padded(LARGE, n=0), padded(LARGE, model="other")] * 2
     replies = [await http.post(COMPLETIONS, data=each) for each in bodies]

@@ -1,7 +1,7 @@
 """Receiving request bodies: each within its size and time, and the large ones within a budget that they share."""
 
 import asyncio
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import TypeVar
 
 from pydantic import BaseModel
@@ -9,7 +9,10 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
 from baton.api.parsing import parse
+from baton.core.clock import active_timeout
 from baton.core.errors import RequestError
+from baton.core.fair_pool import FairPool
+from baton.core.shares import Shares
 
 MAX_BODY_BYTES = 8 << 20
 MAX_BODY_SECONDS = 120
@@ -18,31 +21,28 @@ SMALL_BYTES = 32 << 10  # up to here, parsing costs less than the trip to a thre
 _BYTES_PER_VALUE = 40  # what Python takes for a number in a list
 _USUAL_BYTES, _USUAL_BYTES_PER_TOKEN = 1 << 20, 64
 
-_parser = ThreadPoolExecutor(1, "parser")  # parsing holds the GIL, so more threads would only take more memory
+_parser = FairPool(1, "parser")  # parsing holds the GIL, so more threads would only take more memory
 
 Schema = TypeVar("Schema", bound=BaseModel)
 
 
-class Budget:
-    """Bytes count when they come, not when they are announced, so that idle connections take nothing."""
-
-    def __init__(self) -> None:
-        self.used = 0
-
-
 class Intake:
-    """One body, and its share of the budget, which must be released."""
+    """One body, and its share of the budget, which must be released.
 
-    def __init__(self, budget: Budget) -> None:
+    Bytes count when they come, not when they are announced, so that idle connections take nothing.
+    """
+
+    def __init__(self, budget: Shares, tenant: str) -> None:
         self.size = 0
-        self._budget = budget
+        self._budget, self._tenant = budget, tenant
         self._share = 0
 
     async def read(self, request: Request, schema: type[Schema], if_empty: bytes = b"") -> Schema:
         body = await self._receive(request) or bytearray(if_empty)
         if self.size <= SMALL_BYTES:
             return parse(body, schema)[0]
-        fields, values = await asyncio.get_running_loop().run_in_executor(_parser, parse, body, schema)
+        parsing = _parser.submit(self._tenant, self.size, partial(parse, body, schema))
+        fields, values = await asyncio.wrap_future(parsing)
         self._hold(self.size + values * _BYTES_PER_VALUE)
         return fields
 
@@ -63,7 +63,7 @@ class Intake:
         _check_size(int(request.headers.get("content-length", 0)))
         body = bytearray()
         try:
-            async with asyncio.timeout(MAX_BODY_SECONDS):
+            async with active_timeout(MAX_BODY_SECONDS):
                 async for chunk in request.stream():
                     self.size += len(chunk)
                     if self.size > SMALL_BYTES:
@@ -77,10 +77,12 @@ class Intake:
         return body
 
     def _hold(self, share: int) -> None:
-        used = self._budget.used - self._share + share
-        if used > MAX_PENDING_BYTES:
+        owner, more = (self._tenant, ""), share - self._share
+        if more > 0 and not self._budget.allows(owner, more, MAX_PENDING_BYTES):
             raise RequestError("overloaded", "Too many large requests are arriving at once.")
-        self._budget.used, self._share = used, share
+        if more:
+            self._budget.add(owner, more)
+        self._share = share
 
 
 def _check_size(size: int) -> None:

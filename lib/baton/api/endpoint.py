@@ -18,7 +18,7 @@ from starlette.types import Receive, Scope, Send
 
 from baton.api.attachments import UnfetchedError
 from baton.api.backend import Backend
-from baton.api.body import Budget, Intake
+from baton.api.body import Intake
 from baton.api.caller import Caller, CallerBackend
 from baton.api.grammars.checks import Allowance, UncheckedGrammarError
 from baton.api.model import ServedModel
@@ -28,6 +28,7 @@ from baton.api.session_store import SessionStore
 from baton.api.streaming import json_response, while_connected
 from baton.core.errors import ModelReplacedError
 from baton.core.fair_pool import FairPool
+from baton.core.shares import Shares
 
 OWN_BACKEND = "baton.backend"  # in a scope: the one that middleware has given this request
 ASKED_AGAIN = "baton.asked_again"  # likewise: the client wants the answer to an earlier attempt
@@ -128,13 +129,13 @@ class Endpoint:
 class Served:
     """An Endpoint as an ASGI application."""
 
-    def __init__(self, endpoint: Endpoint, backend: Backend, budget: Budget) -> None:
+    def __init__(self, endpoint: Endpoint, backend: Backend, budget: Shares) -> None:
         self._endpoint = endpoint
         self._backend = backend
         self._budget = budget
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        schema, intake = self._endpoint.body, Intake(self._budget)
+        schema, intake = self._endpoint.body, Intake(self._budget, Caller.of(scope).tenant)
         try:
             body = await intake.read(Request(scope, receive), schema, self._endpoint.empty_body) if schema else Fields()
             request_id, cache_scope = unique_id(scope), scope["app"].state.settings.kv_scope
@@ -154,5 +155,5 @@ class Served:
 
 
 def routes_of(endpoints: list[Endpoint], backend: Backend) -> list[Route]:
-    budget = Budget()
+    budget = Shares()  # of the bytes of large bodies
     return [Route(each.path, Served(each, backend, budget), methods=[each.method]) for each in endpoints]
