@@ -76,7 +76,8 @@ class AsyncConnection(redis.asyncio.Connection):
         while True:
             before = _paused_seconds()
             try:
-                return await super()._connect()
+                await super()._connect()
+                return
             except TimeoutError:
                 if not _was_paused(before):
                     raise
