@@ -53,7 +53,7 @@ class Administrator:
         self.replaced_adapters += 1
         self._cluster.world.adapters[change.name] = change.digest
         for worker in self._cluster.workers.values():
-            worker.process.rooms.after(self._network.rng.random() * _ADAPTER_POLL_SECONDS, worker.adapters.refresh)
+            worker.process.rooms.after(self._network.rng.random() ** 4 * _ADAPTER_POLL_SECONDS, worker.adapters.refresh)
 
     def _send_state(self) -> None:
         for member in self._dispatcher.roster.members:

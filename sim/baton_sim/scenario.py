@@ -81,7 +81,8 @@ def draw_scenario(rng: random.Random) -> Scenario:
     ]
     changes = _changes(seconds, rng) if administered else []
     if adapters and rng.random() < 0.5:
-        changes.append(Change(rng.random() * seconds, "replace an adapter", name="a", digest="a 2"))
+        at = rng.choice([each for each in arrivals if each.adapter == "a"] or arrivals).at  # while it is in use
+        changes.append(Change(at, "replace an adapter", name="a", digest="a 2"))
     # A request may wait in vain for weights that have gone, or for pages that a lost machine keeps in quarantine.
     patient = 20.0 if changes or "lose a machine" in kinds else PATIENT_SECONDS
     timeout = patient if rng.random() < 0.8 else rng.choice([None, rng.uniform(1, 8), rng.uniform(1, 8)])
