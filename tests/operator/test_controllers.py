@@ -220,8 +220,10 @@ def test_two_copies_of_one_release_roll_a_pool_to_a_new_image_and_do_no_harm(ser
         with process_of(server, release):
             old = running_pool(namespace, kubelet, **SIZES)
         token = namespace.get("secrets/smollm-token")["data"]
+        kubelet.starts = lambda pod: False  # until both copies run
         with process_of(server, release, **newer), process_of(server, release, **newer):
             new = eventually(lambda: (revision := namespace.status()["revision"]) != old and revision)
+            kubelet.starts = lambda pod: True
             namespace.expect("Progressing", "False", "Complete")
             assert namespace.revisions() == [new, new] and namespace.get("secrets/smollm-token")["data"] == token
             assert_held(kubelet, most=1, least=0)
