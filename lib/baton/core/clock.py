@@ -17,7 +17,7 @@ _TICK_SECONDS = 0.25
 
 class _ActiveClock:
     def __init__(self) -> None:
-        self._paused = 0.0
+        self.paused = 0.0
         self._reset()
         os.register_at_fork(after_in_child=self._reset)  # a child inherits no thread
 
@@ -31,9 +31,9 @@ class _ActiveClock:
             if self._last_read is None:
                 threading.Thread(target=self._tick, name="clock", daemon=True).start()
             elif now - self._last_read > PAUSE_SECONDS:
-                self._paused += now - self._last_read
+                self.paused += now - self._last_read
             self._last_read = now
-            return now - self._paused
+            return now - self.paused
 
     def _tick(self) -> None:
         while True:
@@ -47,6 +47,11 @@ _clock = _ActiveClock()
 def active_time() -> float:
     """Seconds for which this process has been able to run. Never compare it with `time.monotonic`."""
     return _clock.now()
+
+
+def paused_seconds() -> float:
+    """What to add to a recent `active_time` for its `time.monotonic`."""
+    return _clock.paused
 
 
 @asynccontextmanager

@@ -4,12 +4,11 @@ import asyncio
 import hmac
 import logging
 import socket
-import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 
-from baton.core.clock import active_time, active_timeout
+from baton.core.clock import active_time, active_timeout, paused_seconds
 from baton.core.framing import FrameReader, ProtocolError, frame
 from baton.core.job import Failed, HandedOver, Score
 from baton.engine.plan import Wait
@@ -140,7 +139,7 @@ class RoomServer:
 
     def _wrote(self, key: int, layers: range, size: int, began: float, ended: float) -> None:
         if wrote := self._membership.wrote:
-            paused = time.monotonic() - active_time()  # timelines are on the monotonic clock
+            paused = paused_seconds()  # timelines are on the monotonic clock
             wrote(key, layers, size, began + paused, ended + paused)
 
     def _produce_when(self, written: Wait, layers: range, final: list[Pages]) -> None:
