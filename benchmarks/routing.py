@@ -20,7 +20,7 @@ from baton.core.garbage import IN_A_SERVER, IN_AN_ENGINE, collect_rarely
 from baton.core.hashing import chain, page_key
 from baton.core.job import Job
 from baton.core.spec import ROLES, PoolSpec, Role
-from baton.core.wire import CacheNews, Close, Dispatch, EndChoice, Load, WorkerStatus
+from baton.core.wire import CacheNews, Close, Dispatch, Drained, EndChoice, Load, WorkerStatus
 from baton.engine.pages import PagePool
 from baton_router.dispatcher import Dispatcher
 from baton_router.pairing import Candidate, Pair, choose_pair
@@ -141,7 +141,7 @@ class _DeafLink:
     def open(self, call: int, dispatch: Dispatch) -> None:
         pass
 
-    def send(self, command: Close | EndChoice) -> None:
+    def send(self, command: Close | EndChoice | Drained) -> None:
         pass
 
 

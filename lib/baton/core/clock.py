@@ -50,7 +50,8 @@ def active_time() -> float:
 
 
 def paused_seconds() -> float:
-    """What to add to a recent `active_time` for its `time.monotonic`."""
+    """In all. Added to a recent `active_time`, it gives that moment's `time.monotonic`."""
+    _clock.now()  # which notices a pause that has just ended
     return _clock.paused
 
 

@@ -5,7 +5,6 @@ no time to answer.
 """
 
 import socket
-import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
@@ -13,24 +12,19 @@ from typing import Any, TypeVar
 import redis
 import redis.asyncio
 
-from baton.core.clock import PAUSE_SECONDS, active_time, active_timeout
+from baton.core.clock import PAUSE_SECONDS, active_timeout, paused_seconds
 
 _Result = TypeVar("_Result")
 
 
-def _paused_seconds() -> float:
-    """Of this process, in all."""
-    return time.monotonic() - active_time()
-
-
 def _was_paused(paused_before: float) -> bool:
-    return _paused_seconds() - paused_before > PAUSE_SECONDS / 2
+    return paused_seconds() - paused_before > PAUSE_SECONDS / 2
 
 
 def _retry_after_pause(call: Callable[..., _Result], *arguments: Any) -> _Result:
     """The call must have no effect when it times out."""
     while True:
-        before = _paused_seconds()
+        before = paused_seconds()
         try:
             return call(*arguments)
         except TimeoutError:
@@ -74,7 +68,7 @@ class AsyncConnection(redis.asyncio.Connection):
 
     async def _connect(self) -> None:
         while True:
-            before = _paused_seconds()
+            before = paused_seconds()
             try:
                 await super()._connect()
                 return
