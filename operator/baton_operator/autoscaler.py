@@ -87,7 +87,9 @@ class Autoscaler:
                 prompts, tokens = demand.unread_prompts, demand.unread_tokens
                 if not spec.prefill.most_replicas and demand.waiting_tokens:  # they queue behind the prompts being read
                     prompts, tokens = demand.open - demand.input_jobs, tokens + demand.waiting_tokens
-                exact += _left_to_decode(spec, prefill_need) * _reading_need(spec, ready, prompts, tokens, prompt_rate)
+                exact += _prefill_overflow(spec, prefill_need) * _reading_need(
+                    spec, ready, prompts, tokens, prompt_rate
+                )
             # A backlog grows while workers load, and is no reason to ask for more of them again and again.
             ceiling = max(2 * len(ready), len(ready) + 2)
             swamped = exact > ceiling or (exact >= len(ready) and any(each.loading for each in own))
@@ -117,7 +119,7 @@ def _reading_need(
     return max(to_keep_up, to_clear_queue)
 
 
-def _left_to_decode(spec: PoolSpec, prefill_need: float) -> float:
+def _prefill_overflow(spec: PoolSpec, prefill_need: float) -> float:
     """The share of prompts that decode must read, because prefill at its largest has no time for them."""
     if not (most := spec.prefill.most_replicas):
         return 1.0

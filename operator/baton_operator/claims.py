@@ -15,7 +15,7 @@ from baton_operator.objects import Key, Object, is_going
 log = logging.getLogger(__name__)
 
 
-class Claims:
+class PoolClaims:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._reported: dict[Key, tuple[str, str]] = {}  # of each pool that another serves: its uid, and that operator

@@ -19,6 +19,7 @@ from baton_operator.objects import POOL_LABEL, ROLE_LABEL, Object, is_outdated, 
 from baton_operator.pods import TOKEN_KEY, image_of, is_open_router
 from baton_operator.render import (
     Pool,
+    old_router_patch,
     outside_the_service,
     render,
     render_admin_secret,
@@ -26,13 +27,12 @@ from baton_operator.render import (
     render_redis,
     render_temporary,
     revision_of,
-    router_steering,
     steering,
     without_overlap,
 )
 from baton_operator.rollout import Counts, Step
 from baton_operator.settings import OperatorSettings
-from baton_operator.upgrade import Routers, UpgradeStep, plan_upgrade
+from baton_operator.upgrade import RouterCounts, UpgradeStep, plan_upgrade
 
 _REFUSALS = {400, 403, 413, 422, 500}  # an apply answers 500 to a field that its kind does not have
 _BUDGET = "PodDisruptionBudget"
@@ -104,7 +104,7 @@ class Convergence:
             return outdated_image(image)
         return None
 
-    def _size_routers(self, wanted: Object, routers: Routers, step: UpgradeStep) -> Iterator[Reason | None]:
+    def _size_routers(self, wanted: Object, routers: RouterCounts, step: UpgradeStep) -> Iterator[Reason | None]:
         holdings, temporary = self._holdings, render_temporary(wanted, step.new_routers)
         if not step.new_routers:
             has_workers = any(group.replicas and group.revision and not group.outdated for group in holdings.groups)
@@ -113,7 +113,7 @@ class Convergence:
         if live and is_outdated(live["spec"]["template"]) and (live["spec"]["replicas"] or routers.old_pods):
             yield _refusal(holdings.apply, temporary)
             yield _refusal(
-                partial(holdings.amend, changes=router_steering(self._pool, self.token, step.old_routers)), live
+                partial(holdings.amend, changes=old_router_patch(self._pool, self.token, step.old_routers)), live
             )
             return
         yield _refusal(holdings.apply, wanted)

@@ -7,7 +7,7 @@ from baton_operator.groups import Group
 from baton_operator.objects import Object, digest, is_outdated
 from baton_operator.pods import is_open_router, variables_of
 from baton_operator.rollout import Counts, Goal
-from baton_operator.upgrade import Routers
+from baton_operator.upgrade import RouterCounts
 
 
 def model_without_prefill(body: Object, spec: PoolSpec, revision: str, findings: Findings) -> str | None:
@@ -41,12 +41,12 @@ def goal_of(spec: PoolSpec, revision: str, desired: Counts, groups: list[Group],
     return Goal(revision, desired, roles, spec.rollout.max_surge)
 
 
-def routers_of(spec: PoolSpec, groups: list[Group], pods: list[Object]) -> Routers:
+def routers_of(spec: PoolSpec, groups: list[Group], pods: list[Object]) -> RouterCounts:
     """`pods` are the living routers."""
     routers = [group for group in groups if group.role == "router"]
     old_pods = [pod for pod in pods if is_outdated(pod)]
     must_stop = spec.router.api_key_secret_name and any(map(is_open_router, old_pods))
-    return Routers(
+    return RouterCounts(
         wanted=spec.router.replicas,
         need_prefill=spec.routing.disaggregate == "always" and spec.prefill.most_replicas > 0,
         old_replicas=0 if must_stop else sum(group.replicas for group in routers if group.outdated),

@@ -83,7 +83,7 @@ class Poller:
                         followed.links.close()
                 for key, followed in self._followed.items():
                     pool = subscriptions[key]
-                    followed.links.tend(session, pool.routers.keys() - pool.outdated, pool.token, pool.store)
+                    followed.links.set_routers(session, pool.routers.keys() - pool.outdated, pool.token, pool.store)
                     if followed.state_version != pool.state.version:
                         followed.state_version, followed.eager_until = pool.state.version, now + _CALM_SECONDS
                         polls.create_task(followed.links.tell_all(pool.state))

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from baton.core.pool_state import pinned_adapters
 from baton.core.spec import KIND, ROLES, PoolSpec
 from baton.core.validation import explain
-from baton_operator.claims import Claims
+from baton_operator.claims import PoolClaims
 from baton_operator.cluster import ApiError, Cluster
 from baton_operator.converge import Convergence
 from baton_operator.diagnosis import Reason, diagnose, downloading
@@ -45,7 +45,7 @@ class Reconciler:
         self._cluster = cluster
         self._settings = settings
         self._poller = poller
-        self._claims = Claims(cluster)
+        self._claims = PoolClaims(cluster)
 
     def has_seen(self, key: Key, version: Version) -> bool:
         return key in self.memories and version.number <= self.memories[key].versions.get(version.uid, 0)

@@ -168,7 +168,7 @@ def outside_the_service(routers: Object) -> Object:
     return without_overlap(merge(routers, {"spec": {"template": {"spec": gate}}}))
 
 
-def router_steering(pool: Pool, token: str, replicas: int) -> Object:
+def old_router_patch(pool: Pool, token: str, replicas: int) -> Object:
     """The part of an earlier release's router Deployment that follows the pool."""
     return {"spec": {"replicas": replicas, "template": _token_stamp(pool, token)}}
 

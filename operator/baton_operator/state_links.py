@@ -33,7 +33,7 @@ class StateLinks:
         self._failures: Counter[str] = Counter()  # in a row, by URL
         self._store: Store
 
-    def tend(self, session: aiohttp.ClientSession, urls: Collection[str], token: str, store: Store) -> None:
+    def set_routers(self, session: aiohttp.ClientSession, urls: Collection[str], token: str, store: Store) -> None:
         """Link to these routers and no others."""
         self._store = store  # which follows the pool's spec
         for url in self._tasks.keys() - urls:

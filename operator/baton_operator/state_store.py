@@ -93,5 +93,5 @@ def _state_in(live: Object | None, pool: Pool) -> PoolState:
     if not live:
         return PoolState()
     if not is_owned(live, {"metadata": {"uid": pool.uid}}):
-        raise BatonError(f"Not this pool's, but under a name that it needs: {title(live)}")
+        raise BatonError(f"This pool needs the name of {title(live)}, which it does not own")
     return decode(live.get("data", {}).get(STATE_KEY, ""), title(live))

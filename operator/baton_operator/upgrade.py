@@ -20,7 +20,7 @@ _MOST_SHARES = 10  # into which traffic is split, unless the pool has more route
 
 
 @dataclass(frozen=True)
-class Routers:
+class RouterCounts:
     wanted: int
     need_prefill: bool
     old_replicas: int = 0  # of the router Deployment, while it has the earlier release's template
@@ -35,7 +35,7 @@ class UpgradeStep:
     new_routers: int = 0  # in the Service
 
 
-def plan_upgrade(groups: list[Group], goal: Goal, routers: Routers) -> UpgradeStep:
+def plan_upgrade(groups: list[Group], goal: Goal, routers: RouterCounts) -> UpgradeStep:
     """For a pool with no router of an earlier release, `workers` is a step of an ordinary rollout."""
     if not routers.old_replicas and not routers.old_pods:  # so nothing can reach that release's workers
         useful = [replace(each, ready=0, proven=False) if each.outdated else each for each in groups]
@@ -52,7 +52,7 @@ def plan_upgrade(groups: list[Group], goal: Goal, routers: Routers) -> UpgradeSt
     )
     if not (old_decodes and routers.old_replicas and routers.wanted):
         waits = routers.wanted and not routers.new_ready
-        return UpgradeStep(_keeping_last(step, groups), routers.old_replicas if waits else 0, routers.wanted)
+        return UpgradeStep(_keep_one_old_worker(step, groups), routers.old_replicas if waits else 0, routers.wanted)
 
     def share(decodes: int) -> int:
         wanted = max(goal.wanted["decode"], decodes, 1)
@@ -68,7 +68,7 @@ def plan_upgrade(groups: list[Group], goal: Goal, routers: Routers) -> UpgradeSt
     return UpgradeStep(step, routers.old_replicas if goal.paused else share(old_decodes), share(new_decodes))
 
 
-def _keeping_last(step: Step, groups: list[Group]) -> Step:
+def _keep_one_old_worker(step: Step, groups: list[Group]) -> Step:
     """Leaves each outdated Deployment one worker, for the requests that old routers still hold."""
     replicas = {revision: counts.copy() for revision, counts in step.replicas.items()}
     removed = step.removed.copy()

@@ -23,8 +23,8 @@ class Availability:
         """Where a request would go now, or else a decode worker that it would wait for."""
         return self.roster.any_pair(self._policy.always) or self.roster.any_pair(needs_prefill=False)
 
-    def able_decodes(self) -> list[WorkerStatus]:
-        """Those whose weights can be served now."""
+    def servable_decodes(self) -> list[WorkerStatus]:
+        """The ready decode workers whose model the pool can serve now."""
         served = self.roster.served_models(self._policy.always)
         ready = (member.status for member in self.roster.members if member.ready)
         return [each for each in ready if each.role == "decode" and (each.fingerprint, each.files_digest) in served]
@@ -36,7 +36,7 @@ class Availability:
         return self.roster.can_serve(job, self._needs_prefill(job))
 
     def has_vacancy(self, job: Job, names: Names, now: float) -> bool:
-        """`names` is filled in, to be given again."""
+        """Whether workers can admit the job now. `names` caches its block hashes for the next call."""
         request = Request(job, 0, Arrival(now), now, names=names)
         return bool(self.roster.pair_for(request, self._needs_prefill(job), now, vacant=True))
 

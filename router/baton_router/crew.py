@@ -51,11 +51,11 @@ class PoolCrew:
         return self._roster.state_of(origin)
 
     async def commit(self, states: dict[str, AdminState]) -> dict[str, AdminState]:
-        """Generations go by the clock, so that of two routers' changes the later wins."""
+        """Generations are timestamps, so when two routers make a change, the later one wins."""
         now = time.time_ns() // 1000
         states = {key: structs.replace(each, generation=max(each.generation + 1, now)) for key, each in states.items()}
         await self._store.save(PoolState(admin=states))
-        want_later(self._dispatcher, PoolState(admin=states))
+        apply_newer_states(self._dispatcher, PoolState(admin=states))
         return states
 
     async def keep_in_step(self, changing: asyncio.Lock) -> None:
@@ -111,8 +111,8 @@ class PoolCrew:
                     member.link.send(Drained(member.status.given.generation))
 
 
-def want_later(dispatcher: Dispatcher, state: PoolState) -> None:
-    """Make workers take those of its admin states that are later than the router knew."""
+def apply_newer_states(dispatcher: Dispatcher, state: PoolState) -> None:
+    """Make workers adopt each admin state in `state` that is newer than the router's."""
     for origin, wanted in state.admin.items():
         if wanted.generation > dispatcher.roster.state_of(origin).generation:
             dispatcher.roster.want(origin, wanted)

@@ -25,9 +25,9 @@ from baton_router.availability import Availability
 from baton_router.itinerary import Cause, Itinerary, Leg, Progress
 from baton_router.pairing import Pair
 from baton_router.placement import Policy, place_job
-from baton_router.rebalancing import surplus_for
+from baton_router.rebalancing import requests_to_rebalance
 from baton_router.request import MAX_BREAKS, MAX_OPEN_REQUESTS, TOO_MANY, Attempt, Member, Request
-from baton_router.waiting import Timers, WaitingRequests
+from baton_router.waiting import DeadlineTimers, WaitingRequests
 
 TICK_SECONDS = 0.25
 SHUN_SECONDS = 0.5  # before a request goes back to a worker that refused it
@@ -44,7 +44,7 @@ class Dispatcher(Availability):
         self._open: dict[Request, None] = {}
         self._open_shares = Shares()
         self._waiting = WaitingRequests()
-        self._timers = Timers()  # of the waiting requests, and of the new ones in workers' queues
+        self._timers = DeadlineTimers()  # of the waiting requests, and of the new ones in workers' queues
         self._ticked = -math.inf
 
     def requests(self) -> list[Request]:
@@ -116,7 +116,7 @@ class Dispatcher(Availability):
         if status.stuck and member.calls:
             self._lose_calls(member, now)
         elif changed:
-            for request in surplus_for(member, self.roster.members) if member.ready and not was_ready else ():
+            for request in requests_to_rebalance(member, self.roster.members) if member.ready and not was_ready else ():
                 self._abandon(request, now)
                 self._enqueue(request)
             self._review(now)
@@ -199,8 +199,8 @@ class Dispatcher(Availability):
                 if (need := (self._needs_prefill(job), job.fingerprint)) in hopeless and not job.begun:
                     continue
                 self._place(request, now)
-                if request in self._waiting and not job.begun and not self.roster.has_room(job.tenant, *need):
-                    if not self.roster.has_room(job.tenant):
+                if request in self._waiting and not job.begun and not self.roster.has_capacity(job.tenant, *need):
+                    if not self.roster.has_capacity(job.tenant):
                         break
                     hopeless.add(need)
 
@@ -349,13 +349,13 @@ class Dispatcher(Availability):
 
     def _relieve(self, member: Member, now: float) -> None:
         """Move a draining worker's requests, if they have somewhere to go. It finishes the rest while it can."""
-        has_room = cache(self.roster.has_room)
+        has_capacity = cache(self.roster.has_capacity)
         for request in sorted(member.calls.values(), key=attrgetter("rank")):
             job, attempt = request.job, request.attempt
             assert attempt
             if member is attempt.prefill and attempt.started:
                 continue  # A room that is under way is quicker to settle than to start again.
-            if job.finished or not has_room(job.tenant, needs_prefill := self._needs_prefill(job), job.fingerprint):
+            if job.finished or not has_capacity(job.tenant, needs_prefill := self._needs_prefill(job), job.fingerprint):
                 continue
             with suppress(RequestError):
                 if self.roster.pair_for(request, needs_prefill, now):
@@ -363,7 +363,7 @@ class Dispatcher(Availability):
                     self._retry(request, attempt, "drain", None, now)
                     self._place(request, now)
                 else:
-                    has_room.cache_clear()
+                    has_capacity.cache_clear()
 
     def _retry(self, request: Request, attempt: Attempt, cause: Cause, failure: Failed | None, now: float) -> None:
         request.last_failure = failure

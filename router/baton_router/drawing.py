@@ -21,7 +21,7 @@ def key_of(itinerary: Itinerary) -> str:
     return f"{itinerary.course.label.request_id}#{itinerary.number}"  # No id holds that sign.
 
 
-def gave_vectors(course: Course) -> bool:
+def is_pooling_request(course: Course) -> bool:
     return course.outcome == "stop" and course.first_token is None
 
 
@@ -39,7 +39,7 @@ def summary_of(itinerary: Itinerary, now: float) -> Summary:
         outcome=course.outcome if course.ended else None,
         status=course.status,
         param=course.param,
-        generates=itinerary.generates and not gave_vectors(course),
+        generates=itinerary.generates and not is_pooling_request(course),
         first_token=course.first_token and course.first_token - course.arrived,
         prompt_tokens=course.prompt_tokens,
         cached_tokens=course.cached_tokens,

@@ -52,10 +52,10 @@ class Fleet:
         """That of the decode worker which is next in turn. In a rollout, only some workers may serve the name."""
         if not (pair := self._dispatcher.likely_pair()):
             return None
-        model = self._model_of(self._longest_like(pair.decode.status))
+        model = self._model_of(self._longest_context_peer(pair.decode.status))
         if _answers_to(model, name):
             return model
-        others = (self._model_of(self._longest_like(each)) for each in self._dispatcher.able_decodes())
+        others = (self._model_of(self._longest_context_peer(each)) for each in self._dispatcher.servable_decodes())
         return next((other for other in others if _answers_to(other, name)), model)
 
     def stop(self) -> None:
@@ -81,10 +81,10 @@ class Fleet:
             self._waiting.add(owner, -1)
         return model
 
-    def _longest_like(self, status: WorkerStatus) -> WorkerStatus:
+    def _longest_context_peer(self, status: WorkerStatus) -> WorkerStatus:
         """The worker with the longest context that serves the same model. The dispatcher finds one that a job fits."""
         roster = self._dispatcher.roster
-        if status.context_tokens >= roster.largest("decode", status.fingerprint):
+        if status.context_tokens >= roster.longest_context("decode", status.fingerprint):
             return status
         model = self._identity(status)
         ready = (each.status for each in roster.members if each.ready and each.status.role == "decode")

@@ -12,7 +12,7 @@ from baton_router.worker import Worker
 
 def linked_workers(workers: Iterable[Worker]) -> list[LinkedWorker]:
     return [
-        LinkedWorker(each.member.address, _in_brief(each.member.status), _fault(each))
+        LinkedWorker(each.member.address, _trimmed_status(each.member.status), _fault(each))
         for each in workers
         if each.member
     ]
@@ -22,7 +22,7 @@ def _fault(worker: Worker) -> str | None:
     return worker.fault if worker.member and worker.member.behind else None
 
 
-def _in_brief(status: WorkerStatus) -> WorkerStatus:
+def _trimmed_status(status: WorkerStatus) -> WorkerStatus:
     """Of a long list of adapters, the operator needs only one that was refused."""
     refused = [(name, each) for name, each in status.adapters.items() if each.refusal]
     return structs.replace(status, adapters=dict(refused[:1]), slots=[])

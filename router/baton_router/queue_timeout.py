@@ -48,7 +48,7 @@ class QueueTimeout:
             del self._progress[next(iter(self._progress))]
 
     def deadline(self, since: float, now: float) -> float:
-        """Of a wait that no progress shortens, such as one for the first worker. It may move on as time passes."""
+        """The deadline of a wait that began at `since`. Router pauses and worker loading extend it."""
         since = max(since, min(self._loading_at, since + MAX_HOLD_SECONDS))
         pauses = [*self._pauses, (self._ticked, now)] if now - self._ticked > PAUSE_SECONDS else self._pauses
         return since + self.seconds + sum(end - max(start, since) for start, end in pauses if end > since)
@@ -65,10 +65,10 @@ class QueueTimeout:
 
     def failure(self, request: Request, needs_prefill: bool) -> Failed:
         """For a request that is past its deadline."""
-        return self.explained(self._roster.why_not(request, needs_prefill))
+        return self.explained(self._roster.timeout_cause(request, needs_prefill))
 
     def explained(self, cause: Failed) -> Failed:
-        limit = "which routing.queueTimeoutSeconds allows" if self.is_set else "in which it came no nearer its turn"
+        limit = "which routing.queueTimeoutSeconds allows" if self.is_set else "without any progress towards serving it"
         return Failed(cause.code, f"{cause.message} The request has waited for {self.seconds:g} s, {limit}.")
 
     def note_retry(self, request: Request, attempt: Attempt, cause: Cause, failure: Failed | None, now: float) -> None:
@@ -87,6 +87,6 @@ class QueueTimeout:
         """Others' progress is of no use to a request that workers keep failing, or that none of them could take."""
         if now - request.blocked_at < self.seconds:
             return False
-        if request.attempt or not self._roster.largest("decode", request.job.fingerprint):
+        if request.attempt or not self._roster.longest_context("decode", request.job.fingerprint):
             return True  # Without a worker, progress has ended for every request alike.
         return self._roster.could_take(request.job, needs_prefill, now)

@@ -3,7 +3,7 @@
 from baton_router.request import Member, Request
 
 
-def surplus_for(newcomer: Member, members: list[Member]) -> list[Request]:
+def requests_to_rebalance(newcomer: Member, members: list[Member]) -> list[Request]:
     """The newest part of each peer's queue. Nothing has been computed for these requests."""
     kind = newcomer.status.role, newcomer.status.fingerprint
     peers = [each for each in members if each.ready and (each.status.role, each.status.fingerprint) == kind]

@@ -14,14 +14,14 @@ from baton.core.job import Failed, HandedOver, Job, Kept, Output, Timed, Tokens
 from baton.core.settings import RouterSettings
 from baton_router.dispatcher import TICK_SECONDS, Dispatcher
 from baton_router.fleet import Fleet
-from baton_router.status import Recent
+from baton_router.status import RecentRequests
 
 log = logging.getLogger(__name__)
 
 
 class Relay:
     def __init__(
-        self, dispatcher: Dispatcher, fleet: Fleet, journal: Journal, recent: Recent, settings: RouterSettings
+        self, dispatcher: Dispatcher, fleet: Fleet, journal: Journal, recent: RecentRequests, settings: RouterSettings
     ) -> None:
         self.arrivals = 0
         self._draining = False

@@ -67,7 +67,7 @@ class Member:
     def choices(self) -> int:
         return self.shares.total
 
-    def has_place_for(self, request: "Request") -> bool:
+    def has_capacity_for(self, request: "Request") -> bool:
         """A refusal is remembered, so that later requests do not pass the one that waits."""
         job, owner = request.job, request.owner
         if not self.shares.allows(owner, len(job.choices), MAX_WORKER_CHOICES):

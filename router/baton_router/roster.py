@@ -128,7 +128,7 @@ class Roster:
         members = [member for member in self.members if member.ready and _has_model(member.status, job)]
         return choose_pair(_candidates(members), needs_prefill, job.fingerprint) is not None
 
-    def largest(self, role: Role, fingerprint: str) -> int:
+    def longest_context(self, role: Role, fingerprint: str) -> int:
         """The longest context of the ready workers, or 0."""
         if (key := (role, fingerprint)) not in self._largest:
             statuses = (each.status for each in self._by_role[role] if each.status.fingerprint == fingerprint)
@@ -140,18 +140,18 @@ class Roster:
         answered = len(job.choices[last.choice]) + len(last.tokens)
         cut = last.finish == "length" and answered < job.max_tokens
         length = len(job.prompt) + answered
-        return cut and member.status.context_tokens <= length < self.largest("decode", job.fingerprint)
+        return cut and member.status.context_tokens <= length < self.longest_context("decode", job.fingerprint)
 
     def could_take(self, job: Job, needs_prefill: bool, now: float) -> bool:
         """Whether ready workers could serve it, if they were idle."""
-        if self._contexts_for(job)["decode"] > self.largest("decode", job.fingerprint):
+        if self._contexts_for(job)["decode"] > self.longest_context("decode", job.fingerprint):
             return False
         if not (avoided := self.avoidance.avoided(now)) and not job.adapter:
             return True
         members = [member for member in self.members if member.ready and _has_model(member.status, job)]
         return choose_pair(_candidates(members), needs_prefill, job.fingerprint, avoided) is not None
 
-    def has_room(self, tenant: str, needs_prefill: bool = False, fingerprint: str | None = None) -> bool:
+    def has_capacity(self, tenant: str, needs_prefill: bool = False, fingerprint: str | None = None) -> bool:
         """Whether workers that have turned none of the tenant's requests away could take a new one."""
         usable = (each for each in self.members if each.ready and not each.stale)
         members = [each for each in usable if not each.full and tenant not in each.refused]
@@ -223,8 +223,8 @@ class Roster:
             difference = "have other tokenizer, template or pooling files"
         return f"The prefill workers {difference} than the decode workers."
 
-    def why_not(self, request: Request, needs_prefill: bool) -> Failed:
-        """For a request that has waited in vain."""
+    def timeout_cause(self, request: Request, needs_prefill: bool) -> Failed:
+        """The error for a request whose wait timed out."""
         job, last = request.job, request.last_failure
         if not request.attempt and not self.any_pair(needs_prefill, job.fingerprint):
             if self.resting:
@@ -234,19 +234,19 @@ class Roster:
         if job.adapter and not self.has_weights(job):
             return Failed("unavailable", "No worker has the request's adapter any more.")
         tokens = self._contexts_for(job)["decode"]
-        if not request.attempt and tokens > self.largest("decode", job.fingerprint):
+        if not request.attempt and tokens > self.longest_context("decode", job.fingerprint):
             return Failed("unavailable", f"No worker that holds {tokens} tokens is ready.")
         if last and last.code != "overloaded" and (last.code == "transfer_failed" or not request.attempt):
             return Failed("unavailable", f"No worker could take the request. {last.message}")
-        return Failed("overloaded", "No worker had room for the request.")
+        return Failed("overloaded", "No worker had capacity for the request.")
 
     def _contexts_for(self, job: Job) -> dict[Role, int]:
         """The least context that a worker of each role must have. If no prefill has enough, placement decides."""
         if job.inputs:
             longest = max(each.length for each in job.inputs)
-            return {"prefill": 0, "decode": min(longest + 1, self.largest("decode", job.fingerprint))}
+            return {"prefill": 0, "decode": min(longest + 1, self.longest_context("decode", job.fingerprint))}
         tokens = 0 if job.finished else job.longest + 1
-        return {"prefill": min(tokens, self.largest("prefill", job.fingerprint)), "decode": tokens}
+        return {"prefill": min(tokens, self.longest_context("prefill", job.fingerprint)), "decode": tokens}
 
     def _forget_offers(self) -> None:
         self._offered.clear()
@@ -316,7 +316,7 @@ def _may_take(member: Member, request: Request, contexts: dict[Role, int], now: 
         return False
     if request.suspect and any(other.suspect for other in member.calls.values()):
         return False
-    return member.has_place_for(request)
+    return member.has_capacity_for(request)
 
 
 def _has_model(status: WorkerStatus, job: Job) -> bool:

@@ -26,7 +26,7 @@ from baton.core.report import REPORT_PATH, RouterReport
 from baton.core.settings import ROUTER_PROBE_PATH, RouterSettings
 from baton.core.sockets import url_of
 from baton.core.wire import SILENT_SECONDS
-from baton_router.crew import PoolCrew, want_later
+from baton_router.crew import PoolCrew, apply_newer_states
 from baton_router.demand import demand_of
 from baton_router.discovery import Source
 from baton_router.dispatcher import Dispatcher
@@ -38,7 +38,7 @@ from baton_router.page import add_page, is_page_file
 from baton_router.placement import Policy
 from baton_router.relay import Relay
 from baton_router.state_store import open_store
-from baton_router.status import Recent, status_routes
+from baton_router.status import RecentRequests, status_routes
 
 log = logging.getLogger(__name__)
 
@@ -68,10 +68,10 @@ async def _serve(
         registry.register(RouterMetrics(dispatcher, fleet))
         access = Access(settings, is_open=_needs_no_api_key)
         access.announce()
-        recent = Recent(settings.timelines)
+        recent = RecentRequests(settings.timelines)
         meter = Meter(dispatcher.gaps, tracer, recent)
         relay = Relay(dispatcher, fleet, Journal(registry), recent, settings)
-        store = open_store(settings, partial(want_later, dispatcher))
+        store = open_store(settings, partial(apply_newer_states, dispatcher))
         administrator = Administrator(crew := PoolCrew(fleet, dispatcher, store))
         app = create_app(relay, registry, settings, access, administrator, meter)
         app.include_router(status_routes(recent))

@@ -12,7 +12,7 @@ from baton.api.access import ADMIN_PREFIX
 from baton.api.errors import error_response, invalid
 from baton.api.streaming import json_response
 from baton.core.course import Course, current_course
-from baton_router.drawing import gave_vectors, key_of, summary_of, timeline_of
+from baton_router.drawing import is_pooling_request, key_of, summary_of, timeline_of
 from baton_router.itinerary import Itinerary
 from baton_router.latency import STEP_SECONDS, Window
 from baton_router.timeline import LATENCY_PATH, MAX_LISTED, REQUESTS_PATH, TIMELINE_PATH, Latency, Summary, Timeline
@@ -22,19 +22,19 @@ _STRANGERS = ("unauthorized", "forbidden")
 
 
 @dataclass
-class _Tenant:
+class _TenantStats:
     numbers: Iterator[int] = field(default_factory=count)  # of its timelines
     first_token: Window = field(default_factory=Window)
     inter_token: Window = field(default_factory=Window)
     result: Window = field(default_factory=Window)
 
 
-class Recent:
-    """It is the Meter's audience. It keeps API keys apart, with one _Tenant for each that has been accepted."""
+class RecentRequests:
+    """It is the Meter's audience. It keeps API keys apart, with one _TenantStats for each that has been accepted."""
 
     def __init__(self, timelines: int) -> None:
         self._most, self._kept = timelines, 0
-        self._tenants: defaultdict[str, _Tenant] = defaultdict(_Tenant)
+        self._tenants: defaultdict[str, _TenantStats] = defaultdict(_TenantStats)
         self._itineraries: dict[str, OrderedDict[Course, Itinerary]] = {}  # by tenant, oldest first. None is empty.
 
     def submitted(self, course: Course) -> None:
@@ -52,7 +52,7 @@ class Recent:
 
     def ended(self, course: Course) -> None:
         assert course.ended is not None
-        if gave_vectors(course):
+        if is_pooling_request(course):
             self._tenants[course.owner].result.add([course.ended - course.arrived], course.ended)
         refused = course.status and course.submitted is None
         if refused and course.outcome not in _STRANGERS and not course.path.startswith(ADMIN_PREFIX):
@@ -86,7 +86,7 @@ class Recent:
         return reversed(self._itineraries.get(owner, OrderedDict()).values())
 
 
-def status_routes(recent: Recent) -> APIRouter:
+def status_routes(recent: RecentRequests) -> APIRouter:
     routes = APIRouter(include_in_schema=False)
 
     @routes.get(REQUESTS_PATH)

@@ -38,8 +38,8 @@ def _model_of(job: Job) -> tuple[str, str, str]:
     return job.fingerprint, job.files_digest, job.adapter
 
 
-class Timers:
-    """One for each request at most. A timer that is cancelled no longer refers to its request."""
+class DeadlineTimers:
+    """When to check each request's deadline, in time buckets. Cancelling drops the reference to the request."""
 
     def __init__(self) -> None:
         self._buckets: dict[int, dict[Request, None]] = {}

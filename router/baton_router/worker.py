@@ -14,7 +14,7 @@ from baton.core.admin import ERRAND_PATH, Errand, Outcome
 from baton.core.card import ModelCard
 from baton.core.clock import active_timeout
 from baton.core.errors import BatonError, RequestError
-from baton.core.silence import Silence, silence_timeout
+from baton.core.idle_timeout import IdleTimer, peer_idle_timeout
 from baton.core.spec import Role
 from baton.core.wire import (
     CARD_PATH,
@@ -66,7 +66,7 @@ class Worker:
             outbox = _Outbox()
             sending = [asyncio.create_task(work) for work in (outbox.pour_into(link), outbox.send_heartbeats())]
             try:
-                async with silence_timeout(SILENT_SECONDS) as silence:
+                async with peer_idle_timeout(SILENT_SECONDS) as silence:
                     await self._listen(link, outbox, silence, prepare, changed)
             finally:
                 for task in sending:
@@ -80,7 +80,7 @@ class Worker:
 
     async def card(self) -> ModelCard:
         content, url = bytearray(), self.url + CARD_PATH
-        async with silence_timeout(SILENT_SECONDS) as silence, self._http.get(url) as response:
+        async with peer_idle_timeout(SILENT_SECONDS) as silence, self._http.get(url) as response:
             async for piece in response.content.iter_any():
                 content += piece
                 silence.reset()
@@ -107,7 +107,7 @@ class Worker:
         self,
         link: aiohttp.ClientWebSocketResponse,
         outbox: "_Outbox",
-        silence: Silence,
+        silence: IdleTimer,
         prepare: Prepare,
         changed: Callable[[], None],
     ) -> None:
@@ -175,14 +175,14 @@ class _Outbox:
                 await link.send_bytes(await self._unsent.get())
 
 
-class _Greeting(msgspec.Struct):
+class _ProtocolHeader(msgspec.Struct):
     """The one field that the first status of a link has in every protocol."""
 
     protocol: int
 
 
 def _check_protocol(first_message: bytes) -> None:
-    if (protocol := msgspec.msgpack.decode(first_message, type=_Greeting).protocol) != WORKER_PROTOCOL:
+    if (protocol := msgspec.msgpack.decode(first_message, type=_ProtocolHeader).protocol) != WORKER_PROTOCOL:
         raise BatonError(
             f"it speaks protocol {protocol}, and this router speaks {WORKER_PROTOCOL}. Run one release on both"
         )

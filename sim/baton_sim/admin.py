@@ -16,7 +16,7 @@ _ADAPTER_POLL_SECONDS = 2.0  # within which every worker reads an edited list
 
 
 @dataclass(frozen=True)
-class Change:
+class AdminChange:
     at: float
     kind: Literal["release", "resume", "update weights", "replace an adapter"]
     tags: tuple[Tag, ...] = ()  # to release
@@ -24,8 +24,8 @@ class Change:
     digest: str = ""  # of the new weights or adapter
 
 
-class Administrator:
-    def __init__(self, cluster: Cluster, changes: list[Change]) -> None:
+class SimulatedAdmin:
+    def __init__(self, cluster: Cluster, changes: list[AdminChange]) -> None:
         self.state = AdminState(fingerprint=FINGERPRINT)
         self.over_at = max((change.at for change in changes), default=0.0)
         self.replaced_adapters = 0
@@ -34,7 +34,7 @@ class Administrator:
         for change in changes:
             self._thread.at(change.at, self._make, change)
 
-    def _make(self, change: Change) -> None:
+    def _make(self, change: AdminChange) -> None:
         self._cluster.world.tally[f"change: {change.kind}"] += 1
         if change.kind == "replace an adapter":
             self._replace_adapter(change)
@@ -49,7 +49,7 @@ class Administrator:
         self._dispatcher.roster.want("", self.state)
         self._send_state()
 
-    def _replace_adapter(self, change: Change) -> None:
+    def _replace_adapter(self, change: AdminChange) -> None:
         self.replaced_adapters += 1
         self._cluster.world.adapters[change.name] = change.digest
         for worker in self._cluster.workers.values():

@@ -27,7 +27,7 @@ _SETTINGS = WorkerSettings.model_construct(model=FINGERPRINT)
 
 
 @dataclass(frozen=True)
-class _Content:
+class _FakeWeights:
     """An adapter or a checkpoint. It is nothing but its digest."""
 
     digest: str
@@ -36,7 +36,7 @@ class _Content:
         return self.digest
 
 
-class Holder(PagedHolder):
+class SimulatedHolder(PagedHolder):
     def __init__(self, process: Process, engine: Engine, rooms: Hosting | Visiting) -> None:
         assert isinstance(process.pool, WatchedPool) and isinstance(process.model, Model)
         self._engine, self._layout = engine, process.shape.layout
@@ -69,11 +69,11 @@ class Holder(PagedHolder):
 class SimulatedSteward(Steward):
     """A source of weights is their fingerprint."""
 
-    def __init__(self, holder: Holder, card: ModelCard) -> None:
+    def __init__(self, holder: SimulatedHolder, card: ModelCard) -> None:
         super().__init__(_SETTINGS, holder, card)
 
     def _open(self, source: str | None) -> "Checkpoint":
-        return cast("Checkpoint", _Content(source or FINGERPRINT))
+        return cast("Checkpoint", _FakeWeights(source or FINGERPRINT))
 
 
 class Adapters:
@@ -81,7 +81,7 @@ class Adapters:
 
     def __init__(self, process: Process) -> None:
         self.listed: dict[str, Listed] = {}
-        self.by_digest: dict[str, _Content] = {}
+        self.by_digest: dict[str, _FakeWeights] = {}
         self.slots = Slots(process.shape.adapter_slots)
         self._process = process
         self.refresh()
@@ -89,7 +89,7 @@ class Adapters:
     def refresh(self) -> None:
         digests = self._process.world.adapters
         self.listed = {name: Listed(digest) for name, digest in digests.items()}
-        self.by_digest = {digest: _Content(digest) for digest in digests.values()}
+        self.by_digest = {digest: _FakeWeights(digest) for digest in digests.values()}
 
     def wrap(self, role: Role, engine: Engine, model: Model) -> Role:
         def fill_slots(adapters: list[str]) -> None:

@@ -11,7 +11,7 @@ from baton.core.pace import Pace
 from baton.core.spec import Role
 from baton.engine.scheduler import Limits
 from baton_router.placement import Policy
-from baton_sim.admin import Change
+from baton_sim.admin import AdminChange
 from baton_sim.client import Habits
 from baton_sim.faults import KINDS, Fault, Incident, Kind
 from baton_sim.model import VOCABULARY
@@ -39,7 +39,7 @@ class Scenario:
     arrivals: list[Arrival]
     incidents: list[Incident]
     adapters: dict[str, str]
-    changes: list[Change]
+    changes: list[AdminChange]
 
 
 def draw_scenario(rng: random.Random) -> Scenario:
@@ -82,23 +82,23 @@ def draw_scenario(rng: random.Random) -> Scenario:
     changes = _changes(seconds, rng) if administered else []
     if adapters and rng.random() < 0.5:
         at = rng.choice([each for each in arrivals if each.adapter == "a"] or arrivals).at  # while it is in use
-        changes.append(Change(at, "replace an adapter", name="a", digest="a 2"))
+        changes.append(AdminChange(at, "replace an adapter", name="a", digest="a 2"))
     # A request may wait in vain for weights that have gone, or for pages that a lost machine keeps in quarantine.
     patient = 20.0 if changes or "lose a machine" in kinds else PATIENT_SECONDS
     timeout = patient if rng.random() < 0.8 else rng.choice([None, rng.uniform(1, 8), rng.uniform(1, 8)])
     return Scenario(shapes, policy, timeout, arrivals, incidents, ADAPTERS if adapters else {}, changes)
 
 
-def _changes(seconds: float, rng: random.Random) -> list[Change]:
+def _changes(seconds: float, rng: random.Random) -> list[AdminChange]:
     """An update may bring the first weights back, or come while memory is released."""
     changes = []
     for _ in range(rng.choice([1, 1, 2, 3])):
         at = rng.random() * (seconds + 1)
         if rng.random() < 0.5:
-            changes.append(Change(at, "update weights", digest=rng.choice(["second", "third", FINGERPRINT])))
+            changes.append(AdminChange(at, "update weights", digest=rng.choice(["second", "third", FINGERPRINT])))
         else:
-            changes.append(Change(at, "release", rng.choice([TAGS, TAGS[:1], TAGS[1:]])))
-            changes.append(Change(at + rng.uniform(0.01, 3), "resume"))
+            changes.append(AdminChange(at, "release", rng.choice([TAGS, TAGS[:1], TAGS[1:]])))
+            changes.append(AdminChange(at + rng.uniform(0.01, 3), "resume"))
     return changes
 
 

@@ -15,7 +15,7 @@ from baton.core.job import Job
 from baton.core.settings import QUEUE_TIMEOUT_SECONDS
 from baton.transfer.guest import SETTLE_AFTER_GAP_SECONDS
 from baton_router.request import MAX_STRIKES
-from baton_sim.admin import Administrator
+from baton_sim.admin import SimulatedAdmin
 from baton_sim.client import Client
 from baton_sim.cluster import Cluster
 from baton_sim.faults import Saboteur
@@ -62,7 +62,7 @@ class _Trial:
         self.cluster = Cluster(
             scenario.shapes, scenario.policy, scenario.queue_timeout, rng, trace, adapters=scenario.adapters
         )
-        self._administrator = Administrator(self.cluster, scenario.changes)
+        self._administrator = SimulatedAdmin(self.cluster, scenario.changes)
         self._saboteur = Saboteur(self.cluster, scenario.incidents, rng)
         self._tally = self.cluster.world.tally
         self._unended = len(scenario.arrivals)

@@ -22,7 +22,7 @@ from baton_decode import rooms as decode_rooms
 from baton_decode.role import DecodeRole
 from baton_prefill import rooms as prefill_rooms
 from baton_prefill.role import PrefillRole
-from baton_sim.holder import Adapters, Holder, SimulatedSteward
+from baton_sim.holder import Adapters, SimulatedHolder, SimulatedSteward
 from baton_sim.hosting import Hosting
 from baton_sim.model import VOCABULARY, Model
 from baton_sim.network import Socket
@@ -111,7 +111,7 @@ class Worker:
     def _add_checked_parts(self, model: Model) -> None:
         process, engine, shape = self.process, self._engine, self.process.shape
         engine.scheduler.gates.append(model.gate)
-        self._steward = SimulatedSteward(Holder(process, engine, self.rooms), self._card)
+        self._steward = SimulatedSteward(SimulatedHolder(process, engine, self.rooms), self._card)
         if shape.adapter_slots:
             self._role = self.adapters.wrap(self._role, engine, model)
         if shape.prefix_cache and (shape.host_chunks or shape.shared_tier):

@@ -13,7 +13,7 @@ from baton.api.grammars.constraints import Constraint
 from baton.api.openai.requests import ChatRequest, CompletionRequest
 from baton.core.errors import RequestError
 from baton.core.job import MAX_GRAMMAR_CHARACTERS
-from baton.engine.forcing import GrammarError, check
+from baton.engine.forced_tokens import GrammarError, check
 from tests.api.scripted import ScriptedBackend, until
 from tests.api.turns import CITY, HI, MARKINGS, TOOLS, allows, byte_model, hermes, llama, named, tool, vocabulary
 from tests.support.templates import ALWAYS_THINKING, HERMES, LLAMA3, QWEN3

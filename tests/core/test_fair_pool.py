@@ -4,11 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from baton.core.fair_pool import FairPool, FairQueue
+from baton.core.fair_pool import FairPool, RoundRobinQueue
 
 
 def test_tenants_take_turns():
-    queue = FairQueue()
+    queue = RoundRobinQueue()
     for item in ["a1", "a2", "a3", "b1", "c1", "b2"]:
         queue.push(item[0], 1, item)
     assert [queue.pop() for _ in range(6)] == ["a1", "b1", "c1", "a2", "b2", "a3"]
@@ -16,7 +16,7 @@ def test_tenants_take_turns():
 
 @pytest.mark.parametrize("taken", [0, 1, 2, 30])
 def test_a_small_item_waits_for_one_large_one_at_most(taken):
-    queue = FairQueue()
+    queue = RoundRobinQueue()
     for number in range(40):
         queue.push("", 1000, number)
     assert [queue.pop() for _ in range(taken)] == list(range(taken))
@@ -25,7 +25,7 @@ def test_a_small_item_waits_for_one_large_one_at_most(taken):
 
 
 def test_small_items_do_not_starve_a_large_one():
-    queue = FairQueue()
+    queue = RoundRobinQueue()
     queue.push("", 1000, "large")
     for number in range(40):
         queue.push("", 1, number)
@@ -34,7 +34,7 @@ def test_small_items_do_not_starve_a_large_one():
 
 @given(st.lists(st.none() | st.tuples(st.sampled_from("ab"), st.integers(0, 5)), max_size=60))
 def test_each_item_comes_out_once(steps):
-    queue, held = FairQueue(), set()
+    queue, held = RoundRobinQueue(), set()
     for number, step in enumerate(steps):
         if step:
             queue.push(*step, number)

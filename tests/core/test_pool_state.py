@@ -9,7 +9,7 @@ from baton.core.settings import WorkerSettings
 from baton.core.spec import AdapterSpec
 from baton.core.wire import Listed, PageCounts
 from baton.worker.health import QUARANTINE_PATIENCE_SECONDS, Health
-from baton.worker.pins import Pins, origin_of
+from baton.worker.pins import CommitPins, origin_of
 
 A, B = "a" * 40, "b" * 40
 SQL = AdapterSpec(name="sql", source="owner/sql")
@@ -49,7 +49,11 @@ def test_a_damaged_file_is_refused_by_name(tmp_path, content):
 
 def test_a_worker_waits_for_a_decision_on_each_commit_and_withholds_an_adapter_that_lost():
     settings = WorkerSettings(model="owner/tiny", revision="r", state_file="/state.json")
-    pins, model, adapters = Pins(settings), model_key(origin_of(settings), "r"), {"sql": Listed("d", None, ("k", B))}
+    pins, model, adapters = (
+        CommitPins(settings),
+        model_key(origin_of(settings), "r"),
+        {"sql": Listed("d", None, ("k", B))},
+    )
 
     def given(version, commits):
         pins.state = PoolState(version, commits=commits)

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from baton.core.errors import BatonError
 from baton.core.job import Failed, Sampling, Tokens
 from baton.engine import forcing, grammars, guide
-from baton.engine.forcing import CompiledGrammar, ForcingMatcher
+from baton.engine.forced_tokens import CompiledGrammar, ForcingMatcher
 from baton.engine.grammars import Grammars
 from baton.engine.guide import MAX_JUMP_TOKENS, Guide
 from baton.store.checkpoint import read_checkpoint

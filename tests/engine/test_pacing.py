@@ -86,7 +86,7 @@ def test_a_long_prompt_teaches_the_cost_of_attention_and_a_rest_keeps_it():
     real, first = Pace(3e-4, 5e-6, 5e-4, 7e-9), Pace(3e-4, 5e-6, 5e-4, 6e-10)
     worker = Worker(real, first, noise=0.05)
     worker.read_alone(50_000)
-    for pace in worker.pace, worker.estimator.rested(worker.pace, first):
+    for pace in worker.pace, worker.estimator.after_idle(worker.pace, first):
         assert pace.span_seconds(0, 50_000) == pytest.approx(real.span_seconds(0, 50_000), rel=0.3)
         assert pace.span_seconds(0, 100) < 3 * real.span_seconds(0, 100)
     assert 25_000 < worker.pace.mean_position < 40_000
@@ -127,7 +127,7 @@ def test_a_rest_forgets_a_slow_spell():
     worker = Worker(real, real)
     worker.slowdown = 4
     worker.read(1000)
-    rested = worker.estimator.rested(worker.pace, real)
+    rested = worker.estimator.after_idle(worker.pace, real)
     assert structs.astuple(rested)[:3] == structs.astuple(real)[:3] and rested.attention_seconds < 2e-6
 
 

@@ -9,7 +9,7 @@ from baton_operator.autoscaler import Need
 from baton_operator.findings import Findings
 from baton_operator.goals import desired_counts
 from baton_operator.groups import Group
-from baton_operator.upgrade import Routers, plan_upgrade
+from baton_operator.upgrade import RouterCounts, plan_upgrade
 from tests.operator.test_render import spec_of
 from tests.operator.test_rollout import SHAPES, Cluster, total
 
@@ -17,10 +17,10 @@ from tests.operator.test_rollout import SHAPES, Cluster, total
 class Upgrading(Cluster):
     """Revision `a` is of the previous release. Each release's routers catch up with their count at random moments."""
 
-    routers = Routers(wanted=2, need_prefill=False)
+    routers = RouterCounts(wanted=2, need_prefill=False)
 
     def begin(self, need_prefill):
-        self.routers, self.steps = Routers(2, need_prefill, old_replicas=1, old_pods=1), []
+        self.routers, self.steps = RouterCounts(2, need_prefill, old_replicas=1, old_pods=1), []
         self.edit("b")
         return self
 

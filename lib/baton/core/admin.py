@@ -35,7 +35,7 @@ class PoolState(Struct, frozen=True, omit_defaults=True):
 
 
 class Sync(Struct, tag=True):
-    """This is the stored state."""
+    """Gives a worker the pool's stored state."""
 
     state: PoolState
 

@@ -1,4 +1,4 @@
-"""A clock that stands still while this process does, for timers that blame someone when they run out.
+"""A monotonic clock that excludes time in which this process was suspended, for time-outs on peers.
 
 A suspended laptop, a migrating VM or SIGSTOP pauses a process and its peers together. When they continue, every
 timer on `time.monotonic` has run out, although nobody was late.

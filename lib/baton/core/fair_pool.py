@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 class _TenantQueue(Generic[T]):
-    """It gives its smallest item and its oldest in turn. So a small one soon comes out, and a large one does too."""
+    """Pops its smallest and its oldest item alternately, so small items are quick and large ones never starve."""
 
     def __init__(self) -> None:
         self.items: OrderedDict[int, T] = OrderedDict()
@@ -36,8 +36,8 @@ class _TenantQueue(Generic[T]):
         return self.items.pop(number)
 
 
-class FairQueue(Generic[T]):
-    """Tenants take turns."""
+class RoundRobinQueue(Generic[T]):
+    """Pops from each tenant's queue in round robin."""
 
     def __init__(self) -> None:
         self._tenants: OrderedDict[str, _TenantQueue[T]] = OrderedDict()
@@ -60,7 +60,7 @@ class FairPool:
 
     def __init__(self, threads: int, name: str) -> None:
         self._threads = ThreadPoolExecutor(threads, name)
-        self._queue: FairQueue[tuple[Future[Any], Callable[[], Any]]] = FairQueue()
+        self._queue: RoundRobinQueue[tuple[Future[Any], Callable[[], Any]]] = RoundRobinQueue()
         self._lock = threading.Lock()
 
     def submit(self, tenant: str, size: float, work: Callable[[], T]) -> Future[T]:

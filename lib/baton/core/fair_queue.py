@@ -48,7 +48,7 @@ class _Tenant(Generic[Item]):
 
 
 class FairQueue(Generic[Item]):
-    """Each change costs a few bisections. Its user bounds it."""
+    """Each change costs a few binary searches. The queue is unbounded, so the caller must limit its length."""
 
     def __init__(self) -> None:
         self.held = Shares()  # change it only through `hold`

@@ -42,7 +42,7 @@ class Shares:
         """
         return self.total + count + sum(self.of(owner)) // _RESERVE <= capacity
 
-    def outweigh(self, owner: Owner, count: int = 1) -> bool:
+    def has_larger_owner(self, owner: Owner, count: int = 1) -> bool:
         """Whether another tenant, or another request of its tenant, holds more than the owner plus `count`."""
         tenant_held, request_held = self.of(owner)
         if max(self._tenants.values(), default=0) > tenant_held + count:

@@ -1,4 +1,4 @@
-"""Which running sequences yield to others: their slots and pages, and their part of a step's prompt tokens."""
+"""Fairness between tenants and requests: which sequences to preempt, and whose prefill goes first."""
 
 import math
 from collections import Counter, defaultdict
@@ -8,7 +8,7 @@ from baton.core.shares import Owner, Shares
 from baton.engine.sequence import Sequence
 
 
-def victim_for_growth(running: Iterable[Sequence], slots: Shares) -> Sequence:
+def victim_for_page(running: Iterable[Sequence], slots: Shares) -> Sequence:
     """The youngest sequence of the largest request of the largest tenant. `running` has the oldest first."""
     return max(reversed([each for each in running if _retractable(each)]), key=lambda each: slots.of(each.owner))
 
@@ -19,7 +19,7 @@ def victims_for(waiter: Sequence, running: Collection[Sequence], slots: Shares) 
     Each victim's tenant, or its request within the waiter's tenant, keeps at least as many slots as the waiter's will
     have. So the victim cannot preempt in return, and no request loses its last slot to a request of its own tenant.
     """
-    if not slots.outweigh(waiter.owner):
+    if not slots.has_larger_owner(waiter.owner):
         return []
     tenant_held, request_held = slots.of(waiter.owner)
     # Each sequence is given the slots that its request and its tenant will hold when its turn to go has come.
@@ -57,13 +57,13 @@ class PromptBacklog:
             self._streams += count
 
     def is_full_for(self, sequence: Sequence) -> bool:
-        """The prompts of larger requests do not count, since `passing_first` lets it pass them."""
+        """The prompts of larger requests do not count, since `reorder_prefills` lets it pass them."""
         own = self._demand.of(sequence.owner)[1]
         ahead = sum(count for demand, count in self._prompts[sequence.job.tenant].items() if demand <= own)
         return ahead > 0 and ahead + self._streams >= self._batch_tokens
 
 
-def passing_first(prompts: list[tuple[Sequence, int]], demand: Shares) -> list[tuple[Sequence, int]]:
+def reorder_prefills(prompts: list[tuple[Sequence, int]], demand: Shares) -> list[tuple[Sequence, int]]:
     """Reorder prompts, which come oldest first and each with its unread tokens.
 
     Those of another tenant than the oldest's, or of a smaller request, go to the front, the shortest first.

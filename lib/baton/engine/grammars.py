@@ -17,7 +17,7 @@ from baton.core.clock import active_time
 from baton.core.errors import BatonError
 from baton.core.fair_pool import FairPool
 from baton.core.job import Failed
-from baton.engine.forcing import CompiledGrammar
+from baton.engine.forced_tokens import CompiledGrammar
 from baton.engine.guide import Guide
 from baton.engine.loop import Engine
 from baton.engine.sequence import Sequence

@@ -7,7 +7,7 @@ depend on nothing but the tokens before them.
 
 import time
 
-from baton.engine.forcing import CompiledGrammar, ForcingMatcher, GrammarError
+from baton.engine.forced_tokens import CompiledGrammar, ForcingMatcher, GrammarError
 from baton.engine.plan import Allowed
 
 MAX_JUMP_TOKENS = 32

@@ -101,7 +101,7 @@ class Engine:
         try:
             work = self._inbox.get(timeout=pacing.REST_SECONDS)
         except queue.Empty:
-            self.scheduler.pace = self._estimator.rested(self.scheduler.pace, first_pace)
+            self.scheduler.pace = self._estimator.after_idle(self.scheduler.pace, first_pace)
         else:
             work()
 

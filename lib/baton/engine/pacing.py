@@ -60,7 +60,7 @@ def allowance(pace: Pace, plans: list[StepPlan]) -> float:
 
 
 class PaceEstimator:
-    """Holds how certain a pace is. The pace itself is passed in and returned."""
+    """Fits the step cost model (`Pace`) to measured steps. It keeps the Kalman filter, and the caller the Pace."""
 
     def __init__(self) -> None:
         self._filter: KalmanFilter | None = None  # from the first step with a chunk on
@@ -88,8 +88,8 @@ class PaceEstimator:
         self._streams = streams or self._streams
         return pace
 
-    def rested(self, pace: Pace, first: Pace) -> Pace:
-        """A worker that a slow spell has made look slow gets no prompts, and so would never measure itself again."""
+    def after_idle(self, pace: Pace, first: Pace) -> Pace:
+        """Forget slowdowns since start-up. Otherwise a worker that looks slow gets no prompts to measure again."""
         self._filter, self._streams, self._idle_seconds = None, 1, 0.0
         speed = min(1.0, first.token_seconds / pace.token_seconds) if pace.token_seconds else 1.0
         return Pace(

@@ -14,7 +14,7 @@ from baton.core.job import Admitted, Event, Failed, Job
 from baton.core.pace import ChunkBudget, Pace
 from baton.core.shares import Shares
 from baton.core.wire import Load
-from baton.engine.fairness import PromptBacklog, passing_first, victim_for_growth, victims_for
+from baton.engine.fairness import PromptBacklog, reorder_prefills, victim_for_page, victims_for
 from baton.engine.forks import Family
 from baton.engine.lookup import PromptLookup
 from baton.engine.pages import PagePool
@@ -120,7 +120,7 @@ class Scheduler:
         """
         waiting, running = self._waiting, self._running.values()
         waiting.unpark()
-        if not waiting or (len(running) >= self.limits.requests and not waiting.is_outweighed()):
+        if not waiting or (len(running) >= self.limits.requests and not waiting.may_preempt()):
             return
         backlog = PromptBacklog(running, self._demand, self.limits.batch_tokens)
         headroom = growth_pages(running, self.limits.page_size)
@@ -169,7 +169,7 @@ class Scheduler:
         chunks = ChunkBudget(self.pace, gaps)
         prompts = [entry for entry in ready if entry[1] > 1]
         if len(prompts) > 1 and next(self._contested_steps) % 2:  # The other steps go by age, so all are read.
-            prompts = passing_first(prompts, self._demand)
+            prompts = reorder_prefills(prompts, self._demand)
         for sequence, count in prompts:
             count = budget and chunks.take(sequence.planned, min(count, budget))
             if count and (segment := self._advance(sequence, count, [])):
@@ -323,7 +323,7 @@ class Scheduler:
         return None
 
     def _preempt_for(self, sequence: Sequence, growth: int) -> bool:
-        """Lease its pages at the cost of larger owners. It leaves them no headroom, since they yield when they grow."""
+        """Get its pages by preempting owners that hold more slots. No pages are reserved for their growth."""
         if self._victims or not (victims := victims_for(sequence, self._running.values(), self._waiting.slots)):
             return False
         cached = sum(map(self.pool.has, self._hashes(sequence, sequence.skippable_tokens)))
@@ -365,7 +365,7 @@ class Scheduler:
                 return True
             if self._victims:
                 break
-            self._retract(victim_for_growth(self._running.values(), self._waiting.slots))
+            self._retract(victim_for_page(self._running.values(), self._waiting.slots))
         return False
 
     def _retract_victims(self) -> None:

@@ -37,10 +37,10 @@ class WaitingQueue:
         """Each tenant's sequences that wait only for admission, next first."""
         return map(self._unblocked, self._queue.by_tenant())
 
-    def is_outweighed(self) -> bool:
+    def may_preempt(self) -> bool:
         """Whether some tenant's next sequence may preempt a running one."""
         firsts = (next(sequences, None) for sequences in self.by_tenant())
-        return any(first and self.slots.outweigh(first.owner) for first in firsts)
+        return any(first and self.slots.has_larger_owner(first.owner) for first in firsts)
 
     def add(self, sequence: Sequence, tokens: int) -> None:
         self._tokens[sequence] = tokens

@@ -113,7 +113,7 @@ def _reporting_to(advance: Callable[[float], object]) -> Any:
 def _point_at(snapshot: Path, revision: str) -> None:
     """Only now that it is complete: an interrupted update leaves the revision on its last good snapshot."""
     with suppress(OSError):  # the cache may be read-only
-        snapshots.write_at_once(snapshot.parent.parent / "refs" / revision, snapshot.name)
+        snapshots.write_atomically(snapshot.parent.parent / "refs" / revision, snapshot.name)
 
 
 def _explain(error: Exception, model: str, revision: str) -> str:

@@ -30,7 +30,7 @@ def is_whole(snapshot: Path) -> bool:
         return all(path.exists() for path in needed) and (
             os.environ.get(CHECKED_VARIABLE) == str(snapshot)
             or _is_whole_repository(snapshot, present)
-            or _came_in_batons_order(snapshot, needed)
+            or _downloaded_by_baton(snapshot, needed)
         )
     except (OSError, BatonError):
         return False
@@ -39,12 +39,12 @@ def is_whole(snapshot: Path) -> bool:
 def record_names(snapshot: Path, names: Collection[str]) -> None:
     """Keep the hub's list of a commit's files, once the snapshot is whole."""
     try:
-        write_at_once(_list_path(snapshot, _OWN_LISTS), json.dumps({"files": sorted(names)}))
+        write_atomically(_list_path(snapshot, _OWN_LISTS), json.dumps({"files": sorted(names)}))
     except OSError:
         os.environ[CHECKED_VARIABLE] = str(snapshot)
 
 
-def write_at_once(path: Path, text: str) -> None:
+def write_atomically(path: Path, text: str) -> None:
     draft = path.with_name(uuid.uuid4().hex)
     path.parent.mkdir(parents=True, exist_ok=True)
     draft.write_text(text)
@@ -72,7 +72,7 @@ def _is_whole_repository(snapshot: Path, present: Collection[str]) -> bool:
     return ".gitattributes" in present and not any(snapshot.parent.parent.glob("blobs/*.incomplete"))
 
 
-def _came_in_batons_order(snapshot: Path, needed: list[Path]) -> bool:
+def _downloaded_by_baton(snapshot: Path, needed: list[Path]) -> bool:
     """Baton fetches the text files in one order and the weights last, so such a snapshot with weights is whole.
 
     transformers reads tokenizer_config.json before tokenizer.json, and notes the files that it asked for in vain.

@@ -27,20 +27,20 @@ def ucx_devices(rdma_devices: Sequence[str], requested: str, local_peers: bool) 
     return [*filter(allowed, rdma_devices), *[LOOPBACK_DEVICE] * local_peers]
 
 
-class Reach(msgspec.Struct):
+class NixlReachability(msgspec.Struct):
     """Where a worker's NIXL can be reached from."""
 
     namespaces: str = ""  # peers with the same share memory with it. It is empty if UCX has no loopback.
     rdma: bool = False
 
-    def includes(self, other: "Reach") -> bool:
+    def includes(self, other: "NixlReachability") -> bool:
         return (self.rdma and other.rdma) or (bool(self.namespaces) and self.namespaces == other.namespaces)
 
 
 class _Endpoint(msgspec.Struct):
     """One map holds these fields and those of both transports, so a peer that has only one finds its own there."""
 
-    reach: Reach = msgspec.field(default_factory=Reach)
+    reach: NixlReachability = msgspec.field(default_factory=NixlReachability)
     key: bytes = b""  # the TCP transport's
 
 
@@ -52,7 +52,7 @@ class AutoTransport:
         self.names = (*nixl.names, *tcp.names)
         self._nixl, self._tcp = nixl, tcp
         local = witness.namespaces() if LOOPBACK_DEVICE in devices else ""
-        self._reach = Reach(local, rdma=any(device != LOOPBACK_DEVICE for device in devices))
+        self._reach = NixlReachability(local, rdma=any(device != LOOPBACK_DEVICE for device in devices))
 
     def attach(self, memory: Memory) -> None:
         self._nixl.attach(memory)

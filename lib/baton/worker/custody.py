@@ -76,7 +76,7 @@ class Custody:
         front.announce()
         while True:
             for request in front.own_requests:
-                request.run_ahead()
+                request.lift_backpressure()
             quarantined = front.engine.load.pages.quarantined
             if front.draining and quarantined and not front.engine.jobs:
                 return Outcome(refusal=f"It has {quarantined} quarantined pages, and is being replaced.", exits=True)

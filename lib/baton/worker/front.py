@@ -25,8 +25,8 @@ from baton.worker.cache_feed import Feed
 from baton.worker.channel import Started
 from baton.worker.engine_client import Deliver, EngineClient
 from baton.worker.own_request import OwnRequest
-from baton.worker.pins import Pins, origin_of
-from baton.worker.routers import Routers
+from baton.worker.pins import CommitPins, origin_of
+from baton.worker.router_links import RouterLinks
 from baton.worker.validation import check_dispatch
 
 log = logging.getLogger(__name__)
@@ -46,8 +46,8 @@ class Front:
         self.settings = settings
         self.id = f"{role}-{secrets.token_hex(3)}"
         self.origin = origin_of(settings)
-        self.pins = Pins(settings)
-        self.routers = Routers()
+        self.pins = CommitPins(settings)
+        self.routers = RouterLinks()
         self.own_requests = WeakSet[OwnRequest]()
         self.first_fingerprint = ""  # of the weights that it started with
         self.given = self.state = AdminState()

@@ -57,7 +57,7 @@ class OwnRequest:
                 if not isinstance(event, (HandedOver, Kept, Timed)):
                     yield event
 
-    def run_ahead(self) -> None:
+    def lift_backpressure(self) -> None:
         """Its weights are about to go, so the answer no longer waits for a slow client."""
         self._unread_limit = MAX_BUFFERED_EVENTS
         if self._open and not (self._attempt_id or self._job.finished) and len(self._unread) < self._unread_limit:
@@ -79,7 +79,7 @@ class OwnRequest:
             paused = time.monotonic() - active_time() - began
             if (left := timeout + paused - arrival.waited(time.monotonic())) <= 0:
                 limit = f"The request has waited for {timeout:g} s, which queue_timeout_seconds allows."
-                raise RequestError("overloaded", f"The worker had no room for the request. {limit}")
+                raise RequestError("overloaded", f"The worker had no capacity for the request. {limit}")
             await asyncio.wait([self._unread.arrival()], timeout=left)
 
     def _deliver(self, event: Event) -> None:

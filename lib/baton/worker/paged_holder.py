@@ -1,4 +1,4 @@
-"""The order in which a change of weights or memory treats an engine's pages and peers. It needs no tensor."""
+"""Orders a weight update or memory release: disconnect peers, flush the KV cache, change memory, reconnect."""
 
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class PagedHolder(ABC):
-    """Most of a Holder. A subclass has the memory and the sockets."""
+    """The part of a Holder that real and simulated workers share. A subclass has the memory and the sockets."""
 
     _engine: Engine
     _layout: KVLayout
@@ -48,7 +48,7 @@ class PagedHolder(ABC):
 
     @property
     def reported_root(self) -> bytes:
-        """The root of its pages' names, or nothing if it caches none."""
+        """The root of its block hashes, or empty if prefix caching is off."""
         scheduler = self._engine.scheduler
         return scheduler.root_hash if scheduler.pool.prefix_cache else b""
 

@@ -10,8 +10,8 @@ from fastapi import APIRouter, Request, Response, WebSocket, WebSocketDisconnect
 from baton.api.streaming import json_response
 from baton.core.admin import ERRAND_PATH, Errand
 from baton.core.errors import RequestError
+from baton.core.idle_timeout import peer_idle_timeout
 from baton.core.job import Event, Failed
-from baton.core.silence import silence_timeout
 from baton.core.wire import (
     CARD_PATH,
     LINK_PATH,
@@ -74,7 +74,7 @@ class _Link:
     async def serve(self) -> None:
         await self._socket.accept()
         try:
-            async with silence_timeout(SILENT_ROUTER_SECONDS) as silence, asyncio.TaskGroup() as senders:
+            async with peer_idle_timeout(SILENT_ROUTER_SECONDS) as silence, asyncio.TaskGroup() as senders:
                 senders.create_task(self._send_statuses())
                 senders.create_task(self._send_events())
                 while True:

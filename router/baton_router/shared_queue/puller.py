@@ -98,7 +98,7 @@ class Puller:
                 if not self._dispatcher.can_serve(job):
                     continue
                 fits = job.fingerprint not in full and self._dispatcher.has_vacancy(job, names, time.monotonic())
-                if waiting.begun or fits or self._shares.outweigh(job.owner, len(job.choices)):
+                if waiting.begun or fits or self._shares.has_larger_owner(job.owner, len(job.choices)):
                     await self._take(waiting, job)
                     self.look.ring()
                     break

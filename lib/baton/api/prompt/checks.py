@@ -67,7 +67,7 @@ class Skeleton:
         return None
 
     def openings(self) -> list[list[Message]]:
-        """Its beginning, and the same from the user. A template that renders both alike loses the first role."""
+        """A first message in its own role, and as the user's. If both render alike, the template drops the role."""
         at = int(self.messages[0].role == "system")
         if at == len(self.messages) or (role := self.messages[at].role) in ("user", "tool"):
             return []

@@ -16,7 +16,7 @@ from baton.api.endpoint import Call, Endpoint
 from baton.api.errors import invalid
 from baton.api.model import ServedModel
 from baton.api.options import Fields, Int64, TokenId
-from baton.api.retrieval.reader import Place
+from baton.api.retrieval.reader import InputLocation
 from baton.api.retrieval.settings import RetrievalSettings
 from baton.api.retrieval.vectors import vectors_of
 from baton.api.token_ids import is_id_list
@@ -78,9 +78,11 @@ class EmbeddingRequest(Fields):
     def jobs(self, model: ServedModel) -> tuple[ServedModel, list[Job]]:
         reader, truncate = model.reader("embed"), self.truncate_prompt_tokens
         if self.input and not self.input_ids:
-            inputs = (reader.text(each, truncate, Place("input", at)) for at, each in enumerate(self.input))
+            inputs = (reader.text(each, truncate, InputLocation("input", at)) for at, each in enumerate(self.input))
         elif self.input_ids and not self.input:
-            inputs = (reader.ids(each, truncate, Place("input_ids", at)) for at, each in enumerate(self.input_ids))
+            inputs = (
+                reader.ids(each, truncate, InputLocation("input_ids", at)) for at, each in enumerate(self.input_ids)
+            )
         else:
             raise invalid("input", "give either it or input_ids")
         jobs = reader.jobs(inputs, "input" if self.input else "input_ids")

@@ -29,7 +29,7 @@ class Encoded(NamedTuple):
     second: int = 0  # as in Input
 
 
-class Place(NamedTuple):
+class InputLocation(NamedTuple):
     """Where an input stands in its request."""
 
     param: str
@@ -67,10 +67,10 @@ class Reader:
         if self.settings.max_tokens <= (self._pair if "rerank" in card.tasks else self._single).size + 1:
             raise BatonError(f"An input may have {self.settings.max_tokens} tokens, which leaves no room for text")
 
-    def text(self, text: str, truncate: int | None, place: Place) -> Encoded:
+    def text(self, text: str, truncate: int | None, place: InputLocation) -> Encoded:
         return self._framed(self._encode(self.settings.prefix + text), self._single, truncate, place)
 
-    def ids(self, tokens: list[int], truncate: int | None, place: Place) -> Encoded:
+    def ids(self, tokens: list[int], truncate: int | None, place: InputLocation) -> Encoded:
         """No special token is added. A cut keeps those that the tokenizer would have put around a text."""
         check_ids(tokens, self._card.vocab_size, place.param)
         before, after = self._single.gaps
@@ -88,7 +88,9 @@ class Reader:
             second = self._encode(document)
             second = self._cut(second, most_of_document or len(second))
             count = len(first) + len(second)
-            kept = share(len(first), len(second), self._kept(count, frame, truncate, Place("documents", number)))
+            kept = share(
+                len(first), len(second), self._kept(count, frame, truncate, InputLocation("documents", number))
+            )
             tokens = before + self._cut(first, kept[0]) + between + self._cut(second, kept[1]) + after
             yield Encoded(tokens, 0 if frame.typed is None else kept[1] + frame.typed)
 
@@ -141,11 +143,11 @@ class Reader:
         kinds = zip(sample.type_ids, sample.sequence_ids, strict=True)
         return _Frame(gaps, sum(kind and owner is None for kind, owner in kinds) if any(sample.type_ids) else None)
 
-    def _framed(self, tokens: list[int], frame: _Frame, truncate: int | None, place: Place) -> Encoded:
+    def _framed(self, tokens: list[int], frame: _Frame, truncate: int | None, place: InputLocation) -> Encoded:
         before, after = frame.gaps
         return Encoded(before + self._cut(tokens, self._kept(len(tokens), frame, truncate, place)) + after)
 
-    def _kept(self, count: int, frame: _Frame, truncate: int | None, place: Place) -> int:
+    def _kept(self, count: int, frame: _Frame, truncate: int | None, place: InputLocation) -> int:
         """How many of an input's `count` tokens of text are read."""
         limit = self.settings.max_tokens
         if truncate:

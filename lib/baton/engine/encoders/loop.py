@@ -45,7 +45,7 @@ class EncoderLoop:
 
     def step(self) -> None:
         jobs, tokens = list[Job](), 0
-        for job in self._in_turn():
+        for job in self._fair_order():
             if jobs and tokens + len(job.prompt) > self._batch_tokens:
                 break
             jobs.append(self.waiting.pop(job.id))
@@ -64,7 +64,7 @@ class EncoderLoop:
         self.pace = self._estimator.updated(self.pace, plan, active_time() - began)
         return vectors
 
-    def _in_turn(self) -> list[Job]:
+    def _fair_order(self) -> list[Job]:
         """Every request's first job comes before any second one. Of those, whoever was served longest ago is first."""
         ahead = Counter[tuple[str, str]]()
 

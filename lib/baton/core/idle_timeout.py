@@ -12,7 +12,7 @@ from contextlib import asynccontextmanager
 _STEP_SECONDS = 0.25
 
 
-class Silence:
+class IdleTimer:
     def __init__(self) -> None:
         self.seconds = 0.0
 
@@ -25,9 +25,9 @@ class Silence:
 
 
 @asynccontextmanager
-async def silence_timeout(seconds: float) -> AsyncIterator[Silence]:
-    """The block raises TimeoutError once its Silence has not been reset for that long."""
-    loop, silence = asyncio.get_running_loop(), Silence()
+async def peer_idle_timeout(seconds: float) -> AsyncIterator[IdleTimer]:
+    """The block raises TimeoutError once its IdleTimer has not been reset for that long."""
+    loop, silence = asyncio.get_running_loop(), IdleTimer()
     timer: asyncio.TimerHandle
 
     def count() -> None:

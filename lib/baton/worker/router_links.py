@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 
-class Routers:
+class RouterLinks:
     def __init__(self) -> None:
         self._drained: dict[object, int] = {}  # by link: the latest generation that its router has drained for
 

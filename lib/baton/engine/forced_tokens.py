@@ -72,7 +72,7 @@ class ForcingMatcher:
         if self._may_force and (forced := matcher.compute_ff_bytes()):
             tokens = matcher.compute_ff_tokens()  # none, if a token may reach past the end of the forced text
             self._in_forced_text = bool(tokens)
-            return 1 << self._faithful(tokens[0], forced[:1]) if tokens else self._mask()
+            return 1 << self._valid_forced_token(tokens[0], forced[:1]) if tokens else self._mask()
         self._in_forced_text = False
         return self._mask() if mask is None else mask
 
@@ -104,7 +104,7 @@ class ForcingMatcher:
         self._matcher.consume_token(longest)
         return True
 
-    def _faithful(self, token: int, byte: bytes) -> int:
+    def _valid_forced_token(self, token: int, byte: bytes) -> int:
         """A tokenizer may normalise forced text, or take it for a special token's name. Then its first byte will do."""
         if byte == _SPECIAL_MARK or self._matcher.validate_tokens([token]):
             return token
