@@ -15,14 +15,14 @@ from baton.api.model import ServedModel
 from baton.api.options import is_absent
 from baton.core.errors import RequestError
 from baton.core.job import Failed, Job
-from baton.core.wire import Dispatch
+from baton.core.wire import MAX_WAIT_SECONDS, Dispatch
 from baton.worker.front import Front
 from baton.worker.sglang.bootstrap import Bootstrap
 from baton.worker.sglang.halves import DecodeHalf, PrefillHalf
 
 _PATHS_WITH_ROOMS = ("/generate", "/v1/completions", "/v1/chat/completions")
 _JOIN_SECONDS = 10.0  # that decode waits for prefill's half, which queues nowhere before it is offered
-_OFFER_SECONDS = 60.0  # that prefill waits for decode to get through its queue, if no time-out is set
+_REFUSAL_SECONDS = 60.0  # for which prefill remembers why it refused a room, if no time-out is set
 
 
 class _WithRooms(BaseModel):
@@ -69,11 +69,12 @@ def with_rooms(endpoint: Endpoint, front: Front) -> Endpoint:
 
 
 async def _offer(call: Call[Any], front: Front) -> Response:
-    body, seconds = call.body, front.settings.queue_timeout_seconds or _OFFER_SECONDS
+    body, seconds = call.body, front.settings.queue_timeout_seconds
 
     def close_rooms(error: RequestError) -> None:
         if front.started:
-            front.engine.close_rooms(body._bootstrap.rooms(len(body._dispatches) or 1), Failed.of(error), seconds)
+            rooms = body._bootstrap.rooms(len(body._dispatches) or 1)
+            front.engine.close_rooms(rooms, Failed.of(error), seconds or _REFUSAL_SECONDS)
 
     try:
         await call.with_model(body.model, partial(body.answer, call.id))
@@ -81,7 +82,7 @@ async def _offer(call: Call[Any], front: Front) -> Response:
         close_rooms(error)
         raise
     for dispatch in body._dispatches.values():
-        dispatch.wait_seconds = seconds
+        dispatch.wait_seconds = seconds or MAX_WAIT_SECONDS  # The router hangs up when decode gives up.
     return PrefillHalf(front, list(body._dispatches.values()), close_rooms)
 
 
