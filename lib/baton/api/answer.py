@@ -21,7 +21,7 @@ from baton.core.course import Course, current_course
 from baton.core.errors import RequestError
 from baton.core.job import Admitted, Job, PromptScores, Tokens
 
-MAX_HELD_SCORES = 2 << 20  # in a reply that is not streamed, alternatives included
+MAX_HELD_SCORES = 1 << 19  # in a reply that is not streamed, alternatives included: a worker's budget allows for these
 CHOICES_AT_ONCE = 256  # of one request, so that a large batch does not fill a worker's queue
 
 
