@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from baton.core.errors import BatonError
 from baton.core.job import Failed, Sampling, Tokens
-from baton.engine import forcing, grammars, guide
+from baton.engine import forced_tokens, grammars, guide
 from baton.engine.forced_tokens import CompiledGrammar, ForcingMatcher
 from baton.engine.grammars import Grammars
 from baton.engine.guide import MAX_JUMP_TOKENS, Guide
@@ -240,7 +240,7 @@ def test_masks_take_a_bounded_part_of_each_step_and_the_rest_are_found_beside_it
 
 def test_a_grammar_is_compiled_once_and_never_for_prefill(tokenizer):
     bench = GuidedBench(tokenizer)
-    with mock.patch.object(forcing, "LLMatcher", wraps=LLMatcher) as compiled:
+    with mock.patch.object(forced_tokens, "LLMatcher", wraps=LLMatcher) as compiled:
         bench.guided(generate=False)
         bench.guided(max_tokens=0)
         bench.finish()
@@ -309,7 +309,7 @@ def test_llguidance_never_writes_out_more_forced_text_than_the_limit(tokenizer, 
             written.append(self._matcher.compute_ff_bytes())
             return written[-1]
 
-    monkeypatch.setattr(forcing, "LLMatcher", lambda *given, **more: Watched(LLMatcher(*given, **more)))
+    monkeypatch.setattr(forced_tokens, "LLMatcher", lambda *given, **more: Watched(LLMatcher(*given, **more)))
     monkeypatch.setattr(guide, "_LOOK_AHEAD_SECONDS", 0.001)
     bench = GuidedBench(tokenizer)
     sequence, plain = bench.guided(lark(rules), 5), bench.guided(lark('"plain"'))
@@ -321,7 +321,7 @@ def test_llguidance_never_writes_out_more_forced_text_than_the_limit(tokenizer, 
 def test_forced_text_up_to_the_limit_is_served_however_often_its_probe_is_put_aside(tokenizer, monkeypatch):
     monkeypatch.setattr(guide, "_LOOK_AHEAD_SECONDS", 1e-9)
     bench = GuidedBench(tokenizer)
-    sequence = bench.guided(lark(f'/[01]/ "{" cat" * (forcing.MAX_FORCED_BYTES // 4)}"'), 4)
+    sequence = bench.guided(lark(f'/[01]/ "{" cat" * (forced_tokens.MAX_FORCED_BYTES // 4)}"'), 4)
     assert tokenizer.decode_str(bench.finish().tokens(sequence)[1:]) == " cat" * 3
 
 

@@ -145,7 +145,7 @@ class EngineClient:
         job_id, choices = dispatch.job.id, len(dispatch.job.choices)
         if job_id in self._streams:
             raise RequestError("invalid_request", "A job with this id is already running.", "id")
-        owner = dispatch.job.tenant, dispatch.job.request or job_id
+        owner = dispatch.job.owner
         if not self._choices.allows(owner, choices, MAX_CHOICES_HELD):
             message = f"The sender has used up its share of this worker's {MAX_CHOICES_HELD} answers."
             raise RequestError("overloaded", message)

@@ -89,4 +89,4 @@ class EncoderLoop:
 
 def _owners(job: Job) -> tuple[tuple[str, str], tuple[str, str]]:
     """Its API key, and its request."""
-    return (job.tenant, ""), (job.tenant, job.request or job.id)
+    return (job.tenant, ""), job.owner
