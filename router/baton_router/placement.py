@@ -75,8 +75,11 @@ def _tokens_to_keep(prompt_tokens: int, decode: Candidate[Any], prefill: Candida
     if not share:
         return 0
     handover = _HANDOVER_STEPS * ours.step_seconds + _HANDOVER_SECONDS
-    remote = theirs.span_seconds(prefill.cached_tokens, prompt_tokens - prefill.cached_tokens) + handover
-    queue = prefill.queued_tokens * theirs.mean_token_seconds
+    # Each token also pays its part of a full step's fixed cost.
+    batch_tokens, uncached = prefill.status.batch_tokens, prompt_tokens - prefill.cached_tokens
+    overhead = batch_tokens and (theirs.step_seconds + theirs.chunk_seconds) / batch_tokens
+    remote = theirs.span_seconds(prefill.cached_tokens, uncached) + uncached * overhead + handover
+    queue = prefill.queued_tokens * (theirs.mean_token_seconds + overhead)
     # A queue that still meets the target is no reason to disturb decode.
     if policy.first_token_seconds is None or remote + queue > policy.first_token_seconds:
         remote += queue
