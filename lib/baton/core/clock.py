@@ -58,19 +58,23 @@ def paused_seconds() -> float:
 @asynccontextmanager
 async def active_timeout(seconds: float) -> AsyncIterator[None]:
     """As `asyncio.timeout`, but by `active_time`."""
-    loop, deadline = asyncio.get_running_loop(), active_time() + seconds
-    timer: asyncio.TimerHandle
-
-    def check() -> None:
-        nonlocal timer
-        if (left := deadline - active_time()) > 0:
-            timer = loop.call_later(left, check)
-        else:
-            timeout.reschedule(loop.time())
-
     async with asyncio.timeout(None) as timeout:
-        timer = loop.call_later(seconds, check)
+        timer = _Timer(timeout, seconds)
         try:
             yield
         finally:
-            timer.cancel()
+            timer.handle.cancel()
+
+
+class _Timer:
+    """It is a class because a closure that calls itself would leave a reference cycle for each request."""
+
+    def __init__(self, timeout: asyncio.Timeout, seconds: float) -> None:
+        self._timeout, self._deadline, self._loop = timeout, active_time() + seconds, asyncio.get_running_loop()
+        self.handle = self._loop.call_later(seconds, self._check)
+
+    def _check(self) -> None:
+        if (left := self._deadline - active_time()) > 0:
+            self.handle = self._loop.call_later(left, self._check)
+        else:
+            self._timeout.reschedule(self._loop.time())
