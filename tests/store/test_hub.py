@@ -242,10 +242,12 @@ def test_a_download_of_the_whole_repository_serves_offline(hub, fetch, tmp_path)
 
 
 @pytest.mark.slow
-def test_a_download_by_baton_serves_offline_without_its_record(hub, fetch):
+def test_a_download_with_no_record_serves_offline_once_it_has_been_checked(hub, fetch):
     hub.publish(EMBEDDER)
     folder = folder_of(fetch())
-    shutil.rmtree(folder.parent.parent / "baton", ignore_errors=True)
+    shutil.rmtree(folder.parent.parent / "baton")
+    assert "no complete copy" in refusal(fetch(HF_HUB_OFFLINE="1"))
+    assert (folder_of(fetch()), hub.downloads()) == (folder, [])
     assert folder_of(fetch(HF_HUB_OFFLINE="1")) == folder
 
 

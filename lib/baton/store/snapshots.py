@@ -9,7 +9,6 @@ import os
 import uuid
 from collections.abc import Collection
 from contextlib import suppress
-from itertools import pairwise
 from pathlib import Path
 
 from baton.core.errors import BatonError
@@ -28,9 +27,7 @@ def is_whole(snapshot: Path) -> bool:
         present = files.list_folder(snapshot)
         needed = _needed_paths(snapshot, present)
         return all(path.exists() for path in needed) and (
-            os.environ.get(CHECKED_VARIABLE) == str(snapshot)
-            or _is_whole_repository(snapshot, present)
-            or _downloaded_by_baton(snapshot, needed)
+            os.environ.get(CHECKED_VARIABLE) == str(snapshot) or _is_whole_repository(snapshot, present)
         )
     except (OSError, BatonError):
         return False
@@ -70,17 +67,3 @@ def _needed_paths(snapshot: Path, names: Collection[str]) -> list[Path]:
 def _is_whole_repository(snapshot: Path, present: Collection[str]) -> bool:
     """Every repository has a .gitattributes, which no loader asks for. A download that broke off leaves a blob."""
     return ".gitattributes" in present and not any(snapshot.parent.parent.glob("blobs/*.incomplete"))
-
-
-def _downloaded_by_baton(snapshot: Path, needed: list[Path]) -> bool:
-    """Baton fetches the text files in one order and the weights last, so such a snapshot with weights is whole.
-
-    transformers reads tokenizer_config.json before tokenizer.json, and notes the files that it asked for in vain.
-    """
-    times = [path.lstat().st_mtime_ns for path in needed]
-    return (
-        snapshot / "tokenizer_config.json" in needed
-        and not (snapshot.parent.parent / ".no_exist" / snapshot.name).exists()
-        and times[0] < times[-1]  # or else a copy has lost the times
-        and all(earlier <= later for earlier, later in pairwise(times))
-    )
