@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from baton.core.adapters import FILE_VARIABLE, as_text
@@ -11,7 +11,6 @@ from baton.core.manifest import read_pool
 from baton.core.pool_state import adapter_key, pinned_adapters
 from baton.core.spec import AdapterSpec, PoolSpec
 from baton.store.source import commit_of, fetch_adapter
-from baton_cli.scratch import scratch_folder
 
 log = logging.getLogger(__name__)
 
@@ -19,9 +18,9 @@ POLL_SECONDS = 1.0
 
 
 class LocalAdapters:
-    def __init__(self, manifest: Path | None, spec: PoolSpec, at_exit: ExitStack) -> None:
+    def __init__(self, manifest: Path | None, spec: PoolSpec, scratch: Path) -> None:
         """Without a manifest there is no list, and workers follow BATON_ADAPTERS_FILE if the user has set it."""
-        self._file = at_exit.enter_context(scratch_folder()) / "adapters.json" if manifest else None
+        self._file = scratch / "adapters.json" if manifest else None
         self.variables = {FILE_VARIABLE: str(self._file)} if manifest else {}
         self._manifest, self._spec = manifest, spec
         self._listed: list[AdapterSpec] = []

@@ -5,7 +5,7 @@ import os
 import secrets
 import shutil
 import signal
-from contextlib import ExitStack
+from pathlib import Path
 from tempfile import TemporaryFile
 from typing import NoReturn
 
@@ -14,20 +14,19 @@ from baton.core.errors import BatonError
 from baton.core.sockets import listen
 from baton.core.spec import PoolSpec
 from baton_cli.lifeline import PIPE_VARIABLE
-from baton_cli.scratch import scratch_folder
 from baton_cli.supervisor import Child
 
 _OPTIONS_VARIABLE = "_BATON_REDIS_OPTIONS"
 _PROGRAM = "redis-server"
 
 
-def plan_redis(spec: PoolSpec, at_exit: ExitStack) -> tuple[Child, str, dict[str, str]]:
+def plan_redis(spec: PoolSpec, scratch: Path) -> tuple[Child, str, dict[str, str]]:
     """With its URL, and the variable that holds its password."""
     if not shutil.which(_PROGRAM):
         raise BatonError(f"This pool needs Redis. Put {_PROGRAM} on PATH, or name one in spec.redis.url.")
     with listen("127.0.0.1", 0) as probe:
         port = probe.getsockname()[1]
-    password, folder = secrets.token_urlsafe(), str(at_exit.enter_context(scratch_folder()))
+    password, folder = secrets.token_urlsafe(), str(scratch)
     options = {"bind": "127.0.0.1", "port": str(port), "requirepass": password, "dir": folder, "loglevel": "warning"}
     child = Child("redis", "redis", os.environ | {_OPTIONS_VARIABLE: json.dumps(redis_options(spec) | options)})
     return child, f"redis://127.0.0.1:{port}", {OWN_REDIS_PASSWORD: password}

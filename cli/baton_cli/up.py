@@ -9,7 +9,6 @@ import shlex
 import signal
 import socket
 import subprocess
-from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 
@@ -67,12 +66,12 @@ def run_pool(model: str | None, file: Path | None, settings: ApiSettings) -> Non
     if ignored := cluster_only_fields(spec):
         log.info("These fields apply only on Kubernetes: %s", ", ".join(ignored))
     listener = listen(settings.host, settings.port)
-    with ExitStack() as at_exit:
-        children, variables = _redis(manifest, settings, at_exit)
-        adapters = LocalAdapters(file, spec, at_exit)
+    with scratch_folder() as scratch:
+        children, variables = _redis(manifest, settings, scratch)
+        adapters = LocalAdapters(file, spec, scratch)
         plan_workers(spec.without_prefill(), _machine(), {})  # A bad plan is refused before a long download.
         spec = _with_commit(spec)
-        variables["BATON_STATE_FILE"] = str(at_exit.enter_context(scratch_folder()) / "state.json")
+        variables["BATON_STATE_FILE"] = settings.state_file or str(scratch / "state.json")
         if is_encoder(download(spec.model.source, spec.model.revision) | spec.model.config_overrides):
             spec = spec.without_prefill()
         children += _children(spec, listener, settings, variables | adapters.variables)
@@ -106,12 +105,12 @@ def _read_manifest(model: str | None, file: Path | None) -> Manifest:
     return Manifest("default", spec)
 
 
-def _redis(manifest: Manifest, settings: ApiSettings, at_exit: ExitStack) -> tuple[list[Child], dict[str, str]]:
+def _redis(manifest: Manifest, settings: ApiSettings, scratch: Path) -> tuple[list[Child], dict[str, str]]:
     """A Redis if the pool needs one and is given none, and the variables by which the others find theirs."""
     url = manifest.spec.redis.url or settings.redis_url
     if url or not manifest.spec.needs_own_redis:
         return [], redis_environment(manifest.spec, manifest.name, url) if url else {}
-    child, url, password = plan_redis(manifest.spec, at_exit)
+    child, url, password = plan_redis(manifest.spec, scratch)
     return [child], redis_environment(manifest.spec, manifest.name, url) | password
 
 

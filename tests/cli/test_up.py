@@ -54,7 +54,7 @@ def test_with_no_argument_it_serves_the_real_model_and_ctrl_c_leaves_nothing(tmp
         assert subprocess.run(chat, capture_output=True, text=True, check=True, timeout=240).stdout.strip()
 
         processes = up.descendants()
-        assert len(processes) == 5
+        assert len(processes) == 6  # with the shell that removes its folder
         up.press_ctrl_c()
         assert up.process.wait(30) == 0
         assert not alive(processes) and "Traceback" not in up.log()
@@ -96,6 +96,7 @@ def test_chat_talks_to_the_colocated_server_too(tmp_path, smollm):
         assert server.computed() > 10
 
 
+@pytest.mark.slow
 def test_a_pool_without_prefill_workers_is_colocated(tmp_path, numbered_model):
     with baton_up(tmp_path, "-f", write_manifest(tmp_path, numbered_model, prefill={"replicas": 0})) as up:
         up.curl()
@@ -130,7 +131,7 @@ def test_nothing_runs_open_when_keys_were_asked_for(tmp_path, numbered_model):
         assert "keys holds no key" in refusal("router", "--decode", url_of(worker), BATON_POOL_TOKEN="token", **empty)
 
 
-@pytest.mark.parametrize("processes_started", [1, 5])
+@pytest.mark.parametrize("processes_started", [2, 6])
 def test_ctrl_c_while_it_loads_leaves_nothing(tmp_path, numbered_model, processes_started):
     with baton_up(tmp_path, numbered_model) as up:
         processes = eventually(lambda: len(found := up.descendants()) >= processes_started and found, 120)
