@@ -27,11 +27,11 @@ TESTS = [
     "tests/core/test_settings.py",
     "tests/formats/test_samples.py",
     "tests/operator/test_redis.py",
-    "tests/pool/test_pauses.py::test_a_worker_cancels_the_jobs_of_a_frozen_router",
     "tests/pool/test_structured.py",
     "tests/pool/test_tracing.py",
     "tests/store/test_hub.py",
 ]
+FROZEN_ROUTER = "tests/pool/test_pauses.py::test_a_worker_cancels_the_jobs_of_a_frozen_router"
 
 
 def lower_bounds():
@@ -59,6 +59,7 @@ def test_the_oldest_allowed_dependencies_work(tmp_path):
     program = "import importlib.metadata as m, json, sys; print(json.dumps([*map(m.version, sys.argv[1:])]))"
     found = json.loads(subprocess.check_output([sys.executable, "-c", program, *bounds], env=environment))
     assert dict(zip(bounds, map(Version, found), strict=True)) == bounds
-    command = [sys.executable, "-m", "pytest", "-q", "-m", "not slow", "--basetemp", tmp_path / "tests", *TESTS]
-    run = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
-    assert not run.returncode, run.stdout[-8000:] + run.stderr[-2000:]
+    for chosen in (["-m", "not slow", *TESTS], [FROZEN_ROUTER]):
+        command = [sys.executable, "-m", "pytest", "-q", "--basetemp", tmp_path / "tests", *chosen]
+        run = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+        assert not run.returncode, run.stdout[-8000:] + run.stderr[-2000:]

@@ -20,7 +20,7 @@ from baton.core.wire import Dispatch, in_messages
 from baton.transfer.messages import MAX_MESSAGE_BYTES
 from baton.worker.validation import check_dispatch
 
-CARD = SimpleNamespace(fingerprint="", context_tokens=100_000, vocab_size=10, tasks=("generate",))
+CARD = SimpleNamespace(fingerprint="", files_digest="", context_tokens=100_000, vocab_size=10, tasks=("generate",))
 
 
 @pytest.fixture(autouse=True)

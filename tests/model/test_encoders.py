@@ -48,11 +48,12 @@ def bert(tmp_path_factory):
 def test_packed_inputs_are_embedded_and_pairs_scored_as_padded_ones_are(tmp_path, family):
     plain, cross = tiny_encoder(tmp_path / "plain", family), tiny_encoder(tmp_path / "cross", family, scores=True)
     np.testing.assert_allclose(embed(plain, TEXTS), reference_vectors(plain, TEXTS), atol=1e-4)
+    documents = TEXTS[:-1]  # In a pair, the last one's special token is text: see tests/api/test_control_tokens.py.
     for query in texts(3, 60):
-        logits, settings = run(cross, RerankRequest.model_validate({"query": query, "documents": TEXTS} | CUT))
+        logits, settings = run(cross, RerankRequest.model_validate({"query": query, "documents": documents} | CUT))
         scores = 1 / (1 + np.exp(-np.array(logits)[:, 0]))
         assert settings.sigmoid and scores.std() > 1e-3
-        np.testing.assert_allclose(scores, reference_scores(cross, query, TEXTS), atol=1e-5)
+        np.testing.assert_allclose(scores, reference_scores(cross, query, documents), atol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -33,6 +33,7 @@ def start(namespace, numbered_model, tmp_path):
     def start(command, **settings):
         token = base64.b64decode(namespace.get("secrets/smollm-token")["data"]["token"]).decode()
         defaults = {"model": numbered_model, "pool_token": token, "forked": True, "kv_cache_tokens": 4096}
+        defaults["state_from_operator"] = command == "router"  # as the operator starts it
         server = servers.enter_context(Server(command, tmp_path, **defaults | settings))
         if command == "router":
             namespace.add_pod("smollm-router", READY, urlsplit(server.url).port)
@@ -71,6 +72,7 @@ def test_an_idle_pool_sleeps_a_request_wakes_it_and_the_status_shows_the_path(se
     assert {resource for verb, resource in server.operator_requests(namespace.name) if verb in WRITES} >= {"events"}
 
 
+@pytest.mark.slow
 def test_a_worker_that_lacks_rdma_or_is_downloading_says_so_through_the_status(namespace, start, tmp_path, monkeypatch):
     revision = namespace.create(transfer={"transport": "rdma"})["revision"]
     pod = namespace.add_pod(f"smollm-decode-{revision}", ADDRESS)

@@ -279,6 +279,7 @@ def test_it_says_when_the_router_is_away_and_comes_back_by_itself(own_router, br
 
 
 @pytest.mark.parametrize(("scheme", "width"), [("light", 1280), ("dark", 360)])
+@pytest.mark.slow
 def test_a_hundred_workers_can_be_read_behind_a_prefix(pool, visit, scheme, width):
     """The test stands in for a gateway, and makes many workers of one."""
     adapter = {"name": "<i>a</i>", "ready": False, "in_slot": False, "error": "<i>refused</i>"}

@@ -18,7 +18,8 @@ from tests.support.pool import EACH_TRANSPORT, Server, eventually, running_pool,
 
 TOKEN, KEY, DIRECT_KEY = "MARK-token", "MARK-key", "MARK-direct"
 TEMPLATE = (
-    "{% set text = messages[0].content %}{{ raise_exception(text) if 'refuse' in text else text.split()[1] + '' }}"
+    "{% set text = messages[0].content %}{{ raise_exception(text) if 'refuse' in text else text }}"
+    "{{ text.split()[1] + '' if 'MARK' in text }}"
 )
 BODY = {"prompt": [5, 6, 7], "max_tokens": 3, "temperature": 0, "ignore_eos": True}
 

@@ -70,6 +70,7 @@ async def test_a_tool_loop_in_messages(pool, anthropic):
     assert pool.moved_bytes() > moved
 
 
+@pytest.mark.slow
 async def test_streams_survive_the_death_of_the_decode_worker(pool, tap, openai, anthropic):
     async def response(**fields):
         async with openai.responses.stream(model=MODEL, **fields) as stream:

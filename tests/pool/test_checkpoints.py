@@ -24,6 +24,7 @@ def test_each_architecture_matches_transformers_through_a_handover(tmp_path, arc
         assert (pool.prefill.computed(), pool.decode.computed()) == (69, 1)
 
 
+@pytest.mark.slow
 def test_a_second_end_token_and_a_template_file_are_honoured_through_the_router(tmp_path):
     model = tiny_checkpoint(tmp_path / "model")
     (model / "chat_template.jinja").write_text("{{ messages | tojson }}<|im_start|>")
@@ -38,6 +39,7 @@ def test_a_second_end_token_and_a_template_file_are_honoured_through_the_router(
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (len(prompt), answer.index(answer[-1]) + 1)
 
 
+@pytest.mark.slow
 def test_the_colocated_server_ignores_what_a_service_named_baton_injects(numbered_model, tmp_path):
     link = "tcp://127.0.0.1:8000"
     injected = {"port": link, "port_8000_tcp": link, "service_host": "127.0.0.1", "bootstrap_port": link}

@@ -119,6 +119,7 @@ def test_a_workers_own_readers_may_stop_too(lab):
     stall_two_readers(lab, server, lambda: not server.pages("in_use"))
 
 
+@pytest.mark.slow
 def test_150_streams_are_open_at_once(lab, transport):
     brake = lab.brake()
     pool = lab.pool(transport, decode={"prepare": brake})

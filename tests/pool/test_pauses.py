@@ -16,6 +16,7 @@ def be_impatient():
     routes.SILENT_ROUTER_SECONDS = 2.5
 
 
+@pytest.mark.slow
 def test_a_worker_cancels_the_jobs_of_a_frozen_router(lab):
     brake = lab.brake()
     pool = lab.pool(decode={"prepare": partial(together, brake, be_impatient)})

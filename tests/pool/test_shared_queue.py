@@ -146,6 +146,7 @@ def test_work_stays_in_the_queue_until_there_is_room_keeps_its_place_and_expires
     it.wait_until_clean()
 
 
+@pytest.mark.slow
 def test_a_stop_string_ends_its_choice_on_whichever_router_has_the_work(lab, start):
     it = start()
     body = {"n": 2, "temperature": 1, "seed": 1}
@@ -241,6 +242,7 @@ def test_under_load_no_answer_is_lost_or_doubled(lab, start, victim):
     it.wait_until_clean()
 
 
+@pytest.mark.slow
 def test_an_answer_outlives_both_its_router_and_a_restart_of_redis(lab, start):
     it = start()
     with it.brake.applied(0.1):

@@ -8,6 +8,8 @@ import time
 from functools import partial
 from itertools import pairwise
 
+import pytest
+
 from baton_router.dispatcher import TICK_SECONDS
 from baton_router.index import LINGERING_TICKS
 from benchmarks.flooding import churn
@@ -22,6 +24,7 @@ def count_blocks_on_signal(file):
     signal.signal(signal.SIGUSR1, lambda *_: file.write_text(str(sys.getallocatedblocks())))
 
 
+@pytest.mark.slow
 def test_unique_salts_and_disconnects_leave_a_routers_memory_flat(lab):
     file = lab.folder / "blocks"
     router = {"prepare": partial(count_blocks_on_signal, file), "timelines": 8}

@@ -104,6 +104,7 @@ async def test_a_worker_of_another_protocol_is_refused_in_one_line_whatever_else
         assert not dispatcher.ready()
 
 
+@pytest.mark.slow
 async def test_the_benchmark_relays_every_token_as_its_own_chunk():
     samples = await benchmark.measure(1, streams=300, tokens=20, first_tokens=3)
     assert samples["router", "open_streams"] == [300]
