@@ -6,7 +6,7 @@ from difflib import get_close_matches
 
 from baton.core.environment import OWN_REDIS_PASSWORD
 from baton.core.errors import BatonError
-from baton.core.keys import ADMIN_VARIABLE, KEYS_VARIABLE
+from baton.core.keys import ADMIN_VARIABLE, FILE_VARIABLE, KEYS_VARIABLE
 from baton.core.settings import RouterSettings, WorkerSettings
 from baton_operator.settings import OperatorSettings
 
@@ -15,7 +15,7 @@ _SETTINGS = {*WorkerSettings.model_fields, *RouterSettings.model_fields, *Operat
 _KNOWN = sorted({*map(str.upper, _SETTINGS), "CONFIG_FILE", OWN_REDIS_PASSWORD.removeprefix(_PREFIX)})
 # Kubernetes gives a pod these for each Service of its namespace whose name starts with `baton`.
 _SERVICE_LINK = re.compile(r"(.*_)?(SERVICE_(HOST|PORT(_.*)?)|PORT_\d+_[A-Z]+(_[A-Z]+)?)")
-_CREDENTIAL = re.compile(r"(API_?|AUTH_?|ACCESS_?|SECRET_?)?(KEY|TOKEN|AUTH)S?")
+_CREDENTIAL = re.compile(r"(API_?|AUTH_?|ACCESS_?|SECRET_?)?(KEY|TOKEN|AUTH|SECRET)S?(?P<file>_?(FILE|PATH|DIR))?")
 
 
 def refuse_misspelt_settings(environment: Mapping[str, str]) -> None:
@@ -31,6 +31,6 @@ def _meant_setting(variable: str) -> str | None:
     name = variable.removeprefix(_PREFIX)
     if name in _KNOWN or _SERVICE_LINK.fullmatch(name):
         return None
-    if _CREDENTIAL.fullmatch(name):
-        return KEYS_VARIABLE
+    if found := _CREDENTIAL.fullmatch(name):
+        return FILE_VARIABLE if found["file"] else KEYS_VARIABLE
     return next((_PREFIX + each for each in get_close_matches(name, _KNOWN, 1, 0.8)), None)

@@ -56,6 +56,12 @@ async def test_a_legal_request_is_served_and_its_connection_stays_usable(url, he
     assert (reply.count(b"HTTP/1.1 200"), reply.count(b"Hello there.")) == (3, 2), reply
 
 
+@pytest.mark.parametrize(("version", "connection"), [(b"1.1", b"Upgrade, close"), (b"1.0", b"upgrade")])
+async def test_an_offer_to_upgrade_is_declined_on_a_connection_that_closes(url, version, connection):
+    head = POST.replace(b"1.1", version) + b"Connection: %b\r\nUpgrade: h2c\r\n" % connection
+    assert b"Hello there." in await exchange(url, head + LENGTH + b"\r\n" + BODY)
+
+
 async def test_a_stream_to_an_http_1_0_client_has_no_chunks(url):
     body = b'{"prompt": "Hi", "stream": true}'
     reply = await exchange(url, b"POST /v1/completions HTTP/1.0\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body))

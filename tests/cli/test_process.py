@@ -21,7 +21,8 @@ from tests.support.up import BATON, baton_up
     [
         *((name, "API_KEYS") for name in ("BATON_API_KEY", "BATON_APIKEYS", "BATON_KEY", "BATON_API_TOKEN")),
         *((name, "API_KEYS") for name in ("baton_api_key", "BATTON_API_KEYS", "BATON-API-KEYS")),
-        ("BATON_API_KEY_FILE", "API_KEYS_FILE"),
+        *((name, "API_KEYS_FILE") for name in ("BATON_API_KEY_FILE", "BATON_API_KEYS_PATH", "BATON_TOKEN_FILE")),
+        ("BATON_API_SECRET", "API_KEYS"),
         ("BATON_ADMIN_KEYS", "ADMIN_KEY"),
         ("BATON_ALLOWED_ORIGIN", "ALLOWED_ORIGINS"),
         ("BATON_KV_CACHE_TOKEN", "KV_CACHE_TOKENS"),

@@ -56,13 +56,15 @@ class _Parser(httptools.HttpRequestParser):
         self._protocol = protocol
 
     def feed_data(self, data: Any) -> None:
+        protocol = self._protocol
         while True:
             try:
-                return super().feed_data(data)
+                return httptools.HttpRequestParser.feed_data(protocol.parser, data)
             except httptools.HttpParserUpgrade as upgrade:
-                if not self._protocol.declines_upgrade():
+                if not protocol.declines_upgrade():
                     raise
-                data = self._protocol.head_without_upgrade() + data[upgrade.args[0] :]
+                data = protocol.head_without_upgrade() + data[upgrade.args[0] :]
+                protocol.parser = _Parser(protocol)  # After `Connection: close`, the old one ignores all that follows.
 
 
 class _UnchunkedCycle(RequestResponseCycle):
