@@ -77,8 +77,10 @@ class Convergence:
         holdings = self._holdings
         goal = goal_of(self._spec, self.revision, desired, holdings.groups, holdings.routers)
         routers = routers_of(self._spec, holdings.groups, holdings.routers)
-        if routers.old_replicas and not goal.surge and not holdings.get("ConfigMap", self._pool.state_map):
-            goal = replace(goal, paused=True)  # the old workers would go first, and only they know the pool's state
+        # Only old workers can show the pool's state. Until it is stored, no new worker may take the place of the last.
+        at_risk = not goal.surge or not any(each.ready for each in holdings.groups if each.role == "decode")
+        if routers.old_replicas and at_risk and not holdings.get("ConfigMap", self._pool.state_map):
+            goal = replace(goal, paused=True)
         blocks = [_refusal(self._rehearse, each) for role, each in workers.items() if self._is_untried(each, role)]
         if not any(blocks):
             blocks = [self._outdated_image(workers["decode"])]

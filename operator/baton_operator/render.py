@@ -128,7 +128,9 @@ def render_admin_secret(pool: Pool, spec: PoolSpec, key: str) -> Object:
 def render_temporary(routers: Object, replicas: int) -> Object:
     """This release's routers, for as long as the router Deployment holds an earlier release's."""
     mark = {TEMPORARY_LABEL: "true"}
-    spec = {"replicas": replicas, "selector": {"matchLabels": mark}, "template": {"metadata": {"labels": mark}}}
+    main = {"name": "main", "env": [{"name": "BATON_UPGRADING", "value": "true"}]}
+    template = {"metadata": {"labels": mark}, "spec": {"containers": [main]}}
+    spec = {"replicas": replicas, "selector": {"matchLabels": mark}, "template": template}
     result: Object = merge(routers, {"metadata": {"name": f"{routers['metadata']['name']}-next"}, "spec": spec})
     return result
 

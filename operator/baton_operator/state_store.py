@@ -56,9 +56,10 @@ class StoredState:
         return self._why_unrestored(findings)
 
     def _old_workers_fail(self) -> bool:
-        """Then no report will show a state, and the upgrade may be what mends them."""
+        """Then no report will show a state, and the upgrade may be what mends them. A lack of nodes may pass."""
         old = [pod for pod in self._holdings.pods if is_outdated(pod) and _label(pod, ROLE_LABEL) == "decode"]
-        return bool(old) and all(diagnose([], [pod], _label(pod, REVISION_LABEL), Findings()) for pod in old)
+        faults = [diagnose([], [pod], _label(pod, REVISION_LABEL), Findings()) for pod in old]
+        return bool(old) and all(fault and fault.word != "NoRoom" for fault in faults)
 
     def _why_unrestored(self, findings: Findings) -> Reason | None:
         if findings.unrestored:

@@ -37,7 +37,8 @@ class _Hand:
 
 
 class PoolCrew:
-    def __init__(self, fleet: Fleet, dispatcher: Dispatcher, store: StateStore) -> None:
+    def __init__(self, fleet: Fleet, dispatcher: Dispatcher, store: StateStore, upgrading: bool) -> None:
+        self._upgrading = upgrading
         self._fleet, self._dispatcher, self._roster, self._store = fleet, dispatcher, dispatcher.roster, store
         self._under_way: set[tuple[str, Worker]] = set()  # each kind of errand, at most once for each worker
 
@@ -52,6 +53,8 @@ class PoolCrew:
 
     async def commit(self, states: dict[str, AdminState]) -> dict[str, AdminState]:
         """Generations are timestamps, so when two routers make a change, the later one wins."""
+        if self._upgrading:
+            raise RequestError("conflict", "The pool is being upgraded, so nothing has changed. Try again afterwards.")
         now = time.time_ns() // 1000
         states = {key: structs.replace(each, generation=max(each.generation + 1, now)) for key, each in states.items()}
         await self._store.save(PoolState(admin=states))

@@ -72,7 +72,7 @@ async def _serve(
         meter = Meter(dispatcher.gaps, tracer, recent)
         relay = Relay(dispatcher, fleet, Journal(registry), recent, settings)
         store = open_store(settings, partial(apply_newer_states, dispatcher))
-        administrator = Administrator(crew := PoolCrew(fleet, dispatcher, store))
+        administrator = Administrator(crew := PoolCrew(fleet, dispatcher, store, settings.upgrading))
         app = create_app(relay, registry, settings, access, administrator, meter)
         app.include_router(status_routes(recent))
         app.include_router(store.routes)

@@ -158,6 +158,25 @@ class TestOneOperator:
         assert replicas(namespace, revision) == [0, 1]
 
     @pytest.mark.slow
+    def test_old_workers_that_lack_a_node_are_not_taken_to_have_no_state(self, namespace, kubelet):
+        kubelet.starts = lambda pod: not label(pod, "protocol")
+        previous_pool(namespace, kubelet)
+        namespace.expect("Progressing", "True", "RollingOut")
+        kubelet.starts = lambda pod: False
+        old = [name for name, pod in namespace.all("pods").items() if not label(pod, "protocol") and "decode" in name]
+
+        def report(status):
+            for name in old:
+                namespace.patch(f"pods/{name}/status", {"status": status})
+
+        report({"conditions": [{"type": "PodScheduled", "status": "False", "reason": "Unschedulable"}]})
+        time.sleep(3 * STILL_SECONDS)
+        assert old and "smollm-state" not in namespace.all("configmaps")
+        crashed = {"name": "main", "image": "i", "imageID": "", "ready": False, "restartCount": 1}
+        report({"conditions": [], "containerStatuses": [crashed | {"state": {"terminated": {"exitCode": 1}}}]})
+        eventually(lambda: "smollm-state" in namespace.all("configmaps"))
+
+    @pytest.mark.slow
     def test_a_pool_of_the_previous_release_gets_new_routers_with_new_workers(self, namespace, kubelet):
         kubelet.starts = lambda pod: not label(pod, "protocol")
         old = previous_pool(namespace, kubelet)

@@ -120,3 +120,12 @@ def test_streams_end_on_their_weights_though_a_client_stops_reading_or_a_worker_
         brake.release()
     assert running.tokens() == reference_tokens(versions[1], PROMPT, 100)
     assert "It was lost" in change.result(60) and ask(pool.router)[0] == reference_tokens(versions[0], PROMPT, COUNT)
+
+
+@pytest.mark.slow
+def test_a_router_beside_another_release_changes_nothing(lab, versions):
+    pool = lab.pool(model=versions[0], router={"upgrading": True})
+    before = pool.decode.status().fingerprint
+    assert "being upgraded" in admin(pool.router, "update_weights", 409, source=str(versions[1]))
+    assert "being upgraded" in admin(pool.router, "release_memory", 409)
+    assert (pool.decode.status().fingerprint, pool.decode.probe("/ready")) == (before, 200)

@@ -182,6 +182,7 @@ class RouterSettings(ApiSettings):
     queue_timeout_seconds: QueueTimeout | None = None
     shared_queue: bool = False
     state_from_operator: bool = False  # the operator stores the pool's state, in place of `state_file`
+    upgrading: bool = False  # another release serves the pool too, and a change through /admin/ would not reach it
     drain_seconds: NonNegativeInt = 300
     first_token_ms: PositiveInt | None = None
     inter_token_ms: PositiveInt | None = None
