@@ -73,6 +73,11 @@ class KeySet:
                 log.error("No %s from a file is accepted now. %s", self._kind, fault or self._last_fault)
         self._filed, self._last_read, self._last_fault = agreed, found, fault
 
+    async def refresh(self) -> None:
+        """Take the files as they are now, which needs two readings."""
+        for _ in range(2 if self._path else 0):
+            await asyncio.to_thread(self.reread)
+
     async def follow_files(self) -> None:
         while self._path:
             await asyncio.sleep(REREAD_SECONDS)
@@ -108,7 +113,8 @@ class Access:
 
     async def follow_files(self) -> None:
         """A server's duty: it never returns."""
-        await asyncio.gather(*(keys.follow_files() for keys in (self.admin_keys, self.api_keys) if keys))
+        if self.api_keys:
+            await self.api_keys.follow_files()
         await asyncio.Event().wait()
 
     def guard(self, app: ASGIApp) -> ASGIApp:
@@ -116,6 +122,8 @@ class Access:
 
         async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
             path, headers = scope["path"], Headers(scope=scope)
+            if path.startswith(ADMIN_PREFIX):  # It is rarely used, so an idle server is spared following its files.
+                await self.admin_keys.refresh()
             try:
                 scope[CALLER] = caller = self._authenticate(scope, headers)
             except RequestError as error:
