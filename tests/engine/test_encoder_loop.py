@@ -42,3 +42,10 @@ def test_api_keys_take_turns_however_many_requests_each_has():
         encoder.submit(request, tenant="one")
     encoder.submit("z", 3, tenant="two")
     assert encoder.steps(6) == "azbzcz"
+
+
+def test_a_priority_puts_no_key_before_another():
+    encoder = Encoder()
+    encoder.submit("a", 20, tenant="one", priority=-9)
+    encoder.submit("z", 2, tenant="two")
+    assert encoder.steps(5) == "azaza"

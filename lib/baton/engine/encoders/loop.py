@@ -1,8 +1,8 @@
-"""An encoder's steps. Each packs whole jobs, by priority, and API keys and requests take turns."""
+"""An encoder's steps. Each packs whole jobs. API keys take turns, and so do the requests of a key."""
 
 import queue
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import NoReturn
 
@@ -65,15 +65,19 @@ class EncoderLoop:
         return vectors
 
     def _fair_order(self) -> list[Job]:
-        """Every request's first job comes before any second one. Of those, whoever was served longest ago is first."""
-        ahead = Counter[tuple[str, str]]()
+        """One job of each API key in turn. Within a key, the lower `priority`, and then one of each request in turn."""
+        jobs = self._in_turns(self.waiting.values(), lambda job: job.owner)
+        return self._in_turns(sorted(jobs, key=lambda job: job.priority), lambda job: (job.tenant, ""))
 
-        def rank(job: Job) -> tuple[int, int, int, int]:
-            tenant, request = _owners(job)
-            ahead[request] += 1
-            return job.priority, ahead[request], self._last_served.get(tenant, 0), self._last_served.get(request, 0)
+    def _in_turns(self, jobs: Iterable[Job], owner_of: Callable[[Job], tuple[str, str]]) -> list[Job]:
+        """Every owner's first job comes before any second one. The owner that was served longest ago is first."""
+        counts = Counter[tuple[str, str]]()
 
-        return sorted(self.waiting.values(), key=rank)
+        def rank(job: Job) -> tuple[int, int]:
+            counts[owner := owner_of(job)] += 1
+            return counts[owner], self._last_served.get(owner, 0)
+
+        return sorted(jobs, key=rank)
 
     def _report(self, events: list[tuple[str, Event]], running: int) -> None:
         load = Load(
