@@ -57,14 +57,14 @@ class Dispatcher(Availability):
         """Its `events` get an Admitted unless it has begun, then Tokens until every choice has ended, or a Failed."""
         request = Request(job, next(self._numbers), arrival, arrival.at, announced=job.begun)
         request.itinerary, request.token_times = itinerary, [-math.inf] * len(job.choices)
-        if not self._open_shares.allows(request.owner, 1, MAX_OPEN_REQUESTS):
+        if not self._open_shares.allows(request.owner, job.prompt_weight, MAX_OPEN_REQUESTS):
             last = self._waiting.last_of(job.tenant)
-            shed = last if last and not last.job.begun and last.job.priority > job.priority else request
+            shed = last if last and _may_displace(job, last.job) else request
             self._fail(shed, TOO_MANY, now)
             if shed is request:
                 return request
         self._open[request] = None
-        self._open_shares.add(request.owner)
+        self._open_shares.add(request.owner, job.prompt_weight)
         self._enqueue(request)
         self._place(request, now)
         return request
@@ -80,7 +80,7 @@ class Dispatcher(Availability):
         """It is harmless once the request has ended. Only its timeline and its trace need the time."""
         if request in self._open:
             del self._open[request]
-            self._open_shares.add(request.owner, -1)
+            self._open_shares.add(request.owner, -request.job.prompt_weight)
             self._waiting.discard(request)
             self._abandon(request, now, error=error)
             request.paused = False
@@ -160,7 +160,7 @@ class Dispatcher(Availability):
             request.events.put(event)
 
     def tick(self, now: float) -> None:
-        """Call it every TICK_SECONDS. Its cost does not grow with the number of requests that wait."""
+        """Call it every TICK_SECONDS. It visits all waiting requests only while they lack a role or a model."""
         self.roster.index.tick()
         self.timeout.tick(now)
         for member in self.roster.members:
@@ -242,7 +242,7 @@ class Dispatcher(Availability):
             self.roster.avoidance.tried((prefill.status.id, decode.status.id), now)
 
         self._waiting.discard(request)
-        self._waiting.hold(request.owner, len(job.choices))
+        self._waiting.add_held_slots(request.owner, len(job.choices))
         if job.begun:  # A stream is at the head of its worker's queue, and waits there as a retracted one does.
             self._timers.cancel(request)
         request.attempt = Attempt(call, decode, prefill, prefill or decode, tokens, now, leg)
@@ -250,7 +250,8 @@ class Dispatcher(Availability):
         for member in filter(None, [decode, prefill]):
             member.link.open(call, dispatch)
             member.calls[call] = request
-            member.shares.add(request.owner, len(job.choices))
+            member.shares.add(request.owner, job.worker_weight)
+            member.choices += len(job.choices)
             member.last_chosen = call
             if dispatch.timed:
                 member.legs[call] = leg
@@ -399,16 +400,21 @@ class Dispatcher(Availability):
         """Close both halves, which cancels whatever is left of them."""
         self._timers.cancel(request)
         if attempt := request.attempt:
-            self._waiting.hold(request.owner, -len(request.job.choices))
+            self._waiting.add_held_slots(request.owner, -len(request.job.choices))
             self._dismiss_prefill(attempt)
             _close(attempt.decode, attempt.call)
             attempt.leg.end(now, cause, error)
             request.attempt = None
 
 
+def _may_displace(job: Job, waiting: Job) -> bool:
+    return not waiting.begun and waiting.priority > job.priority and waiting.prompt_weight >= job.prompt_weight
+
+
 def _close(member: Member, call: int) -> None:
     if request := member.calls.pop(call, None):
-        member.shares.add(request.owner, -len(request.job.choices))
+        member.shares.add(request.owner, -request.job.worker_weight)
+        member.choices -= len(request.job.choices)
         member.link.send(Close(call))
 
 

@@ -50,6 +50,8 @@ class Fleet:
 
     def model(self, name: str | None) -> ServedModel | None:
         """That of the decode worker which is next in turn. In a rollout, only some workers may serve the name."""
+        if status := self._dispatcher.roster.uniform_decode_status():
+            return self._model_of(status)
         if not (pair := self._dispatcher.likely_pair()):
             return None
         model = self._model_of(self._longest_context_peer(pair.decode.status))

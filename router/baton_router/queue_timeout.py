@@ -88,5 +88,5 @@ class QueueTimeout:
         if now - request.blocked_at < self.seconds:
             return False
         if request.attempt or not self._roster.longest_context("decode", request.job.fingerprint):
-            return True  # Without a worker, progress has ended for every request alike.
+            return True  # With no ready worker, the time-out runs from the pool's last progress.
         return self._roster.could_take(request.job, needs_prefill, now)

@@ -12,14 +12,14 @@ from baton.core.shares import Owner, Shares
 from baton.core.wire import MAX_WORKER_CHOICES, Close, Dispatch, Drained, EndChoice, WorkerStatus
 from baton_router.itinerary import Cause, Itinerary, Leg
 
-MAX_OPEN_REQUESTS = 32768  # of one router. Each job of a batch counts.
-TOO_MANY = Failed("overloaded", f"The sender has used up its share of this router's {MAX_OPEN_REQUESTS} requests.")
+MAX_OPEN_REQUESTS = 32768  # of one router. Each job of a batch counts, by its `prompt_weight`.
+TOO_MANY = Failed("overloaded", "The sender has used up its share of this router's queue.")
 STALE_TICKS = 8  # of silence. Such a worker gets nothing new, though it is not lost yet.
 MAX_STRIKES = 3  # workers lost in a row, with no token in between
 SUSPECT_STRIKES = 2
 MAX_BREAKS = 8  # attempts that broke, in all
 
-Standing = tuple[bool, int, int]  # within a tenant: whether a job is new, its priority, and its request's choices
+AdmissionRank = tuple[bool, int, int]  # within a tenant: whether a job is new, its priority, and its request's choices
 Names = dict[bytes, list[bytes]]  # of a prompt's pages, by the root hash of the workers that name them so
 
 
@@ -43,12 +43,13 @@ class Member:
     listed: bool = True
     behind: bool = False  # it has yet to take an administrator's latest change
     calls: dict[int, "Request"] = field(default_factory=dict)
-    shares: Shares = field(default_factory=Shares)  # the choices of those calls
+    shares: Shares = field(default_factory=Shares)  # the `worker_weight` of those calls
+    choices: int = 0  # of those calls
     # By call, for as long as timelines have them: stages may come after the Close.
     legs: WeakValueDictionary[int, Leg] = field(default_factory=WeakValueDictionary)
     # Until the next tick, its free places are kept for the requests that it has turned away.
     full: bool = False
-    refused: dict[str, Standing] = field(default_factory=dict)  # by tenant, the best that was over its share
+    refused: dict[str, AdmissionRank] = field(default_factory=dict)  # by tenant, the best rank that it refused
     unread_tokens: int = 0  # of the prompts that this router has given it to read
     spared_tokens: int = 0  # of those, which its cache should supply
     overcounted_tokens: int = 0  # of those, in its latest status: it counts a prompt whole until it admits it
@@ -63,22 +64,18 @@ class Member:
     def stale(self) -> bool:
         return self.silent_ticks > STALE_TICKS
 
-    @property
-    def choices(self) -> int:
-        return self.shares.total
-
     def has_capacity_for(self, request: "Request") -> bool:
         """A refusal is remembered, so that later requests do not pass the one that waits."""
         job, owner = request.job, request.owner
-        if not self.shares.allows(owner, len(job.choices), MAX_WORKER_CHOICES):
-            self.full |= self.choices + len(job.choices) > MAX_WORKER_CHOICES
-            standing = self._standing(request)
-            self.refused[job.tenant] = min(standing, self.refused.get(job.tenant, standing))
+        if not self.shares.allows(owner, weight := job.worker_weight, MAX_WORKER_CHOICES):
+            self.full |= self.shares.total + weight > MAX_WORKER_CHOICES
+            rank = self._admission_rank(request)
+            self.refused[job.tenant] = min(rank, self.refused.get(job.tenant, rank))
             return False
         ahead = self.refused.get(job.tenant)
-        return not self.full and (ahead is None or self._standing(request) < ahead)
+        return not self.full and (ahead is None or self._admission_rank(request) < ahead)
 
-    def _standing(self, request: "Request") -> Standing:
+    def _admission_rank(self, request: "Request") -> AdmissionRank:
         return not request.job.begun, request.job.priority, self.shares.of(request.owner)[1]
 
 

@@ -102,6 +102,13 @@ class Roster:
 
         return self._search(among, [])
 
+    def uniform_decode_status(self) -> WorkerStatus | None:
+        """A ready decode worker's status, if all of them have the same model card, as they do outside a rollout."""
+        if len(self._by_role["decode"]) > SHORTLIST:  # `any_pair` then looks at fewer workers than this would
+            return None
+        ready = {each.status.card_digest: each.status for each in self._by_role["decode"] if each.ready}
+        return ready.popitem()[1] if len(ready) == 1 else None
+
     def served_models(self, needs_prefill: bool) -> set[tuple[str, str]]:
         """The fingerprints and digests of text files that ready workers can serve."""
         groups = defaultdict(list)

@@ -142,7 +142,7 @@ class _Trial:
         if with_quarantine and self.cluster.world.writes_in_flight:
             return "a WRITE has yet to land or be lost"
         for member in self.cluster.router.dispatcher.roster.members:
-            if member.calls or member.choices or member.unread_tokens:
+            if member.calls or member.choices or member.shares.total or member.unread_tokens:
                 return f"the router still counts work on {member.status.id}"
         for worker in self.cluster.workers.values():
             pages, load, rooms = worker.process.pool.counts(), worker.load, worker.rooms.open_rooms()

@@ -20,13 +20,13 @@ def test_the_next_is_of_the_tenant_with_fewest_slots_then_of_its_best_priority_t
             waiting[number] = action
             queue.add(number, action[0], number, action[1])
         elif action == "release" and running:
-            queue.hold(running.pop(0), -1)
+            queue.add_held_slots(running.pop(0), -1)
         elif waiting:
             queue.discard(item := next(iter(queue if action == "admit" else waiting)))
             owner, _ = waiting.pop(item)
             if action == "admit":
                 running.append(owner)
-                queue.hold(owner, 1)
+                queue.add_held_slots(owner, 1)
         assert sorted(queue) == list(waiting) and queue.held.total == len(running)
         if waiting:
             tenants = [tenant for tenant, _ in running]
@@ -36,6 +36,17 @@ def test_the_next_is_of_the_tenant_with_fewest_slots_then_of_its_best_priority_t
             assert (priority, running.count(owner)) == min(rivals)
 
 
+def test_a_long_queue_gives_each_item_once_while_some_are_discarded():
+    queue, seen = FairQueue(), []
+    for number in range(200):
+        queue.add(number, ("a", min(number, 100)), number)
+    for item in queue:
+        seen.append(item)
+        if item % 3:
+            queue.discard(item)
+    assert seen == list(range(200))
+
+
 def test_owners_take_turns_at_a_single_slot():
     queue, served = FairQueue(), []
     items = [*((("a", "batch"), n) for n in range(4)), (("a", "short"), 0), *((("b", n), 0) for n in range(2))]
@@ -43,8 +54,8 @@ def test_owners_take_turns_at_a_single_slot():
         queue.add(item, item[0], number)
     while queue:
         queue.discard(item := next(iter(queue)))
-        queue.hold(item[0], 1)
-        queue.hold(item[0], -1)
+        queue.add_held_slots(item[0], 1)
+        queue.add_held_slots(item[0], -1)
         served.append(item[0][1])
     assert served == ["batch", 0, "short", 1, "batch", "batch", "batch"]
 

@@ -128,6 +128,26 @@ def test_a_full_router_refuses_the_flooder_and_of_its_requests_the_least_urgent(
     ]
 
 
+def test_a_flood_of_long_prompts_is_bounded_by_its_tokens_and_leaves_places_for_others():
+    router, prompt = Router("d1"), [1] * 65536
+    flood = [router.submit(prompt=prompt, tenant="flooder") for _ in range(600)]
+    on_worker, held = sum(bool(where(each)) for each in flood), sum(not failure(each) for each in flood)
+    assert 3 << 20 < on_worker * len(prompt) <= 4 << 20 and 24 << 20 < held * len(prompt) <= 32 << 20
+    assert where(router.submit(prompt=prompt, tenant="bystander"))
+    for each in flood:
+        router.dispatcher.cancel(each, 0)
+    router.wait(TICK_SECONDS)
+    assert where(router.submit(prompt=prompt, tenant="flooder"))
+
+
+def test_an_urgent_long_prompt_does_not_take_the_place_of_a_short_one(monkeypatch):
+    monkeypatch.setattr(module, "MAX_OPEN_REQUESTS", 100)
+    router = Router()
+    kept = [each for each in (router.submit() for _ in range(100)) if not failure(each)]
+    assert failure(router.submit(prompt=[1] * 65536, priority=-1)).code == "overloaded"
+    assert not any(map(failure, kept))
+
+
 def lines_run(action):
     lines = 0
 

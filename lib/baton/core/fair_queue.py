@@ -1,8 +1,12 @@
 """A queue that shares slots fairly between API keys, and between the requests of a key. It has no clock.
 
-The tenant that holds the fewest slots goes first, whatever the priorities. Within a tenant the order is: a begun
-answer whose request holds no slot, the lower priority, the request that holds fewer slots, begun before new, and then
-the longest wait. Releasing a slot restarts an owner's wait, so equals take turns.
+The tenant that holds the fewest slots goes first, whatever the priorities. Within a tenant the order is:
+
+1. a resumed or preempted answer whose request holds no slot
+2. the lower `priority` value
+3. the request that holds fewer slots
+4. resumed or preempted answers before new ones
+5. the longest wait. Releasing a slot restarts an owner's wait, so equals take turns.
 """
 
 import itertools
@@ -17,6 +21,7 @@ from baton.core.shares import Owner, Shares
 Item = TypeVar("Item", bound=Hashable)
 _Key = tuple[int, ...]
 _key_of = attrgetter("key")
+_HEAD_LENGTH = 16
 
 
 class _Keyed(Protocol):
@@ -51,7 +56,7 @@ class FairQueue(Generic[Item]):
     """Each change costs a few binary searches. The queue is unbounded, so the caller must limit its length."""
 
     def __init__(self) -> None:
-        self.held = Shares()  # change it only through `hold`
+        self.held = Shares()  # change it only through `add_held_slots`
         self._entries: dict[Item, _Entry[Item]] = {}
         self._tenants: dict[str, _Tenant[Item]] = {}
         self._order: list[_Tenant[Item]] = []
@@ -69,8 +74,8 @@ class FairQueue(Generic[Item]):
 
     def by_tenant(self) -> Iterator[Iterator[Item]]:
         """Each tenant's items, next first. The item that was just given may be discarded."""
-        for tenant in self._order.copy():
-            yield (entry.item for request in tenant.order.copy() for entry in request.entries.copy())
+        for tenant in _each(self._order):
+            yield (entry.item for request in _each(tenant.order) for entry in _each(request.entries))
 
     def last_of(self, tenant: str) -> Item | None:
         known = self._tenants.get(tenant)
@@ -102,7 +107,7 @@ class FairQueue(Generic[Item]):
         if not tenant.requests:
             _remove(self._order, self._tenants.pop(owner[0]))
 
-    def hold(self, owner: Owner, slots: int) -> None:
+    def add_held_slots(self, owner: Owner, slots: int) -> None:
         """The owner has taken these slots, or released them if the number is negative."""
         self.held.add(owner, slots)
         if not (tenant := self._tenants.get(owner[0])):
@@ -117,6 +122,15 @@ class FairQueue(Generic[Item]):
         (new, priority, number), held = request.entries[0].key, self.held.of(owner)[1]
         turn = max((number, 0), request.turn) if new else (number, 0)
         _move(tenant.order, request, (new or held > 0, priority, held, new, *turn))
+
+
+def _each(nodes: list[_Node]) -> Iterator[_Node]:
+    """The list may change meanwhile. Most callers stop early, so its tail is copied only once it is reached."""
+    head = nodes[:_HEAD_LENGTH]
+    yield from head
+    if len(head) == _HEAD_LENGTH:
+        seen = set(head)
+        yield from (node for node in nodes.copy() if node not in seen)
 
 
 def _remove(nodes: list[_Node], node: _Node) -> None:

@@ -15,6 +15,8 @@ MAX_GRAMMAR_CHARACTERS = 1 << 19
 MAX_PROCESSOR_CHARACTERS = 1 << 16  # of its name and parameters together
 MAX_HIDDEN_STATES = 2048  # of one job: its choices times `max_tokens`
 MAX_INPUTS = 256  # of one job
+TOKENS_PER_WEIGHT = 1024
+_MAX_WEIGHT = 2048  # so that any job fits an empty queue
 
 PoolingMode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 TransferPath = Literal["tcp", "shared-memory", "rdma"]
@@ -117,6 +119,16 @@ class Job(Struct, kw_only=True):
         return self.tenant, self.request or self.id
 
     @property
+    def prompt_weight(self) -> int:
+        """How many jobs it counts as in a bounded queue. A long prompt counts as several, as it takes more memory."""
+        return min(len(self.prompt) // TOKENS_PER_WEIGHT, _MAX_WEIGHT) or 1
+
+    @property
+    def worker_weight(self) -> int:
+        """Likewise on a worker, where each choice counts."""
+        return max(len(self.choices), self.prompt_weight)
+
+    @property
     def open_choices(self) -> list[int]:
         return [choice for choice in range(len(self.choices)) if choice not in self.ended]
 
@@ -171,7 +183,7 @@ class Score(Struct, array_like=True):
     alternatives: list[tuple[int, float]]  # the likeliest tokens at this position, best first
 
 
-class Tokens(Struct, tag=True, omit_defaults=True):
+class Tokens(Struct, tag=True, omit_defaults=True, gc=False):  # One is made for each token, and none is in a cycle.
     """New tokens of one choice. With `finish` they are its last, and on "stop" the very last is an end token."""
 
     tokens: list[int]

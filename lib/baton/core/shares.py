@@ -5,7 +5,7 @@ from collections.abc import Hashable
 Owner = tuple[str, Hashable]
 """A tenant, and one of its requests."""
 
-_RESERVE = 16  # an owner leaves one place free for every so many that it holds
+_RESERVE = 16  # an owner must leave 1 slot free for each 16 that its tenant and its request hold
 
 
 class Shares:

@@ -58,10 +58,10 @@ class WaitingQueue:
 
     def take_slot(self, sequence: Sequence) -> None:
         self.discard(sequence)
-        self._queue.hold(sequence.owner, 1)
+        self._queue.add_held_slots(sequence.owner, 1)
 
     def release_slot(self, sequence: Sequence) -> None:
-        self._queue.hold(sequence.owner, -1)
+        self._queue.add_held_slots(sequence.owner, -1)
 
     def unpark(self) -> None:
         for sequence in [each for each in self._parked if not each.waits]:

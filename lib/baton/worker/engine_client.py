@@ -49,7 +49,7 @@ from baton.worker.traffic import Traffic
 
 log = logging.getLogger(__name__)
 
-MAX_CHOICES_HELD = 16384  # running and waiting together, of all routers and of its own clients
+MAX_CHOICES_HELD = 16384  # running and waiting, of all routers and of its own clients, by `worker_weight`
 
 Deliver = Callable[[Event], None]
 
@@ -142,24 +142,24 @@ class EngineClient:
     @contextmanager
     def submit(self, dispatch: Dispatch, deliver: Deliver, worker: str) -> Iterator[None]:
         """Leaving the block cancels the job, if it has not ended. Only Timed events may be delivered after that."""
-        job_id, choices = dispatch.job.id, len(dispatch.job.choices)
+        job_id, weight = dispatch.job.id, dispatch.job.worker_weight
         if job_id in self._streams:
             raise RequestError("invalid_request", "A job with this id is already running.", "id")
         owner = dispatch.job.owner
-        if not self._choices.allows(owner, choices, MAX_CHOICES_HELD):
-            message = f"The sender has used up its share of this worker's {MAX_CHOICES_HELD} answers."
+        if not self._choices.allows(owner, weight, MAX_CHOICES_HELD):
+            message = "The sender has used up its share of this worker's queue."
             raise RequestError("overloaded", message)
         span = self._span_of(dispatch.job, worker, received := time.monotonic())
         self._send(Submit(dispatch, received, traced=span is not None))
         self._streams[job_id], self._labels[job_id] = deliver, dispatch.job.label
         if dispatch.timed or span:
             self._timings[job_id] = _Timing(deliver if dispatch.timed else None, span)
-        self._choices.add(owner, choices)
+        self._choices.add(owner, weight)
         try:
             yield
         finally:
             del self._streams[job_id], self._labels[job_id]
-            self._choices.add(owner, -choices)
+            self._choices.add(owner, -weight)
             self._send(Close(job_id))
 
     def end_choice(self, job_id: str, choice: int) -> None:

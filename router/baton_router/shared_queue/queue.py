@@ -16,7 +16,7 @@ from baton.core.errors import WEIGHTS_REPLACED, ModelReplacedError, RequestError
 from baton.core.job import Admitted, Failed, Job, Output
 from baton.core.shares import Shares
 from baton_router.dispatcher import SHUT_DOWN, Dispatcher
-from baton_router.request import MAX_OPEN_REQUESTS
+from baton_router.request import MAX_OPEN_REQUESTS, TOO_MANY
 from baton_router.shared_queue.ledger import MAX_QUEUED, DownError, Entry, Ledger, Replaced
 from baton_router.shared_queue.puller import Puller
 from baton_router.shared_queue.readers import Reader, Readers
@@ -71,8 +71,8 @@ class SharedQueue(Collector):
 
     async def generate(self, ticket: Ticket, job: Job, arrival: Arrival) -> AsyncGenerator[Output, None]:
         ticket.check(job.id)
-        if not self._open.allows(job.owner, 1, MAX_OPEN_REQUESTS):
-            raise RequestError("overloaded", f"This router already has {self._open.total} requests.")
+        if not self._open.allows(job.owner, job.prompt_weight, MAX_OPEN_REQUESTS):
+            raise TOO_MANY.error()
         reader = Reader(ticket.keys(job.id)[0], job, arrival)
         if self._ledger.up and sum(len(each.content) for each in job.media) <= MAX_QUEUED_MEDIA_BYTES:
             async with aclosing(self._through_redis(ticket, reader)) as events:
@@ -96,7 +96,7 @@ class SharedQueue(Collector):
     async def _through_redis(self, ticket: Ticket, reader: Reader) -> AsyncGenerator[Output, None]:
         """It returns early if Redis fails."""
         job, wanted, bypasses = reader.job, ticket.again, False
-        self._open.add(owner := job.owner)
+        self._open.add(owner := job.owner, job.prompt_weight)
         try:
             await self._submit(ticket, reader)
             with self._readers.following(reader):
@@ -119,7 +119,7 @@ class SharedQueue(Collector):
             wanted = ticket.skipped > 0
             raise
         finally:
-            self._open.add(owner, -1)
+            self._open.add(owner, -job.prompt_weight)
             # A request that got no token frees its id, so that a client's usual retry is no duplicate.
             keeps = not bypasses and (wanted or job.begun or job.finished)
             self._readers.tell(reader, "leave" if keeps else "forget")

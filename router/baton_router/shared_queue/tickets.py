@@ -29,7 +29,7 @@ class Ticket:
     """One HTTP request's claim to its answers."""
 
     request_id: str  # with which the ids of its jobs start
-    places: list[str]  # what the keys of their records are made from. A new record goes under the first.
+    key_prefixes: list[str]  # of their records. A new record goes under the first.
     header: str | None
     asked: "hashlib._Hash"  # its path and its body
     name: str = field(default_factory=lambda: secrets.token_hex(6))
@@ -45,7 +45,7 @@ class Ticket:
     def keys(self, job_id: str) -> list[str]:
         """Under which the job's record may lie."""
         number = job_id.removeprefix(self.request_id)
-        return [hashlib.sha256((place + number).encode()).hexdigest()[:32] for place in self.places]
+        return [hashlib.sha256((prefix + number).encode()).hexdigest()[:32] for prefix in self.key_prefixes]
 
     def check(self, job_id: str) -> None:
         if self.header == UNKEPT:
@@ -86,8 +86,8 @@ def with_tickets(app: ASGIApp, backend_for: Callable[[Ticket], Backend]) -> ASGI
         headers = Headers(scope=scope)
         last_event = headers.get(HEADER) or None
         name = _name_request(scope, headers.get(KEY_HEADER), again=last_event is not None)
-        places = [f"{name}-{key[:24]}" for key in Caller.of(scope).storage_keys(name)]
-        ticket = Ticket(unique_id(scope), places, last_event, asked)
+        key_prefixes = [f"{name}-{key[:24]}" for key in Caller.of(scope).storage_keys(name)]
+        ticket = Ticket(unique_id(scope), key_prefixes, last_event, asked)
         scope[OWN_BACKEND], scope[ASKED_AGAIN] = backend_for(ticket), ticket.again
         rewrite_chunks(scope, ticket.number)
 
