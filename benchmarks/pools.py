@@ -23,6 +23,7 @@ import psutil
 from aiohttp import web
 
 from baton.core.errors import BatonError
+from baton.core.pool_state import STATE_PATH
 from baton.core.report import REPORT_PATH, Demand, RouterReport
 from baton.core.spec import API_VERSION, KIND, PLURAL
 from baton_operator.objects import Object, condition
@@ -104,9 +105,16 @@ async def _measure(plane: ControlPlane, operator: psutil.Process, pools: int) ->
     async def report(_: web.Request) -> web.Response:
         return web.Response(body=msgspec.json.encode(RouterReport(demand=Demand(), workers=[])))
 
+    async def state_link(request: web.Request) -> web.WebSocketResponse:
+        link = web.WebSocketResponse()
+        await link.prepare(request)
+        async for _ in link:
+            pass
+        return link
+
     app, (report_port,) = web.Application(), free_ports(1)
-    app.add_routes([web.get(REPORT_PATH, report)])
-    routers = web.AppRunner(app, access_log=None)
+    app.add_routes([web.get(REPORT_PATH, report), web.get(STATE_PATH, state_link)])
+    routers = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
     await routers.setup()
     await web.TCPSite(routers, "127.0.0.1", report_port).start()
     http = aiohttp.ClientSession(

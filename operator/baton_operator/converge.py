@@ -50,7 +50,9 @@ class Convergence:
     def run(self, desired: Counts) -> Reason | None:
         """Return the first fault."""
         holdings, spec = self._holdings, self._spec
-        secret, *others, prefill, decode, router = render(self._pool, spec, self.token, self._settings)
+        counts = routers_of(spec, holdings.groups, holdings.routers)
+        upgrading = bool(counts.old_replicas and counts.new_ready)
+        secret, *others, prefill, decode, router = render(self._pool, spec, self.token, self._settings, upgrading)
         if spec.router.api_key_secret_name and any(map(is_open_router, holdings.routers)):
             router = without_overlap(router)  # or a missing Secret would leave the open routers serving
         budgets = [each for each in others if each["kind"] == _BUDGET]

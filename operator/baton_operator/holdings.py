@@ -10,10 +10,14 @@ from baton_operator.objects import POOL_LABEL, ROLE_LABEL, Object, is_going, is_
 
 log = logging.getLogger(__name__)
 
+_REUSED_KINDS = ("Service", "PodDisruptionBudget", "NetworkPolicy")  # A stale copy of these steers no rollout.
+
 
 class Holdings:
-    def __init__(self, cluster: Cluster, body: Object, applied_before: set[str], now: datetime) -> None:
-        """Losing `applied_before` costs one apply of each object, which changes nothing."""
+    def __init__(
+        self, cluster: Cluster, body: Object, applied_before: set[str], unchanged: list[Object], now: datetime
+    ) -> None:
+        """Losing `applied_before` costs one apply of each object, and losing `unchanged` one read of each."""
         self.applied: set[str] = set()  # the fingerprints of the objects that are as wanted
         self._cluster = cluster
         self._body = body
@@ -22,7 +26,7 @@ class Holdings:
         selector = f"{POOL_LABEL}={body['metadata']['name']}"
         # In this order, a pod that a Deployment counts as ready is either listed or really gone.
         deployments, self._all_pods = (cluster.find(kind, self._namespace, selector) for kind in ("Deployment", "Pod"))
-        self._live: dict[tuple[str, str], Object | None] = {_key(each): each for each in deployments}
+        self._live: dict[tuple[str, str], Object | None] = {_key(each): each for each in (*unchanged, *deployments)}
         self.pods = [pod for pod in self._all_pods if is_living(pod, now)]
 
     @property
@@ -40,6 +44,13 @@ class Holdings:
 
     def seen(self) -> list[Object]:
         return [*filter(None, self._live.values()), *self._all_pods]
+
+    def reusable(self) -> list[Object]:
+        """What the next pass need not read again, unless a watch reports a change."""
+        found = (live for (kind, _), live in self._live.items() if live and kind in _REUSED_KINDS)
+        return [
+            live for live in found if is_owned(live, self._body) and POOL_LABEL in live["metadata"].get("labels", {})
+        ]
 
     def get(self, kind: str, name: str) -> Object | None:
         if (kind, name) not in self._live:

@@ -30,6 +30,10 @@ class Key(NamedTuple):
     name: str
 
 
+Changed = set[str] | None
+"""The uids of a pool's objects that have changed since its last pass, or None if any may have."""
+
+
 class Version(NamedTuple):
     uid: str
     number: int

@@ -9,7 +9,7 @@ from urllib3.exceptions import HTTPError
 
 from baton.core.clock import active_time
 from baton_operator.cluster import ApiError
-from baton_operator.objects import Key, Version
+from baton_operator.objects import Changed, Key, Version
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ _ANYWAY = Version("", 1)  # which no pass has seen
 class Passes:
     """Holds at most one task for each pool, and one number for each of its objects that has changed."""
 
-    def __init__(self, reconcile: Callable[[Key], None], has_seen: Callable[[Key, Version], bool]) -> None:
+    def __init__(self, reconcile: Callable[[Key, Changed], None], has_seen: Callable[[Key, Version], bool]) -> None:
         self._reconcile = reconcile
         self._has_seen = has_seen
         self._slots = asyncio.Semaphore(_AT_ONCE)
@@ -47,10 +47,11 @@ class Passes:
         pause = _PAUSE_SECONDS
         while key in self._asked:
             async with self._slots:
-                if all(self._has_seen(key, Version(*change)) for change in self._asked.pop(key).items()):
+                changes = (Version(*change) for change in self._asked.pop(key).items())
+                if not (changed := {each.uid for each in changes if not self._has_seen(key, each)}):
                     break
                 self._began[key] = active_time()
-                result = await asyncio.to_thread(self._attempt, key)
+                result = await asyncio.to_thread(self._attempt, key, None if _ANYWAY.uid in changed else changed)
                 _SECONDS.observe(active_time() - self._began.pop(key))
             _PASSES.labels(result).inc()
             if result != "done":
@@ -59,9 +60,9 @@ class Passes:
             await asyncio.sleep(pause)
         del self._tasks[key]
 
-    def _attempt(self, key: Key) -> str:
+    def _attempt(self, key: Key, changed: Changed) -> str:
         try:
-            self._reconcile(key)
+            self._reconcile(key, changed)
         except (ApiError, HTTPError) as error:
             if isinstance(error, ApiError) and error.status in (404, 409):  # changed between the look and the write
                 return "overtaken"

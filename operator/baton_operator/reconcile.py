@@ -18,7 +18,7 @@ from baton_operator.diagnosis import Reason, diagnose, downloading
 from baton_operator.events import events_of
 from baton_operator.goals import desired_counts, model_without_prefill
 from baton_operator.holdings import Holdings
-from baton_operator.objects import PARTS, Key, Object, Version, condition, is_outdated
+from baton_operator.objects import PARTS, Changed, Key, Object, Version, condition, is_outdated
 from baton_operator.pods import router_urls
 from baton_operator.polling import Poller, Subscription
 from baton_operator.render import Pool, revision_of
@@ -35,6 +35,7 @@ class Memory:
 
     applied: set[str] = field(default_factory=set)
     versions: dict[str, int] = field(default_factory=dict)  # by uid
+    reusable: list[Object] = field(default_factory=list)  # kept only while more passes are about to follow
     ready: bool = False
     complete: bool = False
 
@@ -50,14 +51,16 @@ class Reconciler:
     def has_seen(self, key: Key, version: Version) -> bool:
         return key in self.memories and version.number <= self.memories[key].versions.get(version.uid, 0)
 
-    def reconcile(self, key: Key) -> None:
+    def reconcile(self, key: Key, changed: Changed) -> None:
         """Two passes over one pool must not overlap."""
         body, now = self._cluster.get(KIND, *key), datetime.now(UTC)
         if not (body := self._claims.claim(key, body, now)):
             self.memories.pop(key, None)
             self._poller.subscriptions.pop(key, None)
             return
-        holdings = Holdings(self._cluster, body, self.memories.get(key, Memory()).applied, now)
+        memory = self.memories.get(key, Memory())
+        unchanged = [each for each in memory.reusable if changed and each["metadata"]["uid"] not in changed]
+        holdings = Holdings(self._cluster, body, memory.applied, unchanged, now)
         try:
             spec = PoolSpec.model_validate(body.get("spec"))
         except ValidationError as error:  # the CRD is of another release than this operator
@@ -68,6 +71,7 @@ class Reconciler:
         self.memories[key] = Memory(
             applied=holdings.applied,
             versions=dict(map(Version.of, [body, *holdings.seen()])),
+            reusable=[] if _is_complete(body) else holdings.reusable(),
             ready=condition(body, "Ready")["status"] == "True",
             complete=_is_complete(body),
         )

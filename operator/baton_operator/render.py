@@ -92,14 +92,14 @@ def revision_of(spec: PoolSpec, settings: OperatorSettings) -> str:
     return digest({name: value for name, value in facts.items() if value})[:10]
 
 
-def render(pool: Pool, spec: PoolSpec, token: str, settings: OperatorSettings) -> list[Object]:
+def render(pool: Pool, spec: PoolSpec, token: str, settings: OperatorSettings, upgrading: bool = False) -> list[Object]:
     """The Secret comes first, and the Deployments last: prefill, decode and routers. `token` is base64.
 
-    Workers have no replicas until `steering` gives them some.
+    Workers have no replicas until `steering` gives them some. `upgrading` says that two releases have routers.
     """
     revision = revision_of(spec, settings)
     objects = [_object(pool, "v1", "Secret", pool.token_secret, {}) | {"type": "Opaque", "data": {TOKEN_KEY: token}}]
-    objects += [_service(pool, role) for role in ROLES] + [_router_service(pool, spec)]
+    objects += [_service(pool, role) for role in ROLES] + [_router_service(pool, spec, upgrading)]
     objects += [_budget(pool, role) for role in PARTS]
     objects += [*(_release_service(pool, role) for role in ROLES), _network_policy(pool, spec, settings)]
     for role in ROLES:
@@ -213,9 +213,13 @@ def _release_service(pool: Pool, role: str) -> Object:
     return service
 
 
-def _router_service(pool: Pool, spec: PoolSpec) -> Object:
-    """Without Redis a session lives in one router. So a client keeps to one, unless the user chose their number."""
-    sticky = "replicas" not in spec.router.model_fields_set and not (spec.redis.url or spec.needs_own_redis)
+def _router_service(pool: Pool, spec: PoolSpec, upgrading: bool) -> Object:
+    """Without Redis a session lives in one router. So a client keeps to one, unless the user chose their number.
+
+    In an upgrade each router reaches only its own release's workers, so a client's connections must be spread.
+    """
+    has_redis = spec.redis.url or spec.needs_own_redis
+    sticky = not ("replicas" in spec.router.model_fields_set or has_redis or upgrading)
     service: Object = merge(_service(pool, "router"), {"spec": {"sessionAffinity": "ClientIP" if sticky else "None"}})
     return service
 

@@ -56,7 +56,10 @@ class StoredState:
         return self._why_unrestored(findings)
 
     def _old_workers_fail(self) -> bool:
-        """Then no report will show a state, and the upgrade may be what mends them. A lack of nodes may pass."""
+        """Whether every old decode pod is failing, so that none will report the state.
+
+        Unschedulable pods do not count, since they may still start.
+        """
         old = [pod for pod in self._holdings.pods if is_outdated(pod) and _label(pod, ROLE_LABEL) == "decode"]
         faults = [diagnose([], [pod], _label(pod, REVISION_LABEL), Findings()) for pod in old]
         return bool(old) and all(fault and fault.word != "NoRoom" for fault in faults)

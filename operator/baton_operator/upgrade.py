@@ -16,7 +16,7 @@ from baton.core.spec import ROLES
 from baton_operator.groups import Group, find
 from baton_operator.rollout import Goal, Step, plan
 
-_MOST_SHARES = 10  # into which traffic is split, unless the pool has more routers than this
+_MAX_TRAFFIC_SHARES = 10  # into which traffic is split, unless the pool has more routers than this
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def plan_upgrade(groups: list[Group], goal: Goal, routers: RouterCounts) -> Upgr
 
     def share(decodes: int) -> int:
         wanted = max(goal.wanted["decode"], decodes, 1)
-        return math.ceil(max(routers.wanted, min(wanted, _MOST_SHARES)) * decodes / wanted)
+        return math.ceil(max(routers.wanted, min(wanted, _MAX_TRAFFIC_SHARES)) * decodes / wanted)
 
     new_decodes = sum(
         each.available

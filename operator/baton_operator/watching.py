@@ -21,6 +21,13 @@ log = logging.getLogger(__name__)
 _RETRY_SECONDS = 5
 
 
+class _NoDiffBase(kopf.AnnotationsDiffBaseStorage):
+    """kopf would copy each event's object several times, for a diff that no handler here reads."""
+
+    def build(self, **_: Any) -> kopf.BodyEssence:
+        return {}
+
+
 def start_watching(namespaces: list[str], changed: Callable[[Key, Version], object]) -> None:
     """`changed` is called from another thread, for as long as the process lives."""
     logging.getLogger("kopf._core.reactor.running").setLevel(logging.ERROR)  # it warns that it gets no signals
@@ -45,6 +52,7 @@ async def _watch(namespaces: list[str], changed: Callable[[Key, Version], object
 
     registry, options = kopf.OperatorRegistry(), kopf.OperatorSettings()
     options.posting.enabled = False
+    options.persistence.diffbase_storage = _NoDiffBase()
     options.scanning.disabled = True  # it would need more rights
     options.queueing.idle_timeout = 0.1  # until then, each object's worker holds on to its last body
     kopf.on.login(registry=registry)(kopf.login_via_client)

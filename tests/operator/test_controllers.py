@@ -190,6 +190,10 @@ class TestOneOperator:
         eventually(lambda: any("readinessGates" not in pod["spec"] for pod in routers(namespace, "3")))
         assert replicas(namespace, old) == [2, 3]
 
+        # A client that kept to one router would reach only one release's workers.
+        kubelet.starts = lambda pod: not label(pod, "protocol") or label(pod, "role") == "router"
+        eventually(lambda: namespace.get("services/smollm-router")["spec"]["sessionAffinity"] == "None")
+
         # The last old workers outlast the old routers.
         kubelet.starts, kubelet.stops = lambda pod: True, lambda pod: label(pod, "protocol") or label(pod, "revision")
         eventually(lambda: namespace.get("deployments/smollm-router")["spec"]["replicas"] == 0)
@@ -201,6 +205,7 @@ class TestOneOperator:
         assert_held(kubelet, most=1, least=0)
         assert min(ready["router"] for _, ready in kubelet.history) >= 1
         assert label(namespace.get("deployments/smollm-router")["spec"]["template"], "protocol") == "3"
+        assert namespace.get("services/smollm-router")["spec"]["sessionAffinity"] == "ClientIP"
 
     def test_a_pool_pinned_to_the_previous_release_serves_on_and_says_what_to_do(self, namespace, kubelet):
         old = previous_pool(namespace, kubelet, image="localhost/baton:previous-cpu", rollout={"maxSurge": 0})
