@@ -1,6 +1,7 @@
 """Receiving request bodies: each within its size and time, and the large ones within a budget that they share."""
 
 import asyncio
+from contextlib import nullcontext
 from functools import partial
 from typing import TypeVar
 
@@ -8,6 +9,7 @@ from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
+from baton.api.http_protocol import BODY_ARRIVED
 from baton.api.parsing import parse
 from baton.core.clock import active_timeout
 from baton.core.errors import RequestError
@@ -63,7 +65,7 @@ class Intake:
         _check_size(int(request.headers.get("content-length", 0)))
         body = bytearray()
         try:
-            async with active_timeout(MAX_BODY_SECONDS):
+            async with nullcontext() if request.scope.get(BODY_ARRIVED) else active_timeout(MAX_BODY_SECONDS):
                 async for chunk in request.stream():
                     self.size += len(chunk)
                     if self.size > SMALL_BYTES:

@@ -5,6 +5,7 @@ import hmac
 import json
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from starlette.types import Scope
 
@@ -26,7 +27,7 @@ class Caller:
     def of(cls, scope: Scope) -> "Caller":
         return scope.get(CALLER) or cls()
 
-    @property
+    @cached_property
     def tenant(self) -> str:
         return self.public_id("") if self.key else ""
 

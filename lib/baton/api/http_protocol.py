@@ -6,6 +6,7 @@ import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 REUSED_CONNECTION = "baton.reused_connection"  # in a scope: an earlier request came over the same connection
+BODY_ARRIVED = "baton.body_arrived"  # likewise: all of the request has been received
 MAX_HEAD_BYTES = 1 << 20  # of a request's line and headers. Uvicorn has no limit.
 
 
@@ -33,12 +34,15 @@ class HttpProtocol(HttpToolsProtocol):
         self._head_bytes = None
         self.scope[REUSED_CONNECTION] = self.cycle is not None  # type: ignore[literal-required]
         super().on_headers_complete()
+        if self.cycle and not self.parser.should_keep_alive():  # uvicorn 0.46 misses a `close` among other options
+            self.cycle.keep_alive = False
         if self.scope["http_version"] == "1.0" and self.cycle:
             self.cycle.__class__ = _UnchunkedCycle  # uvicorn has no setting for the class
 
     def on_message_complete(self) -> None:
         if not self.declines_upgrade():
             self._head_bytes = 0
+            self.scope[BODY_ARRIVED] = True  # type: ignore[literal-required]
             super().on_message_complete()
 
     def declines_upgrade(self) -> bool:

@@ -235,7 +235,9 @@ class ServedModel:
 
     def _sampling(self, options: Options) -> Sampling:
         given = options.model_fields_set & SamplingDefaults.model_fields.keys()
-        chosen = self._defaults.model_copy(update={name: getattr(options, name) for name in given})
+        chosen = self._defaults
+        if given:
+            chosen = chosen.model_copy(update={name: getattr(options, name) for name in given})
         greedy = chosen.temperature < GREEDY_BELOW or chosen.top_p == 0
         return Sampling(
             temperature=0.0 if greedy else chosen.temperature,

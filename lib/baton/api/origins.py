@@ -6,6 +6,7 @@ read the replies as if they came from its own site.
 
 from collections.abc import Collection
 from contextlib import suppress
+from functools import lru_cache
 from ipaddress import ip_address
 from urllib.parse import urlsplit
 
@@ -14,6 +15,8 @@ from starlette.datastructures import Headers
 from baton.core.sockets import is_loopback
 
 _PRIVATE_SUFFIXES = (".localhost", ".local", ".internal", ".svc")  # under which nobody can register a name
+_MAX_HOST_CHARACTERS = 260  # the longest DNS name, with a port
+_CACHED_HOSTS = 64
 _SETTING = "allowed_origins (BATON_ALLOWED_ORIGINS, or the manifest's router.allowedOrigins)"
 
 
@@ -23,6 +26,7 @@ class OriginPolicy:
         self._allowed_hosts = {_host_name(each) for each in allowed}
         # Elsewhere a server is called by names that it cannot know, such as a Service's or an Ingress's.
         self._checks_host = is_loopback(listen_host)
+        self._is_own_host = lru_cache(_CACHED_HOSTS)(self._check_host)
 
     def refusal(self, headers: Headers) -> str | None:
         origin, host = headers.get("origin"), headers.get("host", "")
@@ -30,10 +34,13 @@ class OriginPolicy:
             return None
         if origin is not None and not _is_own_page(origin, host, headers.get("sec-fetch-site")):
             return f"A page at {origin!r:.200} may not call this server. Add it to {_SETTING}, or set API keys."
-        name = _host_name(f"//{host}")
-        if self._checks_host and host and not _is_private(name) and name not in self._allowed_hosts:
+        if self._checks_host and host and (len(host) > _MAX_HOST_CHARACTERS or not self._is_own_host(host)):
             return f"This server is not called {host!r:.200}. Add that origin to {_SETTING}, or set API keys."
         return None
+
+    def _check_host(self, host: str) -> bool:
+        name = _host_name(f"//{host}")
+        return _is_private(name) or name in self._allowed_hosts
 
 
 def _is_own_page(origin: str, host: str, fetch_site: str | None) -> bool:

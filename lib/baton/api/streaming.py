@@ -136,7 +136,9 @@ class EventStream(Response):
                 await asyncio.sleep(0)  # with a backlog, nothing else in this loop would let other streams run
 
     async def _stream(self, send: Send) -> None:
-        heartbeat = asyncio.create_task(self._beat(send))
+        tasks: list[asyncio.Task[None]] = []  # A timer costs less than a task, which a short stream never needs.
+        loop = asyncio.get_running_loop()
+        timer = loop.call_later(HEARTBEAT_SECONDS, lambda: tasks.append(loop.create_task(self._beat(send))))
         try:
             await self._relay(send)
         except Exception as error:
@@ -145,11 +147,12 @@ class EventStream(Response):
             body = _escape_line_breaks(self._error_event(error))
             await send({"type": "http.response.body", "body": body, "more_body": True})
         finally:
-            heartbeat.cancel()
+            timer.cancel()
+            for task in tasks:
+                task.cancel()
 
     async def _beat(self, send: Send) -> None:
         seen = 0
-        await asyncio.sleep(HEARTBEAT_SECONDS)
         if not self._started:
             await asyncio.sleep(HOLD_SECONDS - HEARTBEAT_SECONDS)
         while True:

@@ -74,9 +74,11 @@ def _compile(origin: str, source: Any, special_tokens: dict[str, str]) -> tuple[
         special_tokens, raise_exception=_raise_exception, strftime_now=lambda form: datetime.now().strftime(form)
     )
     try:
-        return environment.from_string(source), meta.find_undeclared_variables(environment.parse(source))
+        template, variables = environment.from_string(source), meta.find_undeclared_variables(environment.parse(source))
     except (jinja2.TemplateSyntaxError, SyntaxError, TypeError) as error:
         raise BatonError(f"The chat template in {origin} is broken: {error}") from None
+    template.globals = dict(template.globals)  # Each render copies them, which is slow for Jinja's ChainMap.
+    return template, variables
 
 
 def check_template(origin: str, source: str) -> None:

@@ -100,7 +100,7 @@ class StopStrings:
         return self.push_as(name, "") if any(name in stop for stop in self._stops) else ""
 
     def push_as(self, name: str, shown: str) -> str:
-        """Match a token by its name, and pass on `shown`, which is no longer, in its place."""
+        """Match a token by its name, and emit `shown` instead. It requires len(shown) <= len(name)."""
         return self._push(name, shown.rjust(len(name), _HIDDEN))
 
     def flush(self) -> str:

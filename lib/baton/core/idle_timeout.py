@@ -9,7 +9,7 @@ import math
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-_STEP_SECONDS = 0.25
+_STEPS = 16  # in a time-out, which may therefore end a sixteenth late
 
 
 class IdleTimer:
@@ -28,18 +28,19 @@ class IdleTimer:
 async def peer_idle_timeout(seconds: float) -> AsyncIterator[IdleTimer]:
     """The block raises TimeoutError once its IdleTimer has not been reset for that long."""
     loop, silence = asyncio.get_running_loop(), IdleTimer()
+    step = seconds / _STEPS
     timer: asyncio.TimerHandle
 
     def count() -> None:
         nonlocal timer
-        silence.seconds += _STEP_SECONDS
+        silence.seconds += step
         if silence.seconds > seconds:
             timeout.reschedule(loop.time())
         else:
-            timer = loop.call_later(_STEP_SECONDS, count)
+            timer = loop.call_later(step, count)
 
     async with asyncio.timeout(None) as timeout:
-        timer = loop.call_later(_STEP_SECONDS, count)
+        timer = loop.call_later(step, count)
         try:
             yield silence
         finally:

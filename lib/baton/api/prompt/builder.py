@@ -26,7 +26,7 @@ from baton.api.prompt.tool_results import has_stray_results, order_results
 from baton.api.template import ChatTemplate, Ending
 from baton.core.errors import RequestError
 
-_MAX_SHAPES = 4096  # whose skeletons are remembered to have passed
+_MAX_SHAPES = 4096  # in the cache of conversation shapes that have passed the structure check
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # under which templates look for it
 
 
@@ -116,7 +116,7 @@ class PromptBuilder:
         begins = text.lstrip().startswith(escaped_tag(THINK))
         if begins or is_continued:
             text = text.replace(escaped_tag(THINK), THINK, 1)
-        # Templates drop all that comes before this one, so it counts only where reasoning has begun.
+        # Templates drop the text before `</think>`, so it is unescaped only if reasoning was opened.
         if begins or is_continued or self._opens_reasoning:
             text = text.replace(escaped_tag(END_THINK), END_THINK, 1)
         return text

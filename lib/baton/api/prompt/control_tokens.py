@@ -52,7 +52,8 @@ class ControlTokens:
         }
 
     def escape(self, text: str) -> str:
-        return self._starts.sub(rf"\g<0>{_MARK}", text.replace(_ESCAPE, _LITERAL))
+        text = text.replace(_ESCAPE, _LITERAL)
+        return self._starts.sub(rf"\g<0>{_MARK}", text) if self._starts.search(text) else text
 
     def escape_json(self, value: Any) -> Any:
         """Escape every string in it, keys too."""

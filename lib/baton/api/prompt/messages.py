@@ -50,6 +50,9 @@ def join_parts(parts: Iterable[Part], separator: str = "\n\n") -> list[Part]:
 
 
 def named_roles(messages: Sequence[Message]) -> set[Role]:
-    """The roles whose `name` the model must see. It would imitate an assistant's, so one alone is not worth showing."""
+    """The roles whose `name` the model must see.
+
+    Assistants' names are shown only if there are several, since the model would copy the prefix into its reply.
+    """
     assistants = {message.name for message in messages if message.role == "assistant" and message.name}
     return {"system", "user", "assistant"} if len(assistants) > 1 else {"system", "user"}

@@ -1,6 +1,6 @@
 """Other ways to write the same conversation, for templates that would drop or refuse a part of it.
 
-The messages are escaped already, and their results ordered. A rewrite changes nothing that lacks its feature.
+The messages are escaped already, and their results ordered. A rewrite that does not apply changes nothing.
 """
 
 import json

@@ -163,7 +163,7 @@ class Reader:
         return count
 
     def _encode(self, text: str) -> list[int]:
-        """Of a long text, only a part that is over the limit."""
+        """Tokenise the text. For a long one, stop once there are more tokens than the limit."""
         enough = self.settings.max_tokens + TOKENS_PER_CUT
         length = enough * _CHARACTERS_PER_TOKEN
         while True:
