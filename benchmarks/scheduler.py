@@ -18,7 +18,7 @@ from baton.core.garbage import IN_AN_ENGINE, collect_rarely
 from baton.core.job import Event, Job, Tokens
 from baton.core.wire import GROWTH_TOKENS, Load
 from baton.engine.batch import make_batch
-from baton.engine.loop import Engine
+from baton.engine.loop import MAX_COMMANDS_PER_STEP, Engine
 from baton.engine.pages import PagePool
 from baton.engine.plan import LayerHooks, StepPlan, StepResult
 from baton.engine.scheduler import Limits, Scheduler
@@ -66,7 +66,8 @@ class Simulation:
             self._submit(2 + number % (TOKENS_OUT - 1))  # so that about as many end in every step
         for _ in range(case.waiting):
             self._submit(TOKENS_OUT)
-        self.engine.step(self)
+        for _ in range(-(-(case.running + case.waiting) // MAX_COMMANDS_PER_STEP)):  # so that no timed step adds them
+            self.engine.step(self)
 
     def milliseconds(self, steps: int) -> tuple[float, float]:
         """The mean processor time of a step without its runner, and of building its Batch."""

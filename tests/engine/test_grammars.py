@@ -354,5 +354,5 @@ def test_large_grammars_hold_up_no_small_or_compiled_one_and_keys_take_turns(tok
 def test_the_cache_gives_up_its_costliest_grammars_first():
     cache = grammars._Cache()
     for name, share in [("small", 0.01), ("first", 0.6), ("second", 0.3), ("third", 0.5)]:
-        cache.put(name, name, share * grammars.CACHED_SECONDS)
+        cache.put(name, name, share * grammars.MAX_CACHED_COMPILE_SECONDS)
     assert [cache.get(name) for name in ("small", "first", "second", "third")] == ["small", None, "second", "third"]

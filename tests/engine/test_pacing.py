@@ -68,9 +68,20 @@ def test_chunks_shrink_deep_in_a_prompt_but_not_to_nothing_for_the_kv_that_each_
 def test_the_pace_converges_on_every_cost_from_steps_that_differ():
     real, rng = Pace(0.02, 0.002, 0.01, 1e-6, 2e-6), random.Random(0)
     worker = Worker(real, Pace(0.2, 0.02))
-    for _ in range(500):
+    for _ in range(8000):
         worker.step(rng.randrange(8000), rng.choice([0, 2, 10, 100]))
-    assert structs.astuple(worker.pace)[:5] == pytest.approx(structs.astuple(real)[:5], rel=0.05)
+    assert structs.astuple(worker.pace)[:5] == pytest.approx(structs.astuple(real)[:5], rel=0.01)
+
+
+@pytest.mark.parametrize(("chunk", "first"), [(1, Pace(1, 0.008)), (100, Pace(1, 1))])
+def test_the_pace_converges_on_what_streams_and_a_chunk_of_one_size_each_cost(chunk, first):
+    """One size cannot tell a chunk's fixed cost from its tokens', so their sum is compared."""
+    pace, estimator = first, PaceEstimator()
+    for _ in range(2000):
+        pace = estimator.updated(pace, StepPlan([STREAM]), 0.02)
+        pace = estimator.updated(pace, StepPlan([STREAM, Segment(1, 0, [1] * chunk, [1])]), 0.02 + 0.004 * chunk)
+    found = pace.step_seconds, pace.chunk_seconds + pace.span_seconds(0, chunk)
+    assert found == pytest.approx((0.02, 0.004 * chunk), rel=0.01)
 
 
 def test_chunks_of_one_size_at_one_position_move_no_cost_far():
@@ -212,4 +223,4 @@ def test_the_short_tails_of_cache_hits_make_tokens_look_neither_dear_nor_free():
     pace, estimator = Pace(0.01, 3e-5), PaceEstimator()
     for tail in [1, 20] * 100:
         pace = estimator.updated(pace, StepPlan([Segment(0, 4096, [1] * tail, [1])]), 0.011)
-    assert pace.span_seconds(0, 4096) == pytest.approx(4096 * 3e-5, rel=0.2)
+    assert pace.span_seconds(0, 4096) == pytest.approx(4096 * 3e-5, rel=0.05)

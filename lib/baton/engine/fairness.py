@@ -22,7 +22,8 @@ def victims_for(waiter: Sequence, running: Collection[Sequence], slots: Shares) 
     if not slots.has_larger_owner(waiter.owner):
         return []
     tenant_held, request_held = slots.of(waiter.owner)
-    # Each sequence is given the slots that its request and its tenant will hold when its turn to go has come.
+    # Number each request's and each tenant's sequences from 1, oldest first. The youngest are preempted first, so the
+    # number is how many slots the owner still holds when that sequence is preempted.
     requests, tenants, by_request, victims = Counter[Owner](), Counter[str](), [], []
     for each in sorted(running, key=_retractable):
         requests[each.owner] += 1
@@ -40,14 +41,15 @@ def victims_for(waiter: Sequence, running: Collection[Sequence], slots: Shares) 
 
 
 class PromptBacklog:
-    """The tokens that running sequences have yet to compute. Each tenant may have a step's worth."""
+    """Counts the tokens that running sequences have yet to compute. A tenant's admissions stop at `batch_tokens`."""
 
-    def __init__(self, running: Iterable[Sequence], demand: Shares, batch_tokens: int) -> None:
+    def __init__(self, running: Collection[Sequence], demand: Shares, batch_tokens: int) -> None:
         """`demand` counts running and waiting sequences together."""
         self._demand, self._batch_tokens = demand, batch_tokens
-        self._streams = 0
         self._prompts = defaultdict[str, Counter[int]](Counter)  # by tenant, and by the demand of their request
-        for sequence in running:
+        others = [each for each in running if each.ready_tokens != 1]
+        self._streams = len(running) - len(others)
+        for sequence in others:
             self.add(sequence)
 
     def add(self, sequence: Sequence) -> None:

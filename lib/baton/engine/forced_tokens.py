@@ -59,7 +59,7 @@ class ForcingMatcher:
         self._matcher.consume_token(token)
 
     def next_mask(self) -> int | None:
-        """A bit for each allowed token. None says that the probe has only moved on, so call it again."""
+        """A bit for each allowed token. It returns None while it is still scanning forced text: call it again."""
         matcher = self._matcher
         mask = None
         if not self._in_forced_text:

@@ -23,7 +23,7 @@ from baton.engine.loop import Engine
 from baton.engine.sequence import Sequence
 
 CACHED_GRAMMARS = 64
-CACHED_SECONDS = 4.0  # that they took to compile, in all. llguidance tells no sizes, so this bounds their memory.
+MAX_CACHED_COMPILE_SECONDS = 4.0  # of them all. llguidance tells no sizes, so this bounds their memory.
 SMALL_GRAMMAR_CHARACTERS = 32 << 10
 TIME_LIMIT_SECONDS = 10.0  # to compile a grammar, or to catch up with an answer
 SLOW_SECONDS = 0.02  # a guide that took this long finds its next mask beside the steps, not between them
@@ -43,7 +43,7 @@ class _Cache:
 
     def put(self, text: str, grammar: CompiledGrammar, seconds: float) -> None:
         entries = self._entries
-        while entries and seconds + sum(cost for _, cost in entries.values()) > CACHED_SECONDS:
+        while entries and seconds + sum(cost for _, cost in entries.values()) > MAX_CACHED_COMPILE_SECONDS:
             del entries[max(entries, key=lambda other: entries[other][1])]
         entries[text] = grammar, seconds
         if len(entries) > CACHED_GRAMMARS:
@@ -119,7 +119,7 @@ class Grammars:
         self._engine.call_soon(self._compiled, text, grammar, seconds)
 
     def _compiled(self, text: str, grammar: CompiledGrammar | None, seconds: float) -> None:
-        """Without a grammar, the sequences that are left came too late to hear why, and it is tried again for them."""
+        """If compiling failed or was skipped, compile again for the sequences that joined afterwards."""
         if grammar:
             self._cache.put(text, grammar, seconds)
         for sequence in self._compiling.pop(text):

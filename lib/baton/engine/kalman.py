@@ -32,14 +32,14 @@ class KalmanFilter:
         return max(0.0, sum(map(mul, self._covariances(weights), weights)))
 
     def corrected(
-        self, costs: Sequence[float], weights: Sequence[float], error: float, variance: float, held: Container[int]
+        self, costs: Sequence[float], weights: Sequence[float], error: float, variance: float, frozen: Container[int]
     ) -> list[float]:
-        """The costs after a measurement that exceeded their weighted sum by `error`. Those in `held` do not change.
+        """The costs after a measurement that exceeded their weighted sum by `error`. Those in `frozen` do not change.
 
         `variance` is that of the error: of the sum and of the measurement together.
         """
         shared = self._covariances(weights)
-        gains = [0.0 if i in held else shared[i] / variance for i in self._indexes]
+        gains = [0.0 if i in frozen else shared[i] / variance for i in self._indexes]
         for row, gain, own in zip(self._covariance, gains, shared, strict=True):
             for j in self._indexes:  # Joseph's form, which holds for any gains
                 row[j] += gain * (gains[j] * variance - shared[j]) - own * gains[j]

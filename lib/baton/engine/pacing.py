@@ -21,7 +21,7 @@ FEWEST_TIMED_TOKENS = 32  # of a chunk, at start-up
 
 _FILTERED_STEPS = 4  # after one with a chunk. Later steps only update `step_seconds`, by a moving average.
 _STEP_WEIGHT = 0.5  # of the newest step in that average
-_MOST_SLOWDOWN = 3  # that one step brings into it
+_MOST_SLOWDOWN = 3  # one step counts as at most this many times the average
 _POSITION_HALF_LIFE_TOKENS = 16384
 
 # Standard deviations, as shares of a step's time or of a cost. A drift is from one step to the next.
@@ -32,7 +32,7 @@ _COST_DRIFT, _COST_JUMP = 0.01, 0.1  # of each cost alone, likewise
 _NOISE_WEIGHT = 0.05  # of the newest step
 _OUTLIER_DEVIATIONS = 3
 
-_TELLING_SHARE = 0.05  # Tokens that take less of their step, as after a cache hit, say nothing about their cost.
+_MIN_TOKEN_SHARE_OF_STEP = 0.05  # Tokens that take less, as after a cache hit, say nothing about their cost.
 # A small chunk can hide behind the reading of the weights, and must not make a large one look free.
 _HALVING_TOKENS = 128  # that steps without streams must have had for `token_seconds` to halve
 _LEAST_TOKEN_SHARE = 0.5  # of its value at start-up, or of the best time per token of a whole step
@@ -128,10 +128,10 @@ class PaceEstimator:
 
         kalman = self._drifted(costs, streams)
         error, variance = self._error(kalman, costs, work, seconds, expected or seconds)
-        held = [] if streams else [_STEP]
-        if tokens * costs[_TOKEN] + pairs * costs[_ATTENTION] < _TELLING_SHARE * expected:
-            held += [_TOKEN, _ATTENTION]
-        corrected = [max(0.0, each) for each in kalman.corrected(costs, work, error, variance, held)]
+        frozen = [] if streams else [_STEP]
+        if tokens * costs[_TOKEN] + pairs * costs[_ATTENTION] < _MIN_TOKEN_SHARE_OF_STEP * expected:
+            frozen += [_TOKEN, _ATTENTION]
+        corrected = [max(0.0, each) for each in kalman.corrected(costs, work, error, variance, frozen)]
         # Raising a cost to zero adds time that no step has shown.
         most = sum(map(mul, costs, work)) + max(0.0, error)
         if (fitted := sum(map(mul, corrected, work))) > most:

@@ -47,7 +47,8 @@ class RadixCache:
         if self._changed and name not in self._nodes:
             self._changed(name, True)
         node = self._nodes.setdefault(name, Node(name, page))
-        self.hold([node])
+        node.references += 1
+        self._idle.pop(name, None)
         return node
 
     def hold(self, path: list[Node]) -> None:

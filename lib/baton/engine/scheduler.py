@@ -217,7 +217,7 @@ class Scheduler:
 
     def mark_computed(self, sequence: Sequence, length: int) -> None:
         """Positions [0, length) now hold their KV, from a step, a peer or a tier."""
-        filled_a_page = length // self.limits.page_size > sequence.computed // self.limits.page_size
+        filled_a_page = length - length % self.limits.page_size > sequence.computed
         sequence.computed = length
         if length > sequence.planned:
             sequence.planned = length

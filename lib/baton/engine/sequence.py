@@ -55,6 +55,10 @@ class Sequence:
     admissions: int = 0
     ended: bool = False
     hashes: list[bytes] = field(default_factory=list)  # of its first pages
+    needs_history: bool = field(init=False)  # its draws depend on the tokens so far, by penalties or a processor
+
+    def __post_init__(self) -> None:
+        self.needs_history = self.job.sampling.penalised or bool(self.job.processor)
 
     @property
     def generates(self) -> bool:
@@ -68,7 +72,7 @@ class Sequence:
             return 0
         if self.draws_in_flight:
             # What depends on the token in flight cannot be planned ahead of it.
-            depends = self.guide or self.job.processor or self.job.sampling.penalised or self.guess()
+            depends = self.guide or self.needs_history or self.guess()
             return int(self.generates and not depends)
         return len(self.tokens) - self.planned - self.unproven
 
@@ -99,26 +103,27 @@ class Sequence:
 
     def advance(self, count: int, drafts: list[int], pages: int) -> Segment:
         """Plan the next `count` tokens and the guesses after them, which end within the first `pages` pages."""
-        start = self.planned
+        job, start = self.job, self.planned
         self.planned = end = start + count
         self.holds += 1
-        tokens = (self.tokens[start:end] or [PENDING]) + drafts
+        tokens = self.tokens[start:end] or [PENDING]
         draw = None
         if len(self.tokens) <= end < self.max_length:
             self.draws_in_flight += 1
-            prompt, sampling = self.job.prompt, self.job.sampling
-            draw = Draw(sampling, self.choice, end - len(prompt))
-            if sampling.penalised or self.job.processor:
-                draw.prompt, draw.answer = prompt, self.tokens[len(prompt) :]
-        segment = Segment(self.number, start, tokens, self.lease.pages[:pages], draw, len(drafts), self.job.logprobs)
-        segment.adapter = self.job.adapter
-        if draw and (self.guide or self.job.processor or self.job.hidden_states):
+            draw = Draw(job.sampling, self.choice, end - len(job.prompt))
+            if self.needs_history:
+                draw.prompt, draw.answer = job.prompt, self.tokens[len(job.prompt) :]
+        tokens += drafts
+        segment = Segment(self.number, start, tokens, self.lease.pages[:pages], draw, len(drafts), job.logprobs)
+        if job.adapter:
+            segment.adapter = job.adapter
+        if draw and (self.guide or job.processor or job.hidden_states):
             segment.allowed = self.guide.allowed[: len(drafts) + 1] if self.guide else None
-            segment.processor, segment.hidden_states = self.job.processor, self.job.hidden_states
-        if self.job.media and start < len(self.job.prompt):
+            segment.processor, segment.hidden_states = job.processor, job.hidden_states
+        if job.media and start < len(job.prompt):
             segment.sights = tuple(self.sights(start, end))
-        if self.job.inputs:
-            segment.pooling, segment.pooled_tokens = tuple(self.job.pooling), len(self.job.prompt)
+        if job.inputs:
+            segment.pooling, segment.pooled_tokens = tuple(job.pooling), len(job.prompt)
         if not self.family.has_prompt and (rows := self.rows_to_score):
             rows = range(max(start, rows.start), min(end, rows.stop))
             segment.scored = [(row - start, self.job.prompt[row + 1]) for row in rows]
@@ -148,6 +153,8 @@ class Sequence:
                 break
         if drafts and self.lookup:
             self.lookup.learn(taken - 1)
+        if not (result.scores or result.hidden or self.guide):  # nearly every step
+            return Tokens(drawn[:taken], finish, self.choice)
         scores, hidden = result.scores.get(self.number), result.hidden.get(self.number)
         forced = sum(isinstance(each, int) for each in self.guide.allowed[:taken]) if self.guide else 0
         return Tokens(drawn[:taken], finish, self.choice, scores and scores[:taken], hidden and hidden[:taken], forced)

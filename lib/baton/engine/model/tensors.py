@@ -20,7 +20,8 @@ _BLOCK = 128
 _INNER_DECODER = re.compile(r"^(model\.)?(language_model|text_model)\.(model\.)?")
 _LAYER = re.compile(r"model\.layers\.([0-9]{1,9})\.")
 _HEAD_BIAS = "lm_head.bias"
-_SPARE = re.compile(r"\.rotary_emb\.|_(scale(_inv|_ub)?|zero_point|shape)$")  # buffers, and a quantiser's notes
+# Buffers, and a quantiser's metadata.
+_IGNORED_TENSORS = re.compile(r"\.rotary_emb\.|_(scale(_inv|_ub)?|zero_point|shape)$")
 # As compressed-tensors, vLLM, ModelOpt, and AutoFP8 or Quark save them. The last two are for keys and values alike.
 _KV_SCALE_NAMES = (
     "{0}_scale",
@@ -72,7 +73,7 @@ def _refuse_unused(checkpoint: Checkpoint, unused: dict[str, StoredTensor], laye
     """A bias or a norm that the config does not call for was part of the model that was trained."""
     for name, tensor in unused.items():
         in_a_layer = (layer := _LAYER.match(name)) and int(layer[1]) < layers
-        if name == _HEAD_BIAS or (in_a_layer and not _SPARE.search(name)):
+        if name == _HEAD_BIAS or (in_a_layer and not _IGNORED_TENSORS.search(name)):
             raise BatonError(
                 f"{checkpoint.folder} has the tensor {tensor.name}, which config.json does not call for. "
                 "Its answers would be wrong without it. Correct config.json, or remove the tensor."
