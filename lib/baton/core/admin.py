@@ -9,7 +9,7 @@ ERRAND_PATH = "/internal/errand"  # an Errand in, and its Outcome out, as JSON
 
 Tag = Literal["weights", "kv_cache"]
 TAGS: tuple[Tag, ...] = get_args(Tag)
-UNSHARED = -1  # the generation of a change to a worker that has no router. The first router to come undoes it.
+LOCAL_GENERATION = -1  # of a change to a worker that has no router. The first router to come undoes it.
 
 
 def in_order(tags: Container[Tag]) -> tuple[Tag, ...]:

@@ -50,7 +50,7 @@ def active_time() -> float:
 
 
 def paused_seconds() -> float:
-    """In all. Added to a recent `active_time`, it gives that moment's `time.monotonic`."""
+    """Total seconds for which this process has been suspended: monotonic = active_time + paused_seconds."""
     _clock.now()  # which notices a pause that has just ended
     return _clock.paused
 

@@ -17,7 +17,7 @@ from baton.core.spec import MAX_ADAPTERS, AdapterSpec
 
 STATE_PATH = "/internal/state"  # the operator's WebSocket to a router: stored states in, and proposals out, as JSON
 MAX_STATE_BYTES = 1 << 20  # as for a ConfigMap
-MAX_MODELS = 64  # origins whose admin state is kept, and revisions whose commit is. The oldest go first.
+MAX_MODELS = 64  # the most admin states, and the most pinned commits, that are kept. The oldest are dropped.
 
 _MODEL, _ADAPTER = "model:", "adapter:"
 _Value = TypeVar("_Value")
@@ -36,7 +36,7 @@ def adapter_key(adapter: AdapterSpec) -> str:
 
 
 def merge(stored: PoolState, proposed: PoolState) -> PoolState:
-    """The latest admin state of each origin wins, and the first commit of each key. With no news, it is `stored`."""
+    """Keep each origin's latest admin state and each key's first commit. Return `stored` itself if nothing changes."""
     later = {
         origin: state
         for origin, state in proposed.admin.items()

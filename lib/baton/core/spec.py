@@ -100,7 +100,12 @@ def is_in_redis(source: str) -> bool:
 
 class Section(BaseModel):
     model_config = ConfigDict(
-        alias_generator=to_camel, extra="forbid", frozen=True, strict=True, use_attribute_docstrings=True
+        alias_generator=to_camel,
+        defer_build=True,  # workers and routers import this module, and never read a manifest
+        extra="forbid",
+        frozen=True,
+        strict=True,
+        use_attribute_docstrings=True,
     )
 
     @model_validator(mode="before")

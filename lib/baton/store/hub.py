@@ -9,7 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, constants, errors, hf_hub_download, snapshot_download, try_to_load_from_cache
+import huggingface_hub  # which imports its API client on first use, so a start from the cache does without
+from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 from tqdm import tqdm
 
@@ -51,7 +52,7 @@ def fetch_adapter_from_hub(adapter: str, revision: str) -> Path:
     """The client itself falls back on its cache."""
     wanted = [files.ADAPTER_CONFIG, files.ADAPTER_WEIGHTS]
     try:
-        return Path(snapshot_download(adapter, revision=revision, allow_patterns=wanted))
+        return Path(huggingface_hub.snapshot_download(adapter, revision=revision, allow_patterns=wanted))
     except errors.HFValidationError:
         raise BatonError(f"{adapter!r} is not a hub id (owner/name), /folder or ./folder") from None
     except Exception as error:  # as above
@@ -66,7 +67,7 @@ def _cached_snapshot(model: str, revision: str) -> Path | None:
 
 
 def _download(model: str, revision: str, progress: bool, timeout: float) -> Path:
-    info = HfApi().model_info(model, revision=revision, timeout=timeout)
+    info = huggingface_hub.HfApi().model_info(model, revision=revision, timeout=timeout)
     names = {file.rfilename for file in info.siblings or []}
 
     def fetch(name: str, advance: Callable[[float], object] = lambda _: None) -> Path:

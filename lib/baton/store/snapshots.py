@@ -14,7 +14,7 @@ from pathlib import Path
 from baton.core.errors import BatonError
 from baton.store import files
 
-# Where the cache is read-only, a process and its children keep the path of the snapshot that it checked here.
+# If the cache is read-only, this environment variable names the verified snapshot, for a process and its children.
 CHECKED_VARIABLE = "BATON_WHOLE_SNAPSHOT"
 
 _OWN_LISTS, _CLIENT_LISTS = "baton", "trees"  # folders beside `snapshots`. `hf download` fills the second.

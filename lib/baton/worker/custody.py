@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from msgspec import structs
 
-from baton.core.admin import UNSHARED, AdminState, Adopt, Errand, Outcome, Recall, Sync
+from baton.core.admin import LOCAL_GENERATION, AdminState, Adopt, Errand, Outcome, Recall, Sync
 from baton.core.clock import active_time
 from baton.core.errors import RequestError
 from baton.worker.front import Front
@@ -32,7 +32,7 @@ class Custody:
         front = self._front
         if front.routers or front.given.generation or front.settings.state_file:
             raise RequestError("conflict", "This worker is part of a pool. Send the change to the pool's router.")
-        return {origin: structs.replace(state, generation=UNSHARED) for origin, state in states.items()}
+        return {origin: structs.replace(state, generation=LOCAL_GENERATION) for origin, state in states.items()}
 
     async def do(self, errand: Errand) -> Outcome:
         front = self._front

@@ -31,7 +31,7 @@ from baton.store.checkpoint import Checkpoint
 from baton.worker.adapters import AdaptedRole, Library
 from baton.worker.channel import AdapterReport, CloseRooms, Command, EndChoice, SlotReport, Started, Submit, TierReport
 from baton.worker.embedding import EmbeddingRole
-from baton.worker.keeper import Keeper
+from baton.worker.keeper import Keeper, trim_heap
 from baton.worker.membership import join_pool
 from baton.worker.paged_holder import PagedHolder
 from baton.worker.ranks.chunks import RankChunks
@@ -75,6 +75,7 @@ class Generating(PagedHolder):
             self._tiers.start(lambda *news: self._front.send(TierReport(*news)))
         if self._name == "decode":
             self._grammars.index_vocabulary()  # while the front loads its own tokenizer
+            trim_heap()
         self._engine.run(self._role)
 
     def call_soon(self, function: Callable[..., object], *arguments: object) -> None:

@@ -51,8 +51,8 @@ class CommitPins:
         self.overruled_by: str | None = None  # the pool's commit of the model, if the worker has another
         self.confirmed = not settings.state_file  # the pool has decided on all that the worker started with
         self._managed = bool(settings.state_file)
-        floats = self._managed and not is_commit(settings.model_revision)
-        self._key = model_key(origin_of(settings), settings.revision) if floats else None
+        follows_branch = self._managed and not is_commit(settings.model_revision)
+        self._key = model_key(origin_of(settings), settings.revision) if follows_branch else None
         self._compared: tuple[PoolState, dict[str, Listed]] | None = None
 
     @property

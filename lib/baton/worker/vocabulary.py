@@ -15,7 +15,9 @@ def grammar_tokenizer(card: ModelCard) -> LLTokenizer:
     if isinstance(decoder := tokenizer.decoder, decoders.Metaspace):  # llguidance knows only this way to say the same
         tokenizer.decoder = decoders.Sequence([decoders.Replace(decoder.replacement, " "), decoders.ByteFallback()])
     size = max(card.vocab_size, max(tokenizer.get_vocab().values()) + 1)
+    text = tokenizer.to_str()
+    del tokenizer  # llguidance builds its own, in the memory that this frees
     try:
-        return LLTokenizer(tokenizer.to_str(), n_vocab=size, eos_token=sorted(ends))
+        return LLTokenizer(text, n_vocab=size, eos_token=sorted(ends))
     except ValueError as error:
         raise BatonError(f"llguidance cannot read this model's tokenizer: {error}") from None
