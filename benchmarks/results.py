@@ -57,7 +57,10 @@ def save(path: Path, results: Results) -> None:
 
 
 def read_peers(path: Path) -> Peers:
-    """Read JSON lines such as {"server": "vllm", "workload": "batch", "out_tok_s": 70.1}."""
+    """Read JSON lines such as {"server": "vllm", "workload": "batch", "out_tok_s": 70.1}.
+
+    A line may name its `weights`, such as "q4_0". A server counts as a separate peer for each.
+    """
     peers: Peers = defaultdict(lambda: defaultdict(list))
     for number, line in enumerate(read_text(path, MAX_FILE_BYTES).splitlines(), 1):
         if not line.strip():
@@ -67,6 +70,8 @@ def read_peers(path: Path) -> Peers:
             server, workload = str(result["server"]), str(result["workload"])
         except (ValueError, LookupError, TypeError):
             raise BatonError(f"{path}, line {number}: expected a JSON object with `server` and `workload`") from None
+        if weights := result.get("weights"):
+            server = f"{server} {weights}"
         for figure in PEER_FIGURES & result.keys():
             if type(result[figure]) not in (int, float) or not 0 < result[figure] < math.inf:
                 raise BatonError(f"{path}, line {number}: {figure} must be a positive number")

@@ -50,6 +50,15 @@ def test_ratio_is_to_the_best_peer_of_each_figure(tmp_path):
     ]
 
 
+def test_a_peers_precisions_are_not_mixed_into_one_median(tmp_path):
+    line = '{"server": "a", "weights": "%s", "workload": "single", "out_tok_s": %d}\n'
+    (tmp_path / "peers").write_text(line % ("bf16", 40) + line % ("q4_0", 70) + line % ("bf16", 42))
+    assert read_peers(tmp_path / "peers") == {
+        "a bf16": {("single", "out_tok_s"): [40, 42]},
+        "a q4_0": {("single", "out_tok_s"): [70]},
+    }
+
+
 @pytest.mark.parametrize("line", ["oops", "[]", '{"server": "a"}', '{"server": "a", "workload": "b", "gap_ms": NaN}'])
 def test_bad_peers_line_is_named(tmp_path, line):
     (tmp_path / "peers").write_text(f"\n{line}\n")
