@@ -12,13 +12,16 @@ log = logging.getLogger(__name__)
 
 _REUSED_KINDS = ("Service", "PodDisruptionBudget", "NetworkPolicy")  # A stale copy of these steers no rollout.
 
+Applied = dict[tuple[str, str], str]
+"""By kind and name, the fingerprints of the objects that are as wanted."""
+
 
 class Holdings:
     def __init__(
-        self, cluster: Cluster, body: Object, applied_before: set[str], unchanged: list[Object], now: datetime
+        self, cluster: Cluster, body: Object, applied_before: Applied, unchanged: list[Object], now: datetime
     ) -> None:
         """Losing `applied_before` costs one apply of each object, and losing `unchanged` one read of each."""
-        self.applied: set[str] = set()  # the fingerprints of the objects that are as wanted
+        self.applied: Applied = {}
         self._cluster = cluster
         self._body = body
         self._namespace = body["metadata"]["namespace"]
@@ -52,6 +55,11 @@ class Holdings:
             live for live in found if is_owned(live, self._body) and POOL_LABEL in live["metadata"].get("labels", {})
         ]
 
+    def applied_so_far(self) -> Applied:
+        """For a pass that has failed: this pass's and earlier ones', less the Deployments that are gone."""
+        known = self._applied_before | self.applied
+        return {key: known[key] for key in known if key[0] != "Deployment" or self._live.get(key)}
+
     def get(self, kind: str, name: str) -> Object | None:
         if (kind, name) not in self._live:
             self._live[kind, name] = self._cluster.get(kind, self._namespace, name)
@@ -64,7 +72,8 @@ class Holdings:
         return (live := self.live(wanted)) is not None and not is_owned(live, self._body)
 
     def is_current(self, wanted: Object) -> bool:
-        return (live := self.live(wanted)) is not None and fingerprint(wanted, live) in self._applied_before
+        live = self.live(wanted)
+        return live is not None and fingerprint(wanted, live) == self._applied_before.get(_key(wanted))
 
     def apply(self, wanted: Object) -> None:
         live = before = self.live(wanted)
@@ -72,7 +81,7 @@ class Holdings:
             if live and (managed_fields := claim_edits(live)):
                 live = self._cluster.patch(live, {"metadata": {"managedFields": managed_fields}})
             live = self._keep(self._cluster.apply(wanted, live), before)
-        self.applied.add(fingerprint(wanted, live))
+        self.applied[_key(wanted)] = fingerprint(wanted, live)
 
     def amend(self, live: Object, changes: Object) -> None:
         if not _includes(live, changes):

@@ -2,7 +2,7 @@
 
 import base64
 import logging
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import partial
 
@@ -17,7 +17,7 @@ from baton_operator.converge import Convergence
 from baton_operator.diagnosis import Reason, diagnose, downloading
 from baton_operator.events import events_of
 from baton_operator.goals import desired_counts, model_without_prefill
-from baton_operator.holdings import Holdings
+from baton_operator.holdings import Applied, Holdings
 from baton_operator.objects import PARTS, Changed, Key, Object, Version, condition, is_outdated
 from baton_operator.pods import router_urls
 from baton_operator.polling import Poller, Subscription
@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 class Memory:
     """Of the last pass over a pool. It only saves work."""
 
-    applied: set[str] = field(default_factory=set)
+    applied: Applied = field(default_factory=dict)
     versions: dict[str, int] = field(default_factory=dict)  # by uid
     reusable: list[Object] = field(default_factory=list)  # kept only while more passes are about to follow
     ready: bool = False
@@ -67,7 +67,11 @@ class Reconciler:
             self._poller.subscriptions.pop(key, None)
             body = self._publish(_unreadable(body, holdings, error), now)
         else:
-            body = self._tend(key, body, spec, holdings, now)
+            try:
+                body = self._tend(key, body, spec, holdings, now)
+            except ApiError:  # A retry that repeated every write would be slow, and likely to meet another conflict.
+                self.memories[key] = replace(memory, applied=holdings.applied_so_far(), reusable=[])
+                raise
         self.memories[key] = Memory(
             applied=holdings.applied,
             versions=dict(map(Version.of, [body, *holdings.seen()])),

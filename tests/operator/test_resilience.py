@@ -6,11 +6,16 @@ import select
 import socket
 import socketserver
 import threading
+from functools import partial
 
 import pytest
 import requests
 
 from baton_operator.cluster import ApiError, Cluster
+from baton_operator.objects import Key
+from baton_operator.polling import Poller
+from baton_operator.reconcile import Reconciler
+from baton_operator.settings import OperatorSettings
 from benchmarks.control_plane import CHART, WRITES
 from tests.operator.harness import Namespace, main_container, operator_of, pool, process_of, release_of
 from tests.support.apiserver import Refused, api_server
@@ -210,14 +215,41 @@ def test_a_namespaced_operator_keeps_to_its_own_pools(server, namespace):
     assert json.loads(namespace.kubectl("get", f"inferencepools.{group}/smollm", "-o", "json")) == json.loads(theirs)
 
 
-def test_an_object_made_between_the_look_and_the_apply_is_not_taken_over(server, namespace, monkeypatch):
+@pytest.fixture
+def cluster(server, monkeypatch):
     monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
     kubeconfig = server.tools.environment["KUBECONFIG"]
     monkeypatch.setattr("kubernetes.config.kube_config.KUBE_CONFIG_DEFAULT_LOCATION", kubeconfig)
+    return Cluster()
+
+
+def test_a_pass_that_meets_a_conflict_is_retried_without_the_writes_that_it_made(cluster, namespace, monkeypatch):
+    def apply(wanted, live, dry_run=False):
+        if wanted["kind"] == "Deployment" and conflicts:
+            raise conflicts.pop()
+        written.append(wanted["kind"])
+        return Cluster.apply(cluster, wanted, live, dry_run)
+
+    conflicts, written = [ApiError(409, "modified")] * 2, []
+    monkeypatch.setattr(cluster, "apply", apply)
+    namespace.call("POST", "inferencepools", json=pool())
+    reconciler = Reconciler(cluster, OperatorSettings(image="localhost/baton:1"), Poller(300))
+    reconcile = partial(reconciler.reconcile, Key(namespace.name, "smollm"), None)
+    with pytest.raises(ApiError):
+        reconcile()
+    first = set(written)
+    written.clear()
+    with pytest.raises(ApiError):
+        reconcile()
+    reconcile()
+    assert "Service" in first and first.isdisjoint(written) and len(namespace.all("deployments")) == 3
+
+
+def test_an_object_made_between_the_look_and_the_apply_is_not_taken_over(cluster, namespace):
     theirs = namespace.call("POST", "secrets", json={"metadata": {"name": "taken"}})
     ours = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "taken", "namespace": namespace.name}}
     with pytest.raises(ApiError) as refusal:
-        Cluster().apply(ours | {"data": {"token": "YQ=="}}, live=None)
+        cluster.apply(ours | {"data": {"token": "YQ=="}}, live=None)
     assert refusal.value.status == 409
     assert namespace.get("secrets/taken") == theirs
 
