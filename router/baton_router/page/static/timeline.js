@@ -147,7 +147,8 @@ function showLayers() {
     const { prefill, decode } = shown.attempts[index];
     return h("option", { value: index }, `${titleOf(shown, index)}, on ${prefill ?? decode}`);
   };
-  update(closeUp, [...byAttempt.keys()].map(option));
+  const indexes = [...byAttempt.keys()].sort((a, b) => a - b); // as the lanes are, whichever prompt was read first
+  update(closeUp, indexes.map(option));
   closeUp.hidden = byAttempt.size < 2;
   byId("close-up").hidden = !byAttempt.size;
   const index = Number(closeUp.value);
