@@ -35,13 +35,16 @@ class Terminal:
         script = re.sub(
             rf"\b({'|'.join(map(str, self._ports))})\b", lambda port: str(self._ports[int(port[0])]), script
         )
-        before, done = len(self._log.read_text()), self._log.with_suffix(".done")
+        before, done = len(self.printed()), self._log.with_suffix(".done")
         self._shell.stdin.write(f"{{\n{script}\n}} < /dev/null\ntouch '{done}'\n")
         self._shell.stdin.flush()
         eventually(lambda: done.exists() or self._shell.poll() is not None, 280)
         assert done.exists(), f"This failed:\n{text}"
         done.unlink()
-        return self._log.read_text()[before:]
+        return self.printed()[before:]
+
+    def printed(self):
+        return self._log.read_text()
 
 
 def _in_background(line):

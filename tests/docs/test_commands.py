@@ -16,6 +16,7 @@ from tests.support.apiserver import api_server
 from tests.support.tools import ROOT, tool
 from tests.support.up import baton_up
 from tests.support.vision import picture
+from tests.support.waiting import eventually
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
@@ -30,7 +31,7 @@ ON_A_CLUSTER = ["docs/kubernetes.md", "docs/manifest.md", "docs/monitoring.md", 
 PRINTED = {
     "docs/agents.md": r"\w.*\n(?s:.*)\w",
     "docs/api.md": r"\w+",
-    "docs/images.md": r"bytes over \w+(?s:.*)\n[^|]*\w+",
+    "docs/images.md": r"(?s)(?=.*bytes over \w+).*KV crosses by.*\n[^|\n]*\w[^|\n]*\n",  # a log line, and the reply
     "docs/observability.md": r"Loaded HuggingFaceTB",
     "docs/planning.md": r"Colocated wins(?s:.*)Wrote plan/pool.yaml",
     "docs/redis.md": r"Loaded smollm",
@@ -72,7 +73,9 @@ def test_a_page_on_a_laptop(page, default_pool, redis, smollm, tmp_path):
     picture(96, 64).save(tmp_path / "photo.jpg")
     with terminal(with_checkout(tmp_path), {8000: default_pool, 6379: redis.port, 4318: free_ports(1)[0]}) as shell:
         pasted = [(language, text.replace("/checkpoints/step-2", str(smollm))) for language, text in runnable(page)]
-        assert re.search(PRINTED[page], "".join(shell.paste(*block) for block in pasted))
+        for block in pasted:
+            shell.paste(*block)
+        eventually(lambda: re.search(PRINTED[page], shell.printed()))  # A server's log may lag behind its reply.
 
 
 @pytest.fixture

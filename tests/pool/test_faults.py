@@ -27,6 +27,9 @@ def test_clients_that_leave_at_any_moment_leave_nothing_behind(lab, transport):
     for client in clients:
         client.connection.close()
 
+    # Connections are accepted in order, so a reply also says that the router has no more of these to send on.
+    states = "waiting", "queued", "running"
+    eventually(lambda: not any(pool.router.metric("baton_open_requests", state=state) for state in states))
     pool.wait_until_clean()
     left = [line for line in pool.router.log().splitlines() if " closed |" in line]
     assert any("admitted" not in line for line in left), "none left the queue"
