@@ -9,7 +9,7 @@ if(SKBUILD)
 endif()
 
 execute_process(
-  COMMAND "${CMAKE_COMMAND}" -S "${CMAKE_SOURCE_DIR}/lib/baton/engine/kernels/csrc" -B "${kernels}"
+  COMMAND "${CMAKE_COMMAND}" -S "${CMAKE_SOURCE_DIR}/lib/baton/kernels/cpu/csrc" -B "${kernels}"
           -G "${CMAKE_GENERATOR}" ${settings}
   RESULT_VARIABLE failed)
 if(NOT failed)

@@ -13,11 +13,11 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from baton.core.errors import BatonError
-from baton.core.spec import ROLES, PoolSpec, Role
+from baton.config.spec import ROLES, PoolSpec, Role
+from baton.utils.errors import BatonError
 from baton_operator.settings import OperatorSettings
-from baton_sim.queueing import Hardware, Outcome, QueueingPool
-from baton_sim.traces import Request, read_trace
+from baton_sim.planner.queueing_model import Hardware, QueueingPool, StudyResult
+from baton_sim.planner.traces import TraceRequest, read_trace
 
 HOUR, DAY = 3600, 86400
 SWING = 4
@@ -44,23 +44,25 @@ CASES = [
 ]
 
 
-def day_of(trace: list[Request], evened: bool, seconds: float = DAY) -> Iterator[Request]:
+def day_of(trace: list[TraceRequest], evened: bool, seconds: float = DAY) -> Iterator[TraceRequest]:
     """The trace on a loop: one copy at midnight, and SWING at noon. The last copy is thinned to follow a cosine."""
     first, length = trace[0].seconds, (trace[-1].seconds - trace[0].seconds) * len(trace) / (len(trace) - 1)
 
-    def copy(number: int) -> Iterator[Request]:
+    def copy(number: int) -> Iterator[TraceRequest]:
         chance, shift = random.Random(number), number * (length / SWING if evened else 23)
         for lap, each in ((lap, each) for lap in itertools.count() for each in trace):
             if (at := lap * length + each.seconds - first - shift) >= seconds:
                 return
             copies = 1 + (SWING - 1) * (1 - math.cos(2 * math.pi * at / seconds)) / 2
             if at >= 0 and chance.random() < copies - number:
-                yield Request(at, max(1, each.tokens_in), max(1, each.tokens_out))
+                yield TraceRequest(at, max(1, each.tokens_in), max(1, each.tokens_out))
 
     return heapq.merge(*map(copy, range(SWING)))
 
 
-def simulate(case: Case, requests: Iterator[Request], seconds: float, counts: dict[Role, int], scaled: bool) -> Outcome:
+def simulate(
+    case: Case, requests: Iterator[TraceRequest], seconds: float, counts: dict[Role, int], scaled: bool
+) -> StudyResult:
     sizes = {role: {"maxReplicas": MAX_REPLICAS} if scaled else {"replicas": counts[role]} for role in ROLES}
     targets = {"firstTokenMs": case.first_token_ms, "interTokenMs": case.inter_token_ms}
     spec = PoolSpec.model_validate({"model": {"source": "simulated"}, "targets": targets} | dict(sizes.items()))
@@ -68,7 +70,7 @@ def simulate(case: Case, requests: Iterator[Request], seconds: float, counts: di
     return QueueingPool(spec, case.hardware, patience, counts).run(requests, seconds)
 
 
-def smallest_pool(case: Case, requests: list[Request]) -> dict[Role, int]:
+def smallest_pool(case: Case, requests: list[TraceRequest]) -> dict[Role, int]:
     """That meets the targets for LEAST_MET of these requests, to within a worker of each role."""
     requests = [each._replace(seconds=each.seconds - requests[0].seconds) for each in requests]
 
@@ -92,7 +94,7 @@ def smallest_pool(case: Case, requests: list[Request]) -> dict[Role, int]:
     return counts
 
 
-def study(trace: list[Request], case: Case, seconds: float = DAY) -> tuple[dict[Role, int], Outcome]:
+def study(trace: list[TraceRequest], case: Case, seconds: float = DAY) -> tuple[dict[Role, int], StudyResult]:
     """The pool for the busiest hour, and the autoscaler's day. That starts with the pool for its first hour."""
     tokens = Counter[int]()
     for each in day_of(trace, case.evened, seconds):

@@ -16,14 +16,15 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.nn import functional
 
-from baton.core.errors import BatonError
-from baton.engine.kernels.scaled import BLOCK, FP8, FP8_MAX
-from baton.store import files
-from baton.store.source import fetch_model
-from baton_sim.files import read_text
-from benchmarks import report, results, servers
-from benchmarks.load import Client
-from benchmarks.random_model import SMOLLM
+from baton.quantization.fp8 import BLOCK, FP8, FP8_MAX
+from baton.store.weights import files
+from baton.store.weights.source import fetch_model
+from baton.utils.errors import BatonError
+from baton.utils.parsing import read_text
+from benchmarks.harness import servers
+from benchmarks.harness.random_model import SMOLLM
+from benchmarks.loadgen.client import Client
+from benchmarks.reporting import report, results
 from benchmarks.run import count
 
 WINDOW_TOKENS = 1024

@@ -10,22 +10,28 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from baton.core.errors import BatonError
-from baton.core.spec import PoolSpec
-from baton_cli.planning.measuring import measure
-from baton_cli.up import DEFAULT_MODEL
-from baton_sim.profile import Costs, Profile
-from baton_sim.replay import Delivery, Layout, Replay
-from baton_sim.traces import Request
-from baton_sim.trying import Latencies
-from baton_sim.workload import poisson
-from benchmarks import report, servers
-from benchmarks.load import Client, random_prompt
-from benchmarks.results import progress
+from baton.config.spec import PoolSpec
+from baton.utils.errors import BatonError
+from baton_cli.local.up import DEFAULT_MODEL
+from baton_cli.profiling.profiler import measure
+from baton_sim.planner.evaluate import Latencies
+from baton_sim.planner.profile import Profile, ProfiledCosts
+from baton_sim.planner.replay import PoolLayout, Replay, RequestTiming
+from baton_sim.planner.traces import TraceRequest
+from baton_sim.planner.workload import poisson
+from benchmarks.harness import servers
+from benchmarks.loadgen.client import Client, random_prompt
+from benchmarks.loadgen.workloads import running, warm_up
+from benchmarks.reporting import report
+from benchmarks.reporting.results import progress
 from benchmarks.run import count, rate
-from benchmarks.workloads import running, warm_up
 
-LAYOUTS = {"one": Layout(0, 1), "two": Layout(0, 2), "pair": Layout(1, 1, "always"), "auto": Layout(1, 1, "auto")}
+LAYOUTS = {
+    "one": PoolLayout(0, 1),
+    "two": PoolLayout(0, 2),
+    "pair": PoolLayout(1, 1, "always"),
+    "auto": PoolLayout(1, 1, "auto"),
+}
 TARGETS = {"firstTokenMs": 3000, "interTokenMs": 200}
 PROMPT_TOKENS, ANSWER_TOKENS = 192, 48
 TOLERANCE = 0.2
@@ -36,7 +42,7 @@ LARGE = {
 }
 
 
-def pool_of(model: str, layout: Layout) -> dict[str, Any]:
+def pool_of(model: str, layout: PoolLayout) -> dict[str, Any]:
     engine = {"kvCacheTokens": servers.PAIR_KV_TOKENS}
     return {
         "model": {"source": model},
@@ -47,23 +53,23 @@ def pool_of(model: str, layout: Layout) -> dict[str, Any]:
     }
 
 
-def requests_for(profile: Profile, layout: Layout, load: float, number: int, seed: int) -> list[Request]:
+def requests_for(profile: Profile, layout: PoolLayout, load: float, number: int, seed: int) -> list[TraceRequest]:
     """At the rate at which prompts alone take this share of the time of the workers that may read them."""
-    seconds = Costs(profile.worker("prefill" if layout.prefill else "decode")).prompt(
+    seconds = ProfiledCosts(profile.worker("prefill" if layout.prefill else "decode")).prompt(
         0, PROMPT_TOKENS, profile.decode.batch_tokens
     )
     readers = layout.prefill or layout.decode / 1.5  # which also have the answers to write
     return poisson(load * readers / seconds, number, PROMPT_TOKENS, ANSWER_TOKENS, seed)
 
 
-async def replay(client: Client, requests: list[Request]) -> list[Delivery]:
+async def replay(client: Client, requests: list[TraceRequest]) -> list[RequestTiming]:
     start = time.perf_counter() - requests[0].seconds
 
-    async def send(request: Request) -> Delivery:
+    async def send(request: TraceRequest) -> RequestTiming:
         # Sampled as by default, which is how a profile is made.
         body = {"prompt": random_prompt(request.tokens_in), "max_tokens": request.tokens_out, "ignore_eos": True}
         await asyncio.sleep(start + request.seconds - time.perf_counter())
-        return Delivery(start + request.seconds, (await client.stream("completions", body)).chunks, ended=True)
+        return RequestTiming(start + request.seconds, (await client.stream("completions", body)).chunks, ended=True)
 
     with running(map(send, requests)) as tasks:
         return list(await asyncio.gather(*tasks))

@@ -22,12 +22,12 @@ import msgspec
 import psutil
 from aiohttp import web
 
-from baton.core.errors import BatonError
-from baton.core.pool_state import STATE_PATH
-from baton.core.report import REPORT_PATH, Demand, RouterReport
-from baton.core.spec import API_VERSION, KIND, PLURAL
-from baton_operator.objects import Object, condition
-from benchmarks.control_plane import CHART, WRITES, ControlPlane, free_ports, isolated_environment, running
+from baton.config.spec import API_VERSION, KIND, PLURAL
+from baton.protocol.pool_state import STATE_PATH
+from baton.protocol.router_report import REPORT_PATH, Demand, RouterReport
+from baton.utils.errors import BatonError
+from baton_operator.resources.objects import Object, condition
+from benchmarks.harness.control_plane import CHART, WRITES, ControlPlane, free_ports, isolated_environment, running
 from benchmarks.run import count
 
 ROOT = CHART.parents[1]
@@ -41,7 +41,7 @@ _DEPLOYMENTS = f"/apis/apps/v1/namespaces/{NAMESPACE}/deployments"
 _PODS = f"/api/v1/namespaces/{NAMESPACE}/pods"
 
 
-class World:
+class FakeCluster:
     def __init__(self, http: aiohttp.ClientSession, report_port: int) -> None:
         self.complete: set[str] = set()
         self.replicas: dict[str, int] = {}  # that each Deployment has been given pods for
@@ -125,7 +125,7 @@ async def _measure(plane: ControlPlane, operator: psutil.Process, pools: int) ->
         raise_for_status=True,
     )
     async with asyncio.timeout(LIMIT_SECONDS), http, asyncio.TaskGroup() as tasks:
-        world = World(http, report_port)
+        world = FakeCluster(http, report_port)
         watches = [tasks.create_task(work) for work in (world.follow_pools(), world.run_pods(tasks))]
         await _stages(world, plane, operator, [f"pool-{number}" for number in range(pools)])
         for watch in watches:
@@ -133,7 +133,7 @@ async def _measure(plane: ControlPlane, operator: psutil.Process, pools: int) ->
     await routers.cleanup()
 
 
-async def _stages(world: World, plane: ControlPlane, operator: psutil.Process, names: list[str]) -> None:
+async def _stages(world: FakeCluster, plane: ControlPlane, operator: psutil.Process, names: list[str]) -> None:
     async def converged() -> None:
         while len(world.complete) < len(names):
             await asyncio.sleep(0.1)

@@ -16,15 +16,15 @@ import aiohttp
 import msgspec
 import psutil
 
-from baton.core.card import ModelCard
-from baton.core.errors import BatonError
-from baton.core.job import Job, Tokens
-from baton.core.wire import LINK_PATH, Close, Dispatch, Open
-from baton.store.checkpoint import read_checkpoint
-from baton.store.source import fetch_model
-from benchmarks import servers
-from benchmarks.flooding import allow_open_files
-from benchmarks.router_stand_in import StandIn
+from baton.protocol.job import Job, Tokens
+from baton.protocol.model_card import ModelCard
+from baton.protocol.wire import LINK_PATH, CloseCall, Dispatch, OpenCall
+from baton.store.weights.checkpoint import read_checkpoint
+from baton.store.weights.source import fetch_model
+from baton.utils.errors import BatonError
+from benchmarks.harness import servers
+from benchmarks.harness.mock_worker import MockWorker
+from benchmarks.loadgen.flooding import allow_open_files
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STREAMS, TOKENS = 2000, 100
@@ -93,7 +93,7 @@ async def _connect(port: int, count: int) -> _Batch:
     return _Batch([(await loop.create_connection(_Client, "127.0.0.1", port))[1] for _ in range(count)])
 
 
-async def _answer(decode: StandIn, batch: _Batch, calls: list[int], tokens: int) -> None:
+async def _answer(decode: MockWorker, batch: _Batch, calls: list[int], tokens: int) -> None:
     """A step waits until the clients have the one before. So no two tokens of a stream ever share a write."""
     words = random.Random(0).choices(range(1000, 20000), k=len(calls) + tokens)
     for step in range(2, tokens + 1):
@@ -104,12 +104,12 @@ async def _answer(decode: StandIn, batch: _Batch, calls: list[int], tokens: int)
         await batch.receive(2 if last else 1)
 
 
-async def _settle(decode: StandIn) -> None:
+async def _settle(decode: MockWorker) -> None:
     while decode.calls:
         await asyncio.sleep(PAUSE_SECONDS)
 
 
-async def _relay(port: int, pid: int, decode: StandIn, streams: int, tokens: int) -> dict[str, float]:
+async def _relay(port: int, pid: int, decode: MockWorker, streams: int, tokens: int) -> dict[str, float]:
     batches: list[tuple[_Batch, list[int]]] = []
     for start in range(0, streams, BATCH):
         batch = await _connect(port, min(BATCH, streams - start))
@@ -132,7 +132,7 @@ async def _relay(port: int, pid: int, decode: StandIn, streams: int, tokens: int
     return {"out_tok_s": relayed / seconds, "tok_per_cpu_s": relayed / cpu_seconds, "open_streams": open_streams}
 
 
-async def _added_first_token_ms(port: int, decode: StandIn, direct: StandIn, count: int) -> float:
+async def _added_first_token_ms(port: int, decode: MockWorker, direct: MockWorker, count: int) -> float:
     """The direct request is already a job, so HTTP, the template and tokenising all count as the router's."""
     batch = await _connect(port, 1)
     routed, straight = [], []
@@ -156,11 +156,11 @@ async def _first_token_seconds(link: aiohttp.ClientWebSocketResponse, call: int,
     encode = msgspec.msgpack.encode
     await asyncio.sleep(PAUSE_SECONDS)
     started = time.perf_counter()
-    await link.send_bytes(encode(Open(call, msgspec.Raw(encode(Dispatch(job=job))))))
+    await link.send_bytes(encode(OpenCall(call, msgspec.Raw(encode(Dispatch(job=job))))))
     while not isinstance(msgspec.msgpack.decode(await link.receive_bytes()), list):
         pass  # a status
     seconds = time.perf_counter() - started
-    await link.send_bytes(encode(Close(call)))
+    await link.send_bytes(encode(CloseCall(call)))
     return seconds
 
 
@@ -200,9 +200,9 @@ async def measure(
     card = _card()
     samples: dict[tuple[str, str], list[float]] = defaultdict(list)
     async with (
-        StandIn("prefill", card).serving() as prefill,
-        StandIn("decode", card).serving() as decode,
-        StandIn("decode", card).serving() as direct,
+        MockWorker("prefill", card).serving() as prefill,
+        MockWorker("decode", card).serving() as decode,
+        MockWorker("decode", card).serving() as direct,
         servers.launch(
             [servers.BATON, "router", "--host", "127.0.0.1", "--prefill", prefill.url, "--decode", decode.url],
             {"BATON_POOL_TOKEN": "stand-in", "BATON_DISAGGREGATE": "always"},

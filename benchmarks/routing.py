@@ -14,24 +14,24 @@ from pathlib import Path
 import psutil
 from msgspec import structs
 
-from baton.core.arrival import Arrival
-from baton.core.errors import BatonError
-from baton.core.garbage import IN_A_SERVER, IN_AN_ENGINE, collect_rarely
-from baton.core.hashing import chain, page_key
-from baton.core.job import Job
-from baton.core.spec import ROLES, PoolSpec, Role
-from baton.core.wire import CacheNews, Close, Dispatch, Drained, EndChoice, Load, WorkerStatus
-from baton.engine.pages import PagePool
-from baton_router.dispatcher import Dispatcher
-from baton_router.pairing import Candidate, Pair, choose_pair
-from baton_router.placement import Policy
-from baton_router.request import Member, Request
-from baton_router.roster import Roster
-from baton_sim import traces
-from baton_sim.profile import PROFILE_VERSION, Profile, WorkerProfile
-from baton_sim.replay import Layout, Replay
-from baton_sim.worker import ROOT
-from benchmarks import report
+from baton.config.spec import ROLES, PoolSpec, Role
+from baton.engine.kv_cache.page_pool import PagePool
+from baton.protocol.block_hash import block_key, hash_blocks
+from baton.protocol.job import Job
+from baton.protocol.wire import CloseCall, Dispatch, Drained, EndChoice, EngineLoad, KVCacheEvents, WorkerStatus
+from baton.utils.arrival import Arrival
+from baton.utils.errors import BatonError
+from baton.utils.gc_tuning import ENGINE_GC_THRESHOLD, SERVER_GC_THRESHOLD, tune_gc
+from baton_router.dispatch.dispatcher import Dispatcher
+from baton_router.dispatch.request import Request, WorkerState
+from baton_router.policy.disaggregation import RoutingPolicy
+from baton_router.policy.load_balancing import Candidate, Pair, choose_pair
+from baton_router.workers.registry import WorkerRegistry
+from baton_sim.planner import traces
+from baton_sim.planner.profile import PROFILE_VERSION, Profile, WorkerProfile
+from baton_sim.planner.replay import PoolLayout, Replay
+from baton_sim.workers.worker import ROOT
+from benchmarks.reporting import report
 from benchmarks.run import count
 
 WORKERS, SHARE = 4, 0.05  # of the trace's distinct pages, in each worker
@@ -59,7 +59,7 @@ PROMPT_TOKENS = 2000, 8000, 32000
 DECISIONS = 500
 
 
-def prompts_of(requests: list[traces.Request]) -> list[traces.Request]:
+def prompts_of(requests: list[traces.TraceRequest]) -> list[traces.TraceRequest]:
     """At their full length and pace."""
     return [
         each._replace(tokens_in=max(2, each.tokens_in), tokens_out=max(1, each.tokens_out))
@@ -67,18 +67,18 @@ def prompts_of(requests: list[traces.Request]) -> list[traces.Request]:
     ]
 
 
-def _names(prompt: traces.Request) -> list[bytes]:
+def _names(prompt: traces.TraceRequest) -> list[bytes]:
     """Each token is its block's id."""
     tokens = [token for block in prompt.blocks for token in [block] * traces.BLOCK_TOKENS]
-    return chain(ROOT, tokens[: prompt.tokens_in], PAGE_SIZE)
+    return hash_blocks(ROOT, tokens[: prompt.tokens_in], PAGE_SIZE)
 
 
-def one_cache(prompts: list[traces.Request], pages: int) -> float:
+def one_cache(prompts: list[traces.TraceRequest], pages: int) -> float:
     """Its hit rate, if each prompt were read the moment that it came."""
     pool, hits = PagePool(pages), 0
     for prompt in prompts:
         names = _names(prompt)
-        lease = pool.lease(names[: (prompt.tokens_in - 1) // PAGE_SIZE], -(-prompt.tokens_in // PAGE_SIZE))
+        lease = pool.allocate(names[: (prompt.tokens_in - 1) // PAGE_SIZE], -(-prompt.tokens_in // PAGE_SIZE))
         assert lease
         hits += len(lease.path) * PAGE_SIZE
         pool.publish(lease, names)
@@ -86,38 +86,40 @@ def one_cache(prompts: list[traces.Request], pages: int) -> float:
     return hits / sum(prompt.tokens_in for prompt in prompts)
 
 
-class _InTurn(Roster):
+class _RoundRobin(WorkerRegistry):
     """Round-robin among the workers of one role."""
 
     def __init__(self, role: Role) -> None:
         super().__init__()
         self._role, self._numbers = role, itertools.count()
 
-    def pair_for(self, request: Request, needs_prefill: bool, now: float, vacant: bool = False) -> Pair[Member] | None:
+    def select_pair(
+        self, request: Request, needs_prefill: bool, now: float, vacant: bool = False
+    ) -> Pair[WorkerState] | None:
         readers = [each for each in self.members if each.status.role == self._role]
         members = [readers[next(self._numbers) % len(readers)], *(each for each in self.members if each not in readers)]
         return choose_pair([Candidate(each, each.status, 0, 0) for each in members], needs_prefill)
 
 
-def simulate(prompts: list[traces.Request], role: Role, pages: int, in_turn: bool) -> tuple[float, list[float]]:
+def simulate(prompts: list[traces.TraceRequest], role: Role, pages: int, in_turn: bool) -> tuple[float, list[float]]:
     """The hit rate and the first-token times. Prefill workers hand over to one decode worker with no limit or cache."""
-    collect_rarely(IN_AN_ENGINE)
+    tune_gc(ENGINE_GC_THRESHOLD)
     reader = structs.replace(WORKER, kv_tokens=pages * PAGE_SIZE)
     profile = Profile(
         version=PROFILE_VERSION, settings={}, prefill=reader, decode=WORKER if role == "prefill" else reader
     )
     engine = {"prefixCache": False, "maxRequests": 4096} if role == "prefill" else {}
     spec = {"model": {"source": "assumed"}, "decode": {"engine": engine}, "routing": {"queueTimeoutSeconds": 86400}}
-    layout = Layout(WORKERS, 1, "always") if role == "prefill" else Layout(0, WORKERS)
+    layout = PoolLayout(WORKERS, 1, "always") if role == "prefill" else PoolLayout(0, WORKERS)
     replay = Replay(PoolSpec.model_validate(spec), profile, layout, prompts)
     if in_turn:
-        replay.cluster.router.dispatcher.roster = _InTurn(role)
+        replay.cluster.router.dispatcher.registry = _RoundRobin(role)
     first_tokens = [each.first_token for each in replay.run()]
     computed = sum(each.load.prompt_tokens_computed for each in replay.cluster.workers.values())
     return 1 - computed / sum(prompt.tokens_in for prompt in prompts), first_tokens
 
 
-def hit_rates(prompts: list[traces.Request]) -> list[list[str]]:
+def hit_rates(prompts: list[traces.TraceRequest]) -> list[list[str]]:
     pages = int(SHARE * len({name for prompt in prompts for name in _names(prompt)}))
     if pages * PAGE_SIZE <= max(prompt.tokens_in for prompt in prompts):
         raise BatonError("The trace is too short: its longest prompt would not fit in a worker")
@@ -137,54 +139,62 @@ def hit_rates(prompts: list[traces.Request]) -> list[list[str]]:
     return rows
 
 
-class _DeafLink:
+class _NullLink:
     def open(self, call: int, dispatch: Dispatch) -> None:
         pass
 
-    def send(self, command: Close | EndChoice | Drained) -> None:
+    def send(self, command: CloseCall | EndChoice | Drained) -> None:
         pass
 
 
 def decision_times(workers: int, pages: int, tokens: int) -> list[str]:
     """Each prompt is one system prompt that all workers have, and then a conversation that two have."""
-    dispatcher, draw = Dispatcher(Policy(always=True), 60, itertools.count().__next__), random.Random(0)
+    dispatcher, draw = Dispatcher(RoutingPolicy(always=True), 60, itertools.count().__next__), random.Random(0)
     system, conversations, before = [1] * 256, [], psutil.Process().memory_info().rss
     for pair in range(workers // 2):
         mine = range(pair << 16, (pair << 16) + -(-pages * PAGE_SIZE // (workers * (tokens - len(system)))))
         conversations += [(number, pair) for number in mine]
-        keys = {page_key(name): 0 for n in mine for name in chain(ROOT, (system + [n] * tokens)[:tokens], PAGE_SIZE)}
+        keys = {
+            block_key(name): 0 for n in mine for name in hash_blocks(ROOT, (system + [n] * tokens)[:tokens], PAGE_SIZE)
+        }
         for role in ROLES:
             status = WorkerStatus(
                 id=f"{role}-{pair}",
                 role=role,
                 revision="",
                 ready=False,
-                load=Load(running=draw.randrange(4)),
+                load=EngineLoad(running=draw.randrange(4)),
                 fingerprint="model",
                 context_tokens=1 << 20,
                 page_size=PAGE_SIZE,
                 root_hash=ROOT,
-                cache=CacheNews(True, list(keys)),
+                cache=KVCacheEvents(True, list(keys)),
             )
-            dispatcher.roster.join(member := Member(_DeafLink(), "", status))
-            dispatcher.roster.update(member, structs.replace(status, ready=True))
+            dispatcher.registry.join(member := WorkerState(_NullLink(), "", status))
+            dispatcher.registry.update(member, structs.replace(status, ready=True))
     megabytes = (psutil.Process().memory_info().rss - before) / 1e6
-    collect_rarely(IN_A_SERVER)
+    tune_gc(SERVER_GC_THRESHOLD)
     whole, hashing, found = [], [], 0
     for number, pair in draw.choices(conversations, k=DECISIONS):
         job = Job(id="", fingerprint="model", prompt=[*(system + [number] * tokens)[: tokens - 1], 2], max_tokens=1)
         began = time.perf_counter()
         request = dispatcher.submit(job, Arrival(0), 0)
         decided = time.perf_counter()
-        chain(ROOT, job.prompt, PAGE_SIZE)
+        hash_blocks(ROOT, job.prompt, PAGE_SIZE)
         hashing.append(time.perf_counter() - decided)
         whole.append(decided - began)
         found += request.route == (f"prefill-{pair}", f"decode-{pair}")
         dispatcher.cancel(request, 0)
-        dispatcher.roster.index.tick()
+        dispatcher.registry.index.tick()
     cuts = statistics.quantiles(whole, n=100)
     times = [f"{1000 * each:.2f}" for each in (cuts[49], cuts[98], statistics.median(hashing))]
-    return [f"{tokens:,}", f"{dispatcher.roster.index.size:,}", *times, f"{found / DECISIONS:.0%}", f"{megabytes:.0f}"]
+    return [
+        f"{tokens:,}",
+        f"{dispatcher.registry.index.size:,}",
+        *times,
+        f"{found / DECISIONS:.0%}",
+        f"{megabytes:.0f}",
+    ]
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -8,12 +8,14 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from baton.core.errors import BatonError
-from baton_sim.traces import BLOCK_TOKENS
-from benchmarks import goodput, report, results, targets, workloads
-from benchmarks.load import connect
-from benchmarks.results import Peers, Results
-from benchmarks.workloads import WORKLOADS
+from baton.utils.errors import BatonError
+from baton_sim.planner.traces import BLOCK_TOKENS
+from benchmarks.loadgen import workloads
+from benchmarks.loadgen.client import connect
+from benchmarks.loadgen.workloads import WORKLOADS
+from benchmarks.reporting import report, results, targets
+from benchmarks.reporting.results import Peers, Results
+from benchmarks.suites import goodput
 
 SUITES = [
     "serve",
@@ -63,7 +65,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--plots", action="store_true", help="draw all that the results file holds")
     add("--images", type=Path, default=Path("docs/images"), metavar="FOLDER", help="for plots; default: %(default)s")
     add = parser.add_argument_group(
-        "trace", "The defaults depend on the format: see benchmarks/goodput.py"
+        "trace", "The defaults depend on the format: see benchmarks/suites/goodput.py"
     ).add_argument
     add("--trace", type=Path, metavar="FILE", help="Azure's CSV or Mooncake's JSON lines")
     add("--requests", type=count, metavar="N", help="how many to replay, from the start")
@@ -115,12 +117,12 @@ def _run(options: argparse.Namespace) -> None:
     if options.saved:
         found = results.load(options.results)
     else:
-        from benchmarks import suites  # it imports torch, which the rest can do without
+        from benchmarks.suites import runner  # it imports torch, which the rest can do without
 
-        found, failures = suites.run(options)
+        found, failures = runner.run(options)
     _print(found, peers)
     if options.plots:
-        from benchmarks import plots
+        from benchmarks.reporting import plots
 
         plots.draw(results.load(options.results), peers, options.images)
     if failures:

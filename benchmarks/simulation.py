@@ -9,7 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 from tqdm import tqdm
 
-from baton_sim.trial import TrialFailed, run_trial
+from baton_sim.trials.trial import TrialFailed, run_trial
 
 SEEDS_AT_ONCE = 100
 MAX_FAILURES_SHOWN = 20

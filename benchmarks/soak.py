@@ -8,9 +8,10 @@ from statistics import median
 
 import psutil
 
-from baton.core.errors import BatonError
-from benchmarks import flooding, servers
-from benchmarks.overload import OWN_KEY, small_pair
+from baton.utils.errors import BatonError
+from benchmarks.harness import servers
+from benchmarks.loadgen import flooding
+from benchmarks.suites.overload import OWN_KEY, small_pair
 
 SAMPLES = 30
 _AT_ONCE = 32

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from benchmarks.redis_server import LocalRedis
+from benchmarks.harness.redis_server import LocalRedis
 from tests.api.scripted import ScriptedBackend, app_of, model_of, serving
 from tests.support import SMOLLM
 from tests.support.checkpoints import tiny_checkpoint

@@ -10,13 +10,13 @@ from pathlib import Path
 
 import msgspec
 
-from baton.core.errors import BatonError
-from baton.core.limits import cpu_limit
+from baton.utils.cgroups import cpu_limit
+from baton.utils.errors import BatonError
 from benchmarks.chaos import report, verdict
 from benchmarks.chaos.record import Run
 from benchmarks.chaos.run import judge_differences, measure
-from benchmarks.report import processor
-from benchmarks.results import progress
+from benchmarks.reporting.report import processor
+from benchmarks.reporting.results import progress
 from benchmarks.run import count, rate
 
 MAX_PROBLEMS_SHOWN = 30

@@ -8,12 +8,12 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from baton.core.spec import Role
+from baton.config.spec import Role
 from benchmarks.chaos import impact
 from benchmarks.chaos.pool import Pool, Server, until
-from benchmarks.chaos.record import SURVIVED, Action, Hit, Part, Run
+from benchmarks.chaos.record import SURVIVED, Action, FaultRecord, Part, Run
 from benchmarks.chaos.traffic import REQUEST_SECONDS
-from benchmarks.results import progress
+from benchmarks.reporting.results import progress
 
 ROUNDS = 4  # each ends in a quiet moment
 OVERLAP_SHARE = 0.15
@@ -89,7 +89,7 @@ async def deal(faults: list[Fault], seconds: float, pool: Pool, run: Run) -> Non
             await asyncio.sleep(began + fault.due * seconds - time.monotonic())
             victim = await _opportunity(fault, pool, run)
             alone = not pool.workers[fault.role][1 - fault.slot].healthy
-            run.hits.append(Hit(time.monotonic(), fault.action, fault.part, victim.life, fault.seconds, alone))
+            run.hits.append(FaultRecord(time.monotonic(), fault.action, fault.part, victim.life, fault.seconds, alone))
             if alone and fault.overlaps and run.lives[run.hits[-2].life].role == fault.role:
                 run.hits[-2].alone = True
             words = f"Fault {len(run.hits)}: {fault.action}, {fault.part} of {run.lives[victim.life].name}"

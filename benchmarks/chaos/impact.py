@@ -3,7 +3,7 @@
 from itertools import pairwise
 from typing import NamedTuple
 
-from benchmarks.chaos.record import Admission, Hit, Run, Stream
+from benchmarks.chaos.record import Admission, FaultRecord, Run, Stream
 
 REACTION_SECONDS = 0.5  # for which tokens that were on their way may still arrive
 
@@ -37,11 +37,11 @@ def held(run: Run, life: int, at: float) -> list[Stream]:
     return found
 
 
-def fell_in_transfer(run: Run, hit: Hit) -> bool:
+def fell_in_transfer(run: Run, hit: FaultRecord) -> bool:
     return any(_in_transfer(_latest_attempt(stream, hit.at), hit.at) for stream in held(run, hit.life, hit.at))
 
 
-def pauses(run: Run, hit: Hit) -> list[Pause]:
+def pauses(run: Run, hit: FaultRecord) -> list[Pause]:
     """Of each stream that had begun on the stricken decode worker: its longest gap around the fault."""
     if run.lives[hit.life].role != "decode":
         return []
@@ -60,7 +60,7 @@ def pauses(run: Run, hit: Hit) -> list[Pause]:
     return found
 
 
-def found_in_cache(hit: Hit, pause: Pause) -> int:
+def found_in_cache(hit: FaultRecord, pause: Pause) -> int:
     """How many of the lost tokens the next attempt did not have to compute."""
     later = [each for each in pause.stream.admissions if each.at > hit.at]
     return max((each.cached_tokens for each in later if each.attempt == later[0].attempt), default=0)

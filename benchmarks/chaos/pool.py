@@ -16,11 +16,11 @@ from typing import Any, TextIO
 import msgspec
 import psutil
 
-from baton.core.errors import BatonError
-from baton.core.spec import ROLES, Role
-from baton_cli.lifeline import PIPE_VARIABLE
-from benchmarks.chaos.record import Admission, Life, Part, Run, Sample
-from benchmarks.load import Client, connect
+from baton.config.spec import ROLES, Role
+from baton.utils.errors import BatonError
+from baton_cli.local.parent_watch import PIPE_VARIABLE
+from benchmarks.chaos.record import Admission, Part, ProcessRecord, Run, Sample
+from benchmarks.loadgen.client import Client, connect
 
 # Small, so that they are soon touched throughout, and hold too few of the prompts to make reading them free.
 KV_TOKENS = {"prefill": 1536, "decode": 3072}
@@ -100,7 +100,7 @@ class Pool:
     async def keep(self, server: Server) -> None:
         """It ends only by raising, when a server cannot start or the router has died."""
         while True:
-            life = Life(f"{server.name}#{len(self._run.lives)}", server.role or "router")
+            life = ProcessRecord(f"{server.name}#{len(self._run.lives)}", server.role or "router")
             server.life, server.doomed = len(self._run.lives), False
             self._run.lives.append(life)
             try:
@@ -112,7 +112,7 @@ class Pool:
             if not server.doomed:
                 life.crash = f"it ended by itself with status {status}"
 
-    async def _live(self, server: Server, life: Life) -> int:
+    async def _live(self, server: Server, life: ProcessRecord) -> int:
         theirs, ours = os.pipe()  # so that the servers end even if this process is killed
         with open(ours, "wb"), open(theirs, "rb"):
             front = await asyncio.create_subprocess_exec(
@@ -158,7 +158,7 @@ class Pool:
         variables = {f"BATON_{name.upper()}": str(value) for name, value in settings.items()}
         return {**os.environ, "UCX_NET_DEVICES": "lo", **variables}
 
-    async def _listen(self, server: Server, life: Life, output: asyncio.StreamReader) -> None:
+    async def _listen(self, server: Server, life: ProcessRecord, output: asyncio.StreamReader) -> None:
         async for data in output:
             line, now = data.decode(errors="replace").rstrip(), time.monotonic()
             self.note(life.name, line)
@@ -183,7 +183,7 @@ class Pool:
                     admission.handed_over = now
 
 
-def _sample(server: Server, life: Life) -> None:
+def _sample(server: Server, life: ProcessRecord) -> None:
     if server.ready_at is not None and not server.doomed:
         with contextlib.suppress(psutil.Error):
             resident = sum(process.memory_info().rss for process in server.processes)

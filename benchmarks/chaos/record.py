@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from baton.core.spec import Role
+from baton.config.spec import Role
 
 Action = Literal["kill", "short freeze", "long freeze", "freeze and kill", "terminate"]
 SURVIVED: tuple[Action, ...] = ("short freeze", "long freeze")  # the others end their worker
@@ -60,7 +60,7 @@ class Sample(Struct, array_like=True):
     descriptors: int
 
 
-class Life(Struct):
+class ProcessRecord(Struct):
     """One incarnation of a worker, with both of its processes, or the router."""
 
     name: str
@@ -69,7 +69,7 @@ class Life(Struct):
     crash: str | None = None  # how it went wrong, if it did so by itself
 
 
-class Hit(Struct):
+class FaultRecord(Struct):
     """A fault, as it was dealt."""
 
     at: float
@@ -81,7 +81,7 @@ class Hit(Struct):
     recompute_seconds: list[float] = []  # for each stream that this took from a decode worker by killing it
 
 
-class Quiet(Struct):
+class IdleSnapshot(Struct):
     """A moment with no traffic."""
 
     at: float
@@ -98,7 +98,7 @@ class Run(Struct):
     seconds: float = 0.0  # under load
     cases: list[Case] = []
     streams: list[Stream] = []
-    lives: list[Life] = []
-    hits: list[Hit] = []
-    quiets: list[Quiet] = []
+    lives: list[ProcessRecord] = []
+    hits: list[FaultRecord] = []
+    quiets: list[IdleSnapshot] = []
     resumptions: dict[str, int] = {}  # baton_resumptions_total, by cause

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from statistics import median
 
 from benchmarks.chaos import impact, verdict
-from benchmarks.chaos.record import Hit, Run
+from benchmarks.chaos.record import FaultRecord, Run
 from benchmarks.chaos.verdict import MB
 
 MAX_EXTRA_PAUSE_SECONDS = 1.0
@@ -98,7 +98,7 @@ def _memory(run: Run) -> Iterator[str]:
     yield f"  {len(run.lives) - len(judged)} of the {len(run.lives)} lives were too short to judge."
 
 
-def _seconds(run: Run, hits: Sequence[Hit]) -> list[float]:
+def _seconds(run: Run, hits: Sequence[FaultRecord]) -> list[float]:
     return [pause.seconds for hit in hits for pause in impact.pauses(run, hit)]
 
 

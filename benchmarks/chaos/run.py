@@ -8,11 +8,11 @@ from typing import TextIO
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from baton.core.errors import BatonError
+from baton.utils.errors import BatonError
 from benchmarks.chaos import faults, impact, traffic, verdict
 from benchmarks.chaos.pool import STREAM_NAME, Pool, running, until
-from benchmarks.chaos.record import Hit, Quiet, Run, Stream
-from benchmarks.results import progress
+from benchmarks.chaos.record import FaultRecord, IdleSnapshot, Run, Stream
+from benchmarks.reporting.results import progress
 
 RANDOM_TOKEN_IDS = range(3, 256)  # ordinary tokens even in a vocabulary of bytes
 
@@ -40,15 +40,15 @@ async def measure(run: Run, seconds: float, fault_count: int, log: TextIO) -> No
 
 def judge_differences(run: Run) -> None:
     if differing := verdict.differing(run):
-        from benchmarks.chaos.ties import Judge  # it imports torch, which the rest can do without
+        from benchmarks.chaos.ties import TieChecker  # it imports torch, which the rest can do without
 
         progress(f"Looking for near ties in {len(differing)} answers")
-        judge = Judge(run.model)
+        judge = TieChecker(run.model)
         for stream in differing:
             stream.near_tie = judge.excuses(run.cases[stream.case], stream.answer)
 
 
-async def _quiet_moment(pool: Pool, run: Run) -> Quiet:
+async def _quiet_moment(pool: Pool, run: Run) -> IdleSnapshot:
     began = time.monotonic()
     deadline, awaited = began + verdict.CLEAN_SECONDS, False
     while dirt := verdict.dirt(await pool.statuses()):
@@ -59,7 +59,7 @@ async def _quiet_moment(pool: Pool, run: Run) -> Quiet:
             awaited = True
         await asyncio.sleep(0.1)
     words = [f"{worker} has {kind} {count}" for (worker, kind), count in dirt.items()]
-    return Quiet(began, time.monotonic() - began, words, awaited)
+    return IdleSnapshot(began, time.monotonic() - began, words, awaited)
 
 
 async def _resumptions(pool: Pool) -> dict[str, int]:
@@ -70,7 +70,7 @@ async def _resumptions(pool: Pool) -> dict[str, int]:
 
 async def _time_recomputing(pool: Pool, run: Run, rng: random.Random) -> None:
     """For each kill, send together one uncached prompt as long as each lost stream, while the other clients go on."""
-    by_count: dict[int, list[tuple[Hit, list[impact.Pause]]]] = defaultdict(list)
+    by_count: dict[int, list[tuple[FaultRecord, list[impact.Pause]]]] = defaultdict(list)
     for hit in run.hits:
         if hit.action == "kill" and (pauses := impact.pauses(run, hit)):
             by_count[len(pauses)].append((hit, pauses))

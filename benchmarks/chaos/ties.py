@@ -8,22 +8,22 @@ import math
 import torch
 from torch import Tensor
 
-from baton.api.choice import Choice as Reader
 from baton.api.model import ServedModel
 from baton.api.openai.requests import CompletionRequest
-from baton.api.text import Detokenizer
-from baton.core.card import ModelCard
-from baton.core.job import Job, Tokens
-from baton.core.layout import KVLayout
-from baton.engine import sampler
-from baton.engine.batch import make_batch
-from baton.engine.kernels.choose import choose_kernels
-from baton.engine.model.config import parse_config
-from baton.engine.model.decoder import load_decoder
-from baton.engine.plan import Draw, Segment
-from baton.engine.runner import allocate_pool, attention_shape
-from baton.store.checkpoint import read_checkpoint
-from baton.store.source import fetch_model
+from baton.api.output.choice import ChoiceProcessor as Reader
+from baton.api.output.detokenizer import Detokenizer
+from baton.engine.executor.batch import make_batch
+from baton.engine.executor.model_runner import allocate_pool, attention_shape
+from baton.engine.plan import SamplingMetadata, Segment
+from baton.engine.sampling import sampler
+from baton.kernels.selector import choose_kernels
+from baton.models.config import parse_config
+from baton.models.llama import load_decoder
+from baton.protocol.job import Job, Tokens
+from baton.protocol.kv_cache_spec import KVCacheSpec
+from baton.protocol.model_card import ModelCard
+from baton.store.weights.checkpoint import read_checkpoint
+from baton.store.weights.source import fetch_model
 from benchmarks.chaos.record import Answer, Body, Case, Choice
 
 TIE = 1e-4
@@ -31,7 +31,7 @@ _CONTEXT_TOKENS = 1024
 _PAGE_SIZE = 16
 
 
-def sampling_scores(logits: Tensor, draw: Draw) -> Tensor:
+def sampling_scores(logits: Tensor, draw: SamplingMetadata) -> Tensor:
     """From [1, vocabulary]: the scores, of which the sampler takes the best."""
     sampler.apply_penalties(logits, [draw])
     if not draw.sampling.temperature:
@@ -42,12 +42,12 @@ def sampling_scores(logits: Tensor, draw: Draw) -> Tensor:
     return scores + sampler.gumbel(key, torch.arange(len(scores), dtype=torch.int32))
 
 
-class Judge:
+class TieChecker:
     def __init__(self, model: str, tie: float = TIE) -> None:
         checkpoint = read_checkpoint(fetch_model(model))
         config = parse_config(checkpoint.config)
         self._tie = tie
-        self._layout = KVLayout(
+        self._layout = KVCacheSpec(
             layers=config.layers,
             kv_heads=config.kv_heads,
             head_size=config.head_size,
@@ -101,4 +101,4 @@ class Judge:
         embeddings = self._decoder.embed(torch.tensor(tokens, device=self._pool.device))
         last = torch.tensor([len(tokens) - 1], device=self._pool.device)
         logits = self._decoder.head(self._decoder.states(embeddings, attention, self._pool, last)).float().cpu()
-        return sampling_scores(logits, Draw(job.sampling, index, len(answer), job.prompt, answer))
+        return sampling_scores(logits, SamplingMetadata(job.sampling, index, len(answer), job.prompt, answer))

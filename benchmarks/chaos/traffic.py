@@ -11,10 +11,10 @@ from typing import Any
 import aiohttp
 import msgspec
 
-from baton.core.errors import BatonError
-from benchmarks import servers
+from baton.utils.errors import BatonError
 from benchmarks.chaos.record import Answer, Body, Case, Choice, Stream
-from benchmarks.load import Client
+from benchmarks.harness import servers
+from benchmarks.loadgen.client import Client
 
 TEXTS = Path(__file__).parents[2] / "docs"
 CASES = 42

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 from statistics import median
 from typing import Any, NamedTuple
 
-from baton.transfer.guest import SETTLE_AFTER_GAP_SECONDS
-from benchmarks.chaos.record import SURVIVED, Answer, Life, Run, Sample, Stream
+from baton.transfer.receiver import SETTLE_AFTER_GAP_SECONDS
+from benchmarks.chaos.record import SURVIVED, Answer, ProcessRecord, Run, Sample, Stream
 
 MB = 1e6
 CLEAN_SECONDS = 5
@@ -67,7 +67,7 @@ def quarantine_ends(run: Run) -> float:
     return max((death + SETTLE_AFTER_GAP_SECONDS for death in after_silence), default=0)
 
 
-def growth(life: Life) -> Growth | None:
+def growth(life: ProcessRecord) -> Growth | None:
     """From the median of the first third of its samples after the warm-up, to that of the last third."""
     samples = [sample for sample in life.samples if sample.age >= WARM_UP_SECONDS]
     if len(samples) < 3 or samples[-1].age < WARM_UP_SECONDS + JUDGED_SECONDS:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 
-from baton.core.keys import ADMIN_VARIABLE
+from baton.config.keys import ADMIN_VARIABLE
 
 log = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from collections.abc import Generator, Iterator
 from http.client import HTTPException, HTTPResponse
 from typing import Any
 
-from baton.core.errors import BatonError
-from baton.core.keys import KEYS_VARIABLE, client_headers
+from baton.config.keys import KEYS_VARIABLE, client_headers
+from baton.utils.errors import BatonError
 
 SILENCE_SECONDS = 120  # a Baton server writes at least every ten seconds
 MAX_REPLY_BYTES = 1 << 20  # of a model list, an error or one event

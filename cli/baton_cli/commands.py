@@ -11,14 +11,14 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
-from baton.core.errors import BatonError
-from baton.core.keys import ADMIN_VARIABLE, KEYS_VARIABLE
-from baton.core.logs import configure_logging
-from baton.core.settings import ApiSettings, RouterSettings, ServerSettings, WorkerSettings
-from baton.core.spec import Role
-from baton_cli import lifeline
+from baton.config.keys import ADMIN_VARIABLE, KEYS_VARIABLE
+from baton.config.settings import ApiSettings, RouterSettings, ServerSettings, WorkerSettings
+from baton.config.spec import Role
+from baton.telemetry.logs import configure_logging
+from baton.utils.errors import BatonError
 from baton_cli.admin_key import default_admin_key_file
-from baton_cli.variables import refuse_misspelt_settings
+from baton_cli.env_check import refuse_misspelt_settings
+from baton_cli.local import parent_watch
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -61,7 +61,7 @@ def up(
     port: Port = None,
 ) -> None:
     """Run a pool as processes on this machine. With no argument, it serves a small model."""
-    from baton_cli.up import run_pool
+    from baton_cli.local.up import run_pool
 
     _require_engine()
     run_pool(model, file, _prepare(ApiSettings, host=host, port=port))
@@ -99,9 +99,9 @@ def plan(
     out: Annotated[Path, typer.Option(help="The folder for the manifest, the plot and the profile.")] = Path("plan"),
 ) -> None:
     """Find the cheapest pool, split or colocated, that meets two latency targets on a workload."""
-    from baton_cli.planning.command import Asked, run_plan
+    from baton_cli.plan import PlanOptions, run_plan
 
-    asked = Asked(file, trace, rate, prompt_tokens, answer_tokens, first_token_ms, inter_token_ms, profile, out)
+    asked = PlanOptions(file, trace, rate, prompt_tokens, answer_tokens, first_token_ms, inter_token_ms, profile, out)
     run_plan(asked, _require_engine)
 
 
@@ -139,7 +139,7 @@ def router(prefill: Addresses = None, decode: Addresses = None, host: Host = Non
     from baton_router.server import run_router
 
     settings = _prepare(RouterSettings, prefill=prefill or None, decode=decode or None, host=host, port=port)
-    run_router(settings, lifeline.listener(settings))
+    run_router(settings, parent_watch.listener(settings))
 
 
 @app.command(rich_help_panel=_IN_PODS)
@@ -162,14 +162,14 @@ def operator(
 @app.command(hidden=True)
 def redis() -> None:
     """The Redis of `baton up`."""
-    from baton_cli.local_redis import run_redis
+    from baton_cli.local.redis_server import run_redis
 
     run_redis()
 
 
 def _prepare(kind: type[Settings], **flags: Any) -> Settings:
     """What every server does first."""
-    lifeline.exit_with_supervisor()
+    parent_watch.exit_with_supervisor()
     refuse_misspelt_settings(os.environ)
     settings = kind.load(**flags)
     for secret in (KEYS_VARIABLE, ADMIN_VARIABLE, "BATON_POOL_TOKEN"):  # a child that needs one is handed it
@@ -185,7 +185,7 @@ def _prepare(kind: type[Settings], **flags: Any) -> Settings:
 
 
 def _run_member(role: Role, protocol: int | None, **flags: Any) -> None:
-    from baton.core.wire import WORKER_PROTOCOL
+    from baton.protocol.wire import WORKER_PROTOCOL
 
     if protocol not in (None, WORKER_PROTOCOL):
         raise BatonError(f"--worker-protocol is {protocol}, but this release speaks {WORKER_PROTOCOL}")
@@ -195,11 +195,11 @@ def _run_member(role: Role, protocol: int | None, **flags: Any) -> None:
 
 
 def _run_worker(role: Role, settings: WorkerSettings) -> None:
-    from baton.store.source import download
-    from baton.worker.server import run_worker
+    from baton.store.weights.source import download
+    from baton.worker.frontend.server import run_worker
 
     _require_engine()
-    listener = lifeline.listener(settings)
+    listener = parent_watch.listener(settings)
     if sys.stderr.isatty():
         download(settings.model, settings.model_revision)
     run_worker(role, f"baton_{role}", settings, listener)

@@ -11,8 +11,8 @@ def main() -> None:
     if os.getpid() == 1:
         signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
 
-    from baton.core.errors import BatonError
-    from baton.core.logs import flush_logs
+    from baton.telemetry.logs import flush_logs
+    from baton.utils.errors import BatonError
     from baton_cli.commands import app
 
     try:

@@ -4,11 +4,11 @@ import sys
 
 from tqdm import tqdm
 
-from baton.core.errors import BatonError
-from baton.core.spec import is_in_redis
-from baton.store.checkpoint import read_checkpoint
-from baton.store.push import Push
-from baton.store.source import fetch_model
+from baton.config.spec import is_in_redis
+from baton.store.weights.checkpoint import read_checkpoint
+from baton.store.weights.push import Push
+from baton.store.weights.source import fetch_model
+from baton.utils.errors import BatonError
 
 
 def push_model(source: str, revision: str, url: str) -> None:

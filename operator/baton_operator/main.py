@@ -9,15 +9,15 @@ import signal
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, Gauge, generate_latest
 
-from baton.core.sockets import listen
-from baton.core.spec import GROUP, KIND, PLURAL
-from baton_operator.cluster import ApiError, Cluster
-from baton_operator.objects import Key, Version
-from baton_operator.passes import Passes
-from baton_operator.polling import Poller
-from baton_operator.reconcile import Reconciler
+from baton.config.spec import GROUP, KIND, PLURAL
+from baton.utils.sockets import listen
+from baton_operator.autoscaler.poller import Poller
+from baton_operator.controller.kube_client import ApiError, KubeClient
+from baton_operator.controller.reconcile import Reconciler
+from baton_operator.controller.watch import start_watching
+from baton_operator.controller.work_queue import WorkQueue
+from baton_operator.resources.objects import ObjectVersion, PoolKey
 from baton_operator.settings import OperatorSettings
-from baton_operator.watching import start_watching
 
 log = logging.getLogger(__name__)
 
@@ -35,10 +35,10 @@ def run(settings: OperatorSettings) -> None:
 class _Operator:
     def __init__(self, settings: OperatorSettings) -> None:
         self._settings = settings
-        self._cluster = Cluster()
+        self._cluster = KubeClient()
         self._poller = Poller(settings.scale_down_seconds)
         self._reconciler = Reconciler(self._cluster, settings, self._poller)
-        self._passes = Passes(self._reconciler.reconcile, self._reconciler.has_seen)
+        self._passes = WorkQueue(self._reconciler.reconcile, self._reconciler.has_seen)
         self._trouble: str | None = "Starting"  # why /ready fails
 
     async def serve(self) -> None:
@@ -72,9 +72,9 @@ class _Operator:
                 self._passes.ask(key)
             await asyncio.sleep(self._settings.resync_seconds / (len(due) + 1))
 
-    async def _list_pools(self) -> dict[Key, Version] | None:
+    async def _list_pools(self) -> dict[PoolKey, ObjectVersion] | None:
         """A namespace that cannot be listed, as when it has been deleted, holds up no other."""
-        pools: dict[Key, Version] = {}
+        pools: dict[PoolKey, ObjectVersion] = {}
         namespaces, troubles = self._settings.namespace or [""], []
         for namespace in namespaces:
             try:
@@ -85,11 +85,13 @@ class _Operator:
         self._trouble = troubles[0] if len(troubles) == len(namespaces) else None
         return None if self._trouble else pools
 
-    def _pools_in(self, namespace: str) -> dict[Key, Version]:
+    def _pools_in(self, namespace: str) -> dict[PoolKey, ObjectVersion]:
         if not self._cluster.serves_pools():
             raise ApiError(404, f"the CRD {PLURAL}.{GROUP} is not installed")
         pools = self._cluster.find(KIND, namespace)
-        return {Key(pool["metadata"]["namespace"], pool["metadata"]["name"]): Version.of(pool) for pool in pools}
+        return {
+            PoolKey(pool["metadata"]["namespace"], pool["metadata"]["name"]): ObjectVersion.of(pool) for pool in pools
+        }
 
     async def _listen(self) -> web.AppRunner:
         async def health(_: web.Request) -> web.Response:

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from baton.core.settings import CommaSeparated, ServerSettings
+from baton.config.settings import CommaSeparated, ServerSettings
 
 PullPolicy = Literal["Always", "IfNotPresent", "Never"]
 _Namespace = Annotated[str, Field(pattern=r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?$")]

@@ -12,33 +12,32 @@ import uvloop
 from fastapi import Request, Response
 from prometheus_client import CollectorRegistry
 
-from baton.api.access import Access, PoolToken
-from baton.api.admin.administrator import Administrator
+from baton.api.admin.coordinator import AdminCoordinator
 from baton.api.app import create_app
-from baton.api.journal import Journal
-from baton.api.lifecycle import serve_until_stopped, wait_until
-from baton.api.meter import Meter
-from baton.api.streaming import json_response
-from baton.api.tracing import Tracer, tracing
-from baton.core.errors import BatonError, RequestError
-from baton.core.pool_state import STATE_PATH
-from baton.core.report import REPORT_PATH, RouterReport
-from baton.core.settings import ROUTER_PROBE_PATH, RouterSettings
-from baton.core.sockets import url_of
-from baton.core.wire import SILENT_SECONDS
-from baton_router.crew import PoolCrew, apply_newer_states
-from baton_router.demand import demand_of
-from baton_router.discovery import Source
-from baton_router.dispatcher import Dispatcher
-from baton_router.door import Door
-from baton_router.fleet import Fleet
-from baton_router.listing import describe, linked_workers
-from baton_router.metrics import RouterMetrics
-from baton_router.page import add_page, is_page_file
-from baton_router.placement import Policy
-from baton_router.relay import Relay
-from baton_router.state_store import open_store
-from baton_router.status import RecentRequests, status_routes
+from baton.api.http.auth import Authenticator, PoolToken
+from baton.api.http.server import serve_until_stopped, wait_until
+from baton.api.http.streaming import json_response
+from baton.config.settings import ROUTER_PROBE_PATH, RouterSettings
+from baton.protocol.pool_state import STATE_PATH
+from baton.protocol.router_report import REPORT_PATH, RouterReport
+from baton.protocol.wire import SILENT_SECONDS
+from baton.telemetry.access_log import AccessLog
+from baton.telemetry.request_metrics import RequestMetrics
+from baton.telemetry.tracing import Tracer, tracing
+from baton.utils.errors import BatonError, RequestError
+from baton.utils.sockets import url_of
+from baton_router.admin.state_store import open_store
+from baton_router.admin.state_sync import AdminStateSync, apply_newer_states
+from baton_router.backend import RouterBackend
+from baton_router.dispatch.dispatcher import Dispatcher
+from baton_router.drain import DrainGate
+from baton_router.policy.disaggregation import RoutingPolicy
+from baton_router.status.metrics import RouterMetrics
+from baton_router.status.page import add_page, is_page_file
+from baton_router.status.recent_requests import RecentRequests, status_routes
+from baton_router.status.reports import demand_of, describe, linked_workers
+from baton_router.workers.discovery import WorkerSource
+from baton_router.workers.manager import WorkerManager
 
 log = logging.getLogger(__name__)
 
@@ -46,14 +45,14 @@ log = logging.getLogger(__name__)
 def run_router(settings: RouterSettings, listener: socket.socket) -> None:
     if not settings.decode:
         raise BatonError("Bad setting: decode (BATON_DECODE): a router needs the address of a decode worker")
-    sources = [Source.parse("prefill", address) for address in settings.prefill]
-    sources += [Source.parse("decode", address) for address in settings.decode]
+    sources = [WorkerSource.parse("prefill", address) for address in settings.prefill]
+    sources += [WorkerSource.parse("decode", address) for address in settings.decode]
     with tracing("baton-router") as tracer:
         uvloop.run(_serve(settings, sources, listener, tracer))
 
 
 async def _serve(
-    settings: RouterSettings, sources: list[Source], listener: socket.socket, tracer: Tracer | None
+    settings: RouterSettings, sources: list[WorkerSource], listener: socket.socket, tracer: Tracer | None
 ) -> None:
     async with aiohttp.ClientSession(
         # The library's defaults would cap links at 100, and at five minutes each.
@@ -64,26 +63,26 @@ async def _serve(
     ) as http:
         registry = CollectorRegistry()
         dispatcher = Dispatcher(_policy(settings), settings.queue_timeout_seconds, partial(secrets.randbits, 63))
-        fleet = Fleet(sources, http, dispatcher)
+        fleet = WorkerManager(sources, http, dispatcher)
         registry.register(RouterMetrics(dispatcher, fleet))
-        access = Access(settings, is_open=_needs_no_api_key)
+        access = Authenticator(settings, is_open=_needs_no_api_key)
         access.announce()
         recent = RecentRequests(settings.timelines)
-        meter = Meter(dispatcher.gaps, tracer, recent)
-        relay = Relay(dispatcher, fleet, Journal(registry), recent, settings)
+        meter = RequestMetrics(dispatcher.gaps, tracer, recent)
+        relay = RouterBackend(dispatcher, fleet, AccessLog(registry), recent, settings)
         store = open_store(settings, partial(apply_newer_states, dispatcher))
-        administrator = Administrator(crew := PoolCrew(fleet, dispatcher, store, settings.upgrading))
+        administrator = AdminCoordinator(crew := AdminStateSync(fleet, dispatcher, store, settings.upgrading))
         app = create_app(relay, registry, settings, access, administrator, meter)
         app.include_router(status_routes(recent))
         app.include_router(store.routes)
 
         queue = None
         if settings.redis_url or settings.shared_queue:
-            from baton_router.sharing import share
+            from baton_router.redis_setup import share
 
             queue = share(settings, app, registry, dispatcher, relay)
 
-        door, name = Door(), secrets.token_hex(8)
+        door, name = DrainGate(), secrets.token_hex(8)
         app.add_middleware(door.before)
         add_page(app)
 
@@ -126,7 +125,7 @@ async def _serve(
             access.follow_files(),
             follow_workers(),
             relay.keep_time(),
-            meter.keep_counting(),
+            meter.flush_itl_forever(),
             crew.keep_in_step(administrator.busy),
             *([queue.run()] if queue else []),
         ]
@@ -138,7 +137,7 @@ def _needs_no_api_key(path: str) -> bool:
     return is_page_file(path) or path in (REPORT_PATH, STATE_PATH, ROUTER_PROBE_PATH)
 
 
-def _policy(settings: RouterSettings) -> Policy:
+def _policy(settings: RouterSettings) -> RoutingPolicy:
     first, inter = (ms and ms / 1000 for ms in (settings.first_token_ms, settings.inter_token_ms))
     always = settings.disaggregate == "always" and bool(settings.prefill)
-    return Policy(always, first, inter, settings.wait_for_workers, settings.shared_queue)
+    return RoutingPolicy(always, first, inter, settings.wait_for_workers, settings.shared_queue)

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
-from baton.core.clock import PAUSE_SECONDS
+from baton.utils.clock import PAUSE_SECONDS
 
 Action = Callable[..., object]
 _Event = tuple[float, int, "Thread", Action, tuple[Any, ...]]
@@ -49,7 +49,7 @@ class Thread:
         self._frozen_at = self._paused = 0.0
 
     def active_time(self) -> float:
-        """As `baton.core.clock` gives it."""
+        """As `baton.utils.clock` gives it."""
         return self.clock.now - self._paused
 
     def at(self, when: float, action: Action, *arguments: Any) -> None:

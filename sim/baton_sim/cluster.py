@@ -4,13 +4,13 @@ import itertools
 import random
 from collections.abc import Callable
 
-from baton.core.spec import Role
-from baton_router.placement import Policy
+from baton.config.spec import Role
+from baton_router.policy.disaggregation import RoutingPolicy
 from baton_sim.clock import Clock
 from baton_sim.network import LATENCY_SECONDS, Network
-from baton_sim.process import Process, Shape, World
 from baton_sim.router import Router
-from baton_sim.worker import Worker
+from baton_sim.workers.process import Process, WorkerConfig, World
+from baton_sim.workers.worker import Worker
 
 RESTART_SECONDS = 0.05, 3.0
 
@@ -18,8 +18,8 @@ RESTART_SECONDS = 0.05, 3.0
 class Cluster:
     def __init__(
         self,
-        shapes: dict[Role, list[Shape]],
-        policy: Policy,
+        shapes: dict[Role, list[WorkerConfig]],
+        policy: RoutingPolicy,
         queue_timeout: float | None,
         rng: random.Random,
         trace: Callable[[str], None] | None = None,
@@ -36,7 +36,7 @@ class Cluster:
                 self._start(f"{role}{number}", role, shape)
         self.router = Router(self.network, list(self.workers), policy, queue_timeout)
 
-    def _start(self, machine: str, role: Role, shape: Shape) -> None:
+    def _start(self, machine: str, role: Role, shape: WorkerConfig) -> None:
         def restart(power_lost: bool) -> None:
             self.network.kernel.after(self.network.rng.uniform(*RESTART_SECONDS), self._start, machine, role, shape)
 

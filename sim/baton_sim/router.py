@@ -2,14 +2,14 @@
 
 from msgspec import msgpack
 
-from baton.core.job import Event
-from baton.core.wire import SILENT_SECONDS, Close, Dispatch, Drained, EndChoice, WorkerStatus
-from baton_router.dispatcher import TICK_SECONDS, Dispatcher
-from baton_router.placement import Policy
-from baton_router.request import Member
+from baton.protocol.job import Event
+from baton.protocol.wire import SILENT_SECONDS, CloseCall, Dispatch, Drained, EndChoice, WorkerStatus
+from baton_router.dispatch.dispatcher import TICK_SECONDS, Dispatcher
+from baton_router.dispatch.request import WorkerState
+from baton_router.policy.disaggregation import RoutingPolicy
 from baton_sim.clock import Thread
 from baton_sim.network import Network, Socket
-from baton_sim.process import LINK_PORT
+from baton_sim.workers.process import LINK_PORT
 
 MACHINE = "router"
 
@@ -17,7 +17,9 @@ _dispatches = msgpack.Decoder(Dispatch)
 
 
 class Router:
-    def __init__(self, network: Network, machines: list[str], policy: Policy, queue_timeout: float | None) -> None:
+    def __init__(
+        self, network: Network, machines: list[str], policy: RoutingPolicy, queue_timeout: float | None
+    ) -> None:
         self.dispatcher = Dispatcher(policy, queue_timeout, lambda: network.rng.getrandbits(63))
         self.thread = Thread(network.clock, MACHINE)
         self.network = network
@@ -38,7 +40,7 @@ class _Link:
         self._clock = router.network.clock
         self._machine = machine
         self._socket: Socket | None = None
-        self._member: Member | None = None
+        self._member: WorkerState | None = None
         self._heard = 0.0
 
     def keep_up(self, now: float) -> None:
@@ -53,7 +55,7 @@ class _Link:
         assert self._socket
         self._socket.send((call, _dispatches.decode(msgpack.encode(dispatch))))
 
-    def send(self, command: Close | EndChoice | Drained) -> None:
+    def send(self, command: CloseCall | EndChoice | Drained) -> None:
         if self._socket:
             self._socket.send(command)
 
@@ -61,7 +63,7 @@ class _Link:
         dispatcher = self._router.dispatcher
         now = self._heard = self._clock.now
         if isinstance(news, WorkerStatus):
-            self._member = self._member or Member(self, self._machine, news)
+            self._member = self._member or WorkerState(self, self._machine, news)
             dispatcher.report(self._member, news, now)
         elif member := self._member:
             member.heard = now

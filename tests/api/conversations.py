@@ -5,8 +5,8 @@ import json
 from dataclasses import dataclass, field
 
 from baton.api.anthropic.requests import MessagesRequest
+from baton.api.openai.tokenize import TokenizeRequest
 from baton.api.responses.requests import ResponseRequest
-from baton.api.tokenizer_routes import TokenizeRequest
 
 
 @dataclass

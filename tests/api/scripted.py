@@ -6,15 +6,15 @@ import functools
 
 from prometheus_client import CollectorRegistry
 
-from baton.api.access import Access
 from baton.api.app import create_app
+from baton.api.http.auth import Authenticator
+from baton.api.http.server import serve
 from baton.api.model import ServedModel
 from baton.api.openai.requests import ChatRequest
-from baton.api.server import serve
-from baton.core.card import ModelCard
-from baton.core.job import Admitted, Output, PromptScores, Score, Tokens
-from baton.core.settings import ApiSettings
-from baton.core.sockets import listen
+from baton.config.settings import ApiSettings
+from baton.protocol.job import Admitted, LogprobEntry, Output, PromptLogprobs, Tokens
+from baton.protocol.model_card import ModelCard
+from baton.utils.sockets import listen
 
 NAME = "smollm"
 END = 2
@@ -48,7 +48,7 @@ def chat_prompt(model, messages):
 
 def score_of(token, alternatives):
     """A function of the token, so that a score which lands on another token shows. Tokens from 1000 on are likelier."""
-    return Score(-1 - token / 2**16, [(1000 + rank, -(rank + 1) / 32) for rank in range(alternatives)])
+    return LogprobEntry(-1 - token / 2**16, [(1000 + rank, -(rank + 1) / 32) for rank in range(alternatives)])
 
 
 class ScriptedBackend:
@@ -71,7 +71,7 @@ class ScriptedBackend:
         def script(job):
             yield Admitted(cached_tokens=0)
             if job.scored_from:
-                event = PromptScores([score_of(token, job.logprobs) for token in job.prompt[job.scored_from :]])
+                event = PromptLogprobs([score_of(token, job.logprobs) for token in job.prompt[job.scored_from :]])
                 job.record(event)
                 yield event
             if not job.max_tokens:
@@ -113,7 +113,7 @@ class ScriptedBackend:
 
 def app_of(backend, token=None, registry=None, meter=None, **settings):
     settings = ApiSettings(**settings)
-    return create_app(backend, registry or CollectorRegistry(), settings, Access(settings, token), meter=meter)
+    return create_app(backend, registry or CollectorRegistry(), settings, Authenticator(settings, token), meter=meter)
 
 
 @contextlib.asynccontextmanager

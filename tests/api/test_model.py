@@ -7,13 +7,13 @@ import random
 import pytest
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, processors
 
-from baton.api.answer import Answer, Task
-from baton.api.echo import prompt_positions
+from baton.api.input.sampling_options import SamplingOptions
 from baton.api.model import ServedModel
-from baton.api.options import Options
-from baton.api.text import Detokenizer, StopStrings
-from baton.core.errors import BatonError, RequestError
-from baton.core.job import Admitted, Score, Tokens
+from baton.api.output.choice import decode_prompt_logprobs
+from baton.api.output.detokenizer import Detokenizer, StopStringMatcher
+from baton.api.output.processor import OutputProcessor, PromptState
+from baton.protocol.job import Admitted, LogprobEntry, Tokens
+from baton.utils.errors import BatonError, RequestError
 from tests.api.scripted import ScriptedBackend, card_of, chat_prompt, model_of
 from tests.support.tokenizing import reference_tokenizer
 
@@ -87,7 +87,7 @@ def assert_same_ids(folder):
     for text in TEXTS:
         assert ours.encode_text(text) == theirs(text).input_ids
     assert chat_prompt(ours, MESSAGES) == theirs.apply_chat_template(MESSAGES, add_generation_prompt=True).input_ids
-    assert ours.job([5], Options(), "prompt").end_tokens == [theirs.eos_token_id]
+    assert ours.job([5], SamplingOptions(), "prompt").end_tokens == [theirs.eos_token_id]
 
 
 def test_real_tokenizer(smollm):
@@ -207,8 +207,8 @@ def test_template_may_refuse_but_not_mutate(tmp_path, byte_level, template, reas
 
 def test_checkpoint_that_does_not_sample_is_greedy(tmp_path, byte_level):
     model = ServedModel(card_of(save(tmp_path, byte_level, {"generation_config.json": {"do_sample": False}})))
-    assert model.job([5], Options(), "prompt").sampling.temperature == 0
-    assert model.job([5], Options(temperature=1), "prompt").sampling.temperature == 1
+    assert model.job([5], SamplingOptions(), "prompt").sampling.temperature == 0
+    assert model.job([5], SamplingOptions(temperature=1), "prompt").sampling.temperature == 1
 
 
 @pytest.mark.parametrize(
@@ -219,8 +219,10 @@ async def test_sentencepiece_keeps_the_first_space_only_after_text(tmp_path, sen
     model = ServedModel(card_of(save(tmp_path, sentencepiece)))
     backend = ScriptedBackend(model)
     tokens = model.encode_text("the 🦩🦩 the")
-    backend.follows(Admitted(0), Tokens(tokens, "length", scores=[Score(-1.0, [])] * len(tokens)))
-    answer = Answer("id", model, [Task(model.job(model.encode_text(prompt), Options(), "prompt"), [], continues)])
+    backend.follows(Admitted(0), Tokens(tokens, "length", scores=[LogprobEntry(-1.0, [])] * len(tokens)))
+    answer = OutputProcessor(
+        "id", model, [PromptState(model.job(model.encode_text(prompt), SamplingOptions(), "prompt"), [], continues)]
+    )
     (choice,) = await answer.whole(backend, arrived=0)
     assert choice.text == b"".join(each.chosen.piece for each in choice.positions).decode() == text
 
@@ -228,7 +230,7 @@ async def test_sentencepiece_keeps_the_first_space_only_after_text(tmp_path, sen
 @pytest.mark.parametrize("text", ["the the", "<s> the the"])
 def test_offsets_in_an_echo_skip_a_start_token_only_if_it_is_spelled_out(tmp_path, sentencepiece, text):
     model = ServedModel(card_of(save(tmp_path, sentencepiece)))
-    *_, last = prompt_positions(model.pieces, model.encode_text("the the"), text, [])
+    *_, last = decode_prompt_logprobs(model.pieces, model.encode_text("the the"), text, [])
     assert text[last.offset :] == " the"
 
 
@@ -246,6 +248,6 @@ def test_stop_strings_do_not_depend_on_how_the_text_is_divided():
         whole = "".join(pieces)
         prefixes = (whole[:end] for end in range(len(whole) + 1))
         cuts = (prefix.removesuffix(stop) for prefix in prefixes for stop in stops if prefix.endswith(stop))
-        matcher = StopStrings(stops)
+        matcher = StopStringMatcher(stops)
         passed = [matcher.push(piece) for piece in pieces if not matcher.matched]
         assert "".join(passed) + matcher.flush() == next(cuts, whole)

@@ -9,11 +9,11 @@ from baton.api.admin.routes import admin_endpoints
 from baton.api.anthropic.requests import MessagesRequest
 from baton.api.app import ENDPOINTS
 from baton.api.openai.requests import UNSUPPORTED, ChatRequest, CompletionRequest
+from baton.api.pooling.embeddings import EmbeddingRequest
+from baton.api.pooling.rerank import RerankRequest
 from baton.api.responses.requests import ResponseRequest
-from baton.api.retrieval.embeddings import EmbeddingRequest
-from baton.api.retrieval.rerank import RerankRequest
 from baton.api.sglang.requests import GenerateRequest
-from baton.api.sglang.sampling import SamplingParams
+from baton.api.sglang.sampling import SGLangSamplingParams
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -36,7 +36,7 @@ def test_every_field_is_listed():
         (ResponseRequest, "agents.md"),
         (MessagesRequest, "agents.md"),
         (GenerateRequest, "sglang.md"),
-        (SamplingParams, "sglang.md"),
+        (SGLangSamplingParams, "sglang.md"),
     ],
 )
 def test_every_field_of_the_other_dialects_is_listed(body, page):

@@ -7,7 +7,7 @@ from llguidance import LLMatcher, LLTokenizer
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 from baton.api.model import ServedModel
-from baton.core.card import ModelCard
+from baton.protocol.model_card import ModelCard
 from tests.api.scripted import END, NAME
 from tests.support.checkpoints import SPECIAL_TOKENS
 

@@ -9,11 +9,22 @@ import pytest
 
 from benchmarks.chaos import faults, impact, report, verdict
 from benchmarks.chaos.__main__ import DEFAULT_FAULTS
-from benchmarks.chaos.record import Admission, Answer, Case, Choice, Hit, Life, Quiet, Run, Sample, Stream
+from benchmarks.chaos.record import (
+    Admission,
+    Answer,
+    Case,
+    Choice,
+    FaultRecord,
+    IdleSnapshot,
+    ProcessRecord,
+    Run,
+    Sample,
+    Stream,
+)
 
 
 def life(role, bytes_a_second=0):
-    return Life(role, role, [Sample(age, 10**9 + age * bytes_a_second, 40) for age in range(600)])
+    return ProcessRecord(role, role, [Sample(age, 10**9 + age * bytes_a_second, 40) for age in range(600)])
 
 
 @pytest.fixture
@@ -23,8 +34,10 @@ def run():
     stream = Stream(0, 1.0, copy.deepcopy(answer), chunks=[2.0, 2.1, 5.1], ended=5.2, moved_bytes=1)
     stream.admissions, stream.resumptions = [Admission(1.1, 1, 2, 0), Admission(2.3, 2, 3, 16)], ["lost"]
     lives = [life("router"), life("prefill"), life("decode"), life("decode")]
-    hit = Hit(2.2, "kill", "worker", 2, 0, alone=False, recompute_seconds=[1.5])
-    return Run("m", "cpu", 1, 1, 1200, [Case({}, answer)], [stream], lives, [hit], [Quiet(6, 0, [])], {"lost": 1})
+    hit = FaultRecord(2.2, "kill", "worker", 2, 0, alone=False, recompute_seconds=[1.5])
+    return Run(
+        "m", "cpu", 1, 1, 1200, [Case({}, answer)], [stream], lives, [hit], [IdleSnapshot(6, 0, [])], {"lost": 1}
+    )
 
 
 HARMS = {

@@ -4,15 +4,22 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from baton.api.tokenizer import load_tokenizer
-from baton.core.errors import BatonError
-from baton.engine.kernels.plain import PlainKernels
-from baton.store.checkpoint import read_checkpoint
-from benchmarks import hardware, random_model, scale, scheduler, transfer
+from baton.api.input.tokenizer import load_tokenizer
+from baton.kernels.torch_backend import TorchKernels
+from baton.store.weights.checkpoint import read_checkpoint
+from baton.utils.errors import BatonError
+from benchmarks.harness import hardware, random_model
+from benchmarks.suites import scale, scheduler, transfer
 from tests.support import SMOLLM
 from tests.support.checkpoints import reference_logprobs
 from tests.support.pool import Server, tokens_in
-from tests.support.steps import generate, generate_with_logprobs, make_prompts, make_runner, one_thread  # noqa: F401
+from tests.support.steps import (
+    generate,
+    generate_with_logprobs,
+    make_prompts,
+    make_runner,
+    one_thread,  # noqa: F401
+)
 
 SMALL = random_model.LLAMA_3_8B | {
     "vocab_size": 20000,
@@ -30,7 +37,7 @@ def small(tmp_path_factory):
 
 
 def plain_runner(folder):
-    return make_runner(folder, lambda dtype, _: PlainKernels(torch.device("cpu"), dtype))
+    return make_runner(folder, lambda dtype, _: TorchKernels(torch.device("cpu"), dtype))
 
 
 def test_a_random_model_as_deep_as_llama_has_logits_of_unit_scale(small):

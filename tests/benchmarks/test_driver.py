@@ -8,11 +8,15 @@ from collections import Counter
 import psutil
 import pytest
 
-from baton.core.errors import BatonError, RequestError
-from baton.core.job import Admitted, Tokens
-from baton_sim.traces import Request
-from benchmarks import goodput, report, run, servers, workloads
-from benchmarks.load import connect
+from baton.protocol.job import Admitted, Tokens
+from baton.utils.errors import BatonError, RequestError
+from baton_sim.planner.traces import TraceRequest
+from benchmarks import run
+from benchmarks.harness import servers
+from benchmarks.loadgen import workloads
+from benchmarks.loadgen.client import connect
+from benchmarks.reporting import report
+from benchmarks.suites import goodput
 from tests.api.scripted import SILENCE, until
 
 # Is ready, and lists a model. Its child spins as `up`, and sleeps otherwise.
@@ -120,7 +124,7 @@ async def test_failed_and_unfinished_requests_miss_and_do_not_hold_up_the_rest(u
     scripts = {1: [Admitted(0), Tokens([100], None), SILENCE], 2: [RequestError("overloaded", "Busy")]}
     backend.script = lambda job: scripts.get(len(job.prompt)) or as_asked(job)
     async with connect(url, None) as client:
-        latencies = await goodput.replay(client, [Request(size, size, 2) for size in (1, 2, 3, 4)], 1, rate=100)
+        latencies = await goodput.replay(client, [TraceRequest(size, size, 2) for size in (1, 2, 3, 4)], 1, rate=100)
     assert [found is not None for found in latencies] == [False, False, True, True]
     assert goodput.met_percent(latencies, goodput.Latency(1e9, 1e9)) == 50
     await until(lambda: backend.closed == 4)

@@ -2,12 +2,14 @@
 
 import pytest
 
-from baton.core.errors import BatonError
-from benchmarks import plots, results, run, speculation, structured, targets
-from benchmarks.load import Timing
-from benchmarks.report import processor, table
-from benchmarks.results import read_peers
-from benchmarks.workloads import mixed_figures, throughput_figures, undisturbed_figures
+from baton.utils.errors import BatonError
+from benchmarks import run
+from benchmarks.loadgen.client import Timing
+from benchmarks.loadgen.workloads import mixed_figures, throughput_figures, undisturbed_figures
+from benchmarks.reporting import plots, results, targets
+from benchmarks.reporting.report import processor, table
+from benchmarks.reporting.results import read_peers
+from benchmarks.suites import speculation, structured
 
 
 def test_throughput_is_over_the_whole_time():

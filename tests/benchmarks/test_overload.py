@@ -1,6 +1,8 @@
 import pytest
 
-from benchmarks import overload, soak, targets
+from benchmarks import soak
+from benchmarks.reporting import targets
+from benchmarks.suites import overload
 
 pytestmark = pytest.mark.slow
 

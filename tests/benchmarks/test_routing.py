@@ -1,6 +1,6 @@
 import random
 
-from baton_sim.traces import Request
+from baton_sim.planner.traces import TraceRequest
 from benchmarks import routing
 
 
@@ -11,7 +11,7 @@ def test_in_the_routing_study_conversations_find_their_workers():
             talks.append([0])
         talk = draw.choice(talks[-8:])
         talk.append(number + 1)
-        requests.append(Request(number / 4, 512 * len(talk) - 7, 50, tuple(talk)))
+        requests.append(TraceRequest(number / 4, 512 * len(talk) - 7, 50, tuple(talk)))
     _, _, *rows = routing.hit_rates(routing.prompts_of(requests))
     shares = [float(row[3].rstrip("%")) for row in rows]
     assert [row[1] for row in rows] == ["Baton", "round-robin"] * 2

@@ -1,19 +1,26 @@
 """Shrinking traces, and the search for goodput."""
 
-from baton_sim.traces import Request
-from benchmarks import goodput, traces
-from benchmarks.goodput import Latency
-from benchmarks.load import Timing
+from baton_sim.planner.traces import TraceRequest
+from benchmarks.loadgen import traces
+from benchmarks.loadgen.client import Timing
+from benchmarks.suites import goodput
+from benchmarks.suites.goodput import Latency
 
 
 def test_excerpt_spreads_a_tick_and_has_one_request_a_second():
-    requests = [Request(10, 160, 32), Request(10, 8, 8), Request(12, 9000, 64), Request(16, 32, 16), Request(99, 1, 1)]
+    requests = [
+        TraceRequest(10, 160, 32),
+        TraceRequest(10, 8, 8),
+        TraceRequest(12, 9000, 64),
+        TraceRequest(16, 32, 16),
+        TraceRequest(99, 1, 1),
+    ]
     found = traces.excerpt(requests, count=4, shrink=16, max_prompt=100)
-    assert found == [Request(0, 10, 2), Request(0.5, 1, 1), Request(1, 100, 4), Request(3, 2, 1)]
+    assert found == [TraceRequest(0, 10, 2), TraceRequest(0.5, 1, 1), TraceRequest(1, 100, 4), TraceRequest(3, 2, 1)]
 
 
 def test_prompts_share_what_their_hash_ids_share_but_only_within_a_replay():
-    requests = [Request(0, 70, 1, (0, 1, 2)), Request(1, 90, 1, (0, 1, 3)), Request(2, 20, 1)]
+    requests = [TraceRequest(0, 70, 1, (0, 1, 2)), TraceRequest(1, 90, 1, (0, 1, 3)), TraceRequest(2, 20, 1)]
     first, second, third = traces.prompts(requests, shrink=16)
     assert [len(first), len(second), len(third)] == [70, 90, 20]
     assert first[:64] == second[:64] and first[64:70] != second[64:70]

@@ -9,10 +9,10 @@ import sys
 
 import pytest
 
-from baton.core.errors import BatonError, RequestError
-from baton.core.job import Admitted, Tokens
+from baton.protocol.job import Admitted, Tokens
+from baton.utils.errors import BatonError, RequestError
 from baton_cli.chat import chat
-from benchmarks.load import connect
+from benchmarks.loadgen.client import connect
 from tests.api.scripted import SILENCE, app_of, chat_prompt, serving, until
 
 

@@ -29,7 +29,9 @@ def scripts(tmp_path):
 def test_the_wheel_is_a_router_without_torch_and_a_pool_with_its_extra(tmp_path, scripts):
     run(sys.executable, "-m", "build", "--outdir", tmp_path, CHECKOUT)  # by way of the source archive
     (wheel,) = tmp_path.glob("*.whl")
-    page = {str(path.relative_to(CHECKOUT / "router")) for path in CHECKOUT.glob("router/baton_router/page/static/*")}
+    page = {
+        str(path.relative_to(CHECKOUT / "router")) for path in CHECKOUT.glob("router/baton_router/status/page/static/*")
+    }
     assert page and page <= set(ZipFile(wheel).namelist())
     run(scripts / "pip", "install", wheel)
     assert "torch" not in run(scripts / "pip", "list")

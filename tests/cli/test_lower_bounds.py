@@ -18,20 +18,20 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 NOT_PINNED = {"torch"}
 # Between them, these use every dependency.
 TESTS = [
-    "tests/api/test_app.py",
-    "tests/api/test_http.py",
-    "tests/api/test_pictures.py",
-    "tests/api/test_tracing.py",
+    "tests/api/http/test_app.py",
+    "tests/api/http/test_protocol.py",
+    "tests/api/input/test_multimodal.py",
+    "tests/telemetry/test_tracing.py",
     "tests/cli/test_chat.py",
     "tests/cli/test_up.py::test_with_no_argument_it_serves_the_real_model_and_ctrl_c_leaves_nothing",
-    "tests/core/test_settings.py",
+    "tests/config/test_settings.py",
     "tests/formats/test_samples.py",
     "tests/operator/test_redis.py",
-    "tests/pool/test_structured.py",
-    "tests/pool/test_tracing.py",
+    "tests/pool/api/test_structured.py",
+    "tests/pool/operations/test_tracing.py",
     "tests/store/test_hub.py",
 ]
-FROZEN_ROUTER = "tests/pool/test_pauses.py::test_a_worker_cancels_the_jobs_of_a_frozen_router"
+FROZEN_ROUTER = "tests/pool/faults/test_pauses.py::test_a_worker_cancels_the_jobs_of_a_frozen_router"
 
 
 def lower_bounds():

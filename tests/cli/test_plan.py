@@ -13,16 +13,16 @@ import pytest
 import yaml
 from typer.testing import CliRunner
 
-from baton.core.errors import BatonError
-from baton.core.manifest import read_pool
+from baton.config.manifest import read_pool
+from baton.utils.errors import BatonError
 from baton_cli.commands import app
-from baton_cli.planning.measuring import share_of
-from baton_cli.planning.rehearsal import GREETING
-from baton_cli.planning.rewriting import changes_for, rewritten
-from baton_cli.up import _greeting
-from baton_sim.profile import as_json, read_profile
-from baton_sim.replay import Layout
-from tests.sim.made_up import pool, profile_of
+from baton_cli.local.up import _greeting
+from baton_cli.profiling.calibration import GREETING
+from baton_cli.profiling.profiler import share_of
+from baton_sim.planner.output.manifest import changes_for, rewritten
+from baton_sim.planner.profile import as_json, read_profile
+from baton_sim.planner.replay import PoolLayout
+from tests.sim.planner.synthetic_profile import pool, profile_of
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.up import BATON, baton_up
 
@@ -62,7 +62,7 @@ def test_it_says_that_colocated_wins_and_draws_both(folder):
     said = plan(*STEADY, "--inter-token-ms=500")
     assert "Colocated wins: 2 workers" in said and "saves nothing" in said
     spec = read_pool(folder / "plan/pool.yaml").spec
-    assert (spec.prefill.most_replicas, spec.decode.replicas, spec.targets.inter_token_ms) == (0, 2, 500)
+    assert (spec.prefill.replica_limit, spec.decode.replicas, spec.targets.inter_token_ms) == (0, 2, 500)
     assert f"maxBatchTokens: {spec.decode.engine.max_batch_tokens}" in said
     drawn = set(ElementTree.parse(folder / "plan/plan.svg").getroot().itertext())
     assert {"Best colocated: 0 + 2", "Best split: 1 + 1", "target: 500 ms"} <= drawn
@@ -132,7 +132,7 @@ def test_it_says_what_went_wrong_in_the_largest_pools_that_it_tried(folder):
 def test_the_manifest_keeps_all_but_the_layout(tmp_path, text):
     (path := tmp_path / "pool.yaml").write_text(text)
     spec = read_pool(path).spec
-    path.write_text(new := rewritten(text, changes_for(Layout(3, 1, "always", 32), spec)))
+    path.write_text(new := rewritten(text, changes_for(PoolLayout(3, 1, "always", 32), spec)))
     expected = spec.model_dump()
     expected["prefill"] |= {"replicas": 3, "max_replicas": 3}
     expected["decode"]["engine"]["max_batch_tokens"], expected["routing"]["disaggregate"] = 32, "always"
@@ -141,7 +141,7 @@ def test_the_manifest_keeps_all_but_the_layout(tmp_path, text):
 
 
 def test_a_worker_gets_its_resources_or_else_its_share(monkeypatch):
-    monkeypatch.setattr("baton_cli.planning.measuring.cpu_limit", lambda: 12)
+    monkeypatch.setattr("baton_cli.profiling.profiler.cpu_limit", lambda: 12)
     monkeypatch.delenv("BATON_THREADS", raising=False)
     monkeypatch.setenv("BATON_API_KEYS", "secret")
     resources = {"requests": {"cpu": 1, "memory": "2Gi"}, "limits": {"cpu": "2500m"}}

@@ -8,8 +8,8 @@ import sys
 import psutil
 import pytest
 
-from baton.core.errors import BatonError
-from baton_cli.variables import refuse_misspelt_settings
+from baton.utils.errors import BatonError
+from baton_cli.env_check import refuse_misspelt_settings
 from tests.cli.test_up import refusal, write_manifest
 from tests.support.pool import eventually, fetch
 from tests.support.posting import post

@@ -7,12 +7,12 @@ import subprocess
 import pytest
 import yaml
 
-from baton.core.errors import BatonError
-from baton.core.settings import ApiSettings
-from baton.core.sockets import url_of
-from baton.core.spec import PoolSpec
-from baton_cli.local_plan import Machine, plan_workers
-from baton_cli.up import run_pool
+from baton.config.settings import ApiSettings
+from baton.config.spec import PoolSpec
+from baton.utils.errors import BatonError
+from baton.utils.sockets import url_of
+from baton_cli.local.up import run_pool
+from baton_cli.local.workers import Machine, plan_workers
 from tests.operator.harness import pool
 from tests.support.checkpoints import reference_tokens
 from tests.support.lora import Lora
@@ -199,7 +199,7 @@ def test_a_role_that_may_sleep_gets_one_worker_and_rdma_is_not_kept_on_loopback(
 
 
 def test_rdma_with_no_device_is_refused_before_anything_starts(tmp_path, monkeypatch):
-    monkeypatch.setattr("baton.transfer.rdma.ROOT", tmp_path)
+    monkeypatch.setattr("baton.transfer.transports.rdma.ROOT", tmp_path)
     (path := tmp_path / "pool.yaml").write_text(json.dumps(pool(transfer={"transport": "rdma"})))
     with pytest.raises(BatonError, match="no RDMA device"):
         run_pool(None, path, ApiSettings())

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from tests.operator.harness import pool
-from tests.pool.test_admin import COUNT, PROMPT, update
+from tests.pool.operations.test_admin import COUNT, PROMPT, update
 from tests.store.test_hub import MODEL
 from tests.support.calls import Call
 from tests.support.checkpoints import reference_tokens
@@ -42,7 +42,9 @@ def test_children_come_back_with_the_first_commits_and_with_updated_weights(tmp_
             up.wait_for("Serving model")
             push(hub, versions[1]), push(hub, loras[1].folder, "sql")
             # Another program fetches both, which moves the branches in the shared cache.
-            fetch = f"import baton.store.source as s; s.fetch_model('{MODEL}'); s.fetch_adapter('{MODEL}', 'sql')"
+            fetch = (
+                f"import baton.store.weights.source as s; s.fetch_model('{MODEL}'); s.fetch_adapter('{MODEL}', 'sql')"
+            )
             subprocess.run([sys.executable, "-c", fetch], env=os.environ | variables, check=True)
             kill_children(up)
             assert Call(up, PROMPT, COUNT).tokens() == reference_tokens(versions[0], PROMPT, COUNT)

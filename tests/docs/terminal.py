@@ -8,7 +8,7 @@ import sys
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from benchmarks.control_plane import free_ports
+from benchmarks.harness.control_plane import free_ports
 from tests.docs.manual import commands
 from tests.support.waiting import eventually
 

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 import pytest
 import yaml
 
-from benchmarks.control_plane import free_ports
+from benchmarks.harness.control_plane import free_ports
 from tests.docs.manual import PAGES, blocks, commands
 from tests.docs.terminal import terminal
 from tests.support.apiserver import api_server

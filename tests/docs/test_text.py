@@ -9,8 +9,8 @@ import pytest
 import typer.main
 import yaml
 
-from baton.core.manifest import read_pool
-from baton.core.spec import KIND, PoolSpec
+from baton.config.manifest import read_pool
+from baton.config.spec import KIND, PoolSpec
 from baton_cli.commands import app
 from tests.docs.manual import PAGES, anchors, blocks, code, links
 from tests.support.tools import ROOT

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from benchmarks.control_plane import CHART
+from benchmarks.harness.control_plane import CHART
 from tests.e2e.guard import refusal
 from tests.e2e.pool import IMAGE, RELEASE, install
 from tests.e2e.tiny import make_models, make_references, pool_with

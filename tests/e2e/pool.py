@@ -9,7 +9,7 @@ from pathlib import Path
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks.control_plane import free_ports, running
+from benchmarks.harness.control_plane import free_ports, running
 from tests.operator.harness import pool
 from tests.support.tools import tool
 from tests.support.waiting import eventually

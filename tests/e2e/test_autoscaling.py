@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from benchmarks.control_plane import CHART
+from benchmarks.harness.control_plane import CHART
 from tests.e2e.pool import RELEASE, Pool
 from tests.support import SMOLLM
 from tests.support.waiting import eventually

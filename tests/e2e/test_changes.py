@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from benchmarks.control_plane import CHART
+from benchmarks.harness.control_plane import CHART
 from tests.e2e.pool import RELEASE
 from tests.e2e.tiny import WORKERS, start, steady_load
 from tests.support.waiting import eventually

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from benchmarks.control_plane import CHART
+from benchmarks.harness.control_plane import CHART
 from tests.e2e.pool import IMAGE, RELEASE, install
 from tests.e2e.tiny import WORKERS, pool_with, start
 from tests.support.apiserver import Refused

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from benchmarks.control_plane import CHART
+from benchmarks.harness.control_plane import CHART
 from tests.e2e.pool import IMAGE, install
 from tests.e2e.tiny import pool_with, start, steady_load
 from tests.support.tools import ROOT

@@ -1,7 +1,7 @@
 """The order in which an encoder takes its jobs."""
 
-from baton.core.job import Job
 from baton.engine.encoders.loop import EncoderLoop
+from baton.protocol.job import Job
 
 
 class Encoder:

@@ -10,13 +10,13 @@ import sys
 import tempfile
 from pathlib import Path
 
-from baton.store.checkpoint import read_checkpoint
-from baton.store.push import Push
-from benchmarks.redis_server import LocalRedis
-from tests.support.asking import Asker
+from baton.store.weights.checkpoint import read_checkpoint
+from baton.store.weights.push import Push
+from benchmarks.harness.redis_server import LocalRedis
 from tests.support.checkpoints import reference_tokens, tiny_checkpoint
 from tests.support.lab import Lab
 from tests.support.pool import eventually, fetch, prompt, with_numbered_tokens
+from tests.support.queue_client import Asker
 from tests.support.tools import tool
 
 SAMPLES = Path(__file__).with_name("samples")

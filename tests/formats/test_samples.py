@@ -5,17 +5,17 @@ import shutil
 
 import pytest
 
-from baton.api.sglang.history import SESSION_VERSION
-from baton.core.job import JOB_VERSION
-from baton.store.chunks import CHUNK_VERSION
-from baton.store.pushed import PUSH_VERSION
-from baton_router.shared_queue.ledger import QUEUE_VERSION
-from benchmarks.redis_server import LocalRedis
+from baton.api.sglang.session_history import SESSION_VERSION
+from baton.protocol.job import JOB_VERSION
+from baton.store.kv.chunks import CHUNK_VERSION
+from baton.store.weights.pushed import PUSH_VERSION
+from baton_router.shared_queue.redis_queue import QUEUE_VERSION
+from benchmarks.harness.redis_server import LocalRedis
 from tests.formats.record import GREEDY, KEY, SAMPLES, start_router, turn
-from tests.support.asking import Asker
-from tests.support.hindrances import loading_pays
+from tests.support.engine_faults import loading_pays
 from tests.support.lab import Lab
 from tests.support.pool import eventually, tokens_in
+from tests.support.queue_client import Asker
 from tests.support.tools import tool
 
 

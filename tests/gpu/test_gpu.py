@@ -9,25 +9,24 @@ from unittest import mock
 import pytest
 import torch
 
-from baton.core.job import Sampling
-from baton.core.settings import WorkerSettings
-from baton.engine.adapters.peft import read_adapter
-from baton.engine.batch import make_batch
-from baton.engine.group import Group
-from baton.engine.kernels.check import check_kernels
-from baton.engine.kernels.choose import choose_kernels
-from baton.engine.kernels.interface import AttentionShape
-from baton.engine.kernels.plain import PlainKernels
-from baton.engine.plan import PENDING, Draw, Segment, StepPlan
-from baton.engine.sampler import SortingFilters, sample
-from baton.engine.startup import Loader
-from baton.store.checkpoint import read_checkpoint
-from baton.worker.keeper import Keeper
-from benchmarks.adapters import random_adapter
+from baton.config.settings import WorkerSettings
+from baton.engine.executor.batch import make_batch
+from baton.engine.loader import ModelLoader
+from baton.engine.lora.peft import read_adapter
+from baton.engine.plan import PENDING, SamplingMetadata, Segment, StepPlan
+from baton.engine.sampling.sampler import SortingFilters, sample
+from baton.kernels.interface import AttentionShape
+from baton.kernels.selector import choose_kernels
+from baton.kernels.self_test import check_kernels
+from baton.kernels.torch_backend import TorchKernels
+from baton.layers.parallel import TensorParallelGroup
+from baton.protocol.job import SamplingParams
+from baton.store.weights.checkpoint import read_checkpoint
+from baton.worker.core.memory import MemoryManager
 from benchmarks.fp8 import quantise
-from benchmarks.hardware import measure_limits
+from benchmarks.harness.hardware import measure_limits
+from benchmarks.suites.adapters import random_adapter
 from tests.support.checkpoints import MIXTURES, reference_logprobs, reference_tokens, tiny_checkpoint
-from tests.support.guiding import assert_guided_answers_match_transformers
 from tests.support.pool import prompt, running_pool, with_numbered_tokens
 from tests.support.steps import (
     GREEDY,
@@ -40,6 +39,7 @@ from tests.support.steps import (
     make_prompts,
     make_runner,
 )
+from tests.support.structured_output import assert_guided_answers_match_transformers
 from tests.support.tiering import Tiered, filled
 from tests.support.vision import asking, picture, reference_answer, reference_inputs, tiny_vision_checkpoint
 
@@ -51,7 +51,9 @@ pytestmark = [
 
 flashinfer = partial(choose_kernels, "flashinfer", "auto")
 TOLERANCE = 0.03  # of a logprob, in float16
-EVERYTHING = Sampling(top_k=50, top_p=0.9, min_p=0.01, logit_bias={3: 1}, repetition_penalty=1.2, frequency_penalty=1)
+EVERYTHING = SamplingParams(
+    top_k=50, top_p=0.9, min_p=0.01, logit_bias={3: 1}, repetition_penalty=1.2, frequency_penalty=1
+)
 
 
 @pytest.fixture(scope="module")
@@ -116,7 +118,7 @@ def test_attention_over_a_context_long_enough_to_be_split(dtype, heads, size, wi
     pages = torch.randn(512, 2, 8, 16, size, generator=generator).to(dtype)
     pages[table[-1], :, :, -2:] = torch.nan
     queries = 3 * torch.randn(count, heads, size, generator=generator).to(dtype)
-    oracle = PlainKernels(torch.device("cpu"), torch.float32).attention(shape, batch)
+    oracle = TorchKernels(torch.device("cpu"), torch.float32).attention(shape, batch)
     actual = flashinfer(dtype, shape).attention(shape, batch).attend(queries.cuda(), pages.cuda(), window)
     expected = oracle.attend(queries.float(), pages, window)
     torch.testing.assert_close(actual.float().cpu(), expected, atol=0.02, rtol=0.02)
@@ -146,7 +148,7 @@ def test_float32_steps_down_to_plain_torch_on_the_gpu(llama, caplog):
 
 def test_graphs_equal_eager_steps_which_hooks_force(runner, replay):
     # The bias makes both runs follow the same tokens, whatever their rounding.
-    run = partial(generate_with_logprobs, sampling=Sampling(temperature=0, logit_bias={7: 100}))
+    run = partial(generate_with_logprobs, sampling=SamplingParams(temperature=0, logit_bias={7: 100}))
     prompts, counts = make_prompts(1, 2, 3, 4, 5), [20, 16, 12, 8, 4]
     _, eager = run(runner, prompts, counts, hooks=Hooks(runner))
     assert replay.call_count == 0
@@ -170,7 +172,7 @@ def test_steps_launched_ahead_equal_steps_in_turn_when_the_gpu_lags(runner):
 
 def test_prefill_and_the_pending_decode_after_it_launch_without_waiting(runner):
     def launch_both():
-        draws = [Draw(GREEDY, 0, 0), Draw(EVERYTHING, 0, 0, [5, 6])]
+        draws = [SamplingMetadata(GREEDY, 0, 0), SamplingMetadata(EVERYTHING, 0, 0, [5, 6])]
         prefill = StepPlan([Segment(n, 0, [5, 6], [n], draw) for n, draw in enumerate(draws)])
         decode = StepPlan([Segment(n, 2, [PENDING], [n], draw) for n, draw in enumerate(draws)])
         return runner.launch(prefill), runner.launch(decode)
@@ -213,8 +215,15 @@ def filters(request):
 @pytest.mark.parametrize("vocab", [500, 50257, 128256])  # each takes other kernels
 def test_the_gpu_draws_what_the_cpu_draws_without_waiting(filters, vocab, dtype):
     logits = (3 * torch.randn(192, vocab, generator=torch.Generator().manual_seed(0))).to(dtype)
-    samplings = [GREEDY, Sampling(), Sampling(top_k=1), Sampling(top_p=0.8), Sampling(top_p=0), EVERYTHING]
-    draws = [Draw(each, 0, n, [1, 2], [2, 3, 3]) for n, each in enumerate(samplings * 32)]
+    samplings = [
+        GREEDY,
+        SamplingParams(),
+        SamplingParams(top_k=1),
+        SamplingParams(top_p=0.8),
+        SamplingParams(top_p=0),
+        EVERYTHING,
+    ]
+    draws = [SamplingMetadata(each, 0, n, [1, 2], [2, 3, 3]) for n, each in enumerate(samplings * 32)]
     first, second = logits.cuda(), logits.cuda()
     torch.cuda._sleep(4 * 10**9)  # as above, so that the allocators grow now
     expected = sample(first, draws, filters).tolist()
@@ -227,7 +236,7 @@ def test_the_gpu_draws_what_the_cpu_draws_without_waiting(filters, vocab, dtype)
 @pytest.mark.parametrize("stride", [1, 2])
 def test_broken_or_flat_logits_harm_no_other_row(filters, value, stride):
     logits = torch.randn(3, 128256, generator=torch.Generator().manual_seed(0)).cuda()
-    draws = [Draw(Sampling(top_k=50, top_p=0.9), 0, n) for n in range(3)]
+    draws = [SamplingMetadata(SamplingParams(top_k=50, top_p=0.9), 0, n) for n in range(3)]
     undisturbed = sample(logits, draws, filters).tolist()
     logits[1, ::stride] = value
     tokens = sample(logits, draws, filters).tolist()
@@ -235,7 +244,7 @@ def test_broken_or_flat_logits_harm_no_other_row(filters, value, stride):
 
 
 def test_a_step_launches_the_fused_and_sampling_kernels_and_no_sort(runner):
-    plan = StepPlan([Segment(0, 0, [5, 6, 7], [0], Draw(Sampling(top_k=50, top_p=0.9), 0, 0))])
+    plan = StepPlan([Segment(0, 0, [5, 6, 7], [0], SamplingMetadata(SamplingParams(top_k=50, top_p=0.9), 0, 0))])
     names = ["fused_add_rmsnorm", "apply_rope_with_cos_sin_cache_inplace", "top_k_mask_logits", "top_p_renorm_probs"]
     library = importlib.import_module("flashinfer")
     spies = {name: mock.Mock(wraps=getattr(library, name)) for name in names}
@@ -273,11 +282,11 @@ def test_experts_take_the_grouped_product_and_are_replayed(tmp_path, replay, cap
 
 
 def test_adapters_equal_plain_torch_with_decode_replayed(runner, llama, tmp_path, replay):
-    oracle = make_runner(llama, lambda *_: PlainKernels(torch.device("cpu"), torch.float32))
+    oracle = make_runner(llama, lambda *_: TorchKernels(torch.device("cpu"), torch.float32))
     folders, results = [random_adapter(tmp_path / str(seed), runner.config, seed) for seed in range(2)], []
     for each in (oracle, runner):
         adapters = {it.digest: it for it in (read_adapter(folder, each.config, each.dtype, []) for folder in folders)}
-        each.adapters.find, forced = adapters.__getitem__, Sampling(temperature=0, logit_bias={7: 100})
+        each.adapters.find, forced = adapters.__getitem__, SamplingParams(temperature=0, logit_bias={7: 100})
         results.append(
             generate_with_logprobs(each, make_prompts(3, 9, 20), [8] * 3, sampling=forced, adapters=["", *adapters])[1]
         )
@@ -299,8 +308,11 @@ def test_ranks_on_nccl_hand_over(llama, tmp_path, sizes):
 
 def test_memory_is_returned_and_new_weights_are_replayed(llama, tmp_path, replay):
     settings = WorkerSettings(model=str(llama), dtype="float16", kv_cache_tokens=1 << 18, max_requests=8)
-    loader, newer = Loader(settings, read_checkpoint(llama), Group()), tiny_checkpoint(tmp_path, seed=1)
-    keeper, held = Keeper(loader, runner := loader.load(None), None), torch.cuda.memory_reserved()
+    loader, newer = (
+        ModelLoader(settings, read_checkpoint(llama), TensorParallelGroup()),
+        tiny_checkpoint(tmp_path, seed=1),
+    )
+    keeper, held = MemoryManager(loader, runner := loader.load(None), None), torch.cuda.memory_reserved()
     pool_bytes = runner.pool.nbytes
     keeper.change(("weights", "kv_cache"), None)
     assert held - torch.cuda.memory_reserved() >= 0.9 * pool_bytes

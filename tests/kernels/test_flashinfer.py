@@ -8,15 +8,15 @@ import torch
 
 pytest.importorskip("flashinfer", reason="pip install --no-deps flashinfer-python==0.6.18.post1")
 
-from baton.core.errors import BatonError
-from baton.core.job import Sampling
-from baton.engine.kernels.check import Mismatch, check_kernels
-from baton.engine.kernels.flashinfer import FlashInferKernels, workspace_bytes
-from baton.engine.kernels.interface import AttentionShape
-from baton.engine.kernels.products import GroupedExperts, ScaledLinear
-from baton.engine.kernels.scaled import FP8, Scaled
-from baton.engine.plan import Draw, Segment, StepPlan
-from baton.engine.sampler import sample
+from baton.engine.plan import SamplingMetadata, Segment, StepPlan
+from baton.engine.sampling.sampler import sample
+from baton.kernels.cuda.flashinfer_backend import FlashInferKernels, workspace_bytes
+from baton.kernels.cuda.gemm import GroupedExperts, ScaledLinear
+from baton.kernels.interface import AttentionShape
+from baton.kernels.self_test import Mismatch, check_kernels
+from baton.protocol.job import SamplingParams
+from baton.quantization.fp8 import FP8, Fp8Weight
+from baton.utils.errors import BatonError
 from tests.support.checkpoints import MIXTURES, tiny_checkpoint
 from tests.support.flashinfer import KERNELS, Graph, Library
 from tests.support.lora import assert_mixed_batches_match_peft
@@ -29,7 +29,6 @@ from tests.support.steps import (
     generate,
     make_prompts,
     make_runner,
-    one_thread,  # noqa: F401
 )
 
 make_kernels = partial(FlashInferKernels, torch.device("cpu"))
@@ -76,7 +75,10 @@ def test_scores_equal_transformers_with_decode_replayed(library, llama):
 
 
 def test_a_step_takes_the_fused_kernels_and_filters_without_sorting_or_waiting(library, llama):
-    runner, draw = make_runner(llama, make_kernels, "float16"), Draw(Sampling(top_k=9, top_p=0.9, min_p=0.1), 0, 0)
+    runner, draw = (
+        make_runner(llama, make_kernels, "float16"),
+        SamplingMetadata(SamplingParams(top_k=9, top_p=0.9, min_p=0.1), 0, 0),
+    )
     library.calls.clear()
     runner.launch(StepPlan([Segment(0, 0, [5, 6, 7], [0], draw)]))()
     layers = runner.layout.layers
@@ -199,6 +201,6 @@ def test_fp8_weights_take_the_scaled_product(library, scaled_product, tmp_path, 
 )
 def test_a_scaled_product_that_fails_or_is_wrong_is_not_used(monkeypatch, caplog, fault):
     monkeypatch.setattr(torch, "_scaled_mm", mock.Mock(side_effect=fault))
-    weight, x = Scaled(torch.randn(32, 256).to(FP8), torch.rand(32, 2)), torch.randn(3, 256).half()
+    weight, x = Fp8Weight(torch.randn(32, 256).to(FP8), torch.rand(32, 2)), torch.randn(3, 256).half()
     layer = make_kernels(torch.float16, AttentionShape(4, 2, 64, 16)).linear(weight)
     assert "slower path" in caplog.text and layer(x).equal(x @ weight.widened(torch.float16).T)

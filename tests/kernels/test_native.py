@@ -8,12 +8,12 @@ from itertools import accumulate
 import pytest
 import torch
 
-from baton.core.errors import BatonError
-from baton.engine.kernels.interface import AttentionShape, Batch, Norm
-from baton.engine.kernels.native import STORAGE_DTYPES, NativeKernels, available_levels
-from baton.engine.kernels.plain import PlainKernels
+from baton.kernels.cpu.backend import STORAGE_DTYPES, NativeKernels, available_levels
+from baton.kernels.interface import AttentionMetadata, AttentionShape, Norm
+from baton.kernels.torch_backend import TorchKernels
+from baton.utils.errors import BatonError
 
-PLAIN = PlainKernels(torch.device("cpu"), torch.float32)
+PLAIN = TorchKernels(torch.device("cpu"), torch.float32)
 NAN = float("nan")
 
 
@@ -66,7 +66,7 @@ def make_batch(sequences, page_size):
     pages = torch.randperm(pool_pages)[: sum(counts)]
     positions = [torch.arange(cached, cached + new) for cached, new in sequences]
     slots = [t[p // page_size] * page_size + p % page_size for t, p in zip(pages.split(counts), positions, strict=True)]
-    batch = Batch(
+    batch = AttentionMetadata(
         positions=torch.cat(positions).int(),
         slots=torch.cat(slots).int(),
         query_starts=torch.tensor([0, *accumulate(new for _, new in sequences)]).int(),

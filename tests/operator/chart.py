@@ -4,7 +4,7 @@ import json
 
 import yaml
 
-from benchmarks.control_plane import CHART
+from benchmarks.harness.control_plane import CHART
 from tests.support.apiserver import Tools
 
 

@@ -2,7 +2,7 @@ import secrets
 
 import pytest
 
-from benchmarks.control_plane import CHART
+from benchmarks.harness.control_plane import CHART
 from tests.operator.harness import Namespace, operator_of
 from tests.support.apiserver import api_server
 

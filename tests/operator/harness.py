@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import requests
 import yaml
 
-from baton.core.spec import API_VERSION, KIND
-from benchmarks.control_plane import CHART, free_ports, isolated_environment, running
+from baton.config.spec import API_VERSION, KIND
+from benchmarks.harness.control_plane import CHART, free_ports, isolated_environment, running
 from tests.support.apiserver import Refused
 from tests.support.tools import ROOT
 from tests.support.waiting import eventually

@@ -4,8 +4,8 @@ import contextlib
 import threading
 from collections import Counter
 
-from baton_operator.objects import condition
-from benchmarks.control_plane import running
+from baton_operator.resources.objects import condition
+from benchmarks.harness.control_plane import running
 from tests.support.apiserver import Refused
 from tests.support.tools import tool
 

@@ -7,13 +7,13 @@ from itertools import pairwise
 import pytest
 from msgspec import structs
 
-from baton.core.admin import AdminState
-from baton.core.pace import Pace
-from baton.core.report import Demand, LinkedWorker, RouterReport
-from baton.core.spec import ROLES, PoolSpec
-from baton.core.wire import Load, PageCounts, WorkerStatus
-from baton_operator.autoscaler import SAMPLE_SECONDS, Autoscaler
-from baton_sim.queueing import Hardware, QueueingPool, Request
+from baton.config.spec import ROLES, PoolSpec
+from baton.protocol.admin import AdminState
+from baton.protocol.router_report import ConnectedWorker, Demand, RouterReport
+from baton.protocol.step_cost import StepCostModel
+from baton.protocol.wire import EngineLoad, PageCounts, WorkerStatus
+from baton_operator.autoscaler.policy import SAMPLE_SECONDS, Autoscaler
+from baton_sim.planner.queueing_model import Hardware, QueueingPool, TraceRequest
 from tests.operator.harness import pool
 
 PATIENCE = 300
@@ -27,7 +27,7 @@ def spec_of(least=0, most=50, **fields):
 
 def worker(role, number=0, used=0, running=0, step=0.01, ready=True):
     pages = PageCounts(total=100, free=100 - used, in_use=used)
-    load = Load(running=running, pages=pages, pace=Pace(step, 0.001))
+    load = EngineLoad(running=running, pages=pages, step_cost=StepCostModel(step, 0.001))
     known = {"fingerprint": "f", "idle_step_seconds": 0.01} if ready else {}
     return WorkerStatus(id=f"{role}-{number}", role=role, revision="", ready=ready, load=load, **known)
 
@@ -38,7 +38,7 @@ class Watched:
         self.autoscaler = Autoscaler(PATIENCE)
 
     def sees(self, seconds, demand, *workers, routers=1, complete=True):
-        reports = [RouterReport(demand=demand, workers=[LinkedWorker("", each) for each in workers])] * routers
+        reports = [RouterReport(demand=demand, workers=[ConnectedWorker("", each) for each in workers])] * routers
         for _ in range(math.ceil(seconds / SAMPLE_SECONDS)):
             self.now += SAMPLE_SECONDS
             needs = self.autoscaler.observe(self.spec, self.counts, reports, complete, self.now)
@@ -162,7 +162,7 @@ def test_prefill_heavy_then_decode_heavy_then_steady_load_moves_the_right_role_a
     for number, (rate, prompt, answer) in enumerate(phases):
         while (now := now + chance.expovariate(rate)) < (number + 1) * length:
             requests.append(
-                Request(now, round(prompt * chance.uniform(0.5, 1.5)), round(answer * chance.uniform(0.5, 1.5)))
+                TraceRequest(now, round(prompt * chance.uniform(0.5, 1.5)), round(answer * chance.uniform(0.5, 1.5)))
             )
     spec = spec_of(1, targets={"firstTokenMs": 3000, "interTokenMs": 50})
     simulated = QueueingPool(spec, Hardware(3000, 0.02, 0.06, 40_000, 120), PATIENCE, dict.fromkeys(ROLES, 1))

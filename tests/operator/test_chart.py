@@ -3,7 +3,7 @@ import json
 import pytest
 
 from baton_operator.settings import OperatorSettings
-from benchmarks.control_plane import CHART
+from benchmarks.harness.control_plane import CHART
 from tests.operator.chart import dashboard_of, documents, offline_helm, rules_of, template
 from tests.operator.harness import variables
 from tests.support.apiserver import Refused

@@ -5,8 +5,8 @@ import time
 
 import pytest
 
-from baton_operator.objects import digest
-from benchmarks.control_plane import CHART, WRITES
+from baton_operator.resources.objects import digest
+from benchmarks.harness.control_plane import CHART, WRITES
 from tests.operator.harness import operator_of, pool, process_of, release_of, variables
 from tests.operator.kubelet import Kubelet, controllers_of, is_serving, label
 from tests.support.apiserver import api_server

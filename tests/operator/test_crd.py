@@ -6,10 +6,10 @@ import re
 import pytest
 import yaml
 
-from baton.core.errors import BatonError
-from baton.core.manifest import read_pool
+from baton.config.manifest import read_pool
+from baton.utils.errors import BatonError
 from baton_operator import crd
-from benchmarks.control_plane import CHART
+from benchmarks.harness.control_plane import CHART
 from tests.operator.harness import POOL_EXAMPLES, pool, pool_in
 from tests.support.apiserver import Refused
 from tests.support.tools import ROOT

@@ -10,9 +10,9 @@ import pytest
 import requests
 import yaml
 
-from baton_operator.objects import POOL_LABEL, REVISION_LABEL, ROLE_LABEL
-from benchmarks.control_plane import free_ports, running
-from benchmarks.redis_server import LocalRedis
+from baton_operator.resources.objects import POOL_LABEL, REVISION_LABEL, ROLE_LABEL
+from benchmarks.harness.control_plane import free_ports, running
+from benchmarks.harness.redis_server import LocalRedis
 from tests.operator.chart import dashboard_of, documents, offline_helm, rules_of
 from tests.operator.harness import Namespace, operator_of
 from tests.support.pool import prompt, running_pool

@@ -6,7 +6,7 @@ import json
 import pytest
 import requests
 
-from baton.core.manifest import read_pool
+from baton.config.manifest import read_pool
 from tests.operator.harness import POOL_EXAMPLES, main_container, pool, pool_in, variables
 from tests.support.waiting import eventually
 

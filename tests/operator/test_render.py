@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from baton.core.settings import RouterSettings, WorkerSettings
-from baton.core.spec import PoolSpec
-from baton_operator.objects import THIS_PROTOCOL
-from baton_operator.pods import redis_pod
-from baton_operator.render import Pool, render, revision_of
+from baton.config.settings import RouterSettings, WorkerSettings
+from baton.config.spec import PoolSpec
+from baton_operator.resources.objects import THIS_PROTOCOL
+from baton_operator.resources.pods import redis_pod
+from baton_operator.resources.render import Pool, render, revision_of
 from baton_operator.settings import OperatorSettings
 from tests.operator.harness import main_container, pool, variables
 

@@ -8,11 +8,11 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from benchmarks.control_plane import WRITES
+from benchmarks.harness.control_plane import WRITES
 from tests.operator.harness import main_container, operator_of, variables
 from tests.support.apiserver import Refused
 from tests.support.calls import Call
-from tests.support.hindrances import without_rdma
+from tests.support.engine_faults import without_rdma
 from tests.support.pool import Server, fetch, prompt
 from tests.support.retrieval import tiny_encoder
 from tests.support.waiting import eventually

@@ -11,12 +11,12 @@ from functools import partial
 import pytest
 import requests
 
-from baton_operator.cluster import ApiError, Cluster
-from baton_operator.objects import Key
-from baton_operator.polling import Poller
-from baton_operator.reconcile import Reconciler
+from baton_operator.autoscaler.poller import Poller
+from baton_operator.controller.kube_client import ApiError, KubeClient
+from baton_operator.controller.reconcile import Reconciler
+from baton_operator.resources.objects import PoolKey
 from baton_operator.settings import OperatorSettings
-from benchmarks.control_plane import CHART, WRITES
+from benchmarks.harness.control_plane import CHART, WRITES
 from tests.operator.harness import Namespace, main_container, operator_of, pool, process_of, release_of
 from tests.support.apiserver import Refused, api_server
 from tests.support.waiting import eventually
@@ -220,7 +220,7 @@ def cluster(server, monkeypatch):
     monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
     kubeconfig = server.tools.environment["KUBECONFIG"]
     monkeypatch.setattr("kubernetes.config.kube_config.KUBE_CONFIG_DEFAULT_LOCATION", kubeconfig)
-    return Cluster()
+    return KubeClient()
 
 
 def test_a_pass_that_meets_a_conflict_is_retried_without_the_writes_that_it_made(cluster, namespace, monkeypatch):
@@ -228,13 +228,13 @@ def test_a_pass_that_meets_a_conflict_is_retried_without_the_writes_that_it_made
         if wanted["kind"] == "Deployment" and conflicts:
             raise conflicts.pop()
         written.append(wanted["kind"])
-        return Cluster.apply(cluster, wanted, live, dry_run)
+        return KubeClient.apply(cluster, wanted, live, dry_run)
 
     conflicts, written = [ApiError(409, "modified")] * 2, []
     monkeypatch.setattr(cluster, "apply", apply)
     namespace.call("POST", "inferencepools", json=pool())
     reconciler = Reconciler(cluster, OperatorSettings(image="localhost/baton:1"), Poller(300))
-    reconcile = partial(reconciler.reconcile, Key(namespace.name, "smollm"), None)
+    reconcile = partial(reconciler.reconcile, PoolKey(namespace.name, "smollm"), None)
     with pytest.raises(ApiError):
         reconcile()
     first = set(written)

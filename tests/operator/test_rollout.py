@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, replace
 
 import pytest
 
-from baton.core.spec import ROLES
-from baton_operator.groups import Group
-from baton_operator.rollout import Goal, plan
+from baton.config.spec import ROLES
+from baton_operator.rollout.replica_counts import ReplicaCounts
+from baton_operator.rollout.workers import RolloutTarget, plan
 
 LIFE = ["loading", "ready", "available"]
 
@@ -25,7 +25,7 @@ class Workers:
 class Cluster:
     def __init__(self, prefill, decode, surge, seed=0):
         roles = frozenset(role for role, count in (("prefill", prefill), ("decode", decode)) if count)
-        self.goal = Goal("a", {"prefill": prefill, "decode": decode}, roles, surge)
+        self.goal = RolloutTarget("a", {"prefill": prefill, "decode": decode}, roles, surge)
         self.random, self.broken, self.workers, self.history = random.Random(seed), set(), {}, []
         self.settle()
 
@@ -35,7 +35,7 @@ class Cluster:
 
     def groups(self):
         return [
-            Group(
+            ReplicaCounts(
                 role,
                 revision,
                 replicas=each.replicas,
@@ -196,10 +196,10 @@ def test_a_bad_edit_in_mid_rollout_leaves_both_older_revisions_a_prefill_worker(
 
 
 def test_a_revision_that_never_worked_gives_up_its_room_at_once():
-    groups = [Group(role, "bad", replicas=2, pods=2) for role in ROLES]
-    goal = Goal("new", dict.fromkeys(ROLES, 2), frozenset(ROLES), surge=0)
+    groups = [ReplicaCounts(role, "bad", replicas=2, pods=2) for role in ROLES]
+    goal = RolloutTarget("new", dict.fromkeys(ROLES, 2), frozenset(ROLES), surge=0)
     assert plan(groups, goal).replicas == {"bad": dict.fromkeys(ROLES, 0), "new": dict.fromkeys(ROLES, 0)}
-    step = plan([Group(role, "bad") for role in ROLES], goal)
+    step = plan([ReplicaCounts(role, "bad") for role in ROLES], goal)
     assert (step.replicas["new"], step.removed) == (goal.wanted, {"bad"})
 
 

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from tests.operator.test_reports import ADDRESS, READY
-from tests.pool.test_admin import COUNT, PROMPT, admin, update
+from tests.pool.operations.test_admin import COUNT, PROMPT, admin, update
 from tests.store.test_hub import MODEL
 from tests.support.calls import Call
 from tests.support.checkpoints import reference_tokens

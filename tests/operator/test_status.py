@@ -5,24 +5,24 @@ import pytest
 import yaml
 from lupa import LuaRuntime
 
-from baton.core.errors import MODEL_REFUSED
-from baton.core.spec import PoolSpec
-from baton_operator.diagnosis import Reason, diagnose, outdated_image
-from baton_operator.events import events_of
-from baton_operator.findings import Findings
-from baton_operator.groups import Group, is_living
-from baton_operator.status import MAX_MESSAGE, Sight, pool_status
+from baton.config.spec import PoolSpec
+from baton.utils.errors import MODEL_REFUSED
+from baton_operator.autoscaler.router_reports import RouterReports
+from baton_operator.rollout.replica_counts import ReplicaCounts, is_living
+from baton_operator.status.diagnosis import Reason, diagnose, outdated_image
+from baton_operator.status.events import events_of
+from baton_operator.status.pool_status import MAX_MESSAGE, ObservedState, pool_status
 from tests.operator.harness import pool
 from tests.support.tools import ROOT
 
 BODY = {"metadata": {"name": "smollm", "namespace": "team", "uid": "uid", "generation": 3}}
 STATES = {
-    "settled": Group("", "", replicas=1, ready=1, available=1, updated=1, settled=True, proven=True),
-    "just ready": Group("", "", replicas=1, ready=1, updated=1),
-    "starting": Group("", "", replicas=1, updated=1),
-    "restarting": Group("", "", replicas=1, updated=1, proven=True),
-    "off": Group("", "", settled=True),
-    "asleep": Group("", "", settled=True, proven=True),
+    "settled": ReplicaCounts("", "", replicas=1, ready=1, available=1, updated=1, settled=True, proven=True),
+    "just ready": ReplicaCounts("", "", replicas=1, ready=1, updated=1),
+    "starting": ReplicaCounts("", "", replicas=1, updated=1),
+    "restarting": ReplicaCounts("", "", replicas=1, updated=1, proven=True),
+    "off": ReplicaCounts("", "", settled=True),
+    "asleep": ReplicaCounts("", "", settled=True, proven=True),
 }
 SLEEPY = {role: {"replicas": 0, "maxReplicas": 2} for role in ("prefill", "decode")}
 CRASH = Reason("PodFailed", "It crashed")
@@ -39,7 +39,7 @@ def groups_of(router="settled", **revisions):
 def sight_of(groups, fault=None, body=BODY, awake=0, transfer=None, **fields):
     spec = PoolSpec.model_validate(pool(router={"replicas": 1}, **fields)["spec"])
     desired = {part: getattr(spec, part).replicas or awake for part in ("prefill", "decode", "router")}
-    return Sight(body, spec, "new", groups, desired, fault, findings=Findings(transfer=transfer))
+    return ObservedState(body, spec, "new", groups, desired, fault, findings=RouterReports(transfer=transfer))
 
 
 def status_of(groups, now="now", **fields):
@@ -228,4 +228,4 @@ UNSCHEDULABLE = {"type": "PodScheduled", "reason": "Unschedulable", "message": "
     ],
 )
 def test_why_a_pod_is_not_ready(pod, expected):
-    assert diagnose([], [pod], "new", Findings()) == expected
+    assert diagnose([], [pod], "new", RouterReports()) == expected

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import pytest
 
-from baton.core.spec import ROLES
-from baton_operator.autoscaler import Need
-from baton_operator.findings import Findings
-from baton_operator.goals import desired_counts
-from baton_operator.groups import Group
-from baton_operator.upgrade import RouterCounts, plan_upgrade
+from baton.config.spec import ROLES
+from baton_operator.autoscaler.policy import ReplicaRange
+from baton_operator.autoscaler.router_reports import RouterReports
+from baton_operator.rollout.desired_state import desired_counts
+from baton_operator.rollout.replica_counts import ReplicaCounts
+from baton_operator.rollout.routers import RouterCounts, plan_upgrade
 from tests.operator.test_render import spec_of
 from tests.operator.test_rollout import SHAPES, Cluster, total
 
@@ -82,7 +82,12 @@ def test_a_release_whose_workers_fail_gets_no_request_and_takes_no_worker(broken
 
 def test_a_pool_neither_sleeps_nor_shrinks_while_the_previous_release_serves():
     spec = spec_of(**{role: {"replicas": 0, "maxReplicas": 4} for role in ROLES})
-    body, idle = {"status": {"prefill": {"desired": 0}, "decode": {"desired": 3}}}, dict.fromkeys(ROLES, Need(0, 0))
+    body, idle = (
+        {"status": {"prefill": {"desired": 0}, "decode": {"desired": 3}}},
+        dict.fromkeys(ROLES, ReplicaRange(0, 0)),
+    )
     for outdated, counts in ((True, [1, 3]), (False, [0, 0])):
-        desired = desired_counts(body, spec, [Group("router", "", outdated=outdated)], Findings(needs=idle))
+        desired = desired_counts(
+            body, spec, [ReplicaCounts("router", "", outdated=outdated)], RouterReports(needs=idle)
+        )
         assert [desired[role] for role in ROLES] == counts

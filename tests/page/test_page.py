@@ -6,7 +6,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.hindrances import Brake
+from tests.support.engine_faults import Brake
 from tests.support.lora import Lora, write_list
 from tests.support.pool import TRANSPORTS, eventually, fetch, running_pool
 from tests.support.retrieval import tiny_encoder

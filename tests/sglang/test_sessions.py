@@ -7,12 +7,12 @@ import signal
 import aiohttp
 import pytest
 
-from baton.api import session_store
-from baton.api.session_store import MemorySessions, Stored
-from baton.core.errors import RequestError
-from baton.core.job import Admitted, Tokens
+from baton.api.sglang import session_store
+from baton.api.sglang.session_store import MemorySessionStore, StoredSession
+from baton.protocol.job import Admitted, Tokens
 from baton.store.redis import RedisServer
-from baton_router.sessions import RedisSessions
+from baton.utils.errors import RequestError
+from baton_router.redis_sessions import RedisSessions
 from tests.api.scripted import app_of, serving
 from tests.support.checkpoints import reference_tokens
 from tests.support.pool import Server, eventually, fetch, prompt, running_pool
@@ -21,7 +21,7 @@ from tests.support.pool import Server, eventually, fetch, prompt, running_pool
 @pytest.fixture(params=["memory", "redis"])
 def store(request):
     if request.param == "memory":
-        return MemorySessions()
+        return MemorySessionStore()
     return RedisSessions(RedisServer.of_pool(request.getfixturevalue("redis").url), "pool")
 
 
@@ -113,14 +113,16 @@ async def test_refusals_name_their_cause(post, backend):
 async def test_sessions_are_bounded_and_expire(store, monkeypatch):
     for name, value in {"MAX_SESSIONS": 2, "MAX_SESSION_BYTES": 10, "IDLE_SECONDS": 2}.items():
         monkeypatch.setattr(session_store, name, value)
-    assert await store.put("a", Stored("1", b"1234"), None) and await store.put("b", Stored("1", b"1234"), None)
+    assert await store.put("a", StoredSession("1", b"1234"), None) and await store.put(
+        "b", StoredSession("1", b"1234"), None
+    )
     for key, value, over in [("c", b"1", None), ("a", b"1234567", "1")]:
         with pytest.raises(RequestError, match="Close some"):
-            await store.put(key, Stored("2", value), over)
+            await store.put(key, StoredSession("2", value), over)
     for _ in range(7):
-        assert await store.get("a") == Stored("1", b"1234")
+        assert await store.get("a") == StoredSession("1", b"1234")
         await asyncio.sleep(0.5)
-    assert await store.get("b") is None and await store.put("c", Stored("1", b"123456"), None)
+    assert await store.get("b") is None and await store.put("c", StoredSession("1", b"123456"), None)
 
 
 def test_any_router_takes_the_next_turn_and_its_history_is_cached(numbered_model, redis, tmp_path):
@@ -159,7 +161,7 @@ async def test_a_write_that_timed_out_does_not_land_when_redis_thaws(redis):
 
     store._run = freeze_before_the_write
     with pytest.raises(RequestError, match="cannot be used now"):
-        await store.put("a", Stored("1", b"turn"), None)
+        await store.put("a", StoredSession("1", b"turn"), None)
     redis.process.send_signal(signal.SIGCONT)
     eventually(lambda: redis.client.info("commandstats")["cmdstat_eval"]["calls"] == 2)
     assert await store.get("a") is None

@@ -2,12 +2,12 @@
 
 import random
 
-from baton.core.job import Job
-from baton_sim.client import Client, Habits
+from baton.protocol.job import Job
 from baton_sim.cluster import Cluster
-from baton_sim.model import VOCABULARY
-from baton_sim.process import FINGERPRINT
-from baton_sim.scenario import draw_scenario
+from baton_sim.trials.client import Client, ClientBehavior
+from baton_sim.trials.scenario import generate_scenario
+from baton_sim.workers.model import VOCABULARY
+from baton_sim.workers.process import FINGERPRINT
 
 FLOOD = 60
 
@@ -15,13 +15,13 @@ FLOOD = 60
 def flood_and_ask(seed):
     """Return how many of the flood's answers ended while the short request was open, and the retractions."""
     rng, ended = random.Random(seed), []
-    scenario = draw_scenario(rng)
+    scenario = generate_scenario(rng)
     cluster = Cluster(scenario.shapes, scenario.policy, None, rng)
 
     def ask(name, max_tokens, **fields):
         prompt = rng.choices(range(VOCABULARY), k=6)
         job = Job(id=name, fingerprint=FINGERPRINT, prompt=prompt, max_tokens=max_tokens, **fields)
-        return Client(cluster.router, job, Habits(), ended.append)
+        return Client(cluster.router, job, ClientBehavior(), ended.append)
 
     def run_until(done):
         while not done():

@@ -7,23 +7,23 @@ import textwrap
 
 import pytest
 
-from baton.api.caller import CallerBackend
-from baton.engine.adapters.slots import SlotGate
-from baton.engine.pages import PagePool
-from baton.engine.scheduler import Scheduler
-from baton.engine.tiers.filling import BehindLoads, Filling
-from baton.engine.tiers.writer import Writer
-from baton.transfer.guest import RoomGuest
-from baton.transfer.host import RoomHost
-from baton.worker.adapters import AdaptedRole
-from baton.worker.health import Health
-from baton.worker.paged_holder import PagedHolder
-from baton.worker.steward import Steward
-from baton_decode.role import DecodeRole
-from baton_prefill.role import PrefillRole
-from baton_router.dispatcher import Dispatcher
-from baton_sim.scenario import draw_scenario
-from baton_sim.trial import TrialFailed, run_trial
+from baton.api.http.caller import CallerBackend
+from baton.engine.kv_cache.page_pool import PagePool
+from baton.engine.kv_cache.tiers.prefetch import Prefetch, PrefetchHooks
+from baton.engine.kv_cache.tiers.writer import TierWriter
+from baton.engine.lora.slots import LoRASlotGate
+from baton.engine.scheduler.scheduler import Scheduler
+from baton.transfer.receiver import KVReceiver
+from baton.transfer.sender import KVSender
+from baton.worker.core.admin import AdminHandler
+from baton.worker.core.lora import AdaptedRole
+from baton.worker.core.paged_holder import PagedAdminTarget
+from baton.worker.frontend.health import HealthMonitor
+from baton_decode.connector import DecodeConnector
+from baton_prefill.connector import PrefillConnector
+from baton_router.dispatch.dispatcher import Dispatcher
+from baton_sim.trials.scenario import generate_scenario
+from baton_sim.trials.trial import TrialFailed, run_trial
 from tests.sim.test_trials import SEEDS
 
 LATE_WRITE = "wrote to page .* which has it back"
@@ -32,43 +32,43 @@ FOREIGN_KV = "reads KV of Origin"
 
 BUGS = {
     "decode frees pages on a timer": (
-        RoomGuest._quarantine,
+        KVReceiver._quarantine,
         "visit.state = _State.QUARANTINED",
         "visit.state, visit.due = _State.SETTLING, self._ran + 10",
         LATE_WRITE,
     ),
     "decode waits no longer for a prefill that died after a silence": (
-        RoomGuest.host_gone,
+        KVReceiver.sender_gone,
         "max(now + SETTLE_SECONDS, visit.stragglers_until)",
         "now + SETTLE_SECONDS",
         LATE_WRITE,
     ),
     "decode waits for a dead prefill's kernel only after a sign of trouble": (
-        RoomGuest.host_gone,
+        KVReceiver.sender_gone,
         " or self._retransmits",
         "",
         LATE_WRITE,
     ),
     "prefill acknowledges an abort with a WRITE in flight": (
-        RoomHost.abort,
+        KVSender.abort,
         "self._fail(room, Failed(",
         "self._effects.send(name, Aborted(ticket, _STALLED)); self._fail(room, Failed(",
         LATE_WRITE,
     ),
     "prefill commits with a layer missing": (
-        RoomHost._settle,
+        KVSender._settle,
         "== len(room.guest[1].pages) * self._identity.layout.page_bytes",
         ">= len(room.guest[1].pages) * self._identity.layout.layer_page_bytes",
         WRONG_KV,
     ),
     "prefill sends a page that is still being filled": (
-        PrefillRole._final_pages,
+        PrefillConnector._final_pages,
         "length // self._layout.page_size",
         "self._layout.pages_for(length)",
         WRONG_KV,
     ),
     "prefill reuses a page that is being sent": (
-        PrefillRole._final_pages,
+        PrefillConnector._final_pages,
         "    handover.next_page = end\n",
         "    handover.next_page = end\n"
         "    if length == len(sequence.tokens):\n"
@@ -76,13 +76,13 @@ BUGS = {
         WRONG_KV,
     ),
     "decode steps before the commit": (
-        DecodeRole.admitted,
+        DecodeConnector.admitted,
         "sequence.waits.add(_KV)",
         "pass",
         "before their room's commit",
     ),
     "a quarantine never ends": (
-        DecodeRole._release,
+        DecodeConnector._release,
         "self._scheduler.pool.restore(self._quarantined.pop(ticket))",
         "pass",
         "is not clean",
@@ -106,19 +106,19 @@ BUGS = {
         "never ended",
     ),
     "a tier keeps a copy of pages that were reused meanwhile": (
-        Writer._copy,
+        TierWriter._copy,
         "not any(node.evicted for node in nodes)",
         "True",
         WRONG_KV,
     ),
     "a load that was given up goes on writing": (
-        Filling.settle,
+        Prefetch.settle,
         "self.load.cancel()",
         "pass",
         "a load writes to pages",
     ),
     "a step that ran ahead of a late layer counts": (
-        BehindLoads.before_layer,
+        PrefetchHooks.before_layer,
         "segment.void = True",
         "continue",
         WRONG_KV,
@@ -126,7 +126,7 @@ BUGS = {
     "a page's name leaves out the adapter": (Scheduler.add, ", job.adapter)", ")", FOREIGN_KV),
     "prefixes are not salted with the API key": (CallerBackend.generate, "if self._salt:", "if False:", FOREIGN_KV),
     "more adapters run than there are slots": (
-        SlotGate.holds_back,
+        LoRASlotGate.holds_back,
         "len(self._busy) < self._slots",
         "len(self._busy) <= self._slots",
         "AssertionError",
@@ -137,16 +137,21 @@ BUGS = {
         "self._library.by_digest.values()",
         "StopIteration",
     ),
-    "new weights keep the old ones' page names": (PagedHolder.serve, "scheduler.root_hash = root", "pass", FOREIGN_KV),
-    "a released pool still counts its pages as cached": (PagedHolder.change, "self.flush()", "pass", WRONG_KV),
+    "new weights keep the old ones' page names": (
+        PagedAdminTarget.serve,
+        "scheduler.root_hash = root",
+        "pass",
+        FOREIGN_KV,
+    ),
+    "a released pool still counts its pages as cached": (PagedAdminTarget.change, "self.flush()", "pass", WRONG_KV),
     "memory is released with pages in quarantine": (
-        Steward.do,
+        AdminHandler.do,
         "self._holder.idle",
         "not self._holder._engine.scheduler._live",
         f"{LATE_WRITE}|is not clean",
     ),
     "a worker waits for ever to change, with a page in quarantine for good": (
-        Health.observe,
+        HealthMonitor.observe,
         "0 if change_waits else ",
         "",
         "never takes the change",
@@ -160,12 +165,12 @@ def over_nixls_tcp(scenario):
 
 # To save time, a rare bug is looked for only in the seeds that have its feature.
 NEEDS = {
-    RoomGuest._quarantine: over_nixls_tcp,
-    RoomGuest.host_gone: over_nixls_tcp,
-    Writer._copy: lambda scenario: scenario.shapes["decode"][0].shared_tier,
+    KVReceiver._quarantine: over_nixls_tcp,
+    KVReceiver.sender_gone: over_nixls_tcp,
+    TierWriter._copy: lambda scenario: scenario.shapes["decode"][0].shared_tier,
     AdaptedRole.find: lambda scenario: any(change.name for change in scenario.changes),
-    Health.observe: lambda scenario: scenario.changes,
-    Steward.do: lambda scenario: scenario.changes,
+    HealthMonitor.observe: lambda scenario: scenario.changes,
+    AdminHandler.do: lambda scenario: scenario.changes,
 }
 
 
@@ -179,7 +184,7 @@ def test_the_simulator_catches_it_and_names_a_seed_that_replays(monkeypatch, fun
 
     with pytest.raises(TrialFailed, match=complaint) as first:
         for seed in range(SEEDS):
-            if NEEDS.get(function, bool)(draw_scenario(random.Random(seed))):
+            if NEEDS.get(function, bool)(generate_scenario(random.Random(seed))):
                 run_trial(seed)
     with pytest.raises(TrialFailed) as again:
         run_trial(first.value.seed)

@@ -3,16 +3,16 @@ import subprocess
 import sys
 from collections import Counter
 
-from baton.core.job import Job
-from baton.core.layout import KVLayout
-from baton.core.pace import Pace
-from baton.engine.scheduler import Limits
-from baton_router.placement import Policy
-from baton_sim.client import Habits
-from baton_sim.faults import KINDS, Fault, Incident
-from baton_sim.process import FINGERPRINT, Shape
-from baton_sim.scenario import PATIENT_SECONDS, Arrival, Scenario
-from baton_sim.trial import run_trial
+from baton.engine.scheduler.scheduler import Limits
+from baton.protocol.job import Job
+from baton.protocol.kv_cache_spec import KVCacheSpec
+from baton.protocol.step_cost import StepCostModel
+from baton_router.policy.disaggregation import RoutingPolicy
+from baton_sim.trials.client import ClientBehavior
+from baton_sim.trials.faults import KINDS, Fault, Incident
+from baton_sim.trials.scenario import PATIENT_SECONDS, Arrival, Scenario
+from baton_sim.trials.trial import run_trial
+from baton_sim.workers.process import FINGERPRINT, WorkerConfig
 
 SEEDS = 500
 
@@ -33,12 +33,20 @@ def test_every_promise_holds_through_every_kind_of_fault():
 
 
 def test_a_partition_that_heals_slowly_is_not_held_against_a_request():
-    layout = KVLayout(layers=1, kv_heads=1, head_size=1, page_size=2, dtype="float32")
-    shapes = [Shape(layout=layout, pages=64, limits=Limits(2, 32, 16, 8), pace=Pace(0.01, 0.001), prefix_cache=False)]
+    layout = KVCacheSpec(layers=1, kv_heads=1, head_size=1, page_size=2, dtype="float32")
+    shapes = [
+        WorkerConfig(
+            layout=layout,
+            pages=64,
+            limits=Limits(2, 32, 16, 8),
+            step_cost=StepCostModel(0.01, 0.001),
+            prefix_cache=False,
+        )
+    ]
     job = Job(id="0", fingerprint=FINGERPRINT, prompt=[1, 2, 3, 4, 5], max_tokens=2)
     cuts = [Incident(0, True, [Fault("cut the pair", True, 0, 6)])] * 4  # each waits for the next attempt's WRITE
-    roles, arrivals = {"prefill": shapes, "decode": shapes}, [Arrival(1, job, Habits())]
-    tally = run_trial(0, scenario=Scenario(roles, Policy(always=True), PATIENT_SECONDS, arrivals, cuts, {}, []))
+    roles, arrivals = {"prefill": shapes, "decode": shapes}, [Arrival(1, job, ClientBehavior())]
+    tally = run_trial(0, scenario=Scenario(roles, RoutingPolicy(always=True), PATIENT_SECONDS, arrivals, cuts, {}, []))
     assert tally["fault: cut the pair"] == 4 and tally["requests: finished"] == 1
     assert tally["resumed: transfer"] > 3 and not tally["requests: worker_lost"]
 

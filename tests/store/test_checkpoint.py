@@ -7,10 +7,10 @@ import sys
 import pytest
 from huggingface_hub import constants
 
-from baton.core.errors import BatonError
-from baton.store import files, fingerprint
-from baton.store.checkpoint import read_checkpoint
-from baton.store.source import fetch_model, served_name
+from baton.store.weights import files, fingerprint
+from baton.store.weights.checkpoint import read_checkpoint
+from baton.store.weights.source import fetch_model, served_name
+from baton.utils.errors import BatonError
 from tests.support.folders import CONFIG, edit_json, model_files, weights, write_folder
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 1000\n"
@@ -38,10 +38,10 @@ def hashed(monkeypatch):
 
 def test_reading_a_folder_imports_no_torch_and_finding_it_no_hub_client(folder):
     script = (
-        "import sys; from baton.store.source import fetch_model; folder = fetch_model(sys.argv[1])\n"
+        "import sys; from baton.store.weights.source import fetch_model; folder = fetch_model(sys.argv[1])\n"
         "assert 'huggingface_hub' not in sys.modules\n"
-        "from baton.store.checkpoint import read_checkpoint; read_checkpoint(folder).fingerprint()\n"
-        "import baton.store.hub, baton.engine.sizing, baton.engine.model.tensors\n"
+        "from baton.store.weights.checkpoint import read_checkpoint; read_checkpoint(folder).fingerprint()\n"
+        "import baton.store.weights.hub, baton.engine.kv_cache.sizing, baton.layers.tensors\n"
         "assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script, folder], check=True, env=os.environ | {"HF_HOME": str(folder.parent)})

@@ -9,26 +9,26 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec import structs
 
-from baton.core.errors import BatonError
-from baton.core.layout import KVLayout
-from baton.engine.tiers.stored import DiskTier, RedisTier
-from baton.store.chunks import ChunkFormat, Key, StoreError
-from baton.store.disk_shelf import DiskShelf
+from baton.engine.kv_cache.tiers.stored import DiskTier, RedisTier
+from baton.protocol.kv_cache_spec import KVCacheSpec
+from baton.store.kv.chunks import ChunkFormat, ChunkKey, StoreError
+from baton.store.kv.disk_backend import DiskBackend
+from baton.store.kv.redis_backend import RedisBackend
 from baton.store.redis import RedisServer
-from baton.store.redis_shelf import RedisShelf
+from baton.utils.errors import BatonError
 from tests.support.waiting import eventually
 
-LAYOUT = KVLayout(layers=2, kv_heads=4, head_size=2, page_size=64, dtype="bfloat16")
+LAYOUT = KVCacheSpec(layers=2, kv_heads=4, head_size=2, page_size=64, dtype="bfloat16")
 FORMAT = ChunkFormat(LAYOUT)
-KEYS = [Key(bytes([number]) * 16, 0) for number in range(200)]
+KEYS = [ChunkKey(bytes([number]) * 16, 0) for number in range(200)]
 
 
 def disk(folder, limit, role="decode"):
-    return DiskShelf(folder, role, limit, lambda _: None)
+    return DiskBackend(folder, role, limit, lambda _: None)
 
 
 def in_redis(redis, limit, pool="pool"):
-    return RedisShelf(RedisServer.of_pool(redis.url), pool, limit)
+    return RedisBackend(RedisServer.of_pool(redis.url), pool, limit)
 
 
 @pytest.fixture(params=["disk", "redis"])
@@ -60,7 +60,7 @@ def test_a_value_opens_under_no_other_key_layer_or_layout():
     other = ChunkFormat(structs.replace(LAYOUT, order="NHD"))
     assert (
         blocks_in(VALUE, KEYS[1])
-        == blocks_in(VALUE, Key(KEYS[0].name, 1))
+        == blocks_in(VALUE, ChunkKey(KEYS[0].name, 1))
         == blocks_in(VALUE, KEYS[0], other)
         == [None] * 2
     )
@@ -68,16 +68,16 @@ def test_a_value_opens_under_no_other_key_layer_or_layout():
 
 
 def test_a_shelf_keeps_to_its_limit_and_the_start_of_a_prefix_goes_last(open_shelf):
-    shelf, stored = open_shelf(3500)
+    storage, stored = open_shelf(3500)
     for key in [*KEYS[:3], KEYS[2]]:
-        shelf.put(key, key.name[:1] * 1000)
-    assert shelf.find(KEYS[:4]) == [True, True, True, False]
+        storage.put(key, key.name[:1] * 1000)
+    assert storage.find(KEYS[:4]) == [True, True, True, False]
     for key in KEYS[3:5]:
-        shelf.put(key, key.name[:1] * 1000)
-    assert shelf.read(KEYS[:5], 998, 5) == [b"\0\0", b"", b"", b"\3\3", b"\4\4"]
-    shelf.discard(KEYS[:2])
-    shelf.put(KEYS[9], b"x")
-    assert shelf.size == stored() == 2001
+        storage.put(key, key.name[:1] * 1000)
+    assert storage.read(KEYS[:5], 998, 5) == [b"\0\0", b"", b"", b"\3\3", b"\4\4"]
+    storage.discard(KEYS[:2])
+    storage.put(KEYS[9], b"x")
+    assert storage.size == stored() == 2001
 
 
 def test_any_tensor_parallel_size_reads_what_another_wrote(redis, tmp_path):
@@ -88,9 +88,9 @@ def test_any_tensor_parallel_size_reads_what_another_wrote(redis, tmp_path):
         return True
 
     split, size = structs.replace(LAYOUT, world_size=2), FORMAT.block_bytes
-    for kind, shelf in [(DiskTier, disk(tmp_path, 10**6)), (RedisTier, in_redis(redis, 10**6))]:
-        kind(shelf, LAYOUT).write(b"n" * 16, copy)
-        layers = [bytes(block) for (block,) in kind(shelf, split).layers([b"n" * 16])]
+    for kind, storage in [(DiskTier, disk(tmp_path, 10**6)), (RedisTier, in_redis(redis, 10**6))]:
+        kind(storage, LAYOUT).write(b"n" * 16, copy)
+        layers = [bytes(block) for (block,) in kind(storage, split).layers([b"n" * 16])]
         assert layers == [whole[: 4 * size], whole[4 * size :]]
 
 
@@ -115,57 +115,57 @@ def test_a_folder_that_cannot_be_made_is_named(tmp_path):
 
 def test_kv_gives_way_to_everything_else_in_a_small_redis(start_redis):
     redis = start_redis(maxmemory="20mb", maxmemory_policy="noeviction")
-    shelf, other = in_redis(redis, 10**9), in_redis(redis, 10**9, "other")
+    storage, other = in_redis(redis, 10**9), in_redis(redis, 10**9, "other")
     other.put(KEYS[0], b"theirs")
     for key in KEYS:
-        shelf.put(key, bytes(200_000))
-    before = shelf.size
-    assert 8e6 < before < 15e6 and shelf.find([KEYS[0], KEYS[-1]]) == [False, True]
+        storage.put(key, bytes(200_000))
+    before = storage.size
+    assert 8e6 < before < 15e6 and storage.find([KEYS[0], KEYS[-1]]) == [False, True]
     redis.client.set("weights", bytes(3 << 20))
-    shelf.put(KEYS[0], bytes(200_000))
-    assert shelf.size < before - 2e6 and redis.client.exists("weights") and other.find(KEYS[:1]) == [True]
+    storage.put(KEYS[0], bytes(200_000))
+    assert storage.size < before - 2e6 and redis.client.exists("weights") and other.find(KEYS[:1]) == [True]
     redis.client.config_set("maxmemory", "10mb")  # now it refuses writes, and must still be made to let KV go
-    eventually(lambda: redis.client.info("memory")["used_memory"] < 9e6 or _tries(shelf))
+    eventually(lambda: redis.client.info("memory")["used_memory"] < 9e6 or _tries(storage))
 
 
-def _tries(shelf):
+def _tries(storage):
     try:
-        shelf.put(KEYS[1], bytes(200_000))
+        storage.put(KEYS[1], bytes(200_000))
     except StoreError:
         return
 
 
 def test_after_one_failure_nothing_waits_for_redis_until_it_is_back(redis):
-    shelf = in_redis(redis, 9999)
-    shelf.put(KEYS[0], b"x")
+    storage = in_redis(redis, 9999)
+    storage.put(KEYS[0], b"x")
     redis.process.send_signal(signal.SIGSTOP)
     with pytest.raises(StoreError, match="Timeout"):
-        shelf.find(KEYS[:1])
+        storage.find(KEYS[:1])
     with pytest.raises(StoreError, match="out of reach"):
-        shelf.find(KEYS[:1])
+        storage.find(KEYS[:1])
     redis.process.send_signal(signal.SIGCONT)
-    eventually(lambda: shelf.reachable)
-    assert shelf.find(KEYS[:1]) == [True]
+    eventually(lambda: storage.reachable)
+    assert storage.find(KEYS[:1]) == [True]
 
 
 @pytest.mark.parametrize("total", [b"10x0", b"", b"-5", None])
 def test_damaged_accounts_are_worked_out_again(redis, total):
-    shelf, key = in_redis(redis, 5000), "baton:pool:kv:1:total"
+    storage, key = in_redis(redis, 5000), "baton:pool:kv:1:total"
     for number, each in enumerate(KEYS[:15]):
         if number == 5:
             redis.client.delete(key) if total is None else redis.client.set(key, total)
-            shelf = in_redis(redis, 5000)
-        shelf.put(each, bytes(1000))
-    assert shelf.size == sum(map(redis.client.strlen, redis.client.keys("*-0"))) == 5000
+            storage = in_redis(redis, 5000)
+        storage.put(each, bytes(1000))
+    assert storage.size == sum(map(redis.client.strlen, redis.client.keys("*-0"))) == 5000
     assert all(redis.client.ttl(each) > 0 for each in redis.client.keys("*")), "a pool that has gone would leave them"
 
 
 def test_the_kv_of_an_idle_pool_gives_way_too(start_redis):
     redis = start_redis(maxmemory="20mb", maxmemory_policy="noeviction")
-    shelf = in_redis(redis, 10**9)
+    storage = in_redis(redis, 10**9)
     for key in KEYS:
-        shelf.put(key, bytes(200_000))
-    before = shelf.find(KEYS).count(True)
+        storage.put(key, bytes(200_000))
+    before = storage.find(KEYS).count(True)
     redis.client.set("weights", bytes(3 << 20))
-    RedisTier(shelf, LAYOUT).tidy()
-    assert shelf.find(KEYS).count(True) < before - 10
+    RedisTier(storage, LAYOUT).tidy()
+    assert storage.find(KEYS).count(True) < before - 10

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from baton.store.checkpoint import read_checkpoint
+from baton.store.weights.checkpoint import read_checkpoint
 from tests.support.folders import model_files, write_folder
 
 MODEL = "owner/tiny"

@@ -10,17 +10,17 @@ import pytest
 import safetensors.torch
 import torch
 
-from baton.core.errors import BatonError
-from baton.engine.group import Group
-from baton.engine.kernels.plain import PlainKernels
-from baton.engine.model.decoder import load_decoder
-from baton.store import push as pushing
-from baton.store.checkpoint import read_checkpoint
-from baton.store.push import Push
-from baton.store.pushed import PushedModel
+from baton.kernels.torch_backend import TorchKernels
+from baton.layers.parallel import TensorParallelGroup
+from baton.models.llama import load_decoder
 from baton.store.redis import RedisServer
-from baton.store.source import open_checkpoint
-from benchmarks.control_plane import free_ports
+from baton.store.weights import push as pushing
+from baton.store.weights.checkpoint import read_checkpoint
+from baton.store.weights.push import Push
+from baton.store.weights.pushed import PushedModel
+from baton.store.weights.source import open_checkpoint
+from baton.utils.errors import BatonError
+from benchmarks.harness.control_plane import free_ports
 from tests.support import SMOLLM
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.pool import Server, fetch
@@ -72,7 +72,7 @@ def test_equal_matrices_are_stored_and_held_once(redis, models, tmp_path):
     for folder, tied in [(tmp_path, True), (models[0], False)]:
         push(folder, f"{redis.url}/m{tied}")
         model = load_decoder(
-            open_checkpoint(f"{redis.url}/m{tied}"), PlainKernels(torch.device("cpu"), torch.float32), torch.float32, 8
+            open_checkpoint(f"{redis.url}/m{tied}"), TorchKernels(torch.device("cpu"), torch.float32), torch.float32, 8
         )
         assert (model.head is model.embedding) == tied
     sizes = [redis.client.hlen(*redis.client.keys(f"baton:model:m{tied}:*")) for tied in (True, False)]
@@ -246,8 +246,8 @@ def test_only_a_password_that_the_user_wrote_loses_its_line_end(monkeypatch):
 
 def test_a_rank_fetches_only_its_rows(redis, tmp_path):
     push(tiny_checkpoint(tmp_path, vocab_size=40_000), url := f"{redis.url}/wide")
-    sent, kernels = [], PlainKernels(torch.device("cpu"), torch.float32)
-    for group in (Group(), Group(3, 4)):
+    sent, kernels = [], TorchKernels(torch.device("cpu"), torch.float32)
+    for group in (TensorParallelGroup(), TensorParallelGroup(3, 4)):
         before = redis.client.info("stats")["total_net_output_bytes"]
         load_decoder(open_checkpoint(url), kernels, torch.float32, 8, group)
         sent.append(redis.client.info("stats")["total_net_output_bytes"] - before)

@@ -2,11 +2,11 @@
 
 import pytest
 
-from baton.core.errors import BatonError
-from baton.store.checkpoint import read_checkpoint
-from baton.store.push import Push
 from baton.store.redis import RedisServer
-from baton.store.source import open_checkpoint
+from baton.store.weights.checkpoint import read_checkpoint
+from baton.store.weights.push import Push
+from baton.store.weights.source import open_checkpoint
+from baton.utils.errors import BatonError
 from tests.support.folders import model_files, write_folder
 from tests.support.pool import ADMIN_KEY, Server, fetch
 

@@ -5,7 +5,7 @@ import subprocess
 import sys
 import time
 
-from baton.core.clock import PAUSE_SECONDS
+from baton.utils.clock import PAUSE_SECONDS
 
 # Each kind of client waits for a small reply, and for Redis to take a value that no socket buffer holds.
 CLIENTS = """

@@ -3,7 +3,7 @@
 import contextlib
 import subprocess
 
-from benchmarks.control_plane import ControlPlane, isolated_environment
+from benchmarks.harness.control_plane import ControlPlane, isolated_environment
 from tests.support.tools import tool
 
 

@@ -2,17 +2,17 @@
 
 import torch
 
-from baton.engine.kernels.interface import AttentionShape, Batch
-from baton.engine.kernels.plain import PlainKernels
-from baton.engine.model.decoder import load_decoder
-from baton.store.checkpoint import read_checkpoint
+from baton.kernels.interface import AttentionMetadata, AttentionShape
+from baton.kernels.torch_backend import TorchKernels
+from baton.models.llama import load_decoder
+from baton.store.weights.checkpoint import read_checkpoint
 
 PAGE_SIZE = 8
 CONTEXT_TOKENS = 256
 
 
 def load(folder, kernels=None, dtype=torch.float32, overrides=None):
-    kernels = kernels or PlainKernels(torch.device("cpu"), torch.float32)
+    kernels = kernels or TorchKernels(torch.device("cpu"), torch.float32)
     return load_decoder(read_checkpoint(folder, overrides), kernels, dtype, CONTEXT_TOKENS)
 
 
@@ -35,7 +35,7 @@ class Sequence:
         slots = [self.table[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE for position in positions]
         pages = self.table[: -(-self.length // PAGE_SIZE)]
         arrays = [positions, slots, [0, len(tokens)], [0, len(pages)], pages, [self.length]]
-        batch = Batch(*(torch.tensor(array, dtype=torch.int32) for array in arrays))
+        batch = AttentionMetadata(*(torch.tensor(array, dtype=torch.int32) for array in arrays))
         rows = None if wanted is None else torch.tensor(wanted, dtype=torch.int64)
         attention = self.model.kernels.attention(self.shape, batch)
         states = self.model.states(self.model.embed(torch.tensor(tokens)), attention, self.pool, rows, **hooks)

@@ -13,7 +13,7 @@ import flashinfer
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from baton.engine.kernels import flashinfer as back_end
+from baton.kernels.cuda import flashinfer_backend as back_end
 
 
 class Graph(TorchDispatchMode):

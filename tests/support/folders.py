@@ -37,6 +37,6 @@ def edit_json(path, remove=(), **changes):
 
 def from_hub(model):
     """Treat it as read-only: it is the hub's cache."""
-    from baton.store.source import fetch_model
+    from baton.store.weights.source import fetch_model
 
     return fetch_model(model)

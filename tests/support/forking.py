@@ -13,16 +13,16 @@ import threading
 from contextlib import suppress
 from types import SimpleNamespace
 
-from baton_cli.lifeline import LISTENER_VARIABLE, PIPE_VARIABLE
+from baton_cli.local.parent_watch import LISTENER_VARIABLE, PIPE_VARIABLE
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     [
-        "baton.engine.startup",
-        "baton.worker.encoding",
-        "baton.worker.engine_process",
-        "baton.worker.generating",
-        "baton.worker.server",
+        "baton.engine.loader",
+        "baton.worker.core.encoder_core",
+        "baton.worker.core.main",
+        "baton.worker.core.engine_core",
+        "baton.worker.frontend.server",
         "baton_cli.commands",
         "baton_router.server",
         "uvicorn.protocols.http.httptools_impl",
@@ -67,7 +67,7 @@ class ForkedCommand:
 
 
 def _run_command(command, environment, log, lifeline, listener, prepare):
-    from baton.worker import engine_client
+    from baton.worker.frontend import engine_client
     from baton_cli.main import main
 
     output = os.open(log, os.O_WRONLY | os.O_APPEND)

@@ -3,7 +3,7 @@
 import itertools
 from contextlib import ExitStack
 
-from tests.support.hindrances import Brake
+from tests.support.engine_faults import Brake
 from tests.support.pool import Server, running_pool
 from tests.support.tap import Tap
 

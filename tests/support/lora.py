@@ -57,7 +57,7 @@ def write_list(path, **folders):
 
 def assert_mixed_batches_match_peft(runner, base, folder, tolerance, **options):
     """Three rounds through four slots. Each brings new modules and ranks, and the last also earlier adapters."""
-    from baton.engine.adapters.peft import read_adapter
+    from baton.engine.lora.peft import read_adapter
     from tests.support.checkpoints import reference_logprobs
     from tests.support.steps import generate_with_logprobs, make_prompts
 

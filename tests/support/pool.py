@@ -23,9 +23,9 @@ from openai import OpenAI
 from prometheus_client.parser import text_string_to_metric_families
 from websockets.sync.client import connect
 
-from baton.core.sockets import listen, url_of
-from baton.core.wire import LINK_PATH, WorkerStatus
-from baton_cli.lifeline import LISTENER_VARIABLE, PIPE_VARIABLE
+from baton.protocol.wire import LINK_PATH, WorkerStatus
+from baton.utils.sockets import listen, url_of
+from baton_cli.local.parent_watch import LISTENER_VARIABLE, PIPE_VARIABLE
 from tests.support.forking import ForkedCommand
 from tests.support.waiting import eventually
 

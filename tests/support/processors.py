@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from baton.core.processors import ENTRY_POINT_GROUP, installed_processors
+from baton.config.plugins import ENTRY_POINT_GROUP, installed_processors
 
 
 def count_up(logits, params, prompt, answer):

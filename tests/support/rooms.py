@@ -15,20 +15,20 @@ from contextlib import suppress
 
 import uvloop
 
-from baton.core.framing import FrameReader, frame
-from baton.core.layout import KVLayout
-from baton.core.sockets import listen
-from baton.transfer.host import Offer
-from baton.transfer.messages import Hello, Identity, Join, Ping
-from baton.transfer.nixl import NixlTransport, installed_variant
-from baton.transfer.tcp import TcpTransport
-from baton.worker.role import Membership
+from baton.protocol.kv_cache_spec import KVCacheSpec
+from baton.transfer.messages import Hello, Join, PeerIdentity, Ping
+from baton.transfer.sender import Offer
+from baton.transfer.transports.nixl import NixlTransport, installed_variant
+from baton.transfer.transports.tcp import TcpTransport
+from baton.utils.framing import FrameReader, frame
+from baton.utils.sockets import listen
+from baton.worker.core.connector import TransferContext
 from baton_decode import rooms as decode
 from baton_decode.room_client import RoomClient
 from baton_prefill import rooms as prefill
 from baton_prefill.room_server import RoomServer
 
-LAYOUT = KVLayout(layers=2, kv_heads=1, head_size=64, page_size=16, dtype="float32")
+LAYOUT = KVCacheSpec(layers=2, kv_heads=1, head_size=64, page_size=16, dtype="float32")
 PAGES, PROMPT_DIGEST, TOKEN = 8, b"prompt", "test-pool-token"
 LOOPBACK = "127.0.0.1"
 
@@ -72,8 +72,8 @@ class _End:
         self._loop.set_exception_handler(lambda _, context: self.crashes.append(context))
         self._thread = threading.Thread(target=self._run, args=[runner], daemon=True)
         self._thread.start()
-        identity = Identity(fingerprint="f", transports=(transport,), layout=LAYOUT)
-        self.membership = Membership(token, identity, PAGES, self.transport, self._loop)
+        identity = PeerIdentity(fingerprint="f", transports=(transport,), layout=LAYOUT)
+        self.membership = TransferContext(token, identity, PAGES, self.transport, self._loop)
         self._reports = lambda _, outcome: self.outcomes.put(outcome), self.quarantined.add, self.released.add
 
     def __enter__(self):

@@ -4,11 +4,11 @@ import zlib
 
 import numpy as np
 
-from baton.core.job import Job, Score, Tokens
+from baton.engine.kv_cache.page_pool import PagePool
 from baton.engine.loop import Engine
-from baton.engine.pages import PagePool
 from baton.engine.plan import PENDING, StepResult
-from baton.engine.scheduler import Limits, Scheduler
+from baton.engine.scheduler.scheduler import Limits, Scheduler
+from baton.protocol.job import Job, LogprobEntry, Tokens
 
 PAGE = 4
 
@@ -26,7 +26,7 @@ def allowed_token(tokens, choice, allowed):
 
 def score_of(tokens, alternatives):
     """Of the last token. It depends on all of them."""
-    return Score(-zlib.crc32(str(list(tokens)).encode()), [(0, 0.0)] * alternatives)
+    return LogprobEntry(-zlib.crc32(str(list(tokens)).encode()), [(0, 0.0)] * alternatives)
 
 
 def answer(job, context=10**9, choice=0):

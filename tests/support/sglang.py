@@ -8,7 +8,7 @@ from contextlib import ExitStack
 import pytest
 import requests
 
-from baton.core.sockets import listen, url_of
+from baton.utils.sockets import listen, url_of
 from tests.support.calls import NEAR_TIE
 from tests.support.pool import TOKEN, eventually, fetch
 

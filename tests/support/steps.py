@@ -7,21 +7,21 @@ import pytest
 import torch
 from msgspec import structs
 
-from baton.core.job import Job, PromptScores, Sampling, Tokens
-from baton.core.layout import FP8_KV, KVLayout
+from baton.engine.executor.model_runner import ModelRunner, attention_shape
+from baton.engine.kv_cache.page_pool import PagePool
 from baton.engine.loop import Engine
-from baton.engine.model.config import parse_config
-from baton.engine.model.decoder import load_decoder
-from baton.engine.model.weights import kv_scales
-from baton.engine.pages import PagePool
-from baton.engine.plan import PENDING, Draw, Segment, StepPlan
-from baton.engine.runner import Runner, attention_shape
-from baton.engine.sampler import sample
-from baton.engine.scheduler import Limits, Scheduler
-from baton.store.checkpoint import read_checkpoint
+from baton.engine.plan import PENDING, SamplingMetadata, Segment, StepPlan
+from baton.engine.sampling.sampler import sample
+from baton.engine.scheduler.scheduler import Limits, Scheduler
+from baton.layers.weights import kv_scales
+from baton.models.config import parse_config
+from baton.models.llama import load_decoder
+from baton.protocol.job import Job, PromptLogprobs, SamplingParams, Tokens
+from baton.protocol.kv_cache_spec import FP8_KV, KVCacheSpec
+from baton.store.weights.checkpoint import read_checkpoint
 from tests.support.checkpoints import reference_logprobs
 
-GREEDY = Sampling(temperature=0)
+GREEDY = SamplingParams(temperature=0)
 CONTEXT_TOKENS = 128
 MODELS = {
     "llama": {"architecture": "llama"},
@@ -51,7 +51,7 @@ def make_runner(folder, make_kernels, dtype="float32", page_size=4, max_requests
     """`make_kernels` takes a dtype and a shape. The pool starts full of NaN."""
     checkpoint, stored = read_checkpoint(folder), getattr(torch, dtype)
     config = parse_config(checkpoint.config)
-    layout = KVLayout(
+    layout = KVCacheSpec(
         layers=config.layers, kv_heads=config.kv_heads, head_size=config.head_size, page_size=page_size, dtype=dtype
     )
     if fp8:
@@ -59,7 +59,7 @@ def make_runner(folder, make_kernels, dtype="float32", page_size=4, max_requests
     model = load_decoder(
         checkpoint, make_kernels(stored, attention_shape(config, layout)), stored, context, kv_scales=layout.scales
     )
-    runner = Runner(model, layout, layout.pages_for(1024), 512, max_requests)
+    runner = ModelRunner(model, layout, layout.pages_for(1024), 512, max_requests)
     runner.pool.fill_(torch.nan)
     return runner
 
@@ -84,7 +84,7 @@ def generate(runner, prompts, counts, chunk=7, overlap=False, hooks=None, sampli
         new = tokens[number][start : start + chunk] or [PENDING]
         planned[number] = end = start + len(new)
         tables[number] += [free.pop() for _ in range(runner.layout.pages_for(end) - len(tables[number]))]
-        draw = Draw(sampling, 0, end - len(prompt)) if end >= len(prompt) else None
+        draw = SamplingMetadata(sampling, 0, end - len(prompt)) if end >= len(prompt) else None
         return Segment(number, start, new, list(tables[number]), draw, adapter=adapters[number] if adapters else "")
 
     def finish():
@@ -112,7 +112,7 @@ def generate_with_logprobs(runner, prompts, counts, **options):
             rows[segment.sequence].append(row)
         return sample(logits, draws, filters)
 
-    with mock.patch("baton.engine.runner.sample", spy), mock.patch.object(runner, "launch", launched):
+    with mock.patch("baton.engine.executor.model_runner.sample", spy), mock.patch.object(runner, "launch", launched):
         answers = generate(runner, prompts, counts, **options)
     return answers, [torch.stack(each).cpu() for each in rows]
 
@@ -132,7 +132,7 @@ def assert_scores_match_transformers(runner, folder, tolerance, overlap=False, d
     """Jobs that ask for scores run through the engine beside one that does not. Return the final load."""
     short, repeating, long = make_prompts(3, 4, 100)
     # The bias and the penalty must not show in the scores. They also make the answer repeat, so that guesses hold.
-    loops = Sampling(temperature=0, logit_bias={7: 100}, repetition_penalty=1.1)
+    loops = SamplingParams(temperature=0, logit_bias={7: 100}, repetition_penalty=1.1)
     asked = [
         {"prompt": short},
         {"prompt": repeating, "logprobs": 0, "sampling": loops},
@@ -154,7 +154,7 @@ def assert_scores_match_transformers(runner, folder, tolerance, overlap=False, d
         for choice in job.open_choices:
             answers = [event for event in own if isinstance(event, Tokens) and event.choice == choice]
             tokens = job.prompt + [token for event in answers for token in event.tokens]
-            scored = [event for event in own if isinstance(event, PromptScores)] + answers
+            scored = [event for event in own if isinstance(event, PromptLogprobs)] + answers
             scores, start = [score for event in scored for score in event.scores], job.scored_from or len(job.prompt)
             expected = reference_logprobs(folder, tokens[:-1])[start - 1 :]
             assert len(tokens) == len(job.prompt) + 12

@@ -10,8 +10,8 @@ from websockets.exceptions import WebSocketException
 from websockets.sync.client import connect
 from websockets.sync.server import serve
 
-from baton.core.job import Tokens
-from baton.core.wire import CARD_PATH, Command, Dispatch, News, Open
+from baton.protocol.job import Tokens
+from baton.protocol.wire import CARD_PATH, Dispatch, OpenCall, RouterMessage, WorkerMessage
 from tests.support.pool import TOKEN, fetch
 
 
@@ -39,7 +39,7 @@ class Tap(ExitStack):
         def carry_commands(worker):
             with suppress(WebSocketException), worker:
                 for message in router:
-                    if isinstance(command := decode(message, type=Command), Open):
+                    if isinstance(command := decode(message, type=RouterMessage), OpenCall):
                         job = decode(command.dispatch, type=Dispatch).job
                         prompt = prompts[command.call] = tuple(job.prompt)
                         if prompt in self.limits and not self.attempts[prompt]:
@@ -58,7 +58,7 @@ class Tap(ExitStack):
         with suppress(OSError, WebSocketException), connect(address, additional_headers=headers, proxy=None) as worker:
             threading.Thread(target=carry_commands, args=[worker], daemon=True).start()
             for message in worker:
-                news = decode(message, type=News)
+                news = decode(message, type=WorkerMessage)
                 router.send(encode([each for each in news if passes(*each)]) if isinstance(news, list) else message)
 
 

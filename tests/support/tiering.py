@@ -7,19 +7,19 @@ import weakref
 
 import torch
 
-from baton.core.hashing import CHUNK_TOKENS
-from baton.core.job import Admitted, Job, Tokens
-from baton.core.pace import Pace
-from baton.core.wire import Dispatch
+from baton.engine.kv_cache.page_pool import PagePool
+from baton.engine.kv_cache.tiers.host import HostTier
+from baton.engine.kv_cache.tiers.manager import Changes, TierManager
+from baton.engine.kv_cache.tiers.pool_copy import PoolChunks, host_memory
 from baton.engine.loop import Engine
-from baton.engine.pages import PagePool
-from baton.engine.scheduler import Limits, Scheduler
-from baton.engine.tiers.host import HostTier
-from baton.engine.tiers.memory import PoolChunks, host_memory
-from baton.engine.tiers.tiers import Changes, Tiers
-from baton.store.chunks import StoreError
-from baton.worker.tiered import TieredRole
-from baton_decode.role import DecodeRole
+from baton.engine.scheduler.scheduler import Limits, Scheduler
+from baton.protocol.block_hash import CHUNK_TOKENS
+from baton.protocol.job import Admitted, Job, Tokens
+from baton.protocol.step_cost import StepCostModel
+from baton.protocol.wire import Dispatch
+from baton.store.kv.chunks import StoreError
+from baton.worker.core.tiered import TieredRole
+from baton_decode.connector import DecodeConnector
 from tests.support.steps import GREEDY
 
 
@@ -53,13 +53,13 @@ class Tiered:
             torch.cuda.synchronize()
         self.scheduler = Scheduler(PagePool(runner.pages), Limits(runner.layout.page_size, 1024, 512, 8), b"")
         self.engine = Engine(self.scheduler, self, lambda events, _: self.events.extend(events), overlap)
-        self.tiers = Tiers(self.engine, runner.layout, PoolChunks(runner.pool), [tier, *slower], Changes())
-        self.role = TieredRole(role(self.engine) if role else DecodeRole(self.engine, None), self.tiers)
+        self.tiers = TierManager(self.engine, runner.layout, PoolChunks(runner.pool), [tier, *slower], Changes())
+        self.role = TieredRole(role(self.engine) if role else DecodeConnector(self.engine, None), self.tiers)
         self.events, self.segments = [], []
         self.before_launch = lambda plan: None
         self._runner = weakref.proxy(runner)  # the tiers' threads never end
-        self._pace, self._ids = Pace(0.01, token_seconds), map(str, itertools.count())
-        self.scheduler.pace = self._pace
+        self._pace, self._ids = StepCostModel(0.01, token_seconds), map(str, itertools.count())
+        self.scheduler.step_cost = self._pace
         self.tiers.start(lambda *_: None)
 
     def launch(self, plan, hooks=None):
@@ -75,7 +75,7 @@ class Tiered:
         deadline = time.monotonic() + 60
         while not condition():
             assert time.monotonic() < deadline
-            self.scheduler.pace = self._pace
+            self.scheduler.step_cost = self._pace
             if not self.engine.step(self.role):
                 time.sleep(0.002)
 

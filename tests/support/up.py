@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-from benchmarks.control_plane import free_ports
+from benchmarks.harness.control_plane import free_ports
 from tests.support.pool import eventually
 
 BATON = [sys.executable, "-m", "baton_cli"]

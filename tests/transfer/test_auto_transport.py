@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from baton.core.settings import WorkerSettings
-from baton.transfer import witness
-from baton.transfer.auto import AutoTransport, ucx_devices
+from baton.config.settings import WorkerSettings
 from baton.transfer.spans import Span
-from baton.transfer.transport import TransferError
-from baton.worker.membership import open_transport
+from baton.transfer.transports import path_probe
+from baton.transfer.transports.auto import AutoTransport, ucx_devices
+from baton.transfer.transports.base import TransferError
+from baton.worker.core.transfer_setup import open_transport
 from tests.support.network import private_network
 from tests.support.pool import TRANSPORTS, eventually
 
@@ -64,7 +64,7 @@ def transport_of_a_write(sender, target, receiver):
 def test_workers_that_would_choose_differently_still_pair(monkeypatch, prefill, decode, same_machine, chosen):
     sender, target = opened(prefill, torch.ones(SIZE, dtype=torch.uint8), False), torch.zeros(SIZE, dtype=torch.uint8)
     if not same_machine:
-        monkeypatch.setattr(witness, "machine", lambda: "another")
+        monkeypatch.setattr(path_probe, "machine", lambda: "another")
     assert transport_of_a_write(sender, target, opened(decode, target, True)) == chosen
 
 
@@ -79,7 +79,7 @@ def test_a_peer_on_another_rdma_fabric_is_reached_over_tcp(monkeypatch):
 
 def test_a_back_end_that_listens_on_the_network_all_the_same_is_closed(monkeypatch):
     monkeypatch.setenv("UCX_NET_DEVICES", "lo")
-    monkeypatch.setattr("baton.worker.membership.ucx_devices", lambda *_: ["all"])
+    monkeypatch.setattr("baton.worker.core.transfer_setup.ucx_devices", lambda *_: ["all"])
     with private_network() as network, (host := network.add_host()).entered():
         eventually(lambda: "state UP" in host.run(f"ip link show {host.DEVICE}"))  # or UCX would pass it over
         assert opened("auto", torch.zeros(SIZE, dtype=torch.uint8), True).names == ("tcp",)

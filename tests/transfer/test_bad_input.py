@@ -10,25 +10,25 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from baton.core.framing import MAX_FRAME_BYTES, FrameReader, ProtocolError, frame
-from baton.core.job import Failed, HandedOver
-from baton.core.sockets import listen
+from baton.protocol.job import Failed, KVTransferred
 from baton.transfer.messages import (
     MAX_HELLO_BYTES,
     MAX_MESSAGE_BYTES,
     Abort,
     Aborted,
     Committed,
-    GuestMessage,
     Hello,
-    HostMessage,
-    Identity,
     Join,
+    PeerIdentity,
     Ping,
+    ReceiverMessage,
     Refused,
+    SenderMessage,
     Welcome,
     WriteFailed,
 )
+from baton.utils.framing import MAX_FRAME_BYTES, FrameReader, ProtocolError, frame
+from baton.utils.sockets import listen
 from tests.support.pool import eventually
 from tests.support.rooms import KV, LAYOUT, LOOPBACK, PAGES, Guest, Host, Memory, Wire, hand_over, whole_pool_join
 
@@ -36,12 +36,12 @@ ROOM = 7
 HELLO = Hello(
     name="d",
     token="t",
-    identity=Identity(fingerprint="f", transports=("tcp",), layout=LAYOUT),
+    identity=PeerIdentity(fingerprint="f", transports=("tcp",), layout=LAYOUT),
     pool_pages=1,
     endpoint=b"",
 )
 FROM_GUESTS = [whole_pool_join(0, ROOM), whole_pool_join(1, ROOM + 1), Abort(0), Ping()]
-FROM_HOSTS = [Committed(0, HandedOver("tcp", 1, 1)), Aborted(0, Failed("overloaded", "")), WriteFailed(), Ping()]
+FROM_HOSTS = [Committed(0, KVTransferred("tcp", 1, 1)), Aborted(0, Failed("overloaded", "")), WriteFailed(), Ping()]
 ANSWERS = [Welcome(), Refused("no")]
 
 edges = st.sampled_from([-(2**63), -1, 0, 1, PAGES - 1, PAGES, 2**31, 2**64 - 1])
@@ -119,7 +119,7 @@ def say(wire, stream):
 @example(DEEP)
 @example(HOLLOW)
 def test_the_parser_gives_a_message_or_its_own_error_in_little_memory(stream):
-    for kinds in (Hello, GuestMessage, HostMessage, Welcome | Refused):
+    for kinds in (Hello, ReceiverMessage, SenderMessage, Welcome | Refused):
         reader, (ours, theirs) = FrameReader(kinds, MAX_HELLO_BYTES), socket.socketpair()
         with ours, theirs:
             theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, MAX_HELLO_BYTES)

@@ -2,8 +2,8 @@
 
 import pytest
 
-from baton.core.job import Failed
-from baton.transfer import host as hosting
+from baton.protocol.job import Failed
+from baton.transfer import sender as hosting
 from baton.transfer.messages import Aborted
 from tests.transfer.test_rooms import IDENTITY, JOIN, OFFER, Effects
 
@@ -18,7 +18,7 @@ def effects():
 
 @pytest.fixture
 def host(effects):
-    host = hosting.RoomHost(IDENTITY, 10, effects)
+    host = hosting.KVSender(IDENTITY, 10, effects)
     host.connected("d", 20, "tcp")
     return host
 

@@ -13,11 +13,11 @@ import msgspec
 import psutil
 import pytest
 
-from baton.core.sockets import listen
-from baton.transfer.guest import SETTLE_SECONDS
 from baton.transfer.messages import PING_SECONDS, Committed, Hello, Join, Refused, Welcome
+from baton.transfer.receiver import SETTLE_SECONDS
 from baton.transfer.spans import Span
-from baton.transfer.transport import TransferError
+from baton.transfer.transports.base import TransferError
+from baton.utils.sockets import listen
 from baton_prefill import room_server
 from tests.support.pool import TRANSPORTS, eventually
 from tests.support.rooms import KV, LOOPBACK, Guest, Host, Wire, hand_over, whole_pool_join

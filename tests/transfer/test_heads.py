@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from msgspec import structs
 
-from baton.core.layout import FP8_KV, KVLayout, can_share, heads_of
+from baton.protocol.kv_cache_spec import FP8_KV, KVCacheSpec, can_share, heads_of
 from baton.transfer.heads import routes
-from baton.transfer.messages import Identity, differences
+from baton.transfer.messages import PeerIdentity, differences
 from baton.transfer.spans import PoolPair
 
 SOURCES, TARGETS = [3, 4, 0], [1, 2, 5]
@@ -21,7 +21,7 @@ def test_each_byte_of_each_rank_is_written_once_and_no_other(heads):
     expected = np.zeros((2, 7, 2, heads, 8), int)
     expected[:, TARGETS] = whole[:, SOURCES]
     for ours, theirs in itertools.product(sizes, repeat=2):
-        layout = KVLayout(layers=2, kv_heads=heads, head_size=2, page_size=2, dtype="float16", world_size=ours)
+        layout = KVCacheSpec(layers=2, kv_heads=heads, head_size=2, page_size=2, dtype="float16", world_size=ours)
         wanted = [expected[:, :, :, heads_of(heads, rank, theirs)].ravel() for rank in range(theirs)]
         pools = [np.zeros_like(each) for each in wanted]
         spans = PoolPair(layout.layer_page_bytes, 5, 7).spans(range(2), SOURCES, TARGETS)
@@ -35,14 +35,14 @@ def test_each_byte_of_each_rank_is_written_once_and_no_other(heads):
 
 
 def test_peers_may_differ_in_size_but_not_in_scales():
-    layout = KVLayout(
+    layout = KVCacheSpec(
         layers=1, kv_heads=2, head_size=2, page_size=2, dtype=FP8_KV, model_dtype="float16", scales=((1.0, 2.0),)
     )
 
     def against(**changes):
         return differences(
             *(
-                Identity(fingerprint="", transports=(), layout=each)
+                PeerIdentity(fingerprint="", transports=(), layout=each)
                 for each in (layout, structs.replace(layout, **changes))
             )
         )

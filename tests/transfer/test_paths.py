@@ -6,10 +6,10 @@ import sys
 
 import pytest
 
-from baton.core.job import HandedOver
-from baton.transfer import rdma
-from baton.transfer.witness import Counters, is_due, path_taken
-from baton.worker.traffic import RECENT_HANDOVERS, Traffic
+from baton.protocol.job import KVTransferred
+from baton.transfer.transports import rdma
+from baton.transfer.transports.path_probe import Counters, is_due, path_taken
+from baton.worker.frontend.transfer_stats import RECENT_HANDOVERS, TransferStats
 
 
 @pytest.fixture
@@ -81,10 +81,10 @@ def test_looks_are_rare_but_never_end():
 
 
 def test_one_peer_on_tcp_shows_until_it_has_gone():
-    traffic, fast = Traffic(), HandedOver("nixl", 9000, 0, path="rdma", write_seconds=1)
-    traffic.add(HandedOver("nixl", 0, 0))  # decode had it all cached
+    traffic, fast = TransferStats(), KVTransferred("nixl", 9000, 0, path="rdma", write_seconds=1)
+    traffic.add(KVTransferred("nixl", 0, 0))  # decode had it all cached
     assert traffic.path is None
-    for handover in (HandedOver("nixl", 100, 0, path="tcp", write_seconds=2), fast):
+    for handover in (KVTransferred("nixl", 100, 0, path="tcp", write_seconds=2), fast):
         traffic.add(handover)
     assert (traffic.path, traffic.bytes_per_second) == ("tcp", 50)
     for _ in range(RECENT_HANDOVERS):

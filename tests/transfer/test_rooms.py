@@ -3,18 +3,18 @@
 import pytest
 from msgspec import structs
 
-from baton.core.job import Failed, HandedOver
-from baton.core.layout import KVLayout
-from baton.transfer.guest import RoomGuest
-from baton.transfer.host import Offer, RoomHost
-from baton.transfer.messages import Abort, Aborted, Committed, Identity, Join, Ping, WriteFailed, differences
+from baton.protocol.job import Failed, KVTransferred
+from baton.protocol.kv_cache_spec import KVCacheSpec
+from baton.transfer.messages import Abort, Aborted, Committed, Join, PeerIdentity, Ping, WriteFailed, differences
+from baton.transfer.receiver import KVReceiver
+from baton.transfer.sender import KVSender, Offer
 from baton.transfer.spans import PoolPair, Span
 
-LAYOUT = KVLayout(layers=3, kv_heads=1, head_size=1, page_size=1, dtype="float16")  # 4 bytes to a page of a layer
-IDENTITY = Identity(fingerprint="f", transports=("tcp",), layout=LAYOUT)
+LAYOUT = KVCacheSpec(layers=3, kv_heads=1, head_size=1, page_size=1, dtype="float16")  # 4 bytes to a page of a layer
+IDENTITY = PeerIdentity(fingerprint="f", transports=("tcp",), layout=LAYOUT)
 OFFER = Offer(key=1, room=77, prompt_digest=b"p", pages=3)
 JOIN = Join(ticket=5, room=77, prompt_digest=b"p", first_page=1, pages=[6, 7], wait_seconds=10)
-REPORT = HandedOver("tcp", 24, 4)
+REPORT = KVTransferred("tcp", 24, 4)
 
 
 class Effects:
@@ -50,7 +50,7 @@ def effects():
 
 @pytest.fixture
 def host(effects):
-    host = RoomHost(IDENTITY, 10, effects)
+    host = KVSender(IDENTITY, 10, effects)
     host.connected("d", 20, "tcp")
     return host
 
@@ -69,7 +69,7 @@ def writing_host(host, effects):
 @pytest.fixture
 def guest(effects):
     """It has joined, and last heard from the host at 0."""
-    guest = RoomGuest(effects, retransmits=False)
+    guest = KVReceiver(effects, retransmits=False)
     guest.join(JOIN, 0)
     guest.connected(0)
     assert effects.take() == [("send", JOIN)]
@@ -82,7 +82,7 @@ def test_pages_merge_only_where_they_are_adjacent_on_both_sides():
 
 
 def test_every_difference_is_named():
-    other = Identity(fingerprint="g", transports=("tcp",), layout=structs.replace(LAYOUT, page_size=2))
+    other = PeerIdentity(fingerprint="g", transports=("tcp",), layout=structs.replace(LAYOUT, page_size=2))
     assert differences(IDENTITY, IDENTITY) == []
     assert differences(IDENTITY, other) == [
         "fingerprint is f on prefill and g on decode",
@@ -102,7 +102,7 @@ def test_a_room_commits_only_when_its_last_write_has_landed(writing_host, effect
     writing_host.landed("d", now=3)
     assert effects.take() == [("write", "d", [Span(48, 104, 8)]), ("write", "d", [Span(88, 184, 8)])]
     writing_host.landed("d", now=3)
-    report = HandedOver("tcp", bytes=24, overlapped_bytes=8, exposed_seconds=2)
+    report = KVTransferred("tcp", bytes=24, overlapped_bytes=8, exposed_seconds=2)
     assert effects.take() == [("send", "d", Committed(5, report)), ("finish", 1, report), ("release", 1)]
     assert len(writing_host) == 0
 
@@ -172,7 +172,7 @@ def test_a_stalled_write_fails_its_peers_rooms_and_no_others_until_it_lands(writ
 
 
 def test_a_large_write_is_allowed_longer(effects):
-    host = RoomHost(structs.replace(IDENTITY, layout=structs.replace(LAYOUT, head_size=25_000_000)), 10, effects)
+    host = KVSender(structs.replace(IDENTITY, layout=structs.replace(LAYOUT, head_size=25_000_000)), 10, effects)
     host.connected("d", 20, "tcp")
     host.offer(OFFER, expires=10)
     host.join("d", JOIN, now=0)
@@ -198,7 +198,7 @@ def test_no_time_frees_the_source_of_a_write_but_it_comes_to_count_as_quarantine
 def test_a_guest_that_lacks_nothing_costs_no_computation(host, effects):
     host.join("d", structs.replace(JOIN, first_page=3, pages=[]), now=0)
     host.offer(OFFER, expires=10)
-    assert effects.take()[0] == ("send", "d", Committed(5, HandedOver("tcp", 0, 0)))
+    assert effects.take()[0] == ("send", "d", Committed(5, KVTransferred("tcp", 0, 0)))
 
 
 @pytest.mark.parametrize("wrong", [{"pages": [6, 20]}, {"pages": [6, 6]}, {"pages": [6]}, {"prompt_digest": b"q"}])
@@ -255,7 +255,7 @@ def test_a_guests_own_freeze_is_not_the_hosts_silence(guest, effects):
 
 def test_a_dead_hosts_last_bytes_cannot_land_while_the_guest_is_frozen(guest, effects):
     guest.disconnected()
-    guest.host_gone(0)
+    guest.sender_gone(0)
     run(guest, 60, 61.9)
     assert effects.names() == ["finish", "quarantine"]
     guest.tick(62)
@@ -264,7 +264,7 @@ def test_a_dead_hosts_last_bytes_cannot_land_while_the_guest_is_frozen(guest, ef
 
 def test_nor_can_they_while_another_of_its_ranks_is(guest, effects):
     guest.disconnected()
-    guest.host_gone(0)
+    guest.sender_gone(0)
     run(guest, 0, 1.9)
     guest.hold(1.9)
     run(guest, 2, 3.8)
@@ -283,12 +283,12 @@ def test_a_broken_connection_is_no_proof_of_death(guest, effects):
 @pytest.mark.parametrize(
     ("last", "at", "proof", "free_at"),
     [
-        ([Ping()], 1, RoomGuest.host_gone, 3),
-        ([Ping()], 30, RoomGuest.host_gone, 150),
-        ([WriteFailed()], 1, RoomGuest.host_gone, 121),
-        ([Ping(overdue=True)], 1, RoomGuest.host_gone, 121),
-        ([Ping(overdue=True), Ping()], 1, RoomGuest.host_gone, 3),
-        ([Ping()], 1, RoomGuest.connected, 121),
+        ([Ping()], 1, KVReceiver.sender_gone, 3),
+        ([Ping()], 30, KVReceiver.sender_gone, 150),
+        ([WriteFailed()], 1, KVReceiver.sender_gone, 121),
+        ([Ping(overdue=True)], 1, KVReceiver.sender_gone, 121),
+        ([Ping(overdue=True), Ping()], 1, KVReceiver.sender_gone, 3),
+        ([Ping()], 1, KVReceiver.connected, 121),
     ],
 )
 def test_a_dead_hosts_pages_wait_for_its_last_bytes(guest, effects, last, at, proof, free_at):
@@ -303,11 +303,11 @@ def test_a_dead_hosts_pages_wait_for_its_last_bytes(guest, effects, last, at, pr
 
 
 def test_where_a_dead_hosts_kernel_retransmits_the_long_wait_needs_no_sign_of_trouble(effects):
-    guest = RoomGuest(effects, retransmits=True)
+    guest = KVReceiver(effects, retransmits=True)
     guest.join(JOIN, 0)
     guest.connected(0)
     guest.disconnected()
-    guest.host_gone(0)
+    guest.sender_gone(0)
     run(guest, 0, 119.9)
     assert effects.names() == ["send", "finish", "quarantine"]
     guest.tick(120)
@@ -318,13 +318,13 @@ def test_a_gap_does_not_count_against_rooms_that_were_joined_after_it(guest, eff
     guest.received(Committed(5, REPORT), 30)
     guest.join(structs.replace(JOIN, ticket=6), 30)
     guest.disconnected()
-    guest.host_gone(31)
+    guest.sender_gone(31)
     run(guest, 31, 33)
     assert effects.take()[-1] == ("release", 6)
 
 
 def test_a_join_that_was_never_sent_is_released_at_once(effects):
-    guest = RoomGuest(effects, retransmits=False)
+    guest = KVReceiver(effects, retransmits=False)
     guest.join(JOIN, 0)
     guest.abort(5, 0)
     guest.connected(0)

@@ -7,13 +7,13 @@ import msgspec
 import pytest
 import torch
 
-from baton.core.errors import BatonError
-from baton.core.settings import WorkerSettings
-from baton.core.sockets import listen
+from baton.config.settings import WorkerSettings
 from baton.transfer.spans import PoolPair, Span
-from baton.transfer.transport import TransferError
-from baton.worker.membership import open_transport
-from baton.worker.pool_memory import memory_of
+from baton.transfer.transports.base import TransferError
+from baton.utils.errors import BatonError
+from baton.utils.sockets import listen
+from baton.worker.core.memory import memory_of
+from baton.worker.core.transfer_setup import open_transport
 from tests.support.pool import TRANSPORTS
 from tests.support.rooms import Wire
 
@@ -77,7 +77,7 @@ def test_tcp_takes_no_write_without_the_endpoints_key():
 
 
 def test_tcp_sends_nothing_to_a_stranger_and_does_not_wait_for_one_that_trickles(monkeypatch):
-    monkeypatch.setattr("baton.transfer.tcp.HELLO_SECONDS", 0.2)
+    monkeypatch.setattr("baton.transfer.transports.tcp.HELLO_SECONDS", 0.2)
     receiver = transport("tcp", random_pool(3), True)
     address = "127.0.0.1", msgspec.msgpack.decode(receiver.endpoint())["port"]
     with Wire.to(address) as wrong, Wire.to(address) as slow:
@@ -102,7 +102,7 @@ def test_tcp_shuts_only_the_link_that_is_named():
 
 
 def test_without_nixl_auto_is_tcp_and_nixl_is_refused(monkeypatch):
-    monkeypatch.setattr("baton.worker.membership.installed_variant", lambda _: None)
+    monkeypatch.setattr("baton.worker.core.transfer_setup.installed_variant", lambda _: None)
     assert open_transport(WorkerSettings(model=""), random_pool(1), True).names == ("tcp",)
     with pytest.raises(BatonError, match="NIXL is not installed"):
         transport("nixl", random_pool(1))

@@ -10,25 +10,25 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.types import ASGIApp
 
-from baton.api.access import Access
-from baton.api.admin.administrator import Administrator
+from baton.api.admin.coordinator import AdminCoordinator
 from baton.api.admin.routes import admin_endpoints
 from baton.api.anthropic.routes import ANTHROPIC_ENDPOINTS
 from baton.api.backend import Backend
-from baton.api.endpoint import routes_of
 from baton.api.errors import handle_error
-from baton.api.meter import Meter
+from baton.api.http.auth import Authenticator
+from baton.api.http.endpoint import build_routes
+from baton.api.http.openapi import describe
+from baton.api.http.request_ids import with_request_ids
 from baton.api.openai.routes import OPENAI_ENDPOINTS
-from baton.api.openapi import describe
-from baton.api.request_ids import with_request_ids
+from baton.api.openai.tokenize import TOKENIZER_ENDPOINTS
+from baton.api.pooling.embeddings import EMBEDDING_ENDPOINTS
+from baton.api.pooling.rerank import RERANK_ENDPOINTS
 from baton.api.responses.routes import RESPONSES_ENDPOINTS
-from baton.api.retrieval.embeddings import EMBEDDING_ENDPOINTS
-from baton.api.retrieval.rerank import RERANK_ENDPOINTS
-from baton.api.session_store import MemorySessions
 from baton.api.sglang.routes import SGLANG_ENDPOINTS
-from baton.api.tokenizer_routes import TOKENIZER_ENDPOINTS
-from baton.core.errors import RequestError
-from baton.core.settings import ApiSettings
+from baton.api.sglang.session_store import MemorySessionStore
+from baton.config.settings import ApiSettings
+from baton.telemetry.request_metrics import RequestMetrics
+from baton.utils.errors import RequestError
 
 ENDPOINTS = [
     *OPENAI_ENDPOINTS,
@@ -42,8 +42,8 @@ ENDPOINTS = [
 
 
 class _App(FastAPI):
-    access: Access
-    meter: Meter | None
+    access: Authenticator
+    meter: RequestMetrics | None
 
     def build_middleware_stack(self) -> ASGIApp:
         """Ids are outermost, so that a 500 has one too. A browser's preflight carries no key, so CORS is next."""
@@ -57,9 +57,9 @@ def create_app(
     backend: Backend,
     registry: CollectorRegistry,
     settings: ApiSettings,
-    access: Access,
-    administrator: Administrator | None = None,
-    meter: Meter | None = None,
+    access: Authenticator,
+    administrator: AdminCoordinator | None = None,
+    meter: RequestMetrics | None = None,
 ) -> FastAPI:
     """`access` guards every route and middleware, even one that is added later."""
     # FastAPI would otherwise look for OpenTelemetry's providers on every request.
@@ -67,9 +67,9 @@ def create_app(
     app.access, app.meter, app.state.settings = access, meter, settings
     if meter:
         registry.register(meter)
-    app.state.sessions = MemorySessions()
+    app.state.sessions = MemorySessionStore()
     endpoints = ENDPOINTS + (admin_endpoints(administrator) if administrator else [])
-    app.router.routes += routes_of(endpoints, backend)  # first, as routes are tried in order
+    app.router.routes += build_routes(endpoints, backend)  # first, as routes are tried in order
     for kind in (RequestError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, handle_error)
 

@@ -3,8 +3,8 @@
 from collections.abc import AsyncGenerator
 from typing import TYPE_CHECKING, Protocol
 
-from baton.core.arrival import Arrival
-from baton.core.job import Job, Output
+from baton.protocol.job import Job, Output
+from baton.utils.arrival import Arrival
 
 if TYPE_CHECKING:
     from baton.api.model import ServedModel

@@ -10,8 +10,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from baton.api.anthropic.errors import AnthropicError, anthropic_error, is_anthropic
-from baton.core.course import current_course
-from baton.core.errors import ErrorCode, RequestError
+from baton.telemetry.request_context import current_context
+from baton.utils.errors import ErrorCode, RequestError
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ def invalid(param: str, reason: str) -> RequestError:
     return RequestError("invalid_request", f"{param}: {reason}", param)
 
 
-def envelope(error: RequestError, path: str = "", status: int | None = None) -> ErrorReply | AnthropicError:
+def error_body(error: RequestError, path: str = "", status: int | None = None) -> ErrorReply | AnthropicError:
     status = status or STATUS[error.code]
     message = error.message.encode(errors="backslashreplace").decode()  # it may quote a lone surrogate
     if is_anthropic(path):
@@ -64,9 +64,9 @@ def error_response(
     error: RequestError, path: str, status: int | None = None, headers: Mapping[str, str] | None = None
 ) -> Response:
     status = status or STATUS[error.code]
-    course = current_course()
-    course.outcome, course.status, course.param = error.code, status, error.param
-    body = msgspec.json.encode(envelope(error, path, status))
+    context = current_context()
+    context.outcome, context.status, context.param = error.code, status, error.param
+    body = msgspec.json.encode(error_body(error, path, status))
     return Response(body, status, headers or _HEADERS.get(status), "application/json")
 
 
@@ -75,13 +75,13 @@ def stream_failure(error: Exception) -> RequestError:
     if not isinstance(error, RequestError):
         log.error("A stream failed unexpectedly", exc_info=error)
         error = _UNEXPECTED
-    current_course().outcome = error.code
+    current_context().outcome = error.code
     return error
 
 
 def error_event(error: Exception) -> bytes:
     """The last event of a stream that has failed."""
-    return b"data: %b\n\n" % msgspec.json.encode(envelope(stream_failure(error)))
+    return b"data: %b\n\n" % msgspec.json.encode(error_body(stream_failure(error)))
 
 
 async def handle_error(request: Request, error: Exception) -> Response:

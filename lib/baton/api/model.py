@@ -13,30 +13,30 @@ from typing import TYPE_CHECKING
 from msgspec import structs
 from pydantic import ValidationError
 
-from baton.api.attachments import MAX_ATTACHMENTS, Attachment, UnfetchedError
-from baton.api.chat.formats import Format
-from baton.api.chat.splitter import Signs
 from baton.api.errors import invalid
-from baton.api.files import Files, read_json
-from baton.api.grammars.constraints import Constraint
-from baton.api.options import Options, SamplingDefaults
-from baton.api.prompt.builder import MediaParts, PromptBuilder
-from baton.api.prompt.control_tokens import ControlTokens, unescape
-from baton.api.retrieval.reader import Reader
-from baton.api.template import ChatTemplate
-from baton.api.text import Pieces
-from baton.api.token_ids import check_ids
-from baton.api.tokenizer import TOKENS_PER_CUT, encode_ids, end_tokens, load_tokenizer
-from baton.core.card import ModelCard, ModelTask
-from baton.core.errors import BatonError, RequestError, prompt_too_long
-from baton.core.families import parse_vision
-from baton.core.job import MAX_PROMPT_LOGPROBS, Job, Media, Sampling
-from baton.core.validation import explain
-from baton.core.wire import Listed
+from baton.api.input.chat_template.builder import MediaParts, PromptBuilder
+from baton.api.input.chat_template.control_tokens import ControlTokens, unescape
+from baton.api.input.chat_template.template import ChatTemplate
+from baton.api.input.model_files import Files, read_json
+from baton.api.input.multimodal.attachments import MAX_ATTACHMENTS, Attachment, MediaNotFetchedError
+from baton.api.input.sampling_options import SamplingDefaults, SamplingOptions
+from baton.api.input.structured_output.constraints import Constraint
+from baton.api.input.token_ids import check_ids
+from baton.api.input.tokenizer import TOKENS_PER_CUT, encode_ids, end_tokens, load_tokenizer
+from baton.api.output.detokenizer import TokenPieces
+from baton.api.output.parsers.chat_parser import MarkerSentinels
+from baton.api.output.parsers.formats import ChatFormat
+from baton.api.pooling.inputs import PoolingTokenizer
+from baton.config.hf_config import parse_vision
+from baton.protocol.job import MAX_PROMPT_LOGPROBS, Job, Media, SamplingParams
+from baton.protocol.model_card import ModelCard, ModelTask
+from baton.protocol.wire import AdapterStatus
+from baton.utils.errors import BatonError, RequestError, prompt_too_long
+from baton.utils.parsing import explain
 
 if TYPE_CHECKING:
-    from baton.api.vision.processor import Processor
-    from baton.api.vision.prompts import Viewer
+    from baton.api.input.multimodal.placeholders import Viewer
+    from baton.api.input.multimodal.processor import MultimodalProcessor
 
 MAX_BATCH_CHOICES = 2048  # prompts times `n`
 MAX_BATCH_TOKENS = 2 << 20  # of all its prompts
@@ -51,7 +51,7 @@ class ServedModel:
 
     def __init__(self, card: ModelCard) -> None:
         self.card = card
-        self.adapters: dict[str, Listed] = {}  # by name. Its back end replaces this as they come and go.
+        self.adapters: dict[str, AdapterStatus] = {}  # by name. Its back end replaces this as they come and go.
         self.adapter = ""  # the digest of the one that it is asked for with
         self._base: ServedModel | None = None
         self.created = int(time.time())
@@ -60,28 +60,28 @@ class ServedModel:
         self.template = ChatTemplate(card, special_tokens)
         self._defaults = _sampling_defaults(card.files)
         self._longest_token = max(map(len, self._tokenizer.get_vocab()), default=0)
-        self.pieces = Pieces(self._tokenizer)
-        self.format = Format.of(card.parser, self.template.all_sources, self._tokenizer)
-        self.signs = Signs(self.format, self.pieces)
+        self.pieces = TokenPieces(self._tokenizer)
+        self.format = ChatFormat.of(card.parser, self.template.all_sources, self._tokenizer)
+        self.signs = MarkerSentinels(self.format, self.pieces)
         self._end_tokens = end_tokens(card, self._tokenizer, special_tokens)
         vision = parse_vision(read_json(card.files, "config.json"))
         reserved = {*self._end_tokens, *self.format.tokens.values(), *([vision.image_token_id] if vision else [])}
         unknown = special_tokens.get("unk_token")
         self.control_tokens = ControlTokens(self._tokenizer, self.template.all_sources, reserved, unknown)
-        self._readers: list[Reader] = []  # one at most, which its copies share
+        self._readers: list[PoolingTokenizer] = []  # one at most, which its copies share
         if "generate" not in card.tasks:
-            self._readers.append(Reader(card, self._tokenizer))
-        self.processor: Processor | None = None
+            self._readers.append(PoolingTokenizer(card, self._tokenizer))
+        self.processor: MultimodalProcessor | None = None
         self._viewer: Viewer | None = None
         media = None
         if vision:
-            from baton.api.vision import families, prompts
+            from baton.api.input.multimodal import placeholders, registry
 
             if not (placeholder := self._tokenizer.id_to_token(vision.image_token_id)):
                 raise BatonError(f"The tokenizer has no token {vision.image_token_id}, which stands for an image")
             self.processor, self._soundness = (
-                families.processor_for(vision, card.files, placeholder),
-                prompts.Soundness(),
+                registry.processor_for(vision, card.files, placeholder),
+                placeholders.Soundness(),
             )
             media = MediaParts(placeholder, {"image": {"type": "image"}, "video": self.processor.video_part()})
         self.prompt_builder = PromptBuilder(self.template, self.control_tokens, self.format, media)
@@ -123,18 +123,18 @@ class ServedModel:
             able = " and ".join(_TASKS[each] for each in self.card.tasks)
             raise invalid("model", f"{self.card.name} cannot {_TASKS[task]}. It can {able}")
 
-    def reader(self, task: ModelTask) -> Reader:
+    def reader(self, task: ModelTask) -> PoolingTokenizer:
         """A model that writes answers is served whatever its settings for embeddings, so those are read only now."""
         self.require(task)
         try:
-            self._readers[:] = self._readers or [Reader(self.card, self._tokenizer)]
+            self._readers[:] = self._readers or [PoolingTokenizer(self.card, self._tokenizer)]
         except BatonError as error:
             raise invalid("model", str(error)) from None
         return self._readers[0]
 
     def seeing(self, fetched: Mapping[str, bytes]) -> "ServedModel":
         """Itself, for one request whose remote files have been fetched."""
-        from baton.api.vision.prompts import Viewer
+        from baton.api.input.multimodal.placeholders import Viewer
 
         assert self.processor
         model = copy.copy(self)
@@ -148,7 +148,7 @@ class ServedModel:
         if len(attachments) > MAX_ATTACHMENTS:
             raise invalid(param, f"a request may have at most {MAX_ATTACHMENTS} images and videos")
         if attachments and not self._viewer:
-            raise UnfetchedError(attachments)
+            raise MediaNotFetchedError(attachments)
 
     def encode_prompt(
         self,
@@ -184,7 +184,7 @@ class ServedModel:
         text: str = self._tokenizer.decode_batch([tokens], skip_special_tokens=False)[0]
         return text
 
-    def job(self, prompt: list[int], options: Options, param: str, constraint: Constraint | None = None) -> Job:
+    def job(self, prompt: list[int], options: SamplingOptions, param: str, constraint: Constraint | None = None) -> Job:
         """`param` is the field that the prompt came from."""
         card = self.card
         self.require("generate")
@@ -233,13 +233,13 @@ class ServedModel:
         counts = accumulate(len(encode_ids(self._tokenizer, each, False)) for each in slices)
         return any(count > limit + number * TOKENS_PER_CUT for number, count in enumerate(counts, 1))
 
-    def _sampling(self, options: Options) -> Sampling:
+    def _sampling(self, options: SamplingOptions) -> SamplingParams:
         given = options.model_fields_set & SamplingDefaults.model_fields.keys()
         chosen = self._defaults
         if given:
             chosen = chosen.model_copy(update={name: getattr(options, name) for name in given})
         greedy = chosen.temperature < GREEDY_BELOW or chosen.top_p == 0
-        return Sampling(
+        return SamplingParams(
             temperature=0.0 if greedy else chosen.temperature,
             top_p=chosen.top_p or 1.0,
             top_k=chosen.top_k if 0 < chosen.top_k < self.card.vocab_size else 0,

@@ -5,18 +5,18 @@ from collections.abc import Callable
 from functools import partial
 from typing import NoReturn, Protocol
 
-from baton.core.clock import active_time
-from baton.core.job import Event
-from baton.core.pace import Pace
-from baton.core.wire import Load, in_messages
-from baton.engine import pacing
 from baton.engine.plan import LayerHooks, StepPlan, StepResult, StepRunner
-from baton.engine.scheduler import Scheduler
-from baton.engine.sequence import Sequence
+from baton.engine.scheduler import step_cost_estimator
+from baton.engine.scheduler.scheduler import Scheduler
+from baton.engine.scheduler.sequence import Sequence
+from baton.protocol.job import Event
+from baton.protocol.step_cost import StepCostModel
+from baton.protocol.wire import EngineLoad, batch_events
+from baton.utils.clock import active_time
 
 MAX_COMMANDS_PER_STEP = 512  # so that a burst of new jobs does not stall the running streams
 
-Publish = Callable[[list[tuple[str, Event]], Load], None]
+Publish = Callable[[list[tuple[str, Event]], EngineLoad], None]
 
 
 class Observer(Protocol):
@@ -46,8 +46,8 @@ class Engine:
         self._overlap = overlap
         self._clock = clock
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()  # a few entries for each live job
-        self._published = Load()
-        self._estimator = pacing.PaceEstimator()
+        self._published = EngineLoad()
+        self._estimator = step_cost_estimator.StepCostEstimator()
         self._step_began = 0.0
         self._busy: tuple[float, list[StepPlan]] | None = None  # since when `step` has run, and what it may wait for
         self._in_flight: tuple[StepPlan, Callable[[], StepResult]] | None = None
@@ -62,10 +62,12 @@ class Engine:
     def overdue(self) -> bool:
         """From any thread: whether the current step has taken far longer than its work can explain."""
         busy = self._busy
-        return busy is not None and self._clock() - busy[0] > pacing.allowance(self.scheduler.pace, busy[1])
+        return busy is not None and self._clock() - busy[0] > step_cost_estimator.allowance(
+            self.scheduler.step_cost, busy[1]
+        )
 
     def run(self, observer: Observer) -> NoReturn:
-        first_pace = self.scheduler.pace
+        first_pace = self.scheduler.step_cost
         while True:
             if not self.step(observer):
                 self._rest(first_pace)
@@ -97,18 +99,18 @@ class Engine:
         self._busy = None
         return bool(step or self._in_flight) or self.scheduler.retractions > retractions or not self._inbox.empty()
 
-    def _rest(self, first_pace: Pace) -> None:
+    def _rest(self, first_pace: StepCostModel) -> None:
         try:
-            work = self._inbox.get(timeout=pacing.REST_SECONDS)
+            work = self._inbox.get(timeout=step_cost_estimator.REST_SECONDS)
         except queue.Empty:
-            self.scheduler.pace = self._estimator.after_idle(self.scheduler.pace, first_pace)
+            self.scheduler.step_cost = self._estimator.after_idle(self.scheduler.step_cost, first_pace)
         else:
             work()
 
     def _complete(self, plan: StepPlan, result: Callable[[], StepResult]) -> None:
         drawn = result()
         began, self._step_began = self._step_began, self._clock()
-        self.scheduler.pace = self._estimator.updated(self.scheduler.pace, plan, self._step_began - began)
+        self.scheduler.step_cost = self._estimator.updated(self.scheduler.step_cost, plan, self._step_began - began)
         self.scheduler.complete(plan, drawn)
         self.publish()
         if self.completed:
@@ -118,5 +120,5 @@ class Engine:
         events, load = self.scheduler.events, self.scheduler.load()
         if events or load != self._published:
             self.scheduler.events, self._published = [], load
-            for some in in_messages(events):
+            for some in batch_events(events):
                 self._publish(some, load)

@@ -5,31 +5,31 @@ from typing import Protocol
 
 from msgspec import Struct, structs
 
-from baton.core.job import PoolingMode, Processor, Sampling, Score, View
+from baton.protocol.job import LogitProcessorSpec, LogprobEntry, PlaceholderRange, PoolingMode, SamplingParams
 
 PENDING = -1
 """Stands for the token that the previous step draws for the same sequence, in a step planned before that is known."""
 
-Allowed = int | bytes
+AllowedTokens = int | bytes
 """What a grammar allows at one position: a single token, or a bit for each, the lowest first."""
 
 
-class Draw(Struct, gc=False):
+class SamplingMetadata(Struct, gc=False):
     """Sample the token that follows a segment."""
 
-    sampling: Sampling
+    sampling: SamplingParams
     choice: int
     position: int  # of the new token, within the answer
     prompt: list[int] = []  # this and `answer` are filled only where penalties or a processor need them
     answer: list[int] = []
 
 
-class Sight(Struct):
+class MultimodalInput(Struct):
     """Rows of a segment that come from the vision tower."""
 
     digest: bytes  # of the image or video
     number: int  # of the view, within that
-    view: View
+    view: PlaceholderRange
 
 
 class Segment(Struct, gc=False):  # One is made for each stream in each step, and none is in a cycle.
@@ -38,28 +38,31 @@ class Segment(Struct, gc=False):  # One is made for each stream in each step, an
     sequence: int
     start: int
     tokens: list[int]
-    pages: list[int]  # of positions [0, start + len(tokens)), and no more
-    draw: Draw | None = None
+    pages: list[int]  # the first cache group's, up to the last position. Pages that have left a window may be cut off.
+    draw: SamplingMetadata | None = None
     drafts: int = 0  # how many of the last tokens are guesses. `draw` is then for the position of the first.
-    alternatives: int | None = None  # if set, each draw gets a Score, with this many
-    scored: list[tuple[int, int]] = []  # rows whose next token is the prompt's and gets a Score, with that token
-    allowed: list[Allowed] | None = None  # for each draw
-    processor: Processor | None = None
+    alternatives: int | None = None  # if set, each draw gets a LogprobEntry, with this many
+    scored: list[tuple[int, int]] = []  # rows whose next token is the prompt's and gets a LogprobEntry, with that token
+    allowed: list[AllowedTokens] | None = None  # for each draw
+    processor: LogitProcessorSpec | None = None
     hidden_states: bool = False  # each draw also gives the state that it was made from
     adapter: str = ""  # as in its job
-    sights: tuple[Sight, ...] = ()
+    mm_inputs: tuple[MultimodalInput, ...] = ()
     pooling: tuple[PoolingMode, ...] = ()  # with any, every row goes into one vector, in place of a hidden state
     pooled_tokens: int = 0  # in all of its sequence's segments
+    more_pages: tuple[list[int], ...] = ()  # like `pages`, for each cache group after the first
     void: bool = False  # set during the launch: the KV before it did not come in time. It has no draw.
 
-    def draws(self) -> list[Draw]:
+    def draws(self) -> list[SamplingMetadata]:
         """One for each of the last rows: what follows the known tokens, then what follows each guess."""
         if not self.draw:
             return []
         draws = [self.draw]
         for guess in self.tokens[len(self.tokens) - self.drafts :]:
             last = draws[-1]
-            draws.append(Draw(last.sampling, last.choice, last.position + 1, last.prompt, [*last.answer, guess]))
+            draws.append(
+                SamplingMetadata(last.sampling, last.choice, last.position + 1, last.prompt, [*last.answer, guess])
+            )
         return draws
 
 
@@ -80,8 +83,8 @@ class StepPlan(Struct):
 
 class StepResult(Struct):
     tokens: list[list[int]]  # for each segment, one for each of its draws
-    scores: dict[int, list[Score]] = {}  # of the draws, by sequence, for the segments that ask
-    prompt_scores: dict[int, list[Score]] = {}  # likewise, for their `scored` rows
+    scores: dict[int, list[LogprobEntry]] = {}  # of the draws, by sequence, for the segments that ask
+    prompt_scores: dict[int, list[LogprobEntry]] = {}  # likewise, for their `scored` rows
     hidden: dict[int, list[bytes]] = {}  # likewise, of their draws
     failures: dict[int, str] = {}  # why a sequence's processor failed
 

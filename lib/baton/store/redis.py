@@ -14,10 +14,10 @@ import redis.asyncio.retry
 import redis.retry
 from redis.backoff import NoBackoff
 
-from baton.core.environment import OWN_REDIS_PASSWORD, REDIS_PASSWORD
-from baton.core.errors import BatonError
-from baton.core.spec import PUSHED_NAME
+from baton.config.environment import OWN_REDIS_PASSWORD, REDIS_PASSWORD
+from baton.config.spec import PUSHED_NAME
 from baton.store.redis_timeouts import AsyncConnection, AsyncTlsConnection, Connection, TlsConnection
+from baton.utils.errors import BatonError
 
 REDIS_ERRORS = (redis.RedisError, OSError)
 

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import redis
 import redis.asyncio
 
-from baton.core.clock import PAUSE_SECONDS, active_timeout, paused_seconds
+from baton.utils.clock import PAUSE_SECONDS, active_timeout, paused_seconds
 
 _Result = TypeVar("_Result")
 

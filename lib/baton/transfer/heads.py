@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from baton.core.job import PATHS_SLOWEST_FIRST, TransferPath
-from baton.core.layout import KVLayout, heads_of
+from baton.protocol.job import PATHS_SLOWEST_FIRST, TransferPath
+from baton.protocol.kv_cache_spec import KVCacheSpec, heads_of
 from baton.transfer.spans import Span
-from baton.transfer.transport import TransferError, Transport, Writer
+from baton.transfer.transports.base import TransferError, Transport, Writer
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Route:
     ours: range
     theirs: range
 
-    def spans(self, whole: list[Span], layout: KVLayout) -> list[Span]:
+    def spans(self, whole: list[Span], layout: KVCacheSpec) -> list[Span]:
         """`whole` is between two pools that would each have every head."""
         ours, theirs, page = self.ours, self.theirs, layout.layer_page_bytes
         head = page // (2 * layout.kv_heads)  # of its keys, or of its values
@@ -34,7 +34,7 @@ class Route:
         ]
 
 
-def routes(layout: KVLayout, rank: int, target_size: int) -> list[Route]:
+def routes(layout: KVCacheSpec, rank: int, target_size: int) -> list[Route]:
     """Every target gets each of its heads once. Ranks that have copies of a head take turns."""
     ours, copies = heads_of(layout.kv_heads, rank, layout.world_size), max(1, layout.world_size // layout.kv_heads)
     all_routes = (Route(target, ours, heads_of(layout.kv_heads, target, target_size)) for target in range(target_size))
@@ -49,7 +49,7 @@ class RankWriter:
     """One rank's way into the ranks of a peer that need its heads."""
 
     def __init__(
-        self, transport: Transport, layout: KVLayout, rank: int, host: str, endpoints: list[bytes], link: str
+        self, transport: Transport, layout: KVCacheSpec, rank: int, host: str, endpoints: list[bytes], link: str
     ) -> None:
         self.path: TransferPath | None = None
         self._layout = layout

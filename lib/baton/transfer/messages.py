@@ -11,10 +11,10 @@ from typing import Annotated
 
 from msgspec import Meta, Struct, structs
 
-from baton.core.hashing import chain
-from baton.core.job import Failed, HandedOver, Job
-from baton.core.layout import KVLayout
-from baton.core.wire import MAX_WAIT_SECONDS
+from baton.protocol.block_hash import hash_blocks
+from baton.protocol.job import Failed, Job, KVTransferred
+from baton.protocol.kv_cache_spec import KVCacheSpec
+from baton.protocol.wire import MAX_WAIT_SECONDS
 
 ROOM_PROTOCOL = 2
 PING_SECONDS = 0.5  # how often each side's `tick` is called
@@ -27,20 +27,20 @@ MAX_POOL_PAGES = 1 << 24
 Index = Annotated[int, Meta(ge=0, le=MAX_POOL_PAGES)]
 
 
-class Identity(Struct, frozen=True, kw_only=True):
+class PeerIdentity(Struct, frozen=True, kw_only=True):
     """What two peers must agree on."""
 
     protocol: int = ROOM_PROTOCOL
     fingerprint: str
     transports: tuple[str, ...]  # of which they need one in common
-    layout: KVLayout  # of all of a worker's ranks together
+    layout: KVCacheSpec  # of all of a worker's ranks together
 
 
 class Hello(Struct, tag=True, kw_only=True):
     name: Annotated[str, Meta(max_length=512)]  # no other process has it, whatever its address
     attempt: int = 0  # counts the guest's connections, since an abandoned one's Hello may come late
     token: str
-    identity: Identity
+    identity: PeerIdentity
     pool_pages: Index  # in each layer of the guest's pool
     endpoint: bytes  # how the transport reaches that pool
     other_endpoints: list[bytes] = []  # those of its ranks after the first
@@ -75,7 +75,7 @@ class Abort(Struct, tag=True):
 
 class Committed(Struct, tag=True):
     ticket: int
-    report: HandedOver
+    report: KVTransferred
 
 
 class Aborted(Struct, tag=True):
@@ -91,17 +91,17 @@ class Ping(Struct, tag=True):
     overdue: bool = False  # the host's WRITE is slow to land, so the network may be holding its bytes back
 
 
-GuestMessage = Join | Abort | Ping
-HostMessage = Committed | Aborted | WriteFailed | Ping
+ReceiverMessage = Join | Abort | Ping
+SenderMessage = Committed | Aborted | WriteFailed | Ping
 
 
 def prompt_digest(job: Job) -> bytes:
     """Shows that both halves of a room were given the same tokens, images and adapter, and the same tokens to score."""
     scoring, tokens = b"" if job.scored_from is None else f"{job.scored_from} {job.logprobs}".encode(), job.tokens()
-    return chain(scoring + job.adapter.encode(), tokens, len(tokens), job.marks())[0]
+    return hash_blocks(scoring + job.adapter.encode(), tokens, len(tokens), job.marks())[0]
 
 
-def differences(host: Identity, guest: Identity) -> list[str]:
+def differences(host: PeerIdentity, guest: PeerIdentity) -> list[str]:
     ours, theirs = (structs.asdict(side) | structs.asdict(side.layout) for side in (host, guest))
     if set(host.transports).isdisjoint(guest.transports):
         ours["transport"], theirs["transport"] = (" or ".join(side.transports) for side in (host, guest))

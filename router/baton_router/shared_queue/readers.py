@@ -11,12 +11,19 @@ from typing import Literal
 
 from msgspec import json
 
-from baton.core.arrival import Arrival
-from baton.core.backlog import MAX_UNREAD_EVENTS
-from baton.core.course import Course, current_course
-from baton.core.job import Failed, Job
-from baton_router.shared_queue.ledger import DELIVERED_SECONDS, KEEP_SECONDS, DownError, Entry, Ledger, Note
-from baton_router.shared_queue.waking import Alarm
+from baton.protocol.job import Failed, Job
+from baton.protocol.output_queue import MAX_UNREAD_EVENTS
+from baton.telemetry.request_context import RequestContext, current_context
+from baton.utils.arrival import Arrival
+from baton_router.shared_queue.redis_queue import (
+    DELIVERED_SECONDS,
+    KEEP_SECONDS,
+    Entry,
+    Note,
+    RedisDownError,
+    RedisQueue,
+)
+from baton_router.shared_queue.wakeup import Wakeup
 
 MAX_UNSENT_NOTES = 65536  # while Redis is down. A record whose note is dropped expires by itself.
 _TEND_SECONDS = 0.25
@@ -29,10 +36,10 @@ class Reader:
     key: str
     job: Job  # with what the client has been given
     arrival: Arrival
-    course: Course = field(default_factory=current_course)
+    context: RequestContext = field(default_factory=current_context)
     name: str = field(default_factory=lambda: secrets.token_hex(6))
     unread: deque[Entry] = field(default_factory=deque)
-    news: Alarm = field(default_factory=Alarm)
+    news: Wakeup = field(default_factory=Wakeup)
     position: int = 0  # of the last event that has come
     stored: int = 0  # how many there were when it asked
     heard: float = field(default_factory=time.monotonic)
@@ -46,12 +53,12 @@ class Reader:
 
 
 class Readers:
-    def __init__(self, ledger: Ledger, overdue: Callable[[Reader, float], Entry | None]) -> None:
+    def __init__(self, ledger: RedisQueue, overdue: Callable[[Reader, float], Entry | None]) -> None:
         """`overdue` says why a reader should stop waiting, if it should."""
         self.by_key: dict[str, Reader] = {}
         self._ledger, self._overdue = ledger, overdue
         self._notes: deque[Note] = deque(maxlen=MAX_UNSENT_NOTES)
-        self._joined, self._tend, self._ring = Alarm(), Alarm(), Alarm()
+        self._joined, self._tend, self._ring = Wakeup(), Wakeup(), Wakeup()
         ledger.on_failure.append(self._cut_off_all)
 
     def __iter__(self) -> Iterator[Reader]:
@@ -88,7 +95,7 @@ class Readers:
         self._notes.clear()
         try:
             known = await self._ledger.note(notes)
-        except DownError:
+        except RedisDownError:
             self._notes = deque([*notes, *self._notes], maxlen=MAX_UNSENT_NOTES)
             return
         for note, latest in zip(notes, known, strict=True):
@@ -102,7 +109,7 @@ class Readers:
                 await self._joined.wait()
                 continue
             hungry = {key: each.position for key, each in readers.items() if len(each.unread) < MAX_UNREAD_EVENTS}
-            with suppress(DownError):
+            with suppress(RedisDownError):
                 for key, entries in (await self._ledger.read(hungry)).items():
                     if entries is None:
                         readers[key].cut_off = True
@@ -115,7 +122,7 @@ class Readers:
         """A read that is waiting does not know of a reader that has just come."""
         while True:
             await self._ring.wait()
-            with suppress(DownError):
+            with suppress(RedisDownError):
                 await self._ledger.wake()
 
     async def _tend_all(self) -> None:

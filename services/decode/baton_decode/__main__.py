@@ -2,16 +2,18 @@
 
 from functools import partial
 
-from baton.core.settings import WorkerSettings
+from baton.config.settings import WorkerSettings
 from baton.engine.loop import Engine
-from baton.worker.engine_process import run_engine
-from baton.worker.role import Membership
-from baton_decode.role import DecodeRole
+from baton.worker.core.connector import TransferContext
+from baton.worker.core.main import run_engine
+from baton_decode.connector import DecodeConnector
 from baton_decode.room_client import RoomClient
 
 
-def _make_role(engine: Engine, settings: WorkerSettings, membership: Membership | None) -> tuple[DecodeRole, None]:
-    return DecodeRole(engine, partial(RoomClient, membership) if membership else None), None
+def _make_role(
+    engine: Engine, settings: WorkerSettings, membership: TransferContext | None
+) -> tuple[DecodeConnector, None]:
+    return DecodeConnector(engine, partial(RoomClient, membership) if membership else None), None
 
 
 run_engine(_make_role, "decode")

@@ -1,4 +1,4 @@
-"""The sockets and clock around RoomGuest: one long-lived connection to each prefill worker, on the room loop.
+"""The sockets and clock around KVReceiver: one long-lived connection to each prefill worker, on the room loop.
 
 The clock is `active_time`, so a pause of the machine neither counts as the host's silence nor shortens a quarantine.
 """
@@ -12,37 +12,37 @@ from functools import partial
 
 from msgspec import structs
 
-from baton.core.clock import active_time, active_timeout
-from baton.core.framing import FrameReader, ProtocolError, frame
-from baton.core.job import Failed, HandedOver
-from baton.transfer.guest import RoomGuest
+from baton.protocol.job import Failed, KVTransferred
 from baton.transfer.messages import (
     HELLO_SECONDS,
     MAX_MESSAGE_BYTES,
     PING_SECONDS,
-    GuestMessage,
     Hello,
-    HostMessage,
-    Identity,
     Join,
+    PeerIdentity,
     Ping,
+    ReceiverMessage,
     Refused,
+    SenderMessage,
     Welcome,
 )
+from baton.transfer.receiver import KVReceiver
+from baton.utils.clock import active_time, active_timeout
+from baton.utils.framing import FrameReader, ProtocolError, frame
+from baton.worker.core.connector import TransferContext
 from baton.worker.ranks.writer import disconnect
-from baton.worker.role import Membership
 from baton_decode.rooms import Address, Callbacks
 
 log = logging.getLogger(__name__)
 
 _answers = FrameReader[Welcome | Refused](Welcome | Refused, MAX_MESSAGE_BYTES)
-_messages = FrameReader[HostMessage](HostMessage, MAX_MESSAGE_BYTES)
+_messages = FrameReader[SenderMessage](SenderMessage, MAX_MESSAGE_BYTES)
 
 
 class RoomClient:
     """`join` and `abort` may be called from any thread."""
 
-    def __init__(self, membership: Membership, callbacks: Callbacks) -> None:
+    def __init__(self, membership: TransferContext, callbacks: Callbacks) -> None:
         self._loop = membership.loop
         self._membership = membership
         self._callbacks = callbacks
@@ -73,7 +73,7 @@ class RoomClient:
         for link in links.values():
             await link.hang_up()
 
-    async def rejoin(self, identity: Identity) -> None:
+    async def rejoin(self, identity: PeerIdentity) -> None:
         endpoint, others = self._membership.transport.endpoint(), self._membership.ranks.endpoints()
         self._hello = structs.replace(self._hello, identity=identity, endpoint=endpoint, other_endpoints=others)
 
@@ -108,9 +108,9 @@ class RoomClient:
 
 class _Link:
     def __init__(
-        self, address: Address, membership: Membership, next_hello: Callable[[], Hello], callbacks: Callbacks
+        self, address: Address, membership: TransferContext, next_hello: Callable[[], Hello], callbacks: Callbacks
     ) -> None:
-        self.guest = RoomGuest(self, membership.transport.retransmits)
+        self.guest = KVReceiver(self, membership.transport.retransmits)
         self._disconnect = partial(disconnect, membership.transport, membership.ranks)
         self._address = address
         self._next_hello = next_hello
@@ -139,11 +139,11 @@ class _Link:
         if self._stream and not self._stream.is_closing() and not self._stream.transport.get_write_buffer_size():
             self.send(Ping())
 
-    def send(self, message: GuestMessage) -> None:
+    def send(self, message: ReceiverMessage) -> None:
         if self._stream and not self._stream.is_closing():
             self._stream.write(frame(message))
 
-    def finish(self, ticket: int, outcome: HandedOver | Failed) -> None:
+    def finish(self, ticket: int, outcome: KVTransferred | Failed) -> None:
         self._callbacks.finish(ticket, outcome)
 
     def quarantine(self, ticket: int) -> None:
@@ -168,10 +168,10 @@ class _Link:
                 await self._converse(reader, stream, hello.link)
             else:
                 log.warning("The prefill worker at %s port %d refused to pair: %s", *self._address, answer.reason)
-                self.guest.host_gone(active_time())
+                self.guest.sender_gone(active_time())
                 self.guest.unreachable(answer.reason, answer.lasting)
         except ConnectionRefusedError:
-            self.guest.host_gone(active_time())
+            self.guest.sender_gone(active_time())
             self.guest.unreachable("the connection was refused")
         except EOFError:
             self.guest.unreachable("it hung up")
@@ -196,4 +196,4 @@ class _Link:
             await asyncio.to_thread(self._disconnect, link)
             # A reset may come from the network, with the host alive. The next connection will tell.
             if isinstance(error, EOFError):
-                self.guest.host_gone(active_time())
+                self.guest.sender_gone(active_time())

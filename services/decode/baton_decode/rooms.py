@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
-from baton.core.job import Failed, HandedOver
+from baton.protocol.job import Failed, KVTransferred
 from baton.transfer.messages import Join
 
 Address = tuple[str, int]
@@ -20,6 +20,6 @@ class Rooms(Protocol):
 class Callbacks(NamedTuple):
     """The effects of RoomGuest that concern the engine."""
 
-    finish: Callable[[int, HandedOver | Failed], None]
+    finish: Callable[[int, KVTransferred | Failed], None]
     quarantine: Callable[[int], None]
     release: Callable[[int], None]

@@ -2,19 +2,21 @@
 
 from functools import partial
 
-from baton.core.settings import WorkerSettings
-from baton.core.sockets import listen
+from baton.config.settings import WorkerSettings
 from baton.engine.loop import Engine
-from baton.worker.engine_process import run_engine
-from baton.worker.role import Membership
-from baton_prefill.role import PrefillRole
+from baton.utils.sockets import listen
+from baton.worker.core.connector import TransferContext
+from baton.worker.core.main import run_engine
+from baton_prefill.connector import PrefillConnector
 from baton_prefill.room_server import RoomServer
 
 
-def _make_role(engine: Engine, settings: WorkerSettings, membership: Membership | None) -> tuple[PrefillRole, int]:
+def _make_role(
+    engine: Engine, settings: WorkerSettings, membership: TransferContext | None
+) -> tuple[PrefillConnector, int]:
     assert membership
     listener = listen(settings.host, settings.bootstrap_port)
-    role = PrefillRole(engine, membership.identity.layout, partial(RoomServer, membership, listener))
+    role = PrefillConnector(engine, membership.identity.layout, partial(RoomServer, membership, listener))
     return role, listener.getsockname()[1]
 
 

@@ -1,4 +1,4 @@
-"""The sockets, threads and clock around RoomHost. All of it runs on the room loop, but for the WRITEs themselves."""
+"""The sockets, threads and clock around KVSender. All of it runs on the room loop, but for the WRITEs themselves."""
 
 import asyncio
 import hmac
@@ -8,31 +8,31 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 
-from baton.core.clock import active_time, active_timeout, paused_seconds
-from baton.core.framing import FrameReader, ProtocolError, frame
-from baton.core.job import Failed, HandedOver, Score
 from baton.engine.plan import Wait
-from baton.transfer.host import Offer, RoomHost
+from baton.protocol.job import Failed, KVTransferred, LogprobEntry
 from baton.transfer.messages import (
     HELLO_SECONDS,
     MAX_HELLO_BYTES,
     MAX_MESSAGE_BYTES,
     PING_SECONDS,
     Abort,
-    GuestMessage,
     Hello,
-    HostMessage,
-    Identity,
     Join,
+    PeerIdentity,
     Ping,
+    ReceiverMessage,
     Refused,
+    SenderMessage,
     Welcome,
     differences,
 )
+from baton.transfer.sender import KVSender, Offer
 from baton.transfer.spans import Span
-from baton.transfer.transport import TransferError, Writer
+from baton.transfer.transports.base import TransferError, Writer
+from baton.utils.clock import active_time, active_timeout, paused_seconds
+from baton.utils.framing import FrameReader, ProtocolError, frame
+from baton.worker.core.connector import TransferContext
 from baton.worker.ranks.writer import connect
-from baton.worker.role import Membership
 from baton_prefill.rooms import Callbacks, Pages
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ log = logging.getLogger(__name__)
 MAX_STRANGERS = 256  # connections that have yet to say Hello
 
 _hellos = FrameReader[Hello](Hello, MAX_HELLO_BYTES)
-_messages = FrameReader[GuestMessage](GuestMessage, MAX_MESSAGE_BYTES)
+_messages = FrameReader[ReceiverMessage](ReceiverMessage, MAX_MESSAGE_BYTES)
 
 
 @dataclass
@@ -56,7 +56,7 @@ class _Link:
     unwanted: bool = False
     closed: asyncio.Event = field(default_factory=asyncio.Event)
 
-    def send(self, message: HostMessage | Welcome | Refused) -> None:
+    def send(self, message: SenderMessage | Welcome | Refused) -> None:
         if self.stream.is_closing() or (isinstance(message, Ping) and self.stream.transport.get_write_buffer_size()):
             return
         self.stream.write(frame(message))
@@ -70,13 +70,13 @@ class _Link:
 class RoomServer:
     """`offer`, `withdraw`, `close`, `score` and `produce` may be called from any thread."""
 
-    def __init__(self, membership: Membership, listener: socket.socket, callbacks: Callbacks) -> None:
+    def __init__(self, membership: TransferContext, listener: socket.socket, callbacks: Callbacks) -> None:
         self._membership = membership
         self._loop = membership.loop
         self._callbacks = callbacks
-        self._host = RoomHost(membership.identity, membership.pool_pages, self, self._wrote)
+        self._host = KVSender(membership.identity, membership.pool_pages, self, self._wrote)
         self._links: dict[str, _Link] = {}
-        self._identity: Identity | None = membership.identity  # None while it has left
+        self._identity: PeerIdentity | None = membership.identity  # None while it has left
         self._strangers = 0
         self._watcher = ThreadPoolExecutor(1, "layers")
         # A refused connection and an orderly close both prove a death, so each needs the death of every rank.
@@ -95,7 +95,7 @@ class RoomServer:
     def close(self, rooms: list[int], failure: Failed, wait_seconds: float) -> None:
         self._loop.call_soon_threadsafe(lambda: self._host.close(rooms, failure, active_time() + wait_seconds))
 
-    def score(self, key: int, scores: list[Score]) -> None:
+    def score(self, key: int, scores: list[LogprobEntry]) -> None:
         self._loop.call_soon_threadsafe(self._host.score, key, scores)
 
     def produce(self, layers: range, final: list[Pages], written: Wait | None = None) -> None:
@@ -113,10 +113,10 @@ class RoomServer:
             link.hang_up()
             await link.closed.wait()
 
-    async def rejoin(self, identity: Identity) -> None:
+    async def rejoin(self, identity: PeerIdentity) -> None:
         self._identity = identity
 
-    def send(self, peer: str, message: HostMessage) -> None:
+    def send(self, peer: str, message: SenderMessage) -> None:
         self._links[peer].send(message)
 
     def write(self, peer: str, spans: list[Span]) -> None:
@@ -128,7 +128,7 @@ class RoomServer:
     def start(self, key: int, first_page: int) -> None:
         self._callbacks.start(key, first_page)
 
-    def finish(self, key: int, outcome: HandedOver | Failed) -> None:
+    def finish(self, key: int, outcome: KVTransferred | Failed) -> None:
         self._callbacks.finish(key, outcome)
 
     def quarantine(self, key: int) -> None:

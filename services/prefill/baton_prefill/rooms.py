@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
-from baton.core.job import Failed, HandedOver, Score
 from baton.engine.plan import Wait
-from baton.transfer.host import Offer
+from baton.protocol.job import Failed, KVTransferred, LogprobEntry
+from baton.transfer.sender import Offer
 
 
 class Pages(NamedTuple):
@@ -23,7 +23,7 @@ class Rooms(Protocol):
 
     def close(self, rooms: list[int], failure: Failed, wait_seconds: float) -> None: ...
 
-    def score(self, key: int, scores: list[Score]) -> None: ...
+    def score(self, key: int, scores: list[LogprobEntry]) -> None: ...
 
     def produce(self, layers: range, final: list[Pages], written: Wait | None = None) -> None:
         """It returns at once. The pages hold these layers now, or else when `written` returns."""
@@ -33,6 +33,6 @@ class Callbacks(NamedTuple):
     """The effects of RoomHost that concern the engine."""
 
     start: Callable[[int, int], None]
-    finish: Callable[[int, HandedOver | Failed], None]
+    finish: Callable[[int, KVTransferred | Failed], None]
     quarantine: Callable[[int], None]
     release: Callable[[int], None]

@@ -7,13 +7,13 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, ConfigDict, Field
 from starlette.responses import Response
 
-from baton.api.access import ADMIN_PREFIX
-from baton.api.admin.administrator import Administrator, WorkerChange
-from baton.api.endpoint import Call, Endpoint
-from baton.api.options import Fields
-from baton.api.streaming import json_response
-from baton.core.admin import TAGS, Tag
-from baton.core.spec import is_in_redis
+from baton.api.admin.coordinator import AdminCoordinator, WorkerChange
+from baton.api.http.auth import ADMIN_PREFIX
+from baton.api.http.endpoint import ApiRequest, Endpoint
+from baton.api.http.streaming import json_response
+from baton.api.input.sampling_options import RequestModel
+from baton.config.spec import is_in_redis
+from baton.protocol.admin import MEMORY_TAGS, MemoryTag
 
 
 def _check_source(source: str) -> str:
@@ -22,7 +22,7 @@ def _check_source(source: str) -> str:
     return source
 
 
-class AdminFields(Fields):
+class AdminFields(RequestModel):
     """A misspelt field is refused, since leaving one out asks for something else."""
 
     model_config = ConfigDict(extra="forbid")
@@ -33,7 +33,7 @@ class ChangeRequest(AdminFields):
 
 
 class MemoryRequest(ChangeRequest):
-    tags: Annotated[list[Tag], Field(max_length=8)] = Field(default_factory=lambda: list(TAGS))
+    tags: Annotated[list[MemoryTag], Field(max_length=8)] = Field(default_factory=lambda: list(MEMORY_TAGS))
 
 
 class UpdateRequest(ChangeRequest):
@@ -45,7 +45,7 @@ class ReadRequest(AdminFields):
     rows: Annotated[int, Field(ge=1, le=1 << 20)] = 1
 
 
-def admin_endpoints(administrator: Administrator) -> list[Endpoint]:
+def admin_endpoints(administrator: AdminCoordinator) -> list[Endpoint]:
     async def changed(change: Awaitable[list[WorkerChange]]) -> object:
         return {"workers": await change}
 
@@ -69,8 +69,8 @@ def admin_endpoints(administrator: Administrator) -> list[Endpoint]:
     ]
 
 
-def _endpoint(name: str, body: type[Fields], act: Callable[[Any], Coroutine[Any, Any, object]]) -> Endpoint:
-    async def handle(call: Call[Any]) -> Response:
+def _endpoint(name: str, body: type[RequestModel], act: Callable[[Any], Coroutine[Any, Any, object]]) -> Endpoint:
+    async def handle(call: ApiRequest[Any]) -> Response:
         # A change runs to its end, even if its caller has gone.
         return json_response(await asyncio.shield(act(call.body)))
 

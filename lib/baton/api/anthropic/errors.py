@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from baton.core.errors import ErrorCode
+from baton.utils.errors import ErrorCode
 
 MESSAGES_PATH = "/v1/messages"
 

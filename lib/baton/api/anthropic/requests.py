@@ -7,14 +7,14 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field
 
-from baton.api.attachments import Attachment, left_out
-from baton.api.chat.tools import Tool, Toolset
-from baton.api.conversation import MAX_MESSAGES, Chat
 from baton.api.errors import invalid
-from baton.api.grammars.constraints import Constraint
-from baton.api.kinds import FAIL_FAST, Kinded, SchemaHolder, SingleAnswer
-from baton.api.options import Fields
-from baton.api.transcript import Transcript, paragraphs
+from baton.api.input.chat import MAX_MESSAGES, Chat
+from baton.api.input.fields import FAIL_FAST, SchemaHolder, SingleChoiceRequest, TaggedModel
+from baton.api.input.message_builder import MessageBuilder, paragraphs
+from baton.api.input.multimodal.attachments import Attachment, left_out
+from baton.api.input.sampling_options import RequestModel
+from baton.api.input.structured_output.constraints import Constraint
+from baton.api.input.tools import Tool, Toolset
 
 # Claude Code starts `system` with such a line, which differs in each request. No prefix would ever be found cached.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
@@ -30,7 +30,7 @@ def _as_source(source: Any) -> Any:
     return {"type": "url", "url": source} if isinstance(source, str) else source
 
 
-class TextParam(Kinded):
+class TextParam(TaggedModel):
     type: Literal["text"]
     text: str = ""
 
@@ -38,7 +38,7 @@ class TextParam(Kinded):
 Texts = Annotated[list[TextParam], FAIL_FAST, BeforeValidator(_as_blocks, json_schema_input_type=str | list[TextParam])]
 
 
-class SourceParam(Kinded):
+class SourceParam(TaggedModel):
     needs = {"base64": ("data",), "url": ("url",)}  # noqa: RUF012
 
     type: Literal["base64", "url", "text", "content", "file"]
@@ -47,7 +47,7 @@ class SourceParam(Kinded):
     content: Texts = Field(default_factory=list)
 
 
-class _Content(Kinded):
+class _Content(TaggedModel):
     """What the blocks of a message and those of a tool's result share."""
 
     needs: ClassVar[Mapping[str, tuple[str, ...]]] = {"image": ("source",), "document": ("source",)}
@@ -105,14 +105,14 @@ class BlockParam(_Content):
         return [f"Error: {parts[0]}", *parts[1:]] if parts and isinstance(parts[0], str) else ["Error: ", *parts]
 
 
-class MessageParam(Fields):
+class MessageParam(RequestModel):
     role: Literal["user", "assistant", "system"]
     content: Annotated[
         list[BlockParam], FAIL_FAST, BeforeValidator(_as_blocks, json_schema_input_type=str | list[BlockParam])
     ] = Field(default_factory=list)
 
 
-class ToolParam(Kinded):
+class ToolParam(TaggedModel):
     type: Literal["custom"] = "custom"
     name: str
     description: str | None = None
@@ -126,7 +126,7 @@ class ToolParam(Kinded):
         return Tool(self.name, description or None, self.input_schema, self.strict)
 
 
-class ToolChoiceParam(Kinded):
+class ToolChoiceParam(TaggedModel):
     needs = {"tool": ("name",)}  # noqa: RUF012
 
     type: Literal["auto", "any", "tool", "none"]
@@ -134,20 +134,20 @@ class ToolChoiceParam(Kinded):
     disable_parallel_tool_use: bool = False
 
 
-class ThinkingParam(Kinded):
+class ThinkingParam(TaggedModel):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
 
 
-class FormatParam(Kinded, SchemaHolder):
+class FormatParam(TaggedModel, SchemaHolder):
     type: Literal["json_schema"]
     schema_: dict[str, Any] = Field(default_factory=dict, alias="schema")
 
 
-class OutputConfigParam(Fields):
+class OutputConfigParam(RequestModel):
     format: FormatParam | None = None
 
 
-class MessagesRequest(SingleAnswer):
+class MessagesRequest(SingleChoiceRequest):
     model_config = ConfigDict(alias_generator=lambda name: "stop_sequences" if name == "stop" else name)
 
     refused = {  # noqa: RUF012
@@ -174,8 +174,8 @@ class MessagesRequest(SingleAnswer):
         thinking = self.thinking.type != "disabled" if self.enable_thinking is None else self.enable_thinking
         return Chat(messages, self._toolset(), self._constraint(), thinking, "open" if prefilled else "new_turn")
 
-    def _transcript(self) -> Transcript:
-        transcript = Transcript()
+    def _transcript(self) -> MessageBuilder:
+        transcript = MessageBuilder()
         if system := paragraphs(_BILLING_LINE.sub("", block.text) for block in self.system):
             transcript.say("system", system)
         for number, message in enumerate(self.messages):

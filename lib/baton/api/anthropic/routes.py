@@ -3,20 +3,20 @@
 from starlette.responses import Response
 
 from baton.api.anthropic.errors import MESSAGES_PATH
-from baton.api.anthropic.narrator import PING, MessageNarrator
 from baton.api.anthropic.replies import Message, MessageEvent, TokenCount
 from baton.api.anthropic.requests import MessagesRequest
-from baton.api.endpoint import Call, Endpoint
+from baton.api.anthropic.serializer import PING, MessageSerializer
+from baton.api.http.endpoint import ApiRequest, Endpoint
 from baton.api.model import ServedModel
-from baton.api.narration import narrate
-from baton.api.tokenizer_routes import counting_limit
+from baton.api.openai.tokenize import counting_limit
+from baton.api.output.serializer import narrate
 
 
-async def _create(call: Call[MessagesRequest]) -> Response:
-    return await narrate(call, MessageNarrator(call.id, call.body), PING)
+async def _create(call: ApiRequest[MessagesRequest]) -> Response:
+    return await narrate(call, MessageSerializer(call.id, call.body), PING)
 
 
-async def _count(call: Call[MessagesRequest]) -> Response:
+async def _count(call: ApiRequest[MessagesRequest]) -> Response:
     def count(model: ServedModel) -> TokenCount:
         return TokenCount(len(call.body.chat().encode(model, counting_limit(model))))
 

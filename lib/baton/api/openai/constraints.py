@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from baton.api.errors import invalid
-from baton.api.grammars.constraints import Constraint
-from baton.api.kinds import SchemaHolder
-from baton.api.options import Fields
+from baton.api.input.fields import SchemaHolder
+from baton.api.input.sampling_options import RequestModel
+from baton.api.input.structured_output.constraints import Constraint
 
 Schema = dict[str, Any] | str
 Choices = Annotated[list[str], Field(fail_fast=True)]
@@ -20,7 +20,7 @@ class NamedSchema(SchemaHolder):
     definition: dict[str, Any] = Field(default={"type": "object"}, alias="schema")
 
 
-class ResponseFormat(Fields):
+class ResponseFormat(RequestModel):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
     definition: dict[str, Any] = Field(default={"type": "object"}, alias="schema")  # llama.cpp's, with json_object
@@ -56,7 +56,7 @@ class StructuredOutputs(SchemaHolder):
         yield Constraint("grammar", self.grammar, "structured_outputs.grammar")
 
 
-class ConstraintFields(Fields):
+class ConstraintFields(RequestModel):
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     guided_json: Schema | None = None

@@ -6,9 +6,9 @@ from typing import Any, Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
-from baton.api.answer import Answer
-from baton.api.choice import CallDelta, Delta, Finish, Position, Scored
-from baton.api.text import Pieces
+from baton.api.output.choice import DecodedLogprob, Delta, Finish, PositionLogprobs, ToolCallDelta
+from baton.api.output.detokenizer import TokenPieces
+from baton.api.output.processor import OutputProcessor
 
 
 class PromptTokensDetails(Struct):
@@ -28,7 +28,7 @@ class Usage(Struct):
     completion_tokens_details: CompletionTokensDetails
 
     @classmethod
-    def of(cls, answer: Answer) -> "Usage":
+    def of(cls, answer: OutputProcessor) -> "Usage":
         read, written = answer.prompt_tokens, answer.completion_tokens
         details = CompletionTokensDetails(answer.reasoning_tokens, answer.jumped_tokens)
         return cls(read, written, read + written, PromptTokensDetails(answer.cached_tokens), details)
@@ -72,8 +72,8 @@ class TokenLogprob(TopLogprob):
     top_logprobs: list[TopLogprob]
 
 
-def token_logprobs(positions: Sequence[Position], pieces: Pieces) -> list[TokenLogprob]:
-    def entry(scored: Scored) -> tuple[str, float, list[int]]:
+def token_logprobs(positions: Sequence[PositionLogprobs], pieces: TokenPieces) -> list[TokenLogprob]:
+    def entry(scored: DecodedLogprob) -> tuple[str, float, list[int]]:
         return pieces.label(scored.token, scored.piece), scored.logprob, list(scored.piece)
 
     return [
@@ -101,7 +101,7 @@ class ToolCall(Struct):
     type: Literal["function"] | UnsetType = UNSET
 
     @classmethod
-    def of(cls, call: CallDelta, streamed: bool) -> "ToolCall":
+    def of(cls, call: ToolCallDelta, streamed: bool) -> "ToolCall":
         function = FunctionCall(call.arguments, call.name or UNSET)
         return cls(function, call.index if streamed else UNSET, call.id or UNSET, "function" if call.id else UNSET)
 
@@ -155,13 +155,13 @@ class ChatCompletionChunk(_Reply):
     choices: list[ChatChunkChoice]
 
 
-def _model_of(answer: Answer) -> tuple[str, str]:
+def _model_of(answer: OutputProcessor) -> tuple[str, str]:
     """With enough of its fingerprint to tell versions of its weights apart, since every chunk repeats it."""
     return answer.model.card.name, answer.tasks[0].job.fingerprint[:16]
 
 
 class CompletionWords:
-    def __init__(self, answer: Answer) -> None:
+    def __init__(self, answer: OutputProcessor) -> None:
         self._label = answer.model.pieces.label
         self._heading = f"cmpl-{answer.id}", "text_completion", int(time.time()), *_model_of(answer)
 
@@ -175,7 +175,7 @@ class CompletionWords:
         logprobs = None if delta.positions is None else self._logprobs(delta.positions)
         return CompletionChoice(delta.index, delta.text, logprobs, delta.finish)
 
-    def _logprobs(self, positions: list[Position]) -> CompletionLogprobs:
+    def _logprobs(self, positions: list[PositionLogprobs]) -> CompletionLogprobs:
         return CompletionLogprobs(
             tokens=[self._label(each.chosen.token, each.chosen.piece) for each in positions],
             token_logprobs=[each.chosen.logprob if each.scored else None for each in positions],
@@ -183,7 +183,7 @@ class CompletionWords:
             text_offset=[each.offset for each in positions],
         )
 
-    def _top(self, position: Position) -> dict[str, float]:
+    def _top(self, position: PositionLogprobs) -> dict[str, float]:
         top: dict[str, float] = {}
         for each in (*position.alternatives, position.chosen):
             top.setdefault(self._label(each.token, each.piece), each.logprob)  # two tokens may read alike
@@ -191,7 +191,7 @@ class CompletionWords:
 
 
 class ChatWords:
-    def __init__(self, answer: Answer) -> None:
+    def __init__(self, answer: OutputProcessor) -> None:
         self._pieces = answer.model.pieces
         self._id, self._created, self._model = f"chatcmpl-{answer.id}", int(time.time()), _model_of(answer)
 

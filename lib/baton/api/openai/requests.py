@@ -5,17 +5,17 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, PlainValidator, ValidationError, WrapValidator, model_validator
 
-from baton.api.answer import Answer, Task
-from baton.api.conversation import Chat, Conversation, Messages
 from baton.api.errors import invalid
-from baton.api.grammars.constraints import Constraint
+from baton.api.input.chat import Chat, Conversation, Messages
+from baton.api.input.fields import Harmless, refuse_unsupported
+from baton.api.input.sampling_options import Alternatives, Count, RequestModel, SamplingOptions, TokenId
+from baton.api.input.structured_output.constraints import Constraint
+from baton.api.input.token_ids import is_id_list
 from baton.api.model import MAX_BATCH_CHOICES, ServedModel, as_batch
 from baton.api.openai.constraints import ConstraintFields
 from baton.api.openai.tools import ToolFields
-from baton.api.options import Alternatives, Count, Fields, Options, TokenId
-from baton.api.token_ids import is_id_list
-from baton.api.unsupported import Harmless, refuse_unsupported
-from baton.core.job import MAX_ALTERNATIVES
+from baton.api.output.processor import OutputProcessor, PromptState
+from baton.protocol.job import MAX_TOP_LOGPROBS
 
 MAX_ECHO_CHARACTERS = 16 << 20
 
@@ -41,14 +41,14 @@ def _flag_or_count(value: Any, validate: Callable[[Any], Any]) -> Any:
     try:
         return validate(value)
     except ValidationError:  # which would have a fault for each side of the union
-        raise ValueError(f"must be true, false or a number from 0 to {MAX_ALTERNATIVES}") from None
+        raise ValueError(f"must be true, false or a number from 0 to {MAX_TOP_LOGPROBS}") from None
 
 
-class StreamOptions(Fields):
+class StreamOptions(RequestModel):
     include_usage: bool = False
 
 
-class OpenAIFields(Fields):
+class OpenAIFields(RequestModel):
     model: str | None = None
     add_special_tokens: bool | None = None
 
@@ -79,7 +79,7 @@ class ChatFields(OpenAIFields, Conversation, ToolFields):
         )
 
 
-class OpenAIRequest(Options, OpenAIFields, ConstraintFields):
+class OpenAIRequest(SamplingOptions, OpenAIFields, ConstraintFields):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     max_completion_tokens: Count | None = None
@@ -122,13 +122,13 @@ class CompletionRequest(OpenAIRequest):
     def scored_from(self) -> int | None:
         return 1 if self.echo and self.alternatives() is not None else None
 
-    def answer(self, unique_id: str, model: ServedModel) -> Answer:
+    def answer(self, unique_id: str, model: ServedModel) -> OutputProcessor:
         prompts = (self.encode_prompt(model, each) if isinstance(each, str) else each for each in self.prompt)
         constraint = self.constraint()
         jobs = as_batch((model.job(prompt, self, "prompt", constraint) for prompt in prompts), "prompt")
         echoes = self._echoes(model) if self.echo else [None] * len(jobs)
-        tasks = [Task(job, self.stop, True, echo) for job, echo in zip(jobs, echoes, strict=True)]
-        return Answer(unique_id, model, tasks)
+        tasks = [PromptState(job, self.stop, True, echo) for job, echo in zip(jobs, echoes, strict=True)]
+        return OutputProcessor(unique_id, model, tasks)
 
     def _echoes(self, model: ServedModel) -> list[str]:
         echoes, characters = [], 0
@@ -145,5 +145,5 @@ class ChatRequest(OpenAIRequest, ChatFields):  # type: ignore[misc, unused-ignor
     messages: Annotated[Messages, Field(min_length=1)]
     echo: Literal[False] = False
 
-    def answer(self, unique_id: str, model: ServedModel) -> Answer:
+    def answer(self, unique_id: str, model: ServedModel) -> OutputProcessor:
         return self.chat(self.constraint()).answer(unique_id, model, self)

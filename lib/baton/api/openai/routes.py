@@ -10,22 +10,22 @@ from msgspec import UNSET, Struct, UnsetType, structs
 from msgspec.json import encode
 from starlette.responses import Response
 
-from baton.api.answer import Answer
-from baton.api.choice import Delta
-from baton.api.endpoint import Call, Endpoint
 from baton.api.errors import error_event
+from baton.api.http.endpoint import ApiRequest, Endpoint
+from baton.api.http.streaming import EventStream, json_response
+from baton.api.input.sampling_options import RequestModel
 from baton.api.model import ServedModel
 from baton.api.openai.replies import ChatCompletion, ChatCompletionChunk, ChatWords, Completion, CompletionWords, Usage
 from baton.api.openai.requests import ChatRequest, CompletionRequest
-from baton.api.options import Fields
-from baton.api.retrieval.limits import advertised_tokens
-from baton.api.streaming import EventStream, json_response
-from baton.core.card import ModelTask
+from baton.api.output.choice import Delta
+from baton.api.output.processor import OutputProcessor
+from baton.api.pooling.limits import advertised_tokens
+from baton.protocol.model_card import ModelTask
 
 _WORD_INLINE_SCORES = 256  # tokens with scores, up to which a reply is put into words on the event loop
 _MARK = "\0"
 
-_Call = Call[CompletionRequest | ChatRequest]
+_Call = ApiRequest[CompletionRequest | ChatRequest]
 
 
 class Model(Struct):
@@ -60,11 +60,11 @@ class ModelList(Struct):
     has_more: bool = False
 
 
-async def _models(call: Call[Fields]) -> Response:
+async def _models(call: ApiRequest[RequestModel]) -> Response:
     return await call.reply(call.with_model(None, lambda model: ModelList("list", Model.all_of(model))))
 
 
-async def _model(call: Call[Fields]) -> Response:
+async def _model(call: ApiRequest[RequestModel]) -> Response:
     name = call.path_params["id"]
     model = await call.backend.model(name, or_last=True)
     model.named(name)  # which says why, if it is not served
@@ -75,7 +75,7 @@ async def _complete(call: _Call) -> Response:
     return EventStream(_events(call), error_event) if call.body.stream else await call.reply(_whole(call))
 
 
-async def _begin(call: _Call) -> tuple[Answer, ChatWords | CompletionWords]:
+async def _begin(call: _Call) -> tuple[OutputProcessor, ChatWords | CompletionWords]:
     answer = await call.with_model(call.body.model, partial(call.body.answer, call.id))
     return answer, ChatWords(answer) if isinstance(call.body, ChatRequest) else CompletionWords(answer)
 

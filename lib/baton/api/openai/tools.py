@@ -5,18 +5,18 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, ValidationError, WrapValidator
 
-from baton.api.chat.tools import MAX_TOOLS, Tool, Toolset
-from baton.api.options import Fields
+from baton.api.input.sampling_options import RequestModel
+from baton.api.input.tools import MAX_TOOLS, Tool, Toolset
 
 
-class FunctionDefinition(Fields):
+class FunctionDefinition(RequestModel):
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool = False
 
 
-class FunctionTool(Fields):
+class FunctionTool(RequestModel):
     type: Literal["function"] = "function"
     function: FunctionDefinition
 
@@ -24,12 +24,12 @@ class FunctionTool(Fields):
 FunctionTools = Annotated[list[FunctionTool], Field(max_length=MAX_TOOLS, fail_fast=True)]
 
 
-class AllowedTools(Fields):
+class AllowedTools(RequestModel):
     mode: Literal["auto", "required"] = "auto"
     tools: FunctionTools = Field(default_factory=list)
 
 
-class AllowedToolChoice(Fields):
+class AllowedToolChoice(RequestModel):
     type: Literal["allowed_tools"]
     allowed_tools: AllowedTools
 
@@ -41,7 +41,7 @@ def _one_form(value: Any, validate: Callable[[Any], Any]) -> Any:
         raise ValueError('must be "none", "auto", "required", a function by name, or allowed_tools') from None
 
 
-class ToolFields(Fields):
+class ToolFields(RequestModel):
     tools: FunctionTools = Field(default_factory=list)
     tool_choice: Annotated[
         Literal["none", "auto", "required"] | FunctionTool | AllowedToolChoice, WrapValidator(_one_form)

@@ -4,14 +4,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from baton.api.attachments import Attachment, left_out
-from baton.api.conversation import MAX_MESSAGES, Chat
 from baton.api.errors import invalid
-from baton.api.grammars.constraints import Constraint
-from baton.api.kinds import FAIL_FAST, Kinded, SchemaHolder, SingleAnswer
-from baton.api.options import Alternatives, Count, Fields
+from baton.api.input.chat import MAX_MESSAGES, Chat
+from baton.api.input.fields import FAIL_FAST, SchemaHolder, SingleChoiceRequest, TaggedModel
+from baton.api.input.message_builder import MessageBuilder, paragraphs
+from baton.api.input.multimodal.attachments import Attachment, left_out
+from baton.api.input.sampling_options import Alternatives, Count, RequestModel
+from baton.api.input.structured_output.constraints import Constraint
 from baton.api.responses.tools import ResponseTool, ResponseToolChoice, full_name
-from baton.api.transcript import Transcript, paragraphs
 
 _STATELESS = "Baton stores nothing: send the whole conversation as `input`"
 _NO_REFERENCES = (
@@ -32,7 +32,7 @@ def _as_choice(choice: Any) -> Any:
     return {"type": choice} if isinstance(choice, str) else choice
 
 
-class InputPart(Kinded):
+class InputPart(TaggedModel):
     needs = {"input_image": ("image_url",)}  # noqa: RUF012
 
     type: Literal["input_text", "input_image", "output_text", "reasoning_text", "summary_text", "text", "refusal"]
@@ -63,7 +63,7 @@ def _text(parts: list[InputPart]) -> str:
     return paragraphs(part.text or part.refusal for part in parts)
 
 
-class InputItem(Kinded):
+class InputItem(TaggedModel):
     needs = {  # noqa: RUF012
         "message": ("role",),
         **dict.fromkeys(["function_call", "custom_tool_call"], ("call_id", "name")),
@@ -103,7 +103,7 @@ class InputItem(Kinded):
             raise ValueError(f"call_id or name is required where type is {self.type}")
         return self
 
-    def tell(self, transcript: Transcript) -> None:
+    def tell(self, transcript: MessageBuilder) -> None:
         match self.type:
             case "message":
                 transcript.say(
@@ -120,7 +120,7 @@ class InputItem(Kinded):
                 transcript.result(self.call_id, *map(InputPart.content, self.output), name=name)
 
 
-class TextFormat(Kinded, SchemaHolder):
+class TextFormat(TaggedModel, SchemaHolder):
     type: Literal["text", "json_object", "json_schema"]
     schema_: dict[str, Any] = Field(default_factory=dict, alias="schema")
 
@@ -130,18 +130,18 @@ class TextFormat(Kinded, SchemaHolder):
         return None if self.type == "text" else Constraint("json", self.schema_, "text.format")
 
 
-class TextConfig(Fields):
+class TextConfig(RequestModel):
     format: TextFormat = TextFormat(type="text")
 
 
-class ReasoningConfig(Fields):
+class ReasoningConfig(RequestModel):
     effort: str | None = None
 
 
 _Items = Annotated[list[InputItem], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
 
 
-class ResponseRequest(SingleAnswer):
+class ResponseRequest(SingleChoiceRequest):
     refused = {  # noqa: RUF012
         **dict.fromkeys(["previous_response_id", "conversation", "prompt", "context_management"], _STATELESS),
         "background": "Baton stores nothing: keep the connection open, and stream",
@@ -172,7 +172,7 @@ class ResponseRequest(SingleAnswer):
         return self.top_logprobs or (0 if "message.output_text.logprobs" in self.include else None)
 
     def chat(self) -> Chat:
-        transcript = Transcript()
+        transcript = MessageBuilder()
         if self.instructions:
             transcript.say("system", self.instructions)
         for item in self.input:

@@ -2,15 +2,15 @@
 
 from starlette.responses import Response
 
-from baton.api.endpoint import Call, Endpoint
-from baton.api.narration import narrate
-from baton.api.responses.narrator import ResponseNarrator
+from baton.api.http.endpoint import ApiRequest, Endpoint
+from baton.api.output.serializer import narrate
 from baton.api.responses.replies import ResponseEvent, ResponseObject
 from baton.api.responses.requests import ResponseRequest
+from baton.api.responses.serializer import ResponseSerializer
 
 
-async def _create(call: Call[ResponseRequest]) -> Response:
-    return await narrate(call, ResponseNarrator(call.id, call.body))
+async def _create(call: ApiRequest[ResponseRequest]) -> Response:
+    return await narrate(call, ResponseSerializer(call.id, call.body))
 
 
 RESPONSES_ENDPOINTS = [

@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 from pydantic_core import from_json
 
-from baton.api.chat.tools import Tool, Toolset
-from baton.api.kinds import FAIL_FAST, Kinded
-from baton.api.transcript import paragraphs
+from baton.api.input.fields import FAIL_FAST, TaggedModel
+from baton.api.input.message_builder import paragraphs
+from baton.api.input.tools import Tool, Toolset
 
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
@@ -27,7 +27,7 @@ def free_text(arguments: str) -> str:
     return text if isinstance(text, str) else arguments
 
 
-class CustomFormat(Kinded):
+class CustomFormat(TaggedModel):
     needs = {"grammar": ("syntax", "definition")}  # noqa: RUF012
 
     type: Literal["text", "grammar"]
@@ -35,7 +35,7 @@ class CustomFormat(Kinded):
     definition: str | None = None
 
 
-class _Described(Kinded):
+class _Described(TaggedModel):
     name: str = ""
     description: str = ""
     parameters: dict[str, Any] | None = None
@@ -78,13 +78,13 @@ class ResponseTool(_Described):
         return self.model_dump(exclude_none=True, exclude=set() if self.type == "namespace" else {"tools"})
 
 
-class NamedTool(Kinded):
+class NamedTool(TaggedModel):
     type: Literal["function", "custom"]
     name: str
     namespace: str | None = None
 
 
-class ResponseToolChoice(Kinded):
+class ResponseToolChoice(TaggedModel):
     needs = {"function": ("name",), "custom": ("name",), "allowed_tools": ("mode", "tools")}  # noqa: RUF012
 
     type: Literal["auto", "none", "required", "function", "custom", "allowed_tools"]

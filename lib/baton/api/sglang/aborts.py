@@ -5,10 +5,10 @@ from collections.abc import AsyncGenerator, Hashable, Iterator
 from contextlib import contextmanager
 
 from baton.api.backend import Backend, WrappedBackend
-from baton.api.generators import closing
-from baton.core.arrival import Arrival
-from baton.core.errors import RequestError
-from baton.core.job import Job, Output, Tokens
+from baton.api.output.async_generators import closing
+from baton.protocol.job import Job, Output, Tokens
+from baton.utils.arrival import Arrival
+from baton.utils.errors import RequestError
 
 MAX_OPEN_PROMPTS = 1 << 16
 

@@ -5,10 +5,10 @@ from typing import Annotated, Any
 
 from pydantic import PlainValidator
 
-from baton.api.attachments import Attachment
-from baton.api.conversation import MediaUrl
 from baton.api.errors import invalid
-from baton.api.options import is_absent
+from baton.api.input.chat import MediaUrl
+from baton.api.input.multimodal.attachments import Attachment
+from baton.api.input.sampling_options import is_absent
 
 _VIDEO = "<video>"
 _One = str | MediaUrl

@@ -9,11 +9,11 @@ from typing import Any, Literal
 from msgspec import UNSET, Raw, Struct, UnsetType
 from msgspec.json import encode
 
-from baton.api.answer import Task
-from baton.api.choice import Delta, Position, Scored
+from baton.api.output.choice import DecodedLogprob, Delta, PositionLogprobs
+from baton.api.output.detokenizer import TokenPieces
+from baton.api.output.processor import PromptState
 from baton.api.sglang.aborts import Switch
 from baton.api.sglang.requests import Item
-from baton.api.text import Pieces
 
 _Logprob = tuple[float | None, int, str | None]  # with the token, and its text if that was asked for
 
@@ -64,27 +64,29 @@ class _List:
 class Prompt:
     """What the choices of one prompt share."""
 
-    def __init__(self, rid: str, item: Item, task: Task, switch: Switch, pieces: Pieces, with_text: bool) -> None:
+    def __init__(
+        self, rid: str, item: Item, task: PromptState, switch: Switch, pieces: TokenPieces, with_text: bool
+    ) -> None:
         self.rid, self.item, self.task, self.switch, self.pieces = rid, item, task, switch, pieces
         self._with_text = with_text
         self.scored = False
         self.mean: float | None = None
         # Until there are scores, and if there are none to be had: the token at `logprob_start_len`, or else the last.
         first = task.job.prompt[item.logprob_start_len :][:1]
-        self.logprobs = _List(self.logprob(Scored(token, b"", 0.0), scored=False) for token in first)
+        self.logprobs = _List(self.logprob(DecodedLogprob(token, b"", 0.0), scored=False) for token in first)
         self.alternatives = _List(None for _ in first)
 
-    def score(self, positions: list[Position]) -> None:
+    def score(self, positions: list[PositionLogprobs]) -> None:
         scored = [position for position in positions if position.scored]
         self.logprobs.extend(self.logprob(position.chosen) for position in scored)
         self.alternatives.extend(map(self.likeliest, scored))
         self.mean, self.scored = fmean(position.chosen.logprob for position in scored), True
 
-    def logprob(self, of: Scored, scored: bool = True) -> _Logprob:
+    def logprob(self, of: DecodedLogprob, scored: bool = True) -> _Logprob:
         text = self.pieces.label(of.token, of.piece) if self._with_text else None
         return of.logprob if scored else None, of.token, text
 
-    def likeliest(self, position: Position) -> list[_Logprob]:
+    def likeliest(self, position: PositionLogprobs) -> list[_Logprob]:
         return [self.logprob(other) for other in position.alternatives]
 
 

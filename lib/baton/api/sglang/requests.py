@@ -10,22 +10,22 @@ from typing import Annotated, Any
 
 from pydantic import ConfigDict, Field, PlainValidator, TypeAdapter, WrapValidator, model_validator
 
-from baton.api.answer import Answer, Task
-from baton.api.attachments import Attachment
 from baton.api.errors import invalid
+from baton.api.input.fields import Harmless, refuse_unsupported
+from baton.api.input.multimodal.attachments import Attachment
+from baton.api.input.sampling_options import Alternatives, Int64, RequestModel, TokenId, is_absent, whole_number
+from baton.api.input.token_ids import is_id_list
 from baton.api.model import MAX_BATCH_CHOICES, ServedModel, as_batch
-from baton.api.options import Alternatives, Fields, Int64, TokenId, is_absent, whole_number
+from baton.api.output.processor import OutputProcessor, PromptState
 from baton.api.sglang.attachments import MediaData, by_prompt, in_order
-from baton.api.sglang.sampling import SamplingParams
-from baton.api.token_ids import is_id_list
-from baton.api.unsupported import Harmless, refuse_unsupported
-from baton.core.job import (
+from baton.api.sglang.sampling import SGLangSamplingParams
+from baton.protocol.job import (
     MAX_HIDDEN_STATES,
     MAX_PROCESSOR_CHARACTERS,
     MAX_PROMPT_LOGPROBS,
     MAX_SALT_CHARACTERS,
     Job,
-    Processor,
+    LogitProcessorSpec,
 )
 
 MAX_BATCH_HIDDEN_STATES = 8192  # all of which may be held for a client that does not read
@@ -39,7 +39,7 @@ _UNSUPPORTED: Harmless = {
     **dict.fromkeys(["token_ids_logprob", "multi_item_delimiter_indices", "max_thinking_tokens"], ()),
     **dict.fromkeys(["lora_id", "kv_transfer_params"], ()),
 }
-_USUAL_SAMPLING = SamplingParams.model_validate({})
+_USUAL_SAMPLING = SGLangSamplingParams.model_validate({})
 _PROCESSOR_NAME = r"^[A-Za-z_][A-Za-z0-9_.-]{0,127}$"
 
 
@@ -90,7 +90,7 @@ class Item:
 
     prompt: str | list[int]
     attachments: list[Attachment]
-    sampling_params: SamplingParams = _USUAL_SAMPLING
+    sampling_params: SGLangSamplingParams = _USUAL_SAMPLING
     return_logprob: bool = False
     logprob_start_len: int = -1
     top_logprobs_num: int = 0
@@ -133,16 +133,16 @@ class Item:
             raise invalid("logprob_start_len", reason)
         return first
 
-    def _processor(self) -> Processor | None:
+    def _processor(self) -> LogitProcessorSpec | None:
         if not (name := self.custom_logit_processor):
             return None
         params = self.sampling_params.custom_params_json
         if len(params) > (room := MAX_PROCESSOR_CHARACTERS - len(name)):
             raise invalid("sampling_params.custom_params", f"as JSON, it may have {room} characters at most")
-        return Processor(name, params)
+        return LogitProcessorSpec(name, params)
 
 
-class SessionParams(Fields):
+class SessionParams(RequestModel):
     id: _Rid
     rid: _Rid = ""  # the turn to go on from, in place of the latest
     offset: Int64 = 0  # only this many tokens of the history are kept, or all but this many if it is negative
@@ -150,7 +150,7 @@ class SessionParams(Fields):
     replace: bool = False  # without `rid`, the history is cleared
 
 
-class GenerateRequest(Fields):
+class GenerateRequest(RequestModel):
     model_config = ConfigDict(json_schema_extra={"oneOf": [{"required": ["text"]}, {"required": ["input_ids"]}]})
 
     text: Annotated[str | list[str], one_or_list(_Text, gaps=False)] = ""
@@ -163,7 +163,7 @@ class GenerateRequest(Fields):
     image_data: MediaData = None
     video_data: MediaData = None
     # The rest go to Item.
-    sampling_params: Annotated[Any, one_or_list(SamplingParams)] = None
+    sampling_params: Annotated[Any, one_or_list(SGLangSamplingParams)] = None
     return_logprob: Annotated[Any, one_or_list(bool)] = None
     logprob_start_len: Annotated[Any, one_or_list(_Start)] = None
     top_logprobs_num: Annotated[Any, one_or_list(Alternatives)] = None
@@ -227,23 +227,23 @@ class GenerateRequest(Fields):
             return [[given[0] or stem]]
         return [[own] if own else [f"{stem}_{number}", stem] for number, own in enumerate(given)]
 
-    def answer(self, unique_id: str, model: ServedModel) -> Answer:
+    def answer(self, unique_id: str, model: ServedModel) -> OutputProcessor:
         return self.answer_to(self.items, unique_id, model)
 
-    def answer_to(self, items: list[Item], unique_id: str, model: ServedModel) -> Answer:
+    def answer_to(self, items: list[Item], unique_id: str, model: ServedModel) -> OutputProcessor:
         param = "text" if self.text else "input_ids"
         attachments = [each for item in items for each in item.attachments]
         model.expect(attachments, "video_data" if attachments and attachments[0].kind == "video" else "image_data")
         jobs = as_batch((item.job(model, param) for item in items), param)
         if sum(len(job.choices) * job.max_tokens for job in jobs if job.hidden_states) > MAX_BATCH_HIDDEN_STATES:
             raise invalid("return_hidden_states", f"a batch may ask for {MAX_BATCH_HIDDEN_STATES} in all")
-        tasks = [Task(job, item.sampling_params.stops(), True) for job, item in zip(jobs, items, strict=True)]
-        return Answer(unique_id, model, tasks)
+        tasks = [PromptState(job, item.sampling_params.stops(), True) for job, item in zip(jobs, items, strict=True)]
+        return OutputProcessor(unique_id, model, tasks)
 
 
 _ITEM_FIELDS = [name for name in Item.__annotations__ if name not in ("prompt", "attachments")]
 
 
-class AbortRequest(Fields):
+class AbortRequest(RequestModel):
     rid: str = ""
     abort_all: bool = False

@@ -9,23 +9,23 @@ from msgspec import UNSET, Struct
 from msgspec.json import encode
 from starlette.responses import Response
 
-from baton.api.choice import Delta
-from baton.api.endpoint import Call, Endpoint
 from baton.api.errors import error_event, invalid
+from baton.api.http.endpoint import ApiRequest, Endpoint
+from baton.api.http.streaming import EventStream, json_response
+from baton.api.input.sampling_options import RequestModel
 from baton.api.model import ServedModel
-from baton.api.options import Fields
+from baton.api.output.choice import Delta
 from baton.api.sglang.aborts import Abortable, Switchboard
 from baton.api.sglang.replies import Draft, Generation, Prompt
 from baton.api.sglang.requests import AbortRequest, GenerateRequest
 from baton.api.sglang.sessions import SESSION_ENDPOINTS, SessionTurn
-from baton.api.streaming import EventStream, json_response
-from baton.core.errors import RequestError
+from baton.utils.errors import RequestError
 
 MAX_HELD_BYTES = 128 << 20  # of one request's reply. A stream holds only its unfinished choices.
 
 _switchboard = Switchboard()
 
-_Call = Call[GenerateRequest]
+_Call = ApiRequest[GenerateRequest]
 
 
 class Aborted(Struct):
@@ -115,12 +115,12 @@ def _in_the_clients_words() -> Iterator[None]:
         raise invalid("custom_logit_processor", error.message.removeprefix("processor: ")) from None
 
 
-async def _abort(call: Call[AbortRequest]) -> Response:
+async def _abort(call: ApiRequest[AbortRequest]) -> Response:
     found = _switchboard.abort(call.caller.storage_key(""), None if call.body.abort_all else call.body.rid)
     return json_response(Aborted(found))
 
 
-async def _model_info(call: Call[Fields]) -> Response:
+async def _model_info(call: ApiRequest[RequestModel]) -> Response:
     def describe(model: ServedModel) -> ModelInfo:
         return ModelInfo(model.card.name, model.card.name, "generate" in model.card.tasks)
 

@@ -7,9 +7,9 @@ from typing import Any, Literal
 from pydantic import AliasChoices, Field, model_validator
 
 from baton.api.errors import invalid
-from baton.api.grammars.constraints import Constraint
-from baton.api.options import Count, Int64, Options
-from baton.api.unsupported import Harmless, refuse_unsupported
+from baton.api.input.fields import Harmless, refuse_unsupported
+from baton.api.input.sampling_options import Count, Int64, SamplingOptions
+from baton.api.input.structured_output.constraints import Constraint
 
 _UNSUPPORTED: Harmless = {
     "min_new_tokens": (0,),
@@ -28,7 +28,7 @@ _DTYPES = {
 }
 
 
-class SamplingParams(Options):
+class SGLangSamplingParams(SamplingOptions):
     max_tokens: Count | None = Field(128, validation_alias=AliasChoices("max_new_tokens", "max_tokens"))
     seed: Int64 | None = Field(None, validation_alias=AliasChoices("sampling_seed", "seed"))
     no_stop_trim: bool = False

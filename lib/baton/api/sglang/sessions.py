@@ -9,27 +9,27 @@ from msgspec.json import decode, encode
 from pydantic import Field
 from starlette.responses import Response
 
-from baton.api.answer import Answer
-from baton.api.choice import Delta
-from baton.api.endpoint import Call, Endpoint
 from baton.api.errors import invalid
+from baton.api.http.endpoint import ApiRequest, Endpoint
+from baton.api.http.streaming import json_response
+from baton.api.input.sampling_options import RequestModel
 from baton.api.model import ServedModel
-from baton.api.options import Fields
-from baton.api.session_store import Stored
-from baton.api.sglang.history import SESSION_VERSION, Exchange, History
+from baton.api.output.choice import Delta
+from baton.api.output.processor import OutputProcessor
 from baton.api.sglang.requests import MAX_RID_CHARACTERS, GenerateRequest
-from baton.api.streaming import json_response
-from baton.core.errors import RequestError
+from baton.api.sglang.session_history import SESSION_VERSION, Exchange, History
+from baton.api.sglang.session_store import StoredSession
+from baton.utils.errors import RequestError
 
 _SessionId = Annotated[str, Field(max_length=MAX_RID_CHARACTERS)]
 _PARAM = "session_params.id"
 
 
-class OpenSessionRequest(Fields):
+class OpenSessionRequest(RequestModel):
     session_id: _SessionId = ""
 
 
-class CloseSessionRequest(Fields):
+class CloseSessionRequest(RequestModel):
     session_id: _SessionId
 
 
@@ -41,14 +41,14 @@ class SessionClosed(Struct):
 class SessionTurn:
     """Only a turn that finishes is kept, so one that fails can be sent again."""
 
-    _call: Call[GenerateRequest]
+    _call: ApiRequest[GenerateRequest]
     _key: str
     _revision: str
     _earlier: History
     _tokens: list[int] = field(default_factory=list)
 
     @classmethod
-    async def begin(cls, call: Call[GenerateRequest]) -> "SessionTurn | None":
+    async def begin(cls, call: ApiRequest[GenerateRequest]) -> "SessionTurn | None":
         if not (params := call.body.session_params):
             return None
         for key in call.caller.storage_keys(params.id):
@@ -64,7 +64,7 @@ class SessionTurn:
             raise invalid(_PARAM, "the session is damaged, or is of a later release")
         return cls(call, key, kept.revision, history.before(params, call.id if call.asked_again else None))
 
-    def answer(self, model: ServedModel) -> Answer:
+    def answer(self, model: ServedModel) -> OutputProcessor:
         body, earlier = self._call.body, self._earlier
         if earlier.tokens and earlier.tokenizer != model.tokenizer_digest:
             raise invalid(_PARAM, "the model's tokenizer has changed since the session began")
@@ -74,7 +74,7 @@ class SessionTurn:
         )
         return body.answer_to([replace(item, prompt=earlier.tokens + new)], self._call.id, model)
 
-    async def take(self, delta: Delta, answer: Answer, rid: str) -> None:
+    async def take(self, delta: Delta, answer: OutputProcessor, rid: str) -> None:
         """Before the client hears of the finish, so that its next turn finds this one."""
         self._tokens += delta.tokens
         if delta.finish:
@@ -89,18 +89,18 @@ class SessionTurn:
                 raise RequestError("conflict", message, _PARAM)
 
 
-def _kept(history: History) -> Stored:
-    return Stored(secrets.token_hex(8), encode(history))
+def _kept(history: History) -> StoredSession:
+    return StoredSession(secrets.token_hex(8), encode(history))
 
 
-async def _open(call: Call[OpenSessionRequest]) -> Response:
+async def _open(call: ApiRequest[OpenSessionRequest]) -> Response:
     name = call.body.session_id or secrets.token_hex(16)
     if not await call.sessions.put(call.caller.storage_key(name), _kept(History()), None):
         raise RequestError("conflict", "A session with this id is already open.", "session_id")
     return json_response(name)
 
 
-async def _close(call: Call[CloseSessionRequest]) -> Response:
+async def _close(call: ApiRequest[CloseSessionRequest]) -> Response:
     closed = [await call.sessions.delete(key) for key in call.caller.storage_keys(call.body.session_id)]
     return json_response(SessionClosed(any(closed)))
 

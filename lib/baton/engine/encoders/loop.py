@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import NoReturn
 
-from baton.core.clock import active_time
-from baton.core.job import Admitted, Event, Job, Tokens
-from baton.core.pace import Pace
-from baton.core.wire import Load, in_messages
-from baton.engine import pacing
 from baton.engine.loop import Publish
 from baton.engine.plan import Segment, StepPlan
+from baton.engine.scheduler import step_cost_estimator
+from baton.protocol.job import Admitted, Event, Job, Tokens
+from baton.protocol.step_cost import StepCostModel
+from baton.protocol.wire import EngineLoad, batch_events
+from baton.utils.clock import active_time
 
 Encode = Callable[[Sequence[Job]], list[list[bytes]]]
 
@@ -22,7 +22,7 @@ class EncoderLoop:
 
     def __init__(self, encode: Encode, batch_tokens: int, publish: Publish) -> None:
         self.waiting: dict[str, Job] = {}  # by id. The front bounds them.
-        self.pace, self._estimator = Pace(), pacing.PaceEstimator()
+        self.step_cost, self._estimator = StepCostModel(), step_cost_estimator.StepCostEstimator()
         self._encode, self._batch_tokens, self._publish = encode, batch_tokens, publish
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._computed = 0
@@ -59,9 +59,9 @@ class EncoderLoop:
 
     def timed(self, jobs: list[Job]) -> list[list[bytes]]:
         plan, began = StepPlan([Segment(0, 0, job.prompt, []) for job in jobs]), active_time()
-        self._deadline = began + pacing.allowance(self.pace, [plan])
+        self._deadline = began + step_cost_estimator.allowance(self.step_cost, [plan])
         vectors, self._deadline = self._encode(jobs), None
-        self.pace = self._estimator.updated(self.pace, plan, active_time() - began)
+        self.step_cost = self._estimator.updated(self.step_cost, plan, active_time() - began)
         return vectors
 
     def _fair_order(self) -> list[Job]:
@@ -80,14 +80,14 @@ class EncoderLoop:
         return sorted(jobs, key=rank)
 
     def _report(self, events: list[tuple[str, Event]], running: int) -> None:
-        load = Load(
+        load = EngineLoad(
             running=running,
             waiting=len(self.waiting),
             prompt_tokens_computed=self._computed,
             queued_tokens=sum(len(job.prompt) for job in self.waiting.values()),
-            pace=self.pace,
+            step_cost=self.step_cost,
         )
-        for some in in_messages(events):
+        for some in batch_events(events):
             self._publish(some, load)
 
 

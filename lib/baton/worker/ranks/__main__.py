@@ -8,38 +8,38 @@ import threading
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, NoReturn
 
-from baton.core.errors import MODEL_REFUSED, BatonError
-from baton.core.garbage import IN_AN_ENGINE, collect_rarely
-from baton.core.logs import configure_logging
-from baton.core.settings import WorkerSettings
-from baton.worker.ranks.messages import Begin, Begun, Change, Line, Step
+from baton.config.settings import WorkerSettings
+from baton.telemetry.logs import configure_logging
+from baton.utils.errors import MODEL_REFUSED, BatonError
+from baton.utils.gc_tuning import ENGINE_GC_THRESHOLD, tune_gc
+from baton.worker.ranks.messages import Change, Init, RankChannel, Ready, Step
 
 if TYPE_CHECKING:
-    from baton.worker.ranks.follower import Follower
+    from baton.worker.ranks.follower import RankFollower
 
 log = logging.getLogger(__name__)
 
 
 def _main(steps: socket.socket, door: socket.socket) -> NoReturn:
-    loaded: Future[Follower] = Future()
+    loaded: Future[RankFollower] = Future()
     doorman = threading.Thread(target=_take_lines, args=[door, loaded], name="door", daemon=True)
     doorman.start()
-    begin = (line := Line[Begin](steps, Begin)).hear()
+    begin = (line := RankChannel[Init](steps, Init)).hear()
     settings = WorkerSettings.model_validate_json(begin.settings)
     configure_logging(settings.log_level, settings.log_format)
     from baton.worker.ranks import follower  # only now, so that it is tied to the first rank while torch is imported
 
     try:
-        loaded.set_result(follower.Follower(begin, settings))
+        loaded.set_result(follower.RankFollower(begin, settings))
     except BatonError as error:
-        line.say(Begun(refusal=f"{MODEL_REFUSED}: {error}"))
+        line.say(Ready(refusal=f"{MODEL_REFUSED}: {error}"))
         doorman.join()  # or the first rank might see a broken collective before it reads why
-    line.say(Begun(loaded.result().endpoint))
-    collect_rarely(IN_AN_ENGINE)
-    loaded.result().follow(Line(steps, Step | Change))
+    line.say(Ready(loaded.result().endpoint))
+    tune_gc(ENGINE_GC_THRESHOLD)
+    loaded.result().follow(RankChannel(steps, Step | Change))
 
 
-def _take_lines(door: socket.socket, loaded: "Future[Follower]") -> NoReturn:
+def _take_lines(door: socket.socket, loaded: "Future[RankFollower]") -> NoReturn:
     def serve(line: int, *held: int) -> None:
         loaded.result().serve(socket.socket(fileno=line))
         for descriptor in held:

@@ -4,14 +4,14 @@ import threading
 
 import numpy as np
 
-from baton.core.layout import KVLayout, heads_of
-from baton.engine.tiers.tier import ChunkMemory
-from baton.worker.ranks.leader import Lines, Ranks
+from baton.engine.kv_cache.tiers.tier import ChunkMemory
+from baton.protocol.kv_cache_spec import KVCacheSpec, heads_of
+from baton.worker.ranks.leader import RankChannels, RankLeader
 from baton.worker.ranks.messages import Gather, Scatter
 
 
 class RankChunks:
-    def __init__(self, own: ChunkMemory, ranks: Ranks, layout: KVLayout) -> None:
+    def __init__(self, own: ChunkMemory, ranks: RankLeader, layout: KVCacheSpec) -> None:
         self._own, self._ranks, self._layout = own, ranks, layout
         self._heads = [heads_of(layout.kv_heads, rank, layout.world_size) for rank in range(layout.world_size)]
         self._local = threading.local()
@@ -38,8 +38,8 @@ class RankChunks:
         with self._lines().calling(calls):
             self._own.scatter(layer, own)
 
-    def _lines(self) -> Lines:
+    def _lines(self) -> RankChannels:
         if not hasattr(self._local, "lines"):
             self._local.lines = self._ranks.open_lines()
-        lines: Lines = self._local.lines
+        lines: RankChannels = self._local.lines
         return lines

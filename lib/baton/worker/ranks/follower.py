@@ -6,56 +6,56 @@ from typing import NoReturn
 
 import torch
 
-from baton.core.errors import BatonError
-from baton.core.settings import WorkerSettings
-from baton.engine.group import Group
+from baton.config.settings import WorkerSettings
+from baton.engine.loader import ModelLoader
 from baton.engine.plan import Wait
-from baton.engine.startup import Loader
-from baton.store.checkpoint import Checkpoint
-from baton.store.source import open_checkpoint, own_urls_of
+from baton.layers.parallel import TensorParallelGroup
+from baton.store.weights.checkpoint import Checkpoint
+from baton.store.weights.source import open_checkpoint, own_urls_of
 from baton.transfer.heads import RankWriter
-from baton.transfer.transport import TransferError
-from baton.worker.keeper import Keeper
-from baton.worker.membership import open_transport
+from baton.transfer.transports.base import TransferError
+from baton.utils.errors import BatonError
+from baton.worker.core.memory import MemoryManager
+from baton.worker.core.transfer_setup import open_transport
 from baton.worker.ranks.messages import (
-    Begin,
-    Begun,
     Call,
     Change,
     Connect,
     Disconnect,
     Done,
     Gather,
-    Line,
+    Init,
+    RankChannel,
+    Ready,
     Scatter,
     Step,
     Write,
 )
 
 
-class Follower:
-    def __init__(self, begin: Begin, settings: WorkerSettings) -> None:
+class RankFollower:
+    def __init__(self, begin: Init, settings: WorkerSettings) -> None:
         self._settings, self._rank, self._receives = settings, begin.rank, begin.receives
         checkpoint = self._open(settings.model, begin.fingerprint)
-        loader = Loader(settings, checkpoint, Group(begin.rank, settings.tensor_parallel))
+        loader = ModelLoader(settings, checkpoint, TensorParallelGroup(begin.rank, settings.tensor_parallel))
         runner = self._runner = loader.load(begin.meeting_port)
         self._transport = None if begin.receives is None else open_transport(settings, runner.pool, begin.receives)
-        self._keeper = Keeper(loader, runner, self._transport)
+        self._keeper = MemoryManager(loader, runner, self._transport)
 
     @property
     def endpoint(self) -> bytes:
         return self._transport.endpoint() if self._transport and self._receives and len(self._runner.pool) else b""
 
-    def follow(self, steps: Line[Step | Change]) -> NoReturn:
+    def follow(self, steps: RankChannel[Step | Change]) -> NoReturn:
         while True:
             if isinstance(step := steps.hear(), Step):
                 self._runner.launch(step.plan, _NoHooks() if step.hooked else None)
                 continue
             try:
                 self._keeper.change(step.released, self._open(step.source, step.fingerprint) if step.source else None)
-                steps.say(Begun(self.endpoint))
+                steps.say(Ready(self.endpoint))
             except BatonError as error:
-                steps.say(Begun(refusal=str(error)))
+                steps.say(Ready(refusal=str(error)))
 
     def _open(self, source: str, fingerprint: str | None) -> Checkpoint:
         checkpoint = open_checkpoint(
@@ -69,7 +69,7 @@ class Follower:
         """Until the line is closed."""
         if self._runner.pool.is_cuda:
             torch.cuda.set_device(self._runner.pool.device)
-        line, layout = Line[Call](connection, Call), self._runner.layout
+        line, layout = RankChannel[Call](connection, Call), self._runner.layout
         with connection, ExitStack() as writers, suppress(EOFError):
             while True:
                 done = Done()

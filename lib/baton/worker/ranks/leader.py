@@ -10,27 +10,27 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NoReturn
 
-from baton.core.admin import Tag
-from baton.core.errors import BatonError, process_ended
-from baton.core.framing import frame
-from baton.core.settings import WorkerSettings
-from baton.core.sockets import listen
+from baton.config.settings import WorkerSettings
 from baton.engine.plan import LayerHooks, StepPlan, StepResult, StepRunner
-from baton.worker.ranks.messages import Begin, Begun, Call, Change, Done, Line, Nudge, Step
+from baton.protocol.admin import MemoryTag
+from baton.utils.errors import BatonError, process_ended
+from baton.utils.framing import frame
+from baton.utils.sockets import listen
+from baton.worker.ranks.messages import Call, Change, Done, Init, RankChannel, Ready, Step, Wake
 
 if TYPE_CHECKING:
-    from baton.store.checkpoint import Checkpoint
+    from baton.store.weights.checkpoint import Checkpoint
 
 
 @dataclass
 class _Rank:
     process: "subprocess.Popen[bytes]"
-    steps: Line[Begun]
+    steps: RankChannel[Ready]
     door: socket.socket
     endpoint: Future[bytes] = field(default_factory=Future)
 
 
-class Ranks:
+class RankLeader:
     def __init__(self) -> None:
         self._ranks: list[_Rank] = []
 
@@ -54,18 +54,18 @@ class Ranks:
             with their_steps, their_door:
                 passed = [their_steps.fileno(), their_door.fileno()]
                 command = [sys.executable, "-P", "-m", "baton.worker.ranks", *map(str, passed)]
-                rank = _Rank(subprocess.Popen(command, pass_fds=passed), Line(steps, Begun), door)
+                rank = _Rank(subprocess.Popen(command, pass_fds=passed), RankChannel(steps, Ready), door)
             self._ranks.append(rank)
             threading.Thread(target=_watch, args=[rank, number, lost], name="ranks", daemon=True).start()
             with _unless_lost():
-                rank.steps.say(Begin(number, *terms, receives))
+                rank.steps.say(Init(number, *terms, receives))
         return listener
 
     def endpoints(self) -> list[bytes]:
         """It waits until they have all loaded."""
         return [rank.endpoint.result() for rank in self._ranks]
 
-    def change(self, released: tuple[Tag, ...], checkpoint: "Checkpoint | None", source: str) -> None:
+    def change(self, released: tuple[MemoryTag, ...], checkpoint: "Checkpoint | None", source: str) -> None:
         """They have finished when `endpoints` returns."""
         change = Change(released, None, None)
         if checkpoint and isinstance(checkpoint.folder, str):
@@ -81,21 +81,21 @@ class Ranks:
     def lead(self, runner: StepRunner) -> StepRunner:
         return _Leading(runner, [rank.steps.socket for rank in self._ranks]) if self._ranks else runner
 
-    def open_lines(self, held: int | None = None) -> "Lines":
+    def open_lines(self, held: int | None = None) -> "RankChannels":
         """Until the lines are closed, every rank holds a copy of the descriptor `held`."""
         lines = []
         for rank in self._ranks:
             ours, theirs = socket.socketpair()
             with theirs, _unless_lost():
                 socket.send_fds(rank.door, [b"\0"], [theirs.fileno(), *([] if held is None else [held])])
-            lines.append(Line[Done](ours, Done))
-        return Lines(lines)
+            lines.append(RankChannel[Done](ours, Done))
+        return RankChannels(lines)
 
 
-class Lines:
+class RankChannels:
     """One to each of the other ranks, for one thread at a time."""
 
-    def __init__(self, lines: list[Line[Done]]) -> None:
+    def __init__(self, lines: list[RankChannel[Done]]) -> None:
         self._lines = lines
 
     @contextmanager
@@ -124,7 +124,7 @@ class Lines:
 
     def nudge(self) -> None:
         """It returns when every rank has shown that it runs."""
-        with self.calling([Nudge()] * len(self._lines)):
+        with self.calling([Wake()] * len(self._lines)):
             pass
 
 

@@ -5,18 +5,18 @@ from typing import Any, Generic, TypeVar
 
 from msgspec import Struct
 
-from baton.core.admin import Tag
-from baton.core.framing import FrameReader, frame
-from baton.core.job import TransferPath
 from baton.engine.plan import StepPlan
+from baton.protocol.admin import MemoryTag
+from baton.protocol.job import TransferPath
 from baton.transfer.spans import Span
+from baton.utils.framing import FrameReader, frame
 
 _MAX_BYTES = 2**32 - 1  # both ends are ours
 
 Heard = TypeVar("Heard")
 
 
-class Begin(Struct):
+class Init(Struct):
     rank: int
     settings: str  # as JSON
     meeting_port: int
@@ -24,7 +24,7 @@ class Begin(Struct):
     receives: bool | None  # None if the worker is in no pool
 
 
-class Begun(Struct):
+class Ready(Struct):
     endpoint: bytes = b""
     refusal: str | None = None
 
@@ -35,11 +35,11 @@ class Step(Struct, tag=True):
 
 
 class Change(Struct, tag=True):
-    """It comes between steps, and is answered as Begin is."""
+    """It comes between steps, and is answered as Init is."""
 
-    released: tuple[Tag, ...]
+    released: tuple[MemoryTag, ...]
     source: str | None  # of weights to load
-    fingerprint: str | None  # as in Begin
+    fingerprint: str | None  # as in Init
 
 
 class Connect(Struct, tag=True):
@@ -65,11 +65,11 @@ class Scatter(Struct, tag=True):
     blocks: list[tuple[bytes, int, list[int]]]
 
 
-class Nudge(Struct, tag=True):
+class Wake(Struct, tag=True):
     pass
 
 
-Call = Connect | Disconnect | Write | Gather | Scatter | Nudge
+Call = Connect | Disconnect | Write | Gather | Scatter | Wake
 
 
 class Done(Struct):
@@ -78,7 +78,7 @@ class Done(Struct):
     content: bytes = b""
 
 
-class Line(Generic[Heard]):
+class RankChannel(Generic[Heard]):
     def __init__(self, connection: socket.socket, heard: Any) -> None:
         self.socket = connection
         self._reader = FrameReader[Heard](heard, _MAX_BYTES)

@@ -2,17 +2,17 @@
 
 from contextlib import closing
 
-from baton.core.job import TransferPath
-from baton.core.layout import KVLayout, can_share
+from baton.protocol.job import TransferPath
+from baton.protocol.kv_cache_spec import KVCacheSpec, can_share
 from baton.transfer.heads import RankWriter, slowest
 from baton.transfer.messages import Hello
 from baton.transfer.spans import Span
-from baton.transfer.transport import TransferError, Transport, Writer
-from baton.worker.ranks.leader import Lines, Ranks
+from baton.transfer.transports.base import TransferError, Transport, Writer
+from baton.worker.ranks.leader import RankChannels, RankLeader
 from baton.worker.ranks.messages import Connect, Disconnect, Done, Write
 
 
-def connect(transport: Transport, layout: KVLayout, lines: Lines, host: str, hello: Hello) -> Writer:
+def connect(transport: Transport, layout: KVCacheSpec, lines: RankChannels, host: str, hello: Hello) -> Writer:
     """It takes the lines over."""
     endpoints, own = [hello.endpoint, *hello.other_endpoints], None
     if len(endpoints) == layout.world_size == hello.identity.layout.world_size == 1:
@@ -31,14 +31,14 @@ def connect(transport: Transport, layout: KVLayout, lines: Lines, host: str, hel
     return _WorkerWriter(own, lines)
 
 
-def disconnect(transport: Transport, ranks: Ranks, link: str) -> None:
+def disconnect(transport: Transport, ranks: RankLeader, link: str) -> None:
     """On the target. It returns when every rank has."""
     with closing(ranks.open_lines()) as lines, lines.calling([Disconnect(link)] * len(lines)):
         transport.disconnect(link)
 
 
 class _WorkerWriter:
-    def __init__(self, own: RankWriter, lines: Lines) -> None:
+    def __init__(self, own: RankWriter, lines: RankChannels) -> None:
         self.transport = own.transport
         self.path: TransferPath | None = None
         self._own, self._lines = own, lines

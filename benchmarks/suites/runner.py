@@ -1,0 +1,111 @@
+"""Runs the suites, and saves each as it ends."""
+
+import asyncio
+import dataclasses
+import importlib
+import tempfile
+from argparse import Namespace
+from functools import cached_property
+
+import torch
+
+from baton.store.weights.source import fetch_model, served_name
+from baton.utils.cgroups import cpu_limit
+from baton.utils.errors import BatonError
+from baton_sim.planner.traces import TraceRequest, read_trace
+from benchmarks.harness import hardware, random_model
+from benchmarks.loadgen import traces
+from benchmarks.reporting import report, results
+from benchmarks.reporting.results import Results, Samples, progress
+from benchmarks.suites import adapters, goodput, observability, scale, serving, speculation, structured, tiers
+
+
+class SuiteRunner:
+    """What the suites share. Each part is made when it is first needed."""
+
+    def __init__(self, options: Namespace, scratch: str) -> None:
+        self._options, self._scratch = options, scratch
+        self._trace = _read_trace(options) if options.trace else None  # a bad file is refused before anything runs
+
+    @cached_property
+    def model(self) -> str:
+        return str(self._options.model or random_model.default_model(self._scratch))
+
+    @cached_property
+    def limits(self) -> hardware.Limits:
+        return hardware.measure_limits()
+
+    def left_out(self, suite: str) -> str | None:
+        if suite == "trace" and not self._trace:
+            return "it needs --trace FILE"
+        if suite == "speculation" and torch.cuda.is_available() and not self._options.model:
+            return "random weights cannot edit a text, so it needs --model"
+        if suite == "structured" and torch.cuda.is_available() and not self._options.model:
+            return "a grammar needs a real tokenizer, so it needs --model"
+        if suite in ("router", "transfer", "retrieval") and torch.cuda.is_available():
+            try:
+                fetch_model(random_model.SMOLLM)
+            except BatonError as error:
+                return f"it needs {random_model.SMOLLM}. {error}".rstrip(".")
+        return None
+
+    async def measure(self, suite: str) -> tuple[Samples, list[str]]:
+        """The samples, and notes on how they were taken."""
+        repeats = self._options.repeats
+        if suite in ("router", "overload", "transfer", "scheduler", "retrieval"):
+            module = importlib.import_module("benchmarks.router" if suite == "router" else f"benchmarks.suites.{suite}")
+            return await module.measure(repeats), [module.NOTE] if suite in ("overload", "retrieval") else []
+        notes = [f"Model: {served_name(self.model)}."]
+        if suite == "speculation":
+            return await speculation.measure(self.model, repeats), [*notes, speculation.NOTE]
+        if suite == "structured":
+            return await structured.measure(self.model, repeats), [*notes, structured.NOTE]
+        if suite == "tiers":
+            return await tiers.measure(self.model, repeats), [*notes, tiers.NOTE]
+        if suite == "adapters":
+            return await adapters.measure(self.model, repeats), [*notes, adapters.NOTE]
+        if suite == "observability":
+            return await observability.measure(self.model, repeats), [*notes, observability.NOTE]
+        if suite == "scale":
+            return await scale.measure(self.model), [*notes, scale.NOTE]
+        if suite == "trace":
+            assert self._trace
+            return await goodput.measure(self.model, *self._trace), [*notes, goodput.note(*self._trace)]
+        read, computed = self.limits.bytes_per_second / 1e9, self.limits.flops_per_second / 1e9
+        notes.append(f"Measured limits: {read:.1f} GB/s and {computed:.0f} GFLOP/s. Medians of {repeats}.")
+        job = self.model, self._options.workloads, repeats, self.limits
+        if suite == "serve":
+            return await serving.serve(*job), notes
+        return await serving.pair(*job), [*notes, serving.PAIR_NOTE]
+
+
+def _read_trace(options: Namespace) -> tuple[list[TraceRequest], goodput.Plan]:
+    kind, requests = read_trace(options.trace)
+    flags = {field.name: getattr(options, field.name) for field in dataclasses.fields(goodput.Plan)}
+    plan = dataclasses.replace(goodput.PLANS[kind], **{name: value for name, value in flags.items() if value})
+    return traces.excerpt(requests, plan.requests, plan.shrink, plan.max_prompt), plan
+
+
+def run(options: Namespace) -> tuple[Results, list[str]]:
+    """Return what was measured, and why any suite failed. One failure does not cost the other suites."""
+    saved = results.load(options.results) if options.results.exists() else {}
+    gpu = f"{torch.cuda.get_device_name()}, with " if torch.cuda.is_available() else ""
+    machine = f"{gpu}{report.processor()}, {cpu_limit():g} cores"
+    found, failures = {}, []
+    with tempfile.TemporaryDirectory() as scratch:
+        bench = SuiteRunner(options, scratch)
+        for suite in options.suites:
+            if reason := bench.left_out(suite):
+                print(f"The suite {suite} is left out: {reason}.\n")
+                continue
+            progress(f"Suite {suite}")
+            title = f"trace {options.trace.stem}" if suite == "trace" else suite
+            try:
+                samples, notes = asyncio.run(bench.measure(suite))
+            except BatonError as error:
+                failures.append(f"The suite {suite} failed: {error}")
+                progress(failures[-1])
+                continue
+            found[title] = results.record(machine, notes, samples)
+            results.save(options.results, saved | found)
+    return found, failures

@@ -1,0 +1,168 @@
+"""What the engine spends on a step apart from the model, and how that grows with the load.
+
+The real engine, scheduler and page pool run over a stand-in runner. Each request that ends is replaced at once, and
+the pool is full, so that steps admit, hash, evict and release as well as decode.
+"""
+
+import asyncio
+import gc
+import itertools
+import random
+import time
+import tracemalloc
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from baton.engine.executor.batch import make_batch
+from baton.engine.kv_cache.page_pool import PagePool
+from baton.engine.loop import MAX_COMMANDS_PER_STEP, Engine
+from baton.engine.plan import LayerHooks, StepPlan, StepResult
+from baton.engine.scheduler.scheduler import Limits, Scheduler
+from baton.engine.scheduler.sequence import Sequence
+from baton.protocol.job import Event, Job, Tokens
+from baton.protocol.wire import RESERVED_DECODE_TOKENS, EngineLoad
+from baton.utils.gc_tuning import ENGINE_GC_THRESHOLD, tune_gc
+from benchmarks.reporting.results import Samples
+
+PAGE_SIZE, TOKENS_OUT, STEPS = 16, 128, 32
+
+
+@dataclass(frozen=True)
+class Case:
+    running: int = 256
+    tokens_in: int = 512
+    prefixes: int = 256  # of 512 tokens, that the pool has room to cache beside the running requests
+    waiting: int = 0
+    fragmented: bool = False  # pages are evicted in no order
+
+
+USUAL = Case()
+CASES = {
+    "10x requests": replace(USUAL, running=10 * USUAL.running),
+    "10x prompt length": replace(USUAL, tokens_in=10 * USUAL.tokens_in),
+    "10x cached prefixes": replace(USUAL, prefixes=10 * USUAL.prefixes),
+    "fragmented pool": replace(USUAL, fragmented=True),
+    "fragmented pool, 10x cached prefixes": replace(USUAL, prefixes=10 * USUAL.prefixes, fragmented=True),
+    "4,096 waiting": replace(USUAL, waiting=4096),
+}
+
+
+class Simulation:
+    """The engine's runner, observer and clients."""
+
+    def __init__(self, case: Case) -> None:
+        self._prompt = list(range(case.tokens_in))
+        self._numbers = itertools.count()
+        self.finished = 0
+        self.runner_seconds = self.batch_seconds = 0.0
+
+        context = case.tokens_in + TOKENS_OUT
+        limits = Limits(PAGE_SIZE, context, batch_tokens=case.running * case.tokens_in, requests=case.running)
+        pages = case.running * limits.pages_for(context + RESERVED_DECODE_TOKENS) + case.prefixes * limits.pages_for(
+            512
+        )
+        pool = _full_pool(pages, 1 if case.fragmented else limits.pages_for(512))
+        self.engine = Engine(Scheduler(pool, limits, b""), self, self._publish)
+        for number in range(case.running):
+            self._submit(2 + number % (TOKENS_OUT - 1))  # so that about as many end in every step
+        for _ in range(case.waiting):
+            self._submit(TOKENS_OUT)
+        for _ in range(-(-(case.running + case.waiting) // MAX_COMMANDS_PER_STEP)):  # so that no timed step adds them
+            self.engine.step(self)
+
+    def milliseconds(self, steps: int) -> tuple[float, float]:
+        """The mean processor time of a step without its runner, and of building its Batch."""
+        self.runner_seconds = self.batch_seconds = 0.0
+        start = time.thread_time()
+        for _ in range(steps):
+            self.engine.step(self)
+        return 1000 * (time.thread_time() - start - self.runner_seconds) / steps, 1000 * self.batch_seconds / steps
+
+    def launch(self, plan: StepPlan, hooks: LayerHooks | None = None) -> Callable[[], StepResult]:
+        start = time.thread_time()
+        make_batch(plan.segments, PAGE_SIZE)
+        self.batch_seconds += time.thread_time() - start
+        drawn = [[7] if segment.draw else [] for segment in plan.segments]
+        self.runner_seconds += time.thread_time() - start
+        return lambda: StepResult(drawn)
+
+    def admitted(self, sequence: Sequence) -> None:
+        pass
+
+    def hooks(self, plan: StepPlan) -> None:
+        pass
+
+    def _publish(self, events: list[tuple[str, Event]], load: EngineLoad) -> None:
+        for _, event in events:
+            if isinstance(event, Tokens) and event.finish:
+                self.finished += 1
+                self._submit(TOKENS_OUT)
+
+    def _submit(self, tokens_out: int) -> None:
+        number = next(self._numbers)
+        job = Job(id=str(number), fingerprint="", prompt=[number, *self._prompt[1:]], max_tokens=tokens_out)
+        self.engine.call_soon(self._add, job)
+
+    def _add(self, job: Job) -> None:
+        self.engine.scheduler.add(job)
+
+
+def _full_pool(pages: int, run: int) -> PagePool:
+    """All its pages are cached, in runs that were last used in a random order."""
+    pool, rng = PagePool(pages), random.Random(0)
+    whole = pool.allocate([], pages)
+    assert whole
+    leases = [replace(whole, pages=whole.pages[start : start + run], path=[]) for start in range(0, pages, run)]
+    rng.shuffle(leases)
+    for block_table in leases:
+        pool.publish(block_table, [rng.randbytes(16) for _ in block_table.pages])
+        pool.release(block_table)
+    return pool
+
+
+def _held_bytes(case: Case) -> int:
+    """Of the engine and its jobs."""
+    gc.collect()
+    tracemalloc.start()
+    try:
+        simulation = Simulation(case)
+        simulation.milliseconds(1)
+        return tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+
+
+def _milliseconds(case: Case) -> tuple[float, float]:
+    simulation = Simulation(case)
+    gc.collect()  # or the garbage of the last case would count against this one
+    thresholds = gc.get_threshold()
+    tune_gc(ENGINE_GC_THRESHOLD)
+    try:
+        return simulation.milliseconds(STEPS)
+    finally:
+        gc.unfreeze()
+        gc.set_threshold(*thresholds)
+
+
+async def measure(repeats: int) -> Samples:
+    """A ratio is to the usual case."""
+    samples: Samples = defaultdict(list)
+    name = f"scheduling {USUAL.running} requests"
+    for _ in range(repeats):
+        step, batch = _milliseconds(USUAL)
+        samples[name, "step_ms"].append(step)
+        samples[name, "batch_ms"].append(batch)
+        for label, case in CASES.items():
+            samples[f"scheduling, {label}", "time_ratio"].append(_milliseconds(case)[0] / step)
+    held = _held_bytes(USUAL)
+    samples[name, "memory_mb"] = [held / 1e6]
+    for label, case in CASES.items():
+        if not case.fragmented:  # which changes only the order of the same pages
+            samples[f"scheduling, {label}", "memory_ratio"] = [_held_bytes(case) / held]
+    return dict(samples)
+
+
+if __name__ == "__main__":
+    for (workload, figure), values in asyncio.run(measure(3)).items():
+        print(f"{workload}: {figure}", *(f"{value:.2f}" for value in values))

@@ -1,0 +1,97 @@
+"""Keeps a pool's processes running, and leaves none behind."""
+
+import asyncio
+import json
+import logging
+import os
+import socket
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+
+from baton.telemetry.logs import LogFormat, json_line, write_log_line
+from baton.utils.errors import BatonError
+from baton_cli.local.parent_watch import LISTENER_VARIABLE, PIPE_VARIABLE
+
+log = logging.getLogger(__name__)
+
+MAX_LINE_BYTES = 1 << 20
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 30.0
+_EXIT_SECONDS = 3
+
+
+@dataclass(frozen=True)
+class Child:
+    name: str
+    command: str
+    environment: dict[str, str]
+    listener: socket.socket | None = None  # the supervisor keeps it, so that a restarted child has the same port
+
+
+class Supervisor:
+    def __init__(self, log_format: LogFormat = "text") -> None:
+        self._name_line = _as_json if log_format == "json" else _as_text
+        self.restart = False  # until the pool has once been ready, a death means that it cannot start
+
+    async def keep(self, child: Child) -> None:
+        pause = _FIRST_PAUSE_SECONDS
+        while True:
+            started = time.monotonic()
+            status = await _run(child, self._name_line)
+            if not self.restart:
+                raise BatonError(f"{child.name} could not start (exit status {status})")
+            if time.monotonic() - started > _LONGEST_PAUSE_SECONDS:
+                pause = _FIRST_PAUSE_SECONDS
+            log.warning("%s ended with status %d, and restarts in %g s", child.name, status, pause)
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+
+
+async def _run(child: Child, name_line: Callable[[str, str], str]) -> int:
+    """Run the child to its end. If this is cancelled, the child ends first."""
+    theirs, ours = os.pipe()
+    inherited = {PIPE_VARIABLE: theirs} | ({LISTENER_VARIABLE: child.listener.fileno()} if child.listener else {})
+    with open(ours, "wb") as lifeline, open(theirs, "rb"):
+        process = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-P", "-m", "baton_cli", child.command),
+            env=child.environment | {name: str(descriptor) for name, descriptor in inherited.items()},
+            pass_fds=list(inherited.values()),
+            stdin=asyncio.subprocess.DEVNULL,
+            stdout=asyncio.subprocess.PIPE,
+            stderr=asyncio.subprocess.STDOUT,
+            limit=MAX_LINE_BYTES,
+            start_new_session=True,  # Ctrl-C is for the supervisor alone
+        )
+        assert process.stdout
+        # A worker's engine shares this pipe, so its end means that both of the worker's processes are gone.
+        echo = asyncio.create_task(_echo(partial(name_line, child.name), process.stdout))
+        try:
+            return await process.wait()
+        finally:
+            lifeline.close()
+            await asyncio.wait([echo], timeout=_EXIT_SECONDS)
+            if process.returncode is None and not echo.done():
+                process.kill()
+            await process.wait()
+
+
+async def _echo(named: Callable[[str], str], output: asyncio.StreamReader) -> None:
+    while not output.at_eof():
+        with suppress(ValueError):  # A line that is too long is dropped.
+            if line := await output.readline():
+                write_log_line(named(line.decode(errors="replace").rstrip()))
+
+
+def _as_text(name: str, line: str) -> str:
+    return f"{name:<9} | {line}"
+
+
+def _as_json(name: str, line: str) -> str:
+    """What a library has printed by itself becomes a message."""
+    with suppress(ValueError, RecursionError):
+        if isinstance(fields := json.loads(line), dict):
+            return json.dumps(fields | {"process": name})
+    return json_line(time.time(), "warning", line, process=name)

@@ -1,0 +1,211 @@
+"""`baton up`: the manifest that Kubernetes would run, as processes on this machine."""
+
+import asyncio
+import json
+import logging
+import os
+import secrets
+import shlex
+import signal
+import socket
+import subprocess
+from functools import cache
+from pathlib import Path
+
+import aiohttp
+from pydantic import ValidationError
+
+from baton.config.environment import redis_environment, router_environment
+from baton.config.hf_config import is_encoder
+from baton.config.keys import (
+    ADMIN_FILE_VARIABLE,
+    ADMIN_VARIABLE,
+    FILE_VARIABLE,
+    KEYS_VARIABLE,
+    bearer,
+    read_admin_keys,
+    read_keys,
+)
+from baton.config.manifest import Manifest, read_pool
+from baton.config.settings import ApiSettings
+from baton.config.spec import ROLES, PoolSpec, is_in_redis
+from baton.store.weights.source import commit_of, download, fetch_model
+from baton.telemetry.logs import flush_logs
+from baton.telemetry.tracing import tracing_enabled
+from baton.transfer.transports import rdma
+from baton.utils.cgroups import cpu_limit, memory_limit
+from baton.utils.errors import BatonError
+from baton.utils.parsing import explain
+from baton.utils.sockets import listen, url_of
+from baton_cli.local.adapters import LocalAdapters
+from baton_cli.local.redis_server import plan_redis
+from baton_cli.local.scratch import scratch_folder
+from baton_cli.local.supervisor import Child, Supervisor
+from baton_cli.local.workers import Machine, cluster_only_fields, plan_workers
+
+log = logging.getLogger(__name__)
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_ROUTER_AND_SUPERVISOR_BYTES = 300 << 20
+_QUESTION = "Why is the sky blue?"
+_EXAMPLES: dict[str, tuple[str, dict[str, object]]] = {
+    "generate": ("/v1/chat/completions", {"messages": [{"role": "user", "content": _QUESTION}], "stream": True}),
+    "embed": ("/v1/embeddings", {"input": _QUESTION}),
+    "rerank": ("/v1/rerank", {"query": _QUESTION, "documents": ["Grass is green.", "Air scatters blue light most."]}),
+}
+
+
+def run_pool(model: str | None, file: Path | None, settings: ApiSettings) -> None:
+    spec = (manifest := _read_manifest(model, file)).spec
+    if not _keys(settings) and spec.router.api_key_secret_name:
+        raise BatonError(f"spec.router.apiKeySecretName asks for API keys. Set {KEYS_VARIABLE} or {FILE_VARIABLE}.")
+    read_admin_keys(settings)  # A bad one is refused before a long download.
+    if spec.transfer.transport == "rdma" and (obstacle := rdma.obstacle()):
+        raise BatonError(f"spec.transfer.transport is rdma. {obstacle}")
+    tracing_enabled(os.environ)  # Bad variables are refused before a long download.
+    if ignored := cluster_only_fields(spec):
+        log.info("These fields apply only on Kubernetes: %s", ", ".join(ignored))
+    listener = listen(settings.host, settings.port)
+    with scratch_folder() as scratch:
+        children, variables = _redis(manifest, settings, scratch)
+        adapters = LocalAdapters(file, spec, scratch)
+        plan_workers(spec.without_prefill(), _machine(), {})  # A bad plan is refused before a long download.
+        spec = _with_commit(spec)
+        variables["BATON_STATE_FILE"] = settings.state_file or str(scratch / "state.json")
+        if is_encoder(download(spec.model.source, spec.model.revision) | spec.model.config_overrides):
+            spec = spec.without_prefill()
+        children += _children(spec, listener, settings, variables | adapters.variables)
+        adapters.publish(spec.model.adapters)
+        asyncio.run(_supervise(children, url_of(listener), settings, adapters))
+
+
+def _with_commit(spec: PoolSpec) -> PoolSpec:
+    """Another program may move a branch in the hub's cache, and a worker that restarts must not follow it."""
+    source, revision = spec.model.source, spec.model.revision
+    if is_in_redis(source) or not (commit := commit_of(source, fetch_model(source, revision, progress=True))):
+        return spec
+    return spec.model_copy(update={"model": spec.model.model_copy(update={"revision": commit})})
+
+
+def _keys(settings: ApiSettings) -> list[str]:
+    direct, from_files = read_keys(settings)
+    return direct + from_files
+
+
+def _read_manifest(model: str | None, file: Path | None) -> Manifest:
+    if file and model is not None:
+        raise BatonError("Give a MODEL or --file, not both")
+    if file:
+        return read_pool(file)
+    source = DEFAULT_MODEL if model is None else model
+    try:
+        spec = PoolSpec.model_validate({"model": {"source": source}, "routing": {"disaggregate": "always"}})
+    except ValidationError as error:
+        raise BatonError(explain(error, lambda _: "MODEL")) from None
+    return Manifest("default", spec)
+
+
+def _redis(manifest: Manifest, settings: ApiSettings, scratch: Path) -> tuple[list[Child], dict[str, str]]:
+    """A Redis if the pool needs one and is given none, and the variables by which the others find theirs."""
+    url = manifest.spec.redis.url or settings.redis_url
+    if url or not manifest.spec.needs_own_redis:
+        return [], redis_environment(manifest.spec, manifest.name, url) if url else {}
+    child, url, password = plan_redis(manifest.spec, scratch)
+    return [child], redis_environment(manifest.spec, manifest.name, url) | password
+
+
+def _children(spec: PoolSpec, listener: socket.socket, settings: ApiSettings, variables: dict[str, str]) -> list[Child]:
+    # Only the router listens where the user said. The model is in the hub's cache before any child starts.
+    common = {"BATON_POOL_TOKEN": secrets.token_urlsafe(), "BATON_HOST": "127.0.0.1", "BATON_BOOTSTRAP_PORT": "0"}
+    common |= {"HF_HUB_OFFLINE": "1"} | variables
+    if settings.admin_key:
+        common[ADMIN_VARIABLE] = settings.admin_key.get_secret_value()
+    if settings.admin_key_file:
+        common[ADMIN_FILE_VARIABLE] = settings.admin_key_file
+    inherited = {name: value for name, value in os.environ.items() if name != "HF_TOKEN"}
+    workers = [
+        Child(worker.name, worker.role, worker.environment | common, listen("127.0.0.1", 0))
+        for worker in plan_workers(spec, _machine(), inherited)
+    ]
+    prefill, decode = (
+        [url_of(worker.listener) for worker in workers if worker.command == role and worker.listener] for role in ROLES
+    )
+    environment = inherited | router_environment(spec, prefill, decode) | common | {"BATON_HOST": settings.host}
+    if settings.api_keys is not None:
+        environment[KEYS_VARIABLE] = settings.api_keys.get_secret_value()
+    children = [*workers, Child("router", "router", environment, listener)]
+    if service := os.environ.get("OTEL_SERVICE_NAME"):  # One name for all would hide which role a span is of.
+        for child in children:
+            child.environment["OTEL_SERVICE_NAME"] = f"{service}-{child.command}"
+    return children
+
+
+@cache
+def _machine() -> Machine:
+    limit = memory_limit()
+    return Machine(max(1, int(cpu_limit())), limit and limit - _ROUTER_AND_SUPERVISOR_BYTES, _gpus())
+
+
+def _gpus() -> list[str]:
+    """Asked of the driver, because importing torch would cost the supervisor seconds."""
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return [gpu for gpu in visible.split(",") if gpu not in ("", "-1")]
+    try:
+        query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+        return subprocess.run(query, capture_output=True, text=True, check=True, timeout=30).stdout.split()
+    except (OSError, subprocess.SubprocessError):
+        return []
+
+
+async def _supervise(children: list[Child], url: str, settings: ApiSettings, adapters: LocalAdapters) -> None:
+    stop = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    supervisor = Supervisor(settings.log_format)
+
+    async def greet() -> None:
+        card = await _served_model(url, settings)
+        supervisor.restart = True
+        await asyncio.to_thread(flush_logs)  # so that the greeting comes last
+        print(_greeting(url, *card, bool(settings.api_keys or settings.api_keys_file)), flush=True)
+        await stop.wait()
+
+    tasks = [
+        asyncio.create_task(work) for work in [*map(supervisor.keep, children), greet(), adapters.follow(), stop.wait()]
+    ]
+    ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+    for task in ended:
+        task.result()
+
+
+async def _served_model(url: str, settings: ApiSettings) -> tuple[str, str]:
+    """Wait until every worker is ready. Return the model's name, and its main task."""
+    async with aiohttp.ClientSession(url, timeout=aiohttp.ClientTimeout(), raise_for_status=True) as http:
+        while True:
+            try:
+                headers = bearer(_keys(settings))  # read each time: keys may rotate while a model loads
+                async with http.get("/workers", headers=headers) as response:
+                    workers = await response.json()
+                if workers and all(worker["ready"] for worker in workers):
+                    async with http.get("/v1/models", headers=headers) as response:
+                        model = (await response.json())["data"][0]
+                        return model["id"], model["tasks"][0]
+            except (aiohttp.ClientError, BatonError):
+                pass  # If the router has died, the supervisor says so. If its keys have gone, it says so itself.
+            await asyncio.sleep(0.1)
+
+
+def _greeting(url: str, model: str, task: str, keyed: bool) -> str:
+    path, fields = _EXAMPLES[task]
+    # The shell fills the key in, so that no log holds it.
+    key = f' -H "Authorization: Bearer ${{{KEYS_VARIABLE}%%,*}}"' if keyed else ""
+    advice = f"With a key in {KEYS_VARIABLE}, try" if keyed else "Try"
+    chat = f" `baton chat --url {url}`, or" if task == "generate" else ""
+    return (
+        f"\nServing {model} at {url}. That is also its status page. Ctrl-C stops it. {advice}{chat}:\n\n"
+        f"  curl -N {shlex.quote(url + path)} -H 'Content-Type: application/json'{key} \\\n"
+        f"    -d {shlex.quote(json.dumps({'model': model} | fields))}\n"
+    )

@@ -1,0 +1,84 @@
+"""What a manifest means on one machine: which processes run, and with what share of it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from baton.config.environment import worker_environment
+from baton.config.spec import ROLES, PoolSpec, Role, WorkersSpec
+from baton.utils.errors import BatonError
+
+MAX_LOCAL_WORKERS = 64
+
+
+@dataclass(frozen=True)
+class Machine:
+    cores: int
+    memory_limit: int | None  # of the container, less what the router and the supervisor need
+    gpus: list[str]
+
+
+@dataclass(frozen=True)
+class LocalWorker:
+    name: str
+    role: Role
+    environment: dict[str, str]
+
+
+def plan_workers(spec: PoolSpec, machine: Machine, inherited: Mapping[str, str]) -> list[LocalWorker]:
+    """The manifest wins over the user's variables, and those win over a worker's share of the processor and memory."""
+    if not spec.decode.replica_limit:
+        raise BatonError("spec.decode.replicas: a pool needs a decode worker to answer")
+    # Decode comes first, so that it gets a core that is left over.
+    slots = [(role, index) for role in reversed(ROLES) for index in range(_local_replicas(spec.workers(role)))]
+    if len(slots) > MAX_LOCAL_WORKERS:
+        raise BatonError(f"replicas: {len(slots)} workers are more than the {MAX_LOCAL_WORKERS} that `baton up` runs")
+    sizes = [spec.workers(role).engine.tensor_parallel for role, _ in slots]
+    if 0 < len(machine.gpus) < max(sizes):
+        raise BatonError(f"engine.tensorParallel: a worker needs {max(sizes)} GPUs, and there are {len(machine.gpus)}")
+    if 0 < len(machine.gpus) < sum(sizes) and not all(spec.workers(role).engine.kv_cache_tokens for role, _ in slots):
+        raise BatonError(
+            f"{len(slots)} workers would share {len(machine.gpus)} GPUs, and the first would fill its GPU with KV. "
+            "Set engine.kvCacheTokens for each role, or use `baton serve`."
+        )
+    workers = []
+    for slot, (role, index) in enumerate(slots):
+        ranks = range(sum(sizes[:slot]), sum(sizes[: slot + 1]))
+        environment = {**_share(machine, ranks, sum(sizes)), **inherited, **worker_environment(spec, role)}
+        if spec.transfer.transport != "rdma":  # naming a device turns the others off
+            environment.setdefault("UCX_NET_DEVICES", "lo")
+        if machine.gpus:
+            environment["CUDA_VISIBLE_DEVICES"] = ",".join(machine.gpus[rank % len(machine.gpus)] for rank in ranks)
+        workers.append(LocalWorker(f"{role}-{index}", role, environment))
+    return workers
+
+
+def cluster_only_fields(spec: PoolSpec) -> list[str]:
+    """Those that the user set, and that mean nothing here."""
+    fields: dict[str, object] = {
+        "image": spec.image,
+        "model.secretName": spec.model.secret_name,
+        "model.cacheClaimName": spec.model.cache_claim_name,
+        "redis.secretName": spec.redis.secret_name,
+        "router.adminKeySecretName": spec.router.admin_key_secret_name,
+        "router.replicas": "replicas" in spec.router.model_fields_set and spec.router.replicas != 1,
+        "prefill.maxReplicas": spec.prefill.max_replicas,
+        "decode.maxReplicas": spec.decode.max_replicas,
+        "rollout.maxSurge": spec.rollout.model_fields_set,
+    }
+    for name in ("prefill", "decode", "router", "redis"):
+        pods = getattr(spec, name)
+        fields |= {f"{name}.resources": pods.resources, f"{name}.template": pods.template}
+    return [f"spec.{path}" for path, value in fields.items() if value]
+
+
+def _local_replicas(workers: WorkersSpec) -> int:
+    """Nothing here would wake a role that sleeps."""
+    return 1 if workers.scales_to_zero else workers.replicas
+
+
+def _share(machine: Machine, ranks: range, all_ranks: int) -> dict[str, str]:
+    threads = sum(machine.cores // all_ranks + (rank < machine.cores % all_ranks) for rank in ranks)
+    share = {"BATON_THREADS": str(max(1, threads))}
+    if machine.memory_limit:
+        share["BATON_MEMORY_BYTES"] = str(max(1, machine.memory_limit // all_ranks * len(ranks)))
+    return share

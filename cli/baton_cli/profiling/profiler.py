@@ -1,0 +1,89 @@
+"""Profiles a pool's workers, each in a process with the settings and the share of this machine that it would have."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from baton.config.environment import worker_environment
+from baton.config.spec import ROLES, PoolSpec, Role
+from baton.store.weights.source import download
+from baton.utils.cgroups import cpu_limit, memory_limit
+from baton.utils.errors import BatonError
+from baton.utils.parsing import parse_bytes
+from baton_cli.local.scratch import scratch_folder
+from baton_cli.profiling.calibration import calibrate
+from baton_sim.planner.profile import PROFILE_VERSION, Profile, WorkerProfile, settings_of, size_of
+from baton_sim.planner.replay import PoolLayout
+
+MAX_NEIGHBOURS = 8  # workers that are measured side by side
+# Of the user's variables, only those that choose how a worker computes apply. The manifest says the rest.
+_KEPT_SETTINGS = "BATON_THREADS", "BATON_MEMORY_BYTES", "BATON_KERNELS", "BATON_CPU_LEVEL"
+
+
+def measure(spec: PoolSpec) -> Profile:
+    shares = {role: share_of(spec, role) for role in ROLES}
+    download(spec.model.source, spec.model.revision)
+    decode = _time_steps(spec, "decode", shares["decode"])
+    alike = size_of(spec, "prefill") == size_of(spec, "decode")
+    prefill = None if alike else _time_steps(spec, "prefill", shares["prefill"])
+    profile = Profile(version=PROFILE_VERSION, settings=settings_of(spec), decode=decode, prefill=prefill)
+    if decode.gpus:
+        return profile
+    workers = max(1, min(sum(_replicas(spec).values()), int(cpu_limit()) // decode.cores, MAX_NEIGHBOURS))
+    print("Timing a colocated pool under load", file=sys.stderr)
+    slowdown = calibrate(spec, profile, PoolLayout(0, workers), shares["decode"])
+    decode, prefill = (replace(each, slowdown=slowdown) for each in (decode, prefill or decode))
+    if alike and workers > 1:  # A prefill worker also sends what it computes.
+        print("Timing a split pool under load", file=sys.stderr)
+        split = PoolLayout(workers // 2, workers - workers // 2, "always")
+        prefill = replace(prefill, slowdown=calibrate(spec, profile, split, shares["decode"]))
+    return replace(profile, decode=decode, prefill=None if prefill == decode else prefill)
+
+
+def share_of(spec: PoolSpec, role: Role) -> dict[str, str]:
+    """An environment with what its `resources` state, or else with an equal share, as under `baton up`."""
+    size, ranks = size_of(spec, role), spec.workers(role).engine.tensor_parallel
+    all_ranks = sum(count * spec.workers(each).engine.tensor_parallel for each, count in _replicas(spec).items())
+    share = {"BATON_THREADS": str(max(1, int(cpu_limit()) // max(ranks, all_ranks)) * ranks)}
+    if limit := memory_limit():
+        share["BATON_MEMORY_BYTES"] = str(limit // max(ranks, all_ranks) * ranks)
+    share |= {
+        name: each for name, each in os.environ.items() if name in _KEPT_SETTINGS or not name.startswith("BATON_")
+    }
+    if cores := size["resources.cpu"]:
+        if not (found := re.fullmatch(r"([0-9]{1,6}(?:\.[0-9]+)?)(m?)", cores)):
+            raise BatonError(f"spec.{role}.resources: cpu must be a number of cores, such as 4 or 1500m")
+        share["BATON_THREADS"] = str(max(1, int(float(found[1]) / (1000 if found[2] else 1))))
+    if memory := size["resources.memory"]:
+        try:
+            share["BATON_MEMORY_BYTES"] = str(parse_bytes(memory))
+        except ValueError as error:
+            raise BatonError(f"spec.{role}.resources: memory {error}") from None
+    return share | {"HF_HUB_OFFLINE": "1"}
+
+
+def _replicas(spec: PoolSpec) -> dict[Role, int]:
+    return {role: spec.workers(role).replicas or int(spec.workers(role).scales_to_zero) for role in ROLES}
+
+
+def _time_steps(spec: PoolSpec, role: Role, share: dict[str, str]) -> WorkerProfile:
+    environment = {"OMP_WAIT_POLICY": "PASSIVE"} | share | worker_environment(spec, role)
+    environment.pop("BATON_MAX_BATCH_TOKENS", None)  # which the plan chooses
+    if spec.transfer.transport != "rdma":  # naming a device turns the others off
+        environment.setdefault("UCX_NET_DEVICES", "lo")
+    print(f"Timing the steps of a {role} worker", file=sys.stderr)
+    with scratch_folder() as folder:
+        answer = Path(folder, "answer.json")
+        command = [sys.executable, "-P", "-m", "baton_cli.profiling.step_timer", str(answer)]
+        done = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL)
+        if not answer.exists():
+            raise BatonError(f"The {role} worker ended with status {done.returncode} while it was measured")
+        found: WorkerProfile | str = msgspec.json.decode(answer.read_bytes(), type=WorkerProfile | str)
+    if isinstance(found, str):
+        raise BatonError(f"Cannot measure a {role} worker: {found}")
+    return found

@@ -1,0 +1,166 @@
+"""The process that loads a model as a worker does, and times it. It writes a WorkerProfile, or why there is none."""
+
+import os
+import platform
+import random
+import signal
+import statistics
+import sys
+import time
+from functools import partial
+from itertools import count, pairwise
+from pathlib import Path
+from typing import NoReturn
+
+import msgspec
+import torch
+from tqdm import tqdm
+
+from baton.config.hf_config import is_encoder
+from baton.config.settings import WorkerSettings
+from baton.engine.executor.model_runner import ModelRunner, allocate_pool
+from baton.engine.loader import ModelLoader, open_model, start
+from baton.engine.plan import SamplingMetadata, Segment, StepPlan, StepRunner
+from baton.layers.parallel import TensorParallelGroup
+from baton.protocol.job import SamplingParams
+from baton.protocol.model_card import ModelCard
+from baton.transfer.spans import Span
+from baton.transfer.transports.base import TransferError
+from baton.utils.cgroups import cpu_limit
+from baton.utils.errors import BatonError
+from baton.utils.gc_tuning import ENGINE_GC_THRESHOLD, tune_gc
+from baton.worker.core.transfer_setup import open_transport
+from baton.worker.ranks.leader import RankLeader
+from baton_sim.planner.fitting import Probe, ProbeLimits, fit, probes
+from baton_sim.planner.profile import WorkerProfile
+
+ROUNDS = 3  # Each times every step, so that a slow spell of the machine touches them all alike.
+_LEAST_SECONDS, _MOST_REPEATS = 0.1, 8  # of one step in one round
+_WRITE_BYTES = 32 << 20
+_LEAST_CONTEXT_TOKENS = 64
+
+
+class StepTimer:
+    def __init__(self, runner: ModelRunner, steps: StepRunner, vocabulary: int) -> None:
+        self._runner, self._steps, self._vocabulary = runner, steps, vocabulary
+        self._random = random.Random(0)
+
+    def fill(self, tokens: int, chunk: int) -> None:
+        """Untouched memory is quicker to read than KV on a CPU, and may hold anything on a GPU."""
+        runner, size = self._runner, self._runner.layout.page_size
+        if not runner.pool.is_cuda:
+            runner.pool[:, : -(-tokens // size)].view(torch.uint8).zero_()
+            return
+        pages = max(1, chunk // size)
+        for first in range(0, -(-tokens // size), pages):
+            own = [page % runner.pages for page in range(first, first + pages)]
+            self._steps.launch(StepPlan([Segment(0, 0, self._tokens(pages * size), own)]))()
+
+    def time(self, probe: Probe) -> list[float]:
+        """On a GPU each step is launched before the last has ended, as in the engine."""
+        plan, overlap = self._plan(probe), self._runner.pool.is_cuda
+        pending = self._steps.launch(plan) if overlap else None
+        ends = [] if overlap else [time.perf_counter()]
+        while len(ends) < 2 or (len(ends) <= _MOST_REPEATS and ends[-1] - ends[0] < _LEAST_SECONDS):
+            launched = self._steps.launch(plan)
+            (pending or launched)()
+            pending = launched if overlap else None
+            ends.append(time.perf_counter())
+        if pending:
+            pending()
+        return [end - began for began, end in pairwise(ends)]
+
+    def _plan(self, probe: Probe) -> StepPlan:
+        runner, pages = self._runner, count()
+        shapes = [(probe.context, 1, True)] * probe.streams + [(*chunk, False) for chunk in probe.chunks]
+        return StepPlan(
+            [
+                Segment(
+                    number,
+                    first,
+                    self._tokens(length),
+                    [next(pages) % runner.pages for _ in range(runner.layout.pages_for(first + length))],
+                    SamplingMetadata(SamplingParams(seed=number), 0, 0) if draws else None,
+                )
+                for number, (first, length, draws) in enumerate(shapes)
+            ]
+        )
+
+    def _tokens(self, length: int) -> list[int]:
+        """Of every kind, since a mixture of experts reads only the weights that they choose."""
+        return self._random.choices(range(self._vocabulary), k=length)
+
+
+def _profile(settings: WorkerSettings, card: ModelCard, runner: ModelRunner, steps: StepRunner) -> WorkerProfile:
+    layout, on_gpu = runner.layout, runner.pool.is_cuda
+    if card.context_tokens < _LEAST_CONTEXT_TOKENS or "generate" not in card.tasks:
+        raise BatonError(f"it must write answers, and have a context of {_LEAST_CONTEXT_TOKENS} tokens or more")
+    cores = settings.threads or int(cpu_limit())
+    if not on_gpu and cores > max(cpu_limit(), settings.tensor_parallel):
+        raise BatonError(f"it would have {cores} cores, and this machine has {cpu_limit():g}")
+    timer, kv_tokens = StepTimer(runner, steps, card.vocab_size), runner.pages * layout.page_size
+    reach = ProbeLimits.of(on_gpu, card.context_tokens, kv_tokens, runner.max_batch_tokens, settings.max_requests)
+    with tqdm(desc="Measuring a worker", total=ROUNDS + 1, unit="round", leave=False, disable=None) as bar:
+        timer.fill(reach.tokens, min(runner.max_batch_tokens, card.context_tokens - 1))
+        chosen = probes(reach, lambda probe: min(timer.time(probe)))
+        rounds = []
+        for _ in range(ROUNDS):
+            bar.update()
+            rounds.append({probe: timer.time(probe) for probe in chosen})
+    write_seconds, write_rate = _time_writes(settings, runner)
+    return WorkerProfile(
+        hardware=f"{torch.cuda.get_device_name() if on_gpu else platform.machine()}, {runner.kernels.name}",
+        gpus=settings.tensor_parallel if on_gpu else 0,
+        cores=cores,
+        kv_tokens=kv_tokens,
+        context_tokens=card.context_tokens,
+        batch_tokens=runner.max_batch_tokens,
+        page_size=settings.page_size,
+        kv_bytes_per_token=layout.page_bytes // layout.page_size,
+        write_seconds=round(write_seconds, 6),
+        write_bytes_per_second=round(write_rate),
+        **fit(reach, rounds)._asdict(),
+    )
+
+
+def _time_writes(settings: WorkerSettings, runner: ModelRunner) -> tuple[float, float]:
+    """Between two small pools of this process, over the pool's transport: a WRITE's fixed time, and its rate."""
+    layout = runner.layout.of_rank(0)
+    pages, page = max(2, _WRITE_BYTES // layout.page_bytes), layout.layer_page_bytes
+    source, target = (
+        open_transport(settings, allocate_pool(layout, pages, runner.pool.device).zero_(), receives)
+        for receives in (False, True)
+    )
+    writer = source.connect("127.0.0.1", target.endpoint())
+
+    def timed(spans: list[Span]) -> float:
+        began = time.perf_counter()
+        writer.write(spans)
+        return time.perf_counter() - began
+
+    layers = [Span(layer * pages * page, layer * pages * page, pages * page) for layer in range(layout.layers)]
+    small, large = (statistics.median(timed(spans) for _ in range(7)) for spans in ([Span(0, 0, page)], layers))
+    return small, pages * layout.page_bytes / large
+
+
+def _answer(found: WorkerProfile | BatonError | TransferError) -> NoReturn:
+    Path(sys.argv[1]).write_bytes(msgspec.json.encode(found if isinstance(found, WorkerProfile) else str(found)))
+    os._exit(0)  # Other ranks and the transports' threads end with it.
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        settings, ranks = WorkerSettings.load(), RankLeader()
+        if is_encoder((checkpoint := open_model(settings)).config):
+            raise BatonError("the model writes no answers, so its pool has nothing to split")
+        loader = ModelLoader(settings, checkpoint, TensorParallelGroup(0, settings.tensor_parallel))
+        card, runner = start(settings, loader, partial(ranks.start, settings, None, _answer))
+        tune_gc(ENGINE_GC_THRESHOLD)
+        _answer(_profile(settings, card, runner, ranks.lead(runner)))
+    except (BatonError, TransferError) as error:
+        _answer(error)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,92 @@
+"""Receiving request bodies: each within its size and time, and the large ones within a budget that they share."""
+
+import asyncio
+from contextlib import nullcontext
+from functools import partial
+from typing import TypeVar
+
+from pydantic import BaseModel
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+
+from baton.api.http.protocol import BODY_ARRIVED
+from baton.api.input.json_parsing import parse
+from baton.utils.clock import active_timeout
+from baton.utils.errors import RequestError
+from baton.utils.fair_queue import TenantUsage
+from baton.utils.thread_pool import FairThreadPool
+
+MAX_BODY_BYTES = 8 << 20
+MAX_BODY_SECONDS = 120
+MAX_PENDING_BYTES = 256 << 20  # of all the large bodies that have yet to become jobs, or outweigh their prompts
+SMALL_BYTES = 32 << 10  # up to here, parsing costs less than the trip to a thread, and no flood can crowd a body out
+_BYTES_PER_VALUE = 40  # what Python takes for a number in a list
+_USUAL_BYTES, _USUAL_BYTES_PER_TOKEN = 1 << 20, 64
+
+_parser = FairThreadPool(1, "parser")  # parsing holds the GIL, so more threads would only take more memory
+
+Schema = TypeVar("Schema", bound=BaseModel)
+
+
+class BodyReader:
+    """One body, and its share of the budget, which must be released.
+
+    Bytes count when they come, not when they are announced, so that idle connections take nothing.
+    """
+
+    def __init__(self, budget: TenantUsage, tenant: str) -> None:
+        self.size = 0
+        self._budget, self._tenant = budget, tenant
+        self._share = 0
+
+    async def read(self, request: Request, schema: type[Schema], if_empty: bytes = b"") -> Schema:
+        body = await self._receive(request) or bytearray(if_empty)
+        if self.size <= SMALL_BYTES:
+            return parse(body, schema)[0]
+        parsing = _parser.submit(self._tenant, self.size, partial(parse, body, schema))
+        fields, values = await asyncio.wrap_future(parsing)
+        self._hold(self.size + values * _BYTES_PER_VALUE)
+        return fields
+
+    def settle(self, context_tokens: int) -> None:
+        """A body lives as long as its answer. Only what it takes beyond a prompt that fills the context stays held."""
+        self._hold(max(0, self._share - _USUAL_BYTES - _USUAL_BYTES_PER_TOKEN * context_tokens))
+
+    def add(self, size: int) -> None:
+        """Of a file that the body names."""
+        self._hold(self._share + size)
+
+    def release(self) -> None:
+        self._hold(0)
+
+    async def _receive(self, request: Request) -> bytearray:
+        if (coding := request.headers.get("content-encoding", "identity").lower()) not in ("identity", "", "utf-8"):
+            raise HTTPException(415, f"A body in {coding!r:.40} is not read. Send it uncompressed")
+        _check_size(int(request.headers.get("content-length", 0)))
+        body = bytearray()
+        try:
+            async with nullcontext() if request.scope.get(BODY_ARRIVED) else active_timeout(MAX_BODY_SECONDS):
+                async for chunk in request.stream():
+                    self.size += len(chunk)
+                    if self.size > SMALL_BYTES:
+                        _check_size(self.size)
+                        self._hold(self.size)
+                    body += chunk
+        except ClientDisconnect:
+            raise RequestError("invalid_request", "The body was cut short.") from None
+        except TimeoutError:
+            raise HTTPException(408, f"The body took over {MAX_BODY_SECONDS} s", {"connection": "close"}) from None
+        return body
+
+    def _hold(self, share: int) -> None:
+        owner, more = (self._tenant, ""), share - self._share
+        if more > 0 and not self._budget.allows(owner, more, MAX_PENDING_BYTES):
+            raise RequestError("overloaded", "Too many large requests are arriving at once.")
+        if more:
+            self._budget.add(owner, more)
+        self._share = share
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise RequestError("request_too_large", f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.")

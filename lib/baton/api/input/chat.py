@@ -1,0 +1,235 @@
+"""Messages as OpenAI writes them, and how they become a prompt. Other dialects translate theirs into these."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field, ValidationInfo, WrapValidator, field_validator, model_validator
+
+from baton.api.errors import invalid
+from baton.api.input.chat_template.builder import Prompt, RenderOptions
+from baton.api.input.chat_template.messages import Message, ToolCall, join_parts
+from baton.api.input.chat_template.template import RESERVED_VARIABLES, Ending
+from baton.api.input.chat_template.tool_results import leave_out_media
+from baton.api.input.json_parsing import MAX_ITEMS, TOO_MANY_ITEMS, check_value, load, measure
+from baton.api.input.multimodal.attachments import Attachment, Kind, MultimodalContent, left_out
+from baton.api.input.sampling_options import RequestModel, SamplingOptions
+from baton.api.input.structured_output.chat_grammar import turn_grammar
+from baton.api.input.structured_output.constraints import Constraint
+from baton.api.input.tools import Toolset
+from baton.api.model import ServedModel
+from baton.api.output.chat_choice import ChatParserConfig
+from baton.api.output.parsers.formats import END_THINK
+from baton.api.output.processor import OutputProcessor, PromptState
+from baton.protocol.job import Media
+from baton.utils.errors import RequestError
+
+MAX_MESSAGES = 16_384
+
+
+class TextPart(BaseModel):
+    type: Literal["text"]
+    text: str
+
+
+class MediaUrl(BaseModel):
+    url: str
+
+
+class ImagePart(BaseModel):
+    type: Literal["image_url"]
+    image_url: MediaUrl
+
+
+class VideoPart(BaseModel):
+    type: Literal["video_url"]
+    video_url: MediaUrl
+
+
+_MEDIA_PARTS: dict[object, Kind] = {"image_url": "image", "video_url": "video"}
+_UNREADABLE_PARTS: dict[object, str] = {"file": "document", "input_audio": "recording"}
+
+
+def _read_part(part: Any, is_result: bool) -> str | Attachment:
+    if isinstance(part, Attachment):  # of another dialect
+        return part
+    kind = part.get("type") if isinstance(part, dict) else None
+    if is_result and isinstance(kind, str) and kind in _UNREADABLE_PARTS:
+        return f"\n{left_out(_UNREADABLE_PARTS[kind])}\n"
+    if kind not in ("text", "refusal", *_MEDIA_PARTS):
+        raise ValueError(f"only text, image_url and video_url parts are supported, not {kind!r:.40}")
+    value = part.get(kind) or ""
+    if kind in _MEDIA_PARTS and isinstance(value, dict):
+        value = value.get("url")
+    if not isinstance(value, str):
+        raise ValueError(f"a part's {kind} must {'have a url' if kind in _MEDIA_PARTS else 'be a string'}")
+    return Attachment(_MEDIA_PARTS[kind], value) if kind in _MEDIA_PARTS else value
+
+
+def _join_parts(content: Any, validate: Callable[[Any], Any], info: ValidationInfo) -> Any:
+    if not isinstance(content, list):
+        return validate(content)
+    joined = MultimodalContent.of(parts := [_read_part(part, info.data.get("role") == "tool") for part in content])
+    return str(joined) if all(isinstance(part, str) for part in parts) else joined
+
+
+_Content = str | list[TextPart | ImagePart | VideoPart] | None
+
+
+class FunctionParam(RequestModel):
+    name: str
+    arguments: Any = "{}"  # JSON text, or what it stands for
+
+
+class ToolCallParam(RequestModel):
+    id: str | None = None
+    function: FunctionParam
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_flat_form(cls, fields: Any) -> Any:
+        """transformers' templates also take a name and arguments with no `function` around them."""
+        return {"function": fields, **fields} if isinstance(fields, dict) and "name" in fields else fields
+
+
+class ChatMessage(RequestModel):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[str, WrapValidator(_join_parts, json_schema_input_type=_Content)] = ""
+    name: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None  # vLLM's and OpenRouter's name for it
+    refusal: str | None = None
+    tool_call_id: str | None = None
+    tool_calls: Annotated[list[ToolCallParam], Field(fail_fast=True)] | None = None
+    function_call: FunctionParam | None = None  # OpenAI's older form of one call
+
+    @model_validator(mode="after")
+    def _check_caller(self) -> "ChatMessage":
+        if self.role != "assistant" and (self.tool_calls or self.function_call):
+            raise ValueError("only an assistant's message may call tools")
+        return self
+
+    @property
+    def is_empty(self) -> bool:
+        return not (any(self.parts) or self.reasoning_content or self.tool_calls or self.tool_call_id)
+
+    @property
+    def parts(self) -> Sequence[str | Attachment]:
+        return self.content.parts if isinstance(self.content, MultimodalContent) else [self.content]
+
+
+Messages = Annotated[list[ChatMessage], Field(max_length=MAX_MESSAGES, fail_fast=True)]
+
+
+@dataclass(frozen=True)
+class Chat:
+    """A conversation to answer. Its methods block, as they tokenise."""
+
+    messages: list[ChatMessage]
+    toolset: Toolset = field(default_factory=Toolset)
+    constraint: Constraint | None = None
+    thinking: bool | None = None  # None leaves it to the template
+    ending: Ending = "new_turn"
+    variables: Mapping[str, Any] = field(default_factory=dict)
+    add_special_tokens: bool = False  # a template writes the start token itself, if the model wants one
+    splits_reasoning: bool = True  # else it stays in the text
+    param: str = "messages"  # the field that the messages came from
+
+    def encode(self, model: ServedModel, limit: int | None = None) -> list[int]:
+        return self._encode(model, self._render(model), limit)[0]
+
+    def answer(self, unique_id: str, model: ServedModel, options: SamplingOptions) -> OutputProcessor:
+        rendered, continues = self._render(model), self.ending == "open"
+        names = frozenset(tool.name for tool in self.toolset.callable)
+        if names and not model.format.calls:
+            raise invalid("tools", "the format of this model's calls is not known. Set the model's parser")
+        reasoning = model.format.reasoning_after(rendered.text, self.messages[-1].content if continues else None)
+        if continues and reasoning != "begun":
+            self._check_prefill()
+        grammar = turn_grammar(model.format, reasoning, self.toolset, self.constraint)
+        prompt, media = self._encode(model, rendered)
+        job = model.job(prompt, options, self.param)
+        job.grammar, job.media = grammar, media
+        if not self.splits_reasoning:
+            reasoning = "impossible"
+        turn = ChatParserConfig(model.signs, reasoning, names, self.toolset.parallel, self.constraint is not None)
+        task = PromptState(job, options.stop, continues, turn=turn if names or reasoning != "impossible" else None)
+        return OutputProcessor(unique_id, model, [task])
+
+    def _check_prefill(self) -> None:
+        """A grammar starts where an answer does, so the model would write the beginning again."""
+        answer_so_far = self.messages[-1].content.rpartition(END_THINK)[2]
+        if answer_so_far.strip() and (self.constraint or self.toolset.needs_grammar):
+            other = self.constraint.param if self.constraint else "a strict tool or this tool_choice"
+            raise invalid(self.param, f"a prefill (continue_final_message) cannot be combined with {other}")
+
+    def _encode(self, model: ServedModel, prompt: Prompt, limit: int | None = None) -> tuple[list[int], list[Media]]:
+        # A vision model's template may leave the start token to its processor.
+        start = model.special_tokens.get("bos_token", "\0")
+        add_special_tokens = self.add_special_tokens or bool(model.processor and not prompt.text.startswith(start))
+        return model.encode_prompt(*prompt, add_special_tokens, self.param, limit, is_escaped=True)
+
+    def _render(self, model: ServedModel) -> Prompt:
+        model.require("generate")
+        messages = leave_out_media(_normalised(self.messages, self.param), model.processor is not None)
+        model.expect([each for message in messages for each in message.attachments], self.param)
+        self.toolset.check()
+        tools = [tool.for_template() for tool in self.toolset.tools] if self.toolset.callable else []
+        variables = self.variables
+        if self.thinking is not None:  # DeepSeek's and Granite's templates have the second name for the switch
+            switches = ["enable_thinking", *({"thinking"} & model.template.variables)]
+            variables = {**dict.fromkeys(switches, self.thinking), **variables}
+        return model.prompt_builder.build(messages, tools, RenderOptions(self.ending, variables, self.param))
+
+
+class Conversation(RequestModel):
+    messages: Messages = Field(default_factory=list)
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+
+    @field_validator("chat_template_kwargs")
+    @classmethod
+    def _refuse_reserved(cls, variables: dict[str, Any]) -> dict[str, Any]:
+        if reserved := RESERVED_VARIABLES.intersection(variables):
+            raise ValueError(f"{min(reserved)} is a field of the request, and cannot be set here")
+        return variables
+
+    def ending(self) -> Ending:
+        if not self.continue_final_message:
+            return "closed" if self.add_generation_prompt is False else "new_turn"
+        if self.add_generation_prompt:
+            raise invalid("continue_final_message", "cannot be combined with add_generation_prompt")
+        return "open"
+
+
+def _normalised(messages: list[ChatMessage], param: str) -> list[Message]:
+    normalised, items = [], 0
+    for message in messages:
+        given = [(call.id, call.function) for call in message.tool_calls or ()]
+        if message.function_call and not given:
+            given = [(None, message.function_call)]
+        calls = []
+        for call_id, function in given:
+            # Templates expect the arguments as an object, and the API carries them as JSON text.
+            if isinstance(arguments := function.arguments, str):
+                more_items, values = measure(arguments)
+                if (items := items + more_items) > MAX_ITEMS:
+                    raise invalid(param, f"the arguments of the tool calls have {TOO_MANY_ITEMS}")
+                arguments = _parsed_arguments(arguments, values)
+            calls.append(ToolCall(call_id, function.name, arguments))
+        role = "system" if message.role == "developer" else message.role
+        parts = join_parts([*message.parts, message.refusal or ""], "")
+        reasoning = message.reasoning_content or message.reasoning
+        normalised.append(Message(role, parts, message.name, reasoning, calls, message.tool_call_id))
+    return normalised
+
+
+def _parsed_arguments(text: str, values: int) -> Any:
+    """A model may have written anything, so what is not JSON within the body's limits stays text."""
+    try:
+        arguments = load(text, values)
+        check_value(arguments, "arguments")
+    except (ValueError, RecursionError, RequestError):
+        return text
+    return arguments

@@ -1,0 +1,125 @@
+"""Finds what a template has left out of a prompt. Each check returns that, in words for the client, or None.
+
+A short text such as "ok" may be in a prompt by chance. So the structure is checked on a skeleton: the same conversation
+with a unique number in place of each text. The real prompt is then searched for the real texts, which finds a template
+that drops one for what it says.
+"""
+
+import json
+import re
+from collections.abc import Container, Hashable, Iterable, Sequence
+from itertools import count, pairwise
+
+from baton.api.input.chat_template.messages import Message, ToolCall, ToolSchema, named_roles
+from baton.api.output.parsers.formats import END_THINK
+
+WORD = re.compile(r"[^\W_]+")
+_NUMBER = re.compile(r"7301\d{7}1037")  # digits, which no filter changes
+_NEAR = 1 << 16  # characters between two texts, beyond which the second is looked for word by word
+
+
+def shape_of(messages: Sequence[Message]) -> Hashable:
+    """Conversations of one shape have the same skeleton."""
+    ids: dict[str | None, int] = {None: 0}
+    return len(named_roles(messages)), *(
+        (
+            message.role,
+            *(bool(part) if isinstance(part, str) else part.kind for part in message.parts),
+            (bool(message.name), bool(message.reasoning), ids.setdefault(message.call_id, len(ids))),
+            *((ids.setdefault(call.id, len(ids)), isinstance(call.arguments, dict)) for call in message.calls),
+        )
+        for message in messages
+    )
+
+
+class Skeleton:
+    def __init__(self, messages: Sequence[Message], has_tools: bool) -> None:
+        self._numbers = (f"7301{number:07}1037" for number in count())
+        self._ids: dict[str, str] = {}
+        self._named_roles = named_roles(messages)
+        self.messages = [self._message(message) for message in messages]
+        self._tool = {"name": next(self._numbers), "description": next(self._numbers)} if has_tools else {}
+        parameters = {"type": "object", "properties": {"a": {"type": "string", "description": "b"}}, "required": ["a"]}
+        self.tools = [{"type": "function", "function": self._tool | {"parameters": parameters}}] if has_tools else []
+
+    def shows_tools(self, prompt: str) -> bool:
+        return all(number in prompt for number in self._tool.values())
+
+    def fault_in(self, prompt: str, placeholder: str) -> str | None:
+        """A template may move system messages, as long as they stay in their own order."""
+        places = {found[0]: found.start() for found in reversed(list(_NUMBER.finditer(prompt)))}
+        ends = {True: -1, False: -1}  # of the system messages so far, and of the others
+        for message in self.messages:
+            texts, names = list(filter(None, message.texts)), [call.name for call in message.calls]
+            arguments = [number for call in message.calls for number in _NUMBER.findall(json.dumps(call.arguments))]
+            name = [message.name] if message.name and message.role in self._named_roles else []
+            for what, numbers in (("text", texts), ("tool calls", names + arguments), ("name", name)):
+                if not all(number in places for number in numbers):
+                    return f"leaves out the {what} of a message with the role {message.role}"
+            may_move = message.role == "system" and not message.attachments
+            orders = [[ends[may_move], *(places[number] for number in numbers)] for numbers in (texts, names)]
+            if any(first > second for order in orders for first, second in pairwise(order)):
+                return f"moves a message with the role {message.role}"
+            ends[may_move] = max(order[-1] for order in orders)
+        attachments = sum(len(message.attachments) for message in self.messages)
+        if attachments and prompt.count(placeholder) != attachments:
+            return f"does not write {placeholder} once for each image or video"
+        return None
+
+    def openings(self) -> list[list[Message]]:
+        """A first message in its own role, and as the user's. If both render alike, the template drops the role."""
+        at = int(self.messages[0].role == "system")
+        if at == len(self.messages) or (role := self.messages[at].role) in ("user", "tool"):
+            return []
+        return [[*self.messages[:at], Message(each, ["Hi"])] for each in (role, "user")]
+
+    def _message(self, message: Message) -> Message:
+        return Message(
+            message.role,
+            [part and next(self._numbers) if isinstance(part, str) else part for part in message.parts],
+            message.name and next(self._numbers),
+            message.reasoning and next(self._numbers),
+            [self._call(call) for call in message.calls],
+            self._id(message.call_id),
+        )
+
+    def _call(self, call: ToolCall) -> ToolCall:
+        arguments = {"a": next(self._numbers)}
+        is_object = isinstance(call.arguments, dict)
+        return ToolCall(self._id(call.id), next(self._numbers), arguments if is_object else json.dumps(arguments))
+
+    def _id(self, real: str | None) -> str | None:
+        return real and self._ids.setdefault(real, f"call{len(self._ids):05}")
+
+
+def missing_text(
+    messages: Sequence[Message], tools: Sequence[ToolSchema], prompt: str, template_words: Container[str]
+) -> str | None:
+    """A template may quote a text, trim it, and remove words of its own from it, as SmolLM3's does with `/think`."""
+    runs: dict[str, list[str]] = {"a system message": [], "a message": []}
+    for message in messages:
+        texts = message.texts
+        if message.role == "assistant":  # the template decides whether earlier reasoning is shown
+            texts = [text.split(END_THINK, 1)[-1] for text in texts]
+        runs["a system message" if message.role == "system" else "a message"] += texts
+    for field in ("name", "description") if tools else ():
+        runs[f"a tool's {field}"] = [tool["function"].get(field, "") for tool in tools]
+    for what, texts in runs.items():
+        # The quick search can skip too far, to a later copy of a text that the template has quoted.
+        if not (_has_all(texts, prompt, template_words, _NEAR) or _has_all(texts, prompt, template_words, 0)):
+            return f"leaves out some of {what}"
+    return None
+
+
+def _has_all(texts: Iterable[str], prompt: str, template_words: Container[str], near: int) -> bool:
+    at = 0
+    for text in map(str.strip, texts):
+        if (found := prompt.find(text, at, at + len(text) + near)) >= 0:
+            at = found + len(text)
+            continue
+        for match in WORD.finditer(text):
+            if (word := match[0]) not in template_words and (word.isascii() or "ascii" not in template_words):
+                if (at := prompt.find(word, at)) < 0:
+                    return False
+                at += len(word)
+    return True

@@ -1,0 +1,166 @@
+"""Loads a checkpoint's tokenizer.
+
+tokenizer.json is what the model was trained with, so it decides how text is split, whichever class of transformers the
+checkpoint names. The files beside it may add tokens and name the special ones. A class matters only for a checkpoint
+that has vocab.json and merges.txt instead.
+"""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
+from baton.api.input.model_files import Files, read_json, read_text
+from baton.protocol.model_card import ModelCard
+from baton.utils.errors import BatonError
+
+Settings = dict[str, Any]
+
+TOKENS_PER_CUT = 64  # far more than cutting a text can add or change
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+_END_OF_TEXT = "<|endoftext|>"
+_QWEN_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+def _as_gpt2(tokenizer: Tokenizer, settings: Settings) -> None:
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(settings.get("add_prefix_space")))
+    tokenizer.decoder = decoders.ByteLevel()
+
+
+def _as_qwen2(tokenizer: Tokenizer, settings: Settings) -> None:
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=bool(settings.get("add_prefix_space")), use_regex=False)
+    tokenizer.normalizer = normalizers.NFC()
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(_QWEN_WORDS), "isolated"), to_bytes])
+    tokenizer.decoder = decoders.ByteLevel()
+
+
+# How each class that reads vocab.json splits text.
+_PIPELINES: dict[str, Callable[[Tokenizer, Settings], None]] = {"GPT2Tokenizer": _as_gpt2, "Qwen2Tokenizer": _as_qwen2}
+# The special tokens of a class, where the files name none and the vocabulary has them.
+_DEFAULT_TOKENS = {
+    "GPT2Tokenizer": dict.fromkeys(["bos_token", "eos_token", "unk_token"], _END_OF_TEXT),
+    "Qwen2Tokenizer": dict.fromkeys(["eos_token", "unk_token", "pad_token"], _END_OF_TEXT),
+    "LlamaTokenizer": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
+}
+
+
+def load_tokenizer(files: Files) -> tuple[Tokenizer, dict[str, str]]:
+    """Return the tokenizer, and its special tokens by name (`bos_token` and so on)."""
+    # Texts come one at a time, and the library would hand each to a pool of threads, which then spin.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    tokenizer = _read_vocabulary(files)
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    try:
+        return tokenizer, _apply_settings(tokenizer, files)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        names = [
+            name for name in ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json") if name in files
+        ]
+        raise BatonError(f"Bad tokenizer setting in {' or '.join(names)}: {error!r}") from None
+
+
+def encode_ids(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
+    # Unlike `encode`, the batch form releases the GIL.
+    ids: list[int] = tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+    return ids
+
+
+def end_tokens(card: ModelCard, tokenizer: Tokenizer, special_tokens: dict[str, str]) -> set[int]:
+    """The card's and the tokenizer's. The API and a worker's grammars must agree on them."""
+    own = tokenizer.token_to_id(special_tokens["eos_token"]) if "eos_token" in special_tokens else None
+    return {*card.end_tokens} if own is None else {*card.end_tokens, own}
+
+
+def _read_vocabulary(files: Files) -> Tokenizer:
+    whole = "tokenizer.json" in files
+    if not whole and not {"vocab.json", "merges.txt"} <= files.keys():
+        raise BatonError("The model has no tokenizer.json, nor vocab.json with merges.txt")
+    try:
+        if whole:
+            return Tokenizer.from_str(read_text(files, "tokenizer.json"))
+        lines = (line.removesuffix("\r") for line in read_text(files, "merges.txt").split("\n"))
+        merges: list[Any] = [tuple(line.split(" ")) for line in lines if line and not line.startswith("#version")]
+        return Tokenizer(models.BPE(read_json(files, "vocab.json"), merges))
+    except Exception as error:  # the library raises nothing more specific
+        raise BatonError(f"Cannot load {'tokenizer.json' if whole else 'vocab.json and merges.txt'}: {error}") from None
+
+
+def _apply_settings(tokenizer: Tokenizer, files: Files) -> dict[str, str]:
+    settings = read_json(files, "tokenizer_config.json")
+    if "added_tokens_decoder" not in settings:  # the older layout
+        settings |= read_json(files, "special_tokens_map.json")
+    class_name = _class_name(settings, files)
+    defaults = _DEFAULT_TOKENS.get(class_name, {})
+    settings = {name: token for name, token in defaults.items() if tokenizer.token_to_id(token) is not None} | settings
+    if "tokenizer.json" not in files:
+        if class_name not in _PIPELINES:
+            raise BatonError(
+                "The model has no tokenizer.json, and tokenizer_config.json names no class that reads vocab.json"
+            )
+        _PIPELINES[class_name](tokenizer, settings)
+    elif class_name == "BertTokenizer" and isinstance(normalizer := tokenizer.normalizer, normalizers.BertNormalizer):
+        # These are the checkpoint's own settings, which transformers applied while it was trained.
+        normalizer.lowercase = settings.get("do_lower_case", normalizer.lowercase)
+        normalizer.strip_accents = settings.get("strip_accents", normalizer.strip_accents)
+    elif class_name == "LlamaTokenizer" and isinstance(decoder := tokenizer.decoder, decoders.Metaspace):
+        # The same text, but from steps that join byte tokens too, and that llguidance can read.
+        strip = [decoders.Strip(" ", left=1)] if decoder.prepend_scheme != "never" else []
+        spaces = decoders.Replace(decoder.replacement, " ")
+        tokenizer.decoder = decoders.Sequence([spaces, decoders.ByteFallback(), decoders.Fuse(), *strip])
+
+    named = _add_tokens(tokenizer, settings, files)
+    tokenizer.encode_special_tokens = bool(settings.get("split_special_tokens"))
+    if "tokenizer.json" not in files:  # where it exists, its post-processor overrules these two settings
+        start, end = (
+            [named[f"{at}_token"]] if settings.get(f"add_{at}_token") and f"{at}_token" in named else []
+            for at in ("bos", "eos")
+        )
+        ids = [(token, tokenizer.token_to_id(token)) for token in {*start, *end}]
+        tokenizer.post_processor = processors.TemplateProcessing(single=[*start, "$A", *end], special_tokens=ids)
+    return named
+
+
+def _class_name(settings: Settings, files: Files) -> str:
+    config = read_json(files, "config.json")
+    model_type = config.get("model_type")
+    declared = str(settings.get("tokenizer_class") or config.get("tokenizer_class") or "").removesuffix("Fast")
+    return "Qwen2Tokenizer" if model_type == "qwen2" or (model_type == "qwen3" and not declared) else declared
+
+
+def _token(saved: str | Settings, **flags: bool) -> AddedToken:
+    if isinstance(saved, str):
+        return AddedToken(saved, **flags)
+    return AddedToken(saved["content"], **{flag: saved[flag] for flag in _TOKEN_FLAGS if flag in saved} | flags)
+
+
+def _add_tokens(tokenizer: Tokenizer, settings: Settings, files: Files) -> dict[str, str]:
+    extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
+    by_name = (
+        {name: settings.get(name) for name in _NAMED_TOKENS} | settings | (extra if isinstance(extra, dict) else {})
+    )
+    named = {
+        name: _token(saved, special=True)
+        for name, saved in by_name.items()
+        if name.endswith("_token") and saved and isinstance(saved, str | dict)
+    }
+    special = [*named.values(), *(_token(saved, special=True) for saved in extra if isinstance(extra, list))]
+
+    if "added_tokens_decoder" in settings:
+        listed = {int(index): _token(saved) for index, saved in settings["added_tokens_decoder"].items()}
+    else:
+        texts = {token.content for token in special}
+        listed = {
+            index: _token(text, special=text in texts) for text, index in read_json(files, "added_tokens.json").items()
+        }
+        listed |= tokenizer.get_added_tokens_decoder()
+    for token in listed.values():
+        token.special |= any(token.content == other.content for other in named.values())
+    tokenizer.add_tokens([listed[index] for index in sorted(listed)])
+    known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+    tokenizer.add_tokens([token for token in special if token.content not in known])
+    return {name: token.content for name, token in named.items()}

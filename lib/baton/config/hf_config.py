@@ -1,0 +1,111 @@
+"""What kind of model a config.json describes, and the shape of its vision tower, which the API needs too."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct, field
+
+from baton.utils.errors import BatonError
+from baton.utils.parsing import convert
+
+ENCODERS = ("bert", "camembert", "distilbert", "mpnet", "roberta", "xlm-roberta")
+VISION_FAMILIES = ("idefics3", "smolvlm", "llava", "llava_next")
+
+Size = Annotated[int, Meta(ge=1, le=1 << 20)]
+
+# What transformers assumes of a key that is absent, where that differs from `VisionTowerConfig`.
+_SIGLIP = {"hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-6}
+_SMOL = _SIGLIP | {"hidden_size": 1152, "num_attention_heads": 16}
+_TOWERS: dict[str, dict[str, Any]] = {
+    "clip_vision_model": {},
+    "siglip_vision_model": _SIGLIP | {"patch_size": 16},
+    **dict.fromkeys(["idefics3", "idefics3_vision", "smolvlm", "smolvlm_vision"], _SMOL),
+}
+_PINPOINTS = [(336, 672), (672, 336), (672, 672), (1008, 336), (336, 1008)]
+
+
+class VisionTowerConfig(Struct, frozen=True):
+    model_type: str
+    hidden_size: Size = 768
+    intermediate_size: Size = 3072
+    num_hidden_layers: Annotated[int, Meta(ge=1, le=1024)] = 12
+    num_attention_heads: Size = 12
+    image_size: Annotated[int, Meta(ge=1, le=4096)] = 224
+    patch_size: Size = 32
+    hidden_act: str = "quick_gelu"
+    layer_norm_eps: float = 1e-5
+
+    @property
+    def side(self) -> int:
+        """Of a tile, in patches."""
+        return self.image_size // self.patch_size
+
+    @property
+    def has_class_token(self) -> bool:
+        return self.model_type == "clip_vision_model"
+
+
+class VisionConfig(Struct, frozen=True):
+    """Named as in config.json."""
+
+    model_type: str
+    vision_config: VisionTowerConfig
+    image_token_id: Annotated[int, Meta(ge=0)]
+    scale_factor: Size = 2  # SmolVLM: so many patches, squared, make one token
+    vision_feature_layer: int | list[int] = -2  # LLaVA, from here on
+    vision_feature_select_strategy: Literal["default", "full"] = "default"  # the default drops the first row
+    projector_hidden_act: str = "gelu"
+    multimodal_projector_bias: bool = True
+    image_grid_pinpoints: Annotated[list[tuple[Size, Size]], Meta(min_length=1)] = field(
+        default_factory=_PINPOINTS.copy
+    )
+
+    @property
+    def is_llava(self) -> bool:
+        return self.model_type.startswith("llava")
+
+    @property
+    def tile_tokens(self) -> int:
+        tower = self.vision_config
+        if not self.is_llava:
+            return (tower.side // self.scale_factor) ** 2
+        return tower.side**2 + tower.has_class_token - (self.vision_feature_select_strategy == "default")
+
+
+def is_encoder(config: dict[str, Any]) -> bool:
+    return config.get("model_type") in ENCODERS
+
+
+def language_config(config: dict[str, Any]) -> dict[str, Any]:
+    """That of the decoder, which may be one part of the model."""
+    if config.get("model_type") not in VISION_FAMILIES:
+        return config
+    text = convert(config.get("text_config") or {}, dict[str, Any], "config.json: text_config")
+    tied = bool(config.get("tie_word_embeddings") or text.get("tie_word_embeddings"))
+    shared = {
+        name: value for name, value in config.items() if name.endswith(("quantization_config", "compression_config"))
+    }
+    return {"model_type": "llama"} | text | shared | {"tie_word_embeddings": tied, "architectures": []}
+
+
+def parse_vision(config: dict[str, Any]) -> VisionConfig | None:
+    if (family := config.get("model_type")) not in VISION_FAMILIES:
+        return None
+    given = {name: value for name, value in config.items() if value is not None}
+    tower = convert(given.get("vision_config", {}), dict[str, Any], "config.json: vision_config")
+    kind = str(tower.get("model_type") or ("clip_vision_model" if str(family).startswith("llava") else family))
+    if kind not in _TOWERS:
+        raise BatonError(f"The vision tower {kind!r} is not supported. Baton has CLIP and SigLIP.")
+    given.setdefault("image_token_id", given.get("image_token_index", 32000 if "llava" in str(family) else 128257))
+    vision = convert(
+        given | {"vision_config": _TOWERS[kind] | tower | {"model_type": kind}}, VisionConfig, "config.json"
+    )
+    shape, tiled = vision.vision_config, family == "llava_next"
+    if (
+        shape.hidden_size % shape.num_attention_heads
+        or not shape.side
+        or (not vision.is_llava and shape.side % vision.scale_factor)
+        or (tiled and vision.tile_tokens != shape.side**2)
+        or (tiled and any(size % shape.image_size for point in vision.image_grid_pinpoints for size in point))
+    ):
+        raise BatonError("config.json: the sizes of the vision tower, its patches and its tiles do not fit each other")
+    return vision

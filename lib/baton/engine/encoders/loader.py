@@ -1,0 +1,61 @@
+"""From a worker's settings to a loaded encoder."""
+
+import logging
+
+import torch
+from msgspec import structs
+
+from baton.config.settings import WorkerSettings
+from baton.engine.loader import context_tokens, require_alike
+from baton.kernels.selector import plain_kernels
+from baton.layers.tensors import checkpoint_dtype
+from baton.layers.weights import Weights
+from baton.models.bert import WORDS, Encoder, find_encoder, parse_encoder
+from baton.protocol.model_card import ModelCard
+from baton.store.weights.checkpoint import Checkpoint
+from baton.store.weights.source import served_name
+from baton.utils.cgroups import cpu_limit
+from baton.utils.errors import BatonError
+
+log = logging.getLogger(__name__)
+
+_BATCH_TOKENS = {"cpu": 1024, "cuda": 16384}  # on a CPU, more would only spill activations out of the cache
+
+
+class EncoderLoader:
+    def __init__(self, settings: WorkerSettings, checkpoint: Checkpoint) -> None:
+        if settings.tensor_parallel > 1:
+            raise BatonError(
+                f"tensorParallel is {settings.tensor_parallel}, and an encoder is not split. Add replicas."
+            )
+        config = self._config = parse_encoder(checkpoint.config)
+        words = find_encoder(checkpoint, config)[WORDS]
+        self._dtype = getattr(
+            torch, checkpoint_dtype(checkpoint, words) if settings.dtype == "auto" else settings.dtype
+        )
+        self._kernels = plain_kernels(self._dtype, torch.cuda.is_available() and settings.kernels != "native")
+        self.device = self._kernels.device
+        self.batch_tokens = settings.max_batch_tokens or _BATCH_TOKENS[self.device.type]
+        self.card = ModelCard(
+            name=settings.model_name or served_name(settings.model),
+            fingerprint=checkpoint.fingerprint(),
+            files_digest=checkpoint.files_digest(),
+            commit=checkpoint.commit,
+            context_tokens=context_tokens(settings, config.context_tokens),
+            vocab_size=config.vocab_size,
+            end_tokens=[],
+            files=checkpoint.files,
+            tasks=("rerank",) if config.scores else ("embed",),
+        )
+        torch.set_num_threads(max(1, settings.threads or int(cpu_limit())))
+
+    def encoder(self, checkpoint: Checkpoint) -> Encoder:
+        weights = Weights(find_encoder(checkpoint, self._config), self._kernels, self._dtype, 0)
+        encoder = Encoder(self._config, weights)
+        log.info("Loaded the encoder %s on %s, in %s", self.card.name, self.device, self._kernels.activation_dtype)
+        return encoder
+
+    def check_successor(self, checkpoint: Checkpoint) -> None:
+        require_alike({"model_type": self._config.model_type}, {"model_type": None} | checkpoint.config, checkpoint)
+        require_alike(structs.asdict(self._config), structs.asdict(parse_encoder(checkpoint.config)), checkpoint)
+        find_encoder(checkpoint, self._config)

@@ -1,0 +1,54 @@
+"""From a worker's settings to its tiers."""
+
+import logging
+from pathlib import Path
+
+from baton.config.settings import WorkerSettings
+from baton.engine.executor.model_runner import ModelRunner
+from baton.engine.kv_cache.tiers.host import HostTier
+from baton.engine.kv_cache.tiers.manager import Changes, TierManager
+from baton.engine.kv_cache.tiers.pool_copy import host_memory
+from baton.engine.kv_cache.tiers.tier import ChunkMemory, Tier
+from baton.engine.loop import Engine
+from baton.protocol.block_hash import chunk_pages
+from baton.store.kv.chunks import ChunkFormat
+from baton.store.kv.disk_backend import DiskBackend
+from baton.utils.errors import BatonError
+
+log = logging.getLogger(__name__)
+
+
+def open_tiers(
+    settings: WorkerSettings, role: str, engine: Engine, runner: ModelRunner, pool: ChunkMemory
+) -> TierManager | None:
+    layout, changes = runner.layout, Changes()
+    sizes = {
+        "hostSize": settings.kv_host_size,
+        "diskSize": settings.kv_disk_size,
+        "sharedSize": settings.kv_shared * settings.kv_shared_size,
+    }
+    if not any(sizes.values()):
+        return None
+    if not settings.prefix_cache:
+        log.warning("Without the prefix cache, this worker uses no cache tier")
+        return None
+    least = layout.kv_heads * ChunkFormat(layout).value_bytes
+    if small := [name for name, size in sizes.items() if 0 < size < least]:
+        raise BatonError(f"kvCache.{small[0]} is {sizes[small[0]]:,} bytes, and one chunk of KV takes {least:,}")
+    # Only here, as the Redis client is slow to import.
+    from baton.engine.kv_cache.tiers.stored import DiskTier, RedisTier
+    from baton.store.kv.redis_backend import RedisBackend
+    from baton.store.redis import RedisServer
+
+    tiers: list[Tier] = []
+    if settings.kv_host_size:
+        memory = host_memory(settings.kv_host_size, runner.pool.device)
+        tiers.append(HostTier(memory, chunk_pages(layout.page_size) * layout.page_bytes, layout.layers, changes.note))
+    if settings.kv_disk_size:
+        folder = Path(settings.kv_disk_path).expanduser()
+        tiers.append(DiskTier(DiskBackend(folder, role, settings.kv_disk_size, changes.note), layout))
+    if sizes["sharedSize"]:
+        server = RedisServer.of_pool(settings.required_redis_url("kv_shared"))
+        tiers.append(RedisTier(RedisBackend(server, settings.pool_name, settings.kv_shared_size), layout))
+    log.info("Cache tiers: %s", ", ".join(tier.name for tier in tiers))
+    return TierManager(engine, layout, pool, tiers, changes)

@@ -1,0 +1,173 @@
+"""One choice of one job, as the scheduler sees it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+from baton.engine.kv_cache.page_pool import BlockTable
+from baton.engine.plan import PENDING, AllowedTokens, MultimodalInput, SamplingMetadata, Segment, StepResult
+from baton.engine.sampling.prompt_lookup import PromptLookup
+from baton.engine.scheduler.sequence_group import SequenceGroup, TokenList
+from baton.protocol.block_hash import hash_blocks
+from baton.protocol.job import Job, Tokens
+from baton.protocol.wire import RESERVED_DECODE_TOKENS
+from baton.utils.fair_queue import Owner
+
+
+class Matcher(Protocol):
+    """What a step needs of a grammar: see `guide.py`."""
+
+    allowed: list[AllowedTokens]
+    end_tokens: list[int]
+    seconds: float
+
+    def follow(self, tokens: list[int]) -> None: ...
+
+    def jump(self) -> list[int]: ...
+
+
+@dataclass(slots=True, eq=False)
+class Sequence:
+    """Positions [0, computed) have their KV, and [computed, planned) get it from steps in flight.
+
+    A guess counts as neither until it has proved right, so a wrong one's KV is simply written over.
+    """
+
+    number: int
+    job: Job
+    family: SequenceGroup
+    choice: int
+    tokens: TokenList  # the prompt, then the answer so far
+    max_length: int  # of `tokens`. A sequence that starts at this length only has its KV computed.
+    owner: Owner  # whose share of the slots it counts in
+    lookup: PromptLookup | None = None
+    matcher: Matcher | None = None
+    gap_seconds: float | None = None  # how long other prompts may make its steps
+    remote: bool = False  # a peer is to supply its prompt's KV
+    unproven: bool = False  # a tier is still loading [computed, planned), so no token may be drawn yet
+    block_table: BlockTable = field(default_factory=BlockTable)
+    computed: int = 0
+    planned: int = 0
+    samples_in_flight: int = 0
+    waits: set[str] = field(default_factory=set)  # while it waits for anything, it is neither admitted nor stepped
+    holds: int = 0  # steps and transfers that touch its pages, which outlive the sequence until none is left
+    admissions: int = 0
+    ended: bool = False
+    hashes: list[bytes] = field(default_factory=list)  # of its first pages
+    needs_history: bool = field(init=False)  # its draws depend on the tokens so far, by penalties or a processor
+
+    def __post_init__(self) -> None:
+        self.needs_history = self.job.sampling.penalised or bool(self.job.processor)
+
+    @property
+    def generates(self) -> bool:
+        """Whether a token remains to be drawn, beyond those in flight."""
+        return len(self.tokens) + self.samples_in_flight < self.max_length
+
+    @property
+    def ready_tokens(self) -> int:
+        """How many tokens a step could take now."""
+        if self.waits:
+            return 0
+        if self.samples_in_flight:
+            # What depends on the token in flight cannot be planned ahead of it.
+            depends = self.matcher or self.needs_history or self.guess()
+            return int(self.generates and not depends)
+        return len(self.tokens) - self.planned - self.unproven
+
+    @property
+    def rows_to_score(self) -> range:
+        """The positions whose logits are still needed, since each scores the prompt's next token."""
+        if self.job.scored_from is None or self.family.has_prompt:
+            return range(0)
+        return range(self.job.scored_from - 1 + len(self.family.prompt_scores), len(self.job.prompt) - 1)
+
+    @property
+    def skippable_tokens(self) -> int:
+        """How many the cache may supply. It holds no logits, and an answer begins only after a step."""
+        return rows.start if (rows := self.rows_to_score) else len(self.tokens) - self.family.answers
+
+    def block_hashes(self, length: int, page_size: int) -> list[bytes]:
+        """The names of the full pages among the first `length` tokens, as far as they may be shared."""
+        hashes, root, pages = self.hashes, self.family.root_hash, min(length, self.family.shared_tokens) // page_size
+        if pages > len(hashes):
+            tokens = self.tokens[(start := len(hashes) * page_size) : pages * page_size]
+            hashes += hash_blocks(hashes[-1] if hashes else root, tokens, page_size, self.job.marks(start))
+        return hashes[:pages]
+
+    def guess(self) -> list[int]:
+        """The tokens that may follow, but for the last that there is room for, which needs no checking."""
+        guess = self.lookup.guess(self.tokens) if self.lookup else self.matcher.jump() if self.matcher else []
+        return guess and guess[: max(0, self.max_length - len(self.tokens) - 1)]
+
+    def advance(self, count: int, drafts: list[int], pages: int) -> Segment:
+        """Plan the next `count` tokens and the guesses after them, which end within the first `pages` pages."""
+        job, start = self.job, self.planned
+        self.planned = end = start + count
+        self.holds += 1
+        tokens = self.tokens[start:end] or [PENDING]
+        draw = None
+        if len(self.tokens) <= end < self.max_length:
+            self.samples_in_flight += 1
+            draw = SamplingMetadata(job.sampling, self.choice, end - len(job.prompt))
+            if self.needs_history:
+                draw.prompt, draw.answer = job.prompt, self.tokens[len(job.prompt) :]
+        tokens += drafts
+        segment = Segment(self.number, start, tokens, self.block_table.pages[:pages], draw, len(drafts), job.logprobs)
+        if job.adapter:
+            segment.adapter = job.adapter
+        if draw and (self.matcher or job.processor or job.hidden_states):
+            segment.allowed = self.matcher.allowed[: len(drafts) + 1] if self.matcher else None
+            segment.processor, segment.hidden_states = job.processor, job.hidden_states
+        if job.media and start < len(job.prompt):
+            segment.mm_inputs = tuple(self.mm_inputs(start, end))
+        if job.inputs:
+            segment.pooling, segment.pooled_tokens = tuple(job.pooling), len(job.prompt)
+        if not self.family.has_prompt and (rows := self.rows_to_score):
+            rows = range(max(start, rows.start), min(end, rows.stop))
+            segment.scored = [(row - start, self.job.prompt[row + 1]) for row in rows]
+        return segment
+
+    def mm_inputs(self, start: int, end: int) -> list[MultimodalInput]:
+        """The views that have tokens in these positions."""
+        return [
+            MultimodalInput(media.digest, number, view)
+            for media in self.job.media
+            for number, view in enumerate(media.views)
+            if view.start < end and start < view.start + view.length
+        ]
+
+    def accept(self, drawn: list[int], drafts: list[int], result: StepResult) -> Tokens:
+        """Append drawn tokens for as long as each one's position followed the right guesses."""
+        taken = 0
+        finish: Literal["stop", "length"] | None = None
+        for token in drawn:
+            self.tokens.append(token)
+            taken += 1
+            if token in self.job.end_tokens or (self.matcher and token in self.matcher.end_tokens):
+                finish = "stop"
+            elif len(self.tokens) == self.max_length:
+                finish = "length"
+            if finish or taken > len(drafts) or token != drafts[taken - 1]:
+                break
+        if drafts and self.lookup:
+            self.lookup.learn(taken - 1)
+        if not (result.scores or result.hidden or self.matcher):  # nearly every step
+            return Tokens(drawn[:taken], finish, self.choice)
+        scores, hidden = result.scores.get(self.number), result.hidden.get(self.number)
+        forced = sum(isinstance(each, int) for each in self.matcher.allowed[:taken]) if self.matcher else 0
+        return Tokens(drawn[:taken], finish, self.choice, scores and scores[:taken], hidden and hidden[:taken], forced)
+
+
+def growth_pages(sequences: Iterable[Sequence], page_size: int) -> int:
+    """The pages that they may soon need, on top of those that their tokens fill."""
+    pages = 0
+    for sequence in sequences:
+        length = len(sequence.tokens)
+        soon = (
+            length + RESERVED_DECODE_TOKENS
+            if length + RESERVED_DECODE_TOKENS < sequence.max_length
+            else sequence.max_length
+        )
+        pages += (soon - 1) // page_size - (length - 1) // page_size
+    return pages

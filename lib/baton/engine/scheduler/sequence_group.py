@@ -1,0 +1,81 @@
+"""What the choices of one job have in common. The first open one leads: it alone gets the prompt's KV.
+
+The others then fork from it. Each takes the prompt's full pages from the radix cache, and computes the rest itself.
+Only one at a time waits in the queue, so those behind it cost neither a copy of the prompt nor a page.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from baton.protocol.job import Event, Job, LogprobEntry, PromptLogprobs, Tokens
+
+
+@dataclass(slots=True, eq=False)
+class SequenceGroup:
+    leader: int  # the number of its sequence
+    root_hash: bytes
+    shared_tokens: int  # how many of each sequence's first tokens may go through the radix cache
+    unforked: list[int]  # the choices that have no sequence yet
+    answers: bool  # if not, only the KV is wanted, for a peer
+    numbers: dict[int, int] = field(default_factory=dict)  # by choice, of the sequences not yet released
+    has_prompt: bool = False  # the leader has had the KV of all of it but the last token
+    leader_wanted: bool = True  # if not, it goes on only until then, for the sake of the others
+    prompt_scores: list[LogprobEntry] = field(default_factory=list)  # so far
+    send_scores: Callable[[list[LogprobEntry]], None] | None = None  # to that peer
+
+    def give_up(self, choice: int) -> bool:
+        """Note that a choice needs no more tokens. Return whether any other has yet to start."""
+        if choice in self.unforked:
+            self.unforked.remove(choice)
+        elif self.numbers.get(choice) == self.leader:
+            self.leader_wanted = False
+        return bool(self.unforked) or (self.leader_wanted and not self.has_prompt)
+
+    def take_prompt(self, job: Job, choice: int) -> list[Event]:
+        """The leader, which is that choice, now has the prompt. Return what is to be told before any token."""
+        self.has_prompt = True
+        scores, self.prompt_scores = self.prompt_scores, []
+        if self.send_scores:
+            self.send_scores(scores)
+        if not self.answers:
+            return []
+        events: list[Event] = [] if job.scored_from is None else [PromptLogprobs(scores)]
+        if not job.max_tokens:
+            events += [Tokens([], "length", each) for each in [choice] * self.leader_wanted + self.unforked]
+            self.leader_wanted, self.unforked = False, []
+        return events
+
+
+# The tokens of a sequence that shares its prompt with the other choices of its job.
+
+COPIED_TOKENS = 4096  # A shorter prompt is copied for each choice, since a plain list is faster.
+
+
+class SharedTokens:
+    """As much of a list as a forked sequence needs. Only the answer is its own."""
+
+    __slots__ = ("_answer", "_prompt")
+
+    def __init__(self, prompt: list[int], answer: list[int]) -> None:
+        self._prompt, self._answer = prompt, list(answer)
+
+    def __len__(self) -> int:
+        return len(self._prompt) + len(self._answer)
+
+    def __getitem__(self, positions: slice) -> list[int]:
+        (start, end, _), boundary = positions.indices(len(self)), len(self._prompt)
+        return self._prompt[start:end] + self._answer[max(0, start - boundary) : max(0, end - boundary)]
+
+    def append(self, token: int) -> None:
+        self._answer.append(token)
+
+    def pop(self) -> int:
+        return self._answer.pop()
+
+
+TokenList = list[int] | SharedTokens
+
+
+def forked_tokens(job: Job, choice: int) -> TokenList:
+    """The prompt, then the choice's answer so far."""
+    return SharedTokens(job.prompt, job.choices[choice]) if len(job.prompt) > COPIED_TOKENS else job.tokens(choice)

@@ -1,0 +1,93 @@
+"""Picks the fastest back end that gives the right answers here."""
+
+import logging
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import Literal
+
+import torch
+
+from baton.kernels.cuda import jit_cache
+from baton.kernels.interface import AttentionShape, Kernels
+from baton.kernels.self_test import check_kernels
+from baton.kernels.torch_backend import TorchKernels
+from baton.utils.errors import BatonError
+
+log = logging.getLogger(__name__)
+
+Name = Literal["auto", "flashinfer", "native", "torch"]
+Candidates = dict[str, Callable[[], Kernels]]  # by label, best first
+
+
+def choose_kernels(name: Name, cpu_level: str, dtype: torch.dtype, shape: AttentionShape) -> Kernels:
+    """Steps down from what fails, but never from a back end or a CPU level that the user named."""
+    gpu = torch.cuda.is_available()
+    plain: Candidates = {"torch": partial(plain_kernels, dtype, gpu)}
+    if name == "torch":
+        return _first_correct(plain, dtype, shape)
+    on_gpu = name == "flashinfer" or (name == "auto" and gpu)
+    try:
+        return _first_correct(_flashinfer(dtype, shape, gpu) if on_gpu else _native(dtype, cpu_level), dtype, shape)
+    except BatonError as error:
+        if name != "auto" or (cpu_level != "auto" and not on_gpu):
+            raise
+        log.warning("%s. Running on plain torch, the slower path.", error)
+        return _first_correct(plain, dtype, shape)
+
+
+def _first_correct(candidates: Candidates, dtype: torch.dtype, shape: AttentionShape) -> Kernels:
+    faults = []
+    for label, make in candidates.items():
+        try:
+            kernels = make()
+            check_kernels(kernels, dtype, shape)
+        except BatonError as error:
+            raise BatonError(f"The {label} kernels cannot be used: {error}") from None
+        except Exception as error:  # a compiler, a driver or a kernel may raise anything
+            log.error("THE %s KERNELS FAILED THEIR CHECK: %s: %s", label.upper(), type(error).__name__, error)
+            faults.append(f"The {label} kernels failed their check: {error}")
+        else:
+            return kernels
+    raise BatonError(". ".join(faults))
+
+
+def _flashinfer(dtype: torch.dtype, shape: AttentionShape, gpu: bool) -> Candidates:
+    if not gpu:
+        raise BatonError("The flashinfer kernels need an NVIDIA GPU, and torch finds none")
+
+    def make() -> Kernels:
+        # Its other norm kernels, which it prefers where their compiler is installed, have not been run with Baton.
+        os.environ.setdefault("FLASHINFER_USE_CUDA_NORM", "1")
+        try:
+            jit_cache.adopt_read_only_cache()
+            from baton.kernels.cuda.flashinfer_backend import FlashInferKernels
+        except ImportError as error:
+            raise BatonError(f"{error}; install baton-serving[cuda]") from None
+        log.info("Checking FlashInfer's kernels. Compiling those that are not cached takes minutes.")
+        return FlashInferKernels(torch.device("cuda", torch.cuda.current_device()), dtype, shape)
+
+    return {"flashinfer": make}
+
+
+def _native(dtype: torch.dtype, cpu_level: str) -> Candidates:
+    try:
+        from baton.kernels.cpu.backend import NativeKernels, available_levels
+    except ImportError as error:
+        raise BatonError(f"The native kernels were not built; reinstall with a C++ compiler ({error})") from None
+    levels = available_levels()
+    if cpu_level not in ("auto", *levels):
+        raise BatonError(f"This processor cannot run cpu_level {cpu_level}; it has {', '.join(levels)}")
+    allowed = [level for level in levels if cpu_level in ("auto", level)]
+    return {f"native {level}": partial(NativeKernels, dtype, level) for level in allowed}
+
+
+def plain_kernels(dtype: torch.dtype, gpu: bool) -> Kernels:
+    """Emulated 16-bit arithmetic is many times slower than float32."""
+    if gpu:
+        device = torch.device("cuda", torch.cuda.current_device())
+        native = dtype != torch.bfloat16 or torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        device = torch.device("cpu")
+        native = dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
+    return TorchKernels(device, dtype if native else torch.float32)

@@ -1,0 +1,93 @@
+"""The shape of a worker's KV cache, which the model declares and everything else treats as opaque pages.
+
+A model's layers are divided into cache groups. The layers of a group keep the same positions, so a sequence has one
+block table for each group. All groups take their pages from one pool: a page holds `page_size` tokens of every layer of
+the one group that is using it.
+"""
+
+from functools import lru_cache
+from typing import Literal, NamedTuple
+
+from msgspec import Struct, structs
+
+DType = Literal["bfloat16", "float16", "float32"]
+ELEMENT_BYTES: dict[DType, int] = {"bfloat16": 2, "float16": 2, "float32": 4}
+FP8_KV: Literal["float8_e4m3fn"] = "float8_e4m3fn"
+
+KVScales = tuple[float, float]  # A layer's keys and values are divided by these, to fit FP8.
+UNSCALED: KVScales = (1.0, 1.0)
+
+
+class KVCacheGroup(NamedTuple):
+    """Layers that share a block table. The n-th of them is stored in the pool's n-th layer."""
+
+    layers: tuple[int, ...]
+    window: int = 0  # A token attends to this many positions, its own included. 0 is full attention.
+
+
+class KVCacheSpec(Struct, frozen=True, kw_only=True):
+    """A pool is one array of [pool_layers, pages, planes, kv_heads, page_size, head_size]."""
+
+    layers: int  # of the model
+    kv_heads: int  # Ranks divide these. Where there are fewer than ranks, they are replicated.
+    head_size: int
+    page_size: int
+    dtype: DType | Literal["float8_e4m3fn"]
+    planes: int = 2  # keys and values; 1 for a latent, which serves as both
+    windows: tuple[int, ...] = ()  # by layer, if any layer frees what has left its window
+    model_dtype: DType | None = None  # set only with FP8, as are the scales
+    scales: tuple[KVScales, ...] = ()  # by layer
+    order: str = "HND"  # FlashInfer's name for heads, then tokens, then dimensions
+    rank: int = 0
+    world_size: int = 1
+
+    @property
+    def groups(self) -> tuple[KVCacheGroup, ...]:
+        return group_layers(self.windows or (0,) * self.layers)
+
+    @property
+    def pool_layers(self) -> int:
+        """The number of layers in the largest group."""
+        return max(len(group.layers) for group in self.groups)
+
+    @property
+    def layer_page_bytes(self) -> int:
+        """The size of one page in one layer."""
+        element = 1 if self.dtype == "float8_e4m3fn" else ELEMENT_BYTES[self.dtype]
+        return self.planes * self.kv_heads * self.page_size * self.head_size * element
+
+    @property
+    def page_bytes(self) -> int:
+        """The size of one page over all of the pool's layers."""
+        return self.pool_layers * self.layer_page_bytes
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_size)
+
+    def of_rank(self, rank: int) -> "KVCacheSpec":
+        """The pool of one rank, if this describes all of a worker's KV."""
+        return structs.replace(self, kv_heads=len(heads_of(self.kv_heads, rank, self.world_size)), rank=rank)
+
+
+@lru_cache(maxsize=16)
+def group_layers(windows: tuple[int, ...]) -> tuple[KVCacheGroup, ...]:
+    """Divide layers by window into groups no larger than the rarest kind, so that every page has one size.
+
+    Full attention comes first. A group with fewer layers than the others leaves part of each of its pages unused.
+    """
+    kinds = {window: [layer for layer, own in enumerate(windows) if own == window] for window in sorted({*windows})}
+    size = min(map(len, kinds.values()))
+    return tuple(
+        KVCacheGroup(tuple(layers[first : first + size]), window)
+        for window, layers in kinds.items()
+        for first in range(0, len(layers), size)
+    )
+
+
+def heads_of(heads: int, rank: int, world_size: int) -> range:
+    """The heads of one rank. Where there are fewer heads than ranks, neighbouring ranks each have a copy of one."""
+    return range(first := heads * rank // world_size, first + max(1, heads // world_size))
+
+
+def can_share(heads: int, world_size: int) -> bool:
+    return world_size > 0 and (heads % world_size == 0 or world_size % heads == 0)

@@ -1,0 +1,101 @@
+"""The step cost model. The scheduler sizes chunks by it, and routers place prompts by it.
+
+A step that computes the streams' tokens and a chunk of n prompt tokens, from position p on, takes
+
+    step_seconds + chunk_seconds + p * context_seconds + n * (token_seconds + (p + n / 2) * attention_seconds)
+"""
+
+import math
+from collections.abc import Collection
+
+from msgspec import Struct
+
+NO_TARGET = 0.0
+"""As the longest gap that a stream may see: twice what a step takes undisturbed."""
+
+_AIM = 0.6  # of a target: a step that is planned to just meet it misses as often as not
+_LEAST_PROMPT_SHARE = 0.1  # however tight a target is, a prompt that is here must finish
+
+
+class StepCostModel(Struct, frozen=True):
+    """Zero is not yet measured."""
+
+    step_seconds: float = 0.0  # a step of streams alone
+    token_seconds: float = 0.0  # each prompt token, without attention
+    chunk_seconds: float = 0.0  # added to a step that has any prompt tokens, however few
+    attention_seconds: float = 0.0  # each pair of a prompt token and a token before it
+    context_seconds: float = 0.0  # each token of KV that a chunk reads, however short the chunk is
+    mean_position: float = 0.0  # of the prompt tokens that were computed lately
+
+    @property
+    def mean_token_seconds(self) -> float:
+        """The cost of a token whose position is unknown, such as one in a queue."""
+        return self.token_seconds_at(self.mean_position)
+
+    def token_seconds_at(self, position: float) -> float:
+        return self.token_seconds + position * self.attention_seconds
+
+    def span_seconds(self, start: int, count: int) -> float:
+        """The cost of `count` prompt tokens from position `start` on, without the fixed cost of their steps."""
+        return count * self.token_seconds_at(start + count / 2)
+
+    def fixed_seconds(self, start: int) -> float:
+        """What a chunk at position `start` adds to a step, whatever its size."""
+        return self.chunk_seconds + start * self.context_seconds
+
+    def tokens_after(self, start: int, seconds: float) -> int:
+        """The most tokens from position `start` on whose `span_seconds` is within `seconds`."""
+        return _solve(self.token_seconds_at(start), self.attention_seconds, seconds)
+
+    def tokens_before(self, end: int, seconds: float) -> int:
+        """The most tokens that end at position `end` and are within `seconds`. It exceeds `end` if all of them are."""
+        if (spare := seconds - self.span_seconds(0, end)) >= 0:
+            return end + _solve(self.token_seconds_at(end), 0, spare)
+        return _solve(self.token_seconds_at(end), -self.attention_seconds, seconds)
+
+    def allows_chunks(self, gap: float, start: int) -> bool:
+        """Whether streams whose tokens must be at most `gap` seconds apart can share a step with a chunk."""
+        if gap == NO_TARGET:
+            return True
+        return self.step_seconds < _AIM * gap and self.step_seconds + self.fixed_seconds(start) < gap
+
+    def prompt_seconds_within(self, gap: float, start: int) -> float:
+        """The time that a step may spend on prompt tokens, beyond its streams and the chunk's fixed cost.
+
+        A smaller chunk pays the same fixed cost. So the tokens get at least as much time as that cost, even beyond
+        the aim, while they take no more than half of what is left of the gap.
+        """
+        fixed = self.fixed_seconds(start)
+        taken = self.step_seconds + fixed
+        aim, limit = (2 * self.step_seconds, math.inf) if gap == NO_TARGET else (_AIM * gap, gap)
+        return max(aim - taken, min(fixed, (limit - taken) / 2), _LEAST_PROMPT_SHARE * taken)
+
+
+class ChunkBudget:
+    """Sizes the chunks of one step, so that the step keeps within each of its streams' `gaps`."""
+
+    __slots__ = ("_gaps", "_pace", "_seconds")
+
+    def __init__(self, step_cost: StepCostModel, gaps: Collection[float]) -> None:
+        self._pace, self._gaps = step_cost, gaps
+        self._seconds: float | None = None  # that are left, once the step has a chunk
+
+    def take(self, start: int, count: int) -> int:
+        """How many of `count` tokens from position `start` on fit. The step's first chunk gets at least one."""
+        if not self._gaps:
+            return count
+        step_cost = self._pace
+        if self._seconds is None:
+            least, seconds = 1, min(step_cost.prompt_seconds_within(gap, start) for gap in self._gaps)
+        else:
+            least, seconds = 0, self._seconds - start * step_cost.context_seconds
+        fitting = max(least, step_cost.tokens_after(start, seconds))
+        self._seconds = seconds - step_cost.span_seconds(start, count)
+        return min(count, fitting)
+
+
+def _solve(first: float, growth: float, seconds: float) -> int:
+    """The largest n with n * (first + growth * n / 2) <= seconds, or 0 if nothing has been measured."""
+    if seconds <= 0 or not first:
+        return 0
+    return int(2 * seconds / (first + math.sqrt(max(0.0, first * first + 2 * growth * seconds))))

@@ -1,0 +1,113 @@
+"""A checkpoint's folder, read and checked as far as that can be done without loading a tensor."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from baton.store.weights import files
+from baton.store.weights.fingerprint import fingerprint, weight_digests
+from baton.utils.errors import BatonError
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    path: Path | str  # a file, or else a place in Redis
+    name: str
+    dtype: str  # as safetensors spells it: BF16
+    shape: tuple[int, ...]
+    fetch: Callable[..., bytearray] | None = None  # its bytes, or a range of them, if it is in no file
+    digest: str | None = None  # of those
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path | str  # likewise
+    config: dict[str, Any]  # with the overrides
+    tensors: dict[str, StoredTensor]
+    files: dict[str, str]  # for the model's card
+    end_tokens: list[int]
+    digests: Callable[[], list[str]]  # of the weights' files. It may have to read them all.
+    commit: str | None = None  # if it came from the hub
+
+    def fingerprint(self) -> str:
+        return fingerprint(self.digests(), self.config)
+
+    def files_digest(self) -> str:
+        """Of the tokenizer, template, generation, image and pooling files. The fingerprint covers config.json."""
+        texts = {name: text for name, text in self.files.items() if name != files.CONFIG}
+        return hashlib.sha256(json.dumps(texts, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def read_checkpoint(folder: Path, overrides: dict[str, Any] | None = None, tokenizer: bool = True) -> Checkpoint:
+    names = files.list_folder(folder)
+    wanted = files.text_names(names, str(folder)) if tokenizer else [files.CONFIG]
+    texts = {name: files.read_text(folder / name) for name in wanted}
+    stored = [tensor for path in files.weight_paths(folder, names) for tensor in _list_tensors(path)]
+    sharded = files.is_sharded(names, str(folder))
+    tensors = {tensor.name: tensor for tensor in (_named_by_index(folder, stored) if sharded else stored)}
+    places = {name: Path(tensor.path) for name, tensor in tensors.items()}
+    return checkpoint_of(folder, texts, tensors, overrides, partial(weight_digests, places, len(places) == len(stored)))
+
+
+def checkpoint_of(
+    place: Path | str,
+    texts: dict[str, str],
+    tensors: dict[str, StoredTensor],
+    overrides: dict[str, Any] | None,
+    digests: Callable[[], list[str]],
+) -> Checkpoint:
+    parsed = {
+        name: files.parse_json(text, f"{place}/{name}") for name, text in texts.items() if files.holds_object(name)
+    }
+    config = parsed[files.CONFIG] = merged(parsed[files.CONFIG], overrides or {})
+    texts = texts | {files.CONFIG: json.dumps(config, sort_keys=True, default=str)}
+    ends = [_end_tokens(parsed.get(name, {}), f"{place}/{name}") for name in (files.CONFIG, files.GENERATION_CONFIG)]
+    return Checkpoint(place, json.loads(texts[files.CONFIG]), tensors, texts, sorted({*ends[0], *ends[1]}), digests)
+
+
+def merged(base: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """Mappings merge at every depth. Any other value replaces, null included."""
+    result = dict(base)
+    for key, value in overrides.items():
+        both_mappings = isinstance(value, dict) and isinstance(base.get(key), dict)
+        result[key] = merged(base[key], value) if both_mappings else value
+    return result
+
+
+def _end_tokens(settings: dict[str, Any], path: str) -> list[int]:
+    stated = settings.get("eos_token_id")
+    tokens = [] if stated is None else stated if isinstance(stated, list) else [stated]
+    if any(type(token) is not int for token in tokens):
+        raise BatonError(f"{path}: eos_token_id must be a token id or a list of them, not {stated!r}")
+    return tokens
+
+
+def _named_by_index(folder: Path, stored: list[StoredTensor]) -> list[StoredTensor]:
+    """A shard may also hold a stale copy of a tensor that belongs in another."""
+    shards = files.weight_map(index := folder / files.WEIGHTS_INDEX)
+    paths = {shard: folder / shard for shard in set(shards.values())}
+    named = [each for each in stored if each.name in shards and each.path == paths[shards[each.name]]]
+    if absent := sorted(shards.keys() - {each.name for each in named}):
+        raise BatonError(f"{index} puts {absent[0]} in {shards[absent[0]]}, which lacks it")
+    if unlisted := sorted({each.name for each in stored} - shards.keys()):
+        log.warning("%s does not list %d tensors of its shards, such as %s", index, len(unlisted), unlisted[0])
+    return named
+
+
+def _list_tensors(path: Path) -> list[StoredTensor]:
+    files.read_start(path, 64)  # names a missing file or an LFS pointer
+    try:
+        with safe_open(path, framework="numpy") as file:
+            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+            return [StoredTensor(path, name, it.get_dtype(), tuple(it.get_shape())) for name, it in slices.items()]
+    except (SafetensorError, OSError) as error:
+        raise BatonError(f"{path} is cut off or is not a safetensors file: {error}") from None

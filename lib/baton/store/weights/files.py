@@ -1,0 +1,127 @@
+"""Which files make a checkpoint, and how its text is read. The same choice serves a download and a folder."""
+
+import json
+import os
+import re
+from collections.abc import Collection
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from baton.utils.errors import BatonError
+
+CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
+WEIGHTS = "model.safetensors"
+WEIGHTS_INDEX = "model.safetensors.index.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+MAX_TEXT_BYTES = 64 << 20
+
+_TEMPLATE_FOLDER = "additional_chat_templates"
+_OPTIONAL_TEXT = [
+    GENERATION_CONFIG,
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    "modules.json",
+]
+_POOLING_CONFIG = re.compile(r"[0-9]+_Pooling/config\.json")
+_LISTS = ("modules.json",)
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def list_folder(folder: Path) -> set[str]:
+    """Names as the hub would list them. A dangling link counts, so that reading it says what is missing."""
+    try:
+        paths = [*folder.iterdir(), *folder.glob(f"{_TEMPLATE_FOLDER}/*"), *folder.glob("*_Pooling/*")]
+    except OSError as error:
+        raise BatonError(f"Cannot read the model folder {folder}: {error.strerror}") from None
+    return {path.relative_to(folder).as_posix() for path in paths}
+
+
+def text_names(names: Collection[str], model: str) -> list[str]:
+    if CONFIG not in names:
+        raise BatonError(f"{model} has no {CONFIG}: Baton reads checkpoints in the format of transformers")
+    if "tokenizer.json" in names:
+        tokenizer = ["tokenizer.json"]
+    elif "vocab.json" in names and "merges.txt" in names:
+        tokenizer = ["vocab.json", "merges.txt"]
+    else:
+        raise BatonError(f"{model} has no tokenizer.json. Saving its tokenizer with transformers writes one.")
+    templates = sorted(name for name in names if name.startswith(f"{_TEMPLATE_FOLDER}/") and name.endswith(".jinja"))
+    pooling = sorted(filter(_POOLING_CONFIG.fullmatch, names))
+    return [CONFIG, *tokenizer, *(name for name in _OPTIONAL_TEXT if name in names), *templates, *pooling]
+
+
+def holds_object(name: str) -> bool:
+    return name.endswith(".json") and name not in _LISTS
+
+
+def is_sharded(names: Collection[str], model: str) -> bool:
+    """A single file wins over an index, as in transformers."""
+    if WEIGHTS in names or WEIGHTS_INDEX in names:
+        return WEIGHTS not in names
+    others = sorted(name for name in names if name.endswith((".bin", ".pt", ".pth", ".gguf")))
+    advice = f" Baton does not read {others[0]}: save the model as safetensors." if others else ""
+    raise BatonError(f"{model} has neither {WEIGHTS} nor {WEIGHTS_INDEX}.{advice}")
+
+
+def weight_map(index: Path) -> dict[str, str]:
+    """The shard of each tensor."""
+    shards = read_json(index).get("weight_map")
+    if not shards or not isinstance(shards, dict):
+        raise BatonError(f"{index} has no weight_map")
+    for name in shards.values():
+        if not isinstance(name, str) or name.startswith("/") or ".." in PurePosixPath(name).parts:
+            raise BatonError(f"{index} lists {name!r}, which is not a file of its folder")
+    return shards
+
+
+def shard_names(index: Path) -> list[str]:
+    return sorted(set(weight_map(index).values()))
+
+
+def weight_paths(folder: Path, names: Collection[str]) -> list[Path]:
+    shards = shard_names(folder / WEIGHTS_INDEX) if is_sharded(names, str(folder)) else [WEIGHTS]
+    return [folder / name for name in shards]
+
+
+def read_start(path: Path, size: int) -> bytes:
+    try:
+        with path.open("rb") as file:
+            content = file.read(min(size, os.fstat(file.fileno()).st_size or size))  # or it would first reserve `size`
+    except OSError as error:
+        raise BatonError(f"Cannot read {path}: {error.strerror}") from None
+    if content.startswith(_LFS_POINTER):
+        raise BatonError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder.")
+    return content
+
+
+def read_text(path: Path) -> str:
+    content = read_start(path, MAX_TEXT_BYTES + 1)
+    if len(content) > MAX_TEXT_BYTES:
+        raise BatonError(f"{path} is larger than {MAX_TEXT_BYTES >> 20} MiB")
+    try:
+        return content.decode("utf-8-sig").replace("\r\n", "\n")
+    except UnicodeDecodeError as error:
+        raise BatonError(f"{path} is cut off or is not UTF-8: {error.reason} at byte {error.start}") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    return parse_json(read_text(path), path)
+
+
+def parse_json(text: str, path: Path | str) -> dict[str, Any]:
+    try:
+        content = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise BatonError(f"{path} is cut off or is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise BatonError(f"{path} must hold a JSON object")
+    return content

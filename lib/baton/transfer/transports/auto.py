@@ -1,0 +1,84 @@
+"""`transport: auto`: NIXL to a peer on this machine or over RDMA, and the keyed TCP transport to any other.
+
+UCX's own TCP writes to an address that it takes from the wire, and checks no secret. So it is given only loopback.
+"""
+
+import logging
+from collections.abc import Sequence
+
+import msgspec
+
+from baton.transfer.transports import path_probe
+from baton.transfer.transports.base import Memory, TransferError, Transport, Writer
+
+log = logging.getLogger(__name__)
+
+LOOPBACK_DEVICE = "lo"
+
+
+def ucx_devices(rdma_devices: Sequence[str], requested: str, local_peers: bool) -> list[str]:
+    """The network devices that UCX may use. `requested` is the user's UCX_NET_DEVICES, which only narrows them."""
+    names = {name.strip() for name in requested.removeprefix("^").split(",")}
+
+    def allowed(device: str) -> bool:
+        named = not names.isdisjoint([device, device.partition(":")[0], "all"])
+        return not requested or named != requested.startswith("^")
+
+    return [*filter(allowed, rdma_devices), *[LOOPBACK_DEVICE] * local_peers]
+
+
+class NixlReachability(msgspec.Struct):
+    """Where a worker's NIXL can be reached from."""
+
+    namespaces: str = ""  # peers with the same share memory with it. It is empty if UCX has no loopback.
+    rdma: bool = False
+
+    def includes(self, other: "NixlReachability") -> bool:
+        return (self.rdma and other.rdma) or (bool(self.namespaces) and self.namespaces == other.namespaces)
+
+
+class _Endpoint(msgspec.Struct):
+    """One map holds these fields and those of both transports, so a peer that has only one finds its own there."""
+
+    reach: NixlReachability = msgspec.field(default_factory=NixlReachability)
+    key: bytes = b""  # the TCP transport's
+
+
+class AutoTransport:
+    retransmits = False
+
+    def __init__(self, nixl: Transport, tcp: Transport, devices: Sequence[str]) -> None:
+        """`devices` are those that `nixl` was opened with."""
+        self.names = (*nixl.names, *tcp.names)
+        self._nixl, self._tcp = nixl, tcp
+        local = path_probe.namespaces() if LOOPBACK_DEVICE in devices else ""
+        self._reach = NixlReachability(local, rdma=any(device != LOOPBACK_DEVICE for device in devices))
+
+    def attach(self, memory: Memory) -> None:
+        self._nixl.attach(memory)
+        self._tcp.attach(memory)
+
+    def detach(self) -> None:
+        self._nixl.detach()
+        self._tcp.detach()
+
+    def endpoint(self) -> bytes:
+        nixl, tcp = (msgspec.msgpack.decode(each.endpoint()) for each in (self._nixl, self._tcp))
+        return msgspec.msgpack.encode(nixl | tcp | {"reach": self._reach})
+
+    def connect(self, host: str, endpoint: bytes, link: str = "") -> Writer:
+        try:
+            target = msgspec.msgpack.decode(endpoint, type=_Endpoint)
+        except (ValueError, RecursionError, msgspec.DecodeError) as error:
+            raise TransferError(str(error)) from error
+        if not target.key:
+            return self._nixl.connect(host, endpoint, link)
+        if self._reach.includes(target.reach):
+            try:
+                return self._nixl.connect(host, endpoint, link)
+            except TransferError as error:
+                log.warning("NIXL cannot reach the worker at %s, so KV goes to it over TCP: %s", host, error)
+        return self._tcp.connect(host, endpoint, link)
+
+    def disconnect(self, link: str) -> None:
+        self._tcp.disconnect(link)

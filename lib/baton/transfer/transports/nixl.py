@@ -1,0 +1,179 @@
+"""The NIXL transport: one-sided WRITEs, over RDMA, shared memory or TCP as NIXL's back end sees fit."""
+
+import importlib
+import importlib.util
+import os
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import msgspec
+
+from baton.protocol.job import TransferPath
+from baton.transfer.spans import Span
+from baton.transfer.transports import path_probe, rdma
+from baton.transfer.transports.base import Memory, TransferError
+from baton.utils.errors import BatonError
+from baton.utils.sockets import is_loopback
+
+_IDLE_PROGRESS_MICROSECONDS = 100_000
+_FIRST_POLL_SECONDS, _SLOWEST_POLL_SECONDS = 50e-6, 1e-3
+_POLL_GROWTH = 1.05  # so that the end of a long write is noticed at most a twentieth late
+
+
+def installed_variant(cuda_major: int | None) -> str | None:
+    """NIXL has one package for each CUDA version. Host memory works with either."""
+    names = [f"nixl_cu{major}" for major in ([cuda_major] if cuda_major else [13, 12])]
+    return next((name for name in names if importlib.util.find_spec(name)), None)
+
+
+class _Endpoint(msgspec.Struct):
+    metadata: bytes
+    address: int
+    gpu: int | None
+    machine: str
+    ports: list[int]  # on which it listens for TCP
+
+
+class NixlTransport:
+    names: tuple[str, ...] = ("nixl",)
+
+    def __init__(self, memory: Memory, variant: str, backend: str, receives: bool) -> None:
+        # UCX would wait minutes for a peer that is out of reach, holding the lock that every other peer's WRITEs need.
+        os.environ.setdefault("UCX_TCP_CONN_NB", "y")
+        # NIXL's Python wrapper fixes the progress thread's delay at 0, which spins a whole core when idle.
+        self._nixl = nixl = importlib.import_module(f"{variant}._bindings")
+        config = nixl.nixlAgentConfig()
+        # A sender makes progress as it polls. A thread beside it would only contend, which over TCP costs a third.
+        config.useProgThread = receives
+        config.pthrDelay = _IDLE_PROGRESS_MICROSECONDS
+        config.syncMode = nixl.NIXL_THREAD_SYNC_STRICT  # the default is not thread-safe
+        others = path_probe.listeners()
+        try:
+            with _as_transfer_error():
+                # NIXL refuses a restarted peer under its old name.
+                self._agent = nixl.nixlAgent(f"baton-{secrets.token_hex(8)}", config)
+                self._agent.createBackend(backend.upper(), {})
+            self.attach(memory)
+        except TransferError as error:
+            advice = (rdma.active_ports() and rdma.locked_memory_advice(memory.size)) or ""
+            raise BatonError(f"NIXL cannot use its {backend} back end here: {error} {advice}".strip()) from None
+        self._activity = _Activity()
+        listeners = path_probe.listeners() - others
+        self._ports = [port for _, port in listeners]
+        self.network_listeners = sorted(each for each in listeners if not is_loopback(each[0]))
+        self.retransmits = bool(self.network_listeners)
+
+    def attach(self, memory: Memory) -> None:
+        with _as_transfer_error():
+            self._agent.registerMem(self._region(memory))
+        self._memory = memory  # registered, so it must not be collected
+
+    def detach(self) -> None:
+        with _as_transfer_error():
+            self._agent.deregisterMem(self._region(self._memory))
+        del self._memory
+
+    def _region(self, memory: Memory) -> Any:
+        region = (memory.address, memory.size, memory.gpu or 0, "")
+        return self._nixl.nixlRegDList(_segment(self._nixl, memory.gpu), [region])
+
+    def endpoint(self) -> bytes:
+        memory = self._memory
+        return msgspec.msgpack.encode(
+            _Endpoint(self._agent.getLocalMD(), memory.address, memory.gpu, path_probe.machine(), self._ports)
+        )
+
+    def connect(self, host: str, endpoint: bytes, link: str = "") -> "_NixlWriter":
+        with _as_transfer_error():
+            target = msgspec.msgpack.decode(endpoint, type=_Endpoint)
+            return _NixlWriter(self._nixl, self._agent, self._memory, target, self._activity, self._ports)
+
+    def disconnect(self, link: str) -> None:
+        """A NIXL WRITE is one-sided, so its target cannot stop it."""
+
+
+class _Activity:
+    """Tells a writer whether another was at work beside it."""
+
+    def __init__(self) -> None:
+        self.busy: set[object] = set()
+        self.latest: object = None  # to begin
+
+
+class _NixlWriter:
+    transport = "nixl"
+
+    def __init__(
+        self, nixl: Any, agent: Any, source: Memory, target: _Endpoint, activity: _Activity, own_ports: list[int]
+    ) -> None:
+        self.path: TransferPath | None = None
+        self._ports = own_ports, target.ports
+        self._nixl, self._agent, self._target = nixl, agent, target
+        self._source = source.address, source.gpu  # not the memory itself, or a release could not return it
+        self._peer = agent.loadRemoteMD(target.metadata)
+        self._activity = activity
+        self._writes = 0
+
+    def write(self, spans: list[Span]) -> None:
+        self._writes += 1
+        activity = self._activity
+        activity.busy.add(self)
+        activity.latest, alone = self, len(activity.busy) == 1
+        try:
+            before = path_probe.Counters.read(*self._ports) if path_probe.is_due(self._writes) else None
+            self._post(spans)
+            if before:
+                size, same_machine = sum(span.length for span in spans), self._target.machine == path_probe.machine()
+                path = path_probe.path_taken(size, before, path_probe.Counters.read(*self._ports), same_machine)
+                # The bytes on TCP may have been another peer's.
+                if path != "tcp" or not self.path or (alone and activity.latest is self):
+                    self.path = path
+        finally:
+            activity.busy.discard(self)
+
+    def _post(self, spans: list[Span]) -> None:
+        nixl, agent = self._nixl, self._agent
+        with _as_transfer_error():
+            sources, targets = self._descriptors(spans)
+            # Never READ: over TCP, a reader's death can crash the process that it reads from.
+            request = agent.createXferReq(nixl.NIXL_WRITE, sources, targets, self._peer)
+            try:
+                status, pause = agent.postXferReq(request), _FIRST_POLL_SECONDS
+                while status == nixl.NIXL_IN_PROG:
+                    time.sleep(pause)
+                    status, pause = agent.getXferStatus(request), min(_POLL_GROWTH * pause, _SLOWEST_POLL_SECONDS)
+            finally:
+                agent.releaseXferReq(request)
+        if status != nixl.NIXL_SUCCESS:
+            raise TransferError(str(status))
+
+    def close(self) -> None:
+        # NIXL may have dropped a dead peer already.
+        with suppress(TransferError), _as_transfer_error():
+            self._agent.invalidateRemoteMD(self._peer)
+
+    def _descriptors(self, spans: list[Span]) -> tuple[Any, Any]:
+        def listed(gpu: int | None, described: list[tuple[int, int, int]]) -> Any:
+            return self._nixl.nixlXferDList(_segment(self._nixl, gpu), described)
+
+        ours, our_gpu = self._source
+        theirs, their_gpu = self._target.address, self._target.gpu
+        return (
+            listed(our_gpu, [(ours + span.source, span.length, our_gpu or 0) for span in spans]),
+            listed(their_gpu, [(theirs + span.target, span.length, their_gpu or 0) for span in spans]),
+        )
+
+
+def _segment(nixl: Any, gpu: int | None) -> Any:
+    return nixl.DRAM_SEG if gpu is None else nixl.VRAM_SEG
+
+
+@contextmanager
+def _as_transfer_error() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # NIXL's errors have no other common base
+        raise TransferError(str(error)) from error

@@ -1,0 +1,89 @@
+"""Reading what people write, and telling them what is wrong with it."""
+
+import io
+import re
+from collections.abc import Callable
+from decimal import Decimal
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+import yaml
+from pydantic import ValidationError
+
+from baton.utils.errors import BatonError
+
+MAX_YAML_BYTES = 4 << 20
+
+Parsed = TypeVar("Parsed")
+
+
+def read_yaml(path: Path) -> list[Any]:
+    """Return the file's documents, less the empty ones."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_YAML_BYTES + 1)
+        if len(content) > MAX_YAML_BYTES:
+            raise BatonError(f"{path} is larger than {MAX_YAML_BYTES >> 20} MiB")
+        return [document for document in yaml.safe_load_all(content) if document is not None]
+    except OSError as error:
+        raise BatonError(f"Cannot read {path}: {error.strerror}") from None
+    except yaml.MarkedYAMLError as error:
+        raise BatonError(f"{path} is not valid YAML: {_without_quoting(error)}") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise BatonError(f"{path} is not valid YAML: {error}") from None
+
+
+def _without_quoting(error: yaml.MarkedYAMLError) -> str:
+    """PyYAML's own message shows the line, and the name of a tag or an alias. Either may be a secret."""
+    problem = str(error.problem)
+    if isinstance(error, yaml.composer.ComposerError | yaml.constructor.ConstructorError):
+        problem = problem.partition(" '")[0]
+    mark = error.problem_mark
+    return f"line {mark.line + 1}, column {mark.column + 1}: {problem}" if mark else problem
+
+
+def explain(error: ValidationError, label: Callable[[str], str] = str) -> str:
+    """Name each bad field and its fault, but never its value, which may be a secret."""
+    faults = []
+    for fault in error.errors():
+        reason = "unknown field" if fault["type"] == "extra_forbidden" else fault["msg"].removeprefix("Value error, ")
+        faults.append(f"{label('.'.join(map(str, fault['loc'])))}: {reason}")
+    return "; ".join(faults)
+
+
+def convert(value: object, kind: type[Parsed], where: str) -> Parsed:
+    try:
+        # Not strict, because YAML reads an override such as 1e6 as a string.
+        return msgspec.convert(value, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise BatonError(f"{where}: {error}") from None
+
+
+# Sizes in bytes, written as Kubernetes writes them.
+
+QUANTITY = r"([0-9]{1,18}(\.[0-9]{1,9})?)([KMGTP]i|[kMGTP])?"
+
+
+def parse_bytes(size: object) -> int:
+    if not (found := re.fullmatch(QUANTITY, str(size))):
+        raise ValueError("must be a size such as 500Mi, 4Gi or 2G")
+    unit = found[3] or ""
+    power = " KMGTP".index(unit[:1].upper() or " ")
+    return int(Decimal(found[1]) * (1024 if unit.endswith("i") else 1000) ** power)
+
+
+# The text of a file that a user saved, such as a trace or a profile.
+
+
+def read_text(path: Path, most_bytes: int) -> str:
+    try:
+        with path.open("rb") as file:
+            content = file.read(most_bytes + 1)
+        if len(content) > most_bytes:
+            raise BatonError(f"{path} is larger than {most_bytes >> 20} MiB")
+        return io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read()
+    except OSError as error:
+        raise BatonError(f"Cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise BatonError(f"{path} is not UTF-8 text: save it as UTF-8") from None

@@ -1,0 +1,133 @@
+"""The engine's KV pool, as the bytes that a transport reads and writes."""
+
+import ctypes
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+import torch
+from safetensors import SafetensorError
+
+from baton.engine.executor.model_runner import ModelRunner
+from baton.engine.kv_cache.tiers.pool_copy import PoolChunks
+from baton.engine.loader import ModelLoader
+from baton.protocol.admin import MEMORY_TAGS, MemoryTag
+from baton.store.weights.checkpoint import Checkpoint
+from baton.transfer.transports.base import TransferError, Transport
+from baton.utils.errors import BatonError
+
+
+class HostMemory:
+    gpu: int | None = None
+
+    def __init__(self, pool: torch.Tensor) -> None:
+        self._bytes = pool.view(-1).view(torch.uint8).numpy().data
+        self.address = pool.data_ptr()
+        self.size = len(self._bytes)
+
+    def read(self, offset: int, length: int) -> memoryview:
+        return self._bytes[offset : offset + length]
+
+    def fill(self, offset: int, length: int, receive: Callable[[memoryview], None]) -> None:
+        receive(self.read(offset, length))
+
+
+class GpuMemory:
+    """NIXL takes the address. TCP stages through the host, on a stream of its own, so as not to wait for the step."""
+
+    def __init__(self, pool: torch.Tensor) -> None:
+        self._bytes = pool.view(-1).view(torch.uint8)
+        self._stream = torch.cuda.Stream(pool.device)
+        self.address = pool.data_ptr()
+        self.size = len(self._bytes)
+        self.gpu: int | None = pool.device.index
+
+    def read(self, offset: int, length: int) -> memoryview:
+        with torch.cuda.stream(self._stream):
+            return self._bytes[offset : offset + length].cpu().numpy().data
+
+    def fill(self, offset: int, length: int, receive: Callable[[memoryview], None]) -> None:
+        torch.cuda.set_device(self._bytes.device)  # of this thread, which would otherwise make a context on the first
+        staged = torch.empty(length, dtype=torch.uint8)
+        receive(staged.numpy().data)
+        with torch.cuda.stream(self._stream):
+            self._bytes[offset : offset + length].copy_(staged)
+        self._stream.synchronize()
+
+
+def memory_of(pool: torch.Tensor) -> HostMemory | GpuMemory:
+    return GpuMemory(pool) if pool.is_cuda else HostMemory(pool)
+
+
+# Takes and gives back one rank's memory.
+
+
+class MemoryManager:
+    def __init__(self, loader: ModelLoader, runner: ModelRunner, transport: Transport | None) -> None:
+        self.chunks = PoolChunks(runner.pool)
+        self._loader, self._runner, self._transport = loader, runner, transport
+
+    @property
+    def released(self) -> tuple[MemoryTag, ...]:
+        held = {"weights": self._runner.has_weights, "kv_cache": len(self._runner.pool) > 0}
+        return tuple(tag for tag in MEMORY_TAGS if not held[tag])
+
+    def change(self, released: tuple[MemoryTag, ...], checkpoint: Checkpoint | None) -> None:
+        """All is given back before anything is taken, so that two versions never have to fit at once."""
+        runner = self._runner
+        if "kv_cache" in released and "kv_cache" not in self.released:
+            if self._transport:
+                self._transport.detach()
+            self._drop_pool()
+        if "weights" in released or checkpoint:
+            runner.drop_weights()
+        free_unused_memory(runner.kernels.device)
+        with recoverable_load():
+            if checkpoint:
+                runner.take_weights(self._loader.decoder(checkpoint, runner.kernels))
+                free_unused_memory(runner.kernels.device)
+            if "kv_cache" not in released and "kv_cache" in self.released:
+                self._restore_pool()
+            if not self.released:
+                runner.restore_replays()
+
+    def _drop_pool(self) -> None:
+        self._runner.drop_pool()
+        self.chunks.attach(self._runner.pool)
+
+    def _restore_pool(self) -> None:
+        self._runner.restore_pool()
+        try:
+            if self._transport:
+                self._transport.attach(memory_of(self._runner.pool))
+        except TransferError as error:
+            self._drop_pool()
+            raise BatonError(f"The transport cannot register the KV pool: {error}") from None
+        self.chunks.attach(self._runner.pool)
+
+
+@contextmanager
+def recoverable_load() -> Iterator[None]:
+    """What would be fatal at the start leaves a running worker able to try again."""
+    try:
+        yield
+    except (torch.OutOfMemoryError, MemoryError):
+        raise BatonError("The memory is not free: another process may still hold it") from None
+    except (SafetensorError, OSError) as error:
+        raise BatonError(f"The weights cannot be read: {error}") from None
+
+
+def free_unused_memory(device: torch.device) -> None:
+    """Each allocator would keep what was freed, for this process's own use."""
+    gc.unfreeze()
+    gc.collect()
+    gc.freeze()
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+        torch.cuda.empty_cache()
+    trim_heap()
+
+
+def trim_heap() -> None:
+    with suppress(AttributeError):  # only glibc has it
+        ctypes.CDLL(None).malloc_trim(0)

@@ -1,0 +1,238 @@
+"""The routers that have a link to a worker. Before it gives up its weights, each must have finished its streams."""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from weakref import WeakSet
+
+from msgspec import structs
+
+from baton.api.model import ServedModel
+from baton.config.settings import WorkerSettings
+from baton.config.spec import Role
+from baton.protocol.admin import AdminState, PoolState
+from baton.protocol.job import Job, Output
+from baton.protocol.wire import STATUS_INTERVAL_SECONDS, Dispatch, WorkerStatus
+from baton.telemetry.access_log import AccessLog
+from baton.telemetry.request_context import ITLSamples
+from baton.transfer.transports import rdma
+from baton.utils.arrival import Arrival
+from baton.utils.clock import active_timeout
+from baton.utils.errors import ModelReplacedError, RequestError
+from baton.worker.commit_pins import CommitPins, origin_of
+from baton.worker.frontend.cache_events import CacheSubscription
+from baton.worker.frontend.direct_request import DirectRequest
+from baton.worker.frontend.engine_client import Deliver, EngineClient
+from baton.worker.frontend.validation import check_dispatch
+from baton.worker.ipc import Started
+
+
+class RouterLinks:
+    def __init__(self) -> None:
+        self._drained: dict[object, int] = {}  # by link: the latest generation that its router has drained for
+
+    def __bool__(self) -> bool:
+        return bool(self._drained)
+
+    @contextmanager
+    def linked(self, link: object) -> Iterator[None]:
+        self._drained[link] = -1
+        try:
+            yield
+        finally:
+            del self._drained[link]
+
+    def drained(self, link: object, generation: int) -> None:
+        self._drained[link] = generation
+
+    def have_drained(self, generation: int) -> bool:
+        return all(each >= generation for each in self._drained.values())
+
+
+# A worker as its clients see it: the API's back end, and what a router asks of it.
+
+log = logging.getLogger(__name__)
+
+_SHORTEST_STATUS_INTERVAL_SECONDS = 0.1
+_CHANGE_SECONDS = 60  # that its own clients wait for a change, if no time-out is set
+
+
+class Frontend:
+    def __init__(self, role: Role, settings: WorkerSettings, engine: EngineClient, journal: AccessLog) -> None:
+        self.engine = engine
+        self.gaps = ITLSamples()  # of its own clients
+        self._journal = journal
+        self.started: Started | None = None
+        self.stuck = False
+        self.role: Role = role
+        self.settings = settings
+        self.id = f"{role}-{secrets.token_hex(3)}"
+        self.origin = origin_of(settings)
+        self.pins = CommitPins(settings)
+        self.routers = RouterLinks()
+        self.own_requests = WeakSet[DirectRequest]()
+        self.first_fingerprint = ""  # of the weights that it started with
+        self.given = self.state = AdminState()
+        self.paused = False  # it takes only streams that have lost another worker
+        self.changing = False  # and now not even those, as its engine is at work on its memory
+        self._model: ServedModel | None = None
+        self._loading_model = asyncio.Lock()
+        self._card_digest = ""
+        self._obstacle: str | None = None
+        self.draining = False
+        self._stopped = False
+        self._changed = asyncio.Event()
+
+    async def load(self) -> Started:
+        if self.settings.transport == "rdma" and self.settings.pool_token:
+            await self._wait_for_rdma()
+        started = await self.engine.start()
+        if self.role == "decode":
+            self._model = await asyncio.to_thread(ServedModel, started.card)
+        self.started, self._card_digest = started, started.card.digest()
+        self.first_fingerprint = started.card.fingerprint
+        self.announce()
+        return started
+
+    async def _wait_for_rdma(self) -> None:
+        """A link may come up after the pod has."""
+        while obstacle := rdma.obstacle():
+            if obstacle != self._obstacle:
+                log.error("Not ready, since transport is rdma. %s", obstacle)
+            self._obstacle = obstacle
+            await asyncio.sleep(1)
+        self._obstacle = None
+
+    def sync(self, stored: PoolState) -> None:
+        if stored.version > self.pins.state.version:
+            self.pins.state = stored
+            self.expect(stored.admin.get(self.origin, self.given))
+            self.announce()
+
+    def expect(self, state: AdminState) -> None:
+        """It is not ready until it has taken this state."""
+        if state.generation > self.given.generation:
+            self.given = state
+
+    def rename(self, fingerprint: str, root_hash: bytes) -> None:
+        """Its weights are now these."""
+        started = self.loaded()
+        card = structs.replace(started.card, fingerprint=fingerprint)
+        self.started, self._card_digest = structs.replace(started, card=card, root_hash=root_hash), card.digest()
+
+    def drain(self) -> None:
+        """Take nothing new."""
+        self.draining = True
+        self.announce()
+
+    def stop(self) -> None:
+        self._stopped = True
+        self.engine.stop()
+        self.drain()
+
+    def announce(self) -> None:
+        self._changed.set()
+        self._changed.clear()
+
+    def ready(self) -> bool:
+        if not self.started:
+            return False
+        self.pins.compare(self.started.card.commit, self.engine.adapters)
+        resting = self.paused or self.state.released or max(self.state.generation, 0) < self.given.generation
+        return self.pins.confirmed and not (self.draining or self.stuck or resting or self.pins.overruled_by)
+
+    async def model(self, name: str | None = None, or_last: bool = False) -> ServedModel:
+        if self.paused and not or_last:
+            with suppress(TimeoutError):
+                async with active_timeout(self.settings.queue_timeout_seconds or _CHANGE_SECONDS):
+                    while self.paused:
+                        await self._changed.wait()
+        card = self.loaded().card
+        if not self._model:
+            async with self._loading_model:  # A prefill worker needs a tokenizer only behind SGLang's router.
+                self._model = self._model or await asyncio.to_thread(ServedModel, card)
+        if self._model.card is not card:
+            self._model = self._model.with_weights(card)
+        self._model.adapters = self.engine.adapters
+        return self._model
+
+    def loaded(self) -> Started:
+        if not self.started:
+            raise RequestError("unavailable", self._obstacle or "The model is still loading.")
+        return self.started
+
+    def generate(self, job: Job, arrival: Arrival) -> AsyncGenerator[Output, None]:
+        return self.answer(Dispatch(job=job), arrival)
+
+    def answer(self, dispatch: Dispatch, arrival: Arrival) -> AsyncGenerator[Output, None]:
+        if self.role == "prefill":
+            raise RequestError("invalid_request", "A prefill worker writes no answers. Call the pool's router.")
+        request = DirectRequest(dispatch, self.submit, self.engine.end_choice, self.gaps)
+        self.own_requests.add(request)
+        recording = self._journal.record(dispatch.job, lambda: self.id)
+        return request.events(arrival, self.settings.queue_timeout_seconds, recording)
+
+    def submit(self, dispatch: Dispatch, deliver: Deliver) -> AbstractContextManager[None]:
+        """This worker's half of a request runs within the block."""
+        check_dispatch(dispatch, self.loaded().card, self.role)
+        if self._stopped or (self.draining and not dispatch.job.begun):
+            raise RequestError("unavailable", "This worker is shutting down.")
+        if self.changing or (self.paused and not dispatch.job.begun):
+            raise ModelReplacedError("unavailable", "This worker is changing its weights or its memory.")
+        if self.state.released:
+            raise RequestError("unavailable", f"The memory of {' and '.join(self.state.released)} is released.")
+        if self.stuck:
+            raise RequestError("unavailable", "This worker's engine is stuck.")
+        return self.engine.submit(dispatch, deliver, self.id)
+
+    async def statuses(self, feed: CacheSubscription) -> AsyncGenerator[WorkerStatus, None]:
+        while not self._stopped:
+            status = self._status()
+            yield structs.replace(status, cache=feed.take())
+            await asyncio.sleep(_SHORTEST_STATUS_INTERVAL_SECONDS)
+            if status == self._status() and not feed.has_news:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(STATUS_INTERVAL_SECONDS - _SHORTEST_STATUS_INTERVAL_SECONDS):
+                        await self._changed.wait()
+
+    def _status(self) -> WorkerStatus:
+        status = WorkerStatus(
+            id=self.id,
+            role=self.role,
+            revision=self.settings.revision,
+            ready=self.ready(),
+            stuck=self.stuck,
+            downloading=self.engine.downloading,
+            obstacle=self._obstacle,
+            origin=self.origin,
+            given=self.given,
+            state=self.state,
+            paused=self.paused,
+            state_version=self.pins.version,
+            load=self.engine.load,
+        )
+        if not (started := self.started):
+            return status
+        return structs.replace(
+            status,
+            source=self.state.source or self.settings.model,
+            commit=None if self.state.source else started.card.commit,
+            unpinned=self.pins.unpinned,
+            fingerprint=started.card.fingerprint,
+            files_digest=started.card.files_digest,
+            generates="generate" in started.card.tasks,
+            card_digest=self._card_digest,
+            context_tokens=started.card.context_tokens,
+            bootstrap_port=started.bootstrap_port,
+            idle_step_seconds=started.idle_step_seconds,
+            transfer_path=self.engine.traffic.path,
+            transfer_bytes_per_second=self.engine.traffic.bytes_per_second,
+            page_size=started.limits.page_size,
+            max_requests=started.limits.requests,
+            batch_tokens=started.limits.batch_tokens,
+            root_hash=started.root_hash,
+            adapters=self.pins.adapters,
+            slots=self.engine.slots,
+        )

@@ -1,0 +1,135 @@
+"""The routes that only a pool's router calls."""
+
+import asyncio
+import logging
+from contextlib import ExitStack, aclosing
+
+import msgspec
+from fastapi import APIRouter, Request, Response, WebSocket, WebSocketDisconnect
+
+from baton.api.http.streaming import json_response
+from baton.protocol.admin import ADMIN_RPC_PATH, AdminRequest
+from baton.protocol.job import Event, Failed
+from baton.protocol.wire import (
+    CARD_PATH,
+    LINK_PATH,
+    SILENT_ROUTER_SECONDS,
+    Dispatch,
+    Drained,
+    EndChoice,
+    Heartbeat,
+    OpenCall,
+    RequestCacheSnapshot,
+    RouterMessage,
+    WorkerMessage,
+    batch_events,
+)
+from baton.utils.clock import peer_idle_timeout
+from baton.utils.errors import RequestError
+from baton.worker.frontend.admin import FrontendAdmin
+from baton.worker.frontend.cache_events import CacheSubscription
+from baton.worker.frontend.frontend import Frontend
+
+log = logging.getLogger(__name__)
+
+_commands: msgspec.msgpack.Decoder[RouterMessage] = msgspec.msgpack.Decoder(RouterMessage)
+_dispatches = msgspec.msgpack.Decoder(Dispatch)
+_errands: msgspec.json.Decoder[AdminRequest] = msgspec.json.Decoder(AdminRequest)
+
+
+def pool_routes(front: Frontend, custody: FrontendAdmin) -> APIRouter:
+    routes = APIRouter(include_in_schema=False)
+
+    @routes.websocket(LINK_PATH)
+    async def link(socket: WebSocket) -> None:
+        with front.engine.cache.feed() as feed, front.routers.linked(socket):
+            await _Link(front, socket, feed).serve()
+
+    @routes.get(CARD_PATH)
+    async def card() -> Response:
+        return json_response(front.loaded().card)
+
+    @routes.post(ADMIN_RPC_PATH)
+    async def errand(request: Request) -> Response:
+        try:
+            asked = _errands.decode(await request.body())
+        except msgspec.DecodeError as error:
+            raise RequestError("invalid_request", str(error)) from None
+        return json_response(await asyncio.shield(custody.do(asked)))
+
+    return routes
+
+
+class _Link:
+    """One router's jobs."""
+
+    def __init__(self, front: Frontend, socket: WebSocket, feed: CacheSubscription) -> None:
+        self._front = front
+        self._feed = feed
+        self._socket = socket
+        self._calls: dict[int, tuple[str, ExitStack]] = {}  # each with its job's id
+        self._unsent: list[tuple[int, Event]] = []  # one answer for each call at most, if the router stops reading
+        self._has_unsent = asyncio.Event()
+
+    async def serve(self) -> None:
+        await self._socket.accept()
+        try:
+            async with peer_idle_timeout(SILENT_ROUTER_SECONDS) as silence, asyncio.TaskGroup() as senders:
+                senders.create_task(self._send_statuses())
+                senders.create_task(self._send_events())
+                while True:
+                    self._obey(_commands.decode(await self._socket.receive_bytes()))
+                    silence.reset()
+        except* WebSocketDisconnect:
+            pass
+        except* TimeoutError:
+            log.warning("A router has fallen silent, so its %d jobs are cancelled", len(self._calls))
+        finally:
+            for _, call in self._calls.values():
+                call.close()
+
+    def _obey(self, command: RouterMessage) -> None:
+        if isinstance(command, Heartbeat):
+            return
+        if isinstance(command, Drained):
+            self._front.routers.drained(self._socket, command.generation)
+        elif isinstance(command, RequestCacheSnapshot):
+            self._feed.start_over()
+        elif isinstance(command, EndChoice):
+            if known := self._calls.get(command.call):
+                self._front.engine.end_choice(known[0], command.choice)
+        elif known := self._calls.pop(command.call, None):
+            known[1].close()
+        if isinstance(command, OpenCall):
+            self._open(command.call, command.dispatch)
+
+    def _open(self, number: int, encoded: msgspec.Raw) -> None:
+        def deliver(event: Event) -> None:
+            self._unsent.append((number, event))
+            self._has_unsent.set()
+
+        call = ExitStack()
+        try:
+            dispatch = _dispatches.decode(encoded)
+            call.enter_context(self._front.submit(dispatch, deliver))
+            self._calls[number] = dispatch.job.id, call
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            deliver(Failed("invalid_request", str(error)))
+        except RequestError as error:
+            deliver(Failed.of(error))
+
+    async def _send_events(self) -> None:
+        while True:
+            await self._has_unsent.wait()
+            self._has_unsent.clear()
+            events, self._unsent = self._unsent, []
+            for news in batch_events(events):
+                await self._send(news)
+
+    async def _send_statuses(self) -> None:
+        async with aclosing(self._front.statuses(self._feed)) as statuses:
+            async for status in statuses:
+                await self._send(status)
+
+    async def _send(self, news: WorkerMessage) -> None:
+        await self._socket.send_bytes(msgspec.msgpack.encode(news))

@@ -1,0 +1,122 @@
+"""What SGLang's router asks of a pool's worker: facts about it, and answers to requests that name rooms."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from fastapi import APIRouter
+from pydantic import BaseModel, PrivateAttr, model_validator
+from starlette.responses import Response
+
+from baton.api.errors import invalid
+from baton.api.http.endpoint import ApiRequest, Endpoint
+from baton.api.input.sampling_options import is_absent
+from baton.api.model import ServedModel
+from baton.api.output.processor import OutputProcessor
+from baton.protocol.job import Failed, Job
+from baton.protocol.wire import MAX_WAIT_SECONDS, Dispatch
+from baton.utils.errors import RequestError
+from baton.worker.frontend.frontend import Frontend
+from baton.worker.frontend.sglang.bootstrap import Bootstrap
+from baton.worker.frontend.sglang.requests import DecodeBackend, PrefillResponse
+
+_PATHS_WITH_ROOMS = ("/generate", "/v1/completions", "/v1/chat/completions")
+_JOIN_SECONDS = 10.0  # that decode waits for prefill's half, which queues nowhere before it is offered
+_REFUSAL_SECONDS = 60.0  # for which prefill remembers why it refused a room, if no time-out is set
+
+
+class _WithRooms(BaseModel):
+    """Put before a dialect's body, it keeps the bootstrap fields from that, and notes the jobs that it makes."""
+
+    _bootstrap: Bootstrap | None = PrivateAttr(None)
+    _dispatches: dict[str, Dispatch] = PrivateAttr(default_factory=dict)  # by job id
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _take_rooms(cls, fields: dict[str, Any], validate: Any) -> Any:
+        body = validate({name: value for name, value in fields.items() if name not in Bootstrap.model_fields})
+        if not all(is_absent(fields.get(name)) for name in Bootstrap.model_fields):
+            if getattr(body, "session_params", None):
+                raise invalid("session_params", "behind SGLang's router, the two workers would not share the history")
+            body._bootstrap = Bootstrap.model_validate(fields)
+        return body
+
+    def answer(self, unique_id: str, model: ServedModel) -> OutputProcessor:
+        answer: OutputProcessor = super().answer(unique_id, model)  # type: ignore[misc]
+        if self._bootstrap:
+            dispatches = self._bootstrap.dispatches([task.job for task in answer.tasks], _JOIN_SECONDS)
+            self._dispatches = {dispatch.job.id: dispatch for dispatch in dispatches}
+        return answer
+
+    def dispatch_of(self, job: Job) -> Dispatch:
+        return self._dispatches[job.id]
+
+
+def with_rooms(endpoint: Endpoint, front: Frontend) -> Endpoint:
+    """The endpoint as a pool's worker serves it, to whoever has the pool token."""
+    if endpoint.path not in _PATHS_WITH_ROOMS:
+        return endpoint
+    assert endpoint.body
+
+    async def handle(call: ApiRequest[Any]) -> Response:
+        if not call.body._bootstrap:
+            return await endpoint.handle(call)
+        if front.role == "prefill":
+            return await _offer(call, front)
+        return await endpoint.handle(replace(call, backend=DecodeBackend(front, call.body.dispatch_of)))
+
+    return replace(endpoint, body=type(endpoint.body.__name__, (_WithRooms, endpoint.body), {}), handle=handle)
+
+
+async def _offer(call: ApiRequest[Any], front: Frontend) -> Response:
+    body, seconds = call.body, front.settings.queue_timeout_seconds
+
+    def close_rooms(error: RequestError) -> None:
+        if front.started:
+            rooms = body._bootstrap.rooms(len(body._dispatches) or 1)
+            front.engine.close_rooms(rooms, Failed.of(error), seconds or _REFUSAL_SECONDS)
+
+    try:
+        await call.with_model(body.model, partial(body.answer, call.id))
+    except RequestError as error:
+        close_rooms(error)
+        raise
+    for dispatch in body._dispatches.values():
+        dispatch.wait_seconds = seconds or MAX_WAIT_SECONDS  # The router hangs up when decode gives up.
+    return PrefillResponse(front, list(body._dispatches.values()), close_rooms)
+
+
+def sglang_routes(front: Frontend) -> APIRouter:
+    routes = APIRouter(include_in_schema=False)
+
+    @routes.get("/server_info")
+    @routes.get("/get_server_info")
+    async def server_info() -> dict[str, Any]:
+        started = front.loaded()
+        return {
+            "served_model_name": started.card.name,
+            "context_length": started.card.context_tokens,
+            "disaggregation_mode": front.role,
+            "disaggregation_bootstrap_port": started.bootstrap_port,
+            "dp_size": 1,
+        }
+
+    @routes.get("/model_info")
+    async def model_info() -> dict[str, Any]:
+        # Given a `model_path`, the router would ask the hub for a tokenizer that it does not need.
+        card = front.loaded().card
+        return {"served_model_name": card.name, "is_generation": "generate" in card.tasks}
+
+    @routes.get("/get_load")
+    async def load() -> list[dict[str, int]]:
+        load = front.engine.load
+        tokens = load.pages.in_use * front.settings.page_size + load.queued_tokens
+        return [{"num_reqs": load.running + load.waiting, "num_waiting_reqs": load.waiting, "num_tokens": tokens}]
+
+    @routes.get("/health_generate")
+    async def health_generate() -> dict[str, str]:
+        if not front.ready():  # The watchdog already knows whether the engine takes steps.
+            raise RequestError("unavailable", "The server cannot serve a request now.")
+        return {"status": "ready"}
+
+    return routes

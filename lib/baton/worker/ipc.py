@@ -1,0 +1,109 @@
+"""What a worker's two processes say to each other, over a socket pair. When it closes, both end."""
+
+from msgspec import Struct
+
+from baton.engine.kv_cache.tiers.tier import TierCounts
+from baton.engine.scheduler.scheduler import Limits
+from baton.protocol.admin import AdminRequest, AdminResult
+from baton.protocol.job import Event, Failed
+from baton.protocol.model_card import ModelCard
+from baton.protocol.wire import AdapterStatus, Dispatch, EngineLoad
+
+
+class Start(Struct, tag=True):
+    settings: str  # as JSON, which hides the token
+    pool_token: str | None
+
+
+class Submit(Struct, tag=True):
+    dispatch: Dispatch
+    received: float = 0.0  # by `time.monotonic`, which a machine's processes share
+    traced: bool = False  # if so, or if the dispatch is timed, TimeReports follow
+
+
+class Close(Struct, tag=True):
+    """Follows every Submit, and cancels the job if it has not ended."""
+
+    job_id: str
+
+
+class EndChoice(Struct, tag=True):
+    job_id: str
+    choice: int
+
+
+class CloseRooms(Struct, tag=True):
+    """Prefill has rejected the request that named them."""
+
+    rooms: list[int]
+    failure: Failed
+    wait_seconds: float
+
+
+class AdminCall(Struct, tag=True):
+    number: int
+    errand: AdminRequest
+
+
+class AdminReply(Struct, tag=True):
+    number: int
+    outcome: AdminResult
+
+
+class HealthProbe(Struct, tag=True):
+    """A thread beside the engine's answers it with a HealthReply."""
+
+
+class HealthReply(Struct, tag=True):
+    overdue: bool  # the step in progress has taken far longer than it could need
+
+
+class Downloading(Struct, tag=True):
+    active: bool
+
+
+class Started(Struct, tag=True):
+    card: ModelCard
+    transport: str | None
+    bootstrap_port: int | None
+    limits: Limits
+    idle_step_seconds: float = 0.0
+    root_hash: bytes = b""
+
+
+class FatalError(Struct, tag=True):
+    """The engine cannot start, or has lost a rank. It exits next."""
+
+    reason: str
+
+
+class EngineOutputs(Struct, tag=True):
+    events: list[tuple[str, Event]]  # by job id
+    load: EngineLoad
+    cache: dict[int, bool] = {}  # the pages that have come and gone since the last, by their keys
+    encoded_views: int = 0  # so far
+
+
+class TierReport(Struct, tag=True):
+    counts: dict[str, TierCounts]
+    cache: dict[int, bool]  # likewise, of chunks in the worker's own tiers
+
+
+class StageReport(Struct, tag=True):
+    job_id: str
+    stages: bytes  # packed, or empty
+    last: bool = False  # it answers the job's Close
+
+
+class AdapterReport(Struct, tag=True):
+    adapters: dict[str, AdapterStatus]
+
+
+class SlotReport(Struct, tag=True):
+    digests: list[str]
+    filled: int  # of them, just now
+
+
+Command = Submit | Close | EndChoice | CloseRooms
+_Reports = EngineOutputs | TierReport | StageReport | AdapterReport | SlotReport
+Message = Downloading | Started | FatalError | _Reports | AdminReply | HealthReply

@@ -1,0 +1,100 @@
+"""Why a pool's pods are not ready, in the words of Kubernetes or of the pods themselves."""
+
+import signal
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from baton.utils.errors import MODEL_REFUSED, OUT_OF_MEMORY
+from baton_operator.autoscaler.router_reports import RouterReports
+from baton_operator.resources.objects import REVISION_LABEL, ROLE_LABEL, Object, condition, has_ended, is_going
+from baton_operator.resources.pods import PROTOCOL_FLAG
+
+_STARTING_NORMALLY = {"ContainerCreating", "PodInitializing"}
+_KILLED = 128 + signal.SIGKILL
+_MEMORY_WORDS = (OUT_OF_MEMORY, "out of memory", "does not fit")
+
+
+class Reason(NamedTuple):
+    word: str  # of a condition. Programs match on it, so a case never moves to another word.
+    message: str
+    detail: str = ""  # a finer word, for the event
+
+
+def diagnose(deployments: list[Object], pods: list[Object], revision: str, findings: RouterReports) -> Reason | None:
+    """Why the routers or this revision's workers will not become ready by waiting."""
+    faults = [
+        Reason("NoRoom", failure["message"], "QuotaExceeded")
+        if "exceeded quota" in failure["message"]
+        else Reason("Rejected", failure["message"])
+        for deployment in _current(deployments, revision)
+        if (failure := condition(deployment, "ReplicaFailure")).get("status") == "True"
+    ]
+    for pod in _current(pods, revision):
+        faults += _pod_faults(pod)
+        if obstacle := next(filter(None, map(findings.obstacles.get, _addresses(pod))), None):
+            faults.append(Reason("NoRdma", f"Pod {pod['metadata']['name']} waits, since transport is rdma. {obstacle}"))
+    if findings.refused_adapter:
+        faults.append(Reason("AdapterRefused", findings.refused_adapter))
+    return faults[0] if faults else None
+
+
+def outdated_image(image: str) -> Reason:
+    return Reason(
+        "OutdatedImage",
+        f"The image {image} is of another release than the operator. Set spec.image, or the chart's workerImage, to "
+        "this release's. Until then the workers that serve go on, and of an edit only their number takes effect",
+    )
+
+
+def downloading(pods: list[Object], revision: str, findings: RouterReports) -> Reason | None:
+    names = [pod["metadata"]["name"] for pod in _current(pods, revision) if _addresses(pod) & findings.downloading]
+    return Reason("Downloading", f"Pod {names[0]} is downloading the model") if names else None
+
+
+def _current(objects: list[Object], revision: str) -> Iterator[Object]:
+    for found in objects:
+        if not is_going(found) and found["metadata"].get("labels", {}).get(REVISION_LABEL, revision) == revision:
+            yield found
+
+
+def _addresses(pod: Object) -> set[str]:
+    return {each["ip"] for each in pod.get("status", {}).get("podIPs", [])}
+
+
+def _pod_faults(pod: Object) -> Iterator[Reason]:
+    name, status = pod["metadata"]["name"], pod.get("status", {})
+    if has_ended(pod):  # evicted, and already replaced
+        return
+    if (scheduled := condition(pod, "PodScheduled")).get("reason") == "Unschedulable":
+        is_router = pod["metadata"]["labels"].get(ROLE_LABEL) == "router"
+        risk = "The pool is short of a router, so a drain of another's node will wait. " if is_router else ""
+        yield Reason("NoRoom", f"{risk}Pod {name} cannot be scheduled: {scheduled.get('message', '')}", "Unschedulable")
+    for container in status.get("initContainerStatuses", []) + status.get("containerStatuses", []):
+        if container.get("ready"):
+            continue
+        state = container.get("state", {})
+        waiting = state.get("waiting", {})
+        # The last exit stays the reason through each restart, so that the status does not flap.
+        ended = state.get("terminated") or container.get("lastState", {}).get("terminated")
+        if ended and PROTOCOL_FLAG in ended.get("message", ""):
+            yield outdated_image(container.get("image", f"of pod {name}"))
+        elif ended and ended["exitCode"] != 0:
+            yield _exit_fault(name, ended)
+        elif (why := waiting.get("reason")) and why not in _STARTING_NORMALLY:
+            word = "ImagePullFailed" if "Image" in why else "PodFailed"
+            yield Reason(word, f"Pod {name} cannot start: {waiting.get('message', why)}")
+
+
+def _exit_fault(name: str, ended: Object) -> Reason:
+    advice = "Raise its memory limit, or lower engine.kvCacheTokens"
+    if ended.get("reason") == "OOMKilled":
+        return Reason("PodFailed", f"Pod {name} ran out of memory (OOMKilled). {advice}", "OutOfMemory")
+    if ended["exitCode"] == _KILLED:  # a runtime may miss the kernel's notice
+        return Reason(
+            "PodFailed", f"Pod {name} was killed, most likely as it ran out of memory. {advice}", "OutOfMemory"
+        )
+    lines = ended.get("message", "").strip().splitlines()
+    words = lines[-1] if lines else ended.get("reason", "Error")
+    short_of_memory = any(each in words for each in _MEMORY_WORDS)
+    detail = "OutOfMemory" if short_of_memory else "ModelRefused" if MODEL_REFUSED in words else ""
+    return Reason("PodFailed", f"Pod {name} exited with status {ended['exitCode']}: {words}", detail)

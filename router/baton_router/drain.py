@@ -1,0 +1,57 @@
+"""When a router wants connections, which requests it still takes as it drains, and when it may go."""
+
+import math
+
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from baton.api.errors import error_response
+from baton.api.http.protocol import REUSED_CONNECTION
+from baton.utils.clock import active_time
+from baton.utils.errors import RequestError
+
+DRAIN_GRACE_SECONDS = 5  # a load balancer hears of a drain late
+
+
+class DrainGate:
+    """An answer that began before the drain left its connection open, and the client may send one more request there.
+
+    That one is always served, and its answer ends the connection. Others are taken only for a short while.
+    """
+
+    def __init__(self) -> None:
+        self._open_requests = 0  # from their headers on, even while they have no job
+        self._closes_at = math.inf
+        self._last_kept_alive = -math.inf
+        self._started = False
+
+    def accepts_connections(self, reaches_workers: bool) -> bool:
+        """A pod's readiness: true from when the router first reaches its workers until it drains.
+
+        A router that loses its workers stays in its Service, so that requests wait and then get an error with a cause.
+        """
+        self._started |= reaches_workers
+        return self._started and self._closes_at == math.inf
+
+    def close(self) -> None:
+        self._closes_at = active_time() + DRAIN_GRACE_SECONDS
+
+    def is_deserted(self) -> bool:
+        """Leaving sooner would race the next request of a client that has just had its answer."""
+        return not self._open_requests and active_time() > self._last_kept_alive + DRAIN_GRACE_SECONDS
+
+    def before(self, app: ASGIApp) -> ASGIApp:
+        async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+            posts = scope.get("method") == "POST"
+            if posts and not scope.get(REUSED_CONNECTION) and active_time() > self._closes_at:
+                refusal = RequestError("unavailable", "This router is shutting down.")
+                return await error_response(refusal, scope["path"])(scope, receive, send)
+            keeps_alive = posts and self._closes_at == math.inf
+            self._open_requests += 1
+            try:
+                await app(scope, receive, send)
+            finally:
+                self._open_requests -= 1
+                if keeps_alive:
+                    self._last_kept_alive = active_time()
+
+        return guarded

@@ -1,0 +1,152 @@
+"""Which steps are timed for a profile, and how their times become its terms."""
+
+import math
+from collections.abc import Callable, Iterator
+from statistics import fmean, median
+from typing import NamedTuple, Self
+
+from baton_sim.planner.evaluate import Latencies
+from baton_sim.planner.profile import LEAST_SLOWDOWN, MOST_SLOWDOWN, Curve, Slowdown
+from baton_sim.planner.replay import RequestTiming
+
+_SHORT_TOKENS = 16  # the context of a stream that should cost next to nothing
+_MIXED_TOKENS = 32
+_CORRECTIONS = 6
+_LONGEST_STREAMS_SECONDS, _LONGEST_CHUNK_SECONDS = 0.15, 0.5  # Beyond these, time grows in a straight line.
+
+
+class Probe(NamedTuple):
+    """A step to time."""
+
+    streams: int = 0
+    context: int = 0  # of each
+    chunks: tuple[tuple[int, int], ...] = ()  # each a start and a length
+
+    @property
+    def tokens(self) -> int:
+        return self.streams + sum(length for _, length in self.chunks)
+
+    @property
+    def pairs(self) -> float:
+        return sum(length * (start + length / 2) for start, length in self.chunks)
+
+
+class ProbeLimits(NamedTuple):
+    """How far a worker is probed."""
+
+    streams: int
+    batch_tokens: int
+    piece: int  # a larger step is made of several prompts
+    wide: Probe  # of streams with long contexts
+    deep: Probe  # of a chunk far into its prompt
+
+    @classmethod
+    def of(cls, on_gpu: bool, context_tokens: int, kv_tokens: int, batch_tokens: int, requests: int) -> Self:
+        streams, context, length, start = (64, 2048, 1024, 6144) if on_gpu else (8, 1024, 64, 1536)
+        streams, length = min(streams, _floor_power(requests)), _floor_power(min(length, context_tokens // 4))
+        wide = Probe(streams, max(2 * _SHORT_TOKENS, min(context, context_tokens - 2, kv_tokens // streams - 1)))
+        deep = Probe(chunks=((min(start, context_tokens - length - 1), length),))
+        return cls(min(requests, batch_tokens), batch_tokens, min(1024, context_tokens // 2), wide, deep)
+
+    @property
+    def tokens(self) -> int:
+        """Of KV, that some probe reads."""
+        return max(self.wide.streams * (self.wide.context + 256), sum(self.deep.chunks[0]))
+
+    def prompts(self, tokens: int) -> Probe:
+        return Probe(chunks=tuple((0, min(self.piece, tokens - at)) for at in range(0, tokens, self.piece)))
+
+
+class CostTerms(NamedTuple):
+    """As in WorkerProfile."""
+
+    streams: dict[int, float]
+    chunks: dict[int, float]
+    draws: dict[int, float]
+    context_seconds: float
+    attention_seconds: float
+    jitter: float
+
+
+def probes(reach: ProbeLimits, time: Callable[[Probe], float]) -> list[Probe]:
+    """It runs each of them, which also warms them up."""
+
+    def up_to(seconds: float, growing: Iterator[Probe]) -> Iterator[Probe]:
+        for number, probe in enumerate(growing):
+            yield probe
+            if time(probe) > seconds and number:
+                return
+
+    streams = [*up_to(_LONGEST_STREAMS_SECONDS, (Probe(each, _SHORT_TOKENS) for each in _doubling(1, reach.streams)))]
+    chunks = [*up_to(_LONGEST_CHUNK_SECONDS, map(reach.prompts, _doubling(4, reach.batch_tokens)))]
+    chunk = reach.prompts(_MIXED_TOKENS).chunks
+    mixed = [each._replace(chunks=chunk) for each in streams[::2] if each.streams + _MIXED_TOKENS <= chunks[-1].tokens]
+    others = [*(mixed or [streams[0]._replace(chunks=chunk)]), *_compared(reach)]
+    for probe in others:
+        time(probe)
+    return list(dict.fromkeys([*streams, *chunks, *others]))
+
+
+def fit(reach: ProbeLimits, rounds: list[dict[Probe, list[float]]]) -> CostTerms:
+    """A round has a few times for each probe. The median over the rounds counts."""
+    seconds = {probe: median(fmean(each[probe]) for each in rounds) for probe in rounds[0]}
+    narrow, wide, shallow, deep = _compared(reach)
+    context = max(0, seconds[wide] - seconds[narrow]) / (wide.streams * (wide.context - narrow.context))
+    attention = max(0, seconds[deep] - seconds[shallow]) / (deep.pairs - shallow.pairs)
+    bare = {
+        probe: max(whole / 2, whole - context * probe.streams * probe.context - attention * probe.pairs)
+        for probe, whole in seconds.items()
+        if probe not in (wide, deep)
+    }
+    streams = {probe.streams: each for probe, each in bare.items() if not probe.chunks}
+    chunks = Curve({probe.tokens: each for probe, each in bare.items() if not probe.streams})
+    points, mixed = dict(chunks), [probe for probe in bare if probe.streams and probe.chunks]
+    draws = {probe.streams: max(0, bare[probe] - chunks[probe.tokens]) for probe in mixed}
+    repeats = [times for each in rounds for times in each.values() if len(times) > 2]
+    strays = [math.log(one / median(times)) ** 2 for times in repeats for one in times]
+    return CostTerms(
+        _tidy(streams),
+        _tidy(points),
+        _tidy(draws),
+        _rounded(context),
+        _rounded(attention),
+        round(min(1, math.sqrt(fmean(strays or [0]))), 3),
+    )
+
+
+def fit_slowdown(real: list[RequestTiming], simulate: Callable[[Slowdown], list[RequestTiming]]) -> Slowdown:
+    """With which a simulated burst has the real one's median gap, and takes as long to its last first token."""
+
+    def figures(deliveries: list[RequestTiming]) -> tuple[float, float]:
+        return Latencies.of(deliveries).gap, max(each.first_token for each in deliveries)
+
+    found, wanted = Slowdown(), figures(real)
+    for _ in range(_CORRECTIONS):
+        factors = zip((found.streams, found.chunks), wanted, figures(simulate(found)), strict=True)
+        corrected = (factor * theirs / ours for factor, theirs, ours in factors)
+        found = Slowdown(*(round(min(MOST_SLOWDOWN, max(LEAST_SLOWDOWN, each)), 3) for each in corrected))
+    return found
+
+
+def _compared(reach: ProbeLimits) -> list[Probe]:
+    """The wide and the deep probe, each after its like with no context."""
+    return [reach.wide._replace(context=_SHORT_TOKENS), reach.wide, reach.prompts(reach.deep.tokens), reach.deep]
+
+
+def _doubling(first: int, last: int) -> Iterator[int]:
+    while first < last:
+        yield first
+        first *= 2
+    yield last
+
+
+def _floor_power(count: int) -> int:
+    return 1 << count.bit_length() - 1
+
+
+def _tidy(points: dict[int, float]) -> dict[int, float]:
+    return {count: _rounded(points[count]) for count in sorted(points)}
+
+
+def _rounded(seconds: float) -> float:
+    return float(f"{seconds:.4g}")

@@ -1,0 +1,77 @@
+"""Runs the two searches side by side, each simulation in a process, behind a progress bar."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import dataclass
+
+from tqdm import tqdm
+
+from baton.config.spec import PoolSpec
+from baton.utils.errors import BatonError
+from baton.utils.gc_tuning import ENGINE_GC_THRESHOLD, tune_gc
+from baton_sim.planner.evaluate import Evaluation, evaluate_layout
+from baton_sim.planner.profile import Profile
+from baton_sim.planner.search import Planner, Search
+from baton_sim.planner.workload import Workload
+
+_USUAL_LAYOUTS = 16  # The bar's end moves on if there are more.
+
+
+@dataclass(frozen=True)
+class Plan:
+    tried: list[Evaluation]
+    colocated: Evaluation | None = None  # the best of its kind that meets the targets
+    split: Evaluation | None = None
+    chosen: Evaluation | None = None
+    obstacle: str | None = None  # for which nothing was tried
+
+
+def find_plan(spec: PoolSpec, profile: Profile, workload: Workload) -> Plan:
+    planner = Planner(spec, profile, workload)
+    if obstacle := planner.obstacle():
+        return Plan([], obstacle=obstacle)
+    searches = planner.colocated(), planner.split()
+    found: dict[Search[Evaluation | None], Evaluation | None] = {}
+    running: dict[Future[Evaluation], Search[Evaluation | None]] = {}
+    processes = ProcessPoolExecutor(len(searches), multiprocessing.get_context("spawn"), _tie_to_parent)
+
+    def advance(search: Search[Evaluation | None], verdict: Evaluation | None) -> None:
+        try:
+            layout = search.send(verdict) if verdict else next(search)
+        except StopIteration as end:
+            found[search] = end.value
+        else:
+            running[processes.submit(evaluate_layout, spec, profile, workload, layout)] = search
+
+    try:
+        with processes, tqdm(desc="Simulating", total=_USUAL_LAYOUTS, unit="layout", leave=False, disable=None) as bar:
+            for search in searches:
+                advance(search, None)
+            while running:
+                for future in wait(running, timeout=1, return_when=FIRST_COMPLETED).done:
+                    advance(running.pop(future), future.result())
+                bar.n = len(planner.verdicts)
+                bar.total = max(_USUAL_LAYOUTS, bar.n + 2 * len(running))
+                bar.refresh()
+    except BrokenProcessPool:
+        raise BatonError("A simulation's process was killed, perhaps for lack of memory") from None
+    colocated, split = (found[search] for search in searches)
+    # At equal cost the colocated pool comes first: it moves no KV, and has no ratio to keep right.
+    chosen = min(filter(None, [colocated, split]), key=lambda each: each.layout.cost(profile), default=None)
+    return Plan(sorted(planner.verdicts.values(), key=lambda each: each.layout[:3]), colocated, split, chosen)
+
+
+def _tie_to_parent() -> None:
+    def exit_with_it() -> None:
+        parent = multiprocessing.parent_process()
+        assert parent
+        parent.join()
+        os._exit(0)
+
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    threading.Thread(target=exit_with_it, daemon=True).start()
+    tune_gc(ENGINE_GC_THRESHOLD)

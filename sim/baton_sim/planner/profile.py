@@ -1,0 +1,196 @@
+"""A profile: what a real worker's steps and transfers took, and the settings for which that holds."""
+
+import json
+from bisect import bisect_left
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+from baton.config.settings import PageSize
+from baton.config.spec import ROLES, PoolSpec, Role
+from baton.engine.scheduler.step_cost_estimator import FEWEST_TIMED_TOKENS, split_cost
+from baton.protocol.step_cost import StepCostModel
+from baton.utils.errors import BatonError
+from baton.utils.parsing import read_text
+
+PROFILE_VERSION = 1
+MAX_PROFILE_BYTES = 1 << 20
+LEAST_SLOWDOWN, MOST_SLOWDOWN = 0.1, 100
+
+Count = Annotated[int, Meta(ge=1, le=1 << 27)]
+Seconds = Annotated[float, Meta(ge=0, le=3600)]
+Factor = Annotated[float, Meta(ge=LEAST_SLOWDOWN, le=MOST_SLOWDOWN)]
+Points = Annotated[dict[Count, Seconds], Meta(min_length=1, max_length=256)]
+
+
+class Slowdown(Struct, frozen=True, forbid_unknown_fields=True):
+    """By which a step's time is multiplied, in a pool that is serving."""
+
+    streams: Factor = 1.0  # for a step of streams alone
+    chunks: Factor = 1.0  # for any other
+
+
+class WorkerProfile(Struct, frozen=True, kw_only=True, rename="camel", forbid_unknown_fields=True):
+    hardware: Annotated[str, Meta(max_length=200)]
+    gpus: Annotated[int, Meta(ge=0, le=64)]
+    cores: Count
+    kv_tokens: Count
+    context_tokens: Count
+    batch_tokens: Count  # its default
+    page_size: PageSize
+    kv_bytes_per_token: Count
+    streams: Points  # a step of so many streams alone, with no context
+    chunks: Points  # a step of so many tokens of which some are a prompt's, with no context and no draw
+    draws: Points  # what so many draws add to such a step
+    context_seconds: Seconds  # for each token of KV that a step reads
+    attention_seconds: Seconds  # for each pair of a chunk's token and a token before it
+    slowdown: Slowdown = Slowdown()
+    jitter: Annotated[float, Meta(ge=0, le=1)]  # the standard deviation of the logarithm of a step's time
+    write_seconds: Seconds  # of a WRITE, whatever its size
+    write_bytes_per_second: Annotated[float, Meta(ge=1000, le=1e15)]
+
+    def __post_init__(self) -> None:
+        if min(*self.streams.values(), *self.chunks.values()) < 1e-6:
+            raise ValueError("a step in `streams` or `chunks` must take a microsecond or more")
+
+    @property
+    def cost(self) -> int:
+        return self.gpus or self.cores
+
+    @property
+    def unit(self) -> str:
+        return "GPU" if self.gpus else "core"
+
+
+class Profile(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
+    version: int
+    settings: dict[str, Any]  # by their paths in the manifest
+    decode: WorkerProfile
+    prefill: WorkerProfile | None = None  # if it differs
+
+    def __post_init__(self) -> None:
+        alike = ("unit", "page_size", "kv_bytes_per_token")
+        if any(getattr(self.worker("prefill"), name) != getattr(self.decode, name) for name in alike):
+            raise ValueError(
+                "`prefill` and `decode` must agree in pageSize, kvBytesPerToken and whether they have GPUs"
+            )
+
+    def worker(self, role: Role) -> WorkerProfile:
+        return (role == "prefill" and self.prefill) or self.decode
+
+
+class ProfiledCosts:
+    """The time of any step, from those that were measured."""
+
+    def __init__(self, worker: WorkerProfile) -> None:
+        self._streams, self._chunks, self._draws = map(Curve, (worker.streams, worker.chunks, worker.draws))
+        self._context, self._attention = worker.context_seconds, worker.attention_seconds
+        self._slowdown = worker.slowdown
+
+    def step(self, streams: int, context: float, chunks: Iterable[tuple[int, int]] = (), draws: int = 0) -> float:
+        """`context` is that of all the streams together. A chunk is a start and a length, and `draws` are theirs."""
+        seconds, tokens = self._context * context, 0
+        for start, length in chunks:
+            tokens += length
+            seconds += max(self._context * start, self._attention * length * (start + length / 2))
+        if not tokens:
+            return self._slowdown.streams * (seconds + self._streams[streams])
+        seconds += self._chunks[tokens + streams] + (self._draws[streams + draws] if streams + draws else 0)
+        return self._slowdown.chunks * seconds
+
+    def prompt(self, start: int, end: int, chunk: int) -> float:
+        """Of reading these positions with nothing else to do."""
+        whole, rest = divmod(end - start, chunk)
+        attention = self._attention * (end - start) * (start + end) / 2
+        return self._slowdown.chunks * (whole * self._chunks[chunk] + (self._chunks[rest] if rest else 0) + attention)
+
+    def step_cost(self, chunk: int) -> StepCostModel:
+        """What a worker with chunks of this size has learned once it has served for a while."""
+        slowdown, step = self._slowdown.chunks, self.step(1, 0)
+        seconds = slowdown * self._chunks[chunk]
+        token, fixed = split_cost(step, slowdown * self._chunks[min(FEWEST_TIMED_TOKENS, chunk)], seconds, chunk)
+        return StepCostModel(step, token, fixed, slowdown * self._attention)
+
+
+class Curve(dict[int, float]):
+    """Straight between its points, level before the first, and beyond the last as steep as before it."""
+
+    def __init__(self, points: dict[int, float]) -> None:
+        super().__init__(points)
+        self._counts = sorted(points)
+
+    def __missing__(self, count: int) -> float:
+        """It remembers at most one value for each size of a step."""
+        counts = self._counts
+        if count < counts[0]:
+            return self[counts[0]]
+        if len(counts) == 1:
+            return self[counts[0]] * count / counts[0]
+        index = min(bisect_left(counts, count), len(counts) - 1)
+        low, high = counts[index - 1], counts[index]
+        slope = (self[high] - self[low]) / (high - low)
+        self[count] = self[high] + (count - high) * (slope if count < high else max(0, slope))
+        return self[count]
+
+
+def settings_of(spec: PoolSpec) -> dict[str, Any]:
+    """All of a manifest that changes what a profile would hold. Nothing that `baton plan` writes is among it."""
+    model = spec.model
+    settings = {
+        "model.source": model.source,
+        "model.revision": model.revision,
+        "model.dtype": model.dtype,
+        "model.maxContextTokens": model.max_context_tokens,
+        "model.configOverrides": model.config_overrides,
+        "kvCache.dtype": spec.kv_cache.dtype,
+        "kvCache.pageSize": spec.kv_cache.page_size,
+        "transfer.transport": spec.transfer.transport,
+        "transfer.backend": spec.transfer.backend,
+    }
+    return settings | {f"{role}.{name}": value for role in ROLES for name, value in size_of(spec, role).items()}
+
+
+def size_of(spec: PoolSpec, role: Role) -> dict[str, Any]:
+    workers = spec.workers(role)
+    stated = [each for kind in ("limits", "requests") if isinstance(each := workers.resources.get(kind), dict)]
+    return {
+        "engine.tensorParallel": workers.engine.tensor_parallel,
+        "engine.kvCacheTokens": workers.engine.kv_cache_tokens,
+        **{
+            f"resources.{name}": next((str(each[name]) for each in stated if each.get(name)), None)
+            for name in ("cpu", "memory")
+        },
+    }
+
+
+def read_profile(path: Path, spec: PoolSpec) -> Profile:
+    try:
+        content = read_text(path, MAX_PROFILE_BYTES)
+        if (version := msgspec.json.decode(content, type=_Versioned).version) != PROFILE_VERSION:
+            raise BatonError(f"{path} is a profile of version {version}, and this release reads {PROFILE_VERSION}")
+        profile = msgspec.json.decode(content, type=Profile)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise BatonError(f"{path} is not a profile: {error}") from None
+    faults = [
+        f"spec.{name} is {_shown(profile.settings.get(name))} there, and {_shown(value)} in the manifest"
+        for name, value in settings_of(spec).items()
+        if profile.settings.get(name) != value
+    ]
+    if faults:
+        raise BatonError(f"{path} was measured for another pool: {'; '.join(faults)}")
+    return profile
+
+
+def as_json(profile: Profile) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(profile)) + b"\n"
+
+
+class _Versioned(Struct):
+    version: int
+
+
+def _shown(value: object) -> str:
+    return "unset" if value is None else f"{json.dumps(value):.200}"

@@ -1,0 +1,118 @@
+"""One request, as the API and its client treat it. Every event is checked against what an undisturbed worker gives."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NoReturn
+
+from baton.protocol.job import Admitted, Event, Failed, Job, PromptLogprobs, Tokens
+from baton.protocol.output_queue import OutputQueue
+from baton.utils.arrival import Arrival
+from baton_sim.router import Router
+from baton_sim.workers.memory import InvariantViolation
+from baton_sim.workers.model import reference, score_of
+
+FEW_EVENTS = 3  # that a slow client may leave unread. A real router keeps more than a simulated answer has.
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClientBehavior:
+    leaves_after: float | None = None
+    reads_after: float = 0.0  # seconds from an event's arrival
+    stops: dict[int, int] = field(default_factory=dict)  # a stop string matches at this token of this choice
+
+
+class Client:
+    def __init__(self, router: Router, job: Job, habits: ClientBehavior, at_end: Callable[["Client"], None]) -> None:
+        self.job = job
+        self.waits_since = now = router.network.clock.now  # its arrival, or that of its last token
+        self.outcome: str | None = None  # "finished", "left", or an error's code
+        self._router = router
+        self._clock = router.network.clock
+        self._habits = habits
+        self._at_end = at_end
+        self._expected = [list(reference(job, choice)) for choice in range(len(job.choices))]
+        self._read: dict[int, list[int]] = {choice: [] for choice in range(len(job.choices))}  # of the open ones
+        self._admitted = self._reading = False
+        self._awaits_scores = job.scored_from
+
+        self.request = router.dispatcher.submit(job, Arrival(now), now)
+        early, self.request.events = self.request.events, _Events(self._notice)
+        for event in early:
+            self.request.events.put(event)
+        if habits.leaves_after is not None:
+            router.thread.after(habits.leaves_after, self._end, "left")
+
+    def _notice(self, event: Event) -> bool:
+        if self.outcome:
+            self._object(f"got {event} after its end")
+        if isinstance(event, Tokens):
+            self.waits_since = self._clock.now
+        if not self._reading:
+            self._reading = True
+            self._router.thread.after(self._habits.reads_after, self._catch_up)
+        return not self._habits.reads_after or len(self.request.events) < FEW_EVENTS
+
+    def _catch_up(self) -> None:
+        self._reading = False
+        while self.request.events and not self.outcome:
+            self._take(self.request.events.popleft())
+        if self.job.finished and not self.outcome:
+            self._object("has a finished record, but not all of its tokens")
+        if self.request.paused:
+            self._router.dispatcher.resume(self.request, self._clock.now)
+
+    def _take(self, event: Event) -> None:
+        if isinstance(event, Failed):
+            if self.request.events:
+                self._object(f"got {self.request.events[0]} after {event}")
+            self._end(event.code)
+        elif isinstance(event, Admitted):
+            if self._admitted:
+                self._object("was admitted twice")
+            self._admitted = True
+        elif isinstance(event, PromptLogprobs):
+            prompt, first, self._awaits_scores = tuple(self.job.prompt), self._awaits_scores, None
+            if not first or event.scores != [score_of(prompt[: at + 1]) for at in range(first, len(prompt))]:
+                self._object("got wrong scores for its prompt, or got them twice")
+        elif isinstance(event, Tokens):
+            if not self._admitted or self._awaits_scores:
+                self._object("got tokens too soon")
+            self._take_tokens(event)
+
+    def _take_tokens(self, event: Tokens) -> None:
+        choice, expected = event.choice, self._expected[event.choice]
+        if (read := self._read.get(choice)) is None:
+            if choice not in self._habits.stops:
+                self._object(f"got {event} after that choice's end")
+            return
+        before = len(read)
+        read += event.tokens
+        if read != expected[: len(read)] or bool(event.finish) != (read == expected):
+            self._object(f"has {read} with finish {event.finish} for choice {choice}, and should get {expected}")
+        if self.job.logprobs is not None and event.tokens:
+            scores = [score_of((*self.job.prompt, *read[: at + 1])) for at in range(before, len(read))]
+            if event.scores != scores:
+                self._object("got wrong scores")
+        if event.finish or len(read) >= self._habits.stops.get(choice, len(expected)):
+            self.job.end(choice)
+            del self._read[choice]
+            if not self._read:
+                self._end("finished")
+
+    def _end(self, outcome: str) -> None:
+        if not self.outcome:
+            self.outcome = outcome
+            self._router.dispatcher.cancel(self.request, self._clock.now)
+            self._at_end(self)
+
+    def _object(self, words: str) -> NoReturn:
+        raise InvariantViolation(f"request {self.job.id} {words}")
+
+
+class _Events(OutputQueue):
+    def __init__(self, notice: Callable[[Event], bool]) -> None:
+        self._notice = notice
+
+    def put(self, event: Event) -> bool:
+        self.append(event)
+        return self._notice(event)

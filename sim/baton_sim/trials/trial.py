@@ -1,0 +1,156 @@
+"""Runs one seed. Safety is checked at every event. Then the faults stop, and all must end and be clean in time."""
+
+import random
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from typing import cast
+
+from msgspec import structs
+
+from baton.api.backend import Backend
+from baton.api.http.caller import Caller, CallerBackend
+from baton.config.settings import QUEUE_TIMEOUT_SECONDS
+from baton.protocol.job import Job
+from baton.transfer.receiver import SETTLE_AFTER_GAP_SECONDS
+from baton.utils.arrival import Arrival as Arrived
+from baton_router.dispatch.request import MAX_CONSECUTIVE_LOSSES
+from baton_sim.cluster import Cluster
+from baton_sim.network import LONGEST_BACKOFF_SECONDS
+from baton_sim.trials.admin import SimulatedAdmin
+from baton_sim.trials.client import Client
+from baton_sim.trials.faults import FaultInjector
+from baton_sim.trials.scenario import PATIENT_SECONDS, Arrival, Scenario, generate_scenario
+from baton_sim.workers.memory import InvariantViolation
+from baton_sim.workers.receiver import SimulatedRoomClient
+
+RECOVERY_SECONDS = 2 * LONGEST_BACKOFF_SECONDS + 30  # from the end of the last fault, unless pages are quarantined
+NEW_TRIES = 2  # as the API makes of a request whose weights have left the pool
+MAX_EVENTS = 200_000  # far more than any trial needs, so that a loop which takes no time ends too
+
+
+class TrialFailed(Exception):
+    def __init__(self, seed: int, cause: str) -> None:
+        super().__init__(seed, cause)
+        self.seed, self.cause = seed, cause
+
+    def __str__(self) -> str:
+        return f"Seed {self.seed}: {self.cause}\nReplay it with: python -m benchmarks.simulation --replay {self.seed}"
+
+
+def run_trial(seed: int, trace: Callable[[str], None] | None = None, scenario: Scenario | None = None) -> Counter[str]:
+    """Return a tally of what happened. With a scenario, the seed decides only the timing."""
+    rng = random.Random(seed)
+    trial = _Trial(scenario or generate_scenario(rng), rng, trace)
+    try:
+        return trial.run()
+    except Exception as error:  # the real code's own assertions count too
+        cause = str(error) if isinstance(error, InvariantViolation) else repr(error)
+        raise TrialFailed(seed, f"at {trial.cluster.clock.now:.3f} s, {cause}") from error
+
+
+class _Intake:
+    """A back end that only takes the job, as the API has marked it."""
+
+    def generate(self, job: Job, arrival: object) -> None:
+        self.job = job
+
+
+class _Trial:
+    def __init__(self, scenario: Scenario, rng: random.Random, trace: Callable[[str], None] | None) -> None:
+        self._scenario = scenario
+        self.cluster = Cluster(
+            scenario.shapes, scenario.policy, scenario.queue_timeout, rng, trace, adapters=scenario.adapters
+        )
+        self._administrator = SimulatedAdmin(self.cluster, scenario.changes)
+        self._saboteur = FaultInjector(self.cluster, scenario.incidents, rng)
+        self._tally = self.cluster.world.tally
+        self._unended = len(scenario.arrivals)
+        for arrival in scenario.arrivals:
+            self.cluster.router.thread.at(arrival.at, self._arrive, arrival)
+
+    def run(self) -> Counter[str]:
+        clock, router = self.cluster.clock, self.cluster.router
+        patience = RECOVERY_SECONDS + SETTLE_AFTER_GAP_SECONDS
+        self._run_while(lambda: self._unended > 0, patience, lambda: f"{self._unended} requests never ended")
+        self._saboteur.stop()
+        self._run_while(lambda: bool(self._dirt(False)), RECOVERY_SECONDS, lambda: self._dirt(False))
+        self._run_while(lambda: bool(self._laggard()), patience, self._laggard)
+        router.thread.alive = False  # It has no part in the rest, which is mostly waiting.
+        self._run_while(lambda: bool(self._dirt(True)), patience, lambda: self._dirt(True))
+        self._tally.update({f"resumed: {cause}": count for cause, count in router.dispatcher.resumptions.items()})
+        self._tally["retractions"] += sum(worker.load.retractions for worker in self.cluster.workers.values())
+        self._tally["events"] += clock.events
+        return self._tally
+
+    def _run_while(self, unfinished: Callable[[], bool], seconds: float, complaint: Callable[[], str]) -> None:
+        clock, began = self.cluster.clock, self.cluster.clock.now
+        while unfinished():
+            if (
+                clock.now > max(began, self._saboteur.over_at, self._administrator.over_at) + seconds
+                or clock.events > MAX_EVENTS
+            ):
+                raise InvariantViolation(complaint())
+            for _ in range(16):
+                clock.step()
+
+    def _arrive(self, arrival: Arrival, tries: int = 0) -> None:
+        """As the API does, make its job for the weights and the adapter that are served now."""
+        dispatcher, intake = self.cluster.router.dispatcher, _Intake()
+        pair = dispatcher.likely_pair()
+        fingerprint = pair.decode.status.fingerprint if pair else self._administrator.state.fingerprint
+        listed = dispatcher.adapters(fingerprint).get(arrival.adapter)
+        adapter = (listed and listed.digest) or self.cluster.world.adapters.get(arrival.adapter, "")
+        job = structs.replace(arrival.job, fingerprint=fingerprint, adapter=adapter, ended=[])
+        job.choices = [[] for _ in job.choices]
+        now = self.cluster.clock.now
+        CallerBackend(cast(Backend, intake), Caller(arrival.key), job.id, "key").generate(job, Arrived(now))
+        Client(self.cluster.router, intake.job, arrival.habits, partial(self._judge, arrival, tries))
+
+    def _judge(self, arrival: Arrival, tries: int, client: Client) -> None:
+        """A request may fail only at its deadline, after as many faults as a router bears, or with its weights."""
+        outdated = client.request.outdated and client.outcome == "unavailable"
+        if outdated and not client.request.announced and tries < NEW_TRIES:
+            self._tally["requests made anew"] += 1
+            self.cluster.router.thread.after(1, self._arrive, arrival, tries + 1)
+            return
+        self._unended -= 1
+        self._tally[f"requests: {client.outcome}"] += 1
+        timeout = self._scenario.queue_timeout or QUEUE_TIMEOUT_SECONDS
+        if outdated:
+            # Workers keep their weights for a stream that has begun, unless a fault or a slow client gets in the way.
+            disturbed = self._saboteur.dealt or self._administrator.replaced_adapters or arrival.habits.reads_after
+            excused = bool(self._scenario.changes) and bool(disturbed or not client.job.begun)
+        elif client.outcome in ("unavailable", "overloaded"):
+            excused = timeout < PATIENT_SECONDS and self.cluster.clock.now >= client.waits_since + timeout
+        elif client.outcome in ("worker_lost", "transfer_failed"):
+            excused = self._saboteur.dealt >= MAX_CONSECUTIVE_LOSSES
+        else:
+            excused = client.outcome in ("finished", "left")
+        if not excused:
+            raise InvariantViolation(f"request {client.job.id} failed with {client.outcome} for no good reason")
+
+    def _laggard(self) -> str:
+        """Every worker must take the administrator's last change, or be replaced by one that does."""
+        if self.cluster.clock.now < self._administrator.over_at:
+            return "a change is yet to be made"
+        wanted = self._administrator.state.generation
+        behind = (each for each in self.cluster.workers.values() if each.state.generation < wanted)
+        return next((f"{each.process.name} never takes the change, and is not replaced" for each in behind), "")
+
+    def _dirt(self, with_quarantine: bool) -> str:
+        if with_quarantine and self.cluster.world.writes_in_flight:
+            return "a WRITE has yet to land or be lost"
+        for member in self.cluster.router.dispatcher.registry.members:
+            if member.calls or member.choices or member.shares.total or member.unread_tokens:
+                return f"the router still counts work on {member.status.id}"
+        for worker in self.cluster.workers.values():
+            pages, load, rooms = worker.process.pool.counts(), worker.load, worker.rooms.open_rooms()
+            left = worker.jobs or load.running or load.waiting or pages.in_use
+            # Those pages return with the worker's own exit, long after a trial's end.
+            unanswered = isinstance(worker.rooms, SimulatedRoomClient) and worker.rooms.waits_for_a_lost_host()
+            if worker.process.alive and (
+                left or (with_quarantine and (rooms or (pages.quarantined and not unanswered)))
+            ):
+                return f"{worker.process.name} is not clean: {worker.jobs} jobs, {rooms} rooms, {pages}"
+        return ""

@@ -1,0 +1,134 @@
+"""A model that takes simulated time, and checks every page that it reads."""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache, partial
+
+from baton.engine.kv_cache.tiers.prefetch import PrefetchHooks
+from baton.engine.plan import PENDING, LayerHooks, Segment, StepPlan, StepResult
+from baton.engine.scheduler.sequence import Sequence
+from baton.protocol.job import Job, LogprobEntry
+from baton.protocol.kv_cache_spec import KVCacheSpec
+from baton.protocol.step_cost import StepCostModel
+from baton_sim.workers.memory import GARBAGE, CheckedPool, InvariantViolation, Origin, Tokens
+
+VOCABULARY = 6  # few enough for prompts to share prefixes, and for guesses to be right
+
+
+def next_token(context: Tokens, seed: int, choice: int) -> int:
+    return hash((context, seed, choice)) % VOCABULARY
+
+
+def score_of(tokens: Tokens) -> LogprobEntry:
+    """Of the last one."""
+    return LogprobEntry(-(hash(tokens) % 1000), [])
+
+
+def reference(job: Job, choice: int) -> Iterator[int]:
+    """The tokens that an undisturbed worker would give."""
+    context = tuple(job.prompt)
+    for _ in range(job.max_tokens):
+        yield (token := next_token(context, job.sampling.seed, choice))
+        if token in job.end_tokens:
+            return
+        context += (token,)
+
+
+class CheckedModel:
+    """A StepRunner. A step runs only when its result is asked for, as late as a GPU might."""
+
+    def __init__(self, pool: CheckedPool, layout: KVCacheSpec, step_cost: StepCostModel, weights: str) -> None:
+        self.now = 0.0  # of the engine's thread, which is ahead of the clock by what it has computed
+        self.weights: str | None = weights  # their fingerprint, unless they are released
+        self.fill_slots: Callable[[list[str]], None] = lambda adapters: None
+        self._pool = pool
+        self._layout = layout
+        self._pace = step_cost
+        self._wanted: dict[int, Origin] = {}  # by sequence
+        self._drawn: dict[int, list[int]] = {}  # by the last step
+        self._last_step: Callable[[], object] = lambda: None
+
+    # As a scheduler's Gate, which is how it learns each sequence's job
+
+    def gate(self, running: Iterable[Sequence]) -> "CheckedModel":
+        return self
+
+    def holds_back(self, sequence: Sequence) -> bool:
+        return False
+
+    def add(self, sequence: Sequence) -> None:
+        job = sequence.job
+        self._wanted[sequence.number] = Origin(job.fingerprint, job.adapter, job.tenant, job.cache_salt)
+
+    # As a StepRunner
+
+    def launch(self, plan: StepPlan, hooks: LayerHooks | None = None) -> Callable[[], StepResult]:
+        self.fill_slots(list(dict.fromkeys(each.adapter for each in plan.segments if each.adapter)))
+        step = cache(partial(self._run, plan, hooks))
+        if isinstance(hooks, PrefetchHooks):  # whose effects belong to the launch
+            self._last_step()
+            step()
+        self._last_step = step
+        return step
+
+    def _run(self, plan: StepPlan, hooks: LayerHooks | None) -> StepResult:
+        tokens = sum(len(segment.tokens) for segment in plan.segments)
+        seconds = self._pace.step_seconds + (tokens - 1) * self._pace.token_seconds
+        contexts: dict[int, Tokens] = {}
+        for layer in range(self._layout.layers):
+            if hooks:
+                hooks.before_layer(layer)
+            for segment in plan.segments:
+                if not layer:
+                    contexts[segment.sequence] = self._begin(segment)
+                self._compute(segment, layer, contexts[segment.sequence])
+            self.now += seconds / self._layout.layers
+            if hooks:
+                hooks.after_layer(layer, lambda: None)
+        result = StepResult([])
+        for segment in plan.segments:
+            _answer(segment, contexts[segment.sequence], result)
+        self._drawn = {segment.sequence: drawn for segment, drawn in zip(plan.segments, result.tokens, strict=True)}
+        return result
+
+    def _begin(self, segment: Segment) -> Tokens:
+        """Return the tokens that its earlier positions' KV stands for, and then its own."""
+        pool, start, wanted = self._pool, segment.start, self._wanted[segment.sequence]
+        if (self.weights, segment.adapter) != wanted[:2]:
+            raise InvariantViolation(
+                f"a step for {wanted} has the weights {self.weights} and the adapter {segment.adapter!r}"
+            )
+        if pool.released:
+            raise InvariantViolation("a step uses a pool that is released")
+        if not pool.lent.keys().isdisjoint(segment.pages):
+            raise InvariantViolation(f"a step uses pages {segment.pages} before their room's commit")
+        earlier = pool.contents[segment.pages[(start - 1) // self._layout.page_size]][1][:start] if start else ()
+        if len(earlier) < start and not segment.void:
+            raise InvariantViolation(f"a step reads pages {segment.pages}, which hold only {earlier} of {start} tokens")
+        return earlier + tuple(self._drawn[segment.sequence] if segment.tokens == [PENDING] else segment.tokens)
+
+    def _compute(self, segment: Segment, layer: int, context: Tokens) -> None:
+        """In one layer, read the earlier positions' KV and write the segment's."""
+        contents, size, start = self._pool.contents, self._layout.page_size, segment.start
+        wanted, first_slot = self._wanted[segment.sequence], layer * self._pool.pages
+        for index, page in enumerate(segment.pages):
+            first, end, slot = index * size, (index + 1) * size, first_slot + page
+            if first < start and not segment.void:
+                (origin, held), known = contents[slot], min(start, end)
+                if held[:known] != context[:known]:
+                    raise InvariantViolation(f"a step reads page {page}, which holds {held} and not {context[:known]}")
+                if origin != wanted:
+                    raise InvariantViolation(f"a step for {wanted} reads KV of {origin}")
+            if end > start:
+                contents[slot] = GARBAGE if segment.void else (wanted, context[:end])
+
+
+def _answer(segment: Segment, context: Tokens, result: StepResult) -> None:
+    tokens = []
+    for length, draw in enumerate(segment.draws(), len(context) - segment.drafts):
+        tokens.append(next_token(context[:length], draw.sampling.seed, draw.choice))
+        if segment.alternatives is not None:
+            result.scores.setdefault(segment.sequence, []).append(score_of((*context[:length], tokens[-1])))
+    result.tokens.append(tokens)
+    if segment.scored:
+        scored = [(*context[: segment.start + row + 1], token) for row, token in segment.scored]
+        result.prompt_scores[segment.sequence] = [score_of(each) for each in scored]

@@ -1,0 +1,109 @@
+"""What the parts of one simulated worker share."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from baton.engine.scheduler.scheduler import Limits
+from baton.protocol.block_hash import block_key
+from baton.protocol.kv_cache_spec import KVCacheSpec
+from baton.protocol.step_cost import StepCostModel
+from baton.transfer.messages import PeerIdentity
+from baton_sim.clock import Action, Thread
+from baton_sim.network import Network
+from baton_sim.planner.profile import WorkerProfile
+from baton_sim.planner.timed_model import TimedModel
+from baton_sim.workers.memory import CheckedPool, Content, UncheckedPool
+from baton_sim.workers.model import CheckedModel
+
+LINK_PORT, ROOM_PORT = 8000, 8998
+FINGERPRINT = "simulated"  # of the weights that a worker starts with
+
+Transport = Literal["tcp", "nixl over tcp", "nixl over rdma"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerConfig:
+    """How a worker is set up."""
+
+    layout: KVCacheSpec
+    pages: int
+    limits: Limits
+    step_cost: StepCostModel
+    overlap: bool = False
+    prefix_cache: bool = True
+    transport: Transport = "tcp"
+    host_chunks: int = 0  # that its host tier holds
+    shared_tier: bool = False
+    chunk_pages: int = 1
+    adapter_slots: int = 0
+    drain_seconds: float = 25.0
+    measured: WorkerProfile | None = None  # It then takes the time that a real worker did, and no page is checked.
+
+    def identity(self, fingerprint: str = FINGERPRINT) -> PeerIdentity:
+        return PeerIdentity(fingerprint=fingerprint, transports=(self.transport,), layout=self.layout)
+
+
+@dataclass
+class World:
+    network: Network
+    tally: Counter[str] = field(default_factory=Counter)  # of what has happened, to show that a run proves something
+    before_write: Callable[[Any], None] = lambda write: None  # so that faults can be aimed
+    adapters: dict[str, str] = field(default_factory=dict)  # the pool's list: each name's digest
+    stored_contents: list[Content] = field(default_factory=list)  # a tier's chunk holds indices of these
+    shared_chunks: dict[bytes, memoryview] = field(default_factory=dict)  # in Redis, oldest first
+    writes_in_flight: int = 0
+    redis_down_until: float = 0.0
+
+
+class Process:
+    pool: UncheckedPool
+    model: CheckedModel | TimedModel
+
+    def __init__(self, world: World, machine: str, name: str, shape: WorkerConfig) -> None:
+        self.world = world
+        self.network = world.network
+        self.clock = world.network.clock
+        self.machine = machine
+        self.name = name
+        self.shape = shape
+        # A port of its own stands for the new address of a pod whose node was lost.
+        self.room_port = ROOM_PORT + sum(lost == machine for lost, _ in self.network.lost)
+        self.front, self.rooms, self.engine = (Thread(self.clock, f"{name} {each}") for each in _THREADS)
+        self.cache_changes: dict[int, bool] = {}  # since its last status
+        if shape.measured:
+            self.pool = UncheckedPool(shape.pages, shape.prefix_cache, self._note_page)
+            self.model = TimedModel(shape.measured, shape.layout.layers, self.network.rng)
+        else:
+            self.pool = CheckedPool(shape.pages, shape.layout.layers, shape.prefix_cache)
+            self.model = CheckedModel(self.pool, shape.layout, shape.step_cost, FINGERPRINT)
+        self.at_death: list[Callable[[bool], None]] = []  # each is told whether the machine lost power
+        self.wake_engine: Callable[[], None] = lambda: None
+
+    @property
+    def alive(self) -> bool:
+        return self.front.alive
+
+    def from_engine(self, thread: Thread, action: Action, *arguments: Any) -> None:
+        """Hand work to another thread, at the moment that the engine's step has reached."""
+        thread.at(self.model.now, action, *arguments)
+
+    def die(self, power_lost: bool = False) -> None:
+        if self.alive:
+            self.front.alive = self.rooms.alive = self.engine.alive = False
+            self.network.end_process(self.machine, power_lost)
+            for action in self.at_death:
+                action(power_lost)
+
+    def lose_machine(self) -> None:
+        """Its peers never learn that it has died."""
+        if self.alive:
+            self.network.lose((self.machine, self.room_port))
+            self.die(power_lost=True)
+
+    def _note_page(self, name: bytes, cached: bool) -> None:
+        self.cache_changes[block_key(name)] = cached
+
+
+_THREADS = "front", "rooms", "engine"

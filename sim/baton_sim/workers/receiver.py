@@ -1,0 +1,145 @@
+"""The real KVReceiver, in the place that `baton_decode.room_client` gives it."""
+
+import itertools
+from collections.abc import Iterator
+
+from baton.protocol.job import Failed, KVTransferred
+from baton.transfer.messages import (
+    HELLO_SECONDS,
+    PING_SECONDS,
+    Join,
+    PeerIdentity,
+    ReceiverMessage,
+    Refused,
+    SenderMessage,
+    Welcome,
+)
+from baton.transfer.receiver import KVReceiver
+from baton_decode.rooms import Address, Callbacks
+from baton_sim.network import Ending, Socket
+from baton_sim.workers.process import Process
+
+
+class SimulatedRoomClient:
+    def __init__(self, process: Process, callbacks: Callbacks) -> None:
+        self._process = process
+        self._callbacks = callbacks
+        self._links: dict[Address, _Link] = {}
+        self._attempts = itertools.count()
+        self._identity = process.shape.identity()
+        process.rooms.after(process.network.rng.random() * PING_SECONDS, self._tick)
+
+    def open_rooms(self) -> int:
+        """But for those whose host will never answer."""
+        return sum(
+            len(link.guest) for address, link in self._links.items() if address not in self._process.network.lost
+        )
+
+    def waits_for_a_lost_host(self) -> bool:
+        return any(len(link.guest) for address, link in self._links.items() if address in self._process.network.lost)
+
+    def leave(self) -> None:
+        links, self._links = self._links, {}
+        for link in links.values():
+            link.hang_up()
+
+    def rejoin(self, fingerprint: str) -> None:
+        self._identity = self._process.shape.identity(fingerprint)
+
+    def join(self, address: Address, join: Join) -> None:
+        self._process.pool.lend(join.pages, join.ticket)
+        self._process.from_engine(self._process.rooms, self._join, address, join)
+
+    def abort(self, address: Address, ticket: int) -> None:
+        self._process.from_engine(self._process.rooms, self._abort, address, ticket)
+
+    def _join(self, address: Address, join: Join) -> None:
+        if address not in self._links:
+            self._links[address] = _Link(self._process, address, self._attempts, self._identity, self._callbacks)
+        self._links[address].guest.join(join, self._process.rooms.active_time())
+        self._links[address].connect_if_needed()
+
+    def _abort(self, address: Address, ticket: int) -> None:
+        if link := self._links.get(address):
+            link.guest.abort(ticket, self._process.rooms.active_time())
+
+    def _tick(self) -> None:
+        for address, link in list(self._links.items()):
+            link.guest.tick(self._process.rooms.active_time())
+            link.connect_if_needed()
+            if not link.socket and not len(link.guest):
+                del self._links[address]
+        self._process.rooms.after(PING_SECONDS, self._tick)
+
+
+class _Link:
+    def __init__(
+        self, process: Process, address: Address, attempts: Iterator[int], identity: PeerIdentity, callbacks: Callbacks
+    ) -> None:
+        self.guest = KVReceiver(self, retransmits=process.shape.transport == "nixl over tcp")
+        self.socket: Socket | None = None
+        self._welcomed = False
+        self._process = process
+        self._now = process.rooms.active_time
+        self._identity = identity
+        self._address = address
+        self._attempts = attempts
+        self._callbacks = callbacks
+
+    def connect_if_needed(self) -> None:
+        if not self.socket and self.guest.needs_connection:
+            process = self._process
+            self.socket = Socket(process.network, process.machine, process.rooms)
+            self.socket.on_message, self.socket.on_end = self._read, self._end
+            process.network.connect(self.socket, self._address, (process, next(self._attempts), self._identity))
+            process.rooms.after(HELLO_SECONDS, self._give_up, self.socket)
+
+    def hang_up(self) -> None:
+        if self.socket:
+            self.socket.close()
+        self._welcomed, self.socket = False, None
+
+    def send(self, message: ReceiverMessage) -> None:
+        if self.socket and self._welcomed:
+            self.socket.send(message)
+
+    def finish(self, ticket: int, outcome: KVTransferred | Failed) -> None:
+        if isinstance(outcome, KVTransferred):
+            self._process.pool.commit(ticket)
+        self._process.world.tally["committed rooms" if isinstance(outcome, KVTransferred) else "failed rooms"] += 1
+        self._callbacks.finish(ticket, outcome)
+        self._process.wake_engine()
+
+    def quarantine(self, ticket: int) -> None:
+        self._process.world.tally["quarantined rooms"] += 1
+        self._callbacks.quarantine(ticket)
+        self._process.wake_engine()
+
+    def release(self, ticket: int) -> None:
+        self._callbacks.release(ticket)
+        self._process.wake_engine()
+
+    def _read(self, message: Welcome | Refused | SenderMessage) -> None:
+        if isinstance(message, Welcome):
+            self._welcomed = True
+            self.guest.connected(self._now())
+        elif isinstance(message, Refused):
+            self.hang_up()
+            self.guest.sender_gone(self._now())
+            self.guest.unreachable(message.reason, message.lasting)
+        else:
+            self.guest.received(message, self._now())
+
+    def _give_up(self, socket: Socket) -> None:
+        if socket is self.socket and not self._welcomed:
+            self._end("reset")
+
+    def _end(self, ending: Ending) -> None:
+        welcomed = self._welcomed
+        self.hang_up()
+        if welcomed:
+            self.guest.disconnected()
+        if ending == ("closed" if welcomed else "refused"):
+            self.guest.sender_gone(self._now())
+        if not welcomed:
+            self.guest.unreachable(ending)

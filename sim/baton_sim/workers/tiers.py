@@ -1,0 +1,167 @@
+"""The real TierManager, host tier, writers and loads, whose threads are events here. Redis is a dictionary."""
+
+import random
+from array import array
+from collections.abc import Callable, Generator, Iterator
+
+from baton.engine.kv_cache.tiers.host import HostTier
+from baton.engine.kv_cache.tiers.load import ChunkLoad, ChunkSource
+from baton.engine.kv_cache.tiers.manager import Changes, TierManager
+from baton.engine.kv_cache.tiers.prefetch import Prefetch
+from baton.engine.kv_cache.tiers.tier import Tier
+from baton.engine.loop import Engine
+from baton.store.kv.chunks import StoreError
+from baton_sim.workers.memory import CheckedPool, InvariantViolation
+from baton_sim.workers.process import Process
+
+SHARED_CHUNKS = 24
+_SLOT_BYTES = 8  # of one layer of one page in a chunk: the number of its content
+_EXPIRY_SECONDS = 0.5
+
+
+class _Memory:
+    """A ChunkMemory."""
+
+    def __init__(self, process: Process) -> None:
+        assert isinstance(process.pool, CheckedPool)
+        self._pool, self._contents = process.pool, process.world.stored_contents
+
+    def gather(self, pages: list[int], chunk: memoryview) -> None:
+        pool, first = self._pool, len(self._contents)
+        self._contents += [
+            pool.contents[start + page] for start in range(0, len(pool.contents), pool.pages) for page in pages
+        ]
+        chunk[:] = array("q", range(first, len(self._contents))).tobytes()
+
+    def scatter(self, layer: int, blocks: list[tuple[memoryview, int, list[int]]]) -> None:
+        for block, skipped, pages in blocks:
+            if not self._pool.own_pages().issuperset(pages):
+                raise InvariantViolation(f"a load writes to pages {pages}, which are no longer its sequence's own")
+            for page, number in zip(pages, block.cast("q")[skipped:], strict=False):
+                self._pool.contents[layer * self._pool.pages + page] = self._contents[number]
+
+
+class _HostTier(HostTier):
+    def failed(self, cause: object, now: float) -> None:
+        """Nothing is logged."""
+
+
+class _SharedTier(Tier):
+    remote = True
+    capacity = SHARED_CHUNKS
+    held_bytes = 0
+
+    def __init__(self, process: Process, chunk_bytes: int) -> None:
+        super().__init__("redis", 5e8)
+        self._process, self._world, self._chunks = process, process.world, process.world.shared_chunks
+        self._chunk_bytes, self._layer_bytes = chunk_bytes, chunk_bytes // process.shape.layout.layers
+
+    def holds(self, name: bytes) -> bool:
+        return False
+
+    def find(self, names: list[bytes]) -> list[bool]:
+        self._reach()
+        return [name in self._chunks for name in names]
+
+    def write(self, name: bytes, copy: Callable[[memoryview], bool]) -> bool:
+        """The thread is slow to make its copy, so the pages may have been reused by then."""
+        self._process.rooms.after(self._process.network.rng.random() ** 4, self._put, name, copy)
+        return True
+
+    def layers(self, names: list[bytes]) -> Generator[list[memoryview], None, None]:
+        for start in range(0, self._chunk_bytes, self._layer_bytes):
+            if not all(self.find(names)):
+                raise StoreError("a chunk is missing")
+            yield [self._chunks[name][start : start + self._layer_bytes] for name in names]
+
+    def failed(self, cause: object, now: float) -> None:
+        self._world.tally["tier failures"] += 1
+
+    def _put(self, name: bytes, copy: Callable[[memoryview], bool]) -> None:
+        if copy(chunk := memoryview(bytearray(self._chunk_bytes))):
+            self._chunks[name] = chunk
+        if len(self._chunks) > SHARED_CHUNKS:
+            del self._chunks[next(iter(self._chunks))]
+
+    def _reach(self) -> None:
+        if self._process.clock.now < self._world.redis_down_until:
+            raise StoreError("Redis is down")
+
+
+class _Load(ChunkLoad):
+    process: Process
+    remaining: Iterator[None] = iter(())  # each item lands a layer
+
+    def wait_for(self, layer: int, seconds: float) -> bool:
+        """A step waits. The layer comes in time, or does not."""
+        in_time = self.process.network.rng.random() < 0.5
+        while in_time and not super().wait_for(layer, 0) and next(self.remaining, False) is None:
+            pass
+        landed = super().wait_for(layer, 0)
+        self.process.world.tally["layers behind a load" if landed else "void steps"] += 1
+        return landed
+
+
+class SimulatedTiers(TierManager):
+    least_overlapped_tokens = 2
+
+    def __init__(self, process: Process, engine: Engine) -> None:
+        shape, self._process, self._thread = process.shape, process, process.rooms
+        chunk_bytes = shape.layout.layers * shape.chunk_pages * _SLOT_BYTES
+        tiers: list[Tier] = []
+        if shape.host_chunks:
+            memory = memoryview(bytearray(shape.host_chunks * chunk_bytes))
+            tiers.append(_HostTier(memory, chunk_bytes, shape.layout.layers, lambda name: None))
+        if shape.shared_tier:
+            tiers.append(_SharedTier(process, chunk_bytes))
+        terms = shape.layout, _Memory(process), tiers, Changes(), shape.chunk_pages, process.rooms.active_time
+        super().__init__(engine, *terms)
+        self.loaded = self._count
+        self._expiring = False
+
+    def wake(self) -> None:
+        """Start what a step has queued for the threads."""
+        rng = self._process.network.rng
+        for errands in [self._finds, *self._loads.values()]:
+            while not errands.empty():
+                self._thread.after(_latency(rng), self._do, errands.get())
+        for writer in self._writers:
+            if writer.backlog:
+                self._thread.after(_latency(rng), writer.write_next, 0)
+        if (self._lookups or self._fillings) and not self._expiring:
+            self._expiring = True
+            self._thread.after(_EXPIRY_SECONDS, self._do, self._expire_soon)
+
+    def _do(self, errand: Callable[[], None]) -> None:
+        errand()
+        self._process.wake_engine()
+
+    def _expire_soon(self) -> None:
+        self._expiring = False
+        self._engine.call_soon(self._expire)
+
+    def _new_load(self, pieces: list[ChunkSource]) -> ChunkLoad:
+        load = _Load(pieces, self._layout.layers, self._memory, self._clock)
+        load.process = self._process
+        return load
+
+    def _load(self, filling: Prefetch, lead: float) -> None:
+        load = filling.load
+        assert isinstance(load, _Load)
+
+        def land() -> None:
+            if next(load.remaining, False) is None:
+                self._thread.after(_latency(self._process.network.rng), self._do, land)
+            else:
+                self._engine.call_soon(filling.settle)
+
+        load.remaining = load.land_layers(lead, lambda: self._engine.call_soon(filling.run_ahead))
+        self._thread.after(1e-5, self._do, land)
+
+    def _count(self, sequence: object, began: float, tier: str, tokens: int) -> None:
+        self._process.world.tally[f"loads: {tier}" if tokens else "loads given up"] += 1
+
+
+def _latency(rng: random.Random) -> float:
+    """Mostly well within a step, and now and then beyond the tiers' patience."""
+    return rng.random() * rng.choice([0.001, 0.001, 0.001, 0.01, 0.01, 0.1, 0.1, 3])

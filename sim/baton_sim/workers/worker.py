@@ -1,0 +1,276 @@
+"""A worker: the real engine loop, scheduler and role, behind a front that does what `baton.worker` does."""
+
+from collections.abc import Callable
+from functools import partial
+
+from msgspec import structs
+
+from baton.config.spec import Role as RoleName
+from baton.engine.loop import Engine
+from baton.engine.scheduler.scheduler import Scheduler
+from baton.protocol.admin import AdminResult, AdminState, ApplyAdminState
+from baton.protocol.block_hash import root_hash
+from baton.protocol.job import Event, Failed
+from baton.protocol.model_card import ModelCard
+from baton.protocol.wire import (
+    STATUS_INTERVAL_SECONDS,
+    CloseCall,
+    Dispatch,
+    Drained,
+    EndChoice,
+    EngineLoad,
+    KVCacheEvents,
+    WorkerStatus,
+)
+from baton.utils.errors import ModelReplacedError
+from baton.worker.core.connector import Role
+from baton.worker.core.tiered import TieredRole
+from baton.worker.frontend.health import HealthMonitor
+from baton.worker.frontend.validation import check_dispatch
+from baton_decode import rooms as decode_rooms
+from baton_decode.connector import DecodeConnector
+from baton_prefill import rooms as prefill_rooms
+from baton_prefill.connector import PrefillConnector
+from baton_sim.network import Socket
+from baton_sim.workers.admin import SimulatedAdminHandler, SimulatedAdminTarget, SimulatedLoRARegistry
+from baton_sim.workers.model import VOCABULARY, CheckedModel
+from baton_sim.workers.process import FINGERPRINT, LINK_PORT, Process
+from baton_sim.workers.receiver import SimulatedRoomClient
+from baton_sim.workers.sender import SimulatedRoomServer
+from baton_sim.workers.tiers import SimulatedTiers
+
+Command = tuple[int, Dispatch] | CloseCall | EndChoice | Drained
+
+ROOT = b"root"  # of the pages' names in a measured worker, whose weights never change
+_CHANGE_POLL_SECONDS = 0.25
+_BUSY_STATUS_SECONDS = 0.1  # as in a real front
+
+
+class Worker:
+    rooms: SimulatedRoomServer | SimulatedRoomClient
+
+    def __init__(self, process: Process, role: RoleName) -> None:
+        self.process = process
+        self.role: RoleName = role
+        self.load = EngineLoad()
+        self.given = self.state = AdminState()
+        self.adapters = SimulatedLoRARegistry(process)
+        self._changing = False  # its engine has been asked to
+        self._drained: dict[Socket, int] = {}  # the generation that each link's router has finished its streams for
+        self._tiers: SimulatedTiers | None = None
+        self._links: dict[Socket, dict[int, str]] = {}  # each with its calls' jobs
+        self._calls: dict[str, tuple[Socket, int]] = {}  # by job id
+        self._health = HealthMonitor()
+        self._missed_probes = 0
+        self._drains_until: float | None = None
+        self._stepping = False
+        self._announced = self.load
+
+        shape = process.shape
+        self._card = ModelCard(
+            name="",
+            fingerprint=FINGERPRINT,
+            context_tokens=shape.limits.context_tokens,
+            vocab_size=VOCABULARY,
+            end_tokens=[],
+            files={},
+        )
+        root = ROOT if shape.measured else root_hash(FINGERPRINT, shape.layout)
+        scheduler = Scheduler(process.pool, shape.limits, root)
+        scheduler.step_cost = shape.step_cost
+        publish = partial(process.from_engine, process.front, self._relay)
+        self._engine = Engine(scheduler, process.model, publish, shape.overlap, lambda: process.model.now)
+        self._role: Role = (
+            PrefillConnector(self._engine, shape.layout, self._host)
+            if role == "prefill"
+            else DecodeConnector(self._engine, self._visit)
+        )
+        if isinstance(process.model, CheckedModel):
+            self._add_checked_parts(process.model)
+        process.wake_engine = self._wake
+        process.network.listeners[process.machine, LINK_PORT] = process.front, self._accept
+        process.front.after(process.network.rng.random() * STATUS_INTERVAL_SECONDS, self._look_around)
+        if shape.measured:
+            process.front.after(process.network.rng.random() * _BUSY_STATUS_SECONDS, self._announce_changes)
+        self._wake()
+
+    @property
+    def jobs(self) -> int:
+        return len(self._calls)
+
+    @property
+    def paused(self) -> bool:
+        """It has yet to take the latest state that it was given."""
+        return self.state.generation < self.given.generation
+
+    def adopt(self, state: AdminState) -> None:
+        if state.generation > self.given.generation:
+            paused, self.given = self.paused, state
+            self._announce()
+            if not paused:
+                self._change_once_idle()
+
+    def drain(self) -> None:
+        if self._drains_until is None:
+            self._drains_until = self.process.clock.now + self.process.shape.drain_seconds
+            self._announce()
+
+    # The engine
+
+    def _add_checked_parts(self, model: CheckedModel) -> None:
+        process, engine, shape = self.process, self._engine, self.process.shape
+        engine.scheduler.gates.append(model.gate)
+        self._steward = SimulatedAdminHandler(SimulatedAdminTarget(process, engine, self.rooms), self._card)
+        if shape.adapter_slots:
+            self._role = self.adapters.wrap(self._role, engine, model)
+        if shape.prefix_cache and (shape.host_chunks or shape.shared_tier):
+            self._tiers = SimulatedTiers(process, engine)
+            self._role = TieredRole(self._role, self._tiers)
+
+    def _change(self, state: AdminState) -> None:
+        self.process.from_engine(self.process.front, self._changed, state, self._steward.do(ApplyAdminState(state, 0)))
+
+    def _host(self, callbacks: prefill_rooms.Callbacks) -> SimulatedRoomServer:
+        self.rooms = SimulatedRoomServer(self.process, callbacks)
+        return self.rooms
+
+    def _visit(self, callbacks: decode_rooms.Callbacks) -> SimulatedRoomClient:
+        self.rooms = SimulatedRoomClient(self.process, callbacks)
+        return self.rooms
+
+    def _tell_engine(self, action: Callable[..., object], *arguments: object) -> None:
+        self._engine.call_soon(action, *arguments)
+        self._wake()
+
+    def _wake(self) -> None:
+        if not self._stepping:
+            self._stepping = True
+            self.process.engine.at(max(self.process.clock.now, self.process.model.now), self._step)
+
+    def _step(self) -> None:
+        self.process.model.now, self._stepping = self.process.clock.now, False
+        if self._engine.step(self._role):
+            self._wake()
+        if self._tiers:
+            self._tiers.wake()
+        self.process.pool.audit()  # No other event touches the accounts.
+
+    # The front
+
+    def _accept(self, socket: Socket, greeting: None) -> None:
+        self._links[socket], self._drained[socket] = {}, 0
+        socket.on_message, socket.on_end = partial(self._obey, socket), lambda ending: self._drop(socket)
+        socket.send(self._status())
+
+    def _drop(self, socket: Socket) -> None:
+        for call in list(self._links[socket]):
+            self._obey(socket, CloseCall(call))
+        del self._links[socket], self._drained[socket]
+        socket.close()
+
+    def _obey(self, socket: Socket, command: Command) -> None:
+        jobs = self._links[socket]
+        if isinstance(command, tuple):
+            call, dispatch = command
+            if self._refuses(dispatch):
+                socket.send([(call, Failed("unavailable", "This worker takes nothing new."))])
+            else:
+                jobs[call], self._calls[dispatch.job.id] = dispatch.job.id, (socket, call)
+                self._tell_engine(self._role.submit, dispatch)
+        elif isinstance(command, Drained):
+            self._drained[socket] = command.generation
+        elif command.call in jobs and isinstance(command, EndChoice):
+            self._tell_engine(self._role.end_choice, jobs[command.call], command.choice)
+        elif command.call in jobs:
+            del self._calls[job_id := jobs.pop(command.call)]
+            self._tell_engine(self._role.close, job_id)
+
+    def _refuses(self, dispatch: Dispatch) -> bool:
+        try:
+            check_dispatch(dispatch, self._card, self.role)
+        except ModelReplacedError:
+            return True
+        only_streams = self._drains_until is not None or self.paused
+        unable = self._health.stuck or self._changing or bool(self.state.released)
+        return unable or (only_streams and not dispatch.job.begun)
+
+    def _change_once_idle(self) -> None:
+        has_streams = self.role == "decode" and not self.state.released
+        awaited = has_streams and any(each < self.given.generation for each in self._drained.values())
+        if self._calls or self._health.stuck or awaited:
+            self.process.front.after(_CHANGE_POLL_SECONDS, self._change_once_idle)
+        else:
+            self._changing = True
+            self._tell_engine(self._change, self.given)
+
+    def _changed(self, state: AdminState, outcome: AdminResult) -> None:
+        assert not outcome.refusal
+        self._changing = False
+        if not outcome.busy:
+            self.state, self._card = state, structs.replace(self._card, fingerprint=outcome.fingerprint)
+            self.process.world.tally["changed workers"] += 1
+            self._announce()
+        if self.paused:
+            self.process.front.after(_CHANGE_POLL_SECONDS, self._change_once_idle)
+
+    def _relay(self, events: list[tuple[str, Event]], load: EngineLoad) -> None:
+        self.load = load
+        news: dict[Socket, list[tuple[int, Event]]] = {}
+        for job_id, event in events:
+            if job_id in self._calls:
+                socket, call = self._calls[job_id]
+                news.setdefault(socket, []).append((call, event))
+        for socket, some in news.items():
+            socket.send(some)
+
+    def _look_around(self) -> None:
+        process = self.process
+        self._missed_probes = self._missed_probes + 1 if process.engine.freezes else 0
+        self._health.observe(self._missed_probes, self.load.pages, change_waits=self.paused and not self._calls)
+        if self._health.quarantine_exceeded:
+            cause = "exits for a change" if self.paused else "exits for quarantine"
+            process.world.tally[cause] += self._drains_until is None
+            self.drain()
+        idle = not self._calls and not self.load.pages.in_use
+        if self._health.hopeless or (self._drains_until and (idle or process.clock.now > self._drains_until)):
+            process.die()
+            return
+        self._announce()
+        process.front.after(STATUS_INTERVAL_SECONDS, self._look_around)
+
+    def _announce_changes(self) -> None:
+        if self.load is not self._announced:
+            self._announce()
+        self.process.front.after(_BUSY_STATUS_SECONDS, self._announce_changes)
+
+    def _announce(self) -> None:
+        self._announced = self.load
+        for socket in self._links:
+            socket.send(self._status())
+
+    def _status(self) -> WorkerStatus:
+        shape, changes, news = self.process.shape, self.process.cache_changes, KVCacheEvents()
+        for key, cached in changes.items():
+            (news.stored if cached else news.evicted).append(key)
+        changes.clear()  # There is only one router to tell.
+        return WorkerStatus(
+            id=self.process.name,
+            role=self.role,
+            revision="",
+            ready=self._drains_until is None and not (self._health.stuck or self.paused or self.state.released),
+            stuck=self._health.stuck,
+            load=self.load,
+            given=self.given,
+            state=self.state,
+            paused=self.paused,
+            fingerprint=self._card.fingerprint,
+            context_tokens=shape.limits.context_tokens,
+            bootstrap_port=self.process.room_port,
+            page_size=shape.limits.page_size,
+            max_requests=shape.limits.requests,
+            batch_tokens=shape.limits.batch_tokens,
+            root_hash=self._engine.scheduler.root_hash if shape.measured and shape.prefix_cache else b"",
+            cache=news if news.stored or news.evicted else None,
+            adapters=self.adapters.listed,
+            slots=list(self.adapters.slots.held),
+        )

@@ -1,0 +1,109 @@
+"""A KV WRITE, which nothing can cancel. What the room protocol may assume of a network is written down here."""
+
+from collections.abc import Callable, Mapping
+
+from baton.transfer.spans import Span
+from baton_sim.network import Socket
+from baton_sim.workers.memory import CheckedPool, InvariantViolation
+from baton_sim.workers.process import Process
+
+ORPHAN_SECONDS = 100.0  # for which a kernel or a proxy goes on sending TCP bytes that nobody waits for
+RDMA_SECONDS = 1.5  # within which a dead writer's packets land or are lost, since nothing sends them again
+LATE_SECONDS = 3.0  # a WRITE that takes longer is counted as late
+
+
+class Write:
+    def __init__(
+        self, source: Process, target: Process, socket: Socket, spans: list[Span], tickets: Mapping[int, int]
+    ) -> None:
+        """`socket` is the writer's end of the room connection, and `tickets` says which Join named each page."""
+        assert isinstance(source.pool, CheckedPool) and isinstance(target.pool, CheckedPool)
+        self._pools = source.pool, target.pool
+        self.source = source
+        self.target = target
+        self.socket = socket
+        self._network = source.network
+        self._began = source.clock.now
+        self._gives_up = float("inf")
+        self._done: Callable[[bool], None] | None = None  # until the writer has been told
+        self._on_its_way = True
+        self._delay = 0.0
+        size = source.shape.layout.layer_page_bytes
+        slots = [
+            ((span.source + at) // size, (span.target + at) // size)
+            for span in spans
+            for at in range(0, span.length, size)
+        ]
+        self._copies = [(ours, theirs, source.pool.contents[ours]) for ours, theirs in slots]
+        self._tickets = {page: tickets[page] for page in (theirs % target.pool.pages for _, theirs in slots)}
+
+    def start(self, done: Callable[[bool], None]) -> None:
+        self._done = done
+        self.source.world.writes_in_flight += 1
+        self.source.at_death.append(self._orphan)
+        self.target.at_death.append(self._lose_target)
+        self.source.world.before_write(self)
+        self._network.kernel.after(0, self._send)
+
+    def fail(self, lands_after: float) -> None:
+        """The transport reports an error, and yet the bytes land."""
+        if self._on_its_way:
+            self._delay = lands_after
+            self._gives_up = min(self._gives_up, self.source.clock.now + ORPHAN_SECONDS)
+            self._tell(False, self.source.clock.now)
+
+    def hold_back(self, seconds: float) -> None:
+        """The network delays these bytes and no others, if they have yet to be sent."""
+        self._delay = seconds
+
+    def _send(self) -> None:
+        self._network.kernel.at(self._crossing() + self._delay, self._arrive)
+
+    def _crossing(self) -> float:
+        return self._network.arrival(self.source.machine, self.target.machine, self.source.clock.now, data=True)
+
+    def _arrive(self) -> None:
+        if not self.target.alive:
+            self._lose_target(False)
+        elif self.source.clock.now > self._gives_up:
+            self._end()
+        elif self.target.shape.transport == "nixl over rdma":  # which lands even while the target is frozen
+            self._land()
+        else:
+            self.target.rooms.after(0, self._land)
+
+    def _land(self) -> None:
+        source, (source_pool, pool) = self.source, self._pools
+        if self.target.shape.transport == "tcp" and not self.socket.peer.open:
+            source.world.tally["writes that were shut out"] += 1  # with the room connection that the target has closed
+            return self._lose_target(False)
+        for page, ticket in self._tickets.items():
+            if pool.lent.get(page) != ticket:
+                raise InvariantViolation(f"{source.name} wrote to page {page} of {self.target.name}, which has it back")
+        for ours, theirs, content in self._copies:
+            if self._done and source.alive and source_pool.contents[ours] != content:
+                raise InvariantViolation(f"{source.name} changed page {ours % source.pool.pages} while a WRITE read it")
+            pool.contents[theirs] = content
+        source.world.tally["late writes" if source.clock.now - self._began > LATE_SECONDS else "writes"] += 1
+        self._end()
+        self._tell(True, self._crossing())
+
+    def _orphan(self, power_lost: bool) -> None:
+        seconds = RDMA_SECONDS if self.source.shape.transport == "nixl over rdma" else ORPHAN_SECONDS
+        self._gives_up = min(self._gives_up, self.source.clock.now + (0 if power_lost else seconds))
+
+    def _lose_target(self, power_lost: bool) -> None:
+        self._end()
+        self._tell(False, self._crossing())
+
+    def _end(self) -> None:
+        if self._on_its_way:
+            self._on_its_way = False
+            self.source.world.writes_in_flight -= 1
+            self.source.at_death = [each for each in self.source.at_death if each != self._orphan]
+            self.target.at_death = [each for each in self.target.at_death if each != self._lose_target]
+
+    def _tell(self, landed: bool, when: float) -> None:
+        done, self._done = self._done, None
+        if done:
+            self.source.rooms.at(when, done, landed)

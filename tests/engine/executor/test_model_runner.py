@@ -1,0 +1,189 @@
+import mmap
+from unittest import mock
+
+import psutil
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from baton.config.settings import WorkerSettings
+from baton.engine.executor.batch import make_batch
+from baton.engine.executor.cpu_graphs import CpuGraphs
+from baton.engine.executor.model_runner import allocate_pool
+from baton.engine.kv_cache.sizing import SCORED_ROWS
+from baton.engine.loader import start
+from baton.engine.plan import PENDING, SamplingMetadata, Segment, StepPlan
+from baton.engine.sampling.logprobs import LOWEST_LOGPROB, prepare_draw_scores, score_prompts
+from baton.kernels.cpu.backend import NativeKernels
+from baton.kernels.torch_backend import TorchKernels
+from baton.models.llama import Decoder
+from baton.protocol.job import SamplingParams
+from baton.protocol.kv_cache_spec import KVCacheSpec
+from baton.utils.errors import BatonError
+from tests.support.checkpoints import reference_tokens, tiny_checkpoint
+from tests.support.steps import (
+    GREEDY,
+    MODELS,
+    Hooks,
+    assert_matches_transformers,
+    assert_scores_match_transformers,
+    generate,
+    make_prompts,
+    make_runner,
+)
+
+CPU = torch.device("cpu")
+LAYOUT = KVCacheSpec(layers=4, kv_heads=2, head_size=64, page_size=16, dtype="bfloat16")
+
+
+def plain(dtype, shape):
+    return TorchKernels(CPU, torch.float32)
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return tiny_checkpoint(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_mixed_steps_equal_transformers(tmp_path, model):
+    folder = tiny_checkpoint(tmp_path, **MODELS[model])
+    assert_matches_transformers(make_runner(folder, plain), folder, 1e-4)
+
+
+@pytest.mark.parametrize("page_size", [1, 16])
+def test_a_pending_token_is_the_previous_draw_of_its_sequence(llama, page_size):
+    prompts, runner = make_prompts(1, 9, 20), make_runner(llama, plain, page_size=page_size)
+    with mock.patch.object(runner, "launch", wraps=runner.launch) as launch:
+        answers = generate(runner, prompts, [8, 8, 8], overlap=True)
+    assert answers == [reference_tokens(llama, prompt, 8) for prompt in prompts]
+    assert sum(each.tokens == [PENDING] for call in launch.call_args_list for each in call.args[0].segments) == 21
+
+
+def test_a_seeded_answer_does_not_depend_on_its_batch_or_chunks(llama):
+    prompts, runner = make_prompts(11, 3, 20), make_runner(llama, plain)
+    together = generate(runner, prompts, [12] * 3, overlap=True, sampling=SamplingParams(seed=7))
+    assert together == [
+        generate(runner, [prompt], [12], chunk=64, sampling=SamplingParams(seed=7))[0] for prompt in prompts
+    ]
+    assert together != generate(runner, prompts, [12] * 3, sampling=SamplingParams(seed=8))
+
+
+def test_each_layer_holds_its_kv_when_its_hook_says_so(llama):
+    runner = make_runner(llama, plain)
+    hooks = Hooks(runner)
+    assert runner.launch(StepPlan([Segment(0, 0, [5, 6, 7, 8], [9])]), hooks)().tokens == [[]]
+    assert hooks.calls == [(when, layer) for layer in range(3) for when in ("before", "after")]
+    assert all(hooks.copies[layer][9].equal(runner.pool[layer, 9]) for layer in range(3))
+
+
+def test_an_empty_plan_draws_nothing(llama):
+    assert make_runner(llama, plain).launch(StepPlan([]))().tokens == []
+
+
+def test_a_launch_reads_nothing_back_from_the_device(llama):
+    """Tensors on the meta device have no values, so whatever would wait for a GPU raises."""
+    runner = make_runner(llama, lambda dtype, shape: TorchKernels(torch.device("meta"), dtype))
+    everything = SamplingParams(
+        top_k=5, top_p=0.5, min_p=0.1, logit_bias={3: 1}, repetition_penalty=2, presence_penalty=1
+    )
+    draws = [SamplingMetadata(everything, 0, 1, [5], [6]), SamplingMetadata(GREEDY, 0, 0)]
+    with mock.patch("baton.engine.executor.model_runner.download") as download:
+        runner.launch(StepPlan([Segment(n, 0, [5, 6], [n], draw) for n, draw in enumerate(draws)]))
+        runner.launch(StepPlan([Segment(n, 2, [PENDING], [n], draw) for n, draw in enumerate(draws)]))
+    assert [(call.args[0].is_meta, len(call.args[0])) for call in download.call_args_list] == [(True, 2)] * 2
+
+
+@pytest.mark.parametrize(("overlap", "drafts"), [(False, 0), (True, 0), (True, 3)])
+def test_scores_equal_transformers(llama, overlap, drafts):
+    load = assert_scores_match_transformers(make_runner(llama, plain), llama, 1e-4, overlap, drafts)
+    assert (load.speculated_tokens_accepted > 0) == (drafts > 0)
+
+
+def test_scores_of_steps_played_from_tapes_equal_transformers(llama):
+    runner = make_runner(llama, lambda dtype, shape: NativeKernels(dtype))
+    with mock.patch.object(CpuGraphs, "replay", autospec=True, side_effect=CpuGraphs.replay) as replay:
+        assert_scores_match_transformers(runner, llama, 1e-4, drafts=3)
+    assert replay.call_count >= 10
+
+
+def test_scoring_reads_nothing_back_from_the_device(llama):
+    runner = make_runner(llama, lambda dtype, shape: TorchKernels(torch.device("meta"), dtype))
+    plan = StepPlan(
+        [Segment(0, 0, [5, 6, 7], [0], SamplingMetadata(GREEDY, 0, 0), alternatives=2, scored=[(0, 6), (1, 7)])]
+    )
+    with (
+        mock.patch("baton.engine.executor.model_runner.download"),
+        mock.patch("baton.engine.sampling.logprobs.download") as download,
+    ):
+        runner.launch(plan)
+    assert [call.args[0].shape for call in download.call_args_list] == [(2, 3), (2, 2), (1, 3), (1, 2)]
+
+
+def test_a_long_prompts_logits_exist_only_a_slice_at_a_time():
+    head = mock.Mock(side_effect=lambda states: states)
+    segment = Segment(0, 0, [0] * 200, [], scored=[(row, 0) for row in range(200)])
+    assert len(score_prompts([segment], torch.zeros(200, 8), head)()[0]) == 200
+    assert max(len(call.args[0]) for call in head.call_args_list) == SCORED_ROWS
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+def test_scores_are_finite_whatever_the_logits(value):
+    segment = Segment(0, 0, [0], [0], alternatives=20)
+    [score] = prepare_draw_scores([segment], [1], torch.tensor([[value, 1, 2]]))(torch.tensor([0]))()[0]
+    assert score.logprob == LOWEST_LOGPROB and len(score.alternatives) == 3
+    assert all(LOWEST_LOGPROB <= logprob <= 0 for _, logprob in score.alternatives)
+
+
+def test_a_host_pool_is_aligned_and_takes_no_memory_until_it_is_used():
+    before = psutil.Process().memory_info().rss
+    pool = allocate_pool(LAYOUT, (1 << 30) // LAYOUT.page_bytes, CPU)
+    assert psutil.Process().memory_info().rss - before < 16 << 20
+    assert pool.shape == (4, 32768, 2, 2, 16, 64) and pool.dtype == torch.bfloat16 and pool.is_contiguous()
+    assert pool.data_ptr() % mmap.PAGESIZE == 0
+
+
+def test_a_pool_that_cannot_be_mapped_names_the_setting():
+    with pytest.raises(BatonError, match="kvCacheTokens"):
+        allocate_pool(LAYOUT, 1 << 46, CPU)
+
+
+@given(st.lists(st.tuples(st.integers(0, 40), st.integers(1, 20)), min_size=1), st.sampled_from([1, 4, 16]))
+def test_index_arrays_follow_their_definitions(spans, size):
+    segments = [
+        Segment(n, start, [0] * count, [100 * n + 99 - page for page in range(-(-(start + count) // size))])
+        for n, (start, count) in enumerate(spans)
+    ]
+    batch = make_batch(segments, size)
+    assert all(array.dtype == torch.int32 and array.is_contiguous() for array in vars(batch).values())
+    for n, segment in enumerate(segments):
+        rows, table = slice(*batch.query_starts[n : n + 2]), slice(*batch.page_starts[n : n + 2])
+        positions = range(segment.start, segment.start + len(segment.tokens))
+        assert batch.positions[rows].tolist() == list(positions)
+        assert batch.slots[rows].tolist() == [segment.pages[at // size] * size + at % size for at in positions]
+        assert batch.pages[table].tolist() == segment.pages
+        assert batch.kv_lengths[n] == positions.stop
+
+
+@pytest.mark.parametrize(("tokens", "pages"), [([1] * 5, [0]), ([1] * 4, [0, 1]), ([], [])])
+def test_a_segment_with_the_wrong_pages_never_reaches_a_kernel(tokens, pages):
+    with pytest.raises(ValueError, match="exactly the pages"):
+        make_batch([Segment(0, 0, tokens, pages)], 4)
+
+
+def test_native_decode_steps_are_played_without_python_and_equal_those_with_hooks(tmp_path):
+    settings = WorkerSettings(model=str(tiny_checkpoint(tmp_path, "qwen3")), kernels="native", kv_cache_tokens=256)
+    _, runner = start(settings)
+    draw = SamplingMetadata(GREEDY, 0, 0)
+    runner.launch(StepPlan([Segment(n, 0, [5 + n] * 9, [n]) for n in range(3)]))()
+    plans = [
+        StepPlan([Segment(n, 9, [token, *guesses], [n], draw, len(guesses)) for n in range(sequences)])
+        for token in range(10, 20)
+        for sequences, guesses in [(1, []), (3, []), (1, [7, 8]), (2, [9])]
+    ]
+    with mock.patch.object(Decoder, "forward", autospec=True, side_effect=Decoder.forward) as forward:
+        played = [runner.launch(plan)() for plan in plans]
+        assert forward.call_count == 3  # one recording each for 1, 3 and 4 tokens
+    assert played == [runner.launch(plan, mock.Mock())() for plan in plans]
+    assert len({str(tokens) for tokens in played}) > 20

@@ -1,0 +1,41 @@
+"""Mixtures of experts against transformers."""
+
+import pytest
+import torch
+
+from baton.kernels.cpu.backend import NativeKernels
+from baton.kernels.torch_backend import TorchKernels
+from baton.models.config import parse_config
+from baton.utils.errors import BatonError
+from tests.support.checkpoints import MIXTURES, tiny_checkpoint
+from tests.support.steps import (
+    assert_matches_transformers,
+    make_runner,
+    one_thread,  # noqa: F401
+)
+
+QWEN = MIXTURES["qwen3_moe"]
+MODELS = MIXTURES | {
+    "mixtral, window": MIXTURES["mixtral"] | {"sliding_window": 6},
+    "qwen, weights as they are": QWEN | {"norm_topk_prob": False, "use_sliding_window": True, "sliding_window": 6},
+    "qwen, plain layers": QWEN | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
+}
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_a_mixture_equals_transformers(tmp_path, model):
+    folder = tiny_checkpoint(tmp_path, **MODELS[model])
+    for kernels in (TorchKernels(torch.device("cpu"), torch.float32), NativeKernels(torch.float32)):
+        assert_matches_transformers(make_runner(folder, lambda *_, kernels=kernels: kernels), folder, 1e-4)
+
+
+@pytest.mark.parametrize("family", MIXTURES)
+def test_an_absent_key_means_what_it_does_in_transformers(family):
+    from transformers import AutoConfig
+
+    assert parse_config({"model_type": family}) == parse_config(AutoConfig.for_model(family).to_dict())
+
+
+def test_more_chosen_experts_than_there_are_is_refused():
+    with pytest.raises(BatonError, match=r"num_experts_per_tok \(9\)"):
+        parse_config({"model_type": "mixtral", "num_experts_per_tok": 9})

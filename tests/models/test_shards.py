@@ -1,0 +1,21 @@
+"""Which numbers of ranks a model can be split among."""
+
+import pytest
+
+from baton.layers.sharding import check_split
+from baton.models.config import parse_config
+from baton.utils.errors import BatonError
+
+
+@pytest.mark.parametrize(
+    ("config", "size", "named"),
+    [
+        ({"num_attention_heads": 12, "num_key_value_heads": 6}, 4, r"neither divides num_key_value_heads \(6\)"),
+        ({"intermediate_size": 102}, 4, r"does not divide intermediate_size \(102\)"),
+        ({"model_type": "mixtral"}, 16, r"does not divide the number of experts \(8\)"),
+    ],
+)
+def test_a_size_is_refused_by_name(config, size, named):
+    with pytest.raises(BatonError, match=f"tensorParallel is {size}, which {named}"):
+        check_split(parse_config({"model_type": "llama", "head_dim": 64} | config), {}, size)
+    check_split(parse_config({"model_type": "llama", "head_dim": 64} | config), {}, 2)

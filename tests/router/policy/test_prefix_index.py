@@ -1,0 +1,244 @@
+"""The index of cached prefixes, and the choices that follow from it."""
+
+import itertools
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from baton.engine.kv_cache.page_pool import PagePool
+from baton.protocol.block_hash import block_key, chunk_key, hash_blocks, salted_root
+from baton.protocol.job import Admitted, Job, KVTransferred, Tokens
+from baton.protocol.step_cost import StepCostModel
+from baton.protocol.wire import EngineLoad, KVCacheEvents, PageCounts
+from baton.utils.arrival import Arrival
+from baton.worker.frontend import cache_events
+from baton.worker.frontend.cache_events import CacheMirror
+from baton_router.policy import prefix_index as module
+from baton_router.policy.prefix_index import PrefixIndex
+from tests.router.dispatch.test_dispatcher import Router
+
+ROOT = b"root"
+LONG = list(range(2048))
+
+
+def names(tokens, root=ROOT):
+    return hash_blocks(root, tokens, 16)
+
+
+def holding(tokens, root=ROOT):
+    return KVCacheEvents(stored=list(map(block_key, names(tokens, root))))
+
+
+class CachingRouter(Router):
+    def add(self, name, **fields):
+        super().add(name, **{"root_hash": ROOT, "load": EngineLoad(step_cost=StepCostModel(0.02, 0.002))} | fields)
+
+    def ask(self, prompt, **fields):
+        job = Job(id="j", fingerprint="f", prompt=prompt, **{"max_tokens": 9} | fields)
+        return self.dispatcher.submit(job, Arrival(self.now), self.now)
+
+
+class Worker:
+    """A real pool, whose changes reach an index as they would over a link."""
+
+    def __init__(self):
+        self.mirror = CacheMirror()
+        self.pool = PagePool(12, changed=lambda name, kept: self.mirror.apply({block_key(name): kept}))
+        self.connect()
+
+    def connect(self):
+        self._link = self.mirror.feed()
+        self.feed = self._link.__enter__()
+
+    def read(self, hashes):
+        lease = self.pool.allocate(hashes, len(hashes))
+        self.pool.publish(lease, hashes)
+        self.pool.release(lease)
+
+
+prompts = st.lists(st.integers(0, 1), min_size=1, max_size=8)
+actions = st.sampled_from(["read", "read", "read", "report", "reconnect", "rejoin"])
+
+
+@given(st.lists(st.tuples(actions, st.integers(0, 2), prompts), max_size=60), prompts)
+def test_the_index_ends_up_with_exactly_what_each_worker_has(steps, asked):
+    index, workers = PrefixIndex(), [Worker() for _ in range(3)]
+    for worker in workers:
+        index.join(worker)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cache_events, "KEYS_PER_STATUS", 3)
+        for action, number, prompt in steps:
+            worker = workers[number]
+            if action == "read":
+                worker.read(hash_blocks(ROOT, prompt, 1))
+            elif action == "report" and (news := worker.feed.take()):
+                index.hear(worker, news)
+            elif action != "report":
+                worker.connect()
+                if action == "rejoin":
+                    index.leave(worker)
+                    index.join(worker)
+        for worker in workers:
+            while news := worker.feed.take():
+                index.hear(worker, news)
+    hashes = hash_blocks(ROOT, asked, 1)
+    depths = index.look_up(hashes, 1)
+    truth = [len(list(itertools.takewhile(worker.pool.has, hashes))) for worker in workers]
+    assert [index.tokens(depths, worker) for worker in workers] == truth
+    assert [truth[workers.index(each)] for each in index.best(depths, len(steps))] == sorted(filter(None, truth))[::-1]
+    assert index.size == sum(worker.pool.counts().cached for worker in workers)
+
+
+def test_a_link_that_falls_behind_gets_a_snapshot_and_not_every_change(monkeypatch):
+    monkeypatch.setattr(cache_events, "KEYS_PER_STATUS", 10)
+    worker = Worker()
+    worker.feed.take()
+    for token in range(1000):
+        worker.read(hash_blocks(ROOT, [token], 1))
+    news = list(iter(worker.feed.take, None))
+    assert news[0].reset and sum(len(each.stored) + len(each.evicted) for each in news) <= 2 * 12 + 10
+
+
+def test_the_index_is_bounded_and_leaves_nothing_behind(monkeypatch):
+    monkeypatch.setattr(module, "MAX_KEYS", 100)
+    index = PrefixIndex()
+    index.join("a")
+    index.hear("a", holding(LONG))
+    index.claim("a", names([7] * 999))
+    assert index.size == 100 and index.tokens(index.look_up(names(LONG), 16), "a") == 1600
+    index.leave("a")
+    assert (index.size, index._holders, index._claimers) == (0, {}, {})
+
+
+@pytest.mark.parametrize("workers", [3, 200])
+def test_both_roles_follow_the_cache(workers):
+    router = CachingRouter(*(f"{role}{number}" for role in "pd" for number in range(workers)), always=True)
+    router.report("p1", cache=holding(LONG))
+    router.report("p2", cache=holding(LONG[:1024]))
+    router.report("d2", cache=holding(LONG))
+    assert router.ask([*LONG, 1]).route == ("p1", "d2")
+    assert router.members["p1"].status.cache is None, "the operator would be sent it"
+    router.report("p1", cache=KVCacheEvents(reset=True))
+    router.wait(1)
+    assert router.ask([*LONG[:1024], *[5] * 64], cache_salt="s").route[0] not in ("p1", "p2")
+
+
+def test_a_salt_or_another_layout_shares_nothing():
+    router = CachingRouter("d0", "d1", "d2")
+    router.report("d1", cache=holding(LONG, salted_root(ROOT, "s")))
+    router.report("d2", root_hash=b"other", cache=holding(LONG, b"other"))
+    assert [router.ask([*LONG, 1], cache_salt=salt).route[1] for salt in ("s", "", "t")] == ["d1", "d2", "d0"]
+
+
+def test_a_chunk_in_a_workers_own_tier_counts_but_for_less():
+    router = CachingRouter("d0", "d1", "d2")
+    router.report("d1", cache=KVCacheEvents(stored=[chunk_key(name) for name in names(LONG)[7::8]]))
+    router.dispatcher.cancel(first := router.ask([*LONG, 1]), 0)
+    router.wait(1)
+    router.report("d2", cache=holding(LONG))
+    assert (first.route[1], router.ask([*LONG, 2]).route[1]) == ("d1", "d2")
+
+
+def test_a_burst_goes_where_its_prefix_is_being_read():
+    router = CachingRouter("p0", "p1", "p2", "d0", always=True)
+    burst = [router.ask([*LONG, number]) for number in range(4)]
+    router.report("p0", load=EngineLoad(waiting=4, queued_tokens=4 * len(LONG)))  # it counts each prompt whole
+    burst += [router.ask([*LONG, number]) for number in range(12)]
+    assert {request.route[0] for request in burst} == {"p0"}
+    for request in burst:
+        router.say(request, Admitted(0), KVTransferred("tcp", 1, 0), Tokens([1], "length"))
+    router.report("p0", load=EngineLoad())
+    assert router.dispatcher.registry.index._claimers, "the worker has yet to report these pages"
+    router.wait(1)
+    assert not router.dispatcher.registry.index._claimers
+    assert not any(member.unread_tokens or member.spared_tokens for member in router.members.values())
+
+
+@pytest.mark.parametrize("workers", [4, 100])
+def test_a_hot_prefix_melts_no_worker(workers):
+    router = CachingRouter(*(f"{role}{number}" for role in "pd" for number in range(workers)), always=True)
+    for name in ("p0", "d0"):
+        router.report(name, cache=holding(LONG))
+    routes = [router.ask([*LONG, *[number] * 512]).route for number in range(25 * workers)]
+    for role in zip(*routes, strict=True):
+        assert role[0][1:] == role[5][1:] == "0" and max(Counter(role).values()) < 2 * 25
+
+
+def test_a_system_prompt_alone_draws_no_request():
+    router = CachingRouter("d0", "d1")
+    router.report("d0", cache=holding(LONG[:128]))
+    assert Counter(router.ask([*LONG[:128], *[number] * 2000]).route[1] for number in range(4)) == {"d0": 2, "d1": 2}
+
+
+def test_under_auto_a_prompt_that_prefill_has_cached_goes_there_though_it_is_short():
+    router = CachingRouter("p0", "d0")
+    router.report("p0", load=EngineLoad(step_cost=StepCostModel(0.02, 0.02)))
+    router.dispatcher.cancel(cold := router.ask(LONG[:513]), 0)
+    router.wait(1)
+    router.report("p0", cache=holding(LONG[:512]))
+    assert (cold.route[0], router.ask(LONG[:513]).route[0]) == (None, "p0")
+
+
+@pytest.mark.parametrize(
+    ("load", "fields", "vacant"),
+    [
+        ({}, {}, True),
+        ({"pages": PageCounts(100, 5, 5)}, {}, False),
+        ({"pages": PageCounts(100, 5, 5), "running": 0}, {}, True),  # or it would wait for ever
+        ({"running": 20}, {}, False),  # the pages that they are about to need
+        ({}, {"choices": [[]] * 20}, False),
+        ({"running": 8, "pages": PageCounts(999, 999)}, {"max_requests": 8}, False),
+        ({"waiting": 1}, {}, False),
+        ({"queued_tokens": 512}, {"batch_tokens": 256}, False),
+    ],
+)
+def test_a_vacancy_takes_pages_room_for_answers_a_place_in_the_batch_and_the_token_budget(load, fields, vacant):
+    router, choices = CachingRouter("d0"), fields.pop("choices", [[]])
+    router.report("d0", load=EngineLoad(**{"running": 1, "pages": PageCounts(100, 50, 50)} | load), **fields)
+    job = Job(id="j", fingerprint="f", prompt=LONG[:400], max_tokens=999, choices=choices)
+    assert router.dispatcher.has_vacancy(job, {}, router.now) == vacant
+
+
+def test_a_vacancy_counts_what_the_worker_has_not_reported_yet():
+    router = CachingRouter("d0")
+    router.report("d0", load=EngineLoad(pages=PageCounts(100, 100)))
+    job = Job(id="j", fingerprint="f", prompt=[9] * 700, max_tokens=9)
+    router.ask([1] * 400)
+    assert router.dispatcher.has_vacancy(job, {}, router.now)
+    router.ask([2] * 400)
+    assert not router.dispatcher.has_vacancy(job, {}, router.now)
+
+
+def test_many_decode_workers_with_a_prefix_do_not_hide_the_one_prefill_worker_that_has_it():
+    router = CachingRouter(*(f"{role}{number}" for role in "pd" for number in range(100)), always=True)
+    for name in ["p7", *(f"d{number}" for number in range(100))]:
+        router.report(name, cache=holding(LONG))
+    assert {router.ask([*LONG, number]).route[0] for number in range(50)} == {"p7"}
+
+
+@pytest.mark.parametrize("length", [2048, 4000, 8000])
+def test_a_large_burst_is_read_by_one_worker(length):
+    router = CachingRouter("p0", "p1", "p2", "p3", "d0", always=True)
+    assert {router.ask([*range(length), number]).route[0] for number in range(128)} == {"p0"}
+
+
+def test_a_hit_that_was_admitted_hides_no_other_routers_load():
+    router = CachingRouter("p0", "p1", "d0", always=True)
+    router.report("p0", cache=holding(LONG))
+    router.say(router.ask([*LONG, 1]), Admitted(2048), role="prefill")
+    router.report("p0", load=EngineLoad(running=2, queued_tokens=2000))
+    router.report("p1", load=EngineLoad(running=1, queued_tokens=500))
+    assert router.ask([7] * 99).route[0] == "p1"
+
+
+def test_keys_that_found_no_room_are_asked_for_when_there_is_some(monkeypatch):
+    monkeypatch.setattr(module, "MAX_KEYS", 128)
+    index = PrefixIndex()
+    for name, tokens in [("old", LONG), ("new", LONG[::-1][:64])]:
+        index.join(name)
+        index.hear(name, holding(tokens))
+    assert not index.needs_snapshot("new")
+    index.leave("old")
+    assert [index.needs_snapshot("new") for _ in range(2)] == [True, False]

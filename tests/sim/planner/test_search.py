@@ -1,0 +1,147 @@
+"""The simulated pool against sums by hand, and the search against trying every layout."""
+
+from collections import Counter
+from itertools import product
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from baton.utils.errors import BatonError
+from baton_sim.planner.evaluate import Evaluation, Latencies, evaluate_layout
+from baton_sim.planner.replay import PoolLayout, Replay
+from baton_sim.planner.search import Planner
+from baton_sim.planner.traces import TraceRequest
+from baton_sim.planner.workload import LatencyEstimator, Workload, busiest, steady
+from tests.sim.planner.synthetic_profile import pool, profile_of
+
+PAIR = PoolLayout(1, 1, "always")
+
+
+def first_tokens(layout, requests, spec=None, **changes):
+    deliveries = Replay(spec or pool(), profile_of(**changes), layout, requests).run()
+    assert [len(each.tokens) for each in deliveries] == [each.tokens_out for each in requests]
+    return [each.tokens[0] - each.sent for each in deliveries]
+
+
+def near(*seconds):
+    return pytest.approx(seconds, abs=0.005)  # a few messages
+
+
+def run(search, judge):
+    try:
+        layout = next(search)
+        while True:
+            layout = search.send(judge(layout))
+    except StopIteration as end:
+        return end.value
+
+
+@pytest.mark.parametrize("gpus", [0, 1])
+def test_prompts_queue_for_one_prefill_worker_and_not_for_two(gpus):
+    requests = [TraceRequest(0, 501, 1), TraceRequest(0.1, 501, 1), TraceRequest(10**6, 501, 1)]
+    first, second, last = first_tokens(PAIR, requests, pool(prefill={"engine": {"maxBatchTokens": 100}}), gpus=gpus)
+    assert [first, second, last] == near(0.51, 0.91, 0.51)
+    assert first_tokens(PAIR._replace(prefill=2), requests, gpus=gpus) == near(0.51, 0.51, 0.51)
+
+
+def test_a_slow_link_delays_the_first_token_but_runs_beside_the_layers():
+    # 256 tokens of 1 KiB take a second, and the first quarter of the layers is ready after 64 ms.
+    assert first_tokens(PAIR, [TraceRequest(0, 257, 1)], write_bytes_per_second=1 << 18) == near(1.074)
+
+
+def test_a_prompt_stalls_a_colocated_stream_by_its_chunk_and_a_split_one_not_at_all():
+    def longest_gap(layout, inter_token_ms=None):
+        requests = [TraceRequest(0, 10, 200), TraceRequest(0.5, 1000, 1)]
+        deliveries = Replay(pool(None, inter_token_ms), profile_of(), layout, requests).run()
+        return Latencies.of(deliveries[:1]).longest_gap
+
+    assert [*map(longest_gap, [PoolLayout(0, 1), PoolLayout(0, 1, chunk=32), PAIR])] == near(0.256, 0.032, 0.01)
+    assert 0.04 < round(longest_gap(PoolLayout(0, 1), 100), 9) <= 0.06  # the real pacing aims at 60%
+
+
+def test_the_router_finds_a_cached_prefix_among_the_workers():
+    requests = [
+        TraceRequest(0, 1024, 1, (1, 2)),
+        TraceRequest(5, 1024, 1, (3, 4)),
+        TraceRequest(10, 1124, 1, (3, 4, 5)),
+    ]
+    assert first_tokens(PoolLayout(0, 3), [*requests, TraceRequest(15, 1024, 1, (3,))]) == near(
+        1.024, 1.024, 0.1, 0.512
+    )
+
+
+def test_requests_wait_for_pages_and_time_out():
+    spec, requests = pool(routing={"queueTimeoutSeconds": 5}), [TraceRequest(0, 500, 300)] * 3
+    replay = Replay(spec, profile_of(kv_tokens=1000), PoolLayout(0, 1), requests)
+    assert [len(each.tokens) for each in replay.run()] == [300, 300, 0]
+    assert replay.misses == Counter(unadmitted=2)
+
+
+@pytest.mark.parametrize(("late", "meets"), [(2, True), (3, False)])
+def test_nine_in_ten_must_meet_the_targets(late, meets):
+    requests = [TraceRequest(10 * at, 1100 if at < late else 100, 2) for at in range(20)]
+    verdict = evaluate_layout(pool(), profile_of(), Workload(requests, range(20)), PoolLayout(0, 1))
+    assert (verdict.meets, verdict.misses) == (meets, Counter(late=late))
+
+
+def test_a_queue_that_keeps_growing_does_not_meet_a_target_that_it_has_yet_to_pass():
+    requests = [TraceRequest(at / 10.5, 101, 1) for at in range(120)]
+    verdicts = [
+        evaluate_layout(pool(), profile_of(), Workload(requests, range(120), each), PAIR) for each in (False, True)
+    ]
+    assert [(each.met_share, each.meets) for each in verdicts] == [(1, True), (1, False)]
+
+
+def test_a_steady_load_has_its_rate_and_lasts_long_enough():
+    workload = steady(200, 100, 50, LatencyEstimator(pool(), profile_of()))
+    assert workload.seconds == pytest.approx(5.5, rel=0.05) and len(workload.judged) == 1100
+    assert workload.judged.start >= 100  # which run at once
+    with pytest.raises(BatonError, match="have 4097 tokens, and a worker holds 4096"):
+        steady(1, 4000, 97, LatencyEstimator(pool(), profile_of()))
+    with pytest.raises(BatonError, match="lower --rate"):
+        steady(50_000, 100, 50, LatencyEstimator(pool(), profile_of()))
+
+
+def test_a_trace_is_judged_where_it_brings_most_work():
+    trace = [TraceRequest(at, 900 if 2000 <= at < 2300 else 5000 if at < 7 else 10, 1) for at in range(5000)]
+    workload = busiest(trace, 2, LatencyEstimator(pool(), profile_of()))
+    assert Counter(workload.requests[at].tokens_in for at in workload.judged)[900] == 300
+    assert (workload.unfit, workload.seconds) == (7, pytest.approx(200, rel=0.01))
+    with pytest.raises(BatonError, match="7 of the trace's 20 prompts are too long"):
+        busiest(trace[:20], None, LatencyEstimator(pool(), profile_of()))
+
+
+@settings(max_examples=40)
+@given(st.integers(1, 30), st.integers(1, 30), st.lists(st.integers(1, 70), min_size=5, max_size=5))
+def test_the_searches_find_the_least_that_would_do_from_any_guess(prefill, decode, colocated):
+    spec, profile = pool(), profile_of()
+    sums = LatencyEstimator(spec, profile)
+    needs, workload = dict(zip(sums.chunks(), colocated, strict=False)), steady(60, 200, 20, sums)
+
+    def judge(layout):
+        late = 0 < layout.prefill < prefill
+        stalled = layout.decode < (decode if layout.prefill else needs[layout.chunk])
+        latencies = None if late or stalled else Latencies(0, 0, 0, 0, 0)
+        return Evaluation(layout, 10, Counter(late=2 * late, stalled=2 * stalled), latencies)
+
+    planner = Planner(spec, profile, workload)
+    assert run(planner.split(), judge).layout[:2] == (prefill, decode)
+    best = run(planner.colocated(), judge)
+    assert best.layout.decode == needs[best.layout.chunk] == min(needs.values()) if best else min(needs.values()) > 60
+    assert len(planner.verdicts) < 100  # of thousands
+
+
+def test_no_cheaper_layout_than_the_searchs_meets_the_targets():
+    spec, profile = pool(700, 25), profile_of()
+    workload = Workload([TraceRequest(at / 8, 200 + at % 3 * 50, 12) for at in range(60)], range(60))
+    planner = Planner(spec, profile, workload)
+
+    def judge(layout):
+        return evaluate_layout(spec, profile, workload, layout)
+
+    split, colocated = (run(each, judge).layout for each in (planner.split(), planner.colocated()))
+    cheaper = [PoolLayout(0, colocated.decode - 1, chunk=chunk) for chunk in (8, 16, 32, 64, 128, 256)]
+    size = split.cost(profile) - 1
+    cheaper += [PoolLayout(count, size - count, mode) for count, mode in product(range(1, size), ["auto", "always"])]
+    assert size > 1 and not any(judge(each).meets for each in cheaper)

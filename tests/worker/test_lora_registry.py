@@ -1,0 +1,50 @@
+"""When a worker reads an adapter's folder."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from baton.utils.errors import BatonError
+from baton.worker.core import lora
+from tests.support.lora import write_list
+
+
+@pytest.fixture
+def weights(tmp_path):
+    (path := tmp_path / "adapter_model.safetensors").write_text("first")
+    return path
+
+
+@pytest.fixture
+def reads():
+    return []
+
+
+@pytest.fixture
+def library(tmp_path, weights, reads, monkeypatch):
+    def read(folder, others):
+        reads.append(text := weights.read_text())
+        if text == "bad":
+            raise BatonError("No.")
+        return SimpleNamespace(digest=text)
+
+    monkeypatch.setattr(lora, "RETRY_SECONDS", -1)
+    library = lora.LoRARegistry(write_list(tmp_path / "list.json", a=tmp_path), "model", read, lambda _: None)
+    library.refresh()
+    return library
+
+
+def test_files_that_are_still_changing_are_not_read(library, weights, reads):
+    for text in ("se", "second"):
+        weights.write_text(text)
+        library.refresh()
+        assert list(library.by_digest) == ["first"]
+    library.refresh()
+    assert reads == ["first", "second"] and list(library.by_digest) == ["second"]
+
+
+def test_a_folder_that_was_refused_is_not_read_again_until_it_changes(library, weights, reads):
+    weights.write_text("bad")
+    for _ in range(5):
+        library.refresh()
+    assert reads == ["first", "bad"] and not library.by_digest
