@@ -51,6 +51,13 @@ def test_a_partition_that_heals_slowly_is_not_held_against_a_request():
     assert tally["resumed: transfer"] > 3 and not tally["requests: worker_lost"]
 
 
+def test_a_prefill_worker_that_restarts_unnoticed_with_its_first_weights_fails_no_request():
+    trace = []
+    tally = run_trial(58819, trace.append)
+    assert any("fingerprint is" in line for line in trace), "the seed no longer leads to the refusal"
+    assert tally["requests: finished"] and not tally["requests: transfer_failed"]
+
+
 def test_a_seed_replays_event_for_event_in_any_process():
     def replay(seed, hash_seed):
         command = [sys.executable, "-m", "benchmarks.simulation", "--replay", str(seed)]

@@ -126,6 +126,7 @@ class Dispatcher(Availability):
         if joins:
             self.registry.join(member)
         self.registry.update(member, status)
+        self.registry.circuit_breaker.record_status(status.id, now)
         member.heard = member.reported = now
         member.silent_ticks = 0
         if _work_done(status) != _work_done(before):
@@ -169,7 +170,7 @@ class Dispatcher(Availability):
                 self._pass_queues(request, attempt)
         elif member is attempt.decode:
             if attempt.prefill and isinstance(event, KVTransferred):
-                self.registry.avoidance.worked((attempt.prefill.status.id, member.status.id))
+                self.registry.circuit_breaker.record_success((attempt.prefill.status.id, member.status.id))
                 attempt.leg.handed_over, attempt.leg.handover = now, event
             if isinstance(event, PromptLogprobs):
                 request.job.record(event)
@@ -258,7 +259,7 @@ class Dispatcher(Availability):
             dispatch.bootstrap_host, dispatch.bootstrap_port = prefill.address, prefill.status.bootstrap_port
             dispatch.bootstrap_room = self._mint_room()
             dispatch.wait_seconds = MAX_WAIT_SECONDS  # The router keeps the time, and closes both halves.
-            self.registry.avoidance.tried((prefill.status.id, decode.status.id), now)
+            self.registry.circuit_breaker.record_attempt((prefill.status.id, decode.status.id), now)
 
         self._waiting.discard(request)
         self._waiting.add_held_slots(request.owner, len(job.choices))
@@ -342,7 +343,9 @@ class Dispatcher(Availability):
     ) -> None:
         if failure.code in ("worker_lost", "transfer_failed"):
             if attempt.prefill:
-                self.registry.avoidance.failed((attempt.prefill.status.id, attempt.decode.status.id), failure, now)
+                self.registry.circuit_breaker.record_failure(
+                    (attempt.prefill.status.id, attempt.decode.status.id), failure, now
+                )
             request.strikes += failure.code == "worker_lost" and attempt.started  # else nothing has computed it
             request.breaks += failure.code == "worker_lost" or attempt.started
             cause: RetryCause = "transfer" if attempt.prefill else "lost"

@@ -30,7 +30,7 @@ _UNTOUCHED = AdminState()
 class WorkerRegistry:
     def __init__(self) -> None:
         self.members: list[WorkerState] = []
-        self.avoidance = CircuitBreaker()
+        self.circuit_breaker = CircuitBreaker()
         self.index = PrefixIndex[WorkerState]()
         self.states: dict[str, AdminState] = {}  # by origin, the latest. It outlasts the workers that have it.
         self._by_role: dict[Role, list[WorkerState]] = {role: [] for role in ROLES}
@@ -54,7 +54,7 @@ class WorkerRegistry:
     def update(self, member: WorkerState, status: WorkerStatus) -> None:
         if _naming(status) != _naming(member.status):
             self._namings += Counter({_naming(status): 1, _naming(member.status): -1})
-            self.avoidance.forget(status.id)
+            self.circuit_breaker.reset(status.id)
         before = member.status
         if _offer(status) != _offer(before):
             self._forget_offers()
@@ -92,7 +92,7 @@ class WorkerRegistry:
         self._namings -= Counter([_naming(member.status)])
         self._bits[member.status.role] ^= self.index.bit(member)
         self.index.leave(member)
-        self.avoidance.forget(member.status.id)
+        self.circuit_breaker.reset(member.status.id)
 
     def any_pair(self, needs_prefill: bool, fingerprint: str | None = None) -> Pair[WorkerState] | None:
         """Of the workers that are ready, however busy."""
@@ -153,7 +153,7 @@ class WorkerRegistry:
         """Whether ready workers could serve it, if they were idle."""
         if self._contexts_for(job)["decode"] > self.longest_context("decode", job.fingerprint):
             return False
-        if not (avoided := self.avoidance.avoided(now)) and not job.adapter:
+        if not (avoided := self.circuit_breaker.open_pairs(now)) and not job.adapter:
             return True
         members = [member for member in self.members if member.ready and _has_model(member.status, job)]
         return choose_pair(_candidates(members), needs_prefill, job.fingerprint, avoided) is not None
@@ -171,7 +171,7 @@ class WorkerRegistry:
 
         With `vacant`, the pair would start on the request at once.
         """
-        job, depths, avoided = request.job, self._look_up(request), self.avoidance.avoided(now)
+        job, depths, avoided = request.job, self._look_up(request), self.circuit_breaker.open_pairs(now)
         contexts = self._contexts_for(job)
 
         def able(members: list[WorkerState]) -> list[Candidate[WorkerState]]:
@@ -192,10 +192,12 @@ class WorkerRegistry:
         if job.begun:  # A worker that is about to change its weights first finishes the streams that need them.
             paused = [each for each in self._by_role["decode"] if each.listed and each.status.paused]
             return choose_pair(_candidates([each for each in paused if _may_take(each, request, contexts, now)]), False)
-        if avoided and (pair := choose_pair(able(self.members), needs_prefill, job.fingerprint)) and pair.prefill:
-            failure = self.avoidance.failure((pair.prefill.status.id, pair.decode.status.id))
-            if failure and failure.lasting:
-                raise failure.error()
+        incompatible = self.circuit_breaker.incompatible_pairs()
+        if incompatible and needs_prefill:
+            serving = _candidates([each for each in self.members if each.ready and _has_model(each.status, job)])
+            pair = choose_pair(serving, needs_prefill, job.fingerprint)
+            if pair and pair.prefill and not choose_pair(serving, needs_prefill, job.fingerprint, incompatible):
+                raise incompatible[pair.prefill.status.id, pair.decode.status.id].error()
         return None
 
     def expect(self, request: Request, pair: Pair[WorkerState], placement: Placement) -> None:

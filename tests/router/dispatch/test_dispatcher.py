@@ -18,6 +18,7 @@ from baton_router.policy.disaggregation import RoutingPolicy
 TIMEOUT = 10
 LIMITS = {"context_tokens": 99999, "page_size": 16, "max_requests": 256, "batch_tokens": 8192}
 UNREACHABLE = Failed("transfer_failed", "It does not answer.")
+REFUSED = structs.replace(UNREACHABLE, lasting=True)
 
 
 class Link:
@@ -252,14 +253,60 @@ def test_both_workers_of_an_avoided_pair_serve_with_others():
 def test_the_only_pairs_failure_reaches_the_client(lasting):
     router = Router("p1", "d1", always=True)
     request = router.submit()
-    for _ in range(0 if lasting else TIMEOUT):
+    for _ in range(2 if lasting else TIMEOUT):
         if where(request):
-            router.say(request, UNREACHABLE)
+            router.say(request, REFUSED if lasting else UNREACHABLE)
         router.wait(1)
-    if lasting:
-        router.say(request, structs.replace(UNREACHABLE, lasting=True))
     assert failure(request).code == ("transfer_failed" if lasting else "unavailable")
     assert UNREACHABLE.message in failure(request).message
+
+
+def test_once_a_pair_is_known_to_be_incompatible_a_new_request_fails_at_once():
+    router = Router("p1", "d1", always=True)
+    first = router.submit()
+    router.say(first, REFUSED)
+    router.wait(1)
+    router.say(first, REFUSED)
+    assert failure(first).code == failure(router.submit()).code == "transfer_failed"
+
+
+@pytest.mark.parametrize("late_status", [False, True])
+def test_a_refusal_by_a_new_process_at_a_lost_prefill_workers_address_fails_no_request(late_status):
+    router = Router("p1", "d1", always=True)
+    request, lost = router.submit(), router.members.pop("p1")  # It sends no more statuses.
+    router.say(request, REFUSED)
+    if late_status:  # which it had sent before it died
+        router.dispatcher.report(lost, lost.status, router.now + TICK_SECONDS)
+    newcomer = router.submit()
+    for _ in range(4):
+        router.wait(1)
+        if where(request):
+            router.say(request, REFUSED)
+    router.dispatcher.lose(lost, router.now)
+    router.add("p2")
+    assert where(request) == where(newcomer) == ("p2", "d1")
+
+
+def test_a_refusal_that_overtakes_the_news_of_a_weight_update_fails_no_request():
+    router = Router("p1", "d1", always=True)
+    request = router.submit()
+    router.say(request, REFUSED)
+    router.report("p1", fingerprint="other")
+    router.wait(2)
+    router.report("p1", fingerprint="f")
+    router.wait(TICK_SECONDS)
+    assert where(request) == ("p1", "d1")
+
+
+def test_an_incompatible_pair_fails_no_request_while_another_pair_may_recover():
+    router = Router("p1", "d1", always=True)
+    router.add("p2", load=EngineLoad(queued_tokens=10**6))
+    request = router.submit()
+    for _ in range(TIMEOUT - 1):
+        while where(request):
+            router.say(request, REFUSED if "p1" in where(request) else UNREACHABLE)
+        router.wait(1)
+    assert not failure(request)
 
 
 def test_a_refused_request_goes_elsewhere_and_a_bad_one_does_not():
