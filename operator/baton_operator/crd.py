@@ -6,9 +6,7 @@ python -m baton_operator.crd > charts/baton/templates/crd.yaml
 import yaml
 
 from baton.config.spec import GROUP, KIND, PLURAL, POOL_NAME, VERSION, PoolSpec
-from baton_operator.resources.objects import Object
-
-_TEXT, _INTEGER = {"type": "string"}, {"type": "integer"}
+from baton_operator.resources.objects import COMPONENTS, Object
 
 
 def chart_template() -> str:
@@ -52,7 +50,7 @@ def definition() -> Object:
 
 
 def _structural(schema: Object, definitions: Object) -> Object:
-    """Kubernetes takes no references or unions. Defaults stay out: stored in a pool, they would count as set."""
+    """Inline references and unions, which a CRD forbids. Drop defaults, which the API server would store as if set."""
     schema = dict(schema)
     if choices := schema.pop("anyOf", None):
         (only,) = (choice for choice in choices if choice != {"type": "null"})
@@ -65,43 +63,57 @@ def _structural(schema: Object, definitions: Object) -> Object:
         schema["items"] = _structural(schema["items"], definitions)
     elif schema.get("type") == "object":
         schema["x-kubernetes-preserve-unknown-fields"] = True
+    if "description" in schema:
+        schema["description"] = " ".join(schema["description"].split())
     return {
         key: value for key, value in schema.items() if key not in ("$defs", "additionalProperties", "default", "title")
     }
 
 
 def _status() -> Object:
-    def record(**fields: Object) -> Object:
-        return {"type": "object", "properties": fields}
+    def scalar(description: str, kind: str = "string") -> Object:
+        return {"type": kind, "description": description}
 
-    counts = record(desired=_INTEGER, ready=_INTEGER, updated=_INTEGER)
+    def record(description: str, **fields: Object) -> Object:
+        return scalar(description, "object") | {"properties": fields}
+
+    counts = {
+        "desired": scalar("The pods that the spec or the autoscaler asks for.", "integer"),
+        "ready": scalar("The ready pods, of any revision.", "integer"),
+        "updated": scalar("The pods of the current revision.", "integer"),
+    }
     condition = record(
-        type=_TEXT,
-        status=_TEXT,
-        reason=_TEXT,
-        message=_TEXT,
-        observedGeneration=_INTEGER,
-        lastTransitionTime=_TEXT | {"format": "date-time"},
+        "A standard Kubernetes condition.",
+        **{name: {"type": "string"} for name in ("type", "status", "reason", "message")},
+        observedGeneration={"type": "integer"},
+        lastTransitionTime={"type": "string", "format": "date-time"},
     )
-    conditions = {
-        "type": "array",
+    conditions = scalar("The conditions Ready and Progressing.", "array") | {
         "x-kubernetes-list-type": "map",
         "x-kubernetes-list-map-keys": ["type"],
         "items": condition | {"required": ["type", "status", "lastTransitionTime"]},
     }
     return record(
-        observedGeneration=_INTEGER,
+        "The observed state of the pool.",
+        observedGeneration=scalar("The generation of the spec that this status describes.", "integer"),
         conditions=conditions,
-        url=_TEXT,
-        operator=_TEXT,
-        adminKeySecretName=_TEXT,
-        revision=_TEXT,
-        withoutPrefill=_TEXT,
-        model=record(commit=_TEXT, fingerprint=_TEXT, source=_TEXT),
-        prefill=counts,
-        decode=counts,
-        router=counts,
-        transfer=record(path=_TEXT, megabytesPerSecond=_INTEGER),
+        url=scalar("The routers' address inside the cluster."),
+        operator=scalar("The service account of the operator that manages this pool."),
+        adminKeySecretName=scalar("The Secret that holds the admin key."),
+        revision=scalar("The worker revision that the spec asks for."),
+        withoutPrefill=scalar("The model's digest, if it is a pooling model. The pool then runs no prefill workers."),
+        model=record(
+            "The weights that are being served.",
+            commit=scalar("Their hub commit."),
+            fingerprint=scalar("A digest of the weights and the effective config."),
+            source=scalar("Where they were loaded from."),
+        ),
+        **{part: record(f"The {part} pods.", **counts) for part in COMPONENTS},
+        transfer=record(
+            "The KV transfer of the worker with the slowest path, once a transfer has happened.",
+            path=scalar("tcp, shared-memory or rdma."),
+            megabytesPerSecond=scalar("Its speed. It is updated when it changes by a factor of two.", "integer"),
+        ),
     )
 
 

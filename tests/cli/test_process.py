@@ -61,7 +61,7 @@ def test_as_a_containers_first_process_it_ends_on_a_sigterm_that_comes_while_it_
 
 FLOOD = """
 import logging, sys
-from baton.core.logs import configure_logging, flush_logs
+from baton.telemetry.logs import configure_logging, flush_logs
 configure_logging("info")
 for number in range(100_000):
     logging.getLogger("baton").info("%d %s", number, "x" * 100)

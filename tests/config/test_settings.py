@@ -4,6 +4,7 @@ from baton.config.environment import router_environment, worker_environment
 from baton.config.settings import RouterSettings, WorkerSettings
 from baton.config.spec import PoolSpec
 from baton.utils.errors import BatonError
+from baton_operator.settings import OperatorSettings
 
 
 @pytest.fixture
@@ -51,6 +52,7 @@ def test_a_bad_variable_is_named(monkeypatch, name, value):
 def test_every_field_of_a_manifest_reaches_its_setting(monkeypatch):
     model = {"source": "7", "revision": "r", "name": "null", "dtype": "float32", "maxContextTokens": 9}
     model |= {"configOverrides": {"rope": {"a": None}}, "chatTemplate": '{"x"}\n', "parser": "none"}
+    model |= {"implementation": "transformers"}
     engine = {"kvCacheTokens": 64, "maxBatchTokens": 8, "maxRequests": 2, "prefixCache": False}
     rest = {"kvCache": {"pageSize": 32}, "transfer": {"transport": "nixl", "backend": "libfabric"}}
     rest |= {"routing": {"disaggregate": "always", "queueTimeoutSeconds": 5}}
@@ -63,6 +65,7 @@ def test_every_field_of_a_manifest_reaches_its_setting(monkeypatch):
         "model_revision": "r",
         "model_name": "null",
         "dtype": "float32",
+        "implementation": "transformers",
         "max_context_tokens": 9,
         "config_overrides": {"rope": {"a": None}},
         "chat_template": '{"x"}\n',
@@ -79,6 +82,17 @@ def test_every_field_of_a_manifest_reaches_its_setting(monkeypatch):
         monkeypatch.setenv(name, value)
     router = {"prefill": ["a", "b"], "decode": ["c"], "disaggregate": "always", "queue_timeout_seconds": 5}
     assert RouterSettings.load().model_dump(exclude_defaults=True) == router
+
+
+@pytest.mark.parametrize("settings", [WorkerSettings, RouterSettings, OperatorSettings])
+def test_every_setting_has_a_description(settings):
+    assert [name for name, field in settings.model_fields.items() if not field.description] == []
+
+
+def test_every_manifest_field_has_a_description():
+    schema = PoolSpec.model_json_schema()
+    fields = [each for section in (schema, *schema["$defs"].values()) for each in section["properties"].items()]
+    assert [name for name, field in fields if not field.get("description")] == []
 
 
 def test_defaults_stay_out_of_a_workers_environment():

@@ -54,6 +54,7 @@ def test_an_example_is_stored_as_written_and_reads_back(namespace, example, tmp_
         (pool(model={"source": ""}), "spec.model.source"),
         (pool(model={"source": "redis://me:secret@cache:6379/model"}), "no credentials"),
         (pool(model={"source": "org/model", "dtype": "int4"}), "spec.model.dtype"),
+        (pool(model={"source": "org/model", "implementation": "vllm"}), "spec.model.implementation"),
         (pool(decode={"replicas": -1}), "spec.decode.replicas"),
         (pool(decode={"replicas": "2"}), "spec.decode.replicas"),
         (pool(decode={"replica": 2}), "spec.decode.replica"),

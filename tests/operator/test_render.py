@@ -222,6 +222,7 @@ def test_a_template_is_merged_by_name_and_the_user_wins():
     [
         {"image": "cpu:2"},
         {"model": {"source": "org/other"}},
+        {"model": {"source": "org/model", "implementation": "transformers"}},
         {"model": {"source": "org/model", "secretName": "hub"}},
         {"model": {"source": "org/model", "cacheClaimName": "weights"}},
         {"kvCache": {"pageSize": 32}},

@@ -20,8 +20,8 @@ from tests.support.folders import model_files, write_folder
 MODEL = "owner/tiny"
 FETCH = """
 import sys
-from baton.core.errors import BatonError
-from baton.store.source import fetch_model
+from baton.utils.errors import BatonError
+from baton.store.weights.source import fetch_model
 try:
     print(fetch_model(sys.argv[1], sys.argv[2], progress=bool(sys.argv[3])))
 except BatonError as error:
@@ -29,7 +29,7 @@ except BatonError as error:
 """
 COMMITS = """
 import sys
-from baton.store.source import commit_of, fetch_adapter, open_checkpoint
+from baton.store.weights.source import commit_of, fetch_adapter, open_checkpoint
 model, revision = sys.argv[1:3]
 checkpoint = open_checkpoint(model, revision)
 folder = str(checkpoint.folder)
@@ -46,7 +46,7 @@ TAKE_ALL = "import sys, huggingface_hub; huggingface_hub.snapshot_download(sys.a
 # As `baton up` starts its workers.
 FETCH_FOR_AN_OFFLINE_CHILD = f"""
 import os, subprocess, sys
-from baton.store.source import download
+from baton.store.weights.source import download
 download(sys.argv[1], sys.argv[2])
 command = [sys.executable, "-c", {FETCH!r}, *sys.argv[1:]]
 sys.exit(subprocess.run(command, env=os.environ | {{"HF_HUB_OFFLINE": "1"}}).returncode)
@@ -57,7 +57,7 @@ EMBEDDER = model_files() | {"tokenizer_config.json": b"{}", ".gitattributes": b"
 FETCH_AS_STRANGER = """
 import os, subprocess, sys
 from baton.store.checkpoint import read_checkpoint
-from baton.store.source import fetch_model
+from baton.store.weights.source import fetch_model
 first = read_checkpoint(fetch_model(sys.argv[1])).fingerprint()
 subprocess.run(["chmod", "-R", "a-w", os.environ["HF_HOME"]], check=True)
 if os.getuid() == 0:

@@ -4,7 +4,7 @@ import sys
 
 PROGRAM = """
 import logging, sys
-from baton.core.logs import configure_logging
+from baton.telemetry.logs import configure_logging
 
 def parse(prompt):
     try:
@@ -29,12 +29,12 @@ def test_a_requests_exception_is_logged_by_type_and_place_without_its_message():
 
 NAMED = """
 import logging, sys
-from baton.core.course import COURSE, Course
-from baton.core.job import Label
-from baton.core.logs import configure_logging
+from baton.telemetry.request_context import REQUEST_CONTEXT, RequestContext
+from baton.protocol.job import RequestLabel
+from baton.telemetry.logs import configure_logging
 
 configure_logging("info", sys.argv[1])
-COURSE.set(Course(Label("the-id", f"00-{'a' * 32}-{'b' * 16}-01")))
+REQUEST_CONTEXT.set(RequestContext(RequestLabel("the-id", f"00-{'a' * 32}-{'b' * 16}-01")))
 logging.getLogger("library").warning("It said %s", sys.argv[2])
 logging.getLogger("baton.engine").error("It failed", exc_info=ValueError(sys.argv[2]))
 """

@@ -81,11 +81,12 @@ spec:
             properties:
               image:
                 type: string
-                description: 'Of the workers. Default: the chart''s workerImage.'
+                description: 'The worker image. Default: the chart''s workerImage.'
               model:
                 properties:
                   source:
-                    description: A Hugging Face hub id, /folder, ./folder, or redis://host:port/name after `baton push`.
+                    description: A Hugging Face hub id, /folder, ./folder, or redis://host:port/name after `baton push`. It
+                      takes no credentials. In a pod, mount a folder through `template`.
                     maxLength: 1024
                     type: string
                     x-kubernetes-validations:
@@ -93,35 +94,45 @@ spec:
                         Secrets named by model.secretName and redis.secretName'
                       rule: self.matches(r'^(?:[/.].*|[^@?\n]+)$')
                   revision:
-                    description: The hub's branch, tag or commit.
+                    description: The hub branch, tag or commit. The first commit that a worker resolves is pinned for the
+                      pool's revision.
                     minLength: 1
                     type: string
                   name:
                     type: string
-                    description: 'The name that the model is served under. Default: the hub id, or the last part of the path.'
+                    description: 'The name under which the model is served. Default: the hub id, or the last part of the path.'
                   dtype:
-                    description: How weights and KV are stored. `auto` takes it from the checkpoint.
+                    description: The data type of the weights and the KV cache. `auto` uses the checkpoint's.
                     enum:
                     - auto
                     - bfloat16
                     - float16
                     - float32
                     type: string
+                  implementation:
+                    description: Which code runs the model. `auto` uses Baton's native implementation if there is one, and
+                      else transformers.
+                    enum:
+                    - auto
+                    - native
+                    - transformers
+                    type: string
                   maxContextTokens:
                     maximum: 2147483647
                     minimum: 2
                     type: integer
-                    description: 'The most tokens in a prompt and its answer together. Default: the model''s limit.'
+                    description: 'The most tokens in a prompt and its output together. Default: the model''s limit.'
                   configOverrides:
-                    description: Merged into config.json.
+                    description: A mapping that is merged into the checkpoint's config.json.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                   chatTemplate:
                     maxLength: 100000
                     type: string
-                    description: Jinja text that replaces the checkpoint's chat template.
+                    description: A Jinja template, or the path of a file with one on the workers. It replaces the checkpoint's
+                      chat template.
                   parser:
-                    description: The format of the model's tool calls and reasoning. `auto` takes it from the chat template.
+                    description: The parser for tool calls and reasoning. `auto` detects it from the chat template.
                     enum:
                     - auto
                     - none
@@ -131,30 +142,31 @@ spec:
                     type: string
                   secretName:
                     type: string
-                    description: A Secret whose key HF_TOKEN opens a gated model.
+                    description: A Secret whose key HF_TOKEN gives access to a gated model. Under `baton up`, set the variable
+                      HF_TOKEN.
                   cacheClaimName:
                     type: string
-                    description: 'A PersistentVolumeClaim for weights and compiled kernels. Default: an emptyDir.'
+                    description: 'A PersistentVolumeClaim that caches weights and compiled kernels. Default: an emptyDir.'
                   adapters:
-                    description: LoRA adapters. An edit loads and unloads them, and replaces no worker.
+                    description: The LoRA adapters to serve. Workers load and unload them as the list changes, without a rollout.
                     items:
                       properties:
                         name:
-                          description: What a request gives as its `model`.
+                          description: The name by which a request selects this adapter, in its `model` field.
                           maxLength: 128
                           type: string
                           x-kubernetes-validations:
                           - message: 'must be letters, digits and -_./: and start with a letter or digit'
                             rule: self.matches(r'^(?:[A-Za-z0-9][-A-Za-z0-9_./:]*)$')
                         source:
-                          description: A Hugging Face hub id, /folder or ./folder, as PEFT saves a LoRA adapter.
+                          description: A Hugging Face hub id, /folder or ./folder that holds a LoRA adapter in PEFT's format.
                           maxLength: 1024
                           type: string
                           x-kubernetes-validations:
                           - message: must be a hub id, /folder or ./folder
                             rule: self.matches(r'^(?:[/.~].*|[-A-Za-z0-9_.]+(/[-A-Za-z0-9_.]+)?)$')
                         revision:
-                          description: The hub's branch, tag or commit.
+                          description: The hub branch, tag or commit.
                           maxLength: 256
                           minLength: 1
                           type: string
@@ -170,10 +182,11 @@ spec:
                 required:
                 - source
                 type: object
+                description: The model to serve.
               kvCache:
                 properties:
                   dtype:
-                    description: '`fp8` stores KV in 8 bits. `auto` stores it as the weights are.'
+                    description: '`fp8` stores the KV cache in 8 bits. `auto` uses `model.dtype`.'
                     enum:
                     - auto
                     - fp8
@@ -190,56 +203,60 @@ spec:
                     - 128
                     - 256
                     type: integer
-                    description: Tokens in a KV page.
+                    description: 'The number of tokens in a KV page. Default: 16.'
                   hostSize:
-                    description: A cache tier in each worker's host memory, such as 4Gi.
+                    description: The size of each worker's KV cache tier in host memory, such as 4Gi. 0 turns the tier off.
                     minimum: 0
                     pattern: ^([0-9]{1,18}(\.[0-9]{1,9})?)([KMGTP]i|[kMGTP])?$
                     x-kubernetes-int-or-string: true
                   diskSize:
-                    description: A cache tier for each worker on the volume named kv-cache.
+                    description: The size of each worker's KV cache tier on the volume named kv-cache. 0 turns the tier off.
                     minimum: 0
                     pattern: ^([0-9]{1,18}(\.[0-9]{1,9})?)([KMGTP]i|[kMGTP])?$
                     x-kubernetes-int-or-string: true
                   shared:
-                    description: A cache tier in Redis, for the whole pool.
+                    description: Add a KV cache tier in Redis, which the whole pool shares.
                     type: boolean
                   sharedSize:
-                    description: 'The most that this tier holds. Default: 1Gi.'
+                    description: 'The size of the Redis tier. Default: 1Gi.'
                     minimum: 0
                     pattern: ^([0-9]{1,18}(\.[0-9]{1,9})?)([KMGTP]i|[kMGTP])?$
                     x-kubernetes-int-or-string: true
                   scope:
-                    description: 'Who shares cached prefixes: the requests of one API key, or all of the pool''s.'
+                    description: 'Who shares cached prefixes, in every tier: the requests of one API key (`key`), or all requests
+                      (`pool`).'
                     enum:
                     - key
                     - pool
                     type: string
                 type: object
+                description: The KV cache and its tiers.
               prefill:
                 properties:
                   replicas:
-                    description: How many pods run.
+                    description: The number of pods, or with `maxReplicas` the autoscaler's minimum.
                     maximum: 1000
                     minimum: 0
                     type: integer
                   resources:
-                    description: Of the container named main. GPUs and RDMA devices go here.
+                    description: The resources of the container named main. GPUs and RDMA devices go here.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                   template:
-                    description: 'A PodTemplateSpec merged over Baton''s: lists by name, and yours wins.'
+                    description: A PodTemplateSpec that is merged over Baton's. Lists are merged by name, and your values
+                      win.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                   maxReplicas:
                     maximum: 1000
                     minimum: 1
                     type: integer
-                    description: When set, the role is autoscaled between `replicas` and this.
+                    description: If set, the role is autoscaled between `replicas` and this. `baton up` runs `replicas` workers,
+                      or one for 0.
                   engine:
                     properties:
                       tensorParallel:
-                        description: How many GPUs of one node each worker splits the model over.
+                        description: The number of GPUs of one node over which each worker shards the model.
                         maximum: 64
                         minimum: 1
                         type: integer
@@ -247,56 +264,60 @@ spec:
                         maximum: 2147483647
                         minimum: 1
                         type: integer
-                        description: 'The size of each worker''s KV pool. Default: what fits in its memory.'
+                        description: 'The size of each worker''s KV cache, in tokens. Default: what fits in its memory.'
                       maxBatchTokens:
                         maximum: 2147483647
                         minimum: 1
                         type: integer
-                        description: The most tokens in one step. Longer prompts are computed in chunks.
+                        description: 'The most tokens in one step. Longer prompts use chunked prefill. Default: chosen by
+                          device.'
                       maxRequests:
                         description: The most requests that a worker runs at once.
                         maximum: 2147483647
                         minimum: 1
                         type: integer
                       maxAdapters:
-                        description: The most adapters that a worker's running requests use at once.
+                        description: The most LoRA adapters that a worker's running requests may use at once.
                         maximum: 64
                         minimum: 1
                         type: integer
                       prefixCache:
-                        description: Keep finished requests' KV for later prompts that start alike.
+                        description: Keep the KV of finished requests for later prompts with the same prefix.
                         type: boolean
                     type: object
+                    description: The engine's limits in each worker.
                 type: object
                 x-kubernetes-validations:
                 - message: maxReplicas must be at least replicas
                   rule: '!has(self.maxReplicas) || !has(self.replicas) || self.maxReplicas >= self.replicas'
-                description: The workers that read prompts. With 0 replicas and no maxReplicas, decode workers read their
-                  own.
+                description: 'The prefill workers. With 0 replicas and no maxReplicas the pool is colocated: decode workers
+                  also prefill.'
               decode:
                 properties:
                   replicas:
-                    description: How many pods run.
+                    description: The number of pods, or with `maxReplicas` the autoscaler's minimum.
                     maximum: 1000
                     minimum: 0
                     type: integer
                   resources:
-                    description: Of the container named main. GPUs and RDMA devices go here.
+                    description: The resources of the container named main. GPUs and RDMA devices go here.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                   template:
-                    description: 'A PodTemplateSpec merged over Baton''s: lists by name, and yours wins.'
+                    description: A PodTemplateSpec that is merged over Baton's. Lists are merged by name, and your values
+                      win.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                   maxReplicas:
                     maximum: 1000
                     minimum: 1
                     type: integer
-                    description: When set, the role is autoscaled between `replicas` and this.
+                    description: If set, the role is autoscaled between `replicas` and this. `baton up` runs `replicas` workers,
+                      or one for 0.
                   engine:
                     properties:
                       tensorParallel:
-                        description: How many GPUs of one node each worker splits the model over.
+                        description: The number of GPUs of one node over which each worker shards the model.
                         maximum: 64
                         minimum: 1
                         type: integer
@@ -304,50 +325,53 @@ spec:
                         maximum: 2147483647
                         minimum: 1
                         type: integer
-                        description: 'The size of each worker''s KV pool. Default: what fits in its memory.'
+                        description: 'The size of each worker''s KV cache, in tokens. Default: what fits in its memory.'
                       maxBatchTokens:
                         maximum: 2147483647
                         minimum: 1
                         type: integer
-                        description: The most tokens in one step. Longer prompts are computed in chunks.
+                        description: 'The most tokens in one step. Longer prompts use chunked prefill. Default: chosen by
+                          device.'
                       maxRequests:
                         description: The most requests that a worker runs at once.
                         maximum: 2147483647
                         minimum: 1
                         type: integer
                       maxAdapters:
-                        description: The most adapters that a worker's running requests use at once.
+                        description: The most LoRA adapters that a worker's running requests may use at once.
                         maximum: 64
                         minimum: 1
                         type: integer
                       prefixCache:
-                        description: Keep finished requests' KV for later prompts that start alike.
+                        description: Keep the KV of finished requests for later prompts with the same prefix.
                         type: boolean
                       speculativeTokens:
-                        description: The most tokens that a step guesses ahead, where an answer repeats earlier text. Answers
-                          do not change.
+                        description: The most draft tokens in a step of n-gram speculative decoding, which speeds up output
+                          that repeats earlier text and does not change it. 0 turns it off, and 4 suits editing and quoting.
                         maximum: 16
                         minimum: 0
                         type: integer
                     type: object
+                    description: The engine's limits in each worker.
                 type: object
                 x-kubernetes-validations:
                 - message: maxReplicas must be at least replicas
                   rule: '!has(self.maxReplicas) || !has(self.replicas) || self.maxReplicas >= self.replicas'
-                description: The workers that write answers.
+                description: The decode workers.
               router:
                 properties:
                   replicas:
-                    description: 'How many pods run. Default: 2, so that one can be evicted.'
+                    description: 'The number of router pods. Default: 2, so that one can be evicted.'
                     maximum: 1000
                     minimum: 0
                     type: integer
                   resources:
-                    description: Of the container named main. GPUs and RDMA devices go here.
+                    description: The resources of the container named main. GPUs and RDMA devices go here.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                   template:
-                    description: 'A PodTemplateSpec merged over Baton''s: lists by name, and yours wins.'
+                    description: A PodTemplateSpec that is merged over Baton's. Lists are merged by name, and your values
+                      win.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                   apiKeySecretName:
@@ -357,16 +381,16 @@ spec:
                     - message: 'must be the name of a Secret: lower-case letters, digits, hyphens and dots'
                       rule: self.matches(r'^(?:[a-z0-9]([-a-z0-9.]*[a-z0-9])?)$')
                     description: 'A Secret whose values are the API keys that clients must send, one on each line. Default:
-                      no key is asked for.'
+                      no key is required.'
                   adminKeySecretName:
                     maxLength: 253
                     type: string
                     x-kubernetes-validations:
                     - message: 'must be the name of a Secret: lower-case letters, digits, hyphens and dots'
                       rule: self.matches(r'^(?:[a-z0-9]([-a-z0-9.]*[a-z0-9])?)$')
-                    description: 'A Secret whose key ADMIN_KEY opens /admin/. Default: the operator mints one.'
+                    description: 'A Secret whose key ADMIN_KEY is the key for /admin/. Default: the operator generates `<pool>-admin-key`.'
                   mediaHosts:
-                    description: 'The hosts from which images and videos may be fetched. Default: only data URLs are taken.'
+                    description: 'The hosts from which images and videos may be fetched. Default: only data URLs are accepted.'
                     items:
                       maxLength: 260
                       type: string
@@ -376,7 +400,7 @@ spec:
                     maxItems: 64
                     type: array
                   allowedOrigins:
-                    description: The web pages that may call the pool from a browser, such as https://app.example.com.
+                    description: The origins from which browsers may call the pool (CORS), such as https://app.example.com.
                     items:
                       maxLength: 260
                       type: string
@@ -386,11 +410,12 @@ spec:
                     maxItems: 64
                     type: array
                 type: object
+                description: The routers, which serve the API.
               routing:
                 properties:
                   disaggregate:
-                    description: '`always` sends every prompt longer than one token through a prefill worker. `auto` decides
-                      for each request.'
+                    description: '`always` sends every prompt longer than one token to a prefill worker. `auto` decides for
+                      each request.'
                     enum:
                     - auto
                     - always
@@ -399,32 +424,36 @@ spec:
                     maximum: 86400
                     minimum: 1
                     type: integer
-                    description: 'How long a request may wait to be admitted. Default: until the pool has made no progress
-                      for 60 s.'
+                    description: 'How long a request may wait for a ready worker, and then as long again to be admitted by
+                      it. Default: it waits until the pool has made no progress for 60 s.'
                   sharedQueue:
-                    description: Routers queue requests and keep answers in Redis, so that an answer outlives its router.
+                    description: Routers queue requests and keep their output in Redis, so that a response survives its router.
                     type: boolean
                 type: object
+                description: How routers queue and place requests.
               targets:
                 properties:
                   firstTokenMs:
                     maximum: 2147483647
                     minimum: 1
                     type: integer
-                    description: While prefill can give a first token this soon, `auto` leaves long prompts to it. Prefill
-                      scales for it.
+                    description: 'The TTFT target, in milliseconds. Prefill is autoscaled to meet it, and while a prefill
+                      worker can meet it, `disaggregate: auto` does not move that worker''s prompts to decode.'
                   interTokenMs:
                     maximum: 2147483647
                     minimum: 1
                     type: integer
-                    description: Decode reads prompts in chunks small enough to keep its streams' tokens this close, and scales
-                      for it.
+                    description: 'The ITL target, in milliseconds. Decode is autoscaled to meet it, and sizes its own prefill
+                      chunks to stay within it. Default: twice a decode-only step under `disaggregate: auto` with a prefill
+                      worker ready, and else no limit.'
                 type: object
+                description: The latency targets for routing, chunked prefill and autoscaling.
               transfer:
                 properties:
                   transport:
-                    description: How KV crosses. `auto` is NIXL on one machine or over RDMA, and else keyed TCP. `rdma` waits
-                      for a device.
+                    description: How KV is transferred from prefill to decode. `auto` uses NIXL on one machine or over RDMA,
+                      and else Baton's authenticated TCP. `rdma` is the same, but a worker stays unready without an RDMA device.
+                      `tcp` never uses NIXL. `nixl` always does, even over UCX's TCP, which is not authenticated.
                     enum:
                     - auto
                     - nixl
@@ -432,20 +461,23 @@ spec:
                     - tcp
                     type: string
                   backend:
-                    description: 'NIXL''s plugin: libfabric is for EFA.'
+                    description: The NIXL plugin. Use `libfabric` for EFA.
                     enum:
                     - ucx
                     - libfabric
                     type: string
                 type: object
+                description: The KV transfer from prefill to decode.
               rollout:
                 properties:
                   maxSurge:
-                    description: How many extra workers of each role may run in a rollout. With 0, an old worker goes first.
+                    description: How many extra workers of each role may run during a rollout. With 0, an old worker is removed
+                      first.
                     maximum: 1000
                     minimum: 0
                     type: integer
                 type: object
+                description: How workers are replaced when the spec changes.
               redis:
                 properties:
                   url:
@@ -455,39 +487,45 @@ spec:
                     - message: 'must be redis://host:port or rediss://host:port, and perhaps /database, with no credentials:
                         a password goes in the Secret named by redis.secretName'
                       rule: self.matches(r'^(?:rediss?://([-A-Za-z0-9_.]+|\[[0-9A-Fa-f:.]+\])(:[0-9]{1,5})?(/[0-9]{0,5})?)$')
-                    description: 'For the shared tier, the shared queue and sessions. Default: Baton starts one if the pool
-                      needs it.'
+                    description: 'The Redis for the shared KV tier, the shared queue and sessions: redis://host:port or rediss://host:port,
+                      with an optional /database and no credentials. Default: Baton starts one if the pool needs it.'
                   secretName:
                     maxLength: 253
                     type: string
                     x-kubernetes-validations:
                     - message: 'must be the name of a Secret: lower-case letters, digits, hyphens and dots'
                       rule: self.matches(r'^(?:[a-z0-9]([-a-z0-9.]*[a-z0-9])?)$')
-                    description: A Secret whose key REDIS_PASSWORD opens that Redis, and the one in model.source.
+                    description: A Secret whose key REDIS_PASSWORD is the password of that Redis, and of the one in `model.source`.
                   resources:
-                    description: Of the container named main, in a Redis that Baton starts.
+                    description: The resources of the container named main, in a Redis that Baton starts.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                   template:
-                    description: A PodTemplateSpec merged over that of its pod.
+                    description: A PodTemplateSpec that is merged over that of a Redis that Baton starts. Its volume is named
+                      data.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                 type: object
+                description: The pool's Redis.
             required:
             - model
             type: object
           status:
             type: object
+            description: The observed state of the pool.
             properties:
               observedGeneration:
                 type: integer
+                description: The generation of the spec that this status describes.
               conditions:
                 type: array
+                description: The conditions Ready and Progressing.
                 x-kubernetes-list-type: map
                 x-kubernetes-list-map-keys:
                 - type
                 items:
                   type: object
+                  description: A standard Kubernetes condition.
                   properties:
                     type:
                       type: string
@@ -508,55 +546,79 @@ spec:
                   - lastTransitionTime
               url:
                 type: string
+                description: The routers' address inside the cluster.
               operator:
                 type: string
+                description: The service account of the operator that manages this pool.
               adminKeySecretName:
                 type: string
+                description: The Secret that holds the admin key.
               revision:
                 type: string
+                description: The worker revision that the spec asks for.
               withoutPrefill:
                 type: string
+                description: The model's digest, if it is a pooling model. The pool then runs no prefill workers.
               model:
                 type: object
+                description: The weights that are being served.
                 properties:
                   commit:
                     type: string
+                    description: Their hub commit.
                   fingerprint:
                     type: string
+                    description: A digest of the weights and the effective config.
                   source:
                     type: string
+                    description: Where they were loaded from.
               prefill:
                 type: object
+                description: The prefill pods.
                 properties:
                   desired:
                     type: integer
+                    description: The pods that the spec or the autoscaler asks for.
                   ready:
                     type: integer
+                    description: The ready pods, of any revision.
                   updated:
                     type: integer
+                    description: The pods of the current revision.
               decode:
                 type: object
+                description: The decode pods.
                 properties:
                   desired:
                     type: integer
+                    description: The pods that the spec or the autoscaler asks for.
                   ready:
                     type: integer
+                    description: The ready pods, of any revision.
                   updated:
                     type: integer
+                    description: The pods of the current revision.
               router:
                 type: object
+                description: The router pods.
                 properties:
                   desired:
                     type: integer
+                    description: The pods that the spec or the autoscaler asks for.
                   ready:
                     type: integer
+                    description: The ready pods, of any revision.
                   updated:
                     type: integer
+                    description: The pods of the current revision.
               transfer:
                 type: object
+                description: The KV transfer of the worker with the slowest path, once a transfer has happened.
                 properties:
                   path:
                     type: string
+                    description: tcp, shared-memory or rdma.
                   megabytesPerSecond:
                     type: integer
+                    description: Its speed. It is updated when it changes by a factor of two.
 {{- end }}

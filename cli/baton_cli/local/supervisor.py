@@ -12,7 +12,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
-from baton.telemetry.logs import LogFormat, json_line, write_log_line
+from baton.config.settings import LogFormat
+from baton.telemetry.logs import json_line, write_log_line
 from baton.utils.errors import BatonError
 from baton_cli.local.parent_watch import LISTENER_VARIABLE, PIPE_VARIABLE
 

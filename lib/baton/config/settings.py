@@ -16,14 +16,15 @@ from pydantic_settings import (
     SettingsError,
 )
 
-from baton.protocol.model_card import ParserChoice
-from baton.telemetry.logs import LogFormat
 from baton.utils.errors import BatonError
 from baton.utils.parsing import explain, parse_bytes, read_yaml
 
 Port = Annotated[int, Field(ge=0, le=65535)]
 QueueTimeoutSeconds = Annotated[PositiveInt, Field(le=86400)]
 DTypeChoice = Literal["auto", "bfloat16", "float16", "float32"]
+ImplementationChoice = Literal["auto", "native", "transformers"]
+ParserChoice = Literal["auto", "none", "hermes", "llama3", "qwen3"]
+LogFormat = Literal["text", "json"]
 KVDTypeChoice = Literal["auto", "fp8"]
 TensorParallel = Annotated[int, Field(ge=1, le=64)]
 AdapterSlots = Annotated[int, Field(ge=1, le=64)]
@@ -35,10 +36,10 @@ Disaggregate = Literal["auto", "always"]
 Bytes = Annotated[int, BeforeValidator(parse_bytes)]
 PageSize = Literal[1, 2, 4, 8, 16, 32, 64, 128, 256]
 
-HTTP_PORT, BOOTSTRAP_PORT = 8000, 8998  # the operator sets neither, and names both in its pods
+HTTP_PORT, BOOTSTRAP_PORT = 8000, 8998  # The operator's pod templates rely on these defaults.
 ROUTER_PROBE_PATH = "/internal/accepting"  # the readiness probe of a router's pod
 SHARED_KV_BYTES = 1 << 30
-QUEUE_TIMEOUT_SECONDS = 60  # where no time-out is set
+QUEUE_TIMEOUT_SECONDS = 60  # the default when `queue_timeout_seconds` is unset
 MEDIA_HOST = r"((\*\.)?[-A-Za-z0-9_.]+|\[[0-9A-Fa-f:.]+\])(:[0-9]{1,5})?"
 ORIGIN = r"\*|[a-z][-a-z0-9+.]*://([-a-z0-9_.]+|\[[0-9a-f:.]+\])(:[0-9]{1,5})?"
 ORIGIN_RULE = "must be * or an origin such as https://app.example.com:8443, in lower case and with no path"
@@ -62,7 +63,7 @@ def _join_with_commas(value: object) -> object:
     return ",".join(value) if isinstance(value, list) and all(isinstance(item, str) for item in value) else value
 
 
-# Left blank, other settings are unset. These stay set, so that a key that went missing opens no server.
+# A blank setting normally counts as unset. A blank key is an error, so that a missing key never leaves a server open.
 _KEY_SETTINGS = ("api_keys", "api_keys_file", "admin_key")
 
 _Item = TypeVar("_Item")
@@ -78,13 +79,20 @@ class _Environment(EnvSettingsSource):
 
 
 class ServerSettings(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix="BATON_", env_ignore_empty=True, protected_namespaces=(), frozen=True)
+    model_config = SettingsConfigDict(
+        env_prefix="BATON_", env_ignore_empty=True, protected_namespaces=(), frozen=True, use_attribute_docstrings=True
+    )
 
     host: str = "127.0.0.1"
+    """The address to listen on. `*` is every interface."""
     port: Port = HTTP_PORT
+    """The HTTP port."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
+    """The lowest level that is logged."""
     log_format: LogFormat = "text"
+    """`json` writes one JSON object on each line."""
     pool_token: SecretStr | None = None
+    """The secret with which a pool's routers and workers authenticate each other. Each of them needs it."""
 
     @classmethod
     def settings_customise_sources(
@@ -102,13 +110,13 @@ class ServerSettings(BaseSettings):
         token = self.pool_token.get_secret_value().strip() if self.pool_token else ""
         if not token or not token.isascii() or not token.isprintable():
             raise BatonError(
-                "Bad setting: pool_token (BATON_POOL_TOKEN): a pool's members need one, of printable ASCII"
+                "Bad setting: pool_token (BATON_POOL_TOKEN): routers and workers need one, in printable ASCII"
             )
         return token
 
     @classmethod
     def load(cls, **flags: Any) -> Self:
-        """A flag of None was not given."""
+        """Read the settings. A flag whose value is None counts as not given."""
         try:
             return cls(**{name: value for name, value in flags.items() if value is not None})
         except ValidationError as error:
@@ -119,15 +127,25 @@ class ServerSettings(BaseSettings):
 
 class ApiSettings(ServerSettings):
     api_keys: Annotated[SecretStr | None, BeforeValidator(_join_with_commas)] = None
-    api_keys_file: str | None = None  # or a folder
+    """The API keys that clients must send, separated by commas. Default: no key is required."""
+    api_keys_file: str | None = None
+    """A file of more API keys, one on each line, or a folder of such files. Changes need no restart."""
     admin_key: SecretStr | None = None
-    admin_key_file: str | None = None  # or a folder
+    """The key for the /admin/ routes."""
+    admin_key_file: str | None = None
+    """A file of admin keys, or a folder of such files. Changes need no restart. Default: a generated key file."""
     allowed_origins: CommaSeparated[Annotated[str, AfterValidator(_check_origin)]] = []
+    """The origins from which browsers may call the server (CORS), separated by commas."""
     kv_scope: CacheScope = "key"
+    """Who shares cached prefixes: the requests of one API key (`key`), or all requests (`pool`)."""
     media_hosts: CommaSeparated[Annotated[str, Field(pattern=f"^{MEDIA_HOST}$")]] = []
+    """The hosts from which images and videos may be fetched, separated by commas. Default: only data URLs."""
     redis_url: str | None = Field(default=None, repr=False)
-    state_file: str | None = None  # the pool's stored state. Workers read it, and a router that is given it writes it.
-    pool_name: str = "default"  # which keeps its keys apart from other pools' in one Redis
+    """The pool's Redis. Its password is read from BATON_REDIS_PASSWORD, or else from REDIS_PASSWORD."""
+    state_file: str | None = None
+    """The file of the pool's stored state. A router writes it, and a worker is not ready until it has that state."""
+    pool_name: str = "default"
+    """Separates this pool's Redis keys from those of other pools in the same Redis."""
 
     def required_redis_url(self, needed_by: str) -> str:
         if not self.redis_url:
@@ -137,58 +155,103 @@ class ApiSettings(ServerSettings):
 
 class WorkerSettings(ApiSettings):
     model: str
+    """A Hugging Face hub id, /folder, ./folder or redis://host:port/name. See the manifest's `model.source`."""
     model_revision: str = "main"
+    """The hub branch, tag or commit."""
     model_name: str | None = None
+    """The name under which the model is served. Default: the hub id, or the last part of the path."""
     dtype: DTypeChoice = "auto"
+    """The data type of the weights and the KV cache. `auto` uses the checkpoint's."""
+    implementation: ImplementationChoice = "auto"
+    """Which code runs the model. `auto` uses Baton's native implementation if there is one, and else transformers."""
     max_context_tokens: Annotated[int, Field(ge=2)] | None = None
+    """The most tokens in a prompt and its output together. Default: the model's limit."""
     config_overrides: dict[str, Any] = {}
+    """A JSON object that is merged into the checkpoint's config.json."""
     chat_template: str | None = None
+    """A Jinja template, or the path of a file with one, that replaces the checkpoint's chat template."""
     parser: ParserChoice = "auto"
+    """The parser for tool calls and reasoning. `auto` detects it from the chat template."""
     adapters_file: str | None = None
+    """A YAML or JSON list of LoRA adapters, as under `model.adapters`. It may be created or edited at any time."""
 
     tensor_parallel: TensorParallel = 1
+    """The number of GPUs of one node over which the model is sharded."""
     max_adapters: AdapterSlots = 4
+    """The most LoRA adapters that running requests may use at once."""
     kv_dtype: KVDTypeChoice = "auto"
+    """`fp8` stores the KV cache in 8 bits. `auto` uses `dtype`."""
     page_size: Annotated[PageSize, BeforeValidator(_parse_digits)] = 16
-    kv_cache_tokens: PositiveInt | None = None  # default: what fits in memory
-    max_batch_tokens: PositiveInt | None = None  # default: by device
+    """The number of tokens in a KV page."""
+    kv_cache_tokens: PositiveInt | None = None
+    """The size of the KV cache, in tokens. Default: what fits in memory."""
+    max_batch_tokens: PositiveInt | None = None
+    """The most tokens in one step. Longer prompts use chunked prefill. Default: chosen by device."""
     max_requests: PositiveInt = 256
-    queue_timeout_seconds: QueueTimeoutSeconds | None = (
-        None  # of its own clients. A router keeps time for its requests.
-    )
+    """The most requests that run at once."""
+    queue_timeout_seconds: QueueTimeoutSeconds | None = None
+    """How long a request sent directly to this worker may wait for KV pages before a 429. Default: no limit."""
     prefix_cache: bool = True
+    """Keep the KV of finished requests for later prompts with the same prefix."""
     kv_host_size: Bytes = 0
+    """The size of the KV cache tier in host memory, such as 4Gi. 0 turns the tier off."""
     kv_disk_size: Bytes = 0
+    """The size of the KV cache tier on disk. 0 turns the tier off."""
     kv_disk_path: str = "~/.cache/baton/kv"
+    """The folder of the disk tier."""
     kv_shared: bool = False
+    """Use the KV cache tier in Redis, which the whole pool shares. It needs `redis_url`."""
     kv_shared_size: Bytes = SHARED_KV_BYTES
+    """The size of the Redis tier."""
     speculative_tokens: SpeculativeTokens = 0
+    """The most draft tokens in a step of n-gram speculative decoding. 0 turns it off."""
 
     kernels: Literal["auto", "flashinfer", "native", "torch"] = "auto"
+    """The kernel back end. If one is named and does not work, the worker does not start."""
     cpu_level: Literal["auto", "avx512", "avx2", "portable"] = "auto"
-    threads: PositiveInt | None = None  # default: the container's CPU limit
-    memory_bytes: PositiveInt | None = None  # for both of a worker's processes; default: the container's limit
+    """Forces the native CPU kernels down to this instruction set."""
+    threads: PositiveInt | None = None
+    """The number of compute threads, for all ranks together. Default: the container's CPU limit."""
+    memory_bytes: PositiveInt | None = None
+    """The memory that all of the worker's processes may use together. Default: the container's limit."""
 
     transport: TransportChoice = "auto"
+    """How KV is transferred from prefill to decode. See the manifest's `transfer.transport`."""
     transfer_backend: TransferBackend = "ucx"
-    bootstrap_port: Port = BOOTSTRAP_PORT  # 0 takes any free port
-    drain_seconds: NonNegativeInt = 25  # in a pod, the operator fits it to the grace period
-    revision: str = ""  # of the pool: only workers of one revision are paired
+    """The NIXL plugin. Use `libfabric` for EFA."""
+    bootstrap_port: Port = BOOTSTRAP_PORT
+    """The port on which a prefill worker accepts KV transfer connections. 0 takes any free port."""
+    drain_seconds: NonNegativeInt = 25
+    """The longest time for which the worker drains after SIGTERM. In a pod it follows the grace period."""
+    revision: str = ""
+    """The pool revision of this worker. A router pairs only workers of the same revision."""
 
 
 class RouterSettings(ApiSettings):
-    prefill: CommaSeparated[str] = []  # http://host:port, or dns://name:port for each address of a headless Service
+    prefill: CommaSeparated[str] = []
+    """The prefill workers' addresses, in the same form as `decode`. With none, the pool is colocated."""
     decode: CommaSeparated[str] = []
+    """The decode workers, separated by commas: http://host:port, or dns://name:port for every address of a name."""
     disaggregate: Disaggregate = "auto"
+    """`always` sends every prompt longer than one token to a prefill worker. `auto` decides for each request."""
     queue_timeout_seconds: QueueTimeoutSeconds | None = None
+    """How long a request may wait to be admitted. Default: until the pool has made no progress for 60 s."""
     shared_queue: bool = False
-    state_from_operator: bool = False  # the operator stores the pool's state, in place of `state_file`
-    upgrading: bool = False  # another release serves the pool too, and a change through /admin/ would not reach it
+    """Queue requests and keep their output in Redis, so that a response survives its router. It needs `redis_url`."""
+    state_from_operator: bool = False
+    """The operator stores the pool's state, in place of `state_file`. The operator sets this."""
+    upgrading: bool = False
+    """Refuse changes through /admin/, because another release serves the pool too. The operator sets this."""
     drain_seconds: NonNegativeInt = 300
+    """The longest time for which the router finishes its requests after SIGTERM."""
     first_token_ms: PositiveInt | None = None
+    """The TTFT target, in milliseconds. See the manifest's `targets.firstTokenMs`."""
     inter_token_ms: PositiveInt | None = None
-    wait_for_workers: bool = False  # stay ready with none, and hold requests for as long as one is loading
-    timelines: Annotated[int, Field(ge=0, le=16384)] = 512  # of the latest requests, for the status page
+    """The ITL target, in milliseconds. See the manifest's `targets.interTokenMs`."""
+    wait_for_workers: bool = False
+    """Stay ready with no worker, and hold requests while one loads. The operator sets it for scale to zero."""
+    timelines: Annotated[int, Field(ge=0, le=16384)] = 512
+    """The number of recent requests whose timelines are kept for the status page."""
 
 
 def _both_spellings(path: str) -> str:

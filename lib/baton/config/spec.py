@@ -16,14 +16,15 @@ from baton.config.settings import (
     CacheScope,
     Disaggregate,
     DTypeChoice,
+    ImplementationChoice,
     KVDTypeChoice,
     PageSize,
+    ParserChoice,
     SpeculativeTokens,
     TensorParallel,
     TransferBackend,
     TransportChoice,
 )
-from baton.protocol.model_card import ParserChoice
 from baton.utils.parsing import QUANTITY, parse_bytes
 
 GROUP = "serving.baton.dev"
@@ -40,9 +41,9 @@ Replicas = Annotated[int, Field(ge=0, le=1000)]
 
 
 class TextRule(NamedTuple):
-    """A check on text that pydantic and the API server both make, in the same words."""
+    """A regex check that pydantic and the API server (through CEL) both apply, with the same error message."""
 
-    pattern: str  # for the whole text, in the syntax that Python and RE2 share
+    pattern: str  # matches the whole string, in the syntax that Python and RE2 share
     message: str
 
     def check(self, text: str) -> str:
@@ -73,7 +74,7 @@ _REDIS_URL = TextRule(
     "must be redis://host:port or rediss://host:port, and perhaps /database, with no credentials: "
     "a password goes in the Secret named by redis.secretName",
 )
-PUSHED_NAME = r"(?![0-9]+/?$)[A-Za-z0-9_][-A-Za-z0-9_.]{0,127}"  # of a model in Redis. Digits alone are a database.
+PUSHED_NAME = r"(?![0-9]+/?$)[A-Za-z0-9_][-A-Za-z0-9_.]{0,127}"  # of a model in Redis; digits alone name a database
 _SECRET_NAME = TextRule(
     r"[a-z0-9]([-a-z0-9.]*[a-z0-9])?", "must be the name of a Secret: lower-case letters, digits, hyphens and dots"
 )
@@ -111,7 +112,7 @@ class SpecModel(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _blank_is_unset(cls, fields: Any) -> Any:
-        # As in the API server, which drops a null before it validates.
+        # The API server also drops null fields before it validates.
         return (
             {key: value for key, value in fields.items() if value is not None} if isinstance(fields, dict) else fields
         )
@@ -119,14 +120,14 @@ class SpecModel(BaseModel):
 
 class AdapterSpec(SpecModel):
     name: Annotated[str, _ADAPTER_NAME.field(max_length=128), AfterValidator(_ADAPTER_NAME.check)]
-    """What a request gives as its `model`."""
+    """The name by which a request selects this adapter, in its `model` field."""
     source: Annotated[str, _ADAPTER_SOURCE.field(max_length=1024), AfterValidator(_ADAPTER_SOURCE.check)]
-    """A Hugging Face hub id, /folder or ./folder, as PEFT saves a LoRA adapter."""
+    """A Hugging Face hub id, /folder or ./folder that holds a LoRA adapter in PEFT's format."""
     revision: Annotated[str, Field(min_length=1, max_length=256)] = "main"
-    """The hub's branch, tag or commit."""
+    """The hub branch, tag or commit."""
 
 
-def _named_once(adapters: list[AdapterSpec]) -> list[AdapterSpec]:
+def _check_unique_names(adapters: list[AdapterSpec]) -> list[AdapterSpec]:
     if twice := [name for name, count in Counter(each.name for each in adapters).items() if count > 1]:
         raise ValueError(f"two adapters are named {twice[0]}")
     return adapters
@@ -138,79 +139,83 @@ Adapters = Annotated[
         max_length=MAX_ADAPTERS,
         json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["name"]},
     ),
-    AfterValidator(_named_once),
+    AfterValidator(_check_unique_names),
 ]
 
 
 class ModelSpec(SpecModel):
     source: Annotated[str, _SOURCE.field(max_length=1024), AfterValidator(_SOURCE.check)]
-    """A Hugging Face hub id, /folder, ./folder, or redis://host:port/name after `baton push`."""
+    """A Hugging Face hub id, /folder, ./folder, or redis://host:port/name after `baton push`. It takes no credentials.
+    In a pod, mount a folder through `template`."""
     revision: Annotated[str, Field(min_length=1)] = "main"
-    """The hub's branch, tag or commit."""
+    """The hub branch, tag or commit. The first commit that a worker resolves is pinned for the pool's revision."""
     name: str | None = None
-    """The name that the model is served under. Default: the hub id, or the last part of the path."""
+    """The name under which the model is served. Default: the hub id, or the last part of the path."""
     dtype: DTypeChoice = "auto"
-    """How weights and KV are stored. `auto` takes it from the checkpoint."""
+    """The data type of the weights and the KV cache. `auto` uses the checkpoint's."""
+    implementation: ImplementationChoice = "auto"
+    """Which code runs the model. `auto` uses Baton's native implementation if there is one, and else transformers."""
     max_context_tokens: Annotated[int, Field(ge=2, le=2**31 - 1)] | None = None
-    """The most tokens in a prompt and its answer together. Default: the model's limit."""
+    """The most tokens in a prompt and its output together. Default: the model's limit."""
     config_overrides: dict[str, Any] = {}
-    """Merged into config.json."""
+    """A mapping that is merged into the checkpoint's config.json."""
     chat_template: Annotated[str, Field(max_length=100_000)] | None = None
-    """Jinja text that replaces the checkpoint's chat template."""
+    """A Jinja template, or the path of a file with one on the workers. It replaces the checkpoint's chat template."""
     parser: ParserChoice = "auto"
-    """The format of the model's tool calls and reasoning. `auto` takes it from the chat template."""
+    """The parser for tool calls and reasoning. `auto` detects it from the chat template."""
     secret_name: str | None = None
-    """A Secret whose key HF_TOKEN opens a gated model."""
+    """A Secret whose key HF_TOKEN gives access to a gated model. Under `baton up`, set the variable HF_TOKEN."""
     cache_claim_name: str | None = None
-    """A PersistentVolumeClaim for weights and compiled kernels. Default: an emptyDir."""
+    """A PersistentVolumeClaim that caches weights and compiled kernels. Default: an emptyDir."""
     adapters: Adapters = []
-    """LoRA adapters. An edit loads and unloads them, and replaces no worker."""
+    """The LoRA adapters to serve. Workers load and unload them as the list changes, without a rollout."""
 
 
 class KVCacheSpec(SpecModel):
     dtype: KVDTypeChoice = "auto"
-    """`fp8` stores KV in 8 bits. `auto` stores it as the weights are."""
+    """`fp8` stores the KV cache in 8 bits. `auto` uses `model.dtype`."""
     page_size: PageSize | None = None
-    """Tokens in a KV page."""
+    """The number of tokens in a KV page. Default: 16."""
     host_size: Quantity = 0
-    """A cache tier in each worker's host memory, such as 4Gi."""
+    """The size of each worker's KV cache tier in host memory, such as 4Gi. 0 turns the tier off."""
     disk_size: Quantity = 0
-    """A cache tier for each worker on the volume named kv-cache."""
+    """The size of each worker's KV cache tier on the volume named kv-cache. 0 turns the tier off."""
     shared: bool = False
-    """A cache tier in Redis, for the whole pool."""
+    """Add a KV cache tier in Redis, which the whole pool shares."""
     shared_size: Quantity = SHARED_KV_BYTES
-    """The most that this tier holds. Default: 1Gi."""
+    """The size of the Redis tier. Default: 1Gi."""
     scope: CacheScope = "key"
-    """Who shares cached prefixes: the requests of one API key, or all of the pool's."""
+    """Who shares cached prefixes, in every tier: the requests of one API key (`key`), or all requests (`pool`)."""
 
 
 class EngineSpec(SpecModel):
     tensor_parallel: TensorParallel = 1
-    """How many GPUs of one node each worker splits the model over."""
+    """The number of GPUs of one node over which each worker shards the model."""
     kv_cache_tokens: Count | None = None
-    """The size of each worker's KV pool. Default: what fits in its memory."""
+    """The size of each worker's KV cache, in tokens. Default: what fits in its memory."""
     max_batch_tokens: Count | None = None
-    """The most tokens in one step. Longer prompts are computed in chunks."""
+    """The most tokens in one step. Longer prompts use chunked prefill. Default: chosen by device."""
     max_requests: Count = 256
     """The most requests that a worker runs at once."""
     max_adapters: AdapterSlots = 4
-    """The most adapters that a worker's running requests use at once."""
+    """The most LoRA adapters that a worker's running requests may use at once."""
     prefix_cache: bool = True
-    """Keep finished requests' KV for later prompts that start alike."""
+    """Keep the KV of finished requests for later prompts with the same prefix."""
 
 
 class DecodeEngineSpec(EngineSpec):
     speculative_tokens: SpeculativeTokens = 0
-    """The most tokens that a step guesses ahead, where an answer repeats earlier text. Answers do not change."""
+    """The most draft tokens in a step of n-gram speculative decoding, which speeds up output that repeats earlier text
+    and does not change it. 0 turns it off, and 4 suits editing and quoting."""
 
 
 class PodsSpec(SpecModel):
     replicas: Replicas = 1
-    """How many pods run."""
+    """The number of pods, or with `maxReplicas` the autoscaler's minimum."""
     resources: dict[str, Any] = {}
-    """Of the container named main. GPUs and RDMA devices go here."""
+    """The resources of the container named main. GPUs and RDMA devices go here."""
     template: dict[str, Any] = {}
-    """A PodTemplateSpec merged over Baton's: lists by name, and yours wins."""
+    """A PodTemplateSpec that is merged over Baton's. Lists are merged by name, and your values win."""
 
 
 class WorkersSpec(PodsSpec):
@@ -226,8 +231,9 @@ class WorkersSpec(PodsSpec):
     )
 
     max_replicas: Annotated[int, Field(ge=1, le=1000)] | None = None
-    """When set, the role is autoscaled between `replicas` and this."""
+    """If set, the role is autoscaled between `replicas` and this. `baton up` runs `replicas` workers, or one for 0."""
     engine: EngineSpec = EngineSpec()
+    """The engine's limits in each worker."""
 
     @model_validator(mode="after")
     def _check_range(self) -> Self:
@@ -246,79 +252,94 @@ class WorkersSpec(PodsSpec):
 
 class DecodeSpec(WorkersSpec):
     engine: DecodeEngineSpec = DecodeEngineSpec()
+    """The engine's limits in each worker."""
 
 
 class RouterSpec(PodsSpec):
     replicas: Replicas = 2
-    """How many pods run. Default: 2, so that one can be evicted."""
+    """The number of router pods. Default: 2, so that one can be evicted."""
     api_key_secret_name: SecretName | None = None
-    """A Secret whose values are the API keys that clients must send, one on each line. Default: no key is asked for."""
+    """A Secret whose values are the API keys that clients must send, one on each line. Default: no key is required."""
     admin_key_secret_name: SecretName | None = None
-    """A Secret whose key ADMIN_KEY opens /admin/. Default: the operator mints one."""
+    """A Secret whose key ADMIN_KEY is the key for /admin/. Default: the operator generates `<pool>-admin-key`."""
     media_hosts: Annotated[
         list[Annotated[str, _MEDIA_HOST.field(max_length=260), AfterValidator(_MEDIA_HOST.check)]], Field(max_length=64)
     ] = []
-    """The hosts from which images and videos may be fetched. Default: only data URLs are taken."""
+    """The hosts from which images and videos may be fetched. Default: only data URLs are accepted."""
     allowed_origins: Annotated[
         list[Annotated[str, _ORIGIN.field(max_length=260), AfterValidator(_ORIGIN.check)]], Field(max_length=64)
     ] = []
-    """The web pages that may call the pool from a browser, such as https://app.example.com."""
+    """The origins from which browsers may call the pool (CORS), such as https://app.example.com."""
 
 
 class RoutingSpec(SpecModel):
     disaggregate: Disaggregate = "auto"
-    """`always` sends every prompt longer than one token through a prefill worker. `auto` decides for each request."""
+    """`always` sends every prompt longer than one token to a prefill worker. `auto` decides for each request."""
     queue_timeout_seconds: Annotated[int, Field(ge=1, le=86400)] | None = None
-    """How long a request may wait to be admitted. Default: until the pool has made no progress for 60 s."""
+    """How long a request may wait for a ready worker, and then as long again to be admitted by it.
+    Default: it waits until the pool has made no progress for 60 s."""
     shared_queue: bool = False
-    """Routers queue requests and keep answers in Redis, so that an answer outlives its router."""
+    """Routers queue requests and keep their output in Redis, so that a response survives its router."""
 
 
 class TargetsSpec(SpecModel):
     first_token_ms: Count | None = None
-    """While prefill can give a first token this soon, `auto` leaves long prompts to it. Prefill scales for it."""
+    """The TTFT target, in milliseconds. Prefill is autoscaled to meet it, and while a prefill worker can meet it,
+    `disaggregate: auto` does not move that worker's prompts to decode."""
     inter_token_ms: Count | None = None
-    """Decode reads prompts in chunks small enough to keep its streams' tokens this close, and scales for it."""
+    """The ITL target, in milliseconds. Decode is autoscaled to meet it, and sizes its own prefill chunks to stay within
+    it. Default: twice a decode-only step under `disaggregate: auto` with a prefill worker ready, and else no limit."""
 
 
 class TransferSpec(SpecModel):
     transport: TransportChoice = "auto"
-    """How KV crosses. `auto` is NIXL on one machine or over RDMA, and else keyed TCP. `rdma` waits for a device."""
+    """How KV is transferred from prefill to decode. `auto` uses NIXL on one machine or over RDMA, and else Baton's
+    authenticated TCP. `rdma` is the same, but a worker stays unready without an RDMA device. `tcp` never uses NIXL.
+    `nixl` always does, even over UCX's TCP, which is not authenticated."""
     backend: TransferBackend = "ucx"
-    """NIXL's plugin: libfabric is for EFA."""
+    """The NIXL plugin. Use `libfabric` for EFA."""
 
 
 class RolloutSpec(SpecModel):
     max_surge: Replicas = 1
-    """How many extra workers of each role may run in a rollout. With 0, an old worker goes first."""
+    """How many extra workers of each role may run during a rollout. With 0, an old worker is removed first."""
 
 
 class RedisSpec(SpecModel):
     url: Annotated[str, _REDIS_URL.field(max_length=300), AfterValidator(_REDIS_URL.check)] | None = None
-    """For the shared tier, the shared queue and sessions. Default: Baton starts one if the pool needs it."""
+    """The Redis for the shared KV tier, the shared queue and sessions: redis://host:port or rediss://host:port, with an
+    optional /database and no credentials. Default: Baton starts one if the pool needs it."""
     secret_name: SecretName | None = None
-    """A Secret whose key REDIS_PASSWORD opens that Redis, and the one in model.source."""
+    """A Secret whose key REDIS_PASSWORD is the password of that Redis, and of the one in `model.source`."""
     resources: dict[str, Any] = {}
-    """Of the container named main, in a Redis that Baton starts."""
+    """The resources of the container named main, in a Redis that Baton starts."""
     template: dict[str, Any] = {}
-    """A PodTemplateSpec merged over that of its pod."""
+    """A PodTemplateSpec that is merged over that of a Redis that Baton starts. Its volume is named data."""
 
 
 class PoolSpec(SpecModel):
     image: str | None = None
-    """Of the workers. Default: the chart's workerImage."""
+    """The worker image. Default: the chart's workerImage."""
     model: ModelSpec
+    """The model to serve."""
     kv_cache: KVCacheSpec = KVCacheSpec()
+    """The KV cache and its tiers."""
     prefill: WorkersSpec = WorkersSpec()
-    """The workers that read prompts. With 0 replicas and no maxReplicas, decode workers read their own."""
+    """The prefill workers. With 0 replicas and no maxReplicas the pool is colocated: decode workers also prefill."""
     decode: DecodeSpec = DecodeSpec()
-    """The workers that write answers."""
+    """The decode workers."""
     router: RouterSpec = RouterSpec()
+    """The routers, which serve the API."""
     routing: RoutingSpec = RoutingSpec()
+    """How routers queue and place requests."""
     targets: TargetsSpec = TargetsSpec()
+    """The latency targets for routing, chunked prefill and autoscaling."""
     transfer: TransferSpec = TransferSpec()
+    """The KV transfer from prefill to decode."""
     rollout: RolloutSpec = RolloutSpec()
+    """How workers are replaced when the spec changes."""
     redis: RedisSpec = RedisSpec()
+    """The pool's Redis."""
 
     @property
     def needs_own_redis(self) -> bool:
@@ -326,11 +347,11 @@ class PoolSpec(SpecModel):
 
     @property
     def waits_for_workers(self) -> bool:
-        """Whether a time with no worker is part of the plan."""
+        """Whether a role may scale to zero, so that routers must hold requests while no worker runs."""
         return self.prefill.scales_to_zero or self.decode.scales_to_zero
 
     def without_prefill(self) -> Self:
-        """For a model that writes no answers."""
+        """The spec for a pooling model, which generates no tokens and so needs no prefill workers."""
         return self.model_copy(
             update={"prefill": self.prefill.model_copy(update={"replicas": 0, "max_replicas": None})}
         )

@@ -5,7 +5,8 @@ from typing import Literal
 
 import msgspec
 
-ParserChoice = Literal["auto", "none", "hermes", "llama3", "qwen3"]
+from baton.config.settings import ParserChoice
+
 ModelTask = Literal["generate", "embed", "rerank"]
 
 

@@ -12,8 +12,8 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
-from typing import Literal
 
+from baton.config.settings import LogFormat
 from baton.protocol.job import RequestLabel
 from baton.telemetry.request_context import REQUEST_CONTEXT
 
@@ -86,8 +86,6 @@ def _whole_lines(lines: list[bytes], limit: int = 4096) -> list[bytes]:
 
 # One log format for every process: text, or one JSON object on each line.
 
-
-LogFormat = Literal["text", "json"]
 
 _OUR_PACKAGES = ("baton", "baton_cli", "baton_decode", "baton_operator", "baton_prefill", "baton_router")
 _HANDLE_REQUESTS = ("asyncio", "baton.api", "baton_router", "uvicorn")

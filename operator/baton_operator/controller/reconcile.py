@@ -17,7 +17,7 @@ from baton_operator.controller.kube_client import ApiError, KubeClient
 from baton_operator.controller.owned_objects import Applied, OwnedObjects
 from baton_operator.controller.state_store import StoredState, store
 from baton_operator.controller.sync import PoolSync
-from baton_operator.resources.objects import PARTS, Changed, Object, ObjectVersion, PoolKey, condition, is_outdated
+from baton_operator.resources.objects import COMPONENTS, Changed, Object, ObjectVersion, PoolKey, condition, is_outdated
 from baton_operator.resources.pods import router_urls
 from baton_operator.resources.render import Pool, revision_of
 from baton_operator.rollout.desired_state import desired_counts, model_without_prefill
@@ -138,7 +138,7 @@ def _with_commits(spec: PoolSpec, stored: StoredState) -> PoolSpec:
 
 def _unreadable(body: Object, holdings: OwnedObjects, error: ValidationError) -> ObservedState:
     before = body.get("status", {})
-    desired = {part: before.get(part, {}).get("desired", 0) for part in PARTS}
+    desired = {part: before.get(part, {}).get("desired", 0) for part in COMPONENTS}
     fault = Reason("InvalidSpec", explain(error, lambda path: f"spec.{path}"))
     return ObservedState(body, None, before.get("revision", ""), holdings.groups, desired, fault)
 

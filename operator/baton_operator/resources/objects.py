@@ -10,7 +10,7 @@ from baton.protocol.wire import WORKER_PROTOCOL
 
 Object = dict[str, Any]
 
-PARTS = (*ROLES, "router")  # that every pool has
+COMPONENTS = (*ROLES, "router")  # that every pool has
 MANAGER = "baton-operator"
 POOL_LABEL = f"{GROUP}/pool"
 ROLE_LABEL = f"{GROUP}/role"
@@ -58,7 +58,7 @@ def is_owned(found: Object, pool: Object) -> bool:
 def is_outdated(pod: Object) -> bool:
     """Whether a router or worker, or its template, is of a release with another worker protocol."""
     labels = pod["metadata"]["labels"]
-    return labels.get(ROLE_LABEL) in PARTS and not THIS_PROTOCOL.items() <= labels.items()
+    return labels.get(ROLE_LABEL) in COMPONENTS and not THIS_PROTOCOL.items() <= labels.items()
 
 
 def is_going(found: Object) -> bool:

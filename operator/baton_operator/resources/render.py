@@ -8,8 +8,8 @@ from baton.config.settings import HTTP_PORT
 from baton.config.spec import API_VERSION, GROUP, KIND, ROLES, PoolSpec
 from baton.protocol.wire import WORKER_PROTOCOL
 from baton_operator.resources.objects import (
+    COMPONENTS,
     MANAGER,
-    PARTS,
     POOL_LABEL,
     PROVEN_LABEL,
     REVISION_LABEL,
@@ -100,7 +100,7 @@ def render(pool: Pool, spec: PoolSpec, token: str, settings: OperatorSettings, u
     revision = revision_of(spec, settings)
     objects = [_object(pool, "v1", "Secret", pool.token_secret, {}) | {"type": "Opaque", "data": {TOKEN_KEY: token}}]
     objects += [_service(pool, role) for role in ROLES] + [_router_service(pool, spec, upgrading)]
-    objects += [_budget(pool, role) for role in PARTS]
+    objects += [_budget(pool, role) for role in COMPONENTS]
     objects += [*(_release_service(pool, role) for role in ROLES), _network_policy(pool, spec, settings)]
     for role in ROLES:
         pod = _reaching_redis(
@@ -258,7 +258,7 @@ def _budget(pool: Pool, role: str) -> Object:
 
 def _deployment(pool: Pool, name: str, labels: dict[str, str], replicas: int, pod: Object) -> Object:
     selector = {POOL_LABEL: pool.name} | labels
-    protocol = THIS_PROTOCOL if labels[ROLE_LABEL] in PARTS else {}
+    protocol = THIS_PROTOCOL if labels[ROLE_LABEL] in COMPONENTS else {}
     spec = {
         "replicas": replicas,
         "revisionHistoryLimit": 1,

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from baton.config.spec import ROLES, PoolSpec
 from baton_operator.autoscaler.router_reports import RouterReports
-from baton_operator.resources.objects import PARTS, Object, condition
+from baton_operator.resources.objects import COMPONENTS, Object, condition
 from baton_operator.resources.render import Pool
 from baton_operator.rollout.replica_counts import ReplicaCounts, find, older_revisions
 from baton_operator.status.diagnosis import Reason
@@ -50,7 +50,7 @@ def pool_status(sight: ObservedState, now: str) -> Object:
         status["revision"] = sight.revision
     if sight.without_prefill:
         status["withoutPrefill"] = sight.without_prefill
-    for part in PARTS:
+    for part in COMPONENTS:
         updated = sight.current(part).updated
         status[part] = {"desired": sight.desired[part], "ready": sight.ready(part), "updated": updated}
     # What older workers measured goes with them.
@@ -117,7 +117,7 @@ def _progress(sight: ObservedState) -> tuple[bool, Reason]:
         older = "The previous release's routers and workers" if upgrading else "Older workers"
         words = f"{older} go as those of revision {sight.revision} become ready"
         return True, Reason("RollingOut", _joined(_activity(sight), words, _of_surge(sight)))
-    current = [sight.current(part) for part in PARTS]
+    current = [sight.current(part) for part in COMPONENTS]
     if all(group.settled and group.replicas == sight.desired[group.role] for group in current):
         return False, Reason("Complete", f"Revision {sight.revision} runs as specified")
     return True, Reason("WaitingForPods", _counts(sight))
@@ -134,7 +134,7 @@ def _of_surge(sight: ObservedState) -> str:
 
 
 def _counts(sight: ObservedState) -> str:
-    counts = ", ".join(f"{part} {sight.ready(part)}/{sight.desired[part]}" for part in PARTS)
+    counts = ", ".join(f"{part} {sight.ready(part)}/{sight.desired[part]}" for part in COMPONENTS)
     return _joined(_activity(sight), f"Ready pods: {counts}")
 
 

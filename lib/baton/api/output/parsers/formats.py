@@ -6,7 +6,7 @@ from typing import Literal
 
 from tokenizers import Tokenizer
 
-from baton.protocol.model_card import ParserChoice
+from baton.config.settings import ParserChoice
 
 THINK, END_THINK = "<think>", "</think>"
 AFTER_THINKING = "\n\n"
