@@ -14,14 +14,16 @@ from baton.transfer.spans import PoolPair
 SOURCES, TARGETS = [3, 4, 0], [1, 2, 5]
 
 
-@pytest.mark.parametrize("heads", [1, 2, 6, 8])
-def test_each_byte_of_each_rank_is_written_once_and_no_other(heads):
+@pytest.mark.parametrize(("heads", "planes"), [(1, 2), (2, 2), (6, 2), (8, 2), (1, 1), (2, 1)])
+def test_each_byte_of_each_rank_is_written_once_and_no_other(heads, planes):
     sizes = [size for size in (1, 2, 3, 4, 6, 8, 12, 16) if can_share(heads, size)]
-    whole = np.random.default_rng(0).integers(1, 256, (2, 5, 2, heads, 8), np.uint8)
-    expected = np.zeros((2, 7, 2, heads, 8), int)
+    whole = np.random.default_rng(0).integers(1, 256, (2, 5, planes, heads, 8), np.uint8)
+    expected = np.zeros((2, 7, planes, heads, 8), int)
     expected[:, TARGETS] = whole[:, SOURCES]
     for ours, theirs in itertools.product(sizes, repeat=2):
-        layout = KVCacheSpec(layers=2, kv_heads=heads, head_size=2, page_size=2, dtype="float16", world_size=ours)
+        layout = KVCacheSpec(
+            layers=2, kv_heads=heads, head_size=2, page_size=2, dtype="float16", planes=planes, world_size=ours
+        )
         wanted = [expected[:, :, :, heads_of(heads, rank, theirs)].ravel() for rank in range(theirs)]
         pools = [np.zeros_like(each) for each in wanted]
         spans = PoolPair(layout.layer_page_bytes, 5, 7).spans(range(2), SOURCES, TARGETS)

@@ -5,6 +5,7 @@ block table for each group. All groups take their pages from one pool: a page ho
 the one group that is using it.
 """
 
+from collections import Counter
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
@@ -16,6 +17,9 @@ FP8_KV: Literal["float8_e4m3fn"] = "float8_e4m3fn"
 
 KVScales = tuple[float, float]  # A layer's keys and values are divided by these, to fit FP8.
 UNSCALED: KVScales = (1.0, 1.0)
+
+MAX_GROUPS = 8  # unless a model has more different windows than this
+_FULL_LAYER_WEIGHT = 4  # An unused layer wastes more in a full-attention group, whose pages grow with the context.
 
 
 class KVCacheGroup(NamedTuple):
@@ -51,6 +55,11 @@ class KVCacheSpec(Struct, frozen=True, kw_only=True):
         return max(len(group.layers) for group in self.groups)
 
     @property
+    def window_pages(self) -> tuple[int, ...]:
+        """For each group, how many pages before its own a token may attend to. 0 is all of them."""
+        return tuple(group.window and max(1, self.pages_for(group.window - 1)) for group in self.groups)
+
+    @property
     def layer_page_bytes(self) -> int:
         """The size of one page in one layer."""
         element = 1 if self.dtype == "float8_e4m3fn" else ELEMENT_BYTES[self.dtype]
@@ -65,18 +74,26 @@ class KVCacheSpec(Struct, frozen=True, kw_only=True):
         return -(-tokens // self.page_size)
 
     def of_rank(self, rank: int) -> "KVCacheSpec":
-        """The pool of one rank, if this describes all of a worker's KV."""
+        """The spec of one rank's pool, given the spec of the whole worker."""
         return structs.replace(self, kv_heads=len(heads_of(self.kv_heads, rank, self.world_size)), rank=rank)
 
 
 @lru_cache(maxsize=16)
 def group_layers(windows: tuple[int, ...]) -> tuple[KVCacheGroup, ...]:
-    """Divide layers by window into groups no larger than the rarest kind, so that every page has one size.
+    """Divide layers into groups that have one window each, full attention first.
 
-    Full attention comes first. A group with fewer layers than the others leaves part of each of its pages unused.
+    A page has as many layers as the largest group, so a smaller group leaves part of each page unused. Each group costs
+    a block table in every step. The group size is the one with the fewest groups plus unused layers.
     """
-    kinds = {window: [layer for layer, own in enumerate(windows) if own == window] for window in sorted({*windows})}
-    size = min(map(len, kinds.values()))
+    counts = Counter(windows)
+
+    def cost(size: int) -> tuple[bool, int, int]:
+        groups = sum(-(-count // size) for count in counts.values())
+        unused = sum(-count % size * (1 if window else _FULL_LAYER_WEIGHT) for window, count in counts.items())
+        return groups > max(MAX_GROUPS, len(counts)), groups + unused, groups
+
+    size = min(range(1, max(counts.values()) + 1), key=cost)
+    kinds = {window: [layer for layer, own in enumerate(windows) if own == window] for window in sorted(counts)}
     return tuple(
         KVCacheGroup(tuple(layers[first : first + size]), window)
         for window, layers in kinds.items()

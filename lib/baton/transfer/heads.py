@@ -1,4 +1,4 @@
-"""Between pools whose ranks split the KV heads differently. Rooms know only whole pages, and this is the rest."""
+"""KV transfer between workers with different tensor-parallel sizes: maps whole pages to each rank's heads."""
 
 from dataclasses import dataclass
 
@@ -13,32 +13,33 @@ class Route:
     """The heads that one rank of prefill writes to one rank of decode."""
 
     target: int
-    ours: range
-    theirs: range
+    source_heads: range
+    target_heads: range
 
     def spans(self, whole: list[Span], layout: KVCacheSpec) -> list[Span]:
-        """`whole` is between two pools that would each have every head."""
-        ours, theirs, page = self.ours, self.theirs, layout.layer_page_bytes
-        head = page // (2 * layout.kv_heads)  # of its keys, or of its values
-        source, target = len(ours) * head, len(theirs) * head
-        runs = [(each.source // page * 2, each.target // page * 2, each.length // page * 2) for each in whole]
+        """Translate spans between two unsharded pools into spans between these two ranks' pools."""
+        ours, theirs = self.source_heads, self.target_heads
+        plane = layout.layer_page_bytes // layout.planes
+        head = plane // layout.kv_heads
+        source, target = len(ours) * head, len(theirs) * head  # the size of one plane on each side
+        runs = [(each.source // plane, each.target // plane, each.length // plane) for each in whole]
         if ours == theirs:
             return [Span(start * source, to * target, count * source) for start, to, count in runs]
         first = max(ours.start, theirs.start)
         length = (min(ours.stop, theirs.stop) - first) * head
         our_offset, their_offset = (first - ours.start) * head, (first - theirs.start) * head
         return [
-            Span((start + half) * source + our_offset, (to + half) * target + their_offset, length)
+            Span((start + index) * source + our_offset, (to + index) * target + their_offset, length)
             for start, to, count in runs
-            for half in range(count)
+            for index in range(count)
         ]
 
 
 def routes(layout: KVCacheSpec, rank: int, target_size: int) -> list[Route]:
-    """Every target gets each of its heads once. Ranks that have copies of a head take turns."""
+    """Every target rank gets each of its heads once. Source ranks that replicate a head divide the targets."""
     ours, copies = heads_of(layout.kv_heads, rank, layout.world_size), max(1, layout.world_size // layout.kv_heads)
     all_routes = (Route(target, ours, heads_of(layout.kv_heads, target, target_size)) for target in range(target_size))
-    return [each for each in all_routes if {*ours} & {*each.theirs} and each.target % copies == rank % copies]
+    return [each for each in all_routes if {*ours} & {*each.target_heads} and each.target % copies == rank % copies]
 
 
 def slowest(paths: list[TransferPath | None]) -> TransferPath | None:
@@ -46,7 +47,7 @@ def slowest(paths: list[TransferPath | None]) -> TransferPath | None:
 
 
 class RankWriter:
-    """One rank's way into the ranks of a peer that need its heads."""
+    """Writes one rank's heads to each rank of a peer that needs them."""
 
     def __init__(
         self, transport: Transport, layout: KVCacheSpec, rank: int, host: str, endpoints: list[bytes], link: str
@@ -63,7 +64,7 @@ class RankWriter:
 
     @property
     def transport(self) -> str:
-        """Of the first rank, which always has a route. A peer's ranks are all reached in the same way."""
+        """Only rank 0 is asked, and it always has a route. All routes use the same transport."""
         return self._writers[0][1].transport
 
     def write(self, spans: list[Span]) -> None:

@@ -1,4 +1,4 @@
-"""From pages to the byte ranges that a transport moves."""
+"""Turns lists of pages into the byte ranges that a transport moves."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ class PoolPair:
     target_pages: int
 
     def spans(self, layers: range, sources: Sequence[int], targets: Sequence[int]) -> list[Span]:
-        """Pages that are adjacent on both sides merge into one span."""
+        """`layers` are pool layers. Pages that are adjacent on both sides merge into one span."""
         runs, spans = _runs(tuple(sources), tuple(targets), self.layer_page_bytes), []
         for layer in layers:
             ours, theirs = (layer * pages * self.layer_page_bytes for pages in (self.source_pages, self.target_pages))

@@ -1,4 +1,4 @@
-"""A chunk of KV as it is stored: one value for each KV head, whose layers can be read and checked one at a time."""
+"""The stored format of a KV chunk: one value for each KV head, whose layers can be read and checked separately."""
 
 import json
 from collections.abc import Sequence
@@ -14,36 +14,39 @@ _CHECKSUM_BYTES = 8
 
 
 class ChunkKey(NamedTuple):
-    name: bytes  # of the chunk's last page
-    head: int  # among all of the model's
+    name: bytes  # the block hash of the chunk's last page
+    head: int  # among all of the model's KV heads
 
     def __str__(self) -> str:
         return f"{self.name.hex()}-{self.head}"
 
 
 class StoreError(Exception):
-    """A place for chunks has failed, or lacks what it was thought to have. That is never more than a miss."""
+    """A storage backend has failed, or has lost a chunk. Callers treat it as a cache miss."""
 
 
 class StorageBackend(Protocol):
-    """Values within a size limit, of which the least recently used go first. Any call may raise StoreError."""
+    """A key-value store with a size limit and LRU eviction. Any call may raise StoreError."""
 
     limit: int
     size: int  # as last known
 
     def find(self, keys: Sequence[ChunkKey]) -> list[bool]:
-        """Those that are there count as used, the first of them last, so that a prefix outlives what follows it."""
+        """Return which keys exist, and mark them used in reverse order, so that a prefix is evicted from its end."""
 
     def put(self, key: ChunkKey, value: bytes) -> None: ...
 
     def read(self, keys: Sequence[ChunkKey], start: int, length: int) -> list[bytes]:
-        """The same range of each value. What is missing comes back short."""
+        """Read the same range of each value. A missing value gives fewer bytes."""
 
     def discard(self, keys: Sequence[ChunkKey]) -> None: ...
 
 
 class ChunkFormat:
-    """A line of JSON, and then for each layer a checksum and a block of [pages, 2, page_size, head_size]."""
+    """A line of JSON, then for each of the model's layers a checksum and [pages, planes, page_size, head_size].
+
+    The format does not depend on cache groups: a chunk has every layer, sliding or not.
+    """
 
     def __init__(self, layout: KVCacheSpec) -> None:
         self.pages = chunk_pages(layout.page_size)
@@ -58,6 +61,8 @@ class ChunkFormat:
             "dtype": layout.dtype,
             "order": layout.order,
         }
+        if layout.planes != 2:  # Keys and values are the default, which the header does not state.
+            facts["planes"] = layout.planes
         self._header = json.dumps(facts).encode() + b"\n"
         self.value_bytes = sum(self.range_of(layout.layers - 1))
 
@@ -68,12 +73,12 @@ class ChunkFormat:
         return b"".join(parts)
 
     def range_of(self, layer: int) -> tuple[int, int]:
-        """The start and length of what `block_in` takes. The first layer's includes the header."""
+        """The offset and length of the bytes that `block_in` takes. The first layer's range includes the header."""
         header, length = len(self._header), _CHECKSUM_BYTES + self.block_bytes
         return (header + layer * length, length) if layer else (0, header + length)
 
     def block_in(self, stored: bytes, key: ChunkKey, layer: int) -> memoryview | None:
-        """None unless these very bytes were written for this key, layer and layout."""
+        """Return the layer's block, or None if its checksum does not match this key, layer and layout."""
         block = memoryview(stored)[-self.block_bytes :]
         lead = (b"" if layer else self._header) + self._checksum(key, layer, block)
         return block if stored[: -self.block_bytes] == lead else None

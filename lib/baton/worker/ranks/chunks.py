@@ -1,4 +1,4 @@
-"""The ranks' pools as one, for the cache tiers. So a chunk is the same whatever the number of ranks."""
+"""Presents the ranks' pools to the cache tiers as one, so that a chunk is the same for any tensor-parallel size."""
 
 import threading
 
@@ -17,16 +17,16 @@ class RankChunks:
         self._local = threading.local()
 
     def gather(self, pages: list[int], chunk: memoryview) -> None:
-        layout, distinct = self._layout, list(dict.fromkeys(self._heads))
+        layout, layers, distinct = self._layout, self._layout.pool_layers, list(dict.fromkeys(self._heads))
         own = bytearray(len(pages) * layout.of_rank(0).page_bytes)
         calls = [Gather(pages) if self._heads.index(heads) == rank else None for rank, heads in enumerate(self._heads)]
-        with self._lines().calling(calls[1:]) as answers:
+        with self._channels().calling(calls[1:]) as answers:
             self._own.gather(pages, memoryview(own))
-        whole = np.frombuffer(chunk, np.uint8).reshape(layout.layers, layout.kv_heads, -1)
+        whole = np.frombuffer(chunk, np.uint8).reshape(layers, layout.kv_heads, -1)
         for heads, part in zip(
             distinct, [memoryview(own), *(memoryview(each.content) for each in answers)], strict=True
         ):
-            whole[:, heads.start : heads.stop] = np.frombuffer(part, np.uint8).reshape(layout.layers, len(heads), -1)
+            whole[:, heads.start : heads.stop] = np.frombuffer(part, np.uint8).reshape(layers, len(heads), -1)
 
     def scatter(self, layer: int, blocks: list[tuple[memoryview, int, list[int]]]) -> None:
         size = len(blocks[0][0]) // self._layout.kv_heads
@@ -35,11 +35,11 @@ class RankChunks:
             for heads in self._heads
         )
         calls = [Scatter(layer, [(bytes(block), skipped, pages) for block, skipped, pages in each]) for each in others]
-        with self._lines().calling(calls):
+        with self._channels().calling(calls):
             self._own.scatter(layer, own)
 
-    def _lines(self) -> RankChannels:
-        if not hasattr(self._local, "lines"):
-            self._local.lines = self._ranks.open_lines()
-        lines: RankChannels = self._local.lines
-        return lines
+    def _channels(self) -> RankChannels:
+        if not hasattr(self._local, "channels"):
+            self._local.channels = self._ranks.open_lines()
+        channels: RankChannels = self._local.channels
+        return channels

@@ -1,4 +1,4 @@
-"""A WRITE of a whole worker: every rank sends its own heads, and it has ended only when they all have."""
+"""A KV WRITE under tensor parallelism. Every rank sends its own heads, and the WRITE ends when all have finished."""
 
 from contextlib import closing
 
@@ -12,45 +12,45 @@ from baton.worker.ranks.leader import RankChannels, RankLeader
 from baton.worker.ranks.messages import Connect, Disconnect, Done, Write
 
 
-def connect(transport: Transport, layout: KVCacheSpec, lines: RankChannels, host: str, hello: Hello) -> Writer:
-    """It takes the lines over."""
+def connect(transport: Transport, layout: KVCacheSpec, channels: RankChannels, host: str, hello: Hello) -> Writer:
+    """Connect every rank to a decode worker. The returned writer owns `channels`."""
     endpoints, own = [hello.endpoint, *hello.other_endpoints], None
     if len(endpoints) == layout.world_size == hello.identity.layout.world_size == 1:
         return transport.connect(host, hello.endpoint, hello.link)
     try:
         if len(endpoints) != hello.identity.layout.world_size or not can_share(layout.kv_heads, len(endpoints)):
             raise TransferError(f"its {len(endpoints)} endpoints do not fit its world_size and the KV heads")
-        with lines.calling([Connect(host, endpoints, hello.link)] * len(lines)) as answers:
+        with channels.calling([Connect(host, endpoints, hello.link)] * len(channels)) as answers:
             own = RankWriter(transport, layout, 0, host, endpoints, hello.link)
         _check(answers)
     except TransferError:
-        lines.close()
+        channels.close()
         if own:
             own.close()
         raise
-    return _WorkerWriter(own, lines)
+    return _WorkerWriter(own, channels)
 
 
 def disconnect(transport: Transport, ranks: RankLeader, link: str) -> None:
-    """On the target. It returns when every rank has."""
-    with closing(ranks.open_lines()) as lines, lines.calling([Disconnect(link)] * len(lines)):
+    """Close a link on every rank of the receiving worker, and return when all have closed it."""
+    with closing(ranks.open_lines()) as channels, channels.calling([Disconnect(link)] * len(channels)):
         transport.disconnect(link)
 
 
 class _WorkerWriter:
-    def __init__(self, own: RankWriter, lines: RankChannels) -> None:
+    def __init__(self, own: RankWriter, channels: RankChannels) -> None:
         self.transport = own.transport
         self.path: TransferPath | None = None
-        self._own, self._lines = own, lines
+        self._own, self._channels = own, channels
 
     def write(self, spans: list[Span]) -> None:
-        with self._lines.calling([Write(spans)] * len(self._lines)) as answers:
+        with self._channels.calling([Write(spans)] * len(self._channels)) as answers:
             self._own.write(spans)
         _check(answers)
         self.path = slowest([self._own.path, *(each.path for each in answers)])
 
     def close(self) -> None:
-        self._lines.close()
+        self._channels.close()
         self._own.close()
 
 

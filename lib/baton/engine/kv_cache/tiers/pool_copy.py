@@ -17,8 +17,9 @@ class PoolChunks:
         self.attach(pool)
 
     def attach(self, pool: Tensor) -> None:
-        """It is empty while its memory is released."""
-        self._pool = pool.flatten(4).view(torch.int32) if len(pool) else pool  # [layers, pages, 2, kv_heads, words]
+        """The pool is empty while its memory is released."""
+        # The last dimension is one head of one plane of a page, as 32-bit words.
+        self._pool = pool.flatten(4).view(torch.int32) if len(pool) else pool
 
     def gather(self, pages: list[int], chunk: memoryview) -> None:
         if not len(pool := self._pool):
@@ -28,12 +29,12 @@ class PoolChunks:
             torch.frombuffer(chunk, dtype=torch.int32).view(source.shape).copy_(source)
 
     def scatter(self, layer: int, blocks: list[tuple[memoryview, int, list[int]]]) -> None:
-        heads, words = self._pool.shape[3:]
+        planes, heads, words = self._pool.shape[2:]
         with self._own_stream():
             parts = []
             for block, skipped, pages in blocks:
                 part = torch.frombuffer(block, dtype=torch.int32).to(self._pool.device, non_blocking=True)
-                parts.append(part.view(heads, -1, 2, words).permute(1, 2, 0, 3)[skipped : skipped + len(pages)])
+                parts.append(part.view(heads, -1, planes, words).permute(1, 2, 0, 3)[skipped : skipped + len(pages)])
             targets = self._indices([page for _, _, pages in blocks for page in pages])
             self._pool[layer].index_copy_(0, targets, torch.cat(parts))
 
@@ -53,7 +54,7 @@ class PoolChunks:
 
 
 def host_memory(size: int, device: torch.device) -> memoryview:
-    """For a GPU it is pinned where it lies, since torch's own pinned memory would round the size up to a power of 2."""
+    """Allocate the host tier. For a GPU it is pinned in place, since torch rounds pinned sizes up to a power of 2."""
     try:
         memory = memoryview(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
     except (OSError, OverflowError):
