@@ -5,7 +5,15 @@ import pytest
 from baton.config.settings import WorkerSettings
 from baton.config.spec import AdapterSpec
 from baton.protocol.admin import AdminState, PoolState
-from baton.protocol.pool_state import MAX_MODELS, adapter_key, decode, merge, model_key, only_listed, read_state
+from baton.protocol.pool_state import (
+    MAX_MODELS,
+    adapter_key,
+    decode,
+    merge,
+    model_key,
+    prune_adapter_commits,
+    read_state,
+)
 from baton.protocol.wire import AdapterStatus, PageCounts
 from baton.utils.errors import BatonError
 from baton.worker.commit_pins import CommitPins, origin_of
@@ -29,8 +37,8 @@ def test_the_oldest_revisions_go_and_take_no_adapter_with_them():
     for number in map(str, range(MAX_MODELS + 1)):
         state = merge(state, PoolState(admin={number: AdminState(1)}, commits={model_key("o", number): A}))
     assert len(state.admin) == MAX_MODELS and "0" not in state.admin and model_key("o", "0") not in state.commits
-    assert only_listed(state, [SQL]).commits[adapter_key(SQL)] == B
-    assert len(only_listed(state, []).commits) == MAX_MODELS
+    assert prune_adapter_commits(state, [SQL]).commits[adapter_key(SQL)] == B
+    assert len(prune_adapter_commits(state, []).commits) == MAX_MODELS
 
 
 def test_what_is_stored_keeps_its_meaning():

@@ -84,23 +84,6 @@ spec:
                 description: 'The worker image. Default: the chart''s workerImage.'
               model:
                 properties:
-                  source:
-                    description: A Hugging Face hub id, /folder, ./folder, or redis://host:port/name after `baton push`. It
-                      takes no credentials. In a pod, mount a folder through `template`.
-                    maxLength: 1024
-                    type: string
-                    x-kubernetes-validations:
-                    - message: 'must be a hub id, a folder or redis://host:port/name, with no credentials: those go in the
-                        Secrets named by model.secretName and redis.secretName'
-                      rule: self.matches(r'^(?:[/.].*|[^@?\n]+)$')
-                  revision:
-                    description: The hub branch, tag or commit. The first commit that a worker resolves is pinned for the
-                      pool's revision.
-                    minLength: 1
-                    type: string
-                  name:
-                    type: string
-                    description: 'The name under which the model is served. Default: the hub id, or the last part of the path.'
                   dtype:
                     description: The data type of the weights and the KV cache. `auto` uses the checkpoint's.
                     enum:
@@ -126,11 +109,6 @@ spec:
                     description: A mapping that is merged into the checkpoint's config.json.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
-                  chatTemplate:
-                    maxLength: 100000
-                    type: string
-                    description: A Jinja template, or the path of a file with one on the workers. It replaces the checkpoint's
-                      chat template.
                   parser:
                     description: The parser for tool calls and reasoning. `auto` detects it from the chat template.
                     enum:
@@ -140,6 +118,28 @@ spec:
                     - llama3
                     - qwen3
                     type: string
+                  source:
+                    description: A Hugging Face hub id, /folder, ./folder, or redis://host:port/name after `baton push`. It
+                      takes no credentials. In a pod, mount a folder through `template`.
+                    maxLength: 1024
+                    type: string
+                    x-kubernetes-validations:
+                    - message: 'must be a hub id, a folder or redis://host:port/name, with no credentials: those go in the
+                        Secrets named by model.secretName and redis.secretName'
+                      rule: self.matches(r'^(?:[/.].*|[^@?\n]+)$')
+                  revision:
+                    description: The hub branch, tag or commit. The first commit that a worker resolves is pinned for the
+                      pool's revision.
+                    minLength: 1
+                    type: string
+                  name:
+                    type: string
+                    description: 'The name under which the model is served. Default: the hub id, or the last part of the path.'
+                  chatTemplate:
+                    maxLength: 100000
+                    type: string
+                    description: A Jinja template, or the path of a file with one on the workers. It replaces the checkpoint's
+                      chat template.
                   secretName:
                     type: string
                     description: A Secret whose key HF_TOKEN gives access to a gated model. Under `baton up`, set the variable
@@ -316,6 +316,12 @@ spec:
                       or one for 0.
                   engine:
                     properties:
+                      speculativeTokens:
+                        description: The most draft tokens in a step of n-gram speculative decoding, which speeds up output
+                          that repeats earlier text and does not change it. 0 turns it off, and 4 suits editing and quoting.
+                        maximum: 16
+                        minimum: 0
+                        type: integer
                       tensorParallel:
                         description: The number of GPUs of one node over which each worker shards the model.
                         maximum: 64
@@ -345,12 +351,6 @@ spec:
                       prefixCache:
                         description: Keep the KV of finished requests for later prompts with the same prefix.
                         type: boolean
-                      speculativeTokens:
-                        description: The most draft tokens in a step of n-gram speculative decoding, which speeds up output
-                          that repeats earlier text and does not change it. 0 turns it off, and 4 suits editing and quoting.
-                        maximum: 16
-                        minimum: 0
-                        type: integer
                     type: object
                     description: The engine's limits in each worker.
                 type: object

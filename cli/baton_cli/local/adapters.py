@@ -5,7 +5,7 @@ import logging
 from contextlib import suppress
 from pathlib import Path
 
-from baton.config.adapters_file import FILE_VARIABLE, as_text
+from baton.config.adapters_file import FILE_VARIABLE, encode_adapters
 from baton.config.manifest import read_pool
 from baton.config.spec import AdapterSpec, PoolSpec
 from baton.protocol.pool_state import adapter_key, pinned_adapters
@@ -36,7 +36,9 @@ class LocalAdapters:
                 except BatonError as error:  # workers will refuse it, and serve the rest
                     log.error("Cannot fetch the adapter %s: %s", adapter.name, error)
         if self._file and adapters != self._listed:
-            (draft := self._file.with_suffix(".draft")).write_text(as_text(pinned_adapters(adapters, self._commits)))
+            (draft := self._file.with_suffix(".draft")).write_text(
+                encode_adapters(pinned_adapters(adapters, self._commits))
+            )
             draft.replace(self._file)
         self._listed = adapters
 

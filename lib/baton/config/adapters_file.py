@@ -1,4 +1,4 @@
-"""The file by which a list of adapters reaches workers."""
+"""The file through which workers get the list of LoRA adapters. They reload it when it changes."""
 
 import json
 from pathlib import Path
@@ -12,12 +12,12 @@ from baton.utils.parsing import explain, read_yaml
 FILE_VARIABLE = "BATON_ADAPTERS_FILE"
 
 
-def as_text(adapters: list[AdapterSpec]) -> str:
+def encode_adapters(adapters: list[AdapterSpec]) -> str:
     return json.dumps([each.model_dump(exclude_unset=True) for each in adapters])
 
 
 def read_adapters(path: Path) -> list[AdapterSpec]:
-    """YAML or JSON, as under `model.adapters`. No file is no adapter."""
+    """Read a YAML or JSON list, as under `model.adapters`. A missing file is an empty list."""
     if len(documents := read_yaml(path) if path.exists() else []) > 1:
         raise BatonError(f"{path} must hold one list of adapters")
     try:

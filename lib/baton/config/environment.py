@@ -1,4 +1,4 @@
-"""From a pool's spec to its processes' settings. The operator and `baton up` both start servers this way."""
+"""Turns a pool's spec into the environment variables of its processes, for both the operator and `baton up`."""
 
 import json
 from typing import Any
@@ -6,14 +6,14 @@ from typing import Any
 from baton.config.spec import PoolSpec, Role
 
 REDIS_PASSWORD = "REDIS_PASSWORD"
-OWN_REDIS_PASSWORD = "BATON_REDIS_PASSWORD"  # of a Redis that Baton has started, which a model's source must not see
+OWN_REDIS_PASSWORD = "BATON_REDIS_PASSWORD"  # of a Redis that Baton starts. It is never sent to a model's source.
 _OTHER_REDIS_BYTES = 512 << 20  # for the queue and sessions
 
 _MODEL_SETTINGS = {"source": "model", "revision": "model_revision", "name": "model_name"}
 
 
 def worker_environment(spec: PoolSpec, role: Role) -> dict[str, str]:
-    """Only what the user set, so that a release that changes a default restarts no pool."""
+    """Include only the fields that the user set, so that a release that changes a default restarts no pool."""
     model = spec.model.model_dump(exclude_unset=True, exclude={"secret_name", "cache_claim_name", "adapters"})
     settings = {_MODEL_SETTINGS.get(name, name): value for name, value in model.items()}
     cache = spec.kv_cache.model_dump(exclude_unset=True, exclude={"scope"})
@@ -36,7 +36,7 @@ def router_environment(spec: PoolSpec, prefill: list[str], decode: list[str]) ->
 
 
 def redis_environment(spec: PoolSpec, pool_name: str, own_url: str) -> dict[str, str]:
-    """What every user of a pool's Redis needs besides, but for a password."""
+    """The variables that every client of the pool's Redis needs, apart from the password."""
     return _variables({"pool_name": pool_name, "redis_url": spec.redis.url or own_url})
 
 
@@ -46,7 +46,7 @@ def redis_bytes(spec: PoolSpec) -> int:
 
 
 def redis_options(spec: PoolSpec) -> dict[str, str]:
-    """Of that Redis. Only a queue is worth writing to disk."""
+    """The redis-server options of a Redis that Baton starts. It persists to disk only if it holds the shared queue."""
     durable = "yes" if spec.routing.shared_queue else "no"
     return {"maxmemory": str(redis_bytes(spec)), "maxmemory-policy": "noeviction", "appendonly": durable, "save": ""}
 

@@ -1,4 +1,4 @@
-"""What kind of model a config.json describes, and the shape of its vision tower, which the API needs too."""
+"""Reads from a config.json what the API needs too: the kind of model, and the shape of its vision tower."""
 
 from typing import Annotated, Any, Literal
 
@@ -12,7 +12,7 @@ VISION_FAMILIES = ("idefics3", "smolvlm", "llava", "llava_next")
 
 Size = Annotated[int, Meta(ge=1, le=1 << 20)]
 
-# What transformers assumes of a key that is absent, where that differs from `VisionTowerConfig`.
+# transformers' defaults for missing keys, where they differ from those of VisionTowerConfig.
 _SIGLIP = {"hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-6}
 _SMOL = _SIGLIP | {"hidden_size": 1152, "num_attention_heads": 16}
 _TOWERS: dict[str, dict[str, Any]] = {
@@ -36,7 +36,7 @@ class VisionTowerConfig(Struct, frozen=True):
 
     @property
     def side(self) -> int:
-        """Of a tile, in patches."""
+        """The number of patches along one side of a tile."""
         return self.image_size // self.patch_size
 
     @property
@@ -45,13 +45,13 @@ class VisionTowerConfig(Struct, frozen=True):
 
 
 class VisionConfig(Struct, frozen=True):
-    """Named as in config.json."""
+    """The multimodal fields of config.json, under their own names."""
 
     model_type: str
     vision_config: VisionTowerConfig
     image_token_id: Annotated[int, Meta(ge=0)]
-    scale_factor: Size = 2  # SmolVLM: so many patches, squared, make one token
-    vision_feature_layer: int | list[int] = -2  # LLaVA, from here on
+    scale_factor: Size = 2  # SmolVLM: a square of this many patches a side becomes one token
+    vision_feature_layer: int | list[int] = -2  # This and the following fields are LLaVA's.
     vision_feature_select_strategy: Literal["default", "full"] = "default"  # the default drops the first row
     projector_hidden_act: str = "gelu"
     multimodal_projector_bias: bool = True
@@ -76,7 +76,7 @@ def is_encoder(config: dict[str, Any]) -> bool:
 
 
 def language_config(config: dict[str, Any]) -> dict[str, Any]:
-    """That of the decoder, which may be one part of the model."""
+    """The config of the language model, which in a multimodal model is nested under text_config."""
     if config.get("model_type") not in VISION_FAMILIES:
         return config
     text = convert(config.get("text_config") or {}, dict[str, Any], "config.json: text_config")

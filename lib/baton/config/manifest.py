@@ -1,4 +1,4 @@
-"""Reading an InferencePool from a file, as `kubectl apply` would."""
+"""Reads an InferencePool from a file, as `kubectl apply` would."""
 
 import json
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ class Manifest:
 
 
 class _Metadata(SpecModel):
-    model_config = ConfigDict(extra="ignore")  # labels, and all that a cluster adds
+    model_config = ConfigDict(extra="ignore")  # labels, and the fields that a cluster adds
 
     name: PoolName
 
@@ -52,7 +52,7 @@ def read_pool(path: Path) -> Manifest:
 
 
 def _as_json(documents: list[Any], path: Path) -> Any:
-    """As in kubectl, dates and numeric keys become text. Aliases are expanded, so the size is checked again."""
+    """As in kubectl, dates and numeric keys become strings. Aliases are expanded, so the size is checked again."""
     text = bytearray()
     try:
         for piece in json.JSONEncoder(default=str, allow_nan=False).iterencode(documents):
@@ -75,7 +75,7 @@ def _objects(documents: list[Any], path: Path) -> Iterator[dict[str, Any]]:
 
 
 def _is_ours(found: dict[str, Any]) -> bool:
-    """The Gateway API has an InferencePool too. One with no group at all is ours, written wrongly."""
+    """The Gateway API also has an InferencePool. One with no API group counts as Baton's, so that it gets an error."""
     group, slash, _ = str(found.get("apiVersion")).partition("/")
     return group == GROUP or (found.get("kind") == KIND and not slash)
 

@@ -1,4 +1,4 @@
-"""The logit processors that are installed. A request can only name one."""
+"""Finds the logit processors that are installed as entry points. A request can name one, but cannot supply code."""
 
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points

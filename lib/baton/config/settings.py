@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt, SecretStr, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, SecretStr, ValidationError
 from pydantic_settings import (
     BaseSettings,
     EnvSettingsSource,
@@ -20,15 +20,12 @@ from baton.utils.errors import BatonError
 from baton.utils.parsing import explain, parse_bytes, read_yaml
 
 Port = Annotated[int, Field(ge=0, le=65535)]
-QueueTimeoutSeconds = Annotated[PositiveInt, Field(le=86400)]
-DTypeChoice = Literal["auto", "bfloat16", "float16", "float32"]
+Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
+QueueTimeoutSeconds = Annotated[int, Field(ge=1, le=86400)]
 ImplementationChoice = Literal["auto", "native", "transformers"]
 ParserChoice = Literal["auto", "none", "hermes", "llama3", "qwen3"]
 LogFormat = Literal["text", "json"]
 KVDTypeChoice = Literal["auto", "fp8"]
-TensorParallel = Annotated[int, Field(ge=1, le=64)]
-AdapterSlots = Annotated[int, Field(ge=1, le=64)]
-SpeculativeTokens = Annotated[int, Field(ge=0, le=16)]
 TransportChoice = Literal["auto", "nixl", "rdma", "tcp"]
 TransferBackend = Literal["ucx", "libfabric"]
 CacheScope = Literal["key", "pool"]
@@ -70,6 +67,63 @@ _Item = TypeVar("_Item")
 CommaSeparated = Annotated[list[_Item], NoDecode, BeforeValidator(_split_on_commas)]
 
 
+class Options(BaseModel, use_attribute_docstrings=True, defer_build=True):
+    """Fields that are both settings and manifest fields, with the same name and meaning."""
+
+
+class ModelOptions(Options):
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    """The data type of the weights and the KV cache. `auto` uses the checkpoint's."""
+    implementation: ImplementationChoice = "auto"
+    """Which code runs the model. `auto` uses Baton's native implementation if there is one, and else transformers."""
+    max_context_tokens: Annotated[int, Field(ge=2, le=2**31 - 1)] | None = None
+    """The most tokens in a prompt and its output together. Default: the model's limit."""
+    config_overrides: dict[str, Any] = {}
+    """A mapping that is merged into the checkpoint's config.json."""
+    parser: ParserChoice = "auto"
+    """The parser for tool calls and reasoning. `auto` detects it from the chat template."""
+
+
+class EngineOptions(Options):
+    tensor_parallel: Annotated[int, Field(ge=1, le=64)] = 1
+    """The number of GPUs of one node over which each worker shards the model."""
+    kv_cache_tokens: Count | None = None
+    """The size of each worker's KV cache, in tokens. Default: what fits in its memory."""
+    max_batch_tokens: Count | None = None
+    """The most tokens in one step. Longer prompts use chunked prefill. Default: chosen by device."""
+    max_requests: Count = 256
+    """The most requests that a worker runs at once."""
+    max_adapters: Annotated[int, Field(ge=1, le=64)] = 4
+    """The most LoRA adapters that a worker's running requests may use at once."""
+    prefix_cache: bool = True
+    """Keep the KV of finished requests for later prompts with the same prefix."""
+
+
+class DecodeOptions(Options):
+    speculative_tokens: Annotated[int, Field(ge=0, le=16)] = 0
+    """The most draft tokens in a step of n-gram speculative decoding, which speeds up output that repeats earlier text
+    and does not change it. 0 turns it off, and 4 suits editing and quoting."""
+
+
+class RoutingOptions(Options):
+    disaggregate: Disaggregate = "auto"
+    """`always` sends every prompt longer than one token to a prefill worker. `auto` decides for each request."""
+    queue_timeout_seconds: QueueTimeoutSeconds | None = None
+    """How long a request may wait for a ready worker, and then as long again to be admitted by it.
+    Default: it waits until the pool has made no progress for 60 s."""
+    shared_queue: bool = False
+    """Routers queue requests and keep their output in Redis, so that a response survives its router."""
+
+
+class TargetOptions(Options):
+    first_token_ms: Count | None = None
+    """The TTFT target, in milliseconds. Prefill is autoscaled to meet it, and while a prefill worker can meet it,
+    `disaggregate: auto` does not move that worker's prompts to decode."""
+    inter_token_ms: Count | None = None
+    """The ITL target, in milliseconds. Decode is autoscaled to meet it, and sizes its own prefill chunks to stay within
+    it. Default: twice a decode-only step under `disaggregate: auto` with a prefill worker ready, and else no limit."""
+
+
 class _Environment(EnvSettingsSource):
     def __call__(self) -> dict[str, Any]:
         blank = [name for name in _KEY_SETTINGS if os.environ.get(f"BATON_{name.upper()}") == ""]
@@ -78,10 +132,8 @@ class _Environment(EnvSettingsSource):
         return {name: value for name, value in found if not (name.endswith("port") and str(value).startswith("tcp://"))}
 
 
-class ServerSettings(BaseSettings):
-    model_config = SettingsConfigDict(
-        env_prefix="BATON_", env_ignore_empty=True, protected_namespaces=(), frozen=True, use_attribute_docstrings=True
-    )
+class ServerSettings(BaseSettings, Options):
+    model_config = SettingsConfigDict(env_prefix="BATON_", env_ignore_empty=True, protected_namespaces=(), frozen=True)
 
     host: str = "127.0.0.1"
     """The address to listen on. `*` is every interface."""
@@ -120,7 +172,7 @@ class ServerSettings(BaseSettings):
         try:
             return cls(**{name: value for name, value in flags.items() if value is not None})
         except ValidationError as error:
-            raise BatonError(f"Bad setting: {explain(error, _both_spellings)}") from None
+            raise BatonError(f"Bad setting: {explain(error, _with_variable_name)}") from None
         except SettingsError as error:
             raise BatonError(f"Bad setting: {error}: {error.__cause__}") from None
 
@@ -149,50 +201,28 @@ class ApiSettings(ServerSettings):
 
     def required_redis_url(self, needed_by: str) -> str:
         if not self.redis_url:
-            raise BatonError(f"Bad setting: {_both_spellings(needed_by)} needs {_both_spellings('redis_url')}")
+            raise BatonError(f"Bad setting: {_with_variable_name(needed_by)} needs {_with_variable_name('redis_url')}")
         return self.redis_url
 
 
-class WorkerSettings(ApiSettings):
+class WorkerSettings(ApiSettings, ModelOptions, EngineOptions, DecodeOptions):
     model: str
     """A Hugging Face hub id, /folder, ./folder or redis://host:port/name. See the manifest's `model.source`."""
     model_revision: str = "main"
     """The hub branch, tag or commit."""
     model_name: str | None = None
     """The name under which the model is served. Default: the hub id, or the last part of the path."""
-    dtype: DTypeChoice = "auto"
-    """The data type of the weights and the KV cache. `auto` uses the checkpoint's."""
-    implementation: ImplementationChoice = "auto"
-    """Which code runs the model. `auto` uses Baton's native implementation if there is one, and else transformers."""
-    max_context_tokens: Annotated[int, Field(ge=2)] | None = None
-    """The most tokens in a prompt and its output together. Default: the model's limit."""
-    config_overrides: dict[str, Any] = {}
-    """A JSON object that is merged into the checkpoint's config.json."""
     chat_template: str | None = None
     """A Jinja template, or the path of a file with one, that replaces the checkpoint's chat template."""
-    parser: ParserChoice = "auto"
-    """The parser for tool calls and reasoning. `auto` detects it from the chat template."""
     adapters_file: str | None = None
     """A YAML or JSON list of LoRA adapters, as under `model.adapters`. It may be created or edited at any time."""
 
-    tensor_parallel: TensorParallel = 1
-    """The number of GPUs of one node over which the model is sharded."""
-    max_adapters: AdapterSlots = 4
-    """The most LoRA adapters that running requests may use at once."""
     kv_dtype: KVDTypeChoice = "auto"
     """`fp8` stores the KV cache in 8 bits. `auto` uses `dtype`."""
     page_size: Annotated[PageSize, BeforeValidator(_parse_digits)] = 16
     """The number of tokens in a KV page."""
-    kv_cache_tokens: PositiveInt | None = None
-    """The size of the KV cache, in tokens. Default: what fits in memory."""
-    max_batch_tokens: PositiveInt | None = None
-    """The most tokens in one step. Longer prompts use chunked prefill. Default: chosen by device."""
-    max_requests: PositiveInt = 256
-    """The most requests that run at once."""
     queue_timeout_seconds: QueueTimeoutSeconds | None = None
     """How long a request sent directly to this worker may wait for KV pages before a 429. Default: no limit."""
-    prefix_cache: bool = True
-    """Keep the KV of finished requests for later prompts with the same prefix."""
     kv_host_size: Bytes = 0
     """The size of the KV cache tier in host memory, such as 4Gi. 0 turns the tier off."""
     kv_disk_size: Bytes = 0
@@ -203,16 +233,14 @@ class WorkerSettings(ApiSettings):
     """Use the KV cache tier in Redis, which the whole pool shares. It needs `redis_url`."""
     kv_shared_size: Bytes = SHARED_KV_BYTES
     """The size of the Redis tier."""
-    speculative_tokens: SpeculativeTokens = 0
-    """The most draft tokens in a step of n-gram speculative decoding. 0 turns it off."""
 
     kernels: Literal["auto", "flashinfer", "native", "torch"] = "auto"
     """The kernel back end. If one is named and does not work, the worker does not start."""
     cpu_level: Literal["auto", "avx512", "avx2", "portable"] = "auto"
     """Forces the native CPU kernels down to this instruction set."""
-    threads: PositiveInt | None = None
+    threads: Count | None = None
     """The number of compute threads, for all ranks together. Default: the container's CPU limit."""
-    memory_bytes: PositiveInt | None = None
+    memory_bytes: Annotated[int, Field(ge=1)] | None = None
     """The memory that all of the worker's processes may use together. Default: the container's limit."""
 
     transport: TransportChoice = "auto"
@@ -221,40 +249,30 @@ class WorkerSettings(ApiSettings):
     """The NIXL plugin. Use `libfabric` for EFA."""
     bootstrap_port: Port = BOOTSTRAP_PORT
     """The port on which a prefill worker accepts KV transfer connections. 0 takes any free port."""
-    drain_seconds: NonNegativeInt = 25
+    drain_seconds: Annotated[int, Field(ge=0)] = 25
     """The longest time for which the worker drains after SIGTERM. In a pod it follows the grace period."""
     revision: str = ""
     """The pool revision of this worker. A router pairs only workers of the same revision."""
 
 
-class RouterSettings(ApiSettings):
+class RouterSettings(ApiSettings, RoutingOptions, TargetOptions):
     prefill: CommaSeparated[str] = []
     """The prefill workers' addresses, in the same form as `decode`. With none, the pool is colocated."""
     decode: CommaSeparated[str] = []
     """The decode workers, separated by commas: http://host:port, or dns://name:port for every address of a name."""
-    disaggregate: Disaggregate = "auto"
-    """`always` sends every prompt longer than one token to a prefill worker. `auto` decides for each request."""
-    queue_timeout_seconds: QueueTimeoutSeconds | None = None
-    """How long a request may wait to be admitted. Default: until the pool has made no progress for 60 s."""
-    shared_queue: bool = False
-    """Queue requests and keep their output in Redis, so that a response survives its router. It needs `redis_url`."""
     state_from_operator: bool = False
     """The operator stores the pool's state, in place of `state_file`. The operator sets this."""
     upgrading: bool = False
     """Refuse changes through /admin/, because another release serves the pool too. The operator sets this."""
-    drain_seconds: NonNegativeInt = 300
+    drain_seconds: Annotated[int, Field(ge=0)] = 300
     """The longest time for which the router finishes its requests after SIGTERM."""
-    first_token_ms: PositiveInt | None = None
-    """The TTFT target, in milliseconds. See the manifest's `targets.firstTokenMs`."""
-    inter_token_ms: PositiveInt | None = None
-    """The ITL target, in milliseconds. See the manifest's `targets.interTokenMs`."""
     wait_for_workers: bool = False
     """Stay ready with no worker, and hold requests while one loads. The operator sets it for scale to zero."""
     timelines: Annotated[int, Field(ge=0, le=16384)] = 512
     """The number of recent requests whose timelines are kept for the status page."""
 
 
-def _both_spellings(path: str) -> str:
+def _with_variable_name(path: str) -> str:
     return f"{path} (BATON_{path.partition('.')[0].upper()})"
 
 

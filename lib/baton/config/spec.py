@@ -7,24 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PlainValidator, WithJsonSchema, model_validator
 from pydantic.alias_generators import to_camel
 
-from baton.config.settings import (
-    MEDIA_HOST,
-    ORIGIN,
-    ORIGIN_RULE,
-    SHARED_KV_BYTES,
-    AdapterSlots,
-    CacheScope,
-    Disaggregate,
-    DTypeChoice,
-    ImplementationChoice,
-    KVDTypeChoice,
-    PageSize,
-    ParserChoice,
-    SpeculativeTokens,
-    TensorParallel,
-    TransferBackend,
-    TransportChoice,
-)
+from baton.config import settings
 from baton.utils.parsing import QUANTITY, parse_bytes
 
 GROUP = "serving.baton.dev"
@@ -36,7 +19,6 @@ PLURAL = "inferencepools"
 Role = Literal["prefill", "decode"]
 ROLES: tuple[Role, ...] = ("prefill", "decode")
 
-Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
 Replicas = Annotated[int, Field(ge=0, le=1000)]
 
 
@@ -82,10 +64,15 @@ _ADAPTER_NAME = TextRule(
     r"[A-Za-z0-9][-A-Za-z0-9_./:]*", "must be letters, digits and -_./: and start with a letter or digit"
 )
 _ADAPTER_SOURCE = TextRule(r"[/.~].*|[-A-Za-z0-9_.]+(/[-A-Za-z0-9_.]+)?", "must be a hub id, /folder or ./folder")
-_MEDIA_HOST = TextRule(MEDIA_HOST, "must be a host such as cdn.example.com or *.example.com, and perhaps :port")
-_ORIGIN = TextRule(ORIGIN, ORIGIN_RULE)
+_MEDIA_HOST = TextRule(
+    settings.MEDIA_HOST, "must be a host such as cdn.example.com or *.example.com, and perhaps :port"
+)
+_ORIGIN = TextRule(settings.ORIGIN, settings.ORIGIN_RULE)
 MAX_ADAPTERS = 256
-_MAX_BELOW_REPLICAS = "maxReplicas must be at least replicas"
+_REPLICA_RANGE: dict[str, Any] = {
+    "rule": "!has(self.maxReplicas) || !has(self.replicas) || self.maxReplicas >= self.replicas",
+    "message": "maxReplicas must be at least replicas",
+}
 PoolName = Annotated[str, AfterValidator(POOL_NAME.check)]
 SecretName = Annotated[str, _SECRET_NAME.field(max_length=253), AfterValidator(_SECRET_NAME.check)]
 Quantity = Annotated[
@@ -99,23 +86,16 @@ def is_in_redis(source: str) -> bool:
     return source.startswith(("redis://", "rediss://"))
 
 
-class SpecModel(BaseModel):
-    model_config = ConfigDict(
-        alias_generator=to_camel,
-        defer_build=True,  # workers and routers import this module, and never read a manifest
-        extra="forbid",
-        frozen=True,
-        strict=True,
-        use_attribute_docstrings=True,
-    )
+class SpecModel(BaseModel, use_attribute_docstrings=True, defer_build=True):
+    """A section of the manifest. The fields that it shares with the settings are defined in settings.py."""
+
+    model_config = ConfigDict(alias_generator=to_camel, extra="forbid", frozen=True, strict=True)
 
     @model_validator(mode="before")
     @classmethod
     def _blank_is_unset(cls, fields: Any) -> Any:
         # The API server also drops null fields before it validates.
-        return (
-            {key: value for key, value in fields.items() if value is not None} if isinstance(fields, dict) else fields
-        )
+        return {key: each for key, each in fields.items() if each is not None} if isinstance(fields, dict) else fields
 
 
 class AdapterSpec(SpecModel):
@@ -143,7 +123,7 @@ Adapters = Annotated[
 ]
 
 
-class ModelSpec(SpecModel):
+class ModelSpec(SpecModel, settings.ModelOptions):
     source: Annotated[str, _SOURCE.field(max_length=1024), AfterValidator(_SOURCE.check)]
     """A Hugging Face hub id, /folder, ./folder, or redis://host:port/name after `baton push`. It takes no credentials.
     In a pod, mount a folder through `template`."""
@@ -151,18 +131,8 @@ class ModelSpec(SpecModel):
     """The hub branch, tag or commit. The first commit that a worker resolves is pinned for the pool's revision."""
     name: str | None = None
     """The name under which the model is served. Default: the hub id, or the last part of the path."""
-    dtype: DTypeChoice = "auto"
-    """The data type of the weights and the KV cache. `auto` uses the checkpoint's."""
-    implementation: ImplementationChoice = "auto"
-    """Which code runs the model. `auto` uses Baton's native implementation if there is one, and else transformers."""
-    max_context_tokens: Annotated[int, Field(ge=2, le=2**31 - 1)] | None = None
-    """The most tokens in a prompt and its output together. Default: the model's limit."""
-    config_overrides: dict[str, Any] = {}
-    """A mapping that is merged into the checkpoint's config.json."""
     chat_template: Annotated[str, Field(max_length=100_000)] | None = None
     """A Jinja template, or the path of a file with one on the workers. It replaces the checkpoint's chat template."""
-    parser: ParserChoice = "auto"
-    """The parser for tool calls and reasoning. `auto` detects it from the chat template."""
     secret_name: str | None = None
     """A Secret whose key HF_TOKEN gives access to a gated model. Under `baton up`, set the variable HF_TOKEN."""
     cache_claim_name: str | None = None
@@ -172,9 +142,9 @@ class ModelSpec(SpecModel):
 
 
 class KVCacheSpec(SpecModel):
-    dtype: KVDTypeChoice = "auto"
+    dtype: settings.KVDTypeChoice = "auto"
     """`fp8` stores the KV cache in 8 bits. `auto` uses `model.dtype`."""
-    page_size: PageSize | None = None
+    page_size: settings.PageSize | None = None
     """The number of tokens in a KV page. Default: 16."""
     host_size: Quantity = 0
     """The size of each worker's KV cache tier in host memory, such as 4Gi. 0 turns the tier off."""
@@ -182,31 +152,16 @@ class KVCacheSpec(SpecModel):
     """The size of each worker's KV cache tier on the volume named kv-cache. 0 turns the tier off."""
     shared: bool = False
     """Add a KV cache tier in Redis, which the whole pool shares."""
-    shared_size: Quantity = SHARED_KV_BYTES
+    shared_size: Quantity = settings.SHARED_KV_BYTES
     """The size of the Redis tier. Default: 1Gi."""
-    scope: CacheScope = "key"
+    scope: settings.CacheScope = "key"
     """Who shares cached prefixes, in every tier: the requests of one API key (`key`), or all requests (`pool`)."""
 
 
-class EngineSpec(SpecModel):
-    tensor_parallel: TensorParallel = 1
-    """The number of GPUs of one node over which each worker shards the model."""
-    kv_cache_tokens: Count | None = None
-    """The size of each worker's KV cache, in tokens. Default: what fits in its memory."""
-    max_batch_tokens: Count | None = None
-    """The most tokens in one step. Longer prompts use chunked prefill. Default: chosen by device."""
-    max_requests: Count = 256
-    """The most requests that a worker runs at once."""
-    max_adapters: AdapterSlots = 4
-    """The most LoRA adapters that a worker's running requests may use at once."""
-    prefix_cache: bool = True
-    """Keep the KV of finished requests for later prompts with the same prefix."""
+class EngineSpec(SpecModel, settings.EngineOptions): ...
 
 
-class DecodeEngineSpec(EngineSpec):
-    speculative_tokens: SpeculativeTokens = 0
-    """The most draft tokens in a step of n-gram speculative decoding, which speeds up output that repeats earlier text
-    and does not change it. 0 turns it off, and 4 suits editing and quoting."""
+class DecodeEngineSpec(EngineSpec, settings.DecodeOptions): ...
 
 
 class PodsSpec(SpecModel):
@@ -219,16 +174,7 @@ class PodsSpec(SpecModel):
 
 
 class WorkersSpec(PodsSpec):
-    model_config = ConfigDict(
-        json_schema_extra={
-            "x-kubernetes-validations": [
-                {
-                    "rule": "!has(self.maxReplicas) || !has(self.replicas) || self.maxReplicas >= self.replicas",
-                    "message": _MAX_BELOW_REPLICAS,
-                }
-            ]
-        }
-    )
+    model_config = ConfigDict(json_schema_extra={"x-kubernetes-validations": [_REPLICA_RANGE]})
 
     max_replicas: Annotated[int, Field(ge=1, le=1000)] | None = None
     """If set, the role is autoscaled between `replicas` and this. `baton up` runs `replicas` workers, or one for 0."""
@@ -238,7 +184,7 @@ class WorkersSpec(PodsSpec):
     @model_validator(mode="after")
     def _check_range(self) -> Self:
         if self.replica_limit < self.replicas:
-            raise ValueError(_MAX_BELOW_REPLICAS)
+            raise ValueError(_REPLICA_RANGE["message"])
         return self
 
     @property
@@ -248,6 +194,11 @@ class WorkersSpec(PodsSpec):
     @property
     def scales_to_zero(self) -> bool:
         return self.replicas == 0 < self.replica_limit
+
+    @property
+    def local_replicas(self) -> int:
+        """The number of workers under `baton up`, which has no autoscaler to start a role from zero."""
+        return 1 if self.scales_to_zero else self.replicas
 
 
 class DecodeSpec(WorkersSpec):
@@ -272,31 +223,18 @@ class RouterSpec(PodsSpec):
     """The origins from which browsers may call the pool (CORS), such as https://app.example.com."""
 
 
-class RoutingSpec(SpecModel):
-    disaggregate: Disaggregate = "auto"
-    """`always` sends every prompt longer than one token to a prefill worker. `auto` decides for each request."""
-    queue_timeout_seconds: Annotated[int, Field(ge=1, le=86400)] | None = None
-    """How long a request may wait for a ready worker, and then as long again to be admitted by it.
-    Default: it waits until the pool has made no progress for 60 s."""
-    shared_queue: bool = False
-    """Routers queue requests and keep their output in Redis, so that a response survives its router."""
+class RoutingSpec(SpecModel, settings.RoutingOptions): ...
 
 
-class TargetsSpec(SpecModel):
-    first_token_ms: Count | None = None
-    """The TTFT target, in milliseconds. Prefill is autoscaled to meet it, and while a prefill worker can meet it,
-    `disaggregate: auto` does not move that worker's prompts to decode."""
-    inter_token_ms: Count | None = None
-    """The ITL target, in milliseconds. Decode is autoscaled to meet it, and sizes its own prefill chunks to stay within
-    it. Default: twice a decode-only step under `disaggregate: auto` with a prefill worker ready, and else no limit."""
+class TargetsSpec(SpecModel, settings.TargetOptions): ...
 
 
 class TransferSpec(SpecModel):
-    transport: TransportChoice = "auto"
+    transport: settings.TransportChoice = "auto"
     """How KV is transferred from prefill to decode. `auto` uses NIXL on one machine or over RDMA, and else Baton's
     authenticated TCP. `rdma` is the same, but a worker stays unready without an RDMA device. `tcp` never uses NIXL.
     `nixl` always does, even over UCX's TCP, which is not authenticated."""
-    backend: TransferBackend = "ucx"
+    backend: settings.TransferBackend = "ucx"
     """The NIXL plugin. Use `libfabric` for EFA."""
 
 
@@ -352,9 +290,11 @@ class PoolSpec(SpecModel):
 
     def without_prefill(self) -> Self:
         """The spec for a pooling model, which generates no tokens and so needs no prefill workers."""
-        return self.model_copy(
-            update={"prefill": self.prefill.model_copy(update={"replicas": 0, "max_replicas": None})}
-        )
+        prefill = self.prefill.model_copy(update={"replicas": 0, "max_replicas": None})
+        return self.model_copy(update={"prefill": prefill})
+
+    def with_model(self, **changes: Any) -> Self:
+        return self.model_copy(update={"model": self.model.model_copy(update=changes)})
 
     def workers(self, role: Role) -> WorkersSpec:
         return self.prefill if role == "prefill" else self.decode

@@ -1,1 +1,1 @@
-"""The shared words: pool spec, jobs and events, KV layout, page hashes, errors and settings."""
+"""What Baton's processes exchange: jobs, events, wire messages, admin requests, block hashes and cache specs."""

@@ -1,4 +1,4 @@
-"""What a server must know of a model to turn text into jobs, without its weights."""
+"""The model metadata that a server needs to turn text into jobs. Routers fetch it from workers."""
 
 import hashlib
 from typing import Literal
@@ -11,15 +11,15 @@ ModelTask = Literal["generate", "embed", "rerank"]
 
 
 class ModelCard(msgspec.Struct, frozen=True, kw_only=True):
-    name: str  # served under
+    name: str  # the name under which the model is served
     fingerprint: str  # of the weights and the effective config
-    files_digest: str = ""  # of `files` but for config.json. Workers serve as one only if this is equal too.
-    commit: str | None = None  # of a model from the hub: the one that the worker loaded at its start
-    context_tokens: int  # prompt and answer together
+    files_digest: str = ""  # of `files` except config.json. Workers are interchangeable only if it matches too.
+    commit: str | None = None  # the hub commit that the worker loaded at start-up
+    context_tokens: int  # the limit on prompt and output together
     vocab_size: int  # rows of the embedding, which may be more than the tokenizer knows
-    end_tokens: list[int]  # from config.json and generation_config.json
+    end_tokens: list[int]  # the EOS token ids, from config.json and generation_config.json
     files: dict[str, str]  # text by name: config.json, and the tokenizer, template and generation files that exist
-    chat_template: str | None = None  # the user's, which wins over the checkpoint's
+    chat_template: str | None = None  # the user's override of the checkpoint's template
     parser: ParserChoice = "auto"  # of tool calls and reasoning
     tasks: tuple[ModelTask, ...] = ("generate",)
 

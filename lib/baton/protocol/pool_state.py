@@ -1,7 +1,7 @@
-"""The rules for a pool's stored state, and its text. The operator stores it in a ConfigMap, and `baton up` in a file.
+"""Merges and serializes a pool's stored state. The operator stores it in a ConfigMap, and `baton up` in a file.
 
-A router proposes additions, and whoever stores the state merges them and tells every router the result. Routers pass it
-on to workers.
+A router proposes additions. The process that stores the state merges them and sends the result to every router, and
+routers forward it to workers.
 """
 
 import re
@@ -15,7 +15,7 @@ from baton.config.spec import MAX_ADAPTERS, AdapterSpec
 from baton.protocol.admin import PoolState
 from baton.utils.errors import BatonError
 
-STATE_PATH = "/internal/state"  # the operator's WebSocket to a router: stored states in, and proposals out, as JSON
+STATE_PATH = "/internal/state"  # a router's WebSocket for the operator: it receives states and sends proposals
 MAX_STATE_BYTES = 1 << 20  # as for a ConfigMap
 MAX_MODELS = 64  # the most admin states, and the most pinned commits, that are kept. The oldest are dropped.
 
@@ -49,20 +49,20 @@ def merge(stored: PoolState, proposed: PoolState) -> PoolState:
     commits = stored.commits | new
     return PoolState(
         version=max(stored.version, proposed.version) + 1,
-        admin=_last(admin, MAX_MODELS),
-        commits=_last(commits, MAX_MODELS, _MODEL) | _last(commits, 2 * MAX_ADAPTERS, _ADAPTER),
+        admin=_newest(admin, MAX_MODELS),
+        commits=_newest(commits, MAX_MODELS, _MODEL) | _newest(commits, 2 * MAX_ADAPTERS, _ADAPTER),
     )
 
 
-def only_listed(state: PoolState, adapters: list[AdapterSpec]) -> PoolState:
-    """Without the commits of adapters that are not on this list, so that one which returns is resolved again."""
+def prune_adapter_commits(state: PoolState, adapters: list[AdapterSpec]) -> PoolState:
+    """Drop the pinned commits of adapters that are not listed, so that one which is added back is resolved again."""
     listed = set(map(adapter_key, adapters))
     commits = {key: commit for key, commit in state.commits.items() if key in listed or key.startswith(_MODEL)}
     return msgspec.structs.replace(state, commits=commits)
 
 
 def pinned_adapters(adapters: list[AdapterSpec], commits: Mapping[str, str]) -> list[AdapterSpec]:
-    """The list, with each pinned commit in place of its branch or tag."""
+    """Return the list with each pinned commit in place of its branch or tag."""
     return [
         each.model_copy(update={"revision": commit}) if (commit := commits.get(adapter_key(each))) else each
         for each in adapters
@@ -81,7 +81,7 @@ def decode(text: str | bytes, place: object) -> PoolState:
 
 
 def read_state(path: Path) -> PoolState:
-    """With no file, nothing is stored."""
+    """A missing file is an empty state."""
     try:
         if not path.exists():
             return PoolState()
@@ -92,5 +92,5 @@ def read_state(path: Path) -> PoolState:
         raise BatonError(f"Cannot read {path}: {error.strerror}") from None
 
 
-def _last(entries: dict[str, _Value], count: int, prefix: str = "") -> dict[str, _Value]:
+def _newest(entries: dict[str, _Value], count: int, prefix: str = "") -> dict[str, _Value]:
     return dict([each for each in entries.items() if each[0].startswith(prefix)][-count:])

@@ -1,6 +1,6 @@
-"""What a router tells the operator. Either may be of a later release, so a new field needs a default.
+"""The report that a router gives the operator. The two may be of different releases, so a new field needs a default.
 
-Updated weights outlast an upgrade because the operator stores the admin states in these reports. So a worker's
+Updated weights survive an upgrade because the operator stores the admin states in these reports. So a worker's
 `origin`, `given` and `fingerprint` must keep their names and their meanings.
 """
 
@@ -8,30 +8,30 @@ from msgspec import Struct
 
 from baton.protocol.wire import WorkerStatus
 
-REPORT_PATH = "/internal/report"  # a RouterReport, as JSON, for the pool token
+REPORT_PATH = "/internal/report"  # returns a RouterReport as JSON, and requires the pool token
 
 
 class Demand(Struct, kw_only=True):
-    """One router's requests. Tokens are counted by what their request waits for, so that the right role is blamed."""
+    """One router's requests, counted by what each waits for, so that the autoscaler grows the right role."""
 
-    arrivals: int = 0  # since it started
-    open: int = 0
-    waiting_tokens: int = 0  # for a worker, or for decode's pages
-    unread_prompts: int = 0  # that have decode's pages, and are yet to be read
+    arrivals: int = 0  # requests since the router started
+    open: int = 0  # requests in flight
+    waiting_tokens: int = 0  # prompt tokens that wait for a worker, or for KV pages on decode
+    unread_prompts: int = 0  # prompts that have their pages on decode, and wait for prefill
     unread_tokens: int = 0
-    streams: int = 0
+    streams: int = 0  # sequences that are decoding
     stream_tokens: int = 0
-    input_jobs: int = 0  # of embeddings and reranking, which decode workers alone read
+    input_jobs: int = 0  # embedding and reranking jobs, which only decode workers run
     input_tokens: int = 0
 
 
 class ConnectedWorker(Struct):
     address: str
     status: WorkerStatus
-    fault: str | None = None  # why it cannot take the pool's admin state
+    fault: str | None = None  # why it cannot apply the pool's admin state
 
 
 class RouterReport(Struct, kw_only=True):
-    id: str = ""  # of the process
+    id: str = ""  # identifies the router's process
     demand: Demand
     workers: list[ConnectedWorker]

@@ -1,6 +1,6 @@
 """The step cost model. The scheduler sizes chunks by it, and routers place prompts by it.
 
-A step that computes the streams' tokens and a chunk of n prompt tokens, from position p on, takes
+A step that decodes the running streams and prefills a chunk of n prompt tokens, from position p on, takes
 
     step_seconds + chunk_seconds + p * context_seconds + n * (token_seconds + (p + n / 2) * attention_seconds)
 """
@@ -11,21 +11,21 @@ from collections.abc import Collection
 from msgspec import Struct
 
 NO_TARGET = 0.0
-"""As the longest gap that a stream may see: twice what a step takes undisturbed."""
+"""The ITL target of a stream that has none. Its steps may then take twice as long as a decode-only step."""
 
-_AIM = 0.6  # of a target: a step that is planned to just meet it misses as often as not
-_LEAST_PROMPT_SHARE = 0.1  # however tight a target is, a prompt that is here must finish
+_AIM = 0.6  # the fraction of the ITL target to plan for, since a step planned at the target misses it half the time
+_MIN_PREFILL_SHARE = 0.1  # of a step's time, so that prefill progresses however tight the target is
 
 
 class StepCostModel(Struct, frozen=True):
-    """Zero is not yet measured."""
+    """The terms of the formula above. A term is 0 until it has been measured."""
 
-    step_seconds: float = 0.0  # a step of streams alone
+    step_seconds: float = 0.0  # a decode-only step
     token_seconds: float = 0.0  # each prompt token, without attention
     chunk_seconds: float = 0.0  # added to a step that has any prompt tokens, however few
     attention_seconds: float = 0.0  # each pair of a prompt token and a token before it
     context_seconds: float = 0.0  # each token of KV that a chunk reads, however short the chunk is
-    mean_position: float = 0.0  # of the prompt tokens that were computed lately
+    mean_position: float = 0.0  # the mean position of recently prefilled tokens
 
     @property
     def mean_token_seconds(self) -> float:
@@ -53,40 +53,43 @@ class StepCostModel(Struct, frozen=True):
             return end + _solve(self.token_seconds_at(end), 0, spare)
         return _solve(self.token_seconds_at(end), -self.attention_seconds, seconds)
 
-    def allows_chunks(self, gap: float, start: int) -> bool:
-        """Whether streams whose tokens must be at most `gap` seconds apart can share a step with a chunk."""
-        if gap == NO_TARGET:
+    def allows_chunks(self, itl_target: float, start: int) -> bool:
+        """Whether streams with this ITL target, in seconds, can share a step with a chunk at position `start`."""
+        if itl_target == NO_TARGET:
             return True
-        return self.step_seconds < _AIM * gap and self.step_seconds + self.fixed_seconds(start) < gap
+        return self.step_seconds < _AIM * itl_target and self.step_seconds + self.fixed_seconds(start) < itl_target
 
-    def prompt_seconds_within(self, gap: float, start: int) -> float:
+    def prompt_seconds_within(self, itl_target: float, start: int) -> float:
         """The time that a step may spend on prompt tokens, beyond its streams and the chunk's fixed cost.
 
         A smaller chunk pays the same fixed cost. So the tokens get at least as much time as that cost, even beyond
-        the aim, while they take no more than half of what is left of the gap.
+        the aim, while they take no more than half of what is left of the target.
         """
         fixed = self.fixed_seconds(start)
         taken = self.step_seconds + fixed
-        aim, limit = (2 * self.step_seconds, math.inf) if gap == NO_TARGET else (_AIM * gap, gap)
-        return max(aim - taken, min(fixed, (limit - taken) / 2), _LEAST_PROMPT_SHARE * taken)
+        aim, limit = (2 * self.step_seconds, math.inf) if itl_target == NO_TARGET else (_AIM * itl_target, itl_target)
+        return max(aim - taken, min(fixed, (limit - taken) / 2), _MIN_PREFILL_SHARE * taken)
 
 
 class ChunkBudget:
-    """Sizes the chunks of one step, so that the step keeps within each of its streams' `gaps`."""
+    """Sizes the prefill chunks of one step, so that the step meets the ITL target of each of its streams."""
 
-    __slots__ = ("_gaps", "_pace", "_seconds")
+    __slots__ = ("_itl_targets", "_seconds", "_step_cost")
 
-    def __init__(self, step_cost: StepCostModel, gaps: Collection[float]) -> None:
-        self._pace, self._gaps = step_cost, gaps
-        self._seconds: float | None = None  # that are left, once the step has a chunk
+    def __init__(self, step_cost: StepCostModel, itl_targets: Collection[float]) -> None:
+        self._step_cost, self._itl_targets = step_cost, itl_targets
+        self._seconds: float | None = None  # the time that is left, once the step has a chunk
 
     def take(self, start: int, count: int) -> int:
         """How many of `count` tokens from position `start` on fit. The step's first chunk gets at least one."""
-        if not self._gaps:
+        if not self._itl_targets:
             return count
-        step_cost = self._pace
+        step_cost = self._step_cost
         if self._seconds is None:
-            least, seconds = 1, min(step_cost.prompt_seconds_within(gap, start) for gap in self._gaps)
+            least, seconds = (
+                1,
+                min(step_cost.prompt_seconds_within(itl_target, start) for itl_target in self._itl_targets),
+            )
         else:
             least, seconds = 0, self._seconds - start * step_cost.context_seconds
         fitting = max(least, step_cost.tokens_after(start, seconds))

@@ -1,1 +1,1 @@
-"""Bytes at rest: where a model comes from, and the chunks of KV on disk and in Redis."""
+"""Stored data: model weights, and KV chunks on disk and in Redis."""

@@ -1,4 +1,4 @@
-"""Writes lines to standard error from a thread, so that a log reader that stops holds up nothing else."""
+"""Logging for every process, as text or as one JSON object on each line."""
 
 import atexit
 import json
@@ -22,13 +22,14 @@ FLUSH_SECONDS = 1.0  # the longest that an exit waits for the reader
 _BATCH_SECONDS = 0.01  # between writes, so that a busy server does not hand over the GIL for each line
 
 
-class LogWriter:
-    def __init__(self, describe_loss: Callable[[int], str]) -> None:
-        """`describe_loss` makes the line that says how many were dropped."""
-        self._describe_loss = describe_loss
+class _BackgroundHandler(logging.Handler):
+    """Writes lines to standard error from a thread, so that a stalled log reader blocks nothing else."""
+
+    def __init__(self) -> None:
+        super().__init__()
         self._reset()
         os.register_at_fork(after_in_child=self._reset)  # a child inherits no thread
-        atexit.register(self.flush)
+        atexit.register(self.wait_until_written)
 
     def _reset(self) -> None:
         self._changed = threading.Condition()
@@ -36,15 +37,23 @@ class LogWriter:
         self._unwritten_bytes = self._dropped = 0
         self._thread: threading.Thread | None = None
 
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            self.write(self.format(record))
+        except Exception:  # as in the standard handlers
+            self.handleError(record)
+        if record.levelno >= logging.CRITICAL:  # The process is about to exit.
+            self.wait_until_written()
+
     def write(self, line: str) -> None:
-        """It never waits."""
+        """Queue a formatted line, or drop it if too many are queued. This never blocks."""
         with self._changed:
             if self._unwritten_bytes > MAX_UNWRITTEN_BYTES:
                 self._dropped += 1
             else:
                 self._append(line)
 
-    def flush(self) -> None:
+    def wait_until_written(self) -> None:
         with self._changed:
             self._changed.wait_for(lambda: not self._unwritten_bytes, FLUSH_SECONDS)
 
@@ -61,21 +70,22 @@ class LogWriter:
             with self._changed:
                 self._changed.wait_for(lambda: self._lines)
                 lines, self._lines = self._lines, []
-            for piece in _whole_lines(lines):
+            for piece in _atomic_writes(lines):
                 with suppress(OSError):  # nobody reads any more
                     while piece:
                         piece = piece[os.write(2, piece) :]
             with self._changed:
                 self._unwritten_bytes -= sum(map(len, lines))
                 if self._dropped:
-                    self._append(self._describe_loss(self._dropped))
+                    message = f"{self._dropped} log lines were dropped, because nothing read them"
+                    self._append(self.format(logging.LogRecord(__name__, logging.WARNING, "", 0, message, None, None)))
                     self._dropped = 0
                 self._changed.notify_all()
             time.sleep(_BATCH_SECONDS)
 
 
-def _whole_lines(lines: list[bytes], limit: int = 4096) -> list[bytes]:
-    """A worker's processes share one pipe, which keeps a write whole only up to that limit."""
+def _atomic_writes(lines: list[bytes], limit: int = 4096) -> list[bytes]:
+    """Group lines into writes of at most `limit` bytes, which are atomic on a pipe that processes share."""
     pieces = [b""]
     for line in lines:
         if len(pieces[-1]) + len(line) > limit:
@@ -84,30 +94,27 @@ def _whole_lines(lines: list[bytes], limit: int = 4096) -> list[bytes]:
     return pieces
 
 
-# One log format for every process: text, or one JSON object on each line.
-
-
 _OUR_PACKAGES = ("baton", "baton_cli", "baton_decode", "baton_operator", "baton_prefill", "baton_router")
-_HANDLE_REQUESTS = ("asyncio", "baton.api", "baton_router", "uvicorn")
+_REQUEST_LOGGERS = ("asyncio", "baton.api", "baton.telemetry", "baton_router", "uvicorn")
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 
 
 def log_extra(label: RequestLabel | None, fields: Callable[[], dict[str, object]] = dict) -> dict[str, object]:
-    """As a line's `extra`. Within a request's own task a line needs none. Only JSON asks for the fields."""
+    """The `extra` that names a request outside its own task. `fields` is called only for the JSON format."""
     return {"label": label, "fields": fields}
 
 
-class _Text(logging.Formatter):
+class _TextFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         message = record.getMessage().rstrip()
         if label := _label_of(record):
             message += "" if message.startswith(label.request_id) else f" | request {label.request_id}"
             message += f" | trace {label.trace_id}" if label.trace_id else ""
-        line = f"{self.formatTime(record, '%H:%M:%S')} {record.levelname} {_on_one_line(message)}"
+        line = f"{self.formatTime(record, '%H:%M:%S')} {record.levelname} {_escape_controls(message)}"
         return "\n".join(filter(None, [line, _exception_of(record)]))
 
 
-class _Json(logging.Formatter):
+class _JsonFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         label = _label_of(record) or RequestLabel("")
         known = {"request_id": label.request_id, "trace_id": label.trace_id, "exception": _exception_of(record)}
@@ -126,8 +133,8 @@ def _label_of(record: logging.LogRecord) -> RequestLabel | None:
     return label if label and label.request_id else None
 
 
-def _on_one_line(text: str) -> str:
-    """So that nothing that it quotes can pass for a line of ours, or steer a terminal."""
+def _escape_controls(text: str) -> str:
+    """Escape control characters, so that quoted text cannot forge a log line or control a terminal."""
     if text.isprintable():
         return text
     return _CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
@@ -137,13 +144,13 @@ def _exception_of(record: logging.LogRecord) -> str:
     """Where requests are handled, an exception's message may quote one. Only its type and its frames are logged."""
     if not record.exc_info or not (error := record.exc_info[1]):
         return ""
-    if record.name.startswith(_HANDLE_REQUESTS):
-        return _outline(error, set()).rstrip()
+    if record.name.startswith(_REQUEST_LOGGERS):
+        return _traceback_without_messages(error, set()).rstrip()
     lines = "".join(traceback.format_exception(error)).splitlines()
-    return textwrap.indent("\n".join(map(_on_one_line, lines)), "  ")
+    return textwrap.indent("\n".join(map(_escape_controls, lines)), "  ")
 
 
-def _outline(error: BaseException | None, seen: set[int]) -> str:
+def _traceback_without_messages(error: BaseException | None, seen: set[int]) -> str:
     if error is None or id(error) in seen:
         return ""
     seen.add(id(error))
@@ -153,42 +160,16 @@ def _outline(error: BaseException | None, seen: set[int]) -> str:
     ]
     frames = "".join(traceback.format_tb(error.__traceback__))
     own = f"Traceback (most recent call last):\n{frames}{type(error).__qualname__}\n"
-    return "".join(_outline(cause, seen) for cause in causes) + own
+    return "".join(_traceback_without_messages(cause, seen) for cause in causes) + own
 
 
-class _Handler(logging.Handler):
-    def __init__(self) -> None:
-        super().__init__()
-        self.writer = LogWriter(self._describe_loss)
-
-    def emit(self, record: logging.LogRecord) -> None:
-        try:
-            self.writer.write(self.format(record))
-        except Exception:  # as every handler does
-            self.handleError(record)
-        if record.levelno >= logging.CRITICAL:  # the process is about to end
-            self.writer.flush()
-
-    def _describe_loss(self, count: int) -> str:
-        message = f"{count} log lines were dropped, because nothing read them"
-        return self.format(logging.LogRecord(__name__, logging.WARNING, "", 0, message, None, None))
-
-
-_handler = _Handler()
-
-
-def write_log_line(line: str) -> None:
-    """For a line that another process has formatted."""
-    _handler.writer.write(line)
-
-
-def flush_logs() -> None:
-    _handler.writer.flush()
+_handler = _BackgroundHandler()
+write_log_line, flush_logs = _handler.write, _handler.wait_until_written
 
 
 def configure_logging(level: str, form: LogFormat = "text") -> None:
-    """Libraries speak only to warn: at lower levels they may print URLs, headers and bodies."""
-    _handler.setFormatter(_Json() if form == "json" else _Text())
+    """Set the level of Baton's loggers. Libraries stay at WARNING, since below it they may log URLs and bodies."""
+    _handler.setFormatter(_JsonFormatter() if form == "json" else _TextFormatter())
     logging.basicConfig(handlers=[_handler], level=logging.WARNING)
     logging.captureWarnings(True)
     for package in _OUR_PACKAGES:

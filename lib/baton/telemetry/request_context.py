@@ -1,4 +1,4 @@
-"""One HTTP request's course, as the server that its client called sees it. It holds no text, and has no clock."""
+"""The timings and counts of one HTTP request, for metrics, traces and logs. They hold no prompt or output text."""
 
 from collections import deque
 from collections.abc import Mapping
@@ -8,18 +8,19 @@ from typing import Literal, Protocol
 
 from baton.protocol.job import RequestLabel
 
-Attributes = Mapping[str, str | int | float | None]  # one that is None is left out
+Attributes = Mapping[str, str | int | float | None]  # An attribute that is None is left out.
 SpanKind = Literal["server", "client", "internal"]
+MAX_ITL_SAMPLES = 1 << 17  # for each tenant: four seconds of a router at full speed. Older samples are dropped.
 
 
 class Span(Protocol):
-    """Of a trace. Times go by `time.monotonic`, and no call waits."""
+    """A span of a trace. Times are from `time.monotonic`, and no method blocks."""
 
     sampled: bool
 
     @property
     def label(self) -> RequestLabel:
-        """For work that is to be its child."""
+        """The label that makes another process's work a child of this span."""
 
     def child(self, name: str, at: float, kind: SpanKind = "internal") -> "Span": ...
 
@@ -27,7 +28,7 @@ class Span(Protocol):
 
 
 class RequestHooks(Protocol):
-    """Each is called at most once for a course."""
+    """Callbacks for a request's metrics. Each is called at most once for a request, `answered` at its first token."""
 
     def submitted(self, context: "RequestContext") -> None: ...
 
@@ -38,12 +39,12 @@ class RequestHooks(Protocol):
 
 @dataclass(slots=True, eq=False)
 class RequestContext:
-    """The jobs of a batch share one. A moment is that of the first job to reach it."""
+    """All jobs of a batch request share one. Each timestamp is that of the first job to get there."""
 
     label: RequestLabel
     path: str = ""
     arrived: float = 0.0
-    owner: str = ""  # a keyed hash of its API key, or empty where none is asked for
+    owner: str = ""  # a keyed hash of its API key, or empty if the server requires none
     span: Span | None = None
     watcher: RequestHooks | None = None
     submitted: float | None = None
@@ -51,7 +52,7 @@ class RequestContext:
     first_token: float | None = None
     ended: float | None = None
     outcome: str = "closed"
-    status: int | None = None  # of its reply, if that was an error
+    status: int | None = None  # the HTTP status, if the response was an error
     param: str | None = None  # the field that this error named. Its message may quote the prompt, so that is not kept.
     prompt_tokens: int = 0  # of the jobs that were admitted
     cached_tokens: int = 0
@@ -78,32 +79,27 @@ class RequestContext:
                 self.watcher.answered(self, now - self.arrived)
 
 
-REQUEST_CONTEXT: ContextVar[RequestContext | None] = ContextVar("course", default=None)
-"""Of the request that this task serves. It is ambient so that a library's log lines can name the request too."""
+REQUEST_CONTEXT: ContextVar[RequestContext | None] = ContextVar("request_context", default=None)
+"""The request that this task serves. It is a context variable so that libraries' log lines can name the request too."""
 
 
 def current_context() -> RequestContext:
-    """Outside a request, one that nobody watches."""
+    """The current request's context. Outside a request, this returns a throwaway one."""
     return REQUEST_CONTEXT.get() or RequestContext(RequestLabel(""))
 
 
-# The times between tokens, from where tokens pass to where they are counted.
-
-MAX_ITL_SAMPLES = 1 << 17  # of one tenant: four seconds of a router at full speed. Beyond that the oldest go uncounted.
-
-
 class ITLSamples(dict[str, deque[float]]):
-    """By tenant. Appending to `gaps[tenant]` is all that a token costs."""
+    """Buffers inter-token latencies by tenant until the metrics take them, so that a token costs only one append."""
 
     def __missing__(self, tenant: str) -> deque[float]:
         return self.setdefault(tenant, deque(maxlen=MAX_ITL_SAMPLES))
 
-    def append(self, gap: float) -> None:
-        """For a server that does not tell tenants apart."""
-        self[""].append(gap)
+    def append(self, seconds: float) -> None:
+        """Add a sample on a server that does not distinguish tenants."""
+        self[""].append(seconds)
 
     def take(self) -> dict[str, list[float]]:
-        """Least first. Those of one step are equal, so sorting is quick."""
-        ordered = {tenant: sorted(gaps) for tenant, gaps in self.items()}
+        """Remove and return the samples, sorted. Those of one step are equal, so sorting is quick."""
+        ordered = {tenant: sorted(samples) for tenant, samples in self.items()}
         self.clear()
         return ordered

@@ -1,11 +1,11 @@
-"""What a worker measures of one job. Its clock is not the router's, so times count from when it got the job."""
+"""The timed stages of one job on a worker. Clocks differ, so times are offsets from when the worker got the job."""
 
 from typing import Final, Literal
 
 from msgspec import Struct, msgpack
 
 StageKind = Literal["queue", "load", "compute", "layer", "transfer", "handover", "decode", "retracted"]
-StageMark = Literal["truncated", "prompt_done"]  # a moment, for which every job has room
+StageMark = Literal["truncated", "prompt_done"]  # an instant, which is recorded even past the limit on stages
 TRUNCATED: Final = "truncated"  # other stages have been left out
 PROMPT_DONE: Final = "prompt_done"  # the prompt's last chunk has been computed
 
@@ -25,7 +25,7 @@ _stages = msgpack.Decoder(list[Stage])
 
 
 def pack(stages: list[Stage]) -> bytes:
-    """A router keeps them so, since nearly all are never looked at."""
+    """Serialize the stages. A router keeps them packed, since few are ever viewed."""
     return msgpack.encode(stages) if stages else b""
 
 

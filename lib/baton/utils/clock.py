@@ -1,7 +1,7 @@
-"""A monotonic clock that excludes time in which this process was suspended, for time-outs on peers.
+"""A clock and a time-out that exclude the time in which this process was paused.
 
 A suspended laptop, a migrating VM or SIGSTOP pauses a process and its peers together. When they continue, every
-timer on `time.monotonic` has run out, although nobody was late.
+timer on `time.monotonic` has expired, although no peer was late.
 """
 
 import asyncio
@@ -9,34 +9,56 @@ import math
 import os
 import threading
 import time
+from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-PAUSE_SECONDS = 0.75  # a longer gap between two readings is a pause, and does not count
+PAUSE_SECONDS = 0.75  # the active clock's threshold for a pause
 _TICK_SECONDS = 0.25
+_REMEMBERED_PAUSES = 64
+_TIMEOUT_STEPS = 16
 
 
-class _ActiveClock:
+class PauseDetector:
+    """Counts a gap of more than `threshold` seconds between two ticks as a pause. It reads no clock itself."""
+
+    def __init__(self, threshold: float) -> None:
+        self.last_tick = math.inf  # infinite before the first tick
+        self.total_seconds = 0.0
+        self._threshold = threshold
+        self._pauses: deque[tuple[float, float]] = deque(maxlen=_REMEMBERED_PAUSES)  # (start, end)
+
+    def tick(self, now: float) -> None:
+        if now - self.last_tick > self._threshold:
+            self._pauses.append((self.last_tick, now))
+            self.total_seconds += now - self.last_tick
+        self.last_tick = now
+
+    def paused_between(self, since: float, now: float) -> float:
+        """The paused seconds since `since`, including a pause that no tick has noticed yet."""
+        pauses = [*self._pauses, (self.last_tick, now)] if now - self.last_tick > self._threshold else self._pauses
+        return sum(end - max(start, since) for start, end in pauses if end > since)
+
+
+class _ActiveClock(PauseDetector):
+    """Ticks on every reading, and from a background thread."""
+
     def __init__(self) -> None:
-        self.paused = 0.0
+        super().__init__(PAUSE_SECONDS)
         self._reset()
-        os.register_at_fork(after_in_child=self._reset)  # a child inherits no thread
+        os.register_at_fork(after_in_child=self._reset)  # A forked child inherits no thread.
 
     def _reset(self) -> None:
-        self._lock = threading.Lock()
-        self._last_read: float | None = None
+        self._lock, self.last_tick = threading.Lock(), math.inf
 
     def now(self) -> float:
         with self._lock:
-            now = time.monotonic()
-            if self._last_read is None:
-                threading.Thread(target=self._tick, name="clock", daemon=True).start()
-            elif now - self._last_read > PAUSE_SECONDS:
-                self.paused += now - self._last_read
-            self._last_read = now
-            return now - self.paused
+            if self.last_tick == math.inf:
+                threading.Thread(target=self._tick_forever, name="clock", daemon=True).start()
+            self.tick(time.monotonic())
+            return self.last_tick - self.total_seconds
 
-    def _tick(self) -> None:
+    def _tick_forever(self) -> None:
         while True:
             time.sleep(_TICK_SECONDS)
             self.now()
@@ -46,79 +68,53 @@ _clock = _ActiveClock()
 
 
 def active_time() -> float:
-    """Seconds for which this process has been able to run. Never compare it with `time.monotonic`."""
+    """Monotonic seconds, without pauses. Never compare it with `time.monotonic`."""
     return _clock.now()
 
 
 def paused_seconds() -> float:
-    """Total seconds for which this process has been suspended: monotonic = active_time + paused_seconds."""
-    _clock.now()  # which notices a pause that has just ended
-    return _clock.paused
+    """Total seconds for which this process has been paused: monotonic = active_time + paused_seconds."""
+    _clock.now()  # Notice a pause that has just ended.
+    return _clock.total_seconds
 
 
-@asynccontextmanager
-async def active_timeout(seconds: float) -> AsyncIterator[None]:
-    """As `asyncio.timeout`, but by `active_time`."""
-    async with asyncio.timeout(None) as timeout:
-        timer = _Timer(timeout, seconds)
-        try:
-            yield
-        finally:
-            timer.handle.cancel()
-
-
-class _Timer:
-    """It is a class because a closure that calls itself would leave a reference cycle for each request."""
+class IdleTimer:
+    """The countdown of an `active_timeout`."""
 
     def __init__(self, timeout: asyncio.Timeout, seconds: float) -> None:
-        self._timeout, self._deadline, self._loop = timeout, active_time() + seconds, asyncio.get_running_loop()
-        self.handle = self._loop.call_later(seconds, self._check)
+        self._timeout, self._loop = timeout, asyncio.get_running_loop()
+        self._step_seconds = seconds / _TIMEOUT_STEPS
+        self._steps_left: float = _TIMEOUT_STEPS
+        self.handle = self._loop.call_later(self._step_seconds, self._step)
 
-    def _check(self) -> None:
-        if (left := self._deadline - active_time()) > 0:
-            self.handle = self._loop.call_later(left, self._check)
+    def reset(self) -> None:
+        """Start the countdown again, as when the peer has sent something."""
+        self._steps_left = _TIMEOUT_STEPS + 1  # The step that is under way does not count.
+
+    def suspend(self) -> None:
+        """Stop the countdown until the next `reset`."""
+        self._steps_left = math.inf
+
+    def _step(self) -> None:
+        self._steps_left -= 1
+        if self._steps_left > 0:
+            self.handle = self._loop.call_later(self._step_seconds, self._step)
         else:
             self._timeout.reschedule(self._loop.time())
 
 
-# A time-out for a peer that has stopped sending. It counts only the time in which this process was listening.
-#
-# Time is counted in short sleeps. The event loop reads its sockets between any two of them, so neither a pause of the
-# process nor a busy event loop can make a peer look silent.
-
-_STEPS = 16  # in a time-out, which may therefore end a sixteenth late
-
-
-class IdleTimer:
-    def __init__(self) -> None:
-        self.seconds = 0.0
-
-    def reset(self) -> None:
-        self.seconds = 0.0
-
-    def suspend(self) -> None:
-        """Until the next `reset`."""
-        self.seconds = -math.inf
-
-
 @asynccontextmanager
-async def peer_idle_timeout(seconds: float) -> AsyncIterator[IdleTimer]:
-    """The block raises TimeoutError once its IdleTimer has not been reset for that long."""
-    loop, silence = asyncio.get_running_loop(), IdleTimer()
-    step = seconds / _STEPS
-    timer: asyncio.TimerHandle
+async def active_timeout(seconds: float) -> AsyncIterator[IdleTimer]:
+    """Like `asyncio.timeout`, but the time is counted in 16 short sleeps, so a pause uses up only one of them.
 
-    def count() -> None:
-        nonlocal timer
-        silence.seconds += step
-        if silence.seconds > seconds:
-            timeout.reschedule(loop.time())
-        else:
-            timer = loop.call_later(step, count)
-
+    The event loop reads its sockets between any two sleeps, so a busy loop cannot make a peer look silent either.
+    """
     async with asyncio.timeout(None) as timeout:
-        timer = loop.call_later(step, count)
+        timer = IdleTimer(timeout, seconds)
         try:
-            yield silence
+            yield timer
         finally:
-            timer.cancel()
+            timer.handle.cancel()
+
+
+peer_idle_timeout = active_timeout

@@ -18,7 +18,7 @@ ErrorCode = Literal[
     "unavailable",
 ]
 
-# The operator knows a worker's last words by these.
+# The operator looks for these phrases in a failed worker's last log line.
 MODEL_REFUSED = "Cannot serve the model"
 OUT_OF_MEMORY = "lack of memory"
 
@@ -26,7 +26,7 @@ WEIGHTS_REPLACED = "The pool's weights were replaced during the request."
 
 
 class BatonError(Exception):
-    """Something that the user can put right: a bad setting, manifest or checkpoint."""
+    """An error that the user can fix, such as a bad setting, manifest or checkpoint."""
 
 
 class RequestError(BatonError):
@@ -40,7 +40,7 @@ class RequestError(BatonError):
 
 
 class ModelReplacedError(RequestError):
-    """A job's weights have left the pool. If the client has none of its answer, their successor can make it."""
+    """The pool no longer serves the job's weights. If no output was sent yet, the request can retry on the new ones."""
 
 
 def prompt_too_long(prompt_tokens: int, context_tokens: int, param: str = "prompt") -> RequestError:

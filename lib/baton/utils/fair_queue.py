@@ -1,11 +1,20 @@
-"""How much of something each API key and each request holds, such as batch slots or places in a queue."""
+"""A queue that shares slots fairly between tenants (API keys), and between the requests of one tenant.
+
+The tenant that holds the fewest slots goes first, whatever the priorities. Within a tenant the order is:
+
+1. a resumed or preempted job whose request holds no slot
+2. the lower `priority` value
+3. the request that holds fewer slots
+4. resumed or preempted jobs before new ones
+5. the longest wait. Releasing a slot restarts an owner's wait, so equals take turns.
+"""
 
 import itertools
 from bisect import bisect_left, insort
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, TypeVar
 
 Owner = tuple[str, Hashable]
 """A tenant, and one of its requests."""
@@ -14,6 +23,8 @@ _RESERVE = 16  # an owner must leave 1 slot free for each 16 that its tenant and
 
 
 class TenantUsage:
+    """Counts the slots, such as batch or queue slots, that each tenant and each of its requests holds."""
+
     def __init__(self) -> None:
         self.total = 0
         self._tenants: dict[str, int] = {}
@@ -35,7 +46,7 @@ class TenantUsage:
         return self._tenants.get(tenant, 0)
 
     def of(self, owner: Owner) -> tuple[int, int]:
-        """What its tenant holds, and what the request itself holds."""
+        """The slots of the owner's tenant, and those of its request alone."""
         tenant, request = owner
         requests = self._requests.get(tenant)
         return (self._tenants[tenant], requests.get(request, 0)) if requests else (0, 0)
@@ -43,7 +54,7 @@ class TenantUsage:
     def allows(self, owner: Owner, count: int, capacity: int) -> bool:
         """Whether total + count + (tenant's + request's) / 16 <= capacity.
 
-        The more an owner holds, the sooner it is refused. So one that holds little finds a place beside any flood.
+        The more an owner holds, the sooner it is refused, so a small owner is admitted even during a flood.
         """
         return self.total + count + sum(self.of(owner)) // _RESERVE <= capacity
 
@@ -55,33 +66,18 @@ class TenantUsage:
         return tenant_held > request_held + count and max(self._requests[owner[0]].values()) > request_held + count
 
 
-# A queue that shares slots fairly between API keys, and between the requests of a key. It has no clock.
-#
-# The tenant that holds the fewest slots goes first, whatever the priorities. Within a tenant the order is:
-#
-# 1. a resumed or preempted answer whose request holds no slot
-# 2. the lower `priority` value
-# 3. the request that holds fewer slots
-# 4. resumed or preempted answers before new ones
-# 5. the longest wait. Releasing a slot restarts an owner's wait, so equals take turns.
-
-
 Item = TypeVar("Item", bound=Hashable)
 _Key = tuple[int, ...]
 _key_of = attrgetter("key")
 _HEAD_LENGTH = 16
 
 
-class _Keyed(Protocol):
-    key: _Key
-
-
-_Node = TypeVar("_Node", bound=_Keyed)
+_Node = TypeVar("_Node", bound="_Entry[Any] | _Request[Any] | _Tenant[Any]")
 
 
 @dataclass(slots=True, eq=False)
 class _Entry(Generic[Item]):
-    key: _Key  # whether it is new, its priority and its number
+    key: _Key  # (is new, priority, arrival number)
     item: Item
     owner: Owner
 
@@ -121,16 +117,16 @@ class FairQueue(Generic[Item]):
         return itertools.chain.from_iterable(self.by_tenant())
 
     def by_tenant(self) -> Iterator[Iterator[Item]]:
-        """Each tenant's items, next first. The item that was just given may be discarded."""
-        for tenant in _each(self._order):
-            yield (entry.item for request in _each(tenant.order) for entry in _each(request.entries))
+        """Yield each tenant's items in serving order. The caller may discard the item that was just yielded."""
+        for tenant in _iterate(self._order):
+            yield (entry.item for request in _iterate(tenant.order) for entry in _iterate(request.entries))
 
     def last_of(self, tenant: str) -> Item | None:
         known = self._tenants.get(tenant)
         return known.order[-1].entries[-1].item if known else None
 
     def add(self, item: Item, owner: Owner, number: int, priority: int = 0, begun: bool = False) -> None:
-        """`number` is unique, and rises with the order of arrival."""
+        """`number` is unique and rises in order of arrival. `begun` marks a resumed or preempted job."""
         self._newest = max(self._newest, number)
         if not (tenant := self._tenants.get(owner[0])):
             tenant = self._tenants[owner[0]] = _Tenant((self.held.of_tenant(owner[0]), number, 0))
@@ -172,8 +168,8 @@ class FairQueue(Generic[Item]):
         _move(tenant.order, request, (new or held > 0, priority, held, new, *turn))
 
 
-def _each(nodes: list[_Node]) -> Iterator[_Node]:
-    """The list may change meanwhile. Most callers stop early, so its tail is copied only once it is reached."""
+def _iterate(nodes: list[_Node]) -> Iterator[_Node]:
+    """Iterate over a list that may change meanwhile. Most callers stop early, so its tail is copied lazily."""
     head = nodes[:_HEAD_LENGTH]
     yield from head
     if len(head) == _HEAD_LENGTH:

@@ -13,7 +13,7 @@ Message = TypeVar("Message")
 
 
 class ProtocolError(Exception):
-    """The peer sent something that is no message of ours."""
+    """The peer sent something that is not a valid message."""
 
 
 def frame(message: object) -> bytes:
@@ -30,7 +30,7 @@ def receive_into(connection: socket.socket, buffer: memoryview) -> None:
 
 
 class FrameReader(Generic[Message]):
-    """Both ways of reading raise EOFError when the peer has closed the stream."""
+    """Reads messages from an asyncio stream or a blocking socket. Both raise EOFError once the peer has closed."""
 
     def __init__(self, kinds: Any, limit: int = MAX_FRAME_BYTES) -> None:
         self._decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(kinds)
@@ -50,7 +50,7 @@ class FrameReader(Generic[Message]):
     def _length(self, header: bytes | bytearray) -> int:
         length = int.from_bytes(header)
         if length > self._limit:
-            raise ProtocolError(f"a message of {length} bytes passes the limit of {self._limit}")
+            raise ProtocolError(f"a message of {length} bytes exceeds the limit of {self._limit}")
         return length
 
     def _decode(self, body: bytes | bytearray) -> Message:

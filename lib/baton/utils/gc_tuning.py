@@ -1,13 +1,21 @@
-"""Keeps Python's garbage collector from pausing streams."""
+"""Tunes Python's garbage collector so that it does not add to ITL, and returns freed memory to the system."""
 
+import ctypes
 import gc
+from contextlib import suppress
 
-# New objects between two collections. Each is more than a step makes, so those die before they are ever examined.
+# Allocations between two collections. Both exceed what a step allocates, so its objects die before a collection.
 SERVER_GC_THRESHOLD = 20_000
-ENGINE_GC_THRESHOLD = 200_000  # it makes ten for each request in a step, and no cycles that could pile up meanwhile
+ENGINE_GC_THRESHOLD = 200_000  # The engine allocates ten objects for each request in a step, and no cycles.
 
 
 def tune_gc(objects: int) -> None:
-    """Call it once a process has started. A full collection would otherwise walk every imported module."""
+    """Call this after start-up. It freezes the existing objects, so that a full collection skips imported modules."""
     gc.freeze()
     gc.set_threshold(objects)
+
+
+def trim_heap() -> None:
+    """Return the C heap's free memory to the operating system."""
+    with suppress(AttributeError):  # Only glibc has malloc_trim.
+        ctypes.CDLL(None).malloc_trim(0)

@@ -1,4 +1,4 @@
-"""Reading what people write, and telling them what is wrong with it."""
+"""Reads and validates the files and values that users write, with error messages that name the fault."""
 
 import io
 import re
@@ -14,20 +14,34 @@ from pydantic import ValidationError
 from baton.utils.errors import BatonError
 
 MAX_YAML_BYTES = 4 << 20
+QUANTITY = r"([0-9]{1,18}(\.[0-9]{1,9})?)([KMGTP]i|[kMGTP])?"  # a size in bytes, as Kubernetes writes it
 
 Parsed = TypeVar("Parsed")
 
 
-def read_yaml(path: Path) -> list[Any]:
-    """Return the file's documents, less the empty ones."""
+def read_bytes(path: Path, max_bytes: int) -> bytes:
     try:
         with path.open("rb") as file:
-            content = file.read(MAX_YAML_BYTES + 1)
-        if len(content) > MAX_YAML_BYTES:
-            raise BatonError(f"{path} is larger than {MAX_YAML_BYTES >> 20} MiB")
-        return [document for document in yaml.safe_load_all(content) if document is not None]
+            content = file.read(max_bytes + 1)
     except OSError as error:
         raise BatonError(f"Cannot read {path}: {error.strerror}") from None
+    if len(content) > max_bytes:
+        raise BatonError(f"{path} is larger than {max_bytes >> 20} MiB")
+    return content
+
+
+def read_text(path: Path, max_bytes: int) -> str:
+    """Read UTF-8 with an optional BOM and any line endings."""
+    try:
+        return io.TextIOWrapper(io.BytesIO(read_bytes(path, max_bytes)), "utf-8-sig").read()
+    except UnicodeDecodeError:
+        raise BatonError(f"{path} is not UTF-8 text: save it as UTF-8") from None
+
+
+def read_yaml(path: Path) -> list[Any]:
+    """Return the file's non-empty documents."""
+    try:
+        return [document for document in yaml.safe_load_all(read_bytes(path, MAX_YAML_BYTES)) if document is not None]
     except yaml.MarkedYAMLError as error:
         raise BatonError(f"{path} is not valid YAML: {_without_quoting(error)}") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
@@ -35,7 +49,7 @@ def read_yaml(path: Path) -> list[Any]:
 
 
 def _without_quoting(error: yaml.MarkedYAMLError) -> str:
-    """PyYAML's own message shows the line, and the name of a tag or an alias. Either may be a secret."""
+    """Describe the error without PyYAML's quote of the line, tag or alias, any of which may hold a secret."""
     problem = str(error.problem)
     if isinstance(error, yaml.composer.ComposerError | yaml.constructor.ConstructorError):
         problem = problem.partition(" '")[0]
@@ -60,30 +74,9 @@ def convert(value: object, kind: type[Parsed], where: str) -> Parsed:
         raise BatonError(f"{where}: {error}") from None
 
 
-# Sizes in bytes, written as Kubernetes writes them.
-
-QUANTITY = r"([0-9]{1,18}(\.[0-9]{1,9})?)([KMGTP]i|[kMGTP])?"
-
-
 def parse_bytes(size: object) -> int:
     if not (found := re.fullmatch(QUANTITY, str(size))):
         raise ValueError("must be a size such as 500Mi, 4Gi or 2G")
     unit = found[3] or ""
     power = " KMGTP".index(unit[:1].upper() or " ")
     return int(Decimal(found[1]) * (1024 if unit.endswith("i") else 1000) ** power)
-
-
-# The text of a file that a user saved, such as a trace or a profile.
-
-
-def read_text(path: Path, most_bytes: int) -> str:
-    try:
-        with path.open("rb") as file:
-            content = file.read(most_bytes + 1)
-        if len(content) > most_bytes:
-            raise BatonError(f"{path} is larger than {most_bytes >> 20} MiB")
-        return io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read()
-    except OSError as error:
-        raise BatonError(f"Cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise BatonError(f"{path} is not UTF-8 text: save it as UTF-8") from None

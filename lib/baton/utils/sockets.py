@@ -11,7 +11,7 @@ BACKLOG = 4096
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """The host "*" is every interface, of both families where the machine has them."""
+    """Open a listening socket. The host "*" is every interface, IPv4 and IPv6 where the machine has both."""
     try:
         if host != "*":
             found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
@@ -37,6 +37,6 @@ def http_url(host: str, port: int) -> str:
 
 
 def url_of(listener: socket.socket) -> str:
-    """How this machine reaches the listener."""
+    """The URL by which a client on this machine reaches the listener."""
     host, port = listener.getsockname()[:2]
     return http_url("127.0.0.1" if host in ("0.0.0.0", "::") else host, port)

@@ -1,4 +1,4 @@
-"""A thread pool in which no API key, and no flood of large tasks, keeps the others waiting."""
+"""A thread pool that takes tasks from tenants (API keys) in round robin, and lets small tasks pass large ones."""
 
 import heapq
 import itertools
@@ -16,7 +16,7 @@ class _TenantQueue(Generic[T]):
 
     def __init__(self) -> None:
         self.items: OrderedDict[int, T] = OrderedDict()
-        self._sizes: list[tuple[float, int]] = []  # a heap. It also has entries of items that left as the oldest.
+        self._sizes: list[tuple[float, int]] = []  # a heap. It may hold stale entries of items popped by age.
         self._numbers = itertools.count()
         self._by_size = False
 
@@ -56,7 +56,7 @@ class RoundRobinQueue(Generic[T]):
 
 
 class FairThreadPool:
-    """Its queue has no bound of its own: callers have one task in it for each request or sequence that they hold."""
+    """The queue is unbounded. Callers bound it by submitting at most one task for each request or sequence."""
 
     def __init__(self, threads: int, name: str) -> None:
         self._threads = ThreadPoolExecutor(threads, name)
@@ -77,6 +77,6 @@ class FairThreadPool:
         if future.set_running_or_notify_cancel():
             try:
                 future.set_result(work())
-            except BaseException as error:  # a panic in Rust is no Exception
+            except BaseException as error:  # A Rust panic is not an Exception.
                 future.set_exception(error)
                 del future  # or the error's traceback would keep the task alive in a cycle

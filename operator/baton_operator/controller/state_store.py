@@ -4,7 +4,7 @@ from msgspec import structs
 
 from baton.config.spec import PoolSpec
 from baton.protocol.admin import PoolState
-from baton.protocol.pool_state import decode, encode, merge, only_listed
+from baton.protocol.pool_state import decode, encode, merge, prune_adapter_commits
 from baton.utils.errors import BatonError
 from baton_operator.autoscaler.router_reports import RouterReports
 from baton_operator.controller.kube_client import ApiError, KubeClient
@@ -43,7 +43,7 @@ class StoredState:
                 return None
             return Reason("NoReports", f"Storing the pool's state needs each router's report: {findings.unreachable}")
         state = merge(self.state, PoolState(admin=findings.admin))
-        if (pruned := only_listed(state, spec.model.adapters)) != state:
+        if (pruned := prune_adapter_commits(state, spec.model.adapters)) != state:
             state = structs.replace(pruned, version=state.version + 1)
         if state is not self.state:
             try:
@@ -75,7 +75,7 @@ class StoredState:
 
 def store(cluster: KubeClient, pool: Pool, spec: PoolSpec, proposal: PoolState) -> PoolState:
     """Merge a router's proposal, and return what is then stored. Only a whole state replaces a missing ConfigMap."""
-    proposal = only_listed(proposal, spec.model.adapters)
+    proposal = prune_adapter_commits(proposal, spec.model.adapters)
     for _ in range(_ATTEMPTS):
         stored = _state_in(live := cluster.get("ConfigMap", pool.namespace, pool.state_map), pool)
         if not (live or proposal.version) or (state := merge(stored, proposal)) is stored:

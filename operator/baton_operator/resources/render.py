@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from baton.config.adapters_file import as_text
+from baton.config.adapters_file import encode_adapters
 from baton.config.environment import worker_environment
 from baton.config.settings import HTTP_PORT
 from baton.config.spec import API_VERSION, GROUP, KIND, ROLES, PoolSpec
@@ -138,7 +138,7 @@ def render_temporary(routers: Object, replicas: int) -> Object:
 def render_live(pool: Pool, spec: PoolSpec) -> Object:
     """What reaches running pods."""
     return _object(pool, "v1", "ConfigMap", pool.config_map, {}) | {
-        "data": {ADAPTERS_KEY: as_text(spec.model.adapters)}
+        "data": {ADAPTERS_KEY: encode_adapters(spec.model.adapters)}
     }
 
 

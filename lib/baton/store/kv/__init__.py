@@ -1,0 +1,1 @@
+"""Storage backends for the KV cache tiers, and the format of a stored chunk."""
