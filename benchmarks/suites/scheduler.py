@@ -19,7 +19,6 @@ from baton.engine.kv_cache.page_pool import PagePool
 from baton.engine.loop import MAX_COMMANDS_PER_STEP, Engine
 from baton.engine.plan import LayerHooks, StepPlan, StepResult
 from baton.engine.scheduler.scheduler import Limits, Scheduler
-from baton.engine.scheduler.sequence import Sequence
 from baton.protocol.job import Event, Job, Tokens
 from baton.protocol.wire import RESERVED_DECODE_TOKENS, EngineLoad
 from baton.utils.gc_tuning import ENGINE_GC_THRESHOLD, tune_gc
@@ -49,7 +48,7 @@ CASES = {
 
 
 class Simulation:
-    """The engine's runner, observer and clients."""
+    """The engine's runner and clients."""
 
     def __init__(self, case: Case) -> None:
         self._prompt = list(range(case.tokens_in))
@@ -69,14 +68,14 @@ class Simulation:
         for _ in range(case.waiting):
             self._submit(TOKENS_OUT)
         for _ in range(-(-(case.running + case.waiting) // MAX_COMMANDS_PER_STEP)):  # so that no timed step adds them
-            self.engine.step(self)
+            self.engine.step()
 
     def milliseconds(self, steps: int) -> tuple[float, float]:
         """The mean processor time of a step without its runner, and of building its Batch."""
         self.runner_seconds = self.batch_seconds = 0.0
         start = time.thread_time()
         for _ in range(steps):
-            self.engine.step(self)
+            self.engine.step()
         return 1000 * (time.thread_time() - start - self.runner_seconds) / steps, 1000 * self.batch_seconds / steps
 
     def launch(self, plan: StepPlan, hooks: LayerHooks | None = None) -> Callable[[], StepResult]:
@@ -87,12 +86,6 @@ class Simulation:
         self.runner_seconds += time.thread_time() - start
         return lambda: StepResult(drawn)
 
-    def admitted(self, sequence: Sequence) -> None:
-        pass
-
-    def hooks(self, plan: StepPlan) -> None:
-        pass
-
     def _publish(self, events: list[tuple[str, Event]], load: EngineLoad) -> None:
         for _, event in events:
             if isinstance(event, Tokens) and event.finish:
@@ -102,7 +95,7 @@ class Simulation:
     def _submit(self, tokens_out: int) -> None:
         number = next(self._numbers)
         job = Job(id=str(number), fingerprint="", prompt=[number, *self._prompt[1:]], max_tokens=tokens_out)
-        self.engine.call_soon(self._add, job)
+        self.engine.inbox.call_soon(self._add, job)
 
     def _add(self, job: Job) -> None:
         self.engine.scheduler.add(job)

@@ -21,8 +21,8 @@ def test_an_empty_slot_goes_first_and_then_the_least_recently_used_idle_one():
 
 class Worker:
     def __init__(self, slots):
-        self.scheduler, self.slots = Scheduler(PagePool(999), Limits(4, 99, 64, 32), b""), LoRASlots(slots)
-        self.scheduler.gates.append(lambda running: LoRASlotGate(slots, running))
+        gates, self.slots = [lambda running: LoRASlotGate(slots, running)], LoRASlots(slots)
+        self.scheduler = Scheduler(PagePool(999), Limits(4, 99, 64, 32), b"", gates=gates)
         self._ids = itertools.count()
 
     def add(self, adapter, count=5, n=1):

@@ -2,6 +2,7 @@
 
 import json
 import threading
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -55,8 +56,12 @@ def _unhurried(monkeypatch):
 
 class GuidedBench(Bench):
     def __init__(self, tokenizer, **options):
-        super().__init__(**{"batch": 64} | options)
-        self.scheduler.structured_output = StructuredOutputManager(self.engine, lambda: tokenizer, tokenizer.vocab_size)
+        grammars = partial(StructuredOutputManager, load_tokenizer=lambda: tokenizer, vocab_size=tokenizer.vocab_size)
+        super().__init__(grammars=grammars, **{"batch": 64} | options)
+
+    def await_mask(self):
+        self.inbox.get(timeout=60)()
+        self.scheduler.poll_grammars()
 
     def guided(self, grammar=GRAMMAR, max_tokens=100, **fields):
         return self.add(PROMPT, max_tokens, grammar=grammar, **{"end_tokens": ENDS} | fields)
@@ -125,7 +130,7 @@ def test_a_retracted_sequence_keeps_its_place_in_the_grammar(tokenizer):
     with mock.patch("baton.engine.scheduler.sequence.RESERVED_DECODE_TOKENS", 0):
         sequences = [bench.guided(grammar, 200) for grammar in words]
         while any(sequence.waits for sequence in sequences):
-            bench.engine._inbox.get(timeout=60)()
+            bench.await_mask()
         bench.finish()
     assert bench.scheduler.retractions
     assert [tokenizer.decode_str(bench.tokens(each)[1:-1]) for each in sequences] == [" cat" * 140, " dog" * 140]
@@ -233,7 +238,7 @@ def test_masks_take_a_bounded_part_of_each_step_and_the_rest_are_found_beside_it
     sequences = [bench.guided() for _ in range(3)]
     for steps in 1, 2:
         while any(sequence.waits for sequence in sequences):
-            bench.engine._inbox.get(timeout=60)()
+            bench.await_mask()
         bench.step()
         assert threads.count(threading.current_thread()) == steps
         assert [bool(sequence.waits) for sequence in sequences] == [False, True, True]
@@ -265,7 +270,7 @@ def test_a_job_may_end_while_its_grammar_compiles(tokenizer):
 
 def settle(bench, sequence):
     while sequence.waits and not sequence.ended:
-        bench.engine._inbox.get(timeout=60)()
+        bench.await_mask()
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -16,8 +16,8 @@ from baton.engine.scheduler.scheduler import Scheduler
 from baton.transfer.receiver import KVReceiver
 from baton.transfer.sender import KVSender
 from baton.worker.core.admin import AdminHandler
-from baton.worker.core.lora import AdaptedRole
-from baton.worker.core.paged_holder import PagedAdminTarget
+from baton.worker.core.engine_core import EngineCore
+from baton.worker.core.lora import LoRAManager
 from baton.worker.frontend.health import HealthMonitor
 from baton_decode.connector import DecodeConnector
 from baton_prefill.connector import PrefillConnector
@@ -33,13 +33,13 @@ FOREIGN_KV = "reads KV of Origin"
 BUGS = {
     "decode frees pages on a timer": (
         KVReceiver._quarantine,
-        "visit.state = _State.QUARANTINED",
-        "visit.state, visit.due = _State.SETTLING, self._ran + 10",
+        "transfer.state = _State.QUARANTINED",
+        "transfer.state, transfer.due = _State.SETTLING, self._last_tick + 10",
         LATE_WRITE,
     ),
     "decode waits no longer for a prefill that died after a silence": (
         KVReceiver.sender_gone,
-        "max(now + SETTLE_SECONDS, visit.stragglers_until)",
+        "max(now + SETTLE_SECONDS, transfer.late_writes_until)",
         "now + SETTLE_SECONDS",
         LATE_WRITE,
     ),
@@ -52,13 +52,13 @@ BUGS = {
     "prefill acknowledges an abort with a WRITE in flight": (
         KVSender.abort,
         "self._fail(room, Failed(",
-        "self._effects.send(name, Aborted(ticket, _STALLED)); self._fail(room, Failed(",
+        "self._io.send(name, Aborted(join_id, _STALLED)); self._fail(room, Failed(",
         LATE_WRITE,
     ),
     "prefill commits with a layer missing": (
-        KVSender._settle,
-        "== len(room.guest[1].pages) * self._identity.layout.page_bytes",
-        ">= len(room.guest[1].pages) * self._identity.layout.layer_page_bytes",
+        KVSender._end_if_done,
+        "== len(room.joined[1].pages) * self._identity.layout.page_bytes",
+        ">= len(room.joined[1].pages) * self._identity.layout.layer_page_bytes",
         WRONG_KV,
     ),
     "prefill sends a page that is still being filled": (
@@ -69,21 +69,21 @@ BUGS = {
     ),
     "prefill reuses a page that is being sent": (
         PrefillConnector._final_pages,
-        "    handover.next_page = end\n",
-        "    handover.next_page = end\n"
+        "    transfer.next_page = end\n",
+        "    transfer.next_page = end\n"
         "    if length == len(sequence.tokens):\n"
-        "        self._engine.call_soon(self._engine.scheduler.pool.release, sequence.lease)\n",
+        "        self._inbox.call_soon(self._scheduler.pool.release, sequence.block_table)\n",
         WRONG_KV,
     ),
     "decode steps before the commit": (
-        DecodeConnector.admitted,
-        "sequence.waits.add(_KV)",
+        DecodeConnector.update_state_after_alloc,
+        'self._scheduler.wait(sequence, "remote_kv")',
         "pass",
         "before their room's commit",
     ),
     "a quarantine never ends": (
         DecodeConnector._release,
-        "self._scheduler.pool.restore(self._quarantined.pop(ticket))",
+        "self._scheduler.pool.restore(self._quarantined.pop(join_id))",
         "pass",
         "is not clean",
     ),
@@ -123,7 +123,7 @@ BUGS = {
         "continue",
         WRONG_KV,
     ),
-    "a page's name leaves out the adapter": (Scheduler.add, ", job.adapter)", ")", FOREIGN_KV),
+    "a block hash leaves out the adapter": (Scheduler.add, ", job.adapter)", ")", FOREIGN_KV),
     "prefixes are not salted with the API key": (CallerBackend.generate, "if self._salt:", "if False:", FOREIGN_KV),
     "more adapters run than there are slots": (
         LoRASlotGate.holds_back,
@@ -132,22 +132,27 @@ BUGS = {
         "AssertionError",
     ),
     "a job does not keep an adapter that leaves the list": (
-        AdaptedRole.find,
-        "self._held.values()",
-        "self._library.by_digest.values()",
+        LoRAManager.find,
+        "self._in_use.values()",
+        "self.available.values()",
         "StopIteration",
     ),
-    "new weights keep the old ones' page names": (
-        PagedAdminTarget.serve,
-        "scheduler.root_hash = root",
+    "new weights keep the old ones' block hashes": (
+        EngineCore.resume,
+        "self.scheduler.root_hash = root",
         "pass",
         FOREIGN_KV,
     ),
-    "a released pool still counts its pages as cached": (PagedAdminTarget.change, "self.flush()", "pass", WRONG_KV),
+    "a released pool still counts its pages as cached": (
+        AdminHandler._apply,
+        "self._engine.flush_cache()",
+        "pass",
+        WRONG_KV,
+    ),
     "memory is released with pages in quarantine": (
-        AdminHandler.do,
-        "self._holder.idle",
-        "not self._holder._engine.scheduler._live",
+        AdminHandler.handle,
+        "self._engine.idle",
+        "not self._engine.scheduler._live",
         f"{LATE_WRITE}|is not clean",
     ),
     "a worker waits for ever to change, with a page in quarantine for good": (
@@ -168,9 +173,9 @@ NEEDS = {
     KVReceiver._quarantine: over_nixls_tcp,
     KVReceiver.sender_gone: over_nixls_tcp,
     TierWriter._copy: lambda scenario: scenario.shapes["decode"][0].shared_tier,
-    AdaptedRole.find: lambda scenario: any(change.name for change in scenario.changes),
+    LoRAManager.find: lambda scenario: any(change.name for change in scenario.changes),
     HealthMonitor.observe: lambda scenario: scenario.changes,
-    AdminHandler.do: lambda scenario: scenario.changes,
+    AdminHandler.handle: lambda scenario: scenario.changes,
 }
 
 

@@ -21,7 +21,7 @@ _context.set_forkserver_preload(
         "baton.engine.loader",
         "baton.worker.core.encoder_core",
         "baton.worker.core.main",
-        "baton.worker.core.engine_core",
+        "baton.worker.core.startup",
         "baton.worker.frontend.server",
         "baton_cli.commands",
         "baton_router.server",

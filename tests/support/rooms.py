@@ -17,15 +17,15 @@ import uvloop
 
 from baton.protocol.kv_cache_spec import KVCacheSpec
 from baton.transfer.messages import Hello, Join, PeerIdentity, Ping
-from baton.transfer.sender import Offer
+from baton.transfer.receiver import ReceiverCallbacks
+from baton.transfer.sender import Offer, SenderCallbacks
 from baton.transfer.transports.nixl import NixlTransport, installed_variant
 from baton.transfer.transports.tcp import TcpTransport
 from baton.utils.framing import FrameReader, frame
 from baton.utils.sockets import listen
 from baton.worker.core.connector import TransferContext
-from baton_decode import rooms as decode
 from baton_decode.room_client import RoomClient
-from baton_prefill import rooms as prefill
+from baton_prefill.connector import Pages
 from baton_prefill.room_server import RoomServer
 
 LAYOUT = KVCacheSpec(layers=2, kv_heads=1, head_size=64, page_size=16, dtype="float32")
@@ -51,9 +51,9 @@ class Memory:
 KV = random.Random(0).randbytes(Memory.size)
 
 
-def whole_pool_join(ticket, room):
+def whole_pool_join(join_id, room):
     pages = [*range(PAGES)]
-    return Join(ticket=ticket, room=room, prompt_digest=PROMPT_DIGEST, first_page=0, pages=pages, wait_seconds=30)
+    return Join(join_id=join_id, room=room, prompt_digest=PROMPT_DIGEST, first_page=0, pages=pages, wait_seconds=30)
 
 
 class _End:
@@ -73,7 +73,7 @@ class _End:
         self._thread = threading.Thread(target=self._run, args=[runner], daemon=True)
         self._thread.start()
         identity = PeerIdentity(fingerprint="f", transports=(transport,), layout=LAYOUT)
-        self.membership = TransferContext(token, identity, PAGES, self.transport, self._loop)
+        self.context = TransferContext(token, identity, PAGES, self.transport, self._loop)
         self._reports = lambda _, outcome: self.outcomes.put(outcome), self.quarantined.add, self.released.add
 
     def __enter__(self):
@@ -99,28 +99,28 @@ class Host(_End):
     def __init__(self, transport="tcp", port=0):
         super().__init__(KV, transport, False, port=port)
         self.address = self.listener.getsockname()
-        self.server = RoomServer(self.membership, self.listener.dup(), prefill.Callbacks(self._compute, *self._reports))
+        self.server = RoomServer(self.context, self.listener.dup(), SenderCallbacks(self._compute, *self._reports))
 
     def offer(self, room):
         self.server.offer(Offer(key := next(self._numbers), room, PROMPT_DIGEST, PAGES), 30)
         return key
 
     def _compute(self, key, first_page):
-        self.server.produce(range(LAYOUT.layers), [prefill.Pages(key, first_page, [*range(first_page, PAGES)])])
+        self.server.send_layers(range(LAYOUT.layers), [Pages(key, first_page, [*range(first_page, PAGES)])])
 
 
 class Guest(_End):
     def __init__(self, transport="tcp", token=TOKEN):
         super().__init__(bytes(Memory.size), transport, True, token)
-        self.client = RoomClient(self.membership, decode.Callbacks(*self._reports))
+        self.client = RoomClient(self.context, ReceiverCallbacks(*self._reports))
 
     def join(self, address, room):
         self.memory.bytes[:] = bytes(Memory.size)
-        self.client.join(address, whole_pool_join(ticket := next(self._numbers), room))
-        return ticket
+        self.client.join(address, whole_pool_join(join_id := next(self._numbers), room))
+        return join_id
 
     def hello(self, **changes):
-        ours = {"token": TOKEN, "identity": self.membership.identity, "endpoint": self.transport.endpoint()}
+        ours = {"token": TOKEN, "identity": self.context.identity, "endpoint": self.transport.endpoint()}
         return Hello(**{"name": "by hand", "pool_pages": PAGES} | ours | changes)
 
 

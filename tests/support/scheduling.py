@@ -5,7 +5,7 @@ import zlib
 import numpy as np
 
 from baton.engine.kv_cache.page_pool import PagePool
-from baton.engine.loop import Engine
+from baton.engine.loop import Engine, Inbox
 from baton.engine.plan import PENDING, StepResult
 from baton.engine.scheduler.scheduler import Limits, Scheduler
 from baton.protocol.job import Job, LogprobEntry, Tokens
@@ -82,22 +82,18 @@ class TokenRunner:
 
 
 class Bench:
-    def __init__(self, pages=64, batch=16, requests=8, overlap=False, prefix_cache=True, drafts=0, **timing):
-        self.scheduler = Scheduler(
-            PagePool(pages, prefix_cache), Limits(PAGE, pages * PAGE, batch, requests, drafts), b""
-        )
-        self.runner = TokenRunner()
-        self.engine = Engine(
-            self.scheduler, self.runner, lambda events, _: self.events.extend(events), overlap, **timing
-        )
-        self.events = []
+    def __init__(
+        self, pages=64, batch=16, requests=8, overlap=False, prefix_cache=True, drafts=0, grammars=None, **timing
+    ):
+        """`grammars` takes the inbox, and makes the scheduler's StructuredOutputManager."""
+        self.inbox, self.runner, self.events = Inbox(), TokenRunner(), []
+        pool, limits = PagePool(pages, prefix_cache), Limits(PAGE, pages * PAGE, batch, requests, drafts)
+        self.scheduler = Scheduler(pool, limits, b"", structured_output=grammars and grammars(self.inbox))
+        self.engine = Engine(self.scheduler, self.runner, self.publish, overlap, self.inbox, **timing)
         self._jobs = 0
 
-    def admitted(self, sequence):
-        pass
-
-    def hooks(self, plan):
-        return None
+    def publish(self, events, load):
+        self.events.extend(events)
 
     def add(self, prompt, max_tokens, generate=True, remote=False, **fields):
         self._jobs += 1
@@ -105,7 +101,7 @@ class Bench:
         return self.scheduler.add(job, generate, remote)
 
     def step(self):
-        return self.engine.step(self)
+        return self.engine.step()
 
     def finish(self):
         assert any(not self.step() for _ in range(10_000)), "the engine never went idle"

@@ -141,11 +141,11 @@ def assert_scores_match_transformers(runner, folder, tolerance, overlap=False, d
     ]
     jobs = [Job(id=str(n), fingerprint="", max_tokens=12, **fields) for n, fields in enumerate(asked)]
     scheduler = Scheduler(PagePool(runner.pages), Limits(runner.layout.page_size, CONTEXT_TOKENS, 90, 8, drafts), b"")
-    events, observer = [], mock.Mock(hooks=lambda plan: None)
+    events = []
     engine = Engine(scheduler, runner, lambda new, _: events.extend(new), overlap)
     for job in jobs:
         scheduler.add(job)
-    while engine.step(observer):
+    while engine.step():
         pass
 
     assert all(event.scores is None for name, event in events if name == "0" and isinstance(event, Tokens))

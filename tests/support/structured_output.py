@@ -11,7 +11,7 @@ import torch
 from llguidance import LLMatcher
 
 from baton.engine.kv_cache.page_pool import PagePool
-from baton.engine.loop import Engine
+from baton.engine.loop import Engine, Inbox
 from baton.engine.scheduler.scheduler import Limits, Scheduler
 from baton.engine.structured_output.manager import StructuredOutputManager
 from baton.protocol.job import Job, SamplingParams, Tokens
@@ -20,7 +20,6 @@ from baton.worker.core.grammar_tokenizer import grammar_tokenizer
 from tests.support.checkpoints import END_TOKEN, reference_logprobs, reference_model
 from tests.support.steps import CONTEXT_TOKENS, GREEDY, make_prompts
 
-OBSERVER = SimpleNamespace(admitted=lambda sequence: None, hooks=lambda plan: None)
 PATTERN = r"name=[a-z]{3}; face=😀; age=[0-9]{2}\."
 
 
@@ -32,7 +31,7 @@ def tokenizer_of(folder, **card):
 
 def run_until_idle(engine):
     deadline = time.monotonic() + 60
-    while (stepped := engine.step(OBSERVER)) or (load := engine.scheduler.load()).running + load.waiting:
+    while (stepped := engine.step()) or (load := engine.scheduler.load()).running + load.waiting:
         assert time.monotonic() < deadline, "the engine never went idle"
         if not stepped:
             time.sleep(0.0005)
@@ -41,10 +40,10 @@ def run_until_idle(engine):
 def run_jobs(runner, folder, asked, overlap=False, batch=64, drafts=0):
     """The events of each job, and the final load."""
     limits = Limits(runner.layout.page_size, CONTEXT_TOKENS, batch, 8, drafts)
-    scheduler, events = Scheduler(PagePool(runner.pages), limits, b""), defaultdict(list)
-    engine = Engine(scheduler, runner, lambda new, _: [events[name].append(event) for name, event in new], overlap)
-    vocab_size = read_checkpoint(folder).config["vocab_size"]
-    scheduler.structured_output = StructuredOutputManager(engine, lambda: tokenizer_of(folder), vocab_size)
+    inbox, events, vocab_size = Inbox(), defaultdict(list), read_checkpoint(folder).config["vocab_size"]
+    grammars = StructuredOutputManager(inbox, lambda: tokenizer_of(folder), vocab_size)
+    scheduler = Scheduler(PagePool(runner.pages), limits, b"", structured_output=grammars)
+    engine = Engine(scheduler, runner, lambda new, _: [events[name].append(each) for name, each in new], overlap, inbox)
     for number, fields in enumerate(asked):
         scheduler.add(Job(id=str(number), fingerprint="", **{"prompt": make_prompts(9)[0], "max_tokens": 60} | fields))
     run_until_idle(engine)

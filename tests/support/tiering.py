@@ -11,14 +11,14 @@ from baton.engine.kv_cache.page_pool import PagePool
 from baton.engine.kv_cache.tiers.host import HostTier
 from baton.engine.kv_cache.tiers.manager import Changes, TierManager
 from baton.engine.kv_cache.tiers.pool_copy import PoolChunks, host_memory
-from baton.engine.loop import Engine
+from baton.engine.loop import Inbox
 from baton.engine.scheduler.scheduler import Limits, Scheduler
 from baton.protocol.block_hash import CHUNK_TOKENS
 from baton.protocol.job import Admitted, Job, Tokens
 from baton.protocol.step_cost import StepCostModel
 from baton.protocol.wire import Dispatch
 from baton.store.kv.chunks import StoreError
-from baton.worker.core.tiered import TieredRole
+from baton.worker.core.engine_core import Collaborators, EngineCore
 from baton_decode.connector import DecodeConnector
 from tests.support.steps import GREEDY
 
@@ -47,20 +47,24 @@ class GatedTier(HostTier):
 class Tiered:
     """A new worker on a runner whose pool is full of NaN. Its pace is fixed, and slow enough that loading pays."""
 
-    def __init__(self, runner, tier, overlap=False, token_seconds=0.1, slower=(), role=None):
+    def __init__(self, runner, tier, overlap=False, token_seconds=0.1, slower=(), connector=DecodeConnector):
         runner.pool.fill_(torch.nan)
         if runner.pool.is_cuda:
             torch.cuda.synchronize()
-        self.scheduler = Scheduler(PagePool(runner.pages), Limits(runner.layout.page_size, 1024, 512, 8), b"")
-        self.engine = Engine(self.scheduler, self, lambda events, _: self.events.extend(events), overlap)
-        self.tiers = TierManager(self.engine, runner.layout, PoolChunks(runner.pool), [tier, *slower], Changes())
-        self.role = TieredRole(role(self.engine) if role else DecodeConnector(self.engine, None), self.tiers)
+        inbox, layout, self._pace = Inbox(), runner.layout, StepCostModel(0.01, token_seconds)
+        self.tiers = TierManager(inbox, layout, PoolChunks(runner.pool), [tier, *slower], Changes())
+        pool, limits = PagePool(runner.pages), Limits(layout.page_size, 1024, 512, 8)
+        self.scheduler = Scheduler(pool, limits, b"", step_cost=self._pace, on_cached=self.tiers.store)
+        parts = Collaborators(connector=connector(self.scheduler, inbox), tiers=self.tiers)
+        self.engine = EngineCore(self.scheduler, self, self._publish, inbox, layout, parts, overlap)
         self.events, self.segments = [], []
         self.before_launch = lambda plan: None
         self._runner = weakref.proxy(runner)  # the tiers' threads never end
-        self._pace, self._ids = StepCostModel(0.01, token_seconds), map(str, itertools.count())
-        self.scheduler.step_cost = self._pace
+        self._ids = map(str, itertools.count())
         self.tiers.start(lambda *_: None)
+
+    def _publish(self, events, load):
+        self.events.extend(events)
 
     def launch(self, plan, hooks=None):
         self.segments += plan.segments
@@ -69,14 +73,14 @@ class Tiered:
 
     def submit(self, prompt, count=4, **fields):
         job = Job(id=next(self._ids), fingerprint="", prompt=prompt, max_tokens=count, sampling=GREEDY, **fields)
-        return self.role.submit(Dispatch(job=job))
+        return self.engine.add_request(Dispatch(job=job))
 
     def run_until(self, condition):
         deadline = time.monotonic() + 60
         while not condition():
             assert time.monotonic() < deadline
             self.scheduler.step_cost = self._pace
-            if not self.engine.step(self.role):
+            if not self.engine.step():
                 time.sleep(0.002)
 
     def finish(self, sequence):

@@ -214,12 +214,12 @@ def test_a_message_over_the_limit_is_refused_from_its_header(host, target):
 @example(answer=frame(Welcome()), stream=DEEP)
 def test_a_guest_outlives_whatever_a_host_says_and_ends_the_room_once(host, answer, stream):
     with Guest() as guest, listen(LOOPBACK, 0) as listener:
-        ticket = guest.join(listener.getsockname(), ROOM)
+        join_id = guest.join(listener.getsockname(), ROOM)
         with Wire(listener.accept()[0]) as wire:
             say(wire, answer + stream)
         guest.outcome()
         hand_over(host, guest)
-        assert guest.outcomes.empty() and ticket in guest.released | guest.quarantined
+        assert guest.outcomes.empty() and join_id in guest.released | guest.quarantined
 
 
 ranges = st.lists(st.tuples(edges | st.just(Memory.size), edges | st.just(Memory.size)), max_size=3)

@@ -74,15 +74,15 @@ def test_only_a_refusal_that_will_be_repeated_is_lasting(host, monkeypatch):
 def test_a_host_that_never_answers_fails_the_room(guest, monkeypatch):
     monkeypatch.setattr("baton_decode.room_client.HELLO_SECONDS", 0.1)
     with listen(LOOPBACK, 0) as listener:
-        ticket = guest.join(listener.getsockname(), 1)
+        join_id = guest.join(listener.getsockname(), 1)
         failure = guest.outcome()
     assert "does not answer" in failure.message and not failure.lasting
-    eventually(lambda: ticket in guest.released)
+    eventually(lambda: join_id in guest.released)
 
 
 def test_a_reset_frees_nothing_until_a_reconnect_is_refused(guest):
     with listen(LOOPBACK, 0) as listener:
-        ticket = guest.join(listener.getsockname(), 1)
+        join_id = guest.join(listener.getsockname(), 1)
         with Wire(listener.accept()[0]) as wire:
             wire.receive(Hello)
             wire.send(Welcome())
@@ -91,8 +91,8 @@ def test_a_reset_frees_nothing_until_a_reconnect_is_refused(guest):
         assert guest.outcome().code == "worker_lost"
         listener.accept()[0].close()  # To hang up without an answer proves nothing either.
     closed = time.monotonic()
-    eventually(lambda: ticket in guest.released)
-    assert ticket in guest.quarantined and time.monotonic() - closed > SETTLE_SECONDS
+    eventually(lambda: join_id in guest.released)
+    assert join_id in guest.quarantined and time.monotonic() - closed > SETTLE_SECONDS
 
 
 def test_the_hello_of_an_abandoned_connection_does_not_end_a_newer_one(host, guest):
@@ -131,8 +131,8 @@ def test_a_guest_may_know_one_host_by_two_addresses(host, guest):
     assert guest.outcome().bytes == len(KV)
 
 
-def test_strangers_are_bounded_and_a_guest_that_is_in_is_served_meanwhile(host, guest, monkeypatch):
-    monkeypatch.setattr(room_server, "MAX_STRANGERS", 3)
+def test_unauthenticated_are_bounded_and_a_guest_that_is_in_is_served_meanwhile(host, guest, monkeypatch):
+    monkeypatch.setattr(room_server, "MAX_UNAUTHENTICATED", 3)
     hand_over(host, guest)
     with ExitStack() as wires:
         *admitted, last = [wires.enter_context(Wire.to(host.address)) for _ in range(4)]
@@ -217,14 +217,14 @@ def test_a_pause_of_the_machine_with_a_write_in_flight_fails_no_room():
 
 def test_tcp_bytes_that_a_proxy_delivers_after_the_hosts_death_land_nowhere(host, guest):
     with listen(LOOPBACK, 0) as listener:
-        ticket = guest.join(listener.getsockname(), 1)
+        join_id = guest.join(listener.getsockname(), 1)
         with Wire(listener.accept()[0]) as wire:
             hello = wire.receive(Hello)
             late = host.transport.connect(LOOPBACK, hello.endpoint, hello.link)
             wire.send(Welcome())
             wire.receive(Join)
     assert guest.outcome().code == "worker_lost"
-    eventually(lambda: ticket in guest.released, 5)
+    eventually(lambda: join_id in guest.released, 5)
     with pytest.raises(TransferError):
         late.write([Span(0, 0, len(KV))])
     assert not any(guest.memory.bytes)

@@ -101,7 +101,7 @@ os.environ["UCX_TLS"] = "ib"
 os.environ.pop("UCX_NET_DEVICES")
 from baton.core.settings import WorkerSettings
 from baton.transfer.spans import Span
-from baton.worker.membership import open_transport
+from baton.worker.context import open_transport
 pools = torch.ones(1 << 20, dtype=torch.uint8), torch.zeros(1 << 20, dtype=torch.uint8)
 sender, receiver = (open_transport(WorkerSettings(model="", transport="rdma"), pool, True) for pool in pools)
 writer = sender.connect("127.0.0.1", receiver.endpoint())

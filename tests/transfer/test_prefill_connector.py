@@ -5,12 +5,13 @@ from unittest import mock
 import pytest
 
 from baton.engine.kv_cache.page_pool import PagePool
-from baton.engine.loop import Engine
+from baton.engine.loop import Inbox
 from baton.engine.plan import StepResult
 from baton.engine.scheduler.scheduler import Limits, Scheduler
 from baton.protocol.job import Admitted, Failed, Job
 from baton.protocol.kv_cache_spec import KVCacheSpec
 from baton.protocol.wire import Dispatch, PageCounts
+from baton.worker.core.engine_core import Collaborators, EngineCore
 from baton_prefill.connector import PrefillConnector
 
 LAYOUT = KVCacheSpec(layers=1, kv_heads=1, head_size=1, page_size=2, dtype="float32")
@@ -22,14 +23,16 @@ class Prefill:
         self.events, self.rooms, self.pool = [], mock.Mock(), PagePool(10)
         runner = mock.Mock(launch=lambda plan, hooks: lambda: StepResult([[] for _ in plan.segments]))
         scheduler = Scheduler(self.pool, Limits(LAYOUT.page_size, 20, 20, 8), b"")
-        self._engine = Engine(scheduler, runner, lambda events, load: self.events.extend(events))
-        open_rooms = mock.Mock(return_value=self.rooms)
-        self.role = PrefillConnector(self._engine, LAYOUT, open_rooms)
+        open_rooms, inbox = mock.Mock(return_value=self.rooms), Inbox()
+        parts = Collaborators(connector=PrefillConnector(scheduler, inbox, LAYOUT, open_rooms))
+        self.engine = EngineCore(scheduler, runner, lambda events, _: self.events.extend(events), inbox, LAYOUT, parts)
         (self.effects,) = open_rooms.call_args.args
 
     def open_room(self, name, prompt):
-        self.role.submit(Dispatch(job=Job(id=name, fingerprint="f", prompt=prompt, max_tokens=1), bootstrap_room=1))
-        self.effects.start(key := self.rooms.offer.call_args.args[0].key, 0)
+        self.engine.add_request(
+            Dispatch(job=Job(id=name, fingerprint="f", prompt=prompt, max_tokens=1), bootstrap_room=1)
+        )
+        self.effects.start(key := self.rooms.offer.call_args.args[0].id, 0)
         return key
 
     def stall(self, key):
@@ -38,7 +41,7 @@ class Prefill:
         self.effects.quarantine(key)
 
     def counts(self):
-        while self._engine.step(self.role):
+        while self.engine.step():
             pass
         return self.pool.counts()
 
@@ -71,7 +74,7 @@ def test_a_prompt_that_the_quarantine_leaves_no_room_for_fails_once_and_leaves_n
     prefill.counts()
     prefill.effects.finish(key, Failed("transfer_failed", "Decode has left the room meanwhile."))
     prefill.counts()
-    prefill.role.close("large")
+    prefill.engine.close_request("large")
     prefill.rooms.withdraw.assert_called_once_with(key)
     prefill.effects.release(key)
     assert prefill.counts() == PageCounts(10, in_use=4, quarantined=6)

@@ -12,8 +12,8 @@ from baton.transfer.spans import PoolPair, Span
 
 LAYOUT = KVCacheSpec(layers=3, kv_heads=1, head_size=1, page_size=1, dtype="float16")  # 4 bytes to a page of a layer
 IDENTITY = PeerIdentity(fingerprint="f", transports=("tcp",), layout=LAYOUT)
-OFFER = Offer(key=1, room=77, prompt_digest=b"p", pages=3)
-JOIN = Join(ticket=5, room=77, prompt_digest=b"p", first_page=1, pages=[6, 7], wait_seconds=10)
+OFFER = Offer(id=1, room=77, prompt_digest=b"p", pages=3)
+JOIN = Join(join_id=5, room=77, prompt_digest=b"p", first_page=1, pages=[6, 7], wait_seconds=10)
 REPORT = KVTransferred("tcp", 24, 4)
 
 
@@ -37,10 +37,10 @@ class Effects:
         return [call for call in self.take() if not isinstance(call[-1], Ping)]
 
 
-def run(guest, start, end):
-    """Time passes for a guest that is not frozen."""
+def run(receiver, start, end):
+    """Time passes for a receiver that is not frozen."""
     for step in range(round(10 * start), round(10 * end) + 1):
-        guest.tick(step / 10)
+        receiver.tick(step / 10)
 
 
 @pytest.fixture
@@ -49,31 +49,31 @@ def effects():
 
 
 @pytest.fixture
-def host(effects):
-    host = KVSender(IDENTITY, 10, effects)
-    host.connected("d", 20, "tcp")
-    return host
+def sender(effects):
+    sender = KVSender(IDENTITY, 10, effects, effects)
+    sender.connected("d", 20, "tcp")
+    return sender
 
 
 @pytest.fixture
-def writing_host(host, effects):
+def writing_sender(sender, effects):
     """The first layer is in flight, and the second waits for it."""
-    host.offer(OFFER, expires=10)
-    host.join("d", JOIN, now=0)
-    host.produce(1, range(1), 1, [2, 3], now=1)
-    host.produce(1, range(1, 2), 1, [2, 3], now=1)
+    sender.offer(OFFER, expires=10)
+    sender.join("d", JOIN, now=0)
+    sender.send_layers(1, range(1), 1, [2, 3], now=1)
+    sender.send_layers(1, range(1, 2), 1, [2, 3], now=1)
     assert effects.take() == [("start", 1, 1), ("write", "d", [Span(8, 24, 8)])]
-    return host
+    return sender
 
 
 @pytest.fixture
-def guest(effects):
-    """It has joined, and last heard from the host at 0."""
-    guest = KVReceiver(effects, retransmits=False)
-    guest.join(JOIN, 0)
-    guest.connected(0)
+def receiver(effects):
+    """It has joined, and last heard from the sender at 0."""
+    receiver = KVReceiver(effects.send, effects, retransmits=False)
+    receiver.join(JOIN, 0)
+    receiver.connected(0)
     assert effects.take() == [("send", JOIN)]
-    return guest
+    return receiver
 
 
 def test_pages_merge_only_where_they_are_adjacent_on_both_sides():
@@ -96,188 +96,190 @@ def test_peers_need_one_transport_in_common():
     assert differences(nixl, IDENTITY) == ["transport is nixl on prefill and tcp on decode"]
 
 
-def test_a_room_commits_only_when_its_last_write_has_landed(writing_host, effects):
-    writing_host.landed("d", now=3)
-    writing_host.produce(1, range(2, 3), 1, [2, 3], now=1)
-    writing_host.landed("d", now=3)
+def test_a_room_commits_only_when_its_last_write_has_landed(writing_sender, effects):
+    writing_sender.write_done("d", now=3)
+    writing_sender.send_layers(1, range(2, 3), 1, [2, 3], now=1)
+    writing_sender.write_done("d", now=3)
     assert effects.take() == [("write", "d", [Span(48, 104, 8)]), ("write", "d", [Span(88, 184, 8)])]
-    writing_host.landed("d", now=3)
+    writing_sender.write_done("d", now=3)
     report = KVTransferred("tcp", bytes=24, overlapped_bytes=8, exposed_seconds=2)
     assert effects.take() == [("send", "d", Committed(5, report)), ("finish", 1, report), ("release", 1)]
-    assert len(writing_host) == 0
+    assert len(writing_sender) == 0
 
 
-def test_layers_that_finish_during_a_write_go_together(writing_host, effects):
-    writing_host.produce(1, range(2, 3), 1, [2, 3], now=1)
-    writing_host.landed("d", now=3)
+def test_layers_that_finish_during_a_write_go_together(writing_sender, effects):
+    writing_sender.send_layers(1, range(2, 3), 1, [2, 3], now=1)
+    writing_sender.write_done("d", now=3)
     assert effects.take() == [("write", "d", [Span(48, 104, 8), Span(88, 184, 8)])]
 
 
 @pytest.mark.parametrize("end", [lambda h: h.abort("d", 5), lambda h: h.withdraw(1), lambda h: h.disconnected("d")])
-def test_an_abort_stops_posting_and_is_acknowledged_only_after_what_is_in_flight(writing_host, effects, end):
-    end(writing_host)
-    writing_host.produce(1, range(2, 3), 1, [2, 3], now=1)
+def test_an_abort_stops_posting_and_is_acknowledged_only_after_what_is_in_flight(writing_sender, effects, end):
+    end(writing_sender)
+    writing_sender.send_layers(1, range(2, 3), 1, [2, 3], now=1)
     assert effects.names() == ["finish"]
-    writing_host.landed("d", now=3)
+    writing_sender.write_done("d", now=3)
     (_, _, answer), release = effects.take()
     assert isinstance(answer, Aborted) and release == ("release", 1)
-    writing_host.abort("d", 5)
+    writing_sender.abort("d", 5)
     assert effects.take() == []
 
 
-def test_a_failed_write_is_never_acknowledged(writing_host, effects):
-    writing_host.write_failed("d", "reset")
-    writing_host.disconnected("d")
-    writing_host.forget("d")
+def test_a_failed_write_is_never_acknowledged(writing_sender, effects):
+    writing_sender.write_failed("d", "reset")
+    writing_sender.disconnected("d")
+    writing_sender.forget("d")
     warning, *rest = effects.take()
     assert warning == ("send", "d", WriteFailed())
-    assert [call[0] for call in rest] == ["finish", "release"] and len(writing_host) == 0
+    assert [call[0] for call in rest] == ["finish", "release"] and len(writing_sender) == 0
 
 
-def test_an_open_room_never_expires(host, effects):
-    host.offer(OFFER, expires=10)
-    host.join("d", JOIN, now=0)
-    host.tick(now=1e9)
+def test_an_open_room_never_expires(sender, effects):
+    sender.offer(OFFER, expires=10)
+    sender.join("d", JOIN, now=0)
+    sender.tick(now=1e9)
     assert effects.take() == [("start", 1, 1), ("send", "d", Ping())]
 
 
-def test_pings_warn_of_a_write_for_as_long_as_it_is_overdue(writing_host, effects):
-    writing_host.tick(now=1.4)
-    writing_host.tick(now=1.6)
-    writing_host.landed("d", now=2)
-    writing_host.tick(now=2.1)
+def test_pings_warn_of_a_write_for_as_long_as_it_is_overdue(writing_sender, effects):
+    writing_sender.tick(now=1.4)
+    writing_sender.tick(now=1.6)
+    writing_sender.write_done("d", now=2)
+    writing_sender.tick(now=2.1)
     assert [call[2].overdue for call in effects.take() if call[0] == "send"] == [False, True, False]
 
 
-def test_a_stalled_write_fails_its_peers_rooms_and_no_others_until_it_lands(writing_host, effects):
+def test_a_stalled_write_fails_its_peers_rooms_and_no_others_until_it_lands(writing_sender, effects):
     def join(peer, number):
-        writing_host.join(peer, structs.replace(JOIN, ticket=number, room=number, pages=[number]), now=1)
+        writing_sender.join(peer, structs.replace(JOIN, join_id=number, room=number, pages=[number]), now=1)
 
-    writing_host.connected("other", 20, "tcp")
+    writing_sender.connected("other", 20, "tcp")
     join("d", 8)
     join("other", 9)
-    writing_host.tick(now=4.9)
+    writing_sender.tick(now=4.9)
     assert effects.but_pings() == []
-    writing_host.tick(now=5.1)
+    writing_sender.tick(now=5.1)
     (_, key, failure), answer = effects.but_pings()
     assert (key, failure.code, failure.lasting) == (1, "transfer_failed", False)
     assert answer == ("send", "d", Aborted(8, failure))  # and none for the room that is being written
     join("d", 10)
     assert effects.take() == [("send", "d", Aborted(10, failure))]
 
-    writing_host.landed("d", now=6)
+    writing_sender.write_done("d", now=6)
     join("d", 11)
-    writing_host.tick(now=7)
-    assert effects.but_pings() == [("send", "d", Aborted(5, failure)), ("release", 1)] and len(writing_host) == 2
+    writing_sender.tick(now=7)
+    assert effects.but_pings() == [("send", "d", Aborted(5, failure)), ("release", 1)] and len(writing_sender) == 2
 
 
 def test_a_large_write_is_allowed_longer(effects):
-    host = KVSender(structs.replace(IDENTITY, layout=structs.replace(LAYOUT, head_size=25_000_000)), 10, effects)
-    host.connected("d", 20, "tcp")
-    host.offer(OFFER, expires=10)
-    host.join("d", JOIN, now=0)
-    host.produce(1, range(1), 1, [2, 3], now=0)  # 200 MB
-    host.tick(now=11.9)
+    sender = KVSender(
+        structs.replace(IDENTITY, layout=structs.replace(LAYOUT, head_size=25_000_000)), 10, effects, effects
+    )
+    sender.connected("d", 20, "tcp")
+    sender.offer(OFFER, expires=10)
+    sender.join("d", JOIN, now=0)
+    sender.send_layers(1, range(1), 1, [2, 3], now=0)  # 200 MB
+    sender.tick(now=11.9)
     assert effects.names() == ["start", "write", "send"]
-    host.tick(now=12.1)
+    sender.tick(now=12.1)
     assert effects.names() == ["finish", "send"]
 
 
-def test_no_time_frees_the_source_of_a_write_but_it_comes_to_count_as_quarantined(writing_host, effects):
-    writing_host.withdraw(1)
-    writing_host.tick(now=1)
-    writing_host.tick(now=2.9)
+def test_no_time_frees_the_source_of_a_write_but_it_comes_to_count_as_quarantined(writing_sender, effects):
+    writing_sender.withdraw(1)
+    writing_sender.tick(now=1)
+    writing_sender.tick(now=2.9)
     assert [call[0] for call in effects.but_pings()] == ["finish"]
     for now in (3, 1e3, 1e9):
-        writing_host.tick(now)
+        writing_sender.tick(now)
     assert effects.but_pings() == [("quarantine", 1)]
-    writing_host.landed("d", now=1e9)
+    writing_sender.write_done("d", now=1e9)
     assert effects.names() == ["send", "release"]
 
 
-def test_a_guest_that_lacks_nothing_costs_no_computation(host, effects):
-    host.join("d", structs.replace(JOIN, first_page=3, pages=[]), now=0)
-    host.offer(OFFER, expires=10)
+def test_a_receiver_that_lacks_nothing_costs_no_computation(sender, effects):
+    sender.join("d", structs.replace(JOIN, first_page=3, pages=[]), now=0)
+    sender.offer(OFFER, expires=10)
     assert effects.take()[0] == ("send", "d", Committed(5, KVTransferred("tcp", 0, 0)))
 
 
 @pytest.mark.parametrize("wrong", [{"pages": [6, 20]}, {"pages": [6, 6]}, {"pages": [6]}, {"prompt_digest": b"q"}])
-def test_a_join_that_does_not_fit_starts_nothing(host, effects, wrong):
-    host.offer(OFFER, expires=10)
-    host.join("d", structs.replace(JOIN, **wrong), now=0)
+def test_a_join_that_does_not_fit_starts_nothing(sender, effects, wrong):
+    sender.offer(OFFER, expires=10)
+    sender.join("d", structs.replace(JOIN, **wrong), now=0)
     calls = effects.take()
     assert "start" not in [call[0] for call in calls] and any(isinstance(call[-1], Aborted) for call in calls)
 
 
-def test_a_guest_cannot_have_more_pages_in_its_rooms_than_in_its_pool(host, effects):
-    for ticket in (1, 2):
-        host.join("d", structs.replace(JOIN, ticket=ticket, room=ticket, pages=[*range(11)]), now=0)
-    assert [call[2].ticket for call in effects.take()] == [2]
-    host.abort("d", 1)
-    host.join("d", structs.replace(JOIN, pages=[*range(20)]), now=0)
-    assert [call[2].ticket for call in effects.take()] == [1]
+def test_a_receiver_cannot_have_more_pages_in_its_rooms_than_in_its_pool(sender, effects):
+    for join_id in (1, 2):
+        sender.join("d", structs.replace(JOIN, join_id=join_id, room=join_id, pages=[*range(11)]), now=0)
+    assert [call[2].join_id for call in effects.take()] == [2]
+    sender.abort("d", 1)
+    sender.join("d", structs.replace(JOIN, pages=[*range(20)]), now=0)
+    assert [call[2].join_id for call in effects.take()] == [1]
 
 
-def test_a_commit_releases_the_pages_to_their_sequence(guest, effects):
-    guest.received(Committed(5, REPORT), 1)
+def test_a_commit_releases_the_pages_to_their_sequence(receiver, effects):
+    receiver.received(Committed(5, REPORT), 1)
     assert effects.take() == [("finish", 5, REPORT), ("release", 5)]
 
 
 @pytest.mark.parametrize("answer", [Committed(5, REPORT), Aborted(5, Failed("transfer_failed", ""))])
-def test_no_time_frees_an_aborted_room_but_an_answer_does(guest, effects, answer):
-    guest.abort(5, 0)
-    guest.tick(1)
+def test_no_time_frees_an_aborted_room_but_an_answer_does(receiver, effects, answer):
+    receiver.abort(5, 0)
+    receiver.tick(1)
     assert effects.take() == [("send", Abort(5))]
     for now in (3, 1e3, 1e9):
-        guest.tick(now)
+        receiver.tick(now)
     assert effects.take() == [("quarantine", 5)]
-    guest.received(answer, 1e9)
+    receiver.received(answer, 1e9)
     assert effects.take() == [("release", 5)]
 
 
-def test_silence_fails_the_request_and_frees_nothing(guest, effects):
-    run(guest, 0, 4)
+def test_silence_fails_the_request_and_frees_nothing(receiver, effects):
+    run(receiver, 0, 4)
     assert effects.take() == []
-    run(guest, 4, 4.1)
+    run(receiver, 4, 4.1)
     assert effects.names() == ["finish", "send"]
-    run(guest, 4.1, 300)
+    run(receiver, 4.1, 300)
     assert effects.names() == ["quarantine"]
-    guest.join(structs.replace(JOIN, ticket=6), 300)
+    receiver.join(structs.replace(JOIN, join_id=6), 300)
     assert effects.names() == ["finish", "release"]
 
 
-def test_a_guests_own_freeze_is_not_the_hosts_silence(guest, effects):
-    guest.tick(60)
-    guest.join(structs.replace(JOIN, ticket=6), 60)
-    guest.received(Committed(5, REPORT), 60)
+def test_a_receivers_own_freeze_is_not_the_senders_silence(receiver, effects):
+    receiver.tick(60)
+    receiver.join(structs.replace(JOIN, join_id=6), 60)
+    receiver.received(Committed(5, REPORT), 60)
     assert effects.names() == ["send", "finish", "release"]
 
 
-def test_a_dead_hosts_last_bytes_cannot_land_while_the_guest_is_frozen(guest, effects):
-    guest.disconnected()
-    guest.sender_gone(0)
-    run(guest, 60, 61.9)
+def test_a_dead_senders_last_bytes_cannot_land_while_the_receiver_is_frozen(receiver, effects):
+    receiver.disconnected()
+    receiver.sender_gone(0)
+    run(receiver, 60, 61.9)
     assert effects.names() == ["finish", "quarantine"]
-    guest.tick(62)
+    receiver.tick(62)
     assert effects.take() == [("release", 5)]
 
 
-def test_nor_can_they_while_another_of_its_ranks_is(guest, effects):
-    guest.disconnected()
-    guest.sender_gone(0)
-    run(guest, 0, 1.9)
-    guest.hold(1.9)
-    run(guest, 2, 3.8)
+def test_nor_can_they_while_another_of_its_ranks_is(receiver, effects):
+    receiver.disconnected()
+    receiver.sender_gone(0)
+    run(receiver, 0, 1.9)
+    receiver.extend_settling(1.9)
+    run(receiver, 2, 3.8)
     assert effects.names() == ["finish", "quarantine"]
-    guest.tick(4)
+    receiver.tick(4)
     assert effects.take() == [("release", 5)]
 
 
-def test_a_broken_connection_is_no_proof_of_death(guest, effects):
-    guest.disconnected()
-    guest.unreachable("timed out")
-    guest.tick(1e9)
-    assert effects.names() == ["finish", "quarantine"] and guest.needs_connection
+def test_a_broken_connection_is_no_proof_of_death(receiver, effects):
+    receiver.disconnected()
+    receiver.unreachable("timed out")
+    receiver.tick(1e9)
+    assert effects.names() == ["finish", "quarantine"] and receiver.needs_connection
 
 
 @pytest.mark.parametrize(
@@ -291,41 +293,41 @@ def test_a_broken_connection_is_no_proof_of_death(guest, effects):
         ([Ping()], 1, KVReceiver.connected, 121),
     ],
 )
-def test_a_dead_hosts_pages_wait_for_its_last_bytes(guest, effects, last, at, proof, free_at):
+def test_a_dead_senders_pages_wait_for_its_last_bytes(receiver, effects, last, at, proof, free_at):
     for message in last:
-        guest.received(message, at)
-    guest.disconnected()
-    proof(guest, at)
-    run(guest, at, free_at - 0.1)
+        receiver.received(message, at)
+    receiver.disconnected()
+    proof(receiver, at)
+    run(receiver, at, free_at - 0.1)
     assert effects.names() == ["finish", "quarantine"]
-    guest.tick(free_at)
+    receiver.tick(free_at)
     assert effects.take() == [("release", 5)]
 
 
-def test_where_a_dead_hosts_kernel_retransmits_the_long_wait_needs_no_sign_of_trouble(effects):
-    guest = KVReceiver(effects, retransmits=True)
-    guest.join(JOIN, 0)
-    guest.connected(0)
-    guest.disconnected()
-    guest.sender_gone(0)
-    run(guest, 0, 119.9)
+def test_where_a_dead_senders_kernel_retransmits_the_long_wait_needs_no_sign_of_trouble(effects):
+    receiver = KVReceiver(effects.send, effects, retransmits=True)
+    receiver.join(JOIN, 0)
+    receiver.connected(0)
+    receiver.disconnected()
+    receiver.sender_gone(0)
+    run(receiver, 0, 119.9)
     assert effects.names() == ["send", "finish", "quarantine"]
-    guest.tick(120)
+    receiver.tick(120)
     assert effects.take() == [("release", 5)]
 
 
-def test_a_gap_does_not_count_against_rooms_that_were_joined_after_it(guest, effects):
-    guest.received(Committed(5, REPORT), 30)
-    guest.join(structs.replace(JOIN, ticket=6), 30)
-    guest.disconnected()
-    guest.sender_gone(31)
-    run(guest, 31, 33)
+def test_a_gap_does_not_count_against_rooms_that_were_joined_after_it(receiver, effects):
+    receiver.received(Committed(5, REPORT), 30)
+    receiver.join(structs.replace(JOIN, join_id=6), 30)
+    receiver.disconnected()
+    receiver.sender_gone(31)
+    run(receiver, 31, 33)
     assert effects.take()[-1] == ("release", 6)
 
 
 def test_a_join_that_was_never_sent_is_released_at_once(effects):
-    guest = KVReceiver(effects, retransmits=False)
-    guest.join(JOIN, 0)
-    guest.abort(5, 0)
-    guest.connected(0)
+    receiver = KVReceiver(effects.send, effects, retransmits=False)
+    receiver.join(JOIN, 0)
+    receiver.abort(5, 0)
+    receiver.connected(0)
     assert effects.take() == [("release", 5)]

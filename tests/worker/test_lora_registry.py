@@ -21,7 +21,12 @@ def reads():
 
 
 @pytest.fixture
-def library(tmp_path, weights, reads, monkeypatch):
+def manager():
+    return lora.LoRAManager()
+
+
+@pytest.fixture
+def registry(manager, tmp_path, weights, reads, monkeypatch):
     def read(folder, others):
         reads.append(text := weights.read_text())
         if text == "bad":
@@ -29,22 +34,22 @@ def library(tmp_path, weights, reads, monkeypatch):
         return SimpleNamespace(digest=text)
 
     monkeypatch.setattr(lora, "RETRY_SECONDS", -1)
-    library = lora.LoRARegistry(write_list(tmp_path / "list.json", a=tmp_path), "model", read, lambda _: None)
-    library.refresh()
-    return library
+    registry = lora.LoRARegistry(write_list(tmp_path / "list.json", a=tmp_path), "model", read, manager, lambda _: None)
+    registry.refresh()
+    return registry
 
 
-def test_files_that_are_still_changing_are_not_read(library, weights, reads):
+def test_files_that_are_still_changing_are_not_read(registry, manager, weights, reads):
     for text in ("se", "second"):
         weights.write_text(text)
-        library.refresh()
-        assert list(library.by_digest) == ["first"]
-    library.refresh()
-    assert reads == ["first", "second"] and list(library.by_digest) == ["second"]
+        registry.refresh()
+        assert list(manager.available) == ["first"]
+    registry.refresh()
+    assert reads == ["first", "second"] and list(manager.available) == ["second"]
 
 
-def test_a_folder_that_was_refused_is_not_read_again_until_it_changes(library, weights, reads):
+def test_a_folder_that_was_refused_is_not_read_again_until_it_changes(registry, manager, weights, reads):
     weights.write_text("bad")
     for _ in range(5):
-        library.refresh()
-    assert reads == ["first", "bad"] and not library.by_digest
+        registry.refresh()
+    assert reads == ["first", "bad"] and not manager.available

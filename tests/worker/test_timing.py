@@ -5,13 +5,14 @@ import threading
 import time
 
 from baton.engine.kv_cache.page_pool import PagePool
-from baton.engine.loop import Engine
+from baton.engine.loop import Inbox
 from baton.engine.plan import StepResult
 from baton.engine.scheduler.scheduler import Limits, Scheduler
 from baton.protocol.job import Job
 from baton.protocol.wire import Dispatch
 from baton.telemetry.stages import PROMPT_DONE, TRUNCATED, unpack
-from baton.worker.core.timing import MAX_FINE_STAGES, TimedRole
+from baton.worker.core.engine_core import Collaborators, EngineCore
+from baton.worker.core.timing import MAX_FINE_STAGES, StageTimer
 from baton.worker.ipc import Submit
 from baton_decode.connector import DecodeConnector
 
@@ -41,18 +42,21 @@ class Device:
         return result
 
 
+def timed_engine(device, chunk, min_tokens, on_gpu, reports, connector=DecodeConnector):
+    scheduler, inbox = Scheduler(PagePool(256), Limits(16, 4096, chunk, 8), b""), Inbox()
+    parts = Collaborators(connector=connector(scheduler, inbox), timer=StageTimer(reports.append, min_tokens, on_gpu))
+    return EngineCore(scheduler, device, lambda *_: None, inbox, None, parts, on_gpu)
+
+
 def run(device, tokens, chunk, on_gpu, timed=True):
     """The job's stages, and when it came."""
-    engine = Engine(Scheduler(PagePool(256), Limits(16, 4096, chunk, 8), b""), device, lambda *_: None, on_gpu)
     reports, received = [], time.monotonic()
-    role = TimedRole(DecodeConnector(engine, None), reports.append, 2, on_gpu)
-    engine.completed = role.completed
-    role.take(
-        Submit(Dispatch(job=Job(id="j", fingerprint="", prompt=[5] * tokens, max_tokens=3), timed=timed), received)
-    )
-    while engine.step(role):
+    engine = timed_engine(device, chunk, 2, on_gpu, reports)
+    job = Job(id="j", fingerprint="", prompt=[5] * tokens, max_tokens=3)
+    engine.handle(Submit(Dispatch(job=job, timed=timed), received))
+    while engine.step():
         pass
-    role.close("j")
+    engine.close_request("j")
     return [stage for report in reports for stage in unpack(report.stages)], received
 
 
@@ -82,15 +86,14 @@ def test_the_prompts_end_is_reported_even_beyond_the_bound():
 
 
 def test_prefill_reports_at_once_a_prompt_that_it_has_whole():
-    engine = Engine(Scheduler(PagePool(16), Limits(16, 256, 64, 8), b""), Device(behind=False), lambda *_: None)
-    prefill, reports = DecodeConnector(engine, None), []
-    prefill.submit = lambda dispatch: engine.scheduler.add(dispatch.job, generate=False)
-    prefill.admitted = lambda _: None
-    role = TimedRole(prefill, reports.append, math.inf, on_gpu=False)
-    engine.completed = role.completed
+    class PrefillOnly(DecodeConnector):
+        def add_request(self, dispatch):
+            return self._scheduler.add(dispatch.job, generate=False)
+
+    engine = timed_engine(Device(behind=False), 64, math.inf, False, reports := [], PrefillOnly)
     for name in "ab":
-        role.take(Submit(Dispatch(job=Job(id=name, fingerprint="", prompt=[5] * 33, max_tokens=1), timed=True), 0))
-        while engine.step(role):
+        engine.handle(Submit(Dispatch(job=Job(id=name, fingerprint="", prompt=[5] * 33, max_tokens=1), timed=True), 0))
+        while engine.step():
             pass
     first, second = ([stage.kind for stage in unpack(each.stages)] for each in reports)
     assert first[-2:] == ["compute", PROMPT_DONE] and second == ["queue", PROMPT_DONE]

@@ -1,14 +1,13 @@
-"""The engine's step loop. One thread runs it and owns the scheduler; other threads reach both through `call_soon`."""
+"""The step loop. One thread runs it and owns the scheduler. Other threads reach both through the inbox."""
 
 import queue
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import NoReturn, Protocol
+from typing import Generic, NoReturn, Protocol, TypeVar
 
 from baton.engine.plan import LayerHooks, StepPlan, StepResult, StepRunner
-from baton.engine.scheduler import step_cost_estimator
-from baton.engine.scheduler.scheduler import Scheduler
 from baton.engine.scheduler.sequence import Sequence
+from baton.engine.scheduler.step_cost_estimator import REST_SECONDS, StepCostEstimator, allowance
 from baton.protocol.job import Event
 from baton.protocol.step_cost import StepCostModel
 from baton.protocol.wire import EngineLoad, batch_events
@@ -19,71 +18,76 @@ MAX_COMMANDS_PER_STEP = 512  # so that a burst of new jobs does not stall the ru
 Publish = Callable[[list[tuple[str, Event]], EngineLoad], None]
 
 
-class Observer(Protocol):
-    """How a worker's role takes part in the loop."""
+class Inbox(queue.SimpleQueue[Callable[[], object]]):
+    """Calls that wait for the engine's thread. It holds a few for each live job."""
 
-    def admitted(self, sequence: Sequence) -> None:
-        """A job's leading sequence has its pages, for the first time."""
-
-    def hooks(self, plan: StepPlan) -> LayerHooks | None:
-        """What to call around each layer of this step."""
+    def call_soon(self, function: Callable[..., object], *arguments: object) -> None:
+        """Runs the function between two steps. Any thread may call this."""
+        self.put(partial(function, *arguments))
 
 
-class Engine:
+class SchedulerInterface(Protocol):
+    """What the loop needs of a decoder's Scheduler or an EncoderScheduler."""
+
+    step_cost: StepCostModel
+    events: list[tuple[str, Event]]
+    retractions: int
+
+    def admit(self) -> Iterable[Sequence]: ...
+
+    def plan(self) -> StepPlan: ...
+
+    def complete(self, plan: StepPlan, result: StepResult) -> None: ...
+
+    def load(self) -> EngineLoad: ...
+
+
+_Scheduler = TypeVar("_Scheduler", bound=SchedulerInterface)
+
+
+class Engine(Generic[_Scheduler]):
+    """A worker's EngineCore extends it at three points: `on_admitted`, `layer_hooks` and `on_completed`."""
+
     def __init__(
         self,
-        scheduler: Scheduler,
+        scheduler: _Scheduler,
         runner: StepRunner,
         publish: Publish,
         overlap: bool = False,
+        inbox: Inbox | None = None,
         clock: Callable[[], float] = active_time,
     ) -> None:
         """With `overlap`, a step is launched before the last one's tokens are read, so that a GPU never waits."""
         self.scheduler = scheduler
-        self.completed: Callable[[StepPlan], None] | None = None  # told of each step, once its events are out
+        self.inbox = inbox or Inbox()
         self._runner = runner
         self._publish = publish
         self._overlap = overlap
         self._clock = clock
-        self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()  # a few entries for each live job
         self._published = EngineLoad()
-        self._estimator = step_cost_estimator.StepCostEstimator()
+        self._estimator = StepCostEstimator()
         self._step_began = 0.0
-        self._busy: tuple[float, list[StepPlan]] | None = None  # since when `step` has run, and what it may wait for
+        self._busy: tuple[float, list[StepPlan]] | None = None  # when `step` began, and the plans it may wait for
         self._in_flight: tuple[StepPlan, Callable[[], StepResult]] | None = None
 
-    def call_soon(self, function: Callable[..., object], *arguments: object) -> None:
-        """From any thread: run the function between two steps."""
-        self._inbox.put(partial(function, *arguments))
-
-    def emit(self, job_id: str, event: Event) -> None:
-        self.scheduler.events.append((job_id, event))
-
-    def overdue(self) -> bool:
-        """From any thread: whether the current step has taken far longer than its work can explain."""
-        busy = self._busy
-        return busy is not None and self._clock() - busy[0] > step_cost_estimator.allowance(
-            self.scheduler.step_cost, busy[1]
-        )
-
-    def run(self, observer: Observer) -> NoReturn:
-        first_pace = self.scheduler.step_cost
+    def run(self) -> NoReturn:
+        initial_cost = self.scheduler.step_cost
         while True:
-            if not self.step(observer):
-                self._rest(first_pace)
+            if not self.step():
+                self._wait_for_work(initial_cost)
 
-    def step(self, observer: Observer) -> bool:
-        """Return whether another step may find work without anything new in the inbox."""
+    def step(self) -> bool:
+        """Returns whether another step may find work without anything new in the inbox."""
         plans = [self._in_flight[0]] if self._in_flight else []
         self._busy = self._clock(), plans
         for _ in range(MAX_COMMANDS_PER_STEP):
-            if self._inbox.empty():
+            if self.inbox.empty():
                 break
-            self._inbox.get()()
+            self.inbox.get()()
 
         retractions = self.scheduler.retractions
         for sequence in self.scheduler.admit():
-            observer.admitted(sequence)
+            self.on_admitted(sequence)
         plan = self.scheduler.plan()
         plans.append(plan)
         if self.scheduler.events or not plan.segments:
@@ -91,34 +95,48 @@ class Engine:
 
         if not self._in_flight:
             self._step_began = self._clock()
-        step = (plan, self._runner.launch(plan, observer.hooks(plan))) if plan.segments else None
+        step = (plan, self._runner.launch(plan, self.layer_hooks(plan))) if plan.segments else None
         if self._overlap:
             step, self._in_flight = self._in_flight, step
         if step:
             self._complete(*step)
         self._busy = None
-        return bool(step or self._in_flight) or self.scheduler.retractions > retractions or not self._inbox.empty()
+        return bool(step or self._in_flight) or self.scheduler.retractions > retractions or not self.inbox.empty()
 
-    def _rest(self, first_pace: StepCostModel) -> None:
-        try:
-            work = self._inbox.get(timeout=step_cost_estimator.REST_SECONDS)
-        except queue.Empty:
-            self.scheduler.step_cost = self._estimator.after_idle(self.scheduler.step_cost, first_pace)
-        else:
-            work()
+    def on_admitted(self, sequence: Sequence) -> None:
+        """Called when a job's leading sequence gets its pages for the first time."""
 
-    def _complete(self, plan: StepPlan, result: Callable[[], StepResult]) -> None:
-        drawn = result()
-        began, self._step_began = self._step_began, self._clock()
-        self.scheduler.step_cost = self._estimator.updated(self.scheduler.step_cost, plan, self._step_began - began)
-        self.scheduler.complete(plan, drawn)
-        self.publish()
-        if self.completed:
-            self.completed(plan)
+    def layer_hooks(self, plan: StepPlan) -> LayerHooks | None:
+        """Returns what the runner calls around each layer of this step."""
+        return None
+
+    def on_completed(self, plan: StepPlan) -> None:
+        """Called when a step has finished and its events are published."""
 
     def publish(self) -> None:
         events, load = self.scheduler.events, self.scheduler.load()
         if events or load != self._published:
             self.scheduler.events, self._published = [], load
-            for some in batch_events(events):
-                self._publish(some, load)
+            for batch in batch_events(events):
+                self._publish(batch, load)
+
+    def overdue(self) -> bool:
+        """Whether the current step has taken far longer than its work can explain. Any thread may call this."""
+        busy = self._busy
+        return busy is not None and self._clock() - busy[0] > allowance(self.scheduler.step_cost, busy[1])
+
+    def _complete(self, plan: StepPlan, wait_for_result: Callable[[], StepResult]) -> None:
+        result = wait_for_result()
+        began, self._step_began = self._step_began, self._clock()
+        self.scheduler.step_cost = self._estimator.updated(self.scheduler.step_cost, plan, self._step_began - began)
+        self.scheduler.complete(plan, result)
+        self.publish()
+        self.on_completed(plan)
+
+    def _wait_for_work(self, initial_cost: StepCostModel) -> None:
+        try:
+            work = self.inbox.get(timeout=REST_SECONDS)
+        except queue.Empty:
+            self.scheduler.step_cost = self._estimator.after_idle(self.scheduler.step_cost, initial_cost)
+        else:
+            work()

@@ -1,14 +1,14 @@
 """The prefill side of the room protocol, as a state machine with no I/O and no clock.
 
-A room opens when it has both halves: an offer, which is prefill's job, and a decode worker's Join. It ends only when
-none of its WRITEs is in flight. Each peer has one WRITE in flight at most, and layers that finish meanwhile go together
-in the next. A WRITE that stalls fails its peer's rooms, but only its own end releases their source pages.
+A room opens when it has both prefill's Offer and a decode worker's Join. It ends only when none of its WRITEs is in
+flight. Each peer has at most one WRITE in flight, and the layers that finish meanwhile go together in the next. A WRITE
+that stalls fails its peer's rooms, but their source pages are released only when that WRITE ends.
 """
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from msgspec import structs
 
@@ -26,43 +26,40 @@ from baton.transfer.messages import (
 from baton.transfer.spans import PoolPair, Span
 
 MAX_JOINS_PER_PEER = 16384
-MAX_CLOSED_ROOMS = 16384  # beyond these, a Join waits out its own time
-OVERDUE_SECONDS = 0.5  # then Pings warn the guest of the WRITE
+MAX_REJECTED_ROOMS = 16384  # A Join for any further rejected room waits until it expires.
+OVERDUE_SECONDS = 0.5  # A WRITE that takes longer is flagged in Pings.
 STALLED_SECONDS = 4.0  # on top of what the WRITE would take at the slowest rate
 SLOWEST_BYTES_PER_SECOND = 25e6
 
 _STALLED = Failed("transfer_failed", "The KV transfer has stalled: the decode worker is frozen or out of reach.")
 
-Wrote = Callable[[int, range, int, float, float], None]
-"""Of a WRITE that has landed: an offer's key, a run of its layers, their bytes, and the WRITE's start and end."""
+OnWrite = Callable[[int, range, int, float, float], None]
+"""Takes a completed WRITE: the offer's id, a run of its layers, their bytes, and the WRITE's start and end."""
 
 
-class SenderEffects(Protocol):
+class SenderIO(Protocol):
     def send(self, peer: str, message: SenderMessage) -> None: ...
 
     def write(self, peer: str, spans: list[Span]) -> None:
-        """Start a WRITE, and call `landed` or `write_failed` when it has ended."""
+        """Starts a WRITE, and calls `write_done` or `write_failed` when it has ended."""
 
-    def start(self, key: int, first_page: int) -> None:
-        """Compute the offer's KV, and `produce` its pages from `first_page` on."""
 
-    def finish(self, key: int, outcome: KVTransferred | Failed) -> None:
-        """Stop computing. The source pages may still be being read."""
+class SenderCallbacks(NamedTuple):
+    """What the engine is told of an offer. Each takes the offer's id first."""
 
-    def quarantine(self, key: int) -> None:
-        """The offer has failed, and its source pages may yet be read, for nobody knows how long."""
-
-    def release(self, key: int) -> None:
-        """The source pages are no longer needed. This is the last word on an offer."""
+    start: Callable[[int, int], None]  # Compute its KV, and send its pages from this index on.
+    finish: Callable[[int, KVTransferred | Failed], None]  # Stop computing. A WRITE may still read its pages.
+    quarantine: Callable[[int], None]  # It has failed, and a WRITE may read its pages for an unknown time.
+    release: Callable[[int], None]  # Its pages are no longer needed. This is always the last call.
 
 
 @dataclass(frozen=True)
 class Offer:
-    key: int  # the caller's name for it, never used twice
+    id: int  # never used twice
     room: int
     prompt_digest: bytes
-    pages: int  # that hold all its tokens but the last
-    scored: bool = False  # the commit waits for `score`
+    pages: int  # how many hold all its tokens but the last
+    has_logprobs: bool = False  # if so, the commit waits for `send_logprobs`
 
 
 @dataclass(eq=False)
@@ -70,7 +67,7 @@ class _Peer:
     name: str
     pools: PoolPair
     transport: str
-    rooms: dict[int, "_Room"] = field(default_factory=dict)  # by ticket
+    rooms: dict[int, "_Room"] = field(default_factory=dict)  # by join id
     joined_pages: int = 0  # in all of those rooms
     writing: list["_Room"] = field(default_factory=list)
     writing_since: float = 0.0
@@ -80,37 +77,41 @@ class _Peer:
 @dataclass(eq=False)
 class _Room:
     id: int
-    expires: float  # unless the other half comes
+    expires: float  # unless it has both an offer and a join by then
     offer: Offer | None = None
-    guest: tuple[_Peer, Join] | None = None
+    joined: tuple[_Peer, Join] | None = None
     queued: list[Span] = field(default_factory=list)
     queued_layers: list[tuple[range, int]] = field(default_factory=list)  # runs of them, with their bytes
-    flying_layers: list[tuple[range, int]] = field(default_factory=list)
+    in_flight_layers: list[tuple[range, int]] = field(default_factory=list)
     produced_bytes: int = 0
-    flying_bytes: int = 0
-    landed_bytes: int = 0
+    in_flight_bytes: int = 0
+    sent_bytes: int = 0
     overlapped_bytes: int = 0
     produced_at: float = 0.0
     exposed_seconds: float = 0.0
     write_seconds: float = 0.0
     path: TransferPath | None = None
-    scores: list[LogprobEntry] | None = None
+    logprobs: list[LogprobEntry] | None = None
     failure: Failed | None = None
     quarantine_at: float | None = None
 
 
 class KVSender:
     def __init__(
-        self, identity: PeerIdentity, pool_pages: int, effects: SenderEffects, wrote: Wrote | None = None
+        self,
+        identity: PeerIdentity,
+        pool_pages: int,
+        io: SenderIO,
+        engine: SenderCallbacks,
+        on_write: OnWrite | None = None,
     ) -> None:
-        self._wrote = wrote
         self._identity = identity
         self._pool_pages = pool_pages
-        self._effects = effects
+        self._io, self._engine, self._on_write = io, engine, on_write
         self._peers: dict[str, _Peer] = {}
         self._rooms: dict[int, _Room] = {}
         self._offers: dict[int, _Room] = {}
-        self._closed: dict[int, tuple[Failed, float]] = {}  # by room: why, and until when
+        self._rejected: dict[int, tuple[Failed, float]] = {}  # by room: why, and until when
 
     def __len__(self) -> int:
         return len(self._rooms)
@@ -118,33 +119,33 @@ class KVSender:
     def offer(self, offer: Offer, expires: float) -> None:
         room = self._rooms.setdefault(offer.room, _Room(offer.room, expires))
         if room.offer:
-            self._effects.finish(offer.key, _taken(room))
-            self._effects.release(offer.key)
+            self._engine.finish(offer.id, _room_in_use(room))
+            self._engine.release(offer.id)
             return
         room.offer = offer
-        self._closed.pop(room.id, None)
-        self._offers[offer.key] = room
+        self._rejected.pop(room.id, None)
+        self._offers[offer.id] = room
         self._open(room)
 
-    def withdraw(self, key: int) -> None:
-        if room := self._offers.get(key):
-            self._fail(room, Failed("transfer_failed", "The prefill worker's half of the request was cancelled."))
+    def withdraw(self, offer_id: int) -> None:
+        if room := self._offers.get(offer_id):
+            self._fail(room, Failed("transfer_failed", "The request was cancelled on the prefill worker."))
 
-    def close(self, rooms: list[int], failure: Failed, expires: float) -> None:
+    def reject(self, rooms: list[int], failure: Failed, expires: float) -> None:
         """No offer will come for these rooms. One that has an offer belongs to another request."""
         for number in rooms:
             room = self._rooms.get(number)
             if room and not room.offer:
                 self._fail(room, failure)
-            elif not room and len(self._closed) < MAX_CLOSED_ROOMS:
-                self._closed[number] = failure, expires
+            elif not room and len(self._rejected) < MAX_REJECTED_ROOMS:
+                self._rejected[number] = failure, expires
 
-    def produce(self, key: int, layers: range, first_page: int, sources: list[int], now: float) -> None:
+    def send_layers(self, offer_id: int, layers: range, first_page: int, sources: list[int], now: float) -> None:
         """In these layers, the prompt's pages from `first_page` on are final, and lie in `sources`."""
-        room = self._offers.get(key)
-        if not room or not room.guest or room.failure:
+        room = self._offers.get(offer_id)
+        if not room or not room.joined or room.failure:
             return
-        peer, join = room.guest
+        peer, join = room.joined
         start = first_page - join.first_page
         spans = peer.pools.spans(layers, sources, join.pages[start : start + len(sources)])
         room.queued += spans
@@ -153,14 +154,14 @@ class KVSender:
             earlier, earlier_size = room.queued_layers.pop()
             layers, size = range(earlier.start, layers.stop), earlier_size + size
         room.queued_layers.append((layers, size))
-        room.overlapped_bytes, room.produced_at = room.landed_bytes, now
+        room.overlapped_bytes, room.produced_at = room.sent_bytes, now
         self._write_next(peer, now)
 
-    def score(self, key: int, scores: list[LogprobEntry]) -> None:
-        """The prompt's scores, which go with the commit."""
-        if room := self._offers.get(key):
-            room.scores = scores
-            self._settle(room)
+    def send_logprobs(self, offer_id: int, logprobs: list[LogprobEntry]) -> None:
+        """The prompt logprobs go with the commit."""
+        if room := self._offers.get(offer_id):
+            room.logprobs = logprobs
+            self._end_if_done(room)
 
     def connected(self, name: str, pool_pages: int, transport: str) -> None:
         pools = PoolPair(self._identity.layout.layer_page_bytes, self._pool_pages, pool_pages)
@@ -168,19 +169,19 @@ class KVSender:
 
     def join(self, name: str, join: Join, now: float) -> None:
         peer = self._peers[name]
-        if failure := self._objection(peer, join):
-            self._effects.send(name, Aborted(join.ticket, failure))
+        if failure := self._refusal(peer, join):
+            self._io.send(name, Aborted(join.join_id, failure))
             return
         room = self._rooms.setdefault(join.room, _Room(join.room, now + join.wait_seconds))
-        room.guest = peer, join
-        peer.rooms[join.ticket] = room
+        room.joined = peer, join
+        peer.rooms[join.join_id] = room
         peer.joined_pages += len(join.pages)
         self._open(room)
 
-    def abort(self, name: str, ticket: int) -> None:
-        # An unknown ticket has had its answer, which crossed the Abort.
-        if room := self._peers[name].rooms.get(ticket):
-            self._fail(room, Failed("transfer_failed", "The decode worker's half of the request was cancelled."))
+    def abort(self, name: str, join_id: int) -> None:
+        # An unknown join has already been answered, and the answer crossed the Abort.
+        if room := self._peers[name].rooms.get(join_id):
+            self._fail(room, Failed("transfer_failed", "The request was cancelled on the decode worker."))
 
     def disconnected(self, name: str) -> None:
         """Its rooms fail. Those with a WRITE in flight still end only when it does."""
@@ -192,27 +193,27 @@ class KVSender:
         assert not self._peers[name].rooms
         del self._peers[name]
 
-    def landed(self, name: str, now: float, seconds: float = 0.0, path: TransferPath | None = None) -> None:
+    def write_done(self, name: str, now: float, seconds: float = 0.0, path: TransferPath | None = None) -> None:
         peer = self._peers[name]
         rooms, peer.writing, peer.stalled = peer.writing, [], False
-        size = sum(room.flying_bytes for room in rooms)
+        size = sum(room.in_flight_bytes for room in rooms)
         for room in rooms:
-            room.write_seconds, room.path = room.write_seconds + seconds * room.flying_bytes / size, path
-            room.landed_bytes, room.flying_bytes = room.landed_bytes + room.flying_bytes, 0
+            room.write_seconds, room.path = room.write_seconds + seconds * room.in_flight_bytes / size, path
+            room.sent_bytes, room.in_flight_bytes = room.sent_bytes + room.in_flight_bytes, 0
             room.exposed_seconds = now - room.produced_at
-            if self._wrote and room.offer:
-                for layers, length in room.flying_layers:
-                    self._wrote(room.offer.key, layers, length, peer.writing_since, now)
-            self._settle(room)
+            if self._on_write and room.offer:
+                for layers, length in room.in_flight_layers:
+                    self._on_write(room.offer.id, layers, length, peer.writing_since, now)
+            self._end_if_done(room)
         self._write_next(peer, now)
 
     def write_failed(self, name: str, reason: str) -> None:
-        """Nobody knows whether bytes are still on their way, so no room is acknowledged. The caller hangs up."""
+        """Bytes may still be on their way, so no room is acknowledged. The caller closes the connection."""
         peer = self._peers[name]
         peer.writing = []
-        self._effects.send(name, WriteFailed())
+        self._io.send(name, WriteFailed())
         for room in list(peer.rooms.values()):
-            room.guest, room.flying_bytes = None, 0
+            room.joined, room.in_flight_bytes = None, 0
             self._fail(room, Failed("transfer_failed", f"The KV transfer failed: {reason}"))
         peer.rooms.clear()
 
@@ -222,10 +223,10 @@ class KVSender:
             if peer.writing:
                 self._watch_write(peer, now)
             overdue = bool(peer.writing) and now - peer.writing_since > OVERDUE_SECONDS
-            self._effects.send(peer.name, Ping(overdue))
+            self._io.send(peer.name, Ping(overdue))
 
     def _watch_write(self, peer: _Peer, now: float) -> None:
-        allowance = STALLED_SECONDS + sum(room.flying_bytes for room in peer.writing) / SLOWEST_BYTES_PER_SECOND
+        allowance = STALLED_SECONDS + sum(room.in_flight_bytes for room in peer.writing) / SLOWEST_BYTES_PER_SECOND
         if now - peer.writing_since > allowance:
             peer.stalled = True
             for room in list(peer.rooms.values()):
@@ -235,39 +236,40 @@ class KVSender:
                 room.quarantine_at = now + ACKNOWLEDGE_SECONDS
             elif room.offer and room.quarantine_at is not None and room.quarantine_at <= now:
                 room.quarantine_at = math.inf
-                self._effects.quarantine(room.offer.key)
+                self._engine.quarantine(room.offer.id)
 
     def _expire(self, now: float) -> None:
-        self._closed = {number: closed for number, closed in self._closed.items() if closed[1] > now}
-        for room in [room for room in self._rooms.values() if room.expires <= now and not (room.offer and room.guest)]:
+        self._rejected = {number: rejected for number, rejected in self._rejected.items() if rejected[1] > now}
+        for room in [room for room in self._rooms.values() if room.expires <= now and not (room.offer and room.joined)]:
             missing = "decode" if room.offer else "prefill"
-            self._fail(room, Failed("overloaded", f"The {missing} worker's half of the request did not come in time."))
+            self._fail(room, Failed("overloaded", f"The request did not reach the {missing} worker in time."))
 
-    def _objection(self, peer: _Peer, join: Join) -> Failed | None:
-        if (room := self._rooms.get(join.room)) and room.guest:
-            return _taken(room)
-        if closed := self._closed.pop(join.room, None):
-            return closed[0]
+    def _refusal(self, peer: _Peer, join: Join) -> Failed | None:
+        if (room := self._rooms.get(join.room)) and room.joined:
+            return _room_in_use(room)
+        if rejected := self._rejected.pop(join.room, None):
+            return rejected[0]
         if peer.stalled:
             return _STALLED
         if len(peer.rooms) >= MAX_JOINS_PER_PEER:
             return Failed("overloaded", f"The prefill worker already has {MAX_JOINS_PER_PEER} rooms for this peer.")
-        if join.ticket in peer.rooms or len(set(join.pages)) < len(join.pages):
-            return Failed("transfer_failed", "The decode worker named a ticket or a page twice.")
+        if join.join_id in peer.rooms or len(set(join.pages)) < len(join.pages):
+            return Failed("transfer_failed", "The decode worker named a join id or a page twice.")
         if max(peer.joined_pages + len(join.pages), max(join.pages, default=-1) + 1) > peer.pools.target_pages:
             return Failed("transfer_failed", "The decode worker named pages that its pool does not have.")
         return None
 
     def _open(self, room: _Room) -> None:
-        if not room.offer or not room.guest:
+        if not room.offer or not room.joined:
             return
-        _, join = room.guest
+        _, join = room.joined
         if (join.prompt_digest, join.first_page + len(join.pages)) != (room.offer.prompt_digest, room.offer.pages):
-            self._fail(room, Failed("invalid_request", "The two halves of the room have different prompts.", "prompt"))
+            message = f"The prefill and decode requests for room {room.id} have different prompts."
+            self._fail(room, Failed("invalid_request", message, "prompt"))
         elif join.pages:
-            self._effects.start(room.offer.key, join.first_page)
+            self._engine.start(room.offer.id, join.first_page)
         else:
-            self._settle(room)
+            self._end_if_done(room)
 
     def _write_next(self, peer: _Peer, now: float) -> None:
         if peer.writing:
@@ -276,41 +278,41 @@ class KVSender:
         spans = []
         for room in peer.writing:
             spans += room.queued
-            room.queued, room.flying_bytes = [], room.produced_bytes - room.landed_bytes
-            room.queued_layers, room.flying_layers = [], room.queued_layers
+            room.queued, room.in_flight_bytes = [], room.produced_bytes - room.sent_bytes
+            room.queued_layers, room.in_flight_layers = [], room.queued_layers
         if spans:
             peer.writing_since = now
-            self._effects.write(peer.name, spans)
+            self._io.write(peer.name, spans)
 
     def _fail(self, room: _Room, failure: Failed) -> None:
         if not room.failure:
             room.failure, room.queued = failure, []
             if room.offer:
-                self._effects.finish(room.offer.key, failure)
-        self._settle(room)
+                self._engine.finish(room.offer.id, failure)
+        self._end_if_done(room)
 
-    def _settle(self, room: _Room) -> None:
-        """End the room, if it has failed or is whole, and nothing of it is in flight."""
-        whole = room.guest and room.landed_bytes == len(room.guest[1].pages) * self._identity.layout.page_bytes
-        unscored = room.offer and room.offer.scored and room.scores is None
-        if room.flying_bytes or not (room.failure or (whole and not unscored)):
+    def _end_if_done(self, room: _Room) -> None:
+        """Ends the room if it has failed or is complete, and no WRITE of it is in flight."""
+        complete = room.joined and room.sent_bytes == len(room.joined[1].pages) * self._identity.layout.page_bytes
+        needs_logprobs = room.offer and room.offer.has_logprobs and room.logprobs is None
+        if room.in_flight_bytes or not (room.failure or (complete and not needs_logprobs)):
             return
         del self._rooms[room.id]
-        transport = room.guest[0].transport if room.guest else ""
-        report = KVTransferred(transport, room.landed_bytes, room.overlapped_bytes, room.exposed_seconds)
+        transport = room.joined[0].transport if room.joined else ""
+        report = KVTransferred(transport, room.sent_bytes, room.overlapped_bytes, room.exposed_seconds)
         report.path, report.write_seconds = room.path, room.write_seconds
-        if room.guest:
-            peer, join = room.guest
-            del peer.rooms[join.ticket]
+        if room.joined:
+            peer, join = room.joined
+            del peer.rooms[join.join_id]
             peer.joined_pages -= len(join.pages)
-            commit = Committed(join.ticket, structs.replace(report, scores=room.scores))
-            self._effects.send(peer.name, Aborted(join.ticket, room.failure) if room.failure else commit)
+            commit = Committed(join.join_id, structs.replace(report, scores=room.logprobs))
+            self._io.send(peer.name, Aborted(join.join_id, room.failure) if room.failure else commit)
         if room.offer:
-            del self._offers[room.offer.key]
+            del self._offers[room.offer.id]
             if not room.failure:
-                self._effects.finish(room.offer.key, report)
-            self._effects.release(room.offer.key)
+                self._engine.finish(room.offer.id, report)
+            self._engine.release(room.offer.id)
 
 
-def _taken(room: _Room) -> Failed:
+def _room_in_use(room: _Room) -> Failed:
     return Failed("invalid_request", f"Room {room.id} is already in use.", "bootstrap_room")

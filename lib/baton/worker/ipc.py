@@ -42,7 +42,7 @@ class CloseRooms(Struct, tag=True):
 
 class AdminCall(Struct, tag=True):
     number: int
-    errand: AdminRequest
+    request: AdminRequest
 
 
 class AdminReply(Struct, tag=True):

@@ -3,17 +3,18 @@
 from functools import partial
 
 from baton.config.settings import WorkerSettings
-from baton.engine.loop import Engine
+from baton.engine.loop import Inbox
+from baton.engine.scheduler.scheduler import Scheduler
 from baton.worker.core.connector import TransferContext
 from baton.worker.core.main import run_engine
 from baton_decode.connector import DecodeConnector
 from baton_decode.room_client import RoomClient
 
 
-def _make_role(
-    engine: Engine, settings: WorkerSettings, membership: TransferContext | None
+def _open_connector(
+    scheduler: Scheduler, inbox: Inbox, settings: WorkerSettings, context: TransferContext | None
 ) -> tuple[DecodeConnector, None]:
-    return DecodeConnector(engine, partial(RoomClient, membership) if membership else None), None
+    return DecodeConnector(scheduler, inbox, partial(RoomClient, context) if context else None), None
 
 
-run_engine(_make_role, "decode")
+run_engine(_open_connector, "decode")

@@ -1,108 +1,114 @@
-"""The engine's side of joining rooms: reserve the pages that the cache lacks, and wait until they are committed."""
+"""Decode's KV connector: it joins a job's room with the pages that the cache lacks, and waits for the commit."""
 
 from collections.abc import Callable
 from functools import partial
+from typing import Protocol
 
 from msgspec import structs
 
-from baton.engine.loop import Engine
+from baton.engine.loop import Inbox
 from baton.engine.plan import StepPlan
+from baton.engine.scheduler.scheduler import Scheduler
 from baton.engine.scheduler.sequence import Sequence
 from baton.protocol.job import Failed, KVTransferred, PrefilledLocally
 from baton.protocol.wire import Dispatch
 from baton.transfer.messages import Join, prompt_digest
-from baton_decode.rooms import Address, Callbacks, Rooms
+from baton.transfer.receiver import ReceiverCallbacks
 
-_KV = "kv"
+Address = tuple[str, int]
+
+
+class Rooms(Protocol):
+    """The RoomClient, or the simulator's. It has a KVReceiver for each prefill worker's address."""
+
+    def join(self, address: Address, join: Join) -> None: ...
+
+    def abort(self, address: Address, join_id: int) -> None: ...
+
+    def disconnect(self) -> None: ...
+
+    def reconnect(self, fingerprint: str) -> None: ...
 
 
 class DecodeConnector:
-    def __init__(self, engine: Engine, open_rooms: Callable[[Callbacks], Rooms] | None) -> None:
-        self._engine = engine
-        self._scheduler = engine.scheduler
-        self._jobs: dict[str, tuple[Sequence, Dispatch]] = {}  # with each one's leader
-        self._visiting: dict[int, Sequence] = {}  # by ticket, which is the sequence's number
+    def __init__(
+        self, scheduler: Scheduler, inbox: Inbox, open_rooms: Callable[[ReceiverCallbacks], Rooms] | None = None
+    ) -> None:
+        """A worker outside a pool has no rooms, and prefills every prompt itself."""
+        self._scheduler = scheduler
+        self._receiving: dict[int, Sequence] = {}  # by join id, which is the sequence's number
         self._quarantined: dict[int, list[int]] = {}  # likewise
-        calls = (self._finish, self._quarantine, self._release)
-        callbacks = Callbacks(*(partial(engine.call_soon, call) for call in calls))
-        self._rooms = open_rooms(callbacks) if open_rooms else None
+        calls = (partial(inbox.call_soon, call) for call in (self._finish, self._quarantine, self._release))
+        self._rooms = open_rooms(ReceiverCallbacks(*calls)) if open_rooms else None
 
-    def submit(self, dispatch: Dispatch) -> Sequence:
-        sequence = self._scheduler.add(dispatch.job, remote=dispatch.bootstrap_room is not None)
-        sequence.gap_seconds = dispatch.gap_seconds
-        self._jobs[dispatch.job.id] = sequence, dispatch
-        return sequence
+    def add_request(self, dispatch: Dispatch) -> Sequence:
+        remote = dispatch.bootstrap_room is not None
+        return self._scheduler.add(dispatch.job, remote=remote, gap_seconds=dispatch.gap_seconds)
 
-    def end_choice(self, job_id: str, choice: int) -> None:
-        if job_id in self._jobs:
-            self._scheduler.end_choice(self._jobs[job_id][0], choice)
-
-    def close(self, job_id: str) -> None:
-        sequence, dispatch = self._jobs.pop(job_id)
-        self._scheduler.end(sequence)
-        if self._rooms and sequence.number in self._visiting:
-            self._rooms.abort(_host_of(dispatch), sequence.number)
-
-    def close_rooms(self, rooms: list[int], failure: Failed, wait_seconds: float) -> None:
-        pass  # Only prefill hosts rooms.
-
-    def admitted(self, sequence: Sequence) -> None:
-        _, dispatch = self._jobs[sequence.job.id]
+    def update_state_after_alloc(self, sequence: Sequence, dispatch: Dispatch) -> None:
         if dispatch.bootstrap_room is None:
             return
         if len(sequence.tokens) - sequence.computed <= dispatch.keep_tokens:
-            sequence.remote = False
-            self._engine.emit(sequence.job.id, PrefilledLocally())
+            self._scheduler.compute_locally(sequence)
+            self._scheduler.emit(sequence, PrefilledLocally())
             return
         assert self._rooms
-        sequence.waits.add(_KV)
-        sequence.holds += 1
-        self._visiting[sequence.number] = sequence
-        # The last token stays behind: it runs here as an ordinary step, so that only decode ever samples.
-        first_page, end_page = (
-            len(sequence.block_table.path),
-            self._scheduler.limits.pages_for(len(sequence.tokens) - 1),
-        )
+        self._scheduler.wait(sequence, "remote_kv")
+        self._scheduler.hold(sequence)
+        self._receiving[sequence.number] = sequence
+        # The last token is not transferred. It runs here as an ordinary step, so that only decode ever samples.
+        first_page = len(sequence.block_table.path)
+        end_page = self._scheduler.limits.pages_for(len(sequence.tokens) - 1)
         join = Join(
-            ticket=sequence.number,
+            join_id=sequence.number,
             room=dispatch.bootstrap_room,
             prompt_digest=prompt_digest(sequence.job),
             first_page=first_page,
             pages=sequence.block_table.pages[first_page:end_page],
             wait_seconds=dispatch.wait_seconds,
         )
-        self._rooms.join(_host_of(dispatch), join)
+        self._rooms.join(_bootstrap_address(dispatch), join)
 
-    def hooks(self, plan: StepPlan) -> None:
+    def layer_hooks(self, plan: StepPlan) -> None:
         return None
 
-    def _finish(self, ticket: int, outcome: KVTransferred | Failed) -> None:
-        sequence = self._visiting[ticket]
-        if sequence.ended:
-            return
-        if isinstance(outcome, Failed):
-            self._engine.emit(sequence.job.id, outcome)
-            self._scheduler.end(sequence)
-        else:
-            self._engine.emit(sequence.job.id, structs.replace(outcome, scores=None))
-            sequence.family.prompt_scores = outcome.scores or []
-            self._scheduler.mark_computed(sequence, len(sequence.tokens) - 1)
-            sequence.waits.remove(_KV)
-            sequence.remote = False
+    def request_finished(self, sequence: Sequence, dispatch: Dispatch) -> None:
+        if self._rooms and sequence.number in self._receiving:
+            self._rooms.abort(_bootstrap_address(dispatch), sequence.number)
 
-    def _quarantine(self, ticket: int) -> None:
-        sequence = self._visiting.pop(ticket)
+    def reject_rooms(self, rooms: list[int], failure: Failed, wait_seconds: float) -> None:
+        pass  # Only prefill hosts rooms.
+
+    def disconnect(self) -> None:
+        if self._rooms:
+            self._rooms.disconnect()
+
+    def reconnect(self, fingerprint: str) -> None:
+        if self._rooms:
+            self._rooms.reconnect(fingerprint)
+
+    def _finish(self, join_id: int, outcome: KVTransferred | Failed) -> None:
+        sequence = self._receiving[join_id]
+        if isinstance(outcome, Failed):
+            self._scheduler.fail(sequence, outcome)
+        elif not sequence.ended:
+            self._scheduler.emit(sequence, structs.replace(outcome, scores=None))
+            self._scheduler.commit_remote_kv(sequence, outcome.scores or [])
+            self._scheduler.wake(sequence, "remote_kv")
+
+    def _quarantine(self, join_id: int) -> None:
+        sequence = self._receiving.pop(join_id)
         assert sequence.ended
-        self._quarantined[ticket] = self._scheduler.pool.quarantine(sequence.block_table)
+        self._quarantined[join_id] = self._scheduler.pool.quarantine(sequence.block_table)
         self._scheduler.drop_hold(sequence)
 
-    def _release(self, ticket: int) -> None:
-        if ticket in self._quarantined:
-            self._scheduler.pool.restore(self._quarantined.pop(ticket))
+    def _release(self, join_id: int) -> None:
+        if join_id in self._quarantined:
+            self._scheduler.pool.restore(self._quarantined.pop(join_id))
         else:
-            self._scheduler.drop_hold(self._visiting.pop(ticket))
+            self._scheduler.drop_hold(self._receiving.pop(join_id))
 
 
-def _host_of(dispatch: Dispatch) -> Address:
+def _bootstrap_address(dispatch: Dispatch) -> Address:
     assert dispatch.bootstrap_host is not None and dispatch.bootstrap_port is not None
     return dispatch.bootstrap_host, dispatch.bootstrap_port

@@ -3,7 +3,8 @@
 from functools import partial
 
 from baton.config.settings import WorkerSettings
-from baton.engine.loop import Engine
+from baton.engine.loop import Inbox
+from baton.engine.scheduler.scheduler import Scheduler
 from baton.utils.sockets import listen
 from baton.worker.core.connector import TransferContext
 from baton.worker.core.main import run_engine
@@ -11,13 +12,13 @@ from baton_prefill.connector import PrefillConnector
 from baton_prefill.room_server import RoomServer
 
 
-def _make_role(
-    engine: Engine, settings: WorkerSettings, membership: TransferContext | None
+def _open_connector(
+    scheduler: Scheduler, inbox: Inbox, settings: WorkerSettings, context: TransferContext | None
 ) -> tuple[PrefillConnector, int]:
-    assert membership
+    assert context
     listener = listen(settings.host, settings.bootstrap_port)
-    role = PrefillConnector(engine, membership.identity.layout, partial(RoomServer, membership, listener))
-    return role, listener.getsockname()[1]
+    connector = PrefillConnector(scheduler, inbox, context.identity.layout, partial(RoomServer, context, listener))
+    return connector, listener.getsockname()[1]
 
 
-run_engine(_make_role, "prefill")
+run_engine(_open_connector, "prefill")

@@ -1,104 +1,131 @@
-"""The engine's side of hosting rooms: compute a prompt once somebody has joined, and hand over each layer's pages."""
+"""Prefill's KV connector: it computes a prompt once decode has joined its room, and sends each layer as it finishes."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple, Protocol
 
-from baton.engine.loop import Engine
+from baton.engine.loop import Inbox
 from baton.engine.plan import LayerHooks, StepPlan, Wait
+from baton.engine.scheduler.scheduler import Scheduler
 from baton.engine.scheduler.sequence import Sequence
-from baton.protocol.job import Failed, KVTransferred
+from baton.protocol.job import Failed, KVTransferred, LogprobEntry
 from baton.protocol.kv_cache_spec import KVCacheSpec
 from baton.protocol.wire import Dispatch
 from baton.transfer.messages import prompt_digest
-from baton.transfer.sender import Offer
-from baton_prefill.rooms import Callbacks, Pages, Rooms
+from baton.transfer.sender import Offer, SenderCallbacks
 
-_JOIN = "join"
+
+class Pages(NamedTuple):
+    offer_id: int
+    first: int  # the index of the first within the prompt
+    sources: list[int]
+
+
+class Rooms(Protocol):
+    """The RoomServer, or the simulator's. KVSender describes the first five methods."""
+
+    def offer(self, offer: Offer, wait_seconds: float) -> None: ...
+
+    def withdraw(self, offer_id: int) -> None: ...
+
+    def reject(self, rooms: list[int], failure: Failed, wait_seconds: float) -> None: ...
+
+    def send_logprobs(self, offer_id: int, logprobs: list[LogprobEntry]) -> None: ...
+
+    def send_layers(self, layers: range, final: list[Pages], written: Wait | None = None) -> None:
+        """Returns at once. The pages hold these layers now, or else when `written` returns."""
+
+    def disconnect(self) -> None: ...
+
+    def reconnect(self, fingerprint: str) -> None: ...
 
 
 @dataclass
-class _Handover:
+class _Transfer:
     sequence: Sequence
-    next_page: int = 0  # the first that decode lacks and no step has been asked for
+    next_page: int = 0  # the first that decode lacks and no step has been asked to send
     pinned: set[int] = field(default_factory=set)
+    closed: bool = False  # its job is, so nobody waits for its outcome
 
 
 class PrefillConnector:
-    def __init__(self, engine: Engine, layout: KVCacheSpec, open_rooms: Callable[[Callbacks], Rooms]) -> None:
-        self._engine = engine
+    def __init__(
+        self, scheduler: Scheduler, inbox: Inbox, layout: KVCacheSpec, open_rooms: Callable[[SenderCallbacks], Rooms]
+    ) -> None:
+        self._scheduler = scheduler
+        self._inbox = inbox
         self._layout = layout
-        self._handovers: dict[int, _Handover] = {}  # by sequence number, until the room releases its pages
-        self._numbers: dict[str, int] = {}  # by job id
+        self._transfers: dict[int, _Transfer] = {}  # by offer id, which is the sequence's number
         calls = (self._start, self._finish, self._quarantine, self._release)
-        self._rooms = open_rooms(Callbacks(*(partial(engine.call_soon, call) for call in calls)))
+        self._rooms = open_rooms(SenderCallbacks(*(partial(self._inbox.call_soon, call) for call in calls)))
 
-    def submit(self, dispatch: Dispatch) -> Sequence:
+    def add_request(self, dispatch: Dispatch) -> Sequence:
         assert dispatch.bootstrap_room is not None
-        job = dispatch.job
-        sequence = self._engine.scheduler.add(job, generate=False)
-        # It takes no pages until decode has its own, so nobody holds pages while waiting for pages.
-        sequence.waits.add(_JOIN)
-        sequence.holds += 1
-        self._handovers[sequence.number] = _Handover(sequence)
-        self._numbers[job.id] = sequence.number
-        pages = self._layout.pages_for(len(sequence.tokens))
-        if scored := bool(sequence.rows_to_score):
-            sequence.family.send_scores = partial(self._rooms.score, sequence.number)
-        offer = Offer(sequence.number, dispatch.bootstrap_room, prompt_digest(job), pages, scored)
+        sequence = self._scheduler.add(dispatch.job, generate=False, send_scores=self._rooms.send_logprobs)
+        # Prefill takes pages only after decode has, so the two cannot deadlock over pages.
+        self._scheduler.wait(sequence, "join")
+        self._scheduler.hold(sequence)
+        self._transfers[sequence.number] = _Transfer(sequence)
+        pages, has_logprobs = self._layout.pages_for(len(sequence.tokens)), bool(sequence.rows_to_score)
+        offer = Offer(sequence.number, dispatch.bootstrap_room, prompt_digest(dispatch.job), pages, has_logprobs)
         self._rooms.offer(offer, dispatch.wait_seconds)
         return sequence
 
-    def end_choice(self, job_id: str, choice: int) -> None:
-        pass  # Only decode knows of choices.
-
-    def close(self, job_id: str) -> None:
-        if handover := self._handovers.get(number := self._numbers.pop(job_id)):
-            self._engine.scheduler.end(handover.sequence)
-            self._rooms.withdraw(number)
-
-    def close_rooms(self, rooms: list[int], failure: Failed, wait_seconds: float) -> None:
-        self._rooms.close(rooms, failure, wait_seconds)
-
-    def admitted(self, sequence: Sequence) -> None:
+    def update_state_after_alloc(self, sequence: Sequence, dispatch: Dispatch) -> None:
         if cached := self._final_pages(sequence.number, sequence.computed):
-            self._rooms.produce(range(self._layout.layers), [cached])
+            self._rooms.send_layers(range(self._layout.layers), [cached])
 
-    def hooks(self, plan: StepPlan) -> LayerHooks | None:
+    def layer_hooks(self, plan: StepPlan) -> LayerHooks | None:
         final = (self._final_pages(segment.sequence, segment.start + len(segment.tokens)) for segment in plan.segments)
         return _SendEachLayer(self._rooms, [pages for pages in final if pages])
 
+    def request_finished(self, sequence: Sequence, dispatch: Dispatch) -> None:
+        if transfer := self._transfers.get(sequence.number):
+            transfer.closed = True
+            self._rooms.withdraw(sequence.number)
+
+    def reject_rooms(self, rooms: list[int], failure: Failed, wait_seconds: float) -> None:
+        self._rooms.reject(rooms, failure, wait_seconds)
+
+    def disconnect(self) -> None:
+        self._rooms.disconnect()
+
+    def reconnect(self, fingerprint: str) -> None:
+        self._rooms.reconnect(fingerprint)
+
     def _final_pages(self, number: int, length: int) -> Pages | None:
-        """The pages that are newly final once `length` tokens are computed. A partial one is only at the very end."""
-        handover = self._handovers[number]
-        sequence, first = handover.sequence, handover.next_page
+        """The pages that become final once `length` tokens are computed. A partial page is final only at the end."""
+        transfer = self._transfers[number]
+        sequence, first = transfer.sequence, transfer.next_page
         end = len(sequence.block_table.pages) if length == len(sequence.tokens) else length // self._layout.page_size
         if end <= first:
             return None
-        handover.next_page = end
+        transfer.next_page = end
         return Pages(number, first, sequence.block_table.pages[first:end])
 
     def _start(self, number: int, first_page: int) -> None:
-        handover = self._handovers[number]
-        handover.next_page = first_page
-        handover.sequence.waits.remove(_JOIN)
+        transfer = self._transfers[number]
+        transfer.next_page = first_page
+        self._scheduler.wake(transfer.sequence, "join")
 
     def _finish(self, number: int, outcome: KVTransferred | Failed) -> None:
-        sequence = self._handovers[number].sequence
-        refused = sequence.ended and not sequence.admissions  # by the scheduler, which has said so
-        self._engine.scheduler.end(sequence)
-        if self._numbers.get(sequence.job.id) == number and not refused:
-            self._engine.emit(sequence.job.id, outcome)
+        transfer = self._transfers[number]
+        sequence = transfer.sequence
+        refused = sequence.ended and not sequence.admissions  # by the scheduler, which has reported why
+        self._scheduler.end(sequence)
+        if not transfer.closed and not refused:
+            self._scheduler.emit(sequence, outcome)
 
     def _quarantine(self, number: int) -> None:
-        handover = self._handovers[number]
-        handover.pinned = self._engine.scheduler.pool.pin(handover.sequence.block_table)
+        transfer = self._transfers[number]
+        transfer.pinned = self._scheduler.pool.pin(transfer.sequence.block_table)
 
     def _release(self, number: int) -> None:
-        handover = self._handovers.pop(number)
-        if handover.pinned:
-            self._engine.scheduler.pool.unpin(handover.pinned)
-        self._engine.scheduler.drop_hold(handover.sequence)
+        transfer = self._transfers.pop(number)
+        if transfer.pinned:
+            self._scheduler.pool.unpin(transfer.pinned)
+        self._scheduler.drop_hold(transfer.sequence)
 
 
 @dataclass
@@ -110,4 +137,4 @@ class _SendEachLayer:
         pass
 
     def after_layer(self, layer: int, written: Wait) -> None:
-        self.rooms.produce(range(layer, layer + 1), self.pages, written)
+        self.rooms.send_layers(range(layer, layer + 1), self.pages, written)

@@ -148,7 +148,7 @@ class _Trial:
             pages, load, rooms = worker.process.pool.counts(), worker.load, worker.rooms.open_rooms()
             left = worker.jobs or load.running or load.waiting or pages.in_use
             # Those pages return with the worker's own exit, long after a trial's end.
-            unanswered = isinstance(worker.rooms, SimulatedRoomClient) and worker.rooms.waits_for_a_lost_host()
+            unanswered = isinstance(worker.rooms, SimulatedRoomClient) and worker.rooms.waits_for_a_lost_sender()
             if worker.process.alive and (
                 left or (with_quarantine and (rooms or (pages.quarantined and not unanswered)))
             ):

@@ -33,10 +33,10 @@ class UncheckedPool(PagePool):
         super().__init__(pages, prefix_cache, changed)
         self.pages = pages
 
-    def lend(self, pages: list[int], ticket: int) -> None:
-        """The room of this ticket may write to them."""
+    def lend(self, pages: list[int], join_id: int) -> None:
+        """The room of this join_id may write to them."""
 
-    def commit(self, ticket: int) -> None:
+    def commit(self, join_id: int) -> None:
         """It has written them all."""
 
     def audit(self) -> None:
@@ -49,7 +49,7 @@ class CheckedPool(UncheckedPool):
     def __init__(self, pages: int, layers: int, prefix_cache: bool) -> None:
         super().__init__(pages, prefix_cache)
         self.contents: list[Content] = [GARBAGE] * (layers * pages)  # layer after layer
-        self.lent: dict[int, int] = {}  # the ticket of the room that may write to a page, until its commit
+        self.lent: dict[int, int] = {}  # the join_id of the room that may write to a page, until its commit
         self.released = False  # its memory is
         self._leases: dict[int, BlockTable] = {}  # by identity
         self._set_aside: set[int] = set()
@@ -86,11 +86,11 @@ class CheckedPool(UncheckedPool):
         self.take_back(pages)
         super().restore(pages)
 
-    def lend(self, pages: list[int], ticket: int) -> None:
-        self.lent |= dict.fromkeys(pages, ticket)
+    def lend(self, pages: list[int], join_id: int) -> None:
+        self.lent |= dict.fromkeys(pages, join_id)
 
-    def commit(self, ticket: int) -> None:
-        self.take_back([page for page, lent_to in self.lent.items() if lent_to == ticket])
+    def commit(self, join_id: int) -> None:
+        self.take_back([page for page, lent_to in self.lent.items() if lent_to == join_id])
 
     def take_back(self, pages: Iterable[int]) -> None:
         if self.lent:

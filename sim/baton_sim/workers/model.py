@@ -36,10 +36,17 @@ def reference(job: Job, choice: int) -> Iterator[int]:
 class CheckedModel:
     """A StepRunner. A step runs only when its result is asked for, as late as a GPU might."""
 
-    def __init__(self, pool: CheckedPool, layout: KVCacheSpec, step_cost: StepCostModel, weights: str) -> None:
+    def __init__(
+        self,
+        pool: CheckedPool,
+        layout: KVCacheSpec,
+        step_cost: StepCostModel,
+        weights: str,
+        fill_slots: Callable[[list[str]], None],
+    ) -> None:
         self.now = 0.0  # of the engine's thread, which is ahead of the clock by what it has computed
         self.weights: str | None = weights  # their fingerprint, unless they are released
-        self.fill_slots: Callable[[list[str]], None] = lambda adapters: None
+        self._fill_slots = fill_slots
         self._pool = pool
         self._layout = layout
         self._pace = step_cost
@@ -62,7 +69,7 @@ class CheckedModel:
     # As a StepRunner
 
     def launch(self, plan: StepPlan, hooks: LayerHooks | None = None) -> Callable[[], StepResult]:
-        self.fill_slots(list(dict.fromkeys(each.adapter for each in plan.segments if each.adapter)))
+        self._fill_slots(list(dict.fromkeys(each.adapter for each in plan.segments if each.adapter)))
         step = cache(partial(self._run, plan, hooks))
         if isinstance(hooks, PrefetchHooks):  # whose effects belong to the launch
             self._last_step()

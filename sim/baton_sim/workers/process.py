@@ -5,11 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from baton.engine.lora.slots import LoRASlots
 from baton.engine.scheduler.scheduler import Limits
 from baton.protocol.block_hash import block_key
 from baton.protocol.kv_cache_spec import KVCacheSpec
 from baton.protocol.step_cost import StepCostModel
 from baton.transfer.messages import PeerIdentity
+from baton.worker.core.lora import LoRAManager
 from baton_sim.clock import Action, Thread
 from baton_sim.network import Network
 from baton_sim.planner.profile import WorkerProfile
@@ -72,14 +74,14 @@ class Process:
         self.room_port = ROOM_PORT + sum(lost == machine for lost, _ in self.network.lost)
         self.front, self.rooms, self.engine = (Thread(self.clock, f"{name} {each}") for each in _THREADS)
         self.cache_changes: dict[int, bool] = {}  # since its last status
+        self.lora, self.lora_slots = LoRAManager(), LoRASlots(shape.adapter_slots)
         if shape.measured:
             self.pool = UncheckedPool(shape.pages, shape.prefix_cache, self._note_page)
             self.model = TimedModel(shape.measured, shape.layout.layers, self.network.rng)
         else:
             self.pool = CheckedPool(shape.pages, shape.layout.layers, shape.prefix_cache)
-            self.model = CheckedModel(self.pool, shape.layout, shape.step_cost, FINGERPRINT)
+            self.model = CheckedModel(self.pool, shape.layout, shape.step_cost, FINGERPRINT, self._fill_slots)
         self.at_death: list[Callable[[bool], None]] = []  # each is told whether the machine lost power
-        self.wake_engine: Callable[[], None] = lambda: None
 
     @property
     def alive(self) -> bool:
@@ -101,6 +103,11 @@ class Process:
         if self.alive:
             self.network.lose((self.machine, self.room_port))
             self.die(power_lost=True)
+
+    def _fill_slots(self, adapters: list[str]) -> None:
+        for digest in self.lora_slots.take(adapters):
+            self.lora.find(digest)
+            self.world.tally["filled slots"] += 1
 
     def _note_page(self, name: bytes, cached: bool) -> None:
         self.cache_changes[block_key(name)] = cached

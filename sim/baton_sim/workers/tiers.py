@@ -9,7 +9,7 @@ from baton.engine.kv_cache.tiers.load import ChunkLoad, ChunkSource
 from baton.engine.kv_cache.tiers.manager import Changes, TierManager
 from baton.engine.kv_cache.tiers.prefetch import Prefetch
 from baton.engine.kv_cache.tiers.tier import Tier
-from baton.engine.loop import Engine
+from baton.engine.loop import Inbox
 from baton.store.kv.chunks import StoreError
 from baton_sim.workers.memory import CheckedPool, InvariantViolation
 from baton_sim.workers.process import Process
@@ -105,7 +105,8 @@ class _Load(ChunkLoad):
 class SimulatedTiers(TierManager):
     least_overlapped_tokens = 2
 
-    def __init__(self, process: Process, engine: Engine) -> None:
+    def __init__(self, process: Process, inbox: Inbox, wake_engine: Callable[[], None]) -> None:
+        self._wake_engine = wake_engine
         shape, self._process, self._thread = process.shape, process, process.rooms
         chunk_bytes = shape.layout.layers * shape.chunk_pages * _SLOT_BYTES
         tiers: list[Tier] = []
@@ -114,9 +115,16 @@ class SimulatedTiers(TierManager):
             tiers.append(_HostTier(memory, chunk_bytes, shape.layout.layers, lambda name: None))
         if shape.shared_tier:
             tiers.append(_SharedTier(process, chunk_bytes))
-        terms = shape.layout, _Memory(process), tiers, Changes(), shape.chunk_pages, process.rooms.active_time
-        super().__init__(engine, *terms)
-        self.loaded = self._count
+        terms = (
+            shape.layout,
+            _Memory(process),
+            tiers,
+            Changes(),
+            self._count,
+            shape.chunk_pages,
+            process.rooms.active_time,
+        )
+        super().__init__(inbox, *terms)
         self._expiring = False
 
     def wake(self) -> None:
@@ -134,11 +142,11 @@ class SimulatedTiers(TierManager):
 
     def _do(self, errand: Callable[[], None]) -> None:
         errand()
-        self._process.wake_engine()
+        self._wake_engine()
 
     def _expire_soon(self) -> None:
         self._expiring = False
-        self._engine.call_soon(self._expire)
+        self._inbox.call_soon(self._expire)
 
     def _new_load(self, pieces: list[ChunkSource]) -> ChunkLoad:
         load = _Load(pieces, self._layout.layers, self._memory, self._clock)
@@ -153,9 +161,9 @@ class SimulatedTiers(TierManager):
             if next(load.remaining, False) is None:
                 self._thread.after(_latency(self._process.network.rng), self._do, land)
             else:
-                self._engine.call_soon(filling.settle)
+                self._inbox.call_soon(filling.settle)
 
-        load.remaining = load.land_layers(lead, lambda: self._engine.call_soon(filling.run_ahead))
+        load.remaining = load.land_layers(lead, lambda: self._inbox.call_soon(filling.run_ahead))
         self._thread.after(1e-5, self._do, land)
 
     def _count(self, sequence: object, began: float, tier: str, tokens: int) -> None:

@@ -1,13 +1,16 @@
-"""A worker: the real engine loop, scheduler and role, behind a front that does what `baton.worker` does."""
+"""A simulated worker: the real EngineCore and connector, behind a frontend that imitates `baton.worker.frontend`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 from msgspec import structs
 
-from baton.config.spec import Role as RoleName
-from baton.engine.loop import Engine
+from baton.config.spec import Role
+from baton.engine.loop import Inbox
+from baton.engine.lora.slots import LoRASlotGate
 from baton.engine.scheduler.scheduler import Scheduler
+from baton.engine.scheduler.sequence import Sequence
+from baton.engine.scheduler.waiting_queue import AdmissionGate
 from baton.protocol.admin import AdminResult, AdminState, ApplyAdminState
 from baton.protocol.block_hash import root_hash
 from baton.protocol.job import Event, Failed
@@ -22,17 +25,18 @@ from baton.protocol.wire import (
     KVCacheEvents,
     WorkerStatus,
 )
+from baton.transfer.receiver import ReceiverCallbacks
+from baton.transfer.sender import SenderCallbacks
 from baton.utils.errors import ModelReplacedError
-from baton.worker.core.connector import Role
-from baton.worker.core.tiered import TieredRole
+from baton.worker.core.connector import KVConnector
+from baton.worker.core.engine_core import Collaborators, EngineCore
 from baton.worker.frontend.health import HealthMonitor
 from baton.worker.frontend.validation import check_dispatch
-from baton_decode import rooms as decode_rooms
 from baton_decode.connector import DecodeConnector
-from baton_prefill import rooms as prefill_rooms
 from baton_prefill.connector import PrefillConnector
 from baton_sim.network import Socket
-from baton_sim.workers.admin import SimulatedAdminHandler, SimulatedAdminTarget, SimulatedLoRARegistry
+from baton_sim.workers.admin import SimulatedAdminHandler, SimulatedLoRARegistry, SimulatedMemory
+from baton_sim.workers.memory import CheckedPool
 from baton_sim.workers.model import VOCABULARY, CheckedModel
 from baton_sim.workers.process import FINGERPRINT, LINK_PORT, Process
 from baton_sim.workers.receiver import SimulatedRoomClient
@@ -46,12 +50,23 @@ _CHANGE_POLL_SECONDS = 0.25
 _BUSY_STATUS_SECONDS = 0.1  # as in a real front
 
 
+class _WakingInbox(Inbox):
+    """A real engine's thread blocks on its inbox. A simulated one must be scheduled."""
+
+    def __init__(self, wake: Callable[[], None]) -> None:
+        self._wake = wake
+
+    def call_soon(self, function: Callable[..., object], *arguments: object) -> None:
+        super().call_soon(function, *arguments)
+        self._wake()
+
+
 class Worker:
     rooms: SimulatedRoomServer | SimulatedRoomClient
 
-    def __init__(self, process: Process, role: RoleName) -> None:
+    def __init__(self, process: Process, role: Role) -> None:
         self.process = process
-        self.role: RoleName = role
+        self.role: Role = role
         self.load = EngineLoad()
         self.given = self.state = AdminState()
         self.adapters = SimulatedLoRARegistry(process)
@@ -75,19 +90,7 @@ class Worker:
             end_tokens=[],
             files={},
         )
-        root = ROOT if shape.measured else root_hash(FINGERPRINT, shape.layout)
-        scheduler = Scheduler(process.pool, shape.limits, root)
-        scheduler.step_cost = shape.step_cost
-        publish = partial(process.from_engine, process.front, self._relay)
-        self._engine = Engine(scheduler, process.model, publish, shape.overlap, lambda: process.model.now)
-        self._role: Role = (
-            PrefillConnector(self._engine, shape.layout, self._host)
-            if role == "prefill"
-            else DecodeConnector(self._engine, self._visit)
-        )
-        if isinstance(process.model, CheckedModel):
-            self._add_checked_parts(process.model)
-        process.wake_engine = self._wake
+        self._engine = self._build_engine()
         process.network.listeners[process.machine, LINK_PORT] = process.front, self._accept
         process.front.after(process.network.rng.random() * STATUS_INTERVAL_SECONDS, self._look_around)
         if shape.measured:
@@ -117,30 +120,43 @@ class Worker:
 
     # The engine
 
-    def _add_checked_parts(self, model: CheckedModel) -> None:
-        process, engine, shape = self.process, self._engine, self.process.shape
-        engine.scheduler.gates.append(model.gate)
-        self._steward = SimulatedAdminHandler(SimulatedAdminTarget(process, engine, self.rooms), self._card)
-        if shape.adapter_slots:
-            self._role = self.adapters.wrap(self._role, engine, model)
-        if shape.prefix_cache and (shape.host_chunks or shape.shared_tier):
-            self._tiers = SimulatedTiers(process, engine)
-            self._role = TieredRole(self._role, self._tiers)
+    def _build_engine(self) -> EngineCore:
+        process, config, inbox = self.process, self.process.shape, _WakingInbox(self._wake)
+        model, gates = process.model, list[Callable[[Iterable[Sequence]], AdmissionGate]]()
+        if config.adapter_slots:
+            gates.append(partial(LoRASlotGate, config.adapter_slots))
+        if isinstance(model, CheckedModel):
+            gates.append(model.gate)
+            if config.prefix_cache and (config.host_chunks or config.shared_tier):
+                self._tiers = SimulatedTiers(process, inbox, self._wake)
+        root = ROOT if config.measured else root_hash(FINGERPRINT, config.layout)
+        on_cached = self._tiers.store if self._tiers else None
+        scheduler = Scheduler(
+            process.pool, config.limits, root, step_cost=config.step_cost, gates=gates, on_cached=on_cached
+        )
+        connector: KVConnector = (
+            PrefillConnector(scheduler, inbox, config.layout, self._open_room_server)
+            if self.role == "prefill"
+            else DecodeConnector(scheduler, inbox, self._open_room_client)
+        )
+        parts = Collaborators(connector=connector, lora=process.lora, tiers=self._tiers)
+        publish = partial(process.from_engine, process.front, self._relay)
+        engine = EngineCore(scheduler, model, publish, inbox, config.layout, parts, config.overlap, lambda: model.now)
+        if isinstance(model, CheckedModel) and isinstance(process.pool, CheckedPool):
+            self._admin = SimulatedAdminHandler(self._card, engine, SimulatedMemory(process.pool, model))
+        return engine
 
-    def _change(self, state: AdminState) -> None:
-        self.process.from_engine(self.process.front, self._changed, state, self._steward.do(ApplyAdminState(state, 0)))
-
-    def _host(self, callbacks: prefill_rooms.Callbacks) -> SimulatedRoomServer:
+    def _open_room_server(self, callbacks: SenderCallbacks) -> SimulatedRoomServer:
         self.rooms = SimulatedRoomServer(self.process, callbacks)
         return self.rooms
 
-    def _visit(self, callbacks: decode_rooms.Callbacks) -> SimulatedRoomClient:
+    def _open_room_client(self, callbacks: ReceiverCallbacks) -> SimulatedRoomClient:
         self.rooms = SimulatedRoomClient(self.process, callbacks)
         return self.rooms
 
-    def _tell_engine(self, action: Callable[..., object], *arguments: object) -> None:
-        self._engine.call_soon(action, *arguments)
-        self._wake()
+    def _change(self, state: AdminState) -> None:
+        result = self._admin.handle(ApplyAdminState(state, 0))
+        self.process.from_engine(self.process.front, self._changed, state, result)
 
     def _wake(self) -> None:
         if not self._stepping:
@@ -148,8 +164,10 @@ class Worker:
             self.process.engine.at(max(self.process.clock.now, self.process.model.now), self._step)
 
     def _step(self) -> None:
-        self.process.model.now, self._stepping = self.process.clock.now, False
-        if self._engine.step(self._role):
+        self.process.model.now = self.process.clock.now
+        has_work = self._engine.step()
+        self._stepping = False
+        if has_work:
             self._wake()
         if self._tiers:
             self._tiers.wake()
@@ -176,14 +194,14 @@ class Worker:
                 socket.send([(call, Failed("unavailable", "This worker takes nothing new."))])
             else:
                 jobs[call], self._calls[dispatch.job.id] = dispatch.job.id, (socket, call)
-                self._tell_engine(self._role.submit, dispatch)
+                self._engine.inbox.call_soon(self._engine.add_request, dispatch)
         elif isinstance(command, Drained):
             self._drained[socket] = command.generation
         elif command.call in jobs and isinstance(command, EndChoice):
-            self._tell_engine(self._role.end_choice, jobs[command.call], command.choice)
+            self._engine.inbox.call_soon(self._engine.end_choice, jobs[command.call], command.choice)
         elif command.call in jobs:
             del self._calls[job_id := jobs.pop(command.call)]
-            self._tell_engine(self._role.close, job_id)
+            self._engine.inbox.call_soon(self._engine.close_request, job_id)
 
     def _refuses(self, dispatch: Dispatch) -> bool:
         try:
@@ -201,7 +219,7 @@ class Worker:
             self.process.front.after(_CHANGE_POLL_SECONDS, self._change_once_idle)
         else:
             self._changing = True
-            self._tell_engine(self._change, self.given)
+            self._engine.inbox.call_soon(self._change, self.given)
 
     def _changed(self, state: AdminState, outcome: AdminResult) -> None:
         assert not outcome.refusal
@@ -272,5 +290,5 @@ class Worker:
             root_hash=self._engine.scheduler.root_hash if shape.measured and shape.prefix_cache else b"",
             cache=news if news.stored or news.evicted else None,
             adapters=self.adapters.listed,
-            slots=list(self.adapters.slots.held),
+            slots=list(self.process.lora_slots.held),
         )

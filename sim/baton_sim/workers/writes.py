@@ -14,9 +14,9 @@ LATE_SECONDS = 3.0  # a WRITE that takes longer is counted as late
 
 class Write:
     def __init__(
-        self, source: Process, target: Process, socket: Socket, spans: list[Span], tickets: Mapping[int, int]
+        self, source: Process, target: Process, socket: Socket, spans: list[Span], join_ids: Mapping[int, int]
     ) -> None:
-        """`socket` is the writer's end of the room connection, and `tickets` says which Join named each page."""
+        """`socket` is the writer's end of the room connection, and `join_ids` says which Join named each page."""
         assert isinstance(source.pool, CheckedPool) and isinstance(target.pool, CheckedPool)
         self._pools = source.pool, target.pool
         self.source = source
@@ -35,7 +35,7 @@ class Write:
             for at in range(0, span.length, size)
         ]
         self._copies = [(ours, theirs, source.pool.contents[ours]) for ours, theirs in slots]
-        self._tickets = {page: tickets[page] for page in (theirs % target.pool.pages for _, theirs in slots)}
+        self._join_ids = {page: join_ids[page] for page in (theirs % target.pool.pages for _, theirs in slots)}
 
     def start(self, done: Callable[[bool], None]) -> None:
         self._done = done
@@ -77,8 +77,8 @@ class Write:
         if self.target.shape.transport == "tcp" and not self.socket.peer.open:
             source.world.tally["writes that were shut out"] += 1  # with the room connection that the target has closed
             return self._lose_target(False)
-        for page, ticket in self._tickets.items():
-            if pool.lent.get(page) != ticket:
+        for page, join_id in self._join_ids.items():
+            if pool.lent.get(page) != join_id:
                 raise InvariantViolation(f"{source.name} wrote to page {page} of {self.target.name}, which has it back")
         for ours, theirs, content in self._copies:
             if self._done and source.alive and source_pool.contents[ours] != content:

@@ -35,8 +35,10 @@ def model_with(template, prefixed_by):
 
 
 def guided_tokens(model, job):
-    bench = Bench(batch=64)
-    bench.scheduler.guides = StructuredOutputManager(bench.engine, lambda: grammar_tokenizer(model.card), len(PIECES))
+    def grammars(inbox):
+        return StructuredOutputManager(inbox, lambda: grammar_tokenizer(model.card), len(PIECES))
+
+    bench = Bench(batch=64, grammars=grammars)
     sequence = bench.add([1, 2, 3], 30, grammar=job.grammar, end_tokens=[END])
     run_until_idle(bench.engine)
     return bench.tokens(sequence)

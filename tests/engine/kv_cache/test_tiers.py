@@ -102,7 +102,7 @@ def test_a_cancelled_load_gives_its_pages_back_at_once_and_writes_none_later(run
     worker, gate = Tiered(runner, tier), tier.hold(0)
     sequence = worker.submit(PROMPT)
     worker.run_until(lambda: tier._readers)
-    worker.role.close(sequence.job.id)
+    worker.engine.close_request(sequence.job.id)
     assert worker.scheduler.pool.counts().free == runner.pages
     gate.set()
     worker.run_until(lambda: not tier._readers)
@@ -167,7 +167,7 @@ def test_a_tier_that_hangs_holds_up_no_other(runner, tier):
     for count in range(1, manager.LOADERS + 1):
         sequence = worker.submit(other[::-1])
         worker.run_until(lambda count=count: max(hung._readers.values(), default=0) == count)
-        worker.role.close(sequence.job.id)
+        worker.engine.close_request(sequence.job.id)
     assert worker.answer(PROMPT)[0] == 256 and not tier.counts.failures
     gate.set()
 
@@ -190,15 +190,16 @@ def test_prefill_sends_nothing_of_a_void_step(runner, tier):
 
     def open_rooms(callbacks):
         return SimpleNamespace(
-            offer=lambda offer, _: callbacks.start(offer.key, 0),
-            produce=lambda layers, final, _=None: sent.extend(
+            offer=lambda offer, _: callbacks.start(offer.id, 0),
+            send_logprobs=None,
+            send_layers=lambda layers, final, _=None: sent.extend(
                 runner.pool[layer, pages.sources].clone() for layer in layers for pages in final
             ),
         )
 
-    worker = Tiered(runner, tier, role=partial(PrefillConnector, layout=runner.layout, open_rooms=open_rooms))
+    worker = Tiered(runner, tier, connector=partial(PrefillConnector, layout=runner.layout, open_rooms=open_rooms))
     gate, job = tier.hold(1), Job(id="j", fingerprint="", prompt=[*PROMPT[:288], 5], max_tokens=1)
-    sequence = worker.role.submit(Dispatch(job=job, bootstrap_room=1))
+    sequence = worker.engine.add_request(Dispatch(job=job, bootstrap_room=1))
     worker.run_until(lambda: any(each.void for each in worker.segments))
     assert not sent
     gate.set()

@@ -92,6 +92,6 @@ def test_a_stream_goes_on_while_a_burst_of_jobs_is_taken_in():
     bench = Bench(requests=1)
     stream = bench.add([1], 50)
     for _ in range(3 * MAX_COMMANDS_PER_STEP):
-        bench.engine.call_soon(bench.add, [2], 1)
+        bench.inbox.call_soon(bench.add, [2], 1)
     run(bench, 2)
     assert (len(bench.tokens(stream)), bench.scheduler.load().waiting) == (2, 2 * MAX_COMMANDS_PER_STEP)

@@ -37,7 +37,7 @@ def test_when_the_first_leaves_the_next_takes_over():
 
 def test_only_a_prompt_that_needs_a_peer_too_waits_for_a_peers_pages():
     bench = Bench(pages=2000, batch=4000)
-    bench.admitted = lambda sequence: sequence.remote and sequence.waits.add("kv")
+    bench.engine.on_admitted = lambda sequence: sequence.remote and bench.scheduler.wait(sequence, "remote_kv")
     prompts = [[*PREFIX, 8], [*PREFIX, 9], [*PREFIX[:100], *[9] * 300], [*PREFIX, 10]]
     jobs = [Job(id=str(number), fingerprint="", prompt=each, max_tokens=1) for number, each in enumerate(prompts)]
     added = [bench.scheduler.add(job, remote=job is not jobs[-1]) for job in jobs]

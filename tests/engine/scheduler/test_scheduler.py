@@ -222,10 +222,10 @@ def test_a_prompt_retracted_halfway_has_each_token_scored_once(overlap, prefix_c
 def test_a_waiting_sequence_takes_no_pages_and_blocks_nobody():
     bench = Bench()
     waiting, other = bench.add([1] * 9, 1), bench.add([2], 1)
-    waiting.waits.add("anything")
+    bench.scheduler.wait(waiting, "media")
     bench.finish()
     assert bench.tokens(other) and not bench.tokens(waiting) and bench.scheduler.load().pages.in_use == 0
-    waiting.waits.clear()
+    bench.scheduler.wake(waiting, "media")
     bench.finish()
     assert bench.tokens(waiting) == answer(waiting.job)
 
@@ -233,7 +233,7 @@ def test_a_waiting_sequence_takes_no_pages_and_blocks_nobody():
 def test_a_held_sequence_keeps_its_pages_after_its_end_and_draws_nothing_if_it_only_prefills():
     bench = Bench()
     sequence = bench.add([1] * 10, 5, generate=False)
-    sequence.holds += 1
+    bench.scheduler.hold(sequence)
     bench.finish()
     load = bench.scheduler.load()
     assert (sequence.ended, bench.tokens(sequence), load.prompt_tokens_computed, load.pages.in_use) == (True, [], 9, 3)

@@ -7,6 +7,7 @@ import pytest
 from baton.engine.plan import Segment, StepPlan
 from baton.protocol.job import Admitted, Failed, Job, KVTransferred, Tokens
 from baton.protocol.wire import Dispatch
+from baton.worker.core.engine_core import Collaborators, EngineCore
 from baton_decode.connector import DecodeConnector
 from tests.support.scheduling import Bench, answer
 
@@ -51,25 +52,23 @@ def test_without_a_prefix_cache_no_other_job_finds_the_shared_pages():
 
 
 class Decode(Bench):
-    """The decode role with one job, and a peer that the test plays."""
+    """A decode worker with one job, and a peer that the test plays."""
 
     def __init__(self, prefix_cache=True, **fields):
         super().__init__(prefix_cache=prefix_cache)
         self.rooms, open_rooms = mock.Mock(), mock.Mock()
         open_rooms.return_value = self.rooms
-        self.role = DecodeConnector(self.engine, open_rooms)
+        parts = Collaborators(connector=DecodeConnector(self.scheduler, self.inbox, open_rooms))
+        self.engine = EngineCore(self.scheduler, self.runner, self.publish, self.inbox, None, parts)
         [self.peer] = open_rooms.call_args.args
         self.job = Job(**{"id": "job", "fingerprint": "", "prompt": PROMPT, "max_tokens": 5} | fields)
-        self.role.submit(Dispatch(job=self.job, bootstrap_host="host", bootstrap_port=1, bootstrap_room=7))
-
-    def step(self):
-        return self.engine.step(self.role)
+        self.engine.add_request(Dispatch(job=self.job, bootstrap_host="host", bootstrap_port=1, bootstrap_room=7))
 
     def close_room(self, outcome):
         [(_, join)] = [call.args for call in self.rooms.join.call_args_list]
         self.runner.launch(StepPlan([Segment(-1, 0, self.job.tokens()[:-1], join.pages)]))()
-        self.peer.finish(join.ticket, outcome)
-        self.peer.release(join.ticket)
+        self.peer.finish(join.join_id, outcome)
+        self.peer.release(join.join_id)
         self.finish()
 
 
@@ -78,12 +77,12 @@ class Decode(Bench):
 def test_one_room_serves_every_choice(prefix_cache, leader_ends):
     decode = Decode(prefix_cache, choices=[[1], [2, 3], [], [1]], ended=[0])
     if leader_ends == "before it is admitted":
-        decode.role.end_choice("job", 1)
+        decode.engine.end_choice("job", 1)
     decode.finish()
     if leader_ends == "in the room":
-        decode.role.end_choice("job", 1)
+        decode.engine.end_choice("job", 1)
     for job_id, choice in [("job", 0), ("job", -1), ("job", 4), ("other", 2)]:
-        decode.role.end_choice(job_id, choice)
+        decode.engine.end_choice(job_id, choice)
     decode.finish()
     assert not decode.runner.plans
     decode.close_room(HANDED_OVER)

@@ -48,7 +48,7 @@ def status_of(worker):
 
 
 def open_call(link, call, dispatch):
-    link.send(msgspec.msgpack.encode({"type": "Open", "call": call, "dispatch": dispatch}))
+    link.send(msgspec.msgpack.encode({"type": "OpenCall", "call": call, "dispatch": dispatch}))
 
 
 def events_on(link):
@@ -66,7 +66,7 @@ def job_for(worker, prompt=PROMPT, count=3, token=TOKEN):
 def send_half(worker, host, room, prompt=PROMPT, token=TOKEN, **fields):
     """Send one half of a request whose room is at `host`, and return its events."""
     room = {"bootstrap_host": "127.0.0.1", "bootstrap_port": status_of(host)["bootstrap_port"], "bootstrap_room": room}
-    last = ("Failed", "HandedOver") if worker.command == "prefill" else ("Failed",)
+    last = ("Failed", "KVTransferred") if worker.command == "prefill" else ("Failed",)
     events = []
     with link_to(worker, token) as link:
         open_call(link, 0, {"job": job_for(worker, prompt, token=token)} | room | fields)
@@ -80,7 +80,7 @@ def send_half(worker, host, room, prompt=PROMPT, token=TOKEN, **fields):
 def test_half_a_pair_expires(pool, half, missing):
     computed = pool.prefill.computed()
     last = send_half(getattr(pool, half), pool.prefill, 1, wait_seconds=0.2)[-1]
-    assert last["type"] == "Failed" and f"{missing} worker's half" in last["message"]
+    assert last["type"] == "Failed" and f"did not reach the {missing} worker" in last["message"]
     assert pool.prefill.computed() == computed
     pool.wait_until_clean()
 

@@ -1,6 +1,7 @@
 """Decides what each step computes. It holds no tensor, reads no clock and does no I/O.
 
 Its three verbs are `admit`, `plan` and `complete`. One more step may be planned while one is in flight.
+Only the scheduler changes a sequence's state. Connectors, tiers and media call `wait`, `wake`, `hold` and the like.
 """
 
 import itertools
@@ -14,11 +15,11 @@ from baton.engine.plan import Segment, StepPlan, StepResult
 from baton.engine.sampling.prompt_lookup import PromptLookup
 from baton.engine.scheduler.fairness import PromptBacklog, reorder_prefills, victim_for_page, victims_for
 from baton.engine.scheduler.inflight_prefixes import InFlightPrefixes
-from baton.engine.scheduler.sequence import Sequence, growth_pages
-from baton.engine.scheduler.sequence_group import SequenceGroup, forked_tokens
+from baton.engine.scheduler.sequence import Matcher, Sequence, WaitReason, growth_pages
+from baton.engine.scheduler.sequence_group import SendScores, SequenceGroup, forked_tokens
 from baton.engine.scheduler.waiting_queue import AdmissionGate, WaitingQueue
 from baton.protocol.block_hash import derive_root, salted_root
-from baton.protocol.job import Admitted, Event, Failed, Job
+from baton.protocol.job import Admitted, Event, Failed, Job, LogprobEntry
 from baton.protocol.step_cost import ChunkBudget, StepCostModel
 from baton.protocol.wire import EngineLoad
 from baton.utils.fair_queue import TenantUsage
@@ -40,26 +41,37 @@ class Limits:
 
 
 class MatcherSource(Protocol):
-    """Either call may make the sequence wait, or fail its job."""
+    """Compiles grammars and computes their token masks, on other threads where that is slow."""
 
     def start(self, sequence: Sequence) -> None:
-        """Give a new sequence the guide for its job's grammar."""
+        """Begins to make a new sequence's matcher. The sequence waits until `take_finished` returns it."""
 
-    def follow(self, sequence: Sequence, tokens: list[int]) -> None:
-        """Move its guide past its newest tokens."""
+    def follow(self, sequence: Sequence, tokens: list[int]) -> bool:
+        """Moves its matcher past its newest tokens. If this returns False, it waits for `take_finished` too."""
+
+    def take_finished(self) -> list[tuple[Sequence, Matcher | Failed]]: ...
 
 
 class Scheduler:
-    def __init__(self, pool: PagePool, limits: Limits, root_hash: bytes) -> None:
+    def __init__(
+        self,
+        pool: PagePool,
+        limits: Limits,
+        root_hash: bytes,
+        *,
+        step_cost: StepCostModel | None = None,
+        gates: Iterable[Callable[[Iterable[Sequence]], AdmissionGate]] = (),
+        structured_output: MatcherSource | None = None,
+        on_cached: Callable[[Sequence, int], None] | None = None,
+        on_retracted: Callable[[Sequence], None] | None = None,
+    ) -> None:
+        """`on_cached` gets a sequence with newly cached pages, and how many of its pages were cached before."""
         self.pool = pool
         self.limits = limits
-        self.step_cost = StepCostModel()
-        self.structured_output: MatcherSource | None = None  # needed only for jobs with a grammar
-        self.published: Callable[[Sequence, int], None] | None = None  # told how many of its pages were cached before
-        self.retracted: Callable[[Sequence], None] | None = None
-        self.gates: list[Callable[[Iterable[Sequence]], AdmissionGate]] = [
-            partial(InFlightPrefixes, pool, limits.page_size)
-        ]
+        self.step_cost = step_cost or StepCostModel()
+        self._gates = [partial(InFlightPrefixes, pool, limits.page_size), *gates]
+        self._structured_output = structured_output
+        self._on_cached, self._on_retracted = on_cached, on_retracted
         self.retractions = 0
         self.events: list[tuple[str, Event]] = []  # by job id, until the loop takes them
         self.root_hash = root_hash
@@ -98,16 +110,27 @@ class Scheduler:
             prefix_hit_tokens=self._prefix_hit_tokens,
         )
 
-    def add(self, job: Job, generate: bool = True, remote: bool = False) -> Sequence:
+    def add(
+        self,
+        job: Job,
+        generate: bool = True,
+        remote: bool = False,
+        gap_seconds: float | None = None,
+        send_scores: SendScores | None = None,
+    ) -> Sequence:
         """Queue a job, and return its leader. Without `generate`, all but the last token get their KV, and no more."""
         number, (first, *others) = next(self._numbers), job.open_choices
         root = salted_root(self.root_hash, job.cache_salt, job.adapter)
-        family = SequenceGroup(number, root, self.limits.context_tokens, others if generate else [], answers=generate)
+        family = SequenceGroup(
+            number, root, self.limits.context_tokens, others if generate else [], generate, send_scores
+        )
         if not self.pool.prefix_cache:
             family.root_hash = derive_root(root, "job", str(number))
             family.shared_tokens = len(job.prompt) if family.unforked else 0
+        if job.inputs:  # An embedding needs every position's hidden state, so no cache can help it.
+            family.shared_tokens = 0
         leader = self._new_sequence(number, job, family, first)
-        leader.remote = remote
+        leader.remote, leader.gap_seconds = remote, gap_seconds
         if not generate:
             leader.tokens.pop()
             leader.max_length, leader.lookup = len(leader.tokens), None
@@ -119,13 +142,14 @@ class Scheduler:
 
         It yields each job's leader, the first time only. The caller may make that wait.
         """
+        self.poll_grammars()
         waiting, running = self._waiting, self._running.values()
         waiting.unpark()
         if not waiting or (len(running) >= self.limits.requests and not waiting.may_preempt()):
             return
         backlog = PromptBacklog(running, self._demand, self.limits.batch_tokens)
         headroom = growth_pages(running, self.limits.page_size)
-        gates = [make(running) for make in self.gates]
+        gates = [make(running) for make in self._gates]
         held_back: set[Sequence] = set()
         while sequence := self._lease_next(backlog, headroom, gates, held_back):
             headroom += growth_pages([sequence], self.limits.page_size)
@@ -206,8 +230,12 @@ class Scheduler:
                 end += len(event.tokens) - 1
                 if sequence.matcher:
                     self._jumped += len(event.tokens) - 1
-                    if self.structured_output and not last:
-                        self.structured_output.follow(sequence, event.tokens)
+                    if (
+                        self._structured_output
+                        and not last
+                        and not self._structured_output.follow(sequence, event.tokens)
+                    ):
+                        self.wait(sequence, "grammar")
                 elif segment.drafts:
                     self._drafts += segment.drafts
                     self._right_drafts += len(event.tokens) - 1
@@ -225,8 +253,8 @@ class Scheduler:
         if filled_a_page:
             before = len(sequence.block_table.path)
             self.pool.publish(sequence.block_table, self._hashes(sequence, length))
-            if self.published:
-                self.published(sequence, before)
+            if self._on_cached:
+                self._on_cached(sequence, before)
         if not sequence.family.has_prompt and not sequence.ended and length >= len(sequence.job.prompt) - 1:
             self._share_prompt(sequence)
 
@@ -245,6 +273,8 @@ class Scheduler:
     def end_choice(self, leader: Sequence, choice: int) -> None:
         """End one choice of its job, if that is still open."""
         family = leader.family
+        if not family.answers:  # Prefill computes one prompt for all the choices.
+            return
         others_remain = family.give_up(choice)
         if not family.has_prompt:
             if not others_remain:
@@ -254,6 +284,52 @@ class Scheduler:
             if not sequence.admissions:
                 self._fork(sequence)  # the next takes its place in the queue
             self._stop(sequence)
+
+    def emit(self, sequence: Sequence, event: Event) -> None:
+        self.events.append((sequence.job.id, event))
+
+    def withdraw_event(self, sequence: Sequence, event: Event) -> None:
+        """Take back an event that the loop has not published yet."""
+        self.events.remove((sequence.job.id, event))
+
+    def wait(self, sequence: Sequence, reason: WaitReason) -> None:
+        """Neither admit nor step the sequence until `wake` is called with the same reason."""
+        sequence.waits.add(reason)
+
+    def wake(self, sequence: Sequence, reason: WaitReason) -> None:
+        sequence.waits.discard(reason)
+
+    def poll_grammars(self) -> None:
+        """Wake the sequences whose token masks are ready, and fail those whose grammar has."""
+        for sequence, outcome in self._structured_output.take_finished() if self._structured_output else ():
+            if isinstance(outcome, Failed):
+                self.fail(sequence, outcome)
+            else:
+                sequence.matcher = outcome
+                self.wake(sequence, "grammar")
+
+    def compute_locally(self, sequence: Sequence) -> None:
+        """No peer will send this admitted sequence's KV after all."""
+        sequence.remote = False
+
+    def commit_remote_kv(self, sequence: Sequence, prompt_scores: list[LogprobEntry]) -> None:
+        """A peer has written the KV of all its tokens but the last."""
+        sequence.family.prompt_scores = prompt_scores
+        self.mark_computed(sequence, len(sequence.tokens) - 1)
+        sequence.remote = False
+
+    def run_ahead(self, sequence: Sequence, length: int) -> None:
+        """Let a step go on from position `length` while a tier still loads the KV before it. It cannot sample."""
+        sequence.planned, sequence.unproven = length, True
+
+    def end_run_ahead(self, sequence: Sequence, loaded: bool) -> None:
+        sequence.unproven = False
+        if not loaded:
+            sequence.planned = sequence.computed
+
+    def hold(self, sequence: Sequence) -> None:
+        """Keep its pages until `drop_hold`, even if it ends, because a transfer or a load may touch them."""
+        sequence.holds += 1
 
     def drop_hold(self, sequence: Sequence) -> None:
         sequence.holds -= 1
@@ -267,8 +343,9 @@ class Scheduler:
         sequence = Sequence(number, job, family, choice, tokens, max_length, owner)
         self._demand.add(owner)
         if job.grammar is not None and family.answers and job.max_tokens:
-            assert self.structured_output
-            self.structured_output.start(sequence)
+            assert self._structured_output
+            self.wait(sequence, "grammar")
+            self._structured_output.start(sequence)
         elif self.limits.speculative_tokens and not job.processor:  # which must never see a wrong guess
             sequence.lookup = PromptLookup(self.limits.speculative_tokens)
         self._live[number], family.numbers[choice] = sequence, number
@@ -388,8 +465,8 @@ class Scheduler:
         sequence.computed = sequence.planned = 0
         self._waiting.add(sequence, len(sequence.tokens))
         self.retractions += 1
-        if self.retracted:
-            self.retracted(sequence)
+        if self._on_retracted:
+            self._on_retracted(sequence)
 
     def _release_if_unheld(self, sequence: Sequence) -> None:
         if not sequence.holds and sequence.number in self._live:

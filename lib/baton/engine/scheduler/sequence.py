@@ -13,6 +13,8 @@ from baton.protocol.job import Job, Tokens
 from baton.protocol.wire import RESERVED_DECODE_TOKENS
 from baton.utils.fair_queue import Owner
 
+WaitReason = Literal["grammar", "join", "remote_kv", "tier_lookup", "tier_load", "media"]
+
 
 class Matcher(Protocol):
     """What a step needs of a grammar: see `guide.py`."""
@@ -49,7 +51,7 @@ class Sequence:
     computed: int = 0
     planned: int = 0
     samples_in_flight: int = 0
-    waits: set[str] = field(default_factory=set)  # while it waits for anything, it is neither admitted nor stepped
+    waits: set[WaitReason] = field(default_factory=set)  # while it has any, it is neither admitted nor stepped
     holds: int = 0  # steps and transfers that touch its pages, which outlive the sequence until none is left
     admissions: int = 0
     ended: bool = False

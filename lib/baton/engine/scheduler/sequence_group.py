@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 
 from baton.protocol.job import Event, Job, LogprobEntry, PromptLogprobs, Tokens
 
+SendScores = Callable[[int, list[LogprobEntry]], None]  # takes the leader's number and the prompt logprobs
+
 
 @dataclass(slots=True, eq=False)
 class SequenceGroup:
@@ -17,11 +19,11 @@ class SequenceGroup:
     shared_tokens: int  # how many of each sequence's first tokens may go through the radix cache
     unforked: list[int]  # the choices that have no sequence yet
     answers: bool  # if not, only the KV is wanted, for a peer
+    send_scores: SendScores | None = None  # to that peer
     numbers: dict[int, int] = field(default_factory=dict)  # by choice, of the sequences not yet released
     has_prompt: bool = False  # the leader has had the KV of all of it but the last token
     leader_wanted: bool = True  # if not, it goes on only until then, for the sake of the others
     prompt_scores: list[LogprobEntry] = field(default_factory=list)  # so far
-    send_scores: Callable[[list[LogprobEntry]], None] | None = None  # to that peer
 
     def give_up(self, choice: int) -> bool:
         """Note that a choice needs no more tokens. Return whether any other has yet to start."""
@@ -35,8 +37,8 @@ class SequenceGroup:
         """The leader, which is that choice, now has the prompt. Return what is to be told before any token."""
         self.has_prompt = True
         scores, self.prompt_scores = self.prompt_scores, []
-        if self.send_scores:
-            self.send_scores(scores)
+        if self.send_scores and scores:
+            self.send_scores(self.leader, scores)
         if not self.answers:
             return []
         events: list[Event] = [] if job.scored_from is None else [PromptLogprobs(scores)]

@@ -1,4 +1,4 @@
-"""Gives sequences their guides, and keeps whatever is slow about that off the step loop.
+"""Compiles grammars and computes token masks for the scheduler, and keeps the slow ones off the step loop.
 
 Small grammars, large grammars and masks each have threads of their own, so that none waits for slower work.
 """
@@ -13,8 +13,8 @@ from functools import partial
 
 from llguidance import LLTokenizer
 
-from baton.engine.loop import Engine
-from baton.engine.scheduler.sequence import Sequence
+from baton.engine.loop import Inbox
+from baton.engine.scheduler.sequence import Matcher, Sequence
 from baton.engine.structured_output.forced_tokens import CompiledGrammar
 from baton.engine.structured_output.matcher import GrammarMatcher
 from baton.protocol.job import Failed
@@ -26,9 +26,8 @@ CACHED_GRAMMARS = 64
 MAX_CACHED_COMPILE_SECONDS = 4.0  # of them all. llguidance tells no sizes, so this bounds their memory.
 SMALL_GRAMMAR_CHARACTERS = 32 << 10
 TIME_LIMIT_SECONDS = 10.0  # to compile a grammar, or to catch up with an answer
-SLOW_SECONDS = 0.02  # a guide that took this long finds its next mask beside the steps, not between them
-STEP_SECONDS = 0.05  # and so do the rest, once the masks after one step have taken this long together
-_GRAMMAR = "grammar"
+SLOW_SECONDS = 0.02  # A matcher that took this long computes its next mask in a thread.
+STEP_SECONDS = 0.05  # So do all others, once the masks after one step have taken this long together.
 
 
 class _Cache:
@@ -53,8 +52,9 @@ class _Cache:
 class StructuredOutputManager:
     """Its public methods are called on the engine's thread. llguidance compiles and masks without the GIL."""
 
-    def __init__(self, engine: Engine, load_tokenizer: Callable[[], LLTokenizer], vocab_size: int) -> None:
-        self._engine = engine
+    def __init__(self, inbox: Inbox, load_tokenizer: Callable[[], LLTokenizer], vocab_size: int) -> None:
+        self._inbox = inbox
+        self._finished: list[tuple[Sequence, Matcher | Failed]] = []
         self._load_tokenizer = load_tokenizer
         self._vocab_size = vocab_size
         self._tokenizer: LLTokenizer | None = None
@@ -72,9 +72,8 @@ class StructuredOutputManager:
     def start(self, sequence: Sequence) -> None:
         text = sequence.job.grammar
         assert text is not None
-        sequence.waits.add(_GRAMMAR)
         if grammar := self._cache.get(text):
-            self._aside(sequence, partial(self._make_guide, sequence, grammar))
+            self._masks.submit(sequence.job.tenant, 0.0, partial(self._make_matcher, sequence, grammar))
         elif text in self._compiling:
             self._compiling[text].append(sequence)
         else:
@@ -82,23 +81,30 @@ class StructuredOutputManager:
             threads = self._small if len(text) <= SMALL_GRAMMAR_CHARACTERS else self._large
             threads.submit(sequence.job.tenant, len(text), partial(self._compile, text, waiting))
 
-    def follow(self, sequence: Sequence, tokens: list[int]) -> None:
-        guide = sequence.matcher
-        assert guide
-        if guide.seconds > SLOW_SECONDS or self._spent > STEP_SECONDS:
-            self._aside(sequence, partial(guide.follow, tokens))
-            return
+    def follow(self, sequence: Sequence, tokens: list[int]) -> bool:
+        matcher = sequence.matcher
+        assert matcher
+        if matcher.seconds > SLOW_SECONDS or self._spent > STEP_SECONDS:
+            self._follow_in_thread(sequence, matcher, tokens)
+            return False
         if not self._spent:
-            self._engine.call_soon(self._begin_step)
+            self._inbox.call_soon(self._begin_step)
         began = time.thread_time()
         try:
-            guide.follow(tokens)
+            matcher.follow(tokens)
         except BatonError as error:
             self._fail([sequence], str(error))
-        else:
-            if not guide.allowed:
-                self._aside(sequence, partial(guide.follow, []))
-        self._spent += time.thread_time() - began
+            return False
+        finally:
+            self._spent += time.thread_time() - began
+        if not matcher.allowed:
+            self._follow_in_thread(sequence, matcher, [])
+            return False
+        return True
+
+    def take_finished(self) -> list[tuple[Sequence, Matcher | Failed]]:
+        finished, self._finished = self._finished, []
+        return finished
 
     def _begin_step(self) -> None:
         self._spent = 0.0
@@ -116,7 +122,7 @@ class StructuredOutputManager:
                 with self._time_limit(waiting):
                     began = time.thread_time()
                     grammar, seconds = CompiledGrammar(text, tokenizer), time.thread_time() - began
-        self._engine.call_soon(self._compiled, text, grammar, seconds)
+        self._inbox.call_soon(self._compiled, text, grammar, seconds)
 
     def _compiled(self, text: str, grammar: CompiledGrammar | None, seconds: float) -> None:
         """If compiling failed or was skipped, compile again for the sequences that joined afterwards."""
@@ -126,37 +132,36 @@ class StructuredOutputManager:
             if not sequence.ended:
                 self.start(sequence)
 
-    def _make_guide(self, sequence: Sequence, grammar: CompiledGrammar) -> None:
-        guide = GrammarMatcher(grammar, self._vocab_size, sequence.job.end_tokens)
-        with self._time_limit([sequence]):
-            guide.start(sequence.job.choices[sequence.choice])
-        sequence.matcher = guide
+    def _make_matcher(self, sequence: Sequence, grammar: CompiledGrammar) -> None:
+        if not sequence.ended:
+            with self._failing([sequence]):
+                matcher = GrammarMatcher(grammar, self._vocab_size, sequence.job.end_tokens)
+                with self._time_limit([sequence]):
+                    matcher.start(sequence.job.choices[sequence.choice])
+                self._finish_mask(sequence, matcher)
 
-    def _aside(self, sequence: Sequence, work: Callable[[], None]) -> None:
-        sequence.waits.add(_GRAMMAR)
-        self._submit(sequence, work)
+    def _follow_in_thread(self, sequence: Sequence, matcher: Matcher, tokens: list[int]) -> None:
+        def follow() -> None:
+            if not sequence.ended:
+                with self._failing([sequence]):
+                    matcher.follow(tokens)
+                    self._finish_mask(sequence, matcher)
 
-    def _submit(self, sequence: Sequence, work: Callable[[], None]) -> None:
-        seconds = sequence.matcher.seconds if sequence.matcher else 0.0
-        self._masks.submit(sequence.job.tenant, seconds, partial(self._run, sequence, work))
+        self._masks.submit(sequence.job.tenant, matcher.seconds, follow)
 
-    def _run(self, sequence: Sequence, work: Callable[[], None]) -> None:
-        if sequence.ended:
-            return
-        with self._failing([sequence]):
-            work()
-            assert sequence.matcher
-            if sequence.matcher.allowed:
-                self._engine.call_soon(sequence.waits.remove, _GRAMMAR)
-            else:
-                self._submit(sequence, partial(sequence.matcher.follow, []))
+    def _finish_mask(self, sequence: Sequence, matcher: Matcher) -> None:
+        """A matcher that ran out of time has no mask yet. It queues again, so that other tenants get a turn."""
+        if matcher.allowed:
+            self._inbox.call_soon(lambda: self._finished.append((sequence, matcher)))
+        else:
+            self._follow_in_thread(sequence, matcher, [])
 
     @contextmanager
     def _failing(self, sequences: list[Sequence]) -> Iterator[None]:
         try:
             yield
         except BaseException as error:  # a panic in Rust is no Exception, and would leave the jobs waiting
-            self._engine.call_soon(self._fail, sequences, str(error))
+            self._inbox.call_soon(self._fail, sequences, str(error))
 
     @contextmanager
     def _time_limit(self, sequences: list[Sequence]) -> Iterator[None]:
@@ -167,7 +172,7 @@ class StructuredOutputManager:
             while (left := deadline - active_time()) > 0:
                 if done.wait(left):
                     return
-            self._engine.call_soon(self._fail, sequences, f"it takes more than {TIME_LIMIT_SECONDS:g} s")
+            self._inbox.call_soon(self._fail, sequences, f"it takes more than {TIME_LIMIT_SECONDS:g} s")
 
         threading.Thread(target=watch, name="grammar-timer", daemon=True).start()
         try:
@@ -177,5 +182,5 @@ class StructuredOutputManager:
 
     def _fail(self, sequences: list[Sequence], reason: str) -> None:
         failure = Failed("invalid_request", f"The grammar cannot be followed: {reason}")
-        for sequence in sequences:
-            self._engine.scheduler.fail(sequence, failure)
+        self._finished += [(sequence, failure) for sequence in sequences]
+        sequences.clear()  # so that `_compiled` does not start them again

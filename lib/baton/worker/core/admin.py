@@ -1,4 +1,4 @@
-"""An administrator's errands, in the engine process. All but `InspectWeights` run between two steps."""
+"""Handles admin requests in the engine process. All but `InspectWeights` run between two steps."""
 
 import logging
 import math
@@ -28,11 +28,21 @@ log = logging.getLogger(__name__)
 MAX_READ_VALUES = 1 << 20
 
 
-class AdminTarget(Protocol):
-    """Whatever has a worker's weights and KV."""
-
+class AdminEngine(Protocol):
     @property
     def idle(self) -> bool: ...
+
+    def flush_cache(self) -> int: ...
+
+    def disconnect(self) -> None:
+        """Closes its peers' connections, so that none keeps the address of a KV pool that is about to be freed."""
+
+    def resume(self, fingerprint: str, reconnect: bool) -> bytes:
+        """Goes on with these weights after a change. Returns the root of their block hashes."""
+
+
+class ModelMemory(Protocol):
+    """A worker's weights and KV pool."""
 
     @property
     def released(self) -> tuple[MemoryTag, ...]: ...
@@ -43,31 +53,26 @@ class AdminTarget(Protocol):
     def check_successor(self, checkpoint: "Checkpoint") -> None: ...
 
     def change(self, released: tuple[MemoryTag, ...], checkpoint: "Checkpoint | None", source: str) -> None:
-        """With a checkpoint, its weights replace any that are held. What cannot be had stays released."""
-
-    def serve(self, fingerprint: str) -> bytes:
-        """After a change, go on as these weights. Return the root of their pages' names."""
-
-    def flush(self) -> int: ...
+        """A checkpoint's weights replace any that are loaded. What cannot be allocated stays released."""
 
 
 class AdminHandler:
-    def __init__(self, settings: WorkerSettings, holder: AdminTarget, card: ModelCard) -> None:
-        self._settings, self._holder, self._fingerprint = settings, holder, card.fingerprint
+    def __init__(self, settings: WorkerSettings, card: ModelCard, engine: AdminEngine, memory: ModelMemory) -> None:
+        self._settings, self._fingerprint, self._engine, self._memory = settings, card.fingerprint, engine, memory
         self._revision = card.commit or settings.model_revision  # the branch may have moved since the worker loaded
 
-    def do(self, errand: AdminRequest) -> AdminResult:
+    def handle(self, request: AdminRequest) -> AdminResult:
         try:
-            match errand:
+            match request:
                 case InspectWeights(source):
                     return AdminResult(fingerprint=_fingerprint(self._open(source)))
                 case ApplyAdminState(state):
-                    return self._adopt(state) if self._holder.idle else AdminResult(busy=True)
+                    return self._apply(state) if self._engine.idle else AdminResult(busy=True)
                 case FlushCache():
-                    return AdminResult(flushed_pages=self._holder.flush())
+                    return AdminResult(flushed_pages=self._engine.flush_cache())
                 case ReadWeight(name, rows):
                     return self._read(name, rows)
-            raise BatonError(f"{errand} is the front's to answer")
+            raise BatonError(f"The frontend should have handled {request}")
         except BatonError as error:
             return AdminResult(refusal=str(error))
 
@@ -76,32 +81,36 @@ class AdminHandler:
         checkpoint = open_checkpoint(
             source or settings.model, self._revision, settings.config_overrides, False, own_urls_of(settings)
         )
-        self._holder.check_successor(checkpoint)
+        self._memory.check_successor(checkpoint)
         return checkpoint
 
-    def _adopt(self, state: AdminState) -> AdminResult:
-        holder, refusal, checkpoint = self._holder, None, None
+    def _apply(self, state: AdminState) -> AdminResult:
+        """Disconnects from peers, flushes the KV cache, changes the memory, and reconnects."""
+        memory, refusal, checkpoint = self._memory, None, None
         source, wanted = state.source, state.fingerprint
-        if "weights" not in state.released and (wanted != self._fingerprint or "weights" in holder.released):
+        if "weights" not in state.released and (wanted != self._fingerprint or "weights" in memory.released):
             _require(checkpoint := self._open(source), wanted)
+        self._engine.disconnect()
+        if "kv_cache" in state.released:
+            self._engine.flush_cache()
         try:
-            holder.change(state.released, checkpoint, source or self._settings.model)
+            memory.change(state.released, checkpoint, source or self._settings.model)
             if checkpoint:
                 _require(checkpoint, wanted)  # again, since a trainer may have been writing to it
         except BatonError as error:
             if checkpoint:
-                holder.change(("weights", *holder.released), None, "")
-            refusal = f"{str(error).rstrip('.')}. The memory of {' and '.join(holder.released)} is released."
+                memory.change(("weights", *memory.released), None, "")
+            refusal = f"{str(error).rstrip('.')}. The memory of {' and '.join(memory.released)} is released."
         else:
             self._fingerprint = wanted
-        root = holder.serve(self._fingerprint)
-        log.info("Weights %.16s. Released: %s", self._fingerprint, ", ".join(holder.released) or "nothing")
-        return AdminResult(refusal=refusal, fingerprint=self._fingerprint, released=holder.released, root_hash=root)
+        root = self._engine.resume(self._fingerprint, reconnect=not memory.released)
+        log.info("Weights %.16s. Released: %s", self._fingerprint, ", ".join(memory.released) or "nothing")
+        return AdminResult(refusal=refusal, fingerprint=self._fingerprint, released=memory.released, root_hash=root)
 
     def _read(self, name: str, rows: int) -> AdminResult:
-        if "weights" in self._holder.released:
+        if "weights" in self._memory.released:
             return AdminResult(refusal="The weights are released.", busy=True)
-        if name not in (readers := self._holder.readers):
+        if name not in (readers := self._memory.readers):
             raise BatonError(
                 f"It holds no weight named {name!r:.200}. Linear layers' biases and experts cannot be read."
             )

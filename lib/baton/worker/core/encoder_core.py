@@ -1,20 +1,23 @@
-"""Puts an encoder's engine together. A prefill worker has no use for the model, and loads none of it."""
+"""The engine of an encoder model, for embeddings and reranking. A prefill worker loads none of the weights."""
 
 import logging
 import time
-from collections.abc import Callable, Sequence
-from typing import NoReturn
+from collections.abc import Callable
 
 from baton.config.settings import WorkerSettings
 from baton.config.spec import Role
 from baton.engine.encoders.loader import EncoderLoader
-from baton.engine.encoders.loop import EncoderLoop
+from baton.engine.encoders.scheduler import EncoderScheduler
+from baton.engine.loop import Engine
+from baton.engine.plan import LayerHooks, Segment, StepPlan, StepResult
 from baton.engine.scheduler.scheduler import Limits
+from baton.engine.scheduler.step_cost_estimator import StepCostEstimator
 from baton.layers.weights import Readers
-from baton.models.bert import Encoder
 from baton.protocol.admin import MemoryTag, sorted_tags
 from baton.protocol.job import Job, PoolingInput
+from baton.protocol.step_cost import StepCostModel
 from baton.store.weights.checkpoint import Checkpoint
+from baton.utils.clock import active_time
 from baton.worker.core.channel import FrontendChannel
 from baton.worker.core.memory import free_unused_memory, recoverable_load
 from baton.worker.core.timing import StageRecorder
@@ -23,68 +26,66 @@ from baton.worker.ipc import Close, Command, StageReport, Started, Submit
 log = logging.getLogger(__name__)
 
 
-class EncoderCore:
-    def __init__(self, settings: WorkerSettings, checkpoint: Checkpoint, role: Role, front: FrontendChannel) -> None:
-        loader = self._loader = EncoderLoader(settings, checkpoint)
-        self._loop, self._role = EncoderLoop(self._encode, loader.batch_tokens, front.report), role
-        self._model: Encoder | None = None
-        self._front = front
-        self._watches: dict[str, StageRecorder] = {}  # by job id
-        self.released: tuple[MemoryTag, ...] = ()
-        card = loader.card
-        if role == "decode":
-            self._model, length = loader.encoder(checkpoint), min(64, card.context_tokens)
-            self._loop.timed(
-                [
-                    Job(
-                        id="",
-                        fingerprint="",
-                        prompt=[0] * length,
-                        max_tokens=1,
-                        inputs=[PoolingInput(length)],
-                        pooling=["cls"],
-                    )
-                ]
-            )
-        else:
-            log.warning("%s is an encoder, so this prefill worker stays idle", card.name)
-        limits = Limits(settings.page_size, card.context_tokens, loader.batch_tokens, settings.max_requests)
-        self.started = Started(card, None, None, limits)
+class EncoderCore(Engine[EncoderScheduler]):
+    """It is its own StepRunner. It has no KV cache and no peers."""
 
-    def run(self) -> NoReturn:
-        self._loop.run()
+    def __init__(
+        self, scheduler: EncoderScheduler, encode: Callable[[list[Job]], list[list[bytes]]], channel: FrontendChannel
+    ) -> None:
+        super().__init__(scheduler, self, channel.send_outputs)
+        self._encode, self._channel = encode, channel
+        self._stages: dict[str, StageRecorder] = {}  # by job id
 
-    def call_soon(self, function: Callable[..., object], *arguments: object) -> None:
-        self._loop.call_soon(function, *arguments)
-
-    def overdue(self) -> bool:
-        return self._loop.overdue()
-
-    def obey(self, command: Command) -> None:
+    def handle(self, command: Command) -> None:
         if isinstance(command, Submit):
-            self._loop.waiting[command.dispatch.job.id] = command.dispatch.job
+            self.scheduler.waiting[command.dispatch.job.id] = command.dispatch.job
             if command.dispatch.timed or command.traced:
-                self._watches[command.dispatch.job.id] = StageRecorder(command.received)
+                self._stages[command.dispatch.job.id] = StageRecorder(command.received)
         elif isinstance(command, Close):
-            self._loop.waiting.pop(command.job_id, None)
-            if watch := self._watches.pop(command.job_id, None):
-                self._front.send(StageReport(command.job_id, watch.take(), last=True))
+            self.scheduler.waiting.pop(command.job_id, None)
+            if stages := self._stages.pop(command.job_id, None):
+                self._channel.send(StageReport(command.job_id, stages.take(), last=True))
 
-    def _encode(self, jobs: Sequence[Job]) -> list[list[bytes]]:
-        assert self._model
-        began, vectors = time.monotonic(), self._model(jobs)
+    def launch(self, plan: StepPlan, hooks: LayerHooks | None = None) -> Callable[[], StepResult]:
+        began, vectors = time.monotonic(), self._encode(self.scheduler.running)
         ended = time.monotonic()
-        for job in jobs:
-            if watch := self._watches.get(job.id):
-                watch.add("queue", watch.received, began)
-                watch.add("compute", began, ended, tokens=len(job.prompt))
-        return vectors
-
-    # As a Holder
+        for job in self.scheduler.running:
+            if stages := self._stages.get(job.id):
+                stages.add("queue", stages.received, began)
+                stages.add("compute", began, ended, tokens=len(job.prompt))
+        return lambda: StepResult([], hidden=dict(enumerate(vectors)))
 
     @property
     def idle(self) -> bool:
-        return not self._loop.waiting
+        return not self.scheduler.waiting
+
+    def flush_cache(self) -> int:
+        return 0
+
+    def disconnect(self) -> None:
+        pass
+
+    def resume(self, fingerprint: str, reconnect: bool) -> bytes:
+        return b""
+
+
+class EncoderWorker:
+    """Owns an encoder's weights, and the engine that uses them."""
+
+    def __init__(self, settings: WorkerSettings, checkpoint: Checkpoint, role: Role, channel: FrontendChannel) -> None:
+        loader = self._loader = EncoderLoader(settings, checkpoint)
+        self._role, card = role, loader.card
+        self._model = loader.encoder(checkpoint) if role == "decode" else None
+        if not self._model:
+            log.warning("%s is an encoder, so this prefill worker stays idle", card.name)
+        self.released: tuple[MemoryTag, ...] = ()
+        step_cost = self._measure(min(64, card.context_tokens)) if self._model else StepCostModel()
+        self.engine = EncoderCore(EncoderScheduler(loader.batch_tokens, step_cost), self._encode, channel)
+        limits = Limits(settings.page_size, card.context_tokens, loader.batch_tokens, settings.max_requests)
+        self.started = Started(card, None, None, limits)
+
+    def finish_startup(self) -> None:
+        pass
 
     @property
     def readers(self) -> Readers:
@@ -102,8 +103,14 @@ class EncoderCore:
                 self._model = self._loader.encoder(checkpoint)
         self.released = sorted_tags(released)
 
-    def serve(self, fingerprint: str) -> bytes:
-        return b""
+    def _encode(self, jobs: list[Job]) -> list[list[bytes]]:
+        assert self._model
+        return self._model(jobs)
 
-    def flush(self) -> int:
-        return 0
+    def _measure(self, tokens: int) -> StepCostModel:
+        job = Job(
+            id="", fingerprint="", prompt=[0] * tokens, max_tokens=1, inputs=[PoolingInput(tokens)], pooling=["cls"]
+        )
+        began, plan = active_time(), StepPlan([Segment(0, 0, job.prompt, [])])
+        self._encode([job])
+        return StepCostEstimator().updated(StepCostModel(), plan, active_time() - began)

@@ -1,193 +1,165 @@
-"""Puts a decoder's engine together: its ranks, scheduler, role and tiers."""
+"""The engine of a decoder: the step loop, with its KV connector, LoRA adapters, media, cache tiers and timing.
 
-import asyncio
-from collections.abc import Callable, Coroutine
-from dataclasses import replace
+It holds no tensor and opens no socket, so the simulator runs it too. `startup.py` builds a real worker's.
+"""
+
+from collections.abc import Callable, MutableMapping
+from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, Protocol
 
-from msgspec import structs
-
-from baton.api.input.model_files import read_json
-from baton.config.hf_config import parse_vision
-from baton.config.settings import WorkerSettings
-from baton.config.spec import Role as RoleName
-from baton.engine.kv_cache.page_pool import PagePool
-from baton.engine.kv_cache.tiers.factory import open_tiers
-from baton.engine.loader import ModelLoader, start
-from baton.engine.loop import Engine
-from baton.engine.lora.loading import open_adapter
-from baton.engine.lora.slots import LoRASlotGate
-from baton.engine.scheduler.scheduler import Limits, Scheduler
-from baton.engine.scheduler.step_cost_estimator import initial_step_cost
-from baton.engine.structured_output.manager import StructuredOutputManager
-from baton.layers.parallel import TensorParallelGroup
-from baton.layers.weights import Readers
-from baton.protocol.admin import MemoryTag
+from baton.engine.kv_cache.tiers.manager import TierManager
+from baton.engine.loop import Engine, Inbox, Publish
+from baton.engine.plan import LayerHooks, StepPlan, StepRunner
+from baton.engine.scheduler.scheduler import Scheduler
+from baton.engine.scheduler.sequence import Sequence
 from baton.protocol.block_hash import root_hash
-from baton.store.weights.checkpoint import Checkpoint
-from baton.utils.errors import BatonError
-from baton.worker.core.channel import FrontendChannel, crash
-from baton.worker.core.connector import MakeRole, Role, Seat
-from baton.worker.core.embedding import EmbeddingRole
-from baton.worker.core.grammar_tokenizer import grammar_tokenizer
-from baton.worker.core.lora import AdaptedRole, LoRARegistry
-from baton.worker.core.memory import MemoryManager, trim_heap
-from baton.worker.core.paged_holder import PagedAdminTarget
-from baton.worker.core.tiered import TieredRole
-from baton.worker.core.timing import TimedRole, least_timed_tokens
-from baton.worker.core.transfer_setup import open_transfer_context
-from baton.worker.ipc import AdapterReport, CloseRooms, Command, EndChoice, SlotReport, Started, Submit, TierReport
-from baton.worker.ranks.chunks import RankChunks
-from baton.worker.ranks.leader import RankLeader
+from baton.protocol.job import Failed, Job
+from baton.protocol.kv_cache_spec import KVCacheSpec
+from baton.protocol.wire import Dispatch
+from baton.utils.clock import active_time
+from baton.worker.core.connector import KVConnector
+from baton.worker.core.lora import LoRAManager
+from baton.worker.core.timing import StageTimer
+from baton.worker.ipc import Close, CloseRooms, Command, EndChoice, Submit
 
 
-class EngineCore(PagedAdminTarget):
+class MediaPreprocessor(Protocol):
+    """See `multimodal.py`, which needs NumPy and Pillow."""
+
+    def add(self, job: Job) -> None: ...
+
+    def prepare(self, sequence: Sequence) -> None: ...
+
+    def release(self, job_id: str) -> None: ...
+
+    def flush(self) -> None: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Collaborators:
+    connector: KVConnector
+    lora: LoRAManager = field(default_factory=LoRAManager)
+    media: MediaPreprocessor | None = None
+    tiers: TierManager | None = None
+    timer: StageTimer | None = None
+    partial_embeddings: MutableMapping[int, Any] = field(default_factory=dict)  # the runner's, by sequence number
+
+
+class EngineCore(Engine[Scheduler]):
     def __init__(
         self,
-        settings: WorkerSettings,
-        checkpoint: Checkpoint,
-        token: str | None,
-        name: RoleName,
-        front: FrontendChannel,
+        scheduler: Scheduler,
+        runner: StepRunner,
+        publish: Publish,
+        inbox: Inbox,
+        layout: KVCacheSpec,
+        parts: Collaborators,
+        overlap: bool = False,
+        clock: Callable[[], float] = active_time,
     ) -> None:
-        """It loads the model, and `take_role` does the rest."""
-        self._settings, self._token, self._name, self._front = settings, token, name, front
-        self._loader, self._ranks = (
-            ModelLoader(settings, checkpoint, TensorParallelGroup(0, settings.tensor_parallel)),
-            RankLeader(),
-        )
-        start_ranks = partial(self._ranks.start, settings, name == "decode" if token else None, front.give_up)
-        self._card, self._runner = start(settings, self._loader, start_ranks)
-        self._layout = self._runner.layout
+        super().__init__(scheduler, runner, publish, overlap, inbox, clock)
+        self._layout = layout
+        self._connector, self._lora, self._media = parts.connector, parts.lora, parts.media
+        self._tiers, self._timer, self._partial_embeddings = parts.tiers, parts.timer, parts.partial_embeddings
+        self._requests: dict[str, tuple[Sequence, Dispatch]] = {}  # by job id, with the job's leading sequence
 
-    def take_role(self, make_role: MakeRole) -> None:
-        settings, card, runner, ranks, token = self._settings, self._card, self._runner, self._ranks, self._token
-        engine = self._engine = self._new_engine()
-        membership = (
-            open_transfer_context(settings, token, card, runner, ranks, self._name == "decode", crash)
-            if token
-            else None
-        )
-        membership = self._membership = membership and replace(membership, wrote=lambda *each: self._role.wrote(*each))
-        self._keeper = MemoryManager(self._loader, runner, membership.transport if membership else None)
-        role, bootstrap_port = make_role(engine, settings, membership)
-        role = self._with_images(self._with_adapters(EmbeddingRole(role, runner.pooling)))
-        chunks = RankChunks(self._keeper.chunks, ranks, runner.layout) if ranks else self._keeper.chunks
-        self._tiers = open_tiers(settings, self._name, engine, runner, chunks)
-        self._role: TimedRole = self._with_timing(TieredRole(role, self._tiers) if self._tiers else role)
-        transport, scheduler = " or ".join(membership.transport.names) if membership else None, engine.scheduler
-        self.started = Started(
-            card, transport, bootstrap_port, scheduler.limits, scheduler.step_cost.step_seconds, self.reported_root
-        )
+    # Commands from the frontend
 
-    def run(self) -> NoReturn:
+    def handle(self, command: Command) -> None:
+        match command:
+            case Submit(dispatch):
+                sequence = self.add_request(dispatch)
+                if self._timer:
+                    self._timer.add(sequence, command)
+            case Close(job_id):
+                self.close_request(job_id)
+            case EndChoice(job_id, choice):
+                self.end_choice(job_id, choice)
+            case CloseRooms(rooms, failure, wait_seconds):
+                self._connector.reject_rooms(rooms, failure, wait_seconds)
+
+    def add_request(self, dispatch: Dispatch) -> Sequence:
+        job, sequence = dispatch.job, self._connector.add_request(dispatch)
+        self._requests[job.id] = sequence, dispatch
+        if job.adapter and not self._lora.acquire(job):
+            self.scheduler.fail(sequence, Failed("unavailable", "This worker does not have the request's adapter."))
+        if self._media:
+            self._media.add(job)
         if self._tiers:
-            self._tiers.start(lambda *news: self._front.send(TierReport(*news)))
-        if self._name == "decode":
-            self._grammars.index_vocabulary()  # while the front loads its own tokenizer
-            trim_heap()
-        self._engine.run(self._role)
+            self._tiers.look_up(self.scheduler, sequence)
+        return sequence
 
-    def call_soon(self, function: Callable[..., object], *arguments: object) -> None:
-        self._engine.call_soon(function, *arguments)
+    def end_choice(self, job_id: str, choice: int) -> None:
+        if job_id in self._requests:
+            self.scheduler.end_choice(self._requests[job_id][0], choice)
 
-    def overdue(self) -> bool:
-        return self._engine.overdue()
+    def close_request(self, job_id: str) -> None:
+        """Forgets the job, and cancels it if it has not ended."""
+        sequence, dispatch = self._requests.pop(job_id)
+        if self._timer:
+            self._timer.close(job_id)
+        self.scheduler.end(sequence)
+        self._connector.request_finished(sequence, dispatch)
+        self._partial_embeddings.pop(sequence.number, None)
+        self._lora.release(job_id)
+        if self._media:
+            self._media.release(job_id)
+        if self._tiers:
+            self._tiers.forget(job_id)
 
-    def obey(self, command: Command) -> None:
-        if isinstance(command, Submit):
-            self._role.take(command)
-        elif isinstance(command, EndChoice):
-            self._role.end_choice(command.job_id, command.choice)
-        elif isinstance(command, CloseRooms):
-            self._role.close_rooms(command.rooms, command.failure, command.wait_seconds)
+    # Calls from the step loop
+
+    def on_admitted(self, sequence: Sequence) -> None:
+        _, dispatch = self._requests[sequence.job.id]
+        if self._timer:
+            self._timer.on_admitted(sequence)
+        if self._tiers:
+            then = partial(self._after_prefetch, sequence, dispatch)
+            self._tiers.fill(self.scheduler, sequence, dispatch.keep_tokens, then)
         else:
-            self._role.close(command.job_id)
+            self._after_prefetch(sequence, dispatch)
 
-    # As a Holder
+    def _after_prefetch(self, sequence: Sequence, dispatch: Dispatch) -> None:
+        """Only the KV that no tier had is transferred, and only the images that it leaves are preprocessed."""
+        self._connector.update_state_after_alloc(sequence, dispatch)
+        if self._media:
+            self._media.prepare(sequence)
+
+    def layer_hooks(self, plan: StepPlan) -> LayerHooks | None:
+        connector_hooks = self._connector.layer_hooks
+        hooks = self._tiers.hooks(plan, connector_hooks) if self._tiers else connector_hooks(plan)
+        return self._timer.layer_hooks(plan, hooks) if self._timer else hooks
+
+    def on_completed(self, plan: StepPlan) -> None:
+        if self._timer:
+            self._timer.on_completed(plan)
+
+    # Calls from the AdminHandler
 
     @property
-    def released(self) -> tuple[MemoryTag, ...]:
-        return self._keeper.released
+    def idle(self) -> bool:
+        return self.scheduler.idle
 
     @property
-    def readers(self) -> Readers:
-        return self._runner.readers
+    def reported_root(self) -> bytes:
+        """The root of its block hashes, or empty if prefix caching is off."""
+        return self.scheduler.root_hash if self.scheduler.pool.prefix_cache else b""
 
-    def check_successor(self, checkpoint: Checkpoint) -> None:
-        self._loader.check_successor(checkpoint)
+    def flush_cache(self) -> int:
+        if self._media:
+            self._media.flush()
+        pages = self.scheduler.pool.flush()
+        self.publish()
+        return pages
 
-    def flush(self) -> int:
-        self._runner.mm_encoder.forget()
-        return super().flush()
+    def disconnect(self) -> None:
+        self._connector.disconnect()
 
-    def _change_memory(self, released: tuple[MemoryTag, ...], checkpoint: Checkpoint | None, source: str) -> None:
-        self._ranks.change(released, checkpoint, source)
-        try:
-            self._keeper.change(released, checkpoint)
-        except BatonError as error:
-            if self._ranks:  # which may be waiting for this one in a collective
-                self._front.give_up(error)
-            raise
-        self._ranks.endpoints()
-
-    def _leave_peers(self) -> None:
-        self._at_seats(lambda seat: seat.leave())
-
-    def _rejoin_peers(self, fingerprint: str) -> None:
-        if self._membership:
-            identity = structs.replace(self._membership.identity, fingerprint=fingerprint)
-            self._at_seats(lambda seat: seat.rejoin(identity))
-
-    def _at_seats(self, act: Callable[[Seat], Coroutine[Any, Any, None]]) -> None:
-        if membership := self._membership:
-            for seat in membership.seats:
-                asyncio.run_coroutine_threadsafe(act(seat), membership.loop).result()
-
-    def _new_engine(self) -> Engine:
-        settings, card, runner, front = self._settings, self._card, self._runner, self._front
-        layout, batch_tokens, steps = runner.layout, runner.max_batch_tokens, self._ranks.lead(runner)
-        requests = min(settings.max_requests, batch_tokens)
-        limits = Limits(layout.page_size, card.context_tokens, batch_tokens, requests, settings.speculative_tokens)
-        pool = PagePool(runner.pages, settings.prefix_cache, front.note_page if self._token else None)
-        scheduler = Scheduler(pool, limits, root_hash(card.fingerprint, layout))
-        scheduler.step_cost = initial_step_cost(steps, layout.page_size, min(batch_tokens, card.context_tokens))
-        engine = Engine(scheduler, steps, front.report, overlap=runner.pool.is_cuda)
-        scheduler.structured_output = self._grammars = StructuredOutputManager(
-            engine, partial(grammar_tokenizer, card), card.vocab_size
-        )
-        return engine
-
-    def _with_timing(self, role: Role) -> TimedRole:
-        on_gpu = self._runner.pool.is_cuda
-        least_tokens = least_timed_tokens(self._name, on_gpu, self._settings.tensor_parallel)
-        timed = TimedRole(role, self._front.send, least_tokens, on_gpu)
-        self._engine.completed, self._engine.scheduler.retracted = timed.completed, timed.retracted
-        if self._tiers:
-            self._tiers.loaded = timed.loaded
-        return timed
-
-    def _with_adapters(self, role: Role) -> Role:
-        settings, runner, front, library = self._settings, self._runner, self._front, None
-        if settings.adapters_file:
-            path, read = Path(settings.adapters_file), partial(open_adapter, settings, runner)
-            library = LoRARegistry(path, self._card.name, read, lambda now: front.send(AdapterReport(now)))
-            library.start()
-            self._engine.scheduler.gates.append(partial(LoRASlotGate, settings.max_adapters))
-        role = AdaptedRole(role, self._engine, library)
-        runner.adapters.find, runner.adapters.changed = role.find, lambda *news: front.send(SlotReport(*news))
-        return role
-
-    def _with_images(self, role: Role) -> Role:
-        if not (vision := parse_vision(read_json(self._card.files, "config.json"))):
-            return role
-        from baton.api.input.multimodal.registry import processor_for
-        from baton.worker.core.multimodal import SeeingRole
-
-        mm_encoder = self._runner.mm_encoder
-        self._front.encoded_views = lambda: mm_encoder.encoded
-        return SeeingRole(
-            role, self._engine, mm_encoder, processor_for(vision, self._card.files), self._runner.layout.page_size
-        )
+    def resume(self, fingerprint: str, reconnect: bool) -> bytes:
+        if (root := root_hash(fingerprint, self._layout)) != self.scheduler.root_hash:
+            self.flush_cache()
+            self.scheduler.root_hash = root
+        if reconnect:
+            self._connector.reconnect(fingerprint)
+        return self.reported_root

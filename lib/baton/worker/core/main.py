@@ -1,10 +1,9 @@
-"""The process that holds the model. Its front starts it, with one end of a socket pair as its only argument."""
+"""The engine process, which holds the model. The frontend starts it with one end of a socket pair as its argument."""
 
 import os
 import threading
-from collections.abc import Callable
 from concurrent.futures import Future
-from typing import NoReturn, Protocol
+from typing import TYPE_CHECKING, NoReturn
 
 from baton.config.hf_config import is_encoder
 from baton.config.settings import WorkerSettings
@@ -12,96 +11,88 @@ from baton.config.spec import Role, is_in_redis
 from baton.protocol.admin import InspectWeights
 from baton.store.weights.source import is_folder
 from baton.telemetry.logs import configure_logging
-from baton.utils.errors import MODEL_REFUSED, BatonError
+from baton.utils.errors import BatonError
 from baton.utils.framing import FrameReader
 from baton.utils.gc_tuning import ENGINE_GC_THRESHOLD, tune_gc
 from baton.worker.commit_pins import commit_in_file
-from baton.worker.core.admin import AdminHandler, AdminTarget
-from baton.worker.core.channel import FrontendChannel, crash
-from baton.worker.core.connector import MakeRole
-from baton.worker.ipc import AdminCall, AdminReply, Command, Downloading, HealthProbe, HealthReply, Start, Started
+from baton.worker.core.admin import AdminHandler
+from baton.worker.core.channel import FrontendChannel, crash, refusing_model
+from baton.worker.core.connector import ConnectorFactory
+from baton.worker.ipc import AdminCall, AdminReply, Command, Downloading, HealthProbe, HealthReply, Start
+
+if TYPE_CHECKING:
+    from baton.worker.core.encoder_core import EncoderWorker
+    from baton.worker.core.startup import DecoderWorker
 
 
-class Work(AdminTarget, Protocol):
-    """A loaded model, and the loop that runs it."""
-
-    started: Started
-
-    def run(self) -> NoReturn: ...
-
-    def call_soon(self, function: Callable[..., object], *arguments: object) -> None: ...
-
-    def overdue(self) -> bool: ...
-
-    def obey(self, command: Command) -> None: ...
-
-
-def run_engine(make_role: MakeRole, name: Role) -> NoReturn:
-    front = FrontendChannel()
+def run_engine(make_connector: ConnectorFactory, role: Role) -> NoReturn:
+    channel = FrontendChannel()
     threading.excepthook = lambda failure: crash(failure.exc_value)
     try:
-        start = FrameReader[Start](Start).receive(front.socket)
+        start = FrameReader[Start](Start).receive(channel.socket)
         settings = WorkerSettings.model_validate_json(start.settings)
         configure_logging(settings.log_level, settings.log_format)
         if commit := commit_in_file(settings):
             settings = settings.model_copy(update={"model_revision": commit})
-        loaded: Future[Work] = Future()
-        threading.Thread(target=_read_commands, args=[front, settings, loaded], name="front", daemon=True).start()
+        loaded: Future[DecoderWorker | EncoderWorker] = Future()
+        threading.Thread(target=_read_commands, args=[channel, settings, loaded], name="commands", daemon=True).start()
         try:
-            work = _load(settings, start.pool_token, make_role, name, front)
+            worker = _load(settings, role, channel, start.pool_token, make_connector)
         except BatonError as error:
-            front.give_up(error)
-        loaded.set_result(work)
-        front.send(Downloading(False))
-        front.send(work.started)
+            channel.exit_with(error)
+        loaded.set_result(worker)
+        channel.send(Downloading(False))
+        channel.send(worker.started)
         tune_gc(ENGINE_GC_THRESHOLD)
-        work.run()
+        worker.finish_startup()
+        worker.engine.run()
     except (EOFError, ConnectionError):
-        os._exit(0)  # The front has gone.
+        os._exit(0)  # The frontend has exited.
     except BaseException as error:
         crash(error)
 
 
-def _load(settings: WorkerSettings, token: str | None, make_role: MakeRole, name: Role, front: FrontendChannel) -> Work:
-    # Left to spin after the sampler, torch's threads would take the cores from those of the native kernels.
+def _load(
+    settings: WorkerSettings, role: Role, channel: FrontendChannel, token: str | None, make_connector: ConnectorFactory
+) -> "DecoderWorker | EncoderWorker":
+    # Otherwise torch's threads would spin after the sampler, and take the cores from the native kernels' threads.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-    # Imported this late so that the process is tied to its front throughout the seconds that torch takes.
+    # torch takes seconds to import. By now a thread watches the socket, so this process exits if its frontend does.
     from baton.engine.loader import open_model
-    from baton.worker.core.encoder_core import EncoderCore
-    from baton.worker.core.engine_core import EngineCore
+    from baton.worker.core.encoder_core import EncoderWorker
+    from baton.worker.core.startup import DecoderWorker
 
-    try:
-        front.send(Downloading(not is_folder(settings.model)))
+    with refusing_model():
+        channel.send(Downloading(not is_folder(settings.model)))
         checkpoint = open_model(settings)
-        front.send(Downloading(is_in_redis(settings.model)))
+        channel.send(Downloading(is_in_redis(settings.model)))
         if is_encoder(checkpoint.config):
-            return EncoderCore(settings, checkpoint, name, front)
-        work = EngineCore(settings, checkpoint, token, name, front)
-    except BatonError as error:
-        raise BatonError(f"{MODEL_REFUSED}: {error}") from None
-    work.take_role(make_role)
-    return work
+            return EncoderWorker(settings, checkpoint, role, channel)
+    return DecoderWorker(settings, checkpoint, role, channel, token, make_connector)
 
 
-def _read_commands(front: FrontendChannel, settings: WorkerSettings, loaded: Future[Work]) -> None:
+def _read_commands(
+    channel: FrontendChannel, settings: WorkerSettings, loaded: "Future[DecoderWorker | EncoderWorker]"
+) -> None:
     commands = FrameReader[Command | AdminCall | HealthProbe](Command | AdminCall | HealthProbe)
-    steward = None
+    admin = None
 
-    def answer(steward: AdminHandler, ask: AdminCall) -> None:
-        front.send(AdminReply(ask.number, steward.do(ask.errand)))
+    def reply(admin: AdminHandler, call: AdminCall) -> None:
+        channel.send(AdminReply(call.number, admin.handle(call.request)))
 
     try:
         while True:
-            command, work = commands.receive(front.socket), loaded.result()
-            steward = steward or AdminHandler(settings, work, work.started.card)
+            command, worker = commands.receive(channel.socket), loaded.result()
+            engine = worker.engine
+            admin = admin or AdminHandler(settings, worker.started.card, engine, worker)
             match command:
                 case HealthProbe():
-                    front.send(HealthReply(work.overdue()))
-                case AdminCall(errand=InspectWeights()):  # which may read all of the weights, while the engine goes on
-                    threading.Thread(target=answer, args=[steward, command], name="inspect", daemon=True).start()
+                    channel.send(HealthReply(engine.overdue()))
+                case AdminCall(request=InspectWeights()):  # It may read all the weights, so it must not hold up steps.
+                    threading.Thread(target=reply, args=[admin, command], name="inspect", daemon=True).start()
                 case AdminCall():
-                    work.call_soon(answer, steward, command)
+                    engine.inbox.call_soon(reply, admin, command)
                 case _:
-                    work.call_soon(work.obey, command)
+                    engine.inbox.call_soon(engine.handle, command)
     except (EOFError, ConnectionError):
         os._exit(0)

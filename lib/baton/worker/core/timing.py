@@ -1,4 +1,7 @@
-"""One job's stages in an engine, until they are reported. Times go by `time.monotonic`, and any thread may add."""
+"""Times the stages of jobs whose timeline or trace is wanted, by `time.monotonic`.
+
+A step in which no such job has prompt tokens costs one clock read.
+"""
 
 import math
 import time
@@ -7,18 +10,19 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from baton.config.spec import Role as RoleName
+from baton.config.spec import Role
 from baton.engine.plan import LayerHooks, Segment, StepPlan, Wait
 from baton.engine.scheduler.sequence import Sequence
 from baton.telemetry.stages import PROMPT_DONE, TRUNCATED, Stage, StageKind, pack
-from baton.worker.core.connector import Role, WrappedRole
 from baton.worker.ipc import StageReport, Submit
 
 MAX_STAGES = 1024  # of a job on one worker
-MAX_FINE_STAGES = 768  # then layers and transfers are left out, so that a long prompt's chunks still have room
+MAX_FINE_STAGES = 768  # then layers and transfers are left out, so that a long prompt's chunks still fit
 
 
 class StageRecorder:
+    """One job's stages, until they are reported. Any thread may add to it."""
+
     def __init__(self, received: float) -> None:
         self.received = received
         self._unsent: deque[Stage] = deque()
@@ -37,7 +41,7 @@ class StageRecorder:
         size: int | None = None,
         tier: str | None = None,
     ) -> None:
-        if self.has_room(MAX_STAGES if layer is None else MAX_FINE_STAGES):
+        if self.has_capacity(MAX_STAGES if layer is None else MAX_FINE_STAGES):
             self._count += 1
             zero = self.received
             self._unsent.append(Stage(kind, start - zero, end - zero, layer, layers, tokens, size, tier))
@@ -48,8 +52,8 @@ class StageRecorder:
             self._prompt_done = True
             self._unsent.append(Stage(PROMPT_DONE, now - self.received, now - self.received))
 
-    def has_room(self, stages: int = MAX_FINE_STAGES) -> bool:
-        """For a stage that there is. If not, the report says that something is missing."""
+    def has_capacity(self, stages: int = MAX_FINE_STAGES) -> bool:
+        """Whether one more stage fits. If not, the report is marked as truncated."""
         if self._count >= stages and not self._truncated:
             self._truncated = True
             self._unsent.append(Stage(TRUNCATED, 0, 0))
@@ -59,36 +63,33 @@ class StageRecorder:
         return pack([self._unsent.popleft() for _ in range(len(self._unsent))])
 
 
-# Either role, with the stages of some jobs timed. A step in which no such job reads a prompt costs one clock read.
-
-
-LEAST_GPU_TOKENS = 512  # of a step whose layers decode times. A shorter one goes at the pace of the engine's thread.
-_LEAST_WAIT_SECONDS = 0.001  # for a turn after admission, that is worth a stage
+MIN_GPU_TOKENS = 512  # A shorter step is bound by kernel launches, which layer hooks would slow down.
+_MIN_WAIT_SECONDS = 0.001  # A shorter wait between admission and the first step gets no stage.
 _REPORT_SECONDS = 0.25  # between two reports of a prompt's chunks
 
 
-def least_timed_tokens(role: RoleName, on_gpu: bool, ranks: int) -> float:
-    """Of prompts in a step, for its layers to be timed. Prefill has hooks anyway, but decode must not pay."""
+def min_timed_tokens(role: Role, on_gpu: bool, ranks: int) -> float:
+    """How many prompt tokens a step needs for its layers to be timed. Prefill has layer hooks anyway."""
     if role == "prefill":
         return 1
     # One token alone is replayed without Python, and hooks make ranks wait for each other.
-    return math.inf if ranks > 1 else LEAST_GPU_TOKENS if on_gpu else 2
+    return math.inf if ranks > 1 else MIN_GPU_TOKENS if on_gpu else 2
 
 
 @dataclass(eq=False)
 class _Job:
     id: str
-    watch: StageRecorder
-    leader: int
-    layers: bool  # whether they are wanted
+    stages: StageRecorder
+    leader: int  # the number of its first sequence
+    layers: bool  # whether each layer is timed
     traced: bool
-    reported: float  # when it last was, or came
-    answering: float | None = None  # since when
-    numbers: set[int] = field(default_factory=set)  # of its sequences that have been read
+    reported: float  # when it was last reported, or received
+    decoding: float | None = None  # when it sampled its first token
+    numbers: set[int] = field(default_factory=set)  # of its sequences that have had a _Prefill
 
 
 @dataclass(eq=False)
-class _Reading:
+class _Prefill:
     """A sequence whose tokens are yet to be computed, for the first time or after a retraction."""
 
     job: _Job
@@ -100,7 +101,7 @@ class _Reading:
 
 @dataclass
 class _Step:
-    """It is also the step's hooks."""
+    """A launched step with timed prompt tokens. It is also the step's LayerHooks."""
 
     launched: float
     chunks: list[tuple[_Job, Segment]]
@@ -128,113 +129,112 @@ class _Step:
         self.marks.append(time.monotonic())
 
 
-class TimedRole(WrappedRole):
-    def __init__(self, role: Role, report: Callable[[StageReport], None], least_tokens: float, on_gpu: bool) -> None:
-        super().__init__(role)
-        self._report, self._least_tokens = report, least_tokens
+class StageTimer:
+    def __init__(self, report: Callable[[StageReport], None], min_tokens: float, on_gpu: bool) -> None:
+        self._report, self._min_tokens = report, min_tokens
         self._watcher = ThreadPoolExecutor(1, "layer-times") if on_gpu else None  # the engine must go on launching
         self._jobs: dict[str, _Job] = {}
         self._leaders: dict[int, _Job] = {}  # this and the next by sequence number
-        self._readings: dict[int, _Reading] = {}
+        self._prefills: dict[int, _Prefill] = {}
         self._steps: dict[int, _Step] = {}  # by the id of their plan: two at most
         self._completed = 0.0
 
-    def take(self, command: Submit) -> None:
-        sequence = self.submit(dispatch := command.dispatch)
+    def add(self, sequence: Sequence, command: Submit) -> None:
+        dispatch = command.dispatch
         if dispatch.timed or command.traced:
-            watch = StageRecorder(command.received)
-            job = _Job(dispatch.job.id, watch, sequence.number, dispatch.timed, command.traced, command.received)
+            stages = StageRecorder(command.received)
+            job = _Job(dispatch.job.id, stages, sequence.number, dispatch.timed, command.traced, command.received)
             self._jobs[job.id] = self._leaders[job.leader] = job
-            self._await(job, sequence, "queue", command.received)
+            self._start_wait(job, sequence, "queue", command.received)
 
     def close(self, job_id: str) -> None:
         if job := self._jobs.pop(job_id, None):
             now = time.monotonic()
             del self._leaders[job.leader]
-            for reading in filter(None, (self._readings.pop(number, None) for number in job.numbers)):
-                sequence = reading.sequence
-                if reading.since is not None and not (sequence.admissions and not sequence.family.answers):
-                    kind = "handover" if sequence.admissions and sequence.remote else reading.kind
-                    job.watch.add(kind, reading.since, now)
-            if job.traced and job.answering:  # A router sees this stage for itself.
-                job.watch.add("decode", job.answering, now)
-            self._report(StageReport(job_id, job.watch.take(), last=True))
-        self._role.close(job_id)
+            for prefill in filter(None, (self._prefills.pop(number, None) for number in job.numbers)):
+                sequence = prefill.sequence
+                if prefill.since is not None and not (sequence.admissions and not sequence.family.answers):
+                    kind = "handover" if sequence.admissions and sequence.remote else prefill.kind
+                    job.stages.add(kind, prefill.since, now)
+            if job.traced and job.decoding:  # A router sees this stage for itself.
+                job.stages.add("decode", job.decoding, now)
+            self._report(StageReport(job_id, job.stages.take(), last=True))
 
-    def admitted(self, sequence: Sequence) -> None:
-        if (reading := self._readings.get(sequence.number)) and reading.since is not None:
-            reading.job.watch.add("queue", reading.since, now := time.monotonic())
-            self._note_cached(reading, now)
-        self._role.admitted(sequence)
+    def on_admitted(self, sequence: Sequence) -> None:
+        if (prefill := self._prefills.get(sequence.number)) and prefill.since is not None:
+            prefill.job.stages.add("queue", prefill.since, now := time.monotonic())
+            self._note_cached(prefill, now)
 
-    def loaded(self, sequence: Sequence, began: float, tier: str, tokens: int) -> None:
+    def on_loaded(self, sequence: Sequence, began: float, tier: str, tokens: int) -> None:
         if job := self._leaders.get(sequence.number):
-            job.watch.add("load", began, now := time.monotonic(), tokens=tokens, tier=tier)
-            if (reading := self._readings.get(sequence.number)) and reading.since is not None:
-                self._note_cached(reading, now)
+            job.stages.add("load", began, now := time.monotonic(), tokens=tokens, tier=tier)
+            if (prefill := self._prefills.get(sequence.number)) and prefill.since is not None:
+                self._note_cached(prefill, now)
 
-    def retracted(self, sequence: Sequence) -> None:
+    def on_retracted(self, sequence: Sequence) -> None:
         if job := self._jobs.get(sequence.job.id):
-            self._await(job, sequence, "retracted", time.monotonic())
+            self._start_wait(job, sequence, "retracted", time.monotonic())
 
-    def wrote(self, number: int, layers: range, size: int, began: float, ended: float) -> None:
-        """On the room loop: a WRITE has landed."""
+    def on_write(self, number: int, layers: range, size: int, began: float, ended: float) -> None:
+        """A WRITE has completed. The room loop's thread calls this."""
         if job := self._leaders.get(number):
-            job.watch.add("transfer", began, ended, layer=layers.start, layers=len(layers), size=size)
+            job.stages.add("transfer", began, ended, layer=layers.start, layers=len(layers), size=size)
 
-    def hooks(self, plan: StepPlan) -> LayerHooks | None:
-        others, readings = self._role.hooks(plan), self._readings
-        if not readings or not (segments := [each for each in plan.segments if each.sequence in readings]):
+    def layer_hooks(self, plan: StepPlan, others: LayerHooks | None) -> LayerHooks | None:
+        prefills = self._prefills
+        if not prefills or not (segments := [each for each in plan.segments if each.sequence in prefills]):
             return others
         now = time.monotonic()
         chunks = [(self._launch(segment, now), segment) for segment in segments]
-        finishing = {each.sequence for each in segments if each.sequence not in readings}
+        finishing = {each.sequence for each in segments if each.sequence not in prefills}
         step = self._steps[id(plan)] = _Step(now, chunks, finishing, others, self._watcher)
-        read = [(job, count) for job, each in chunks if (count := len(each.tokens) - each.drafts) > 1 or not each.draw]
-        wanted = sum(count for _, count in read) >= self._least_tokens
-        return step if wanted and any(job.layers and job.watch.has_room() for job, _ in read) else others
+        prompts = [
+            (job, count) for job, each in chunks if (count := len(each.tokens) - each.drafts) > 1 or not each.draw
+        ]
+        wanted = sum(count for _, count in prompts) >= self._min_tokens
+        return step if wanted and any(job.layers and job.stages.has_capacity() for job, _ in prompts) else others
 
-    def completed(self, plan: StepPlan) -> None:
+    def on_completed(self, plan: StepPlan) -> None:
         before, self._completed = self._completed, time.monotonic()
         if not self._steps or not (step := self._steps.pop(id(plan), None)):
             return
         began, ended = max(step.launched, before), self._completed  # On a GPU it was launched behind the step before.
         marks = [min(max(mark, began), ended) for mark in step.marks.copy()]
-        marks += [ended] * (step.layers - len(marks))  # of which the watcher has yet to hear
+        marks += [ended] * (step.layers - len(marks))  # for layers that the watcher has not reached
         for job, segment in step.chunks:
-            job.watch.add("compute", began, ended, tokens=len(segment.tokens) - segment.drafts)
+            job.stages.add("compute", began, ended, tokens=len(segment.tokens) - segment.drafts)
             for layer, mark in enumerate(marks if job.layers else ()):
-                job.watch.add("layer", marks[layer - 1] if layer else began, mark, layer=layer)
+                job.stages.add("layer", marks[layer - 1] if layer else began, mark, layer=layer)
             if segment.draw:
-                job.answering = job.answering or ended
+                job.decoding = job.decoding or ended
             if done := segment.sequence in step.finishing:
-                job.watch.finish_prompt(ended)
-            # Somebody may be watching, and this worker may not live to the job's end.
+                job.stages.finish_prompt(ended)
+            # Report early, since a status page may be open and this worker may die before the job ends.
             if (done or ended - job.reported > _REPORT_SECONDS) and job.id in self._jobs:
                 job.reported = ended
-                self._report(StageReport(job.id, job.watch.take()))
+                self._report(StageReport(job.id, job.stages.take()))
 
-    def _note_cached(self, reading: _Reading, now: float) -> None:
-        job, sequence = reading.job, reading.sequence
-        reading.since, reading.computed = now, sequence.computed
+    def _note_cached(self, prefill: _Prefill, now: float) -> None:
+        job, sequence = prefill.job, prefill.sequence
+        prefill.since, prefill.computed = now, sequence.computed
         if sequence.computed == len(sequence.tokens):  # Prefill has nothing to compute.
-            job.watch.finish_prompt(now)
-            self._report(StageReport(job.id, job.watch.take()))
+            job.stages.finish_prompt(now)
+            self._report(StageReport(job.id, job.stages.take()))
 
-    def _await(self, job: _Job, sequence: Sequence, kind: StageKind, since: float) -> None:
+    def _start_wait(self, job: _Job, sequence: Sequence, kind: StageKind, since: float) -> None:
         job.numbers.add(sequence.number)
-        self._readings[sequence.number] = _Reading(job, sequence, kind, since)
+        self._prefills[sequence.number] = _Prefill(job, sequence, kind, since)
 
     def _launch(self, segment: Segment, now: float) -> _Job:
-        reading = self._readings[segment.sequence]
-        since, reading.since = reading.since, None
-        if since is not None and not reading.sequence.unproven:  # which has been waiting for its load
-            if reading.kind == "retracted":
-                reading.job.watch.add("retracted", since, now)
-            elif segment.start > reading.computed:
-                reading.job.watch.add("handover", since, now)
-            elif now - since >= _LEAST_WAIT_SECONDS:
-                reading.job.watch.add("queue", since, now)
-        if segment.start + len(segment.tokens) >= len(reading.sequence.tokens):
-            del self._readings[segment.sequence]
-        return reading.job
+        prefill = self._prefills[segment.sequence]
+        since, prefill.since = prefill.since, None
+        if since is not None and not prefill.sequence.unproven:  # That wait is a "load" stage.
+            if prefill.kind == "retracted":
+                prefill.job.stages.add("retracted", since, now)
+            elif segment.start > prefill.computed:
+                prefill.job.stages.add("handover", since, now)
+            elif now - since >= _MIN_WAIT_SECONDS:
+                prefill.job.stages.add("queue", since, now)
+        if segment.start + len(segment.tokens) >= len(prefill.sequence.tokens):
+            del self._prefills[segment.sequence]
+        return prefill.job

@@ -1,11 +1,9 @@
-"""Makes an engine a member of a pool: its transport, and the thread that speaks the room protocol."""
+"""Opens a worker's KV transport, and starts the thread that speaks the room protocol."""
 
 import logging
 import os
 import threading
-from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 import uvloop
@@ -14,6 +12,7 @@ from baton.config.settings import WorkerSettings
 from baton.engine.executor.model_runner import ModelRunner
 from baton.protocol.model_card import ModelCard
 from baton.transfer.messages import PeerIdentity
+from baton.transfer.sender import OnWrite
 from baton.transfer.transports import rdma
 from baton.transfer.transports.auto import AutoTransport, ucx_devices
 from baton.transfer.transports.base import Memory, Transport
@@ -21,6 +20,7 @@ from baton.transfer.transports.nixl import NixlTransport, installed_variant
 from baton.transfer.transports.tcp import TcpTransport
 from baton.utils.errors import BatonError
 from baton.utils.sockets import is_loopback, listen
+from baton.worker.core.channel import crash
 from baton.worker.core.connector import TransferContext
 from baton.worker.core.memory import memory_of
 from baton.worker.ranks.leader import RankLeader
@@ -35,14 +35,14 @@ def open_transfer_context(
     runner: ModelRunner,
     ranks: RankLeader,
     receives: bool,
-    crash: Callable[[Any], None],
+    on_write: OnWrite,
 ) -> TransferContext:
     transport = open_transport(settings, runner.pool, receives)
     loop = uvloop.new_event_loop()
     loop.set_exception_handler(lambda _, context: crash(context.get("exception") or context["message"]))
     threading.Thread(target=loop.run_forever, name="rooms", daemon=True).start()
     identity = PeerIdentity(fingerprint=card.fingerprint, transports=transport.names, layout=runner.layout)
-    return TransferContext(token, identity, runner.pool.shape[1], transport, loop, ranks)
+    return TransferContext(token, identity, runner.pool.shape[1], transport, loop, ranks, on_write)
 
 
 def open_transport(settings: WorkerSettings, pool: torch.Tensor, receives: bool) -> Transport:

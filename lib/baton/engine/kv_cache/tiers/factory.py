@@ -6,10 +6,10 @@ from pathlib import Path
 from baton.config.settings import WorkerSettings
 from baton.engine.executor.model_runner import ModelRunner
 from baton.engine.kv_cache.tiers.host import HostTier
-from baton.engine.kv_cache.tiers.manager import Changes, TierManager
+from baton.engine.kv_cache.tiers.manager import Changes, OnLoaded, TierManager
 from baton.engine.kv_cache.tiers.pool_copy import host_memory
 from baton.engine.kv_cache.tiers.tier import ChunkMemory, Tier
-from baton.engine.loop import Engine
+from baton.engine.loop import Inbox
 from baton.protocol.block_hash import chunk_pages
 from baton.store.kv.chunks import ChunkFormat
 from baton.store.kv.disk_backend import DiskBackend
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 def open_tiers(
-    settings: WorkerSettings, role: str, engine: Engine, runner: ModelRunner, pool: ChunkMemory
+    settings: WorkerSettings, role: str, inbox: Inbox, runner: ModelRunner, pool: ChunkMemory, on_loaded: OnLoaded
 ) -> TierManager | None:
     layout, changes = runner.layout, Changes()
     sizes = {
@@ -51,4 +51,4 @@ def open_tiers(
         server = RedisServer.of_pool(settings.required_redis_url("kv_shared"))
         tiers.append(RedisTier(RedisBackend(server, settings.pool_name, settings.kv_shared_size), layout))
     log.info("Cache tiers: %s", ", ".join(tier.name for tier in tiers))
-    return TierManager(engine, layout, pool, tiers, changes)
+    return TierManager(inbox, layout, pool, tiers, changes, on_loaded)

@@ -16,8 +16,9 @@ from baton.engine.kv_cache.tiers.policy import TierMatch, choose_pieces
 from baton.engine.kv_cache.tiers.prefetch import Prefetch, PrefetchHooks
 from baton.engine.kv_cache.tiers.tier import ChunkMemory, Tier, TierCounts
 from baton.engine.kv_cache.tiers.writer import TierWriter
-from baton.engine.loop import Engine
+from baton.engine.loop import Inbox
 from baton.engine.plan import LayerHooks, StepPlan
+from baton.engine.scheduler.scheduler import Scheduler
 from baton.engine.scheduler.sequence import Sequence
 from baton.protocol.block_hash import chunk_key, chunk_pages
 from baton.protocol.kv_cache_spec import KVCacheSpec
@@ -28,13 +29,14 @@ LOADERS = 2  # for each tier, so that one that hangs holds up no other
 MAX_ERRANDS = 1024  # of lookups, and of loads, that wait for a thread
 PATIENCE_SECONDS = 1.5  # with a lookup, and with a load beyond the time that computing would have taken
 _REPORT_SECONDS = 0.1
-_LOOKUP = "lookup"
 
 Report = Callable[[dict[str, TierCounts], dict[int, bool]], None]
+OnLoaded = Callable[[Sequence, float, str, int], None]  # takes when the load began, its tier, and how many tokens came
 
 
 @dataclass
 class _Lookup:
+    scheduler: Scheduler
     sequence: Sequence
     deadline: float
 
@@ -52,21 +54,23 @@ class Changes:
 
 
 class TierManager:
+    """It is built before the scheduler, which calls `store`. So the methods that need the scheduler are given it."""
+
     least_overlapped_tokens = 16  # fewer are not worth the extra step that the last token then takes
 
     def __init__(
         self,
-        engine: Engine,
+        inbox: Inbox,
         layout: KVCacheSpec,
         memory: ChunkMemory,
         tiers: list[Tier],
         changes: Changes,
+        on_loaded: OnLoaded | None = None,
         pages_per_chunk: int | None = None,
         clock: Callable[[], float] = active_time,
     ) -> None:
         """The fastest tier comes first, and at most the last is remote."""
-        self._engine, self._scheduler, self._layout, self._memory = engine, engine.scheduler, layout, memory
-        self.loaded: Callable[[Sequence, float, str, int], None] | None = None  # since when, whence, how many tokens
+        self._inbox, self._layout, self._memory, self._on_loaded = inbox, layout, memory, on_loaded
         self._tiers, self._changes = tiers, changes
         self._size, self._clock = pages_per_chunk or chunk_pages(layout.page_size), clock
         self._writers = [TierWriter(tier, memory, self._size, changes.any.set) for tier in tiers]
@@ -75,7 +79,6 @@ class TierManager:
         self._lookups: dict[str, _Lookup] = {}  # these three by job id
         self._found: dict[str, frozenset[bytes]] = {}
         self._fillings: dict[str, Prefetch] = {}
-        self._scheduler.published = self._store
 
     def start(self, report: Report) -> None:
         duties: list[Callable[[], None]] = [partial(self._keep_house, report), *(each.run for each in self._writers)]
@@ -84,26 +87,26 @@ class TierManager:
         ]:
             threading.Thread(target=work, name="tiers", daemon=True).start()
 
-    def look_up(self, sequence: Sequence) -> None:
+    def look_up(self, scheduler: Scheduler, sequence: Sequence) -> None:
         """Ask a remote tier while the sequence is in the queue, where it holds no page."""
         tier, names = self._tiers[-1], self._names(sequence)
         if not tier.remote or not tier.available or self._finds.qsize() >= MAX_ERRANDS:
             return
-        token_seconds = self._scheduler.step_cost.token_seconds_at(len(sequence.tokens) / 2)
+        token_seconds = scheduler.step_cost.token_seconds_at(len(sequence.tokens) / 2)
         pays = self._chunk_seconds(tier) < self._size * self._layout.page_size * token_seconds
-        if pays and not all(map(self._scheduler.pool.has, names)):  # all are asked for: the pool may yet lose some
-            sequence.waits.add(_LOOKUP)
-            lookup = self._lookups[sequence.job.id] = _Lookup(sequence, self._clock() + PATIENCE_SECONDS)
+        if pays and not all(map(scheduler.pool.has, names)):  # all are asked for: the pool may yet lose some
+            scheduler.wait(sequence, "tier_lookup")
+            lookup = self._lookups[sequence.job.id] = _Lookup(scheduler, sequence, self._clock() + PATIENCE_SECONDS)
             self._finds.put(partial(self._find, tier, names, lookup))
             self._changes.any.set()
 
-    def fill(self, sequence: Sequence, keep_tokens: int, then: Callable[[], None]) -> None:
+    def fill(self, scheduler: Scheduler, sequence: Sequence, keep_tokens: int, then: Callable[[], None]) -> None:
         """Load what the tiers have of a sequence that has just been admitted, and `then` go on.
 
         Where a peer is to send more than `keep_tokens` anyway, it reads the remote tier, and sends that part too.
         """
         page_size = self._layout.page_size
-        token_seconds = self._scheduler.step_cost.token_seconds_at((sequence.computed + len(sequence.tokens)) / 2)
+        token_seconds = scheduler.step_cost.token_seconds_at((sequence.computed + len(sequence.tokens)) / 2)
         stocks = self._stocks(sequence)
         wanted = range(
             len(sequence.block_table.path), min(sequence.skippable_tokens, len(sequence.tokens) - 1) // page_size
@@ -120,17 +123,17 @@ class TierManager:
         def settled() -> None:
             del self._fillings[sequence.job.id]
             self._changes.any.set()
-            if self.loaded:
+            if self._on_loaded:
                 tokens = load.complete * page_size * sum(len(piece.pages) for piece in pieces)
-                self.loaded(sequence, began, self._slowest(pieces).name, tokens)
+                self._on_loaded(sequence, began, self._slowest(pieces).name, tokens)
             if not sequence.ended:
                 then()
 
         load, began = self._new_load(pieces), time.monotonic()
         deadline = self._clock() + PATIENCE_SECONDS + len(pieces) * self._size * page_size * token_seconds
-        filling = self._fillings[sequence.job.id] = Prefetch(self._scheduler, sequence, load, deadline, settled)
+        filling = self._fillings[sequence.job.id] = Prefetch(scheduler, sequence, load, deadline, settled)
         overlaps = rest >= self.least_overlapped_tokens and not sequence.remote and not sequence.rows_to_score
-        lead = overlaps * min(rest, self._scheduler.limits.batch_tokens) * token_seconds
+        lead = overlaps * min(rest, scheduler.limits.batch_tokens) * token_seconds
         loads.put(partial(self._load, filling, lead))
         self._changes.any.set()
 
@@ -172,7 +175,7 @@ class TierManager:
     def _slowest(self, pieces: list[ChunkSource]) -> Tier:
         return max((piece.tier for piece in pieces), key=self._tiers.index)
 
-    def _store(self, sequence: Sequence, before: int) -> None:
+    def store(self, sequence: Sequence, before: int) -> None:
         if len(path := sequence.block_table.path) // self._size > before // self._size:
             path = path.copy()
             for writer in self._writers:
@@ -182,7 +185,7 @@ class TierManager:
         if self._lookups.get(job_id := lookup.sequence.job.id) is lookup:
             del self._lookups[job_id]
             self._found[job_id] = found
-            lookup.sequence.waits.remove(_LOOKUP)
+            lookup.scheduler.wake(lookup.sequence, "tier_lookup")
 
     def _expire(self) -> None:
         now = self._clock()
@@ -206,12 +209,12 @@ class TierManager:
                 found = frozenset(compress(names, tier.find(names)))
         except StoreError as error:
             tier.failed(error, self._clock())
-        self._engine.call_soon(self._end_lookup, lookup, found)
+        self._inbox.call_soon(self._end_lookup, lookup, found)
 
     def _load(self, filling: Prefetch, lead: float) -> None:
-        for _ in filling.load.land_layers(lead, partial(self._engine.call_soon, filling.run_ahead)):
+        for _ in filling.load.land_layers(lead, partial(self._inbox.call_soon, filling.run_ahead)):
             pass
-        self._engine.call_soon(filling.settle)
+        self._inbox.call_soon(filling.settle)
 
     def _keep_house(self, report: Report) -> NoReturn:
         changes = self._changes
@@ -222,7 +225,7 @@ class TierManager:
             report(counts, {chunk_key(name): any(tier.holds(name) for tier in self._tiers) for name in names})
             time.sleep(_REPORT_SECONDS)
             if self._lookups or self._fillings:
-                self._engine.call_soon(self._expire)
+                self._inbox.call_soon(self._expire)
             else:
                 changes.any.wait()
 

@@ -11,7 +11,6 @@ from baton.protocol.job import Admitted
 from baton.utils.clock import active_time
 
 STALL_SECONDS = 0.05  # for which a step, and so every stream in it, may wait for loads
-_LOAD = "load"
 
 
 class Prefetch:
@@ -26,19 +25,19 @@ class Prefetch:
         self._end = sequence.computed + scheduler.limits.page_size * sum(len(piece.pages) for piece in load.pieces)
         self._settled = False
         # Its admission is told again once it is known how much was cached.
-        scheduler.events.remove((sequence.job.id, Admitted(sequence.computed)))
-        sequence.waits.add(_LOAD)
-        sequence.holds += 1
+        scheduler.withdraw_event(sequence, Admitted(sequence.computed))
+        scheduler.wait(sequence, "tier_load")
+        scheduler.hold(sequence)
 
     def run_ahead(self) -> None:
         """Let the next step take the tokens that follow, though never the last: what is drawn cannot be taken back."""
         if not self._settled:
-            self.sequence.planned, self.sequence.unproven = self._end, True
-            self.sequence.waits.remove(_LOAD)
+            self._scheduler.run_ahead(self.sequence, self._end)
+            self._scheduler.wake(self.sequence, "tier_load")
 
     def fall_back(self) -> None:
-        self.sequence.planned, self.sequence.unproven = self.sequence.computed, False
-        self.sequence.waits.add(_LOAD)
+        self._scheduler.end_run_ahead(self.sequence, loaded=False)
+        self._scheduler.wait(self.sequence, "tier_load")
 
     def settle(self) -> None:
         """Whatever has not landed whole by now is computed instead. A second call is harmless."""
@@ -46,13 +45,11 @@ class Prefetch:
             return
         self._settled, sequence = True, self.sequence
         self.load.cancel()
-        if not self.load.complete:
-            self.fall_back()
-        sequence.unproven = False
-        sequence.waits.discard(_LOAD)
+        self._scheduler.end_run_ahead(sequence, self.load.complete)
+        self._scheduler.wake(sequence, "tier_load")
         if not sequence.ended:
             cached = self._end if self.load.complete else sequence.computed
-            self._scheduler.events.append((sequence.job.id, Admitted(cached)))
+            self._scheduler.emit(sequence, Admitted(cached))
         if self.load.complete:
             for piece in self.load.pieces:
                 piece.tier.counts.hit_tokens += len(piece.pages) * self._scheduler.limits.page_size

@@ -1,29 +1,32 @@
 """The order in which an encoder takes its jobs."""
 
-from baton.engine.encoders.loop import EncoderLoop
+from baton.engine.encoders.scheduler import EncoderScheduler
+from baton.engine.loop import Engine
+from baton.engine.plan import StepResult
 from baton.protocol.job import Job
+from baton.protocol.step_cost import StepCostModel
 
 
 class Encoder:
-    """Each step has room for one job."""
+    """Only one job fits in a step."""
 
     def __init__(self):
-        self.order = []
-        self.loop = EncoderLoop(self.encode, 8, lambda *_: None)
+        self.order, self.scheduler = [], EncoderScheduler(8, StepCostModel())
+        self.engine = Engine(self.scheduler, self, lambda *_: None)
 
-    def encode(self, jobs):
-        self.order += [job.request for job in jobs]
-        return [[b""] for _ in jobs]
+    def launch(self, plan, hooks=None):
+        self.order += [job.request for job in self.scheduler.running]
+        return lambda: StepResult([], hidden={each.sequence: [b""] for each in plan.segments})
 
     def submit(self, request, count=1, **fields):
         for number in range(count):
             job = Job(id=f"{request}-{number}", fingerprint="", prompt=[1] * 8, max_tokens=1, request=request, **fields)
-            self.loop.waiting[job.id] = job
+            self.scheduler.waiting[job.id] = job
 
     def steps(self, count):
         self.order.clear()
         for _ in range(count):
-            self.loop.step()
+            self.engine.step()
         return "".join(self.order)
 
 

@@ -1,0 +1,151 @@
+"""Loads a decoder and builds its EngineCore."""
+
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from baton.api.input.model_files import read_json
+from baton.config.hf_config import parse_vision
+from baton.config.settings import WorkerSettings
+from baton.config.spec import Role
+from baton.engine.executor.model_runner import ModelRunner
+from baton.engine.kv_cache.page_pool import PagePool
+from baton.engine.kv_cache.tiers.factory import open_tiers
+from baton.engine.loader import ModelLoader, start
+from baton.engine.loop import Inbox
+from baton.engine.lora.loading import open_adapter
+from baton.engine.lora.slots import LoRASlotGate
+from baton.engine.scheduler.scheduler import Limits, Scheduler
+from baton.engine.scheduler.step_cost_estimator import initial_step_cost
+from baton.engine.structured_output.manager import StructuredOutputManager
+from baton.layers.parallel import TensorParallelGroup
+from baton.layers.weights import Readers
+from baton.protocol.admin import MemoryTag
+from baton.protocol.block_hash import root_hash
+from baton.store.weights.checkpoint import Checkpoint
+from baton.utils.errors import BatonError
+from baton.worker.core.channel import FrontendChannel, refusing_model
+from baton.worker.core.connector import ConnectorFactory
+from baton.worker.core.engine_core import Collaborators, EngineCore
+from baton.worker.core.grammar_tokenizer import grammar_tokenizer
+from baton.worker.core.lora import LoRAManager, LoRARegistry
+from baton.worker.core.memory import MemoryManager, trim_heap
+from baton.worker.core.timing import StageTimer, min_timed_tokens
+from baton.worker.core.transfer_setup import open_transfer_context
+from baton.worker.ipc import AdapterReport, SlotReport, Started, TierReport
+from baton.worker.ranks.chunks import RankChunks
+from baton.worker.ranks.leader import RankLeader
+
+if TYPE_CHECKING:
+    from baton.worker.core.multimodal import ImageTiles
+
+
+class DecoderWorker:
+    """Owns a decoder's weights and KV pool on all ranks, and the engine that uses them."""
+
+    def __init__(
+        self,
+        settings: WorkerSettings,
+        checkpoint: Checkpoint,
+        role: Role,
+        channel: FrontendChannel,
+        token: str | None,
+        make_connector: ConnectorFactory,
+    ) -> None:
+        self._role, self._channel, self._ranks = role, channel, RankLeader()
+        ranks, inbox, lora, receives = self._ranks, Inbox(), LoRAManager(), role == "decode"
+        with refusing_model():
+            tiles = _image_tiles(checkpoint)
+            self._loader = ModelLoader(settings, checkpoint, TensorParallelGroup(0, settings.tensor_parallel))
+            start_ranks = partial(ranks.start, settings, receives if token else None, channel.exit_with)
+            card, runner = start(settings, self._loader, start_ranks)
+        runner.adapters.find, runner.adapters.changed = lora.find, lambda *slots: channel.send(SlotReport(*slots))
+        runner.mm_encoder.pixels = tiles.pixels if tiles else runner.mm_encoder.pixels
+        self._runner: ModelRunner = runner
+        layout, steps, on_gpu = runner.layout, ranks.lead(runner), runner.pool.is_cuda
+        step_cost = initial_step_cost(steps, layout.page_size, min(runner.max_batch_tokens, card.context_tokens))
+
+        timer = StageTimer(channel.send, min_timed_tokens(role, on_gpu, settings.tensor_parallel), on_gpu)
+        context = (
+            open_transfer_context(settings, token, card, runner, ranks, receives, timer.on_write) if token else None
+        )
+        self._memory = MemoryManager(self._loader, runner, context.transport if context else None)
+        chunks = RankChunks(self._memory.chunks, ranks, layout) if ranks else self._memory.chunks
+        tiers = self._tiers = open_tiers(settings, role, inbox, runner, chunks, timer.on_loaded)
+        self._grammars = StructuredOutputManager(inbox, partial(grammar_tokenizer, card), card.vocab_size)
+        if settings.adapters_file:
+            path, read = Path(settings.adapters_file), partial(open_adapter, settings, runner)
+            LoRARegistry(path, card.name, read, lora, lambda listed: channel.send(AdapterReport(listed))).start()
+
+        batch_tokens, requests = runner.max_batch_tokens, min(settings.max_requests, runner.max_batch_tokens)
+        scheduler = Scheduler(
+            PagePool(runner.pages, settings.prefix_cache, channel.record_cache_event if token else None),
+            Limits(layout.page_size, card.context_tokens, batch_tokens, requests, settings.speculative_tokens),
+            root_hash(card.fingerprint, layout),
+            step_cost=step_cost,
+            gates=[partial(LoRASlotGate, settings.max_adapters)] if settings.adapters_file else [],
+            structured_output=self._grammars,
+            on_cached=tiers.store if tiers else None,
+            on_retracted=timer.on_retracted,
+        )
+        connector, port = make_connector(scheduler, inbox, settings, context)
+        media = None
+        if tiles:
+            from baton.worker.core.multimodal import MultimodalPreprocessor
+
+            media = MultimodalPreprocessor(tiles, runner.mm_encoder, scheduler, inbox)
+        parts = Collaborators(
+            connector=connector, lora=lora, media=media, tiers=tiers, timer=timer, partial_embeddings=runner.pooling
+        )
+        self.engine = EngineCore(
+            scheduler,
+            steps,
+            lambda events, load: channel.send_outputs(events, load, runner.mm_encoder.encoded),
+            inbox,
+            layout,
+            parts,
+            overlap=on_gpu,
+        )
+        transport = " or ".join(context.transport.names) if context else None
+        self.started = Started(
+            card, transport, port, scheduler.limits, step_cost.step_seconds, self.engine.reported_root
+        )
+
+    def finish_startup(self) -> None:
+        """Runs while the frontend loads its tokenizer."""
+        if self._tiers:
+            self._tiers.start(lambda *report: self._channel.send(TierReport(*report)))
+        if self._role == "decode":
+            self._grammars.index_vocabulary()
+            trim_heap()
+
+    @property
+    def released(self) -> tuple[MemoryTag, ...]:
+        return self._memory.released
+
+    @property
+    def readers(self) -> Readers:
+        return self._runner.readers
+
+    def check_successor(self, checkpoint: Checkpoint) -> None:
+        self._loader.check_successor(checkpoint)
+
+    def change(self, released: tuple[MemoryTag, ...], checkpoint: Checkpoint | None, source: str) -> None:
+        self._ranks.change(released, checkpoint, source)
+        try:
+            self._memory.change(released, checkpoint)
+        except BatonError as error:
+            if self._ranks:  # The other ranks may be waiting for this one in a collective.
+                self._channel.exit_with(error)
+            raise
+        self._ranks.endpoints()
+
+
+def _image_tiles(checkpoint: Checkpoint) -> "ImageTiles | None":
+    if not (vision := parse_vision(read_json(checkpoint.files, "config.json"))):
+        return None
+    # Only a vision model pays for these imports.
+    from baton.api.input.multimodal.registry import processor_for
+    from baton.worker.core.multimodal import ImageTiles
+
+    return ImageTiles(processor_for(vision, checkpoint.files))
