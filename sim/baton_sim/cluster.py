@@ -18,7 +18,7 @@ RESTART_SECONDS = 0.05, 3.0
 class Cluster:
     def __init__(
         self,
-        shapes: dict[Role, list[WorkerConfig]],
+        configs: dict[Role, list[WorkerConfig]],
         policy: RoutingPolicy,
         queue_timeout: float | None,
         rng: random.Random,
@@ -31,15 +31,15 @@ class Cluster:
         self.world = World(self.network, adapters=dict(adapters or {}))
         self.workers: dict[str, Worker] = {}  # the latest on each machine
         self._lives = itertools.count(1)
-        for role, of_role in shapes.items():
-            for number, shape in enumerate(of_role):
-                self._start(f"{role}{number}", role, shape)
+        for role, of_role in configs.items():
+            for number, config in enumerate(of_role):
+                self._start(f"{role}{number}", role, config)
         self.router = Router(self.network, list(self.workers), policy, queue_timeout)
 
-    def _start(self, machine: str, role: Role, shape: WorkerConfig) -> None:
+    def _start(self, machine: str, role: Role, config: WorkerConfig) -> None:
         def restart(power_lost: bool) -> None:
-            self.network.kernel.after(self.network.rng.uniform(*RESTART_SECONDS), self._start, machine, role, shape)
+            self.network.kernel.after(self.network.rng.uniform(*RESTART_SECONDS), self._start, machine, role, config)
 
-        process = Process(self.world, machine, f"{machine}.{next(self._lives)}", shape)
+        process = Process(self.world, machine, f"{machine}.{next(self._lives)}", config)
         process.at_death.append(restart)
         self.workers[machine] = Worker(process, role)

@@ -16,7 +16,7 @@ def flood_and_ask(seed):
     """Return how many of the flood's answers ended while the short request was open, and the retractions."""
     rng, ended = random.Random(seed), []
     scenario = generate_scenario(rng)
-    cluster = Cluster(scenario.shapes, scenario.policy, None, rng)
+    cluster = Cluster(scenario.configs, scenario.policy, None, rng)
 
     def ask(name, max_tokens, **fields):
         prompt = rng.choices(range(VOCABULARY), k=6)

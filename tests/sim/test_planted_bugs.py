@@ -165,14 +165,14 @@ BUGS = {
 
 
 def over_nixls_tcp(scenario):
-    return scenario.shapes["decode"][0].transport == "nixl over tcp" and scenario.shapes["prefill"]
+    return scenario.configs["decode"][0].transport == "nixl over tcp" and scenario.configs["prefill"]
 
 
 # To save time, a rare bug is looked for only in the seeds that have its feature.
 NEEDS = {
     KVReceiver._quarantine: over_nixls_tcp,
     KVReceiver.sender_gone: over_nixls_tcp,
-    TierWriter._copy: lambda scenario: scenario.shapes["decode"][0].shared_tier,
+    TierWriter._copy: lambda scenario: scenario.configs["decode"][0].shared_tier,
     LoRAManager.find: lambda scenario: any(change.name for change in scenario.changes),
     HealthMonitor.observe: lambda scenario: scenario.changes,
     AdminHandler.handle: lambda scenario: scenario.changes,

@@ -34,7 +34,7 @@ def test_every_promise_holds_through_every_kind_of_fault():
 
 def test_a_partition_that_heals_slowly_is_not_held_against_a_request():
     layout = KVCacheSpec(layers=1, kv_heads=1, head_size=1, page_size=2, dtype="float32")
-    shapes = [
+    configs = [
         WorkerConfig(
             layout=layout,
             pages=64,
@@ -45,7 +45,7 @@ def test_a_partition_that_heals_slowly_is_not_held_against_a_request():
     ]
     job = Job(id="0", fingerprint=FINGERPRINT, prompt=[1, 2, 3, 4, 5], max_tokens=2)
     cuts = [Incident(0, True, [Fault("cut the pair", True, 0, 6)])] * 4  # each waits for the next attempt's WRITE
-    roles, arrivals = {"prefill": shapes, "decode": shapes}, [Arrival(1, job, ClientBehavior())]
+    roles, arrivals = {"prefill": configs, "decode": configs}, [Arrival(1, job, ClientBehavior())]
     tally = run_trial(0, scenario=Scenario(roles, RoutingPolicy(always=True), PATIENT_SECONDS, arrivals, cuts, {}, []))
     assert tally["fault: cut the pair"] == 4 and tally["requests: finished"] == 1
     assert tally["resumed: transfer"] > 3 and not tally["requests: worker_lost"]

@@ -62,7 +62,7 @@ class _End:
         self.crashes = []  # each would have ended a worker
         self.outcomes, self.quarantined, self.released = queue.SimpleQueue(), set(), set()
         self._numbers = itertools.count()
-        self.listener = listen(LOOPBACK, port)  # a host's for rooms, and a guest's for the TCP transport
+        self.listener = listen(LOOPBACK, port)  # a sender's for rooms, and a receiver's for the TCP transport
         if transport == "nixl":
             self.transport = NixlTransport(self.memory, installed_variant(None), "ucx", receives)
         else:
@@ -95,7 +95,7 @@ class _End:
         return self.outcomes.get(timeout=20)
 
 
-class Host(_End):
+class SenderEnd(_End):
     def __init__(self, transport="tcp", port=0):
         super().__init__(KV, transport, False, port=port)
         self.address = self.listener.getsockname()
@@ -109,7 +109,7 @@ class Host(_End):
         self.server.send_layers(range(LAYOUT.layers), [Pages(key, first_page, [*range(first_page, PAGES)])])
 
 
-class Guest(_End):
+class ReceiverEnd(_End):
     def __init__(self, transport="tcp", token=TOKEN):
         super().__init__(bytes(Memory.size), transport, True, token)
         self.client = RoomClient(self.context, ReceiverCallbacks(*self._reports))
@@ -124,12 +124,12 @@ class Guest(_End):
         return Hello(**{"name": "by hand", "pool_pages": PAGES} | ours | changes)
 
 
-def hand_over(host, guest, address=None):
+def hand_over(sender, receiver, address=None):
     """Assert that a whole pool crosses."""
     room = random.getrandbits(63)
-    host.offer(room)
-    guest.join(address or host.address, room)
-    assert guest.outcome().bytes == host.outcome().bytes == len(KV) and guest.memory.bytes == KV
+    sender.offer(room)
+    receiver.join(address or sender.address, room)
+    assert receiver.outcome().bytes == sender.outcome().bytes == len(KV) and receiver.memory.bytes == KV
 
 
 class Wire:
@@ -170,10 +170,10 @@ class Wire:
 
 
 def _main(side, transport, port):
-    with Host(transport, int(port)) if side == "host" else Guest(transport) as end:
+    with SenderEnd(transport, int(port)) if side == "sender" else ReceiverEnd(transport) as end:
         print("ready", flush=True)
         for room in map(int, sys.stdin):
-            end.offer(room) if side == "host" else end.join((LOOPBACK, int(port)), room)
+            end.offer(room) if side == "sender" else end.join((LOOPBACK, int(port)), room)
             print(type(end.outcome()).__name__, end.memory.bytes == KV, len(end.crashes), flush=True)
 
 

@@ -5,7 +5,7 @@ import torch
 
 from baton.config.settings import WorkerSettings
 from baton.transfer.spans import Span
-from baton.transfer.transports import path_probe
+from baton.transfer.transports import procfs
 from baton.transfer.transports.auto import AutoTransport, ucx_devices
 from baton.transfer.transports.base import TransferError
 from baton.worker.core.transfer_setup import open_transport
@@ -64,7 +64,7 @@ def transport_of_a_write(sender, target, receiver):
 def test_workers_that_would_choose_differently_still_pair(monkeypatch, prefill, decode, same_machine, chosen):
     sender, target = opened(prefill, torch.ones(SIZE, dtype=torch.uint8), False), torch.zeros(SIZE, dtype=torch.uint8)
     if not same_machine:
-        monkeypatch.setattr(path_probe, "machine", lambda: "another")
+        monkeypatch.setattr(procfs, "machine_id", lambda: "another")
     assert transport_of_a_write(sender, target, opened(decode, target, True)) == chosen
 
 

@@ -30,7 +30,18 @@ from baton.transfer.messages import (
 from baton.utils.framing import MAX_FRAME_BYTES, FrameReader, ProtocolError, frame
 from baton.utils.sockets import listen
 from tests.support.pool import eventually
-from tests.support.rooms import KV, LAYOUT, LOOPBACK, PAGES, Guest, Host, Memory, Wire, hand_over, whole_pool_join
+from tests.support.rooms import (
+    KV,
+    LAYOUT,
+    LOOPBACK,
+    PAGES,
+    Memory,
+    ReceiverEnd,
+    SenderEnd,
+    Wire,
+    hand_over,
+    whole_pool_join,
+)
 
 ROOM = 7
 HELLO = Hello(
@@ -40,8 +51,8 @@ HELLO = Hello(
     pool_pages=1,
     endpoint=b"",
 )
-FROM_GUESTS = [whole_pool_join(0, ROOM), whole_pool_join(1, ROOM + 1), Abort(0), Ping()]
-FROM_HOSTS = [Committed(0, KVTransferred("tcp", 1, 1)), Aborted(0, Failed("overloaded", "")), WriteFailed(), Ping()]
+FROM_RECEIVERS = [whole_pool_join(0, ROOM), whole_pool_join(1, ROOM + 1), Abort(0), Ping()]
+FROM_SENDERS = [Committed(0, KVTransferred("tcp", 1, 1)), Aborted(0, Failed("overloaded", "")), WriteFailed(), Ping()]
 ANSWERS = [Welcome(), Refused("no")]
 
 edges = st.sampled_from([-(2**63), -1, 0, 1, PAGES - 1, PAGES, 2**31, 2**64 - 1])
@@ -88,22 +99,22 @@ quick = settings(max_examples=60)
 
 
 @pytest.fixture(scope="module")
-def host():
-    with Host() as host:
-        yield host
+def sender():
+    with SenderEnd() as sender:
+        yield sender
 
 
 @pytest.fixture(scope="module")
-def guest():
-    with Guest() as guest:
-        yield guest
+def receiver():
+    with ReceiverEnd() as receiver:
+        yield receiver
 
 
 @pytest.fixture(scope="module")
 def target():
-    """The pool that a badly behaved guest names, so that the good one's stays its own."""
-    with Guest() as guest:
-        yield guest
+    """The pool that a badly behaved receiver names, so that the good one's stays its own."""
+    with ReceiverEnd() as receiver:
+        yield receiver
 
 
 def say(wire, stream):
@@ -115,7 +126,7 @@ def say(wire, stream):
 
 
 @settings(max_examples=300)
-@given(streams_of([HELLO, *FROM_GUESTS, *FROM_HOSTS, *ANSWERS]))
+@given(streams_of([HELLO, *FROM_RECEIVERS, *FROM_SENDERS, *ANSWERS]))
 @example(DEEP)
 @example(HOLLOW)
 def test_the_parser_gives_a_message_or_its_own_error_in_little_memory(stream):
@@ -138,69 +149,69 @@ def test_the_parser_gives_a_message_or_its_own_error_in_little_memory(stream):
 @pytest.mark.parametrize("wait", [math.nan, math.inf, -1.0])
 def test_no_join_can_wait_for_ever(wait):
     with pytest.raises(msgspec.ValidationError):
-        msgspec.convert(msgspec.structs.asdict(FROM_GUESTS[0]) | {"wait_seconds": wait}, Join)
+        msgspec.convert(msgspec.structs.asdict(FROM_RECEIVERS[0]) | {"wait_seconds": wait}, Join)
 
 
 @quick
-@given(streams_of([HELLO, *FROM_GUESTS]))
+@given(streams_of([HELLO, *FROM_RECEIVERS]))
 @example(DEEP)
-def test_a_host_outlives_whatever_a_stranger_says(host, guest, stream):
-    with Wire.to(host.address) as wire:
+def test_a_sender_outlives_whatever_an_unauthenticated_peer_says(sender, receiver, stream):
+    with Wire.to(sender.address) as wire:
         assert frame(Welcome()) not in say(wire, stream)
-    assert not host.crashes
-    hand_over(host, guest)
+    assert not sender.crashes
+    hand_over(sender, receiver)
 
 
 @quick
 @given(st.data())
-def test_a_host_outlives_an_absurd_hello(host, guest, target, data):
+def test_a_sender_outlives_an_absurd_hello(sender, receiver, target, data):
     # No spoiled endpoint names a place that could be connected to.
     endpoint = msgspec.msgpack.decode(target.transport.endpoint())
     spoiled = [{"port": 0}, {"port": endpoint["port"] + 65536}, {"host": "\0"}, {"host": 5}, {"key": b""}]
     endpoints = [b"\xc1", DEEP[4:], *(msgspec.msgpack.encode(endpoint | change) for change in spoiled)]
     bad_endpoints = [frame(target.hello(endpoint=each)) for each in endpoints]
     hello = data.draw(with_an_absurd_field(target.hello()) | st.sampled_from(bad_endpoints))
-    with Wire.to(host.address) as wire:
+    with Wire.to(sender.address) as wire:
         wire.socket.sendall(hello)
         if hello in bad_endpoints:
             assert "cannot reach" in wire.receive(Refused).reason
-        say(wire, frame(FROM_GUESTS[0]))
-    assert not host.crashes
-    hand_over(host, guest)
+        say(wire, frame(FROM_RECEIVERS[0]))
+    assert not sender.crashes
+    hand_over(sender, receiver)
 
 
 @quick
-@given(streams_of(FROM_GUESTS))
+@given(streams_of(FROM_RECEIVERS))
 @example(DEEP)
 @example(HOLLOW)
-def test_a_host_outlives_whatever_a_guest_says_and_keeps_nothing_of_it(host, guest, target, stream):
-    key = host.offer(ROOM)
-    with Wire.to(host.address) as wire:
+def test_a_sender_outlives_whatever_a_receiver_says_and_keeps_nothing_of_it(sender, receiver, target, stream):
+    key = sender.offer(ROOM)
+    with Wire.to(sender.address) as wire:
         wire.send(target.hello())
         wire.receive(Welcome)
         say(wire, stream)
-    host.server.withdraw(key)
-    host.outcome()
-    eventually(lambda: key in host.released and not len(host.server._host), interval=0.001)
-    assert not host.crashes
-    hand_over(host, guest)
+    sender.server.withdraw(key)
+    sender.outcome()
+    eventually(lambda: key in sender.released and not len(sender.server._sender), interval=0.001)
+    assert not sender.crashes
+    hand_over(sender, receiver)
 
 
-def test_a_host_stops_reading_from_a_guest_that_reads_no_answers(host, guest, target):
-    refused = frame(msgspec.structs.replace(FROM_GUESTS[0], pages=[PAGES])) * 1000
-    with Wire.to(host.address) as wire:
+def test_a_sender_stops_reading_from_a_receiver_that_reads_no_answers(sender, receiver, target):
+    refused = frame(msgspec.structs.replace(FROM_RECEIVERS[0], pages=[PAGES])) * 1000
+    with Wire.to(sender.address) as wire:
         wire.send(target.hello())
         wire.socket.settimeout(0.5)
         with pytest.raises(TimeoutError):
             for _ in range(MAX_FRAME_BYTES // len(refused)):
                 wire.socket.sendall(refused)
-        hand_over(host, guest)
-        buffered = host.server._links["by hand"].stream.transport.get_write_buffer_size()
+        hand_over(sender, receiver)
+        buffered = sender.server._links["by hand"].stream.transport.get_write_buffer_size()
         assert buffered < 1 << 20
 
 
-def test_a_message_over_the_limit_is_refused_from_its_header(host, target):
-    with Wire.to(host.address) as stranger, Wire.to(host.address) as member:
+def test_a_message_over_the_limit_is_refused_from_its_header(sender, target):
+    with Wire.to(sender.address) as stranger, Wire.to(sender.address) as member:
         member.send(target.hello(name="member"))
         member.receive(Welcome)
         for wire, limit in [(member, MAX_MESSAGE_BYTES), (stranger, MAX_HELLO_BYTES)]:
@@ -210,16 +221,16 @@ def test_a_message_over_the_limit_is_refused_from_its_header(host, target):
 
 
 @settings(max_examples=40)
-@given(answer=st.just(frame(Welcome())) | streams_of(ANSWERS), stream=streams_of(FROM_HOSTS))
+@given(answer=st.just(frame(Welcome())) | streams_of(ANSWERS), stream=streams_of(FROM_SENDERS))
 @example(answer=frame(Welcome()), stream=DEEP)
-def test_a_guest_outlives_whatever_a_host_says_and_ends_the_room_once(host, answer, stream):
-    with Guest() as guest, listen(LOOPBACK, 0) as listener:
-        join_id = guest.join(listener.getsockname(), ROOM)
+def test_a_receiver_outlives_whatever_a_sender_says_and_ends_the_room_once(sender, answer, stream):
+    with ReceiverEnd() as receiver, listen(LOOPBACK, 0) as listener:
+        join_id = receiver.join(listener.getsockname(), ROOM)
         with Wire(listener.accept()[0]) as wire:
             say(wire, answer + stream)
-        guest.outcome()
-        hand_over(host, guest)
-        assert guest.outcomes.empty() and join_id in guest.released | guest.quarantined
+        receiver.outcome()
+        hand_over(sender, receiver)
+        assert receiver.outcomes.empty() and join_id in receiver.released | receiver.quarantined
 
 
 ranges = st.lists(st.tuples(edges | st.just(Memory.size), edges | st.just(Memory.size)), max_size=3)
@@ -230,9 +241,9 @@ ranges = st.lists(st.tuples(edges | st.just(Memory.size), edges | st.just(Memory
 @example(with_key=True, stream=DEEP)
 @example(with_key=True, stream=framed(b"\xdd\xff\xff\xff\xff"))
 @pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
-def test_the_tcp_listener_outlives_any_bytes_and_takes_none_without_its_key(host, guest, with_key, stream):
-    endpoint, before = msgspec.msgpack.decode(guest.transport.endpoint()), bytes(guest.memory.bytes)
+def test_the_tcp_listener_outlives_any_bytes_and_takes_none_without_its_key(sender, receiver, with_key, stream):
+    endpoint, before = msgspec.msgpack.decode(receiver.transport.endpoint()), bytes(receiver.memory.bytes)
     with Wire.to((LOOPBACK, endpoint["port"])) as wire:
         say(wire, (endpoint["key"] + bytes(32)) * with_key + stream + KV[::-1][:64])
-    assert with_key or guest.memory.bytes == before
-    hand_over(host, guest)
+    assert with_key or receiver.memory.bytes == before
+    hand_over(sender, receiver)

@@ -76,7 +76,7 @@ def test_the_path_of_a_write(tcp, counted, same_machine, path):
     assert path_taken(1000, before, Counters({3: 5000, 5: tcp}, counted), same_machine) == path
 
 
-def test_looks_are_rare_but_never_end():
+def test_probes_are_rare_but_never_end():
     assert [writes for writes in range(1, 4097) if is_due(writes)] == [*(2**n for n in range(12)), 3072, 4096]
 
 

@@ -66,7 +66,7 @@ def test_source_pages_that_rooms_share_are_quarantined_once_and_until_the_last_w
     assert prefill.counts() == PageCounts(10, free=6, cached=4)
 
 
-def test_a_prompt_that_the_quarantine_leaves_no_room_for_fails_once_and_leaves_nothing():
+def test_a_prompt_that_the_quarantine_leaves_too_few_pages_for_fails_once_and_leaves_nothing():
     prefill = Prefill()
     prefill.stall(prefill.open_room("stalled", [1] * 13))
     key = prefill.open_room("large", [2] * 11)

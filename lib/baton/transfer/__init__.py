@@ -1,1 +1,1 @@
-"""The room protocol and the transports, on offsets and lengths."""
+"""KV transfer from prefill to decode: the room protocol's sender and receiver, and the transports under them."""

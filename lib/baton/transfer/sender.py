@@ -111,7 +111,7 @@ class KVSender:
         self._peers: dict[str, _Peer] = {}
         self._rooms: dict[int, _Room] = {}
         self._offers: dict[int, _Room] = {}
-        self._rejected: dict[int, tuple[Failed, float]] = {}  # by room: why, and until when
+        self._rejected: dict[int, tuple[Failed, float]] = {}  # by room: the failure, and when it expires
 
     def __len__(self) -> int:
         return len(self._rooms)

@@ -1,9 +1,10 @@
 """Prefill's KV connector: it computes a prompt once decode has joined its room, and sends each layer as it finishes."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from baton.engine.loop import Inbox
 from baton.engine.plan import LayerHooks, StepPlan, Wait
@@ -13,7 +14,7 @@ from baton.protocol.job import Failed, KVTransferred, LogprobEntry
 from baton.protocol.kv_cache_spec import KVCacheSpec
 from baton.protocol.wire import Dispatch
 from baton.transfer.messages import prompt_digest
-from baton.transfer.sender import Offer, SenderCallbacks
+from baton.transfer.sender import KVSender, Offer, SenderCallbacks
 
 
 class Pages(NamedTuple):
@@ -22,22 +23,32 @@ class Pages(NamedTuple):
     sources: list[int]
 
 
-class Rooms(Protocol):
-    """The RoomServer, or the simulator's. KVSender describes the first five methods."""
+class Rooms(ABC):
+    """Passes the engine thread's calls to a KVSender on the room loop. RoomServer and the simulator add the I/O."""
 
-    def offer(self, offer: Offer, wait_seconds: float) -> None: ...
+    def __init__(self, sender: KVSender, call_soon: Callable[..., object], now: Callable[[], float]) -> None:
+        self._sender, self._call_soon, self._now = sender, call_soon, now
 
-    def withdraw(self, offer_id: int) -> None: ...
+    def offer(self, offer: Offer, wait_seconds: float) -> None:
+        self._call_soon(self._sender.offer, offer, self._now() + wait_seconds)
 
-    def reject(self, rooms: list[int], failure: Failed, wait_seconds: float) -> None: ...
+    def withdraw(self, offer_id: int) -> None:
+        self._call_soon(self._sender.withdraw, offer_id)
 
-    def send_logprobs(self, offer_id: int, logprobs: list[LogprobEntry]) -> None: ...
+    def reject(self, rooms: list[int], failure: Failed, wait_seconds: float) -> None:
+        self._call_soon(self._sender.reject, rooms, failure, self._now() + wait_seconds)
 
+    def send_logprobs(self, offer_id: int, logprobs: list[LogprobEntry]) -> None:
+        self._call_soon(self._sender.send_logprobs, offer_id, logprobs)
+
+    @abstractmethod
     def send_layers(self, layers: range, final: list[Pages], written: Wait | None = None) -> None:
         """Returns at once. The pages hold these layers now, or else when `written` returns."""
 
+    @abstractmethod
     def disconnect(self) -> None: ...
 
+    @abstractmethod
     def reconnect(self, fingerprint: str) -> None: ...
 
 

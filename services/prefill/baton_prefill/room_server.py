@@ -1,4 +1,4 @@
-"""The sockets, threads and clock around KVSender. All of it runs on the room loop, but for the WRITEs themselves."""
+"""The sockets, threads and clock around KVSender. All of it runs on the room loop, except the WRITEs themselves."""
 
 import asyncio
 import hmac
@@ -11,7 +11,6 @@ from functools import partial
 from msgspec import structs
 
 from baton.engine.plan import Wait
-from baton.protocol.job import Failed, LogprobEntry
 from baton.transfer.messages import (
     HELLO_SECONDS,
     MAX_HELLO_BYTES,
@@ -28,14 +27,14 @@ from baton.transfer.messages import (
     Welcome,
     differences,
 )
-from baton.transfer.sender import KVSender, Offer, SenderCallbacks
+from baton.transfer.sender import KVSender, SenderCallbacks
 from baton.transfer.spans import Span
 from baton.transfer.transports.base import TransferError, Writer
-from baton.utils.clock import active_time, active_timeout, paused_seconds
+from baton.utils.clock import active_time, active_timeout
 from baton.utils.framing import FrameReader, ProtocolError, frame
 from baton.worker.core.connector import TransferContext
 from baton.worker.ranks.writer import connect
-from baton_prefill.connector import Pages
+from baton_prefill.connector import Pages, Rooms
 
 log = logging.getLogger(__name__)
 
@@ -69,13 +68,11 @@ class _Link:
             self.reading.cancel()
 
 
-class RoomServer:
-    """The engine's thread calls the methods of the connector's `Rooms`, and KVSender calls `send` and `write`."""
-
+class RoomServer(Rooms):
     def __init__(self, context: TransferContext, listener: socket.socket, callbacks: SenderCallbacks) -> None:
-        self._context = context
-        self._loop = context.loop
-        self._sender = KVSender(context.identity, context.pool_pages, self, callbacks, self._on_write)
+        self._context, self._loop = context, context.loop
+        sender = KVSender(context.identity, context.pool_pages, self, callbacks, context.on_write)
+        super().__init__(sender, self._loop.call_soon_threadsafe, active_time)
         self._links: dict[str, _Link] = {}
         self._identity: PeerIdentity | None = context.identity  # None while it is disconnected
         self._unauthenticated = 0
@@ -86,18 +83,6 @@ class RoomServer:
         self._server = asyncio.run_coroutine_threadsafe(listening, self._loop).result()
         self._loop.call_soon_threadsafe(self._tick)
 
-    def offer(self, offer: Offer, wait_seconds: float) -> None:
-        self._loop.call_soon_threadsafe(lambda: self._sender.offer(offer, active_time() + wait_seconds))
-
-    def withdraw(self, offer_id: int) -> None:
-        self._loop.call_soon_threadsafe(self._sender.withdraw, offer_id)
-
-    def reject(self, rooms: list[int], failure: Failed, wait_seconds: float) -> None:
-        self._loop.call_soon_threadsafe(lambda: self._sender.reject(rooms, failure, active_time() + wait_seconds))
-
-    def send_logprobs(self, offer_id: int, logprobs: list[LogprobEntry]) -> None:
-        self._loop.call_soon_threadsafe(self._sender.send_logprobs, offer_id, logprobs)
-
     def send_layers(self, layers: range, final: list[Pages], written: Wait | None = None) -> None:
         if written:
             # On a GPU the layer has only been launched, and the engine's thread must go on to launch the next.
@@ -105,9 +90,7 @@ class RoomServer:
             return
         now = active_time()
         for pages in final:
-            self._loop.call_soon_threadsafe(
-                self._sender.send_layers, pages.offer_id, layers, pages.first, pages.sources, now
-            )
+            self._call_soon(self._sender.send_layers, pages.offer_id, layers, pages.first, pages.sources, now)
 
     def disconnect(self) -> None:
         asyncio.run_coroutine_threadsafe(self._close_links(), self._loop).result()
@@ -123,11 +106,6 @@ class RoomServer:
         assert link.writer
         link.writing = self._loop.run_in_executor(link.thread, _timed_write, link.writer, spans)
         link.writing.add_done_callback(partial(self._written, peer))
-
-    def _on_write(self, offer_id: int, layers: range, size: int, began: float, ended: float) -> None:
-        if on_write := self._context.on_write:
-            paused = paused_seconds()  # timelines are on the monotonic clock
-            on_write(offer_id, layers, size, began + paused, ended + paused)
 
     def _send_when_written(self, written: Wait, layers: range, final: list[Pages]) -> None:
         written()

@@ -60,7 +60,7 @@ class SimulatedAdmin:
             if member.status.given.generation < self.state.generation:
                 worker = self._cluster.workers[member.address]
                 arrives = self._network.arrival(ROUTER, member.address, self._network.clock.now)
-                worker.process.front.at(arrives, worker.adopt, self.state)
+                worker.process.frontend.at(arrives, worker.adopt, self.state)
 
     def _look(self) -> None:
         self._send_state()

@@ -94,7 +94,7 @@ class FaultInjector:
                 network.cut({machine}, fault.seconds)
                 process.die(power_lost=True)
             case "drain":
-                process.front.after(0, worker.drain)
+                process.frontend.after(0, worker.drain)
             case "freeze" | "freeze the engine process" | "hang the engine":
                 self._freeze(process, fault)
             case "cut the pair" | "cut the data path":
@@ -117,6 +117,6 @@ class FaultInjector:
 
     def _freeze(self, process: Process, fault: Fault) -> None:
         count = {"hang the engine": 1, "freeze the engine process": 2}.get(fault.kind, 3)
-        for thread in [process.engine, process.rooms, process.front][:count]:
+        for thread in [process.engine, process.rooms, process.frontend][:count]:
             thread.freeze()
             self._network.kernel.after(fault.seconds, thread.thaw)

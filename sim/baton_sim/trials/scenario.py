@@ -26,14 +26,14 @@ ADAPTERS = {"a": "a 1", "b": "b 1", "c": "c 1"}  # each name's first digest
 class Arrival:
     at: float
     job: Job
-    habits: ClientBehavior
+    behavior: ClientBehavior
     adapter: str = ""  # by name
     key: bytes = b""  # its API key
 
 
 @dataclass(frozen=True)
 class Scenario:
-    shapes: dict[Role, list[WorkerConfig]]
+    configs: dict[Role, list[WorkerConfig]]
     policy: RoutingPolicy
     queue_timeout: float | None  # None is the default, which ends only a wait without progress
     arrivals: list[Arrival]
@@ -59,7 +59,7 @@ def generate_scenario(rng: random.Random) -> Scenario:
         chunk_pages=rng.choice([1, 2]) if layout.page_size < 8 else 1,
         adapter_slots=adapters * rng.randint(1, 2),
     )
-    shapes = {role: [_shape(common, tiers, rng) for _ in range(count)] for role, count in counts.items()}
+    configs = {role: [_worker_config(common, tiers, rng) for _ in range(count)] for role, count in counts.items()}
     policy = RoutingPolicy(always=bool(counts["prefill"]) and rng.random() < 0.75)
     seconds = rng.choice([0.3, 2, 6])
     # With tiers, two prefixes take turns, so that each is evicted and then asked for again.
@@ -86,7 +86,7 @@ def generate_scenario(rng: random.Random) -> Scenario:
     # A request may wait in vain for weights that have gone, or for pages that a lost machine keeps in quarantine.
     patient = 20.0 if changes or "lose a machine" in kinds else PATIENT_SECONDS
     timeout = patient if rng.random() < 0.8 else rng.choice([None, rng.uniform(1, 8), rng.uniform(1, 8)])
-    return Scenario(shapes, policy, timeout, arrivals, incidents, ADAPTERS if adapters else {}, changes)
+    return Scenario(configs, policy, timeout, arrivals, incidents, ADAPTERS if adapters else {}, changes)
 
 
 def _changes(seconds: float, rng: random.Random) -> list[AdminChange]:
@@ -102,7 +102,7 @@ def _changes(seconds: float, rng: random.Random) -> list[AdminChange]:
     return changes
 
 
-def _shape(common: WorkerConfig, tiers: bool, rng: random.Random) -> WorkerConfig:
+def _worker_config(common: WorkerConfig, tiers: bool, rng: random.Random) -> WorkerConfig:
     layout = common.layout
     batch_tokens, drafts = rng.choice([4, 16, 64]), rng.choice([0, 0, 3])
     step_seconds = rng.choice([0.002, 0.02, 0.1])
@@ -133,12 +133,12 @@ def _arrival(name: str, seconds: float, stem: list[int], repetitive: bool, rng: 
         scored_from=rng.randint(1, length) if rng.random() < 0.15 else None,
         priority=rng.choice([0, 0, 1]),
     )
-    habits = ClientBehavior(
+    behavior = ClientBehavior(
         leaves_after=_duration(rng) / 10 if rng.random() < 0.2 else None,
         reads_after=rng.uniform(0.1, 1) if rng.random() < 0.1 else 0,
         stops={choice: rng.randint(1, 6) for choice in range(count) if rng.random() < 0.2},
     )
-    return Arrival(rng.random() * seconds, job, habits)
+    return Arrival(rng.random() * seconds, job, behavior)
 
 
 def _faults(kinds: list[Kind], rng: random.Random) -> list[Fault]:

@@ -60,7 +60,7 @@ class _Trial:
     def __init__(self, scenario: Scenario, rng: random.Random, trace: Callable[[str], None] | None) -> None:
         self._scenario = scenario
         self.cluster = Cluster(
-            scenario.shapes, scenario.policy, scenario.queue_timeout, rng, trace, adapters=scenario.adapters
+            scenario.configs, scenario.policy, scenario.queue_timeout, rng, trace, adapters=scenario.adapters
         )
         self._administrator = SimulatedAdmin(self.cluster, scenario.changes)
         self._saboteur = FaultInjector(self.cluster, scenario.incidents, rng)
@@ -105,7 +105,7 @@ class _Trial:
         job.choices = [[] for _ in job.choices]
         now = self.cluster.clock.now
         CallerBackend(cast(Backend, intake), Caller(arrival.key), job.id, "key").generate(job, Arrived(now))
-        Client(self.cluster.router, intake.job, arrival.habits, partial(self._judge, arrival, tries))
+        Client(self.cluster.router, intake.job, arrival.behavior, partial(self._judge, arrival, tries))
 
     def _judge(self, arrival: Arrival, tries: int, client: Client) -> None:
         """A request may fail only at its deadline, after as many faults as a router bears, or with its weights."""
@@ -119,7 +119,7 @@ class _Trial:
         timeout = self._scenario.queue_timeout or QUEUE_TIMEOUT_SECONDS
         if outdated:
             # Workers keep their weights for a stream that has begun, unless a fault or a slow client gets in the way.
-            disturbed = self._saboteur.dealt or self._administrator.replaced_adapters or arrival.habits.reads_after
+            disturbed = self._saboteur.dealt or self._administrator.replaced_adapters or arrival.behavior.reads_after
             excused = bool(self._scenario.changes) and bool(disturbed or not client.job.begun)
         elif client.outcome in ("unavailable", "overloaded"):
             excused = timeout < PATIENT_SECONDS and self.cluster.clock.now >= client.waits_since + timeout

@@ -1,4 +1,4 @@
-"""A worker's pages, watched. A page's content is whose KV it is, and the tokens up to its end, which KV depends on."""
+"""A simulated KV pool. In place of KV, a page holds what KV depends on: its Origin, and the tokens up to its end."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -23,36 +23,36 @@ GARBAGE: Content = None, ()
 
 
 class InvariantViolation(Exception):
-    """A promise was broken."""
+    """The real code has done something that it must never do."""
 
 
 class UncheckedPool(PagePool):
-    """The real accounts, with nobody watching."""
+    """The real page accounting with no checks, for the planner."""
 
     def __init__(self, pages: int, prefix_cache: bool, changed: Changed | None = None) -> None:
         super().__init__(pages, prefix_cache, changed)
         self.pages = pages
 
     def lend(self, pages: list[int], join_id: int) -> None:
-        """The room of this join_id may write to them."""
+        """This join's sender may now write to them."""
 
     def commit(self, join_id: int) -> None:
-        """It has written them all."""
+        """This join's sender has written all its pages."""
 
     def audit(self) -> None:
-        """A step has ended."""
+        """Called after each step."""
 
 
 class CheckedPool(UncheckedPool):
-    """The real accounts, and beside them a second record of who has each page."""
+    """The real page accounting, checked against a second record of who has each page."""
 
     def __init__(self, pages: int, layers: int, prefix_cache: bool) -> None:
         super().__init__(pages, prefix_cache)
         self.contents: list[Content] = [GARBAGE] * (layers * pages)  # layer after layer
-        self.lent: dict[int, int] = {}  # the join_id of the room that may write to a page, until its commit
-        self.released = False  # its memory is
-        self._leases: dict[int, BlockTable] = {}  # by identity
-        self._set_aside: set[int] = set()
+        self.lent: dict[int, int] = {}  # the id of the join that may write to a page, until its commit
+        self.released = False  # whether its memory is
+        self._tables: dict[int, BlockTable] = {}  # by identity
+        self._quarantined_pages: set[int] = set()
 
     def set_released(self, released: bool) -> None:
         self.released = released
@@ -61,28 +61,28 @@ class CheckedPool(UncheckedPool):
             self.lent.clear()
 
     def own_pages(self) -> set[int]:
-        """Those that a lease holds, and the cache does not."""
-        leases = self._leases.values()
-        return {page for each in leases for page in each.pages} - {node.page for each in leases for node in each.path}
+        """The pages that are in a block table and not in the prefix cache."""
+        tables = self._tables.values()
+        return {page for each in tables for page in each.pages} - {node.page for each in tables for node in each.path}
 
     def allocate(self, hashes: list[bytes], pages: int, headroom: int = 0) -> BlockTable | None:
         if block_table := super().allocate(hashes, pages, headroom):
-            self._leases[id(block_table)] = block_table
+            self._tables[id(block_table)] = block_table
         return block_table
 
     def release(self, block_table: BlockTable) -> None:
-        self._leases.pop(id(block_table), None)
+        self._tables.pop(id(block_table), None)
         self.take_back(block_table.pages)
         super().release(block_table)
 
     def quarantine(self, block_table: BlockTable) -> list[int]:
-        del self._leases[id(block_table)]
+        del self._tables[id(block_table)]
         pages = super().quarantine(block_table)
-        self._set_aside.update(pages)
+        self._quarantined_pages.update(pages)
         return pages
 
     def restore(self, pages: list[int]) -> None:
-        self._set_aside.difference_update(pages)
+        self._quarantined_pages.difference_update(pages)
         self.take_back(pages)
         super().restore(pages)
 
@@ -99,8 +99,8 @@ class CheckedPool(UncheckedPool):
 
     def audit(self) -> None:
         """A page that is lost, or given out twice, makes the two records differ."""
-        held = set(self._set_aside)
-        for block_table in self._leases.values():
+        held = set(self._quarantined_pages)
+        for block_table in self._tables.values():
             held.update(block_table.pages, [node.page for node in block_table.path])
         counts = self.counts()
         if counts.in_use + counts.quarantined != len(held) or counts.free + counts.cached + len(held) != self.pages:

@@ -11,7 +11,7 @@ from baton.protocol.kv_cache_spec import KVCacheSpec
 from baton.protocol.step_cost import StepCostModel
 from baton_sim.workers.memory import GARBAGE, CheckedPool, InvariantViolation, Origin, Tokens
 
-VOCABULARY = 6  # few enough for prompts to share prefixes, and for guesses to be right
+VOCABULARY = 6  # few enough for prompts to share prefixes, and for draft tokens to be accepted
 
 
 def next_token(context: Tokens, seed: int, choice: int) -> int:
@@ -19,7 +19,7 @@ def next_token(context: Tokens, seed: int, choice: int) -> int:
 
 
 def score_of(tokens: Tokens) -> LogprobEntry:
-    """Of the last one."""
+    """The logprob of the last token."""
     return LogprobEntry(-(hash(tokens) % 1000), [])
 
 
@@ -49,12 +49,12 @@ class CheckedModel:
         self._fill_slots = fill_slots
         self._pool = pool
         self._layout = layout
-        self._pace = step_cost
+        self._step_cost = step_cost
         self._wanted: dict[int, Origin] = {}  # by sequence
-        self._drawn: dict[int, list[int]] = {}  # by the last step
+        self._sampled: dict[int, list[int]] = {}  # by the last step
         self._last_step: Callable[[], object] = lambda: None
 
-    # As a scheduler's Gate, which is how it learns each sequence's job
+    # As an AdmissionGate, which is how it learns each sequence's job
 
     def gate(self, running: Iterable[Sequence]) -> "CheckedModel":
         return self
@@ -79,7 +79,7 @@ class CheckedModel:
 
     def _run(self, plan: StepPlan, hooks: LayerHooks | None) -> StepResult:
         tokens = sum(len(segment.tokens) for segment in plan.segments)
-        seconds = self._pace.step_seconds + (tokens - 1) * self._pace.token_seconds
+        seconds = self._step_cost.step_seconds + (tokens - 1) * self._step_cost.token_seconds
         contexts: dict[int, Tokens] = {}
         for layer in range(self._layout.layers):
             if hooks:
@@ -93,8 +93,10 @@ class CheckedModel:
                 hooks.after_layer(layer, lambda: None)
         result = StepResult([])
         for segment in plan.segments:
-            _answer(segment, contexts[segment.sequence], result)
-        self._drawn = {segment.sequence: drawn for segment, drawn in zip(plan.segments, result.tokens, strict=True)}
+            _sample(segment, contexts[segment.sequence], result)
+        self._sampled = {
+            segment.sequence: sampled for segment, sampled in zip(plan.segments, result.tokens, strict=True)
+        }
         return result
 
     def _begin(self, segment: Segment) -> Tokens:
@@ -111,7 +113,7 @@ class CheckedModel:
         earlier = pool.contents[segment.pages[(start - 1) // self._layout.page_size]][1][:start] if start else ()
         if len(earlier) < start and not segment.void:
             raise InvariantViolation(f"a step reads pages {segment.pages}, which hold only {earlier} of {start} tokens")
-        return earlier + tuple(self._drawn[segment.sequence] if segment.tokens == [PENDING] else segment.tokens)
+        return earlier + tuple(self._sampled[segment.sequence] if segment.tokens == [PENDING] else segment.tokens)
 
     def _compute(self, segment: Segment, layer: int, context: Tokens) -> None:
         """In one layer, read the earlier positions' KV and write the segment's."""
@@ -129,7 +131,7 @@ class CheckedModel:
                 contents[slot] = GARBAGE if segment.void else (wanted, context[:end])
 
 
-def _answer(segment: Segment, context: Tokens, result: StepResult) -> None:
+def _sample(segment: Segment, context: Tokens, result: StepResult) -> None:
     tokens = []
     for length, draw in enumerate(segment.draws(), len(context) - segment.drafts):
         tokens.append(next_token(context[:length], draw.sampling.seed, draw.choice))

@@ -50,8 +50,8 @@ class WorkerConfig:
 @dataclass
 class World:
     network: Network
-    tally: Counter[str] = field(default_factory=Counter)  # of what has happened, to show that a run proves something
-    before_write: Callable[[Any], None] = lambda write: None  # so that faults can be aimed
+    tally: Counter[str] = field(default_factory=Counter)  # counts events, to show that a run covers them
+    before_write: Callable[[Any], None] = lambda write: None  # lets a fault strike during a WRITE
     adapters: dict[str, str] = field(default_factory=dict)  # the pool's list: each name's digest
     stored_contents: list[Content] = field(default_factory=list)  # a tier's chunk holds indices of these
     shared_chunks: dict[bytes, memoryview] = field(default_factory=dict)  # in Redis, oldest first
@@ -63,29 +63,29 @@ class Process:
     pool: UncheckedPool
     model: CheckedModel | TimedModel
 
-    def __init__(self, world: World, machine: str, name: str, shape: WorkerConfig) -> None:
+    def __init__(self, world: World, machine: str, name: str, config: WorkerConfig) -> None:
         self.world = world
         self.network = world.network
         self.clock = world.network.clock
         self.machine = machine
         self.name = name
-        self.shape = shape
+        self.config = config
         # A port of its own stands for the new address of a pod whose node was lost.
         self.room_port = ROOM_PORT + sum(lost == machine for lost, _ in self.network.lost)
-        self.front, self.rooms, self.engine = (Thread(self.clock, f"{name} {each}") for each in _THREADS)
+        self.frontend, self.rooms, self.engine = (Thread(self.clock, f"{name} {each}") for each in _THREADS)
         self.cache_changes: dict[int, bool] = {}  # since its last status
-        self.lora, self.lora_slots = LoRAManager(), LoRASlots(shape.adapter_slots)
-        if shape.measured:
-            self.pool = UncheckedPool(shape.pages, shape.prefix_cache, self._note_page)
-            self.model = TimedModel(shape.measured, shape.layout.layers, self.network.rng)
+        self.lora, self.lora_slots = LoRAManager(), LoRASlots(config.adapter_slots)
+        if config.measured:
+            self.pool = UncheckedPool(config.pages, config.prefix_cache, self._record_cache_event)
+            self.model = TimedModel(config.measured, config.layout.layers, self.network.rng)
         else:
-            self.pool = CheckedPool(shape.pages, shape.layout.layers, shape.prefix_cache)
-            self.model = CheckedModel(self.pool, shape.layout, shape.step_cost, FINGERPRINT, self._fill_slots)
+            self.pool = CheckedPool(config.pages, config.layout.layers, config.prefix_cache)
+            self.model = CheckedModel(self.pool, config.layout, config.step_cost, FINGERPRINT, self._fill_slots)
         self.at_death: list[Callable[[bool], None]] = []  # each is told whether the machine lost power
 
     @property
     def alive(self) -> bool:
-        return self.front.alive
+        return self.frontend.alive
 
     def from_engine(self, thread: Thread, action: Action, *arguments: Any) -> None:
         """Hand work to another thread, at the moment that the engine's step has reached."""
@@ -93,7 +93,7 @@ class Process:
 
     def die(self, power_lost: bool = False) -> None:
         if self.alive:
-            self.front.alive = self.rooms.alive = self.engine.alive = False
+            self.frontend.alive = self.rooms.alive = self.engine.alive = False
             self.network.end_process(self.machine, power_lost)
             for action in self.at_death:
                 action(power_lost)
@@ -109,8 +109,8 @@ class Process:
             self.lora.find(digest)
             self.world.tally["filled slots"] += 1
 
-    def _note_page(self, name: bytes, cached: bool) -> None:
+    def _record_cache_event(self, name: bytes, cached: bool) -> None:
         self.cache_changes[block_key(name)] = cached
 
 
-_THREADS = "front", "rooms", "engine"
+_THREADS = "frontend", "rooms", "engine"

@@ -1,4 +1,4 @@
-"""The real KVReceiver, in the place that `baton_decode.room_client` gives it."""
+"""The real KVReceiver on the simulated network, in place of `baton_decode.room_client`."""
 
 import itertools
 from collections.abc import Iterator
@@ -36,7 +36,7 @@ class SimulatedRoomClient:
         self._callbacks = callbacks._replace(finish=finish, quarantine=quarantine)
         self._links: dict[Address, _Link] = {}
         self._attempts = itertools.count()
-        self._identity = process.shape.identity()
+        self._identity = process.config.identity()
         process.rooms.after(process.network.rng.random() * PING_SECONDS, self._tick)
 
     def open_rooms(self) -> int:
@@ -54,7 +54,7 @@ class SimulatedRoomClient:
             link.close()
 
     def reconnect(self, fingerprint: str) -> None:
-        self._identity = self._process.shape.identity(fingerprint)
+        self._identity = self._process.config.identity(fingerprint)
 
     def join(self, address: Address, join: Join) -> None:
         self._process.pool.lend(join.pages, join.join_id)
@@ -91,7 +91,7 @@ class _Link:
         identity: PeerIdentity,
         callbacks: ReceiverCallbacks,
     ) -> None:
-        self.receiver = KVReceiver(self.send, callbacks, retransmits=process.shape.transport == "nixl over tcp")
+        self.receiver = KVReceiver(self.send, callbacks, retransmits=process.config.transport == "nixl over tcp")
         self.socket: Socket | None = None
         self._welcomed = False
         self._process = process

@@ -1,10 +1,9 @@
-"""The real KVSender, in the place that `baton_prefill.room_server` gives it."""
+"""The real KVSender on the simulated network, in place of `baton_prefill.room_server`."""
 
 from dataclasses import dataclass, field
 from functools import partial
 
 from baton.engine.plan import Wait
-from baton.protocol.job import Failed, LogprobEntry
 from baton.transfer.messages import (
     PING_SECONDS,
     Abort,
@@ -16,9 +15,9 @@ from baton.transfer.messages import (
     Welcome,
     differences,
 )
-from baton.transfer.sender import KVSender, Offer, SenderCallbacks
+from baton.transfer.sender import KVSender, SenderCallbacks
 from baton.transfer.spans import Span
-from baton_prefill.connector import Pages
+from baton_prefill.connector import Pages, Rooms
 from baton_sim.network import Socket
 from baton_sim.workers.process import Process
 from baton_sim.workers.writes import Write
@@ -37,20 +36,20 @@ class _Link:
     successors: list[tuple[Socket, SimulatedHello]] = field(default_factory=list)
 
 
-class SimulatedRoomServer:
+class SimulatedRoomServer(Rooms):
     def __init__(self, process: Process, callbacks: SenderCallbacks) -> None:
         def quarantine(offer_id: int) -> None:
             process.world.tally["pinned rooms"] += 1
             callbacks.quarantine(offer_id)
 
-        counted = callbacks._replace(quarantine=quarantine)
-        self._sender = KVSender(process.shape.identity(), process.pool.pages, self, counted)
-        self._identity: PeerIdentity | None = process.shape.identity()  # None while it is disconnected
+        sender = KVSender(
+            process.config.identity(), process.pool.pages, self, callbacks._replace(quarantine=quarantine)
+        )
+        super().__init__(sender, partial(process.from_engine, process.rooms), process.rooms.active_time)
+        self._identity: PeerIdentity | None = process.config.identity()  # None while it is disconnected
         self._process = process
-        self._now = process.rooms.active_time
         self._links: dict[str, _Link] = {}
         self._sends_until = 0.0
-        self._on_room_loop = partial(process.from_engine, process.rooms)
         process.network.listeners[process.machine, process.room_port] = process.rooms, self._accept
         process.rooms.after(process.network.rng.random() * PING_SECONDS, self._tick)
 
@@ -63,27 +62,11 @@ class SimulatedRoomServer:
             self._close(link)
 
     def reconnect(self, fingerprint: str) -> None:
-        self._identity = self._process.shape.identity(fingerprint)
-
-    # Calls from the connector
-
-    def offer(self, offer: Offer, wait_seconds: float) -> None:
-        self._on_room_loop(self._sender.offer, offer, self._now() + wait_seconds)
-
-    def withdraw(self, offer_id: int) -> None:
-        self._on_room_loop(self._sender.withdraw, offer_id)
-
-    def reject(self, rooms: list[int], failure: Failed, wait_seconds: float) -> None:
-        self._on_room_loop(self._sender.reject, rooms, failure, self._now() + wait_seconds)
-
-    def send_logprobs(self, offer_id: int, logprobs: list[LogprobEntry]) -> None:
-        self._on_room_loop(self._sender.send_logprobs, offer_id, logprobs)
+        self._identity = self._process.config.identity(fingerprint)
 
     def send_layers(self, layers: range, final: list[Pages], written: Wait | None = None) -> None:
         for pages in final:
-            self._on_room_loop(self._send_layers, layers, pages)
-
-    # Calls from the KVSender
+            self._call_soon(self._send_layers, layers, pages)
 
     def send(self, peer: str, message: SenderMessage) -> None:
         self._links[peer].socket.send(message)
@@ -101,16 +84,14 @@ class SimulatedRoomServer:
                 self._sender.write_failed(peer, "the connection broke")
                 self._close(link)
 
-        if measured := self._process.shape.measured:
-            # All of a worker's WRITEs share its one way out.
+        if measured := self._process.config.measured:
+            # All of a worker's WRITEs share its outbound bandwidth.
             size = sum(span.length for span in spans)
             self._sends_until = max(self._sends_until, self._process.clock.now)
             self._sends_until += size / measured.write_bytes_per_second
             self._process.rooms.at(self._sends_until + measured.write_seconds, written, True)
         else:
             Write(self._process, link.receiver, link.socket, spans, link.join_ids).start(written)
-
-    # The connections
 
     def _send_layers(self, layers: range, pages: Pages) -> None:
         self._sender.send_layers(pages.offer_id, layers, pages.first, pages.sources, self._now())

@@ -1,4 +1,4 @@
-"""The real TierManager, host tier, writers and loads, whose threads are events here. Redis is a dictionary."""
+"""The real TierManager, host tier, writers and loads, with events for threads. Redis is a dictionary."""
 
 import random
 from array import array
@@ -54,7 +54,7 @@ class _SharedTier(Tier):
     def __init__(self, process: Process, chunk_bytes: int) -> None:
         super().__init__("redis", 5e8)
         self._process, self._world, self._chunks = process, process.world, process.world.shared_chunks
-        self._chunk_bytes, self._layer_bytes = chunk_bytes, chunk_bytes // process.shape.layout.layers
+        self._chunk_bytes, self._layer_bytes = chunk_bytes, chunk_bytes // process.config.layout.layers
 
     def holds(self, name: bytes) -> bool:
         return False
@@ -107,41 +107,41 @@ class SimulatedTiers(TierManager):
 
     def __init__(self, process: Process, inbox: Inbox, wake_engine: Callable[[], None]) -> None:
         self._wake_engine = wake_engine
-        shape, self._process, self._thread = process.shape, process, process.rooms
-        chunk_bytes = shape.layout.layers * shape.chunk_pages * _SLOT_BYTES
+        config, self._process, self._thread = process.config, process, process.rooms
+        chunk_bytes = config.layout.layers * config.chunk_pages * _SLOT_BYTES
         tiers: list[Tier] = []
-        if shape.host_chunks:
-            memory = memoryview(bytearray(shape.host_chunks * chunk_bytes))
-            tiers.append(_HostTier(memory, chunk_bytes, shape.layout.layers, lambda name: None))
-        if shape.shared_tier:
+        if config.host_chunks:
+            memory = memoryview(bytearray(config.host_chunks * chunk_bytes))
+            tiers.append(_HostTier(memory, chunk_bytes, config.layout.layers, lambda name: None))
+        if config.shared_tier:
             tiers.append(_SharedTier(process, chunk_bytes))
-        terms = (
-            shape.layout,
+        arguments = (
+            config.layout,
             _Memory(process),
             tiers,
             Changes(),
             self._count,
-            shape.chunk_pages,
+            config.chunk_pages,
             process.rooms.active_time,
         )
-        super().__init__(inbox, *terms)
+        super().__init__(inbox, *arguments)
         self._expiring = False
 
     def wake(self) -> None:
         """Start what a step has queued for the threads."""
         rng = self._process.network.rng
-        for errands in [self._finds, *self._loads.values()]:
-            while not errands.empty():
-                self._thread.after(_latency(rng), self._do, errands.get())
+        for tasks in [self._finds, *self._loads.values()]:
+            while not tasks.empty():
+                self._thread.after(_latency(rng), self._run, tasks.get())
         for writer in self._writers:
             if writer.backlog:
                 self._thread.after(_latency(rng), writer.write_next, 0)
         if (self._lookups or self._fillings) and not self._expiring:
             self._expiring = True
-            self._thread.after(_EXPIRY_SECONDS, self._do, self._expire_soon)
+            self._thread.after(_EXPIRY_SECONDS, self._run, self._expire_soon)
 
-    def _do(self, errand: Callable[[], None]) -> None:
-        errand()
+    def _run(self, task: Callable[[], None]) -> None:
+        task()
         self._wake_engine()
 
     def _expire_soon(self) -> None:
@@ -159,17 +159,17 @@ class SimulatedTiers(TierManager):
 
         def land() -> None:
             if next(load.remaining, False) is None:
-                self._thread.after(_latency(self._process.network.rng), self._do, land)
+                self._thread.after(_latency(self._process.network.rng), self._run, land)
             else:
                 self._inbox.call_soon(filling.settle)
 
         load.remaining = load.land_layers(lead, lambda: self._inbox.call_soon(filling.run_ahead))
-        self._thread.after(1e-5, self._do, land)
+        self._thread.after(1e-5, self._run, land)
 
     def _count(self, sequence: object, began: float, tier: str, tokens: int) -> None:
         self._process.world.tally[f"loads: {tier}" if tokens else "loads given up"] += 1
 
 
 def _latency(rng: random.Random) -> float:
-    """Mostly well within a step, and now and then beyond the tiers' patience."""
+    """Mostly well within a step, and now and then beyond the tiers' time-out."""
     return rng.random() * rng.choice([0.001, 0.001, 0.001, 0.01, 0.01, 0.1, 0.1, 3])

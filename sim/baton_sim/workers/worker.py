@@ -47,7 +47,7 @@ Command = tuple[int, Dispatch] | CloseCall | EndChoice | Drained
 
 ROOT = b"root"  # of the pages' names in a measured worker, whose weights never change
 _CHANGE_POLL_SECONDS = 0.25
-_BUSY_STATUS_SECONDS = 0.1  # as in a real front
+_BUSY_STATUS_SECONDS = 0.1  # as in a real frontend
 
 
 class _WakingInbox(Inbox):
@@ -81,20 +81,20 @@ class Worker:
         self._stepping = False
         self._announced = self.load
 
-        shape = process.shape
+        config = process.config
         self._card = ModelCard(
             name="",
             fingerprint=FINGERPRINT,
-            context_tokens=shape.limits.context_tokens,
+            context_tokens=config.limits.context_tokens,
             vocab_size=VOCABULARY,
             end_tokens=[],
             files={},
         )
         self._engine = self._build_engine()
-        process.network.listeners[process.machine, LINK_PORT] = process.front, self._accept
-        process.front.after(process.network.rng.random() * STATUS_INTERVAL_SECONDS, self._look_around)
-        if shape.measured:
-            process.front.after(process.network.rng.random() * _BUSY_STATUS_SECONDS, self._announce_changes)
+        process.network.listeners[process.machine, LINK_PORT] = process.frontend, self._accept
+        process.frontend.after(process.network.rng.random() * STATUS_INTERVAL_SECONDS, self._look_around)
+        if config.measured:
+            process.frontend.after(process.network.rng.random() * _BUSY_STATUS_SECONDS, self._announce_changes)
         self._wake()
 
     @property
@@ -115,13 +115,13 @@ class Worker:
 
     def drain(self) -> None:
         if self._drains_until is None:
-            self._drains_until = self.process.clock.now + self.process.shape.drain_seconds
+            self._drains_until = self.process.clock.now + self.process.config.drain_seconds
             self._announce()
 
     # The engine
 
     def _build_engine(self) -> EngineCore:
-        process, config, inbox = self.process, self.process.shape, _WakingInbox(self._wake)
+        process, config, inbox = self.process, self.process.config, _WakingInbox(self._wake)
         model, gates = process.model, list[Callable[[Iterable[Sequence]], AdmissionGate]]()
         if config.adapter_slots:
             gates.append(partial(LoRASlotGate, config.adapter_slots))
@@ -140,7 +140,7 @@ class Worker:
             else DecodeConnector(scheduler, inbox, self._open_room_client)
         )
         parts = Collaborators(connector=connector, lora=process.lora, tiers=self._tiers)
-        publish = partial(process.from_engine, process.front, self._relay)
+        publish = partial(process.from_engine, process.frontend, self._relay)
         engine = EngineCore(scheduler, model, publish, inbox, config.layout, parts, config.overlap, lambda: model.now)
         if isinstance(model, CheckedModel) and isinstance(process.pool, CheckedPool):
             self._admin = SimulatedAdminHandler(self._card, engine, SimulatedMemory(process.pool, model))
@@ -156,7 +156,7 @@ class Worker:
 
     def _change(self, state: AdminState) -> None:
         result = self._admin.handle(ApplyAdminState(state, 0))
-        self.process.from_engine(self.process.front, self._changed, state, result)
+        self.process.from_engine(self.process.frontend, self._changed, state, result)
 
     def _wake(self) -> None:
         if not self._stepping:
@@ -173,7 +173,7 @@ class Worker:
             self._tiers.wake()
         self.process.pool.audit()  # No other event touches the accounts.
 
-    # The front
+    # The frontend
 
     def _accept(self, socket: Socket, greeting: None) -> None:
         self._links[socket], self._drained[socket] = {}, 0
@@ -216,7 +216,7 @@ class Worker:
         has_streams = self.role == "decode" and not self.state.released
         awaited = has_streams and any(each < self.given.generation for each in self._drained.values())
         if self._calls or self._health.stuck or awaited:
-            self.process.front.after(_CHANGE_POLL_SECONDS, self._change_once_idle)
+            self.process.frontend.after(_CHANGE_POLL_SECONDS, self._change_once_idle)
         else:
             self._changing = True
             self._engine.inbox.call_soon(self._change, self.given)
@@ -229,7 +229,7 @@ class Worker:
             self.process.world.tally["changed workers"] += 1
             self._announce()
         if self.paused:
-            self.process.front.after(_CHANGE_POLL_SECONDS, self._change_once_idle)
+            self.process.frontend.after(_CHANGE_POLL_SECONDS, self._change_once_idle)
 
     def _relay(self, events: list[tuple[str, Event]], load: EngineLoad) -> None:
         self.load = load
@@ -254,12 +254,12 @@ class Worker:
             process.die()
             return
         self._announce()
-        process.front.after(STATUS_INTERVAL_SECONDS, self._look_around)
+        process.frontend.after(STATUS_INTERVAL_SECONDS, self._look_around)
 
     def _announce_changes(self) -> None:
         if self.load is not self._announced:
             self._announce()
-        self.process.front.after(_BUSY_STATUS_SECONDS, self._announce_changes)
+        self.process.frontend.after(_BUSY_STATUS_SECONDS, self._announce_changes)
 
     def _announce(self) -> None:
         self._announced = self.load
@@ -267,7 +267,7 @@ class Worker:
             socket.send(self._status())
 
     def _status(self) -> WorkerStatus:
-        shape, changes, news = self.process.shape, self.process.cache_changes, KVCacheEvents()
+        config, changes, news = self.process.config, self.process.cache_changes, KVCacheEvents()
         for key, cached in changes.items():
             (news.stored if cached else news.evicted).append(key)
         changes.clear()  # There is only one router to tell.
@@ -282,12 +282,12 @@ class Worker:
             state=self.state,
             paused=self.paused,
             fingerprint=self._card.fingerprint,
-            context_tokens=shape.limits.context_tokens,
+            context_tokens=config.limits.context_tokens,
             bootstrap_port=self.process.room_port,
-            page_size=shape.limits.page_size,
-            max_requests=shape.limits.requests,
-            batch_tokens=shape.limits.batch_tokens,
-            root_hash=self._engine.scheduler.root_hash if shape.measured and shape.prefix_cache else b"",
+            page_size=config.limits.page_size,
+            max_requests=config.limits.requests,
+            batch_tokens=config.limits.batch_tokens,
+            root_hash=self._engine.scheduler.root_hash if config.measured and config.prefix_cache else b"",
             cache=news if news.stored or news.evicted else None,
             adapters=self.adapters.listed,
             slots=list(self.process.lora_slots.held),

@@ -1,4 +1,4 @@
-"""A KV WRITE, which nothing can cancel. What the room protocol may assume of a network is written down here."""
+"""A KV WRITE, which nothing can cancel. This file states what the room protocol may assume of a network."""
 
 from collections.abc import Callable, Mapping
 
@@ -26,9 +26,9 @@ class Write:
         self._began = source.clock.now
         self._gives_up = float("inf")
         self._done: Callable[[bool], None] | None = None  # until the writer has been told
-        self._on_its_way = True
+        self._in_flight = True
         self._delay = 0.0
-        size = source.shape.layout.layer_page_bytes
+        size = source.config.layout.layer_page_bytes
         slots = [
             ((span.source + at) // size, (span.target + at) // size)
             for span in spans
@@ -47,19 +47,19 @@ class Write:
 
     def fail(self, lands_after: float) -> None:
         """The transport reports an error, and yet the bytes land."""
-        if self._on_its_way:
+        if self._in_flight:
             self._delay = lands_after
             self._gives_up = min(self._gives_up, self.source.clock.now + ORPHAN_SECONDS)
-            self._tell(False, self.source.clock.now)
+            self._complete(False, self.source.clock.now)
 
     def hold_back(self, seconds: float) -> None:
         """The network delays these bytes and no others, if they have yet to be sent."""
         self._delay = seconds
 
     def _send(self) -> None:
-        self._network.kernel.at(self._crossing() + self._delay, self._arrive)
+        self._network.kernel.at(self._arrival_time() + self._delay, self._arrive)
 
-    def _crossing(self) -> float:
+    def _arrival_time(self) -> float:
         return self._network.arrival(self.source.machine, self.target.machine, self.source.clock.now, data=True)
 
     def _arrive(self) -> None:
@@ -67,14 +67,14 @@ class Write:
             self._lose_target(False)
         elif self.source.clock.now > self._gives_up:
             self._end()
-        elif self.target.shape.transport == "nixl over rdma":  # which lands even while the target is frozen
+        elif self.target.config.transport == "nixl over rdma":  # which lands even while the target is frozen
             self._land()
         else:
             self.target.rooms.after(0, self._land)
 
     def _land(self) -> None:
         source, (source_pool, pool) = self.source, self._pools
-        if self.target.shape.transport == "tcp" and not self.socket.peer.open:
+        if self.target.config.transport == "tcp" and not self.socket.peer.open:
             source.world.tally["writes that were shut out"] += 1  # with the room connection that the target has closed
             return self._lose_target(False)
         for page, join_id in self._join_ids.items():
@@ -86,24 +86,24 @@ class Write:
             pool.contents[theirs] = content
         source.world.tally["late writes" if source.clock.now - self._began > LATE_SECONDS else "writes"] += 1
         self._end()
-        self._tell(True, self._crossing())
+        self._complete(True, self._arrival_time())
 
     def _orphan(self, power_lost: bool) -> None:
-        seconds = RDMA_SECONDS if self.source.shape.transport == "nixl over rdma" else ORPHAN_SECONDS
+        seconds = RDMA_SECONDS if self.source.config.transport == "nixl over rdma" else ORPHAN_SECONDS
         self._gives_up = min(self._gives_up, self.source.clock.now + (0 if power_lost else seconds))
 
     def _lose_target(self, power_lost: bool) -> None:
         self._end()
-        self._tell(False, self._crossing())
+        self._complete(False, self._arrival_time())
 
     def _end(self) -> None:
-        if self._on_its_way:
-            self._on_its_way = False
+        if self._in_flight:
+            self._in_flight = False
             self.source.world.writes_in_flight -= 1
             self.source.at_death = [each for each in self.source.at_death if each != self._orphan]
             self.target.at_death = [each for each in self.target.at_death if each != self._lose_target]
 
-    def _tell(self, landed: bool, when: float) -> None:
+    def _complete(self, landed: bool, when: float) -> None:
         done, self._done = self._done, None
         if done:
             self.source.rooms.at(when, done, landed)

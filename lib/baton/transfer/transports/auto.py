@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from baton.transfer.transports import path_probe
+from baton.transfer.transports import procfs
 from baton.transfer.transports.base import Memory, TransferError, Transport, Writer
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ def ucx_devices(rdma_devices: Sequence[str], requested: str, local_peers: bool) 
 class NixlReachability(msgspec.Struct):
     """Where a worker's NIXL can be reached from."""
 
-    namespaces: str = ""  # peers with the same share memory with it. It is empty if UCX has no loopback.
+    namespaces: str = ""  # A peer with the same can share memory with it. Empty if UCX has no loopback.
     rdma: bool = False
 
     def includes(self, other: "NixlReachability") -> bool:
@@ -38,7 +38,7 @@ class NixlReachability(msgspec.Struct):
 
 
 class _Endpoint(msgspec.Struct):
-    """One map holds these fields and those of both transports, so a peer that has only one finds its own there."""
+    """These fields share one map with both transports' endpoints, so a peer with only one transport can read it."""
 
     reach: NixlReachability = msgspec.field(default_factory=NixlReachability)
     key: bytes = b""  # the TCP transport's
@@ -51,7 +51,7 @@ class AutoTransport:
         """`devices` are those that `nixl` was opened with."""
         self.names = (*nixl.names, *tcp.names)
         self._nixl, self._tcp = nixl, tcp
-        local = path_probe.namespaces() if LOOPBACK_DEVICE in devices else ""
+        local = procfs.namespaces() if LOOPBACK_DEVICE in devices else ""
         self._reach = NixlReachability(local, rdma=any(device != LOOPBACK_DEVICE for device in devices))
 
     def attach(self, memory: Memory) -> None:

@@ -1,4 +1,4 @@
-"""What moves bytes from one worker's pool into another's."""
+"""The interface of a transport, which writes bytes from one worker's KV pool into another's."""
 
 from collections.abc import Callable
 from typing import Protocol
@@ -26,10 +26,10 @@ class Memory(Protocol):
 
 
 class Writer(Protocol):
-    """The way into one peer's pool, for one thread at a time."""
+    """A connection to one peer's pool, for one thread at a time."""
 
     transport: str  # "nixl" or "tcp"
-    path: TransferPath | None  # that its WRITEs were last seen to take
+    path: TransferPath | None  # the one that its WRITEs were last seen to take
 
     def write(self, spans: list[Span]) -> None:
         """Return once every byte has landed. A frozen peer blocks it for as long as it is frozen."""
@@ -42,7 +42,7 @@ class Transport(Protocol):
     retransmits: bool  # a dead peer's kernel can go on sending to this pool, and `disconnect` does not stop that
 
     def endpoint(self) -> bytes:
-        """What a peer needs in order to write to this pool. Whoever has it can."""
+        """What a peer needs in order to write to this pool. Anyone who has it can write."""
 
     def connect(self, host: str, endpoint: bytes, link: str = "") -> Writer:
         """`host` is the address that the peer's room connection came from, and `link` names that connection."""
@@ -51,7 +51,7 @@ class Transport(Protocol):
         """On the target: take no more bytes from that link's Writers, if the transport can. It may block briefly."""
 
     def detach(self) -> None:
-        """Let go of the pool. No WRITE may be in flight to it or from it, and every Writer must be closed."""
+        """Unregister the pool. No WRITE may be in flight to it or from it, and every Writer must be closed."""
 
     def attach(self, memory: Memory) -> None:
-        """Take a pool in its place, which gives a new endpoint."""
+        """Register another pool, which changes the endpoint."""

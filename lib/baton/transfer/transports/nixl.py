@@ -13,7 +13,7 @@ import msgspec
 
 from baton.protocol.job import TransferPath
 from baton.transfer.spans import Span
-from baton.transfer.transports import path_probe, rdma
+from baton.transfer.transports import path_probe, procfs, rdma
 from baton.transfer.transports.base import Memory, TransferError
 from baton.utils.errors import BatonError
 from baton.utils.sockets import is_loopback
@@ -50,7 +50,7 @@ class NixlTransport:
         config.useProgThread = receives
         config.pthrDelay = _IDLE_PROGRESS_MICROSECONDS
         config.syncMode = nixl.NIXL_THREAD_SYNC_STRICT  # the default is not thread-safe
-        others = path_probe.listeners()
+        others = procfs.listeners()
         try:
             with _as_transfer_error():
                 # NIXL refuses a restarted peer under its old name.
@@ -61,7 +61,7 @@ class NixlTransport:
             advice = (rdma.active_ports() and rdma.locked_memory_advice(memory.size)) or ""
             raise BatonError(f"NIXL cannot use its {backend} back end here: {error} {advice}".strip()) from None
         self._activity = _Activity()
-        listeners = path_probe.listeners() - others
+        listeners = procfs.listeners() - others
         self._ports = [port for _, port in listeners]
         self.network_listeners = sorted(each for each in listeners if not is_loopback(each[0]))
         self.retransmits = bool(self.network_listeners)
@@ -83,7 +83,7 @@ class NixlTransport:
     def endpoint(self) -> bytes:
         memory = self._memory
         return msgspec.msgpack.encode(
-            _Endpoint(self._agent.getLocalMD(), memory.address, memory.gpu, path_probe.machine(), self._ports)
+            _Endpoint(self._agent.getLocalMD(), memory.address, memory.gpu, procfs.machine_id(), self._ports)
         )
 
     def connect(self, host: str, endpoint: bytes, link: str = "") -> "_NixlWriter":
@@ -96,11 +96,11 @@ class NixlTransport:
 
 
 class _Activity:
-    """Tells a writer whether another was at work beside it."""
+    """Tells a writer whether another wrote at the same time."""
 
     def __init__(self) -> None:
         self.busy: set[object] = set()
-        self.latest: object = None  # to begin
+        self.latest: object = None  # the last to start a WRITE
 
 
 class _NixlWriter:
@@ -112,7 +112,7 @@ class _NixlWriter:
         self.path: TransferPath | None = None
         self._ports = own_ports, target.ports
         self._nixl, self._agent, self._target = nixl, agent, target
-        self._source = source.address, source.gpu  # not the memory itself, or a release could not return it
+        self._source = source.address, source.gpu  # A reference to the memory would keep it from being freed.
         self._peer = agent.loadRemoteMD(target.metadata)
         self._activity = activity
         self._writes = 0
@@ -126,7 +126,7 @@ class _NixlWriter:
             before = path_probe.Counters.read(*self._ports) if path_probe.is_due(self._writes) else None
             self._post(spans)
             if before:
-                size, same_machine = sum(span.length for span in spans), self._target.machine == path_probe.machine()
+                size, same_machine = sum(span.length for span in spans), self._target.machine == procfs.machine_id()
                 path = path_probe.path_taken(size, before, path_probe.Counters.read(*self._ports), same_machine)
                 # The bytes on TCP may have been another peer's.
                 if path != "tcp" or not self.path or (alone and activity.latest is self):

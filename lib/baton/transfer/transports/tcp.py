@@ -30,7 +30,7 @@ from baton.utils.framing import FrameReader, ProtocolError, frame, receive_into
 log = logging.getLogger(__name__)
 
 MAX_CONNECTIONS = 1024
-CONNECT_SECONDS = 0.6 * HELLO_SECONDS  # so that the guest is still there to hear why it was refused
+CONNECT_SECONDS = 0.6 * HELLO_SECONDS  # so that decode is still connected when it is told why it was refused
 _KEY_BYTES = _LINK_BYTES = 32
 _ACK = b"\1"
 _ranges = FrameReader[list[tuple[int, int]]](list[tuple[int, int]])
@@ -67,7 +67,7 @@ class TcpTransport:
         self._key = secrets.token_bytes(_KEY_BYTES)
 
     def detach(self) -> None:
-        self._key = secrets.token_bytes(_KEY_BYTES)  # which nobody has
+        self._key = secrets.token_bytes(_KEY_BYTES)  # No peer has this key.
         self._stop_receivers(lambda _: True)
         del self._memory
 
@@ -141,11 +141,11 @@ class TcpTransport:
             self._slots.release()
 
     def _authenticate(self, connection: socket.socket) -> None:
-        greeting = _receive_by(active_time() + HELLO_SECONDS, connection, _KEY_BYTES + _LINK_BYTES)
+        hello = _receive_by(active_time() + HELLO_SECONDS, connection, _KEY_BYTES + _LINK_BYTES)
         with self._lock:
-            if not hmac.compare_digest(greeting[:_KEY_BYTES], self._key):
+            if not hmac.compare_digest(hello[:_KEY_BYTES], self._key):
                 raise ProtocolError("wrong key")
-            self._receivers[connection] = _Receiver(greeting[_KEY_BYTES:], threading.current_thread())
+            self._receivers[connection] = _Receiver(hello[_KEY_BYTES:], threading.current_thread())
         connection.sendall(_ACK)
 
     def _receive_write(self, connection: socket.socket) -> None:

@@ -14,6 +14,7 @@ from baton.config.spec import Role
 from baton.engine.plan import LayerHooks, Segment, StepPlan, Wait
 from baton.engine.scheduler.sequence import Sequence
 from baton.telemetry.stages import PROMPT_DONE, TRUNCATED, Stage, StageKind, pack
+from baton.utils.clock import paused_seconds
 from baton.worker.ipc import StageReport, Submit
 
 MAX_STAGES = 1024  # of a job on one worker
@@ -176,8 +177,9 @@ class StageTimer:
             self._start_wait(job, sequence, "retracted", time.monotonic())
 
     def on_write(self, number: int, layers: range, size: int, began: float, ended: float) -> None:
-        """A WRITE has completed. The room loop's thread calls this."""
+        """A WRITE has completed. The room loop calls this, with times by `active_time`."""
         if job := self._leaders.get(number):
+            began, ended = began + (paused := paused_seconds()), ended + paused
             job.stages.add("transfer", began, ended, layer=layers.start, layers=len(layers), size=size)
 
     def layer_hooks(self, plan: StepPlan, others: LayerHooks | None) -> LayerHooks | None:

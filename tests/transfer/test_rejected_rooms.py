@@ -40,7 +40,7 @@ def test_another_requests_offer_is_unharmed(sender, effects, offered_first):
     assert effects.take() == [("start", OFFER.id, JOIN.first_page)]
 
 
-def test_closed_rooms_are_bounded_in_number_and_in_time(sender, effects, monkeypatch):
+def test_rejected_rooms_are_bounded_in_number_and_in_time(sender, effects, monkeypatch):
     monkeypatch.setattr(sender_module, "MAX_REJECTED_ROOMS", 1)
     sender.reject([1, JOIN.room], WHY, expires=5)
     sender.join("d", JOIN, now=0)
