@@ -23,10 +23,12 @@ from baton.utils.arrival import Arrival
 from baton.utils.errors import BatonError
 from baton.utils.gc_tuning import ENGINE_GC_THRESHOLD, SERVER_GC_THRESHOLD, tune_gc
 from baton_router.dispatch.dispatcher import Dispatcher
-from baton_router.dispatch.request import Request, WorkerState
+from baton_router.dispatch.request import Request
 from baton_router.policy.disaggregation import RoutingPolicy
 from baton_router.policy.load_balancing import Candidate, Pair, choose_pair
+from baton_router.policy.selector import PairSelector
 from baton_router.workers.registry import WorkerRegistry
+from baton_router.workers.state import WorkerState
 from baton_sim.planner import traces
 from baton_sim.planner.profile import PROFILE_VERSION, Profile, WorkerProfile
 from baton_sim.planner.replay import PoolLayout, Replay
@@ -86,19 +88,17 @@ def one_cache(prompts: list[traces.TraceRequest], pages: int) -> float:
     return hits / sum(prompt.tokens_in for prompt in prompts)
 
 
-class _RoundRobin(WorkerRegistry):
+class _RoundRobin(PairSelector):
     """Round-robin among the workers of one role."""
 
-    def __init__(self, role: Role) -> None:
-        super().__init__()
+    def __init__(self, registry: WorkerRegistry, role: Role) -> None:
+        super().__init__(registry)
         self._role, self._numbers = role, itertools.count()
 
-    def select_pair(
-        self, request: Request, needs_prefill: bool, now: float, vacant: bool = False
-    ) -> Pair[WorkerState] | None:
-        readers = [each for each in self.members if each.status.role == self._role]
-        members = [readers[next(self._numbers) % len(readers)], *(each for each in self.members if each not in readers)]
-        return choose_pair([Candidate(each, each.status, 0, 0) for each in members], needs_prefill)
+    def select(self, request: Request, now: float) -> Pair | None:
+        own = self._registry.by_role[self._role]
+        workers = [own[next(self._numbers) % len(own)], *(each for each in self._registry.workers if each not in own)]
+        return choose_pair(map(Candidate, workers), self._policy.needs_prefill(request.job))
 
 
 def simulate(prompts: list[traces.TraceRequest], role: Role, pages: int, in_turn: bool) -> tuple[float, list[float]]:
@@ -113,7 +113,8 @@ def simulate(prompts: list[traces.TraceRequest], role: Role, pages: int, in_turn
     layout = PoolLayout(WORKERS, 1, "always") if role == "prefill" else PoolLayout(0, WORKERS)
     replay = Replay(PoolSpec.model_validate(spec), profile, layout, prompts)
     if in_turn:
-        replay.cluster.router.dispatcher.registry = _RoundRobin(role)
+        dispatcher = replay.cluster.router.dispatcher
+        dispatcher.selector = _RoundRobin(dispatcher.registry, role)
     first_tokens = [each.first_token for each in replay.run()]
     computed = sum(each.load.prompt_tokens_computed for each in replay.cluster.workers.values())
     return 1 - computed / sum(prompt.tokens_in for prompt in prompts), first_tokens
@@ -170,8 +171,7 @@ def decision_times(workers: int, pages: int, tokens: int) -> list[str]:
                 root_hash=ROOT,
                 cache=KVCacheEvents(True, list(keys)),
             )
-            dispatcher.registry.join(member := WorkerState(_NullLink(), "", status))
-            dispatcher.registry.update(member, structs.replace(status, ready=True))
+            dispatcher.registry.update(WorkerState(_NullLink(), "", status), structs.replace(status, ready=True), 0)
     megabytes = (psutil.Process().memory_info().rss - before) / 1e6
     tune_gc(SERVER_GC_THRESHOLD)
     whole, hashing, found = [], [], 0
@@ -185,12 +185,12 @@ def decision_times(workers: int, pages: int, tokens: int) -> list[str]:
         whole.append(decided - began)
         found += request.route == (f"prefill-{pair}", f"decode-{pair}")
         dispatcher.cancel(request, 0)
-        dispatcher.registry.index.tick()
+        dispatcher.registry.prefix_index.tick()
     cuts = statistics.quantiles(whole, n=100)
     times = [f"{1000 * each:.2f}" for each in (cuts[49], cuts[98], statistics.median(hashing))]
     return [
         f"{tokens:,}",
-        f"{dispatcher.registry.index.size:,}",
+        f"{dispatcher.registry.prefix_index.size:,}",
         *times,
         f"{found / DECISIONS:.0%}",
         f"{megabytes:.0f}",

@@ -1,1 +1,1 @@
-"""Finds workers, picks a pair for each request and relays its answer."""
+"""The router: it discovers workers, picks a prefill and a decode worker for each request, and streams the answer."""

@@ -1,17 +1,18 @@
-"""The API's back end in a router: the clock and the waiting around the dispatcher."""
+"""The API's `Backend` in a router. It connects the dispatcher, which has no clock and no I/O, to asyncio."""
 
 import asyncio
 import logging
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 
 from baton.api.model import ServedModel
-from baton.config.settings import RouterSettings
-from baton.protocol.job import Failed, Job, KVTransferred, Output, PrefilledLocally, StageTimings, Tokens
+from baton.api.resumable_request import Serving, stream_outputs
+from baton.protocol.job import Job, Output
 from baton.telemetry.access_log import AccessLog
 from baton.telemetry.request_context import current_context
 from baton.utils.arrival import Arrival
-from baton.utils.errors import ModelReplacedError
 from baton_router.dispatch.dispatcher import TICK_SECONDS, Dispatcher
 from baton_router.status.recent_requests import RecentRequests
 from baton_router.workers.manager import WorkerManager
@@ -19,69 +20,46 @@ from baton_router.workers.manager import WorkerManager
 log = logging.getLogger(__name__)
 
 
+@dataclass
 class RouterBackend:
-    def __init__(
-        self,
-        dispatcher: Dispatcher,
-        fleet: WorkerManager,
-        journal: AccessLog,
-        recent: RecentRequests,
-        settings: RouterSettings,
-    ) -> None:
-        self.arrivals = 0
-        self._draining = False
-        self._dispatcher = dispatcher
-        self._fleet = fleet
-        self._journal = journal
-        self._recent = recent
-        self._settings = settings
+    dispatcher: Dispatcher
+    manager: WorkerManager
+    access_log: AccessLog
+    recent: RecentRequests
+    arrivals: int = 0
+    draining: bool = False
 
-    async def keep_time(self) -> None:
-        said = ""
+    async def tick_forever(self) -> None:
+        logged = ""
         while True:
             await asyncio.sleep(TICK_SECONDS)
-            self._dispatcher.tick(time.monotonic())
-            if (mismatch := self._dispatcher.registry.mismatch()) and mismatch != said:
+            self.dispatcher.tick(time.monotonic())
+            if (mismatch := self.dispatcher.registry.describe_mismatch()) and mismatch != logged:
                 log.warning("No pair can be made. %s", mismatch)
-            said = mismatch
-
-    def drain(self) -> None:
-        self._draining = True
+            logged = mismatch
 
     def ready(self) -> bool:
-        return not self._draining and (self._dispatcher.ready() or self._expects_workers())
-
-    def _expects_workers(self) -> bool:
-        """A Service must go on leading here, or nobody could wake or resume them."""
-        return self._settings.wait_for_workers or self._dispatcher.registry.resting
+        return not self.draining and (self.dispatcher.registry.ready() or self._expects_workers())
 
     async def model(self, name: str | None = None, or_last: bool = False) -> ServedModel:
-        model = self._fleet.model(name)
+        model = self.manager.model(name)
         if not model and or_last and self._expects_workers():
-            model = self._fleet.newest_model
-        return model or await self._fleet.wait_for_model(name)
+            model = self.manager.newest_model
+        return model or await self.manager.wait_for_model(name)
 
-    async def generate(self, job: Job, arrival: Arrival) -> AsyncGenerator[Output, None]:
+    def generate(self, job: Job, arrival: Arrival) -> AsyncGenerator[Output, None]:
+        return stream_outputs(self._serve(job, arrival))
+
+    @contextmanager
+    def _serve(self, job: Job, arrival: Arrival) -> Iterator[Serving]:
         self.arrivals += 1
-        request = self._dispatcher.submit(job, arrival, time.monotonic(), self._recent.itinerary_of(current_context()))
-        events = request.events
+        request = self.dispatcher.submit(job, arrival, time.monotonic(), self.recent.trace_of(current_context()))
         try:
-            with self._journal.record(job, request.describe_route) as entry:
-                while events or not (job.ended and job.finished):
-                    if not events:
-                        if request.paused:
-                            self._dispatcher.resume(request, time.monotonic())
-                            continue
-                        await events.arrival()
-                    event = events.popleft()
-                    if type(event) is Tokens and entry.answer_tokens and not event.finish:  # nearly every event
-                        entry.answer_tokens += len(event.tokens)
-                        yield event
-                        continue
-                    if isinstance(event, Failed):
-                        raise ModelReplacedError(event.code, event.message) if request.outdated else event.error()
-                    entry.note(event)
-                    if not isinstance(event, (KVTransferred, PrefilledLocally, StageTimings)):
-                        yield event
+            with self.access_log.record(job, request.describe_route) as entry:
+                yield request, entry, lambda: self.dispatcher.resume(request, time.monotonic())
         finally:
-            self._dispatcher.cancel(request, time.monotonic())
+            self.dispatcher.cancel(request, time.monotonic())
+
+    def _expects_workers(self) -> bool:
+        """With workers scaled to zero or suspended, traffic must still reach the router, or nothing wakes them."""
+        return self.dispatcher.registry.policy.waits_for_workers or self.dispatcher.registry.suspended

@@ -1,4 +1,4 @@
-"""When a router wants connections, which requests it still takes as it drains, and when it may go."""
+"""Graceful shutdown: the readiness probe, which requests a draining router still takes, and when it may exit."""
 
 import math
 
@@ -9,17 +9,17 @@ from baton.api.http.protocol import REUSED_CONNECTION
 from baton.utils.clock import active_time
 from baton.utils.errors import RequestError
 
-DRAIN_GRACE_SECONDS = 5  # a load balancer hears of a drain late
+DRAIN_GRACE_SECONDS = 5  # A load balancer learns of a drain only after a delay.
 
 
 class DrainGate:
-    """An answer that began before the drain left its connection open, and the client may send one more request there.
+    """A draining router takes requests on new connections only during the grace period.
 
-    That one is always served, and its answer ends the connection. Others are taken only for a short while.
+    A keep-alive connection may always bring one more request, whose response then closes the connection.
     """
 
     def __init__(self) -> None:
-        self._open_requests = 0  # from their headers on, even while they have no job
+        self._open_requests = 0  # counted from their headers, before they have a job
         self._closes_at = math.inf
         self._last_kept_alive = -math.inf
         self._started = False
@@ -35,11 +35,11 @@ class DrainGate:
     def close(self) -> None:
         self._closes_at = active_time() + DRAIN_GRACE_SECONDS
 
-    def is_deserted(self) -> bool:
-        """Leaving sooner would race the next request of a client that has just had its answer."""
+    def is_idle(self) -> bool:
+        """Exiting sooner would race with the next request on a keep-alive connection."""
         return not self._open_requests and active_time() > self._last_kept_alive + DRAIN_GRACE_SECONDS
 
-    def before(self, app: ASGIApp) -> ASGIApp:
+    def middleware(self, app: ASGIApp) -> ASGIApp:
         async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
             posts = scope.get("method") == "POST"
             if posts and not scope.get(REUSED_CONNECTION) and active_time() > self._closes_at:

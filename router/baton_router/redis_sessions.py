@@ -1,4 +1,4 @@
-"""Sessions in Redis, where every router of the pool finds them."""
+"""Stores SGLang-style sessions in Redis, so that every router of a pool can serve them."""
 
 import asyncio
 import logging
@@ -61,19 +61,19 @@ class RedisSessions:
         self._server = server
         self._client = server.connect_async(TIMEOUT_SECONDS)
         self._prefix = f"baton:{pool}:sessions:"
-        self._turns = asyncio.Semaphore(_CONNECTIONS)
+        self._connections = asyncio.Semaphore(_CONNECTIONS)
 
     async def get(self, key: str) -> StoredSession | None:
         found = await self._run(_GET, key)
         return StoredSession(found[0].decode(), found[1]) if found else None
 
     async def put(self, key: str, kept: StoredSession, over: str | None) -> bool:
-        # A Redis that thaws must not keep a turn whose client has been told that it failed. While this client still
-        # waits, a write is late only because the router was paused, so it is sent again.
+        # A write has a deadline, so that a frozen Redis does not apply it after the client was told that it failed.
+        # If the client is still waiting, the write was late only because the router was paused, so it is retried.
         for _ in range(_WRITE_TRIES):
             seconds, microseconds = map(int, await self._run(_NOW, key))
-            bounds = limits.MAX_SESSIONS, limits.MAX_SESSION_BYTES, str(seconds + microseconds / 1e6 + TIMEOUT_SECONDS)
-            if (outcome := await self._run(_PUT, key, over or "", *kept, *bounds)) != b"late":
+            caps = limits.MAX_SESSIONS, limits.MAX_SESSION_BYTES, str(seconds + microseconds / 1e6 + TIMEOUT_SECONDS)
+            if (outcome := await self._run(_PUT, key, over or "", *kept, *caps)) != b"late":
                 break
         else:
             raise RequestError("unavailable", _UNREACHABLE)
@@ -85,11 +85,11 @@ class RedisSessions:
         return bool(await self._run(_DELETE, key))
 
     async def _run(self, body: str, key: str, *arguments: str | bytes | int) -> Any:
-        accounts = [self._prefix + name for name in ("used", "sizes", "total")]
+        index_keys = [self._prefix + name for name in ("used", "sizes", "total")]
         try:
-            async with active_timeout(2 * TIMEOUT_SECONDS), self._turns:
+            async with active_timeout(2 * TIMEOUT_SECONDS), self._connections:
                 common = self._prefix, key, limits.IDLE_SECONDS
-                return await self._client.eval(_COMMON + body, len(accounts), *accounts, *common, *arguments)
+                return await self._client.eval(_COMMON + body, len(index_keys), *index_keys, *common, *arguments)
         except REDIS_ERRORS as error:
-            log.warning("A session is out of reach: %s", self._server.explain(error))
+            log.warning("Cannot reach the session store: %s", self._server.explain(error))
             raise RequestError("unavailable", _UNREACHABLE) from None

@@ -1,4 +1,4 @@
-"""The router's process."""
+"""The router process: builds its parts, serves HTTP, and drains on shutdown."""
 
 import logging
 import secrets
@@ -27,15 +27,14 @@ from baton.telemetry.tracing import Tracer, tracing
 from baton.utils.errors import BatonError, RequestError
 from baton.utils.sockets import url_of
 from baton_router.admin.state_store import open_store
-from baton_router.admin.state_sync import AdminStateSync, apply_newer_states
+from baton_router.admin.state_sync import AdminStateSync
 from baton_router.backend import RouterBackend
 from baton_router.dispatch.dispatcher import Dispatcher
 from baton_router.drain import DrainGate
 from baton_router.policy.disaggregation import RoutingPolicy
-from baton_router.status.metrics import RouterMetrics
 from baton_router.status.page import add_page, is_page_file
 from baton_router.status.recent_requests import RecentRequests, status_routes
-from baton_router.status.reports import demand_of, describe, linked_workers
+from baton_router.status.reports import RouterMetrics, connected_workers, demand_of, describe_worker
 from baton_router.workers.discovery import WorkerSource
 from baton_router.workers.manager import WorkerManager
 
@@ -55,89 +54,93 @@ async def _serve(
     settings: RouterSettings, sources: list[WorkerSource], listener: socket.socket, tracer: Tracer | None
 ) -> None:
     async with aiohttp.ClientSession(
-        # The library's defaults would cap links at 100, and at five minutes each.
+        # aiohttp's defaults would allow only 100 connections, of five minutes each.
         connector=aiohttp.TCPConnector(limit=0),
         timeout=aiohttp.ClientTimeout(sock_connect=SILENT_SECONDS),
         headers={"Authorization": f"Bearer {settings.required_pool_token()}"},
         raise_for_status=True,
     ) as http:
-        registry = CollectorRegistry()
         dispatcher = Dispatcher(_policy(settings), settings.queue_timeout_seconds, partial(secrets.randbits, 63))
-        fleet = WorkerManager(sources, http, dispatcher)
-        registry.register(RouterMetrics(dispatcher, fleet))
-        access = Authenticator(settings, is_open=_needs_no_api_key)
-        access.announce()
-        recent = RecentRequests(settings.timelines)
-        meter = RequestMetrics(dispatcher.gaps, tracer, recent)
-        relay = RouterBackend(dispatcher, fleet, AccessLog(registry), recent, settings)
-        store = open_store(settings, partial(apply_newer_states, dispatcher))
-        administrator = AdminCoordinator(crew := AdminStateSync(fleet, dispatcher, store, settings.upgrading))
-        app = create_app(relay, registry, settings, access, administrator, meter)
+        manager = WorkerManager(sources, http, dispatcher)
+        metrics, recent = CollectorRegistry(), RecentRequests(settings.timelines)
+        metrics.register(RouterMetrics(dispatcher, manager))
+        auth = Authenticator(settings, is_open=_needs_no_api_key)
+        auth.announce()
+        request_metrics = RequestMetrics(dispatcher.itl, tracer, recent)
+        backend = RouterBackend(dispatcher, manager, AccessLog(metrics), recent)
+        store = open_store(settings, lambda state: dispatcher.registry.set_admin_states(state.admin))
+        admin = AdminCoordinator(state_sync := AdminStateSync(manager, dispatcher, store, settings.upgrading))
+        app = create_app(backend, metrics, settings, auth, admin, request_metrics)
         app.include_router(status_routes(recent))
         app.include_router(store.routes)
 
         queue = None
-        if settings.redis_url or settings.shared_queue:
-            from baton_router.redis_setup import share
+        if settings.redis_url or settings.shared_queue:  # The Redis client is slow to import.
+            from baton.store.redis import RedisServer
+            from baton_router.redis_sessions import RedisSessions
+            from baton_router.shared_queue.backend import SharedQueue
 
-            queue = share(settings, app, registry, dispatcher, relay)
+            redis = RedisServer.of_pool(settings.required_redis_url("shared_queue"))
+            app.state.sessions = RedisSessions(redis, settings.pool_name)
+            if settings.shared_queue:
+                metrics.register(queue := SharedQueue(redis, settings.pool_name, dispatcher, backend))
+                app.add_middleware(queue.middleware)
 
-        door, name = DrainGate(), secrets.token_hex(8)
-        app.add_middleware(door.before)
+        gate, router_id = DrainGate(), secrets.token_hex(8)
+        app.add_middleware(gate.middleware)
         add_page(app)
 
         @app.get("/workers")
         async def workers() -> list[dict[str, Any]]:
-            return [describe(worker) for _, worker in sorted(fleet.workers.items())]
+            return [describe_worker(connection) for _, connection in sorted(manager.connections.items())]
 
         @app.get(ROUTER_PROBE_PATH, include_in_schema=False)
         async def probe() -> Response:
-            linked = {url for url, worker in fleet.workers.items() if worker.member}
-            reaches_workers = dispatcher.ready() or all(each.resolved and each.urls <= linked for each in sources)
-            return Response(status_code=200 if door.accepts_connections(reaches_workers) else 503)
+            reaches_workers = dispatcher.registry.ready() or manager.all_connected()
+            return Response(status_code=200 if gate.accepts_connections(reaches_workers) else 503)
 
         @app.get(REPORT_PATH, include_in_schema=False)
         async def report(request: Request) -> Response:
             if not PoolToken(settings.required_pool_token()).admits(request.headers):
                 raise RequestError("unauthorized", "This route is the operator's, and takes only the pool token.")
-            demand = demand_of(dispatcher.requests(), relay.arrivals, fleet.waiting, queue.waiting() if queue else [])
-            linked = linked_workers(fleet.workers.values())
-            return json_response(RouterReport(id=name, demand=demand, workers=linked))
+            in_redis = queue.waiting() if queue else []
+            demand = demand_of(dispatcher.active_requests(), backend.arrivals, manager.waiting.total, in_redis)
+            return json_response(RouterReport(id=router_id, demand=demand, workers=connected_workers(manager)))
 
-        async def follow_workers() -> None:
-            await store.wait_until_known()  # or a worker that has missed a change could serve
-            await fleet.run()
+        async def connect_to_workers() -> None:
+            await store.wait_until_known()  # Otherwise a worker that has missed an admin change could serve.
+            await manager.run()
 
         async def drain() -> None:
-            relay.drain()
-            door.close()
+            backend.draining = True
+            gate.close()
             await store.close()
             if queue:
                 queue.drain()
-            await wait_until(door.is_deserted, settings.drain_seconds)
+            await wait_until(gate.is_idle, settings.drain_seconds)
             if queue:
                 await queue.stop()
-            fleet.stop()
+            manager.stop()
             dispatcher.stop(time.monotonic())
 
         log.info("Listening on %s", url_of(listener))
-        duties = [
-            access.follow_files(),
-            follow_workers(),
-            relay.keep_time(),
-            meter.flush_itl_forever(),
-            crew.keep_in_step(administrator.busy),
+        background = [
+            auth.follow_files(),
+            connect_to_workers(),
+            backend.tick_forever(),
+            request_metrics.flush_itl_forever(),
+            state_sync.run(admin.busy),
             *([queue.run()] if queue else []),
         ]
-        await serve_until_stopped(app, listener, duties, drain)
+        await serve_until_stopped(app, listener, background, drain)
 
 
 def _needs_no_api_key(path: str) -> bool:
-    """The report takes the pool token instead."""
+    """The operator's routes take the pool token instead."""
     return is_page_file(path) or path in (REPORT_PATH, STATE_PATH, ROUTER_PROBE_PATH)
 
 
 def _policy(settings: RouterSettings) -> RoutingPolicy:
-    first, inter = (ms and ms / 1000 for ms in (settings.first_token_ms, settings.inter_token_ms))
+    ttft, itl = (ms and ms / 1000 for ms in (settings.first_token_ms, settings.inter_token_ms))
     always = settings.disaggregate == "always" and bool(settings.prefill)
-    return RoutingPolicy(always, first, inter, settings.wait_for_workers, settings.shared_queue)
+    return RoutingPolicy(always, ttft, itl, settings.wait_for_workers, settings.shared_queue)

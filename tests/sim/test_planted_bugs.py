@@ -101,7 +101,7 @@ BUGS = {
     ),
     "the router forgets a lost worker's requests": (
         Dispatcher._retry,
-        "self._enqueue(request)",
+        "self._queue.enqueue(request)",
         "pass",
         "never ended",
     ),

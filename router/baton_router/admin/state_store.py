@@ -1,10 +1,9 @@
-"""A router's view of its pool's stored state, and the places that can store it."""
+"""Persists the pool's state: in a ConfigMap by way of the operator, in a file, or nowhere."""
 
 import asyncio
 import fcntl
 import logging
 import os
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -17,32 +16,37 @@ from baton.protocol.admin import PoolState
 from baton.protocol.pool_state import STATE_PATH, decode, encode, merge, read_state
 from baton.utils.clock import active_time
 from baton.utils.errors import BatonError, RequestError
+from baton_router.wakeup import Wakeup
 
 log = logging.getLogger(__name__)
 
-PATIENCE_SECONDS = 10  # for the store to answer
-_REPEAT_SECONDS = 1.0
+TIMEOUT_SECONDS = 10  # for the store to answer
+_RETRY_SECONDS = 1.0
 
 Listener = Callable[[PoolState], None]
 
 
-class StateStore(ABC):
-    def __init__(self, changed: Listener) -> None:
+class StateStore:
+    """The base class stores nothing, so the state lives only in the pool's routers and workers."""
+
+    persistent = False
+
+    def __init__(self, on_change: Listener) -> None:
         self.state = PoolState()  # the latest that is known to have been stored
         self.routes = APIRouter()
-        self._changed = changed
-        self._news = asyncio.Event()
+        self._on_change = on_change
+        self._wakeup = Wakeup()
 
-    def take(self, state: PoolState) -> None:
+    def update(self, state: PoolState) -> None:
         if state.version > self.state.version:
             self.state = state
-            self._changed(state)
-            self._announce()
+            self._on_change(state)
+            self._wakeup.set()
 
     async def save(self, proposal: PoolState) -> None:
-        """It returns once the proposal, or something that supersedes it, is stored."""
-        deadline, sent = active_time() + PATIENCE_SECONDS, False
-        while not self._holds(proposal):
+        """Return once the proposal, or something that supersedes it, is stored."""
+        deadline, sent = active_time() + TIMEOUT_SECONDS, False
+        while self.persistent and not self._contains(proposal):
             if active_time() > deadline:
                 outcome = "It may yet take effect" if sent else "Nothing has changed"
                 raise RequestError("unavailable", f"The operator has not stored the change. {outcome}.")
@@ -50,62 +54,42 @@ class StateStore(ABC):
                 sent |= await self.propose(proposal)
             except BatonError as error:
                 raise RequestError("unavailable", f"{error}. Nothing has changed.") from None
-            if not self._holds(proposal):
-                await self._wait_for_news()
+            if not self._contains(proposal):
+                await self._wakeup.sleep(_RETRY_SECONDS)
 
     async def wait_until_known(self) -> None:
-        """If the store stays silent, the router makes do with the state that its workers have."""
-        deadline = active_time() + PATIENCE_SECONDS
-        while not self.state.version:
+        """If the store stays silent, the router falls back on the state that its workers have."""
+        deadline = active_time() + TIMEOUT_SECONDS
+        while self.persistent and not self.state.version:
             if active_time() > deadline:
                 log.warning("The operator has not sent the pool's state. Only workers that have it can serve")
                 return
-            await self._wait_for_news()
-
-    @abstractmethod
-    async def propose(self, proposal: PoolState) -> bool:
-        """Return whether it was sent. The result comes through `take`."""
-
-    async def close(self) -> None:  # noqa: B027
-        """The router is draining."""
-
-    def _holds(self, proposal: PoolState) -> bool:
-        return merge(self.state, proposal) is self.state
-
-    def _announce(self) -> None:
-        self._news.set()
-        self._news.clear()
-
-    async def _wait_for_news(self) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_REPEAT_SECONDS):
-                await self._news.wait()
-
-
-class NoStore(StateStore):
-    """The state lives only in the pool's routers and workers."""
-
-    async def save(self, proposal: PoolState) -> None:
-        pass
-
-    async def wait_until_known(self) -> None:
-        pass
+            await self._wakeup.sleep(_RETRY_SECONDS)
 
     async def propose(self, proposal: PoolState) -> bool:
+        """Return whether it was sent. The result comes through `update`."""
         return False
+
+    async def close(self) -> None:
+        """Called when the router starts to drain."""
+
+    def _contains(self, proposal: PoolState) -> bool:
+        return merge(self.state, proposal) is self.state
 
 
 class FileStore(StateStore):
     """Several routers may share the file."""
 
-    def __init__(self, changed: Listener, path: Path) -> None:
-        super().__init__(changed)
+    persistent = True
+
+    def __init__(self, on_change: Listener, path: Path) -> None:
+        super().__init__(on_change)
         self._path = path
-        self.take(self._merge_into_file(PoolState()))
+        self.update(self._merge_into_file(PoolState()))
 
     async def propose(self, proposal: PoolState) -> bool:
         whole = merge(self.state, proposal)  # in case the file has gone
-        self.take(await asyncio.to_thread(self._merge_into_file, whole))
+        self.update(await asyncio.to_thread(self._merge_into_file, whole))
         return True
 
     def _merge_into_file(self, proposal: PoolState) -> PoolState:
@@ -124,47 +108,49 @@ class FileStore(StateStore):
 
 
 class OperatorStore(StateStore):
-    """A router has no Kubernetes rights. The operator opens a link to it, and stores what it proposes."""
+    """A router has no Kubernetes rights. The operator opens a WebSocket to it, and stores what it proposes."""
 
-    def __init__(self, changed: Listener, token: PoolToken) -> None:
-        super().__init__(changed)
+    persistent = True
+
+    def __init__(self, on_change: Listener, token: PoolToken) -> None:
+        super().__init__(on_change)
         self._token = token
-        self._links: set[WebSocket] = set()  # one for each replica of the operator
+        self._sockets: set[WebSocket] = set()  # one for each replica of the operator
         self._closed = False
         self.routes.add_api_websocket_route(STATE_PATH, self._serve)
 
     async def propose(self, proposal: PoolState) -> bool:
         sent = False
-        for link in list(self._links):
+        for socket in list(self._sockets):
             with suppress(WebSocketDisconnect, RuntimeError):  # it has just closed
-                await link.send_text(encode(proposal))
+                await socket.send_text(encode(proposal))
                 sent = True
         return sent
 
     async def close(self) -> None:
-        """An open link would count as a request, and hold up the drain."""
+        """An open WebSocket would count as a request, and hold up the drain."""
         self._closed = True
-        for link in list(self._links):
+        for socket in list(self._sockets):
             with suppress(WebSocketDisconnect, RuntimeError):
-                await link.close()
+                await socket.close()
 
-    async def _serve(self, link: WebSocket) -> None:
-        if self._closed or not self._token.admits(link.headers):
-            return await link.close()
-        await link.accept()
-        self._links.add(link)
-        self._announce()
+    async def _serve(self, socket: WebSocket) -> None:
+        if self._closed or not self._token.admits(socket.headers):
+            return await socket.close()
+        await socket.accept()
+        self._sockets.add(socket)
+        self._wakeup.set()
         try:
             with suppress(WebSocketDisconnect, RuntimeError):
                 while True:
-                    self.take(stored := decode(await link.receive_text(), "The operator's message"))
+                    self.update(stored := decode(await socket.receive_text(), "The operator's message"))
                     if stored.version < self.state.version:  # the ConfigMap may have been deleted
-                        await link.send_text(encode(self.state))
+                        await socket.send_text(encode(self.state))
         finally:
-            self._links.remove(link)
+            self._sockets.remove(socket)
 
 
-def open_store(settings: RouterSettings, changed: Listener) -> StateStore:
+def open_store(settings: RouterSettings, on_change: Listener) -> StateStore:
     if settings.state_from_operator:
-        return OperatorStore(changed, PoolToken(settings.required_pool_token()))
-    return FileStore(changed, Path(settings.state_file)) if settings.state_file else NoStore(changed)
+        return OperatorStore(on_change, PoolToken(settings.required_pool_token()))
+    return FileStore(on_change, Path(settings.state_file)) if settings.state_file else StateStore(on_change)

@@ -1,63 +1,57 @@
-"""The pool as its administrator sees it. A worker that missed a change, or started after it, is made to catch up."""
+"""Applies the pool's admin state to every worker, including those that missed a change or started after it."""
 
 import asyncio
 import logging
 import time
-from collections.abc import Coroutine, Sequence
+from collections.abc import Coroutine
 from contextlib import suppress
 from dataclasses import dataclass
 
 from msgspec import structs
 
-from baton.protocol.admin import (
-    AdminRequest,
-    AdminResult,
-    AdminState,
-    ApplyAdminState,
-    GetLatestState,
-    PoolState,
-    SyncPoolState,
-)
-from baton.protocol.wire import Drained, WorkerStatus
+from baton.protocol import admin
+from baton.protocol.admin import AdminState, PoolState
+from baton.protocol.wire import WorkerStatus
 from baton.utils.errors import RequestError
 from baton_router.admin.state_store import StateStore
 from baton_router.dispatch.dispatcher import Dispatcher
-from baton_router.dispatch.request import WorkerState
 from baton_router.workers.connection import WorkerConnection
 from baton_router.workers.manager import WorkerManager
 
 log = logging.getLogger(__name__)
 
-LOOK_SECONDS = 0.25
+POLL_SECONDS, _POLL_SECONDS_IN_A_CHANGE = 0.25, 0.05
 RETRY_SECONDS = 10.0
-_CHANGING_LOOK_SECONDS = 0.05
 _DRAIN_SECONDS = 600.0
 
 
 @dataclass
-class _Hand:
+class _AdminWorker:
     id: str
     origin: str
-    worker: WorkerConnection
+    connection: WorkerConnection
 
-    async def do(self, errand: AdminRequest) -> AdminResult:
-        return await self.worker.errand(errand)
+    async def do(self, request: admin.AdminRequest) -> admin.AdminResult:
+        return await self.connection.call_admin(request)
 
 
 class AdminStateSync:
-    def __init__(self, fleet: WorkerManager, dispatcher: Dispatcher, store: StateStore, upgrading: bool) -> None:
-        self._upgrading = upgrading
-        self._fleet, self._dispatcher, self._roster, self._store = fleet, dispatcher, dispatcher.registry, store
-        self._under_way: set[tuple[str, WorkerConnection]] = set()  # each kind of errand, at most once for each worker
+    """The router's `AdminWorkers`."""
 
-    def list_workers(self) -> Sequence[_Hand]:
-        """Those that have caught up come first. One that has yet to load will catch up by itself."""
-        linked = [(worker.member, worker) for worker in self._fleet.workers.values() if worker.member]
-        linked.sort(key=lambda pair: pair[0].behind)
-        return [_Hand(each.status.id, each.status.origin, worker) for each, worker in linked if each.status.fingerprint]
+    def __init__(self, manager: WorkerManager, dispatcher: Dispatcher, store: StateStore, upgrading: bool) -> None:
+        self._connections, self._dispatcher, self._store = manager.connections, dispatcher, store
+        self._upgrading = upgrading
+        self._in_flight: set[tuple[str, WorkerConnection]] = set()  # A worker has at most one task of each kind.
+
+    def list_workers(self) -> list[_AdminWorker]:
+        """Up-to-date workers come first. One that is still loading is left out, and catches up later."""
+        connected = [(each.worker, each) for each in self._connections.values() if each.worker]
+        connected.sort(key=lambda pair: pair[0].behind)
+        loaded = [(worker.status, connection) for worker, connection in connected if worker.status.fingerprint]
+        return [_AdminWorker(status.id, status.origin, connection) for status, connection in loaded]
 
     def state_of(self, origin: str) -> AdminState:
-        return self._roster.state_of(origin)
+        return self._dispatcher.registry.admin_state(origin)
 
     async def commit(self, states: dict[str, AdminState]) -> dict[str, AdminState]:
         """Generations are timestamps, so when two routers make a change, the later one wins."""
@@ -66,64 +60,48 @@ class AdminStateSync:
         now = time.time_ns() // 1000
         states = {key: structs.replace(each, generation=max(each.generation + 1, now)) for key, each in states.items()}
         await self._store.save(PoolState(admin=states))
-        apply_newer_states(self._dispatcher, PoolState(admin=states))
+        self._dispatcher.registry.set_admin_states(states)
         return states
 
-    async def keep_in_step(self, changing: asyncio.Lock) -> None:
+    async def run(self, changing: asyncio.Lock) -> None:
+        """`changing` is held while an admin request applies a change itself."""
         async with asyncio.TaskGroup() as tasks:
 
-            def start(kind: str, worker: WorkerConnection, errand: Coroutine[None, None, None]) -> None:
-                if (kind, worker) in self._under_way:
-                    return errand.close()
-                self._under_way.add((kind, worker))
-                tasks.create_task(errand).add_done_callback(lambda _: self._under_way.remove((kind, worker)))
+            def start(kind: str, connection: WorkerConnection, work: Coroutine[None, None, None]) -> None:
+                if (kind, connection) in self._in_flight:
+                    return work.close()
+                self._in_flight.add((kind, connection))
+                tasks.create_task(work).add_done_callback(lambda _: self._in_flight.remove((kind, connection)))
 
             while True:
-                await asyncio.sleep(_CHANGING_LOOK_SECONDS if changing.locked() else LOOK_SECONDS)
-                paused = []
-                for worker in self._fleet.workers.values():
-                    if not (member := worker.member):
+                await asyncio.sleep(_POLL_SECONDS_IN_A_CHANGE if changing.locked() else POLL_SECONDS)
+                for connection in self._connections.values():
+                    if not (worker := connection.worker):
                         continue
-                    status = member.status
-                    if status.state_version not in (None, self._store.state.version):
-                        start("sync", worker, self._sync(worker, status))
-                    if status.unpinned:
-                        start("pin", worker, self._pin(status.unpinned))
-                    if member.behind and status.fingerprint and not changing.locked():
-                        start("catch up", worker, self._catch_up(worker, status.origin))
-                    if status.paused and status.role == "decode":
-                        paused.append(member)
-                self._release(paused)
+                    if worker.status.state_version not in (None, self._store.state.version):
+                        start("sync", connection, self._sync(connection, worker.status))
+                    if worker.status.unpinned:
+                        start("pin", connection, self._pin(worker.status.unpinned))
+                    if worker.behind and worker.status.fingerprint and not changing.locked():
+                        start("catch up", connection, self._catch_up(connection, worker.status.origin))
+                self._dispatcher.release_paused_workers(time.monotonic())
 
-    async def _sync(self, worker: WorkerConnection, status: WorkerStatus) -> None:
-        """The stored state passes to whichever of the two has the older one."""
+    async def _sync(self, connection: WorkerConnection, status: WorkerStatus) -> None:
+        """Copy the stored pool state between the router and the worker, from whichever has the newer one."""
         if (status.state_version or 0) > self._store.state.version:
-            self._store.take((await worker.errand(GetLatestState())).stored)
+            self._store.update((await connection.call_admin(admin.GetLatestState())).stored)
         else:
-            await worker.errand(SyncPoolState(self._store.state))
+            await connection.call_admin(admin.SyncPoolState(self._store.state))
 
     async def _pin(self, commits: dict[str, str]) -> None:
         with suppress(RequestError):  # The worker's next status asks again.
             await self._store.save(PoolState(commits=commits))
 
-    async def _catch_up(self, worker: WorkerConnection, origin: str) -> None:
-        refusal = (await worker.errand(ApplyAdminState(self.state_of(origin), _DRAIN_SECONDS))).refusal
-        if refusal and refusal != worker.fault:
-            log.error("The worker at %s gets no requests, as it cannot take the pool's state. %s", worker.url, refusal)
-        worker.fault = refusal
-        await asyncio.sleep(RETRY_SECONDS if refusal else LOOK_SECONDS)
-
-    def _release(self, paused: list[WorkerState]) -> None:
-        """Let these workers change, once no stream here needs their weights or other workers go on serving those."""
-        for fingerprint in {each.status.fingerprint for each in paused}:
-            served = self._roster.any_pair(False, fingerprint)
-            if served or self._dispatcher.finish_streams(fingerprint, time.monotonic()):
-                for member in (each for each in paused if each.status.fingerprint == fingerprint):
-                    member.link.send(Drained(member.status.given.generation))
-
-
-def apply_newer_states(dispatcher: Dispatcher, state: PoolState) -> None:
-    """Make workers adopt each admin state in `state` that is newer than the router's."""
-    for origin, wanted in state.admin.items():
-        if wanted.generation > dispatcher.registry.state_of(origin).generation:
-            dispatcher.registry.want(origin, wanted)
+    async def _catch_up(self, connection: WorkerConnection, origin: str) -> None:
+        error = (await connection.call_admin(admin.ApplyAdminState(self.state_of(origin), _DRAIN_SECONDS))).refusal
+        if error and error != connection.admin_error:
+            log.error(
+                "The worker at %s gets no requests, as it cannot take the pool's state. %s", connection.url, error
+            )
+        connection.admin_error = error
+        await asyncio.sleep(RETRY_SECONDS if error else POLL_SECONDS)

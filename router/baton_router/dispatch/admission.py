@@ -1,61 +1,120 @@
-"""What the pool can serve now, and whether a job has waited too long for it. Asking changes no request."""
+"""Admission control: how many requests a router holds, the order in which they get workers, and when they time out."""
+
+import heapq
+from collections.abc import Iterator
 
 from baton.protocol.job import Failed, Job
-from baton.protocol.wire import AdapterStatus, WorkerStatus
-from baton.utils.arrival import Arrival
+from baton.utils.fair_queue import FairQueue, TenantUsage
 from baton_router.dispatch.queue_timeout import QueueTimeout
-from baton_router.dispatch.request import BlockHashes, Request, WorkerState
-from baton_router.policy.disaggregation import RoutingPolicy
-from baton_router.policy.load_balancing import Pair
+from baton_router.dispatch.request import Request
 from baton_router.workers.registry import WorkerRegistry
 
+MAX_OPEN_REQUESTS = 32768  # in one router. Each job of a batch counts, by its `prompt_weight`.
+QUEUE_FULL = Failed("overloaded", "The sender has used up its share of this router's queue.")
+_BUCKET_SECONDS = 0.25
 
-class Availability:
-    def __init__(self, policy: RoutingPolicy, queue_timeout: float | None) -> None:
-        self.registry = WorkerRegistry()
-        self.timeout = QueueTimeout(queue_timeout, self.registry, policy)
-        self._policy = policy
 
-    def ready(self) -> bool:
-        return self.registry.any_pair(self._policy.always) is not None
+class AdmissionQueue(FairQueue[Request]):
+    """The requests that wait for workers. For fairness, an owner's held slots are its sequences on workers."""
 
-    def likely_pair(self) -> Pair[WorkerState] | None:
-        """Where a request would go now, or else a decode worker that it would wait for."""
-        return self.registry.any_pair(self._policy.always) or self.registry.any_pair(needs_prefill=False)
+    def __init__(self, registry: WorkerRegistry, timeout: QueueTimeout) -> None:
+        super().__init__()
+        self.open: dict[Request, None] = {}  # every request that has not ended, waiting or not
+        self.timers = DeadlineTimers()  # for waiting requests, and for new ones in workers' queues
+        self._registry, self._timeout = registry, timeout
+        self._usage = TenantUsage()  # of the open requests
+        self._by_model: dict[tuple[str, str, str], dict[Request, None]] = {}
 
-    def servable_decodes(self) -> list[WorkerStatus]:
-        """The ready decode workers whose model the pool can serve now."""
-        served = self.registry.served_models(self._policy.always)
-        ready = (member.status for member in self.registry.members if member.ready)
-        return [each for each in ready if each.role == "decode" and (each.fingerprint, each.files_digest) in served]
-
-    def adapters(self, fingerprint: str) -> dict[str, AdapterStatus]:
-        return self.registry.adapters(self._policy.always, fingerprint)
-
-    def can_serve(self, job: Job) -> bool:
-        return self.registry.can_serve(job, self._needs_prefill(job))
-
-    def has_vacancy(self, job: Job, names: BlockHashes, now: float) -> bool:
-        """Whether workers can admit the job now. `names` caches its block hashes for the next call."""
-        request = Request(job, 0, Arrival(now), now, names=names)
-        return bool(self.registry.select_pair(request, self._needs_prefill(job), now, vacant=True))
-
-    def overdue(self, job: Job, since: float, now: float) -> Failed | None:
-        """The error for a job that has waited elsewhere since that time, if it has waited too long."""
-        if now < since + self.timeout.seconds:
+    def request_to_shed(self, new: Request) -> Request | None:
+        """If the tenant's share is full: its last waiting request if that is less urgent and no smaller, else `new`."""
+        job = new.job
+        if self._usage.allows(new.owner, job.prompt_weight, MAX_OPEN_REQUESTS):
             return None
-        request, needs_prefill = Request(job, 0, Arrival(since), since), self._needs_prefill(job)
-        return self.timeout.failure(request, needs_prefill) if self._deadline(request, now) <= now else None
+        if not (last := self.last_of(job.tenant)) or last.job.begun:
+            return new
+        return last if last.job.priority > job.priority and last.job.prompt_weight >= job.prompt_weight else new
 
-    def _needs_prefill(self, job: Job) -> bool:
-        return not job.begun and not job.inputs and self._policy.needs_prefill(len(job.prompt))
+    def admit(self, request: Request) -> None:
+        self.open[request] = None
+        self._usage.add(request.owner, request.job.prompt_weight)
 
-    def _is_outdated(self, job: Job) -> bool:
-        if not (served := self.registry.served_models(self._policy.always)):
-            return False
-        return not any(job.matches_model(*each) for each in served) or bool(
-            job.adapter and not self.registry.has_weights(job)
-        )
+    def release(self, request: Request) -> None:
+        del self.open[request]
+        self._usage.add(request.owner, -request.job.prompt_weight)
+        self.discard(request)
 
-    def _deadline(self, request: Request, now: float) -> float:
-        return self.timeout.deadline_of(request, self._needs_prefill(request.job), now)
+    def enqueue(self, request: Request) -> None:
+        self.add(request, request.owner, request.number, request.job.priority, request.job.begun)
+        self._by_model.setdefault(_model_of(request.job), {})[request] = None
+        self.timers.set(request, request.waiting_since + self._timeout.seconds)
+
+    def discard(self, request: Request) -> None:
+        if request in self:
+            super().discard(request)
+            del self._by_model[model := _model_of(request.job)][request]
+            if not self._by_model[model]:
+                del self._by_model[model]
+
+    def dispatch_order(self) -> Iterator[Request]:
+        """Yield the requests that are worth trying. The caller tries to start each before it takes the next.
+
+        If a new request stays in the queue for lack of capacity, its tenant's others that need the same are skipped.
+        """
+        for requests in self.by_tenant():
+            exhausted = set()
+            for request in requests:
+                job = request.job
+                if (need := (self._registry.policy.needs_prefill(job), job.fingerprint)) in exhausted and not job.begun:
+                    continue
+                yield request
+                if request in self and not job.begun and not self._registry.has_capacity(job.tenant, *need):
+                    if not self._registry.has_capacity(job.tenant):
+                        break
+                    exhausted.add(need)
+
+    def timed_out(self, now: float) -> Iterator[Request]:
+        for request in self.timers.pop_due(now):
+            if (deadline := self._timeout.deadline_of(request, now)) <= now:
+                yield request
+            else:
+                self.timers.set(request, deadline)
+
+    def outdated(self) -> Iterator[Request]:
+        """The waiting requests whose weights the pool no longer serves, and which the API can still tokenise again."""
+        for requests in list(self._by_model.values()):
+            if self._registry.is_outdated(next(iter(requests)).job):
+                yield from [each for each in requests if not each.admission_sent]
+
+
+def _model_of(job: Job) -> tuple[str, str, str]:
+    return job.fingerprint, job.files_digest, job.adapter
+
+
+class DeadlineTimers:
+    """When to check each request's deadline. Timers are kept in buckets, so that cancelling one frees its request."""
+
+    def __init__(self) -> None:
+        self._buckets: dict[int, dict[Request, None]] = {}
+        self._heap: list[int] = []  # the buckets' keys
+        self._keys: dict[Request, int] = {}
+
+    def set(self, request: Request, at: float) -> None:
+        self.cancel(request)
+        key = self._keys[request] = int(at // _BUCKET_SECONDS)
+        if key not in self._buckets:
+            self._buckets[key] = {}
+            heapq.heappush(self._heap, key)
+        self._buckets[key][request] = None
+
+    def cancel(self, request: Request) -> None:
+        if (key := self._keys.pop(request, None)) is not None:
+            del self._buckets[key][request]
+
+    def pop_due(self, now: float) -> list[Request]:
+        """The result may include requests that are due up to one bucket later."""
+        due: list[Request] = []
+        while self._heap and self._heap[0] * _BUCKET_SECONDS <= now:
+            due += self._buckets.pop(heapq.heappop(self._heap))
+        for request in due:
+            del self._keys[request]
+        return due

@@ -1,7 +1,15 @@
-"""Whether a prompt is read by the prefill worker, or by the decode worker that will answer it."""
+"""Conditional disaggregation: whether a prompt is prefilled remotely, or locally by its decode worker.
+
+Under `disaggregate: auto` the router sends decode the largest number n of uncached tokens for which
+
+    1.25 * (decode's queue + prefilling n tokens on decode) / share <= prefill's queue + remote prefill + KV transfer
+
+Each term is in seconds, from the workers' step cost models. `share` is the fraction of decode's time that chunked
+prefill may use within the ITL target, or 1 if decode is idle. Only decode knows for sure how much of the prompt it has
+cached, so it makes the final choice.
+"""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 from msgspec import structs
 
@@ -10,88 +18,83 @@ from baton.protocol.step_cost import NO_TARGET, StepCostModel
 from baton.utils.errors import prompt_too_long
 from baton_router.policy.load_balancing import Candidate, Pair
 
-_HANDOVER_STEPS = 2  # decode takes up a join, and then a commit, only between two steps
-_HANDOVER_SECONDS = 0.005
-_DECODE_PREMIUM = 1.25  # an idle decode worker may have streams to serve before the prompt is read
+_TRANSFER_STEPS = 2  # Decode joins the room, and later sees the commit, only between two steps.
+_TRANSFER_SECONDS = 0.005
+_LOCAL_PENALTY = 1.25  # An idle decode worker may get streams to serve before the prefill is done.
 
 
 @dataclass(frozen=True)
 class RoutingPolicy:
-    always: bool = False  # every prompt of two tokens or more goes through a prefill worker
-    first_token_seconds: float | None = None
-    inter_token_seconds: float | None = None
-    waits_for_workers: bool = False  # having none is no fault in this pool
-    seeks_vacancy: bool = False  # requests come from the shared queue, which is for waiting in
+    always: bool = False  # `disaggregate: always`: every prompt of two tokens or more goes through a prefill worker
+    ttft_target: float | None = None  # in seconds
+    itl_target: float | None = None
+    waits_for_workers: bool = False  # The pool may scale to zero, so having no workers is not a fault.
+    shared_queue: bool = False  # Requests wait in Redis, so workers that can start them at once are preferred.
 
-    def needs_prefill(self, prompt_tokens: int) -> bool:
-        return self.always and prompt_tokens > 1
+    def needs_prefill(self, job: Job) -> bool:
+        """Whether the job must wait for a prefill worker."""
+        return self.always and len(job.prompt) > 1 and not job.begun and not job.inputs
 
 
 @dataclass(frozen=True)
 class Placement:
-    """The last two are as in Dispatch."""
-
-    has_room: bool
-    keep_tokens: int = 0
-    gap_seconds: float | None = None
+    remote: bool  # The request goes to a prefill worker too, with a bootstrap room.
+    max_local_tokens: int = 0  # With no more uncached tokens than this, decode prefills locally all the same.
+    itl_target: float | None = None  # how much other prompts' chunks may slow this answer's steps
 
 
-def place_job(job: Job, tokens: int, pair: Pair[Any], policy: RoutingPolicy) -> Placement:
+def place_job(job: Job, tokens: int, pair: Pair, policy: RoutingPolicy) -> Placement:
     if job.inputs:
-        return Placement(has_room=False)
+        return Placement(remote=False)
     placement = place(tokens, pair, policy, job.begun, job.longest)
-    if job.media and pair.prefill and placement.keep_tokens and job.longest < pair.prefill.status.context_tokens:
-        # The tower takes far longer than its tokens suggest, and cannot be cut into chunks.
+    local_tokens, prefill = placement.max_local_tokens, pair.prefill
+    if job.media and prefill and local_tokens and job.longest < prefill.worker.status.context_tokens:
+        # The vision encoder costs far more than its tokens suggest and cannot be chunked, so decode should not run it.
         last = job.media[-1].views[-1]
-        after = tokens - last.start - last.length
-        return replace(placement, has_room=True, keep_tokens=max(1, min(placement.keep_tokens, after)))
+        after_media = tokens - last.start - last.length
+        return replace(placement, remote=True, max_local_tokens=max(1, min(local_tokens, after_media)))
     return placement
 
 
-def place(
-    prompt_tokens: int, pair: Pair[Any], policy: RoutingPolicy, resumed: bool = False, longest: int = 0
-) -> Placement:
-    """A resumed stream's prompt takes in its answer so far, and `longest` that of its longest choice."""
-    decode, prefill, gap = pair.decode, pair.prefill, policy.inter_token_seconds
-    if not prefill:
-        return Placement(has_room=False, gap_seconds=gap)
-    fits = max(prompt_tokens, longest) < prefill.status.context_tokens
+def place(prompt_tokens: int, pair: Pair, policy: RoutingPolicy, resumed: bool = False, longest: int = 0) -> Placement:
+    """For a resumed stream, `prompt_tokens` includes the answer so far, and `longest` its longest choice."""
+    if not pair.prefill:
+        return Placement(remote=False, itl_target=policy.itl_target)
+    fits = max(prompt_tokens, longest) < (context := pair.prefill.worker.status.context_tokens)
     if policy.always and not resumed:
         if not fits:
-            raise prompt_too_long(prompt_tokens, prefill.status.context_tokens)
-        return Placement(has_room=prompt_tokens > 1, gap_seconds=gap)
-    keep_tokens = max(1, _tokens_to_keep(prompt_tokens, decode, prefill, policy))
-    return Placement(fits and prompt_tokens > keep_tokens, keep_tokens, gap or NO_TARGET)
+            raise prompt_too_long(prompt_tokens, context)
+        return Placement(remote=prompt_tokens > 1, itl_target=policy.itl_target)
+    local_tokens = max(1, _max_local_tokens(prompt_tokens, pair.decode, pair.prefill, policy))
+    return Placement(fits and prompt_tokens > local_tokens, local_tokens, policy.itl_target or NO_TARGET)
 
 
-def _tokens_to_keep(prompt_tokens: int, decode: Candidate[Any], prefill: Candidate[Any], policy: RoutingPolicy) -> int:
-    """The most uncached tokens for which decode is the better place. Only decode knows for sure."""
-    ours, theirs = decode.status.load.step_cost, prefill.status.load.step_cost
-    if not ours.token_seconds:
+def _max_local_tokens(prompt_tokens: int, decode: Candidate, prefill: Candidate, policy: RoutingPolicy) -> int:
+    """Solve the module's inequality for n."""
+    local, remote = decode.worker.status.load.step_cost, prefill.worker.status.load.step_cost
+    if not local.token_seconds:
         return 0
     # Decode may never have computed a long prompt. It is assumed to be no faster at attention than prefill is.
-    if theirs.attention_seconds > ours.attention_seconds:
-        ours = structs.replace(ours, attention_seconds=theirs.attention_seconds)
+    if remote.attention_seconds > local.attention_seconds:
+        local = structs.replace(local, attention_seconds=remote.attention_seconds)
     middle = (decode.cached_tokens + prompt_tokens) // 2
-    share = _prompt_share(ours, policy.inter_token_seconds or NO_TARGET, middle) if decode.requests else 1
+    share = _prefill_share(local, policy.itl_target or NO_TARGET, middle) if decode.worker.requests else 1
     if not share:
         return 0
-    handover = _HANDOVER_STEPS * ours.step_seconds + _HANDOVER_SECONDS
-    # Each token also pays its part of a full step's fixed cost.
-    batch_tokens, uncached = prefill.status.batch_tokens, prompt_tokens - prefill.cached_tokens
-    overhead = batch_tokens and (theirs.step_seconds + theirs.chunk_seconds) / batch_tokens
-    remote = theirs.span_seconds(prefill.cached_tokens, uncached) + uncached * overhead + handover
-    queue = prefill.queued_tokens * (theirs.mean_token_seconds + overhead)
-    # A queue that still meets the target is no reason to disturb decode.
-    if policy.first_token_seconds is None or remote + queue > policy.first_token_seconds:
-        remote += queue
-    ahead = max(0, decode.queued_tokens - decode.cached_tokens)  # its queue may be this very prefix
-    return ours.tokens_before(prompt_tokens, remote * share / _DECODE_PREMIUM - ahead * ours.mean_token_seconds)
+    transfer = _TRANSFER_STEPS * local.step_seconds + _TRANSFER_SECONDS
+    batch_tokens, uncached = prefill.worker.status.batch_tokens, prompt_tokens - prefill.cached_tokens
+    overhead = batch_tokens and (remote.step_seconds + remote.chunk_seconds) / batch_tokens  # a full step's, per token
+    ttft = remote.span_seconds(prefill.cached_tokens, uncached) + uncached * overhead + transfer
+    queue = prefill.worker.queued_tokens * (remote.mean_token_seconds + overhead)
+    if policy.ttft_target is None or ttft + queue > policy.ttft_target:  # A queue within the target costs nothing.
+        ttft += queue
+    ahead = max(0, decode.worker.queued_tokens - decode.cached_tokens)  # Decode's queue may be this same prefix.
+    return local.tokens_before(prompt_tokens, ttft * share / _LOCAL_PENALTY - ahead * local.mean_token_seconds)
 
 
-def _prompt_share(step_cost: StepCostModel, gap: float, position: int) -> float:
-    """The part of its time that a worker with streams spends on the tokens of a prompt."""
-    if not step_cost.allows_chunks(gap, position):
+def _prefill_share(cost: StepCostModel, itl_target: float, position: int) -> float:
+    """The fraction of its time that a worker with streams spends on a prompt's tokens."""
+    if not cost.allows_chunks(itl_target, position):
         return 0.0
-    seconds = step_cost.prompt_seconds_within(gap, position)
-    return seconds and seconds / (seconds + step_cost.step_seconds + step_cost.fixed_seconds(position))
+    seconds = cost.prompt_seconds_within(itl_target, position)
+    return seconds and seconds / (seconds + cost.step_seconds + cost.fixed_seconds(position))

@@ -1,86 +1,90 @@
-"""Which workers serve a request. Pure, so that it can be tested and simulated without any."""
+"""Cache-aware load balancing. The worker of each role with the lowest cost is chosen:
+
+    prefill, in tokens:   queued + 2048 * needs_lora_load - 4 * cached
+    decode, in requests:  requests + queued / 4096 + 4 * needs_lora_load - bonus
+    bonus = (8 + 0.2 * requests) * cached / max(prompt, 1024)
+
+`queued` is the prompt tokens that the worker has yet to compute, and `cached` those of this prompt that it has cached.
+The cache's worth is bounded, so a hot prefix spreads to more workers as their load grows.
+"""
 
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
-from typing import Generic, TypeVar
 
-from baton.protocol.wire import WorkerStatus
+from baton_router.dispatch.request import Request
+from baton_router.workers.state import WorkerState
 
-Handle = TypeVar("Handle")
-
-_QUEUED_PER_CACHED_TOKEN = 4  # more than 1, since computing a prefix again also delays others and evicts theirs
-_LEAD_REQUESTS, _LEAD_SHARE = 8, 0.2  # how much busier than others a decode worker may get for having a whole prompt
-_QUEUED_PER_REQUEST = 4096  # prompt tokens that it has yet to read weigh as much as one more answer
-_SLOT_REQUESTS, _SLOT_TOKENS = 4, 2048  # what an adapter in a slot is worth, on decode and on prefill
-_TELLING_TOKENS = 1024  # a shorter prompt earns less of that lead
+_CACHED_TOKEN_WEIGHT = 4  # Above 1, since recomputing a prefix also delays other requests and evicts their pages.
+_TOKENS_PER_REQUEST = 4096
+_BONUS_REQUESTS, _BONUS_SHARE, _BONUS_MIN_PROMPT = 8, 0.2, 1024
+_LORA_LOAD_REQUESTS, _LORA_LOAD_TOKENS = 4, 2048
 
 
 @dataclass(slots=True)
-class Candidate(Generic[Handle]):
-    """A worker that is ready."""
+class Candidate:
+    """A worker that could take a request, with what it has cached for that request."""
 
-    handle: Handle
-    status: WorkerStatus
-    dispatched: int  # by this router, and not yet ended
-    last_chosen: int  # lower is longer ago
-    dispatched_tokens: int = 0  # of this router's prompts that it has yet to compute
-    overcounted_tokens: int = 0  # in the queue that it reports, since its cache should supply them
-    cached_tokens: int = 0  # of the prompt in question
+    worker: WorkerState
+    cached_tokens: int = 0
     prompt_tokens: int = 0
-    lacks_slot: bool = False  # it would first have to load the request's adapter, and perhaps wait for a slot
+    needs_lora_load: bool = False  # The request's adapter is in none of the worker's LoRA slots.
 
-    @property
-    def version(self) -> tuple[str, str, str]:
-        return self.status.revision, self.status.fingerprint, self.status.files_digest
-
-    @property
-    def requests(self) -> int:
-        # The worker's own count takes in other routers, and ours takes in what it has not reported yet.
-        return max(self.dispatched, self.status.load.running + self.status.load.waiting)
-
-    @property
-    def queued_tokens(self) -> int:
-        return max(self.dispatched_tokens, self.status.load.queued_tokens - self.overcounted_tokens)
-
-    def rank(self, colocated: bool) -> tuple[float, int, int]:
-        """Its load less what its cache is worth. That is bounded, so a hot prefix spreads to more workers."""
-        requests = self.requests
-        if self.status.role == "prefill":
-            queued = self.queued_tokens + _SLOT_TOKENS * self.lacks_slot
-            return queued - _QUEUED_PER_CACHED_TOKEN * self.cached_tokens, requests, self.last_chosen
-        share = self.cached_tokens / max(self.prompt_tokens, _TELLING_TOKENS)
-        load = requests + self.queued_tokens / _QUEUED_PER_REQUEST + _SLOT_REQUESTS * self.lacks_slot
-        lead = share * (_LEAD_REQUESTS + _LEAD_SHARE * requests)
-        if colocated:  # What it lacks is then computed, not just sent, so a long prefix is worth what it is on prefill.
-            lead = max(lead, _QUEUED_PER_CACHED_TOKEN * self.cached_tokens / _QUEUED_PER_REQUEST)
-        return load - lead, requests, self.last_chosen
+    def cost(self, colocated: bool) -> tuple[float, int, int]:
+        """Ties go to the worker with fewer requests, then to the one that was chosen longest ago."""
+        requests, queued, cached = self.worker.requests, self.worker.queued_tokens, self.cached_tokens
+        if self.worker.status.role == "prefill":
+            cost = queued + _LORA_LOAD_TOKENS * self.needs_lora_load - _CACHED_TOKEN_WEIGHT * cached
+            return cost, requests, self.worker.last_call
+        load = requests + queued / _TOKENS_PER_REQUEST + _LORA_LOAD_REQUESTS * self.needs_lora_load
+        bonus = cached / max(self.prompt_tokens, _BONUS_MIN_PROMPT) * (_BONUS_REQUESTS + _BONUS_SHARE * requests)
+        if colocated:  # With no prefill worker, decode computes what it lacks, so its cache is worth as much.
+            bonus = max(bonus, _CACHED_TOKEN_WEIGHT * cached / _TOKENS_PER_REQUEST)
+        return load - bonus, requests, self.worker.last_call
 
 
-@dataclass(frozen=True)
-class Pair(Generic[Handle]):
-    decode: Candidate[Handle]
-    prefill: Candidate[Handle] | None
+@dataclass(slots=True)
+class Pair:
+    decode: Candidate
+    prefill: Candidate | None
 
 
 def choose_pair(
-    candidates: Iterable[Candidate[Handle]],
+    candidates: Iterable[Candidate],
     needs_prefill: bool,
     fingerprint: str | None = None,
-    avoided: Container[tuple[str, str]] = (),
-) -> Pair[Handle] | None:
-    """The best decode worker that can serve, with the best prefill worker of its revision, if any.
+    excluded: Container[tuple[str, str]] = (),
+) -> Pair | None:
+    """The best decode worker that can serve, with the best prefill worker of the same version if there is one.
 
-    `avoided` holds the ids of prefill and decode workers that are not to be paired.
+    `excluded` holds the (prefill id, decode id) of pairs that must not be chosen.
     """
     ranked = list(candidates)
-    colocated = not any(worker.status.role == "prefill" for worker in ranked)
-    ranked.sort(key=lambda worker: worker.rank(colocated))
-    prefills = [worker for worker in ranked if worker.status.role == "prefill"]
-    for worker in ranked:
-        if worker.status.role == "decode" and fingerprint in (None, worker.status.fingerprint):
-            for partner in prefills:
-                if partner.version == worker.version and (partner.status.id, worker.status.id) not in avoided:
-                    return Pair(worker, partner)
+    colocated = not any(each.worker.status.role == "prefill" for each in ranked)
+    ranked.sort(key=lambda each: each.cost(colocated))
+    prefills = [each for each in ranked if each.worker.status.role == "prefill"]
+    for decode in ranked:
+        if (status := decode.worker.status).role == "decode" and fingerprint in (None, status.fingerprint):
+            for prefill in prefills:
+                ids = prefill.worker.status.id, status.id
+                if prefill.worker.version == decode.worker.version and ids not in excluded:
+                    return Pair(decode, prefill)
             if not needs_prefill:
-                return Pair(worker, None)
+                return Pair(decode, None)
     return None
+
+
+def requests_to_rebalance(new: WorkerState, workers: list[WorkerState]) -> list[Request]:
+    """The requests to take back for a worker that has become ready: the newest 1/n of each of n peers' queues."""
+    kind = new.status.role, new.status.fingerprint
+    peers = [each for each in workers if each.ready and (each.status.role, each.status.fingerprint) == kind]
+    surplus: list[Request] = []
+    for peer in peers:
+        if peer is not new and peer.status.load.waiting:
+            queued = [request for request in peer.calls.values() if _is_queued(request, peer)]
+            surplus += queued[len(queued) - min(len(queued), peer.status.load.waiting) // len(peers) :]
+    return surplus
+
+
+def _is_queued(request: Request, worker: WorkerState) -> bool:
+    attempt = request.attempt
+    return bool(attempt and not attempt.running and worker not in attempt.admitted_by and not request.job.begun)

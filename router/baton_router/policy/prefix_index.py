@@ -1,6 +1,7 @@
-"""Which workers have which prefixes: those that they report, and those that this router's requests are about to cache.
+"""Which workers have cached which prefixes, from their KV cache events and from claims.
 
-A set of workers is an integer with a bit for each, so a prompt costs a few lookups, however many workers there are.
+A claim is a prompt that this router has sent to a worker, which is about to cache it. A set of workers is a bit mask,
+so matching a prompt takes a few lookups, however many workers there are.
 """
 
 from bisect import bisect_left
@@ -12,11 +13,13 @@ from typing import Generic, TypeVar
 from baton.protocol.block_hash import block_key, chunk_key, chunk_pages
 from baton.protocol.wire import KVCacheEvents
 
-MAX_KEYS = 1 << 21  # of all workers together, at about 130 bytes each. What is stored beyond that goes unnoticed.
-TIER_WORTH = 0.75  # of a page that must be loaded, beside one that is in the pool
-CLAIM_GRACE_TICKS = 3  # for which a claim outlasts its prompt, until the worker's own report has come
+MAX_KEYS = 1 << 21  # for all workers together, at about 130 bytes each. Further keys are dropped.
+TIER_WEIGHT = 0.75  # what a page in a lower cache tier is worth, compared with one on the device
+CLAIM_GRACE_TICKS = 3  # A claim outlasts its prefill by so long, until the worker's own events have arrived.
 
 Worker = TypeVar("Worker", bound=Hashable)
+_Key = TypeVar("_Key")
+PrefixMatches = list[tuple[int, int]]  # (tokens, the mask of workers that have at least so many), the longest first
 
 
 @dataclass(slots=True)
@@ -24,63 +27,60 @@ class _Entry:
     bit: int
     keys: set[int] = field(default_factory=set)
     claims: Counter[bytes] = field(default_factory=Counter)
-    truncated: bool = False  # some of its keys found no room
-
-
-PrefixMatches = list[tuple[int, int]]
-"""Numbers of tokens, the highest first, each with workers that have at least so many."""
+    truncated: bool = False  # Some of its keys were dropped because the index was full.
 
 
 class PrefixIndex(Generic[Worker]):
     def __init__(self) -> None:
         self.size = 0
-        self._slots: list[Worker | None] = []
+        self._slots: list[Worker | None] = []  # by bit position
         self._entries: dict[Worker, _Entry] = {}
-        self._holders: dict[int, int] = {}
-        self._claimers: dict[bytes, int] = {}
+        self._cached: dict[int, int] = {}  # worker masks, by the key of a page or of a tier's chunk
+        self._claimed: dict[bytes, int] = {}  # worker masks, by block hash
         self._released: deque[list[tuple[Worker, list[bytes]]]] = deque([] for _ in range(CLAIM_GRACE_TICKS))
 
-    def join(self, worker: Worker) -> None:
+    def add_worker(self, worker: Worker) -> int:
+        """Return the worker's bit."""
         if len(self._entries) == len(self._slots):
             self._slots.append(None)
         slot = self._slots.index(None)
         self._slots[slot], self._entries[worker] = worker, _Entry(1 << slot)
+        return 1 << slot
 
-    def leave(self, worker: Worker) -> None:
-        self.hear(worker, KVCacheEvents(reset=True))
+    def remove_worker(self, worker: Worker) -> int:
+        """Return the bit that the worker had."""
+        self.apply(worker, KVCacheEvents(reset=True))
         entry = self._entries.pop(worker)
-        _clear(self._claimers, entry.claims, entry.bit)
+        _clear_bit(self._claimed, entry.claims, entry.bit)
         self._slots[entry.bit.bit_length() - 1] = None
+        return entry.bit
 
-    def hear(self, worker: Worker, news: KVCacheEvents) -> None:
+    def apply(self, worker: Worker, events: KVCacheEvents) -> None:
         entry = self._entries[worker]
-        gone = entry.keys.copy() if news.reset else entry.keys.intersection(news.evicted)
-        _clear(self._holders, gone, entry.bit)
-        entry.keys -= gone
-        self.size -= len(gone)
-        new = [key for key in news.stored if key not in entry.keys]
+        evicted = entry.keys.copy() if events.reset else entry.keys.intersection(events.evicted)
+        _clear_bit(self._cached, evicted, entry.bit)
+        entry.keys -= evicted
+        self.size -= len(evicted)
+        new = [key for key in events.stored if key not in entry.keys]
         entry.truncated |= len(new) > MAX_KEYS - self.size
         del new[MAX_KEYS - self.size :]
-        _set(self._holders, new, entry.bit)
+        _set_bit(self._cached, new, entry.bit)
         before = len(entry.keys)
         entry.keys.update(new)
         self.size += len(entry.keys) - before
 
     def needs_snapshot(self, worker: Worker) -> bool:
-        """True once, when there is ample room again for keys that had none."""
+        """True once, when some of the worker's keys were dropped and the index has ample space again."""
         entry = self._entries[worker]
         needs = entry.truncated and self.size < MAX_KEYS * 3 // 4
         entry.truncated &= not needs
         return needs
 
-    def bit(self, worker: Worker) -> int:
-        return self._entries[worker].bit
-
-    def claim(self, worker: Worker, names: list[bytes]) -> list[bytes]:
-        """The worker is about to cache these pages. Return what `release` takes."""
-        entry, claim = self._entries[worker], [names[index] for index in _landmarks(len(names))]
+    def claim(self, worker: Worker, hashes: list[bytes]) -> list[bytes]:
+        """Record that the worker is about to cache these pages. Return the claim, for `release`."""
+        entry, claim = self._entries[worker], [hashes[index] for index in _sampled_pages(len(hashes))]
         entry.claims.update(claim)
-        _set(self._claimers, claim, entry.bit)
+        _set_bit(self._claimed, claim, entry.bit)
         return claim
 
     def release(self, worker: Worker, claim: list[bytes]) -> None:
@@ -91,29 +91,28 @@ class PrefixIndex(Generic[Worker]):
         for worker, claim in self._released.popleft():
             if entry := self._entries.get(worker):
                 entry.claims.subtract(claim)
-                for name in (ended := [name for name in claim if not entry.claims[name]]):
-                    del entry.claims[name]
-                _clear(self._claimers, ended, entry.bit)
+                for block_hash in (ended := [each for each in claim if not entry.claims[each]]):
+                    del entry.claims[block_hash]
+                _clear_bit(self._claimed, ended, entry.bit)
 
-    def look_up(self, names: list[bytes], page_size: int) -> PrefixMatches:
-        step = chunk_pages(page_size)
-        pages = _walk(self._holders, names, block_key)
-        chunks = _walk(self._holders, names[step - 1 :: step], chunk_key)
-        landmarks = list(_landmarks(len(names)))
-        claims = _walk(self._claimers, [names[index] for index in landmarks], bytes)
-        depths = [(count * page_size, workers) for count, workers in pages]
-        depths += [(int(TIER_WORTH * count * step * page_size), workers) for count, workers in chunks]
-        depths += [((landmarks[count - 1] + 1) * page_size, workers) for count, workers in claims]
-        return sorted(depths, reverse=True)
+    def match(self, hashes: list[bytes], page_size: int) -> PrefixMatches:
+        step, sampled = chunk_pages(page_size), list(_sampled_pages(len(hashes)))
+        pages = _prefix_lengths(self._cached, hashes, block_key)
+        chunks = _prefix_lengths(self._cached, hashes[step - 1 :: step], chunk_key)
+        claims = _prefix_lengths(self._claimed, [hashes[index] for index in sampled], bytes)
+        matches = [(count * page_size, workers) for count, workers in pages]
+        matches += [(int(TIER_WEIGHT * count * step * page_size), workers) for count, workers in chunks]
+        matches += [((sampled[count - 1] + 1) * page_size, workers) for count, workers in claims]
+        return sorted(matches, reverse=True)
 
-    def tokens(self, depths: PrefixMatches, worker: Worker) -> int:
+    def tokens(self, matches: PrefixMatches, worker: Worker) -> int:
         bit = self._entries[worker].bit
-        return next((tokens for tokens, workers in depths if workers & bit), 0)
+        return next((tokens for tokens, workers in matches if workers & bit), 0)
 
-    def best(self, depths: PrefixMatches, turn: int, among: int = -1) -> Iterator[Worker]:
-        """Those with most first. Where the list of equals begins depends on `turn`."""
-        start, seen = turn % len(self._slots), ~among
-        for _, workers in depths:
+    def best(self, matches: PrefixMatches, rotation: int, mask: int = -1) -> Iterator[Worker]:
+        """The workers in `mask` that match, the longest match first. `rotation` varies the order among equals."""
+        start, seen = rotation % len(self._slots), ~mask
+        for _, workers in matches:
             workers, seen = workers & ~seen, seen | workers
             for part in (workers >> start << start, workers & ((1 << start) - 1)):
                 while part:
@@ -127,37 +126,35 @@ def common_pages(one: list[bytes], other: list[bytes]) -> int:
     return bisect_left(range(min(len(one), len(other))), True, key=lambda page: one[page] != other[page])
 
 
-_Key = TypeVar("_Key")
-
-
-def _set(table: dict[_Key, int], keys: Iterable[_Key], bit: int) -> None:
+def _set_bit(table: dict[_Key, int], keys: Iterable[_Key], bit: int) -> None:
     for key in keys:
-        table[key] = table[key] | bit if key in table else bit  # most keys then share their worker's one integer
+        table[key] = table[key] | bit if key in table else bit  # Most keys then share one int object.
 
 
-def _clear(table: dict[_Key, int], keys: Iterable[_Key], bit: int) -> None:
+def _clear_bit(table: dict[_Key, int], keys: Iterable[_Key], bit: int) -> None:
     for key in keys:
         if rest := table.pop(key) ^ bit:
             table[key] = rest
 
 
-def _walk(table: dict[_Key, int], names: list[bytes], key: Callable[[bytes], _Key]) -> Iterator[tuple[int, int]]:
-    """Each count of leading names at which some workers' runs end, with all the workers that came so far.
+def _prefix_lengths(table: dict[_Key, int], hashes: list[bytes], key: Callable[[bytes], _Key]) -> list[tuple[int, int]]:
+    """Each length at which some worker's match ends, with the mask of the workers that match so far.
 
-    Whoever has a page has those before it, so each end is found by bisection.
+    A worker that has a page also has those before it, so each end is found by bisection.
     """
-    count, alive = 0, -1
+    count, matching, lengths = 0, -1, []
 
-    def breaks_off(name: bytes) -> bool:
-        return table.get(key(name), 0) & alive != alive
+    def ends_a_match(block_hash: bytes) -> bool:
+        return table.get(key(block_hash), 0) & matching != matching
 
-    while count < len(names) and (alive := alive & table.get(key(names[count]), 0)):
-        count = bisect_left(names, True, count + 1, key=breaks_off)
-        yield count, alive
+    while count < len(hashes) and (matching := matching & table.get(key(hashes[count]), 0)):
+        count = bisect_left(hashes, True, count + 1, key=ends_a_match)
+        lengths.append((count, matching))
+    return lengths
 
 
-def _landmarks(pages: int) -> Iterator[int]:
-    """The indices of the pages that stand for a claim. They thin out, so a prefix is known to within an eighth."""
+def _sampled_pages(pages: int) -> Iterator[int]:
+    """The pages that a claim records. Their spacing grows, so a claimed prefix's length is known to within 1/8."""
     index = 0
     while index < pages:
         yield index

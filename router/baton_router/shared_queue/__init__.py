@@ -1,4 +1,4 @@
-"""The shared queue. Every router both follows its own clients' answers and takes on work for anyone's.
+"""The shared queue in Redis. Each router takes jobs for any router's clients, and reads its own clients' answers.
 
-A token reaches a client only by way of its answer's stream in Redis, so that stream is the one truth about an answer.
+A token reaches a client only through its answer's Redis stream, so that stream is the source of truth.
 """

@@ -1,4 +1,4 @@
-"""Takes work from the queue when this router's workers have room for it, and writes the answers back."""
+"""Takes jobs from the shared queue when this router's workers can start them, and writes their answers to Redis."""
 
 import asyncio
 import secrets
@@ -18,61 +18,68 @@ from baton.utils.fair_queue import TenantUsage
 from baton_router.dispatch.dispatcher import Dispatcher
 from baton_router.dispatch.request import BlockHashes
 from baton_router.shared_queue.readers import Reader
-from baton_router.shared_queue.redis_queue import Entry, Part, RedisDownError, RedisQueue, Replaced, Waiting
-from baton_router.shared_queue.wakeup import Wakeup
+from baton_router.shared_queue.redis_queue import (
+    AppendBatch,
+    QueueEntry,
+    RedisDownError,
+    RedisQueue,
+    Replaced,
+    StoredEvent,
+)
+from baton_router.wakeup import Wakeup
 
-IDLE_SECONDS, BUSY_SECONDS = 0.5, 0.05  # between looks at a queue that is empty, and at one that is not
-_CHECK_SECONDS = 1.0  # after which a silent job asks whether it is still wanted
-# It follows an answer whose reader has ended a choice, for a later reader that would not end it there.
+IDLE_SECONDS, BUSY_SECONDS = 0.5, 0.05  # the poll interval when the queue is empty, and when it is not
+_CHECK_SECONDS = 1.0  # how often a job with no new events checks that it is still wanted
+# Appended to an answer that a stop string ended, for a later reader that does not stop at the same place.
 _CUT_SHORT = json.encode(Failed("conflict", "The answer was cut short when it was first asked for.")).decode()
 
 
 @dataclass(eq=False)
-class _Run:
-    waiting: Waiting
+class _RunningJob:
+    entry: QueueEntry
     job: Job
-    position: int
-    cut: bool  # a reader has ended a choice
+    position: int  # the number of its events in Redis
+    cut_short: bool  # A reader has ended a choice.
     task: asyncio.Task[None] = field(init=False)
-    unsent: list[str] = field(default_factory=list)  # for no longer than a call to Redis may take
+    unsent: list[str] = field(default_factory=list)  # bounded by the time-out of a Redis call
     done: bool = False
 
 
 class QueueConsumer:
     def __init__(
-        self, ledger: RedisQueue, dispatcher: Dispatcher, workers: Backend, readers: Mapping[str, Reader]
+        self, redis: RedisQueue, dispatcher: Dispatcher, workers: Backend, readers: Mapping[str, Reader]
     ) -> None:
         """`readers` are this router's own clients, by key."""
-        self.only: Container[str] | None = None  # the keys that a draining router still takes
+        self.only_keys: Container[str] | None = None  # the keys that a draining router still takes
         self.taken = self.taken_over = 0
-        self.look = Wakeup()
-        self._ledger, self._dispatcher, self._workers = ledger, dispatcher, workers
+        self.wake_poll = Wakeup()
+        self._redis, self._dispatcher, self._workers = redis, dispatcher, workers
         self._readers = readers
-        self._runs: set[_Run] = set()
-        self._shares = TenantUsage()  # of their choices
-        self._write = Wakeup()
-        self._seen: dict[str, tuple[Job, BlockHashes]] = {}  # by entry, of those that the last survey listed
-        ledger.on_failure.append(self.drop_all)
+        self._runs: set[_RunningJob] = set()
+        self._usage = TenantUsage()  # their sequences
+        self._wake_write = Wakeup()
+        self._jobs: dict[str, tuple[Job, BlockHashes]] = {}  # those of the last poll, by entry id
+        redis.on_failure.append(self.drop_all)
 
     @property
     def running(self) -> set[str]:
-        return {run.waiting.key for run in self._runs}
+        return {run.entry.key for run in self._runs}
 
-    async def pull(self) -> None:
+    async def poll_forever(self) -> None:
         while True:
-            head: list[Waiting] = []
+            head: list[QueueEntry] = []
             with suppress(RedisDownError):
-                head = await self._ledger.survey()
-                await self._take_what_fits(head)
-            await self.look.wait(BUSY_SECONDS if head else IDLE_SECONDS)
+                head = await self._redis.poll()
+                await self._take_jobs(head)
+            await self.wake_poll.sleep(BUSY_SECONDS if head else IDLE_SECONDS)
 
-    async def write(self) -> None:
+    async def write_forever(self) -> None:
         checked = 0.0
         while True:
-            await self._write.wait(_CHECK_SECONDS if self._runs else None)
-            if everyone := time.monotonic() > checked + _CHECK_SECONDS:
+            await self._wake_write.sleep(_CHECK_SECONDS if self._runs else None)
+            if check_all := time.monotonic() > checked + _CHECK_SECONDS:
                 checked = time.monotonic()
-            if runs := [run for run in self._runs if run.unsent or run.done or everyone]:
+            if runs := [run for run in self._runs if run.unsent or run.done or check_all]:
                 with suppress(RedisDownError):
                     await self._send(runs)
 
@@ -81,44 +88,44 @@ class QueueConsumer:
         for run in list(self._runs):
             self._drop(run)
 
-    async def _take_what_fits(self, head: list[Waiting]) -> None:
-        """No job passes one that waits for a worker's slot or pages, or a long prompt could wait for ever.
+    async def _take_jobs(self, head: list[QueueEntry]) -> None:
+        """No job overtakes one that waits for capacity, since a long prompt could then starve.
 
-        The exception is a job that is owed its share. It goes to a worker at once, which preempts for it.
+        The exception is a job whose owner has less than its fair share. A worker preempts others for it.
         """
-        left, full = await self._read_jobs(head), set()
+        left, full, selector = await self._read_jobs(head), set(), self._dispatcher.selector
 
-        def rank(waiting: Waiting) -> tuple[object, ...]:
-            job = self._seen[waiting.entry][0]
-            of_tenant, of_request = self._shares.of(job.owner)
-            return not waiting.begun, of_tenant, job.priority, of_request, waiting.position
+        def rank(entry: QueueEntry) -> tuple[object, ...]:
+            job = self._jobs[entry.id][0]
+            of_tenant, of_request = self._usage.of(job.owner)
+            return not entry.begun, of_tenant, job.priority, of_request, entry.position
 
         while left:
-            left.sort(key=rank, reverse=True)  # anew after each job that is taken, which changes the shares
+            left.sort(key=rank, reverse=True)  # again after each job that is taken, since that changes the usage
             while left:
-                job, names = self._seen[(waiting := left.pop()).entry]
-                if not self._dispatcher.can_serve(job):
+                job, hashes = self._jobs[(entry := left.pop()).id]
+                if not self._dispatcher.registry.can_serve(job):
                     continue
-                fits = job.fingerprint not in full and self._dispatcher.has_vacancy(job, names, time.monotonic())
-                if waiting.begun or fits or self._shares.has_larger_owner(job.owner, len(job.choices)):
-                    await self._take(waiting, job)
-                    self.look.ring()
+                fits = job.fingerprint not in full and selector.can_start_at_once(job, hashes, time.monotonic())
+                if entry.begun or fits or self._usage.has_larger_owner(job.owner, len(job.choices)):
+                    await self._take(entry, job)
+                    self.wake_poll.set()
                     break
                 full.add(job.fingerprint)
 
-    async def _read_jobs(self, head: list[Waiting]) -> list[Waiting]:
-        """Return those that this router may take."""
-        seen, self._seen = self._seen, {}
-        for waiting in head:
-            if self.only is None or waiting.key in self.only:
-                if known := seen.get(waiting.entry):
-                    self._seen[waiting.entry] = known
-                elif job := await self._ledger.job(waiting.key):
-                    self._seen[waiting.entry] = job, {}
-        return [waiting for waiting in head if waiting.entry in self._seen]
+    async def _read_jobs(self, head: list[QueueEntry]) -> list[QueueEntry]:
+        """Fetch the entries' jobs, and return the entries that this router may take."""
+        seen, self._jobs = self._jobs, {}
+        for entry in head:
+            if self.only_keys is None or entry.key in self.only_keys:
+                if known := seen.get(entry.id):
+                    self._jobs[entry.id] = known
+                elif job := await self._redis.job(entry.key):
+                    self._jobs[entry.id] = job, {}
+        return [entry for entry in head if entry.id in self._jobs]
 
-    async def _take(self, waiting: Waiting, job: Job) -> None:
-        if not (taken := await self._ledger.take(waiting)):
+    async def _take(self, entry: QueueEntry, job: Job) -> None:
+        if not (taken := await self._redis.take(entry)):
             return
         ended, answer = taken
         for event in answer:
@@ -128,19 +135,19 @@ class QueueConsumer:
             job.end(choice)
         self.taken += 1
         self.taken_over += bool(answer)
-        # A worker may still have the job from a router that is frozen.
-        run = _Run(waiting, structs.replace(job, id=f"{job.id}.{secrets.token_hex(3)}"), len(answer), bool(ended))
+        # The job gets a new id, since a worker may still have it from a frozen router.
+        run = _RunningJob(entry, structs.replace(job, id=f"{job.id}.{secrets.token_hex(3)}"), len(answer), bool(ended))
         run.task = asyncio.create_task(self._serve(run))
         self._runs.add(run)
-        self._shares.add(run.job.owner, len(job.choices))
-        await asyncio.sleep(0)  # so that the dispatcher counts it before the next is judged
+        self._usage.add(run.job.owner, len(job.choices))
+        await asyncio.sleep(0)  # so that the dispatcher counts it before the next job is considered
 
-    async def _serve(self, run: _Run) -> None:
-        def add(event: Entry) -> None:
+    async def _serve(self, run: _RunningJob) -> None:
+        def add(event: StoredEvent) -> None:
             run.unsent.append(json.encode(event).decode())
-            self._write.ring()
+            self._wake_write.set()
 
-        admitted, reader = run.position > 0, self._readers.get(run.waiting.key)
+        admitted, reader = run.position > 0, self._readers.get(run.entry.key)
         REQUEST_CONTEXT.set(reader.context if reader else RequestContext(run.job.label or RequestLabel("")))
         try:
             async with aclosing(self._workers.generate(run.job, Arrival(time.monotonic()))) as events:
@@ -151,28 +158,28 @@ class QueueConsumer:
             add(Replaced(error.message) if isinstance(error, ModelReplacedError) else Failed.of(error))
         self._finish(run)
 
-    def _finish(self, run: _Run) -> None:
-        run.unsent += [_CUT_SHORT] * (run.cut and run.job.finished)
+    def _finish(self, run: _RunningJob) -> None:
+        run.unsent += [_CUT_SHORT] * (run.cut_short and run.job.finished)
         run.done = True
-        self._write.ring()
+        self._wake_write.set()
 
-    async def _send(self, runs: list[_Run]) -> None:
-        parts = [Part(run.waiting.key, run.waiting.entry, run.position, run.unsent, run.done) for run in runs]
+    async def _send(self, runs: list[_RunningJob]) -> None:
+        batches = [AppendBatch(run.entry.key, run.entry.id, run.position, run.unsent, run.done) for run in runs]
         for run in runs:
             run.position, run.unsent = run.position + len(run.unsent), []
-        for run, part, ended in zip(runs, parts, await self._ledger.append(parts), strict=True):
-            if ended is None or part.done:
+        for run, batch, ended in zip(runs, batches, await self._redis.append(batches), strict=True):
+            if ended is None or batch.done:
                 self._drop(run)
             elif ended and not run.job.finished:
-                run.cut = True
+                run.cut_short = True
                 for choice in ended:
                     run.job.end(choice)
-                if run.job.finished:  # with no last event, for which its task would wait
+                if run.job.finished:  # No last event will come, and the task would wait for one.
                     run.task.cancel()
                     self._finish(run)
 
-    def _drop(self, run: _Run) -> None:
+    def _drop(self, run: _RunningJob) -> None:
         run.task.cancel()
         if run in self._runs:
             self._runs.remove(run)
-            self._shares.add(run.job.owner, -len(run.job.choices))
+            self._usage.add(run.job.owner, -len(run.job.choices))

@@ -1,4 +1,4 @@
-"""Follows the answers of this router's clients, all over one connection, and tells Redis what those clients do."""
+"""Reads the answers of this router's clients from Redis over one connection, and reports when those clients leave."""
 
 import asyncio
 import secrets
@@ -15,132 +15,128 @@ from baton.protocol.job import Failed, Job
 from baton.protocol.output_queue import MAX_UNREAD_EVENTS
 from baton.telemetry.request_context import RequestContext, current_context
 from baton.utils.arrival import Arrival
-from baton_router.shared_queue.redis_queue import (
-    DELIVERED_SECONDS,
-    KEEP_SECONDS,
-    Entry,
-    Note,
-    RedisDownError,
-    RedisQueue,
-)
-from baton_router.shared_queue.wakeup import Wakeup
+from baton_router.shared_queue.redis_queue import TTL_SECONDS, ReaderUpdate, RedisDownError, RedisQueue, StoredEvent
+from baton_router.wakeup import Wakeup
 
-MAX_UNSENT_NOTES = 65536  # while Redis is down. A record whose note is dropped expires by itself.
-_TEND_SECONDS = 0.25
-_VISIT_SECONDS = 5.0  # of silence, after which a reader makes sure that its record is still there
-_OVERRULED = Failed("conflict", "The answer has been asked for again, and goes there.")
+DELIVERED_TTL_SECONDS = 60  # how long a record is kept once its client has the whole answer
+MAX_UNSENT_UPDATES = 65536  # while Redis is down. A record whose update is dropped expires by itself.
+_CHECK_SECONDS = 0.25
+_KEEPALIVE_SECONDS = 5.0  # After so long without an event, a reader checks that its record still exists.
+_SUPERSEDED = Failed("conflict", "The answer has been asked for again, and goes there.")
 
 
 @dataclass(eq=False)
 class Reader:
+    """One client's position in the answer to one job."""
+
     key: str
-    job: Job  # with what the client has been given
+    job: Job  # including the tokens that the client has been given
     arrival: Arrival
     context: RequestContext = field(default_factory=current_context)
     name: str = field(default_factory=lambda: secrets.token_hex(6))
-    unread: deque[Entry] = field(default_factory=deque)
-    news: Wakeup = field(default_factory=Wakeup)
-    position: int = 0  # of the last event that has come
-    stored: int = 0  # how many there were when it asked
-    heard: float = field(default_factory=time.monotonic)
-    visited: float = field(default_factory=time.monotonic)
-    cut_off: bool = False  # from Redis, for good
+    unread: deque[StoredEvent] = field(default_factory=deque)
+    wakeup: Wakeup = field(default_factory=Wakeup)
+    position: int = 0  # the number of events read from Redis
+    stored: int = 0  # the number of events that Redis had when the client asked
+    last_event_at: float = field(default_factory=time.monotonic)
+    last_update_at: float = field(default_factory=time.monotonic)
+    detached: bool = False  # It gets nothing more from Redis.
     ended: int = 0  # how many choices Redis knows to have ended
 
-    def put(self, *entries: Entry) -> None:
-        self.unread += entries
-        self.news.ring()
+    def put(self, *events: StoredEvent) -> None:
+        self.unread += events
+        self.wakeup.set()
+
+    def detach(self, *last_events: StoredEvent) -> None:
+        self.detached = True
+        self.put(*last_events)
 
 
 class Readers:
-    def __init__(self, ledger: RedisQueue, overdue: Callable[[Reader, float], Entry | None]) -> None:
-        """`overdue` says why a reader should stop waiting, if it should."""
+    def __init__(self, redis: RedisQueue, check_timeout: Callable[[Reader, float], StoredEvent | None]) -> None:
+        """`check_timeout` returns the error for a reader that has waited too long."""
         self.by_key: dict[str, Reader] = {}
-        self._ledger, self._overdue = ledger, overdue
-        self._notes: deque[Note] = deque(maxlen=MAX_UNSENT_NOTES)
-        self._joined, self._tend, self._ring = Wakeup(), Wakeup(), Wakeup()
-        ledger.on_failure.append(self._cut_off_all)
+        self._redis, self._check_timeout = redis, check_timeout
+        self._updates: deque[ReaderUpdate] = deque(maxlen=MAX_UNSENT_UPDATES)
+        self._wake_read, self._wake_check, self._wake_interrupt = Wakeup(), Wakeup(), Wakeup()
+        redis.on_failure.append(self._detach_all)
 
     def __iter__(self) -> Iterator[Reader]:
         return iter(list(self.by_key.values()))
 
     @contextmanager
-    def following(self, reader: Reader) -> Iterator[None]:
+    def subscribe(self, reader: Reader) -> Iterator[None]:
         if earlier := self.by_key.get(reader.key):
-            earlier.put(_OVERRULED)
+            earlier.put(_SUPERSEDED)
         self.by_key[reader.key] = reader
-        reader.cut_off = not self._ledger.up
-        self._joined.ring()
-        self._ring.ring()
-        self._tend.ring()
+        reader.detached = not self._redis.up
+        self._wake_read.set()
+        self._wake_interrupt.set()
+        self._wake_check.set()
         try:
             yield
         finally:
             if self.by_key.get(reader.key) is reader:
                 del self.by_key[reader.key]
 
-    def tell(self, reader: Reader, wish: Literal["stay", "leave", "forget"]) -> None:
-        seconds = DELIVERED_SECONDS if wish == "leave" and reader.job.finished else KEEP_SECONDS
-        self._notes.append(Note(reader.key, reader.name, wish, json.encode(reader.job.ended).decode(), seconds))
-        reader.ended, reader.visited = len(reader.job.ended), time.monotonic()
-        self._tend.ring()
+    def send_update(self, reader: Reader, action: Literal["stay", "leave", "forget"]) -> None:
+        ttl = DELIVERED_TTL_SECONDS if action == "leave" and reader.job.finished else TTL_SECONDS
+        self._updates.append(ReaderUpdate(reader.key, reader.name, action, json.encode(reader.job.ended).decode(), ttl))
+        reader.ended, reader.last_update_at = len(reader.job.ended), time.monotonic()
+        self._wake_check.set()
 
     async def run(self) -> None:
-        await asyncio.gather(self._read(), self._ring_bell(), self._tend_all())
+        await asyncio.gather(self._read(), self._interrupt_reads(), self._check_forever())
 
     async def flush(self) -> None:
-        if not self._notes or not self._ledger.up:
+        if not self._updates or not self._redis.up:
             return
-        notes = list(self._notes)
-        self._notes.clear()
+        updates = list(self._updates)
+        self._updates.clear()
         try:
-            known = await self._ledger.note(notes)
+            latest_readers = await self._redis.update_readers(updates)
         except RedisDownError:
-            self._notes = deque([*notes, *self._notes], maxlen=MAX_UNSENT_NOTES)
+            self._updates = deque([*updates, *self._updates], maxlen=MAX_UNSENT_UPDATES)
             return
-        for note, latest in zip(notes, known, strict=True):
-            if latest != note.reader and (reader := self.by_key.get(note.key)) and reader.name == note.reader:
-                reader.cut_off = True
-                reader.put(*([_OVERRULED] if latest else []))
+        for update, latest in zip(updates, latest_readers, strict=True):
+            if (reader := self.by_key.get(update.key)) and reader.name == update.reader != latest:
+                reader.detach(*([_SUPERSEDED] if latest else []))
 
     async def _read(self) -> None:
         while True:
-            if not (readers := {each.key: each for each in self if not each.cut_off}):
-                await self._joined.wait()
+            if not (readers := {each.key: each for each in self if not each.detached}):
+                await self._wake_read.sleep()
                 continue
-            hungry = {key: each.position for key, each in readers.items() if len(each.unread) < MAX_UNREAD_EVENTS}
+            positions = {key: each.position for key, each in readers.items() if len(each.unread) < MAX_UNREAD_EVENTS}
             with suppress(RedisDownError):
-                for key, entries in (await self._ledger.read(hungry)).items():
-                    if entries is None:
-                        readers[key].cut_off = True
-                        readers[key].put()
-                    elif not (reader := readers[key]).cut_off:
-                        reader.position, reader.heard = reader.position + len(entries), time.monotonic()
-                        reader.put(*entries)
+                for key, events in (await self._redis.read(positions)).items():
+                    if events is None:
+                        readers[key].detach()
+                    elif not (reader := readers[key]).detached:
+                        reader.position, reader.last_event_at = reader.position + len(events), time.monotonic()
+                        reader.put(*events)
 
-    async def _ring_bell(self) -> None:
-        """A read that is waiting does not know of a reader that has just come."""
+    async def _interrupt_reads(self) -> None:
+        """End the blocking XREAD when a reader is added, so that the next one includes it."""
         while True:
-            await self._ring.wait()
+            await self._wake_interrupt.sleep()
             with suppress(RedisDownError):
-                await self._ledger.wake()
+                await self._redis.wake()
 
-    async def _tend_all(self) -> None:
-        tended = 0.0
+    async def _check_forever(self) -> None:
+        checked_at = 0.0
         while True:
-            await self._tend.wait(_TEND_SECONDS if self.by_key or self._notes else None)
-            if (now := time.monotonic()) >= tended + _TEND_SECONDS:
-                tended = now
+            await self._wake_check.sleep(_CHECK_SECONDS if self.by_key or self._updates else None)
+            if (now := time.monotonic()) >= checked_at + _CHECK_SECONDS:
+                checked_at = now
                 for reader in self:
-                    if not reader.unread and (failure := self._overdue(reader, now)):
+                    is_quiet = now > max(reader.last_event_at, reader.last_update_at) + _KEEPALIVE_SECONDS
+                    if not reader.unread and (failure := self._check_timeout(reader, now)):
                         reader.put(failure)
-                    elif (
-                        len(reader.job.ended) > reader.ended or now > max(reader.heard, reader.visited) + _VISIT_SECONDS
-                    ):
-                        self.tell(reader, "stay")
+                    elif is_quiet or len(reader.job.ended) > reader.ended:
+                        self.send_update(reader, "stay")
             await self.flush()
 
-    def _cut_off_all(self) -> None:
+    def _detach_all(self) -> None:
         for reader in self:
-            reader.cut_off = True
-            reader.put()
+            reader.detach()

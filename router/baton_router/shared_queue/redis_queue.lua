@@ -2,19 +2,19 @@
 -- operations below, and ARGV[2] is its arguments as JSON.
 --
 -- Each entry of the queue is pending from the start: with the consumer WAITING, or with the router that has taken it.
--- So an entry can be looked at before it is taken, and one that is given back has kept its place.
+-- So an entry can be inspected before it is taken, and one that is requeued keeps its place.
 
 local queue, GROUP, WAITING = KEYS[1], 'routers', 'waiting'
 
--- The entries of requests' first jobs, by how many jobs their tenant had open. They need not wait for their turn
--- at the head of the queue to be seen.
+-- A sorted set of the entries of requests' first jobs, scored by how many jobs their tenant had open. Polls list the
+-- lowest too, so a small tenant's job is seen before it reaches the head of the queue.
 local firsts = queue .. ':firsts'
 
 local function record(key) return queue .. ':record:' .. key end
 local function answer(key) return queue .. ':answer:' .. key end
 local function lease(router) return queue .. ':router:' .. router end
 
-local function keep(key, seconds)
+local function refresh_ttl(key, seconds)
   redis.call('EXPIRE', record(key), seconds)
   redis.call('EXPIRE', answer(key), seconds)
 end
@@ -58,7 +58,7 @@ local function requeue_if_lost(key)
   if not router or redis.call('EXISTS', lease(router)) == 0 then dequeue(key) end
 end
 
--- The key of an entry whose record still wants it. Any other entry goes.
+-- Returns the key of the entry's record. An entry that its record no longer points to is deleted.
 local function key_of(entry)
   local found = redis.call('XRANGE', queue, entry, entry)[1]
   local key = found and found[2][2]
@@ -66,7 +66,7 @@ local function key_of(entry)
   acknowledge(entry)
 end
 
-local function give_back(router)
+local function requeue_jobs_of(router)
   for _, pending in ipairs(redis.call('XPENDING', queue, GROUP, '-', '+', 1000000, router)) do
     local key = key_of(pending[1])
     if key then
@@ -77,12 +77,12 @@ local function give_back(router)
   redis.call('XGROUP', 'DELCONSUMER', queue, GROUP, router)
 end
 
--- A failure is told once. Whoever asks again gets another attempt, from the event before it.
+-- Removes a final Failed event, so that a retry continues from the event before it.
 local function drop_failure(key)
   local last = redis.call('XREVRANGE', answer(key), '+', '-', 'COUNT', 1)[1]
   if not last or not last[2][2]:find('^{"type":"Failed"') then return false end
   local events = redis.call('XRANGE', answer(key), '-', '(' .. last[1])
-  redis.call('DEL', answer(key))  -- since a stream never takes an id again
+  redis.call('DEL', answer(key))  -- A stream never accepts an id twice.
   for _, event in ipairs(events) do redis.call('XADD', answer(key), event[1], 'event', event[2][2]) end
   redis.call('HSET', record(key), 'events', #events)
   return redis.call('HDEL', record(key), 'done')
@@ -93,16 +93,16 @@ local operations = {}
 function operations.submit(a)
   forget_if_damaged(a.key)
   local ticket, digest, job, entry, done = unpack(redis.call('HMGET', record(a.key), 'ticket', 'digest', 'job', 'entry', 'done'))
-  if job and ticket ~= a.ticket then  -- the same ticket comes twice only with a job for newer weights
-    if not a.again then return {'duplicate'} end
+  if job and ticket ~= a.ticket then  -- A resume token comes twice only with a job for newer weights.
+    if not a.is_retry then return {'duplicate'} end
     if digest ~= a.digest then return {'other'} end
     redis.call('HSET', record(a.key), 'ticket', a.ticket, 'reader', a.reader)
     if not entry and (not done or drop_failure(a.key)) then enqueue(a.key) end
-    keep(a.key, a.seconds)
+    refresh_ttl(a.key, a.seconds)
     return {'found', job, redis.call('XLEN', answer(a.key))}
   end
-  if a.rest then return {'unknown'} end
-  if redis.call('XLEN', queue) >= a.most then return {'full'} end
+  if a.resumes then return {'unknown'} end
+  if redis.call('XLEN', queue) >= a.max_queued then return {'full'} end
   redis.call('HSET', record(a.key), 'job', a.job)  -- first, as a full Redis refuses only a script's first write
   forget(a.key)
   redis.call('HSET', record(a.key), 'job', a.job, 'digest', a.digest, 'ticket', a.ticket, 'reader', a.reader, 'priority', a.priority)
@@ -111,25 +111,25 @@ function operations.submit(a)
     redis.call('ZADD', firsts, a.rank, added)
     redis.call('EXPIRE', firsts, a.seconds)
   end
-  keep(a.key, a.seconds)
+  refresh_ttl(a.key, a.seconds)
   return {'new'}
 end
 
--- Renews the router's lease, gives back the work of routers that have none, and lists the head of the queue
--- and the best of `firsts`.
-function operations.survey(a)
+-- Renews the router's lease, requeues the jobs of routers that have none, and lists the head of the queue
+-- and the lowest of `firsts`.
+function operations.poll(a)
   redis.call('SET', lease(a.router), '', 'PX', a.lease_ms)
   if redis.call('EXISTS', queue) == 0 then return {} end
   for _, consumer in ipairs(redis.call('XINFO', 'CONSUMERS', queue, GROUP)) do
     local is_gone = consumer[2] ~= WAITING and redis.call('EXISTS', lease(consumer[2])) == 0
-    if is_gone and a.takes_over then give_back(consumer[2]) end
+    if is_gone and a.takes_over then requeue_jobs_of(consumer[2]) end
   end
   local head, listed = {}, {}
   local function list(entry)
     local key = not listed[entry] and key_of(entry)
     listed[entry] = true
     if not key then return end
-    if redis.call('TTL', record(key)) < a.least_ttl then
+    if redis.call('TTL', record(key)) < a.min_ttl then
       dequeue(key)
     elseif redis.call('HEXISTS', record(key), 'router') == 1 then
       redis.call('ZREM', firsts, entry)
@@ -156,62 +156,62 @@ function operations.take(a)
   return {ended or '[]', redis.call('XRANGE', answer(a.key), '-', '+')}
 end
 
-local function append(router, seconds, part)
-  local entry, owner, ended = unpack(redis.call('HMGET', record(part.key), 'entry', 'router', 'ended'))
-  if entry ~= part.entry or owner ~= router then return false end
-  if redis.call('XLEN', answer(part.key)) ~= part.position then
-    forget(part.key)
+local function append(router, seconds, batch)
+  local entry, owner, ended = unpack(redis.call('HMGET', record(batch.key), 'entry', 'router', 'ended'))
+  if entry ~= batch.entry or owner ~= router then return false end
+  if redis.call('XLEN', answer(batch.key)) ~= batch.position then
+    forget(batch.key)
     return false
   end
-  for index, event in ipairs(part.events) do
+  for index, event in ipairs(batch.events) do
     -- Redis refuses an id that is not above the last, so no position is ever written twice.
-    redis.call('XADD', answer(part.key), (part.position + index) .. '-0', 'event', event)
+    redis.call('XADD', answer(batch.key), (batch.position + index) .. '-0', 'event', event)
   end
-  redis.call('HSET', record(part.key), 'events', part.position + #part.events)
-  if part.done then
-    dequeue(part.key)
-    redis.call('HSET', record(part.key), 'done', 1)
+  redis.call('HSET', record(batch.key), 'events', batch.position + #batch.events)
+  if batch.done then
+    dequeue(batch.key)
+    redis.call('HSET', record(batch.key), 'done', 1)
   end
-  keep(part.key, seconds)
+  refresh_ttl(batch.key, seconds)
   return ended or '[]'
 end
 
--- For each part: the choices that its reader has ended, or false if the work is no longer this router's.
+-- Returns for each batch the choices that its reader has ended, or false if the job is no longer this router's.
 function operations.append(a)
   local outcomes = {}
-  for index, part in ipairs(a.parts) do outcomes[index] = append(a.router, a.seconds, part) end
+  for index, batch in ipairs(a.batches) do outcomes[index] = append(a.router, a.seconds, batch) end
   return outcomes
 end
 
--- For each note of a reader: its request's latest reader, whose word alone counts, or false if there is no record.
-function operations.note(a)
-  local known = {}
-  for index, note in ipairs(a.notes) do
-    forget_if_damaged(note.key)
-    requeue_if_lost(note.key)
-    local reader = redis.call('HGET', record(note.key), 'reader')
-    known[index] = reader
-    if reader == note.reader then
-      if note.wish == 'forget' then
-        forget(note.key)
+-- Returns each request's latest reader, or false if it has no record. Only the latest reader's updates apply.
+function operations.update_readers(a)
+  local latest = {}
+  for index, update in ipairs(a.updates) do
+    forget_if_damaged(update.key)
+    requeue_if_lost(update.key)
+    local reader = redis.call('HGET', record(update.key), 'reader')
+    latest[index] = reader
+    if reader == update.reader then
+      if update.action == 'forget' then
+        forget(update.key)
       else
-        local entry, done = unpack(redis.call('HMGET', record(note.key), 'entry', 'done'))
-        if note.wish == 'leave' then dequeue(note.key) elseif not entry and not done then enqueue(note.key) end
-        redis.call('HSET', record(note.key), 'ended', note.ended)
-        keep(note.key, note.seconds)
+        local entry, done = unpack(redis.call('HMGET', record(update.key), 'entry', 'done'))
+        if update.action == 'leave' then dequeue(update.key) elseif not entry and not done then enqueue(update.key) end
+        redis.call('HSET', record(update.key), 'ended', update.ended)
+        refresh_ttl(update.key, update.seconds)
       end
     end
   end
-  return known
+  return latest
 end
 
-function operations.resign(a)
+function operations.release_lease(a)
   return redis.call('UNLINK', lease(a.router))
 end
 
 function operations.wake(a)
-  redis.call('XADD', a.bell, 'MAXLEN', 1, '*', 'ring', '')
-  return redis.call('EXPIRE', a.bell, a.seconds)
+  redis.call('XADD', a.key, 'MAXLEN', 1, '*', 'ring', '')
+  return redis.call('EXPIRE', a.key, a.seconds)
 end
 
 return operations[ARGV[1]](cjson.decode(ARGV[2]))

@@ -1,10 +1,11 @@
-"""Asking again. A client repeats its request with the same `Idempotency-Key`, and with `Last-Event-ID`.
+"""Lets a client resume a stream, by repeating its request with the same `Idempotency-Key` and a `Last-Event-ID`.
 
-The whole answer is then put into words anew, by the same steps from the same stored events, and the events that the
-client has are left out. So every dialect can do it, and none knows of it.
+The API serializes the whole answer again from the stored events, and the server-sent events that the client already has
+are dropped. So this works for every API without code in any of them.
 """
 
 import hashlib
+import re
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -19,82 +20,80 @@ from baton.api.http.endpoint import IS_RETRY, REQUEST_BACKEND
 from baton.api.http.request_ids import header_id, make_id_deterministic, unique_id
 from baton.api.http.streaming import rewrite_chunks
 
-HEADER, KEY_HEADER = "Last-Event-ID", "Idempotency-Key"
-UNKEPT = "unkept"  # the id of an event that did not come by way of Redis
-START_OVER = f"Send {HEADER}: 0 for a whole answer"
+ID_HEADER, KEY_HEADER = "Last-Event-ID", "Idempotency-Key"
+NOT_STORED = "unkept"  # the id of an event that bypassed Redis
+START_OVER = f"Send {ID_HEADER}: 0 for a whole answer"
 
 
 @dataclass
 class ResumeToken:
-    """One HTTP request's claim to its answers."""
+    """Identifies one HTTP request's answers in Redis, and how much of them its client already has."""
 
-    request_id: str  # with which the ids of its jobs start
-    key_prefixes: list[str]  # of their records. A new record goes under the first.
-    header: str | None
-    asked: "hashlib._Hash"  # its path and its body
+    request_id: str  # the prefix of its jobs' ids
+    key_prefixes: list[str]  # of their records' keys. A new record uses the first.
+    last_event_id: str | None
+    digest: "hashlib._Hash"  # of its path and body
     name: str = field(default_factory=lambda: secrets.token_hex(6))
-    kept: bool = True
-    jobs: int = 0  # that it has queued
-    events: int = 0  # that have been put into words
+    stored: bool = True
+    jobs: int = 0  # queued so far
+    events: int = 0  # server-sent events so far, including the skipped ones
     skipped: int = 0
 
     @property
-    def again(self) -> bool:
-        return self.header is not None
+    def is_retry(self) -> bool:
+        return self.last_event_id is not None
 
     def keys(self, job_id: str) -> list[str]:
-        """Under which the job's record may lie."""
+        """The keys under which the job's record may be stored."""
         number = job_id.removeprefix(self.request_id)
         return [hashlib.sha256((prefix + number).encode()).hexdigest()[:32] for prefix in self.key_prefixes]
 
     def check(self, job_id: str) -> None:
-        if self.header == UNKEPT:
-            raise invalid(HEADER, f"Redis was down, so the answer was not kept. {START_OVER}")
-        if self.header is not None and not (
-            self.header.isascii() and self.header.isdecimal() and len(self.header) < 10
-        ):
-            raise invalid(HEADER, "it must be the id of the last event that arrived, or 0")
-        self.skipped = int(self.header or 0)
+        if self.last_event_id == NOT_STORED:
+            raise invalid(ID_HEADER, f"Redis was down, so the answer was not kept. {START_OVER}")
+        if self.last_event_id is not None and not re.fullmatch("[0-9]{1,9}", self.last_event_id):
+            raise invalid(ID_HEADER, "it must be the id of the last event that arrived, or 0")
+        self.skipped = int(self.last_event_id or 0)
         if self.skipped and job_id != self.request_id:
-            raise invalid(HEADER, f"the events of several prompts come in no fixed order. {START_OVER}")
+            raise invalid(ID_HEADER, f"the events of several prompts come in no fixed order. {START_OVER}")
 
-    def number(self, chunk: bytes) -> bytes:
+    def number_events(self, chunk: bytes) -> bytes:
         numbered = []
         for event in chunk.split(b"\n\n")[:-1]:
             self.events += 1
             if self.events > self.skipped:
-                numbered.append(b"%b\nid: %b\n\n" % (event, str(self.events if self.kept else UNKEPT).encode()))
+                numbered.append(b"%b\nid: %b\n\n" % (event, str(self.events if self.stored else NOT_STORED).encode()))
         return b"".join(numbered)
 
 
-def _name_request(scope: Scope, idempotency_key: str | None, again: bool) -> str:
-    """Without an Idempotency-Key, a request is known by the X-Request-Id that a router minted for it.
+def _name_request(scope: Scope, idempotency_key: str | None, is_retry: bool) -> str:
+    """Without an Idempotency-Key, a request is identified by the X-Request-Id that a router generated for it.
 
-    One that came with the request names nothing, since a mesh sends the same for every request of a trace.
+    An id that came with the request is not used, since a service mesh sends the same one for a whole trace.
     """
-    if not idempotency_key and not again and header_id(scope) != unique_id(scope):
+    if not idempotency_key and not is_retry and header_id(scope) != unique_id(scope):
         return unique_id(scope)
     make_id_deterministic(scope, name := idempotency_key or header_id(scope))
     return name
 
 
-def with_tickets(app: ASGIApp, backend_for: Callable[[ResumeToken], Backend]) -> ASGIApp:
-    async def issue(scope: Scope, receive: Receive, send: Send) -> None:
+def with_resume_tokens(app: ASGIApp, backend_for: Callable[[ResumeToken], Backend]) -> ASGIApp:
+    async def wrapped(scope: Scope, receive: Receive, send: Send) -> None:
         if scope.get("method") != "POST":
             return await app(scope, receive, send)
-        asked = hashlib.sha256(scope["path"].encode(errors="replace") + b"\n")
+        digest = hashlib.sha256(scope["path"].encode(errors="replace") + b"\n")
         headers = Headers(scope=scope)
-        last_event = headers.get(HEADER) or None
-        name = _name_request(scope, headers.get(KEY_HEADER), again=last_event is not None)
+        last_event = headers.get(ID_HEADER) or None
+        name = _name_request(scope, headers.get(KEY_HEADER), is_retry=last_event is not None)
         key_prefixes = [f"{name}-{key[:24]}" for key in Caller.of(scope).storage_keys(name)]
-        ticket = ResumeToken(unique_id(scope), key_prefixes, last_event, asked)
-        scope[REQUEST_BACKEND], scope[IS_RETRY] = backend_for(ticket), ticket.again
-        rewrite_chunks(scope, ticket.number)
+        token = ResumeToken(unique_id(scope), key_prefixes, last_event, digest)
+        scope[REQUEST_BACKEND], scope[IS_RETRY] = backend_for(token), token.is_retry
+        rewrite_chunks(scope, token.number_events)
 
         async def receive_and_digest() -> Message:
-            asked.update((message := await receive()).get("body", b""))
+            digest.update((message := await receive()).get("body", b""))
             return message
 
         await app(scope, receive_and_digest, send)
 
-    return issue
+    return wrapped

@@ -1,4 +1,4 @@
-"""Percentiles of the last few minutes, in fixed memory. It has no clock."""
+"""Latency percentiles over the last five minutes, from histograms of fixed size."""
 
 import math
 from collections import Counter
@@ -9,13 +9,13 @@ from baton.telemetry.histogram import count_by_bucket
 from baton_router.status.schema import Distribution, Percentiles
 
 STEP_SECONDS, STEPS = 5, 60
-_RATIO = 1.04  # between two bounds, so a percentile is within 2%
+_RATIO = 1.04  # between two bucket bounds, so a percentile is within 2%
 _BOUNDS = [*(1e-5 * _RATIO**power for power in range(530)), math.inf]  # from 10 microseconds to three hours
 
 
 class LatencyWindow:
     def __init__(self) -> None:
-        self._steps: dict[int, Counter[int]] = {}  # samples by bucket, by the number of the step
+        self._steps: dict[int, Counter[int]] = {}  # a histogram for each 5 s step, by its number
 
     def add(self, ordered: Sequence[float], now: float) -> None:
         if (step := int(now // STEP_SECONDS)) not in self._steps:

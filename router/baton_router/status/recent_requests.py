@@ -1,4 +1,4 @@
-"""What a router remembers of its latest requests, and the routes by which its status page reads that."""
+"""The traces and latencies of a router's latest requests, and the routes that serve them to the status page."""
 
 import time
 from collections import OrderedDict, defaultdict
@@ -13,87 +13,78 @@ from baton.api.http.auth import ADMIN_PREFIX
 from baton.api.http.streaming import json_response
 from baton.telemetry.request_context import RequestContext, current_context
 from baton_router.status.latency import STEP_SECONDS, LatencyWindow
-from baton_router.status.schema import (
-    LATENCY_PATH,
-    MAX_LISTED,
-    REQUESTS_PATH,
-    TIMELINE_PATH,
-    Latency,
-    RequestSummary,
-    Timeline,
-)
+from baton_router.status.schema import LATENCY_PATH, REQUESTS_PATH, TIMELINE_PATH, Latency, RequestSummary, Timeline
 from baton_router.status.timeline import is_pooling_request, key_of, summary_of, timeline_of
 from baton_router.status.trace import RequestTrace
 
-_MAX_TEXT = 200  # characters of a refused request's path and field
-_STRANGERS = ("unauthorized", "forbidden")
+_MAX_LISTED = 50
+_MAX_CHARACTERS = 200  # of a refused request's path and field
+_AUTH_FAILURES = ("unauthorized", "forbidden")
 
 
 @dataclass
 class _TenantStats:
     numbers: Iterator[int] = field(default_factory=count)  # of its timelines
-    first_token: LatencyWindow = field(default_factory=LatencyWindow)
-    inter_token: LatencyWindow = field(default_factory=LatencyWindow)
-    result: LatencyWindow = field(default_factory=LatencyWindow)
+    ttft: LatencyWindow = field(default_factory=LatencyWindow)
+    itl: LatencyWindow = field(default_factory=LatencyWindow)
+    pooling: LatencyWindow = field(default_factory=LatencyWindow)
 
 
 class RecentRequests:
-    """It is the Meter's audience. It keeps API keys apart, with one _TenantStats for each that has been accepted."""
+    """The router's `RequestObserver`. Each API key sees only its own requests."""
 
     def __init__(self, timelines: int) -> None:
-        self._most, self._kept = timelines, 0
+        self._capacity, self._size = timelines, 0
         self._tenants: defaultdict[str, _TenantStats] = defaultdict(_TenantStats)
-        self._itineraries: dict[
-            str, OrderedDict[RequestContext, RequestTrace]
-        ] = {}  # by tenant, oldest first. None is empty.
+        self._traces: dict[str, OrderedDict[RequestContext, RequestTrace]] = {}  # by tenant, oldest first
 
     def submitted(self, context: RequestContext) -> None:
-        """Beyond the bound, the key with the most timelines loses its oldest."""
-        owner, kept = context.owner, self._itineraries
+        """When the store is full, the tenant with the most traces loses its oldest."""
+        owner, kept = context.owner, self._traces
         kept.setdefault(owner, OrderedDict())[context] = RequestTrace(context, next(self._tenants[owner].numbers))
-        self._kept += 1
-        if self._kept > self._most:
-            if 2 * len(kept[owner]) <= self._kept:
+        self._size += 1
+        if self._size > self._capacity:
+            if 2 * len(kept[owner]) <= self._size:
                 owner = max(kept, key=lambda each: len(kept[each]))
             kept[owner].popitem(last=False)
-            self._kept -= 1
+            self._size -= 1
             if not kept[owner]:
                 del kept[owner]
 
     def ended(self, context: RequestContext) -> None:
         assert context.ended is not None
         if is_pooling_request(context):
-            self._tenants[context.owner].result.add([context.ended - context.arrived], context.ended)
+            self._tenants[context.owner].pooling.add([context.ended - context.arrived], context.ended)
         refused = context.status and context.submitted is None
-        if refused and context.outcome not in _STRANGERS and not context.path.startswith(ADMIN_PREFIX):
-            context.path, context.param = context.path[:_MAX_TEXT], context.param and context.param[:_MAX_TEXT]
+        if refused and context.outcome not in _AUTH_FAILURES and not context.path.startswith(ADMIN_PREFIX):
+            context.path = context.path[:_MAX_CHARACTERS]
+            context.param = context.param and context.param[:_MAX_CHARACTERS]
             self.submitted(context)
 
     def first_token(self, tenant: str, seconds: float) -> None:
-        self._tenants[tenant].first_token.add([seconds], time.monotonic())
+        self._tenants[tenant].ttft.add([seconds], time.monotonic())
 
     def gaps(self, tenant: str, seconds: Sequence[float]) -> None:
-        self._tenants[tenant].inter_token.add(seconds, time.monotonic())
+        self._tenants[tenant].itl.add(seconds, time.monotonic())
 
-    def itinerary_of(self, context: RequestContext) -> RequestTrace:
-        own = self._itineraries.get(context.owner)
+    def trace_of(self, context: RequestContext) -> RequestTrace:
+        own = self._traces.get(context.owner)
         return (own and own.get(context)) or RequestTrace(context)
 
     def requests(self, owner: str) -> list[RequestSummary]:
-        return [summary_of(each, time.monotonic()) for each in islice(self._newest_first(owner), MAX_LISTED)]
+        return [summary_of(each, time.monotonic()) for each in islice(self._newest_first(owner), _MAX_LISTED)]
 
     def timeline(self, owner: str, name: str) -> Timeline | None:
-        """Of the request with this key, or of the newest with this id."""
+        """The timeline of the request with this key, or of the newest request with this id."""
         named = (each for each in self._newest_first(owner) if name in (each.context.label.request_id, key_of(each)))
         return next((timeline_of(each, time.monotonic()) for each in named), None)
 
     def latency(self, owner: str) -> Latency:
         own, now = self._tenants[owner], time.monotonic()
-        windows = own.first_token, own.inter_token, own.result
-        return Latency(STEP_SECONDS, *(each.distribution(now) for each in windows))
+        return Latency(STEP_SECONDS, *(each.distribution(now) for each in (own.ttft, own.itl, own.pooling)))
 
     def _newest_first(self, owner: str) -> Iterator[RequestTrace]:
-        return reversed(self._itineraries.get(owner, OrderedDict()).values())
+        return reversed(self._traces.get(owner, OrderedDict()).values())
 
 
 def status_routes(recent: RecentRequests) -> APIRouter:

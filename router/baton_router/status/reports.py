@@ -1,83 +1,100 @@
-"""How a router describes its workers: to clients at /workers, and to the operator in its report."""
+"""Snapshots of the router's state: its Prometheus metrics, the /workers list, and its report to the operator."""
 
-from collections.abc import Collection, Iterable
-from typing import Any
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any, get_args
 
 from msgspec import structs
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
 
+from baton.config.spec import ROLES
 from baton.protocol.job import Job
 from baton.protocol.router_report import ConnectedWorker, Demand
-from baton.protocol.wire import EngineLoad, WorkerStatus
+from baton.protocol.wire import EngineLoad
+from baton_router.dispatch.dispatcher import Dispatcher
 from baton_router.dispatch.request import Request
+from baton_router.status.trace import RetryCause
 from baton_router.workers.connection import WorkerConnection
+from baton_router.workers.manager import WorkerManager
 
 
-def linked_workers(workers: Iterable[WorkerConnection]) -> list[ConnectedWorker]:
-    return [
-        ConnectedWorker(each.member.address, _trimmed_status(each.member.status), _fault(each))
-        for each in workers
-        if each.member
-    ]
+class RouterMetrics(Collector):
+    def __init__(self, dispatcher: Dispatcher, manager: WorkerManager) -> None:
+        self._dispatcher, self._manager = dispatcher, manager
+
+    def collect(self) -> Iterator[Metric]:
+        resumptions = CounterMetricFamily(
+            "baton_resumptions", "Attempts that were dropped to be resumed", None, ["cause"]
+        )
+        for cause in get_args(RetryCause):
+            resumptions.add_metric([cause], self._dispatcher.resumptions[cause])
+        states = Counter(waiting=self._manager.waiting.total, queued=0, running=0)
+        for request in self._dispatcher.active_requests():
+            states["waiting" if not request.attempt else "running" if request.attempt.running else "queued"] += 1
+        requests = GaugeMetricFamily("baton_open_requests", "Requests that have not ended", labels=["state"])
+        for state, count in states.items():
+            requests.add_metric([state], count)
+        workers = GaugeMetricFamily("baton_ready_workers", "Workers that are ready for requests", labels=["role"])
+        for role in ROLES:
+            workers.add_metric([role], sum(each.ready for each in self._dispatcher.registry.by_role[role]))
+        yield from (resumptions, requests, workers)
 
 
-def _fault(worker: WorkerConnection) -> str | None:
-    return worker.fault if worker.member and worker.member.behind else None
-
-
-def _trimmed_status(status: WorkerStatus) -> WorkerStatus:
-    """Of a long list of adapters, the operator needs only one that was refused."""
-    refused = [(name, each) for name, each in status.adapters.items() if each.refusal]
-    return structs.replace(status, adapters=dict(refused[:1]), slots=[])
-
-
-def _adapters_of(status: WorkerStatus) -> list[dict[str, Any]]:
-    return [
-        {"name": name, "ready": bool(each.digest), "in_slot": each.digest in status.slots, "error": each.refusal}
-        for name, each in status.adapters.items()
-    ]
-
-
-def describe(worker: WorkerConnection) -> dict[str, Any]:
-    status = worker.member.status if worker.member else None
+def describe_worker(connection: WorkerConnection) -> dict[str, Any]:
+    """An entry of /workers."""
+    status = worker.status if (worker := connection.worker) else None
     load = status.load if status else EngineLoad()
+    adapters, slots = (status.adapters, status.slots) if status else ({}, [])
     return {
-        "id": status.id if status else None,
-        "role": worker.role,
-        "url": worker.url,
-        "ready": bool(worker.member and worker.member.ready),
-        "revision": status.revision if status else None,
+        "id": status and status.id,
+        "role": connection.role,
+        "url": connection.url,
+        "ready": bool(worker and worker.ready),
+        "revision": status and status.revision,
         "fingerprint": (status and status.fingerprint) or None,
         "released": list(status.state.released) if status else [],
-        "error": _fault(worker),
+        "error": connection.admin_error if worker and worker.behind else None,
         "running": load.running,
         "waiting": load.waiting,
-        "adapters": _adapters_of(status) if status else [],
-        "transfer_path": status.transfer_path if status else None,
-        "transfer_bytes_per_second": status.transfer_bytes_per_second if status else None,
+        "adapters": [
+            {"name": name, "ready": bool(each.digest), "in_slot": each.digest in slots, "error": each.refusal}
+            for name, each in adapters.items()
+        ],
+        "transfer_path": status and status.transfer_path,
+        "transfer_bytes_per_second": status and status.transfer_bytes_per_second,
     } | {f"pages_{state}": count for state, count in structs.asdict(load.pages).items()}
 
 
-# Sorts a router's requests by what they wait for. The operator scales each role by that.
+def connected_workers(manager: WorkerManager) -> list[ConnectedWorker]:
+    """For the operator. Of a worker's adapters, which may be many, it needs only one that failed to load."""
+    workers = []
+    for connection in manager.connections.values():
+        if worker := connection.worker:
+            failed = [(name, each) for name, each in worker.status.adapters.items() if each.refusal]
+            status = structs.replace(worker.status, adapters=dict(failed[:1]), slots=[])
+            workers.append(ConnectedWorker(worker.address, status, connection.admin_error if worker.behind else None))
+    return workers
 
 
-def demand_of(requests: Iterable[Request], arrivals: int, without_model: int, queued: Collection[Job] = ()) -> Demand:
-    """`without_model` more have no tokens yet, since no worker has brought a tokenizer, and others are in Redis."""
-    demand = Demand(arrivals=arrivals, open=without_model + len(queued))
-    demand.waiting_tokens = sum(len(job.prompt) for job in queued if not job.inputs)
-    inputs = [job for job in queued if job.inputs]
+def demand_of(requests: Iterable[Request], arrivals: int, without_model: int, in_redis: Collection[Job] = ()) -> Demand:
+    """Count requests by phase, for the autoscaler. `without_model` more are waiting for a tokenizer."""
+    demand = Demand(arrivals=arrivals, open=without_model + len(in_redis))
+    demand.waiting_tokens = sum(len(job.prompt) for job in in_redis if not job.inputs)
+    pooling = [job for job in in_redis if job.inputs]
     for request in requests:
         attempt, job = request.attempt, request.job
         tokens = len(job.prompt) + sum(map(len, job.choices))
         demand.open += 1
         if job.inputs:
-            inputs.append(job)
+            pooling.append(job)
         elif not attempt or not attempt.admission:
             demand.waiting_tokens += tokens
-        elif attempt.reader:
+        elif attempt.prefilling:
             demand.unread_prompts += 1
-            demand.unread_tokens += attempt.tokens - attempt.admission.cached_tokens
+            demand.unread_tokens += attempt.prompt_tokens - attempt.admission.cached_tokens
         else:
             demand.streams += len(job.choices) - len(job.ended)
             demand.stream_tokens += tokens
-    demand.input_jobs, demand.input_tokens = len(inputs), sum(len(job.prompt) for job in inputs)
+    demand.input_jobs, demand.input_tokens = len(pooling), sum(len(job.prompt) for job in pooling)
     return demand

@@ -1,4 +1,4 @@
-"""What the router tells its status page, as JSON. These routes are private to that page.
+"""The JSON that the router serves to its status page. These routes are private to that page.
 
 Times are in seconds. Those of a request are counted from its arrival, by this router's clock. All three routes take the
 API key, and none of their replies holds any text of a prompt or an answer.
@@ -12,22 +12,20 @@ from baton.config.spec import Role
 from baton.protocol.job import TransferPath
 from baton_router.status.trace import RetryCause
 
-REQUESTS_PATH = "/status/requests"  # a list of RequestSummary: the caller's own, the newest first, at most MAX_LISTED
+REQUESTS_PATH = "/status/requests"  # a list of RequestSummary: the caller's latest, the newest first
 TIMELINE_PATH = "/status/timeline"  # a Timeline, for `?id=` and a request's key or X-Request-Id, or else 404
 LATENCY_PATH = "/status/latency"  # a Latency, of the caller's own requests
 
-MAX_LISTED = 50
-
 SpanKind = Literal[
     "prepare",  # router: reading the body, rendering, tokenising, and any wait for a model
-    "queue",  # router: for workers. On a worker: for pages and a turn, and on prefill for decode to join
+    "queue",  # waiting: in the router for workers, on a worker for pages, and on prefill for decode to join
     "load",  # worker: KV from `tier`
-    "compute",  # worker: one step, which reads one chunk of `tokens`. Without those: steps that are not reported
+    "compute",  # worker: one step of chunked prefill, of `tokens` tokens. Without `tokens`: unreported steps
     "layer",  # worker: the part of that step that ends when the KV of `layer` is written
     "transfer",  # prefill: one WRITE, of `layers` layers from `layer` on
     "handover",  # decode: it has its pages, and waits for prefill's KV
     "decode",  # decode: from an attempt's first token to its last
-    "stall",  # decode: the longest gap between two of those tokens
+    "stall",  # decode: the longest ITL of the attempt
     "retracted",  # worker: it has lost its pages to older requests, and waits to be computed again
 ]
 
@@ -37,9 +35,9 @@ class TimelineSpan(Struct, omit_defaults=True):
 
     kind: SpanKind
     start: float
-    end: float  # of one that is still open: now
+    end: float  # the present, if the span is still open
     attempt: int | None = None  # an index into `attempts`. The router's own spans have none.
-    role: Role | None = None  # of the attempt's worker on which it passed
+    role: Role | None = None  # which of the attempt's workers it ran on
     layer: int | None = None
     layers: int | None = None
     tokens: int | None = None
@@ -53,7 +51,7 @@ class AttemptSummary(Struct):
     job: int  # a batch has several, counted from 0
     start: float
     end: float | None  # null while it runs
-    prefill: str | None  # its id in /workers. Null if decode reads the prompt itself.
+    prefill: str | None  # its id in /workers. Null if decode prefills locally.
     decode: str
     cached_tokens: int  # on decode
     prefill_cached_tokens: int | None  # null until prefill admits it
@@ -67,15 +65,15 @@ class AttemptSummary(Struct):
 
 class RequestSummary(Struct):
     id: str  # its X-Request-Id, which several requests may share
-    key: str  # which no other request of this caller has
+    key: str  # unique among this caller's requests
     path: str
     age: float  # since it arrived
     seconds: float  # that it took, or has taken so far
     outcome: str | None  # null while it runs, then as in `baton_requests_total`
     status: int | None  # of its reply, if that was an error
     param: str | None  # the field that this error named
-    generates: bool  # tokens, and not vectors or scores
-    first_token: float | None
+    generates: bool  # false for embeddings and scores
+    first_token: float | None  # TTFT
     prompt_tokens: int
     cached_tokens: int  # on decode
     output_tokens: int
@@ -87,7 +85,7 @@ class Timeline(Struct):
     trace_id: str | None
     attempts: list[AttemptSummary]  # none if another router took the request from the shared queue
     spans: list[TimelineSpan]  # in order of start
-    truncated: bool  # it has met a bound, so some attempts or spans are missing
+    truncated: bool  # it has reached a size limit, so some attempts or spans are missing
 
 
 class Percentiles(Struct):
@@ -104,6 +102,6 @@ class Distribution(Struct):
 
 class Latency(Struct):
     step_seconds: float  # that each entry of a series covers
-    first_token: Distribution
-    inter_token: Distribution
-    result: Distribution  # the whole time of requests for vectors or scores, which have no first token
+    first_token: Distribution  # TTFT
+    inter_token: Distribution  # ITL
+    result: Distribution  # the total time of requests for embeddings or scores, which have no first token

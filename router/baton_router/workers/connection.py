@@ -1,4 +1,4 @@
-"""The link to one worker. What comes over it goes to the dispatcher, which sends its commands back through here."""
+"""The WebSocket to one worker. It passes the worker's messages to the dispatcher, and commands back."""
 
 import asyncio
 import logging
@@ -8,93 +8,79 @@ from contextlib import suppress
 
 import aiohttp
 import msgspec
-from msgspec.msgpack import encode
+from aiohttp import ClientWebSocketResponse as WebSocket
+from msgspec import json, msgpack
 
 from baton.config.spec import Role
+from baton.protocol import wire
 from baton.protocol.admin import ADMIN_RPC_PATH, AdminRequest, AdminResult
 from baton.protocol.model_card import ModelCard
-from baton.protocol.wire import (
-    CARD_PATH,
-    LINK_PATH,
-    MAX_MESSAGE_BYTES,
-    SILENT_SECONDS,
-    STATUS_INTERVAL_SECONDS,
-    WORKER_PROTOCOL,
-    CloseCall,
-    Dispatch,
-    Drained,
-    EndChoice,
-    Heartbeat,
-    OpenCall,
-    RequestCacheSnapshot,
-    WorkerMessage,
-    WorkerStatus,
-)
-from baton.utils.clock import IdleTimer, active_timeout, peer_idle_timeout
+from baton.protocol.wire import MAX_MESSAGE_BYTES, SILENT_SECONDS, WORKER_PROTOCOL, WorkerStatus
+from baton.utils.clock import active_timeout
 from baton.utils.errors import BatonError, RequestError
 from baton_router.dispatch.dispatcher import Dispatcher
-from baton_router.dispatch.request import WorkerState
+from baton_router.workers.state import WorkerState
 
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.25
 _NETWORK_ERRORS = (aiohttp.ClientError, OSError)
-_news: msgspec.msgpack.Decoder[WorkerMessage] = msgspec.msgpack.Decoder(WorkerMessage)
+_SOCKET_TIMEOUT = aiohttp.ClientWSTimeout(ws_receive=None, ws_close=0)
+_decoder: msgpack.Decoder[wire.WorkerMessage] = msgpack.Decoder(wire.WorkerMessage)
 
-Prepare = Callable[["WorkerConnection", WorkerStatus], Awaitable[None]]
+BeforeStatus = Callable[["WorkerConnection", WorkerStatus], Awaitable[None]]
 
 
 class WorkerConnection:
     def __init__(self, url: str, role: Role, http: aiohttp.ClientSession, dispatcher: Dispatcher) -> None:
         self.url = url
         self.role: Role = role
-        self.member: WorkerState | None = None  # None while there is no link
-        self.fault: str | None = None  # why it is behind
-        self._http = http
-        self._dispatcher = dispatcher
-        self._complaint = ""
+        self.worker: WorkerState | None = None  # None while disconnected
+        self.admin_error: str | None = None  # why the worker last failed to apply the admin state
+        self._http, self._dispatcher = http, dispatcher
+        self._last_warning = ""
 
-    async def watch(self, prepare: Prepare, changed: Callable[[], None]) -> None:
-        """Follow one link to its end. `prepare` sees each status before it takes effect, and `changed` after."""
+    async def run(self, before_status: BeforeStatus, after_status: Callable[[], None]) -> None:
+        """Connect, and return when the connection has ended. The callbacks run around each status update."""
         try:
             async with active_timeout(SILENT_SECONDS):
-                timeout = aiohttp.ClientWSTimeout(ws_receive=None, ws_close=0)
-                link = await self._http.ws_connect(
-                    self.url + LINK_PATH, timeout=timeout, max_msg_size=MAX_MESSAGE_BYTES
-                )
-            outbox = _Outbox()
-            sending = [asyncio.create_task(work) for work in (outbox.pour_into(link), outbox.send_heartbeats())]
+                url = self.url + wire.LINK_PATH
+                socket = await self._http.ws_connect(url, timeout=_SOCKET_TIMEOUT, max_msg_size=MAX_MESSAGE_BYTES)
+            sender = _Sender(socket)
             try:
-                async with peer_idle_timeout(SILENT_SECONDS) as silence:
-                    await self._listen(link, outbox, silence, prepare, changed)
+                await self._receive(socket, sender, before_status, after_status)
             finally:
-                for task in sending:
-                    task.cancel()
-                self._lose()
-                await link.close()
+                sender.close()
+                worker, self.worker = self.worker, None
+                if worker:
+                    log.info("Lost %s, which had %d requests", worker.status.id, len(worker.calls))
+                    self._dispatcher.on_disconnect(worker, time.monotonic())
+                await socket.close()
         except (BatonError, aiohttp.ClientResponseError, msgspec.DecodeError) as error:
-            self._complain(str(error))
+            if str(error) != self._last_warning:
+                log.warning("Cannot use the worker at %s: %s", self.url, error)
+            self._last_warning = str(error)
         except _NETWORK_ERRORS as error:
-            log.debug("No link to %s: %r", self.url, error)
+            log.debug("No connection to %s: %r", self.url, error)
 
-    async def card(self) -> ModelCard:
-        content, url = bytearray(), self.url + CARD_PATH
-        async with peer_idle_timeout(SILENT_SECONDS) as silence, self._http.get(url) as response:
+    async def fetch_card(self) -> ModelCard:
+        content = bytearray()
+        async with active_timeout(SILENT_SECONDS) as idle, self._http.get(self.url + wire.CARD_PATH) as response:
             async for piece in response.content.iter_any():
                 content += piece
-                silence.reset()
-        return msgspec.json.decode(content, type=ModelCard)
+                idle.reset()
+        return json.decode(content, type=ModelCard)
 
-    async def errand(self, errand: AdminRequest) -> AdminResult:
-        """It may take hours, so it is given up only when the link is."""
+    async def call_admin(self, request: AdminRequest) -> AdminResult:
+        """An admin RPC may take hours, so it has no time-out. It fails if the worker's WebSocket ends."""
 
         async def post() -> AdminResult:
-            async with self._http.post(self.url + ADMIN_RPC_PATH, data=msgspec.json.encode(errand)) as response:
-                return msgspec.json.decode(await response.read(), type=AdminResult)
+            async with self._http.post(self.url + ADMIN_RPC_PATH, data=json.encode(request)) as response:
+                return json.decode(await response.read(), type=AdminResult)
 
-        member, posting = self.member, asyncio.create_task(post())
+        worker, posting = self.worker, asyncio.create_task(post())
         try:
-            while not posting.done() and member and self.member is member:
+            while not posting.done() and worker and self.worker is worker:
                 await asyncio.wait([posting], timeout=_POLL_SECONDS)
             with suppress(*_NETWORK_ERRORS, asyncio.InvalidStateError):
                 return posting.result()
@@ -102,92 +88,70 @@ class WorkerConnection:
             posting.cancel()
         return AdminResult(refusal="It was lost.", busy=True)
 
-    async def _listen(
-        self,
-        link: aiohttp.ClientWebSocketResponse,
-        outbox: "_Outbox",
-        silence: IdleTimer,
-        prepare: Prepare,
-        changed: Callable[[], None],
+    async def _receive(
+        self, socket: WebSocket, sender: "_Sender", before_status: BeforeStatus, after_status: Callable[[], None]
     ) -> None:
-        address, receive = _peer_address(link), self._dispatcher.receive
-        while True:
-            silence.reset()
-            message = await link.receive()
-            if message.type is not aiohttp.WSMsgType.BINARY:
-                return
-            if not self.member:
-                _check_protocol(message.data)
-            if isinstance(news := _news.decode(message.data), WorkerStatus):
-                silence.suspend()  # Loading a tokenizer takes a while, and nothing is read meanwhile.
-                await prepare(self, self._check(news))
-                self.member, self._complaint = self.member or WorkerState(outbox, address, news), ""
-                self._dispatcher.report(self.member, news, time.monotonic())
-                if self._dispatcher.registry.index.needs_snapshot(self.member):
-                    outbox.send(RequestCacheSnapshot())
-                changed()
-            elif member := self.member:
-                now = member.heard = time.monotonic()
-                for call, event in news:
-                    receive(member, call, event, now)
-
-    def _lose(self) -> None:
-        member, self.member = self.member, None
-        if member:
-            log.info("Lost %s, which had %d requests", member.status.id, len(member.calls))
-            self._dispatcher.lose(member, time.monotonic())
-
-    def _check(self, status: WorkerStatus) -> WorkerStatus:
-        if status.role != self.role:
-            raise BatonError(f"it is listed as {self.role}, but is a {status.role} worker")
-        return status
-
-    def _complain(self, complaint: str) -> None:
-        if complaint != self._complaint:
-            log.warning("Cannot use the worker at %s: %s", self.url, complaint)
-        self._complaint = complaint
+        if not (peer := socket.get_extra_info("peername")):
+            raise ConnectionResetError
+        on_event = self._dispatcher.on_event
+        async with active_timeout(SILENT_SECONDS) as idle:
+            while (frame := await socket.receive()).type is aiohttp.WSMsgType.BINARY:
+                if not self.worker:
+                    _check_protocol(frame.data)
+                if isinstance(message := _decoder.decode(frame.data), WorkerStatus):
+                    if message.role != self.role:
+                        raise BatonError(f"it is listed as {self.role}, but is a {message.role} worker")
+                    idle.suspend()  # Loading a tokenizer takes a while, and nothing is read meanwhile.
+                    await before_status(self, message)
+                    self.worker, self._last_warning = self.worker or WorkerState(sender, str(peer[0]), message), ""
+                    self._dispatcher.on_status(self.worker, message, time.monotonic())
+                    if self._dispatcher.registry.prefix_index.needs_snapshot(self.worker):
+                        sender.send(wire.RequestCacheSnapshot())
+                    after_status()
+                elif worker := self.worker:
+                    now = worker.last_message_at = time.monotonic()
+                    for call, event in message:
+                        on_event(worker, call, event, now)
+                idle.reset()
 
 
-class _Outbox:
-    """It holds a few commands for each call. A worker that stops reading also falls silent, which ends the link."""
+class _Sender:
+    """Its queue needs no bound: a call has few commands, and a worker that stops reading soon counts as lost."""
 
-    def __init__(self) -> None:
+    def __init__(self, socket: WebSocket) -> None:
         self._unsent: asyncio.Queue[bytes] = asyncio.Queue()
+        self._tasks = asyncio.create_task(self._write(socket)), asyncio.create_task(self._send_heartbeats())
 
-    def open(self, call: int, dispatch: Dispatch) -> None:
-        command = encode(OpenCall(call, msgspec.Raw(encode(dispatch))))
-        if len(command) > MAX_MESSAGE_BYTES:  # the worker would end the link, and every other job with it
+    def open(self, call: int, dispatch: wire.Dispatch) -> None:
+        command = msgpack.encode(wire.OpenCall(call, msgspec.Raw(msgpack.encode(dispatch))))
+        if len(command) > MAX_MESSAGE_BYTES:  # The worker would close the connection, and so end every other job.
             raise RequestError("request_too_large", f"The job is larger than {MAX_MESSAGE_BYTES >> 20} MiB.")
         self._unsent.put_nowait(command)
 
-    def send(self, command: CloseCall | EndChoice | RequestCacheSnapshot | Drained | Heartbeat) -> None:
-        self._unsent.put_nowait(encode(command))
+    def send(self, command: wire.RouterMessage) -> None:
+        self._unsent.put_nowait(msgpack.encode(command))
 
-    async def send_heartbeats(self) -> None:
+    def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+    async def _send_heartbeats(self) -> None:
         while True:
-            await asyncio.sleep(STATUS_INTERVAL_SECONDS)
-            self.send(Heartbeat())
+            await asyncio.sleep(wire.STATUS_INTERVAL_SECONDS)
+            self.send(wire.Heartbeat())
 
-    async def pour_into(self, link: aiohttp.ClientWebSocketResponse) -> None:
-        with suppress(*_NETWORK_ERRORS):  # the reader finds a broken link for itself
+    async def _write(self, socket: WebSocket) -> None:
+        with suppress(*_NETWORK_ERRORS):  # The receiving side notices a broken connection by itself.
             while True:
-                await link.send_bytes(await self._unsent.get())
+                await socket.send_bytes(await self._unsent.get())
 
 
 class _ProtocolHeader(msgspec.Struct):
-    """The one field that the first status of a link has in every protocol."""
+    """The one field that a connection's first status has in every protocol version."""
 
     protocol: int
 
 
 def _check_protocol(first_message: bytes) -> None:
-    if (protocol := msgspec.msgpack.decode(first_message, type=_ProtocolHeader).protocol) != WORKER_PROTOCOL:
-        raise BatonError(
-            f"it speaks protocol {protocol}, and this router speaks {WORKER_PROTOCOL}. Run one release on both"
-        )
-
-
-def _peer_address(link: aiohttp.ClientWebSocketResponse) -> str:
-    if not (peer := link.get_extra_info("peername")):
-        raise ConnectionResetError
-    return str(peer[0])
+    if (theirs := msgpack.decode(first_message, type=_ProtocolHeader).protocol) != (ours := WORKER_PROTOCOL):
+        raise BatonError(f"it speaks protocol {theirs}, and this router speaks {ours}. Run one release on both")

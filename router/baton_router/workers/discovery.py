@@ -1,4 +1,4 @@
-"""From the addresses in the settings to workers' URLs."""
+"""Service discovery: resolves the addresses in the settings to workers' URLs."""
 
 import asyncio
 import socket
@@ -18,8 +18,8 @@ class WorkerSource:
     host: str
     port: int
     by_dns: bool
-    urls: set[str] = field(default_factory=set)  # as last looked up
-    resolved: bool = False  # a lookup has been answered, if only to say that there is no worker
+    urls: set[str] = field(default_factory=set)  # from the latest lookup
+    resolved: bool = False  # A lookup has been answered, even if with no address.
 
     @classmethod
     def parse(cls, role: Role, address: str) -> "WorkerSource":
@@ -32,7 +32,7 @@ class WorkerSource:
             pass
         raise BatonError(f"Bad setting: {role}: {address!r} is neither http://host:port nor dns://name:port")
 
-    async def look_up(self) -> set[str]:
+    async def resolve(self) -> set[str]:
         if not self.by_dns:
             self.urls, self.resolved = {http_url(self.host, self.port)}, True
             return self.urls

@@ -1,4 +1,4 @@
-"""An administrator's changes, and the simulated router's part in them."""
+"""Simulates admin changes, and applies them to workers as the router's `AdminStateSync` does."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -6,12 +6,11 @@ from typing import Literal
 from msgspec import structs
 
 from baton.protocol.admin import AdminState, MemoryTag
-from baton.protocol.wire import Drained
 from baton_sim.cluster import Cluster
 from baton_sim.router import MACHINE as ROUTER
 from baton_sim.workers.process import FINGERPRINT
 
-_LOOK_SECONDS = 0.5
+_POLL_SECONDS = 0.5
 _ADAPTER_POLL_SECONDS = 2.0  # within which every worker reads an edited list
 
 
@@ -32,21 +31,21 @@ class SimulatedAdmin:
         self._cluster, self._network, self._thread = cluster, cluster.network, cluster.router.thread
         self._dispatcher = cluster.router.dispatcher
         for change in changes:
-            self._thread.at(change.at, self._make, change)
+            self._thread.at(change.at, self._apply, change)
 
-    def _make(self, change: AdminChange) -> None:
+    def _apply(self, change: AdminChange) -> None:
         self._cluster.world.tally[f"change: {change.kind}"] += 1
         if change.kind == "replace an adapter":
             self._replace_adapter(change)
             return
         if not self.state.generation:
-            self._thread.after(0, self._look)
+            self._thread.after(0, self._poll)
         state = structs.replace(self.state, generation=self.state.generation + 1)
         if change.kind == "update weights":
             self.state = structs.replace(state, source=change.digest, fingerprint=change.digest)
         else:
             self.state = structs.replace(state, released=change.tags)
-        self._dispatcher.registry.want("", self.state)
+        self._dispatcher.registry.set_admin_states({"": self.state})
         self._send_state()
 
     def _replace_adapter(self, change: AdminChange) -> None:
@@ -56,19 +55,13 @@ class SimulatedAdmin:
             worker.process.rooms.after(self._network.rng.random() ** 4 * _ADAPTER_POLL_SECONDS, worker.adapters.refresh)
 
     def _send_state(self) -> None:
-        for member in self._dispatcher.registry.members:
-            if member.status.given.generation < self.state.generation:
-                worker = self._cluster.workers[member.address]
-                arrives = self._network.arrival(ROUTER, member.address, self._network.clock.now)
+        for connected in self._dispatcher.registry.workers:
+            if connected.status.given.generation < self.state.generation:
+                worker = self._cluster.workers[connected.address]
+                arrives = self._network.arrival(ROUTER, connected.address, self._network.clock.now)
                 worker.process.frontend.at(arrives, worker.adopt, self.state)
 
-    def _look(self) -> None:
+    def _poll(self) -> None:
         self._send_state()
-        for member in self._dispatcher.registry.members:
-            status = member.status
-            if not status.paused or status.role != "decode":
-                continue
-            served = self._dispatcher.registry.any_pair(False, status.fingerprint)
-            if served or self._dispatcher.finish_streams(status.fingerprint, self._network.clock.now):
-                member.link.send(Drained(status.given.generation))
-        self._thread.after(_LOOK_SECONDS, self._look)
+        self._dispatcher.release_paused_workers(self._network.clock.now)
+        self._thread.after(_POLL_SECONDS, self._poll)

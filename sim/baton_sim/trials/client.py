@@ -1,4 +1,4 @@
-"""One request, as the API and its client treat it. Every event is checked against what an undisturbed worker gives."""
+"""A simulated client with one request. It checks every event against the answer of a worker without faults."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from baton_sim.router import Router
 from baton_sim.workers.memory import InvariantViolation
 from baton_sim.workers.model import reference, score_of
 
-FEW_EVENTS = 3  # that a slow client may leave unread. A real router keeps more than a simulated answer has.
+MAX_UNREAD_EVENTS = 3  # The real limit is longer than any simulated answer, so it would never pause one.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,72 +28,72 @@ class Client:
         self.outcome: str | None = None  # "finished", "left", or an error's code
         self._router = router
         self._clock = router.network.clock
-        self._habits = habits
-        self._at_end = at_end
+        self._behavior = habits
+        self._on_end = at_end
         self._expected = [list(reference(job, choice)) for choice in range(len(job.choices))]
         self._read: dict[int, list[int]] = {choice: [] for choice in range(len(job.choices))}  # of the open ones
         self._admitted = self._reading = False
-        self._awaits_scores = job.scored_from
+        self._awaits_logprobs = job.scored_from
 
         self.request = router.dispatcher.submit(job, Arrival(now), now)
-        early, self.request.events = self.request.events, _Events(self._notice)
+        early, self.request.events = self.request.events, _ObservedQueue(self._on_event)
         for event in early:
             self.request.events.put(event)
         if habits.leaves_after is not None:
             router.thread.after(habits.leaves_after, self._end, "left")
 
-    def _notice(self, event: Event) -> bool:
+    def _on_event(self, event: Event) -> bool:
         if self.outcome:
-            self._object(f"got {event} after its end")
+            self._violation(f"got {event} after its end")
         if isinstance(event, Tokens):
             self.waits_since = self._clock.now
         if not self._reading:
             self._reading = True
-            self._router.thread.after(self._habits.reads_after, self._catch_up)
-        return not self._habits.reads_after or len(self.request.events) < FEW_EVENTS
+            self._router.thread.after(self._behavior.reads_after, self._catch_up)
+        return not self._behavior.reads_after or len(self.request.events) < MAX_UNREAD_EVENTS
 
     def _catch_up(self) -> None:
         self._reading = False
         while self.request.events and not self.outcome:
-            self._take(self.request.events.popleft())
+            self._check(self.request.events.popleft())
         if self.job.finished and not self.outcome:
-            self._object("has a finished record, but not all of its tokens")
+            self._violation("has a finished record, but not all of its tokens")
         if self.request.paused:
             self._router.dispatcher.resume(self.request, self._clock.now)
 
-    def _take(self, event: Event) -> None:
+    def _check(self, event: Event) -> None:
         if isinstance(event, Failed):
             if self.request.events:
-                self._object(f"got {self.request.events[0]} after {event}")
+                self._violation(f"got {self.request.events[0]} after {event}")
             self._end(event.code)
         elif isinstance(event, Admitted):
             if self._admitted:
-                self._object("was admitted twice")
+                self._violation("was admitted twice")
             self._admitted = True
         elif isinstance(event, PromptLogprobs):
-            prompt, first, self._awaits_scores = tuple(self.job.prompt), self._awaits_scores, None
+            prompt, first, self._awaits_logprobs = tuple(self.job.prompt), self._awaits_logprobs, None
             if not first or event.scores != [score_of(prompt[: at + 1]) for at in range(first, len(prompt))]:
-                self._object("got wrong scores for its prompt, or got them twice")
+                self._violation("got wrong logprobs for its prompt, or got them twice")
         elif isinstance(event, Tokens):
-            if not self._admitted or self._awaits_scores:
-                self._object("got tokens too soon")
-            self._take_tokens(event)
+            if not self._admitted or self._awaits_logprobs:
+                self._violation("got tokens too soon")
+            self._check_tokens(event)
 
-    def _take_tokens(self, event: Tokens) -> None:
+    def _check_tokens(self, event: Tokens) -> None:
         choice, expected = event.choice, self._expected[event.choice]
         if (read := self._read.get(choice)) is None:
-            if choice not in self._habits.stops:
-                self._object(f"got {event} after that choice's end")
+            if choice not in self._behavior.stops:
+                self._violation(f"got {event} after that choice's end")
             return
         before = len(read)
         read += event.tokens
         if read != expected[: len(read)] or bool(event.finish) != (read == expected):
-            self._object(f"has {read} with finish {event.finish} for choice {choice}, and should get {expected}")
+            self._violation(f"has {read} with finish {event.finish} for choice {choice}, and should get {expected}")
         if self.job.logprobs is not None and event.tokens:
             scores = [score_of((*self.job.prompt, *read[: at + 1])) for at in range(before, len(read))]
             if event.scores != scores:
-                self._object("got wrong scores")
-        if event.finish or len(read) >= self._habits.stops.get(choice, len(expected)):
+                self._violation("got wrong scores")
+        if event.finish or len(read) >= self._behavior.stops.get(choice, len(expected)):
             self.job.end(choice)
             del self._read[choice]
             if not self._read:
@@ -103,16 +103,16 @@ class Client:
         if not self.outcome:
             self.outcome = outcome
             self._router.dispatcher.cancel(self.request, self._clock.now)
-            self._at_end(self)
+            self._on_end(self)
 
-    def _object(self, words: str) -> NoReturn:
-        raise InvariantViolation(f"request {self.job.id} {words}")
+    def _violation(self, message: str) -> NoReturn:
+        raise InvariantViolation(f"request {self.job.id} {message}")
 
 
-class _Events(OutputQueue):
-    def __init__(self, notice: Callable[[Event], bool]) -> None:
-        self._notice = notice
+class _ObservedQueue(OutputQueue):
+    def __init__(self, on_event: Callable[[Event], bool]) -> None:
+        self._on_event = on_event
 
     def put(self, event: Event) -> bool:
         self.append(event)
-        return self._notice(event)
+        return self._on_event(event)

@@ -97,9 +97,9 @@ class _Trial:
     def _arrive(self, arrival: Arrival, tries: int = 0) -> None:
         """As the API does, make its job for the weights and the adapter that are served now."""
         dispatcher, intake = self.cluster.router.dispatcher, _Intake()
-        pair = dispatcher.likely_pair()
-        fingerprint = pair.decode.status.fingerprint if pair else self._administrator.state.fingerprint
-        listed = dispatcher.adapters(fingerprint).get(arrival.adapter)
+        decode = dispatcher.registry.next_decode()
+        fingerprint = decode.fingerprint if decode else self._administrator.state.fingerprint
+        listed = dispatcher.registry.adapters(fingerprint).get(arrival.adapter)
         adapter = (listed and listed.digest) or self.cluster.world.adapters.get(arrival.adapter, "")
         job = structs.replace(arrival.job, fingerprint=fingerprint, adapter=adapter, ended=[])
         job.choices = [[] for _ in job.choices]
@@ -110,7 +110,7 @@ class _Trial:
     def _judge(self, arrival: Arrival, tries: int, client: Client) -> None:
         """A request may fail only at its deadline, after as many faults as a router bears, or with its weights."""
         outdated = client.request.outdated and client.outcome == "unavailable"
-        if outdated and not client.request.announced and tries < NEW_TRIES:
+        if outdated and not client.request.admission_sent and tries < NEW_TRIES:
             self._tally["requests made anew"] += 1
             self.cluster.router.thread.after(1, self._arrive, arrival, tries + 1)
             return
@@ -141,8 +141,8 @@ class _Trial:
     def _dirt(self, with_quarantine: bool) -> str:
         if with_quarantine and self.cluster.world.writes_in_flight:
             return "a WRITE has yet to land or be lost"
-        for member in self.cluster.router.dispatcher.registry.members:
-            if member.calls or member.choices or member.shares.total or member.unread_tokens:
+        for member in self.cluster.router.dispatcher.registry.workers:
+            if member.calls or member.choices or member.usage.total or member.prefill_tokens:
                 return f"the router still counts work on {member.status.id}"
         for worker in self.cluster.workers.values():
             pages, load, rooms = worker.process.pool.counts(), worker.load, worker.rooms.open_rooms()

@@ -1,107 +1,32 @@
 """The router's decisions, one at a time. The simulator tries them together."""
 
-import copy
 import itertools
 
 import pytest
-from msgspec import structs
 
-from baton.protocol.job import Admitted, Failed, Job, KVTransferred, Tokens
+from baton.protocol.job import Admitted, Failed, KVTransferred, Tokens
 from baton.protocol.output_queue import MAX_UNREAD_EVENTS
-from baton.protocol.wire import CloseCall, EngineLoad, WorkerStatus
+from baton.protocol.wire import EngineLoad
 from baton.utils.arrival import Arrival
 from baton_router.dispatch import queue_timeout
 from baton_router.dispatch.dispatcher import TICK_SECONDS, Dispatcher
-from baton_router.dispatch.request import MAX_CONSECUTIVE_LOSSES, MAX_FAILED_ATTEMPTS, STALE_TICKS, WorkerState
+from baton_router.dispatch.request import MAX_CONSECUTIVE_LOSSES, MAX_FAILED_ATTEMPTS
 from baton_router.policy.disaggregation import RoutingPolicy
-
-TIMEOUT = 10
-LIMITS = {"context_tokens": 99999, "page_size": 16, "max_requests": 256, "batch_tokens": 8192}
-UNREACHABLE = Failed("transfer_failed", "It does not answer.")
-REFUSED = structs.replace(UNREACHABLE, lasting=True)
-
-
-class Link:
-    def __init__(self):
-        self.jobs = {}
-        self.ended_choices = []
-
-    def open(self, call, dispatch):
-        self.jobs[call] = copy.deepcopy(dispatch.job)
-
-    def send(self, command):
-        if isinstance(command, CloseCall):
-            del self.jobs[command.call]
-        else:
-            self.ended_choices.append(command.choice)
-
-
-class Router:
-    def __init__(self, *names, always=False, timeout=TIMEOUT):
-        self.dispatcher = Dispatcher(RoutingPolicy(always), timeout, itertools.count().__next__)
-        self.now = 0.0
-        self.members = {}
-        for name in names:
-            self.add(name)
-
-    def add(self, name, **fields):
-        role = "prefill" if name.startswith("p") else "decode"
-        status = WorkerStatus(id=name, role=role, revision="", ready=True, load=EngineLoad(), fingerprint="f")
-        self.members[name] = WorkerState(Link(), name, status)
-        self.report(name, **LIMITS | fields)
-
-    def report(self, name, **fields):
-        member = self.members[name]
-        self.dispatcher.report(member, structs.replace(member.status, **fields), self.now)
-
-    def lose(self, name):
-        self.dispatcher.lose(self.members.pop(name), self.now)
-
-    def wait(self, seconds):
-        for _ in range(round(seconds / TICK_SECONDS)):
-            self.now += TICK_SECONDS
-            for name in self.members:
-                self.report(name)
-            self.dispatcher.tick(self.now)
-
-    def submit(self, n=1, arrival=None, **fields):
-        fields = {"prompt": [1, 2, 3], "max_tokens": 9999, "choices": [[] for _ in range(n)]} | fields
-        job = Job(id="j", fingerprint="f", **fields)
-        return self.dispatcher.submit(job, arrival or Arrival(self.now), self.now)
-
-    def say(self, request, *events, role="decode"):
-        attempt = request.attempt
-        for event in events:
-            self.dispatcher.receive(getattr(attempt, role), attempt.call, event, self.now)
-
-    def stream(self, **fields):
-        request = self.submit(**fields)
-        self.say(request, Admitted(0), Tokens([7]))
-        return request
-
-    def jobs(self, name):
-        return list(self.members[name].link.jobs.values())
-
-
-def where(request):
-    return request.attempt and request.route
-
-
-def failure(request):
-    return next((event for event in request.events if isinstance(event, Failed)), None)
+from baton_router.workers.state import STALE_TICKS
+from tests.router.harness import REFUSED, TIMEOUT, UNREACHABLE, Router, failure, route_of
 
 
 def test_a_lost_workers_stream_goes_on_from_its_record_and_is_admitted_once():
     router = Router("d1", "d2")
     request = router.stream(n=3)
-    router.say(request, Tokens([8], "stop", choice=1), Tokens([9], choice=2))
+    router.emit(request, Tokens([8], "stop", choice=1), Tokens([9], choice=2))
     lost, first_id = request.attempt, router.jobs("d1")[0].id
     router.lose("d1")
 
     [job] = router.jobs("d2")
     assert (job.choices, job.ended) == ([[7], [8], [9]], [1]) and job.id != first_id
-    router.dispatcher.receive(lost.decode, lost.call, Tokens([6]), router.now)
-    router.say(request, Admitted(16), Tokens([5], "length"), Tokens([4], "length", choice=2))
+    router.dispatcher.on_event(lost.decode, lost.call, Tokens([6]), router.now)
+    router.emit(request, Admitted(16), Tokens([5], "length"), Tokens([4], "length", choice=2))
     assert [getattr(event, "tokens", None) for event in request.events] == [None, [7], [8], [9], [5], [4]]
     assert not router.jobs("d2")
 
@@ -110,8 +35,8 @@ def test_a_choice_that_a_stop_string_ended_is_ended_on_the_worker_too():
     router = Router("d1")
     request = router.stream(n=2)
     request.job.end(0)
-    router.say(request, Tokens([8]), Tokens([9], choice=1))
-    assert router.members["d1"].link.ended_choices == [0] and request.job.choices == [[7], [9]]
+    router.emit(request, Tokens([8]), Tokens([9], choice=1))
+    assert router.workers["d1"].sender.ended_choices == [0] and request.job.choices == [[7], [9]]
 
 
 def test_a_stream_waits_for_a_worker_to_return_until_a_deadline_that_starts_at_the_loss():
@@ -121,9 +46,9 @@ def test_a_stream_waits_for_a_worker_to_return_until_a_deadline_that_starts_at_t
     router.lose("d1")
     router.wait(TIMEOUT - 1)
     router.add("d2", fingerprint="other weights")
-    assert not where(request)
+    assert not route_of(request)
     router.add("d3")
-    assert where(request) == (None, "d3")
+    assert route_of(request) == (None, "d3")
     router.wait(5 * TIMEOUT)  # in that worker's queue
     router.lose("d3")
     assert not failure(request)
@@ -146,7 +71,7 @@ def test_a_stream_needs_no_prefill_worker_though_a_new_prompt_does():
     router.lose("p1")
     new = router.submit()
     router.lose("d1")
-    assert where(stream) == (None, "d2") and not where(new)
+    assert route_of(stream) == (None, "d2") and not route_of(new)
     router.wait(TIMEOUT)
     assert "No prefill worker" in failure(new).message
 
@@ -156,12 +81,12 @@ def test_a_request_that_kills_its_workers_is_given_up_and_its_neighbour_is_not()
     poison, neighbour = router.stream(), router.stream()
     for number in range(1, MAX_CONSECUTIVE_LOSSES + 1):
         for request in (poison, neighbour):
-            if where(request):
-                router.say(request, Admitted(0))
+            if route_of(request):
+                router.emit(request, Admitted(0))
         router.lose(poison.route[1])
         router.add(f"d{number}")
     assert failure(poison).code == "worker_lost"
-    assert where(neighbour) == (None, f"d{MAX_CONSECUTIVE_LOSSES}") and not failure(neighbour)
+    assert route_of(neighbour) == (None, f"d{MAX_CONSECUTIVE_LOSSES}") and not failure(neighbour)
 
 
 def test_tokens_between_losses_buy_more_attempts_but_not_for_ever():
@@ -169,7 +94,7 @@ def test_tokens_between_losses_buy_more_attempts_but_not_for_ever():
     request = router.stream()
     for number in range(MAX_FAILED_ATTEMPTS):
         assert not failure(request)
-        router.say(request, Admitted(0), Tokens([7]))
+        router.emit(request, Admitted(0), Tokens([7]))
         router.lose(f"d{number}")
         router.add(f"d{number + 1}")
     assert "too many workers" in failure(request).message
@@ -180,7 +105,7 @@ def test_workers_that_die_together_do_not_use_up_a_streams_strikes():
     request = router.stream()
     for _ in range(MAX_CONSECUTIVE_LOSSES + 1):
         router.lose(request.route[1])
-    assert where(request) and not failure(request)
+    assert route_of(request) and not failure(request)
 
 
 @pytest.mark.parametrize("computed", [False, True])
@@ -188,10 +113,10 @@ def test_a_lost_prefill_counts_against_a_request_only_if_it_had_begun_to_compute
     router = Router("p", "d", always=True)
     request = router.submit()
     for _ in range(MAX_CONSECUTIVE_LOSSES):
-        while not where(request):
+        while not route_of(request):
             router.wait(TICK_SECONDS)
-        router.say(request, *[Admitted(0)] * computed, role="prefill")
-        router.say(request, Admitted(0), Failed("worker_lost", "The prefill worker was lost."))
+        router.emit(request, *[Admitted(0)] * computed, role="prefill")
+        router.emit(request, Admitted(0), Failed("worker_lost", "The prefill worker was lost."))
     assert bool(failure(request)) == computed
 
 
@@ -203,7 +128,7 @@ def test_a_stuck_worker_loses_its_streams_and_a_silent_one_gets_no_more():
         router.report("d3")
         router.dispatcher.tick(router.now)
     router.report("d1", stuck=True, ready=False)
-    assert where(request) == (None, "d3")
+    assert route_of(request) == (None, "d3")
 
 
 def test_a_draining_worker_keeps_a_stream_until_it_has_somewhere_to_go():
@@ -211,41 +136,41 @@ def test_a_draining_worker_keeps_a_stream_until_it_has_somewhere_to_go():
     request = router.stream()
     router.report("d1", ready=False)
     router.wait(1)
-    assert where(request) == (None, "d1")
+    assert route_of(request) == (None, "d1")
     router.add("d2")
-    assert where(request) == (None, "d2") and not router.jobs("d1") and not request.breaks
+    assert route_of(request) == (None, "d2") and not router.jobs("d1") and not request.failed_attempts
 
 
 def test_a_draining_prefill_worker_settles_the_rooms_that_it_has_begun():
     router = Router("p1", "d1", always=True)
     begun, queued = router.submit(), router.submit()
-    router.say(begun, Admitted(0), role="prefill")
+    router.emit(begun, Admitted(0), role="prefill")
     router.add("p2")
     router.report("p1", ready=False)
-    assert (where(begun), where(queued)) == (("p1", "d1"), ("p2", "d1"))
+    assert (route_of(begun), route_of(queued)) == (("p1", "d1"), ("p2", "d1"))
 
 
 def test_a_pair_that_failed_is_avoided_and_then_tried_by_one_request():
     router = Router("p1", "d1", always=True)
     requests = [router.submit() for _ in range(3)]
     for request in requests:
-        router.say(request, UNREACHABLE)
-    assert not any(map(where, requests))
+        router.emit(request, UNREACHABLE)
+    assert not any(map(route_of, requests))
     router.wait(1)
-    assert list(map(where, requests)) == [("p1", "d1"), None, None]
-    router.say(requests[0], UNREACHABLE)
+    assert list(map(route_of, requests)) == [("p1", "d1"), None, None]
+    router.emit(requests[0], UNREACHABLE)
     router.wait(1)
-    assert not any(map(where, requests))
+    assert not any(map(route_of, requests))
     router.wait(1)
-    router.say(requests[0], KVTransferred("tcp", 1, 0))
+    router.emit(requests[0], KVTransferred("tcp", 1, 0))
     router.wait(TICK_SECONDS)
-    assert all(map(where, requests))
+    assert all(map(route_of, requests))
 
 
 def test_both_workers_of_an_avoided_pair_serve_with_others():
     router = Router("p1", "p2", "d1", "d2", always=True)
-    router.say(router.submit(), UNREACHABLE)
-    prefills, decodes = zip(*(routes := {where(router.submit()) for _ in range(8)}), strict=True)
+    router.emit(router.submit(), UNREACHABLE)
+    prefills, decodes = zip(*(routes := {route_of(router.submit()) for _ in range(8)}), strict=True)
     assert ("p1", "d1") not in routes and "p1" in prefills and "d1" in decodes
 
 
@@ -254,8 +179,8 @@ def test_the_only_pairs_failure_reaches_the_client(lasting):
     router = Router("p1", "d1", always=True)
     request = router.submit()
     for _ in range(2 if lasting else TIMEOUT):
-        if where(request):
-            router.say(request, REFUSED if lasting else UNREACHABLE)
+        if route_of(request):
+            router.emit(request, REFUSED if lasting else UNREACHABLE)
         router.wait(1)
     assert failure(request).code == ("transfer_failed" if lasting else "unavailable")
     assert UNREACHABLE.message in failure(request).message
@@ -264,38 +189,38 @@ def test_the_only_pairs_failure_reaches_the_client(lasting):
 def test_once_a_pair_is_known_to_be_incompatible_a_new_request_fails_at_once():
     router = Router("p1", "d1", always=True)
     first = router.submit()
-    router.say(first, REFUSED)
+    router.emit(first, REFUSED)
     router.wait(1)
-    router.say(first, REFUSED)
+    router.emit(first, REFUSED)
     assert failure(first).code == failure(router.submit()).code == "transfer_failed"
 
 
 @pytest.mark.parametrize("late_status", [False, True])
 def test_a_refusal_by_a_new_process_at_a_lost_prefill_workers_address_fails_no_request(late_status):
     router = Router("p1", "d1", always=True)
-    request, lost = router.submit(), router.members.pop("p1")  # It sends no more statuses.
-    router.say(request, REFUSED)
+    request, lost = router.submit(), router.workers.pop("p1")  # It sends no more statuses.
+    router.emit(request, REFUSED)
     if late_status:  # which it had sent before it died
-        router.dispatcher.report(lost, lost.status, router.now + TICK_SECONDS)
+        router.dispatcher.on_status(lost, lost.status, router.now + TICK_SECONDS)
     newcomer = router.submit()
     for _ in range(4):
         router.wait(1)
-        if where(request):
-            router.say(request, REFUSED)
-    router.dispatcher.lose(lost, router.now)
+        if route_of(request):
+            router.emit(request, REFUSED)
+    router.dispatcher.on_disconnect(lost, router.now)
     router.add("p2")
-    assert where(request) == where(newcomer) == ("p2", "d1")
+    assert route_of(request) == route_of(newcomer) == ("p2", "d1")
 
 
 def test_a_refusal_that_overtakes_the_news_of_a_weight_update_fails_no_request():
     router = Router("p1", "d1", always=True)
     request = router.submit()
-    router.say(request, REFUSED)
+    router.emit(request, REFUSED)
     router.report("p1", fingerprint="other")
     router.wait(2)
     router.report("p1", fingerprint="f")
     router.wait(TICK_SECONDS)
-    assert where(request) == ("p1", "d1")
+    assert route_of(request) == ("p1", "d1")
 
 
 def test_an_incompatible_pair_fails_no_request_while_another_pair_may_recover():
@@ -303,8 +228,8 @@ def test_an_incompatible_pair_fails_no_request_while_another_pair_may_recover():
     router.add("p2", load=EngineLoad(queued_tokens=10**6))
     request = router.submit()
     for _ in range(TIMEOUT - 1):
-        while where(request):
-            router.say(request, REFUSED if "p1" in where(request) else UNREACHABLE)
+        while route_of(request):
+            router.emit(request, REFUSED if "p1" in route_of(request) else UNREACHABLE)
         router.wait(1)
     assert not failure(request)
 
@@ -312,15 +237,15 @@ def test_an_incompatible_pair_fails_no_request_while_another_pair_may_recover():
 def test_a_refused_request_goes_elsewhere_and_a_bad_one_does_not():
     router = Router("d1", "d2")
     refused, bad = router.submit(), router.submit()
-    router.say(refused, Failed("unavailable", "Draining."))
-    router.say(bad, Failed("invalid_request", "No."))
-    assert where(refused) == (None, "d2") and failure(bad).code == "invalid_request"
+    router.emit(refused, Failed("unavailable", "Draining."))
+    router.emit(bad, Failed("invalid_request", "No."))
+    assert route_of(refused) == (None, "d2") and failure(bad).code == "invalid_request"
 
 
 def test_a_slow_readers_job_leaves_the_worker_until_it_has_caught_up():
     router = Router("d1")
     request = router.stream()
-    router.say(request, *[Tokens([7])] * 2 * MAX_UNREAD_EVENTS)
+    router.emit(request, *[Tokens([7])] * 2 * MAX_UNREAD_EVENTS)
     router.wait(5 * TIMEOUT)
     assert request.paused and len(request.events) == MAX_UNREAD_EVENTS and not router.jobs("d1")
     router.dispatcher.resume(request, router.now)
@@ -344,17 +269,17 @@ def test_a_streams_time_in_a_workers_queue_is_not_held_against_it():
     request = router.stream()
     router.lose("d1")
     router.wait(2 * TIMEOUT)
-    router.say(request, Failed("unavailable", "A quarantine leaves too few pages."))
-    assert where(request) == (None, "d3") and not failure(request)
+    router.emit(request, Failed("unavailable", "A quarantine leaves too few pages."))
+    assert route_of(request) == (None, "d3") and not failure(request)
 
 
 def test_a_stream_resumes_without_a_prefill_worker_that_any_of_its_choices_outgrows():
     router = Router("d1", "d2")
     router.add("p", context_tokens=10)
     request = router.submit(n=2)
-    router.say(request, Admitted(0), KVTransferred("tcp", 1, 0), Tokens([7]), Tokens([7] * 7, choice=1))
+    router.emit(request, Admitted(0), KVTransferred("tcp", 1, 0), Tokens([7]), Tokens([7] * 7, choice=1))
     router.lose("d1")
-    assert where(request) == (None, "d2")
+    assert route_of(request) == (None, "d2")
 
 
 def test_only_a_request_that_has_not_begun_is_handed_back_when_other_weights_take_over():
@@ -368,7 +293,7 @@ def test_only_a_request_that_has_not_begun_is_handed_back_when_other_weights_tak
 
 
 def test_a_worker_that_loads_for_ever_holds_a_request_for_an_hour_and_one_that_is_blocked_holds_none(monkeypatch):
-    monkeypatch.setattr(queue_timeout, "MAX_HOLD_SECONDS", 5 * TIMEOUT)
+    monkeypatch.setattr(queue_timeout, "MAX_LOADING_SECONDS", 5 * TIMEOUT)
     for obstacle, seconds in [(None, 6 * TIMEOUT), ("No device", TIMEOUT)]:
         router = Router()
         router.dispatcher = Dispatcher(RoutingPolicy(waits_for_workers=True), TIMEOUT, itertools.count().__next__)

@@ -5,6 +5,7 @@ from baton.protocol.wire import EngineLoad, WorkerStatus
 from baton.utils.errors import RequestError
 from baton_router.policy.disaggregation import Placement, RoutingPolicy, place
 from baton_router.policy.load_balancing import Candidate, Pair
+from baton_router.workers.state import WorkerState
 
 AUTO = RoutingPolicy()
 
@@ -12,7 +13,7 @@ AUTO = RoutingPolicy()
 def worker(role, requests=0, queued=0, token_seconds=0.002, context=4096, **costs):
     load = EngineLoad(running=requests, queued_tokens=queued, step_cost=StepCostModel(0.02, token_seconds, **costs))
     status = WorkerStatus(id=role, role=role, revision="", ready=True, load=load, context_tokens=context)
-    return Candidate(role, status, 0, 0)
+    return Candidate(WorkerState(None, "", status))
 
 
 def placed(tokens, policy=AUTO, streams=0, decode_queue=0, **prefill):
@@ -20,61 +21,61 @@ def placed(tokens, policy=AUTO, streams=0, decode_queue=0, **prefill):
 
 
 def test_a_short_prompt_stays_and_a_long_one_goes():
-    assert not placed(64).has_room and placed(512).has_room
-    assert not placed(8, streams=4).has_room and placed(64, streams=4).has_room
+    assert not placed(64).remote and placed(512).remote
+    assert not placed(8, streams=4).remote and placed(64, streams=4).remote
 
 
 def test_decode_may_keep_a_long_prompt_that_is_mostly_cached():
-    assert 100 < placed(2000, streams=4).keep_tokens < 1000
+    assert 100 < placed(2000, streams=4).max_local_tokens < 1000
 
 
 def test_a_burst_is_shared_but_mostly_goes_to_prefill():
     kept = 0
     for sent in range(16):
-        kept += not placed(512, streams=sent, decode_queue=512 * kept, queued=512 * (sent - kept)).has_room
+        kept += not placed(512, streams=sent, decode_queue=512 * kept, queued=512 * (sent - kept)).remote
     assert kept == 4
 
 
 def test_measured_rates_count():
-    assert not placed(512, token_seconds=0.004).has_room
+    assert not placed(512, token_seconds=0.004).remote
 
 
 @pytest.mark.parametrize("streams", [0, 1])
 def test_a_prefill_worker_that_has_learned_the_cost_of_attention_keeps_the_long_prompts(streams):
     prefill = worker("prefill", context=65536, attention_seconds=1e-5, mean_position=40_000)
     placement = place(50_000, Pair(worker("decode", streams, context=65536), prefill), AUTO)
-    assert placement.has_room and 5000 < placement.keep_tokens < 30_000
+    assert placement.remote and 5000 < placement.max_local_tokens < 30_000
 
 
 def test_decode_takes_a_prompt_beside_a_fixed_cost_only_if_that_fits_the_target():
     def kept(chunk_seconds):
         pair = Pair(worker("decode", 1, chunk_seconds=chunk_seconds), worker("prefill"))
-        return place(2000, pair, RoutingPolicy(inter_token_seconds=0.05)).keep_tokens
+        return place(2000, pair, RoutingPolicy(itl_target=0.05)).max_local_tokens
 
     assert kept(0.012) > 100 and kept(0.031) == 1
 
 
 def test_decode_takes_nothing_that_its_streams_cannot_spare():
-    assert placed(512, RoutingPolicy(inter_token_seconds=0.015), streams=1, queued=10**6) == Placement(True, 1, 0.015)
-    assert not placed(512, RoutingPolicy(inter_token_seconds=0.1), streams=1, queued=512).has_room
+    assert placed(512, RoutingPolicy(itl_target=0.015), streams=1, queued=10**6) == Placement(True, 1, 0.015)
+    assert not placed(512, RoutingPolicy(itl_target=0.1), streams=1, queued=512).remote
 
 
 def test_a_queue_that_meets_the_first_token_target_keeps_its_work():
-    assert placed(512, RoutingPolicy(first_token_seconds=10), queued=2048).has_room
-    assert not placed(512, RoutingPolicy(first_token_seconds=3), queued=2048).has_room
+    assert placed(512, RoutingPolicy(ttft_target=10), queued=2048).remote
+    assert not placed(512, RoutingPolicy(ttft_target=3), queued=2048).remote
 
 
 def test_always_sends_all_but_a_single_token():
     assert placed(2, RoutingPolicy(always=True)) == Placement(True)
-    assert not placed(1, RoutingPolicy(always=True)).has_room
+    assert not placed(1, RoutingPolicy(always=True)).remote
 
 
 def test_a_prompt_too_long_for_prefill_stays_unless_it_may_not():
-    assert not placed(5000).has_room
+    assert not placed(5000).remote
     with pytest.raises(RequestError, match="4096"):
         placed(5000, RoutingPolicy(always=True))
 
 
 def test_streams_are_shielded_by_default_only_while_a_prefill_worker_can_take_the_prompts():
-    assert placed(8).gap_seconds == NO_TARGET
-    assert place(512, Pair(worker("decode"), None), AUTO) == Placement(False, gap_seconds=None)
+    assert placed(8).itl_target == NO_TARGET
+    assert place(512, Pair(worker("decode"), None), AUTO) == Placement(False, itl_target=None)

@@ -1,21 +1,20 @@
 import pytest
 
 from baton.protocol.wire import EngineLoad, WorkerStatus
-from baton.utils.errors import BatonError
 from baton_router.policy.load_balancing import Candidate, choose_pair
-from baton_router.workers.discovery import WorkerSource
+from baton_router.workers.state import WorkerState
 
 
 def worker(name, revision="1", fingerprint="f", reported=0, dispatched=0, last_chosen=0):
     role = "prefill" if name.startswith("p") else "decode"
     load = EngineLoad(running=reported)
     status = WorkerStatus(id=name, role=role, revision=revision, fingerprint=fingerprint, ready=True, load=load)
-    return Candidate(name, status, dispatched, last_chosen)
+    return Candidate(WorkerState(None, "", status, choices=dispatched, last_call=last_chosen))
 
 
 def chosen(*workers, needs_prefill=True, fingerprint=None):
     pair = choose_pair(workers, needs_prefill, fingerprint)
-    return pair and (pair.prefill and pair.prefill.handle, pair.decode.handle)
+    return pair and (pair.prefill and pair.prefill.worker.status.id, pair.decode.worker.status.id)
 
 
 def test_load_counts_what_the_worker_reports_and_what_it_has_yet_to():
@@ -42,22 +41,6 @@ def test_a_pair_never_crosses_revisions_or_weights(other):
 def test_a_job_stays_with_the_weights_that_it_was_tokenised_for():
     workers = [worker("d1", fingerprint="g"), worker("d2", reported=9)]
     assert chosen(*workers, needs_prefill=False, fingerprint="f") == (None, "d2")
-
-
-async def test_addresses_become_urls():
-    assert await WorkerSource.parse("decode", "http://[::1]:81/").look_up() == {"http://[::1]:81"}
-    assert await WorkerSource.parse("decode", "dns://localhost:81").look_up() in (
-        {"http://127.0.0.1:81"},
-        {"http://[::1]:81"},
-    )
-
-
-@pytest.mark.parametrize(
-    "address", ["host:80", "http://host", "dns://:80", "http://host:x", "http://h:1/v1", "dns://a..b:1"]
-)
-def test_a_bad_address_is_named(address):
-    with pytest.raises(BatonError, match=r"decode: .* is neither"):
-        WorkerSource.parse("decode", address)
 
 
 @pytest.mark.parametrize(

@@ -12,32 +12,11 @@ from baton.protocol.block_hash import block_key, chunk_key, hash_blocks, salted_
 from baton.protocol.job import Admitted, Job, KVTransferred, Tokens
 from baton.protocol.step_cost import StepCostModel
 from baton.protocol.wire import EngineLoad, KVCacheEvents, PageCounts
-from baton.utils.arrival import Arrival
 from baton.worker.frontend import cache_events
 from baton.worker.frontend.cache_events import CacheMirror
 from baton_router.policy import prefix_index as module
 from baton_router.policy.prefix_index import PrefixIndex
-from tests.router.dispatch.test_dispatcher import Router
-
-ROOT = b"root"
-LONG = list(range(2048))
-
-
-def names(tokens, root=ROOT):
-    return hash_blocks(root, tokens, 16)
-
-
-def holding(tokens, root=ROOT):
-    return KVCacheEvents(stored=list(map(block_key, names(tokens, root))))
-
-
-class CachingRouter(Router):
-    def add(self, name, **fields):
-        super().add(name, **{"root_hash": ROOT, "load": EngineLoad(step_cost=StepCostModel(0.02, 0.002))} | fields)
-
-    def ask(self, prompt, **fields):
-        job = Job(id="j", fingerprint="f", prompt=prompt, **{"max_tokens": 9} | fields)
-        return self.dispatcher.submit(job, Arrival(self.now), self.now)
+from tests.router.harness import LONG, ROOT, CachingRouter, block_hashes, cached_events
 
 
 class Worker:
@@ -53,9 +32,9 @@ class Worker:
         self.feed = self._link.__enter__()
 
     def read(self, hashes):
-        lease = self.pool.allocate(hashes, len(hashes))
-        self.pool.publish(lease, hashes)
-        self.pool.release(lease)
+        table = self.pool.allocate(hashes, len(hashes))
+        self.pool.publish(table, hashes)
+        self.pool.release(table)
 
 
 prompts = st.lists(st.integers(0, 1), min_size=1, max_size=8)
@@ -66,28 +45,28 @@ actions = st.sampled_from(["read", "read", "read", "report", "reconnect", "rejoi
 def test_the_index_ends_up_with_exactly_what_each_worker_has(steps, asked):
     index, workers = PrefixIndex(), [Worker() for _ in range(3)]
     for worker in workers:
-        index.join(worker)
+        index.add_worker(worker)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cache_events, "KEYS_PER_STATUS", 3)
         for action, number, prompt in steps:
             worker = workers[number]
             if action == "read":
                 worker.read(hash_blocks(ROOT, prompt, 1))
-            elif action == "report" and (news := worker.feed.take()):
-                index.hear(worker, news)
+            elif action == "report" and (events := worker.feed.take()):
+                index.apply(worker, events)
             elif action != "report":
                 worker.connect()
                 if action == "rejoin":
-                    index.leave(worker)
-                    index.join(worker)
+                    index.remove_worker(worker)
+                    index.add_worker(worker)
         for worker in workers:
-            while news := worker.feed.take():
-                index.hear(worker, news)
+            while events := worker.feed.take():
+                index.apply(worker, events)
     hashes = hash_blocks(ROOT, asked, 1)
-    depths = index.look_up(hashes, 1)
+    matches = index.match(hashes, 1)
     truth = [len(list(itertools.takewhile(worker.pool.has, hashes))) for worker in workers]
-    assert [index.tokens(depths, worker) for worker in workers] == truth
-    assert [truth[workers.index(each)] for each in index.best(depths, len(steps))] == sorted(filter(None, truth))[::-1]
+    assert [index.tokens(matches, worker) for worker in workers] == truth
+    assert [truth[workers.index(each)] for each in index.best(matches, len(steps))] == sorted(filter(None, truth))[::-1]
     assert index.size == sum(worker.pool.counts().cached for worker in workers)
 
 
@@ -97,29 +76,29 @@ def test_a_link_that_falls_behind_gets_a_snapshot_and_not_every_change(monkeypat
     worker.feed.take()
     for token in range(1000):
         worker.read(hash_blocks(ROOT, [token], 1))
-    news = list(iter(worker.feed.take, None))
-    assert news[0].reset and sum(len(each.stored) + len(each.evicted) for each in news) <= 2 * 12 + 10
+    events = list(iter(worker.feed.take, None))
+    assert events[0].reset and sum(len(each.stored) + len(each.evicted) for each in events) <= 2 * 12 + 10
 
 
 def test_the_index_is_bounded_and_leaves_nothing_behind(monkeypatch):
     monkeypatch.setattr(module, "MAX_KEYS", 100)
     index = PrefixIndex()
-    index.join("a")
-    index.hear("a", holding(LONG))
-    index.claim("a", names([7] * 999))
-    assert index.size == 100 and index.tokens(index.look_up(names(LONG), 16), "a") == 1600
-    index.leave("a")
-    assert (index.size, index._holders, index._claimers) == (0, {}, {})
+    index.add_worker("a")
+    index.apply("a", cached_events(LONG))
+    index.claim("a", block_hashes([7] * 999))
+    assert index.size == 100 and index.tokens(index.match(block_hashes(LONG), 16), "a") == 1600
+    index.remove_worker("a")
+    assert (index.size, index._cached, index._claimed) == (0, {}, {})
 
 
 @pytest.mark.parametrize("workers", [3, 200])
 def test_both_roles_follow_the_cache(workers):
     router = CachingRouter(*(f"{role}{number}" for role in "pd" for number in range(workers)), always=True)
-    router.report("p1", cache=holding(LONG))
-    router.report("p2", cache=holding(LONG[:1024]))
-    router.report("d2", cache=holding(LONG))
+    router.report("p1", cache=cached_events(LONG))
+    router.report("p2", cache=cached_events(LONG[:1024]))
+    router.report("d2", cache=cached_events(LONG))
     assert router.ask([*LONG, 1]).route == ("p1", "d2")
-    assert router.members["p1"].status.cache is None, "the operator would be sent it"
+    assert router.workers["p1"].status.cache is None, "the operator would be sent it"
     router.report("p1", cache=KVCacheEvents(reset=True))
     router.wait(1)
     assert router.ask([*LONG[:1024], *[5] * 64], cache_salt="s").route[0] not in ("p1", "p2")
@@ -127,17 +106,17 @@ def test_both_roles_follow_the_cache(workers):
 
 def test_a_salt_or_another_layout_shares_nothing():
     router = CachingRouter("d0", "d1", "d2")
-    router.report("d1", cache=holding(LONG, salted_root(ROOT, "s")))
-    router.report("d2", root_hash=b"other", cache=holding(LONG, b"other"))
+    router.report("d1", cache=cached_events(LONG, salted_root(ROOT, "s")))
+    router.report("d2", root_hash=b"other", cache=cached_events(LONG, b"other"))
     assert [router.ask([*LONG, 1], cache_salt=salt).route[1] for salt in ("s", "", "t")] == ["d1", "d2", "d0"]
 
 
 def test_a_chunk_in_a_workers_own_tier_counts_but_for_less():
     router = CachingRouter("d0", "d1", "d2")
-    router.report("d1", cache=KVCacheEvents(stored=[chunk_key(name) for name in names(LONG)[7::8]]))
+    router.report("d1", cache=KVCacheEvents(stored=[chunk_key(name) for name in block_hashes(LONG)[7::8]]))
     router.dispatcher.cancel(first := router.ask([*LONG, 1]), 0)
     router.wait(1)
-    router.report("d2", cache=holding(LONG))
+    router.report("d2", cache=cached_events(LONG))
     assert (first.route[1], router.ask([*LONG, 2]).route[1]) == ("d1", "d2")
 
 
@@ -148,19 +127,19 @@ def test_a_burst_goes_where_its_prefix_is_being_read():
     burst += [router.ask([*LONG, number]) for number in range(12)]
     assert {request.route[0] for request in burst} == {"p0"}
     for request in burst:
-        router.say(request, Admitted(0), KVTransferred("tcp", 1, 0), Tokens([1], "length"))
+        router.emit(request, Admitted(0), KVTransferred("tcp", 1, 0), Tokens([1], "length"))
     router.report("p0", load=EngineLoad())
-    assert router.dispatcher.registry.index._claimers, "the worker has yet to report these pages"
+    assert router.dispatcher.registry.prefix_index._claimed, "the worker has yet to report these pages"
     router.wait(1)
-    assert not router.dispatcher.registry.index._claimers
-    assert not any(member.unread_tokens or member.spared_tokens for member in router.members.values())
+    assert not router.dispatcher.registry.prefix_index._claimed
+    assert not any(worker.prefill_tokens or worker.expected_hit_tokens for worker in router.workers.values())
 
 
 @pytest.mark.parametrize("workers", [4, 100])
 def test_a_hot_prefix_melts_no_worker(workers):
     router = CachingRouter(*(f"{role}{number}" for role in "pd" for number in range(workers)), always=True)
     for name in ("p0", "d0"):
-        router.report(name, cache=holding(LONG))
+        router.report(name, cache=cached_events(LONG))
     routes = [router.ask([*LONG, *[number] * 512]).route for number in range(25 * workers)]
     for role in zip(*routes, strict=True):
         assert role[0][1:] == role[5][1:] == "0" and max(Counter(role).values()) < 2 * 25
@@ -168,7 +147,7 @@ def test_a_hot_prefix_melts_no_worker(workers):
 
 def test_a_system_prompt_alone_draws_no_request():
     router = CachingRouter("d0", "d1")
-    router.report("d0", cache=holding(LONG[:128]))
+    router.report("d0", cache=cached_events(LONG[:128]))
     assert Counter(router.ask([*LONG[:128], *[number] * 2000]).route[1] for number in range(4)) == {"d0": 2, "d1": 2}
 
 
@@ -177,12 +156,12 @@ def test_under_auto_a_prompt_that_prefill_has_cached_goes_there_though_it_is_sho
     router.report("p0", load=EngineLoad(step_cost=StepCostModel(0.02, 0.02)))
     router.dispatcher.cancel(cold := router.ask(LONG[:513]), 0)
     router.wait(1)
-    router.report("p0", cache=holding(LONG[:512]))
+    router.report("p0", cache=cached_events(LONG[:512]))
     assert (cold.route[0], router.ask(LONG[:513]).route[0]) == (None, "p0")
 
 
 @pytest.mark.parametrize(
-    ("load", "fields", "vacant"),
+    ("load", "fields", "starts"),
     [
         ({}, {}, True),
         ({"pages": PageCounts(100, 5, 5)}, {}, False),
@@ -194,11 +173,11 @@ def test_under_auto_a_prompt_that_prefill_has_cached_goes_there_though_it_is_sho
         ({"queued_tokens": 512}, {"batch_tokens": 256}, False),
     ],
 )
-def test_a_vacancy_takes_pages_room_for_answers_a_place_in_the_batch_and_the_token_budget(load, fields, vacant):
+def test_a_vacancy_takes_pages_room_for_answers_a_place_in_the_batch_and_the_token_budget(load, fields, starts):
     router, choices = CachingRouter("d0"), fields.pop("choices", [[]])
     router.report("d0", load=EngineLoad(**{"running": 1, "pages": PageCounts(100, 50, 50)} | load), **fields)
     job = Job(id="j", fingerprint="f", prompt=LONG[:400], max_tokens=999, choices=choices)
-    assert router.dispatcher.has_vacancy(job, {}, router.now) == vacant
+    assert router.dispatcher.selector.can_start_at_once(job, {}, router.now) == starts
 
 
 def test_a_vacancy_counts_what_the_worker_has_not_reported_yet():
@@ -206,15 +185,15 @@ def test_a_vacancy_counts_what_the_worker_has_not_reported_yet():
     router.report("d0", load=EngineLoad(pages=PageCounts(100, 100)))
     job = Job(id="j", fingerprint="f", prompt=[9] * 700, max_tokens=9)
     router.ask([1] * 400)
-    assert router.dispatcher.has_vacancy(job, {}, router.now)
+    assert router.dispatcher.selector.can_start_at_once(job, {}, router.now)
     router.ask([2] * 400)
-    assert not router.dispatcher.has_vacancy(job, {}, router.now)
+    assert not router.dispatcher.selector.can_start_at_once(job, {}, router.now)
 
 
 def test_many_decode_workers_with_a_prefix_do_not_hide_the_one_prefill_worker_that_has_it():
     router = CachingRouter(*(f"{role}{number}" for role in "pd" for number in range(100)), always=True)
     for name in ["p7", *(f"d{number}" for number in range(100))]:
-        router.report(name, cache=holding(LONG))
+        router.report(name, cache=cached_events(LONG))
     assert {router.ask([*LONG, number]).route[0] for number in range(50)} == {"p7"}
 
 
@@ -226,8 +205,8 @@ def test_a_large_burst_is_read_by_one_worker(length):
 
 def test_a_hit_that_was_admitted_hides_no_other_routers_load():
     router = CachingRouter("p0", "p1", "d0", always=True)
-    router.report("p0", cache=holding(LONG))
-    router.say(router.ask([*LONG, 1]), Admitted(2048), role="prefill")
+    router.report("p0", cache=cached_events(LONG))
+    router.emit(router.ask([*LONG, 1]), Admitted(2048), role="prefill")
     router.report("p0", load=EngineLoad(running=2, queued_tokens=2000))
     router.report("p1", load=EngineLoad(running=1, queued_tokens=500))
     assert router.ask([7] * 99).route[0] == "p1"
@@ -237,8 +216,8 @@ def test_keys_that_found_no_room_are_asked_for_when_there_is_some(monkeypatch):
     monkeypatch.setattr(module, "MAX_KEYS", 128)
     index = PrefixIndex()
     for name, tokens in [("old", LONG), ("new", LONG[::-1][:64])]:
-        index.join(name)
-        index.hear(name, holding(tokens))
+        index.add_worker(name)
+        index.apply(name, cached_events(tokens))
     assert not index.needs_snapshot("new")
-    index.leave("old")
+    index.remove_worker("old")
     assert [index.needs_snapshot("new") for _ in range(2)] == [True, False]

@@ -2,8 +2,7 @@
 
 from baton.protocol.block_hash import salted_root
 from baton.protocol.wire import AdapterStatus, EngineLoad
-from tests.router.dispatch.test_dispatcher import TIMEOUT
-from tests.router.policy.test_prefix_index import LONG, ROOT, CachingRouter, holding
+from tests.router.harness import LONG, ROOT, TIMEOUT, CachingRouter, cached_events
 
 OLD, NEW = {"a": AdapterStatus("old")}, {"a": AdapterStatus("new")}
 
@@ -30,14 +29,14 @@ def test_a_name_stands_for_what_a_pair_can_serve():
     ]:
         for name in names:
             router.report(name, adapters=adapters)
-        assert router.dispatcher.adapters("f") == offered
+        assert router.dispatcher.registry.adapters("f") == offered
 
 
 def test_the_base_models_cache_draws_no_request_for_an_adapter():
     router = CachingRouter("d0", "d1", "d2")
-    router.report("d0", adapters=OLD, cache=holding(LONG))
-    router.report("d1", adapters=OLD, cache=holding(LONG, salted_root(ROOT, "old")))
-    router.report("d2", adapters=OLD, cache=holding(LONG[:1024], salted_root(ROOT, "", "old")))
+    router.report("d0", adapters=OLD, cache=cached_events(LONG))
+    router.report("d1", adapters=OLD, cache=cached_events(LONG, salted_root(ROOT, "old")))
+    router.report("d2", adapters=OLD, cache=cached_events(LONG[:1024], salted_root(ROOT, "", "old")))
     assert router.ask([*LONG, 1], adapter="old").route[1] == "d2"
 
 
@@ -49,16 +48,16 @@ def test_a_request_whose_adapter_has_gone_is_made_anew_or_fails():
     router.wait(1)
     assert queued.outdated and not begun.attempt
     router.wait(TIMEOUT + 1)
-    assert begun.outdated and not router.members["d1"].link.jobs
+    assert begun.outdated and not router.workers["d1"].sender.jobs
 
 
 def test_with_no_prefill_worker_an_adapter_is_offered_and_its_request_waits():
     router = CachingRouter("d0", always=True)
     router.report("d0", adapters=OLD)
-    assert router.dispatcher.adapters("f") == OLD
+    assert router.dispatcher.registry.adapters("f") == OLD
     request = router.submit(adapter="old")
     router.wait(1)
-    assert not request.events and request in router.dispatcher.requests()
+    assert not request.events and request in router.dispatcher.active_requests()
 
 
 def test_an_adapter_can_be_served_only_by_a_ready_pair_that_has_it():
@@ -66,4 +65,4 @@ def test_an_adapter_can_be_served_only_by_a_ready_pair_that_has_it():
     job = router.submit(adapter="old").job
     for name, fields, can in [("d0", {}, False), ("p0", {}, True), ("d0", {"ready": False}, False)]:
         router.report(name, adapters=OLD, **fields)
-        assert router.dispatcher.can_serve(job) == can
+        assert router.dispatcher.registry.can_serve(job) == can

@@ -26,19 +26,19 @@ CARD = ModelCard(name="m", fingerprint="f", context_tokens=9999, vocab_size=99, 
 
 
 @asynccontextmanager
-async def linked(**status):
+async def connected(**status):
     dispatcher = Dispatcher(RoutingPolicy(), 60, itertools.count().__next__)
-    async with MockWorker("decode", CARD).serving() as stand_in, aiohttp.ClientSession() as http:
-        stand_in.status = structs.replace(stand_in.status, **status)
-        worker = WorkerConnection(stand_in.url, "decode", http, dispatcher)
+    async with MockWorker("decode", CARD).serving() as mock, aiohttp.ClientSession() as http:
+        mock.status = structs.replace(mock.status, **status)
+        worker = WorkerConnection(mock.url, "decode", http, dispatcher)
 
         async def follow():
             while True:
-                await worker.watch(lambda *_: asyncio.sleep(0), lambda: None)
+                await worker.run(lambda *_: asyncio.sleep(0), lambda: None)
                 await asyncio.sleep(0.05)
 
         following = asyncio.create_task(follow())
-        yield dispatcher, stand_in
+        yield dispatcher, mock
         following.cancel()
         await asyncio.wait([following])
 
@@ -61,47 +61,47 @@ async def started(dispatcher):
 
 async def test_each_way_for_a_request_to_end_spares_the_others(monkeypatch):
     monkeypatch.setattr(module, "MAX_MESSAGE_BYTES", 1000)
-    async with linked() as (dispatcher, stand_in):
+    async with connected() as (dispatcher, mock):
         closed, refused, good = [await started(dispatcher) for _ in range(3)]
-        calls = list(stand_in.calls)
+        calls = list(mock.calls)
         dispatcher.cancel(closed, 0)
         assert (await next_event(submit(dispatcher, [5] * 1000))).code == "request_too_large"
-        await stand_in.send([(calls[1], Failed("invalid_request", "No."))])
-        await stand_in.send([(call, Tokens([7])) for call in calls])
+        await mock.send([(calls[1], Failed("invalid_request", "No."))])
+        await mock.send([(call, Tokens([7])) for call in calls])
 
         assert await next_event(good) == Tokens([7])
         assert not closed.events and list(refused.events) == [Failed("invalid_request", "No.")]
-        await until(lambda: list(stand_in.calls) == calls[2:])
+        await until(lambda: list(mock.calls) == calls[2:])
 
 
 async def test_the_next_link_carries_on_from_the_last_tokens_of_a_lost_one():
-    async with linked() as (dispatcher, stand_in):
+    async with connected() as (dispatcher, mock):
         request = await started(dispatcher)
-        await stand_in.send([(request.attempt.call, Tokens([7]))])
-        await stand_in.link.close()
+        await mock.send([(request.attempt.call, Tokens([7]))])
+        await mock.link.close()
         assert [await next_event(request), await next_event(request)] == [Tokens([7]), Tokens([FIRST_TOKEN])]
-        assert stand_in.calls[request.attempt.call].job.choices == [[FIRST_TOKEN, 7]]
+        assert mock.calls[request.attempt.call].job.choices == [[FIRST_TOKEN, 7]]
 
 
 async def test_a_silent_worker_is_lost(monkeypatch):
     monkeypatch.setattr(module, "SILENT_SECONDS", 0.5)
     monkeypatch.setattr(mock_worker, "STATUS_INTERVAL_SECONDS", 1000)
-    async with linked() as (dispatcher, _):
+    async with connected() as (dispatcher, _):
         request = await started(dispatcher)
-        await until(lambda: request.interruptions == ["lost"])
+        await until(lambda: request.retry_causes == ["lost"])
 
 
 @pytest.mark.parametrize(
     "status", [{"protocol": WORKER_PROTOCOL - 1}, {"protocol": 99, "load": "of another shape", "role": "new"}]
 )
 async def test_a_worker_of_another_protocol_is_refused_in_one_line_whatever_else_its_status_holds(caplog, status):
-    async with linked(**status) as (dispatcher, stand_in):
+    async with connected(**status) as (dispatcher, mock):
         await until(lambda: caplog.records)
         for _ in range(2):
-            await until(lambda link=stand_in.link: stand_in.link is not link)
+            await until(lambda link=mock.link: mock.link is not link)
         [line] = caplog.messages
         assert f"it speaks protocol {status['protocol']}, and this router speaks {WORKER_PROTOCOL}" in line
-        assert not dispatcher.ready()
+        assert not dispatcher.registry.ready()
 
 
 @pytest.mark.slow

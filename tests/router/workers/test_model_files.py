@@ -1,7 +1,7 @@
 """Workers with the same weights but other tokenizer, template or pooling files never serve as one."""
 
 from baton.protocol.job import Admitted, Tokens
-from tests.router.dispatch.test_dispatcher import Router
+from tests.router.harness import Router
 
 
 def router_of(always=False, **digests):
@@ -13,8 +13,8 @@ def router_of(always=False, **digests):
 
 def test_they_are_not_paired():
     router = router_of(always=True, p1="a", d1="b")
-    assert not router.dispatcher.ready()
-    assert "tokenizer, template or pooling files" in router.dispatcher.registry.mismatch()
+    assert not router.dispatcher.registry.ready()
+    assert "tokenizer, template or pooling files" in router.dispatcher.registry.describe_mismatch()
     router.add("p2", files_digest="b")
     for _ in range(4):
         router.submit(files_digest="b")
@@ -26,7 +26,7 @@ def test_a_stream_resumes_only_where_its_tokens_mean_the_same():
     request = router.stream(files_digest="a")
     router.lose("d1")
     router.wait(1)
-    assert not router.jobs("d2") and not router.dispatcher.can_serve(request.job)
+    assert not router.jobs("d2") and not router.dispatcher.registry.can_serve(request.job)
     router.add("d3", files_digest="a")
     router.wait(1)
     assert [job.choices for job in router.jobs("d3")] == [[[7]]]
@@ -42,5 +42,5 @@ def test_a_job_that_has_not_begun_is_made_again_for_the_files_that_remain():
 def test_a_stored_job_that_names_no_files_goes_by_its_weights():
     router = router_of(d1="a")
     request = router.submit()
-    router.say(request, Admitted(0), Tokens([7]))
+    router.emit(request, Admitted(0), Tokens([7]))
     assert len(router.jobs("d1")) == 1

@@ -8,20 +8,20 @@ from fastapi import FastAPI, HTTPException, Request, Response
 
 _FILES_PREFIX = "/status/static/"
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
-_POLICY = [
+_CONTENT_SECURITY_POLICY = [
     "default-src 'none'",
     *(f"{kind}-src 'self'" for kind in ("script", "style", "img", "connect")),
     "base-uri 'none'",
     "form-action 'none'",  # so a key cannot reach a URL, even if a script has failed
     "frame-ancestors 'none'",
-    "require-trusted-types-for 'script'",  # with the next, the browser refuses to parse any string as markup
+    "require-trusted-types-for 'script'",  # with the next line, the browser refuses to parse any string as markup
     "trusted-types 'none'",
 ]
 _HEADERS = {
-    "content-security-policy": "; ".join(_POLICY),
+    "content-security-policy": "; ".join(_CONTENT_SECURITY_POLICY),
     "x-content-type-options": "nosniff",
     "referrer-policy": "no-referrer",
-    "cache-control": "no-cache",  # after an upgrade, no old module may meet a new one
+    "cache-control": "no-cache",  # so that an upgrade never mixes old and new modules
 }
 
 
