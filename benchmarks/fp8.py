@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.nn import functional
 
-from baton.quantization.fp8 import BLOCK, FP8, FP8_MAX
+from baton.kernels.fp8 import BLOCK, FP8, FP8_MAX
 from baton.store.weights import files
 from baton.store.weights.source import fetch_model
 from baton.utils.errors import BatonError

@@ -6,21 +6,19 @@ No route gives those scores, so they are worked out here as `baton serve` does i
 import math
 
 import torch
+from msgspec import structs
 from torch import Tensor
 
 from baton.api.model import ServedModel
 from baton.api.openai.requests import CompletionRequest
 from baton.api.output.choice import ChoiceProcessor as Reader
 from baton.api.output.detokenizer import Detokenizer
-from baton.engine.executor.batch import make_batch
-from baton.engine.executor.model_runner import allocate_pool, attention_shape
+from baton.engine.executor.kv_pool import KVPool
 from baton.engine.plan import SamplingMetadata, Segment
 from baton.engine.sampling import sampler
 from baton.kernels.selector import choose_kernels
-from baton.models.config import parse_config
-from baton.models.llama import load_decoder
+from baton.models.registry import build_model
 from baton.protocol.job import Job, Tokens
-from baton.protocol.kv_cache_spec import KVCacheSpec
 from baton.protocol.model_card import ModelCard
 from baton.store.weights.checkpoint import read_checkpoint
 from baton.store.weights.source import fetch_model
@@ -45,24 +43,16 @@ def sampling_scores(logits: Tensor, draw: SamplingMetadata) -> Tensor:
 class TieChecker:
     def __init__(self, model: str, tie: float = TIE) -> None:
         checkpoint = read_checkpoint(fetch_model(model))
-        config = parse_config(checkpoint.config)
-        self._tie = tie
-        self._layout = KVCacheSpec(
-            layers=config.layers,
-            kv_heads=config.kv_heads,
-            head_size=config.head_size,
-            page_size=_PAGE_SIZE,
-            dtype="float32",
-        )
-        self._shape = attention_shape(config, self._layout)
-        kernels = choose_kernels("auto", "auto", torch.float32, self._shape)
-        self._decoder = load_decoder(checkpoint, kernels, torch.float32, _CONTEXT_TOKENS)
-        self._pool = allocate_pool(self._layout, self._layout.pages_for(_CONTEXT_TOKENS), kernels.device)
+        self._tie, self._model = tie, build_model(checkpoint.config)
+        self._layout = structs.replace(self._model.kv_cache_spec(_PAGE_SIZE, "float32"), windows=())
+        kernels = choose_kernels("auto", "auto", torch.float32, self._model.attention_shape(self._layout))
+        self._model.load_weights(checkpoint, kernels, torch.float32, _CONTEXT_TOKENS)
+        self._pool = KVPool(self._model, self._layout, self._layout.pages_for(_CONTEXT_TOKENS))
         card = ModelCard(
             name=model,
             fingerprint="",
             context_tokens=_CONTEXT_TOKENS,
-            vocab_size=config.vocab_size,
+            vocab_size=self._model.vocab_size,
             end_tokens=[],
             files=checkpoint.files,
         )
@@ -97,8 +87,8 @@ class TieChecker:
         """The pool must hold the KV of all but the answer's last token."""
         length, tokens = len(job.prompt) + len(answer), answer[-1:] or job.prompt
         segment = Segment(0, length - len(tokens), tokens, list(range(self._layout.pages_for(length))))
-        attention = self._decoder.kernels.attention(self._shape, make_batch([segment], _PAGE_SIZE))
-        embeddings = self._decoder.embed(torch.tensor(tokens, device=self._pool.device))
-        last = torch.tensor([len(tokens) - 1], device=self._pool.device)
-        logits = self._decoder.head(self._decoder.states(embeddings, attention, self._pool, last)).float().cpu()
+        batch, model = self._pool.forward_batch([segment]), self._model
+        batch.output_rows = torch.tensor([len(tokens) - 1], device=model.kernels.device)
+        embeddings = model.embed_tokens(torch.tensor(tokens, device=model.kernels.device))
+        logits = model.lm_head(model(embeddings, batch)).float().cpu()
         return sampling_scores(logits, SamplingMetadata(job.sampling, index, len(answer), job.prompt, answer))

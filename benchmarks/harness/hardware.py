@@ -15,8 +15,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from baton.layers.tensors import EMBEDDING, checkpoint_dtype, count_parameters, find_tensors
-from baton.models.config import parse_config
+from baton.models.decoder import EMBEDDING
+from baton.models.registry import build_model
 from baton.protocol.kv_cache_spec import ELEMENT_BYTES
 from baton.store.weights.checkpoint import read_checkpoint
 from baton.utils.cgroups import cpu_limit
@@ -112,22 +112,23 @@ class Work(NamedTuple):
 def least_work(model_folder: str | Path, requests: int, tokens_in: int, tokens_out: int) -> list[Work]:
     """The prefill of all the requests, which gives their first tokens, and then each of their joint decode steps."""
     checkpoint = read_checkpoint(Path(model_folder))
-    config = parse_config(checkpoint.config)
-    element = ELEMENT_BYTES[checkpoint_dtype(checkpoint, find_tensors(checkpoint, config)[EMBEDDING])]
-    weights = count_parameters(config, tied=True)  # a step reads all of the head, and next to none of the embedding
-    layer_weights = (weights - config.vocab_size * config.hidden_size) // config.layers
-    kv_values, query_values = 2 * config.kv_heads * config.head_size, config.heads * config.head_size
+    model = build_model(checkpoint.config)
+    element, shapes = ELEMENT_BYTES[model.find_weights(checkpoint).dtype], model.checkpoint_shapes()
+    vocab_size, hidden_size = shapes.pop(EMBEDDING)  # A step reads all of the head, and next to none of the embedding.
+    weights, layers = sum(map(math.prod, shapes.values())), model.attention_layers()
+    layer_weights, windows = (weights - vocab_size * hidden_size) // len(layers), [it.params.window for it in layers]
+    kv_values, query_values = 2 * layers[0].kv_heads * layers[0].head_size, layers[0].heads * layers[0].head_size
 
     def step(length: int) -> Work:
         """Of the last of `length` tokens."""
-        seen = sum(min(length, window or length) for window in config.windows)
+        seen = sum(min(length, window or length) for window in windows)
         flops = 2 * weights + 4 * query_values * seen
         return Work(element * (weights + requests * kv_values * seen), requests * flops)
 
     # A prompt's other tokens need no logits, and of the last layer only their keys and values.
     earlier = np.arange(1, tokens_in)
-    seen = sum(int(earlier.clip(max=window or tokens_in).sum()) for window in config.windows[:-1])
-    used = (config.layers - 1) * layer_weights + kv_values * config.hidden_size
+    seen = sum(int(earlier.clip(max=window or tokens_in).sum()) for window in windows[:-1])
+    used = (len(layers) - 1) * layer_weights + kv_values * hidden_size
     first, *rest = (step(tokens_in + generated) for generated in range(tokens_out))
     return [Work(first.bytes, first.flops + requests * (2 * used * len(earlier) + 4 * query_values * seen)), *rest]
 

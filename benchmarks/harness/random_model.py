@@ -10,8 +10,7 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
-from baton.layers.tensors import tensor_shapes
-from baton.models.config import parse_config
+from baton.models.registry import build_model
 from baton.store.weights import files
 from baton.utils.errors import BatonError
 
@@ -41,10 +40,10 @@ def default_model(scratch_folder: str | Path) -> str:
 
 def write_random_model(folder: Path, config: dict[str, Any]) -> Path:
     """Each tensor is a shard of its own, so that only one is in memory at a time."""
-    shapes = tensor_shapes(parse_config(config))
+    shapes = build_model(config).checkpoint_shapes()
     folder.mkdir(parents=True, exist_ok=True)
     if (size := 2 * sum(map(math.prod, shapes.values()))) > shutil.disk_usage(folder).free:
-        raise BatonError(f"{folder} has no room for {size / 1e9:.1f} GB of random weights")
+        raise BatonError(f"{folder} has no space for {size / 1e9:.1f} GB of random weights")
     generator = torch.Generator().manual_seed(0)
     shards = {name: f"{name}.safetensors" for name in shapes}
     for name, shape in shapes.items():

@@ -12,8 +12,8 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from baton.engine.lora.peft import targets
-from baton.models.config import ModelConfig, parse_config
+from baton.engine.lora.peft import Targets, lora_targets
+from baton.models.registry import build_model
 from baton.store.weights import files
 from baton.store.weights.source import open_checkpoint
 from baton.utils.errors import BatonError
@@ -29,12 +29,12 @@ NOTE = (
 )
 
 
-def random_adapter(folder: Path, config: ModelConfig, seed: int) -> Path:
+def random_adapter(folder: Path, targets: Targets, seed: int) -> Path:
     generator, tensors = torch.Generator().manual_seed(seed), {}
-    for (layer, name), (outputs, inputs) in targets(config).items():
+    for name, (_, (outputs, inputs), _, _) in targets.items():
         for letter, shape in ("A", (RANK, inputs)), ("B", (outputs, RANK)):
             weight = 0.02 * torch.randn(shape, generator=generator)
-            tensors[f"base_model.model.model.layers.{layer}.{name}.lora_{letter}.weight"] = weight.bfloat16()
+            tensors[f"base_model.model.{name}.lora_{letter}.weight"] = weight.bfloat16()
     folder.mkdir()
     save_file(tensors, folder / files.ADAPTER_WEIGHTS)
     (folder / files.ADAPTER_CONFIG).write_text(json.dumps({"peft_type": "LORA", "r": RANK, "lora_alpha": RANK}))
@@ -42,9 +42,9 @@ def random_adapter(folder: Path, config: ModelConfig, seed: int) -> Path:
 
 
 async def measure(model: str, repeats: int) -> Samples:
-    config, samples = parse_config(open_checkpoint(model).config), defaultdict(list)
+    targets, samples = lora_targets(build_model(open_checkpoint(model).config)), defaultdict(list)
     with tempfile.TemporaryDirectory() as scratch:
-        folders = [random_adapter(Path(scratch, f"adapter-{seed}"), config, seed) for seed in range(ADAPTERS)]
+        folders = [random_adapter(Path(scratch, f"adapter-{seed}"), targets, seed) for seed in range(ADAPTERS)]
         listing = Path(scratch, "adapters.json")
         listing.write_text(json.dumps([{"name": each.name, "source": str(each)} for each in folders]))
         async with servers.serve(model, adapters_file=listing, kv_cache_tokens=servers.PAIR_KV_TOKENS) as server:

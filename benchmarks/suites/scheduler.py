@@ -14,17 +14,19 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from baton.engine.executor.batch import make_batch
+from baton.engine.executor.kv_pool import step_metadata
 from baton.engine.kv_cache.page_pool import PagePool
 from baton.engine.loop import MAX_COMMANDS_PER_STEP, Engine
 from baton.engine.plan import LayerHooks, StepPlan, StepResult
 from baton.engine.scheduler.scheduler import Limits, Scheduler
 from baton.protocol.job import Event, Job, Tokens
+from baton.protocol.kv_cache_spec import KVCacheSpec
 from baton.protocol.wire import RESERVED_DECODE_TOKENS, EngineLoad
 from baton.utils.gc_tuning import ENGINE_GC_THRESHOLD, tune_gc
 from benchmarks.reporting.results import Samples
 
 PAGE_SIZE, TOKENS_OUT, STEPS = 16, 128, 32
+_SPEC = KVCacheSpec(layers=1, kv_heads=1, head_size=64, page_size=PAGE_SIZE, dtype="bfloat16")
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,7 @@ class Simulation:
 
     def launch(self, plan: StepPlan, hooks: LayerHooks | None = None) -> Callable[[], StepResult]:
         start = time.thread_time()
-        make_batch(plan.segments, PAGE_SIZE)
+        step_metadata(plan.segments, _SPEC)
         self.batch_seconds += time.thread_time() - start
         drawn = [[7] if segment.draw else [] for segment in plan.segments]
         self.runner_seconds += time.thread_time() - start

@@ -77,7 +77,7 @@ def test_the_default_model_goes_by_the_device(tmp_path, monkeypatch):
 
 
 def test_a_model_that_the_disk_cannot_hold_is_refused_before_it_is_written(tmp_path):
-    with pytest.raises(BatonError, match="no room for"):
+    with pytest.raises(BatonError, match="no space for"):
         random_model.write_random_model(tmp_path, SMALL | {"hidden_size": 2**30})
     assert not list(tmp_path.iterdir())
 

@@ -10,12 +10,12 @@ import pytest
 import torch
 
 from baton.config.settings import WorkerSettings
-from baton.engine.executor.batch import make_batch
 from baton.engine.loader import ModelLoader
 from baton.engine.lora.peft import read_adapter
 from baton.engine.plan import PENDING, SamplingMetadata, Segment, StepPlan
 from baton.engine.sampling.sampler import SortingFilters, sample
-from baton.kernels.interface import AttentionShape
+from baton.kernels.interface import AttentionParams, AttentionShape
+from baton.kernels.metadata import attention_metadata
 from baton.kernels.selector import choose_kernels
 from baton.kernels.self_test import check_kernels
 from baton.kernels.torch_backend import TorchKernels
@@ -90,8 +90,11 @@ def busy_gpu():
         (torch.bfloat16, AttentionShape(32, 8, 128, 16)),
         (torch.bfloat16, AttentionShape(32, 8, 128, 16, fp8=True)),
         (torch.bfloat16, AttentionShape(28, 4, 128, 1)),
-        (torch.float16, AttentionShape(9, 3, 64, 16, frozenset({0, 4096}))),
-        (torch.float16, AttentionShape(5, 1, 64, 256, frozenset({4096}))),
+        (
+            torch.float16,
+            AttentionShape(9, 3, 64, 16, frozenset({AttentionParams(), AttentionParams(4096, scale=0.2, soft_cap=2)})),
+        ),
+        (torch.float16, AttentionShape(5, 1, 64, 256, frozenset({AttentionParams(4096)}))),
     ],
 )
 def test_every_operation_equals_plain_torch(dtype, shape):
@@ -112,15 +115,20 @@ def test_every_operation_equals_plain_torch(dtype, shape):
 )
 @torch.inference_mode()  # as every step is: the start-up check has made FlashInfer's buffers in that mode
 def test_attention_over_a_context_long_enough_to_be_split(dtype, heads, size, window, count):
-    shape, generator = AttentionShape(heads, 8, size, 16, frozenset({window})), torch.Generator().manual_seed(0)
+    shape, generator = (
+        AttentionShape(heads, 8, size, 16, frozenset({AttentionParams(window)})),
+        torch.Generator().manual_seed(0),
+    )
     table = torch.randperm(512, generator=generator).tolist()
-    batch = make_batch([Segment(0, 8190 - count, [0] * count, table)], 16)
+    batch = attention_metadata([8190 - count], [count], [table], 16)
     pages = torch.randn(512, 2, 8, 16, size, generator=generator).to(dtype)
     pages[table[-1], :, :, -2:] = torch.nan
     queries = 3 * torch.randn(count, heads, size, generator=generator).to(dtype)
     oracle = TorchKernels(torch.device("cpu"), torch.float32).attention(shape, batch)
-    actual = flashinfer(dtype, shape).attention(shape, batch).attend(queries.cuda(), pages.cuda(), window)
-    expected = oracle.attend(queries.float(), pages, window)
+    actual = (
+        flashinfer(dtype, shape).attention(shape, batch).attend(queries.cuda(), pages.cuda(), AttentionParams(window))
+    )
+    expected = oracle.attend(queries.float(), pages, AttentionParams(window))
     torch.testing.assert_close(actual.float().cpu(), expected, atol=0.02, rtol=0.02)
 
 
@@ -283,7 +291,7 @@ def test_experts_take_the_grouped_product_and_are_replayed(tmp_path, replay, cap
 
 def test_adapters_equal_plain_torch_with_decode_replayed(runner, llama, tmp_path, replay):
     oracle = make_runner(llama, lambda *_: TorchKernels(torch.device("cpu"), torch.float32))
-    folders, results = [random_adapter(tmp_path / str(seed), runner.config, seed) for seed in range(2)], []
+    folders, results = [random_adapter(tmp_path / str(seed), runner.adapters.targets, seed) for seed in range(2)], []
     for each in (oracle, runner):
         adapters = {it.digest: it for it in (read_adapter(folder, each.config, each.dtype, []) for folder in folders)}
         each.adapters.find, forced = adapters.__getitem__, SamplingParams(temperature=0, logit_bias={7: 100})

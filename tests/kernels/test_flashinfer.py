@@ -11,11 +11,12 @@ pytest.importorskip("flashinfer", reason="pip install --no-deps flashinfer-pytho
 from baton.engine.plan import SamplingMetadata, Segment, StepPlan
 from baton.engine.sampling.sampler import sample
 from baton.kernels.cuda.flashinfer_backend import FlashInferKernels, workspace_bytes
-from baton.kernels.cuda.gemm import GroupedExperts, ScaledLinear
-from baton.kernels.interface import AttentionShape
+from baton.kernels.cuda.gemm import Fp8Linear, GroupedExperts
+from baton.kernels.fp8 import FP8
+from baton.kernels.interface import AttentionParams, AttentionShape
 from baton.kernels.self_test import Mismatch, check_kernels
 from baton.protocol.job import SamplingParams
-from baton.quantization.fp8 import FP8, Fp8Weight
+from baton.quantization.fp8 import Fp8Weight
 from baton.utils.errors import BatonError
 from tests.support.checkpoints import MIXTURES, tiny_checkpoint
 from tests.support.flashinfer import KERNELS, Graph, Library
@@ -51,8 +52,8 @@ def llama(tmp_path_factory):
     [
         AttentionShape(9, 3, 64, 16),
         AttentionShape(4, 2, 64, 16, fp8=True),
-        AttentionShape(2, 2, 128, 1, frozenset({0, 4096})),
-        AttentionShape(5, 1, 64, 4, frozenset({4096})),
+        AttentionShape(2, 2, 128, 1, frozenset({AttentionParams(), AttentionParams(4096, scale=0.2, soft_cap=2)})),
+        AttentionShape(5, 1, 64, 4, frozenset({AttentionParams(4096)})),
     ],
 )
 def test_every_operation_equals_plain_torch(library, dtype, shape):
@@ -161,7 +162,7 @@ def test_experts_take_the_grouped_product_and_are_replayed(library, tmp_path, na
     # Every token takes every expert, since in bfloat16 a near tie could fall either way.
     config = MIXTURES[name] | {"num_experts_per_tok": MIXTURES[name].get("num_experts", 4)}
     runner = make_runner(folder := tiny_checkpoint(tmp_path, **config), make_kernels, "bfloat16")
-    assert isinstance(runner._model.layers[0].feed_forward.experts, GroupedExperts)
+    assert isinstance(runner.model.layers[0].mlp.experts, GroupedExperts)
     assert_matches_transformers(runner, folder, 8 * TOLERANCE, overlap=True)
     assert library.calls["replay"] == 10
 
@@ -192,7 +193,7 @@ def scaled_product(monkeypatch):
 def test_fp8_weights_take_the_scaled_product(library, scaled_product, tmp_path, name):
     stored, dequantised = fp8_checkpoint(tmp_path, name)
     runner = make_runner(stored, make_kernels, "float16")
-    assert all(isinstance(layer.qkv, ScaledLinear) for layer in runner._model.layers)
+    assert all(isinstance(layer.self_attn.qkv_proj.kernel, Fp8Linear) for layer in runner.model.layers)
     assert_matches_transformers(runner, dequantised, 0.6)  # its inputs are rounded to FP8 too
 
 
@@ -202,5 +203,5 @@ def test_fp8_weights_take_the_scaled_product(library, scaled_product, tmp_path, 
 def test_a_scaled_product_that_fails_or_is_wrong_is_not_used(monkeypatch, caplog, fault):
     monkeypatch.setattr(torch, "_scaled_mm", mock.Mock(side_effect=fault))
     weight, x = Fp8Weight(torch.randn(32, 256).to(FP8), torch.rand(32, 2)), torch.randn(3, 256).half()
-    layer = make_kernels(torch.float16, AttentionShape(4, 2, 64, 16)).linear(weight)
-    assert "slower path" in caplog.text and layer(x).equal(x @ weight.widened(torch.float16).T)
+    layer = weight.linear(make_kernels(torch.float16, AttentionShape(4, 2, 64, 16)))
+    assert "slower path" in caplog.text and layer(x).equal(x @ weight.dequantize(torch.float16).T)

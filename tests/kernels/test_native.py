@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from baton.kernels.cpu.backend import STORAGE_DTYPES, NativeKernels, available_levels
-from baton.kernels.interface import AttentionMetadata, AttentionShape, Norm
+from baton.kernels.interface import AttentionParams, AttentionShape, Norm
+from baton.kernels.metadata import AttentionMetadata
 from baton.kernels.torch_backend import TorchKernels
 from baton.utils.errors import BatonError
 
@@ -73,17 +74,18 @@ def make_batch(sequences, page_size):
         page_starts=torch.tensor([0, *accumulate(counts)]).int(),
         pages=pages.int(),
         kv_lengths=torch.tensor(lengths).int(),
+        sequence_positions=torch.cat(positions).int(),
     )
     return batch, pool_pages
 
 
 def make_pool(shape, batch, pool_pages, dtype):
     """NaN everywhere but in the tokens that were cached before this step."""
-    pool = torch.full((pool_pages, 2, shape.kv_heads, shape.page_size, shape.head_size), NAN, dtype=dtype)
+    pool = torch.full((pool_pages, shape.planes, shape.kv_heads, shape.page_size, shape.head_size), NAN, dtype=dtype)
     cached = batch.kv_lengths - batch.query_starts.diff()
     for table, count in zip(batch.pages.split(batch.page_starts.diff().tolist()), cached.tolist(), strict=True):
         positions = torch.arange(count)
-        entries = torch.randn(count, 2, shape.kv_heads, shape.head_size).to(dtype)
+        entries = torch.randn(count, shape.planes, shape.kv_heads, shape.head_size).to(dtype)
         pool[table[positions // shape.page_size], :, :, positions % shape.page_size] = entries
     return pool
 
@@ -94,32 +96,35 @@ def make_rotary(positions, head_size):
 
 
 def make_qkv(shape, batch):
-    return torch.randn(len(batch.positions), (shape.heads + 2 * shape.kv_heads) * shape.head_size)
+    return torch.randn(len(batch.positions), shape.qkv_size)
 
 
 @pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (7, 3), (33, 65), (96, 64), (250, 577), (50, 2100)])
 def test_linear_layers_match_plain_torch(native, dtype, rounds, outputs, inputs):
     gate, up = (torch.randn(2, outputs, inputs) / inputs**0.5).to(dtype)
     bias = torch.randn(2 * outputs).to(dtype)
-    for kind, weights in [
-        ("linear", [gate]),
-        ("linear", [gate, bias[:outputs]]),
-        ("gated_linear", [gate, up]),
-        ("gated_linear", [gate, up, bias]),
+    both = torch.cat([gate, up])
+    for weights in [
+        [gate],
+        [gate, bias[:outputs]],
+        [both, None, "silu"],
+        [both, bias, "silu"],
+        [both, bias, "gelu_tanh"],
     ]:
-        layer, oracle = on_threads(3, getattr(native, kind), *weights), getattr(PLAIN, kind)(*weights)
+        layer, reference = on_threads(3, native.linear, *weights), PLAIN.linear(*weights)
         for rows in [*range(10), 13, 16, 17, 131]:
             x = torch.randn(rows, inputs)
-            expected = oracle(x.bfloat16().float() if rounds else x)
+            expected = reference(x.bfloat16().float() if rounds else x)
             for threads in (1, 3):
                 assert_close(on_threads(threads, layer, x), expected)
 
 
-def test_the_gate_takes_extreme_values(native, dtype):
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
+def test_the_gate_takes_extreme_values(native, dtype, activation):
     x = torch.tensor([-1e30, -1e4, -100, -88, -20, -1, 0, 1, 20, 88, 100, 1e4, 1e15, NAN]).bfloat16().float()[:, None]
     one = torch.ones(1, 1, dtype=dtype)
     bias = torch.tensor([0, 1], dtype=dtype)
-    actual, expected = (kernels.gated_linear(one, 0 * one, bias)(x) for kernels in (native, PLAIN))
+    actual, expected = (kernels.linear(torch.cat([one, 0 * one]), bias, activation)(x) for kernels in (native, PLAIN))
     torch.testing.assert_close(actual, expected, equal_nan=True)
 
 
@@ -174,6 +179,7 @@ MIXED = [(0, 1), (0, 2), (300, 1), (0, 131), (17, 3), (95, 40), (31, 1), (32, 1)
         (AttentionShape(7, 1, 80, 256), MIXED),
         (AttentionShape(8, 2, 128, 32), MIXED),
         (AttentionShape(19, 1, 2, 7), MIXED),
+        (AttentionShape(5, 1, 72, 16, planes=1), MIXED),
     ],
     ids=lambda value: "x".join(map(str, dataclasses.astuple(value)[:4])) if dataclasses.is_dataclass(value) else "",
 )
@@ -183,18 +189,18 @@ def test_attention_matches_plain_torch(native, dtype, rounds, shape, sequences, 
     before, qkv = make_pool(shape, batch, pool_pages, dtype), make_qkv(shape, batch)
     rotary = make_rotary(int(batch.kv_lengths.max()), shape.head_size)
     norms = (Norm(torch.rand(shape.head_size) + 0.5, 0.1), Norm(torch.rand(shape.head_size), 0.2)) if normed else None
-    attention, oracle = native.attention(shape, batch), PLAIN.attention(shape, batch)
+    attention, reference = native.attention(shape, batch), PLAIN.attention(shape, batch)
     expected_pool = before.clone()
-    expected_queries = oracle.store(qkv.clone(), expected_pool, rotary, norms)
+    expected_queries = reference.store(qkv.clone(), expected_pool, rotary, norms)
 
     threads = 3 if normed else 1
     pool = before.clone()
     queries = on_threads(threads, attention.store, qkv, pool, rotary, norms)
     torch.testing.assert_close(pool, expected_pool, equal_nan=True)
-    for window in (0, 1, 33, 150, 2**40):
-        # The oracle reads the same pool, since a key may have been rounded the other way.
-        expected = oracle.attend(expected_queries, pool, window)
-        actual = on_threads(threads, attention.attend, queries, pool, window)
+    for params in [*map(AttentionParams, (0, 1, 33, 150, 2**40)), AttentionParams(scale=0.05)]:
+        # The reference reads the same pool, since a key may have been rounded the other way.
+        expected = reference.attend(expected_queries, pool, params)
+        actual = on_threads(threads, attention.attend, queries, pool, params)
         assert_close(actual, expected, 1e-2 if rounds else 2e-5)
 
 
@@ -208,11 +214,15 @@ def test_attention_takes_scores_far_apart(native, dtype):
     batch, pool_pages = make_batch([(0, 300)], 16)
     pool = make_pool(shape, batch, pool_pages, dtype)
     prefill = native.attention(shape, batch)
-    assert_close(prefill.attend(prefill.store(qkv, pool, rotary, None), pool, 0), values[wanted])
+    assert_close(prefill.attend(prefill.store(qkv, pool, rotary, None), pool, AttentionParams(0)), values[wanted])
     last = dataclasses.replace(
-        batch, positions=batch.positions[-1:], slots=batch.slots[-1:], query_starts=torch.tensor([0, 1]).int()
+        batch,
+        positions=batch.positions[-1:],
+        sequence_positions=batch.positions[-1:],
+        slots=batch.slots[-1:],
+        query_starts=torch.tensor([0, 1]).int(),
     )
-    assert_close(native.attention(shape, last).attend(qkv[-1:], pool, 0), values[wanted[-1:]])
+    assert_close(native.attention(shape, last).attend(qkv[-1:], pool, AttentionParams(0)), values[wanted[-1:]])
 
 
 def test_values_are_rounded_as_torch_rounds_them(native, dtype):
@@ -254,8 +264,8 @@ def test_bad_tensors_are_refused():
         ("weight", lambda: native.linear(weight.half())),
         ("weight", lambda: native.linear(weight[:0])),
         ("bias", lambda: native.linear(weight, torch.ones(3))),
-        ("bias", lambda: native.gated_linear(weight, weight, torch.ones(4))),
-        ("up", lambda: native.gated_linear(weight, weight[:3])),
+        ("bias", lambda: native.linear(weight, torch.ones(2), "silu")),
+        ("weight", lambda: native.linear(weight[:3], None, "silu")),
         ("x", lambda: layer(x[:, :7])),
         ("x", lambda: layer(x.half())),
         ("x", lambda: layer(x.to("meta"))),
@@ -297,7 +307,7 @@ def test_bad_indices_are_refused(field, index, value):
     with pytest.raises(ValueError, match=field):
         NativeKernels(torch.float32).attention(shape, batch).store(qkv, pool, make_rotary(7, 8), None)
     with pytest.raises(ValueError, match=field):
-        NativeKernels(torch.float32).attention(shape, batch).attend(qkv, pool, 0)
+        NativeKernels(torch.float32).attention(shape, batch).attend(qkv, pool, AttentionParams(0))
 
 
 def test_bad_attention_arguments_are_refused():
@@ -313,9 +323,9 @@ def test_bad_attention_arguments_are_refused():
         ("pages", lambda: attention.store(qkv, pool.half(), rotary, None)),
         ("rotary", lambda: attention.store(qkv, pool, rotary[:4], None)),
         ("head norm", lambda: attention.store(qkv, pool, rotary, (short_norm, short_norm))),
-        ("queries", lambda: attention.attend(qkv[:2], pool, 0)),
-        ("pages", lambda: attention.attend(qkv, pool[:, :, :, :2], 0)),
-        ("window", lambda: attention.attend(qkv, pool, -1)),
+        ("queries", lambda: attention.attend(qkv[:2], pool, AttentionParams(0))),
+        ("pages", lambda: attention.attend(qkv, pool[:, :, :, :2], AttentionParams(0))),
+        ("window", lambda: attention.attend(qkv, pool, AttentionParams(-1))),
     ]:
         with pytest.raises(ValueError, match=name):
             call()

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from baton.kernels import selector
-from baton.kernels.interface import AttentionShape
+from baton.kernels.interface import AttentionParams, AttentionShape
 from baton.kernels.selector import choose_kernels
 from baton.kernels.self_test import Mismatch, check_kernels
 from baton.kernels.torch_backend import TorchAttention, TorchKernels, TorchLinear
@@ -15,7 +15,7 @@ from baton.utils.errors import BatonError
 from tests.support.steps import one_thread  # noqa: F401
 
 CPU = torch.device("cpu")
-SHAPE = AttentionShape(9, 3, 64, 16, frozenset({0, 4096}))
+SHAPE = AttentionShape(9, 3, 64, 16, frozenset(map(AttentionParams, [0, 4096])))
 NATIVE, FLASHINFER = "baton.kernels.cpu.backend", "baton.kernels.cuda.flashinfer_backend"
 
 
@@ -28,7 +28,7 @@ def no_gpu(monkeypatch):
 def gpu(no_gpu, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
-    monkeypatch.setattr(selector, "plain_kernels", lambda dtype, gpu: Named(f"torch, gpu={gpu}"))
+    monkeypatch.setattr(selector, "torch_kernels", lambda dtype, gpu: Named(f"torch, gpu={gpu}"))
 
 
 class Named(TorchKernels):
@@ -130,19 +130,31 @@ def test_flashinfer_is_not_imported_without_a_gpu():
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
-def unmasked_tail(attend, queries, pages, window, scales):
-    return attend(queries, pages, window, scales) + 0 * pages.sum()
+def unmasked_tail(attend, queries, pages, *rest):
+    return attend(queries, pages, *rest) + 0 * pages.sum()
 
 
 FAULTS = [
-    (TorchKernels, "linear", lambda real, weight, bias=None: real(weight), "linear with a bias"),
-    (TorchKernels, "gated_linear", lambda real, gate, up, bias: real(up, gate, bias), "gated linear"),
+    (TorchKernels, "linear", lambda real, weight, bias=None, *rest: real(weight, None, *rest), "linear with a bias"),
+    (
+        TorchKernels,
+        "linear",
+        lambda real, w, b=None, act=None: real(w.roll(len(w) // 2, 0) if act else w, b, act),
+        "gated",
+    ),
+    (TorchKernels, "linear", lambda real, w, b=None, act=None: real(w, b, act and "silu"), "GELU"),
+    (TorchKernels, "add_norm", lambda real, x, y, norm: real(x, y, replace(norm, plus_one=False)), r"1 \+ weight"),
     (TorchKernels, "add_norm", lambda real, residual, *rest: real(residual.clone(), *rest), "residual"),
     (TorchKernels, "attention", lambda real, shape, batch: real(shape, replace(batch, slots=batch.slots ^ 1)), "KV"),
     (TorchLinear, "rows", lambda real, indices: real(indices)[:, 1:], "embedding has the shape"),
     (TorchAttention, "store", lambda real, qkv, pages, rotary, _, s: real(qkv, pages, rotary, None, s), "KV"),
     (TorchAttention, "store", lambda real, qkv, pages, rotary, *rest: real(qkv, pages, rotary.flip(1), *rest), "KV"),
-    (TorchAttention, "attend", lambda real, q, pages, window, s: real(q, pages, window and window + 1, s), "attention"),
+    (
+        TorchAttention,
+        "attend",
+        lambda real, q, kv, p, *r: real(q, kv, AttentionParams(p.window and 6), *r),
+        "attention",
+    ),
     (TorchAttention, "attend", lambda real, q, *rest: real(q, *rest) * (1.2 if len(q) == 3 else 1), "in decode"),
     (TorchAttention, "attend", unmasked_tail, "attention in prefill"),
 ]
@@ -153,11 +165,11 @@ def test_the_check_allows_bf16_rounding_and_names_a_real_fault(monkeypatch, owne
     kernels, real = TorchKernels(CPU, torch.bfloat16), getattr(owner, method)
     check_kernels(kernels, torch.bfloat16, SHAPE)
 
-    def is_oracle(self, first):
-        return self is not kernels if owner is TorchKernels else getattr(self, "_weight", first).dtype == torch.float32
+    def is_reference(self, first):
+        return self is not kernels if owner is TorchKernels else getattr(self, "weight", first).dtype == torch.float32
 
     def faulty(self, *args):
-        return real(self, *args) if is_oracle(self, args[0]) else fault(real.__get__(self), *args)
+        return real(self, *args) if is_reference(self, args[0]) else fault(real.__get__(self), *args)
 
     monkeypatch.setattr(owner, method, faulty)
     with pytest.raises(Mismatch, match=operation):

@@ -1,6 +1,6 @@
 import pytest
 
-from baton.models.config import parse_config
+from baton.models.registry import build_model
 from baton.utils.errors import BatonError
 
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
@@ -33,19 +33,19 @@ YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768
 )
 def test_what_baton_cannot_compute_is_refused_by_name(changes, message):
     with pytest.raises(BatonError, match=message):
-        parse_config({"model_type": "llama"} | changes)
+        build_model({"model_type": "llama"} | changes)
 
 
 def test_yarn_extends_the_context():
-    assert parse_config({"model_type": "qwen2", "rope_scaling": YARN}).context_tokens == 131072
+    assert build_model({"model_type": "qwen2", "rope_scaling": YARN}).context_tokens == 131072
 
 
 def test_added_scaling_keeps_the_checkpoints_theta():
     saved = {"model_type": "qwen3", "rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}
-    rotary = parse_config(saved | {"rope_scaling": YARN}).rotary
+    rotary = build_model(saved | {"rope_scaling": YARN}).layers[0].self_attn.rotary.rope
     assert (rotary.rope_type, rotary.rope_theta) == ("yarn", 1e6)
 
 
 def test_numbers_as_yaml_reads_them():
-    config = parse_config({"model_type": "llama", "rope_theta": "1e6", "max_position_embeddings": 4096.0})
-    assert (config.rotary.rope_theta, config.context_tokens) == (1e6, 4096)
+    config = build_model({"model_type": "llama", "rope_theta": "1e6", "max_position_embeddings": 4096.0})
+    assert (config.layers[0].self_attn.rotary.rope.rope_theta, config.context_tokens) == (1e6, 4096)

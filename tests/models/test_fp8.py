@@ -1,28 +1,25 @@
 """FP8 weights against their dequantised checkpoints, and FP8 KV."""
 
-from functools import partial
-
 import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from baton.engine.executor.batch import make_batch
-from baton.engine.plan import Segment
 from baton.kernels.cpu.backend import NativeKernels, available_levels
-from baton.kernels.interface import AttentionShape
+from baton.kernels.fp8 import FP8, quantize
+from baton.kernels.interface import AttentionParams, AttentionShape
+from baton.kernels.metadata import attention_metadata
 from baton.kernels.self_test import check_kernels
-from baton.kernels.torch_backend import TorchKernels
-from baton.layers.sharding import check_split
-from baton.layers.tensors import find_tensors
-from baton.models.config import parse_config
-from baton.quantization.fp8 import FP8, Fp8Weight, quantize_kv
+from baton.layers.parallel import TensorParallelGroup
+from baton.models.registry import build_model
+from baton.quantization.fp8 import Fp8Weight
 from baton.store.weights.checkpoint import read_checkpoint
 from baton.utils.errors import BatonError
 from tests.models.test_llama import edit_weights
 from tests.support.checkpoints import MIXTURES, reference_logprobs, reference_model, tiny_checkpoint
 from tests.support.quantised import FORMATS, fp8_checkpoint, with_kv_scales
 from tests.support.steps import (
+    BACK_ENDS,
     assert_matches_transformers,
     generate_with_logprobs,
     make_prompts,
@@ -30,9 +27,6 @@ from tests.support.steps import (
 )
 
 TOLERANCE = 1e-4  # of a logprob, in float32
-BACK_ENDS = {"torch": lambda dtype, _: TorchKernels(torch.device("cpu"), torch.float32)} | {
-    level: partial(lambda level, dtype, _: NativeKernels(dtype, level), level) for level in available_levels()
-}
 ALL_VALUES = torch.arange(256, dtype=torch.uint8).view(FP8).float().nan_to_num().to(FP8)
 each_level = pytest.mark.parametrize("level", available_levels())
 
@@ -71,7 +65,7 @@ def test_a_weight_stays_in_8_bits(back_end):
         BACK_ENDS[back_end](torch.float32, None),
     )
     before = psutil.Process().memory_info().rss
-    layer = kernels.linear(weight)
+    layer = weight.linear(kernels)
     assert psutil.Process().memory_info().rss - before < 1.2 * 8192**2
     assert layer(torch.ones(1, 8192)).eq(8192).all()
 
@@ -82,7 +76,7 @@ def test_every_value_of_a_weight_is_read_exactly(level):
         torch.stack([ALL_VALUES.view(torch.uint8).roll(row) for row in range(37)]).view(FP8),
         2.0 ** torch.randint(-9, 3, (37, 2)),
     )
-    layer, expected = NativeKernels(torch.bfloat16, level).linear(weight), weight.widened(torch.float32)
+    layer, expected = weight.linear(NativeKernels(torch.bfloat16, level)), weight.dequantize(torch.float32)
     assert layer(torch.eye(256)).T.equal(expected) and layer.rows(torch.arange(37)).equal(expected)
 
 
@@ -92,13 +86,13 @@ def test_kv_is_rounded_as_torch_rounds_it_and_never_overflows(level):
     middles = (exact[1:] + exact[:-1]) / 2
     values = torch.cat([exact, middles, middles * 1.0001, middles * 0.9999, torch.tensor([465, -1e9, torch.inf])])
     shape, pages = AttentionShape(1, 1, len(values), 1, fp8=True), torch.zeros(1, 2, 1, 1, len(values), dtype=FP8)
-    attention = NativeKernels(torch.bfloat16, level).attention(shape, make_batch([Segment(0, 0, [0], [0])], 1))
+    attention = NativeKernels(torch.bfloat16, level).attention(shape, attention_metadata([0], [1], [[0]], 1))
     attention.store((values / 4).repeat(1, 3), pages, torch.ones(1, len(values)), None, (1, 0.25))
-    assert pages[0, 1, 0, 0].float().equal(quantize_kv(values, 1, FP8).float())
+    assert pages[0, 1, 0, 0].float().equal(quantize(values, 1, FP8).float())
 
 
 @each_level
-@pytest.mark.parametrize("shape", [(9, 3, 64, 16), (4, 1, 20, 2, frozenset({0, 9}))])
+@pytest.mark.parametrize("shape", [(9, 3, 64, 16), (4, 1, 20, 2, frozenset(map(AttentionParams, [0, 9])))])
 def test_attention_over_fp8_equals_plain_torch(level, shape):
     check_kernels(NativeKernels(torch.float32, level), torch.float32, AttentionShape(*shape, fp8=True))
 
@@ -155,7 +149,7 @@ def compressed(**weights):
 )
 def test_another_quantisation_is_refused_by_name(stated, named):
     with pytest.raises(BatonError, match=named):
-        parse_config({"model_type": "llama", "quantization_config": stated})
+        build_model({"model_type": "llama", "quantization_config": stated})
 
 
 def test_scales_that_are_missing_misshapen_or_would_be_cut_are_refused(tmp_path):
@@ -163,11 +157,11 @@ def test_scales_that_are_missing_misshapen_or_would_be_cut_are_refused(tmp_path)
     name = "model.layers.1.mlp.up_proj.weight_scale_inv"
 
     def check(ranks=1, **overrides):
-        config = parse_config((checkpoint := read_checkpoint(stored, overrides)).config)
-        check_split(config, find_tensors(checkpoint, config), ranks)
+        checkpoint = read_checkpoint(stored, overrides)
+        build_model(checkpoint.config, TensorParallelGroup(0, ranks)).find_weights(checkpoint)
 
     check(2)
-    with pytest.raises(BatonError, match=r"64 inputs of self_attn\.o_proj"):
+    with pytest.raises(BatonError, match=r"64 inputs of model\.layers\.0\.self_attn\.o_proj"):
         check(4)
     with pytest.raises(BatonError, match=r"F8_E4M3.*quantization_config"):
         check(quantization_config=None)

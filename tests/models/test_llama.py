@@ -13,10 +13,9 @@ from transformers import AutoConfig
 
 from baton.kernels.cpu.backend import NativeKernels, available_levels
 from baton.kernels.torch_backend import TorchAttention
-from baton.layers.tensors import EMBEDDING, HEAD
-from baton.models.config import parse_config
+from baton.models.decoder import EMBEDDING, HEAD
 from tests.support.checkpoints import reference_logprobs, reference_model, reference_tokens, tiny_checkpoint
-from tests.support.decoding import Sequence, load, logprobs
+from tests.support.decoding import Sequence, described, load, logprobs
 from tests.support.folders import edit_json
 
 TOKENS = random.Random(0).choices(range(259), k=70)
@@ -83,7 +82,7 @@ def test_prefill_then_decode_matches(folder, level):
 @pytest.mark.parametrize("stated", [{}, {"num_attention_heads": 64, "use_sliding_window": True}])
 def test_absent_keys_mean_what_they_do_in_transformers(family, stated):
     spelled_out = AutoConfig.for_model(family, **stated).to_dict()
-    assert parse_config({"model_type": family} | stated) == parse_config(spelled_out)
+    assert described({"model_type": family} | stated) == described(spelled_out)
 
 
 @pytest.mark.parametrize(
@@ -137,7 +136,7 @@ def test_narrow_weights_load_as_float32(tmp_path, dtype):
 def test_each_way_to_save_tied_weights(tmp_path, edit, tied):
     edit_weights(tiny_checkpoint(tmp_path, tie_word_embeddings=True), edit)
     model = load(tmp_path)
-    assert (model.head is model.embedding) == tied
+    assert (model.lm_head.kernel is model.embed_tokens.kernel) == tied
     assert_matches(model, tmp_path)
 
 
@@ -201,7 +200,7 @@ def test_bf16_errs_at_most_twice_as_much_as_transformers(smollm, passage, level)
 PEAK_WHILE_LOADING = """
 import sys, psutil, torch
 from pathlib import Path
-from baton.engine.kernels.native import NativeKernels, available_levels
+from baton.kernels.cpu.backend import NativeKernels, available_levels
 from tests.support.decoding import load
 torch.set_num_threads(1)
 kernels = NativeKernels(torch.bfloat16, available_levels()[0])

@@ -6,10 +6,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from baton.engine.lora.peft import read_adapter
+from baton.engine.lora.peft import lora_targets, read_adapter
 from baton.kernels.cpu.backend import NativeKernels, available_levels
 from baton.kernels.torch_backend import TorchKernels
-from baton.models.config import parse_config
+from baton.models.registry import build_model
 from baton.store.weights.checkpoint import read_checkpoint
 from baton.utils.errors import BatonError
 from tests.support.checkpoints import MIXTURES, tiny_checkpoint
@@ -40,7 +40,7 @@ def folder(saved, tmp_path):
 
 
 def read(folder, base, names=()):
-    return read_adapter(folder, parse_config(read_checkpoint(base).config), torch.float32, names)
+    return read_adapter(folder, lora_targets(build_model(read_checkpoint(base).config)), torch.float32, names)
 
 
 @pytest.mark.parametrize("level", ["torch", *available_levels()])

@@ -5,9 +5,10 @@ import torch
 
 from baton.kernels.cpu.backend import NativeKernels
 from baton.kernels.torch_backend import TorchKernels
-from baton.models.config import parse_config
+from baton.models.registry import build_model
 from baton.utils.errors import BatonError
 from tests.support.checkpoints import MIXTURES, tiny_checkpoint
+from tests.support.decoding import described
 from tests.support.steps import (
     assert_matches_transformers,
     make_runner,
@@ -33,9 +34,9 @@ def test_a_mixture_equals_transformers(tmp_path, model):
 def test_an_absent_key_means_what_it_does_in_transformers(family):
     from transformers import AutoConfig
 
-    assert parse_config({"model_type": family}) == parse_config(AutoConfig.for_model(family).to_dict())
+    assert described({"model_type": family}) == described(AutoConfig.for_model(family).to_dict())
 
 
 def test_more_chosen_experts_than_there_are_is_refused():
     with pytest.raises(BatonError, match=r"num_experts_per_tok \(9\)"):
-        parse_config({"model_type": "mixtral", "num_experts_per_tok": 9})
+        build_model({"model_type": "mixtral", "num_experts_per_tok": 9})

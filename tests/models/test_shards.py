@@ -2,8 +2,8 @@
 
 import pytest
 
-from baton.layers.sharding import check_split
-from baton.models.config import parse_config
+from baton.layers.parallel import TensorParallelGroup
+from baton.models.registry import build_model
 from baton.utils.errors import BatonError
 
 
@@ -17,5 +17,5 @@ from baton.utils.errors import BatonError
 )
 def test_a_size_is_refused_by_name(config, size, named):
     with pytest.raises(BatonError, match=f"tensorParallel is {size}, which {named}"):
-        check_split(parse_config({"model_type": "llama", "head_dim": 64} | config), {}, size)
-    check_split(parse_config({"model_type": "llama", "head_dim": 64} | config), {}, 2)
+        build_model({"model_type": "llama", "head_dim": 64} | config, TensorParallelGroup(0, size))
+    build_model({"model_type": "llama", "head_dim": 64} | config, TensorParallelGroup(0, 2))

@@ -34,7 +34,7 @@ def folder(original, tmp_path):
 
 @pytest.fixture
 def no_loading(monkeypatch):
-    monkeypatch.setattr(loader, "load_decoder", lambda *_: pytest.fail("The weights were loaded"))
+    monkeypatch.setattr(loader.CausalLM, "load_weights", lambda *_: pytest.fail("The weights were loaded"))
 
 
 def start(folder, **settings):

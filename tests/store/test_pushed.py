@@ -12,7 +12,7 @@ import torch
 
 from baton.kernels.torch_backend import TorchKernels
 from baton.layers.parallel import TensorParallelGroup
-from baton.models.llama import load_decoder
+from baton.models.registry import build_model
 from baton.store.redis import RedisServer
 from baton.store.weights import push as pushing
 from baton.store.weights.checkpoint import read_checkpoint
@@ -71,10 +71,11 @@ def test_equal_matrices_are_stored_and_held_once(redis, models, tmp_path):
     safetensors.torch.save_file(tensors, tmp_path / "model.safetensors")
     for folder, tied in [(tmp_path, True), (models[0], False)]:
         push(folder, f"{redis.url}/m{tied}")
-        model = load_decoder(
-            open_checkpoint(f"{redis.url}/m{tied}"), TorchKernels(torch.device("cpu"), torch.float32), torch.float32, 8
+        checkpoint = open_checkpoint(f"{redis.url}/m{tied}")
+        model = build_model(checkpoint.config).load_weights(
+            checkpoint, TorchKernels(torch.device("cpu"), torch.float32), torch.float32, 8
         )
-        assert (model.head is model.embedding) == tied
+        assert (model.lm_head.kernel is model.embed_tokens.kernel) == tied
     sizes = [redis.client.hlen(*redis.client.keys(f"baton:model:m{tied}:*")) for tied in (True, False)]
     assert sizes[0] == sizes[1] - 2
 
@@ -196,10 +197,10 @@ def test_addresses():
 
 _PEAK = """
 import sys, torch
-from baton.engine.kernels.choose import choose_kernels
-from baton.engine.kernels.interface import AttentionShape
-from baton.engine.model.decoder import load_decoder
-from baton.store.source import open_checkpoint
+from baton.kernels.selector import choose_kernels
+from baton.kernels.interface import AttentionShape
+from baton.models.registry import build_model
+from baton.store.weights.source import open_checkpoint
 
 def kilobytes(name):
     return int(next(line for line in open("/proc/self/status") if line.startswith(name)).split()[1])
@@ -208,7 +209,7 @@ kernels = choose_kernels("auto", "auto", torch.bfloat16, AttentionShape(9, 3, 64
 checkpoint = open_checkpoint(sys.argv[1])
 open("/proc/self/clear_refs", "w").write("5")
 before = kilobytes("VmRSS")
-model = load_decoder(checkpoint, kernels, torch.bfloat16, 64)
+model = build_model(checkpoint.config).load_weights(checkpoint, kernels, torch.bfloat16, 64)
 print(1024 * (kilobytes("VmHWM") - before))
 """
 
@@ -249,6 +250,7 @@ def test_a_rank_fetches_only_its_rows(redis, tmp_path):
     sent, kernels = [], TorchKernels(torch.device("cpu"), torch.float32)
     for group in (TensorParallelGroup(), TensorParallelGroup(3, 4)):
         before = redis.client.info("stats")["total_net_output_bytes"]
-        load_decoder(open_checkpoint(url), kernels, torch.float32, 8, group)
+        checkpoint = open_checkpoint(url)
+        build_model(checkpoint.config, group).load_weights(checkpoint, kernels, torch.float32, 8)
         sent.append(redis.client.info("stats")["total_net_output_bytes"] - before)
     assert sent[1] < 0.4 * sent[0]

@@ -32,13 +32,16 @@ def tiny_checkpoint(folder, architecture="llama", seed=0, dtype="float32", **con
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
         if "norm" in name:
-            parameter.data = 1 + 0.2 * noise
+            parameter.data = (not architecture.startswith("gemma")) + 0.2 * noise  # Gemma's norms add the 1 themselves.
         elif name.endswith("bias"):
             parameter.data = 0.2 * noise
         else:
             # Sharp attention and a faint embedding make each token depend on the context, not just on the last one.
             gain = 1.5 if "q_proj" in name or "k_proj" in name else 1
             parameter.data = gain * noise / parameter.shape[-1] ** 0.5
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.copy_(0.2 * torch.randn(buffer.shape, generator=generator))
     model.to(getattr(torch, dtype)).save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
     return Path(folder)
@@ -101,4 +104,29 @@ MIXTURES = {
         "moe_intermediate_size": 64,
         "norm_topk_prob": True,
     },
+}
+GEMMA3 = {
+    "architecture": "gemma3_text",
+    "num_hidden_layers": 5,
+    "sliding_window": 6,
+    "sliding_window_pattern": 3,
+    "query_pre_attn_scalar": 40,
+    "tie_word_embeddings": False,  # Tied to a scaled embedding, random weights repeat the last token.
+}
+DEEPSEEK_V3 = {
+    "architecture": "deepseek_v3",
+    "num_key_value_heads": 4,
+    "head_dim": 16,
+    "q_lora_rank": 48,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 24,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 20,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 32,
+    "n_routed_experts": 16,
+    "n_shared_experts": 2,
+    "n_group": 4,
+    "topk_group": 2,
+    "num_experts_per_tok": 3,
 }

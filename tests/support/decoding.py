@@ -1,10 +1,12 @@
-"""Drives a decoder by hand, with no runner, so that a test of the model tests nothing else."""
+"""Drives a model by hand, with no runner, so that a test of the model tests nothing else."""
 
 import torch
+from msgspec import structs
 
-from baton.kernels.interface import AttentionMetadata, AttentionShape
+from baton.engine.executor.kv_pool import KVPool
+from baton.engine.plan import Segment
 from baton.kernels.torch_backend import TorchKernels
-from baton.models.llama import load_decoder
+from baton.models.registry import build_model
 from baton.store.weights.checkpoint import read_checkpoint
 
 PAGE_SIZE = 8
@@ -12,34 +14,31 @@ CONTEXT_TOKENS = 256
 
 
 def load(folder, kernels=None, dtype=torch.float32, overrides=None):
-    kernels = kernels or TorchKernels(torch.device("cpu"), torch.float32)
-    return load_decoder(read_checkpoint(folder, overrides), kernels, dtype, CONTEXT_TOKENS)
+    kernels, checkpoint = (
+        kernels or TorchKernels(torch.device("cpu"), torch.float32),
+        read_checkpoint(folder, overrides),
+    )
+    return build_model(checkpoint.config).load_weights(checkpoint, kernels, dtype, CONTEXT_TOKENS)
+
+
+def described(config):
+    return (model := build_model(config)).describe() | {"end tokens": model.end_tokens}
 
 
 class Sequence:
-    """One sequence, whose pages lie backwards in a pool that starts full of NaN."""
+    """One sequence, whose pages lie backwards in a pool that starts full of NaN. Every layer keeps every token."""
 
     def __init__(self, model, dtype=torch.float32):
-        config, pages = model.config, CONTEXT_TOKENS // PAGE_SIZE
-        self.model, self.length = model, 0
-        self.shape = AttentionShape(
-            config.heads, config.kv_heads, config.head_size, PAGE_SIZE, frozenset(config.windows)
-        )
-        size = (config.layers, pages, 2, config.kv_heads, PAGE_SIZE, config.head_size)
-        self.pool = torch.full(size, torch.nan, dtype=dtype)
-        self.table = list(reversed(range(pages)))
+        spec = structs.replace(model.kv_cache_spec(PAGE_SIZE, str(dtype).removeprefix("torch.")), windows=())
+        self.model, self.length, self.kv = model, 0, KVPool(model, spec, pages := CONTEXT_TOKENS // PAGE_SIZE)
+        self.pool, self.table = self.kv.tensor.fill_(torch.nan), list(reversed(range(pages)))
 
-    def extend(self, tokens, wanted=None, **hooks):
-        positions = range(self.length, self.length + len(tokens))
-        self.length += len(tokens)
-        slots = [self.table[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE for position in positions]
-        pages = self.table[: -(-self.length // PAGE_SIZE)]
-        arrays = [positions, slots, [0, len(tokens)], [0, len(pages)], pages, [self.length]]
-        batch = AttentionMetadata(*(torch.tensor(array, dtype=torch.int32) for array in arrays))
-        rows = None if wanted is None else torch.tensor(wanted, dtype=torch.int64)
-        attention = self.model.kernels.attention(self.shape, batch)
-        states = self.model.states(self.model.embed(torch.tensor(tokens)), attention, self.pool, rows, **hooks)
-        return self.model.head(states)
+    def extend(self, tokens, wanted=None, before_layer=None, after_layer=None):
+        start, self.length = self.length, self.length + len(tokens)
+        batch = self.kv.forward_batch([Segment(0, start, tokens, self.table[: -(-self.length // PAGE_SIZE)])])
+        batch.output_rows = None if wanted is None else torch.tensor(wanted, dtype=torch.int64)
+        batch.before_layer, batch.after_layer = before_layer, after_layer
+        return self.model.lm_head(self.model(self.model.embed_tokens(torch.tensor(tokens)), batch))
 
 
 def logprobs(model, tokens, dtype=torch.float32):

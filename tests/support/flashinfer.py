@@ -104,6 +104,25 @@ def fused_add_rmsnorm(a):
     a.input.copy_(normed(a.residual, a.weight, a.eps))
 
 
+def gemma_rmsnorm(a):
+    check_activations(a.input, a.weight)
+    assert a.input.dim() == 2
+    return normed(a.input, 1 + a.weight.float(), a.eps).to(a.input.dtype)
+
+
+def gemma_fused_add_rmsnorm(a):
+    check_activations(a.input, a.residual, a.weight)
+    a.residual += a.input
+    a.input.copy_(gemma_rmsnorm(SimpleNamespace(input=a.residual, weight=a.weight, eps=a.eps)))
+
+
+def gelu_tanh_and_mul(a):
+    gate, up = a.input.chunk(2, dim=-1)
+    check_activations(gate, up)
+    assert a.input.is_contiguous()
+    return (torch.nn.functional.gelu(gate.float(), approximate="tanh") * up).to(gate.dtype)
+
+
 def silu_and_mul(a):
     gate, up = a.input.chunk(2, dim=-1)
     check_activations(gate, up)
@@ -165,13 +184,16 @@ KERNELS = {
     top_p_renorm_probs: "probs top_p is_deterministic",
     rmsnorm: "input weight eps",
     fused_add_rmsnorm: "input residual weight eps",
+    gemma_rmsnorm: "input weight eps",
+    gemma_fused_add_rmsnorm: "input residual weight eps",
     silu_and_mul: "input",
+    gelu_tanh_and_mul: "input",
     apply_rope_with_cos_sin_cache_inplace: "positions query key head_size cos_sin_cache",
     append_paged_kv_cache: (
         "append_key append_value batch_indices positions paged_kv_cache kv_indices kv_indptr kv_last_page_len kv_layout"
     ),
 }
-PLANNED = "num_qo_heads num_kv_heads page_size window_left q_data_type kv_data_type seq_lens"
+PLANNED = "num_qo_heads num_kv_heads page_size window_left q_data_type kv_data_type seq_lens sm_scale logits_soft_cap"
 
 
 class Wrapper:
@@ -210,9 +232,10 @@ class Wrapper:
             keys, values = entries[:length].repeat_interleave(plan.num_qo_heads // plan.num_kv_heads, 2).unbind(1)
             behind = torch.arange(length - len(queries), length)[:, None] - torch.arange(length)
             hidden = (causal & (behind < 0)) | ((plan.window_left >= 0) & (behind > plan.window_left))
-            scores = (
-                torch.einsum("qhd,khd->hqk", queries, keys * k_scale).masked_fill(hidden, -torch.inf) / head_size**0.5
-            )
+            scores = torch.einsum("qhd,khd->hqk", queries, keys * k_scale) * (plan.sm_scale or head_size**-0.5)
+            if cap := plan.logits_soft_cap:
+                scores = cap * (scores / cap).tanh()
+            scores = scores.masked_fill(hidden, -torch.inf)
             outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), values * v_scale))
         return torch.cat(outputs).to(q.dtype).contiguous()
 

@@ -62,7 +62,7 @@ def assert_mixed_batches_match_peft(runner, base, folder, tolerance, **options):
     from tests.support.steps import generate_with_logprobs, make_prompts
 
     loras = [Lora(base, folder / f"adapter-{seed}", seed) for seed in range(8)]
-    adapters = [read_adapter(each.folder, runner.config, runner.dtype, []) for each in loras]
+    adapters = [read_adapter(each.folder, runner.adapters.targets, runner.dtype, []) for each in loras]
     runner.adapters.find = {each.digest: each for each in adapters}.__getitem__
     prompts, counts = make_prompts(1, 4, 5, 16, 23), [9, 8, 7, 6, 3]
     for numbers in [0, None, 0, 5, None], [1, 2, 3, 4, None], [None, 6, 7, 0, 2]:

@@ -1,32 +1,35 @@
 """Drives a runner by hand, with no scheduler. The same checks run on the CPU, on stand-ins for a GPU, and on a GPU."""
 
 import random
+from functools import partial
 from unittest import mock
 
 import pytest
 import torch
-from msgspec import structs
 
-from baton.engine.executor.model_runner import ModelRunner, attention_shape
+from baton.engine.executor.model_runner import ModelRunner
 from baton.engine.kv_cache.page_pool import PagePool
 from baton.engine.loop import Engine
 from baton.engine.plan import PENDING, SamplingMetadata, Segment, StepPlan
 from baton.engine.sampling.sampler import sample
 from baton.engine.scheduler.scheduler import Limits, Scheduler
-from baton.layers.weights import kv_scales
-from baton.models.config import parse_config
-from baton.models.llama import load_decoder
+from baton.kernels.cpu.backend import NativeKernels, available_levels
+from baton.kernels.torch_backend import TorchKernels
+from baton.models.registry import build_model
 from baton.protocol.job import Job, PromptLogprobs, SamplingParams, Tokens
-from baton.protocol.kv_cache_spec import FP8_KV, KVCacheSpec
 from baton.store.weights.checkpoint import read_checkpoint
-from tests.support.checkpoints import reference_logprobs
+from tests.support.checkpoints import GEMMA3, reference_logprobs
 
 GREEDY = SamplingParams(temperature=0)
 CONTEXT_TOKENS = 128
+BACK_ENDS = {"torch": lambda dtype, _: TorchKernels(torch.device("cpu"), torch.float32)} | {
+    level: partial(lambda level, dtype, _: NativeKernels(dtype, level), level) for level in available_levels()
+}
 MODELS = {
     "llama": {"architecture": "llama"},
     "window": {"architecture": "mistral", "sliding_window": 6},
     "head norms": {"architecture": "qwen3"},
+    "gemma 3": GEMMA3,
     "group of 7, two windows": {
         "architecture": "qwen2",
         "num_attention_heads": 7,
@@ -47,19 +50,15 @@ def one_thread():
     torch.set_num_threads(threads)
 
 
-def make_runner(folder, make_kernels, dtype="float32", page_size=4, max_requests=8, context=CONTEXT_TOKENS, fp8=False):
+def make_runner(
+    folder, make_kernels, dtype="float32", page_size=4, max_requests=8, context=CONTEXT_TOKENS, fp8=False, **options
+):
     """`make_kernels` takes a dtype and a shape. The pool starts full of NaN."""
     checkpoint, stored = read_checkpoint(folder), getattr(torch, dtype)
-    config = parse_config(checkpoint.config)
-    layout = KVCacheSpec(
-        layers=config.layers, kv_heads=config.kv_heads, head_size=config.head_size, page_size=page_size, dtype=dtype
-    )
-    if fp8:
-        layout = structs.replace(layout, dtype=FP8_KV, model_dtype=dtype, scales=kv_scales(checkpoint, config.layers))
-    model = load_decoder(
-        checkpoint, make_kernels(stored, attention_shape(config, layout)), stored, context, kv_scales=layout.scales
-    )
-    runner = ModelRunner(model, layout, layout.pages_for(1024), 512, max_requests)
+    model = build_model(checkpoint.config)
+    layout = model.kv_cache_spec(page_size, dtype, model.kv_scales(checkpoint) if fp8 else ())
+    model.load_weights(checkpoint, make_kernels(stored, model.attention_shape(layout)), stored, context)
+    runner = ModelRunner(model, layout, layout.pages_for(1024), 512, max_requests, **options)
     runner.pool.fill_(torch.nan)
     return runner
 
@@ -75,17 +74,26 @@ def generate(runner, prompts, counts, chunk=7, overlap=False, hooks=None, sampli
     With `overlap`, a step is launched before the previous one's result is taken.
     """
     rng = random.Random(0)
+    groups, page_size = runner.layout.groups, runner.layout.page_size
     free = rng.sample(range(runner.pages), runner.pages)
-    tokens, tables, planned = [list(prompt) for prompt in prompts], [[] for _ in prompts], [0] * len(prompts)
+    tokens, tables, planned = (
+        [list(prompt) for prompt in prompts],
+        [[[] for _ in groups] for _ in prompts],
+        [0] * len(prompts),
+    )
     in_flight = []
 
     def advance(number):
         start, prompt = planned[number], prompts[number]
         new = tokens[number][start : start + chunk] or [PENDING]
         planned[number] = end = start + len(new)
-        tables[number] += [free.pop() for _ in range(runner.layout.pages_for(end) - len(tables[number]))]
+        own = []
+        for table, (_, window) in zip(tables[number], groups, strict=True):
+            table += [free.pop() for _ in range(runner.layout.pages_for(end) - len(table))]
+            own.append(table[max(0, start - window + 1) // page_size if window else 0 :])
         draw = SamplingMetadata(sampling, 0, end - len(prompt)) if end >= len(prompt) else None
-        return Segment(number, start, new, list(tables[number]), draw, adapter=adapters[number] if adapters else "")
+        adapter = adapters[number] if adapters else ""
+        return Segment(number, start, new, own[0], draw, adapter=adapter, more_pages=tuple(own[1:]))
 
     def finish():
         plan, result = in_flight.pop(0)

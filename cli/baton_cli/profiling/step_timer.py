@@ -18,7 +18,8 @@ from tqdm import tqdm
 
 from baton.config.hf_config import is_encoder
 from baton.config.settings import WorkerSettings
-from baton.engine.executor.model_runner import ModelRunner, allocate_pool
+from baton.engine.executor.kv_pool import allocate_pool
+from baton.engine.executor.model_runner import ModelRunner
 from baton.engine.loader import ModelLoader, open_model, start
 from baton.engine.plan import SamplingMetadata, Segment, StepPlan, StepRunner
 from baton.layers.parallel import TensorParallelGroup

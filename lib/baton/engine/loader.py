@@ -10,22 +10,16 @@ import psutil
 import torch
 from msgspec import structs
 
-from baton.config.hf_config import parse_vision
 from baton.config.settings import WorkerSettings
 from baton.engine.executor import multimodal
-from baton.engine.executor.model_runner import ModelRunner, attention_shape
+from baton.engine.executor.model_runner import NO_SOURCES, ModelRunner, RunnerSources
 from baton.engine.kv_cache import sizing
 from baton.kernels.interface import Kernels
 from baton.kernels.selector import choose_kernels
 from baton.kernels.torch_backend import TorchKernels
 from baton.layers.parallel import TensorParallelGroup
-from baton.layers.sharding import check_split
-from baton.layers.tensors import EMBEDDING, checkpoint_dtype, find_tensors, has_head, weight_bytes
-from baton.layers.weights import kv_scales
-from baton.models.config import parse_config
-from baton.models.llama import Decoder, load_decoder
-from baton.models.vision_tower import find_tower
-from baton.protocol.kv_cache_spec import FP8_KV, KVCacheSpec
+from baton.models.base import CausalLM
+from baton.models.registry import build_model
 from baton.protocol.model_card import ModelCard
 from baton.store.weights.checkpoint import Checkpoint
 from baton.store.weights.source import open_checkpoint, own_urls_of, served_name
@@ -36,7 +30,7 @@ log = logging.getLogger(__name__)
 
 
 StartRanks = Callable[[Checkpoint], socket.socket]
-"""Starts the other ranks, and returns the listener at which they will meet this one."""
+"""Starts the other ranks, and returns the listener at which they will connect to this one."""
 
 
 def open_model(settings: WorkerSettings) -> Checkpoint:
@@ -46,28 +40,31 @@ def open_model(settings: WorkerSettings) -> Checkpoint:
 
 
 def start(
-    settings: WorkerSettings, loader: "ModelLoader | None" = None, start_ranks: StartRanks | None = None
+    settings: WorkerSettings,
+    loader: "ModelLoader | None" = None,
+    start_ranks: StartRanks | None = None,
+    sources: RunnerSources = NO_SOURCES,
 ) -> tuple[ModelCard, ModelRunner]:
     """As a worker's first rank."""
     loader = loader or ModelLoader(settings, open_model(settings), TensorParallelGroup(0, settings.tensor_parallel))
     checkpoint = loader.checkpoint
     fingerprint = checkpoint.fingerprint()
-    runner = loader.load(start_ranks(checkpoint) if start_ranks and settings.tensor_parallel > 1 else None)
+    runner = loader.load(start_ranks(checkpoint) if start_ranks and settings.tensor_parallel > 1 else None, sources)
     if checkpoint.fingerprint() != fingerprint:
         raise BatonError(f"{checkpoint.folder} was written to while its weights were being read")
-    layout, config = runner.layout, runner.config
+    layout, model = runner.layout, runner.model
     card = ModelCard(
         name=settings.model_name or served_name(settings.model),
         fingerprint=fingerprint,
         files_digest=checkpoint.files_digest(),
         commit=checkpoint.commit,
         context_tokens=min(loader.context_tokens, runner.pages * layout.page_size),
-        vocab_size=config.vocab_size,
-        end_tokens=checkpoint.end_tokens or list(config.end_tokens),
+        vocab_size=model.vocab_size,
+        end_tokens=checkpoint.end_tokens or model.end_tokens,
         files=checkpoint.files,
         chat_template=settings.chat_template,
         parser=settings.parser,
-        tasks=("generate", "embed") if has_head(checkpoint, config) else ("embed",),
+        tasks=("generate", "embed") if model.has_head(checkpoint) else ("embed",),
     )
     log.info(
         "Loaded %s: kernels %s, threads %d%s, dtype %s, KV pool %d tokens (%s%s), context %d tokens",
@@ -87,80 +84,72 @@ def start(
 class ModelLoader:
     """One rank's part of the model. The constructor makes the checks that need no device."""
 
-    def __init__(self, settings: WorkerSettings, checkpoint: Checkpoint, group: TensorParallelGroup) -> None:
-        self._settings, self.checkpoint, self._group = settings, checkpoint, group
-        config = self._config = parse_config(checkpoint.config)
-        self._tensors = find_tensors(checkpoint, config)
-        self._tower = find_tower(checkpoint, config)
-        check_split(config, self._tensors, group.size)
-        self.context_tokens = context_tokens(settings, config.context_tokens)
-        dtype = checkpoint_dtype(checkpoint, self._tensors[EMBEDDING]) if settings.dtype == "auto" else settings.dtype
+    def __init__(self, settings: WorkerSettings, checkpoint: Checkpoint, tp: TensorParallelGroup) -> None:
+        self._settings, self.checkpoint, self._tp = settings, checkpoint, tp
+        model = self._declared = self._build(checkpoint)
+        self._weights = model.find_weights(checkpoint)
+        self.context_tokens = context_tokens(settings, model.context_tokens)
+        dtype = self._weights.dtype if settings.dtype == "auto" else settings.dtype
         self._dtype: torch.dtype = getattr(torch, dtype)
-        self._layout = KVCacheSpec(
-            layers=config.layers,
-            kv_heads=config.kv_heads,
-            head_size=config.head_size,
-            page_size=settings.page_size,
-            dtype=dtype,
-            world_size=group.size,
-        )
-        if settings.kv_dtype == "fp8":
-            self._layout = structs.replace(
-                self._layout, dtype=FP8_KV, model_dtype=dtype, scales=kv_scales(checkpoint, config.layers)
-            )
+        scales = model.kv_scales(checkpoint) if settings.kv_dtype == "fp8" else ()
+        self._layout = model.kv_cache_spec(settings.page_size, dtype, scales)
+        self._layout = structs.replace(self._layout, windows=())
         self._on_gpu = torch.cuda.is_available() and settings.kernels != "native"
-        if self._on_gpu and (gpus := torch.cuda.device_count()) < group.size:
-            raise BatonError(f"tensorParallel is {group.size}, and this worker has {gpus} of the GPUs that it needs")
+        if self._on_gpu and (gpus := torch.cuda.device_count()) < tp.size:
+            raise BatonError(f"tensorParallel is {tp.size}, and this worker has {gpus} of the GPUs that it needs")
 
-    def load(self, meeting_place: socket.socket | int | None) -> ModelRunner:
-        settings, config, layout, group = self._settings, self._config, self._layout, self._group
-        torch.set_num_threads(max(1, (settings.threads or int(cpu_limit())) // group.size))
-        if self._on_gpu and group.rank:
-            torch.cuda.set_device(group.rank)
-        kernels = choose_kernels(settings.kernels, settings.cpu_level, self._dtype, attention_shape(config, layout))
+    def load(self, rendezvous: socket.socket | int | None, sources: RunnerSources = NO_SOURCES) -> ModelRunner:
+        settings, layout, tp = self._settings, self._layout, self._tp
+        torch.set_num_threads(max(1, (settings.threads or int(cpu_limit())) // tp.size))
+        if self._on_gpu and tp.rank:
+            torch.cuda.set_device(tp.rank)
+        shape = self._declared.attention_shape(layout)
+        kernels = choose_kernels(settings.kernels, settings.cpu_level, self._dtype, shape)
         batch_tokens = settings.max_batch_tokens or _default_batch_tokens(kernels.device)
-        self._pool_pages(self._budget(kernels, batch_tokens, config.may_tie, loaded=False))
-        if meeting_place is not None:
-            group.meet(kernels.device, meeting_place)
-            _require_same_kernels(kernels, group)
+        self._pool_pages(self._budget(self._declared, kernels, batch_tokens))
+        if rendezvous is not None:
+            tp.connect(kernels.device, rendezvous)
+            _require_same_kernels(kernels, tp)
         model = self.decoder(self.checkpoint, kernels)
-        budget = self._budget(kernels, batch_tokens, model.head is model.embedding, loaded=True)
-        pages = group.least(self._pool_pages(budget), kernels.device)
+        budget = self._budget(model, kernels, batch_tokens)
+        pages = tp.min(self._pool_pages(budget), kernels.device)
         spare = budget.rest - pages * layout.of_rank(0).page_bytes
-        return ModelRunner(model, layout, pages, batch_tokens, settings.max_requests, settings.max_adapters, spare)
+        limits = batch_tokens, settings.max_requests, settings.max_adapters
+        return ModelRunner(model, layout, pages, *limits, spare, sources)
 
-    def decoder(self, checkpoint: Checkpoint, kernels: Kernels) -> Decoder:
-        return load_decoder(checkpoint, kernels, self._dtype, self.context_tokens, self._group, self._layout.scales)
+    def decoder(self, checkpoint: Checkpoint, kernels: Kernels) -> CausalLM:
+        return self._build(checkpoint).load_weights(checkpoint, kernels, self._dtype, self.context_tokens)
 
     def check_successor(self, checkpoint: Checkpoint) -> None:
         """Whether its weights can take the place of those that were loaded first."""
-        config = replace(parse_config(checkpoint.config), end_tokens=self._config.end_tokens)
+        successor = self._build(checkpoint)
         ours, theirs = (
-            vars(each) | {"the vision tower": parse_vision(source.config), "the head": has_head(source, each)}
-            for each, source in ((self._config, self.checkpoint), (config, checkpoint))
+            model.describe()
+            | {"the vision tower": bool(model.vision_tower), "the head": model.has_head(source)}
+            | {"KV scales": self._layout.scales and model.kv_scales(source)}
+            for model, source in ((self._declared, self.checkpoint), (successor, checkpoint))
         )
-        if self._layout.scales:
-            ours["KV scales"], theirs["KV scales"] = self._layout.scales, kv_scales(checkpoint, config.layers)
         require_alike(ours, theirs, checkpoint)
-        check_split(config, find_tensors(checkpoint, config), self._group.size)
-        find_tower(checkpoint, config)
+        successor.find_weights(checkpoint)
 
-    def _budget(self, kernels: Kernels, batch_tokens: int, tied: bool, loaded: bool) -> sizing.Budget:
-        settings, config, ranks = self._settings, self._config, self._group.size
-        step = sizing.step_bytes(config, batch_tokens, settings.max_requests)
+    def _build(self, checkpoint: Checkpoint) -> CausalLM:
+        return build_model(checkpoint.config, self._tp)
+
+    def _budget(self, model: CausalLM, kernels: Kernels, batch_tokens: int) -> sizing.Budget:
+        settings, in_torch = self._settings, isinstance(kernels, TorchKernels)
+        # The largest step holds, in float32, one layer's activations and the logits with three working copies.
+        logit_rows = min(max(settings.max_requests, sizing.SCORED_ROWS), batch_tokens)
+        step = 4 * (batch_tokens * model.step_values_per_token() + 4 * logit_rows * model.vocab_size)
         # Plain torch keeps its weights in the dtype that it computes in.
-        element = kernels.activation_dtype if isinstance(kernels, TorchKernels) else self._dtype
-        weights = (
-            weight_bytes(self._tensors, element.itemsize, tied) // ranks + self.context_tokens * config.head_size * 4
-        )
-        if self._tower:
-            weights += weight_bytes(self._tower, element.itemsize, tied=False)
+        dtype = kernels.activation_dtype if in_torch else self._dtype
+        weights = model.weight_bytes(self._weights, dtype, self.context_tokens)
+        if model.vision_tower:
             step += 2 * multimodal.CACHE_BYTES  # and as much again for a tile's activations
         if kernels.device.type == "cpu":
             layout, longest = self._layout.of_rank(0), min(self.context_tokens, settings.kv_cache_tokens or 1 << 31)
             step += sizing.request_bytes(layout, longest, settings.max_requests)
-            step += sizing.plain_attention_bytes(layout, longest) if isinstance(kernels, TorchKernels) else 0
-        return _measure(settings, kernels, weights, step, loaded)
+            step += sizing.plain_attention_bytes(layout, longest) if in_torch else 0
+        return _measure(settings, kernels, weights, step, loaded=model is not self._declared)
 
     def _pool_pages(self, budget: sizing.Budget) -> int:
         settings = self._settings
@@ -170,17 +159,17 @@ class ModelLoader:
 
 
 def require_alike(ours: dict[str, object], theirs: dict[str, object], checkpoint: Checkpoint) -> None:
-    for name, value in ours.items():
-        if theirs[name] != value:
+    for name in ours | theirs:
+        if (there := theirs.get(name, "absent")) != (here := ours.get(name, "absent")):
             raise BatonError(
-                f"{checkpoint.folder} is another model: {name} is {theirs[name]!s:.200} there, and {value!s:.200} here"
+                f"{checkpoint.folder} is another model: {name} is {there!s:.200} there, and {here!s:.200} here"
             )
 
 
-def _require_same_kernels(kernels: Kernels, group: TensorParallelGroup) -> None:
-    """One that had stepped down would send other shapes and dtypes than the rest."""
+def _require_same_kernels(kernels: Kernels, tp: TensorParallelGroup) -> None:
+    """A rank that had fallen back to other kernels would send other shapes and dtypes than the rest."""
     code = zlib.crc32(kernels.name.encode())
-    if group.least(code, kernels.device) != code:
+    if tp.min(code, kernels.device) != code:
         raise BatonError(f"Only some ranks can run the {kernels.name} kernels")
 
 

@@ -1,1 +1,1 @@
-"""The arithmetic of a step, in three back ends behind one interface."""
+"""The back ends that compute a model's layers: plain torch, C++ for CPUs, and FlashInfer for GPUs."""

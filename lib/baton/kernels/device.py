@@ -1,12 +1,17 @@
-"""Talking to a GPU without waiting for it. On the CPU each of these does nothing."""
+"""Copies between the host and a GPU that do not wait for the GPU. On a CPU they copy nothing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from baton.engine.plan import Wait
+
+def joined(lists: Iterable[Iterable[int]]) -> Tensor:
+    """The lists end to end, as int64 on the host. numpy reads them several times faster than torch does."""
+    return torch.from_numpy(np.fromiter(chain.from_iterable(lists), np.int64))
 
 
 def pinned(tensor: Tensor, device: torch.device) -> Tensor:
@@ -30,7 +35,7 @@ def download(tensor: Tensor) -> Callable[[], list[Any]]:
     return result
 
 
-def mark(device: torch.device) -> Wait:
+def mark(device: torch.device) -> Callable[[], None]:
     """The result waits for all that has been launched so far."""
     if device.type != "cuda":
         return lambda: None

@@ -1,158 +1,186 @@
-"""What a model needs of a back end. All of them take the same page layout and the same index arrays."""
+"""What the layers need of a back end. Every back end takes the same page layout and the same index arrays."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from functools import cached_property
+from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 
+from baton.kernels.metadata import AttentionMetadata
 from baton.protocol.kv_cache_spec import UNSCALED, KVScales
-from baton.quantization.fp8 import Weight
 
 MAX_CUDA_GRAPH_BATCH = 256
-MAX_CPU_GRAPH_TOKENS = 64  # beyond this, Python is under a hundredth of a step
+MAX_CPU_GRAPH_TOKENS = 64  # In a larger step, Python takes under a hundredth of the time.
+
+Activation = Literal["silu", "gelu_tanh"]
+
+
+class AttentionParams(NamedTuple):
+    """What may differ between the attention layers of one model."""
+
+    window: int = 0  # A token attends to this many positions, its own included. 0 is full attention.
+    scale: float | None = None  # of the scores. The default is head_size ** -0.5.
+    soft_cap: float = 0.0  # If set, scores become soft_cap * tanh(scores / soft_cap).
+    sinks: bool = False  # Each head has one more score in its softmax, which has no value.
 
 
 @dataclass(frozen=True)
 class AttentionShape:
-    """What every attention layer of a model has in common."""
+    """What the attention layers of a cache group have in common, on one rank."""
 
     heads: int
     kv_heads: int
     head_size: int
     page_size: int
-    windows: frozenset[int] = frozenset({0})  # each `window` that some layer passes to `attend`
-    fp8: bool = False  # KV is stored in 8 bits, and not as the weights are
+    params: frozenset[AttentionParams] = frozenset({AttentionParams()})  # each that some layer passes to `attend`
+    fp8: bool = False  # KV is stored in FP8, and not in the dtype of the weights.
+    planes: int = 2  # as in KVCacheSpec. With 1, the keys are also the values.
 
-
-@dataclass(frozen=True)
-class AttentionMetadata:
-    """Where a step's T tokens, of S sequences, lie. Every array is int32, contiguous and on the host."""
-
-    positions: Tensor  # [T] within the sequence
-    slots: Tensor  # [T] page * page_size + offset: where the token's KV goes
-    query_starts: Tensor  # [S + 1] sequence s has tokens [query_starts[s], query_starts[s + 1])
-    page_starts: Tensor  # [S + 1] likewise, into `pages`
-    pages: Tensor
-    kv_lengths: Tensor  # [S] counting this step's tokens, which are the last of them
+    @property
+    def qkv_size(self) -> int:
+        return (self.heads + self.planes * self.kv_heads) * self.head_size
 
 
 @dataclass(frozen=True)
 class Norm:
-    """An RMS norm."""
+    """The parameters of an RMS norm, which multiplies by `weight`, or by `1 + weight` as Gemma does."""
 
     weight: Tensor  # in the back end's activation dtype, on its device
     eps: float
+    plus_one: bool = False
+
+    @cached_property
+    def gain(self) -> Tensor:
+        """In float32, since adding 1 in 16 bits would round the weight away."""
+        return self.weight.float() + 1 if self.plus_one else self.weight.float()
 
 
-class Product(Protocol):
+class LinearKernel(Protocol):
+    """A matrix product, which holds its weight in whatever layout suits its back end."""
+
     def __call__(self, x: Tensor, addend: Tensor | None = None) -> Tensor:
-        """[T, inputs] to a new [T, outputs]. Each row of `addend` is laid out as the bias is, and is added with it."""
-
-
-class Linear(Product, Protocol):
-    """A linear layer, which owns its weight in whatever format suits its back end."""
+        """[T, inputs] to a new [T, outputs]. Each row of `addend` is added with the bias, before any activation."""
 
     def rows(self, indices: Tensor) -> Tensor:
         """Rows of the weight as new activations, so that a tied embedding is stored once. `indices` is int64."""
 
 
-Expert = tuple[Weight, Weight, Weight]  # gate, up and down
+class ExpertsKernel(Protocol):
+    """Gated MLPs, each applied to a run of consecutive rows."""
 
-
-class Experts(Protocol):
-    """Feed-forward blocks, each for a run of rows."""
-
-    waits: bool  # for the device, so that no CUDA graph can hold it
+    synchronizes: bool  # It waits for the device, so no CUDA graph can hold it.
 
     def __call__(self, x: Tensor, ends: Tensor) -> Tensor:
-        """`ends` is int32, with the end of each one's run. Rows after the last may come back as any bytes."""
+        """`ends` is int32, with the end of each expert's run. Rows after the last may come back as any bytes."""
 
 
 class LoRAKernel(Protocol):
-    """What the adapters in some slots add to one layer, whose outputs are those of several parts, side by side."""
+    """The LoRA slots of one linear layer, whose outputs are those of several matrices, side by side."""
 
     def load(self, slot: int, pairs: Sequence[tuple[Tensor, Tensor] | None]) -> None:
-        """For each part, [rank, inputs] and [outputs, rank], on the back end's device and in the storage dtype."""
+        """For each matrix, A [rank, inputs] and B [outputs, rank], on the back end's device, in the storage dtype."""
 
     def __call__(self, x: Tensor, slots: Tensor) -> Tensor:
-        """The layer's addend. `slots` is int32, with each row's, or -1. A recording reads it when it is played."""
+        """The layer's addend. `slots` is int32, with each row's slot or -1. A graph reads it when it is replayed."""
 
 
-class Attention(Protocol):
-    """Attention planned for one batch, and used by each of its layers.
+class AttentionKernel(Protocol):
+    """Paged attention, planned for one step of one cache group, and used by each of the group's layers.
 
-    `pages` is one layer of the pool: [pages, 2, kv_heads, page_size, head_size]. Slots beyond a sequence's length may
-    hold any bytes, NaN included. Keys and values in FP8 are divided by their `scales` as they are stored.
+    `pages` is one layer of the pool: [pages, planes, kv_heads, page_size, head_size]. Slots beyond a sequence's length
+    may hold any bytes, NaN included. Keys and values in FP8 are divided by their `scales` as they are stored.
     """
 
     def store(
         self,
         qkv: Tensor,
         pages: Tensor,
-        rotary: Tensor,
-        head_norms: tuple[Norm, Norm] | None,
+        rotary: Tensor | None = None,
+        qk_norms: tuple[Norm, Norm] | None = None,
         scales: KVScales = UNSCALED,
     ) -> Tensor:
-        """Norm and rotate queries and keys, write keys and values to their slots, and return the queries.
+        """Write keys and values to their slots, and return the queries in the form that `attend` takes.
 
-        `qkv` is [T, (heads + 2 * kv_heads) * head_size], and may be overwritten. `rotary` is float32
-        [positions, head_size]: cosines, then sines, of the pairs (i, i + head_size / 2). The result is for `attend`.
+        `qkv` is [T, qkv_size], and may be overwritten. Two steps that many models have can be fused in before the
+        write: a norm of each query and key head, and then their rotation by a table from `RotaryEmbedding`.
         """
 
-    def attend(self, queries: Tensor, pages: Tensor, window: int, scales: KVScales = UNSCALED) -> Tensor:
-        """Causal attention, as [T, heads * head_size]. A token sees the last `window` positions, or all if it is 0."""
+    def attend(
+        self,
+        queries: Tensor,
+        pages: Tensor,
+        params: AttentionParams,
+        scales: KVScales = UNSCALED,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        """Causal attention, as [T, heads * head_size]. `sinks` has one score for each head."""
 
 
 class Kernels(Protocol):
-    """A back end, for one storage dtype. Weights come on the host, in that dtype or FP8. It keeps no view of them."""
+    """A back end, for one storage dtype. Weights arrive on the host in that dtype, and it keeps no view of them."""
 
     name: str
     device: torch.device
     activation_dtype: torch.dtype
 
-    def linear(self, weight: Weight, bias: Tensor | None = None) -> Linear:
-        """`weight` is [outputs, inputs]."""
+    def linear(self, weight: Tensor, bias: Tensor | None = None, activation: Activation | None = None) -> LinearKernel:
+        """`weight` is [outputs, inputs]. With an activation it is gate above up, and gives activation(gate) * up."""
 
-    def gated_linear(self, gate: Weight, up: Weight, bias: Tensor | None = None) -> Linear:
-        """x to silu(gate x) * (up x). `bias` is the gate's, then up's, and so are its rows."""
-
-    def experts(self, experts: Iterable[Expert]) -> Experts: ...
-
-    def low_rank(self, inputs: int, outputs: Sequence[int], slots: int, rank: int) -> LoRAKernel:
-        """With empty slots, for adapters of up to this rank."""
+    def lora(self, inputs: int, outputs: Sequence[int], slots: int, rank: int) -> LoRAKernel:
+        """Empty slots, for adapters of up to this rank."""
 
     def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         """Add `update` to `residual` in place, and return the norm of the sum. `update` may be overwritten."""
 
-    def attention(self, shape: AttentionShape, batch: AttentionMetadata) -> Attention:
-        """The result is valid until the next call."""
+    def attention(self, shape: AttentionShape, metadata: AttentionMetadata, group: int = 0) -> AttentionKernel:
+        """The result is valid until the next call for the same cache group."""
+
+    def unfused(self, function: Callable[..., Tensor], outputs: int, x: Tensor, *others: Tensor) -> Tensor:
+        """Return `function(x, *others)`, which is [len(x), outputs].
+
+        A layer does all its plain torch work through this call, so that a CPU graph can run it again at each replay.
+        """
 
 
-class FixedAttention(Attention, Protocol):
+@runtime_checkable
+class SupportsFp8(Protocol):
+    def fp8_linear(
+        self, values: Tensor, scales: Tensor, bias: Tensor | None, activation: Activation | None
+    ) -> LinearKernel | None:
+        """Like `linear`, for a weight as `fp8.dequantize` takes it. None if this shape has no kernel here."""
+
+
+@runtime_checkable
+class SupportsGroupedExperts(Protocol):
+    def grouped_experts(self, experts: Sequence[tuple[Tensor, Tensor]]) -> ExpertsKernel | None:
+        """Each expert is gate above up, and down. None if this shape has no kernel here."""
+
+
+class FixedAttentionKernel(AttentionKernel, Protocol):
     """Decode attention for a fixed number of sequences, whose kernels read the same addresses in every step."""
 
-    def plan(self, batch: AttentionMetadata) -> None:
+    def plan(self, metadata: AttentionMetadata) -> None:
         """Called outside the graph, before each replay."""
 
 
 @runtime_checkable
 class SupportsCudaGraphs(Protocol):
-    """A back end whose decode steps can be captured as CUDA graphs, of up to MAX_CUDA_GRAPH_BATCH sequences."""
+    def fixed_attention(
+        self, shape: AttentionShape, sizes: Sequence[int], max_pages: int
+    ) -> Sequence[FixedAttentionKernel]:
+        """One for each batch size, with up to `max_pages` pages a sequence. Only the one planned last is valid."""
 
-    def fixed_attention(self, shape: AttentionShape, sizes: Sequence[int], max_pages: int) -> Sequence[FixedAttention]:
-        """One for each size, with up to `max_pages` pages a sequence. Only the one planned last is valid."""
+
+CpuGraph = Callable[[Tensor, Sequence[AttentionKernel]], Tensor]
+"""From embeddings, and the attention of each cache group, to logits."""
 
 
 @runtime_checkable
 class SupportsCpuGraphs(Protocol):
-    """A back end that can record its calls in a step of up to MAX_CPU_GRAPH_TOKENS tokens, and replay them."""
+    def record(self, forward: CpuGraph, example: Tensor, attention: Sequence[AttentionKernel]) -> CpuGraph:
+        """Return `forward` for inputs of this size. Its result is valid until the next graph is replayed.
 
-    def record(
-        self, forward: Callable[[Tensor, Attention], Tensor], example: Tensor, attention: Attention
-    ) -> Callable[[Tensor, Attention], Tensor]:
-        """Return `forward` for inputs of this size. Its result is valid until the next recording is played.
-
-        `forward` may compute only through this back end, and the tensors that it uses must outlive the recording.
+        `forward` may compute only through this back end, and the tensors that it uses must outlive the graph.
         """

@@ -21,9 +21,9 @@ Candidates = dict[str, Callable[[], Kernels]]  # by label, best first
 
 
 def choose_kernels(name: Name, cpu_level: str, dtype: torch.dtype, shape: AttentionShape) -> Kernels:
-    """Steps down from what fails, but never from a back end or a CPU level that the user named."""
+    """Falls back from what fails, but never from a back end or a CPU level that the user named."""
     gpu = torch.cuda.is_available()
-    plain: Candidates = {"torch": partial(plain_kernels, dtype, gpu)}
+    plain: Candidates = {"torch": partial(torch_kernels, dtype, gpu)}
     if name == "torch":
         return _first_correct(plain, dtype, shape)
     on_gpu = name == "flashinfer" or (name == "auto" and gpu)
@@ -82,7 +82,7 @@ def _native(dtype: torch.dtype, cpu_level: str) -> Candidates:
     return {f"native {level}": partial(NativeKernels, dtype, level) for level in allowed}
 
 
-def plain_kernels(dtype: torch.dtype, gpu: bool) -> Kernels:
+def torch_kernels(dtype: torch.dtype, gpu: bool) -> Kernels:
     """Emulated 16-bit arithmetic is many times slower than float32."""
     if gpu:
         device = torch.device("cuda", torch.cuda.current_device())

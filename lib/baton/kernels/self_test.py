@@ -6,11 +6,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from baton.engine.executor.batch import make_batch
-from baton.engine.plan import Segment
-from baton.kernels.interface import AttentionShape, Kernels, Norm
+from baton.kernels.fp8 import FP8, dequantize
+from baton.kernels.interface import Activation, AttentionShape, Kernels, Norm, SupportsFp8
+from baton.kernels.metadata import attention_metadata
 from baton.kernels.torch_backend import TorchKernels
-from baton.quantization.fp8 import FP8, Fp8Weight
 
 _INPUTS, _OUTPUTS, _WINDOW = 128, 72, 5
 # Each step's (start, tokens) of three sequences: prefill, extend beside decode, decode alone.
@@ -29,9 +28,9 @@ def check_kernels(kernels: Kernels, dtype: torch.dtype, shape: AttentionShape) -
     # Of the largest value. A back end may round its activations to the storage dtype.
     tolerance = 1e-3 if dtype == torch.float32 else 4e-2
     # The model's own window would be wider than the case.
-    shape = replace(shape, windows=frozenset(_WINDOW if window else 0 for window in shape.windows))
-    oracle = _Case(TorchKernels(torch.device("cpu"), torch.float32), dtype)
-    for (operation, expected), (_, actual) in zip(oracle.run(shape), _Case(kernels, dtype).run(shape), strict=True):
+    shape = replace(shape, params=frozenset(each._replace(window=each.window and _WINDOW) for each in shape.params))
+    reference = _Case(TorchKernels(torch.device("cpu"), torch.float32), dtype)
+    for (operation, expected), (_, actual) in zip(reference.run(shape), _Case(kernels, dtype).run(shape), strict=True):
         if actual.shape != expected.shape:
             raise Mismatch(f"{operation} has the shape {list(actual.shape)}, not {list(expected.shape)}")
         error = float((actual.cpu().float() - expected.float()).abs().max() / expected.abs().max())
@@ -49,52 +48,55 @@ class _Case:
     def run(self, shape: AttentionShape) -> Iterator[tuple[str, Tensor]]:
         yield from self._layers()
         yield from self._attention(shape, None)
-        yield from self._attention(shape, (self._norm(shape.head_size), self._norm(shape.head_size)))
+        yield from self._attention(shape, (self._norm(shape.head_size), self._norm(shape.head_size, plus_one=True)))
 
     def _layers(self) -> Iterator[tuple[str, Tensor]]:
         kernels = self._kernels
         first, second = self._stored(2, _OUTPUTS, _INPUTS) / 8
         linear, biased = kernels.linear(first), kernels.linear(second, self._stored(_OUTPUTS))
-        gated = kernels.gated_linear(first, second, self._stored(2 * _OUTPUTS))
+        activations: list[Activation] = ["silu", "gelu_tanh"]
+        gated, gelu = (kernels.linear(torch.cat([first, second]), self._stored(2 * _OUTPUTS), it) for it in activations)
         yield "embedding", linear.rows(torch.tensor([_OUTPUTS - 1, 0, 17], device=kernels.device))
-        # On a GPU each of a model's own shapes has a trial instead, and a card without FP8 is no fault.
-        on_cpu = kernels.device.type == "cpu"
-        narrow = Fp8Weight(first.to(FP8), self._stored(_OUTPUTS, 1).float())
-        scaled = kernels.linear(narrow if on_cpu else narrow.widened(self._dtype))
-        low_rank = kernels.low_rank(_INPUTS, [_OUTPUTS, _OUTPUTS], slots=2, rank=8)
-        low_rank.load(1, [None, (first[:4].to(kernels.device), second[:, :4].to(kernels.device))])
+        # On a GPU each of a model's own FP8 shapes is checked as it loads, and a card without FP8 is no fault.
+        fp8 = first.to(FP8), self._stored(_OUTPUTS, 1).float()
+        scaled = kernels.linear(dequantize(*fp8, self._dtype))
+        if isinstance(kernels, SupportsFp8) and not isinstance(kernels, TorchKernels):
+            scaled = kernels.fp8_linear(*fp8, None, None) or scaled
+        lora = kernels.lora(_INPUTS, [_OUTPUTS, _OUTPUTS], slots=2, rank=8)
+        lora.load(1, [None, (first[:4].to(kernels.device), second[:, :4].to(kernels.device))])
         for rows in 1, 21:
             x, slots = self._active(rows, _INPUTS), 1 - torch.arange(rows, dtype=torch.int32, device=kernels.device) % 3
             yield "linear", linear(self._active(rows, _INPUTS))
             yield "linear with a bias", biased(self._active(rows, _INPUTS))
             yield "gated linear", gated(self._active(rows, _INPUTS))
-            yield "gated linear with an adapter", gated(x, low_rank(x, slots))
+            yield "gated linear with an adapter", gated(x, lora(x, slots))
+            yield "gated linear with GELU", gelu(x)
             yield "linear in FP8", scaled(x)
             residual, norm = self._active(rows, _INPUTS), self._norm(_INPUTS)
             yield "norm", kernels.add_norm(residual, None, norm)
             yield "add and norm", kernels.add_norm(residual, self._active(rows, _INPUTS), norm)
             yield "residual", residual
+            yield "add and norm by 1 + weight", kernels.add_norm(residual, x, self._norm(_INPUTS, plus_one=True))
 
-    def _attention(self, shape: AttentionShape, head_norms: tuple[Norm, Norm] | None) -> Iterator[tuple[str, Tensor]]:
+    def _attention(self, shape: AttentionShape, qk_norms: tuple[Norm, Norm] | None) -> Iterator[tuple[str, Tensor]]:
         device, size = self._kernels.device, shape.page_size
         tables = torch.randperm(3 * -(-_LONGEST // size), generator=self._generator).view(3, -1)
-        page_shape = 2, shape.kv_heads, size, shape.head_size
-        dtype, scales, form = (FP8, (0.25, 0.5), ", in FP8") if shape.fp8 else (self._dtype, (1.0, 1.0), "")
+        page_shape = shape.planes, shape.kv_heads, size, shape.head_size
+        dtype, scales, form = (
+            (FP8, (0.25, 0.25 * shape.planes), ", in FP8") if shape.fp8 else (self._dtype, (1.0, 1.0), "")
+        )
         pages = torch.full((tables.numel(), *page_shape), torch.nan, device=device).to(dtype)
         angles = self._stored(_LONGEST, shape.head_size // 2).float()
         rotary = torch.cat([angles.cos(), angles.sin()], dim=1).to(device)
         for name, step in zip(["prefill", "extend", "decode"], _STEPS, strict=True):
-            segments = [
-                Segment(sequence, start, [0] * count, tables[sequence, : -(-(start + count) // size)].tolist())
-                for sequence, (start, count) in enumerate(step)
-            ]
-            batch = make_batch(segments, size)
-            attention = self._kernels.attention(shape, batch)
-            for window in sorted(shape.windows):
-                qkv = self._active(len(batch.positions), (shape.heads + 2 * shape.kv_heads) * shape.head_size)
-                queries = attention.store(qkv, pages, rotary, head_norms, scales)
+            starts, counts = zip(*step, strict=True)
+            own = [table[: -(-sum(each) // size)].tolist() for table, each in zip(tables, step, strict=True)]
+            attention = self._kernels.attention(shape, attention_metadata(starts, counts, own, size))
+            for params in sorted(shape.params, key=str):
+                sinks = self._active(shape.heads) if params.sinks else None
+                queries = attention.store(self._active(sum(counts), shape.qkv_size), pages, rotary, qk_norms, scales)
                 yield f"the KV written in {name}{form}", pages.float().nan_to_num()
-                yield f"attention in {name}{form}", attention.attend(queries, pages, window, scales)
+                yield f"attention in {name}{form}", attention.attend(queries, pages, params, scales, sinks)
 
     def _stored(self, *size: int) -> Tensor:
         return torch.randn(size, generator=self._generator).to(self._dtype)
@@ -102,5 +104,5 @@ class _Case:
     def _active(self, *size: int) -> Tensor:
         return self._stored(*size).to(self._kernels.device, self._kernels.activation_dtype)
 
-    def _norm(self, size: int) -> Norm:
-        return Norm(self._active(size), 1e-5)
+    def _norm(self, size: int, plus_one: bool = False) -> Norm:
+        return Norm(self._active(size), 1e-5, plus_one)

@@ -1,24 +1,29 @@
-"""The plain torch back end: the oracle for the others, and the last resort."""
+"""The plain torch back end. It defines what every kernel computes, and runs where no faster back end does."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from baton.engine.kv_cache.sizing import MASK_CELLS
 from baton.kernels.device import upload
-from baton.kernels.interface import Attention, AttentionMetadata, AttentionShape, Expert, Experts, Kernels, Norm
+from baton.kernels.fp8 import quantize
+from baton.kernels.interface import Activation, AttentionKernel, AttentionParams, AttentionShape, LinearKernel, Norm
+from baton.kernels.metadata import AttentionMetadata
 from baton.protocol.kv_cache_spec import UNSCALED, KVScales
-from baton.quantization.fp8 import Fp8Weight, Weight, quantize_kv, stacked
 
-_WIDENED_VALUES = 32 << 20  # at a time. Each takes 10 bytes meanwhile, which no pool has left room for.
+MASK_CELLS = 4 << 20  # the most queries times keys in one attention call
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+}
 
 
 def rms_norm(x: Tensor, norm: Norm) -> Tensor:
-    return functional.rms_norm(x.float(), x.shape[-1:], norm.weight.float(), norm.eps).to(x.dtype)
+    return functional.rms_norm(x.float(), x.shape[-1:], norm.gain, norm.eps).to(x.dtype)
 
 
 def rotate(x: Tensor, angles: Tensor) -> Tensor:
@@ -28,53 +33,58 @@ def rotate(x: Tensor, angles: Tensor) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
 
 
-def silu_and_mul(x: Tensor) -> Tensor:
+def act_and_mul(activation: Activation, x: Tensor) -> Tensor:
     gates, ups = x.chunk(2, dim=-1)
-    return functional.silu(gates) * ups
+    return _ACTIVATIONS[activation](gates) * ups
 
 
+@dataclass(frozen=True)
 class TorchLinear:
-    """A weight in FP8 is widened anew for each product."""
-
-    def __init__(self, weight: Weight, bias: Tensor | None, dtype: torch.dtype) -> None:
-        self._weight, self._bias, self._dtype = weight, bias, dtype
+    weight: Tensor
+    bias: Tensor | None
 
     def __call__(self, x: Tensor, addend: Tensor | None = None) -> Tensor:
-        result = self._multiply(x)
+        result = functional.linear(x, self.weight, self.bias)
         return result if addend is None else result.add_(addend)
 
     def rows(self, indices: Tensor) -> Tensor:
-        if not isinstance(weight := self._weight, Fp8Weight):
-            return weight[indices]
-        return Fp8Weight(weight.values[indices], weight.scales[indices]).widened(self._dtype)
-
-    def _multiply(self, x: Tensor) -> Tensor:
-        if not isinstance(weight := self._weight, Fp8Weight):
-            return functional.linear(x, weight, self._bias)
-        rows = max(1, _WIDENED_VALUES // weight.shape[1])
-        parts = map(Fp8Weight, weight.values.split(rows), weight.scales.split(rows))
-        result = torch.cat([functional.linear(x, part.widened(self._dtype)) for part in parts], dim=-1)
-        return result if self._bias is None else result.add_(self._bias)
+        return self.weight[indices]
 
 
 @dataclass(frozen=True)
 class GatedLinear:
-    both: TorchLinear
-    gate: Callable[[Tensor], Tensor]
+    gate_up: LinearKernel
+    act_and_mul: Callable[[Tensor], Tensor]
 
     def __call__(self, x: Tensor, addend: Tensor | None = None) -> Tensor:
-        return self.gate(self.both(x, addend))
+        return self.act_and_mul(self.gate_up(x, addend))
 
     def rows(self, indices: Tensor) -> Tensor:
-        return self.both.rows(indices)
+        return self.gate_up.rows(indices)
+
+
+class LoopedExperts:
+    """Computes one expert after another, with any back end's linear kernels."""
+
+    synchronizes = True
+
+    def __init__(self, experts: Sequence[tuple[LinearKernel, LinearKernel]]) -> None:
+        self._experts = experts
+
+    def __call__(self, x: Tensor, ends: Tensor) -> Tensor:
+        results = torch.empty_like(x)
+        for (gate_up, down), (start, end) in zip(self._experts, pairwise([0, *ends.tolist()]), strict=True):
+            if start < end:
+                results[start:end] = down(gate_up(x[start:end]))
+        return results
 
 
 class TorchLoRA:
-    """Every row meets every slot, and a mask keeps its own. That wastes arithmetic, but has fixed shapes."""
+    """Multiplies every row by every slot, and masks all but its own. That wastes arithmetic, but has fixed shapes."""
 
     def __init__(self, downs: Tensor, ups: list[Tensor]) -> None:
-        self._downs = downs  # [parts, slots, rank, inputs]
-        self._ups = ups  # for each part, [outputs, slots, rank]
+        self._downs = downs  # [matrices, slots, rank, inputs]
+        self._ups = ups  # for each matrix, [outputs, slots, rank]
         self._numbers = torch.arange(downs.shape[1], device=downs.device)
 
     def load(self, slot: int, pairs: Sequence[tuple[Tensor, Tensor] | None]) -> None:
@@ -90,48 +100,73 @@ class TorchLoRA:
 
 
 class TorchAttention:
-    def __init__(self, shape: AttentionShape, batch: AttentionMetadata, device: torch.device) -> None:
+    def __init__(self, shape: AttentionShape, metadata: AttentionMetadata, device: torch.device) -> None:
         self._shape = shape
-        self._positions = upload(batch.positions, device).long()
-        self._slots = upload(batch.slots, device).long()
-        self._rows = list(pairwise(batch.query_starts.tolist()))
-        self._tables = upload(batch.pages, device).long().split(batch.page_starts.diff().tolist())
-        self._lengths = batch.kv_lengths.tolist()
+        self._positions = upload(metadata.positions, device).long()
+        self._sequence_positions = upload(metadata.sequence_positions, device).long()
+        self._slots = upload(metadata.slots, device).long()
+        self._rows = list(pairwise(metadata.query_starts.tolist()))
+        self._tables = upload(metadata.pages, device).long().split(metadata.page_starts.diff().tolist())
+        self._lengths = metadata.kv_lengths.tolist()
 
     def store(
         self,
         qkv: Tensor,
         pages: Tensor,
-        rotary: Tensor,
-        head_norms: tuple[Norm, Norm] | None,
+        rotary: Tensor | None = None,
+        qk_norms: tuple[Norm, Norm] | None = None,
         scales: KVScales = UNSCALED,
     ) -> Tensor:
-        shape = self._shape
-        by_head = qkv.unflatten(1, (-1, shape.head_size))
-        queries, keys, values = by_head.split([shape.heads, shape.kv_heads, shape.kv_heads], dim=1)
-        if head_norms:
-            queries, keys = rms_norm(queries, head_norms[0]), rms_norm(keys, head_norms[1])
-        angles = rotary[self._positions]
-        entries = [
-            quantize_kv(x, scale, pages.dtype) for x, scale in zip((rotate(keys, angles), values), scales, strict=True)
-        ]
+        shape, by_head = self._shape, qkv.unflatten(1, (-1, self._shape.head_size))
+        queries, keys, *values = torch.split(by_head, [shape.heads, *[shape.kv_heads] * shape.planes], dim=1)
+        if qk_norms:
+            queries, keys = rms_norm(queries, qk_norms[0]), rms_norm(keys, qk_norms[1])
+        if rotary is not None:
+            angles = rotary[self._sequence_positions]
+            queries, keys = rotate(queries, angles), rotate(keys, angles)
+        entries = [quantize(x, scale, pages.dtype) for x, scale in zip((keys, *values), scales, strict=False)]
         pages[self._slots // shape.page_size, :, :, self._slots % shape.page_size] = torch.stack(entries, dim=1)
-        return rotate(queries, angles)
+        return queries
 
-    def attend(self, queries: Tensor, pages: Tensor, window: int, scales: KVScales = UNSCALED) -> Tensor:
+    def attend(
+        self,
+        queries: Tensor,
+        pages: Tensor,
+        params: AttentionParams,
+        scales: KVScales = UNSCALED,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         outputs = []
+        # Soft caps and sinks need the scores of every head in memory, and not only the mask.
+        cells = MASK_CELLS // self._shape.heads if params.soft_cap or params.sinks else MASK_CELLS
         for (first, end), table, length in zip(self._rows, self._tables, self._lengths, strict=True):
-            keys, values = pages[table].permute(1, 2, 0, 3, 4).flatten(2, 3)[:, None, :, :length].to(queries.dtype)
+            planes = pages[table].permute(1, 2, 0, 3, 4).flatten(2, 3)[:, None, :, :length].to(queries.dtype)
+            keys, values = planes[0], planes[-1]
             if scales != UNSCALED:
                 keys, values = keys * scales[0], values * scales[1]
-            columns, step = torch.arange(length, device=pages.device), max(1, MASK_CELLS // length)
+            columns, step = torch.arange(length, device=pages.device), max(1, cells // length)
             for rows in (slice(start, min(start + step, end)) for start in range(first, end, step)):
                 positions = self._positions[rows, None]
-                visible = (columns <= positions) & (columns > positions - (window or length))
-                query = queries[None, rows].transpose(1, 2)
-                output = functional.scaled_dot_product_attention(query, keys, values, visible, enable_gqa=True)
+                visible = (columns <= positions) & (columns > positions - (params.window or length))
+                output = _attention(queries[None, rows].transpose(1, 2), keys, values, visible, params, sinks)
                 outputs.append(output[0].transpose(0, 1).flatten(1))
         return torch.cat(outputs)
+
+
+def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, params: AttentionParams, sinks: Tensor | None) -> Tensor:
+    """Each is [1, heads, tokens, head_size]."""
+    if not params.soft_cap and sinks is None:
+        return functional.scaled_dot_product_attention(q, k, v, mask, scale=params.scale, enable_gqa=True)
+    by_kv_head = k.shape[1], -1
+    scores = (q.unflatten(1, by_kv_head) @ k[:, :, None].mT).flatten(1, 2).float()
+    scores *= params.scale or q.shape[-1] ** -0.5
+    if params.soft_cap:
+        scores = torch.tanh(scores / params.soft_cap) * params.soft_cap
+    scores.masked_fill_(~mask, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.float()[:, None, None].expand(*scores.shape[:3], 1)], dim=-1)
+    weights = scores.softmax(-1)[..., : k.shape[2]].to(v.dtype)
+    return torch.matmul(weights.unflatten(1, by_kv_head), v[:, :, None]).flatten(1, 2)
 
 
 class TorchKernels:
@@ -141,17 +176,11 @@ class TorchKernels:
         self.device = device
         self.activation_dtype = activation_dtype
 
-    def linear(self, weight: Weight, bias: Tensor | None = None) -> TorchLinear:
-        own = weight.copy_to(self.device) if isinstance(weight, Fp8Weight) else self._own(weight)
-        return TorchLinear(own, None if bias is None else self._own(bias), self.activation_dtype)
+    def linear(self, weight: Tensor, bias: Tensor | None = None, activation: Activation | None = None) -> LinearKernel:
+        linear = TorchLinear(self._own(weight), None if bias is None else self._own(bias))
+        return self._gated(linear, len(weight), activation) if activation else linear
 
-    def gated_linear(self, gate: Weight, up: Weight, bias: Tensor | None = None) -> GatedLinear:
-        return GatedLinear(self.linear(stacked([gate, up]), bias), silu_and_mul)
-
-    def experts(self, experts: Iterable[Expert]) -> Experts:
-        return LoopedExperts(self, experts)
-
-    def low_rank(self, inputs: int, outputs: Sequence[int], slots: int, rank: int) -> TorchLoRA:
+    def lora(self, inputs: int, outputs: Sequence[int], slots: int, rank: int) -> TorchLoRA:
         downs = torch.zeros(len(outputs), slots, rank, inputs, dtype=self.activation_dtype, device=self.device)
         return TorchLoRA(downs, [downs.new_zeros(size, slots, rank) for size in outputs])
 
@@ -160,25 +189,14 @@ class TorchKernels:
             residual += update
         return rms_norm(residual, norm)
 
-    def attention(self, shape: AttentionShape, batch: AttentionMetadata) -> Attention:
-        return TorchAttention(shape, batch, self.device)
+    def attention(self, shape: AttentionShape, metadata: AttentionMetadata, group: int = 0) -> AttentionKernel:
+        return TorchAttention(shape, metadata, self.device)
+
+    def unfused(self, function: Callable[..., Tensor], outputs: int, x: Tensor, *others: Tensor) -> Tensor:
+        return function(x, *others)
+
+    def _gated(self, gate_up: LinearKernel, outputs: int, activation: Activation) -> GatedLinear:
+        return GatedLinear(gate_up, partial(act_and_mul, activation))
 
     def _own(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device, self.activation_dtype, copy=True)
-
-
-# Experts as any back end can compute them: one after another, each with all of its rows.
-
-
-class LoopedExperts:
-    waits = True
-
-    def __init__(self, kernels: Kernels, experts: Iterable[Expert]) -> None:
-        self._blocks = [(kernels.gated_linear(gate, up), kernels.linear(down)) for gate, up, down in experts]
-
-    def __call__(self, x: Tensor, ends: Tensor) -> Tensor:
-        results = torch.empty_like(x)
-        for (gated, down), (start, end) in zip(self._blocks, pairwise([0, *ends.tolist()]), strict=True):
-            if start < end:
-                results[start:end] = down(gated(x[start:end]))
-        return results

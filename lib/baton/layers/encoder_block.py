@@ -1,7 +1,6 @@
 """The transformer block of text encoders and vision towers: layer norms, biases, and attention in both directions."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -9,15 +8,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from baton.kernels.interface import Linear
-from baton.layers.sharding import WHOLE
-from baton.layers.tensors import Shapes
-from baton.layers.weights import Weights
+from baton.layers.linear import FusedLinear, Linear
+from baton.layers.module import Module
+from baton.layers.norm import LayerNorm
+from baton.quantization.base import Matrix
 from baton.utils.errors import BatonError
 
 Function = Callable[[Tensor], Tensor]
 
-# Each may overwrite what it is given.
+# Each may overwrite its input.
 _TANH_GELU = partial(torch.ops.aten.gelu_, approximate="tanh")
 _ACTIVATIONS: dict[str, Function] = {
     "gelu": torch.ops.aten.gelu_,
@@ -29,7 +28,7 @@ _ACTIVATIONS: dict[str, Function] = {
 
 
 class BlockNames(NamedTuple):
-    """As a family's checkpoints name a block's parts."""
+    """What an architecture's checkpoints call the parts of a block."""
 
     query: str
     key: str
@@ -38,57 +37,32 @@ class BlockNames(NamedTuple):
     attention_norm: str
     up: str
     down: str
-    feed_forward_norm: str
-
-    def under(self, prefix: str) -> "BlockNames":
-        return BlockNames(*(f"{prefix}.{name}" for name in self))
-
-    def shapes(self, hidden: int, inner: int) -> Shapes:
-        sizes = {self.up: (inner, hidden), self.down: (hidden, inner)} | dict.fromkeys(self[:4], (hidden, hidden))
-        return with_biases(sizes | dict.fromkeys([self.attention_norm, self.feed_forward_norm], (hidden,)))
+    mlp_norm: str
 
 
-@dataclass(frozen=True, slots=True)
-class Block:
-    qkv: Linear
-    output: Linear
-    attention_norm: Function
-    up: Linear
-    activation: Function
-    down: Linear
-    feed_forward_norm: Function
+class EncoderBlock(Module):
+    def __init__(self, prefix: str, names: BlockNames, hidden: int, inner: int, activation: str, eps: float) -> None:
+        names = BlockNames(*(f"{prefix}.{name}" for name in names))
+        self.qkv = FusedLinear([Matrix(name, (hidden, hidden)) for name in names[:3]], bias=True)
+        self.output = Linear(names.output, hidden, hidden, bias=True)
+        self.attention_norm = LayerNorm(names.attention_norm, hidden, eps)
+        self.up, self.activation = Linear(names.up, hidden, inner, bias=True), activation_named(activation)
+        self.down = Linear(names.down, inner, hidden, bias=True)
+        self.mlp_norm = LayerNorm(names.mlp_norm, hidden, eps)
 
-    @classmethod
-    def load(cls, weights: Weights, names: BlockNames, activation: Function, eps: float) -> "Block":
-        qkv, output, up, down = (
-            weights.linear(dict.fromkeys(parts, WHOLE))
-            for parts in (names[:3], [names.output], [names.up], [names.down])
-        )
-        first, second = (layer_norm(weights, name, eps) for name in (names.attention_norm, names.feed_forward_norm))
-        return cls(qkv, output, first, up, activation, down, second)
+    def post_norm(self, x: Tensor, attend: Function) -> Tensor:
+        x = self.attention_norm(self.output.kernel(attend(self.qkv(x)), addend=x))
+        return self.mlp_norm(self.down.kernel(self.activation(self.up(x)), addend=x))
 
-    def norms_after(self, x: Tensor, attend: Function) -> Tensor:
-        x = self.attention_norm(self.output(attend(self.qkv(x)), x))
-        return self.feed_forward_norm(self.down(self.activation(self.up(x)), x))
-
-    def norms_before(self, x: Tensor, attend: Function) -> Tensor:
-        x = self.output(attend(self.qkv(self.attention_norm(x))), x)
-        return self.down(self.activation(self.up(self.feed_forward_norm(x))), x)
+    def pre_norm(self, x: Tensor, attend: Function) -> Tensor:
+        x = self.output.kernel(attend(self.qkv(self.attention_norm(x))), addend=x)
+        return self.down.kernel(self.activation(self.up(self.mlp_norm(x))), addend=x)
 
 
 def attend(qkv: Tensor, heads: int, bias: Tensor | None = None) -> Tensor:
     """[batch, tokens, 3 * hidden] to [batch * tokens, hidden]."""
     queries, keys, values = qkv.unflatten(2, (3, heads, -1)).permute(2, 0, 3, 1, 4)
     return functional.scaled_dot_product_attention(queries, keys, values, bias).transpose(1, 2).flatten(2).flatten(0, 1)
-
-
-def layer_norm(weights: Weights, name: str, eps: float) -> Function:
-    weight, bias = weights.tensor(f"{name}.weight"), weights.tensor(f"{name}.bias")
-    return partial(functional.layer_norm, normalized_shape=weight.shape, weight=weight, bias=bias, eps=eps)
-
-
-def with_biases(layers: Shapes) -> Shapes:
-    return {f"{name}.{part}": size for name, it in layers.items() for part, size in (("weight", it), ("bias", it[:1]))}
 
 
 def activation_named(name: str) -> Function:

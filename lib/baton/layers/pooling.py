@@ -28,3 +28,7 @@ def _pool(mode: PoolingMode, states: Tensor, start: int, total: int, before: Ten
         case _:
             part = states.sum(0) / (total if mode == "mean" else total**0.5)
     return part if before is None else part + before
+
+
+def as_bytes(rows: Tensor) -> list[bytes]:
+    return [row.tobytes() for row in rows.numpy().astype("<f4")]

@@ -1,37 +1,77 @@
-"""Rotary position embeddings. Each way of stretching the context slows some of the frequencies by `factor`."""
+"""Rotary position embeddings (RoPE). Each way of extending the context divides some frequencies by `factor`."""
 
 import math
+from typing import Annotated
 
 import torch
+from msgspec import Meta, Struct
 from torch import Tensor
 
-from baton.models.config import Rotary
+from baton.kernels.torch_backend import rotate
+from baton.layers.module import Module
+from baton.layers.weights import WeightLoader
+
+ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+Positive = Annotated[float, Meta(gt=0, le=1e30)]
 
 
-def rotary_table(rotary: Rotary, head_size: int, positions: int) -> Tensor:
-    """[positions, head_size]: cosines, then sines. In float32 throughout, which is how the models were trained."""
-    frequencies = 1 / rotary.rope_theta ** (torch.arange(0, head_size, 2, dtype=torch.float32) / head_size)
-    frequencies = torch.lerp(frequencies, frequencies / rotary.factor, _slowed_share(rotary, frequencies))
-    angles = torch.outer(torch.arange(positions, dtype=torch.float32), frequencies)
-    return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(_amplitude(rotary))
+class RopeParameters(Struct, frozen=True):
+    """Named as in config.json's `rope_parameters`."""
+
+    rope_type: str
+    rope_theta: Annotated[float, Meta(gt=1, le=1e30)]
+    original_max_position_embeddings: Annotated[int, Meta(ge=1, le=2**31 - 1)]
+    factor: Positive = 1.0
+    low_freq_factor: Positive = 1.0  # llama3
+    high_freq_factor: Positive = 4.0
+    beta_fast: Positive = 32.0  # yarn, from here on
+    beta_slow: Positive = 1.0
+    truncate: bool = True
+    attention_factor: Positive | None = None
+    mscale: float = 0.0
+    mscale_all_dim: float = 0.0
+
+    def yarn_mscale(self, multiplier: float) -> float:
+        return 1 + 0.1 * multiplier * math.log(max(self.factor, 1))
 
 
-def _slowed_share(rotary: Rotary, frequencies: Tensor) -> Tensor:
-    """For each pair: 0 keeps its frequency, and 1 slows it fully."""
-    trained, pairs = rotary.original_max_position_embeddings, len(frequencies)
-    match rotary.rope_type:
+class RotaryEmbedding(Module):
+    """Rotates the pairs (i, i + size / 2) of a head. `Attention` can fuse it into the write of the KV."""
+
+    def __init__(self, rope: RopeParameters, size: int, interleaved: bool = False, prefix: str = "rotary") -> None:
+        """With `interleaved`, the pairs are (2i, 2i + 1). That form is never fused: call the layer."""
+        self.prefix, self.rope, self.size, self.interleaved = prefix, rope, size, interleaved
+
+    def load(self, weights: WeightLoader) -> None:
+        """The table is [positions, size]: cosines, then sines. It is float32 throughout, as it was in training."""
+        frequencies = 1 / self.rope.rope_theta ** (torch.arange(0, self.size, 2, dtype=torch.float32) / self.size)
+        share = _interpolated_share(self.rope, frequencies)
+        frequencies = torch.lerp(frequencies, frequencies / self.rope.factor, share)
+        angles = torch.outer(torch.arange(weights.context_tokens, dtype=torch.float32), frequencies)
+        table = torch.cat([angles.cos(), angles.sin()], dim=1).mul_(_attention_factor(self.rope))
+        self.table = table.to(weights.kernels.device)
+
+    def __call__(self, x: Tensor, positions: Tensor) -> Tensor:
+        """`x` is [T, heads, size]. Interleaved pairs come back as halves, which changes no query's scores."""
+        return rotate(torch.cat([x[..., ::2], x[..., 1::2]], dim=-1) if self.interleaved else x, self.table[positions])
+
+
+def _interpolated_share(rope: RopeParameters, frequencies: Tensor) -> Tensor:
+    """For each pair: 0 keeps its frequency, and 1 divides it by `factor`."""
+    trained, pairs = rope.original_max_position_embeddings, len(frequencies)
+    match rope.rope_type:
         case "linear":
             return torch.ones(pairs)
         case "llama3":
             turns = trained * frequencies / math.tau
-            return 1 - _ramp(turns, rotary.low_freq_factor, rotary.high_freq_factor)
+            return 1 - _ramp(turns, rope.low_freq_factor, rope.high_freq_factor)
         case "yarn":
             # The pairs that turn beta times over the trained context.
             first, last = (
-                pairs * math.log(trained / (beta * math.tau), rotary.rope_theta)
-                for beta in (rotary.beta_fast, rotary.beta_slow)
+                pairs * math.log(trained / (beta * math.tau), rope.rope_theta)
+                for beta in (rope.beta_fast, rope.beta_slow)
             )
-            if rotary.truncate:
+            if rope.truncate:
                 first, last = math.floor(first), math.ceil(last)
             return _ramp(torch.arange(pairs), max(first, 0), min(last, 2 * pairs - 1))
     return torch.zeros(pairs)
@@ -41,13 +81,12 @@ def _ramp(x: Tensor, start: float, end: float) -> Tensor:
     return ((x - start) / (end - start or 1e-3)).clamp(0, 1)
 
 
-def _amplitude(rotary: Rotary) -> float:
-    """Yarn sharpens attention as the context grows."""
-    if rotary.rope_type != "yarn":
+def _attention_factor(rope: RopeParameters) -> float:
+    """YaRN sharpens attention as the context grows."""
+    if rope.rope_type != "yarn":
         return 1
-    if rotary.attention_factor:
-        return rotary.attention_factor
-    growth = 0.1 * math.log(max(rotary.factor, 1))
-    if rotary.mscale and rotary.mscale_all_dim:
-        return (1 + growth * rotary.mscale) / (1 + growth * rotary.mscale_all_dim)
-    return 1 + growth
+    if rope.attention_factor:
+        return rope.attention_factor
+    if rope.mscale and rope.mscale_all_dim:
+        return rope.yarn_mscale(rope.mscale) / rope.yarn_mscale(rope.mscale_all_dim)
+    return rope.yarn_mscale(1)

@@ -1,1 +1,1 @@
-"""The model: its config, its weights and its arithmetic, written against the kernels' interface."""
+"""The architectures. `registry.py` finds the one that a config.json names."""

@@ -1,166 +1,111 @@
-"""The decoder-only transformer that Llama, Mistral, Mixtral and Qwen share."""
+"""Llama, and the architectures that differ from it only in biases, windows or a norm: Mistral, Qwen2 and Qwen3."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from typing import cast
+from typing import ClassVar
 
-import torch
 from torch import Tensor
 
-from baton.kernels.interface import Attention, Kernels, Linear, Norm, Product
+from baton.layers.attention import Attention, ForwardBatch
+from baton.layers.linear import GatedMLP, QKVParallelLinear, RowParallelLinear
+from baton.layers.module import Module
 from baton.layers.moe import MoE
-from baton.layers.parallel import SINGLE_RANK, TensorParallelGroup
-from baton.layers.rotary import rotary_table
-from baton.layers.sharding import WHOLE, Shard, cuts
-from baton.layers.tensors import find_tensors
-from baton.layers.weights import Readers, Weights
-from baton.models.config import ModelConfig, parse_config
-from baton.models.vision_tower import VisionTower, load_tower
-from baton.protocol.kv_cache_spec import UNSCALED, KVScales
-from baton.store.weights.checkpoint import Checkpoint
-
-# The checkpoint's linear layers that make each of ours.
-QKV = "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"
-OUTPUT = ("self_attn.o_proj",)
-GATED = "mlp.gate_proj", "mlp.up_proj"
-DOWN = ("mlp.down_proj",)
+from baton.layers.norm import RMSNorm
+from baton.layers.parallel import TensorParallelGroup
+from baton.layers.rotary import RotaryEmbedding
+from baton.models.config import Count, ModelConfig
+from baton.models.decoder import DecoderLayer, DecoderModel
 
 
-@dataclass(frozen=True, slots=True)
-class FeedForward:
-    gated: Product
-    down: Product
+class LlamaConfig(ModelConfig, frozen=True, kw_only=True):
+    """Its methods are the places where the architectures of this file, and those with experts, differ."""
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.down(self.gated(x))
+    mlp_bias: bool = False
+    qk_norm: ClassVar[bool] = False
+    default_theta: ClassVar[float] = 1e4
 
+    def attention_biases(self) -> tuple[bool, bool]:
+        """Of the query, key and value projections, and of the output projection."""
+        return self.attention_bias, self.attention_bias
 
-@dataclass(frozen=True, slots=True)
-class Layer:
-    attention_norm: Norm
-    qkv: Product
-    head_norms: tuple[Norm, Norm] | None
-    window: int
-    kv_scales: KVScales
-    output: Product
-    feed_forward_norm: Norm
-    feed_forward: FeedForward | MoE
+    def window(self, layer: int) -> int:
+        return 0
+
+    def make_mlp(self, prefix: str, layer: int, tp: TensorParallelGroup) -> GatedMLP | MoE:
+        bias = self.mlp_bias and type(self) is LlamaConfig  # The others ignore the key, as they do in transformers.
+        return GatedMLP(f"{prefix}.mlp", self.hidden_size, self.intermediate_size, tp, bias=bias)
 
 
-@dataclass(frozen=True)
-class Decoder:
-    config: ModelConfig
-    kernels: Kernels
-    rotary: Tensor
-    embedding: Linear
-    layers: list[Layer]
-    final_norm: Norm
-    head: Linear
-    group: TensorParallelGroup = SINGLE_RANK
-    tower: VisionTower | None = None  # only on the first rank
-    readers: Readers = field(default_factory=dict)
+class MistralConfig(LlamaConfig, frozen=True, kw_only=True):
+    intermediate_size: Count = 14336
+    num_key_value_heads: Count | None = 8
+    max_position_embeddings: Count = 131072
 
-    def hollow(self) -> "Decoder":
-        """It holds no weight, and so cannot run."""
-        nothing = cast(Linear, None)
-        return replace(self, embedding=nothing, layers=[], head=nothing, tower=None, readers={})
+    def attention_biases(self) -> tuple[bool, bool]:
+        return False, False
 
-    @property
-    def recordable(self) -> bool:
-        """Whether it computes only through its back end."""
-        return self.group.size == 1 and not self.config.mixture
-
-    @property
-    def capturable(self) -> bool:
-        """Whether a step never waits for the device."""
-        return not any(isinstance(each.feed_forward, MoE) and each.feed_forward.experts.waits for each in self.layers)
-
-    def embed(self, tokens: Tensor) -> Tensor:
-        return self.embedding.rows(tokens)
-
-    def forward(self, embeddings: Tensor, attention: Attention, pool: Tensor) -> Tensor:
-        """The logits of every row."""
-        return self.head(self.states(embeddings, attention, pool, None))
-
-    def states(
-        self,
-        embeddings: Tensor,
-        attention: Attention,
-        pool: Tensor,
-        wanted: Tensor | None,
-        before_layer: Callable[[int], None] | None = None,
-        after_layer: Callable[[int], None] | None = None,
-    ) -> Tensor:
-        """Write every row's KV to the pool, and return what `head` takes of the `wanted` rows, or of all if None.
-
-        `embeddings` is overwritten.
-        """
-        add_norm, total, last = self.kernels.add_norm, self.group.sum, len(self.layers) - 1
-        residual, update = embeddings, None
-        for index, (layer, pages) in enumerate(zip(self.layers, pool.unbind(), strict=True)):
-            qkv = layer.qkv(add_norm(residual, update, layer.attention_norm))
-            if before_layer:
-                before_layer(index)
-            queries = attention.store(qkv, pages, self.rotary, layer.head_norms, layer.kv_scales)
-            if after_layer:
-                after_layer(index)
-            # Past the last layer's KV, a row matters only for its own logits.
-            if index == last and wanted is not None and not len(wanted):
-                return residual[:0]
-            attended = attention.attend(queries, pages, layer.window, layer.kv_scales)
-            if index == last and wanted is not None:
-                attended, residual = attended.index_select(0, wanted), residual.index_select(0, wanted)
-            update = total(
-                layer.feed_forward(add_norm(residual, total(layer.output(attended)), layer.feed_forward_norm))
-            )
-        return add_norm(residual, update, self.final_norm)
+    def window(self, layer: int) -> int:
+        return self.layer_window(layer, slides_by_default=True)
 
 
-def load_decoder(
-    checkpoint: Checkpoint,
-    kernels: Kernels,
-    dtype: torch.dtype,
-    context_tokens: int,
-    group: TensorParallelGroup = SINGLE_RANK,
-    kv_scales: Sequence[KVScales] = (),
-) -> Decoder:
-    """This rank's part of it. The decoder takes positions below `context_tokens`."""
-    config = parse_config(checkpoint.config)
-    weights = Weights(find_tensors(checkpoint, config), kernels, dtype, config.norm_eps)
-    # The largest come first, while there is most room for their passing copies.
-    embedding, head = weights.embedding_and_head(group)
-    rotary = rotary_table(config.rotary, config.head_size, context_tokens).to(kernels.device)
-    scales = kv_scales or [UNSCALED] * config.layers
-    layers = [_load_layer(weights, config, group, index, scales[index]) for index in range(config.layers)]
-    final_norm = weights.norm("model.norm")
-    tower = None if group.rank else load_tower(checkpoint, config, kernels, dtype, weights.readers)
-    return Decoder(config, kernels, rotary, embedding, layers, final_norm, head, group, tower, weights.readers)
+class Qwen2Config(LlamaConfig, frozen=True, kw_only=True):
+    vocab_size: Count = 151936
+    intermediate_size: Count = 22016
+    num_key_value_heads: Count | None = 32
+    max_position_embeddings: Count = 32768
+    eos_token_id: int | list[int] | None = None
+    use_sliding_window: bool | None = False
+    max_window_layers: int = 28
+
+    def attention_biases(self) -> tuple[bool, bool]:
+        return True, False
+
+    def window(self, layer: int) -> int:
+        return self.layer_window(layer, layer >= self.max_window_layers) if self.use_sliding_window else 0
 
 
-def _load_layer(
-    weights: Weights, config: ModelConfig, group: TensorParallelGroup, index: int, kv_scales: KVScales
-) -> Layer:
-    layer, cut_of = f"model.layers.{index}", cuts(config, group)
+class Qwen3Config(Qwen2Config, frozen=True, kw_only=True):
+    head_dim: Count | None = 128
+    qk_norm: ClassVar[bool] = True
 
-    def parts(names: Sequence[str]) -> dict[str, Shard]:
-        return {f"{layer}.{name}": cut_of[name] for name in names}
+    def attention_biases(self) -> tuple[bool, bool]:
+        return self.attention_bias, self.attention_bias
 
-    feed_forward: FeedForward | MoE
-    if (mixture := config.mixture) and index in mixture.layers:
-        block, own, (gate, up, down) = f"{layer}.{mixture.block}", group.part(mixture.experts), mixture.projections
-        names, read = (f"{block}.experts.{expert}." for expert in own), weights.weight
-        experts = weights.kernels.experts((read(each + gate), read(each + up), read(each + down)) for each in names)
-        feed_forward = MoE(mixture, weights.linear({f"{block}.gate": WHOLE}), experts, own)
-    else:
-        feed_forward = FeedForward(weights.gated_linear(parts(GATED)), weights.linear(parts(DOWN)))
-    attn = f"{layer}.self_attn"
-    return Layer(
-        attention_norm=weights.norm(f"{layer}.input_layernorm"),
-        qkv=weights.linear(parts(QKV)),
-        head_norms=(weights.norm(f"{attn}.q_norm"), weights.norm(f"{attn}.k_norm")) if config.head_norms else None,
-        window=config.windows[index],
-        kv_scales=kv_scales,
-        output=weights.linear(parts(OUTPUT)),
-        feed_forward_norm=weights.norm(f"{layer}.post_attention_layernorm"),
-        feed_forward=feed_forward,
-    )
+
+class LlamaAttention(Module):
+    def __init__(
+        self, prefix: str, layer: int, config: LlamaConfig, rotary: RotaryEmbedding, tp: TensorParallelGroup
+    ) -> None:
+        heads, kv_heads, size = config.num_attention_heads, config.kv_heads, config.head_size
+        qkv_bias, output_bias = config.attention_biases()
+        self.prefix, self.rotary = prefix, rotary
+        self.qkv_proj = QKVParallelLinear(prefix, config.hidden_size, heads, kv_heads, size, tp, qkv_bias)
+        self.q_norm = RMSNorm(f"{prefix}.q_norm", size, config.rms_norm_eps) if config.qk_norm else None
+        self.k_norm = RMSNorm(f"{prefix}.k_norm", size, config.rms_norm_eps) if config.qk_norm else None
+        self.attn = Attention(layer, heads, kv_heads, size, tp, window=config.window(layer))
+        self.o_proj = RowParallelLinear(f"{prefix}.o_proj", heads * size, config.hidden_size, tp, output_bias)
+
+    def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
+        qk_norms = (self.q_norm, self.k_norm) if self.q_norm and self.k_norm else None
+        return self.o_proj(self.attn(self.qkv_proj(x), batch, self.rotary, qk_norms))
+
+
+class LlamaDecoderLayer(DecoderLayer):
+    def __init__(self, layer: int, config: LlamaConfig, rotary: RotaryEmbedding, tp: TensorParallelGroup) -> None:
+        prefix, size, eps = f"model.layers.{layer}", config.hidden_size, config.rms_norm_eps
+        self.input_layernorm = RMSNorm(f"{prefix}.input_layernorm", size, eps)
+        self.self_attn = LlamaAttention(f"{prefix}.self_attn", layer, config, rotary, tp)
+        self.post_attention_layernorm = RMSNorm(f"{prefix}.post_attention_layernorm", size, eps)
+        self.mlp = config.make_mlp(prefix, layer, tp)
+
+    def attention_block(self, residual: Tensor, update: Tensor | None, batch: ForwardBatch) -> Tensor:
+        return self.self_attn(self.input_layernorm(residual, update), batch)
+
+    def mlp_block(self, residual: Tensor, update: Tensor) -> Tensor:
+        return self.mlp(self.post_attention_layernorm(residual, update))
+
+
+class LlamaForCausalLM(DecoderModel):
+    def __init__(self, config: LlamaConfig, tp: TensorParallelGroup) -> None:
+        config.require_silu()
+        rotary = RotaryEmbedding(config.rope(config.default_theta), config.head_size)
+        layers = [LlamaDecoderLayer(layer, config, rotary, tp) for layer in range(config.num_hidden_layers)]
+        super().__init__(config, tp, layers, RMSNorm("model.norm", config.hidden_size, config.rms_norm_eps))

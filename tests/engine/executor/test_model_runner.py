@@ -4,20 +4,17 @@ from unittest import mock
 import psutil
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 from baton.config.settings import WorkerSettings
-from baton.engine.executor.batch import make_batch
 from baton.engine.executor.cpu_graphs import CpuGraphs
-from baton.engine.executor.model_runner import allocate_pool
+from baton.engine.executor.kv_pool import allocate_pool
 from baton.engine.kv_cache.sizing import SCORED_ROWS
 from baton.engine.loader import start
 from baton.engine.plan import PENDING, SamplingMetadata, Segment, StepPlan
 from baton.engine.sampling.logprobs import LOWEST_LOGPROB, prepare_draw_scores, score_prompts
 from baton.kernels.cpu.backend import NativeKernels
 from baton.kernels.torch_backend import TorchKernels
-from baton.models.llama import Decoder
+from baton.models.decoder import DecoderModel
 from baton.protocol.job import SamplingParams
 from baton.protocol.kv_cache_spec import KVCacheSpec
 from baton.utils.errors import BatonError
@@ -149,29 +146,6 @@ def test_a_pool_that_cannot_be_mapped_names_the_setting():
         allocate_pool(LAYOUT, 1 << 46, CPU)
 
 
-@given(st.lists(st.tuples(st.integers(0, 40), st.integers(1, 20)), min_size=1), st.sampled_from([1, 4, 16]))
-def test_index_arrays_follow_their_definitions(spans, size):
-    segments = [
-        Segment(n, start, [0] * count, [100 * n + 99 - page for page in range(-(-(start + count) // size))])
-        for n, (start, count) in enumerate(spans)
-    ]
-    batch = make_batch(segments, size)
-    assert all(array.dtype == torch.int32 and array.is_contiguous() for array in vars(batch).values())
-    for n, segment in enumerate(segments):
-        rows, table = slice(*batch.query_starts[n : n + 2]), slice(*batch.page_starts[n : n + 2])
-        positions = range(segment.start, segment.start + len(segment.tokens))
-        assert batch.positions[rows].tolist() == list(positions)
-        assert batch.slots[rows].tolist() == [segment.pages[at // size] * size + at % size for at in positions]
-        assert batch.pages[table].tolist() == segment.pages
-        assert batch.kv_lengths[n] == positions.stop
-
-
-@pytest.mark.parametrize(("tokens", "pages"), [([1] * 5, [0]), ([1] * 4, [0, 1]), ([], [])])
-def test_a_segment_with_the_wrong_pages_never_reaches_a_kernel(tokens, pages):
-    with pytest.raises(ValueError, match="exactly the pages"):
-        make_batch([Segment(0, 0, tokens, pages)], 4)
-
-
 def test_native_decode_steps_are_played_without_python_and_equal_those_with_hooks(tmp_path):
     settings = WorkerSettings(model=str(tiny_checkpoint(tmp_path, "qwen3")), kernels="native", kv_cache_tokens=256)
     _, runner = start(settings)
@@ -182,7 +156,7 @@ def test_native_decode_steps_are_played_without_python_and_equal_those_with_hook
         for token in range(10, 20)
         for sequences, guesses in [(1, []), (3, []), (1, [7, 8]), (2, [9])]
     ]
-    with mock.patch.object(Decoder, "forward", autospec=True, side_effect=Decoder.forward) as forward:
+    with mock.patch.object(DecoderModel, "__call__", autospec=True, side_effect=DecoderModel.__call__) as forward:
         played = [runner.launch(plan)() for plan in plans]
         assert forward.call_count == 3  # one recording each for 1, 3 and 4 tokens
     assert played == [runner.launch(plan, mock.Mock())() for plan in plans]

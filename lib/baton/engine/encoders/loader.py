@@ -7,10 +7,8 @@ from msgspec import structs
 
 from baton.config.settings import WorkerSettings
 from baton.engine.loader import context_tokens, require_alike
-from baton.kernels.selector import plain_kernels
-from baton.layers.tensors import checkpoint_dtype
-from baton.layers.weights import Weights
-from baton.models.bert import WORDS, Encoder, find_encoder, parse_encoder
+from baton.kernels.selector import torch_kernels
+from baton.models.bert import Encoder, parse_encoder
 from baton.protocol.model_card import ModelCard
 from baton.store.weights.checkpoint import Checkpoint
 from baton.store.weights.source import served_name
@@ -29,11 +27,9 @@ class EncoderLoader:
                 f"tensorParallel is {settings.tensor_parallel}, and an encoder is not split. Add replicas."
             )
         config = self._config = parse_encoder(checkpoint.config)
-        words = find_encoder(checkpoint, config)[WORDS]
-        self._dtype = getattr(
-            torch, checkpoint_dtype(checkpoint, words) if settings.dtype == "auto" else settings.dtype
-        )
-        self._kernels = plain_kernels(self._dtype, torch.cuda.is_available() and settings.kernels != "native")
+        weights = Encoder(config).find_weights(checkpoint)
+        self._dtype = getattr(torch, weights.dtype if settings.dtype == "auto" else settings.dtype)
+        self._kernels = torch_kernels(self._dtype, torch.cuda.is_available() and settings.kernels != "native")
         self.device = self._kernels.device
         self.batch_tokens = settings.max_batch_tokens or _BATCH_TOKENS[self.device.type]
         self.card = ModelCard(
@@ -50,12 +46,13 @@ class EncoderLoader:
         torch.set_num_threads(max(1, settings.threads or int(cpu_limit())))
 
     def encoder(self, checkpoint: Checkpoint) -> Encoder:
-        weights = Weights(find_encoder(checkpoint, self._config), self._kernels, self._dtype, 0)
-        encoder = Encoder(self._config, weights)
+        encoder = Encoder(self._config).load_weights(checkpoint, self._kernels, self._dtype)
         log.info("Loaded the encoder %s on %s, in %s", self.card.name, self.device, self._kernels.activation_dtype)
         return encoder
 
     def check_successor(self, checkpoint: Checkpoint) -> None:
-        require_alike({"model_type": self._config.model_type}, {"model_type": None} | checkpoint.config, checkpoint)
+        require_alike(
+            {"model_type": self._config.model_type}, {"model_type": checkpoint.config.get("model_type")}, checkpoint
+        )
         require_alike(structs.asdict(self._config), structs.asdict(parse_encoder(checkpoint.config)), checkpoint)
-        find_encoder(checkpoint, self._config)
+        Encoder(self._config).find_weights(checkpoint)

@@ -1,33 +1,37 @@
-"""Decode steps on a CPU, played from a recording: one call from Python in place of hundreds."""
+"""Decode steps on a CPU, replayed from a recorded graph: one call from Python in place of hundreds."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
-from baton.engine.executor.batch import make_batch
+from baton.engine.executor.kv_pool import KVPool
 from baton.engine.plan import Segment
-from baton.kernels.interface import MAX_CPU_GRAPH_TOKENS, Attention, AttentionShape, SupportsCpuGraphs
-from baton.models.llama import Decoder
+from baton.kernels.interface import MAX_CPU_GRAPH_TOKENS, AttentionKernel, CpuGraph, SupportsCpuGraphs
+from baton.layers.attention import ForwardBatch
+from baton.models.base import CausalLM
 
 
 class CpuGraphs:
-    """One recording for each number of tokens, made when it is first needed."""
+    """One graph for each number of tokens, recorded when it is first needed."""
 
-    def __init__(self, model: Decoder, kernels: SupportsCpuGraphs, shape: AttentionShape, pool: Tensor) -> None:
-        self._model, self._kernels, self._shape, self._pool = model, kernels, shape, pool
-        self._tapes: dict[int, Callable[[Tensor, Attention], Tensor]] = {}
+    def __init__(self, model: CausalLM, kernels: SupportsCpuGraphs, pool: KVPool) -> None:
+        self._model, self._kernels, self._pool = model, kernels, pool
+        self._graphs: dict[int, CpuGraph] = {}
+        self._positions = torch.zeros(MAX_CPU_GRAPH_TOKENS, dtype=torch.int32)
 
     def covers(self, segments: Sequence[Segment]) -> bool:
-        """A recording gives the logits of every row, so every row must be wanted."""
+        """A graph gives the logits of every row, so every row must be sampled."""
         rows = sum(len(segment.tokens) for segment in segments)
         return rows <= MAX_CPU_GRAPH_TOKENS and rows == sum(segment.drafts + 1 for segment in segments if segment.draw)
 
-    def replay(self, segments: Sequence[Segment], tokens: Tensor, wanted: Tensor) -> Tensor:
-        attention = self._model.kernels.attention(self._shape, make_batch(segments, self._shape.page_size))
-        embeddings = self._model.embed(tokens)
-        if len(tokens) not in self._tapes:
-            self._tapes[len(tokens)] = self._kernels.record(self._forward, embeddings, attention)
-        return self._tapes[len(tokens)](embeddings, attention)
+    def replay(self, segments: Sequence[Segment], tokens: Tensor, output_rows: Tensor) -> Tensor:
+        batch, embeddings, rows = self._pool.forward_batch(segments), self._model.embed_tokens(tokens), len(tokens)
+        self._positions[:rows] = batch.positions
+        if rows not in self._graphs:
+            self._graphs[rows] = self._kernels.record(self._forward, embeddings, batch.attention)
+        return self._graphs[rows](embeddings, batch.attention)
 
-    def _forward(self, embeddings: Tensor, attention: Attention) -> Tensor:
-        return self._model.forward(embeddings, attention, self._pool)
+    def _forward(self, embeddings: Tensor, attention: Sequence[AttentionKernel]) -> Tensor:
+        batch = ForwardBatch(self._pool.caches, attention, self._positions[: len(embeddings)])
+        return self._model.lm_head(self._model(embeddings, batch))

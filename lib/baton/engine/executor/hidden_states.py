@@ -7,7 +7,7 @@ from torch import Tensor
 
 from baton.engine.plan import Segment
 from baton.kernels.device import mark
-from baton.layers.pooling import pool
+from baton.layers.pooling import as_bytes, pool
 
 Hidden = Callable[[], dict[int, list[bytes]]]
 """Waits until they have reached the host, and gives them by sequence."""
@@ -44,7 +44,3 @@ def keep_hidden(segments: Sequence[Segment], drawn: Tensor, pooled: Tensor, unfi
         return {number: as_bytes(copy) for number, copy in copies.items()}
 
     return read
-
-
-def as_bytes(rows: Tensor) -> list[bytes]:
-    return [row.tobytes() for row in rows.numpy().astype("<f4")]

@@ -1,4 +1,4 @@
-"""Puts images' embeddings in place of their tokens', and keeps the latest, since one may span several steps."""
+"""Puts the embeddings of images in place of their placeholder tokens, and caches them across a prompt's chunks."""
 
 from collections import OrderedDict
 from collections.abc import Callable
@@ -10,60 +10,61 @@ from torch import Tensor
 
 from baton.engine.plan import MultimodalInput, StepPlan
 from baton.kernels.device import upload
-from baton.models.llama import Decoder
+from baton.models.base import CausalLM
 from baton.utils.errors import RequestError
 
 CACHE_BYTES = 128 << 20
-_VIEW_SECONDS = 60.0  # that the watchdog allows for one, which may first have to be decoded
+_ENCODE_SECONDS = 60.0  # that the watchdog allows for one input, which may first have to be decoded
 
+LoadPixels = Callable[[MultimodalInput], NDArray[np.float32]]
 _Key = tuple[bytes, int]
 
 
-def _blind(sight: MultimodalInput) -> NDArray[np.float32]:
+def no_pixels(item: MultimodalInput) -> NDArray[np.float32]:
     raise RequestError("invalid_request", "This worker takes no images.")
 
 
 class MultimodalEncoder:
-    """Every rank calls `overlay`. The first runs the tower, and gives the others its rows."""
+    """Every rank calls `merge`. The first runs the tower, and broadcasts the embeddings."""
 
-    def __init__(self) -> None:
-        self.pixels: Callable[[MultimodalInput], NDArray[np.float32]] = _blind
-        self.encoded = 0  # views
+    def __init__(self, pixels: LoadPixels) -> None:
+        self.pixels = pixels
+        self.encoded = 0  # images and frames
         self._cache: OrderedDict[_Key, Tensor] = OrderedDict()
         self._bytes = 0
 
-    def knows(self, sight: MultimodalInput) -> bool:
-        return (sight.digest, sight.number) in self._cache
+    def knows(self, item: MultimodalInput) -> bool:
+        return (item.digest, item.number) in self._cache
 
     def forget(self) -> None:
         self._cache.clear()
         self._bytes = 0
 
-    def overlay(self, embeddings: Tensor, model: Decoder, plan: StepPlan, failures: dict[int, str]) -> None:
+    def merge(self, embeddings: Tensor, model: CausalLM, plan: StepPlan, failures: dict[int, str]) -> None:
         row = 0
         for segment in plan.segments:
             start, end = segment.start, segment.start + len(segment.tokens)
-            for sight in segment.mm_inputs:
-                first, last = max(start, sight.view.start), min(end, sight.view.start + sight.view.length)
+            for item in segment.mm_inputs:
+                first, last = max(start, item.view.start), min(end, item.view.start + item.view.length)
                 rows = embeddings[row + first - start : row + last - start]
-                if not model.group.rank:
+                if not model.tp.rank:
                     try:
-                        rows.copy_(self._see(sight, model, plan)[first - sight.view.start : last - sight.view.start])
+                        rows.copy_(self._encode(item, model, plan)[first - item.view.start : last - item.view.start])
                     except RequestError as error:
                         failures[segment.sequence], segment.void = error.message, True
-                model.group.first(rows)
+                model.tp.broadcast(rows)
             row += len(segment.tokens)
 
-    def _see(self, sight: MultimodalInput, model: Decoder, plan: StepPlan) -> Tensor:
-        if (seen := self._cache.get(key := (sight.digest, sight.number))) is not None:
+    def _encode(self, item: MultimodalInput, model: CausalLM, plan: StepPlan) -> Tensor:
+        if (encoded := self._cache.get(key := (item.digest, item.number))) is not None:
             self._cache.move_to_end(key)
-            return seen
-        plan.extra_seconds += _VIEW_SECONDS
-        tiles = upload(torch.from_numpy(self.pixels(sight)), model.kernels.device)
-        assert model.tower
-        seen = self._cache[key] = model.tower(tiles, sight.view)
+            return encoded
+        plan.extra_seconds += _ENCODE_SECONDS
+        tiles = upload(torch.from_numpy(self.pixels(item)), model.kernels.device)
+        assert model.vision_tower
+        encoded = self._cache[key] = model.vision_tower(tiles, item.view)
         self.encoded += 1
-        self._bytes += seen.nbytes
+        self._bytes += encoded.nbytes
         while self._bytes > CACHE_BYTES and len(self._cache) > 1:
             self._bytes -= self._cache.popitem(last=False)[1].nbytes
-        return seen
+        return encoded

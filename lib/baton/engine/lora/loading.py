@@ -23,7 +23,7 @@ def open_adapter(settings: WorkerSettings, runner: ModelRunner, folder: Path, ot
     held, slots = list(others), runner.adapters
     if not runner.pool.is_cuda:
         _require_memory(_LOADING_COPIES * _file_bytes(folder), held, runner)
-    adapter = read_adapter(folder, runner.config, runner.dtype, names)
+    adapter = read_adapter(folder, slots.targets, runner.dtype, names)
     if not runner.pool.is_cuda:
         _require_memory(0, [adapter, *held], runner)
     else:

@@ -15,8 +15,8 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from baton.layers.tensors import linear_shapes
-from baton.models.config import ModelConfig
+from baton.models.base import CausalLM
+from baton.quantization.base import Matrix
 from baton.store.weights import files
 from baton.store.weights.source import is_folder
 from baton.utils.errors import BatonError
@@ -24,7 +24,7 @@ from baton.utils.errors import BatonError
 MAX_RANK = 512
 MAX_ADAPTER_BYTES = 4 << 30
 
-Target = tuple[int, str]  # a layer, and a linear layer's name within it
+Targets = dict[str, Matrix]  # the matrices that an adapter may change, by name
 
 _TENSOR = re.compile(r"base_model\.model\.(?:model\.)?layers\.([0-9]{1,4})\.(.+)\.lora_([AB])\.weight")
 # Each of these, where it is set, changes more than the sum of a layer and two small products.
@@ -39,11 +39,11 @@ _QUANTISED = re.compile(r"^meta-|-(unsloth|bnb|fp8|awq|gptq|quantized)\b.*")
 @dataclass(frozen=True)
 class Adapter:
     digest: str
-    ranks: dict[Target, int]  # in the order of `targets`
+    ranks: dict[str, int]  # by the name of a matrix, in the order of Targets
     values: Tensor  # flat: for each of those, A and then B with its scale
 
 
-class _Stated(msgspec.Struct):
+class _AdapterConfig(msgspec.Struct):
     r: int = 8
     lora_alpha: float = 8
     use_rslora: bool | None = False
@@ -52,25 +52,21 @@ class _Stated(msgspec.Struct):
     base_model_name_or_path: str | None = None
 
 
-def targets(config: ModelConfig) -> dict[Target, tuple[int, int]]:
-    """All that an adapter may change, with their outputs and inputs."""
-    return {
-        (index, name): it[:2] for index in range(config.layers) for name, it in linear_shapes(config, index).items()
-    }
+def lora_targets(model: CausalLM) -> Targets:
+    return {matrix.name: matrix for layer in model.lora_layers() for matrix in layer.matrices()}
 
 
-def read_adapter(folder: Path, config: ModelConfig, dtype: torch.dtype, model_names: Collection[str]) -> Adapter:
+def read_adapter(folder: Path, targets: Targets, dtype: torch.dtype, model_names: Collection[str]) -> Adapter:
     """`model_names` are what the model is known by. With none, only the shapes can show a wrong base."""
     stated = _read_config(folder / files.ADAPTER_CONFIG, model_names)
     content, tensors = _read_weights(path := folder / files.ADAPTER_WEIGHTS)
-    shapes, ranks, parts, scales = targets(config), {}, [], []
-    pairs = dict(_by_target(tensors, shapes, path))
-    for target, (outputs, inputs) in shapes.items():
-        down, up = pairs.get((target, "A")), pairs.get((target, "B"))
+    ranks, parts, scales = {}, [], []
+    pairs = dict(_by_target(tensors, targets, path))
+    for module, (_, (outputs, inputs), _, _) in targets.items():
+        down, up = pairs.get((module, "A")), pairs.get((module, "B"))
         if down is None and up is None:
             continue
-        module = f"model.layers.{target[0]}.{target[1]}"
-        rank = ranks[target] = int(_by_pattern(stated.rank_pattern, module, stated.r))
+        rank = ranks[module] = int(_by_pattern(stated.rank_pattern, module, stated.r))
         if not 0 < rank <= MAX_RANK:
             raise BatonError(f"{path}: {module} has rank {rank}, and Baton takes from 1 to {MAX_RANK}")
         if down is None or up is None or (down.shape, up.shape) != ((rank, inputs), (outputs, rank)):
@@ -88,7 +84,7 @@ def read_adapter(folder: Path, config: ModelConfig, dtype: torch.dtype, model_na
     return Adapter(hashlib.sha256(content + json.dumps(scales).encode()).hexdigest()[:32], ranks, values)
 
 
-def _read_config(path: Path, model_names: Collection[str]) -> _Stated:
+def _read_config(path: Path, model_names: Collection[str]) -> _AdapterConfig:
     given = files.read_json(path)
     refused = [name for name in _FEATURES.split() if given.get(name)]
     refused += [
@@ -98,7 +94,7 @@ def _read_config(path: Path, model_names: Collection[str]) -> _Stated:
     if refused:
         raise BatonError(f"{path}: {refused[0]} is {given[refused[0]]!r:.80}. Baton has only plain LoRA and rsLoRA.")
     try:
-        stated = msgspec.convert(given, _Stated)
+        stated = msgspec.convert(given, _AdapterConfig)
     except msgspec.ValidationError as error:
         raise BatonError(f"{path}: {error}") from None
     base = stated.base_model_name_or_path or ""
@@ -127,12 +123,15 @@ def _read_weights(path: Path) -> tuple[bytes, dict[str, Tensor]]:
 
 
 def _by_target(
-    tensors: dict[str, Tensor], known: Collection[Target], path: Path
-) -> Iterator[tuple[tuple[Target, str], Tensor]]:
+    tensors: dict[str, Tensor], known: Collection[str], path: Path
+) -> Iterator[tuple[tuple[str, str], Tensor]]:
     for name, tensor in sorted(tensors.items()):
-        if not (found := _TENSOR.fullmatch(name)) or (target := (int(found[1]), found[2])) not in known:
+        if (
+            not (found := _TENSOR.fullmatch(name))
+            or (target := f"model.layers.{int(found[1])}.{found[2]}") not in known
+        ):
             raise BatonError(
-                f"{path} has {name!r:.200}. Baton adapts this model's attention and plain feed-forward layers, "
+                f"{path} has {name!r:.200}. Baton adapts this model's attention projections and MLPs, "
                 "and not embeddings, the output head or experts."
             )
         if not tensor.is_floating_point():

@@ -10,9 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from baton.config.plugins import installed_processors
-from baton.engine.executor.batch import joined
 from baton.engine.plan import SamplingMetadata, Segment
-from baton.kernels.device import upload
+from baton.kernels.device import joined, upload
 from baton.protocol.job import SamplingParams
 from baton.utils.errors import BatonError
 

@@ -7,10 +7,9 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from baton.engine.executor.batch import joined
 from baton.engine.kv_cache.sizing import SCORED_ROWS
 from baton.engine.plan import Segment
-from baton.kernels.device import download, upload
+from baton.kernels.device import download, joined, upload
 from baton.protocol.job import LogprobEntry
 
 LOWEST_LOGPROB = -9999.0  # stands for all below it, since JSON has no infinity

@@ -10,45 +10,19 @@ import math
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
-from typing import Protocol, runtime_checkable
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from baton.engine.executor.batch import joined
 from baton.engine.plan import SamplingMetadata
-from baton.kernels.device import upload
+from baton.kernels.device import joined, upload
+from baton.kernels.sampling import Filters, SortingFilters
 from baton.protocol.job import SamplingParams
 
 _LOWEST = torch.finfo(torch.float32).min
 _PENALISED_AT_ONCE = 1 << 18  # tokens of history, each of which takes about 50 bytes meanwhile
 _LONG_PROMPT_TOKENS = 4096
-
-
-@runtime_checkable
-class Filters(Protocol):
-    """Each takes float32 [rows, vocabulary] and a setting for each row, and returns it with dropped tokens at -inf."""
-
-    def top_k(self, scores: Tensor, counts: list[int]) -> Tensor:
-        """0 < count < vocabulary."""
-
-    def top_p(self, scores: Tensor, shares: list[float]) -> Tensor:
-        """0 < share < 1."""
-
-
-class SortingFilters:
-    """For a back end that has none of its own."""
-
-    def top_k(self, scores: Tensor, counts: list[int]) -> Tensor:
-        ranks = upload(torch.tensor(counts)[:, None] - 1, scores.device)
-        return scores.masked_fill(scores < scores.topk(max(counts)).values.gather(1, ranks), -math.inf)
-
-    def top_p(self, scores: Tensor, shares: list[float]) -> Tensor:
-        best = scores.sort(dim=1, descending=True).values
-        reached = best.exp().cumsum(dim=1)
-        ranks = (reached[:, :-1] < _floats(shares, scores.device)[:, None] * reached[:, -1:]).sum(dim=1, keepdim=True)
-        return scores.masked_fill(scores < best.gather(1, ranks), -math.inf)
 
 
 def sample(logits: Tensor, draws: Sequence[SamplingMetadata], filters: Filters | None = None) -> Tensor:

@@ -10,12 +10,22 @@ class Kernels:
 
 class Linear:
     def __init__(
-        self, kernels: Kernels, weight: int, up: int, bias: int, scales: int, outputs: int, inputs: int, threads: int, /
+        self,
+        kernels: Kernels,
+        weight: int,
+        up: int,
+        bias: int,
+        scales: int,
+        outputs: int,
+        inputs: int,
+        gelu: bool,
+        threads: int,
+        /,
     ) -> None: ...
     def apply(self, x: int, addend: int, rows: int, out: int, threads: int, /) -> None: ...
     def rows(self, indices: int, count: int, out: int, /) -> None: ...
 
-class LowRank:
+class LoRA:
     def __init__(self, inputs: int, part_outputs: list[int], slots: int, /) -> None: ...
     def clear(self, slot: int, /) -> None: ...
     def load(self, slot: int, part: int, down: Linear, up: Linear, /) -> None: ...
@@ -23,7 +33,15 @@ class LowRank:
 
 class Attention:
     def __init__(
-        self, kernels: Kernels, heads: int, kv_heads: int, head_size: int, page_size: int, /, *indices: list[int]
+        self,
+        kernels: Kernels,
+        heads: int,
+        kv_heads: int,
+        head_size: int,
+        page_size: int,
+        planes: int,
+        /,
+        *indices: list[int],
     ) -> None: ...
     def store(
         self,
@@ -54,6 +72,6 @@ class Attention:
         /,
     ) -> None: ...
 
-class Tape:
+class Graph:
     def record(self, on: bool, /) -> None: ...
     def play(self, attention: Attention, /) -> None: ...

@@ -3,17 +3,20 @@
 The extension takes bare addresses, so every tensor is checked here. It checks the indices itself.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
-import baton.kernels.cpu._native as _native
-from baton.kernels.cpu.buffers import ActivationBuffers
-from baton.kernels.interface import Attention, AttentionMetadata, AttentionShape, Expert, Norm
-from baton.kernels.torch_backend import LoopedExperts
+from baton.kernels.cpu import _native
+from baton.kernels.cpu.graph import Buffers, GraphRecorder
+from baton.kernels.fp8 import BLOCK, FP8
+from baton.kernels.interface import Activation, AttentionKernel, AttentionParams, AttentionShape, CpuGraph, Norm
+from baton.kernels.metadata import AttentionMetadata
+from baton.kernels.torch_backend import TorchAttention
 from baton.protocol.kv_cache_spec import UNSCALED, KVScales
-from baton.quantization.fp8 import BLOCK, FP8, Fp8Weight, Weight, alike
 from baton.utils.errors import BatonError
 
 STORAGE_DTYPES = {torch.bfloat16: "bfloat16", torch.float16: "float16", torch.float32: "float32"}
@@ -35,33 +38,39 @@ def _address(name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dty
 
 
 class NativeLinear:
-    def __init__(self, owner: "NativeKernels", weights: Sequence[Weight], bias: Tensor | None) -> None:
-        """With two weights, it is gated."""
-        weights, self._new = alike(weights), owner.activations.new
-        if len(shape := weights[0].shape) != 2 or not shape.numel():
-            raise ValueError(f"weight must be a matrix with values, not of shape {tuple(shape)}")
-        self._outputs, self._inputs = shape
-        self._sums = len(weights) * self._outputs
-        scaled = [each for each in weights if isinstance(each, Fp8Weight)]
-        kernels, dtype = (owner.compiled_fp8, FP8) if scaled else (owner.compiled, owner.dtype)
-        weight, *up = ((each.values if isinstance(each, Fp8Weight) else each).contiguous() for each in weights)
+    def __init__(
+        self,
+        owner: "NativeKernels",
+        weight: Tensor,
+        scales: Tensor | None,
+        bias: Tensor | None,
+        activation: Activation | None,
+    ) -> None:
+        if weight.dim() != 2 or not weight.numel() or (activation and len(weight) % 2):
+            raise ValueError(f"weight must be a matrix with values, and halves if gated, not {tuple(weight.shape)}")
+        self._new_result = owner.new_result
+        self._sums, self._inputs = weight.shape
+        self._outputs = self._sums // 2 if activation else self._sums
+        kernels, dtype = (owner.compiled, owner.dtype) if scales is None else (owner.compiled_fp8, FP8)
+        weight, blocks = weight.contiguous(), (self._sums, -(-self._inputs // BLOCK))
         bias = None if bias is None else bias.float().contiguous()
-        scales = torch.cat([each.block_scales for each in scaled]).contiguous() if scaled else None
+        scales = None if scales is None else scales.expand(blocks).contiguous()
         self.packed = _native.Linear(
             kernels,
-            _address("weight", weight, shape, dtype),
-            _address("up", up[0], shape, dtype) if up else 0,
+            _address("weight", weight, weight.shape, dtype),
+            weight[self._outputs :].data_ptr() if activation else 0,
             0 if bias is None else _address("bias", bias, (self._sums,)),
-            0 if scales is None else _address("scales", scales, (self._sums, -(-self._inputs // BLOCK))),
+            0 if scales is None else _address("scales", scales, blocks),
             self._outputs,
             self._inputs,
+            activation == "gelu_tanh",
             torch.get_num_threads(),
         )
 
     def __call__(self, x: Tensor, addend: Tensor | None = None) -> Tensor:
         x = x.contiguous()
         rows = x.shape[0]
-        out = self._new(rows, self._outputs)
+        out = self._new_result(rows, self._outputs)
         self.packed.apply(
             _address("x", x, (rows, self._inputs)),
             0 if addend is None else _address("addend", addend, (rows, self._sums)),
@@ -74,7 +83,7 @@ class NativeLinear:
     def rows(self, indices: Tensor) -> Tensor:
         indices = indices.contiguous()
         count = indices.numel()
-        out = self._new(count, self._inputs)
+        out = self._new_result(count, self._inputs)
         self.packed.rows(_address("indices", indices, (count,), torch.int64), count, out.data_ptr())
         return out
 
@@ -82,7 +91,7 @@ class NativeLinear:
 class NativeLoRA:
     def __init__(self, owner: "NativeKernels", inputs: int, outputs: Sequence[int], slots: int) -> None:
         self._owner, self._inputs, self._outputs = owner, inputs, sum(outputs)
-        self._slots = _native.LowRank(inputs, list(outputs), slots)
+        self._slots = _native.LoRA(inputs, list(outputs), slots)
 
     def load(self, slot: int, pairs: Sequence[tuple[Tensor, Tensor] | None]) -> None:
         self._slots.clear(slot)
@@ -93,67 +102,90 @@ class NativeLoRA:
     def __call__(self, x: Tensor, slots: Tensor) -> Tensor:
         x = x.contiguous()
         rows = x.shape[0]
-        out = self._owner.activations.new(rows, self._outputs)
+        out = self._owner.new_result(rows, self._outputs)
         addresses = _address("x", x, (rows, self._inputs)), _address("slots", slots, (rows,), torch.int32)
         self._slots.apply(*addresses, rows, out.data_ptr(), torch.get_num_threads())
         return out
 
 
 class NativeAttention:
-    def __init__(self, owner: "NativeKernels", shape: AttentionShape, batch: AttentionMetadata) -> None:
-        kernels, dtype = (owner.compiled_fp8, FP8) if shape.fp8 else (owner.compiled, owner.dtype)
-        self._new = owner.activations.new
-        indices = batch.positions, batch.slots, batch.query_starts, batch.page_starts, batch.pages, batch.kv_lengths
-        self.planned = _native.Attention(
-            kernels, shape.heads, shape.kv_heads, shape.head_size, shape.page_size, *map(Tensor.tolist, indices)
-        )
-        tokens = batch.positions.numel()
-        self._dtype = dtype
-        self._head_size = shape.head_size
-        self._page_shape = (2, shape.kv_heads, shape.page_size, shape.head_size)
-        self.qkv_shape = (tokens, (shape.heads + 2 * shape.kv_heads) * shape.head_size)
-        self._out_shape = (tokens, shape.heads * shape.head_size)
+    def __init__(self, owner: "NativeKernels", shape: AttentionShape, metadata: AttentionMetadata, group: int) -> None:
+        self._owner, self._shape, self._metadata, self._group = owner, shape, metadata, group
+        kernels, self._dtype = (owner.compiled_fp8, FP8) if shape.fp8 else (owner.compiled, owner.dtype)
+        sizes = shape.heads, shape.kv_heads, shape.head_size, shape.page_size, shape.planes
+        self.planned = _native.Attention(kernels, *sizes, *map(Tensor.tolist, vars(metadata).values()))
+        self._page_shape = shape.planes, shape.kv_heads, shape.page_size, shape.head_size
+        self.qkv_shape = len(metadata.positions), shape.qkv_size
 
     def store(
         self,
         qkv: Tensor,
         pages: Tensor,
-        rotary: Tensor,
-        head_norms: tuple[Norm, Norm] | None,
+        rotary: Tensor | None = None,
+        qk_norms: tuple[Norm, Norm] | None = None,
         scales: KVScales = UNSCALED,
     ) -> Tensor:
         """The queries stay where they are, so the result is all of `qkv`."""
-        qkv = qkv.contiguous()
-        page_count, positions = pages.shape[0], rotary.shape[0]
+        qkv, positions = qkv.contiguous(), 0 if rotary is None else rotary.shape[0]
+        if self._owner.recorder:
+            self._owner.recorder.use_group(self._group)
         self.planned.store(
             _address("qkv", qkv, self.qkv_shape),
-            _address("pages", pages, (page_count, *self._page_shape), self._dtype),
-            page_count,
-            _address("rotary", rotary, (positions, self._head_size)),
+            *self._pages(pages),
+            0 if rotary is None else _address("rotary", rotary, (positions, self._shape.head_size)),
             positions,
-            *(self._head_norm(head_norms[0]) if head_norms else (0, 0.0)),
-            *(self._head_norm(head_norms[1]) if head_norms else (0, 0.0)),
+            *(self._head_norm(qk_norms[0]) if qk_norms else (0, 0.0)),
+            *(self._head_norm(qk_norms[1]) if qk_norms else (0, 0.0)),
             *scales,
             torch.get_num_threads(),
         )
         return qkv
 
-    def attend(self, queries: Tensor, pages: Tensor, window: int, scales: KVScales = UNSCALED) -> Tensor:
-        page_count = pages.shape[0]
-        out = self._new(*self._out_shape)
+    def attend(
+        self,
+        queries: Tensor,
+        pages: Tensor,
+        params: AttentionParams,
+        scales: KVScales = UNSCALED,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        shape, recorder = self._shape, self._owner.recorder
+        out = self._owner.new_result(self.qkv_shape[0], shape.heads * shape.head_size)
+        if recorder:
+            recorder.use_group(self._group)
+        if params.soft_cap or params.sinks:  # The extension has neither.
+            heads = queries.unflatten(1, (-1, shape.head_size))[:, : shape.heads]
+
+            def in_torch(step: NativeAttention) -> Tensor:
+                return out.copy_(step._unfused.attend(heads, pages, params, scales, sinks))
+
+            if not recorder:
+                return in_torch(self)
+            recorder.add_python(lambda attention: in_torch(attention[self._group]))
+            return out
+        # The extension multiplies scores by the key scale and by head_size ** -0.5.
+        key_scale = scales[0] * params.scale * shape.head_size**0.5 if params.scale else scales[0]
         self.planned.attend(
             _address("queries", queries, self.qkv_shape),
-            _address("pages", pages, (page_count, *self._page_shape), self._dtype),
-            page_count,
-            window,
-            *scales,
+            *self._pages(pages),
+            params.window,
+            key_scale,
+            scales[1],
             out.data_ptr(),
             torch.get_num_threads(),
         )
         return out
 
+    @cached_property
+    def _unfused(self) -> TorchAttention:
+        return TorchAttention(self._shape, self._metadata, _CPU)
+
+    def _pages(self, pages: Tensor) -> tuple[int, int]:
+        count = pages.shape[0]
+        return _address("pages", pages, (count, *self._page_shape), self._dtype), count
+
     def _head_norm(self, norm: Norm) -> tuple[int, float]:
-        return _address("A head norm's weight", norm.weight, (self._head_size,)), norm.eps
+        return _address("A head norm's weight", norm.gain, (self._shape.head_size,)), norm.eps
 
 
 class NativeKernels:
@@ -172,29 +204,29 @@ class NativeKernels:
             raise BatonError(f"The native kernels cannot store {dtype}, only {', '.join(STORAGE_DTYPES.values())}.")
         self.name = f"native ({level})"
         self.dtype = dtype
-        self.activations = ActivationBuffers()
         self.compiled = _native.find_kernels(level, STORAGE_DTYPES[dtype])
         self.compiled_fp8 = _native.find_kernels(level, "float8")
+        self.recorder: GraphRecorder | None = None
+        self._buffers: Buffers = defaultdict(list)
 
-    def linear(self, weight: Weight, bias: Tensor | None = None) -> NativeLinear:
-        return NativeLinear(self, [weight], bias)
+    def linear(self, weight: Tensor, bias: Tensor | None = None, activation: Activation | None = None) -> NativeLinear:
+        return NativeLinear(self, weight, None, bias, activation)
 
-    def gated_linear(self, gate: Weight, up: Weight, bias: Tensor | None = None) -> NativeLinear:
-        return NativeLinear(self, [gate, up], bias)
+    def fp8_linear(
+        self, values: Tensor, scales: Tensor, bias: Tensor | None, activation: Activation | None
+    ) -> NativeLinear:
+        return NativeLinear(self, values, scales, bias, activation)
 
-    def experts(self, experts: Iterable[Expert]) -> LoopedExperts:
-        return LoopedExperts(self, experts)
-
-    def low_rank(self, inputs: int, outputs: Sequence[int], slots: int, rank: int) -> NativeLoRA:
+    def lora(self, inputs: int, outputs: Sequence[int], slots: int, rank: int) -> NativeLoRA:
         return NativeLoRA(self, inputs, outputs, slots)
 
     def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         rows, size = shape = residual.shape
-        out = self.activations.new(rows, size)
+        out = self.new_result(rows, size)
         self.compiled.add_norm(
             _address("residual", residual, shape),
             0 if update is None else _address("update", update, shape),
-            _address("The norm's weight", norm.weight, (size,)),
+            _address("The norm's weight", norm.gain, (size,)),
             norm.eps,
             rows,
             size,
@@ -203,27 +235,40 @@ class NativeKernels:
         )
         return out
 
-    def attention(self, shape: AttentionShape, batch: AttentionMetadata) -> NativeAttention:
-        return NativeAttention(self, shape, batch)
+    def attention(self, shape: AttentionShape, metadata: AttentionMetadata, group: int = 0) -> NativeAttention:
+        return NativeAttention(self, shape, metadata, group)
 
-    def record(
-        self, forward: Callable[[Tensor, Attention], Tensor], example: Tensor, attention: Attention
-    ) -> Callable[[Tensor, Attention], Tensor]:
-        assert isinstance(attention, NativeAttention)
-        tape, qkv_shape = _native.Tape(), attention.qkv_shape
-        with self.activations.lasting():
-            embeddings = self.activations.new(*example.shape)
-            tape.record(True)
-            try:
+    def unfused(self, function: Callable[..., Tensor], outputs: int, x: Tensor, *others: Tensor) -> Tensor:
+        if not self.recorder:
+            return function(x, *others)
+        out = self.new_result(len(x), outputs)
+        self.recorder.add_python(lambda _: out.copy_(function(x, *others)))
+        return out
+
+    def new_result(self, rows: int, size: int) -> Tensor:
+        if self.recorder:
+            return self.recorder.new_result(rows, size)
+        return torch.empty(rows, size, dtype=torch.float32, device=_CPU)
+
+    def record(self, forward: CpuGraph, example: Tensor, attention: Sequence[AttentionKernel]) -> CpuGraph:
+        try:
+            with GraphRecorder(self._buffers) as self.recorder:
+                embeddings, steps = self.new_result(*example.shape), self.recorder.steps
                 result = forward(embeddings, attention)
-            finally:
-                tape.record(False)
+        finally:
+            self.recorder = None
+        shapes = _qkv_shapes(attention)
 
-        def play(inputs: Tensor, step: Attention) -> Tensor:
-            if not isinstance(step, NativeAttention) or step.qkv_shape != qkv_shape:
-                raise ValueError("A tape can play only a step of the size that it recorded")
+        def replay(inputs: Tensor, attention: Sequence[AttentionKernel]) -> Tensor:
+            if _qkv_shapes(attention) != shapes:
+                raise ValueError("A CPU graph can replay only a step of the size that it recorded")
             embeddings.copy_(inputs)
-            tape.play(step.planned)
+            for step in steps:
+                step(attention)
             return result
 
-        return play
+        return replay
+
+
+def _qkv_shapes(attention: Sequence[AttentionKernel]) -> list[tuple[int, int]]:
+    return [each.qkv_shape for each in attention if isinstance(each, NativeAttention)]

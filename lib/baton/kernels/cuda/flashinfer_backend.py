@@ -4,7 +4,7 @@ FlashInfer's kernels take strided heads, so queries, keys and values stay views 
 lies beyond a sequence's length with zeros or mask it, so stale bytes in a page reach no result.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,16 +13,25 @@ import flashinfer
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from baton.engine.plan import Wait
-from baton.engine.sampling.sampler import SortingFilters
-from baton.kernels.cuda.gemm import GroupedExperts, KernelChecks, ScaledLinear, unscaled
+from baton.kernels.cuda.gemm import Fp8Linear, GroupedExperts, KernelChecks
 from baton.kernels.device import mark, pinned, upload
-from baton.kernels.interface import MAX_CUDA_GRAPH_BATCH, AttentionMetadata, AttentionShape, Expert, Experts, Norm
+from baton.kernels.fp8 import FP8, dequantize, quantize
+from baton.kernels.interface import (
+    MAX_CUDA_GRAPH_BATCH,
+    Activation,
+    AttentionParams,
+    AttentionShape,
+    ExpertsKernel,
+    LinearKernel,
+    Norm,
+)
+from baton.kernels.metadata import AttentionMetadata
+from baton.kernels.sampling import SortingFilters
 from baton.kernels.self_test import Mismatch
-from baton.kernels.torch_backend import GatedLinear, TorchKernels, TorchLinear
+from baton.kernels.torch_backend import GatedLinear, LoopedExperts, TorchKernels
 from baton.protocol.kv_cache_spec import UNSCALED, KVScales
-from baton.quantization.fp8 import FP8, Fp8Weight, Weight, quantize_kv, stacked
 from baton.utils.errors import BatonError
 
 _HEAD_SIZES = 64, 128, 256, 512
@@ -35,6 +44,7 @@ class _Indices:
     """What the kernels read of a batch: int32, on the device."""
 
     positions: Tensor  # [T]
+    sequence_positions: Tensor  # [T]
     sequences: Tensor  # [T] that each token belongs to
     page_starts: Tensor  # [S + 1]
     pages: Tensor
@@ -42,65 +52,74 @@ class _Indices:
 
 
 class _Attention:
-    """One wrapper for each window, since the window is part of a wrapper's plan."""
+    """One wrapper for each AttentionParams, since those are part of a wrapper's plan."""
 
     _indices: _Indices
 
     def __init__(self, shape: AttentionShape, dtype: torch.dtype, make_wrapper: Callable[[], Any]) -> None:
         self._shape, self._dtype = shape, dtype
-        self._wrappers = {window: make_wrapper() for window in shape.windows}
-        self._plan_copied: Wait = lambda: None
+        self._wrappers = {params: make_wrapper() for params in shape.params}
+        self._plan_copied: Callable[[], None] = lambda: None
 
     def store(
         self,
         qkv: Tensor,
         pages: Tensor,
-        rotary: Tensor,
-        head_norms: tuple[Norm, Norm] | None,
+        rotary: Tensor | None = None,
+        qk_norms: tuple[Norm, Norm] | None = None,
         scales: KVScales = UNSCALED,
     ) -> Tensor:
         shape, indices = self._shape, self._indices
         queries: Tensor
         by_head = qkv.unflatten(1, (-1, shape.head_size))
         queries, keys, values = by_head.split([shape.heads, shape.kv_heads, shape.kv_heads], dim=1)
-        if head_norms:
-            queries = flashinfer.rmsnorm(queries, head_norms[0].weight, head_norms[0].eps)
-            keys = flashinfer.rmsnorm(keys, head_norms[1].weight, head_norms[1].eps)
-        # `view` raises where `flatten` would copy, and so lose the rotation.
-        rows = queries.view(len(qkv), -1), keys.view(len(qkv), -1)
-        flashinfer.apply_rope_with_cos_sin_cache_inplace(indices.positions, *rows, shape.head_size, rotary)
+        if qk_norms:
+            queries, keys = _rms_norm(queries, qk_norms[0]), _rms_norm(keys, qk_norms[1])
+        if rotary is not None:
+            # `view` raises where `flatten` would copy, and so lose the rotation.
+            rows = queries.view(len(qkv), -1), keys.view(len(qkv), -1)
+            flashinfer.apply_rope_with_cos_sin_cache_inplace(indices.sequence_positions, *rows, shape.head_size, rotary)
         if shape.fp8:
-            keys, values = quantize_kv(keys, scales[0], FP8), quantize_kv(values, scales[1], FP8)
+            keys, values = quantize(keys, scales[0]), quantize(values, scales[1])
         table = indices.pages, indices.page_starts, indices.last_page_lengths
         flashinfer.append_paged_kv_cache(keys, values, indices.sequences, indices.positions, pages, *table, _LAYOUT)
         return queries
 
-    def attend(self, queries: Tensor, pages: Tensor, window: int, scales: KVScales = UNSCALED) -> Tensor:
+    def attend(
+        self,
+        queries: Tensor,
+        pages: Tensor,
+        params: AttentionParams,
+        scales: KVScales = UNSCALED,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         options = {"k_scale": scales[0], "v_scale": scales[1]} if self._shape.fp8 else {}
-        output: Tensor = self._wrappers[window].run(queries, pages, **options)
+        output: Tensor = self._wrappers[params].run(queries, pages, **options)
         return output.flatten(1)
 
-    def _plan(self, batch: AttentionMetadata, pages: Tensor, *query_starts: Tensor, **options: Any) -> None:
+    def _plan(self, metadata: AttentionMetadata, pages: Tensor, *query_starts: Tensor, **options: Any) -> None:
         """plan() waits for the GPU unless `pages` is already there and the other arrays are on the host."""
         shape, device = self._shape, pages.device
-        table = pinned(batch.page_starts, device), pages, pinned(self._last_page_lengths(batch), device)
+        table = pinned(metadata.page_starts, device), pages, pinned(self._last_page_lengths(metadata), device)
         sizes = shape.heads, shape.kv_heads, shape.head_size, shape.page_size
-        options |= {"q_data_type": self._dtype, "seq_lens": pinned(batch.kv_lengths, device)}
+        options |= {"q_data_type": self._dtype, "seq_lens": pinned(metadata.kv_lengths, device)}
         options["kv_data_type"] = FP8 if shape.fp8 else self._dtype
         # A wrapper writes every plan into one pinned buffer, which the GPU copies later. The last such copy was queued
         # ahead of the step that is running now, so this wait does not last for a step.
         self._plan_copied()
-        for window, wrapper in self._wrappers.items():
-            wrapper.plan(*query_starts, *table, *sizes, window_left=window - 1, **options)
+        for params, wrapper in self._wrappers.items():
+            scores = {"sm_scale": params.scale, "logits_soft_cap": params.soft_cap or None}
+            wrapper.plan(*query_starts, *table, *sizes, window_left=params.window - 1, **scores, **options)
         self._plan_copied = mark(device)
 
-    def _last_page_lengths(self, batch: AttentionMetadata) -> Tensor:
-        return (batch.kv_lengths - 1) % self._shape.page_size + 1
+    def _last_page_lengths(self, metadata: AttentionMetadata) -> Tensor:
+        return (metadata.kv_lengths - 1) % self._shape.page_size + 1
 
-    def _upload(self, batch: AttentionMetadata, device: torch.device) -> _Indices:
-        counts = batch.query_starts.diff().numpy()
+    def _upload(self, metadata: AttentionMetadata, device: torch.device) -> _Indices:
+        counts = metadata.query_starts.diff().numpy()
         sequences = torch.from_numpy(np.arange(len(counts), dtype=np.int32).repeat(counts))
-        arrays = batch.positions, sequences, batch.page_starts, batch.pages, self._last_page_lengths(batch)
+        table = metadata.page_starts, metadata.pages, self._last_page_lengths(metadata)
+        arrays = metadata.positions, metadata.sequence_positions, sequences, *table
         return _Indices(*(upload(array, device) for array in arrays))
 
 
@@ -111,9 +130,9 @@ class PrefillAttention(_Attention):
         super().__init__(shape, dtype, lambda: flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, _LAYOUT))
         self._device = workspace.device
 
-    def plan(self, batch: AttentionMetadata) -> None:
-        self._indices = self._upload(batch, self._device)
-        self._plan(batch, self._indices.pages, pinned(batch.query_starts, self._device), causal=True)
+    def plan(self, metadata: AttentionMetadata) -> None:
+        self._indices = self._upload(metadata, self._device)
+        self._plan(metadata, self._indices.pages, pinned(metadata.query_starts, self._device), causal=True)
 
 
 class DecodeAttention(_Attention):
@@ -123,9 +142,9 @@ class DecodeAttention(_Attention):
         super().__init__(shape, dtype, lambda: _decode_wrapper(shape, workspace))
         self._device = workspace.device
 
-    def plan(self, batch: AttentionMetadata) -> None:
-        self._indices = self._upload(batch, self._device)
-        self._plan(batch, self._indices.pages)
+    def plan(self, metadata: AttentionMetadata) -> None:
+        self._indices = self._upload(metadata, self._device)
+        self._plan(metadata, self._indices.pages)
 
 
 class FixedDecodeAttention(_Attention):
@@ -134,7 +153,12 @@ class FixedDecodeAttention(_Attention):
     def __init__(self, shape: AttentionShape, dtype: torch.dtype, workspace: Tensor, size: int, pages: Tensor) -> None:
         sequences = torch.arange(size, dtype=torch.int32, device=pages.device)
         self._indices = _Indices(
-            pages.new_zeros(size), sequences, pages.new_zeros(size + 1), pages, pages.new_zeros(size)
+            pages.new_zeros(size),
+            pages.new_zeros(size),
+            sequences,
+            pages.new_zeros(size + 1),
+            pages,
+            pages.new_zeros(size),
         )
         filled_by_plan = {
             "paged_kv_indptr_buffer": self._indices.page_starts,
@@ -143,10 +167,11 @@ class FixedDecodeAttention(_Attention):
         }
         super().__init__(shape, dtype, lambda: _decode_wrapper(shape, workspace, use_cuda_graph=True, **filled_by_plan))
 
-    def plan(self, batch: AttentionMetadata) -> None:
+    def plan(self, metadata: AttentionMetadata) -> None:
         device = self._indices.pages.device
-        self._indices.positions.copy_(pinned(batch.positions, device), non_blocking=True)
-        self._plan(batch, upload(batch.pages, device))
+        self._indices.positions.copy_(pinned(metadata.positions, device), non_blocking=True)
+        self._indices.sequence_positions.copy_(pinned(metadata.sequence_positions, device), non_blocking=True)
+        self._plan(metadata, upload(metadata.pages, device))
 
 
 class FlashInferKernels(TorchKernels):
@@ -157,53 +182,61 @@ class FlashInferKernels(TorchKernels):
             raise BatonError(f"FlashInfer computes in bfloat16 or float16, not {str(dtype).removeprefix('torch.')}")
         if shape.head_size not in _HEAD_SIZES:
             raise BatonError(f"FlashInfer takes the head sizes {_HEAD_SIZES}, not {shape.head_size}")
+        if shape.planes != 2 or any(params.sinks for params in shape.params):
+            raise BatonError("Baton runs FlashInfer on keys and values, not on a latent cache or with attention sinks")
         super().__init__(device, dtype)
         processors = torch.cuda.get_device_properties(device).multi_processor_count
         self._workspace = torch.zeros(workspace_bytes(shape, processors), dtype=torch.uint8, device=device)
-        self._shape: AttentionShape | None = None  # that `_prefill` and `_decode` were made for
-        self._trials = KernelChecks(device, dtype)
+        self._attention: dict[tuple[AttentionShape, int, bool], PrefillAttention | DecodeAttention] = {}
+        self._checks = KernelChecks(device, dtype)
         self._check_filters()
 
-    def linear(self, weight: Weight, bias: Tensor | None = None) -> TorchLinear:
-        if not isinstance(weight, Fp8Weight):
-            return super().linear(weight, bias)
-        parts = weight.copy_to(self.device), None if bias is None else self._own(bias), self.activation_dtype
-        fast, sure = ScaledLinear(*parts), TorchLinear(*parts)
-        what = f"FP8 layers of {list(weight.shape)} with scales of {list(weight.scales.shape)}"
-        return fast if self._trials.passes(what, weight.shape[1], fast, sure) else sure
+    def fp8_linear(
+        self, values: Tensor, scales: Tensor, bias: Tensor | None, activation: Activation | None
+    ) -> LinearKernel | None:
+        values, scales = values.to(self.device, copy=True), scales.to(self.device, copy=True)
+        bias = None if bias is None else self._own(bias)
+        fused = Fp8Linear(values, scales, bias, self.activation_dtype)
+        what = f"FP8 layers of {list(values.shape)} with scales of {list(scales.shape)}"
 
-    def gated_linear(self, gate: Weight, up: Weight, bias: Tensor | None = None) -> GatedLinear:
-        if gate.shape[0] % 8:  # the kernel loads 16 aligned bytes at a time from each half
-            return super().gated_linear(gate, up, bias)
-        return GatedLinear(self.linear(stacked([gate, up]), bias), lambda x: flashinfer.silu_and_mul(x))
+        def reference(x: Tensor) -> Tensor:
+            return functional.linear(x, dequantize(values, scales, x.dtype), bias)
 
-    def experts(self, experts: Iterable[Expert]) -> Experts:
-        """Only in bfloat16 does torch's grouped product leave the rows' counts on the device."""
-        listed, looped = list(experts), super().experts
-        if self.activation_dtype != torch.bfloat16 or not (plain := unscaled(listed)):
-            return looped(listed)
-        fast, shape = GroupedExperts(plain, self.device), list(plain[0][0].shape)
+        if not self._checks.passes(what, values.shape[1], fused, reference):
+            return None
+        return self._gated(fused, len(values), activation) if activation else fused
 
-        def in_runs(block: Experts, x: Tensor) -> Tensor:
-            return block(x, torch.linspace(0, len(x), len(plain) + 1, device=x.device)[1:].int())
+    def grouped_experts(self, experts: Sequence[tuple[Tensor, Tensor]]) -> ExpertsKernel | None:
+        """Only in bfloat16 does torch's grouped GEMM leave the rows' counts on the device."""
+        if self.activation_dtype != torch.bfloat16:
+            return None
+        fused, (hidden, inner) = GroupedExperts(experts, self.device), experts[0][1].shape
 
-        tried = partial(in_runs, fast), lambda x: in_runs(looped(listed), x)
-        return fast if self._trials.passes(f"Experts of {shape}", shape[1], *tried) else looped(listed)
+        def in_runs(kernel: ExpertsKernel, x: Tensor) -> Tensor:
+            return kernel(x, torch.linspace(0, len(x), len(experts) + 1, device=x.device)[1:].int())
+
+        def reference(x: Tensor) -> Tensor:
+            kernels = [(self.linear(gate_up, None, "silu"), self.linear(down)) for gate_up, down in experts]
+            return in_runs(LoopedExperts(kernels), x)
+
+        passes = self._checks.passes(f"Experts of {[inner, hidden]}", hidden, partial(in_runs, fused), reference)
+        return fused if passes else None
 
     def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         if update is None:
-            normed: Tensor = flashinfer.rmsnorm(residual, norm.weight, norm.eps)
-            return normed
-        flashinfer.fused_add_rmsnorm(update, residual, norm.weight, norm.eps)
+            return _rms_norm(residual, norm)
+        fused = flashinfer.gemma_fused_add_rmsnorm if norm.plus_one else flashinfer.fused_add_rmsnorm
+        fused(update, residual, norm.weight, norm.eps)
         return update
 
-    def attention(self, shape: AttentionShape, batch: AttentionMetadata) -> PrefillAttention | DecodeAttention:
-        if shape != self._shape:
-            self._prefill = PrefillAttention(shape, self.activation_dtype, self._workspace)
-            self._decode = DecodeAttention(shape, self.activation_dtype, self._workspace)
-            self._shape = shape
-        attention = self._decode if len(batch.positions) == len(batch.kv_lengths) else self._prefill
-        attention.plan(batch)
+    def attention(
+        self, shape: AttentionShape, metadata: AttentionMetadata, group: int = 0
+    ) -> PrefillAttention | DecodeAttention:
+        decode = len(metadata.positions) == len(metadata.kv_lengths)
+        if not (attention := self._attention.get(key := (shape, group, decode))):
+            kind = DecodeAttention if decode else PrefillAttention
+            attention = self._attention[key] = kind(shape, self.activation_dtype, self._workspace)
+        attention.plan(metadata)
         return attention
 
     def fixed_attention(
@@ -223,8 +256,13 @@ class FlashInferKernels(TorchKernels):
         kept = flashinfer.top_p_renorm_probs(scores.softmax(dim=1), on_device, is_deterministic=True)
         return scores.masked_fill(kept == 0, -torch.inf)
 
+    def _gated(self, gate_up: LinearKernel, outputs: int, activation: Activation) -> GatedLinear:
+        if outputs % 16:  # The kernel loads 16 aligned bytes at a time from each half.
+            return super()._gated(gate_up, outputs, activation)
+        return GatedLinear(gate_up, flashinfer.silu_and_mul if activation == "silu" else flashinfer.gelu_tanh_and_mul)
+
     def _check_filters(self) -> None:
-        """This also compiles them, which would otherwise stop every stream for minutes at the first filtered draw."""
+        """This also compiles them, which would otherwise stop every stream for minutes at the first filtered sample."""
         generator = torch.Generator().manual_seed(0)
         scores = torch.stack([torch.randperm(_CHECKED_VOCABULARY, generator=generator) for _ in range(2)]) / -100
         for name, settings in ("top_k", [1, 50]), ("top_p", [0.5, 0.9]):
@@ -233,8 +271,16 @@ class FlashInferKernels(TorchKernels):
                 raise Mismatch(f"{name} keeps other tokens than plain torch does")
 
 
+def _rms_norm(x: Tensor, norm: Norm) -> Tensor:
+    if norm.plus_one:  # This kernel takes only rows, and not strided heads.
+        normed: Tensor = flashinfer.gemma_rmsnorm(x.reshape(-1, x.shape[-1]), norm.weight, norm.eps).view(x.shape)
+    else:
+        normed = flashinfer.rmsnorm(x, norm.weight, norm.eps)
+    return normed
+
+
 def workspace_bytes(shape: AttentionShape, processors: int) -> int:
-    """Room for the partial results of attention split along KV. The 128 MiB that FlashInfer suggests can be too few.
+    """Space for the partial results of attention split along KV. The 128 MiB that FlashInfer suggests can be too few.
 
     Its planner reserves, for each head and each row of each tile of queries, one float32 output and its weight.
     """

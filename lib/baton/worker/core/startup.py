@@ -8,7 +8,8 @@ from baton.api.input.model_files import read_json
 from baton.config.hf_config import parse_vision
 from baton.config.settings import WorkerSettings
 from baton.config.spec import Role
-from baton.engine.executor.model_runner import ModelRunner
+from baton.engine.executor.model_runner import ModelRunner, RunnerSources
+from baton.engine.executor.multimodal import no_pixels
 from baton.engine.kv_cache.page_pool import PagePool
 from baton.engine.kv_cache.tiers.factory import open_tiers
 from baton.engine.loader import ModelLoader, start
@@ -58,9 +59,9 @@ class DecoderWorker:
             tiles = _image_tiles(checkpoint)
             self._loader = ModelLoader(settings, checkpoint, TensorParallelGroup(0, settings.tensor_parallel))
             start_ranks = partial(ranks.start, settings, receives if token else None, channel.exit_with)
-            card, runner = start(settings, self._loader, start_ranks)
-        runner.adapters.find, runner.adapters.changed = lora.find, lambda *slots: channel.send(SlotReport(*slots))
-        runner.mm_encoder.pixels = tiles.pixels if tiles else runner.mm_encoder.pixels
+            pixels = tiles.pixels if tiles else no_pixels
+            sources = RunnerSources(lora.find, lambda *slots: channel.send(SlotReport(*slots)), pixels)
+            card, runner = start(settings, self._loader, start_ranks, sources)
         self._runner: ModelRunner = runner
         layout, steps, on_gpu = runner.layout, ranks.lead(runner), runner.pool.is_cuda
         step_cost = initial_step_cost(steps, layout.page_size, min(runner.max_batch_tokens, card.context_tokens))

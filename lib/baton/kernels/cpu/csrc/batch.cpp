@@ -32,18 +32,21 @@ void require(bool holds, const char* message) {
 }
 
 Batch::Batch(Shape shape, Indices positions, Indices slots, Indices query_starts, Indices page_starts, Indices pages,
-             const Indices& kv_lengths)
+             const Indices& kv_lengths, Indices sequence_positions)
     : shape_(shape),
       positions_(std::move(positions)),
       slots_(std::move(slots)),
       query_starts_(std::move(query_starts)),
       page_starts_(std::move(page_starts)),
-      pages_(std::move(pages)) {
+      pages_(std::move(pages)),
+      sequence_positions_(std::move(sequence_positions)) {
   require(shape.heads > 0 && shape.kv_heads > 0 && shape.heads % shape.kv_heads == 0,
           "heads must be a multiple of kv_heads");
   require(shape.head_size > 0 && shape.head_size % 2 == 0, "head_size must be even");
   require(shape.page_size > 0, "page_size must be positive");
-  require(slots_.size() == positions_.size(), "slots and positions must have the same length");
+  require(shape.planes == 1 || shape.planes == 2, "planes must be 1 or 2");
+  require(slots_.size() == positions_.size() && sequence_positions_.size() == positions_.size(),
+          "slots, positions and sequence_positions must have the same length");
   require(divides(query_starts_, kv_lengths.size(), positions_.size()),
           "query_starts must divide the tokens among the sequences");
   require(divides(page_starts_, kv_lengths.size(), pages_.size()),
@@ -69,11 +72,14 @@ Batch::Batch(Shape shape, Indices positions, Indices slots, Indices query_starts
 
 Layer Batch::layer(float* qkv, void* pool, Index pool_pages, Scales scales) const {
   require(pages_needed_ <= pool_pages, "pages and slots must lie within the pool");
-  return {shape_, static_cast<Index>(positions_.size()), positions_.data(), slots_.data(), qkv, pool, scales};
+  const Index tokens = positions_.size();
+  return {shape_, tokens, positions_.data(), sequence_positions_.data(), slots_.data(), qkv, pool, scales};
 }
 
 void Batch::require_rotary(Index rows) const {
-  require(longest_ <= rows, "positions must lie within the rotary table");
+  for (const Index position : sequence_positions_) {
+    require(0 <= position && position < rows, "sequence_positions must lie within the rotary table");
+  }
 }
 
 Batch::Division Batch::divide(Index window, int threads) const {

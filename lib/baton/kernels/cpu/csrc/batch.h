@@ -9,7 +9,7 @@ namespace baton {
 // Throws what Python sees as a ValueError.
 void require(bool holds, const char* message);
 
-// A checked copy of a step's index arrays, which are those of `Batch` in interface.py.
+// A checked copy of a step's index arrays, which are those of `AttentionMetadata`.
 class Batch {
  public:
   using Indices = std::vector<std::int32_t>;
@@ -21,7 +21,7 @@ class Batch {
   };
 
   Batch(Shape shape, Indices positions, Indices slots, Indices query_starts, Indices page_starts, Indices pages,
-        const Indices& kv_lengths);
+        const Indices& kv_lengths, Indices sequence_positions);
 
   Layer layer(float* qkv, void* pool, Index pool_pages, Scales scales) const;
   void require_rotary(Index rows) const;
@@ -30,7 +30,7 @@ class Batch {
 
  private:
   Shape shape_;
-  Indices positions_, slots_, query_starts_, page_starts_, pages_;
+  Indices positions_, slots_, query_starts_, page_starts_, pages_, sequence_positions_;
   Index pages_needed_ = 0, longest_ = 0;
 };
 

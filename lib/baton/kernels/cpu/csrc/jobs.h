@@ -23,6 +23,7 @@ struct Packed {
   char* panels;
   Index outputs, inputs;
   bool gated;
+  bool gelu;  // The gate's activation is GELU in its tanh form, and not SiLU.
 };
 
 struct Norm {
@@ -32,6 +33,7 @@ struct Norm {
 
 struct Shape {
   Index heads, kv_heads, head_size, page_size;
+  Index planes;  // 2, or 1 where the keys are also the values
 };
 
 // What a layer's keys and values are divided by as they are stored.
@@ -43,7 +45,8 @@ struct Scales {
 struct Layer {
   Shape shape;
   Index tokens;
-  const std::int32_t* positions;
+  const std::int32_t* positions;           // from the start of the block table
+  const std::int32_t* sequence_positions;  // from the start of the sequence
   const std::int32_t* slots;
   float* qkv;
   void* pool;

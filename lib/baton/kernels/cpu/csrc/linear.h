@@ -102,7 +102,11 @@ void unpack_row(const Packed& packed, Index row, float* out) {
   }
 }
 
-inline Vec silu(Vec x) { return x / (1 + exp2(smaller(splat(126), x * -kLog2E))); }
+// Both activations are x * sigmoid(t). For SiLU t is x, and for GELU it is 2 * sqrt(2 / pi) * (x + 0.044715 x^3).
+inline Vec activate(Vec x, bool gelu) {
+  const Vec t = gelu ? x * (1.5957691f + 0.07135481f * x * x) : x;
+  return x / (1 + exp2(smaller(splat(126), t * -kLog2E)));
+}
 
 // Where some rows of a product go, and what is added to them first.
 struct Results {
@@ -131,7 +135,7 @@ BATON_INLINE inline void save_tile(const Packed& packed, Index first, Wide (&sum
   for (int r = 0; r < Rows; ++r) {
     float* to = out + r * outputs + first;
     if (gated) {
-      save(to, silu(sums[r].first) * sums[r].second, outputs - first);
+      save(to, activate(sums[r].first, packed.gelu) * sums[r].second, outputs - first);
     } else {
       save(to, sums[r], outputs - first);
     }

@@ -1,4 +1,4 @@
-// The binding. Tensors come as addresses, which native.py has checked: DLPack would cost more than many a kernel.
+// The binding. Tensors come as addresses, which backend.py has checked: DLPack would cost more than many a kernel.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
@@ -8,7 +8,7 @@
 #include <stdexcept>
 
 #include "batch.h"
-#include "low_rank.h"
+#include "lora.h"
 
 namespace nb = nanobind;
 
@@ -59,7 +59,7 @@ Kernels find_kernels(const std::string& level, const std::string& dtype) {
 class Attention;
 
 // Kernel calls that were written down instead of made. Playing them costs no Python, and takes another step's indices.
-class Tape {
+class Graph {
  public:
   // Makes the call, unless this thread is recording.
   template <class Call>
@@ -75,13 +75,13 @@ class Tape {
   }
 
  private:
-  static inline thread_local Tape* recording_ = nullptr;
+  static inline thread_local Graph* recording_ = nullptr;
   std::vector<std::function<void(const Attention*)>> calls_;
 };
 
 void pack(Weight* self, const Kernels& kernels, Address weight, Address up, Address bias, Address scales, Index outputs,
-          Index inputs, int threads) {
-  Packed packed{nullptr, outputs, inputs, up != 0};
+          Index inputs, bool gelu, int threads) {
+  Packed packed{nullptr, outputs, inputs, up != 0, gelu};
   std::shared_ptr<char> memory = allocate_weight(kernels.packed_bytes(packed));
   packed.panels = memory.get();
   kernels.pack(packed, {at<void>(weight), at<void>(up), at<float>(bias), at<float>(scales)}, threads);
@@ -89,7 +89,7 @@ void pack(Weight* self, const Kernels& kernels, Address weight, Address up, Addr
 }
 
 void multiply(const Weight& weight, Address x, Address addend, Index rows, Address out, int threads) {
-  Tape::perform(nullptr, [=, linear = weight.kernels.linear, packed = weight.packed,
+  Graph::perform(nullptr, [=, linear = weight.kernels.linear, packed = weight.packed,
                           owner = weight.memory](const Attention*) {
     linear(packed, at<float>(x), at<float>(addend), rows, at<float>(out), threads);
   });
@@ -104,10 +104,10 @@ void unpack_rows(const Weight& weight, Address indices, Index count, Address out
   }
 }
 
-// A tape reads the slots, and what they hold, when it is played.
-void apply_low_rank(std::shared_ptr<LowRank> low_rank, Address x, Address slots, Index rows, Address out, int threads) {
-  Tape::perform(nullptr, [=](const Attention*) {
-    low_rank->apply(at<float>(x), at<std::int32_t>(slots), rows, at<float>(out), threads);
+// A graph reads the slots, and what they hold, when it is played.
+void apply_lora(std::shared_ptr<LoRA> lora, Address x, Address slots, Index rows, Address out, int threads) {
+  Graph::perform(nullptr, [=](const Attention*) {
+    lora->apply(at<float>(x), at<std::int32_t>(slots), rows, at<float>(out), threads);
   });
 }
 
@@ -115,17 +115,18 @@ class Attention {
  public:
   using Indices = const Batch::Indices&;
 
-  Attention(const Kernels& kernels, Index heads, Index kv_heads, Index head_size, Index page_size, Indices positions,
-            Indices slots, Indices query_starts, Indices page_starts, Indices pages, Indices kv_lengths)
+  Attention(const Kernels& kernels, Index heads, Index kv_heads, Index head_size, Index page_size, Index planes,
+            Indices positions, Indices slots, Indices query_starts, Indices page_starts, Indices pages,
+            Indices kv_lengths, Indices sequence_positions)
       : kernels_(kernels),
-        batch_({heads, kv_heads, head_size, page_size}, positions, slots, query_starts, page_starts, pages,
-               kv_lengths) {}
+        batch_({heads, kv_heads, head_size, page_size, planes}, positions, slots, query_starts, page_starts, pages,
+               kv_lengths, sequence_positions) {}
 
   void store(Address qkv, Address pool, Index pool_pages, Address rotary, Index rotary_rows, Address query_norm,
              float query_eps, Address key_norm, float key_eps, float key_scale, float value_scale,
              int threads) const {
-    Tape::perform(this, [=](const Attention* step) {
-      step->batch_.require_rotary(rotary_rows);
+    Graph::perform(this, [=](const Attention* step) {
+      if (rotary) step->batch_.require_rotary(rotary_rows);
       const Layer layer = step->batch_.layer(at<float>(qkv), at<void>(pool), pool_pages, {key_scale, value_scale});
       step->kernels_.store(layer, at<float>(rotary), {at<float>(query_norm), query_eps}, {at<float>(key_norm), key_eps},
                            threads);
@@ -134,7 +135,7 @@ class Attention {
 
   void attend(Address qkv, Address pool, Index pool_pages, Index window, float key_scale, float value_scale,
               Address out, int threads) const {
-    Tape::perform(this, [=](const Attention* step) {
+    Graph::perform(this, [=](const Attention* step) {
       const Layer layer = step->batch_.layer(at<float>(qkv), at<void>(pool), pool_pages, {key_scale, value_scale});
       const auto [reach, blocks, spans] = step->batch_.divide(window, threads);
       const AttentionWork work{reach, blocks.data(), Index(blocks.size()), spans.data(), Index(spans.size())};
@@ -149,7 +150,7 @@ class Attention {
 
 void add_norm(const Kernels& kernels, Address residual, Address update, Address weight, float eps, Index rows,
               Index size, Address out, int threads) {
-  Tape::perform(nullptr, [=, kernel = kernels.add_norm](const Attention*) {
+  Graph::perform(nullptr, [=, kernel = kernels.add_norm](const Attention*) {
     kernel(at<float>(residual), at<float>(update), {at<float>(weight), eps}, rows, size, at<float>(out), threads);
   });
 }
@@ -169,14 +170,18 @@ NB_MODULE(_native, module) {
       .def("__init__", pack, without_gil)
       .def("apply", multiply, without_gil)
       .def("rows", unpack_rows, without_gil);
-  nb::class_<LowRank>(module, "LowRank")
+  nb::class_<LoRA>(module, "LoRA")
       .def(nb::init<Index, const std::vector<Index>&, Index>())
-      .def("clear", &LowRank::clear)
-      .def("load", &LowRank::load)
-      .def("apply", apply_low_rank, without_gil);
+      .def("clear", &LoRA::clear)
+      .def("load", &LoRA::load)
+      .def("apply", apply_lora, without_gil);
   nb::class_<Attention>(module, "Attention")
-      .def(nb::init<const Kernels&, Index, Index, Index, Index, Indices, Indices, Indices, Indices, Indices, Indices>())
+      .def(nb::init<const Kernels&, Index, Index, Index, Index, Index, Indices, Indices, Indices, Indices, Indices,
+                    Indices, Indices>())
       .def("store", &Attention::store, without_gil)
       .def("attend", &Attention::attend, without_gil);
-  nb::class_<Tape>(module, "Tape").def(nb::init<>()).def("record", &Tape::record).def("play", &Tape::play, without_gil);
+  nb::class_<Graph>(module, "Graph")
+      .def(nb::init<>())
+      .def("record", &Graph::record)
+      .def("play", &Graph::play, without_gil);
 }

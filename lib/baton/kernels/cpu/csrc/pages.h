@@ -1,4 +1,4 @@
-// Finding things in one layer of the pool, which is [pages, 2, kv_heads, page_size, head_size].
+// Finding things in one layer of the pool, which is [pages, planes, kv_heads, page_size, head_size].
 #pragma once
 
 #include "vectors.h"
@@ -13,7 +13,7 @@ template <class T>
 struct Pages : Shape {
   T* pool;
   Index head_stride, value_offset;  // from a key to that of the next head, and to its value
-  Index group, padded_size, qkv_stride;
+  Index page_stride, group, padded_size, qkv_stride;
   float scale;        // of scores, which are kept as powers of two
   float value_scale;  // of results
 
@@ -21,15 +21,16 @@ struct Pages : Shape {
       : Shape(layer.shape),
         pool(static_cast<T*>(layer.pool)),
         head_stride(page_size * head_size),
-        value_offset(kv_heads * head_stride),
+        value_offset((planes - 1) * kv_heads * head_stride),
+        page_stride(planes * kv_heads * head_stride),
         group(heads / kv_heads),
         padded_size(round_up(head_size, kWidth)),
-        qkv_stride((heads + 2 * kv_heads) * head_size),
+        qkv_stride((heads + planes * kv_heads) * head_size),
         scale(kLog2E / __builtin_sqrtf(head_size) * layer.scales.keys * kUnit<T>),
         value_scale(layer.scales.values * kUnit<T>) {}
 
   // The key of KV head 0.
-  T* key(Index page, Index offset) const { return pool + page * 2 * value_offset + offset * head_size; }
+  T* key(Index page, Index offset) const { return pool + page * page_stride + offset * head_size; }
 
   // The keys of positions from `first` on. The last before `end` repeats, so that nothing beyond it is ever read.
   template <int Count>

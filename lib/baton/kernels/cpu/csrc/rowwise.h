@@ -34,7 +34,7 @@ inline void rotate(float* __restrict head, const float* __restrict angles, Index
   }
 }
 
-// Norms and rotates in place, and writes keys and values to their slots.
+// Applies any norms and rotation in place, and writes keys and values to their slots.
 template <class T>
 void store(const Layer& layer, const float* rotary, Norm query_norm, Norm key_norm, int threads) {
   const Pages<T> pages(layer);
@@ -44,10 +44,10 @@ void store(const Layer& layer, const float* rotary, Norm query_norm, Norm key_no
     for (Index head = 0; head < pages.heads + pages.kv_heads; ++head) {
       const Norm norm = head < pages.heads ? query_norm : key_norm;
       if (norm.weight) normalize(row + head * size, norm, size, row + head * size);
-      rotate(row + head * size, rotary + layer.positions[token] * size, size / 2);
+      if (rotary) rotate(row + head * size, rotary + layer.sequence_positions[token] * size, size / 2);
     }
     // In the row as in the page, the value heads follow the key heads.
-    for (Index head = 0; head < 2 * pages.kv_heads; ++head) {
+    for (Index head = 0; head < pages.planes * pages.kv_heads; ++head) {
       const float* from = row + (pages.heads + head) * size;
       T* to = pages.key(slot / pages.page_size, slot % pages.page_size) + head * pages.head_stride;
       const float factor = 1 / (head < pages.kv_heads ? layer.scales.keys : layer.scales.values);

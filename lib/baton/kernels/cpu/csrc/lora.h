@@ -8,10 +8,10 @@
 
 namespace baton {
 
-class LowRank {
+class LoRA {
  public:
   // The layer's outputs are those of several parts, side by side.
-  LowRank(Index inputs, const std::vector<Index>& part_outputs, Index slots);
+  LoRA(Index inputs, const std::vector<Index>& part_outputs, Index slots);
 
   void clear(Index slot);
   void load(Index slot, Index part, const Weight& down, const Weight& up);

@@ -1,4 +1,4 @@
-#include "low_rank.h"
+#include "lora.h"
 
 #include <algorithm>
 #include <stdexcept>
@@ -12,16 +12,16 @@ constexpr Index kTaskRows = 24;  // a multiple of every level's tile
 
 }  // namespace
 
-LowRank::LowRank(Index inputs, const std::vector<Index>& part_outputs, Index slots)
+LoRA::LoRA(Index inputs, const std::vector<Index>& part_outputs, Index slots)
     : inputs_(inputs), starts_{0}, slots_(slots, std::vector<Pair>(part_outputs.size())) {
   for (const Index outputs : part_outputs) starts_.push_back(starts_.back() + outputs);
 }
 
-void LowRank::clear(Index slot) {
+void LoRA::clear(Index slot) {
   for (Pair& pair : slots_.at(slot)) pair = {};
 }
 
-void LowRank::load(Index slot, Index part, const Weight& down, const Weight& up) {
+void LoRA::load(Index slot, Index part, const Weight& down, const Weight& up) {
   Pair& pair = slots_.at(slot).at(part);
   if (down.packed.inputs != inputs_ || down.packed.outputs != up.packed.inputs ||
       up.packed.outputs != starts_[part + 1] - starts_[part] || down.packed.gated || up.packed.gated) {
@@ -30,7 +30,7 @@ void LowRank::load(Index slot, Index part, const Weight& down, const Weight& up)
   pair = {down, up};
 }
 
-void LowRank::apply(const float* x, const std::int32_t* row_slots, Index rows, float* out, int threads) const {
+void LoRA::apply(const float* x, const std::int32_t* row_slots, Index rows, float* out, int threads) const {
   std::vector<std::vector<Index>> rows_of(slots_.size() + 1);  // the first has those with no slot
   for (Index row = 0; row < rows; ++row) rows_of.at(std::max(row_slots[row], -1) + 1).push_back(row);
   std::vector<Task> tasks;
@@ -47,7 +47,7 @@ void LowRank::apply(const float* x, const std::int32_t* row_slots, Index rows, f
       tasks.size(), threads, [](const void* context, Index i) { (*static_cast<decltype(&body)>(context))(i); }, &body);
 }
 
-void LowRank::run(const Task& task, const float* x, float* out) const {
+void LoRA::run(const Task& task, const float* x, float* out) const {
   const Index outputs = starts_[task.part + 1] - starts_[task.part], count = task.count;
   const auto place = [&](Index i) { return out + task.rows[i] * starts_.back() + starts_[task.part]; };
   if (!task.pair) {

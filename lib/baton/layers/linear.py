@@ -1,0 +1,95 @@
+"""Linear layers, and how tensor parallelism shards them. The weight's format decides which kernel applies it."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from baton.kernels.interface import Activation
+from baton.layers.module import Module, Shapes
+from baton.layers.parallel import TensorParallelGroup
+from baton.layers.weights import WeightLoader
+from baton.protocol.kv_cache_spec import can_share, heads_of
+from baton.quantization.base import ALL, Matrix
+
+
+class FusedLinear(Module):
+    """One or more of a checkpoint's linear layers that take the same input, computed as one."""
+
+    def __init__(self, matrices: Sequence[Matrix], bias: bool = False, activation: Activation | None = None) -> None:
+        self.prefix, self._matrices, self.bias, self.activation = matrices[0].name, tuple(matrices), bias, activation
+
+    def matrices(self) -> list[Matrix]:
+        return list(self._matrices)
+
+    def tensors(self) -> Shapes:
+        return {f"{each.name}.bias": each.shape[:1] for each in self._matrices if self.bias}
+
+    def activations_per_token(self) -> int:
+        return 2 * sum(each.shape[0] for each in self._matrices)
+
+    def load(self, weights: WeightLoader) -> None:
+        self._kernels, self.kernel = weights.kernels, weights.linear(self._matrices, self.bias, self.activation)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.kernel(x)
+
+
+class Linear(FusedLinear):
+    """Every rank has all of it. With `shard` it is column-parallel: this rank computes only those outputs."""
+
+    def __init__(self, prefix: str, inputs: int, outputs: int, bias: bool = False, shard: slice = ALL) -> None:
+        super().__init__([Matrix(prefix, (outputs, inputs), shard)], bias)
+
+
+class QKVParallelLinear(FusedLinear):
+    """`q_proj`, `k_proj` and `v_proj`, sharded by heads. Where there are fewer KV heads than ranks, they are copied."""
+
+    def __init__(
+        self, prefix: str, inputs: int, heads: int, kv_heads: int, head_size: int, tp: TensorParallelGroup, bias: bool
+    ) -> None:
+        queries = tp.shard(heads, "num_attention_heads", head_size)
+        if not can_share(kv_heads, tp.size):
+            raise tp.refusal(f"neither divides num_key_value_heads ({kv_heads}) nor is a multiple of it")
+        own = heads_of(kv_heads, tp.rank, tp.size)
+        keys = slice(own.start * head_size, own.stop * head_size)
+        parts = {"q_proj": (heads, queries), "k_proj": (kv_heads, keys), "v_proj": (kv_heads, keys)}
+        matrices = [Matrix(f"{prefix}.{name}", (n * head_size, inputs), rows) for name, (n, rows) in parts.items()]
+        super().__init__(matrices, bias)
+
+
+class RowParallelLinear(FusedLinear):
+    """Each rank multiplies its shard of the inputs. With `reduce`, an all-reduce sums the results."""
+
+    def __init__(
+        self, prefix: str, inputs: int, outputs: int, tp: TensorParallelGroup, bias: bool = False, reduce: bool = True
+    ) -> None:
+        super().__init__([Matrix(prefix, (outputs, inputs), columns=tp.shard(inputs, f"the inputs of {prefix}"))], bias)
+        self._tp, self._outputs, self._reduce = tp, outputs, reduce and tp.size > 1
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if not len(x):  # The last layer's attention returns no rows in a step that needs no logits.
+            return x.new_empty(0, self._outputs)
+        x = self.kernel(x)
+        return self._kernels.unfused(self._tp.all_reduce, self._outputs, x) if self._reduce else x
+
+
+class GatedMLP(Module):
+    """down_proj(activation(gate_proj(x)) * up_proj(x)), sharded by its intermediate size."""
+
+    def __init__(
+        self,
+        prefix: str,
+        hidden_size: int,
+        intermediate_size: int,
+        tp: TensorParallelGroup,
+        activation: Activation = "silu",
+        bias: bool = False,
+        reduce: bool = True,
+    ) -> None:
+        shape, rows = (intermediate_size, hidden_size), tp.shard(intermediate_size, "intermediate_size")
+        gate_up = [Matrix(f"{prefix}.{name}", shape, rows) for name in ("gate_proj", "up_proj")]
+        self.gate_up_proj = FusedLinear(gate_up, bias, activation)
+        self.down_proj = RowParallelLinear(f"{prefix}.down_proj", intermediate_size, hidden_size, tp, bias, reduce)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.down_proj(self.gate_up_proj(x))

@@ -1,0 +1,112 @@
+"""What the engine needs of a causal language model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from baton.kernels.interface import AttentionShape, Kernels
+from baton.layers.attention import Attention, ForwardBatch
+from baton.layers.linear import FusedLinear
+from baton.layers.module import Module
+from baton.layers.parallel import TensorParallelGroup
+from baton.layers.weights import CheckpointWeights, WeightLoader
+from baton.models.vision_tower import VisionTower
+from baton.protocol.kv_cache_spec import FP8_KV, DType, KVCacheSpec, KVScales
+from baton.store.weights.checkpoint import Checkpoint
+from baton.utils.errors import BatonError
+
+
+class CausalLM(Module, ABC):
+    """One rank's part of a model. Its `Attention` modules, numbered from 0, declare its KV cache."""
+
+    tp: TensorParallelGroup
+    vocab_size: int
+    context_tokens: int  # the model's own limit
+    end_tokens: list[int]
+    embed_tokens: Callable[[Tensor], Tensor]  # from token ids to new embeddings
+    lm_head: Callable[[Tensor], Tensor]  # from hidden states to logits
+    vision_tower: VisionTower | None = None  # only on the first rank
+    supports_graphs = False  # whether all its work goes through its back end, with shapes that follow the batch's
+
+    @abstractmethod
+    def __call__(self, embeddings: Tensor, batch: ForwardBatch) -> Tensor:
+        """Write every row's KV, and return the hidden states of `batch.output_rows`. It may overwrite `embeddings`."""
+
+    @abstractmethod
+    def find_weights(self, checkpoint: Checkpoint) -> CheckpointWeights:
+        """Check the checkpoint against the model, without reading a weight."""
+
+    @abstractmethod
+    def weight_bytes(self, weights: CheckpointWeights, dtype: torch.dtype, context_tokens: int) -> int:
+        """What this rank's weights take in memory. Before they are loaded, it is an estimate."""
+
+    @abstractmethod
+    def step_values_per_token(self) -> int:
+        """How many activations a step holds at once for each of its tokens."""
+
+    def has_head(self, checkpoint: Checkpoint) -> bool:
+        """Without an LM head, it only embeds."""
+        return True
+
+    def kv_scales(self, checkpoint: Checkpoint) -> tuple[KVScales, ...]:
+        """By layer, for KV in FP8."""
+        return ((1.0, 1.0),) * len(self.attention_layers())
+
+    def lora_layers(self) -> list[FusedLinear]:
+        """Those that an adapter may change."""
+        return []
+
+    def load_weights(
+        self, checkpoint: Checkpoint, kernels: Kernels, dtype: torch.dtype, context_tokens: int
+    ) -> "CausalLM":
+        """Afterwards it takes positions below `context_tokens`. It returns itself."""
+        self.kernels = kernels
+        self.readers = WeightLoader(self.find_weights(checkpoint), kernels, dtype, context_tokens).load(self)
+        return self
+
+    def attention_layers(self) -> list[Attention]:
+        return sorted((each for each in self.modules() if isinstance(each, Attention)), key=lambda each: each.layer)
+
+    def kv_cache_spec(self, page_size: int, dtype: DType, fp8_scales: tuple[KVScales, ...] = ()) -> KVCacheSpec:
+        """The cache of all ranks together. With `fp8_scales` it is stored in FP8."""
+        first, *others = layers = self.attention_layers()
+        for other in others:
+            if any(getattr(first, it) != getattr(other, it) for it in ("heads", "kv_heads", "head_size", "planes")):
+                raise BatonError(f"Layers 0 and {other.layer} differ in their attention heads, which is not supported")
+        windows = tuple(each.params.window for each in layers)
+        return KVCacheSpec(
+            layers=len(layers),
+            kv_heads=first.kv_heads,
+            head_size=first.head_size,
+            planes=first.planes,
+            windows=windows if any(windows) else (),
+            page_size=page_size,
+            dtype=FP8_KV if fp8_scales else dtype,
+            model_dtype=dtype if fp8_scales else None,
+            scales=fp8_scales,
+            world_size=self.tp.size,
+        )
+
+    def attention_shape(self, spec: KVCacheSpec) -> AttentionShape:
+        """What one rank's back end must compute, over all layers."""
+        layers, fp8 = self.attention_layers(), spec.dtype == FP8_KV
+        sizes = layers[0].heads // spec.world_size, spec.of_rank(0).kv_heads, spec.head_size, spec.page_size
+        return AttentionShape(*sizes, frozenset(each.params for each in layers), fp8, spec.planes)
+
+    def group_shapes(self, spec: KVCacheSpec) -> list[AttentionShape]:
+        """The same, for each cache group."""
+        layers, shape = self.attention_layers(), self.attention_shape(spec)
+        return [replace(shape, params=frozenset(layers[n].params for n in group.layers)) for group in spec.groups]
+
+    def describe(self) -> dict[str, object]:
+        """Every setting of every layer. Two configs with equal descriptions compute the same with the same weights."""
+        facts: dict[str, object] = {"the number of layers": len(self.attention_layers())}
+        for module in self.modules():
+            facts |= {f"the shape of {each.name}": each.shape for each in module.matrices()}
+            for name, value in vars(module).items():
+                if name[0] != "_" and name not in ("tp", "end_tokens", "layers") and not isinstance(value, Module):
+                    facts[f"{name} in {module.prefix or type(module).__name__}"] = value
+        return facts

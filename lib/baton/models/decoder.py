@@ -1,0 +1,140 @@
+"""What every native decoder shares: a stack of layers on one residual stream, and its usual tensor names."""
+
+import math
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from baton.layers.attention import ForwardBatch
+from baton.layers.embedding import ParallelLMHead, VocabParallelEmbedding
+from baton.layers.linear import FusedLinear
+from baton.layers.module import Module
+from baton.layers.norm import RMSNorm
+from baton.layers.parallel import TensorParallelGroup
+from baton.layers.rotary import RotaryEmbedding
+from baton.layers.weights import CheckpointWeights
+from baton.models.base import CausalLM
+from baton.models.config import ModelConfig
+from baton.protocol.kv_cache_spec import KVScales
+from baton.quantization.reading import FLOAT_DTYPES, read_tensor
+from baton.store.weights.checkpoint import Checkpoint, StoredTensor
+from baton.utils.errors import BatonError
+
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+# Where a multimodal model keeps its decoder, in the layouts of transformers 4 and 5.
+_INNER_DECODER = re.compile(r"^(model\.)?(language_model|text_model)\.(model\.)?")
+_LAYER = re.compile(r"model\.layers\.([0-9]{1,9})\.")
+_IGNORED_TENSORS = re.compile(r"\.rotary_emb\.|_(scale(_inv|_ub)?|zero_point|shape)$")  # buffers, and metadata
+# As compressed-tensors, vLLM, ModelOpt, and AutoFP8 or Quark save them. The last two are for keys and values alike.
+_KV_SCALE_NAMES = "{0}_scale attn.{0}_scale {0}_proj.{0}_scale {0}_proj.output_scale kv_scale attn.kv_scale"
+
+
+class DecoderLayer(Module, ABC):
+    """Each half takes the residual stream and the previous half's output, which its first norm adds in place."""
+
+    @abstractmethod
+    def attention_block(self, residual: Tensor, update: Tensor | None, batch: ForwardBatch) -> Tensor: ...
+
+    @abstractmethod
+    def mlp_block(self, residual: Tensor, update: Tensor) -> Tensor: ...
+
+
+class DecoderModel(CausalLM):
+    """A subclass is made from its config and a TensorParallelGroup, and passes its layers here."""
+
+    embed_tokens: VocabParallelEmbedding
+    lm_head: ParallelLMHead
+    supports_graphs = True
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        tp: TensorParallelGroup,
+        layers: Sequence[DecoderLayer],
+        norm: RMSNorm,
+        embedding_scale: float = 1.0,
+        logit_soft_cap: float | None = None,
+    ) -> None:
+        self.prefix, self.tp, self.vocab_size, self.may_tie = "model", tp, config.vocab_size, config.tie_word_embeddings
+        # The largest weights load first, while there is most memory for their passing copies.
+        sizes = config.vocab_size, config.hidden_size
+        self.embed_tokens = VocabParallelEmbedding("model.embed_tokens", *sizes, tp, embedding_scale)
+        self.lm_head = ParallelLMHead("lm_head", self.embed_tokens, tp, logit_soft_cap)
+        self.layers, self.norm = list(layers), norm
+        self.end_tokens = [ends] if isinstance(ends := config.eos_token_id, int) else ends or []
+        # Qwen's instructions for YaRN leave max_position_embeddings as it was.
+        yarns = [each.rope for each in self._rotaries() if each.rope.rope_type == "yarn"]
+        extended = [int(rope.original_max_position_embeddings * rope.factor) for rope in yarns]
+        self.context_tokens = max([config.max_position_embeddings, *extended])
+
+    def __call__(self, embeddings: Tensor, batch: ForwardBatch) -> Tensor:
+        residual, update = embeddings, None
+        for layer in self.layers:
+            update = layer.attention_block(residual, update, batch)
+            if layer is self.layers[-1] and batch.output_rows is not None:  # Its attention returned only those.
+                residual = residual.index_select(0, batch.output_rows)
+                if not len(residual):
+                    return residual
+            update = layer.mlp_block(residual, update)
+        return self.norm(residual, update)
+
+    def find_weights(self, checkpoint: Checkpoint) -> CheckpointWeights:
+        stored = _by_usual_names(checkpoint)
+        # A model with no head only embeds, so any matrix will do: what it samples is thrown away.
+        if (self.may_tie or not self.has_head(checkpoint)) and (either := stored.get(EMBEDDING) or stored.get(HEAD)):
+            stored = {EMBEDDING: either, HEAD: either} | stored
+        tower = self.vision_tower.rename(checkpoint.tensors) if self.vision_tower else {}
+        weights = CheckpointWeights(checkpoint, tower | stored, self, self.tp.size)
+        for name in sorted(stored.keys() - weights.tensors.keys()):
+            in_a_layer = (layer := _LAYER.match(name)) and int(layer[1]) < len(self.layers)
+            if name == "lm_head.bias" or (in_a_layer and not _IGNORED_TENSORS.search(name)):
+                raise BatonError(
+                    f"{checkpoint.folder} has the tensor {stored[name].name}, which config.json does not call for. "
+                    "Its answers would be wrong without it. Correct config.json, or remove the tensor."
+                )
+        return weights
+
+    def has_head(self, checkpoint: Checkpoint) -> bool:
+        """Or ought to have one. Embedding models are saved as a class such as MistralModel, or with modules.json."""
+        bare = any(str(name).endswith("Model") for name in checkpoint.config.get("architectures") or [])
+        return self.may_tie or not (bare or "modules.json" in checkpoint.files) or HEAD in checkpoint.tensors
+
+    def kv_scales(self, checkpoint: Checkpoint) -> tuple[KVScales, ...]:
+        """Those that the checkpoint was calibrated with, or else 1."""
+        stored = _by_usual_names(checkpoint)
+
+        def scale(layer: int, kind: str) -> float:
+            names = (f"model.layers.{layer}.self_attn.{name}" for name in _KV_SCALE_NAMES.format(kind).split())
+            if not (found := next(filter(None, map(stored.get, names)), None)):
+                return 1.0
+            readable = found.dtype in FLOAT_DTYPES and all(found.shape)
+            if not readable or not 0 < (largest := float(read_tensor(found).max())) < math.inf:
+                raise BatonError(f"{found.path}: {found.name} must be a positive number")
+            return largest
+
+        return tuple((scale(layer, "k"), scale(layer, "v")) for layer in range(len(self.layers)))
+
+    def lora_layers(self) -> list[FusedLinear]:
+        return [each for layer in self.layers for each in layer.modules() if isinstance(each, FusedLinear)]
+
+    def weight_bytes(self, weights: CheckpointWeights, dtype: torch.dtype, context_tokens: int) -> int:
+        loaded = hasattr(self.lm_head, "kernel")
+        tied = self.lm_head.kernel is self.embed_tokens.kernel if loaded else self.may_tie
+        rotary_tables = sum(4 * context_tokens * each.size for each in self._rotaries())
+        return weights.memory_bytes(dtype, without=self.lm_head.prefix if tied else "") + rotary_tables
+
+    def step_values_per_token(self) -> int:
+        return max(sum(each.activations_per_token() for each in layer.modules()) for layer in self.layers)
+
+    def _rotaries(self) -> list[RotaryEmbedding]:
+        return [each for each in self.modules() if isinstance(each, RotaryEmbedding)]
+
+
+def _by_usual_names(checkpoint: Checkpoint) -> dict[str, StoredTensor]:
+    """A model that was saved without its head has no prefix."""
+    stored = {_INNER_DECODER.sub("", name): tensor for name, tensor in checkpoint.tensors.items()}
+    return {f"model.{name}": tensor for name, tensor in stored.items()} | stored

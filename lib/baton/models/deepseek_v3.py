@@ -1,0 +1,118 @@
+"""DeepSeek V3 and R1: multi-head latent attention (MLA), and a mixture of many small experts beside shared ones.
+
+The checkpoint's layer for multi-token prediction, which follows the last, is not loaded.
+"""
+
+from torch import Tensor
+
+from baton.layers.attention import ForwardBatch
+from baton.layers.linear import GatedMLP, Linear, RowParallelLinear
+from baton.layers.mla import LatentAttention, MLASizes
+from baton.layers.module import Module
+from baton.layers.moe import GroupedSigmoidRouter, MoE
+from baton.layers.norm import RMSNorm
+from baton.layers.parallel import TensorParallelGroup
+from baton.layers.rotary import Positive, RotaryEmbedding
+from baton.models.config import Count, CountOrZero, ExpertCount, LayerCount, ModelConfig
+from baton.models.decoder import DecoderLayer, DecoderModel
+from baton.utils.errors import BatonError
+
+_LATENT_NORM_EPS = 1e-6  # The norms inside attention do not follow rms_norm_eps.
+
+
+class DeepseekV3Config(ModelConfig, frozen=True, kw_only=True):
+    vocab_size: Count = 129280
+    hidden_size: Count = 7168
+    intermediate_size: Count = 18432
+    num_hidden_layers: LayerCount = 61
+    num_attention_heads: Count = 128
+    max_position_embeddings: Count = 4096
+    eos_token_id: int | list[int] | None = 1
+    q_lora_rank: Count | None = 1536
+    kv_lora_rank: Count = 512
+    qk_nope_head_dim: Count = 128
+    qk_rope_head_dim: Count = 64
+    v_head_dim: Count = 128
+    rope_interleave: bool | None = True
+    first_k_dense_replace: CountOrZero = 3  # layers that have an MLP, and no experts
+    moe_intermediate_size: Count = 2048
+    n_routed_experts: ExpertCount = 256
+    n_shared_experts: ExpertCount | None = 1
+    num_experts_per_tok: Count = 8
+    n_group: Count = 8
+    topk_group: Count = 4
+    norm_topk_prob: bool | None = True
+    routed_scaling_factor: Positive = 2.5
+
+
+class DeepseekV3Attention(Module):
+    def __init__(
+        self, prefix: str, layer: int, config: DeepseekV3Config, rotary: RotaryEmbedding, tp: TensorParallelGroup
+    ) -> None:
+        hidden, heads, q_rank, bias = (
+            config.hidden_size,
+            config.num_attention_heads,
+            config.q_lora_rank,
+            config.attention_bias,
+        )
+        sizes = MLASizes(
+            heads, config.kv_lora_rank, config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim
+        )
+        self.prefix, self.rotary, head_size = prefix, rotary, sizes.nope + sizes.rope
+        # Queries may pass through a low rank too. That saves weights, and has no effect on the cache.
+        self.q_a_proj = Linear(f"{prefix}.q_a_proj", hidden, q_rank, bias) if q_rank else None
+        self.q_a_layernorm = RMSNorm(f"{prefix}.q_a_layernorm", q_rank, _LATENT_NORM_EPS) if q_rank else None
+        name, shard = "q_b_proj" if q_rank else "q_proj", tp.shard(heads, "num_attention_heads", head_size)
+        self.q_proj = Linear(f"{prefix}.{name}", q_rank or hidden, heads * head_size, shard=shard)
+        self.kv_a_proj = Linear(f"{prefix}.kv_a_proj_with_mqa", hidden, sizes.latent + sizes.rope, bias)
+        rope, scale = rotary.rope, head_size**-0.5
+        if rope.rope_type != "default":
+            scale *= rope.yarn_mscale(rope.mscale_all_dim) ** 2
+        latent_norm = RMSNorm(f"{prefix}.kv_a_layernorm", sizes.latent, _LATENT_NORM_EPS)
+        self.mla = LatentAttention(f"{prefix}.kv_b_proj", layer, sizes, scale, latent_norm, tp)
+        self.o_proj = RowParallelLinear(f"{prefix}.o_proj", heads * sizes.value, hidden, tp, bias)
+
+    def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
+        q = self.q_proj(self.q_a_layernorm(self.q_a_proj(x)) if self.q_a_proj and self.q_a_layernorm else x)
+        return self.o_proj(self.mla(q, self.kv_a_proj(x), batch, self.rotary))
+
+
+class DeepseekV3DecoderLayer(DecoderLayer):
+    def __init__(self, layer: int, config: DeepseekV3Config, rotary: RotaryEmbedding, tp: TensorParallelGroup) -> None:
+        prefix, size, eps = f"model.layers.{layer}", config.hidden_size, config.rms_norm_eps
+        self.input_layernorm = RMSNorm(f"{prefix}.input_layernorm", size, eps)
+        self.self_attn = DeepseekV3Attention(f"{prefix}.self_attn", layer, config, rotary, tp)
+        self.post_attention_layernorm = RMSNorm(f"{prefix}.post_attention_layernorm", size, eps)
+        dense, mlp = layer < config.first_k_dense_replace, f"{prefix}.mlp"
+        self.mlp = GatedMLP(mlp, size, config.intermediate_size, tp) if dense else _moe(mlp, config, tp)
+
+    def attention_block(self, residual: Tensor, update: Tensor | None, batch: ForwardBatch) -> Tensor:
+        return self.self_attn(self.input_layernorm(residual, update), batch)
+
+    def mlp_block(self, residual: Tensor, update: Tensor) -> Tensor:
+        return self.mlp(self.post_attention_layernorm(residual, update))
+
+
+def _moe(prefix: str, config: DeepseekV3Config, tp: TensorParallelGroup) -> MoE:
+    router = GroupedSigmoidRouter(
+        f"{prefix}.gate",
+        config.hidden_size,
+        experts=config.n_routed_experts,
+        top_k=config.num_experts_per_tok,
+        normalize=bool(config.norm_topk_prob),
+        groups=config.n_group,
+        top_groups=config.topk_group,
+        scale=config.routed_scaling_factor,
+    )
+    size = config.moe_intermediate_size
+    return MoE(prefix, router, size, tp, shared_size=size * (config.n_shared_experts or 0))
+
+
+class DeepseekV3ForCausalLM(DecoderModel):
+    def __init__(self, config: DeepseekV3Config, tp: TensorParallelGroup) -> None:
+        config.require_silu()
+        if config.qk_rope_head_dim % 2 or config.kv_lora_rank % 2:
+            raise BatonError("config.json: qk_rope_head_dim and kv_lora_rank must be even")
+        rotary = RotaryEmbedding(config.rope(), config.qk_rope_head_dim, interleaved=bool(config.rope_interleave))
+        layers = [DeepseekV3DecoderLayer(layer, config, rotary, tp) for layer in range(config.num_hidden_layers)]
+        super().__init__(config, tp, layers, RMSNorm("model.norm", config.hidden_size, config.rms_norm_eps))

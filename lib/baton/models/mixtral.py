@@ -1,0 +1,23 @@
+"""Mixtral: Mistral, with a mixture of experts in place of each MLP."""
+
+from typing import ClassVar
+
+from baton.layers.linear import GatedMLP
+from baton.layers.moe import MoE, TopKRouter
+from baton.layers.parallel import TensorParallelGroup
+from baton.layers.rotary import Positive
+from baton.models.config import Count, CountOrZero, ExpertCount
+from baton.models.llama import MistralConfig
+
+
+class MixtralConfig(MistralConfig, frozen=True, kw_only=True):
+    rms_norm_eps: Positive = 1e-5
+    sliding_window: CountOrZero | None = None
+    num_local_experts: ExpertCount = 8
+    num_experts_per_tok: Count = 2
+    default_theta: ClassVar[float] = 1e6
+
+    def make_mlp(self, prefix: str, layer: int, tp: TensorParallelGroup) -> GatedMLP | MoE:
+        prefix = f"{prefix}.block_sparse_moe"
+        router = TopKRouter(f"{prefix}.gate", self.hidden_size, self.num_local_experts, self.num_experts_per_tok, True)
+        return MoE(prefix, router, self.intermediate_size, tp, names=("w1", "w3", "w2"))

@@ -1,0 +1,63 @@
+"""From a config.json to the model that it describes, with no weights yet."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from baton.config.hf_config import ENCODERS, VISION_FAMILIES, language_config, parse_vision
+from baton.layers.parallel import SINGLE_RANK, TensorParallelGroup
+from baton.models.base import CausalLM
+from baton.models.config import ModelConfig
+from baton.models.decoder import DecoderModel
+from baton.models.deepseek_v3 import DeepseekV3Config, DeepseekV3ForCausalLM
+from baton.models.gemma3 import Gemma3Config, Gemma3ForCausalLM
+from baton.models.llama import LlamaConfig, LlamaForCausalLM, MistralConfig, Qwen2Config, Qwen3Config
+from baton.models.mixtral import MixtralConfig
+from baton.models.qwen3_moe import Qwen3MoeConfig
+from baton.models.vision_tower import VisionTower
+from baton.quantization.registry import weight_formats
+from baton.utils.errors import BatonError
+from baton.utils.parsing import convert
+
+# By config.json's model_type.
+ARCHITECTURES: dict[str, tuple[type[ModelConfig], Callable[[Any, TensorParallelGroup], DecoderModel]]] = {
+    "deepseek_v3": (DeepseekV3Config, DeepseekV3ForCausalLM),
+    "gemma3_text": (Gemma3Config, Gemma3ForCausalLM),
+    "llama": (LlamaConfig, LlamaForCausalLM),
+    "mistral": (MistralConfig, LlamaForCausalLM),
+    "mixtral": (MixtralConfig, LlamaForCausalLM),
+    "qwen2": (Qwen2Config, LlamaForCausalLM),
+    "qwen3": (Qwen3Config, LlamaForCausalLM),
+    "qwen3_moe": (Qwen3MoeConfig, LlamaForCausalLM),
+}
+
+# Multimodal models whose vision tower Baton lacks, and the model_type of the text model that it loads from them.
+_TEXT_ONLY = {"gemma3": "gemma3_text"}
+# A language model, or one without its head. A reward model, or one that attends in both directions, is neither.
+_CAUSAL_CLASS = re.compile(r".*ForCausalLM|(?!.*(For[A-Z]|Bi(directional|Encoder)?Model)).*Model")
+
+
+def build_model(config: dict[str, Any], tp: TensorParallelGroup = SINGLE_RANK) -> CausalLM:
+    """This rank's part of it. Whatever config.json shows that Baton cannot compute is refused by name."""
+    text = _text_config(config)
+    model_type = str(text.get("model_type"))
+    classes = convert(text.get("architectures") or [], list[str], "config.json: architectures")
+    if model_type not in ARCHITECTURES or (classes and not any(map(_CAUSAL_CLASS.fullmatch, classes))):
+        raise BatonError(
+            f"The architecture {', '.join(classes) or model_type} (model_type {text.get('model_type')!r}) is not "
+            f"supported. Baton has the causal language models of {', '.join(ARCHITECTURES)}; the vision models "
+            f"of {', '.join(VISION_FAMILIES)}; and the encoders of {', '.join(ENCODERS)}."
+        )
+    weight_formats(language_config(config))
+    config_class, model_class = ARCHITECTURES[model_type]
+    model = model_class(parsed := convert(text, config_class, "config.json"), tp)
+    if not tp.rank and (vision := parse_vision(config)):
+        model.vision_tower = VisionTower(vision, parsed.hidden_size)
+    return model
+
+
+def _text_config(config: dict[str, Any]) -> dict[str, Any]:
+    if not (inner := _TEXT_ONLY.get(str(config.get("model_type")))):
+        return language_config(config)
+    text = convert(config.get("text_config") or {}, dict[str, Any], "config.json: text_config")
+    return text | {"model_type": inner, "architectures": []}

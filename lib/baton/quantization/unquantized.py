@@ -1,0 +1,63 @@
+"""Weights in bfloat16, float16 or float32."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from baton.kernels.interface import Activation, ExpertsKernel, Kernels, LinearKernel, SupportsGroupedExperts
+from baton.quantization.base import ALL, Matrix, Tensors, WeightFormat
+from baton.quantization.reading import read_tensor, require_floats
+
+
+@dataclass(frozen=True)
+class UnquantizedWeight(WeightFormat):
+    values: Tensor
+
+    @staticmethod
+    def is_named_by(quantization_config: dict[str, Any]) -> bool:
+        return not quantization_config
+
+    @staticmethod
+    def stores(tensors: Tensors, name: str) -> bool:
+        return f"{name}.weight" in tensors
+
+    @staticmethod
+    def find(tensors: Tensors, matrix: Matrix, ranks: int) -> list[str]:
+        require_floats(tensors[name := f"{matrix.name}.weight"], matrix.shape)
+        return [name]
+
+    @staticmethod
+    def bytes_per_value(dtype: torch.dtype) -> float:
+        return dtype.itemsize
+
+    @classmethod
+    def load(cls, tensors: Tensors, matrices: Sequence[Matrix], dtype: torch.dtype) -> Self:
+        parts = [read_tensor(tensors[f"{it.name}.weight"], it.rows).flatten(1)[:, it.columns] for it in matrices]
+        return cls(torch.cat([part.to(dtype) for part in parts]) if len(parts) > 1 else parts[0].to(dtype))
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.values.shape
+
+    def to(self, device: torch.device) -> Self:
+        return type(self)(self.values.to(device, copy=True))
+
+    def dequantize(self, dtype: torch.dtype, rows: Tensor | slice = ALL) -> Tensor:
+        return self.values[rows].to(dtype)
+
+    def linear(
+        self, kernels: Kernels, bias: Tensor | None = None, activation: Activation | None = None
+    ) -> LinearKernel:
+        return kernels.linear(self.values, bias, activation)
+
+    @classmethod
+    def experts(cls, kernels: Kernels, experts: Iterable[tuple[WeightFormat, WeightFormat]]) -> ExpertsKernel:
+        if isinstance(kernels, SupportsGroupedExperts):
+            experts = list(experts)
+            plain = [(a.values, b.values) for a, b in experts if isinstance(a, cls) and isinstance(b, cls)]
+            if len(plain) == len(experts) and (grouped := kernels.grouped_experts(plain)):
+                return grouped
+        return super().experts(kernels, experts)
