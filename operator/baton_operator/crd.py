@@ -1,4 +1,4 @@
-"""The CRD, from the pydantic models. To refresh the chart's copy:
+"""Generates the CRD from the pydantic models. To refresh the chart's copy:
 
 python -m baton_operator.crd > charts/baton/templates/crd.yaml
 """

@@ -1,4 +1,4 @@
-"""The operator's process: its watches, its periodic work, and its own health."""
+"""The operator's process: watches, the periodic resync, and the health and metrics endpoints."""
 
 import asyncio
 import contextlib
@@ -16,18 +16,18 @@ from baton_operator.controller.kube_client import ApiError, KubeClient
 from baton_operator.controller.reconcile import Reconciler
 from baton_operator.controller.watch import start_watching
 from baton_operator.controller.work_queue import WorkQueue
-from baton_operator.resources.objects import ObjectVersion, PoolKey
+from baton_operator.resources.objects import ObjectVersion, PoolKey, name_of
 from baton_operator.settings import OperatorSettings
 
 log = logging.getLogger(__name__)
 
-_POOLS = Gauge("baton_operator_pools", "The pools that it serves", ["ready"])
-_ROUNDS_PER_CHECK = 10  # of a complete pool that nothing seems to have touched
-_STUCK_SECONDS = 600  # in one pass, each of whose calls has a time limit
+_POOLS = Gauge("baton_operator_pools", "Pools that this operator manages", ["ready"])
+_RESYNCS_PER_RECONCILE = 10  # resyncs between two full reconciles of a complete pool whose version is unchanged
+_STUCK_SECONDS = 600  # for one reconcile, although each of its API calls has a time-out
 
 
 def run(settings: OperatorSettings) -> None:
-    """Returns on SIGINT or SIGTERM."""
+    """Run until SIGINT or SIGTERM."""
     with contextlib.suppress(asyncio.CancelledError, KeyboardInterrupt):
         asyncio.run(_Operator(settings).serve())
 
@@ -35,11 +35,11 @@ def run(settings: OperatorSettings) -> None:
 class _Operator:
     def __init__(self, settings: OperatorSettings) -> None:
         self._settings = settings
-        self._cluster = KubeClient()
+        self._kube = KubeClient()
         self._poller = Poller(settings.scale_down_seconds)
-        self._reconciler = Reconciler(self._cluster, settings, self._poller)
-        self._passes = WorkQueue(self._reconciler.reconcile, self._reconciler.has_seen)
-        self._trouble: str | None = "Starting"  # why /ready fails
+        self._reconciler = Reconciler(self._kube, settings, self._poller)
+        self._queue = WorkQueue(self._reconciler.reconcile, self._reconciler.has_seen)
+        self._not_ready: str | None = "Starting"  # why /ready fails
 
     async def serve(self) -> None:
         server, loop, main = await self._listen(), asyncio.get_running_loop(), asyncio.current_task()
@@ -51,8 +51,8 @@ class _Operator:
                 await asyncio.sleep(1)
             namespaces = self._settings.namespace
             log.info("Watching %s.%s in %s", PLURAL, GROUP, ", ".join(namespaces) or "all namespaces")
-            start_watching(namespaces, lambda key, version: loop.call_soon_threadsafe(self._passes.ask, key, version))
-            await asyncio.gather(self._resync(), self._poller.run(self._passes.ask))
+            start_watching(namespaces, lambda key, version: loop.call_soon_threadsafe(self._queue.add, key, version))
+            await asyncio.gather(self._resync(), self._poller.run(self._queue.add))
         finally:
             await server.cleanup()
 
@@ -61,48 +61,46 @@ class _Operator:
         for turn in itertools.count():
             pools, due = await self._list_pools(), []
             for number, (key, version) in enumerate((pools or {}).items()):
-                self._passes.ask(key, version)
-                memory = self._reconciler.memories.get(key)
-                if memory and (not memory.complete or (number + turn) % _ROUNDS_PER_CHECK == 0):
+                self._queue.add(key, version)
+                cache = self._reconciler.caches.get(key)
+                if cache and (not cache.complete or (number + turn) % _RESYNCS_PER_RECONCILE == 0):
                     due.append(key)
             if pools is not None:
-                due += self._reconciler.memories.copy().keys() - pools.keys()
+                due += self._reconciler.caches.copy().keys() - pools.keys()
             for key in due:  # spread out, so that an edit never queues behind them
                 await asyncio.sleep(self._settings.resync_seconds / (len(due) + 1))
-                self._passes.ask(key)
+                self._queue.add(key)
             await asyncio.sleep(self._settings.resync_seconds / (len(due) + 1))
 
     async def _list_pools(self) -> dict[PoolKey, ObjectVersion] | None:
         """A namespace that cannot be listed, as when it has been deleted, holds up no other."""
         pools: dict[PoolKey, ObjectVersion] = {}
-        namespaces, troubles = self._settings.namespace or [""], []
+        namespaces, errors = self._settings.namespace or [""], []
         for namespace in namespaces:
             try:
                 pools |= await asyncio.to_thread(self._pools_in, namespace)
-            except Exception as error:  # whatever it was, the periodic pass must go on
-                troubles.append(f"Cannot list pools: {error}")
-                log.warning("%s", troubles[-1])
-        self._trouble = troubles[0] if len(troubles) == len(namespaces) else None
-        return None if self._trouble else pools
+            except Exception as error:  # whatever it was, the resync must go on
+                errors.append(f"Cannot list pools: {error}")
+                log.warning("%s", errors[-1])
+        self._not_ready = errors[0] if len(errors) == len(namespaces) else None
+        return None if self._not_ready else pools
 
     def _pools_in(self, namespace: str) -> dict[PoolKey, ObjectVersion]:
-        if not self._cluster.serves_pools():
+        if not self._kube.has_crd():
             raise ApiError(404, f"the CRD {PLURAL}.{GROUP} is not installed")
-        pools = self._cluster.find(KIND, namespace)
-        return {
-            PoolKey(pool["metadata"]["namespace"], pool["metadata"]["name"]): ObjectVersion.of(pool) for pool in pools
-        }
+        pools = self._kube.find(KIND, namespace)
+        return {PoolKey(each["metadata"]["namespace"], name_of(each)): ObjectVersion.of(each) for each in pools}
 
     async def _listen(self) -> web.AppRunner:
         async def health(_: web.Request) -> web.Response:
-            stuck = self._passes.longest_seconds() > _STUCK_SECONDS
-            return web.Response(status=503 if stuck else 200, text="A pass is stuck" if stuck else "ok")
+            stuck = self._queue.longest_seconds() > _STUCK_SECONDS
+            return web.Response(status=503 if stuck else 200, text="A reconcile is stuck" if stuck else "ok")
 
         async def ready(_: web.Request) -> web.Response:
-            return web.Response(status=503 if self._trouble else 200, text=self._trouble or "ok")
+            return web.Response(status=503 if self._not_ready else 200, text=self._not_ready or "ok")
 
         async def metrics(_: web.Request) -> web.Response:
-            states = [memory.ready for memory in self._reconciler.memories.copy().values()]
+            states = [cache.ready for cache in self._reconciler.caches.copy().values()]
             for state in (True, False):
                 _POOLS.labels(str(state).lower()).set(states.count(state))
             return web.Response(body=generate_latest(), headers={"Content-Type": CONTENT_TYPE_LATEST})

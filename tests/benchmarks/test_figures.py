@@ -68,7 +68,7 @@ def test_bad_peers_line_is_named(tmp_path, line):
         read_peers(tmp_path / "peers")
 
 
-def test_undisturbed_gap_leaves_out_the_start_and_the_end():
+def test_undisturbed_itl_leaves_out_the_start_and_the_end():
     streams = [Timing(0, [1, 11, 21, 31, 33, 35]), Timing(0, [31, 33, 35, 36, 37, 38, 39, 40, 41, 42])]
     assert undisturbed_figures(streams) == {"undisturbed_gap_ms": 2000}
 

@@ -27,7 +27,7 @@ def test_prompts_share_what_their_hash_ids_share_but_only_within_a_replay():
     assert traces.prompts(requests, shrink=16)[0][:16] != first[:16]
 
 
-def test_latency_runs_from_when_a_request_was_due_and_takes_the_longest_gap():
+def test_latency_runs_from_when_a_request_was_due_and_takes_the_highest_itl():
     assert goodput.latency(Timing(2, [3, 4, 9, 10]), due=1) == (2000, 5000)
 
 

@@ -26,7 +26,7 @@ TESTS = [
     "tests/cli/test_up.py::test_with_no_argument_it_serves_the_real_model_and_ctrl_c_leaves_nothing",
     "tests/config/test_settings.py",
     "tests/formats/test_samples.py",
-    "tests/operator/test_redis.py",
+    "tests/operator/controller/test_redis.py",
     "tests/pool/api/test_structured.py",
     "tests/pool/operations/test_tracing.py",
     "tests/store/test_hub.py",

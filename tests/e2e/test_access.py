@@ -21,7 +21,7 @@ print(json.dumps([row[1].split(":") for row in rows if row[3] == "0A"]))
 _LOOPBACK = {"0100007F", "00000000000000000000000001000000"}
 
 
-def test_admin_takes_only_the_minted_key_and_an_edit_rotates_it(pool):
+def test_admin_takes_only_the_generated_key_and_an_edit_rotates_it(pool):
     def admits(key):
         with contextlib.suppress(openai.AuthenticationError):
             return "flushed_pages" in pool.admin(client.with_options(api_key=key), "flush_cache")

@@ -55,7 +55,7 @@ def test_a_helm_upgrade_replaces_every_pod_and_fails_no_request(tools, pool, ref
 
 
 @pytest.mark.slow
-def test_with_no_spare_room_a_roll_waits_and_then_gets_through_without_surge(pool, references):
+def test_with_no_free_resources_a_rollout_waits_and_then_gets_through_without_surge(pool, references):
     start(pool, prefill=2)
     pool.expect("Progressing", "Complete")
     with steady_load(pool, references) as next_answers:

@@ -41,7 +41,7 @@ def test_without_its_only_decode_worker_a_pool_holds_requests_and_then_answers_5
         eventually(lambda: any("digest" in each for each in outcomes()[seen:]), 300, 1)
 
 
-def test_evicting_every_router_fails_no_request_and_the_status_says_when_there_is_no_room(pool, tools, request):
+def test_evicting_every_router_fails_no_request_and_the_status_says_when_one_cannot_be_scheduled(pool, tools, request):
     def evict(name):
         eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
         path = f"/api/v1/namespaces/{pool.namespace}/pods/{name}/eviction"

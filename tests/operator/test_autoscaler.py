@@ -42,7 +42,7 @@ class Watched:
         for _ in range(math.ceil(seconds / SAMPLE_SECONDS)):
             self.now += SAMPLE_SECONDS
             needs = self.autoscaler.observe(self.spec, self.counts, reports, complete, self.now)
-            self.counts = {role: needs[role].applied_to(count, self.spec, role) for role, count in self.counts.items()}
+            self.counts = {role: needs[role].clamp(count, self.spec, role) for role, count in self.counts.items()}
         return self.counts["prefill"], self.counts["decode"]
 
 
@@ -103,7 +103,7 @@ def test_a_worker_that_two_routers_report_counts_once():
     assert Watched().sees(200, STREAMING, worker("prefill"), worker("decode", used=70, running=80), routers=2) == (1, 1)
 
 
-def test_it_goes_up_within_seconds_down_after_its_patience_and_never_past_the_spec():
+def test_it_goes_up_within_seconds_down_after_the_stabilization_window_and_never_past_the_spec():
     watched, full = Watched(spec_of(2, 5), 2, 4), [worker("decode", number, 100, 10) for number in range(4)]
     calm = [worker("decode", number, 70, 10) for number in range(4)]
     assert watched.sees(120, STREAMING, worker("prefill"), *calm) == (2, 4)

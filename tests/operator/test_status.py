@@ -8,7 +8,7 @@ from lupa import LuaRuntime
 from baton.config.spec import PoolSpec
 from baton.utils.errors import MODEL_REFUSED
 from baton_operator.autoscaler.router_reports import RouterReports
-from baton_operator.rollout.replica_counts import ReplicaCounts, is_living
+from baton_operator.rollout.replica_counts import ReplicaCounts, is_active
 from baton_operator.status.diagnosis import Reason, diagnose, outdated_image
 from baton_operator.status.events import events_of
 from baton_operator.status.pool_status import MAX_MESSAGE, ObservedState, pool_status
@@ -36,14 +36,14 @@ def groups_of(router="settled", **revisions):
     return groups
 
 
-def sight_of(groups, fault=None, body=BODY, awake=0, transfer=None, **fields):
+def observed(groups, fault=None, body=BODY, awake=0, transfer=None, **fields):
     spec = PoolSpec.model_validate(pool(router={"replicas": 1}, **fields)["spec"])
     desired = {part: getattr(spec, part).replicas or awake for part in ("prefill", "decode", "router")}
-    return ObservedState(body, spec, "new", groups, desired, fault, findings=RouterReports(transfer=transfer))
+    return ObservedState(body, spec, "new", groups, desired, fault, reports=RouterReports(transfer=transfer))
 
 
 def status_of(groups, now="now", **fields):
-    return pool_status(sight_of(groups, **fields), now)
+    return pool_status(observed(groups, **fields), now)
 
 
 def words_of(status):
@@ -110,7 +110,7 @@ def test_under_always_a_prefill_role_that_sleeps_counts_too(prefill, awake, faul
 def test_the_transfer_is_rewritten_only_for_news_and_a_fall_back_to_tcp_is_a_warning():
     def after(status, transfer, **revisions):
         groups = groups_of(new=UP, **revisions)
-        sight = replace(sight_of(groups, body=BODY | {"status": status}, transfer=transfer), spec=rdma)
+        sight = replace(observed(groups, body=BODY | {"status": status}, transfer=transfer), spec=rdma)
         status = pool_status(sight, "now")
         return status, [each["type"] for each in events_of(sight, status, "now") if each["reason"] == "TransferPath"]
 
@@ -146,7 +146,7 @@ def test_the_health_check_for_argo_cd(status, health):
 
 def test_a_pod_on_a_dead_node_stops_counting_soon_after_its_grace():
     pod = {"metadata": {"deletionTimestamp": "2030-01-01T00:10:00Z"}}
-    assert [is_living(pod, datetime(2030, 1, 1, 0, minute, tzinfo=UTC)) for minute in (0, 10, 11)] == [
+    assert [is_active(pod, datetime(2030, 1, 1, 0, minute, tzinfo=UTC)) for minute in (0, 10, 11)] == [
         True,
         True,
         False,
@@ -169,7 +169,7 @@ def test_a_transition_time_moves_only_with_its_condition():
 
 
 def test_an_unreadable_spec_is_reported_while_the_pods_serve_on():
-    status = pool_status(replace(sight_of(groups_of(new=UP), Reason("InvalidSpec", "x" * 5000)), spec=None), "now")
+    status = pool_status(replace(observed(groups_of(new=UP), Reason("InvalidSpec", "x" * 5000)), spec=None), "now")
     ready, progressing = status["conditions"]
     assert (ready["status"], progressing["reason"], len(progressing["message"])) == ("True", "InvalidSpec", MAX_MESSAGE)
     assert status["decode"] == {"desired": 1, "ready": 1, "updated": 1}

@@ -1,0 +1,1 @@
+"""Decides how many workers each role needs, from the reports that it polls from routers."""

@@ -1,4 +1,4 @@
-"""Keeps in touch with each pool's routers, and asks for a pass when their reports change what it should be or say."""
+"""Polls each pool's routers, and queues a reconcile when their reports change its replica counts or its status."""
 
 import asyncio
 import logging
@@ -15,142 +15,124 @@ from baton.config.spec import ROLES, PoolSpec
 from baton.protocol.admin import PoolState
 from baton.protocol.router_report import REPORT_PATH, RouterReport
 from baton_operator.autoscaler.policy import SAMPLE_SECONDS, Autoscaler
-from baton_operator.autoscaler.router_reports import RouterReports, admin_states, shows_state
-from baton_operator.controller.state_links import StateLinks, Store
+from baton_operator.autoscaler.router_reports import RouterReports, admin_states
+from baton_operator.controller.state_links import StateLinks, StoreProposal
 from baton_operator.resources.objects import Object, PoolKey
 
 log = logging.getLogger(__name__)
 
-_REPORTS = Counter("baton_operator_router_reports", "Reports asked of routers", ["result"])
-_CALM_SECONDS = 15  # between polls of a pool that is neither autoscaled nor changing
+_REPORTS = Counter("baton_operator_router_reports", "Requests for a router's report", ["result"])
+_STEADY_POLL_SECONDS = 15
 _TIMEOUT_SECONDS = 5
-_MISSES_TO_MENTION = 5
+_FAILURES_TO_REPORT = 5
 _MAX_REPORT_BYTES = 8 << 20  # 4,000 workers take 3 MB
 
 
 @dataclass(frozen=True)
 class Subscription:
-    """What the last pass over a pool saw."""
+    """What the last reconcile of a pool saw, for the poller."""
 
     uid: str
     spec: PoolSpec
     status: Object
     token: str = field(repr=False)
     routers: dict[str, bool]  # by URL: whether it is ready, and so must answer
-    calm: bool
+    steady: bool  # The pool is neither autoscaled nor changing, so it is polled less often.
     state: PoolState
-    store: Store
-    outdated: frozenset[str]  # routers of another release. They get no link, and report only their admin states.
-
-
-@dataclass
-class _Followed:
-    uid: str
-    autoscaler: Autoscaler
-    links: StateLinks
-    findings: RouterReports = field(default_factory=RouterReports)
-    polled: float = -math.inf
-    state_version: int = 0
-    eager_until: float = -math.inf  # the state has changed, and workers are about to
-    misses: int = 0
-    full_rounds: int = 0  # in a row, in which every router showed its admin state
-    task: asyncio.Task[None] | None = None
+    store: StoreProposal
+    outdated: frozenset[str]  # routers of another release. They get no link, and only their admin states are used.
 
 
 class Poller:
-    """Passes run in threads. They use only `subscriptions` and `findings`, whose values are never changed in place."""
+    """Reconciles run in threads. They use only `subscriptions` and `reports`, whose values are never mutated."""
 
-    def __init__(self, patience: float) -> None:
+    def __init__(self, stabilization_seconds: float) -> None:
         self.subscriptions: dict[PoolKey, Subscription] = {}
-        self._patience = patience
-        self._followed: dict[PoolKey, _Followed] = {}
+        self._stabilization_seconds = stabilization_seconds
+        self._pools: dict[tuple[PoolKey, str], _PoolPoller] = {}  # by key and uid
 
-    def findings(self, key: PoolKey, uid: str) -> RouterReports:
-        followed = self._followed.get(key)
-        return followed.findings if followed and followed.uid == uid else RouterReports()
+    def reports(self, key: PoolKey, uid: str) -> RouterReports:
+        return poller.reports if (poller := self._pools.get((key, uid))) else RouterReports()
 
-    async def run(self, ask: Callable[[PoolKey], None]) -> None:
-        session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout(_TIMEOUT_SECONDS)
-        )
-        async with session, asyncio.TaskGroup() as polls:
+    async def run(self, enqueue: Callable[[PoolKey], None]) -> None:
+        connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(_TIMEOUT_SECONDS)
+        async with aiohttp.ClientSession(connector=connector, timeout=timeout) as http, asyncio.TaskGroup() as tasks:
             while True:
-                subscriptions, now = self.subscriptions.copy(), time.monotonic()
-                before = self._followed
-                self._followed = {key: self._follow(key, each.uid) for key, each in subscriptions.items()}
-                for key, followed in before.items():
-                    if self._followed.get(key) is not followed:
-                        followed.links.close()
-                for key, followed in self._followed.items():
-                    pool = subscriptions[key]
-                    followed.links.set_routers(session, pool.routers.keys() - pool.outdated, pool.token, pool.store)
-                    if followed.state_version != pool.state.version:
-                        followed.state_version, followed.eager_until = pool.state.version, now + _CALM_SECONDS
-                        polls.create_task(followed.links.tell_all(pool.state))
-                    due = not pool.calm or now < followed.eager_until or now - followed.polled >= _CALM_SECONDS
-                    if due and (not followed.task or followed.task.done()):
-                        followed.polled = now
-                        followed.task = polls.create_task(_poll(session, key, pool, followed, ask))
+                subscribed = {(key, pool.uid): pool for key, pool in self.subscriptions.copy().items()}
+                for gone in self._pools.keys() - subscribed.keys():
+                    self._pools.pop(gone).links.close()
+                for (key, uid), pool in subscribed.items():
+                    if (key, uid) not in self._pools:
+                        self._pools[key, uid] = _PoolPoller(key, Autoscaler(self._stabilization_seconds), http, enqueue)
+                    self._pools[key, uid].tick(pool, tasks)
                 await asyncio.sleep(SAMPLE_SECONDS)
 
-    def _follow(self, key: PoolKey, uid: str) -> _Followed:
-        known = self._followed.get(key)
-        if known and known.uid == uid:
-            return known
-        return _Followed(uid, Autoscaler(self._patience), StateLinks(f"Pool {key.name} in {key.namespace}"))
+
+class _PoolPoller:
+    def __init__(
+        self, key: PoolKey, autoscaler: Autoscaler, http: aiohttp.ClientSession, enqueue: Callable[[PoolKey], None]
+    ) -> None:
+        self.reports, self.links = RouterReports(), StateLinks(key, http)
+        self._key, self._autoscaler, self._http, self._enqueue = key, autoscaler, http, enqueue
+        self._polled_at = self._state_changed_at = -math.inf
+        self._state_version = 0
+        self._failed_polls = self._complete_polls = 0  # each in a row
+        self._task: asyncio.Task[None] | None = None
+
+    def tick(self, pool: Subscription, tasks: asyncio.TaskGroup) -> None:
+        now = time.monotonic()
+        self.links.set_routers(pool.routers.keys() - pool.outdated, pool.token, pool.store)
+        if self._state_version != pool.state.version:
+            self._state_version, self._state_changed_at = pool.state.version, now
+            tasks.create_task(self.links.broadcast(pool.state))
+        steady = pool.steady and now - self._state_changed_at >= _STEADY_POLL_SECONDS
+        if (not steady or now - self._polled_at >= _STEADY_POLL_SECONDS) and (not self._task or self._task.done()):
+            self._polled_at, self._task = now, tasks.create_task(self._poll(pool))
+
+    async def _poll(self, pool: Subscription) -> None:
+        try:
+            answers = await asyncio.gather(*(_fetch(self._http, url, pool.token) for url in pool.routers))
+            if self._update(pool, dict(zip(pool.routers, answers, strict=True))):
+                self._enqueue(self._key)
+        except Exception as error:  # One pool's bad reports must not stop the others.
+            log.warning("%s: its routers' reports are invalid: %r", self._key, error)
+
+    def _update(self, pool: Subscription, answers: dict[str, RouterReport | str]) -> bool:
+        """Feed the autoscaler and update `reports`. Return whether a reconcile would change anything."""
+        received = {url: each for url, each in answers.items() if isinstance(each, RouterReport)}
+        current = [each for url, each in received.items() if url not in pool.outdated]
+        missing = {url: each for url, each in answers.items() if isinstance(each, str) and pool.routers[url]}
+        # Once the state is stored, nothing waits for an outdated router.
+        errors = [error for url, error in missing.items() if url not in pool.outdated or not pool.state.version]
+        self._failed_polls = self._failed_polls + 1 if errors else 0
+        # A router's admin state shows only in a worker that has loaded. One such poll is not enough, since it may come
+        # between the worker's loading and its receiving the state.
+        loaded = [any(worker.status.fingerprint for worker in each.workers) for each in received.values()]
+        self._complete_polls = self._complete_polls + 1 if loaded and all(loaded) and not missing else 0
+        counts = {role: pool.status[role]["desired"] for role in ROLES}
+        ranges = self._autoscaler.observe(pool.spec, counts, current, bool(current) and not errors, time.monotonic())
+        before, published = self.reports, pool.status.get("transfer")
+        after = self.reports = replace(
+            RouterReports.of(current),
+            replica_ranges=ranges,
+            report_error=errors[0] if self._failed_polls >= _FAILURES_TO_REPORT else None,
+            admin=admin_states(received.values()),
+            has_all_states=not pool.state.version and self._complete_polls > 1,
+            link_error=self.links.error,
+        )
+        return (
+            any(ranges[role].clamp(count, pool.spec, role) != count for role, count in counts.items())
+            or after.transfer_status(published) != published
+            or after != replace(before, replica_ranges=ranges, transfer=after.transfer)
+        )
 
 
-async def _poll(
-    session: aiohttp.ClientSession,
-    key: PoolKey,
-    pool: Subscription,
-    followed: _Followed,
-    ask: Callable[[PoolKey], None],
-) -> None:
-    try:
-        answers = await asyncio.gather(*(_fetch(session, url, pool.token) for url in pool.routers))
-        if _take(answers, pool, followed):
-            ask(key)
-    except Exception as error:  # whatever one pool's routers say, it must not stop the others
-        log.warning("Pool %s in %s: its routers' reports make no sense: %r", key.name, key.namespace, error)
-
-
-def _take(answers: list[RouterReport | str], pool: Subscription, followed: _Followed) -> bool:
-    """Return whether a pass would change anything."""
-    given = dict(zip(pool.routers, answers, strict=True))
-    every_report = [answer for answer in answers if isinstance(answer, RouterReport)]
-    reports = [each for url, each in given.items() if isinstance(each, RouterReport) and url not in pool.outdated]
-    missing = {url: each for url, each in given.items() if isinstance(each, str) and pool.routers[url]}
-    # Once the state is stored, nothing waits for an outdated router.
-    failures = [why for url, why in missing.items() if url not in pool.outdated or not pool.state.version]
-    followed.misses = followed.misses + 1 if failures else 0
-    # One round is not enough, as it may come between a worker's loading and its being given the state.
-    full = every_report and not missing and all(map(shows_state, every_report))
-    followed.full_rounds = followed.full_rounds + 1 if full else 0
-    counts = {role: pool.status[role]["desired"] for role in ROLES}
-    needs = followed.autoscaler.observe(pool.spec, counts, reports, bool(reports) and not failures, time.monotonic())
-    before, published = followed.findings, pool.status.get("transfer")
-    after = followed.findings = replace(
-        RouterReports.of(reports, needs, failures[0] if followed.misses >= _MISSES_TO_MENTION else None),
-        admin=admin_states(every_report),
-        has_all_states=not pool.state.version and followed.full_rounds > 1,
-        unlinked=followed.links.failure,
-    )
-    return (
-        any(needs[role].applied_to(count, pool.spec, role) != count for role, count in counts.items())
-        or after.transfer_status(published) != published
-        or after != replace(before, needs=after.needs, transfer=after.transfer)
-    )
-
-
-async def _fetch(session: aiohttp.ClientSession, url: str, token: str) -> RouterReport | str:
-    """The report, or why there is none."""
+async def _fetch(http: aiohttp.ClientSession, url: str, token: str) -> RouterReport | str:
+    """Return a router's report, or the reason why there is none."""
     answer: RouterReport | str
     try:
         headers = {"Authorization": f"Bearer {token}"}
-        async with session.get(
-            url + REPORT_PATH, headers=headers, allow_redirects=False, auto_decompress=False
-        ) as reply:
+        async with http.get(url + REPORT_PATH, headers=headers, allow_redirects=False, auto_decompress=False) as reply:
             if reply.status != 200:
                 answer = f"it answers {reply.status}"
             elif (reply.content_length or math.inf) > _MAX_REPORT_BYTES:

@@ -1,26 +1,26 @@
-"""Telling whether an object has drifted, and making an apply undo all of it."""
+"""Detects drift of an owned object from its desired state, and makes server-side apply revert all of it."""
 
 from baton_operator.resources.objects import MANAGER, TEMPLATE_ANNOTATION, Object, digest, merge
+from baton_operator.resources.pods import main_container
 
 
 def fingerprint(wanted: Object, live: Object) -> str:
-    """While this stays what it was after an apply, another apply would change nothing."""
+    """A digest of both objects. While it is the same as after the last apply, another apply would change nothing."""
     metadata = {name: live["metadata"].get(name) for name in ("uid", "labels", "ownerReferences")}
     return digest([wanted, metadata, live.get("spec"), live.get("data")])
 
 
-def is_of_another_release(wanted: Object, live: Object) -> bool:
-    """Then its pods stay as they are, or every upgrade would restart every pool. An edit to them has done so anyway."""
+def has_older_template(wanted: Object, live: Object) -> bool:
+    """Whether another release rendered the Deployment's pods differently, and nobody has edited them since.
+
+    Such a Deployment is only scaled, or every upgrade of the operator would restart every pool.
+    """
     made_with, would_be = (each["metadata"].get("annotations", {}).get(TEMPLATE_ANNOTATION) for each in (live, wanted))
     theirs = (entry for entry in live["metadata"].get("managedFields", []) if entry["manager"] != MANAGER)
     edited = any("f:spec" in entry.get("fieldsV1", {}).get("f:spec", {}).get("f:template", {}) for entry in theirs)
-    repulled = _pull_policy(wanted) not in (None, _pull_policy(live))  # the chart sets it, and it is in no revision
-    return bool(made_with != would_be) and not edited and not repulled
-
-
-def _pull_policy(deployment: Object) -> object:
-    containers = deployment["spec"]["template"]["spec"]["containers"]
-    return next((each.get("imagePullPolicy") for each in containers if each["name"] == "main"), None)
+    # The chart sets the pull policy and no revision covers it, so a change to it must be applied.
+    policy, live_policy = (main_container(each["spec"]["template"]).get("imagePullPolicy") for each in (wanted, live))
+    return bool(made_with != would_be) and not edited and policy in (None, live_policy)
 
 
 def claim_edits(live: Object) -> list[Object] | None:

@@ -1,4 +1,4 @@
-"""The API server, in plain JSON. Every call blocks."""
+"""A blocking client for the Kubernetes API server. Objects are plain JSON."""
 
 import json
 from typing import Any
@@ -7,22 +7,10 @@ import kubernetes
 from kubernetes.client.exceptions import ApiException
 from kubernetes.dynamic import DynamicClient
 
-from baton.config.spec import API_VERSION, GROUP, KIND, PLURAL
+from baton.config.spec import API_VERSION, GROUP, PLURAL
 from baton.utils.errors import BatonError
-from baton_operator.resources.objects import MANAGER, Object
+from baton_operator.resources.objects import MANAGER, RESOURCES, Object, name_of
 
-# Always by group, version and plural: the Gateway API has another kind called InferencePool.
-RESOURCES = {
-    KIND: (API_VERSION, PLURAL),
-    "Deployment": ("apps/v1", "deployments"),
-    "Service": ("v1", "services"),
-    "Secret": ("v1", "secrets"),
-    "ConfigMap": ("v1", "configmaps"),
-    "PodDisruptionBudget": ("policy/v1", "poddisruptionbudgets"),
-    "NetworkPolicy": ("networking.k8s.io/v1", "networkpolicies"),
-    "Pod": ("v1", "pods"),
-    "Event": ("v1", "events"),
-}
 _TIMEOUT_SECONDS = 15
 _MERGE = "application/merge-patch+json"
 
@@ -31,6 +19,7 @@ class ApiError(Exception):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
+        self.is_conflict = status in (404, 409)  # The object changed or went between a read and a write.
 
 
 class KubeClient:
@@ -44,7 +33,7 @@ class KubeClient:
                 raise BatonError(f"Found no cluster, as a pod or through KUBECONFIG: {error}") from None
         self._client = DynamicClient(kubernetes.client.ApiClient(), discoverer=lambda *_: None)
 
-    def serves_pools(self) -> bool:
+    def has_crd(self) -> bool:
         listing = self._get(f"/apis/{API_VERSION}")
         return listing is not None and any(resource["name"] == PLURAL for resource in listing["resources"])
 
@@ -53,7 +42,7 @@ class KubeClient:
         return str(review["status"]["userInfo"]["username"])
 
     def may_write_status(self, user: str, namespace: str) -> bool:
-        """Of pools. What the user may do only through its groups does not count."""
+        """Whether the user may patch the status of pools. Rights that it has only through a group do not count."""
         action = {"namespace": namespace, "verb": "patch", "group": GROUP, "resource": PLURAL, "subresource": "status"}
         path = f"/apis/authorization.k8s.io/v1/namespaces/{namespace}/localsubjectaccessreviews"
         review = self._request("POST", path, body={"spec": {"user": user, "resourceAttributes": action}})
@@ -67,7 +56,7 @@ class KubeClient:
         return [{"apiVersion": RESOURCES[kind][0], "kind": kind} | item for item in listing["items"]]
 
     def apply(self, wanted: Object, live: Object | None, dry_run: bool = False) -> Object:
-        """Fails with 409 unless the object is still `live`, so one that someone has just made is not taken over."""
+        """Server-side apply. It fails with 409 if the object has changed since `live`, or has just been created."""
         version = live["metadata"]["resourceVersion"] if live else "1"  # which a create ignores, and no object has
         body = wanted | {"metadata": wanted["metadata"] | {"resourceVersion": version}}
         options = [("force", "true"), ("fieldValidation", "Strict"), *([("dryRun", "All")] if dry_run else [])]
@@ -117,4 +106,4 @@ def _path(kind: str, namespace: str | None) -> str:
 
 
 def _path_of(found: Object) -> str:
-    return f"{_path(found['kind'], found['metadata']['namespace'])}/{found['metadata']['name']}"
+    return f"{_path(found['kind'], found['metadata']['namespace'])}/{name_of(found)}"

@@ -1,41 +1,38 @@
-"""One pass's view of the objects that a pool owns, and its writes to them."""
+"""One reconcile's cache of the objects that a pool owns, and its writes to them."""
 
 import logging
 from datetime import datetime
 
 from baton_operator.controller.drift import claim_edits, fingerprint
 from baton_operator.controller.kube_client import KubeClient
-from baton_operator.resources.objects import POOL_LABEL, ROLE_LABEL, Object, is_going, is_owned, title
-from baton_operator.rollout.replica_counts import ReplicaCounts, is_living
+from baton_operator.resources.objects import POOL_LABEL, Object, Pool, display_name, is_owned, is_terminating, role_of
+from baton_operator.rollout.replica_counts import ReplicaCounts, is_active
 
 log = logging.getLogger(__name__)
 
-_REUSED_KINDS = ("Service", "PodDisruptionBudget", "NetworkPolicy")  # A stale copy of these steers no rollout.
+_REUSED_KINDS = ("Service", "PodDisruptionBudget", "NetworkPolicy")  # A stale copy of these affects no rollout.
 
 Applied = dict[tuple[str, str], str]
-"""By kind and name, the fingerprints of the objects that are as wanted."""
+"""By kind and name, the fingerprints of the objects that are in their desired state."""
 
 
 class OwnedObjects:
-    def __init__(
-        self, cluster: KubeClient, body: Object, applied_before: Applied, unchanged: list[Object], now: datetime
-    ) -> None:
-        """Losing `applied_before` costs one apply of each object, and losing `unchanged` one read of each."""
+    def __init__(self, kube: KubeClient, pool: Pool, applied_before: Applied, unchanged: list[Object], now: datetime):
+        """`applied_before` and `unchanged` come from the last reconcile, and only save applies and reads."""
         self.applied: Applied = {}
-        self._cluster = cluster
-        self._body = body
-        self._namespace = body["metadata"]["namespace"]
-        self._applied_before = applied_before
-        selector = f"{POOL_LABEL}={body['metadata']['name']}"
+        self._kube, self._pool, self._applied_before = kube, pool, applied_before
+        selector = f"{POOL_LABEL}={pool.name}"
         # In this order, a pod that a Deployment counts as ready is either listed or really gone.
-        deployments, self._all_pods = (cluster.find(kind, self._namespace, selector) for kind in ("Deployment", "Pod"))
+        deployments, self._all_pods = (
+            kube.find(kind, self._pool.namespace, selector) for kind in ("Deployment", "Pod")
+        )
         self._live: dict[tuple[str, str], Object | None] = {_key(each): each for each in (*unchanged, *deployments)}
-        self.pods = [pod for pod in self._all_pods if is_living(pod, now)]
+        self.pods = [pod for pod in self._all_pods if is_active(pod, now)]
 
     @property
     def deployments(self) -> list[Object]:
         found = (live for (kind, _), live in self._live.items() if live and kind == "Deployment")
-        return [live for live in found if is_owned(live, self._body) and not is_going(live)]
+        return [live for live in found if is_owned(live, self._pool) and not is_terminating(live)]
 
     @property
     def groups(self) -> list[ReplicaCounts]:
@@ -43,58 +40,52 @@ class OwnedObjects:
 
     @property
     def routers(self) -> list[Object]:
-        return [pod for pod in self.pods if pod["metadata"]["labels"].get(ROLE_LABEL) == "router"]
+        return [pod for pod in self.pods if role_of(pod) == "router"]
 
     def seen(self) -> list[Object]:
         return [*filter(None, self._live.values()), *self._all_pods]
 
     def reusable(self) -> list[Object]:
-        """What the next pass need not read again, unless a watch reports a change."""
+        """The objects that the next reconcile need not read again, unless a watch reports a change."""
         found = (live for (kind, _), live in self._live.items() if live and kind in _REUSED_KINDS)
-        return [
-            live for live in found if is_owned(live, self._body) and POOL_LABEL in live["metadata"].get("labels", {})
-        ]
+        return [it for it in found if is_owned(it, self._pool) and POOL_LABEL in it["metadata"].get("labels", {})]
 
     def applied_so_far(self) -> Applied:
-        """For a pass that has failed: this pass's and earlier ones', less the Deployments that are gone."""
+        """For a failed reconcile: what it and earlier ones have applied, without the Deployments that are gone."""
         known = self._applied_before | self.applied
         return {key: known[key] for key in known if key[0] != "Deployment" or self._live.get(key)}
 
     def get(self, kind: str, name: str) -> Object | None:
         if (kind, name) not in self._live:
-            self._live[kind, name] = self._cluster.get(kind, self._namespace, name)
+            self._live[kind, name] = self._kube.get(kind, self._pool.namespace, name)
         return self._live[kind, name]
 
     def live(self, wanted: Object) -> Object | None:
         return self.get(*_key(wanted))
 
     def is_foreign(self, wanted: Object) -> bool:
-        return (live := self.live(wanted)) is not None and not is_owned(live, self._body)
-
-    def is_current(self, wanted: Object) -> bool:
-        live = self.live(wanted)
-        return live is not None and fingerprint(wanted, live) == self._applied_before.get(_key(wanted))
+        return (live := self.live(wanted)) is not None and not is_owned(live, self._pool)
 
     def apply(self, wanted: Object) -> None:
         live = before = self.live(wanted)
-        if not live or not self.is_current(wanted):
+        if not live or fingerprint(wanted, live) != self._applied_before.get(_key(wanted)):
             if live and (managed_fields := claim_edits(live)):
-                live = self._cluster.patch(live, {"metadata": {"managedFields": managed_fields}})
-            live = self._keep(self._cluster.apply(wanted, live), before)
+                live = self._kube.patch(live, {"metadata": {"managedFields": managed_fields}})
+            live = self._record(self._kube.apply(wanted, live), before)
         self.applied[_key(wanted)] = fingerprint(wanted, live)
 
-    def amend(self, live: Object, changes: Object) -> None:
+    def patch(self, live: Object, changes: Object) -> None:
         if not _includes(live, changes):
-            self._keep(self._cluster.patch(live, changes), live)
+            self._record(self._kube.patch(live, changes), live)
 
     def delete(self, live: Object) -> None:
-        self._cluster.delete(live)
+        self._kube.delete(live)
         self._live[_key(live)] = None
-        log.info("Deleted %s in %s", title(live), self._namespace)
+        log.info("Deleted %s in %s", display_name(live), self._pool.namespace)
 
-    def _keep(self, result: Object, before: Object | None) -> Object:
+    def _record(self, result: Object, before: Object | None) -> Object:
         if not before or result["metadata"]["resourceVersion"] != before["metadata"]["resourceVersion"]:
-            log.info("%s %s in %s", "Updated" if before else "Created", title(result), self._namespace)
+            log.info("%s %s in %s", "Updated" if before else "Created", display_name(result), self._pool.namespace)
         self._live[_key(result)] = result
         return result
 

@@ -1,4 +1,4 @@
-"""A pool's stored state, in a ConfigMap. Each write names the version that it has read, so none is lost."""
+"""Keeps a pool's stored state in a ConfigMap. Each write is a compare-and-swap, so no update is lost."""
 
 from msgspec import structs
 
@@ -9,9 +9,9 @@ from baton.utils.errors import BatonError
 from baton_operator.autoscaler.router_reports import RouterReports
 from baton_operator.controller.kube_client import ApiError, KubeClient
 from baton_operator.controller.owned_objects import OwnedObjects
-from baton_operator.resources.objects import REVISION_LABEL, ROLE_LABEL, Object, is_outdated, is_owned, title
+from baton_operator.resources.objects import REVISION_LABEL, Object, Pool, display_name, is_outdated, is_owned, role_of
 from baton_operator.resources.pods import STATE_KEY
-from baton_operator.resources.render import Pool, render_state
+from baton_operator.resources.render import render_state
 from baton_operator.status.diagnosis import Reason, diagnose
 
 RESTORE_FAILED = "RestoreFailed"
@@ -19,83 +19,83 @@ _ATTEMPTS = 5
 
 
 class StoredState:
-    """One pass's view of it."""
+    """The stored state as one reconcile sees it."""
 
-    def __init__(self, cluster: KubeClient, holdings: OwnedObjects, pool: Pool) -> None:
-        self._cluster, self._holdings, self._pool = cluster, holdings, pool
-        self._live = holdings.get("ConfigMap", pool.state_map)
+    def __init__(self, kube: KubeClient, owned: OwnedObjects, pool: Pool) -> None:
+        self._kube, self._owned, self._pool = kube, owned, pool
+        self._live = owned.get("ConfigMap", pool.state_map)
         self._unreadable: str | None = None
         try:
             self.state = _state_in(self._live, pool)
         except BatonError as error:
             self.state, self._unreadable = PoolState(), str(error)
 
-    def update(self, spec: PoolSpec, findings: RouterReports) -> Reason | None:
+    def update(self, spec: PoolSpec, reports: RouterReports) -> Reason | None:
         """Store what routers report, and drop the commits of adapters that have gone. Return why workers cannot serve.
 
         A pool that runs without the ConfigMap may have a state all the same. No new worker becomes ready until the
-        ConfigMap exists, so it is made only when the routers have said what that state is.
+        ConfigMap exists, so it is made only when the routers have reported that state.
         """
         if self._unreadable:
             return Reason(RESTORE_FAILED, self._unreadable)
-        if not self._live and self._holdings.pods and not findings.has_all_states and not self._old_workers_fail():
-            if not findings.unreachable:
+        if not self._live and self._owned.pods and not reports.has_all_states and not self._old_workers_fail():
+            if not reports.report_error:
                 return None
-            return Reason("NoReports", f"Storing the pool's state needs each router's report: {findings.unreachable}")
-        state = merge(self.state, PoolState(admin=findings.admin))
+            return Reason("NoReports", f"Storing the pool's state needs each router's report: {reports.report_error}")
+        state = merge(self.state, PoolState(admin=reports.admin))
         if (pruned := prune_adapter_commits(state, spec.model.adapters)) != state:
             state = structs.replace(pruned, version=state.version + 1)
         if state is not self.state:
             try:
-                self._cluster.apply(render_state(self._pool, encode(state)), self._live)
+                self._kube.apply(render_state(self._pool, encode(state)), self._live)
             except ApiError as error:
-                if error.status in (404, 409):
+                if error.is_conflict:
                     raise
                 return Reason("Rejected", f"ConfigMap {self._pool.state_map} was refused: {error}")
             self.state = state
-        return self._why_unrestored(findings)
+        return self._restore_fault(reports)
 
     def _old_workers_fail(self) -> bool:
         """Whether every old decode pod is failing, so that none will report the state.
 
         Unschedulable pods do not count, since they may still start.
         """
-        old = [pod for pod in self._holdings.pods if is_outdated(pod) and _label(pod, ROLE_LABEL) == "decode"]
-        faults = [diagnose([], [pod], _label(pod, REVISION_LABEL), RouterReports()) for pod in old]
-        return bool(old) and all(fault and fault.word != "NoRoom" for fault in faults)
+        old = [pod for pod in self._owned.pods if is_outdated(pod) and role_of(pod) == "decode"]
+        faults = [
+            diagnose([], [pod], pod["metadata"]["labels"].get(REVISION_LABEL, ""), RouterReports()) for pod in old
+        ]
+        return bool(old) and all(fault and fault.name != "NoRoom" for fault in faults)
 
-    def _why_unrestored(self, findings: RouterReports) -> Reason | None:
-        if findings.unrestored:
-            return Reason(RESTORE_FAILED, f"A worker cannot take the state that /admin/ has set: {findings.unrestored}")
-        waiting = any(group.role == "decode" and group.pods and not group.ready for group in self._holdings.groups)
-        if waiting and findings.unlinked:
-            return Reason(RESTORE_FAILED, f"The operator cannot give a router the pool's state: {findings.unlinked}")
+    def _restore_fault(self, reports: RouterReports) -> Reason | None:
+        if reports.restore_error:
+            return Reason(
+                RESTORE_FAILED, f"A worker cannot take the state that /admin/ has set: {reports.restore_error}"
+            )
+        waiting = any(group.role == "decode" and group.pods and not group.ready for group in self._owned.groups)
+        if waiting and reports.link_error:
+            return Reason(RESTORE_FAILED, f"The operator cannot give a router the pool's state: {reports.link_error}")
         return None
 
 
-def store(cluster: KubeClient, pool: Pool, spec: PoolSpec, proposal: PoolState) -> PoolState:
-    """Merge a router's proposal, and return what is then stored. Only a whole state replaces a missing ConfigMap."""
+def store_proposal(kube: KubeClient, pool: Pool, spec: PoolSpec, proposal: PoolState) -> PoolState:
+    """Merge a router's proposal, and return what is then stored. Only a full state recreates a missing ConfigMap."""
     proposal = prune_adapter_commits(proposal, spec.model.adapters)
     for _ in range(_ATTEMPTS):
-        stored = _state_in(live := cluster.get("ConfigMap", pool.namespace, pool.state_map), pool)
+        stored = _state_in(live := kube.get("ConfigMap", pool.namespace, pool.state_map), pool)
         if not (live or proposal.version) or (state := merge(stored, proposal)) is stored:
             return stored
         try:
-            cluster.apply(render_state(pool, encode(state)), live)
+            kube.apply(render_state(pool, encode(state)), live)
             return state
         except ApiError as error:
-            if error.status not in (404, 409):
+            if not error.is_conflict:
                 raise
     raise BatonError(f"ConfigMap {pool.state_map} keeps changing")
-
-
-def _label(pod: Object, name: str) -> str:
-    return str(pod["metadata"]["labels"].get(name, ""))
 
 
 def _state_in(live: Object | None, pool: Pool) -> PoolState:
     if not live:
         return PoolState()
-    if not is_owned(live, {"metadata": {"uid": pool.uid}}):
-        raise BatonError(f"This pool needs the name of {title(live)}, which it does not own")
-    return decode(live.get("data", {}).get(STATE_KEY, ""), title(live))
+    if not is_owned(live, pool):
+        raise BatonError(f"This pool needs the name of {display_name(live)}, which it does not own")
+    return decode(live.get("data", {}).get(STATE_KEY, ""), display_name(live))

@@ -1,186 +1,163 @@
-"""Puts a pool's objects right, by one step of its rollout."""
+"""Writes a pool's owned objects to match its spec, and takes one step of its rollout."""
 
 import base64
 import secrets
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
 
 from baton.config.spec import ROLES, PoolSpec, Role
-from baton_operator.controller.drift import is_of_another_release
+from baton_operator.controller.drift import has_older_template
 from baton_operator.controller.kube_client import ApiError, KubeClient
 from baton_operator.controller.owned_objects import OwnedObjects
-from baton_operator.resources.objects import POOL_LABEL, ROLE_LABEL, Object, covers, is_outdated, merge, title
-from baton_operator.resources.pods import TOKEN_KEY, image_of, is_open_router
-from baton_operator.resources.render import (
-    Pool,
-    old_router_patch,
-    outside_the_service,
-    render,
-    render_admin_secret,
-    render_live,
-    render_redis,
-    render_temporary,
-    revision_of,
-    steering,
-    without_overlap,
-)
-from baton_operator.rollout.desired_state import goal_of, routers_of
+from baton_operator.resources import objects, pods, render
+from baton_operator.resources.objects import Object, Pool, display_name, is_outdated, merge, name_of
+from baton_operator.rollout.desired_state import rollout_target, router_counts
 from baton_operator.rollout.replica_counts import ReplicaCounts, find
 from baton_operator.rollout.routers import RouterCounts, UpgradeStep, plan_upgrade
 from baton_operator.rollout.workers import Counts, RolloutStep
 from baton_operator.settings import OperatorSettings
 from baton_operator.status.diagnosis import Reason, outdated_image
 
-_REFUSALS = {400, 403, 413, 422, 500}  # an apply answers 500 to a field that its kind does not have
+_REJECTIONS = {400, 403, 413, 422, 500}  # An apply answers 500 to a field that its kind does not have.
 _BUDGET = "PodDisruptionBudget"
 
 
 class PoolSync:
-    def __init__(
-        self, cluster: KubeClient, holdings: OwnedObjects, pool: Pool, spec: PoolSpec, settings: OperatorSettings
-    ) -> None:
-        self._cluster, self._holdings, self._pool, self._spec, self._settings = cluster, holdings, pool, spec, settings
-        self.revision = revision_of(spec, settings)
-        secret = holdings.get("Secret", pool.token_secret) or {}
-        self.token: str = secret.get("data", {}).get(TOKEN_KEY) or _mint_token()  # in base64
+    def __init__(self, kube: KubeClient, owned: OwnedObjects, pool: Pool, spec: PoolSpec, settings: OperatorSettings):
+        self._kube, self._owned, self._pool, self._spec, self._settings = kube, owned, pool, spec, settings
+        self.revision = render.revision_of(spec, settings)
+        secret = owned.get("Secret", pool.token_secret) or {}
+        self.token: str = secret.get("data", {}).get(pods.TOKEN_KEY) or _new_token()  # in base64
 
     def run(self, desired: Counts) -> Reason | None:
-        """Return the first fault."""
-        holdings, spec = self._holdings, self._spec
-        counts = routers_of(spec, holdings.groups, holdings.routers)
-        upgrading = bool(counts.old_replicas and counts.new_ready)
-        secret, *others, prefill, decode, router = render(self._pool, spec, self.token, self._settings, upgrading)
-        if spec.router.api_key_secret_name and any(map(is_open_router, holdings.routers)):
-            router = without_overlap(router)  # or a missing Secret would leave the open routers serving
+        """Apply every object, and return the first fault."""
+        owned, pool, spec = self._owned, self._pool, self._spec
+        routers = router_counts(spec, owned.groups, owned.routers)
+        upgrading = bool(routers.old_replicas and routers.new_ready)
+        secret, *others, prefill, decode, router = render.render(pool, spec, self.token, self._settings, upgrading)
+        if spec.router.api_key_secret_name and any(map(pods.is_keyless_router, owned.routers)):
+            router = render.stop_old_pods_first(router)  # or a missing Secret would leave the keyless routers serving
         budgets = [each for each in others if each["kind"] == _BUDGET]
         others = [each for each in others if each["kind"] != _BUDGET]
-        redis = render_redis(self._pool, spec, self.token, self._settings)
+        redis = render.render_redis(pool, spec, self.token, self._settings)
         others += redis if spec.needs_own_redis else []
-        live = render_live(self._pool, spec)
-        others += [live] if spec.model.adapters or (holdings.live(live) and not holdings.is_foreign(live)) else []
+        adapters = render.render_adapters(pool, spec)
+        others += [adapters] if spec.model.adapters or (owned.live(adapters) and not owned.is_foreign(adapters)) else []
         needed = [secret, *others, prefill, decode, router]
-        needed += [render_temporary(router, 0)] if any(group.outdated for group in holdings.groups) else []
-        if foreign := [title(each) for each in needed if holdings.is_foreign(each)]:
-            return Reason("Conflict", f"Not this pool's, but under a name that it needs: {', '.join(foreign)}")
-        if fault := _refusal(holdings.apply, secret):  # pods must not be restarted for a token that was not stored
+        needed += [render.render_temporary(router, 0)] if any(group.outdated for group in owned.groups) else []
+        if foreign := [display_name(each) for each in needed if owned.is_foreign(each)]:
+            return Reason("Conflict", f"The pool needs the names of objects that it does not own: {', '.join(foreign)}")
+        if fault := _try(owned.apply, secret):  # Pods must not be restarted for a token that was not stored.
             return fault
 
-        faults = [self._mint_admin_key(), *(_refusal(holdings.apply, each) for each in others)]
-        if not spec.needs_own_redis and any(group.role == "redis" for group in holdings.groups):
-            ours = (holdings.live(each) for each in redis if not holdings.is_foreign(each))
-            faults += [_refusal(holdings.delete, each) for each in ours if each]
-        faults += self._tend_budgets(budgets, [prefill, decode, router])
-        return next(filter(None, [*self._roll({"decode": decode, "prefill": prefill}, router, desired), *faults]), None)
+        faults = [self._create_admin_key(), *(_try(owned.apply, each) for each in others)]
+        if not spec.needs_own_redis and any(group.role == "redis" for group in owned.groups):
+            unused = (owned.live(each) for each in redis if not owned.is_foreign(each))
+            faults += [_try(owned.delete, each) for each in unused if each]
+        faults += self._sync_budgets(budgets, [prefill, decode, router])
+        rollout_faults = self._roll_out({"decode": decode, "prefill": prefill}, router, routers, desired)
+        return next(filter(None, [*rollout_faults, *faults]), None)
 
-    def _roll(self, workers: dict[Role, Object], router: Object, desired: Counts) -> list[Reason | None]:
-        holdings = self._holdings
-        goal = goal_of(self._spec, self.revision, desired, holdings.groups, holdings.routers)
-        routers = routers_of(self._spec, holdings.groups, holdings.routers)
-        # Only old workers can show the pool's state. Until it is stored, no new worker may take the place of the last.
-        at_risk = not goal.surge or not any(each.ready for each in holdings.groups if each.role == "decode")
-        if routers.old_replicas and at_risk and not holdings.get("ConfigMap", self._pool.state_map):
-            goal = replace(goal, paused=True)
-        blocks = [_refusal(self._rehearse, each) for role, each in workers.items() if self._is_untried(each, role)]
-        if not any(blocks):
-            blocks = [self._outdated_image(workers["decode"])]
-        if not any(blocks):
-            step = plan_upgrade(holdings.groups, goal, routers)
-            blocks = [self._size_current(wanted, role, step.workers) for role, wanted in workers.items()]
-        if any(blocks):  # No worker goes for a revision that cannot be made, but the older ones are still scaled.
-            step = plan_upgrade(holdings.groups, replace(goal, paused=True), routers)
-        return [*blocks, *self._size_routers(router, routers, step), *self._size_older(step.workers)]
+    def _roll_out(
+        self, workers: dict[Role, Object], router: Object, routers: RouterCounts, desired: Counts
+    ) -> list[Reason | None]:
+        owned = self._owned
+        target = rollout_target(self._spec, self.revision, desired, owned.groups, owned.routers)
+        # Only old workers can report the pool's state. Until it is stored, no new worker may replace the last of them.
+        at_risk = not target.surge or not any(each.ready for each in owned.groups if each.role == "decode")
+        if routers.old_replicas and at_risk and not owned.get("ConfigMap", self._pool.state_map):
+            target = replace(target, paused=True)
+        blockers = [self._dry_run(wanted, role) for role, wanted in workers.items()]
+        if not any(blockers):
+            blockers = [self._check_image(workers["decode"])]
+        if not any(blockers):
+            step = plan_upgrade(owned.groups, target, routers)
+            blockers = [self._scale_current(wanted, role, step.workers) for role, wanted in workers.items()]
+        if any(blockers):  # A revision that cannot be created replaces no worker, but older ones are still scaled.
+            step = plan_upgrade(owned.groups, replace(target, paused=True), routers)
+        return [*blockers, *self._scale_routers(router, routers, step), *self._scale_older(step.workers)]
 
-    def _mint_admin_key(self) -> Reason | None:
-        """A Secret that exists is never written to, so the user may edit or replace it."""
-        wanted = render_admin_secret(self._pool, self._spec, _mint_token())
-        if self._spec.router.admin_key_secret_name or self._holdings.live(wanted):
+    def _create_admin_key(self) -> Reason | None:
+        """An existing Secret is never written to, so the user may edit or replace it."""
+        wanted = render.render_admin_secret(self._pool, self._spec, _new_token())
+        if self._spec.router.admin_key_secret_name or self._owned.live(wanted):
             return None
-        return _refusal(self._holdings.apply, wanted)
+        return _try(self._owned.apply, wanted)
 
-    def _outdated_image(self, wanted: Object) -> Reason | None:
-        """An earlier release's workers run the wanted image. Only the operator's own can have kept its name."""
-        image = image_of(wanted["spec"]["template"])
-        templates = [each["spec"]["template"] for each in self._holdings.deployments]
-        if image and image != self._settings.image and image in map(image_of, filter(_is_outdated_worker, templates)):
+    def _dry_run(self, wanted: Object, role: Role) -> Reason | None:
+        """Have the API server validate a new Deployment that holds the user's own template or resources."""
+        workers = self._spec.workers(role)
+        if not (workers.template or workers.resources) or self._owned.live(wanted):
+            return None
+        return _try(lambda each: self._kube.apply(each, None, dry_run=True), wanted)
+
+    def _check_image(self, wanted: Object) -> Reason | None:
+        """An image that an earlier release's workers run is outdated. Only the operator's own may reuse its tag."""
+        image = pods.main_container(wanted["spec"]["template"]).get("image")
+        templates = (each["spec"]["template"] for each in self._owned.deployments)
+        old = (each for each in templates if is_outdated(each) and objects.role_of(each) in ROLES)
+        if image and image != self._settings.image and any(pods.main_container(it).get("image") == image for it in old):
             return outdated_image(image)
         return None
 
-    def _size_routers(self, wanted: Object, routers: RouterCounts, step: UpgradeStep) -> Iterator[Reason | None]:
-        holdings, temporary = self._holdings, render_temporary(wanted, step.new_routers)
+    def _scale_routers(self, wanted: Object, routers: RouterCounts, step: UpgradeStep) -> Iterator[Reason | None]:
+        owned, temporary = self._owned, render.render_temporary(wanted, step.new_routers)
         if not step.new_routers:
-            has_workers = any(group.replicas and group.revision and not group.outdated for group in holdings.groups)
-            temporary = outside_the_service(render_temporary(wanted, int(has_workers)))
-        live = holdings.live(wanted)
+            has_workers = any(group.replicas and group.revision and not group.outdated for group in owned.groups)
+            temporary = render.outside_the_service(render.render_temporary(wanted, int(has_workers)))
+        live = owned.live(wanted)
         if live and is_outdated(live["spec"]["template"]) and (live["spec"]["replicas"] or routers.old_pods):
-            yield _refusal(holdings.apply, temporary)
-            yield _refusal(
-                partial(holdings.amend, changes=old_router_patch(self._pool, self.token, step.old_routers)), live
-            )
+            yield _try(owned.apply, temporary)
+            yield _try(owned.patch, live, render.scale_patch(self._pool, self.token, step.old_routers))
             return
-        yield _refusal(holdings.apply, wanted)
-        by_name = {each["metadata"]["name"]: each for each in holdings.deployments}
-        if left := by_name.get(temporary["metadata"]["name"]):
-            lasting = by_name.get(wanted["metadata"]["name"])
-            replaced = lasting and not (group := ReplicaCounts.of(lasting, [])).outdated and group.settled
-            yield _refusal(holdings.delete, left) if replaced else _refusal(holdings.apply, temporary)
+        yield _try(owned.apply, wanted)
+        by_name = {name_of(each): each for each in owned.deployments}
+        if leftover := by_name.get(name_of(temporary)):
+            permanent = by_name.get(name_of(wanted))
+            replaced = permanent and not (group := ReplicaCounts.of(permanent, [])).outdated and group.settled
+            yield _try(owned.delete, leftover) if replaced else _try(owned.apply, temporary)
 
-    def _tend_budgets(self, budgets: list[Object], deployments: list[Object]) -> Iterator[Reason | None]:
-        """One of the user's own stands in for ours."""
-        holdings, theirs = self._holdings, self._cluster.find(_BUDGET, self._pool.namespace, f"!{POOL_LABEL}")
+    def _sync_budgets(self, budgets: list[Object], deployments: list[Object]) -> Iterator[Reason | None]:
+        """A user's own disruption budget replaces the pool's, since a pod under two budgets can never be evicted."""
+        owned, theirs = self._owned, self._kube.find(_BUDGET, self._pool.namespace, f"!{objects.POOL_LABEL}")
         for wanted, deployment in zip(budgets, deployments, strict=True):
-            if holdings.is_foreign(wanted):
+            if owned.is_foreign(wanted):
                 continue
-            labels, live = deployment["spec"]["template"]["metadata"]["labels"], holdings.live(wanted)
-            others = (each for each in theirs if each["metadata"]["name"] != wanted["metadata"]["name"])
-            if not any(covers(each, labels) for each in others):
-                yield _refusal(holdings.apply, wanted)
-            elif live:
-                yield _refusal(holdings.delete, live)
+            labels = deployment["spec"]["template"]["metadata"]["labels"]
+            if not any(objects.selects(each, labels) for each in theirs if name_of(each) != name_of(wanted)):
+                yield _try(owned.apply, wanted)
+            elif live := owned.live(wanted):
+                yield _try(owned.delete, live)
 
-    def _is_untried(self, wanted: Object, role: Role) -> bool:
-        theirs = self._spec.workers(role)
-        return bool(theirs.template or theirs.resources) and not self._holdings.live(wanted)
+    def _scale_current(self, wanted: Object, role: Role, step: RolloutStep) -> Reason | None:
+        owned, patch = self._owned, self._worker_patch(self.revision, role, step)
+        if (live := owned.live(wanted)) and has_older_template(wanted, live):
+            return _try(owned.patch, live, merge(patch, {"metadata": {"labels": wanted["metadata"]["labels"]}}))
+        return _try(owned.apply, merge(wanted, patch))
 
-    def _rehearse(self, wanted: Object) -> None:
-        self._cluster.apply(wanted, None, dry_run=True)
-
-    def _size_current(self, wanted: Object, role: Role, step: RolloutStep) -> Reason | None:
-        holdings = self._holdings
-        changes = self._steering(self.revision, role, step)
-        if (live := holdings.live(wanted)) and is_of_another_release(wanted, live):
-            changes = merge(changes, {"metadata": {"labels": wanted["metadata"]["labels"]}})
-            return _refusal(partial(holdings.amend, changes=changes), live)
-        return _refusal(holdings.apply, merge(wanted, changes))
-
-    def _size_older(self, step: RolloutStep) -> Iterator[Reason | None]:
-        holdings = self._holdings
-        for live in holdings.deployments:
-            group = ReplicaCounts.of(live, holdings.pods)
+    def _scale_older(self, step: RolloutStep) -> Iterator[Reason | None]:
+        for live in self._owned.deployments:
+            group = ReplicaCounts.of(live, self._owned.pods)
             if group.revision in step.removed:
-                holdings.delete(live)
+                self._owned.delete(live)
             elif group.role in ROLES and group.revision not in ("", self.revision):
-                changes = self._steering(group.revision, group.role, step)
-                yield _refusal(partial(holdings.amend, changes=changes), live)
+                yield _try(self._owned.patch, live, self._worker_patch(group.revision, group.role, step))
 
-    def _steering(self, revision: str, role: Role, step: RolloutStep) -> Object:
-        proven = find(self._holdings.groups, revision, role).proven
-        return steering(self._pool, self._spec, self.token, step.replicas[revision][role], proven)
-
-
-def _is_outdated_worker(pod: Object) -> bool:
-    return is_outdated(pod) and pod["metadata"]["labels"][ROLE_LABEL] in ROLES
+    def _worker_patch(self, revision: str, role: Role, step: RolloutStep) -> Object:
+        proven = find(self._owned.groups, revision, role).proven
+        return render.worker_patch(self._pool, self._spec, self.token, step.replicas[revision][role], proven)
 
 
-def _refusal(write: Callable[[Object], None], subject: Object) -> Reason | None:
+def _try(write: Callable[..., object], subject: Object, *arguments: Object) -> Reason | None:
+    """Make a write, and return the API server's rejection if there is one. Errors that a retry may fix are raised."""
     try:
-        write(subject)
+        write(subject, *arguments)
     except ApiError as error:
-        if error.status not in _REFUSALS:
+        if error.status not in _REJECTIONS:
             raise
-        return Reason("Rejected", f"{title(subject)} was refused: {error}")
+        return Reason("Rejected", f"{display_name(subject)} was refused: {error}")
     return None
 
 
-def _mint_token() -> str:
+def _new_token() -> str:
     return base64.b64encode(secrets.token_urlsafe(32).encode()).decode()

@@ -1,4 +1,4 @@
-"""kopf, which only watches: it keeps no state on a pool and puts no finalizer there.
+"""Watches pools and their owned objects with kopf, which here stores no state on a pool and adds no finalizer.
 
 Each namespace has a thread and a loop of its own: when one watch fails for good, kopf cancels every task in its loop.
 """
@@ -13,8 +13,7 @@ from typing import Any, cast
 import kopf
 
 from baton.config.spec import KIND
-from baton_operator.controller.kube_client import RESOURCES
-from baton_operator.resources.objects import MANAGER, POOL_LABEL, ObjectVersion, PoolKey
+from baton_operator.resources.objects import MANAGER, POOL_LABEL, RESOURCES, ObjectVersion, PoolKey
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +38,7 @@ def _keep_watching(namespaces: list[str], changed: Callable[[PoolKey, ObjectVers
     while True:
         try:
             asyncio.run(_watch(namespaces, changed))
-        except Exception as error:  # The periodic pass carries on meanwhile.
+        except Exception as error:  # The periodic resync carries on meanwhile.
             log.warning("The watches have failed, and will start again: %r", error)
         time.sleep(_RETRY_SECONDS)
 

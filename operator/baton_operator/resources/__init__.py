@@ -1,0 +1,1 @@
+"""Renders the Kubernetes objects that a pool should own. Nothing here does I/O."""

@@ -1,16 +1,29 @@
-"""Kubernetes objects as plain JSON, and the words that mark ours."""
+"""Kubernetes objects as plain JSON, and the labels and names of a pool's own."""
 
 import hashlib
 import json
 from collections.abc import Mapping
+from datetime import datetime
 from typing import Any, NamedTuple
 
-from baton.config.spec import GROUP, ROLES
+from baton.config.spec import API_VERSION, GROUP, KIND, PLURAL, ROLES, PoolSpec
 from baton.protocol.wire import WORKER_PROTOCOL
 
 Object = dict[str, Any]
 
-COMPONENTS = (*ROLES, "router")  # that every pool has
+# The API version and plural of each kind. The group matters: the Gateway API has another kind called InferencePool.
+RESOURCES = {
+    KIND: (API_VERSION, PLURAL),
+    "Deployment": ("apps/v1", "deployments"),
+    "Service": ("v1", "services"),
+    "Secret": ("v1", "secrets"),
+    "ConfigMap": ("v1", "configmaps"),
+    "PodDisruptionBudget": ("policy/v1", "poddisruptionbudgets"),
+    "NetworkPolicy": ("networking.k8s.io/v1", "networkpolicies"),
+    "Pod": ("v1", "pods"),
+    "Event": ("v1", "events"),
+}
+COMPONENTS = (*ROLES, "router")
 MANAGER = "baton-operator"
 POOL_LABEL = f"{GROUP}/pool"
 ROLE_LABEL = f"{GROUP}/role"
@@ -19,19 +32,56 @@ PROVEN_LABEL = f"{GROUP}/proven"  # on a worker Deployment that has had an avail
 PROTOCOL_LABEL = f"{GROUP}/protocol"  # on routers and workers: the worker protocol of the release that made them
 TEMPORARY_LABEL = f"{GROUP}/temporary"  # on the routers that serve during an upgrade
 TOKEN_ANNOTATION = f"{GROUP}/token-digest"
-TEMPLATE_ANNOTATION = f"{GROUP}/template-digest"  # on a worker Deployment: of the pods that it was made with
+TEMPLATE_ANNOTATION = f"{GROUP}/template-digest"  # on a worker Deployment: the digest of its first pod template
 THIS_PROTOCOL = {PROTOCOL_LABEL: str(WORKER_PROTOCOL)}
 
 
 class PoolKey(NamedTuple):
-    """Of a pool."""
-
     namespace: str
     name: str
 
+    def __str__(self) -> str:
+        return f"Pool {self.name} in {self.namespace}"
+
+
+class Pool(NamedTuple):
+    """A pool's identity, and the names of its objects."""
+
+    name: str
+    namespace: str
+    uid: str
+
+    @classmethod
+    def of(cls, body: Object) -> "Pool":
+        return cls(name_of(body), body["metadata"]["namespace"], body["metadata"]["uid"])
+
+    @property
+    def adapters_map(self) -> str:
+        return f"{self.name}-live"
+
+    @property
+    def token_secret(self) -> str:
+        return f"{self.name}-token"
+
+    @property
+    def state_map(self) -> str:
+        return f"{self.name}-state"
+
+    def admin_secret(self, spec: PoolSpec) -> str:
+        return spec.router.admin_key_secret_name or f"{self.name}-admin-key"
+
+    def host(self, service: str) -> str:
+        return f"{self.name}-{service}.{self.namespace}.svc"
+
+    def selector(self, role: str) -> dict[str, str]:
+        return {POOL_LABEL: self.name, ROLE_LABEL: role}
+
+    def reference(self) -> Object:
+        return {"apiVersion": API_VERSION, "kind": KIND, "name": self.name, "uid": self.uid}
+
 
 Changed = set[str] | None
-"""The uids of a pool's objects that have changed since its last pass, or None if any may have."""
+"""The uids of a pool's objects that have changed since its last reconcile, or None if any may have."""
 
 
 class ObjectVersion(NamedTuple):
@@ -47,45 +97,54 @@ def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
-def title(found: Object) -> str:
-    return f"{found['kind']} {found['metadata']['name']}"
+def timestamp(now: datetime) -> str:
+    return now.strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
-def is_owned(found: Object, pool: Object) -> bool:
-    return any(owner["uid"] == pool["metadata"]["uid"] for owner in found["metadata"].get("ownerReferences", []))
+def name_of(found: Object) -> str:
+    return str(found["metadata"]["name"])
+
+
+def display_name(found: Object) -> str:
+    return f"{found['kind']} {name_of(found)}"
+
+
+def role_of(pod: Object) -> str | None:
+    return pod["metadata"]["labels"].get(ROLE_LABEL) or None
+
+
+def is_owned(found: Object, pool: Pool) -> bool:
+    return any(owner["uid"] == pool.uid for owner in found["metadata"].get("ownerReferences", []))
 
 
 def is_outdated(pod: Object) -> bool:
     """Whether a router or worker, or its template, is of a release with another worker protocol."""
-    labels = pod["metadata"]["labels"]
-    return labels.get(ROLE_LABEL) in COMPONENTS and not THIS_PROTOCOL.items() <= labels.items()
+    return role_of(pod) in COMPONENTS and not THIS_PROTOCOL.items() <= pod["metadata"]["labels"].items()
 
 
-def is_going(found: Object) -> bool:
+def is_terminating(found: Object) -> bool:
     return "deletionTimestamp" in found["metadata"]
 
 
 def condition(found: Object, kind: str) -> Object:
-    """Empty when the object has no such condition."""
+    """The object's condition of this type, or an empty mapping."""
     conditions: list[Object] = found.get("status", {}).get("conditions", [])
     return next((each for each in conditions if each["type"] == kind), {})
 
 
-def has_ended(pod: Object) -> bool:
+def is_finished(pod: Object) -> bool:
     return pod.get("status", {}).get("phase") in ("Failed", "Succeeded")
 
 
-# Laying a user's pod template over ours.
+def merge(ours: Object, theirs: Object) -> Object:
+    """Overlay `theirs`. Mappings merge by key, and lists of named items by name. Else theirs wins, and null deletes."""
+    merged = ours | {key: _merge_field(key, ours.get(key), value) for key, value in theirs.items()}
+    return {key: value for key, value in merged.items() if value is not None}
 
-# An item of these lists has one source, such as `value` or `valueFrom`, so ours must not linger beside theirs.
-_ONE_SOURCE = {"env", "volumes"}
 
-
-def merge(ours: Any, theirs: Any, field: str = "") -> Any:
-    """Mappings merge by key, and lists of named items by name. Otherwise theirs wins, and a null removes ours."""
+def _merge_field(field: str, ours: Any, theirs: Any) -> Any:
     if isinstance(ours, dict) and isinstance(theirs, dict):
-        merged = ours | {key: merge(ours.get(key), value, key) for key, value in theirs.items()}
-        return {key: value for key, value in merged.items() if value is not None}
+        return merge(ours, theirs)
     # One volume may be mounted twice, but one path may not.
     key = "mountPath" if field == "volumeMounts" else "name"
     if not (_all_have(key, ours) and _all_have(key, theirs)):
@@ -93,7 +152,7 @@ def merge(ours: Any, theirs: Any, field: str = "") -> Any:
     items = {item[key]: item for item in ours}
     for item in theirs:
         base = items.get(item[key], {})
-        if field in _ONE_SOURCE:
+        if field in ("env", "volumes"):  # An item has one source, such as `value` or `valueFrom`, so ours must go.
             base = {name: value for name, value in base.items() if name in item}
         items[item[key]] = merge(base, item)
     return list(items.values())
@@ -103,20 +162,16 @@ def _all_have(key: str, items: Any) -> bool:
     return isinstance(items, list) and all(isinstance(item, dict) and isinstance(item.get(key), str) for item in items)
 
 
-# Whether a disruption budget of the user's own covers some pods. A pod under two budgets can never be evicted.
-
-
-def covers(budget: Object, labels: dict[str, str]) -> bool:
+def selects(budget: Object, labels: dict[str, str]) -> bool:
+    """Whether a disruption budget's label selector matches these labels."""
     selector = budget["spec"].get("selector")
     if selector is None:  # whereas an empty one selects every pod
         return False
-    expressions = selector.get("matchExpressions", [])
-    return selector.get("matchLabels", {}).items() <= labels.items() and all(
-        _holds(each, labels) for each in expressions
-    )
+    expressions = (_matches(each, labels) for each in selector.get("matchExpressions", []))
+    return selector.get("matchLabels", {}).items() <= labels.items() and all(expressions)
 
 
-def _holds(expression: Object, labels: dict[str, str]) -> bool:
+def _matches(expression: Object, labels: dict[str, str]) -> bool:
     key, operator = expression["key"], expression["operator"]
     found = labels.get(key) in expression["values"] if operator in ("In", "NotIn") else key in labels
     return found == (operator in ("In", "Exists"))

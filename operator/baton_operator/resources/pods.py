@@ -1,21 +1,13 @@
-"""The pod templates of workers and routers."""
+"""The pod templates of workers, routers and Redis."""
 
-from baton.config import adapters_file
-from baton.config.environment import (
-    OWN_REDIS_PASSWORD,
-    REDIS_PASSWORD,
-    redis_bytes,
-    redis_environment,
-    redis_options,
-    router_environment,
-    worker_environment,
-)
+from baton.config import adapters_file, environment
+from baton.config.environment import OWN_REDIS_PASSWORD, REDIS_PASSWORD
 from baton.config.keys import ADMIN_FILE_VARIABLE, FILE_VARIABLE
 from baton.config.settings import BOOTSTRAP_PORT, HTTP_PORT, ROUTER_PROBE_PATH
-from baton.config.spec import PodsSpec, PoolSpec, Role, is_in_redis
+from baton.config.spec import ROLES, PodsSpec, PoolSpec, Role, is_in_redis
 from baton.protocol.wire import WORKER_PROTOCOL
 from baton.utils.sockets import http_url
-from baton_operator.resources.objects import POOL_LABEL, ROLE_LABEL, Object, condition, is_going, merge
+from baton_operator.resources.objects import Object, Pool, condition, is_terminating, merge
 from baton_operator.settings import OperatorSettings
 
 REDIS_PORT = 6379
@@ -26,31 +18,32 @@ LOAD_SECONDS = 3600
 _USER = 65532  # as in the Dockerfile
 ADAPTERS_KEY = "adapters.json"
 STATE_KEY = "state.json"
-_CACHE, _KV_CACHE, _LIVE, _STATE = "/cache", "/kv-cache", "/live", "/state"
+_CACHE, _KV_CACHE, _ADAPTERS, _STATE = "/cache", "/kv-cache", "/live", "/state"
 _WORKER_GRACE_SECONDS = 610
 _ROUTER_GRACE_SECONDS = 310
 _REDIS_GRACE_SECONDS = 30
-_EXIT_SECONDS = 10  # of a grace period, which are not for finishing streams
+_EXIT_SECONDS = 10  # the part of a grace period that is kept for exiting, after draining
 _ROUTER_RESOURCES = {"requests": {"cpu": "100m", "memory": "256Mi"}}
-_CONFINED = {"allowPrivilegeEscalation": False, "readOnlyRootFilesystem": True, "capabilities": {"drop": ["ALL"]}}
+_SECURITY_CONTEXT = {
+    "allowPrivilegeEscalation": False,
+    "readOnlyRootFilesystem": True,
+    "capabilities": {"drop": ["ALL"]},
+}
 
 
 def worker_image(spec: PoolSpec, settings: OperatorSettings) -> str:
     return spec.image or settings.worker_image or settings.image
 
 
-def worker_pod(
-    spec: PoolSpec,
-    role: Role,
-    revision: str,
-    token_secret: str,
-    config_map: str,
-    state_map: str,
-    settings: OperatorSettings,
-) -> Object:
-    variables = worker_environment(spec, role) | {
+def release_service_name(role: str) -> str:
+    """The name, after the pool's, of the headless Service that lists the workers of this release's protocol."""
+    return f"{role}-v{WORKER_PROTOCOL}"
+
+
+def worker_pod(pool: Pool, spec: PoolSpec, role: Role, revision: str, settings: OperatorSettings) -> Object:
+    variables = environment.worker_environment(spec, role) | {
         "BATON_REVISION": revision,
-        adapters_file.FILE_VARIABLE: f"{_LIVE}/{ADAPTERS_KEY}",
+        adapters_file.FILE_VARIABLE: f"{_ADAPTERS}/{ADAPTERS_KEY}",
         "BATON_STATE_FILE": f"{_STATE}/{STATE_KEY}",
         "HOME": "/tmp",  # the cache may be read-only
         "HF_HOME": f"{_CACHE}/huggingface",
@@ -58,7 +51,7 @@ def worker_pod(
     }
     if spec.kv_cache.disk_size:
         variables["BATON_KV_DISK_PATH"] = _KV_CACHE
-    main = _container(role, worker_image(spec, settings), variables, token_secret, "/ready")
+    main = _container(pool, role, worker_image(spec, settings), variables, "/ready")
     main["args"].append(f"{PROTOCOL_FLAG}={WORKER_PROTOCOL}")
     if main["image"] == (settings.worker_image or settings.image):
         main["imagePullPolicy"] = settings.worker_image_pull_policy or settings.image_pull_policy
@@ -70,25 +63,19 @@ def worker_pod(
     volumes: dict[str, Object] = {
         "/dev/shm": {"name": "shm", "emptyDir": {"medium": "Memory"}},
         _CACHE: {"name": "cache", **({"persistentVolumeClaim": {"claimName": claim}} if claim else {"emptyDir": {}})},
-        # Even with no adapter, so that the first needs no new pod.
-        _LIVE: {"name": "live", "configMap": {"name": config_map, "optional": True}},
-        _STATE: {"name": "state", "configMap": {"name": state_map, "optional": True}},
+        # Mounted even with no adapter, so that adding the first restarts no pod.
+        _ADAPTERS: {"name": "live", "configMap": {"name": pool.adapters_map, "optional": True}},
+        _STATE: {"name": "state", "configMap": {"name": pool.state_map, "optional": True}},
     }
     if spec.kv_cache.disk_size:
         volumes[_KV_CACHE] = {"name": "kv-cache", "emptyDir": {}}
-    return _pod(main, volumes, spec.workers(role), _WORKER_GRACE_SECONDS)
+    return _with_redis(_pod(main, volumes, spec.workers(role), _WORKER_GRACE_SECONDS), pool, spec, role)
 
 
-def router_pod(
-    spec: PoolSpec,
-    pool_name: str,
-    hosts: dict[Role, str],
-    token_secret: str,
-    admin_secret: str,
-    settings: OperatorSettings,
-) -> Object:
-    prefill, decode = ([f"dns://{host}:{HTTP_PORT}"] for host in (hosts["prefill"], hosts["decode"]))
-    variables = router_environment(spec, prefill, decode) | {"HOME": "/tmp", "BATON_STATE_FROM_OPERATOR": "true"}
+def router_pod(pool: Pool, spec: PoolSpec, settings: OperatorSettings) -> Object:
+    prefill, decode = ([f"dns://{pool.host(release_service_name(role))}:{HTTP_PORT}"] for role in ROLES)
+    variables = environment.router_environment(spec, prefill, decode)
+    variables |= {"HOME": "/tmp", "BATON_STATE_FROM_OPERATOR": "true"}
     if spec.waits_for_workers:
         variables["BATON_WAIT_FOR_WORKERS"] = "true"
     volumes: dict[str, Object] = {}
@@ -97,22 +84,30 @@ def router_pod(
         # the pool's status, and a running one refuses everyone. Otherwise the kubelet would only post an event.
         folder = variables[FILE_VARIABLE] = f"/secrets/{secret}"
         volumes[folder] = {"name": "api-keys", "secret": {"secretName": secret, "optional": True}}
+    admin_secret = pool.admin_secret(spec)
     folder = variables[ADMIN_FILE_VARIABLE] = f"/admin-key/{admin_secret}"
     source = {"secretName": admin_secret, "optional": True, "items": [{"key": ADMIN_KEY, "path": ADMIN_KEY}]}
     volumes[folder] = {"name": "admin-key", "secret": source}
-    main = _container("router", settings.image, variables, token_secret, ROUTER_PROBE_PATH)
+    main = _container(pool, "router", settings.image, variables, ROUTER_PROBE_PATH)
     main["imagePullPolicy"] = settings.image_pull_policy
     # Nodes go on sending connections to a pod for a moment after it is told to stop.
     main["lifecycle"] = {"preStop": {"sleep": {"seconds": 3}}}
     if not spec.router.resources and not _sets_resources(spec.router.template):
         main["resources"] = _ROUTER_RESOURCES
-    return _pod(main, volumes, spec.router, _ROUTER_GRACE_SECONDS, topologySpreadConstraints=_spread(pool_name))
+    spread = {
+        "topologyKey": "kubernetes.io/hostname",
+        "maxSkew": 1,
+        "whenUnsatisfiable": "ScheduleAnyway",  # so that a cluster of one node still runs every router
+        "labelSelector": {"matchLabels": pool.selector("router")},
+        "matchLabelKeys": ["pod-template-hash"],  # Pods that a rollout is about to remove do not count.
+    }
+    pod = _pod(main, volumes, spec.router, _ROUTER_GRACE_SECONDS, topologySpreadConstraints=[spread])
+    return _with_redis(pod, pool, spec, "router")
 
 
 def redis_pod(spec: PoolSpec, token_secret: str, settings: OperatorSettings) -> Object:
-    """Its password is the pool token. Its data outlasts a restart of the container, and its pod only on a claim."""
-    options = redis_options(spec) | {"dir": "/data", "requirepass": f"$({REDIS_PASSWORD})"}
-    probe = {"tcpSocket": {"port": "redis"}, "periodSeconds": 2}
+    """Its password is the pool token. Its data survives a container restart, and a new pod only on a volume claim."""
+    options = environment.redis_options(spec) | {"dir": "/data", "requirepass": f"$({REDIS_PASSWORD})"}
     main = {
         "name": "main",
         "image": settings.redis_image,
@@ -120,76 +115,70 @@ def redis_pod(spec: PoolSpec, token_secret: str, settings: OperatorSettings) -> 
         "args": [word for name, value in options.items() for word in (f"--{name}", value)],
         "env": [_from_secret(REDIS_PASSWORD, token_secret, TOKEN_KEY)],
         "ports": [{"name": "redis", "containerPort": REDIS_PORT}],
-        "readinessProbe": probe,
+        "readinessProbe": {"tcpSocket": {"port": "redis"}, "periodSeconds": 2},
         "terminationMessagePolicy": "FallbackToLogsOnError",
-        "securityContext": _CONFINED,
+        "securityContext": _SECURITY_CONTEXT,
     }
-    resources = spec.redis.resources or {"requests": {"cpu": "50m", "memory": str(redis_bytes(spec))}}
+    resources = spec.redis.resources or {"requests": {"cpu": "50m", "memory": str(environment.redis_bytes(spec))}}
     theirs = PodsSpec(resources=resources, template=spec.redis.template)
     return _pod(main, {"/data": {"name": "data", "emptyDir": {}}}, theirs, _REDIS_GRACE_SECONDS)
 
 
-def with_redis(pod: Object, spec: PoolSpec, role: str, pool_name: str, own_host: str, token_secret: str) -> Object:
-    """The pod with what it takes to reach Redis, if it has any use for one. The user's own variables win."""
+def _with_redis(pod: Object, pool: Pool, spec: PoolSpec, role: str) -> Object:
+    """Add the variables for reaching Redis, if the pod uses it. The user's own variables win."""
     variables: list[Object] = []
     if bool(spec.redis.url or spec.needs_own_redis) if role == "router" else spec.kv_cache.shared:
-        values = redis_environment(spec, pool_name, f"redis://{own_host}:{REDIS_PORT}")
+        own_url = f"redis://{pool.host('redis')}:{REDIS_PORT}"
+        values = environment.redis_environment(spec, f"{pool.namespace}/{pool.name}", own_url)
         variables += [{"name": name, "value": value} for name, value in values.items()]
         if spec.needs_own_redis:
-            variables.append(_from_secret(OWN_REDIS_PASSWORD, token_secret, TOKEN_KEY))
+            variables.append(_from_secret(OWN_REDIS_PASSWORD, pool.token_secret, TOKEN_KEY))
     if secret := redis_secret(spec, role):
         variables.append(_from_secret(REDIS_PASSWORD, secret, REDIS_PASSWORD))
-    if not (missing := [each for each in variables if each["name"] not in variables_of(pod)]):
-        return pod
-    joined: Object = merge(pod, {"spec": {"containers": [{"name": "main", "env": missing}]}})
-    return joined
+    missing = [each for each in variables if each["name"] not in variables_of(pod)]
+    return merge(pod, {"spec": {"containers": [{"name": "main", "env": missing}]}}) if missing else pod
 
 
 def redis_secret(spec: PoolSpec, role: str) -> str | None:
-    if role == "router":
-        return spec.redis.secret_name if spec.redis.url else None
-    return (
-        spec.redis.secret_name if is_in_redis(spec.model.source) or (spec.redis.url and spec.kv_cache.shared) else None
-    )
+    """The Secret with the password of the user's Redis, if this role connects to one."""
+    worker_uses_it = is_in_redis(spec.model.source) or (spec.redis.url and spec.kv_cache.shared)
+    return spec.redis.secret_name if (spec.redis.url if role == "router" else worker_uses_it) else None
 
 
-def image_of(pod: Object) -> str | None:
-    return next((each.get("image") for each in pod["spec"]["containers"] if each["name"] == "main"), None)
+def main_container(pod: Object) -> Object:
+    return next((each for each in pod["spec"]["containers"] if each["name"] == "main"), {})
 
 
 def variables_of(pod: Object) -> set[str]:
     return {variable["name"] for container in pod["spec"]["containers"] for variable in container.get("env", [])}
 
 
-def is_open_router(router: Object) -> bool:
-    """Whether it takes requests, and was started without keys."""
-    return not is_going(router) and FILE_VARIABLE not in variables_of(router)
+def is_keyless_router(router: Object) -> bool:
+    """Whether the router pod serves requests and was started without API keys."""
+    return not is_terminating(router) and FILE_VARIABLE not in variables_of(router)
 
 
 def router_urls(routers: list[Object]) -> dict[str, bool]:
-    """With whether each is ready. One that is not may still hold requests."""
+    """Map each router pod's URL to whether it is ready. One that is not ready may still hold requests."""
     return {
-        http_url(address, port["containerPort"]): condition(pod, "Ready").get("status") == "True" and not is_going(pod)
+        http_url(address, port["containerPort"]): condition(pod, "Ready").get("status") == "True"
+        and not is_terminating(pod)
         for pod in routers
         if (address := pod.get("status", {}).get("podIP"))
-        for container in pod["spec"]["containers"]
-        for port in container.get("ports", [])
-        if (container["name"], port.get("name")) == ("main", "http")
+        for port in main_container(pod).get("ports", [])
+        if port.get("name") == "http"
     }
 
 
-def _container(command: str, image: str, variables: dict[str, str], token_secret: str, ready_path: str) -> Object:
+def _container(pool: Pool, command: str, image: str, variables: dict[str, str], ready_path: str) -> Object:
     # The kubelet expands $(NAME) and $$ in values, and a chat template may hold either.
+    token = _from_secret("BATON_POOL_TOKEN", pool.token_secret, TOKEN_KEY)
     plain = [{"name": name, "value": value.replace("$", "$$")} for name, value in sorted(variables.items())]
     return {
         "name": "main",
         "image": image,
         "args": [command],
-        "env": [
-            {"name": "BATON_HOST", "value": "*"},
-            _from_secret("BATON_POOL_TOKEN", token_secret, TOKEN_KEY),
-            *plain,
-        ],
+        "env": [{"name": "BATON_HOST", "value": "*"}, token, *plain],
         "ports": [{"name": "http", "containerPort": HTTP_PORT}],
         # /health answers while a model loads, so a load may take longer still.
         "startupProbe": _probe("/health", period=2, failures=LOAD_SECONDS // 2),
@@ -197,14 +186,14 @@ def _container(command: str, image: str, variables: dict[str, str], token_secret
         "readinessProbe": _probe(ready_path, period=2, failures=3),
         # A server that cannot start says why in its last line, which reaches the pool's status this way.
         "terminationMessagePolicy": "FallbackToLogsOnError",
-        "securityContext": _CONFINED,
+        "securityContext": _SECURITY_CONTEXT,
     }
 
 
 def _pod(main: Object, volumes: dict[str, Object], theirs: PodsSpec, grace: int, **more: object) -> Object:
     their_spec = theirs.template.get("spec")
     their_grace = their_spec.get("terminationGracePeriodSeconds") if isinstance(their_spec, dict) else None
-    seconds = their_grace if isinstance(their_grace, int) else grace  # anything else is the API server's to refuse
+    seconds = their_grace if isinstance(their_grace, int) else grace  # The API server rejects anything else.
     main["env"].append({"name": "BATON_DRAIN_SECONDS", "value": str(max(seconds - _EXIT_SECONDS, seconds // 2, 0))})
     volumes = {"/tmp": {"name": "tmp", "emptyDir": {}}} | volumes
     mounts = [{"name": volume["name"], "mountPath": path} for path, volume in volumes.items()]
@@ -223,40 +212,20 @@ def _pod(main: Object, volumes: dict[str, Object], theirs: PodsSpec, grace: int,
         "containers": [merge(main, {"volumeMounts": mounts, "resources": theirs.resources or main.get("resources")})],
         "volumes": list(volumes.values()),
     }
-    pod: Object = merge({"spec": ours | more}, theirs.template)
-    return pod
+    return merge({"spec": ours | more}, theirs.template)
 
 
 def _sets_resources(template: Object) -> bool:
-    """Then a default request could exceed the user's limit."""
+    """Whether the user's template sets the main container's resources, which a default request could conflict with."""
     match template:
         case {"spec": {"containers": [*containers]}}:
-            return any(
-                isinstance(each, dict) and each.get("name") == "main" and "resources" in each for each in containers
-            )
+            return any(isinstance(it, dict) and it.get("name") == "main" and "resources" in it for it in containers)
     return False
 
 
-def _spread(pool_name: str) -> list[Object]:
-    """A preference, so that a cluster of one node still runs every router."""
-    return [
-        {
-            "topologyKey": "kubernetes.io/hostname",
-            "maxSkew": 1,
-            "whenUnsatisfiable": "ScheduleAnyway",
-            "labelSelector": {"matchLabels": {POOL_LABEL: pool_name, ROLE_LABEL: "router"}},
-            "matchLabelKeys": ["pod-template-hash"],  # pods that a rollout is about to remove do not count
-        }
-    ]
-
-
 def _probe(path: str, period: int, failures: int) -> Object:
-    return {
-        "httpGet": {"path": path, "port": "http"},
-        "periodSeconds": period,
-        "timeoutSeconds": 5,
-        "failureThreshold": failures,
-    }
+    request = {"path": path, "port": "http"}
+    return {"httpGet": request, "periodSeconds": period, "timeoutSeconds": 5, "failureThreshold": failures}
 
 
 def _from_secret(variable: str, secret: str, key: str) -> Object:

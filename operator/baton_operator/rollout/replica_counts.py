@@ -1,21 +1,21 @@
-"""What a pool's Deployments and pods say, as plain counts."""
+"""Reduces a pool's Deployments and pods to plain counts."""
 
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
-from baton_operator.resources.objects import PROVEN_LABEL, REVISION_LABEL, ROLE_LABEL, Object, has_ended, is_outdated
+from baton_operator.resources.objects import PROVEN_LABEL, REVISION_LABEL, ROLE_LABEL, Object, is_finished, is_outdated
 
-_KUBELET_SLACK = timedelta(seconds=30)
+_TERMINATION_SLACK = timedelta(seconds=30)
 
 
 @dataclass(frozen=True)
 class ReplicaCounts:
-    """The pods of one Deployment."""
+    """The pod counts of one group, which is the Deployment of one role at one revision."""
 
     role: str
     revision: str  # empty for routers
     replicas: int = 0
-    pods: int = 0  # that hold resources, the draining ones included
+    pods: int = 0  # the pods that hold resources, including draining ones
     ready: int = 0
     available: int = 0  # ready for long enough that every router knows
     updated: int = 0  # made from the Deployment's present template
@@ -25,11 +25,8 @@ class ReplicaCounts:
 
     @classmethod
     def of(cls, deployment: Object, pods: list[Object]) -> "ReplicaCounts":
-        metadata, status, replicas = (
-            deployment["metadata"],
-            deployment.get("status", {}),
-            deployment["spec"]["replicas"],
-        )
+        metadata, status = deployment["metadata"], deployment.get("status", {})
+        replicas = deployment["spec"]["replicas"]
         selector = deployment["spec"]["selector"]["matchLabels"]  # unlike a label, it cannot be edited
         seen = status.get("observedGeneration") == metadata["generation"]
         counts = {status.get(count, 0) for count in ("replicas", "updatedReplicas", "availableReplicas")}
@@ -49,24 +46,22 @@ class ReplicaCounts:
         )
 
     @property
-    def places(self) -> int:
+    def occupied(self) -> int:
         """How many pods it has, or is about to have."""
         return max(self.replicas, self.pods)
 
 
 def find(groups: list[ReplicaCounts], revision: str, role: str) -> ReplicaCounts:
-    """One that does not exist has no pods."""
-    return next(
-        (each for each in groups if (each.revision, each.role) == (revision, role)), ReplicaCounts(role, revision)
-    )
+    """The counts of this revision and role, which are all zero if it has no Deployment."""
+    return next((it for it in groups if (it.revision, it.role) == (revision, role)), ReplicaCounts(role, revision))
 
 
 def older_revisions(groups: list[ReplicaCounts], revision: str) -> set[str]:
     return {group.revision for group in groups} - {"", revision}
 
 
-def is_living(pod: Object, now: datetime) -> bool:
-    """A pod on a node that has died stays Terminating for ever, and must hold up nothing."""
+def is_active(pod: Object, now: datetime) -> bool:
+    """Whether the pod holds resources. One on a dead node stays Terminating for ever, and must block no rollout."""
     deadline = pod["metadata"].get("deletionTimestamp")
-    overdue = deadline is not None and datetime.fromisoformat(deadline) + _KUBELET_SLACK < now
-    return not overdue and not has_ended(pod)
+    overdue = deadline is not None and datetime.fromisoformat(deadline) + _TERMINATION_SLACK < now
+    return not overdue and not is_finished(pod)

@@ -1,4 +1,4 @@
-"""The next step of an upgrade to a release with another worker protocol. It keeps no state.
+"""Plans the next step of an upgrade to a release with another worker protocol. It keeps no state.
 
 A router serves only its own release's workers, so each release has its own routers behind the pool's Service:
 
@@ -16,7 +16,7 @@ from baton.config.spec import ROLES
 from baton_operator.rollout.replica_counts import ReplicaCounts, find
 from baton_operator.rollout.workers import RolloutStep, RolloutTarget, plan
 
-_MAX_TRAFFIC_SHARES = 10  # into which traffic is split, unless the pool has more routers than this
+_MAX_TRAFFIC_SHARES = 10  # the granularity of the traffic split, unless the pool has more routers than this
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class RouterCounts:
     wanted: int
     need_prefill: bool
     old_replicas: int = 0  # of the router Deployment, while it has the earlier release's template
-    old_pods: int = 0  # the draining ones included
+    old_pods: int = 0  # including draining ones
     new_ready: int = 0
 
 
@@ -35,15 +35,15 @@ class UpgradeStep:
     new_routers: int = 0  # in the Service
 
 
-def plan_upgrade(groups: list[ReplicaCounts], goal: RolloutTarget, routers: RouterCounts) -> UpgradeStep:
+def plan_upgrade(groups: list[ReplicaCounts], target: RolloutTarget, routers: RouterCounts) -> UpgradeStep:
     """For a pool with no router of an earlier release, `workers` is a step of an ordinary rollout."""
     if not routers.old_replicas and not routers.old_pods:  # so nothing can reach that release's workers
         useful = [replace(each, ready=0, proven=False) if each.outdated else each for each in groups]
-        return UpgradeStep(plan(useful, goal), 0, routers.wanted)
+        return UpgradeStep(plan(useful, target), 0, routers.wanted)
 
     # A new worker replaces no old one until a router can use it.
     reachable = [each if each.outdated or routers.new_ready else replace(each, available=0) for each in groups]
-    step = plan(reachable, goal)
+    step = plan(reachable, target)
     outdated = {each.revision for each in groups if each.outdated and each.role in ROLES}
     old_decodes = sum(
         counts["decode"]
@@ -55,7 +55,7 @@ def plan_upgrade(groups: list[ReplicaCounts], goal: RolloutTarget, routers: Rout
         return UpgradeStep(_keep_one_old_worker(step, groups), routers.old_replicas if waits else 0, routers.wanted)
 
     def share(decodes: int) -> int:
-        wanted = max(goal.wanted["decode"], decodes, 1)
+        wanted = max(target.wanted["decode"], decodes, 1)
         return math.ceil(max(routers.wanted, min(wanted, _MAX_TRAFFIC_SHARES)) * decodes / wanted)
 
     new_decodes = sum(
@@ -65,11 +65,11 @@ def plan_upgrade(groups: list[ReplicaCounts], goal: RolloutTarget, routers: Rout
         and not each.outdated
         and (find(groups, each.revision, "prefill").available or not routers.need_prefill)
     )
-    return UpgradeStep(step, routers.old_replicas if goal.paused else share(old_decodes), share(new_decodes))
+    return UpgradeStep(step, routers.old_replicas if target.paused else share(old_decodes), share(new_decodes))
 
 
 def _keep_one_old_worker(step: RolloutStep, groups: list[ReplicaCounts]) -> RolloutStep:
-    """Leaves each outdated Deployment one worker, for the requests that old routers still hold."""
+    """Leave each outdated Deployment one worker, for the requests that old routers still hold."""
     replicas = {revision: counts.copy() for revision, counts in step.replicas.items()}
     removed = step.removed.copy()
     for revision, counts in replicas.items():

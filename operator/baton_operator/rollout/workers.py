@@ -1,7 +1,7 @@
-"""The next step from the workers that there are to those that are wanted. It keeps no state.
+"""Plans the next step of a rolling update of workers. It keeps no state.
 
-Each role has room for what is wanted plus the surge, and a draining pod keeps its place. New workers fill that room a
-batch at a time, and old ones are kept for whatever the new revision cannot do yet.
+Each role may run its desired replicas plus maxSurge, and a draining pod still counts. New workers fill that capacity
+a batch at a time, and old ones are kept for as much as the new revision cannot serve yet.
 """
 
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ Counts = dict[Role, int]
 class RolloutTarget:
     revision: str
     wanted: Counts
-    roles: frozenset[Role]  # that the pool has, though they may be asleep
+    roles: frozenset[Role]  # the roles that the pool has, even if they are scaled to zero now
     surge: int
     paused: bool = False  # no further new worker may start
 
@@ -27,28 +27,37 @@ class RolloutStep:
     removed: set[str]  # revisions whose Deployments may be deleted
 
 
-def plan(groups: list[ReplicaCounts], goal: RolloutTarget) -> RolloutStep:
-    new = {role: find(groups, goal.revision, role) for role in ROLES}
-    older = older_revisions(groups, goal.revision)
-    fallbacks = _fallbacks(groups, older, goal)
-    # Even in a pool that sleeps, a revision runs until it has shown that it can.
-    proven = all(new[role].proven for role in goal.roles)
-    targets = {role: max(goal.wanted[role], role in goal.roles and not proven) for role in ROLES}
-    aims = _in_step(new, targets, goal) if fallbacks else targets
-    floors = _floors(new, targets, aims, goal)
+def plan(groups: list[ReplicaCounts], target: RolloutTarget) -> RolloutStep:
+    new = {role: find(groups, target.revision, role) for role in ROLES}
+    older = older_revisions(groups, target.revision)
+    fallbacks = _fallbacks(groups, older, target)
+    # Even in a pool that is scaled to zero, a new revision runs one worker of each role until it has been available.
+    proven = all(new[role].proven for role in target.roles)
+    desired = {role: max(target.wanted[role], role in target.roles and not proven) for role in ROLES}
+    new_counts = _next_batch(new, desired, target) if fallbacks else desired
+    old_needed = _old_needed(new, desired, new_counts, target)
 
-    replicas: dict[str, Counts] = {revision: dict.fromkeys(ROLES, 0) for revision in {goal.revision, *older}}
+    replicas: dict[str, Counts] = {revision: dict.fromkeys(ROLES, 0) for revision in {target.revision, *older}}
     for role in ROLES:
-        room = targets[role] + goal.surge - sum(find(groups, revision, role).places for revision in older)
-        count = replicas[goal.revision][role] = min(aims[role], max(room, new[role].replicas))
+        capacity = desired[role] + target.surge - sum(find(groups, revision, role).occupied for revision in older)
+        count = replicas[target.revision][role] = min(new_counts[role], max(capacity, new[role].replicas))
         old = [find(groups, revision, role) for revision in fallbacks]
-        for revision, kept in zip(fallbacks, _share(floors[role], old, room - max(count, new[role].pods)), strict=True):
+        for revision, kept in zip(
+            fallbacks, _distribute(old_needed[role], old, capacity - max(count, new[role].pods)), strict=True
+        ):
             replicas[revision][role] = kept
 
-    # A lesser revision's decode workers need a prefill worker of their own too, while there is a place for it.
+    # The decode workers of the other old revisions also need a prefill worker of their own, if there is capacity.
     for revision in fallbacks[1:]:
-        spare = targets["prefill"] + goal.surge - aims["prefill"] - sum(replicas[each]["prefill"] for each in older)
-        if spare > 0 and goal.wanted["prefill"] and replicas[revision]["decode"] and not replicas[revision]["prefill"]:
+        spare = (
+            desired["prefill"] + target.surge - new_counts["prefill"] - sum(replicas[each]["prefill"] for each in older)
+        )
+        if (
+            spare > 0
+            and target.wanted["prefill"]
+            and replicas[revision]["decode"]
+            and not replicas[revision]["prefill"]
+        ):
             replicas[revision]["prefill"] = min(1, find(groups, revision, "prefill").ready)
 
     empty = {revision for revision in older if not any(replicas[revision].values())}
@@ -56,48 +65,48 @@ def plan(groups: list[ReplicaCounts], goal: RolloutTarget) -> RolloutStep:
     return RolloutStep(replicas, empty if proven else empty - set(fallbacks[:1]))
 
 
-def _fallbacks(groups: list[ReplicaCounts], older: set[str], goal: RolloutTarget) -> list[str]:
+def _fallbacks(groups: list[ReplicaCounts], older: set[str], target: RolloutTarget) -> list[str]:
     """The older revisions that have worked, best first. The others go at once: they may hold the only GPUs."""
 
-    def merit(revision: str) -> tuple[bool, bool, int, str]:
-        parts = [find(groups, revision, role) for role in goal.roles]
-        answering = find(groups, revision, "decode").ready
-        return all(part.proven for part in parts), all(part.ready for part in parts), answering, revision
+    def rank(revision: str) -> tuple[bool, bool, int, str]:
+        parts = [find(groups, revision, role) for role in target.roles]
+        ready_decodes = find(groups, revision, "decode").ready
+        return all(part.proven for part in parts), all(part.ready for part in parts), ready_decodes, revision
 
     decodes = [find(groups, revision, "decode") for revision in older]
-    return sorted((each.revision for each in decodes if each.proven or each.ready), key=merit, reverse=True)
+    return sorted((each.revision for each in decodes if each.proven or each.ready), key=rank, reverse=True)
 
 
-def _in_step(new: dict[Role, ReplicaCounts], targets: Counts, goal: RolloutTarget) -> Counts:
+def _next_batch(new: dict[Role, ReplicaCounts], desired: Counts, target: RolloutTarget) -> Counts:
     """How many new workers should run now. Decode leads, since it can serve alone, and by one batch at most."""
-    batch = 0 if goal.paused else max(goal.surge, 1)
+    batch = 0 if target.paused else max(target.surge, 1)
     limits: Counts = {
-        "decode": _in_proportion(targets["decode"], new["prefill"].available + batch, targets["prefill"]),
-        "prefill": _in_proportion(targets["prefill"], new["decode"].ready, targets["decode"]),
+        "decode": _in_proportion(desired["decode"], new["prefill"].available + batch, desired["prefill"]),
+        "prefill": _in_proportion(desired["prefill"], new["decode"].ready, desired["decode"]),
     }
     return {
-        role: min(targets[role], max(new[role].replicas, min(limits[role], new[role].available + batch)))
+        role: min(desired[role], max(new[role].replicas, min(limits[role], new[role].available + batch)))
         for role in ROLES
     }
 
 
-def _floors(new: dict[Role, ReplicaCounts], targets: Counts, aims: Counts, goal: RolloutTarget) -> Counts:
+def _old_needed(new: dict[Role, ReplicaCounts], desired: Counts, new_counts: Counts, target: RolloutTarget) -> Counts:
     """How many old workers each role still needs."""
-    whole = all(new[role].available for role in ROLES if targets[role])
-    floors: Counts = {}
+    whole = all(new[role].available for role in ROLES if desired[role])
+    old_needed: Counts = {}
     for role in ROLES:
-        makes_room = goal.surge == 0 and aims[role] > new[role].available
-        floors[role] = max(0, goal.wanted[role] - (new[role].available if whole else 0) - makes_room)
+        frees_a_slot = target.surge == 0 and new_counts[role] > new[role].available
+        old_needed[role] = max(0, target.wanted[role] - (new[role].available if whole else 0) - frees_a_slot)
     # Pairs never cross revisions, so a role's last old worker stays for the other role's, where that blocks nothing.
-    if floors["decode"] and goal.wanted["prefill"] and goal.wanted["prefill"] + goal.surge > 1:
-        floors["prefill"] = max(floors["prefill"], 1)
-    if floors["prefill"] and goal.wanted["decode"] and goal.surge:
-        floors["decode"] = max(floors["decode"], 1)
-    return floors
+    if old_needed["decode"] and target.wanted["prefill"] and target.wanted["prefill"] + target.surge > 1:
+        old_needed["prefill"] = max(old_needed["prefill"], 1)
+    if old_needed["prefill"] and target.wanted["decode"] and target.surge:
+        old_needed["decode"] = max(old_needed["decode"], 1)
+    return old_needed
 
 
-def _share(count: int, old: list[ReplicaCounts], free: int) -> list[int]:
-    """Ready workers are kept first. The best revision makes up the rest, and may grow into free room to do so."""
+def _distribute(count: int, old: list[ReplicaCounts], free: int) -> list[int]:
+    """Ready workers are kept first. The best revision makes up the rest, and may grow into free capacity to do so."""
     kept: list[int] = []
     for group in old:
         kept.append(min(group.ready, count - sum(kept)))

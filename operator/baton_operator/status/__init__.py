@@ -1,0 +1,1 @@
+"""Computes the status, conditions and events of a pool. Nothing here does I/O."""

@@ -1,4 +1,4 @@
-"""Why a pool's pods are not ready, in the words of Kubernetes or of the pods themselves."""
+"""Explains why a pool's pods are not ready, from their statuses and termination messages."""
 
 import signal
 from collections.abc import Iterator
@@ -6,21 +6,21 @@ from typing import NamedTuple
 
 from baton.utils.errors import MODEL_REFUSED, OUT_OF_MEMORY
 from baton_operator.autoscaler.router_reports import RouterReports
-from baton_operator.resources.objects import REVISION_LABEL, ROLE_LABEL, Object, condition, has_ended, is_going
+from baton_operator.resources.objects import REVISION_LABEL, Object, condition, is_finished, is_terminating, role_of
 from baton_operator.resources.pods import PROTOCOL_FLAG
 
 _STARTING_NORMALLY = {"ContainerCreating", "PodInitializing"}
 _KILLED = 128 + signal.SIGKILL
-_MEMORY_WORDS = (OUT_OF_MEMORY, "out of memory", "does not fit")
+_OOM_PHRASES = (OUT_OF_MEMORY, "out of memory", "does not fit")
 
 
 class Reason(NamedTuple):
-    word: str  # of a condition. Programs match on it, so a case never moves to another word.
+    name: str  # a condition's `reason`. Programs match on it, so a case never moves to another name.
     message: str
-    detail: str = ""  # a finer word, for the event
+    event_reason: str = ""  # a more specific reason for the event
 
 
-def diagnose(deployments: list[Object], pods: list[Object], revision: str, findings: RouterReports) -> Reason | None:
+def diagnose(deployments: list[Object], pods: list[Object], revision: str, reports: RouterReports) -> Reason | None:
     """Why the routers or this revision's workers will not become ready by waiting."""
     faults = [
         Reason("NoRoom", failure["message"], "QuotaExceeded")
@@ -31,10 +31,10 @@ def diagnose(deployments: list[Object], pods: list[Object], revision: str, findi
     ]
     for pod in _current(pods, revision):
         faults += _pod_faults(pod)
-        if obstacle := next(filter(None, map(findings.obstacles.get, _addresses(pod))), None):
+        if obstacle := next(filter(None, map(reports.obstacles.get, _addresses(pod))), None):
             faults.append(Reason("NoRdma", f"Pod {pod['metadata']['name']} waits, since transport is rdma. {obstacle}"))
-    if findings.refused_adapter:
-        faults.append(Reason("AdapterRefused", findings.refused_adapter))
+    if reports.refused_adapter:
+        faults.append(Reason("AdapterRefused", reports.refused_adapter))
     return faults[0] if faults else None
 
 
@@ -42,18 +42,18 @@ def outdated_image(image: str) -> Reason:
     return Reason(
         "OutdatedImage",
         f"The image {image} is of another release than the operator. Set spec.image, or the chart's workerImage, to "
-        "this release's. Until then the workers that serve go on, and of an edit only their number takes effect",
+        "this release's. Until then the old workers keep serving, and only edits to their number take effect",
     )
 
 
-def downloading(pods: list[Object], revision: str, findings: RouterReports) -> Reason | None:
-    names = [pod["metadata"]["name"] for pod in _current(pods, revision) if _addresses(pod) & findings.downloading]
+def downloading(pods: list[Object], revision: str, reports: RouterReports) -> Reason | None:
+    names = [pod["metadata"]["name"] for pod in _current(pods, revision) if _addresses(pod) & reports.downloading]
     return Reason("Downloading", f"Pod {names[0]} is downloading the model") if names else None
 
 
 def _current(objects: list[Object], revision: str) -> Iterator[Object]:
     for found in objects:
-        if not is_going(found) and found["metadata"].get("labels", {}).get(REVISION_LABEL, revision) == revision:
+        if not is_terminating(found) and found["metadata"].get("labels", {}).get(REVISION_LABEL, revision) == revision:
             yield found
 
 
@@ -63,10 +63,10 @@ def _addresses(pod: Object) -> set[str]:
 
 def _pod_faults(pod: Object) -> Iterator[Reason]:
     name, status = pod["metadata"]["name"], pod.get("status", {})
-    if has_ended(pod):  # evicted, and already replaced
+    if is_finished(pod):  # evicted, and already replaced
         return
     if (scheduled := condition(pod, "PodScheduled")).get("reason") == "Unschedulable":
-        is_router = pod["metadata"]["labels"].get(ROLE_LABEL) == "router"
+        is_router = role_of(pod) == "router"
         risk = "The pool is short of a router, so a drain of another's node will wait. " if is_router else ""
         yield Reason("NoRoom", f"{risk}Pod {name} cannot be scheduled: {scheduled.get('message', '')}", "Unschedulable")
     for container in status.get("initContainerStatuses", []) + status.get("containerStatuses", []):
@@ -81,8 +81,8 @@ def _pod_faults(pod: Object) -> Iterator[Reason]:
         elif ended and ended["exitCode"] != 0:
             yield _exit_fault(name, ended)
         elif (why := waiting.get("reason")) and why not in _STARTING_NORMALLY:
-            word = "ImagePullFailed" if "Image" in why else "PodFailed"
-            yield Reason(word, f"Pod {name} cannot start: {waiting.get('message', why)}")
+            reason = "ImagePullFailed" if "Image" in why else "PodFailed"
+            yield Reason(reason, f"Pod {name} cannot start: {waiting.get('message', why)}")
 
 
 def _exit_fault(name: str, ended: Object) -> Reason:
@@ -90,11 +90,10 @@ def _exit_fault(name: str, ended: Object) -> Reason:
     if ended.get("reason") == "OOMKilled":
         return Reason("PodFailed", f"Pod {name} ran out of memory (OOMKilled). {advice}", "OutOfMemory")
     if ended["exitCode"] == _KILLED:  # a runtime may miss the kernel's notice
-        return Reason(
-            "PodFailed", f"Pod {name} was killed, most likely as it ran out of memory. {advice}", "OutOfMemory"
-        )
+        message = f"Pod {name} was killed, most likely as it ran out of memory. {advice}"
+        return Reason("PodFailed", message, "OutOfMemory")
     lines = ended.get("message", "").strip().splitlines()
-    words = lines[-1] if lines else ended.get("reason", "Error")
-    short_of_memory = any(each in words for each in _MEMORY_WORDS)
-    detail = "OutOfMemory" if short_of_memory else "ModelRefused" if MODEL_REFUSED in words else ""
-    return Reason("PodFailed", f"Pod {name} exited with status {ended['exitCode']}: {words}", detail)
+    last_line = lines[-1] if lines else ended.get("reason", "Error")
+    short_of_memory = any(each in last_line for each in _OOM_PHRASES)
+    event_reason = "OutOfMemory" if short_of_memory else "ModelRefused" if MODEL_REFUSED in last_line else ""
+    return Reason("PodFailed", f"Pod {name} exited with status {ended['exitCode']}: {last_line}", event_reason)

@@ -169,7 +169,7 @@ class QueueingPool:
         reports = [RouterReport(demand=self._demand, workers=linked)]
         needs = self._autoscaler.observe(self._spec, counts, reports, True, now)
         for role, workers in self._workers.items():
-            if (count := needs[role].applied_to(len(workers), self._spec, role)) != len(workers):
+            if (count := needs[role].clamp(len(workers), self._spec, role)) != len(workers):
                 self._outcome.changes.append((now, role, count))
                 self._draining += workers[count:]
                 workers[count:] = [

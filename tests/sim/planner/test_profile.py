@@ -87,7 +87,7 @@ def test_the_fit_predicts_steps_that_it_did_not_time(on_gpu, context):
 
 
 @pytest.mark.parametrize("layout", [PoolLayout(0, 2), PoolLayout(1, 1, "always")])
-def test_a_rehearsal_finds_each_slowdown(layout):
+def test_calibration_finds_each_slowdown(layout):
     def simulate(slowdown):
         spec = pool(None, None, decode={"engine": {"maxRequests": 256 if layout.prefill else 2}})
         return Replay(spec, profile_of(slowdown=slowdown), layout, [TraceRequest(0, 256, 32)] * 12).run()

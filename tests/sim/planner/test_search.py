@@ -103,7 +103,7 @@ def test_a_steady_load_has_its_rate_and_lasts_long_enough():
         steady(50_000, 100, 50, LatencyEstimator(pool(), profile_of()))
 
 
-def test_a_trace_is_judged_where_it_brings_most_work():
+def test_a_trace_is_measured_where_it_brings_most_work():
     trace = [TraceRequest(at, 900 if 2000 <= at < 2300 else 5000 if at < 7 else 10, 1) for at in range(5000)]
     workload = busiest(trace, 2, LatencyEstimator(pool(), profile_of()))
     assert Counter(workload.requests[at].tokens_in for at in workload.judged)[900] == 300

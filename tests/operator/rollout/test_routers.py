@@ -10,8 +10,8 @@ from baton_operator.autoscaler.router_reports import RouterReports
 from baton_operator.rollout.desired_state import desired_counts
 from baton_operator.rollout.replica_counts import ReplicaCounts
 from baton_operator.rollout.routers import RouterCounts, plan_upgrade
-from tests.operator.test_render import spec_of
-from tests.operator.test_rollout import SHAPES, Cluster, total
+from tests.operator.resources.test_render import spec_of
+from tests.operator.rollout.test_workers import SHAPES, Cluster, total
 
 
 class Upgrading(Cluster):
@@ -88,6 +88,6 @@ def test_a_pool_neither_sleeps_nor_shrinks_while_the_previous_release_serves():
     )
     for outdated, counts in ((True, [1, 3]), (False, [0, 0])):
         desired = desired_counts(
-            body, spec, [ReplicaCounts("router", "", outdated=outdated)], RouterReports(needs=idle)
+            body, spec, [ReplicaCounts("router", "", outdated=outdated)], RouterReports(replica_ranges=idle)
         )
         assert [desired[role] for role in ROLES] == counts

@@ -105,7 +105,7 @@ SHAPES = [(1, 1), (0, 1), (0, 3), (2, 2), (1, 4), (4, 1), (2, 5), (7, 3)]
 
 @pytest.mark.parametrize("surge", [0, 1, 2, 10])
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
-def test_a_rollout_stays_within_its_room_and_keeps_its_capacity(shape, surge):
+def test_a_rollout_stays_within_its_surge_and_keeps_its_capacity(shape, surge):
     for seed in range(5):
         cluster = Cluster(*shape, surge, seed)
         cluster.edit("b")
@@ -195,7 +195,7 @@ def test_a_bad_edit_in_mid_rollout_leaves_both_older_revisions_a_prefill_worker(
     assert cluster.paired(cluster.groups(), "decode") == 4
 
 
-def test_a_revision_that_never_worked_gives_up_its_room_at_once():
+def test_a_revision_that_never_worked_frees_its_pods_at_once():
     groups = [ReplicaCounts(role, "bad", replicas=2, pods=2) for role in ROLES]
     goal = RolloutTarget("new", dict.fromkeys(ROLES, 2), frozenset(ROLES), surge=0)
     assert plan(groups, goal).replicas == {"bad": dict.fromkeys(ROLES, 0), "new": dict.fromkeys(ROLES, 0)}

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.operator.harness import main_container, variables
-from tests.operator.test_render import spec_of
+from tests.operator.resources.test_render import spec_of
 from tests.support.apiserver import Refused
 from tests.support.waiting import eventually
 

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from baton.config.settings import RouterSettings, WorkerSettings
 from baton.config.spec import PoolSpec
-from baton_operator.resources.objects import THIS_PROTOCOL
+from baton_operator.resources.objects import THIS_PROTOCOL, Pool
 from baton_operator.resources.pods import redis_pod
-from baton_operator.resources.render import Pool, render, revision_of
+from baton_operator.resources.render import render, revision_of
 from baton_operator.settings import OperatorSettings
 from tests.operator.harness import main_container, pool, variables
 

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from tests.operator.test_reports import ADDRESS, READY
+from tests.operator.controller.test_reports import ADDRESS, READY
 from tests.pool.operations.test_admin import COUNT, PROMPT, admin, update
 from tests.store.test_hub import MODEL
 from tests.support.calls import Call

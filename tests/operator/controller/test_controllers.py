@@ -70,7 +70,7 @@ def previous_pool(namespace, kubelet, **spec):
     # The operator leaves a pool alone while it finds this Service under a name that it needs.
     namespace.call("POST", "services", json={"metadata": {"name": "smollm-decode-v3"}, "spec": {"clusterIP": "None"}})
     uid = namespace.call("POST", "inferencepools", json=pool(**SIZES | spec))["metadata"]["uid"]
-    text = (ROOT / "tests/operator/previous_release.json").read_text().replace("NAMESPACE", namespace.name)
+    text = (ROOT / "tests/operator/controller/previous_release.json").read_text().replace("NAMESPACE", namespace.name)
     text = text.replace("POOL-UID", uid).replace("TOKEN-DIGEST", digest([uid, "dG9rZW4="])[:16])
     namespace.kubectl("apply", "--server-side", "--field-manager=baton-operator", "-f", "-", stdin=text)
     eventually(lambda: kubelet.history and kubelet.history[-1][1].total() == 6)
@@ -114,7 +114,7 @@ class TestOneOperator:
         assert namespace.revisions() == [first, first] and kept < serving(namespace, "decode")
         assert_held(kubelet, most=1, least=0)
 
-    def test_with_no_room_the_status_says_so_and_no_surge_gets_through(self, namespace, kubelet):
+    def test_with_no_free_resources_the_status_says_so_and_no_surge_gets_through(self, namespace, kubelet):
         running_pool(namespace, kubelet, **SIZES)
         limit_workers(namespace, 5)
         new = namespace.edit(model=OTHER)["revision"]

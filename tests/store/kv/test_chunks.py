@@ -67,7 +67,7 @@ def test_a_value_opens_under_no_other_key_layer_or_layout():
     assert FORMAT.block_in(VALUE[FORMAT.range_of(1)[0] :], KEYS[0], 2) is None
 
 
-def test_a_shelf_keeps_to_its_limit_and_the_start_of_a_prefix_goes_last(open_shelf):
+def test_a_backend_keeps_to_its_limit_and_the_start_of_a_prefix_goes_last(open_shelf):
     storage, stored = open_shelf(3500)
     for key in [*KEYS[:3], KEYS[2]]:
         storage.put(key, key.name[:1] * 1000)

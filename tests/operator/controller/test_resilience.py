@@ -223,7 +223,7 @@ def cluster(server, monkeypatch):
     return KubeClient()
 
 
-def test_a_pass_that_meets_a_conflict_is_retried_without_the_writes_that_it_made(cluster, namespace, monkeypatch):
+def test_a_reconcile_that_meets_a_conflict_is_retried_without_the_writes_that_it_made(cluster, namespace, monkeypatch):
     def apply(wanted, live, dry_run=False):
         if wanted["kind"] == "Deployment" and conflicts:
             raise conflicts.pop()
@@ -245,7 +245,7 @@ def test_a_pass_that_meets_a_conflict_is_retried_without_the_writes_that_it_made
     assert "Service" in first and first.isdisjoint(written) and len(namespace.all("deployments")) == 3
 
 
-def test_an_object_made_between_the_look_and_the_apply_is_not_taken_over(cluster, namespace):
+def test_an_object_made_between_the_read_and_the_apply_is_not_taken_over(cluster, namespace):
     theirs = namespace.call("POST", "secrets", json={"metadata": {"name": "taken"}})
     ours = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "taken", "namespace": namespace.name}}
     with pytest.raises(ApiError) as refusal:

@@ -54,7 +54,7 @@ def test_a_pool_gets_its_objects_and_becomes_ready(namespace, operator):
     assert "forbidden" not in operator.log.read_text().lower()
 
 
-def test_an_admin_key_is_minted_and_announced_and_the_users_edits_stay(namespace):
+def test_an_admin_key_is_generated_and_announced_and_the_users_edits_stay(namespace):
     def key():
         return base64.b64decode(namespace.get("secrets/smollm-admin-key")["data"]["ADMIN_KEY"])
 
