@@ -44,10 +44,10 @@ class Network:
                 arrives = cut.until + self.rng.random() ** 2 * min(cut.until - sent, LONGEST_BACKOFF_SECONDS)
         return arrives
 
-    def connect(self, socket: "Socket", address: tuple[str, int], greeting: Any = None) -> None:
+    def connect(self, socket: "Socket", address: tuple[str, int], hello: Any = None) -> None:
         socket.peer = Socket(self, address[0], self.kernel)
         socket.peer.peer = socket
-        self.kernel.at(socket.next_arrival(), self._accept, socket.peer, address, greeting)
+        self.kernel.at(socket.next_arrival(), self._accept, socket.peer, address, hello)
 
     def end_process(self, machine: str, power_lost: bool) -> None:
         self.listeners = {address: each for address, each in self.listeners.items() if address[0] != machine}
@@ -65,12 +65,12 @@ class Network:
         for socket in [each for each in self.sockets[address[0]] if each.thread is not self.kernel]:
             socket.shut()
 
-    def _accept(self, socket: "Socket", address: tuple[str, int], greeting: Any) -> None:
+    def _accept(self, socket: "Socket", address: tuple[str, int], hello: Any) -> None:
         if address in self.lost:
             socket.shut()
         elif listener := self.listeners.get(address):
             socket.thread = listener[0]
-            socket.thread.after(0, listener[1], socket, greeting)
+            socket.thread.after(0, listener[1], socket, hello)
         else:
             socket.close("refused")
 
@@ -86,7 +86,7 @@ class Socket:
         self.on_message: Callable[[Any], None] = lambda message: None
         self.on_end: Callable[[Ending], None] = lambda ending: None
         self.open = True
-        self.arrives = network.clock.now  # the last that it sent
+        self.arrives = network.clock.now  # when the last message that it sent arrives
         self._network = network
         self._losing = False
         network.sockets[machine].append(self)
@@ -102,16 +102,16 @@ class Socket:
 
     def close(self, ending: Ending = "closed") -> None:
         if self.shut():
-            self._network.kernel.at(self.next_arrival(), self.peer._hear_of_end, ending)
+            self._network.kernel.at(self.next_arrival(), self.peer._peer_ended, ending)
 
     def reset(self) -> None:
         """Both ends get an error, and what is on its way between them is lost."""
         for end in self, self.peer:
             end._losing = True
-            self._network.kernel.at(end.next_arrival(), end.peer._hear_of_end, "reset")
+            self._network.kernel.at(end.next_arrival(), end.peer._peer_ended, "reset")
 
     def shut(self) -> bool:
-        """Close it without a word. Return whether it was open."""
+        """Closes it without telling its peer. Returns whether it was open."""
         was_open, self.open = self.open, False
         if was_open:
             self._network.sockets[self.machine].remove(self)
@@ -121,7 +121,7 @@ class Socket:
         if self.open and not self._losing:
             self.on_message(message)
 
-    def _hear_of_end(self, ending: Ending) -> None:
+    def _peer_ended(self, ending: Ending) -> None:
         if self.thread.alive:
             self.thread.after(0, self._end, "reset" if self._losing else ending)
         else:

@@ -9,7 +9,7 @@ import pytest
 from baton.protocol.job import KVTransferred
 from baton.transfer.transports import rdma
 from baton.transfer.transports.path_probe import Counters, is_due, path_taken
-from baton.worker.frontend.transfer_stats import RECENT_HANDOVERS, TransferStats
+from baton.worker.frontend.metrics import RECENT_HANDOVERS, TransferStats
 
 
 @pytest.fixture

@@ -1,1 +1,1 @@
-"""What both roles share: the engine process and its HTTP front."""
+"""What prefill and decode workers share. Each is two processes: `frontend` serves HTTP, and `core` runs the model."""

@@ -1,4 +1,4 @@
-"""Holds a worker to the hub commits that its pool has pinned.
+"""Keeps a worker on the hub commits that its pool has pinned.
 
 A worker loads the commit that the state file names, or else resolves its branch itself. That file may lag, so the
 state that a router passes on decides whether the worker serves.
@@ -46,10 +46,10 @@ class CommitPins:
 
     def __init__(self, settings: WorkerSettings) -> None:
         self.state = PoolState()
-        self.adapters: dict[str, AdapterStatus] = {}  # One of another commit than the pool's counts as still loading.
+        self.adapters: dict[str, AdapterStatus] = {}  # One that is not at the pinned commit counts as still loading.
         self.unpinned: dict[str, str] = {}
         self.overruled_by: str | None = None  # the pool's commit of the model, if the worker has another
-        self.confirmed = not settings.state_file  # the pool has decided on all that the worker started with
+        self.confirmed = not settings.state_file  # whether the pool has pinned all that the worker started with
         self._managed = bool(settings.state_file)
         follows_branch = self._managed and not is_commit(settings.model_revision)
         self._key = model_key(origin_of(settings), settings.revision) if follows_branch else None
@@ -76,8 +76,5 @@ class CommitPins:
         if not adapter.resolved:
             return adapter
         key, commit = adapter.resolved
-        return (
-            structs.replace(adapter, resolved=None)
-            if self.state.commits.get(key, commit) == commit
-            else AdapterStatus()
-        )
+        matches_pin = self.state.commits.get(key, commit) == commit
+        return structs.replace(adapter, resolved=None) if matches_pin else AdapterStatus()

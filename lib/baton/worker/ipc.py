@@ -1,4 +1,4 @@
-"""What a worker's two processes say to each other, over a socket pair. When it closes, both end."""
+"""The messages between a worker's frontend and its engine process. When their socket pair closes, both exit."""
 
 from msgspec import Struct
 
@@ -18,7 +18,7 @@ class Start(Struct, tag=True):
 class Submit(Struct, tag=True):
     dispatch: Dispatch
     received: float = 0.0  # by `time.monotonic`, which a machine's processes share
-    traced: bool = False  # if so, or if the dispatch is timed, TimeReports follow
+    traced: bool = False  # if so, or if the dispatch is timed, StageReports follow
 
 
 class Close(Struct, tag=True):
@@ -32,8 +32,8 @@ class EndChoice(Struct, tag=True):
     choice: int
 
 
-class CloseRooms(Struct, tag=True):
-    """Prefill has rejected the request that named them."""
+class RejectRooms(Struct, tag=True):
+    """Prefill has rejected the request that named these rooms."""
 
     rooms: list[int]
     failure: Failed
@@ -47,11 +47,11 @@ class AdminCall(Struct, tag=True):
 
 class AdminReply(Struct, tag=True):
     number: int
-    outcome: AdminResult
+    result: AdminResult
 
 
 class HealthProbe(Struct, tag=True):
-    """A thread beside the engine's answers it with a HealthReply."""
+    """The engine process's command thread answers it with a HealthReply."""
 
 
 class HealthReply(Struct, tag=True):
@@ -80,7 +80,7 @@ class FatalError(Struct, tag=True):
 class EngineOutputs(Struct, tag=True):
     events: list[tuple[str, Event]]  # by job id
     load: EngineLoad
-    cache: dict[int, bool] = {}  # the pages that have come and gone since the last, by their keys
+    cache: dict[int, bool] = {}  # by block key: whether a page was stored or evicted since the last message
     encoded_views: int = 0  # so far
 
 
@@ -101,9 +101,9 @@ class AdapterReport(Struct, tag=True):
 
 class SlotReport(Struct, tag=True):
     digests: list[str]
-    filled: int  # of them, just now
+    filled: int  # how many of them were just loaded
 
 
-Command = Submit | Close | EndChoice | CloseRooms
+Command = Submit | Close | EndChoice | RejectRooms
 _Reports = EngineOutputs | TierReport | StageReport | AdapterReport | SlotReport
 Message = Downloading | Started | FatalError | _Reports | AdminReply | HealthReply

@@ -1,0 +1,1 @@
+"""Fault-injection trials: one seed picks a pool, its requests and its faults, and replays a failure."""

@@ -1,4 +1,4 @@
-"""What goes wrong in a trial. Faults come in incidents: a few in a row, around one pair of workers."""
+"""Injects faults into a trial. Faults come in incidents: a few in a row, around one pair of workers."""
 
 import random
 from dataclasses import dataclass
@@ -40,20 +40,20 @@ class Fault:
 @dataclass(frozen=True)
 class Incident:
     at: float
-    aimed: bool  # it waits for the next WRITE, since few moments picked at random would fall in one
+    during_write: bool  # it waits for the next WRITE, since few moments picked at random would fall in one
     faults: list[Fault]
 
 
 class FaultInjector:
     def __init__(self, cluster: Cluster, incidents: list[Incident], rng: random.Random) -> None:
-        self.dealt = 0
+        self.injected = 0
         self.over_at = 0.0  # when every fault that has been set will have ended
         self._cluster = cluster
         self._network = cluster.network
         self._rng = rng
         self._armed: list[Incident] = []
         self._stopped = False
-        cluster.world.before_write = self._aim
+        cluster.world.before_write = self._on_write
         for incident in incidents:
             self._network.kernel.at(incident.at, self._begin, incident)
 
@@ -62,26 +62,26 @@ class FaultInjector:
         self._stopped = True
 
     def _begin(self, incident: Incident) -> None:
-        if incident.aimed:
+        if incident.during_write:
             self._armed.append(incident)
             return
         workers = list(self._cluster.workers.values())
         decode = self._rng.choice([each for each in workers if each.role == "decode"])
         prefill = self._rng.choice([each for each in workers if each.role == "prefill"] or workers)
-        self._unfold(incident, prefill.process.machine, decode.process.machine, None)
+        self._schedule(incident, prefill.process.machine, decode.process.machine, None)
 
-    def _aim(self, write: Write) -> None:
+    def _on_write(self, write: Write) -> None:
         if self._armed:
-            self._unfold(self._armed.pop(), write.source.machine, write.target.machine, write)
+            self._schedule(self._armed.pop(), write.source.machine, write.target.machine, write)
 
-    def _unfold(self, incident: Incident, prefill: str, decode: str, write: Write | None) -> None:
+    def _schedule(self, incident: Incident, prefill: str, decode: str, write: Write | None) -> None:
         for fault in [] if self._stopped else incident.faults:
             self.over_at = max(self.over_at, self._cluster.clock.now + fault.delay + fault.seconds)
             machine, partner = (prefill, decode) if fault.on_prefill else (decode, prefill)
-            self._network.kernel.after(fault.delay, self._deal, fault, machine, partner, write)
+            self._network.kernel.after(fault.delay, self._inject, fault, machine, partner, write)
 
-    def _deal(self, fault: Fault, machine: str, partner: str, write: Write | None) -> None:
-        self.dealt += 1
+    def _inject(self, fault: Fault, machine: str, partner: str, write: Write | None) -> None:
+        self.injected += 1
         self._cluster.world.tally[f"fault: {fault.kind}"] += 1
         worker, network = self._cluster.workers[machine], self._network
         process = worker.process

@@ -63,9 +63,9 @@ def generate_scenario(rng: random.Random) -> Scenario:
     policy = RoutingPolicy(always=bool(counts["prefill"]) and rng.random() < 0.75)
     seconds = rng.choice([0.3, 2, 6])
     # With tiers, two prefixes take turns, so that each is evicted and then asked for again.
-    stems = [rng.choices(range(VOCABULARY), k=CONTEXT_TOKENS) for _ in range(1 + tiers)]
+    prefixes = [rng.choices(range(VOCABULARY), k=CONTEXT_TOKENS) for _ in range(1 + tiers)]
     count = rng.randint(5, 9) if tiers else rng.randint(2, 7)
-    arrivals = [_arrival(str(number), seconds, rng.choice(stems), tiers, rng) for number in range(count)]
+    arrivals = [_arrival(str(number), seconds, rng.choice(prefixes), tiers, rng) for number in range(count)]
     if adapters:
         arrivals = [replace(each, adapter=rng.choice(["", "a", *ADAPTERS])) for each in arrivals]
     if tenants:
@@ -118,13 +118,13 @@ def _worker_config(common: WorkerConfig, tiers: bool, rng: random.Random) -> Wor
     )
 
 
-def _arrival(name: str, seconds: float, stem: list[int], repetitive: bool, rng: random.Random) -> Arrival:
+def _arrival(name: str, seconds: float, prefix: list[int], repetitive: bool, rng: random.Random) -> Arrival:
     length, count = rng.randint(12 if repetitive else 1, 22), rng.choice([1, 1, 1, 2, 3])
     shared = rng.randint(length // 2 if repetitive else 0, length)
     job = Job(
         id=name,
         fingerprint=FINGERPRINT,
-        prompt=stem[:shared] + rng.choices(range(VOCABULARY), k=length - shared),
+        prompt=prefix[:shared] + rng.choices(range(VOCABULARY), k=length - shared),
         max_tokens=rng.randint(0, CONTEXT_TOKENS - 22),
         sampling=SamplingParams(seed=rng.randrange(3), presence_penalty=rng.choice([0, 0, 0, 1])),
         end_tokens=rng.choice([[], [], [0]]),
@@ -142,7 +142,7 @@ def _arrival(name: str, seconds: float, stem: list[int], repetitive: bool, rng: 
 
 
 def _faults(kinds: list[Kind], rng: random.Random) -> list[Fault]:
-    """The others fall within the first, and half of them are deaths."""
+    """The later faults begin during the first, and half of them are kills."""
     first = Fault(rng.choice(kinds), rng.random() < 0.6, 0, _duration(rng))
     others: list[Kind] = [rng.choice(["kill", rng.choice(kinds)]) for _ in range(rng.choice([0, 1, 1, 2]))]
     return [first, *(Fault(kind, rng.random() < 0.7, rng.random() * first.seconds, _duration(rng)) for kind in others)]

@@ -39,7 +39,7 @@ class TrialFailed(Exception):
 
 
 def run_trial(seed: int, trace: Callable[[str], None] | None = None, scenario: Scenario | None = None) -> Counter[str]:
-    """Return a tally of what happened. With a scenario, the seed decides only the timing."""
+    """Returns counts of what happened. With a scenario, the seed decides only the timing."""
     rng = random.Random(seed)
     trial = _Trial(scenario or generate_scenario(rng), rng, trace)
     try:
@@ -49,8 +49,8 @@ def run_trial(seed: int, trace: Callable[[str], None] | None = None, scenario: S
         raise TrialFailed(seed, f"at {trial.cluster.clock.now:.3f} s, {cause}") from error
 
 
-class _Intake:
-    """A back end that only takes the job, as the API has marked it."""
+class _JobRecorder:
+    """A back end that only records the job, as the API has prepared it."""
 
     def generate(self, job: Job, arrival: object) -> None:
         self.job = job
@@ -62,22 +62,22 @@ class _Trial:
         self.cluster = Cluster(
             scenario.configs, scenario.policy, scenario.queue_timeout, rng, trace, adapters=scenario.adapters
         )
-        self._administrator = SimulatedAdmin(self.cluster, scenario.changes)
-        self._saboteur = FaultInjector(self.cluster, scenario.incidents, rng)
+        self._admin = SimulatedAdmin(self.cluster, scenario.changes)
+        self._faults = FaultInjector(self.cluster, scenario.incidents, rng)
         self._tally = self.cluster.world.tally
-        self._unended = len(scenario.arrivals)
+        self._unfinished = len(scenario.arrivals)
         for arrival in scenario.arrivals:
             self.cluster.router.thread.at(arrival.at, self._arrive, arrival)
 
     def run(self) -> Counter[str]:
         clock, router = self.cluster.clock, self.cluster.router
-        patience = RECOVERY_SECONDS + SETTLE_AFTER_GAP_SECONDS
-        self._run_while(lambda: self._unended > 0, patience, lambda: f"{self._unended} requests never ended")
-        self._saboteur.stop()
-        self._run_while(lambda: bool(self._dirt(False)), RECOVERY_SECONDS, lambda: self._dirt(False))
-        self._run_while(lambda: bool(self._laggard()), patience, self._laggard)
+        timeout = RECOVERY_SECONDS + SETTLE_AFTER_GAP_SECONDS
+        self._run_while(lambda: self._unfinished > 0, timeout, lambda: f"{self._unfinished} requests never ended")
+        self._faults.stop()
+        self._run_while(lambda: bool(self._leftovers(False)), RECOVERY_SECONDS, lambda: self._leftovers(False))
+        self._run_while(lambda: bool(self._lagging_worker()), timeout, self._lagging_worker)
         router.thread.alive = False  # It has no part in the rest, which is mostly waiting.
-        self._run_while(lambda: bool(self._dirt(True)), patience, lambda: self._dirt(True))
+        self._run_while(lambda: bool(self._leftovers(True)), timeout, lambda: self._leftovers(True))
         self._tally.update({f"resumed: {cause}": count for cause, count in router.dispatcher.resumptions.items()})
         self._tally["retractions"] += sum(worker.load.retractions for worker in self.cluster.workers.values())
         self._tally["events"] += clock.events
@@ -86,59 +86,56 @@ class _Trial:
     def _run_while(self, unfinished: Callable[[], bool], seconds: float, complaint: Callable[[], str]) -> None:
         clock, began = self.cluster.clock, self.cluster.clock.now
         while unfinished():
-            if (
-                clock.now > max(began, self._saboteur.over_at, self._administrator.over_at) + seconds
-                or clock.events > MAX_EVENTS
-            ):
+            if clock.now > max(began, self._faults.over_at, self._admin.over_at) + seconds or clock.events > MAX_EVENTS:
                 raise InvariantViolation(complaint())
             for _ in range(16):
                 clock.step()
 
     def _arrive(self, arrival: Arrival, tries: int = 0) -> None:
         """As the API does, make its job for the weights and the adapter that are served now."""
-        dispatcher, intake = self.cluster.router.dispatcher, _Intake()
+        dispatcher, recorder = self.cluster.router.dispatcher, _JobRecorder()
         decode = dispatcher.registry.next_decode()
-        fingerprint = decode.fingerprint if decode else self._administrator.state.fingerprint
+        fingerprint = decode.fingerprint if decode else self._admin.state.fingerprint
         listed = dispatcher.registry.adapters(fingerprint).get(arrival.adapter)
         adapter = (listed and listed.digest) or self.cluster.world.adapters.get(arrival.adapter, "")
         job = structs.replace(arrival.job, fingerprint=fingerprint, adapter=adapter, ended=[])
         job.choices = [[] for _ in job.choices]
         now = self.cluster.clock.now
-        CallerBackend(cast(Backend, intake), Caller(arrival.key), job.id, "key").generate(job, Arrived(now))
-        Client(self.cluster.router, intake.job, arrival.behavior, partial(self._judge, arrival, tries))
+        CallerBackend(cast(Backend, recorder), Caller(arrival.key), job.id, "key").generate(job, Arrived(now))
+        Client(self.cluster.router, recorder.job, arrival.behavior, partial(self._check_outcome, arrival, tries))
 
-    def _judge(self, arrival: Arrival, tries: int, client: Client) -> None:
-        """A request may fail only at its deadline, after as many faults as a router bears, or with its weights."""
+    def _check_outcome(self, arrival: Arrival, tries: int, client: Client) -> None:
+        """A request may fail only at its deadline, after as many faults as a router tolerates, or with its weights."""
         outdated = client.request.outdated and client.outcome == "unavailable"
         if outdated and not client.request.admission_sent and tries < NEW_TRIES:
             self._tally["requests made anew"] += 1
             self.cluster.router.thread.after(1, self._arrive, arrival, tries + 1)
             return
-        self._unended -= 1
+        self._unfinished -= 1
         self._tally[f"requests: {client.outcome}"] += 1
         timeout = self._scenario.queue_timeout or QUEUE_TIMEOUT_SECONDS
         if outdated:
             # Workers keep their weights for a stream that has begun, unless a fault or a slow client gets in the way.
-            disturbed = self._saboteur.dealt or self._administrator.replaced_adapters or arrival.behavior.reads_after
-            excused = bool(self._scenario.changes) and bool(disturbed or not client.job.begun)
+            disturbed = self._faults.injected or self._admin.replaced_adapters or arrival.behavior.reads_after
+            allowed = bool(self._scenario.changes) and bool(disturbed or not client.job.begun)
         elif client.outcome in ("unavailable", "overloaded"):
-            excused = timeout < PATIENT_SECONDS and self.cluster.clock.now >= client.waits_since + timeout
+            allowed = timeout < PATIENT_SECONDS and self.cluster.clock.now >= client.waits_since + timeout
         elif client.outcome in ("worker_lost", "transfer_failed"):
-            excused = self._saboteur.dealt >= MAX_CONSECUTIVE_LOSSES
+            allowed = self._faults.injected >= MAX_CONSECUTIVE_LOSSES
         else:
-            excused = client.outcome in ("finished", "left")
-        if not excused:
+            allowed = client.outcome in ("finished", "left")
+        if not allowed:
             raise InvariantViolation(f"request {client.job.id} failed with {client.outcome} for no good reason")
 
-    def _laggard(self) -> str:
+    def _lagging_worker(self) -> str:
         """Every worker must take the administrator's last change, or be replaced by one that does."""
-        if self.cluster.clock.now < self._administrator.over_at:
+        if self.cluster.clock.now < self._admin.over_at:
             return "a change is yet to be made"
-        wanted = self._administrator.state.generation
+        wanted = self._admin.state.generation
         behind = (each for each in self.cluster.workers.values() if each.state.generation < wanted)
         return next((f"{each.process.name} never takes the change, and is not replaced" for each in behind), "")
 
-    def _dirt(self, with_quarantine: bool) -> str:
+    def _leftovers(self, with_quarantine: bool) -> str:
         if with_quarantine and self.cluster.world.writes_in_flight:
             return "a WRITE has yet to land or be lost"
         for member in self.cluster.router.dispatcher.registry.workers:

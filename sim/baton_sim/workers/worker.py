@@ -45,7 +45,7 @@ from baton_sim.workers.tiers import SimulatedTiers
 
 Command = tuple[int, Dispatch] | CloseCall | EndChoice | Drained
 
-ROOT = b"root"  # of the pages' names in a measured worker, whose weights never change
+ROOT = b"root"  # of the block hashes in a measured worker, whose weights never change
 _CHANGE_POLL_SECONDS = 0.25
 _BUSY_STATUS_SECONDS = 0.1  # as in a real frontend
 
@@ -70,7 +70,7 @@ class Worker:
         self.load = EngineLoad()
         self.given = self.state = AdminState()
         self.adapters = SimulatedLoRARegistry(process)
-        self._changing = False  # its engine has been asked to
+        self._changing = False  # whether its engine is applying an admin change
         self._drained: dict[Socket, int] = {}  # the generation that each link's router has finished its streams for
         self._tiers: SimulatedTiers | None = None
         self._links: dict[Socket, dict[int, str]] = {}  # each with its calls' jobs
@@ -79,7 +79,7 @@ class Worker:
         self._missed_probes = 0
         self._drains_until: float | None = None
         self._stepping = False
-        self._announced = self.load
+        self._sent_load = self.load
 
         config = process.config
         self._card = ModelCard(
@@ -92,9 +92,9 @@ class Worker:
         )
         self._engine = self._build_engine()
         process.network.listeners[process.machine, LINK_PORT] = process.frontend, self._accept
-        process.frontend.after(process.network.rng.random() * STATUS_INTERVAL_SECONDS, self._look_around)
+        process.frontend.after(process.network.rng.random() * STATUS_INTERVAL_SECONDS, self._check_health)
         if config.measured:
-            process.frontend.after(process.network.rng.random() * _BUSY_STATUS_SECONDS, self._announce_changes)
+            process.frontend.after(process.network.rng.random() * _BUSY_STATUS_SECONDS, self._send_status_if_changed)
         self._wake()
 
     @property
@@ -103,20 +103,20 @@ class Worker:
 
     @property
     def paused(self) -> bool:
-        """It has yet to take the latest state that it was given."""
+        """It has not yet applied the latest state that it was given."""
         return self.state.generation < self.given.generation
 
     def adopt(self, state: AdminState) -> None:
         if state.generation > self.given.generation:
             paused, self.given = self.paused, state
-            self._announce()
+            self._send_status()
             if not paused:
-                self._change_once_idle()
+                self._apply_when_idle()
 
     def drain(self) -> None:
         if self._drains_until is None:
             self._drains_until = self.process.clock.now + self.process.config.drain_seconds
-            self._announce()
+            self._send_status()
 
     # The engine
 
@@ -140,7 +140,7 @@ class Worker:
             else DecodeConnector(scheduler, inbox, self._open_room_client)
         )
         parts = Collaborators(connector=connector, lora=process.lora, tiers=self._tiers)
-        publish = partial(process.from_engine, process.frontend, self._relay)
+        publish = partial(process.from_engine, process.frontend, self._relay_outputs)
         engine = EngineCore(scheduler, model, publish, inbox, config.layout, parts, config.overlap, lambda: model.now)
         if isinstance(model, CheckedModel) and isinstance(process.pool, CheckedPool):
             self._admin = SimulatedAdminHandler(self._card, engine, SimulatedMemory(process.pool, model))
@@ -171,22 +171,22 @@ class Worker:
             self._wake()
         if self._tiers:
             self._tiers.wake()
-        self.process.pool.audit()  # No other event touches the accounts.
+        self.process.pool.audit()  # No other event changes the page accounting.
 
     # The frontend
 
-    def _accept(self, socket: Socket, greeting: None) -> None:
+    def _accept(self, socket: Socket, hello: None) -> None:
         self._links[socket], self._drained[socket] = {}, 0
-        socket.on_message, socket.on_end = partial(self._obey, socket), lambda ending: self._drop(socket)
+        socket.on_message, socket.on_end = partial(self._handle, socket), lambda ending: self._drop(socket)
         socket.send(self._status())
 
     def _drop(self, socket: Socket) -> None:
         for call in list(self._links[socket]):
-            self._obey(socket, CloseCall(call))
+            self._handle(socket, CloseCall(call))
         del self._links[socket], self._drained[socket]
         socket.close()
 
-    def _obey(self, socket: Socket, command: Command) -> None:
+    def _handle(self, socket: Socket, command: Command) -> None:
         jobs = self._links[socket]
         if isinstance(command, tuple):
             call, dispatch = command
@@ -212,26 +212,26 @@ class Worker:
         unable = self._health.stuck or self._changing or bool(self.state.released)
         return unable or (only_streams and not dispatch.job.begun)
 
-    def _change_once_idle(self) -> None:
+    def _apply_when_idle(self) -> None:
         has_streams = self.role == "decode" and not self.state.released
         awaited = has_streams and any(each < self.given.generation for each in self._drained.values())
         if self._calls or self._health.stuck or awaited:
-            self.process.frontend.after(_CHANGE_POLL_SECONDS, self._change_once_idle)
+            self.process.frontend.after(_CHANGE_POLL_SECONDS, self._apply_when_idle)
         else:
             self._changing = True
             self._engine.inbox.call_soon(self._change, self.given)
 
-    def _changed(self, state: AdminState, outcome: AdminResult) -> None:
-        assert not outcome.refusal
+    def _changed(self, state: AdminState, result: AdminResult) -> None:
+        assert not result.refusal
         self._changing = False
-        if not outcome.busy:
-            self.state, self._card = state, structs.replace(self._card, fingerprint=outcome.fingerprint)
+        if not result.busy:
+            self.state, self._card = state, structs.replace(self._card, fingerprint=result.fingerprint)
             self.process.world.tally["changed workers"] += 1
-            self._announce()
+            self._send_status()
         if self.paused:
-            self.process.frontend.after(_CHANGE_POLL_SECONDS, self._change_once_idle)
+            self.process.frontend.after(_CHANGE_POLL_SECONDS, self._apply_when_idle)
 
-    def _relay(self, events: list[tuple[str, Event]], load: EngineLoad) -> None:
+    def _relay_outputs(self, events: list[tuple[str, Event]], load: EngineLoad) -> None:
         self.load = load
         news: dict[Socket, list[tuple[int, Event]]] = {}
         for job_id, event in events:
@@ -241,7 +241,7 @@ class Worker:
         for socket, some in news.items():
             socket.send(some)
 
-    def _look_around(self) -> None:
+    def _check_health(self) -> None:
         process = self.process
         self._missed_probes = self._missed_probes + 1 if process.engine.freezes else 0
         self._health.observe(self._missed_probes, self.load.pages, change_waits=self.paused and not self._calls)
@@ -250,19 +250,19 @@ class Worker:
             process.world.tally[cause] += self._drains_until is None
             self.drain()
         idle = not self._calls and not self.load.pages.in_use
-        if self._health.hopeless or (self._drains_until and (idle or process.clock.now > self._drains_until)):
+        if self._health.must_exit or (self._drains_until and (idle or process.clock.now > self._drains_until)):
             process.die()
             return
-        self._announce()
-        process.frontend.after(STATUS_INTERVAL_SECONDS, self._look_around)
+        self._send_status()
+        process.frontend.after(STATUS_INTERVAL_SECONDS, self._check_health)
 
-    def _announce_changes(self) -> None:
-        if self.load is not self._announced:
-            self._announce()
-        self.process.frontend.after(_BUSY_STATUS_SECONDS, self._announce_changes)
+    def _send_status_if_changed(self) -> None:
+        if self.load is not self._sent_load:
+            self._send_status()
+        self.process.frontend.after(_BUSY_STATUS_SECONDS, self._send_status_if_changed)
 
-    def _announce(self) -> None:
-        self._announced = self.load
+    def _send_status(self) -> None:
+        self._sent_load = self.load
         for socket in self._links:
             socket.send(self._status())
 

@@ -38,9 +38,9 @@ def test_a_change_is_stored_before_it_is_made_and_a_new_worker_waits_for_it(lab,
 
 
 def with_a_quick_kubelet():
-    from baton.worker.frontend import watchdog
+    from baton.worker.frontend import server
 
-    watchdog.FILE_LAG_SECONDS = 1
+    server.FILE_LAG_SECONDS = 1
 
 
 @pytest.mark.slow

@@ -28,7 +28,7 @@ class Worker:
         self.connect()
 
     def connect(self):
-        self._link = self.mirror.feed()
+        self._link = self.mirror.subscribe()
         self.feed = self._link.__enter__()
 
     def read(self, hashes):

@@ -1,0 +1,1 @@
+"""Structured output: llguidance grammars, their token masks, and jump-forward decoding."""

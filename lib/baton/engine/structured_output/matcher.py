@@ -1,8 +1,8 @@
-"""One choice's way through its grammar: which tokens may come next, and which must.
+"""One choice's position in its grammar: which tokens may come next, and which must.
 
-A token is forced when the mask has no other. The guide walks ahead over forced tokens, and a step takes them as guesses
-that cannot be wrong. So a jump of any length gives the same tokens, scores and hidden states as single steps, and they
-depend on nothing but the tokens before them.
+A token is forced when the mask allows no other. The matcher looks ahead over forced tokens, and a step takes them as
+draft tokens that are always accepted (jump-forward decoding). So a jump gives the same tokens, logprobs and hidden
+states as single steps, and they depend only on the tokens before them.
 """
 
 import time
@@ -20,20 +20,20 @@ class GrammarMatcher:
     def __init__(self, grammar: CompiledGrammar, vocab_size: int, job_ends: list[int]) -> None:
         self.allowed: list[AllowedTokens] = []  # at the next positions. All are forced but perhaps the last.
         self.end_tokens = grammar.tokenizer.eos_tokens
-        self.seconds = 0.0  # of processor time, that it last took
+        self.seconds = 0.0  # the processor time that its last look-ahead took
         self._matcher = ForcingMatcher(grammar)  # it has already taken the forced ones
         self._vocabulary = (1 << vocab_size) - 1
         self._mask_bytes = (grammar.tokenizer.vocab_size + 31) // 32 * 4
         self._ignored_ends = sum(1 << token for token in self.end_tokens if token not in job_ends)
 
     def start(self, answer: list[int]) -> None:
-        """After the tokens that the choice has emitted elsewhere."""
+        """Moves past the tokens that the choice has already emitted on another worker."""
         for token in answer:
             self._matcher.consume(token)
         self._look_ahead()
 
     def follow(self, tokens: list[int]) -> None:
-        """Move past tokens that were drawn as `allowed` said."""
+        """Moves past tokens that were sampled as `allowed` said."""
         if tokens and isinstance(self.allowed[len(tokens) - 1], bytes):
             self._matcher.consume(tokens[-1])
         del self.allowed[: len(tokens)]

@@ -21,7 +21,7 @@ from baton.utils.clock import active_time
 from baton.worker.core.connector import KVConnector
 from baton.worker.core.lora import LoRAManager
 from baton.worker.core.timing import StageTimer
-from baton.worker.ipc import Close, CloseRooms, Command, EndChoice, Submit
+from baton.worker.ipc import Close, Command, EndChoice, RejectRooms, Submit
 
 
 class MediaPreprocessor(Protocol):
@@ -76,7 +76,7 @@ class EngineCore(Engine[Scheduler]):
                 self.close_request(job_id)
             case EndChoice(job_id, choice):
                 self.end_choice(job_id, choice)
-            case CloseRooms(rooms, failure, wait_seconds):
+            case RejectRooms(rooms, failure, wait_seconds):
                 self._connector.reject_rooms(rooms, failure, wait_seconds)
 
     def add_request(self, dispatch: Dispatch) -> Sequence:

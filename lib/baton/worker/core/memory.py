@@ -1,9 +1,8 @@
-"""The engine's KV pool, as the bytes that a transport reads and writes."""
+"""One rank's device memory: its KV pool as the bytes that a transport moves, and releasing and restoring it."""
 
-import ctypes
 import gc
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import torch
 from safetensors import SafetensorError
@@ -15,6 +14,7 @@ from baton.protocol.admin import MEMORY_TAGS, MemoryTag
 from baton.store.weights.checkpoint import Checkpoint
 from baton.transfer.transports.base import TransferError, Transport
 from baton.utils.errors import BatonError
+from baton.utils.gc_tuning import trim_heap
 
 
 class HostMemory:
@@ -59,9 +59,6 @@ def memory_of(pool: torch.Tensor) -> HostMemory | GpuMemory:
     return GpuMemory(pool) if pool.is_cuda else HostMemory(pool)
 
 
-# Takes and gives back one rank's memory.
-
-
 class MemoryManager:
     def __init__(self, loader: ModelLoader, runner: ModelRunner, transport: Transport | None) -> None:
         self.chunks = PoolChunks(runner.pool)
@@ -73,7 +70,7 @@ class MemoryManager:
         return tuple(tag for tag in MEMORY_TAGS if not held[tag])
 
     def change(self, released: tuple[MemoryTag, ...], checkpoint: Checkpoint | None) -> None:
-        """All is given back before anything is taken, so that two versions never have to fit at once."""
+        """Memory is freed before any is allocated, so that two versions never have to fit at once."""
         runner = self._runner
         if "kv_cache" in released and "kv_cache" not in self.released:
             if self._transport:
@@ -108,7 +105,7 @@ class MemoryManager:
 
 @contextmanager
 def recoverable_load() -> Iterator[None]:
-    """What would be fatal at the start leaves a running worker able to try again."""
+    """Turns errors that are fatal at start-up into a BatonError, so that a running worker can try again."""
     try:
         yield
     except (torch.OutOfMemoryError, MemoryError):
@@ -118,7 +115,7 @@ def recoverable_load() -> Iterator[None]:
 
 
 def free_unused_memory(device: torch.device) -> None:
-    """Each allocator would keep what was freed, for this process's own use."""
+    """Returns freed memory to the system. Python, torch and malloc would each keep it for this process."""
     gc.unfreeze()
     gc.collect()
     gc.freeze()
@@ -126,8 +123,3 @@ def free_unused_memory(device: torch.device) -> None:
         torch.cuda.synchronize(device)
         torch.cuda.empty_cache()
     trim_heap()
-
-
-def trim_heap() -> None:
-    with suppress(AttributeError):  # only glibc has it
-        ctypes.CDLL(None).malloc_trim(0)

@@ -25,12 +25,13 @@ from baton.protocol.admin import MemoryTag
 from baton.protocol.block_hash import root_hash
 from baton.store.weights.checkpoint import Checkpoint
 from baton.utils.errors import BatonError
+from baton.utils.gc_tuning import trim_heap
 from baton.worker.core.channel import FrontendChannel, refusing_model
 from baton.worker.core.connector import ConnectorFactory
 from baton.worker.core.engine_core import Collaborators, EngineCore
 from baton.worker.core.grammar_tokenizer import grammar_tokenizer
 from baton.worker.core.lora import LoRAManager, LoRARegistry
-from baton.worker.core.memory import MemoryManager, trim_heap
+from baton.worker.core.memory import MemoryManager
 from baton.worker.core.timing import StageTimer, min_timed_tokens
 from baton.worker.core.transfer_setup import open_transfer_context
 from baton.worker.ipc import AdapterReport, SlotReport, Started, TierReport

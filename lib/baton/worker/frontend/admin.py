@@ -1,4 +1,4 @@
-"""A worker's front as its administrator sees it. Before anything changes, the requests that it has are finished."""
+"""Handles admin requests in the frontend. The worker finishes its requests before its weights or memory change."""
 
 import asyncio
 from collections.abc import Sequence
@@ -22,91 +22,91 @@ _POLL_SECONDS = 0.02
 
 
 class FrontendAdmin:
-    """The Crew of one Hand."""
+    """An AdminWorker, and also the AdminWorkers of a server that has only this one."""
 
-    def __init__(self, front: Frontend) -> None:
-        self.id, self.origin = front.id, front.origin
-        self._front = front
-        self._one_at_a_time = asyncio.Lock()
+    def __init__(self, frontend: Frontend) -> None:
+        self.id, self.origin = frontend.id, frontend.origin
+        self._frontend = frontend
+        self._applying = asyncio.Lock()
 
     def list_workers(self) -> Sequence["FrontendAdmin"]:
         return [self]
 
     def state_of(self, origin: str) -> AdminState:
-        return self._front.state
+        return self._frontend.state
 
     async def commit(self, states: dict[str, AdminState]) -> dict[str, AdminState]:
-        """A change that is sent to the worker itself."""
-        front = self._front
-        if front.routers or front.given.generation or front.settings.state_file:
+        """Accepts a change that was sent to the worker itself, and not through a router."""
+        frontend = self._frontend
+        if frontend.routers or frontend.given.generation or frontend.settings.state_file:
             raise RequestError("conflict", "This worker is part of a pool. Send the change to the pool's router.")
         return {origin: structs.replace(state, generation=LOCAL_GENERATION) for origin, state in states.items()}
 
-    async def do(self, errand: AdminRequest) -> AdminResult:
-        front = self._front
-        if isinstance(errand, GetLatestState):
-            return AdminResult(given=front.given, released=front.state.released, stored=front.pins.state)
-        if isinstance(errand, SyncPoolState):
-            front.sync(errand.state)
+    async def do(self, request: AdminRequest) -> AdminResult:
+        frontend = self._frontend
+        if isinstance(request, GetLatestState):
+            return AdminResult(given=frontend.given, released=frontend.state.released, stored=frontend.pins.state)
+        if isinstance(request, SyncPoolState):
+            frontend.sync_pool_state(request.state)
             return AdminResult()
-        while not front.started:
+        while not frontend.started:
             await asyncio.sleep(_POLL_SECONDS)
-        if not isinstance(errand, ApplyAdminState):
-            return await front.engine.ask(errand)
-        front.expect(errand.state)
-        async with self._one_at_a_time:
+        if not isinstance(request, ApplyAdminState):
+            return await frontend.engine.call_admin(request)
+        frontend.set_desired_state(request.state)
+        async with self._applying:
             try:
-                return await self._adopt(errand)
+                return await self._apply(request)
             finally:
-                front.paused = front.changing = False
-                front.announce()
+                frontend.paused = frontend.changing = False
+                frontend.notify_changed()
 
-    async def _adopt(self, errand: ApplyAdminState) -> AdminResult:
-        front, state = self._front, errand.state
-        card, before = front.loaded().card, front.state
+    async def _apply(self, request: ApplyAdminState) -> AdminResult:
+        frontend, state = self._frontend, request.state
+        card, before = frontend.loaded().card, frontend.state
         if max(state.generation, 0) < before.generation:
             return AdminResult(refusal="A later change has overtaken this one.")
         # A hub model's own weights are those of this worker's commit, which another revision may not share.
         if not state.fingerprint or (card.commit and not state.source):
-            state = structs.replace(state, fingerprint=front.first_fingerprint)
+            state = structs.replace(state, fingerprint=frontend.initial_fingerprint)
         if (state.released, state.fingerprint, state.source) == (before.released, card.fingerprint, before.source):
-            front.state = state
+            frontend.state = state
             return AdminResult(fingerprint=card.fingerprint, released=state.released)
-        outcome = await self._once_idle(ApplyAdminState(state, errand.seconds))
-        if outcome.fingerprint:
-            front.state = structs.replace(before, released=outcome.released) if outcome.refusal else state
-            front.rename(outcome.fingerprint, outcome.root_hash)
-        return outcome
+        result = await self._apply_when_idle(ApplyAdminState(state, request.seconds))
+        if result.fingerprint:
+            frontend.state = structs.replace(before, released=result.released) if result.refusal else state
+            frontend.set_weights(result.fingerprint, result.root_hash)
+        return result
 
-    async def _once_idle(self, errand: ApplyAdminState) -> AdminResult:
-        front, deadline = self._front, active_time() + errand.seconds
-        front.paused = True
-        front.announce()
+    async def _apply_when_idle(self, request: ApplyAdminState) -> AdminResult:
+        frontend, deadline = self._frontend, active_time() + request.seconds
+        frontend.paused = True
+        frontend.notify_changed()
         while True:
-            for request in front.own_requests:
-                request.lift_backpressure()
-            quarantined = front.engine.load.pages.quarantined
-            if front.draining and quarantined and not front.engine.jobs:
+            for direct in frontend.direct_requests:
+                direct.lift_backpressure()
+            quarantined = frontend.engine.load.pages.quarantined
+            if frontend.draining and quarantined and not frontend.engine.jobs:
                 return AdminResult(
                     refusal=f"It has {quarantined} quarantined pages, and is being replaced.", exits=True
                 )
-            if not (obstacle := self._obstacle(errand.state)):
-                front.changing = True
-                if not (outcome := await front.engine.ask(errand)).busy or outcome.refusal:
-                    return outcome
-                front.changing = False
+            if not (blocker := self._blocker(request.state)):
+                frontend.changing = True
+                if not (result := await frontend.engine.call_admin(request)).busy or result.refusal:
+                    return result
+                frontend.changing = False
             if active_time() > deadline:
-                return AdminResult(
-                    refusal=f"After {errand.seconds:g} s it still has {obstacle or f'{quarantined} quarantined pages'}."
-                )
+                blocker = blocker or f"{quarantined} quarantined pages"
+                return AdminResult(refusal=f"After {request.seconds:g} s it still has {blocker}.")
             await asyncio.sleep(_POLL_SECONDS)
 
-    def _obstacle(self, state: AdminState) -> str | None:
-        front = self._front
-        if front.stuck:
+    def _blocker(self, state: AdminState) -> str | None:
+        frontend = self._frontend
+        if frontend.stuck:
             return "a stuck engine"
-        if front.engine.jobs:
-            return f"{front.engine.jobs} requests"
-        if front.role == "decode" and not front.state.released and not front.routers.have_drained(state.generation):
+        if frontend.engine.jobs:
+            return f"{frontend.engine.jobs} requests"
+        undrained = any(generation < state.generation for generation in frontend.routers.values())
+        if frontend.role == "decode" and not frontend.state.released and undrained:
             return "a router with streams that need its weights"
         return None

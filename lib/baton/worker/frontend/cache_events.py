@@ -1,4 +1,4 @@
-"""What a worker has cached, as its front knows it, and what each router has yet to hear of that."""
+"""The frontend's copy of the prefix cache's keys, and the KV cache events that each router has not been sent yet."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,33 +12,33 @@ KEYS_PER_STATUS = 1 << 15  # so that a snapshot holds up neither a link nor its 
 class CacheSubscription:
     def __init__(self, keys: dict[int, bool]) -> None:
         self._keys = keys
-        self.start_over()
+        self.restart_with_snapshot()
 
-    def start_over(self) -> None:
-        self._anew, self._untold = True, self._keys.copy()
+    def restart_with_snapshot(self) -> None:
+        self._is_snapshot, self._unsent = True, self._keys.copy()
 
     @property
-    def has_news(self) -> bool:
-        return self._anew or bool(self._untold)
+    def has_events(self) -> bool:
+        return self._is_snapshot or bool(self._unsent)
 
-    def note(self, changes: dict[int, bool]) -> None:
-        self._untold |= changes
-        if len(self._untold) > 2 * len(self._keys) + KEYS_PER_STATUS:  # its router has stopped reading
-            self.start_over()
+    def add(self, changes: dict[int, bool]) -> None:
+        self._unsent |= changes
+        if len(self._unsent) > 2 * len(self._keys) + KEYS_PER_STATUS:  # its router has stopped reading
+            self.restart_with_snapshot()
 
     def take(self) -> KVCacheEvents | None:
-        if not self.has_news:
+        if not self.has_events:
             return None
-        news, self._anew = KVCacheEvents(self._anew), False
-        for key in list(islice(self._untold, KEYS_PER_STATUS)):
-            (news.stored if self._untold.pop(key) else news.evicted).append(key)
-        return news
+        events, self._is_snapshot = KVCacheEvents(self._is_snapshot), False
+        for key in list(islice(self._unsent, KEYS_PER_STATUS)):
+            (events.stored if self._unsent.pop(key) else events.evicted).append(key)
+        return events
 
 
 class CacheMirror:
     def __init__(self) -> None:
-        self._keys: dict[int, bool] = {}  # all True, and each page after those before it
-        self._feeds: set[CacheSubscription] = set()
+        self._keys: dict[int, bool] = {}  # All are True. A page comes after the pages of its prefix.
+        self._subscriptions: set[CacheSubscription] = set()
 
     def apply(self, changes: dict[int, bool]) -> None:
         for key, present in changes.items():
@@ -46,13 +46,13 @@ class CacheMirror:
                 self._keys[key] = True
             else:
                 self._keys.pop(key, None)
-        for feed in self._feeds:
-            feed.note(changes)
+        for subscription in self._subscriptions:
+            subscription.add(changes)
 
     @contextmanager
-    def feed(self) -> Iterator[CacheSubscription]:
-        self._feeds.add(feed := CacheSubscription(self._keys))
+    def subscribe(self) -> Iterator[CacheSubscription]:
+        self._subscriptions.add(subscription := CacheSubscription(self._keys))
         try:
-            yield feed
+            yield subscription
         finally:
-            self._feeds.remove(feed)
+            self._subscriptions.remove(subscription)

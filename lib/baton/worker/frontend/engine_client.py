@@ -1,4 +1,4 @@
-"""The front's handle on the engine process."""
+"""The frontend's client of the engine process."""
 
 import asyncio
 import itertools
@@ -22,54 +22,34 @@ from baton.telemetry.tracing import Tracer
 from baton.utils.errors import BatonError, RequestError, process_ended
 from baton.utils.fair_queue import TenantUsage
 from baton.utils.framing import FrameReader, frame
+from baton.worker import ipc
 from baton.worker.frontend.cache_events import CacheMirror
 from baton.worker.frontend.job_spans import JobSpan
-from baton.worker.frontend.transfer_stats import TransferStats
-from baton.worker.ipc import (
-    AdapterReport,
-    AdminCall,
-    AdminReply,
-    Close,
-    CloseRooms,
-    Command,
-    Downloading,
-    EndChoice,
-    EngineOutputs,
-    FatalError,
-    HealthProbe,
-    HealthReply,
-    Message,
-    SlotReport,
-    StageReport,
-    Start,
-    Started,
-    Submit,
-    TierReport,
-)
+from baton.worker.frontend.metrics import TransferStats
 
 log = logging.getLogger(__name__)
 
-MAX_CHOICES_HELD = 16384  # running and waiting, of all routers and of its own clients, by `worker_weight`
+MAX_CHOICES_HELD = 16384  # running and waiting, from routers and direct clients together, by `worker_weight`
 
 Deliver = Callable[[Event], None]
 
-_messages = FrameReader[Message](Message)
+_messages = FrameReader[ipc.Message](ipc.Message)
 
 
 @dataclass(slots=True)
 class _Timing:
-    """Who wants a job's stages."""
+    """Where a job's stages go."""
 
     deliver: Deliver | None
     span: JobSpan | None
 
 
 class EngineClient:
-    def __init__(self, module: str, settings: WorkerSettings) -> None:
-        """Start `module` as the engine process."""
-        self.tracer: Tracer | None = None
+    def __init__(self, module: str, settings: WorkerSettings, tracer: Tracer | None = None) -> None:
+        """Starts `module` as the engine process."""
+        self.tracer = tracer
         self.load = EngineLoad()
-        self.traffic = TransferStats()
+        self.transfers = TransferStats()
         self.cache = CacheMirror()
         self.tiers: dict[str, TierCounts] = {}
         self.adapters: dict[str, AdapterStatus] = {}
@@ -77,17 +57,17 @@ class EngineClient:
         self.slot_fills = 0
         self.encoded_views = 0
         self.downloading = False
-        self.missed_probes = 0  # since it last showed that it makes progress
+        self.missed_probes = 0  # since the engine last answered one in time
         self._choices = TenantUsage()
         self._settings = settings
         self._streams: dict[str, Deliver] = {}
         self._labels: dict[str, RequestLabel | None] = {}  # of the same jobs
         self._timings: dict[str, _Timing] = {}  # by job id, until the engine has answered the job's Close
-        self._asked: dict[int, asyncio.Future[AdminResult]] = {}
+        self._admin_calls: dict[int, asyncio.Future[AdminResult]] = {}
         self._numbers = itertools.count()
         self._socket, theirs = socket.socketpair()
         with theirs:
-            # In a session of its own, so that Ctrl-C reaches only the front, which decides when both end.
+            # In a session of its own, so that Ctrl-C reaches only the frontend, which decides when both end.
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", module, str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
@@ -99,45 +79,20 @@ class EngineClient:
     def jobs(self) -> int:
         return len(self._streams)
 
-    async def start(self) -> Started:
+    async def start(self) -> ipc.Started:
         self._reader, self._writer = await asyncio.open_unix_connection(sock=self._socket)
         token = self._settings.required_pool_token() if self._settings.pool_token else None
-        self._send(Start(self._settings.model_dump_json(), token))
-        while isinstance(message := await self._receive(), (Downloading, AdapterReport)):
-            self._note(message)
-        if isinstance(message, FatalError):
-            raise BatonError(message.reason)
-        assert isinstance(message, Started)
+        self._send(ipc.Start(self._settings.model_dump_json(), token))
+        while not isinstance(message := await self._receive(), ipc.Started):
+            self._handle(message)
         return message
 
-    async def relay(self, changed: Callable[[], None]) -> None:
-        """Pass the engine's events to their streams. It ends only by raising, when the engine has died."""
+    async def relay_outputs(self, on_change: Callable[[], None]) -> None:
+        """Passes the engine's events to their streams. It ends only by raising, when the engine has died."""
         while True:
-            report = await self._receive()
-            if isinstance(report, HealthReply):
-                if not report.overdue:
-                    self.missed_probes = 0
-                continue
-            if isinstance(report, StageReport):
-                self._pass_on(report)
-                continue
-            if not isinstance(report, (EngineOutputs, TierReport)):
-                self._note(report)
-                changed()
-                continue
-            if report.cache:
-                self.cache.apply(report.cache)
-            if isinstance(report, TierReport):
-                self.tiers = report.counts
-                changed()
-                continue
-            self.load, self.encoded_views = report.load, report.encoded_views
-            for job_id, event in report.events:
-                if type(event) is not Tokens:
-                    self._observe(job_id, event)
-                if deliver := self._streams.get(job_id):
-                    deliver(event)
-            changed()
+            self._handle(message := await self._receive())
+            if not isinstance(message, (ipc.HealthReply, ipc.StageReport)):
+                on_change()
 
     @contextmanager
     def submit(self, dispatch: Dispatch, deliver: Deliver, worker: str) -> Iterator[None]:
@@ -147,10 +102,9 @@ class EngineClient:
             raise RequestError("invalid_request", "A job with this id is already running.", "id")
         owner = dispatch.job.owner
         if not self._choices.allows(owner, weight, MAX_CHOICES_HELD):
-            message = "The sender has used up its share of this worker's queue."
-            raise RequestError("overloaded", message)
+            raise RequestError("overloaded", "The sender has used up its share of this worker's queue.")
         span = self._span_of(dispatch.job, worker, received := time.monotonic())
-        self._send(Submit(dispatch, received, traced=span is not None))
+        self._send(ipc.Submit(dispatch, received, traced=span is not None))
         self._streams[job_id], self._labels[job_id] = deliver, dispatch.job.label
         if dispatch.timed or span:
             self._timings[job_id] = _Timing(deliver if dispatch.timed else None, span)
@@ -160,54 +114,73 @@ class EngineClient:
         finally:
             del self._streams[job_id], self._labels[job_id]
             self._choices.add(owner, -weight)
-            self._send(Close(job_id))
+            self._send(ipc.Close(job_id))
 
     def end_choice(self, job_id: str, choice: int) -> None:
         if job_id in self._streams:
-            self._send(EndChoice(job_id, choice))
+            self._send(ipc.EndChoice(job_id, choice))
 
-    def close_rooms(self, rooms: list[int], failure: Failed, wait_seconds: float) -> None:
-        self._send(CloseRooms(rooms, failure, wait_seconds))
+    def reject_rooms(self, rooms: list[int], failure: Failed, wait_seconds: float) -> None:
+        self._send(ipc.RejectRooms(rooms, failure, wait_seconds))
 
-    def ask(self, errand: AdminRequest) -> asyncio.Future[AdminResult]:
-        outcome = self._asked[number := next(self._numbers)] = asyncio.get_running_loop().create_future()
-        self._send(AdminCall(number, errand))
-        return outcome
+    def call_admin(self, request: AdminRequest) -> asyncio.Future[AdminResult]:
+        result = self._admin_calls[number := next(self._numbers)] = asyncio.get_running_loop().create_future()
+        self._send(ipc.AdminCall(number, request))
+        return result
 
     def probe(self) -> None:
         self.missed_probes += 1
-        self._send(HealthProbe())
+        self._send(ipc.HealthProbe())
 
     def stop(self) -> None:
         self._process.kill()
         self._process.wait()
         for deliver in list(self._streams.values()):
             deliver(Failed("worker_lost", "The worker has stopped."))
-        for number in list(self._asked):
-            self._note(AdminReply(number, AdminResult(refusal="The worker has stopped.", busy=True)))
+        for number in list(self._admin_calls):
+            self._handle(ipc.AdminReply(number, AdminResult(refusal="The worker has stopped.", busy=True)))
 
-    def _note(self, message: Message) -> None:
-        if isinstance(message, Downloading):
-            self.downloading = message.active
-        elif isinstance(message, AdapterReport):
-            self.adapters = message.adapters
-        elif isinstance(message, SlotReport):
-            self.slots, self.slot_fills = message.digests, self.slot_fills + message.filled
-        elif isinstance(message, AdminReply):
-            if not (outcome := self._asked.pop(message.number)).done():
-                outcome.set_result(message.outcome)
-        elif isinstance(message, FatalError):
-            raise BatonError(message.reason)
+    def _handle(self, message: ipc.Message) -> None:
+        match message:
+            case ipc.EngineOutputs():
+                self._deliver_outputs(message)
+            case ipc.StageReport():
+                self._deliver_stages(message)
+            case ipc.TierReport(counts, cache_events):
+                self.tiers = counts
+                self.cache.apply(cache_events)
+            case ipc.HealthReply(overdue=False):
+                self.missed_probes = 0
+            case ipc.Downloading(active):
+                self.downloading = active
+            case ipc.AdapterReport(adapters):
+                self.adapters = adapters
+            case ipc.SlotReport(digests, filled):
+                self.slots, self.slot_fills = digests, self.slot_fills + filled
+            case ipc.AdminReply(number, result) if not (call := self._admin_calls.pop(number)).done():
+                call.set_result(result)
+            case ipc.FatalError(reason):
+                raise BatonError(reason)
+
+    def _deliver_outputs(self, outputs: ipc.EngineOutputs) -> None:
+        if outputs.cache:
+            self.cache.apply(outputs.cache)
+        self.load, self.encoded_views = outputs.load, outputs.encoded_views
+        for job_id, event in outputs.events:
+            if type(event) is not Tokens:
+                self._observe(job_id, event)
+            if deliver := self._streams.get(job_id):
+                deliver(event)
 
     def _span_of(self, job: Job, worker: str, now: float) -> JobSpan | None:
-        """A worker begins no trace for a router, which has decided whether there is to be one."""
+        """A worker never starts a trace for a router's job, since the router has made the sampling decision."""
         if not self.tracer or not job.label or not job.label.traceparent:
             return None
         span = self.tracer.start("job", job.label, now, "internal" if REQUEST_CONTEXT.get() else "server")
         attributes = {"baton.worker": worker, "baton.request_id": job.label.request_id}
         return JobSpan(span, now, attributes) if span.sampled else None
 
-    def _pass_on(self, report: StageReport) -> None:
+    def _deliver_stages(self, report: ipc.StageReport) -> None:
         if not (timing := self._timings.get(report.job_id)):
             return
         if timing.deliver and report.stages:
@@ -221,29 +194,29 @@ class EngineClient:
 
     def _observe(self, job_id: str, event: Event) -> None:
         if isinstance(event, KVTransferred):
-            self._count(event)
+            self._count_transfer(event)
         if job_id not in self._labels:
             return
         if isinstance(event, Failed):  # whose message may quote the request
             log.debug("Job %s: failed with %s", job_id, event.code, extra=log_extra(self._labels[job_id]))
-            self.traffic.failed += event.code in ("transfer_failed", "worker_lost")
+            self.transfers.failed += event.code in ("transfer_failed", "worker_lost")
             if (timing := self._timings.get(job_id)) and timing.span:
                 timing.span.error = event.code
         elif isinstance(event, (Admitted, KVTransferred)):
             log.debug("Job %s: %r", job_id, event, extra=log_extra(self._labels[job_id]))
 
-    def _count(self, handover: KVTransferred) -> None:
-        before = self.traffic.path
-        self.traffic.add(handover)
-        if (path := self.traffic.path) != before:
+    def _count_transfer(self, transfer: KVTransferred) -> None:
+        before = self.transfers.path
+        self.transfers.add(transfer)
+        if (path := self.transfers.path) != before:
             fell_back = path == "tcp" and self._settings.transport == "rdma"
             log.log(logging.WARNING if fell_back else logging.INFO, "KV crosses by %s", path)
 
-    def _send(self, message: Start | Command | AdminCall | HealthProbe) -> None:
+    def _send(self, message: ipc.Start | ipc.Command | ipc.AdminCall | ipc.HealthProbe) -> None:
         if not self._writer.is_closing():
             self._writer.write(frame(message))
 
-    async def _receive(self) -> Message:
+    async def _receive(self) -> ipc.Message:
         try:
             return await _messages.read(self._reader)
         except (EOFError, ConnectionError):

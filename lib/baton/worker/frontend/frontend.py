@@ -1,10 +1,10 @@
-"""The routers that have a link to a worker. Before it gives up its weights, each must have finished its streams."""
+"""A worker's state as its clients see it: the API's back end, and the status that routers are sent."""
 
 import asyncio
 import logging
 import secrets
-from collections.abc import AsyncGenerator, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import AsyncGenerator
+from contextlib import AbstractContextManager, suppress
 from weakref import WeakSet
 
 from msgspec import structs
@@ -28,42 +28,17 @@ from baton.worker.frontend.engine_client import Deliver, EngineClient
 from baton.worker.frontend.validation import check_dispatch
 from baton.worker.ipc import Started
 
-
-class RouterLinks:
-    def __init__(self) -> None:
-        self._drained: dict[object, int] = {}  # by link: the latest generation that its router has drained for
-
-    def __bool__(self) -> bool:
-        return bool(self._drained)
-
-    @contextmanager
-    def linked(self, link: object) -> Iterator[None]:
-        self._drained[link] = -1
-        try:
-            yield
-        finally:
-            del self._drained[link]
-
-    def drained(self, link: object, generation: int) -> None:
-        self._drained[link] = generation
-
-    def have_drained(self, generation: int) -> bool:
-        return all(each >= generation for each in self._drained.values())
-
-
-# A worker as its clients see it: the API's back end, and what a router asks of it.
-
 log = logging.getLogger(__name__)
 
 _SHORTEST_STATUS_INTERVAL_SECONDS = 0.1
-_CHANGE_SECONDS = 60  # that its own clients wait for a change, if no time-out is set
+_CHANGE_SECONDS = 60  # that a direct client waits for a weight update, if no time-out is set
 
 
 class Frontend:
-    def __init__(self, role: Role, settings: WorkerSettings, engine: EngineClient, journal: AccessLog) -> None:
+    def __init__(self, role: Role, settings: WorkerSettings, engine: EngineClient, access_log: AccessLog) -> None:
         self.engine = engine
-        self.gaps = ITLSamples()  # of its own clients
-        self._journal = journal
+        self.itl_samples = ITLSamples()  # of its direct clients
+        self._access_log = access_log
         self.started: Started | None = None
         self.stuck = False
         self.role: Role = role
@@ -71,12 +46,12 @@ class Frontend:
         self.id = f"{role}-{secrets.token_hex(3)}"
         self.origin = origin_of(settings)
         self.pins = CommitPins(settings)
-        self.routers = RouterLinks()
-        self.own_requests = WeakSet[DirectRequest]()
-        self.first_fingerprint = ""  # of the weights that it started with
-        self.given = self.state = AdminState()
-        self.paused = False  # it takes only streams that have lost another worker
-        self.changing = False  # and now not even those, as its engine is at work on its memory
+        self.routers: dict[object, int] = {}  # by link: the latest generation that its router has drained for
+        self.direct_requests = WeakSet[DirectRequest]()
+        self.initial_fingerprint = ""
+        self.given = self.state = AdminState()  # the latest that it was sent, and the one that it has applied
+        self.paused = False  # It awaits an admin change, and takes only streams that resume from a lost worker.
+        self.changing = False  # Its engine is applying that change, so it takes nothing.
         self._model: ServedModel | None = None
         self._loading_model = asyncio.Lock()
         self._card_digest = ""
@@ -92,12 +67,12 @@ class Frontend:
         if self.role == "decode":
             self._model = await asyncio.to_thread(ServedModel, started.card)
         self.started, self._card_digest = started, started.card.digest()
-        self.first_fingerprint = started.card.fingerprint
-        self.announce()
+        self.initial_fingerprint = started.card.fingerprint
+        self.notify_changed()
         return started
 
     async def _wait_for_rdma(self) -> None:
-        """A link may come up after the pod has."""
+        """An RDMA port may come up after the pod has."""
         while obstacle := rdma.obstacle():
             if obstacle != self._obstacle:
                 log.error("Not ready, since transport is rdma. %s", obstacle)
@@ -105,34 +80,32 @@ class Frontend:
             await asyncio.sleep(1)
         self._obstacle = None
 
-    def sync(self, stored: PoolState) -> None:
+    def sync_pool_state(self, stored: PoolState) -> None:
         if stored.version > self.pins.state.version:
             self.pins.state = stored
-            self.expect(stored.admin.get(self.origin, self.given))
-            self.announce()
+            self.set_desired_state(stored.admin.get(self.origin, self.given))
+            self.notify_changed()
 
-    def expect(self, state: AdminState) -> None:
-        """It is not ready until it has taken this state."""
+    def set_desired_state(self, state: AdminState) -> None:
+        """The worker is not ready until it has applied this state."""
         if state.generation > self.given.generation:
             self.given = state
 
-    def rename(self, fingerprint: str, root_hash: bytes) -> None:
-        """Its weights are now these."""
+    def set_weights(self, fingerprint: str, root_hash: bytes) -> None:
         started = self.loaded()
         card = structs.replace(started.card, fingerprint=fingerprint)
         self.started, self._card_digest = structs.replace(started, card=card, root_hash=root_hash), card.digest()
 
     def drain(self) -> None:
-        """Take nothing new."""
         self.draining = True
-        self.announce()
+        self.notify_changed()
 
     def stop(self) -> None:
         self._stopped = True
         self.engine.stop()
         self.drain()
 
-    def announce(self) -> None:
+    def notify_changed(self) -> None:
         self._changed.set()
         self._changed.clear()
 
@@ -140,8 +113,8 @@ class Frontend:
         if not self.started:
             return False
         self.pins.compare(self.started.card.commit, self.engine.adapters)
-        resting = self.paused or self.state.released or max(self.state.generation, 0) < self.given.generation
-        return self.pins.confirmed and not (self.draining or self.stuck or resting or self.pins.overruled_by)
+        inactive = self.paused or self.state.released or max(self.state.generation, 0) < self.given.generation
+        return self.pins.confirmed and not (self.draining or self.stuck or inactive or self.pins.overruled_by)
 
     async def model(self, name: str | None = None, or_last: bool = False) -> ServedModel:
         if self.paused and not or_last:
@@ -164,18 +137,18 @@ class Frontend:
         return self.started
 
     def generate(self, job: Job, arrival: Arrival) -> AsyncGenerator[Output, None]:
-        return self.answer(Dispatch(job=job), arrival)
+        return self.generate_dispatch(Dispatch(job=job), arrival)
 
-    def answer(self, dispatch: Dispatch, arrival: Arrival) -> AsyncGenerator[Output, None]:
+    def generate_dispatch(self, dispatch: Dispatch, arrival: Arrival) -> AsyncGenerator[Output, None]:
         if self.role == "prefill":
             raise RequestError("invalid_request", "A prefill worker writes no answers. Call the pool's router.")
-        request = DirectRequest(dispatch, self.submit, self.engine.end_choice, self.gaps)
-        self.own_requests.add(request)
-        recording = self._journal.record(dispatch.job, lambda: self.id)
+        request = DirectRequest(dispatch, self.submit, self.engine.end_choice, self.itl_samples)
+        self.direct_requests.add(request)
+        recording = self._access_log.record(dispatch.job, lambda: self.id)
         return request.events(arrival, self.settings.queue_timeout_seconds, recording)
 
     def submit(self, dispatch: Dispatch, deliver: Deliver) -> AbstractContextManager[None]:
-        """This worker's half of a request runs within the block."""
+        """The job runs on this worker until the block is left."""
         check_dispatch(dispatch, self.loaded().card, self.role)
         if self._stopped or (self.draining and not dispatch.job.begun):
             raise RequestError("unavailable", "This worker is shutting down.")
@@ -187,12 +160,12 @@ class Frontend:
             raise RequestError("unavailable", "This worker's engine is stuck.")
         return self.engine.submit(dispatch, deliver, self.id)
 
-    async def statuses(self, feed: CacheSubscription) -> AsyncGenerator[WorkerStatus, None]:
+    async def statuses(self, cache: CacheSubscription) -> AsyncGenerator[WorkerStatus, None]:
         while not self._stopped:
             status = self._status()
-            yield structs.replace(status, cache=feed.take())
+            yield structs.replace(status, cache=cache.take())
             await asyncio.sleep(_SHORTEST_STATUS_INTERVAL_SECONDS)
-            if status == self._status() and not feed.has_news:
+            if status == self._status() and not cache.has_events:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(STATUS_INTERVAL_SECONDS - _SHORTEST_STATUS_INTERVAL_SECONDS):
                         await self._changed.wait()
@@ -227,8 +200,8 @@ class Frontend:
             context_tokens=started.card.context_tokens,
             bootstrap_port=started.bootstrap_port,
             idle_step_seconds=started.idle_step_seconds,
-            transfer_path=self.engine.traffic.path,
-            transfer_bytes_per_second=self.engine.traffic.bytes_per_second,
+            transfer_path=self.engine.transfers.path,
+            transfer_bytes_per_second=self.engine.transfers.bytes_per_second,
             page_size=started.limits.page_size,
             max_requests=started.limits.requests,
             batch_tokens=started.limits.batch_tokens,

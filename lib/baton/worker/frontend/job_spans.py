@@ -20,7 +20,7 @@ class JobSpan:
         self.stages += (each for each in unpack(packed) if each.kind not in ("layer", TRUNCATED, PROMPT_DONE))
 
     def end(self, now: float) -> None:
-        """A span for each layer and each WRITE would cost more than a short request does."""
+        """All WRITEs become one span, since a span for each would cost more than a short request does."""
         writes = [each for each in self.stages if each.kind == "transfer"]
         stages = [each for each in self.stages if each.kind != "transfer"]
         if writes:

@@ -1,76 +1,117 @@
 """A worker's metrics, read from the engine's latest report when they are scraped."""
 
-from collections.abc import Iterator
+from collections import defaultdict, deque
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from msgspec import structs
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily as Counter
+from prometheus_client.core import GaugeMetricFamily as Gauge
+from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
+
+from baton.protocol.job import KVTransferred, TransferPath
+from baton.telemetry.histogram import Histogram, bucket_bounds
+from baton.transfer.heads import slowest
 
 if TYPE_CHECKING:
     from baton.worker.frontend.frontend import Frontend
 
-_OF_TIERS: list[tuple[str, type[CounterMetricFamily | GaugeMetricFamily], str, str]] = [
-    ("baton_tier_hit_tokens", CounterMetricFamily, "hit_tokens", "Prompt tokens loaded instead of computed"),
-    ("baton_tier_written_bytes", CounterMetricFamily, "written_bytes", "KV copied out for a tier"),
-    ("baton_tier_failures", CounterMetricFamily, "failures", "Lookups, loads and writes that failed"),
-    ("baton_tier_bytes", GaugeMetricFamily, "held_bytes", "What a tier holds"),
+RECENT_HANDOVERS = 64
+
+_TIER_METRICS: list[tuple[type[Counter | Gauge], str, str, str]] = [
+    (Counter, "baton_tier_hit_tokens", "Prompt tokens loaded from a cache tier", "hit_tokens"),
+    (Counter, "baton_tier_written_bytes", "KV bytes written to a cache tier", "written_bytes"),
+    (Counter, "baton_tier_failures", "Cache tier lookups, loads and writes that failed", "failures"),
+    (Gauge, "baton_tier_bytes", "KV bytes that a cache tier holds", "held_bytes"),
+]
+_TRANSPORT_METRICS = [
+    ("baton_kv_transfer_bytes", "KV bytes of committed transfers", "moved_bytes"),
+    ("baton_kv_transfer_overlapped_bytes", "KV bytes that arrived while prefill still computed", "overlapped_bytes"),
+    ("baton_kv_transfer_exposed_seconds", "Total time from prefill's last layer to the commit", "exposed_seconds"),
 ]
 
 
-class WorkerMetrics(Collector):
-    def __init__(self, front: "Frontend") -> None:
-        self._front = front
+@dataclass
+class TransportTotals:
+    moved_bytes: int = 0
+    overlapped_bytes: int = 0
+    exposed_seconds: float = 0.0
+
+
+class TransferStats:
+    """Totals of a worker's KV transfers, and the path and speed of the recent ones."""
+
+    def __init__(self) -> None:
+        self.committed = self.failed = 0  # rooms
+        self.handovers = Histogram(
+            "baton_kv_handover_seconds", "Time from prefill's last layer to the commit", bucket_bounds(0.0001, 10)
+        )
+        self.totals = defaultdict(TransportTotals, nixl=TransportTotals(), tcp=TransportTotals())  # by transport
+        self.path: TransferPath | None = None  # the slowest of the recent ones, so that one peer on TCP shows
+        self.bytes_per_second: int | None = None  # on that path, while a WRITE was in flight
+        self._recent: deque[KVTransferred] = deque(maxlen=RECENT_HANDOVERS)
+
+    def add(self, handover: KVTransferred) -> None:
+        self.committed += 1
+        self.handovers.add([handover.exposed_seconds])
+        totals = self.totals[handover.transport]
+        totals.moved_bytes += handover.bytes
+        totals.overlapped_bytes += handover.overlapped_bytes
+        totals.exposed_seconds += handover.exposed_seconds
+        if handover.path and handover.write_seconds > 0:
+            self._recent.append(handover)
+            self.path = slowest([each.path for each in self._recent])
+            alike = [each for each in self._recent if each.path == self.path]
+            self.bytes_per_second = int(sum(each.bytes for each in alike) / sum(each.write_seconds for each in alike))
 
     def collect(self) -> Iterator[Metric]:
-        engine, started = self._front.engine, self._front.started
+        yield self.handovers.family()
+        outcomes = {"committed": self.committed, "failed": self.failed}
+        yield _labelled(Counter, "baton_kv_transfers", "KV transfers that have ended", "outcome", outcomes)
+        if self.path and self.bytes_per_second is not None:
+            speed: dict[str, float] = {self.path: self.bytes_per_second}
+            yield _labelled(Gauge, "baton_kv_transfer_bytes_per_second", "Speed of recent KV transfers", "path", speed)
+        for name, meaning, field in _TRANSPORT_METRICS:
+            yield _labelled(Counter, name, meaning, "transport", _column(self.totals, field))
+
+
+class WorkerMetrics(Collector):
+    def __init__(self, frontend: "Frontend") -> None:
+        self._frontend = frontend
+
+    def collect(self) -> Iterator[Metric]:
+        engine, started = self._frontend.engine, self._frontend.started
         load = engine.load
-        yield CounterMetricFamily("baton_prompt_tokens_computed", "Prompt tokens computed", load.prompt_tokens_computed)
-        yield CounterMetricFamily("baton_prompt_tokens_admitted", "Prompt tokens admitted", load.prompt_tokens_admitted)
-        yield CounterMetricFamily("baton_prefix_cache_hit_tokens", "Those on the device", load.prefix_hit_tokens)
-        yield CounterMetricFamily("baton_retractions", "Requests sent back to the queue for pages", load.retractions)
-        yield CounterMetricFamily("baton_speculated_tokens", "Tokens guessed", load.speculated_tokens)
-        yield CounterMetricFamily("baton_speculated_tokens_accepted", "Right guesses", load.speculated_tokens_accepted)
-        yield CounterMetricFamily("baton_jumped_tokens", "Steps saved where a grammar forced text", load.jumped_tokens)
-        yield CounterMetricFamily("baton_adapter_loads", "Adapters copied into a slot", engine.slot_fills)
-        yield CounterMetricFamily("baton_vision_views", "Views that the vision tower encoded", engine.encoded_views)
+        yield Counter("baton_prompt_tokens_computed", "Prompt tokens computed", load.prompt_tokens_computed)
+        yield Counter("baton_prompt_tokens_admitted", "Prompt tokens admitted", load.prompt_tokens_admitted)
+        yield Counter(
+            "baton_prefix_cache_hit_tokens", "Prompt tokens found in the prefix cache", load.prefix_hit_tokens
+        )
+        yield Counter("baton_retractions", "Requests sent back to the queue to free KV pages", load.retractions)
+        yield Counter("baton_speculated_tokens", "Draft tokens proposed", load.speculated_tokens)
+        yield Counter("baton_speculated_tokens_accepted", "Draft tokens accepted", load.speculated_tokens_accepted)
+        yield Counter("baton_jumped_tokens", "Steps saved where a grammar forced text", load.jumped_tokens)
+        yield Counter("baton_adapter_loads", "LoRA adapters copied into a slot", engine.slot_fills)
+        yield Counter("baton_vision_views", "Image and video views encoded by the vision tower", engine.encoded_views)
+        yield Gauge("baton_worker_queued_tokens", "Prompt tokens waiting to be computed", load.queued_tokens)
+        requests = {"waiting": load.waiting, "running": load.running}
+        yield _labelled(Gauge, "baton_worker_requests", "Requests in the engine", "state", requests)
+        pages = {state: count for state, count in structs.asdict(load.pages).items() if state != "total"}
+        yield _labelled(Gauge, "baton_kv_pages", "KV pages", "state", pages)
+        for kind, name, meaning, field in _TIER_METRICS if engine.tiers else ():
+            yield _labelled(kind, name, meaning, "tier", _column(engine.tiers, field))
+        if started and started.transport:
+            yield from engine.transfers.collect()
 
-        yield GaugeMetricFamily("baton_worker_queued_tokens", "Prompt tokens yet to be computed", load.queued_tokens)
-        requests = GaugeMetricFamily("baton_worker_requests", "Requests in the engine", labels=["state"])
-        requests.add_metric(["waiting"], load.waiting)
-        requests.add_metric(["running"], load.running)
-        yield requests
 
-        pages = GaugeMetricFamily("baton_kv_pages", "KV pages", labels=["state"])
-        for state, count in structs.asdict(load.pages).items():
-            if state != "total":
-                pages.add_metric([state], count)
-        yield pages
+def _labelled(kind: type[Counter | Gauge], name: str, meaning: str, label: str, values: Mapping[str, float]) -> Metric:
+    family = kind(name, meaning, labels=[label])
+    for label_value, value in values.items():
+        family.add_metric([label_value], value)
+    return family
 
-        for name, kind, field, meaning in _OF_TIERS if engine.tiers else ():
-            family = kind(name, meaning, labels=["tier"])
-            for tier, counts in engine.tiers.items():
-                family.add_metric([tier], getattr(counts, field))
-            yield family
 
-        if not started or not started.transport:
-            return
-        traffic = engine.traffic
-        yield traffic.handovers.family()
-        rooms = CounterMetricFamily("baton_kv_transfers", "Rooms that have ended", labels=["outcome"])
-        rooms.add_metric(["committed"], traffic.committed)
-        rooms.add_metric(["failed"], traffic.failed)
-        yield rooms
-        if traffic.path and traffic.bytes_per_second is not None:
-            speed = GaugeMetricFamily("baton_kv_transfer_bytes_per_second", "Of recent WRITEs", labels=["path"])
-            speed.add_metric([traffic.path], traffic.bytes_per_second)
-            yield speed
-        for name, meaning, field in [
-            ("baton_kv_transfer_bytes", "KV bytes of committed rooms", "moved_bytes"),
-            ("baton_kv_transfer_overlapped_bytes", "Those that landed as prefill computed", "overlapped_bytes"),
-            ("baton_kv_transfer_exposed_seconds", "From rooms' last layers to their commits", "exposed_seconds"),
-        ]:
-            counter = CounterMetricFamily(name, meaning, labels=["transport"])
-            for transport, totals in traffic.totals.items():
-                counter.add_metric([transport], getattr(totals, field))
-            yield counter
+def _column(rows: Mapping[str, object], field: str) -> dict[str, float]:
+    return {name: getattr(row, field) for name, row in rows.items()}

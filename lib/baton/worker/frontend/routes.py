@@ -24,7 +24,7 @@ from baton.protocol.wire import (
     WorkerMessage,
     batch_events,
 )
-from baton.utils.clock import peer_idle_timeout
+from baton.utils.clock import active_timeout
 from baton.utils.errors import RequestError
 from baton.worker.frontend.admin import FrontendAdmin
 from baton.worker.frontend.cache_events import CacheSubscription
@@ -34,70 +34,72 @@ log = logging.getLogger(__name__)
 
 _commands: msgspec.msgpack.Decoder[RouterMessage] = msgspec.msgpack.Decoder(RouterMessage)
 _dispatches = msgspec.msgpack.Decoder(Dispatch)
-_errands: msgspec.json.Decoder[AdminRequest] = msgspec.json.Decoder(AdminRequest)
+_admin_requests: msgspec.json.Decoder[AdminRequest] = msgspec.json.Decoder(AdminRequest)
 
 
-def pool_routes(front: Frontend, custody: FrontendAdmin) -> APIRouter:
+def pool_routes(frontend: Frontend, admin: FrontendAdmin) -> APIRouter:
     routes = APIRouter(include_in_schema=False)
 
     @routes.websocket(LINK_PATH)
     async def link(socket: WebSocket) -> None:
-        with front.engine.cache.feed() as feed, front.routers.linked(socket):
-            await _Link(front, socket, feed).serve()
+        with frontend.engine.cache.subscribe() as cache:
+            await _RouterLink(frontend, socket, cache).serve()
 
     @routes.get(CARD_PATH)
     async def card() -> Response:
-        return json_response(front.loaded().card)
+        return json_response(frontend.loaded().card)
 
     @routes.post(ADMIN_RPC_PATH)
-    async def errand(request: Request) -> Response:
+    async def admin_rpc(request: Request) -> Response:
         try:
-            asked = _errands.decode(await request.body())
+            decoded = _admin_requests.decode(await request.body())
         except msgspec.DecodeError as error:
             raise RequestError("invalid_request", str(error)) from None
-        return json_response(await asyncio.shield(custody.do(asked)))
+        return json_response(await asyncio.shield(admin.do(decoded)))
 
     return routes
 
 
-class _Link:
-    """One router's jobs."""
+class _RouterLink:
+    """The WebSocket of one router, and the jobs that it has open."""
 
-    def __init__(self, front: Frontend, socket: WebSocket, feed: CacheSubscription) -> None:
-        self._front = front
-        self._feed = feed
+    def __init__(self, frontend: Frontend, socket: WebSocket, cache: CacheSubscription) -> None:
+        self._frontend = frontend
+        self._cache = cache
         self._socket = socket
         self._calls: dict[int, tuple[str, ExitStack]] = {}  # each with its job's id
-        self._unsent: list[tuple[int, Event]] = []  # one answer for each call at most, if the router stops reading
+        self._unsent: list[tuple[int, Event]] = []  # bounded by the open calls' outputs, if the router stops reading
         self._has_unsent = asyncio.Event()
 
     async def serve(self) -> None:
-        await self._socket.accept()
+        self._frontend.routers[self] = -1
         try:
-            async with peer_idle_timeout(SILENT_ROUTER_SECONDS) as silence, asyncio.TaskGroup() as senders:
+            await self._socket.accept()
+            async with active_timeout(SILENT_ROUTER_SECONDS) as silence, asyncio.TaskGroup() as senders:
                 senders.create_task(self._send_statuses())
                 senders.create_task(self._send_events())
                 while True:
-                    self._obey(_commands.decode(await self._socket.receive_bytes()))
+                    self._handle(_commands.decode(await self._socket.receive_bytes()))
                     silence.reset()
         except* WebSocketDisconnect:
             pass
         except* TimeoutError:
             log.warning("A router has fallen silent, so its %d jobs are cancelled", len(self._calls))
         finally:
+            del self._frontend.routers[self]
             for _, call in self._calls.values():
                 call.close()
 
-    def _obey(self, command: RouterMessage) -> None:
+    def _handle(self, command: RouterMessage) -> None:
         if isinstance(command, Heartbeat):
             return
         if isinstance(command, Drained):
-            self._front.routers.drained(self._socket, command.generation)
+            self._frontend.routers[self] = command.generation
         elif isinstance(command, RequestCacheSnapshot):
-            self._feed.start_over()
+            self._cache.restart_with_snapshot()
         elif isinstance(command, EndChoice):
             if known := self._calls.get(command.call):
-                self._front.engine.end_choice(known[0], command.choice)
+                self._frontend.engine.end_choice(known[0], command.choice)
         elif known := self._calls.pop(command.call, None):
             known[1].close()
         if isinstance(command, OpenCall):
@@ -111,7 +113,7 @@ class _Link:
         call = ExitStack()
         try:
             dispatch = _dispatches.decode(encoded)
-            call.enter_context(self._front.submit(dispatch, deliver))
+            call.enter_context(self._frontend.submit(dispatch, deliver))
             self._calls[number] = dispatch.job.id, call
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             deliver(Failed("invalid_request", str(error)))
@@ -123,13 +125,13 @@ class _Link:
             await self._has_unsent.wait()
             self._has_unsent.clear()
             events, self._unsent = self._unsent, []
-            for news in batch_events(events):
-                await self._send(news)
+            for message in batch_events(events):
+                await self._send(message)
 
     async def _send_statuses(self) -> None:
-        async with aclosing(self._front.statuses(self._feed)) as statuses:
+        async with aclosing(self._frontend.statuses(self._cache)) as statuses:
             async for status in statuses:
                 await self._send(status)
 
-    async def _send(self, news: WorkerMessage) -> None:
-        await self._socket.send_bytes(msgspec.msgpack.encode(news))
+    async def _send(self, message: WorkerMessage) -> None:
+        await self._socket.send_bytes(msgspec.msgpack.encode(message))

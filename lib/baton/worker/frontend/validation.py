@@ -1,4 +1,4 @@
-"""The last check before the engine, where a bad job would harm every other. The API has usually made it already."""
+"""Validates a job before it reaches the engine, where a bad one would harm all others. The API checks most too."""
 
 import json
 
@@ -63,7 +63,7 @@ def _check_job(job: Job, card: ModelCard) -> None:
         raise _invalid(
             "hidden_states", f"they are kept for {MAX_HIDDEN_STATES} tokens of a prompt's answers, not {states}"
         )
-    _check_scores(job)
+    _check_logprobs(job)
     named = [("prompt", job.prompt), ("logit_bias", list(job.sampling.logit_bias))]
     for name, ids in named + [("choices", job.choices[choice]) for choice in job.open_choices]:
         if ids and not 0 <= min(ids) <= max(ids) < card.vocab_size:
@@ -103,7 +103,7 @@ def _check_choices(job: Job) -> None:
         raise _invalid("ended", "it leaves no choice open")
 
 
-def _check_scores(job: Job) -> None:
+def _check_logprobs(job: Job) -> None:
     if job.logprobs is not None and not 0 <= job.logprobs <= MAX_TOP_LOGPROBS:
         raise _invalid("logprobs", f"it must be from 0 to {MAX_TOP_LOGPROBS}")
     if job.scored_from is None:

@@ -1,4 +1,4 @@
-"""The rooms that SGLang's router names in a request, and which job takes which. Both workers work it out alike."""
+"""The rooms that SGLang's router names in a request, and which job takes which. Both workers compute the same."""
 
 from typing import Annotated, Any
 
@@ -29,7 +29,7 @@ class Bootstrap(RequestModel):
         return room if isinstance(room, list) else [(room + number) % _ROOMS for number in range(prompts)]
 
     def dispatches(self, jobs: list[Job], wait_seconds: float) -> list[Dispatch]:
-        """A prompt crosses once, however many choices it has. Of a room for each choice, the last ones stay shut."""
+        """A prompt crosses once, however many choices it has. If each choice has a room, the extra ones stay unused."""
         choices, rooms = sum(len(job.choices) for job in jobs), self.rooms(len(jobs))
         # The router reads nothing from decode until every room has closed, so decode must hold no job back.
         if len(jobs) * max(len(job.choices) for job in jobs) > MAX_CONCURRENT_CHOICES:

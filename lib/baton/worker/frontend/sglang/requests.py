@@ -1,4 +1,4 @@
-"""The two halves of a request that SGLang's router has posted to a prefill worker and a decode worker at once."""
+"""How decode and prefill each serve a request that SGLang's router has posted to both at once."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable
@@ -20,26 +20,26 @@ from baton.worker.frontend.frontend import Frontend
 
 
 class DecodeBackend(WrappedBackend):
-    """A back end whose jobs join their rooms. The dialect writes the whole answer, prompt scores included."""
+    """A back end whose jobs join their rooms. The dialect writes the whole answer, prompt logprobs included."""
 
-    def __init__(self, front: Frontend, dispatch_of: Callable[[Job], Dispatch]) -> None:
-        super().__init__(front)
-        self._front = front
+    def __init__(self, frontend: Frontend, dispatch_of: Callable[[Job], Dispatch]) -> None:
+        super().__init__(frontend)
+        self._frontend = frontend
         self._dispatch_of = dispatch_of
 
     def generate(self, job: Job, arrival: Arrival) -> AsyncGenerator[Output, None]:
-        return self._front.answer(self._dispatch_of(job), arrival)
+        return self._frontend.generate_dispatch(self._dispatch_of(job), arrival)
 
 
 class PrefillResponse(Response):
     """Offers its rooms for as long as the connection lasts. Its body says only how that went.
 
     The status line goes at once. The router waits for both workers' lines before it passes on decode's refusal, and
-    then hangs up here, which withdraws the offers.
+    then disconnects here, which withdraws the offers.
     """
 
-    def __init__(self, front: Frontend, dispatches: list[Dispatch], failed: Callable[[RequestError], None]) -> None:
-        self._front = front
+    def __init__(self, frontend: Frontend, dispatches: list[Dispatch], failed: Callable[[RequestError], None]) -> None:
+        self._frontend = frontend
         self._dispatches = [each for each in dispatches if each.bootstrap_room is not None]
         self._failed = failed
         self._outcomes: asyncio.Queue[KVTransferred | Failed] = asyncio.Queue()  # one for each room
@@ -50,10 +50,10 @@ class PrefillResponse(Response):
             with ExitStack() as offers:
                 for dispatch in self._dispatches:
                     dispatch.job.label = context.label
-                    offers.enter_context(self._front.submit(dispatch, self._deliver))
+                    offers.enter_context(self._frontend.submit(dispatch, self._deliver))
                 headers, started = [(b"content-type", b"application/json")], True
                 await send({"type": "http.response.start", "status": 200, "headers": headers})
-                body = encode({"kv_bytes": await cancel_on_disconnect(receive, self._handovers())})
+                body = encode({"kv_bytes": await cancel_on_disconnect(receive, self._transferred_bytes())})
         except RequestError as error:
             self._failed(error)
             if not started:
@@ -65,7 +65,7 @@ class PrefillResponse(Response):
         if isinstance(event, (KVTransferred, Failed)):
             self._outcomes.put_nowait(event)
 
-    async def _handovers(self) -> int:
+    async def _transferred_bytes(self) -> int:
         moved = 0
         for _ in self._dispatches:
             if isinstance(outcome := await self._outcomes.get(), Failed):

@@ -21,12 +21,12 @@ from baton.worker.frontend.sglang.bootstrap import Bootstrap
 from baton.worker.frontend.sglang.requests import DecodeBackend, PrefillResponse
 
 _PATHS_WITH_ROOMS = ("/generate", "/v1/completions", "/v1/chat/completions")
-_JOIN_SECONDS = 10.0  # that decode waits for prefill's half, which queues nowhere before it is offered
+_JOIN_SECONDS = 10.0  # that decode waits for prefill's offer, which is made before any queueing
 _REFUSAL_SECONDS = 60.0  # for which prefill remembers why it refused a room, if no time-out is set
 
 
-class _WithRooms(BaseModel):
-    """Put before a dialect's body, it keeps the bootstrap fields from that, and notes the jobs that it makes."""
+class _BootstrapMixin(BaseModel):
+    """A mixin for a request body. It takes out the bootstrap fields, and records the jobs that the body makes."""
 
     _bootstrap: Bootstrap | None = PrivateAttr(None)
     _dispatches: dict[str, Dispatch] = PrivateAttr(default_factory=dict)  # by job id
@@ -52,7 +52,7 @@ class _WithRooms(BaseModel):
         return self._dispatches[job.id]
 
 
-def with_rooms(endpoint: Endpoint, front: Frontend) -> Endpoint:
+def with_rooms(endpoint: Endpoint, frontend: Frontend) -> Endpoint:
     """The endpoint as a pool's worker serves it, to whoever has the pool token."""
     if endpoint.path not in _PATHS_WITH_ROOMS:
         return endpoint
@@ -61,42 +61,42 @@ def with_rooms(endpoint: Endpoint, front: Frontend) -> Endpoint:
     async def handle(call: ApiRequest[Any]) -> Response:
         if not call.body._bootstrap:
             return await endpoint.handle(call)
-        if front.role == "prefill":
-            return await _offer(call, front)
-        return await endpoint.handle(replace(call, backend=DecodeBackend(front, call.body.dispatch_of)))
+        if frontend.role == "prefill":
+            return await _offer(call, frontend)
+        return await endpoint.handle(replace(call, backend=DecodeBackend(frontend, call.body.dispatch_of)))
 
-    return replace(endpoint, body=type(endpoint.body.__name__, (_WithRooms, endpoint.body), {}), handle=handle)
+    return replace(endpoint, body=type(endpoint.body.__name__, (_BootstrapMixin, endpoint.body), {}), handle=handle)
 
 
-async def _offer(call: ApiRequest[Any], front: Frontend) -> Response:
-    body, seconds = call.body, front.settings.queue_timeout_seconds
+async def _offer(call: ApiRequest[Any], frontend: Frontend) -> Response:
+    body, seconds = call.body, frontend.settings.queue_timeout_seconds
 
-    def close_rooms(error: RequestError) -> None:
-        if front.started:
+    def reject_rooms(error: RequestError) -> None:
+        if frontend.started:
             rooms = body._bootstrap.rooms(len(body._dispatches) or 1)
-            front.engine.close_rooms(rooms, Failed.of(error), seconds or _REFUSAL_SECONDS)
+            frontend.engine.reject_rooms(rooms, Failed.of(error), seconds or _REFUSAL_SECONDS)
 
     try:
         await call.with_model(body.model, partial(body.answer, call.id))
     except RequestError as error:
-        close_rooms(error)
+        reject_rooms(error)
         raise
     for dispatch in body._dispatches.values():
-        dispatch.wait_seconds = seconds or MAX_WAIT_SECONDS  # The router hangs up when decode gives up.
-    return PrefillResponse(front, list(body._dispatches.values()), close_rooms)
+        dispatch.wait_seconds = seconds or MAX_WAIT_SECONDS  # The router disconnects when decode gives up.
+    return PrefillResponse(frontend, list(body._dispatches.values()), reject_rooms)
 
 
-def sglang_routes(front: Frontend) -> APIRouter:
+def sglang_routes(frontend: Frontend) -> APIRouter:
     routes = APIRouter(include_in_schema=False)
 
     @routes.get("/server_info")
     @routes.get("/get_server_info")
     async def server_info() -> dict[str, Any]:
-        started = front.loaded()
+        started = frontend.loaded()
         return {
             "served_model_name": started.card.name,
             "context_length": started.card.context_tokens,
-            "disaggregation_mode": front.role,
+            "disaggregation_mode": frontend.role,
             "disaggregation_bootstrap_port": started.bootstrap_port,
             "dp_size": 1,
         }
@@ -104,18 +104,18 @@ def sglang_routes(front: Frontend) -> APIRouter:
     @routes.get("/model_info")
     async def model_info() -> dict[str, Any]:
         # Given a `model_path`, the router would ask the hub for a tokenizer that it does not need.
-        card = front.loaded().card
+        card = frontend.loaded().card
         return {"served_model_name": card.name, "is_generation": "generate" in card.tasks}
 
     @routes.get("/get_load")
     async def load() -> list[dict[str, int]]:
-        load = front.engine.load
-        tokens = load.pages.in_use * front.settings.page_size + load.queued_tokens
+        load = frontend.engine.load
+        tokens = load.pages.in_use * frontend.settings.page_size + load.queued_tokens
         return [{"num_reqs": load.running + load.waiting, "num_waiting_reqs": load.waiting, "num_tokens": tokens}]
 
     @routes.get("/health_generate")
     async def health_generate() -> dict[str, str]:
-        if not front.ready():  # The watchdog already knows whether the engine takes steps.
+        if not frontend.ready():  # The watchdog already knows whether the engine takes steps.
             raise RequestError("unavailable", "The server cannot serve a request now.")
         return {"status": "ready"}
 
