@@ -68,7 +68,7 @@ def test_a_chat_shows_up_in_the_workers_the_latencies_and_a_timeline(pool, visit
         expect(tab.page.locator(f"{tile} dd")).to_have_text([re.compile(r"^[\d.]+ m?s$")] * 3)
 
     expect(tab.timeline.locator("#lanes .label")).to_have_text(["router", prefill["id"], re.compile("^decode-")])
-    expect(tab.timeline.locator("#phases li")).to_contain_text(["Queueing", "Reading the prompt", "Decoding"])
+    expect(tab.timeline.locator("#phases li")).to_contain_text(["Queueing", "Prefill", "Decoding"])
     layers, writes = (
         [bar.bounding_box() for bar in tab.timeline.locator(f"#layers i.{kind}").all()]
         for kind in ("layer", "transfer")
@@ -109,7 +109,7 @@ def test_an_answer_outlives_its_decode_worker_and_the_timeline_shows_the_resumpt
         assert seconds_in(tab.fact("longest gap"))[0] >= 0.99 * (second["start"] - first["end"])
         phases, whole = seconds_in(tab.timeline.locator("#phases b")), seconds_in(tab.fact("in all"))
         assert [sum(phases)] == pytest.approx(whole, rel=0.01)  # each has three digits
-        expect(tab.workers.filter(has_text=victim.url.removeprefix("http://"))).to_contain_text("No link")
+        expect(tab.workers.filter(has_text=victim.url.removeprefix("http://"))).to_contain_text("Not connected")
         assert turn.locator(".answer").text_content() == answer_to(pool.router, question)
         assert pool.resumptions() - earlier == {"lost": 1}
     finally:
@@ -207,7 +207,7 @@ def test_a_prompt_is_shown_as_prefills_work_while_it_runs_and_a_lost_prefill_wor
 
 
 @pytest.mark.slow
-def test_refusals_hits_and_batches_each_say_what_is_so(own_router, pool, visit):
+def test_refusals_cache_hits_and_batches_are_shown_correctly(own_router, pool, visit):
     router = own_router(disaggregate="always")
     eventually(lambda: router.metric("baton_ready_workers", role="prefill"))
     tab = visit(router)
@@ -261,7 +261,7 @@ def test_a_key_is_asked_for_and_sees_only_its_own_requests(own_router, visit):
     assert not [each.url for each in tab.requests if "key-of" in each.url] and not tab.page.context.cookies()
 
 
-def test_it_says_when_the_router_is_away_and_comes_back_by_itself(own_router, brake, visit):
+def test_it_says_when_the_router_is_unreachable_and_reconnects(own_router, brake, visit):
     router = own_router()
     tab = visit(router, expected=["net::ERR_", "404 (Not Found)"])
     with brake.applied(0.3):
@@ -302,7 +302,7 @@ def test_a_hundred_workers_can_be_read_behind_a_prefix(pool, visit, scheme, widt
     assert [each["light"] for each in contrasts if each["text"] == "Baton"] == [scheme == "dark"]
 
 
-def test_the_policy_stops_what_a_mistake_would_let_through(pool, visit):
+def test_the_content_security_policy_blocks_injected_markup(pool, visit):
     tab = visit(pool.router, expected=["TrustedHTML", "Content Security Policy"])
     attempt = "async (code) => { try { await code(); } catch (error) { return error.name; } }"
     for code in ("document.body.innerHTML = '<b>'", f"fetch('{pool.prefill.url}/health', {{mode: 'no-cors'}})"):
@@ -339,7 +339,7 @@ def test_a_pool_that_only_embeds_shows_a_vector(lab, visit, tmp_path):
     expect(turn).to_contain_text(re.compile(rf"\[{vector[0]:.4f}, {vector[1]:.4f}, .*32 dimensions"))
     expect(tab.fact("prompt")).to_have_text("7 tokens")
     expect(tab.page.get_by_role("region", name="Time to a result")).to_contain_text("2 requests")
-    expect(tab.page.get_by_role("region", name="Time between tokens")).to_be_hidden()
+    expect(tab.page.get_by_role("region", name="Inter-token latency")).to_be_hidden()
     expect(tab.timeline.locator("dt")).to_have_text(["outcome", "prompt", "in all"])
     expect(tab.listed.first).to_contain_text(re.compile("7 in(?!,)"))
 

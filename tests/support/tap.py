@@ -1,4 +1,4 @@
-"""A proxy on a router's links to its decode workers, which lets a kill fall after an exact token."""
+"""A proxy between a router and its decode workers, so that a test can kill a worker after an exact token."""
 
 import threading
 from collections import Counter, defaultdict
@@ -16,7 +16,7 @@ from tests.support.pool import TOKEN, fetch
 
 
 class Tap(ExitStack):
-    """It knows a request by its prompt, as a tuple."""
+    """Requests are identified by their prompt, as a tuple."""
 
     def __init__(self):
         super().__init__()
@@ -26,17 +26,17 @@ class Tap(ExitStack):
 
     def detour(self, url):
         server = serve(
-            partial(self._carry, url), "127.0.0.1", 0, process_request=partial(_serve_card, url), compression=None
+            partial(self._proxy, url), "127.0.0.1", 0, process_request=partial(_serve_card, url), compression=None
         )
         self.callback(server.shutdown)
         threading.Thread(target=server.serve_forever, daemon=True).start()
         return f"http://127.0.0.1:{server.socket.getsockname()[1]}"
 
-    def _carry(self, url, router):
+    def _proxy(self, url, router):
         prompts, allowed = {}, {}  # by call
         headers = {"Authorization": router.request.headers["Authorization"]}
 
-        def carry_commands(worker):
+        def forward_commands(worker):
             with suppress(WebSocketException), worker:
                 for message in router:
                     if isinstance(command := decode(message, type=RouterMessage), OpenCall):
@@ -56,10 +56,10 @@ class Tap(ExitStack):
 
         address = "ws" + url[4:] + router.request.path
         with suppress(OSError, WebSocketException), connect(address, additional_headers=headers, proxy=None) as worker:
-            threading.Thread(target=carry_commands, args=[worker], daemon=True).start()
+            threading.Thread(target=forward_commands, args=[worker], daemon=True).start()
             for message in worker:
-                news = decode(message, type=WorkerMessage)
-                router.send(encode([each for each in news if passes(*each)]) if isinstance(news, list) else message)
+                parsed = decode(message, type=WorkerMessage)
+                router.send(encode([each for each in parsed if passes(*each)]) if isinstance(parsed, list) else message)
 
 
 def _serve_card(url, connection, request):

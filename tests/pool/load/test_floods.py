@@ -12,9 +12,9 @@ from tests.support.calls import Call, in_thread
 from tests.support.pool import TOKEN, eventually, fetch, prompt
 
 
-def start(lab, front, worker, **settings):
+def start(lab, entry_point, worker, **settings):
     """The server that clients call, and its decode worker."""
-    if front == "serve":
+    if entry_point == "serve":
         return [lab.server("serve", **worker, **settings)] * 2
     pool = lab.pool(decode=worker, router=settings)
     return pool.router, pool.decode
@@ -27,10 +27,10 @@ def statuses(server, count, tokens=3):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("front", ["router", "serve"])
-def test_6000_requests_at_once_are_all_served_while_a_stream_goes_on(lab, front):
+@pytest.mark.parametrize("entry_point", ["router", "serve"])
+def test_6000_requests_at_once_are_all_served_while_a_stream_goes_on(lab, entry_point):
     flooding.allow_open_files(8192)
-    server, _ = start(lab, front, {})
+    server, _ = start(lab, entry_point, {})
     stream = Call(server, prompt(30, 0), 8000).wait_for()
     before = len(stream.chunks)
     assert statuses(server, 6000) == {200: 6000}
@@ -38,13 +38,13 @@ def test_6000_requests_at_once_are_all_served_while_a_stream_goes_on(lab, front)
     assert "Lost" not in server.log()
 
 
-@pytest.mark.parametrize("front", ["router", pytest.param("serve", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("entry_point", ["router", pytest.param("serve", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     "scarce", [{"max_requests": 8}, pytest.param({"kv_cache_tokens": 1024}, marks=pytest.mark.slow)], ids=str
 )
-def test_a_short_request_is_served_before_any_of_a_batchs_2048_long_answers_ends(lab, front, scarce):
+def test_a_short_request_is_served_before_any_of_a_batchs_2048_long_answers_ends(lab, entry_point, scarce):
     brake = lab.brake()
-    server, decode = start(lab, front, {"prepare": brake, **scarce}, queue_timeout_seconds=20)
+    server, decode = start(lab, entry_point, {"prepare": brake, **scarce}, queue_timeout_seconds=20)
     with brake.applied(0.05):
         batch = Call(server, [prompt(30, seed) for seed in range(2048)], 900)
         eventually(lambda: decode.metric("baton_prompt_tokens_computed_total") >= 8, 60)

@@ -1,4 +1,4 @@
-"""More requests than a pool has room for, and clients that read too slowly."""
+"""More requests than a pool has capacity for, and clients that read too slowly."""
 
 import json
 

@@ -47,13 +47,13 @@ def start(lab, start_redis):
     return start
 
 
-def assert_reference(lab, *askers):
-    for asker in askers:
-        assert sorted(asker.chunks, key=itemgetter("index")) == [
-            *itertools.chain(*lab.reference.answer(**asker.body).choices())
+def assert_reference(lab, *clients):
+    for client in clients:
+        assert sorted(client.chunks, key=itemgetter("index")) == [
+            *itertools.chain(*lab.reference.answer(**client.body).choices())
         ]
-        assert len({event["id"] for event in asker.events[:-1]}) <= 1
-        assert all(name in (str(number), "unkept") for number, name in enumerate(asker.ids, 1))
+        assert len({event["id"] for event in client.events[:-1]}) <= 1
+        assert all(name in (str(number), "unkept") for number, name in enumerate(client.ids, 1))
 
 
 def test_answers_come_by_way_of_redis_in_order_and_an_id_is_used_once(lab, start):
@@ -89,7 +89,7 @@ def test_answers_come_by_way_of_redis_in_order_and_an_id_is_used_once(lab, start
 
 
 def _steady(value):
-    """Without the times at which things were put into words."""
+    """The value without its timestamps."""
     if isinstance(value, dict):
         return {key: _steady(each) for key, each in value.items() if not key.endswith(("created", "_at", "latency"))}
     return value
@@ -107,19 +107,19 @@ def test_in_every_dialect_a_client_that_left_gets_the_rest_of_the_same_answer(st
     }
     for path, body in bodies.items():
         with it.brake.applied(0.05):
-            asker = Asker(body, path, "one").open(it.routers[0]).read(6)
-            asker.connection.close()
+            client = Asker(body, path, "one").open(it.routers[0]).read(6)
+            client.connection.close()
             it.wait_until_clean()
-        thief = Asker(body, path, "two", asker.headers["Idempotency-Key"])
+        thief = Asker(body, path, "two", client.headers["Idempotency-Key"])
         thief.ids.append("1")
         assert thief.open(it.routers[1], True).read().status == 400
-        asker.open(it.routers[1]).read()
-        whole = Asker(body, path, "one", asker.headers["Idempotency-Key"]).open(it.routers[0], True).read()
-        assert len(whole.events) > 40 and list(map(_steady, asker.events)) == list(map(_steady, whole.events))
+        client.open(it.routers[1]).read()
+        whole = Asker(body, path, "one", client.headers["Idempotency-Key"]).open(it.routers[0], True).read()
+        assert len(whole.events) > 40 and list(map(_steady, client.events)) == list(map(_steady, whole.events))
     assert it.total("taken_over_total") == len(bodies)
 
 
-def test_work_stays_in_the_queue_until_there_is_room_keeps_its_place_and_expires(lab, start):
+def test_a_job_stays_in_the_queue_until_there_is_capacity_keeps_its_place_and_expires(lab, start):
     it = start(router={"queue_timeout_seconds": 6}, decode={"kv_cache_tokens": 1024})
     decode, waiting = it.pool.decode, lambda: it.redis.client.xlen("baton:default:queue:1") - 1
     it.brake.apply(0.1)
@@ -154,27 +154,27 @@ def test_a_stop_string_ends_its_choice_on_whichever_router_has_the_work(lab, sta
         each["text"] for each in lab.reference.answer(prompt(9, 0), 3, **body).chunks[::-1] if each["index"] == 0
     )
     with it.brake.applied(0.02):
-        asker = Asker.completing(prompt(9, 0), 150, stop=stop, **body).open(it.routers[0]).read()
-    expected = lab.reference.answer(**asker.body)
-    assert [[each for each in asker.chunks if each["index"] == index] for index in (0, 1)] == expected.choices()
+        client = Asker.completing(prompt(9, 0), 150, stop=stop, **body).open(it.routers[0]).read()
+    expected = lab.reference.answer(**client.body)
+    assert [[each for each in client.chunks if each["index"] == index] for index in (0, 1)] == expected.choices()
     assert it.redis.client.xlen(*it.redis.client.keys("*:answer:*")) < len(expected.chunks) + 100
     it.wait_until_clean()
 
 
 @pytest.mark.slow
-def test_a_router_that_thaws_late_doubles_nothing(lab, start):
+def test_a_router_that_was_frozen_past_its_lease_duplicates_no_tokens(lab, start):
     it = start()
     freeze(it.routers[1].process)
     with it.brake.applied(0.1):
-        asker = Asker.completing(prompt(40, 0), 200).open(it.routers[0]).read(5)
+        client = Asker.completing(prompt(40, 0), 200).open(it.routers[0]).read(5)
         freeze(it.routers[0].process)
         freeze(it.routers[1].process, False)
-        asker.open(it.routers[1]).read(20)
+        client.open(it.routers[1]).read(20)
         assert it.routers[1].metric("baton_shared_queue_taken_over_total") == 1
         freeze(it.routers[0].process, False)
-        asker.read(40)
-    assert_reference(lab, asker.read())
-    assert "unkept" not in asker.ids and it.redis.client.xlen(*it.redis.client.keys("*:answer:*")) == 201
+        client.read(40)
+    assert_reference(lab, client.read())
+    assert "unkept" not in client.ids and it.redis.client.xlen(*it.redis.client.keys("*:answer:*")) == 201
     it.wait_until_clean()
 
 
@@ -182,31 +182,31 @@ def test_a_router_that_thaws_late_doubles_nothing(lab, start):
 def test_a_draining_router_finishes_its_own_clients_and_hands_other_work_back(lab, start):
     it = start()
     with it.brake.applied(0.1):
-        askers = [
+        clients = [
             Asker.completing(prompt(40, seed), 100 + 200 * (seed % 2)).open(it.routers[seed % 2]).read(2)
             for seed in range(6)
         ]
         it.routers[0].process.terminate()
-        assert_reference(lab, *(each.read() for each in askers[::2]))
+        assert_reference(lab, *(each.read() for each in clients[::2]))
         assert it.routers[0].process.wait(30) == 0
-    assert_reference(lab, *(each.read() for each in askers[1::2]))
+    assert_reference(lab, *(each.read() for each in clients[1::2]))
     it.wait_until_clean()
 
 
 @pytest.mark.parametrize("victim", ["router", "redis", "decode", "prefill", "frozen redis", "flushed redis"])
 @pytest.mark.slow
-def test_under_load_no_answer_is_lost_or_doubled(lab, start, victim):
-    it, askers, seeds, enough = start(decode=[{}, {}]), [], itertools.count(), threading.Event()
+def test_under_load_no_answer_is_lost_or_duplicated(lab, start, victim):
+    it, clients, seeds, enough = start(decode=[{}, {}]), [], itertools.count(), threading.Event()
 
     def client(number):
         while not enough.is_set():
             seed = next(seeds)
-            asker = Asker.completing(prompt(60, seed), 60, stream=seed % 3 > 0, temperature=1, seed=seed)
-            askers.append(asker.insist(it.routers[:: 1 if number % 2 else -1]))
+            client = Asker.completing(prompt(60, seed), 60, stream=seed % 3 > 0, temperature=1, seed=seed)
+            clients.append(client.insist(it.routers[:: 1 if number % 2 else -1]))
 
     def more_answers():
-        count = len(askers)
-        eventually(lambda: len(askers) >= count + 6, 60)
+        count = len(clients)
+        eventually(lambda: len(clients) >= count + 6, 60)
 
     it.brake.apply(0.02)
     clients = [in_thread(client, number) for number in range(6)]
@@ -236,8 +236,8 @@ def test_under_load_no_answer_is_lost_or_doubled(lab, start, victim):
     for each in clients:
         each.result()
     it.brake.release()
-    assert_reference(lab, *askers)
-    assert any(each.tries > 1 for each in askers) == (victim == "router")
+    assert_reference(lab, *clients)
+    assert any(each.tries > 1 for each in clients) == (victim == "router")
     it.pool.wait_until_ready()
     it.wait_until_clean()
 
@@ -246,13 +246,13 @@ def test_under_load_no_answer_is_lost_or_doubled(lab, start, victim):
 def test_an_answer_outlives_both_its_router_and_a_restart_of_redis(lab, start):
     it = start()
     with it.brake.applied(0.1):
-        asker = Asker.completing(prompt(40, 0), 100).open(it.routers[0]).read(10)
+        client = Asker.completing(prompt(40, 0), 100).open(it.routers[0]).read(10)
         it.routers[0].stop()
         it.redis.kill()
         eventually(lambda: not it.total("up"))
-        assert asker.open(it.routers[1]).read().refusal == (503, "unavailable")
+        assert client.open(it.routers[1]).read().refusal == (503, "unavailable")
         it.redis.start()
-    assert_reference(lab, asker.insist(it.routers[1:]))
+    assert_reference(lab, client.insist(it.routers[1:]))
     assert it.total("taken_over_total") and not it.total("bypassed_total")
 
 
@@ -269,31 +269,31 @@ def test_openais_client_takes_heartbeats_between_numbered_events(lab, start):
 
 
 @pytest.mark.slow
-def test_an_answer_that_failed_for_want_of_a_worker_goes_on_when_it_is_asked_for_again(lab, start):
+def test_an_answer_that_failed_for_lack_of_a_worker_continues_on_a_retry(lab, start):
     it = start(router={"queue_timeout_seconds": 2})
     with it.brake.applied(0.1):
-        asker = Asker.completing(prompt(40, 0), 100).open(it.routers[0]).read(5)
+        client = Asker.completing(prompt(40, 0), 100).open(it.routers[0]).read(5)
         it.pool.decode.stop()
-    assert asker.read().reply["error"]["code"] == "unavailable"
+    assert client.read().reply["error"]["code"] == "unavailable"
     it.pool.decode.start()
-    assert_reference(lab, asker.insist(it.routers[1:]))
+    assert_reference(lab, client.insist(it.routers[1:]))
     it.wait_until_clean()
 
 
 @pytest.mark.slow
 def test_a_whole_answer_outlasts_its_weights(lab, start):
     it = start()
-    asker = Asker.completing(prompt(40, 0), 30, stream=False).open(it.routers[0]).read()
-    first = asker.chunks
+    client = Asker.completing(prompt(40, 0), 30, stream=False).open(it.routers[0]).read()
+    first = client.chunks
     for worker in it.pool.living_workers():
         worker.stop()
         worker.start(config_overrides='{"rms_norm_eps": 0.5}')
     it.pool.wait_until_ready()
-    assert asker.open(it.routers[0]).read().chunks == first and it.total("taken_total") == 1
+    assert client.open(it.routers[0]).read().chunks == first and it.total("taken_total") == 1
 
 
 @pytest.mark.slow
-def test_a_reader_that_was_overruled_is_told_and_an_orphan_gives_up_its_place(lab, start):
+def test_a_superseded_reader_gets_an_error_and_a_job_without_a_reader_leaves_the_queue(lab, start):
     it = start(decode={"kv_cache_tokens": 1024})
     it.brake.apply(0.1)
     first = Asker.completing(prompt(500, 0), 500).open(it.routers[0]).read(3)
@@ -312,7 +312,7 @@ def test_a_reader_that_was_overruled_is_told_and_an_orphan_gives_up_its_place(la
     assert first.read().reply["error"]["code"] == "conflict"
 
 
-def test_a_turn_that_is_asked_for_again_is_kept_once_and_a_reused_id_erases_none(start):
+def test_a_retried_session_turn_is_stored_once_and_a_reused_id_erases_none(start):
     it = start()
     fetch(it.routers[0].url + "/open_session", {"session_id": "s"})
     sampling = {"max_new_tokens": 2, "ignore_eos": True}
@@ -359,7 +359,7 @@ def test_an_answer_that_redis_evicts_under_a_lagging_reader_has_no_gap(lab, star
     it = start(router={"prepare": partial(reads_lag, lab.folder / "lag")})
     it.routers[1].stop()
     with it.brake.applied(0.1):
-        asker = Asker.completing(prompt(40, 0), 60).open(it.routers[0]).read(2)
+        client = Asker.completing(prompt(40, 0), 60).open(it.routers[0]).read(2)
         (stream,) = it.redis.client.keys("*:answer:*")
         (lab.folder / "lag").touch()
         written = it.redis.client.xlen(stream)
@@ -369,7 +369,7 @@ def test_an_answer_that_redis_evicts_under_a_lagging_reader_has_no_gap(lab, star
         it.redis.client.delete(stream)
         threading.Event().wait(0.3)
     (lab.folder / "lag").unlink()
-    assert_reference(lab, asker.read())
+    assert_reference(lab, client.read())
     assert it.total("bypassed_total") == 1
     it.wait_until_clean()
 
@@ -377,16 +377,16 @@ def test_an_answer_that_redis_evicts_under_a_lagging_reader_has_no_gap(lab, star
 def reads_lag(flag):
     read = RedisQueue.read
 
-    async def lagging(ledger, positions):
+    async def lagging(redis, positions):
         while flag.exists():
             await asyncio.sleep(0.01)
-        return await read(ledger, positions)
+        return await read(redis, positions)
 
     RedisQueue.read = lagging
 
 
 @pytest.mark.slow
-def test_a_request_whose_place_redis_evicts_is_queued_again(lab, start):
+def test_a_request_whose_entry_redis_evicts_is_queued_again(lab, start):
     it = start(decode={"kv_cache_tokens": 1024})
     with it.brake.applied(0.1):
         running = Asker.completing(prompt(500, 0), 500).open(it.routers[0]).read(3)

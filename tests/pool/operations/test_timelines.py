@@ -101,7 +101,7 @@ def test_only_the_key_that_made_a_request_sees_it(pool):
     assert fetch(pool.router.url + TIMELINE_PATH, token=OURS)[0] == 400 and pool.decode.probe("/") == 401
 
 
-def test_a_key_sees_only_its_own_latencies_and_a_stranger_takes_no_timeline(pool):
+def test_a_key_sees_only_its_own_latencies_and_an_unauthorized_request_gets_no_timeline(pool):
     def counts(key):
         pool.router.metric("baton_inter_token_seconds_count")  # which counts the latest gaps
         latency = read(pool.router, LATENCY_PATH, Latency, key)
@@ -230,7 +230,7 @@ def test_a_long_prompts_chunks_appear_as_they_end_and_outlast_their_worker(lab):
     assert chunks()[:2] == [16, 16] and timeline(pool.router, name).attempts[0].interruption == "lost"
 
 
-def test_a_worker_that_reads_prompts_itself_shows_its_layers_loads_and_retractions(lab):
+def test_a_worker_that_prefills_locally_shows_its_layers_loads_and_retractions(lab):
     worker = lab.server("decode", kv_cache_tokens=512, kv_host_size="16Mi", transport="tcp")
     router = lab.server("router", decode=worker.url)
     tokens = prompt(300, 7)

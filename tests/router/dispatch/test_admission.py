@@ -1,4 +1,4 @@
-"""Who waits in a router, for how long, and at what cost."""
+"""Admission, queue order and time-outs in a router."""
 
 import sys
 
@@ -96,7 +96,7 @@ def test_a_pause_of_the_router_makes_no_request_late_and_no_worker_stale():
 
 
 @pytest.mark.parametrize("flood", [{"request": "batch"}, {"tenant": "flooder", "priority": -9}])
-def test_a_flood_leaves_places_on_a_worker_for_others(flood):
+def test_a_flood_leaves_capacity_on_a_worker_for_others(flood):
     router = Router("d1")
     taken, _ = fill(router, **flood)
     while route_of(router.submit(**flood)):
@@ -104,7 +104,7 @@ def test_a_flood_leaves_places_on_a_worker_for_others(flood):
     assert 128 * len(taken) > 0.8 * MAX_WORKER_CHOICES and route_of(router.submit())
 
 
-def test_free_places_go_to_the_most_urgent_of_those_that_wait():
+def test_freed_capacity_goes_to_the_waiting_request_with_the_best_priority():
     router = Router("d1")
     running, usual = fill(router)
     urgent = router.submit(n=128, priority=-1)
@@ -128,7 +128,7 @@ def test_a_full_router_refuses_the_flooder_and_of_its_requests_the_least_urgent(
     ]
 
 
-def test_a_flood_of_long_prompts_is_bounded_by_its_tokens_and_leaves_places_for_others():
+def test_a_flood_of_long_prompts_is_bounded_by_its_tokens_and_leaves_capacity_for_others():
     router, prompt = Router("d1"), [1] * 65536
     flood = [router.submit(prompt=prompt, tenant="flooder") for _ in range(600)]
     on_worker, held = sum(bool(route_of(each)) for each in flood), sum(not failure(each) for each in flood)

@@ -76,7 +76,7 @@ def test_a_stream_needs_no_prefill_worker_though_a_new_prompt_does():
     assert "No prefill worker" in failure(new).message
 
 
-def test_a_request_that_kills_its_workers_is_given_up_and_its_neighbour_is_not():
+def test_a_request_that_kills_its_workers_fails_and_its_neighbour_does_not():
     router = Router("d0")
     poison, neighbour = router.stream(), router.stream()
     for number in range(1, MAX_CONSECUTIVE_LOSSES + 1):
@@ -89,7 +89,7 @@ def test_a_request_that_kills_its_workers_is_given_up_and_its_neighbour_is_not()
     assert route_of(neighbour) == (None, f"d{MAX_CONSECUTIVE_LOSSES}") and not failure(neighbour)
 
 
-def test_tokens_between_losses_buy_more_attempts_but_not_for_ever():
+def test_progress_between_losses_allows_more_attempts_up_to_the_limit():
     router = Router("d0")
     request = router.stream()
     for number in range(MAX_FAILED_ATTEMPTS):
@@ -100,7 +100,7 @@ def test_tokens_between_losses_buy_more_attempts_but_not_for_ever():
     assert "too many workers" in failure(request).message
 
 
-def test_workers_that_die_together_do_not_use_up_a_streams_strikes():
+def test_workers_that_die_together_count_as_one_loss():
     router = Router(*(f"d{number}" for number in range(MAX_CONSECUTIVE_LOSSES + 2)))
     request = router.stream()
     for _ in range(MAX_CONSECUTIVE_LOSSES + 1):
@@ -141,7 +141,7 @@ def test_a_draining_worker_keeps_a_stream_until_it_has_somewhere_to_go():
     assert route_of(request) == (None, "d2") and not router.jobs("d1") and not request.failed_attempts
 
 
-def test_a_draining_prefill_worker_settles_the_rooms_that_it_has_begun():
+def test_a_draining_prefill_worker_finishes_the_prefills_that_it_has_begun():
     router = Router("p1", "d1", always=True)
     begun, queued = router.submit(), router.submit()
     router.emit(begun, Admitted(0), role="prefill")
@@ -150,7 +150,7 @@ def test_a_draining_prefill_worker_settles_the_rooms_that_it_has_begun():
     assert (route_of(begun), route_of(queued)) == (("p1", "d1"), ("p2", "d1"))
 
 
-def test_a_pair_that_failed_is_avoided_and_then_tried_by_one_request():
+def test_the_circuit_breaker_opens_for_a_failed_pair_and_then_lets_one_request_probe():
     router = Router("p1", "d1", always=True)
     requests = [router.submit() for _ in range(3)]
     for request in requests:
@@ -167,7 +167,7 @@ def test_a_pair_that_failed_is_avoided_and_then_tried_by_one_request():
     assert all(map(route_of, requests))
 
 
-def test_both_workers_of_an_avoided_pair_serve_with_others():
+def test_both_workers_of_a_failed_pair_serve_with_others():
     router = Router("p1", "p2", "d1", "d2", always=True)
     router.emit(router.submit(), UNREACHABLE)
     prefills, decodes = zip(*(routes := {route_of(router.submit()) for _ in range(8)}), strict=True)
@@ -212,7 +212,7 @@ def test_a_refusal_by_a_new_process_at_a_lost_prefill_workers_address_fails_no_r
     assert route_of(request) == route_of(newcomer) == ("p2", "d1")
 
 
-def test_a_refusal_that_overtakes_the_news_of_a_weight_update_fails_no_request():
+def test_a_refusal_that_arrives_before_the_status_with_new_weights_fails_no_request():
     router = Router("p1", "d1", always=True)
     request = router.submit()
     router.emit(request, REFUSED)
@@ -264,7 +264,7 @@ def test_a_batchs_jobs_wait_for_as_long_as_one_of_them_is_served():
     assert failure(queued).code == "overloaded"
 
 
-def test_a_streams_time_in_a_workers_queue_is_not_held_against_it():
+def test_a_streams_time_in_a_workers_queue_does_not_count_towards_its_timeout():
     router = Router("d1", "d2", "d3")
     request = router.stream()
     router.lose("d1")
@@ -282,7 +282,7 @@ def test_a_stream_resumes_without_a_prefill_worker_that_any_of_its_choices_outgr
     assert route_of(request) == (None, "d2")
 
 
-def test_only_a_request_that_has_not_begun_is_handed_back_when_other_weights_take_over():
+def test_only_a_request_that_has_not_begun_is_outdated_by_new_weights():
     router = Router("d1")
     stream, queued = router.stream(), router.submit()
     router.lose("d1")
@@ -292,7 +292,7 @@ def test_only_a_request_that_has_not_begun_is_handed_back_when_other_weights_tak
     assert queued.outdated and failure(queued) and not stream.outdated and not failure(stream)
 
 
-def test_a_worker_that_loads_for_ever_holds_a_request_for_an_hour_and_one_that_is_blocked_holds_none(monkeypatch):
+def test_a_loading_worker_extends_the_timeout_up_to_a_limit_and_a_blocked_one_does_not(monkeypatch):
     monkeypatch.setattr(queue_timeout, "MAX_LOADING_SECONDS", 5 * TIMEOUT)
     for obstacle, seconds in [(None, 6 * TIMEOUT), ("No device", TIMEOUT)]:
         router = Router()

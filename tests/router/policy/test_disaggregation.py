@@ -20,7 +20,7 @@ def placed(tokens, policy=AUTO, streams=0, decode_queue=0, **prefill):
     return place(tokens, Pair(worker("decode", streams, decode_queue), worker("prefill", **prefill)), policy)
 
 
-def test_a_short_prompt_stays_and_a_long_one_goes():
+def test_a_short_prompt_is_prefilled_locally_and_a_long_one_remotely():
     assert not placed(64).remote and placed(512).remote
     assert not placed(8, streams=4).remote and placed(64, streams=4).remote
 
@@ -36,7 +36,7 @@ def test_a_burst_is_shared_but_mostly_goes_to_prefill():
     assert kept == 4
 
 
-def test_measured_rates_count():
+def test_a_slower_prefill_worker_gets_fewer_prompts():
     assert not placed(512, token_seconds=0.004).remote
 
 
@@ -47,7 +47,7 @@ def test_a_prefill_worker_that_has_learned_the_cost_of_attention_keeps_the_long_
     assert placement.remote and 5000 < placement.max_local_tokens < 30_000
 
 
-def test_decode_takes_a_prompt_beside_a_fixed_cost_only_if_that_fits_the_target():
+def test_decode_prefills_locally_only_if_a_chunks_fixed_cost_fits_the_itl_target():
     def kept(chunk_seconds):
         pair = Pair(worker("decode", 1, chunk_seconds=chunk_seconds), worker("prefill"))
         return place(2000, pair, RoutingPolicy(itl_target=0.05)).max_local_tokens
@@ -55,12 +55,12 @@ def test_decode_takes_a_prompt_beside_a_fixed_cost_only_if_that_fits_the_target(
     assert kept(0.012) > 100 and kept(0.031) == 1
 
 
-def test_decode_takes_nothing_that_its_streams_cannot_spare():
+def test_decode_prefills_nothing_that_would_break_the_itl_target():
     assert placed(512, RoutingPolicy(itl_target=0.015), streams=1, queued=10**6) == Placement(True, 1, 0.015)
     assert not placed(512, RoutingPolicy(itl_target=0.1), streams=1, queued=512).remote
 
 
-def test_a_queue_that_meets_the_first_token_target_keeps_its_work():
+def test_a_prefill_queue_within_the_ttft_target_does_not_cause_local_prefill():
     assert placed(512, RoutingPolicy(ttft_target=10), queued=2048).remote
     assert not placed(512, RoutingPolicy(ttft_target=3), queued=2048).remote
 
@@ -70,12 +70,12 @@ def test_always_sends_all_but_a_single_token():
     assert not placed(1, RoutingPolicy(always=True)).remote
 
 
-def test_a_prompt_too_long_for_prefill_stays_unless_it_may_not():
+def test_a_prompt_too_long_for_prefill_is_local_under_auto_and_refused_under_always():
     assert not placed(5000).remote
     with pytest.raises(RequestError, match="4096"):
         placed(5000, RoutingPolicy(always=True))
 
 
-def test_streams_are_shielded_by_default_only_while_a_prefill_worker_can_take_the_prompts():
+def test_the_default_itl_limit_applies_only_while_there_is_a_prefill_worker():
     assert placed(8).itl_target == NO_TARGET
     assert place(512, Pair(worker("decode"), None), AUTO) == Placement(False, itl_target=None)

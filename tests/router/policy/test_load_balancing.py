@@ -27,7 +27,7 @@ def test_load_counts_what_the_worker_reports_and_what_it_has_yet_to():
     assert chosen(*workers) == ("p2", "d2")
 
 
-def test_equals_take_turns():
+def test_workers_with_equal_load_take_turns():
     workers = [worker("p1", last_chosen=4), worker("p2", last_chosen=2), worker("d1", last_chosen=3), worker("d2")]
     assert chosen(*workers) == ("p2", "d2")
 

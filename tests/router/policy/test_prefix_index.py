@@ -20,7 +20,7 @@ from tests.router.harness import LONG, ROOT, CachingRouter, block_hashes, cached
 
 
 class Worker:
-    """A real pool, whose changes reach an index as they would over a link."""
+    """A real pool, whose changes reach an index as they would over a connection."""
 
     def __init__(self):
         self.mirror = CacheMirror()
@@ -70,7 +70,7 @@ def test_the_index_ends_up_with_exactly_what_each_worker_has(steps, asked):
     assert index.size == sum(worker.pool.counts().cached for worker in workers)
 
 
-def test_a_link_that_falls_behind_gets_a_snapshot_and_not_every_change(monkeypatch):
+def test_a_connection_that_falls_behind_gets_a_snapshot_and_not_every_change(monkeypatch):
     monkeypatch.setattr(cache_events, "KEYS_PER_STATUS", 10)
     worker = Worker()
     worker.feed.take()
@@ -120,7 +120,7 @@ def test_a_chunk_in_a_workers_own_tier_counts_but_for_less():
     assert (first.route[1], router.ask([*LONG, 2]).route[1]) == ("d1", "d2")
 
 
-def test_a_burst_goes_where_its_prefix_is_being_read():
+def test_a_burst_goes_where_its_prefix_is_being_prefilled():
     router = CachingRouter("p0", "p1", "p2", "d0", always=True)
     burst = [router.ask([*LONG, number]) for number in range(4)]
     router.report("p0", load=EngineLoad(waiting=4, queued_tokens=4 * len(LONG)))  # it counts each prompt whole
@@ -136,7 +136,7 @@ def test_a_burst_goes_where_its_prefix_is_being_read():
 
 
 @pytest.mark.parametrize("workers", [4, 100])
-def test_a_hot_prefix_melts_no_worker(workers):
+def test_a_hot_prefix_overloads_no_worker(workers):
     router = CachingRouter(*(f"{role}{number}" for role in "pd" for number in range(workers)), always=True)
     for name in ("p0", "d0"):
         router.report(name, cache=cached_events(LONG))
@@ -145,7 +145,7 @@ def test_a_hot_prefix_melts_no_worker(workers):
         assert role[0][1:] == role[5][1:] == "0" and max(Counter(role).values()) < 2 * 25
 
 
-def test_a_system_prompt_alone_draws_no_request():
+def test_a_cached_system_prompt_alone_attracts_no_request():
     router = CachingRouter("d0", "d1")
     router.report("d0", cache=cached_events(LONG[:128]))
     assert Counter(router.ask([*LONG[:128], *[number] * 2000]).route[1] for number in range(4)) == {"d0": 2, "d1": 2}
@@ -173,14 +173,14 @@ def test_under_auto_a_prompt_that_prefill_has_cached_goes_there_though_it_is_sho
         ({"queued_tokens": 512}, {"batch_tokens": 256}, False),
     ],
 )
-def test_a_vacancy_takes_pages_room_for_answers_a_place_in_the_batch_and_the_token_budget(load, fields, starts):
+def test_starting_at_once_needs_pages_a_batch_slot_and_token_budget(load, fields, starts):
     router, choices = CachingRouter("d0"), fields.pop("choices", [[]])
     router.report("d0", load=EngineLoad(**{"running": 1, "pages": PageCounts(100, 50, 50)} | load), **fields)
     job = Job(id="j", fingerprint="f", prompt=LONG[:400], max_tokens=999, choices=choices)
     assert router.dispatcher.selector.can_start_at_once(job, {}, router.now) == starts
 
 
-def test_a_vacancy_counts_what_the_worker_has_not_reported_yet():
+def test_starting_at_once_counts_requests_that_the_worker_has_not_reported_yet():
     router = CachingRouter("d0")
     router.report("d0", load=EngineLoad(pages=PageCounts(100, 100)))
     job = Job(id="j", fingerprint="f", prompt=[9] * 700, max_tokens=9)
@@ -198,7 +198,7 @@ def test_many_decode_workers_with_a_prefix_do_not_hide_the_one_prefill_worker_th
 
 
 @pytest.mark.parametrize("length", [2048, 4000, 8000])
-def test_a_large_burst_is_read_by_one_worker(length):
+def test_a_large_burst_with_one_prefix_is_prefilled_by_one_worker(length):
     router = CachingRouter("p0", "p1", "p2", "p3", "d0", always=True)
     assert {router.ask([*range(length), number]).route[0] for number in range(128)} == {"p0"}
 
@@ -212,7 +212,7 @@ def test_a_hit_that_was_admitted_hides_no_other_routers_load():
     assert router.ask([7] * 99).route[0] == "p1"
 
 
-def test_keys_that_found_no_room_are_asked_for_when_there_is_some(monkeypatch):
+def test_a_snapshot_is_requested_for_dropped_keys_once_the_index_has_space(monkeypatch):
     monkeypatch.setattr(module, "MAX_KEYS", 128)
     index = PrefixIndex()
     for name, tokens in [("old", LONG), ("new", LONG[::-1][:64])]:

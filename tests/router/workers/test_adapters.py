@@ -16,7 +16,7 @@ def test_only_workers_with_the_very_adapter_get_it_and_one_with_it_in_a_slot_fir
     assert routes[:3] == ["d3"] * 3 and set(routes) == {"d2", "d3"}
 
 
-def test_a_name_stands_for_what_a_pair_can_serve():
+def test_a_name_resolves_to_the_adapter_version_that_a_pair_can_serve():
     router = CachingRouter("p0", "d0", "d1", "d2", always=True)
     for names, adapters, offered in [
         (["d0"], {"a": AdapterStatus()}, {"a": AdapterStatus()}),
@@ -32,7 +32,7 @@ def test_a_name_stands_for_what_a_pair_can_serve():
         assert router.dispatcher.registry.adapters("f") == offered
 
 
-def test_the_base_models_cache_draws_no_request_for_an_adapter():
+def test_the_base_models_cache_attracts_no_request_for_an_adapter():
     router = CachingRouter("d0", "d1", "d2")
     router.report("d0", adapters=OLD, cache=cached_events(LONG))
     router.report("d1", adapters=OLD, cache=cached_events(LONG, salted_root(ROOT, "old")))
@@ -40,7 +40,7 @@ def test_the_base_models_cache_draws_no_request_for_an_adapter():
     assert router.ask([*LONG, 1], adapter="old").route[1] == "d2"
 
 
-def test_a_request_whose_adapter_has_gone_is_made_anew_or_fails():
+def test_a_request_whose_adapter_has_gone_is_outdated():
     router = CachingRouter("d0", "d1")
     router.report("d0", adapters=OLD)
     begun, queued = router.stream(adapter="old"), router.submit(adapter="old")

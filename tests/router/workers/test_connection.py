@@ -1,4 +1,4 @@
-"""A router's end of the link, against a stand-in worker."""
+"""A router's connection to a mock worker."""
 
 import asyncio
 import itertools
@@ -74,7 +74,7 @@ async def test_each_way_for_a_request_to_end_spares_the_others(monkeypatch):
         await until(lambda: list(mock.calls) == calls[2:])
 
 
-async def test_the_next_link_carries_on_from_the_last_tokens_of_a_lost_one():
+async def test_the_next_connection_resumes_from_the_last_tokens_of_a_lost_one():
     async with connected() as (dispatcher, mock):
         request = await started(dispatcher)
         await mock.send([(request.attempt.call, Tokens([7]))])

@@ -11,7 +11,7 @@ def router_of(always=False, **digests):
     return router
 
 
-def test_they_are_not_paired():
+def test_workers_with_different_files_are_not_paired():
     router = router_of(always=True, p1="a", d1="b")
     assert not router.dispatcher.registry.ready()
     assert "tokenizer, template or pooling files" in router.dispatcher.registry.describe_mismatch()
@@ -32,7 +32,7 @@ def test_a_stream_resumes_only_where_its_tokens_mean_the_same():
     assert [job.choices for job in router.jobs("d3")] == [[[7]]]
 
 
-def test_a_job_that_has_not_begun_is_made_again_for_the_files_that_remain():
+def test_a_job_that_has_not_begun_is_outdated_once_its_files_are_not_served():
     router = router_of(d1="b")
     request = router.submit(files_digest="a")
     router.wait(1)

@@ -1,10 +1,10 @@
 // Calls to the router. Paths are relative, so that they follow the page behind a prefix.
 
-const PATIENCE_MS = 5000; // for a GET
+const TIMEOUT_MS = 5000; // for a GET
 const MAX_EVENT_CHARACTERS = 1 << 20;
 const KEY_ITEM = `baton-key ${location.pathname}`; // pools behind one gateway share an origin
 
-export class Refusal extends Error {
+export class ApiError extends Error {
   /** `code` is the API's error code, and `id` the request's X-Request-Id. */
   constructor(status, message, code = null, id = null) {
     super(message);
@@ -33,16 +33,17 @@ async function call(path, options) {
   // Not Authorization, which a proxy in front may use for a login of its own.
   const headers = { ...options.headers, ...(key && { "x-api-key": key }) };
   const response = await fetch(path, { ...options, headers, cache: "no-store", redirect: "error" }).catch((error) => {
-    throw error instanceof TypeError ? new Refusal(0, "The router cannot be reached.") : error;
+    throw error instanceof TypeError ? new ApiError(0, "The router cannot be reached.") : error;
   });
   if (response.ok) return response;
   const reply = await response.json().catch(() => null);
   const message = reply?.error?.message ?? `HTTP ${response.status} ${response.statusText}`;
-  throw new Refusal(response.status, message, reply?.error?.code, reply?.error && response.headers.get("x-request-id"));
+  const id = reply?.error && response.headers.get("x-request-id");
+  throw new ApiError(response.status, message, reply?.error?.code, id);
 }
 
 export async function get(path) {
-  return (await call(path, { signal: AbortSignal.timeout(PATIENCE_MS) })).json();
+  return (await call(path, { signal: AbortSignal.timeout(TIMEOUT_MS) })).json();
 }
 
 export function post(path, body, signal) {
@@ -64,17 +65,17 @@ export async function* events(response) {
       const data = line.slice("data:".length).trim();
       if ((finished = data === "[DONE]")) continue;
       const event = JSON.parse(data);
-      if (event.error) throw new Refusal(response.status, event.error.message, event.error.code);
+      if (event.error) throw new ApiError(response.status, event.error.message, event.error.code);
       yield event;
     }
   }
-  if (!finished) throw new Refusal(response.status, "The answer broke off.");
+  if (!finished) throw new ApiError(response.status, "The answer broke off.");
 }
 
-/** What to tell the user of any error from here. */
+/** The message to show for any error from this module. */
 export function explain(error) {
-  if (error instanceof Refusal) return error.message;
-  if (error.name === "TimeoutError") return `The router did not answer within ${PATIENCE_MS / 1000} s.`;
+  if (error instanceof ApiError) return error.message;
+  if (error.name === "TimeoutError") return `The router did not answer within ${TIMEOUT_MS / 1000} s.`;
   if (error instanceof SyntaxError) return "What answered is not the router.";
   return `The router's reply could not be shown: ${error}.`;
 }

@@ -5,13 +5,13 @@ import { byId, h, setText, update } from "./dom.js";
 import { TASKS } from "./tasks.js";
 
 const MAX_TURNS = 100; // then the oldest is forgotten
-const STICKY_PIXELS = 40; // from the end, within which the log follows an answer
+const STICKY_PIXELS = 40; // The log scrolls with an answer while it is this close to its end.
 
 const [log, prompt, choice] = ["turns", "prompt", "model"].map(byId);
 let models = [];
-let modelsOf = ""; // the workers' state when those were listed
+let modelsListedFor = ""; // the workers' state when the models were last listed
 let turns = []; // each with its element, and its question and answer as messages
-let underway = null; // an AbortController
+let inFlight = null; // an AbortController
 let onRequest;
 
 /** `listener` is given the id of each request that the box makes. */
@@ -19,16 +19,16 @@ export function startChat(listener) {
   onRequest = listener;
   byId("ask").addEventListener("submit", (event) => {
     event.preventDefault();
-    if (!underway && prompt.value.trim()) ask(prompt.value);
+    if (!inFlight && prompt.value.trim()) ask(prompt.value);
   });
   prompt.addEventListener("keydown", (event) => {
     if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
     event.preventDefault();
     if (!event.repeat) byId("ask").requestSubmit(); // a key that was held down on Stop repeats here
   });
-  document.addEventListener("keydown", (event) => event.key === "Escape" && !event.isComposing && underway?.abort());
+  document.addEventListener("keydown", (event) => event.key === "Escape" && !event.isComposing && inFlight?.abort());
   byId("chat").addEventListener("click", dropSecondClick, { capture: true });
-  byId("stop").addEventListener("click", () => underway?.abort());
+  byId("stop").addEventListener("click", () => inFlight?.abort());
   byId("clear").addEventListener("click", clearChat);
   choice.addEventListener("change", showTask);
   showTask();
@@ -42,23 +42,23 @@ function dropSecondClick(event) {
   prompt.focus();
 }
 
-/** Until the models are known, it is taken to. */
+/** Whether any model generates text. True until the models are known. */
 export const poolGenerates = () => !models.length || models.some((model) => model.tasks.includes("generate"));
 
 export function clearChat() {
-  underway?.abort();
+  inFlight?.abort();
   turns = [];
   log.replaceChildren();
 }
 
 /** Asks only when the workers have changed, and one is ready: else the call would wait, and wake a sleeping pool. */
-export async function followModels(workers) {
+export async function refreshModels(workers) {
   const ready = workers.filter((worker) => worker.role === "decode" && worker.ready);
   const offers = ready.map((each) => [each.id, each.fingerprint, each.adapters.map((it) => it.ready && it.name)]);
   const state = JSON.stringify(offers);
-  if (!ready.length || state === modelsOf) return;
+  if (!ready.length || state === modelsListedFor) return;
   models = (await get("v1/models")).data;
-  modelsOf = state;
+  modelsListedFor = state;
   const chosen = choice.value;
   update(
     choice,
@@ -87,7 +87,7 @@ function showTask() {
 async function ask(text) {
   const [reasoning, answer, note] = [h("p.reasoning"), h("p.answer"), h("small.note")];
   const turn = h("div.turn", { ariaBusy: "true" }, h("p.question", {}, text), reasoning, answer, note);
-  const { signal } = (underway = new AbortController());
+  const { signal } = (inFlight = new AbortController());
   const conversation = turns; // Clear starts another, which this answer must not join
   const contextTokens = models[choice.selectedIndex]?.max_model_len;
   let full = false;
@@ -102,7 +102,7 @@ async function ask(text) {
     for await (const piece of task().run({ model: choice.value, text, history, contextTokens, signal })) {
       if (piece.id) onRequest(piece.id);
       full ||= piece.full;
-      following(() => {
+      keepScrolled(() => {
         if (piece.reasoning) reasoning.append(piece.reasoning);
         if (piece.text) answer.append(piece.text);
         if (piece.note) note.append(piece.note);
@@ -110,8 +110,8 @@ async function ask(text) {
     }
   } catch (error) {
     const ending = signal.aborted ? h("small.note", {}, "Stopped") : h("p.error", { role: "alert" }, explain(error));
-    following(() => note.replaceWith(ending));
-    if (!signal.aborted && !answer.textContent) prompt.value ||= text; // to be mended, or sent again
+    keepScrolled(() => note.replaceWith(ending));
+    if (!signal.aborted && !answer.textContent) prompt.value ||= text; // so that it can be edited or sent again
     if (error.id) onRequest(error.id);
     full = error.code === "context_length_exceeded";
   }
@@ -123,16 +123,16 @@ async function ask(text) {
     conversation.push({ element: turn, messages });
     if (conversation.length > MAX_TURNS) conversation.shift();
   }
-  if (full && conversation.length) following(() => turn.append(wayOut()));
+  if (full && conversation.length) keepScrolled(() => turn.append(contextFullOffer()));
   turn.normalize();
   turn.ariaBusy = "false";
-  underway.abort(); // in case it was the page that gave up
-  underway = null;
+  inFlight.abort(); // closes the stream if the page stopped reading it
+  inFlight = null;
   showBusy(false);
 }
 
 /** For a conversation that fills the model's context. A question that was refused is still in the box. */
-function wayOut() {
+function contextFullOffer() {
   const button = (label, act) => {
     const onclick = () => {
       act();
@@ -156,7 +156,7 @@ function dropOlderHalf() {
   for (const { element } of dropped) element.remove();
 }
 
-function following(change) {
+function keepScrolled(change) {
   const atEnd = log.scrollHeight - log.scrollTop - log.clientHeight < STICKY_PIXELS;
   change();
   if (atEnd) log.scrollTop = log.scrollHeight;

@@ -17,7 +17,7 @@ export function bytes(number) {
   return `${digits.format(number / 1000 ** power)} ${units[power]}`;
 }
 
-/** Roughly, as of an age. */
+/** A rounded duration, for ages. */
 export function period(seconds) {
   if (seconds < 60) return `${Math.floor(seconds)} s`;
   return seconds < 3600 ? `${Math.floor(seconds / 60)} min` : `${Math.floor(seconds / 3600)} h`;

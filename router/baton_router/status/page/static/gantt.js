@@ -9,7 +9,7 @@ const NAMES = {
   prepare: () => "Reading and tokenising the request",
   queue: () => "Queueing",
   load: ({ tier }) => `Loading KV from the ${tier} tier`,
-  compute: () => "Reading the prompt",
+  compute: () => "Prefill",
   layer: ({ layer }) => `Computing layer ${layer}`,
   transfer: ({ layer, layers }) =>
     `Sending ${layers > 1 ? `layers ${layer} to ${layer + layers - 1}` : `layer ${layer}`}`,

@@ -1,4 +1,4 @@
-// The caller's first-token and inter-token times, from GET /status/latency.
+// The caller's TTFT and ITL, from GET /status/latency.
 
 import { byId, h, percent, setText, update } from "./dom.js";
 import { count, counted, duration, period } from "./format.js";

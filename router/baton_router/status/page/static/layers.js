@@ -4,7 +4,7 @@ import { h, percent } from "./dom.js";
 import { bytes, counted, duration } from "./format.js";
 import { Scale } from "./gantt.js";
 
-export const isOfLayers = (span) => span.kind === "layer" || span.kind === "transfer";
+export const isLayerSpan = (span) => span.kind === "layer" || span.kind === "transfer";
 
 export function layerChart(attempt, spans, truncated) {
   const [computes, transfers] = ["layer", "transfer"].map((kind) => spans.filter((span) => span.kind === kind));

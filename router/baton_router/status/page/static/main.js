@@ -1,7 +1,7 @@
-// Polls the router while the tab is in view, and says when it cannot: the router is away, or wants a key.
+// Polls the router while the tab is in view, and says so when the router is unreachable or needs a key.
 
 import { explain, get, hasKey, setKey } from "./api.js";
-import { clearChat, followModels, poolGenerates, startChat } from "./chat.js";
+import { clearChat, refreshModels, poolGenerates, startChat } from "./chat.js";
 import { byId, setText } from "./dom.js";
 import { showLatency } from "./latency.js";
 import { chooseRequest, forgetRequests, showRequests } from "./requests.js";
@@ -12,7 +12,7 @@ const POLL_MS = 1000;
 const main = document.querySelector("main");
 let timer;
 let round = 0; // replies of an earlier one are dropped, since they may be another key's
-let lastHeard = null;
+let lastReplyAt = null;
 
 async function poll() {
   clearTimeout(timer);
@@ -26,25 +26,25 @@ async function poll() {
     showLive();
     showWorkers(workers);
     showLatency(latency, poolGenerates());
-    followModels(workers).catch(() => {}); // the next round asks again
+    refreshModels(workers).catch(() => {}); // the next round asks again
     await showRequests(requests);
   } catch (error) {
     if (mine !== round) return;
     if (error.status === 401) return lock(hasKey() ? "The router does not accept that key." : "");
-    showTrouble(explain(error));
+    showUnreachable(explain(error));
   }
   if (mine === round) timer = setTimeout(() => document.hidden || poll(), POLL_MS);
 }
 
-function showLink(text, tone) {
+function showConnection(text, tone) {
   setText(byId("link"), text);
   byId("link").className = `state ${tone}`;
 }
 
 function showLive() {
   const unlocking = !byId("unlock").hidden;
-  lastHeard = new Date();
-  showLink("Live", "good");
+  lastReplyAt = new Date();
+  showConnection("Live", "good");
   main.hidden = false;
   main.classList.remove("stale");
   byId("trouble").hidden = byId("unlock").hidden = true;
@@ -52,15 +52,15 @@ function showLive() {
   if (unlocking) byId("prompt").focus();
 }
 
-function showTrouble(reason) {
-  const since = lastHeard && !main.hidden ? ` This is how things stood at ${lastHeard.toLocaleTimeString()}.` : "";
-  showLink("Unreachable", "bad");
+function showUnreachable(reason) {
+  const since = lastReplyAt && !main.hidden ? ` This is how things stood at ${lastReplyAt.toLocaleTimeString()}.` : "";
+  showConnection("Unreachable", "bad");
   main.classList.add("stale");
   setText(byId("trouble"), `${reason}${since} Trying again.`);
   byId("trouble").hidden = false;
 }
 
-/** Nothing that was seen or said with the last key is left for the next. */
+/** Clears all that was shown or typed under the previous key. */
 function lock(reason) {
   clearTimeout(timer);
   round++;
@@ -68,7 +68,7 @@ function lock(reason) {
   clearChat();
   forgetRequests();
   byId("prompt").value = "";
-  showLink("Locked", "warn");
+  showConnection("Locked", "warn");
   main.hidden = byId("forget").hidden = byId("trouble").hidden = true;
   byId("unlock").hidden = false;
   setText(byId("refusal"), reason);

@@ -5,7 +5,7 @@ export const PHASES = {
   prepare: "Tokenising",
   queue: "Queueing",
   load: "Loading cached KV",
-  compute: "Reading the prompt",
+  compute: "Prefill",
   transfer: "Waiting for KV",
   decode: "Decoding",
   retracted: "Retracted",
@@ -13,14 +13,14 @@ export const PHASES = {
   other: "Other",
 };
 
-// Of the kinds of span that cover a moment, the first here claims it. So a transfer counts only where nothing hid it.
-const CLAIMS = [
+// A moment goes to the first of these kinds that covers it. So a transfer counts only where no compute overlaps it.
+const PRECEDENCE = [
   ...["retracted", "compute", "load", "decode", "interrupted"],
   ...["turn", "transfer", "queue", "handover", "prepare"],
 ];
 const PHASE_OF = { turn: "queue", handover: "transfer" };
 
-/** For each attempt that was given up: from the last that was heard of it, until its job has a new one. */
+/** A span for each dropped attempt, from its last token or its end until the job's next attempt starts. */
 export function interruptions({ request, attempts, spans, truncated }) {
   return attempts.flatMap((attempt, index) => {
     if (!attempt.interruption) return [];
@@ -28,12 +28,12 @@ export function interruptions({ request, attempts, spans, truncated }) {
     const decoding = spans.findLast((span) => span.attempt === index && span.kind === "decode");
     const start = decoding?.end ?? attempt.end;
     const end = next?.start ?? (truncated ? attempt.end : request.seconds); // the next one may not have been kept
-    return rolesToBlame(attempt).map((role) => ({ kind: "interrupted", attempt: index, role, start, end, next }));
+    return failedRoles(attempt).map((role) => ({ kind: "interrupted", attempt: index, role, start, end, next }));
   });
 }
 
 /** A slow client is no worker's fault. A transfer that fails while both of its workers live is the pair's. */
-function rolesToBlame({ culprit, interruption, prefill }) {
+function failedRoles({ culprit, interruption, prefill }) {
   if (culprit) return [culprit];
   return interruption === "transfer" && prefill ? ["prefill", "decode"] : [undefined];
 }
@@ -47,7 +47,7 @@ function turns(spans) {
   return [...chunks.values()].map((own) => ({ kind: "turn", start: own[0].start, end: own.at(-1).end }));
 }
 
-/** Between two tokens: on one worker, or from a job's last on one to its first on the next. */
+/** The longest ITL, within an attempt or across a resumption. */
 export function longestGap({ attempts, spans }) {
   const gaps = spans.filter((span) => span.kind === "stall").map((span) => span.end - span.start);
   const runs = Map.groupBy(
@@ -58,7 +58,7 @@ export function longestGap({ attempts, spans }) {
   return gaps.length ? Math.max(...gaps) : null;
 }
 
-/** Seconds by phase, of those that took any. */
+/** The seconds spent in each phase. Empty phases are left out. */
 export function phases(spans, total) {
   const edges = [...spans, ...turns(spans)].flatMap(({ kind, start, end }) => [
     [start, kind, 1],
@@ -69,7 +69,7 @@ export function phases(spans, total) {
   let since = 0;
   for (const [moment, kind, change] of [...edges.sort((a, b) => a[0] - b[0]), [total]]) {
     const until = Math.min(Math.max(moment, 0), total);
-    const claim = CLAIMS.find((each) => open[each] > 0) ?? "other";
+    const claim = PRECEDENCE.find((each) => open[each] > 0) ?? "other";
     const phase = PHASE_OF[claim] ?? claim;
     seconds[phase] = (seconds[phase] ?? 0) + until - since;
     open[kind] = (open[kind] ?? 0) + change;

@@ -5,17 +5,17 @@ import { byId, h, update } from "./dom.js";
 import { count, counted, duration, period } from "./format.js";
 import { outcome, showNoTimeline, showTimeline } from "./timeline.js";
 
-const SETTLED_SECONDS = 3; // after a request's end, by when its workers have reported all
-const AIMING_MS = 2000; // for which the list holds still under a moving pointer
+const SETTLED_SECONDS = 3; // So long after a request's end, its workers have sent all their timings.
+const HOVER_PAUSE_MS = 2000; // The list is not updated for so long after the pointer moves over it.
 
 const [list, follow] = ["request-list", "follow"].map(byId);
 const items = new Map(); // by key: those that the router lists, and the one in focus
 let chosen = null; // a key, or an X-Request-Id until the router has given its key
 let drawn = null; // the key whose timeline is on show, if that request has ended
 let settled = false; // asking for it again would bring nothing new
-let stillUntil = 0;
+let frozenUntil = 0;
 
-list.addEventListener("pointermove", () => (stillUntil = performance.now() + AIMING_MS));
+list.addEventListener("pointermove", () => (frozenUntil = performance.now() + HOVER_PAUSE_MS));
 list.addEventListener("change", (event) => chooseRequest(event.target.value));
 
 export function chooseRequest(id) {
@@ -35,7 +35,7 @@ export function forgetRequests() {
 
 export async function showRequests(requests) {
   if (follow.checked && requests.length && requests[0].key !== chosen) choose(requests[0].key);
-  if (performance.now() > stillUntil) showList(requests);
+  if (performance.now() > frozenUntil) showList(requests);
   const listed = requests.find((each) => [each.key, each.id].includes(chosen));
   if (listed && (drawn !== chosen || !isSettled(listed))) settled = false;
   await fetchTimeline();

@@ -1,8 +1,8 @@
-// What the box does with a text, for each task that a model can have.
+// What the chat box does with a text, for each task that a model can have.
 // `run` yields the reply in pieces: {id} of the request, {text}, {reasoning} and a closing {note}.
-// With the note, {full} says that the model's context has no room for another turn.
+// With the note, {full} says that the model's context is too full for another turn.
 
-import { Refusal, events, post } from "./api.js";
+import { ApiError, events, post } from "./api.js";
 import { counted } from "./format.js";
 
 const SHOWN_DIMENSIONS = 8;
@@ -40,7 +40,7 @@ async function* embed({ model, text, signal }) {
 async function* rerank({ model, text, signal }) {
   const [query, ...documents] = text.split("\n").filter((line) => line.trim());
   if (!documents.length)
-    throw new Refusal(400, "Put at least one document under the query. Shift+Enter starts a line.");
+    throw new ApiError(400, "Put at least one document under the query. Shift+Enter starts a line.");
   const response = await post("v1/rerank", { model, query, documents }, signal);
   yield idOf(response);
   const { results } = await response.json();

@@ -3,7 +3,7 @@
 import { byId, h, percent, setText, update } from "./dom.js";
 import { counted, duration } from "./format.js";
 import { Scale, lane, nameOf } from "./gantt.js";
-import { isOfLayers, layerChart } from "./layers.js";
+import { isLayerSpan, layerChart } from "./layers.js";
 import { PHASES, interruptions, longestGap, phases } from "./phases.js";
 
 const CAUSES = {
@@ -16,10 +16,10 @@ const CAUSES = {
 const MARKS = { handover: "Decode holds pages for the KV", stall: "A worker's longest gap" }; // that are not phases
 const TONES = { stop: "good", length: "good", closed: "idle" };
 
-const [closeUp, spanList] = ["attempt", "spans"].map(byId);
+const [attemptSelect, spanList] = ["attempt", "spans"].map(byId);
 let shown = null;
 
-closeUp.addEventListener("change", showLayers);
+attemptSelect.addEventListener("change", showLayers);
 spanList.addEventListener("toggle", showSpans);
 
 export function outcome(request) {
@@ -39,7 +39,7 @@ export function showNoTimeline(reason) {
 export function showTimeline(timeline) {
   const { request, trace_id: trace } = timeline;
   const spans = [...timeline.spans, ...interruptions(timeline)].sort((a, b) => a.start - b.start);
-  if (shown?.request.key !== request.key) closeUp.replaceChildren();
+  if (shown?.request.key !== request.key) attemptSelect.replaceChildren();
   shown = { ...timeline, spans };
   byId("no-timeline").hidden = true;
   byId("drawing").hidden = false;
@@ -142,16 +142,16 @@ function resumption(attempt, { next }) {
 }
 
 function showLayers() {
-  const byAttempt = Map.groupBy(shown.spans.filter(isOfLayers), (span) => span.attempt);
+  const byAttempt = Map.groupBy(shown.spans.filter(isLayerSpan), (span) => span.attempt);
   const option = (index) => {
     const { prefill, decode } = shown.attempts[index];
     return h("option", { value: index }, `${titleOf(shown, index)}, on ${prefill ?? decode}`);
   };
-  const indexes = [...byAttempt.keys()].sort((a, b) => a - b); // as the lanes are, whichever prompt was read first
-  update(closeUp, indexes.map(option));
-  closeUp.hidden = byAttempt.size < 2;
+  const indexes = [...byAttempt.keys()].sort((a, b) => a - b); // as the lanes are, whichever prompt was prefilled first
+  update(attemptSelect, indexes.map(option));
+  attemptSelect.hidden = byAttempt.size < 2;
   byId("close-up").hidden = !byAttempt.size;
-  const index = Number(closeUp.value);
+  const index = Number(attemptSelect.value);
   update(
     byId("layers"),
     byAttempt.size ? layerChart(shown.attempts[index], byAttempt.get(index), shown.truncated) : [],

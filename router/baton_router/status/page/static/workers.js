@@ -16,12 +16,12 @@ export function showWorkers(workers) {
     byId("census"),
     byRole
       .filter((some) => some.length)
-      .map(census)
+      .map(readyCount)
       .join(" · "),
   );
 }
 
-function census(workers) {
+function readyCount(workers) {
   return `${workers.filter((worker) => worker.ready).length} of ${workers.length} ${workers[0].role} ready`;
 }
 
@@ -54,7 +54,7 @@ function adapters(worker) {
 }
 
 function state(worker) {
-  if (!worker.id) return h("span.state.bad", {}, "No link");
+  if (!worker.id) return h("span.state.bad", {}, "Not connected");
   if (worker.released.length) return h("span.state.warn", { title: worker.released.join(", ") }, "Released");
   if (worker.ready) return h("span.state.good", {}, "Ready");
   return h("span.state.warn", {}, worker.fingerprint ? "Not ready" : "Starting");
@@ -71,6 +71,6 @@ function pages(worker) {
 }
 
 function transfer({ transfer_path: path, transfer_bytes_per_second: speed }) {
-  if (!path) return h("span.faint", { title: "No KV has crossed yet" }, "–");
+  if (!path) return h("span.faint", { title: "No KV has been transferred yet" }, "–");
   return [h("div", {}, path), speed && h("small", {}, `${bytes(speed)}/s`)];
 }
