@@ -82,7 +82,7 @@ def one_cache(prompts: list[traces.TraceRequest], pages: int) -> float:
         names = _names(prompt)
         lease = pool.allocate(names[: (prompt.tokens_in - 1) // PAGE_SIZE], -(-prompt.tokens_in // PAGE_SIZE))
         assert lease
-        hits += len(lease.path) * PAGE_SIZE
+        hits += lease.published * PAGE_SIZE
         pool.publish(lease, names)
         pool.release(lease)
     return hits / sum(prompt.tokens_in for prompt in prompts)

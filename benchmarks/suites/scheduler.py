@@ -106,13 +106,12 @@ class Simulation:
 def _full_pool(pages: int, run: int) -> PagePool:
     """All its pages are cached, in runs that were last used in a random order."""
     pool, rng = PagePool(pages), random.Random(0)
-    whole = pool.allocate([], pages)
-    assert whole
-    leases = [replace(whole, pages=whole.pages[start : start + run], path=[]) for start in range(0, pages, run)]
-    rng.shuffle(leases)
-    for block_table in leases:
-        pool.publish(block_table, [rng.randbytes(16) for _ in block_table.pages])
-        pool.release(block_table)
+    tables = [pool.allocate([], min(run, pages - start)) for start in range(0, pages, run)]
+    rng.shuffle(tables)
+    for table in tables:
+        assert table
+        pool.publish(table, [rng.randbytes(16) for _ in range(table.length)])
+        pool.release(table)
     return pool
 
 

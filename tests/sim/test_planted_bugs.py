@@ -9,6 +9,7 @@ import pytest
 
 from baton.api.http.caller import CallerBackend
 from baton.engine.kv_cache.page_pool import PagePool
+from baton.engine.kv_cache.tiers.load import ChunkLoad
 from baton.engine.kv_cache.tiers.prefetch import Prefetch, PrefetchHooks
 from baton.engine.kv_cache.tiers.writer import TierWriter
 from baton.engine.lora.slots import LoRASlotGate
@@ -57,8 +58,8 @@ BUGS = {
     ),
     "prefill commits with a layer missing": (
         KVSender._end_if_done,
-        "== len(room.joined[1].pages) * self._identity.layout.page_bytes",
-        ">= len(room.joined[1].pages) * self._identity.layout.layer_page_bytes",
+        "room.sent_bytes == room.total_bytes",
+        "room.total_bytes is not None and room.sent_bytes >= room.total_bytes / self._layout.layers",
         WRONG_KV,
     ),
     "prefill sends a page that is still being filled": (
@@ -69,10 +70,10 @@ BUGS = {
     ),
     "prefill reuses a page that is being sent": (
         PrefillConnector._final_pages,
-        "    transfer.next_page = end\n",
-        "    transfer.next_page = end\n"
+        "    return [\n",
         "    if length == len(sequence.tokens):\n"
-        "        self._inbox.call_soon(self._scheduler.pool.release, sequence.block_table)\n",
+        "        self._inbox.call_soon(self._scheduler.pool.release, sequence.block_table)\n"
+        "    return [\n",
         WRONG_KV,
     ),
     "decode steps before the commit": (
@@ -93,6 +94,31 @@ BUGS = {
         "self._allocator.give_back(pages)",
         "do not add up",
     ),
+    "a sliding group frees a page of its window": (
+        PagePool._slide,
+        "window_start(group.window, computed)",
+        "window_start(group.window, computed + 1)",
+        "lacks pages of its window",
+    ),
+    "a sliding group frees nothing": (PagePool.publish, "hashes, computed,", "hashes, 0,", "have left its window"),
+    "a prefix hit needs too little of a window": (
+        PagePool.longest_hit,
+        "hit - index < window",
+        "hit - index < window - 1",
+        f"{WRONG_KV}|lacks pages of its window",
+    ),
+    "a failed load leaves a window where the load would have ended": (
+        Scheduler.abandon_load,
+        "self.pool.rewind(",
+        "False and self.pool.rewind(",
+        "lacks pages of its window",
+    ),
+    "a load fills another layer of its group": (
+        ChunkLoad._copy,
+        "batch.layers.index(layer)",
+        "batch.layers[::-1].index(layer)",
+        WRONG_KV,
+    ),
     "the router resumes one token early": (
         Dispatcher._start,
         'id=f"{job.id}.{call}"',
@@ -107,12 +133,12 @@ BUGS = {
     ),
     "a tier keeps a copy of pages that were reused meanwhile": (
         TierWriter._copy,
-        "not any(node.evicted for node in nodes)",
+        "not any(entry.evicted for own in entries for entry in own)",
         "True",
         WRONG_KV,
     ),
     "a load that was given up goes on writing": (
-        Prefetch.settle,
+        Prefetch.finish,
         "self.load.cancel()",
         "pass",
         "a load writes to pages",

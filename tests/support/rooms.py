@@ -18,14 +18,13 @@ import uvloop
 from baton.protocol.kv_cache_spec import KVCacheSpec
 from baton.transfer.messages import Hello, Join, PeerIdentity, Ping
 from baton.transfer.receiver import ReceiverCallbacks
-from baton.transfer.sender import Offer, SenderCallbacks
+from baton.transfer.sender import Offer, Pages, SenderCallbacks
 from baton.transfer.transports.nixl import NixlTransport, installed_variant
 from baton.transfer.transports.tcp import TcpTransport
 from baton.utils.framing import FrameReader, frame
 from baton.utils.sockets import listen
 from baton.worker.core.connector import TransferContext
 from baton_decode.room_client import RoomClient
-from baton_prefill.connector import Pages
 from baton_prefill.room_server import RoomServer
 
 LAYOUT = KVCacheSpec(layers=2, kv_heads=1, head_size=64, page_size=16, dtype="float32")
@@ -53,7 +52,7 @@ KV = random.Random(0).randbytes(Memory.size)
 
 def whole_pool_join(join_id, room):
     pages = [*range(PAGES)]
-    return Join(join_id=join_id, room=room, prompt_digest=PROMPT_DIGEST, first_page=0, pages=pages, wait_seconds=30)
+    return Join(join_id=join_id, room=room, prompt_digest=PROMPT_DIGEST, first_pages=[0], pages=pages, wait_seconds=30)
 
 
 class _End:
@@ -102,11 +101,12 @@ class SenderEnd(_End):
         self.server = RoomServer(self.context, self.listener.dup(), SenderCallbacks(self._compute, *self._reports))
 
     def offer(self, room):
-        self.server.offer(Offer(key := next(self._numbers), room, PROMPT_DIGEST, PAGES), 30)
+        self.server.offer(Offer(key := next(self._numbers), room, PROMPT_DIGEST, PAGES * LAYOUT.page_size), 30)
         return key
 
-    def _compute(self, key, first_page):
-        self.server.send_layers(range(LAYOUT.layers), [Pages(key, first_page, [*range(first_page, PAGES)])])
+    def _compute(self, key, first_pages):
+        (first,) = first_pages
+        self.server.send_layers(range(LAYOUT.layers), [Pages(key, 0, first, [*range(first, PAGES)])])
 
 
 class ReceiverEnd(_End):

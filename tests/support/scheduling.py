@@ -4,6 +4,7 @@ import zlib
 
 import numpy as np
 
+from baton.engine.kv_cache.block_table import longest_length
 from baton.engine.kv_cache.page_pool import PagePool
 from baton.engine.loop import Engine, Inbox
 from baton.engine.plan import PENDING, StepResult
@@ -41,8 +42,9 @@ def answer(job, context=10**9, choice=0):
 class TokenRunner:
     """A step runs only when its result is asked for, as late as a GPU might, so that a page reused early shows."""
 
-    def __init__(self):
+    def __init__(self, windows=(0,)):
         self.plans = []
+        self._windows = windows  # of each cache group, in pages
         self._slots = {}
         self._drawn = {}
 
@@ -50,18 +52,27 @@ class TokenRunner:
         self.plans.append(plan)
         return lambda: self._run(plan)
 
+    def _compute(self, segment, tokens, group, pages):
+        """Read and write one group's pages, and return all the sequence's tokens."""
+        start, end, window = segment.start, segment.start + len(tokens), self._windows[group]
+        first = -(-end // PAGE) - len(pages)
+        assert first == (max(0, start // PAGE - window) if window else 0)
+        slots = {at: (pages[at // PAGE - first], at % PAGE) for at in range(first * PAGE, end)}
+        # Like KV, a slot's content depends on all that came before it.
+        context = self._slots[slots[start - 1]][1] if start else []
+        for position, token in enumerate(tokens, start):
+            self._slots[slots[position]] = group, (context := [*context, token])
+        assert all(self._slots[slot] == (group, context[: position + 1]) for position, slot in slots.items())
+        return context
+
     def _run(self, plan):
         drawn, scores, prompt_scores = {}, {}, {}
         for segment in plan.segments:
             tokens = self._drawn[segment.sequence] if segment.tokens == [PENDING] else segment.tokens
             end = segment.start + len(tokens)
-            assert len(segment.pages) == -(-end // PAGE)
-            slots = [(segment.pages[position // PAGE], position % PAGE) for position in range(end)]
-            # Like KV, a slot's content depends on all that came before it.
-            context = self._slots[slots[segment.start - 1]] if segment.start else []
-            for slot, token in zip(slots[segment.start :], tokens, strict=True):
-                self._slots[slot] = context = [*context, token]
-            assert all(self._slots[slot] == context[: position + 1] for position, slot in enumerate(slots))
+            tables = enumerate((segment.pages, *segment.more_pages))
+            context, *others = [self._compute(segment, tokens, group, pages) for group, pages in tables]
+            assert others == [context] * (len(self._windows) - 1)
             prompt_scores[segment.sequence] = [
                 score_of([*context[: segment.start + row + 1], token], segment.alternatives or 0)
                 for row, token in segment.scored
@@ -83,11 +94,22 @@ class TokenRunner:
 
 class Bench:
     def __init__(
-        self, pages=64, batch=16, requests=8, overlap=False, prefix_cache=True, drafts=0, grammars=None, **timing
+        self,
+        pages=64,
+        batch=16,
+        requests=8,
+        overlap=False,
+        prefix_cache=True,
+        drafts=0,
+        grammars=None,
+        windows=(0,),
+        **timing,
     ):
         """`grammars` takes the inbox, and makes the scheduler's StructuredOutputManager."""
-        self.inbox, self.runner, self.events = Inbox(), TokenRunner(), []
-        pool, limits = PagePool(pages, prefix_cache), Limits(PAGE, pages * PAGE, batch, requests, drafts)
+        self.inbox, self.runner, self.events = Inbox(), TokenRunner(windows), []
+        step_pages = -(-batch // PAGE)
+        pool = PagePool(pages, prefix_cache, windows=windows, step_pages=step_pages)
+        limits = Limits(PAGE, longest_length(windows, pages, step_pages, 1 << 16) * PAGE, batch, requests, drafts)
         self.scheduler = Scheduler(pool, limits, b"", structured_output=grammars and grammars(self.inbox))
         self.engine = Engine(self.scheduler, self.runner, self.publish, overlap, self.inbox, **timing)
         self._jobs = 0

@@ -25,7 +25,7 @@ from tests.support.steps import GREEDY
 
 class GatedTier(HostTier):
     def __init__(self, runner, chunks=8):
-        size = CHUNK_TOKENS // runner.layout.page_size * runner.layout.page_bytes
+        size = CHUNK_TOKENS // runner.layout.page_size * runner.layout.layers * runner.layout.layer_page_bytes
         super().__init__(host_memory(chunks * size, runner.pool.device), size, runner.layout.layers, lambda _: None)
         self.gates = {}  # by layer
         self.broken_at = None
@@ -33,8 +33,8 @@ class GatedTier(HostTier):
     def hold(self, layer):
         return self.gates.setdefault(layer, threading.Event())
 
-    def layers(self, names):
-        for layer, blocks in enumerate(super().layers(names)):
+    def read(self, hashes, layers):
+        for layer, blocks in zip(layers, super().read(hashes, layers), strict=True):
             assert layer not in self.gates or self.gates[layer].wait(60)
             if layer == self.broken_at:
                 raise StoreError("broken")
@@ -52,8 +52,9 @@ class Tiered:
         if runner.pool.is_cuda:
             torch.cuda.synchronize()
         inbox, layout, self._pace = Inbox(), runner.layout, StepCostModel(0.01, token_seconds)
-        self.tiers = TierManager(inbox, layout, PoolChunks(runner.pool), [tier, *slower], Changes())
-        pool, limits = PagePool(runner.pages), Limits(layout.page_size, 1024, 512, 8)
+        pool = PagePool(runner.pages, windows=layout.window_pages, step_pages=layout.pages_for(512))
+        self.tiers = TierManager(inbox, layout, pool, PoolChunks(runner.pool), [tier, *slower], Changes())
+        limits = Limits(layout.page_size, 1024, 512, 8)
         self.scheduler = Scheduler(pool, limits, b"", step_cost=self._pace, on_cached=self.tiers.store)
         parts = Collaborators(connector=connector(self.scheduler, inbox), tiers=self.tiers)
         self.engine = EngineCore(self.scheduler, self, self._publish, inbox, layout, parts, overlap)

@@ -32,7 +32,7 @@ class Prefill:
         self.engine.add_request(
             Dispatch(job=Job(id=name, fingerprint="f", prompt=prompt, max_tokens=1), bootstrap_room=1)
         )
-        self.effects.start(key := self.rooms.offer.call_args.args[0].id, 0)
+        self.effects.start(key := self.rooms.offer.call_args.args[0].id, [0])
         return key
 
     def stall(self, key):

@@ -37,7 +37,7 @@ def test_another_requests_offer_is_unharmed(sender, effects, offered_first):
     for step in reversed(steps) if offered_first else steps:
         step()
     sender.join("d", JOIN, now=0)
-    assert effects.take() == [("start", OFFER.id, JOIN.first_page)]
+    assert effects.take() == [("start", OFFER.id, JOIN.first_pages)]
 
 
 def test_rejected_rooms_are_bounded_in_number_and_in_time(sender, effects, monkeypatch):

@@ -7,13 +7,13 @@ from baton.protocol.job import Failed, KVTransferred
 from baton.protocol.kv_cache_spec import KVCacheSpec
 from baton.transfer.messages import Abort, Aborted, Committed, Join, PeerIdentity, Ping, WriteFailed, differences
 from baton.transfer.receiver import KVReceiver
-from baton.transfer.sender import KVSender, Offer
+from baton.transfer.sender import KVSender, Offer, Pages
 from baton.transfer.spans import PoolPair, Span
 
 LAYOUT = KVCacheSpec(layers=3, kv_heads=1, head_size=1, page_size=1, dtype="float16")  # 4 bytes to a page of a layer
 IDENTITY = PeerIdentity(fingerprint="f", transports=("tcp",), layout=LAYOUT)
-OFFER = Offer(id=1, room=77, prompt_digest=b"p", pages=3)
-JOIN = Join(join_id=5, room=77, prompt_digest=b"p", first_page=1, pages=[6, 7], wait_seconds=10)
+OFFER = Offer(id=1, room=77, prompt_digest=b"p", tokens=3)
+JOIN = Join(join_id=5, room=77, prompt_digest=b"p", first_pages=[1], pages=[6, 7], wait_seconds=10)
 REPORT = KVTransferred("tcp", 24, 4)
 
 
@@ -60,9 +60,9 @@ def writing_sender(sender, effects):
     """The first layer is in flight, and the second waits for it."""
     sender.offer(OFFER, expires=10)
     sender.join("d", JOIN, now=0)
-    sender.send_layers(1, range(1), 1, [2, 3], now=1)
-    sender.send_layers(1, range(1, 2), 1, [2, 3], now=1)
-    assert effects.take() == [("start", 1, 1), ("write", "d", [Span(8, 24, 8)])]
+    sender.send_layers(range(1), Pages(1, 0, 1, [2, 3]), now=1)
+    sender.send_layers(range(1, 2), Pages(1, 0, 1, [2, 3]), now=1)
+    assert effects.take() == [("start", 1, [1]), ("write", "d", [Span(8, 24, 8)])]
     return sender
 
 
@@ -98,7 +98,7 @@ def test_peers_need_one_transport_in_common():
 
 def test_a_room_commits_only_when_its_last_write_has_landed(writing_sender, effects):
     writing_sender.write_done("d", now=3)
-    writing_sender.send_layers(1, range(2, 3), 1, [2, 3], now=1)
+    writing_sender.send_layers(range(2, 3), Pages(1, 0, 1, [2, 3]), now=1)
     writing_sender.write_done("d", now=3)
     assert effects.take() == [("write", "d", [Span(48, 104, 8)]), ("write", "d", [Span(88, 184, 8)])]
     writing_sender.write_done("d", now=3)
@@ -108,7 +108,7 @@ def test_a_room_commits_only_when_its_last_write_has_landed(writing_sender, effe
 
 
 def test_layers_that_finish_during_a_write_go_together(writing_sender, effects):
-    writing_sender.send_layers(1, range(2, 3), 1, [2, 3], now=1)
+    writing_sender.send_layers(range(2, 3), Pages(1, 0, 1, [2, 3]), now=1)
     writing_sender.write_done("d", now=3)
     assert effects.take() == [("write", "d", [Span(48, 104, 8), Span(88, 184, 8)])]
 
@@ -116,7 +116,7 @@ def test_layers_that_finish_during_a_write_go_together(writing_sender, effects):
 @pytest.mark.parametrize("end", [lambda h: h.abort("d", 5), lambda h: h.withdraw(1), lambda h: h.disconnected("d")])
 def test_an_abort_stops_posting_and_is_acknowledged_only_after_what_is_in_flight(writing_sender, effects, end):
     end(writing_sender)
-    writing_sender.send_layers(1, range(2, 3), 1, [2, 3], now=1)
+    writing_sender.send_layers(range(2, 3), Pages(1, 0, 1, [2, 3]), now=1)
     assert effects.names() == ["finish"]
     writing_sender.write_done("d", now=3)
     (_, _, answer), release = effects.take()
@@ -138,7 +138,7 @@ def test_an_open_room_never_expires(sender, effects):
     sender.offer(OFFER, expires=10)
     sender.join("d", JOIN, now=0)
     sender.tick(now=1e9)
-    assert effects.take() == [("start", 1, 1), ("send", "d", Ping())]
+    assert effects.take() == [("start", 1, [1]), ("send", "d", Ping())]
 
 
 def test_pings_warn_of_a_write_for_as_long_as_it_is_overdue(writing_sender, effects):
@@ -178,7 +178,7 @@ def test_a_large_write_is_allowed_longer(effects):
     sender.connected("d", 20, "tcp")
     sender.offer(OFFER, expires=10)
     sender.join("d", JOIN, now=0)
-    sender.send_layers(1, range(1), 1, [2, 3], now=0)  # 200 MB
+    sender.send_layers(range(1), Pages(1, 0, 1, [2, 3]), now=0)  # 200 MB
     sender.tick(now=11.9)
     assert effects.names() == ["start", "write", "send"]
     sender.tick(now=12.1)
@@ -198,7 +198,7 @@ def test_no_time_frees_the_source_of_a_write_but_it_comes_to_count_as_quarantine
 
 
 def test_a_receiver_that_lacks_nothing_costs_no_computation(sender, effects):
-    sender.join("d", structs.replace(JOIN, first_page=3, pages=[]), now=0)
+    sender.join("d", structs.replace(JOIN, first_pages=[3], pages=[]), now=0)
     sender.offer(OFFER, expires=10)
     assert effects.take()[0] == ("send", "d", Committed(5, KVTransferred("tcp", 0, 0)))
 

@@ -50,6 +50,13 @@ class KVCacheSpec(Struct, frozen=True, kw_only=True):
         return group_layers(self.windows or (0,) * self.layers)
 
     @property
+    def places(self) -> list[tuple[int, int]]:
+        """For each of the model's layers, its group and its pool layer."""
+        groups = enumerate(self.groups)
+        places = {layer: (number, row) for number, group in groups for row, layer in enumerate(group.layers)}
+        return [places[layer] for layer in range(self.layers)]
+
+    @property
     def pool_layers(self) -> int:
         """The number of layers in the largest group."""
         return max(len(group.layers) for group in self.groups)
@@ -99,6 +106,11 @@ def group_layers(windows: tuple[int, ...]) -> tuple[KVCacheGroup, ...]:
         for window, layers in kinds.items()
         for first in range(0, len(layers), size)
     )
+
+
+def window_start(window: int, index: int) -> int:
+    """The first page that the tokens of a sequence's page `index` may attend to. `window` is from `window_pages`."""
+    return max(0, index - window) if window else 0
 
 
 def heads_of(heads: int, rank: int, world_size: int) -> range:

@@ -64,8 +64,8 @@ class Join(Struct, tag=True, kw_only=True):
     join_id: int  # never used twice, so that a late answer cannot be misread
     room: int
     prompt_digest: Annotated[bytes, Meta(max_length=64)]
-    first_page: Index  # the receiver has cached the prompt's pages before this one
-    pages: list[Index]  # where the rest go
+    first_pages: list[Index]  # for each cache group, the first of the prompt's pages that the receiver lacks and needs
+    pages: list[Index]  # where those and the rest go, one group after another
     wait_seconds: Annotated[float, Meta(gt=0, le=MAX_WAIT_SECONDS)]
 
 

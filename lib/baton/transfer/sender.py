@@ -6,13 +6,16 @@ that stalls fails its peer's rooms, but their source pages are released only whe
 """
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import NamedTuple, Protocol
 
 from msgspec import structs
 
 from baton.protocol.job import Failed, KVTransferred, LogprobEntry, TransferPath
+from baton.protocol.kv_cache_spec import window_start
 from baton.transfer.messages import (
     ACKNOWLEDGE_SECONDS,
     Aborted,
@@ -47,7 +50,7 @@ class SenderIO(Protocol):
 class SenderCallbacks(NamedTuple):
     """What the engine is told of an offer. Each takes the offer's id first."""
 
-    start: Callable[[int, int], None]  # Compute its KV, and send its pages from this index on.
+    start: Callable[[int, list[int]], None]  # Compute its KV, and send each cache group's pages from this index on.
     finish: Callable[[int, KVTransferred | Failed], None]  # Stop computing. A WRITE may still read its pages.
     quarantine: Callable[[int], None]  # It has failed, and a WRITE may read its pages for an unknown time.
     release: Callable[[int], None]  # Its pages are no longer needed. This is always the last call.
@@ -58,8 +61,17 @@ class Offer:
     id: int  # never used twice
     room: int
     prompt_digest: bytes
-    pages: int  # how many hold all its tokens but the last
+    tokens: int  # how many have their KV sent: all but the last
     has_logprobs: bool = False  # if so, the commit waits for `send_logprobs`
+
+
+class Pages(NamedTuple):
+    """Consecutive pages of an offer's prompt, in one cache group."""
+
+    offer_id: int
+    group: int
+    first: int  # the index of the first within the prompt
+    sources: list[int]
 
 
 @dataclass(eq=False)
@@ -80,6 +92,8 @@ class _Room:
     expires: float  # unless it has both an offer and a join by then
     offer: Offer | None = None
     joined: tuple[_Peer, Join] | None = None
+    targets: list[list[int]] = field(default_factory=list)  # the join's pages, by cache group
+    total_bytes: int | None = None  # known once the room is open
     queued: list[Span] = field(default_factory=list)
     queued_layers: list[tuple[range, int]] = field(default_factory=list)  # runs of them, with their bytes
     in_flight_layers: list[tuple[range, int]] = field(default_factory=list)
@@ -105,7 +119,7 @@ class KVSender:
         engine: SenderCallbacks,
         on_write: OnWrite | None = None,
     ) -> None:
-        self._identity = identity
+        self._layout, self._groups = identity.layout, identity.layout.groups
         self._pool_pages = pool_pages
         self._io, self._engine, self._on_write = io, engine, on_write
         self._peers: dict[str, _Peer] = {}
@@ -140,14 +154,17 @@ class KVSender:
             elif not room and len(self._rejected) < MAX_REJECTED_ROOMS:
                 self._rejected[number] = failure, expires
 
-    def send_layers(self, offer_id: int, layers: range, first_page: int, sources: list[int], now: float) -> None:
-        """In these layers, the prompt's pages from `first_page` on are final, and lie in `sources`."""
-        room = self._offers.get(offer_id)
+    def send_layers(self, layers: range, pages: Pages, now: float) -> None:
+        """The pages are final in those of the model's `layers` that belong to their group."""
+        room = self._offers.get(pages.offer_id)
         if not room or not room.joined or room.failure:
             return
         peer, join = room.joined
-        start = first_page - join.first_page
-        spans = peer.pools.spans(layers, sources, join.pages[start : start + len(sources)])
+        start, own = pages.first - join.first_pages[pages.group], self._groups[pages.group].layers
+        pool_layers = range(bisect_left(own, layers.start), bisect_left(own, layers.stop))
+        spans = peer.pools.spans(
+            pool_layers, pages.sources, room.targets[pages.group][start : start + len(pages.sources)]
+        )
         room.queued += spans
         room.produced_bytes += (size := sum(span.length for span in spans))
         if room.queued_layers and room.queued_layers[-1][0].stop == layers.start:
@@ -164,7 +181,7 @@ class KVSender:
             self._end_if_done(room)
 
     def connected(self, name: str, pool_pages: int, transport: str) -> None:
-        pools = PoolPair(self._identity.layout.layer_page_bytes, self._pool_pages, pool_pages)
+        pools = PoolPair(self._layout.layer_page_bytes, self._pool_pages, pool_pages)
         self._peers[name] = _Peer(name, pools, transport)
 
     def join(self, name: str, join: Join, now: float) -> None:
@@ -263,13 +280,28 @@ class KVSender:
         if not room.offer or not room.joined:
             return
         _, join = room.joined
-        if (join.prompt_digest, join.first_page + len(join.pages)) != (room.offer.prompt_digest, room.offer.pages):
+        if join.prompt_digest != room.offer.prompt_digest or not self._covers(join, room.offer.tokens):
             message = f"The prefill and decode requests for room {room.id} have different prompts."
             self._fail(room, Failed("invalid_request", message, "prompt"))
-        elif join.pages:
-            self._engine.start(room.offer.id, join.first_page)
+            return
+        end, pages = self._layout.pages_for(room.offer.tokens), iter(join.pages)
+        room.targets = [list(islice(pages, end - first)) for first in join.first_pages]
+        layer_pages = sum(len(group.layers) * len(own) for group, own in zip(self._groups, room.targets, strict=True))
+        room.total_bytes = layer_pages * self._layout.layer_page_bytes
+        if join.pages:
+            self._engine.start(room.offer.id, join.first_pages)
         else:
             self._end_if_done(room)
+
+    def _covers(self, join: Join, tokens: int) -> bool:
+        """Whether each group's pages reach the prompt's end, and begin within the window that prefill keeps."""
+        end, windows = self._layout.pages_for(tokens), self._layout.window_pages
+        starts = [window_start(window, tokens // self._layout.page_size) for window in windows]
+        return (
+            len(join.first_pages) == len(starts)
+            and all(start <= first <= end for start, first in zip(starts, join.first_pages, strict=True))
+            and len(join.pages) == sum(end - first for first in join.first_pages)
+        )
 
     def _write_next(self, peer: _Peer, now: float) -> None:
         if peer.writing:
@@ -293,7 +325,7 @@ class KVSender:
 
     def _end_if_done(self, room: _Room) -> None:
         """Ends the room if it has failed or is complete, and no WRITE of it is in flight."""
-        complete = room.joined and room.sent_bytes == len(room.joined[1].pages) * self._identity.layout.page_bytes
+        complete = room.sent_bytes == room.total_bytes
         needs_logprobs = room.offer and room.offer.has_logprobs and room.logprobs is None
         if room.in_flight_bytes or not (room.failure or (complete and not needs_logprobs)):
             return

@@ -57,14 +57,15 @@ class DecodeConnector:
         self._scheduler.hold(sequence)
         self._receiving[sequence.number] = sequence
         # The last token is not transferred. It runs here as an ordinary step, so that only decode ever samples.
-        first_page = len(sequence.block_table.path)
+        self._scheduler.expect_remote_kv(sequence)
+        groups = sequence.block_table.groups
         end_page = self._scheduler.limits.pages_for(len(sequence.tokens) - 1)
         join = Join(
             join_id=sequence.number,
             room=dispatch.bootstrap_room,
             prompt_digest=prompt_digest(sequence.job),
-            first_page=first_page,
-            pages=sequence.block_table.pages[first_page:end_page],
+            first_pages=[group.cached_end for group in groups],
+            pages=[page for group in groups for page in group.between(group.cached_end, end_page)],
             wait_seconds=dispatch.wait_seconds,
         )
         self._rooms.join(_bootstrap_address(dispatch), join)

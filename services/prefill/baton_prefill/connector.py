@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
 
 from baton.engine.loop import Inbox
 from baton.engine.plan import LayerHooks, StepPlan, Wait
@@ -14,13 +13,7 @@ from baton.protocol.job import Failed, KVTransferred, LogprobEntry
 from baton.protocol.kv_cache_spec import KVCacheSpec
 from baton.protocol.wire import Dispatch
 from baton.transfer.messages import prompt_digest
-from baton.transfer.sender import KVSender, Offer, SenderCallbacks
-
-
-class Pages(NamedTuple):
-    offer_id: int
-    first: int  # the index of the first within the prompt
-    sources: list[int]
+from baton.transfer.sender import KVSender, Offer, Pages, SenderCallbacks
 
 
 class Rooms(ABC):
@@ -55,8 +48,7 @@ class Rooms(ABC):
 @dataclass
 class _Transfer:
     sequence: Sequence
-    next_page: int = 0  # the first that decode lacks and no step has been asked to send
-    pinned: set[int] = field(default_factory=set)
+    next_pages: list[int] = field(default_factory=list)  # by cache group, the first that is yet to be sent
     closed: bool = False  # its job is, so nobody waits for its outcome
 
 
@@ -67,29 +59,33 @@ class PrefillConnector:
         self._scheduler = scheduler
         self._inbox = inbox
         self._layout = layout
+        self._group_of_layer = [group for group, _ in layout.places]
         self._transfers: dict[int, _Transfer] = {}  # by offer id, which is the sequence's number
         calls = (self._start, self._finish, self._quarantine, self._release)
         self._rooms = open_rooms(SenderCallbacks(*(partial(self._inbox.call_soon, call) for call in calls)))
 
     def add_request(self, dispatch: Dispatch) -> Sequence:
         assert dispatch.bootstrap_room is not None
-        sequence = self._scheduler.add(dispatch.job, generate=False, send_scores=self._rooms.send_logprobs)
+        sequence = self._scheduler.add(dispatch.job, generate=False, send_logprobs=self._rooms.send_logprobs)
         # Prefill takes pages only after decode has, so the two cannot deadlock over pages.
         self._scheduler.wait(sequence, "join")
         self._scheduler.hold(sequence)
         self._transfers[sequence.number] = _Transfer(sequence)
-        pages, has_logprobs = self._layout.pages_for(len(sequence.tokens)), bool(sequence.rows_to_score)
-        offer = Offer(sequence.number, dispatch.bootstrap_room, prompt_digest(dispatch.job), pages, has_logprobs)
+        tokens, has_logprobs = len(sequence.tokens), bool(sequence.prompt_logprob_rows)
+        offer = Offer(sequence.number, dispatch.bootstrap_room, prompt_digest(dispatch.job), tokens, has_logprobs)
         self._rooms.offer(offer, dispatch.wait_seconds)
         return sequence
 
     def update_state_after_alloc(self, sequence: Sequence, dispatch: Dispatch) -> None:
         if cached := self._final_pages(sequence.number, sequence.computed):
-            self._rooms.send_layers(range(self._layout.layers), [cached])
+            self._rooms.send_layers(range(self._layout.layers), cached)
 
     def layer_hooks(self, plan: StepPlan) -> LayerHooks | None:
-        final = (self._final_pages(segment.sequence, segment.start + len(segment.tokens)) for segment in plan.segments)
-        return _SendEachLayer(self._rooms, [pages for pages in final if pages])
+        by_group: list[list[Pages]] = [[] for _ in self._layout.groups]
+        for segment in plan.segments:
+            for pages in self._final_pages(segment.sequence, segment.start + len(segment.tokens)):
+                by_group[pages.group].append(pages)
+        return _SendEachLayer(self._rooms, [by_group[group] for group in self._group_of_layer])
 
     def request_finished(self, sequence: Sequence, dispatch: Dispatch) -> None:
         if transfer := self._transfers.get(sequence.number):
@@ -105,19 +101,21 @@ class PrefillConnector:
     def reconnect(self, fingerprint: str) -> None:
         self._rooms.reconnect(fingerprint)
 
-    def _final_pages(self, number: int, length: int) -> Pages | None:
+    def _final_pages(self, number: int, length: int) -> list[Pages]:
         """The pages that become final once `length` tokens are computed. A partial page is final only at the end."""
         transfer = self._transfers[number]
-        sequence, first = transfer.sequence, transfer.next_page
-        end = len(sequence.block_table.pages) if length == len(sequence.tokens) else length // self._layout.page_size
-        if end <= first:
-            return None
-        transfer.next_page = end
-        return Pages(number, first, sequence.block_table.pages[first:end])
+        sequence, firsts = transfer.sequence, transfer.next_pages
+        end = sequence.block_table.length if length == len(sequence.tokens) else length // self._layout.page_size
+        transfer.next_pages = [max(first, end) for first in firsts]
+        return [
+            Pages(number, group, first, table.between(first, end))
+            for group, (first, table) in enumerate(zip(firsts, sequence.block_table.groups, strict=True))
+            if first < end
+        ]
 
-    def _start(self, number: int, first_page: int) -> None:
+    def _start(self, number: int, first_pages: list[int]) -> None:
         transfer = self._transfers[number]
-        transfer.next_page = first_page
+        transfer.next_pages = first_pages
         self._scheduler.wake(transfer.sequence, "join")
 
     def _finish(self, number: int, outcome: KVTransferred | Failed) -> None:
@@ -129,23 +127,19 @@ class PrefillConnector:
             self._scheduler.emit(sequence, outcome)
 
     def _quarantine(self, number: int) -> None:
-        transfer = self._transfers[number]
-        transfer.pinned = self._scheduler.pool.pin(transfer.sequence.block_table)
+        self._scheduler.pool.pin(self._transfers[number].sequence.block_table)
 
     def _release(self, number: int) -> None:
-        transfer = self._transfers.pop(number)
-        if transfer.pinned:
-            self._scheduler.pool.unpin(transfer.pinned)
-        self._scheduler.drop_hold(transfer.sequence)
+        self._scheduler.drop_hold(self._transfers.pop(number).sequence)
 
 
 @dataclass
 class _SendEachLayer:
     rooms: Rooms
-    pages: list[Pages]
+    pages: list[list[Pages]]  # by layer
 
     def before_layer(self, layer: int) -> None:
         pass
 
     def after_layer(self, layer: int, written: Wait) -> None:
-        self.rooms.send_layers(range(layer, layer + 1), self.pages, written)
+        self.rooms.send_layers(range(layer, layer + 1), self.pages[layer], written)

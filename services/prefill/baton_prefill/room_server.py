@@ -27,14 +27,14 @@ from baton.transfer.messages import (
     Welcome,
     differences,
 )
-from baton.transfer.sender import KVSender, SenderCallbacks
+from baton.transfer.sender import KVSender, Pages, SenderCallbacks
 from baton.transfer.spans import Span
 from baton.transfer.transports.base import TransferError, Writer
 from baton.utils.clock import active_time, active_timeout
 from baton.utils.framing import FrameReader, ProtocolError, frame
 from baton.worker.core.connector import TransferContext
 from baton.worker.ranks.writer import connect
-from baton_prefill.connector import Pages, Rooms
+from baton_prefill.connector import Rooms
 
 log = logging.getLogger(__name__)
 
@@ -90,7 +90,7 @@ class RoomServer(Rooms):
             return
         now = active_time()
         for pages in final:
-            self._call_soon(self._sender.send_layers, pages.offer_id, layers, pages.first, pages.sources, now)
+            self._call_soon(self._sender.send_layers, layers, pages, now)
 
     def disconnect(self) -> None:
         asyncio.run_coroutine_threadsafe(self._close_links(), self._loop).result()

@@ -4,7 +4,10 @@ import random
 from dataclasses import dataclass, replace
 from typing import get_args
 
+from msgspec import structs
+
 from baton.config.spec import Role
+from baton.engine.kv_cache.block_table import pages_to_reserve
 from baton.engine.scheduler.scheduler import Limits
 from baton.protocol.admin import MEMORY_TAGS
 from baton.protocol.job import Job, SamplingParams
@@ -46,6 +49,7 @@ def generate_scenario(rng: random.Random) -> Scenario:
     layout = KVCacheSpec(
         layers=rng.randint(1, 3), kv_heads=1, head_size=1, page_size=rng.choice([2, 4, 8]), dtype="float32"
     )
+    layout = _with_windows(layout, rng)
     counts: dict[Role, int] = {"prefill": rng.choice([0, 1, 1, 1, 1, 2, 2, 2]), "decode": rng.randint(1, 2)}
     # Each seed has only some features and some kinds of fault, so that rare combinations are not crowded out.
     tiers, adapters, tenants, administered = (rng.random() < share for share in (0.4, 0.25, 0.2, 0.3))
@@ -89,6 +93,15 @@ def generate_scenario(rng: random.Random) -> Scenario:
     return Scenario(configs, policy, timeout, arrivals, incidents, ADAPTERS if adapters else {}, changes)
 
 
+def _with_windows(layout: KVCacheSpec, rng: random.Random) -> KVCacheSpec:
+    """Give some models sliding layers. This uses a generator of its own, so that it changes none of a seed's draws."""
+    rng = random.Random(hash(rng.getstate()[1]))
+    if rng.random() < 0.6:
+        return layout
+    kinds = rng.choice([[0, 3], [0, 0, 5], [0, 9], [4], [2, 9], [0, 2, 6]])
+    return structs.replace(layout, windows=tuple(rng.choices(kinds, k=layout.layers)))
+
+
 def _changes(seconds: float, rng: random.Random) -> list[AdminChange]:
     """An update may bring the first weights back, or come while memory is released."""
     changes = []
@@ -106,9 +119,10 @@ def _worker_config(common: WorkerConfig, tiers: bool, rng: random.Random) -> Wor
     layout = common.layout
     batch_tokens, drafts = rng.choice([4, 16, 64]), rng.choice([0, 0, 3])
     step_seconds = rng.choice([0.002, 0.02, 0.1])
+    longest = pages_to_reserve(layout.window_pages, layout.pages_for(CONTEXT_TOKENS), layout.pages_for(batch_tokens))
     return replace(
         common,
-        pages=int(layout.pages_for(CONTEXT_TOKENS) * rng.choice([1, 1, 1.5] if tiers else [1, 1.5, 2, 4])),
+        pages=int(sum(longest) * rng.choice([1, 1, 1.5] if tiers else [1, 1.5, 2, 4])),
         limits=Limits(layout.page_size, CONTEXT_TOKENS, batch_tokens, min(rng.choice([2, 8]), batch_tokens), drafts),
         step_cost=StepCostModel(step_seconds, step_seconds / rng.choice([2, 20])),
         overlap=rng.random() < 0.4,

@@ -3,8 +3,10 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from baton.engine.kv_cache.page_pool import BlockTable, PagePool
+from baton.engine.kv_cache.block_table import BlockTable
+from baton.engine.kv_cache.page_pool import PagePool
 from baton.engine.kv_cache.prefix_cache import Changed
+from baton.protocol.kv_cache_spec import KVCacheSpec, window_start
 
 
 class Origin(NamedTuple):
@@ -17,9 +19,9 @@ class Origin(NamedTuple):
 
 
 Tokens = tuple[int, ...]
-Content = tuple[Origin | None, Tokens]
+Content = tuple[Origin | None, int, Tokens]  # whose KV it is, the model's layer, and the tokens up to the page's end
 
-GARBAGE: Content = None, ()
+GARBAGE: Content = None, -1, ()
 
 
 class InvariantViolation(Exception):
@@ -29,29 +31,31 @@ class InvariantViolation(Exception):
 class UncheckedPool(PagePool):
     """The real page accounting with no checks, for the planner."""
 
-    def __init__(self, pages: int, prefix_cache: bool, changed: Changed | None = None) -> None:
-        super().__init__(pages, prefix_cache, changed)
+    def __init__(
+        self, pages: int, layout: KVCacheSpec, batch_tokens: int, prefix_cache: bool, changed: Changed | None = None
+    ) -> None:
+        super().__init__(pages, prefix_cache, changed, layout.window_pages, layout.pages_for(batch_tokens))
         self.pages = pages
 
     def lend(self, pages: list[int], join_id: int) -> None:
-        """This join's sender may now write to them."""
+        """The room of this join may write to these pages."""
 
     def commit(self, join_id: int) -> None:
-        """This join's sender has written all its pages."""
+        """The room has written all its pages."""
 
     def audit(self) -> None:
-        """Called after each step."""
+        """Check the page counts after a step."""
 
 
 class CheckedPool(UncheckedPool):
-    """The real page accounting, checked against a second record of who has each page."""
+    """The real page pool, and a second record of who has each page."""
 
-    def __init__(self, pages: int, layers: int, prefix_cache: bool) -> None:
-        super().__init__(pages, prefix_cache)
-        self.contents: list[Content] = [GARBAGE] * (layers * pages)  # layer after layer
-        self.lent: dict[int, int] = {}  # the id of the join that may write to a page, until its commit
-        self.released = False  # whether its memory is
-        self._tables: dict[int, BlockTable] = {}  # by identity
+    def __init__(self, pages: int, layout: KVCacheSpec, batch_tokens: int, prefix_cache: bool) -> None:
+        super().__init__(pages, layout, batch_tokens, prefix_cache)
+        self.contents: list[Content] = [GARBAGE] * (layout.pool_layers * pages)  # pool layer after pool layer
+        self.lent: dict[int, int] = {}  # the join whose room may write to a page, until its commit
+        self.released = False  # its memory is
+        self._tables: set[BlockTable] = set()
         self._quarantined_pages: set[int] = set()
 
     def set_released(self, released: bool) -> None:
@@ -60,24 +64,29 @@ class CheckedPool(UncheckedPool):
             self.contents = [GARBAGE] * len(self.contents)
             self.lent.clear()
 
-    def own_pages(self) -> set[int]:
-        """The pages that are in a block table and not in the prefix cache."""
-        tables = self._tables.values()
-        return {page for each in tables for page in each.pages} - {node.page for each in tables for node in each.path}
+    def private_pages(self) -> set[int]:
+        """The pages that a block table holds and the prefix cache does not."""
+        groups = [group for table in self._tables for group in table.groups]
+        return {page for each in groups for page in each.pages} - {one.page for each in groups for one in each.cached}
 
-    def allocate(self, hashes: list[bytes], pages: int, headroom: int = 0) -> BlockTable | None:
-        if block_table := super().allocate(hashes, pages, headroom):
-            self._tables[id(block_table)] = block_table
-        return block_table
+    def allocate(self, hashes: list[bytes], length: int, headroom: int = 0, remote: bool = False) -> BlockTable | None:
+        if table := super().allocate(hashes, length, headroom, remote):
+            self._tables.add(table)
+        return table
 
-    def release(self, block_table: BlockTable) -> None:
-        self._tables.pop(id(block_table), None)
-        self.take_back(block_table.pages)
-        super().release(block_table)
+    def publish(self, table: BlockTable, hashes: list[bytes], computed: int = 0) -> None:
+        super().publish(table, hashes, computed)
+        if not table.pinned and any(group.first < window_start(group.window, computed) for group in table.groups):
+            raise InvariantViolation("a sliding group keeps pages that have left its window")
 
-    def quarantine(self, block_table: BlockTable) -> list[int]:
-        del self._tables[id(block_table)]
-        pages = super().quarantine(block_table)
+    def release(self, table: BlockTable) -> None:
+        self._tables.discard(table)
+        self.take_back(page for group in table.groups for page in group.pages)
+        super().release(table)
+
+    def quarantine(self, table: BlockTable) -> list[int]:
+        self._tables.remove(table)
+        pages = super().quarantine(table)
         self._quarantined_pages.update(pages)
         return pages
 
@@ -100,8 +109,9 @@ class CheckedPool(UncheckedPool):
     def audit(self) -> None:
         """A page that is lost, or given out twice, makes the two records differ."""
         held = set(self._quarantined_pages)
-        for block_table in self._tables.values():
-            held.update(block_table.pages, [node.page for node in block_table.path])
+        for table in self._tables:
+            for group in table.groups:
+                held.update(group.pages, [entry.page for entry in group.cached + group.skipped])
         counts = self.counts()
         if counts.in_use + counts.quarantined != len(held) or counts.free + counts.cached + len(held) != self.pages:
             raise InvariantViolation(f"the pages do not add up: {len(held)} are held, and the accounts say {counts}")

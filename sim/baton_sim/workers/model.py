@@ -48,9 +48,10 @@ class CheckedModel:
         self.weights: str | None = weights  # their fingerprint, unless they are released
         self._fill_slots = fill_slots
         self._pool = pool
-        self._layout = layout
+        self._layout, self._groups, self._places = layout, layout.groups, layout.places
         self._step_cost = step_cost
         self._wanted: dict[int, Origin] = {}  # by sequence
+        self._prompts: dict[int, Tokens] = {}  # likewise
         self._sampled: dict[int, list[int]] = {}  # by the last step
         self._last_step: Callable[[], object] = lambda: None
 
@@ -65,6 +66,7 @@ class CheckedModel:
     def add(self, sequence: Sequence) -> None:
         job = sequence.job
         self._wanted[sequence.number] = Origin(job.fingerprint, job.adapter, job.tenant, job.cache_salt)
+        self._prompts[sequence.number] = tuple(job.prompt)
 
     # As a StepRunner
 
@@ -108,27 +110,41 @@ class CheckedModel:
             )
         if pool.released:
             raise InvariantViolation("a step uses a pool that is released")
-        if not pool.lent.keys().isdisjoint(segment.pages):
+        if not all(map(pool.lent.keys().isdisjoint, (segment.pages, *segment.more_pages))):
             raise InvariantViolation(f"a step uses pages {segment.pages} before their room's commit")
-        earlier = pool.contents[segment.pages[(start - 1) // self._layout.page_size]][1][:start] if start else ()
-        if len(earlier) < start and not segment.void:
-            raise InvariantViolation(f"a step reads pages {segment.pages}, which hold only {earlier} of {start} tokens")
+        earlier: Tokens = ()
+        if start and not segment.void:
+            pages = self._pages(segment, self._places[0][0])  # Only the first layer is sure to have been loaded.
+            earlier = pool.contents[pages[(start - 1) // self._layout.page_size]][2][:start]
+            prompt = self._prompts[segment.sequence][:start]
+            if len(earlier) < start or earlier[: len(prompt)] != prompt:
+                raise InvariantViolation(f"a step reads pages {segment.pages}, which hold {earlier} of {start} tokens")
         return earlier + tuple(self._sampled[segment.sequence] if segment.tokens == [PENDING] else segment.tokens)
+
+    def _pages(self, segment: Segment, group: int) -> dict[int, int]:
+        """A group's pages by index. They must cover the window of the segment's first token."""
+        pages, window = (segment.pages, *segment.more_pages)[group], self._groups[group].window
+        first = self._layout.pages_for(segment.start + len(segment.tokens)) - len(pages)
+        if not 0 <= first * self._layout.page_size <= (max(0, segment.start - window + 1) if window else 0):
+            raise InvariantViolation(f"a step at {segment.start} lacks pages of its window: group {group} has {pages}")
+        return dict(enumerate(pages, first))
 
     def _compute(self, segment: Segment, layer: int, context: Tokens) -> None:
         """In one layer, read the earlier positions' KV and write the segment's."""
         contents, size, start = self._pool.contents, self._layout.page_size, segment.start
-        wanted, first_slot = self._wanted[segment.sequence], layer * self._pool.pages
-        for index, page in enumerate(segment.pages):
-            first, end, slot = index * size, (index + 1) * size, first_slot + page
+        wanted, (group, pool_layer) = self._wanted[segment.sequence], self._places[layer]
+        for index, page in self._pages(segment, group).items():
+            first, end, slot = index * size, (index + 1) * size, pool_layer * self._pool.pages + page
             if first < start and not segment.void:
-                (origin, held), known = contents[slot], min(start, end)
+                (origin, held_layer, held), known = contents[slot], min(start, end)
                 if held[:known] != context[:known]:
                     raise InvariantViolation(f"a step reads page {page}, which holds {held} and not {context[:known]}")
                 if origin != wanted:
                     raise InvariantViolation(f"a step for {wanted} reads KV of {origin}")
+                if held_layer != layer:
+                    raise InvariantViolation(f"a step reads page {page} in layer {layer}, and it holds {held_layer}")
             if end > start:
-                contents[slot] = GARBAGE if segment.void else (wanted, context[:end])
+                contents[slot] = GARBAGE if segment.void else (wanted, layer, context[:end])
 
 
 def _sample(segment: Segment, context: Tokens, result: StepResult) -> None:

@@ -75,11 +75,12 @@ class Process:
         self.frontend, self.rooms, self.engine = (Thread(self.clock, f"{name} {each}") for each in _THREADS)
         self.cache_changes: dict[int, bool] = {}  # since its last status
         self.lora, self.lora_slots = LoRAManager(), LoRASlots(config.adapter_slots)
+        pool = config.pages, config.layout, config.limits.batch_tokens, config.prefix_cache
         if config.measured:
-            self.pool = UncheckedPool(config.pages, config.prefix_cache, self._record_cache_event)
+            self.pool = UncheckedPool(*pool, self._record_cache_event)
             self.model = TimedModel(config.measured, config.layout.layers, self.network.rng)
         else:
-            self.pool = CheckedPool(config.pages, config.layout.layers, config.prefix_cache)
+            self.pool = CheckedPool(*pool)
             self.model = CheckedModel(self.pool, config.layout, config.step_cost, FINGERPRINT, self._fill_slots)
         self.at_death: list[Callable[[bool], None]] = []  # each is told whether the machine lost power
 

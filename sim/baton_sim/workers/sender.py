@@ -15,9 +15,9 @@ from baton.transfer.messages import (
     Welcome,
     differences,
 )
-from baton.transfer.sender import KVSender, SenderCallbacks
+from baton.transfer.sender import KVSender, Pages, SenderCallbacks
 from baton.transfer.spans import Span
-from baton_prefill.connector import Pages, Rooms
+from baton_prefill.connector import Rooms
 from baton_sim.network import Socket
 from baton_sim.workers.process import Process
 from baton_sim.workers.writes import Write
@@ -94,7 +94,7 @@ class SimulatedRoomServer(Rooms):
             Write(self._process, link.receiver, link.socket, spans, link.join_ids).start(written)
 
     def _send_layers(self, layers: range, pages: Pages) -> None:
-        self._sender.send_layers(pages.offer_id, layers, pages.first, pages.sources, self._now())
+        self._sender.send_layers(layers, pages, self._now())
 
     def _tick(self) -> None:
         self._sender.tick(self._now())

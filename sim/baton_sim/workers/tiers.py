@@ -2,8 +2,9 @@
 
 import random
 from array import array
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 
+from baton.engine.kv_cache.block_table import BlockTable
 from baton.engine.kv_cache.tiers.host import HostTier
 from baton.engine.kv_cache.tiers.load import ChunkLoad, ChunkSource
 from baton.engine.kv_cache.tiers.manager import Changes, TierManager
@@ -15,29 +16,29 @@ from baton_sim.workers.memory import CheckedPool, InvariantViolation
 from baton_sim.workers.process import Process
 
 SHARED_CHUNKS = 24
-_SLOT_BYTES = 8  # of one layer of one page in a chunk: the number of its content
 _EXPIRY_SECONDS = 0.5
 
 
 class _Memory:
-    """A ChunkMemory."""
+    """A ChunkMemory. In a chunk, the first word of each page is the number of its content."""
 
     def __init__(self, process: Process) -> None:
         assert isinstance(process.pool, CheckedPool)
         self._pool, self._contents = process.pool, process.world.stored_contents
+        self._page_words = process.config.layout.layer_page_bytes // 8
 
     def gather(self, pages: list[int], chunk: memoryview) -> None:
         pool, first = self._pool, len(self._contents)
         self._contents += [
             pool.contents[start + page] for start in range(0, len(pool.contents), pool.pages) for page in pages
         ]
-        chunk[:] = array("q", range(first, len(self._contents))).tobytes()
+        chunk.cast("q")[:: self._page_words] = array("q", range(first, len(self._contents)))
 
     def scatter(self, layer: int, blocks: list[tuple[memoryview, int, list[int]]]) -> None:
         for block, skipped, pages in blocks:
-            if not self._pool.own_pages().issuperset(pages):
+            if not self._pool.private_pages().issuperset(pages):
                 raise InvariantViolation(f"a load writes to pages {pages}, which are no longer its sequence's own")
-            for page, number in zip(pages, block.cast("q")[skipped:], strict=False):
+            for page, number in zip(pages, block.cast("q")[:: self._page_words][skipped:], strict=False):
                 self._pool.contents[layer * self._pool.pages + page] = self._contents[number]
 
 
@@ -56,30 +57,30 @@ class _SharedTier(Tier):
         self._process, self._world, self._chunks = process, process.world, process.world.shared_chunks
         self._chunk_bytes, self._layer_bytes = chunk_bytes, chunk_bytes // process.config.layout.layers
 
-    def holds(self, name: bytes) -> bool:
+    def holds(self, block_hash: bytes) -> bool:
         return False
 
-    def find(self, names: list[bytes]) -> list[bool]:
+    def find(self, hashes: list[bytes]) -> list[bool]:
         self._reach()
-        return [name in self._chunks for name in names]
+        return [block_hash in self._chunks for block_hash in hashes]
 
-    def write(self, name: bytes, copy: Callable[[memoryview], bool]) -> bool:
+    def write(self, block_hash: bytes, copy: Callable[[memoryview], bool]) -> bool:
         """The thread is slow to make its copy, so the pages may have been reused by then."""
-        self._process.rooms.after(self._process.network.rng.random() ** 4, self._put, name, copy)
+        self._process.rooms.after(self._process.network.rng.random() ** 4, self._put, block_hash, copy)
         return True
 
-    def layers(self, names: list[bytes]) -> Generator[list[memoryview], None, None]:
-        for start in range(0, self._chunk_bytes, self._layer_bytes):
-            if not all(self.find(names)):
+    def read(self, hashes: list[bytes], layers: Iterable[int]) -> Generator[list[memoryview], None, None]:
+        for start in (layer * self._layer_bytes for layer in layers):
+            if not all(self.find(hashes)):
                 raise StoreError("a chunk is missing")
-            yield [self._chunks[name][start : start + self._layer_bytes] for name in names]
+            yield [self._chunks[block_hash][start : start + self._layer_bytes] for block_hash in hashes]
 
     def failed(self, cause: object, now: float) -> None:
         self._world.tally["tier failures"] += 1
 
-    def _put(self, name: bytes, copy: Callable[[memoryview], bool]) -> None:
+    def _put(self, block_hash: bytes, copy: Callable[[memoryview], bool]) -> None:
         if copy(chunk := memoryview(bytearray(self._chunk_bytes))):
-            self._chunks[name] = chunk
+            self._chunks[block_hash] = chunk
         if len(self._chunks) > SHARED_CHUNKS:
             del self._chunks[next(iter(self._chunks))]
 
@@ -108,15 +109,16 @@ class SimulatedTiers(TierManager):
     def __init__(self, process: Process, inbox: Inbox, wake_engine: Callable[[], None]) -> None:
         self._wake_engine = wake_engine
         config, self._process, self._thread = process.config, process, process.rooms
-        chunk_bytes = config.layout.layers * config.chunk_pages * _SLOT_BYTES
+        chunk_bytes = config.layout.layers * config.chunk_pages * config.layout.layer_page_bytes
         tiers: list[Tier] = []
         if config.host_chunks:
             memory = memoryview(bytearray(config.host_chunks * chunk_bytes))
-            tiers.append(_HostTier(memory, chunk_bytes, config.layout.layers, lambda name: None))
+            tiers.append(_HostTier(memory, chunk_bytes, config.layout.layers, lambda block_hash: None))
         if config.shared_tier:
             tiers.append(_SharedTier(process, chunk_bytes))
         arguments = (
             config.layout,
+            process.pool,
             _Memory(process),
             tiers,
             Changes(),
@@ -136,7 +138,7 @@ class SimulatedTiers(TierManager):
         for writer in self._writers:
             if writer.backlog:
                 self._thread.after(_latency(rng), writer.write_next, 0)
-        if (self._lookups or self._fillings) and not self._expiring:
+        if (self._lookups or self._prefetches) and not self._expiring:
             self._expiring = True
             self._thread.after(_EXPIRY_SECONDS, self._run, self._expire_soon)
 
@@ -148,22 +150,22 @@ class SimulatedTiers(TierManager):
         self._expiring = False
         self._inbox.call_soon(self._expire)
 
-    def _new_load(self, pieces: list[ChunkSource]) -> ChunkLoad:
-        load = _Load(pieces, self._layout.layers, self._memory, self._clock)
+    def _new_load(self, chunks: list[ChunkSource], table: BlockTable) -> ChunkLoad:
+        load = _Load(chunks, table, self._layout, self._memory, self._clock)
         load.process = self._process
         return load
 
-    def _load(self, filling: Prefetch, lead: float) -> None:
-        load = filling.load
+    def _load(self, prefetch: Prefetch, lead: float) -> None:
+        load = prefetch.load
         assert isinstance(load, _Load)
 
         def land() -> None:
             if next(load.remaining, False) is None:
                 self._thread.after(_latency(self._process.network.rng), self._run, land)
             else:
-                self._inbox.call_soon(filling.settle)
+                self._inbox.call_soon(prefetch.finish)
 
-        load.remaining = load.land_layers(lead, lambda: self._inbox.call_soon(filling.run_ahead))
+        load.remaining = load.load_layers(lead, lambda: self._inbox.call_soon(prefetch.run_ahead))
         self._thread.after(1e-5, self._run, land)
 
     def _count(self, sequence: object, began: float, tier: str, tokens: int) -> None:

@@ -8,7 +8,7 @@ from baton.protocol.wire import PageCounts
 def cache(pool, *hashes):
     block_table = pool.allocate(list(hashes), len(hashes))
     pool.publish(block_table, list(hashes))
-    pages = block_table.pages
+    pages = block_table.groups[0].pages.copy()
     pool.release(block_table)
     return pages
 
@@ -32,15 +32,15 @@ def test_eviction_takes_the_least_recently_used_leaf_first():
     cache(pool, b"x", b"xy")
     cache(pool, b"a", b"ab")
     pool.release(pool.allocate([], 1))
-    assert len(pool.allocate([b"a", b"ab"], 2).path) == 2
-    assert len(pool.allocate([b"x", b"xy"], 2).path) == 1
+    assert pool.allocate([b"a", b"ab"], 2).published == 2
+    assert pool.allocate([b"x", b"xy"], 2).published == 1
 
 
 def test_shared_pages_are_not_evicted_while_anyone_holds_them():
     pool = PagePool(3)
     pages = cache(pool, b"a", b"ab")
-    first, second = pool.allocate([b"a", b"ab"], 2), pool.block_table([b"a", b"ab"], 2)
-    assert first.pages == second.pages == pages
+    first, second = pool.allocate([b"a", b"ab"], 2), pool.allocate([b"a", b"ab"], 2)
+    assert first.groups[0].pages == second.groups[0].pages == pages
     pool.release(first)
     assert pool.allocate([], 2) is None
     pool.release(second)
@@ -49,7 +49,7 @@ def test_shared_pages_are_not_evicted_while_anyone_holds_them():
 
 def test_a_prefix_computed_twice_at_once_is_cached_once():
     pool = PagePool(4)
-    first, second = pool.allocate([b"a"], 1), pool.block_table([b"a", b"ab"], 2)
+    first, second = pool.allocate([b"a"], 1), pool.allocate([b"a", b"ab"], 2)
     pool.publish(first, [b"a"])
     pool.publish(second, [b"a", b"ab"])
     pool.release(first)

@@ -83,7 +83,7 @@ def test_a_step_runs_while_the_last_layer_is_still_to_come(runner, tier, model, 
 def test_a_step_that_outruns_its_load_is_void_and_harms_nobody(
     runner, tier, model, overlap, ending, cached, monkeypatch
 ):
-    monkeypatch.setattr(manager, "PATIENCE_SECONDS", 0.5 - 25.6 if ending == "never" else 60)
+    monkeypatch.setattr(manager, "TIMEOUT_SECONDS", 0.5 - 25.6 if ending == "never" else 60)
     worker, gate = Tiered(runner, tier, overlap), tier.hold(1)
     tier.broken_at = 1 if ending == "broken" else None
     loading, neighbour = worker.submit(PROMPT), worker.submit(OTHER, 200)
@@ -113,16 +113,16 @@ def test_a_page_that_is_evicted_while_it_is_copied_is_not_stored(runner):
     pool, tier, memory = Tiered(runner, GatedTier(runner)).scheduler.pool, GatedTier(runner), PoolChunks(runner.pool)
     block_table = pool.allocate([], 16)
     pool.publish(block_table, names := hash_blocks(b"", PROMPT[:256], 16))
-    path, gather = block_table.path, memory.gather
+    last, gather = block_table.groups[0].pages[-1], memory.gather
     pool.release(block_table)
 
     def gather_and_lose_the_last_page(pages, chunk):
         gather(pages, chunk)
-        if path[-1].page in pages:
+        if last in pages:
             pool.allocate([], runner.pages - 15)
 
     memory.gather = gather_and_lose_the_last_page
-    TierWriter(tier, memory, 8, lambda: None).write(path)
+    TierWriter(tier, runner.layout, pool, memory, 8, lambda: None).write(names)
     assert tier.find(names[7::8]) == [True, False]
 
 
@@ -138,7 +138,7 @@ def test_a_full_tier_keeps_the_start_of_a_prefix_and_what_is_being_read(runner):
     read(long, True, True, True, False)
     read(short, True)
     assert list(map(tier.holds, names[id(long)])) == [True, True, False, False]
-    next(reading := tier.layers(names[id(short)]))
+    next(reading := tier.read(names[id(short)], [0]))
     worker.answer(other, 1)
     worker.run_until(lambda: tier.holds(names[id(other)][2]))  # the last write, after which nothing is evicted
     assert tier.holds(names[id(short)][0]) and tier.held_bytes == 3 * 8 * runner.layout.page_bytes
@@ -147,8 +147,8 @@ def test_a_full_tier_keeps_the_start_of_a_prefix_and_what_is_being_read(runner):
 
 def test_a_long_load_is_read_in_bounded_batches(runner, tier, model, monkeypatch):
     monkeypatch.setattr(load, "CHUNKS_AT_ONCE", 1)
-    asked, layers = [], tier.layers
-    tier.layers = lambda names: asked.append(len(names)) or layers(names)
+    asked, read = [], tier.read
+    tier.read = lambda hashes, layers: asked.append(len(hashes)) or read(hashes, layers)
     assert Tiered(runner, tier).answer(PROMPT) == (256, reference_tokens(model, PROMPT, 4)) and asked == [1, 1]
 
 
@@ -173,7 +173,7 @@ def test_a_tier_that_hangs_holds_up_no_other(runner, tier):
 
 
 def test_a_slow_lookup_stops_no_stream_and_the_next_request_makes_none(runner, tier, model, monkeypatch):
-    monkeypatch.setattr(manager, "PATIENCE_SECONDS", 60)
+    monkeypatch.setattr(manager, "TIMEOUT_SECONDS", 60)
     tier.remote, gate = True, threading.Event()
     tier.find = lambda names: [gate.wait(60)] * len(names)
     worker = Tiered(runner, tier)
@@ -190,7 +190,7 @@ def test_prefill_sends_nothing_of_a_void_step(runner, tier):
 
     def open_rooms(callbacks):
         return SimpleNamespace(
-            offer=lambda offer, _: callbacks.start(offer.id, 0),
+            offer=lambda offer, _: callbacks.start(offer.id, [0]),
             send_logprobs=None,
             send_layers=lambda layers, final, _=None: sent.extend(
                 runner.pool[layer, pages.sources].clone() for layer in layers for pages in final

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from baton.engine.plan import PENDING
 from baton.protocol.job import Admitted, Failed, PromptLogprobs, SamplingParams, Tokens
 from baton.protocol.step_cost import NO_TARGET, StepCostModel
-from tests.support.scheduling import PAGE, Bench, answer, score_of
+from tests.support.scheduling import Bench, answer, score_of
 
 
 def bits(most):
@@ -36,12 +36,14 @@ cancellations = st.tuples(st.integers(0, 5), st.none() | st.integers(-1, 4))  # 
 actions = st.lists(st.one_of(requests(), requests(), st.just("step"), cancellations), min_size=5, max_size=30)
 
 
+@pytest.mark.parametrize("windows", [(0,), (2,), (0, 1, 3)], ids=["full", "sliding", "hybrid"])
 @settings(max_examples=150)
 @given(actions, st.integers(8, 60), st.integers(1, 20), st.booleans(), st.booleans(), st.sampled_from([0, 5]))
 def test_any_mix_of_arrivals_and_cancellations_gives_right_tokens_and_leaks_nothing(
-    actions, pages, batch, overlap, cache, drafts
+    windows, actions, pages, batch, overlap, cache, drafts
 ):
-    bench = Bench(pages, batch, min(batch, 8), overlap, cache, drafts)
+    pages += 16 * (len(windows) > 1)  # so that the longest prompt fits
+    bench = Bench(pages, batch, min(batch, 8), overlap, cache, drafts, windows=windows)
     leaders, cancelled = [], {}  # with the tokens that each choice had by then
     for action in actions:
         if isinstance(action, dict):
@@ -59,7 +61,9 @@ def test_any_mix_of_arrivals_and_cancellations_gives_right_tokens_and_leaks_noth
     for leader in leaders:
         for choice in range(len(leader.job.choices)):
             most = 0 if choice in leader.job.ended else cancelled.get((leader, choice))
-            assert bench.tokens(leader, choice) == answer(leader.job, pages * PAGE, choice)[:most]
+            assert (
+                bench.tokens(leader, choice) == answer(leader.job, bench.scheduler.limits.context_tokens, choice)[:most]
+            )
             check_events(bench, leader, choice, whole=most is None)
     assert all(sum(len(segment.tokens) for segment in plan.segments) <= batch for plan in bench.runner.plans)
     load = bench.scheduler.load()
@@ -214,7 +218,7 @@ def test_a_prompt_retracted_halfway_has_each_token_scored_once(overlap, prefix_c
     scored = bench.add(list(range(160)), 1, scored_from=1)
     while not bench.scheduler.retractions:
         bench.step()
-    assert 0 < len(scored.family.prompt_scores) < 159
+    assert 0 < len(scored.seq_group.prompt_logprobs) < 159
     bench.finish()
     assert bench.of(scored, PromptLogprobs) == [PromptLogprobs([score_of(range(end), 0) for end in range(2, 161)])]
 

@@ -90,7 +90,7 @@ def test_any_tensor_parallel_size_reads_what_another_wrote(redis, tmp_path):
     split, size = structs.replace(LAYOUT, world_size=2), FORMAT.block_bytes
     for kind, storage in [(DiskTier, disk(tmp_path, 10**6)), (RedisTier, in_redis(redis, 10**6))]:
         kind(storage, LAYOUT).write(b"n" * 16, copy)
-        layers = [bytes(block) for (block,) in kind(storage, split).layers([b"n" * 16])]
+        layers = [bytes(block) for (block,) in kind(storage, split).read([b"n" * 16], range(2))]
         assert layers == [whole[: 4 * size], whole[4 * size :]]
 
 

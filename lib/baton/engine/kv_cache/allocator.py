@@ -1,4 +1,4 @@
-"""Hands out free pages, in contiguous runs where it can: a run crosses to a peer as one descriptor."""
+"""Hands out free pages in contiguous runs where it can, because a KV transfer sends a run as one descriptor."""
 
 _FREE = b"\1"
 
@@ -10,7 +10,7 @@ class PageAllocator:
         self.free = pages
 
     def take(self, count: int) -> list[int]:
-        """The lowest run that fits, which also keeps the untouched end of the pool out of memory."""
+        """Take the lowest run that fits. The unused end of a CPU pool then never becomes resident memory."""
         assert count <= self.free
         taken: list[int] = []
         run = count

@@ -1,30 +1,43 @@
-"""The page accounts. Every page is in exactly one state: free, cached, in use or quarantined."""
+"""Allocates, grows, publishes and frees block tables, for all cache groups. Everything here is counted in pages.
+
+Every page is in exactly one state: free, cached, in use or quarantined.
+
+A full-attention group gets pages for the whole prompt at admission. A sliding group gets private pages for its window
+and one step. While the rest of the prompt still lacks pages, the group publishes a page only when it leaves the window.
+No other sequence can hold that page, so releasing it makes one available to replace it. An admitted prompt therefore
+never waits for another sequence's pages.
+"""
 
 from collections import Counter
-from dataclasses import dataclass, field
 
 from baton.engine.kv_cache.allocator import PageAllocator
-from baton.engine.kv_cache.prefix_cache import CachedPage, Changed, PrefixCache
+from baton.engine.kv_cache.block_table import BlockTable, GroupBlockTable, pages_to_reserve
+from baton.engine.kv_cache.prefix_cache import CachedPage, Changed, PrefixCache, SlidingCacheEvents
+from baton.protocol.kv_cache_spec import window_start
 from baton.protocol.wire import PageCounts
 
 
-@dataclass(slots=True)
-class BlockTable:
-    """One sequence's pages. Those that the cache has are shared and read-only, and the rest are its own."""
-
-    pages: list[int] = field(default_factory=list)
-    path: list[CachedPage] = field(default_factory=list)  # the cache's nodes for pages [0, len(path))
-
-
 class PagePool:
-    def __init__(self, total: int, prefix_cache: bool = True, changed: Changed | None = None) -> None:
-        self._total = total
-        self.prefix_cache = prefix_cache  # without it, only the choices of one job share pages
+    def __init__(
+        self,
+        total: int,
+        prefix_cache: bool = True,
+        changed: Changed | None = None,
+        windows: tuple[int, ...] = (0,),
+        step_pages: int = 0,
+    ) -> None:
+        """`windows` is KVCacheSpec.window_pages, and `step_pages` is how many pages the largest step fills."""
+        self.prefix_cache = prefix_cache  # Without it, only the choices of one job share pages.
+        self._total, self._windows, self._step_pages = total, windows, step_pages
+        # The last group's keys are bare block hashes. It is the first to be released, so cache events follow it.
+        self._groups = [(window, bytes([number])) for number, window in enumerate(windows[:-1])] + [(windows[-1], b"")]
+        changed = changed if prefix_cache else None
+        self._events = SlidingCacheEvents(changed) if changed and any(windows) else None
+        self._cache = PrefixCache(self._events.page_changed if self._events else changed)
         self._allocator = PageAllocator(total)
-        self._cache = PrefixCache(changed if prefix_cache else None)
         self._private = 0
         self._quarantined = 0
-        self._pins: Counter[int] = Counter()  # by page, which several leases may share
+        self._pins: Counter[int] = Counter()  # by page, since several block tables may pin one
 
     @property
     def available(self) -> int:
@@ -34,55 +47,137 @@ class PagePool:
     def usable(self) -> int:
         return self._total - self._quarantined - len(self._pins)
 
-    def has(self, name: bytes) -> bool:
-        return name in self._cache
-
     def counts(self) -> PageCounts:
         in_use = self._private + len(self._cache) - self._cache.idle - len(self._pins)
         counts = PageCounts(self._total, self._allocator.free, self._cache.idle, in_use, self._total - self.usable)
         assert counts.free + counts.cached + counts.in_use + counts.quarantined == counts.total, counts
         return counts
 
-    def allocate(self, hashes: list[bytes], pages: int, headroom: int = 0) -> BlockTable | None:
-        """Lease `pages` pages, starting with the cached prefix of `hashes`, if that leaves `headroom` available."""
-        path = self._cache.match(hashes)
-        woken = sum(not node.references for node in path)
-        if woken + pages - len(path) + headroom > self.available:
-            return None
-        self._cache.hold(path)
-        return BlockTable([node.page for node in path] + self._take(pages - len(path)), path)
+    def has(self, block_hash: bytes) -> bool:
+        """Whether every group has the page in the prefix cache."""
+        return all(block_hash + suffix in self._cache for _, suffix in self._groups)
 
-    def grow(self, block_table: BlockTable, pages: int) -> bool:
-        """Make the lease `pages` long, if there is room."""
-        missing = pages - len(block_table.pages)
-        if missing > self.available:
+    def cached_pages(self, hashes: list[bytes]) -> list[list[CachedPage]] | None:
+        """Each group's entries for these block hashes, or None if any is missing. Any thread may call it."""
+        entries = [self._cache.match(_keys(hashes, suffix)) for _, suffix in self._groups]
+        return entries if all(len(each) == len(hashes) for each in entries) else None
+
+    def pages_needed(self, length: int, headroom: int = 0, remote: bool = False) -> int:
+        """The private pages that it takes to admit `length` uncached indices, and to grow by `headroom` more."""
+        reserved = pages_to_reserve(self._windows, length, 0 if remote else self._step_pages)
+        return sum(reserved) + headroom * len(reserved)
+
+    def longest_hit(self, hashes: list[bytes]) -> int:
+        """The longest prefix that full-attention groups have whole, and sliding groups have the last window of."""
+        hit = len(hashes)
+        for window, suffix in self._groups:
+            if not window:
+                hit = len(self._cache.match(_keys(hashes[:hit], suffix)))
+        sliding, index = [group for group in self._groups if group[0]], hit
+        while index and (needed := [suffix for window, suffix in sliding if hit - index < window]):
+            index -= 1
+            if not all(hashes[index] + suffix in self._cache for suffix in needed):
+                hit = index
+        return hit
+
+    def allocate(self, hashes: list[bytes], length: int, headroom: int = 0, remote: bool = False) -> BlockTable | None:
+        """Make a block table that starts with the longest hit among `hashes`, or return None if pages are short.
+
+        `headroom` more indices must still fit afterwards. If `remote`, sliding groups reserve no pages for a step.
+        """
+        hit = self.longest_hit(hashes)
+        hits = [
+            self._cache.match(_keys(hashes[window_start(size, hit) : hit], suffix)) for size, suffix in self._groups
+        ]
+        reserved = pages_to_reserve(self._windows, length - hit, 0 if remote else self._step_pages)
+        if hit and sum(map(len, hits)) + sum(reserved) > self.usable:
+            return self.allocate([], length, headroom, remote)  # The pool cannot hold a shared and a private window.
+        idle = sum([not entry.references for entries in hits for entry in entries])
+        if idle + sum(reserved) + headroom * len(reserved) > self.available:
+            return None
+        for entries in hits:
+            self._cache.hold(entries)
+        groups = []
+        for (window, suffix), entries, count in zip(self._groups, hits, reserved, strict=True):
+            pages = [entry.page for entry in entries] + self._take(count)
+            groups.append(GroupBlockTable(window, suffix, hit - len(entries), pages, entries))
+        return BlockTable(tuple(groups), length, min([group.end for group in groups]), hit)
+
+    def grow(self, table: BlockTable, length: int) -> bool:
+        """Give every group pages up to this index. If too few are available, change nothing and return False."""
+        if length <= table.allocated:
+            return True
+        most = (length - table.allocated) * len(table.groups)  # a bound that is quicker to find than the sum
+        if most > (available := self.available) and sum(max(0, length - each.end) for each in table.groups) > available:
             return False
-        if missing > 0:
-            block_table.pages += self._take(missing)
+        for group in table.groups:
+            if (missing := length - group.first - len(group.pages)) > 0:
+                group.pages += self._take(missing)
+        table.allocated = length
+        if length > table.length:
+            table.length = length
         return True
 
-    def publish(self, block_table: BlockTable, hashes: list[bytes]) -> None:
-        """Share the lease's first pages, which are full and final, under these names."""
-        for index in range(len(block_table.path), len(hashes)):
-            node = self._cache.insert(hashes[index], block_table.pages[index])
-            block_table.path.append(node)
-            self._private -= node.page == block_table.pages[index]
+    def publish(self, table: BlockTable, hashes: list[bytes], computed: int = 0) -> None:
+        """Add the first pages, which are full and final, to the prefix cache under these hashes.
 
-    def forget(self, hashes: list[bytes]) -> None:
-        """Free the cached pages of these names, which nobody will ask for again."""
-        self._allocator.give_back(self._cache.forget(hashes))
+        No step will start before index `computed` again, so sliding groups release what has left their window there.
+        """
+        published = len(hashes)
+        for group in reversed(table.groups):
+            if group.window and not table.pinned:
+                self._slide(group, hashes, computed, table.length)
+                table.allocated = min([each.end for each in table.groups])
+            if group.window and group.end < table.length:
+                published = min(published, group.cached_end)
+            else:
+                self._publish(group, hashes)
+        table.published = published
 
-    def flush(self) -> int:
-        """Free every cached page that no lease holds, and return how many there were."""
-        self._allocator.give_back(pages := self._cache.evict(self._cache.idle))
-        return len(pages)
+    def skip_to(self, table: BlockTable, index: int) -> None:
+        """The KV before this index is about to be copied in, so sliding groups need pages only for its last window.
 
-    def release(self, block_table: BlockTable) -> None:
-        self._allocator.give_back(self._dissolve(block_table))
+        Call `publish` if the copy succeeds, or else `rewind`.
+        """
+        for group in table.groups:
+            if (count := window_start(group.window, index) - group.first) > 0:
+                shared, group.cached = group.cached[:count], group.cached[count:]
+                group.skipped += shared
+                group.first += count
+                group.pages = group.pages[count:] + group.pages[len(shared) : count]
+                self._free(group.pages[table.length - group.first :])
+                del group.pages[table.length - group.first :]
+        table.allocated = min(group.end for group in table.groups)
 
-    def quarantine(self, block_table: BlockTable) -> list[int]:
-        """End a lease whose own pages a peer may still write to. They stay out of use until `restore`."""
-        pages = self._dissolve(block_table)
+    def rewind(self, table: BlockTable, computed: int) -> None:
+        """Undo a `skip_to` that directly followed admission with `computed` cached pages."""
+        for group in table.groups:
+            group.pages = [entry.page for entry in group.skipped] + group.pages
+            group.cached, group.skipped = group.skipped + group.cached, []
+            group.first = computed - len(group.cached)
+        table.allocated = min(group.end for group in table.groups)
+
+    def prepare_to_receive(self, table: BlockTable, hashes: list[bytes], computed: int, index: int) -> None:
+        """A peer is to send the KV before this index. Each group then lacks only the pages from its `cached_end` on.
+
+        No layer is computed here, so each group can use all that it has cached of `hashes`, whatever the others have.
+        """
+        self.skip_to(table, index)
+        self.publish(table, hashes[:computed])
+        for group in table.groups:
+            entries = self._cache.match(_keys(hashes[group.cached_end :], group.key_suffix))
+            self._cache.hold(entries)
+            replaced = slice(len(group.cached), len(group.cached) + len(entries))
+            self._free(group.pages[replaced])
+            group.pages[replaced] = [entry.page for entry in entries]
+            group.cached += entries
+
+    def release(self, table: BlockTable) -> None:
+        self._allocator.give_back(self._empty(table))
+
+    def quarantine(self, table: BlockTable) -> list[int]:
+        """Release a block table whose private pages a peer may still write to. They stay unused until `restore`."""
+        pages = self._empty(table)
         self._quarantined += len(pages)
         return pages
 
@@ -90,25 +185,75 @@ class PagePool:
         self._quarantined -= len(pages)
         self._allocator.give_back(pages)
 
-    def pin(self, block_table: BlockTable) -> set[int]:
-        """Count as quarantined all that a lease holds, since a peer may still read it. `unpin` before releasing it."""
-        pages = {*block_table.pages, *(node.page for node in block_table.path)}
-        self._pins.update(pages)
-        return pages
+    def pin(self, table: BlockTable) -> None:
+        """Count all of a block table's pages as quarantined until its release, since a peer may still read them."""
+        table.pinned = frozenset(
+            page for group in table.groups for page in (*group.pages, *(entry.page for entry in group.cached))
+        )
+        self._pins.update(table.pinned)
 
-    def unpin(self, pages: set[int]) -> None:
-        self._pins -= Counter(pages)
+    def discard(self, hashes: list[bytes]) -> None:
+        """Free the cached pages of these block hashes, which nobody will ask for again."""
+        for _, suffix in self._groups:
+            self._allocator.give_back(self._cache.discard(_keys(hashes, suffix)))
+
+    def flush(self) -> int:
+        """Free every cached page that no block table holds, and return how many there were."""
+        self._allocator.give_back(pages := self._cache.evict(self._cache.idle))
+        return len(pages)
 
     def _take(self, count: int) -> list[int]:
-        free = min(count, self._allocator.free)
         self._private += count
-        return self._allocator.take(free) + sorted(self._cache.evict(count - free))
+        if count <= (free := self._allocator.free):
+            return self._allocator.take(count)
+        evicted = sorted(self._cache.evict(count - free))
+        return self._allocator.take(free) + evicted if free else evicted
 
-    def _dissolve(self, block_table: BlockTable) -> list[int]:
-        """Empty the lease, and return the pages that were its own."""
-        shared = {node.page for node in block_table.path}
-        own = [page for page in block_table.pages if page not in shared]
-        self._cache.let_go(block_table.path)
-        self._private -= len(own)
-        block_table.pages, block_table.path = [], []
-        return own
+    def _free(self, pages: list[int]) -> None:
+        self._private -= len(pages)
+        self._allocator.give_back(pages)
+
+    def _publish(self, group: GroupBlockTable, hashes: list[bytes]) -> None:
+        start = group.first + len(group.cached)
+        for index in range(start, len(hashes)):
+            page = group.pages[index - group.first]
+            group.cached.append(entry := self._cache.insert(hashes[index] + group.key_suffix, page))
+            self._private -= entry.page == page
+        if self._events and not group.key_suffix and start < len(hashes):
+            self._events.add(hashes, start)
+
+    def _slide(self, group: GroupBlockTable, hashes: list[bytes], computed: int, length: int) -> None:
+        """Move the pages that have left the window to the prefix cache, and replace the private ones among them."""
+        self._cache.release(group.skipped)
+        group.skipped = []
+        if (count := window_start(group.window, computed) - group.first) > 0:
+            private = max(0, count - len(group.cached))
+            if private:
+                self._publish(group, hashes[: group.first + count])
+            self._free(self._drop(group, count))
+            group.pages += self._take(min(private, length - group.end))
+
+    def _drop(self, group: GroupBlockTable, count: int) -> list[int]:
+        """Remove a group's first pages, and return those among them that the prefix cache does not have."""
+        entries, pages = group.cached[:count], group.pages[:count]
+        del group.cached[:count], group.pages[:count]
+        group.first += count
+        self._cache.release(entries)
+        return [page for page, entry in zip(pages, entries, strict=False) if page != entry.page] + pages[len(entries) :]
+
+    def _empty(self, table: BlockTable) -> list[int]:
+        """Empty a block table, and return its private pages."""
+        if table.pinned:
+            self._pins -= Counter(table.pinned)
+        private = []
+        for group in reversed(table.groups):
+            private += self._drop(group, len(group.pages))
+            self._cache.release(group.skipped)
+        self._private -= len(private)
+        table.groups, table.pinned = (), frozenset()
+        table.length = table.allocated = table.published = 0
+        return private
+
+
+def _keys(hashes: list[bytes], suffix: bytes) -> list[bytes]:
+    return [each + suffix for each in hashes] if suffix else hashes

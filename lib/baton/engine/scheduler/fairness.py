@@ -34,7 +34,7 @@ def victims_for(waiter: Sequence, running: Collection[Sequence], slots: TenantUs
             yields = held > request_held + 1 and each.job.priority >= waiter.job.priority
         else:
             yields = tenants[tenant] > tenant_held + 1
-        if retractable and yields and each.family.answers:  # a prefill worker's pages belong to their room
+        if retractable and yields and each.seq_group.answers:  # a prefill worker's pages belong to their room
             victims.append((tenants[tenant], each))
     victims.sort(key=lambda entry: entry[0])
     return [each for _, each in reversed(victims)]
@@ -66,7 +66,7 @@ class PromptBacklog:
 
 
 def reorder_prefills(prompts: list[tuple[Sequence, int]], demand: TenantUsage) -> list[tuple[Sequence, int]]:
-    """Reorder prompts, which come oldest first and each with its unread tokens.
+    """Reorder prompts, which come oldest first and each with its uncomputed tokens.
 
     Those of another tenant than the oldest's, or of a smaller request, go to the front, the shortest first.
     """
@@ -81,4 +81,4 @@ def reorder_prefills(prompts: list[tuple[Sequence, int]], demand: TenantUsage) -
 
 
 def _retractable(sequence: Sequence) -> bool:
-    return not sequence.waits and not sequence.unproven
+    return not sequence.waits and not sequence.loading

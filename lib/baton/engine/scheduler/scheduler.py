@@ -16,7 +16,7 @@ from baton.engine.sampling.prompt_lookup import PromptLookup
 from baton.engine.scheduler.fairness import PromptBacklog, reorder_prefills, victim_for_page, victims_for
 from baton.engine.scheduler.inflight_prefixes import InFlightPrefixes
 from baton.engine.scheduler.sequence import Matcher, Sequence, WaitReason, growth_pages
-from baton.engine.scheduler.sequence_group import SendScores, SequenceGroup, forked_tokens
+from baton.engine.scheduler.sequence_group import SendLogprobs, SequenceGroup, forked_tokens
 from baton.engine.scheduler.waiting_queue import AdmissionGate, WaitingQueue
 from baton.protocol.block_hash import derive_root, salted_root
 from baton.protocol.job import Admitted, Event, Failed, Job, LogprobEntry
@@ -25,13 +25,15 @@ from baton.protocol.wire import EngineLoad
 from baton.utils.fair_queue import TenantUsage
 
 MAX_DRAFTS_PER_STEP = 64  # each takes a row of logits
-UNDISTURBED_EVERY = 8  # steps. Only a step without prompts shows what the streams alone cost by now.
+DECODE_ONLY_EVERY = 8  # One step in this many has no prefill, to measure what decoding alone costs.
+
+GateFactory = Callable[[Iterable[Sequence]], AdmissionGate]
 
 
 @dataclass(frozen=True)
 class Limits:
     page_size: int
-    context_tokens: int  # no more than the pool holds
+    context_tokens: int  # One sequence of this length fits in the pool.
     batch_tokens: int
     requests: int
     speculative_tokens: int = 0
@@ -60,7 +62,7 @@ class Scheduler:
         root_hash: bytes,
         *,
         step_cost: StepCostModel | None = None,
-        gates: Iterable[Callable[[Iterable[Sequence]], AdmissionGate]] = (),
+        gates: Iterable[GateFactory] = (),
         structured_output: MatcherSource | None = None,
         on_cached: Callable[[Sequence, int], None] | None = None,
         on_retracted: Callable[[Sequence], None] | None = None,
@@ -69,13 +71,13 @@ class Scheduler:
         self.pool = pool
         self.limits = limits
         self.step_cost = step_cost or StepCostModel()
-        self._gates = [partial(InFlightPrefixes, pool, limits.page_size), *gates]
+        self._gates: list[GateFactory] = [partial(InFlightPrefixes, pool, limits.page_size), *gates]
         self._structured_output = structured_output
         self._on_cached, self._on_retracted = on_cached, on_retracted
         self.retractions = 0
         self.events: list[tuple[str, Event]] = []  # by job id, until the loop takes them
         self.root_hash = root_hash
-        self._paced_steps = itertools.count(1)
+        self._steps_with_itl_target = itertools.count(1)
         self._contested_steps = itertools.count(1)
         self._numbers = itertools.count()
         self._waiting = WaitingQueue()
@@ -83,7 +85,7 @@ class Scheduler:
         self._live: dict[int, Sequence] = {}  # those, and the ended ones that are still held
         self._demand = TenantUsage()  # of running and waiting sequences together
         self._victims: dict[Sequence, None] = {}  # to be retracted, once no step in flight holds them
-        self._prompt_tokens_computed = self._drafts = self._right_drafts = self._jumped = 0
+        self._prompt_tokens_computed = self._drafts = self._accepted_drafts = self._jumped = 0
         self._prompt_tokens_admitted = self._prefix_hit_tokens = self._steps = 0
 
     @property
@@ -93,7 +95,7 @@ class Scheduler:
 
     def load(self) -> EngineLoad:
         running = self._running.values()
-        unread = [count for each in running if (count := len(each.tokens) - each.computed) > 1 and not each.remote]
+        uncomputed = [count for each in running if (count := len(each.tokens) - each.computed) > 1 and not each.remote]
         return EngineLoad(
             running=len(self._running),
             waiting=len(self._waiting),
@@ -101,10 +103,10 @@ class Scheduler:
             prompt_tokens_computed=self._prompt_tokens_computed,
             retractions=self.retractions,
             steps=self._steps,
-            queued_tokens=sum(unread) + self._waiting.tokens,
+            queued_tokens=sum(uncomputed) + self._waiting.tokens,
             step_cost=self.step_cost,
             speculated_tokens=self._drafts,
-            speculated_tokens_accepted=self._right_drafts,
+            speculated_tokens_accepted=self._accepted_drafts,
             jumped_tokens=self._jumped,
             prompt_tokens_admitted=self._prompt_tokens_admitted,
             prefix_hit_tokens=self._prefix_hit_tokens,
@@ -116,20 +118,20 @@ class Scheduler:
         generate: bool = True,
         remote: bool = False,
         gap_seconds: float | None = None,
-        send_scores: SendScores | None = None,
+        send_logprobs: SendLogprobs | None = None,
     ) -> Sequence:
         """Queue a job, and return its leader. Without `generate`, all but the last token get their KV, and no more."""
         number, (first, *others) = next(self._numbers), job.open_choices
         root = salted_root(self.root_hash, job.cache_salt, job.adapter)
-        family = SequenceGroup(
-            number, root, self.limits.context_tokens, others if generate else [], generate, send_scores
+        seq_group = SequenceGroup(
+            number, root, self.limits.context_tokens, others if generate else [], generate, send_logprobs
         )
         if not self.pool.prefix_cache:
-            family.root_hash = derive_root(root, "job", str(number))
-            family.shared_tokens = len(job.prompt) if family.unforked else 0
+            seq_group.root_hash = derive_root(root, "job", str(number))
+            seq_group.shared_tokens = len(job.prompt) if seq_group.unforked else 0
         if job.inputs:  # An embedding needs every position's hidden state, so no cache can help it.
-            family.shared_tokens = 0
-        leader = self._new_sequence(number, job, family, first)
+            seq_group.shared_tokens = 0
+        leader = self._new_sequence(number, job, seq_group, first)
         leader.remote, leader.gap_seconds = remote, gap_seconds
         if not generate:
             leader.tokens.pop()
@@ -138,9 +140,9 @@ class Scheduler:
         return leader
 
     def admit(self) -> Iterator[Sequence]:
-        """Give whole prompts their pages, in fair order, until the next step is full.
+        """Allocate pages for waiting sequences, in fair order, until the next step is full.
 
-        It yields each job's leader, the first time only. The caller may make that wait.
+        It yields each job's leader at its first admission. The caller may then make the leader wait.
         """
         self.poll_grammars()
         waiting, running = self._waiting, self._running.values()
@@ -151,12 +153,12 @@ class Scheduler:
         headroom = growth_pages(running, self.limits.page_size)
         gates = [make(running) for make in self._gates]
         held_back: set[Sequence] = set()
-        while sequence := self._lease_next(backlog, headroom, gates, held_back):
+        while sequence := self._admit_next(backlog, headroom, gates, held_back):
             headroom += growth_pages([sequence], self.limits.page_size)
             waiting.take_slot(sequence)
             self._running[sequence.number] = sequence
             sequence.admissions += 1
-            if sequence.admissions == 1 and sequence.family.has_prompt:
+            if sequence.admissions == 1 and sequence.seq_group.has_prompt:
                 self._fork(sequence)
             elif sequence.admissions == 1:
                 self._prompt_tokens_admitted += len(sequence.job.prompt)
@@ -170,7 +172,7 @@ class Scheduler:
                 gate.add(sequence)
 
     def plan(self) -> StepPlan:
-        """Streams come first, and chunks of prompts fill what they leave of the step's tokens and time."""
+        """Decoding sequences come first, and chunked prefill fills the rest of the step's token and time budgets."""
         ready = [(sequence, sequence.ready_tokens) for sequence in self._running.values()]
         if self._victims:
             ready = [entry for entry in ready if entry[0] not in self._victims]
@@ -180,7 +182,7 @@ class Scheduler:
 
         spare = min(self.limits.batch_tokens - len(streams), MAX_DRAFTS_PER_STEP)
         for sequence in streams:
-            drafts = sequence.guess()[:spare] if sequence.lookup or sequence.matcher else []
+            drafts = sequence.draft_tokens()[:spare] if sequence.lookup or sequence.matcher else []
             if segment := self._advance(sequence, 1, drafts):
                 segments.append(segment)
                 spare -= segment.drafts
@@ -189,11 +191,11 @@ class Scheduler:
 
         budget = self.limits.batch_tokens - sum([len(segment.tokens) for segment in segments])
         gaps = {sequence.gap_seconds for sequence in streams if sequence.gap_seconds is not None}
-        if gaps and not next(self._paced_steps) % UNDISTURBED_EVERY:
+        if gaps and not next(self._steps_with_itl_target) % DECODE_ONLY_EVERY:
             return StepPlan(segments)
         chunks = ChunkBudget(self.step_cost, gaps)
         prompts = [entry for entry in ready if entry[1] > 1]
-        if len(prompts) > 1 and next(self._contested_steps) % 2:  # The other steps go by age, so all are read.
+        if len(prompts) > 1 and next(self._contested_steps) % 2:  # Every other step goes by age, so none starves.
             prompts = reorder_prefills(prompts, self._demand)
         for sequence, count in prompts:
             count = budget and chunks.take(sequence.planned, min(count, budget))
@@ -215,8 +217,8 @@ class Scheduler:
             end = segment.start + known
             if segment.start < len(sequence.job.prompt):
                 self._prompt_tokens_computed += min(end, len(sequence.job.prompt)) - segment.start
-            if not sequence.family.has_prompt and not sequence.ended:
-                sequence.family.prompt_scores += result.prompt_scores.get(sequence.number, [])
+            if not sequence.seq_group.has_prompt and not sequence.ended:
+                sequence.seq_group.prompt_logprobs += result.prompt_scores.get(sequence.number, [])
                 self.mark_computed(sequence, end)  # first, since it may end a leader that only the others needed
             last = end == sequence.max_length
             if tokens:
@@ -238,7 +240,7 @@ class Scheduler:
                         self.wait(sequence, "grammar")
                 elif segment.drafts:
                     self._drafts += segment.drafts
-                    self._right_drafts += len(event.tokens) - 1
+                    self._accepted_drafts += len(event.tokens) - 1
             self.mark_computed(sequence, end)
             if last:
                 self._stop(sequence)
@@ -251,17 +253,17 @@ class Scheduler:
         if length > sequence.planned:
             sequence.planned = length
         if filled_a_page:
-            before = len(sequence.block_table.path)
-            self.pool.publish(sequence.block_table, self._hashes(sequence, length))
+            before = sequence.block_table.published
+            self.pool.publish(sequence.block_table, self._hashes(sequence, length), length // self.limits.page_size)
             if self._on_cached:
                 self._on_cached(sequence, before)
-        if not sequence.family.has_prompt and not sequence.ended and length >= len(sequence.job.prompt) - 1:
+        if not sequence.seq_group.has_prompt and not sequence.ended and length >= len(sequence.job.prompt) - 1:
             self._share_prompt(sequence)
 
     def end(self, sequence: Sequence) -> None:
-        """End every choice of its job. The pages go when the last hold does. Ending twice is harmless."""
-        sequence.family.unforked.clear()
-        for number in list(sequence.family.numbers.values()):
+        """End every choice of its job. Pages are released when the last hold is dropped. Ending twice is harmless."""
+        sequence.seq_group.unforked.clear()
+        for number in list(sequence.seq_group.numbers.values()):
             self._stop(self._live[number])
 
     def fail(self, sequence: Sequence, failure: Failed) -> None:
@@ -272,15 +274,15 @@ class Scheduler:
 
     def end_choice(self, leader: Sequence, choice: int) -> None:
         """End one choice of its job, if that is still open."""
-        family = leader.family
-        if not family.answers:  # Prefill computes one prompt for all the choices.
+        seq_group = leader.seq_group
+        if not seq_group.answers:  # Prefill computes one prompt for all the choices.
             return
-        others_remain = family.give_up(choice)
-        if not family.has_prompt:
+        others_remain = seq_group.give_up(choice)
+        if not seq_group.has_prompt:
             if not others_remain:
                 self.end(leader)
-        elif choice in family.numbers:
-            sequence = self._live[family.numbers[choice]]
+        elif choice in seq_group.numbers:
+            sequence = self._live[seq_group.numbers[choice]]
             if not sequence.admissions:
                 self._fork(sequence)  # the next takes its place in the queue
             self._stop(sequence)
@@ -312,18 +314,31 @@ class Scheduler:
         """No peer will send this admitted sequence's KV after all."""
         sequence.remote = False
 
-    def commit_remote_kv(self, sequence: Sequence, prompt_scores: list[LogprobEntry]) -> None:
+    def expect_remote_kv(self, sequence: Sequence) -> None:
+        """A peer is to write the KV of all its tokens but the last. Keep pages only for what that leaves to write."""
+        size, hashes = self.limits.page_size, self._hashes(sequence, sequence.skippable_tokens)
+        last = len(sequence.tokens) - 1
+        self.pool.prepare_to_receive(sequence.block_table, hashes, sequence.computed // size, last // size)
+
+    def commit_remote_kv(self, sequence: Sequence, prompt_logprobs: list[LogprobEntry]) -> None:
         """A peer has written the KV of all its tokens but the last."""
-        sequence.family.prompt_scores = prompt_scores
+        sequence.seq_group.prompt_logprobs = prompt_logprobs
         self.mark_computed(sequence, len(sequence.tokens) - 1)
         sequence.remote = False
 
+    def begin_load(self, sequence: Sequence, length: int) -> None:
+        """A tier is to load its KV up to position `length`. Either `mark_computed` or `abandon_load` must follow."""
+        self.pool.skip_to(sequence.block_table, length // self.limits.page_size)
+
+    def abandon_load(self, sequence: Sequence) -> None:
+        self.pool.rewind(sequence.block_table, sequence.computed // self.limits.page_size)
+
     def run_ahead(self, sequence: Sequence, length: int) -> None:
         """Let a step go on from position `length` while a tier still loads the KV before it. It cannot sample."""
-        sequence.planned, sequence.unproven = length, True
+        sequence.planned, sequence.loading = length, True
 
     def end_run_ahead(self, sequence: Sequence, loaded: bool) -> None:
-        sequence.unproven = False
+        sequence.loading = False
         if not loaded:
             sequence.planned = sequence.computed
 
@@ -336,32 +351,32 @@ class Scheduler:
         if sequence.ended:
             self._release_if_unheld(sequence)
 
-    def _new_sequence(self, number: int, job: Job, family: SequenceGroup, choice: int) -> Sequence:
+    def _new_sequence(self, number: int, job: Job, seq_group: SequenceGroup, choice: int) -> Sequence:
         max_length = min(len(job.prompt) + job.max_tokens, self.limits.context_tokens)
-        owner = job.tenant, job.request or family.leader
-        tokens = job.tokens(choice) if number == family.leader else forked_tokens(job, choice)
-        sequence = Sequence(number, job, family, choice, tokens, max_length, owner)
+        owner = job.tenant, job.request or seq_group.leader
+        tokens = job.tokens(choice) if number == seq_group.leader else forked_tokens(job, choice)
+        sequence = Sequence(number, job, seq_group, choice, tokens, max_length, owner)
         self._demand.add(owner)
-        if job.grammar is not None and family.answers and job.max_tokens:
+        if job.grammar is not None and seq_group.answers and job.max_tokens:
             assert self._structured_output
             self.wait(sequence, "grammar")
             self._structured_output.start(sequence)
-        elif self.limits.speculative_tokens and not job.processor:  # which must never see a wrong guess
+        elif self.limits.speculative_tokens and not job.processor:  # A processor must never see a rejected draft.
             sequence.lookup = PromptLookup(self.limits.speculative_tokens)
-        self._live[number], family.numbers[choice] = sequence, number
+        self._live[number], seq_group.numbers[choice] = sequence, number
         return sequence
 
     def _share_prompt(self, leader: Sequence) -> None:
-        self.events += [(leader.job.id, event) for event in leader.family.take_prompt(leader.job, leader.choice)]
+        self.events += [(leader.job.id, event) for event in leader.seq_group.take_prompt(leader.job, leader.choice)]
         self._fork(leader)
-        if not leader.family.leader_wanted:
+        if not leader.seq_group.leader_wanted:
             self._stop(leader)
 
     def _fork(self, sibling: Sequence) -> None:
         """Queue the next choice of its job, if there is one."""
-        job, family = sibling.job, sibling.family
-        if family.unforked:
-            fork = self._new_sequence(next(self._numbers), job, family, family.unforked.pop(0))
+        job, seq_group = sibling.job, sibling.seq_group
+        if seq_group.unforked:
+            fork = self._new_sequence(next(self._numbers), job, seq_group, seq_group.unforked.pop(0))
             fork.gap_seconds, fork.hashes = sibling.gap_seconds, self._hashes(sibling, len(job.prompt) - 1)
             self._waiting.add(fork, len(fork.tokens) - len(fork.hashes) * self.limits.page_size)
 
@@ -374,10 +389,10 @@ class Scheduler:
             self._waiting.release_slot(sequence)
         self._release_if_unheld(sequence)
 
-    def _lease_next(
+    def _admit_next(
         self, backlog: PromptBacklog, headroom: int, gates: list[AdmissionGate], held_back: set[Sequence]
     ) -> Sequence | None:
-        """Once a sequence lacks a slot or pages, those of later tenants get in only by preempting."""
+        """Admit the next sequence that fits. Once one lacks a slot or pages, later tenants must preempt to get in."""
         blocked = False
         for sequences in self._waiting.by_tenant():
             backlogged = False
@@ -387,14 +402,14 @@ class Scheduler:
                         break
                 elif sequence in held_back or any(gate.holds_back(sequence) for gate in gates):
                     held_back.add(sequence)
-                elif (pages := self.limits.pages_for(len(sequence.tokens))) > (usable := self.pool.usable):
-                    # A quarantine may never end, and another worker may have room.
+                elif (pages := self.pool.pages_needed(self._length(sequence))) > (usable := self.pool.usable):
+                    # A quarantine may never end, and another worker may have enough pages.
                     message = f"The request needs {pages} KV pages, and a quarantine leaves this worker {usable}."
                     self.fail(sequence, Failed("unavailable", message))
                 else:
                     growth = growth_pages([sequence], self.limits.page_size)
                     spare = headroom + growth if self._running else 0
-                    if (not blocked and self._lease(sequence, spare)) or self._preempt_for(sequence, growth):
+                    if (not blocked and self._allocate(sequence, spare)) or self._preempt_for(sequence, growth):
                         return sequence
                     blocked = True
                     break
@@ -404,42 +419,47 @@ class Scheduler:
         """Get its pages by preempting owners that hold more slots. No pages are reserved for their growth."""
         if self._victims or not (victims := victims_for(sequence, self._running.values(), self._waiting.slots)):
             return False
-        cached = sum(map(self.pool.has, self._hashes(sequence, sequence.skippable_tokens)))
-        missing = self.limits.pages_for(len(sequence.tokens)) + growth - cached - self.pool.available
-        if missing > sum(len(victim.block_table.pages) for victim in victims):
+        cached = self.pool.longest_hit(self._hashes(sequence, sequence.skippable_tokens))
+        missing = self.pool.pages_needed(self._length(sequence) - cached, growth, sequence.remote) - self.pool.available
+        if missing > sum(victim.block_table.page_count for victim in victims):
             return False
         for victim in victims:
             if self._victims and missing <= 0:
                 return False
-            if not self._victims and self._lease(sequence, growth):
+            if not self._victims and self._allocate(sequence, growth):
                 return True
-            missing -= len(victim.block_table.pages)
+            missing -= victim.block_table.page_count
             self._retract(victim)
-        return self._lease(sequence, growth)
+        return self._allocate(sequence, growth)
 
-    def _lease(self, sequence: Sequence, headroom: int) -> bool:
+    def _allocate(self, sequence: Sequence, headroom: int) -> bool:
         if len(self._running) >= self.limits.requests:
             return False
         hashes = self._hashes(sequence, sequence.skippable_tokens)
-        block_table = self.pool.allocate(hashes, self.limits.pages_for(len(sequence.tokens)), headroom)
+        block_table = self.pool.allocate(hashes, self._length(sequence), headroom, sequence.remote)
         if block_table:
             sequence.block_table = block_table
-            sequence.computed = sequence.planned = len(block_table.path) * self.limits.page_size
+            sequence.computed = sequence.planned = block_table.published * self.limits.page_size
         return block_table is not None
 
     def _advance(self, sequence: Sequence, count: int, drafts: list[int]) -> Segment | None:
-        pages = -(-(sequence.planned + count) // self.limits.page_size)
-        if pages > len(sequence.block_table.pages) and not self._make_room(sequence, pages):
-            return None
-        # A guess is worth a free page, but not a retraction.
-        if drafts and self.pool.grow(
-            sequence.block_table, more := self.limits.pages_for(sequence.planned + 1 + len(drafts))
-        ):
-            return sequence.advance(count, drafts, more)
-        return sequence.advance(count, [], pages)
+        table, size = sequence.block_table, self.limits.page_size
+        pages = -(-(sequence.planned + count) // size)
+        if pages > table.allocated:
+            if pages > table.length:
+                if not self._grow_or_retract(sequence, pages):
+                    return None
+            elif not self.pool.grow(table, pages):
+                # A prompt retracts nobody. It computes as far as it has pages, and gets more as steps complete.
+                count = table.allocated * size - sequence.planned
+                return sequence.advance(count, [], table.allocated, size) if count > 0 else None
+        # Draft tokens may take available pages, but are not worth a retraction.
+        if drafts and self.pool.grow(table, more := self.limits.pages_for(sequence.planned + 1 + len(drafts))):
+            return sequence.advance(count, drafts, more, size)
+        return sequence.advance(count, [], pages, size)
 
-    def _make_room(self, sequence: Sequence, pages: int) -> bool:
-        """Grow a sequence, retracting others if need be. That may reach the sequence itself."""
+    def _grow_or_retract(self, sequence: Sequence, pages: int) -> bool:
+        """Grow a sequence's block table, retracting sequences until it fits. That may include itself."""
         while sequence.number in self._running:
             if self.pool.grow(sequence.block_table, pages):
                 return True
@@ -455,7 +475,7 @@ class Scheduler:
                 self._retract(victim)
 
     def _retract(self, sequence: Sequence) -> None:
-        """It keeps its tokens, and computes their KV again, less what the cache still has by then."""
+        """Release its pages and queue it again. It keeps its tokens, and recomputes what the cache then lacks."""
         if sequence.holds:
             self._victims[sequence] = None
             return
@@ -470,10 +490,14 @@ class Scheduler:
 
     def _release_if_unheld(self, sequence: Sequence) -> None:
         if not sequence.holds and sequence.number in self._live:
-            del self._live[sequence.number], sequence.family.numbers[sequence.choice]
+            del self._live[sequence.number], sequence.seq_group.numbers[sequence.choice]
             self.pool.release(sequence.block_table)
-            if not self.pool.prefix_cache and not sequence.family.numbers:
-                self.pool.forget(self._hashes(sequence, len(sequence.job.prompt)))
+            if not self.pool.prefix_cache and not sequence.seq_group.numbers:
+                self.pool.discard(self._hashes(sequence, len(sequence.job.prompt)))
+
+    def _length(self, sequence: Sequence) -> int:
+        """The length of a block table for all its tokens."""
+        return self.limits.pages_for(len(sequence.tokens))
 
     def _hashes(self, sequence: Sequence, length: int) -> list[bytes]:
         return sequence.block_hashes(length, self.limits.page_size)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
-from baton.engine.kv_cache.page_pool import BlockTable
+from baton.engine.kv_cache.block_table import BlockTable
 from baton.engine.plan import PENDING, AllowedTokens, MultimodalInput, SamplingMetadata, Segment, StepResult
 from baton.engine.sampling.prompt_lookup import PromptLookup
 from baton.engine.scheduler.sequence_group import SequenceGroup, TokenList
@@ -17,7 +17,7 @@ WaitReason = Literal["grammar", "join", "remote_kv", "tier_lookup", "tier_load",
 
 
 class Matcher(Protocol):
-    """What a step needs of a grammar: see `guide.py`."""
+    """What a step needs of a grammar: see `structured_output/matcher.py`."""
 
     allowed: list[AllowedTokens]
     end_tokens: list[int]
@@ -32,21 +32,21 @@ class Matcher(Protocol):
 class Sequence:
     """Positions [0, computed) have their KV, and [computed, planned) get it from steps in flight.
 
-    A guess counts as neither until it has proved right, so a wrong one's KV is simply written over.
+    A draft token counts as neither until it is accepted, so a rejected one's KV is simply overwritten.
     """
 
     number: int
     job: Job
-    family: SequenceGroup
+    seq_group: SequenceGroup
     choice: int
     tokens: TokenList  # the prompt, then the answer so far
     max_length: int  # of `tokens`. A sequence that starts at this length only has its KV computed.
     owner: Owner  # whose share of the slots it counts in
     lookup: PromptLookup | None = None
     matcher: Matcher | None = None
-    gap_seconds: float | None = None  # how long other prompts may make its steps
+    gap_seconds: float | None = None  # the ITL that chunked prefill of other prompts must stay within
     remote: bool = False  # a peer is to supply its prompt's KV
-    unproven: bool = False  # a tier is still loading [computed, planned), so no token may be drawn yet
+    loading: bool = False  # a tier is still loading [computed, planned), so no token may be drawn yet
     block_table: BlockTable = field(default_factory=BlockTable)
     computed: int = 0
     planned: int = 0
@@ -73,37 +73,41 @@ class Sequence:
             return 0
         if self.samples_in_flight:
             # What depends on the token in flight cannot be planned ahead of it.
-            depends = self.matcher or self.needs_history or self.guess()
+            depends = self.matcher or self.needs_history or self.draft_tokens()
             return int(self.generates and not depends)
-        return len(self.tokens) - self.planned - self.unproven
+        return len(self.tokens) - self.planned - self.loading
 
     @property
-    def rows_to_score(self) -> range:
-        """The positions whose logits are still needed, since each scores the prompt's next token."""
-        if self.job.scored_from is None or self.family.has_prompt:
+    def prompt_logprob_rows(self) -> range:
+        """The positions whose logits are still needed for prompt logprobs."""
+        if self.job.scored_from is None or self.seq_group.has_prompt:
             return range(0)
-        return range(self.job.scored_from - 1 + len(self.family.prompt_scores), len(self.job.prompt) - 1)
+        return range(self.job.scored_from - 1 + len(self.seq_group.prompt_logprobs), len(self.job.prompt) - 1)
 
     @property
     def skippable_tokens(self) -> int:
-        """How many the cache may supply. It holds no logits, and an answer begins only after a step."""
-        return rows.start if (rows := self.rows_to_score) else len(self.tokens) - self.family.answers
+        """How many tokens a cache may supply. Prompt logprobs and the first sample need logits, which no cache has."""
+        return rows.start if (rows := self.prompt_logprob_rows) else len(self.tokens) - self.seq_group.answers
 
     def block_hashes(self, length: int, page_size: int) -> list[bytes]:
-        """The names of the full pages among the first `length` tokens, as far as they may be shared."""
-        hashes, root, pages = self.hashes, self.family.root_hash, min(length, self.family.shared_tokens) // page_size
+        """The block hashes of the full pages among the first `length` tokens, as far as they may be shared."""
+        hashes, root, pages = (
+            self.hashes,
+            self.seq_group.root_hash,
+            min(length, self.seq_group.shared_tokens) // page_size,
+        )
         if pages > len(hashes):
             tokens = self.tokens[(start := len(hashes) * page_size) : pages * page_size]
             hashes += hash_blocks(hashes[-1] if hashes else root, tokens, page_size, self.job.marks(start))
         return hashes[:pages]
 
-    def guess(self) -> list[int]:
-        """The tokens that may follow, but for the last that there is room for, which needs no checking."""
-        guess = self.lookup.guess(self.tokens) if self.lookup else self.matcher.jump() if self.matcher else []
-        return guess and guess[: max(0, self.max_length - len(self.tokens) - 1)]
+    def draft_tokens(self) -> list[int]:
+        """Propose the next tokens, from prompt lookup or a grammar's jump. The answer's last token needs no draft."""
+        drafts = self.lookup.guess(self.tokens) if self.lookup else self.matcher.jump() if self.matcher else []
+        return drafts and drafts[: max(0, self.max_length - len(self.tokens) - 1)]
 
-    def advance(self, count: int, drafts: list[int], pages: int) -> Segment:
-        """Plan the next `count` tokens and the guesses after them, which end within the first `pages` pages."""
+    def advance(self, count: int, drafts: list[int], pages: int, page_size: int) -> Segment:
+        """Plan the next `count` tokens and the drafts after them, which end before block table index `pages`."""
         job, start = self.job, self.planned
         self.planned = end = start + count
         self.holds += 1
@@ -115,7 +119,11 @@ class Sequence:
             if self.needs_history:
                 draw.prompt, draw.answer = job.prompt, self.tokens[len(job.prompt) :]
         tokens += drafts
-        segment = Segment(self.number, start, tokens, self.block_table.pages[:pages], draw, len(drafts), job.logprobs)
+        first = self.block_table.groups[0]
+        segment = Segment(self.number, start, tokens, first.pages[:pages], draw, len(drafts), job.logprobs)
+        if self.block_table.groups[-1].window:
+            segment.pages, *more = self.block_table.step_pages(start // page_size, pages)
+            segment.more_pages = tuple(more)
         if job.adapter:
             segment.adapter = job.adapter
         if draw and (self.matcher or job.processor or job.hidden_states):
@@ -125,7 +133,7 @@ class Sequence:
             segment.mm_inputs = tuple(self.mm_inputs(start, end))
         if job.inputs:
             segment.pooling, segment.pooled_tokens = tuple(job.pooling), len(job.prompt)
-        if not self.family.has_prompt and (rows := self.rows_to_score):
+        if not self.seq_group.has_prompt and (rows := self.prompt_logprob_rows):
             rows = range(max(start, rows.start), min(end, rows.stop))
             segment.scored = [(row - start, self.job.prompt[row + 1]) for row in rows]
         return segment
@@ -140,7 +148,7 @@ class Sequence:
         ]
 
     def accept(self, drawn: list[int], drafts: list[int], result: StepResult) -> Tokens:
-        """Append drawn tokens for as long as each one's position followed the right guesses."""
+        """Append the sampled tokens, up to and including the first that differs from its draft."""
         taken = 0
         finish: Literal["stop", "length"] | None = None
         for token in drawn:
@@ -162,7 +170,7 @@ class Sequence:
 
 
 def growth_pages(sequences: Iterable[Sequence], page_size: int) -> int:
-    """The pages that they may soon need, on top of those that their tokens fill."""
+    """By how many pages their block tables may grow within the next RESERVED_DECODE_TOKENS tokens."""
     pages = 0
     for sequence in sequences:
         length = len(sequence.tokens)

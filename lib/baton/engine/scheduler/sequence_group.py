@@ -1,6 +1,6 @@
-"""What the choices of one job have in common. The first open one leads: it alone gets the prompt's KV.
+"""What the n choices of one job share. Only the leader, the first open choice, computes or receives the prompt.
 
-The others then fork from it. Each takes the prompt's full pages from the radix cache, and computes the rest itself.
+The others then fork from it. Each takes the prompt's full pages from the prefix cache, and computes the rest itself.
 Only one at a time waits in the queue, so those behind it cost neither a copy of the prompt nor a page.
 """
 
@@ -9,21 +9,21 @@ from dataclasses import dataclass, field
 
 from baton.protocol.job import Event, Job, LogprobEntry, PromptLogprobs, Tokens
 
-SendScores = Callable[[int, list[LogprobEntry]], None]  # takes the leader's number and the prompt logprobs
+SendLogprobs = Callable[[int, list[LogprobEntry]], None]  # takes the leader's number and the prompt logprobs
 
 
 @dataclass(slots=True, eq=False)
 class SequenceGroup:
     leader: int  # the number of its sequence
     root_hash: bytes
-    shared_tokens: int  # how many of each sequence's first tokens may go through the radix cache
+    shared_tokens: int  # how many of each sequence's first tokens may go through the prefix cache
     unforked: list[int]  # the choices that have no sequence yet
     answers: bool  # if not, only the KV is wanted, for a peer
-    send_scores: SendScores | None = None  # to that peer
+    send_logprobs: SendLogprobs | None = None  # to that peer
     numbers: dict[int, int] = field(default_factory=dict)  # by choice, of the sequences not yet released
-    has_prompt: bool = False  # the leader has had the KV of all of it but the last token
-    leader_wanted: bool = True  # if not, it goes on only until then, for the sake of the others
-    prompt_scores: list[LogprobEntry] = field(default_factory=list)  # so far
+    has_prompt: bool = False  # The leader has had the KV of all the prompt but its last token.
+    leader_wanted: bool = True  # If not, the leader runs only until it has the prompt, for the other choices.
+    prompt_logprobs: list[LogprobEntry] = field(default_factory=list)  # so far
 
     def give_up(self, choice: int) -> bool:
         """Note that a choice needs no more tokens. Return whether any other has yet to start."""
@@ -34,27 +34,25 @@ class SequenceGroup:
         return bool(self.unforked) or (self.leader_wanted and not self.has_prompt)
 
     def take_prompt(self, job: Job, choice: int) -> list[Event]:
-        """The leader, which is that choice, now has the prompt. Return what is to be told before any token."""
+        """The leader, which is that choice, now has the prompt. Return the events that precede any token."""
         self.has_prompt = True
-        scores, self.prompt_scores = self.prompt_scores, []
-        if self.send_scores and scores:
-            self.send_scores(self.leader, scores)
+        logprobs, self.prompt_logprobs = self.prompt_logprobs, []
+        if self.send_logprobs and logprobs:
+            self.send_logprobs(self.leader, logprobs)
         if not self.answers:
             return []
-        events: list[Event] = [] if job.scored_from is None else [PromptLogprobs(scores)]
+        events: list[Event] = [] if job.scored_from is None else [PromptLogprobs(logprobs)]
         if not job.max_tokens:
             events += [Tokens([], "length", each) for each in [choice] * self.leader_wanted + self.unforked]
             self.leader_wanted, self.unforked = False, []
         return events
 
 
-# The tokens of a sequence that shares its prompt with the other choices of its job.
-
 COPIED_TOKENS = 4096  # A shorter prompt is copied for each choice, since a plain list is faster.
 
 
 class SharedTokens:
-    """As much of a list as a forked sequence needs. Only the answer is its own."""
+    """The tokens of a forked sequence, with the list methods that it needs. The prompt is shared, not copied."""
 
     __slots__ = ("_answer", "_prompt")
 

@@ -174,12 +174,12 @@ class StepCostEstimator:
         return error, variance
 
 
-def initial_step_cost(runner: StepRunner, page_size: int, most_tokens: int) -> StepCostModel:
+def initial_step_cost(runner: StepRunner, page_size: int, most_tokens: int, cache_groups: int = 1) -> StepCostModel:
     """Time a few steps on the pool's first pages, so that the first request is placed as well as any."""
 
     def timed(tokens: int, draw: SamplingMetadata | None = None) -> float:
-        started = time.perf_counter()
-        runner.launch(StepPlan([Segment(0, 0, [0] * tokens, list(range(-(-tokens // page_size))), draw)]))()
+        pages, started = list(range(-(-tokens // page_size))), time.perf_counter()
+        runner.launch(StepPlan([Segment(0, 0, [0] * tokens, pages, draw, more_pages=(pages,) * (cache_groups - 1))]))()
         return time.perf_counter() - started
 
     step = min(timed(1, SamplingMetadata(SamplingParams(temperature=0), 0, 0)) for _ in range(2))

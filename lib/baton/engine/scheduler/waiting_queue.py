@@ -69,7 +69,7 @@ class WaitingQueue:
 
     def _enqueue(self, sequence: Sequence) -> None:
         job = sequence.job
-        begun = job.begun or sequence.admissions > 0 or sequence.number != sequence.family.leader
+        begun = job.begun or sequence.admissions > 0 or sequence.number != sequence.seq_group.leader
         self._queue.add(sequence, sequence.owner, sequence.number, job.priority, begun)
 
     def _unblocked(self, sequences: Iterator[Sequence]) -> Iterator[Sequence]:

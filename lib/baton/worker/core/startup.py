@@ -65,7 +65,8 @@ class DecoderWorker:
             card, runner = start(settings, self._loader, start_ranks, sources)
         self._runner: ModelRunner = runner
         layout, steps, on_gpu = runner.layout, ranks.lead(runner), runner.pool.is_cuda
-        step_cost = initial_step_cost(steps, layout.page_size, min(runner.max_batch_tokens, card.context_tokens))
+        timed_tokens = min(runner.max_batch_tokens, card.context_tokens)
+        step_cost = initial_step_cost(steps, layout.page_size, timed_tokens, len(layout.groups))
 
         timer = StageTimer(channel.send, min_timed_tokens(role, on_gpu, settings.tensor_parallel), on_gpu)
         context = (
@@ -73,7 +74,10 @@ class DecoderWorker:
         )
         self._memory = MemoryManager(self._loader, runner, context.transport if context else None)
         chunks = RankChunks(self._memory.chunks, ranks, layout) if ranks else self._memory.chunks
-        tiers = self._tiers = open_tiers(settings, role, inbox, runner, chunks, timer.on_loaded)
+        on_cache_event = channel.record_cache_event if token else None
+        step_pages = layout.pages_for(runner.max_batch_tokens)
+        pool = PagePool(runner.pages, settings.prefix_cache, on_cache_event, layout.window_pages, step_pages)
+        tiers = self._tiers = open_tiers(settings, role, inbox, runner, pool, chunks, timer.on_loaded)
         self._grammars = StructuredOutputManager(inbox, partial(grammar_tokenizer, card), card.vocab_size)
         if settings.adapters_file:
             path, read = Path(settings.adapters_file), partial(open_adapter, settings, runner)
@@ -81,7 +85,7 @@ class DecoderWorker:
 
         batch_tokens, requests = runner.max_batch_tokens, min(settings.max_requests, runner.max_batch_tokens)
         scheduler = Scheduler(
-            PagePool(runner.pages, settings.prefix_cache, channel.record_cache_event if token else None),
+            pool,
             Limits(layout.page_size, card.context_tokens, batch_tokens, requests, settings.speculative_tokens),
             root_hash(card.fingerprint, layout),
             step_cost=step_cost,

@@ -154,7 +154,7 @@ class StageTimer:
             del self._leaders[job.leader]
             for prefill in filter(None, (self._prefills.pop(number, None) for number in job.numbers)):
                 sequence = prefill.sequence
-                if prefill.since is not None and not (sequence.admissions and not sequence.family.answers):
+                if prefill.since is not None and not (sequence.admissions and not sequence.seq_group.answers):
                     kind = "handover" if sequence.admissions and sequence.remote else prefill.kind
                     job.stages.add(kind, prefill.since, now)
             if job.traced and job.decoding:  # A router sees this stage for itself.
@@ -230,7 +230,7 @@ class StageTimer:
     def _launch(self, segment: Segment, now: float) -> _Job:
         prefill = self._prefills[segment.sequence]
         since, prefill.since = prefill.since, None
-        if since is not None and not prefill.sequence.unproven:  # That wait is a "load" stage.
+        if since is not None and not prefill.sequence.loading:  # That wait is a "load" stage.
             if prefill.kind == "retracted":
                 prefill.job.stages.add("retracted", since, now)
             elif segment.start > prefill.computed:

@@ -1,1 +1,1 @@
-"""The caches under the prefix cache: host memory, disk and Redis. Only `memory.py` and `opening.py` need torch."""
+"""Cache tiers below the prefix cache: host memory, disk and Redis. Only `pool_copy.py` and `factory.py` need torch."""

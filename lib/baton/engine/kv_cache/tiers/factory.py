@@ -1,10 +1,11 @@
-"""From a worker's settings to its tiers."""
+"""Builds a worker's cache tiers from its settings."""
 
 import logging
 from pathlib import Path
 
 from baton.config.settings import WorkerSettings
 from baton.engine.executor.model_runner import ModelRunner
+from baton.engine.kv_cache.page_pool import PagePool
 from baton.engine.kv_cache.tiers.host import HostTier
 from baton.engine.kv_cache.tiers.manager import Changes, OnLoaded, TierManager
 from baton.engine.kv_cache.tiers.pool_copy import host_memory
@@ -19,7 +20,13 @@ log = logging.getLogger(__name__)
 
 
 def open_tiers(
-    settings: WorkerSettings, role: str, inbox: Inbox, runner: ModelRunner, pool: ChunkMemory, on_loaded: OnLoaded
+    settings: WorkerSettings,
+    role: str,
+    inbox: Inbox,
+    runner: ModelRunner,
+    pool: PagePool,
+    memory: ChunkMemory,
+    on_loaded: OnLoaded,
 ) -> TierManager | None:
     layout, changes = runner.layout, Changes()
     sizes = {
@@ -42,8 +49,9 @@ def open_tiers(
 
     tiers: list[Tier] = []
     if settings.kv_host_size:
-        memory = host_memory(settings.kv_host_size, runner.pool.device)
-        tiers.append(HostTier(memory, chunk_pages(layout.page_size) * layout.page_bytes, layout.layers, changes.note))
+        buffer = host_memory(settings.kv_host_size, runner.pool.device)
+        chunk_bytes = chunk_pages(layout.page_size) * layout.layers * layout.layer_page_bytes
+        tiers.append(HostTier(buffer, chunk_bytes, layout.layers, changes.note))
     if settings.kv_disk_size:
         folder = Path(settings.kv_disk_path).expanduser()
         tiers.append(DiskTier(DiskBackend(folder, role, settings.kv_disk_size, changes.note), layout))
@@ -51,4 +59,4 @@ def open_tiers(
         server = RedisServer.of_pool(settings.required_redis_url("kv_shared"))
         tiers.append(RedisTier(RedisBackend(server, settings.pool_name, settings.kv_shared_size), layout))
     log.info("Cache tiers: %s", ", ".join(tier.name for tier in tiers))
-    return TierManager(inbox, layout, pool, tiers, changes, on_loaded)
+    return TierManager(inbox, layout, pool, memory, tiers, changes, on_loaded)

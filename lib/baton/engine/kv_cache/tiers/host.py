@@ -1,8 +1,8 @@
-"""Chunks in this process's memory, laid out so that a GPU reads each layer of one in a single copy."""
+"""The host tier: chunks in this process's memory, laid out so that a GPU reads a chunk's layer in a single copy."""
 
 import threading
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 
 from baton.engine.kv_cache.tiers.tier import Tier
 from baton.store.kv.chunks import StoreError
@@ -27,41 +27,41 @@ class HostTier(Tier):
     def held_bytes(self) -> int:
         return len(self._chunks) * self._chunk_bytes
 
-    def holds(self, name: bytes) -> bool:
-        return name in self._chunks
+    def holds(self, block_hash: bytes) -> bool:
+        return block_hash in self._chunks
 
-    def find(self, names: list[bytes]) -> list[bool]:
+    def find(self, hashes: list[bytes]) -> list[bool]:
         with self._lock:
-            for name in filter(self.holds, reversed(names)):
-                self._chunks.move_to_end(name)
-            return list(map(self.holds, names))
+            for block_hash in filter(self.holds, reversed(hashes)):
+                self._chunks.move_to_end(block_hash)
+            return list(map(self.holds, hashes))
 
-    def write(self, name: bytes, copy: Callable[[memoryview], bool]) -> bool:
+    def write(self, block_hash: bytes, copy: Callable[[memoryview], bool]) -> bool:
         if not self._free:
             self._evict()
         if not self._free or not copy(self._free[-1]):
             return False
         with self._lock:
-            self._chunks[name] = self._free.pop()
-        self._changed(name)
+            self._chunks[block_hash] = self._free.pop()
+        self._changed(block_hash)
         return True
 
-    def layers(self, names: list[bytes]) -> Generator[list[memoryview], None, None]:
+    def read(self, hashes: list[bytes], layers: Iterable[int]) -> Generator[list[memoryview], None, None]:
         with self._lock:
-            if not all(map(self.holds, names)):
+            if not all(map(self.holds, hashes)):
                 raise StoreError("a chunk was evicted before it could be read")
-            chunks = [self._chunks[name] for name in names]
-            self._readers.update(names)
+            chunks = [self._chunks[block_hash] for block_hash in hashes]
+            self._readers.update(hashes)
         try:
-            for start in range(0, self._chunk_bytes, self._layer_bytes):
-                yield [chunk[start : start + self._layer_bytes] for chunk in chunks]
+            for layer in layers:
+                yield [chunk[layer * self._layer_bytes : (layer + 1) * self._layer_bytes] for chunk in chunks]
         finally:
             with self._lock:
-                self._readers -= Counter(names)
+                self._readers -= Counter(hashes)
 
     def _evict(self) -> None:
         with self._lock:
-            if oldest := next((name for name in self._chunks if name not in self._readers), None):
+            if oldest := next((block_hash for block_hash in self._chunks if block_hash not in self._readers), None):
                 self._free.append(self._chunks.pop(oldest))
         if oldest:
             self._changed(oldest)

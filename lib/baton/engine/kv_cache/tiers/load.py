@@ -1,43 +1,65 @@
-"""One sequence's chunks on their way into its pages, layer by layer. A step may run behind it."""
+"""Loads one sequence's chunks into its pages, layer by layer, so that a step can run behind the load."""
 
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
+from baton.engine.kv_cache.block_table import BlockTable
 from baton.engine.kv_cache.tiers.tier import ChunkMemory, Tier
+from baton.protocol.kv_cache_spec import KVCacheSpec
 from baton.store.kv.chunks import StoreError
 
-CHUNKS_AT_ONCE = 32  # of which a load holds one layer, however long its prompt is
+CHUNKS_AT_ONCE = 32  # A load holds one layer of this many chunks in memory, however long its prompt is.
 
 
 @dataclass(frozen=True)
 class ChunkSource:
     tier: Tier
-    name: bytes
-    skipped: int  # of the chunk's first pages, which the prefix cache has supplied
-    pages: list[int]  # where the next ones go
+    block_hash: bytes
+    start: int  # the block table index of the chunk's first page
+    pages: range  # the indices to load from it
+
+
+@dataclass(frozen=True)
+class _Batch:
+    """Chunks of one tier, to be read for the layers of one cache group."""
+
+    tier: Tier
+    layers: tuple[int, ...]
+    hashes: list[bytes]
+    targets: list[tuple[int, list[int]]]  # for each chunk: how many of its pages to skip, and where the next ones go
 
 
 class ChunkLoad:
-    """A tier is read into its own memory. Pages are written only under the lock, so `cancel` never waits for I/O."""
+    """A tier is read into a buffer, and pages are written only under a lock. So `cancel` never waits for I/O."""
 
-    def __init__(self, pieces: list[ChunkSource], layers: int, memory: ChunkMemory, clock: Callable[[], float]) -> None:
-        self.pieces = pieces
-        self._layers = layers
+    def __init__(
+        self,
+        chunks: list[ChunkSource],
+        table: BlockTable,
+        layout: KVCacheSpec,
+        memory: ChunkMemory,
+        clock: Callable[[], float],
+    ) -> None:
+        """A sliding group is loaded only where the block table has pages."""
+        self.chunks = chunks
+        self._batches = list(_batches(chunks, table, layout))
+        self._layers = layout.layers
         self._memory = memory
         self._clock = clock
-        self._writing = threading.Lock()  # apart from the next, since a write may wait for ranks that wait for a step
+        self._writing = threading.Lock()  # separate, since a write may wait for ranks that are waiting for a step
         self._progress = threading.Condition()
-        self._landed = 0  # layers
+        self._loaded_layers = 0
         self._stopped = False
 
     @property
     def complete(self) -> bool:
-        return self._landed == self._layers
+        return self._loaded_layers == self._layers
 
-    def land_layers(self, lead: float, nearly_done: Callable[[], None]) -> Iterator[None]:
-        """It yields after each. `nearly_done` is called at most once, when the rest should take under `lead` s."""
+    def load_layers(self, lead: float, nearly_done: Callable[[], None]) -> Iterator[None]:
+        """Yield after each layer. `nearly_done` is called at most once, when under `lead` seconds should be left."""
         try:
             with ExitStack() as readers:
                 yield from self._read(readers, lead, nearly_done)
@@ -46,48 +68,58 @@ class ChunkLoad:
 
     def wait_for(self, layer: int, seconds: float) -> bool:
         with self._progress:
-            self._progress.wait_for(lambda: self._landed > layer or self._stopped, seconds)
-            return self._landed > layer
+            self._progress.wait_for(lambda: self._loaded_layers > layer or self._stopped, seconds)
+            return self._loaded_layers > layer
 
     def cancel(self) -> None:
-        """No page is written after this."""
+        """No page is written after this returns."""
         with self._writing, self._progress:
             self._stopped = True
             self._progress.notify_all()
 
     def _read(self, readers: ExitStack, lead: float, nearly_done: Callable[[], None]) -> Iterator[None]:
         sources = [
-            (tier, pieces, readers.enter_context(closing(tier.layers([piece.name for piece in pieces]))))
-            for tier, pieces in self._batches()
+            (each, readers.enter_context(closing(each.tier.read(each.hashes, each.layers)))) for each in self._batches
         ]
         began = self._clock()
         for layer in range(self._layers):
-            for tier, pieces, source in sources:
-                if not self._land(layer, tier, pieces, source.__next__):
+            for batch, source in sources:
+                if layer in batch.layers and not self._copy(batch, layer, source):
                     return
             with self._progress:
-                self._landed += 1
+                self._loaded_layers += 1
                 self._progress.notify_all()
-            if 0 < (self._clock() - began) / self._landed * (self._layers - self._landed) < lead:
+            if 0 < (self._clock() - began) / (layer + 1) * (self._layers - layer - 1) < lead:
                 lead = 0
                 nearly_done()
             yield
 
-    def _batches(self) -> Iterator[tuple[Tier, list[ChunkSource]]]:
-        for tier in dict.fromkeys(piece.tier for piece in self.pieces):
-            own = [piece for piece in self.pieces if piece.tier is tier]
-            yield from ((tier, own[at : at + CHUNKS_AT_ONCE]) for at in range(0, len(own), CHUNKS_AT_ONCE))
-
-    def _land(self, layer: int, tier: Tier, pieces: list[ChunkSource], read: Callable[[], list[memoryview]]) -> bool:
+    def _copy(self, batch: _Batch, layer: int, source: Iterator[list[memoryview]]) -> bool:
         began = self._clock()
         try:
-            blocks = [] if self._stopped else read()
+            blocks = [] if self._stopped else next(source)
         except StoreError as error:
-            tier.failed(error, self._clock())
+            batch.tier.failed(error, self._clock())
             return False
         with self._writing:
             if self._stopped:
                 return False
-            self._memory.scatter(layer, [(b, p.skipped, p.pages) for b, p in zip(blocks, pieces, strict=True)])
-        tier.measured(sum(map(len, blocks)), (now := self._clock()) - began, now)
+            copies = [(block, *target) for block, target in zip(blocks, batch.targets, strict=True)]
+            self._memory.scatter(batch.layers.index(layer), copies)
+        batch.tier.measured(sum(map(len, blocks)), (now := self._clock()) - began, now)
         return True
+
+
+def _batches(chunks: list[ChunkSource], table: BlockTable, layout: KVCacheSpec) -> Iterator[_Batch]:
+    for group, own in zip(layout.groups, table.groups, strict=True):
+        by_tier = defaultdict[Tier, list[ChunkSource]](list)
+        for chunk in chunks:
+            if chunk.pages.stop > own.first:
+                by_tier[chunk.tier].append(chunk)
+        for tier, needed in by_tier.items():
+            for batch in (needed[at : at + CHUNKS_AT_ONCE] for at in range(0, len(needed), CHUNKS_AT_ONCE)):
+                targets = [
+                    (max(each.pages.start, own.first) - each.start, own.between(each.pages.start, each.pages.stop))
+                    for each in batch
+                ]
+                yield _Batch(tier, group.layers, [each.block_hash for each in batch], targets)

@@ -1,4 +1,4 @@
-"""A worker's tiers as its engine sees them. No call here waits for one: threads do the I/O, and every wait ends."""
+"""The engine's interface to its cache tiers. No call blocks: threads do the I/O, and every wait has a timeout."""
 
 import queue
 import threading
@@ -11,8 +11,10 @@ from typing import NoReturn
 
 from msgspec import structs
 
+from baton.engine.kv_cache.block_table import BlockTable
+from baton.engine.kv_cache.page_pool import PagePool
 from baton.engine.kv_cache.tiers.load import ChunkLoad, ChunkSource
-from baton.engine.kv_cache.tiers.policy import TierMatch, choose_pieces
+from baton.engine.kv_cache.tiers.policy import TierMatch, choose_chunks
 from baton.engine.kv_cache.tiers.prefetch import Prefetch, PrefetchHooks
 from baton.engine.kv_cache.tiers.tier import ChunkMemory, Tier, TierCounts
 from baton.engine.kv_cache.tiers.writer import TierWriter
@@ -25,9 +27,9 @@ from baton.protocol.kv_cache_spec import KVCacheSpec
 from baton.store.kv.chunks import StoreError
 from baton.utils.clock import active_time
 
-LOADERS = 2  # for each tier, so that one that hangs holds up no other
-MAX_ERRANDS = 1024  # of lookups, and of loads, that wait for a thread
-PATIENCE_SECONDS = 1.5  # with a lookup, and with a load beyond the time that computing would have taken
+LOADERS = 2  # threads for each tier, so that a tier that hangs delays no other
+MAX_QUEUED_TASKS = 1024  # lookups, or loads of one tier, that wait for a thread
+TIMEOUT_SECONDS = 1.5  # for a lookup, and for a load beyond the time that computing would have taken
 _REPORT_SECONDS = 0.1
 
 Report = Callable[[dict[str, TierCounts], dict[int, bool]], None]
@@ -42,14 +44,14 @@ class _Lookup:
 
 
 class Changes:
-    """The chunks that may have come to this worker's own tiers or gone, until they are reported."""
+    """The chunks that this worker's own tiers may have stored or evicted since the last report."""
 
     def __init__(self) -> None:
-        self.names: set[bytes] = set()
+        self.hashes: set[bytes] = set()
         self.any = threading.Event()
 
-    def note(self, name: bytes) -> None:
-        self.names.add(name)
+    def note(self, block_hash: bytes) -> None:
+        self.hashes.add(block_hash)
         self.any.set()
 
 
@@ -62,6 +64,7 @@ class TierManager:
         self,
         inbox: Inbox,
         layout: KVCacheSpec,
+        pool: PagePool,
         memory: ChunkMemory,
         tiers: list[Tier],
         changes: Changes,
@@ -73,113 +76,118 @@ class TierManager:
         self._inbox, self._layout, self._memory, self._on_loaded = inbox, layout, memory, on_loaded
         self._tiers, self._changes = tiers, changes
         self._size, self._clock = pages_per_chunk or chunk_pages(layout.page_size), clock
-        self._writers = [TierWriter(tier, memory, self._size, changes.any.set) for tier in tiers]
+        self._window = max(layout.window_pages) if all(layout.window_pages) else 0
+        self._writers = [TierWriter(tier, layout, pool, memory, self._size, changes.any.set) for tier in tiers]
         self._finds: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._loads = {tier: queue.SimpleQueue[Callable[[], None]]() for tier in tiers}
         self._lookups: dict[str, _Lookup] = {}  # these three by job id
         self._found: dict[str, frozenset[bytes]] = {}
-        self._fillings: dict[str, Prefetch] = {}
+        self._prefetches: dict[str, Prefetch] = {}
 
     def start(self, report: Report) -> None:
-        duties: list[Callable[[], None]] = [partial(self._keep_house, report), *(each.run for each in self._writers)]
-        for work in duties + [
-            partial(_run_errands, each) for each in (self._finds, *[*self._loads.values()] * LOADERS)
-        ]:
+        loops: list[Callable[[], None]] = [
+            partial(self._report_and_expire, report),
+            *(each.run for each in self._writers),
+        ]
+        loops += [partial(_run_tasks, each) for each in (self._finds, *[*self._loads.values()] * LOADERS)]
+        for work in loops:
             threading.Thread(target=work, name="tiers", daemon=True).start()
 
     def look_up(self, scheduler: Scheduler, sequence: Sequence) -> None:
         """Ask a remote tier while the sequence is in the queue, where it holds no page."""
-        tier, names = self._tiers[-1], self._names(sequence)
-        if not tier.remote or not tier.available or self._finds.qsize() >= MAX_ERRANDS:
+        tier, hashes = self._tiers[-1], self._chunk_hashes(sequence)
+        if not tier.remote or not tier.available or self._finds.qsize() >= MAX_QUEUED_TASKS:
             return
         token_seconds = scheduler.step_cost.token_seconds_at(len(sequence.tokens) / 2)
         pays = self._chunk_seconds(tier) < self._size * self._layout.page_size * token_seconds
-        if pays and not all(map(scheduler.pool.has, names)):  # all are asked for: the pool may yet lose some
+        if pays and not all(map(scheduler.pool.has, hashes)):  # Ask for all, since the pool may yet evict some.
             scheduler.wait(sequence, "tier_lookup")
-            lookup = self._lookups[sequence.job.id] = _Lookup(scheduler, sequence, self._clock() + PATIENCE_SECONDS)
-            self._finds.put(partial(self._find, tier, names, lookup))
+            lookup = self._lookups[sequence.job.id] = _Lookup(scheduler, sequence, self._clock() + TIMEOUT_SECONDS)
+            self._finds.put(partial(self._find, tier, hashes, lookup))
             self._changes.any.set()
 
     def fill(self, scheduler: Scheduler, sequence: Sequence, keep_tokens: int, then: Callable[[], None]) -> None:
-        """Load what the tiers have of a sequence that has just been admitted, and `then` go on.
+        """Load what the tiers have of a sequence that has just been admitted, and then call `then`.
 
-        Where a peer is to send more than `keep_tokens` anyway, it reads the remote tier, and sends that part too.
+        If a prefill worker must send more than `keep_tokens` anyway, the remote tier is left for it to read.
         """
-        page_size = self._layout.page_size
-        token_seconds = scheduler.step_cost.token_seconds_at((sequence.computed + len(sequence.tokens)) / 2)
-        stocks = self._stocks(sequence)
-        wanted = range(
-            len(sequence.block_table.path), min(sequence.skippable_tokens, len(sequence.tokens) - 1) // page_size
-        )
-        choose = partial(choose_pieces, self._hashes(sequence), sequence.block_table.pages, wanted)
-        pieces = choose(stocks, self._size, page_size * token_seconds)
-        rest = len(sequence.tokens) - sequence.computed - page_size * sum(len(piece.pages) for piece in pieces)
-        if sequence.remote and rest > keep_tokens:
-            local = {tier: stock for tier, stock in stocks.items() if not tier.remote}
-            pieces = choose(local, self._size, page_size * token_seconds)
-        if not pieces or (loads := self._loads[self._slowest(pieces)]).qsize() >= MAX_ERRANDS:
+        page_size, computed = self._layout.page_size, sequence.computed
+        token_seconds = scheduler.step_cost.token_seconds_at((computed + len(sequence.tokens)) / 2)
+        wanted = range(computed // page_size, min(sequence.skippable_tokens, len(sequence.tokens) - 1) // page_size)
+
+        def choose(matches: dict[Tier, TierMatch]) -> tuple[list[ChunkSource], int]:
+            hashes = self._hashes(sequence)
+            chunks = choose_chunks(hashes, wanted, matches, self._size, self._window, page_size * token_seconds)
+            return chunks, chunks[-1].pages.stop * page_size if chunks else computed
+
+        chunks, end = choose(matches := self._matches(sequence))
+        if sequence.remote and len(sequence.tokens) - end > keep_tokens:
+            chunks, end = choose({tier: match for tier, match in matches.items() if not tier.remote})
+        if not chunks or (loads := self._loads[self._slowest(chunks)]).qsize() >= MAX_QUEUED_TASKS:
             return then()
 
-        def settled() -> None:
-            del self._fillings[sequence.job.id]
+        def finished() -> None:
+            del self._prefetches[sequence.job.id]
             self._changes.any.set()
             if self._on_loaded:
-                tokens = load.complete * page_size * sum(len(piece.pages) for piece in pieces)
-                self._on_loaded(sequence, began, self._slowest(pieces).name, tokens)
+                self._on_loaded(sequence, began, self._slowest(chunks).name, load.complete * (end - computed))
             if not sequence.ended:
                 then()
 
-        load, began = self._new_load(pieces), time.monotonic()
-        deadline = self._clock() + PATIENCE_SECONDS + len(pieces) * self._size * page_size * token_seconds
-        filling = self._fillings[sequence.job.id] = Prefetch(scheduler, sequence, load, deadline, settled)
-        overlaps = rest >= self.least_overlapped_tokens and not sequence.remote and not sequence.rows_to_score
+        scheduler.begin_load(sequence, end)
+        load, began = self._new_load(chunks, sequence.block_table), time.monotonic()
+        deadline = self._clock() + TIMEOUT_SECONDS + (end - computed) * token_seconds
+        prefetch = self._prefetches[sequence.job.id] = Prefetch(scheduler, sequence, load, deadline, finished)
+        rest = len(sequence.tokens) - end
+        overlaps = rest >= self.least_overlapped_tokens and not sequence.remote and not sequence.prompt_logprob_rows
         lead = overlaps * min(rest, scheduler.limits.batch_tokens) * token_seconds
-        loads.put(partial(self._load, filling, lead))
+        loads.put(partial(self._load, prefetch, lead))
         self._changes.any.set()
 
+    def store(self, sequence: Sequence, before: int) -> None:
+        """Queue a sequence's prefix for writing, if it has more whole chunks than its first `before` pages had."""
+        if (published := sequence.block_table.published) // self._size > before // self._size:
+            hashes = sequence.block_hashes(published * self._layout.page_size, self._layout.page_size)
+            for writer in self._writers:
+                writer.offer(sequence.number, hashes)
+
     def hooks(self, plan: StepPlan, others: Callable[[StepPlan], LayerHooks | None]) -> LayerHooks | None:
-        """The `others` hear nothing of segments that may turn out void."""
-        ahead = {each.sequence.number: each for each in self._fillings.values() if each.sequence.unproven}
+        """The other hooks are not given segments that run ahead of a load, since those may turn out void."""
+        ahead = {each.sequence.number: each for each in self._prefetches.values() if each.sequence.loading}
         if not (early := ahead and [(each, ahead[each.sequence]) for each in plan.segments if each.sequence in ahead]):
             return others(plan)
-        proven = StepPlan([each for each in plan.segments if each.sequence not in ahead])
-        return PrefetchHooks(early, self._layout.layers - 1, others(proven))
+        loaded = StepPlan([each for each in plan.segments if each.sequence not in ahead])
+        return PrefetchHooks(early, self._layout.layers - 1, others(loaded))
 
     def forget(self, job_id: str) -> None:
-        """Its job has ended."""
+        """End the lookup or load of a job that has ended."""
         self._lookups.pop(job_id, None)
         self._found.pop(job_id, None)
-        if filling := self._fillings.get(job_id):
-            filling.settle()
+        if prefetch := self._prefetches.get(job_id):
+            prefetch.finish()
 
-    def _new_load(self, pieces: list[ChunkSource]) -> ChunkLoad:
-        return ChunkLoad(pieces, self._layout.layers, self._memory, self._clock)
+    def _new_load(self, chunks: list[ChunkSource], table: BlockTable) -> ChunkLoad:
+        return ChunkLoad(chunks, table, self._layout, self._memory, self._clock)
 
     def _hashes(self, sequence: Sequence) -> list[bytes]:
         return sequence.block_hashes(len(sequence.tokens), self._layout.page_size)
 
-    def _names(self, sequence: Sequence) -> list[bytes]:
+    def _chunk_hashes(self, sequence: Sequence) -> list[bytes]:
         return self._hashes(sequence)[self._size - 1 :: self._size]
 
-    def _stocks(self, sequence: Sequence) -> dict[Tier, TierMatch]:
-        names, stocks = self._names(sequence), {}
-        afar = self._found.pop(sequence.job.id, frozenset())
+    def _matches(self, sequence: Sequence) -> dict[Tier, TierMatch]:
+        hashes, matches = self._chunk_hashes(sequence), {}
+        remote = self._found.pop(sequence.job.id, frozenset())
         for tier in (each for each in self._tiers if each.available):
-            found = afar if tier.remote else frozenset(compress(names, tier.find(names)))
-            stocks[tier] = TierMatch(found, self._chunk_seconds(tier))
-        return stocks
+            found = remote if tier.remote else frozenset(compress(hashes, tier.find(hashes)))
+            matches[tier] = TierMatch(found, self._chunk_seconds(tier))
+        return matches
 
     def _chunk_seconds(self, tier: Tier) -> float:
-        return self._size * self._layout.page_bytes * tier.seconds_per_byte(self._clock())
+        return self._size * self._layout.layers * self._layout.layer_page_bytes * tier.seconds_per_byte(self._clock())
 
-    def _slowest(self, pieces: list[ChunkSource]) -> Tier:
-        return max((piece.tier for piece in pieces), key=self._tiers.index)
-
-    def store(self, sequence: Sequence, before: int) -> None:
-        if len(path := sequence.block_table.path) // self._size > before // self._size:
-            path = path.copy()
-            for writer in self._writers:
-                writer.offer(sequence.number, path)
+    def _slowest(self, chunks: list[ChunkSource]) -> Tier:
+        return max((chunk.tier for chunk in chunks), key=self._tiers.index)
 
     def _end_lookup(self, lookup: _Lookup, found: frozenset[bytes]) -> None:
         if self._lookups.get(job_id := lookup.sequence.job.id) is lookup:
@@ -191,45 +199,48 @@ class TierManager:
         now = self._clock()
         for lookup in [each for each in self._lookups.values() if each.deadline < now]:
             self._tiers[-1].failed("a lookup took too long", now)
-            self._tiers[-1].rest(now)
+            self._tiers[-1].back_off(now)
             self._end_lookup(lookup, frozenset())
-        for filling in [each for each in self._fillings.values() if each.deadline < now]:
-            if not filling.load.complete:
-                slowest = self._slowest(filling.load.pieces)
+        for prefetch in [each for each in self._prefetches.values() if each.deadline < now]:
+            if not prefetch.load.complete:
+                slowest = self._slowest(prefetch.load.chunks)
                 slowest.failed("a load took longer than computing would have", now)
-                slowest.rest(now)
-            filling.settle()
+                slowest.back_off(now)
+            prefetch.finish()
 
     # On other threads
 
-    def _find(self, tier: Tier, names: list[bytes], lookup: _Lookup) -> None:
+    def _find(self, tier: Tier, hashes: list[bytes], lookup: _Lookup) -> None:
         found: frozenset[bytes] = frozenset()
         try:
             if tier.available and lookup.sequence.job.id in self._lookups:
-                found = frozenset(compress(names, tier.find(names)))
+                found = frozenset(compress(hashes, tier.find(hashes)))
         except StoreError as error:
             tier.failed(error, self._clock())
         self._inbox.call_soon(self._end_lookup, lookup, found)
 
-    def _load(self, filling: Prefetch, lead: float) -> None:
-        for _ in filling.load.land_layers(lead, partial(self._inbox.call_soon, filling.run_ahead)):
+    def _load(self, prefetch: Prefetch, lead: float) -> None:
+        for _ in prefetch.load.load_layers(lead, partial(self._inbox.call_soon, prefetch.run_ahead)):
             pass
-        self._inbox.call_soon(filling.settle)
+        self._inbox.call_soon(prefetch.finish)
 
-    def _keep_house(self, report: Report) -> NoReturn:
+    def _report_and_expire(self, report: Report) -> NoReturn:
         changes = self._changes
         while True:
             changes.any.clear()
-            names = [changes.names.pop() for _ in range(len(changes.names))]
+            hashes = [changes.hashes.pop() for _ in range(len(changes.hashes))]
             counts = {tier.name: structs.replace(tier.counts, held_bytes=tier.held_bytes) for tier in self._tiers}
-            report(counts, {chunk_key(name): any(tier.holds(name) for tier in self._tiers) for name in names})
+            report(
+                counts,
+                {chunk_key(block_hash): any(tier.holds(block_hash) for tier in self._tiers) for block_hash in hashes},
+            )
             time.sleep(_REPORT_SECONDS)
-            if self._lookups or self._fillings:
+            if self._lookups or self._prefetches:
                 self._inbox.call_soon(self._expire)
             else:
                 changes.any.wait()
 
 
-def _run_errands(errands: "queue.SimpleQueue[Callable[[], None]]") -> NoReturn:
+def _run_tasks(tasks: "queue.SimpleQueue[Callable[[], None]]") -> NoReturn:
     while True:
-        errands.get()()
+        tasks.get()()

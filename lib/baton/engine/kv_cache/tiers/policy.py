@@ -1,35 +1,45 @@
-"""What to load for a sequence, and from where. It is pure."""
+"""Decides which chunks to load for a sequence, and from which tier. It does no I/O."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from baton.engine.kv_cache.tiers.load import ChunkSource
 from baton.engine.kv_cache.tiers.tier import Tier
+from baton.protocol.kv_cache_spec import window_start
 
 
 @dataclass(frozen=True)
 class TierMatch:
-    """What one tier has of a prompt."""
+    """The chunks of a prompt that one tier has."""
 
-    names: frozenset[bytes]
-    chunk_seconds: float  # that loading one takes
+    hashes: frozenset[bytes]
+    chunk_seconds: float  # the time to load one
 
 
-def choose_pieces(
-    hashes: list[bytes],
-    pages: list[int],
-    wanted: range,
-    stocks: Mapping[Tier, TierMatch],
-    size: int,
-    page_seconds: float,
+def choose_chunks(
+    hashes: list[bytes], wanted: range, matches: Mapping[Tier, TierMatch], size: int, window: int, page_seconds: float
 ) -> list[ChunkSource]:
-    """The longest run of the `wanted` pages that is quicker to load than to compute, in chunks of `size` pages."""
-    useful = [(tier, stock) for tier, stock in stocks.items() if stock.chunk_seconds < size * page_seconds]
-    pieces, gain = [], 0.0
+    """The chunks that supply the longest prefix of the `wanted` pages, if loading them is quicker than computing.
+
+    A chunk has `size` pages. If every layer slides, `window` is the largest in pages, and no earlier chunk is read.
+    """
+    useful = {tier: match for tier, match in matches.items() if match.chunk_seconds < size * page_seconds}
+    run: list[ChunkSource] = []  # since the last missing chunk
+    best, length = run, 0
     for start in range(wanted.start // size * size, min(wanted.stop, len(hashes) // size * size), size):
-        name, first, end = hashes[start + size - 1], max(start, wanted.start), min(start + size, wanted.stop)
-        if not (found := next((each for each in useful if name in each[1].names), None)):
+        block_hash, pages = hashes[start + size - 1], range(max(start, wanted.start), min(start + size, wanted.stop))
+        if tier := next((tier for tier, match in useful.items() if block_hash in match.hashes), None):
+            run.append(ChunkSource(tier, block_hash, start, pages))
+            if run[0].start <= max(wanted.start, window_start(window, pages.stop)):
+                best, length = run, len(run)
+        elif window:
+            run = []
+        else:
             break
-        pieces.append(ChunkSource(found[0], name, first - start, pages[first:end]))
-        gain += (end - first) * page_seconds - found[1].chunk_seconds
-    return pieces if gain > 0 else []
+    if not length:
+        return []
+    end = best[length - 1].pages.stop
+    chunks = [each for each in best[:length] if each.pages.stop > window_start(window, end)]
+    return (
+        chunks if sum(useful[each.tier].chunk_seconds for each in chunks) < (end - wanted.start) * page_seconds else []
+    )

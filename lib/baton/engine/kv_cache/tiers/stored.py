@@ -1,6 +1,6 @@
-"""The tiers outside this process. A chunk is stored as one value for each KV head."""
+"""The disk and Redis tiers. A chunk is stored as one value for each KV head."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from itertools import product
 
 from baton.engine.kv_cache.tiers.tier import Tier
@@ -13,48 +13,48 @@ from baton.store.kv.redis_backend import RedisBackend
 class StoredTier(Tier):
     def __init__(self, name: str, bytes_per_second: float, storage: StorageBackend, layout: KVCacheSpec) -> None:
         super().__init__(name, bytes_per_second)
-        self._shelf, self._format = storage, ChunkFormat(layout)
-        self._layers, self._heads = layout.layers, range(layout.kv_heads)
+        self._storage, self._format = storage, ChunkFormat(layout)
+        self._heads = range(layout.kv_heads)
         self._layer_bytes = layout.kv_heads * self._format.block_bytes
         self._outgoing = memoryview(bytearray(layout.layers * self._layer_bytes))
 
     @property
     def capacity(self) -> int:
-        # At least one, since only a write shows that a full Redis has room again.
-        return max(1, self._shelf.limit // (len(self._heads) * self._format.value_bytes))
+        # At least one, since only a write shows that a full Redis has space again.
+        return max(1, self._storage.limit // (len(self._heads) * self._format.value_bytes))
 
     @property
     def held_bytes(self) -> int:
-        return self._shelf.size
+        return self._storage.size
 
-    def find(self, names: list[bytes]) -> list[bool]:
-        found, count = self._shelf.find(self._keys(names)), len(self._heads)
+    def find(self, hashes: list[bytes]) -> list[bool]:
+        found, count = self._storage.find(self._keys(hashes)), len(self._heads)
         return [all(found[start : start + count]) for start in range(0, len(found), count)]
 
-    def write(self, name: bytes, copy: Callable[[memoryview], bool]) -> bool:
+    def write(self, block_hash: bytes, copy: Callable[[memoryview], bool]) -> bool:
         chunk, size = self._outgoing, self._format.block_bytes
         if not copy(chunk):
             return False
-        for index, key in enumerate(self._keys([name])):
+        for index, key in enumerate(self._keys([block_hash])):
             blocks = [chunk[start : start + size] for start in range(index * size, len(chunk), self._layer_bytes)]
-            self._shelf.put(key, self._format.encode(key, blocks))
+            self._storage.put(key, self._format.encode(key, blocks))
         return True
 
-    def layers(self, names: list[bytes]) -> Generator[list[memoryview], None, None]:
-        keys = self._keys(names)
-        return (self._read(keys, layer) for layer in range(self._layers))
+    def read(self, hashes: list[bytes], layers: Iterable[int]) -> Generator[list[memoryview], None, None]:
+        keys = self._keys(hashes)
+        return (self._read(keys, layer) for layer in layers)
 
     def _read(self, keys: list[ChunkKey], layer: int) -> list[memoryview]:
-        stored = self._shelf.read(keys, *self._format.range_of(layer))
+        stored = self._storage.read(keys, *self._format.range_of(layer))
         blocks = [self._format.block_in(each, key, layer) for each, key in zip(stored, keys, strict=True)]
         if bad := [key for key, block in zip(keys, blocks, strict=True) if block is None]:
-            self._shelf.discard(bad)
+            self._storage.discard(bad)
             raise StoreError(f"the chunk {bad[0]} is missing or damaged")
         joined = memoryview(bytearray().join(filter(None, blocks)))
         return [joined[start : start + self._layer_bytes] for start in range(0, len(joined), self._layer_bytes)]
 
-    def _keys(self, names: list[bytes]) -> list[ChunkKey]:
-        return [ChunkKey(*each) for each in product(names, self._heads)]
+    def _keys(self, hashes: list[bytes]) -> list[ChunkKey]:
+        return [ChunkKey(*each) for each in product(hashes, self._heads)]
 
 
 class DiskTier(StoredTier):
@@ -62,8 +62,8 @@ class DiskTier(StoredTier):
         super().__init__("disk", 1e9, storage, layout)
         self._has = storage.has
 
-    def holds(self, name: bytes) -> bool:
-        return all(map(self._has, self._keys([name])))
+    def holds(self, block_hash: bytes) -> bool:
+        return all(map(self._has, self._keys([block_hash])))
 
 
 class RedisTier(StoredTier):
@@ -77,7 +77,7 @@ class RedisTier(StoredTier):
     def available(self) -> bool:
         return self._redis.reachable
 
-    def holds(self, name: bytes) -> bool:
+    def holds(self, block_hash: bytes) -> bool:
         return False
 
     def tidy(self) -> None:
