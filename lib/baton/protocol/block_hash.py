@@ -16,6 +16,7 @@ def root_hash(fingerprint: str, layout: KVCacheSpec) -> bytes:
     """The hash that every chain starts from, so that different models or formats never share a block hash."""
     facts = f"{HASH_VERSION} {fingerprint} {layout.dtype} {layout.page_size}"
     facts += f" {layout.model_dtype} {layout.scales}" if layout.model_dtype else ""
+    facts += f" {layout.implementation}" if layout.implementation != "native" else ""
     return hashlib.blake2b(facts.encode(), digest_size=16).digest()
 
 

@@ -42,6 +42,7 @@ class KVCacheSpec(Struct, frozen=True, kw_only=True):
     model_dtype: DType | None = None  # set only with FP8, as are the scales
     scales: tuple[KVScales, ...] = ()  # by layer
     order: str = "HND"  # FlashInfer's name for heads, then tokens, then dimensions
+    implementation: str = "native"  # Another implementation may compute other KV from the same weights.
     rank: int = 0
     world_size: int = 1
 
