@@ -1,5 +1,5 @@
-"""Tensor parallelism. A worker's engine is its first rank, and decides everything. It starts the others, which obey.
+"""Tensor parallelism. A worker's engine is rank 0, the leader. It starts the other ranks, its followers.
 
-Each has a socket for steps, and a door through which it is handed lines: a socket for one thread's calls. When any of
-these processes ends, they all do.
+Each follower has a socket for steps, and a control socket over which the leader passes it RPC channels, one for each
+calling thread. When any of these processes ends, they all do.
 """

@@ -1,4 +1,4 @@
-"""The process of a rank after the first. Its arguments are its two sockets."""
+"""A follower's process. Its arguments are the descriptors of its step socket and its control socket."""
 
 import logging
 import os
@@ -20,44 +20,44 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def _main(steps: socket.socket, door: socket.socket) -> NoReturn:
+def _main(steps: socket.socket, control: socket.socket) -> NoReturn:
     loaded: Future[RankFollower] = Future()
-    doorman = threading.Thread(target=_take_lines, args=[door, loaded], name="door", daemon=True)
-    doorman.start()
-    begin = (line := RankChannel[Init](steps, Init)).hear()
-    settings = WorkerSettings.model_validate_json(begin.settings)
+    acceptor = threading.Thread(target=_accept_channels, args=[control, loaded], name="control", daemon=True)
+    acceptor.start()
+    init = (channel := RankChannel[Init](steps, Init)).receive()
+    settings = WorkerSettings.model_validate_json(init.settings)
     configure_logging(settings.log_level, settings.log_format)
-    from baton.worker.ranks import follower  # only now, so that it is tied to the first rank while torch is imported
+    from baton.worker.ranks import follower  # Torch imports slowly, and by now this process ends with the leader.
 
     try:
-        loaded.set_result(follower.RankFollower(begin, settings))
+        loaded.set_result(follower.RankFollower(init, settings))
     except BatonError as error:
-        line.say(Ready(refusal=f"{MODEL_REFUSED}: {error}"))
-        doorman.join()  # or the first rank might see a broken collective before it reads why
-    line.say(Ready(loaded.result().endpoint))
+        channel.send(Ready(refusal=f"{MODEL_REFUSED}: {error}"))
+        acceptor.join()  # Otherwise the leader might see a broken collective before it reads the reason.
+    channel.send(Ready(loaded.result().endpoint))
     tune_gc(ENGINE_GC_THRESHOLD)
     loaded.result().follow(RankChannel(steps, Step | Change))
 
 
-def _take_lines(door: socket.socket, loaded: "Future[RankFollower]") -> NoReturn:
-    def serve(line: int, *held: int) -> None:
-        loaded.result().serve(socket.socket(fileno=line))
+def _accept_channels(control: socket.socket, loaded: "Future[RankFollower]") -> NoReturn:
+    def serve(channel: int, *held: int) -> None:
+        loaded.result().serve(socket.socket(fileno=channel))
         for descriptor in held:
             os.close(descriptor)
 
-    while descriptors := socket.recv_fds(door, 1, 2)[1]:
-        threading.Thread(target=serve, args=descriptors, name="line", daemon=True).start()
+    while descriptors := socket.recv_fds(control, 1, 2)[1]:
+        threading.Thread(target=serve, args=descriptors, name="rpc", daemon=True).start()
     os._exit(0)
 
 
-def _end(cause: BaseException | None) -> NoReturn:
-    if not isinstance(cause, (EOFError, ConnectionError)):  # which say that the first rank has gone
+def _exit(cause: BaseException | None) -> NoReturn:
+    if not isinstance(cause, (EOFError, ConnectionError)):  # These mean that the leader has exited.
         log.critical("This rank has failed: %s", cause, exc_info=cause)
     os._exit(1)
 
 
-threading.excepthook = lambda failure: _end(failure.exc_value)
+threading.excepthook = lambda failure: _exit(failure.exc_value)
 try:
     _main(*(socket.socket(fileno=int(each)) for each in sys.argv[1:]))
 except BaseException as error:
-    _end(error)
+    _exit(error)

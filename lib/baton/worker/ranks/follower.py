@@ -1,4 +1,4 @@
-"""A rank after the first, once it has loaded: it takes steps, and serves its lines."""
+"""A rank other than 0. It loads its shard, runs the leader's steps and serves its RPC channels."""
 
 import socket
 from contextlib import ExitStack, suppress
@@ -34,13 +34,13 @@ from baton.worker.ranks.messages import (
 
 
 class RankFollower:
-    def __init__(self, begin: Init, settings: WorkerSettings) -> None:
-        self._settings, self._rank, self._receives = settings, begin.rank, begin.receives
-        checkpoint = self._open(settings.model, begin.fingerprint)
-        loader = ModelLoader(settings, checkpoint, TensorParallelGroup(begin.rank, settings.tensor_parallel))
-        runner = self._runner = loader.load(begin.meeting_port)
-        self._transport = None if begin.receives is None else open_transport(settings, runner.pool, begin.receives)
-        self._keeper = MemoryManager(loader, runner, self._transport)
+    def __init__(self, init: Init, settings: WorkerSettings) -> None:
+        self._settings, self._rank, self._receives = settings, init.rank, init.receives
+        checkpoint = self._open(settings.model, init.fingerprint)
+        loader = ModelLoader(settings, checkpoint, TensorParallelGroup(init.rank, settings.tensor_parallel))
+        runner = self._runner = loader.load(init.rendezvous_port)
+        self._transport = None if init.receives is None else open_transport(settings, runner.pool, init.receives)
+        self._memory = MemoryManager(loader, runner, self._transport)
 
     @property
     def endpoint(self) -> bytes:
@@ -48,14 +48,14 @@ class RankFollower:
 
     def follow(self, steps: RankChannel[Step | Change]) -> NoReturn:
         while True:
-            if isinstance(step := steps.hear(), Step):
-                self._runner.launch(step.plan, _NoHooks() if step.hooked else None)
+            if isinstance(step := steps.receive(), Step):
+                self._runner.launch(step.plan, _NoHooks() if step.has_hooks else None)
                 continue
             try:
-                self._keeper.change(step.released, self._open(step.source, step.fingerprint) if step.source else None)
-                steps.say(Ready(self.endpoint))
+                self._memory.change(step.released, self._open(step.source, step.fingerprint) if step.source else None)
+                steps.send(Ready(self.endpoint))
             except BatonError as error:
-                steps.say(Ready(refusal=str(error)))
+                steps.send(Ready(refusal=str(error)))
 
     def _open(self, source: str, fingerprint: str | None) -> Checkpoint:
         checkpoint = open_checkpoint(
@@ -66,15 +66,15 @@ class RankFollower:
         return checkpoint
 
     def serve(self, connection: socket.socket) -> None:
-        """Until the line is closed."""
+        """Answers calls until the leader closes the channel."""
         if self._runner.pool.is_cuda:
             torch.cuda.set_device(self._runner.pool.device)
-        line, layout = RankChannel[Call](connection, Call), self._runner.layout
+        channel, layout = RankChannel[Call](connection, Call), self._runner.layout
         with connection, ExitStack() as writers, suppress(EOFError):
             while True:
                 done = Done()
                 try:
-                    match line.hear():
+                    match channel.receive():
                         case Connect(host, endpoints, link):
                             assert self._transport
                             writer = RankWriter(self._transport, layout, self._rank, host, endpoints, link)
@@ -87,19 +87,19 @@ class RankFollower:
                             done.path = writer.path
                         case Gather(pages):
                             chunk = bytearray(len(pages) * layout.of_rank(self._rank).page_bytes)
-                            self._keeper.chunks.gather(pages, memoryview(chunk))
+                            self._memory.chunks.gather(pages, memoryview(chunk))
                             done.content = bytes(chunk)
                         case Scatter(layer, blocks):
-                            self._keeper.chunks.scatter(
+                            self._memory.chunks.scatter(
                                 layer, [(memoryview(bytearray(b)), skip, to) for b, skip, to in blocks]
                             )
                 except TransferError as error:
                     done.error = str(error)
-                line.say(done)
+                channel.send(done)
 
 
 class _NoHooks:
-    """The first rank has hooks, so this one must keep pace with it layer by layer."""
+    """Makes a follower join the barrier after each layer, in steps in which the leader has hooks."""
 
     def before_layer(self, layer: int) -> None:
         pass

@@ -1,4 +1,4 @@
-"""The other ranks, as the first sees them."""
+"""Rank 0's side of tensor parallelism: it starts the followers, sends them each step and calls them."""
 
 import socket
 import subprocess
@@ -16,7 +16,7 @@ from baton.protocol.admin import MemoryTag
 from baton.utils.errors import BatonError, process_ended
 from baton.utils.framing import frame
 from baton.utils.sockets import listen
-from baton.worker.ranks.messages import Call, Change, Done, Init, RankChannel, Ready, Step, Wake
+from baton.worker.ranks.messages import Call, Change, Done, Init, Ping, RankChannel, Ready, Step
 
 if TYPE_CHECKING:
     from baton.store.weights.checkpoint import Checkpoint
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 class _Rank:
     process: "subprocess.Popen[bytes]"
     steps: RankChannel[Ready]
-    door: socket.socket
+    control: socket.socket
     endpoint: Future[bytes] = field(default_factory=Future)
 
 
@@ -44,29 +44,29 @@ class RankLeader:
         lost: Callable[[BatonError], NoReturn],
         checkpoint: "Checkpoint",
     ) -> socket.socket:
-        """Return the listener at which they meet. `lost` is called, on another thread, when one refuses or dies."""
+        """Returns the rendezvous listener. `lost` is called, on another thread, if a follower fails to load or dies."""
         in_redis, listener = isinstance(checkpoint.folder, str), listen("127.0.0.1", 0)
-        if not in_redis:  # or each would ask the hub which commit the revision is
+        if not in_redis:  # Otherwise each follower would ask the hub to resolve the revision.
             settings = settings.model_copy(update={"model": str(checkpoint.folder)})
-        terms = settings.model_dump_json(), listener.getsockname()[1], checkpoint.fingerprint() if in_redis else None
+        fields = settings.model_dump_json(), listener.getsockname()[1], checkpoint.fingerprint() if in_redis else None
         for number in range(1, settings.tensor_parallel):
-            (steps, their_steps), (door, their_door) = socket.socketpair(), socket.socketpair()
-            with their_steps, their_door:
-                passed = [their_steps.fileno(), their_door.fileno()]
+            (steps, their_steps), (control, their_control) = socket.socketpair(), socket.socketpair()
+            with their_steps, their_control:
+                passed = [their_steps.fileno(), their_control.fileno()]
                 command = [sys.executable, "-P", "-m", "baton.worker.ranks", *map(str, passed)]
-                rank = _Rank(subprocess.Popen(command, pass_fds=passed), RankChannel(steps, Ready), door)
+                rank = _Rank(subprocess.Popen(command, pass_fds=passed), RankChannel(steps, Ready), control)
             self._ranks.append(rank)
             threading.Thread(target=_watch, args=[rank, number, lost], name="ranks", daemon=True).start()
-            with _unless_lost():
-                rank.steps.say(Init(number, *terms, receives))
+            with _block_if_rank_died():
+                rank.steps.send(Init(number, *fields, receives))
         return listener
 
     def endpoints(self) -> list[bytes]:
-        """It waits until they have all loaded."""
+        """Each follower's transport endpoint. Waits until all have loaded."""
         return [rank.endpoint.result() for rank in self._ranks]
 
     def change(self, released: tuple[MemoryTag, ...], checkpoint: "Checkpoint | None", source: str) -> None:
-        """They have finished when `endpoints` returns."""
+        """Starts a change of memory or weights on the followers. It has finished when `endpoints` returns."""
         change = Change(released, None, None)
         if checkpoint and isinstance(checkpoint.folder, str):
             change = Change(released, source, checkpoint.fingerprint())
@@ -75,83 +75,83 @@ class RankLeader:
         for rank in self._ranks:
             rank.endpoint.result()
             rank.endpoint = Future()
-            with _unless_lost():
-                rank.steps.say(change)
+            with _block_if_rank_died():
+                rank.steps.send(change)
 
     def lead(self, runner: StepRunner) -> StepRunner:
-        return _Leading(runner, [rank.steps.socket for rank in self._ranks]) if self._ranks else runner
+        return _BroadcastingRunner(runner, [rank.steps.socket for rank in self._ranks]) if self._ranks else runner
 
     def open_lines(self, held: int | None = None) -> "RankChannels":
-        """Until the lines are closed, every rank holds a copy of the descriptor `held`."""
-        lines = []
+        """Opens a channel to each follower, which holds a copy of the descriptor `held` until the channel closes."""
+        channels = []
         for rank in self._ranks:
             ours, theirs = socket.socketpair()
-            with theirs, _unless_lost():
-                socket.send_fds(rank.door, [b"\0"], [theirs.fileno(), *([] if held is None else [held])])
-            lines.append(RankChannel[Done](ours, Done))
-        return RankChannels(lines)
+            with theirs, _block_if_rank_died():
+                socket.send_fds(rank.control, [b"\0"], [theirs.fileno(), *([] if held is None else [held])])
+            channels.append(RankChannel[Done](ours, Done))
+        return RankChannels(channels)
 
 
 class RankChannels:
-    """One to each of the other ranks, for one thread at a time."""
+    """An RPC channel to each follower, for one thread at a time."""
 
-    def __init__(self, lines: list[RankChannel[Done]]) -> None:
-        self._lines = lines
+    def __init__(self, channels: list[RankChannel[Done]]) -> None:
+        self._channels = channels
 
     @contextmanager
     def calling(self, calls: Sequence[Call | None]) -> Iterator[list[Done]]:
-        """The ranks work during the block. However that ends, the list then has all of their answers."""
-        asked = [(line, call) for line, call in zip(self._lines, calls, strict=True) if call]
+        """The followers work while the block runs. However it ends, the list then has all their answers."""
+        sent = [(channel, call) for channel, call in zip(self._channels, calls, strict=True) if call]
         answers: list[Done] = []
-        with _unless_lost():
-            for line, call in asked:
-                line.say(call)
+        with _block_if_rank_died():
+            for channel, call in sent:
+                channel.send(call)
         try:
             yield answers
         finally:
-            with _unless_lost():
-                answers += [line.hear() for line, _ in asked]
+            with _block_if_rank_died():
+                answers += [channel.receive() for channel, _ in sent]
 
     def __len__(self) -> int:
-        return len(self._lines)
+        return len(self._channels)
 
     def close(self) -> None:
-        """It waits until each rank has closed its writer, which would otherwise undo the next connection's."""
-        for line in self._lines:
-            with line.socket, suppress(OSError):
-                line.socket.shutdown(socket.SHUT_WR)
-                line.socket.recv(1)
+        """Waits until each follower has closed its writer, since a late close would break the next connection."""
+        for channel in self._channels:
+            with channel.socket, suppress(OSError):
+                channel.socket.shutdown(socket.SHUT_WR)
+                channel.socket.recv(1)
 
     def nudge(self) -> None:
-        """It returns when every rank has shown that it runs."""
-        with self.calling([Wake()] * len(self._lines)):
+        """Returns once every follower has answered."""
+        with self.calling([Ping()] * len(self._channels)):
             pass
 
 
 @dataclass
-class _Leading:
+class _BroadcastingRunner:
     runner: StepRunner
-    others: list[socket.socket]
+    followers: list[socket.socket]
 
     def launch(self, plan: StepPlan, hooks: LayerHooks | None = None) -> Callable[[], StepResult]:
         step = frame(Step(plan.without_histories(), hooks is not None))
-        with _unless_lost():
-            for other in self.others:
-                other.sendall(step)
+        with _block_if_rank_died():
+            for follower in self.followers:
+                follower.sendall(step)
         return self.runner.launch(plan, hooks)
 
 
 def _watch(rank: _Rank, number: int, lost: Callable[[BatonError], NoReturn]) -> None:
     with suppress(EOFError, ConnectionError):
-        while not (begun := rank.steps.hear()).refusal:
-            rank.endpoint.set_result(begun.endpoint)
-        lost(BatonError(f"{begun.refusal} (rank {number})"))
+        while not (ready := rank.steps.receive()).refusal:
+            rank.endpoint.set_result(ready.endpoint)
+        lost(BatonError(f"{ready.refusal} (rank {number})"))
     lost(process_ended(f"Rank {number}", rank.process.wait()))
 
 
 @contextmanager
-def _unless_lost() -> Iterator[None]:
-    """A rank has died, and its watcher is ending this process. Nobody may take that for the end of a WRITE."""
+def _block_if_rank_died() -> Iterator[None]:
+    """Blocks until the dead rank's watcher ends this process. An error would be mistaken for the end of a WRITE."""
     try:
         yield
     except (EOFError, ConnectionError):

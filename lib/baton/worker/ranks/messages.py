@@ -1,4 +1,4 @@
-"""What the first rank says to the others, and what they answer."""
+"""The messages between the leader and its followers."""
 
 import socket
 from typing import Any, Generic, TypeVar
@@ -13,15 +13,15 @@ from baton.utils.framing import FrameReader, frame
 
 _MAX_BYTES = 2**32 - 1  # both ends are ours
 
-Heard = TypeVar("Heard")
+_Message = TypeVar("_Message")
 
 
 class Init(Struct):
     rank: int
     settings: str  # as JSON
-    meeting_port: int
+    rendezvous_port: int
     fingerprint: str | None  # of a model in Redis, which may have been pushed again meanwhile
-    receives: bool | None  # None if the worker is in no pool
+    receives: bool | None  # whether it receives KV, or None if the worker is in no pool
 
 
 class Ready(Struct):
@@ -31,11 +31,11 @@ class Ready(Struct):
 
 class Step(Struct, tag=True):
     plan: StepPlan
-    hooked: bool
+    has_hooks: bool
 
 
 class Change(Struct, tag=True):
-    """It comes between steps, and is answered as Init is."""
+    """Release or restore memory, or load other weights. It is sent between steps, and answered with Ready."""
 
     released: tuple[MemoryTag, ...]
     source: str | None  # of weights to load
@@ -65,11 +65,11 @@ class Scatter(Struct, tag=True):
     blocks: list[tuple[bytes, int, list[int]]]
 
 
-class Wake(Struct, tag=True):
+class Ping(Struct, tag=True):
     pass
 
 
-Call = Connect | Disconnect | Write | Gather | Scatter | Wake
+Call = Connect | Disconnect | Write | Gather | Scatter | Ping
 
 
 class Done(Struct):
@@ -78,13 +78,13 @@ class Done(Struct):
     content: bytes = b""
 
 
-class RankChannel(Generic[Heard]):
-    def __init__(self, connection: socket.socket, heard: Any) -> None:
+class RankChannel(Generic[_Message]):
+    def __init__(self, connection: socket.socket, message_type: Any) -> None:
         self.socket = connection
-        self._reader = FrameReader[Heard](heard, _MAX_BYTES)
+        self._reader = FrameReader[_Message](message_type, _MAX_BYTES)
 
-    def say(self, message: object) -> None:
+    def send(self, message: object) -> None:
         self.socket.sendall(frame(message))
 
-    def hear(self) -> Heard:
+    def receive(self) -> _Message:
         return self._reader.receive(self.socket)
