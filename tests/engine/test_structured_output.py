@@ -12,7 +12,7 @@ from llguidance import LLMatcher
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from baton.engine.structured_output import forced_tokens, manager
-from baton.engine.structured_output import matcher as guide
+from baton.engine.structured_output import matcher as matcher_module
 from baton.engine.structured_output.forced_tokens import CompiledGrammar, ForcingMatcher
 from baton.engine.structured_output.manager import StructuredOutputManager
 from baton.engine.structured_output.matcher import MAX_JUMP_TOKENS, GrammarMatcher
@@ -51,7 +51,7 @@ def tokenizer(smollm):
 
 @pytest.fixture(autouse=True)
 def _unhurried(monkeypatch):
-    monkeypatch.setattr(guide, "_LOOK_AHEAD_SECONDS", 60)
+    monkeypatch.setattr(matcher_module, "_LOOK_AHEAD_SECONDS", 60)
 
 
 class GuidedBench(Bench):
@@ -318,7 +318,7 @@ def test_llguidance_never_writes_out_more_forced_text_than_the_limit(tokenizer, 
             return written[-1]
 
     monkeypatch.setattr(forced_tokens, "LLMatcher", lambda *given, **more: Watched(LLMatcher(*given, **more)))
-    monkeypatch.setattr(guide, "_LOOK_AHEAD_SECONDS", 0.001)
+    monkeypatch.setattr(matcher_module, "_LOOK_AHEAD_SECONDS", 0.001)
     bench = GuidedBench(tokenizer)
     sequence, plain = bench.guided(lark(rules), 5), bench.guided(lark('"plain"'))
     bench.finish()
@@ -327,7 +327,7 @@ def test_llguidance_never_writes_out_more_forced_text_than_the_limit(tokenizer, 
 
 
 def test_forced_text_up_to_the_limit_is_served_however_often_its_probe_is_put_aside(tokenizer, monkeypatch):
-    monkeypatch.setattr(guide, "_LOOK_AHEAD_SECONDS", 1e-9)
+    monkeypatch.setattr(matcher_module, "_LOOK_AHEAD_SECONDS", 1e-9)
     bench = GuidedBench(tokenizer)
     sequence = bench.guided(lark(f'/[01]/ "{" cat" * (forced_tokens.MAX_FORCED_BYTES // 4)}"'), 4)
     assert tokenizer.decode_str(bench.finish().tokens(sequence)[1:]) == " cat" * 3

@@ -13,11 +13,11 @@ def _before_each_step(action):
 
     launch = ModelRunner.launch
 
-    def hindered(runner, plan, hooks=None):
+    def launch_with_fault(runner, plan, hooks=None):
         action(plan)
         return launch(runner, plan, hooks)
 
-    ModelRunner.launch = hindered
+    ModelRunner.launch = launch_with_fault
 
 
 class Brake:
@@ -53,7 +53,7 @@ class Brake:
 
 
 def die_of_poison(brake):
-    """The engine is killed in any step that reads POISON_TOKENS, or draws with POISON_SEED."""
+    """The engine is killed in any step that reads POISON_TOKENS, or samples with POISON_SEED."""
 
     def check(plan):
         for segment in plan.segments:
@@ -81,6 +81,6 @@ def loading_pays():
     Tier.measured = lambda *_: None
 
 
-def together(*hindrances):
-    for plant in hindrances:
+def together(*faults):
+    for plant in faults:
         plant()

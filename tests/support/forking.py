@@ -83,7 +83,7 @@ def _run_command(command, environment, log, lifeline, listener, prepare):
 
 
 class _ForkedEngine:
-    """In place of the Popen with which a front runs its engine's module."""
+    """In place of the Popen with which a frontend runs its engine's module."""
 
     def __init__(self, command, pass_fds, **_):
         (kept,), self._status = pass_fds, None

@@ -116,7 +116,7 @@ class Server:
             )
 
     def stop(self):
-        """SIGKILL, for both of a worker's processes. The front goes first, so that it says nothing of the engine."""
+        """SIGKILL, for both of a worker's processes. The frontend goes first, so that it says nothing of the engine."""
         with suppress(psutil.NoSuchProcess):
             for member in self.processes() if self.alive else []:
                 with suppress(psutil.NoSuchProcess):
@@ -129,9 +129,9 @@ class Server:
         return self.process.poll() is None
 
     def processes(self):
-        """A worker's front, and then its engine."""
-        front = psutil.Process(self.process.pid)
-        return [front, *front.children(recursive=True)]
+        """A worker's frontend, and then its engine."""
+        frontend = psutil.Process(self.process.pid)
+        return [frontend, *frontend.children(recursive=True)]
 
     def __enter__(self):
         return self

@@ -1,4 +1,4 @@
-"""What would crash an engine, or overflow a link, is refused at the worker's front."""
+"""What would crash an engine, or overflow a link, is refused at the worker's frontend."""
 
 from types import SimpleNamespace
 
@@ -77,13 +77,13 @@ def test_jobs_at_the_limits_pass():
 
 
 @pytest.mark.parametrize("alternatives", [0, 1, 20])
-def test_the_most_scores_that_a_prompt_may_have_fit_a_rooms_message(alternatives):
+def test_the_most_logprobs_that_a_prompt_may_have_fit_a_rooms_message(alternatives):
     score = LogprobEntry(-0.1, [(200_000, -0.1)] * alternatives)
     scores = PromptLogprobs([score] * (MAX_PROMPT_LOGPROBS // (1 + alternatives)))
     assert len(msgspec.msgpack.encode(scores)) < MAX_MESSAGE_BYTES / 2
 
 
-def test_no_two_prompts_scores_share_a_message():
+def test_no_two_prompts_logprobs_share_a_message():
     events = list(enumerate([PromptLogprobs([]), Tokens([1]), PromptLogprobs([]), *[Tokens([1])] * 5000]))
     assert list(batch_events(events)) == [events[:2], events[2:4098], events[4098:]]
 

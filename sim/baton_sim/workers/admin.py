@@ -5,10 +5,8 @@ from typing import TYPE_CHECKING, Any, cast
 
 from baton.config.settings import WorkerSettings
 from baton.protocol.admin import MemoryTag, sorted_tags
-from baton.protocol.model_card import ModelCard
 from baton.protocol.wire import AdapterStatus
 from baton.worker.core.admin import AdminHandler
-from baton.worker.core.engine_core import EngineCore
 from baton_sim.workers.memory import CheckedPool
 from baton_sim.workers.model import CheckedModel
 from baton_sim.workers.process import FINGERPRINT, Process
@@ -16,7 +14,7 @@ from baton_sim.workers.process import FINGERPRINT, Process
 if TYPE_CHECKING:
     from baton.store.weights.checkpoint import Checkpoint
 
-_SETTINGS = WorkerSettings.model_construct(model=FINGERPRINT)
+SETTINGS = WorkerSettings.model_construct(model=FINGERPRINT)
 
 
 @dataclass(frozen=True)
@@ -53,9 +51,6 @@ class SimulatedMemory:
 
 class SimulatedAdminHandler(AdminHandler):
     """A source of weights is their fingerprint."""
-
-    def __init__(self, card: ModelCard, engine: EngineCore, memory: SimulatedMemory) -> None:
-        super().__init__(_SETTINGS, card, engine, memory)
 
     def _open(self, source: str | None) -> "Checkpoint":
         return cast("Checkpoint", _FakeWeights(source or FINGERPRINT))

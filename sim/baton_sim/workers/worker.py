@@ -35,7 +35,7 @@ from baton.worker.frontend.validation import check_dispatch
 from baton_decode.connector import DecodeConnector
 from baton_prefill.connector import PrefillConnector
 from baton_sim.network import Socket
-from baton_sim.workers.admin import SimulatedAdminHandler, SimulatedLoRARegistry, SimulatedMemory
+from baton_sim.workers.admin import SETTINGS, SimulatedAdminHandler, SimulatedLoRARegistry, SimulatedMemory
 from baton_sim.workers.memory import CheckedPool
 from baton_sim.workers.model import VOCABULARY, CheckedModel
 from baton_sim.workers.process import FINGERPRINT, LINK_PORT, Process
@@ -143,7 +143,7 @@ class Worker:
         publish = partial(process.from_engine, process.frontend, self._relay_outputs)
         engine = EngineCore(scheduler, model, publish, inbox, config.layout, parts, config.overlap, lambda: model.now)
         if isinstance(model, CheckedModel) and isinstance(process.pool, CheckedPool):
-            self._admin = SimulatedAdminHandler(self._card, engine, SimulatedMemory(process.pool, model))
+            self._admin = SimulatedAdminHandler(SETTINGS, self._card, engine, SimulatedMemory(process.pool, model))
         return engine
 
     def _open_room_server(self, callbacks: SenderCallbacks) -> SimulatedRoomServer:

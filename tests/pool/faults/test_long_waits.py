@@ -13,11 +13,11 @@ from tests.support.pool import eventually, freeze, prompt
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("front", ["router", "serve"])
-def test_a_batch_may_take_longer_than_the_deadline(lab, front):
+@pytest.mark.parametrize("entry_point", ["router", "serve"])
+def test_a_batch_may_take_longer_than_the_deadline(lab, entry_point):
     brake, deadline = lab.brake(), {"queue_timeout_seconds": 1}
     worker = {"prepare": brake, "max_requests": 1}
-    if front == "router":
+    if entry_point == "router":
         server = lab.pool(decode=worker, router=deadline).router
     else:
         server = lab.server("serve", **worker, **deadline)

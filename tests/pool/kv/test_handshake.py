@@ -63,8 +63,8 @@ def job_for(worker, prompt=PROMPT, count=3, token=TOKEN):
     return job | {"sampling": {"temperature": 0}}
 
 
-def send_half(worker, host, room, prompt=PROMPT, token=TOKEN, **fields):
-    """Send one half of a request whose room is at `host`, and return its events."""
+def send_to_one(worker, host, room, prompt=PROMPT, token=TOKEN, **fields):
+    """Send one worker a request whose room is at `host`, and return its events."""
     room = {"bootstrap_host": "127.0.0.1", "bootstrap_port": status_of(host)["bootstrap_port"], "bootstrap_room": room}
     last = ("Failed", "KVTransferred") if worker.command == "prefill" else ("Failed",)
     events = []
@@ -76,10 +76,10 @@ def send_half(worker, host, room, prompt=PROMPT, token=TOKEN, **fields):
                 return events
 
 
-@pytest.mark.parametrize(("half", "missing"), [("prefill", "decode"), ("decode", "prefill")])
-def test_half_a_pair_expires(pool, half, missing):
+@pytest.mark.parametrize(("role", "missing"), [("prefill", "decode"), ("decode", "prefill")])
+def test_a_request_that_reaches_only_one_worker_expires(pool, role, missing):
     computed = pool.prefill.computed()
-    last = send_half(getattr(pool, half), pool.prefill, 1, wait_seconds=0.2)[-1]
+    last = send_to_one(getattr(pool, role), pool.prefill, 1, wait_seconds=0.2)[-1]
     assert last["type"] == "Failed" and f"did not reach the {missing} worker" in last["message"]
     assert pool.prefill.computed() == computed
     pool.wait_until_clean()
@@ -88,27 +88,27 @@ def test_half_a_pair_expires(pool, half, missing):
 @pytest.mark.parametrize(("twice", "other"), [("prefill", "decode"), ("decode", "prefill")])
 def test_a_room_used_twice_refuses_the_second_and_serves_the_first(pool, numbered_model, twice, other):
     with ThreadPoolExecutor() as threads:
-        first = threads.submit(send_half, getattr(pool, twice), pool.prefill, 2)
+        first = threads.submit(send_to_one, getattr(pool, twice), pool.prefill, 2)
         eventually(lambda: pool.workers()[twice]["running"] + pool.workers()[twice]["waiting"])
-        assert send_half(getattr(pool, twice), pool.prefill, 2)[-1]["message"] == "Room 2 is already in use."
-        events = send_half(getattr(pool, other), pool.prefill, 2) + first.result()
+        assert send_to_one(getattr(pool, twice), pool.prefill, 2)[-1]["message"] == "Room 2 is already in use."
+        events = send_to_one(getattr(pool, other), pool.prefill, 2) + first.result()
     assert [token for event in events for token in event.get("tokens", [])] == reference_tokens(
         numbered_model, PROMPT, 3
     )
     pool.wait_until_clean()
 
 
-def test_halves_with_different_prompts_give_no_text(pool):
+def test_prefill_and_decode_with_different_prompts_give_no_text(pool):
     with ThreadPoolExecutor() as threads:
-        prefill = threads.submit(send_half, pool.prefill, pool.prefill, 3, [5, *PROMPT[1:]])
-        decode = send_half(pool.decode, pool.prefill, 3)
+        prefill = threads.submit(send_to_one, pool.prefill, pool.prefill, 3, [5, *PROMPT[1:]])
+        decode = send_to_one(pool.decode, pool.prefill, 3)
     assert [event["type"] for event in decode] == ["Admitted", "Failed"]
     assert "different prompts" in decode[-1]["message"] and prefill.result()[-1] == decode[-1]
 
 
 @pytest.mark.parametrize("prompt", [[], [-1, 5], [5, 259], [5]])
 def test_a_worker_checks_a_job_for_itself(pool, prompt):
-    (event,) = send_half(pool.decode, pool.prefill, 4, prompt)
+    (event,) = send_to_one(pool.decode, pool.prefill, 4, prompt)
     assert event["code"] == "invalid_request" and event["param"] in ("prompt", "bootstrap_room")
 
 
@@ -171,7 +171,7 @@ def test_workers_that_differ_refuse_to_pair_by_name(pool, numbered_model, tmp_pa
     alike = {"model": numbered_model, "transport": pool.transport, "forked": True}
     with Server("decode", tmp_path, **alike | settings[difference]) as decode:
         token = settings[difference].get("pool_token", TOKEN)
-        last = send_half(decode.wait_until_ready(), pool.prefill, 6, token=token)[-1]
+        last = send_to_one(decode.wait_until_ready(), pool.prefill, 6, token=token)[-1]
         assert last["code"] == "transfer_failed" and f"{difference} is " in last["message"]
         eventually(lambda: not decode.pages("in_use") and not decode.pages("quarantined"))
 

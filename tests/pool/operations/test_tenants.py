@@ -36,7 +36,7 @@ def test_loopback_and_api_keys_do_not_open_admin_and_the_minted_key_does(lab, st
         assert server.log().count("Refused /admin/flush_cache") == 3
     assert stat.S_IMODE(file.stat().st_mode) == 0o600 and len(minted) >= 32
     assert fetch(pool.router.url + "/v1/models", token=minted)[0] == 401
-    assert fetch(pool.decode.url + "/internal/errand", {"type": "Flush"}, minted)[0] == 401
+    assert fetch(pool.decode.url + "/internal/errand", {"type": "FlushCache"}, minted)[0] == 401
     assert "API keys are on" in pool.router.log().splitlines()[0] and "API keys are off" in keyless.log()
 
 

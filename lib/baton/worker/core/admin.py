@@ -111,9 +111,7 @@ class AdminHandler:
         if "weights" in self._memory.released:
             return AdminResult(refusal="The weights are released.", busy=True)
         if name not in (readers := self._memory.readers):
-            raise BatonError(
-                f"It holds no weight named {name!r:.200}. Linear layers' biases and experts cannot be read."
-            )
+            raise BatonError(f"It holds no weight named {name!r:.200}. Linear biases and experts cannot be read.")
         shape, read = readers[name]
         if (rows := min(rows, shape[0])) * math.prod(shape[1:]) > MAX_READ_VALUES:
             raise BatonError(f"{rows} rows of {name} are more than {MAX_READ_VALUES} values.")

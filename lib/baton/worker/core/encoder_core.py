@@ -17,6 +17,7 @@ from baton.protocol.admin import MemoryTag, sorted_tags
 from baton.protocol.job import Job, PoolingInput
 from baton.protocol.step_cost import StepCostModel
 from baton.store.weights.checkpoint import Checkpoint
+from baton.telemetry.stages import Stage
 from baton.utils.clock import active_time
 from baton.worker.core.channel import FrontendChannel
 from baton.worker.core.memory import free_unused_memory, recoverable_load
@@ -51,8 +52,8 @@ class EncoderCore(Engine[EncoderScheduler]):
         ended = time.monotonic()
         for job in self.scheduler.running:
             if stages := self._stages.get(job.id):
-                stages.add("queue", stages.received, began)
-                stages.add("compute", began, ended, tokens=len(job.prompt))
+                stages.add(Stage("queue", stages.received, began))
+                stages.add(Stage("compute", began, ended, tokens=len(job.prompt)))
         return lambda: StepResult([], hidden=dict(enumerate(vectors)))
 
     @property
@@ -108,9 +109,8 @@ class EncoderWorker:
         return self._model(jobs)
 
     def _measure(self, tokens: int) -> StepCostModel:
-        job = Job(
-            id="", fingerprint="", prompt=[0] * tokens, max_tokens=1, inputs=[PoolingInput(tokens)], pooling=["cls"]
-        )
-        began, plan = active_time(), StepPlan([Segment(0, 0, job.prompt, [])])
+        prompt, inputs = [0] * tokens, [PoolingInput(tokens)]
+        job = Job(id="", fingerprint="", prompt=prompt, max_tokens=1, inputs=inputs, pooling=["cls"])
+        began, plan = active_time(), StepPlan([Segment(0, 0, prompt, [])])
         self._encode([job])
         return StepCostEstimator().updated(StepCostModel(), plan, active_time() - began)

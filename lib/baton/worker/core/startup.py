@@ -8,7 +8,7 @@ from baton.api.input.model_files import read_json
 from baton.config.hf_config import parse_vision
 from baton.config.settings import WorkerSettings
 from baton.config.spec import Role
-from baton.engine.executor.model_runner import ModelRunner, RunnerSources
+from baton.engine.executor.model_runner import RunnerSources
 from baton.engine.executor.multimodal import no_pixels
 from baton.engine.kv_cache.page_pool import PagePool
 from baton.engine.kv_cache.tiers.factory import open_tiers
@@ -23,6 +23,8 @@ from baton.layers.parallel import TensorParallelGroup
 from baton.layers.weights import Readers
 from baton.protocol.admin import MemoryTag
 from baton.protocol.block_hash import root_hash
+from baton.protocol.job import Event
+from baton.protocol.wire import EngineLoad
 from baton.store.weights.checkpoint import Checkpoint
 from baton.utils.errors import BatonError
 from baton.utils.gc_tuning import trim_heap
@@ -63,15 +65,15 @@ class DecoderWorker:
             pixels = tiles.pixels if tiles else no_pixels
             sources = RunnerSources(lora.find, lambda *slots: channel.send(SlotReport(*slots)), pixels)
             card, runner = start(settings, self._loader, start_ranks, sources)
-        self._runner: ModelRunner = runner
+        self._runner = runner
         layout, steps, on_gpu = runner.layout, ranks.lead(runner), runner.pool.is_cuda
         timed_tokens = min(runner.max_batch_tokens, card.context_tokens)
         step_cost = initial_step_cost(steps, layout.page_size, timed_tokens, len(layout.groups))
 
         timer = StageTimer(channel.send, min_timed_tokens(role, on_gpu, settings.tensor_parallel), on_gpu)
-        context = (
-            open_transfer_context(settings, token, card, runner, ranks, receives, timer.on_write) if token else None
-        )
+        context = None
+        if token:
+            context = open_transfer_context(settings, token, card, runner, ranks, receives, timer.on_write)
         self._memory = MemoryManager(self._loader, runner, context.transport if context else None)
         chunks = RankChunks(self._memory.chunks, ranks, layout) if ranks else self._memory.chunks
         on_cache_event = channel.record_cache_event if token else None
@@ -103,19 +105,12 @@ class DecoderWorker:
         parts = Collaborators(
             connector=connector, lora=lora, media=media, tiers=tiers, timer=timer, partial_embeddings=runner.pooling
         )
-        self.engine = EngineCore(
-            scheduler,
-            steps,
-            lambda events, load: channel.send_outputs(events, load, runner.mm_encoder.encoded),
-            inbox,
-            layout,
-            parts,
-            overlap=on_gpu,
-        )
-        transport = " or ".join(context.transport.names) if context else None
-        self.started = Started(
-            card, transport, port, scheduler.limits, step_cost.step_seconds, self.engine.reported_root
-        )
+        self.engine = EngineCore(scheduler, steps, self._publish, inbox, layout, parts, overlap=on_gpu)
+        transport, root = " or ".join(context.transport.names) if context else None, self.engine.reported_root
+        self.started = Started(card, transport, port, scheduler.limits, step_cost.step_seconds, root)
+
+    def _publish(self, events: list[tuple[str, Event]], load: EngineLoad) -> None:
+        self._channel.send_outputs(events, load, self._runner.mm_encoder.encoded)
 
     def finish_startup(self) -> None:
         """Runs while the frontend loads its tokenizer."""

@@ -19,6 +19,9 @@ from baton.worker.ipc import StageReport, Submit
 
 MAX_STAGES = 1024  # of a job on one worker
 MAX_FINE_STAGES = 768  # then layers and transfers are left out, so that a long prompt's chunks still fit
+MIN_GPU_TOKENS = 512  # A shorter step is bound by kernel launches, which layer hooks would slow down.
+_MIN_WAIT_SECONDS = 0.001  # A shorter wait between admission and the first step gets no stage.
+_REPORT_SECONDS = 0.25  # between two reports of a prompt's chunks
 
 
 class StageRecorder:
@@ -30,22 +33,12 @@ class StageRecorder:
         self._count = 0
         self._truncated = self._prompt_done = False
 
-    def add(
-        self,
-        kind: StageKind,
-        start: float,
-        end: float,
-        *,
-        layer: int | None = None,
-        layers: int | None = None,
-        tokens: int | None = None,
-        size: int | None = None,
-        tier: str | None = None,
-    ) -> None:
-        if self.has_capacity(MAX_STAGES if layer is None else MAX_FINE_STAGES):
+    def add(self, stage: Stage) -> None:
+        """Takes a stage with absolute times, and makes them relative to when the job was received."""
+        if self.has_capacity(MAX_STAGES if stage.layer is None else MAX_FINE_STAGES):
             self._count += 1
-            zero = self.received
-            self._unsent.append(Stage(kind, start - zero, end - zero, layer, layers, tokens, size, tier))
+            stage.start, stage.end = stage.start - self.received, stage.end - self.received
+            self._unsent.append(stage)
 
     def finish_prompt(self, now: float) -> None:
         """Only the first time counts: a job's other choices and its retractions are computed later."""
@@ -62,11 +55,6 @@ class StageRecorder:
 
     def take(self) -> bytes:
         return pack([self._unsent.popleft() for _ in range(len(self._unsent))])
-
-
-MIN_GPU_TOKENS = 512  # A shorter step is bound by kernel launches, which layer hooks would slow down.
-_MIN_WAIT_SECONDS = 0.001  # A shorter wait between admission and the first step gets no stage.
-_REPORT_SECONDS = 0.25  # between two reports of a prompt's chunks
 
 
 def min_timed_tokens(role: Role, on_gpu: bool, ranks: int) -> float:
@@ -156,19 +144,19 @@ class StageTimer:
                 sequence = prefill.sequence
                 if prefill.since is not None and not (sequence.admissions and not sequence.seq_group.answers):
                     kind = "handover" if sequence.admissions and sequence.remote else prefill.kind
-                    job.stages.add(kind, prefill.since, now)
+                    job.stages.add(Stage(kind, prefill.since, now))
             if job.traced and job.decoding:  # A router sees this stage for itself.
-                job.stages.add("decode", job.decoding, now)
+                job.stages.add(Stage("decode", job.decoding, now))
             self._report(StageReport(job_id, job.stages.take(), last=True))
 
     def on_admitted(self, sequence: Sequence) -> None:
         if (prefill := self._prefills.get(sequence.number)) and prefill.since is not None:
-            prefill.job.stages.add("queue", prefill.since, now := time.monotonic())
+            prefill.job.stages.add(Stage("queue", prefill.since, now := time.monotonic()))
             self._note_cached(prefill, now)
 
     def on_loaded(self, sequence: Sequence, began: float, tier: str, tokens: int) -> None:
         if job := self._leaders.get(sequence.number):
-            job.stages.add("load", began, now := time.monotonic(), tokens=tokens, tier=tier)
+            job.stages.add(Stage("load", began, now := time.monotonic(), tokens=tokens, tier=tier))
             if (prefill := self._prefills.get(sequence.number)) and prefill.since is not None:
                 self._note_cached(prefill, now)
 
@@ -179,8 +167,8 @@ class StageTimer:
     def on_write(self, number: int, layers: range, size: int, began: float, ended: float) -> None:
         """A WRITE has completed. The room loop calls this, with times by `active_time`."""
         if job := self._leaders.get(number):
-            began, ended = began + (paused := paused_seconds()), ended + paused
-            job.stages.add("transfer", began, ended, layer=layers.start, layers=len(layers), size=size)
+            paused = paused_seconds()
+            job.stages.add(Stage("transfer", began + paused, ended + paused, layers.start, len(layers), bytes=size))
 
     def layer_hooks(self, plan: StepPlan, others: LayerHooks | None) -> LayerHooks | None:
         prefills = self._prefills
@@ -204,9 +192,9 @@ class StageTimer:
         marks = [min(max(mark, began), ended) for mark in step.marks.copy()]
         marks += [ended] * (step.layers - len(marks))  # for layers that the watcher has not reached
         for job, segment in step.chunks:
-            job.stages.add("compute", began, ended, tokens=len(segment.tokens) - segment.drafts)
+            job.stages.add(Stage("compute", began, ended, tokens=len(segment.tokens) - segment.drafts))
             for layer, mark in enumerate(marks if job.layers else ()):
-                job.stages.add("layer", marks[layer - 1] if layer else began, mark, layer=layer)
+                job.stages.add(Stage("layer", marks[layer - 1] if layer else began, mark, layer=layer))
             if segment.draw:
                 job.decoding = job.decoding or ended
             if done := segment.sequence in step.finishing:
@@ -232,11 +220,11 @@ class StageTimer:
         since, prefill.since = prefill.since, None
         if since is not None and not prefill.sequence.loading:  # That wait is a "load" stage.
             if prefill.kind == "retracted":
-                prefill.job.stages.add("retracted", since, now)
+                prefill.job.stages.add(Stage("retracted", since, now))
             elif segment.start > prefill.computed:
-                prefill.job.stages.add("handover", since, now)
+                prefill.job.stages.add(Stage("handover", since, now))
             elif now - since >= _MIN_WAIT_SECONDS:
-                prefill.job.stages.add("queue", since, now)
+                prefill.job.stages.add(Stage("queue", since, now))
         if segment.start + len(segment.tokens) >= len(prefill.sequence.tokens):
             del self._prefills[segment.sequence]
         return prefill.job

@@ -87,9 +87,8 @@ class FrontendAdmin:
                 direct.lift_backpressure()
             quarantined = frontend.engine.load.pages.quarantined
             if frontend.draining and quarantined and not frontend.engine.jobs:
-                return AdminResult(
-                    refusal=f"It has {quarantined} quarantined pages, and is being replaced.", exits=True
-                )
+                refusal = f"It has {quarantined} quarantined pages, and is being replaced."
+                return AdminResult(refusal=refusal, exits=True)
             if not (blocker := self._blocker(request.state)):
                 frontend.changing = True
                 if not (result := await frontend.engine.call_admin(request)).busy or result.refusal:

@@ -45,9 +45,8 @@ class TransferStats:
 
     def __init__(self) -> None:
         self.committed = self.failed = 0  # rooms
-        self.handovers = Histogram(
-            "baton_kv_handover_seconds", "Time from prefill's last layer to the commit", bucket_bounds(0.0001, 10)
-        )
+        bounds = bucket_bounds(0.0001, 10)
+        self.handovers = Histogram("baton_kv_handover_seconds", "Time from prefill's last layer to the commit", bounds)
         self.totals = defaultdict(TransportTotals, nixl=TransportTotals(), tcp=TransportTotals())  # by transport
         self.path: TransferPath | None = None  # the slowest of the recent ones, so that one peer on TCP shows
         self.bytes_per_second: int | None = None  # on that path, while a WRITE was in flight
@@ -86,9 +85,7 @@ class WorkerMetrics(Collector):
         load = engine.load
         yield Counter("baton_prompt_tokens_computed", "Prompt tokens computed", load.prompt_tokens_computed)
         yield Counter("baton_prompt_tokens_admitted", "Prompt tokens admitted", load.prompt_tokens_admitted)
-        yield Counter(
-            "baton_prefix_cache_hit_tokens", "Prompt tokens found in the prefix cache", load.prefix_hit_tokens
-        )
+        yield Counter("baton_prefix_cache_hit_tokens", "Prompt tokens in the prefix cache", load.prefix_hit_tokens)
         yield Counter("baton_retractions", "Requests sent back to the queue to free KV pages", load.retractions)
         yield Counter("baton_speculated_tokens", "Draft tokens proposed", load.speculated_tokens)
         yield Counter("baton_speculated_tokens_accepted", "Draft tokens accepted", load.speculated_tokens_accepted)

@@ -60,9 +60,8 @@ def _check_job(job: Job, card: ModelCard) -> None:
     if len(job.grammar or "") > MAX_GRAMMAR_CHARACTERS:
         raise _invalid("grammar", f"it may have {MAX_GRAMMAR_CHARACTERS} characters at most")
     if job.hidden_states and (states := len(job.choices) * job.max_tokens) > MAX_HIDDEN_STATES:
-        raise _invalid(
-            "hidden_states", f"they are kept for {MAX_HIDDEN_STATES} tokens of a prompt's answers, not {states}"
-        )
+        reason = f"they are kept for {MAX_HIDDEN_STATES} tokens of a prompt's answers, not {states}"
+        raise _invalid("hidden_states", reason)
     _check_logprobs(job)
     named = [("prompt", job.prompt), ("logit_bias", list(job.sampling.logit_bias))]
     for name, ids in named + [("choices", job.choices[choice]) for choice in job.open_choices]:
