@@ -1,0 +1,87 @@
+"""A new weight format is one class. With no kernel of its own, it runs on every back end, and in CPU graphs."""
+
+import shutil
+from dataclasses import dataclass
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from baton.quantization import registry
+from baton.quantization.base import ALL, WeightFormat
+from baton.quantization.reading import read_tensor
+from tests.support.checkpoints import MIXTURES, tiny_checkpoint
+from tests.support.folders import edit_json
+from tests.support.lora import assert_mixed_batches_match_peft
+from tests.support.steps import BACK_ENDS, assert_matches_transformers, make_runner, one_thread  # noqa: F401
+
+STEP = 2**-9
+
+
+@dataclass(frozen=True)
+class Int8Weight(WeightFormat):
+    values: torch.Tensor
+
+    @staticmethod
+    def is_named_by(quantization_config):
+        return quantization_config["quant_method"] == "int8"
+
+    @staticmethod
+    def stores(tensors, name):
+        return f"{name}.qweight" in tensors
+
+    @staticmethod
+    def find(tensors, matrix, ranks):
+        return [f"{matrix.name}.qweight"]
+
+    @staticmethod
+    def bytes_per_value(dtype):
+        return 1
+
+    @classmethod
+    def load(cls, tensors, matrices, dtype):
+        return cls(torch.cat([read_tensor(tensors[f"{it.name}.qweight"], it.rows)[:, it.columns] for it in matrices]))
+
+    @property
+    def shape(self):
+        return self.values.shape
+
+    def to(self, device):
+        return Int8Weight(self.values.to(device, copy=True))
+
+    def dequantize(self, dtype, rows=ALL):
+        return self.values[rows].to(dtype) * STEP
+
+
+def int8_checkpoint(folder, **config):
+    """The quantized folder, and its dequantized twin. One k_proj stays as it was, beside a quantized q_proj."""
+    plain = tiny_checkpoint(folder / "plain", **config)
+    stored, tensors, quantized = shutil.copytree(plain, folder / "int8"), load_file(plain / "model.safetensors"), {}
+    for name, tensor in tensors.items():
+        if tensor.dim() == 2 and ".layers." in name and "0.self_attn.k_proj" not in name:
+            values = quantized[name.replace(".weight", ".qweight")] = (tensor / STEP).clamp(-127, 127).to(torch.int8)
+            tensors[name] = values * STEP
+        else:
+            quantized[name] = tensors[name] = tensor.clone()
+    for target, content in ((stored, quantized), (plain, tensors)):
+        (target / "model.safetensors").unlink()
+        save_file(content, target / "model.safetensors", {"format": "pt"})
+    edit_json(stored / "config.json", quantization_config={"quant_method": "int8"})
+    return stored, plain
+
+
+@pytest.fixture(autouse=True)
+def registered(monkeypatch):
+    monkeypatch.setattr(registry, "QUANTIZED_FORMATS", [*registry.QUANTIZED_FORMATS, Int8Weight])
+
+
+@pytest.mark.parametrize("config", [{"attention_bias": True, "mlp_bias": True}, MIXTURES["qwen3_moe"]])
+def test_it_equals_its_dequantized_checkpoint(tmp_path, config):
+    stored, plain = int8_checkpoint(tmp_path, **config)
+    for back_end in ("torch", "portable"):
+        assert_matches_transformers(make_runner(stored, BACK_ENDS[back_end]), plain, 1e-4)
+
+
+def test_it_takes_adapters(tmp_path):
+    stored, plain = int8_checkpoint(tmp_path)
+    assert_mixed_batches_match_peft(make_runner(stored, BACK_ENDS["portable"]), plain, tmp_path, 1e-4)
