@@ -15,9 +15,9 @@ from baton.utils.errors import BatonError
 SILENCE_SECONDS = 120  # a Baton server writes at least every ten seconds
 MAX_REPLY_BYTES = 1 << 20  # of a model list, an error or one event
 
-# Control characters are shown, not obeyed: a model could otherwise drive the terminal.
-_VISIBLE = {code: f"\\x{code:02x}" for code in [*range(0x20), *range(0x7F, 0xA0)] if chr(code) not in "\n\t"}
-_VISIBLE[ord("\r")] = ""
+# Control characters are escaped, so that a model's output cannot control the terminal.
+_ESCAPES = {code: f"\\x{code:02x}" for code in [*range(0x20), *range(0x7F, 0xA0)] if chr(code) not in "\n\t"}
+_ESCAPES[ord("\r")] = ""
 
 Message = dict[str, str]
 
@@ -32,16 +32,15 @@ class _Server:
             self.model = str(json.loads(reply.read(MAX_REPLY_BYTES))["data"][0]["id"])
 
     def answer(self, messages: list[Message]) -> Generator[str, None, None]:
-        with self._request(
-            "/v1/chat/completions", {"model": self.model, "messages": messages, "stream": True}
-        ) as reply:
+        body = {"model": self.model, "messages": messages, "stream": True}
+        with self._request("/v1/chat/completions", body) as reply:
             while line := reply.readline(MAX_REPLY_BYTES):
                 if line.strip() == b"data: [DONE]":
                     return
                 if line.startswith(b"data:"):
                     event = json.loads(line.removeprefix(b"data:"))
                     if "error" in event:
-                        raise BatonError(_visible(event["error"]["message"]))
+                        raise BatonError(_escaped(event["error"]["message"]))
                     yield event["choices"][0]["delta"].get("content") or ""
         raise BatonError(f"The answer from {self.url} broke off")
 
@@ -58,11 +57,11 @@ class _Server:
         except urllib.error.HTTPError as error:
             with error:
                 hint = f" `baton chat` sends the first key in {KEYS_VARIABLE}." if error.code == 401 else ""
-                raise BatonError(_visible(f"{self.url}{path} answered {error.code}: {_reason(error)}{hint}")) from None
+                raise BatonError(_escaped(f"{self.url}{path} answered {error.code}: {_reason(error)}{hint}")) from None
         except urllib.error.URLError as error:
             raise BatonError(f"Nothing answers at {self.url} ({error.reason}). Start a pool with `baton up`.") from None
         except (OSError, HTTPException) as error:
-            raise BatonError(_visible(f"The connection to {self.url} failed: {error}")) from None
+            raise BatonError(_escaped(f"The connection to {self.url} failed: {error}")) from None
         except (ValueError, LookupError, TypeError):
             raise BatonError(f"{self.url} is not the address of a Baton server") from None
 
@@ -74,9 +73,9 @@ def _reason(error: urllib.error.HTTPError) -> str:
         return error.reason
 
 
-def _visible(text: str) -> str:
+def _escaped(text: str) -> str:
     encoding = sys.stdout.encoding
-    return text.translate(_VISIBLE).encode(encoding, "replace").decode(encoding)
+    return text.translate(_ESCAPES).encode(encoding, "replace").decode(encoding)
 
 
 def _take_turn(server: _Server, history: list[Message], prompt: str) -> None:
@@ -86,17 +85,17 @@ def _take_turn(server: _Server, history: list[Message], prompt: str) -> None:
         with contextlib.closing(server.answer([*history, question])) as pieces:
             for piece in pieces:
                 shown += piece
-                print(_visible(piece), end="", flush=True)
+                print(_escaped(piece), end="", flush=True)
     finally:
         if shown:
             history += [question, {"role": "assistant", "content": shown}]
             print(flush=True)
 
 
-def _converse(server: _Server, history: list[Message]) -> None:
+def _run_interactive(server: _Server, history: list[Message]) -> None:
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  (importing it gives `input` line editing)
-    print(f"Talking to {_visible(server.model)}. Ctrl-C stops an answer; Ctrl-D leaves.", file=sys.stderr)
+    print(f"Talking to {_escaped(server.model)}. Ctrl-C stops an answer; Ctrl-D leaves.", file=sys.stderr)
     while True:
         try:
             if prompt := input("> ").strip():
@@ -117,7 +116,7 @@ def chat(url: str, prompt: str | None = None, system: str | None = None) -> None
     if prompt is not None:
         _take_turn(server, history, prompt)
     elif sys.stdin.isatty():
-        _converse(server, history)
+        _run_interactive(server, history)
     else:
         for line in sys.stdin.buffer:
             if text := line.decode("utf-8-sig", "replace").strip():

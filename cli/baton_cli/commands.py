@@ -2,23 +2,18 @@
 
 import importlib.metadata
 import importlib.util
-import os
-import resource
 import sys
-from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import typer
 
-from baton.config.keys import ADMIN_VARIABLE, KEYS_VARIABLE
-from baton.config.settings import ApiSettings, RouterSettings, ServerSettings, WorkerSettings
-from baton.config.spec import Role
-from baton.telemetry.logs import configure_logging
+from baton.config.settings import ApiSettings, RouterSettings, WorkerSettings
+from baton.config.spec import ROLES, Role, is_in_redis
+from baton.protocol.wire import WORKER_PROTOCOL
 from baton.utils.errors import BatonError
-from baton_cli.admin_key import default_admin_key_file
-from baton_cli.env_check import refuse_misspelt_settings
 from baton_cli.local import parent_watch
+from baton_cli.server_setup import set_up_server
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -33,10 +28,9 @@ DType = Annotated[str | None, typer.Option(help="bfloat16, float16 or float32. D
 Addresses = Annotated[list[str] | None, typer.Option(help=_ADDRESS_HELP)]
 # The operator passes this, so that an image of another release exits and its pod never counts as ready.
 Protocol = Annotated[int | None, typer.Option(hidden=True)]
-Settings = TypeVar("Settings", bound=ServerSettings)
 
 
-def _whole(meaning: str) -> Any:
+def _count(meaning: str) -> Any:
     return typer.Option(min=1, max=10**8, metavar="N", help=meaning)
 
 
@@ -64,13 +58,13 @@ def up(
     from baton_cli.local.up import run_pool
 
     _require_engine()
-    run_pool(model, file, _prepare(ApiSettings, host=host, port=port))
+    run_pool(model, file, set_up_server(ApiSettings, host=host, port=port))
 
 
 @app.command()
 def serve(model: Model = None, host: Host = None, port: Port = None, dtype: DType = None) -> None:
     """Serve a model from one worker, which does both prefill and decode."""
-    _run_worker("decode", _prepare(WorkerSettings, model=model, host=host, port=port, dtype=dtype))
+    _run_worker("decode", set_up_server(WorkerSettings, model=model, host=host, port=port, dtype=dtype))
 
 
 @app.command()
@@ -81,9 +75,19 @@ def push(
 ) -> None:
     """Store a model in Redis, from where workers start with no hub access."""
     _require_engine()
-    from baton_cli.push import push_model
+    from tqdm import tqdm
 
-    push_model(model, revision, url)
+    from baton.store.weights.checkpoint import read_checkpoint
+    from baton.store.weights.push import Push
+    from baton.store.weights.source import fetch_model
+
+    if is_in_redis(model):
+        raise BatonError("The model comes first, as a hub id or a folder: baton push MODEL redis://host:port/name")
+    upload = Push(url)
+    checkpoint = read_checkpoint(fetch_model(model, revision, progress=True))
+    with tqdm(desc=upload.place, unit="B", unit_scale=True, file=sys.stderr) as bar:
+        upload.run(checkpoint, bar.reset, bar.update)
+    print(f"Pushed {len(checkpoint.tensors)} tensors. Serve them with `source: {upload.place}`.")
 
 
 @app.command()
@@ -91,24 +95,24 @@ def plan(
     file: Annotated[Path, typer.Option("--file", "-f", help="An InferencePool manifest.", show_default=False)],
     trace: Annotated[Path | None, typer.Option(help="Requests, as Azure's CSV or Mooncake's JSON lines.")] = None,
     rate: Annotated[float | None, typer.Option(help="Requests a second. A trace is sped up or slowed to it.")] = None,
-    prompt_tokens: Annotated[int | None, _whole("Of each request, without a trace.")] = None,
-    answer_tokens: Annotated[int | None, _whole("Of each request, without a trace.")] = None,
-    first_token_ms: Annotated[int | None, _whole("Default: the manifest's target.")] = None,
-    inter_token_ms: Annotated[int | None, _whole("Default: the manifest's target.")] = None,
-    profile: Annotated[Path | None, typer.Option(help="Of an earlier plan. Default: measure a worker here.")] = None,
+    prompt_tokens: Annotated[int | None, _count("Prompt tokens of each request, without a trace.")] = None,
+    answer_tokens: Annotated[int | None, _count("Output tokens of each request, without a trace.")] = None,
+    first_token_ms: Annotated[int | None, _count("The TTFT target. Default: the manifest's.")] = None,
+    inter_token_ms: Annotated[int | None, _count("The ITL target. Default: the manifest's.")] = None,
+    profile: Annotated[Path | None, typer.Option(help="A saved profile.json. Default: measure a worker.")] = None,
     out: Annotated[Path, typer.Option(help="The folder for the manifest, the plot and the profile.")] = Path("plan"),
 ) -> None:
     """Find the cheapest pool, split or colocated, that meets two latency targets on a workload."""
-    from baton_cli.plan import PlanOptions, run_plan
+    from baton_cli.plan import LoadOptions, run_plan
 
-    asked = PlanOptions(file, trace, rate, prompt_tokens, answer_tokens, first_token_ms, inter_token_ms, profile, out)
-    run_plan(asked, _require_engine)
+    load = LoadOptions(trace, rate, prompt_tokens, answer_tokens)
+    run_plan(file, load, (first_token_ms, inter_token_ms), profile, out, _require_engine)
 
 
 @app.command()
 def chat(
     prompt: Annotated[str | None, typer.Argument(help="Answer this and exit.", show_default=False)] = None,
-    url: Annotated[str, typer.Option(help="Of a router or of `baton serve`.")] = "http://127.0.0.1:8000",
+    url: Annotated[str, typer.Option(help="The URL of a router or of `baton serve`.")] = "http://127.0.0.1:8000",
     system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
 ) -> None:
     """Talk to a running server. If it asks for a key, set BATON_API_KEYS."""
@@ -117,20 +121,20 @@ def chat(
     chat(url, prompt, system)
 
 
-@app.command(rich_help_panel=_IN_PODS)
-def prefill(
-    model: Model = None, host: Host = None, port: Port = None, dtype: DType = None, worker_protocol: Protocol = None
-) -> None:
-    """Run a prefill worker."""
-    _run_member("prefill", worker_protocol, model=model, host=host, port=port, dtype=dtype)
+def _add_worker_command(role: Role) -> None:
+    @app.command(role, help=f"Run a {role} worker.", rich_help_panel=_IN_PODS)
+    def worker(
+        model: Model = None, host: Host = None, port: Port = None, dtype: DType = None, worker_protocol: Protocol = None
+    ) -> None:
+        if worker_protocol not in (None, WORKER_PROTOCOL):
+            raise BatonError(f"--worker-protocol is {worker_protocol}, but this release speaks {WORKER_PROTOCOL}")
+        settings = set_up_server(WorkerSettings, model=model, host=host, port=port, dtype=dtype)
+        settings.required_pool_token()
+        _run_worker(role, settings)
 
 
-@app.command(rich_help_panel=_IN_PODS)
-def decode(
-    model: Model = None, host: Host = None, port: Port = None, dtype: DType = None, worker_protocol: Protocol = None
-) -> None:
-    """Run a decode worker."""
-    _run_member("decode", worker_protocol, model=model, host=host, port=port, dtype=dtype)
+for _role in ROLES:
+    _add_worker_command(_role)
 
 
 @app.command(rich_help_panel=_IN_PODS)
@@ -138,17 +142,15 @@ def router(prefill: Addresses = None, decode: Addresses = None, host: Host = Non
     """Run a router."""
     from baton_router.server import run_router
 
-    settings = _prepare(RouterSettings, prefill=prefill or None, decode=decode or None, host=host, port=port)
+    settings = set_up_server(RouterSettings, prefill=prefill or None, decode=decode or None, host=host, port=port)
     run_router(settings, parent_watch.listener(settings))
 
 
 @app.command(rich_help_panel=_IN_PODS)
 def operator(
-    namespace: Annotated[
-        str | None, typer.Option(help="Watch only these namespaces, with commas. Default: all.")
-    ] = None,
-    image: Annotated[str | None, typer.Option(help="Of the routers.")] = None,
-    worker_image: Annotated[str | None, typer.Option(help="Of workers whose pool names none.")] = None,
+    namespace: Annotated[str | None, typer.Option(help="Namespaces to watch, with commas. Default: all.")] = None,
+    image: Annotated[str | None, typer.Option(help="The router image.")] = None,
+    worker_image: Annotated[str | None, typer.Option(help="The worker image of pools that set none.")] = None,
     host: Host = None,
     port: Port = None,
 ) -> None:
@@ -156,42 +158,16 @@ def operator(
     from baton_operator.main import run
     from baton_operator.settings import OperatorSettings
 
-    run(_prepare(OperatorSettings, namespace=namespace, image=image, worker_image=worker_image, host=host, port=port))
+    images = {"image": image, "worker_image": worker_image}
+    run(set_up_server(OperatorSettings, namespace=namespace, host=host, port=port, **images))
 
 
 @app.command(hidden=True)
 def redis() -> None:
-    """The Redis of `baton up`."""
+    """Run the Redis that `baton up` starts."""
     from baton_cli.local.redis_server import run_redis
 
     run_redis()
-
-
-def _prepare(kind: type[Settings], **flags: Any) -> Settings:
-    """What every server does first."""
-    parent_watch.exit_with_supervisor()
-    refuse_misspelt_settings(os.environ)
-    settings = kind.load(**flags)
-    for secret in (KEYS_VARIABLE, ADMIN_VARIABLE, "BATON_POOL_TOKEN"):  # a child that needs one is handed it
-        os.environ.pop(secret, None)
-    configure_logging(settings.log_level, settings.log_format)
-    if isinstance(settings, ApiSettings) and settings.admin_key is None and not settings.admin_key_file:
-        settings = settings.model_copy(update={"admin_key_file": default_admin_key_file()})
-    # Each stream takes a socket, and the usual soft limit is 256 or 1,024.
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (1 << 16 if hard == resource.RLIM_INFINITY else hard, hard))
-    return settings
-
-
-def _run_member(role: Role, protocol: int | None, **flags: Any) -> None:
-    from baton.protocol.wire import WORKER_PROTOCOL
-
-    if protocol not in (None, WORKER_PROTOCOL):
-        raise BatonError(f"--worker-protocol is {protocol}, but this release speaks {WORKER_PROTOCOL}")
-    settings = _prepare(WorkerSettings, **flags)
-    settings.required_pool_token()
-    _run_worker(role, settings)
 
 
 def _run_worker(role: Role, settings: WorkerSettings) -> None:

@@ -16,8 +16,8 @@ from typer.testing import CliRunner
 from baton.config.manifest import read_pool
 from baton.utils.errors import BatonError
 from baton_cli.commands import app
-from baton_cli.local.up import _greeting
-from baton_cli.profiling.calibration import GREETING
+from baton_cli.local.up import _ready_message
+from baton_cli.profiling.calibration import READY_MESSAGE
 from baton_cli.profiling.profiler import share_of
 from baton_sim.planner.output.manifest import changes_for, rewritten
 from baton_sim.planner.profile import as_json, read_profile
@@ -94,7 +94,7 @@ def test_the_base_install_plans_a_split_for_a_trace_with_a_progress_bar(folder):
     ("flags", "reason"),
     [
         ([*STEADY, "--inter-token-ms=9"], "No pool meets.* only one stream takes 10.0 ms"),
-        ([*STEADY, "--inter-token-ms=50", "--first-token-ms=150"], "No pool meets.* takes 200 ms to read a prompt"),
+        ([*STEADY, "--inter-token-ms=50", "--first-token-ms=150"], "No pool meets.* takes 200 ms to prefill a prompt"),
         (STEADY, "Set spec.targets.interTokenMs in pool.yaml, or give --inter-token-ms"),
         (["--rate=1", "--inter-token-ms=50"], "Give a workload"),
         ([*STEADY, "--inter-token-ms=50", "--trace=trace.csv"], "Give a workload"),
@@ -113,7 +113,7 @@ def test_it_says_why_there_is_no_plan_and_writes_none(folder, flags, reason):
 def test_it_says_what_went_wrong_in_the_largest_pools_that_it_tried(folder):
     (folder / "profile.json").write_bytes(as_json(profile_of(jitter=0.5)))
     (folder / "trace.csv").write_text("seconds,ContextTokens,GeneratedTokens\n0,20,20\n1,20,20")
-    with pytest.raises(BatonError, match=r"Even with \d+ colocated workers, gaps .* \d+ split workers, gaps"):
+    with pytest.raises(BatonError, match=r"Even with \d+ colocated workers, ITL .* \d+ split workers, ITL"):
         plan("--trace=trace.csv", "--inter-token-ms=11")
 
 
@@ -158,8 +158,8 @@ def test_a_worker_gets_its_resources_or_else_its_share(monkeypatch):
 
 
 def test_measuring_finds_its_pool_in_the_greeting_of_baton_up():
-    greeting = _greeting("http://127.0.0.1:1234", "team/model", "generate", keyed=False)
-    assert GREETING.match(greeting.lstrip()).groups() == ("team/model", "http://127.0.0.1:1234")
+    greeting = _ready_message("http://127.0.0.1:1234", "team/model", "generate", keyed=False)
+    assert READY_MESSAGE.match(greeting.lstrip()).groups() == ("team/model", "http://127.0.0.1:1234")
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from baton.utils.errors import BatonError
-from baton_cli.env_check import refuse_misspelt_settings
+from baton_cli.server_setup import refuse_misspelt_settings
 from tests.cli.test_up import refusal, write_manifest
 from tests.support.pool import eventually, fetch
 from tests.support.posting import post

@@ -56,7 +56,7 @@ EMBEDDER = model_files() | {"tokenizer_config.json": b"{}", ".gitattributes": b"
 # The first fetch fills the cache and imports all that is needed, which the other user may not be able to read.
 FETCH_AS_STRANGER = """
 import os, subprocess, sys
-from baton.store.checkpoint import read_checkpoint
+from baton.store.weights.checkpoint import read_checkpoint
 from baton.store.weights.source import fetch_model
 first = read_checkpoint(fetch_model(sys.argv[1])).fingerprint()
 subprocess.run(["chmod", "-R", "a-w", os.environ["HF_HOME"]], check=True)

@@ -1,0 +1,1 @@
+"""`baton up`, which runs a pool as supervised processes on this machine."""

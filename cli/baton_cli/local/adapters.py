@@ -1,4 +1,4 @@
-"""`baton up` follows its manifest's list of adapters, as the operator would. Workers have no way to the hub."""
+"""Watches the manifest's list of adapters under `baton up`, and downloads them, since its workers run offline."""
 
 import asyncio
 import logging
@@ -24,7 +24,7 @@ class LocalAdapters:
         self.variables = {FILE_VARIABLE: str(self._file)} if manifest else {}
         self._manifest, self._spec = manifest, spec
         self._listed: list[AdapterSpec] = []
-        self._commits: dict[str, str] = {}  # the first of each listed branch, which a worker that restarts loads too
+        self._commits: dict[str, str] = {}  # the pinned commit of each listed branch
 
     def publish(self, adapters: list[AdapterSpec]) -> None:
         self._commits = {key: self._commits[key] for key in map(adapter_key, adapters) if key in self._commits}
@@ -49,9 +49,9 @@ class LocalAdapters:
             if (path := self._manifest) and path.is_file():  # a pipe cannot be read twice
                 with suppress(OSError):  # an editor may be replacing it
                     if seen != (seen := path.stat().st_ctime_ns):
-                        await asyncio.to_thread(self._take_edit, path)
+                        await asyncio.to_thread(self._reload, path)
 
-    def _take_edit(self, path: Path) -> None:
+    def _reload(self, path: Path) -> None:
         try:
             spec = read_pool(path).spec
             self.publish(spec.model.adapters)
@@ -59,4 +59,4 @@ class LocalAdapters:
             log.error("The adapters stay as they were. %s", error)
             return
         if len({each.model_dump_json(exclude={"model": {"adapters"}}) for each in (spec, self._spec)}) > 1:
-            log.warning("Of an edit to %s, only model.adapters takes effect without a restart", path)
+            log.warning("In an edit to %s, only model.adapters takes effect without a restart", path)

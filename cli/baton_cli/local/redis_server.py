@@ -9,8 +9,8 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import NoReturn
 
-from baton.config.environment import OWN_REDIS_PASSWORD, redis_options
-from baton.config.spec import PoolSpec
+from baton.config.environment import OWN_REDIS_PASSWORD, redis_environment, redis_options
+from baton.config.manifest import Manifest
 from baton.utils.errors import BatonError
 from baton.utils.sockets import listen
 from baton_cli.local.parent_watch import PIPE_VARIABLE
@@ -20,8 +20,11 @@ _OPTIONS_VARIABLE = "_BATON_REDIS_OPTIONS"
 _PROGRAM = "redis-server"
 
 
-def plan_redis(spec: PoolSpec, scratch: Path) -> tuple[Child, str, dict[str, str]]:
-    """With its URL, and the variable that holds its password."""
+def plan_redis(manifest: Manifest, url: str | None, scratch: Path) -> tuple[list[Child], dict[str, str]]:
+    """Return a Redis to start, if the pool needs one and has no URL, and the variables by which others reach it."""
+    spec = manifest.spec
+    if (url := spec.redis.url or url) or not spec.needs_own_redis:
+        return [], redis_environment(spec, manifest.name, url) if url else {}
     if not shutil.which(_PROGRAM):
         raise BatonError(f"This pool needs Redis. Put {_PROGRAM} on PATH, or name one in spec.redis.url.")
     with listen("127.0.0.1", 0) as probe:
@@ -29,11 +32,11 @@ def plan_redis(spec: PoolSpec, scratch: Path) -> tuple[Child, str, dict[str, str
     password, folder = secrets.token_urlsafe(), str(scratch)
     options = {"bind": "127.0.0.1", "port": str(port), "requirepass": password, "dir": folder, "loglevel": "warning"}
     child = Child("redis", "redis", os.environ | {_OPTIONS_VARIABLE: json.dumps(redis_options(spec) | options)})
-    return child, f"redis://127.0.0.1:{port}", {OWN_REDIS_PASSWORD: password}
+    return [child], redis_environment(spec, manifest.name, f"redis://127.0.0.1:{port}") | {OWN_REDIS_PASSWORD: password}
 
 
 def run_redis() -> NoReturn:
-    """This process becomes Redis, so that the supervisor sees its death. A child waits for the supervisor's."""
+    """Exec Redis, so that the supervisor sees it exit. A forked child kills it if the supervisor dies."""
     options, server = json.loads(os.environ.pop(_OPTIONS_VARIABLE)), os.getpid()
     if not os.fork():
         os.closerange(0, 3)

@@ -1,4 +1,4 @@
-"""Keeps a pool's processes running, and leaves none behind."""
+"""Restarts a pool's processes when they die, and leaves none behind."""
 
 import asyncio
 import json
@@ -20,7 +20,7 @@ from baton_cli.local.parent_watch import LISTENER_VARIABLE, PIPE_VARIABLE
 log = logging.getLogger(__name__)
 
 MAX_LINE_BYTES = 1 << 20
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 30.0
+_MIN_BACKOFF_SECONDS, _MAX_BACKOFF_SECONDS = 0.25, 30.0
 _EXIT_SECONDS = 3
 
 
@@ -34,28 +34,28 @@ class Child:
 
 class Supervisor:
     def __init__(self, log_format: LogFormat = "text") -> None:
-        self._name_line = _as_json if log_format == "json" else _as_text
-        self.restart = False  # until the pool has once been ready, a death means that it cannot start
+        self._format_line = _as_json if log_format == "json" else _as_text
+        self.restart = False  # Until the pool has been ready once, a child's exit stops the pool.
 
-    async def keep(self, child: Child) -> None:
-        pause = _FIRST_PAUSE_SECONDS
+    async def keep_running(self, child: Child) -> None:
+        backoff = _MIN_BACKOFF_SECONDS
         while True:
             started = time.monotonic()
-            status = await _run(child, self._name_line)
+            status = await _run(child, self._format_line)
             if not self.restart:
                 raise BatonError(f"{child.name} could not start (exit status {status})")
-            if time.monotonic() - started > _LONGEST_PAUSE_SECONDS:
-                pause = _FIRST_PAUSE_SECONDS
-            log.warning("%s ended with status %d, and restarts in %g s", child.name, status, pause)
-            await asyncio.sleep(pause)
-            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+            if time.monotonic() - started > _MAX_BACKOFF_SECONDS:
+                backoff = _MIN_BACKOFF_SECONDS
+            log.warning("%s ended with status %d, and restarts in %g s", child.name, status, backoff)
+            await asyncio.sleep(backoff)
+            backoff = min(2 * backoff, _MAX_BACKOFF_SECONDS)
 
 
-async def _run(child: Child, name_line: Callable[[str, str], str]) -> int:
+async def _run(child: Child, format_line: Callable[[str, str], str]) -> int:
     """Run the child to its end. If this is cancelled, the child ends first."""
     theirs, ours = os.pipe()
     inherited = {PIPE_VARIABLE: theirs} | ({LISTENER_VARIABLE: child.listener.fileno()} if child.listener else {})
-    with open(ours, "wb") as lifeline, open(theirs, "rb"):
+    with open(ours, "wb") as parent_pipe, open(theirs, "rb"):
         process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", "-m", "baton_cli", child.command),
             env=child.environment | {name: str(descriptor) for name, descriptor in inherited.items()},
@@ -68,22 +68,22 @@ async def _run(child: Child, name_line: Callable[[str, str], str]) -> int:
         )
         assert process.stdout
         # A worker's engine shares this pipe, so its end means that both of the worker's processes are gone.
-        echo = asyncio.create_task(_echo(partial(name_line, child.name), process.stdout))
+        echo = asyncio.create_task(_echo(partial(format_line, child.name), process.stdout))
         try:
             return await process.wait()
         finally:
-            lifeline.close()
+            parent_pipe.close()
             await asyncio.wait([echo], timeout=_EXIT_SECONDS)
             if process.returncode is None and not echo.done():
                 process.kill()
             await process.wait()
 
 
-async def _echo(named: Callable[[str], str], output: asyncio.StreamReader) -> None:
+async def _echo(format_line: Callable[[str], str], output: asyncio.StreamReader) -> None:
     while not output.at_eof():
         with suppress(ValueError):  # A line that is too long is dropped.
             if line := await output.readline():
-                write_log_line(named(line.decode(errors="replace").rstrip()))
+                write_log_line(format_line(line.decode(errors="replace").rstrip()))
 
 
 def _as_text(name: str, line: str) -> str:
@@ -91,7 +91,7 @@ def _as_text(name: str, line: str) -> str:
 
 
 def _as_json(name: str, line: str) -> str:
-    """What a library has printed by itself becomes a message."""
+    """Add the process's name. A line that is not JSON, such as a library's own output, becomes a message."""
     with suppress(ValueError, RecursionError):
         if isinstance(fields := json.loads(line), dict):
             return json.dumps(fields | {"process": name})

@@ -1,4 +1,4 @@
-"""`baton up`: the manifest that Kubernetes would run, as processes on this machine."""
+"""`baton up`: runs an InferencePool manifest as processes on this machine."""
 
 import asyncio
 import json
@@ -15,17 +15,10 @@ from pathlib import Path
 import aiohttp
 from pydantic import ValidationError
 
-from baton.config.environment import redis_environment, router_environment
+from baton.config import keys
+from baton.config.environment import router_environment
 from baton.config.hf_config import is_encoder
-from baton.config.keys import (
-    ADMIN_FILE_VARIABLE,
-    ADMIN_VARIABLE,
-    FILE_VARIABLE,
-    KEYS_VARIABLE,
-    bearer,
-    read_admin_keys,
-    read_keys,
-)
+from baton.config.keys import FILE_VARIABLE, KEYS_VARIABLE
 from baton.config.manifest import Manifest, read_pool
 from baton.config.settings import ApiSettings
 from baton.config.spec import ROLES, PoolSpec, is_in_redis
@@ -38,8 +31,8 @@ from baton.utils.errors import BatonError
 from baton.utils.parsing import explain
 from baton.utils.sockets import listen, url_of
 from baton_cli.local.adapters import LocalAdapters
+from baton_cli.local.parent_watch import scratch_folder
 from baton_cli.local.redis_server import plan_redis
-from baton_cli.local.scratch import scratch_folder
 from baton_cli.local.supervisor import Child, Supervisor
 from baton_cli.local.workers import Machine, cluster_only_fields, plan_workers
 
@@ -57,9 +50,9 @@ _EXAMPLES: dict[str, tuple[str, dict[str, object]]] = {
 
 def run_pool(model: str | None, file: Path | None, settings: ApiSettings) -> None:
     spec = (manifest := _read_manifest(model, file)).spec
-    if not _keys(settings) and spec.router.api_key_secret_name:
+    if not _api_keys(settings) and spec.router.api_key_secret_name:
         raise BatonError(f"spec.router.apiKeySecretName asks for API keys. Set {KEYS_VARIABLE} or {FILE_VARIABLE}.")
-    read_admin_keys(settings)  # A bad one is refused before a long download.
+    keys.read_admin_keys(settings)  # A bad one is refused before a long download.
     if spec.transfer.transport == "rdma" and (obstacle := rdma.obstacle()):
         raise BatonError(f"spec.transfer.transport is rdma. {obstacle}")
     tracing_enabled(os.environ)  # Bad variables are refused before a long download.
@@ -67,7 +60,7 @@ def run_pool(model: str | None, file: Path | None, settings: ApiSettings) -> Non
         log.info("These fields apply only on Kubernetes: %s", ", ".join(ignored))
     listener = listen(settings.host, settings.port)
     with scratch_folder() as scratch:
-        children, variables = _redis(manifest, settings, scratch)
+        children, variables = plan_redis(manifest, settings.redis_url, scratch)
         adapters = LocalAdapters(file, spec, scratch)
         plan_workers(spec.without_prefill(), _machine(), {})  # A bad plan is refused before a long download.
         spec = _with_commit(spec)
@@ -80,15 +73,15 @@ def run_pool(model: str | None, file: Path | None, settings: ApiSettings) -> Non
 
 
 def _with_commit(spec: PoolSpec) -> PoolSpec:
-    """Another program may move a branch in the hub's cache, and a worker that restarts must not follow it."""
+    """Pin the model's commit, so that a restarted worker ignores a branch that has moved in the hub's cache."""
     source, revision = spec.model.source, spec.model.revision
     if is_in_redis(source) or not (commit := commit_of(source, fetch_model(source, revision, progress=True))):
         return spec
-    return spec.model_copy(update={"model": spec.model.model_copy(update={"revision": commit})})
+    return spec.with_model(revision=commit)
 
 
-def _keys(settings: ApiSettings) -> list[str]:
-    direct, from_files = read_keys(settings)
+def _api_keys(settings: ApiSettings) -> list[str]:
+    direct, from_files = keys.read_keys(settings)
     return direct + from_files
 
 
@@ -105,26 +98,17 @@ def _read_manifest(model: str | None, file: Path | None) -> Manifest:
     return Manifest("default", spec)
 
 
-def _redis(manifest: Manifest, settings: ApiSettings, scratch: Path) -> tuple[list[Child], dict[str, str]]:
-    """A Redis if the pool needs one and is given none, and the variables by which the others find theirs."""
-    url = manifest.spec.redis.url or settings.redis_url
-    if url or not manifest.spec.needs_own_redis:
-        return [], redis_environment(manifest.spec, manifest.name, url) if url else {}
-    child, url, password = plan_redis(manifest.spec, scratch)
-    return [child], redis_environment(manifest.spec, manifest.name, url) | password
-
-
 def _children(spec: PoolSpec, listener: socket.socket, settings: ApiSettings, variables: dict[str, str]) -> list[Child]:
     # Only the router listens where the user said. The model is in the hub's cache before any child starts.
     common = {"BATON_POOL_TOKEN": secrets.token_urlsafe(), "BATON_HOST": "127.0.0.1", "BATON_BOOTSTRAP_PORT": "0"}
     common |= {"HF_HUB_OFFLINE": "1"} | variables
     if settings.admin_key:
-        common[ADMIN_VARIABLE] = settings.admin_key.get_secret_value()
+        common[keys.ADMIN_VARIABLE] = settings.admin_key.get_secret_value()
     if settings.admin_key_file:
-        common[ADMIN_FILE_VARIABLE] = settings.admin_key_file
+        common[keys.ADMIN_FILE_VARIABLE] = settings.admin_key_file
     inherited = {name: value for name, value in os.environ.items() if name != "HF_TOKEN"}
     workers = [
-        Child(worker.name, worker.role, worker.environment | common, listen("127.0.0.1", 0))
+        Child(worker.name, worker.command, worker.environment | common, listen("127.0.0.1", 0))
         for worker in plan_workers(spec, _machine(), inherited)
     ]
     prefill, decode = (
@@ -147,7 +131,7 @@ def _machine() -> Machine:
 
 
 def _gpus() -> list[str]:
-    """Asked of the driver, because importing torch would cost the supervisor seconds."""
+    """Ask the driver, because importing torch would cost the supervisor seconds."""
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         return [gpu for gpu in visible.split(",") if gpu not in ("", "-1")]
     try:
@@ -163,16 +147,15 @@ async def _supervise(children: list[Child], url: str, settings: ApiSettings, ada
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     supervisor = Supervisor(settings.log_format)
 
-    async def greet() -> None:
+    async def announce_ready() -> None:
         card = await _served_model(url, settings)
         supervisor.restart = True
-        await asyncio.to_thread(flush_logs)  # so that the greeting comes last
-        print(_greeting(url, *card, bool(settings.api_keys or settings.api_keys_file)), flush=True)
+        await asyncio.to_thread(flush_logs)  # so that the message comes last
+        print(_ready_message(url, *card, bool(settings.api_keys or settings.api_keys_file)), flush=True)
         await stop.wait()
 
-    tasks = [
-        asyncio.create_task(work) for work in [*map(supervisor.keep, children), greet(), adapters.follow(), stop.wait()]
-    ]
+    work = [*map(supervisor.keep_running, children), announce_ready(), adapters.follow(), stop.wait()]
+    tasks = [asyncio.create_task(each) for each in work]
     ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     for task in tasks:
         task.cancel()
@@ -186,7 +169,7 @@ async def _served_model(url: str, settings: ApiSettings) -> tuple[str, str]:
     async with aiohttp.ClientSession(url, timeout=aiohttp.ClientTimeout(), raise_for_status=True) as http:
         while True:
             try:
-                headers = bearer(_keys(settings))  # read each time: keys may rotate while a model loads
+                headers = keys.bearer(_api_keys(settings))  # read each time: keys may rotate while a model loads
                 async with http.get("/workers", headers=headers) as response:
                     workers = await response.json()
                 if workers and all(worker["ready"] for worker in workers):
@@ -198,7 +181,7 @@ async def _served_model(url: str, settings: ApiSettings) -> tuple[str, str]:
             await asyncio.sleep(0.1)
 
 
-def _greeting(url: str, model: str, task: str, keyed: bool) -> str:
+def _ready_message(url: str, model: str, task: str, keyed: bool) -> str:
     path, fields = _EXAMPLES[task]
     # The shell fills the key in, so that no log holds it.
     key = f' -H "Authorization: Bearer ${{{KEYS_VARIABLE}%%,*}}"' if keyed else ""

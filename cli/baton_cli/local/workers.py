@@ -1,11 +1,12 @@
-"""What a manifest means on one machine: which processes run, and with what share of it."""
+"""Decides which workers `baton up` runs, and how the machine's cores, memory and GPUs are divided among them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from baton.config.environment import worker_environment
-from baton.config.spec import ROLES, PoolSpec, Role, WorkersSpec
+from baton.config.spec import ROLES, PoolSpec
 from baton.utils.errors import BatonError
+from baton_cli.local.supervisor import Child
 
 MAX_LOCAL_WORKERS = 64
 
@@ -17,19 +18,12 @@ class Machine:
     gpus: list[str]
 
 
-@dataclass(frozen=True)
-class LocalWorker:
-    name: str
-    role: Role
-    environment: dict[str, str]
-
-
-def plan_workers(spec: PoolSpec, machine: Machine, inherited: Mapping[str, str]) -> list[LocalWorker]:
+def plan_workers(spec: PoolSpec, machine: Machine, inherited: Mapping[str, str]) -> list[Child]:
     """The manifest wins over the user's variables, and those win over a worker's share of the processor and memory."""
     if not spec.decode.replica_limit:
         raise BatonError("spec.decode.replicas: a pool needs a decode worker to answer")
     # Decode comes first, so that it gets a core that is left over.
-    slots = [(role, index) for role in reversed(ROLES) for index in range(_local_replicas(spec.workers(role)))]
+    slots = [(role, index) for role in reversed(ROLES) for index in range(spec.workers(role).local_replicas)]
     if len(slots) > MAX_LOCAL_WORKERS:
         raise BatonError(f"replicas: {len(slots)} workers are more than the {MAX_LOCAL_WORKERS} that `baton up` runs")
     sizes = [spec.workers(role).engine.tensor_parallel for role, _ in slots]
@@ -44,16 +38,15 @@ def plan_workers(spec: PoolSpec, machine: Machine, inherited: Mapping[str, str])
     for slot, (role, index) in enumerate(slots):
         ranks = range(sum(sizes[:slot]), sum(sizes[: slot + 1]))
         environment = {**_share(machine, ranks, sum(sizes)), **inherited, **worker_environment(spec, role)}
-        if spec.transfer.transport != "rdma":  # naming a device turns the others off
-            environment.setdefault("UCX_NET_DEVICES", "lo")
+        environment = ucx_on_loopback(spec) | environment
         if machine.gpus:
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(machine.gpus[rank % len(machine.gpus)] for rank in ranks)
-        workers.append(LocalWorker(f"{role}-{index}", role, environment))
+        workers.append(Child(f"{role}-{index}", role, environment))
     return workers
 
 
 def cluster_only_fields(spec: PoolSpec) -> list[str]:
-    """Those that the user set, and that mean nothing here."""
+    """The fields that the user set, and that apply only on Kubernetes."""
     fields: dict[str, object] = {
         "image": spec.image,
         "model.secretName": spec.model.secret_name,
@@ -71,9 +64,9 @@ def cluster_only_fields(spec: PoolSpec) -> list[str]:
     return [f"spec.{path}" for path, value in fields.items() if value]
 
 
-def _local_replicas(workers: WorkersSpec) -> int:
-    """Nothing here would wake a role that sleeps."""
-    return 1 if workers.scales_to_zero else workers.replicas
+def ucx_on_loopback(spec: PoolSpec) -> dict[str, str]:
+    """Keep UCX's TCP off the network. Naming a device turns the others off, so this is not for RDMA."""
+    return {} if spec.transfer.transport == "rdma" else {"UCX_NET_DEVICES": "lo"}
 
 
 def _share(machine: Machine, ranks: range, all_ranks: int) -> dict[str, str]:

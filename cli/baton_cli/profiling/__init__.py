@@ -1,1 +1,1 @@
-"""`baton plan`: its files, processes and words. What it decides is in `baton_sim`."""
+"""Measures real workers for `baton plan`. The planner itself is `baton_sim.planner`."""

@@ -15,12 +15,13 @@ from baton.store.weights.source import download
 from baton.utils.cgroups import cpu_limit, memory_limit
 from baton.utils.errors import BatonError
 from baton.utils.parsing import parse_bytes
-from baton_cli.local.scratch import scratch_folder
+from baton_cli.local.parent_watch import scratch_folder
+from baton_cli.local.workers import ucx_on_loopback
 from baton_cli.profiling.calibration import calibrate
 from baton_sim.planner.profile import PROFILE_VERSION, Profile, WorkerProfile, settings_of, size_of
 from baton_sim.planner.replay import PoolLayout
 
-MAX_NEIGHBOURS = 8  # workers that are measured side by side
+MAX_CALIBRATION_WORKERS = 8  # workers that are measured side by side
 # Of the user's variables, only those that choose how a worker computes apply. The manifest says the rest.
 _KEPT_SETTINGS = "BATON_THREADS", "BATON_MEMORY_BYTES", "BATON_KERNELS", "BATON_CPU_LEVEL"
 
@@ -34,7 +35,14 @@ def measure(spec: PoolSpec) -> Profile:
     profile = Profile(version=PROFILE_VERSION, settings=settings_of(spec), decode=decode, prefill=prefill)
     if decode.gpus:
         return profile
-    workers = max(1, min(sum(_replicas(spec).values()), int(cpu_limit()) // decode.cores, MAX_NEIGHBOURS))
+    workers = max(
+        1,
+        min(
+            spec.prefill.local_replicas + spec.decode.local_replicas,
+            int(cpu_limit()) // decode.cores,
+            MAX_CALIBRATION_WORKERS,
+        ),
+    )
     print("Timing a colocated pool under load", file=sys.stderr)
     slowdown = calibrate(spec, profile, PoolLayout(0, workers), shares["decode"])
     decode, prefill = (replace(each, slowdown=slowdown) for each in (decode, prefill or decode))
@@ -46,15 +54,13 @@ def measure(spec: PoolSpec) -> Profile:
 
 
 def share_of(spec: PoolSpec, role: Role) -> dict[str, str]:
-    """An environment with what its `resources` state, or else with an equal share, as under `baton up`."""
+    """A worker's environment, with the cores and memory of its `resources`, or else an equal share of the machine."""
     size, ranks = size_of(spec, role), spec.workers(role).engine.tensor_parallel
-    all_ranks = sum(count * spec.workers(each).engine.tensor_parallel for each, count in _replicas(spec).items())
+    all_ranks = sum(each.local_replicas * each.engine.tensor_parallel for each in map(spec.workers, ROLES))
     share = {"BATON_THREADS": str(max(1, int(cpu_limit()) // max(ranks, all_ranks)) * ranks)}
     if limit := memory_limit():
         share["BATON_MEMORY_BYTES"] = str(limit // max(ranks, all_ranks) * ranks)
-    share |= {
-        name: each for name, each in os.environ.items() if name in _KEPT_SETTINGS or not name.startswith("BATON_")
-    }
+    share |= {name: it for name, it in os.environ.items() if name in _KEPT_SETTINGS or not name.startswith("BATON_")}
     if cores := size["resources.cpu"]:
         if not (found := re.fullmatch(r"([0-9]{1,6}(?:\.[0-9]+)?)(m?)", cores)):
             raise BatonError(f"spec.{role}.resources: cpu must be a number of cores, such as 4 or 1500m")
@@ -67,15 +73,9 @@ def share_of(spec: PoolSpec, role: Role) -> dict[str, str]:
     return share | {"HF_HUB_OFFLINE": "1"}
 
 
-def _replicas(spec: PoolSpec) -> dict[Role, int]:
-    return {role: spec.workers(role).replicas or int(spec.workers(role).scales_to_zero) for role in ROLES}
-
-
 def _time_steps(spec: PoolSpec, role: Role, share: dict[str, str]) -> WorkerProfile:
-    environment = {"OMP_WAIT_POLICY": "PASSIVE"} | share | worker_environment(spec, role)
+    environment = {"OMP_WAIT_POLICY": "PASSIVE"} | ucx_on_loopback(spec) | share | worker_environment(spec, role)
     environment.pop("BATON_MAX_BATCH_TOKENS", None)  # which the plan chooses
-    if spec.transfer.transport != "rdma":  # naming a device turns the others off
-        environment.setdefault("UCX_NET_DEVICES", "lo")
     print(f"Timing the steps of a {role} worker", file=sys.stderr)
     with scratch_folder() as folder:
         answer = Path(folder, "answer.json")

@@ -6,15 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, SecretStr, ValidationError
-from pydantic_settings import (
-    BaseSettings,
-    EnvSettingsSource,
-    InitSettingsSource,
-    NoDecode,
-    PydanticBaseSettingsSource,
-    SettingsConfigDict,
-    SettingsError,
-)
+from pydantic_settings import BaseSettings, EnvSettingsSource, InitSettingsSource, NoDecode, SettingsError
 
 from baton.utils.errors import BatonError
 from baton.utils.parsing import explain, parse_bytes, read_yaml
@@ -132,8 +124,8 @@ class _Environment(EnvSettingsSource):
         return {name: value for name, value in found if not (name.endswith("port") and str(value).startswith("tcp://"))}
 
 
-class ServerSettings(BaseSettings, Options):
-    model_config = SettingsConfigDict(env_prefix="BATON_", env_ignore_empty=True, protected_namespaces=(), frozen=True)
+class ServerSettings(BaseSettings, Options, env_prefix="BATON_", env_ignore_empty=True):
+    model_config = {"frozen": True, "protected_namespaces": ()}
 
     host: str = "127.0.0.1"
     """The address to listen on. `*` is every interface."""
@@ -147,23 +139,14 @@ class ServerSettings(BaseSettings, Options):
     """The secret with which a pool's routers and workers authenticate each other. Each of them needs it."""
 
     @classmethod
-    def settings_customise_sources(
-        cls,
-        settings_cls: type[BaseSettings],
-        init_settings: PydanticBaseSettingsSource,
-        env_settings: PydanticBaseSettingsSource,
-        dotenv_settings: PydanticBaseSettingsSource,
-        file_secret_settings: PydanticBaseSettingsSource,
-    ) -> tuple[PydanticBaseSettingsSource, ...]:
+    def settings_customise_sources(cls, *_: Any, **sources: Any) -> tuple[Any, ...]:
         from_file = {name: value for name, value in _read_config_file(cls).items() if name in cls.model_fields}
-        return init_settings, _Environment(settings_cls), InitSettingsSource(settings_cls, from_file)
+        return sources["init_settings"], _Environment(cls), InitSettingsSource(cls, from_file)
 
     def required_pool_token(self) -> str:
         token = self.pool_token.get_secret_value().strip() if self.pool_token else ""
         if not token or not token.isascii() or not token.isprintable():
-            raise BatonError(
-                "Bad setting: pool_token (BATON_POOL_TOKEN): routers and workers need one, in printable ASCII"
-            )
+            raise BatonError("Bad setting: pool_token (BATON_POOL_TOKEN): it is required, in printable ASCII")
         return token
 
     @classmethod

@@ -1,4 +1,4 @@
-"""Whether one layout meets the targets on a workload."""
+"""Simulates one layout on a workload, and decides whether it meets the TTFT and ITL targets."""
 
 import math
 from collections import Counter
@@ -13,40 +13,39 @@ from baton_sim.planner.profile import Profile
 from baton_sim.planner.replay import Miss, PoolLayout, Replay, RequestTiming
 from baton_sim.planner.workload import Workload
 
-GOOD_PERCENT = 90  # of requests must have their first token in time, and no gap longer than the target
-_GROWTH_SHARE = 0.25  # of the first-token target, by which waits may grow under a load that never lets up
+SLO_PERCENT = 90  # This share of requests must meet the TTFT target, and the ITL target at every token.
+_GROWTH_SHARE = 0.25  # Under a steady load, TTFT may grow by at most this fraction of its target.
 
 
-def high(values: Sized) -> int:
-    """The index, in order, of the value that GOOD_PERCENT of them do not pass."""
-    return -(-len(values) * GOOD_PERCENT // 100) - 1
+def percentile_index(values: Sized) -> int:
+    """The index of the SLO_PERCENT percentile among these values, once they are sorted."""
+    return -(-len(values) * SLO_PERCENT // 100) - 1
 
 
 class Latencies(NamedTuple):
-    """In seconds. The high ones are not passed by GOOD_PERCENT of the requests."""
-
-    first_token: float  # the median
-    high_first_token: float
-    gap: float  # the median of all
-    longest_gap: float  # the median of each request's longest
-    high_longest_gap: float
+    ttft: float  # the median, in seconds
+    p90_ttft: float
+    itl: float  # the median over all tokens
+    max_itl: float  # the median of each request's highest ITL
+    p90_max_itl: float
 
     @classmethod
-    def of(cls, deliveries: list[RequestTiming]) -> Self:
-        """Gaps are those of the answers that have ended."""
-        firsts = sorted(each.first_token for each in deliveries)
-        gaps = [[end - start for start, end in pairwise(each.tokens)] for each in deliveries if each.ended]
-        longest = sorted(max(each, default=0) for each in gaps)
-        usual = median([gap for each in gaps for gap in each] or [0])
-        return cls(median(firsts), firsts[high(firsts)], usual, median(longest), longest[high(longest)])
+    def of(cls, timings: list[RequestTiming]) -> Self:
+        """ITLs come only from the requests that have finished."""
+        ttfts = sorted(each.first_token for each in timings)
+        itls = [[end - start for start, end in pairwise(each.tokens)] for each in timings if each.ended]
+        highest = sorted(max(each, default=0) for each in itls)
+        itl = median([gap for each in itls for gap in each] or [0])
+        p90_ttft, p90_max_itl = (each[percentile_index(each)] for each in (ttfts, highest))
+        return cls(median(ttfts), p90_ttft, itl, median(highest), p90_max_itl)
 
 
 @dataclass(frozen=True)
 class Evaluation:
     layout: PoolLayout
-    judged: int
+    measured: int
     misses: Counter[Miss]
-    latencies: Latencies | None  # unless it was given up, for too many misses or a growing queue
+    latencies: Latencies | None  # None if the layout failed, by too many misses or a growing queue
 
     @property
     def meets(self) -> bool:
@@ -54,30 +53,30 @@ class Evaluation:
 
     @property
     def met_share(self) -> float:
-        return 1 - self.misses.total() / self.judged
+        return 1 - self.misses.total() / self.measured
 
 
 def evaluate_layout(spec: PoolSpec, profile: Profile, workload: Workload, layout: PoolLayout) -> Evaluation:
-    judged, replay = len(workload.judged), Replay(spec, profile, layout, workload.requests, workload.judged)
-    allowed, misses = judged * (100 - GOOD_PERCENT) // 100, replay.misses
+    measured, replay = len(workload.measured), Replay(spec, profile, layout, workload.requests, workload.measured)
+    allowed, misses = measured * (100 - SLO_PERCENT) // 100, replay.misses
 
     def failed() -> bool:
         return misses.total() > allowed
 
-    def plainly_met() -> bool:
+    def clearly_met() -> bool:
         """Under a steady load, the streams that are still running will fare as the others did."""
         clean = misses["stalled"] <= allowed // 10 and misses.total() <= allowed // 2
-        return workload.endless and clean and replay.unended <= judged // 2
+        return workload.steady_state and clean and replay.unfinished <= measured // 2
 
-    deliveries = replay.run(lambda: failed() or not replay.unanswered)
-    if failed() or (workload.endless and _falls_behind(deliveries, spec)):
-        return Evaluation(layout, judged, misses, None)
-    replay.run(lambda: failed() or plainly_met())
-    return Evaluation(layout, judged, misses, None if failed() else Latencies.of(deliveries))
+    timings = replay.run(lambda: failed() or not replay.unanswered)
+    if failed() or (workload.steady_state and _falls_behind(timings, spec)):
+        return Evaluation(layout, measured, misses, None)
+    replay.run(lambda: failed() or clearly_met())
+    return Evaluation(layout, measured, misses, None if failed() else Latencies.of(timings))
 
 
-def _falls_behind(deliveries: list[RequestTiming], spec: PoolSpec) -> bool:
-    """Its requests may be in time, but later ones would not be."""
-    third = -(-len(deliveries) // 3)
-    early, late = (median(each.first_token for each in some) for some in (deliveries[:third], deliveries[-third:]))
+def _falls_behind(timings: list[RequestTiming], spec: PoolSpec) -> bool:
+    """Whether TTFT keeps growing, so that later requests would miss the target even if these meet it."""
+    third = -(-len(timings) // 3)
+    early, late = (median(each.first_token for each in some) for some in (timings[:third], timings[-third:]))
     return late - early > _GROWTH_SHARE * (spec.targets.first_token_ms or math.inf) / 1000

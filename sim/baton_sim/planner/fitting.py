@@ -1,4 +1,4 @@
-"""Which steps are timed for a profile, and how their times become its terms."""
+"""Chooses the steps that are timed for a profile, and fits the profile's cost terms to their times."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -6,20 +6,20 @@ from statistics import fmean, median
 from typing import NamedTuple, Self
 
 from baton_sim.planner.evaluate import Latencies
-from baton_sim.planner.profile import LEAST_SLOWDOWN, MOST_SLOWDOWN, Curve, Slowdown
+from baton_sim.planner.profile import MAX_SLOWDOWN, MIN_SLOWDOWN, Curve, Slowdown
 from baton_sim.planner.replay import RequestTiming
 
-_SHORT_TOKENS = 16  # the context of a stream that should cost next to nothing
+_SHORT_TOKENS = 16  # a context that is short enough for its attention to cost almost nothing
 _MIXED_TOKENS = 32
 _CORRECTIONS = 6
-_LONGEST_STREAMS_SECONDS, _LONGEST_CHUNK_SECONDS = 0.15, 0.5  # Beyond these, time grows in a straight line.
+_LONGEST_STREAMS_SECONDS, _LONGEST_CHUNK_SECONDS = 0.15, 0.5  # Beyond these, time is extrapolated linearly.
 
 
 class Probe(NamedTuple):
-    """A step to time."""
+    """One step to time: some decoding streams, and some prefill chunks."""
 
     streams: int = 0
-    context: int = 0  # of each
+    context: int = 0  # the tokens of each stream
     chunks: tuple[tuple[int, int], ...] = ()  # each a start and a length
 
     @property
@@ -32,13 +32,13 @@ class Probe(NamedTuple):
 
 
 class ProbeLimits(NamedTuple):
-    """How far a worker is probed."""
+    """The largest steps that are timed on a worker."""
 
     streams: int
     batch_tokens: int
-    piece: int  # a larger step is made of several prompts
-    wide: Probe  # of streams with long contexts
-    deep: Probe  # of a chunk far into its prompt
+    piece: int  # the longest prompt of a probe. A larger step is made of several.
+    wide: Probe  # many streams with long contexts
+    deep: Probe  # a chunk far into its prompt
 
     @classmethod
     def of(cls, on_gpu: bool, context_tokens: int, kv_tokens: int, batch_tokens: int, requests: int) -> Self:
@@ -50,7 +50,7 @@ class ProbeLimits(NamedTuple):
 
     @property
     def tokens(self) -> int:
-        """Of KV, that some probe reads."""
+        """The most tokens of KV that any probe reads."""
         return max(self.wide.streams * (self.wide.context + 256), sum(self.deep.chunks[0]))
 
     def prompts(self, tokens: int) -> Probe:
@@ -58,7 +58,7 @@ class ProbeLimits(NamedTuple):
 
 
 class CostTerms(NamedTuple):
-    """As in WorkerProfile."""
+    """The fitted fields of a WorkerProfile."""
 
     streams: dict[int, float]
     chunks: dict[int, float]
@@ -68,8 +68,8 @@ class CostTerms(NamedTuple):
     jitter: float
 
 
-def probes(reach: ProbeLimits, time: Callable[[Probe], float]) -> list[Probe]:
-    """It runs each of them, which also warms them up."""
+def probes(limits: ProbeLimits, time: Callable[[Probe], float]) -> list[Probe]:
+    """Choose the probes. Each is run once with `time`, which also warms it up."""
 
     def up_to(seconds: float, growing: Iterator[Probe]) -> Iterator[Probe]:
         for number, probe in enumerate(growing):
@@ -77,20 +77,20 @@ def probes(reach: ProbeLimits, time: Callable[[Probe], float]) -> list[Probe]:
             if time(probe) > seconds and number:
                 return
 
-    streams = [*up_to(_LONGEST_STREAMS_SECONDS, (Probe(each, _SHORT_TOKENS) for each in _doubling(1, reach.streams)))]
-    chunks = [*up_to(_LONGEST_CHUNK_SECONDS, map(reach.prompts, _doubling(4, reach.batch_tokens)))]
-    chunk = reach.prompts(_MIXED_TOKENS).chunks
+    streams = [*up_to(_LONGEST_STREAMS_SECONDS, (Probe(each, _SHORT_TOKENS) for each in _doubling(1, limits.streams)))]
+    chunks = [*up_to(_LONGEST_CHUNK_SECONDS, map(limits.prompts, _doubling(4, limits.batch_tokens)))]
+    chunk = limits.prompts(_MIXED_TOKENS).chunks
     mixed = [each._replace(chunks=chunk) for each in streams[::2] if each.streams + _MIXED_TOKENS <= chunks[-1].tokens]
-    others = [*(mixed or [streams[0]._replace(chunks=chunk)]), *_compared(reach)]
+    others = [*(mixed or [streams[0]._replace(chunks=chunk)]), *_compared(limits)]
     for probe in others:
         time(probe)
     return list(dict.fromkeys([*streams, *chunks, *others]))
 
 
-def fit(reach: ProbeLimits, rounds: list[dict[Probe, list[float]]]) -> CostTerms:
+def fit(limits: ProbeLimits, rounds: list[dict[Probe, list[float]]]) -> CostTerms:
     """A round has a few times for each probe. The median over the rounds counts."""
     seconds = {probe: median(fmean(each[probe]) for each in rounds) for probe in rounds[0]}
-    narrow, wide, shallow, deep = _compared(reach)
+    narrow, wide, shallow, deep = _compared(limits)
     context = max(0, seconds[wide] - seconds[narrow]) / (wide.streams * (wide.context - narrow.context))
     attention = max(0, seconds[deep] - seconds[shallow]) / (deep.pairs - shallow.pairs)
     bare = {
@@ -103,34 +103,28 @@ def fit(reach: ProbeLimits, rounds: list[dict[Probe, list[float]]]) -> CostTerms
     points, mixed = dict(chunks), [probe for probe in bare if probe.streams and probe.chunks]
     draws = {probe.streams: max(0, bare[probe] - chunks[probe.tokens]) for probe in mixed}
     repeats = [times for each in rounds for times in each.values() if len(times) > 2]
-    strays = [math.log(one / median(times)) ** 2 for times in repeats for one in times]
-    return CostTerms(
-        _tidy(streams),
-        _tidy(points),
-        _tidy(draws),
-        _rounded(context),
-        _rounded(attention),
-        round(min(1, math.sqrt(fmean(strays or [0]))), 3),
-    )
+    squared_errors = [math.log(one / median(times)) ** 2 for times in repeats for one in times]
+    jitter = round(min(1, math.sqrt(fmean(squared_errors or [0]))), 3)
+    return CostTerms(_tidy(streams), _tidy(points), _tidy(draws), _rounded(context), _rounded(attention), jitter)
 
 
 def fit_slowdown(real: list[RequestTiming], simulate: Callable[[Slowdown], list[RequestTiming]]) -> Slowdown:
-    """With which a simulated burst has the real one's median gap, and takes as long to its last first token."""
+    """Find the slowdown with which a simulated burst has the real one's median ITL and highest TTFT."""
 
-    def figures(deliveries: list[RequestTiming]) -> tuple[float, float]:
-        return Latencies.of(deliveries).gap, max(each.first_token for each in deliveries)
+    def figures(timings: list[RequestTiming]) -> tuple[float, float]:
+        return Latencies.of(timings).itl, max(each.first_token for each in timings)
 
     found, wanted = Slowdown(), figures(real)
     for _ in range(_CORRECTIONS):
         factors = zip((found.streams, found.chunks), wanted, figures(simulate(found)), strict=True)
         corrected = (factor * theirs / ours for factor, theirs, ours in factors)
-        found = Slowdown(*(round(min(MOST_SLOWDOWN, max(LEAST_SLOWDOWN, each)), 3) for each in corrected))
+        found = Slowdown(*(round(min(MAX_SLOWDOWN, max(MIN_SLOWDOWN, each)), 3) for each in corrected))
     return found
 
 
-def _compared(reach: ProbeLimits) -> list[Probe]:
-    """The wide and the deep probe, each after its like with no context."""
-    return [reach.wide._replace(context=_SHORT_TOKENS), reach.wide, reach.prompts(reach.deep.tokens), reach.deep]
+def _compared(limits: ProbeLimits) -> list[Probe]:
+    """The wide and the deep probe, each preceded by the same step with no context."""
+    return [limits.wide._replace(context=_SHORT_TOKENS), limits.wide, limits.prompts(limits.deep.tokens), limits.deep]
 
 
 def _doubling(first: int, last: int) -> Iterator[int]:

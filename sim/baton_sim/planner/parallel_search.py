@@ -1,4 +1,4 @@
-"""Runs the two searches side by side, each simulation in a process, behind a progress bar."""
+"""Runs the colocated and the split search concurrently, with each simulation in a child process."""
 
 import multiprocessing
 import os
@@ -18,7 +18,7 @@ from baton_sim.planner.profile import Profile
 from baton_sim.planner.search import Planner, Search
 from baton_sim.planner.workload import Workload
 
-_USUAL_LAYOUTS = 16  # The bar's end moves on if there are more.
+_USUAL_LAYOUTS = 16  # the progress bar's first total
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Plan:
     colocated: Evaluation | None = None  # the best of its kind that meets the targets
     split: Evaluation | None = None
     chosen: Evaluation | None = None
-    obstacle: str | None = None  # for which nothing was tried
+    obstacle: str | None = None  # why no layout can meet the targets, if none was simulated
 
 
 def find_plan(spec: PoolSpec, profile: Profile, workload: Workload) -> Plan:
@@ -39,9 +39,9 @@ def find_plan(spec: PoolSpec, profile: Profile, workload: Workload) -> Plan:
     running: dict[Future[Evaluation], Search[Evaluation | None]] = {}
     processes = ProcessPoolExecutor(len(searches), multiprocessing.get_context("spawn"), _tie_to_parent)
 
-    def advance(search: Search[Evaluation | None], verdict: Evaluation | None) -> None:
+    def advance(search: Search[Evaluation | None], evaluation: Evaluation | None) -> None:
         try:
-            layout = search.send(verdict) if verdict else next(search)
+            layout = search.send(evaluation) if evaluation else next(search)
         except StopIteration as end:
             found[search] = end.value
         else:
@@ -54,7 +54,7 @@ def find_plan(spec: PoolSpec, profile: Profile, workload: Workload) -> Plan:
             while running:
                 for future in wait(running, timeout=1, return_when=FIRST_COMPLETED).done:
                     advance(running.pop(future), future.result())
-                bar.n = len(planner.verdicts)
+                bar.n = len(planner.evaluations)
                 bar.total = max(_USUAL_LAYOUTS, bar.n + 2 * len(running))
                 bar.refresh()
     except BrokenProcessPool:
@@ -62,7 +62,7 @@ def find_plan(spec: PoolSpec, profile: Profile, workload: Workload) -> Plan:
     colocated, split = (found[search] for search in searches)
     # At equal cost the colocated pool comes first: it moves no KV, and has no ratio to keep right.
     chosen = min(filter(None, [colocated, split]), key=lambda each: each.layout.cost(profile), default=None)
-    return Plan(sorted(planner.verdicts.values(), key=lambda each: each.layout[:3]), colocated, split, chosen)
+    return Plan(sorted(planner.evaluations.values(), key=lambda each: each.layout[:3]), colocated, split, chosen)
 
 
 def _tie_to_parent() -> None:

@@ -1,4 +1,4 @@
-"""A profile: what a real worker's steps and transfers took, and the settings for which that holds."""
+"""A profile: the measured times of a worker's steps and KV transfers. Its JSON is a stored format."""
 
 import json
 from bisect import bisect_left
@@ -18,19 +18,19 @@ from baton.utils.parsing import read_text
 
 PROFILE_VERSION = 1
 MAX_PROFILE_BYTES = 1 << 20
-LEAST_SLOWDOWN, MOST_SLOWDOWN = 0.1, 100
+MIN_SLOWDOWN, MAX_SLOWDOWN = 0.1, 100
 
 Count = Annotated[int, Meta(ge=1, le=1 << 27)]
 Seconds = Annotated[float, Meta(ge=0, le=3600)]
-Factor = Annotated[float, Meta(ge=LEAST_SLOWDOWN, le=MOST_SLOWDOWN)]
+Factor = Annotated[float, Meta(ge=MIN_SLOWDOWN, le=MAX_SLOWDOWN)]
 Points = Annotated[dict[Count, Seconds], Meta(min_length=1, max_length=256)]
 
 
 class Slowdown(Struct, frozen=True, forbid_unknown_fields=True):
-    """By which a step's time is multiplied, in a pool that is serving."""
+    """The factors by which a step is slower in a serving pool than when it is timed alone."""
 
-    streams: Factor = 1.0  # for a step of streams alone
-    chunks: Factor = 1.0  # for any other
+    streams: Factor = 1.0  # for a decode-only step
+    chunks: Factor = 1.0  # for a step with prefill
 
 
 class WorkerProfile(Struct, frozen=True, kw_only=True, rename="camel", forbid_unknown_fields=True):
@@ -39,12 +39,12 @@ class WorkerProfile(Struct, frozen=True, kw_only=True, rename="camel", forbid_un
     cores: Count
     kv_tokens: Count
     context_tokens: Count
-    batch_tokens: Count  # its default
+    batch_tokens: Count  # the worker's default
     page_size: PageSize
     kv_bytes_per_token: Count
-    streams: Points  # a step of so many streams alone, with no context
-    chunks: Points  # a step of so many tokens of which some are a prompt's, with no context and no draw
-    draws: Points  # what so many draws add to such a step
+    streams: Points  # seconds of a decode-only step with no context, by batch size
+    chunks: Points  # seconds of a step with prefill, with no context and no sampling, by its tokens
+    draws: Points  # seconds that sampling adds to such a step, by the number of samples
     context_seconds: Seconds  # for each token of KV that a step reads
     attention_seconds: Seconds  # for each pair of a chunk's token and a token before it
     slowdown: Slowdown = Slowdown()
@@ -74,16 +74,14 @@ class Profile(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omi
     def __post_init__(self) -> None:
         alike = ("unit", "page_size", "kv_bytes_per_token")
         if any(getattr(self.worker("prefill"), name) != getattr(self.decode, name) for name in alike):
-            raise ValueError(
-                "`prefill` and `decode` must agree in pageSize, kvBytesPerToken and whether they have GPUs"
-            )
+            raise ValueError("`prefill` and `decode` must agree in pageSize, kvBytesPerToken and having GPUs")
 
     def worker(self, role: Role) -> WorkerProfile:
         return (role == "prefill" and self.prefill) or self.decode
 
 
 class ProfiledCosts:
-    """The time of any step, from those that were measured."""
+    """Estimates the time of any step from those that were measured."""
 
     def __init__(self, worker: WorkerProfile) -> None:
         self._streams, self._chunks, self._draws = map(Curve, (worker.streams, worker.chunks, worker.draws))
@@ -91,7 +89,7 @@ class ProfiledCosts:
         self._slowdown = worker.slowdown
 
     def step(self, streams: int, context: float, chunks: Iterable[tuple[int, int]] = (), draws: int = 0) -> float:
-        """`context` is that of all the streams together. A chunk is a start and a length, and `draws` are theirs."""
+        """`context` is summed over the streams. A chunk is (start, length), and `draws` counts those that sample."""
         seconds, tokens = self._context * context, 0
         for start, length in chunks:
             tokens += length
@@ -102,13 +100,13 @@ class ProfiledCosts:
         return self._slowdown.chunks * seconds
 
     def prompt(self, start: int, end: int, chunk: int) -> float:
-        """Of reading these positions with nothing else to do."""
+        """The seconds to prefill these positions on an idle worker."""
         whole, rest = divmod(end - start, chunk)
         attention = self._attention * (end - start) * (start + end) / 2
         return self._slowdown.chunks * (whole * self._chunks[chunk] + (self._chunks[rest] if rest else 0) + attention)
 
     def step_cost(self, chunk: int) -> StepCostModel:
-        """What a worker with chunks of this size has learned once it has served for a while."""
+        """The cost model that a worker with this chunk size would have learned after serving for a while."""
         slowdown, step = self._slowdown.chunks, self.step(1, 0)
         seconds = slowdown * self._chunks[chunk]
         token, fixed = split_cost(step, slowdown * self._chunks[min(FEWEST_TIMED_TOKENS, chunk)], seconds, chunk)
@@ -116,14 +114,14 @@ class ProfiledCosts:
 
 
 class Curve(dict[int, float]):
-    """Straight between its points, level before the first, and beyond the last as steep as before it."""
+    """Linear interpolation. It is constant before the first point, and extrapolates beyond the last."""
 
     def __init__(self, points: dict[int, float]) -> None:
         super().__init__(points)
         self._counts = sorted(points)
 
     def __missing__(self, count: int) -> float:
-        """It remembers at most one value for each size of a step."""
+        """Compute a value, and cache it. There is at most one for each step size."""
         counts = self._counts
         if count < counts[0]:
             return self[counts[0]]
@@ -137,13 +135,15 @@ class Curve(dict[int, float]):
 
 
 def settings_of(spec: PoolSpec) -> dict[str, Any]:
-    """All of a manifest that changes what a profile would hold. Nothing that `baton plan` writes is among it."""
+    """The manifest fields that affect a profile. `baton plan` writes none of them."""
     model = spec.model
     settings = {
         "model.source": model.source,
         "model.revision": model.revision,
         "model.dtype": model.dtype,
-        "model.implementation": None if model.implementation == "auto" else model.implementation,  # older ones lack it
+        "model.implementation": None
+        if model.implementation == "auto"
+        else model.implementation,  # unset in old profiles
         "model.maxContextTokens": model.max_context_tokens,
         "model.configOverrides": model.config_overrides,
         "kvCache.dtype": spec.kv_cache.dtype,
@@ -155,16 +155,11 @@ def settings_of(spec: PoolSpec) -> dict[str, Any]:
 
 
 def size_of(spec: PoolSpec, role: Role) -> dict[str, Any]:
-    workers = spec.workers(role)
+    workers, engine = spec.workers(role), spec.workers(role).engine
     stated = [each for kind in ("limits", "requests") if isinstance(each := workers.resources.get(kind), dict)]
-    return {
-        "engine.tensorParallel": workers.engine.tensor_parallel,
-        "engine.kvCacheTokens": workers.engine.kv_cache_tokens,
-        **{
-            f"resources.{name}": next((str(each[name]) for each in stated if each.get(name)), None)
-            for name in ("cpu", "memory")
-        },
-    }
+    size = {"engine.tensorParallel": engine.tensor_parallel, "engine.kvCacheTokens": engine.kv_cache_tokens}
+    resources = {name: next((str(it[name]) for it in stated if it.get(name)), None) for name in ("cpu", "memory")}
+    return size | {f"resources.{name}": value for name, value in resources.items()}
 
 
 def read_profile(path: Path, spec: PoolSpec) -> Profile:

@@ -1,7 +1,7 @@
-"""A pool as queues, for studies over hours. The real autoscaler sizes it, from reports such as a router gives.
+"""A queueing model of a pool, for autoscaling studies over hours. The real autoscaler sizes it.
 
-It follows requests and not steps: a prefill worker reads one prompt after another, and a decode worker's streams share
-steps whose time grows with the KV that they hold. Every prompt goes through prefill, and nothing is cached.
+It simulates requests and not steps. A prefill worker computes one prompt after another, and a decode worker's step time
+grows with the KV that its streams hold. Every prompt goes through prefill, and nothing is cached.
 """
 
 import itertools
@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from heapq import heappop, heappush
+from operator import attrgetter
 
 from baton.config.spec import ROLES, PoolSpec, Role
 from baton.protocol.router_report import ConnectedWorker, Demand, RouterReport
@@ -20,7 +21,7 @@ from baton_operator.autoscaler.policy import SAMPLE_SECONDS, Autoscaler
 from baton_sim.clock import Clock, Thread
 from baton_sim.planner.traces import TraceRequest
 
-_PACE_NOISE = 0.1  # a worker measures its own pace only this well
+_COST_NOISE = 0.1  # the relative error of a worker's step cost model
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Hardware:
 @dataclass
 class StudyResult:
     requests: int = 0
-    met: int = 0  # had their first token in time, and no gap longer than the target
+    met: int = 0  # requests that met the TTFT target, and the ITL target at every token
     worker_seconds: float = 0.0  # loading and draining included
     changes: list[tuple[float, Role, int]] = field(default_factory=list)
 
@@ -46,22 +47,22 @@ class _Worker:
     ready_at: float
     free_at: float = 0.0  # prefill: when its queue will be empty
     computed: int = 0
-    held: int = 0  # decode: KV tokens, of streams and of prompts that are being read
+    held: int = 0  # decode: KV tokens, of streams and of prompts in prefill
     requests: int = 0
     stream_tokens: int = 0
     streams: list[tuple[float, float, bool, TraceRequest]] = field(default_factory=list)  # a heap, by last step
     steps: float = 0.0
     counted_at: float = 0.0
     slow_at: float = -math.inf  # when a step last took too long
-    alarm: int = 0  # the latest that was set
+    timer: int = 0  # the number of its latest timer. Earlier ones are ignored.
 
 
 class QueueingPool:
-    def __init__(self, spec: PoolSpec, hardware: Hardware, patience: float, warm: dict[Role, int]) -> None:
+    def __init__(self, spec: PoolSpec, hardware: Hardware, stabilization_seconds: float, warm: dict[Role, int]) -> None:
         self._spec, self._hardware = spec, hardware
-        self._first_token = (spec.targets.first_token_ms or math.inf) / 1000
-        self._inter_token = (spec.targets.inter_token_ms or math.inf) / 1000
-        self._autoscaler = Autoscaler(patience)
+        self._ttft_target = (spec.targets.first_token_ms or math.inf) / 1000
+        self._itl_target = (spec.targets.inter_token_ms or math.inf) / 1000
+        self._autoscaler = Autoscaler(stabilization_seconds)
         self._clock = Clock()
         self._thread = Thread(self._clock, "pool")
         self._random = random.Random(0)
@@ -71,46 +72,46 @@ class QueueingPool:
         self._draining: list[_Worker] = []
         self._waiting: deque[TraceRequest] = deque()
         self._demand = Demand()
-        self._outcome = StudyResult()
+        self._result = StudyResult()
 
     def run(self, requests: Iterable[TraceRequest], seconds: float) -> StudyResult:
         """The requests must be in order. Workers are paid for up to `seconds`."""
-        self._coming, self._end = iter(requests), seconds
+        self._arrivals, self._end = iter(requests), seconds
         self._thread.at(0, self._sample)
-        self._expect_next()
+        self._schedule_next()
         while self._clock.now < seconds or self._demand.open:
             self._clock.step()
-        return self._outcome
+        return self._result
 
     # A request
 
-    def _expect_next(self) -> None:
-        if request := next(self._coming, None):
+    def _schedule_next(self) -> None:
+        if request := next(self._arrivals, None):
             self._thread.at(request.seconds, self._arrive, request)
 
     def _arrive(self, request: TraceRequest) -> None:
-        self._outcome.requests += 1
+        self._result.requests += 1
         self._demand.arrivals += 1
         self._demand.open += 1
         self._demand.waiting_tokens += request.tokens_in
         self._waiting.append(request)
         self._admit()
-        self._expect_next()
+        self._schedule_next()
 
     def _admit(self) -> None:
         now, demand, prefills = self._clock.now, self._demand, self._ready["prefill"]
         while self._waiting and prefills:
             request = self._waiting[0]
-            room, places = self._hardware.kv_tokens - _kv_tokens(request), self._spec.decode.engine.max_requests
-            decodes = [each for each in self._ready["decode"] if each.held <= room and each.requests < places]
+            max_held, slots = self._hardware.kv_tokens - _kv_tokens(request), self._spec.decode.engine.max_requests
+            decodes = [each for each in self._ready["decode"] if each.held <= max_held and each.requests < slots]
             timeout = self._spec.routing.queue_timeout_seconds
-            if not decodes and room >= 0 and (not timeout or now - request.seconds < timeout):
+            if not decodes and max_held >= 0 and (not timeout or now - request.seconds < timeout):
                 return
             demand.waiting_tokens -= self._waiting.popleft().tokens_in
             if not decodes:
                 demand.open -= 1
                 continue
-            decode, prefill = min(decodes, key=_requests), min(prefills, key=_free_at)
+            decode, prefill = min(decodes, key=attrgetter("requests")), min(prefills, key=attrgetter("free_at"))
             decode.held += _kv_tokens(request)
             decode.requests += 1
             demand.unread_prompts += 1
@@ -124,37 +125,37 @@ class QueueingPool:
         demand.unread_prompts -= 1
         demand.unread_tokens -= request.tokens_in
         self._change_streams(decode, request, 1)
-        in_time = now + self._step_seconds(decode) - request.seconds <= self._first_token
+        in_time = now + self._step_seconds(decode) - request.seconds <= self._ttft_target
         heappush(decode.streams, (decode.steps + request.tokens_out, now, in_time, request))
-        self._set_alarm(decode)
+        self._set_timer(decode)
 
-    def _finish(self, decode: _Worker, alarm: int) -> None:
-        if alarm != decode.alarm:
+    def _finish(self, decode: _Worker, timer: int) -> None:
+        if timer != decode.timer:
             return
         _, began, in_time, request = heappop(decode.streams)
         self._change_streams(decode, request, -1)
-        self._outcome.met += in_time and decode.slow_at <= began
+        self._result.met += in_time and decode.slow_at <= began
         self._demand.open -= 1
         decode.held -= _kv_tokens(request)
         decode.requests -= 1
-        self._set_alarm(decode)
+        self._set_timer(decode)
         self._admit()
 
     def _change_streams(self, decode: _Worker, request: TraceRequest, sign: int) -> None:
         now, step = self._clock.now, self._step_seconds(decode)
         decode.steps += (now - decode.counted_at) / step
         decode.counted_at = now
-        if step > self._inter_token:
+        if step > self._itl_target:
             decode.slow_at = now
         decode.stream_tokens += sign * _kv_tokens(request)
         self._demand.streams += sign
         self._demand.stream_tokens += sign * _kv_tokens(request)
 
-    def _set_alarm(self, decode: _Worker) -> None:
-        decode.alarm += 1
+    def _set_timer(self, decode: _Worker) -> None:
+        decode.timer += 1
         if decode.streams:
             seconds = max(0.0, decode.streams[0][0] - decode.steps) * self._step_seconds(decode)
-            self._thread.after(seconds, self._finish, decode, decode.alarm)
+            self._thread.after(seconds, self._finish, decode, decode.timer)
 
     def _step_seconds(self, decode: _Worker) -> float:
         idle, full = self._hardware.idle_step_seconds, self._hardware.full_step_seconds
@@ -170,21 +171,20 @@ class QueueingPool:
         needs = self._autoscaler.observe(self._spec, counts, reports, True, now)
         for role, workers in self._workers.items():
             if (count := needs[role].clamp(len(workers), self._spec, role)) != len(workers):
-                self._outcome.changes.append((now, role, count))
+                self._result.changes.append((now, role, count))
                 self._draining += workers[count:]
-                workers[count:] = [
-                    self._new_worker(now + self._hardware.start_seconds) for _ in range(len(workers), count)
-                ]
+                ready_at = now + self._hardware.start_seconds
+                workers[count:] = [self._new_worker(ready_at) for _ in range(len(workers), count)]
             self._ready[role] = [each for each in workers if each.ready_at <= now]
         self._draining = [each for each in self._draining if each.requests or each.free_at > now]
         if now < self._end:
-            self._outcome.worker_seconds += SAMPLE_SECONDS * sum(map(len, [self._draining, *self._workers.values()]))
+            self._result.worker_seconds += SAMPLE_SECONDS * sum(map(len, [self._draining, *self._workers.values()]))
         self._admit()
         self._thread.after(SAMPLE_SECONDS, self._sample)
 
     def _status(self, worker: _Worker, role: Role) -> WorkerStatus:
         hardware, ready = self._hardware, worker.ready_at <= self._clock.now
-        noise = 1 + self._random.uniform(-_PACE_NOISE, _PACE_NOISE)
+        noise = 1 + self._random.uniform(-_COST_NOISE, _COST_NOISE)
         load = EngineLoad(
             running=worker.requests,
             pages=PageCounts(total=hardware.kv_tokens, free=hardware.kv_tokens - worker.held, in_use=worker.held),
@@ -207,11 +207,3 @@ class QueueingPool:
 
 def _kv_tokens(request: TraceRequest) -> int:
     return request.tokens_in + request.tokens_out // 2  # on average over its life
-
-
-def _requests(worker: _Worker) -> int:
-    return worker.requests
-
-
-def _free_at(worker: _Worker) -> float:
-    return worker.free_at

@@ -22,13 +22,13 @@ from baton_sim.workers.model import VOCABULARY
 from baton_sim.workers.process import FINGERPRINT, WorkerConfig
 
 HOP_SECONDS = 0.0005  # assumed, for each message between two processes
-_LAYERS = 4  # that a model's are grouped into, since each is several events
-_START_SECONDS = 1.0  # in which the router finds its workers
-_LONGEST_REST_SECONDS = 1.0  # An empty pool only exchanges statuses, so more is skipped.
-_NAME_TOKENS = 12  # that spell a block's number
+_LAYERS = 4  # A model's layers are grouped into this many, since each costs several events.
+_START_SECONDS = 1.0  # for the router to find its workers
+_MAX_IDLE_SECONDS = 1.0  # Longer idle periods are skipped.
+_ID_TOKENS = 12  # the tokens that encode a trace block's id
 
 Miss = Literal["refused", "unadmitted", "late", "stalled"]
-"""It failed; its first token was late, and decode had no room for it yet; that was just late; a gap was too long."""
+"""The request failed; missed TTFT before decode admitted it; missed TTFT after that; or missed the ITL target."""
 
 
 class PoolLayout(NamedTuple):
@@ -43,7 +43,7 @@ class PoolLayout(NamedTuple):
 
 @dataclass(slots=True)
 class RequestTiming:
-    """Of one answer, as its client saw it."""
+    """The timing of one request, as its client saw it."""
 
     sent: float
     tokens: list[float] = field(default_factory=list)  # when each came
@@ -57,121 +57,118 @@ class RequestTiming:
 
 class Replay:
     def __init__(
-        self,
-        spec: PoolSpec,
-        profile: Profile,
-        layout: PoolLayout,
-        requests: list[TraceRequest],
-        judged: range | None = None,
+        self, spec: PoolSpec, profile: Profile, layout: PoolLayout, requests: list[TraceRequest], only: range = range(0)
     ) -> None:
-        """The requests must be in order, and each must fit the context and have a prompt and an answer."""
-        self.deliveries: list[RequestTiming] = []
-        self.misses: Counter[Miss] = Counter()  # of the judged requests
-        self._requests, self._judged = requests, judged or range(len(requests))
-        self.unended = self.unanswered = len(self._judged)  # of those. The second have had no token and no failure.
+        """The requests must be in order, non-empty and within the context. `only` limits those that are measured."""
+        self.timings: list[RequestTiming] = []
+        self.misses: Counter[Miss] = Counter()  # of the measured requests
+        self._requests, self._measured = requests, only or range(len(requests))
+        self.unfinished = self.unanswered = len(self._measured)  # `unanswered` have had no token or failure yet.
         first, inter = (ms and ms / 1000 for ms in (spec.targets.first_token_ms, spec.targets.inter_token_ms))
-        self._first_token, self._inter_token = first or math.inf, inter or math.inf
-        # With no prefix in common a cache changes next to nothing, and its hashes would take much of the time.
+        self._ttft_target, self._itl_target = first or math.inf, inter or math.inf
+        # With no prefix in common a cache changes almost nothing, and its block hashes would take much of the time.
         cached = any(each.blocks for each in requests)
-        shapes = {
-            role: [_shape(spec, profile, role, layout.chunk if role == "decode" else None, cached)] * count
+        configs = {
+            role: [_worker_config(spec, profile, role, layout.chunk if role == "decode" else None, cached)] * count
             for role, count in zip(ROLES, (layout.prefill, layout.decode), strict=True)
         }
         policy = RoutingPolicy(layout.disaggregate == "always" and layout.prefill > 0, first, inter)
         timeout, latency = spec.routing.queue_timeout_seconds, (HOP_SECONDS, HOP_SECONDS)
-        self.cluster = Cluster(shapes, policy, timeout, random.Random(0), latency=latency)
+        self.cluster = Cluster(configs, policy, timeout, random.Random(0), latency=latency)
         self._clock, self._router = self.cluster.clock, self.cluster.router
-        self._names: dict[object, list[int]] = {}  # of blocks
+        self._block_tokens: dict[object, list[int]] = {}  # of blocks
         self._origin = _START_SECONDS - requests[0].seconds
         self._open = 0
-        self._expect_next()
+        self._schedule_next()
 
     def run(self, enough: Callable[[], bool] = lambda: False) -> list[RequestTiming]:
-        """Until the judged requests have ended, or enough is known. It returns their deliveries, and can go on."""
+        """Run until the measured requests end or `enough` holds, and return their timings. It may be called again."""
         step = self._clock.step
-        while self.unended and not enough():
+        while self.unfinished and not enough():
             for _ in range(64):
                 step()
-        return self.deliveries[self._judged.start : self._judged.stop]
+        return self.timings[self._measured.start : self._measured.stop]
 
-    def _expect_next(self) -> None:
-        if (number := len(self.deliveries)) < len(self._requests):
+    def _schedule_next(self) -> None:
+        if (number := len(self.timings)) < len(self._requests):
             seconds = self._requests[number].seconds
             if not self._open:
-                self._origin = min(self._origin, self._clock.now + _LONGEST_REST_SECONDS - seconds)
+                self._origin = min(self._origin, self._clock.now + _MAX_IDLE_SECONDS - seconds)
             self._router.thread.at(self._origin + seconds, self._arrive, number)
 
     def _arrive(self, number: int) -> None:
-        if number < len(self.deliveries):
-            return  # It was brought forward.
-        now, asked = self._clock.now, self._requests[number]
-        self.deliveries.append(delivery := RequestTiming(now))
+        if number < len(self.timings):
+            return  # It arrived earlier, since an idle period was skipped.
+        now, traced = self._clock.now, self._requests[number]
+        self.timings.append(timing := RequestTiming(now))
         self._open += 1
-        job = Job(id=str(number), fingerprint=FINGERPRINT, prompt=self._prompt(number), max_tokens=asked.tokens_out)
+        job = Job(id=str(number), fingerprint=FINGERPRINT, prompt=self._prompt(number), max_tokens=traced.tokens_out)
         request = self._router.dispatcher.submit(job, Arrival(now), now)
-        early, request.events = request.events, _Listener(self._listen(number, delivery))
+        early, request.events = request.events, _Listener(self._listen(number, timing))
         for event in early:
             request.events.put(event)
 
         def check_first_token() -> None:
-            if not delivery.tokens:
+            if not timing.tokens:
                 self._miss(number, "late" if request.attempt and request.attempt.admission else "unadmitted")
 
-        if self._first_token < math.inf:
-            self._router.thread.after(self._first_token, check_first_token)
-        self._expect_next()
+        if self._ttft_target < math.inf:
+            self._router.thread.after(self._ttft_target, check_first_token)
+        self._schedule_next()
 
-    def _listen(self, number: int, delivery: RequestTiming) -> Callable[[Event], bool]:
-        clock, times, longest = self._clock, delivery.tokens, self._inter_token
+    def _listen(self, number: int, timing: RequestTiming) -> Callable[[Event], bool]:
+        clock, times, longest = self._clock, timing.tokens, self._itl_target
 
-        def hear(event: Event) -> bool:
+        def on_event(event: Event) -> bool:
             if isinstance(event, Tokens):
                 if not times:
-                    self.unanswered -= number in self._judged
+                    self.unanswered -= number in self._measured
                 elif clock.now - times[-1] > longest:
                     self._miss(number, "stalled")
                 times.append(clock.now)
                 if event.finish:
                     self._end(number)
             elif isinstance(event, Failed):
-                self.unanswered -= not times and number in self._judged
+                self.unanswered -= not times and number in self._measured
                 self._miss(number, "refused")
                 self._end(number)
             return True
 
-        return hear
+        return on_event
 
     def _miss(self, number: int, miss: Miss) -> None:
-        if not (delivery := self.deliveries[number]).miss:
-            delivery.miss = miss
-            self.misses[miss] += number in self._judged
+        if not (timing := self.timings[number]).miss:
+            timing.miss = miss
+            self.misses[miss] += number in self._measured
 
     def _end(self, number: int) -> None:
         self._open -= 1
-        self.deliveries[number].ended = True
-        self.unended -= number in self._judged
+        self.timings[number].ended = True
+        self.unfinished -= number in self._measured
         if not self._open:
-            self._expect_next()
+            self._schedule_next()
 
     def _prompt(self, number: int) -> list[int]:
-        """A page's name takes in all before it, so a block need differ from others only at its start."""
-        asked = self._requests[number]
-        tokens = [0] * asked.tokens_in
-        for start, block in zip(range(0, len(tokens), BLOCK_TOKENS), [*asked.blocks, ("own", number)], strict=False):
-            if block not in self._names:
-                self._names[block] = [len(self._names) // VOCABULARY**at % VOCABULARY for at in range(_NAME_TOKENS)]
-            tokens[start : start + _NAME_TOKENS] = self._names[block]
-        return tokens[: asked.tokens_in]
+        """Block hashes are chained, so a trace block need differ from others only in its first tokens."""
+        traced = self._requests[number]
+        tokens = [0] * traced.tokens_in
+        for start, block in zip(range(0, len(tokens), BLOCK_TOKENS), [*traced.blocks, ("own", number)], strict=False):
+            if block not in self._block_tokens:
+                self._block_tokens[block] = [
+                    len(self._block_tokens) // VOCABULARY**at % VOCABULARY for at in range(_ID_TOKENS)
+                ]
+            tokens[start : start + _ID_TOKENS] = self._block_tokens[block]
+        return tokens[: traced.tokens_in]
 
 
 class _Listener(OutputQueue):
     """A client that reads at once."""
 
-    def __init__(self, hear: Callable[[Event], bool]) -> None:
-        self.put = hear  # type: ignore[method-assign, assignment]
+    def __init__(self, on_event: Callable[[Event], bool]) -> None:
+        self.put = on_event  # type: ignore[method-assign, assignment]
 
 
-def _shape(spec: PoolSpec, profile: Profile, role: Role, chunk: int | None, cached: bool) -> WorkerConfig:
+def _worker_config(spec: PoolSpec, profile: Profile, role: Role, chunk: int | None, cached: bool) -> WorkerConfig:
     worker, engine = profile.worker(role), spec.workers(role).engine
     costs, batch_tokens = ProfiledCosts(worker), chunk or engine.max_batch_tokens or worker.batch_tokens
     # Only the size of a page matters here, and that of a head is whatever gives it.

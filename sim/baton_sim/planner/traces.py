@@ -44,7 +44,7 @@ class _MooncakeLine(msgspec.Struct):
 
 
 def read_trace(path: Path) -> tuple[Format, list[TraceRequest]]:
-    """In order of arrival, from a first request at 0. The order of the rows changes nothing."""
+    """Return the trace's format, and its requests in order of arrival, with the first at time 0."""
     text = read_text(path, MAX_TRACE_BYTES)
     kind: Format = "mooncake" if text.lstrip().startswith(("{", "[")) else "azure"
     try:
@@ -58,7 +58,7 @@ def read_trace(path: Path) -> tuple[Format, list[TraceRequest]]:
 
 
 def spread(requests: list[TraceRequest]) -> list[TraceRequest]:
-    """Mooncake's clock ticks every 3 s. Requests of one tick are spread up to the next, or no rate would part them."""
+    """Mooncake's clock ticks every 3 s. Spread each tick's requests evenly up to the next tick."""
     ticks = [(when, list(same)) for when, same in groupby(requests, lambda each: each.seconds)]
     ends = [when for when, _ in ticks[1:]] + [2 * ticks[-1][0] - ticks[-2][0]]
     gaps = sorted(end - when for (when, _), end in zip(ticks, ends, strict=True))
@@ -104,7 +104,7 @@ def _table(lines: list[str]) -> Iterator[TraceRequest]:
 
 
 def _find_header(lines: list[str]) -> tuple[int, str, list[str]]:
-    """How many lines stand above it, its separator, and its names in letters alone."""
+    """Return the header's line index, its separator, and its column names in lower-case letters."""
     for above, line in enumerate(lines[:_HEADER_LINES]):
         separator = max(",;\t|", key=line.count)
         header = [re.sub("[^a-z]", "", name.lower()) for name in next(csv.reader([line[:9999]], delimiter=separator))]

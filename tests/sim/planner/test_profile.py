@@ -79,9 +79,9 @@ def test_the_fit_predicts_steps_that_it_did_not_time(on_gpu, context):
         assert max([probe.context + 1, *map(sum, probe.chunks)]) < context
         return seconds(probe.streams, probe.streams * probe.context, probe.chunks)
 
-    reach = ProbeLimits.of(on_gpu, context, 4 * context, 256, 256)
-    rounds = [{each: [spell * time(each)] * 3 for each in probes(reach, time)} for spell in (1, 5, 1)]
-    costs = ProfiledCosts(structs.replace(WORKER, **fit(reach, rounds)._asdict()))
+    limits = ProbeLimits.of(on_gpu, context, 4 * context, 256, 256)
+    rounds = [{each: [spell * time(each)] * 3 for each in probes(limits, time)} for spell in (1, 5, 1)]
+    costs = ProfiledCosts(structs.replace(WORKER, **fit(limits, rounds)._asdict()))
     for step in [(3, 9000, []), (0, 0, [(3000, 700)]), (21, 5000, [(100, 50), (0, 9)])]:
         assert costs.step(*step) == pytest.approx(seconds(*step), rel=0.02)
 

@@ -1,4 +1,4 @@
-"""The simulated pool against sums by hand, and the search against trying every layout."""
+"""The simulated pool against estimator by hand, and the search against trying every layout."""
 
 from collections import Counter
 from itertools import product
@@ -19,9 +19,9 @@ PAIR = PoolLayout(1, 1, "always")
 
 
 def first_tokens(layout, requests, spec=None, **changes):
-    deliveries = Replay(spec or pool(), profile_of(**changes), layout, requests).run()
-    assert [len(each.tokens) for each in deliveries] == [each.tokens_out for each in requests]
-    return [each.tokens[0] - each.sent for each in deliveries]
+    timings = Replay(spec or pool(), profile_of(**changes), layout, requests).run()
+    assert [len(each.tokens) for each in timings] == [each.tokens_out for each in requests]
+    return [each.tokens[0] - each.sent for each in timings]
 
 
 def near(*seconds):
@@ -51,13 +51,13 @@ def test_a_slow_link_delays_the_first_token_but_runs_beside_the_layers():
 
 
 def test_a_prompt_stalls_a_colocated_stream_by_its_chunk_and_a_split_one_not_at_all():
-    def longest_gap(layout, inter_token_ms=None):
+    def max_itl(layout, inter_token_ms=None):
         requests = [TraceRequest(0, 10, 200), TraceRequest(0.5, 1000, 1)]
-        deliveries = Replay(pool(None, inter_token_ms), profile_of(), layout, requests).run()
-        return Latencies.of(deliveries[:1]).longest_gap
+        timings = Replay(pool(None, inter_token_ms), profile_of(), layout, requests).run()
+        return Latencies.of(timings[:1]).max_itl
 
-    assert [*map(longest_gap, [PoolLayout(0, 1), PoolLayout(0, 1, chunk=32), PAIR])] == near(0.256, 0.032, 0.01)
-    assert 0.04 < round(longest_gap(PoolLayout(0, 1), 100), 9) <= 0.06  # the real pacing aims at 60%
+    assert [*map(max_itl, [PoolLayout(0, 1), PoolLayout(0, 1, chunk=32), PAIR])] == near(0.256, 0.032, 0.01)
+    assert 0.04 < round(max_itl(PoolLayout(0, 1), 100), 9) <= 0.06  # the real pacing aims at 60%
 
 
 def test_the_router_finds_a_cached_prefix_among_the_workers():
@@ -81,22 +81,22 @@ def test_requests_wait_for_pages_and_time_out():
 @pytest.mark.parametrize(("late", "meets"), [(2, True), (3, False)])
 def test_nine_in_ten_must_meet_the_targets(late, meets):
     requests = [TraceRequest(10 * at, 1100 if at < late else 100, 2) for at in range(20)]
-    verdict = evaluate_layout(pool(), profile_of(), Workload(requests, range(20)), PoolLayout(0, 1))
-    assert (verdict.meets, verdict.misses) == (meets, Counter(late=late))
+    evaluation = evaluate_layout(pool(), profile_of(), Workload(requests, range(20)), PoolLayout(0, 1))
+    assert (evaluation.meets, evaluation.misses) == (meets, Counter(late=late))
 
 
 def test_a_queue_that_keeps_growing_does_not_meet_a_target_that_it_has_yet_to_pass():
     requests = [TraceRequest(at / 10.5, 101, 1) for at in range(120)]
-    verdicts = [
+    evaluations = [
         evaluate_layout(pool(), profile_of(), Workload(requests, range(120), each), PAIR) for each in (False, True)
     ]
-    assert [(each.met_share, each.meets) for each in verdicts] == [(1, True), (1, False)]
+    assert [(each.met_share, each.meets) for each in evaluations] == [(1, True), (1, False)]
 
 
 def test_a_steady_load_has_its_rate_and_lasts_long_enough():
     workload = steady(200, 100, 50, LatencyEstimator(pool(), profile_of()))
-    assert workload.seconds == pytest.approx(5.5, rel=0.05) and len(workload.judged) == 1100
-    assert workload.judged.start >= 100  # which run at once
+    assert workload.seconds == pytest.approx(5.5, rel=0.05) and len(workload.measured) == 1100
+    assert workload.measured.start >= 100  # which run at once
     with pytest.raises(BatonError, match="have 4097 tokens, and a worker holds 4096"):
         steady(1, 4000, 97, LatencyEstimator(pool(), profile_of()))
     with pytest.raises(BatonError, match="lower --rate"):
@@ -106,8 +106,8 @@ def test_a_steady_load_has_its_rate_and_lasts_long_enough():
 def test_a_trace_is_measured_where_it_brings_most_work():
     trace = [TraceRequest(at, 900 if 2000 <= at < 2300 else 5000 if at < 7 else 10, 1) for at in range(5000)]
     workload = busiest(trace, 2, LatencyEstimator(pool(), profile_of()))
-    assert Counter(workload.requests[at].tokens_in for at in workload.judged)[900] == 300
-    assert (workload.unfit, workload.seconds) == (7, pytest.approx(200, rel=0.01))
+    assert Counter(workload.requests[at].tokens_in for at in workload.measured)[900] == 300
+    assert (workload.too_long, workload.seconds) == (7, pytest.approx(200, rel=0.01))
     with pytest.raises(BatonError, match="7 of the trace's 20 prompts are too long"):
         busiest(trace[:20], None, LatencyEstimator(pool(), profile_of()))
 
@@ -116,8 +116,8 @@ def test_a_trace_is_measured_where_it_brings_most_work():
 @given(st.integers(1, 30), st.integers(1, 30), st.lists(st.integers(1, 70), min_size=5, max_size=5))
 def test_the_searches_find_the_least_that_would_do_from_any_guess(prefill, decode, colocated):
     spec, profile = pool(), profile_of()
-    sums = LatencyEstimator(spec, profile)
-    needs, workload = dict(zip(sums.chunks(), colocated, strict=False)), steady(60, 200, 20, sums)
+    estimator = LatencyEstimator(spec, profile)
+    needs, workload = dict(zip(estimator.chunks(), colocated, strict=False)), steady(60, 200, 20, estimator)
 
     def judge(layout):
         late = 0 < layout.prefill < prefill
@@ -129,7 +129,7 @@ def test_the_searches_find_the_least_that_would_do_from_any_guess(prefill, decod
     assert run(planner.split(), judge).layout[:2] == (prefill, decode)
     best = run(planner.colocated(), judge)
     assert best.layout.decode == needs[best.layout.chunk] == min(needs.values()) if best else min(needs.values()) > 60
-    assert len(planner.verdicts) < 100  # of thousands
+    assert len(planner.evaluations) < 100  # of thousands
 
 
 def test_no_cheaper_layout_than_the_searchs_meets_the_targets():

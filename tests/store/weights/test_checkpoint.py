@@ -41,7 +41,7 @@ def test_reading_a_folder_imports_no_torch_and_finding_it_no_hub_client(folder):
         "import sys; from baton.store.weights.source import fetch_model; folder = fetch_model(sys.argv[1])\n"
         "assert 'huggingface_hub' not in sys.modules\n"
         "from baton.store.weights.checkpoint import read_checkpoint; read_checkpoint(folder).fingerprint()\n"
-        "import baton.store.weights.hub, baton.engine.kv_cache.sizing, baton.layers.tensors\n"
+        "import baton.store.weights.hub, baton.engine.kv_cache.sizing\n"
         "assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script, folder], check=True, env=os.environ | {"HF_HOME": str(folder.parent)})

@@ -1,4 +1,4 @@
-"""A checkpoint's folder, read and checked as far as that can be done without loading a tensor."""
+"""Reads and validates a checkpoint's config, text files and tensor index, without loading any tensor."""
 
 import hashlib
 import json
@@ -20,29 +20,29 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class StoredTensor:
-    path: Path | str  # a file, or else a place in Redis
+    path: Path | str  # a file, or the URL of a model in Redis
     name: str
     dtype: str  # as safetensors spells it: BF16
     shape: tuple[int, ...]
-    fetch: Callable[..., bytearray] | None = None  # its bytes, or a range of them, if it is in no file
-    digest: str | None = None  # of those
+    fetch: Callable[..., bytearray] | None = None  # for a tensor in Redis: reads its bytes, or a range of them
+    digest: str | None = None  # for a tensor in Redis: the SHA-256 of its blob
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    folder: Path | str  # likewise
+    folder: Path | str  # or the URL of a model in Redis
     config: dict[str, Any]  # with the overrides
     tensors: dict[str, StoredTensor]
     files: dict[str, str]  # for the model's card
     end_tokens: list[int]
-    digests: Callable[[], list[str]]  # of the weights' files. It may have to read them all.
+    digests: Callable[[], list[str]]  # returns the digests of the weight files, and may have to read them all
     commit: str | None = None  # if it came from the hub
 
     def fingerprint(self) -> str:
         return fingerprint(self.digests(), self.config)
 
     def files_digest(self) -> str:
-        """Of the tokenizer, template, generation, image and pooling files. The fingerprint covers config.json."""
+        """A digest of the tokenizer, template and other text files. The fingerprint covers config.json."""
         texts = {name: text for name, text in self.files.items() if name != files.CONFIG}
         return hashlib.sha256(json.dumps(texts, sort_keys=True).encode()).hexdigest()[:16]
 
@@ -65,9 +65,7 @@ def checkpoint_of(
     overrides: dict[str, Any] | None,
     digests: Callable[[], list[str]],
 ) -> Checkpoint:
-    parsed = {
-        name: files.parse_json(text, f"{place}/{name}") for name, text in texts.items() if files.holds_object(name)
-    }
+    parsed = {name: files.parse_json(texts[name], f"{place}/{name}") for name in filter(files.holds_object, texts)}
     config = parsed[files.CONFIG] = merged(parsed[files.CONFIG], overrides or {})
     texts = texts | {files.CONFIG: json.dumps(config, sort_keys=True, default=str)}
     ends = [_end_tokens(parsed.get(name, {}), f"{place}/{name}") for name in (files.CONFIG, files.GENERATION_CONFIG)]
@@ -92,7 +90,7 @@ def _end_tokens(settings: dict[str, Any], path: str) -> list[int]:
 
 
 def _named_by_index(folder: Path, stored: list[StoredTensor]) -> list[StoredTensor]:
-    """A shard may also hold a stale copy of a tensor that belongs in another."""
+    """Keep the tensors that the index lists. A shard may also hold a stale copy of another shard's tensor."""
     shards = files.weight_map(index := folder / files.WEIGHTS_INDEX)
     paths = {shard: folder / shard for shard in set(shards.values())}
     named = [each for each in stored if each.name in shards and each.path == paths[shards[each.name]]]
@@ -104,7 +102,7 @@ def _named_by_index(folder: Path, stored: list[StoredTensor]) -> list[StoredTens
 
 
 def _list_tensors(path: Path) -> list[StoredTensor]:
-    files.read_start(path, 64)  # names a missing file or an LFS pointer
+    files.read_start(path, 64)  # raises a clear error for a missing file or a Git LFS pointer
     try:
         with safe_open(path, framework="numpy") as file:
             slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118

@@ -1,4 +1,4 @@
-"""Which files make a checkpoint, and how its text is read. The same choice serves a download and a folder."""
+"""Chooses the files that make up a checkpoint, for downloads and local folders alike, and reads its text files."""
 
 import json
 import os
@@ -37,7 +37,7 @@ _LFS_POINTER = b"version https://git-lfs"
 
 
 def list_folder(folder: Path) -> set[str]:
-    """Names as the hub would list them. A dangling link counts, so that reading it says what is missing."""
+    """List the files as the hub would. A dangling link counts, so that reading it reports what is missing."""
     try:
         paths = [*folder.iterdir(), *folder.glob(f"{_TEMPLATE_FOLDER}/*"), *folder.glob("*_Pooling/*")]
     except OSError as error:
@@ -73,7 +73,7 @@ def is_sharded(names: Collection[str], model: str) -> bool:
 
 
 def weight_map(index: Path) -> dict[str, str]:
-    """The shard of each tensor."""
+    """Map each tensor's name to its shard file."""
     shards = read_json(index).get("weight_map")
     if not shards or not isinstance(shards, dict):
         raise BatonError(f"{index} has no weight_map")
@@ -95,7 +95,9 @@ def weight_paths(folder: Path, names: Collection[str]) -> list[Path]:
 def read_start(path: Path, size: int) -> bytes:
     try:
         with path.open("rb") as file:
-            content = file.read(min(size, os.fstat(file.fileno()).st_size or size))  # or it would first reserve `size`
+            content = file.read(
+                min(size, os.fstat(file.fileno()).st_size or size)
+            )  # `read(size)` would allocate `size`
     except OSError as error:
         raise BatonError(f"Cannot read {path}: {error.strerror}") from None
     if content.startswith(_LFS_POINTER):

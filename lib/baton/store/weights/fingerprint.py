@@ -1,4 +1,4 @@
-"""What identifies a model: the content of its weights and its effective config, wherever they lie."""
+"""Computes a model's fingerprint: a digest of its weights and its effective config, wherever they are stored."""
 
 import hashlib
 import json
@@ -26,9 +26,9 @@ def fingerprint(digests: list[str], config: dict[str, Any]) -> str:
 
 
 def weight_digests(places: Mapping[str, Path], all_used: bool) -> list[str]:
-    """`places` has the file of each tensor that is used.
+    """The digests of the weight files. `places` maps each tensor that is used to its file.
 
-    Files that also hold unused copies do not say what the weights are, so one more digest then says which are used.
+    If the files also hold unused copies, one more digest records which copy of each tensor is used.
     """
     paths = list(set(places.values()))
     with ThreadPoolExecutor(max_workers=4) as threads:
@@ -41,11 +41,11 @@ def weight_digests(places: Mapping[str, Path], all_used: bool) -> list[str]:
 
 def file_digest(path: Path) -> str:
     """The file's SHA-256."""
-    return _hub_digest(path) or _remembered_digest(path.resolve())
+    return _hub_digest(path) or _cached_digest(path.resolve())
 
 
 def _hub_digest(path: Path) -> str | None:
-    """The hub's cache names a large file by its SHA-256. That name may itself link on, to one of another kind."""
+    """The hub's cache names a large file by its SHA-256. That file may itself be a link to another store."""
     while path.is_symlink():
         path = Path(os.path.normpath(path.parent.resolve() / path.readlink()))
         if blob := _HUB_BLOB.fullmatch(str(path)):
@@ -53,19 +53,19 @@ def _hub_digest(path: Path) -> str | None:
     return None
 
 
-def _remembered_digest(path: Path) -> str:
-    """There is one note for each path, and it holds while the file is untouched."""
-    note = Path(constants.HF_ASSETS_CACHE, "baton", "digests", hashlib.sha256(bytes(path)).hexdigest())
+def _cached_digest(path: Path) -> str:
+    """Hash the file, and cache the digest on disk for as long as the file is unchanged."""
+    entry = Path(constants.HF_ASSETS_CACHE, "baton", "digests", hashlib.sha256(bytes(path)).hexdigest())
     status = path.stat()
     version = f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
     with suppress(OSError):
-        if known := re.fullmatch(f"{version} ([0-9a-f]{{64}})", note.read_text(errors="replace")):
+        if known := re.fullmatch(f"{version} ([0-9a-f]{{64}})", entry.read_text(errors="replace")):
             return known[1]
     settled = time.time() - status.st_ctime >= SETTLE_SECONDS
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
     if settled:
         with suppress(OSError):  # there may be no writable cache
-            note.parent.mkdir(parents=True, exist_ok=True)
-            note.write_text(f"{version} {digest}")
+            entry.parent.mkdir(parents=True, exist_ok=True)
+            entry.write_text(f"{version} {digest}")
     return digest

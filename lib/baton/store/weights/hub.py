@@ -1,10 +1,15 @@
-"""Models from the Hugging Face hub, kept in the cache that its other clients share."""
+"""Downloads models from the Hugging Face hub into the cache that its other clients share.
 
+transformers leaves only the files that it needed in that cache, and most of a checkpoint's text files are optional.
+So a snapshot counts as complete only with the commit's list of files, or if the whole repository was downloaded.
+"""
+
+import json
 import logging
 import os
-import re
 import sys
-from collections.abc import Callable
+import uuid
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,12 +19,16 @@ from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 from tqdm import tqdm
 
-from baton.store.weights import files, hub_cache
+from baton.protocol.pool_state import is_commit
+from baton.store.weights import files
 from baton.utils.errors import BatonError
 
 # How long the hub may take to say which commit a revision is. A complete copy in the cache makes waiting pointless.
 TIMEOUT_SECONDS = 30
 CACHED_TIMEOUT_SECONDS = 2
+# If the cache is read-only, this environment variable names the verified snapshot, for a process and its children.
+CHECKED_VARIABLE = "BATON_WHOLE_SNAPSHOT"
+_OWN_LISTS, _CLIENT_LISTS = "baton", "trees"  # folders of file lists. `hf download` fills the second.
 
 log = logging.getLogger(__name__)
 
@@ -30,8 +39,8 @@ def fetch_from_hub(model: str, revision: str, progress: bool) -> Path:
     except errors.HFValidationError:
         raise BatonError(f"The model {model!r} is not a hub id (owner/name), /folder, ./folder or redis://") from None
     found = _cached_snapshot(model, revision)
-    cached = found if found and hub_cache.is_whole(found) else None
-    if cached and (constants.HF_HUB_OFFLINE or re.fullmatch("[0-9a-f]{40}", revision)):
+    cached = found if found and _is_complete(found) else None
+    if cached and (constants.HF_HUB_OFFLINE or is_commit(revision)):
         return cached
     try:
         return _download(model, revision, progress, CACHED_TIMEOUT_SECONDS if cached else TIMEOUT_SECONDS)
@@ -49,7 +58,7 @@ def fetch_from_hub(model: str, revision: str, progress: bool) -> Path:
 
 
 def fetch_adapter_from_hub(adapter: str, revision: str) -> Path:
-    """The client itself falls back on its cache."""
+    """If the hub cannot be reached, its client falls back on the cache."""
     wanted = [files.ADAPTER_CONFIG, files.ADAPTER_WEIGHTS]
     try:
         return Path(huggingface_hub.snapshot_download(adapter, revision=revision, allow_patterns=wanted))
@@ -79,21 +88,25 @@ def _download(model: str, revision: str, progress: bool, timeout: float) -> Path
     weights = files.shard_names(fetch(files.WEIGHTS_INDEX)) if sharded else [files.WEIGHTS]
     if absent := [name for name in weights if name not in names]:
         raise BatonError(f"{model} has no {absent[0]}, which its {files.WEIGHTS_INDEX} lists")
-    # Weights come last, so that a snapshot that has them all lacks no optional file either: see `snapshots`.
+    # Weights come last, so that a snapshot that has them all lacks no optional file either.
     missing = [name for name in texts + weights if not (snapshot / name).exists()]
     shown = missing if progress else []
     total = sum(hf_hub_download(model, name, revision=info.sha, dry_run=True).file_size or 0 for name in shown)
     with tqdm(desc=model, total=total, unit="B", unit_scale=True, file=sys.stderr, disable=not shown) as bar:
         for name in missing:
             fetch(name, bar.update)
-    hub_cache.record_names(snapshot, names)
-    if revision != info.sha:
-        _point_at(snapshot, revision)
+    try:
+        _write_atomically(_list_path(snapshot, _OWN_LISTS), json.dumps({"files": sorted(names)}))
+    except OSError:
+        os.environ[CHECKED_VARIABLE] = str(snapshot)
+    if revision != info.sha:  # The ref moves last, so that an interrupted update leaves it on a complete snapshot.
+        with suppress(OSError):  # The cache may be read-only.
+            _write_atomically(snapshot.parent.parent / "refs" / revision, snapshot.name)
     return snapshot
 
 
 def _reporting_to(advance: Callable[[float], object]) -> Any:
-    """A stand-in for the bar that the client would draw for each file."""
+    """A tqdm class that forwards progress to `advance`, in place of the client's bar for each file."""
 
     class Reporter(tqdm):  # type: ignore[type-arg]
         def __init__(self, **options: Any) -> None:
@@ -109,12 +122,6 @@ def _reporting_to(advance: Callable[[float], object]) -> Any:
         set_transfer_postfix_str = update_transfer
 
     return Reporter
-
-
-def _point_at(snapshot: Path, revision: str) -> None:
-    """Only now that it is complete: an interrupted update leaves the revision on its last good snapshot."""
-    with suppress(OSError):  # the cache may be read-only
-        hub_cache.write_atomically(snapshot.parent.parent / "refs" / revision, snapshot.name)
 
 
 def _explain(error: Exception, model: str, revision: str) -> str:
@@ -135,3 +142,44 @@ def _explain(error: Exception, model: str, revision: str) -> str:
             return f"Cannot download {model}: {error.filename}: {error.strerror}. HF_HOME names the cache's folder."
     cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ else error
     return f"Cannot download {model} from the hub: {' '.join(str(cause).split()) or type(cause).__name__}"
+
+
+def _is_complete(snapshot: Path) -> bool:
+    try:
+        if listed := _listed_names(snapshot):
+            return all(path.exists() for path in _needed_paths(snapshot, listed))
+        present = files.list_folder(snapshot)
+        needed = _needed_paths(snapshot, present)
+        return all(path.exists() for path in needed) and (
+            os.environ.get(CHECKED_VARIABLE) == str(snapshot) or _is_whole_repository(snapshot, present)
+        )
+    except (OSError, BatonError):
+        return False
+
+
+def _write_atomically(path: Path, text: str) -> None:
+    temporary = path.with_name(uuid.uuid4().hex)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary.write_text(text)
+    temporary.replace(path)
+
+
+def _list_path(snapshot: Path, folder: str) -> Path:
+    return snapshot.parent.parent / folder / f"{snapshot.name}.json"
+
+
+def _listed_names(snapshot: Path) -> set[str]:
+    for folder in (_OWN_LISTS, _CLIENT_LISTS):
+        with suppress(BatonError):
+            if isinstance(names := files.read_json(_list_path(snapshot, folder)).get("files"), list | dict):
+                return set(map(str, names))
+    return set()
+
+
+def _needed_paths(snapshot: Path, names: Collection[str]) -> list[Path]:
+    return [*(snapshot / name for name in files.text_names(names, str(snapshot))), *files.weight_paths(snapshot, names)]
+
+
+def _is_whole_repository(snapshot: Path, present: Collection[str]) -> bool:
+    """Every repository has a .gitattributes, which no loader asks for. An interrupted download leaves a blob."""
+    return ".gitattributes" in present and not any(snapshot.parent.parent.glob("blobs/*.incomplete"))

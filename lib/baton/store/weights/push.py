@@ -1,4 +1,4 @@
-"""`baton push`. All parts go into one hash that would expire, and the last step makes it stay and gives it its name."""
+"""Writes a model to Redis. Its parts go into a hash that expires, until the last step persists it and names it."""
 
 import hashlib
 import json
@@ -27,8 +27,8 @@ from baton.store.weights.pushed import (
 )
 from baton.utils.errors import BatonError
 
-ABANDONED_SECONDS = 600  # after its last part, an unfinished push is gone
-REPLACED_SECONDS = 3600  # for which workers that are loading the model can still read the push before
+ABANDONED_SECONDS = 600  # An unfinished push expires this long after its last part.
+REPLACED_SECONDS = 3600  # The replaced push stays this long, for workers that are still loading it.
 
 # KEYS: the pointer, and the parts. ARGV: the pointer's value, the number of parts, and REPLACED_SECONDS.
 _COMMIT = """
@@ -59,7 +59,7 @@ class Push:
             self._client.ping()
 
     def run(self, checkpoint: Checkpoint, expect: Callable[[int], object], advance: Callable[[int], object]) -> None:
-        """`expect` is told how many bytes the tensors have, and `advance` of each few that are done."""
+        """Push the checkpoint. `expect` gets the total bytes, and `advance` the bytes of each part that is done."""
         header = cache(_read_header)
         spans = {name: _span(tensor, header(Path(tensor.path))) for name, tensor in checkpoint.tensors.items()}
         expect(sum(map(len, spans.values())))
@@ -75,14 +75,13 @@ class Push:
                     self._client.unlink(self._key)
                 raise
             pointer = msgspec.json.encode(Pointer(PUSH_VERSION, self._id, len(index), PART_BYTES))
-            if not self._client.eval(
-                _COMMIT, 2, pointer_key(self._name), self._key, pointer, self._parts, REPLACED_SECONDS
-            ):
+            keys = pointer_key(self._name), self._key
+            if not self._client.eval(_COMMIT, len(keys), *keys, pointer, self._parts, REPLACED_SECONDS):
                 raise BatonError(f"{self._server} lost parts of the push before it was complete. Nothing was changed.")
 
     def _send_tensor(self, tensor: StoredTensor, span: range, sent: set[str], advance: Callable[[int], object]) -> Blob:
-        facts = {"tensor": {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": [0, len(span)]}}
-        text = json.dumps(facts).encode()
+        fields = {"tensor": {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": [0, len(span)]}}
+        text = json.dumps(fields).encode()
         text += b" " * (-len(text) % 8)
         header, digest = len(text).to_bytes(8, "little") + text, hashlib.sha256()
         for part in _parts(header, Path(tensor.path), span):
@@ -104,7 +103,7 @@ class Push:
 
 
 def _read_header(path: Path) -> tuple[int, dict[str, Any]]:
-    """Where the data starts, and the header, which the checkpoint has already had checked."""
+    """Return the offset of a safetensors file's data, and its header, which has already been validated."""
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
         return 8 + length, json.loads(file.read(length))

@@ -1,4 +1,4 @@
-"""A model in Redis, as a worker reads it. The format is in docs/redis.md."""
+"""The stored format of a model in Redis, and its reader. A name points to one hash that holds every blob in parts."""
 
 from collections.abc import Iterable
 from functools import partial
@@ -12,7 +12,7 @@ from baton.store.weights.checkpoint import Checkpoint, StoredTensor, checkpoint_
 from baton.utils.errors import BatonError
 
 PUSH_VERSION = 1
-PART_BYTES = (1 << 20) - 1024  # within the least limit that Redis can be given, and a size that it wastes nothing on
+PART_BYTES = (1 << 20) - 1024  # fits Redis's smallest proto-max-bulk-len, and its allocator's 1 MiB size class
 TIMEOUT_SECONDS = 60.0
 INDEX = "index"
 _CHECKSUM_BYTES = 8
@@ -21,7 +21,7 @@ _MAX_INDEX_BYTES = 1 << 30
 
 
 class Pointer(msgspec.Struct):
-    """What a model's name leads to."""
+    """The value under a model's name. It identifies the latest complete push."""
 
     version: int
     push: str = ""
@@ -35,7 +35,7 @@ class Blob(msgspec.Struct):
     name: str  # the SHA-256 of the file, which equal tensors share
     dtype: str
     shape: tuple[int, ...]
-    start: int  # of its data
+    start: int  # the offset of the tensor's data in the file
     end: int
 
 
@@ -67,10 +67,8 @@ class PushedModel:
         if stored is None:
             raise BatonError(f"There is no model at {self._place}. `baton push` stores one.")
         self._pointer: Pointer = self._decode(stored, Pointer)
-        if self._pointer.version != PUSH_VERSION:
-            raise BatonError(
-                f"{self._place} is in format {self._pointer.version}, and this release reads {PUSH_VERSION}"
-            )
+        if (version := self._pointer.version) != PUSH_VERSION:
+            raise BatonError(f"{self._place} is in format {version}, and this release reads {PUSH_VERSION}")
         if self._pointer.part_bytes <= 0 or not 0 < self._pointer.index_bytes <= _MAX_INDEX_BYTES:
             raise self._damaged()
         self._parts = parts_key(name, self._pointer.push)
@@ -85,7 +83,7 @@ class PushedModel:
         return checkpoint_of(self._place, index.files, tensors, overrides, lambda: index.digests)
 
     def read(self, blob: str, start: int, end: int) -> bytearray:
-        """Only the parts that the range touches cross, and only a few at a time are held beside the result."""
+        """Read a byte range of a blob. Only the parts that it touches are fetched, a few at a time."""
         size, result = self._pointer.part_bytes, bytearray(end - start)
         numbers = range(start // size, -(-end // size))
         for first in range(0, len(numbers), _PARTS_AT_ONCE):

@@ -1,4 +1,4 @@
-"""From a model's source, which is a hub id, /folder, ./folder or redis://host:port/name, to its checkpoint."""
+"""Opens the checkpoint at a model's source: a hub id, /folder, ./folder or redis://host:port/name."""
 
 import os
 from collections.abc import Iterable
@@ -6,12 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from baton.config.settings import WorkerSettings
 from baton.config.spec import is_in_redis
 from baton.store.weights import files
 from baton.utils.errors import BatonError
 
 if TYPE_CHECKING:
-    from baton.config.settings import WorkerSettings
     from baton.store.weights.checkpoint import Checkpoint
 
 
@@ -36,13 +36,13 @@ def open_checkpoint(
     return replace(read_checkpoint(folder, overrides, tokenizer), commit=commit_of(source, folder))
 
 
-def own_urls_of(settings: "WorkerSettings") -> list[str]:
-    """The settings by which a worker may name a Redis."""
+def own_urls_of(settings: WorkerSettings) -> list[str]:
+    """The Redis URLs that a worker's own settings may hold. Only these are sent REDIS_PASSWORD."""
     return [settings.model, settings.redis_url or ""]
 
 
 def download(source: str, revision: str) -> dict[str, Any]:
-    """With a progress bar, which a worker's engine could not show. It returns the model's config."""
+    """Download the model with a progress bar, which a worker's engine could not show. Return its config."""
     if is_in_redis(source):
         return open_checkpoint(source, own_urls=[source]).config
     folder = fetch_model(source, revision, progress=True)
@@ -81,7 +81,7 @@ def served_name(source: str) -> str:
 
 
 def is_folder(source: str) -> bool:
-    """By its spelling alone, so that a manifest means the same in every working directory."""
+    """Decide by the spelling alone, so that a manifest means the same in every working directory."""
     return source.startswith(("/", ".", "~"))
 
 

@@ -1,0 +1,1 @@
+"""What `baton plan` writes: a report, a plot and an edited manifest."""

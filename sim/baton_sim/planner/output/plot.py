@@ -1,4 +1,4 @@
-"""A plan as a picture: every layout that was tried, and the best two against the targets."""
+"""Plots a plan as SVG: every layout that was simulated, and the best two against the targets."""
 
 import io
 from typing import Any
@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from baton.config.spec import PoolSpec
-from baton_sim.planner.evaluate import GOOD_PERCENT
+from baton_sim.planner.evaluate import SLO_PERCENT
 from baton_sim.planner.output.report import counted, milliseconds
 from baton_sim.planner.parallel_search import Plan
 from baton_sim.planner.profile import Profile
@@ -20,7 +20,6 @@ _STYLE: dict[Any, Any] = {"svg.fonttype": "none", "svg.hashsalt": "baton", "font
 
 
 def draw(plan: Plan, spec: PoolSpec, profile: Profile) -> bytes:
-    """As SVG."""
     assert spec.targets.first_token_ms and spec.targets.inter_token_ms
     named = zip(_COLOURS, (plan.colocated, plan.split), strict=True)
     best = {name: (each.layout, each.latencies) for name, each in named if each and each.latencies}
@@ -31,11 +30,11 @@ def draw(plan: Plan, spec: PoolSpec, profile: Profile) -> bytes:
         costs = {name: layout.cost(profile) for name, (layout, _) in best.items()}
         _bars(axes["c"], "Cost", {name: (cost, counted(cost, profile.decode.unit)) for name, cost in costs.items()})
         for key, title, target, values in [
-            ("f", "First token", spec.targets.first_token_ms, [each.high_first_token for _, each in best.values()]),
-            ("g", "Longest gap", spec.targets.inter_token_ms, [each.high_longest_gap for _, each in best.values()]),
+            ("f", "TTFT", spec.targets.first_token_ms, [each.p90_ttft for _, each in best.values()]),
+            ("g", "Highest ITL", spec.targets.inter_token_ms, [each.p90_max_itl for _, each in best.values()]),
         ]:
             bars = {name: (1000 * each, milliseconds(each)) for name, each in zip(best, values, strict=True)}
-            _bars(axes[key], f"{title}, {GOOD_PERCENT}th percentile", bars, target)
+            _bars(axes[key], f"{title}, {SLO_PERCENT}th percentile", bars, target)
         figure.savefig(picture := io.BytesIO(), format="svg", metadata={"Date": None})
     return picture.getvalue()
 
@@ -50,12 +49,8 @@ def _map(axes: Axes, plan: Plan) -> None:
             label = f"Best {name.lower()}: {each.layout.prefill} + {each.layout.decode}"
             axes.plot(each.layout.decode, each.layout.prefill, "o", color=colour, ms=10, label=label)
     right, top = (max(each[at] for each in places) for at in (0, 1))
-    axes.set(
-        xlabel="Decode workers",
-        ylabel="Prefill workers",
-        xlim=(0, 1.1 * right + 0.5),
-        ylim=(-0.05 * top - 0.2, 1.35 * top + 1),
-    )
+    axes.set(xlabel="Decode workers", xlim=(0, 1.1 * right + 0.5))
+    axes.set(ylabel="Prefill workers", ylim=(-0.05 * top - 0.2, 1.35 * top + 1))
     for axis in axes.xaxis, axes.yaxis:
         axis.set_major_locator(MaxNLocator(integer=True))
     axes.set_title("Layouts that were simulated", loc="left", fontsize=9, fontweight="bold")

@@ -1,4 +1,4 @@
-"""A plan in words."""
+"""The text that `baton plan` prints."""
 
 import math
 from collections import Counter
@@ -9,38 +9,39 @@ from rich import box
 from rich.table import Table
 
 from baton.config.spec import ROLES, PoolSpec
-from baton_sim.planner.evaluate import GOOD_PERCENT, Evaluation
+from baton_sim.planner.evaluate import SLO_PERCENT, Evaluation
 from baton_sim.planner.parallel_search import Plan
 from baton_sim.planner.profile import Profile
 from baton_sim.planner.replay import Miss, PoolLayout
 from baton_sim.planner.workload import Workload
 
+_ADVICE = "Loosen a target, or give each worker more or faster hardware."
 _MISSES: dict[Miss, str] = {
-    "late": "first tokens come late",
-    "unadmitted": "requests wait for room on a decode worker",
-    "stalled": "gaps between tokens are too long",
+    "late": "TTFT is too high",
+    "unadmitted": "requests wait to be admitted by a decode worker",
+    "stalled": "ITL is too high",
     "refused": "requests time out in the queue",
 }
 
 
-def premises(spec: PoolSpec, profile: Profile, workload: Workload) -> list[str]:
+def assumptions(spec: PoolSpec, profile: Profile, workload: Workload) -> list[str]:
     prefill, decode = (
         f"{counted(each.cost, each.unit)} ({each.hardware}), with KV for {each.kv_tokens:,} tokens."
         for each in map(profile.worker, ROLES)
     )
     lines = [f"Worker: {decode}"] if prefill == decode else [f"Prefill worker: {prefill}", f"Decode worker: {decode}"]
-    judged = workload.requests[workload.judged.start : workload.judged.stop]
-    rate = f" at {(len(judged) - 1) / workload.seconds:,.3g} a second" if workload.seconds else ""
-    tokens_in, tokens_out = fmean(each.tokens_in for each in judged), fmean(each.tokens_out for each in judged)
-    stretch = "" if workload.endless else f", the trace's busiest {workload.seconds:,.0f} s"
+    measured = workload.requests[workload.measured.start : workload.measured.stop]
+    rate = f" at {(len(measured) - 1) / workload.seconds:,.3g} a second" if workload.seconds else ""
+    tokens_in, tokens_out = fmean(each.tokens_in for each in measured), fmean(each.tokens_out for each in measured)
+    stretch = "" if workload.steady_state else f", the trace's busiest {workload.seconds:,.0f} s"
     lines += [
-        f"Load: {counted(len(judged), 'request')}{rate}{stretch}, "
+        f"Load: {counted(len(measured), 'request')}{rate}{stretch}, "
         f"with {tokens_in:,.0f} tokens in and {tokens_out:,.0f} out on average.",
-        f"Targets: {GOOD_PERCENT}% of requests get a first token within {spec.targets.first_token_ms:,} ms, "
-        f"and see no gap over {spec.targets.inter_token_ms:,} ms.",
+        f"Targets: {SLO_PERCENT}% of requests have a TTFT within {spec.targets.first_token_ms:,} ms, "
+        f"and no ITL over {spec.targets.inter_token_ms:,} ms.",
     ]
-    if workload.unfit:
-        lines.append(f"Left out: {counted(workload.unfit, 'prompt')} too long for a worker.")
+    if workload.too_long:
+        lines.append(f"Left out: {counted(workload.too_long, 'prompt')} too long for a worker.")
     unsimulated = {
         "speculation": spec.decode.engine.speculative_tokens,
         "cache tiers": spec.kv_cache.host_size or spec.kv_cache.disk_size or spec.kv_cache.shared,
@@ -53,7 +54,7 @@ def premises(spec: PoolSpec, profile: Profile, workload: Workload) -> list[str]:
 
 
 def table(plan: Plan, profile: Profile) -> Table:
-    """The best of each kind side by side."""
+    """The best colocated layout beside the best split one."""
     best = {"Colocated": plan.colocated, "Split": plan.split}
     columns = [_cells(each, profile) for each in best.values() if each]
     made = Table("", box=box.SIMPLE_HEAD, pad_edge=False)
@@ -64,27 +65,27 @@ def table(plan: Plan, profile: Profile) -> Table:
     return made
 
 
-def _cells(verdict: Evaluation, profile: Profile) -> dict[str, str]:
-    layout, found = verdict.layout, verdict.latencies
+def _cells(evaluation: Evaluation, profile: Profile) -> dict[str, str]:
+    layout, found = evaluation.layout, evaluation.latencies
     assert found
     return {
         "Prefill + decode workers": f"{layout.prefill} + {layout.decode}",
         "Setting": f"disaggregate: {layout.disaggregate}" if layout.prefill else f"maxBatchTokens: {layout.chunk}",
         "Cost": counted(layout.cost(profile), profile.decode.unit),
-        "Requests in time": f"{verdict.met_share:.1%}",
-        "First token, median": milliseconds(found.first_token),
-        f"First token, {GOOD_PERCENT}th percentile": milliseconds(found.high_first_token),
-        "Gap, median": milliseconds(found.gap),
-        f"Longest gap, {GOOD_PERCENT}th percentile": milliseconds(found.high_longest_gap),
+        "Requests in time": f"{evaluation.met_share:.1%}",
+        "TTFT, median": milliseconds(found.ttft),
+        f"TTFT, {SLO_PERCENT}th percentile": milliseconds(found.p90_ttft),
+        "ITL, median": milliseconds(found.itl),
+        f"Highest ITL, {SLO_PERCENT}th percentile": milliseconds(found.p90_max_itl),
     }
 
 
 def conclusion(plan: Plan, profile: Profile) -> str:
     colocated, split, unit = plan.colocated, plan.split, profile.decode.unit
     if plan.obstacle:
-        return f"No pool meets the targets, however many workers it has. {plan.obstacle} {_REMEDY}"
+        return f"No pool meets the targets, however many workers it has. {plan.obstacle} {_ADVICE}"
     if not plan.chosen:
-        return f"No pool meets the targets. {_failure(plan, False)} {_failure(plan, True)} {_REMEDY}"
+        return f"No pool meets the targets. {_failure(plan, False)} {_failure(plan, True)} {_ADVICE}"
     winner = f"{'Splitting' if plan.chosen is split else 'Colocated'} wins: {described(plan.chosen.layout)}."
     if not colocated or not split:
         return f"{winner} {_failure(plan, split=not split)}"
@@ -93,9 +94,6 @@ def conclusion(plan: Plan, profile: Profile) -> str:
         return f"{winner} Splitting takes as many {unit}s, so it saves nothing."
     other = "colocated" if plan.chosen is split else "split"
     return f"{winner} It takes {counted(ours, unit)}, and the best {other} pool takes {theirs}."
-
-
-_REMEDY = "Loosen a target, or give each worker more or faster hardware."
 
 
 def _failure(plan: Plan, split: bool) -> str:
