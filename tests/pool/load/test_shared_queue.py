@@ -198,7 +198,7 @@ def test_a_draining_router_finishes_its_own_clients_and_hands_other_work_back(la
 def test_under_load_no_answer_is_lost_or_duplicated(lab, start, victim):
     it, clients, seeds, enough = start(decode=[{}, {}]), [], itertools.count(), threading.Event()
 
-    def client(number):
+    def keep_asking(number):
         while not enough.is_set():
             seed = next(seeds)
             client = Asker.completing(prompt(60, seed), 60, stream=seed % 3 > 0, temperature=1, seed=seed)
@@ -209,7 +209,7 @@ def test_under_load_no_answer_is_lost_or_duplicated(lab, start, victim):
         eventually(lambda: len(clients) >= count + 6, 60)
 
     it.brake.apply(0.02)
-    clients = [in_thread(client, number) for number in range(6)]
+    threads = [in_thread(keep_asking, number) for number in range(6)]
     try:
         more_answers()
         eventually(lambda: it.pool.decode.jobs() and it.redis.client.xlen("baton:default:queue:1") == 6, interval=0)
@@ -233,7 +233,7 @@ def test_under_load_no_answer_is_lost_or_duplicated(lab, start, victim):
         more_answers()
     finally:
         enough.set()
-    for each in clients:
+    for each in threads:
         each.result()
     it.brake.release()
     assert_reference(lab, *clients)
