@@ -148,7 +148,8 @@ def assert_scores_match_transformers(runner, folder, tolerance, overlap=False, d
         {"prompt": short, "logprobs": 2, "scored_from": 1, "sampling": GREEDY},
     ]
     jobs = [Job(id=str(n), fingerprint="", max_tokens=12, **fields) for n, fields in enumerate(asked)]
-    scheduler = Scheduler(PagePool(runner.pages), Limits(runner.layout.page_size, CONTEXT_TOKENS, 90, 8, drafts), b"")
+    pool = PagePool(runner.pages, windows=runner.layout.window_pages, step_pages=runner.layout.pages_for(90))
+    scheduler = Scheduler(pool, Limits(runner.layout.page_size, CONTEXT_TOKENS, 90, 8, drafts), b"")
     events = []
     engine = Engine(scheduler, runner, lambda new, _: events.extend(new), overlap)
     for job in jobs:

@@ -7,6 +7,7 @@ import signal
 import statistics
 import sys
 import time
+from collections.abc import Iterator
 from functools import partial
 from itertools import count, pairwise
 from pathlib import Path
@@ -24,6 +25,7 @@ from baton.engine.loader import ModelLoader, open_model, start
 from baton.engine.plan import SamplingMetadata, Segment, StepPlan, StepRunner
 from baton.layers.parallel import TensorParallelGroup
 from baton.protocol.job import SamplingParams
+from baton.protocol.kv_cache_spec import window_start
 from baton.protocol.model_card import ModelCard
 from baton.transfer.spans import Span
 from baton.transfer.transports.base import TransferError
@@ -48,14 +50,13 @@ class StepTimer:
 
     def fill(self, tokens: int, chunk: int) -> None:
         """Untouched memory is quicker to read than KV on a CPU, and may hold anything on a GPU."""
-        runner, size = self._runner, self._runner.layout.page_size
+        runner, layout = self._runner, self._runner.layout
         if not runner.pool.is_cuda:
-            runner.pool[:, : -(-tokens // size)].view(torch.uint8).zero_()
+            runner.pool[:, : layout.pool_pages(tokens)].view(torch.uint8).zero_()
             return
-        pages = max(1, chunk // size)
-        for first in range(0, -(-tokens // size), pages):
-            own = [page % runner.pages for page in range(first, first + pages)]
-            self._steps.launch(StepPlan([Segment(0, 0, self._tokens(pages * size), own)]))()
+        pages, length = count(), max(1, chunk // layout.page_size) * layout.page_size
+        for _ in range(0, tokens, length):
+            self._steps.launch(StepPlan([self._segment(0, 0, length, pages)]))()
 
     def time(self, probe: Probe) -> list[float]:
         """On a GPU each step is launched before the last has ended, as in the engine."""
@@ -72,20 +73,21 @@ class StepTimer:
         return [end - began for began, end in pairwise(ends)]
 
     def _plan(self, probe: Probe) -> StepPlan:
-        runner, pages = self._runner, count()
         shapes = [(probe.context, 1, True)] * probe.streams + [(*chunk, False) for chunk in probe.chunks]
+        pages = count()
         return StepPlan(
-            [
-                Segment(
-                    number,
-                    first,
-                    self._tokens(length),
-                    [next(pages) % runner.pages for _ in range(runner.layout.pages_for(first + length))],
-                    SamplingMetadata(SamplingParams(seed=number), 0, 0) if draws else None,
-                )
-                for number, (first, length, draws) in enumerate(shapes)
-            ]
+            [self._segment(number, start, length, pages, draws) for number, (start, length, draws) in enumerate(shapes)]
         )
+
+    def _segment(self, number: int, start: int, length: int, pages: Iterator[int], draws: bool = False) -> Segment:
+        runner, layout = self._runner, self._runner.layout
+        index, end = start // layout.page_size, layout.pages_for(start + length)
+        first, *more = (
+            [next(pages) % runner.pages for _ in range(window_start(window, index), end)]
+            for window in layout.window_pages
+        )
+        draw = SamplingMetadata(SamplingParams(seed=number), 0, 0) if draws else None
+        return Segment(number, start, self._tokens(length), first, draw, more_pages=tuple(more))
 
     def _tokens(self, length: int) -> list[int]:
         """Of every kind, since a mixture of experts reads only the weights that they choose."""
@@ -99,10 +101,11 @@ def _profile(settings: WorkerSettings, card: ModelCard, runner: ModelRunner, ste
     cores = settings.threads or int(cpu_limit())
     if not on_gpu and cores > max(cpu_limit(), settings.tensor_parallel):
         raise BatonError(f"it would have {cores} cores, and this machine has {cpu_limit():g}")
-    timer, kv_tokens = StepTimer(runner, steps, card.vocab_size), runner.pages * layout.page_size
-    reach = ProbeLimits.of(on_gpu, card.context_tokens, kv_tokens, runner.max_batch_tokens, settings.max_requests)
+    timer, kv_tokens = StepTimer(runner, steps, card.vocab_size), layout.pool_tokens(runner.pages)
+    context_tokens = min(card.context_tokens, kv_tokens)  # The planner counts sliding layers as full ones.
+    reach = ProbeLimits.of(on_gpu, context_tokens, kv_tokens, runner.max_batch_tokens, settings.max_requests)
     with tqdm(desc="Measuring a worker", total=ROUNDS + 1, unit="round", leave=False, disable=None) as bar:
-        timer.fill(reach.tokens, min(runner.max_batch_tokens, card.context_tokens - 1))
+        timer.fill(reach.tokens, min(runner.max_batch_tokens, context_tokens - 1))
         chosen = probes(reach, lambda probe: min(timer.time(probe)))
         rounds = []
         for _ in range(ROUNDS):
@@ -114,10 +117,10 @@ def _profile(settings: WorkerSettings, card: ModelCard, runner: ModelRunner, ste
         gpus=settings.tensor_parallel if on_gpu else 0,
         cores=cores,
         kv_tokens=kv_tokens,
-        context_tokens=card.context_tokens,
+        context_tokens=context_tokens,
         batch_tokens=runner.max_batch_tokens,
         page_size=settings.page_size,
-        kv_bytes_per_token=layout.page_bytes // layout.page_size,
+        kv_bytes_per_token=layout.layers * layout.layer_page_bytes // layout.page_size,
         write_seconds=round(write_seconds, 6),
         write_bytes_per_second=round(write_rate),
         **fit(reach, rounds)._asdict(),
@@ -139,7 +142,7 @@ def _time_writes(settings: WorkerSettings, runner: ModelRunner) -> tuple[float, 
         writer.write(spans)
         return time.perf_counter() - began
 
-    layers = [Span(layer * pages * page, layer * pages * page, pages * page) for layer in range(layout.layers)]
+    layers = [Span(layer * pages * page, layer * pages * page, pages * page) for layer in range(layout.pool_layers)]
     small, large = (statistics.median(timed(spans) for _ in range(7)) for spans in ([Span(0, 0, page)], layers))
     return small, pages * layout.page_bytes / large
 

@@ -8,7 +8,6 @@ from dataclasses import replace
 
 import psutil
 import torch
-from msgspec import structs
 
 from baton.config.settings import WorkerSettings
 from baton.engine.executor import multimodal
@@ -58,7 +57,7 @@ def start(
         fingerprint=fingerprint,
         files_digest=checkpoint.files_digest(),
         commit=checkpoint.commit,
-        context_tokens=min(loader.context_tokens, runner.pages * layout.page_size),
+        context_tokens=sizing.context_limit(layout, runner.pages, loader.context_tokens, runner.max_batch_tokens),
         vocab_size=model.vocab_size,
         end_tokens=checkpoint.end_tokens or model.end_tokens,
         files=checkpoint.files,
@@ -67,13 +66,14 @@ def start(
         tasks=("generate", "embed") if model.has_head(checkpoint) else ("embed",),
     )
     log.info(
-        "Loaded %s: kernels %s, threads %d%s, dtype %s, KV pool %d tokens (%s%s), context %d tokens",
+        "Loaded %s: implementation %s, kernels %s, threads %d%s, dtype %s, KV pool %d tokens (%s%s), context %d tokens",
         card.name,
+        layout.implementation,
         runner.kernels.name,
         torch.get_num_threads(),
         f" in each of {layout.world_size} ranks" if layout.world_size > 1 else "",
         layout.model_dtype or layout.dtype,
-        runner.pages * layout.page_size,
+        layout.pool_tokens(runner.pages),
         sizing.mebibytes(runner.pages * layout.of_rank(0).page_bytes * layout.world_size),
         " in FP8" if layout.model_dtype else "",
         card.context_tokens,
@@ -93,7 +93,6 @@ class ModelLoader:
         self._dtype: torch.dtype = getattr(torch, dtype)
         scales = model.kv_scales(checkpoint) if settings.kv_dtype == "fp8" else ()
         self._layout = model.kv_cache_spec(settings.page_size, dtype, scales)
-        self._layout = structs.replace(self._layout, windows=())
         self._on_gpu = torch.cuda.is_available() and settings.kernels != "native"
         if self._on_gpu and (gpus := torch.cuda.device_count()) < tp.size:
             raise BatonError(f"tensorParallel is {tp.size}, and this worker has {gpus} of the GPUs that it needs")
@@ -106,13 +105,13 @@ class ModelLoader:
         shape = self._declared.attention_shape(layout)
         kernels = choose_kernels(settings.kernels, settings.cpu_level, self._dtype, shape)
         batch_tokens = settings.max_batch_tokens or _default_batch_tokens(kernels.device)
-        self._pool_pages(self._budget(self._declared, kernels, batch_tokens))
+        self._pool_pages(self._budget(self._declared, kernels, batch_tokens), batch_tokens)
         if rendezvous is not None:
             tp.connect(kernels.device, rendezvous)
             _require_same_kernels(kernels, tp)
         model = self.decoder(self.checkpoint, kernels)
         budget = self._budget(model, kernels, batch_tokens)
-        pages = tp.min(self._pool_pages(budget), kernels.device)
+        pages = tp.min(self._pool_pages(budget, batch_tokens), kernels.device)
         spare = budget.rest - pages * layout.of_rank(0).page_bytes
         limits = batch_tokens, settings.max_requests, settings.max_adapters
         return ModelRunner(model, layout, pages, *limits, spare, sources)
@@ -146,15 +145,19 @@ class ModelLoader:
         if model.vision_tower:
             step += 2 * multimodal.CACHE_BYTES  # and as much again for a tile's activations
         if kernels.device.type == "cpu":
-            layout, longest = self._layout.of_rank(0), min(self.context_tokens, settings.kv_cache_tokens or 1 << 31)
-            step += sizing.request_bytes(layout, longest, settings.max_requests)
+            layout, longest = self._layout.of_rank(0), self.context_tokens
+            if settings.kv_cache_tokens:
+                longest = sizing.context_limit(
+                    layout, layout.pool_pages(settings.kv_cache_tokens), longest, batch_tokens
+                )
+            step += sizing.request_bytes(layout, longest, batch_tokens, settings.max_requests)
             step += sizing.plain_attention_bytes(layout, longest) if in_torch else 0
         return _measure(settings, kernels, weights, step, loaded=model is not self._declared)
 
-    def _pool_pages(self, budget: sizing.Budget) -> int:
-        settings = self._settings
+    def _pool_pages(self, budget: sizing.Budget, batch_tokens: int) -> int:
+        settings, layout = self._settings, self._layout.of_rank(0)
         return sizing.pool_pages(
-            budget, self._layout.of_rank(0), settings.kv_cache_tokens, self.context_tokens, settings.max_requests
+            budget, layout, settings.kv_cache_tokens, self.context_tokens, batch_tokens, settings.max_requests
         )
 
 

@@ -81,6 +81,14 @@ class KVCacheSpec(Struct, frozen=True, kw_only=True):
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
 
+    def pool_pages(self, tokens: int) -> int:
+        """The size of a pool that holds this many tokens in every layer."""
+        return len(self.groups) * self.pages_for(tokens)
+
+    def pool_tokens(self, pages: int) -> int:
+        """How many tokens a pool of this size holds in every layer."""
+        return pages // len(self.groups) * self.page_size
+
     def of_rank(self, rank: int) -> "KVCacheSpec":
         """The spec of one rank's pool, given the spec of the whole worker."""
         return structs.replace(self, kv_heads=len(heads_of(self.kv_heads, rank, self.world_size)), rank=rank)

@@ -1,20 +1,20 @@
-"""How large a worker's KV pool is. Sums only: start-up does the measuring."""
+"""Computes the size of a worker's KV pool, and its context limit, from memory figures that the loader measures."""
 
 from dataclasses import dataclass
 
-from baton.models.config import ModelConfig
+from baton.engine.kv_cache.block_table import longest_length, pages_to_reserve
+from baton.kernels.torch_backend import MASK_CELLS
 from baton.protocol.kv_cache_spec import KVCacheSpec
 from baton.utils.errors import BatonError
 
 PROCESS_BYTES = 512 << 20  # a CPU worker's two processes, with no model
 REQUEST_BYTES = 128 << 20  # more, for the largest request's token ids or logprobs in both processes
-TABLE_BYTES = 32  # for each page of each sequence: its block table, page hashes and cache path, and a step's copy
+TABLE_BYTES = 32  # for each page of each sequence: its block table, block hashes and cache entries, and a step's copy
 ADAPTER_SHARE = 1 / 8  # of what is left, which the pool leaves free if adapters can be listed
-MASK_CELLS = 4 << 20  # queries times keys, in one call of plain attention
 CUDA_RESERVE_BYTES = 2 << 30  # graphs, workspaces and the allocator's slack
 HOST_SHARE = 0.25  # of what is left, where no limit says that the memory is this worker's alone
-LEAST_TOKENS = 256  # a pool that comes out smaller by itself is of no use
-SCORED_ROWS = 64  # of a prompt, whose logits exist at one time
+LEAST_TOKENS = 256  # An automatically sized pool that is smaller than this is refused.
+SCORED_ROWS = 64  # For prompt logprobs, the logits of this many positions exist at one time.
 
 
 @dataclass(frozen=True)
@@ -42,38 +42,42 @@ def cpu_budget(setting: int | None, limit: int | None, host: int, weights: int, 
 
 
 def cuda_budget(free: int, weights: int, step: int) -> Budget:
-    """`free` counts the room that the weights take, or will take."""
+    """`free` includes the memory that the weights take, or will take."""
     return Budget(free, "the GPU's free memory", weights, CUDA_RESERVE_BYTES + step)
 
 
-def step_bytes(config: ModelConfig, max_batch_tokens: int, max_requests: int) -> int:
-    """What the largest step holds at once, in float32: one layer's activations, and the logits with working copies."""
-    qkv = (config.heads + 2 * config.kv_heads) * config.head_size
-    activations = max_batch_tokens * (4 * config.hidden_size + 2 * qkv + 4 * config.feed_forward_size)
-    if mixture := config.mixture:
-        activations += max_batch_tokens * mixture.chosen * 3 * (config.hidden_size + mixture.expert_size)
-    return 4 * (activations + 4 * min(max(max_requests, SCORED_ROWS), max_batch_tokens) * config.vocab_size)
+def sequence_pages(layout: KVCacheSpec, tokens: int, batch_tokens: int) -> int:
+    """The pages that one sequence of this length needs, in all cache groups together."""
+    return sum(pages_to_reserve(layout.window_pages, layout.pages_for(tokens), layout.pages_for(batch_tokens)))
 
 
-def request_bytes(layout: KVCacheSpec, context_tokens: int, max_requests: int) -> int:
+def context_limit(layout: KVCacheSpec, pages: int, context_tokens: int, batch_tokens: int) -> int:
+    """The longest sequence, up to `context_tokens`, that fits in a pool of this many pages."""
+    step_pages, limit = layout.pages_for(batch_tokens), layout.pages_for(context_tokens)
+    return min(context_tokens, longest_length(layout.window_pages, pages, step_pages, limit) * layout.page_size)
+
+
+def request_bytes(layout: KVCacheSpec, context_tokens: int, batch_tokens: int, max_requests: int) -> int:
     """The host memory of requests. Sequences can share their pages, so the pool does not bound their block tables."""
-    return REQUEST_BYTES + max_requests * layout.pages_for(context_tokens) * TABLE_BYTES
+    pages = max(layout.pages_for(context_tokens), sequence_pages(layout, context_tokens, batch_tokens))
+    return REQUEST_BYTES + max_requests * pages * TABLE_BYTES
 
 
 def plain_attention_bytes(layout: KVCacheSpec, context_tokens: int) -> int:
-    """Three float32 copies of one layer of a sequence's KV, and the masks."""
-    return 3 * 4 * 2 * layout.kv_heads * layout.head_size * context_tokens + 8 * MASK_CELLS
+    """The working memory of attention in plain torch: three float32 copies of one layer of KV, and the masks."""
+    return 3 * 4 * layout.planes * layout.kv_heads * layout.head_size * context_tokens + 8 * MASK_CELLS
 
 
-def pool_pages(budget: Budget, layout: KVCacheSpec, tokens: int | None, context_tokens: int, max_requests: int) -> int:
-    """`tokens` is the size that the user set, if any."""
+def pool_pages(
+    budget: Budget, layout: KVCacheSpec, tokens: int | None, context_tokens: int, batch_tokens: int, max_requests: int
+) -> int:
+    """`tokens` is kvCacheTokens, if it is set. It buys memory for that many tokens in every layer, sliding or not."""
     rest = budget.rest
     least_tokens = tokens or min(LEAST_TOKENS, context_tokens)
-    least = layout.pages_for(least_tokens)
+    least = layout.pool_pages(least_tokens)
     if least * layout.page_bytes > rest:
-        if tokens and rest >= layout.page_bytes:
-            room = rest // layout.page_bytes * layout.page_size
-            verdict = f"The KV pool does not fit; kv_cache_tokens can be at most {room}"
+        if tokens and (most := layout.pool_tokens(rest // layout.page_bytes)) > 0:
+            verdict = f"The KV pool does not fit; kv_cache_tokens can be at most {most}"
         else:
             verdict = "The model does not fit"
         raise BatonError(
@@ -84,7 +88,7 @@ def pool_pages(budget: Budget, layout: KVCacheSpec, tokens: int | None, context_
     if tokens:
         return least
     fitting = max(least, int(rest * budget.share) // layout.page_bytes)
-    return min(fitting, max_requests * layout.pages_for(context_tokens))
+    return min(fitting, max_requests * sequence_pages(layout, context_tokens, batch_tokens))
 
 
 def mebibytes(size: int) -> str:
