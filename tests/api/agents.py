@@ -1,4 +1,4 @@
-"""Both agent dialects through their SDKs. Every reply and event is checked against the SDK's own types."""
+"""The Responses and Messages APIs through their SDKs. Every reply and event is checked against the SDK's own types."""
 
 import functools
 import json

@@ -4,9 +4,9 @@ import itertools
 import json
 from dataclasses import dataclass, field
 
-from baton.api.anthropic.requests import MessagesRequest
+from baton.api.anthropic.protocol import MessagesRequest
 from baton.api.openai.tokenize import TokenizeRequest
-from baton.api.responses.requests import ResponseRequest
+from baton.api.responses.protocol import ResponseRequest
 
 
 @dataclass

@@ -46,8 +46,8 @@ def chat_prompt(model, messages):
     return ChatRequest.model_validate({"messages": messages}).answer("id", model).tasks[0].job.prompt
 
 
-def score_of(token, alternatives):
-    """A function of the token, so that a score which lands on another token shows. Tokens from 1000 on are likelier."""
+def logprob_of(token, alternatives):
+    """A function of the token, so that a logprob on the wrong token shows. Tokens from 1000 on are likelier."""
     return LogprobEntry(-1 - token / 2**16, [(1000 + rank, -(rank + 1) / 32) for rank in range(alternatives)])
 
 
@@ -71,7 +71,7 @@ class ScriptedBackend:
         def script(job):
             yield Admitted(cached_tokens=0)
             if job.scored_from:
-                event = PromptLogprobs([score_of(token, job.logprobs) for token in job.prompt[job.scored_from :]])
+                event = PromptLogprobs([logprob_of(token, job.logprobs) for token in job.prompt[job.scored_from :]])
                 job.record(event)
                 yield event
             if not job.max_tokens:
@@ -79,7 +79,7 @@ class ScriptedBackend:
             for count, token in enumerate(tokens, 1):
                 finish = "stop" if token in job.end_tokens else "length" if count == job.max_tokens else None
                 for choice in job.open_choices:
-                    scores = None if job.logprobs is None else [score_of(token, job.logprobs)]
+                    scores = None if job.logprobs is None else [logprob_of(token, job.logprobs)]
                     yield Tokens([token], finish, choice, scores)
 
         self.script = script
@@ -111,9 +111,15 @@ class ScriptedBackend:
             self.closed += 1
 
 
-def app_of(backend, token=None, registry=None, meter=None, **settings):
+def app_of(backend, token=None, registry=None, request_metrics=None, **settings):
     settings = ApiSettings(**settings)
-    return create_app(backend, registry or CollectorRegistry(), settings, Authenticator(settings, token), meter=meter)
+    return create_app(
+        backend,
+        registry or CollectorRegistry(),
+        settings,
+        Authenticator(settings, token),
+        request_metrics=request_metrics,
+    )
 
 
 @contextlib.asynccontextmanager

@@ -199,7 +199,7 @@ def test_where_else_a_template_may_be(tmp_path, byte_level):
 @pytest.mark.parametrize(
     ("template", "reason"), [("{{ raise_exception('Take turns') }}", "Take turns"), ("{{ messages.pop() }}", "unsafe")]
 )
-def test_template_may_refuse_but_not_mutate(tmp_path, byte_level, template, reason):
+def test_template_may_reject_but_not_mutate(tmp_path, byte_level, template, reason):
     with pytest.raises(RequestError, match=reason) as caught:
         chat_prompt(ServedModel(card_of(save(tmp_path, byte_level), chat_template=template)), MESSAGES)
     assert (caught.value.code, caught.value.param) == ("invalid_request", "messages")
@@ -223,8 +223,8 @@ async def test_sentencepiece_keeps_the_first_space_only_after_text(tmp_path, sen
     answer = OutputProcessor(
         "id", model, [PromptState(model.job(model.encode_text(prompt), SamplingOptions(), "prompt"), [], continues)]
     )
-    (choice,) = await answer.whole(backend, arrived=0)
-    assert choice.text == b"".join(each.chosen.piece for each in choice.positions).decode() == text
+    (choice,) = await answer.collect(backend, arrived=0)
+    assert choice.text == b"".join(each.chosen.piece for each in choice.logprobs).decode() == text
 
 
 @pytest.mark.parametrize("text", ["the the", "<s> the the"])

@@ -5,15 +5,15 @@ from pathlib import Path
 
 import pytest
 
-from baton.api.admin.routes import admin_endpoints
-from baton.api.anthropic.requests import MessagesRequest
+from baton.api.admin.serving import admin_endpoints
+from baton.api.anthropic.protocol import MessagesRequest
 from baton.api.app import ENDPOINTS
 from baton.api.openai.requests import UNSUPPORTED, ChatRequest, CompletionRequest
 from baton.api.pooling.embeddings import EmbeddingRequest
 from baton.api.pooling.rerank import RerankRequest
-from baton.api.responses.requests import ResponseRequest
+from baton.api.responses.protocol import ResponseRequest
 from baton.api.sglang.requests import GenerateRequest
-from baton.api.sglang.sampling import SGLangSamplingParams
+from baton.api.sglang.sampling_params import SGLangSamplingParams
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -39,7 +39,7 @@ def test_every_field_is_listed():
         (SGLangSamplingParams, "sglang.md"),
     ],
 )
-def test_every_field_of_the_other_dialects_is_listed(body, page):
+def test_every_field_of_the_other_apis_is_listed(body, page):
     text = "".join((DOCS / each).read_text() for each in (page, "api.md", "tools.md"))
     assert set(body.model_json_schema()["properties"]) - set(re.findall(r"`(\w+)[`.:]", text)) == set()
 

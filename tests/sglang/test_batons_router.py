@@ -91,13 +91,13 @@ SCHEMA = {"type": "object", "properties": {"a": {"enum": [1, 2]}}, "required": [
         ({"dtype": "str", "logit_bias": {str(QUOTE): 3}}, r'"[\w\s]*"'),
     ],
 )
-def test_an_answer_keeps_to_its_constraint(pool, params, pattern):
+def test_the_output_matches_its_constraint(pool, params, pattern):
     params = params | {"n": 4, "temperature": 1, "sampling_seed": 5, "ignore_eos": False}
     for reply in generate(pool.router, "Answer:", 1000, params):
         assert regex.fullmatch(pattern, reply["text"]) and reply["meta_info"]["finish_reason"]["type"] == "stop"
 
 
-def test_an_installed_processor_runs_and_any_other_is_refused(pool):
+def test_an_installed_processor_runs_and_any_other_is_rejected(pool):
     reply = generate(pool.router, [7, 10], 4, {"custom_params": {"step": 3}}, custom_logit_processor="count_up")
     assert reply["output_ids"] == [13, 16, 19, 22]
     refusal = send(pool.router, "/generate", {"text": "Hi", "custom_logit_processor": "absent"})
@@ -114,7 +114,7 @@ def test_an_abort_frees_the_workers(pool):
     pool.wait_until_clean()
 
 
-def test_rooms_are_refused_by_the_router_and_by_a_server_alone(pool, alone):
+def test_rooms_are_rejected_by_the_router_and_by_a_server_alone(pool, alone):
     room = {"bootstrap_host": "127.0.0.1", "bootstrap_port": pool.prefill.status().bootstrap_port, "bootstrap_room": 1}
     for server in (pool.router, alone):
         for path, body in [("/generate", {"text": "Hi"}), ("/v1/completions", {"prompt": "Hi"})]:
@@ -122,7 +122,7 @@ def test_rooms_are_refused_by_the_router_and_by_a_server_alone(pool, alone):
             assert refusal.status_code == 400 and refusal.json()["error"]["param"] in room
 
 
-def test_an_answer_survives_the_death_of_decode(pool, alone, tap):
+def test_an_output_survives_the_death_of_decode(pool, alone, tap):
     scored = {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 1, "return_hidden_states": True}
     seeded = {"temperature": 1, "sampling_seed": 3}
     cases = {

@@ -67,7 +67,7 @@ async def test_a_turn_builds_on_the_history(post, backend, params, history):
     assert backend.jobs[-1].prompt == [*history, 3, 8, 9, 4]
 
 
-async def test_text_turns_are_tokenised_apart(post, backend):
+async def test_text_turns_are_tokenized_apart(post, backend):
     for text in ("Hello", " again"):
         await post("/generate", text=text, session_params={"id": "s"})
     encode = backend.served.encode_text
@@ -88,7 +88,7 @@ async def test_a_turn_that_fails_is_aborted_or_loses_a_race_changes_nothing(post
     assert backend.jobs[-1].prompt == [4, 7, 5]
 
 
-async def test_refusals_name_their_cause(post, backend):
+async def test_rejections_name_their_cause(post, backend):
     async def refusal(call):
         status, reply = await call
         return status, reply["error"]["param"]

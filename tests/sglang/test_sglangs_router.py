@@ -44,7 +44,7 @@ def assert_handed_over(pool):
 
 
 def by_choice(reply):
-    """How a stream's choices interleave is left to chance."""
+    """How a stream's choices interleave is not deterministic."""
     if isinstance(reply, dict):
         return reply
     return sorted(reply, key=lambda event: (event.get("choices") or [event])[0].get("index", 0))
@@ -163,7 +163,7 @@ def test_one_room_stands_for_a_run_of_them_and_prefill_sends_no_logprobs(pool, a
     assert_handed_over(30, 40)
 
 
-def test_a_room_that_is_taken_is_refused_without_harm_to_its_owner(pool, assert_handed_over):
+def test_a_room_that_is_taken_is_rejected_without_harm_to_its_owner(pool, assert_handed_over):
     tokens, fields = prompt(30, 9), in_rooms(pool, 9)
     owner = in_thread(generate, pool.prefill, tokens, 3, **fields)
     eventually(pool.prefill.jobs)
@@ -172,7 +172,7 @@ def test_a_room_that_is_taken_is_refused_without_harm_to_its_owner(pool, assert_
     assert_handed_over(30)
 
 
-def test_bad_rooms_are_refused_by_name(pool):
+def test_bad_rooms_are_rejected_by_name(pool):
     cases = [
         ({"bootstrap_room": None}, "bootstrap_room"),
         ({"bootstrap_room": -1}, "bootstrap_room"),

@@ -95,7 +95,7 @@ def assert_alike(reply, expected):
 
 
 def consistent(body):
-    """Put right what the OpenAPI document cannot say of /generate: lists have an entry for each prompt, and so on."""
+    """Fix what the OpenAPI document cannot say of /generate: lists have an entry for each prompt, and so on."""
     prompts = body.get("text") or body["input_ids"]
     count = len(prompts) if isinstance(prompts, list) and isinstance(prompts[0], str | list) else 1
     unknowable = {"regex", "json_schema", "ebnf", "custom_logit_processor", "logprob_start_len"}

@@ -54,6 +54,6 @@ def test_only_an_endpoint_turns_tracing_on(environment, wanted):
 @pytest.mark.parametrize(
     ("name", "value"), [("ENDPOINT", "localhost:4318"), ("ENDPOINT", "http://localhost:port"), ("PROTOCOL", "grpc")]
 )
-def test_a_variable_that_cannot_be_obeyed_is_named(name, value):
+def test_an_unsupported_variable_is_named(name, value):
     with pytest.raises(BatonError, match=f"OTEL_EXPORTER_OTLP_{name}"):
         tracing_enabled(ENDPOINT | {f"OTEL_EXPORTER_OTLP_{name}": value})

@@ -1,1 +1,1 @@
-"""Text in, text out: HTTP dialects, chat templates, detokenising and stop strings."""
+"""The API layer: HTTP routes, prompt processing and output processing. Start at app.py."""

@@ -1,4 +1,4 @@
-"""The one interface that the API is written against. The router implements it with a pair, a worker with its engine."""
+"""The one interface that the API layer calls. A router implements it with its workers, and a worker with its engine."""
 
 from collections.abc import AsyncGenerator
 from typing import TYPE_CHECKING, Protocol
@@ -15,21 +15,21 @@ class Backend(Protocol):
         """Whether a job could be served now."""
 
     async def model(self, name: str | None = None, or_last: bool = False) -> "ServedModel":
-        """The model for a new request, of that name if there is one. It may wait, and then raise RequestError.
+        """Return the model for a new request, which names `name`. It may wait, and may raise RequestError.
 
-        With `or_last` nothing will be generated, so a pool that sleeps is not woken.
+        `or_last` means that nothing will be generated, so a sleeping pool returns its last model and is not woken.
         """
 
     def generate(self, job: Job, arrival: Arrival) -> AsyncGenerator[Output, None]:
-        """Yield Admitted, then Tokens until each choice has ended, or raise RequestError. Closing it cancels the job.
+        """Yield Admitted, then Tokens until every choice has ended, or raise RequestError. Closing it cancels the job.
 
-        `arrival` goes by `time.monotonic`. The back end writes tokens into `job` as they come, which may be before it
-        yields them. To stop one choice, call `job.end`: a few of its tokens may still follow.
+        `arrival` uses `time.monotonic`. The backend records tokens in `job` as they come, which may be before it
+        yields them. To stop one choice, call `job.end`. A few more of its tokens may still follow.
         """
 
 
 class WrappedBackend:
-    """Another back end, whose jobs a subclass runs in a way of its own."""
+    """The base class of a backend that wraps another and overrides only `generate`."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend

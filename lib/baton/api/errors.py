@@ -1,7 +1,9 @@
-"""Every failure in an error envelope: Anthropic's on its routes, and OpenAI's on all others."""
+"""Error responses. Anthropic's routes use Anthropic's error format, and all other routes use OpenAI's."""
 
 import logging
+import re
 from collections.abc import Mapping
+from typing import Literal
 
 import msgspec
 from fastapi.exceptions import RequestValidationError
@@ -9,7 +11,6 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from baton.api.anthropic.errors import AnthropicError, anthropic_error, is_anthropic
 from baton.telemetry.request_context import current_context
 from baton.utils.errors import ErrorCode, RequestError
 
@@ -29,9 +30,17 @@ STATUS: dict[ErrorCode, int] = {
     "worker_lost": 502,
     "unavailable": 503,
 }
-_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+MESSAGES_PATH = "/v1/messages"
+_OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = _OPENAI_TYPES | {
+    404: "not_found_error",
+    408: "timeout_error",
+    413: "request_too_large",
+    503: "overloaded_error",
+}
+_TOKEN_COUNTS = re.compile(r"context length is (\d+) tokens\. The prompt has (\d+) tokens")
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
-_LONGEST_PARAM = 200
+_MAX_PARAM_LENGTH = 200
 _UNEXPECTED = RequestError("internal_error", "The server failed unexpectedly. Its log has the cause.")
 
 
@@ -46,18 +55,38 @@ class ErrorReply(msgspec.Struct):
     error: ErrorDetail
 
 
+class AnthropicErrorDetail(msgspec.Struct):
+    type: str
+    message: str
+
+
+class AnthropicError(msgspec.Struct):
+    type: Literal["error"]
+    error: AnthropicErrorDetail
+
+
+def is_anthropic(path: str) -> bool:
+    return path == MESSAGES_PATH or path.startswith(f"{MESSAGES_PATH}/")
+
+
 def invalid(param: str, reason: str) -> RequestError:
-    param = param[:_LONGEST_PARAM]  # it may be a name of the client's own
+    param = param[:_MAX_PARAM_LENGTH]  # the client may have chosen the name
     return RequestError("invalid_request", f"{param}: {reason}", param)
 
 
 def error_body(error: RequestError, path: str = "", status: int | None = None) -> ErrorReply | AnthropicError:
     status = status or STATUS[error.code]
     message = error.message.encode(errors="backslashreplace").decode()  # it may quote a lone surrogate
-    if is_anthropic(path):
-        return anthropic_error(error.code, status, message)
-    kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
-    return ErrorReply(ErrorDetail(message, kind, error.param, error.code))
+    if not is_anthropic(path):
+        kind = _OPENAI_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
+        return ErrorReply(ErrorDetail(message, kind, error.param, error.code))
+    if error.code == "context_length_exceeded":
+        # Agents look for this exact wording, and use its numbers to decide how much history to drop.
+        if counts := _TOKEN_COUNTS.search(message):
+            message = f"{counts[2]} tokens > {int(counts[1]) - 1} maximum"
+        message = f"prompt is too long: {message}"
+    kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
+    return AnthropicError("error", AnthropicErrorDetail(kind, message))
 
 
 def error_response(
@@ -71,7 +100,7 @@ def error_response(
 
 
 def stream_failure(error: Exception) -> RequestError:
-    """What to tell the client of a stream that has failed."""
+    """Record why a stream failed, and return the error to send. An unexpected error is logged, not sent."""
     if not isinstance(error, RequestError):
         log.error("A stream failed unexpectedly", exc_info=error)
         error = _UNEXPECTED
@@ -80,7 +109,7 @@ def stream_failure(error: Exception) -> RequestError:
 
 
 def error_event(error: Exception) -> bytes:
-    """The last event of a stream that has failed."""
+    """The last server-sent event of a failed stream."""
     return b"data: %b\n\n" % msgspec.json.encode(error_body(stream_failure(error)))
 
 
@@ -90,9 +119,9 @@ async def handle_error(request: Request, error: Exception) -> Response:
         case RequestError():
             return error_response(error, path)
         case HTTPException():
-            refusal = RequestError("invalid_request", f"{error.detail}: {request.method} {path}")
-            return error_response(refusal, path, error.status_code, error.headers)
+            rejection = RequestError("invalid_request", f"{error.detail}: {request.method} {path}")
+            return error_response(rejection, path, error.status_code, error.headers)
         case RequestValidationError():
-            fault = error.errors()[0]
-            return error_response(invalid(".".join(map(str, fault["loc"][1:] or fault["loc"])), fault["msg"]), path)
+            detail = error.errors()[0]
+            return error_response(invalid(".".join(map(str, detail["loc"][1:] or detail["loc"])), detail["msg"]), path)
     return error_response(_UNEXPECTED, path)  # Starlette raises it again, and uvicorn logs it

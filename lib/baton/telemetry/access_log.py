@@ -1,4 +1,4 @@
-"""One log line and one count for each job that a server sees through. Neither holds any of the user's text."""
+"""The access log: one log line and one counter increment for each job. Neither contains any user text."""
 
 import logging
 import time
@@ -22,12 +22,12 @@ OUTCOMES = ("stop", "length", "closed", "replaced", *get_args(ErrorCode))
 @dataclass
 class AccessLogEntry:
     job: Job
-    outcome: str = "closed"  # by the client, or by a stop string
+    outcome: str = "closed"  # closed by the client, or by a stop string
     cached_tokens: int = 0
     answer_tokens: int = 0
     handover: KVTransferred | None = None
     started: float = field(default_factory=time.monotonic)
-    moments: dict[str, float] = field(default_factory=dict)
+    timings: dict[str, float] = field(default_factory=dict)
 
     def note(self, event: Event) -> None:
         if isinstance(event, Tokens):
@@ -42,23 +42,23 @@ class AccessLogEntry:
             self.handover = event
             self.mark("handed over")
 
-    def mark(self, moment: str) -> None:
-        self.moments[moment] = time.monotonic() - self.started
+    def mark(self, stage: str) -> None:
+        self.timings[stage] = time.monotonic() - self.started
 
     def line(self, route: str) -> str:
         tokens = f"{len(self.job.prompt)} in ({self.cached_tokens} cached), {self.answer_tokens} out"
-        moved = f"{self.handover.bytes:,} bytes over {self.handover.transport}" if self.handover else "no transfer"
-        timings = ", ".join(f"{moment} {1000 * seconds:.0f} ms" for moment, seconds in self.moments.items())
-        return f"{self.job.id} {self.outcome} | {route} | {tokens} | {moved} | {timings}"
+        transfer = f"{self.handover.bytes:,} bytes over {self.handover.transport}" if self.handover else "no transfer"
+        durations = ", ".join(f"{stage} {1000 * seconds:.0f} ms" for stage, seconds in self.timings.items())
+        return f"{self.job.id} {self.outcome} | {route} | {tokens} | {transfer} | {durations}"
 
     def fields(self) -> dict[str, object]:
-        timings = {f"{moment.replace(' ', '_')}_seconds": round(seconds, 4) for moment, seconds in self.moments.items()}
+        durations = {f"{stage.replace(' ', '_')}_seconds": round(seconds, 4) for stage, seconds in self.timings.items()}
         return {
             "outcome": self.outcome,
             "prompt_tokens": len(self.job.prompt),
             "cached_tokens": self.cached_tokens,
             "output_tokens": self.answer_tokens,
-            **timings,
+            **durations,
         }
 
 
@@ -70,7 +70,7 @@ class AccessLog:
 
     @contextmanager
     def record(self, job: Job, route: Callable[[], str]) -> Iterator[AccessLogEntry]:
-        """`route` says at the end which workers have served it."""
+        """Log the job when the block ends. `route` is called then, and names the workers that served it."""
         entry, label = AccessLogEntry(job), current_context().label
         self.open_requests += 1
         try:

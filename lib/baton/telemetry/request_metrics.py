@@ -1,15 +1,14 @@
-"""Measures each request as its client meets it: latency, refusals, tokens, and the first of its spans."""
+"""Request metrics as the client sees them: TTFT, ITL, queue time, rejections and tokens. It also owns the root span."""
 
 import asyncio
 import logging
 import time
 from collections.abc import Iterator, Sequence
-from typing import Protocol
+from typing import Protocol, get_args
 
 from prometheus_client.core import CounterMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from baton.api.errors import STATUS
 from baton.telemetry.histogram import Histogram, bucket_bounds
 from baton.telemetry.request_context import ITLSamples, RequestContext, Span
 from baton.telemetry.tracing import Tracer
@@ -17,23 +16,13 @@ from baton.utils.errors import ErrorCode
 
 log = logging.getLogger(__name__)
 
-COUNT_SECONDS = 0.5  # between two countings of the gaps
-REFUSALS: tuple[ErrorCode, ...] = (
-    "overloaded",
-    "unavailable",
-    "invalid_request",
-    "context_length_exceeded",
-    "request_too_large",
-    "unauthorized",
-    "forbidden",
-    "model_not_found",
-    "conflict",
-)
-_OUR_FAULTS = {code for code, status in STATUS.items() if status >= 429}
+ITL_FLUSH_SECONDS = 0.5  # how often buffered ITL samples are added to the histogram
+_FAILURES = "internal_error", "transfer_failed", "worker_lost"  # every other error code is a rejection
+_SERVER_ERRORS = *_FAILURES, "overloaded", "unavailable"  # these mark a span as failed
 
 
 class RequestObserver(Protocol):
-    """What else a server does with its measurements. Samples come least first."""
+    """Also receives the measurements, as the router's status page does. ITL samples are in ascending order."""
 
     def submitted(self, context: RequestContext) -> None: ...
 
@@ -45,17 +34,13 @@ class RequestObserver(Protocol):
 
 
 class RequestMetrics(Collector):
-    def __init__(self, gaps: ITLSamples, tracer: Tracer | None = None, audience: RequestObserver | None = None) -> None:
-        self._gaps, self._tracer, self._audience = gaps, tracer, audience
-        self._first_token = Histogram(
-            "baton_first_token_seconds", "From arrival to first token", bucket_bounds(0.005, 300)
-        )
-        self._inter_token = Histogram(
-            "baton_inter_token_seconds", "Between a choice's chunks", bucket_bounds(0.001, 30)
-        )
-        self._queue = Histogram("baton_queue_seconds", "From being tokenised to admission", bucket_bounds(0.001, 300))
-        self._request = Histogram("baton_request_seconds", "From arrival to the end", bucket_bounds(0.01, 3000))
-        self._refusals: dict[str, int] = dict.fromkeys(REFUSALS, 0)
+    def __init__(self, itl: ITLSamples, tracer: Tracer | None = None, observer: RequestObserver | None = None) -> None:
+        self._itl_samples, self._tracer, self._observer = itl, tracer, observer
+        self._ttft = Histogram("baton_first_token_seconds", "Time to first token (TTFT)", bucket_bounds(0.005, 300))
+        self._itl = Histogram("baton_inter_token_seconds", "Inter-token latency (ITL)", bucket_bounds(0.001, 30))
+        self._queue = Histogram("baton_queue_seconds", "Time in the queue", bucket_bounds(0.001, 300))
+        self._request = Histogram("baton_request_seconds", "End-to-end request latency", bucket_bounds(0.01, 3000))
+        self._rejections = {code: 0 for code in get_args(ErrorCode) if code not in _FAILURES}
         self._input_tokens = self._output_tokens = 0
 
     def open(self, context: RequestContext) -> None:
@@ -65,63 +50,63 @@ class RequestMetrics(Collector):
             context.label = context.span.label
 
     def submitted(self, context: RequestContext) -> None:
-        if self._audience:
-            self._audience.submitted(context)
+        if self._observer:
+            self._observer.submitted(context)
 
     def admitted(self, waited: float) -> None:
         self._queue.add([waited])
 
     def answered(self, context: RequestContext, waited: float) -> None:
-        self._first_token.add([waited])
-        if self._audience:
-            self._audience.first_token(context.owner, waited)
+        self._ttft.add([waited])
+        if self._observer:
+            self._observer.first_token(context.owner, waited)
 
     def close(self, context: RequestContext) -> None:
-        ended = self.close_unmetered(context)
+        ended = self.close_unmeasured(context)
         self._input_tokens += context.prompt_tokens
         self._output_tokens += context.output_tokens
         if context.admitted is not None:
             self._request.add([ended - context.arrived])
-        if context.first_token is None and context.outcome in self._refusals:
-            self._refusals[context.outcome] += 1
-            log.debug("Refused a request to %s: %s", context.path, context.outcome)
+        if context.first_token is None and context.outcome in self._rejections:
+            self._rejections[context.outcome] += 1
+            log.debug("Rejected a request to %s: %s", context.path, context.outcome)
         if context.span and context.span.sampled:
             _end_span(context, context.span, ended)
-        context.span = None  # A timeline may keep the course.
+        context.span = None  # a timeline may keep the context alive
 
-    def close_unmetered(self, context: RequestContext) -> float:
-        """For a POST that no metric counts, such as one to an unknown path. It returns the time."""
+    def close_unmeasured(self, context: RequestContext) -> float:
+        """End a POST that no metric counts, such as one to an unknown path. Return the end time."""
         context.ended = time.monotonic()
-        if self._audience:
-            self._audience.ended(context)
+        if self._observer:
+            self._observer.ended(context)
         return context.ended
 
     async def flush_itl_forever(self) -> None:
-        """A server's duty: it never returns."""
+        """A background task that never returns."""
         while True:
-            await asyncio.sleep(COUNT_SECONDS)
+            await asyncio.sleep(ITL_FLUSH_SECONDS)
             self.flush_itl()
 
     def flush_itl(self) -> None:
-        for tenant, gaps in self._gaps.take().items():
-            self._inter_token.add(gaps)
-            if self._audience:
-                self._audience.gaps(tenant, gaps)
+        for tenant, samples in self._itl_samples.take().items():
+            self._itl.add(samples)
+            if self._observer:
+                self._observer.gaps(tenant, samples)
 
     def collect(self) -> Iterator[Metric]:
         self.flush_itl()
-        yield from (each.family() for each in (self._first_token, self._inter_token, self._queue, self._request))
-        yield CounterMetricFamily("baton_input_tokens", "Tokens of admitted prompts", self._input_tokens)
-        yield CounterMetricFamily("baton_output_tokens", "Tokens of answers", self._output_tokens)
-        refusals = CounterMetricFamily("baton_refusals", "Requests that were turned away", labels=["code"])
-        for code, count in self._refusals.items():
-            refusals.add_metric([code], count)
-        yield refusals
+        yield from (each.family() for each in (self._ttft, self._itl, self._queue, self._request))
+        yield CounterMetricFamily("baton_input_tokens", "Prompt tokens of admitted requests", self._input_tokens)
+        yield CounterMetricFamily("baton_output_tokens", "Generated tokens", self._output_tokens)
+        rejections = CounterMetricFamily("baton_refusals", "Rejected requests", labels=["code"])
+        for code, count in self._rejections.items():
+            rejections.add_metric([code], count)
+        yield rejections
 
 
 def _end_span(context: RequestContext, span: Span, ended: float) -> None:
-    def since(moment: float | None, start: float | None) -> float | None:
-        return None if moment is None or start is None else moment - start
+    def since(end: float | None, start: float | None) -> float | None:
+        return None if end is None or start is None else end - start
 
     attributes = {
         "http.request.method": "POST",
@@ -134,4 +119,4 @@ def _end_span(context: RequestContext, span: Span, ended: float) -> None:
         "gen_ai.usage.input_tokens": context.prompt_tokens,
         "gen_ai.usage.output_tokens": context.output_tokens,
     }
-    span.end(ended, attributes, context.outcome if context.outcome in _OUR_FAULTS else None)
+    span.end(ended, attributes, context.outcome if context.outcome in _SERVER_ERRORS else None)

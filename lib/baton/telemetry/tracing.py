@@ -1,4 +1,4 @@
-"""Which trace a request belongs to, and whether this process exports spans. The SDK is imported only if it does."""
+"""Trace context headers, and whether this process exports spans. The OpenTelemetry SDK is imported only if it does."""
 
 import os
 import re
@@ -19,11 +19,11 @@ _TRACESTATE = re.compile(rb"[\x20-\x7e]{0,%d}" % MAX_TRACESTATE_BYTES)
 
 class Tracer(Protocol):
     def start(self, name: str, parent: RequestLabel, at: float, kind: SpanKind) -> Span:
-        """If the label has no `traceparent`, the span begins a trace."""
+        """If `parent` has no `traceparent`, the span starts a new trace."""
 
 
 def parse_trace_headers(request_id: str, headers: Mapping[bytes, bytes]) -> RequestLabel:
-    """By W3C Trace Context, a bad `traceparent` is ignored, and one of a later version is read as far as we know it."""
+    """As W3C Trace Context requires, a bad `traceparent` is ignored, and a later version is read as version 00."""
     found = (given := headers.get(b"traceparent")) and _TRACEPARENT.fullmatch(given.strip())
     if not found or (found[1] == b"00" and found[5]):
         return RequestLabel(request_id)
@@ -33,7 +33,7 @@ def parse_trace_headers(request_id: str, headers: Mapping[bytes, bytes]) -> Requ
 
 
 def tracing_enabled(environment: Mapping[str, str]) -> bool:
-    """By OpenTelemetry's own variables. It raises BatonError if they ask for what cannot be done."""
+    """Read OpenTelemetry's environment variables. Raises BatonError if they ask for something unsupported."""
 
     def setting(name: str) -> tuple[str, str]:
         names = f"OTEL_EXPORTER_OTLP_TRACES_{name}", f"OTEL_EXPORTER_OTLP_{name}"
@@ -61,7 +61,7 @@ def _is_http(url: str) -> bool:
 
 @contextmanager
 def tracing(service: str) -> Iterator[Tracer | None]:
-    """Leaving the block sends the spans that are left."""
+    """Yield a tracer, or None if tracing is off. Leaving the block exports the remaining spans."""
     if not tracing_enabled(os.environ):
         yield None
         return

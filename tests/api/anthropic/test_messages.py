@@ -1,4 +1,4 @@
-"""/v1/messages through Anthropic's SDK, on scripted answers."""
+"""/v1/messages through Anthropic's SDK, on scripted output."""
 
 import anthropic
 import pytest
@@ -160,7 +160,7 @@ async def test_an_empty_message_is_a_turn_unless_it_is_a_prefill(sdk, client, ba
         assert backend.jobs[-1].prompt == expected.prompt
 
 
-async def test_mended_arguments_are_read_and_can_be_sent_back(sdk, backend):
+async def test_repaired_arguments_are_parsed_and_can_be_sent_back(sdk, backend):
     backend.says(tool_call("clock", {"zone": "a@"}).replace("@", "\n\\ud83d"))
     reply = await message(sdk, NAME, messages=HI, tools=TOOLS)
     assert reply.content[0].input == {"zone": "a\n\ufffd"}
@@ -228,7 +228,7 @@ def from_user(block):
         (from_user({"type": "tool_result", "tool_use_id": "1", "content": [{"type": "image"}]}), "source is required"),
         (from_user({"type": "tool_result"}), "tool_use_id is required"),
         (from_user({"type": "tool_use", "id": "1", "name": "f"}), "belongs to the assistant"),
-        ({"messages": [{"role": "user", "content": ""}]}, "messages: hold no content"),
+        ({"messages": [{"role": "user", "content": ""}]}, "messages: must have some content"),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "'web_search_20250305' is not"),
         ({"tools": TOOLS, "tool_choice": {"type": "tool", "name": "other"}}, "other"),
         ({"mcp_servers": [{"name": "far"}]}, "mcp_servers: "),
@@ -241,20 +241,20 @@ def from_user(block):
         ({"output_config": {"format": {"type": "json_schema", "schema": {"type": "what"}}}}, "output_config.format: "),
     ],
 )
-async def test_refusals_name_their_cause(sdk, backend, fields, named):
+async def test_rejections_name_their_cause(sdk, backend, fields, named):
     status, kind, text = await refusal(sdk, **fields)
     assert (status, kind, backend.jobs) == (400, "invalid_request_error", [])
     assert named in text
 
 
-async def test_a_long_prompt_is_counted_and_refused_in_the_words_that_agents_match(sdk):
+async def test_a_long_prompt_is_counted_and_rejected_in_the_words_that_agents_match(sdk):
     messages = [{"role": "user", "content": "word " * CONTEXT}]
     count = (await sdk.messages.count_tokens(model=NAME, messages=messages)).input_tokens
     assert (await refusal(sdk, messages=messages))[2] == f"prompt is too long: {count} tokens > {CONTEXT - 1} maximum"
     assert (await refusal(sdk, system="word " * 50 * CONTEXT))[2].startswith("prompt is too long: ")
 
 
-async def test_every_other_error_has_the_envelope(sdk, http, backend, monkeypatch):
+async def test_every_other_error_has_anthropics_format(sdk, http, backend, monkeypatch):
     for error, expected in [
         (RequestError("overloaded", "Full."), (429, "rate_limit_error")),
         (RequestError("worker_lost", "Gone."), (502, "api_error")),

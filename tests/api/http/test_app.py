@@ -1,4 +1,4 @@
-"""Probes, the token, the error envelope and listening."""
+"""Probes, the token, the error format and listening."""
 
 import signal
 import socket
@@ -38,7 +38,7 @@ async def test_token_guards_every_other_route(backend):
     assert backend.jobs == []
 
 
-async def test_every_error_has_the_envelope(backend):
+async def test_every_error_has_openais_format(backend):
     app = app_of(backend)
 
     @app.get("/fail")

@@ -1,6 +1,6 @@
 import asyncio
 
-from baton.api.http.burst_limiter import STARTS_PER_ITERATION, BurstLimiter
+from baton.api.http.server import STARTS_PER_ITERATION, BurstLimiter
 
 
 async def test_other_work_and_other_senders_get_turns_during_a_burst():

@@ -6,7 +6,7 @@ import threading
 import aiohttp
 import pytest
 
-from baton.api.input.structured_output import checks
+from baton.api.input.structured_output import validation
 from baton.api.input.structured_output.constraints import Constraint
 from baton.api.model import ServedModel
 from tests.api.scripted import ScriptedBackend, app_of, serving, until
@@ -52,19 +52,21 @@ async def test_a_small_grammar_does_not_wait_for_the_check_of_a_large_one(http, 
     def send(**fields):
         return http.post("/v1/completions", json={"prompt": "Hi"} | fields)
 
-    running, release, waiting = checks._slow_child._running, threading.Event(), []
-    monkeypatch.setattr(checks._slow_child, "_running", lambda: waiting.append(1) or (release.wait(20) and running()))
-    large = asyncio.ensure_future(send(guided_json={"title": "a" * checks.QUICK_CHARACTERS}))
+    running, release, waiting = validation._slow_validator._running, threading.Event(), []
+    monkeypatch.setattr(
+        validation._slow_validator, "_running", lambda: waiting.append(1) or (release.wait(20) and running())
+    )
+    large = asyncio.ensure_future(send(guided_json={"title": "a" * validation.QUICK_CHARACTERS}))
     await until(lambda: waiting)
     assert (await send(regex="small and new")).status == 200 and not large.done()
     release.set()
     assert (await large).status == 200
 
 
-async def test_a_small_grammar_that_proves_slow_moves_to_the_slow_child(http, monkeypatch):
-    running, asked = checks._slow_child._running, []
-    monkeypatch.setattr(checks._slow_child, "_running", lambda: asked.append(1) or running())
-    monkeypatch.setattr(checks._quick_child, "_limit_seconds", 0.001)
+async def test_a_small_grammar_that_proves_slow_moves_to_the_slow_validator(http, monkeypatch):
+    running, asked = validation._slow_validator._running, []
+    monkeypatch.setattr(validation._slow_validator, "_running", lambda: asked.append(1) or running())
+    monkeypatch.setattr(validation._quick_validator, "_limit_seconds", 0.001)
     schemas = [{"properties": {f"{name}{number}": {} for number in range(1000)}} for name in "ab"]
     assert (await http.post("/v1/completions", json={"prompt": "Hi", "guided_json": schemas[0]})).status == 200
     assert Constraint("json", schemas[1], "outside a request").grammar() and len(asked) == 2

@@ -12,7 +12,7 @@ from baton.api import model
 from baton.api.http import body
 from baton.api.http.body import MAX_BODY_BYTES, SMALL_BYTES
 from baton.api.input.chat import MAX_MESSAGES
-from baton.api.input.json_parsing import MAX_DEPTH, MAX_ITEMS, measure
+from baton.api.input.json_parsing import MAX_DEPTH, MAX_ITEMS, count_items
 from baton.api.input.tokenizer import encode_ids
 from baton.api.model import MAX_BATCH_CHOICES, ServedModel
 from baton.api.output import processor
@@ -50,7 +50,7 @@ async def begin(url):
         writer.close()
 
 
-async def test_announced_size_is_refused_before_any_of_the_body_is_sent(begin):
+async def test_announced_size_is_rejected_before_any_of_the_body_is_sent(begin):
     reader, _ = await begin(MAX_BODY_BYTES + 1)
     assert (await asyncio.wait_for(reader.readline(), 20)).startswith(b"HTTP/1.1 413")
 
@@ -93,7 +93,7 @@ def test_one_keys_bodies_leave_a_part_of_the_budget_to_other_keys():
     body.BodyReader(budget, "other").add(MAX_BODY_BYTES)
 
 
-async def test_neither_a_running_request_nor_a_refused_one_keeps_its_share(http, backend, monkeypatch):
+async def test_running_and_rejected_requests_release_their_body_budget(http, backend, monkeypatch):
     monkeypatch.setattr(body, "MAX_PENDING_BYTES", LARGE * 9 // 8 + 1000)  # of which one key may take eight ninths
     backend.follows(Admitted(0), SILENCE)
     bodies = [padded(LARGE, stream=True), padded(LARGE, n=0), padded(LARGE, model="other")] * 2
@@ -101,7 +101,7 @@ async def test_neither_a_running_request_nor_a_refused_one_keeps_its_share(http,
     assert [reply.status for reply in replies] == [200, 400, 404] * 2
 
 
-async def test_a_running_request_keeps_the_share_of_what_outweighs_any_prompt(http, backend, monkeypatch):
+async def test_a_running_request_keeps_the_budget_for_what_exceeds_a_full_prompt(http, backend, monkeypatch):
     monkeypatch.setattr(body, "MAX_PENDING_BYTES", 20 << 20)
     backend.follows(Admitted(0), SILENCE)
     heavy = padded(
@@ -112,7 +112,7 @@ async def test_a_running_request_keeps_the_share_of_what_outweighs_any_prompt(ht
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
-async def test_a_million_empty_lists_are_refused_before_they_are_built(http, encoding):
+async def test_a_million_empty_lists_are_rejected_before_they_are_built(http, encoding):
     data = ('{"prompt": "\u2200", "x": [' + "[]," * 1_000_000 + "[]]}").encode(encoding)
     tracemalloc.start()
     status, message = await post(http, data)
@@ -146,7 +146,7 @@ def test_items_are_counted_as_parsing_would_count_them(value):
         inside = [*value, *value.values()] if isinstance(value, dict) else value if isinstance(value, list) else []
         return (value is not None) + sum(map(items, inside))
 
-    assert measure(json.dumps(value))[0] == items(value)
+    assert count_items(json.dumps(value))[0] == items(value)
 
 
 @pytest.mark.parametrize(
@@ -179,19 +179,19 @@ async def test_tokens_of_a_batch_count_together(http, monkeypatch):
 @pytest.mark.parametrize(
     ("fields", "param"), [({"logprobs": 20, "prompt": [5] * 25_000}, "logprobs"), ({"n": MAX_CHOICES}, "echo")]
 )
-async def test_an_echo_that_would_be_huge_is_refused_before_it_runs(http, backend, smollm, fields, param):
+async def test_an_echo_that_would_be_huge_is_rejected_before_it_runs(http, backend, smollm, fields, param):
     backend.served = ServedModel(card_of(smollm, context_tokens=1 << 15))
     status, message = await post(http, padded(0, **{"prompt": " responsibilities" * 8000, "echo": True} | fields))
     assert (status, message.partition(":")[0], backend.jobs) == (400, param, [])
 
 
-async def test_too_many_scores_must_be_streamed(http, backend, monkeypatch):
+async def test_too_many_logprobs_must_be_streamed(http, backend, monkeypatch):
     monkeypatch.setattr(processor, "MAX_BUFFERED_LOGPROBS", 3 * len(backend.says("one two")))
     asked = [{"logprobs": 2}, {"logprobs": 3}, {"logprobs": 3, "stream": True}]
     assert [(await post(http, padded(0, **each)))[0] for each in asked] == [200, 400, 200]
 
 
-def test_text_far_beyond_a_long_context_is_refused_without_tokenising_it_all(smollm, monkeypatch):
+def test_text_far_beyond_a_long_context_is_rejected_without_tokenizing_it_all(smollm, monkeypatch):
     served, lengths = ServedModel(card_of(smollm, context_tokens=1 << 17)), []
 
     def counted(tokenizer, text, special):

@@ -29,7 +29,7 @@ TOKEN_FIELDS = {"prompt", "input_ids", "tokens", "stop_token_ids"}
 HI = {"role": "user", "content": "Hi"}
 CUT = {"truncate_prompt_tokens": -1}
 LIMITS = {"n": 3, "max_new_tokens": 4, "max_output_tokens": 4}
-# Chance seldom gets these right: each holds a language of its own, or must agree with another field.
+# Random values are seldom valid here: each has a syntax of its own, or must agree with another field.
 DEMANDING = {
     *("response_format", "structured_outputs", "json_schema", "regex", "ebnf", "grammar", "output_config"),
     *("guided_json", "guided_regex", "guided_choice", "guided_grammar", "output_format", "format"),
@@ -67,7 +67,7 @@ def schema(pool, session):
 
 
 def fitted(value, field=None):
-    """Put right what the document cannot know, which is the model's name and vocabulary, and keep answers short."""
+    """Fix what the document cannot know, which is the model's name and vocabulary, and keep outputs short."""
     if field == "logit_bias" and isinstance(value, dict) and all(map(str.isdecimal, value)):
         return {str(int(token) % TINY["vocab_size"]): bias for token, bias in value.items()}
     if isinstance(value, dict):
@@ -88,7 +88,7 @@ def undemanding(value):
 
 
 def mended(path, body):
-    """A refused body, put right by the rules that the document gives only in words."""
+    """A rejected body, fixed by the rules that the document gives only in prose."""
     body = undemanding(body)
     if path == "/generate":
         return consistent(body)
@@ -142,7 +142,7 @@ def throw(pool, session, operation, mode, examples):
         if positive and status in (400, 404):
             case.body = mended(operation.path, case.body)
             status = status_of(case)
-        if status == 404 and case.path_parameters:  # chance does not find the model's name
+        if status == 404 and case.path_parameters:  # random values do not find the model's name
             case.path_parameters = {"id": "model"}
             status = status_of(case)
         statuses[status] += 1
@@ -153,7 +153,7 @@ def throw(pool, session, operation, mode, examples):
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-def test_no_request_causes_a_crash_a_hang_or_a_reply_that_the_document_lacks(pool, rerankers, session, schema):
+def test_no_request_causes_a_crash_a_hang_or_a_response_that_the_document_lacks(pool, rerankers, session, schema):
     examples = 100
     for operation in (each.ok() for each in schema.get_all_operations()):
         before, able = jobs_run(pool), rerankers if operation.path.endswith("/rerank") else pool
@@ -170,7 +170,7 @@ def test_no_request_causes_a_crash_a_hang_or_a_reply_that_the_document_lacks(poo
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_the_checks_notice_a_reply_of_the_wrong_shape(pool, session, schema, stream):
+def test_the_checks_notice_a_response_of_the_wrong_shape(pool, session, schema, stream):
     body = {"prompt": "Hi", "max_tokens": 2, "logprobs": 1, "stream": stream}
     case = schema["/v1/completions"]["POST"].Case(body=body)
     response = case.call(pool.router.url, session)

@@ -1,4 +1,4 @@
-"""Disconnects, silences and slow readers."""
+"""Disconnects, idle streams and slow readers."""
 
 import asyncio
 import itertools
@@ -34,7 +34,7 @@ def quick_heartbeat(monkeypatch):
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("steps", [[], [Admitted(0)], [Admitted(0), Tokens([100])]])
-async def test_disconnect_in_silence_closes_the_job(url, backend, stream, steps, caplog):
+async def test_disconnect_from_an_idle_stream_closes_the_job(url, backend, stream, steps, caplog):
     backend.follows(*steps, SILENCE)
     writer = await send(url, STREAM | {"stream": stream})
     await until(lambda: backend.jobs and backend.yielded == len(steps))
@@ -70,7 +70,7 @@ async def test_disconnects_at_random_moments_leave_nothing(url, backend, caplog)
     assert not caplog.records
 
 
-async def test_comments_fill_silence_and_a_late_refusal_is_an_event(http, backend, quick_heartbeat):
+async def test_heartbeats_fill_an_idle_stream_and_a_late_rejection_is_an_event(http, backend, quick_heartbeat):
     backend.follows(0.3, RequestError("overloaded", "Busy"))
     async with http.post("/v1/completions", json=STREAM) as reply:
         assert (reply.status, reply.content_type) == (200, "text/event-stream")
@@ -79,7 +79,7 @@ async def test_comments_fill_silence_and_a_late_refusal_is_an_event(http, backen
     assert json.loads(last.removeprefix("data: "))["error"]["code"] == "overloaded"
 
 
-async def test_comments_go_on_after_a_token(http, backend, quick_heartbeat):
+async def test_heartbeats_continue_after_a_token(http, backend, quick_heartbeat):
     backend.follows(Admitted(0), Tokens([100]), SILENCE)
     async with http.post("/v1/completions", json=STREAM) as reply:
         await reply.content.readuntil(b"data: ")
@@ -87,7 +87,7 @@ async def test_comments_go_on_after_a_token(http, backend, quick_heartbeat):
             assert (await reply.content.readuntil(b": waiting\n\n")).endswith(b": waiting\n\n")
 
 
-async def test_admission_releases_the_status_line(http, backend, monkeypatch):
+async def test_the_status_line_is_sent_at_admission(http, backend, monkeypatch):
     monkeypatch.setattr(streaming, "HOLD_SECONDS", 3600)
     monkeypatch.setattr(streaming, "HEARTBEAT_SECONDS", 3600)
     backend.follows(Admitted(0), SILENCE)

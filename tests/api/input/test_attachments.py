@@ -1,4 +1,4 @@
-"""How each dialect names images, where they may come from, and what is refused."""
+"""How each API names images, where they may come from, and what is refused."""
 
 import base64
 import contextlib
@@ -67,7 +67,7 @@ def contents(job):
     return [each.content for each in job.media]
 
 
-async def test_every_dialect_makes_the_same_job(post, backend, model):
+async def test_every_api_makes_the_same_job(post, backend, model):
     url, bare = data_url(ONE), base64.encodebytes(ONE).decode()
     source = {"type": "base64", "media_type": "image/png", "data": bare}
     text = "<|im_start|>user\n<image>Hi<|im_end|>\n<|im_start|>assistant\n"
@@ -120,7 +120,7 @@ async def test_every_dialect_makes_the_same_job(post, backend, model):
     assert (await post("/tokenize", **bodies[0][1]))[1]["tokens"] == first.prompt
 
 
-async def test_a_batch_shares_out_its_images_and_a_video_takes_its_place(post, backend):
+async def test_each_prompt_of_a_batch_gets_its_images_and_a_video_takes_its_place(post, backend):
     one, two, clip = data_url(ONE), data_url(TWO), data_url(CLIP, "video/mp4")
     await post("/generate", text=["<image>a<image>", "b", "<image>"], image_data=[[one, two], None, two])
     await post("/generate", text="<video> and <image>", image_data=one, video_data=clip)
@@ -135,21 +135,21 @@ async def test_a_batch_shares_out_its_images_and_a_video_takes_its_place(post, b
         ({"image_data": __file__}, "path is never read"),
         ({"image_data": f"file://{__file__}"}, "path is never read"),
         ({"image_data": "data:image/png,plain"}, "base64"),
-        ({"image_data": [data_url(ONE)] * 2}, "once for each of 2"),
+        ({"image_data": [data_url(ONE)] * 2}, "but has 2 attachments"),
         ({"image_data": [data_url(ONE)] * 65}, "at most 64"),
         ({"image_data": [data_url(ONE)] * 7, "text": "<image>" * 7}, "maximum context length is 400"),
-        ({"image_data": {"precomputed_embeddings": [0.5]}}, "Embeddings are refused"),
+        ({"image_data": {"precomputed_embeddings": [0.5]}}, "and not embeddings"),
         ({"image_data": data_url(ONE), "session_params": {"id": "a"}}, "session"),
         ({"video_data": data_url(CLIP[:-200])}, "attachment 1 (video)"),
         ({"audio_data": "AAAA"}, "audio_data"),
     ],
 )
-async def test_what_is_refused_is_named(post, backend, body, named):
+async def test_a_rejection_names_its_cause(post, backend, body, named):
     status, reply = await post("/generate", **{"text": "<image>"} | body)
     assert status == 400 and named in reply["error"]["message"] and not backend.jobs
 
 
-async def test_a_model_with_no_tower_and_audio_are_refused_by_name(post, backend, smollm):
+async def test_images_for_a_text_model_and_audio_are_rejected_by_name(post, backend, smollm):
     audio = [{"role": "user", "content": [{"type": "input_audio", "input_audio": {"data": "AAAA"}}]}]
     assert "'input_audio'" in (await post("/v1/chat/completions", messages=audio))[1]["error"]["message"]
     backend.served = ServedModel(card_of(smollm))

@@ -7,11 +7,11 @@ import re
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from baton.api.anthropic.requests import MessagesRequest
+from baton.api.anthropic.protocol import MessagesRequest
 from baton.api.input.multimodal.attachments import MAX_ATTACHMENTS
 from baton.api.model import ServedModel
 from baton.api.openai.tokenize import TokenizeRequest
-from baton.api.responses.requests import ResponseRequest
+from baton.api.responses.protocol import ResponseRequest
 from baton.utils.errors import RequestError
 from tests.api.agents import anthropic_client
 from tests.api.conversations import PROTOCOLS, as_chat, assert_whole_and_in_order, random_conversation
@@ -119,7 +119,7 @@ def test_a_template_that_shows_everything_gives_the_prompt_that_transformers_giv
         ("{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}", "with the role assistant"),
     ],
 )
-def test_what_no_form_can_show_is_refused(template, reason):
+def test_what_no_rewrite_can_show_is_rejected(template, reason):
     messages = [message("user", "ok"), message("assistant", "ok"), message("user", "A question of a dozen words or so")]
     chat = TokenizeRequest.model_validate({"messages": messages}).chat()
     with pytest.raises(RequestError, match=reason) as caught:
@@ -180,7 +180,7 @@ async def test_two_calls_can_be_sent_back_to_a_template_that_takes_one(client, b
 
 
 @pytest.mark.parametrize("quirks", [(), ("one call", "no text with calls", "arguments are objects", "no empty text")])
-async def test_a_reply_cut_anywhere_can_be_sent_back_in_every_protocol(url, client, backend, quirks):
+async def test_a_response_cut_anywhere_can_be_sent_back_in_every_protocol(url, client, backend, quirks):
     backend.served = byte_model(template_with(*quirks), "added", "qwen3")
     deep = '{"a": %s}' % ("[" * 70 + "]" * 70)
     tokens = backend.says(f"<think>Hm</think>So{hermes('time', '{}')}{hermes('weather', deep)}")

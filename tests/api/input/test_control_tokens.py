@@ -1,4 +1,4 @@
-"""A client's text is tokenised as text, wherever it stands in a conversation."""
+"""A client's text is tokenized as text, wherever it stands in a conversation."""
 
 import pytest
 from msgspec.structs import replace
@@ -91,7 +91,7 @@ def test_an_added_token_is_a_control_token_if_it_is_markup_though_not_special():
     assert names(tokenizer, tokens_of(model, user("<|user|><result>[INST]<table>"))) == expected
 
 
-def test_the_rest_of_the_prompt_is_tokenised_as_it_would_be_without_one():
+def test_the_rest_of_the_prompt_is_tokenized_as_it_would_be_without_one():
     tokenizer = letter_tokenizer(AddedToken("<s>", special=True), AddedToken("<e>", special=True, rstrip=True), "ab")
     start = ("<s>", tokenizer.token_to_id("<s>"))
     tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[start])
@@ -127,14 +127,14 @@ def test_a_template_still_finds_its_own_tags_that_are_no_tokens():
         (ALWAYS_THINKING, "Hm</think>So", ["</think>"]),
     ],
 )
-def test_a_reply_that_comes_back_keeps_the_markers_that_the_model_wrote(template, reply, markers):
+def test_a_response_that_comes_back_keeps_the_markers_that_the_model_wrote(template, reply, markers):
     model = byte_model(template, "added")
     tokens = tokens_of(model, [*HI, {"role": "assistant", "content": reply}], add_generation_prompt=False)
     assert [model.decode([token]) for token in tokens if token in model.format.tokens.values()] == markers
     assert tokens.count(1) == 2 and reply in model.decode(tokens)
 
 
-def test_a_reply_that_names_the_end_of_reasoning_is_not_cut_there():
+def test_a_response_that_names_the_end_of_reasoning_is_not_cut_there():
     template = CHAT_TEMPLATE.replace("message.content", "message.content.split('</think>')[-1]")
     model = byte_model(template)
     for reply, shown in [("The tag </think> ends it", "The tag </think> ends it"), ("<think>Hm</think>So", "\nSo<")]:

@@ -34,7 +34,7 @@ def job_for(model, *parts):
     request = ChatRequest.model_validate({"messages": asking(*parts)})
     with pytest.raises(MediaNotFetchedError):
         request.answer("id", model)
-    return request.answer("id", model.seeing({})).tasks[0].job
+    return request.answer("id", model.with_media({})).tasks[0].job
 
 
 @pytest.mark.parametrize(
@@ -53,7 +53,7 @@ def job_for(model, *parts):
         ("GIF", "P", {}),
     ],
 )
-def test_a_file_gives_the_picture_that_was_saved(kind, mode, options):
+def test_a_file_gives_the_image_that_was_saved(kind, mode, options):
     original = PICTURE.convert(mode)
     assert difference(images.decode(saved(original, kind, **options)), original) < 4
 
@@ -99,7 +99,7 @@ def test_measuring_a_png_decodes_no_pixel(monkeypatch):
 @pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP", "GIF"])
 @settings(max_examples=60)
 @given(st.floats(0, 0.9), st.binary(max_size=3))
-def test_a_file_that_is_cut_off_is_refused_and_a_damaged_one_raises_nothing_else(kind, share, noise):
+def test_a_file_that_is_cut_off_is_rejected_and_a_damaged_one_raises_nothing_else(kind, share, noise):
     content = saved(PICTURE, kind)
     at = int(share * len(content))
     with pytest.raises(RequestError, match="cut off"):
@@ -111,7 +111,7 @@ def test_a_file_that_is_cut_off_is_refused_and_a_damaged_one_raises_nothing_else
 
 
 @pytest.mark.parametrize(("width", "height"), [(9000, 9000), (50_000, 50_000), (4000, 2)])
-def test_a_size_beyond_the_limits_is_refused_from_the_header(width, height):
+def test_a_size_beyond_the_limits_is_rejected_from_the_header(width, height):
     content = saved(PICTURE)
     header = b"IHDR" + width.to_bytes(4) + height.to_bytes(4) + content[24:29]
     with pytest.raises(RequestError, match="pixels"):
@@ -130,7 +130,7 @@ def test_a_video_from_a_phone_is_turned_upright():
     assert difference(frame, FRAMES[0]) < 6
 
 
-def test_a_video_that_is_cut_off_too_long_or_a_playlist_is_refused(tmp_path, monkeypatch):
+def test_a_video_that_is_cut_off_too_long_or_a_playlist_is_rejected(tmp_path, monkeypatch):
     (tmp_path / "private.mp4").write_bytes(whole := video(FRAMES))
     playlist = f"ffconcat version 1.0\nfile {tmp_path}/private.mp4\n".encode()
     for content in (whole[:-300], video(FRAMES, container="avi", codec="mpeg4")[:-900], playlist, saved(PICTURE), b""):

@@ -49,7 +49,7 @@ async def test_chat_fields_give_the_prompt_that_transformers_gives(client, post,
         ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs"),
     ],
 )
-async def test_fields_that_contradict_the_request_are_refused(post, fields, param):
+async def test_fields_that_contradict_the_request_are_rejected(post, fields, param):
     assert (await post("/v1/chat/completions", messages=TURNS, **fields))["error"]["param"] == param
 
 
@@ -78,7 +78,7 @@ async def test_tokenize_and_back(post, reference, text):
     assert await post("/detokenize", tokens=tokens) == {"prompt": text}
 
 
-async def test_tokenizer_routes_refuse_by_name(post):
+async def test_tokenizer_routes_reject_by_name(post):
     for path, fields, param in [
         ("/tokenize", {"prompt": "Hi", "messages": TURNS}, "prompt"),
         ("/tokenize", {"messages": TURNS, "tools": [{"function": {"name": "f"}}]}, "tools"),

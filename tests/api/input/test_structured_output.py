@@ -8,7 +8,7 @@ import pytest
 from llguidance import LLMatcher
 
 from baton.api.http import endpoint
-from baton.api.input.structured_output import checks
+from baton.api.input.structured_output import validation
 from baton.api.input.structured_output.constraints import Constraint
 from baton.api.openai.requests import ChatRequest, CompletionRequest
 from baton.engine.structured_output.forced_tokens import GrammarError, check
@@ -70,7 +70,7 @@ CONSTRAINTS = [
 
 
 @pytest.mark.parametrize(("fields", "texts"), CONSTRAINTS)
-def test_each_spelling_of_a_constraint_holds_in_both_routes_and_after_reasoning(fields, texts):
+def test_each_structured_output_field_works_in_both_routes_and_after_reasoning(fields, texts):
     assert_language(byte_model(HERMES), fields, *texts)
     assert_language(byte_model(QWEN3), fields | {"prompt": "Hi"}, *texts)
     for marking in MARKINGS:
@@ -121,19 +121,19 @@ def test_tool_choices_in_llamas_format(marking):
     assert_language(model, {"tools": STRICT}, good, [wrong, " " + wrong, tag + wrong, f"Hi {tag}{wrong}"])
 
 
-def test_a_free_choice_of_lax_tools_has_no_grammar():
+def test_auto_tool_choice_without_strict_tools_has_no_grammar():
     request = ChatRequest.model_validate({"messages": HI, "tools": [tool("f", {"not": {}, "type": "nonsense"})]})
     assert request.answer("id", byte_model(QWEN3)).tasks[0].job.grammar is None
 
 
-def test_a_lax_tool_is_held_to_what_can_be_enforced():
+def test_a_non_strict_tool_is_constrained_as_far_as_possible():
     unique = {"properties": {"a": {"type": "array", "uniqueItems": True}}, "required": ["a"]}
     good, bad = [hermes("f", '{"a": [1, 1]}')], [hermes("f", "{}"), hermes("f", '{"a": 1}')]
     assert_language(byte_model(HERMES), {"tools": [tool("f", unique)], "tool_choice": "required"}, good, bad)
 
 
 @pytest.mark.parametrize("faulty", [{"pattern": "(?=a)"}, {"type": "any"}, {"$ref": "#/nowhere"}, "string"])
-def test_a_faulty_property_of_a_lax_tool_frees_only_itself(faulty):
+def test_an_unenforceable_property_of_a_non_strict_tool_relaxes_only_itself(faulty):
     properties = {"a": {"$ref": "#/$defs/count"}, "b": faulty, "c": {"type": "null"}, "d": {"$ref": "#/$defs/faulty"}}
     schema = {"properties": properties, "required": ["b"], "$defs": {"count": {"type": "integer"}, "faulty": faulty}}
     good = ['{"b": "x"}', '{"a": 1, "b": [], "c": null, "d": 1}']
@@ -163,7 +163,7 @@ def test_what_pydantic_and_zod_write_is_enforced(schema, good, bad):
     assert_language(byte_model(HERMES), {"guided_json": outer}, [json.dumps({"x": good})], [json.dumps({"x": bad})])
 
 
-def test_a_grammar_can_follow_a_prefill_only_before_the_answer_begins():
+def test_a_grammar_can_follow_a_prefill_only_before_the_content_begins():
     def prefilled(content):
         return {"messages": [*HI, {"role": "assistant", "content": content}], "continue_final_message": True}
 
@@ -261,8 +261,10 @@ async def test_only_a_new_grammar_waits_for_the_check(client, monkeypatch):
         return client.completions.create(model=None, prompt="Hi", extra_body=fields)
 
     await complete(regex="known")
-    running, release, waiting = checks._quick_child._running, threading.Event(), []
-    monkeypatch.setattr(checks._quick_child, "_running", lambda: waiting.append(1) or (release.wait(20) and running()))
+    running, release, waiting = validation._quick_validator._running, threading.Event(), []
+    monkeypatch.setattr(
+        validation._quick_validator, "_running", lambda: waiting.append(1) or (release.wait(20) and running())
+    )
     new = asyncio.ensure_future(complete(regex="never seen before"))
     await until(lambda: waiting)
     await asyncio.gather(complete(), complete(regex="known"))
@@ -277,7 +279,7 @@ def new_tools(title):
 
 
 async def test_the_checks_of_a_request_share_one_budget(http, monkeypatch):
-    monkeypatch.setattr(checks, "REQUEST_SECONDS", 0.001)
+    monkeypatch.setattr(validation, "REQUEST_SECONDS", 0.001)
     async with http.post("/v1/chat/completions", json=new_tools("budget")) as reply:
         error = (await reply.json())["error"]
     assert (reply.status, error["param"]) == (400, "tools") and "more than 0.001 s to check" in error["message"]
@@ -286,11 +288,11 @@ async def test_the_checks_of_a_request_share_one_budget(http, monkeypatch):
 
 
 async def test_checks_stop_when_the_client_leaves(http, monkeypatch):
-    running, release, asked = checks._quick_child._running, threading.Event(), []
+    running, release, asked = validation._quick_validator._running, threading.Event(), []
     monkeypatch.setattr(
-        checks._quick_child,
+        validation._quick_validator,
         "_running",
-        lambda: asked.append(checks._allowance.get()) or (release.wait(20) and running()),
+        lambda: asked.append(validation._budget.get()) or (release.wait(20) and running()),
     )
     request = asyncio.ensure_future(http.post("/v1/chat/completions", json=new_tools("left")))
     await until(lambda: asked)

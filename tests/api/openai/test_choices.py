@@ -1,4 +1,4 @@
-"""Several choices, batches of prompts, and scores."""
+"""Several choices, batches of prompts, and logprobs."""
 
 import asyncio
 import itertools
@@ -13,7 +13,7 @@ from baton.api.output.processor import MAX_CONCURRENT_CHOICES
 from baton.protocol.job import MAX_CHOICES, Admitted, LogprobEntry, Tokens
 from baton.utils.errors import RequestError
 from tests.api.replies import ask_both_ways
-from tests.api.scripted import END, NAME, SILENCE, score_of, until
+from tests.api.scripted import END, NAME, SILENCE, logprob_of, until
 
 HELLO = [{"role": "user", "content": "Hello"}]
 ROUTES = pytest.mark.parametrize("route", [{"prompt": "Hi"}, {"messages": HELLO}], ids=["completion", "chat"])
@@ -50,7 +50,7 @@ async def test_stop_string_ends_one_choice_and_the_others_go_on(client, backend,
     assert (ended, reply.usage.completion_tokens) == ([[1], [1]], 5)
 
 
-async def test_a_record_that_runs_ahead_loses_no_token(client, backend):
+async def test_a_job_record_that_is_ahead_of_its_events_loses_no_token(client, backend):
     def script(job):
         events = [Tokens([100], "length", 0), Tokens([101], None, 1), Tokens([102], "length", 1)]
         for event in events:
@@ -63,17 +63,18 @@ async def test_a_record_that_runs_ahead_loses_no_token(client, backend):
 
 @ROUTES
 @pytest.mark.parametrize("alternatives", [0, 2])
-async def test_scores_of_characters_split_across_tokens(client, backend, route, alternatives):
+async def test_logprobs_of_characters_split_across_tokens(client, backend, route, alternatives):
     text = "a 🦩鬱 b"
     tokens = backend.says(text)
     asked = {"logprobs": alternatives} if "prompt" in route else {"logprobs": True, "top_logprobs": alternatives}
     for choice in (await ask_both_ways(client, n=2, **route, **asked)).choices:
         assert choice.text == text
-        assert choice.logprobs == [score_of(token, 0).logprob for token in tokens]
+        assert choice.logprobs == [logprob_of(token, 0).logprob for token in tokens]
         assert (choice.tokens[0], choice.tokens[-2:]) == ("a", [" b", "<|im_end|>"])
         assert not any("\ufffd" in token for token in choice.tokens)
         likelier = {
-            backend.served.pieces[token].decode(): logprob for token, logprob in score_of(0, alternatives).alternatives
+            backend.served.pieces[token].decode(): logprob
+            for token, logprob in logprob_of(0, alternatives).alternatives
         }
         if "prompt" in route:
             assert choice.top == [
@@ -87,9 +88,9 @@ async def test_scores_of_characters_split_across_tokens(client, backend, route, 
 
 
 @ROUTES
-async def test_scores_end_with_the_token_that_completes_a_stop_string(client, backend, route):
+async def test_logprobs_end_with_the_token_that_completes_a_stop_string(client, backend, route):
     tokens = backend.served.encode_text("one two three four")
-    scores = [score_of(token, 0) for token in tokens]
+    scores = [logprob_of(token, 0) for token in tokens]
     backend.follows(Admitted(0), Tokens(tokens[:2], scores=scores[:2]), Tokens(tokens[2:], scores=scores[2:]), SILENCE)
     reply = await ask_both_ways(client, stop="wo th", logprobs=True, **route)
     assert (reply.choices[0].text, reply.choices[0].tokens) == ("one t", ["one", " two", " three"])
@@ -119,7 +120,7 @@ async def test_tokens_that_the_tokenizer_lacks_have_distinct_names(client, backe
         ({"logprobs": True, "top_logprobs": 20}, 20),
     ],
 )
-async def test_what_is_scored(client, backend, fields, alternatives):
+async def test_which_fields_request_logprobs(client, backend, fields, alternatives):
     (choice,) = (await ask_both_ways(client, messages=HELLO, **fields)).choices
     assert (backend.jobs[0].logprobs, bool(choice.logprobs)) == (alternatives, alternatives is not None)
 
@@ -138,7 +139,7 @@ async def test_echo_begins_each_choice_with_its_prompt(client, backend, limit, l
         assert (choice.text, choice.finish) == (texts[index // 2] + " yes" * limit, "length")
         if logprobs:
             _, *later = prompts[index // 2] + [answer] * limit
-            assert choice.logprobs == [None, *(score_of(token, 1).logprob for token in later)]
+            assert choice.logprobs == [None, *(logprob_of(token, 1).logprob for token in later)]
             assert [top and len(top) for top in choice.top] == [None] + [2] * len(later)
             whole = [(token, at) for token, at in zip(choice.tokens, choice.offsets, strict=True) if "\\x" not in token]
             assert all(choice.text.startswith(token, at) for token, at in whole)
@@ -151,7 +152,7 @@ async def test_chat_has_no_echo(client):
         await ask_both_ways(client, messages=HELLO, echo=True)
 
 
-async def test_priority_and_the_time_before_the_model_came_reach_the_back_end(client, backend):
+async def test_priority_and_arrival_time_reach_the_backend(client, backend):
     asked = []
 
     async def model(*_):
@@ -165,7 +166,7 @@ async def test_priority_and_the_time_before_the_model_came_reach_the_back_end(cl
     assert all(before < arrived <= asked[0] for arrived in backend.arrivals)
 
 
-async def test_the_largest_batch_runs_a_share_at_a_time(client, backend):
+async def test_the_largest_batch_runs_with_bounded_concurrency(client, backend):
     running = []
 
     def script(job):
@@ -181,7 +182,7 @@ async def test_the_largest_batch_runs_a_share_at_a_time(client, backend):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-async def test_one_refusal_refuses_the_batch_with_its_status(client, backend, stream):
+async def test_one_rejected_job_rejects_the_batch_with_its_status(client, backend, stream):
     refused = [0.02, RequestError("overloaded", "Busy")]
     backend.script = lambda job: refused if job.prompt == [6] else [Admitted(0), SILENCE]
     with pytest.raises(openai.RateLimitError):
@@ -213,7 +214,7 @@ async def test_merging_asks_for_nothing_until_the_last_item_is_consumed():
             made[number] += 1
             yield number
 
-    items = merged(map(endless, range(3)), at_once=3)
+    items = merged(map(endless, range(3)), concurrency=3)
     for _ in range(30):
         number = await anext(items)
         await asyncio.sleep(0.001)

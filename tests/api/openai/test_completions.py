@@ -114,7 +114,7 @@ async def test_failure_midway_is_never_a_normal_finish(ask, backend, ending, cod
     await until(lambda: backend.closed == 1)
 
 
-async def test_refusal_before_admission_has_its_status(ask, backend):
+async def test_rejection_before_admission_has_its_status(ask, backend):
     backend.follows(0.02, RequestError("overloaded", "Busy"))
     with pytest.raises(openai.RateLimitError) as caught:
         await ask()

@@ -9,8 +9,8 @@ from baton.api.http.body import MAX_BODY_BYTES
 from baton.api.input.chat import ChatMessage
 from baton.api.input.sampling_options import SamplingOptions
 from baton.api.model import ServedModel
-from baton.api.openai.constraints import ConstraintFields
 from baton.api.openai.requests import UNSUPPORTED, ChatRequest
+from baton.api.openai.structured_outputs import ConstraintFields
 from baton.api.openai.tools import ToolFields
 from baton.protocol.job import Admitted, SamplingParams, Tokens
 from tests.api.scripted import CONTEXT, END, VOCAB, card_of, chat_prompt
@@ -48,7 +48,7 @@ async def test_sampling_reaches_the_job(job_of):
     assert (job.prompt, job.fingerprint, job.sampling) == ([0, VOCAB - 1], "abc", SamplingParams(**fields))
 
 
-async def test_ids_and_seeds_are_minted(job_of):
+async def test_ids_and_seeds_are_generated(job_of):
     first, second = await job_of(id="mine"), await job_of(id="mine")
     assert first.id != second.id
     assert first.sampling.seed != second.sampling.seed
@@ -153,7 +153,7 @@ BAD = {
 }
 
 
-async def test_bad_and_unsupported_fields_are_refused_by_name(post, backend):
+async def test_bad_and_unsupported_fields_are_rejected_by_name(post, backend):
     for name, values in BAD.items():
         for value in values:
             status, body = await post(**{name: value})

@@ -1,4 +1,4 @@
-"""Tools and reasoning in OpenAI's words, through its SDK."""
+"""Tools and reasoning in OpenAI's chat API, through its SDK."""
 
 import json
 
@@ -122,7 +122,7 @@ async def test_a_checkpoints_template_for_tools_is_used_for_tools_alone(client, 
 )
 def test_the_format_is_named_or_follows_from_the_template(template, parser, calls, reasons):
     form = byte_model(template, parser=parser).format
-    assert (form.calls, form.reasons) == (calls, reasons)
+    assert (form.calls, form.has_reasoning) == (calls, reasons)
 
 
 @pytest.mark.parametrize(
@@ -160,7 +160,7 @@ async def test_tools_are_never_dropped_in_silence(client, backend, template, par
         ({"functions": [{"name": "f"}]}, "functions"),
     ],
 )
-async def test_bad_tools_are_refused_by_name(client, fields, param):
+async def test_bad_tools_are_rejected_by_name(client, fields, param):
     with pytest.raises(openai.BadRequestError) as caught:
         await ask(client, messages=HI, **fields)
     assert caught.value.param == param

@@ -1,4 +1,4 @@
-"""Scripted turns in each format, cut at every position: what is reasoning, what is the answer, and what are calls."""
+"""Scripted output in each format, chunked at every position, is parsed into reasoning, content and tool calls."""
 
 import itertools
 
@@ -88,12 +88,12 @@ TURNS = {
 
 
 async def read(model, pieces, finish="stop", **fields):
-    """The Answer, and its one choice when the tokens come in these pieces."""
+    """The OutputProcessor, and its one choice when the tokens come in these chunks."""
     backend = ScriptedBackend(model)
     backend.close_seconds = 0
     backend.follows(Admitted(0), *map(Tokens, pieces[:-1]), Tokens(pieces[-1], finish))
     answer = ChatRequest.model_validate({"messages": HI, "tools": TOOLS, "seed": 1} | fields).answer("id", model)
-    (choice,) = await answer.whole(backend, 0)
+    (choice,) = await answer.collect(backend, 0)
     return answer, choice
 
 
@@ -103,7 +103,7 @@ def gist(choice):
 
 @pytest.mark.parametrize("marking", MARKINGS)
 @pytest.mark.parametrize("name", TURNS)
-async def test_a_turn_reads_alike_wherever_its_events_are_cut(name, marking):
+async def test_parsing_does_not_depend_on_how_events_are_chunked(name, marking):
     template, written, reasoning, text, calls = TURNS[name]
     model = byte_model(template, marking)
     text = written if text is TEXT else text
@@ -119,15 +119,15 @@ async def test_a_turn_reads_alike_wherever_its_events_are_cut(name, marking):
 
 
 def split(template, pieces, reasoning="possible"):
-    splitter = ChatParser(byte_model(template).signs, reasoning, {"weather", "time"}, parallel=True)
+    parser = ChatParser(byte_model(template).sentinels, reasoning, {"weather", "time"}, parallel=True)
     for piece in pieces:
-        splitter.push(piece)
-    splitter.flush()
-    return [(kind, "".join(text for _, text in run)) for kind, run in itertools.groupby(splitter.parts, lambda p: p[0])]
+        parser.push(piece)
+    parser.flush()
+    return [(kind, "".join(text for _, text in run)) for kind, run in itertools.groupby(parser.parts, lambda p: p[0])]
 
 
 @pytest.mark.parametrize("name", TURNS)
-def test_a_turn_reads_alike_wherever_a_token_ends(name):
+def test_parsing_does_not_depend_on_token_boundaries(name):
     template, written, *_ = TURNS[name]
     whole = split(template, [written])
     assert all(split(template, [written[:at], written[at:]]) == whole for at in range(len(written)))
@@ -137,7 +137,7 @@ FRAGMENTS = [*MARKERS, *'{}"\\\n ;<a', '"name": "time"', ', "arguments": ', llam
 
 
 @given(st.sampled_from([QWEN3, LLAMA3]), st.lists(st.sampled_from(FRAGMENTS), max_size=12))
-def test_any_text_reads_alike_however_it_is_cut_and_none_is_lost_without_a_call(template, pieces):
+def test_any_text_parses_alike_however_it_is_chunked_and_none_is_lost_without_a_call(template, pieces):
     written = "".join(pieces)
     assert split(template, pieces) == split(template, written) == split(template, [written])
     parts = split(template, pieces, "impossible")
@@ -168,7 +168,7 @@ async def test_a_stop_string_may_be_a_marker_or_begin_like_one(marking):
     assert gist((await read(model, [tokens], stop=["A</think>!", "<tool_call>!"]))[1]) == ("A", "B", [TIME])
 
 
-async def test_where_a_marker_is_a_token_its_spelling_is_text():
+async def test_where_a_marker_is_a_token_its_plain_text_is_no_marker():
     model, written = byte_model(QWEN3, "added"), f"<think>a</think>{hermes(*TIME)}"
     assert gist((await read(model, [[*spelled(model, written), END]]))[1]) == ("", written, [])
     quoted = '{"city": "</tool_call>"}'
@@ -192,7 +192,7 @@ async def test_a_call_cut_in_an_escape_keeps_it():
 
 
 @pytest.mark.parametrize(("marking", "text"), [("added", "<think>a</think>b"), ("special", "ab")])
-async def test_reasoning_that_is_not_split_off_keeps_its_markers_unless_they_are_special(marking, text):
+async def test_unseparated_reasoning_keeps_its_markers_unless_they_are_special(marking, text):
     model = byte_model(QWEN3, marking)
     _, choice = await read(model, [[*model.encode_text("<think>a</think>b"), END]], separate_reasoning=False)
     assert gist(choice) == ("", text, [])
@@ -240,7 +240,7 @@ async def test_reasoning_tokens_include_the_markers(marking, count):
         ("qwen3", {}, ("a", "b")),
     ],
 )
-async def test_when_reasoning_is_split_off(parser, fields, expected):
+async def test_when_reasoning_is_separated(parser, fields, expected):
     model, written = byte_model(QWEN3, parser=parser), "<think>a</think>b"
     _, choice = await read(model, [[*model.encode_text(written), END]], tools=None, **fields)
     assert (choice.reasoning, choice.text) == (expected or ("", written))

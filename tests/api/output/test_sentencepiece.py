@@ -47,13 +47,13 @@ def guided_tokens(model, job):
 async def text_of(model, request, write):
     backend = ScriptedBackend(model)
     backend.script = lambda job: [Admitted(0), Tokens(write(job), "stop")]
-    (choice,) = await request.answer("id", model).whole(backend, 0)
+    (choice,) = await request.answer("id", model).collect(backend, 0)
     return choice.text
 
 
 @pytest.mark.parametrize("prefixed_by", ["normalizer", "pre-tokenizer", "metaspace alone"])
 @pytest.mark.parametrize("text", ["    pass", " pass", "pass!", " "])
-async def test_a_constrained_answer_matches_exactly(prefixed_by, text):
+async def test_constrained_output_matches_exactly(prefixed_by, text):
     model = model_with(HERMES, prefixed_by)
     for request in (ChatRequest(messages=HI, regex=text), CompletionRequest(prompt=[1], guided_choice=[text])):
         assert await text_of(model, request, lambda job: guided_tokens(model, job)) == text
@@ -69,6 +69,6 @@ async def test_a_constrained_answer_matches_exactly(prefixed_by, text):
     ],
     ids=["may reason", "may call", "only calls are constrained", "free"],
 )
-async def test_only_a_constrained_answer_keeps_its_first_space(template, fields, text):
+async def test_only_constrained_output_keeps_its_first_space(template, fields, text):
     request = ChatRequest.model_validate({"messages": HI} | fields)
     assert await text_of(model_with(template, "normalizer"), request, lambda _: [PIECES.index("▁pass"), END]) == text

@@ -27,7 +27,7 @@ async def read_both_ways(model, written, **fields):
 @pytest.mark.parametrize("marking", MARKINGS)
 @pytest.mark.parametrize("tools", [{}, {"tools": None}])
 @pytest.mark.parametrize("template", [QWEN3, ALWAYS_THINKING], ids=["may think", "always thinks"])
-async def test_a_new_line_stops_the_answer_and_not_the_reasoning(template, tools, marking):
+async def test_a_newline_stops_the_content_and_not_the_reasoning(template, tools, marking):
     thought = THOUGHT if template is QWEN3 else THOUGHT.removeprefix("<think>")
     choice = await read_both_ways(byte_model(template, marking), thought + "One\nTwo", stop=["\n"], **tools)
     assert (gist(choice), choice.finish, choice.matched) == (("A\nB", "One", []), "stop", "\n")
@@ -72,7 +72,7 @@ async def test_a_special_token_matches_only_by_its_whole_name(stop, text, fires)
     backend, tokens = ScriptedBackend(model), model.encode_text(f"a{START}b{START}user")
     backend.follows(Admitted(0), *(Tokens([token]) for token in tokens), Tokens([END], "stop"))
     answer = CompletionRequest.model_validate({"prompt": "Hi", "stop": stop}).answer("id", model)
-    (choice,) = await answer.whole(backend, 0)
+    (choice,) = await answer.collect(backend, 0)
     assert (choice.text, choice.matched) == (text, stop if fires else END)
 
 
@@ -86,7 +86,7 @@ async def test_a_special_tokens_name_stops_when_it_is_spelled_out_too():
     st.text("ab\n <", min_size=1, max_size=3),
     st.sampled_from(MARKINGS),
 )
-async def test_the_answer_is_the_unstopped_one_up_to_the_stop_string(pieces, stop, marking):
+async def test_the_content_is_the_unstopped_content_up_to_the_stop_string(pieces, stop, marking):
     model, written = byte_model(QWEN3, marking), "".join(pieces)
     whole, stopped = await read_both_ways(model, written), await read_both_ways(model, written, stop=stop)
     assert (stopped.reasoning, stopped.text) == (whole.reasoning, whole.text.partition(stop)[0])

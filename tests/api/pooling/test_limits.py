@@ -1,4 +1,4 @@
-"""A vector or a score is that of the whole text, unless the request asks for a cut."""
+"""An embedding or a relevance score covers the whole text, unless the request asks for truncation."""
 
 import json
 
@@ -40,7 +40,7 @@ def embedded(server, **body):
     return reply["data"][0]["embedding"], reply["usage"]["prompt_tokens"]
 
 
-def test_a_text_over_the_limit_is_refused(server):
+def test_a_text_over_the_limit_is_rejected(server):
     refusal = error(server, "/v1/embeddings", input=["short", WORDS])
     assert (refusal["code"], refusal["param"]) == ("context_length_exceeded", "input")
     assert all(part in refusal["message"] for part in ("256 tokens", "input[1]", "truncate_prompt_tokens"))
@@ -54,7 +54,7 @@ def test_the_advertised_limit_is_the_real_one(server):
     assert error(server, "/v1/embeddings", input="word " * 255)
 
 
-def test_the_cut_that_is_asked_for_keeps_the_special_tokens(server):
+def test_truncation_keeps_the_special_tokens(server):
     ids = post(server, "/tokenize", prompt=WORDS)[1]["tokens"]
     for asked, kept in [(-1, 256), (10, 10)]:
         whole = embedded(server, input="word " * (kept - 2))
@@ -67,7 +67,7 @@ def test_the_cut_that_is_asked_for_keeps_the_special_tokens(server):
         )
 
 
-def test_langchains_token_ids_are_refused_with_the_setting_that_sends_text(server, monkeypatch):
+def test_langchains_token_ids_are_rejected_with_the_setting_that_sends_text(server, monkeypatch):
     ranks = {bytes([byte]): byte for byte in range(256)}  # OpenAI's own vocabulary would have to be downloaded
     encoding = tiktoken.Encoding("bytes", pat_str=r"\S+|\s+", mergeable_ranks=ranks, special_tokens={})
     monkeypatch.setattr(tiktoken, "encoding_for_model", lambda _: encoding)
@@ -83,7 +83,7 @@ def test_one_of_text_and_ids_is_needed(server, body):
     assert "input_ids" in str(error(server, "/v1/embeddings", **body))
 
 
-def test_a_pair_is_cut_only_as_far_as_was_asked(tmp_path):
+def test_a_pair_is_truncated_only_as_far_as_requested(tmp_path):
     folder = tiny_encoder(tmp_path, "bert", scores=True)
     model = ServedModel(EncoderLoader(WorkerSettings(model=str(folder), threads=1), read_checkpoint(folder)).card)
 

@@ -1,4 +1,4 @@
-"""/v1/responses through OpenAI's SDK, on scripted answers."""
+"""/v1/responses through OpenAI's SDK, on scripted output."""
 
 import json
 
@@ -11,7 +11,7 @@ from baton.api.output import content_blocks
 from baton.protocol.job import Admitted, Tokens
 from baton.utils.errors import RequestError, prompt_too_long
 from tests.api.agents import CITY, chat_job, events_in, respond, response_events, thinking_model, tool_call
-from tests.api.scripted import CONTEXT, END, NAME, SILENCE, ScriptedBackend, score_of, until
+from tests.api.scripted import CONTEXT, END, NAME, SILENCE, ScriptedBackend, logprob_of, until
 
 WEATHER = {"type": "function", "name": "weather", "description": "Look outside.", "parameters": CITY}
 CLOCK = {"type": "function", "name": "clock"}
@@ -60,7 +60,7 @@ async def test_a_call_cut_by_an_end_token_is_incomplete(client, backend):
     assert reply.incomplete_details.reason == "max_output_tokens"
 
 
-async def test_an_answer_cut_at_any_token_is_incomplete(client, backend):
+async def test_an_output_cut_at_any_token_is_incomplete(client, backend):
     tokens = backend.says("<think>Hm</think>So" + tool_call("weather", {"city": "Rome"}))
     last_items = set()
     for limit in range(0, len(tokens), 2):
@@ -172,10 +172,10 @@ async def test_logprobs_spell_the_text(client, backend, monkeypatch):
     *tokens, _ = backend.says("Hi 🌍 there")
     (part,) = (await respond(client, NAME, input="Hi", **SCORED)).output[0].content
     assert b"".join(bytes(entry.bytes) for entry in part.logprobs).decode() == part.text == "Hi 🌍 there"
-    assert [entry.logprob for entry in part.logprobs] == [score_of(token, 0).logprob for token in tokens]
+    assert [entry.logprob for entry in part.logprobs] == [logprob_of(token, 0).logprob for token in tokens]
     assert {len(entry.top_logprobs) for entry in part.logprobs} == {2}
     monkeypatch.setattr(content_blocks, "MAX_BUFFERED_LOGPROBS", 5)
-    with pytest.raises(openai.BadRequestError, match="at most 5 scores"):
+    with pytest.raises(openai.BadRequestError, match="at most 5 logprobs"):
         await client.responses.create(model=NAME, input="Hi", **SCORED)
 
 
@@ -189,7 +189,7 @@ async def test_logprobs_spell_the_text(client, backend, monkeypatch):
         ({"truncation": "auto"}, "truncation", "disabled"),
         ({"n": 2}, "n", "1"),
         ({"input": ""}, "input", "required"),
-        ({"input": [{"type": "reasoning"}]}, "input", "no content"),
+        ({"input": [{"type": "reasoning"}]}, "input", "must have some content"),
         ({"input": [{"type": "item_reference", "id": "1"}]}, "input.0.type", "item_reference"),
         ({"input": [{"type": "function_call", "name": "f"}]}, "input.0", "call_id"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input.0.content.0", "input_image"),
@@ -203,7 +203,7 @@ async def test_logprobs_spell_the_text(client, backend, monkeypatch):
         ({"input": "word " * 50 * CONTEXT, "stream": False}, "input", f"maximum context length is {CONTEXT} tokens"),
     ],
 )
-async def test_refusals_name_their_cause(http, backend, fields, param, named):
+async def test_rejections_name_their_cause(http, backend, fields, param, named):
     reply = await http.post("/v1/responses", json={"input": "Hi", "stream": True, "background": False} | fields)
     error = (await reply.json())["error"]
     assert (reply.status, error["param"], backend.jobs) == (400, param, [])
@@ -224,7 +224,7 @@ async def test_a_failure_in_mid_stream(client, backend, error):
         [event async for event in await client.responses.create(model=NAME, input="Hi", stream=True)]
 
 
-async def test_a_refusal_after_a_long_wait_is_an_event(http, backend, monkeypatch):
+async def test_a_rejection_after_a_long_wait_is_an_event(http, backend, monkeypatch):
     monkeypatch.setattr(streaming, "HEARTBEAT_SECONDS", 0.01)
     monkeypatch.setattr(streaming, "HOLD_SECONDS", 0.02)
     backend.follows(0.1, RequestError("overloaded", "Full."))

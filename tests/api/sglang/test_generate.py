@@ -1,4 +1,4 @@
-"""The shapes, refusals and aborts of SGLang's /generate, on a scripted back end."""
+"""The responses, errors and aborts of SGLang's /generate, on a scripted backend."""
 
 import asyncio
 import json
@@ -8,12 +8,13 @@ import aiohttp
 import pytest
 from prometheus_client import CollectorRegistry
 
-from baton.api.sglang import aborts, routes
+from baton.api.sglang import aborts
+from baton.api.sglang import serving as sglang
 from baton.protocol.job import Admitted, LogitProcessorSpec, Tokens
 from baton.telemetry.request_context import ITLSamples
 from baton.telemetry.request_metrics import RequestMetrics
 from baton.utils.errors import RequestError
-from tests.api.scripted import CONTEXT, END, NAME, SILENCE, app_of, score_of, serving, until
+from tests.api.scripted import CONTEXT, END, NAME, SILENCE, app_of, logprob_of, serving, until
 
 ASK = {"text": "Say hello"}
 
@@ -37,7 +38,7 @@ def timeless(reply):
     return reply
 
 
-async def test_a_reply_has_the_text_its_tokens_and_the_end_token_that_matched(backend, http):
+async def test_a_response_has_the_text_its_tokens_and_the_end_token_that_matched(backend, http):
     tokens = backend.says("Hello there.")
     assert timeless(await post(http, ASK | {"rid": "mine"})) == {
         "text": "Hello there.",
@@ -71,7 +72,7 @@ async def test_each_way_to_finish_is_the_same_in_a_stream(http, params, text, re
     assert timeless((await events(http, ASK | {"sampling_params": params, "rid": "a"}))[-1]) == whole
 
 
-async def test_each_event_repeats_the_answer_so_far(backend, http):
+async def test_each_event_repeats_the_output_so_far(backend, http):
     tokens = backend.says("Hello there.")
     chunks = await events(http, ASK | {"return_logprob": True})
     assert [chunk["text"] for chunk in chunks] == ["Hello", "Hello there", "Hello there.", "Hello there."]
@@ -136,13 +137,13 @@ async def test_a_null_limit_is_no_limit(backend, http):
 
 @pytest.mark.parametrize(("start", "listed"), [(0, 4), (2, 2), (3, 1), (-1, 1), (None, 1), (4, 0)])
 @pytest.mark.parametrize("count", [0, 1])
-async def test_prompt_logprobs_begin_at_the_start_with_one_that_has_no_score(backend, http, start, listed, count):
+async def test_prompt_logprobs_begin_at_the_start_with_a_token_that_has_none(backend, http, start, listed, count):
     prompt = backend.served.encode_text("One two three four")
     params = {"max_new_tokens": count, "n": 2}
     body = {"input_ids": prompt, "return_logprob": True, "logprob_start_len": start, "sampling_params": params}
     for reply in await post(http, body | {"top_logprobs_num": 2}):
         info, tokens = reply["meta_info"], prompt[len(prompt) - listed :]
-        scores = [score_of(token, 0).logprob for token in tokens[1:]]
+        scores = [logprob_of(token, 0).logprob for token in tokens[1:]]
         assert info["input_token_logprobs"] == [[*each, None] for each in zip([None, *scores], tokens, strict=False)]
         assert info["normalized_prompt_logprob"] == (pytest.approx(sum(scores) / len(scores)) if scores else None)
         likeliest = [[-1 / 32, 1000, None], [-2 / 32, 1001, None]]
@@ -215,7 +216,7 @@ REFUSED = [
 
 
 @pytest.mark.parametrize("stream", [False, True])
-async def test_a_refusal_names_its_field(backend, http, stream):
+async def test_a_rejection_names_its_field(backend, http, stream):
     for fields, param in REFUSED:
         error = (await post(http, ASK | fields | {"stream": stream}, status=400))["error"]
         assert error["param"] == param, error
@@ -228,7 +229,7 @@ async def test_fields_that_change_nothing_are_ignored(http):
     assert (await post(http, ASK | fields | {"sampling_params": params}))["text"] == "Hello there."
 
 
-async def test_a_workers_refusal_of_a_processor_names_the_clients_field(backend, http):
+async def test_a_workers_rejection_of_a_processor_names_the_clients_field(backend, http):
     backend.follows(RequestError("invalid_request", "processor: none is installed.", "processor"))
     error = (await post(http, ASK | {"custom_logit_processor": "absent"}, status=400))["error"]
     assert error["param"] == "custom_logit_processor" and "none is installed" in error["message"]
@@ -240,11 +241,11 @@ async def test_a_failure_in_a_stream_is_its_last_event(backend, http):
     assert json.loads(text.split("data: ")[-1])["error"]["code"] == "worker_lost" and "[DONE]" not in text
 
 
-async def test_a_reply_is_bounded_but_a_stream_holds_only_its_unfinished_choices(backend, http, monkeypatch):
-    monkeypatch.setattr(routes, "MAX_HELD_BYTES", 1000)
+async def test_a_response_is_bounded_but_a_stream_holds_only_its_unfinished_choices(backend, http, monkeypatch):
+    monkeypatch.setattr(sglang, "MAX_BUFFERED_BYTES", 1000)
     backend.script = lambda job: [Admitted(0), *(Tokens([30] * 100, "length", choice) for choice in range(5))]
     body = ASK | {"sampling_params": {"n": 5}}
-    assert "outgrown" in (await post(http, body, status=400))["error"]["message"]
+    assert "the response is larger than" in (await post(http, body, status=400))["error"]["message"]
     assert len(await events(http, body)) == 5
 
 
@@ -253,7 +254,7 @@ async def abort(http, key="one", **fields):
 
 
 async def begin(backend, http, key="one", **fields):
-    """A request, once all its prompts have reached the back end."""
+    """A request, once all its prompts have reached the backend."""
     jobs = len(backend.jobs) + (len(fields["text"]) if "text" in fields else 1)
     request = asyncio.create_task(post(http, ASK | fields, headers={"Authorization": f"Bearer {key}"}))
     await until(lambda: len(backend.jobs) == jobs)
@@ -274,7 +275,7 @@ async def test_an_abort_cancels_the_job_and_returns_what_there_is(backend, http,
 @pytest.mark.parametrize("steps", [[Admitted(0)], [Admitted(0), Tokens([19556])]])
 async def test_an_abort_is_no_first_token(backend, steps):
     backend.follows(*steps, SILENCE)
-    app = app_of(backend, registry=(registry := CollectorRegistry()), meter=RequestMetrics(ITLSamples()))
+    app = app_of(backend, registry=(registry := CollectorRegistry()), request_metrics=RequestMetrics(ITLSamples()))
     async with serving(app) as url, aiohttp.ClientSession(url) as http:
         request = await begin(backend, http, rid="a")
         await abort(http, rid="a")
@@ -309,7 +310,7 @@ async def test_open_prompts_are_bounded_and_a_client_that_leaves_frees_its_own(b
     request = await begin(backend, http, text=["a", "b"], rid="a")
     await post(http, ASK, status=429)
     request.cancel()
-    await until(lambda: backend.closed == 2 and not routes._switchboard._named)
+    await until(lambda: backend.closed == 2 and not sglang._aborts._by_rid)
     backend.says("Hi")
     await post(http, {"text": ["a", "b"]})
 

@@ -1,4 +1,4 @@
-"""The two agent dialects through their SDKs, on a pool of the real model."""
+"""The Responses and Messages APIs through their SDKs, on a pool of the real model."""
 
 import asyncio
 import json

@@ -42,7 +42,7 @@ def test_a_worker_does_not_start_without_a_usable_template(numbered_model, tmp_p
     ],
     ids=["folder", "empty", "counts", "broken", "binary", "large"],
 )
-def test_a_bad_file_is_named_with_its_fault(tmp_path, content, reason):
+def test_a_bad_file_is_named_with_its_error(tmp_path, content, reason):
     path = tmp_path / "chat.jinja"
     path.mkdir() if content is None else path.write_bytes(content)
     with pytest.raises(BatonError, match=rf"chat\.jinja.*{reason}"):

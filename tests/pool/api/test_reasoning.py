@@ -1,4 +1,4 @@
-"""Reasoning and each format of calls, in each dialect: on a pool whose decode worker dies, as on `baton serve`."""
+"""Reasoning and each format of calls, in each API: on a pool whose decode worker dies, as on `baton serve`."""
 
 import json
 import re
@@ -29,7 +29,7 @@ def thinker(tmp_path_factory):
 
 
 def requests_about(topic):
-    """A schema, and a call in each dialect."""
+    """A schema, and a call in each API."""
     said = [{"role": "user", "content": topic}]
     function = {"name": "report", "parameters": SKY}
     one_call = SAMPLED | {"tool_choice": "required", "parallel_tool_calls": False}
@@ -51,7 +51,7 @@ def requests_about(topic):
 
 
 def answer(server, path, body):
-    """Without what is minted for each reply, and with no word of the cache."""
+    """The response without its generated ids and its cache counts."""
     status, text = fetch(server.url + path, body)
     assert status == 200, text
     reply = json.loads(text)

@@ -66,7 +66,7 @@ async def counted(read, expected):
 
 @pytest.mark.parametrize("limit", [1, 2, 3])
 @pytest.mark.parametrize("chat", [False, True])
-async def test_short_answers(client, model, tokenizer, limit, chat):
+async def test_short_outputs(client, model, tokenizer, limit, chat):
     tokens = tokenizer.apply_chat_template(HELLO, add_generation_prompt=True).input_ids
     fields = {"messages": HELLO, "logprobs": True, "top_logprobs": 2} if chat else {"prompt": tokens, "logprobs": 2}
     expected = reference_tokens(model, tokens, limit)
@@ -116,7 +116,7 @@ async def test_sampled_choices_differ_and_a_stop_string_cuts_only_those_that_hav
     ]
 
 
-async def test_each_substring_of_an_answer_stops_it(client, tokenizer):
+async def test_each_substring_of_an_output_stops_it(client, tokenizer):
     fields = {"prompt": "Hi", "seed": 1, "temperature": 3, "max_tokens": 8}
     fields["logit_bias"] = dict.fromkeys(tokenizer("abc").input_ids, 100)
     text = (await ask(client, **fields)).choices[0].text
@@ -177,7 +177,7 @@ async def test_a_streamed_prompt_beyond_the_context_is_a_plain_400(client):
 
 
 @pytest.mark.parametrize("limit", [1, 0])
-async def test_a_batch_of_prompts_is_scored_alike_cold_and_warm(client, pool, model, limit):
+async def test_a_batch_has_the_same_prompt_logprobs_cold_and_warm(client, pool, model, limit):
     prompts = [prompt(length, seed=200 + length + 1000 * limit) for length in (1, 2, 17, 70)]
     fields = {"prompt": prompts, "echo": True, "logprobs": 1, "max_tokens": limit, **GREEDY}
     before = pool.moved_bytes()

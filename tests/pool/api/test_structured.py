@@ -1,4 +1,4 @@
-"""Answers under a schema, through a router and a pair of workers. The weights are random, so only the grammar helps."""
+"""Structured output, through a router and a pair of workers. The weights are random, so only the grammar helps."""
 
 import itertools
 import json
@@ -36,7 +36,7 @@ def pool(lab):
 
 
 def new_prompt():
-    """Of which nothing is cached."""
+    """A prompt of which nothing is cached."""
     return prompt(20, next(_PROMPT_SEEDS))
 
 
@@ -84,22 +84,22 @@ def assert_answers_validate(pool, seeds, max_tokens=1000, finishing=0.9):
     pool.wait_until_clean()
 
 
-def test_answers_to_a_few_generated_schemas_validate(pool):
+def test_outputs_to_a_few_generated_schemas_validate(pool):
     assert_answers_validate(pool, range(12))
 
 
 @pytest.mark.slow
-def test_answers_to_many_generated_schemas_validate(pool):
+def test_outputs_to_many_generated_schemas_validate(pool):
     assert_answers_validate(pool, range(12, 252))
 
 
 @pytest.mark.slow
-def test_a_real_models_answers_to_generated_schemas_validate(lab, smollm):
+def test_a_real_models_outputs_to_generated_schemas_validate(lab, smollm):
     assert_answers_validate(lab.pool(model=smollm, kv_cache_tokens=8192), range(12), max_tokens=120, finishing=0.5)
 
 
 @pytest.mark.parametrize("stream", [True, False])
-def test_the_shortest_answers_equal_reference(lab, pool, stream):
+def test_the_shortest_outputs_equal_reference(lab, pool, stream):
     fields = SEEDED | {"stream": stream, "logprobs": 2}
     for count in (1, 2, 3):
         call = Call(pool.router, new_prompt(), count, **fields | under(RECORD))
@@ -129,7 +129,7 @@ def test_a_choice_and_a_json_object_hold(lab, pool):
     assert_same(lab, choice), assert_same(lab, record)
 
 
-def test_a_forced_emoji_has_finite_logprobs_whose_bytes_join_to_the_answer(pool):
+def test_a_forced_emoji_has_finite_logprobs_whose_bytes_join_to_the_output(pool):
     request = {"model": "model", "messages": [{"role": "user", "content": "Hi"}], "extra_body": under(RECORD)} | SEEDED
     before = pool.decode.metric(JUMPED)
     [choice] = pool.router.client.chat.completions.create(**request, logprobs=True, top_logprobs=3).choices
@@ -142,7 +142,7 @@ def test_a_forced_emoji_has_finite_logprobs_whose_bytes_join_to_the_answer(pool)
     assert pool.router.client.chat.completions.create(**request).choices[0].message == choice.message
 
 
-def test_decode_is_killed_halfway_through_answers_and_no_client_can_tell(lab, transport):
+def test_decode_is_killed_halfway_through_outputs_and_no_client_can_tell(lab, transport):
     tap = lab.tap()
     pool = lab.pool(transport, detour=tap.detour)
     kinds = [{}, SEEDED | {"logprobs": 1}, SEEDED | {"n": 2, "frequency_penalty": 1}]

@@ -57,7 +57,7 @@ async def client(pool):
     pool.wait_until_clean()
 
 
-async def test_a_required_call_is_valid_and_its_fixed_parts_are_jumped(pool, client):
+async def test_a_required_call_is_valid_and_its_fixed_parts_are_jumped_forward(pool, client):
     fields = CALL | {"tool_choice": "required", "parallel_tool_calls": False}
     whole, streamed = await asyncio.gather(ask(client, **fields), ask(client, stream=True, **fields))
     assert whole.choices == streamed.choices

@@ -1,1 +1,1 @@
-"""The routes under /admin/, which a worker serves for itself and a router for its whole pool."""
+"""The routes under /admin/. A worker serves them for itself, and a router for its whole pool."""

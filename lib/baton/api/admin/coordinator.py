@@ -1,4 +1,4 @@
-"""Turns an administrator's request into errands for workers. New weights are inspected by all before any takes them."""
+"""Sends admin requests to the workers. Every worker inspects new weights before any worker loads them."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -6,30 +6,18 @@ from typing import Protocol
 
 from msgspec import Struct, structs
 
-from baton.protocol.admin import (
-    AdminRequest,
-    AdminResult,
-    AdminState,
-    ApplyAdminState,
-    FlushCache,
-    GetLatestState,
-    InspectWeights,
-    MemoryTag,
-    ReadWeight,
-    sorted_tags,
-)
+from baton.protocol import admin
+from baton.protocol.admin import AdminRequest, AdminResult, AdminState, MemoryTag
 from baton.utils.errors import RequestError
 
 Edit = Callable[[AdminState], AdminState]
 
 
 class AdminWorker(Protocol):
-    """One worker."""
-
     id: str
     origin: str
 
-    async def do(self, errand: AdminRequest) -> AdminResult: ...
+    async def do(self, request: AdminRequest, /) -> AdminResult: ...
 
 
 class AdminWorkers(Protocol):
@@ -38,7 +26,7 @@ class AdminWorkers(Protocol):
     def state_of(self, origin: str) -> AdminState: ...
 
     async def commit(self, states: dict[str, AdminState]) -> dict[str, AdminState]:
-        """Store what each origin's workers should have from now on. Return it as it is to be sent to them."""
+        """Store the desired state for each origin's workers. Return the states as they must be sent."""
 
 
 class WorkerChange(Struct):
@@ -48,89 +36,77 @@ class WorkerChange(Struct):
 
 
 class AdminCoordinator:
-    def __init__(self, crew: AdminWorkers) -> None:
+    def __init__(self, pool: AdminWorkers) -> None:
         self.busy = asyncio.Lock()
-        self._crew = crew
+        self._pool = pool
 
-    async def release(self, tags: Sequence[MemoryTag], seconds: float) -> list[WorkerChange]:
-        return await self._change(lambda state: _with_released(state, {*state.released, *tags}), False, seconds)
+    async def release(self, tags: Sequence[MemoryTag], timeout: float) -> list[WorkerChange]:
+        return await self._change(lambda state: _with_released(state, {*state.released, *tags}), False, timeout)
 
-    async def resume(self, tags: Sequence[MemoryTag], seconds: float) -> list[WorkerChange]:
-        return await self._change(lambda state: _with_released(state, {*state.released} - {*tags}), False, seconds)
+    async def resume(self, tags: Sequence[MemoryTag], timeout: float) -> list[WorkerChange]:
+        return await self._change(lambda state: _with_released(state, {*state.released} - {*tags}), False, timeout)
 
-    async def update(self, source: str | None, seconds: float) -> list[WorkerChange]:
-        return await self._change(lambda state: structs.replace(state, source=source), True, seconds)
+    async def update(self, source: str | None, timeout: float) -> list[WorkerChange]:
+        return await self._change(lambda state: structs.replace(state, source=source), True, timeout)
 
     async def flush(self) -> int:
-        return sum(each.flushed_pages for each in await _ask(self._hands(), FlushCache()))
+        return sum(each.flushed_pages for each in await _send_all(self._workers(), admin.FlushCache()))
 
     async def read(self, name: str, rows: int) -> AdminResult:
-        """From the first worker that holds it."""
-        refusals = []
-        for hand in self._hands():
+        """Read rows of a weight from the first worker that holds it."""
+        errors = []
+        for worker in self._workers():
             try:
-                return (await _ask([hand], ReadWeight(name, rows)))[0]
+                return (await _send_all([worker], admin.ReadWeight(name, rows)))[0]
             except RequestError as error:
-                refusals.append(error)
-        raise refusals[0]
+                errors.append(error)
+        raise errors[0]
 
-    async def _change(self, edit: Edit, updates: bool, seconds: float) -> list[WorkerChange]:
+    async def _change(self, edit: Edit, new_weights: bool, timeout: float) -> list[WorkerChange]:
         if self.busy.locked():
             raise RequestError("conflict", "Another change is under way. Try again when it has ended.")
         async with self.busy:
-            list_workers, states = self._hands(), dict[str, AdminState]()
-            for origin in {hand.origin for hand in list_workers}:
-                states[origin] = await self._next_state(
-                    [each for each in list_workers if each.origin == origin], edit, updates
-                )
-            states = await self._crew.commit(states)
-            outcomes = await asyncio.gather(
-                *(hand.do(ApplyAdminState(states[hand.origin], seconds)) for hand in list_workers)
-            )
-        # The successor of a worker that exits serves nothing until it has caught up, but it does take memory first.
+            workers, states = self._workers(), dict[str, AdminState]()
+            for origin in {worker.origin for worker in workers}:
+                group = [worker for worker in workers if worker.origin == origin]
+                states[origin] = await self._next_state(group, edit, new_weights)
+            states = await self._pool.commit(states)
+            requests = (worker.do(admin.ApplyAdminState(states[worker.origin], timeout)) for worker in workers)
+            results = zip(workers, await asyncio.gather(*requests), strict=True)
+        # A worker that exits is ignored, since its replacement catches up before it serves. That does not hold for a
+        # release, because the replacement takes memory first.
         releases = any(state.released for state in states.values())
-        done = [
-            (hand, outcome)
-            for hand, outcome in zip(list_workers, outcomes, strict=True)
-            if releases or not outcome.exits
-        ]
-        if faults := [f"{hand.id}: {outcome.refusal}" for hand, outcome in done if outcome.refusal]:
-            raise RequestError(
-                "conflict", f"{len(faults)} of {len(list_workers)} workers have not changed. {faults[0]}"
-            )
-        return [WorkerChange(hand.id, outcome.fingerprint, outcome.released) for hand, outcome in done]
+        done = [(worker, result) for worker, result in results if releases or not result.exits]
+        if errors := [f"{worker.id}: {result.refusal}" for worker, result in done if result.refusal]:
+            raise RequestError("conflict", f"{len(errors)} of {len(workers)} workers have not changed. {errors[0]}")
+        return [WorkerChange(worker.id, result.fingerprint, result.released) for worker, result in done]
 
-    async def _next_state(self, list_workers: Sequence[AdminWorker], edit: Edit, updates: bool) -> AdminState:
-        """For workers of one origin. Another router may have changed them a moment ago."""
-        recalled = await _ask(list_workers, GetLatestState())
-        known = [
-            self._crew.state_of(list_workers[0].origin),
-            *(each.given for each in recalled if each.given.generation),
-        ]
+    async def _next_state(self, workers: Sequence[AdminWorker], edit: Edit, new_weights: bool) -> AdminState:
+        """The new state for workers of one origin. It asks them first, as another router may have changed them."""
+        latest = await _send_all(workers, admin.GetLatestState())
+        known = [self._pool.state_of(workers[0].origin), *(each.given for each in latest if each.given.generation)]
         state = edit(before := max(known, key=lambda each: each.generation))
-        lacking = "weights" in before.released or any("weights" in each.released for each in recalled)
-        if not updates and not (lacking and "weights" not in state.released):
+        weights_released = "weights" in before.released or any("weights" in each.released for each in latest)
+        if not new_weights and not (weights_released and "weights" not in state.released):
             return state
-        if (
-            len(fingerprints := {each.fingerprint for each in await _ask(list_workers, InspectWeights(state.source))})
-            > 1
-        ):
+        fingerprints = {each.fingerprint for each in await _send_all(workers, admin.InspectWeights(state.source))}
+        if len(fingerprints) > 1:
             raise RequestError("conflict", "The workers found different weights there. Nothing has changed.")
         return structs.replace(state, fingerprint=fingerprints.pop())
 
-    def _hands(self) -> Sequence[AdminWorker]:
-        if not (list_workers := self._crew.list_workers()):
+    def _workers(self) -> Sequence[AdminWorker]:
+        if not (workers := self._pool.list_workers()):
             raise RequestError("unavailable", "No worker has loaded the model yet.")
-        return list_workers
+        return workers
 
 
 def _with_released(state: AdminState, tags: set[MemoryTag]) -> AdminState:
-    return structs.replace(state, released=sorted_tags(tags))
+    return structs.replace(state, released=admin.sorted_tags(tags))
 
 
-async def _ask(list_workers: Sequence[AdminWorker], errand: AdminRequest) -> list[AdminResult]:
-    outcomes = await asyncio.gather(*(hand.do(errand) for hand in list_workers))
-    for hand, outcome in zip(list_workers, outcomes, strict=True):
-        if outcome.refusal:
-            raise RequestError("conflict" if outcome.busy else "invalid_request", f"{hand.id}: {outcome.refusal}")
-    return outcomes
+async def _send_all(workers: Sequence[AdminWorker], request: AdminRequest) -> list[AdminResult]:
+    results = await asyncio.gather(*(worker.do(request) for worker in workers))
+    for worker, result in zip(workers, results, strict=True):
+        if result.refusal:
+            raise RequestError("conflict" if result.busy else "invalid_request", f"{worker.id}: {result.refusal}")
+    return results

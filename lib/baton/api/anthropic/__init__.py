@@ -1,1 +1,1 @@
-"""Anthropic's dialect: /v1/messages and /v1/messages/count_tokens."""
+"""Anthropic's Messages API: /v1/messages and /v1/messages/count_tokens."""

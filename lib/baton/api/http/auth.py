@@ -1,29 +1,36 @@
-"""Who may call a server: a client by its API key, an administrator by the admin key, a router by the pool token."""
+"""Authentication: clients use an API key, admins the admin key, and routers the pool token."""
 
 import asyncio
 import hashlib
 import hmac
 import logging
 import secrets
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
+from functools import lru_cache, partial
+from ipaddress import ip_address
+from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from baton.api.errors import error_response
 from baton.api.http.caller import CALLER, Caller
-from baton.api.http.origins import OriginPolicy
 from baton.config.keys import Keys, read_admin_keys, read_keys
 from baton.config.settings import ApiSettings
 from baton.telemetry.request_context import current_context
 from baton.utils.errors import BatonError, RequestError
+from baton.utils.sockets import is_loopback
 
 log = logging.getLogger(__name__)
 
 OPEN_PATHS = frozenset({"/health", "/ready", "/metrics"})
 ADMIN_PREFIX = "/admin/"
 REREAD_SECONDS = 0.5
+_PRIVATE_SUFFIXES = (".localhost", ".local", ".internal", ".svc")  # under which nobody can register a name
+_MAX_HOST_CHARACTERS = 260  # the longest DNS name, with a port
+_CACHED_HOSTS = 64
+_SETTING = "allowed_origins (BATON_ALLOWED_ORIGINS, or the manifest's router.allowedOrigins)"
 
 _NEEDS_KEY = "Send a valid API key, as `Authorization: Bearer KEY` or as `x-api-key: KEY`."
 _NEEDS_TOKEN = "This worker is part of a pool, and takes only the pool token, as Bearer. Call the pool's router."
@@ -32,49 +39,49 @@ _NEEDS_ADMIN_KEY = "Send the admin key, as Bearer. The server's log says at its 
 
 class PoolToken:
     def __init__(self, token: str) -> None:
-        self._token = token.strip().encode()  # HTTP trims a header, and a token read from a file often ends a line
+        self._token = token.strip().encode()  # HTTP trims headers, and a token from a file often ends with a newline
 
     def admits(self, headers: Headers) -> bool:
         return hmac.compare_digest(_bearer(headers), self._token)
 
 
 class KeySet:
-    """The keys of one kind: those from a setting, and those in files, which may change."""
+    """The keys of one kind: those from a setting, and those from files, which may change."""
 
     def __init__(self, kind: str, read: Callable[[], Keys], path: str | None) -> None:
         self._kind, self._read, self._path = kind, read, path
         self._salt = secrets.token_bytes(32)
-        direct, from_files = read()
-        self.configured = bool(direct or from_files)
-        self._direct = self._digests(direct)
-        self._filed = self._last_read = self._digests(from_files)
-        self._last_fault = ""
+        from_settings, from_files = read()
+        self.configured = bool(from_settings or from_files)
+        self._from_settings = self._digests(from_settings)
+        self._from_files = self._last_read = self._digests(from_files)
+        self._last_error = ""
 
     def __contains__(self, key: bytes) -> bool:
-        # Only digests under a secret salt are compared, so the time taken says nothing of a key's text or length.
+        # Only salted digests are compared, so the time taken reveals nothing about a key's text or length.
         digest = self._digest(key)
-        return digest in self._direct or digest in self._filed
+        return digest in self._from_settings or digest in self._from_files
 
     def describe(self) -> str:
-        places = [f"{len(self._direct)} from the settings"] if self._direct else []
-        return " and ".join(places + ([f"{len(self._filed)} in {self._path}"] if self._path else []))
+        places = [f"{len(self._from_settings)} from the settings"] if self._from_settings else []
+        return " and ".join(places + ([f"{len(self._from_files)} in {self._path}"] if self._path else []))
 
     def reread(self) -> None:
-        """A key comes or goes when two readings in a row say so: one alone may have met a file half written."""
+        """Add or remove a key only when two reads in a row agree, since one read may see a half-written file."""
         try:
-            found, fault = self._digests(self._read().from_files), ""
+            found, problem = self._digests(self._read().from_files), ""
         except BatonError as error:
-            found, fault = frozenset(), str(error)
-        agreed = (found & self._last_read) | (self._filed & (found | self._last_read))
-        if agreed != self._filed:
-            if agreed:
-                log.info("The %ss in %s have changed: there are %d", self._kind, self._path, len(agreed))
+            found, problem = frozenset(), str(error)
+        accepted = (found & self._last_read) | (self._from_files & (found | self._last_read))
+        if accepted != self._from_files:
+            if accepted:
+                log.info("The %ss in %s have changed: there are %d", self._kind, self._path, len(accepted))
             else:
-                log.error("No %s from a file is accepted now. %s", self._kind, fault or self._last_fault)
-        self._filed, self._last_read, self._last_fault = agreed, found, fault
+                log.error("No %s from a file is accepted now. %s", self._kind, problem or self._last_error)
+        self._from_files, self._last_read, self._last_error = accepted, found, problem
 
     async def refresh(self) -> None:
-        """Take the files as they are now, which needs two readings."""
+        """Catch up with the files now, which takes two reads."""
         for _ in range(2 if self._path else 0):
             await asyncio.to_thread(self.reread)
 
@@ -90,13 +97,61 @@ class KeySet:
         return hashlib.blake2b(key, key=self._salt).digest()
 
 
+class OriginPolicy:
+    """Decides which web pages may call a server that has no API keys.
+
+    Any page can make a browser POST to 127.0.0.1. With DNS rebinding it can also point a name of its own there, and
+    then read the responses as if they came from its own site.
+    """
+
+    def __init__(self, allowed: Collection[str], listen_host: str) -> None:
+        self._allowed = frozenset(allowed)
+        self._allowed_hosts = {_host_name(each) for each in allowed}
+        # Off loopback, a server is reached by names that it cannot know, such as a Service's or an Ingress's.
+        self._checks_host = is_loopback(listen_host)
+        self._is_own_host = lru_cache(_CACHED_HOSTS)(self._check_host)
+
+    def rejection(self, headers: Headers) -> str | None:
+        origin, host = headers.get("origin"), headers.get("host", "")
+        if "*" in self._allowed or origin in self._allowed:
+            return None
+        if origin is not None and not _is_own_page(origin, host, headers.get("sec-fetch-site")):
+            return f"A page at {origin!r:.200} may not call this server. Add it to {_SETTING}, or set API keys."
+        if self._checks_host and host and (len(host) > _MAX_HOST_CHARACTERS or not self._is_own_host(host)):
+            return f"This server is not called {host!r:.200}. Add that origin to {_SETTING}, or set API keys."
+        return None
+
+    def _check_host(self, host: str) -> bool:
+        name = _host_name(f"//{host}")
+        return _is_private(name) or name in self._allowed_hosts
+
+
+def _is_own_page(origin: str, host: str, fetch_site: str | None) -> bool:
+    """A name behind TLS cannot be rebound, since the certificate would not match."""
+    same_origin = fetch_site == "same-origin" or origin.partition("://")[2].lower() == host.lower()
+    return same_origin and (origin.startswith("https://") or _is_private(_host_name(origin)))
+
+
+def _host_name(url: str) -> str:
+    with suppress(ValueError):
+        return urlsplit(url).hostname or ""
+    return ""
+
+
+def _is_private(name: str) -> bool:
+    """Whether the name is an address, or one that no public DNS server can answer for."""
+    with suppress(ValueError):
+        return bool(ip_address(name))
+    return bool(name) and ("." not in name or name.endswith(_PRIVATE_SUFFIXES))
+
+
 class Authenticator:
-    """A server's credentials. One that is given a `token` is a pool's worker, and takes that in place of API keys."""
+    """A server's credentials. With a `token` the server is a pool's worker, and accepts that instead of API keys."""
 
     def __init__(
         self, settings: ApiSettings, token: str | None = None, is_open: Callable[[str], bool] = lambda _: False
     ) -> None:
-        """`is_open` names the paths beside OPEN_PATHS that need no API key."""
+        """`is_open` selects the paths, besides OPEN_PATHS, that need no API key."""
         self.token = None if token is None else PoolToken(token)
         self.admin_keys = KeySet("admin key", partial(read_admin_keys, settings), settings.admin_key_file)
         self.api_keys = None if self.token else KeySet("API key", partial(read_keys, settings), settings.api_keys_file)
@@ -112,17 +167,17 @@ class Authenticator:
         log.info("Admin keys, for %s: %s", ADMIN_PREFIX, self.admin_keys.describe() or "none, so it is closed")
 
     async def follow_files(self) -> None:
-        """A server's duty: it never returns."""
+        """A background task that rereads the API key files. It never returns."""
         if self.api_keys:
             await self.api_keys.follow_files()
         await asyncio.Event().wait()
 
     def guard(self, app: ASGIApp) -> ASGIApp:
-        """Middleware that stands before every route, WebSockets included."""
+        """Middleware that runs before every route, WebSockets included."""
 
-        async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        async def authenticate_request(scope: Scope, receive: Receive, send: Send) -> None:
             path, headers = scope["path"], Headers(scope=scope)
-            if path.startswith(ADMIN_PREFIX):  # It is rarely used, so an idle server is spared following its files.
+            if path.startswith(ADMIN_PREFIX):  # admin calls are rare, so their key files are read on demand
                 await self.admin_keys.refresh()
             try:
                 scope[CALLER] = caller = self._authenticate(scope, headers)
@@ -131,7 +186,7 @@ class Authenticator:
             current_context().owner = caller.tenant
             await app(scope, receive, send)
 
-        return guarded
+        return authenticate_request
 
     def _authenticate(self, scope: Scope, headers: Headers) -> Caller:
         path, bearer = scope["path"], _bearer(headers)
@@ -140,7 +195,7 @@ class Authenticator:
             if bearer not in self.admin_keys:
                 log.warning("Refused %.200s to %s, which sent no valid admin key", path, client)
                 raise RequestError("unauthorized", _NEEDS_ADMIN_KEY)
-            log.warning("The admin key was used for %.200s, from %s", path, client)  # so that usual levels keep it
+            log.warning("The admin key was used for %.200s, from %s", path, client)  # a warning, so it is always logged
             return Caller()
         is_open = path in OPEN_PATHS or self._is_open(path)
         sent = [each for each in (bearer, headers.get("x-api-key", "").encode("latin-1").strip()) if each]
@@ -151,8 +206,8 @@ class Authenticator:
         elif self.api_keys and self.api_keys.configured:
             if not (key := next((each for each in sent if each in self.api_keys), b"")) and not is_open:
                 raise RequestError("unauthorized", _NEEDS_KEY)
-        elif refusal := self._origins.refusal(headers):
-            raise RequestError("forbidden", refusal)
+        elif reason := self._origins.rejection(headers):
+            raise RequestError("forbidden", reason)
         return Caller(key, frozenset(sent), self._secret)
 
 

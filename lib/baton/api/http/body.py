@@ -1,4 +1,4 @@
-"""Receiving request bodies: each within its size and time, and the large ones within a budget that they share."""
+"""Reads request bodies within a size and time limit. Large bodies also share one memory budget."""
 
 import asyncio
 from contextlib import nullcontext
@@ -18,50 +18,50 @@ from baton.utils.thread_pool import FairThreadPool
 
 MAX_BODY_BYTES = 8 << 20
 MAX_BODY_SECONDS = 120
-MAX_PENDING_BYTES = 256 << 20  # of all the large bodies that have yet to become jobs, or outweigh their prompts
-SMALL_BYTES = 32 << 10  # up to here, parsing costs less than the trip to a thread, and no flood can crowd a body out
+MAX_PENDING_BYTES = 256 << 20  # of all large bodies that are not jobs yet, or that far outweigh their prompts
+SMALL_BYTES = 32 << 10  # a smaller body is parsed inline, and is exempt from the budget so no flood blocks it
 _BYTES_PER_VALUE = 40  # what Python takes for a number in a list
-_USUAL_BYTES, _USUAL_BYTES_PER_TOKEN = 1 << 20, 64
+_FREE_BYTES, _FREE_BYTES_PER_TOKEN = 1 << 20, 64
 
-_parser = FairThreadPool(1, "parser")  # parsing holds the GIL, so more threads would only take more memory
+_parser_pool = FairThreadPool(1, "parser")  # parsing holds the GIL, so more threads would only take more memory
 
 Schema = TypeVar("Schema", bound=BaseModel)
 
 
 class BodyReader:
-    """One body, and its share of the budget, which must be released.
+    """Reads one body, and holds its part of the memory budget until `release`.
 
-    Bytes count when they come, not when they are announced, so that idle connections take nothing.
+    Bytes count when they arrive, not when they are announced, so idle connections take nothing.
     """
 
     def __init__(self, budget: TenantUsage, tenant: str) -> None:
         self.size = 0
         self._budget, self._tenant = budget, tenant
-        self._share = 0
+        self._reserved = 0
 
     async def read(self, request: Request, schema: type[Schema], if_empty: bytes = b"") -> Schema:
         body = await self._receive(request) or bytearray(if_empty)
         if self.size <= SMALL_BYTES:
             return parse(body, schema)[0]
-        parsing = _parser.submit(self._tenant, self.size, partial(parse, body, schema))
+        parsing = _parser_pool.submit(self._tenant, self.size, partial(parse, body, schema))
         fields, values = await asyncio.wrap_future(parsing)
-        self._hold(self.size + values * _BYTES_PER_VALUE)
+        self._reserve(self.size + values * _BYTES_PER_VALUE)
         return fields
 
-    def settle(self, context_tokens: int) -> None:
-        """A body lives as long as its answer. Only what it takes beyond a prompt that fills the context stays held."""
-        self._hold(max(0, self._share - _USUAL_BYTES - _USUAL_BYTES_PER_TOKEN * context_tokens))
+    def release_parsed(self, context_tokens: int) -> None:
+        """A body lives as long as its response. Keep reserved only what exceeds the size of a full-context prompt."""
+        self._reserve(max(0, self._reserved - _FREE_BYTES - _FREE_BYTES_PER_TOKEN * context_tokens))
 
     def add(self, size: int) -> None:
-        """Of a file that the body names."""
-        self._hold(self._share + size)
+        """Reserve more bytes, for a media file that the body refers to."""
+        self._reserve(self._reserved + size)
 
     def release(self) -> None:
-        self._hold(0)
+        self._reserve(0)
 
     async def _receive(self, request: Request) -> bytearray:
-        if (coding := request.headers.get("content-encoding", "identity").lower()) not in ("identity", "", "utf-8"):
-            raise HTTPException(415, f"A body in {coding!r:.40} is not read. Send it uncompressed")
+        if (encoding := request.headers.get("content-encoding", "identity").lower()) not in ("identity", "", "utf-8"):
+            raise HTTPException(415, f"A body in {encoding!r:.40} is not read. Send it uncompressed")
         _check_size(int(request.headers.get("content-length", 0)))
         body = bytearray()
         try:
@@ -70,7 +70,7 @@ class BodyReader:
                     self.size += len(chunk)
                     if self.size > SMALL_BYTES:
                         _check_size(self.size)
-                        self._hold(self.size)
+                        self._reserve(self.size)
                     body += chunk
         except ClientDisconnect:
             raise RequestError("invalid_request", "The body was cut short.") from None
@@ -78,13 +78,13 @@ class BodyReader:
             raise HTTPException(408, f"The body took over {MAX_BODY_SECONDS} s", {"connection": "close"}) from None
         return body
 
-    def _hold(self, share: int) -> None:
-        owner, more = (self._tenant, ""), share - self._share
+    def _reserve(self, total: int) -> None:
+        owner, more = (self._tenant, ""), total - self._reserved
         if more > 0 and not self._budget.allows(owner, more, MAX_PENDING_BYTES):
             raise RequestError("overloaded", "Too many large requests are arriving at once.")
         if more:
             self._budget.add(owner, more)
-        self._share = share
+        self._reserved = total
 
 
 def _check_size(size: int) -> None:

@@ -1,4 +1,4 @@
-"""Who has sent a request, and what is kept apart for each API key: cached prefixes, sessions and queued answers."""
+"""Identifies a request's caller. Cached prefixes, sessions and queued outputs are isolated for each API key."""
 
 import hashlib
 import hmac
@@ -14,14 +14,14 @@ from baton.config.settings import CacheScope
 from baton.protocol.job import Job, Output
 from baton.utils.arrival import Arrival
 
-CALLER = "baton.caller"  # in a scope
+CALLER = "baton.caller"  # scope key
 
 
 @dataclass(frozen=True)
 class Caller:
-    key: bytes = field(default=b"", repr=False)  # the API key that was accepted. It is empty where none is asked for.
-    credentials: frozenset[bytes] = field(default=frozenset(), repr=False)  # all that the request carried
-    secret: bytes = field(default=b"", repr=False)  # the server's, which all routers of a pool share
+    key: bytes = field(default=b"", repr=False)  # the accepted API key, or empty if the server has no keys
+    credentials: frozenset[bytes] = field(default=frozenset(), repr=False)  # every credential that it sent
+    secret: bytes = field(default=b"", repr=False)  # the server's secret, which all routers of a pool share
 
     @classmethod
     def of(cls, scope: Scope) -> "Caller":
@@ -32,28 +32,28 @@ class Caller:
         return self.public_id("") if self.key else ""
 
     def public_id(self, name: str) -> str:
-        """For replies and logs. It is an HMAC, so a key cannot be guessed from it."""
+        """An id for responses and logs. It is an HMAC, so the key cannot be guessed from it."""
         return hmac.digest(self.secret, self.key + b"\n" + name.encode(errors="surrogatepass"), "sha256").hex()[:24]
 
     def storage_key(self, name: str) -> str:
-        """Where a store keeps what this caller has given that name. It must stay out of replies and logs.
+        """The key under which a store keeps this caller's item of that name. Keep it out of responses and logs.
 
-        A server with no keys goes by whatever was sent, since a gateway before it may have checked that.
+        A server without API keys uses whatever credentials were sent, since a gateway may have checked them.
         """
         return _storage_key(frozenset({self.key}) if self.key else self.credentials, name)
 
     def storage_keys(self, name: str) -> list[str]:
-        """Where to look for it, in order. Release 0.1.0 stored it under all of the request's credentials."""
+        """The keys to look under, in order. Release 0.1.0 derived its key from all of the request's credentials."""
         return list(dict.fromkeys([self.storage_key(name), _storage_key(self.credentials, name)]))
 
 
 class CallerBackend(WrappedBackend):
-    """The back end of one request. It marks each job with its tenant, and salts its prefixes with the API key."""
+    """One request's backend. It tags each job with its tenant, and derives the cache salt from the API key."""
 
     def __init__(self, backend: Backend, caller: Caller, request: str, cache_scope: CacheScope) -> None:
         super().__init__(backend)
         self._tenant, self._request = caller.tenant, request
-        # Not the tenant, which changes with the pool token: a tier on disk or in Redis outlasts that.
+        # The tenant id is not used, as it changes with the pool token, which a disk or Redis tier outlives.
         self._salt = caller.storage_key("\0prefix cache") if caller.key and cache_scope == "key" else ""
 
     def generate(self, job: Job, arrival: Arrival) -> AsyncGenerator[Output, None]:

@@ -1,6 +1,6 @@
-"""What every dialect's routes share: a body within its limits, the served model, and a place in the OpenAPI document.
+"""What all routes share: reading the body, preprocessing off the event loop, and the facts for the OpenAPI document.
 
-They are Starlette's plain routes. FastAPI's own would look for dependencies to inject, before every first token.
+Endpoints become plain Starlette routes, because FastAPI's dependency injection would add to every request's TTFT.
 """
 
 import asyncio
@@ -23,146 +23,149 @@ from baton.api.http.request_ids import unique_id
 from baton.api.http.streaming import cancel_on_disconnect, json_response
 from baton.api.input.multimodal.attachments import MediaNotFetchedError
 from baton.api.input.sampling_options import RequestModel
-from baton.api.input.structured_output.checks import Allowance, UncheckedGrammarError
+from baton.api.input.structured_output.validation import ValidationBudget, ValidationNeededError
 from baton.api.model import ServedModel
 from baton.api.sglang.session_store import SessionStore
 from baton.utils.errors import ModelReplacedError
 from baton.utils.fair_queue import TenantUsage
 from baton.utils.thread_pool import FairThreadPool
 
-REQUEST_BACKEND = "baton.backend"  # in a scope: the one that middleware has given this request
-IS_RETRY = "baton.asked_again"  # likewise: the client wants the answer to an earlier attempt
-_TOKENISE_INLINE_BYTES = 2 << 10  # up to here, tokenising holds the event loop for about as long as a thread would
-_TOKENISE_ALONE_BYTES = 256 << 10  # larger bodies take turns, as tokenising may take 300 times a text's size
-_NEW_TRIES = 2  # of a request whose weights have left the pool
-_tokenisers, _lone_tokeniser = FairThreadPool(4, "tokenizer"), FairThreadPool(1, "lone-tokenizer")
-_quick_checker, _slow_checker = (
-    FairThreadPool(1, "quick-check"),
-    FairThreadPool(1, "slow-check"),
-)  # for requests with new grammars
-_viewers = FairThreadPool(2, "image")  # decoding the largest image takes over 500 MB
+REQUEST_BACKEND = "baton.backend"  # scope key: a backend that middleware has chosen for this request
+IS_RETRY = "baton.asked_again"  # scope key: the client wants the output of an earlier attempt
+_TOKENIZE_INLINE_BYTES = 2 << 10  # up to this size, tokenizing blocks the event loop no longer than a thread hop
+_TOKENIZE_SERIAL_BYTES = 256 << 10  # larger bodies run one at a time: tokenizing can take 300 times a text's size
+_NO_BODY = RequestModel()
+_MAX_RESTARTS = 2  # for a request whose weights were replaced before it started
+_tokenizer_pool, _serial_tokenizer_pool = FairThreadPool(4, "tokenizer"), FairThreadPool(1, "lone-tokenizer")
+_quick_grammar_pool, _slow_grammar_pool = FairThreadPool(1, "quick-check"), FairThreadPool(1, "slow-check")
+_image_pool = FairThreadPool(2, "image")  # decoding the largest image takes over 500 MB
 
 Body = TypeVar("Body", bound=RequestModel, covariant=True)
 T = TypeVar("T")
+Handler = Callable[["ApiRequest[Any]"], Awaitable[Response]]
 
 
 @dataclass(frozen=True)
 class ApiRequest(Generic[Body]):
-    """A request that has arrived."""
+    """One HTTP request, with its parsed body."""
 
     body: Body
     backend: Backend
     id: str
     arrived: float
-    _intake: BodyReader
-    _scope: Scope
+    _reader: BodyReader
+    scope: Scope
     _receive: Receive
 
     @property
     def caller(self) -> Caller:
-        return Caller.of(self._scope)
-
-    @property
-    def path_params(self) -> dict[str, str]:
-        return dict(self._scope["path_params"])
-
-    @property
-    def asked_again(self) -> bool:
-        return bool(self._scope.get(IS_RETRY))
+        return Caller.of(self.scope)
 
     @property
     def sessions(self) -> SessionStore:
-        store: SessionStore = self._scope["app"].state.sessions
+        store: SessionStore = self.scope["app"].state.sessions
         return store
 
     async def with_model(self, name: str | None, work: Callable[[ServedModel], T]) -> T:
-        """Wait for the model of that name, and do the work that blocks, such as tokenising. It may begin again."""
-        model = (await self.backend.model(name, self._scope["method"] == "GET")).named(name)
-        size, allowance = self._intake.size, Allowance(waits_for="none")
-        huge = size > _TOKENISE_ALONE_BYTES
-        threads = None if size <= _TOKENISE_INLINE_BYTES else _lone_tokeniser if huge else _tokenisers
-        task = partial(allowance.run, partial(work, model))
+        """Wait for the named model, then run blocking work such as tokenizing. Small requests run inline.
+
+        If the work needs media files or a grammar check, it raises, and is run again on a pool meant for that.
+        """
+        model = (await self.backend.model(name, self.scope["method"] == "GET")).named(name)
+        size, budget = self._reader.size, ValidationBudget(may_wait_for="none")
+        huge = size > _TOKENIZE_SERIAL_BYTES
+        pool = None if size <= _TOKENIZE_INLINE_BYTES else _serial_tokenizer_pool if huge else _tokenizer_pool
+        task = partial(budget.run, partial(work, model))
         try:
             while True:
                 try:
-                    if not threads:
+                    if not pool:
                         return task()
-                    result = await asyncio.wrap_future(threads.submit(self.caller.tenant, size, task))
+                    result = await asyncio.wrap_future(pool.submit(self.caller.tenant, size, task))
                     break
-                except MediaNotFetchedError as unfetched:
-                    files = await self._fetch(unfetched.urls)
+                except MediaNotFetchedError as error:
+                    files = await self._fetch(error.urls)
                     size += sum(map(len, files.values()))
-                    task = partial(allowance.run, partial(work, model.seeing(files)))
-                    threads, allowance.waits_for = _viewers, "quick"
-                except UncheckedGrammarError as unchecked:
-                    if unchecked.slow or huge:
-                        threads, allowance.waits_for = _slow_checker, "any"
+                    task = partial(budget.run, partial(work, model.with_media(files)))
+                    pool, budget.may_wait_for = _image_pool, "quick"
+                except ValidationNeededError as error:
+                    if error.slow or huge:
+                        pool, budget.may_wait_for = _slow_grammar_pool, "any"
                     else:
-                        threads, allowance.waits_for = _quick_checker, "quick"
+                        pool, budget.may_wait_for = _quick_grammar_pool, "quick"
         finally:
-            allowance.abandoned = True  # cancelling the wait does not stop the thread
-        self._intake.settle(model.card.context_tokens)
+            budget.abandoned = True  # cancelling the wait does not stop the thread
+        self._reader.release_parsed(model.card.context_tokens)
         return result
 
     async def _fetch(self, urls: list[str]) -> dict[str, bytes]:
-        from baton.api.input.multimodal.fetch import fetch_all  # a worker has no other use for an HTTP client
+        from baton.api.input.multimodal.fetch import fetch_all  # imported late, to spare a worker aiohttp
 
-        return await fetch_all(urls, self._scope["app"].state.settings.media_hosts, self._intake.add) if urls else {}
+        return await fetch_all(urls, self.scope["app"].state.settings.media_hosts, self._reader.add) if urls else {}
 
     async def reply(self, work: Coroutine[Any, Any, Any]) -> Response:
-        """The work's result as JSON, which it may be already. It is cancelled if the client leaves."""
+        """Return the work's result as JSON (bytes are sent as they are). The work is cancelled on a disconnect."""
         return json_response(await cancel_on_disconnect(self._receive, work))
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Endpoint:
     path: str
     summary: str
-    handle: Callable[[ApiRequest[Any]], Awaitable[Response]]
-    body: type[RequestModel] | None = None  # without one, the method is GET
-    empty_body: bytes = b""  # what no body at all stands for
+    handle: Handler
+    body: type[RequestModel] | None  # None for a GET route
     reply: Any  # a type that msgspec can describe
-    event: Any = None  # likewise of a stream's `data`, if it can stream
+    event: Any = None  # the type of a stream's `data`, if the route can stream
+    empty_body: bytes = b""  # what is parsed in place of a missing body
 
     @property
     def method(self) -> str:
         return "POST" if self.body else "GET"
 
 
+class Endpoints(list[Endpoint]):
+    def add(
+        self, path: str, summary: str, body: type[RequestModel] | None, reply: Any, event: Any = None
+    ) -> Callable[[Handler], Handler]:
+        """A decorator that registers a route's handler."""
+
+        def register(handle: Handler) -> Handler:
+            self.append(Endpoint(path, summary, handle, body, reply, event))
+            return handle
+
+        return register
+
+
+@dataclass
 class EndpointApp:
     """An Endpoint as an ASGI application."""
 
-    def __init__(self, endpoint: Endpoint, backend: Backend, budget: TenantUsage) -> None:
-        self._endpoint = endpoint
-        self._backend = backend
-        self._budget = budget
+    endpoint: Endpoint
+    backend: Backend
+    body_budget: TenantUsage  # bytes of large bodies, shared by all routes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        schema, intake = self._endpoint.body, BodyReader(self._budget, Caller.of(scope).tenant)
+        endpoint, caller = self.endpoint, Caller.of(scope)
+        reader, body = BodyReader(self.body_budget, caller.tenant), _NO_BODY
         try:
-            body = (
-                await intake.read(Request(scope, receive), schema, self._endpoint.empty_body)
-                if schema
-                else RequestModel()
-            )
+            if endpoint.body:
+                body = await reader.read(Request(scope, receive), endpoint.body, endpoint.empty_body)
             request_id, cache_scope = unique_id(scope), scope["app"].state.settings.kv_scope
-            backend = CallerBackend(
-                scope.get(REQUEST_BACKEND, self._backend), Caller.of(scope), request_id, cache_scope
-            )
+            backend = CallerBackend(scope.get(REQUEST_BACKEND, self.backend), caller, request_id, cache_scope)
 
-            async def answer() -> None:
-                call = ApiRequest(body, backend, request_id, time.monotonic(), intake, scope, receive)
-                response = await self._endpoint.handle(call)
+            async def respond() -> None:
+                request = ApiRequest(body, backend, request_id, time.monotonic(), reader, scope, receive)
+                response = await endpoint.handle(request)
                 await response(scope, receive, send)
 
-            for _ in range(_NEW_TRIES):
-                with suppress(ModelReplacedError):  # nothing of an answer has been sent, so it can be made anew
-                    return await answer()
-            await answer()
+            for _ in range(_MAX_RESTARTS):
+                with suppress(ModelReplacedError):  # no output has been sent, so the request can start again
+                    return await respond()
+            await respond()
         finally:
-            intake.release()
+            reader.release()
 
 
 def build_routes(endpoints: list[Endpoint], backend: Backend) -> list[Route]:
-    budget = TenantUsage()  # of the bytes of large bodies
-    return [Route(each.path, EndpointApp(each, backend, budget), methods=[each.method]) for each in endpoints]
+    body_budget = TenantUsage()
+    return [Route(each.path, EndpointApp(each, backend, body_budget), methods=[each.method]) for each in endpoints]

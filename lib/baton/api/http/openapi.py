@@ -1,4 +1,4 @@
-"""The OpenAPI document: FastAPI's account of its own routes, and each Endpoint's of itself."""
+"""Builds the OpenAPI document from FastAPI's own routes and from the Endpoints."""
 
 import re
 from importlib.metadata import version
@@ -9,8 +9,7 @@ from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 from pydantic.json_schema import models_json_schema
 
-from baton.api.anthropic.errors import AnthropicError, is_anthropic
-from baton.api.errors import STATUS, ErrorReply
+from baton.api.errors import STATUS, AnthropicError, ErrorReply, is_anthropic
 from baton.api.http.auth import OPEN_PATHS
 from baton.api.http.endpoint import Endpoint
 
@@ -28,15 +27,14 @@ _KEYS = {
 _HEADERS = {"X-Request-Id": {"required": True, "schema": {"type": "string"}}}
 
 
-def describe(app: FastAPI, endpoints: list[Endpoint]) -> Json:
+def build_openapi(app: FastAPI, endpoints: list[Endpoint]) -> Json:
     document = get_openapi(title="Baton", version=version("baton-serving"), description=_DESCRIPTION, routes=app.routes)
     components = document.setdefault("components", {})
     components["securitySchemes"] = _KEYS
     schemas = components.setdefault("schemas", {})
     for endpoint in endpoints:
-        document["paths"].setdefault(endpoint.path.replace(":path}", "}"), {})[endpoint.method.lower()] = _operation(
-            endpoint, schemas
-        )
+        path = endpoint.path.replace(":path}", "}")
+        document["paths"].setdefault(path, {})[endpoint.method.lower()] = _operation(endpoint, schemas)
     for path, operations in document["paths"].items():
         for operation in operations.values():
             operation["responses"] |= _errors(path, schemas)
@@ -50,7 +48,7 @@ def describe(app: FastAPI, endpoints: list[Endpoint]) -> Json:
 def _operation(endpoint: Endpoint, schemas: Json) -> Json:
     content = {"application/json": {"schema": _reply_schema(endpoint.reply, schemas)}}
     if endpoint.event:
-        event = {"anyOf": [_reply_schema(kind, schemas) for kind in (endpoint.event, _envelope(endpoint.path))]}
+        event = {"anyOf": [_reply_schema(kind, schemas) for kind in (endpoint.event, _error_type(endpoint.path))]}
         data = {"anyOf": [{"const": "[DONE]"}, {"contentMediaType": "application/json", "contentSchema": event}]}
         content["text/event-stream"] = {"schema": {"type": "object", "properties": {"data": data}}}
     operation: Json = {"summary": endpoint.summary, "responses": {"200": {"description": "OK", "content": content}}}
@@ -65,7 +63,7 @@ def _operation(endpoint: Endpoint, schemas: Json) -> Json:
     return operation
 
 
-def _envelope(path: str) -> type:
+def _error_type(path: str) -> type:
     return AnthropicError if is_anthropic(path) else ErrorReply
 
 
@@ -73,7 +71,7 @@ def _errors(path: str, schemas: Json) -> Json:
     codes: dict[int, list[str]] = {408: ["invalid_request"], 415: ["invalid_request"]}
     for code, status in STATUS.items():
         codes.setdefault(status, []).append(code)
-    content = {"application/json": {"schema": _reply_schema(_envelope(path), schemas)}}
+    content = {"application/json": {"schema": _reply_schema(_error_type(path), schemas)}}
     return {str(status): {"description": " or ".join(codes[status]), "content": content} for status in sorted(codes)}
 
 

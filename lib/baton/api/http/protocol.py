@@ -1,12 +1,12 @@
-"""Uvicorn's HTTP/1 protocol, mended for legal requests that Python's clients never send."""
+"""Uvicorn's HTTP/1 protocol, with fixes for legal requests that Python clients never send."""
 
 from typing import Any
 
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
-REUSED_CONNECTION = "baton.reused_connection"  # in a scope: an earlier request came over the same connection
-BODY_ARRIVED = "baton.body_arrived"  # likewise: all of the request has been received
+REUSED_CONNECTION = "baton.reused_connection"  # scope key: an earlier request used the same connection
+BODY_ARRIVED = "baton.body_arrived"  # scope key: the whole request has been received
 MAX_HEAD_BYTES = 1 << 20  # of a request's line and headers. Uvicorn has no limit.
 
 

@@ -1,4 +1,4 @@
-"""Every reply names its request in `X-Request-Id`. Its jobs' ids, and so its log lines, start with that name."""
+"""Gives every request an id, which is returned in `X-Request-Id` and starts its job ids and log lines."""
 
 import re
 import secrets
@@ -7,7 +7,7 @@ from collections.abc import Container
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from baton.api.anthropic.errors import is_anthropic
+from baton.api.errors import is_anthropic
 from baton.api.http.caller import Caller
 from baton.telemetry.request_context import REQUEST_CONTEXT, RequestContext
 from baton.telemetry.request_metrics import RequestMetrics
@@ -15,60 +15,59 @@ from baton.telemetry.tracing import parse_trace_headers
 
 _HEADER = b"x-request-id"
 _SAFE = re.compile(rb"[\w.:/+=-]{1,128}")
-_UNIQUE_ID, _SHOWN_ID = "baton.unique_id", "baton.shown_id"
+_UNIQUE_ID, _HEADER_ID = "baton.unique_id", "baton.header_id"
 
 
 def unique_id(scope: Scope) -> str:
-    """The request's id, and a random tail if the client chose it: two clients may choose the same."""
+    """The request's id. If the client chose it, it has a random suffix, since two clients may choose the same."""
     return str(scope[_UNIQUE_ID])
 
 
 def header_id(scope: Scope) -> str:
-    """As in the reply's header."""
-    return str(scope[_SHOWN_ID].decode())
+    """The id as it appears in the response header."""
+    return str(scope[_HEADER_ID].decode())
 
 
 def make_id_deterministic(scope: Scope, name: str) -> None:
-    """From here on its unique id is the same on every router, for every request of this caller that has this name."""
+    """Derive the unique id from the caller and `name`, so that a retry gets the same id on every router."""
     digest = Caller.of(scope).public_id(name)
     scope[_UNIQUE_ID] = f"{name}-{digest}" if _SAFE.fullmatch(name.encode()) else digest
 
 
-def with_request_ids(app: ASGIApp, meter: RequestMetrics | None = None, metered: Container[str] = ()) -> ASGIApp:
-    """Each request also gets its RequestContext, which the meter follows for a POST to one of the `metered` paths."""
+def with_request_ids(app: ASGIApp, metrics: RequestMetrics | None = None, paths: Container[str] = ()) -> ASGIApp:
+    """Middleware that also creates each request's context, and measures POSTs to `paths`."""
 
     async def identify(scope: Scope, receive: Receive, send: Send) -> None:
         arrived, headers = time.monotonic(), dict(scope["headers"])
-        minted, given = secrets.token_hex(12), headers.get(_HEADER, b"")
+        generated, given = secrets.token_hex(12), headers.get(_HEADER, b"")
         if _SAFE.fullmatch(given):
-            shown, scope[_UNIQUE_ID] = given, f"{given.decode()}-{minted}"
+            echoed, scope[_UNIQUE_ID] = given, f"{given.decode()}-{generated}"
         else:
-            shown, scope[_UNIQUE_ID] = minted.encode(), minted
-        scope[_SHOWN_ID] = shown
-        names = (_HEADER, b"request-id") if is_anthropic(scope["path"]) else (_HEADER,)  # where its SDK looks
+            echoed, scope[_UNIQUE_ID] = generated.encode(), generated
+        scope[_HEADER_ID] = echoed
+        names = (_HEADER, b"request-id") if is_anthropic(scope["path"]) else (_HEADER,)  # for Anthropic's SDK
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
-                message["headers"] = [*message["headers"], *((name, shown) for name in names)]
+                message["headers"] = [*message["headers"], *((name, echoed) for name in names)]
             await send(message)
 
         if scope["type"] != "http":
             REQUEST_CONTEXT.set(None)
             return await app(scope, receive, send)
-        # It is never reset: the task is this request's own, and uvicorn logs a failure after this has returned.
-        REQUEST_CONTEXT.set(
-            context := RequestContext(parse_trace_headers(shown.decode(), headers), scope["path"], arrived)
-        )
-        if not meter or scope["method"] != "POST":
+        # It is never reset: the task belongs to this request, and uvicorn logs a failure after this has returned.
+        context = RequestContext(parse_trace_headers(echoed.decode(), headers), scope["path"], arrived)
+        REQUEST_CONTEXT.set(context)
+        if not metrics or scope["method"] != "POST":
             return await app(scope, receive, send_with_id)
-        if context.path not in metered:
+        if context.path not in paths:
             await app(scope, receive, send_with_id)
-            meter.close_unmetered(context)
+            metrics.close_unmeasured(context)
             return
-        meter.open(context)
+        metrics.open(context)
         try:
             await app(scope, receive, send_with_id)
         finally:
-            meter.close(context)
+            metrics.close(context)
 
     return identify

@@ -1,7 +1,7 @@
-"""Responses. Those that take time stop their work when the client leaves.
+"""JSON and streaming responses. A response that takes time cancels its work when the client disconnects.
 
-Starlette's StreamingResponse may see a disconnect only when it next writes, and it cancels through an anyio scope,
-which also cancels every await in a `finally` block. Here the work is cancelled once, and clean-up is waited for.
+Starlette's StreamingResponse may notice a disconnect only when it next writes, and it cancels through an anyio scope,
+which also cancels every await in a `finally` block. Here the work is cancelled once, and its cleanup is awaited.
 """
 
 import asyncio
@@ -12,22 +12,22 @@ from msgspec.json import encode
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from baton.api.output.async_generators import closing, outlast
+from baton.api.output.async_generators import closing, wait_uninterrupted
 from baton.utils.errors import ModelReplacedError
 
 HOLD_SECONDS = 10.0  # the longest that an event stream's status line waits for the first chunk
-HEARTBEAT_SECONDS = 5.0  # a silence is broken after one to two of these
+HEARTBEAT_SECONDS = 5.0  # an idle stream gets a heartbeat after one to two of these
 COMMENT = b": waiting\n\n"
-_CHUNKS_PER_TURN = 64
+_CHUNKS_PER_YIELD = 64
 _SERVER_SEND = "baton.server_send"
 _COMMENT = "baton.comment"
-_STARTED = "baton.started"  # an earlier try at this request has sent the status line, and only heartbeats since
+_STARTED = "baton.started"  # an earlier attempt has sent the status line, and only heartbeats since
 
 T = TypeVar("T")
 
 
 def with_direct_chunks(app: ASGIApp) -> ASGIApp:
-    """Let streams hand their chunks straight to the server, past the wrappers in which FastAPI awaits a status line."""
+    """Let streams send chunks straight to the server, bypassing the middleware that FastAPI wraps around `send`."""
 
     async def outermost(scope: Scope, receive: Receive, send: Send) -> None:
         scope[_SERVER_SEND] = send
@@ -40,7 +40,7 @@ def with_direct_chunks(app: ASGIApp) -> ASGIApp:
 
 
 def rewrite_chunks(scope: Scope, rewrite: Callable[[bytes], bytes]) -> None:
-    """Each chunk is whole events. Heartbeats and a last error are not among them."""
+    """Pass each chunk, which is one or more whole events, through `rewrite`. Heartbeats and a final error skip it."""
     send = scope[_SERVER_SEND]
 
     async def send_rewritten(message: Message) -> None:
@@ -52,7 +52,7 @@ def rewrite_chunks(scope: Scope, rewrite: Callable[[bytes], bytes]) -> None:
 
 
 def json_response(content: object, headers: Mapping[str, str] | None = None) -> Response:
-    """Bytes are taken to be JSON already."""
+    """Bytes are assumed to be JSON already."""
     return Response(content if isinstance(content, bytes) else encode(content), 200, headers, "application/json")
 
 
@@ -61,7 +61,7 @@ def named_event(name: str, data: object) -> bytes:
 
 
 def _escape_line_breaks(events: bytes) -> bytes:
-    """JSON may hold these three as they are, but a client that splits lines as Python does would cut the event."""
+    """JSON allows these three unescaped, but a client that splits lines as Python does would cut the event."""
     for character in "\x85\u2028\u2029":
         events = events.replace(character.encode(), b"\\u%04x" % ord(character))
     return events
@@ -74,21 +74,21 @@ async def _disconnect(receive: Receive) -> None:
 
 async def cancel_on_disconnect(receive: Receive, work: Coroutine[Any, Any, T]) -> T | None:
     """Return the work's result, or cancel it and return None if the client leaves first."""
-    working = asyncio.create_task(work)
-    gone = asyncio.create_task(_disconnect(receive))
+    task = asyncio.create_task(work)
+    disconnected = asyncio.create_task(_disconnect(receive))
     try:
-        await asyncio.wait([working, gone], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([task, disconnected], return_when=asyncio.FIRST_COMPLETED)
     finally:
-        gone.cancel()
-        working.cancel()
-        await outlast(working)
-    return None if working.cancelled() else working.result()
+        disconnected.cancel()
+        task.cancel()
+        await wait_uninterrupted(task)
+    return None if task.cancelled() else task.result()
 
 
 class EventStream(Response):
-    """Server-sent events from a generator, which is always closed: at once if the client leaves, even in a silence.
+    """Server-sent events from a generator. If the client disconnects, the generator is closed at once, even if idle.
 
-    The status line waits for the first chunk, so an early RequestError is a plain HTTP error.
+    The status line waits for the first chunk, so an early RequestError becomes a plain HTTP error.
     """
 
     media_type = "text/event-stream"
@@ -132,13 +132,13 @@ class EventStream(Response):
             body = chunk if chunk.isascii() else _escape_line_breaks(chunk)
             await self._send_chunk({"type": "http.response.body", "body": body, "more_body": True})
             self._chunks += 1
-            if self._chunks % _CHUNKS_PER_TURN == 0:
+            if self._chunks % _CHUNKS_PER_YIELD == 0:
                 await asyncio.sleep(0)  # with a backlog, nothing else in this loop would let other streams run
 
     async def _stream(self, send: Send) -> None:
         tasks: list[asyncio.Task[None]] = []  # A timer costs less than a task, which a short stream never needs.
         loop = asyncio.get_running_loop()
-        timer = loop.call_later(HEARTBEAT_SECONDS, lambda: tasks.append(loop.create_task(self._beat(send))))
+        timer = loop.call_later(HEARTBEAT_SECONDS, lambda: tasks.append(loop.create_task(self._send_heartbeats(send))))
         try:
             await self._relay(send)
         except Exception as error:
@@ -151,7 +151,7 @@ class EventStream(Response):
             for task in tasks:
                 task.cancel()
 
-    async def _beat(self, send: Send) -> None:
+    async def _send_heartbeats(self, send: Send) -> None:
         seen = 0
         if not self._started:
             await asyncio.sleep(HOLD_SECONDS - HEARTBEAT_SECONDS)

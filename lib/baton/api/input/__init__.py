@@ -1,0 +1,1 @@
+"""Input processing: request fields, tokenizers, chat templates, multimodal inputs and structured output."""

@@ -1,4 +1,4 @@
-"""Messages as OpenAI writes them, and how they become a prompt. Other dialects translate theirs into these."""
+"""Chat messages in OpenAI's format, and how they become a job. The other APIs convert their messages to these."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,14 +7,15 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field, ValidationInfo, WrapValidator, field_validator, model_validator
 
 from baton.api.errors import invalid
-from baton.api.input.chat_template.builder import Prompt, RenderOptions
+from baton.api.input.chat_template.builder import Prompt
 from baton.api.input.chat_template.messages import Message, ToolCall, join_parts
-from baton.api.input.chat_template.template import RESERVED_VARIABLES, Ending
-from baton.api.input.chat_template.tool_results import leave_out_media
-from baton.api.input.json_parsing import MAX_ITEMS, TOO_MANY_ITEMS, check_value, load, measure
-from baton.api.input.multimodal.attachments import Attachment, Kind, MultimodalContent, left_out
+from baton.api.input.chat_template.template import RESERVED_VARIABLES, PromptEnding, RenderOptions
+from baton.api.input.chat_template.tool_results import drop_excess_media
+from baton.api.input.fields import FAIL_FAST
+from baton.api.input.json_parsing import MAX_ITEMS, TOO_MANY_ITEMS, check_value, count_items, load
+from baton.api.input.multimodal.attachments import Attachment, MediaKind, MultimodalContent, omitted_note
 from baton.api.input.sampling_options import RequestModel, SamplingOptions
-from baton.api.input.structured_output.chat_grammar import turn_grammar
+from baton.api.input.structured_output.chat_grammar import chat_grammar
 from baton.api.input.structured_output.constraints import Constraint
 from baton.api.input.tools import Toolset
 from baton.api.model import ServedModel
@@ -46,16 +47,16 @@ class VideoPart(BaseModel):
     video_url: MediaUrl
 
 
-_MEDIA_PARTS: dict[object, Kind] = {"image_url": "image", "video_url": "video"}
+_MEDIA_PARTS: dict[object, MediaKind] = {"image_url": "image", "video_url": "video"}
 _UNREADABLE_PARTS: dict[object, str] = {"file": "document", "input_audio": "recording"}
 
 
-def _read_part(part: Any, is_result: bool) -> str | Attachment:
-    if isinstance(part, Attachment):  # of another dialect
+def _read_part(part: Any, is_tool_result: bool) -> str | Attachment:
+    if isinstance(part, Attachment):  # from MessageBuilder
         return part
     kind = part.get("type") if isinstance(part, dict) else None
-    if is_result and isinstance(kind, str) and kind in _UNREADABLE_PARTS:
-        return f"\n{left_out(_UNREADABLE_PARTS[kind])}\n"
+    if is_tool_result and isinstance(kind, str) and kind in _UNREADABLE_PARTS:
+        return f"\n{omitted_note(_UNREADABLE_PARTS[kind])}\n"
     if kind not in ("text", "refusal", *_MEDIA_PARTS):
         raise ValueError(f"only text, image_url and video_url parts are supported, not {kind!r:.40}")
     value = part.get(kind) or ""
@@ -78,7 +79,7 @@ _Content = str | list[TextPart | ImagePart | VideoPart] | None
 
 class FunctionParam(RequestModel):
     name: str
-    arguments: Any = "{}"  # JSON text, or what it stands for
+    arguments: Any = "{}"  # JSON text, or the parsed value
 
 
 class ToolCallParam(RequestModel):
@@ -87,8 +88,8 @@ class ToolCallParam(RequestModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _take_flat_form(cls, fields: Any) -> Any:
-        """transformers' templates also take a name and arguments with no `function` around them."""
+    def _accept_flat_form(cls, fields: Any) -> Any:
+        """transformers' templates also accept a name and arguments with no `function` around them."""
         return {"function": fields, **fields} if isinstance(fields, dict) and "name" in fields else fields
 
 
@@ -100,11 +101,11 @@ class ChatMessage(RequestModel):
     reasoning: str | None = None  # vLLM's and OpenRouter's name for it
     refusal: str | None = None
     tool_call_id: str | None = None
-    tool_calls: Annotated[list[ToolCallParam], Field(fail_fast=True)] | None = None
+    tool_calls: Annotated[list[ToolCallParam], FAIL_FAST] | None = None
     function_call: FunctionParam | None = None  # OpenAI's older form of one call
 
     @model_validator(mode="after")
-    def _check_caller(self) -> "ChatMessage":
+    def _check_tool_calls(self) -> "ChatMessage":
         if self.role != "assistant" and (self.tool_calls or self.function_call):
             raise ValueError("only an assistant's message may call tools")
         return self
@@ -123,17 +124,18 @@ Messages = Annotated[list[ChatMessage], Field(max_length=MAX_MESSAGES, fail_fast
 
 @dataclass(frozen=True)
 class Chat:
-    """A conversation to answer. Its methods block, as they tokenise."""
+    """A conversation to complete. Its methods tokenize, so they block."""
 
     messages: list[ChatMessage]
     toolset: Toolset = field(default_factory=Toolset)
     constraint: Constraint | None = None
-    thinking: bool | None = None  # None leaves it to the template
-    ending: Ending = "new_turn"
+    thinking: bool | None = None  # None leaves it to `effort`, and then to the template
+    ending: PromptEnding = "new_turn"
+    effort: str | None = None  # the request's reasoning effort
     variables: Mapping[str, Any] = field(default_factory=dict)
     add_special_tokens: bool = False  # a template writes the start token itself, if the model wants one
-    splits_reasoning: bool = True  # else it stays in the text
-    param: str = "messages"  # the field that the messages came from
+    separate_reasoning: bool = True  # if False, reasoning stays in the content
+    param: str = "messages"  # the request field that the messages came from
 
     def encode(self, model: ServedModel, limit: int | None = None) -> list[int]:
         return self._encode(model, self._render(model), limit)[0]
@@ -142,24 +144,24 @@ class Chat:
         rendered, continues = self._render(model), self.ending == "open"
         names = frozenset(tool.name for tool in self.toolset.callable)
         if names and not model.format.calls:
-            raise invalid("tools", "the format of this model's calls is not known. Set the model's parser")
-        reasoning = model.format.reasoning_after(rendered.text, self.messages[-1].content if continues else None)
+            raise invalid("tools", "this model's tool-call format is not known. Set the model's parser")
+        reasoning = model.format.reasoning_state(rendered.text, self.messages[-1].content if continues else None)
         if continues and reasoning != "begun":
             self._check_prefill()
-        grammar = turn_grammar(model.format, reasoning, self.toolset, self.constraint)
+        grammar = chat_grammar(model.format, reasoning, self.toolset, self.constraint)
         prompt, media = self._encode(model, rendered)
         job = model.job(prompt, options, self.param)
         job.grammar, job.media = grammar, media
-        if not self.splits_reasoning:
+        if not self.separate_reasoning:
             reasoning = "impossible"
-        turn = ChatParserConfig(model.signs, reasoning, names, self.toolset.parallel, self.constraint is not None)
-        task = PromptState(job, options.stop, continues, turn=turn if names or reasoning != "impossible" else None)
-        return OutputProcessor(unique_id, model, [task])
+        parser = ChatParserConfig(model.sentinels, reasoning, names, self.toolset.parallel, self.constraint is not None)
+        state = PromptState(job, options.stop, continues, parser=parser if names or reasoning != "impossible" else None)
+        return OutputProcessor(unique_id, model, [state])
 
     def _check_prefill(self) -> None:
-        """A grammar starts where an answer does, so the model would write the beginning again."""
-        answer_so_far = self.messages[-1].content.rpartition(END_THINK)[2]
-        if answer_so_far.strip() and (self.constraint or self.toolset.needs_grammar):
+        """A grammar starts at the beginning of the content, so the model would write the prefilled text again."""
+        prefill = self.messages[-1].content.rpartition(END_THINK)[2]
+        if prefill.strip() and (self.constraint or self.toolset.needs_grammar):
             other = self.constraint.param if self.constraint else "a strict tool or this tool_choice"
             raise invalid(self.param, f"a prefill (continue_final_message) cannot be combined with {other}")
 
@@ -171,14 +173,15 @@ class Chat:
 
     def _render(self, model: ServedModel) -> Prompt:
         model.require("generate")
-        messages = leave_out_media(_normalised(self.messages, self.param), model.processor is not None)
-        model.expect([each for message in messages for each in message.attachments], self.param)
+        messages = drop_excess_media(_normalize(self.messages, self.param), model.processor is not None)
+        model.check_attachments([each for message in messages for each in message.attachments], self.param)
         self.toolset.check()
         tools = [tool.for_template() for tool in self.toolset.tools] if self.toolset.callable else []
-        variables = self.variables
-        if self.thinking is not None:  # DeepSeek's and Granite's templates have the second name for the switch
-            switches = ["enable_thinking", *({"thinking"} & model.template.variables)]
-            variables = {**dict.fromkeys(switches, self.thinking), **variables}
+        variables = {"reasoning_effort": self.effort, **self.variables} if self.effort else self.variables
+        thinking = self.effort != "none" if self.effort and self.thinking is None else self.thinking
+        if thinking is not None:  # DeepSeek's and Granite's templates call this flag `thinking`
+            flags = ["enable_thinking", *({"thinking"} & model.template.variables)]
+            variables = {**dict.fromkeys(flags, thinking), **variables}
         return model.prompt_builder.build(messages, tools, RenderOptions(self.ending, variables, self.param))
 
 
@@ -190,12 +193,12 @@ class Conversation(RequestModel):
 
     @field_validator("chat_template_kwargs")
     @classmethod
-    def _refuse_reserved(cls, variables: dict[str, Any]) -> dict[str, Any]:
+    def _reject_reserved(cls, variables: dict[str, Any]) -> dict[str, Any]:
         if reserved := RESERVED_VARIABLES.intersection(variables):
             raise ValueError(f"{min(reserved)} is a field of the request, and cannot be set here")
         return variables
 
-    def ending(self) -> Ending:
+    def ending(self) -> PromptEnding:
         if not self.continue_final_message:
             return "closed" if self.add_generation_prompt is False else "new_turn"
         if self.add_generation_prompt:
@@ -203,8 +206,8 @@ class Conversation(RequestModel):
         return "open"
 
 
-def _normalised(messages: list[ChatMessage], param: str) -> list[Message]:
-    normalised, items = [], 0
+def _normalize(messages: list[ChatMessage], param: str) -> list[Message]:
+    normalized, items = [], 0
     for message in messages:
         given = [(call.id, call.function) for call in message.tool_calls or ()]
         if message.function_call and not given:
@@ -213,7 +216,7 @@ def _normalised(messages: list[ChatMessage], param: str) -> list[Message]:
         for call_id, function in given:
             # Templates expect the arguments as an object, and the API carries them as JSON text.
             if isinstance(arguments := function.arguments, str):
-                more_items, values = measure(arguments)
+                more_items, values = count_items(arguments)
                 if (items := items + more_items) > MAX_ITEMS:
                     raise invalid(param, f"the arguments of the tool calls have {TOO_MANY_ITEMS}")
                 arguments = _parsed_arguments(arguments, values)
@@ -221,12 +224,12 @@ def _normalised(messages: list[ChatMessage], param: str) -> list[Message]:
         role = "system" if message.role == "developer" else message.role
         parts = join_parts([*message.parts, message.refusal or ""], "")
         reasoning = message.reasoning_content or message.reasoning
-        normalised.append(Message(role, parts, message.name, reasoning, calls, message.tool_call_id))
-    return normalised
+        normalized.append(Message(role, parts, message.name, reasoning, calls, message.tool_call_id))
+    return normalized
 
 
 def _parsed_arguments(text: str, values: int) -> Any:
-    """A model may have written anything, so what is not JSON within the body's limits stays text."""
+    """A model may have written anything, so arguments that are not JSON within the body's limits stay text."""
     try:
         arguments = load(text, values)
         check_value(arguments, "arguments")

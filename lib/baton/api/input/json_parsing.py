@@ -1,4 +1,4 @@
-"""From a body's bytes to its fields, in bounded memory, so that each fault is reported with its field."""
+"""Parses and validates a JSON body in bounded memory. Each error names its field."""
 
 import json
 from typing import Any, TypeVar
@@ -18,13 +18,13 @@ Schema = TypeVar("Schema", bound=BaseModel)
 
 
 def parse(body: bytearray, schema: type[Schema]) -> tuple[Schema, int]:
-    """Also return about how many values the body has."""
+    """Return the validated body, and roughly how many values it has."""
     try:
         text = body.decode(json.detect_encoding(body), "surrogatepass")
-        items, values = measure(text)
+        items, values = count_items(text)
         if items > MAX_ITEMS:
             raise RequestError("request_too_large", f"The body has {TOO_MANY_ITEMS}.")
-        # NaN and lone surrogates get through, to be refused by name below.
+        # NaN and lone surrogates get through here, so that the checks below can name their field.
         fields = load(text, values)
     except RecursionError:
         raise RequestError("invalid_request", f"The body {_TOO_DEEP}.") from None
@@ -38,13 +38,13 @@ def parse(body: bytearray, schema: type[Schema]) -> tuple[Schema, int]:
     try:
         return schema.model_validate(fields), values
     except ValidationError as error:
-        fault = error.errors(include_url=False)[0]
-        path = ".".join(str(step) for step in fault["loc"] if step != "[key]")
-        raise invalid(path, fault["msg"].removeprefix("Value error, ")) from None
+        detail = error.errors(include_url=False)[0]
+        path = ".".join(str(step) for step in detail["loc"] if step != "[key]")
+        raise invalid(path, detail["msg"].removeprefix("Value error, ")) from None
 
 
-def measure(text: str) -> tuple[int, int]:
-    """Count JSON text's items, as far as MAX_ITEMS, and its commas, without parsing it."""
+def count_items(text: str) -> tuple[int, int]:
+    """Count the strings, lists and objects of JSON text (up to MAX_ITEMS) and its commas, without parsing it."""
     between_quotes = text.replace("\\\\", "").replace('\\"', "").split('"', 2 * MAX_ITEMS + 2)
     outside = "".join(between_quotes[::2])
     return len(between_quotes) // 2 + outside.count("[") + outside.count("{"), outside.count(",")
@@ -53,12 +53,12 @@ def measure(text: str) -> tuple[int, int]:
 def load(text: str, values: int) -> Any:
     if values <= MAX_ITEMS:
         return json.loads(text)
-    # The parser keeps the GIL, and so stops every stream, until it ends or calls a function written in Python.
+    # The C parser holds the GIL, which stalls every stream, until it ends or calls a Python function.
     return json.loads(text, parse_int=lambda digits: int(digits), parse_float=lambda digits: float(digits))
 
 
 def check_value(value: Any, param: str, depth: int = 1) -> None:
-    """Refuse deep nesting, and strings that are not Unicode text."""
+    """Reject deep nesting, and strings that are not valid Unicode."""
     if isinstance(value, str):
         try:
             value.encode()

@@ -1,12 +1,17 @@
-"""Messages for a chat template, from the flat run of blocks in which Anthropic and Responses keep a conversation."""
+"""Shared input handling for the Anthropic and Responses APIs, which send a conversation as a flat list of blocks."""
 
-from collections.abc import Iterable
+from abc import abstractmethod
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar, Literal
 
-from baton.api.input.chat import ChatMessage
+from pydantic import model_validator
+
+from baton.api.errors import invalid
+from baton.api.input.chat import Chat, ChatMessage
 from baton.api.input.chat_template.messages import Role, join_parts
 from baton.api.input.multimodal.attachments import Attachment
+from baton.api.input.sampling_options import SamplingOptions, is_absent
 
 
 def paragraphs(texts: Iterable[str]) -> str:
@@ -21,30 +26,30 @@ def _content(parts: list[str | Attachment]) -> Any:
 class _Turn:
     role: Role
     parts: list[str | Attachment] = field(default_factory=list)
-    thoughts: list[str] = field(default_factory=list)
+    reasoning: list[str] = field(default_factory=list)
     calls: list[Any] = field(default_factory=list)
     call_id: str | None = None
-    name: str | None = None  # of the tool that a result is from
+    name: str | None = None  # of the tool that produced a result
 
 
 class MessageBuilder:
-    """Neighbours of one role make one message: many templates demand that roles alternate."""
+    """Collects blocks into chat messages. It merges adjacent blocks of one role, as many templates need."""
 
     def __init__(self) -> None:
         self._turns: list[_Turn] = []
 
-    def say(self, role: Role, *parts: str | Attachment) -> None:
+    def add_content(self, role: Role, *parts: str | Attachment) -> None:
         self._turn(role).parts.extend(parts)
 
-    def think(self, text: str) -> None:
+    def add_reasoning(self, text: str) -> None:
         if text:
-            self._turn("assistant").thoughts.append(text)
+            self._turn("assistant").reasoning.append(text)
 
-    def call(self, call_id: str, name: str, arguments: str | dict[str, Any]) -> None:
+    def add_tool_call(self, call_id: str, name: str, arguments: str | dict[str, Any]) -> None:
         function = {"name": name, "arguments": arguments}
         self._turn("assistant").calls.append({"id": call_id, "type": "function", "function": function})
 
-    def result(self, call_id: str, *parts: str | Attachment, name: str | None = None) -> None:
+    def add_tool_result(self, call_id: str, *parts: str | Attachment, name: str | None = None) -> None:
         self._turns.append(_Turn("tool", list(parts), call_id=call_id, name=name))
 
     def messages(self) -> list[ChatMessage]:
@@ -52,7 +57,7 @@ class MessageBuilder:
             ChatMessage(
                 role=turn.role,
                 content=_content(turn.parts),
-                reasoning_content=paragraphs(turn.thoughts),
+                reasoning_content=paragraphs(turn.reasoning),
                 tool_calls=turn.calls,
                 tool_call_id=turn.call_id,
                 name=turn.name,
@@ -64,3 +69,24 @@ class MessageBuilder:
         if not self._turns or self._turns[-1].role != role:
             self._turns.append(_Turn(role))
         return self._turns[-1]
+
+
+class SingleChoiceRequest(SamplingOptions):
+    """A chat request with one choice. `rejected` has the reason for each field that must be absent or false."""
+
+    rejected: ClassVar[Mapping[str, str]] = {}
+    model: str | None = None
+    stream: bool = False
+    n: Literal[1] = 1
+    enable_thinking: bool | None = None  # overrides the API's own setting
+
+    @model_validator(mode="before")
+    @classmethod
+    def _reject(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        for name, reason in cls.rejected.items():
+            if not is_absent(value := fields.get(name)) and value is not False:
+                raise invalid(name, reason)
+        return fields
+
+    @abstractmethod
+    def chat(self) -> Chat: ...

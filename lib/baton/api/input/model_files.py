@@ -1,4 +1,4 @@
-"""The text files of a model card."""
+"""Reads the text files that a model card carries, such as config.json."""
 
 import json
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ def read_text(files: Files, name: str) -> str:
 
 
 def read_json(files: Files, name: str) -> dict[str, Any]:
-    """An absent file reads as empty."""
+    """A missing file reads as an empty object."""
     if name not in files:
         return {}
     try:

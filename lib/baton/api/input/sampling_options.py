@@ -1,4 +1,4 @@
-"""What a client may ask of an answer, whichever dialect it speaks."""
+"""The base class of all request bodies, and the sampling options that every generation API shares."""
 
 from itertools import islice
 from typing import Annotated, Any
@@ -14,12 +14,12 @@ MAX_LOGIT_BIASES = 1024
 
 Count = Annotated[int, Field(ge=0)]
 Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
-Alternatives = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
-Share = Annotated[float, Field(ge=0, le=1)]
+NumLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+Probability = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 StopString = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 TokenId = Annotated[int, Field(ge=0)]
-_FEW_STOPS = Field(max_length=MAX_STOP_STRINGS)
+_STOP_LIMIT = Field(max_length=MAX_STOP_STRINGS)
 
 
 def is_absent(value: object) -> bool:
@@ -27,7 +27,7 @@ def is_absent(value: object) -> bool:
 
 
 def whole_number(value: Any) -> Any:
-    """JSON has one kind of number, so 256.0 is an integer."""
+    """JSON has only one number type, so 256.0 counts as an integer."""
     return int(value) if type(value) is float and value.is_integer() else value
 
 
@@ -37,15 +37,15 @@ def _stop_list(stop: Any) -> Any:
     return [stop]
 
 
-def _few_biases(biases: Any) -> Any:
-    # pydantic would check a mapping's length only after it had described every bad entry.
+def _check_bias_count(biases: Any) -> Any:
+    # pydantic would check a mapping's length only after building an error for every bad entry.
     if isinstance(biases, dict) and len(biases) > MAX_LOGIT_BIASES:
         raise ValueError(f"may have at most {MAX_LOGIT_BIASES} entries")
     return biases
 
 
 class RequestModel(BaseModel):
-    """Null and empty mean absent, and unknown fields are ignored."""
+    """Null and empty values count as absent, and unknown fields are ignored."""
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False, frozen=True)
 
@@ -61,9 +61,9 @@ class SamplingDefaults(RequestModel):
     """The options for which generation_config.json may give a default."""
 
     temperature: Annotated[float, Field(ge=0, le=100)] = 1.0
-    top_p: Share = 1.0
+    top_p: Probability = 1.0
     top_k: Annotated[int, Field(ge=-1)] = 0
-    min_p: Share = 0.0
+    min_p: Probability = 0.0
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] = 1.0
 
 
@@ -77,13 +77,13 @@ class SamplingOptions(SamplingDefaults):
     presence_penalty: Penalty = 0.0
     logit_bias: Annotated[
         dict[Annotated[int, Field(strict=False)], Annotated[float, Field(ge=-100, le=100)]],
-        BeforeValidator(_few_biases),
+        BeforeValidator(_check_bias_count),
         Field(json_schema_extra={"propertyNames": {"pattern": "^[0-9]+$"}, "maxProperties": MAX_LOGIT_BIASES}),
     ] = Field(default_factory=dict)
     stop: Annotated[
         list[StopString],
-        _FEW_STOPS,
-        BeforeValidator(_stop_list, json_schema_input_type=StopString | Annotated[list[StopString], _FEW_STOPS]),
+        _STOP_LIMIT,
+        BeforeValidator(_stop_list, json_schema_input_type=StopString | Annotated[list[StopString], _STOP_LIMIT]),
     ] = Field(default_factory=list)
     stop_token_ids: Annotated[list[TokenId], Field(max_length=MAX_STOP_TOKENS)] = Field(default_factory=list)
     ignore_eos: bool = False
@@ -91,10 +91,10 @@ class SamplingOptions(SamplingDefaults):
     def token_limit(self) -> int | None:
         return self.max_tokens
 
-    def alternatives(self) -> int | None:
-        """How many of the likeliest tokens to score beside each chosen one. With None, nothing is scored."""
+    def num_logprobs(self) -> int | None:
+        """How many top logprobs to return for each token, or None to return no logprobs."""
         return None
 
-    def scored_from(self) -> int | None:
-        """The first position of the prompt to score."""
+    def prompt_logprobs_start(self) -> int | None:
+        """The first prompt position whose logprob is returned, or None."""
         return None

@@ -17,7 +17,7 @@ from baton.utils.errors import BatonError
 
 Settings = dict[str, Any]
 
-TOKENS_PER_CUT = 64  # far more than cutting a text can add or change
+TOKENS_PER_CUT = 64  # a generous bound on the tokens that cutting a text can add or change
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _END_OF_TEXT = "<|endoftext|>"
@@ -50,7 +50,7 @@ _DEFAULT_TOKENS = {
 
 def load_tokenizer(files: Files) -> tuple[Tokenizer, dict[str, str]]:
     """Return the tokenizer, and its special tokens by name (`bos_token` and so on)."""
-    # Texts come one at a time, and the library would hand each to a pool of threads, which then spin.
+    # Texts come one at a time. The library would pass each to its thread pool, whose threads then spin.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     tokenizer = _read_vocabulary(files)
     tokenizer.no_truncation()
@@ -58,9 +58,7 @@ def load_tokenizer(files: Files) -> tuple[Tokenizer, dict[str, str]]:
     try:
         return tokenizer, _apply_settings(tokenizer, files)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
-        names = [
-            name for name in ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json") if name in files
-        ]
+        names = filter(files.__contains__, ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"))
         raise BatonError(f"Bad tokenizer setting in {' or '.join(names)}: {error!r}") from None
 
 
@@ -71,9 +69,9 @@ def encode_ids(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> lis
 
 
 def end_tokens(card: ModelCard, tokenizer: Tokenizer, special_tokens: dict[str, str]) -> set[int]:
-    """The card's and the tokenizer's. The API and a worker's grammars must agree on them."""
-    own = tokenizer.token_to_id(special_tokens["eos_token"]) if "eos_token" in special_tokens else None
-    return {*card.end_tokens} if own is None else {*card.end_tokens, own}
+    """The EOS tokens of the card and of the tokenizer. The API and a worker's grammars must agree on them."""
+    eos = tokenizer.token_to_id(special_tokens["eos_token"]) if "eos_token" in special_tokens else None
+    return {*card.end_tokens} if eos is None else {*card.end_tokens, eos}
 
 
 def _read_vocabulary(files: Files) -> Tokenizer:
@@ -99,16 +97,14 @@ def _apply_settings(tokenizer: Tokenizer, files: Files) -> dict[str, str]:
     settings = {name: token for name, token in defaults.items() if tokenizer.token_to_id(token) is not None} | settings
     if "tokenizer.json" not in files:
         if class_name not in _PIPELINES:
-            raise BatonError(
-                "The model has no tokenizer.json, and tokenizer_config.json names no class that reads vocab.json"
-            )
+            raise BatonError("There is no tokenizer.json, and tokenizer_config.json names no class for vocab.json")
         _PIPELINES[class_name](tokenizer, settings)
     elif class_name == "BertTokenizer" and isinstance(normalizer := tokenizer.normalizer, normalizers.BertNormalizer):
         # These are the checkpoint's own settings, which transformers applied while it was trained.
         normalizer.lowercase = settings.get("do_lower_case", normalizer.lowercase)
         normalizer.strip_accents = settings.get("strip_accents", normalizer.strip_accents)
     elif class_name == "LlamaTokenizer" and isinstance(decoder := tokenizer.decoder, decoders.Metaspace):
-        # The same text, but from steps that join byte tokens too, and that llguidance can read.
+        # This decodes to the same text, but it also joins byte tokens, and llguidance can read it.
         strip = [decoders.Strip(" ", left=1)] if decoder.prepend_scheme != "never" else []
         spaces = decoders.Replace(decoder.replacement, " ")
         tokenizer.decoder = decoders.Sequence([spaces, decoders.ByteFallback(), decoders.Fuse(), *strip])
@@ -140,9 +136,7 @@ def _token(saved: str | Settings, **flags: bool) -> AddedToken:
 
 def _add_tokens(tokenizer: Tokenizer, settings: Settings, files: Files) -> dict[str, str]:
     extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
-    by_name = (
-        {name: settings.get(name) for name in _NAMED_TOKENS} | settings | (extra if isinstance(extra, dict) else {})
-    )
+    by_name = dict.fromkeys(_NAMED_TOKENS) | settings | (extra if isinstance(extra, dict) else {})
     named = {
         name: _token(saved, special=True)
         for name, saved in by_name.items()
@@ -154,9 +148,8 @@ def _add_tokens(tokenizer: Tokenizer, settings: Settings, files: Files) -> dict[
         listed = {int(index): _token(saved) for index, saved in settings["added_tokens_decoder"].items()}
     else:
         texts = {token.content for token in special}
-        listed = {
-            index: _token(text, special=text in texts) for text, index in read_json(files, "added_tokens.json").items()
-        }
+        added = read_json(files, "added_tokens.json")
+        listed = {index: _token(text, special=text in texts) for text, index in added.items()}
         listed |= tokenizer.get_added_tokens_decoder()
     for token in listed.values():
         token.special |= any(token.content == other.content for other in named.values())

@@ -1,4 +1,4 @@
-"""The tools that a request offers, whichever dialect it speaks."""
+"""A request's tools and tool choice, independent of the API that it uses."""
 
 import re
 from collections.abc import Sequence
@@ -9,6 +9,7 @@ from baton.api.errors import invalid
 
 MAX_TOOLS = 512
 _NAME = re.compile(r"[\w.:/@-]{1,128}")
+ToolMode = Literal["none", "auto", "required"]
 
 
 @dataclass(frozen=True)
@@ -25,10 +26,10 @@ class Tool:
 
 @dataclass(frozen=True)
 class Toolset:
-    """A named choice is `required`, with one tool allowed and no parallel calls."""
+    """A choice of one named tool is `required`, with only that tool allowed and no parallel calls."""
 
     tools: Sequence[Tool] = ()
-    choice: Literal["none", "auto", "required"] = "auto"
+    choice: ToolMode = "auto"
     allowed: Sequence[str] | None = None  # the names that may be called, if not all
     parallel: bool = True
 
@@ -56,7 +57,7 @@ class Toolset:
 
     @property
     def needs_grammar(self) -> bool:
-        """Otherwise the model writes freely, and its calls are only recognised."""
+        """Without a grammar the model writes freely, and its tool calls are only parsed."""
         tools = self.callable
         restricted = self.choice == "required" or len(tools) < len(self.tools)
         return bool(tools) and (restricted or any(tool.strict for tool in tools))

@@ -1,1 +1,1 @@
-"""OpenAI's completion routes."""
+"""OpenAI's completion, chat completion and model routes, and vLLM's tokenizer routes."""

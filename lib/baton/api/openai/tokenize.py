@@ -1,4 +1,4 @@
-"""The served model's tokenizer, for clients that have no copy of it. The routes and fields are vLLM's."""
+"""vLLM's /tokenize, /detokenize and /tokenizer_info, for clients that have no copy of the tokenizer."""
 
 from typing import Annotated
 
@@ -7,16 +7,16 @@ from pydantic import Field
 from starlette.responses import Response
 
 from baton.api.errors import invalid
-from baton.api.http.endpoint import ApiRequest, Endpoint
+from baton.api.http.endpoint import ApiRequest, Endpoints
+from baton.api.input.fields import FAIL_FAST
 from baton.api.input.sampling_options import RequestModel, TokenId
 from baton.api.model import ServedModel
 from baton.api.openai.requests import ChatFields
-from baton.api.pooling.limits import advertised_tokens
 
-MAX_TOKENS = 1 << 18  # or the context, if that is more: clients ask here whether a text is too long for it
+MAX_TOKENS = 1 << 18  # more than most contexts, because clients use /tokenize to see whether a text is too long
 
 
-def counting_limit(model: ServedModel) -> int:
+def tokenize_limit(model: ServedModel) -> int:
     return max(MAX_TOKENS, model.card.context_tokens)
 
 
@@ -33,10 +33,10 @@ class TokenizeRequest(ChatFields):
         if self.prompt and self.messages:
             raise invalid("prompt", "cannot be combined with messages")
         if self.messages:
-            tokens = self.chat().encode(model, counting_limit(model))
+            tokens = self.chat().encode(model, tokenize_limit(model))
         else:
-            tokens = self.encode_prompt(model, self.prompt, counting_limit(model))
-        return Tokenized(tokens, len(tokens), advertised_tokens(model))
+            tokens = self.encode_prompt(model, self.prompt, tokenize_limit(model))
+        return Tokenized(tokens, len(tokens), model.max_input_tokens)
 
 
 class Detokenized(Struct):
@@ -45,11 +45,11 @@ class Detokenized(Struct):
 
 class DetokenizeRequest(RequestModel):
     model: str | None = None
-    tokens: Annotated[list[TokenId], Field(fail_fast=True)] = Field(default_factory=list)
+    tokens: Annotated[list[TokenId], FAIL_FAST] = Field(default_factory=list)
 
     def detokenize(self, model: ServedModel) -> Detokenized:
-        if len(self.tokens) > counting_limit(model):
-            raise invalid("tokens", f"may have at most {counting_limit(model)} entries")
+        if len(self.tokens) > tokenize_limit(model):
+            raise invalid("tokens", f"may have at most {tokenize_limit(model)} entries")
         return Detokenized(model.decode(self.tokens))
 
 
@@ -64,31 +64,22 @@ class TokenizerInfo(Struct):
     @classmethod
     def of(cls, model: ServedModel) -> "TokenizerInfo":
         bos, eos, pad, unk = (model.special_tokens.get(f"{name}_token") for name in ("bos", "eos", "pad", "unk"))
-        return cls(bos, eos, pad, unk, model.template.source, advertised_tokens(model))
+        return cls(bos, eos, pad, unk, model.template.source, model.max_input_tokens)
 
 
-async def _tokenize(call: ApiRequest[TokenizeRequest]) -> Response:
-    return await call.reply(call.with_model(call.body.model, call.body.tokenize))
+routes = Endpoints()
 
 
-async def _detokenize(call: ApiRequest[DetokenizeRequest]) -> Response:
-    return await call.reply(call.with_model(call.body.model, call.body.detokenize))
+@routes.add("/tokenize", "Tokenize a prompt or a conversation", TokenizeRequest, Tokenized)
+async def tokenize(request: ApiRequest[TokenizeRequest]) -> Response:
+    return await request.reply(request.with_model(request.body.model, request.body.tokenize))
 
 
-async def _info(call: ApiRequest[RequestModel]) -> Response:
-    return await call.reply(call.with_model(None, TokenizerInfo.of))
+@routes.add("/detokenize", "Turn tokens into text", DetokenizeRequest, Detokenized)
+async def detokenize(request: ApiRequest[DetokenizeRequest]) -> Response:
+    return await request.reply(request.with_model(request.body.model, request.body.detokenize))
 
 
-TOKENIZER_ENDPOINTS = [
-    Endpoint(
-        path="/tokenize", summary="Turn a prompt into tokens", handle=_tokenize, body=TokenizeRequest, reply=Tokenized
-    ),
-    Endpoint(
-        path="/detokenize",
-        summary="Turn tokens into text",
-        handle=_detokenize,
-        body=DetokenizeRequest,
-        reply=Detokenized,
-    ),
-    Endpoint(path="/tokenizer_info", summary="Name the special tokens and template", handle=_info, reply=TokenizerInfo),
-]
+@routes.add("/tokenizer_info", "Get the special tokens and the chat template", None, TokenizerInfo)
+async def tokenizer_info(request: ApiRequest[RequestModel]) -> Response:
+    return await request.reply(request.with_model(None, TokenizerInfo.of))

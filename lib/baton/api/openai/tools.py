@@ -1,12 +1,12 @@
-"""The fields of a chat that offer tools and ask for reasoning."""
+"""The chat request fields for tools and reasoning."""
 
-from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, ValidationError, WrapValidator
+from pydantic import Field
 
+from baton.api.input.fields import union_error
 from baton.api.input.sampling_options import RequestModel
-from baton.api.input.tools import MAX_TOOLS, Tool, Toolset
+from baton.api.input.tools import MAX_TOOLS, Tool, ToolMode, Toolset
 
 
 class FunctionDefinition(RequestModel):
@@ -34,18 +34,12 @@ class AllowedToolChoice(RequestModel):
     allowed_tools: AllowedTools
 
 
-def _one_form(value: Any, validate: Callable[[Any], Any]) -> Any:
-    try:
-        return validate(value)
-    except ValidationError:  # which would have a fault for each side of the union
-        raise ValueError('must be "none", "auto", "required", a function by name, or allowed_tools') from None
+_CHOICE_ERROR = union_error('must be "none", "auto", "required", a function by name, or allowed_tools')
 
 
 class ToolFields(RequestModel):
     tools: FunctionTools = Field(default_factory=list)
-    tool_choice: Annotated[
-        Literal["none", "auto", "required"] | FunctionTool | AllowedToolChoice, WrapValidator(_one_form)
-    ] = "auto"
+    tool_choice: Annotated[ToolMode | FunctionTool | AllowedToolChoice, _CHOICE_ERROR] = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     enable_thinking: bool | None = None
@@ -60,8 +54,3 @@ class ToolFields(RequestModel):
             allowed = [tool.function.name for tool in choice.allowed_tools.tools]
             return Toolset(tools, choice.allowed_tools.mode, allowed, self.parallel_tool_calls)
         return Toolset(tools, choice, parallel=self.parallel_tool_calls)
-
-    def thinking(self) -> bool | None:
-        if self.enable_thinking is not None:
-            return self.enable_thinking
-        return None if self.reasoning_effort is None else self.reasoning_effort != "none"

@@ -1,0 +1,1 @@
+"""Output processing: detokenizing, stop strings, logprobs, and the reasoning and tool-call parsers."""

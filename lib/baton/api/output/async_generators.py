@@ -1,4 +1,4 @@
-"""Closing and merging asynchronous generators, so that their clean-up always runs to its end."""
+"""Closes and merges async generators so that their cleanup always runs to the end."""
 
 import asyncio
 import contextlib
@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-async def outlast(*tasks: asyncio.Future[Any]) -> None:
-    """Wait for the tasks' end. A cancellation of the caller takes effect only then."""
+async def wait_uninterrupted(*tasks: asyncio.Future[Any]) -> None:
+    """Wait for the tasks to end. If the caller is cancelled, that takes effect only afterwards."""
     try:
         await asyncio.wait(tasks)
     finally:
@@ -19,44 +19,44 @@ async def outlast(*tasks: asyncio.Future[Any]) -> None:
 
 @contextlib.asynccontextmanager
 async def closing(generator: AsyncGenerator[T, None]) -> AsyncIterator[AsyncGenerator[T, None]]:
-    """As `contextlib.aclosing`, but a cancellation that comes while the generator is closing does not cut it short."""
+    """Like `contextlib.aclosing`, but a cancellation does not interrupt the generator's cleanup."""
     try:
         yield generator
     finally:
         close = asyncio.ensure_future(generator.aclose())
-        await outlast(close)
+        await wait_uninterrupted(close)
         close.result()
 
 
-async def merged(generators: Iterator[AsyncGenerator[T, None]], at_once: int) -> AsyncGenerator[T, None]:
-    """Yield the items of all as they come. None is asked for an item until its last one has been consumed.
+async def merged(generators: Iterator[AsyncGenerator[T, None]], concurrency: int) -> AsyncGenerator[T, None]:
+    """Yield items from several generators as they come. A generator advances only once its last item is consumed.
 
-    The first failure is raised here. That, or closing this generator, closes those that have begun.
+    The first failure is raised here. A failure, or closing this generator, closes all that have started.
     """
     loop = asyncio.get_running_loop()
-    offers: asyncio.Queue[tuple[T, asyncio.Future[None]] | asyncio.Task[None]] = asyncio.Queue()  # one a lane at most
+    queue: asyncio.Queue[tuple[T, asyncio.Future[None]] | asyncio.Task[None]] = asyncio.Queue()  # one per task at most
 
-    async def run_lane() -> None:
+    async def consume() -> None:
         for generator in generators:
             async with closing(generator):
                 async for item in generator:
                     consumed = loop.create_future()
-                    offers.put_nowait((item, consumed))
+                    queue.put_nowait((item, consumed))
                     await consumed
 
-    lanes = [asyncio.create_task(run_lane()) for _ in range(at_once)]
-    for lane in lanes:
-        lane.add_done_callback(offers.put_nowait)
+    tasks = [asyncio.create_task(consume()) for _ in range(concurrency)]
+    for task in tasks:
+        task.add_done_callback(queue.put_nowait)
     try:
-        while at_once:
-            offer = await offers.get()
-            if isinstance(offer, tuple):
-                yield offer[0]
-                offer[1].set_result(None)
+        while concurrency:
+            entry = await queue.get()
+            if isinstance(entry, tuple):
+                yield entry[0]
+                entry[1].set_result(None)
             else:
-                offer.result()
-                at_once -= 1
+                entry.result()
+                concurrency -= 1
     finally:
-        for lane in lanes:
-            lane.cancel()
-        await outlast(asyncio.gather(*lanes, return_exceptions=True))
+        for task in tasks:
+            task.cancel()
+        await wait_uninterrupted(asyncio.gather(*tasks, return_exceptions=True))

@@ -1,4 +1,4 @@
-"""A choice whose text is split into reasoning, an answer and calls."""
+"""A chat choice, whose text is parsed into reasoning, content and tool calls."""
 
 import hashlib
 from collections.abc import Sequence
@@ -8,57 +8,57 @@ from msgspec import msgpack
 
 from baton.api.output.choice import ChoiceProcessor, Delta, PositionLogprobs, ToolCallDelta
 from baton.api.output.detokenizer import Detokenizer, StopStringMatcher
-from baton.api.output.parsers.chat_parser import ChatParser, Kind, MarkerSentinels
-from baton.api.output.parsers.formats import END_THINK, THINK, Reasoning
+from baton.api.output.parsers.chat_parser import ChatParser, MarkerSentinels, PartKind
+from baton.api.output.parsers.formats import END_THINK, THINK, ReasoningState
 from baton.protocol.job import Job, Tokens
 
 
 @dataclass(frozen=True)
 class ChatParserConfig:
-    """What to look for in a job's choices."""
+    """What the parser looks for in a job's choices."""
 
-    signs: MarkerSentinels
-    reasoning: Reasoning
-    names: frozenset[str]  # of the tools that may be called
+    sentinels: MarkerSentinels
+    reasoning: ReasoningState
+    tool_names: frozenset[str]  # the tools that may be called
     parallel: bool
-    constrained: bool = False  # the answer's text must match a constraint
+    constrained: bool = False  # the content must match a structured-output constraint
 
     def markers(self) -> list[str]:
-        """Those that are taken out of the text."""
-        syntax = self.signs.form.calls if self.names else None
-        calls = [] if not syntax else [syntax.opener] if syntax.bare else [syntax.opener, syntax.closer]
+        """The markers that the parser removes from the text."""
+        syntax = self.sentinels.format.calls if self.tool_names else None
+        calls = [] if not syntax else [syntax.start] if syntax.bare else [syntax.start, syntax.end]
         return calls if self.reasoning == "impossible" else [*calls, THINK, END_THINK]
 
 
 class ChatChoiceProcessor(ChoiceProcessor):
-    """Stop strings match the answer's text, and not reasoning or calls.
+    """Stop strings match the content, not reasoning or tool calls.
 
-    That text has no markers and no special tokens. So a stop string that holds one matches all that the model writes.
+    The content has no markers or special tokens, so a stop string that contains one is matched on the raw output.
     """
 
     def __init__(
-        self, index: int, detokenizer: Detokenizer, stops: Sequence[str], turn: ChatParserConfig, job: Job
+        self, index: int, detokenizer: Detokenizer, stops: Sequence[str], config: ChatParserConfig, job: Job
     ) -> None:
-        unseen = [*turn.markers(), *detokenizer.special.values()] if stops else []
-        raw_stops = [stop for stop in stops if any(name in stop for name in unseen)]
+        hidden = [*config.markers(), *detokenizer.special.values()] if stops else []
+        raw_stops = [stop for stop in stops if any(name in stop for name in hidden)]
         super().__init__(index, detokenizer, raw_stops, 0)
         self._text_stops = StopStringMatcher([stop for stop in stops if stop not in raw_stops])
         self._has_text_stops = len(raw_stops) < len(stops)
-        self._splitter = ChatParser(turn.signs, turn.reasoning, turn.names, turn.parallel)
-        self._parts: list[tuple[Kind, str]] = []  # the splitter's, up to a stop string
-        self._signs, self._spellings = turn.signs.of_token, turn.signs.spellings
+        self._parser = ChatParser(config.sentinels, config.reasoning, config.tool_names, config.parallel)
+        self._parts: list[tuple[PartKind, str]] = []  # the parser's output, up to a stop string
+        self._sentinels, self._markers = config.sentinels.of_token, config.sentinels.markers
         self._job = job
         self._calls = 0
 
     def read(self, event: Tokens) -> Delta:
-        splitter, tokens = self._splitter, event.tokens
-        if len(tokens) != 1 or event.finish or tokens[0] in self._signs:
+        parser, tokens = self._parser, event.tokens
+        if len(tokens) != 1 or event.finish or tokens[0] in self._sentinels:
             delta = self._read_each(event)
-        else:  # nearly every event, so it costs little more than a plain choice's
+        else:  # the fast path: nearly every event takes it, and it costs little more than a plain choice
             delta = ChoiceProcessor.read(self, event)
-            if not delta.finish and splitter.passes(delta.text):
-                if splitter.is_reasoning:
-                    delta.text, delta.reasoning, self.reasoning_tokens = "", delta.text, self.tokens
+            if not delta.finish and parser.passes(delta.text):
+                if parser.is_reasoning:
+                    delta.text, delta.reasoning, self.reasoning_tokens = "", delta.text, self.output_tokens
                     return delta
                 if self._has_text_stops:
                     delta.text = self._text_stops.push(delta.text)
@@ -66,80 +66,80 @@ class ChatChoiceProcessor(ChoiceProcessor):
                         self._end(delta)
                 return delta
             self._push(delta.text)
-        if delta.finish and not splitter.done:
-            splitter.flush()
+        if delta.finish and not parser.done:
+            parser.flush()
             self._take_parts()
-        ends = delta.finish or splitter.done or self._text_stops.matched
+        ends = delta.finish or parser.done or self._text_stops.matched
         if ends:
             self._parts.append(("text", self._text_stops.flush()))
-        self._word(delta)
+        self._fill(delta)
         if ends:
             self._end(delta)
         return delta
 
     def _end(self, delta: Delta) -> None:
-        """A broken call finishes with `length` whatever broke it, as clients run the calls of any other finish."""
+        """A broken tool call always finishes with `length`, because clients run the calls after any other reason."""
         self.finished = True
         if matched := self._text_stops.matched:
             delta.finish, delta.matched = "stop", matched
-        elif self._splitter.broken_call:
+        elif self._parser.broken_call:
             delta.finish, delta.matched, delta.broken_call = "length", None, True
-        elif self._splitter.done:
+        elif self._parser.done:
             delta.finish, delta.matched = "stop", None
         if delta.finish == "stop" and self._calls:
             delta.finish = "tool_calls"
 
     def _read_each(self, event: Tokens) -> Delta:
-        scores, before = event.scores, self.tokens
-        positions: list[PositionLogprobs] | None = None if scores is None else []
+        entries, before = event.scores, self.output_tokens
+        logprobs: list[PositionLogprobs] | None = None if entries is None else []
         end_token_at = len(event.tokens) - 1 if event.finish == "stop" else -1
         for at, token in enumerate(event.tokens):
-            self.tokens += 1
-            if scores and positions is not None:
-                positions.append(self._position(token, scores[at], worded=at != end_token_at))
+            self.output_tokens += 1
+            if entries and logprobs is not None:
+                logprobs.append(self._position(token, entries[at], has_text=at != end_token_at))
             if at != end_token_at:
-                self._push(self._signed_text_of(token))
-                if self._stops.matched or self._text_stops.matched or self._splitter.done:
+                self._push(self._text_with_sentinels(token))
+                if self._stops.matched or self._text_stops.matched or self._parser.done:
                     break
-        delta = self._delta(event, self.tokens - before, "", positions)
-        self._splitter.push(delta.text)  # what was held back, if this is the end
+        delta = self._delta(event, self.output_tokens - before, "", logprobs)
+        self._parser.push(delta.text)  # what was held back, if this is the end
         self._take_parts()
         return delta
 
-    def _signed_text_of(self, token: int) -> str:
-        if not (sign := self._signs.get(token)):
+    def _text_with_sentinels(self, token: int) -> str:
+        if not (sentinel := self._sentinels.get(token)):
             return self._text_of(token)
         characters = self._detokenizer.push(token)
-        self._characters += len(characters)
-        text = self._stops.push(characters.removesuffix(self._detokenizer.spell(token).decode()))  # half a character
-        return text if self._stops.matched else text + self._stops.push_as(self._spellings[ord(sign)], sign)
+        self._offset += len(characters)
+        text = self._stops.push(characters.removesuffix(self._detokenizer.piece_of(token).decode()))  # half a character
+        return text if self._stops.matched else text + self._stops.push_as(self._markers[ord(sentinel)], sentinel)
 
     def _push(self, text: str) -> None:
-        was_reasoning = self._splitter.is_reasoning
-        self._splitter.push(text)
-        if was_reasoning or self._splitter.is_reasoning:
-            self.reasoning_tokens = self.tokens
+        was_reasoning = self._parser.is_reasoning
+        self._parser.push(text)
+        if was_reasoning or self._parser.is_reasoning:
+            self.reasoning_tokens = self.output_tokens
         self._take_parts()
 
     def _take_parts(self) -> None:
         stops = self._text_stops
-        for kind, text in self._splitter.parts:
+        for kind, text in self._parser.parts:
             if stops.matched:
                 break
             if kind == "call":  # the text before it must go out first, so no stop string reaches across a call
                 self._parts.append(("text", stops.flush()))
             self._parts.append((kind, stops.push(text) if kind == "text" else text))
-        self._splitter.parts.clear()
+        self._parser.parts.clear()
 
-    def _word(self, delta: Delta) -> None:
+    def _fill(self, delta: Delta) -> None:
         delta.text = ""
         calls: list[ToolCallDelta] = []
         for kind, text in self._parts:
             if kind == "reasoning":
                 delta.reasoning += text
             elif kind == "text":
-                if calls and text:  # which a Delta would put after this text
-                    self.earlier.append(Delta(self.index, delta.text, reasoning=delta.reasoning, calls=calls))
+                if calls and text:  # one delta would put these calls after this text
+                    self.pending.append(Delta(self.index, delta.text, reasoning=delta.reasoning, calls=calls))
                     delta.text, delta.reasoning, calls = "", "", []
                 delta.text += text
             elif kind == "call":
@@ -153,7 +153,7 @@ class ChatChoiceProcessor(ChoiceProcessor):
         delta.calls = calls
 
     def _call_id(self) -> str:
-        """Like the call itself, it follows from the prompt and the seed, whichever servers took part."""
+        """Like the call itself, the id depends only on the prompt and the seed, and not on the servers."""
         job = self._job
-        origin = msgpack.encode([job.prompt, job.sampling.seed, self.index, self._calls])
-        return f"call_{hashlib.sha256(origin).hexdigest()[:24]}"
+        seed_data = msgpack.encode([job.prompt, job.sampling.seed, self.index, self._calls])
+        return f"call_{hashlib.sha256(seed_data).hexdigest()[:24]}"

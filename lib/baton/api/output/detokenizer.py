@@ -1,4 +1,4 @@
-"""From tokens to text, one token at a time: whole characters only, and nothing of a stop string."""
+"""Incremental detokenization, which emits only whole characters, and stop-string matching."""
 
 import codecs
 import re
@@ -17,7 +17,7 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class TokenPieces(dict[int, bytes]):
-    """The bytes that each token adds to a text, worked out on first use. Special and unknown tokens add none."""
+    """The bytes that each token adds to a text, computed on first use. Special and unknown tokens add none."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
@@ -25,25 +25,25 @@ class TokenPieces(dict[int, bytes]):
         self.special: dict[int, str] = {index: token.content for index, token in added.items() if token.special}
 
     def __missing__(self, token: int) -> bytes:
-        piece = self[token] = self._spell(token, after="a")
+        piece = self[token] = self._decode(token, after="a")
         return piece
 
-    def opening(self, token: int) -> bytes:
-        """The token as the first of a text, where SentencePiece drops a leading space."""
-        return self._spell(token, after="")
+    def at_start(self, token: int) -> bytes:
+        """The token's bytes at the start of a text, where SentencePiece drops a leading space."""
+        return self._decode(token, after="")
 
     def label(self, token: int, piece: bytes) -> str:
-        """How scores name a token: by its piece, with stray bytes as `\\xf0`, or else by its name in the vocabulary."""
+        """The token's name in logprobs: its text, with partial bytes as `\\xf0`, or else its vocabulary entry."""
         if piece := piece or self[token]:
             return piece.decode(errors="backslashreplace")
         return self._tokenizer.id_to_token(token) or f"token_id:{token}"
 
-    def _spell(self, token: int, after: str) -> bytes:
+    def _decode(self, token: int, after: str) -> bytes:
         name = self._tokenizer.id_to_token(token)
         if name is None or token in self.special:
             return b""
         if (byte := _BYTE_TOKEN.fullmatch(name)) and isinstance(self._tokenizer.decoder, decoders.Metaspace):
-            return bytes.fromhex(byte[1])  # which that decoder would leave as its name
+            return bytes.fromhex(byte[1])  # that decoder would return the token's name
         decoder = self._tokenizer.decoder
         names = [after, name] if after else [name]
         text: str = (decoder.decode(names) if decoder else " ".join(names))[len(after) :]
@@ -51,7 +51,7 @@ class TokenPieces(dict[int, bytes]):
             if byte := _BYTE_TOKEN.fullmatch(name):
                 return bytes.fromhex(byte[1])
             if _BYTE_OF.keys() >= set(name):
-                return bytes(_BYTE_OF[letter] for letter in name)
+                return bytes(_BYTE_OF[char] for char in name)
         return text.encode()
 
 
@@ -59,20 +59,20 @@ class Detokenizer:
     def __init__(self, pieces: TokenPieces, continues_text: bool) -> None:
         self.special = pieces.special
         self._pieces = pieces
-        self._begun = continues_text
-        self._partial = b""  # the start of a character
+        self._started = continues_text
+        self._partial = b""  # the first bytes of an incomplete character
 
-    def spell(self, token: int) -> bytes:
+    def piece_of(self, token: int) -> bytes:
         """The bytes that the token would add if it came next."""
-        return self._pieces[token] if self._begun else self._pieces.opening(token)
+        return self._pieces[token] if self._started else self._pieces.at_start(token)
 
     def push(self, token: int) -> str:
         piece = self._pieces[token]
-        if self._begun and not self._partial and piece.isascii():
+        if self._started and not self._partial and piece.isascii():
             return piece.decode()
-        if piece and not self._begun:
-            self._begun = True
-            piece = self._pieces.opening(token)
+        if piece and not self._started:
+            self._started = True
+            piece = self._pieces.at_start(token)
         data = self._partial + piece
         text, used = codecs.utf_8_decode(data, "replace", False)
         self._partial = data[used:]
@@ -83,40 +83,40 @@ class Detokenizer:
 
 
 class StopStringMatcher:
-    """Passes text on, less any tail that might yet become a stop string."""
+    """Passes text through, but holds back any tail that might become a stop string."""
 
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
-        self._initials = {stop[0] for stop in stops}
+        self._first_chars = {stop[0] for stop in stops}
         self._held = ""
-        self._held_shown = ""  # the same, with _HIDDEN for each letter that is not passed on
+        self._held_visible = ""  # the same text, with _HIDDEN for each character that is not emitted
         self.matched: str | None = None
 
     def push(self, text: str) -> str:
         return self._push(text, text) if self._stops else text
 
     def push_special(self, name: str) -> str:
-        """A special token adds no text, but a stop string that holds its name matches it."""
+        """A special token adds no text, but it can match a stop string that contains its name."""
         return self.push_as(name, "") if any(name in stop for stop in self._stops) else ""
 
-    def push_as(self, name: str, shown: str) -> str:
-        """Match a token by its name, and emit `shown` instead. It requires len(shown) <= len(name)."""
-        return self._push(name, shown.rjust(len(name), _HIDDEN))
+    def push_as(self, name: str, visible: str) -> str:
+        """Match a token by its name, and emit `visible` instead. It requires len(shown) <= len(name)."""
+        return self._push(name, visible.rjust(len(name), _HIDDEN))
 
     def flush(self) -> str:
-        shown, self._held, self._held_shown = self._held_shown, "", ""
-        return shown.replace(_HIDDEN, "")
+        visible, self._held, self._held_visible = self._held_visible, "", ""
+        return visible.replace(_HIDDEN, "")
 
-    def _push(self, text: str, shown: str) -> str:
-        text, shown = self._held + text, self._held_shown + shown
-        self._held = self._held_shown = ""
-        # The string that is completed first wins, so the answer does not depend on how tokens divide the text.
+    def _push(self, text: str, visible: str) -> str:
+        text, visible = self._held + text, self._held_visible + visible
+        self._held = self._held_visible = ""
+        # The stop string that ends first wins, so the output does not depend on how tokens divide the text.
         if found := [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]:
             end, start = min(found)
             self.matched = text[start:end]
-            return shown[:start].replace(_HIDDEN, "")
-        for at, letter in enumerate(text):
-            if letter in self._initials and any(stop.startswith(text[at:]) for stop in self._stops):
-                self._held, self._held_shown, shown = text[at:], shown[at:], shown[:at]
+            return visible[:start].replace(_HIDDEN, "")
+        for at, char in enumerate(text):
+            if char in self._first_chars and any(stop.startswith(text[at:]) for stop in self._stops):
+                self._held, self._held_visible, visible = text[at:], visible[at:], visible[:at]
                 break
-        return shown.replace(_HIDDEN, "")
+        return visible.replace(_HIDDEN, "")

@@ -1,4 +1,4 @@
-"""All the choices of one request, from its jobs. Each API dialect serializes the resulting Deltas."""
+"""Runs one request's jobs, and turns their events into deltas. Each API then serializes those in its own format."""
 
 import asyncio
 import time
@@ -19,48 +19,46 @@ from baton.telemetry.request_context import RequestContext, current_context
 from baton.utils.arrival import Arrival
 from baton.utils.errors import RequestError
 
-MAX_BUFFERED_LOGPROBS = (
-    1 << 19
-)  # in a reply that is not streamed, alternatives included: a worker's budget allows for these
+MAX_BUFFERED_LOGPROBS = 1 << 19  # in a response that is not streamed; a worker's memory budget allows for these
 MAX_CONCURRENT_CHOICES = 256  # of one request, so that a large batch does not fill a worker's queue
 
 
 @dataclass
 class PromptState:
-    """One prompt's job, and how to read its tokens."""
+    """One prompt's job, and how to decode its output."""
 
     job: Job
     stops: Sequence[str] = ()
-    continues_prompt: bool = False  # a choice's text is to be read as joined to its prompt's
-    echo: str | None = None  # the prompt's text, if its choices are to begin with that
-    turn: ChatParserConfig | None = None  # if there may be reasoning or calls
-    cached_tokens: int = 0  # known once it is admitted
+    continues_prompt: bool = False  # the output is detokenized as a continuation of the prompt
+    echo: str | None = None  # the prompt's text, if each choice starts with it
+    parser: ChatParserConfig | None = None  # set if the output may have reasoning or tool calls
+    cached_tokens: int = 0  # known once the job is admitted
 
 
 class OutputProcessor:
-    """Choices are numbered on from one task to the next."""
+    """Processes the output of all of a request's prompts. Choice indices run on from one prompt to the next."""
 
     def __init__(self, unique_id: str, model: ServedModel, tasks: list[PromptState]) -> None:
-        for number, task in enumerate(tasks):
-            task.job.id = unique_id if len(tasks) == 1 else f"{unique_id}-{number}"
-        counts = [len(task.job.choices) for task in tasks]
+        for number, state in enumerate(tasks):
+            state.job.id = unique_id if len(tasks) == 1 else f"{unique_id}-{number}"
+        counts = [len(state.job.choices) for state in tasks]
         self.id = unique_id
         self.model = model
         self.tasks = tasks
         self.choice_count = sum(counts)
-        self.prompt_tokens = sum(len(task.job.prompt) for task in tasks)
+        self.prompt_tokens = sum(len(state.job.prompt) for state in tasks)
         self._first_indices = [0, *accumulate(counts)]
         self._choices: list[ChoiceProcessor] = []
-        self._jobs_at_once = min(len(tasks), MAX_CONCURRENT_CHOICES // max(counts))
+        self._concurrent_jobs = min(len(tasks), MAX_CONCURRENT_CHOICES // max(counts))
         self._admitted = self._finished = 0
 
     @property
     def cached_tokens(self) -> int:
-        return sum(task.cached_tokens for task in self.tasks)
+        return sum(state.cached_tokens for state in self.tasks)
 
     @property
     def completion_tokens(self) -> int:
-        return sum(choice.tokens for choice in self._choices)
+        return sum(choice.output_tokens for choice in self._choices)
 
     @property
     def jumped_tokens(self) -> int:
@@ -71,47 +69,45 @@ class OutputProcessor:
         return sum(choice.reasoning_tokens for choice in self._choices)
 
     def deltas(self, backend: Backend, arrived: float) -> AsyncGenerator[Delta | None, None]:
-        """Each choice's Deltas, the last with `finish`. One None says that the request is admitted."""
+        """Yield every choice's deltas, the last of each with `finish`. One None says that the request is admitted."""
         arrival = Arrival(arrived)
         jobs = (self._job_deltas(number, backend, arrival) for number in range(len(self.tasks)))
-        return next(jobs) if len(self.tasks) == 1 else merged(jobs, self._jobs_at_once)
+        return next(jobs) if len(self.tasks) == 1 else merged(jobs, self._concurrent_jobs)
 
-    async def whole(self, backend: Backend, arrived: float) -> list[Delta]:
-        """Each choice as one Delta, in order."""
+    async def collect(self, backend: Backend, arrived: float) -> list[Delta]:
+        """Run to the end, and return each choice as one delta, in order."""
         choices = [DeltaAccumulator(index) for index in range(self.choice_count)]
-        scores = 0
+        num_logprobs = 0
         async with aclosing(self.deltas(backend, arrived)) as deltas:
             async for delta in deltas:
                 if not delta:
                     continue
                 choices[delta.index].add(delta)
-                if delta.positions:
-                    scores += sum(1 + len(position.alternatives) for position in delta.positions)
-                    if scores > MAX_BUFFERED_LOGPROBS:
-                        raise invalid(
-                            "logprobs", f"a reply of more than {MAX_BUFFERED_LOGPROBS} scores must be streamed"
-                        )
-        return [choice.whole() for choice in choices]
+                if delta.logprobs:
+                    num_logprobs += sum(1 + len(position.top) for position in delta.logprobs)
+                    if num_logprobs > MAX_BUFFERED_LOGPROBS:
+                        raise invalid("logprobs", f"stream a response of more than {MAX_BUFFERED_LOGPROBS} logprobs")
+        return [choice.result() for choice in choices]
 
     async def _job_deltas(self, number: int, backend: Backend, arrival: Arrival) -> AsyncGenerator[Delta | None, None]:
-        task = self.tasks[number]
-        job, choices = task.job, self._begin(number)
-        scores_prompt = job.scored_from is not None
-        if job.max_tokens == 0 and not scores_prompt:
+        state = self.tasks[number]
+        job, choices = state.job, self._create_choices(number)
+        wants_prompt_logprobs = job.scored_from is not None
+        if job.max_tokens == 0 and not wants_prompt_logprobs:
             for choice in choices:
-                yield Delta(choice.index, task.echo or "", "length", None if job.logprobs is None else [])
+                yield Delta(choice.index, state.echo or "", "length", None if job.logprobs is None else [])
             return
-        unfinished = len(choices)  # by our own count, as the job's record may be ahead of the events
-        context, answered = current_context(), False
+        unfinished = len(choices)  # counted here, because the job's record may be ahead of its events
+        context, has_first_token = current_context(), False
         context.submit(time.monotonic())
-        async with closing(backend.generate(job, arrival)) as events, AsyncExitStack() as at_end:
-            at_end.callback(_count_tokens, context, choices)
+        async with closing(backend.generate(job, arrival)) as events, AsyncExitStack() as cleanup:
+            cleanup.callback(_count_tokens, context, choices)
             async for event in events:
                 if isinstance(event, Tokens):
                     if (choice := choices[event.choice]).finished:
                         continue
-                    if not answered and event.tokens:
-                        answered = True
+                    if not has_first_token and event.tokens:
+                        has_first_token = True
                         context.answer(time.monotonic())
                     delta = choice.read(event)
                     if delta.finish:
@@ -120,48 +116,48 @@ class OutputProcessor:
                             context.outcome = "length" if delta.finish == "length" else "stop"
                         job.end(event.choice)
                         unfinished -= 1
-                    while choice.earlier:
-                        yield choice.earlier.pop(0)
+                    while choice.pending:
+                        yield choice.pending.pop(0)
                     yield delta
                     if not unfinished:
                         return
                     continue
                 if isinstance(event, Admitted):
-                    task.cached_tokens = event.cached_tokens
+                    state.cached_tokens = event.cached_tokens
                     context.admit(len(job.prompt), event.cached_tokens, time.monotonic())
                     arrival.job_admitted()
-                    at_end.callback(lambda: arrival.job_ended(time.monotonic()))
+                    cleanup.callback(lambda: arrival.job_ended(time.monotonic()))
                     self._admitted += 1
-                    if self._admitted == self._jobs_at_once:
+                    if self._admitted == self._concurrent_jobs:
                         yield None
-                if isinstance(event, PromptLogprobs) or (task.echo is not None and not scores_prompt):
-                    for delta in await self._openings(task, choices, event):
+                if isinstance(event, PromptLogprobs) or (state.echo is not None and not wants_prompt_logprobs):
+                    for delta in await self._echo_deltas(state, choices, event):
                         yield delta
-        raise RequestError("internal_error", "The answer broke off before its end.")
+        raise RequestError("internal_error", "The job ended before all its choices had finished.")
 
-    async def _openings(
-        self, task: PromptState, choices: list[ChoiceProcessor], event: Admitted | PromptLogprobs
+    async def _echo_deltas(
+        self, state: PromptState, choices: list[ChoiceProcessor], event: Admitted | PromptLogprobs
     ) -> list[Delta]:
-        text, prompt, positions = task.echo or "", task.job.prompt, None
+        text, prompt, logprobs = state.echo or "", state.job.prompt, None
         if isinstance(event, PromptLogprobs):
-            positions = await asyncio.to_thread(decode_prompt_logprobs, self.model.pieces, prompt, text, event.scores)
-        return [Delta(choice.index, text, None, positions) for choice in choices]
+            logprobs = await asyncio.to_thread(decode_prompt_logprobs, self.model.pieces, prompt, text, event.scores)
+        return [Delta(choice.index, text, None, logprobs) for choice in choices]
 
-    def _begin(self, number: int) -> list[ChoiceProcessor]:
-        task, pieces = self.tasks[number], self.model.pieces
-        continues_text = task.continues_prompt and any(pieces[token] for token in reversed(task.job.prompt))
-        if task.job.grammar and (not task.turn or task.turn.constrained):
+    def _create_choices(self, number: int) -> list[ChoiceProcessor]:
+        state, pieces = self.tasks[number], self.model.pieces
+        continues_text = state.continues_prompt and any(pieces[token] for token in reversed(state.job.prompt))
+        if state.job.grammar and (not state.parser or state.parser.constrained):
             continues_text = True  # a grammar counts the first space, which SentencePiece's decoder would drop
         choices: list[ChoiceProcessor] = []
         for index in range(*self._first_indices[number : number + 2]):
             detokenizer = Detokenizer(pieces, continues_text)
-            if task.turn:
-                choices.append(ChatChoiceProcessor(index, detokenizer, task.stops, task.turn, task.job))
+            if state.parser:
+                choices.append(ChatChoiceProcessor(index, detokenizer, state.stops, state.parser, state.job))
             else:
-                choices.append(ChoiceProcessor(index, detokenizer, task.stops, len(task.echo or "")))
+                choices.append(ChoiceProcessor(index, detokenizer, state.stops, len(state.echo or "")))
         self._choices += choices
         return choices
 
 
 def _count_tokens(context: RequestContext, choices: list[ChoiceProcessor]) -> None:
-    context.output_tokens += sum(choice.tokens for choice in choices)
+    context.output_tokens += sum(choice.output_tokens for choice in choices)

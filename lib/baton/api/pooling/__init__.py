@@ -1,1 +1,1 @@
-"""Embeddings and reranking: texts in, numbers out."""
+"""The routes of pooling models: embeddings and reranking."""

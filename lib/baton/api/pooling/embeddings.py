@@ -4,47 +4,32 @@ import asyncio
 import base64
 import math
 from array import array
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, Any, Literal
 
 from msgspec import Raw, Struct
 from msgspec.json import encode
-from pydantic import Field, PlainValidator, model_validator
+from pydantic import Field, PlainValidator
 from starlette.responses import Response
 
 from baton.api.errors import invalid
-from baton.api.http.endpoint import ApiRequest, Endpoint
-from baton.api.input.fields import refuse_unsupported
-from baton.api.input.sampling_options import Int64, RequestModel, TokenId
-from baton.api.input.token_ids import is_id_list
+from baton.api.http.endpoint import ApiRequest, Endpoints
+from baton.api.input.fields import TextBatch, TokenIdBatch, is_id_list, prompt_list, token_id_lists
 from baton.api.model import ServedModel
+from baton.api.pooling.base import InputUsage, PoolingRequest, run_pooling_jobs
 from baton.api.pooling.inputs import InputLocation
 from baton.api.pooling.settings import PoolingSettings
-from baton.api.pooling.vectors import vectors_of
 from baton.protocol.job import Job
 
-MAX_TEXTS = 2048
-_WORD_INLINE_VALUES = 8192
-_UNSUPPORTED = ("messages", "image_data")
-
-_worder = ThreadPoolExecutor(1, "embeddings")  # so that only one large reply is being built at a time
-
-_Ids = Annotated[list[TokenId], Field(min_length=1)]
-_Texts = str | Annotated[list[str], Field(min_length=1, max_length=MAX_TEXTS)]
-_IdLists = _Ids | Annotated[list[_Ids], Field(min_length=1, max_length=MAX_TEXTS)]
-Truncation = Literal[-1] | Annotated[int, Field(ge=1)] | None
+_MAX_INLINE_VALUES = 8192  # a response with more is serialized in a thread
+_TOKEN_ID_LISTS = PlainValidator(token_id_lists, json_schema_input_type=TokenIdBatch)
+_serializer_pool = ThreadPoolExecutor(1, "embeddings")  # so that only one large response is built at a time
 
 
-def _as_batch(given: Any) -> list[Any]:
-    inputs = given if isinstance(given, list) and given and type(given[0]) is not int else [given]
-    if len(inputs) > MAX_TEXTS:
-        raise ValueError(f"a batch may have at most {MAX_TEXTS} inputs")
-    return inputs
-
-
-def _texts(given: Any) -> list[Any]:
-    """Clients put the ids of OpenAI's tokenizer here, which mean other text to any other model."""
-    if any(map(is_id_list, inputs := _as_batch(given))):
+def _texts(value: Any) -> list[Any]:
+    """Token ids are rejected here: clients send the ids of OpenAI's tokenizer, which mean nothing to other models."""
+    if any(map(is_id_list, inputs := prompt_list(value))):
         raise ValueError(
             "must be text. Token ids here are usually OpenAI's, which are not this model's. With LangChain's "
             "OpenAIEmbeddings, set check_embedding_ctx_length=False. This model's own ids go in input_ids"
@@ -54,47 +39,31 @@ def _texts(given: Any) -> list[Any]:
     return inputs
 
 
-def _id_lists(given: Any) -> list[Any]:
-    if not all(map(is_id_list, inputs := _as_batch(given))):
-        raise ValueError("must be a list of token ids, or a list of those")
-    return inputs
+class EmbeddingRequest(PoolingRequest):
+    unsupported = dict.fromkeys(["messages", "image_data"], ())
 
-
-class EmbeddingRequest(RequestModel):
-    input: Annotated[list[str], PlainValidator(_texts, json_schema_input_type=_Texts)] | None = None
-    input_ids: Annotated[list[list[int]], PlainValidator(_id_lists, json_schema_input_type=_IdLists)] | None = None
-    truncate_prompt_tokens: Truncation = None
-    model: str | None = None
+    input: Annotated[list[str], PlainValidator(_texts, json_schema_input_type=TextBatch)] | None = None
+    input_ids: Annotated[list[list[int]], _TOKEN_ID_LISTS] | None = None
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Annotated[int, Field(ge=1)] | None = None
-    priority: Int64 = 0
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_unsupported(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        refuse_unsupported(fields, dict.fromkeys(_UNSUPPORTED, ()))
-        return fields
 
     def jobs(self, model: ServedModel) -> tuple[ServedModel, list[Job]]:
-        reader, truncate = model.reader("embed"), self.truncate_prompt_tokens
-        if self.input and not self.input_ids:
-            inputs = (reader.text(each, truncate, InputLocation("input", at)) for at, each in enumerate(self.input))
-        elif self.input_ids and not self.input:
-            inputs = (
-                reader.ids(each, truncate, InputLocation("input_ids", at)) for at, each in enumerate(self.input_ids)
-            )
-        else:
-            raise invalid("input", "give either it or input_ids")
-        jobs = reader.jobs(inputs, "input" if self.input else "input_ids")
+        tokenizer, truncate = model.reader("embed"), self.truncate_prompt_tokens
+        if bool(self.input) == bool(self.input_ids):
+            raise invalid("input", "give either input or input_ids")
+        param = "input" if self.input else "input_ids"
+        inputs: Sequence[str | list[int]] = getattr(self, param)
+        encoded = (tokenizer.single(each, truncate, InputLocation(param, at)) for at, each in enumerate(inputs))
+        jobs = tokenizer.jobs(encoded, param, self.priority)
         for job in jobs:
-            job.adapter, job.priority = model.adapter, self.priority
+            job.adapter = model.adapter
         return model, jobs
 
     def worded(self, vector: "array[float]", settings: PoolingSettings) -> list[float] | str:
-        if self.dimensions and self.dimensions > (most := min(len(vector), settings.dimensions or len(vector))):
-            raise invalid("dimensions", f"this model's embeddings have {most}")
+        if self.dimensions and self.dimensions > (size := min(len(vector), settings.dimensions or len(vector))):
+            raise invalid("dimensions", f"this model's embeddings have {size}")
         values = vector[: self.dimensions].tolist()
-        if settings.normalised:
+        if settings.normalized:
             scale = 1 / max(math.hypot(*values), 1e-12)
             values = [value * scale for value in values]
         values = values[: settings.dimensions]
@@ -107,15 +76,6 @@ class Embedding(Struct):
     object: Literal["embedding"] = "embedding"
 
 
-class InputUsage(Struct):
-    prompt_tokens: int
-    total_tokens: int
-
-    @classmethod
-    def of(cls, jobs: list[Job]) -> "InputUsage":
-        return cls(tokens := sum(len(job.prompt) for job in jobs), tokens)
-
-
 class EmbeddingList(Struct):
     model: str
     data: list[Embedding]
@@ -123,31 +83,24 @@ class EmbeddingList(Struct):
     object: Literal["list"] = "list"
 
 
-async def _embeddings(call: ApiRequest[EmbeddingRequest]) -> bytes:
-    model, jobs = await call.with_model(call.body.model, call.body.jobs)
-    vectors, settings = await vectors_of(call, jobs), model.reader("embed").settings
+async def _embeddings(request: ApiRequest[EmbeddingRequest]) -> bytes:
+    model, jobs = await request.with_model(request.body.model, request.body.jobs)
+    vectors, settings = await run_pooling_jobs(request, jobs), model.reader("embed").settings
 
-    def word() -> bytes:
-        # Each is encoded at once, since Python's floats take eight times the memory of the vector.
-        embeddings = (Embedding(index, call.body.worded(vector, settings)) for index, vector in enumerate(vectors))
+    def serialize() -> bytes:
+        # Each vector is encoded right away, since Python floats take eight times its memory.
+        embeddings = (Embedding(index, request.body.worded(vector, settings)) for index, vector in enumerate(vectors))
         data: list[Any] = [Raw(encode(each)) for each in embeddings]
         return encode(EmbeddingList(model.card.name, data, InputUsage.of(jobs)))
 
-    if sum(map(len, vectors)) <= _WORD_INLINE_VALUES:
-        return word()
-    return await asyncio.get_running_loop().run_in_executor(_worder, word)
+    if sum(map(len, vectors)) <= _MAX_INLINE_VALUES:
+        return serialize()
+    return await asyncio.get_running_loop().run_in_executor(_serializer_pool, serialize)
 
 
-async def _embed(call: ApiRequest[EmbeddingRequest]) -> Response:
-    return await call.reply(_embeddings(call))
+routes = Endpoints()
 
 
-EMBEDDING_ENDPOINTS = [
-    Endpoint(
-        path="/v1/embeddings",
-        summary="Turn texts into vectors",
-        handle=_embed,
-        body=EmbeddingRequest,
-        reply=EmbeddingList,
-    )
-]
+@routes.add("/v1/embeddings", "Create embeddings", EmbeddingRequest, EmbeddingList)
+async def create_embeddings(request: ApiRequest[EmbeddingRequest]) -> Response:
+    return await request.reply(_embeddings(request))

@@ -1,4 +1,4 @@
-"""From texts and pairs to jobs. What is too long is refused, or on request cut as sentence-transformers cuts it."""
+"""Tokenizes pooling inputs into jobs. A long input is rejected, or on request truncated as in sentence-transformers."""
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -9,8 +9,8 @@ from tokenizers import Tokenizer
 
 from baton.api.errors import invalid
 from baton.api.input.chat_template.control_tokens import ControlTokens
+from baton.api.input.fields import check_ids
 from baton.api.input.model_files import read_json
-from baton.api.input.token_ids import check_ids
 from baton.api.input.tokenizer import TOKENS_PER_CUT, encode_ids
 from baton.api.pooling.settings import read_settings
 from baton.config.hf_config import is_encoder
@@ -20,17 +20,17 @@ from baton.utils.errors import BatonError, RequestError
 
 TRUNCATE = "truncate_prompt_tokens"
 MAX_REQUEST_TOKENS = 2 << 20
-JOB_TOKENS = 1024  # small enough that a large request spreads over the workers, and lets others in between
-_CHARACTERS_PER_TOKEN = 16  # so many nearly always make more tokens than are kept
+JOB_TOKENS = 1024  # small enough that a large request spreads over workers, and other requests run in between
+_CHARACTERS_PER_TOKEN = 16  # a generous bound, used to tokenize only the part of a long text that is kept
 
 
-class Encoded(NamedTuple):
+class EncodedInput(NamedTuple):
     tokens: list[int]
-    second: int = 0  # as in PoolingInput
+    second: int = 0  # how many tokens have the second token type, as in PoolingInput
 
 
 class InputLocation(NamedTuple):
-    """Where an input stands in its request."""
+    """An input's position in its request, for error messages."""
 
     param: str
     number: int
@@ -39,135 +39,123 @@ class InputLocation(NamedTuple):
         return f"{self.param}[{self.number}]" + " with the query" * (self.param == "documents")
 
 
-class _Frame(NamedTuple):
-    """The special tokens around each of a tokenizer's one or two texts."""
+class _SpecialTokens(NamedTuple):
+    """The special tokens that the tokenizer puts before, between and after its one or two texts."""
 
-    gaps: list[list[int]]
-    typed: int | None  # if it gives the second text another type: how many special tokens have that too
+    runs: list[list[int]]
+    second_type: int | None  # how many of them have the second text's token type, or None if there are no types
 
     @property
     def size(self) -> int:
-        return sum(map(len, self.gaps))
+        return sum(map(len, self.runs))
 
 
-_NO_FRAME = _Frame([[], []], None)
+_NO_SPECIAL_TOKENS = _SpecialTokens([[], []], None)
 
 
 class PoolingTokenizer:
-    """Its `truncate` is a request's `truncate_prompt_tokens`: how many tokens to keep, or -1 for the model's limit."""
+    """`truncate` is the request's `truncate_prompt_tokens`: how many tokens to keep, or -1 for the model's limit."""
 
     def __init__(self, card: ModelCard, tokenizer: Tokenizer) -> None:
         self._card, self._tokenizer = card, tokenizer
         unknown = getattr(tokenizer.model, "unk_token", "<unk>")  # a Unigram model does not name its own
-        # A document must not forge the boundary of a pair. A text to embed is raw, as a completion's prompt is.
+        # A document must not forge a pair's separator. A text to embed is not escaped, like a completion's prompt.
         self._control = ControlTokens(tokenizer, "", (), unknown) if "rerank" in card.tasks else None
-        self._packs = is_encoder(read_json(card.files, "config.json"))
-        self._most_tokens = card.context_tokens - (not self._packs)  # a decoder's step ends with a draw
-        self.settings = read_settings(card.files, self._most_tokens)
+        self._packs_inputs = is_encoder(read_json(card.files, "config.json"))
+        # A decoder's step ends by sampling a token, which takes one position.
+        self.settings = read_settings(card.files, card.context_tokens - (not self._packs_inputs))
         if self.settings.max_tokens <= (self._pair if "rerank" in card.tasks else self._single).size + 1:
-            raise BatonError(f"An input may have {self.settings.max_tokens} tokens, which leaves no room for text")
+            raise BatonError(f"An input may have {self.settings.max_tokens} tokens, which leaves none for text")
 
-    def text(self, text: str, truncate: int | None, place: InputLocation) -> Encoded:
-        return self._framed(self._encode(self.settings.prefix + text), self._single, truncate, place)
-
-    def ids(self, tokens: list[int], truncate: int | None, place: InputLocation) -> Encoded:
-        """No special token is added. A cut keeps those that the tokenizer would have put around a text."""
-        check_ids(tokens, self._card.vocab_size, place.param)
-        before, after = self._single.gaps
-        inner = tokens[len(before) : len(tokens) - len(after)]
-        if before + inner + after == tokens:
-            return self._framed(inner, self._single, truncate, place)
-        return self._framed(tokens, _NO_FRAME, truncate, place)
+    def single(self, given: str | list[int], truncate: int | None, location: InputLocation) -> EncodedInput:
+        """Token ids get no special tokens added. If they have the usual ones already, truncation keeps those."""
+        special = self._single
+        if isinstance(given, str):
+            tokens = self._encode(self.settings.prefix + given)
+        else:
+            check_ids(given, self._card.vocab_size, location.param)
+            before, after = special.runs
+            tokens = given[len(before) : len(given) - len(after)]
+            if before + tokens + after != given:
+                tokens, special = given, _NO_SPECIAL_TOKENS
+        before, after = special.runs
+        kept = self._kept_length(len(tokens), special, truncate, location)
+        return EncodedInput(before + self._truncate(tokens, kept) + after)
 
     def pairs(
-        self, query: str, documents: Iterable[str], most_of_document: int | None, truncate: int | None
-    ) -> Iterable[Encoded]:
-        frame, first = self._pair, self._encode(self.settings.prefix + query)
-        before, between, after = frame.gaps
+        self, query: str, documents: Iterable[str], max_document_tokens: int | None, truncate: int | None
+    ) -> Iterable[EncodedInput]:
+        special, first = self._pair, self._encode(self.settings.prefix + query)
+        before, between, after = special.runs
         for number, document in enumerate(documents):
             second = self._encode(document)
-            second = self._cut(second, most_of_document or len(second))
-            count = len(first) + len(second)
-            kept = truncate_pair(
-                len(first), len(second), self._kept(count, frame, truncate, InputLocation("documents", number))
-            )
-            tokens = before + self._cut(first, kept[0]) + between + self._cut(second, kept[1]) + after
-            yield Encoded(tokens, 0 if frame.typed is None else kept[1] + frame.typed)
+            second = self._truncate(second, max_document_tokens or len(second))
+            budget = self._kept_length(len(first) + len(second), special, truncate, InputLocation("documents", number))
+            kept = truncate_pair(len(first), len(second), budget)
+            tokens = before + self._truncate(first, kept[0]) + between + self._truncate(second, kept[1]) + after
+            yield EncodedInput(tokens, 0 if special.second_type is None else kept[1] + special.second_type)
 
-    def jobs(self, inputs: Iterable[Encoded], param: str) -> list[Job]:
-        """Given a generator, no more is tokenised once the request is too large."""
+    def jobs(self, inputs: Iterable[EncodedInput], param: str, priority: int) -> list[Job]:
+        """Pack the inputs into jobs. Given a generator, it stops tokenizing once the request is too large."""
         jobs: list[Job] = []
-        total = 0
+        total, card = 0, self._card
+        pooling = self.settings.pooling if "embed" in card.tasks else []
         for tokens, second in inputs:
             if not tokens:
                 raise invalid(param, "one of its texts gives no tokens")
             if (total := total + len(tokens)) > MAX_REQUEST_TOKENS:
                 raise invalid(param, f"a request may have at most {MAX_REQUEST_TOKENS} tokens in all")
-            last = jobs[-1] if jobs and self._packs else None
+            last = jobs[-1] if jobs and self._packs_inputs else None
             if not last or len(last.inputs) == MAX_INPUTS or len(last.prompt) + len(tokens) > JOB_TOKENS:
-                jobs.append(self._new_job())
+                jobs.append(Job(id="", fingerprint=card.fingerprint, prompt=[], max_tokens=1, priority=priority))
+                jobs[-1].files_digest, jobs[-1].pooling = card.files_digest, pooling
             jobs[-1].prompt += tokens
             jobs[-1].inputs.append(PoolingInput(len(tokens), second))
         return jobs
 
-    def _new_job(self) -> Job:
-        card = self._card
-        pooling = self.settings.pooling if "embed" in card.tasks else []
-        return Job(
-            id="",
-            fingerprint=card.fingerprint,
-            files_digest=card.files_digest,
-            prompt=[],
-            max_tokens=1,
-            pooling=pooling,
-        )
+    @cached_property
+    def _single(self) -> _SpecialTokens:
+        return self._special_tokens("a")
 
     @cached_property
-    def _single(self) -> _Frame:
-        return self._frame("a")
+    def _pair(self) -> _SpecialTokens:
+        return self._special_tokens("a", "b")
 
-    @cached_property
-    def _pair(self) -> _Frame:
-        return self._frame("a", "b")
-
-    def _frame(self, first: str, second: str | None = None) -> _Frame:
+    def _special_tokens(self, first: str, second: str | None = None) -> _SpecialTokens:
         sample = self._tokenizer.encode(first, second)
-        gaps: list[list[int]] = [[]]
-        for owner, run in groupby(zip(sample.sequence_ids, sample.ids, strict=True), lambda each: each[0]):
-            if owner is None:
-                gaps[-1] += (token for _, token in run)
+        runs: list[list[int]] = [[]]
+        for sequence, run in groupby(zip(sample.sequence_ids, sample.ids, strict=True), lambda each: each[0]):
+            if sequence is None:
+                runs[-1] += (token for _, token in run)
             else:
-                gaps.append([])
-        if len(gaps) != (3 if second else 2):
+                runs.append([])
+        if len(runs) != (3 if second else 2):
             raise BatonError("The tokenizer makes no tokens of plain text")
-        kinds = zip(sample.type_ids, sample.sequence_ids, strict=True)
-        return _Frame(gaps, sum(kind and owner is None for kind, owner in kinds) if any(sample.type_ids) else None)
+        types = zip(sample.type_ids, sample.sequence_ids, strict=True)
+        second_type = sum(type_id and sequence is None for type_id, sequence in types)
+        return _SpecialTokens(runs, second_type if any(sample.type_ids) else None)
 
-    def _framed(self, tokens: list[int], frame: _Frame, truncate: int | None, place: InputLocation) -> Encoded:
-        before, after = frame.gaps
-        return Encoded(before + self._cut(tokens, self._kept(len(tokens), frame, truncate, place)) + after)
-
-    def _kept(self, count: int, frame: _Frame, truncate: int | None, place: InputLocation) -> int:
-        """How many of an input's `count` tokens of text are read."""
+    def _kept_length(self, count: int, special: _SpecialTokens, truncate: int | None, location: InputLocation) -> int:
+        """How many of an input's `count` text tokens are kept."""
         limit = self.settings.max_tokens
         if truncate:
-            if (room := (limit if truncate < 0 else truncate) - frame.size) < len(frame.gaps) - 1:
-                raise invalid(TRUNCATE, f"it leaves no token for text beside this model's {frame.size} special tokens")
-            count = min(count, room)
-        if count + frame.size > limit:
+            if (budget := (limit if truncate < 0 else truncate) - special.size) < len(special.runs) - 1:
+                raise invalid(TRUNCATE, f"it leaves no token for text beside the {special.size} special tokens")
+            count = min(count, budget)
+        if count + special.size > limit:
             message = (
-                f"This model's maximum context length is {limit} tokens, and {place} has more. "
-                f"Shorten it, or set {TRUNCATE} to -1 to have it cut to that length."
+                f"This model's maximum context length is {limit} tokens, and {location} has more. "
+                f"Shorten it, or set {TRUNCATE} to -1 to truncate it to that length."
             )
-            raise RequestError("context_length_exceeded", message, place.param)
+            raise RequestError("context_length_exceeded", message, location.param)
         return count
 
     def _encode(self, text: str) -> list[int]:
-        """Tokenise the text. For a long one, stop once there are more tokens than the limit."""
+        """Tokenize the text, but of a long text only enough to exceed the limit."""
         enough = self.settings.max_tokens + TOKENS_PER_CUT
         length = enough * _CHARACTERS_PER_TOKEN
         while True:
-            part = text[-length:] if self.settings.keeps_end else text[:length]
+            part = text[-length:] if self.settings.truncates_left else text[:length]
             part = part.lower() if self.settings.lower_case else part
             if control := self._control:
                 tokens = control.encode(control.escape(part), False)
@@ -177,12 +165,12 @@ class PoolingTokenizer:
                 return tokens
             length *= 4
 
-    def _cut(self, tokens: list[int], count: int) -> list[int]:
-        return tokens[max(0, len(tokens) - count) :] if self.settings.keeps_end else tokens[:count]
+    def _truncate(self, tokens: list[int], count: int) -> list[int]:
+        return tokens[max(0, len(tokens) - count) :] if self.settings.truncates_left else tokens[:count]
 
 
-def truncate_pair(first: int, second: int, room: int) -> Sequence[int]:
-    """How many tokens each of a pair keeps. The longer loses first, and has the odd one."""
-    shorter = min(first, second, room // 2)
-    longer = min(max(first, second), room - shorter)
+def truncate_pair(first: int, second: int, budget: int) -> Sequence[int]:
+    """How many tokens each text of a pair keeps. The longer text is truncated first, and gets any odd token."""
+    shorter = min(first, second, budget // 2)
+    longer = min(max(first, second), budget - shorter)
     return (longer, shorter) if first > second else (shorter, longer)

@@ -1,21 +1,17 @@
-"""Reranking, as the clients of Cohere and Jina ask for it."""
+"""/v1/rerank and /v2/rerank, in the format that Cohere's and Jina's clients use."""
 
 import math
 from typing import Annotated, Any
 
 from msgspec import UNSET, Struct, UnsetType
-from pydantic import BaseModel, Field, PlainValidator, model_validator
+from pydantic import BaseModel, Field, PlainValidator
 from starlette.responses import Response
 
-from baton.api.http.endpoint import ApiRequest, Endpoint
-from baton.api.input.fields import Harmless, refuse_unsupported
-from baton.api.input.sampling_options import Int64, RequestModel
+from baton.api.http.endpoint import ApiRequest, Endpoints
+from baton.api.input.fields import MAX_BATCH_PROMPTS
 from baton.api.model import ServedModel
-from baton.api.pooling.embeddings import MAX_TEXTS, InputUsage, Truncation
-from baton.api.pooling.vectors import vectors_of
+from baton.api.pooling.base import InputUsage, PoolingRequest, run_pooling_jobs
 from baton.protocol.job import Job
-
-_UNSUPPORTED: Harmless = {"rank_fields": (["text"],), "max_chunks_per_doc": (1,), "return_embeddings": (False,)}
 
 
 class TextDocument(BaseModel):
@@ -23,40 +19,30 @@ class TextDocument(BaseModel):
 
 
 def _texts(documents: Any) -> Any:
-    if not isinstance(documents, list) or len(documents) > MAX_TEXTS:
-        raise ValueError(f"must be a list of at most {MAX_TEXTS}")
+    if not isinstance(documents, list) or len(documents) > MAX_BATCH_PROMPTS:
+        raise ValueError(f"must be a list of at most {MAX_BATCH_PROMPTS}")
     texts = [each.get("text") if isinstance(each, dict) else each for each in documents]
     if not all(isinstance(each, str) for each in texts):
         raise ValueError("each must be text, or an object with `text`. Images are not ranked")
     return texts
 
 
-_Documents = Annotated[list[str | TextDocument], Field(min_length=1, max_length=MAX_TEXTS)]
+_Documents = Annotated[list[str | TextDocument], Field(min_length=1, max_length=MAX_BATCH_PROMPTS)]
 
 
-class RerankRequest(RequestModel):
+class RerankRequest(PoolingRequest):
+    unsupported = {"rank_fields": (["text"],), "max_chunks_per_doc": (1,), "return_embeddings": (False,)}  # noqa: RUF012
+
     query: Annotated[str, Field(min_length=1)]
     documents: Annotated[list[str], PlainValidator(_texts, json_schema_input_type=_Documents)]
-    model: str | None = None
     top_n: Annotated[int, Field(ge=1)] | None = None
     return_documents: bool = True
     max_tokens_per_doc: Annotated[int, Field(ge=1)] | None = None
-    truncate_prompt_tokens: Truncation = None
-    priority: Int64 = 0
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_unsupported(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        refuse_unsupported(fields, _UNSUPPORTED)
-        return fields
 
     def jobs(self, model: ServedModel) -> tuple[ServedModel, list[Job]]:
-        reader = model.reader("rerank")
-        pairs = reader.pairs(self.query, self.documents, self.max_tokens_per_doc, self.truncate_prompt_tokens)
-        jobs = reader.jobs(pairs, "documents")
-        for job in jobs:
-            job.priority = self.priority
-        return model, jobs
+        tokenizer = model.reader("rerank")
+        pairs = tokenizer.pairs(self.query, self.documents, self.max_tokens_per_doc, self.truncate_prompt_tokens)
+        return model, tokenizer.jobs(pairs, "documents", self.priority)
 
 
 class Document(Struct):
@@ -76,10 +62,11 @@ class Ranking(Struct):
     usage: InputUsage
 
 
-async def _ranking(call: ApiRequest[RerankRequest]) -> Ranking:
-    body = call.body
-    model, jobs = await call.with_model(body.model, body.jobs)
-    logits, sigmoid = [vector[0] for vector in await vectors_of(call, jobs)], model.reader("rerank").settings.sigmoid
+async def _ranking(request: ApiRequest[RerankRequest]) -> Ranking:
+    body = request.body
+    model, jobs = await request.with_model(body.model, body.jobs)
+    logits = [vector[0] for vector in await run_pooling_jobs(request, jobs)]
+    sigmoid = model.reader("rerank").settings.sigmoid
     results = [
         Ranked(
             index,
@@ -88,14 +75,13 @@ async def _ranking(call: ApiRequest[RerankRequest]) -> Ranking:
         )
         for index in sorted(range(len(logits)), key=lambda index: -logits[index])[: body.top_n]
     ]
-    return Ranking(call.id, model.card.name, results, InputUsage.of(jobs))
+    return Ranking(request.id, model.card.name, results, InputUsage.of(jobs))
 
 
-async def _rerank(call: ApiRequest[RerankRequest]) -> Response:
-    return await call.reply(_ranking(call))
+routes = Endpoints()
 
 
-RERANK_ENDPOINTS = [
-    Endpoint(path=path, summary="Order documents by a query", handle=_rerank, body=RerankRequest, reply=Ranking)
-    for path in ("/v1/rerank", "/v2/rerank")
-]
+@routes.add("/v2/rerank", "Rank documents by relevance to a query", RerankRequest, Ranking)
+@routes.add("/v1/rerank", "Rank documents by relevance to a query", RerankRequest, Ranking)
+async def rerank(request: ApiRequest[RerankRequest]) -> Response:
+    return await request.reply(_ranking(request))

@@ -1,4 +1,4 @@
-"""How a checkpoint's texts are read and pooled, from the files in which sentence-transformers keeps that."""
+"""Reads a checkpoint's tokenization and pooling settings from the files of sentence-transformers."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -13,7 +13,7 @@ from baton.utils.errors import BatonError
 from baton.utils.parsing import convert
 
 _Count = Annotated[int, Meta(ge=1)]
-_OLDER_MODES: dict[str, PoolingMode] = {
+_LEGACY_MODES: dict[str, PoolingMode] = {
     "pooling_mode_cls_token": "cls",
     "pooling_mode_max_tokens": "max",
     "pooling_mode_mean_tokens": "mean",
@@ -28,8 +28,8 @@ class _Module(Struct):
     path: str = ""
 
 
-class _Stated(Struct):
-    """The keys of all those files but the pooling's."""
+class _SavedSettings(Struct):
+    """The keys of all those files except the pooling module's."""
 
     max_seq_length: _Count | None = None
     model_max_length: Annotated[float, Meta(ge=1)] | None = None
@@ -44,58 +44,55 @@ class _Stated(Struct):
 @dataclass(frozen=True)
 class PoolingSettings:
     max_tokens: int  # of an input, with its special tokens
-    keeps_end: bool  # of a longer one
+    truncates_left: bool  # a longer input loses its start, not its end
     lower_case: bool
     prefix: str
     pooling: list[PoolingMode]
-    normalised: bool
+    normalized: bool
     dimensions: int | None
-    sigmoid: bool  # of a pair's score
+    sigmoid: bool  # whether a pair's logit goes through a sigmoid
 
 
-def read_settings(files: Files, most_tokens: int) -> PoolingSettings:
+def read_settings(files: Files, token_limit: int) -> PoolingSettings:
     config, tokenizer = read_json(files, "config.json"), read_json(files, "tokenizer_config.json")
     if config.get("is_causal") is False and not is_encoder(config):
         raise BatonError("config.json: a decoder that attends in both directions (is_causal) is not supported")
     own = config.get("sentence_transformers")
-    stated = convert(
+    saved = convert(
         {name: tokenizer[name] for name in ("model_max_length", "truncation_side") if name in tokenizer}
         | {"activation_fn": config.get("sbert_ce_default_activation_function")}
         | (own if isinstance(own, dict) else {})
         | read_json(files, "sentence_bert_config.json")
         | read_json(files, "config_sentence_transformers.json"),
-        _Stated,
+        _SavedSettings,
         "The settings of sentence-transformers",
     )
-    activation = (stated.activation_fn or "Sigmoid").rpartition(".")[2]
+    activation = (saved.activation_fn or "Sigmoid").rpartition(".")[2]
     if activation not in ("Sigmoid", "Identity"):
-        raise BatonError(
-            f"The score's activation {stated.activation_fn} is not supported. Baton has Sigmoid and Identity."
-        )
-    modules, prefix = _modules(files), (stated.prompts or {}).get(stated.default_prompt_name or "", "")
+        raise BatonError(f"The activation {saved.activation_fn} is not supported. Baton has Sigmoid and Identity.")
+    modules, prefix = _modules(files), (saved.prompts or {}).get(saved.default_prompt_name or "", "")
     pooling = read_json(files, path := f"{modules['Pooling']}/config.json") if "Pooling" in modules else None
     if pooling == {}:
         raise BatonError(f"modules.json names {path}, which the model lacks")
     if prefix and pooling and pooling.get("include_prompt") is False:
         raise BatonError(f"{path}: include_prompt is false, which is not supported with a default prompt")
     return PoolingSettings(
-        max_tokens=int(min(stated.max_seq_length or stated.model_max_length or most_tokens, most_tokens)),
-        keeps_end=stated.truncation_side == "left",
-        lower_case=stated.do_lower_case,
+        max_tokens=int(min(saved.max_seq_length or saved.model_max_length or token_limit, token_limit)),
+        truncates_left=saved.truncation_side == "left",
+        lower_case=saved.do_lower_case,
         prefix=prefix,
         pooling=_modes(pooling, path) if pooling else ["lasttoken" if _is_causal(config) else "mean"],
-        normalised="Normalize" in modules,
-        dimensions=stated.truncate_dim,
+        normalized="Normalize" in modules,
+        dimensions=saved.truncate_dim,
         sigmoid=activation == "Sigmoid",
     )
 
 
 def _modules(files: Files) -> dict[str, str]:
-    """Each one's folder, by its class."""
+    """Map each module's class name to its folder."""
+    text = read_text(files, "modules.json") if "modules.json" in files else "[]"
     try:
-        listed = (
-            msgspec.json.decode(read_text(files, "modules.json"), type=list[_Module]) if "modules.json" in files else []
-        )
+        listed = msgspec.json.decode(text, type=list[_Module])
     except msgspec.DecodeError as error:
         raise BatonError(f"modules.json is cut off or malformed: {error}") from None
     modules = {each.type.rpartition(".")[2]: each.path for each in listed}
@@ -105,8 +102,8 @@ def _modules(files: Files) -> dict[str, str]:
 
 
 def _modes(pooling: dict[str, Any], path: str) -> list[PoolingMode]:
-    stated = pooling.get("pooling_mode") or [mode for key, mode in _OLDER_MODES.items() if pooling.get(key)] or "mean"
-    return convert([stated] if isinstance(stated, str) else stated, list[PoolingMode], path)
+    saved = pooling.get("pooling_mode") or [mode for key, mode in _LEGACY_MODES.items() if pooling.get(key)] or "mean"
+    return convert([saved] if isinstance(saved, str) else saved, list[PoolingMode], path)
 
 
 def _is_causal(config: dict[str, Any]) -> bool:

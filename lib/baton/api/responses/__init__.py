@@ -1,1 +1,1 @@
-"""OpenAI's Responses dialect, without its state: /v1/responses."""
+"""OpenAI's Responses API, without stored responses: /v1/responses."""

@@ -1,4 +1,4 @@
-"""The Responses API's tools. Chat templates know only functions, so the other kinds are shown to the model as those."""
+"""Tools in the Responses API. Chat templates know only functions, so every other kind is presented as a function."""
 
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal
@@ -10,15 +10,15 @@ from baton.api.input.fields import FAIL_FAST, TaggedModel
 from baton.api.input.message_builder import paragraphs
 from baton.api.input.tools import Tool, Toolset
 
-_FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+_CUSTOM_TOOL_SCHEMA = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
 
 def full_name(namespace: str | None, name: str) -> str:
     return f"{namespace}__{name}" if namespace else name
 
 
-def free_text(arguments: str) -> str:
-    """A custom tool's input, from the arguments of the function that stood for it, which may have been cut short."""
+def custom_tool_input(arguments: str) -> str:
+    """A custom tool's input, taken from the possibly truncated arguments of the function that represents it."""
     try:
         parsed = from_json(arguments or "{}", allow_partial="trailing-strings")
     except ValueError:
@@ -28,14 +28,14 @@ def free_text(arguments: str) -> str:
 
 
 class CustomFormat(TaggedModel):
-    needs = {"grammar": ("syntax", "definition")}  # noqa: RUF012
+    requires = {"grammar": ("syntax", "definition")}  # noqa: RUF012
 
     type: Literal["text", "grammar"]
     syntax: Literal["lark", "regex"] | None = None
     definition: str | None = None
 
 
-class _Described(TaggedModel):
+class _ToolFields(TaggedModel):
     name: str = ""
     description: str = ""
     parameters: dict[str, Any] | None = None
@@ -48,33 +48,33 @@ class _Described(TaggedModel):
             return Tool(name, description or None, self.parameters, bool(self.strict))
         if self.format and self.format.definition:
             description += f"\n\n`input` must match this {self.format.syntax} grammar:\n{self.format.definition}"
-        return Tool(name, description.strip() or None, _FREE_TEXT)
+        return Tool(name, description.strip() or None, _CUSTOM_TOOL_SCHEMA)
 
 
-class MemberTool(_Described):
+class MemberTool(_ToolFields):
     type: Literal["function", "custom"]
     name: str
 
 
-class ResponseTool(_Described):
-    """Codex offers web search unasked, so that is accepted. The model is not told of it, and so never calls it."""
+class ResponseTool(_ToolFields):
+    """Web search is accepted because Codex always offers it. The model is not told about it, so never calls it."""
 
-    needs = dict.fromkeys(["function", "custom", "namespace"], ("name",))
+    requires = dict.fromkeys(["function", "custom", "namespace"], ("name",))
 
     type: Literal["function", "custom", "namespace", "web_search", "web_search_preview"]
     tools: Annotated[list[MemberTool], FAIL_FAST] = Field(default_factory=list)
 
     @property
-    def served(self) -> bool:
+    def is_supported(self) -> bool:
         return not self.type.startswith("web_search")
 
     def functions(self) -> list[Tool]:
-        """A namespace's description is shown once, with its first member."""
+        """A namespace's description is shown only once, with its first member."""
         if self.type != "namespace":
-            return [self.as_function()] if self.served else []
+            return [self.as_function()] if self.is_supported else []
         return [each.as_function(self.name, "" if at else self.description) for at, each in enumerate(self.tools)]
 
-    def echo(self) -> dict[str, Any]:
+    def for_response(self) -> dict[str, Any]:
         return self.model_dump(exclude_none=True, exclude=set() if self.type == "namespace" else {"tools"})
 
 
@@ -85,7 +85,7 @@ class NamedTool(TaggedModel):
 
 
 class ResponseToolChoice(TaggedModel):
-    needs = {"function": ("name",), "custom": ("name",), "allowed_tools": ("mode", "tools")}  # noqa: RUF012
+    requires = {"function": ("name",), "custom": ("name",), "allowed_tools": ("mode", "tools")}  # noqa: RUF012
 
     type: Literal["auto", "none", "required", "function", "custom", "allowed_tools"]
     name: str = ""
@@ -98,19 +98,18 @@ class ResponseToolChoice(TaggedModel):
             case "function" | "custom":
                 return Toolset(tools, "required", [full_name(self.namespace, self.name)], parallel=False)
             case "allowed_tools":
-                return Toolset(
-                    tools, self.mode, [full_name(each.namespace, each.name) for each in self.tools], parallel
-                )
+                allowed = [full_name(each.namespace, each.name) for each in self.tools]
+                return Toolset(tools, self.mode, allowed, parallel)
         return Toolset(tools, self.type, parallel=parallel)
 
-    def echo(self) -> str | dict[str, Any]:
-        return self.model_dump(exclude_unset=True) if self.type in self.needs else self.type
+    def for_response(self) -> str | dict[str, Any]:
+        return self.model_dump(exclude_unset=True) if self.type in self.requires else self.type
 
 
 def callable_tools(tools: Sequence[ResponseTool]) -> Iterator[tuple[str | None, ResponseTool | MemberTool]]:
-    """Each with its namespace."""
+    """Yield each tool that the model can call, with its namespace."""
     for tool in tools:
         if tool.type == "namespace":
             yield from ((tool.name, member) for member in tool.tools)
-        elif tool.served:
+        elif tool.is_supported:
             yield None, tool

@@ -1,1 +1,1 @@
-"""SGLang's dialect."""
+"""SGLang's native API: /generate, aborts and sessions."""

@@ -1,7 +1,7 @@
-"""Ending a request from another connection, by the id that its client gave it."""
+"""Aborts a /generate request from another connection, by the `rid` that its client gave it."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Hashable, Iterator
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import contextmanager
 
 from baton.api.backend import Backend, WrappedBackend
@@ -13,76 +13,76 @@ from baton.utils.errors import RequestError
 MAX_OPEN_PROMPTS = 1 << 16
 
 
-class Switch:
-    """Stops one prompt's job, wherever that is waiting."""
+class AbortSignal:
+    """Stops one prompt's job, wherever the job is waiting."""
 
     def __init__(self) -> None:
-        self.thrown = False
-        self._wait: asyncio.Timeout | None = None
+        self.is_set = False
+        self._timeout: asyncio.Timeout | None = None
 
-    def throw(self) -> None:
-        if self._wait and not self.thrown:
-            self._wait.reschedule(0)
-        self.thrown = True
+    def set(self) -> None:
+        if self._timeout and not self.is_set:
+            self._timeout.reschedule(0)
+        self.is_set = True
 
-    async def next(self, events: AsyncGenerator[Output, None]) -> Output | None:
+    async def next_event(self, events: AsyncGenerator[Output, None]) -> Output | None:
         try:
-            async with asyncio.timeout(None) as self._wait:
-                return None if self.thrown else await anext(events, None)
+            async with asyncio.timeout(None) as self._timeout:
+                return None if self.is_set else await anext(events, None)
         except TimeoutError:
-            if not self.thrown:
+            if not self.is_set:
                 raise
             return None
         finally:
-            self._wait = None
+            self._timeout = None
 
 
-class Switchboard:
-    """The prompts of the requests that are open. Several may have one rid, and a caller reaches only its own."""
+class AbortRegistry:
+    """The prompts of open requests. Several may share a rid, and a caller can abort only its own."""
 
     def __init__(self) -> None:
-        self._named: dict[tuple[Hashable, str | None], set[Switch]] = {}  # None names all of a caller's
+        self._by_rid: dict[tuple[str, str | None], set[AbortSignal]] = {}  # the rid None holds all of a caller's
         self._open = 0
 
     @contextmanager
-    def connect(self, caller: Hashable, rids: list[list[str]]) -> Iterator[list[Switch]]:
-        """One switch for each list of ids."""
+    def register(self, caller: str, rids: list[list[str]]) -> Iterator[list[AbortSignal]]:
+        """Yield one signal for each prompt. `rids` has the ids that abort each prompt."""
         if self._open + len(rids) > MAX_OPEN_PROMPTS:
             raise RequestError("overloaded", f"This server already has {self._open} prompts from /generate.")
-        switches = [Switch() for _ in rids]
-        entries = [((caller, rid), switch) for own, switch in zip(rids, switches, strict=True) for rid in {*own, None}]
-        self._open += len(switches)
-        for key, switch in entries:
-            self._named.setdefault(key, set()).add(switch)
+        signals = [AbortSignal() for _ in rids]
+        entries = [((caller, rid), signal) for ids, signal in zip(rids, signals, strict=True) for rid in {*ids, None}]
+        self._open += len(signals)
+        for key, signal in entries:
+            self._by_rid.setdefault(key, set()).add(signal)
         try:
-            yield switches
+            yield signals
         finally:
-            self._open -= len(switches)
-            for key, switch in entries:
-                self._named[key].remove(switch)
-                if not self._named[key]:
-                    del self._named[key]
+            self._open -= len(signals)
+            for key, signal in entries:
+                self._by_rid[key].remove(signal)
+                if not self._by_rid[key]:
+                    del self._by_rid[key]
 
-    def abort(self, caller: Hashable, rid: str | None) -> int:
-        """Return how many prompts it has reached that were not aborted already."""
-        switches = [switch for switch in self._named.get((caller, rid), ()) if not switch.thrown]
-        for switch in switches:
-            switch.throw()
-        return len(switches)
+    def abort(self, caller: str, rid: str | None) -> int:
+        """Return how many prompts were newly aborted."""
+        signals = [signal for signal in self._by_rid.get((caller, rid), ()) if not signal.is_set]
+        for signal in signals:
+            signal.set()
+        return len(signals)
 
 
-class Abortable(WrappedBackend):
-    """A back end on which a job whose switch is thrown is cancelled, and its choices finish with no further token."""
+class AbortableBackend(WrappedBackend):
+    """Cancels a job when its signal is set. The job's choices then finish with no further token."""
 
-    def __init__(self, backend: Backend, switches: dict[str, Switch]) -> None:
+    def __init__(self, backend: Backend, signals: dict[str, AbortSignal]) -> None:
         super().__init__(backend)
-        self._switches = switches  # by job id
+        self._signals = signals  # by job id
 
     async def generate(self, job: Job, arrival: Arrival) -> AsyncGenerator[Output, None]:
-        switch = self._switches[job.id]
+        signal = self._signals[job.id]
         async with closing(self._backend.generate(job, arrival)) as events:
-            while event := await switch.next(events):
+            while event := await signal.next_event(events):
                 yield event
-        if switch.thrown:
+        if signal.is_set:
             for choice in range(len(job.choices)):
                 yield Tokens([], "length", choice)

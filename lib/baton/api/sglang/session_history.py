@@ -1,6 +1,4 @@
-"""A session is token history. Its KV is found as any prefix is, so it is tied to no worker."""
-
-from dataclasses import dataclass
+"""A session's stored token history. The prefix cache finds its KV, so a session is not tied to a worker."""
 
 from msgspec import Struct
 
@@ -8,13 +6,13 @@ from baton.api.errors import invalid
 from baton.api.sglang.requests import SessionParams
 
 SESSION_VERSION = 1
-MAX_TURNS = 256  # the latest, which can be named
+MAX_TURNS = 256  # how many of the latest turns a client can name
 
 
 class Turn(Struct):
     rid: str
-    request: str  # the server's own id
-    start: int  # these three are positions in the history
+    request: str  # the server's request id
+    start: int  # `start`, `answer` and `end` are token positions in the history
     answer: int
     end: int
 
@@ -26,10 +24,10 @@ class History(Struct):
     turns: list[Turn] = []
 
     def before(self, params: SessionParams, request: str | None) -> "History":
-        """The part that a turn builds on. A request that is asked again replaces its own turn."""
+        """The part of the history that a new turn continues. A retried request replaces its own turn."""
         turns, length = self.turns, len(self.tokens)
         if turns and turns[-1].request == request:
-            return self._first(turns[-1].start, turns[:-1])
+            return self._truncated(turns[-1].start, turns[:-1])
         if params.rid:
             named = [number for number, turn in enumerate(turns) if turn.rid == params.rid]
             if not named:
@@ -40,22 +38,13 @@ class History(Struct):
             turns, length = [], 0
         if params.drop_previous_output and turns:
             length = min(length, turns[-1].answer)
-        return self._first(len(range(length)[: params.offset or None]), turns)
+        return self._truncated(len(range(length)[: params.offset or None]), turns)
 
-    def _first(self, length: int, turns: list[Turn]) -> "History":
+    def with_turn(self, rid: str, request: str, tokenizer: str, prompt: list[int], output: list[int]) -> "History":
+        """`prompt` starts with this history's tokens."""
+        turn = Turn(rid, request, len(self.tokens), len(prompt), len(prompt) + len(output))
+        return History(tokenizer=tokenizer, tokens=prompt + output, turns=[*self.turns, turn][-MAX_TURNS:])
+
+    def _truncated(self, length: int, turns: list[Turn]) -> "History":
         cut = [Turn(t.rid, t.request, *(min(at, length) for at in (t.start, t.answer, t.end))) for t in turns]
         return History(tokenizer=self.tokenizer, tokens=self.tokens[:length], turns=cut)
-
-
-@dataclass(frozen=True)
-class Exchange:
-    rid: str
-    request: str
-    tokenizer: str
-    prompt: list[int]  # with the history
-    answer: list[int]
-
-    def after(self, earlier: History) -> History:
-        tokens = self.prompt + self.answer
-        turn = Turn(self.rid, self.request, len(earlier.tokens), len(self.prompt), len(tokens))
-        return History(tokenizer=self.tokenizer, tokens=tokens, turns=[*earlier.turns, turn][-MAX_TURNS:])

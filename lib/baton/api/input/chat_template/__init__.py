@@ -1,1 +1,1 @@
-"""From a conversation in any protocol to a prompt that holds all of it. Start at builder.py."""
+"""Renders a conversation with the model's chat template, and checks that nothing is lost. Start at builder.py."""

@@ -4,8 +4,8 @@
 2. Tool results are paired with their calls (tool_results.py).
 3. The conversation is rendered as it is, and the prompt is checked (checks.py). If that passes, the prompt is the one
    that transformers gives.
-4. Otherwise it is rewritten (rewrites.py) as the template was found to need (probes.py), and then as plain turns.
-5. If no form passes, the request is refused, with what the template would have lost.
+4. Otherwise it is rewritten (rewrites.py) as probing found the template to need (probes.py), then as plain turns.
+5. If no form passes, the request is rejected, with a message that says what the template would have lost.
 """
 
 import hashlib
@@ -18,89 +18,84 @@ from baton.api.errors import invalid
 from baton.api.input.chat_template.checks import WORD, Skeleton, missing_text, shape_of
 from baton.api.input.chat_template.control_tokens import ControlTokens, escaped_tag, unescape
 from baton.api.input.chat_template.messages import Message, ToolCall, ToolSchema
-from baton.api.input.chat_template.probes import PLAIN_TURNS, needed_rewrites, prints_call_ids
+from baton.api.input.chat_template.probes import PLAIN_TURNS, prints_call_ids, required_rewrites
 from baton.api.input.chat_template.rewrites import Rewrite, complete_tool, rewrite_messages
-from baton.api.input.chat_template.template import ChatTemplate, Ending
+from baton.api.input.chat_template.template import ChatTemplate, RenderOptions
 from baton.api.input.chat_template.tool_results import has_stray_results, order_results
-from baton.api.input.multimodal.attachments import Attachment, Kind
+from baton.api.input.multimodal.attachments import Attachment, MediaKind
 from baton.api.output.parsers.formats import END_THINK, THINK, ChatFormat
 from baton.utils.errors import RequestError
 
-_MAX_SHAPES = 4096  # in the cache of conversation shapes that have passed the structure check
-_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # under which templates look for it
+_MAX_SHAPES = 4096  # entries in the cache of conversation shapes that passed the structure check
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # where templates look for a message's reasoning
+_DEFAULT_OPTIONS = RenderOptions()
 
 
 class MediaParts(NamedTuple):
     """How a vision model's prompt marks an attachment's place."""
 
     placeholder: str
-    parts: Mapping[Kind, dict[str, str]]
+    parts: Mapping[MediaKind, dict[str, str]]
 
 
 class Prompt(NamedTuple):
-    text: str  # escaped: tokenise it with ControlTokens.encode
+    text: str  # escaped, so tokenize it with ControlTokens.encode
     attachments: list[Attachment]  # in the order of their placeholders
-
-
-class RenderOptions(NamedTuple):
-    ending: Ending = "new_turn"
-    variables: Mapping[str, Any] = {}
-    param: str = "messages"  # the field that the messages came from
 
 
 class PromptBuilder:
     def __init__(
-        self, template: ChatTemplate, control: ControlTokens, form: ChatFormat, media: MediaParts | None
+        self, template: ChatTemplate, control: ControlTokens, format: ChatFormat, media: MediaParts | None
     ) -> None:
-        self._template, self._control, self._syntax, self._media = template, control, form.calls, media
+        self._template, self._control, self._syntax, self._media = template, control, format.calls, media
         source = template.all_sources
-        self._words = frozenset(WORD.findall(source))
+        self._template_words = frozenset(WORD.findall(source))
         keys = (key for key in _REASONING_KEYS if re.search(rf"""\.{key}\b|['"]{key}['"]""", source))
         self._reasoning_key = next(keys, _REASONING_KEYS[0])
-        self._sound_shapes: set[bytes] = set()
+        self._checked_shapes: set[bytes] = set()
 
         # A vision model's template may take only lists of parts, and most others take only strings.
         for self._takes_parts in (bool(media), not media, bool(media)):
-            if "Ask" in (sample := self._sample([Message("user", ["Ask"])])) and "'Ask'" not in sample:
+            if "Ask" in (sample := self._try_render([Message("user", ["Ask"])])) and "'Ask'" not in sample:
                 break
         self._opens_reasoning = sample.rstrip().endswith(THINK)
-        self._prints_ids = prints_call_ids(self._sample)
-        self._needed = {
-            with_tools: needed_rewrites(self._renders, with_tools, bool(media))
+        self._prints_ids = prints_call_ids(self._try_render)
+        self._required = {
+            with_tools: required_rewrites(self._renders, with_tools, bool(media))
             for with_tools in {False, template.reads_tools}
         }
 
     def build(self, messages: Sequence[Message], tools: list[ToolSchema], options: RenderOptions) -> Prompt:
         if tools and not self._template.reads_tools:
-            raise _no_place_for_tools()
+            raise _tools_unsupported()
         escape = self._control.escape_json
         continued = len(messages) if options.ending == "open" else 0
         messages = [self._escaped(message, number == continued) for number, message in enumerate(messages, 1)]
         tools, options = escape(tools), options._replace(variables=escape(options.variables))
-        for form, rewrite in self._forms(messages, bool(tools)):
+        for candidate, rewrite in self._candidates(messages, bool(tools)):
             try:
-                return self._checked(form, tools, rewrite, options)
+                return self._render_checked(candidate, tools, rewrite, options)
             except RequestError as error:
-                refusal = error
-        raise RequestError(refusal.code, unescape(refusal.message), refusal.param)
+                last_error = error
+        raise RequestError(last_error.code, unescape(last_error.message), last_error.param)
 
-    def _forms(self, messages: Sequence[Message], with_tools: bool) -> Iterator[tuple[Sequence[Message], Rewrite]]:
-        """From the client's own to the plainest."""
+    def _candidates(self, messages: Sequence[Message], with_tools: bool) -> Iterator[tuple[Sequence[Message], Rewrite]]:
+        """Yield the forms to try, from the client's own to the plainest."""
         if any(message.role == "tool" for message in messages):
             if self._prints_ids and not has_stray_results(messages):
                 yield messages, Rewrite.NONE
             messages = order_results(messages)
         yield messages, Rewrite.NONE
-        needed = self._needed[with_tools]
-        plain = PLAIN_TURNS | needed & Rewrite.SYSTEM_AS_USER
-        for rewrite in dict.fromkeys([needed, plain, plain | Rewrite.SYSTEM_AS_USER]):
+        required = self._required[with_tools]
+        plain = PLAIN_TURNS | required & Rewrite.SYSTEM_AS_USER
+        for rewrite in dict.fromkeys([required, plain, plain | Rewrite.SYSTEM_AS_USER]):
             yield messages, rewrite
 
     def _escaped(self, message: Message, is_continued: bool) -> Message:
         escape = self._control.escape
         parts = [escape(part) if isinstance(part, str) else part for part in message.parts]
         if message.role == "assistant":
-            parts = [self._with_own_markers(part, is_continued) if isinstance(part, str) else part for part in parts]
+            parts = [self._unescape_markers(part, is_continued) if isinstance(part, str) else part for part in parts]
         return Message(
             message.role,
             parts,
@@ -110,10 +105,10 @@ class PromptBuilder:
             message.call_id and escape(message.call_id),
         )
 
-    def _with_own_markers(self, text: str, is_continued: bool) -> str:
-        """A reply's text may hold the markers of its reasoning and calls. They open no turn, so they stay markers."""
+    def _unescape_markers(self, text: str, is_continued: bool) -> str:
+        """An assistant's text may hold reasoning and tool-call markers. They open no turn, so they stay markers."""
         if self._syntax:
-            for marker in (self._syntax.opener, self._syntax.closer):
+            for marker in (self._syntax.start, self._syntax.end):
                 text = text.replace(escaped_tag(marker), marker)
         begins = text.lstrip().startswith(escaped_tag(THINK))
         if begins or is_continued:
@@ -123,7 +118,7 @@ class PromptBuilder:
             text = text.replace(escaped_tag(END_THINK), END_THINK, 1)
         return text
 
-    def _checked(
+    def _render_checked(
         self, messages: Sequence[Message], tools: Sequence[ToolSchema], rewrite: Rewrite, options: RenderOptions
     ) -> Prompt:
         if rewrite:
@@ -132,43 +127,43 @@ class PromptBuilder:
                 raise invalid("continue_final_message", "the model's chat template leaves that message out")
             tools = list(map(complete_tool, tools)) if Rewrite.COMPLETE_TOOLS in rewrite else tools
         shape = hashlib.sha256(repr((shape_of(messages), bool(tools), options)).encode()).digest()
-        if shape not in self._sound_shapes:
+        if shape not in self._checked_shapes:
             self._check_structure(Skeleton(messages, bool(tools)), options)
-            if len(self._sound_shapes) >= _MAX_SHAPES:
-                self._sound_shapes.clear()
-            self._sound_shapes.add(shape)
+            if len(self._checked_shapes) >= _MAX_SHAPES:
+                self._checked_shapes.clear()
+            self._checked_shapes.add(shape)
         text = self._render(messages, tools, options)
-        _refuse_if(missing_text(messages, tools, text, self._words), options)
+        _reject_if(missing_text(messages, tools, text, self._template_words), options)
         return Prompt(text, [each for message in messages for each in message.attachments] if self._media else [])
 
     def _check_structure(self, skeleton: Skeleton, options: RenderOptions) -> None:
         text = self._render(skeleton.messages, skeleton.tools, options)
         if not skeleton.shows_tools(text):
-            raise _no_place_for_tools()
-        _refuse_if(skeleton.fault_in(text, self._media.placeholder if self._media else ""), options)
+            raise _tools_unsupported()
+        _reject_if(skeleton.find_problem(text, self._media.placeholder if self._media else ""), options)
         closed = options._replace(ending="closed")
-        openings = [self._sample(each, skeleton.tools, closed) for each in skeleton.openings()]
-        if any(openings) and openings[0] == openings[1]:
-            _refuse_if("shows the first message as the user's", options)
+        role_probes = [self._try_render(each, skeleton.tools, closed) for each in skeleton.role_probes()]
+        if any(role_probes) and role_probes[0] == role_probes[1]:
+            _reject_if("shows the first message as the user's", options)
 
     def _renders(self, messages: Sequence[Message], tools: Sequence[ToolSchema], rewrite: Rewrite) -> bool:
         try:
-            self._checked(messages, tools, rewrite, RenderOptions())
+            self._render_checked(messages, tools, rewrite, _DEFAULT_OPTIONS)
         except RequestError:
             return False
         return True
 
-    def _sample(
-        self, messages: Sequence[Message], tools: Sequence[ToolSchema] = (), options: RenderOptions | None = None
+    def _try_render(
+        self, messages: Sequence[Message], tools: Sequence[ToolSchema] = (), options: RenderOptions = _DEFAULT_OPTIONS
     ) -> str:
-        """It is empty if the template refuses."""
+        """Return the prompt, or an empty string if the template raises."""
         with suppress(RequestError):
-            return self._render(messages, tools, options or RenderOptions())
+            return self._render(messages, tools, options)
         return ""
 
     def _render(self, messages: Sequence[Message], tools: Sequence[ToolSchema], options: RenderOptions) -> str:
         plain = [self._for_template(message) for message in messages]
-        return self._template.render(plain, options.ending, options.variables, list(tools) or None, options.param)
+        return self._template.render(plain, list(tools) or None, options)
 
     def _for_template(self, message: Message) -> dict[str, Any]:
         calls = [
@@ -194,10 +189,10 @@ class PromptBuilder:
         return "".join(part if isinstance(part, str) else placeholder for part in message.parts)
 
 
-def _refuse_if(fault: str | None, options: RenderOptions) -> None:
-    if fault:
-        raise invalid(options.param, f"the model's chat template {fault}. Set a chatTemplate that shows it as it is")
+def _reject_if(problem: str | None, options: RenderOptions) -> None:
+    if problem:
+        raise invalid(options.param, f"the model's chat template {problem}. Set a chatTemplate that shows it as it is")
 
 
-def _no_place_for_tools() -> RequestError:
-    return invalid("tools", "the model's chat template has no place for tools. Set a chatTemplate that has")
+def _tools_unsupported() -> RequestError:
+    return invalid("tools", "the model's chat template has no place for tools. Set a chatTemplate that supports them")

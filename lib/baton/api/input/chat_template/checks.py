@@ -1,8 +1,8 @@
-"""Finds what a template has left out of a prompt. Each check returns that, in words for the client, or None.
+"""Finds what a chat template has dropped from a prompt. Each check returns a message for the client, or None.
 
-A short text such as "ok" may be in a prompt by chance. So the structure is checked on a skeleton: the same conversation
-with a unique number in place of each text. The real prompt is then searched for the real texts, which finds a template
-that drops one for what it says.
+A short text such as "ok" may appear in a prompt by chance. So the structure is checked on a skeleton: the same
+conversation with a unique number in place of each text. The real prompt is then searched for the real texts, which
+catches a template that drops a text because of its content.
 """
 
 import json
@@ -14,12 +14,12 @@ from baton.api.input.chat_template.messages import Message, ToolCall, ToolSchema
 from baton.api.output.parsers.formats import END_THINK
 
 WORD = re.compile(r"[^\W_]+")
-_NUMBER = re.compile(r"7301\d{7}1037")  # digits, which no filter changes
-_NEAR = 1 << 16  # characters between two texts, beyond which the second is looked for word by word
+_NUMBER = re.compile(r"7301\d{7}1037")  # digits, which no template filter changes
+_NEAR = 1 << 16  # if two texts are further apart than this, the second is searched for word by word
 
 
 def shape_of(messages: Sequence[Message]) -> Hashable:
-    """Conversations of one shape have the same skeleton."""
+    """A key that is equal for conversations that have the same skeleton."""
     ids: dict[str | None, int] = {None: 0}
     return len(named_roles(messages)), *(
         (
@@ -45,19 +45,19 @@ class Skeleton:
     def shows_tools(self, prompt: str) -> bool:
         return all(number in prompt for number in self._tool.values())
 
-    def fault_in(self, prompt: str, placeholder: str) -> str | None:
+    def find_problem(self, prompt: str, placeholder: str) -> str | None:
         """A template may move system messages, as long as they stay in their own order."""
-        places = {found[0]: found.start() for found in reversed(list(_NUMBER.finditer(prompt)))}
+        offsets = {found[0]: found.start() for found in reversed(list(_NUMBER.finditer(prompt)))}
         ends = {True: -1, False: -1}  # of the system messages so far, and of the others
         for message in self.messages:
             texts, names = list(filter(None, message.texts)), [call.name for call in message.calls]
             arguments = [number for call in message.calls for number in _NUMBER.findall(json.dumps(call.arguments))]
             name = [message.name] if message.name and message.role in self._named_roles else []
             for what, numbers in (("text", texts), ("tool calls", names + arguments), ("name", name)):
-                if not all(number in places for number in numbers):
+                if not all(number in offsets for number in numbers):
                     return f"leaves out the {what} of a message with the role {message.role}"
             may_move = message.role == "system" and not message.attachments
-            orders = [[ends[may_move], *(places[number] for number in numbers)] for numbers in (texts, names)]
+            orders = [[ends[may_move], *(offsets[number] for number in numbers)] for numbers in (texts, names)]
             if any(first > second for order in orders for first, second in pairwise(order)):
                 return f"moves a message with the role {message.role}"
             ends[may_move] = max(order[-1] for order in orders)
@@ -66,8 +66,8 @@ class Skeleton:
             return f"does not write {placeholder} once for each image or video"
         return None
 
-    def openings(self) -> list[list[Message]]:
-        """A first message in its own role, and as the user's. If both render alike, the template drops the role."""
+    def role_probes(self) -> list[list[Message]]:
+        """The first message with its own role, and as the user's. If both render alike, the template drops the role."""
         at = int(self.messages[0].role == "system")
         if at == len(self.messages) or (role := self.messages[at].role) in ("user", "tool"):
             return []
@@ -106,12 +106,12 @@ def missing_text(
         runs[f"a tool's {field}"] = [tool["function"].get(field, "") for tool in tools]
     for what, texts in runs.items():
         # The quick search can skip too far, to a later copy of a text that the template has quoted.
-        if not (_has_all(texts, prompt, template_words, _NEAR) or _has_all(texts, prompt, template_words, 0)):
+        if not (_contains_all(texts, prompt, template_words, _NEAR) or _contains_all(texts, prompt, template_words, 0)):
             return f"leaves out some of {what}"
     return None
 
 
-def _has_all(texts: Iterable[str], prompt: str, template_words: Container[str], near: int) -> bool:
+def _contains_all(texts: Iterable[str], prompt: str, template_words: Container[str], near: int) -> bool:
     at = 0
     for text in map(str.strip, texts):
         if (found := prompt.find(text, at, at + len(text) + near)) >= 0:

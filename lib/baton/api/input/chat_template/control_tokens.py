@@ -1,8 +1,8 @@
-"""Keeps a client's text from being tokenised as control tokens, such as `<|im_start|>`.
+"""Keeps a client's text from being tokenized as control tokens, such as `<|im_start|>`.
 
-A template mixes its own text with the client's. So before it runs, `escape` puts a mark after each character of the
-client's that could begin a control token. Whatever the template then trims, removes or joins, the control tokens in its
-output are its own. The mark is plain ASCII, so that it survives `tojson`, and it is removed before tokenising.
+A template mixes its own text with the client's. So before it runs, `escape` puts a mark after each of the client's
+characters that could start a control token. Whatever the template then trims, removes or joins, the control tokens in
+its output are its own. The mark is plain ASCII, so that it survives `tojson`, and it is removed before tokenizing.
 """
 
 import re
@@ -43,10 +43,10 @@ class ControlTokens:
         }
         # A mark falls inside a token, unless that is one character long.
         self._pattern = re.compile(f"{_any_of(self._tokens)}(?!{re.escape(_MARK)})")
-        # A template may look for a tag of its own in a message. One that is no token is left for it to find.
+        # A template may search a message for a tag of its own. Tags that are not tokens are left unescaped for it.
         tags = {tag for tag in _TAG.findall(template) if not self._pattern.search(tag)} - {THINK, END_THINK}
         self._starts = _token_starts([*self._tokens, THINK], tags)
-        # Such a normalizer can make a control token of other text, as NFKC does of full-width brackets.
+        # A normalizer can turn other text into one of these control tokens, as NFKC does with full-width brackets.
         self._normalized = {
             index for index in self._tokens.values() if tokenizer.normalizer and added[index].normalized
         }
@@ -64,7 +64,7 @@ class ControlTokens:
         return [self.escape_json(each) for each in value] if isinstance(value, list) else value
 
     def encode(self, escaped: str, add_special_tokens: bool) -> list[int]:
-        """The ids are the tokenizer's own, unless the escaped text holds a control token."""
+        """Tokenize a rendered prompt. The result is the tokenizer's own, unless the client wrote a control token."""
         text = unescape(escaped)
         if len(text) == len(escaped) or self._pattern.findall(text) == self._pattern.findall(escaped):
             ids = encode_ids(self._tokenizer, text, add_special_tokens)
@@ -82,7 +82,7 @@ class ControlTokens:
 
 
 class _RenamedTokenizer:
-    """The same pipeline and model, in which control tokens have secret names. Their usual names are then only text."""
+    """A copy of the tokenizer in which control tokens have secret names, so that their usual names are plain text."""
 
     def __init__(self, original: Tokenizer, control: dict[str, int], unknown: str | None) -> None:
         secret = secrets.token_hex(12)
@@ -99,9 +99,9 @@ class _RenamedTokenizer:
             for index, token in original.get_added_tokens_decoder().items()
         }
         tokenizer.add_tokens(list(added.values()))
-        # A Unigram or WordLevel model finds a control token in its own vocabulary. That one is spelled out.
+        # A Unigram or WordLevel model would find a control token in its own vocabulary, so that is split up.
         self._originals = {
-            index: [piece.id for letter in content for piece in original.model.tokenize(letter)]
+            index: [piece.id for char in content for piece in original.model.tokenize(char)]
             for content, index in control.items()
             if content != unknown and original.model.token_to_id(content) == index
         }
@@ -114,18 +114,18 @@ class _RenamedTokenizer:
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         (encoding,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         ids: list[int] = []
-        for index, is_post_processors in zip(encoding.ids, encoding.special_tokens_mask, strict=True):
-            ids += (index,) if is_post_processors else self._originals.get(index, (index,))
+        for index, is_added in zip(encoding.ids, encoding.special_tokens_mask, strict=True):
+            ids += (index,) if is_added else self._originals.get(index, (index,))
         return ids
 
 
 def _is_markup(token: str, template: str) -> bool:
-    """Qwen's `<tool_response>` and DeepSeek's roles are not flagged special. Gemma's `<table>` is only text."""
+    """Qwen's `<tool_response>` and DeepSeek's roles are control tokens but not special. Gemma's `<table>` is text."""
     return bool(_TAG.fullmatch(token)) and (token in template or token[1] in "|\uff5c" or token in (THINK, END_THINK))
 
 
 def _token_starts(tokens: Iterable[str], exempt: Collection[str]) -> re.Pattern[str]:
-    """Matches each character that gets a mark. A letter, digit or blank gets one only before the rest of a token."""
+    """Match each character that gets a mark. A letter, digit or space gets one only before the rest of a token."""
     choices = []
     for first, group in groupby(sorted(tokens), lambda token: token[0]):
         if first.isalnum() or first.isspace() or first in _ESCAPE:
@@ -136,7 +136,7 @@ def _token_starts(tokens: Iterable[str], exempt: Collection[str]) -> re.Pattern[
 
 
 def _any_of(texts: Iterable[str]) -> str:
-    """A regex for the longest of them, in the form of a trie: a vocabulary may have thousands."""
+    """A regex that matches the longest of the texts. It is shaped as a trie, as a vocabulary may have thousands."""
     ordered = sorted(texts)
     if len(ordered) < 2:
         return re.escape(ordered[0]) if ordered else "(?!)"

@@ -1,4 +1,4 @@
-"""The one form that every protocol's conversation takes before it meets a chat template."""
+"""The normalized messages that every API's conversation becomes before it reaches a chat template."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple
@@ -7,7 +7,7 @@ from baton.api.input.multimodal.attachments import Attachment
 
 Role = Literal["system", "user", "assistant", "tool"]
 Part = str | Attachment
-ToolSchema = dict[str, Any]  # as OpenAI writes a function tool
+ToolSchema = dict[str, Any]  # a function tool in OpenAI's format
 
 
 class ToolCall(NamedTuple):
@@ -32,7 +32,7 @@ class Message(NamedTuple):
     def attachments(self) -> list[Attachment]:
         return [part for part in self.parts if not isinstance(part, str)]
 
-    def labelled(self, label: str) -> "Message":
+    def with_prefix(self, label: str) -> "Message":
         return self._replace(parts=join_parts([label, *self.parts], ""))
 
 
@@ -52,7 +52,7 @@ def join_parts(parts: Iterable[Part], separator: str = "\n\n") -> list[Part]:
 def named_roles(messages: Sequence[Message]) -> set[Role]:
     """The roles whose `name` the model must see.
 
-    Assistants' names are shown only if there are several, since the model would copy the prefix into its reply.
+    Assistants' names are shown only if there are several, since the model would copy the prefix into its output.
     """
     assistants = {message.name for message in messages if message.role == "assistant" and message.name}
     return {"system", "user", "assistant"} if len(assistants) > 1 else {"system", "user"}

@@ -1,7 +1,6 @@
-"""Finds the rewrites that a template needs, by trying small conversations on it when the model loads."""
+"""Finds the rewrites that a template needs, by rendering small conversations when the model loads."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 from baton.api.input.chat_template.messages import Message, ToolCall, ToolSchema
 from baton.api.input.chat_template.rewrites import Rewrite
@@ -14,15 +13,10 @@ PLAIN_TURNS = (
     | Rewrite.MERGE_ALL_SYSTEM
     | Rewrite.RESULTS_AS_USER
     | Rewrite.CALLS_AS_TEXT
-    | Rewrite.MERGE_NEIGHBOURS
+    | Rewrite.MERGE_ADJACENT
     | Rewrite.USER_FIRST
     | Rewrite.FILL_EMPTY
 )
-
-
-class _Probe(NamedTuple):
-    messages: Sequence[Message]
-    remedies: Sequence[Rewrite]  # the mildest first
 
 
 def _tool(name: str, **fields: object) -> ToolSchema:
@@ -43,46 +37,42 @@ _CALL_FORMS = [
     for ids in (Rewrite.NONE, Rewrite.SHORT_IDS)
 ]
 
-# Each is tried with the remedies of those before it.
-_PROBES = [
-    _Probe([_USER], [Rewrite.COMPLETE_TOOLS]),
-    _Probe([_USER._replace(name="Ann")], [Rewrite.NAMES_AS_TEXT]),
-    _Probe([_USER, _USER, _ASSISTANT, _ASSISTANT, _USER], [Rewrite.MERGE_NEIGHBOURS]),
-    _Probe([_USER, Message("assistant"), Message("user")], [Rewrite.FILL_EMPTY]),
-    _Probe([_ASSISTANT, _USER], [Rewrite.USER_FIRST]),
-    _Probe([_SYSTEM, _USER, _ASSISTANT, _USER], [Rewrite.SYSTEM_AS_USER]),
-    _Probe([_SYSTEM, _SYSTEM, _USER], [Rewrite.MERGE_LEADING_SYSTEM]),
-    _Probe([_SYSTEM, _USER, _ASSISTANT, _SYSTEM, _USER], [Rewrite.MERGE_ALL_SYSTEM]),
-    _Probe([_USER, _ONE_CALL, _RESULT, _ASSISTANT, _USER], [*_CALL_FORMS, *_AS_TEXT]),
-    _Probe([_SYSTEM, _USER, _ONE_CALL, _RESULT], [Rewrite.SYSTEM_AS_USER]),
-    _Probe(
-        [_USER, _ONE_CALL._replace(calls=_CALLS), _RESULT, _SECOND_RESULT], [Rewrite.ONE_CALL_PER_MESSAGE, *_AS_TEXT]
-    ),
-    _Probe(
+# Each probe is a conversation and the rewrites that may fix it, smallest first. It runs with the earlier probes' fixes.
+_PROBES: list[tuple[list[Message], list[Rewrite]]] = [
+    ([_USER], [Rewrite.COMPLETE_TOOLS]),
+    ([_USER._replace(name="Ann")], [Rewrite.NAMES_AS_TEXT]),
+    ([_USER, _USER, _ASSISTANT, _ASSISTANT, _USER], [Rewrite.MERGE_ADJACENT]),
+    ([_USER, Message("assistant"), Message("user")], [Rewrite.FILL_EMPTY]),
+    ([_ASSISTANT, _USER], [Rewrite.USER_FIRST]),
+    ([_SYSTEM, _USER, _ASSISTANT, _USER], [Rewrite.SYSTEM_AS_USER]),
+    ([_SYSTEM, _SYSTEM, _USER], [Rewrite.MERGE_LEADING_SYSTEM]),
+    ([_SYSTEM, _USER, _ASSISTANT, _SYSTEM, _USER], [Rewrite.MERGE_ALL_SYSTEM]),
+    ([_USER, _ONE_CALL, _RESULT, _ASSISTANT, _USER], [*_CALL_FORMS, *_AS_TEXT]),
+    ([_SYSTEM, _USER, _ONE_CALL, _RESULT], [Rewrite.SYSTEM_AS_USER]),
+    ([_USER, _ONE_CALL._replace(calls=_CALLS), _RESULT, _SECOND_RESULT], [Rewrite.ONE_CALL_PER_MESSAGE, *_AS_TEXT]),
+    (
         [_USER, _ONE_CALL._replace(parts=["Wait"]), _RESULT, _ASSISTANT, _USER],
         [Rewrite.TEXT_BEFORE_CALLS, Rewrite.TEXT_BEFORE_CALLS | Rewrite.USER_BEFORE_CALLS],
     ),
-    _Probe([_USER, _ONE_CALL, _RESULT, _USER], [Rewrite.ASSISTANT_AFTER_RESULTS]),
-    _Probe([_USER, _ONE_CALL._replace(calls=[_CALLS[0]._replace(arguments='{"a')]), _RESULT], [Rewrite.WRAP_ARGUMENTS]),
-    _Probe([_USER, _ASSISTANT, _RESULT], [Rewrite.STRAY_RESULTS_AS_USER]),
+    ([_USER, _ONE_CALL, _RESULT, _USER], [Rewrite.ASSISTANT_AFTER_RESULTS]),
+    ([_USER, _ONE_CALL._replace(calls=[_CALLS[0]._replace(arguments='{"a')]), _RESULT], [Rewrite.WRAP_ARGUMENTS]),
+    ([_USER, _ASSISTANT, _RESULT], [Rewrite.STRAY_RESULTS_AS_USER]),
 ]
-_MEDIA_PROBE = _Probe(
-    [_USER, _ONE_CALL, _RESULT._replace(parts=[Attachment("image", "")])], [Rewrite.MEDIA_AFTER_RESULTS]
-)
+_MEDIA_PROBE = ([_USER, _ONE_CALL, _RESULT._replace(parts=[Attachment("image", "")])], [Rewrite.MEDIA_AFTER_RESULTS])
 
 Renders = Callable[[Sequence[Message], Sequence[ToolSchema], Rewrite], bool]
 
 
-def needed_rewrites(renders: Renders, with_tools: bool, with_media: bool) -> Rewrite:
-    """`renders` says whether the template shows all of a conversation after those rewrites."""
-    needed, tools = Rewrite.NONE, _TOOLS if with_tools else []
-    for messages, remedies in [*_PROBES, _MEDIA_PROBE] if with_media else _PROBES:
-        plans = dict.fromkeys(needed | remedy for remedy in (Rewrite.NONE, *remedies))
-        needed = next((plan for plan in plans if renders(messages, tools, plan)), needed)
-    return needed
+def required_rewrites(renders: Renders, with_tools: bool, with_media: bool) -> Rewrite:
+    """`renders` says whether the template shows all of a conversation after the given rewrites."""
+    required, tools = Rewrite.NONE, _TOOLS if with_tools else []
+    for messages, fixes in [*_PROBES, _MEDIA_PROBE] if with_media else _PROBES:
+        plans = dict.fromkeys(required | fix for fix in (Rewrite.NONE, *fixes))
+        required = next((plan for plan in plans if renders(messages, tools, plan)), required)
+    return required
 
 
 def prints_call_ids(render: Callable[[Sequence[Message]], str]) -> bool:
-    """Whether a model can pair results with calls by their ids."""
+    """Whether the template prints ids, so that the model can pair tool results with their calls."""
     call = _CALLS[0]._replace(id="73011037a")
     return render([_USER, _ONE_CALL._replace(calls=[call]), _RESULT._replace(call_id=call.id)]).count("73011037a") > 1

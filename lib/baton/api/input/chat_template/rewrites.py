@@ -1,6 +1,6 @@
-"""Other ways to write the same conversation, for templates that would drop or refuse a part of it.
+"""Equivalent ways to write a conversation, for templates that would drop or reject part of it.
 
-The messages are escaped already, and their results ordered. A rewrite that does not apply changes nothing.
+The messages are already escaped, and their tool results ordered. A rewrite that does not apply changes nothing.
 """
 
 import json
@@ -36,7 +36,7 @@ class Rewrite(Flag):
     MEDIA_AFTER_RESULTS = auto()
     RESULTS_AS_USER = auto()
     CALLS_AS_TEXT = auto()
-    MERGE_NEIGHBOURS = auto()
+    MERGE_ADJACENT = auto()
     ASSISTANT_AFTER_RESULTS = auto()
     USER_FIRST = auto()
     FILL_EMPTY = auto()
@@ -60,7 +60,7 @@ def rewrite_messages(messages: Messages, chosen: Rewrite, syntax: ToolCallSyntax
         (Rewrite.RESULTS_AS_USER, _results_as_user),
         (Rewrite.MEDIA_AFTER_RESULTS, _media_after_results),
         (Rewrite.CALLS_AS_TEXT, partial(_calls_as_text, syntax)),
-        (Rewrite.MERGE_NEIGHBOURS, _merge_neighbours),
+        (Rewrite.MERGE_ADJACENT, _merge_adjacent),
         (Rewrite.ASSISTANT_AFTER_RESULTS, _assistant_after_results),
         (Rewrite.USER_FIRST, _user_first),
         (Rewrite.FILL_EMPTY, _fill_empty),
@@ -73,7 +73,7 @@ def rewrite_messages(messages: Messages, chosen: Rewrite, syntax: ToolCallSyntax
 
 
 def complete_tool(tool: ToolSchema) -> ToolSchema:
-    """Give it the optional fields that templates print without looking."""
+    """Add the optional fields that some templates print without checking for them."""
     function = tool["function"]
     parameters = function.get("parameters", {})
     parameters = {"type": "object"} | parameters | {"properties": parameters.get("properties", {})}
@@ -88,7 +88,7 @@ def complete_tool(tool: ToolSchema) -> ToolSchema:
 
 
 def _name_as_text(message: Message) -> Message:
-    return message.labelled(f"{message.name}: ")._replace(name=None) if message.name else message
+    return message.with_prefix(f"{message.name}: ")._replace(name=None) if message.name else message
 
 
 def _names_as_text(messages: Messages) -> Iterable[Message]:
@@ -126,7 +126,7 @@ def _merge_all_system(messages: Messages) -> Messages:
 
 
 def _system_as_user(messages: Messages) -> Iterator[Message]:
-    """Each joins the user's messages beside it."""
+    """Merge each system message with the user messages next to it."""
     for is_prompt, group in groupby(messages, lambda message: message.role in ("system", "user")):
         run = list(group)
         if is_prompt and any(message.role == "system" for message in run):
@@ -136,7 +136,7 @@ def _system_as_user(messages: Messages) -> Iterator[Message]:
 
 
 def _short_ids(messages: Messages) -> Iterator[Message]:
-    """Mistral's templates demand nine letters and digits."""
+    """Mistral's templates require ids of nine letters and digits."""
     ids = (f"call{number:05}" for number in count())
     for message, results in with_results(messages):
         calls = [call._replace(id=next(ids)) for call in message.calls]
@@ -154,7 +154,7 @@ def _stray_results_as_user(messages: Messages) -> Iterator[Message]:
     for message, results in with_results(messages):
         if message.role == "tool":
             is_labelled = isinstance(first := message.parts[0], str) and first.startswith(NAMED_RESULT)
-            message = message if is_labelled else message.labelled(result_label(None))
+            message = message if is_labelled else message.with_prefix(result_label(None))
             message = message._replace(role="user", name=None, call_id=None)
         yield from (message, *results)
 
@@ -164,7 +164,7 @@ def _results_as_user(messages: Messages) -> Iterator[Message]:
         yield message
         if results:
             pairs = zip(results, message.calls, strict=False)
-            yield _merged([Message("user", result.parts).labelled(result_label(call.name)) for result, call in pairs])
+            yield _merged([Message("user", each.parts).with_prefix(result_label(call.name)) for each, call in pairs])
 
 
 def _one_call_per_message(messages: Messages) -> Iterator[Message]:
@@ -227,18 +227,18 @@ def _media_after_results(messages: Messages) -> Iterator[Message]:
 
 
 def _calls_as_text(syntax: ToolCallSyntax | None, messages: Messages) -> Iterator[Message]:
-    """As the model itself writes them, if its format is known."""
+    """Write tool calls as text, in the model's own format if that is known."""
 
     def written(call: ToolCall) -> str:
         key = syntax.arguments_key if syntax else "arguments"
         text = f'{{"name": {json.dumps(call.name, ensure_ascii=False)}, "{key}": {_as_text(call.arguments)}}}'
-        return f"{syntax.opener}\n{text}\n{syntax.closer}" if syntax and not syntax.bare else text
+        return f"{syntax.start}\n{text}\n{syntax.end}" if syntax and not syntax.bare else text
 
     for message in messages:
         yield message._replace(parts=join_parts([*message.parts, *map(written, message.calls)], "\n"), calls=())
 
 
-def _merge_neighbours(messages: Messages) -> Iterator[Message]:
+def _merge_adjacent(messages: Messages) -> Iterator[Message]:
     for role, group in groupby(messages, lambda message: None if message.calls else message.role):
         run = list(group)
         yield from [_merged(run)] if role in ("user", "assistant") else run

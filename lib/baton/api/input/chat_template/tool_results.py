@@ -4,7 +4,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 
 from baton.api.input.chat_template.messages import Message, Part, ToolCall, join_parts
-from baton.api.input.multimodal.attachments import MAX_ATTACHMENTS, left_out
+from baton.api.input.multimodal.attachments import MAX_ATTACHMENTS, omitted_note
 
 NO_RESULT = "[This call has no result.]"
 NAMED_RESULT = "Result of the tool "
@@ -15,9 +15,9 @@ def result_label(name: str | None) -> str:
 
 
 def order_results(messages: Sequence[Message]) -> list[Message]:
-    """Put each call's result right after the message that made it, in the order of the calls.
+    """Put each call's result right after the message that made the call, in the order of the calls.
 
-    A result that answers no call of the last assistant turn stays where it is, and says which tool it is from.
+    A stray result, which matches no call of the last assistant turn, stays in place and is labelled with its tool.
     """
     ordered: list[Message] = []
     names: dict[str | None, str] = {}  # of earlier calls, by id
@@ -28,11 +28,11 @@ def order_results(messages: Sequence[Message]) -> list[Message]:
         has_strays, first = any(message.role == "tool" for message in others), 0
         for message in others:
             if message.role == "tool" and (name := names.get(message.call_id, message.name)):
-                message = message.labelled(result_label(name))
+                message = message.with_prefix(result_label(name))
             ordered.append(message)
             own = [results.get(number) for number in range(first, first + len(message.calls))]
             first += len(own)
-            while own and not own[-1] and not has_strays:  # nothing follows that could be taken for its result
+            while own and not own[-1] and not has_strays:  # no later result could be mistaken for this one
                 own.pop()
             gaps = (Message("tool", [NO_RESULT], call_id=call.id) for call in message.calls)
             ordered += (result or gap for result, gap in zip(own, gaps, strict=False))
@@ -40,13 +40,13 @@ def order_results(messages: Sequence[Message]) -> list[Message]:
 
 
 def has_stray_results(messages: Sequence[Message]) -> bool:
-    """Whether ids alone would leave a result without its call."""
+    """Whether some result's id matches no call."""
     ids = {call.id for message in messages for call in message.calls} - {None}
     return any(message.role == "tool" and message.call_id not in ids for message in messages)
 
 
 def with_results(messages: Sequence[Message]) -> Iterator[tuple[Message, Sequence[Message]]]:
-    """Each message that is not a call's result, with the results of its calls. They must have been ordered."""
+    """Yield each message that is not a result, with the results of its calls. Requires `order_results` first."""
     at = 0
     while at < len(messages):
         message, start = messages[at], at + 1
@@ -56,8 +56,8 @@ def with_results(messages: Sequence[Message]) -> Iterator[tuple[Message, Sequenc
         yield message, messages[start:at]
 
 
-def leave_out_media(messages: Sequence[Message], takes_media: bool) -> list[Message]:
-    """An agent cannot take back what a tool returned. So a note replaces what the model cannot take, oldest first."""
+def drop_excess_media(messages: Sequence[Message], takes_media: bool) -> list[Message]:
+    """Replace tool results' media that the model cannot take with a note, oldest first. An agent cannot remove it."""
     excess = sum(len(message.attachments) for message in messages) - (MAX_ATTACHMENTS if takes_media else 0)
     kept = []
     for message in messages:
@@ -65,7 +65,7 @@ def leave_out_media(messages: Sequence[Message], takes_media: bool) -> list[Mess
             parts: list[Part] = []
             for part in message.parts:
                 if not isinstance(part, str) and excess > 0:
-                    part, excess = left_out(part.kind), excess - 1
+                    part, excess = omitted_note(part.kind), excess - 1
                 parts.append(part)
             message = message._replace(parts=join_parts(parts))
         kept.append(message)
@@ -73,7 +73,7 @@ def leave_out_media(messages: Sequence[Message], takes_media: bool) -> list[Mess
 
 
 def _turns(messages: Sequence[Message]) -> Iterator[list[Message]]:
-    """A run of assistant messages, and all that follows it before the assistant speaks again."""
+    """Yield each run of assistant messages, with all that follows it before the next assistant message."""
     turn: list[Message] = []
     for message in messages:
         if message.role == "assistant" and turn and turn[-1].role != "assistant":
@@ -91,7 +91,7 @@ def _match(
     for number, call in enumerate(calls):
         if call.id:
             by_id[call.id].append(number)
-    # A result with no known id answers the first call that no id claims, of its own name if it has one.
+    # A result with no known id goes to the first call that no id claims, matching its name if it has one.
     claimed = {message.call_id for message in turn if message.role == "tool"} - {None}
     unclaimed: defaultdict[str | None, deque[int]] = defaultdict(deque)
     for number, call in enumerate(calls):

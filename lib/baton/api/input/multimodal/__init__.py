@@ -1,4 +1,4 @@
-"""Images and videos. The API checks, hashes and counts them, and the worker that prefills cuts them into tiles.
+"""Multimodal inputs. The API validates, hashes and measures them, and the prefill worker turns them into tiles.
 
-So only files travel, and a repeated image is never resized. Nothing imports this for a model that has no tower.
+So only files cross the network, and a repeated image is not resized again. Text-only models never import Pillow.
 """

@@ -1,4 +1,4 @@
-"""Images and videos as a request names them, before any is fetched or decoded."""
+"""Images and videos as a request refers to them, before any is fetched or decoded."""
 
 import binascii
 from collections.abc import Iterable, Sequence
@@ -7,14 +7,14 @@ from typing import Literal, NamedTuple
 from baton.utils.errors import RequestError
 
 MAX_ATTACHMENTS = 64  # of one request
-MAX_MEDIA_BYTES = 24 << 20  # likewise, so that its job fits a message to a worker
+MAX_MEDIA_BYTES = 24 << 20  # of one request, so that its job fits in one message to a worker
 
-Kind = Literal["image", "video"]
+MediaKind = Literal["image", "video"]
 
 
 class Attachment(NamedTuple):
-    kind: Kind
-    url: str  # a data URL, bare base64, or one to fetch
+    kind: MediaKind
+    url: str  # a data URL, bare base64, or an http(s) URL
 
     @property
     def is_remote(self) -> bool:
@@ -27,33 +27,33 @@ class Attachment(NamedTuple):
         try:
             return binascii.a2b_base64("".join((data if comma else head).split()), strict_mode=True)
         except ValueError:
-            raise refusal("must be a data URL in base64, or an http(s) URL. A file's path is never read") from None
+            raise media_error("must be a data URL in base64, or an http(s) URL. A file's path is never read") from None
 
 
 class MultimodalContent(str):
-    """A message's text, if there are attachments between its parts."""
+    """A message's text, which also carries the parts that it was joined from, attachments included."""
 
     parts: Sequence[str | Attachment]
 
     @classmethod
     def of(cls, parts: Sequence[str | Attachment]) -> "MultimodalContent":
-        mixed = cls("".join(part for part in parts if isinstance(part, str)))
-        mixed.parts = parts
-        return mixed
+        content = cls("".join(part for part in parts if isinstance(part, str)))
+        content.parts = parts
+        return content
 
 
 class MediaNotFetchedError(Exception):
-    """The work needs these files, and a thread in which it may take long. It begins again once it has both."""
+    """Preprocessing needs these files, and a thread that may block for long. It is run again once it has both."""
 
     def __init__(self, attachments: Iterable[Attachment]) -> None:
         self.urls = list(dict.fromkeys(each.url for each in attachments if each.is_remote))
 
 
-def left_out(kind: str) -> str:
-    """What the model reads in place of a part of a tool's result."""
+def omitted_note(kind: str) -> str:
+    """The text that replaces a part of a tool result that the model cannot take."""
     return f"[The tool returned this {kind}, but it was left out: the model cannot be given it.]"
 
 
-def refusal(reason: str) -> RequestError:
-    """Whoever knows which attachment is meant puts that before the reason."""
+def media_error(reason: str) -> RequestError:
+    """An error about one attachment. A caller that knows which attachment it is adds that to the message."""
     return RequestError("invalid_request", reason)

@@ -1,4 +1,4 @@
-"""Remote images and videos, from the hosts that are allowed and from no others."""
+"""Fetches remote images and videos, only from the allowed hosts."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ _REDIRECTS = {301, 302, 303, 307, 308}
 
 
 def is_allowed(url: URL, hosts: Sequence[str]) -> bool:
-    """An entry without a port allows only the scheme's own."""
+    """An entry without a port allows only the scheme's default port."""
     if url.scheme not in ("http", "https") or not url.raw_host or url.user or url.password:
         return False
     host = f"[{url.raw_host}]" if ":" in url.raw_host else url.raw_host
@@ -24,15 +24,15 @@ def is_allowed(url: URL, hosts: Sequence[str]) -> bool:
     return any(it == entry or (entry[:2] == "*." and it.endswith(entry[1:])) for entry in entries for it in spellings)
 
 
-async def fetch_all(urls: list[str], hosts: Sequence[str], take: Callable[[int], None]) -> dict[str, bytes]:
-    """`take` is told of each few bytes, and may refuse them."""
+async def fetch_all(urls: list[str], hosts: Sequence[str], on_bytes: Callable[[int], None]) -> dict[str, bytes]:
+    """`on_bytes` is called with the size of each chunk, and may raise to stop the download."""
     total = 0
 
     def count(size: int) -> None:
         nonlocal total
         if (total := total + size) > MAX_MEDIA_BYTES:
-            raise _refused(f"a request's images and videos may have {MAX_MEDIA_BYTES >> 20} MiB in all")
-        take(size)
+            raise _fetch_error(f"a request's images and videos may have {MAX_MEDIA_BYTES >> 20} MiB in all")
+        on_bytes(size)
 
     jar, headers = aiohttp.DummyCookieJar(), {"Accept-Encoding": "identity"}
     try:
@@ -43,7 +43,7 @@ async def fetch_all(urls: list[str], hosts: Sequence[str], take: Callable[[int],
         ):
             fetches = {url: tasks.create_task(_fetch(http, url, hosts, count)) for url in urls}
     except TimeoutError:
-        raise _refused(f"it took more than {FETCH_SECONDS} s") from None
+        raise _fetch_error(f"it took more than {FETCH_SECONDS} s") from None
     except ExceptionGroup as failures:
         raise failures.exceptions[0] from None
     return {url: task.result() for url, task in fetches.items()}
@@ -54,22 +54,22 @@ async def _fetch(http: aiohttp.ClientSession, text: str, hosts: Sequence[str], c
         url = URL(text)
         for _ in range(MAX_REDIRECTS + 1):
             if not is_allowed(url, hosts):
-                raise _refused(f"the host {url.host!r:.200} is not among this server's mediaHosts. Send a data URL")
-            async with http.get(url, allow_redirects=False) as reply:
-                if reply.status in _REDIRECTS:
-                    url = url.join(URL(reply.headers.get("Location", "")))
+                raise _fetch_error(f"the host {url.host!r:.200} is not among this server's mediaHosts. Send a data URL")
+            async with http.get(url, allow_redirects=False) as response:
+                if response.status in _REDIRECTS:
+                    url = url.join(URL(response.headers.get("Location", "")))
                     continue
-                if reply.status != 200:
-                    raise _refused(f"{url.host} answered {reply.status}")
+                if response.status != 200:
+                    raise _fetch_error(f"{url.host} returned status {response.status}")
                 content = bytearray()
-                async for chunk in reply.content.iter_any():
+                async for chunk in response.content.iter_any():
                     count(len(chunk))
                     content += chunk
                 return bytes(content)
     except (aiohttp.ClientError, OSError, ValueError) as error:
-        raise _refused(f"its URL is malformed or leads nowhere ({type(error).__name__})") from None
-    raise _refused(f"it is redirected more than {MAX_REDIRECTS} times")
+        raise _fetch_error(f"its URL is malformed or unreachable ({type(error).__name__})") from None
+    raise _fetch_error(f"it is redirected more than {MAX_REDIRECTS} times")
 
 
-def _refused(reason: str) -> RequestError:
+def _fetch_error(reason: str) -> RequestError:
     return RequestError("invalid_request", f"An image or video cannot be fetched: {reason}.")

@@ -1,4 +1,4 @@
-"""From a file to the picture that a viewer would show: upright, in RGB, and on white where it is transparent."""
+"""Decodes an image as an image viewer would show it: upright, in RGB, and on white where it is transparent."""
 
 import io
 import struct
@@ -7,13 +7,13 @@ from contextlib import contextmanager, suppress
 
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from baton.api.input.multimodal.attachments import refusal
+from baton.api.input.multimodal.attachments import media_error
 
 MAX_PIXELS = 1 << 26
 MAX_ASPECT_RATIO = 200
 _FORMATS = "JPEG", "PNG", "WEBP", "GIF"
-_DAMAGE = OSError, SyntaxError, ValueError, TypeError, EOFError, struct.error
-_TURNS = {  # by EXIF's orientation. Pillow's exif_transpose also writes every tag anew, which fails for sloppy ones.
+_DECODE_ERRORS = OSError, SyntaxError, ValueError, TypeError, EOFError, struct.error
+_TRANSPOSES = {  # by EXIF orientation. Pillow's exif_transpose also rewrites every tag, which fails on bad ones.
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -28,17 +28,17 @@ Size = tuple[int, int]  # width and height
 
 
 def measure(content: bytes) -> Size:
-    """Upright, from the file's header."""
-    with _opened(content) as image:
+    """The upright size, read from the file's header."""
+    with _open(content) as image:
         width, height = image.size
         return (height, width) if _orientation(image) in _SIDEWAYS else (width, height)
 
 
 def decode(content: bytes) -> Image.Image:
-    with _opened(content) as opened:
-        turn = _TURNS.get(_orientation(opened))
+    with _open(content) as opened:
+        transpose = _TRANSPOSES.get(_orientation(opened))
         opened.load()
-        image = opened if turn is None else opened.transpose(turn)
+        image = opened if transpose is None else opened.transpose(transpose)
         if image.mode.startswith("I"):  # 16 bits, which a plain conversion would clip
             image = image.convert("I").point(lambda value: value / 257 + 0.5).convert("L")
         if image.has_transparency_data:
@@ -47,29 +47,28 @@ def decode(content: bytes) -> Image.Image:
 
 
 def check_size(size: Size) -> None:
+    pixels = f"{size[0]} x {size[1]} pixels"
     if size[0] * size[1] > MAX_PIXELS:
-        raise refusal(f"has {size[0]} x {size[1]} pixels, and the limit is {MAX_PIXELS:,}")
+        raise media_error(f"has {pixels}, and the limit is {MAX_PIXELS:,}")
     if not 0 < max(size) <= MAX_ASPECT_RATIO * min(size):
-        raise refusal(
-            f"has {size[0]} x {size[1]} pixels, and one side may be at most {MAX_ASPECT_RATIO} times the other"
-        )
+        raise media_error(f"has {pixels}, and one side may be at most {MAX_ASPECT_RATIO} times the other")
 
 
 def _orientation(image: Image.Image) -> int:
-    with suppress(*_DAMAGE):  # a viewer shows the picture all the same
-        return int(Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1))  # PNG's own would decode it
+    with suppress(*_DECODE_ERRORS):  # bad EXIF data does not spoil the image
+        return int(Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1))  # PNG's override decodes pixels
     return 1
 
 
 @contextmanager
-def _opened(content: bytes) -> Iterator[Image.Image]:
+def _open(content: bytes) -> Iterator[Image.Image]:
     try:
         with Image.open(io.BytesIO(content), formats=_FORMATS) as image:
             check_size(image.size)
             yield image
     except UnidentifiedImageError:
-        raise refusal(f"is none of {', '.join(_FORMATS)}, or is cut off. A file's path is never read") from None
+        raise media_error(f"is none of {', '.join(_FORMATS)}, or is cut off. A file's path is never read") from None
     except Image.DecompressionBombError:
-        raise refusal(f"has more than the limit of {MAX_PIXELS:,} pixels") from None
-    except _DAMAGE as error:
-        raise refusal(f"is cut off or damaged: {error}") from None
+        raise media_error(f"has more than the limit of {MAX_PIXELS:,} pixels") from None
+    except _DECODE_ERRORS as error:
+        raise media_error(f"is cut off or damaged: {error}") from None

@@ -1,6 +1,7 @@
-"""What every family's processor shares. Sizes are rounded as transformers rounds them, or the tokens would differ."""
+"""The base class of multimodal processors. Sizes are rounded as in transformers, or the token counts would differ."""
 
 import hashlib
+import threading
 from abc import ABC, abstractmethod
 from typing import Annotated, Any, NamedTuple
 
@@ -10,14 +11,17 @@ from PIL.Image import Image, Resampling
 
 from baton.api.input.model_files import Files, read_json
 from baton.api.input.multimodal import images, videos
-from baton.api.input.multimodal.attachments import Kind, refusal
+from baton.api.input.multimodal.attachments import MediaKind, media_error
 from baton.api.input.multimodal.images import Size
 from baton.config.hf_config import VisionConfig
 from baton.protocol.job import Media, PlaceholderRange
 from baton.utils.parsing import convert
 
+_MAX_CHECKED_IMAGES = 4096  # remembered, because a conversation repeats its images in every turn
+
 Edge = Annotated[int, Meta(ge=1, le=4096)]
-Colours = float | tuple[float, float, float]
+Channels = float | tuple[float, float, float]
+PromptReplacement = tuple[str, list[PlaceholderRange]]  # an attachment's text, which has a placeholder for each range
 
 
 class FrameSampling(Struct, frozen=True):
@@ -25,13 +29,13 @@ class FrameSampling(Struct, frozen=True):
     max_frames: Annotated[int, Meta(ge=1, le=256)] = 64
 
 
-class Settings(Struct, frozen=True):
-    """Named as in preprocessor_config.json. A family has its own defaults for some."""
+class ProcessorSettings(Struct, frozen=True):
+    """The fields of preprocessor_config.json. Each model family has its own defaults for some."""
 
     size: Edge | dict[str, Edge | None]
     resample: Resampling
-    image_mean: Colours
-    image_std: Colours
+    image_mean: Channels
+    image_std: Channels
     video_sampling: FrameSampling = FrameSampling()
     do_resize: bool = True
     do_rescale: bool = True
@@ -45,14 +49,9 @@ class Settings(Struct, frozen=True):
         return self.size.get(name) if isinstance(self.size, dict) else self.size
 
 
-class Layout(NamedTuple):
-    text: str  # which takes an attachment's place, and has one placeholder for each view
-    views: list[PlaceholderRange]
-
-
-class Survey(NamedTuple):
+class MediaInfo(NamedTuple):
     text: str
-    media: Media  # whose views have yet to be placed
+    media: Media  # its placeholder ranges have no start yet
     video_pixels: int
 
 
@@ -64,52 +63,62 @@ class MultimodalProcessor(ABC):
         saved = read_json(files, "processor_config.json").get("image_processor")
         saved = saved if isinstance(saved, dict) else read_json(files, "preprocessor_config.json")
         given = {name: value for name, value in saved.items() if value is not None}
-        self.settings = convert(self.defaults | given, Settings, "preprocessor_config.json")
+        self.settings = convert(self.defaults | given, ProcessorSettings, "preprocessor_config.json")
         self.vision, self.placeholder = vision, placeholder
-        self._edge = vision.vision_config.image_size
+        self._tile_size = vision.vision_config.image_size
         self._digest = hashlib.sha256(msgspec.json.encode(self.settings, order="deterministic")).digest()
+        self._checked, self._lock = dict[bytes, None](), threading.Lock()
 
-    def survey(self, kind: Kind, content: bytes) -> Survey:
-        """It decodes no pixel."""
+    def inspect(self, kind: MediaKind, content: bytes) -> MediaInfo:
+        """Work out an attachment's prompt text, token counts and hash, without decoding any pixels."""
         frames, pixels = list[int](), 0
         if kind == "image":
-            layout = self._layout(images.measure(content))
+            text, ranges = self._replacement(images.measure(content))
         else:
-            clip, sampling = videos.measure(content), self.settings.video_sampling
-            frames, pixels = clip.sample(sampling.fps, sampling.max_frames), clip.pixels
-            layout = Layout(self._video_text(clip, frames), [PlaceholderRange(self.vision.tile_tokens)] * len(frames))
-        return Survey(layout.text, Media(content, self._digest_of(content, frames), layout.views, frames), pixels)
+            video, sampling = videos.measure(content), self.settings.video_sampling
+            frames, pixels = video.sample(sampling.fps, sampling.max_frames), video.pixels
+            text, ranges = self._video_text(video, frames), [PlaceholderRange(self.vision.tile_tokens)] * len(frames)
+        return MediaInfo(text, Media(content, self._digest_of(content, frames), ranges, frames), pixels)
+
+    def check_decodes(self, media: Media) -> None:
+        """Decode an image to check that it is not damaged, unless it was checked recently."""
+        if not media.frames and media.digest not in self._checked:
+            images.decode(media.content)
+            with self._lock:
+                self._checked[media.digest] = None
+                if len(self._checked) > _MAX_CHECKED_IMAGES:
+                    del self._checked[next(iter(self._checked))]
 
     def tiles(self, media: Media) -> list[list[Image]]:
-        """Of each view."""
+        """Decode the media, and return the tiles of each of its placeholder ranges."""
         if self._digest_of(media.content, media.frames) != media.digest:
-            raise refusal("was counted by other settings than this worker's preprocessor_config.json")
+            raise media_error("was measured with other settings than this worker's preprocessor_config.json")
         if media.frames:
-            return [self._frame(frame) for frame in videos.decode(media.content, media.frames)]
-        return self._cut(images.decode(media.content))
+            return [self._frame_tiles(frame) for frame in videos.decode(media.content, media.frames)]
+        return self._image_tiles(images.decode(media.content))
 
     def video_part(self) -> dict[str, str]:
-        """What makes the chat template write the placeholder where a video goes."""
+        """The message part that makes the chat template write the placeholder for a video."""
         return {"type": "image"}
 
     @abstractmethod
-    def _layout(self, size: Size) -> Layout: ...
+    def _replacement(self, size: Size) -> PromptReplacement: ...
 
     @abstractmethod
-    def _cut(self, image: Image) -> list[list[Image]]: ...
+    def _image_tiles(self, image: Image) -> list[list[Image]]: ...
 
     @abstractmethod
-    def _frame(self, image: Image) -> list[Image]: ...
+    def _frame_tiles(self, image: Image) -> list[Image]: ...
 
-    def _video_text(self, clip: videos.Clip, frames: list[int]) -> str:
+    def _video_text(self, video: videos.VideoInfo, frames: list[int]) -> str:
         return self.placeholder * len(frames)
 
     def _resized(self, image: Image, size: Size | None = None) -> Image:
-        """By default, to one tile."""
-        return image.resize(size or (self._edge, self._edge), self.settings.resample)
+        """Resize to `size`, or by default to one tile."""
+        return image.resize(size or (self._tile_size, self._tile_size), self.settings.resample)
 
-    def _squares(self, image: Image) -> list[Image]:
-        edge = self._edge
+    def _split_tiles(self, image: Image) -> list[Image]:
+        edge = self._tile_size
         corners = [(left, top) for top in range(0, image.height, edge) for left in range(0, image.width, edge)]
         return [image.crop((left, top, left + edge, top + edge)) for left, top in corners]
 

@@ -1,4 +1,4 @@
-"""Finds a checkpoint's processor by its architecture."""
+"""Finds a checkpoint's multimodal processor by its model type."""
 
 from baton.api.input.model_files import Files
 from baton.api.input.multimodal.llava import LlavaNextProcessor, LlavaProcessor

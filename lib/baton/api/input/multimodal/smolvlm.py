@@ -1,15 +1,15 @@
-"""SmolVLM and Idefics3: an image is a grid of tiles, each a view of its own, and then the whole of it as one more."""
+"""SmolVLM and Idefics3: an image is a grid of tiles followed by one global tile, each with its own placeholder."""
 
 from datetime import timedelta
 
 from PIL.Image import Image, Resampling
 
 from baton.api.input.multimodal.images import Size
-from baton.api.input.multimodal.processor import Layout, MultimodalProcessor
-from baton.api.input.multimodal.videos import Clip
+from baton.api.input.multimodal.processor import MultimodalProcessor, PromptReplacement
+from baton.api.input.multimodal.videos import VideoInfo
 from baton.protocol.job import PlaceholderRange
 
-_FENCE = "<fake_token_around_image>"
+_BOUNDARY = "<fake_token_around_image>"
 _LONGEST_EDGE = 4096
 _ONES = (
     "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen seventeen "
@@ -22,49 +22,49 @@ class SmolVLMProcessor(MultimodalProcessor):
     defaults = {"size": 1456, "resample": Resampling.LANCZOS.value, "image_mean": 0.5, "image_std": 0.5}  # noqa: RUF012
 
     def video_part(self) -> dict[str, str]:
-        return {"type": "text", "text": self.placeholder}  # as it begins with words
+        return {"type": "text", "text": self.placeholder}  # a video's text starts with a sentence
 
-    def _layout(self, size: Size) -> Layout:
-        columns, rows = (side // self._edge for side in self._tiled(self._scaled(size)))
-        view = PlaceholderRange(self.vision.tile_tokens)
+    def _replacement(self, size: Size) -> PromptReplacement:
+        columns, rows = (side // self._tile_size for side in self._tiled(self._scaled(size)))
+        tile_range = PlaceholderRange(self.vision.tile_tokens)
         if rows * columns == 1:
-            return Layout(self._whole(), [view])
+            return self._global_tile(), [tile_range]
         lines = (
-            "".join(f"{_FENCE}<row_{row}_col_{column}>{self.placeholder}" for column in range(1, columns + 1))
+            "".join(f"{_BOUNDARY}<row_{row}_col_{column}>{self.placeholder}" for column in range(1, columns + 1))
             for row in range(1, rows + 1)
         )
-        return Layout("\n".join([*lines, "", self._whole()]), [view] * (rows * columns + 1))
+        return "\n".join([*lines, "", self._global_tile()]), [tile_range] * (rows * columns + 1)
 
-    def _cut(self, image: Image) -> list[list[Image]]:
+    def _image_tiles(self, image: Image) -> list[list[Image]]:
         image = self._resized(image, self._scaled(image.size))
-        squares = self._squares(image := self._resized(image, self._tiled(image.size)))
-        return [[each] for each in squares + ([self._resized(image)] if len(squares) > 1 else [])]
+        tiles = self._split_tiles(image := self._resized(image, self._tiled(image.size)))
+        return [[each] for each in tiles + ([self._resized(image)] if len(tiles) > 1 else [])]
 
-    def _frame(self, image: Image) -> list[Image]:
+    def _frame_tiles(self, image: Image) -> list[Image]:
         return [self._resized(self._resized(image, self._scaled(image.size)))]
 
-    def _video_text(self, clip: Clip, frames: list[int]) -> str:
-        """In the words that SmolVLM2 was trained on."""
-        count, length = in_words(len(frames)), timedelta(seconds=int(clip.seconds))
+    def _video_text(self, video: VideoInfo, frames: list[int]) -> str:
+        """The wording that SmolVLM2 was trained on."""
+        count, length = in_words(len(frames)), timedelta(seconds=int(video.seconds))
         text = f"You are provided the following series of {count} frames from a {length} [H:MM:SS] video.\n"
-        for minutes, seconds in (divmod(int(frame / clip.rate), 60) for frame in frames):
-            text += f"\nFrame from {minutes:02}:{seconds:02}:{self._whole()}"
+        for minutes, seconds in (divmod(int(frame / video.rate), 60) for frame in frames):
+            text += f"\nFrame from {minutes:02}:{seconds:02}:{self._global_tile()}"
         return text + "\n\n"
 
-    def _whole(self) -> str:
-        return f"{_FENCE}<global-img>{self.placeholder}{_FENCE}"
+    def _global_tile(self) -> str:
+        return f"{_BOUNDARY}<global-img>{self.placeholder}{_BOUNDARY}"
 
     def _scaled(self, size: Size) -> Size:
         if not self.settings.do_resize:
             return _with_longest(size, min(max(size), _LONGEST_EDGE)) if max(size) > _LONGEST_EDGE else size
         if not (longest := self.settings.edge("longest_edge")):
-            return self.settings.edge("width") or self._edge, self.settings.edge("height") or self._edge
+            return self.settings.edge("width") or self._tile_size, self.settings.edge("height") or self._tile_size
         width, height = _with_longest(size, longest)
         return (width, max(1, height + height % 2)) if size[0] >= size[1] else (max(1, width + width % 2), height)
 
     def _tiled(self, size: Size) -> Size:
-        """Stretched to whole tiles."""
-        edge = self._edge
+        """The size, stretched to a whole number of tiles."""
+        edge = self._tile_size
         if not self.settings.do_image_splitting:
             return edge, edge
         width, height = (max(1, -(-side // edge)) * edge for side in _with_longest(size, -(-max(size) // edge) * edge))

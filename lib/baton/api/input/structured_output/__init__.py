@@ -1,4 +1,4 @@
-"""From what a client asks of an answer to a grammar that is safe to give a worker.
+"""Structured output: turns a schema, regex or tool choice into an llguidance grammar that is safe for a worker.
 
-Grammars are tried in a process of their own, as llguidance can overflow its stack on one and cannot be stopped.
+Grammars are validated in a subprocess, because llguidance can overflow its stack on one and cannot be interrupted.
 """

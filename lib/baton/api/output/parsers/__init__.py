@@ -1,1 +1,1 @@
-"""Tool calls and reasoning: how a model is held to them, and how they are told from the rest of its answer."""
+"""Reasoning and tool-call parsers. formats.py lists the formats, and chat_parser.py applies one to a model's text."""

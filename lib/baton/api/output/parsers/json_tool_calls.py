@@ -1,4 +1,4 @@
-"""Reading one call's JSON object as it is written."""
+"""Incremental parsing of a tool call that is a JSON object, as in the Hermes and Llama 3 formats."""
 
 import json
 import re
@@ -7,7 +7,7 @@ from collections.abc import Container, Mapping
 from pydantic_core import from_json
 
 from baton.api.input.json_parsing import check_value
-from baton.api.output.parsers.formats import BLANKS
+from baton.api.output.parsers.formats import WHITESPACE
 from baton.utils.errors import RequestError
 
 _ARGUMENT_KEYS = ("arguments", "parameters")  # models mix them up
@@ -15,11 +15,11 @@ _HEAD = re.compile(
     r'\s*\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"\\]*)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{'
 )
 _FIRST_KEYS = ('"name"', '"type"', '"arguments"', '"parameters"')
-_HIGH_HALF = r"\\ud[89ab][0-9a-f]{2}"
+_HIGH_SURROGATE = r"\\ud[89ab][0-9a-f]{2}"
 _IN_STRING = re.compile(
-    rf"{_HIGH_HALF}\\ud[c-f][0-9a-f]{{2}}"
-    rf"|(?P<unfinished>(?:{_HIGH_HALF})?(?:\\(?:u[0-9a-f]{{0,3}})?)?\Z)"
-    r"|(?P<half>\\ud[89a-f][0-9a-f]{2})"
+    rf"{_HIGH_SURROGATE}\\ud[c-f][0-9a-f]{{2}}"
+    rf"|(?P<unfinished>(?:{_HIGH_SURROGATE})?(?:\\(?:u[0-9a-f]{{0,3}})?)?\Z)"
+    r"|(?P<surrogate>\\ud[89a-f][0-9a-f]{2})"
     r"|(?P<control>\\?[\x00-\x1f])"
     r"|\\?.",
     re.IGNORECASE,
@@ -27,90 +27,90 @@ _IN_STRING = re.compile(
 
 
 class ObjectScanner:
-    """Follows JSON's strings and braces, and checks nothing else."""
+    """Tracks JSON strings and braces, and validates nothing else."""
 
     def __init__(self, depth: int = 0) -> None:
         self.depth = depth
         self.in_string = False
-        self.stray_quote = False  # a string was followed by what cannot follow one, so `in_string` may be wrong
+        self.stray_quote = False  # a string was followed by an invalid character, so `in_string` may be wrong
         self._escaped = self._after_string = False
 
-    def take(self, letter: str) -> None:
-        if self._after_string and letter not in BLANKS:
+    def feed(self, char: str) -> None:
+        if self._after_string and char not in WHITESPACE:
             self._after_string = False
-            self.stray_quote |= letter not in ",:]}"
+            self.stray_quote |= char not in ",:]}"
         if self._escaped:
             self._escaped = False
-        elif letter == '"':
+        elif char == '"':
             self.in_string, self._after_string = not self.in_string, self.in_string
         elif self.in_string:
-            self._escaped = letter == "\\"
-        elif letter in "{}":
-            self.depth += 1 if letter == "{" else -1
+            self._escaped = char == "\\"
+        elif char in "{}":
+            self.depth += 1 if char == "{" else -1
 
 
-class Arguments(ObjectScanner):
-    """What follows their first brace. In strings it escapes control characters, and replaces lone surrogates."""
+class ArgumentsScanner(ObjectScanner):
+    """Scans a call's arguments after their first brace. It escapes control characters and replaces lone surrogates."""
 
     def __init__(self, markers: Mapping[int, str]) -> None:
         super().__init__(depth=1)
         self._markers = markers
-        self.held = ""  # an escape that cannot be judged yet
-        self._passed = ["{"]
+        self.held = ""  # an incomplete escape sequence
+        self._emitted = ["{"]
 
-    def mend(self, letter: str) -> str:
-        """Take the letter, and return what can be passed on."""
-        was_in_string, text = self.in_string, letter.translate(self._markers)
-        self.take(letter)
+    def repair(self, char: str) -> str:
+        """Feed one character, and return the text that can be emitted."""
+        was_in_string, text = self.in_string, char.translate(self._markers)
+        self.feed(char)
         if was_in_string:
             text, self.held = self.held + text, ""
-            text = _IN_STRING.sub(self._mended, text)
-        self._passed.append(text)
+            text = _IN_STRING.sub(self._repair_escape, text)
+        self._emitted.append(text)
         return text
 
-    def are_json(self) -> bool:
+    def is_valid_json(self) -> bool:
         try:
-            from_json("".join(self._passed), allow_inf_nan=False)
+            from_json("".join(self._emitted), allow_inf_nan=False)
         except ValueError:
             return False
         return True
 
-    def _mended(self, found: re.Match[str]) -> str:
+    def _repair_escape(self, found: re.Match[str]) -> str:
         match found.lastgroup:
             case "unfinished":
                 self.held += found[0]
                 return ""
-            case "half":
+            case "surrogate":
                 return r"\ufffd"
             case "control":
                 return json.dumps(found[0])[1:-1]
         return found[0]
 
 
-class Candidate:
-    """What follows an opener, up to where it is known to be a call or not to be."""
+class ToolCallCandidate:
+    """Buffers the text after a start marker until it is known whether that text is a tool call."""
 
     def __init__(self, names: Container[str], markers: Mapping[int, str], needs_arguments: bool) -> None:
         self.scanner = ObjectScanner()
-        self.name: str | None = None  # once it is known to be a call
-        self.arguments: str | None = None  # if they are complete too. Else their first brace was the last letter.
+        self.name: str | None = None  # set once it is known to be a call
+        self.arguments: str | None = None  # set if they are complete. Otherwise their opening brace was just fed.
         self._names, self._markers = names, markers
         self._needs_arguments = needs_arguments
-        self._letters: list[str] = []
+        self._chars: list[str] = []
         self._strings = self._objects = 0
 
     @property
     def text(self) -> str:
-        return "".join(self._letters)
+        return "".join(self._chars)
 
-    def take(self, letter: str) -> bool:
-        """Return whether that has decided it."""
+    def feed(self, char: str) -> bool:
+        """Feed one character, and return whether it is now known if this is a call."""
         scanner = self.scanner
         depth, was_in_string = scanner.depth, scanner.in_string
-        self._letters.append(letter)
-        if depth == 0 and letter != "{":
-            return letter not in BLANKS
-        scanner.take(letter)
+        self._chars.append(char)
+        if depth == 0 and char != "{":
+            return char not in WHITESPACE
+        scanner.feed(char)
         if was_in_string and not scanner.in_string:
             self._strings += 1
             return self._strings == 1 and not self.text.endswith(_FIRST_KEYS)
@@ -120,11 +120,11 @@ class Candidate:
                 self.name = head[1] if head[1] in self._names else None
                 return True
         if scanner.depth == 0:
-            self._read_whole()
+            self._parse_complete()
         return scanner.depth == 0
 
-    def _read_whole(self) -> None:
-        """The arguments may come before the name, be JSON in a string, or be left out."""
+    def _parse_complete(self) -> None:
+        """Parse the whole object. Its arguments may come before the name, be a JSON string, or be missing."""
         try:
             call = json.loads(self.text.translate(self._markers), strict=False)
             name, _ = call.pop("name", None), call.pop("type", None)

@@ -1,6 +1,6 @@
-"""The process that tries grammars.
+"""The subprocess that validates and converts grammars.
 
-A line in is `[operation, text, limit]`, and a line out `[succeeded, text, seconds]`. Both count processor time.
+An input line is `[operation, text, limit]`, and an output line is `[succeeded, text, seconds]`. Times are CPU time.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ _MEMORY_BYTES = 1 << 30
 _STACK_BYTES = 1 << 20  # less than any thread of a worker has, so that what passes here is safe there
 
 
-def _answer(operation: str, text: str) -> tuple[bool, str]:
+def _run(operation: str, text: str) -> tuple[bool, str]:
     if operation == "validate":
         failed, messages = LLMatcher.validate_grammar_with_warnings(text)
         return not failed, messages[0] if failed else ""
@@ -31,15 +31,15 @@ def _answer(operation: str, text: str) -> tuple[bool, str]:
 def _serve() -> None:
     for line in sys.stdin:
         operation, text, limit = json.loads(line)
-        signal.setitimer(signal.ITIMER_PROF, limit)  # whose signal ends the process
-        began = time.thread_time()  # under a timer, the process's own clock moves only in ticks
-        answer = _answer(operation, text)
+        signal.setitimer(signal.ITIMER_PROF, limit)  # its signal kills the process
+        start = time.thread_time()  # under a timer, the process's own clock moves only in ticks
+        result = _run(operation, text)
         signal.setitimer(signal.ITIMER_PROF, 0)
-        print(json.dumps([*answer, time.thread_time() - began]), flush=True)
+        print(json.dumps([*result, time.thread_time() - start]), flush=True)
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # it ends with its input, after its server has drained
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # it exits when stdin closes, after its server has drained
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with contextlib.suppress(ValueError):  # macOS has no such limit, and a container's may be lower already

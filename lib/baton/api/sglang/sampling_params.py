@@ -7,18 +7,18 @@ from typing import Any, Literal
 from pydantic import AliasChoices, Field, model_validator
 
 from baton.api.errors import invalid
-from baton.api.input.fields import Harmless, refuse_unsupported
+from baton.api.input.fields import UnsupportedFields, reject_unsupported
 from baton.api.input.sampling_options import Count, Int64, SamplingOptions
 from baton.api.input.structured_output.constraints import Constraint
 
-_UNSUPPORTED: Harmless = {
+_UNSUPPORTED: UnsupportedFields = {
     "min_new_tokens": (0,),
     "skip_special_tokens": (True,),
     **dict.fromkeys(["stop_regex", "structural_tag", "beam_width"], ()),
 }
 _NO_LIMIT = 2**31
 
-# A model would sooner follow a number with a space than end its text, and digits alone would leave it no other way out.
+# A model tends to follow a number with whitespace rather than EOS. With digits alone it would never stop.
 _AFTER_NUMBER = [" ", "\n"]
 _DTYPES = {
     "int": (r"[-+]?[0-9]+[ \n]?", _AFTER_NUMBER),
@@ -40,15 +40,15 @@ class SGLangSamplingParams(SamplingOptions):
 
     @model_validator(mode="before")
     @classmethod
-    def _read_as_sglang_does(cls, fields: Any) -> Any:
+    def _preprocess(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
-        refuse_unsupported(fields, _UNSUPPORTED, "sampling_params.")
+        reject_unsupported(fields, _UNSUPPORTED, "sampling_params.")
         return fields | {"max_new_tokens": _NO_LIMIT} if fields.get("max_new_tokens", 0) is None else fields
 
     @cached_property
     def custom_params_json(self) -> str:
-        """Made once, however many prompts share these parameters."""
+        """Serialized once, however many prompts share these parameters."""
         try:
             return json.dumps(self.custom_params, allow_nan=False)
         except ValueError:

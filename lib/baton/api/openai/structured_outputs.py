@@ -1,4 +1,4 @@
-"""The fields that constrain an answer: OpenAI's, and the spellings of vLLM and SGLang."""
+"""The request fields for structured output: OpenAI's `response_format`, and vLLM's and SGLang's equivalents."""
 
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
@@ -6,16 +6,16 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from baton.api.errors import invalid
-from baton.api.input.fields import SchemaHolder
+from baton.api.input.fields import FAIL_FAST, SchemaHolder
 from baton.api.input.sampling_options import RequestModel
 from baton.api.input.structured_output.constraints import Constraint
 
 Schema = dict[str, Any] | str
-Choices = Annotated[list[str], Field(fail_fast=True)]
+Choices = Annotated[list[str], FAIL_FAST]
 
 
 class NamedSchema(SchemaHolder):
-    labels = ("name", "description", "strict")
+    other_fields = ("name", "description", "strict")
 
     definition: dict[str, Any] = Field(default={"type": "object"}, alias="schema")
 
@@ -23,7 +23,7 @@ class NamedSchema(SchemaHolder):
 class ResponseFormat(RequestModel):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
-    definition: dict[str, Any] = Field(default={"type": "object"}, alias="schema")  # llama.cpp's, with json_object
+    definition: dict[str, Any] = Field(default={"type": "object"}, alias="schema")  # llama.cpp's form, with json_object
 
     def constraints(self) -> Iterator[Constraint]:
         if self.type == "json_object":
@@ -37,8 +37,8 @@ class ResponseFormat(RequestModel):
 
 
 class StructuredOutputs(SchemaHolder):
-    places = ("json", "json_object", "regex", "choice", "grammar", "structural_tag")
-    labels = ()
+    schema_fields = ("json", "json_object", "regex", "choice", "grammar", "structural_tag")
+    other_fields = ()
 
     definition: Schema | None = Field(default=None, alias="json")
     json_object: bool = False
@@ -49,7 +49,7 @@ class StructuredOutputs(SchemaHolder):
 
     def constraints(self) -> Iterator[Constraint]:
         if self.json_object:
-            yield Constraint.json_object("structured_outputs.json_object")
+            yield Constraint("json", {"type": "object"}, "structured_outputs.json_object")
         yield Constraint("json", self.definition, "structured_outputs.json")
         yield Constraint("regex", self.regex, "structured_outputs.regex")
         yield Constraint("choice", self.choice, "structured_outputs.choice")
@@ -69,7 +69,7 @@ class ConstraintFields(RequestModel):
     grammar: str | None = None
 
     def constraint(self) -> Constraint | None:
-        if self.model_fields_set.isdisjoint(_NAMES):
+        if self.model_fields_set.isdisjoint(_FIELD_NAMES):
             return None
         given = [each for each in self._constraints() if each.value is not None]
         if len(given) > 1:
@@ -85,4 +85,4 @@ class ConstraintFields(RequestModel):
         yield from (Constraint("grammar", getattr(self, name), name) for name in ("guided_grammar", "ebnf", "grammar"))
 
 
-_NAMES = frozenset(ConstraintFields.model_fields)
+_FIELD_NAMES = frozenset(ConstraintFields.model_fields)

@@ -1,0 +1,63 @@
+"""What embedding and rerank requests share: common fields, token usage, and running their jobs."""
+
+import time
+from array import array
+from collections.abc import AsyncGenerator
+from contextlib import ExitStack, aclosing
+from typing import Annotated, Any, Literal
+
+from msgspec import Struct
+from pydantic import Field
+
+from baton.api.http.endpoint import ApiRequest
+from baton.api.input.fields import ModelRequest
+from baton.api.input.sampling_options import Int64
+from baton.api.output.async_generators import closing, merged
+from baton.protocol.job import Admitted, Job, Tokens
+from baton.telemetry.request_context import current_context
+from baton.utils.arrival import Arrival
+from baton.utils.errors import WEIGHTS_REPLACED, ModelReplacedError, RequestError
+
+MAX_CONCURRENT_JOBS = 64  # of one request, so that a large one does not fill a worker's queue
+
+
+class PoolingRequest(ModelRequest):
+    truncate_prompt_tokens: Literal[-1] | Annotated[int, Field(ge=1)] | None = None
+    priority: Int64 = 0
+
+
+async def run_pooling_jobs(request: ApiRequest[Any], jobs: list[Job]) -> list["array[float]"]:
+    """Run the jobs a few at a time, and return one vector for each input, in order."""
+    arrival, results = Arrival(request.arrived), dict[int, list[bytes]]()
+    (context := current_context()).submit(time.monotonic())
+
+    async def run(number: int) -> AsyncGenerator[tuple[int, list[bytes]], None]:
+        jobs[number].id = f"{request.id}-{number}"
+        with ExitStack() as cleanup:
+            async with closing(request.backend.generate(jobs[number], arrival)) as events:
+                async for event in events:
+                    if isinstance(event, Admitted):
+                        context.admit(len(jobs[number].prompt), 0, time.monotonic())
+                        arrival.job_admitted()
+                        cleanup.callback(lambda: arrival.job_ended(time.monotonic()))
+                    elif isinstance(event, Tokens) and event.hidden:
+                        yield number, event.hidden
+                        return
+        raise RequestError("internal_error", "The job ended without a result.")
+
+    async with aclosing(merged(map(run, range(len(jobs))), min(len(jobs), MAX_CONCURRENT_JOBS))) as finished:
+        async for number, vectors in finished:
+            results[number] = vectors
+    if len({(job.fingerprint, job.files_digest) for job in jobs}) > 1:  # the shared queue had results of older weights
+        raise ModelReplacedError("unavailable", WEIGHTS_REPLACED)
+    context.outcome = "stop"
+    return [array("f", vector) for number in range(len(jobs)) for vector in results[number]]
+
+
+class InputUsage(Struct):
+    prompt_tokens: int
+    total_tokens: int
+
+    @classmethod
+    def of(cls, jobs: list[Job]) -> "InputUsage":
+        return cls(tokens := sum(len(job.prompt) for job in jobs), tokens)
