@@ -9,7 +9,7 @@ from tests.support.pool import Server
 
 @pytest.fixture(scope="package")
 def settings(tmp_path_factory):
-    """A pool of workers on a tiny model whose tokens are bytes, with the tests' logit processors installed."""
+    """Settings for workers on a tiny model whose tokens are bytes, with the tests' logit processors installed."""
     return {
         "model": tiny_checkpoint(tmp_path_factory.mktemp("model")),
         "prepare": partial(processors.activate, processors.install(tmp_path_factory.mktemp("packages"))),
@@ -19,6 +19,6 @@ def settings(tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def alone(settings, tmp_path_factory):
-    """The reference model, which runs in transformers."""
+    """A single `baton serve` server, which the pool must agree with."""
     with Server("serve", tmp_path_factory.mktemp("logs"), **settings) as server:
         yield server
