@@ -299,4 +299,4 @@ async def test_checks_stop_when_the_client_leaves(http, monkeypatch):
     request.cancel()
     await until(lambda: asked[0].abandoned)
     release.set()
-    assert await asyncio.wrap_future(endpoint._quick_checker.submit("", 0, lambda: len(asked))) == 1
+    assert await asyncio.wrap_future(endpoint._quick_grammar_pool.submit("", 0, lambda: len(asked))) == 1
