@@ -1,4 +1,4 @@
-# An encoder needs only its name. It writes no answers, so the pool runs no prefill worker.
+# An embedding model needs only its source. It generates no tokens, so the pool runs no prefill worker.
 apiVersion: serving.baton.dev/v1alpha1
 kind: InferencePool
 metadata:

@@ -1,4 +1,4 @@
-# A pool that sleeps when idle, behind a Gateway named public. The route has not been run on a real Gateway.
+# A pool that scales to zero when idle, behind a Gateway named public. The route has not been run on a real Gateway.
 #   kubectl create secret generic smollm-keys --from-literal team="$(openssl rand -hex 24)"
 apiVersion: serving.baton.dev/v1alpha1
 kind: InferencePool

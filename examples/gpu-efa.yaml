@@ -1,5 +1,5 @@
 # Llama 3.1 8B on AWS GPU nodes with EFA. This has not yet been run on such hardware.
-# It needs what "RDMA" in docs/operations.md lists, and an image that adds AWS's libfabric to the cuda target.
+# It needs what "RDMA" in docs/guide/deploy.md lists, and an image that adds AWS's libfabric to the cuda target.
 apiVersion: serving.baton.dev/v1alpha1
 kind: InferencePool
 metadata:

@@ -1,5 +1,5 @@
 # Llama 3.1 8B on GPU nodes with InfiniBand. This has not yet been run on such hardware.
-# It needs what "RDMA" in docs/operations.md lists, and a token for the gated model:
+# It needs what "RDMA" in docs/guide/deploy.md lists, and a token for the gated model:
 #   kubectl create secret generic huggingface --from-literal HF_TOKEN=...
 apiVersion: v1
 kind: PersistentVolumeClaim

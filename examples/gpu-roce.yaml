@@ -1,5 +1,5 @@
 # Llama 3.1 8B on GPU nodes with RoCE, and no GPU to spare. This has not yet been run on such hardware.
-# It needs what "RDMA" in docs/operations.md lists, and a Multus NetworkAttachmentDefinition named roce: a RoCE device
+# It needs what "RDMA" in docs/guide/deploy.md lists, and a Multus NetworkAttachmentDefinition named roce: a RoCE device
 # works only for a pod that has an address on its network.
 apiVersion: serving.baton.dev/v1alpha1
 kind: InferencePool

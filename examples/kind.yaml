@@ -26,5 +26,5 @@ spec:
   routing:
     disaggregate: always
   transfer:
-    # Between pods with no RDMA, the default is Baton's own TCP. UCX's checks no token: only the NetworkPolicy guards it.
+    # Without RDMA, the default is Baton's TCP transport. UCX's TCP has no authentication, so only the NetworkPolicy guards it.
     transport: nixl

@@ -1,4 +1,4 @@
-# A model that sees. Images come as data URLs, or from the hosts that are listed.
+# A vision-language model. Images come as data URLs, or from the hosts that are listed.
 apiVersion: serving.baton.dev/v1alpha1
 kind: InferencePool
 metadata:

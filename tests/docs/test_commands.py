@@ -26,20 +26,21 @@ NOT_RUN = {
     r"kubectl (wait|port-forward) ": "it needs pods, which tests/e2e has",
     r"python -m benchmarks\.simulation +#": "it takes many minutes",
 }
-ON_A_CLUSTER = ["docs/kubernetes.md", "docs/manifest.md", "docs/monitoring.md", "docs/operations.md"]
+ON_A_CLUSTER = ["docs/guide/deploy.md", "docs/guide/operate.md"]
 # What each of the other pages must print.
 PRINTED = {
-    "docs/agents.md": r"\w.*\n(?s:.*)\w",
-    "docs/api.md": r"\w+",
-    "docs/images.md": r"(?s)(?=.*bytes over \w+).*KV crosses by.*\n[^|\n]*\w[^|\n]*\n",  # a log line, and the reply
-    "docs/observability.md": r"Loaded HuggingFaceTB",
-    "docs/planning.md": r"Colocated wins(?s:.*)Wrote plan/pool.yaml",
-    "docs/redis.md": r"Loaded smollm",
-    "docs/reliability.md": r"prefill0\.\d",
-    "docs/retrieval.md": r'"embedding":\[',
-    "docs/sglang.md": r'"prompt_tokens":5,(?s:.*)"prompt_tokens":\d\d(?s:.*)ready',
-    "docs/tools.md": r"name='.*' population=\d+",
-    "docs/training.md": r'"released":\["\w+","\w+"\](?s:.*)"released":\[\]',
+    "docs/guide/start.md": r'"object":"chat.completion"(?s:.*)Loaded HuggingFaceTB',
+    "docs/guide/tune.md": r"Colocated wins(?s:.*)Wrote plan/pool.yaml",
+    "docs/internals/testing.md": r"prefill0\.\d",
+    "docs/reference/api/admin.md": r'"released":\["\w+","\w+"\](?s:.*)"released":\[\]',
+    "docs/reference/api/agents.md": r"\w.*\n(?s:.*)\w",
+    "docs/reference/api/embeddings.md": r'"embedding":\[',
+    # a log line, and the reply
+    "docs/reference/api/images.md": r"(?s)(?=.*bytes over \w+).*KV crosses by.*\n[^|\n]*\w[^|\n]*\n",
+    "docs/reference/api/sglang.md": r'"prompt_tokens":5,(?s:.*)"prompt_tokens":\d\d(?s:.*)ready',
+    "docs/reference/api/tools.md": r"name='.*' population=\d+",
+    "docs/reference/observability.md": r"Loaded HuggingFaceTB",
+    "docs/reference/redis.md": r"Loaded smollm",
 }
 
 
@@ -87,23 +88,13 @@ def cluster(tmp_path):
             yield shell
 
 
-def test_the_first_install(cluster):
-    printed = [cluster.paste(*block) for page in ON_A_CLUSTER[:2] for block in runnable(page)]
-    assert re.search(r"^smollm ", printed[-1], re.MULTILINE)
-    assert "apiKeySecretName: smollm-keys" in cluster.paste("sh", "kubectl get bpool/smollm -o yaml")
-
-
 def test_from_install_to_upgrade(cluster, tmp_path):
-    _prepare("docs/operations.md", cluster, tmp_path)
-    assert "REVISION: 2" in "".join(cluster.paste(*block) for block in runnable("docs/operations.md"))
-
-
-def test_the_dashboard_comes_out_of_its_config_map(cluster, tmp_path):
-    _prepare("docs/monitoring.md", cluster, tmp_path)
-    cluster.paste("sh", "helm install baton charts/baton --values values.yaml")
-    for block in runnable("docs/monitoring.md"):
-        cluster.paste(*block)
+    _prepare(ON_A_CLUSTER[0], cluster, tmp_path)
+    printed = "".join(cluster.paste(*block) for page in ON_A_CLUSTER for block in runnable(page))
+    assert re.search(r"^smollm ", printed, re.MULTILINE) and re.search(r"^llama ", printed, re.MULTILINE)
+    assert "apiKeySecretName: smollm-keys" in cluster.paste("sh", "kubectl get bpool/smollm -o yaml")
     assert json.loads((tmp_path / "baton.json").read_text())["panels"]
+    assert "REVISION: 3" in printed
 
 
 def _prepare(page, cluster, folder):

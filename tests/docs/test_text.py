@@ -10,8 +10,11 @@ import typer.main
 import yaml
 
 from baton.config.manifest import read_pool
+from baton.config.settings import RouterSettings, WorkerSettings
 from baton.config.spec import KIND, PoolSpec
 from baton_cli.commands import app
+from baton_operator.settings import OperatorSettings
+from scripts.generate_docs import PARTS, regenerate
 from tests.docs.manual import PAGES, anchors, blocks, code, links
 from tests.support.tools import ROOT
 
@@ -26,6 +29,32 @@ def test_links_lead_to_files_and_headings(page):
             target = ((ROOT / page).parent / path).resolve() if path else ROOT / page
             assert target.exists(), link
             assert not anchor or anchor in anchors(str(target.relative_to(ROOT))), link
+
+
+@each_page
+def test_generated_parts_are_current(page):
+    text = (ROOT / page).read_text()
+    assert text == regenerate(text), "Run: python scripts/generate_docs.py"
+
+
+def test_every_generated_part_is_on_one_page():
+    marked = [name for page in PAGES for name in re.findall(r"<!-- generated: (.*) -->", (ROOT / page).read_text())]
+    assert sorted(marked) == sorted(PARTS)
+
+
+def test_a_stale_part_is_replaced_and_the_rest_of_the_page_stays():
+    page = regenerate("Before\n<!-- generated: spec -->\nstale\n<!-- end generated -->\nAfter\n")
+    assert page.startswith("Before\n") and page.endswith("\nAfter\n")
+    assert "stale" not in page and "| `model.source` | required |" in page
+
+
+def test_the_metrics_and_variables_that_pages_name_exist():
+    named = {text for page in PAGES if not page.startswith("docs/internals") for text in code(page)}
+    tables = "".join(part() for name, part in PARTS.items() if name.endswith("metrics"))
+    assert {text for text in named if re.fullmatch(r"baton_\w+", text)} == set(re.findall(r"`(baton_\w+)`", tables))
+    settings = {*WorkerSettings.model_fields, *RouterSettings.model_fields, *OperatorSettings.model_fields}
+    variables = {name.lower() for text in named for name in re.findall(r"\bBATON_(\w+)", text)}
+    assert variables - settings == {"config_file", "api_key"}  # The second is the example of a misspelling.
 
 
 def test_the_readme_links_to_every_page():
@@ -46,7 +75,7 @@ def test_commands_flags_targets_and_modules_exist(page):
 
 
 def test_the_page_of_the_command_names_every_command():
-    named = {found[1] for text in code("docs/command.md") if (found := re.match(r"baton ([a-z]+)", text))}
+    named = {found[1] for text in code("docs/reference/commands.md") if (found := re.match(r"baton ([a-z]+)", text))}
     assert named == {name for name, command in typer.main.get_command(app).commands.items() if not command.hidden}
 
 
