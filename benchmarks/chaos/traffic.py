@@ -70,7 +70,7 @@ async def _prompts(client: Client, rng: random.Random) -> list[str]:
         async with client.http.post(client.url + route, json=body, raise_for_status=True) as reply:
             return await reply.json()
 
-    text = "\n".join(path.read_text(encoding="utf-8") for path in sorted(TEXTS.glob("*.md")))
+    text = "\n".join(path.read_text(encoding="utf-8") for path in sorted(TEXTS.rglob("*.md")))
     tokens = (await post("/tokenize", {"prompt": text}))["tokens"]
     starts = [rng.randrange(len(tokens) - PROMPT_TOKENS[1]) for _ in range(CASES)]
     for number in rng.sample(range(CASES), CASES // 3):

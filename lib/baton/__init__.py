@@ -1,1 +1,1 @@
-"""What Baton's services share. Every Python module is private: see docs/api.md for the public surface."""
+"""What Baton's services share. Every Python module is private: see CONTRIBUTING.md for the public surface."""

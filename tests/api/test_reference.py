@@ -15,17 +15,17 @@ from baton.api.responses.protocol import ResponseRequest
 from baton.api.sglang.requests import GenerateRequest
 from baton.api.sglang.sampling_params import SGLangSamplingParams
 
-DOCS = Path(__file__).parents[2] / "docs"
+DOCS = Path(__file__).parents[2] / "docs/reference/api"
 
 
 def test_every_route_is_listed():
-    text = "".join((DOCS / page).read_text() for page in ("api.md", "agents.md", "sglang.md"))
+    text = "".join((DOCS / page).read_text() for page in ("openai.md", "agents.md", "sglang.md"))
     paths = [each.path.replace(":path}", "}") for each in ENDPOINTS]
     assert [path for path in paths if not re.search(f"[` ]{re.escape(path)}`", text)] == []
 
 
 def test_every_field_is_listed():
-    text = (DOCS / "api.md").read_text() + (DOCS / "tools.md").read_text()
+    text = (DOCS / "openai.md").read_text() + (DOCS / "tools.md").read_text()
     names = {*ChatRequest.model_fields, *CompletionRequest.model_fields, *UNSUPPORTED}
     assert names - set(re.findall(r"`(\w+)[`.]", text)) == set()
 
@@ -40,14 +40,14 @@ def test_every_field_is_listed():
     ],
 )
 def test_every_field_of_the_other_apis_is_listed(body, page):
-    text = "".join((DOCS / each).read_text() for each in (page, "api.md", "tools.md"))
+    text = "".join((DOCS / each).read_text() for each in (page, "openai.md", "tools.md"))
     assert set(body.model_json_schema()["properties"]) - set(re.findall(r"`(\w+)[`.:]", text)) == set()
 
 
 @pytest.mark.parametrize(
     ("body", "page"),
-    [(EmbeddingRequest, "retrieval.md"), (RerankRequest, "retrieval.md")]
-    + [(each.body, "training.md") for each in admin_endpoints(None)],
+    [(EmbeddingRequest, "embeddings.md"), (RerankRequest, "retrieval.md")]
+    + [(each.body, "admin.md") for each in admin_endpoints(None)],
 )
 def test_every_field_for_retrieval_and_training_is_listed(body, page):
     assert set(body.model_fields) - set(re.findall(r"`(\w+)`", (DOCS / page).read_text())) == set()

@@ -177,7 +177,7 @@ def promtool(folder, *arguments):
 def test_the_rules_are_valid_documented_and_all_tested(made, tmp_path):
     (tmp_path / "rules.yaml").write_text(yaml.safe_dump(made["spec"]))
     assert f"{len(CASES)} rules found" in promtool(tmp_path, "check", "rules", "--lint-fatal", "rules.yaml")
-    assert set(re.findall(r"^\| `(Baton\w+)`", (ROOT / "docs/monitoring.md").read_text(), re.M)) == CASES.keys()
+    assert set(re.findall(r"^\| `(Baton\w+)`", (ROOT / "docs/reference/metrics.md").read_text(), re.M)) == CASES.keys()
     for name, rule in rules_of(made).items():
         assert rule["annotations"].keys() == {"summary", "description"}
         assert set(re.findall(r"\$labels\.(\w+)", str(rule["annotations"]))) <= CASES[name][0].keys()

@@ -27,7 +27,7 @@ def test_the_reference_names_every_field():
 
     spec = crd.definition()["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"]
     fields = {re.sub(r"^(prefill|decode|router)\.", "", path) for path in leaves(spec, [])}
-    reference = (ROOT / "docs/manifest.md").read_text().partition("## Status")[0]
+    reference = (ROOT / "docs/reference/manifest.md").read_text().partition("### What an edit does")[0]
     assert set(re.findall(r"^\| `([\w.]+)` \|", reference, re.MULTILINE)) == fields
 
 

@@ -165,7 +165,7 @@ def test_the_metrics_count_what_clients_were_served(pool):
 
 
 def test_the_manual_lists_every_metric(pool):
-    text = (Path(__file__).parents[3] / "docs/observability.md").read_text()
+    text = (Path(__file__).parents[3] / "docs/reference/metrics.md").read_text()
     names = {re.sub(r"_(bucket|sum|count)$", "", key[0]) for server in pool.servers for key in samples(server)}
     assert {name for name in names if not name.endswith("_created")} <= set(re.findall(r"`(baton_\w+)", text))
 
