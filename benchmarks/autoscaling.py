@@ -66,12 +66,12 @@ def simulate(
     sizes = {role: {"maxReplicas": MAX_REPLICAS} if scaled else {"replicas": counts[role]} for role in ROLES}
     targets = {"firstTokenMs": case.first_token_ms, "interTokenMs": case.inter_token_ms}
     spec = PoolSpec.model_validate({"model": {"source": "simulated"}, "targets": targets} | dict(sizes.items()))
-    patience = OperatorSettings.model_fields["scale_down_seconds"].default
-    return QueueingPool(spec, case.hardware, patience, counts).run(requests, seconds)
+    stabilization_seconds = OperatorSettings.model_fields["scale_down_seconds"].default
+    return QueueingPool(spec, case.hardware, stabilization_seconds, counts).run(requests, seconds)
 
 
 def smallest_pool(case: Case, requests: list[TraceRequest]) -> dict[Role, int]:
-    """That meets the targets for LEAST_MET of these requests, to within a worker of each role."""
+    """The smallest pool that meets the targets for LEAST_MET of these requests, to within a worker of each role."""
     requests = [each._replace(seconds=each.seconds - requests[0].seconds) for each in requests]
 
     def suffices(counts: dict[Role, int]) -> bool:

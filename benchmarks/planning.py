@@ -54,7 +54,7 @@ def pool_of(model: str, layout: PoolLayout) -> dict[str, Any]:
 
 
 def requests_for(profile: Profile, layout: PoolLayout, load: float, number: int, seed: int) -> list[TraceRequest]:
-    """At the rate at which prompts alone take this share of the time of the workers that may read them."""
+    """Requests at the rate at which prefill alone takes this share of the time of the workers that may prefill."""
     seconds = ProfiledCosts(profile.worker("prefill" if layout.prefill else "decode")).prompt(
         0, PROMPT_TOKENS, profile.decode.batch_tokens
     )
@@ -88,7 +88,7 @@ async def compare(model: str, name: str, load: float, number: int, seed: int) ->
         await warm_up(server.client)
         measured = Latencies.of(await replay(server.client, requests))
     heading = [name, f"{number / requests[-1].seconds:.2f}"]
-    figures = ["first token, median", "first token, 90th", "gap, median", "longest gap, median", "longest gap, 90th"]
+    figures = ["TTFT, median", "TTFT, 90th", "ITL, median", "highest ITL, median", "highest ITL, 90th"]
     return [
         [*heading, figure, *(f"{1000 * each:.1f}" for each in (idle, ours, real)), _error(ours, real, index in (0, 2))]
         for index, (figure, idle, ours, real) in enumerate(zip(figures, alone, predicted, measured, strict=True))
@@ -101,7 +101,7 @@ def _error(predicted: float, measured: float, has_target: bool) -> str:
 
 
 def time_plan(name: str) -> list[str]:
-    """The whole command, from a saved profile."""
+    """Time the whole command, with a saved profile."""
     manifest, profile, workload, first, inter = LARGE[name]
     files = [f"--file={EXAMPLES / manifest}", f"--profile={EXAMPLES / profile}"]
     flags = [*workload.split(), f"--first-token-ms={first}", f"--inter-token-ms={inter}"]

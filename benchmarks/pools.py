@@ -33,7 +33,7 @@ from benchmarks.run import count
 ROOT = CHART.parents[1]
 NAMESPACE = "default"
 EDITS = 30
-QUIET_SECONDS = 65  # two of the operator's rounds
+QUIET_SECONDS = 65  # two of the operator's resync periods
 LIMIT_SECONDS = 900
 
 _POOLS = f"/apis/{API_VERSION}/namespaces/{NAMESPACE}/{PLURAL}"

@@ -1,4 +1,4 @@
-"""What a router costs: the real `baton router` on one core, between stand-in workers and clients in this process."""
+"""What a router costs: the real `baton router` on one core, between mock workers and clients in this process."""
 
 import argparse
 import asyncio
@@ -28,7 +28,7 @@ from benchmarks.loadgen.flooding import allow_open_files
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STREAMS, TOKENS = 2000, 100
-BATCH = 250  # streams in one step of the stand-in
+BATCH = 250  # streams in one step of the mock worker
 FIRST_TOKENS = 200
 PAUSE_SECONDS = 0.005  # between first tokens, so that each finds the router asleep
 PATIENCE_SECONDS = 300

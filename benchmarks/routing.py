@@ -62,7 +62,7 @@ DECISIONS = 500
 
 
 def prompts_of(requests: list[traces.TraceRequest]) -> list[traces.TraceRequest]:
-    """At their full length and pace."""
+    """The trace's prompts, at their full length and rate."""
     return [
         each._replace(tokens_in=max(2, each.tokens_in), tokens_out=max(1, each.tokens_out))
         for each in traces.spread(requests)
@@ -76,7 +76,7 @@ def _names(prompt: traces.TraceRequest) -> list[bytes]:
 
 
 def one_cache(prompts: list[traces.TraceRequest], pages: int) -> float:
-    """Its hit rate, if each prompt were read the moment that it came."""
+    """The hit rate of one cache, if each prompt were prefilled as soon as it arrived."""
     pool, hits = PagePool(pages), 0
     for prompt in prompts:
         names = _names(prompt)
@@ -102,7 +102,7 @@ class _RoundRobin(PairSelector):
 
 
 def simulate(prompts: list[traces.TraceRequest], role: Role, pages: int, in_turn: bool) -> tuple[float, list[float]]:
-    """The hit rate and the first-token times. Prefill workers hand over to one decode worker with no limit or cache."""
+    """The hit rate and the TTFTs. Prefill workers hand over to one decode worker with no limit or cache."""
     tune_gc(ENGINE_GC_THRESHOLD)
     reader = structs.replace(WORKER, kv_tokens=pages * PAGE_SIZE)
     profile = Profile(
@@ -115,7 +115,7 @@ def simulate(prompts: list[traces.TraceRequest], role: Role, pages: int, in_turn
     if in_turn:
         dispatcher = replay.cluster.router.dispatcher
         dispatcher.selector = _RoundRobin(dispatcher.registry, role)
-    first_tokens = [each.first_token for each in replay.run()]
+    first_tokens = [each.ttft for each in replay.run()]
     computed = sum(each.load.prompt_tokens_computed for each in replay.cluster.workers.values())
     return 1 - computed / sum(prompt.tokens_in for prompt in prompts), first_tokens
 
@@ -126,7 +126,7 @@ def hit_rates(prompts: list[traces.TraceRequest]) -> list[list[str]]:
         raise BatonError("The trace is too short: its longest prompt would not fit in a worker")
     if not (ideal := one_cache(prompts, WORKERS * pages)):
         raise BatonError("The trace repeats no prefix")
-    rows = [["workers", "routing", "hit rate", "of one cache's", "first token: median, s", "mean", "90th", "99th"]]
+    rows = [["workers", "routing", "hit rate", "of one cache's", "TTFT: median, s", "mean", "90th", "99th"]]
     rows.append(["one cache", "", f"{ideal:.1%}", *[""] * 5])
     cases = list(itertools.product(ROLES, (False, True)))
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as processes:

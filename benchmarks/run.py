@@ -73,7 +73,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--max-prompt", type=count, metavar="TOKENS", help="and prompts are then cut to this")
     add("--rates", type=rate, nargs="+", metavar="RATE", help="the requests a second to try")
     for name in "--tight", "--loose":
-        add(name, type=count, nargs=2, metavar="MS", help="a first-token and an inter-token target")
+        add(name, type=count, nargs=2, metavar="MS", help="a TTFT and an ITL target")
     add("--chunks", type=count, nargs="+", metavar="TOKENS", help="each is the maxBatchTokens of a colocated server")
     options = parser.parse_intermixed_args(arguments)
     known = [*([] if options.url else SUITES), *WORKLOADS]

@@ -1,1 +1,1 @@
-"""A pool under steady load and random faults, held to the answers of one undisturbed server."""
+"""Runs a pool under steady load and random faults, and compares its output with one undisturbed reference server."""

@@ -12,7 +12,7 @@ import msgspec
 
 from baton.utils.cgroups import cpu_limit
 from baton.utils.errors import BatonError
-from benchmarks.chaos import report, verdict
+from benchmarks.chaos import checks, report
 from benchmarks.chaos.record import Run
 from benchmarks.chaos.run import judge_differences, measure
 from benchmarks.reporting.report import processor
@@ -51,7 +51,7 @@ def _run(options: argparse.Namespace) -> list[str]:
     finally:
         options.results.write_bytes(msgspec.json.encode(run))  # what a broken run saw is worth most
     print(*report.lines(run), "", sep="\n")
-    return verdict.problems(run)
+    return checks.problems(run)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -1,4 +1,4 @@
-"""Which faults a seed gives, and dealing them to a pool."""
+"""Draws faults from a seed, and injects them into a pool."""
 
 import asyncio
 import itertools
@@ -15,7 +15,7 @@ from benchmarks.chaos.record import SURVIVED, Action, FaultRecord, Part, Run
 from benchmarks.chaos.traffic import REQUEST_SECONDS
 from benchmarks.reporting.results import progress
 
-ROUNDS = 4  # each ends in a quiet moment
+ROUNDS = 4  # Each ends with an idle check.
 OVERLAP_SHARE = 0.15
 AIM_SECONDS = 4  # the longest that a fault waits for its worker to be busy
 _DECK: list[tuple[Action, Part]] = [
@@ -23,20 +23,20 @@ _DECK: list[tuple[Action, Part]] = [
     ("kill", "worker"),
     ("kill", "engine"),
     ("kill", "engine"),
-    ("kill", "front"),
+    ("kill", "frontend"),
     ("short freeze", "worker"),
     ("short freeze", "engine"),
     ("long freeze", "worker"),
     ("long freeze", "engine"),
     ("freeze and kill", "worker"),
-    ("terminate", "front"),
+    ("terminate", "frontend"),
 ]
 _FREEZE_SECONDS = {"short freeze": (0.5, 2.5), "long freeze": (5, 8), "freeze and kill": (3, 7)}  # noticed after 4
 
 
 @dataclass(frozen=True)
 class Fault:
-    due: float  # as a share of its round
+    due: float  # when it is injected, as a fraction of its round
     action: Action
     part: Part
     role: Role
@@ -81,18 +81,21 @@ def _round(
         yield last
 
 
-async def deal(faults: list[Fault], seconds: float, pool: Pool, run: Run) -> None:
-    """Spread them over `seconds`. It takes longer if the pool is slow to recover."""
+async def inject(faults: list[Fault], seconds: float, pool: Pool, run: Run) -> None:
+    """Inject the faults over `seconds`. It takes longer if the pool is slow to recover."""
     began = time.monotonic()
     async with asyncio.TaskGroup() as strikes:
         for fault in faults:
             await asyncio.sleep(began + fault.due * seconds - time.monotonic())
             victim = await _opportunity(fault, pool, run)
             alone = not pool.workers[fault.role][1 - fault.slot].healthy
-            run.hits.append(FaultRecord(time.monotonic(), fault.action, fault.part, victim.life, fault.seconds, alone))
-            if alone and fault.overlaps and run.lives[run.hits[-2].life].role == fault.role:
-                run.hits[-2].alone = True
-            words = f"Fault {len(run.hits)}: {fault.action}, {fault.part} of {run.lives[victim.life].name}"
+            run.faults.append(
+                FaultRecord(time.monotonic(), fault.action, fault.part, victim.incarnation, fault.seconds, alone)
+            )
+            if alone and fault.overlaps and run.incarnations[run.faults[-2].incarnation].role == fault.role:
+                run.faults[-2].alone = True
+            name = run.incarnations[victim.incarnation].name
+            words = f"Fault {len(run.faults)}: {fault.action}, {fault.part} of {name}"
             pool.note("chaos", words)
             progress(words)
             strikes.create_task(_strike(fault, victim))
@@ -114,13 +117,13 @@ async def _opportunity(fault: Fault, pool: Pool, run: Run) -> Server:
 
 def _recovered(run: Run) -> bool:
     """Every request that the last faults may have touched has had a token since, or has ended."""
-    over = max((hit.at + hit.seconds + impact.REACTION_SECONDS for hit in run.hits), default=0)
+    over = max((injected.at + injected.seconds + impact.REACTION_SECONDS for injected in run.faults), default=0)
     waiting = (each for each in run.streams if each.ended is None and each.sent < over)
     return time.monotonic() > over and all(each.chunks and each.chunks[-1] > over for each in waiting)
 
 
 def _busy(run: Run, victim: Server) -> bool:
-    return bool(impact.held(run, victim.life, time.monotonic()))
+    return bool(impact.held(run, victim.incarnation, time.monotonic()))
 
 
 async def _strike(fault: Fault, victim: Server) -> None:

@@ -25,42 +25,44 @@ def _in_transfer(attempt: list[Admission], at: float) -> bool:
     return len(attempt) == 2 and not any(each.handed_over and each.handed_over <= at for each in attempt)
 
 
-def held(run: Run, life: int, at: float) -> list[Stream]:
+def held(run: Run, incarnation: int, at: float) -> list[Stream]:
     """The requests that the worker was working on."""
     found = []
     for stream in run.streams:
         if stream.sent <= at and (stream.ended is None or at < stream.ended):
             attempt = _latest_attempt(stream, at)
-            has_it = any(each.life == life for each in attempt)
-            if has_it and (run.lives[life].role == "decode" or _in_transfer(attempt, at)):
+            has_it = any(each.incarnation == incarnation for each in attempt)
+            if has_it and (run.incarnations[incarnation].role == "decode" or _in_transfer(attempt, at)):
                 found.append(stream)
     return found
 
 
-def fell_in_transfer(run: Run, hit: FaultRecord) -> bool:
-    return any(_in_transfer(_latest_attempt(stream, hit.at), hit.at) for stream in held(run, hit.life, hit.at))
+def fell_in_transfer(run: Run, fault: FaultRecord) -> bool:
+    return any(
+        _in_transfer(_latest_attempt(stream, fault.at), fault.at) for stream in held(run, fault.incarnation, fault.at)
+    )
 
 
-def pauses(run: Run, hit: FaultRecord) -> list[Pause]:
-    """Of each stream that had begun on the stricken decode worker: its longest gap around the fault."""
-    if run.lives[hit.life].role != "decode":
+def pauses(run: Run, fault: FaultRecord) -> list[Pause]:
+    """The highest ITL around the fault, for each stream that had begun on the affected decode worker."""
+    if run.incarnations[fault.incarnation].role != "decode":
         return []
     found = []
-    for stream in held(run, hit.life, hit.at):
+    for stream in held(run, fault.incarnation, fault.at):
         # One that the router never resumed had its last token on the way.
-        if stream.error or stream.chunks[0] > hit.at or (hit.action == "kill" and not stream.resumptions):
+        if stream.error or stream.chunks[0] > fault.at or (fault.action == "kill" and not stream.resumptions):
             continue
         gaps = [
             Pause(after - before, run.cases[stream.case].reference.usage[0] + tokens, stream)
             for tokens, (before, after) in enumerate(pairwise(stream.chunks), 1)
-            if after > hit.at and before < hit.at + REACTION_SECONDS
+            if after > fault.at and before < fault.at + REACTION_SECONDS
         ]
         if gaps:
             found.append(max(gaps, key=lambda gap: gap.seconds))
     return found
 
 
-def found_in_cache(hit: FaultRecord, pause: Pause) -> int:
+def found_in_cache(fault: FaultRecord, pause: Pause) -> int:
     """How many of the lost tokens the next attempt did not have to compute."""
-    later = [each for each in pause.stream.admissions if each.at > hit.at]
+    later = [each for each in pause.stream.admissions if each.at > fault.at]
     return max((each.cached_tokens for each in later if each.attempt == later[0].attempt), default=0)

@@ -25,7 +25,7 @@ from benchmarks.loadgen.client import Client, connect
 # Small, so that they are soon touched throughout, and hold too few of the prompts to make reading them free.
 KV_TOKENS = {"prefill": 1536, "decode": 3072}
 START_SECONDS = 300
-ORPHAN_SECONDS = 10  # for an engine to follow its front
+ORPHAN_SECONDS = 10  # for an engine to follow its frontend
 SAMPLE_SECONDS = 1
 STREAM_NAME = "chaos"
 MODEL_NAME = "model"
@@ -51,8 +51,8 @@ class Server:
     name: str
     role: Role | None  # None for the router
     ports: list[int]  # for HTTP and for rooms
-    life: int = -1
-    processes: list[psutil.Process] = field(default_factory=list)  # the front, and once it is ready the engine
+    incarnation: int = -1
+    processes: list[psutil.Process] = field(default_factory=list)  # the frontend, and once it is ready the engine
     ready_at: float | None = None
     frozen: bool = False
     doomed: bool = False
@@ -66,7 +66,7 @@ class Server:
         return self.ready_at is not None and not self.frozen and not self.doomed
 
     def signal(self, number: signal.Signals, part: Part = "worker") -> None:
-        for process in {"worker": self.processes, "front": self.processes[:1], "engine": self.processes[1:]}[part]:
+        for process in {"worker": self.processes, "frontend": self.processes[:1], "engine": self.processes[1:]}[part]:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.send_signal(number)
 
@@ -88,7 +88,7 @@ class Pool:
     async def statuses(self) -> list[dict[str, Any]]:
         return list(msgspec.json.decode(await self.client.get("/workers")))
 
-    async def until_whole(self) -> None:
+    async def until_all_ready(self) -> None:
         """Every worker is up, and the router knows it."""
         await until(lambda: all(server.healthy for server in self.servers), "The pool did not become whole")
         deadline = time.monotonic() + START_SECONDS
@@ -100,23 +100,23 @@ class Pool:
     async def keep(self, server: Server) -> None:
         """It ends only by raising, when a server cannot start or the router has died."""
         while True:
-            life = ProcessRecord(f"{server.name}#{len(self._run.lives)}", server.role or "router")
-            server.life, server.doomed = len(self._run.lives), False
-            self._run.lives.append(life)
+            incarnation = ProcessRecord(f"{server.name}#{len(self._run.incarnations)}", server.role or "router")
+            server.incarnation, server.doomed = len(self._run.incarnations), False
+            self._run.incarnations.append(incarnation)
             try:
-                status = await self._live(server, life)
+                status = await self._live(server, incarnation)
                 if server.ready_at is None or not server.role:
-                    raise BatonError(f"{life.name} ended with status {status}")
+                    raise BatonError(f"{incarnation.name} ended with status {status}")
             finally:
                 server.ready_at = None
             if not server.doomed:
-                life.crash = f"it ended by itself with status {status}"
+                incarnation.crash = f"it ended by itself with status {status}"
 
-    async def _live(self, server: Server, life: ProcessRecord) -> int:
+    async def _live(self, server: Server, incarnation: ProcessRecord) -> int:
         theirs, ours = os.pipe()  # so that the servers end even if this process is killed
         with open(ours, "wb"), open(theirs, "rb"):
-            front = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", "baton_cli", life.role),
+            frontend = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", "baton_cli", incarnation.role),
                 env=self._environment(server) | {PIPE_VARIABLE: str(theirs)},
                 pass_fds=[theirs],
                 stdin=asyncio.subprocess.DEVNULL,
@@ -124,26 +124,26 @@ class Pool:
                 stderr=asyncio.subprocess.STDOUT,
                 process_group=0,
             )
-            server.processes = [psutil.Process(front.pid)]
-            assert front.stdout
+            server.processes = [psutil.Process(frontend.pid)]
+            assert frontend.stdout
             # The engine shares this pipe, so its end means that both processes are gone.
-            listening = asyncio.create_task(self._listen(server, life, front.stdout))
+            listening = asyncio.create_task(self._listen(server, incarnation, frontend.stdout))
             try:
-                while front.returncode is None:
+                while frontend.returncode is None:
                     await asyncio.wait([listening], timeout=SAMPLE_SECONDS)
                     if listening.done():
                         listening.result()
                         break
                     if self.sampling:
-                        _sample(server, life)
+                        _sample(server, incarnation)
                 if not (await asyncio.wait([listening], timeout=ORPHAN_SECONDS))[0]:
-                    life.crash = "its engine outlived its front"
-                elif front.returncode is None:
-                    await front.wait()
+                    incarnation.crash = "its engine outlived its frontend"
+                elif frontend.returncode is None:
+                    await frontend.wait()
             finally:
                 server.signal(signal.SIGKILL)
                 await asyncio.wait([listening], timeout=ORPHAN_SECONDS)
-                status = await front.wait()
+                status = await frontend.wait()
             return status
 
     def _environment(self, server: Server) -> dict[str, str]:
@@ -158,10 +158,10 @@ class Pool:
         variables = {f"BATON_{name.upper()}": str(value) for name, value in settings.items()}
         return {**os.environ, "UCX_NET_DEVICES": "lo", **variables}
 
-    async def _listen(self, server: Server, life: ProcessRecord, output: asyncio.StreamReader) -> None:
+    async def _listen(self, server: Server, incarnation: ProcessRecord, output: asyncio.StreamReader) -> None:
         async for data in output:
             line, now = data.decode(errors="replace").rstrip(), time.monotonic()
-            self.note(life.name, line)
+            self.note(incarnation.name, line)
             if found := _ADMITTED.search(line) or _HANDED_OVER.search(line) or _RESUMED.search(line):
                 self._trace(found, server, now)
             elif _READY.search(line):
@@ -175,7 +175,7 @@ class Pool:
         if found.re is _RESUMED:
             stream.resumptions = found["causes"].split(", ")
         elif found.re is _ADMITTED:
-            stream.admissions.append(Admission(now, int(found["attempt"]), server.life, int(found["cached"])))
+            stream.admissions.append(Admission(now, int(found["attempt"]), server.incarnation, int(found["cached"])))
         elif server.role == "decode":
             stream.moved_bytes = int(found["bytes"])
             for admission in stream.admissions:
@@ -183,12 +183,12 @@ class Pool:
                     admission.handed_over = now
 
 
-def _sample(server: Server, life: ProcessRecord) -> None:
+def _sample(server: Server, incarnation: ProcessRecord) -> None:
     if server.ready_at is not None and not server.doomed:
         with contextlib.suppress(psutil.Error):
             resident = sum(process.memory_info().rss for process in server.processes)
             descriptors = sum(process.num_fds() for process in server.processes)
-            life.samples.append(Sample(time.monotonic() - server.ready_at, resident, descriptors))
+            incarnation.samples.append(Sample(time.monotonic() - server.ready_at, resident, descriptors))
 
 
 async def until(check: Callable[[], object], complaint: str | None = None, seconds: float = START_SECONDS) -> None:
@@ -208,7 +208,7 @@ async def running(run: Run, log: TextIO) -> AsyncIterator[Pool]:
         try:
             async with asyncio.TaskGroup() as group, connect(pool.router.url, MODEL_NAME) as pool.client:
                 keepers = [group.create_task(pool.keep(server)) for server in pool.servers]
-                await pool.until_whole()
+                await pool.until_all_ready()
                 yield pool
                 for keeper in keepers:
                     keeper.cancel()

@@ -1,4 +1,4 @@
-"""All that a run saw, as plain data. Moments are in seconds of one monotonic clock."""
+"""The record of a run, as plain data. Times are in seconds of one monotonic clock."""
 
 from typing import Any, Literal
 
@@ -8,7 +8,7 @@ from baton.config.spec import Role
 
 Action = Literal["kill", "short freeze", "long freeze", "freeze and kill", "terminate"]
 SURVIVED: tuple[Action, ...] = ("short freeze", "long freeze")  # the others end their worker
-Part = Literal["worker", "engine", "front"]
+Part = Literal["worker", "engine", "frontend"]
 Body = dict[str, Any]
 
 
@@ -34,7 +34,7 @@ class Admission(Struct):
 
     at: float
     attempt: int
-    life: int
+    incarnation: int
     cached_tokens: int
     handed_over: float | None = None
 
@@ -51,7 +51,7 @@ class Stream(Struct):
     admissions: list[Admission] = []
     resumptions: list[str] = []  # their causes
     moved_bytes: int = 0  # over NIXL, in its last handover
-    near_tie: bool = False  # it leaves Reference, but only where two scores all but tie
+    near_tie: bool = False  # It differs from the reference only where two sampling scores nearly tie.
 
 
 class Sample(Struct, array_like=True):
@@ -70,23 +70,23 @@ class ProcessRecord(Struct):
 
 
 class FaultRecord(Struct):
-    """A fault, as it was dealt."""
+    """A fault that was injected."""
 
     at: float
     action: Action
     part: Part
-    life: int
+    incarnation: int
     seconds: float  # of a freeze
     alone: bool  # the other worker of its role was down already, or followed within moments
     recompute_seconds: list[float] = []  # for each stream that this took from a decode worker by killing it
 
 
 class IdleSnapshot(Struct):
-    """A moment with no traffic."""
+    """A check for leaks while the pool has no traffic."""
 
     at: float
     seconds: float  # until the pool was clean, or the wait was given up
-    dirt: list[str]
+    leaks: list[str]
     awaited_quarantine: bool = False
 
 
@@ -98,7 +98,7 @@ class Run(Struct):
     seconds: float = 0.0  # under load
     cases: list[Case] = []
     streams: list[Stream] = []
-    lives: list[ProcessRecord] = []
-    hits: list[FaultRecord] = []
-    quiets: list[IdleSnapshot] = []
+    incarnations: list[ProcessRecord] = []
+    faults: list[FaultRecord] = []
+    idle_checks: list[IdleSnapshot] = []
     resumptions: dict[str, int] = {}  # baton_resumptions_total, by cause

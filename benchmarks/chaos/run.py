@@ -1,4 +1,4 @@
-"""The course of a run: Reference, rounds of load and faults, and then what recomputing takes."""
+"""Drives a run: the reference output, rounds of load and faults, and then the time that recomputing takes."""
 
 import asyncio
 import random
@@ -9,7 +9,7 @@ from typing import TextIO
 from prometheus_client.parser import text_string_to_metric_families
 
 from baton.utils.errors import BatonError
-from benchmarks.chaos import faults, impact, traffic, verdict
+from benchmarks.chaos import checks, faults, impact, traffic
 from benchmarks.chaos.pool import STREAM_NAME, Pool, running, until
 from benchmarks.chaos.record import FaultRecord, IdleSnapshot, Run, Stream
 from benchmarks.reporting.results import progress
@@ -20,18 +20,18 @@ RANDOM_TOKEN_IDS = range(3, 256)  # ordinary tokens even in a vocabulary of byte
 async def measure(run: Run, seconds: float, fault_count: int, log: TextIO) -> None:
     """Fill in `run`."""
     rounds, rng = faults.plan(fault_count, random.Random(run.seed)), random.Random(run.seed)
-    progress("Asking Reference")
+    progress("Asking the reference server")
     run.cases = await traffic.make_cases(run.model, rng)
     progress("Starting the pool")
     async with running(run, log) as pool:
         for each_round in rounds:
             began = time.monotonic()
             async with traffic.load(pool.client, run.cases, run.clients, run.streams, rng, STREAM_NAME):
-                await faults.deal(each_round, seconds / len(rounds), pool, run)
-                await pool.until_whole()
+                await faults.inject(each_round, seconds / len(rounds), pool, run)
+                await pool.until_all_ready()
             run.seconds += time.monotonic() - began
-            run.quiets.append(quiet := await _quiet_moment(pool, run))
-            progress(f"Quiet after {run.seconds:.0f} s and {len(run.streams)} requests: {quiet.dirt or 'clean'}")
+            run.idle_checks.append(idle := await _idle_check(pool, run))
+            progress(f"Idle after {run.seconds:.0f} s and {len(run.streams)} requests: {idle.leaks or 'clean'}")
         run.resumptions = await _resumptions(pool)
         pool.sampling = False
         progress("Timing the recomputing")
@@ -39,7 +39,7 @@ async def measure(run: Run, seconds: float, fault_count: int, log: TextIO) -> No
 
 
 def judge_differences(run: Run) -> None:
-    if differing := verdict.differing(run):
+    if differing := checks.differing(run):
         from benchmarks.chaos.ties import TieChecker  # it imports torch, which the rest can do without
 
         progress(f"Looking for near ties in {len(differing)} answers")
@@ -48,17 +48,17 @@ def judge_differences(run: Run) -> None:
             stream.near_tie = judge.excuses(run.cases[stream.case], stream.answer)
 
 
-async def _quiet_moment(pool: Pool, run: Run) -> IdleSnapshot:
+async def _idle_check(pool: Pool, run: Run) -> IdleSnapshot:
     began = time.monotonic()
-    deadline, awaited = began + verdict.CLEAN_SECONDS, False
-    while dirt := verdict.dirt(await pool.statuses()):
+    deadline, awaited = began + checks.CLEAN_SECONDS, False
+    while leaks := checks.leaks(await pool.statuses()):
         if (now := time.monotonic()) > deadline:
-            quarantine_only = all(worker.startswith("decode") and kind == "pages_quarantined" for worker, kind in dirt)
-            if not quarantine_only or now > verdict.quarantine_ends(run) + verdict.CLEAN_SECONDS:
+            quarantine_only = all(worker.startswith("decode") and kind == "pages_quarantined" for worker, kind in leaks)
+            if not quarantine_only or now > checks.quarantine_ends(run) + checks.CLEAN_SECONDS:
                 break
             awaited = True
         await asyncio.sleep(0.1)
-    words = [f"{worker} has {kind} {count}" for (worker, kind), count in dirt.items()]
+    words = [f"{worker} has {kind} {count}" for (worker, kind), count in leaks.items()]
     return IdleSnapshot(began, time.monotonic() - began, words, awaited)
 
 
@@ -71,9 +71,9 @@ async def _resumptions(pool: Pool) -> dict[str, int]:
 async def _time_recomputing(pool: Pool, run: Run, rng: random.Random) -> None:
     """For each kill, send together one uncached prompt as long as each lost stream, while the other clients go on."""
     by_count: dict[int, list[tuple[FaultRecord, list[impact.Pause]]]] = defaultdict(list)
-    for hit in run.hits:
-        if hit.action == "kill" and (pauses := impact.pauses(run, hit)):
-            by_count[len(pauses)].append((hit, pauses))
+    for fault in run.faults:
+        if fault.action == "kill" and (pauses := impact.pauses(run, fault)):
+            by_count[len(pauses)].append((fault, pauses))
 
     async def first_token_seconds(tokens: int) -> float:
         stream = await traffic.ask(pool.client, {"prompt": rng.choices(RANDOM_TOKEN_IDS, k=tokens), "max_tokens": 1})
@@ -85,8 +85,8 @@ async def _time_recomputing(pool: Pool, run: Run, rng: random.Random) -> None:
         others: list[Stream] = []
         async with traffic.load(pool.client, run.cases, run.clients - count, others, rng, "other"):
             await _under_way(others, run.clients - count)
-            for hit, pauses in kills:
-                hit.recompute_seconds = await asyncio.gather(*(first_token_seconds(p.lost_tokens) for p in pauses))
+            for fault, pauses in kills:
+                fault.recompute_seconds = await asyncio.gather(*(first_token_seconds(p.lost_tokens) for p in pauses))
 
 
 async def _under_way(streams: list[Stream], clients: int) -> None:

@@ -1,4 +1,4 @@
-"""The requests, Reference's answers to them, and the clients that keep sending them."""
+"""The requests, the reference server's output for them, and the clients that keep sending them."""
 
 import asyncio
 import contextlib
@@ -43,7 +43,7 @@ async def make_cases(model: str, rng: random.Random) -> list[Case]:
             async with turns:
                 stream = await ask(client, body)
             if stream.error:
-                raise BatonError(f"Reference failed: {stream.error}")
+                raise BatonError(f"The reference server failed: {stream.error}")
             return stream.answer
 
         async def make_case(number: int, prompt: str, tokens: int, seed: int) -> Case:

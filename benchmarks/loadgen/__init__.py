@@ -1,0 +1,1 @@
+"""Load generators: clients, workloads and traces."""

@@ -28,7 +28,7 @@ class Timing:
     tokens: int = 0  # by the server's count, which comes last
 
     @property
-    def first_token(self) -> float:
+    def ttft(self) -> float:
         return self.chunks[0] - self.sent
 
 

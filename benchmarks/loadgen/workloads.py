@@ -1,4 +1,4 @@
-"""The workloads, and the figures that are drawn from their timings."""
+"""The workloads, and the figures that are computed from their timings."""
 
 import asyncio
 import contextlib
@@ -29,13 +29,13 @@ UNDISTURBED_OUT = 64
 def throughput_figures(requests: list[Timing], seconds: float) -> Figures:
     return {
         "out_tok_s": TOKENS_OUT * len(requests) / seconds,
-        "ttft_ms": 1000 * median(request.first_token for request in requests),
-        "last_ttft_ms": 1000 * max(request.first_token for request in requests),
+        "ttft_ms": 1000 * median(request.ttft for request in requests),
+        "last_ttft_ms": 1000 * max(request.ttft for request in requests),
     }
 
 
 def mixed_figures(streams: list[Timing], arrivals: list[Timing]) -> Figures:
-    """An arrival's stall is the longest gap in any stream that overlaps its wait for a first token."""
+    """An arrival's stall is the highest ITL of any stream that overlaps its wait for a first token."""
     gaps = [gap for stream in streams for gap in pairwise(stream.chunks)]
     stalls = []
     for arrival in arrivals:
@@ -48,12 +48,12 @@ def mixed_figures(streams: list[Timing], arrivals: list[Timing]) -> Figures:
     return {
         "stall_ms": 1000 * median(stalls),
         "gap_ms": 1000 * median(end - start for start, end in gaps),
-        "ttft_ms": 1000 * median(arrival.first_token for arrival in arrivals),
+        "ttft_ms": 1000 * median(arrival.ttft for arrival in arrivals),
     }
 
 
 def undisturbed_figures(streams: list[Timing]) -> Figures:
-    """Only gaps count in which every stream was under way, so that no prompt was being read and the batch was whole."""
+    """The median ITL while every stream was decoding, so that no prefill ran and the batch was full."""
     first, last = max(stream.chunks[0] for stream in streams), min(stream.chunks[-1] for stream in streams)
     gaps = [end - start for stream in streams for start, end in pairwise(stream.chunks) if first <= start < end <= last]
     return {"undisturbed_gap_ms": 1000 * median(gaps)}
@@ -84,7 +84,7 @@ async def batch_seconds(client: Client, settle_seconds: float) -> float:
 
 
 async def cpu_side_by_side(servers: dict[str, Server], settle_seconds: float) -> dict[str, float]:
-    """Each one's processor time for a batch. Run at once, they meet the same drift in the machine's speed."""
+    """Each server's CPU time for a batch. Run at once, they meet the same drift in the machine's speed."""
     before = {name: cpu_seconds(server.pid) for name, server in servers.items()}
     await asyncio.gather(*(batch_seconds(server.client, settle_seconds) for server in servers.values()))
     return {name: cpu_seconds(server.pid) - before[name] for name, server in servers.items()}

@@ -1,0 +1,1 @@
+"""Saves results, and turns them into tables and plots."""

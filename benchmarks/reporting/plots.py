@@ -58,7 +58,7 @@ def figures(results: Results, peers: Peers) -> Iterator[tuple[str, Figure]]:
     machines = "; ".join(sorted({results[suite].machine for suite in ("serve", "pair") if suite in results}))
     compared = {
         "throughput": {"single, tok/s": ("single", "out_tok_s"), "batch, tok/s": ("batch", "out_tok_s")},
-        "mixed": {"stall, ms": ("mixed", "stall_ms"), "first token, ms": ("mixed", "ttft_ms")},
+        "mixed": {"stall, ms": ("mixed", "stall_ms"), "TTFT, ms": ("mixed", "ttft_ms")},
     }
     for name, keys in compared.items():
         panels = {title: bars for title, key in keys.items() if (bars := _beside_peers(results, peers, *key))}

@@ -30,8 +30,8 @@ TARGETS = [
     Target("serve", "batch: tok/s over the best peer's", ("batch", "out_tok_s"), "at least", 1.4, "best peer"),
     Target("pair", "batch: tok/s over the best peer's", ("auto batch", "out_tok_s"), "at least", 1.2, "best peer"),
     Target("pair", "mixed: stall over vLLM's", _STALL, "at most", 1 / 3, "vllm"),
-    Target("pair", "mixed: stall over the undisturbed gap", _STALL, "at most", 2, ("auto mixed", "undisturbed_gap_ms")),
-    Target("pair", "mixed: first token over vLLM's", ("auto mixed", "ttft_ms"), "at most", 1.6, "vllm"),
+    Target("pair", "mixed: stall over the undisturbed ITL", _STALL, "at most", 2, ("auto mixed", "undisturbed_gap_ms")),
+    Target("pair", "mixed: TTFT over vLLM's", ("auto mixed", "ttft_ms"), "at most", 1.6, "vllm"),
     Target("pair", "start to first token, s", ("start", "seconds"), "under", 10),
     Target("pair", "prefill worker less weights and KV, MB", ("always prefill worker", "overhead_mb"), "at most", 600),
     Target("pair", "decode worker less weights and KV, MB", ("auto decode worker", "overhead_mb"), "at most", 600),
@@ -51,11 +51,11 @@ TARGETS = [
     Target("observability", "traces and timelines: % lost", ("traced batch", "lost_percent"), "under", 2),
     Target("observability", "their added processor time, %", ("traced batch", "added_cpu_percent"), "under", 2),
     Target("retrieval", "embeddings over sentence-transformers'", ("embeddings", "speedup"), "at least", 1),
-    Target("router", "added to the first token, ms", ("router", "added_ttft_ms"), "at most", 2),
+    Target("router", "added to TTFT, ms", ("router", "added_ttft_ms"), "at most", 2),
     Target("router", "streamed tok/s on one core", ("router", "out_tok_s"), "at least", 30000),
     Target("router", "open streams", ("router", "open_streams"), "at least", 2000, summary=min),
     *(
-        Target("overload", f"first token {flood} over a full batch", (flood, "ttft_ms"), "at most", 3, _FULL_BATCH)
+        Target("overload", f"TTFT {flood} over a full batch", (flood, "ttft_ms"), "at most", 3, _FULL_BATCH)
         for flood in ("beside one flooding request", "beside a flooding key")
     ),
     Target("overload", "router's time for 10,000 at once over 1,000", _LARGE_BURST, "at most", 12, _SMALL_BURST),

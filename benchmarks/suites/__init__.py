@@ -1,0 +1,1 @@
+"""The suites of `python -m benchmarks.run`, one in each module."""

@@ -1,7 +1,7 @@
 """The suite `trace`: goodput, the highest request rate at which 90% of requests meet both of two latency targets.
 
-A request's first-token time runs from when it was due to be sent. Its inter-token time is the longest gap between two
-successive chunks of its stream, which is stricter than their mean. A request that fails or does not finish is a miss.
+A request's TTFT runs from when it was due to be sent. Its ITL is the longest time between two successive chunks of its
+stream, which is stricter than their mean. A request that fails or does not finish is a miss.
 """
 
 import asyncio
@@ -122,8 +122,8 @@ def note(requests: list[TraceRequest], plan: Plan) -> str:
     return (
         f"The first {len(requests)} requests, with lengths divided by {plan.shrink} and {cut} prompts cut to "
         f"{plan.max_prompt} tokens: on average {mean(request.tokens_in for request in requests):.0f} tokens in and "
-        f"{mean(request.tokens_out for request in requests):.0f} out. Each rate is run once. Tight is a first token in "
-        f"{plan.tight[0]} ms and no gap between tokens over {plan.tight[1]} ms; loose is {plan.loose[0]} and "
+        f"{mean(request.tokens_out for request in requests):.0f} out. Each rate is run once. Tight is a TTFT of "
+        f"{plan.tight[0]} ms and no ITL over {plan.tight[1]} ms; loose is {plan.loose[0]} and "
         f"{plan.loose[1]} ms. Goodput is the highest rate tried at which {GOOD_PERCENT}% of requests meet both, or 0."
     )
 

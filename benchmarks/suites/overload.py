@@ -66,13 +66,13 @@ async def _running(server: servers.Server) -> int:
 async def _wait_ms(
     server: servers.Server, load: list[dict[str, Any]], key: str, jobs: int, slots: int, probes: int
 ) -> float:
-    """A short request's median time to its first token, once that many jobs of the load are open and fill the slots."""
+    """A short request's median TTFT, once that many jobs of the load are open and fill the slots."""
     async with flooding.sent(server.client.url, load, key):
         await _until_open(server, jobs)
         while await _running(server) < min(jobs, slots):
             await asyncio.sleep(0.1)
-        await server.client.complete(completion(16, 0)["prompt"], 32)  # The load's prompts are read meanwhile.
-        waits = [(await server.client.complete(completion(16, 0)["prompt"], 3)).first_token for _ in range(probes)]
+        await server.client.complete(completion(16, 0)["prompt"], 32)  # The load's prompts are prefilled meanwhile.
+        waits = [(await server.client.complete(completion(16, 0)["prompt"], 3)).ttft for _ in range(probes)]
         await _until_open(server, jobs)
     await _until_open(server, 0)
     return 1000 * median(waits)

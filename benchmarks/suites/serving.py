@@ -59,7 +59,9 @@ def _shares(samples: Samples, model: str, limits: hardware.Limits) -> Samples:
             seconds = requests * TOKENS_OUT / rate
             shares[name, "limit_percent"].append(100 * hardware.ideal_seconds(*job) / seconds)
             phases = hardware.shares(*job, first_ms / 1000, seconds)
-            if requests > 1:  # much of a batch's decoding is over before its last prompt is read, which would flatter
+            if (
+                requests > 1
+            ):  # much of a batch's decoding is over before its last prompt is prefilled, which would flatter
                 del phases["decode_bandwidth"]
             for phase, share in phases.items():
                 shares[name, f"{phase}_percent"].append(100 * share)

@@ -58,8 +58,8 @@ async def _successor(model: str, tier: str, settings: dict[str, object], repeats
     async with servers.serve(model, **settings) as second:
         await workloads.warm_up(second.client)
         for prompt in prompts:
-            warm = (await second.client.complete(prompt, 1)).first_token
-            cold = (await second.client.complete(random_prompt(PROMPT_TOKENS), 1)).first_token
+            warm = (await second.client.complete(prompt, 1)).ttft
+            cold = (await second.client.complete(random_prompt(PROMPT_TOKENS), 1)).ttft
             await asyncio.sleep(_SETTLE_SECONDS)
             for figure, value in {"cold_ms": 1000 * cold, "warm_ms": 1000 * warm, "sooner": cold / warm}.items():
                 samples[f"new worker, {tier}", figure].append(value)

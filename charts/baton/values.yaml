@@ -18,10 +18,10 @@ redisImage: docker.io/library/redis:8.2-alpine
 watchNamespace: ""
 watchNamespaces: []
 
-# For how long fewer workers must have been enough before an autoscaled role shrinks or sleeps.
+# The autoscaler's stabilization window: how long fewer workers must have been enough before a role scales down.
 scaleDownSeconds: 300
 
-# Of the operator's own log: text or json.
+# The format of the operator's own log: text or json.
 logFormat: text
 
 # Turn this off for a second release in one cluster.
@@ -38,7 +38,7 @@ alerts:
   enabled: false
   labels: {}  # that your Prometheus selects PrometheusRules by
   ruleLabels: {}  # on every alert, for Alertmanager to route by
-  firstTokenMs: 2000  # these two are the slowest that a pool's 90th percentile may be
+  firstTokenMs: 2000  # this and the next are the thresholds for a pool's p90 TTFT and p90 ITL
   interTokenMs: 200
   disabled: []  # names of alerts
 

@@ -1,4 +1,4 @@
-"""The chaos benchmark is a judge, so each kind of harm must make it fail."""
+"""Each kind of harm must make the chaos benchmark fail."""
 
 import copy
 import random
@@ -7,7 +7,7 @@ from collections import Counter
 import msgspec
 import pytest
 
-from benchmarks.chaos import faults, impact, report, verdict
+from benchmarks.chaos import checks, faults, impact, report
 from benchmarks.chaos.__main__ import DEFAULT_FAULTS
 from benchmarks.chaos.record import (
     Admission,
@@ -23,7 +23,7 @@ from benchmarks.chaos.record import (
 )
 
 
-def life(role, bytes_a_second=0):
+def incarnation(role, bytes_a_second=0):
     return ProcessRecord(role, role, [Sample(age, 10**9 + age * bytes_a_second, 40) for age in range(600)])
 
 
@@ -33,10 +33,20 @@ def run():
     answer = Answer([Choice("one two three", "length", ["one", " two", " three"], [-1.0, -2.0, -3.0])], (100, 3))
     stream = Stream(0, 1.0, copy.deepcopy(answer), chunks=[2.0, 2.1, 5.1], ended=5.2, moved_bytes=1)
     stream.admissions, stream.resumptions = [Admission(1.1, 1, 2, 0), Admission(2.3, 2, 3, 16)], ["lost"]
-    lives = [life("router"), life("prefill"), life("decode"), life("decode")]
-    hit = FaultRecord(2.2, "kill", "worker", 2, 0, alone=False, recompute_seconds=[1.5])
+    incarnations = [incarnation("router"), incarnation("prefill"), incarnation("decode"), incarnation("decode")]
+    injected = FaultRecord(2.2, "kill", "worker", 2, 0, alone=False, recompute_seconds=[1.5])
     return Run(
-        "m", "cpu", 1, 1, 1200, [Case({}, answer)], [stream], lives, [hit], [IdleSnapshot(6, 0, [])], {"lost": 1}
+        "m",
+        "cpu",
+        1,
+        1,
+        1200,
+        [Case({}, answer)],
+        [stream],
+        incarnations,
+        [injected],
+        [IdleSnapshot(6, 0, [])],
+        {"lost": 1},
     )
 
 
@@ -46,10 +56,10 @@ HARMS = {
     "finishes with stop": lambda run: setattr(run.streams[0].answer.choices[0], "finish", "stop"),
     "is off by": lambda run: setattr(run.streams[0].answer.choices[0], "logprobs", [-1.0, -2.0, -3.01]),
     "its usage": lambda run: setattr(run.streams[0].answer, "usage", (100, 4)),
-    "not clean": lambda run: run.quiets[0].dirt.append("decode has pages_in_use 1"),
-    "went wrong": lambda run: setattr(run.lives[1], "crash", "it ended by itself"),
-    "memory of router grew": lambda run: run.lives.append(life("router", 50_000)),
-    "No prefill lived long enough": lambda run: run.lives[1].samples.clear(),
+    "not clean": lambda run: run.idle_checks[0].leaks.append("decode has pages_in_use 1"),
+    "went wrong": lambda run: setattr(run.incarnations[1], "crash", "it ended by itself"),
+    "memory of router grew": lambda run: run.incarnations.append(incarnation("router", 50_000)),
+    "No prefill lived long enough": lambda run: run.incarnations[1].samples.clear(),
     "No KV moved": lambda run: setattr(run.streams[0], "moved_bytes", 0),
     "No request was resumed": lambda run: run.resumptions.clear(),
 }
@@ -57,14 +67,14 @@ HARMS = {
 
 @pytest.mark.parametrize("words", HARMS)
 def test_each_harm_is_the_one_problem_of_a_sound_run(run, words):
-    assert verdict.problems(run) == []
+    assert checks.problems(run) == []
     HARMS[words](run)
-    (problem,) = verdict.problems(run)
+    (problem,) = checks.problems(run)
     assert words in problem
 
 
 def test_a_pause_is_set_against_recomputing_what_was_lost(run):
-    (pause,) = impact.pauses(run, run.hits[0])
+    (pause,) = impact.pauses(run, run.faults[0])
     assert (pause.seconds, pause.lost_tokens) == (pytest.approx(3.0), 102)
     saved = msgspec.json.decode(msgspec.json.encode(run), type=Run)
     assert "Median pause less median recomputing: +1.50 s. Target of 1 s: MISSED." in report.lines(saved)

@@ -46,7 +46,7 @@ def test_ratio_is_to_the_best_peer_of_each_figure(tmp_path):
     assert [[cell.strip() for cell in row.split("|")[1:-1]] for row in (header, *rows)] == [
         ["workload", "figure", "Baton", "range", "a", "b", "ratio to best peer"],
         ["single", "output, tok/s", "60.0", "50.0 to 90.0", "40.0", "20.0", "1.50 (higher is better)"],
-        ["single", "first token, ms", "500.0", "", "800.0", "400.0", "1.25 (lower is better)"],
+        ["single", "TTFT, ms", "500.0", "", "800.0", "400.0", "1.25 (lower is better)"],
         ["mixed", "stall, ms", "50.0", "", "", "200.0", "0.25 (lower is better)"],
         ["batch", "output, tok/s", "7.00", "", "", "", ""],
     ]

@@ -24,6 +24,6 @@ def namespace(server):
 
 @pytest.fixture(scope="module")
 def operator(server):
-    """For the whole cluster, and with no periodic pass, so that what it does it does because of a watch."""
+    """For the whole cluster, and with no periodic resync, so that what it does it does because of a watch."""
     with operator_of(server, BATON_RESYNC_SECONDS="3600") as operator:
         yield operator

@@ -49,7 +49,7 @@
   for: 15m
   labels: {severity: warning}
   annotations:
-    summary: A tenth of the first tokens of pool $NAME take over {{ $value | humanizeDuration }}.
+    summary: The p90 TTFT of pool $NAME is {{ $value | humanizeDuration }}.
     description: >-
       Compare queueing and handover on the dashboard. If requests queue, add workers to the role that holds them. If
       the handover is long, check that KV takes the path that you meant it to.
@@ -61,10 +61,10 @@
   for: 15m
   labels: {severity: warning}
   annotations:
-    summary: A tenth of the gaps between tokens in pool $NAME are over {{ $value | humanizeDuration }}.
+    summary: The p90 ITL of pool $NAME is {{ $value | humanizeDuration }}.
     description: >-
-      Add decode workers, or lower decode.engine.maxRequests. If decode reads long prompts itself, add prefill workers
-      or set targets.interTokenMs.
+      Add decode workers, or lower decode.engine.maxRequests. If decode prefills long prompts itself, add prefill
+      workers or set targets.interTokenMs.
 
 - alert: BatonNoPrefillWorker
   expr: |

@@ -2,13 +2,13 @@
 # $CHOSEN matches the pods of the chosen pool, and $ROLE is the label that holds a pod's role.
 - title: What clients see
   panels:
-    - title: Time to first token
+    - title: TTFT
       unit: s
       percentilesOf: baton_first_token_seconds
-    - title: Time between tokens
+    - title: ITL
       unit: s
       percentilesOf: baton_inter_token_seconds
-    - title: Whole requests
+    - title: End-to-end latency
       unit: s
       percentilesOf: baton_request_seconds
     - title: Requests, by outcome
@@ -39,7 +39,7 @@
       queries:
         '{{state}}': sum by (state) (baton_open_requests{$CHOSEN})
     - title: Ready workers
-      description: As the router that sees the most has them.
+      description: As counted by the router that sees the most.
       queries:
         '{{role}}': max by (role) (baton_ready_workers{$CHOSEN})
     - title: Requests waiting on workers
@@ -64,7 +64,7 @@
       queries:
         '{{state}}': sum by (state) (baton_kv_pages{$CHOSEN, $ROLE="decode"})
     - title: Prompt tokens found in a cache
-      description: Of those that each role admitted.
+      description: As a share of the prompt tokens that each role admitted.
       unit: percentunit
       queries:
         '{{$ROLE}}, device': >-
@@ -80,7 +80,7 @@
       queries:
         '{{$ROLE}}': sum by ($ROLE) (rate(baton_prompt_tokens_computed_total{$CHOSEN}[$__rate_interval]))
     - title: Tiers
-      description: What the fullest worker holds in each. It is empty for a pool with no tiers.
+      description: The bytes that the fullest worker holds in each tier. It is empty for a pool with no tiers.
       unit: bytes
       queries:
         '{{tier}}': max by (tier) (baton_tier_bytes{$CHOSEN})
@@ -99,11 +99,11 @@
         while prefill computed: >-
           sum(rate(baton_kv_transfer_overlapped_bytes_total{$CHOSEN, $ROLE="decode"}[$__rate_interval]))
     - title: Handover
-      description: From a prompt's last layer to its commit, which is what computing did not hide.
+      description: The KV transfer time after a prompt's last layer, which prefill did not overlap.
       unit: s
       percentilesOf: baton_kv_handover_seconds
     - title: Bandwidth, by path
-      description: Of the slowest worker on each path, while its writes are in flight.
+      description: The bandwidth of the slowest worker on each path, while its writes are in flight.
       unit: Bps
       queries:
         '{{path}}': min by (path) (baton_kv_transfer_bytes_per_second{$CHOSEN})

@@ -2,9 +2,8 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import yaml
 from pydantic import ConfigDict, ValidationError
@@ -14,8 +13,7 @@ from baton.utils.errors import BatonError
 from baton.utils.parsing import MAX_YAML_BYTES, explain, read_yaml
 
 
-@dataclass(frozen=True)
-class Manifest:
+class Manifest(NamedTuple):
     name: str
     spec: PoolSpec
 
@@ -38,9 +36,8 @@ def read_pool(path: Path) -> Manifest:
     """Return the file's one pool. Objects of other kinds are skipped."""
     pools = [found for found in _objects(_as_json(read_yaml(path), path), path) if _is_ours(found)]
     if len(pools) != 1:
-        raise BatonError(
-            f"{path} must hold one object with `apiVersion: {API_VERSION}` and `kind: {KIND}`, but holds {len(pools)}"
-        )
+        wanted = f"one object with `apiVersion: {API_VERSION}` and `kind: {KIND}`"
+        raise BatonError(f"{path} must hold {wanted}, but holds {len(pools)}")
     if pools[0].get("apiVersion") != API_VERSION:
         raise BatonError(f"{path}: apiVersion: must be {API_VERSION}")
     _refuse_repeated_keys(path)

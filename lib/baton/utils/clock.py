@@ -115,6 +115,3 @@ async def active_timeout(seconds: float) -> AsyncIterator[IdleTimer]:
             yield timer
         finally:
             timer.handle.cancel()
-
-
-peer_idle_timeout = active_timeout

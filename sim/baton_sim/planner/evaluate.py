@@ -32,7 +32,7 @@ class Latencies(NamedTuple):
     @classmethod
     def of(cls, timings: list[RequestTiming]) -> Self:
         """ITLs come only from the requests that have finished."""
-        ttfts = sorted(each.first_token for each in timings)
+        ttfts = sorted(each.ttft for each in timings)
         itls = [[end - start for start, end in pairwise(each.tokens)] for each in timings if each.ended]
         highest = sorted(max(each, default=0) for each in itls)
         itl = median([gap for each in itls for gap in each] or [0])
@@ -78,5 +78,5 @@ def evaluate_layout(spec: PoolSpec, profile: Profile, workload: Workload, layout
 def _falls_behind(timings: list[RequestTiming], spec: PoolSpec) -> bool:
     """Whether TTFT keeps growing, so that later requests would miss the target even if these meet it."""
     third = -(-len(timings) // 3)
-    early, late = (median(each.first_token for each in some) for some in (timings[:third], timings[-third:]))
+    early, late = (median(each.ttft for each in some) for some in (timings[:third], timings[-third:]))
     return late - early > _GROWTH_SHARE * (spec.targets.first_token_ms or math.inf) / 1000

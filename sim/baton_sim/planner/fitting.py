@@ -112,7 +112,7 @@ def fit_slowdown(real: list[RequestTiming], simulate: Callable[[Slowdown], list[
     """Find the slowdown with which a simulated burst has the real one's median ITL and highest TTFT."""
 
     def figures(timings: list[RequestTiming]) -> tuple[float, float]:
-        return Latencies.of(timings).itl, max(each.first_token for each in timings)
+        return Latencies.of(timings).itl, max(each.ttft for each in timings)
 
     found, wanted = Slowdown(), figures(real)
     for _ in range(_CORRECTIONS):

@@ -51,7 +51,7 @@ class RequestTiming:
     ended: bool = False
 
     @property
-    def first_token(self) -> float:
+    def ttft(self) -> float:
         return self.tokens[0] - self.sent if self.tokens else math.inf
 
 

@@ -115,7 +115,7 @@ def test_it_outlives_an_api_server_whose_history_is_gone_and_the_loss_of_its_rig
     with api_server(tmp_path) as server:
         server.tools.helm("install", "first", CHART, "--set", "watchNamespace=default")
         namespace = Namespace(server, "team")
-        # With no periodic pass, only a watch can bring it an edit.
+        # With no periodic resync, only a watch can bring it an edit.
         with operator_of(server, namespace.name, BATON_RESYNC_SECONDS="3600") as operator:
             namespace.serving_pool()
             server.stop_api()
@@ -204,7 +204,7 @@ def test_a_namespaced_operator_keeps_to_its_own_pools(server, namespace):
     with operator_of(server, namespace.name, BATON_RESYNC_SECONDS="0.2") as operator:
         namespace.create()
         namespace.expect("Ready", "False", "Conflict")
-        namespace.call("DELETE", "services/smollm-router")  # no watch sees this: the periodic pass must
+        namespace.call("DELETE", "services/smollm-router")  # no watch sees this: the periodic resync must
         namespace.expect("Ready", "False", "Starting")
         namespace.start_pods()
         namespace.kubectl("wait", "bpool/smollm", "--for", "condition=Ready")

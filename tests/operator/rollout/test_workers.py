@@ -51,7 +51,7 @@ class Cluster:
         return plan(self.groups(), self.goal)
 
     def turn(self):
-        """One pass, and then one thing happens to one pod. Return whether anything changed."""
+        """One reconcile, and then one thing happens to one pod. Return whether anything changed."""
         before, step = self.groups(), self.plan()
         for revision, counts in step.replicas.items():
             for role, count in counts.items():

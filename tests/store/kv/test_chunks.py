@@ -32,7 +32,7 @@ def in_redis(redis, limit, pool="pool"):
 
 
 @pytest.fixture(params=["disk", "redis"])
-def open_shelf(request, tmp_path):
+def open_backend(request, tmp_path):
     """With a function that measures what is really stored."""
     if request.param == "disk":
         return lambda limit: (disk(tmp_path, limit), lambda: sum(f.stat().st_size for f in tmp_path.glob("*/*/*")))
@@ -67,8 +67,8 @@ def test_a_value_opens_under_no_other_key_layer_or_layout():
     assert FORMAT.block_in(VALUE[FORMAT.range_of(1)[0] :], KEYS[0], 2) is None
 
 
-def test_a_backend_keeps_to_its_limit_and_the_start_of_a_prefix_goes_last(open_shelf):
-    storage, stored = open_shelf(3500)
+def test_a_backend_keeps_to_its_limit_and_the_start_of_a_prefix_goes_last(open_backend):
+    storage, stored = open_backend(3500)
     for key in [*KEYS[:3], KEYS[2]]:
         storage.put(key, key.name[:1] * 1000)
     assert storage.find(KEYS[:4]) == [True, True, True, False]
@@ -97,7 +97,7 @@ def test_any_tensor_parallel_size_reads_what_another_wrote(redis, tmp_path):
 def test_living_workers_have_folders_of_their_own_and_a_new_one_inherits(tmp_path):
     if not (child := os.fork()):
         for key in KEYS[:3]:
-            disk(tmp_path, 9999).put(key, b"x" * 1000)  # three shelves, none of which is closed
+            disk(tmp_path, 9999).put(key, b"x" * 1000)  # three backends, none of which is closed
         (tmp_path / "v1/decode-0/draft").write_bytes(b"half")
         os.kill(os.getpid(), signal.SIGKILL)
     os.waitpid(child, 0)

@@ -7,7 +7,8 @@ import sys
 import pytest
 from huggingface_hub import constants
 
-from baton.store.weights import files, fingerprint
+from baton.store.weights import checkpoint as checkpoints
+from baton.store.weights import files
 from baton.store.weights.checkpoint import read_checkpoint
 from baton.store.weights.source import fetch_model, served_name
 from baton.utils.errors import BatonError
@@ -183,9 +184,9 @@ def test_the_files_digest_tells_apart_what_the_fingerprint_does_not(folder, tmp_
 
 
 def test_a_digest_is_remembered_until_the_file_changes(folder, hashed, monkeypatch):
-    monkeypatch.setattr(fingerprint, "SETTLE_SECONDS", 0)
+    monkeypatch.setattr(checkpoints, "SETTLE_SECONDS", 0)
     path = folder / "model.safetensors"
-    assert fingerprint.file_digest(path) == fingerprint.file_digest(path) == hashlib.sha256(weights()).hexdigest()
+    assert checkpoints.file_digest(path) == checkpoints.file_digest(path) == hashlib.sha256(weights()).hexdigest()
     assert len(hashed) == 1
 
     # The same inode, size and modification time, as `cp -p` can leave them.
@@ -193,19 +194,19 @@ def test_a_digest_is_remembered_until_the_file_changes(folder, hashed, monkeypat
     while path.stat().st_ctime_ns == before.st_ctime_ns:
         path.write_bytes(weights(2.0))
         os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert fingerprint.file_digest(path) == hashlib.sha256(weights(2.0)).hexdigest()
+    assert checkpoints.file_digest(path) == hashlib.sha256(weights(2.0)).hexdigest()
 
 
 def test_a_file_that_has_just_been_written_is_not_remembered(folder, notes, monkeypatch):
-    monkeypatch.setattr(fingerprint, "SETTLE_SECONDS", 3600)
-    fingerprint.file_digest(folder / "model.safetensors")
+    monkeypatch.setattr(checkpoints, "SETTLE_SECONDS", 3600)
+    checkpoints.file_digest(folder / "model.safetensors")
     assert not notes.exists()
 
 
 def test_a_digest_needs_no_writable_cache(folder, notes, monkeypatch):
-    monkeypatch.setattr(fingerprint, "SETTLE_SECONDS", 0)
+    monkeypatch.setattr(checkpoints, "SETTLE_SECONDS", 0)
     notes.write_text("a file, so that no folder can be made here")
-    assert fingerprint.file_digest(folder / "model.safetensors") == hashlib.sha256(weights()).hexdigest()
+    assert checkpoints.file_digest(folder / "model.safetensors") == hashlib.sha256(weights()).hexdigest()
 
 
 def test_the_hubs_digest_is_used_though_its_blob_links_to_a_shared_store(tmp_path, hashed):
@@ -215,11 +216,11 @@ def test_the_hubs_digest_is_used_though_its_blob_links_to_a_shared_store(tmp_pat
     for link, target in [(blob, f"../../blobs/{'f' * 64}"), (pointer, f"../../blobs/{digest}")]:
         link.parent.mkdir(parents=True)
         link.symlink_to(target)
-    assert (fingerprint.file_digest(pointer), hashed) == (digest, [])
+    assert (checkpoints.file_digest(pointer), hashed) == (digest, [])
 
 
 def test_the_real_models_stored_digest_is_its_sha256(smollm, hashed):
-    stored = fingerprint.file_digest(smollm / "model.safetensors")
+    stored = checkpoints.file_digest(smollm / "model.safetensors")
     assert not hashed
     with (smollm / "model.safetensors").open("rb") as file:
         assert stored == hashlib.file_digest(file, "sha256").hexdigest()

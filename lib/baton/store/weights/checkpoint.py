@@ -1,21 +1,30 @@
-"""Reads and validates a checkpoint's config, text files and tensor index, without loading any tensor."""
+"""Reads and validates a checkpoint without loading any tensor, and computes its fingerprint."""
 
 import hashlib
 import json
 import logging
-from collections.abc import Callable
+import os
+import re
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import constants
 from safetensors import SafetensorError, safe_open
 
 from baton.store.weights import files
-from baton.store.weights.fingerprint import fingerprint, weight_digests
 from baton.utils.errors import BatonError
 
 log = logging.getLogger(__name__)
+
+SETTLE_SECONDS = 2  # A file that changed more recently could change again without its timestamps moving.
+_PROVENANCE_KEYS = {"_name_or_path", "transformers_version"}
+_HUB_BLOB = re.compile(r".*/models--[^/]+/blobs/([0-9a-f]{64})")
 
 
 @dataclass(frozen=True)
@@ -39,7 +48,9 @@ class Checkpoint:
     commit: str | None = None  # if it came from the hub
 
     def fingerprint(self) -> str:
-        return fingerprint(self.digests(), self.config)
+        """A digest of the weights and the effective config, which is the same wherever they are stored."""
+        settings = {key: value for key, value in self.config.items() if key not in _PROVENANCE_KEYS}
+        return hashlib.sha256(json.dumps([self.digests(), settings], sort_keys=True).encode()).hexdigest()
 
     def files_digest(self) -> str:
         """A digest of the tokenizer, template and other text files. The fingerprint covers config.json."""
@@ -55,7 +66,8 @@ def read_checkpoint(folder: Path, overrides: dict[str, Any] | None = None, token
     sharded = files.is_sharded(names, str(folder))
     tensors = {tensor.name: tensor for tensor in (_named_by_index(folder, stored) if sharded else stored)}
     places = {name: Path(tensor.path) for name, tensor in tensors.items()}
-    return checkpoint_of(folder, texts, tensors, overrides, partial(weight_digests, places, len(places) == len(stored)))
+    digests = partial(_weight_digests, places, len(places) == len(stored))
+    return checkpoint_of(folder, texts, tensors, overrides, digests)
 
 
 def checkpoint_of(
@@ -109,3 +121,49 @@ def _list_tensors(path: Path) -> list[StoredTensor]:
             return [StoredTensor(path, name, it.get_dtype(), tuple(it.get_shape())) for name, it in slices.items()]
     except (SafetensorError, OSError) as error:
         raise BatonError(f"{path} is cut off or is not a safetensors file: {error}") from None
+
+
+def _weight_digests(places: Mapping[str, Path], all_used: bool) -> list[str]:
+    """The digests of the weight files. `places` maps each tensor that is used to its file.
+
+    If the files also hold unused copies, one more digest records which copy of each tensor is used.
+    """
+    paths = list(set(places.values()))
+    with ThreadPoolExecutor(max_workers=4) as threads:
+        by_path = dict(zip(paths, threads.map(file_digest, paths), strict=True))
+    if all_used:
+        return sorted(by_path.values())
+    choice = json.dumps({name: by_path[path] for name, path in places.items()}, sort_keys=True)
+    return [*sorted(by_path.values()), hashlib.sha256(choice.encode()).hexdigest()]
+
+
+def file_digest(path: Path) -> str:
+    """The file's SHA-256."""
+    return _hub_digest(path) or _cached_digest(path.resolve())
+
+
+def _hub_digest(path: Path) -> str | None:
+    """The hub's cache names a large file by its SHA-256. That file may itself be a link to another store."""
+    while path.is_symlink():
+        path = Path(os.path.normpath(path.parent.resolve() / path.readlink()))
+        if blob := _HUB_BLOB.fullmatch(str(path)):
+            return blob[1]
+    return None
+
+
+def _cached_digest(path: Path) -> str:
+    """Hash the file, and cache the digest on disk for as long as the file is unchanged."""
+    entry = Path(constants.HF_ASSETS_CACHE, "baton", "digests", hashlib.sha256(bytes(path)).hexdigest())
+    status = path.stat()
+    version = f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+    with suppress(OSError):
+        if known := re.fullmatch(f"{version} ([0-9a-f]{{64}})", entry.read_text(errors="replace")):
+            return known[1]
+    settled = time.time() - status.st_ctime >= SETTLE_SECONDS
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    if settled:
+        with suppress(OSError):  # there may be no writable cache
+            entry.parent.mkdir(parents=True, exist_ok=True)
+            entry.write_text(f"{version} {digest}")
+    return digest

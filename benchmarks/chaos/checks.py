@@ -1,4 +1,4 @@
-"""What is wrong with a run, if anything. It has no I/O."""
+"""Finds the failures in a run's record. It has no I/O."""
 
 from collections.abc import Iterable, Mapping
 from statistics import median
@@ -11,8 +11,8 @@ MB = 1e6
 CLEAN_SECONDS = 5
 LOGPROB_TOLERANCE = 1e-3
 WARM_UP_SECONDS = 60  # in which the KV pool and the allocators' arenas are first touched
-JUDGED_SECONDS = 60  # the least, after that, from which to tell growth
-FULL_RUN_SECONDS = 600  # in which each role must have had a life long enough to judge
+MIN_GROWTH_SECONDS = 60  # the least, after that, from which to tell growth
+FULL_RUN_SECONDS = 600  # in which each role must have had a process that ran long enough to check
 MAX_GROWTH_BYTES = {"router": 8 * MB, "prefill": 32 * MB, "decode": 32 * MB}
 MAX_GROWTH_DESCRIPTORS = 8
 _FREEZE_ECHO_SECONDS = 10  # for which a room that saw a silence may outlast it
@@ -39,12 +39,12 @@ def difference(answer: Answer, reference: Answer) -> str | None:
 
 
 def differing(run: Run) -> list[Stream]:
-    """The requests that finished with another answer than Reference's."""
+    """The requests that finished with another output than the reference server's."""
     return [each for each in run.streams if not each.error and difference(each.answer, run.cases[each.case].reference)]
 
 
-def dirt(statuses: Iterable[Mapping[str, Any]]) -> dict[tuple[str, str], int]:
-    """What keeps the workers from being clean, by worker and kind. The statuses are those of a router's /workers."""
+def leaks(statuses: Iterable[Mapping[str, Any]]) -> dict[tuple[str, str], int]:
+    """What idle workers still hold, by worker and kind. The statuses are those of a router's /workers."""
     found: dict[tuple[str, str], int] = {}
     for status in statuses:
         counts = {kind: status[kind] for kind in ("running", "waiting", "pages_in_use", "pages_quarantined")}
@@ -55,9 +55,11 @@ def dirt(statuses: Iterable[Mapping[str, Any]]) -> dict[tuple[str, str], int]:
 
 def quarantine_ends(run: Run) -> float:
     """Until when decode may hold pages by design: for a prefill worker that died during a silence, or just after."""
-    freezes = [hit for hit in run.hits if hit.seconds]
+    freezes = [fault for fault in run.faults if fault.seconds]
     deaths = [
-        hit.at + hit.seconds for hit in run.hits if run.lives[hit.life].role == "prefill" and hit.action not in SURVIVED
+        fault.at + fault.seconds
+        for fault in run.faults
+        if run.incarnations[fault.incarnation].role == "prefill" and fault.action not in SURVIVED
     ]
     after_silence = (
         death
@@ -67,10 +69,10 @@ def quarantine_ends(run: Run) -> float:
     return max((death + SETTLE_AFTER_GAP_SECONDS for death in after_silence), default=0)
 
 
-def growth(life: ProcessRecord) -> Growth | None:
+def growth(incarnation: ProcessRecord) -> Growth | None:
     """From the median of the first third of its samples after the warm-up, to that of the last third."""
-    samples = [sample for sample in life.samples if sample.age >= WARM_UP_SECONDS]
-    if len(samples) < 3 or samples[-1].age < WARM_UP_SECONDS + JUDGED_SECONDS:
+    samples = [sample for sample in incarnation.samples if sample.age >= WARM_UP_SECONDS]
+    if len(samples) < 3 or samples[-1].age < WARM_UP_SECONDS + MIN_GROWTH_SECONDS:
         return None
 
     def level(part: list[Sample]) -> tuple[float, float]:
@@ -87,11 +89,13 @@ def problems(run: Run) -> list[str]:
         if stream.error:
             found.append(f"Request {number} failed: {stream.error}")
         elif not stream.near_tie and (words := difference(stream.answer, run.cases[stream.case].reference)):
-            found.append(f"Request {number} differs from Reference: {words}")
-    for number, quiet in enumerate(run.quiets, 1):
-        if quiet.dirt:
-            found.append(f"Quiet moment {number} was not clean: {', '.join(quiet.dirt)}")
-    found += [f"{life.name} went wrong: {life.crash}" for life in run.lives if life.crash]
+            found.append(f"Request {number} differs from the reference: {words}")
+    for number, idle in enumerate(run.idle_checks, 1):
+        if idle.leaks:
+            found.append(f"Idle check {number} was not clean: {', '.join(idle.leaks)}")
+    found += [
+        f"{incarnation.name} went wrong: {incarnation.crash}" for incarnation in run.incarnations if incarnation.crash
+    ]
     found += _memory_problems(run)
     if not any(stream.moved_bytes for stream in run.streams):
         found.append("No KV moved over NIXL, so the run shows nothing")
@@ -101,14 +105,14 @@ def problems(run: Run) -> list[str]:
 
 
 def _memory_problems(run: Run) -> list[str]:
-    found, unjudged = [], set(MAX_GROWTH_BYTES)
-    for life in run.lives:
-        if grown := growth(life):
-            unjudged.discard(life.role)
-            if grown.resident_bytes > MAX_GROWTH_BYTES[life.role]:
-                found.append(f"The memory of {life.name} grew by {grown.resident_bytes / MB:.1f} MB")
+    found, unchecked = [], set(MAX_GROWTH_BYTES)
+    for incarnation in run.incarnations:
+        if grown := growth(incarnation):
+            unchecked.discard(incarnation.role)
+            if grown.resident_bytes > MAX_GROWTH_BYTES[incarnation.role]:
+                found.append(f"The memory of {incarnation.name} grew by {grown.resident_bytes / MB:.1f} MB")
             if grown.descriptors > MAX_GROWTH_DESCRIPTORS:
-                found.append(f"The descriptors of {life.name} grew by {grown.descriptors:g}")
+                found.append(f"The descriptors of {incarnation.name} grew by {grown.descriptors:g}")
     if run.seconds >= FULL_RUN_SECONDS:
-        found += [f"No {role} lived long enough for its memory to be judged" for role in sorted(unjudged)]
+        found += [f"No {role} lived long enough for its memory to be checked" for role in sorted(unchecked)]
     return found
