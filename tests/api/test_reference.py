@@ -46,7 +46,7 @@ def test_every_field_of_the_other_apis_is_listed(body, page):
 
 @pytest.mark.parametrize(
     ("body", "page"),
-    [(EmbeddingRequest, "embeddings.md"), (RerankRequest, "retrieval.md")]
+    [(EmbeddingRequest, "embeddings.md"), (RerankRequest, "embeddings.md")]
     + [(each.body, "admin.md") for each in admin_endpoints(None)],
 )
 def test_every_field_for_retrieval_and_training_is_listed(body, page):
