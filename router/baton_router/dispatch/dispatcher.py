@@ -137,12 +137,14 @@ class Dispatcher:
             if event.finish and (outgrown := self._has_outgrown(worker, job, event)):
                 event = structs.replace(event, finish=None)
             previous, trace = request.add_tokens(event, now), attempt.trace
-            if previous > -math.inf:
-                self.itl[job.tenant].append(now - previous)
-            if previous <= trace.started_at:
+            if previous > trace.started_at:
+                self.itl[job.tenant].append(itl := now - previous)
+                if itl > trace.stall_seconds:
+                    trace.stall_seconds, trace.stall_ended_at = itl, now
+            else:  # the choice's first tokens in this attempt
                 trace.first_token_at = trace.first_token_at or now
-            elif now - previous > trace.stall_seconds:
-                trace.stall_seconds, trace.stall_ended_at = now - previous, now
+                if previous > -math.inf:
+                    self.itl[job.tenant].append(now - previous)
         elif not event.finish and not job.finished:  # A stop string has ended this choice.
             worker.sender.send(EndChoice(call, event.choice))
         if job.ended and job.finished:  # The first test saves a call.
