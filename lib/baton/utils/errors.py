@@ -47,7 +47,7 @@ def prompt_too_long(prompt_tokens: int, context_tokens: int, param: str = "promp
     # Clients match on the first sentence.
     message = (
         f"This model's maximum context length is {context_tokens} tokens. "
-        f"The prompt has {prompt_tokens} tokens, which leaves no room for an answer."
+        f"The prompt has {prompt_tokens} tokens, which leaves none for an answer."
     )
     return RequestError("context_length_exceeded", message, param)
 
