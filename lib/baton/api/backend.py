@@ -17,7 +17,7 @@ class Backend(Protocol):
     async def model(self, name: str | None = None, or_last: bool = False) -> "ServedModel":
         """Return the model for a new request, which names `name`. It may wait, and may raise RequestError.
 
-        `or_last` means that nothing will be generated, so a sleeping pool returns its last model and is not woken.
+        With `or_last` nothing will be generated, so a sleeping pool returns its last model and stays asleep.
         """
 
     def generate(self, job: Job, arrival: Arrival) -> AsyncGenerator[Output, None]:

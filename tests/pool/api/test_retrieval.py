@@ -63,7 +63,7 @@ def test_minilm_equals_the_library_in_every_form(lab):
         "/v1/completions": {"prompt": "a"},
         "/v1/messages": {"messages": [{"role": "user", "content": "a"}]},
     }.items():
-        assert "cannot write answers. It can make embeddings" in refusal(router, path, **body)
+        assert "cannot generate text. It can make embeddings" in refusal(router, path, **body)
     assert "Loaded" not in pool.prefill.log() and not pool.prefill.computed() and not pool.decode.pages("free")
 
 

@@ -45,7 +45,7 @@ def _check_processor_name(value: Any, validate: Callable[[Any], Any]) -> Any:
 
 
 def one_or_list(kind: Any, gaps: bool = True) -> PlainValidator:
-    """Accept one value or a list. Unlike a union, it reports one error. With `gaps`, a list's entries may be absent."""
+    """Accept one value or a list, whose entries may by default be absent. Unlike a union, it reports one error."""
     entry: Any = kind | None if gaps else kind
     listed: Any = Annotated[list[entry], Field(min_length=1, max_length=MAX_BATCH_CHOICES)]
     one, many = (TypeAdapter[Any](each, config=ConfigDict(strict=True)) for each in (kind | None, listed))
