@@ -331,3 +331,33 @@ def test_a_join_that_was_never_sent_is_released_at_once(effects):
     receiver.abort(5, 0)
     receiver.connected(0)
     assert effects.take() == [("release", 5)]
+
+
+def hybrid_room(effects, first_pages, pages):
+    """Layer 1 has full attention, and layers 0 and 2 need one page before their own."""
+    identity = structs.replace(IDENTITY, layout=structs.replace(LAYOUT, windows=(2, 0, 2)))
+    sender = KVSender(identity, 10, effects, effects)
+    sender.connected("d", 20, "tcp")
+    sender.offer(OFFER, expires=10)
+    sender.join("d", structs.replace(JOIN, first_pages=first_pages, pages=pages), now=0)
+    return sender
+
+
+def test_a_room_commits_when_every_cache_group_has_its_pages(effects):
+    sender = hybrid_room(effects, [1, 2, 2], [6, 7, 9, 4])
+    for layer, pages in enumerate([Pages(1, 1, 2, [5]), Pages(1, 0, 1, [2, 3]), Pages(1, 2, 2, [8])]):
+        sender.send_layers(range(layer, layer + 1), pages, now=1)
+        sender.write_done("d", now=1)
+    start, *writes, commit, _, _ = effects.take()
+    assert [spans for _, _, spans in writes] == [[Span(20, 36, 4)], [Span(8, 24, 8)], [Span(32, 16, 4)]]
+    assert start == ("start", 1, [1, 2, 2]) and commit[-1].report.bytes == 16
+
+
+@pytest.mark.parametrize(
+    ("first_pages", "pages"),
+    [([1], 2), ([1, 2, 2, 3], 4), ([1, 1, 2], 5), ([1, 2, 2], 3), ([0, 4, 2], 3)],
+    ids=["too few groups", "too many", "before the window", "too few pages", "beyond the prompt"],
+)
+def test_a_join_that_does_not_fit_the_cache_groups_is_refused(effects, first_pages, pages):
+    hybrid_room(effects, first_pages, [*range(pages)])
+    assert effects.names() == ["finish", "send", "release"]

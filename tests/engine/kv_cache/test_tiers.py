@@ -8,6 +8,7 @@ import pytest
 
 from baton.engine.kv_cache.tiers import load, manager, prefetch
 from baton.engine.kv_cache.tiers.host import HostTier
+from baton.engine.kv_cache.tiers.policy import TierMatch, choose_chunks
 from baton.engine.kv_cache.tiers.pool_copy import PoolChunks
 from baton.engine.kv_cache.tiers.writer import TierWriter
 from baton.kernels.selector import choose_kernels
@@ -15,7 +16,7 @@ from baton.protocol.block_hash import hash_blocks
 from baton.protocol.job import Job
 from baton.protocol.wire import Dispatch
 from baton_prefill.connector import PrefillConnector
-from tests.support.checkpoints import reference_tokens, tiny_checkpoint
+from tests.support.checkpoints import GEMMA3, reference_tokens, tiny_checkpoint
 from tests.support.steps import (
     make_prompts,
     make_runner,
@@ -205,3 +206,33 @@ def test_prefill_sends_nothing_of_a_void_step(runner, tier):
     gate.set()
     worker.run_until(lambda: sequence.ended)
     assert sum(map(len, sent)) == 18 * runner.layout.layers and not any(each.isnan().any() for each in sent)
+
+
+@pytest.fixture(scope="module")
+def hybrid(tmp_path_factory):
+    """Layer 2 has full attention, and the other four a window of two pages."""
+    return tiny_checkpoint(tmp_path_factory.mktemp("hybrid"), **GEMMA3 | {"sliding_window": 30})
+
+
+@either_loop
+@pytest.mark.parametrize("broken_at", [None, 3])
+def test_sliding_layers_load_their_last_window_and_a_failed_load_keeps_the_cached_one(hybrid, overlap, broken_at):
+    runner = make_runner(hybrid, partial(choose_kernels, "auto", "auto"), page_size=16, context=1024)
+    tier, answer = filled(runner, PROMPT)
+    worker, read, asked = Tiered(runner, tier, overlap), tier.read, {}
+    worker.answer(PROMPT[:70], 1)
+    tier.broken_at = broken_at
+    tier.read = lambda hashes, layers: asked.update(dict.fromkeys(layers, len(hashes))) or read(hashes, layers)
+    assert worker.answer(PROMPT) == (64 if broken_at else 256, answer) and answer == reference_tokens(hybrid, PROMPT, 4)
+    assert asked == {0: 1, 1: 1, 2: 2, 3: 1, 4: 1} and worker.scheduler.pool.counts().in_use == 0
+
+
+@pytest.mark.parametrize(
+    ("stored", "window", "loaded"),
+    [("0123", 0, "0123"), ("013", 0, "01"), ("0123", 3, "23"), ("23", 3, "23"), ("013", 3, "01"), ("3", 3, "")],
+)
+def test_where_every_layer_slides_only_the_chunks_of_the_last_window_are_needed(stored, window, loaded):
+    hashes = [f"{page // 2}".encode() for page in range(8)]
+    match = TierMatch(frozenset(each.encode() for each in stored), chunk_seconds=0.1)
+    chunks = choose_chunks(hashes, range(8), {"tier": match}, 2, window, page_seconds=1)
+    assert b"".join(each.block_hash for each in chunks).decode() == loaded
