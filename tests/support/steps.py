@@ -58,7 +58,7 @@ def make_runner(
     model = build_model(checkpoint.config)
     layout = model.kv_cache_spec(page_size, dtype, model.kv_scales(checkpoint) if fp8 else ())
     model.load_weights(checkpoint, make_kernels(stored, model.attention_shape(layout)), stored, context)
-    runner = ModelRunner(model, layout, layout.pages_for(1024), 512, max_requests, **options)
+    runner = ModelRunner(model, layout, layout.pool_pages(1024), 512, max_requests, **options)
     runner.pool.fill_(torch.nan)
     return runner
 

@@ -15,7 +15,7 @@ from baton.engine.executor.model_runner import NO_SOURCES, ModelRunner, RunnerSo
 from baton.engine.kv_cache import sizing
 from baton.kernels.interface import Kernels
 from baton.kernels.selector import choose_kernels
-from baton.kernels.torch_backend import TorchKernels
+from baton.kernels.torch_backend import TorchKernels, plain_attention_bytes
 from baton.layers.parallel import TensorParallelGroup
 from baton.models.base import CausalLM
 from baton.models.registry import build_model
@@ -151,7 +151,7 @@ class ModelLoader:
                     layout, layout.pool_pages(settings.kv_cache_tokens), longest, batch_tokens
                 )
             step += sizing.request_bytes(layout, longest, batch_tokens, settings.max_requests)
-            step += sizing.plain_attention_bytes(layout, longest) if in_torch else 0
+            step += plain_attention_bytes(layout, longest) if in_torch else 0
         return _measure(settings, kernels, weights, step, loaded=model is not self._declared)
 
     def _pool_pages(self, budget: sizing.Budget, batch_tokens: int) -> int:

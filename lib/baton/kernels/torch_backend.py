@@ -13,7 +13,7 @@ from baton.kernels.device import upload
 from baton.kernels.fp8 import quantize
 from baton.kernels.interface import Activation, AttentionKernel, AttentionParams, AttentionShape, LinearKernel, Norm
 from baton.kernels.metadata import AttentionMetadata
-from baton.protocol.kv_cache_spec import UNSCALED, KVScales
+from baton.protocol.kv_cache_spec import UNSCALED, KVCacheSpec, KVScales
 
 MASK_CELLS = 4 << 20  # the most queries times keys in one attention call
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -200,3 +200,8 @@ class TorchKernels:
 
     def _own(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device, self.activation_dtype, copy=True)
+
+
+def plain_attention_bytes(spec: KVCacheSpec, context_tokens: int) -> int:
+    """The working memory of attention here: three float32 copies of one layer of a sequence's KV, and the masks."""
+    return 3 * 4 * spec.planes * spec.kv_heads * spec.head_size * context_tokens + 8 * MASK_CELLS

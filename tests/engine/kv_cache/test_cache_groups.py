@@ -35,8 +35,8 @@ def test_pages_that_leave_the_window_are_cached_and_give_hits_at_any_length():
 def test_a_hit_ends_where_a_whole_window_is_cached():
     pool = PagePool(40, windows=(0, 3), step_pages=2)
     table, _ = compute(pool, HASHES)
-    pool.release(pool.allocate([], 5))  # which evicts the sliding group's first 10 pages
-    assert [pool.longest_hit(HASHES[:length]) for length in (5, 12, 13, 20)] == [0, 0, 13, 20]
+    pool.release(pool.allocate([], 5))  # which evicts the 10 pages that left the window first
+    assert [pool.longest_hit(HASHES[:length]) for length in (5, 12, 14, 20)] == [0, 0, 14, 20]
     pool.release(table)
     pool.discard(HASHES[19:])
     assert pool.longest_hit(HASHES) == 19
@@ -45,7 +45,8 @@ def test_a_hit_ends_where_a_whole_window_is_cached():
 def test_a_prompt_whose_hit_does_not_fit_beside_its_own_window_is_admitted_without_it():
     pool = PagePool(6, windows=(3,), step_pages=2)
     pool.release(compute(pool, HASHES[:10])[0])
-    assert (short := pool.allocate(HASHES[:10], 13)).published == 10
+    short = pool.allocate(HASHES[:10], 13)
+    assert short.published == 10
     pool.release(short)
     assert pool.longest_hit(HASHES) == 10 and compute(pool, HASHES)[1] == 0
 

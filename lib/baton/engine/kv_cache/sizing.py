@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from baton.engine.kv_cache.block_table import longest_length, pages_to_reserve
-from baton.kernels.torch_backend import MASK_CELLS
 from baton.protocol.kv_cache_spec import KVCacheSpec
 from baton.utils.errors import BatonError
 
@@ -61,11 +60,6 @@ def request_bytes(layout: KVCacheSpec, context_tokens: int, batch_tokens: int, m
     """The host memory of requests. Sequences can share their pages, so the pool does not bound their block tables."""
     pages = max(layout.pages_for(context_tokens), sequence_pages(layout, context_tokens, batch_tokens))
     return REQUEST_BYTES + max_requests * pages * TABLE_BYTES
-
-
-def plain_attention_bytes(layout: KVCacheSpec, context_tokens: int) -> int:
-    """The working memory of attention in plain torch: three float32 copies of one layer of KV, and the masks."""
-    return 3 * 4 * layout.planes * layout.kv_heads * layout.head_size * context_tokens + 8 * MASK_CELLS
 
 
 def pool_pages(
