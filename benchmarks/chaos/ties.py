@@ -14,8 +14,10 @@ from baton.api.openai.requests import CompletionRequest
 from baton.api.output.choice import ChoiceProcessor as Reader
 from baton.api.output.detokenizer import Detokenizer
 from baton.engine.executor.kv_pool import KVPool
-from baton.engine.plan import SamplingMetadata, Segment
+from baton.engine.plan import Segment
 from baton.engine.sampling import sampler
+from baton.engine.sampling.penalties import SparsePenalties
+from baton.engine.sampling.sampler import SamplingMetadata
 from baton.kernels.selector import choose_kernels
 from baton.models.registry import build_model
 from baton.protocol.job import Job, Tokens
@@ -29,14 +31,16 @@ _CONTEXT_TOKENS = 1024
 _PAGE_SIZE = 16
 
 
-def sampling_scores(logits: Tensor, draw: SamplingMetadata) -> Tensor:
+def sampling_scores(logits: Tensor, row: SamplingMetadata, prompt: list[int], answer: list[int]) -> Tensor:
     """From [1, vocabulary]: the scores, of which the sampler takes the best."""
-    sampler.apply_penalties(logits, [draw])
-    if not draw.sampling.temperature:
+    penalties = SparsePenalties()
+    penalties.add(row.sequence, prompt, answer)
+    penalties.apply(logits, [row])
+    if not row.sampling.temperature:
         return logits[0]
-    scores = sampler.scaled(logits[0], draw.sampling.temperature)
-    scores[scores < sampler.row_floor(scores, draw.sampling)] = -math.inf
-    key = torch.tensor(sampler.noise_key(draw), dtype=torch.int32)
+    scores = sampler.scaled(logits[0], row.sampling.temperature)
+    scores[scores < sampler.row_floor(scores, row.sampling)] = -math.inf
+    key = torch.tensor(sampler.noise_key(row), dtype=torch.int32)
     return scores + sampler.gumbel(key, torch.arange(len(scores), dtype=torch.int32))
 
 
@@ -86,9 +90,9 @@ class TieChecker:
     def _scores(self, job: Job, index: int, answer: list[int]) -> Tensor:
         """The pool must hold the KV of all but the answer's last token."""
         length, tokens = len(job.prompt) + len(answer), answer[-1:] or job.prompt
-        segment = Segment(0, length - len(tokens), tokens, list(range(self._layout.pages_for(length))))
+        segment = Segment(0, length - len(tokens), tokens, [list(range(self._layout.pages_for(length)))])
         batch, model = self._pool.forward_batch([segment]), self._model
         batch.output_rows = torch.tensor([len(tokens) - 1], device=model.kernels.device)
         embeddings = model.embed_tokens(torch.tensor(tokens, device=model.kernels.device))
         logits = model.lm_head(model(embeddings, batch)).float().cpu()
-        return sampling_scores(logits, SamplingMetadata(job.sampling, index, len(answer), job.prompt, answer))
+        return sampling_scores(logits, SamplingMetadata(job.sampling, index, len(answer)), job.prompt, answer)

@@ -14,12 +14,18 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+import torch
+
+from baton.engine.executor.input_batch import InputBatch
 from baton.engine.executor.kv_pool import step_metadata
 from baton.engine.kv_cache.page_pool import PagePool
 from baton.engine.loop import MAX_COMMANDS_PER_STEP, Engine
 from baton.engine.plan import LayerHooks, StepPlan, StepResult
+from baton.engine.sampling.batch_sampler import BatchSampler
 from baton.engine.scheduler.scheduler import Limits, Scheduler
-from baton.protocol.job import Event, Job, Tokens
+from baton.kernels.device import joined
+from baton.kernels.torch_backend import TorchKernels
+from baton.protocol.job import Event, Job, SamplingParams, Tokens
 from baton.protocol.kv_cache_spec import KVCacheSpec
 from baton.protocol.wire import RESERVED_DECODE_TOKENS, EngineLoad
 from baton.utils.gc_tuning import ENGINE_GC_THRESHOLD, tune_gc
@@ -36,6 +42,7 @@ class Case:
     prefixes: int = 256  # of 512 tokens, that the pool has room to cache beside the running requests
     waiting: int = 0
     fragmented: bool = False  # pages are evicted in no order
+    sampling: SamplingParams | None = None  # If set, the real sampler runs too, and counts as part of the step.
 
 
 USUAL = Case()
@@ -47,6 +54,11 @@ CASES = {
     "fragmented pool, 10x cached prefixes": replace(USUAL, prefixes=10 * USUAL.prefixes, fragmented=True),
     "4,096 waiting": replace(USUAL, waiting=4096),
 }
+VOCAB_SIZE = 32_000
+SAMPLERS = {
+    "greedy": SamplingParams(temperature=0),
+    "penalised": SamplingParams(temperature=0, repetition_penalty=1.1, presence_penalty=0.5, frequency_penalty=0.5),
+}
 
 
 class Simulation:
@@ -55,6 +67,10 @@ class Simulation:
     def __init__(self, case: Case) -> None:
         self._prompt = list(range(case.tokens_in))
         self._numbers = itertools.count()
+        self._batch = InputBatch(PAGE_SIZE)
+        self._sampling, self._sampler = case.sampling or SamplingParams(), None
+        if case.sampling:
+            self._sampler = BatchSampler(TorchKernels(torch.device("cpu"), torch.float32), case.running, VOCAB_SIZE)
         self.finished = 0
         self.runner_seconds = self.batch_seconds = 0.0
 
@@ -82,11 +98,17 @@ class Simulation:
 
     def launch(self, plan: StepPlan, hooks: LayerHooks | None = None) -> Callable[[], StepResult]:
         start = time.thread_time()
-        step_metadata(plan.segments, _SPEC)
+        segments = self._batch.update(plan)
+        step_metadata(segments, _SPEC)
         self.batch_seconds += time.thread_time() - start
-        drawn = [[7] if segment.draw else [] for segment in plan.segments]
+        sampled = [[7] if segment.samples else [] for segment in plan.segments]
+        logits = torch.randn(sum(map(len, sampled)), VOCAB_SIZE) if self._sampler else None
         self.runner_seconds += time.thread_time() - start
-        return lambda: StepResult(drawn)
+        if self._sampler and logits is not None:
+            self._sampler.update(plan)
+            tokens = iter(self._sampler.sample(segments, joined(each.tokens for each in segments), logits)[0].tolist())
+            sampled = [[next(tokens) for _ in each] for each in sampled]
+        return lambda: StepResult(sampled)
 
     def _publish(self, events: list[tuple[str, Event]], load: EngineLoad) -> None:
         for _, event in events:
@@ -96,7 +118,13 @@ class Simulation:
 
     def _submit(self, tokens_out: int) -> None:
         number = next(self._numbers)
-        job = Job(id=str(number), fingerprint="", prompt=[number, *self._prompt[1:]], max_tokens=tokens_out)
+        job = Job(
+            id=str(number),
+            fingerprint="",
+            prompt=[number, *self._prompt[1:]],
+            max_tokens=tokens_out,
+            sampling=self._sampling,
+        )
         self.engine.inbox.call_soon(self._add, job)
 
     def _add(self, job: Job) -> None:
@@ -149,6 +177,9 @@ async def measure(repeats: int) -> Samples:
         samples[name, "batch_ms"].append(batch)
         for label, case in CASES.items():
             samples[f"scheduling, {label}", "time_ratio"].append(_milliseconds(case)[0] / step)
+        for label, sampling in SAMPLERS.items():
+            step, _ = _milliseconds(replace(USUAL, tokens_in=4000, sampling=sampling))
+            samples[f"scheduling and sampling {USUAL.running} {label} requests of 4,000 tokens", "step_ms"].append(step)
     held = _held_bytes(USUAL)
     samples[name, "memory_mb"] = [held / 1e6]
     for label, case in CASES.items():

@@ -5,6 +5,7 @@ import itertools
 from hypothesis import given
 from hypothesis import strategies as st
 
+from baton.engine.executor.input_batch import InputBatch
 from baton.engine.kv_cache.page_pool import PagePool
 from baton.engine.lora.slots import LoRASlotGate, LoRASlots
 from baton.engine.plan import StepResult
@@ -23,6 +24,7 @@ class Worker:
     def __init__(self, slots):
         gates, self.slots = [lambda running: LoRASlotGate(slots, running)], LoRASlots(slots)
         self.scheduler = Scheduler(PagePool(999), Limits(4, 99, 64, 32), b"", gates=gates)
+        self.batch = InputBatch(self.scheduler.limits.page_size)
         self._ids = itertools.count()
 
     def add(self, adapter, count=5, n=1):
@@ -35,8 +37,8 @@ class Worker:
     def step(self):
         list(self.scheduler.admit())
         plan = self.scheduler.plan()
-        self.slots.take(adapters := {each.adapter for each in plan.segments} - {""})
-        self.scheduler.complete(plan, StepResult([[7] * bool(each.draw) for each in plan.segments]))
+        self.slots.take(adapters := {each.params.adapter for each in self.batch.update(plan)} - {""})
+        self.scheduler.complete(plan, StepResult([[7] * each.samples for each in plan.segments]))
         return adapters
 
 

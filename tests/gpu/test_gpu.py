@@ -12,8 +12,9 @@ import torch
 from baton.config.settings import WorkerSettings
 from baton.engine.loader import ModelLoader
 from baton.engine.lora.peft import read_adapter
-from baton.engine.plan import PENDING, SamplingMetadata, Segment, StepPlan
-from baton.engine.sampling.sampler import SortingFilters, sample
+from baton.engine.plan import PENDING, Segment, StepPlan
+from baton.engine.sampling.penalties import DensePenalties, SparsePenalties
+from baton.engine.sampling.sampler import SamplingMetadata, SortingFilters, sample
 from baton.kernels.interface import AttentionParams, AttentionShape
 from baton.kernels.metadata import attention_metadata
 from baton.kernels.selector import choose_kernels
@@ -38,6 +39,7 @@ from tests.support.steps import (
     generate_with_logprobs,
     make_prompts,
     make_runner,
+    whole_segment,
 )
 from tests.support.structured_output import assert_guided_answers_match_transformers
 from tests.support.tiering import Tiered, filled
@@ -180,9 +182,9 @@ def test_steps_launched_ahead_equal_steps_in_turn_when_the_gpu_lags(runner):
 
 def test_prefill_and_the_pending_decode_after_it_launch_without_waiting(runner):
     def launch_both():
-        draws = [SamplingMetadata(GREEDY, 0, 0), SamplingMetadata(EVERYTHING, 0, 0, [5, 6])]
-        prefill = StepPlan([Segment(n, 0, [5, 6], [n], draw) for n, draw in enumerate(draws)])
-        decode = StepPlan([Segment(n, 2, [PENDING], [n], draw) for n, draw in enumerate(draws)])
+        samplings = list(enumerate([GREEDY, EVERYTHING]))
+        prefill = StepPlan([whole_segment(n, 0, [5, 6], [n], each, history=([5, 6], [])) for n, each in samplings])
+        decode = StepPlan([Segment(n, 2, [PENDING], [], samples=True, params=None) for n, _ in samplings])
         return runner.launch(prefill), runner.launch(decode)
 
     # Loading a kernel and growing an allocator may wait, so the first round does those.
@@ -196,9 +198,9 @@ def test_prefill_and_the_pending_decode_after_it_launch_without_waiting(runner):
 def test_written_returns_only_when_the_layer_holds_its_kv(runner):
     hooks, copies, stream = mock.Mock(), [], torch.cuda.Stream()
     torch.cuda._sleep(4 * 10**9)  # as above, so that the allocators grow now
-    runner.launch(StepPlan([Segment(0, 0, [5, 6, 7, 8], [3])]))()
+    runner.launch(StepPlan([whole_segment(0, 0, [5, 6, 7, 8], [3])]))()
     with busy_gpu():
-        result = runner.launch(StepPlan([Segment(1, 0, [5, 6, 7, 8], [9])]), hooks)
+        result = runner.launch(StepPlan([whole_segment(1, 0, [5, 6, 7, 8], [9])]), hooks)
 
     def read_as_a_transfer_would():
         with torch.cuda.stream(stream):
@@ -231,13 +233,16 @@ def test_the_gpu_draws_what_the_cpu_draws_without_waiting(filters, vocab, dtype)
         SamplingParams(top_p=0),
         EVERYTHING,
     ]
-    draws = [SamplingMetadata(each, 0, n, [1, 2], [2, 3, 3]) for n, each in enumerate(samplings * 32)]
+    draws = [SamplingMetadata(each, 0, n) for n, each in enumerate(samplings * 32)]
+    dense, sparse = DensePenalties(1, vocab, torch.device("cuda")), SparsePenalties()
+    for penalties in dense, sparse:
+        penalties.add(0, [1, 2], [2, 3, 3])
     first, second = logits.cuda(), logits.cuda()
     torch.cuda._sleep(4 * 10**9)  # as above, so that the allocators grow now
-    expected = sample(first, draws, filters).tolist()
+    expected = sample(first, draws, filters, dense).tolist()
     with busy_gpu():
-        tokens = sample(second, draws, filters)
-    assert tokens.tolist() == expected == sample(logits, draws).tolist()
+        tokens = sample(second, draws, filters, dense)
+    assert tokens.tolist() == expected == sample(logits, draws, None, sparse).tolist()
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf, 0])
@@ -252,7 +257,7 @@ def test_broken_or_flat_logits_harm_no_other_row(filters, value, stride):
 
 
 def test_a_step_launches_the_fused_and_sampling_kernels_and_no_sort(runner):
-    plan = StepPlan([Segment(0, 0, [5, 6, 7], [0], SamplingMetadata(SamplingParams(top_k=50, top_p=0.9), 0, 0))])
+    plan = StepPlan([whole_segment(0, 0, [5, 6, 7], [0], SamplingParams(top_k=50, top_p=0.9))])
     names = ["fused_add_rmsnorm", "apply_rope_with_cos_sin_cache_inplace", "top_k_mask_logits", "top_p_renorm_probs"]
     library = importlib.import_module("flashinfer")
     spies = {name: mock.Mock(wraps=getattr(library, name)) for name in names}

@@ -8,8 +8,8 @@ import torch
 
 pytest.importorskip("flashinfer", reason="pip install --no-deps flashinfer-python==0.6.18.post1")
 
-from baton.engine.plan import SamplingMetadata, Segment, StepPlan
-from baton.engine.sampling.sampler import sample
+from baton.engine.plan import StepPlan
+from baton.engine.sampling.sampler import SamplingMetadata, sample
 from baton.kernels.cuda.flashinfer_backend import FlashInferKernels, workspace_bytes
 from baton.kernels.cuda.gemm import Fp8Linear, GroupedExperts
 from baton.kernels.fp8 import FP8
@@ -30,6 +30,7 @@ from tests.support.steps import (
     generate,
     make_prompts,
     make_runner,
+    whole_segment,
 )
 
 make_kernels = partial(FlashInferKernels, torch.device("cpu"))
@@ -76,12 +77,9 @@ def test_scores_equal_transformers_with_decode_replayed(library, llama):
 
 
 def test_a_step_takes_the_fused_kernels_and_filters_without_sorting_or_waiting(library, llama):
-    runner, draw = (
-        make_runner(llama, make_kernels, "float16"),
-        SamplingMetadata(SamplingParams(top_k=9, top_p=0.9, min_p=0.1), 0, 0),
-    )
+    runner, sampling = make_runner(llama, make_kernels, "float16"), SamplingParams(top_k=9, top_p=0.9, min_p=0.1)
     library.calls.clear()
-    runner.launch(StepPlan([Segment(0, 0, [5, 6, 7], [0], draw)]))()
+    runner.launch(StepPlan([whole_segment(0, 0, [5, 6, 7], [0], sampling)]))()
     layers = runner.layout.layers
     in_each_layer = ["apply_rope_with_cos_sin_cache_inplace", "append_paged_kv_cache", "prefill", "silu_and_mul"]
     once = ["rmsnorm", "top_k_mask_logits", "top_p_renorm_probs"]
@@ -89,7 +87,7 @@ def test_a_step_takes_the_fused_kernels_and_filters_without_sorting_or_waiting(l
     assert library.calls == expected
 
     with Graph() as outside_kernels:  # which refuses an operation that waits for the device
-        sample(torch.randn(1, 100), [draw], runner.kernels)
+        sample(torch.randn(1, 100), [SamplingMetadata(sampling, 0, 0)], runner.kernels)
     assert "argmax" in outside_kernels.names and not {"sort", "topk", "nonzero"} & outside_kernels.names
 
 

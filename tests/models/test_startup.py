@@ -10,13 +10,16 @@ from baton.config.settings import WorkerSettings
 from baton.engine import loader
 from baton.engine.kv_cache.sizing import PROCESS_BYTES
 from baton.engine.lora.loading import open_adapter
-from baton.engine.plan import SamplingMetadata, Segment, StepPlan
+from baton.engine.plan import StepPlan
 from baton.protocol.job import SamplingParams
 from baton.store.weights.checkpoint import read_checkpoint
 from baton.utils.errors import BatonError
 from tests.support.checkpoints import CHAT_TEMPLATE, reference_tokens, tiny_checkpoint
 from tests.support.folders import edit_json, write_folder
-from tests.support.steps import one_thread  # noqa: F401
+from tests.support.steps import (
+    one_thread,  # noqa: F401
+    whole_segment,
+)
 
 GIB = 1 << 30
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -52,7 +55,7 @@ def test_a_started_model_answers_and_its_card_describes_it(folder, caplog):
     assert f"kernels {runner.kernels.name}, threads 1, dtype float32, KV pool 8192 tokens (24 MiB)" in caplog.text
 
     prompt = list(range(10, 30))
-    plan = StepPlan([Segment(0, 0, prompt, [5, 2], SamplingMetadata(SamplingParams(temperature=0), 0, 0))])
+    plan = StepPlan([whole_segment(0, 0, prompt, [5, 2], SamplingParams(temperature=0))])
     assert runner.launch(plan)().tokens == [reference_tokens(folder, prompt, 1)]
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from baton.engine.plan import SamplingMetadata, Segment, StepPlan
+from baton.engine.plan import StepPlan
 from baton.protocol.job import SamplingParams
 from baton.store.weights.checkpoint import read_checkpoint
 from baton.store.weights.push import Push
@@ -15,7 +15,10 @@ from baton.utils.errors import BatonError
 from tests.models.test_startup import UP, start
 from tests.support.checkpoints import reference_logprobs, tiny_checkpoint
 from tests.support.folders import edit_json
-from tests.support.steps import one_thread  # noqa: F401
+from tests.support.steps import (
+    one_thread,  # noqa: F401
+    whole_segment,
+)
 
 PROMPT = list(range(10, 30))
 SCALES = tuple((0.25 * (1 + layer), 0.125 * (1 + layer)) for layer in range(3))
@@ -57,10 +60,8 @@ def test_a_stale_copy_in_another_shard_is_neither_served_nor_pushed(original, fo
     expected = reference_logprobs(original, PROMPT)[-1].max().item()
     for source in (folder, url):
         card, runner = start(source)
-        plan = StepPlan(
-            [Segment(0, 0, PROMPT, [0, 1], SamplingMetadata(SamplingParams(temperature=0), 0, 0), alternatives=0)]
-        )
-        assert runner.launch(plan)().scores[0][0].logprob == pytest.approx(expected, abs=1e-4)
+        plan = StepPlan([whole_segment(0, 0, PROMPT, [0, 1], SamplingParams(temperature=0), top_logprobs=0)])
+        assert runner.launch(plan)().logprobs[0][0].logprob == pytest.approx(expected, abs=1e-4)
         assert card.fingerprint == read_checkpoint(folder).fingerprint()
 
 

@@ -145,7 +145,7 @@ BUGS = {
     ),
     "a step that ran ahead of a late layer counts": (
         PrefetchHooks.before_layer,
-        "segment.void = True",
+        "segment.discarded = True",
         "continue",
         WRONG_KV,
     ),

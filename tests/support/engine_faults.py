@@ -55,9 +55,13 @@ class Brake:
 def die_of_poison(brake):
     """The engine is killed in any step that reads POISON_TOKENS, or samples with POISON_SEED."""
 
+    seeds = {}  # by sequence
+
     def check(plan):
         for segment in plan.segments:
-            seed = segment.draw and segment.draw.sampling.seed
+            if segment.params:
+                seeds[segment.sequence] = segment.params.sampling.seed
+            seed = segment.samples and seeds[segment.sequence]
             if seed == POISON_SEED or segment.tokens[: len(POISON_TOKENS)] == POISON_TOKENS:
                 os.kill(os.getpid(), signal.SIGKILL)
 

@@ -4,6 +4,7 @@ import zlib
 
 import numpy as np
 
+from baton.engine.executor.input_batch import InputBatch
 from baton.engine.kv_cache.block_table import longest_length
 from baton.engine.kv_cache.page_pool import PagePool
 from baton.engine.loop import Engine, Inbox
@@ -25,9 +26,9 @@ def allowed_token(tokens, choice, allowed):
     return int(candidates[zlib.crc32(str(tokens).encode(), choice) % len(candidates)])
 
 
-def score_of(tokens, alternatives):
+def score_of(tokens, top_logprobs):
     """Of the last token. It depends on all of them."""
-    return LogprobEntry(-zlib.crc32(str(list(tokens)).encode()), [(0, 0.0)] * alternatives)
+    return LogprobEntry(-zlib.crc32(str(list(tokens)).encode()), [(0, 0.0)] * top_logprobs)
 
 
 def answer(job, context=10**9, choice=0):
@@ -46,11 +47,14 @@ class TokenRunner:
         self.plans = []
         self._windows = windows  # of each cache group, in pages
         self._slots = {}
-        self._drawn = {}
+        self._sampled = {}
+        self._histories = {}  # as the runner of a real model would have them, with the last step's draft tokens
+        self.batch = InputBatch(PAGE, [window * PAGE + 1 if window else 0 for window in windows])
 
     def launch(self, plan, hooks=None):
         self.plans.append(plan)
-        return lambda: self._run(plan)
+        segments = self.batch.update(plan)
+        return lambda: self._run(plan, segments)
 
     def _compute(self, segment, tokens, group, pages):
         """Read and write one group's pages, and return all the sequence's tokens."""
@@ -65,31 +69,41 @@ class TokenRunner:
         assert all(self._slots[slot] == (group, context[: position + 1]) for position, slot in slots.items())
         return context
 
-    def _run(self, plan):
-        drawn, scores, prompt_scores = {}, {}, {}
+    def _check_history(self, segment, known):
+        """The first segment's history, the accepted draft tokens and each step's input must make up the whole."""
+        history, drafts = self._histories[segment.sequence]
+        if len(known) > len(history):
+            history = history + drafts[: len(known) - len(history) - 1] + known[-1:]
+        assert history == known
+        self._histories[segment.sequence] = history, segment.tokens[len(segment.tokens) - segment.drafts :]
+
+    def _run(self, plan, segments):
         for segment in plan.segments:
-            tokens = self._drawn[segment.sequence] if segment.tokens == [PENDING] else segment.tokens
-            end = segment.start + len(tokens)
-            tables = enumerate((segment.pages, *segment.more_pages))
-            context, *others = [self._compute(segment, tokens, group, pages) for group, pages in tables]
+            if segment.history:
+                self._histories[segment.sequence] = segment.history[0] + segment.history[1], []
+        sampled, logprobs, prompt_logprobs = {}, {}, {}
+        for segment in segments:
+            tokens = self._sampled[segment.sequence] if segment.tokens == [PENDING] else segment.tokens
+            end, params = segment.start + len(tokens), segment.params
+            context, *others = [self._compute(segment, tokens, *table) for table in enumerate(segment.pages)]
             assert others == [context] * (len(self._windows) - 1)
-            prompt_scores[segment.sequence] = [
-                score_of([*context[: segment.start + row + 1], token], segment.alternatives or 0)
-                for row, token in segment.scored
+            prompt_logprobs[segment.sequence] = [
+                score_of([*context[: segment.start + row + 1], token], params.top_logprobs or 0)
+                for row, token in segment.prompt_logprobs
             ]
-            drawn[segment.sequence] = []
-            for length, draw in enumerate(segment.draws(), end - segment.drafts):
-                assert not draw.sampling.penalised or draw.prompt + draw.answer == context[:length]
+            if segment.samples and params.sampling.penalised:
+                self._check_history(segment, context[: end - segment.drafts])
+            own = sampled[segment.sequence] = []
+            for length in range(end - segment.drafts, end + segment.samples):
                 if segment.allowed:
-                    token = allowed_token(context[:length], draw.choice, segment.allowed[len(drawn[segment.sequence])])
+                    own.append(allowed_token(context[:length], params.choice, segment.allowed[len(own)]))
                 else:
-                    token = next_token(context[:length], draw.choice)
-                drawn[segment.sequence].append(token)
-                if segment.alternatives is not None:
-                    score = score_of([*context[:length], token], segment.alternatives)
-                    scores.setdefault(segment.sequence, []).append(score)
-        self._drawn = drawn
-        return StepResult(list(drawn.values()), scores, prompt_scores)
+                    own.append(next_token(context[:length], params.choice))
+                if params.top_logprobs is not None:
+                    entry = score_of([*context[:length], own[-1]], params.top_logprobs)
+                    logprobs.setdefault(segment.sequence, []).append(entry)
+        self._sampled = sampled
+        return StepResult(list(sampled.values()), logprobs, prompt_logprobs)
 
 
 class Bench:
@@ -123,7 +137,9 @@ class Bench:
         return self.scheduler.add(job, generate, remote)
 
     def step(self):
-        return self.engine.step()
+        busy = self.engine.step()
+        assert len(self.runner.batch) <= self.scheduler.limits.requests
+        return busy
 
     def finish(self):
         assert any(not self.step() for _ in range(10_000)), "the engine never went idle"

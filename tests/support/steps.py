@@ -10,7 +10,7 @@ import torch
 from baton.engine.executor.model_runner import ModelRunner
 from baton.engine.kv_cache.page_pool import PagePool
 from baton.engine.loop import Engine
-from baton.engine.plan import PENDING, SamplingMetadata, Segment, StepPlan
+from baton.engine.plan import PENDING, Segment, SequenceParams, StepPlan
 from baton.engine.sampling.sampler import sample
 from baton.engine.scheduler.scheduler import Limits, Scheduler
 from baton.kernels.cpu.backend import NativeKernels, available_levels
@@ -63,6 +63,22 @@ def make_runner(
     return runner
 
 
+def whole_segment(number, start, tokens, pages, sampling=None, drafts=0, history=None, **params):
+    """One that stands alone, in one cache group. It samples if it has `sampling`."""
+    params = SequenceParams(sampling or SamplingParams(), **params)
+    return Segment(number, start, tokens, [pages], sampling is not None, drafts, params, history=history)
+
+
+def penalised(logits, sampling, prompt, answer):
+    """A copy of one row, with the penalties applied token by token."""
+    logits = logits.clone()
+    for token in {*prompt, *answer}:
+        logits[token] *= sampling.repetition_penalty if logits[token] < 0 else 1 / sampling.repetition_penalty
+    for token in set(answer):
+        logits[token] -= sampling.presence_penalty + sampling.frequency_penalty * answer.count(token)
+    return logits
+
+
 def make_prompts(*lengths):
     rng = random.Random(0)
     return [[rng.randrange(3, 256) for _ in range(length)] for length in lengths]
@@ -74,31 +90,25 @@ def generate(runner, prompts, counts, chunk=7, overlap=False, hooks=None, sampli
     With `overlap`, a step is launched before the previous one's result is taken.
     """
     rng = random.Random(0)
-    groups, page_size = runner.layout.groups, runner.layout.page_size
-    free = rng.sample(range(runner.pages), runner.pages)
-    tokens, tables, planned = (
-        [list(prompt) for prompt in prompts],
-        [[[] for _ in groups] for _ in prompts],
-        [0] * len(prompts),
-    )
+    pages_for, free = runner.layout.pages_for, rng.sample(range(runner.pages), runner.pages)
+    tokens, planned = [list(prompt) for prompt in prompts], [0] * len(prompts)
     in_flight = []
 
     def advance(number):
         start, prompt = planned[number], prompts[number]
         new = tokens[number][start : start + chunk] or [PENDING]
         planned[number] = end = start + len(new)
-        own = []
-        for table, (_, window) in zip(tables[number], groups, strict=True):
-            table += [free.pop() for _ in range(runner.layout.pages_for(end) - len(table))]
-            own.append(table[max(0, start - window + 1) // page_size if window else 0 :])
-        draw = SamplingMetadata(sampling, 0, end - len(prompt)) if end >= len(prompt) else None
-        adapter = adapters[number] if adapters else ""
-        return Segment(number, start, new, own[0], draw, adapter=adapter, more_pages=tuple(own[1:]))
+        added = [[free.pop() for _ in range(pages_for(end) - pages_for(start))] for _ in runner.layout.groups]
+        segment = Segment(number, start, new, added, end >= len(prompt), params=None)
+        if not start:
+            segment.params = SequenceParams(sampling, 0, len(prompt), adapter=adapters[number] if adapters else "")
+            segment.history = (prompt, []) if sampling.penalised else None
+        return segment
 
     def finish():
         plan, result = in_flight.pop(0)
-        for segment, drawn in zip(plan.segments, result().tokens, strict=True):
-            tokens[segment.sequence] += drawn
+        for segment, sampled in zip(plan.segments, result().tokens, strict=True):
+            tokens[segment.sequence] += sampled
 
     while active := [n for n, prompt in enumerate(prompts) if planned[n] < len(prompt) + counts[n] - 1]:
         plan = StepPlan([advance(number) for number in rng.sample(active, len(active))])
@@ -107,20 +117,21 @@ def generate(runner, prompts, counts, chunk=7, overlap=False, hooks=None, sampli
             finish()
     if in_flight:
         finish()
+    runner.launch(StepPlan([], finished=range(len(prompts))))
     return [whole[len(prompt) :] for whole, prompt in zip(tokens, prompts, strict=True)]
 
 
 def generate_with_logprobs(runner, prompts, counts, **options):
-    """The answers, and for each the [count, vocabulary] logprobs that its tokens were drawn from."""
+    """The answers, and for each the [count, vocabulary] logprobs that its tokens were sampled from."""
     rows, launched = [[] for _ in prompts], mock.Mock(wraps=runner.launch)
 
-    def spy(logits, draws, filters):
-        segments = [segment for segment in launched.call_args.args[0].segments if segment.draw]
+    def spy(logits, *arguments):
+        segments = [segment for segment in launched.call_args.args[0].segments if segment.samples]
         for segment, row in zip(segments, logits.float().log_softmax(-1), strict=True):
             rows[segment.sequence].append(row)
-        return sample(logits, draws, filters)
+        return sample(logits, *arguments)
 
-    with mock.patch("baton.engine.executor.model_runner.sample", spy), mock.patch.object(runner, "launch", launched):
+    with mock.patch("baton.engine.sampling.batch_sampler.sample", spy), mock.patch.object(runner, "launch", launched):
         answers = generate(runner, prompts, counts, **options)
     return answers, [torch.stack(each).cpu() for each in rows]
 
@@ -137,9 +148,9 @@ def assert_matches_transformers(runner, folder, tolerance, **options):
 
 
 def assert_scores_match_transformers(runner, folder, tolerance, overlap=False, drafts=0):
-    """Jobs that ask for scores run through the engine beside one that does not. Return the final load."""
+    """Jobs that ask for logprobs run through the engine beside one that does not. Return the final load."""
     short, repeating, long = make_prompts(3, 4, 100)
-    # The bias and the penalty must not show in the scores. They also make the answer repeat, so that guesses hold.
+    # The bias and the penalty must not show in the logprobs. They make the answer repeat, so drafts are accepted.
     loops = SamplingParams(temperature=0, logit_bias={7: 100}, repetition_penalty=1.1)
     asked = [
         {"prompt": short},

@@ -37,7 +37,7 @@ class Device:
                 time.sleep(0.002)
                 self.fired.append(time.monotonic())
                 event.set()
-            return StepResult([[1] * len(each.draws()) for each in plan.segments])
+            return StepResult([[1] * (each.samples + each.drafts) for each in plan.segments])
 
         return result
 

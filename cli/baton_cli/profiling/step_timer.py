@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import Iterator
 from functools import partial
-from itertools import count, pairwise
+from itertools import chain, count, pairwise, repeat
 from pathlib import Path
 from typing import NoReturn
 
@@ -22,7 +22,7 @@ from baton.config.settings import WorkerSettings
 from baton.engine.executor.kv_pool import allocate_pool
 from baton.engine.executor.model_runner import ModelRunner
 from baton.engine.loader import ModelLoader, open_model, start
-from baton.engine.plan import SamplingMetadata, Segment, StepPlan, StepRunner
+from baton.engine.plan import Segment, SequenceParams, StepPlan, StepRunner
 from baton.layers.parallel import TensorParallelGroup
 from baton.protocol.job import SamplingParams
 from baton.protocol.kv_cache_spec import window_start
@@ -60,11 +60,13 @@ class StepTimer:
 
     def time(self, probe: Probe) -> list[float]:
         """On a GPU each step is launched before the last has ended, as in the engine."""
-        plan, overlap = self._plan(probe), self._runner.pool.is_cuda
-        pending = self._steps.launch(plan) if overlap else None
+        first, overlap = self._plan(probe), self._runner.pool.is_cuda
+        again = StepPlan([msgspec.structs.replace(each, pages=(), params=None) for each in first.segments])
+        plans = chain([first], repeat(again))  # The runner keeps the block tables, as it does for the engine.
+        pending = self._steps.launch(next(plans)) if overlap else None
         ends = [] if overlap else [time.perf_counter()]
         while len(ends) < 2 or (len(ends) <= _MOST_REPEATS and ends[-1] - ends[0] < _LEAST_SECONDS):
-            launched = self._steps.launch(plan)
+            launched = self._steps.launch(next(plans))
             (pending or launched)()
             pending = launched if overlap else None
             ends.append(time.perf_counter())
@@ -76,18 +78,21 @@ class StepTimer:
         shapes = [(probe.context, 1, True)] * probe.streams + [(*chunk, False) for chunk in probe.chunks]
         pages = count()
         return StepPlan(
-            [self._segment(number, start, length, pages, draws) for number, (start, length, draws) in enumerate(shapes)]
+            [
+                self._segment(number, start, length, pages, samples)
+                for number, (start, length, samples) in enumerate(shapes)
+            ]
         )
 
-    def _segment(self, number: int, start: int, length: int, pages: Iterator[int], draws: bool = False) -> Segment:
+    def _segment(self, number: int, start: int, length: int, pages: Iterator[int], samples: bool = False) -> Segment:
         runner, layout = self._runner, self._runner.layout
         index, end = start // layout.page_size, layout.pages_for(start + length)
-        first, *more = (
+        tables = [
             [next(pages) % runner.pages for _ in range(window_start(window, index), end)]
             for window in layout.window_pages
-        )
-        draw = SamplingMetadata(SamplingParams(seed=number), 0, 0) if draws else None
-        return Segment(number, start, self._tokens(length), first, draw, more_pages=tuple(more))
+        ]
+        params = SequenceParams(SamplingParams(seed=number))
+        return Segment(number, start, self._tokens(length), tables, samples, params=params)
 
     def _tokens(self, length: int) -> list[int]:
         """Of every kind, since a mixture of experts reads only the weights that they choose."""

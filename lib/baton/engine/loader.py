@@ -13,6 +13,7 @@ from baton.config.settings import WorkerSettings
 from baton.engine.executor import multimodal
 from baton.engine.executor.model_runner import NO_SOURCES, ModelRunner, RunnerSources
 from baton.engine.kv_cache import sizing
+from baton.engine.sampling.penalties import penalty_bytes
 from baton.kernels.interface import Kernels
 from baton.kernels.selector import choose_kernels
 from baton.kernels.torch_backend import TorchKernels, plain_attention_bytes
@@ -139,6 +140,9 @@ class ModelLoader:
         # The largest step holds, in float32, one layer's activations and the logits with three working copies.
         logit_rows = min(max(settings.max_requests, sizing.SCORED_ROWS), batch_tokens)
         step = 4 * (batch_tokens * model.step_values_per_token() + 4 * logit_rows * model.vocab_size)
+        step += penalty_bytes(
+            kernels.device, min(settings.max_requests, batch_tokens), model.vocab_size, self.context_tokens
+        )
         # Plain torch keeps its weights in the dtype that it computes in.
         dtype = kernels.activation_dtype if in_torch else self._dtype
         weights = model.weight_bytes(self._weights, dtype, self.context_tokens)

@@ -1,6 +1,10 @@
-"""What the scheduler asks of a runner. A plan is plain data, so it can be sent to other ranks or simulated."""
+"""What the scheduler asks of a runner, like vLLM's SchedulerOutput. It is plain data, so other ranks can be sent it.
 
-from collections.abc import Callable
+A plan carries only changes. The runner keeps each sequence's parameters, block tables and penalty counts from its
+first segment until a plan lists it as finished.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from msgspec import Struct, structs
@@ -8,20 +12,23 @@ from msgspec import Struct, structs
 from baton.protocol.job import LogitProcessorSpec, LogprobEntry, PlaceholderRange, PoolingMode, SamplingParams
 
 PENDING = -1
-"""Stands for the token that the previous step draws for the same sequence, in a step planned before that is known."""
+"""Stands for the token that the previous step samples for the same sequence, while that step is still in flight."""
 
 AllowedTokens = int | bytes
-"""What a grammar allows at one position: a single token, or a bit for each, the lowest first."""
+"""What a grammar allows at one position: a single token, or a bitmask with token 0 in the lowest bit."""
 
 
-class SamplingMetadata(Struct, gc=False):
-    """Sample the token that follows a segment."""
+class SequenceParams(Struct, frozen=True, omit_defaults=True):
+    """What stays the same in all of a sequence's steps."""
 
-    sampling: SamplingParams
-    choice: int
-    position: int  # of the new token, within the answer
-    prompt: list[int] = []  # this and `answer` are filled only where penalties or a processor need them
-    answer: list[int] = []
+    sampling: SamplingParams = SamplingParams()
+    choice: int = 0
+    prompt_length: int = 0
+    top_logprobs: int | None = None  # If set, each sampled token gets a LogprobEntry with this many top logprobs.
+    adapter: str = ""  # as in its job
+    processor: LogitProcessorSpec | None = None
+    hidden_states: bool = False  # whether to return the hidden state that each token was sampled from
+    pooling: tuple[PoolingMode, ...] = ()  # If set, the hidden states of the whole prompt are pooled into one vector.
 
 
 class MultimodalInput(Struct):
@@ -32,61 +39,48 @@ class MultimodalInput(Struct):
     view: PlaceholderRange
 
 
-class Segment(Struct, gc=False):  # One is made for each stream in each step, and none is in a cycle.
-    """One sequence's share of a step: compute the KV of positions [start, start + len(tokens))."""
+class Segment(Struct, gc=False, array_like=True, omit_defaults=True):  # One for each sequence and step, in no cycle.
+    """One sequence's share of a step: compute the KV of positions [start, start + len(tokens)).
+
+    A segment with `params` stands alone: it has all its pages, and replaces what the runner kept under its number.
+    """
 
     sequence: int
     start: int
     tokens: list[int]
-    pages: list[int]  # the first cache group's, up to the last position. Pages that have left a window may be cut off.
-    draw: SamplingMetadata | None = None
-    drafts: int = 0  # how many of the last tokens are guesses. `draw` is then for the position of the first.
-    alternatives: int | None = None  # if set, each draw gets a LogprobEntry, with this many
-    scored: list[tuple[int, int]] = []  # rows whose next token is the prompt's and gets a LogprobEntry, with that token
-    allowed: list[AllowedTokens] | None = None  # for each draw
-    processor: LogitProcessorSpec | None = None
-    hidden_states: bool = False  # each draw also gives the state that it was made from
-    adapter: str = ""  # as in its job
+    pages: Sequence[Sequence[int]]  # by cache group, those that the runner lacks, up to the last position's page
+    samples: bool = False  # whether to sample after the last known token, and after each draft token
+    drafts: int = 0  # how many of the last tokens are draft tokens
+    params: SequenceParams | None = SequenceParams()  # None after the sequence's first segment
+    allowed: list[AllowedTokens] | None = None  # for each token that is sampled
+    prompt_logprobs: Sequence[tuple[int, int]] = ()  # (row, the prompt's next token), for each logprob to return
     mm_inputs: tuple[MultimodalInput, ...] = ()
-    pooling: tuple[PoolingMode, ...] = ()  # with any, every row goes into one vector, in place of a hidden state
-    pooled_tokens: int = 0  # in all of its sequence's segments
-    more_pages: tuple[list[int], ...] = ()  # like `pages`, for each cache group after the first
-    void: bool = False  # set during the launch: the KV before it did not come in time. It has no draw.
-
-    def draws(self) -> list[SamplingMetadata]:
-        """One for each of the last rows: what follows the known tokens, then what follows each guess."""
-        if not self.draw:
-            return []
-        draws = [self.draw]
-        for guess in self.tokens[len(self.tokens) - self.drafts :]:
-            last = draws[-1]
-            draws.append(
-                SamplingMetadata(last.sampling, last.choice, last.position + 1, last.prompt, [*last.answer, guess])
-            )
-        return draws
+    history: tuple[list[int], list[int]] | None = None  # (prompt, answer), with `params`, for penalties or a processor
+    discarded: bool = False  # set during the launch, if its earlier KV came too late or its image was unreadable
 
 
 class StepPlan(Struct):
     segments: list[Segment]
+    finished: Sequence[int] = ()  # sequences that have ended or were retracted. The runner frees these first.
     extra_seconds: float = 0.0  # set during the launch: how long it may take beyond what its tokens explain
 
-    def without_histories(self) -> "StepPlan":
-        """For the ranks that do not sample. Each would otherwise get a copy of the prompt for every penalised draw."""
+    def for_followers(self) -> "StepPlan":
+        """Only rank 0 samples, so the others get no token histories and no grammar masks."""
         segments = [
-            structs.replace(each, draw=structs.replace(each.draw, prompt=[], answer=[]))
-            if each.draw and each.draw.prompt
-            else each
+            structs.replace(each, history=None, allowed=None) if each.history or each.allowed else each
             for each in self.segments
         ]
-        return structs.replace(self, segments=segments)
+        return StepPlan(segments, self.finished)
 
 
 class StepResult(Struct):
-    tokens: list[list[int]]  # for each segment, one for each of its draws
-    scores: dict[int, list[LogprobEntry]] = {}  # of the draws, by sequence, for the segments that ask
-    prompt_scores: dict[int, list[LogprobEntry]] = {}  # likewise, for their `scored` rows
-    hidden: dict[int, list[bytes]] = {}  # likewise, of their draws
-    failures: dict[int, str] = {}  # why a sequence's processor failed
+    """The dictionaries are by sequence, and have only those that asked."""
+
+    tokens: list[list[int]]  # that were sampled, for each segment
+    logprobs: dict[int, list[LogprobEntry]] = {}  # of those tokens
+    prompt_logprobs: dict[int, list[LogprobEntry]] = {}
+    hidden: dict[int, list[bytes]] = {}  # hidden states, or one pooled vector
+    failures: dict[int, str] = {}  # why a logit processor or an image failed
 
 
 Wait = Callable[[], None]

@@ -1,8 +1,8 @@
 """The index arrays that paged attention takes: positions, slot mapping and block tables."""
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import chain
 
 import numpy as np
 import torch
@@ -28,7 +28,7 @@ class AttentionMetadata:
 
 
 def attention_metadata(
-    starts: Sequence[int], counts: Sequence[int], block_tables: Sequence[list[int]], page_size: int, window: int = 0
+    starts: Sequence[int], counts: Sequence[int], block_tables: Sequence[Sequence[int]], page_size: int, window: int = 0
 ) -> AttentionMetadata:
     """Sequence s computes `counts[s]` tokens from position `starts[s]`. Its table ends at the last one's page."""
     first, new, page_counts = np.array(starts), np.array(counts), np.array([len(table) for table in block_tables])
@@ -38,10 +38,13 @@ def attention_metadata(
         raise ValueError("Each segment needs a token, and exactly the pages that its positions lie in")
 
     lengths, query_starts, page_starts = first + new - cut, _starts(new), _starts(page_counts)
-    pages = np.fromiter(chain.from_iterable(block_tables), np.int32, page_starts[-1])
+    joined = array("i")
+    for table in block_tables:
+        joined.extend(table)  # a memcpy for the runner's tables, which are arrays too
+    pages = np.frombuffer(joined, np.int32)
     positions = np.arange(query_starts[-1]) + (lengths - query_starts[1:]).repeat(new)
     slots = pages[page_starts[:-1].repeat(new) + positions // page_size] * page_size + positions % page_size
-    arrays = [_int32(array) for array in (positions, slots, query_starts, page_starts, pages, lengths)]
+    arrays = [_int32(each) for each in (positions, slots, query_starts, page_starts, pages, lengths)]
     arrays.append(_int32(positions + cut.repeat(new)) if window and cut.any() else arrays[0])
     return AttentionMetadata(*arrays)
 
@@ -50,5 +53,5 @@ def _starts(counts: NDArray[np.int64]) -> NDArray[np.int64]:
     return np.concatenate([[0], counts.cumsum()])
 
 
-def _int32(array: NDArray[np.int32 | np.int64]) -> Tensor:
-    return torch.from_numpy(array.astype(np.int32, copy=False))
+def _int32(values: NDArray[np.int32 | np.int64]) -> Tensor:
+    return torch.from_numpy(values.astype(np.int32, copy=False))

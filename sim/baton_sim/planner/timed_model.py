@@ -20,9 +20,9 @@ class TimedModel:
         self._busy_until = 0.0
 
     def launch(self, plan: StepPlan, hooks: LayerHooks | None = None) -> Callable[[], StepResult]:
-        contexts = [each.start for each in plan.segments if each.draw and len(each.tokens) == 1]
-        others = [each for each in plan.segments if not each.draw or len(each.tokens) > 1]
-        chunks, draws = [(each.start, len(each.tokens)) for each in others], sum(bool(each.draw) for each in others)
+        contexts = [each.start for each in plan.segments if each.samples and len(each.tokens) == 1]
+        others = [each for each in plan.segments if not each.samples or len(each.tokens) > 1]
+        chunks, draws = [(each.start, len(each.tokens)) for each in others], sum(each.samples for each in others)
         seconds = self._costs.step(len(contexts), sum(contexts), chunks, draws) * self._noise()
         launched, began = self.now, max(self.now, self._busy_until)
         self._busy_until = began + seconds
@@ -35,4 +35,4 @@ class TimedModel:
 
     def _wait(self, until: float, plan: StepPlan) -> StepResult:
         self.now = max(self.now, until)
-        return StepResult([_TOKEN if each.draw else [] for each in plan.segments])
+        return StepResult([_TOKEN if each.samples else [] for each in plan.segments])

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
 
+from baton.engine.executor.input_batch import BatchSegment, InputBatch
 from baton.engine.kv_cache.tiers.prefetch import PrefetchHooks
-from baton.engine.plan import PENDING, LayerHooks, Segment, StepPlan, StepResult
+from baton.engine.plan import PENDING, LayerHooks, StepPlan, StepResult
 from baton.engine.scheduler.sequence import Sequence
 from baton.protocol.job import Job, LogprobEntry
 from baton.protocol.kv_cache_spec import KVCacheSpec
@@ -50,6 +51,7 @@ class CheckedModel:
         self._pool = pool
         self._layout, self._groups, self._places = layout, layout.groups, layout.places
         self._step_cost = step_cost
+        self._batch = InputBatch(layout.page_size, [group.window for group in layout.groups])
         self._wanted: dict[int, Origin] = {}  # by sequence
         self._prompts: dict[int, Tokens] = {}  # likewise
         self._sampled: dict[int, list[int]] = {}  # by the last step
@@ -71,22 +73,24 @@ class CheckedModel:
     # As a StepRunner
 
     def launch(self, plan: StepPlan, hooks: LayerHooks | None = None) -> Callable[[], StepResult]:
-        self._fill_slots(list(dict.fromkeys(each.adapter for each in plan.segments if each.adapter)))
-        step = cache(partial(self._run, plan, hooks))
+        segments = self._batch.update(plan)
+        self._fill_slots(list(dict.fromkeys(each.params.adapter for each in segments if each.params.adapter)))
+        step = cache(partial(self._run, plan, segments, hooks))
         if isinstance(hooks, PrefetchHooks):  # whose effects belong to the launch
             self._last_step()
             step()
         self._last_step = step
         return step
 
-    def _run(self, plan: StepPlan, hooks: LayerHooks | None) -> StepResult:
+    def _run(self, plan: StepPlan, segments: list[BatchSegment], hooks: LayerHooks | None) -> StepResult:
         tokens = sum(len(segment.tokens) for segment in plan.segments)
         seconds = self._step_cost.step_seconds + (tokens - 1) * self._step_cost.token_seconds
         contexts: dict[int, Tokens] = {}
         for layer in range(self._layout.layers):
             if hooks:
                 hooks.before_layer(layer)
-            for segment in plan.segments:
+            for segment, planned in zip(segments, plan.segments, strict=True):
+                segment.discarded = planned.discarded  # which the hook may have set
                 if not layer:
                     contexts[segment.sequence] = self._begin(segment)
                 self._compute(segment, layer, contexts[segment.sequence])
@@ -94,26 +98,24 @@ class CheckedModel:
             if hooks:
                 hooks.after_layer(layer, lambda: None)
         result = StepResult([])
-        for segment in plan.segments:
+        for segment in segments:
             _sample(segment, contexts[segment.sequence], result)
-        self._sampled = {
-            segment.sequence: sampled for segment, sampled in zip(plan.segments, result.tokens, strict=True)
-        }
+        self._sampled = {segment.sequence: sampled for segment, sampled in zip(segments, result.tokens, strict=True)}
         return result
 
-    def _begin(self, segment: Segment) -> Tokens:
+    def _begin(self, segment: BatchSegment) -> Tokens:
         """Return the tokens that its earlier positions' KV stands for, and then its own."""
         pool, start, wanted = self._pool, segment.start, self._wanted[segment.sequence]
-        if (self.weights, segment.adapter) != wanted[:2]:
+        if (self.weights, segment.params.adapter) != wanted[:2]:
             raise InvariantViolation(
-                f"a step for {wanted} has the weights {self.weights} and the adapter {segment.adapter!r}"
+                f"a step for {wanted} has the weights {self.weights} and the adapter {segment.params.adapter!r}"
             )
         if pool.released:
             raise InvariantViolation("a step uses a pool that is released")
-        if not all(map(pool.lent.keys().isdisjoint, (segment.pages, *segment.more_pages))):
+        if not all(map(pool.lent.keys().isdisjoint, segment.pages)):
             raise InvariantViolation(f"a step uses pages {segment.pages} before their room's commit")
         earlier: Tokens = ()
-        if start and not segment.void:
+        if start and not segment.discarded:
             pages = self._pages(segment, self._places[0][0])  # Only the first layer is sure to have been loaded.
             earlier = pool.contents[pages[(start - 1) // self._layout.page_size]][2][:start]
             prompt = self._prompts[segment.sequence][:start]
@@ -121,21 +123,21 @@ class CheckedModel:
                 raise InvariantViolation(f"a step reads pages {segment.pages}, which hold {earlier} of {start} tokens")
         return earlier + tuple(self._sampled[segment.sequence] if segment.tokens == [PENDING] else segment.tokens)
 
-    def _pages(self, segment: Segment, group: int) -> dict[int, int]:
+    def _pages(self, segment: BatchSegment, group: int) -> dict[int, int]:
         """A group's pages by index. They must cover the window of the segment's first token."""
-        pages, window = (segment.pages, *segment.more_pages)[group], self._groups[group].window
+        pages, window = segment.pages[group], self._groups[group].window
         first = self._layout.pages_for(segment.start + len(segment.tokens)) - len(pages)
         if not 0 <= first * self._layout.page_size <= (max(0, segment.start - window + 1) if window else 0):
             raise InvariantViolation(f"a step at {segment.start} lacks pages of its window: group {group} has {pages}")
         return dict(enumerate(pages, first))
 
-    def _compute(self, segment: Segment, layer: int, context: Tokens) -> None:
+    def _compute(self, segment: BatchSegment, layer: int, context: Tokens) -> None:
         """In one layer, read the earlier positions' KV and write the segment's."""
         contents, size, start = self._pool.contents, self._layout.page_size, segment.start
         wanted, (group, pool_layer) = self._wanted[segment.sequence], self._places[layer]
         for index, page in self._pages(segment, group).items():
             first, end, slot = index * size, (index + 1) * size, pool_layer * self._pool.pages + page
-            if first < start and not segment.void:
+            if first < start and not segment.discarded:
                 (origin, held_layer, held), known = contents[slot], min(start, end)
                 if held[:known] != context[:known]:
                     raise InvariantViolation(f"a step reads page {page}, which holds {held} and not {context[:known]}")
@@ -144,16 +146,16 @@ class CheckedModel:
                 if held_layer != layer:
                     raise InvariantViolation(f"a step reads page {page} in layer {layer}, and it holds {held_layer}")
             if end > start:
-                contents[slot] = GARBAGE if segment.void else (wanted, layer, context[:end])
+                contents[slot] = GARBAGE if segment.discarded else (wanted, layer, context[:end])
 
 
-def _sample(segment: Segment, context: Tokens, result: StepResult) -> None:
-    tokens = []
-    for length, draw in enumerate(segment.draws(), len(context) - segment.drafts):
-        tokens.append(next_token(context[:length], draw.sampling.seed, draw.choice))
-        if segment.alternatives is not None:
-            result.scores.setdefault(segment.sequence, []).append(score_of((*context[:length], tokens[-1])))
+def _sample(segment: BatchSegment, context: Tokens, result: StepResult) -> None:
+    params, tokens = segment.params, []
+    for length in range(len(context) - segment.drafts, len(context) + segment.samples):
+        tokens.append(next_token(context[:length], params.sampling.seed, params.choice))
+        if params.top_logprobs is not None:
+            result.logprobs.setdefault(segment.sequence, []).append(score_of((*context[:length], tokens[-1])))
     result.tokens.append(tokens)
-    if segment.scored:
-        scored = [(*context[: segment.start + row + 1], token) for row, token in segment.scored]
-        result.prompt_scores[segment.sequence] = [score_of(each) for each in scored]
+    if segment.prompt_logprobs:
+        prefixes = [(*context[: segment.start + row + 1], token) for row, token in segment.prompt_logprobs]
+        result.prompt_logprobs[segment.sequence] = [score_of(each) for each in prefixes]

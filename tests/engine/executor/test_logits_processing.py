@@ -64,7 +64,7 @@ def test_guided_answers_equal_transformers_on_a_gpus_stand_ins(llama, monkeypatc
     assert_guided_answers_match_transformers(runner, llama, 0.03, overlap=True)
 
 
-def test_neither_jumps_nor_scores_change_a_token(llama, runner):
+def test_neither_jumps_nor_logprobs_change_a_token(llama, runner):
     job = GUIDED | {"sampling": SamplingParams(seed=3, frequency_penalty=1), "choices": [[], []]}
     with mock.patch.object(CpuGraphs, "replay", autospec=True, side_effect=CpuGraphs.replay) as replay:
         [jumping], load = run_jobs(runner, llama, [job], drafts=4)
@@ -84,12 +84,12 @@ def test_free_text_never_takes_padding_or_a_special_token(llama, runner):
     assert len(gathered(events)) == 60 and set(gathered(events)) <= set(range(3, 259))
 
 
-def test_hidden_states_are_kept_only_for_right_guesses(llama, runner):
+def test_hidden_states_are_kept_only_for_accepted_drafts(llama, runner):
     job = {"sampling": SamplingParams(temperature=0.3, logit_bias={7: 100, 8: 100}), "hidden_states": True}
-    [guessing], load = run_jobs(runner, llama, [job], drafts=3)
+    [speculating], load = run_jobs(runner, llama, [job], drafts=3)
     [stepping], _ = run_jobs(runner, llama, [job])
     assert 0 < load.speculated_tokens_accepted < load.speculated_tokens
-    ours, theirs = (bytearray().join(gathered(each, "hidden")) for each in (guessing, stepping))
+    ours, theirs = (bytearray().join(gathered(each, "hidden")) for each in (speculating, stepping))
     assert len(ours) == 60 * 128 * 4
     torch.testing.assert_close(
         *(torch.frombuffer(each, dtype=torch.float32) for each in (ours, theirs)), atol=1e-4, rtol=0

@@ -73,7 +73,7 @@ def test_a_step_runs_while_the_last_layer_is_still_to_come(runner, tier, model, 
     worker, last = Tiered(runner, tier, overlap), tier.hold(2)
     worker.before_launch = lambda plan: last.set()  # so the load cannot have ended before a step began
     assert worker.answer(PROMPT) == (256, reference_tokens(model, PROMPT, 4))
-    assert [(each.start, len(each.tokens), each.void) for each in worker.segments[:2]] == [
+    assert [(each.start, len(each.tokens), each.discarded) for each in worker.segments[:2]] == [
         (256, 43, False),
         (299, 1, False),
     ]
@@ -88,7 +88,7 @@ def test_a_step_that_outruns_its_load_is_void_and_harms_nobody(
     worker, gate = Tiered(runner, tier, overlap), tier.hold(1)
     tier.broken_at = 1 if ending == "broken" else None
     loading, neighbour = worker.submit(PROMPT), worker.submit(OTHER, 200)
-    worker.run_until(lambda: any(each.void for each in worker.segments))
+    worker.run_until(lambda: any(each.discarded for each in worker.segments))
     if ending != "never":
         gate.set()
     assert worker.finish(loading) == (cached, reference_tokens(model, PROMPT, 4))
@@ -201,7 +201,7 @@ def test_prefill_sends_nothing_of_a_void_step(runner, tier):
     worker = Tiered(runner, tier, connector=partial(PrefillConnector, layout=runner.layout, open_rooms=open_rooms))
     gate, job = tier.hold(1), Job(id="j", fingerprint="", prompt=[*PROMPT[:288], 5], max_tokens=1)
     sequence = worker.engine.add_request(Dispatch(job=job, bootstrap_room=1))
-    worker.run_until(lambda: any(each.void for each in worker.segments))
+    worker.run_until(lambda: any(each.discarded for each in worker.segments))
     assert not sent
     gate.set()
     worker.run_until(lambda: sequence.ended)

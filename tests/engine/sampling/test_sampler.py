@@ -1,4 +1,4 @@
-"""Every way of drawing runs here on the CPU: by row, and batched as on a GPU, with either kind of filters."""
+"""Every way of sampling runs here on the CPU: by row, and batched as on a GPU, with either kind of filters."""
 
 import math
 from collections import Counter
@@ -9,8 +9,9 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from baton.engine.plan import SamplingMetadata
 from baton.engine.sampling import sampler
+from baton.engine.sampling.penalties import DensePenalties, SparsePenalties
+from baton.engine.sampling.sampler import SamplingMetadata
 from baton.kernels.interface import AttentionShape
 from baton.protocol.job import SamplingParams
 
@@ -37,8 +38,13 @@ def filters(request, monkeypatch):
 
 
 @pytest.fixture
-def sample(filters):
-    return lambda logits, draws: sampler.sample(logits.clone(), draws, filters).tolist()
+def penalties(filters):
+    return DensePenalties(2, VOCAB, torch.device("cpu")) if filters else SparsePenalties()
+
+
+@pytest.fixture
+def sample(filters, penalties):
+    return lambda logits, draws: sampler.sample(logits.clone(), draws, filters, penalties).tolist()
 
 
 def random_logits(rows, vocab=VOCAB):
@@ -46,7 +52,7 @@ def random_logits(rows, vocab=VOCAB):
 
 
 def warped(logits, sampling):
-    """What transformers would draw from."""
+    """What transformers would sample from."""
     warpers = [transformers.TemperatureLogitsWarper(sampling.temperature)]
     warpers += [transformers.TopKLogitsWarper(sampling.top_k)] if sampling.top_k else []
     warpers += [transformers.TopPLogitsWarper(sampling.top_p)] if sampling.top_p < 1 else []
@@ -74,7 +80,7 @@ def test_the_kept_tokens_are_those_of_transformers(filters):
         assert kept.equal(warped(logits[row], sampling).isfinite()), sampling
 
 
-def test_bias_comes_first_then_repetition_then_frequency_and_presence():
+def test_bias_comes_first_then_repetition_then_frequency_and_presence(penalties):
     prompt, answer, bias = [1, 2, 2, 3, 10, 11, 12], [3, 4, 4, 4, 5, 13], {2: -100.0, 4: 100.0, 9: 0.5}
     sampling = SamplingParams(logit_bias=bias, repetition_penalty=1.3, frequency_penalty=0.4, presence_penalty=-0.7)
     logits = random_logits(2)
@@ -86,7 +92,9 @@ def test_bias_comes_first_then_repetition_then_frequency_and_presence():
     expected[1:] = transformers.LogitsProcessorList(processors)(torch.tensor([prompt + answer]), logits[1:])
     for token, count in Counter(answer).items():
         expected[1, token] -= 0.4 * count - 0.7
-    sampler.sample(logits, [SamplingMetadata(SamplingParams(), 0, 0), SamplingMetadata(sampling, 0, 6, prompt, answer)])
+    penalties.add(0, prompt, answer)
+    rows = [SamplingMetadata(SamplingParams(), 0, 0), SamplingMetadata(sampling, 0, 6)]
+    sampler.sample(logits, rows, penalties=penalties)
     torch.testing.assert_close(logits, expected)
 
 
@@ -100,7 +108,7 @@ def test_greedy_takes_the_best_token_after_bias(sample, dtype):
 
 
 @pytest.mark.parametrize(
-    "make_draw",
+    "make_row",
     [
         lambda n: SamplingMetadata(SamplingParams(seed=n - 2000), 0, 0),
         lambda n: SamplingMetadata(SamplingParams(temperature=2.5), 0, n),
@@ -108,8 +116,8 @@ def test_greedy_takes_the_best_token_after_bias(sample, dtype):
     ],
     ids=["seeds", "positions", "choices"],
 )
-def test_draws_follow_the_distribution(sample, make_draw):
-    logits, draws = random_logits(1, 100), [make_draw(n) for n in range(4000)]
+def test_draws_follow_the_distribution(sample, make_row):
+    logits, draws = random_logits(1, 100), [make_row(n) for n in range(4000)]
     assert_follows(sample(logits.expand(4000, -1), draws), warped(logits[0], draws[0].sampling).softmax(-1))
 
 
@@ -127,10 +135,10 @@ def test_the_far_tail_of_a_large_vocabulary_gets_its_share():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["distinct", "ties"])
-def test_a_draw_is_the_same_alone_in_a_batch_and_in_every_way(sample, dtype):
+def test_a_sampled_token_is_the_same_alone_in_a_batch_and_in_every_way(sample, dtype):
     logits = random_logits(len(FILTERS)).to(dtype)
     draws = [SamplingMetadata(sampling, 0, n) for n, sampling in enumerate(FILTERS)]
-    alone = [int(sampler.draw_by_row(row[None], [draw])) for row, draw in zip(logits, draws, strict=True)]
+    alone = [int(sampler.sample_by_row(row[None], [draw])) for row, draw in zip(logits, draws, strict=True)]
     assert sample(logits, draws) == alone
 
 
@@ -191,15 +199,17 @@ EXTREMES = st.builds(
 
 
 @pytest.mark.filterwarnings("error")
-def test_extreme_settings_and_broken_logits_harm_no_other_row(sample):
-    logits, usual = random_logits(3), SamplingMetadata(SamplingParams(top_p=0.9, frequency_penalty=1), 0, 1, [1], [2])
+def test_extreme_settings_and_broken_logits_harm_no_other_row(sample, penalties):
+    penalties.add(0, [1], [2])
+    penalties.add(1, [0, 1, 2], [3, 3, 4])
+    logits, usual = random_logits(3), SamplingMetadata(SamplingParams(top_p=0.9, frequency_penalty=1), 0, 1)
     undisturbed = sample(logits, [usual] * 3)
 
     @given(EXTREMES, st.sampled_from([0.0, math.nan, math.inf, -math.inf, 3e38]), st.sampled_from([1, 2, VOCAB]))
     def check(sampling, value, stride):
         broken = logits.clone()
         broken[1, ::stride] = value
-        tokens = sample(broken, [usual, SamplingMetadata(sampling, 0, 3, [0, 1, 2], [3, 3, 4]), usual])
+        tokens = sample(broken, [usual, SamplingMetadata(sampling, 0, 3, sequence=1), usual])
         assert 0 <= tokens[1] < VOCAB and tokens[::2] == undisturbed[::2]
 
     check()

@@ -261,13 +261,14 @@ def test_a_job_carries_on_from_its_record():
     bench.finish()
     rest = bench.add([1, 2, 3], 10, choices=[bench.tokens(whole)[:4]])
     bench.step()
-    assert bench.runner.plans[-1].segments[0].draw.position == 4
+    [first] = bench.runner.plans[-1].segments
+    assert first.samples and first.start + len(first.tokens) - first.params.prompt_length == 4
     bench.finish()
     assert bench.tokens(rest) == bench.tokens(whole)[4:]
 
 
 @pytest.mark.parametrize("overlap", [False, True])
-def test_right_guesses_save_steps_and_wrong_ones_change_nothing(overlap):
+def test_accepted_drafts_save_steps_and_rejected_ones_change_nothing(overlap):
     bench = Bench(pages=100, overlap=overlap, drafts=4)
     sequence = bench.add([1, 2, 3], 300, sampling=SamplingParams(presence_penalty=1))
     bench.finish()

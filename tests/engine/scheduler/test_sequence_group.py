@@ -66,7 +66,7 @@ class Decode(Bench):
 
     def close_room(self, outcome):
         [(_, join)] = [call.args for call in self.rooms.join.call_args_list]
-        self.runner.launch(StepPlan([Segment(-1, 0, self.job.tokens()[:-1], join.pages)]))()
+        self.runner.launch(StepPlan([Segment(-1, 0, self.job.tokens()[:-1], [join.pages])]))()
         self.peer.finish(join.join_id, outcome)
         self.peer.release(join.join_id)
         self.finish()

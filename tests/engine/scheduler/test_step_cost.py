@@ -9,14 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec import structs
 
-from baton.engine.plan import SamplingMetadata, Segment, StepPlan
-from baton.engine.sampling.prompt_lookup import PromptLookup
+from baton.engine.plan import Segment, StepPlan
 from baton.engine.scheduler.step_cost_estimator import StepCostEstimator, allowance
-from baton.protocol.job import SamplingParams
 from baton.protocol.step_cost import NO_TARGET, ChunkBudget, StepCostModel
 from tests.support.scheduling import Bench
 
-STREAM = Segment(0, 9, [1, 2, 3], [0], SamplingMetadata(SamplingParams(), 0, 0), drafts=2)
+STREAM = Segment(0, 9, [1, 2, 3], [], samples=True, drafts=2)
 
 
 class Worker:
@@ -80,7 +78,7 @@ def test_the_pace_converges_on_what_streams_and_a_chunk_of_one_size_each_cost(ch
     for _ in range(2000):
         step_cost = estimator.updated(step_cost, StepPlan([STREAM]), 0.02)
         step_cost = estimator.updated(
-            step_cost, StepPlan([STREAM, Segment(1, 0, [1] * chunk, [1])]), 0.02 + 0.004 * chunk
+            step_cost, StepPlan([STREAM, Segment(1, 0, [1] * chunk, [])]), 0.02 + 0.004 * chunk
         )
     found = step_cost.step_seconds, step_cost.chunk_seconds + step_cost.span_seconds(0, chunk)
     assert found == pytest.approx((0.02, 0.004 * chunk), rel=0.01)
@@ -187,11 +185,11 @@ def test_a_step_is_overdue_only_beyond_its_allowance_and_never_while_idle(monkey
     bench = Bench(batch=64, overlap=overlap, clock=lambda: clock.now)
     bench.scheduler.step_cost, run = StepCostModel(0.01, 0.1), bench.runner._run
 
-    def slowly(plan):
+    def slowly(*step):
         for seconds in 100, 100:
             clock.now += seconds
             seen.append(bench.engine.overdue())
-        return run(plan)
+        return run(*step)
 
     monkeypatch.setattr(bench.runner, "_run", slowly)
     bench.add([1] * 64, 1)
@@ -200,31 +198,8 @@ def test_a_step_is_overdue_only_beyond_its_allowance_and_never_while_idle(monkey
     assert [*seen, bench.engine.overdue()] == [False, True, False]
 
 
-@pytest.mark.parametrize(
-    ("tokens", "guess"),
-    [
-        ([1], []),
-        ([1, 2, 3, 2], []),
-        ([1, 2, 3, 4, 5, 1, 2], [3, 4]),
-        ([3, 4, 0, 1, 2, 3, 4, 5, 0xD800, 200_000, 8, 1, 2, 3, 4], [5, 0xD800, 200_000]),
-    ],
-)
-def test_a_guess_follows_the_longest_match_and_goes_no_further_than_it_is_trusted(tokens, guess):
-    assert PromptLookup(3).guess(tokens) == guess
-
-
-def test_guesses_that_always_miss_become_rare():
-    lookup, tokens, checked = PromptLookup(4), [7, 7, 7], 0
-    for _ in range(1000):
-        if lookup.guess(tokens):
-            checked += 1
-            lookup.learn(0)
-        tokens.append(7)
-    assert 30 < checked < 40
-
-
 def test_the_short_tails_of_cache_hits_make_tokens_look_neither_dear_nor_free():
     step_cost, estimator = StepCostModel(0.01, 3e-5), StepCostEstimator()
     for tail in [1, 20] * 100:
-        step_cost = estimator.updated(step_cost, StepPlan([Segment(0, 4096, [1] * tail, [1])]), 0.011)
+        step_cost = estimator.updated(step_cost, StepPlan([Segment(0, 4096, [1] * tail, [])]), 0.011)
     assert step_cost.span_seconds(0, 4096) == pytest.approx(4096 * 3e-5, rel=0.05)

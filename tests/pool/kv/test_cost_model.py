@@ -20,7 +20,7 @@ def with_fixed_cost(log):
     launch = ModelRunner.launch
 
     def slowed(runner, plan, hooks=None):
-        tokens = sum(len(each.tokens) for each in plan.segments if not each.draw or len(each.tokens) > 1)
+        tokens = sum(len(each.tokens) for each in plan.segments if not each.samples or len(each.tokens) > 1)
         end = time.monotonic() + 0.013 + (tokens and 0.006 + 5e-5 * tokens)
         result = launch(runner, plan, hooks)
         if tokens:

@@ -1,1 +1,1 @@
-"""Pixels in, embeddings out. Only KV leaves the worker that does this."""
+"""Runs a step on one rank: the model runner, its KV pool, its persistent batch and its graphs."""

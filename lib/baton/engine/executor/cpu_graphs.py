@@ -22,8 +22,8 @@ class CpuGraphs:
 
     def covers(self, segments: Sequence[Segment]) -> bool:
         """A graph gives the logits of every row, so every row must be sampled."""
-        rows = sum(len(segment.tokens) for segment in segments)
-        return rows <= MAX_CPU_GRAPH_TOKENS and rows == sum(segment.drafts + 1 for segment in segments if segment.draw)
+        rows = sum([len(segment.tokens) for segment in segments])
+        return rows <= MAX_CPU_GRAPH_TOKENS and rows == sum([segment.samples + segment.drafts for segment in segments])
 
     def replay(self, segments: Sequence[Segment], tokens: Tensor, output_rows: Tensor) -> Tensor:
         batch, embeddings, rows = self._pool.forward_batch(segments), self._model.embed_tokens(tokens), len(tokens)

@@ -36,7 +36,7 @@ class CudaGraphs:
     @torch.inference_mode()
     def __init__(self, model: CausalLM, kernels: SupportsCudaGraphs, pool: KVPool, max_batch: int) -> None:
         self._model, self._pool, pages, device = model, pool, pool.tensor.shape[1], pool.tensor.device
-        self._padding = Segment(-1, 0, [0], [pages - 1], more_pages=([pages - 1],) * (len(pool.shapes) - 1))
+        self._padding = Segment(-1, 0, [0], [[pages - 1]] * len(pool.shapes))
         sizes = sorted({min(size, max_batch) for size in _SIZES}, reverse=True)
         self._tokens = torch.zeros(sizes[0], dtype=torch.int64, device=device)
         self._positions = torch.zeros(sizes[0], dtype=torch.int32, device=device)

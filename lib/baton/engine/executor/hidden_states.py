@@ -1,43 +1,41 @@
-"""The hidden states of a step's draws, and its embeddings. Nothing here waits for a GPU until they are read."""
+"""The hidden states and pooled embeddings that a step returns. Nothing here waits for a GPU until they are read."""
 
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from baton.engine.plan import Segment
+from baton.engine.executor.input_batch import BatchSegment
 from baton.kernels.device import mark
 from baton.layers.pooling import as_bytes, pool
 
-Hidden = Callable[[], dict[int, list[bytes]]]
-"""Waits until they have reached the host, and gives them by sequence."""
+HiddenStates = Callable[[], dict[int, list[bytes]]]
+"""Waits until they have reached the host, and returns them by sequence. `dict` stands for none."""
 
 
-def no_hidden() -> dict[int, list[bytes]]:
-    return {}
+def collect_hidden_states(
+    segments: Sequence[BatchSegment], sampled: Tensor, pooled: Tensor, partial_embeddings: dict[int, Tensor]
+) -> HiddenStates:
+    """`sampled` has a row for each sampled token, and `pooled` has every row of the segments that pool.
 
-
-def keep_hidden(segments: Sequence[Segment], drawn: Tensor, pooled: Tensor, unfinished: dict[int, Tensor]) -> Hidden:
-    """`drawn` has a row for each draw, and `pooled` every row of the segments that pool.
-
-    `unfinished` carries those segments' results from one chunk to the next, by sequence.
+    `partial_embeddings` carries each sequence's pooled vector from one chunk of its prompt to the next.
     """
     kept, start = {}, 0
     for segment in segments:
-        end, number = start + segment.drafts + 1 if segment.draw else start, segment.sequence
-        if segment.pooling:
+        end, number, params = start + segment.samples + segment.drafts, segment.sequence, segment.params
+        if params.pooling:
             own, pooled = pooled.tensor_split([len(segment.tokens)])
-            before = unfinished.pop(number, None)
-            vector = pool(segment.pooling, own, segment.start, segment.pooled_tokens, before if segment.start else None)
-            if segment.draw:
+            before = partial_embeddings.pop(number, None)
+            vector = pool(params.pooling, own, segment.start, params.prompt_length, before if segment.start else None)
+            if segment.samples:
                 kept[number] = vector.view(1, -1)
             else:
-                unfinished[number] = vector
-        elif segment.hidden_states:
-            kept[number] = drawn[start:end]
+                partial_embeddings[number] = vector
+        elif params.hidden_states and segment.samples:
+            kept[number] = sampled[start:end]
         start = end
     copies = {number: rows.to("cpu", torch.float32, non_blocking=True, copy=True) for number, rows in kept.items()}
-    arrived = mark(drawn.device)
+    arrived = mark(sampled.device)
 
     def read() -> dict[int, list[bytes]]:
         arrived()

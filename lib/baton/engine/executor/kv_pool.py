@@ -1,4 +1,4 @@
-"""One rank's KV memory, and how a step's attention is laid over it."""
+"""One rank's KV cache tensor, and the attention metadata of a step."""
 
 import mmap
 from collections.abc import Sequence
@@ -44,9 +44,9 @@ class KVPool:
 
 
 def step_metadata(segments: Sequence[Segment], spec: KVCacheSpec) -> list[AttentionMetadata]:
-    """For each cache group."""
+    """For each cache group. The segments must have whole block tables, as those of an InputBatch do."""
     starts, counts = [each.start for each in segments], [len(each.tokens) for each in segments]
-    tables = [[each.pages for each in segments], *zip(*(each.more_pages for each in segments), strict=True)]
+    tables = zip(*[each.pages for each in segments], strict=True)
     return [
         attention_metadata(starts, counts, own, spec.page_size, group.window)
         for group, own in zip(spec.groups, tables, strict=True)

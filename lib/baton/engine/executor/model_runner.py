@@ -1,27 +1,27 @@
-"""Carries out a step's plan: the model over the KV pool, then the sampler. On a GPU it never waits for the step."""
+"""Runs a step's plan: the model over the KV pool, then the sampler. On a GPU it never waits for the step."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
+from operator import sub
 
 import torch
 from torch import Tensor
 
 from baton.engine.executor.cpu_graphs import CpuGraphs
 from baton.engine.executor.cuda_graphs import CudaGraphs, can_capture
-from baton.engine.executor.hidden_states import Hidden, keep_hidden, no_hidden
+from baton.engine.executor.hidden_states import HiddenStates, collect_hidden_states
+from baton.engine.executor.input_batch import BatchSegment, InputBatch
 from baton.engine.executor.kv_pool import KVPool
 from baton.engine.executor.multimodal import LoadPixels, MultimodalEncoder, no_pixels
 from baton.engine.lora.manager import LoRAModelManager
 from baton.engine.lora.peft import Adapter
-from baton.engine.plan import PENDING, LayerHooks, SamplingMetadata, Segment, StepPlan, StepResult
-from baton.engine.sampling.logits_processing import LogitProcessor, LogitsProcessing, load_processors
-from baton.engine.sampling.logprobs import Scores, no_scores, prepare_draw_scores, score_prompts
-from baton.engine.sampling.sampler import sample
+from baton.engine.plan import PENDING, LayerHooks, Segment, StepPlan, StepResult
+from baton.engine.sampling.batch_sampler import BatchSampler
+from baton.engine.sampling.logprobs import Logprobs, prompt_logprobs
 from baton.kernels.device import download, joined, mark, upload
 from baton.kernels.interface import SupportsCpuGraphs, SupportsCudaGraphs
-from baton.kernels.sampling import Filters
 from baton.layers.weights import Readers
 from baton.models.base import CausalLM
 from baton.protocol.kv_cache_spec import KVCacheSpec
@@ -34,7 +34,7 @@ _CAPTURE_SECONDS = 300.0
 
 @dataclass(frozen=True)
 class RunnerSources:
-    """Where the first rank gets what a plan only names."""
+    """Where rank 0 gets the adapters and images that a plan only names."""
 
     find_adapter: Callable[[str], Adapter] = dict[str, Adapter]().__getitem__
     on_slots_changed: Callable[[list[str], int], None] = lambda *_: None
@@ -45,7 +45,7 @@ NO_SOURCES = RunnerSources()
 
 
 class ModelRunner:
-    """Every rank of a worker launches the same plans. Only the first draws tokens, and has a result."""
+    """Every rank of a worker launches the same plans. Only rank 0 samples, and has a result."""
 
     def __init__(
         self,
@@ -69,17 +69,17 @@ class ModelRunner:
             model, self.dtype, max_adapters, max_batch_tokens, sources.find_adapter, sources.on_slots_changed
         )
         self.mm_encoder = MultimodalEncoder(sources.load_pixels)
-        self.pooling: dict[int, Tensor] = {}  # by sequence, of embeddings that span steps
-        self._filters = model.kernels if isinstance(model.kernels, Filters) else None
-        self._processors: Mapping[str, LogitProcessor] = load_processors()
         self._loaded: CausalLM | None = model
         self._tp, self._device = model.tp, model.kernels.device
         self._pool = KVPool(model, layout, pages)
         self._max_batch = min(max_requests, max_batch_tokens)
         self._graphs = self._make_graphs(model)
         self._lora_graphs: dict[CausalLM, _Graphs] = {}  # only those of the latest model with LoRA slots
-        self._drawn = torch.empty(0, dtype=torch.int64, device=self._device)  # by the previous launch
-        self._drawn_rows: dict[int, int] = {}  # by sequence
+        self._batch = InputBatch(layout.page_size, [group.window for group in layout.groups])
+        self._sampler = BatchSampler(model.kernels, self._max_batch, model.vocab_size)
+        self._partial_embeddings: dict[int, Tensor] = {}  # by sequence, of prompts that are pooled in several chunks
+        # Its segments, where each one's sampled tokens begin and end, and those tokens.
+        self._last_step: tuple[list[BatchSegment], list[int], Tensor] | None = None
 
     @property
     def model(self) -> CausalLM:
@@ -105,44 +105,61 @@ class ModelRunner:
         self._loaded, self._graphs, self._lora_graphs = model, None, {}
         self.adapters.clear()
         self.mm_encoder.forget()
+        self._forget_sequences()
 
     def drop_pool(self) -> None:
         self._graphs, self._lora_graphs = None, {}
         self._pool.free()
+        self._forget_sequences()
 
     def restore_pool(self) -> None:
         self._pool.allocate()
 
     def restore_replays(self) -> None:
-        """Once it has both weights and a pool again."""
+        """Makes the graphs anew, once it has both weights and a pool again."""
         self._graphs = self._graphs or self._make_graphs(self.model)
 
     @torch.inference_mode()
     def launch(self, plan: StepPlan, hooks: LayerHooks | None = None) -> Callable[[], StepResult]:
-        segments = plan.segments
+        segments = self._update(plan)
         if not segments:
             return lambda: StepResult([])
-        ends = list(accumulate(len(segment.tokens) for segment in segments))
-        draws = [segment.draws() for segment in segments]
-        draw_ends = list(accumulate(map(len, draws)))
-        tokens = self._tokens(segments, ends)
-        wanted = upload(joined(range(end - len(own), end) for end, own in zip(ends, draws, strict=True)), self._device)
-        unseen: dict[int, str] = {}
-        logits, prompt_scores, hidden = self._forward(plan, tokens, wanted, hooks, unseen)
-        if not len(wanted):
-            self._tp.barrier(self._device)  # as it has to for any logits. The step is over only on every rank.
+        ends = list(accumulate([len(each.tokens) for each in segments]))
+        counts = [each.samples + each.drafts for each in segments]  # of the tokens to sample
+        inputs = self._input_tokens(segments, ends)
+        logit_rows = upload(joined(map(range, map(sub, ends, counts), ends)), self._device)
+        bad_images: dict[int, str] = {}
+        logits, prompts, hidden = self._forward(plan, segments, inputs, logit_rows, hooks, bad_images)
+        if not any(counts):
+            self._tp.barrier(self._device)  # Otherwise gathering the logits shows that every rank has finished.
         if self._tp.rank:
             return lambda: StepResult([])
-        self._drawn, scores, failures = self._draw(segments, draws, logits) if len(wanted) else (wanted, no_scores, {})
-        self._drawn_rows = {each.sequence: end - 1 for each, end in zip(segments, draw_ends, strict=True) if each.draw}
-        drawn = download(self._drawn)
+        tokens, logprobs, failures = (
+            self._sampler.sample(segments, inputs, logits) if any(counts) else (logit_rows, dict, {})
+        )
+        bounds = list(accumulate(counts, initial=0))
+        self._last_step, sampled = (segments, bounds, tokens), download(tokens)
 
         def result() -> StepResult:
-            flat = drawn()
-            by_segment = [flat[start:end] for start, end in pairwise([0, *draw_ends])]
-            return StepResult(by_segment, scores(), prompt_scores(), hidden(), failures | unseen)
+            flat = sampled()
+            by_segment = [flat[start:end] for start, end in pairwise(bounds)]
+            return StepResult(by_segment, logprobs(), prompts(), hidden(), failures | bad_images)
 
         return result
+
+    def _update(self, plan: StepPlan) -> list[BatchSegment]:
+        for number in plan.finished:
+            self._partial_embeddings.pop(number, None)
+        if not self._tp.rank:
+            self._sampler.update(plan)
+        return self._batch.update(plan)
+
+    def _forget_sequences(self) -> None:
+        """Memory is released only by an idle engine, whose last sequences no plan has listed as finished yet."""
+        self._batch.clear()
+        self._sampler.clear()
+        self._partial_embeddings.clear()
+        self._last_step = None
 
     def _make_graphs(self, model: CausalLM) -> _Graphs:
         if isinstance(self.kernels, SupportsCpuGraphs) and model.supports_graphs:
@@ -157,49 +174,68 @@ class ModelRunner:
             log.error("CUDA GRAPHS COULD NOT BE CAPTURED, so decoding takes the slower path: %s", error)
             return None
 
-    def _tokens(self, segments: Sequence[Segment], ends: list[int]) -> Tensor:
-        tokens = upload(joined(segment.tokens for segment in segments), self._device)
+    def _input_tokens(self, segments: Sequence[BatchSegment], ends: list[int]) -> Tensor:
+        """A PENDING token is copied on the device, from the tokens that the last step sampled."""
+        tokens = upload(joined([each.tokens for each in segments]), self._device)
         pending = [
-            (end - 1, each.sequence) for each, end in zip(segments, ends, strict=True) if each.tokens == [PENDING]
+            (end - 1, each.sequence) for each, end in zip(segments, ends, strict=True) if each.tokens[0] == PENDING
         ]
         if pending and not self._tp.rank:
-            rows = joined((row, self._drawn_rows[sequence]) for row, sequence in pending)
+            assert self._last_step
+            earlier, bounds, sampled = self._last_step
+            last_rows = {each.sequence: end - 1 for each, end in zip(earlier, bounds[1:], strict=True) if each.samples}
+            rows = joined((row, last_rows[sequence]) for row, sequence in pending)
             targets, sources = upload(rows, self._device).view(-1, 2).unbind(1)
-            tokens[targets] = self._drawn[sources]
+            tokens[targets] = sampled[sources]
         return self._tp.broadcast(tokens) if pending else tokens
 
-    def _model_for(self, plan: StepPlan, may_replay: bool) -> tuple[CausalLM, _Graphs]:
-        if not any(segment.adapter for segment in plan.segments):
+    def _model_for(
+        self, plan: StepPlan, segments: Sequence[BatchSegment], may_replay: bool
+    ) -> tuple[CausalLM, _Graphs]:
+        if not any(each.params.adapter for each in segments):
             return self.model, self._graphs
-        if (model := self.adapters.prepare(self.model, plan.segments)) not in self._lora_graphs:
-            self._lora_graphs.clear()  # so that the old graphs' memory is there for the new
+        if (model := self.adapters.prepare(self.model, segments)) not in self._lora_graphs:
+            self._lora_graphs.clear()  # first, so that the new graphs can reuse the memory
             if may_replay:
                 plan.extra_seconds += _CAPTURE_SECONDS
                 self._lora_graphs[model] = self._make_graphs(model)
         return model, self._lora_graphs.get(model)
 
     def _forward(
-        self, plan: StepPlan, tokens: Tensor, wanted: Tensor, hooks: LayerHooks | None, failures: dict[int, str]
-    ) -> tuple[Tensor, Scores, Hidden]:
-        """The logits of the wanted rows, the prompts' scores, and the hidden states that are asked for."""
-        segments, (model, graphs) = plan.segments, self._model_for(plan, may_replay=hooks is None)
-        only_logits = not any(each.scored or each.hidden_states or each.pooling or each.mm_inputs for each in segments)
+        self,
+        plan: StepPlan,
+        segments: Sequence[BatchSegment],
+        tokens: Tensor,
+        logit_rows: Tensor,
+        hooks: LayerHooks | None,
+        failures: dict[int, str],
+    ) -> tuple[Tensor, Logprobs, HiddenStates]:
+        """Returns the logits of `logit_rows`, and the prompt logprobs and hidden states that are asked for."""
+        model, graphs = self._model_for(plan, segments, may_replay=hooks is None)
+        only_logits = not any(
+            each.prompt_logprobs
+            or each.mm_inputs
+            or each.params.pooling
+            or (each.params.hidden_states and each.samples)
+            for each in segments
+        )
         if hooks is None and only_logits and graphs and graphs.covers(segments):
-            return graphs.replay(segments, tokens, wanted), no_scores, no_hidden
+            return graphs.replay(segments, tokens, logit_rows), dict, dict
         embeddings = model.embed_tokens(tokens)
         if only_logits:
-            return self._logits(self._states(model, segments, embeddings, wanted, hooks)), no_scores, no_hidden
+            return self._logits(self._hidden_states(model, segments, embeddings, logit_rows, hooks)), dict, dict
         self.mm_encoder.merge(embeddings, model, plan, failures)
         placed = list(zip(accumulate((len(each.tokens) for each in segments[:-1]), initial=0), segments, strict=True))
-        scored = joined([start + row for row, _ in each.scored] for start, each in placed)
-        pooled = joined(range(start, start + len(each.tokens)) for start, each in placed if each.pooling)
-        rows = torch.cat([wanted, upload(torch.cat([scored, pooled]), self._device)])
-        states = self._states(model, segments, embeddings, rows, hooks).split([len(wanted), len(scored), len(pooled)])
-        scores = score_prompts(segments, states[1], model.lm_head)
-        hidden = no_hidden if self._tp.rank else keep_hidden(segments, states[0], states[2], self.pooling)
-        return self._logits(states[0]), scores, hidden
+        prompt_rows = joined([start + row for row, _ in each.prompt_logprobs] for start, each in placed)
+        pooled_rows = joined(range(start, start + len(each.tokens)) for start, each in placed if each.params.pooling)
+        rows = torch.cat([logit_rows, upload(torch.cat([prompt_rows, pooled_rows]), self._device)])
+        states = self._hidden_states(model, segments, embeddings, rows, hooks)
+        sampled, prompts, pooled = states.split([len(logit_rows), len(prompt_rows), len(pooled_rows)])
+        logprobs = prompt_logprobs(segments, prompts, model.lm_head)
+        hidden = dict if self._tp.rank else collect_hidden_states(segments, sampled, pooled, self._partial_embeddings)
+        return self._logits(sampled), logprobs, hidden
 
-    def _states(
+    def _hidden_states(
         self, model: CausalLM, segments: Sequence[Segment], embeddings: Tensor, rows: Tensor, hooks: LayerHooks | None
     ) -> Tensor:
         batch = self._pool.forward_batch(segments)
@@ -207,7 +243,7 @@ class ModelRunner:
         if hooks:
 
             def after_layer(layer: int) -> None:
-                # Then every rank has written the layer, and none has read it before the first rank's hook allowed.
+                # After this every rank has written the layer, and none reads it before rank 0's hook allows that.
                 self._tp.barrier(self._device)
                 hooks.after_layer(layer, mark(self._device))
 
@@ -216,11 +252,3 @@ class ModelRunner:
 
     def _logits(self, states: Tensor) -> Tensor:
         return self.model.lm_head(states) if len(states) else states
-
-    def _draw(
-        self, segments: Sequence[Segment], draws: list[list[SamplingMetadata]], logits: Tensor
-    ) -> tuple[Tensor, Scores, dict[int, str]]:
-        score = prepare_draw_scores(segments, map(len, draws), logits)  # first, since sampling overwrites the logits
-        steering = LogitsProcessing(segments, draws, logits, self._processors)
-        tokens = steering.with_forced(sample(logits, steering.draws, self._filters))
-        return tokens, score(tokens), steering.failures

@@ -51,7 +51,7 @@ class MultimodalEncoder:
                     try:
                         rows.copy_(self._encode(item, model, plan)[first - item.view.start : last - item.view.start])
                     except RequestError as error:
-                        failures[segment.sequence], segment.void = error.message, True
+                        failures[segment.sequence], segment.discarded = error.message, True
                 model.tp.broadcast(rows)
             row += len(segment.tokens)
 

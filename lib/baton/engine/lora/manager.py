@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from baton.engine.executor.input_batch import BatchSegment
 from baton.engine.lora.peft import Adapter, lora_targets
 from baton.engine.lora.slots import LoRASlots
-from baton.engine.plan import Segment
 from baton.kernels.device import pinned, upload
 from baton.kernels.interface import LinearKernel, LoRAKernel
 from baton.layers.module import Module
@@ -64,12 +64,12 @@ class LoRAModelManager:
             self._slots.held.clear()
             self.changed([], 0)
 
-    def prepare(self, base: CausalLM, segments: Sequence[Segment]) -> CausalLM:
+    def prepare(self, base: CausalLM, segments: Sequence[BatchSegment]) -> CausalLM:
         """Fill the slots for a step, and return the model to run. That is a new object whenever its slots grow."""
-        adapters = list(dict.fromkeys(each.adapter for each in segments if each.adapter))
+        adapters = list(dict.fromkeys(each.params.adapter for each in segments if each.params.adapter))
         if missing := self._slots.take(adapters):
             self._fill(base, adapters, missing)
-        slots = np.array([self._slots.held.get(each.adapter, -1) for each in segments], np.int32)
+        slots = np.array([self._slots.held.get(each.params.adapter, -1) for each in segments], np.int32)
         rows = torch.from_numpy(slots.repeat([len(each.tokens) for each in segments]))
         self.row_slots[: len(rows)].copy_(pinned(rows, self._device), non_blocking=True)
         assert self._model

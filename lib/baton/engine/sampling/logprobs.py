@@ -1,73 +1,67 @@
-"""From logits to Scores. Nothing here waits for a GPU until the scores are read."""
+"""Logprobs of sampled tokens and of prompts. Nothing here waits for a GPU until they are read."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
 
 import torch
 from torch import Tensor
 
+from baton.engine.executor.input_batch import BatchSegment
 from baton.engine.kv_cache.sizing import SCORED_ROWS
-from baton.engine.plan import Segment
 from baton.kernels.device import download, joined, upload
 from baton.protocol.job import LogprobEntry
 
 LOWEST_LOGPROB = -9999.0  # stands for all below it, since JSON has no infinity
 
-Scores = Callable[[], dict[int, list[LogprobEntry]]]
-"""Waits until they have reached the host, and gives them by sequence."""
+Logprobs = Callable[[], dict[int, list[LogprobEntry]]]
+"""Waits until they have reached the host, and returns them by sequence. `dict` stands for none."""
 
 
-def no_scores() -> dict[int, list[LogprobEntry]]:
-    return {}
-
-
-def prepare_draw_scores(
-    segments: Sequence[Segment], draws: Iterable[int], logits: Tensor
-) -> Callable[[Tensor], Scores]:
-    """Copy the rows of the segments that ask, given how many each has. The result takes all the drawn tokens."""
-    if all(segment.alternatives is None for segment in segments):
-        return lambda _: no_scores
-    owners = [segment for segment, count in zip(segments, draws, strict=True) for _ in range(count)]
-    asking = {row: owner for row, owner in enumerate(owners) if owner.alternatives is not None}
-    if not asking:
-        return lambda _: no_scores
+def prepare_logprobs(segments: Sequence[BatchSegment], logits: Tensor) -> Callable[[Tensor], Logprobs]:
+    """Copies the rows whose segments ask for logprobs. The result takes the sampled tokens of all rows."""
+    if not any(each.samples for each in segments if each.params.top_logprobs is not None):
+        return lambda _: dict
+    by_row = [each for each in segments for _ in range(each.samples + each.drafts)]
+    asking = {row: each for row, each in enumerate(by_row) if each.params.top_logprobs is not None}
     rows = upload(joined([asking]), logits.device)
-    logprobs, owners = _logprobs(logits[rows]), list(asking.values())
-    return lambda tokens: _by_sequence(owners, [_score(logprobs, tokens[rows], owners)])
+    logprobs, owners = _log_softmax(logits[rows]), list(asking.values())
+    return lambda tokens: _by_sequence(owners, [_gather(logprobs, tokens[rows], owners)])
 
 
-def score_prompts(segments: Sequence[Segment], states: Tensor, head: Callable[[Tensor], Tensor]) -> Scores:
-    """`states` has a row for each that the segments want scored. All their logits at once could take gigabytes."""
-    owners = [segment for segment in segments for _ in segment.scored]
-    tokens = upload(joined([token for _, token in segment.scored] for segment in segments), states.device)
+def prompt_logprobs(segments: Sequence[BatchSegment], states: Tensor, lm_head: Callable[[Tensor], Tensor]) -> Logprobs:
+    """`states` has a row for each logprob that is asked for. They go in slices, as all logits could take gigabytes."""
+    owners = [each for each in segments for _ in each.prompt_logprobs]
+    tokens = upload(joined([token for _, token in each.prompt_logprobs] for each in segments), states.device)
     slices = [slice(start, start + SCORED_ROWS) for start in range(0, len(owners), SCORED_ROWS)]
-    return _by_sequence(owners, [_score(_logprobs(head(states[rows])), tokens[rows], owners[rows]) for rows in slices])
+    parts = [_gather(_log_softmax(lm_head(states[rows])), tokens[rows], owners[rows]) for rows in slices]
+    return _by_sequence(owners, parts)
 
 
-def _logprobs(logits: Tensor) -> Tensor:
+def _log_softmax(logits: Tensor) -> Tensor:
     """A new tensor, finite even if the logits are not."""
     return logits.float().log_softmax(dim=1).nan_to_num_(nan=LOWEST_LOGPROB).clamp_(min=LOWEST_LOGPROB)
 
 
-def _score(logprobs: Tensor, tokens: Tensor, owners: list[Segment]) -> Callable[[], list[LogprobEntry]]:
-    counts = [owner.alternatives or 0 for owner in owners]
-    best = logprobs.topk(min(max(counts), logprobs.shape[1]))
-    values = download(torch.cat([logprobs.gather(1, tokens[:, None]), best.values], dim=1))
-    likeliest = download(best.indices)
+def _gather(logprobs: Tensor, tokens: Tensor, owners: list[BatchSegment]) -> Callable[[], list[LogprobEntry]]:
+    """Starts to download each row's logprob of its token, and its top logprobs."""
+    counts = [owner.params.top_logprobs or 0 for owner in owners]
+    top = logprobs.topk(min(max(counts), logprobs.shape[1]))
+    values = download(torch.cat([logprobs.gather(1, tokens[:, None]), top.values], dim=1))
+    top_tokens = download(top.indices)
 
     def read() -> list[LogprobEntry]:
-        rows = zip(values(), likeliest(), counts, strict=True)
+        rows = zip(values(), top_tokens(), counts, strict=True)
         return [LogprobEntry(own, list(zip(ids, rest, strict=True))[:count]) for (own, *rest), ids, count in rows]
 
     return read
 
 
-def _by_sequence(owners: list[Segment], parts: list[Callable[[], list[LogprobEntry]]]) -> Scores:
+def _by_sequence(owners: list[BatchSegment], parts: list[Callable[[], list[LogprobEntry]]]) -> Logprobs:
     def read() -> dict[int, list[LogprobEntry]]:
-        scores = defaultdict(list)
-        for owner, score in zip(owners, chain.from_iterable(part() for part in parts), strict=True):
-            scores[owner.sequence].append(score)
-        return dict(scores)
+        entries = defaultdict(list)
+        for owner, entry in zip(owners, chain.from_iterable(part() for part in parts), strict=True):
+            entries[owner.sequence].append(entry)
+        return dict(entries)
 
     return read

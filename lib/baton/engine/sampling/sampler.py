@@ -1,130 +1,109 @@
 """From logits to tokens, in transformers' order: bias, penalties, temperature, top-k, top-p, min-p.
 
-A draw is the kept token with the best score after adding Gumbel noise. The noise is a hash of (seed, choice, position,
-token), so it is the same in every batch, process and device, and rounding changes a draw only on a near tie. Each
-filter is a floor under the scores, so tokens of equal score are kept or dropped together.
+Sampling is Gumbel-max: argmax(score + noise) over the kept tokens, where score = (logit - max logit) / temperature. The
+noise is a hash of (seed, choice, position, token), so it is the same in every batch, process and device, and rounding
+changes the token only on a near tie. Each filter is a lower bound on the score, so equal scores stay or go together.
 """
 
 import hashlib
 import math
 import struct
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain
+from typing import Protocol
 
 import numpy as np
 import torch
+from msgspec import Struct
 from torch import Tensor
 
-from baton.engine.plan import SamplingMetadata
 from baton.kernels.device import joined, upload
 from baton.kernels.sampling import Filters, SortingFilters
 from baton.protocol.job import SamplingParams
 
 _LOWEST = torch.finfo(torch.float32).min
-_PENALISED_AT_ONCE = 1 << 18  # tokens of history, each of which takes about 50 bytes meanwhile
-_LONG_PROMPT_TOKENS = 4096
 
 
-def sample(logits: Tensor, draws: Sequence[SamplingMetadata], filters: Filters | None = None) -> Tensor:
+class SamplingMetadata(Struct, gc=False):
+    """How to sample one row of logits."""
+
+    sampling: SamplingParams
+    choice: int
+    position: int  # of the new token, within the answer
+    sequence: int = 0  # whose token counts the penalties use
+    drafts: Sequence[int] = ()  # that come before this row, and are not in those counts
+
+
+class Penalties(Protocol):
+    """Token counts by sequence: see `penalties.py`."""
+
+    def add(self, sequence: int, prompt: list[int], answer: list[int]) -> None: ...
+
+    def remove(self, sequence: int) -> None:
+        """An unknown sequence is ignored."""
+
+    def count(self, sequences: list[int], tokens: Tensor) -> None:
+        """Appends a token to each of these answers. A sequence may be listed several times."""
+
+    def apply(self, logits: Tensor, rows: Sequence[SamplingMetadata]) -> None:
+        """Changes the float32 logits of the penalised rows in place."""
+
+
+def sample(
+    logits: Tensor, rows: Sequence[SamplingMetadata], filters: Filters | None = None, penalties: Penalties | None = None
+) -> Tensor:
     """One int64 token a row, on the device of `logits`, which may be overwritten. `filters` are the back end's own."""
-    if any(draw.sampling.logit_bias or draw.sampling.penalised for draw in draws):
+    penalised = any(row.sampling.penalised for row in rows)
+    if penalised or any(row.sampling.logit_bias for row in rows):
         logits = logits.float().contiguous()
-        add_biases(logits, draws)
-        apply_penalties(logits, draws)
+        add_biases(logits, rows)
+    if penalised:
+        assert penalties
+        penalties.apply(logits, rows)
     if logits.is_cpu and not filters:
-        return draw_by_row(logits, draws)
-    return draw_batched(logits, draws, filters or SortingFilters())
+        return sample_by_row(logits, rows)
+    return sample_batched(logits, rows, filters or SortingFilters())
 
 
-def add_biases(logits: Tensor, draws: Sequence[SamplingMetadata]) -> None:
+def add_biases(logits: Tensor, rows: Sequence[SamplingMetadata]) -> None:
     vocab = logits.shape[1]
-    biases = [draw.sampling.logit_bias for draw in draws]
+    biases = [row.sampling.logit_bias for row in rows]
     if any(biases):
         tokens = joined(biases)
-        cells = tokens + torch.from_numpy(np.arange(len(draws)).repeat([len(each) for each in biases])) * vocab
+        cells = tokens + torch.from_numpy(np.arange(len(rows)).repeat([len(each) for each in biases])) * vocab
         known = (tokens >= 0) & (tokens < vocab)
         values = torch.from_numpy(np.fromiter(chain.from_iterable(each.values() for each in biases), np.float32))
         logits.view(-1).index_add_(0, upload(cells[known], logits.device), upload(values[known], logits.device))
 
 
-def apply_penalties(logits: Tensor, draws: Sequence[SamplingMetadata]) -> None:
-    """A token that occurs twice is assigned the same value twice, so only `index_add_` counts occurrences."""
-    device, flat = logits.device, logits.view(-1)
-    samplings = [draw.sampling for draw in draws]
-
-    def locate(histories: Iterable[list[int]]) -> Iterator[tuple[Tensor, Tensor]]:
-        for first, some in _in_batches(histories):
-            numbers = np.arange(first, first + len(some)).repeat([len(each) for each in some])
-            rows = upload(torch.from_numpy(numbers), device)
-            yield rows, rows * logits.shape[1] + upload(joined(some), device)
-
-    if any(sampling.repetition_penalty != 1 for sampling in samplings):
-        penalties = _floats((_bounded(sampling.repetition_penalty) for sampling in samplings), device)
-        for rows, cells in locate(_seen_tokens(draws)):
-            seen, penalty = flat[cells], penalties[rows]
-            flat[cells] = torch.where(seen < 0, seen * penalty, seen / penalty)
-    if any(sampling.presence_penalty or sampling.frequency_penalty for sampling in samplings):
-        presences = _floats((sampling.presence_penalty for sampling in samplings), device)
-        frequencies = _floats((-sampling.frequency_penalty for sampling in samplings), device)
-        for rows, cells in locate(draw.answer for draw in draws):
-            flat[cells] -= presences[rows]
-            flat.index_add_(0, cells, frequencies[rows])
-
-
-def _seen_tokens(draws: Sequence[SamplingMetadata]) -> Iterator[list[int]]:
-    """For each draw's repetition penalty. Neighbours that share a long prompt share the work of thinning it out."""
-    prompt: list[int] = []
-    distinct = prompt
-    for draw in draws:
-        if draw.sampling.repetition_penalty == 1:
-            yield []
-            continue
-        if draw.prompt is not prompt:
-            prompt = draw.prompt
-            distinct = list(set(prompt)) if len(prompt) > _LONG_PROMPT_TOKENS else prompt
-        yield distinct + draw.answer
-
-
-def _in_batches(histories: Iterable[list[int]]) -> Iterator[tuple[int, list[list[int]]]]:
-    """Runs of whole rows with about _PENALISED_AT_ONCE tokens, each with the number of its first row."""
-    first, some, tokens = 0, [], 0
-    for history in histories:
-        some.append(history)
-        if (tokens := tokens + len(history)) >= _PENALISED_AT_ONCE:
-            yield first, some
-            first, some, tokens = first + len(some), [], 0
-    if some:
-        yield first, some
-
-
-def draw_by_row(logits: Tensor, draws: Sequence[SamplingMetadata]) -> Tensor:
+def sample_by_row(logits: Tensor, rows: Sequence[SamplingMetadata]) -> Tensor:
     """For the CPU, where a row fits the cache and only its kept tokens need noise."""
     logits = logits.float()
     tokens = logits.numpy().argmax(axis=1)  # torch's argmax is not vectorised on the CPU
-    for row, draw in enumerate(draws):
-        if draw.sampling.temperature > 0:
-            scores = scaled(logits[row], _bounded(draw.sampling.temperature))
-            kept = np.flatnonzero(scores.numpy() >= row_floor(scores, draw.sampling))
-            noise = gumbel(torch.tensor(noise_key(draw), dtype=torch.int32), torch.from_numpy(kept).int())
-            tokens[row] = kept[(scores.numpy()[kept] + noise.numpy()).argmax()]
+    for at, row in enumerate(rows):
+        if row.sampling.temperature > 0:
+            scores = scaled(logits[at], bounded(row.sampling.temperature))
+            kept = np.flatnonzero(scores.numpy() >= row_floor(scores, row.sampling))
+            noise = gumbel(torch.tensor(noise_key(row), dtype=torch.int32), torch.from_numpy(kept).int())
+            tokens[at] = kept[(scores.numpy()[kept] + noise.numpy()).argmax()]
     return torch.from_numpy(tokens)
 
 
-def draw_batched(logits: Tensor, draws: Sequence[SamplingMetadata], filters: Filters) -> Tensor:
+def sample_batched(logits: Tensor, rows: Sequence[SamplingMetadata], filters: Filters) -> Tensor:
     """For a GPU: no shape or branch depends on a value that lies on the device."""
     device = logits.device
     tokens = logits.argmax(dim=1)
-    random = {row: draw for row, draw in enumerate(draws) if draw.sampling.temperature > 0}
+    random = {at: row for at, row in enumerate(rows) if row.sampling.temperature > 0}
     if not random:
         return tokens
-    rows = upload(joined([random]), device)
-    samplings = [draw.sampling for draw in random.values()]
-    temperatures = _floats((_bounded(sampling.temperature) for sampling in samplings), device)
-    scores = scaled(logits[rows].float(), temperatures[:, None])
+    indices = upload(joined([random]), device)
+    samplings = [row.sampling for row in random.values()]
+    temperatures = upload_floats((bounded(sampling.temperature) for sampling in samplings), device)
+    scores = scaled(logits[indices].float(), temperatures[:, None])
     apply_filters(scores, samplings, filters)
-    keys = upload(torch.tensor([noise_key(draw) for draw in random.values()], dtype=torch.int32), device)
+    keys = upload(torch.tensor([noise_key(row) for row in random.values()], dtype=torch.int32), device)
     scores += gumbel(keys, torch.arange(logits.shape[1], dtype=torch.int32, device=device))
-    return tokens.index_copy_(0, rows, scores.argmax(dim=1))
+    return tokens.index_copy_(0, indices, scores.argmax(dim=1))
 
 
 def scaled(logits: Tensor, temperature: Tensor | float) -> Tensor:
@@ -151,30 +130,30 @@ def row_floor(scores: Tensor, sampling: SamplingParams) -> float:
 
 
 def apply_filters(scores: Tensor, samplings: Sequence[SamplingParams], filters: Filters) -> None:
-    """Drop what lies under each row's `row_floor`. A row meets only the filters that it asks for."""
+    """Sets the scores under each row's `row_floor` to -inf. A filter runs only on the rows that ask for it."""
     device, vocab = scores.device, scores.shape[1]
-    counts, shares = {}, {}
+    top_ks, top_ps = {}, {}
     for row, sampling in enumerate(samplings):
-        if sampling.top_p * vocab <= 1:  # the best token alone has that share
-            counts[row] = 1
+        if sampling.top_p * vocab <= 1:  # The best token alone reaches top-p.
+            top_ks[row] = 1
             continue
         if 0 < sampling.top_k < vocab:
-            counts[row] = sampling.top_k
+            top_ks[row] = sampling.top_k
         if sampling.top_p < 1:
-            shares[row] = sampling.top_p
-    if counts:
-        rows = upload(joined([counts]), device)
-        scores.index_copy_(0, rows, filters.top_k(scores[rows], list(counts.values())))
-    if shares:
-        rows = upload(joined([shares]), device)
-        scores.index_copy_(0, rows, filters.top_p(scores[rows], list(shares.values())))
+            top_ps[row] = sampling.top_p
+    if top_ks:
+        rows = upload(joined([top_ks]), device)
+        scores.index_copy_(0, rows, filters.top_k(scores[rows], list(top_ks.values())))
+    if top_ps:
+        rows = upload(joined([top_ps]), device)
+        scores.index_copy_(0, rows, filters.top_p(scores[rows], list(top_ps.values())))
     if any(sampling.min_p for sampling in samplings):
-        scores.masked_fill_(scores < _floats(map(_min_p_floor, samplings), device)[:, None], -math.inf)
+        scores.masked_fill_(scores < upload_floats(map(_min_p_floor, samplings), device)[:, None], -math.inf)
 
 
-def noise_key(draw: SamplingMetadata) -> tuple[int, ...]:
+def noise_key(row: SamplingMetadata) -> tuple[int, ...]:
     """Two signed 32-bit words."""
-    counter = f"{draw.sampling.seed} {draw.choice} {draw.position}".encode()
+    counter = f"{row.sampling.seed} {row.choice} {row.position}".encode()
     return struct.unpack("<2i", hashlib.blake2b(counter, digest_size=8).digest())
 
 
@@ -190,7 +169,7 @@ def gumbel(keys: Tensor, tokens: Tensor) -> Tensor:
 
 
 def _scramble(bits: Tensor) -> None:
-    """Multiply and fold twice, by MurmurHash3's constants. The masks undo the sign that a shift drags in."""
+    """Multiply and fold twice, by MurmurHash3's constants. The masks make the shifts logical."""
     for multiplier, shift in (0x85EBCA6B - 2**32, 13), (0xC2B2AE35 - 2**32, 16):
         bits *= multiplier
         bits ^= (bits >> shift).bitwise_and_(2 ** (32 - shift) - 1)
@@ -200,10 +179,10 @@ def _min_p_floor(sampling: SamplingParams) -> float:
     return math.log(min(sampling.min_p, 1.0)) if sampling.min_p > 0 else -math.inf
 
 
-def _bounded(divisor: float) -> float:
+def bounded(divisor: float) -> float:
     """Neither zero nor infinite in float32."""
     return min(max(divisor, 1e-30), 1e30)
 
 
-def _floats(values: Iterable[float], device: torch.device) -> Tensor:
+def upload_floats(values: Iterable[float], device: torch.device) -> Tensor:
     return upload(torch.from_numpy(np.fromiter(values, np.float64)).float(), device)

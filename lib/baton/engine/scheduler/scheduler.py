@@ -85,6 +85,7 @@ class Scheduler:
         self._live: dict[int, Sequence] = {}  # those, and the ended ones that are still held
         self._demand = TenantUsage()  # of running and waiting sequences together
         self._victims: dict[Sequence, None] = {}  # to be retracted, once no step in flight holds them
+        self._finished: list[int] = []  # whose state the runner is to free
         self._prompt_tokens_computed = self._drafts = self._accepted_drafts = self._jumped = 0
         self._prompt_tokens_admitted = self._prefix_hit_tokens = self._steps = 0
 
@@ -172,13 +173,20 @@ class Scheduler:
                 gate.add(sequence)
 
     def plan(self) -> StepPlan:
+        """A plan without segments is not launched, so finished sequences are listed in the next that has some."""
+        plan = StepPlan(self._schedule())
+        if self._finished and plan.segments:
+            plan.finished, self._finished = self._finished, []
+        return plan
+
+    def _schedule(self) -> list[Segment]:
         """Decoding sequences come first, and chunked prefill fills the rest of the step's token and time budgets."""
         ready = [(sequence, sequence.ready_tokens) for sequence in self._running.values()]
         if self._victims:
             ready = [entry for entry in ready if entry[0] not in self._victims]
             self._retract_victims()
         streams = [sequence for sequence, count in ready if count == 1][: self.limits.batch_tokens]
-        segments = []
+        segments: list[Segment] = []
 
         spare = min(self.limits.batch_tokens - len(streams), MAX_DRAFTS_PER_STEP)
         for sequence in streams:
@@ -187,12 +195,12 @@ class Scheduler:
                 segments.append(segment)
                 spare -= segment.drafts
             elif sequence.number in self._running:
-                return StepPlan(segments)  # The one to retract is in flight, and must not be planned again.
+                return segments  # The one to retract is in flight, and must not be planned again.
 
         budget = self.limits.batch_tokens - sum([len(segment.tokens) for segment in segments])
         gaps = {sequence.gap_seconds for sequence in streams if sequence.gap_seconds is not None}
         if gaps and not next(self._steps_with_itl_target) % DECODE_ONLY_EVERY:
-            return StepPlan(segments)
+            return segments
         chunks = ChunkBudget(self.step_cost, gaps)
         prompts = [entry for entry in ready if entry[1] > 1]
         if len(prompts) > 1 and next(self._contested_steps) % 2:  # Every other step goes by age, so none starves.
@@ -202,7 +210,7 @@ class Scheduler:
             if count and (segment := self._advance(sequence, count, [])):
                 segments.append(segment)
                 budget -= len(segment.tokens)
-        return StepPlan(segments)
+        return segments
 
     def complete(self, plan: StepPlan, result: StepResult) -> None:
         """Take in a finished step."""
@@ -211,14 +219,14 @@ class Scheduler:
             self.fail(self._live[number], Failed("invalid_request", reason))
         for segment, tokens in zip(plan.segments, result.tokens, strict=True):
             sequence, known = self._live[segment.sequence], len(segment.tokens) - segment.drafts
-            if segment.void:
+            if segment.discarded:
                 self.drop_hold(sequence)
                 continue
             end = segment.start + known
             if segment.start < len(sequence.job.prompt):
                 self._prompt_tokens_computed += min(end, len(sequence.job.prompt)) - segment.start
             if not sequence.seq_group.has_prompt and not sequence.ended:
-                sequence.seq_group.prompt_logprobs += result.prompt_scores.get(sequence.number, [])
+                sequence.seq_group.prompt_logprobs += result.prompt_logprobs.get(sequence.number, [])
                 self.mark_computed(sequence, end)  # first, since it may end a leader that only the others needed
             last = end == sequence.max_length
             if tokens:
@@ -341,6 +349,7 @@ class Scheduler:
         sequence.loading = False
         if not loaded:
             sequence.planned = sequence.computed
+            self._free_runner_state(sequence)  # since `abandon_load` rearranges its block table
 
     def hold(self, sequence: Sequence) -> None:
         """Keep its pages until `drop_hold`, even if it ends, because a transfer or a load may touch them."""
@@ -387,6 +396,7 @@ class Scheduler:
         self._waiting.discard(sequence)
         if self._running.pop(sequence.number, None):
             self._waiting.release_slot(sequence)
+            self._free_runner_state(sequence)
         self._release_if_unheld(sequence)
 
     def _admit_next(
@@ -452,11 +462,11 @@ class Scheduler:
             elif not self.pool.grow(table, pages):
                 # A prompt retracts nobody. It computes as far as it has pages, and gets more as steps complete.
                 count = table.allocated * size - sequence.planned
-                return sequence.advance(count, [], table.allocated, size) if count > 0 else None
+                return sequence.advance(count, [], table.allocated) if count > 0 else None
         # Draft tokens may take available pages, but are not worth a retraction.
         if drafts and self.pool.grow(table, more := self.limits.pages_for(sequence.planned + 1 + len(drafts))):
-            return sequence.advance(count, drafts, more, size)
-        return sequence.advance(count, [], pages, size)
+            return sequence.advance(count, drafts, more)
+        return sequence.advance(count, [], pages)
 
     def _grow_or_retract(self, sequence: Sequence, pages: int) -> bool:
         """Grow a sequence's block table, retracting sequences until it fits. That may include itself."""
@@ -482,11 +492,18 @@ class Scheduler:
         del self._running[sequence.number]
         self._waiting.release_slot(sequence)
         self.pool.release(sequence.block_table)
+        self._free_runner_state(sequence)
         sequence.computed = sequence.planned = 0
         self._waiting.add(sequence, len(sequence.tokens))
         self.retractions += 1
         if self._on_retracted:
             self._on_retracted(sequence)
+
+    def _free_runner_state(self, sequence: Sequence) -> None:
+        """Its next segment, if it gets one, describes it anew."""
+        if sequence.sent_pages:
+            sequence.sent_pages = 0
+            self._finished.append(sequence.number)
 
     def _release_if_unheld(self, sequence: Sequence) -> None:
         if not sequence.holds and sequence.number in self._live:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from baton.engine.kv_cache.block_table import BlockTable
-from baton.engine.plan import PENDING, AllowedTokens, MultimodalInput, SamplingMetadata, Segment, StepResult
+from baton.engine.plan import PENDING, AllowedTokens, MultimodalInput, Segment, SequenceParams, StepResult
 from baton.engine.sampling.prompt_lookup import PromptLookup
 from baton.engine.scheduler.sequence_group import SequenceGroup, TokenList
 from baton.protocol.block_hash import hash_blocks
@@ -46,7 +46,7 @@ class Sequence:
     matcher: Matcher | None = None
     gap_seconds: float | None = None  # the ITL that chunked prefill of other prompts must stay within
     remote: bool = False  # a peer is to supply its prompt's KV
-    loading: bool = False  # a tier is still loading [computed, planned), so no token may be drawn yet
+    loading: bool = False  # a tier is still loading [computed, planned), so no token may be sampled yet
     block_table: BlockTable = field(default_factory=BlockTable)
     computed: int = 0
     planned: int = 0
@@ -56,14 +56,11 @@ class Sequence:
     admissions: int = 0
     ended: bool = False
     hashes: list[bytes] = field(default_factory=list)  # of its first pages
-    needs_history: bool = field(init=False)  # its draws depend on the tokens so far, by penalties or a processor
-
-    def __post_init__(self) -> None:
-        self.needs_history = self.job.sampling.penalised or bool(self.job.processor)
+    sent_pages: int = 0  # The runner has its block tables up to this index. At 0 it has nothing of the sequence.
 
     @property
     def generates(self) -> bool:
-        """Whether a token remains to be drawn, beyond those in flight."""
+        """Whether a token remains to be sampled, beyond those in flight."""
         return len(self.tokens) + self.samples_in_flight < self.max_length
 
     @property
@@ -72,8 +69,8 @@ class Sequence:
         if self.waits:
             return 0
         if self.samples_in_flight:
-            # What depends on the token in flight cannot be planned ahead of it.
-            depends = self.matcher or self.needs_history or self.draft_tokens()
+            # These need the token in flight on the host, so the sequence cannot be planned ahead of it.
+            depends = self.matcher or self.job.processor or self.draft_tokens()
             return int(self.generates and not depends)
         return len(self.tokens) - self.planned - self.loading
 
@@ -103,40 +100,41 @@ class Sequence:
 
     def draft_tokens(self) -> list[int]:
         """Propose the next tokens, from prompt lookup or a grammar's jump. The answer's last token needs no draft."""
-        drafts = self.lookup.guess(self.tokens) if self.lookup else self.matcher.jump() if self.matcher else []
+        drafts = self.lookup.propose(self.tokens) if self.lookup else self.matcher.jump() if self.matcher else []
         return drafts and drafts[: max(0, self.max_length - len(self.tokens) - 1)]
 
-    def advance(self, count: int, drafts: list[int], pages: int, page_size: int) -> Segment:
+    def advance(self, count: int, drafts: list[int], pages: int) -> Segment:
         """Plan the next `count` tokens and the drafts after them, which end before block table index `pages`."""
         job, start = self.job, self.planned
         self.planned = end = start + count
         self.holds += 1
         tokens = self.tokens[start:end] or [PENDING]
-        draw = None
-        if len(self.tokens) <= end < self.max_length:
+        if samples := len(self.tokens) <= end < self.max_length:
             self.samples_in_flight += 1
-            draw = SamplingMetadata(job.sampling, self.choice, end - len(job.prompt))
-            if self.needs_history:
-                draw.prompt, draw.answer = job.prompt, self.tokens[len(job.prompt) :]
-        tokens += drafts
-        first = self.block_table.groups[0]
-        segment = Segment(self.number, start, tokens, first.pages[:pages], draw, len(drafts), job.logprobs)
-        if self.block_table.groups[-1].window:
-            segment.pages, *more = self.block_table.step_pages(start // page_size, pages)
-            segment.more_pages = tuple(more)
-        if job.adapter:
-            segment.adapter = job.adapter
-        if draw and (self.matcher or job.processor or job.hidden_states):
-            segment.allowed = self.matcher.allowed[: len(drafts) + 1] if self.matcher else None
-            segment.processor, segment.hidden_states = job.processor, job.hidden_states
+        segment = Segment(self.number, start, tokens + drafts if drafts else tokens, (), samples, len(drafts), None)
+        if not self.sent_pages:
+            self._describe(segment)
+        if pages > self.sent_pages:
+            segment.pages = [group.between(self.sent_pages, pages) for group in self.block_table.groups]
+            self.sent_pages = pages
+        if samples and self.matcher:
+            segment.allowed = self.matcher.allowed[: len(drafts) + 1]
         if job.media and start < len(job.prompt):
             segment.mm_inputs = tuple(self.mm_inputs(start, end))
-        if job.inputs:
-            segment.pooling, segment.pooled_tokens = tuple(job.pooling), len(job.prompt)
         if not self.seq_group.has_prompt and (rows := self.prompt_logprob_rows):
             rows = range(max(start, rows.start), min(end, rows.stop))
-            segment.scored = [(row - start, self.job.prompt[row + 1]) for row in rows]
+            segment.prompt_logprobs = [(row - start, self.job.prompt[row + 1]) for row in rows]
         return segment
+
+    def _describe(self, first: Segment) -> None:
+        """Add what the runner keeps for as long as the sequence runs."""
+        job, length = self.job, len(self.job.prompt)
+        pooling = tuple(job.pooling) if job.inputs else ()
+        first.params = SequenceParams(
+            job.sampling, self.choice, length, job.logprobs, job.adapter, job.processor, job.hidden_states, pooling
+        )
+        if (job.sampling.penalised or job.processor) and len(self.tokens) < self.max_length:
+            first.history = job.prompt, self.tokens[length:]
 
     def mm_inputs(self, start: int, end: int) -> list[MultimodalInput]:
         """The views that have tokens in these positions."""
@@ -147,11 +145,11 @@ class Sequence:
             if view.start < end and start < view.start + view.length
         ]
 
-    def accept(self, drawn: list[int], drafts: list[int], result: StepResult) -> Tokens:
+    def accept(self, sampled: list[int], drafts: list[int], result: StepResult) -> Tokens:
         """Append the sampled tokens, up to and including the first that differs from its draft."""
         taken = 0
         finish: Literal["stop", "length"] | None = None
-        for token in drawn:
+        for token in sampled:
             self.tokens.append(token)
             taken += 1
             if token in self.job.end_tokens or (self.matcher and token in self.matcher.end_tokens):
@@ -161,12 +159,13 @@ class Sequence:
             if finish or taken > len(drafts) or token != drafts[taken - 1]:
                 break
         if drafts and self.lookup:
-            self.lookup.learn(taken - 1)
-        if not (result.scores or result.hidden or self.matcher):  # nearly every step
-            return Tokens(drawn[:taken], finish, self.choice)
-        scores, hidden = result.scores.get(self.number), result.hidden.get(self.number)
+            self.lookup.update(taken - 1)
+        if not (result.logprobs or result.hidden or self.matcher):  # nearly every step
+            return Tokens(sampled[:taken], finish, self.choice)
+        logprobs, hidden = result.logprobs.get(self.number), result.hidden.get(self.number)
         forced = sum(isinstance(each, int) for each in self.matcher.allowed[:taken]) if self.matcher else 0
-        return Tokens(drawn[:taken], finish, self.choice, scores and scores[:taken], hidden and hidden[:taken], forced)
+        logprobs, hidden = logprobs and logprobs[:taken], hidden and hidden[:taken]
+        return Tokens(sampled[:taken], finish, self.choice, logprobs, hidden, forced)
 
 
 def growth_pages(sequences: Iterable[Sequence], page_size: int) -> int:

@@ -2,7 +2,7 @@
 
 Its five costs are tracked by a Kalman filter, not by least squares, because a worker may see only chunks of one size
 or at one position for hours. Such steps cannot tell the costs apart. The filter then keeps their proportions, and
-learns each cost from the first steps that do tell.
+learns each cost from the first steps that can.
 """
 
 import math
@@ -11,7 +11,7 @@ from operator import mul
 
 from msgspec import structs
 
-from baton.engine.plan import SamplingMetadata, Segment, StepPlan, StepRunner
+from baton.engine.plan import Segment, SequenceParams, StepPlan, StepRunner
 from baton.engine.scheduler.kalman import KalmanFilter
 from baton.protocol.job import SamplingParams
 from baton.protocol.step_cost import StepCostModel
@@ -21,11 +21,11 @@ FEWEST_TIMED_TOKENS = 32  # of a chunk, at start-up
 
 _FILTERED_STEPS = 4  # after one with a chunk. Later steps only update `step_seconds`, by a moving average.
 _STEP_WEIGHT = 0.5  # of the newest step in that average
-_MOST_SLOWDOWN = 3  # one step counts as at most this many times the average
+_MAX_SLOWDOWN = 3  # one step counts as at most this many times the average
 _POSITION_HALF_LIFE_TOKENS = 16384
 
 # Standard deviations, as shares of a step's time or of a cost. A drift is from one step to the next.
-_LEAST_NOISE, _MOST_NOISE = 0.1, 0.5
+_MIN_NOISE, _MAX_NOISE = 0.1, 0.5
 _SPEED_DRIFT, _SPEED_JUMP = 0.025, 1.0  # of all costs together: usually, and after two outliers
 _STEP_DRIFT = 0.01
 _COST_DRIFT, _COST_JUMP = 0.01, 0.1  # of each cost alone, likewise
@@ -35,30 +35,29 @@ _OUTLIER_DEVIATIONS = 3
 _MIN_TOKEN_SHARE_OF_STEP = 0.05  # Tokens that take less, as after a cache hit, say nothing about their cost.
 # A small chunk can hide behind the reading of the weights, and must not make a large one look free.
 _HALVING_TOKENS = 128  # that steps without streams must have had for `token_seconds` to halve
-_LEAST_TOKEN_SHARE = 0.5  # of its value at start-up, or of the best time per token of a whole step
+_MIN_TOKEN_SHARE = 0.5  # of its value at start-up, or of the best time per token of a whole step
 
-_TELLING_SECONDS = 0.05  # a step this long is bound by arithmetic, not by reading the weights or by launches
+_COMPUTE_BOUND_SECONDS = 0.05  # a step this long is bound by arithmetic, not by reading the weights or by launches
 # The position at which attention doubles a token's cost: about 3,000 in small models and 50,000 in large ones.
 _ASSUMED_DOUBLING_TOKENS = 8192
 _PLAUSIBLE_DOUBLING_TOKENS = 2048
-_LEAST_DOUBLING_TOKENS = 512
+_MIN_DOUBLING_TOKENS = 512
 
-_LEAST_ALLOWANCE_SECONDS = 5.0
+_MIN_ALLOWANCE_SECONDS = 5.0
 _ALLOWED_SLOWDOWN = 20
 
 _STEP, _TOKEN, _ATTENTION = 0, 1, 3  # among the fields of a StepCostModel
 
 
 def allowance(step_cost: StepCostModel, plans: list[StepPlan]) -> float:
-    """The seconds after which these steps count as stuck. No honest step comes near, even on a contended core."""
-    attention = max(
-        step_cost.attention_seconds, step_cost.token_seconds / _LEAST_DOUBLING_TOKENS
-    )  # it may not be measured yet
+    """The seconds after which these steps count as stuck. No working step comes near, even on a contended core."""
+    # The cost of attention may not have been measured yet.
+    attention = max(step_cost.attention_seconds, step_cost.token_seconds / _MIN_DOUBLING_TOKENS)
     usual = len(plans) * (step_cost.step_seconds + step_cost.chunk_seconds)
     for segment in (segment for plan in plans for segment in plan.segments):
         count, end = len(segment.tokens), segment.start + len(segment.tokens)
         usual += count * (step_cost.token_seconds + end * attention) + segment.start * step_cost.context_seconds
-    return _LEAST_ALLOWANCE_SECONDS + _ALLOWED_SLOWDOWN * usual + sum(plan.extra_seconds for plan in plans)
+    return _MIN_ALLOWANCE_SECONDS + _ALLOWED_SLOWDOWN * usual + sum(plan.extra_seconds for plan in plans)
 
 
 class StepCostEstimator:
@@ -66,7 +65,7 @@ class StepCostEstimator:
 
     def __init__(self) -> None:
         self._filter: KalmanFilter | None = None  # from the first step with a chunk on
-        self._noise = _LEAST_NOISE**2  # the variance of a step's time, as a share of its square
+        self._noise = _MIN_NOISE**2  # the variance of a step's time, as a share of its square
         self._outliers = 0  # among the latest steps, in a row
         self._streams = 1  # in the latest step that had any
         self._steps_without_chunks = _FILTERED_STEPS
@@ -78,7 +77,7 @@ class StepCostEstimator:
         if plan.extra_seconds or seconds <= 0:
             return step_cost
         self._idle_seconds = self._idle_seconds or step_cost.step_seconds
-        chunks = [each for each in plan.segments if not each.draw or len(each.tokens) > each.drafts + 1]
+        chunks = [each for each in plan.segments if not each.samples or len(each.tokens) > each.drafts + 1]
         streams = len(plan.segments) - len(chunks)
         if chunks and self._filter and self._steps_without_chunks >= _FILTERED_STEPS:
             self._filter.drift_one(_STEP, step_cost.step_seconds * self._noise**0.5)  # the average has moved it
@@ -104,9 +103,9 @@ class StepCostEstimator:
         )
 
     def _averaged(self, step_cost: StepCostModel, streams: int, seconds: float) -> StepCostModel:
-        """Most steps have no prompt near them, and are spared the filter."""
+        """Most steps have no prompt near them, and skip the filter."""
         old = step_cost.step_seconds or seconds
-        limit = _MOST_SLOWDOWN * old * max(1, streams / self._streams)
+        limit = _MAX_SLOWDOWN * old * max(1, streams / self._streams)
         self._outliers = self._outliers + 1 if seconds > limit else 0
         if self._outliers == 1:
             return step_cost
@@ -140,7 +139,7 @@ class StepCostEstimator:
             corrected = [each * (most / fitted if used else 1) for each, used in zip(corrected, work, strict=True)]
         step, token, chunk, pair, context = corrected
         least = 0.0 if streams else costs[_TOKEN] * 0.5 ** (tokens / _HALVING_TOKENS)
-        token = max(token, least, _LEAST_TOKEN_SHARE * self._best_token_seconds)
+        token = max(token, least, _MIN_TOKEN_SHARE * self._best_token_seconds)
         return StepCostModel(max(step, step_cost.step_seconds / 4), token, chunk, pair, context, position)
 
     def _drifted(self, costs: list[float], streams: int) -> KalmanFilter:
@@ -158,11 +157,11 @@ class StepCostEstimator:
     def _error(
         self, kalman: KalmanFilter, costs: list[float], work: list[float], seconds: float, expected: float
     ) -> tuple[float, float]:
-        """How much longer than expected the step took, as far as that is believed, and the variance of that."""
+        """How much longer than expected the step took, with a lone outlier clipped, and the variance of that."""
         noise = self._noise * expected**2
         error, variance = seconds - expected, kalman.variance_of_sum(work) + noise
         surprise = min(error**2 / variance, _OUTLIER_DEVIATIONS**2)
-        self._noise = min(max(self._noise * (1 + _NOISE_WEIGHT * (surprise - 1)), _LEAST_NOISE**2), _MOST_NOISE**2)
+        self._noise = min(max(self._noise * (1 + _NOISE_WEIGHT * (surprise - 1)), _MIN_NOISE**2), _MAX_NOISE**2)
         # A freeze only ever makes a step longer, so a short one needs less to stand out.
         outlier = surprise == _OUTLIER_DEVIATIONS**2 or seconds < expected / 2
         self._outliers = self._outliers + 1 if outlier else 0
@@ -170,24 +169,27 @@ class StepCostEstimator:
             return math.copysign(min(abs(error), noise**0.5), error), variance
         if self._outliers:
             kalman.drift_together(costs, _SPEED_JUMP)
-            error, variance = min(error, (_MOST_SLOWDOWN - 1) * expected), kalman.variance_of_sum(work) + noise
+            error, variance = min(error, (_MAX_SLOWDOWN - 1) * expected), kalman.variance_of_sum(work) + noise
         return error, variance
 
 
-def initial_step_cost(runner: StepRunner, page_size: int, most_tokens: int, cache_groups: int = 1) -> StepCostModel:
+def initial_step_cost(runner: StepRunner, page_size: int, max_tokens: int, cache_groups: int = 1) -> StepCostModel:
     """Time a few steps on the pool's first pages, so that the first request is placed as well as any."""
 
-    def timed(tokens: int, draw: SamplingMetadata | None = None) -> float:
-        pages, started = list(range(-(-tokens // page_size))), time.perf_counter()
-        runner.launch(StepPlan([Segment(0, 0, [0] * tokens, pages, draw, more_pages=(pages,) * (cache_groups - 1))]))()
+    greedy = SequenceParams(SamplingParams(temperature=0))
+
+    def timed(tokens: int, samples: bool = False) -> float:
+        pages, started = [list(range(-(-tokens // page_size)))] * cache_groups, time.perf_counter()
+        runner.launch(StepPlan([Segment(0, 0, [0] * tokens, pages, samples, params=greedy)]))()
         return time.perf_counter() - started
 
-    step = min(timed(1, SamplingMetadata(SamplingParams(temperature=0), 0, 0)) for _ in range(2))
-    tokens = min(FEWEST_TIMED_TOKENS, most_tokens)
+    step = min(timed(1, samples=True) for _ in range(2))
+    tokens = min(FEWEST_TIMED_TOKENS, max_tokens)
     seconds = shortest = min(timed(tokens), timed(tokens))
-    while seconds < _TELLING_SECONDS and 2 * tokens <= most_tokens:
+    while seconds < _COMPUTE_BOUND_SECONDS and 2 * tokens <= max_tokens:
         tokens *= 2
         seconds = min(timed(tokens), timed(tokens))
+    runner.launch(StepPlan([], finished=[0]))()
     token, chunk = split_cost(step, shortest, seconds, tokens)
     return StepCostModel(step, token, chunk, token / _ASSUMED_DOUBLING_TOKENS)
 

@@ -3,10 +3,10 @@
 It holds no tensor and opens no socket, so the simulator runs it too. `startup.py` builds a real worker's.
 """
 
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Protocol
+from typing import Protocol
 
 from baton.engine.kv_cache.tiers.manager import TierManager
 from baton.engine.loop import Engine, Inbox, Publish
@@ -43,7 +43,6 @@ class Collaborators:
     media: MediaPreprocessor | None = None
     tiers: TierManager | None = None
     timer: StageTimer | None = None
-    partial_embeddings: MutableMapping[int, Any] = field(default_factory=dict)  # the runner's, by sequence number
 
 
 class EngineCore(Engine[Scheduler]):
@@ -61,7 +60,7 @@ class EngineCore(Engine[Scheduler]):
         super().__init__(scheduler, runner, publish, overlap, inbox, clock)
         self._layout = layout
         self._connector, self._lora, self._media = parts.connector, parts.lora, parts.media
-        self._tiers, self._timer, self._partial_embeddings = parts.tiers, parts.timer, parts.partial_embeddings
+        self._tiers, self._timer = parts.tiers, parts.timer
         self._requests: dict[str, tuple[Sequence, Dispatch]] = {}  # by job id, with the job's leading sequence
 
     # Commands from the frontend
@@ -101,7 +100,6 @@ class EngineCore(Engine[Scheduler]):
             self._timer.close(job_id)
         self.scheduler.end(sequence)
         self._connector.request_finished(sequence, dispatch)
-        self._partial_embeddings.pop(sequence.number, None)
         self._lora.release(job_id)
         if self._media:
             self._media.release(job_id)

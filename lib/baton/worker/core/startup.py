@@ -102,9 +102,7 @@ class DecoderWorker:
             from baton.worker.core.multimodal import MultimodalPreprocessor
 
             media = MultimodalPreprocessor(tiles, runner.mm_encoder, scheduler, inbox)
-        parts = Collaborators(
-            connector=connector, lora=lora, media=media, tiers=tiers, timer=timer, partial_embeddings=runner.pooling
-        )
+        parts = Collaborators(connector=connector, lora=lora, media=media, tiers=tiers, timer=timer)
         self.engine = EngineCore(scheduler, steps, self._publish, inbox, layout, parts, overlap=on_gpu)
         transport, root = " or ".join(context.transport.names) if context else None, self.engine.reported_root
         self.started = Started(card, transport, port, scheduler.limits, step_cost.step_seconds, root)

@@ -179,7 +179,7 @@ class StageTimer:
         finishing = {each.sequence for each in segments if each.sequence not in prefills}
         step = self._steps[id(plan)] = _Step(now, chunks, finishing, others, self._watcher)
         prompts = [
-            (job, count) for job, each in chunks if (count := len(each.tokens) - each.drafts) > 1 or not each.draw
+            (job, count) for job, each in chunks if (count := len(each.tokens) - each.drafts) > 1 or not each.samples
         ]
         wanted = sum(count for _, count in prompts) >= self._min_tokens
         return step if wanted and any(job.layers and job.stages.has_capacity() for job, _ in prompts) else others
@@ -195,7 +195,7 @@ class StageTimer:
             job.stages.add(Stage("compute", began, ended, tokens=len(segment.tokens) - segment.drafts))
             for layer, mark in enumerate(marks if job.layers else ()):
                 job.stages.add(Stage("layer", marks[layer - 1] if layer else began, mark, layer=layer))
-            if segment.draw:
+            if segment.samples:
                 job.decoding = job.decoding or ended
             if done := segment.sequence in step.finishing:
                 job.stages.finish_prompt(ended)

@@ -134,7 +134,7 @@ class _BroadcastingRunner:
     followers: list[socket.socket]
 
     def launch(self, plan: StepPlan, hooks: LayerHooks | None = None) -> Callable[[], StepResult]:
-        step = frame(Step(plan.without_histories(), hooks is not None))
+        step = frame(Step(plan.for_followers(), hooks is not None))
         with _block_if_rank_died():
             for follower in self.followers:
                 follower.sendall(step)

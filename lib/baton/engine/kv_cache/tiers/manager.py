@@ -152,7 +152,7 @@ class TierManager:
                 writer.offer(sequence.number, hashes)
 
     def hooks(self, plan: StepPlan, others: Callable[[StepPlan], LayerHooks | None]) -> LayerHooks | None:
-        """The other hooks are not given segments that run ahead of a load, since those may turn out void."""
+        """The other hooks are not given segments that run ahead of a load, since those may be discarded."""
         ahead = {each.sequence.number: each for each in self._prefetches.values() if each.sequence.loading}
         if not (early := ahead and [(each, ahead[each.sequence]) for each in plan.segments if each.sequence in ahead]):
             return others(plan)

@@ -74,11 +74,11 @@ class PrefetchHooks:
 
     def before_layer(self, layer: int) -> None:
         for segment, prefetch in self.early:
-            if segment.void:
+            if segment.discarded:
                 continue
             began = active_time()
             if not prefetch.load.wait_for(layer, max(0.0, STALL_SECONDS - self.stalled)):
-                segment.void = True  # The load is late or has failed, and the sequence waits until it ends.
+                segment.discarded = True  # The load is late or has failed, and the sequence waits until it ends.
                 prefetch.fall_back()
             elif layer == self.last_layer:
                 prefetch.finish()
