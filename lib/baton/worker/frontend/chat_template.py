@@ -1,5 +1,6 @@
 """The `chatTemplate` setting, which is Jinja text or the path of a file. Routers get its text in the model card."""
 
+import os
 from pathlib import Path
 
 from baton.api.input.chat_template.template import check_template
@@ -26,11 +27,7 @@ def read_chat_template(setting: str) -> str:
         check_template("the chatTemplate setting", setting)
         return setting
     path = Path(setting.strip())
-    try:
-        is_file = path.is_file()
-    except OSError:  # it is too long for a path, or its folder is closed to this user
-        is_file = False
-    if not is_file:
+    if not os.path.isfile(path):  # Path.is_file would raise for a very long name, or a folder that is closed.
         raise BatonError(f"chatTemplate: {setting!r:.200} is neither Jinja text nor a file that this worker can read")
     if path.stat().st_size > MAX_TEMPLATE_BYTES:
         raise BatonError(f"chatTemplate: {path} is larger than {MAX_TEMPLATE_BYTES >> 20} MiB")

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import secrets
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import AbstractContextManager, suppress
 from weakref import WeakSet
 
@@ -160,10 +160,10 @@ class Frontend:
             raise RequestError("unavailable", "This worker's engine is stuck.")
         return self.engine.submit(dispatch, deliver, self.id)
 
-    async def statuses(self, cache: CacheSubscription) -> AsyncGenerator[WorkerStatus, None]:
+    async def send_statuses(self, cache: CacheSubscription, send: Callable[[WorkerStatus], Awaitable[None]]) -> None:
         while not self._stopped:
             status = self._status()
-            yield structs.replace(status, cache=cache.take())
+            await send(structs.replace(status, cache=cache.take()))
             await asyncio.sleep(_SHORTEST_STATUS_INTERVAL_SECONDS)
             if status == self._status() and not cache.has_events:
                 with suppress(TimeoutError):

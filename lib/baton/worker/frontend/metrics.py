@@ -2,7 +2,6 @@
 
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from msgspec import structs
@@ -26,18 +25,11 @@ _TIER_METRICS: list[tuple[type[Counter | Gauge], str, str, str]] = [
     (Counter, "baton_tier_failures", "Cache tier lookups, loads and writes that failed", "failures"),
     (Gauge, "baton_tier_bytes", "KV bytes that a cache tier holds", "held_bytes"),
 ]
-_TRANSPORT_METRICS = [
-    ("baton_kv_transfer_bytes", "KV bytes of committed transfers", "moved_bytes"),
-    ("baton_kv_transfer_overlapped_bytes", "KV bytes that arrived while prefill still computed", "overlapped_bytes"),
-    ("baton_kv_transfer_exposed_seconds", "Total time from prefill's last layer to the commit", "exposed_seconds"),
-]
-
-
-@dataclass
-class TransportTotals:
-    moved_bytes: int = 0
-    overlapped_bytes: int = 0
-    exposed_seconds: float = 0.0
+_TRANSPORT_METRICS = {  # by the field of KVTransferred that each one sums
+    "bytes": ("baton_kv_transfer_bytes", "KV bytes of committed transfers"),
+    "overlapped_bytes": ("baton_kv_transfer_overlapped_bytes", "KV bytes that arrived while prefill still computed"),
+    "exposed_seconds": ("baton_kv_transfer_exposed_seconds", "Total time from prefill's last layer to the commit"),
+}
 
 
 class TransferStats:
@@ -47,7 +39,7 @@ class TransferStats:
         self.committed = self.failed = 0  # rooms
         bounds = bucket_bounds(0.0001, 10)
         self.handovers = Histogram("baton_kv_handover_seconds", "Time from prefill's last layer to the commit", bounds)
-        self.totals = defaultdict(TransportTotals, nixl=TransportTotals(), tcp=TransportTotals())  # by transport
+        self._totals = {field: defaultdict(float, nixl=0.0, tcp=0.0) for field in _TRANSPORT_METRICS}
         self.path: TransferPath | None = None  # the slowest of the recent ones, so that one peer on TCP shows
         self.bytes_per_second: int | None = None  # on that path, while a WRITE was in flight
         self._recent: deque[KVTransferred] = deque(maxlen=RECENT_HANDOVERS)
@@ -55,10 +47,8 @@ class TransferStats:
     def add(self, handover: KVTransferred) -> None:
         self.committed += 1
         self.handovers.add([handover.exposed_seconds])
-        totals = self.totals[handover.transport]
-        totals.moved_bytes += handover.bytes
-        totals.overlapped_bytes += handover.overlapped_bytes
-        totals.exposed_seconds += handover.exposed_seconds
+        for field, by_transport in self._totals.items():
+            by_transport[handover.transport] += getattr(handover, field)
         if handover.path and handover.write_seconds > 0:
             self._recent.append(handover)
             self.path = slowest([each.path for each in self._recent])
@@ -72,8 +62,8 @@ class TransferStats:
         if self.path and self.bytes_per_second is not None:
             speed: dict[str, float] = {self.path: self.bytes_per_second}
             yield _labelled(Gauge, "baton_kv_transfer_bytes_per_second", "Speed of recent KV transfers", "path", speed)
-        for name, meaning, field in _TRANSPORT_METRICS:
-            yield _labelled(Counter, name, meaning, "transport", _column(self.totals, field))
+        for field, (name, meaning) in _TRANSPORT_METRICS.items():
+            yield _labelled(Counter, name, meaning, "transport", self._totals[field])
 
 
 class WorkerMetrics(Collector):
@@ -98,7 +88,8 @@ class WorkerMetrics(Collector):
         pages = {state: count for state, count in structs.asdict(load.pages).items() if state != "total"}
         yield _labelled(Gauge, "baton_kv_pages", "KV pages", "state", pages)
         for kind, name, meaning, field in _TIER_METRICS if engine.tiers else ():
-            yield _labelled(kind, name, meaning, "tier", _column(engine.tiers, field))
+            by_tier = {tier: getattr(counts, field) for tier, counts in engine.tiers.items()}
+            yield _labelled(kind, name, meaning, "tier", by_tier)
         if started and started.transport:
             yield from engine.transfers.collect()
 
@@ -108,7 +99,3 @@ def _labelled(kind: type[Counter | Gauge], name: str, meaning: str, label: str, 
     for label_value, value in values.items():
         family.add_metric([label_value], value)
     return family
-
-
-def _column(rows: Mapping[str, object], field: str) -> dict[str, float]:
-    return {name: getattr(row, field) for name, row in rows.items()}

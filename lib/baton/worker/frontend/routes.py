@@ -2,28 +2,15 @@
 
 import asyncio
 import logging
-from contextlib import ExitStack, aclosing
+from contextlib import ExitStack
 
 import msgspec
 from fastapi import APIRouter, Request, Response, WebSocket, WebSocketDisconnect
 
 from baton.api.http.streaming import json_response
+from baton.protocol import wire
 from baton.protocol.admin import ADMIN_RPC_PATH, AdminRequest
 from baton.protocol.job import Event, Failed
-from baton.protocol.wire import (
-    CARD_PATH,
-    LINK_PATH,
-    SILENT_ROUTER_SECONDS,
-    Dispatch,
-    Drained,
-    EndChoice,
-    Heartbeat,
-    OpenCall,
-    RequestCacheSnapshot,
-    RouterMessage,
-    WorkerMessage,
-    batch_events,
-)
 from baton.utils.clock import active_timeout
 from baton.utils.errors import RequestError
 from baton.worker.frontend.admin import FrontendAdmin
@@ -32,20 +19,20 @@ from baton.worker.frontend.frontend import Frontend
 
 log = logging.getLogger(__name__)
 
-_commands: msgspec.msgpack.Decoder[RouterMessage] = msgspec.msgpack.Decoder(RouterMessage)
-_dispatches = msgspec.msgpack.Decoder(Dispatch)
+_commands: msgspec.msgpack.Decoder[wire.RouterMessage] = msgspec.msgpack.Decoder(wire.RouterMessage)
+_dispatches = msgspec.msgpack.Decoder(wire.Dispatch)
 _admin_requests: msgspec.json.Decoder[AdminRequest] = msgspec.json.Decoder(AdminRequest)
 
 
 def pool_routes(frontend: Frontend, admin: FrontendAdmin) -> APIRouter:
     routes = APIRouter(include_in_schema=False)
 
-    @routes.websocket(LINK_PATH)
+    @routes.websocket(wire.LINK_PATH)
     async def link(socket: WebSocket) -> None:
         with frontend.engine.cache.subscribe() as cache:
             await _RouterLink(frontend, socket, cache).serve()
 
-    @routes.get(CARD_PATH)
+    @routes.get(wire.CARD_PATH)
     async def card() -> Response:
         return json_response(frontend.loaded().card)
 
@@ -75,8 +62,8 @@ class _RouterLink:
         self._frontend.routers[self] = -1
         try:
             await self._socket.accept()
-            async with active_timeout(SILENT_ROUTER_SECONDS) as silence, asyncio.TaskGroup() as senders:
-                senders.create_task(self._send_statuses())
+            async with active_timeout(wire.SILENT_ROUTER_SECONDS) as silence, asyncio.TaskGroup() as senders:
+                senders.create_task(self._frontend.send_statuses(self._cache, self._send))
                 senders.create_task(self._send_events())
                 while True:
                     self._handle(_commands.decode(await self._socket.receive_bytes()))
@@ -90,20 +77,23 @@ class _RouterLink:
             for _, call in self._calls.values():
                 call.close()
 
-    def _handle(self, command: RouterMessage) -> None:
-        if isinstance(command, Heartbeat):
-            return
-        if isinstance(command, Drained):
-            self._frontend.routers[self] = command.generation
-        elif isinstance(command, RequestCacheSnapshot):
-            self._cache.restart_with_snapshot()
-        elif isinstance(command, EndChoice):
-            if known := self._calls.get(command.call):
+    def _handle(self, command: wire.RouterMessage) -> None:
+        match command:
+            case wire.OpenCall():
+                self._close(command.call)
+                self._open(command.call, command.dispatch)
+            case wire.CloseCall():
+                self._close(command.call)
+            case wire.EndChoice() if known := self._calls.get(command.call):
                 self._frontend.engine.end_choice(known[0], command.choice)
-        elif known := self._calls.pop(command.call, None):
+            case wire.Drained():
+                self._frontend.routers[self] = command.generation
+            case wire.RequestCacheSnapshot():
+                self._cache.restart_with_snapshot()
+
+    def _close(self, number: int) -> None:
+        if known := self._calls.pop(number, None):
             known[1].close()
-        if isinstance(command, OpenCall):
-            self._open(command.call, command.dispatch)
 
     def _open(self, number: int, encoded: msgspec.Raw) -> None:
         def deliver(event: Event) -> None:
@@ -125,13 +115,8 @@ class _RouterLink:
             await self._has_unsent.wait()
             self._has_unsent.clear()
             events, self._unsent = self._unsent, []
-            for message in batch_events(events):
+            for message in wire.batch_events(events):
                 await self._send(message)
 
-    async def _send_statuses(self) -> None:
-        async with aclosing(self._frontend.statuses(self._cache)) as statuses:
-            async for status in statuses:
-                await self._send(status)
-
-    async def _send(self, message: WorkerMessage) -> None:
+    async def _send(self, message: wire.WorkerMessage) -> None:
         await self._socket.send_bytes(msgspec.msgpack.encode(message))
