@@ -52,7 +52,7 @@ class SharedQueue(Collector):
     def waiting(self) -> list[Job]:
         """The jobs of this router's clients that no router is known to have taken."""
         running = self._consumer.running
-        return [reader.job for reader in self._readers if not reader.position and reader.key not in running]
+        return [each.job for key, each in self._readers.by_key.items() if not each.position and key not in running]
 
     def drain(self) -> None:
         self._consumer.only_keys = self._readers.by_key
@@ -61,7 +61,7 @@ class SharedQueue(Collector):
         """Release the lease, so that another router takes over this one's jobs at once."""
         self._consumer.only_keys = ()
         self._consumer.drop_all()
-        for reader in self._readers:
+        for reader in self._readers.by_key.values():
             reader.put(SHUT_DOWN)
         with suppress(RedisDownError):
             await self._readers.flush()

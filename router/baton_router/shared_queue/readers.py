@@ -61,9 +61,6 @@ class Readers:
         self._wake_read, self._wake_check, self._wake_interrupt = Wakeup(), Wakeup(), Wakeup()
         redis.on_failure.append(self._detach_all)
 
-    def __iter__(self) -> Iterator[Reader]:
-        return iter(list(self.by_key.values()))
-
     @contextmanager
     def subscribe(self, reader: Reader) -> Iterator[None]:
         if earlier := self.by_key.get(reader.key):
@@ -104,7 +101,7 @@ class Readers:
 
     async def _read(self) -> None:
         while True:
-            if not (readers := {each.key: each for each in self if not each.detached}):
+            if not (readers := {each.key: each for each in self.by_key.values() if not each.detached}):
                 await self._wake_read.sleep()
                 continue
             positions = {key: each.position for key, each in readers.items() if len(each.unread) < MAX_UNREAD_EVENTS}
@@ -129,7 +126,7 @@ class Readers:
             await self._wake_check.sleep(_CHECK_SECONDS if self.by_key or self._updates else None)
             if (now := time.monotonic()) >= checked_at + _CHECK_SECONDS:
                 checked_at = now
-                for reader in self:
+                for reader in self.by_key.values():
                     is_quiet = now > max(reader.last_event_at, reader.last_update_at) + _KEEPALIVE_SECONDS
                     if not reader.unread and (failure := self._check_timeout(reader, now)):
                         reader.put(failure)
@@ -138,5 +135,5 @@ class Readers:
             await self.flush()
 
     def _detach_all(self) -> None:
-        for reader in self:
+        for reader in self.by_key.values():
             reader.detach()
