@@ -4,6 +4,7 @@ import random
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
+from types import SimpleNamespace
 from typing import cast
 
 from msgspec import structs
@@ -11,7 +12,6 @@ from msgspec import structs
 from baton.api.backend import Backend
 from baton.api.http.caller import Caller, CallerBackend
 from baton.config.settings import QUEUE_TIMEOUT_SECONDS
-from baton.protocol.job import Job
 from baton.transfer.receiver import SETTLE_AFTER_GAP_SECONDS
 from baton.utils.arrival import Arrival as Arrived
 from baton_router.dispatch.request import MAX_CONSECUTIVE_LOSSES
@@ -49,13 +49,6 @@ def run_trial(seed: int, trace: Callable[[str], None] | None = None, scenario: S
         raise TrialFailed(seed, f"at {trial.cluster.clock.now:.3f} s, {cause}") from error
 
 
-class _JobRecorder:
-    """A back end that only records the job, as the API has prepared it."""
-
-    def generate(self, job: Job, arrival: object) -> None:
-        self.job = job
-
-
 class _Trial:
     def __init__(self, scenario: Scenario, rng: random.Random, trace: Callable[[str], None] | None) -> None:
         self._scenario = scenario
@@ -72,37 +65,38 @@ class _Trial:
     def run(self) -> Counter[str]:
         clock, router = self.cluster.clock, self.cluster.router
         timeout = RECOVERY_SECONDS + SETTLE_AFTER_GAP_SECONDS
-        self._run_while(lambda: self._unfinished > 0, timeout, lambda: f"{self._unfinished} requests never ended")
+        self._run_while(lambda: f"{self._unfinished} requests never ended" if self._unfinished else "", timeout)
         self._faults.stop()
-        self._run_while(lambda: bool(self._leftovers(False)), RECOVERY_SECONDS, lambda: self._leftovers(False))
-        self._run_while(lambda: bool(self._lagging_worker()), timeout, self._lagging_worker)
+        self._run_while(lambda: self._leftovers(with_quarantine=False), RECOVERY_SECONDS)
+        self._run_while(self._lagging_worker, timeout)
         router.thread.alive = False  # It has no part in the rest, which is mostly waiting.
-        self._run_while(lambda: bool(self._leftovers(True)), timeout, lambda: self._leftovers(True))
+        self._run_while(lambda: self._leftovers(with_quarantine=True), timeout)
         self._tally.update({f"resumed: {cause}": count for cause, count in router.dispatcher.resumptions.items()})
         self._tally["retractions"] += sum(worker.load.retractions for worker in self.cluster.workers.values())
         self._tally["events"] += clock.events
         return self._tally
 
-    def _run_while(self, unfinished: Callable[[], bool], seconds: float, complaint: Callable[[], str]) -> None:
+    def _run_while(self, unfinished: Callable[[], str], seconds: float) -> None:
+        """`unfinished` says what has yet to end, or returns an empty string."""
         clock, began = self.cluster.clock, self.cluster.clock.now
-        while unfinished():
+        while complaint := unfinished():
             if clock.now > max(began, self._faults.over_at, self._admin.over_at) + seconds or clock.events > MAX_EVENTS:
-                raise InvariantViolation(complaint())
+                raise InvariantViolation(complaint)
             for _ in range(16):
                 clock.step()
 
     def _arrive(self, arrival: Arrival, tries: int = 0) -> None:
         """As the API does, make its job for the weights and the adapter that are served now."""
-        dispatcher, recorder = self.cluster.router.dispatcher, _JobRecorder()
+        dispatcher = self.cluster.router.dispatcher
         decode = dispatcher.registry.next_decode()
         fingerprint = decode.fingerprint if decode else self._admin.state.fingerprint
         listed = dispatcher.registry.adapters(fingerprint).get(arrival.adapter)
         adapter = (listed and listed.digest) or self.cluster.world.adapters.get(arrival.adapter, "")
         job = structs.replace(arrival.job, fingerprint=fingerprint, adapter=adapter, ended=[])
         job.choices = [[] for _ in job.choices]
-        now = self.cluster.clock.now
-        CallerBackend(cast(Backend, recorder), Caller(arrival.key), job.id, "key").generate(job, Arrived(now))
-        Client(self.cluster.router, recorder.job, arrival.behavior, partial(self._check_outcome, arrival, tries))
+        nowhere = cast(Backend, SimpleNamespace(generate=lambda job, arrival: None))  # Only the tagged job is wanted.
+        CallerBackend(nowhere, Caller(arrival.key), job.id, "key").generate(job, Arrived(self.cluster.clock.now))
+        Client(self.cluster.router, job, arrival.behavior, partial(self._check_outcome, arrival, tries))
 
     def _check_outcome(self, arrival: Arrival, tries: int, client: Client) -> None:
         """A request may fail only at its deadline, after as many faults as a router tolerates, or with its weights."""

@@ -30,15 +30,12 @@ class _FakeWeights:
 class SimulatedMemory:
     def __init__(self, pool: CheckedPool, model: CheckedModel) -> None:
         self._pool, self._model = pool, model
+        self.readers: dict[str, Any] = {}
 
     @property
     def released(self) -> tuple[MemoryTag, ...]:
         gone: dict[MemoryTag, bool] = {"weights": self._model.weights is None, "kv_cache": self._pool.released}
         return sorted_tags([tag for tag in gone if gone[tag]])
-
-    @property
-    def readers(self) -> dict[str, Any]:
-        return {}
 
     def check_successor(self, checkpoint: "Checkpoint") -> None:
         """All weights fit."""

@@ -27,8 +27,6 @@ Transport = Literal["tcp", "nixl over tcp", "nixl over rdma"]
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerConfig:
-    """How a worker is set up."""
-
     layout: KVCacheSpec
     pages: int
     limits: Limits
@@ -72,7 +70,9 @@ class Process:
         self.config = config
         # A port of its own stands for the new address of a pod whose node was lost.
         self.room_port = ROOM_PORT + sum(lost == machine for lost, _ in self.network.lost)
-        self.frontend, self.rooms, self.engine = (Thread(self.clock, f"{name} {each}") for each in _THREADS)
+        self.frontend = Thread(self.clock, f"{name} frontend")
+        self.rooms = Thread(self.clock, f"{name} rooms")
+        self.engine = Thread(self.clock, f"{name} engine")
         self.cache_changes: dict[int, bool] = {}  # since its last status
         self.lora, self.lora_slots = LoRAManager(), LoRASlots(config.adapter_slots)
         pool = config.pages, config.layout, config.limits.batch_tokens, config.prefix_cache
@@ -112,6 +112,3 @@ class Process:
 
     def _record_cache_event(self, name: bytes, cached: bool) -> None:
         self.cache_changes[block_key(name)] = cached
-
-
-_THREADS = "frontend", "rooms", "engine"
