@@ -34,12 +34,14 @@ def test_the_wheel_is_a_router_without_torch_and_a_pool_with_its_extra(tmp_path,
     }
     assert page and page <= set(ZipFile(wheel).namelist())
     run(scripts / "pip", "install", wheel)
-    assert "torch" not in run(scripts / "pip", "list")
+    installed = run(scripts / "pip", "list")
+    assert "torch" not in installed and "transformers" not in installed
     run(scripts / "python", "-c", "import baton_operator.main, baton_router.server", cwd=tmp_path)
     assert "[cpu]" in subprocess.run([scripts / "baton", "up"], capture_output=True, text=True).stderr
 
     run("sh", CHECKOUT / "scripts/install-torch.sh", scripts / "python")
     run(scripts / "pip", "install", f"{wheel}[cpu]")
+    run(scripts / "python", "-c", "import baton.models.transformers.model", cwd=tmp_path)
     with baton_up(tmp_path, baton=[scripts / "baton"]) as up:
         run_main_job(up)
         assert [fetch(up.url + path)[0] for path in ("/", "/status/static/main.js")] == [200, 200]

@@ -15,7 +15,8 @@ from tests.support.tools import ROOT
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
 # torch's oldest is several gigabytes where there is no CPU build of it. The `gpu` tests have run on that release.
-NOT_PINNED = {"torch"}
+# The bound of transformers is the release in GPU machines' images, which comes with an older huggingface-hub.
+NOT_PINNED = {"torch", "transformers"}
 # Between them, these use every dependency.
 TESTS = [
     "tests/api/http/test_app.py",

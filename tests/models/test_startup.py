@@ -130,7 +130,7 @@ def test_the_real_models_pool_follows_a_2_gib_limit(smollm, monkeypatch):
         ({"max_context_tokens": 4097}, "max_context_tokens .* is 4097, but the model's limit is 4096"),
         ({"memory_bytes": 100 << 20}, "The model does not fit.*memory_bytes setting is 100 MiB"),
         ({"memory_bytes": GIB, "kv_cache_tokens": 10**6}, "The KV pool does not fit; kv_cache_tokens"),
-        ({"config_overrides": {"model_type": "gpt2"}}, "model_type 'gpt2'"),
+        ({"config_overrides": {"model_type": "gpt2"}}, "model_type 'gpt2'.*only GPT2LMHeadModel is a causal"),
         ({"config_overrides": {"dtype": "float8_e4m3fn"}}, "dtype 'float8_e4m3fn' is not supported"),
         ({"config_overrides": {"num_hidden_layers": 4}}, "lacks the tensor model.layers.3.* and 8 more"),
         ({"config_overrides": {"head_dim": 32}}, r"q_proj.weight has shape \[256, 128\], .* calls for \[128, 128\]"),

@@ -133,7 +133,7 @@ class ModelLoader:
         successor.find_weights(checkpoint)
 
     def _build(self, checkpoint: Checkpoint) -> CausalLM:
-        return build_model(checkpoint.config, self._tp)
+        return build_model(checkpoint.config, self._tp, self._settings.implementation)
 
     def _budget(self, model: CausalLM, kernels: Kernels, batch_tokens: int) -> sizing.Budget:
         settings, in_torch = self._settings, isinstance(kernels, TorchKernels)

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,9 +27,10 @@ class CausalLM(Module, ABC):
     vocab_size: int
     context_tokens: int  # the model's own limit
     end_tokens: list[int]
-    embed_tokens: Callable[[Tensor], Tensor]  # from token ids to new embeddings
+    embed_tokens: Callable[[Tensor], Tensor]  # from token ids to a new input for `__call__`
     lm_head: Callable[[Tensor], Tensor]  # from hidden states to logits
     vision_tower: VisionTower | None = None  # only on the first rank
+    implementation = "native"  # Only workers with the same one exchange or share KV.
     supports_graphs = False  # whether all its work goes through its back end, with shapes that follow the batch's
 
     @abstractmethod
@@ -88,6 +90,7 @@ class CausalLM(Module, ABC):
             model_dtype=dtype if fp8_scales else None,
             scales=fp8_scales,
             world_size=self.tp.size,
+            implementation=self.implementation,
         )
 
     def attention_shape(self, spec: KVCacheSpec) -> AttentionShape:
@@ -110,3 +113,9 @@ class CausalLM(Module, ABC):
                 if name[0] != "_" and name not in ("tp", "end_tokens", "layers") and not isinstance(value, Module):
                     facts[f"{name} in {module.prefix or type(module).__name__}"] = value
         return facts
+
+
+def architecture_name(config: dict[str, Any]) -> str:
+    """How a refusal begins."""
+    classes = ", ".join(map(str, config.get("architectures") or []))
+    return f"The architecture {classes or config.get('model_type')} (model_type {config.get('model_type')!r})"

@@ -14,6 +14,10 @@ LayerCount = Annotated[int, Meta(ge=1, le=4096)]
 ExpertCount = Annotated[int, Meta(ge=0, le=4096)]
 
 
+class UnsupportedFeatureError(BatonError):
+    """The config is valid, but the native model lacks something that it asks for."""
+
+
 class ModelConfig(Struct, frozen=True, kw_only=True):
     """The defaults are Llama's."""
 
@@ -54,7 +58,9 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
 
     def require_silu(self) -> None:
         if self.hidden_act not in ("silu", "swish"):
-            raise BatonError(f"The activation {self.hidden_act!r} (hidden_act) is not supported. Baton has silu.")
+            raise UnsupportedFeatureError(
+                f"The activation {self.hidden_act!r} (hidden_act) is not supported. Baton has silu."
+            )
 
     def layer_window(self, layer: int, slides_by_default: bool) -> int:
         """The layer's sliding window, or 0. `layer_types` says which layers have one, if it is given."""
@@ -68,12 +74,16 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
         key, parameters = "rope_scaling" if self.rope_scaling else "rope_parameters", self.rope_parameters or {}
         given = {name: value for name, value in (self.rope_scaling or parameters).items() if value is not None}
         if nested := [name for name, value in given.items() if isinstance(value, dict)]:
-            raise BatonError(f"config.json: {key} for each layer type ({', '.join(nested)}) is not supported")
+            raise UnsupportedFeatureError(
+                f"config.json: {key} for each layer type ({', '.join(nested)}) is not supported"
+            )
         kind = given.get("rope_type", given.get("type", "default"))
         if kind not in ROPE_TYPES:
-            raise BatonError(f"The rotary type {kind!r} ({key}) is not supported. Baton has {', '.join(ROPE_TYPES)}.")
+            raise UnsupportedFeatureError(
+                f"The rotary type {kind!r} ({key}) is not supported. Baton has {', '.join(ROPE_TYPES)}."
+            )
         if given.get("partial_rotary_factor", self.partial_rotary_factor) not in (None, 1):
-            raise BatonError("config.json: partial_rotary_factor is not supported")
+            raise UnsupportedFeatureError("config.json: partial_rotary_factor is not supported")
         if kind != "default" and "factor" not in given:
             raise BatonError(f"config.json: {key} of type {kind!r} needs a factor")
         # An override that adds rope_scaling must not lose a theta that is kept under rope_parameters.

@@ -16,7 +16,7 @@ from baton.layers.module import Module
 from baton.layers.norm import RMSNorm
 from baton.layers.parallel import TensorParallelGroup
 from baton.layers.rotary import Positive, RopeParameters, RotaryEmbedding
-from baton.models.config import Count, LayerCount, ModelConfig
+from baton.models.config import Count, LayerCount, ModelConfig, UnsupportedFeatureError
 from baton.models.decoder import DecoderLayer, DecoderModel
 from baton.utils.errors import BatonError
 
@@ -32,7 +32,7 @@ class Gemma3Config(ModelConfig, frozen=True, kw_only=True):
     max_position_embeddings: Count = 131072
     tie_word_embeddings: bool = True
     eos_token_id: int | list[int] | None = 1
-    hidden_activation: Literal["gelu_pytorch_tanh"] = "gelu_pytorch_tanh"
+    hidden_activation: str = "gelu_pytorch_tanh"
     query_pre_attn_scalar: Positive = 256
     sliding_window: Count = 4096
     sliding_window_pattern: Count = 6  # One layer in so many is global.
@@ -103,6 +103,8 @@ class Gemma3ForCausalLM(DecoderModel):
     def __init__(self, config: Gemma3Config, tp: TensorParallelGroup) -> None:
         if config.use_bidirectional_attention:
             raise BatonError("config.json: use_bidirectional_attention is not supported. Baton's attention is causal.")
+        if config.hidden_activation != "gelu_pytorch_tanh":
+            raise UnsupportedFeatureError(f"The hidden_activation {config.hidden_activation!r} is not supported")
         local = RotaryEmbedding(config.rope_of("sliding_attention"), config.head_size, prefix="local rotary")
         global_ = RotaryEmbedding(config.rope_of("full_attention"), config.head_size, prefix="global rotary")
         layers = []

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 from baton.config.hf_config import ENCODERS, VISION_FAMILIES, language_config, parse_vision
+from baton.config.settings import ImplementationChoice
 from baton.layers.parallel import SINGLE_RANK, TensorParallelGroup
-from baton.models.base import CausalLM
-from baton.models.config import ModelConfig
+from baton.models.base import CausalLM, architecture_name
+from baton.models.config import ModelConfig, UnsupportedFeatureError
 from baton.models.decoder import DecoderModel
 from baton.models.deepseek_v3 import DeepseekV3Config, DeepseekV3ForCausalLM
 from baton.models.gemma3 import Gemma3Config, Gemma3ForCausalLM
@@ -37,16 +38,38 @@ _TEXT_ONLY = {"gemma3": "gemma3_text"}
 _CAUSAL_CLASS = re.compile(r".*ForCausalLM|(?!.*(For[A-Z]|Bi(directional|Encoder)?Model)).*Model")
 
 
-def build_model(config: dict[str, Any], tp: TensorParallelGroup = SINGLE_RANK) -> CausalLM:
+def build_model(
+    config: dict[str, Any], tp: TensorParallelGroup = SINGLE_RANK, implementation: ImplementationChoice = "native"
+) -> CausalLM:
     """This rank's part of it. Whatever config.json shows that Baton cannot compute is refused by name."""
+    convert(config.get("architectures") or [], list[str], "config.json: architectures")
+    if implementation == "transformers":
+        return _build_fallback(config, tp)
+    try:
+        return _build_native(config, tp)
+    except UnsupportedFeatureError as lack:
+        if implementation == "native":
+            raise
+        try:
+            return _build_fallback(config, tp)
+        except BatonError as refusal:
+            raise BatonError(f"{str(refusal).rstrip('.')}. Nor can it run natively: {lack}") from refusal
+
+
+def _build_fallback(config: dict[str, Any], tp: TensorParallelGroup) -> CausalLM:
+    from baton.models.transformers.model import TransformersForCausalLM  # It takes seconds, and much memory.
+
+    return TransformersForCausalLM(config, tp)
+
+
+def _build_native(config: dict[str, Any], tp: TensorParallelGroup) -> CausalLM:
     text = _text_config(config)
-    model_type = str(text.get("model_type"))
-    classes = convert(text.get("architectures") or [], list[str], "config.json: architectures")
+    model_type, classes = str(text.get("model_type")), text.get("architectures")
     if model_type not in ARCHITECTURES or (classes and not any(map(_CAUSAL_CLASS.fullmatch, classes))):
-        raise BatonError(
-            f"The architecture {', '.join(classes) or model_type} (model_type {text.get('model_type')!r}) is not "
-            f"supported. Baton has the causal language models of {', '.join(ARCHITECTURES)}; the vision models "
-            f"of {', '.join(VISION_FAMILIES)}; and the encoders of {', '.join(ENCODERS)}."
+        raise UnsupportedFeatureError(
+            f"{architecture_name(text)} has no native implementation. Baton has the causal language models of "
+            f"{', '.join(ARCHITECTURES)}; the vision models of {', '.join(VISION_FAMILIES)}; and the encoders of "
+            f"{', '.join(ENCODERS)}."
         )
     weight_formats(language_config(config))
     config_class, model_class = ARCHITECTURES[model_type]

@@ -58,6 +58,8 @@ def lora_targets(model: CausalLM) -> Targets:
 
 def read_adapter(folder: Path, targets: Targets, dtype: torch.dtype, model_names: Collection[str]) -> Adapter:
     """`model_names` are what the model is known by. With none, only the shapes can show a wrong base."""
+    if not targets:
+        raise BatonError("LoRA adapters need a native implementation, and this model runs on the transformers fallback")
     stated = _read_config(folder / files.ADAPTER_CONFIG, model_names)
     content, tensors = _read_weights(path := folder / files.ADAPTER_WEIGHTS)
     ranks, parts, scales = {}, [], []
