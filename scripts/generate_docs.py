@@ -147,11 +147,11 @@ def _declared_metrics(path: Path) -> Iterator[tuple[str, str, str]]:
 
 
 def _loops_over(row: ast.AST, tree: ast.AST) -> str:
-    """The source of the loops over the table that holds `row`."""
+    """The source of the loops over the named table that holds `row`."""
     tables = [node for node in ast.walk(tree) if isinstance(node, ast.Assign) and row in ast.walk(node)]
-    names = [ast.unparse(table.targets[0]) for table in tables]
+    names = {ast.unparse(table.targets[0]) for table in tables}
     loops = [node for node in ast.walk(tree) if isinstance(node, ast.For)]
-    return "".join(ast.unparse(each) for each in loops if row in ast.walk(each.iter) or ast.unparse(each.iter) in names)
+    return "".join(ast.unparse(each) for each in loops if names & set(re.findall(r"\w+", ast.unparse(each.iter))))
 
 
 def _metrics(folder: str) -> str:
