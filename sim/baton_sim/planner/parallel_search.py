@@ -4,7 +4,7 @@ import multiprocessing
 import os
 import signal
 import threading
-from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
 
@@ -15,7 +15,8 @@ from baton.utils.errors import BatonError
 from baton.utils.gc_tuning import ENGINE_GC_THRESHOLD, tune_gc
 from baton_sim.planner.evaluate import Evaluation, evaluate_layout
 from baton_sim.planner.profile import Profile
-from baton_sim.planner.search import Planner, Search
+from baton_sim.planner.replay import PoolLayout
+from baton_sim.planner.search import Planner
 from baton_sim.planner.workload import Workload
 
 _USUAL_LAYOUTS = 16  # the progress bar's first total
@@ -31,35 +32,25 @@ class Plan:
 
 
 def find_plan(spec: PoolSpec, profile: Profile, workload: Workload) -> Plan:
-    planner = Planner(spec, profile, workload)
+    def simulate(layout: PoolLayout) -> Evaluation:
+        return processes.submit(evaluate_layout, spec, profile, workload, layout).result()
+
+    planner = Planner(spec, profile, workload, simulate)
     if obstacle := planner.obstacle():
         return Plan([], obstacle=obstacle)
-    searches = planner.colocated(), planner.split()
-    found: dict[Search[Evaluation | None], Evaluation | None] = {}
-    running: dict[Future[Evaluation], Search[Evaluation | None]] = {}
-    processes = ProcessPoolExecutor(len(searches), multiprocessing.get_context("spawn"), _tie_to_parent)
-
-    def advance(search: Search[Evaluation | None], evaluation: Evaluation | None) -> None:
-        try:
-            layout = search.send(evaluation) if evaluation else next(search)
-        except StopIteration as end:
-            found[search] = end.value
-        else:
-            running[processes.submit(evaluate_layout, spec, profile, workload, layout)] = search
-
+    processes = ProcessPoolExecutor(2, multiprocessing.get_context("spawn"), _tie_to_parent)
+    bar = tqdm(desc="Simulating", total=_USUAL_LAYOUTS, unit="layout", leave=False, disable=None)
+    # On Ctrl-C the processes shut down first, which ends each search at its next simulation.
+    with ThreadPoolExecutor() as threads, processes, bar:
+        searches = threads.submit(planner.colocated), threads.submit(planner.split)
+        while running := wait(searches, timeout=0.1).not_done:
+            bar.n = len(planner.evaluations)
+            bar.total = max(_USUAL_LAYOUTS, bar.n + 2 * len(running))
+            bar.refresh()
     try:
-        with processes, tqdm(desc="Simulating", total=_USUAL_LAYOUTS, unit="layout", leave=False, disable=None) as bar:
-            for search in searches:
-                advance(search, None)
-            while running:
-                for future in wait(running, timeout=1, return_when=FIRST_COMPLETED).done:
-                    advance(running.pop(future), future.result())
-                bar.n = len(planner.evaluations)
-                bar.total = max(_USUAL_LAYOUTS, bar.n + 2 * len(running))
-                bar.refresh()
+        colocated, split = (each.result() for each in searches)
     except BrokenProcessPool:
         raise BatonError("A simulation's process was killed, perhaps for lack of memory") from None
-    colocated, split = (found[search] for search in searches)
     # At equal cost the colocated pool comes first: it moves no KV, and has no ratio to keep right.
     chosen = min(filter(None, [colocated, split]), key=lambda each: each.layout.cost(profile), default=None)
     return Plan(sorted(planner.evaluations.values(), key=lambda each: each.layout[:3]), colocated, split, chosen)

@@ -141,9 +141,7 @@ def settings_of(spec: PoolSpec) -> dict[str, Any]:
         "model.source": model.source,
         "model.revision": model.revision,
         "model.dtype": model.dtype,
-        "model.implementation": None
-        if model.implementation == "auto"
-        else model.implementation,  # unset in old profiles
+        "model.implementation": None if model.implementation == "auto" else model.implementation,  # as in old profiles
         "model.maxContextTokens": model.max_context_tokens,
         "model.configOverrides": model.config_overrides,
         "kvCache.dtype": spec.kv_cache.dtype,

@@ -5,6 +5,7 @@ import random
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal, NamedTuple
 
 from baton.config.settings import Disaggregate
@@ -76,7 +77,7 @@ class Replay:
         timeout, latency = spec.routing.queue_timeout_seconds, (HOP_SECONDS, HOP_SECONDS)
         self.cluster = Cluster(configs, policy, timeout, random.Random(0), latency=latency)
         self._clock, self._router = self.cluster.clock, self.cluster.router
-        self._block_tokens: dict[object, list[int]] = {}  # of blocks
+        self._block_ids: dict[object, int] = {}  # Trace blocks are numbered in order of first use.
         self._origin = _START_SECONDS - requests[0].seconds
         self._open = 0
         self._schedule_next()
@@ -104,7 +105,7 @@ class Replay:
         self._open += 1
         job = Job(id=str(number), fingerprint=FINGERPRINT, prompt=self._prompt(number), max_tokens=traced.tokens_out)
         request = self._router.dispatcher.submit(job, Arrival(now), now)
-        early, request.events = request.events, _Listener(self._listen(number, timing))
+        early, request.events = request.events, _Listener(partial(self._on_event, number))
         for event in early:
             request.events.put(event)
 
@@ -116,25 +117,21 @@ class Replay:
             self._router.thread.after(self._ttft_target, check_first_token)
         self._schedule_next()
 
-    def _listen(self, number: int, timing: RequestTiming) -> Callable[[Event], bool]:
-        clock, times, longest = self._clock, timing.tokens, self._itl_target
-
-        def on_event(event: Event) -> bool:
-            if isinstance(event, Tokens):
-                if not times:
-                    self.unanswered -= number in self._measured
-                elif clock.now - times[-1] > longest:
-                    self._miss(number, "stalled")
-                times.append(clock.now)
-                if event.finish:
-                    self._end(number)
-            elif isinstance(event, Failed):
-                self.unanswered -= not times and number in self._measured
-                self._miss(number, "refused")
+    def _on_event(self, number: int, event: Event) -> bool:
+        now, times = self._clock.now, self.timings[number].tokens
+        if isinstance(event, Tokens):
+            if not times:
+                self.unanswered -= number in self._measured
+            elif now - times[-1] > self._itl_target:
+                self._miss(number, "stalled")
+            times.append(now)
+            if event.finish:
                 self._end(number)
-            return True
-
-        return on_event
+        elif isinstance(event, Failed):
+            self.unanswered -= not times and number in self._measured
+            self._miss(number, "refused")
+            self._end(number)
+        return True
 
     def _miss(self, number: int, miss: Miss) -> None:
         if not (timing := self.timings[number]).miss:
@@ -153,11 +150,8 @@ class Replay:
         traced = self._requests[number]
         tokens = [0] * traced.tokens_in
         for start, block in zip(range(0, len(tokens), BLOCK_TOKENS), [*traced.blocks, ("own", number)], strict=False):
-            if block not in self._block_tokens:
-                self._block_tokens[block] = [
-                    len(self._block_tokens) // VOCABULARY**at % VOCABULARY for at in range(_ID_TOKENS)
-                ]
-            tokens[start : start + _ID_TOKENS] = self._block_tokens[block]
+            block_id = self._block_ids.setdefault(block, len(self._block_ids))
+            tokens[start : start + _ID_TOKENS] = [block_id // VOCABULARY**at % VOCABULARY for at in range(_ID_TOKENS)]
         return tokens[: traced.tokens_in]
 
 

@@ -1,11 +1,11 @@
 """Finds the cheapest layouts that meet the targets, in few simulations. It assumes that another worker never harms.
 
-A search is a generator that yields each layout to simulate, and is sent its evaluation. So it has no I/O.
+The caller supplies the function that simulates a layout. The colocated and the split search may run in two threads.
 """
 
 import math
-from collections.abc import Generator
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any
 
 from baton.config.spec import ROLES, PoolSpec
 from baton_sim.planner.evaluate import Evaluation, percentile_index
@@ -17,13 +17,13 @@ MAX_WORKERS = 256  # of one role
 _USUAL_LOAD = 0.95  # of a worker's time, for a first guess. Too few workers are the quicker to simulate.
 _CHEAP_TOKENS = 100_000  # Up to this many output tokens, layouts of equal cost are compared too.
 
-_Found = TypeVar("_Found")
-Search = Generator[PoolLayout, Evaluation, _Found]
-
 
 class Planner:
-    def __init__(self, spec: PoolSpec, profile: Profile, workload: Workload) -> None:
-        self.evaluations: dict[PoolLayout, Evaluation] = {}
+    def __init__(
+        self, spec: PoolSpec, profile: Profile, workload: Workload, simulate: Callable[[PoolLayout], Evaluation]
+    ) -> None:
+        self.evaluations: dict[PoolLayout, Evaluation] = {}  # Both threads add to it, so iterate over a copy.
+        self._simulate = simulate
         self._spec, self._profile, self._estimator = spec, profile, LatencyEstimator(spec, profile)
         estimator, measured = self._estimator, workload.measured
         self._requests = requests = workload.requests[measured.start : measured.stop]
@@ -54,40 +54,40 @@ class Planner:
             reasons.append(f"A worker with only one stream takes {1000 * itls[at]:,.1f} ms for a token.")
         return " ".join(reasons) or None
 
-    def colocated(self) -> Search[Evaluation | None]:
+    def colocated(self) -> Evaluation | None:
         chunks, best = self._estimator.chunks(), None
         if not self._cheap:  # So busy a pool always has streams, and the ITL target then caps any larger chunk.
             chunks = [each for each in chunks if each <= chunks[0]]
         guess = math.ceil(self._prefill_load + self._decode_load)
         for chunk in chunks:
-            if best := (yield from self._fewest(chunk, guess)):
+            if best := self._fewest(chunk, guess):
                 break
             guess = self._ceiling
         if not best:
             return None
         for chunk in chunks:  # Another size may save a worker.
-            best = (yield from self._fewest(chunk, best.layout.decode - 1, best)) or best
+            best = self._fewest(chunk, best.layout.decode - 1, best) or best
         for chunk in chunks if self._cheap else ():
-            yield from self._evaluate(best.layout._replace(chunk=chunk))
+            self._evaluate(best.layout._replace(chunk=chunk))
         return self._best(split=False)
 
-    def split(self) -> Search[Evaluation | None]:
+    def split(self) -> Evaluation | None:
         """Under `always` each role has work of its own, so a miss shows which to grow. `auto` starts from there."""
         stated = "disaggregate" in self._spec.routing.model_fields_set
         prefill, decode = (min(self._ceiling, max(1, round(each))) for each in (self._prefill_load, self._decode_load))
         mode = self._spec.routing.disaggregate if stated else "always"
-        first = yield from self._evaluate(PoolLayout(prefill, decode, mode))
-        if not (enough := (yield from self._grow(first))):
+        first = self._evaluate(PoolLayout(prefill, decode, mode))
+        if not (enough := self._grow(first)):
             return None
-        layout = yield from self._shrink(enough.layout)
+        layout = self._shrink(enough.layout)
         if not stated:
-            layout = yield from self._shrink(layout._replace(disaggregate="auto"))
+            layout = self._shrink(layout._replace(disaggregate="auto"))
             if self._cheap:
-                yield from self._evaluate(layout)
+                self._evaluate(layout)
         return self._best(split=True)
 
     def _best(self, split: bool) -> Evaluation:
-        good = (each for each in self.evaluations.values() if each.meets and bool(each.layout.prefill) == split)
+        good = (each for each in self.evaluations.copy().values() if each.meets and bool(each.layout.prefill) == split)
         return min(good, key=self._rank)
 
     def _rank(self, evaluation: Evaluation) -> tuple[int, float]:
@@ -97,17 +97,17 @@ class Planner:
         nearness = max(found.p90_ttft / self._estimator.ttft_target, found.p90_max_itl / self._estimator.itl_target)
         return evaluation.layout.cost(self._profile), nearness
 
-    def _evaluate(self, layout: PoolLayout) -> Search[Evaluation]:
+    def _evaluate(self, layout: PoolLayout) -> Evaluation:
         if layout not in self.evaluations:
-            self.evaluations[layout] = yield layout
+            self.evaluations[layout] = self._simulate(layout)
         return self.evaluations[layout]
 
-    def _fewest(self, chunk: int, guess: int, best: Evaluation | None = None) -> Search[Evaluation | None]:
+    def _fewest(self, chunk: int, guess: int, best: Evaluation | None = None) -> Evaluation | None:
         """Find the fewest colocated workers, by an exponential search from the guess and then bisection."""
         failing, count = 0, min(guess, self._ceiling)
         stride = 1 if best else max(1, count // 6)
         while failing < count:
-            if (evaluation := (yield from self._evaluate(PoolLayout(0, count, chunk=chunk)))).meets:
+            if (evaluation := self._evaluate(PoolLayout(0, count, chunk=chunk))).meets:
                 best = evaluation
             else:
                 failing = count
@@ -120,7 +120,7 @@ class Planner:
             stride *= 2
         return best
 
-    def _grow(self, evaluation: Evaluation) -> Search[Evaluation | None]:
+    def _grow(self, evaluation: Evaluation) -> Evaluation | None:
         strides = dict.fromkeys(ROLES, 0)
         while not evaluation.meets:
             layout, misses = evaluation.layout, evaluation.misses
@@ -129,10 +129,10 @@ class Planner:
                 return None
             strides[role] = 2 * strides[role] or max(1, getattr(layout, role) // 8)
             grown: dict[str, Any] = {role: min(self._ceiling, getattr(layout, role) + strides[role])}
-            evaluation = yield from self._evaluate(layout._replace(**grown))
+            evaluation = self._evaluate(layout._replace(**grown))
         return evaluation
 
-    def _shrink(self, best: PoolLayout) -> Search[PoolLayout]:
+    def _shrink(self, best: PoolLayout) -> PoolLayout:
         """Drop workers of one role, or trade some for fewer of the other, for as long as that meets the targets."""
         stride = max(1, (best.prefill + best.decode) // 12)
         costs = [self._profile.worker(role).cost for role in ROLES]
@@ -143,7 +143,7 @@ class Planner:
                 layout = PoolLayout(next(counts), next(counts), best.disaggregate)
                 if min(layout[:2]) < 1 or self._is_dominated(layout):
                     continue
-                if (yield from self._evaluate(layout)).meets:
+                if self._evaluate(layout).meets:
                     best, moves = layout, [move, *(each for each in moves if each != move)]
                     break
             else:
@@ -152,7 +152,7 @@ class Planner:
 
     def _is_dominated(self, layout: PoolLayout) -> bool:
         """Whether a pool with at least as many workers of each role has failed."""
-        failed = (each.layout for each in self.evaluations.values() if not each.meets)
+        failed = (each.layout for each in self.evaluations.copy().values() if not each.meets)
         return any(
             each.disaggregate == layout.disaggregate and each.prefill >= layout.prefill and each.decode >= layout.decode
             for each in failed

@@ -26,10 +26,10 @@ class TimedModel:
         seconds = self._costs.step(len(contexts), sum(contexts), chunks, draws) * self._noise()
         launched, began = self.now, max(self.now, self._busy_until)
         self._busy_until = began + seconds
-        for layer in range(self._layers) if hooks else ():
-            assert hooks
-            self.now = began + seconds * (layer + 1) / self._layers
-            hooks.after_layer(layer, lambda: None)
+        if hooks:
+            for layer in range(self._layers):
+                self.now = began + seconds * (layer + 1) / self._layers
+                hooks.after_layer(layer, lambda: None)
         self.now = launched
         return partial(self._wait, self._busy_until, plan)
 

@@ -12,7 +12,7 @@ from baton_sim.planner.traces import BLOCK_TOKENS, TraceRequest, spread
 
 MIN_REQUESTS, MAX_REQUESTS = 400, 20_000  # that are simulated
 MAX_TOO_LONG_SHARE = 0.1
-_TARGETS, _LIFETIMES = 5, 1  # The measured period is this many TTFT targets plus request lifetimes.
+_TARGETS = 5  # The measured period is this many TTFT targets, plus the lifetime of a request.
 _TRIED_CHUNKS = 4  # sizes, each half the last
 
 
@@ -127,7 +127,7 @@ def busiest(trace: list[TraceRequest], rate: float | None, estimator: LatencyEst
 
 
 def _measured_seconds(estimator: LatencyEstimator, lifetime: float) -> float:
-    return _TARGETS * estimator.ttft_target + _LIFETIMES * lifetime
+    return _TARGETS * estimator.ttft_target + lifetime
 
 
 def _require_enough(enough: bool) -> None:

@@ -1,4 +1,4 @@
-"""The simulated pool against estimator by hand, and the search against trying every layout."""
+"""The simulated pool against estimates by hand, and the search against trying every layout."""
 
 from collections import Counter
 from itertools import product
@@ -26,15 +26,6 @@ def first_tokens(layout, requests, spec=None, **changes):
 
 def near(*seconds):
     return pytest.approx(seconds, abs=0.005)  # a few messages
-
-
-def run(search, judge):
-    try:
-        layout = next(search)
-        while True:
-            layout = search.send(judge(layout))
-    except StopIteration as end:
-        return end.value
 
 
 @pytest.mark.parametrize("gpus", [0, 1])
@@ -125,9 +116,9 @@ def test_the_searches_find_the_least_that_would_do_from_any_guess(prefill, decod
         latencies = None if late or stalled else Latencies(0, 0, 0, 0, 0)
         return Evaluation(layout, 10, Counter(late=2 * late, stalled=2 * stalled), latencies)
 
-    planner = Planner(spec, profile, workload)
-    assert run(planner.split(), judge).layout[:2] == (prefill, decode)
-    best = run(planner.colocated(), judge)
+    planner = Planner(spec, profile, workload, judge)
+    assert planner.split().layout[:2] == (prefill, decode)
+    best = planner.colocated()
     assert best.layout.decode == needs[best.layout.chunk] == min(needs.values()) if best else min(needs.values()) > 60
     assert len(planner.evaluations) < 100  # of thousands
 
@@ -135,12 +126,12 @@ def test_the_searches_find_the_least_that_would_do_from_any_guess(prefill, decod
 def test_no_cheaper_layout_than_the_searchs_meets_the_targets():
     spec, profile = pool(700, 25), profile_of()
     workload = Workload([TraceRequest(at / 8, 200 + at % 3 * 50, 12) for at in range(60)], range(60))
-    planner = Planner(spec, profile, workload)
 
     def judge(layout):
         return evaluate_layout(spec, profile, workload, layout)
 
-    split, colocated = (run(each, judge).layout for each in (planner.split(), planner.colocated()))
+    planner = Planner(spec, profile, workload, judge)
+    split, colocated = planner.split().layout, planner.colocated().layout
     cheaper = [PoolLayout(0, colocated.decode - 1, chunk=chunk) for chunk in (8, 16, 32, 64, 128, 256)]
     size = split.cost(profile) - 1
     cheaper += [PoolLayout(count, size - count, mode) for count, mode in product(range(1, size), ["auto", "always"])]

@@ -6,7 +6,7 @@ from fractions import Fraction
 from statistics import fmean
 
 from rich import box
-from rich.table import Table
+from rich.table import Column, Table
 
 from baton.config.spec import ROLES, PoolSpec
 from baton_sim.planner.evaluate import SLO_PERCENT, Evaluation
@@ -56,12 +56,10 @@ def assumptions(spec: PoolSpec, profile: Profile, workload: Workload) -> list[st
 def table(plan: Plan, profile: Profile) -> Table:
     """The best colocated layout beside the best split one."""
     best = {"Colocated": plan.colocated, "Split": plan.split}
-    columns = [_cells(each, profile) for each in best.values() if each]
-    made = Table("", box=box.SIMPLE_HEAD, pad_edge=False)
-    for name in filter(best.get, best):
-        made.add_column(name, justify="right")
-    for name in columns[0]:
-        made.add_row(name, *(each[name] for each in columns))
+    columns = {name: _cells(each, profile) for name, each in best.items() if each}
+    made = Table("", *(Column(name, justify="right") for name in columns), box=box.SIMPLE_HEAD, pad_edge=False)
+    for row in next(iter(columns.values())):
+        made.add_row(row, *(each[row] for each in columns.values()))
     return made
 
 
