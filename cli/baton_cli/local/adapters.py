@@ -20,7 +20,7 @@ POLL_SECONDS = 1.0
 class LocalAdapters:
     def __init__(self, manifest: Path | None, spec: PoolSpec, scratch: Path) -> None:
         """Without a manifest there is no list, and workers follow BATON_ADAPTERS_FILE if the user has set it."""
-        self._file = scratch / "adapters.json" if manifest else None
+        self._file = scratch / "adapters.json"
         self.variables = {FILE_VARIABLE: str(self._file)} if manifest else {}
         self._manifest, self._spec = manifest, spec
         self._listed: list[AdapterSpec] = []
@@ -35,10 +35,9 @@ class LocalAdapters:
                         self._commits[adapter_key(adapter)] = commit
                 except BatonError as error:  # workers will refuse it, and serve the rest
                     log.error("Cannot fetch the adapter %s: %s", adapter.name, error)
-        if self._file and adapters != self._listed:
-            (draft := self._file.with_suffix(".draft")).write_text(
-                encode_adapters(pinned_adapters(adapters, self._commits))
-            )
+        if adapters != self._listed:
+            draft = self._file.with_suffix(".draft")
+            draft.write_text(encode_adapters(pinned_adapters(adapters, self._commits)))
             draft.replace(self._file)
         self._listed = adapters
 

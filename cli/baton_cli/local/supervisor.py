@@ -7,10 +7,8 @@ import os
 import socket
 import sys
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 
 from baton.config.settings import LogFormat
 from baton.telemetry.logs import json_line, write_log_line
@@ -32,26 +30,22 @@ class Child:
     listener: socket.socket | None = None  # the supervisor keeps it, so that a restarted child has the same port
 
 
-class Supervisor:
-    def __init__(self, log_format: LogFormat = "text") -> None:
-        self._format_line = _as_json if log_format == "json" else _as_text
-        self.restart = False  # Until the pool has been ready once, a child's exit stops the pool.
-
-    async def keep_running(self, child: Child) -> None:
-        backoff = _MIN_BACKOFF_SECONDS
-        while True:
-            started = time.monotonic()
-            status = await _run(child, self._format_line)
-            if not self.restart:
-                raise BatonError(f"{child.name} could not start (exit status {status})")
-            if time.monotonic() - started > _MAX_BACKOFF_SECONDS:
-                backoff = _MIN_BACKOFF_SECONDS
-            log.warning("%s ended with status %d, and restarts in %g s", child.name, status, backoff)
-            await asyncio.sleep(backoff)
-            backoff = min(2 * backoff, _MAX_BACKOFF_SECONDS)
+async def keep_running(child: Child, log_format: LogFormat, ready: asyncio.Event) -> None:
+    """Until the pool has been `ready`, a child's exit stops the pool. After that, the child is restarted."""
+    backoff = _MIN_BACKOFF_SECONDS
+    while True:
+        started = time.monotonic()
+        status = await _run(child, log_format)
+        if not ready.is_set():
+            raise BatonError(f"{child.name} could not start (exit status {status})")
+        if time.monotonic() - started > _MAX_BACKOFF_SECONDS:
+            backoff = _MIN_BACKOFF_SECONDS
+        log.warning("%s ended with status %d, and restarts in %g s", child.name, status, backoff)
+        await asyncio.sleep(backoff)
+        backoff = min(2 * backoff, _MAX_BACKOFF_SECONDS)
 
 
-async def _run(child: Child, format_line: Callable[[str, str], str]) -> int:
+async def _run(child: Child, log_format: LogFormat) -> int:
     """Run the child to its end. If this is cancelled, the child ends first."""
     theirs, ours = os.pipe()
     inherited = {PIPE_VARIABLE: theirs} | ({LISTENER_VARIABLE: child.listener.fileno()} if child.listener else {})
@@ -68,7 +62,7 @@ async def _run(child: Child, format_line: Callable[[str, str], str]) -> int:
         )
         assert process.stdout
         # A worker's engine shares this pipe, so its end means that both of the worker's processes are gone.
-        echo = asyncio.create_task(_echo(partial(format_line, child.name), process.stdout))
+        echo = asyncio.create_task(_echo(process.stdout, child.name, log_format))
         try:
             return await process.wait()
         finally:
@@ -79,15 +73,12 @@ async def _run(child: Child, format_line: Callable[[str, str], str]) -> int:
             await process.wait()
 
 
-async def _echo(format_line: Callable[[str], str], output: asyncio.StreamReader) -> None:
+async def _echo(output: asyncio.StreamReader, name: str, log_format: LogFormat) -> None:
     while not output.at_eof():
         with suppress(ValueError):  # A line that is too long is dropped.
             if line := await output.readline():
-                write_log_line(format_line(line.decode(errors="replace").rstrip()))
-
-
-def _as_text(name: str, line: str) -> str:
-    return f"{name:<9} | {line}"
+                text = line.decode(errors="replace").rstrip()
+                write_log_line(_as_json(name, text) if log_format == "json" else f"{name:<9} | {text}")
 
 
 def _as_json(name: str, line: str) -> str:

@@ -33,7 +33,7 @@ from baton.utils.sockets import listen, url_of
 from baton_cli.local.adapters import LocalAdapters
 from baton_cli.local.parent_watch import scratch_folder
 from baton_cli.local.redis_server import plan_redis
-from baton_cli.local.supervisor import Child, Supervisor
+from baton_cli.local.supervisor import Child, keep_running
 from baton_cli.local.workers import Machine, cluster_only_fields, plan_workers
 
 log = logging.getLogger(__name__)
@@ -142,20 +142,19 @@ def _gpus() -> list[str]:
 
 
 async def _supervise(children: list[Child], url: str, settings: ApiSettings, adapters: LocalAdapters) -> None:
-    stop = asyncio.Event()
+    ready, stop = asyncio.Event(), asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    supervisor = Supervisor(settings.log_format)
 
     async def announce_ready() -> None:
         card = await _served_model(url, settings)
-        supervisor.restart = True
+        ready.set()
         await asyncio.to_thread(flush_logs)  # so that the message comes last
         print(_ready_message(url, *card, bool(settings.api_keys or settings.api_keys_file)), flush=True)
         await stop.wait()
 
-    work = [*map(supervisor.keep_running, children), announce_ready(), adapters.follow(), stop.wait()]
-    tasks = [asyncio.create_task(each) for each in work]
+    processes = [keep_running(child, settings.log_format, ready) for child in children]
+    tasks = [asyncio.create_task(each) for each in (*processes, announce_ready(), adapters.follow(), stop.wait())]
     ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     for task in tasks:
         task.cancel()

@@ -14,7 +14,6 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import aiohttp
@@ -73,8 +72,8 @@ def calibrate(spec: PoolSpec, profile: Profile, layout: PoolLayout, environment:
 def _serving(pool: dict[str, Any], environment: dict[str, str]) -> Iterator[tuple[str, str]]:
     """Run `baton up` on a free port, and yield its model and URL. It exits with this process."""
     theirs, ours = os.pipe()
-    with scratch_folder() as folder, Path(folder, "log").open("w+") as log, open(theirs, "rb"):
-        manifest = Path(folder, "pool.yaml")
+    with scratch_folder() as folder, (folder / "log").open("w+") as log, open(theirs, "rb"):
+        manifest = folder / "pool.yaml"
         document = {"apiVersion": API_VERSION, "kind": KIND, "metadata": {"name": "plan"}, "spec": pool}
         manifest.write_text(json.dumps(document))
         process = subprocess.Popen(

@@ -4,7 +4,6 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
@@ -35,14 +34,8 @@ def measure(spec: PoolSpec) -> Profile:
     profile = Profile(version=PROFILE_VERSION, settings=settings_of(spec), decode=decode, prefill=prefill)
     if decode.gpus:
         return profile
-    workers = max(
-        1,
-        min(
-            spec.prefill.local_replicas + spec.decode.local_replicas,
-            int(cpu_limit()) // decode.cores,
-            MAX_CALIBRATION_WORKERS,
-        ),
-    )
+    replicas = spec.prefill.local_replicas + spec.decode.local_replicas
+    workers = max(1, min(replicas, int(cpu_limit()) // decode.cores, MAX_CALIBRATION_WORKERS))
     print("Timing a colocated pool under load", file=sys.stderr)
     slowdown = calibrate(spec, profile, PoolLayout(0, workers), shares["decode"])
     decode, prefill = (replace(each, slowdown=slowdown) for each in (decode, prefill or decode))
@@ -78,7 +71,7 @@ def _time_steps(spec: PoolSpec, role: Role, share: dict[str, str]) -> WorkerProf
     environment.pop("BATON_MAX_BATCH_TOKENS", None)  # which the plan chooses
     print(f"Timing the steps of a {role} worker", file=sys.stderr)
     with scratch_folder() as folder:
-        answer = Path(folder, "answer.json")
+        answer = folder / "answer.json"
         command = [sys.executable, "-P", "-m", "baton_cli.profiling.step_timer", str(answer)]
         done = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL)
         if not answer.exists():
