@@ -1,7 +1,6 @@
 """The settings of each server: a flag, else a BATON_* variable, else the YAML file named by BATON_CONFIG_FILE."""
 
 import os
-import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -9,7 +8,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, SecretSt
 from pydantic_settings import BaseSettings, EnvSettingsSource, InitSettingsSource, NoDecode, SettingsError
 
 from baton.utils.errors import BatonError
-from baton.utils.parsing import explain, parse_bytes, read_yaml
+from baton.utils.parsing import TextRule, explain, parse_bytes, read_yaml
 
 Port = Annotated[int, Field(ge=0, le=65535)]
 Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
@@ -30,8 +29,10 @@ ROUTER_PROBE_PATH = "/internal/accepting"  # the readiness probe of a router's p
 SHARED_KV_BYTES = 1 << 30
 QUEUE_TIMEOUT_SECONDS = 60  # the default when `queue_timeout_seconds` is unset
 MEDIA_HOST = r"((\*\.)?[-A-Za-z0-9_.]+|\[[0-9A-Fa-f:.]+\])(:[0-9]{1,5})?"
-ORIGIN = r"\*|[a-z][-a-z0-9+.]*://([-a-z0-9_.]+|\[[0-9a-f:.]+\])(:[0-9]{1,5})?"
-ORIGIN_RULE = "must be * or an origin such as https://app.example.com:8443, in lower case and with no path"
+ORIGIN = TextRule(
+    r"\*|[a-z][-a-z0-9+.]*://([-a-z0-9_.]+|\[[0-9a-f:.]+\])(:[0-9]{1,5})?",
+    "must be * or an origin such as https://app.example.com:8443, in lower case and with no path",
+)
 
 
 def _split_on_commas(value: object) -> object:
@@ -40,12 +41,6 @@ def _split_on_commas(value: object) -> object:
 
 def _parse_digits(value: object) -> object:
     return int(value) if isinstance(value, str) and value.isdecimal() else value
-
-
-def _check_origin(origin: str) -> str:
-    if not re.fullmatch(ORIGIN, origin):
-        raise ValueError(ORIGIN_RULE)
-    return origin
 
 
 def _join_with_commas(value: object) -> object:
@@ -169,7 +164,7 @@ class ApiSettings(ServerSettings):
     """The key for the /admin/ routes."""
     admin_key_file: str | None = None
     """A file of admin keys, or a folder of such files. Changes need no restart. Default: a generated key file."""
-    allowed_origins: CommaSeparated[Annotated[str, AfterValidator(_check_origin)]] = []
+    allowed_origins: CommaSeparated[Annotated[str, AfterValidator(ORIGIN.check)]] = []
     """The origins from which browsers may call the server (CORS), separated by commas."""
     kv_scope: CacheScope = "key"
     """Who shares cached prefixes: the requests of one API key (`key`), or all requests (`pool`)."""

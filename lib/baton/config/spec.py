@@ -1,14 +1,14 @@
 """The InferencePool manifest. The CRD's schema is generated from these models, and `baton up` reads them too."""
 
-import re
 from collections import Counter
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PlainValidator, WithJsonSchema, model_validator
 from pydantic.alias_generators import to_camel
 
 from baton.config import settings
-from baton.utils.parsing import QUANTITY, parse_bytes
+from baton.config.settings import MEDIA_HOST, ORIGIN
+from baton.utils.parsing import QUANTITY, TextRule, parse_bytes
 
 GROUP = "serving.baton.dev"
 VERSION = "v1alpha1"
@@ -20,24 +20,6 @@ Role = Literal["prefill", "decode"]
 ROLES: tuple[Role, ...] = ("prefill", "decode")
 
 Replicas = Annotated[int, Field(ge=0, le=1000)]
-
-
-class TextRule(NamedTuple):
-    """A regex check that pydantic and the API server (through CEL) both apply, with the same error message."""
-
-    pattern: str  # matches the whole string, in the syntax that Python and RE2 share
-    message: str
-
-    def check(self, text: str) -> str:
-        if not re.fullmatch(self.pattern, text):
-            raise ValueError(self.message)
-        return text
-
-    def cel(self, subject: str = "self") -> dict[str, Any]:
-        return {"rule": f"{subject}.matches(r'^(?:{self.pattern})$')", "message": self.message}
-
-    def field(self, max_length: int) -> Any:
-        return Field(max_length=max_length, json_schema_extra={"x-kubernetes-validations": [self.cel()]})
 
 
 # Services are named after the pool, and `<pool>-prefill-<revision>` must fit in 63 characters.
@@ -64,10 +46,7 @@ _ADAPTER_NAME = TextRule(
     r"[A-Za-z0-9][-A-Za-z0-9_./:]*", "must be letters, digits and -_./: and start with a letter or digit"
 )
 _ADAPTER_SOURCE = TextRule(r"[/.~].*|[-A-Za-z0-9_.]+(/[-A-Za-z0-9_.]+)?", "must be a hub id, /folder or ./folder")
-_MEDIA_HOST = TextRule(
-    settings.MEDIA_HOST, "must be a host such as cdn.example.com or *.example.com, and perhaps :port"
-)
-_ORIGIN = TextRule(settings.ORIGIN, settings.ORIGIN_RULE)
+_MEDIA_HOST = TextRule(MEDIA_HOST, "must be a host such as cdn.example.com or *.example.com, and perhaps :port")
 MAX_ADAPTERS = 256
 _REPLICA_RANGE: dict[str, Any] = {
     "rule": "!has(self.maxReplicas) || !has(self.replicas) || self.maxReplicas >= self.replicas",
@@ -218,7 +197,7 @@ class RouterSpec(PodsSpec):
     ] = []
     """The hosts from which images and videos may be fetched. Default: only data URLs are accepted."""
     allowed_origins: Annotated[
-        list[Annotated[str, _ORIGIN.field(max_length=260), AfterValidator(_ORIGIN.check)]], Field(max_length=64)
+        list[Annotated[str, ORIGIN.field(max_length=260), AfterValidator(ORIGIN.check)]], Field(max_length=64)
     ] = []
     """The origins from which browsers may call the pool (CORS), such as https://app.example.com."""
 

@@ -5,11 +5,11 @@ import re
 from collections.abc import Callable
 from decimal import Decimal
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 import yaml
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
 from baton.utils.errors import BatonError
 
@@ -17,6 +17,24 @@ MAX_YAML_BYTES = 4 << 20
 QUANTITY = r"([0-9]{1,18}(\.[0-9]{1,9})?)([KMGTP]i|[kMGTP])?"  # a size in bytes, as Kubernetes writes it
 
 Parsed = TypeVar("Parsed")
+
+
+class TextRule(NamedTuple):
+    """A regex check that pydantic and the API server (through CEL) both apply, with the same error message."""
+
+    pattern: str  # matches the whole string, in the syntax that Python and RE2 share
+    message: str
+
+    def check(self, text: str) -> str:
+        if not re.fullmatch(self.pattern, text):
+            raise ValueError(self.message)
+        return text
+
+    def cel(self, subject: str = "self") -> dict[str, Any]:
+        return {"rule": f"{subject}.matches(r'^(?:{self.pattern})$')", "message": self.message}
+
+    def field(self, max_length: int) -> Any:
+        return Field(max_length=max_length, json_schema_extra={"x-kubernetes-validations": [self.cel()]})
 
 
 def read_bytes(path: Path, max_bytes: int) -> bytes:

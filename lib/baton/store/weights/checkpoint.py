@@ -138,17 +138,13 @@ def _weight_digests(places: Mapping[str, Path], all_used: bool) -> list[str]:
 
 
 def file_digest(path: Path) -> str:
-    """The file's SHA-256."""
-    return _hub_digest(path) or _cached_digest(path.resolve())
-
-
-def _hub_digest(path: Path) -> str | None:
-    """The hub's cache names a large file by its SHA-256. That file may itself be a link to another store."""
-    while path.is_symlink():
-        path = Path(os.path.normpath(path.parent.resolve() / path.readlink()))
-        if blob := _HUB_BLOB.fullmatch(str(path)):
+    """The file's SHA-256. The hub's cache names a large file by it, and that file may itself be a link."""
+    link = path
+    while link.is_symlink():
+        link = Path(os.path.normpath(link.parent.resolve() / link.readlink()))
+        if blob := _HUB_BLOB.fullmatch(str(link)):
             return blob[1]
-    return None
+    return _cached_digest(path.resolve())
 
 
 def _cached_digest(path: Path) -> str:

@@ -95,9 +95,8 @@ def weight_paths(folder: Path, names: Collection[str]) -> list[Path]:
 def read_start(path: Path, size: int) -> bytes:
     try:
         with path.open("rb") as file:
-            content = file.read(
-                min(size, os.fstat(file.fileno()).st_size or size)
-            )  # `read(size)` would allocate `size`
+            length = os.fstat(file.fileno()).st_size or size  # `read(size)` would allocate `size`
+            content = file.read(min(size, length))
     except OSError as error:
         raise BatonError(f"Cannot read {path}: {error.strerror}") from None
     if content.startswith(_LFS_POINTER):

@@ -146,13 +146,12 @@ def _explain(error: Exception, model: str, revision: str) -> str:
 
 def _is_complete(snapshot: Path) -> bool:
     try:
-        if listed := _listed_names(snapshot):
-            return all(path.exists() for path in _needed_paths(snapshot, listed))
-        present = files.list_folder(snapshot)
-        needed = _needed_paths(snapshot, present)
-        return all(path.exists() for path in needed) and (
-            os.environ.get(CHECKED_VARIABLE) == str(snapshot) or _is_whole_repository(snapshot, present)
-        )
+        listed = _listed_names(snapshot)
+        names = listed or files.list_folder(snapshot)
+        texts = [snapshot / name for name in files.text_names(names, str(snapshot))]
+        if not all(path.exists() for path in texts + files.weight_paths(snapshot, names)):
+            return False
+        return bool(listed) or os.getenv(CHECKED_VARIABLE) == str(snapshot) or _is_whole_repository(snapshot, names)
     except (OSError, BatonError):
         return False
 
@@ -174,10 +173,6 @@ def _listed_names(snapshot: Path) -> set[str]:
             if isinstance(names := files.read_json(_list_path(snapshot, folder)).get("files"), list | dict):
                 return set(map(str, names))
     return set()
-
-
-def _needed_paths(snapshot: Path, names: Collection[str]) -> list[Path]:
-    return [*(snapshot / name for name in files.text_names(names, str(snapshot))), *files.weight_paths(snapshot, names)]
 
 
 def _is_whole_repository(snapshot: Path, present: Collection[str]) -> bool:

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
@@ -60,8 +59,8 @@ class Push:
 
     def run(self, checkpoint: Checkpoint, expect: Callable[[int], object], advance: Callable[[int], object]) -> None:
         """Push the checkpoint. `expect` gets the total bytes, and `advance` the bytes of each part that is done."""
-        header = cache(_read_header)
-        spans = {name: _span(tensor, header(Path(tensor.path))) for name, tensor in checkpoint.tensors.items()}
+        spans_in = cache(_tensor_spans)
+        spans = {name: spans_in(Path(tensor.path))[tensor.name] for name, tensor in checkpoint.tensors.items()}
         expect(sum(map(len, spans.values())))
         with self._server.explained():
             try:
@@ -102,16 +101,13 @@ class Push:
             advance(len(part))
 
 
-def _read_header(path: Path) -> tuple[int, dict[str, Any]]:
-    """Return the offset of a safetensors file's data, and its header, which has already been validated."""
+def _tensor_spans(path: Path) -> dict[str, range]:
+    """Where each tensor's bytes lie in a safetensors file, which has already been validated."""
     with path.open("rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        return 8 + length, json.loads(file.read(length))
-
-
-def _span(tensor: StoredTensor, header: tuple[int, dict[str, Any]]) -> range:
-    start, end = header[1][tensor.name]["data_offsets"]
-    return range(header[0] + start, header[0] + end)
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        data = file.tell()
+    offsets = {name: entry["data_offsets"] for name, entry in header.items() if name != "__metadata__"}
+    return {name: range(data + start, data + end) for name, (start, end) in offsets.items()}
 
 
 def _parts(header: bytes, path: Path, span: range) -> Iterator[bytes]:
