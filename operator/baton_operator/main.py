@@ -38,7 +38,7 @@ class _Operator:
         self._kube = KubeClient()
         self._poller = Poller(settings.scale_down_seconds)
         self._reconciler = Reconciler(self._kube, settings, self._poller)
-        self._queue = WorkQueue(self._reconciler.reconcile, self._reconciler.has_seen)
+        self._queue = WorkQueue(self._reconciler)
         self._not_ready: str | None = "Starting"  # why /ready fails
 
     async def serve(self) -> None:

@@ -33,7 +33,11 @@ class PoolClaims:
         if holder == self._user:
             return body
         if holder and self._kube.may_write_status(holder, key.namespace):
-            self._report(key, body, holder, now)
+            if self._reported.get(key) != (case := (body["metadata"]["uid"], holder)):
+                self._reported[key] = case
+                message = f"{self._user} leaves this pool to {holder}, and takes over if that release is uninstalled"
+                log.warning("%s: %s", key, message)
+                self._kube.create(event_about(body, "Warning", "OtherOperator", message, timestamp(now)))
             return None
         claimed = self._kube.patch(body, {"status": {"operator": self._user}}, "/status")
         if claimed.get("status", {}).get("operator") != self._user:
@@ -42,11 +46,3 @@ class PoolClaims:
             log.info("%s: taking over from %s, which has lost its rights", key, holder)
         self._reported.pop(key, None)
         return claimed
-
-    def _report(self, key: PoolKey, body: Object, holder: str, now: datetime) -> None:
-        if self._reported.get(key) == (case := (body["metadata"]["uid"], holder)):
-            return
-        self._reported[key] = case
-        message = f"{self._user} leaves this pool to {holder}, and takes over if that release is uninstalled"
-        log.warning("%s: %s", key, message)
-        self._kube.create(event_about(body, "Warning", "OtherOperator", message, timestamp(now)))

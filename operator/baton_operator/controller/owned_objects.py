@@ -23,9 +23,8 @@ class OwnedObjects:
         self._kube, self._pool, self._applied_before = kube, pool, applied_before
         selector = f"{POOL_LABEL}={pool.name}"
         # In this order, a pod that a Deployment counts as ready is either listed or really gone.
-        deployments, self._all_pods = (
-            kube.find(kind, self._pool.namespace, selector) for kind in ("Deployment", "Pod")
-        )
+        deployments = kube.find("Deployment", pool.namespace, selector)
+        self._all_pods = kube.find("Pod", pool.namespace, selector)
         self._live: dict[tuple[str, str], Object | None] = {_key(each): each for each in (*unchanged, *deployments)}
         self.pods = [pod for pod in self._all_pods if is_active(pod, now)]
 

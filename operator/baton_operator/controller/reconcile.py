@@ -93,9 +93,8 @@ class Reconciler:
             restore_fault = stored.update(spec, reports)
             fault = fault or restore_fault
         if not fault and autoscaled and reports.report_error:
-            fault = Reason(
-                "NoReports", f"Autoscaling needs every router's report, and one is missing: {reports.report_error}"
-            )
+            message = f"Autoscaling needs every router's report, and one is missing: {reports.report_error}"
+            fault = Reason("NoReports", message)
         counts = {"prefill": desired["prefill"], "decode": desired["decode"], "router": spec.router.replicas}
         activity = downloading(owned.pods, revision, reports)
         observed = ObservedState(body, spec, revision, owned.groups, counts, fault, activity, reports, without_prefill)

@@ -9,10 +9,10 @@ from baton.utils.errors import BatonError
 from baton_operator.autoscaler.router_reports import RouterReports
 from baton_operator.controller.kube_client import ApiError, KubeClient
 from baton_operator.controller.owned_objects import OwnedObjects
-from baton_operator.resources.objects import REVISION_LABEL, Object, Pool, display_name, is_outdated, is_owned, role_of
+from baton_operator.resources.objects import Object, Pool, display_name, is_outdated, is_owned, is_terminating, role_of
 from baton_operator.resources.pods import STATE_KEY
 from baton_operator.resources.render import render_state
-from baton_operator.status.diagnosis import Reason, diagnose
+from baton_operator.status.diagnosis import Reason, pod_faults
 
 RESTORE_FAILED = "RestoreFailed"
 _ATTEMPTS = 5
@@ -61,9 +61,7 @@ class StoredState:
         Unschedulable pods do not count, since they may still start.
         """
         old = [pod for pod in self._owned.pods if is_outdated(pod) and role_of(pod) == "decode"]
-        faults = [
-            diagnose([], [pod], pod["metadata"]["labels"].get(REVISION_LABEL, ""), RouterReports()) for pod in old
-        ]
+        faults = [None if is_terminating(pod) else next(pod_faults(pod), None) for pod in old]
         return bool(old) and all(fault and fault.name != "NoRoom" for fault in faults)
 
     def _restore_fault(self, reports: RouterReports) -> Reason | None:

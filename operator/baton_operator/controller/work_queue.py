@@ -2,13 +2,13 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
 
 from prometheus_client import Counter, Histogram
 from urllib3.exceptions import HTTPError
 
 from baton.utils.clock import active_time
 from baton_operator.controller.kube_client import ApiError
+from baton_operator.controller.reconcile import Reconciler
 from baton_operator.resources.objects import Changed, ObjectVersion, PoolKey
 
 log = logging.getLogger(__name__)
@@ -24,10 +24,8 @@ _FORCED = ObjectVersion("", 1)  # No reconcile has seen this version, so it alwa
 class WorkQueue:
     """Holds at most one task for each pool, and the latest resourceVersion of each of its objects that has changed."""
 
-    def __init__(
-        self, reconcile: Callable[[PoolKey, Changed], None], has_seen: Callable[[PoolKey, ObjectVersion], bool]
-    ) -> None:
-        self._reconcile, self._has_seen = reconcile, has_seen
+    def __init__(self, reconciler: Reconciler) -> None:
+        self._reconciler = reconciler
         self._slots = asyncio.Semaphore(_MAX_CONCURRENT_RECONCILES)
         self._pending: dict[PoolKey, dict[str, int]] = {}
         self._tasks: dict[PoolKey, asyncio.Task[None]] = {}
@@ -49,7 +47,7 @@ class WorkQueue:
         while key in self._pending:
             async with self._slots:
                 changes = (ObjectVersion(*change) for change in self._pending.pop(key).items())
-                if not (changed := {each.uid for each in changes if not self._has_seen(key, each)}):
+                if not (changed := {each.uid for each in changes if not self._reconciler.has_seen(key, each)}):
                     break
                 self._began[key] = active_time()
                 result = await asyncio.to_thread(self._attempt, key, None if _FORCED.uid in changed else changed)
@@ -63,7 +61,7 @@ class WorkQueue:
 
     def _attempt(self, key: PoolKey, changed: Changed) -> str:
         try:
-            self._reconcile(key, changed)
+            self._reconciler.reconcile(key, changed)
         except (ApiError, HTTPError) as error:
             if isinstance(error, ApiError) and error.is_conflict:
                 return "overtaken"

@@ -42,22 +42,15 @@ def plan(groups: list[ReplicaCounts], target: RolloutTarget) -> RolloutStep:
         capacity = desired[role] + target.surge - sum(find(groups, revision, role).occupied for revision in older)
         count = replicas[target.revision][role] = min(new_counts[role], max(capacity, new[role].replicas))
         old = [find(groups, revision, role) for revision in fallbacks]
-        for revision, kept in zip(
-            fallbacks, _distribute(old_needed[role], old, capacity - max(count, new[role].pods)), strict=True
-        ):
+        free = capacity - max(count, new[role].pods)
+        for revision, kept in zip(fallbacks, _distribute(old_needed[role], old, free), strict=True):
             replicas[revision][role] = kept
 
     # The decode workers of the other old revisions also need a prefill worker of their own, if there is capacity.
     for revision in fallbacks[1:]:
-        spare = (
-            desired["prefill"] + target.surge - new_counts["prefill"] - sum(replicas[each]["prefill"] for each in older)
-        )
-        if (
-            spare > 0
-            and target.wanted["prefill"]
-            and replicas[revision]["decode"]
-            and not replicas[revision]["prefill"]
-        ):
+        prefills = new_counts["prefill"] + sum(replicas[each]["prefill"] for each in older)
+        lacks_prefill = target.wanted["prefill"] and replicas[revision]["decode"] and not replicas[revision]["prefill"]
+        if lacks_prefill and prefills < desired["prefill"] + target.surge:
             replicas[revision]["prefill"] = min(1, find(groups, revision, "prefill").ready)
 
     empty = {revision for revision in older if not any(replicas[revision].values())}

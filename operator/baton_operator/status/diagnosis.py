@@ -30,7 +30,7 @@ def diagnose(deployments: list[Object], pods: list[Object], revision: str, repor
         if (failure := condition(deployment, "ReplicaFailure")).get("status") == "True"
     ]
     for pod in _current(pods, revision):
-        faults += _pod_faults(pod)
+        faults += pod_faults(pod)
         if obstacle := next(filter(None, map(reports.obstacles.get, _addresses(pod))), None):
             faults.append(Reason("NoRdma", f"Pod {pod['metadata']['name']} waits, since transport is rdma. {obstacle}"))
     if reports.refused_adapter:
@@ -61,7 +61,7 @@ def _addresses(pod: Object) -> set[str]:
     return {each["ip"] for each in pod.get("status", {}).get("podIPs", [])}
 
 
-def _pod_faults(pod: Object) -> Iterator[Reason]:
+def pod_faults(pod: Object) -> Iterator[Reason]:
     name, status = pod["metadata"]["name"], pod.get("status", {})
     if is_finished(pod):  # evicted, and already replaced
         return

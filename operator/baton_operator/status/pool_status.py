@@ -62,25 +62,21 @@ def pool_status(observed: ObservedState, now: str) -> Object:
 
 def _readiness(observed: ObservedState) -> tuple[bool, Reason]:
     """Ready means that a request to the pool's URL is answered, by whichever revision."""
-    fault = observed.fault
+    fault, spec = observed.fault, observed.spec
     if fault and fault.name == "Conflict":
         return False, fault
-    if observed.ready("router") and any(
-        _serves(observed, revision) for revision in {observed.revision, *observed.older}
-    ):
-        return True, Reason("Serving", _counts(observed))
-    if observed.ready("router") and _can_scale_from_zero(observed):
-        if all(
-            observed.desired[role] for role in ROLES if observed.spec and observed.spec.workers(role).scales_to_zero
-        ):
-            return True, Reason("Waking", f"Requests are held. {_counts(observed)}")
-        return True, Reason("Asleep", "A request will start the workers, and wait for them")
+    may_sleep = [role for role in ROLES if spec and spec.workers(role).scales_to_zero]
+    if observed.ready("router"):
+        if any(_serves(observed, revision) for revision in {observed.revision, *observed.older}):
+            return True, Reason("Serving", _counts(observed))
+        if _can_scale_from_zero(observed):
+            if all(observed.desired[role] for role in may_sleep):
+                return True, Reason("Waking", f"Requests are held. {_counts(observed)}")
+            return True, Reason("Asleep", "A request will start the workers, and wait for them")
     if fault:
         return False, fault
     for part in ("decode", "router"):
-        if not observed.desired[part] and not (
-            part == "decode" and observed.spec and observed.spec.decode.scales_to_zero
-        ):
+        if not observed.desired[part] and part not in may_sleep:
             return False, Reason("ScaledToZero", f"spec.{part}.replicas is 0")
     return False, Reason("Starting", _counts(observed))
 
