@@ -78,7 +78,7 @@ class DecodeConnector:
             self._rooms.abort(_bootstrap_address(dispatch), sequence.number)
 
     def reject_rooms(self, rooms: list[int], failure: Failed, wait_seconds: float) -> None:
-        pass  # Only prefill hosts rooms.
+        pass  # Only prefill runs a bootstrap server.
 
     def disconnect(self) -> None:
         if self._rooms:
@@ -87,6 +87,8 @@ class DecodeConnector:
     def reconnect(self, fingerprint: str) -> None:
         if self._rooms:
             self._rooms.reconnect(fingerprint)
+
+    # The receiver's callbacks: `_finish` unless the join was aborted, perhaps `_quarantine`, and last `_release`.
 
     def _finish(self, join_id: int, outcome: KVTransferred | Failed) -> None:
         sequence = self._receiving[join_id]

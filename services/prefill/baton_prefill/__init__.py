@@ -1,1 +1,1 @@
-"""The prefill worker: hosts rooms and sends layers."""
+"""The prefill worker: it runs the bootstrap server, and sends KV layer by layer."""

@@ -36,7 +36,7 @@ class Rooms(ABC):
 
     @abstractmethod
     def send_layers(self, layers: range, final: list[Pages], written: Wait | None = None) -> None:
-        """Returns at once. The pages hold these layers now, or else when `written` returns."""
+        """Returns at once. If `written` is given, the pages are read only after it has returned."""
 
     @abstractmethod
     def disconnect(self) -> None: ...
@@ -49,7 +49,7 @@ class Rooms(ABC):
 class _Transfer:
     sequence: Sequence
     next_pages: list[int] = field(default_factory=list)  # by cache group, the first that is yet to be sent
-    closed: bool = False  # its job is, so nobody waits for its outcome
+    closed: bool = False  # The job was closed, so its outcome is not reported.
 
 
 class PrefillConnector:
@@ -112,6 +112,8 @@ class PrefillConnector:
             for group, (first, table) in enumerate(zip(firsts, sequence.block_table.groups, strict=True))
             if first < end
         ]
+
+    # The sender's callbacks, in order: `_start` if decode lacks pages, `_finish`, perhaps `_quarantine`, `_release`.
 
     def _start(self, number: int, first_pages: list[int]) -> None:
         transfer = self._transfers[number]

@@ -134,8 +134,8 @@ class Driver:
         elif start == len(request.hashes) or not self.pool.grow(table, start + 1):
             return self.release(request)
         end = min(table.allocated, start + self.step)
-        for group, pages in enumerate(table.step_pages(start, start)):
-            first = window_start(self.windows[group], start)
+        for group, own in enumerate(table.groups):
+            pages = own.between(first := window_start(own.window, start), start)
             assert [self.contents[page] for page in pages] == [(group, each) for each in request.hashes[first:start]]
         self.write(request, [start] * len(self.windows), end)
         self.finish(request, end)

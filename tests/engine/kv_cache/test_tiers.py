@@ -113,7 +113,7 @@ def test_a_cancelled_load_gives_its_pages_back_at_once_and_writes_none_later(run
 def test_a_page_that_is_evicted_while_it_is_copied_is_not_stored(runner):
     pool, tier, memory = Tiered(runner, GatedTier(runner)).scheduler.pool, GatedTier(runner), PoolChunks(runner.pool)
     block_table = pool.allocate([], 16)
-    pool.publish(block_table, names := hash_blocks(b"", PROMPT[:256], 16))
+    pool.publish(block_table, hashes := hash_blocks(b"", PROMPT[:256], 16))
     last, gather = block_table.groups[0].pages[-1], memory.gather
     pool.release(block_table)
 
@@ -123,26 +123,26 @@ def test_a_page_that_is_evicted_while_it_is_copied_is_not_stored(runner):
             pool.allocate([], runner.pages - 15)
 
     memory.gather = gather_and_lose_the_last_page
-    TierWriter(tier, runner.layout, pool, memory, 8, lambda: None).write(names)
-    assert tier.find(names[7::8]) == [True, False]
+    TierWriter(tier, runner.layout, pool, memory, 8, lambda: None).write(hashes)
+    assert tier.find(hashes[7::8]) == [True, False]
 
 
 def test_a_full_tier_keeps_the_start_of_a_prefix_and_what_is_being_read(runner):
     worker = Tiered(runner, tier := GatedTier(runner, chunks=3))
     long, short, other = make_prompts(600, 130, 390)
-    names = {id(each): hash_blocks(b"", each, 16)[7::8] for each in (long, short, other)}
+    hashes = {id(each): hash_blocks(b"", each, 16)[7::8] for each in (long, short, other)}
 
     def read(prompt, *held):
         worker.answer(prompt, 1)
-        worker.run_until(lambda: list(map(tier.holds, names[id(prompt)])) == list(held))
+        worker.run_until(lambda: list(map(tier.holds, hashes[id(prompt)])) == list(held))
 
     read(long, True, True, True, False)
     read(short, True)
-    assert list(map(tier.holds, names[id(long)])) == [True, True, False, False]
-    next(reading := tier.read(names[id(short)], [0]))
+    assert list(map(tier.holds, hashes[id(long)])) == [True, True, False, False]
+    next(reading := tier.read(hashes[id(short)], [0]))
     worker.answer(other, 1)
-    worker.run_until(lambda: tier.holds(names[id(other)][2]))  # the last write, after which nothing is evicted
-    assert tier.holds(names[id(short)][0]) and tier.held_bytes == 3 * 8 * runner.layout.page_bytes
+    worker.run_until(lambda: tier.holds(hashes[id(other)][2]))  # the last write, after which nothing is evicted
+    assert tier.holds(hashes[id(short)][0]) and tier.held_bytes == 3 * 8 * runner.layout.page_bytes
     reading.close()
 
 
@@ -176,7 +176,7 @@ def test_a_tier_that_hangs_holds_up_no_other(runner, tier):
 def test_a_slow_lookup_stops_no_stream_and_the_next_request_makes_none(runner, tier, model, monkeypatch):
     monkeypatch.setattr(manager, "TIMEOUT_SECONDS", 60)
     tier.remote, gate = True, threading.Event()
-    tier.find = lambda names: [gate.wait(60)] * len(names)
+    tier.find = lambda hashes: [gate.wait(60)] * len(hashes)
     worker = Tiered(runner, tier)
     looking = worker.submit(PROMPT)
     assert worker.answer(OTHER)[1] == reference_tokens(model, OTHER, 4) and looking.waits

@@ -1,13 +1,12 @@
 """Which pages hold a sequence's KV. Only the page pool changes a block table.
 
-An index counts a sequence's pages from its first token: index i has positions [i * page_size, (i + 1) * page_size).
+An index is a logical block number: index i has the sequence's positions [i * page_size, (i + 1) * page_size).
 """
 
 from bisect import bisect_right
 from dataclasses import dataclass, field
 
 from baton.engine.kv_cache.prefix_cache import CachedPage
-from baton.protocol.kv_cache_spec import window_start
 
 
 @dataclass(slots=True, eq=False)
@@ -18,9 +17,7 @@ class GroupBlockTable:
     key_suffix: bytes  # follows a block hash in the prefix cache, to keep groups apart
     first: int  # the index of pages[0]
     pages: list[int]
-    cached: list[
-        CachedPage
-    ]  # The prefix cache's entries for the first pages, which are read-only. The rest are private.
+    cached: list[CachedPage]  # prefix cache entries of the first pages, which are read-only. The rest are private.
     skipped: list[CachedPage] = field(default_factory=list)  # cached pages before `first`, kept until a load has ended
 
     @property
@@ -42,20 +39,14 @@ class BlockTable:
 
     groups: tuple[GroupBlockTable, ...] = ()  # full attention first
     length: int = 0  # the number of indices that the sequence was admitted with, or has grown to
-    allocated: int = 0  # Every group has pages up to this index. Only a long prompt in a sliding group leaves it short.
+    # All groups have pages up to this index. It is below `length` only while a sliding group prefills a long prompt.
+    allocated: int = 0
     published: int = 0  # Every group has offered its pages up to this index to the prefix cache.
-    pinned: frozenset[int] = frozenset()
+    pinned: frozenset[int] = frozenset()  # pages that a lost peer may still read: see PagePool.pin
 
     @property
     def page_count(self) -> int:
         return sum(len(group.pages) for group in self.groups)
-
-    def step_pages(self, start: int, end: int) -> list[list[int]]:
-        """Each group's pages that a step over indices [start, end) may touch.
-
-        Pages before the step's window are left out, since they may be released while the step is in flight.
-        """
-        return [group.between(window_start(group.window, start), end) for group in self.groups]
 
 
 def pages_to_reserve(windows: tuple[int, ...], length: int, step_pages: int) -> list[int]:

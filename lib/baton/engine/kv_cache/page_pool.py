@@ -1,4 +1,4 @@
-"""Allocates, grows, publishes and frees block tables, for all cache groups. Everything here is counted in pages.
+"""The KV cache manager: it allocates, grows, caches and frees block tables for all cache groups, counting in pages.
 
 Every page is in exactly one state: free, cached, in use or quarantined.
 
@@ -41,10 +41,12 @@ class PagePool:
 
     @property
     def available(self) -> int:
+        """Pages that can be allocated now: the free ones, and the cached ones that no sequence holds."""
         return self._allocator.free + self._cache.idle
 
     @property
     def usable(self) -> int:
+        """Pages that are not in quarantine."""
         return self._total - self._quarantined - len(self._pins)
 
     def counts(self) -> PageCounts:
@@ -68,7 +70,7 @@ class PagePool:
         return sum(reserved) + headroom * len(reserved)
 
     def longest_hit(self, hashes: list[bytes]) -> int:
-        """The longest prefix that full-attention groups have whole, and sliding groups have the last window of."""
+        """The longest prefix hit, in pages. Full-attention groups need every page, sliding groups the last window."""
         hit = len(hashes)
         for window, suffix in self._groups:
             if not window:
@@ -91,7 +93,7 @@ class PagePool:
         ]
         reserved = pages_to_reserve(self._windows, length - hit, 0 if remote else self._step_pages)
         if hit and sum(map(len, hits)) + sum(reserved) > self.usable:
-            return self.allocate([], length, headroom, remote)  # The pool cannot hold a shared and a private window.
+            return self.allocate([], length, headroom, remote)  # Ignore the hit: its window and a new one do not fit.
         idle = sum([not entry.references for entries in hits for entry in entries])
         if idle + sum(reserved) + headroom * len(reserved) > self.available:
             return None
@@ -182,6 +184,7 @@ class PagePool:
         return pages
 
     def restore(self, pages: list[int]) -> None:
+        """End the quarantine of these pages."""
         self._quarantined -= len(pages)
         self._allocator.give_back(pages)
 

@@ -412,8 +412,9 @@ class Scheduler:
                         break
                 elif sequence in held_back or any(gate.holds_back(sequence) for gate in gates):
                     held_back.add(sequence)
-                elif (pages := self.pool.pages_needed(self._length(sequence))) > (usable := self.pool.usable):
+                elif (pages := self.pool.pages_needed(self._length(sequence), 0, sequence.remote)) > self.pool.usable:
                     # A quarantine may never end, and another worker may have enough pages.
+                    usable = self.pool.usable
                     message = f"The request needs {pages} KV pages, and a quarantine leaves this worker {usable}."
                     self.fail(sequence, Failed("unavailable", message))
                 else:
