@@ -153,7 +153,7 @@ def test_a_broken_config_keeps_its_native_error():
 
 
 def test_native_refuses_what_would_fall_back(gpt2):
-    with pytest.raises(BatonError, match=r"GPT2LMHeadModel .* has no native implementation"):
+    with pytest.raises(BatonError, match=r"GPT2LMHeadModel .* is not supported natively"):
         start(gpt2, implementation="native")
 
 

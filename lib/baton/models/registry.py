@@ -53,7 +53,7 @@ def build_model(
         try:
             return _build_fallback(config, tp)
         except BatonError as refusal:
-            raise BatonError(f"{str(refusal).rstrip('.')}. Nor can it run natively: {lack}") from refusal
+            raise BatonError(f"{str(refusal).rstrip('.')}. {lack}") from refusal
 
 
 def _build_fallback(config: dict[str, Any], tp: TensorParallelGroup) -> CausalLM:
@@ -67,7 +67,7 @@ def _build_native(config: dict[str, Any], tp: TensorParallelGroup) -> CausalLM:
     model_type, classes = str(text.get("model_type")), text.get("architectures")
     if model_type not in ARCHITECTURES or (classes and not any(map(_CAUSAL_CLASS.fullmatch, classes))):
         raise UnsupportedFeatureError(
-            f"{architecture_name(text)} has no native implementation. Baton has the causal language models of "
+            f"{architecture_name(text)} is not supported natively. Baton has the causal language models of "
             f"{', '.join(ARCHITECTURES)}; the vision models of {', '.join(VISION_FAMILIES)}; and the encoders of "
             f"{', '.join(ENCODERS)}."
         )
