@@ -146,7 +146,7 @@ def test_the_youngest_is_retracted_whatever_its_priority_and_returns_before_any_
     assert (old.admissions, young.admissions) == (1, 2)
 
 
-def test_the_pace_stays_true_while_streams_multiply_beside_prompts():
+def test_the_step_cost_stays_true_while_streams_multiply_beside_prompts():
     def clock():
         """A step takes 11 ms, 1 ms for each stream and 2 ms for each token of a prompt."""
         segments = [segment for plan in bench.runner.plans for segment in plan.segments]

@@ -18,7 +18,7 @@ STREAM = Segment(0, 9, [1, 2, 3], [], samples=True, drafts=2)
 
 
 class Worker:
-    """Reads prompts in the chunks that its pace allows. Its steps take what the `real` pace says."""
+    """Reads prompts in the chunks that its step cost allows. Its steps take what the `real` step_cost says."""
 
     def __init__(self, real, first, gap=0.03, noise=0.0, seed=0):
         self.real, self.step_cost, self.gap, self.slowdown = real, first, gap, 1
@@ -63,7 +63,7 @@ def test_chunks_shrink_deep_in_a_prompt_but_not_to_nothing_for_the_kv_that_each_
     assert max(times) < 0.04 and statistics.median(times[-50:]) == pytest.approx(0.03, rel=0.1)
 
 
-def test_the_pace_converges_on_every_cost_from_steps_that_differ():
+def test_the_step_cost_converges_on_every_cost_from_steps_that_differ():
     real, rng = StepCostModel(0.02, 0.002, 0.01, 1e-6, 2e-6), random.Random(0)
     worker = Worker(real, StepCostModel(0.2, 0.02))
     for _ in range(8000):
@@ -72,7 +72,7 @@ def test_the_pace_converges_on_every_cost_from_steps_that_differ():
 
 
 @pytest.mark.parametrize(("chunk", "first"), [(1, StepCostModel(1, 0.008)), (100, StepCostModel(1, 1))])
-def test_the_pace_converges_on_what_streams_and_a_chunk_of_one_size_each_cost(chunk, first):
+def test_the_step_cost_converges_on_what_streams_and_a_chunk_of_one_size_each_cost(chunk, first):
     """One size cannot tell a chunk's fixed cost from its tokens', so their sum is compared."""
     step_cost, estimator = first, StepCostEstimator()
     for _ in range(2000):
@@ -105,7 +105,7 @@ def test_a_long_prompt_teaches_the_cost_of_attention_and_a_rest_keeps_it():
 
 @pytest.mark.parametrize(("count", "streams"), [(0, 1), (50, 1), (256, 0)])
 @pytest.mark.parametrize("warm", [False, True])
-def test_a_freeze_hardly_moves_the_pace(count, streams, warm):
+def test_a_freeze_hardly_moves_the_step_cost(count, streams, warm):
     real = StepCostModel(0.013, 1e-4, 0.006)
     worker = Worker(real, real)
     worker.read(2000 * warm)
@@ -147,7 +147,7 @@ def test_a_rest_forgets_a_slow_spell():
     st.sampled_from([StepCostModel(), StepCostModel(0.01, 1e-4)]),
     st.lists(st.tuples(st.integers(0, 10**6), st.integers(0, 300), st.integers(0, 3), st.floats(0, 1000)), max_size=30),
 )
-def test_no_steps_make_a_pace_that_cannot_size_a_chunk(first, steps):
+def test_no_steps_make_a_step_cost_that_cannot_size_a_chunk(first, steps):
     worker = Worker(StepCostModel(1e-6), first)
     for start, count, streams, seconds in steps:
         worker.step(start, count, streams or not count, frozen=seconds)

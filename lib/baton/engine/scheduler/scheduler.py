@@ -1,6 +1,6 @@
 """Decides what each step computes. It holds no tensor, reads no clock and does no I/O.
 
-Its three verbs are `admit`, `plan` and `complete`. One more step may be planned while one is in flight.
+The step loop calls `admit`, `plan` and `complete`. One more step may be planned while one is in flight.
 Only the scheduler changes a sequence's state. Connectors, tiers and media call `wait`, `wake`, `hold` and the like.
 """
 
@@ -82,7 +82,7 @@ class Scheduler:
         self._numbers = itertools.count()
         self._waiting = WaitingQueue()
         self._running: dict[int, Sequence] = {}  # oldest first
-        self._live: dict[int, Sequence] = {}  # those, and the ended ones that are still held
+        self._live: dict[int, Sequence] = {}  # running, waiting, and ended ones whose pages are still held
         self._demand = TenantUsage()  # of running and waiting sequences together
         self._victims: dict[Sequence, None] = {}  # to be retracted, once no step in flight holds them
         self._finished: list[int] = []  # whose state the runner is to free
@@ -185,11 +185,11 @@ class Scheduler:
         if self._victims:
             ready = [entry for entry in ready if entry[0] not in self._victims]
             self._retract_victims()
-        streams = [sequence for sequence, count in ready if count == 1][: self.limits.batch_tokens]
+        decodes = [sequence for sequence, count in ready if count == 1][: self.limits.batch_tokens]
         segments: list[Segment] = []
 
-        spare = min(self.limits.batch_tokens - len(streams), MAX_DRAFTS_PER_STEP)
-        for sequence in streams:
+        spare = min(self.limits.batch_tokens - len(decodes), MAX_DRAFTS_PER_STEP)
+        for sequence in decodes:
             drafts = sequence.draft_tokens()[:spare] if sequence.lookup or sequence.matcher else []
             if segment := self._advance(sequence, 1, drafts):
                 segments.append(segment)
@@ -198,7 +198,7 @@ class Scheduler:
                 return segments  # The one to retract is in flight, and must not be planned again.
 
         budget = self.limits.batch_tokens - sum([len(segment.tokens) for segment in segments])
-        gaps = {sequence.gap_seconds for sequence in streams if sequence.gap_seconds is not None}
+        gaps = {sequence.gap_seconds for sequence in decodes if sequence.gap_seconds is not None}
         if gaps and not next(self._steps_with_itl_target) % DECODE_ONLY_EVERY:
             return segments
         chunks = ChunkBudget(self.step_cost, gaps)
@@ -213,7 +213,7 @@ class Scheduler:
         return segments
 
     def complete(self, plan: StepPlan, result: StepResult) -> None:
-        """Take in a finished step."""
+        """Apply a step's results: append tokens, cache full pages and stop finished sequences."""
         self._steps += 1
         for number, reason in result.failures.items():
             self.fail(self._live[number], Failed("invalid_request", reason))
@@ -227,7 +227,8 @@ class Scheduler:
                 self._prompt_tokens_computed += min(end, len(sequence.job.prompt)) - segment.start
             if not sequence.seq_group.has_prompt and not sequence.ended:
                 sequence.seq_group.prompt_logprobs += result.prompt_logprobs.get(sequence.number, [])
-                self.mark_computed(sequence, end)  # first, since it may end a leader that only the others needed
+                # This comes first: it forks the other choices, and stops the leader if its own choice was cancelled.
+                self.mark_computed(sequence, end)
             last = end == sequence.max_length
             if tokens:
                 sequence.samples_in_flight -= 1
@@ -310,7 +311,7 @@ class Scheduler:
         sequence.waits.discard(reason)
 
     def poll_grammars(self) -> None:
-        """Wake the sequences whose token masks are ready, and fail those whose grammar has."""
+        """Wake the sequences whose token masks are ready, and fail those whose grammar failed."""
         for sequence, outcome in self._structured_output.take_finished() if self._structured_output else ():
             if isinstance(outcome, Failed):
                 self.fail(sequence, outcome)
@@ -461,7 +462,7 @@ class Scheduler:
                 if not self._grow_or_retract(sequence, pages):
                     return None
             elif not self.pool.grow(table, pages):
-                # A prompt retracts nobody. It computes as far as it has pages, and gets more as steps complete.
+                # A prefill retracts no other sequence. It computes as far as it has pages, and gets more later.
                 count = table.allocated * size - sequence.planned
                 return sequence.advance(count, [], table.allocated) if count > 0 else None
         # Draft tokens may take available pages, but are not worth a retraction.
