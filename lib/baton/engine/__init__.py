@@ -1,1 +1,1 @@
-"""Jobs in, events out: scheduler, pages, radix cache, models, kernels and sampling."""
+"""The engine: jobs in, events out. `loop.py` is its step loop."""

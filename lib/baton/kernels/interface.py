@@ -126,7 +126,7 @@ class Kernels(Protocol):
     activation_dtype: torch.dtype
 
     def linear(self, weight: Tensor, bias: Tensor | None = None, activation: Activation | None = None) -> LinearKernel:
-        """`weight` is [outputs, inputs]. With an activation it is gate above up, and gives activation(gate) * up."""
+        """`weight` is [outputs, inputs]. With an activation it is gate_up_proj, and gives activation(gate) * up."""
 
     def lora(self, inputs: int, outputs: Sequence[int], slots: int, rank: int) -> LoRAKernel:
         """Empty slots, for adapters of up to this rank."""
@@ -155,7 +155,7 @@ class SupportsFp8(Protocol):
 @runtime_checkable
 class SupportsGroupedExperts(Protocol):
     def grouped_experts(self, experts: Sequence[tuple[Tensor, Tensor]]) -> ExpertsKernel | None:
-        """Each expert is gate above up, and down. None if this shape has no kernel here."""
+        """Each expert is (gate_up_proj, down_proj). None if this shape has no kernel here."""
 
 
 class FixedAttentionKernel(AttentionKernel, Protocol):

@@ -30,7 +30,7 @@ class ForwardBatch:
     attention: Sequence[AttentionKernel]  # by cache group
     positions: Tensor  # of each token in its sequence, on the device
     output_rows: Tensor | None = None  # whose hidden states are needed, or None for all
-    lora_slots: Tensor | None = None  # of each row
+    lora_slots: Tensor | None = None  # the LoRA slot of each token
     before_layer: Callable[[int], None] | None = None  # called before a layer writes its KV
     after_layer: Callable[[int], None] | None = None  # called after that write, and before the layer reads the cache
 

@@ -25,7 +25,7 @@ class FusedLinear(Module):
         return {f"{each.name}.bias": each.shape[:1] for each in self._matrices if self.bias}
 
     def activations_per_token(self) -> int:
-        return 2 * sum(each.shape[0] for each in self._matrices)
+        return 2 * sum(each.shard_shape[0] for each in self._matrices)
 
     def load(self, weights: WeightLoader) -> None:
         self._kernels, self.kernel = weights.kernels, weights.linear(self._matrices, self.bias, self.activation)

@@ -1,4 +1,4 @@
-"""Mixture of experts (MoE), and its routers. Shapes never depend on the routing, so a CUDA graph can hold a step."""
+"""Mixture of experts (MoE), and its routers. With a grouped kernel, a CUDA graph can hold a step."""
 
 import torch
 from torch import Tensor
@@ -78,7 +78,7 @@ class GroupedSigmoidRouter(TopKRouter):
 
 
 class MoE(Module):
-    """Each rank has some of the experts whole, and an all-reduce sums what they add."""
+    """Expert parallelism: each rank holds a subset of the experts, unsharded, and an all-reduce sums their results."""
 
     def __init__(
         self,

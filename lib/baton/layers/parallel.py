@@ -13,7 +13,7 @@ from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from baton.utils.errors import BatonError
 
-# A rank that is dead or stuck ends its worker by other means, and one may load for hours.
+# Health checks detect dead and stuck ranks, and loading may take hours, so this time-out is long.
 _TIMEOUT = timedelta(days=1)
 
 

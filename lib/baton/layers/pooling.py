@@ -9,7 +9,7 @@ from baton.protocol.job import PoolingMode
 
 
 def pool(modes: Sequence[PoolingMode], states: Tensor, start: int, total: int, before: Tensor | None = None) -> Tensor:
-    """[modes, hidden]. `states` begin at position `start` of `total`, and `before` is the result for those before."""
+    """[modes, hidden]. `states` begin at position `start` of `total`. `before` is the result of earlier chunks."""
     earlier = [None] * len(modes) if before is None else before.unbind()
     return torch.stack([_pool(mode, states.float(), start, total, it) for mode, it in zip(modes, earlier, strict=True)])
 

@@ -85,7 +85,7 @@ class WeightLoader:
         return self.readers
 
     def tensor(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
-        """Whole, on the device. Without `dtype` it is rounded as weights are, and held as activations are."""
+        """Whole, on the device. Without `dtype` it is cast to the weight dtype, and held in the activation dtype."""
         stored = self.tensors[name]
         rounded = read_tensor(stored).to(dtype or self.dtype)
         held = rounded.to(self.kernels.device, dtype or self.kernels.activation_dtype, copy=True)
@@ -93,7 +93,7 @@ class WeightLoader:
         return held
 
     def weight(self, *matrices: Matrix) -> WeightFormat:
-        """Their shards on the host, one above the other. If their formats differ, all are dequantized."""
+        """Their shards on the host, concatenated by rows. If their formats differ, all are dequantized."""
         if len(formats := {self._formats[each.name] for each in matrices}) == 1:
             return formats.pop().load(self.tensors, matrices, self.dtype)
         return UnquantizedWeight(torch.cat([self.weight(each).dequantize(self.dtype) for each in matrices]))

@@ -34,7 +34,7 @@ _KV_SCALE_NAMES = "{0}_scale attn.{0}_scale {0}_proj.{0}_scale {0}_proj.output_s
 
 
 class DecoderLayer(Module, ABC):
-    """Each half takes the residual stream and the previous half's output, which its first norm adds in place."""
+    """Each block takes the residual and `update`, the previous block's output. Its first norm adds the two."""
 
     @abstractmethod
     def attention_block(self, residual: Tensor, update: Tensor | None, batch: ForwardBatch) -> Tensor: ...
@@ -60,7 +60,7 @@ class DecoderModel(CausalLM):
         logit_soft_cap: float | None = None,
     ) -> None:
         self.prefix, self.tp, self.vocab_size, self.may_tie = "model", tp, config.vocab_size, config.tie_word_embeddings
-        # The largest weights load first, while there is most memory for their passing copies.
+        # The largest weights load first, while most memory is free for their temporary copies.
         sizes = config.vocab_size, config.hidden_size
         self.embed_tokens = VocabParallelEmbedding("model.embed_tokens", *sizes, tp, embedding_scale)
         self.lm_head = ParallelLMHead("lm_head", self.embed_tokens, tp, logit_soft_cap)
@@ -75,7 +75,7 @@ class DecoderModel(CausalLM):
         residual, update = embeddings, None
         for layer in self.layers:
             update = layer.attention_block(residual, update, batch)
-            if layer is self.layers[-1] and batch.output_rows is not None:  # Its attention returned only those.
+            if layer is self.layers[-1] and batch.output_rows is not None:  # Its attention returned only these rows.
                 residual = residual.index_select(0, batch.output_rows)
                 if not len(residual):
                     return residual
@@ -99,12 +99,12 @@ class DecoderModel(CausalLM):
         return weights
 
     def has_head(self, checkpoint: Checkpoint) -> bool:
-        """Or ought to have one. Embedding models are saved as a class such as MistralModel, or with modules.json."""
+        """False only for a headless embedding checkpoint: a class such as MistralModel, or one with modules.json."""
         bare = any(str(name).endswith("Model") for name in checkpoint.config.get("architectures") or [])
-        return self.may_tie or not (bare or "modules.json" in checkpoint.files) or HEAD in checkpoint.tensors
+        return self.may_tie or not (bare or "modules.json" in checkpoint.files) or HEAD in _by_usual_names(checkpoint)
 
     def kv_scales(self, checkpoint: Checkpoint) -> tuple[KVScales, ...]:
-        """Those that the checkpoint was calibrated with, or else 1."""
+        """Each layer's k_scale and v_scale from the checkpoint, or 1."""
         stored = _by_usual_names(checkpoint)
 
         def scale(layer: int, kind: str) -> float:
@@ -135,6 +135,6 @@ class DecoderModel(CausalLM):
 
 
 def _by_usual_names(checkpoint: Checkpoint) -> dict[str, StoredTensor]:
-    """A model that was saved without its head has no prefix."""
+    """Strips multimodal prefixes, and adds `model.` for checkpoints that were saved from a base class."""
     stored = {_INNER_DECODER.sub("", name): tensor for name, tensor in checkpoint.tensors.items()}
     return {f"model.{name}": tensor for name, tensor in stored.items()} | stored

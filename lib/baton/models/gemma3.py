@@ -35,7 +35,7 @@ class Gemma3Config(ModelConfig, frozen=True, kw_only=True):
     hidden_activation: str = "gelu_pytorch_tanh"
     query_pre_attn_scalar: Positive = 256
     sliding_window: Count = 4096
-    sliding_window_pattern: Count = 6  # One layer in so many is global.
+    sliding_window_pattern: Count = 6  # Every n-th layer is global.
     rope_local_base_freq: Positive = 1e4
     final_logit_softcapping: Positive | None = None
     attn_logit_softcapping: None = None

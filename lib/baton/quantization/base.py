@@ -25,7 +25,7 @@ class Matrix(NamedTuple):
     name: str  # without `.weight`
     shape: tuple[int, ...]  # outputs, then inputs
     rows: slice = ALL
-    columns: slice = ALL  # With only some, the ranks' results are summed.
+    columns: slice = ALL  # A shard of the columns is row-parallel, so its results are all-reduced.
 
     @property
     def shard_shape(self) -> tuple[int, int]:
@@ -59,7 +59,7 @@ class WeightFormat(ABC):
     @classmethod
     @abstractmethod
     def load(cls, tensors: Tensors, matrices: Sequence[Matrix], dtype: torch.dtype) -> Self:
-        """Read this rank's shards to the host, one above the other."""
+        """Read this rank's shards to the host, concatenated by rows."""
 
     @property
     @abstractmethod
@@ -80,7 +80,7 @@ class WeightFormat(ABC):
 
     @classmethod
     def experts(cls, kernels: Kernels, experts: Iterable[tuple["WeightFormat", "WeightFormat"]]) -> ExpertsKernel:
-        """Each expert is gate above up, and down. A format overrides this where a back end has a grouped kernel."""
+        """Each expert is (gate_up_proj, down_proj). A format overrides this where a back end has a grouped kernel."""
         return LoopedExperts(
             [(gate_up.linear(kernels, None, "silu"), down.linear(kernels)) for gate_up, down in experts]
         )

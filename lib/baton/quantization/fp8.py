@@ -90,7 +90,7 @@ def _scale_name(tensors: Tensors, matrix: Matrix) -> str:
 
 
 def _has_blocks(scales: StoredTensor, matrix: Matrix) -> bool:
-    """Or else it has one scale, or one for each output."""
+    """Whether the scales are per block, and not per tensor or per channel."""
     return math.prod(scales.shape) > 1 and scales.shape not in (matrix.shape[:1], (matrix.shape[0], 1))
 
 

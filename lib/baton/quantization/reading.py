@@ -32,7 +32,7 @@ def require_shape(stored: StoredTensor, shape: tuple[int, ...]) -> None:
 
 
 def read_tensor(stored: StoredTensor, rows: slice = slice(None)) -> Tensor:
-    """Each tensor has a mapping of its own, which goes with it. A shared one would keep the whole file resident."""
+    """Each tensor gets its own mmap, which is freed with it. A shared one would keep the whole file resident."""
     if stored.fetch:
         dtype, (first, end, _) = _DTYPES[stored.dtype], rows.indices(stored.shape[0] if stored.shape else 1)
         row_bytes = math.prod(stored.shape[1:]) * dtype.itemsize

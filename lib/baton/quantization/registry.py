@@ -12,7 +12,7 @@ _ADVICE = "Baton reads FP8 (E4M3) with a scale for each tensor, each channel or 
 
 
 def weight_formats(config: dict[str, Any]) -> list[type[WeightFormat]]:
-    """A matrix is in the first of these that stores it. A quantization that none can read is refused."""
+    """Each matrix uses the first of these that `stores` it. A quantization that none can read is refused."""
     for key in ("quantization_config", "compression_config", "quantization"):
         if not (stated := config.get(key)):
             continue

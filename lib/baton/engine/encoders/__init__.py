@@ -1,1 +1,1 @@
-"""Models that read a text whole and keep no KV. They have no pages, rooms or tiers, and so a loop of their own."""
+"""Loading and scheduling for encoder models, which take a text whole and keep no KV."""

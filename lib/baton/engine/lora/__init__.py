@@ -1,1 +1,1 @@
-"""LoRA. Many adapters lie in host memory, and a few slots on the device let those of a step share it."""
+"""LoRA. Adapters stay in host memory, and those of a step are copied to slots on the device."""

@@ -1,4 +1,4 @@
-"""Reads adapters for one worker's model, and refuses one that its memory could not hold."""
+"""Loads a LoRA adapter for one worker's model, unless the worker's memory could not hold it."""
 
 from collections.abc import Iterable
 from pathlib import Path

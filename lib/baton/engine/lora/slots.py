@@ -1,4 +1,4 @@
-"""Which adapter is in which slot, and which requests wait for one. It is pure."""
+"""Which LoRA adapter is in which slot, and which requests must wait for a slot."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable
@@ -12,7 +12,7 @@ class LoRASlots:
         self.held: dict[str, int] = {}  # each adapter's slot, the least recently used first
 
     def take(self, adapters: Collection[str]) -> list[str]:
-        """Give those of a step a slot each. Return the ones that must be loaded."""
+        """Give each of a step's adapters a slot, and return those that must be loaded."""
         missing = [each for each in adapters if each not in self.held]
         for adapter in adapters:
             if adapter in self.held:
@@ -25,9 +25,9 @@ class LoRASlots:
 
 
 class LoRASlotGate:
-    """A scheduler's Gate: the running requests use no more adapters than there are slots.
+    """An AdmissionGate: the running requests use no more adapters than there are slots.
 
-    Behind a request that waits, the adapter with the fewest running gets no more. So a slot falls free, however busy.
+    While a request waits for a slot, the adapter with the fewest running requests admits no more, so its slot drains.
     """
 
     def __init__(self, slots: int, running: Iterable[Sequence]) -> None:
