@@ -19,6 +19,7 @@ from tests.docs.manual import PAGES, anchors, blocks, code, links
 from tests.support.tools import ROOT
 
 each_page = pytest.mark.parametrize("page", PAGES)
+SOURCE_FOLDERS = "cli", "lib", "operator", "router", "services", "sim"
 
 
 @each_page
@@ -91,3 +92,14 @@ def test_manifests_and_their_excerpts_are_valid(page, tmp_path):
         elif value.keys() & {"spec", "model", "prefill", "decode", "template"}:
             excerpt = {"decode": value} if "template" in value else value.get("spec", value)
             PoolSpec.model_validate({"model": {"source": "team/model"}} | excerpt)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if page.startswith("docs/internals")])
+def test_the_files_and_classes_that_the_internals_name_exist(page):
+    files = [path for folder in SOURCE_FOLDERS for path in (ROOT / folder).rglob("*.py")]
+    source, paths = "".join(path.read_text() for path in files), "\n".join(map(str, files))
+    for text in code(page):
+        if re.fullmatch(r"[\w/]+(/|/\w+\.py)", text):
+            assert f"/{text}" in paths or (ROOT / text).exists(), text
+        elif re.fullmatch(r"([A-Z]+[a-z]+)+[A-Z]*(\.\w+)?", text):
+            assert all(re.search(rf"\b{name}\b", source) for name in text.split(".")), text
