@@ -113,6 +113,7 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     transfer_path: TransferPath | None = None
     transfer_bytes_per_second: int | None = None
     page_size: int = 0
+    window_pages: tuple[int, ...] = (0,)  # of each cache group, as in KVCacheSpec
     max_requests: int = 0
     batch_tokens: int = 0
     root_hash: bytes = b""  # the root of its block hashes, if it reports cache events

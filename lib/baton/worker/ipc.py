@@ -69,6 +69,7 @@ class Started(Struct, tag=True):
     limits: Limits
     idle_step_seconds: float = 0.0
     root_hash: bytes = b""
+    window_pages: tuple[int, ...] = (0,)
 
 
 class FatalError(Struct, tag=True):

@@ -134,6 +134,10 @@ def _has_pages_for(decode: Candidate, job: Job) -> bool:
         return False
     attempts = (request.attempt for request in worker.calls.values() if request.attempt)
     unreported = (each for each in attempts if not each.admission or each.trace.started_at >= worker.last_status_at)
-    needed = sum(each.prompt_tokens for each in unreported) + len(job.prompt) - decode.cached_tokens
-    needed += worker.requests * RESERVED_DECODE_TOKENS + len(job.choices) * min(job.max_tokens, RESERVED_DECODE_TOKENS)
+    prompts = [*(each.prompt_tokens for each in unreported), len(job.prompt) - decode.cached_tokens]
+    growth = worker.requests * RESERVED_DECODE_TOKENS + len(job.choices) * min(job.max_tokens, RESERVED_DECODE_TOKENS)
+    needed = 0  # tokens, over all cache groups
+    for window in worker.status.window_pages:
+        kept = (window + 1) * worker.status.page_size
+        needed += growth + sum(min(tokens, kept) if window else tokens for tokens in prompts)
     return needed <= (load.pages.free + load.pages.cached) * worker.status.page_size

@@ -285,6 +285,7 @@ class Worker:
             context_tokens=config.limits.context_tokens,
             bootstrap_port=self.process.room_port,
             page_size=config.limits.page_size,
+            window_pages=config.layout.window_pages,
             max_requests=config.limits.requests,
             batch_tokens=config.limits.batch_tokens,
             root_hash=self._engine.scheduler.root_hash if config.measured and config.prefix_cache else b"",

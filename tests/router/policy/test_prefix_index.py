@@ -169,6 +169,8 @@ def test_under_auto_a_prompt_that_prefill_has_cached_goes_there_though_it_is_sho
         ({"running": 20}, {}, False),  # the pages that they are about to need
         ({}, {"choices": [[]] * 20}, False),
         ({"running": 8, "pages": PageCounts(999, 999)}, {"max_requests": 8}, False),
+        ({}, {"window_pages": (0, 99, 99, 99)}, False),  # Each cache group needs pages of its own.
+        ({}, {"window_pages": (0, 2, 2, 2)}, True),
         ({"waiting": 1}, {}, False),
         ({"queued_tokens": 512}, {"batch_tokens": 256}, False),
     ],

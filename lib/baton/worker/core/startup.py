@@ -105,7 +105,9 @@ class DecoderWorker:
         parts = Collaborators(connector=connector, lora=lora, media=media, tiers=tiers, timer=timer)
         self.engine = EngineCore(scheduler, steps, self._publish, inbox, layout, parts, overlap=on_gpu)
         transport, root = " or ".join(context.transport.names) if context else None, self.engine.reported_root
-        self.started = Started(card, transport, port, scheduler.limits, step_cost.step_seconds, root)
+        self.started = Started(
+            card, transport, port, scheduler.limits, step_cost.step_seconds, root, layout.window_pages
+        )
 
     def _publish(self, events: list[tuple[str, Event]], load: EngineLoad) -> None:
         self._channel.send_outputs(events, load, self._runner.mm_encoder.encoded)

@@ -203,6 +203,7 @@ class Frontend:
             transfer_path=self.engine.transfers.path,
             transfer_bytes_per_second=self.engine.transfers.bytes_per_second,
             page_size=started.limits.page_size,
+            window_pages=started.window_pages,
             max_requests=started.limits.requests,
             batch_tokens=started.limits.batch_tokens,
             root_hash=started.root_hash,
