@@ -16,7 +16,7 @@ from pathlib import Path
 from baton.config.spec import ROLES, PoolSpec, Role
 from baton.utils.errors import BatonError
 from baton_operator.settings import OperatorSettings
-from baton_sim.planner.queueing_model import Hardware, QueueingPool, StudyResult
+from baton_sim.planner.queueing_model import QueueingPool, StudyResult, WorkerThroughput
 from baton_sim.planner.traces import TraceRequest, read_trace
 
 HOUR, DAY = 3600, 86400
@@ -29,18 +29,18 @@ MAX_REPLICAS = 200
 @dataclass(frozen=True)
 class Case:
     name: str
-    hardware: Hardware  # assumed, not measured
+    hardware: WorkerThroughput  # assumed, not measured
     first_token_ms: int
     inter_token_ms: int
     evened: bool = False  # the copies of the trace are spread over its length, which evens out its own swings
 
 
-_SLOW = Hardware(3000, 0.020, 0.060, 40_000, START_SECONDS)
+_SLOW = WorkerThroughput(3000, 0.020, 0.060, 40_000, START_SECONDS)
 CASES = [
     Case("Decode bound by step time", _SLOW, 3000, 50),
     Case("The same, with the trace evened out", _SLOW, 3000, 50, evened=True),
-    Case("Decode bound by KV", Hardware(3000, 0.020, 0.040, 20_000, START_SECONDS), 3000, 50),
-    Case("Faster workers, and so fewer", Hardware(12_000, 0.008, 0.030, 60_000, START_SECONDS), 1000, 20),
+    Case("Decode bound by KV", WorkerThroughput(3000, 0.020, 0.040, 20_000, START_SECONDS), 3000, 50),
+    Case("Faster workers, and so fewer", WorkerThroughput(12_000, 0.008, 0.030, 60_000, START_SECONDS), 1000, 20),
 ]
 
 

@@ -24,7 +24,7 @@ from aiohttp import web
 
 from baton.config.spec import API_VERSION, KIND, PLURAL
 from baton.protocol.pool_state import STATE_PATH
-from baton.protocol.router_report import REPORT_PATH, Demand, RouterReport
+from baton.protocol.router_report import REPORT_PATH, RouterLoad, RouterReport
 from baton.utils.errors import BatonError
 from baton_operator.resources.objects import Object, condition
 from benchmarks.harness.control_plane import CHART, WRITES, ControlPlane, free_ports, isolated_environment, running
@@ -103,7 +103,7 @@ class FakeCluster:
 
 async def _measure(plane: ControlPlane, operator: psutil.Process, pools: int) -> None:
     async def report(_: web.Request) -> web.Response:
-        return web.Response(body=msgspec.json.encode(RouterReport(demand=Demand(), workers=[])))
+        return web.Response(body=msgspec.json.encode(RouterReport(demand=RouterLoad(), workers=[])))
 
     async def state_link(request: web.Request) -> web.WebSocketResponse:
         link = web.WebSocketResponse()

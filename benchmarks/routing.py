@@ -19,13 +19,13 @@ from baton.engine.kv_cache.page_pool import PagePool
 from baton.protocol.block_hash import block_key, hash_blocks
 from baton.protocol.job import Job
 from baton.protocol.wire import CloseCall, Dispatch, Drained, EndChoice, EngineLoad, KVCacheEvents, WorkerStatus
-from baton.utils.arrival import Arrival
 from baton.utils.errors import BatonError
 from baton.utils.gc_tuning import ENGINE_GC_THRESHOLD, SERVER_GC_THRESHOLD, tune_gc
+from baton.utils.queue_time import QueueTimeTracker
 from baton_router.dispatch.dispatcher import Dispatcher
 from baton_router.dispatch.request import Request
-from baton_router.policy.disaggregation import RoutingPolicy
-from baton_router.policy.load_balancing import Candidate, Pair, choose_pair
+from baton_router.policy.disaggregation import RoutingConfig
+from baton_router.policy.load_balancing import Candidate, WorkerPair, choose_pair
 from baton_router.policy.selector import PairSelector
 from baton_router.workers.registry import WorkerRegistry
 from baton_router.workers.state import WorkerState
@@ -95,7 +95,7 @@ class _RoundRobin(PairSelector):
         super().__init__(registry)
         self._role, self._numbers = role, itertools.count()
 
-    def select(self, request: Request, now: float) -> Pair | None:
+    def select(self, request: Request, now: float) -> WorkerPair | None:
         own = self._registry.by_role[self._role]
         workers = [own[next(self._numbers) % len(own)], *(each for each in self._registry.workers if each not in own)]
         return choose_pair(map(Candidate, workers), self._policy.needs_prefill(request.job))
@@ -150,7 +150,7 @@ class _NullLink:
 
 def decision_times(workers: int, pages: int, tokens: int) -> list[str]:
     """Each prompt is one system prompt that all workers have, and then a conversation that two have."""
-    dispatcher, draw = Dispatcher(RoutingPolicy(always=True), 60, itertools.count().__next__), random.Random(0)
+    dispatcher, draw = Dispatcher(RoutingConfig(always=True), 60, itertools.count().__next__), random.Random(0)
     system, conversations, before = [1] * 256, [], psutil.Process().memory_info().rss
     for pair in range(workers // 2):
         mine = range(pair << 16, (pair << 16) + -(-pages * PAGE_SIZE // (workers * (tokens - len(system)))))
@@ -178,7 +178,7 @@ def decision_times(workers: int, pages: int, tokens: int) -> list[str]:
     for number, pair in draw.choices(conversations, k=DECISIONS):
         job = Job(id="", fingerprint="model", prompt=[*(system + [number] * tokens)[: tokens - 1], 2], max_tokens=1)
         began = time.perf_counter()
-        request = dispatcher.submit(job, Arrival(0), 0)
+        request = dispatcher.submit(job, QueueTimeTracker(0), 0)
         decided = time.perf_counter()
         hash_blocks(ROOT, job.prompt, PAGE_SIZE)
         hashing.append(time.perf_counter() - decided)

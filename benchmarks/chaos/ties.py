@@ -10,7 +10,7 @@ from msgspec import structs
 from torch import Tensor
 
 from baton.api.model import ServedModel
-from baton.api.openai.requests import CompletionRequest
+from baton.api.openai.protocol import CompletionRequest
 from baton.api.output.choice import ChoiceProcessor as Reader
 from baton.api.output.detokenizer import Detokenizer
 from baton.engine.executor.kv_pool import KVPool

@@ -68,8 +68,8 @@ class MockWorker:
         finally:
             await runner.cleanup()
 
-    async def send(self, news: WorkerMessage) -> None:
-        await self.link.send_bytes(msgspec.msgpack.encode(news))
+    async def send(self, message: WorkerMessage) -> None:
+        await self.link.send_bytes(msgspec.msgpack.encode(message))
 
     async def _serve_card(self, request: web.Request) -> web.Response:
         return web.Response(body=msgspec.json.encode(self._card))

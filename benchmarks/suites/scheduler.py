@@ -22,7 +22,7 @@ from baton.engine.kv_cache.page_pool import PagePool
 from baton.engine.loop import MAX_COMMANDS_PER_STEP, Engine
 from baton.engine.plan import LayerHooks, StepPlan, StepResult
 from baton.engine.sampling.batch_sampler import BatchSampler
-from baton.engine.scheduler.scheduler import Limits, Scheduler
+from baton.engine.scheduler.scheduler import Scheduler, SchedulerConfig
 from baton.kernels.device import joined
 from baton.kernels.torch_backend import TorchKernels
 from baton.protocol.job import Event, Job, SamplingParams, Tokens
@@ -75,7 +75,7 @@ class Simulation:
         self.runner_seconds = self.batch_seconds = 0.0
 
         context = case.tokens_in + TOKENS_OUT
-        limits = Limits(PAGE_SIZE, context, batch_tokens=case.running * case.tokens_in, requests=case.running)
+        limits = SchedulerConfig(PAGE_SIZE, context, batch_tokens=case.running * case.tokens_in, requests=case.running)
         pages = case.running * limits.pages_for(context + RESERVED_DECODE_TOKENS) + case.prefixes * limits.pages_for(
             512
         )

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from baton.protocol.kv_cache_spec import KVCacheSpec
-from baton.transfer.spans import PoolPair
+from baton.transfer.copy_ranges import KVPoolPair
 from baton.transfer.transports.nixl import NixlTransport, installed_variant
 from baton.utils.errors import BatonError
 
@@ -135,7 +135,7 @@ def _be_sender(variant: str, ucx_tls: str, target: Connection, report: Connectio
 def _through_baton(side: _Side, endpoint: bytes) -> Callable[[], None]:
     writer = side.transport.connect("127.0.0.1", endpoint)
     pools, sources, targets = (
-        PoolPair(LAYOUT.layer_page_bytes, POOL_PAGES, POOL_PAGES),
+        KVPoolPair(LAYOUT.layer_page_bytes, POOL_PAGES, POOL_PAGES),
         SOURCES.tolist(),
         TARGETS.tolist(),
     )

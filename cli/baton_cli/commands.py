@@ -78,12 +78,12 @@ def push(
     from tqdm import tqdm
 
     from baton.store.weights.checkpoint import read_checkpoint
-    from baton.store.weights.push import Push
+    from baton.store.weights.push import ModelPusher
     from baton.store.weights.source import fetch_model
 
     if is_in_redis(model):
         raise BatonError("The model comes first, as a hub id or a folder: baton push MODEL redis://host:port/name")
-    upload = Push(url)
+    upload = ModelPusher(url)
     checkpoint = read_checkpoint(fetch_model(model, revision, progress=True))
     with tqdm(desc=upload.place, unit="B", unit_scale=True, file=sys.stderr) as bar:
         upload.run(checkpoint, bar.reset, bar.update)

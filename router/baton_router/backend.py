@@ -12,7 +12,7 @@ from baton.api.resumable_request import Serving, stream_outputs
 from baton.protocol.job import Job, Output
 from baton.telemetry.access_log import AccessLog
 from baton.telemetry.request_context import current_context
-from baton.utils.arrival import Arrival
+from baton.utils.queue_time import QueueTimeTracker
 from baton_router.dispatch.dispatcher import TICK_SECONDS, Dispatcher
 from baton_router.status.recent_requests import RecentRequests
 from baton_router.workers.manager import WorkerManager
@@ -41,17 +41,17 @@ class RouterBackend:
     def ready(self) -> bool:
         return not self.draining and (self.dispatcher.registry.ready() or self._expects_workers())
 
-    async def model(self, name: str | None = None, or_last: bool = False) -> ServedModel:
+    async def model(self, name: str | None = None, metadata_only: bool = False) -> ServedModel:
         model = self.manager.model(name)
-        if not model and or_last and self._expects_workers():
+        if not model and metadata_only and self._expects_workers():
             model = self.manager.newest_model
         return model or await self.manager.wait_for_model(name)
 
-    def generate(self, job: Job, arrival: Arrival) -> AsyncGenerator[Output, None]:
+    def generate(self, job: Job, arrival: QueueTimeTracker) -> AsyncGenerator[Output, None]:
         return stream_outputs(self._serve(job, arrival))
 
     @contextmanager
-    def _serve(self, job: Job, arrival: Arrival) -> Iterator[Serving]:
+    def _serve(self, job: Job, arrival: QueueTimeTracker) -> Iterator[Serving]:
         self.arrivals += 1
         request = self.dispatcher.submit(job, arrival, time.monotonic(), self.recent.trace_of(current_context()))
         try:

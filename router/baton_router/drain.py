@@ -5,7 +5,7 @@ import math
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from baton.api.errors import error_response
-from baton.api.http.protocol import REUSED_CONNECTION
+from baton.api.http.uvicorn_protocol import REUSED_CONNECTION
 from baton.utils.clock import active_time
 from baton.utils.errors import RequestError
 

@@ -31,7 +31,7 @@ from baton_router.admin.state_sync import AdminStateSync
 from baton_router.backend import RouterBackend
 from baton_router.dispatch.dispatcher import Dispatcher
 from baton_router.drain import DrainGate
-from baton_router.policy.disaggregation import RoutingPolicy
+from baton_router.policy.disaggregation import RoutingConfig
 from baton_router.status.page import add_page, is_page_file
 from baton_router.status.recent_requests import RecentRequests, status_routes
 from baton_router.status.reports import RouterMetrics, connected_workers, demand_of, describe_worker
@@ -65,7 +65,7 @@ async def _serve(
         metrics, recent = CollectorRegistry(), RecentRequests(settings.timelines)
         metrics.register(RouterMetrics(dispatcher, manager))
         auth = Authenticator(settings, is_open=_needs_no_api_key)
-        auth.announce()
+        auth.log_key_status()
         request_metrics = RequestMetrics(dispatcher.itl, tracer, recent)
         backend = RouterBackend(dispatcher, manager, AccessLog(metrics), recent)
         store = open_store(settings, lambda state: dispatcher.registry.set_admin_states(state.admin))
@@ -101,7 +101,7 @@ async def _serve(
 
         @app.get(REPORT_PATH, include_in_schema=False)
         async def report(request: Request) -> Response:
-            if not PoolToken(settings.required_pool_token()).admits(request.headers):
+            if not PoolToken(settings.required_pool_token()).accepts(request.headers):
                 raise RequestError("unauthorized", "This route is the operator's, and takes only the pool token.")
             in_redis = queue.waiting() if queue else []
             demand = demand_of(dispatcher.active_requests(), backend.arrivals, manager.waiting.total, in_redis)
@@ -125,7 +125,7 @@ async def _serve(
 
         log.info("Listening on %s", url_of(listener))
         background = [
-            auth.follow_files(),
+            auth.watch_key_files(),
             connect_to_workers(),
             backend.tick_forever(),
             request_metrics.flush_itl_forever(),
@@ -140,7 +140,7 @@ def _needs_no_api_key(path: str) -> bool:
     return is_page_file(path) or path in (REPORT_PATH, STATE_PATH, ROUTER_PROBE_PATH)
 
 
-def _policy(settings: RouterSettings) -> RoutingPolicy:
+def _policy(settings: RouterSettings) -> RoutingConfig:
     ttft, itl = (ms and ms / 1000 for ms in (settings.first_token_ms, settings.inter_token_ms))
     always = settings.disaggregate == "always" and bool(settings.prefill)
-    return RoutingPolicy(always, ttft, itl, settings.wait_for_workers, settings.shared_queue)
+    return RoutingConfig(always, ttft, itl, settings.wait_for_workers, settings.shared_queue)

@@ -5,11 +5,11 @@ import random
 from collections.abc import Callable
 
 from baton.config.spec import Role
-from baton_router.policy.disaggregation import RoutingPolicy
+from baton_router.policy.disaggregation import RoutingConfig
 from baton_sim.clock import Clock
 from baton_sim.network import LATENCY_SECONDS, Network
 from baton_sim.router import Router
-from baton_sim.workers.process import Process, WorkerConfig, World
+from baton_sim.workers.process import SharedSimState, WorkerConfig, WorkerProcessState
 from baton_sim.workers.worker import Worker
 
 RESTART_SECONDS = 0.05, 3.0
@@ -19,7 +19,7 @@ class Cluster:
     def __init__(
         self,
         configs: dict[Role, list[WorkerConfig]],
-        policy: RoutingPolicy,
+        policy: RoutingConfig,
         queue_timeout: float | None,
         rng: random.Random,
         trace: Callable[[str], None] | None = None,
@@ -28,7 +28,7 @@ class Cluster:
     ) -> None:
         self.clock = Clock(trace)
         self.network = Network(self.clock, rng, latency)
-        self.world = World(self.network, adapters=dict(adapters or {}))
+        self.world = SharedSimState(self.network, adapters=dict(adapters or {}))
         self.workers: dict[str, Worker] = {}  # the latest on each machine
         self._lives = itertools.count(1)
         for role, of_role in configs.items():
@@ -40,6 +40,6 @@ class Cluster:
         def restart(power_lost: bool) -> None:
             self.network.kernel.after(self.network.rng.uniform(*RESTART_SECONDS), self._start, machine, role, config)
 
-        process = Process(self.world, machine, f"{machine}.{next(self._lives)}", config)
+        process = WorkerProcessState(self.world, machine, f"{machine}.{next(self._lives)}", config)
         process.at_death.append(restart)
         self.workers[machine] = Worker(process, role)

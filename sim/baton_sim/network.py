@@ -16,7 +16,7 @@ LONGEST_BACKOFF_SECONDS = 30.0
 
 
 @dataclass(frozen=True)
-class _Cut:
+class _Partition:
     machines: frozenset[str]  # one that is cut off from all, or two from each other
     until: float
     data_only: bool
@@ -31,10 +31,10 @@ class Network:
         self.listeners: dict[tuple[str, int], tuple[Thread, Accept]] = {}
         self.sockets: dict[str, list[Socket]] = defaultdict(list)  # the open ones, by machine
         self.lost: set[tuple[str, int]] = set()  # addresses that never answer again
-        self._cuts: list[_Cut] = []
+        self._cuts: list[_Partition] = []
 
     def cut(self, machines: set[str], seconds: float, data_only: bool = False) -> None:
-        self._cuts.append(_Cut(frozenset(machines), self.clock.now + seconds, data_only))
+        self._cuts.append(_Partition(frozenset(machines), self.clock.now + seconds, data_only))
 
     def arrival(self, source: str, target: str, sent: float, data: bool = False) -> float:
         """When bytes get there. Each sender backs off by itself, so a heal frees connections in any order."""

@@ -5,7 +5,7 @@ from msgspec import msgpack
 from baton.protocol.job import Event
 from baton.protocol.wire import SILENT_SECONDS, CloseCall, Dispatch, Drained, EndChoice, WorkerStatus
 from baton_router.dispatch.dispatcher import TICK_SECONDS, Dispatcher
-from baton_router.policy.disaggregation import RoutingPolicy
+from baton_router.policy.disaggregation import RoutingConfig
 from baton_router.workers.state import WorkerState
 from baton_sim.clock import Thread
 from baton_sim.network import Network, Socket
@@ -18,7 +18,7 @@ _dispatches = msgpack.Decoder(Dispatch)
 
 class Router:
     def __init__(
-        self, network: Network, machines: list[str], policy: RoutingPolicy, queue_timeout: float | None
+        self, network: Network, machines: list[str], policy: RoutingConfig, queue_timeout: float | None
     ) -> None:
         self.dispatcher = Dispatcher(policy, queue_timeout, lambda: network.rng.getrandbits(63))
         self.thread = Thread(network.clock, MACHINE)

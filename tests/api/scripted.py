@@ -10,7 +10,7 @@ from baton.api.app import create_app
 from baton.api.http.auth import Authenticator
 from baton.api.http.server import serve
 from baton.api.model import ServedModel
-from baton.api.openai.requests import ChatRequest
+from baton.api.openai.protocol import ChatRequest
 from baton.config.settings import ApiSettings
 from baton.protocol.job import Admitted, LogprobEntry, Output, PromptLogprobs, Tokens
 from baton.protocol.model_card import ModelCard
@@ -43,7 +43,7 @@ def model_of(folder):
 
 
 def chat_prompt(model, messages):
-    return ChatRequest.model_validate({"messages": messages}).answer("id", model).tasks[0].job.prompt
+    return ChatRequest.model_validate({"messages": messages}).create_output("id", model).prompts[0].job.prompt
 
 
 def logprob_of(token, alternatives):
@@ -91,7 +91,7 @@ class ScriptedBackend:
     def ready(self):
         return self.is_ready
 
-    async def model(self, name=None, or_last=False):
+    async def model(self, name=None, metadata_only=False):
         return self.served
 
     async def generate(self, job, arrival):

@@ -8,11 +8,11 @@ import pytest
 from baton.api.admin.serving import admin_endpoints
 from baton.api.anthropic.protocol import MessagesRequest
 from baton.api.app import ENDPOINTS
-from baton.api.openai.requests import UNSUPPORTED, ChatRequest, CompletionRequest
+from baton.api.openai.protocol import UNSUPPORTED, ChatRequest, CompletionRequest
 from baton.api.pooling.embeddings import EmbeddingRequest
 from baton.api.pooling.rerank import RerankRequest
 from baton.api.responses.protocol import ResponseRequest
-from baton.api.sglang.requests import GenerateRequest
+from baton.api.sglang.protocol import GenerateRequest
 from baton.api.sglang.sampling_params import SGLangSamplingParams
 
 DOCS = Path(__file__).parents[2] / "docs/reference/api"

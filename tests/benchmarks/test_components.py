@@ -13,13 +13,7 @@ from benchmarks.suites import scale, scheduler, transfer
 from tests.support import SMOLLM
 from tests.support.checkpoints import reference_logprobs
 from tests.support.pool import Server, tokens_in
-from tests.support.steps import (
-    generate,
-    generate_with_logprobs,
-    make_prompts,
-    make_runner,
-    one_thread,  # noqa: F401
-)
+from tests.support.steps import generate, generate_with_logprobs, make_prompts, make_runner
 
 SMALL = random_model.LLAMA_3_8B | {
     "vocab_size": 20000,

@@ -3,12 +3,14 @@ from collections import Counter
 
 import pytest
 
-from baton_sim.planner.queueing_model import Hardware
+from baton_sim.planner.queueing_model import WorkerThroughput
 from baton_sim.planner.traces import TraceRequest
 from benchmarks import autoscaling, pools
 from tests.support.tools import tool
 
-CASE = autoscaling.Case("test", Hardware(1000, 0.01, 0.02, 100_000, 120), first_token_ms=1500, inter_token_ms=50)
+CASE = autoscaling.Case(
+    "test", WorkerThroughput(1000, 0.01, 0.02, 100_000, 120), first_token_ms=1500, inter_token_ms=50
+)
 
 
 def test_a_day_swings_fourfold():
@@ -28,7 +30,9 @@ def test_the_simulated_pool_agrees_with_sums_by_hand():
 
 
 def test_a_stream_with_one_slow_step_is_not_in_time():
-    case = autoscaling.Case("test", Hardware(1e9, 0.01, 0.11, 1000, 120), first_token_ms=1000, inter_token_ms=50)
+    case = autoscaling.Case(
+        "test", WorkerThroughput(1e9, 0.01, 0.11, 1000, 120), first_token_ms=1000, inter_token_ms=50
+    )
     requests = [TraceRequest(0, 100, 200), TraceRequest(1, 300, 2), TraceRequest(20, 100, 200)]
     assert autoscaling.simulate(case, iter(requests), 30, {"prefill": 1, "decode": 1}, False).met == 1
 

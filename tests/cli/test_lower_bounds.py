@@ -30,7 +30,7 @@ TESTS = [
     "tests/operator/controller/test_redis.py",
     "tests/pool/api/test_structured.py",
     "tests/pool/operations/test_tracing.py",
-    "tests/store/test_hub.py",
+    "tests/store/weights/test_hub.py",
 ]
 FROZEN_ROUTER = "tests/pool/faults/test_pauses.py::test_a_worker_cancels_the_jobs_of_a_frozen_router"
 

@@ -142,9 +142,11 @@ def test_ctrl_c_while_it_loads_leaves_nothing(tmp_path, numbered_model, processe
 
 def test_a_model_that_cannot_load_ends_the_pool_with_its_reason(tmp_path, numbered_model):
     manifest = write_manifest(tmp_path, numbered_model)
-    manifest.write_text(manifest.read_text().replace("name: model", "configOverrides: {hidden_act: mish}"))
+    manifest.write_text(
+        manifest.read_text().replace("name: model", "configOverrides: {hidden_act: unknown_activation}")
+    )
     message = refusal("up", "-f", manifest, "--port", 0)
-    assert "mish" in message and "could not start" in message
+    assert "unknown_activation" in message and "could not start" in message
 
 
 @pytest.mark.parametrize("command", ["up", "serve"])

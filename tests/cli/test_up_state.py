@@ -10,7 +10,7 @@ import pytest
 
 from tests.operator.harness import pool
 from tests.pool.operations.test_admin import COUNT, PROMPT, update
-from tests.store.test_hub import MODEL
+from tests.store.weights.test_hub import MODEL
 from tests.support.calls import Call
 from tests.support.checkpoints import reference_tokens
 from tests.support.lora import Lora

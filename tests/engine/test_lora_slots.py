@@ -9,7 +9,7 @@ from baton.engine.executor.input_batch import InputBatch
 from baton.engine.kv_cache.page_pool import PagePool
 from baton.engine.lora.slots import LoRASlotGate, LoRASlots
 from baton.engine.plan import StepResult
-from baton.engine.scheduler.scheduler import Limits, Scheduler
+from baton.engine.scheduler.scheduler import Scheduler, SchedulerConfig
 from baton.protocol.job import Job
 
 
@@ -23,7 +23,7 @@ def test_an_empty_slot_goes_first_and_then_the_least_recently_used_idle_one():
 class Worker:
     def __init__(self, slots):
         gates, self.slots = [lambda running: LoRASlotGate(slots, running)], LoRASlots(slots)
-        self.scheduler = Scheduler(PagePool(999), Limits(4, 99, 64, 32), b"", gates=gates)
+        self.scheduler = Scheduler(PagePool(999), SchedulerConfig(4, 99, 64, 32), b"", gates=gates)
         self.batch = InputBatch(self.scheduler.limits.page_size)
         self._ids = itertools.count()
 

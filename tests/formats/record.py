@@ -11,12 +11,12 @@ import tempfile
 from pathlib import Path
 
 from baton.store.weights.checkpoint import read_checkpoint
-from baton.store.weights.push import Push
+from baton.store.weights.push import ModelPusher
 from benchmarks.harness.redis_server import LocalRedis
 from tests.support.checkpoints import reference_tokens, tiny_checkpoint
 from tests.support.lab import Lab
 from tests.support.pool import eventually, fetch, prompt, with_numbered_tokens
-from tests.support.queue_client import Asker
+from tests.support.queue_client import RetryingClient
 from tests.support.tools import tool
 
 SAMPLES = Path(__file__).with_name("samples")
@@ -44,7 +44,7 @@ def record(sample, folder):
     model = with_numbered_tokens(weights, folder / "model")
     options = {"appendonly": "yes", "aof_use_rdb_preamble": "no"}  # commands, which any release of Redis reads
     with LocalRedis(tool("redis-server"), folder, **options) as redis, Lab(f"{redis.url}/sample", None, folder) as lab:
-        Push(lab.model).run(read_checkpoint(model), lambda _: None, lambda _: None)
+        ModelPusher(lab.model).run(read_checkpoint(model), lambda _: None, lambda _: None)
         tiers = {"kv_disk_size": "1Mi", "kv_disk_path": sample / "kv", "kv_shared": True, "redis_url": redis.url}
         worker = lab.server("decode", dtype="float32", prepare=(brake := lab.brake()), **tiers)
         router = start_router(lab, worker, redis)
@@ -55,7 +55,7 @@ def record(sample, folder):
         assert fetch(router.url + "/open_session", {"session_id": "sample"}, KEY)[0] == 200
         history = prompt(10, 1) + turn(router, prompt(10, 1))
         with brake.applied(0.2):
-            asker = Asker.completing(prompt(10, 2), 40, KEY, "sample").open(router).read(3)
+            asker = RetryingClient.completing(prompt(10, 2), 40, KEY, "sample").open(router).read(3)
             router.stop()
         worker.stop()
 

@@ -15,7 +15,7 @@ from tests.formats.record import GREEDY, KEY, SAMPLES, start_router, turn
 from tests.support.engine_faults import loading_pays
 from tests.support.lab import Lab
 from tests.support.pool import eventually, tokens_in
-from tests.support.queue_client import Asker
+from tests.support.queue_client import RetryingClient
 from tests.support.tools import tool
 
 
@@ -37,7 +37,7 @@ def test_a_sample_opens(sample, tmp_path):
             eventually(lambda: worker.hits(tier) == 128)  # noqa: B023
 
         router, queued = start_router(lab, worker, redis), facts["queued"]
-        asker = Asker(queued["body"], key=KEY, request_id="sample")
+        asker = RetryingClient(queued["body"], key=KEY, request_id="sample")
         asker.headers["X-Request-Id"] = asker.headers.pop("Idempotency-Key")  # as a client of that release asks
         asker.ids.append(str(queued["heard"]))
         rest = "".join(chunk["text"] for chunk in asker.open(router, again=True).read().chunks)
@@ -64,7 +64,7 @@ def test_what_was_stored_under_a_key_and_another_credential_opens(numbered_model
     sent = {"Authorization": f"Bearer {KEY}", "x-api-key": "another"}
 
     def ask(router, path, body, again=False):
-        asker = Asker(body, path, request_id="name" if path == "/v1/completions" else None)
+        asker = RetryingClient(body, path, request_id="name" if path == "/v1/completions" else None)
         asker.headers |= sent
         assert asker.open(router, again).read().status == 200, asker.reply
         return asker.reply

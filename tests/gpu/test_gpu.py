@@ -27,7 +27,7 @@ from baton.worker.core.memory import MemoryManager
 from benchmarks.fp8 import quantise
 from benchmarks.harness.hardware import measure_limits
 from benchmarks.suites.adapters import random_adapter
-from tests.support.checkpoints import MIXTURES, reference_logprobs, reference_tokens, tiny_checkpoint
+from tests.support.checkpoints import MOE_MODELS, reference_logprobs, reference_tokens, tiny_checkpoint
 from tests.support.pool import prompt, running_pool, with_numbered_tokens
 from tests.support.steps import (
     GREEDY,
@@ -289,7 +289,7 @@ def test_fp8_weights_take_the_scaled_product(tmp_path, caplog, strategy):
 
 
 def test_experts_take_the_grouped_product_and_are_replayed(tmp_path, replay, caplog):
-    folder = tiny_checkpoint(tmp_path, **MIXTURES["qwen3_moe"] | {"num_experts_per_tok": 8})
+    folder = tiny_checkpoint(tmp_path, **MOE_MODELS["qwen3_moe"] | {"num_experts_per_tok": 8})
     assert_matches_transformers(make_runner(folder, flashinfer, "bfloat16"), folder, 8 * TOLERANCE, overlap=True)
     assert "slower path" not in caplog.text and replay.call_count == 10
 
@@ -325,11 +325,11 @@ def test_memory_is_returned_and_new_weights_are_replayed(llama, tmp_path, replay
         ModelLoader(settings, read_checkpoint(llama), TensorParallelGroup()),
         tiny_checkpoint(tmp_path, seed=1),
     )
-    keeper, held = MemoryManager(loader, runner := loader.load(None), None), torch.cuda.memory_reserved()
+    memory_manager, held = MemoryManager(loader, runner := loader.load(None), None), torch.cuda.memory_reserved()
     pool_bytes = runner.pool.nbytes
-    keeper.change(("weights", "kv_cache"), None)
+    memory_manager.change(("weights", "kv_cache"), None)
     assert held - torch.cuda.memory_reserved() >= 0.9 * pool_bytes
-    keeper.change((), read_checkpoint(newer))
+    memory_manager.change((), read_checkpoint(newer))
     assert_matches_transformers(runner, newer, TOLERANCE, overlap=True)
     assert replay.call_count
 

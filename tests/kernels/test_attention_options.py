@@ -5,7 +5,10 @@ import torch
 
 from baton.kernels.interface import AttentionParams, AttentionShape
 from baton.kernels.metadata import attention_metadata
-from tests.support.steps import BACK_ENDS, one_thread  # noqa: F401
+from tests.support.steps import (
+    BACK_ENDS,
+    one_thread,  # noqa: F401
+)
 
 HEADS, KV_HEADS, SIZE, PAGE, LENGTH = 4, 2, 16, 4, 23
 OPTIONS = [

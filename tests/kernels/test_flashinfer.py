@@ -14,11 +14,11 @@ from baton.kernels.cuda.flashinfer_backend import FlashInferKernels, workspace_b
 from baton.kernels.cuda.gemm import Fp8Linear, GroupedExperts
 from baton.kernels.fp8 import FP8
 from baton.kernels.interface import AttentionParams, AttentionShape
-from baton.kernels.self_test import Mismatch, check_kernels
+from baton.kernels.self_test import KernelMismatchError, check_kernels
 from baton.protocol.job import SamplingParams
 from baton.quantization.fp8 import Fp8Weight
 from baton.utils.errors import BatonError
-from tests.support.checkpoints import MIXTURES, tiny_checkpoint
+from tests.support.checkpoints import MOE_MODELS, tiny_checkpoint
 from tests.support.flashinfer import KERNELS, Graph, Library
 from tests.support.lora import assert_mixed_batches_match_peft
 from tests.support.quantised import fp8_checkpoint
@@ -94,7 +94,7 @@ def test_a_step_takes_the_fused_kernels_and_filters_without_sorting_or_waiting(l
 @pytest.mark.parametrize(("kernel", "name"), [("top_k_mask_logits", "top_k"), ("top_p_renorm_probs", "top_p")])
 def test_a_filter_that_keeps_the_wrong_tokens_is_found_at_the_start(library, kernel, name):
     setattr(library, kernel, lambda values, *_, **__: values)
-    with pytest.raises(Mismatch, match=name):
+    with pytest.raises(KernelMismatchError, match=name):
         make_kernels(torch.float16, AttentionShape(4, 2, 64, 16))
 
 
@@ -155,10 +155,10 @@ def test_adapters_equal_peft_with_decode_replayed(library, llama, tmp_path):
     assert library.calls["replay"] >= 15
 
 
-@pytest.mark.parametrize("name", MIXTURES)
+@pytest.mark.parametrize("name", MOE_MODELS)
 def test_experts_take_the_grouped_product_and_are_replayed(library, tmp_path, name):
     # Every token takes every expert, since in bfloat16 a near tie could fall either way.
-    config = MIXTURES[name] | {"num_experts_per_tok": MIXTURES[name].get("num_experts", 4)}
+    config = MOE_MODELS[name] | {"num_experts_per_tok": MOE_MODELS[name].get("num_experts", 4)}
     runner = make_runner(folder := tiny_checkpoint(tmp_path, **config), make_kernels, "bfloat16")
     assert isinstance(runner.model.layers[0].mlp.experts, GroupedExperts)
     assert_matches_transformers(runner, folder, 8 * TOLERANCE, overlap=True)
@@ -166,7 +166,7 @@ def test_experts_take_the_grouped_product_and_are_replayed(library, tmp_path, na
 
 
 def test_experts_that_wait_for_the_device_stay_out_of_graphs(library, tmp_path):
-    folder = tiny_checkpoint(tmp_path, **MIXTURES["mixtral"])
+    folder = tiny_checkpoint(tmp_path, **MOE_MODELS["mixtral"])
     assert_matches_transformers(make_runner(folder, make_kernels, "float16"), folder, TOLERANCE)
     assert not library.calls["replay"]
 

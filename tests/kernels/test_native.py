@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from baton.kernels.cpu.backend import STORAGE_DTYPES, NativeKernels, available_levels
-from baton.kernels.interface import AttentionParams, AttentionShape, Norm
+from baton.kernels.interface import AttentionParams, AttentionShape, RMSNormParams
 from baton.kernels.metadata import AttentionMetadata
 from baton.kernels.torch_backend import TorchKernels
 from baton.utils.errors import BatonError
@@ -157,7 +157,7 @@ def test_a_layer_takes_strided_tensors_and_keeps_no_view(native, dtype):
 @pytest.mark.parametrize(("rows", "size"), [(0, 8), (1, 1), (3, 37), (100, 576)])
 @pytest.mark.parametrize("threads", [1, 3])
 def test_add_norm_matches_plain_torch(level, rows, size, threads):
-    native, norm = NativeKernels(torch.float32, level), Norm(torch.randn(size), 1e-2)
+    native, norm = NativeKernels(torch.float32, level), RMSNormParams(torch.randn(size), 1e-2)
     for update in (None, torch.randn(rows, size)):
         residual = torch.randn(rows, size)
         expected_residual = residual.clone()
@@ -188,7 +188,11 @@ def test_attention_matches_plain_torch(native, dtype, rounds, shape, sequences, 
     batch, pool_pages = make_batch(sequences, shape.page_size)
     before, qkv = make_pool(shape, batch, pool_pages, dtype), make_qkv(shape, batch)
     rotary = make_rotary(int(batch.kv_lengths.max()), shape.head_size)
-    norms = (Norm(torch.rand(shape.head_size) + 0.5, 0.1), Norm(torch.rand(shape.head_size), 0.2)) if normed else None
+    norms = (
+        (RMSNormParams(torch.rand(shape.head_size) + 0.5, 0.1), RMSNormParams(torch.rand(shape.head_size), 0.2))
+        if normed
+        else None
+    )
     attention, reference = native.attention(shape, batch), PLAIN.attention(shape, batch)
     expected_pool = before.clone()
     expected_queries = reference.store(qkv.clone(), expected_pool, rotary, norms)
@@ -259,7 +263,7 @@ def test_an_unknown_dtype_is_refused_by_name():
 
 def test_bad_tensors_are_refused():
     native, weight, x = NativeKernels(torch.float32), torch.ones(4, 8), torch.ones(2, 8)
-    layer, norm = native.linear(weight), Norm(torch.ones(8), 1e-5)
+    layer, norm = native.linear(weight), RMSNormParams(torch.ones(8), 1e-5)
     for name, call in [
         ("weight", lambda: native.linear(weight.half())),
         ("weight", lambda: native.linear(weight[:0])),
@@ -272,7 +276,7 @@ def test_bad_tensors_are_refused():
         ("indices", lambda: layer.rows(torch.tensor([0]).int())),
         ("residual", lambda: native.add_norm(torch.ones(8, 2).T, None, norm)),
         ("update", lambda: native.add_norm(x, x[:1], norm)),
-        ("weight", lambda: native.add_norm(x, None, Norm(torch.ones(7), 1e-5))),
+        ("weight", lambda: native.add_norm(x, None, RMSNormParams(torch.ones(7), 1e-5))),
     ]:
         with pytest.raises(ValueError, match=f"{name} must"):
             call()
@@ -314,7 +318,7 @@ def test_bad_attention_arguments_are_refused():
     native, shape = NativeKernels(torch.float32), AttentionShape(2, 1, 8, 4)
     batch, pool_pages = make_batch([(2, 3)], 4)
     pool, qkv, rotary = make_pool(shape, batch, pool_pages, torch.float32), make_qkv(shape, batch), make_rotary(5, 8)
-    attention, short_norm = native.attention(shape, batch), Norm(torch.ones(4), 1e-5)
+    attention, short_norm = native.attention(shape, batch), RMSNormParams(torch.ones(4), 1e-5)
     for name, call in [
         ("kv_heads", lambda: native.attention(AttentionShape(3, 2, 8, 4), batch)),
         ("head_size", lambda: native.attention(AttentionShape(2, 1, 7, 4), batch)),

@@ -9,7 +9,7 @@ import torch
 from baton.kernels import selector
 from baton.kernels.interface import AttentionParams, AttentionShape
 from baton.kernels.selector import choose_kernels
-from baton.kernels.self_test import Mismatch, check_kernels
+from baton.kernels.self_test import KernelMismatchError, check_kernels
 from baton.kernels.torch_backend import TorchAttention, TorchKernels, TorchLinear
 from baton.utils.errors import BatonError
 from tests.support.steps import one_thread  # noqa: F401
@@ -172,5 +172,5 @@ def test_the_check_allows_bf16_rounding_and_names_a_real_fault(monkeypatch, owne
         return real(self, *args) if is_reference(self, args[0]) else fault(real.__get__(self), *args)
 
     monkeypatch.setattr(owner, method, faulty)
-    with pytest.raises(Mismatch, match=operation):
+    with pytest.raises(KernelMismatchError, match=operation):
         check_kernels(kernels, torch.bfloat16, SHAPE)

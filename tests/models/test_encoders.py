@@ -31,12 +31,12 @@ def run(folder, request):
     loader = EncoderLoader(WorkerSettings(model=str(folder), threads=1), checkpoint := read_checkpoint(folder))
     model, jobs = request.jobs(ServedModel(loader.card))
     vectors = [array("f", each) for own in loader.encoder(checkpoint)(jobs) for each in own]
-    return vectors, model.reader(loader.card.tasks[0]).settings
+    return vectors, model.pooling_tokenizer(loader.card.tasks[0]).settings
 
 
 def embed(folder, inputs):
     vectors, settings = run(folder, request := EmbeddingRequest.model_validate({"input": inputs} | CUT))
-    return [request.worded(each, settings) for each in vectors]
+    return [request.format_vector(each, settings) for each in vectors]
 
 
 @pytest.fixture(scope="module")

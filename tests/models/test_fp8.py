@@ -16,7 +16,7 @@ from baton.quantization.fp8 import Fp8Weight
 from baton.store.weights.checkpoint import read_checkpoint
 from baton.utils.errors import BatonError
 from tests.models.test_llama import edit_weights
-from tests.support.checkpoints import MIXTURES, reference_logprobs, reference_model, tiny_checkpoint
+from tests.support.checkpoints import MOE_MODELS, reference_logprobs, reference_model, tiny_checkpoint
 from tests.support.quantised import FORMATS, fp8_checkpoint, with_kv_scales
 from tests.support.steps import (
     BACK_ENDS,
@@ -36,7 +36,7 @@ each_level = pytest.mark.parametrize("level", available_levels())
     [
         *((name, {}) for name in FORMATS),
         ("qwen block", {"architecture": "qwen2", "hidden_size": 200, "intermediate_size": 300}),
-        ("qwen block", MIXTURES["qwen3_moe"]),
+        ("qwen block", MOE_MODELS["qwen3_moe"]),
     ],
 )
 def test_logits_match_the_dequantised_checkpoint(tmp_path, name, config):

@@ -11,7 +11,13 @@ from tests.support.checkpoints import GEMMA3, reference_logprobs, tiny_checkpoin
 from tests.support.decoding import described, load, logprobs
 from tests.support.folders import edit_json
 from tests.support.lora import assert_mixed_batches_match_peft
-from tests.support.steps import BACK_ENDS, assert_matches_transformers, make_prompts, make_runner, one_thread  # noqa: F401
+from tests.support.steps import (
+    BACK_ENDS,
+    assert_matches_transformers,
+    make_prompts,
+    make_runner,
+    one_thread,  # noqa: F401
+)
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 ROPE = {SLIDING: {"rope_theta": 50.0}, FULL: {"rope_type": "linear", "factor": 8.0, "rope_theta": 3e4}}

@@ -12,14 +12,11 @@ from baton.kernels.torch_backend import TorchKernels
 from baton.models.registry import build_model
 from baton.store.weights.checkpoint import read_checkpoint
 from baton.utils.errors import BatonError
-from tests.support.checkpoints import MIXTURES, tiny_checkpoint
+from tests.support.checkpoints import MOE_MODELS, tiny_checkpoint
 from tests.support.folders import edit_json
 from tests.support.lora import Lora, assert_mixed_batches_match_peft
 from tests.support.quantised import fp8_checkpoint
-from tests.support.steps import (
-    make_runner,
-    one_thread,  # noqa: F401
-)
+from tests.support.steps import make_runner
 
 Q = "base_model.model.model.layers.0.self_attn.q_proj.lora_"
 
@@ -110,10 +107,10 @@ def test_a_file_that_is_cut_off_missing_or_pickled_is_named(base, folder):
 
 
 def test_an_adapter_on_experts_is_refused(tmp_path, base):
-    mixture = tiny_checkpoint(tmp_path / "mixture", **MIXTURES["qwen3_moe"])
-    assert read(Lora(mixture, tmp_path / "attention", 0).folder, mixture).ranks
+    moe_checkpoint = tiny_checkpoint(tmp_path / "mixture", **MOE_MODELS["qwen3_moe"])
+    assert read(Lora(moe_checkpoint, tmp_path / "attention", 0).folder, moe_checkpoint).ranks
     with pytest.raises(BatonError, match="or experts"):
-        read(Lora(base, tmp_path / "feed-forward", 5).folder, mixture)
+        read(Lora(base, tmp_path / "feed-forward", 5).folder, moe_checkpoint)
 
 
 @pytest.mark.parametrize(

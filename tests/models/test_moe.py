@@ -7,17 +7,13 @@ from baton.kernels.cpu.backend import NativeKernels
 from baton.kernels.torch_backend import TorchKernels
 from baton.models.registry import build_model
 from baton.utils.errors import BatonError
-from tests.support.checkpoints import MIXTURES, tiny_checkpoint
+from tests.support.checkpoints import MOE_MODELS, tiny_checkpoint
 from tests.support.decoding import described
-from tests.support.steps import (
-    assert_matches_transformers,
-    make_runner,
-    one_thread,  # noqa: F401
-)
+from tests.support.steps import assert_matches_transformers, make_runner
 
-QWEN = MIXTURES["qwen3_moe"]
-MODELS = MIXTURES | {
-    "mixtral, window": MIXTURES["mixtral"] | {"sliding_window": 6},
+QWEN = MOE_MODELS["qwen3_moe"]
+MODELS = MOE_MODELS | {
+    "mixtral, window": MOE_MODELS["mixtral"] | {"sliding_window": 6},
     "qwen, weights as they are": QWEN | {"norm_topk_prob": False, "use_sliding_window": True, "sliding_window": 6},
     "qwen, plain layers": QWEN | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
 }
@@ -30,7 +26,7 @@ def test_a_mixture_equals_transformers(tmp_path, model):
         assert_matches_transformers(make_runner(folder, lambda *_, kernels=kernels: kernels), folder, 1e-4)
 
 
-@pytest.mark.parametrize("family", MIXTURES)
+@pytest.mark.parametrize("family", MOE_MODELS)
 def test_an_absent_key_means_what_it_does_in_transformers(family):
     from transformers import AutoConfig
 

@@ -23,6 +23,6 @@ def test_a_size_is_refused_by_name(config, size, named):
 
 def test_the_reserve_for_activations_shrinks_with_the_shards():
     config = {"model_type": "llama", "num_hidden_layers": 1}
-    whole, quarter = (build_model(config, TensorParallelGroup(0, size)).step_values_per_token() for size in (1, 4))
+    whole, quarter = (build_model(config, TensorParallelGroup(0, size)).peak_activations_per_token() for size in (1, 4))
     assert whole == 4 * 4096 + 2 * 3 * 4096 + 4 * 11008
     assert quarter == 4 * 4096 + (whole - 4 * 4096) // 4

@@ -16,10 +16,7 @@ from baton.store.weights.checkpoint import read_checkpoint
 from baton.utils.errors import BatonError
 from tests.support.checkpoints import CHAT_TEMPLATE, reference_tokens, tiny_checkpoint
 from tests.support.folders import edit_json, write_folder
-from tests.support.steps import (
-    one_thread,  # noqa: F401
-    whole_segment,
-)
+from tests.support.steps import whole_segment
 
 GIB = 1 << 30
 UP = "model.layers.1.mlp.up_proj.weight"

@@ -10,15 +10,12 @@ from safetensors.torch import load_file, save_file
 from baton.engine.plan import StepPlan
 from baton.protocol.job import SamplingParams
 from baton.store.weights.checkpoint import read_checkpoint
-from baton.store.weights.push import Push
+from baton.store.weights.push import ModelPusher
 from baton.utils.errors import BatonError
 from tests.models.test_startup import UP, start
 from tests.support.checkpoints import reference_logprobs, tiny_checkpoint
 from tests.support.folders import edit_json
-from tests.support.steps import (
-    one_thread,  # noqa: F401
-    whole_segment,
-)
+from tests.support.steps import whole_segment
 
 PROMPT = list(range(10, 30))
 SCALES = tuple((0.25 * (1 + layer), 0.125 * (1 + layer)) for layer in range(3))
@@ -55,7 +52,7 @@ def test_a_stale_copy_in_another_shard_is_neither_served_nor_pushed(original, fo
     save_file(tensors | {UP: -tensors[UP]}, folder / "2.safetensors")
     places = dict.fromkeys(tensors, "2.safetensors") | {UP: "1.safetensors"}
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
-    Push(url := f"{redis.url}/tiny").run(read_checkpoint(folder), lambda _: None, lambda _: None)
+    ModelPusher(url := f"{redis.url}/tiny").run(read_checkpoint(folder), lambda _: None, lambda _: None)
 
     expected = reference_logprobs(original, PROMPT)[-1].max().item()
     for source in (folder, url):

@@ -28,7 +28,12 @@ from tests.store.weights.test_pushed import push
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.folders import edit_json
 from tests.support.model_types import assert_runner_matches, random_checkpoint, start, tiny_config
-from tests.support.steps import Hooks, assert_scores_match_transformers, generate, one_thread  # noqa: F401
+from tests.support.steps import (
+    Hooks,
+    assert_scores_match_transformers,
+    generate,
+    one_thread,  # noqa: F401
+)
 
 C_FC = "transformer.h.1.mlp.c_fc.weight"
 

@@ -9,11 +9,16 @@ from safetensors.torch import load_file, save_file
 
 from baton.quantization import registry
 from baton.quantization.base import ALL, WeightFormat
-from baton.quantization.reading import read_tensor
-from tests.support.checkpoints import MIXTURES, tiny_checkpoint
+from baton.quantization.stored_tensors import read_tensor
+from tests.support.checkpoints import MOE_MODELS, tiny_checkpoint
 from tests.support.folders import edit_json
 from tests.support.lora import assert_mixed_batches_match_peft
-from tests.support.steps import BACK_ENDS, assert_matches_transformers, make_runner, one_thread  # noqa: F401
+from tests.support.steps import (
+    BACK_ENDS,
+    assert_matches_transformers,
+    make_runner,
+    one_thread,  # noqa: F401
+)
 
 STEP = 2**-9
 
@@ -23,7 +28,7 @@ class Int8Weight(WeightFormat):
     values: torch.Tensor
 
     @staticmethod
-    def is_named_by(quantization_config):
+    def matches_config(quantization_config):
         return quantization_config["quant_method"] == "int8"
 
     @staticmethod
@@ -75,7 +80,7 @@ def registered(monkeypatch):
     monkeypatch.setattr(registry, "QUANTIZED_FORMATS", [*registry.QUANTIZED_FORMATS, Int8Weight])
 
 
-@pytest.mark.parametrize("config", [{"attention_bias": True, "mlp_bias": True}, MIXTURES["qwen3_moe"]])
+@pytest.mark.parametrize("config", [{"attention_bias": True, "mlp_bias": True}, MOE_MODELS["qwen3_moe"]])
 def test_it_equals_its_dequantized_checkpoint(tmp_path, config):
     stored, plain = int8_checkpoint(tmp_path, **config)
     for back_end in ("torch", "portable"):

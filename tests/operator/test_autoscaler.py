@@ -9,15 +9,15 @@ from msgspec import structs
 
 from baton.config.spec import ROLES, PoolSpec
 from baton.protocol.admin import AdminState
-from baton.protocol.router_report import ConnectedWorker, Demand, RouterReport
+from baton.protocol.router_report import ConnectedWorker, RouterLoad, RouterReport
 from baton.protocol.step_cost import StepCostModel
 from baton.protocol.wire import EngineLoad, PageCounts, WorkerStatus
 from baton_operator.autoscaler.policy import SAMPLE_SECONDS, Autoscaler
-from baton_sim.planner.queueing_model import Hardware, QueueingPool, TraceRequest
+from baton_sim.planner.queueing_model import QueueingPool, TraceRequest, WorkerThroughput
 from tests.operator.harness import pool
 
 PATIENCE = 300
-STREAMING = Demand(open=40, streams=40, stream_tokens=4000)
+STREAMING = RouterLoad(open=40, streams=40, stream_tokens=4000)
 
 
 def spec_of(least=0, most=50, **fields):
@@ -47,40 +47,42 @@ class Watched:
 
 
 def test_a_queue_of_prompts_grows_prefill_although_it_fills_decodes_pages_too():
-    demand = Demand(open=90, unread_prompts=9, unread_tokens=9000, waiting_tokens=80_000, streams=1, stream_tokens=100)
+    demand = RouterLoad(
+        open=90, unread_prompts=9, unread_tokens=9000, waiting_tokens=80_000, streams=1, stream_tokens=100
+    )
     assert Watched().sees(120, demand, worker("prefill"), worker("decode", used=100, running=10)) == (3, 1)
 
 
 @pytest.mark.parametrize("admitted", [1, 9])
 def test_a_queue_of_prompts_grows_a_colocated_pool(admitted):
     watched = Watched(spec_of(prefill={"replicas": 0}), prefill=0)
-    demand = Demand(open=2000, unread_prompts=admitted, unread_tokens=admitted * 4000, waiting_tokens=8_000_000)
+    demand = RouterLoad(open=2000, unread_prompts=admitted, unread_tokens=admitted * 4000, waiting_tokens=8_000_000)
     assert watched.sees(120, demand, worker("decode", used=60, running=admitted)) == (0, 3)
-    one = Demand(open=1, unread_prompts=1, unread_tokens=100_000)
+    one = RouterLoad(open=1, unread_prompts=1, unread_tokens=100_000)
     assert watched.sees(9 * PATIENCE, one, *(worker("decode", number) for number in range(3)))[1] < 3
 
 
 @pytest.mark.parametrize(("disaggregate", "count"), [("auto", 3), ("always", 1)])
 def test_decode_grows_for_the_prompts_that_the_largest_prefill_would_leave_to_it(disaggregate, count):
     watched = Watched(spec_of(prefill={"replicas": 1}, routing={"disaggregate": disaggregate}))
-    demand = Demand(open=9, unread_prompts=9, unread_tokens=9000)
+    demand = RouterLoad(open=9, unread_prompts=9, unread_tokens=9000)
     assert watched.sees(120, demand, worker("prefill"), worker("decode", used=50, running=9)) == (1, count)
 
 
 def test_full_pages_grow_decode_although_prompts_wait_for_them():
-    demand = Demand(open=90, waiting_tokens=80_000, streams=10, stream_tokens=9000)
+    demand = RouterLoad(open=90, waiting_tokens=80_000, streams=10, stream_tokens=9000)
     assert Watched().sees(120, demand, worker("prefill"), worker("decode", used=100, running=10)) == (1, 3)
 
 
 @pytest.mark.parametrize(("target", "count"), [(None, 1), (5000, 1), (2000, 1), (1000, 2), (1, 3)])
 def test_the_first_token_target_sets_how_long_a_queue_may_be(target, count):
     watched = Watched(spec_of(targets={"firstTokenMs": target}))
-    demand = Demand(open=5, unread_prompts=5, unread_tokens=900)
+    demand = RouterLoad(open=5, unread_prompts=5, unread_tokens=900)
     assert watched.sees(200, demand, worker("prefill"), worker("decode"))[0] == count
 
 
 def test_one_long_prompt_is_no_reason_for_a_second_worker():
-    demand = Demand(open=1, unread_prompts=1, unread_tokens=100_000)
+    demand = RouterLoad(open=1, unread_prompts=1, unread_tokens=100_000)
     assert Watched().sees(60, demand, worker("prefill"), worker("decode")) == (1, 1)
 
 
@@ -107,28 +109,28 @@ def test_it_goes_up_within_seconds_down_after_the_stabilization_window_and_never
     watched, full = Watched(spec_of(2, 5), 2, 4), [worker("decode", number, 100, 10) for number in range(4)]
     calm = [worker("decode", number, 70, 10) for number in range(4)]
     assert watched.sees(120, STREAMING, worker("prefill"), *calm) == (2, 4)
-    crowded = Demand(open=99, waiting_tokens=9000, streams=40, stream_tokens=4000)
+    crowded = RouterLoad(open=99, waiting_tokens=9000, streams=40, stream_tokens=4000)
     assert (
         watched.sees(10, crowded, worker("prefill"), *full)
         == watched.sees(99, crowded, worker("prefill"), *full)
         == (2, 5)
     )
-    assert watched.sees(PATIENCE - 10, Demand(), worker("prefill"), worker("decode")) == (2, 5)
-    assert watched.sees(20, Demand(), worker("prefill"), worker("decode")) == (2, 2)
+    assert watched.sees(PATIENCE - 10, RouterLoad(), worker("prefill"), worker("decode")) == (2, 5)
+    assert watched.sees(20, RouterLoad(), worker("prefill"), worker("decode")) == (2, 2)
 
 
 def test_an_idle_pool_sleeps_and_a_held_request_wakes_it():
     watched, idle = Watched(), (worker("prefill"), worker("decode"))
-    assert watched.sees(PATIENCE - 10, Demand(), *idle) == (1, 1)
-    assert watched.sees(20, Demand(arrivals=1), *idle) == (1, 1)  # it came and went between two samples
-    assert watched.sees(PATIENCE, Demand(arrivals=1), *idle) == (0, 0)
-    assert watched.sees(SAMPLE_SECONDS, Demand(arrivals=1, open=1)) == (1, 1)
+    assert watched.sees(PATIENCE - 10, RouterLoad(), *idle) == (1, 1)
+    assert watched.sees(20, RouterLoad(arrivals=1), *idle) == (1, 1)  # it came and went between two samples
+    assert watched.sees(PATIENCE, RouterLoad(arrivals=1), *idle) == (0, 0)
+    assert watched.sees(SAMPLE_SECONDS, RouterLoad(arrivals=1, open=1)) == (1, 1)
 
 
 def test_a_new_operator_or_router_wakes_nothing():
     watched = Watched(prefill=0, decode=0)
-    assert watched.sees(10, Demand(arrivals=500)) == (0, 0)
-    assert watched.sees(2, Demand(), routers=0) == watched.sees(10, Demand(arrivals=500)) == (0, 0)
+    assert watched.sees(10, RouterLoad(arrivals=500)) == (0, 0)
+    assert watched.sees(2, RouterLoad(), routers=0) == watched.sees(10, RouterLoad(arrivals=500)) == (0, 0)
 
 
 def test_workers_that_are_loading_stay_while_the_few_that_are_ready_are_swamped():
@@ -146,13 +148,13 @@ def test_of_two_operators_the_one_that_wants_fewer_gives_way():
 
 
 def test_nothing_shrinks_while_the_need_cannot_be_known():
-    assert Watched(decode=7).sees(9 * PATIENCE, Demand(), worker("decode"), complete=False)[1] == 7
-    assert Watched(decode=7).sees(9 * PATIENCE, Demand(), worker("decode", ready=False))[1] == 7
-    assert Watched(decode=7).sees(9 * PATIENCE, Demand(open=3))[1] == 7
+    assert Watched(decode=7).sees(9 * PATIENCE, RouterLoad(), worker("decode"), complete=False)[1] == 7
+    assert Watched(decode=7).sees(9 * PATIENCE, RouterLoad(), worker("decode", ready=False))[1] == 7
+    assert Watched(decode=7).sees(9 * PATIENCE, RouterLoad(open=3))[1] == 7
     frozen = Watched(decode=7)
-    frozen.sees(10, Demand(), worker("decode"))
+    frozen.sees(10, RouterLoad(), worker("decode"))
     frozen.now += 9 * PATIENCE
-    assert frozen.sees(10, Demand(), worker("decode"))[1] == 7
+    assert frozen.sees(10, RouterLoad(), worker("decode"))[1] == 7
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -165,7 +167,7 @@ def test_prefill_heavy_then_decode_heavy_then_steady_load_moves_the_right_role_a
                 TraceRequest(now, round(prompt * chance.uniform(0.5, 1.5)), round(answer * chance.uniform(0.5, 1.5)))
             )
     spec = spec_of(1, targets={"firstTokenMs": 3000, "interTokenMs": 50})
-    simulated = QueueingPool(spec, Hardware(3000, 0.02, 0.06, 40_000, 120), PATIENCE, dict.fromkeys(ROLES, 1))
+    simulated = QueueingPool(spec, WorkerThroughput(3000, 0.02, 0.06, 40_000, 120), PATIENCE, dict.fromkeys(ROLES, 1))
     changes = simulated.run(requests, 3 * length).changes
 
     def grown(phase):
@@ -182,10 +184,10 @@ def test_prefill_heavy_then_decode_heavy_then_steady_load_moves_the_right_role_a
 
 
 def test_a_backlog_of_embeddings_grows_decode_alone():
-    demand = Demand(open=50, input_jobs=50, input_tokens=50_000)
+    demand = RouterLoad(open=50, input_jobs=50, input_tokens=50_000)
     assert Watched().sees(120, demand, worker("prefill"), worker("decode")) == (1, 3)
 
 
 def test_a_pool_whose_memory_is_released_does_not_sleep():
     released = [structs.replace(worker(role), ready=False, state=AdminState(1, ("weights",))) for role in ROLES]
-    assert Watched(decode=2).sees(2 * PATIENCE, Demand(), *released) == (1, 2)
+    assert Watched(decode=2).sees(2 * PATIENCE, RouterLoad(), *released) == (1, 2)

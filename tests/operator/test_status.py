@@ -9,7 +9,7 @@ from baton.config.spec import PoolSpec
 from baton.utils.errors import MODEL_REFUSED
 from baton_operator.autoscaler.router_reports import RouterReports
 from baton_operator.rollout.replica_counts import ReplicaCounts, is_active
-from baton_operator.status.diagnosis import Reason, diagnose, outdated_image
+from baton_operator.status.diagnosis import ConditionReason, diagnose, outdated_image
 from baton_operator.status.events import events_of
 from baton_operator.status.pool_status import MAX_MESSAGE, ObservedState, pool_status
 from tests.operator.harness import pool
@@ -25,7 +25,7 @@ STATES = {
     "asleep": ReplicaCounts("", "", settled=True, proven=True),
 }
 SLEEPY = {role: {"replicas": 0, "maxReplicas": 2} for role in ("prefill", "decode")}
-CRASH = Reason("PodFailed", "It crashed")
+CRASH = ConditionReason("PodFailed", "It crashed")
 
 
 def groups_of(router="settled", **revisions):
@@ -86,7 +86,7 @@ def test_decode_serves_alone_in_a_colocated_pool_and_in_a_rollout_under_auto():
         ({"new": ("restarting", "restarting")}, 1, None, ["True Waking", "True WaitingForPods"]),
         ({"new": ("restarting", "restarting")}, 1, CRASH, ["False PodFailed", "False PodFailed"]),
         ({"new": DOWN, "old": ("asleep", "asleep")}, 0, CRASH, ["True Asleep", "False PodFailed"]),
-        ({"new": ("asleep", "asleep")}, 0, Reason("NoReports", "x"), ["False NoReports", "False NoReports"]),
+        ({"new": ("asleep", "asleep")}, 0, ConditionReason("NoReports", "x"), ["False NoReports", "False NoReports"]),
     ],
     ids=str,
 )
@@ -110,9 +110,11 @@ def test_under_always_a_prefill_role_that_sleeps_counts_too(prefill, awake, faul
 def test_the_transfer_is_rewritten_only_for_news_and_a_fall_back_to_tcp_is_a_warning():
     def after(status, transfer, **revisions):
         groups = groups_of(new=UP, **revisions)
-        sight = replace(observed(groups, body=BODY | {"status": status}, transfer=transfer), spec=rdma)
-        status = pool_status(sight, "now")
-        return status, [each["type"] for each in events_of(sight, status, "now") if each["reason"] == "TransferPath"]
+        observed_state = replace(observed(groups, body=BODY | {"status": status}, transfer=transfer), spec=rdma)
+        status = pool_status(observed_state, "now")
+        return status, [
+            each["type"] for each in events_of(observed_state, status, "now") if each["reason"] == "TransferPath"
+        ]
 
     rdma = PoolSpec.model_validate(pool(transfer={"transport": "rdma"})["spec"])
     first, events = after({}, ("rdma", 20e9))
@@ -169,7 +171,9 @@ def test_a_transition_time_moves_only_with_its_condition():
 
 
 def test_an_unreadable_spec_is_reported_while_the_pods_serve_on():
-    status = pool_status(replace(observed(groups_of(new=UP), Reason("InvalidSpec", "x" * 5000)), spec=None), "now")
+    status = pool_status(
+        replace(observed(groups_of(new=UP), ConditionReason("InvalidSpec", "x" * 5000)), spec=None), "now"
+    )
     ready, progressing = status["conditions"]
     assert (ready["status"], progressing["reason"], len(progressing["message"])) == ("True", "InvalidSpec", MAX_MESSAGE)
     assert status["decode"] == {"desired": 1, "ready": 1, "updated": 1}
@@ -203,11 +207,11 @@ UNSCHEDULABLE = {"type": "PodScheduled", "reason": "Unschedulable", "message": "
         ),
         (
             pod_with(containerStatuses=waiting("ImagePullBackOff")),
-            Reason("ImagePullFailed", "Pod p cannot start: detail"),
+            ConditionReason("ImagePullFailed", "Pod p cannot start: detail"),
         ),
         (
             pod_with(containerStatuses=waiting("CreateContainerConfigError")),
-            Reason("PodFailed", "Pod p cannot start: detail"),
+            ConditionReason("PodFailed", "Pod p cannot start: detail"),
         ),
         (
             pod_with(containerStatuses=[{"state": KILLED}]),

@@ -9,9 +9,9 @@ from baton.protocol.block_hash import block_key, hash_blocks
 from baton.protocol.job import Admitted, Failed, Job, Tokens
 from baton.protocol.step_cost import StepCostModel
 from baton.protocol.wire import CloseCall, EngineLoad, KVCacheEvents, WorkerStatus
-from baton.utils.arrival import Arrival
+from baton.utils.queue_time import QueueTimeTracker
 from baton_router.dispatch.dispatcher import TICK_SECONDS, Dispatcher
-from baton_router.policy.disaggregation import RoutingPolicy
+from baton_router.policy.disaggregation import RoutingConfig
 from baton_router.workers.state import WorkerState
 
 TIMEOUT = 10
@@ -39,7 +39,7 @@ class RecordingSender:
 
 class Router:
     def __init__(self, *block_hashes, always=False, timeout=TIMEOUT):
-        self.dispatcher = Dispatcher(RoutingPolicy(always), timeout, itertools.count().__next__)
+        self.dispatcher = Dispatcher(RoutingConfig(always), timeout, itertools.count().__next__)
         self.now = 0.0
         self.workers = {}
         for name in block_hashes:
@@ -68,7 +68,7 @@ class Router:
     def submit(self, n=1, arrival=None, **fields):
         fields = {"prompt": [1, 2, 3], "max_tokens": 9999, "choices": [[] for _ in range(n)]} | fields
         job = Job(id="j", fingerprint="f", **fields)
-        return self.dispatcher.submit(job, arrival or Arrival(self.now), self.now)
+        return self.dispatcher.submit(job, arrival or QueueTimeTracker(self.now), self.now)
 
     def emit(self, request, *events, role="decode"):
         attempt = request.attempt
@@ -106,4 +106,4 @@ class CachingRouter(Router):
 
     def ask(self, prompt, **fields):
         job = Job(id="j", fingerprint="f", prompt=prompt, **{"max_tokens": 9} | fields)
-        return self.dispatcher.submit(job, Arrival(self.now), self.now)
+        return self.dispatcher.submit(job, QueueTimeTracker(self.now), self.now)

@@ -18,7 +18,7 @@ from baton.transfer.receiver import KVReceiver
 from baton.transfer.sender import KVSender
 from baton.worker.core.admin import AdminHandler
 from baton.worker.core.engine_core import EngineCore
-from baton.worker.core.lora import LoRAManager
+from baton.worker.core.lora import LoRARefCounter
 from baton.worker.frontend.health import HealthMonitor
 from baton_decode.connector import DecodeConnector
 from baton_prefill.connector import PrefillConnector
@@ -158,7 +158,7 @@ BUGS = {
         "AssertionError",
     ),
     "a job does not keep an adapter that leaves the list": (
-        LoRAManager.find,
+        LoRARefCounter.find,
         "self._in_use.values()",
         "self.available.values()",
         "StopIteration",
@@ -199,7 +199,7 @@ NEEDS = {
     KVReceiver._quarantine: over_nixls_tcp,
     KVReceiver.sender_gone: over_nixls_tcp,
     TierWriter._copy: lambda scenario: scenario.configs["decode"][0].shared_tier,
-    LoRAManager.find: lambda scenario: any(change.name for change in scenario.changes),
+    LoRARefCounter.find: lambda scenario: any(change.name for change in scenario.changes),
     HealthMonitor.observe: lambda scenario: scenario.changes,
     AdminHandler.handle: lambda scenario: scenario.changes,
 }

@@ -3,14 +3,14 @@ import subprocess
 import sys
 from collections import Counter
 
-from baton.engine.scheduler.scheduler import Limits
+from baton.engine.scheduler.scheduler import SchedulerConfig
 from baton.protocol.job import Job
 from baton.protocol.kv_cache_spec import KVCacheSpec
 from baton.protocol.step_cost import StepCostModel
-from baton_router.policy.disaggregation import RoutingPolicy
+from baton_router.policy.disaggregation import RoutingConfig
 from baton_sim.trials.client import ClientBehavior
 from baton_sim.trials.faults import KINDS, Fault, Incident
-from baton_sim.trials.scenario import PATIENT_SECONDS, Arrival, Scenario
+from baton_sim.trials.scenario import PATIENT_SECONDS, Scenario, SimulatedRequest
 from baton_sim.trials.trial import run_trial
 from baton_sim.workers.process import FINGERPRINT, WorkerConfig
 
@@ -38,15 +38,15 @@ def test_a_partition_that_heals_slowly_is_not_held_against_a_request():
         WorkerConfig(
             layout=layout,
             pages=64,
-            limits=Limits(2, 32, 16, 8),
+            limits=SchedulerConfig(2, 32, 16, 8),
             step_cost=StepCostModel(0.01, 0.001),
             prefix_cache=False,
         )
     ]
     job = Job(id="0", fingerprint=FINGERPRINT, prompt=[1, 2, 3, 4, 5], max_tokens=2)
     cuts = [Incident(0, True, [Fault("cut the pair", True, 0, 6)])] * 4  # each waits for the next attempt's WRITE
-    roles, arrivals = {"prefill": configs, "decode": configs}, [Arrival(1, job, ClientBehavior())]
-    tally = run_trial(0, scenario=Scenario(roles, RoutingPolicy(always=True), PATIENT_SECONDS, arrivals, cuts, {}, []))
+    roles, arrivals = {"prefill": configs, "decode": configs}, [SimulatedRequest(1, job, ClientBehavior())]
+    tally = run_trial(0, scenario=Scenario(roles, RoutingConfig(always=True), PATIENT_SECONDS, arrivals, cuts, {}, []))
     assert tally["fault: cut the pair"] == 4 and tally["requests: finished"] == 1
     assert tally["resumed: transfer"] > 3 and not tally["requests: worker_lost"]
 

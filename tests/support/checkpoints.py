@@ -95,7 +95,7 @@ def byte_tokenizer():
     )
 
 
-MIXTURES = {
+MOE_MODELS = {
     "mixtral": {"architecture": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2},
     "qwen3_moe": {
         "architecture": "qwen3_moe",

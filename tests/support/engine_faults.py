@@ -78,7 +78,7 @@ def without_rdma(folder):
 
 def loading_pays():
     """A tiny model computes about as fast as a tier loads, so tiers are taken to be far faster, and stay so."""
-    from baton.engine.kv_cache.tiers.tier import Tier
+    from baton.engine.kv_cache.tiers.base import Tier
 
     create = Tier.__init__
     Tier.__init__ = lambda self, name, bytes_per_second: create(self, name, 1000 * bytes_per_second)

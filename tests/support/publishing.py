@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from huggingface_hub import constants
 
-from tests.store.test_hub import Hub
+from tests.store.weights.test_hub import Hub
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.pool import with_numbered_tokens
 

@@ -8,7 +8,7 @@ from tests.support.calls import connection_to
 from tests.support.waiting import eventually
 
 
-class Asker:
+class RetryingClient:
     def __init__(self, body, path="/v1/completions", key=None, request_id=None):
         self.body, self.path = body, path
         self.headers = {"Idempotency-Key": request_id or secrets.token_hex(8)} | ({"x-api-key": key} if key else {})

@@ -18,7 +18,7 @@ import uvloop
 from baton.protocol.kv_cache_spec import KVCacheSpec
 from baton.transfer.messages import Hello, Join, PeerIdentity, Ping
 from baton.transfer.receiver import ReceiverCallbacks
-from baton.transfer.sender import Offer, Pages, SenderCallbacks
+from baton.transfer.sender import PageRange, SenderCallbacks, SendRequest
 from baton.transfer.transports.nixl import NixlTransport, installed_variant
 from baton.transfer.transports.tcp import TcpTransport
 from baton.utils.framing import FrameReader, frame
@@ -101,12 +101,12 @@ class SenderEnd(_End):
         self.server = RoomServer(self.context, self.listener.dup(), SenderCallbacks(self._compute, *self._reports))
 
     def offer(self, room):
-        self.server.offer(Offer(key := next(self._numbers), room, PROMPT_DIGEST, PAGES * LAYOUT.page_size), 30)
+        self.server.offer(SendRequest(key := next(self._numbers), room, PROMPT_DIGEST, PAGES * LAYOUT.page_size), 30)
         return key
 
     def _compute(self, key, first_pages):
         (first,) = first_pages
-        self.server.send_layers(range(LAYOUT.layers), [Pages(key, 0, first, [*range(first, PAGES)])])
+        self.server.send_layers(range(LAYOUT.layers), [PageRange(key, 0, first, [*range(first, PAGES)])])
 
 
 class ReceiverEnd(_End):

@@ -5,11 +5,11 @@ import zlib
 import numpy as np
 
 from baton.engine.executor.input_batch import InputBatch
-from baton.engine.kv_cache.block_table import longest_length
+from baton.engine.kv_cache.block_table import max_table_length
 from baton.engine.kv_cache.page_pool import PagePool
 from baton.engine.loop import Engine, Inbox
 from baton.engine.plan import PENDING, StepResult
-from baton.engine.scheduler.scheduler import Limits, Scheduler
+from baton.engine.scheduler.scheduler import Scheduler, SchedulerConfig
 from baton.protocol.job import Job, LogprobEntry, Tokens
 
 PAGE = 4
@@ -91,7 +91,7 @@ class TokenRunner:
                 score_of([*context[: segment.start + row + 1], token], params.top_logprobs or 0)
                 for row, token in segment.prompt_logprobs
             ]
-            if segment.samples and params.sampling.penalised:
+            if segment.samples and params.sampling.has_penalties:
                 self._check_history(segment, context[: end - segment.drafts])
             own = sampled[segment.sequence] = []
             for length in range(end - segment.drafts, end + segment.samples):
@@ -123,7 +123,9 @@ class Bench:
         self.inbox, self.runner, self.events = Inbox(), TokenRunner(windows), []
         step_pages = -(-batch // PAGE)
         pool = PagePool(pages, prefix_cache, windows=windows, step_pages=step_pages)
-        limits = Limits(PAGE, longest_length(windows, pages, step_pages, 1 << 16) * PAGE, batch, requests, drafts)
+        limits = SchedulerConfig(
+            PAGE, max_table_length(windows, pages, step_pages, 1 << 16) * PAGE, batch, requests, drafts
+        )
         self.scheduler = Scheduler(pool, limits, b"", structured_output=grammars and grammars(self.inbox))
         self.engine = Engine(self.scheduler, self.runner, self.publish, overlap, self.inbox, **timing)
         self._jobs = 0

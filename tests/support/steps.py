@@ -12,7 +12,7 @@ from baton.engine.kv_cache.page_pool import PagePool
 from baton.engine.loop import Engine
 from baton.engine.plan import PENDING, Segment, SequenceParams, StepPlan
 from baton.engine.sampling.sampler import sample
-from baton.engine.scheduler.scheduler import Limits, Scheduler
+from baton.engine.scheduler.scheduler import Scheduler, SchedulerConfig
 from baton.kernels.cpu.backend import NativeKernels, available_levels
 from baton.kernels.torch_backend import TorchKernels
 from baton.models.registry import build_model
@@ -69,7 +69,7 @@ def whole_segment(number, start, tokens, pages, sampling=None, drafts=0, history
     return Segment(number, start, tokens, [pages], sampling is not None, drafts, params, history=history)
 
 
-def penalised(logits, sampling, prompt, answer):
+def has_penalties(logits, sampling, prompt, answer):
     """A copy of one row, with the penalties applied token by token."""
     logits = logits.clone()
     for token in {*prompt, *answer}:
@@ -102,7 +102,7 @@ def generate(runner, prompts, counts, chunk=7, overlap=False, hooks=None, sampli
         segment = Segment(number, start, new, added, end >= len(prompt), params=None)
         if not start:
             segment.params = SequenceParams(sampling, 0, len(prompt), adapter=adapters[number] if adapters else "")
-            segment.history = (prompt, []) if sampling.penalised else None
+            segment.history = (prompt, []) if sampling.has_penalties else None
         return segment
 
     def finish():
@@ -160,7 +160,7 @@ def assert_scores_match_transformers(runner, folder, tolerance, overlap=False, d
     ]
     jobs = [Job(id=str(n), fingerprint="", max_tokens=12, **fields) for n, fields in enumerate(asked)]
     pool = PagePool(runner.pages, windows=runner.layout.window_pages, step_pages=runner.layout.pages_for(90))
-    scheduler = Scheduler(pool, Limits(runner.layout.page_size, CONTEXT_TOKENS, 90, 8, drafts), b"")
+    scheduler = Scheduler(pool, SchedulerConfig(runner.layout.page_size, CONTEXT_TOKENS, 90, 8, drafts), b"")
     events = []
     engine = Engine(scheduler, runner, lambda new, _: events.extend(new), overlap)
     for job in jobs:

@@ -12,7 +12,7 @@ from llguidance import LLMatcher
 
 from baton.engine.kv_cache.page_pool import PagePool
 from baton.engine.loop import Engine, Inbox
-from baton.engine.scheduler.scheduler import Limits, Scheduler
+from baton.engine.scheduler.scheduler import Scheduler, SchedulerConfig
 from baton.engine.structured_output.manager import StructuredOutputManager
 from baton.protocol.job import Job, SamplingParams, Tokens
 from baton.store.weights.checkpoint import read_checkpoint
@@ -39,7 +39,7 @@ def run_until_idle(engine):
 
 def run_jobs(runner, folder, asked, overlap=False, batch=64, drafts=0):
     """The events of each job, and the final load."""
-    limits = Limits(runner.layout.page_size, CONTEXT_TOKENS, batch, 8, drafts)
+    limits = SchedulerConfig(runner.layout.page_size, CONTEXT_TOKENS, batch, 8, drafts)
     inbox, events, vocab_size = Inbox(), defaultdict(list), read_checkpoint(folder).config["vocab_size"]
     grammars = StructuredOutputManager(inbox, lambda: tokenizer_of(folder), vocab_size)
     scheduler = Scheduler(PagePool(runner.pages), limits, b"", structured_output=grammars)

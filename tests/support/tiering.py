@@ -9,16 +9,16 @@ import torch
 
 from baton.engine.kv_cache.page_pool import PagePool
 from baton.engine.kv_cache.tiers.host import HostTier
-from baton.engine.kv_cache.tiers.manager import Changes, TierManager
-from baton.engine.kv_cache.tiers.pool_copy import PoolChunks, host_memory
+from baton.engine.kv_cache.tiers.manager import TierChanges, TierManager
+from baton.engine.kv_cache.tiers.pool_copy import PoolChunkCopier, host_memory
 from baton.engine.loop import Inbox
-from baton.engine.scheduler.scheduler import Limits, Scheduler
+from baton.engine.scheduler.scheduler import Scheduler, SchedulerConfig
 from baton.protocol.block_hash import CHUNK_TOKENS
 from baton.protocol.job import Admitted, Job, Tokens
 from baton.protocol.step_cost import StepCostModel
 from baton.protocol.wire import Dispatch
 from baton.store.kv.chunks import StoreError
-from baton.worker.core.engine_core import Collaborators, EngineCore
+from baton.worker.core.engine_core import EngineComponents, EngineCore
 from baton_decode.connector import DecodeConnector
 from tests.support.steps import GREEDY
 
@@ -53,10 +53,10 @@ class Tiered:
             torch.cuda.synchronize()
         inbox, layout, self._pace = Inbox(), runner.layout, StepCostModel(0.01, token_seconds)
         pool = PagePool(runner.pages, windows=layout.window_pages, step_pages=layout.pages_for(512))
-        self.tiers = TierManager(inbox, layout, pool, PoolChunks(runner.pool), [tier, *slower], Changes())
-        limits = Limits(layout.page_size, 1024, 512, 8)
+        self.tiers = TierManager(inbox, layout, pool, PoolChunkCopier(runner.pool), [tier, *slower], TierChanges())
+        limits = SchedulerConfig(layout.page_size, 1024, 512, 8)
         self.scheduler = Scheduler(pool, limits, b"", step_cost=self._pace, on_cached=self.tiers.store)
-        parts = Collaborators(connector=connector(self.scheduler, inbox), tiers=self.tiers)
+        parts = EngineComponents(connector=connector(self.scheduler, inbox), tiers=self.tiers)
         self.engine = EngineCore(self.scheduler, self, self._publish, inbox, layout, parts, overlap)
         self.events, self.segments = [], []
         self.before_launch = lambda plan: None

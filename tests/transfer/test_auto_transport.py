@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from baton.config.settings import WorkerSettings
-from baton.transfer.spans import Span
+from baton.transfer.copy_ranges import CopyRange
 from baton.transfer.transports import procfs
 from baton.transfer.transports.auto import AutoTransport, ucx_devices
 from baton.transfer.transports.base import TransferError
@@ -43,7 +43,7 @@ def opened(kind, pool, receives):
 
 def transport_of_a_write(sender, target, receiver):
     writer = sender.connect("127.0.0.1", receiver.endpoint())
-    writer.write([Span(0, 0, SIZE)])
+    writer.write([CopyRange(0, 0, SIZE)])
     assert target.all()
     return writer.transport
 

@@ -13,9 +13,9 @@ import msgspec
 import psutil
 import pytest
 
+from baton.transfer.copy_ranges import CopyRange
 from baton.transfer.messages import PING_SECONDS, Committed, Hello, Join, Refused, Welcome
 from baton.transfer.receiver import SETTLE_SECONDS
-from baton.transfer.spans import Span
 from baton.transfer.transports.base import TransferError
 from baton.utils.sockets import listen
 from baton_prefill import room_server
@@ -228,6 +228,6 @@ def test_tcp_bytes_that_a_proxy_delivers_after_the_senders_death_land_nowhere(se
     assert receiver.outcome().code == "worker_lost"
     eventually(lambda: join_id in receiver.released, 5)
     with pytest.raises(TransferError):
-        late.write([Span(0, 0, len(KV))])
+        late.write([CopyRange(0, 0, len(KV))])
     assert not any(receiver.memory.bytes)
     hand_over(sender, receiver)

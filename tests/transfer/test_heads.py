@@ -7,9 +7,9 @@ import pytest
 from msgspec import structs
 
 from baton.protocol.kv_cache_spec import FP8_KV, KVCacheSpec, can_share, heads_of
-from baton.transfer.heads import routes
+from baton.transfer.copy_ranges import KVPoolPair
+from baton.transfer.head_mapping import routes
 from baton.transfer.messages import PeerIdentity, differences
-from baton.transfer.spans import PoolPair
 
 SOURCES, TARGETS = [3, 4, 0], [1, 2, 5]
 
@@ -26,7 +26,7 @@ def test_each_byte_of_each_rank_is_written_once_and_no_other(heads, planes):
         )
         wanted = [expected[:, :, :, heads_of(heads, rank, theirs)].ravel() for rank in range(theirs)]
         pools = [np.zeros_like(each) for each in wanted]
-        spans = PoolPair(layout.layer_page_bytes, 5, 7).spans(range(2), SOURCES, TARGETS)
+        spans = KVPoolPair(layout.layer_page_bytes, 5, 7).spans(range(2), SOURCES, TARGETS)
         for rank in range(ours):
             source = whole[:, :, :, heads_of(heads, rank, ours)].ravel()
             for route in routes(layout, rank, theirs):

@@ -8,7 +8,7 @@ import pytest
 
 from baton.protocol.job import KVTransferred
 from baton.transfer.transports import rdma
-from baton.transfer.transports.path_probe import Counters, is_due, path_taken
+from baton.transfer.transports.path_probe import TrafficCounters, is_due, path_taken
 from baton.worker.frontend.metrics import RECENT_HANDOVERS, TransferStats
 
 
@@ -72,8 +72,8 @@ def test_counters_are_read_in_bytes(machine):
     ],
 )
 def test_the_path_of_a_write(tcp, counted, same_machine, path):
-    before = Counters({3: 5000, 4: 9000}, None if counted is None else 0)
-    assert path_taken(1000, before, Counters({3: 5000, 5: tcp}, counted), same_machine) == path
+    before = TrafficCounters({3: 5000, 4: 9000}, None if counted is None else 0)
+    assert path_taken(1000, before, TrafficCounters({3: 5000, 5: tcp}, counted), same_machine) == path
 
 
 def test_probes_are_rare_but_never_end():

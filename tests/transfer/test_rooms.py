@@ -5,14 +5,14 @@ from msgspec import structs
 
 from baton.protocol.job import Failed, KVTransferred
 from baton.protocol.kv_cache_spec import KVCacheSpec
+from baton.transfer.copy_ranges import CopyRange, KVPoolPair
 from baton.transfer.messages import Abort, Aborted, Committed, Join, PeerIdentity, Ping, WriteFailed, differences
 from baton.transfer.receiver import KVReceiver
-from baton.transfer.sender import KVSender, Offer, Pages
-from baton.transfer.spans import PoolPair, Span
+from baton.transfer.sender import KVSender, PageRange, SendRequest
 
 LAYOUT = KVCacheSpec(layers=3, kv_heads=1, head_size=1, page_size=1, dtype="float16")  # 4 bytes to a page of a layer
 IDENTITY = PeerIdentity(fingerprint="f", transports=("tcp",), layout=LAYOUT)
-OFFER = Offer(id=1, room=77, prompt_digest=b"p", tokens=3)
+OFFER = SendRequest(id=1, room=77, prompt_digest=b"p", tokens=3)
 JOIN = Join(join_id=5, room=77, prompt_digest=b"p", first_pages=[1], pages=[6, 7], wait_seconds=10)
 REPORT = KVTransferred("tcp", 24, 4)
 
@@ -60,9 +60,9 @@ def writing_sender(sender, effects):
     """The first layer is in flight, and the second waits for it."""
     sender.offer(OFFER, expires=10)
     sender.join("d", JOIN, now=0)
-    sender.send_layers(range(1), Pages(1, 0, 1, [2, 3]), now=1)
-    sender.send_layers(range(1, 2), Pages(1, 0, 1, [2, 3]), now=1)
-    assert effects.take() == [("start", 1, [1]), ("write", "d", [Span(8, 24, 8)])]
+    sender.send_layers(range(1), PageRange(1, 0, 1, [2, 3]), now=1)
+    sender.send_layers(range(1, 2), PageRange(1, 0, 1, [2, 3]), now=1)
+    assert effects.take() == [("start", 1, [1]), ("write", "d", [CopyRange(8, 24, 8)])]
     return sender
 
 
@@ -77,8 +77,8 @@ def receiver(effects):
 
 
 def test_pages_merge_only_where_they_are_adjacent_on_both_sides():
-    spans = PoolPair(10, 100, 200).spans(range(1, 2), [0, 1, 2, 3, 9], [5, 6, 8, 9, 10])
-    assert spans == [Span(1000, 2050, 20), Span(1020, 2080, 20), Span(1090, 2100, 10)]
+    spans = KVPoolPair(10, 100, 200).spans(range(1, 2), [0, 1, 2, 3, 9], [5, 6, 8, 9, 10])
+    assert spans == [CopyRange(1000, 2050, 20), CopyRange(1020, 2080, 20), CopyRange(1090, 2100, 10)]
 
 
 def test_every_difference_is_named():
@@ -98,9 +98,9 @@ def test_peers_need_one_transport_in_common():
 
 def test_a_room_commits_only_when_its_last_write_has_landed(writing_sender, effects):
     writing_sender.write_done("d", now=3)
-    writing_sender.send_layers(range(2, 3), Pages(1, 0, 1, [2, 3]), now=1)
+    writing_sender.send_layers(range(2, 3), PageRange(1, 0, 1, [2, 3]), now=1)
     writing_sender.write_done("d", now=3)
-    assert effects.take() == [("write", "d", [Span(48, 104, 8)]), ("write", "d", [Span(88, 184, 8)])]
+    assert effects.take() == [("write", "d", [CopyRange(48, 104, 8)]), ("write", "d", [CopyRange(88, 184, 8)])]
     writing_sender.write_done("d", now=3)
     report = KVTransferred("tcp", bytes=24, overlapped_bytes=8, exposed_seconds=2)
     assert effects.take() == [("send", "d", Committed(5, report)), ("finish", 1, report), ("release", 1)]
@@ -108,15 +108,15 @@ def test_a_room_commits_only_when_its_last_write_has_landed(writing_sender, effe
 
 
 def test_layers_that_finish_during_a_write_go_together(writing_sender, effects):
-    writing_sender.send_layers(range(2, 3), Pages(1, 0, 1, [2, 3]), now=1)
+    writing_sender.send_layers(range(2, 3), PageRange(1, 0, 1, [2, 3]), now=1)
     writing_sender.write_done("d", now=3)
-    assert effects.take() == [("write", "d", [Span(48, 104, 8), Span(88, 184, 8)])]
+    assert effects.take() == [("write", "d", [CopyRange(48, 104, 8), CopyRange(88, 184, 8)])]
 
 
 @pytest.mark.parametrize("end", [lambda h: h.abort("d", 5), lambda h: h.withdraw(1), lambda h: h.disconnected("d")])
 def test_an_abort_stops_posting_and_is_acknowledged_only_after_what_is_in_flight(writing_sender, effects, end):
     end(writing_sender)
-    writing_sender.send_layers(range(2, 3), Pages(1, 0, 1, [2, 3]), now=1)
+    writing_sender.send_layers(range(2, 3), PageRange(1, 0, 1, [2, 3]), now=1)
     assert effects.names() == ["finish"]
     writing_sender.write_done("d", now=3)
     (_, _, answer), release = effects.take()
@@ -178,7 +178,7 @@ def test_a_large_write_is_allowed_longer(effects):
     sender.connected("d", 20, "tcp")
     sender.offer(OFFER, expires=10)
     sender.join("d", JOIN, now=0)
-    sender.send_layers(range(1), Pages(1, 0, 1, [2, 3]), now=0)  # 200 MB
+    sender.send_layers(range(1), PageRange(1, 0, 1, [2, 3]), now=0)  # 200 MB
     sender.tick(now=11.9)
     assert effects.names() == ["start", "write", "send"]
     sender.tick(now=12.1)
@@ -345,11 +345,11 @@ def hybrid_room(effects, first_pages, pages):
 
 def test_a_room_commits_when_every_cache_group_has_its_pages(effects):
     sender = hybrid_room(effects, [1, 2, 2], [6, 7, 9, 4])
-    for layer, pages in enumerate([Pages(1, 1, 2, [5]), Pages(1, 0, 1, [2, 3]), Pages(1, 2, 2, [8])]):
+    for layer, pages in enumerate([PageRange(1, 1, 2, [5]), PageRange(1, 0, 1, [2, 3]), PageRange(1, 2, 2, [8])]):
         sender.send_layers(range(layer, layer + 1), pages, now=1)
         sender.write_done("d", now=1)
     start, *writes, commit, _, _ = effects.take()
-    assert [spans for _, _, spans in writes] == [[Span(20, 36, 4)], [Span(8, 24, 8)], [Span(32, 16, 4)]]
+    assert [spans for _, _, spans in writes] == [[CopyRange(20, 36, 4)], [CopyRange(8, 24, 8)], [CopyRange(32, 16, 4)]]
     assert start == ("start", 1, [1, 2, 2]) and commit[-1].report.bytes == 16
 
 

@@ -10,8 +10,8 @@ from baton.protocol.job import Admitted, Job, Tokens
 from baton.protocol.output_queue import MAX_UNREAD_EVENTS
 from baton.protocol.wire import Dispatch
 from baton.telemetry.access_log import AccessLogEntry
-from baton.utils.arrival import Arrival
 from baton.utils.errors import RequestError
+from baton.utils.queue_time import QueueTimeTracker
 from baton.worker.frontend.direct_request import DirectRequest
 
 
@@ -20,7 +20,9 @@ class Engine:
         self.job = Job(id="j", fingerprint="f", prompt=[1], max_tokens=9999)
         self.rooms, self.deliver, self.refuses = [], None, False
         self.request = DirectRequest(Dispatch(job=self.job, bootstrap_room=7), self._submit, None, [])
-        self.outputs = self.request.events(Arrival(monotonic()), timeout, nullcontext(AccessLogEntry(self.job)))
+        self.outputs = self.request.events(
+            QueueTimeTracker(monotonic()), timeout, nullcontext(AccessLogEntry(self.job))
+        )
 
     @contextmanager
     def _submit(self, dispatch, deliver):

@@ -22,7 +22,7 @@ def reads():
 
 @pytest.fixture
 def manager():
-    return lora.LoRAManager()
+    return lora.LoRARefCounter()
 
 
 @pytest.fixture

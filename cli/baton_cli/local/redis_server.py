@@ -14,13 +14,13 @@ from baton.config.manifest import Manifest
 from baton.utils.errors import BatonError
 from baton.utils.sockets import listen
 from baton_cli.local.parent_watch import PIPE_VARIABLE
-from baton_cli.local.supervisor import Child
+from baton_cli.local.supervisor import ChildProcess
 
 _OPTIONS_VARIABLE = "_BATON_REDIS_OPTIONS"
 _PROGRAM = "redis-server"
 
 
-def plan_redis(manifest: Manifest, url: str | None, scratch: Path) -> tuple[list[Child], dict[str, str]]:
+def plan_redis(manifest: Manifest, url: str | None, scratch: Path) -> tuple[list[ChildProcess], dict[str, str]]:
     """Return a Redis to start, if the pool needs one and has no URL, and the variables by which others reach it."""
     spec = manifest.spec
     if (url := spec.redis.url or url) or not spec.needs_own_redis:
@@ -31,7 +31,7 @@ def plan_redis(manifest: Manifest, url: str | None, scratch: Path) -> tuple[list
         port = probe.getsockname()[1]
     password, folder = secrets.token_urlsafe(), str(scratch)
     options = {"bind": "127.0.0.1", "port": str(port), "requirepass": password, "dir": folder, "loglevel": "warning"}
-    child = Child("redis", "redis", os.environ | {_OPTIONS_VARIABLE: json.dumps(redis_options(spec) | options)})
+    child = ChildProcess("redis", "redis", os.environ | {_OPTIONS_VARIABLE: json.dumps(redis_options(spec) | options)})
     return [child], redis_environment(spec, manifest.name, f"redis://127.0.0.1:{port}") | {OWN_REDIS_PASSWORD: password}
 
 

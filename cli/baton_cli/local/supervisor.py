@@ -23,14 +23,14 @@ _EXIT_SECONDS = 3
 
 
 @dataclass(frozen=True)
-class Child:
+class ChildProcess:
     name: str
     command: str
     environment: dict[str, str]
     listener: socket.socket | None = None  # the supervisor keeps it, so that a restarted child has the same port
 
 
-async def keep_running(child: Child, log_format: LogFormat, ready: asyncio.Event) -> None:
+async def keep_running(child: ChildProcess, log_format: LogFormat, ready: asyncio.Event) -> None:
     """Until the pool has been `ready`, a child's exit stops the pool. After that, the child is restarted."""
     backoff = _MIN_BACKOFF_SECONDS
     while True:
@@ -45,7 +45,7 @@ async def keep_running(child: Child, log_format: LogFormat, ready: asyncio.Event
         backoff = min(2 * backoff, _MAX_BACKOFF_SECONDS)
 
 
-async def _run(child: Child, log_format: LogFormat) -> int:
+async def _run(child: ChildProcess, log_format: LogFormat) -> int:
     """Run the child to its end. If this is cancelled, the child ends first."""
     theirs, ours = os.pipe()
     inherited = {PIPE_VARIABLE: theirs} | ({LISTENER_VARIABLE: child.listener.fileno()} if child.listener else {})

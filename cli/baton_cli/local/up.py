@@ -33,7 +33,7 @@ from baton.utils.sockets import listen, url_of
 from baton_cli.local.adapters import LocalAdapters
 from baton_cli.local.parent_watch import scratch_folder
 from baton_cli.local.redis_server import plan_redis
-from baton_cli.local.supervisor import Child, keep_running
+from baton_cli.local.supervisor import ChildProcess, keep_running
 from baton_cli.local.workers import Machine, cluster_only_fields, plan_workers
 
 log = logging.getLogger(__name__)
@@ -98,7 +98,9 @@ def _read_manifest(model: str | None, file: Path | None) -> Manifest:
     return Manifest("default", spec)
 
 
-def _children(spec: PoolSpec, listener: socket.socket, settings: ApiSettings, variables: dict[str, str]) -> list[Child]:
+def _children(
+    spec: PoolSpec, listener: socket.socket, settings: ApiSettings, variables: dict[str, str]
+) -> list[ChildProcess]:
     # Only the router listens where the user said. The model is in the hub's cache before any child starts.
     common = {"BATON_POOL_TOKEN": secrets.token_urlsafe(), "BATON_HOST": "127.0.0.1", "BATON_BOOTSTRAP_PORT": "0"}
     common |= {"HF_HUB_OFFLINE": "1"} | variables
@@ -108,7 +110,7 @@ def _children(spec: PoolSpec, listener: socket.socket, settings: ApiSettings, va
         common[keys.ADMIN_FILE_VARIABLE] = settings.admin_key_file
     inherited = {name: value for name, value in os.environ.items() if name != "HF_TOKEN"}
     workers = [
-        Child(worker.name, worker.command, worker.environment | common, listen("127.0.0.1", 0))
+        ChildProcess(worker.name, worker.command, worker.environment | common, listen("127.0.0.1", 0))
         for worker in plan_workers(spec, _machine(), inherited)
     ]
     prefill, decode = (
@@ -117,7 +119,7 @@ def _children(spec: PoolSpec, listener: socket.socket, settings: ApiSettings, va
     environment = inherited | router_environment(spec, prefill, decode) | common | {"BATON_HOST": settings.host}
     if settings.api_keys is not None:
         environment[KEYS_VARIABLE] = settings.api_keys.get_secret_value()
-    children = [*workers, Child("router", "router", environment, listener)]
+    children = [*workers, ChildProcess("router", "router", environment, listener)]
     if service := os.environ.get("OTEL_SERVICE_NAME"):  # One name for all would hide which role a span is of.
         for child in children:
             child.environment["OTEL_SERVICE_NAME"] = f"{service}-{child.command}"
@@ -141,7 +143,7 @@ def _gpus() -> list[str]:
         return []
 
 
-async def _supervise(children: list[Child], url: str, settings: ApiSettings, adapters: LocalAdapters) -> None:
+async def _supervise(children: list[ChildProcess], url: str, settings: ApiSettings, adapters: LocalAdapters) -> None:
     ready, stop = asyncio.Event(), asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)

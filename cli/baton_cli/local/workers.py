@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from baton.config.environment import worker_environment
 from baton.config.spec import ROLES, PoolSpec
 from baton.utils.errors import BatonError
-from baton_cli.local.supervisor import Child
+from baton_cli.local.supervisor import ChildProcess
 
 MAX_LOCAL_WORKERS = 64
 
@@ -18,7 +18,7 @@ class Machine:
     gpus: list[str]
 
 
-def plan_workers(spec: PoolSpec, machine: Machine, inherited: Mapping[str, str]) -> list[Child]:
+def plan_workers(spec: PoolSpec, machine: Machine, inherited: Mapping[str, str]) -> list[ChildProcess]:
     """The manifest wins over the user's variables, and those win over a worker's share of the processor and memory."""
     if not spec.decode.replica_limit:
         raise BatonError("spec.decode.replicas: a pool needs a decode worker to answer")
@@ -41,7 +41,7 @@ def plan_workers(spec: PoolSpec, machine: Machine, inherited: Mapping[str, str])
         environment = ucx_on_loopback(spec) | environment
         if machine.gpus:
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(machine.gpus[rank % len(machine.gpus)] for rank in ranks)
-        workers.append(Child(f"{role}-{index}", role, environment))
+        workers.append(ChildProcess(f"{role}-{index}", role, environment))
     return workers
 
 

@@ -27,14 +27,14 @@ from baton.layers.parallel import TensorParallelGroup
 from baton.protocol.job import SamplingParams
 from baton.protocol.kv_cache_spec import window_start
 from baton.protocol.model_card import ModelCard
-from baton.transfer.spans import Span
+from baton.transfer.copy_ranges import CopyRange
 from baton.transfer.transports.base import TransferError
 from baton.utils.cgroups import cpu_limit
 from baton.utils.errors import BatonError
 from baton.utils.gc_tuning import ENGINE_GC_THRESHOLD, tune_gc
 from baton.worker.core.transfer_setup import open_transport
-from baton.worker.ranks.leader import RankLeader
-from baton_sim.planner.fitting import Probe, ProbeLimits, fit, probes
+from baton.worker.tensor_parallel.leader import RankLeader
+from baton_sim.planner.fitting import ProbeLimits, StepShape, fit, probes
 from baton_sim.planner.profile import WorkerProfile
 
 ROUNDS = 3  # Each times every step, so that a slow spell of the machine touches them all alike.
@@ -58,7 +58,7 @@ class StepTimer:
         for _ in range(0, tokens, length):
             self._steps.launch(StepPlan([self._segment(0, 0, length, pages)]))()
 
-    def time(self, probe: Probe) -> list[float]:
+    def time(self, probe: StepShape) -> list[float]:
         """On a GPU each step is launched before the last has ended, as in the engine."""
         first, overlap = self._plan(probe), self._runner.pool.is_cuda
         again = StepPlan([msgspec.structs.replace(each, pages=(), params=None) for each in first.segments])
@@ -74,7 +74,7 @@ class StepTimer:
             pending()
         return [end - began for began, end in pairwise(ends)]
 
-    def _plan(self, probe: Probe) -> StepPlan:
+    def _plan(self, probe: StepShape) -> StepPlan:
         shapes = [(probe.context, 1, True)] * probe.streams + [(*chunk, False) for chunk in probe.chunks]
         pages = count()
         return StepPlan(
@@ -142,13 +142,15 @@ def _time_writes(settings: WorkerSettings, runner: ModelRunner) -> tuple[float, 
     )
     writer = source.connect("127.0.0.1", target.endpoint())
 
-    def timed(spans: list[Span]) -> float:
+    def timed(spans: list[CopyRange]) -> float:
         began = time.perf_counter()
         writer.write(spans)
         return time.perf_counter() - began
 
-    layers = [Span(layer * pages * page, layer * pages * page, pages * page) for layer in range(layout.pool_layers)]
-    small, large = (statistics.median(timed(spans) for _ in range(7)) for spans in ([Span(0, 0, page)], layers))
+    layers = [
+        CopyRange(layer * pages * page, layer * pages * page, pages * page) for layer in range(layout.pool_layers)
+    ]
+    small, large = (statistics.median(timed(spans) for _ in range(7)) for spans in ([CopyRange(0, 0, page)], layers))
     return small, pages * layout.page_bytes / large
 
 

@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator
 from typing import TYPE_CHECKING, Protocol
 
 from baton.protocol.job import Job, Output
-from baton.utils.arrival import Arrival
+from baton.utils.queue_time import QueueTimeTracker
 
 if TYPE_CHECKING:
     from baton.api.model import ServedModel
@@ -14,13 +14,13 @@ class Backend(Protocol):
     def ready(self) -> bool:
         """Whether a job could be served now."""
 
-    async def model(self, name: str | None = None, or_last: bool = False) -> "ServedModel":
+    async def model(self, name: str | None = None, metadata_only: bool = False) -> "ServedModel":
         """Return the model for a new request, which names `name`. It may wait, and may raise RequestError.
 
         With `or_last` nothing will be generated, so a sleeping pool returns its last model and stays asleep.
         """
 
-    def generate(self, job: Job, arrival: Arrival) -> AsyncGenerator[Output, None]:
+    def generate(self, job: Job, arrival: QueueTimeTracker) -> AsyncGenerator[Output, None]:
         """Yield Admitted, then Tokens until every choice has ended, or raise RequestError. Closing it cancels the job.
 
         `arrival` uses `time.monotonic`. The backend records tokens in `job` as they come, which may be before it
@@ -37,5 +37,5 @@ class WrappedBackend:
     def ready(self) -> bool:
         return self._backend.ready()
 
-    async def model(self, name: str | None = None, or_last: bool = False) -> "ServedModel":
-        return await self._backend.model(name, or_last)
+    async def model(self, name: str | None = None, metadata_only: bool = False) -> "ServedModel":
+        return await self._backend.model(name, metadata_only)

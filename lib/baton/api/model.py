@@ -97,7 +97,7 @@ class ServedModel:
         """The limit that the server advertises: the context length, or a pooling model's own lower limit."""
         if "generate" not in self.card.tasks or "modules.json" in self.card.files:
             with suppress(RequestError):  # a generative model is served even if its pooling settings are bad
-                return self.reader(self.card.tasks[-1]).settings.max_tokens
+                return self.pooling_tokenizer(self.card.tasks[-1]).settings.max_tokens
         return self.card.context_tokens
 
     def named(self, name: str | None, param: str = "model") -> "ServedModel":
@@ -129,7 +129,7 @@ class ServedModel:
             supported = " and ".join(_TASKS[each] for each in self.card.tasks)
             raise invalid("model", f"{self.card.name} cannot {_TASKS[task]}. It can {supported}")
 
-    def reader(self, task: ModelTask) -> PoolingTokenizer:
+    def pooling_tokenizer(self, task: ModelTask) -> PoolingTokenizer:
         """A generative model is served even if its pooling settings are bad, so it reads them only on first use."""
         self.require(task)
         try:

@@ -67,12 +67,12 @@ async def stream_outputs(serving: AbstractContextManager[Serving]) -> AsyncGener
                     continue
                 await events.arrival()
             event = events.popleft()
-            if type(event) is Tokens and entry.answer_tokens and not event.finish:  # the hot path
-                entry.answer_tokens += len(event.tokens)
+            if type(event) is Tokens and entry.output_tokens and not event.finish:  # the hot path
+                entry.output_tokens += len(event.tokens)
                 yield event
             elif isinstance(event, Failed):
                 raise ModelReplacedError(event.code, event.message) if request.outdated else event.error()
             else:
-                entry.note(event)
+                entry.observe(event)
                 if isinstance(event, (Admitted, PromptLogprobs, Tokens)):
                     yield event

@@ -23,29 +23,29 @@ _KEY = re.compile(rf"(?!.*[,;\"'])[!-~]{{1,{MAX_KEY_LENGTH}}}")
 _RULE = f"a key is up to {MAX_KEY_LENGTH:,} printable ASCII characters, with no space, comma, semicolon or quote"
 
 
-class Keys(NamedTuple):
+class ApiKeys(NamedTuple):
     """Both lists are empty only if no key is configured."""
 
     direct: list[str]
     from_files: list[str]
 
 
-def read_keys(settings: ApiSettings) -> Keys:
+def read_keys(settings: ApiSettings) -> ApiKeys:
     direct, path = settings.api_keys, settings.api_keys_file
     token = settings.pool_token.get_secret_value().strip() if settings.pool_token else None
     keys = _from_text(direct.get_secret_value(), token) if direct else []
     from_files = _from_files(FILE_VARIABLE, Path(path), token) if path else []
     if (direct is not None or path is not None) and not keys and not from_files:
         raise _bad_setting(FILE_VARIABLE if direct is None else KEYS_VARIABLE, "it is set, but empty")
-    return Keys(keys, from_files)
+    return ApiKeys(keys, from_files)
 
 
-def read_admin_keys(settings: ApiSettings) -> Keys:
+def read_admin_keys(settings: ApiSettings) -> ApiKeys:
     direct = [] if settings.admin_key is None else [settings.admin_key.get_secret_value().strip()]
     if direct and not _KEY.fullmatch(direct[0]):
         raise _bad_setting(ADMIN_VARIABLE, _RULE if direct[0] else "it is set, but empty")
     path = settings.admin_key_file
-    return Keys(direct, _from_files(ADMIN_FILE_VARIABLE, Path(path), None) if path else [])
+    return ApiKeys(direct, _from_files(ADMIN_FILE_VARIABLE, Path(path), None) if path else [])
 
 
 def client_headers() -> dict[str, str]:

@@ -120,7 +120,7 @@ class ModelSpec(SpecModel, settings.ModelOptions):
     """The LoRA adapters to serve. Workers load and unload them as the list changes, without a rollout."""
 
 
-class KVCacheSpec(SpecModel):
+class CacheSpec(SpecModel):
     dtype: settings.KVDTypeChoice = "auto"
     """`fp8` stores the KV cache in 8 bits. `auto` uses `model.dtype`."""
     page_size: settings.PageSize | None = None
@@ -239,7 +239,7 @@ class PoolSpec(SpecModel):
     """The worker image. Default: the chart's workerImage."""
     model: ModelSpec
     """The model to serve."""
-    kv_cache: KVCacheSpec = KVCacheSpec()
+    kv_cache: CacheSpec = CacheSpec()
     """The KV cache and its tiers."""
     prefill: WorkersSpec = WorkersSpec()
     """The prefill workers. With 0 replicas and no maxReplicas the pool is colocated: decode workers also prefill."""

@@ -11,7 +11,7 @@ import torch
 
 from baton.config.settings import WorkerSettings
 from baton.engine.executor import multimodal
-from baton.engine.executor.model_runner import NO_SOURCES, ModelRunner, RunnerSources
+from baton.engine.executor.model_runner import NO_CALLBACKS, ModelRunner, RunnerCallbacks
 from baton.engine.kv_cache import sizing
 from baton.engine.sampling.penalties import penalty_bytes
 from baton.kernels.interface import Kernels
@@ -43,13 +43,13 @@ def start(
     settings: WorkerSettings,
     loader: "ModelLoader | None" = None,
     start_ranks: StartRanks | None = None,
-    sources: RunnerSources = NO_SOURCES,
+    callbacks: RunnerCallbacks = NO_CALLBACKS,
 ) -> tuple[ModelCard, ModelRunner]:
     """As a worker's first rank."""
     loader = loader or ModelLoader(settings, open_model(settings), TensorParallelGroup(0, settings.tensor_parallel))
     checkpoint = loader.checkpoint
     fingerprint = checkpoint.fingerprint()
-    runner = loader.load(start_ranks(checkpoint) if start_ranks and settings.tensor_parallel > 1 else None, sources)
+    runner = loader.load(start_ranks(checkpoint) if start_ranks and settings.tensor_parallel > 1 else None, callbacks)
     if checkpoint.fingerprint() != fingerprint:
         raise BatonError(f"{checkpoint.folder} was written to while its weights were being read")
     layout, model = runner.layout, runner.model
@@ -98,7 +98,7 @@ class ModelLoader:
         if self._on_gpu and (gpus := torch.cuda.device_count()) < tp.size:
             raise BatonError(f"tensorParallel is {tp.size}, and this worker has {gpus} of the GPUs that it needs")
 
-    def load(self, rendezvous: socket.socket | int | None, sources: RunnerSources = NO_SOURCES) -> ModelRunner:
+    def load(self, rendezvous: socket.socket | int | None, callbacks: RunnerCallbacks = NO_CALLBACKS) -> ModelRunner:
         settings, layout, tp = self._settings, self._layout, self._tp
         torch.set_num_threads(max(1, (settings.threads or int(cpu_limit())) // tp.size))
         if self._on_gpu and tp.rank:
@@ -110,14 +110,14 @@ class ModelLoader:
         if rendezvous is not None:
             tp.connect(kernels.device, rendezvous)
             _require_same_kernels(kernels, tp)
-        model = self.decoder(self.checkpoint, kernels)
+        model = self.load_model(self.checkpoint, kernels)
         budget = self._budget(model, kernels, batch_tokens)
         pages = tp.min(self._pool_pages(budget, batch_tokens), kernels.device)
         spare = budget.rest - pages * layout.of_rank(0).page_bytes
         limits = batch_tokens, settings.max_requests, settings.max_adapters
-        return ModelRunner(model, layout, pages, *limits, spare, sources)
+        return ModelRunner(model, layout, pages, *limits, spare, callbacks)
 
-    def decoder(self, checkpoint: Checkpoint, kernels: Kernels) -> CausalLM:
+    def load_model(self, checkpoint: Checkpoint, kernels: Kernels) -> CausalLM:
         return self._build(checkpoint).load_weights(checkpoint, kernels, self._dtype, self.context_tokens)
 
     def check_successor(self, checkpoint: Checkpoint) -> None:
@@ -135,11 +135,11 @@ class ModelLoader:
     def _build(self, checkpoint: Checkpoint) -> CausalLM:
         return build_model(checkpoint.config, self._tp, self._settings.implementation)
 
-    def _budget(self, model: CausalLM, kernels: Kernels, batch_tokens: int) -> sizing.Budget:
+    def _budget(self, model: CausalLM, kernels: Kernels, batch_tokens: int) -> sizing.MemoryBudget:
         settings, in_torch = self._settings, isinstance(kernels, TorchKernels)
         # The largest step holds, in float32, one layer's activations and the logits with three working copies.
-        logit_rows = min(max(settings.max_requests, sizing.SCORED_ROWS), batch_tokens)
-        step = 4 * (batch_tokens * model.step_values_per_token() + 4 * logit_rows * model.vocab_size)
+        logit_rows = min(max(settings.max_requests, sizing.PROMPT_LOGPROB_ROWS), batch_tokens)
+        step = 4 * (batch_tokens * model.peak_activations_per_token() + 4 * logit_rows * model.vocab_size)
         step += penalty_bytes(
             kernels.device, min(settings.max_requests, batch_tokens), model.vocab_size, self.context_tokens
         )
@@ -158,7 +158,7 @@ class ModelLoader:
             step += plain_attention_bytes(layout, longest) if in_torch else 0
         return _measure(settings, kernels, weights, step, loaded=model is not self._declared)
 
-    def _pool_pages(self, budget: sizing.Budget, batch_tokens: int) -> int:
+    def _pool_pages(self, budget: sizing.MemoryBudget, batch_tokens: int) -> int:
         settings, layout = self._settings, self._layout.of_rank(0)
         return sizing.pool_pages(
             budget, layout, settings.kv_cache_tokens, self.context_tokens, batch_tokens, settings.max_requests
@@ -191,7 +191,7 @@ def context_tokens(settings: WorkerSettings, limit: int) -> int:
     return tokens
 
 
-def _measure(settings: WorkerSettings, kernels: Kernels, weights: int, step: int, loaded: bool) -> sizing.Budget:
+def _measure(settings: WorkerSettings, kernels: Kernels, weights: int, step: int, loaded: bool) -> sizing.MemoryBudget:
     if kernels.device.type == "cpu":
         ranks = settings.tensor_parallel
         beside = step + settings.kv_host_size // ranks

@@ -44,7 +44,7 @@ class AttentionShape:
 
 
 @dataclass(frozen=True)
-class Norm:
+class RMSNormParams:
     """The parameters of an RMS norm, which multiplies by `weight`, or by `1 + weight` as Gemma does."""
 
     weight: Tensor  # in the back end's activation dtype, on its device
@@ -98,7 +98,7 @@ class AttentionKernel(Protocol):
         qkv: Tensor,
         pages: Tensor,
         rotary: Tensor | None = None,
-        qk_norms: tuple[Norm, Norm] | None = None,
+        qk_norms: tuple[RMSNormParams, RMSNormParams] | None = None,
         scales: KVScales = UNSCALED,
     ) -> Tensor:
         """Write keys and values to their slots, and return the queries in the form that `attend` takes.
@@ -131,7 +131,7 @@ class Kernels(Protocol):
     def lora(self, inputs: int, outputs: Sequence[int], slots: int, rank: int) -> LoRAKernel:
         """Empty slots, for adapters of up to this rank."""
 
-    def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
+    def add_norm(self, residual: Tensor, update: Tensor | None, norm: RMSNormParams) -> Tensor:
         """Add `update` to `residual` in place, and return the norm of the sum. `update` may be overwritten."""
 
     def attention(self, shape: AttentionShape, metadata: AttentionMetadata, group: int = 0) -> AttentionKernel:

@@ -10,7 +10,7 @@ from baton.kernels.device import upload
 
 
 @runtime_checkable
-class Filters(Protocol):
+class TopKTopPFilters(Protocol):
     """Each takes float32 [rows, vocabulary] and a setting for each row, and returns it with dropped tokens at -inf."""
 
     def top_k(self, scores: Tensor, top_ks: list[int], /) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from baton.kernels.fp8 import FP8, dequantize
-from baton.kernels.interface import Activation, AttentionShape, Kernels, Norm, SupportsFp8
+from baton.kernels.interface import Activation, AttentionShape, Kernels, RMSNormParams, SupportsFp8
 from baton.kernels.metadata import attention_metadata
 from baton.kernels.torch_backend import TorchKernels
 
@@ -18,13 +18,13 @@ _LONGEST = 34
 _FP8_TOLERANCE = 0.15  # a value that is near a tie may be rounded to the next, an eighth further
 
 
-class Mismatch(Exception):
+class KernelMismatchError(Exception):
     """A back end's result differs from plain torch's by more than rounding."""
 
 
 @torch.inference_mode()
 def check_kernels(kernels: Kernels, dtype: torch.dtype, shape: AttentionShape) -> None:
-    """Raises Mismatch, naming the operation."""
+    """Raises KernelMismatchError, naming the operation."""
     # Of the largest value. A back end may round its activations to the storage dtype.
     tolerance = 1e-3 if dtype == torch.float32 else 4e-2
     # The model's own window would be wider than the case.
@@ -32,10 +32,10 @@ def check_kernels(kernels: Kernels, dtype: torch.dtype, shape: AttentionShape) -
     reference = _Case(TorchKernels(torch.device("cpu"), torch.float32), dtype)
     for (operation, expected), (_, actual) in zip(reference.run(shape), _Case(kernels, dtype).run(shape), strict=True):
         if actual.shape != expected.shape:
-            raise Mismatch(f"{operation} has the shape {list(actual.shape)}, not {list(expected.shape)}")
+            raise KernelMismatchError(f"{operation} has the shape {list(actual.shape)}, not {list(expected.shape)}")
         error = float((actual.cpu().float() - expected.float()).abs().max() / expected.abs().max())
         if not error <= (_FP8_TOLERANCE if "FP8" in operation else tolerance):  # NaN fails too
-            raise Mismatch(f"{operation} differs from plain torch by {error:.2g} of its largest value")
+            raise KernelMismatchError(f"{operation} differs from plain torch by {error:.2g} of its largest value")
 
 
 class _Case:
@@ -78,7 +78,9 @@ class _Case:
             yield "residual", residual
             yield "add and norm by 1 + weight", kernels.add_norm(residual, x, self._norm(_INPUTS, plus_one=True))
 
-    def _attention(self, shape: AttentionShape, qk_norms: tuple[Norm, Norm] | None) -> Iterator[tuple[str, Tensor]]:
+    def _attention(
+        self, shape: AttentionShape, qk_norms: tuple[RMSNormParams, RMSNormParams] | None
+    ) -> Iterator[tuple[str, Tensor]]:
         device, size = self._kernels.device, shape.page_size
         tables = torch.randperm(3 * -(-_LONGEST // size), generator=self._generator).view(3, -1)
         page_shape = shape.planes, shape.kv_heads, size, shape.head_size
@@ -104,5 +106,5 @@ class _Case:
     def _active(self, *size: int) -> Tensor:
         return self._stored(*size).to(self._kernels.device, self._kernels.activation_dtype)
 
-    def _norm(self, size: int, plus_one: bool = False) -> Norm:
-        return Norm(self._active(size), 1e-5, plus_one)
+    def _norm(self, size: int, plus_one: bool = False) -> RMSNormParams:
+        return RMSNormParams(self._active(size), 1e-5, plus_one)

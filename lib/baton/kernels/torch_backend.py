@@ -11,7 +11,14 @@ from torch.nn import functional
 
 from baton.kernels.device import upload
 from baton.kernels.fp8 import quantize
-from baton.kernels.interface import Activation, AttentionKernel, AttentionParams, AttentionShape, LinearKernel, Norm
+from baton.kernels.interface import (
+    Activation,
+    AttentionKernel,
+    AttentionParams,
+    AttentionShape,
+    LinearKernel,
+    RMSNormParams,
+)
 from baton.kernels.metadata import AttentionMetadata
 from baton.protocol.kv_cache_spec import UNSCALED, KVCacheSpec, KVScales
 
@@ -22,7 +29,7 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 }
 
 
-def rms_norm(x: Tensor, norm: Norm) -> Tensor:
+def rms_norm(x: Tensor, norm: RMSNormParams) -> Tensor:
     return functional.rms_norm(x.float(), x.shape[-1:], norm.gain, norm.eps).to(x.dtype)
 
 
@@ -114,7 +121,7 @@ class TorchAttention:
         qkv: Tensor,
         pages: Tensor,
         rotary: Tensor | None = None,
-        qk_norms: tuple[Norm, Norm] | None = None,
+        qk_norms: tuple[RMSNormParams, RMSNormParams] | None = None,
         scales: KVScales = UNSCALED,
     ) -> Tensor:
         shape, by_head = self._shape, qkv.unflatten(1, (-1, self._shape.head_size))
@@ -184,7 +191,7 @@ class TorchKernels:
         downs = torch.zeros(len(outputs), slots, rank, inputs, dtype=self.activation_dtype, device=self.device)
         return TorchLoRA(downs, [downs.new_zeros(size, slots, rank) for size in outputs])
 
-    def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
+    def add_norm(self, residual: Tensor, update: Tensor | None, norm: RMSNormParams) -> Tensor:
         if update is not None:
             residual += update
         return rms_norm(residual, norm)

@@ -7,15 +7,15 @@ from torch.nn import functional
 from baton.layers.module import Module, Shapes
 from baton.layers.parallel import TensorParallelGroup
 from baton.layers.weights import WeightLoader
-from baton.quantization.base import Matrix
+from baton.quantization.base import WeightShard
 
 
 class VocabParallelEmbedding(Module):
     def __init__(self, prefix: str, vocab_size: int, size: int, tp: TensorParallelGroup, scale: float = 1.0) -> None:
         self.prefix, self.scale, self._tp = prefix, scale, tp
-        self.matrix = Matrix(prefix, (vocab_size, size), _vocab_shards(vocab_size, tp)[tp.rank])
+        self.matrix = WeightShard(prefix, (vocab_size, size), _vocab_shards(vocab_size, tp)[tp.rank])
 
-    def matrices(self) -> list[Matrix]:
+    def matrices(self) -> list[WeightShard]:
         return [self.matrix]
 
     def tensors(self) -> Shapes:
@@ -46,7 +46,7 @@ class ParallelLMHead(Module):
         self._matrix = embedding.matrix._replace(name=prefix)
         self._widths = [each.stop - each.start for each in _vocab_shards(self._matrix.shape[0], tp)]
 
-    def matrices(self) -> list[Matrix]:
+    def matrices(self) -> list[WeightShard]:
         return [self._matrix]
 
     def load(self, weights: WeightLoader) -> None:
@@ -73,5 +73,5 @@ class ParallelLMHead(Module):
 
 def _vocab_shards(vocab_size: int, tp: TensorParallelGroup) -> list[slice]:
     if vocab_size < tp.size:
-        raise tp.refusal(f"is more than vocab_size ({vocab_size})")
+        raise tp.size_error(f"is more than vocab_size ({vocab_size})")
     return [slice(vocab_size * rank // tp.size, vocab_size * (rank + 1) // tp.size) for rank in range(tp.size)]

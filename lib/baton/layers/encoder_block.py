@@ -11,7 +11,7 @@ from torch.nn import functional
 from baton.layers.linear import FusedLinear, Linear
 from baton.layers.module import Module
 from baton.layers.norm import LayerNorm
-from baton.quantization.base import Matrix
+from baton.quantization.base import WeightShard
 from baton.utils.errors import BatonError
 
 Function = Callable[[Tensor], Tensor]
@@ -43,7 +43,7 @@ class BlockNames(NamedTuple):
 class EncoderBlock(Module):
     def __init__(self, prefix: str, names: BlockNames, hidden: int, inner: int, activation: str, eps: float) -> None:
         names = BlockNames(*(f"{prefix}.{name}" for name in names))
-        self.qkv = FusedLinear([Matrix(name, (hidden, hidden)) for name in names[:3]], bias=True)
+        self.qkv = FusedLinear([WeightShard(name, (hidden, hidden)) for name in names[:3]], bias=True)
         self.output = Linear(names.output, hidden, hidden, bias=True)
         self.attention_norm = LayerNorm(names.attention_norm, hidden, eps)
         self.up, self.activation = Linear(names.up, hidden, inner, bias=True), activation_named(activation)

@@ -9,16 +9,18 @@ from baton.layers.module import Module, Shapes
 from baton.layers.parallel import TensorParallelGroup
 from baton.layers.weights import WeightLoader
 from baton.protocol.kv_cache_spec import can_share, heads_of
-from baton.quantization.base import ALL, Matrix
+from baton.quantization.base import ALL, WeightShard
 
 
 class FusedLinear(Module):
     """One or more of a checkpoint's linear layers that take the same input, computed as one."""
 
-    def __init__(self, matrices: Sequence[Matrix], bias: bool = False, activation: Activation | None = None) -> None:
+    def __init__(
+        self, matrices: Sequence[WeightShard], bias: bool = False, activation: Activation | None = None
+    ) -> None:
         self.prefix, self._matrices, self.bias, self.activation = matrices[0].name, tuple(matrices), bias, activation
 
-    def matrices(self) -> list[Matrix]:
+    def matrices(self) -> list[WeightShard]:
         return list(self._matrices)
 
     def tensors(self) -> Shapes:
@@ -38,7 +40,7 @@ class Linear(FusedLinear):
     """Every rank has all of it. With `shard` it is column-parallel: this rank computes only those outputs."""
 
     def __init__(self, prefix: str, inputs: int, outputs: int, bias: bool = False, shard: slice = ALL) -> None:
-        super().__init__([Matrix(prefix, (outputs, inputs), shard)], bias)
+        super().__init__([WeightShard(prefix, (outputs, inputs), shard)], bias)
 
 
 class QKVParallelLinear(FusedLinear):
@@ -49,11 +51,11 @@ class QKVParallelLinear(FusedLinear):
     ) -> None:
         queries = tp.shard(heads, "num_attention_heads", head_size)
         if not can_share(kv_heads, tp.size):
-            raise tp.refusal(f"neither divides num_key_value_heads ({kv_heads}) nor is a multiple of it")
+            raise tp.size_error(f"neither divides num_key_value_heads ({kv_heads}) nor is a multiple of it")
         own = heads_of(kv_heads, tp.rank, tp.size)
         keys = slice(own.start * head_size, own.stop * head_size)
         parts = {"q_proj": (heads, queries), "k_proj": (kv_heads, keys), "v_proj": (kv_heads, keys)}
-        matrices = [Matrix(f"{prefix}.{name}", (n * head_size, inputs), rows) for name, (n, rows) in parts.items()]
+        matrices = [WeightShard(f"{prefix}.{name}", (n * head_size, inputs), rows) for name, (n, rows) in parts.items()]
         super().__init__(matrices, bias)
 
 
@@ -63,7 +65,9 @@ class RowParallelLinear(FusedLinear):
     def __init__(
         self, prefix: str, inputs: int, outputs: int, tp: TensorParallelGroup, bias: bool = False, reduce: bool = True
     ) -> None:
-        super().__init__([Matrix(prefix, (outputs, inputs), columns=tp.shard(inputs, f"the inputs of {prefix}"))], bias)
+        super().__init__(
+            [WeightShard(prefix, (outputs, inputs), columns=tp.shard(inputs, f"the inputs of {prefix}"))], bias
+        )
         self._tp, self._outputs, self._reduce = tp, outputs, reduce and tp.size > 1
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -87,7 +91,7 @@ class GatedMLP(Module):
         reduce: bool = True,
     ) -> None:
         shape, rows = (intermediate_size, hidden_size), tp.shard(intermediate_size, "intermediate_size")
-        gate_up = [Matrix(f"{prefix}.{name}", shape, rows) for name in ("gate_proj", "up_proj")]
+        gate_up = [WeightShard(f"{prefix}.{name}", shape, rows) for name in ("gate_proj", "up_proj")]
         self.gate_up_proj = FusedLinear(gate_up, bias, activation)
         self.down_proj = RowParallelLinear(f"{prefix}.down_proj", intermediate_size, hidden_size, tp, bias, reduce)
 

@@ -17,7 +17,7 @@ from baton.layers.norm import RMSNorm
 from baton.layers.parallel import TensorParallelGroup
 from baton.layers.rotary import RotaryEmbedding
 from baton.layers.weights import WeightLoader
-from baton.quantization.base import Matrix
+from baton.quantization.base import WeightShard
 
 
 class MLASizes(NamedTuple):
@@ -28,17 +28,17 @@ class MLASizes(NamedTuple):
     value: int
 
 
-class LatentAttention(Module):
+class MLAAttention(Module):
     def __init__(
         self, prefix: str, layer: int, sizes: MLASizes, scale: float, latent_norm: RMSNorm, tp: TensorParallelGroup
     ) -> None:
         """`prefix` names the matrix that holds W_k above W_v for each head."""
         self.prefix, self.sizes, self._heads, self.latent_norm = prefix, sizes, sizes.heads // tp.size, latent_norm
         rows = tp.shard(sizes.heads, "num_attention_heads", sizes.nope + sizes.value)
-        self._matrix = Matrix(prefix, (sizes.heads * (sizes.nope + sizes.value), sizes.latent), rows)
+        self._matrix = WeightShard(prefix, (sizes.heads * (sizes.nope + sizes.value), sizes.latent), rows)
         self.attn = Attention(layer, sizes.heads, 1, sizes.latent + sizes.rope, tp, scale=scale, planes=1)
 
-    def matrices(self) -> list[Matrix]:
+    def matrices(self) -> list[WeightShard]:
         return [self._matrix]
 
     def activations_per_token(self) -> int:

@@ -8,7 +8,7 @@ import copy
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
-from baton.quantization.base import Matrix
+from baton.quantization.base import WeightShard
 
 if TYPE_CHECKING:
     from baton.layers.weights import WeightLoader
@@ -25,7 +25,7 @@ class Module:
         """The tensors that it reads and that are never quantized, by their full names."""
         return {}
 
-    def matrices(self) -> list[Matrix]:
+    def matrices(self) -> list[WeightShard]:
         """The weights that it reads and that may be quantized."""
         return []
 

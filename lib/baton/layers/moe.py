@@ -8,7 +8,7 @@ from baton.layers.linear import GatedMLP
 from baton.layers.module import Module, Shapes
 from baton.layers.parallel import TensorParallelGroup
 from baton.layers.weights import WeightLoader
-from baton.quantization.base import Matrix
+from baton.quantization.base import WeightShard
 from baton.utils.errors import BatonError
 
 
@@ -21,8 +21,8 @@ class TopKRouter(Module):
         self.prefix, self.hidden_size = prefix, hidden_size
         self.experts, self.top_k, self.normalize = experts, top_k, normalize
 
-    def matrices(self) -> list[Matrix]:
-        return [Matrix(self.prefix, (self.experts, self.hidden_size))]
+    def matrices(self) -> list[WeightShard]:
+        return [WeightShard(self.prefix, (self.experts, self.hidden_size))]
 
     def load(self, weights: WeightLoader) -> None:
         self._kernel = weights.linear(self.matrices(), bias=False)
@@ -95,7 +95,7 @@ class MoE(Module):
         shared = f"{prefix}.shared_experts", router.hidden_size, shared_size, tp
         self.shared_experts = GatedMLP(*shared, reduce=False) if shared_size else None
 
-    def matrices(self) -> list[Matrix]:
+    def matrices(self) -> list[WeightShard]:
         """Those of other ranks' experts have empty shards, so that every rank checks the whole checkpoint."""
         shards = [slice(None if number in self._own else 0) for number in range(self.router.experts)]
         return [each._replace(rows=rows) for number, rows in enumerate(shards) for each in self._expert(number)]
@@ -120,7 +120,7 @@ class MoE(Module):
         result = results.masked_fill_(elsewhere[:, :, None], 0).mul_(weights[:, :, None].to(x.dtype)).sum(dim=1)
         return self._tp.all_reduce(result.add_(self.shared_experts(x)) if self.shared_experts else result)
 
-    def _expert(self, number: int) -> list[Matrix]:
+    def _expert(self, number: int) -> list[WeightShard]:
         shape = self.expert_size, self.router.hidden_size
         shapes = zip(self._names, (shape, shape, shape[::-1]), strict=True)
-        return [Matrix(f"{self.prefix}.experts.{number}.{name}", each) for name, each in shapes]
+        return [WeightShard(f"{self.prefix}.experts.{number}.{name}", each) for name, each in shapes]

@@ -3,7 +3,7 @@
 from torch import Tensor
 from torch.nn import functional
 
-from baton.kernels.interface import Norm
+from baton.kernels.interface import RMSNormParams
 from baton.layers.module import Module, Shapes
 from baton.layers.weights import WeightLoader
 
@@ -19,7 +19,7 @@ class RMSNorm(Module):
     def load(self, weights: WeightLoader) -> None:
         self._kernels, self.params = (
             weights.kernels,
-            Norm(weights.tensor(f"{self.prefix}.weight"), self.eps, self.plus_one),
+            RMSNormParams(weights.tensor(f"{self.prefix}.weight"), self.eps, self.plus_one),
         )
 
     def __call__(self, x: Tensor, update: Tensor | None = None) -> Tensor:

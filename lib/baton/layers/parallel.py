@@ -36,11 +36,11 @@ class TensorParallelGroup:
     def shard(self, count: int, name: str, width: int = 1) -> slice:
         """This rank's equal share of `count` items, each `width` wide. `name` is their key in config.json."""
         if count % self.size:
-            raise self.refusal(f"does not divide {name} ({count})")
+            raise self.size_error(f"does not divide {name} ({count})")
         share = count // self.size * width
         return slice(self.rank * share, (self.rank + 1) * share)
 
-    def refusal(self, reason: str) -> BatonError:
+    def size_error(self, reason: str) -> BatonError:
         return BatonError(f"tensorParallel is {self.size}, which {reason}")
 
     def all_reduce(self, x: Tensor) -> Tensor:

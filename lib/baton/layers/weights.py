@@ -11,14 +11,14 @@ from baton.config.hf_config import language_config
 from baton.kernels.interface import Activation, ExpertsKernel, Kernels, LinearKernel
 from baton.layers.module import Module
 from baton.protocol.kv_cache_spec import ELEMENT_BYTES, DType
-from baton.quantization.base import Matrix, Tensors, WeightFormat
-from baton.quantization.reading import FLOAT_DTYPES, read_tensor, require_floats
+from baton.quantization.base import Tensors, WeightFormat, WeightShard
 from baton.quantization.registry import weight_formats
+from baton.quantization.stored_tensors import FLOAT_DTYPES, read_tensor, require_floats
 from baton.quantization.unquantized import UnquantizedWeight
 from baton.store.weights.checkpoint import Checkpoint, StoredTensor
 from baton.utils.errors import BatonError
 
-Readers = dict[str, tuple[tuple[int, ...], Callable[[int], Tensor]]]
+WeightReaders = dict[str, tuple[tuple[int, ...], Callable[[int], Tensor]]]
 """By a tensor's name in the checkpoint: the shape of this rank's shard, and how to get its first rows from memory."""
 
 
@@ -77,9 +77,9 @@ class WeightLoader:
     def __init__(self, weights: CheckpointWeights, kernels: Kernels, dtype: torch.dtype, context_tokens: int) -> None:
         self.kernels, self.dtype, self.context_tokens = kernels, dtype, context_tokens
         self.tensors, self._formats = weights.tensors, weights.formats
-        self.readers: Readers = {}
+        self.readers: WeightReaders = {}
 
-    def load(self, model: Module) -> Readers:
+    def load(self, model: Module) -> WeightReaders:
         for module in model.modules():
             module.load(self)
         return self.readers
@@ -92,13 +92,13 @@ class WeightLoader:
         self.readers[stored.name] = stored.shape, lambda rows: held[:rows]
         return held
 
-    def weight(self, *matrices: Matrix) -> WeightFormat:
+    def weight(self, *matrices: WeightShard) -> WeightFormat:
         """Their shards on the host, concatenated by rows. If their formats differ, all are dequantized."""
         if len(formats := {self._formats[each.name] for each in matrices}) == 1:
             return formats.pop().load(self.tensors, matrices, self.dtype)
         return UnquantizedWeight(torch.cat([self.weight(each).dequantize(self.dtype) for each in matrices]))
 
-    def linear(self, matrices: Sequence[Matrix], bias: bool, activation: Activation | None = None) -> LinearKernel:
+    def linear(self, matrices: Sequence[WeightShard], bias: bool, activation: Activation | None = None) -> LinearKernel:
         """Matrices that take the same input become one kernel, with their outputs side by side."""
         # Of a result that is summed over the ranks, only the first rank adds the bias.
         biased = [each for each in matrices if bias and not each.columns.start]
@@ -113,13 +113,13 @@ class WeightLoader:
             first += matrix.shard_shape[0]
         return kernel
 
-    def experts(self, experts: Sequence[Sequence[Matrix]]) -> ExpertsKernel:
+    def experts(self, experts: Sequence[Sequence[WeightShard]]) -> ExpertsKernel:
         """Each expert is its gate, up and down matrices."""
         loaded: Iterable[tuple[WeightFormat, WeightFormat]]
         loaded = ((self.weight(gate, up), self.weight(down)) for gate, up, down in experts)
         return self._formats[experts[0][0].name].experts(self.kernels, loaded)
 
-    def are_equal(self, first: Matrix, second: Matrix) -> bool:
+    def are_equal(self, first: WeightShard, second: WeightShard) -> bool:
         """Whether this rank's shards of two unquantized matrices hold the same values."""
         one, other = (self.tensors.get(f"{each.name}.weight") for each in (first, second))
         if not one or not other or one.dtype != other.dtype:

@@ -46,7 +46,7 @@ class CausalLM(Module, ABC):
         """What this rank's weights take in memory. Before they are loaded, it is an estimate."""
 
     @abstractmethod
-    def step_values_per_token(self) -> int:
+    def peak_activations_per_token(self) -> int:
         """How many activations a step holds at once for each of its tokens."""
 
     def has_head(self, checkpoint: Checkpoint) -> bool:

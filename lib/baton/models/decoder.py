@@ -19,7 +19,7 @@ from baton.layers.weights import CheckpointWeights
 from baton.models.base import CausalLM
 from baton.models.config import ModelConfig
 from baton.protocol.kv_cache_spec import KVScales
-from baton.quantization.reading import FLOAT_DTYPES, read_tensor
+from baton.quantization.stored_tensors import FLOAT_DTYPES, read_tensor
 from baton.store.weights.checkpoint import Checkpoint, StoredTensor
 from baton.utils.errors import BatonError
 
@@ -67,7 +67,7 @@ class DecoderModel(CausalLM):
         self.layers, self.norm = list(layers), norm
         self.end_tokens = [ends] if isinstance(ends := config.eos_token_id, int) else ends or []
         # Qwen's instructions for YaRN leave max_position_embeddings as it was.
-        yarns = [each.rope for each in self._rotaries() if each.rope.rope_type == "yarn"]
+        yarns = [each.rope for each in self._rotary_embeddings() if each.rope.rope_type == "yarn"]
         extended = [int(rope.original_max_position_embeddings * rope.factor) for rope in yarns]
         self.context_tokens = max([config.max_position_embeddings, *extended])
 
@@ -83,7 +83,7 @@ class DecoderModel(CausalLM):
         return self.norm(residual, update)
 
     def find_weights(self, checkpoint: Checkpoint) -> CheckpointWeights:
-        stored = _by_usual_names(checkpoint)
+        stored = _normalize_tensor_names(checkpoint)
         # A model with no head only embeds, so any matrix will do: what it samples is thrown away.
         if (self.may_tie or not self.has_head(checkpoint)) and (either := stored.get(EMBEDDING) or stored.get(HEAD)):
             stored = {EMBEDDING: either, HEAD: either} | stored
@@ -101,11 +101,15 @@ class DecoderModel(CausalLM):
     def has_head(self, checkpoint: Checkpoint) -> bool:
         """False only for a headless embedding checkpoint: a class such as MistralModel, or one with modules.json."""
         bare = any(str(name).endswith("Model") for name in checkpoint.config.get("architectures") or [])
-        return self.may_tie or not (bare or "modules.json" in checkpoint.files) or HEAD in _by_usual_names(checkpoint)
+        return (
+            self.may_tie
+            or not (bare or "modules.json" in checkpoint.files)
+            or HEAD in _normalize_tensor_names(checkpoint)
+        )
 
     def kv_scales(self, checkpoint: Checkpoint) -> tuple[KVScales, ...]:
         """Each layer's k_scale and v_scale from the checkpoint, or 1."""
-        stored = _by_usual_names(checkpoint)
+        stored = _normalize_tensor_names(checkpoint)
 
         def scale(layer: int, kind: str) -> float:
             names = (f"model.layers.{layer}.self_attn.{name}" for name in _KV_SCALE_NAMES.format(kind).split())
@@ -124,17 +128,17 @@ class DecoderModel(CausalLM):
     def weight_bytes(self, weights: CheckpointWeights, dtype: torch.dtype, context_tokens: int) -> int:
         loaded = hasattr(self.lm_head, "kernel")
         tied = self.lm_head.kernel is self.embed_tokens.kernel if loaded else self.may_tie
-        rotary_tables = sum(4 * context_tokens * each.size for each in self._rotaries())
+        rotary_tables = sum(4 * context_tokens * each.size for each in self._rotary_embeddings())
         return weights.memory_bytes(dtype, without=self.lm_head.prefix if tied else "") + rotary_tables
 
-    def step_values_per_token(self) -> int:
+    def peak_activations_per_token(self) -> int:
         return max(sum(each.activations_per_token() for each in layer.modules()) for layer in self.layers)
 
-    def _rotaries(self) -> list[RotaryEmbedding]:
+    def _rotary_embeddings(self) -> list[RotaryEmbedding]:
         return [each for each in self.modules() if isinstance(each, RotaryEmbedding)]
 
 
-def _by_usual_names(checkpoint: Checkpoint) -> dict[str, StoredTensor]:
+def _normalize_tensor_names(checkpoint: Checkpoint) -> dict[str, StoredTensor]:
     """Strips multimodal prefixes, and adds `model.` for checkpoints that were saved from a base class."""
     stored = {_INNER_DECODER.sub("", name): tensor for name, tensor in checkpoint.tensors.items()}
     return {f"model.{name}": tensor for name, tensor in stored.items()} | stored

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from baton.layers.attention import ForwardBatch
 from baton.layers.linear import GatedMLP, Linear, RowParallelLinear
-from baton.layers.mla import LatentAttention, MLASizes
+from baton.layers.mla import MLAAttention, MLASizes
 from baton.layers.module import Module
 from baton.layers.moe import GroupedSigmoidRouter, MoE
 from baton.layers.norm import RMSNorm
@@ -69,7 +69,7 @@ class DeepseekV3Attention(Module):
         if rope.rope_type != "default":
             scale *= rope.yarn_mscale(rope.mscale_all_dim) ** 2
         latent_norm = RMSNorm(f"{prefix}.kv_a_layernorm", sizes.latent, _LATENT_NORM_EPS)
-        self.mla = LatentAttention(f"{prefix}.kv_b_proj", layer, sizes, scale, latent_norm, tp)
+        self.mla = MLAAttention(f"{prefix}.kv_b_proj", layer, sizes, scale, latent_norm, tp)
         self.o_proj = RowParallelLinear(f"{prefix}.o_proj", heads * sizes.value, hidden, tp, bias)
 
     def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:

@@ -12,7 +12,7 @@ from baton.layers.linear import FusedLinear, Linear
 from baton.layers.module import Module, Parameter
 from baton.layers.norm import LayerNorm
 from baton.protocol.job import PlaceholderRange
-from baton.quantization.base import Matrix
+from baton.quantization.base import WeightShard
 from baton.store.weights.checkpoint import StoredTensor
 from baton.utils.errors import BatonError
 
@@ -57,7 +57,7 @@ class VisionTower(Module):
         tower, self._feature_layers = config.vision_config, _feature_layers(config)
         hidden, eps, clip = tower.hidden_size, tower.layer_norm_eps, tower.has_class_token
         self.prefix, self.config = "the vision tower", config
-        patch = Matrix("embeddings.patch_embedding", (hidden, 3, tower.patch_size, tower.patch_size))
+        patch = WeightShard("embeddings.patch_embedding", (hidden, 3, tower.patch_size, tower.patch_size))
         self.patches = FusedLinear([patch], bias=not clip)
         self.positions = Parameter("embeddings.position_embedding.weight", tower.side**2 + clip, hidden)
         self.class_token = Parameter("embeddings.class_embedding", hidden) if clip else None

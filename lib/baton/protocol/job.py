@@ -40,7 +40,7 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     repetition_penalty: float = 1.0  # applies to the prompt and the output so far
 
     @property
-    def penalised(self) -> bool:
+    def has_penalties(self) -> bool:
         return self.frequency_penalty != 0 or self.presence_penalty != 0 or self.repetition_penalty != 1
 
 

@@ -11,7 +11,7 @@ from baton.protocol.wire import WorkerStatus
 REPORT_PATH = "/internal/report"  # returns a RouterReport as JSON, and requires the pool token
 
 
-class Demand(Struct, kw_only=True):
+class RouterLoad(Struct, kw_only=True):
     """One router's requests, counted by what each waits for, so that the autoscaler grows the right role."""
 
     arrivals: int = 0  # requests since the router started
@@ -33,5 +33,5 @@ class ConnectedWorker(Struct):
 
 class RouterReport(Struct, kw_only=True):
     id: str = ""  # identifies the router's process
-    demand: Demand
+    demand: RouterLoad
     workers: list[ConnectedWorker]

@@ -39,8 +39,8 @@ class Dispatch(Struct, kw_only=True, omit_defaults=True):
     bootstrap_port: Annotated[int, Meta(ge=1, le=65535)] | None = None
     bootstrap_room: Annotated[int, Meta(ge=0, le=2**63 - 1)] | None = None
     wait_seconds: Annotated[float, Meta(gt=0, le=MAX_WAIT_SECONDS)] = 60.0  # how long each side waits for the other
-    keep_tokens: int = 0  # Decode prefills locally if at most this many prompt tokens are uncached.
-    gap_seconds: Annotated[float, Meta(ge=0)] | None = None  # the ITL target, which limits other prompts' chunks
+    max_local_tokens: int = 0  # Decode prefills locally if at most this many prompt tokens are uncached.
+    itl_target: Annotated[float, Meta(ge=0)] | None = None  # the ITL target, which limits other prompts' chunks
     timed: bool = False  # asks for StageTimings, for the request's timeline
 
 

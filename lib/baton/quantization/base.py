@@ -19,7 +19,7 @@ _DEQUANTIZED_AT_ONCE = 32 << 20  # values. Each takes 10 bytes meanwhile, which 
 Tensors = Mapping[str, StoredTensor]  # by the names that the model uses
 
 
-class Matrix(NamedTuple):
+class WeightShard(NamedTuple):
     """The weight of one linear layer in a checkpoint, and this rank's shard of it."""
 
     name: str  # without `.weight`
@@ -38,7 +38,7 @@ class WeightFormat(ABC):
 
     @staticmethod
     @abstractmethod
-    def is_named_by(quantization_config: dict[str, Any]) -> bool:
+    def matches_config(quantization_config: dict[str, Any]) -> bool:
         """Whether config.json calls for this format. It raises ValueError for a variant that the class cannot read."""
 
     @staticmethod
@@ -48,7 +48,7 @@ class WeightFormat(ABC):
 
     @staticmethod
     @abstractmethod
-    def find(tensors: Tensors, matrix: Matrix, ranks: int) -> list[str]:
+    def find(tensors: Tensors, matrix: WeightShard, ranks: int) -> list[str]:
         """The names of the matrix's tensors. It raises BatonError if they do not fit it, or cannot be sharded so."""
 
     @staticmethod
@@ -58,7 +58,7 @@ class WeightFormat(ABC):
 
     @classmethod
     @abstractmethod
-    def load(cls, tensors: Tensors, matrices: Sequence[Matrix], dtype: torch.dtype) -> Self:
+    def load(cls, tensors: Tensors, matrices: Sequence[WeightShard], dtype: torch.dtype) -> Self:
         """Read this rank's shards to the host, concatenated by rows."""
 
     @property

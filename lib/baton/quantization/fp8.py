@@ -10,8 +10,8 @@ from torch import Tensor
 
 from baton.kernels.fp8 import BLOCK, dequantize
 from baton.kernels.interface import Activation, Kernels, LinearKernel, SupportsFp8
-from baton.quantization.base import ALL, Matrix, Tensors, WeightFormat
-from baton.quantization.reading import FLOAT_DTYPES, read_tensor, require_shape
+from baton.quantization.base import ALL, Tensors, WeightFormat, WeightShard
+from baton.quantization.stored_tensors import FLOAT_DTYPES, read_tensor, require_shape
 from baton.store.weights.checkpoint import StoredTensor
 from baton.utils.errors import BatonError
 
@@ -25,7 +25,7 @@ class Fp8Weight(WeightFormat):
     scales: Tensor  # float32 [outputs, 1 or blocks], whichever way the checkpoint shares them between outputs
 
     @staticmethod
-    def is_named_by(quantization_config: dict[str, Any]) -> bool:
+    def matches_config(quantization_config: dict[str, Any]) -> bool:
         method = quantization_config.get("quant_method")
         if method not in ("fp8", "compressed-tensors"):
             return False
@@ -39,7 +39,7 @@ class Fp8Weight(WeightFormat):
         return (weight := tensors.get(f"{name}.weight")) is not None and weight.dtype == "F8_E4M3"
 
     @staticmethod
-    def find(tensors: Tensors, matrix: Matrix, ranks: int) -> list[str]:
+    def find(tensors: Tensors, matrix: WeightShard, ranks: int) -> list[str]:
         require_shape(weight := tensors[name := f"{matrix.name}.weight"], matrix.shape)
         if len(weight.shape) != 2 or not (scale_name := _scale_name(tensors, matrix)):
             raise BatonError(f"{weight.path}: {weight.name} is in FP8, and has no {' or '.join(_SCALE_SUFFIXES)}")
@@ -62,7 +62,7 @@ class Fp8Weight(WeightFormat):
         return 1 + 4 / BLOCK
 
     @classmethod
-    def load(cls, tensors: Tensors, matrices: Sequence[Matrix], dtype: torch.dtype) -> Self:
+    def load(cls, tensors: Tensors, matrices: Sequence[WeightShard], dtype: torch.dtype) -> Self:
         values = [read_tensor(tensors[f"{each.name}.weight"], each.rows)[:, each.columns] for each in matrices]
         scales = [_read_scales(tensors[_scale_name(tensors, each)], each) for each in matrices]
         blocks = max(each.shape[1] for each in scales)
@@ -85,16 +85,16 @@ class Fp8Weight(WeightFormat):
         return fused or super().linear(kernels, bias, activation)
 
 
-def _scale_name(tensors: Tensors, matrix: Matrix) -> str:
+def _scale_name(tensors: Tensors, matrix: WeightShard) -> str:
     return next((name for suffix in _SCALE_SUFFIXES if (name := f"{matrix.name}.weight{suffix}") in tensors), "")
 
 
-def _has_blocks(scales: StoredTensor, matrix: Matrix) -> bool:
+def _has_blocks(scales: StoredTensor, matrix: WeightShard) -> bool:
     """Whether the scales are per block, and not per tensor or per channel."""
     return math.prod(scales.shape) > 1 and scales.shape not in (matrix.shape[:1], (matrix.shape[0], 1))
 
 
-def _read_scales(stored: StoredTensor, matrix: Matrix) -> Tensor:
+def _read_scales(stored: StoredTensor, matrix: WeightShard) -> Tensor:
     (outputs, inputs), scales = matrix.shape, read_tensor(stored).float()
     if not _has_blocks(stored, matrix):
         return scales.reshape(-1, 1).expand(outputs, 1)[matrix.rows]

@@ -19,7 +19,7 @@ def weight_formats(config: dict[str, Any]) -> list[type[WeightFormat]]:
         method, variant = stated.get("quant_method", stated) if isinstance(stated, dict) else stated, ""
         for candidate in QUANTIZED_FORMATS if isinstance(stated, dict) else []:
             try:
-                if candidate.is_named_by(stated):
+                if candidate.matches_config(stated):
                     return [candidate, UnquantizedWeight]
             except ValueError as error:
                 variant = f" with {error}"

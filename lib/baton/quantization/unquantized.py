@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from baton.kernels.interface import Activation, ExpertsKernel, Kernels, LinearKernel, SupportsGroupedExperts
-from baton.quantization.base import ALL, Matrix, Tensors, WeightFormat
-from baton.quantization.reading import read_tensor, require_floats
+from baton.quantization.base import ALL, Tensors, WeightFormat, WeightShard
+from baton.quantization.stored_tensors import read_tensor, require_floats
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class UnquantizedWeight(WeightFormat):
     values: Tensor
 
     @staticmethod
-    def is_named_by(quantization_config: dict[str, Any]) -> bool:
+    def matches_config(quantization_config: dict[str, Any]) -> bool:
         return not quantization_config
 
     @staticmethod
@@ -25,7 +25,7 @@ class UnquantizedWeight(WeightFormat):
         return f"{name}.weight" in tensors
 
     @staticmethod
-    def find(tensors: Tensors, matrix: Matrix, ranks: int) -> list[str]:
+    def find(tensors: Tensors, matrix: WeightShard, ranks: int) -> list[str]:
         require_floats(tensors[name := f"{matrix.name}.weight"], matrix.shape)
         return [name]
 
@@ -34,7 +34,7 @@ class UnquantizedWeight(WeightFormat):
         return dtype.itemsize
 
     @classmethod
-    def load(cls, tensors: Tensors, matrices: Sequence[Matrix], dtype: torch.dtype) -> Self:
+    def load(cls, tensors: Tensors, matrices: Sequence[WeightShard], dtype: torch.dtype) -> Self:
         parts = [read_tensor(tensors[f"{it.name}.weight"], it.rows).flatten(1)[:, it.columns] for it in matrices]
         return cls(torch.cat([part.to(dtype) for part in parts]) if len(parts) > 1 else parts[0].to(dtype))
 

@@ -24,16 +24,16 @@ class AccessLogEntry:
     job: Job
     outcome: str = "closed"  # closed by the client, or by a stop string
     cached_tokens: int = 0
-    answer_tokens: int = 0
+    output_tokens: int = 0
     handover: KVTransferred | None = None
     started: float = field(default_factory=time.monotonic)
     timings: dict[str, float] = field(default_factory=dict)
 
-    def note(self, event: Event) -> None:
+    def observe(self, event: Event) -> None:
         if isinstance(event, Tokens):
-            if not self.answer_tokens:
+            if not self.output_tokens:
                 self.mark("first token")
-            self.answer_tokens += len(event.tokens)
+            self.output_tokens += len(event.tokens)
             self.outcome = event.finish or self.outcome
         elif isinstance(event, Admitted):
             self.cached_tokens = event.cached_tokens
@@ -46,7 +46,7 @@ class AccessLogEntry:
         self.timings[stage] = time.monotonic() - self.started
 
     def line(self, route: str) -> str:
-        tokens = f"{len(self.job.prompt)} in ({self.cached_tokens} cached), {self.answer_tokens} out"
+        tokens = f"{len(self.job.prompt)} in ({self.cached_tokens} cached), {self.output_tokens} out"
         transfer = f"{self.handover.bytes:,} bytes over {self.handover.transport}" if self.handover else "no transfer"
         durations = ", ".join(f"{stage} {1000 * seconds:.0f} ms" for stage, seconds in self.timings.items())
         return f"{self.job.id} {self.outcome} | {route} | {tokens} | {transfer} | {durations}"
@@ -57,7 +57,7 @@ class AccessLogEntry:
             "outcome": self.outcome,
             "prompt_tokens": len(self.job.prompt),
             "cached_tokens": self.cached_tokens,
-            "output_tokens": self.answer_tokens,
+            "output_tokens": self.output_tokens,
             **durations,
         }
 

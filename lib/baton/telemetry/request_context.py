@@ -46,7 +46,7 @@ class RequestContext:
     arrived: float = 0.0
     owner: str = ""  # a keyed hash of its API key, or empty if the server requires none
     span: Span | None = None
-    watcher: RequestHooks | None = None
+    hooks: RequestHooks | None = None
     submitted: float | None = None
     admitted: float | None = None
     first_token: float | None = None
@@ -61,22 +61,22 @@ class RequestContext:
     def submit(self, now: float) -> None:
         if self.submitted is None:
             self.submitted = now
-            if self.watcher:
-                self.watcher.submitted(self)
+            if self.hooks:
+                self.hooks.submitted(self)
 
     def admit(self, prompt_tokens: int, cached_tokens: int, now: float) -> None:
         self.prompt_tokens += prompt_tokens
         self.cached_tokens += cached_tokens
         if self.admitted is None and self.submitted is not None:
             self.admitted = now
-            if self.watcher:
-                self.watcher.admitted(now - self.submitted)
+            if self.hooks:
+                self.hooks.admitted(now - self.submitted)
 
     def answer(self, now: float) -> None:
         if self.first_token is None:
             self.first_token = now
-            if self.watcher:
-                self.watcher.answered(self, now - self.arrived)
+            if self.hooks:
+                self.hooks.answered(self, now - self.arrived)
 
 
 REQUEST_CONTEXT: ContextVar[RequestContext | None] = ContextVar("request_context", default=None)

@@ -44,7 +44,7 @@ class RequestMetrics(Collector):
         self._input_tokens = self._output_tokens = 0
 
     def open(self, context: RequestContext) -> None:
-        context.watcher = self
+        context.hooks = self
         if self._tracer:
             context.span = self._tracer.start(f"POST {context.path}", context.label, context.arrived, "server")
             context.label = context.span.label

@@ -1,6 +1,6 @@
 """The prefill side of the room protocol, as a state machine with no I/O and no clock.
 
-A room opens when it has both prefill's Offer and a decode worker's Join. It ends only when none of its WRITEs is in
+A room opens when it has both prefill's SendRequest and decode's Join. It ends only when none of its WRITEs is in
 flight. Each peer has at most one WRITE in flight, and the layers that finish meanwhile go together in the next. A WRITE
 that stalls fails its peer's rooms, but their source pages are released only when that WRITE ends.
 """
@@ -16,6 +16,7 @@ from msgspec import structs
 
 from baton.protocol.job import Failed, KVTransferred, LogprobEntry, TransferPath
 from baton.protocol.kv_cache_spec import window_start
+from baton.transfer.copy_ranges import CopyRange, KVPoolPair
 from baton.transfer.messages import (
     ACKNOWLEDGE_SECONDS,
     Aborted,
@@ -26,7 +27,6 @@ from baton.transfer.messages import (
     SenderMessage,
     WriteFailed,
 )
-from baton.transfer.spans import PoolPair, Span
 
 MAX_JOINS_PER_PEER = 16384
 MAX_REJECTED_ROOMS = 16384  # A Join for any further rejected room waits until it expires.
@@ -43,7 +43,7 @@ OnWrite = Callable[[int, range, int, float, float], None]
 class SenderIO(Protocol):
     def send(self, peer: str, message: SenderMessage) -> None: ...
 
-    def write(self, peer: str, spans: list[Span]) -> None:
+    def write(self, peer: str, spans: list[CopyRange]) -> None:
         """Starts a WRITE, and calls `write_done` or `write_failed` when it has ended."""
 
 
@@ -57,7 +57,7 @@ class SenderCallbacks(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Offer:
+class SendRequest:
     id: int  # never used twice
     room: int
     prompt_digest: bytes
@@ -65,7 +65,7 @@ class Offer:
     has_logprobs: bool = False  # if so, the commit waits for `send_logprobs`
 
 
-class Pages(NamedTuple):
+class PageRange(NamedTuple):
     """Consecutive pages of an offer's prompt, in one cache group."""
 
     offer_id: int
@@ -77,7 +77,7 @@ class Pages(NamedTuple):
 @dataclass(eq=False)
 class _Peer:
     name: str
-    pools: PoolPair
+    pools: KVPoolPair
     transport: str
     rooms: dict[int, "_Room"] = field(default_factory=dict)  # by join id
     joined_pages: int = 0  # in all of those rooms
@@ -90,11 +90,11 @@ class _Peer:
 class _Room:
     id: int
     expires: float  # unless it has both an offer and a join by then
-    offer: Offer | None = None
+    offer: SendRequest | None = None
     joined: tuple[_Peer, Join] | None = None
     targets: list[list[int]] = field(default_factory=list)  # the join's pages, by cache group
     total_bytes: int | None = None  # known once the room is open
-    queued: list[Span] = field(default_factory=list)
+    queued: list[CopyRange] = field(default_factory=list)
     queued_layers: list[tuple[range, int]] = field(default_factory=list)  # runs of them, with their bytes
     in_flight_layers: list[tuple[range, int]] = field(default_factory=list)
     produced_bytes: int = 0
@@ -130,7 +130,7 @@ class KVSender:
     def __len__(self) -> int:
         return len(self._rooms)
 
-    def offer(self, offer: Offer, expires: float) -> None:
+    def offer(self, offer: SendRequest, expires: float) -> None:
         room = self._rooms.setdefault(offer.room, _Room(offer.room, expires))
         if room.offer:
             self._engine.finish(offer.id, _room_in_use(room))
@@ -154,7 +154,7 @@ class KVSender:
             elif not room and len(self._rejected) < MAX_REJECTED_ROOMS:
                 self._rejected[number] = failure, expires
 
-    def send_layers(self, layers: range, pages: Pages, now: float) -> None:
+    def send_layers(self, layers: range, pages: PageRange, now: float) -> None:
         """The pages are final in those of the model's `layers` that belong to their group."""
         room = self._offers.get(pages.offer_id)
         if not room or not room.joined or room.failure:
@@ -181,7 +181,7 @@ class KVSender:
             self._end_if_done(room)
 
     def connected(self, name: str, pool_pages: int, transport: str) -> None:
-        pools = PoolPair(self._layout.layer_page_bytes, self._pool_pages, pool_pages)
+        pools = KVPoolPair(self._layout.layer_page_bytes, self._pool_pages, pool_pages)
         self._peers[name] = _Peer(name, pools, transport)
 
     def join(self, name: str, join: Join, now: float) -> None:

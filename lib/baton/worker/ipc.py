@@ -2,8 +2,8 @@
 
 from msgspec import Struct
 
-from baton.engine.kv_cache.tiers.tier import TierCounts
-from baton.engine.scheduler.scheduler import Limits
+from baton.engine.kv_cache.tiers.base import TierStats
+from baton.engine.scheduler.scheduler import SchedulerConfig
 from baton.protocol.admin import AdminRequest, AdminResult
 from baton.protocol.job import Event, Failed
 from baton.protocol.model_card import ModelCard
@@ -27,7 +27,7 @@ class Close(Struct, tag=True):
     job_id: str
 
 
-class EndChoice(Struct, tag=True):
+class EndJobChoice(Struct, tag=True):
     job_id: str
     choice: int
 
@@ -66,7 +66,7 @@ class Started(Struct, tag=True):
     card: ModelCard
     transport: str | None
     bootstrap_port: int | None
-    limits: Limits
+    limits: SchedulerConfig
     idle_step_seconds: float = 0.0
     root_hash: bytes = b""
     window_pages: tuple[int, ...] = (0,)
@@ -86,7 +86,7 @@ class EngineOutputs(Struct, tag=True):
 
 
 class TierReport(Struct, tag=True):
-    counts: dict[str, TierCounts]
+    counts: dict[str, TierStats]
     cache: dict[int, bool]  # likewise, of chunks in the worker's own tiers
 
 
@@ -100,11 +100,11 @@ class AdapterReport(Struct, tag=True):
     adapters: dict[str, AdapterStatus]
 
 
-class SlotReport(Struct, tag=True):
+class LoRASlotReport(Struct, tag=True):
     digests: list[str]
     filled: int  # how many of them were just loaded
 
 
-Command = Submit | Close | EndChoice | RejectRooms
-_Reports = EngineOutputs | TierReport | StageReport | AdapterReport | SlotReport
+Command = Submit | Close | EndJobChoice | RejectRooms
+_Reports = EngineOutputs | TierReport | StageReport | AdapterReport | LoRASlotReport
 Message = Downloading | Started | FatalError | _Reports | AdminReply | HealthReply

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 
 from baton.config.spec import ROLES, PoolSpec, Role
-from baton.protocol.router_report import Demand, RouterReport
+from baton.protocol.router_report import RouterLoad, RouterReport
 from baton.protocol.wire import WorkerStatus
 
 SAMPLE_SECONDS = 2.0
@@ -58,8 +58,8 @@ class Autoscaler:
     ) -> dict[Role, ReplicaRange]:
         """Take one sample. `counts` are the current desired replicas. Unless the reports are `complete`, none falls."""
         seconds, self._sampled = now - self._sampled, now
-        totals = {name: sum(getattr(each.demand, name) for each in reports) for name in Demand.__struct_fields__}
-        demand = Demand(**totals)
+        totals = {name: sum(getattr(each.demand, name) for each in reports) for name in RouterLoad.__struct_fields__}
+        demand = RouterLoad(**totals)
         before, self._arrivals = self._arrivals, {each.id: each.demand.arrivals for each in reports}
         active = demand.open > 0 or _growth(before, self._arrivals) > 0
         workers = list({each.status.id: each.status for report in reports for each in report.workers}.values())
@@ -124,7 +124,7 @@ def _prefill_overflow(spec: PoolSpec, prefill_need: float) -> float:
     return 1 - most / prefill_need if spec.routing.disaggregate == "auto" and prefill_need > most else 0.0
 
 
-def _decode_need(spec: PoolSpec, ready: list[WorkerStatus], demand: Demand) -> float:
+def _decode_need(spec: PoolSpec, ready: list[WorkerStatus], demand: RouterLoad) -> float:
     if not demand.streams:
         return 0.0
     # Pages that wait for prefill are no reason for more decode, and nor are the requests that queue behind them.

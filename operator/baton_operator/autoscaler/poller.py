@@ -16,7 +16,7 @@ from baton.protocol.admin import PoolState
 from baton.protocol.router_report import REPORT_PATH, RouterReport
 from baton_operator.autoscaler.policy import SAMPLE_SECONDS, Autoscaler
 from baton_operator.autoscaler.router_reports import RouterReports, admin_states
-from baton_operator.controller.state_links import StateLinks, StoreProposal
+from baton_operator.controller.state_links import RouterStateConnections, StoreProposal
 from baton_operator.resources.objects import Object, PoolKey
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ _MAX_REPORT_BYTES = 8 << 20  # 4,000 workers take 3 MB
 
 
 @dataclass(frozen=True)
-class Subscription:
+class PollTarget:
     """What the last reconcile of a pool saw, for the poller."""
 
     uid: str
@@ -47,7 +47,7 @@ class Poller:
     """Reconciles run in threads. They use only `subscriptions` and `reports`, whose values are never mutated."""
 
     def __init__(self, stabilization_seconds: float) -> None:
-        self.subscriptions: dict[PoolKey, Subscription] = {}
+        self.subscriptions: dict[PoolKey, PollTarget] = {}
         self._stabilization_seconds = stabilization_seconds
         self._pools: dict[tuple[PoolKey, str], _PoolPoller] = {}  # by key and uid
 
@@ -72,14 +72,14 @@ class _PoolPoller:
     def __init__(
         self, key: PoolKey, autoscaler: Autoscaler, http: aiohttp.ClientSession, enqueue: Callable[[PoolKey], None]
     ) -> None:
-        self.reports, self.links = RouterReports(), StateLinks(key, http)
+        self.reports, self.links = RouterReports(), RouterStateConnections(key, http)
         self._key, self._autoscaler, self._http, self._enqueue = key, autoscaler, http, enqueue
         self._polled_at = self._state_changed_at = -math.inf
         self._state_version = 0
         self._failed_polls = self._complete_polls = 0  # each in a row
         self._task: asyncio.Task[None] | None = None
 
-    def tick(self, pool: Subscription, tasks: asyncio.TaskGroup) -> None:
+    def tick(self, pool: PollTarget, tasks: asyncio.TaskGroup) -> None:
         now = time.monotonic()
         self.links.set_routers(pool.routers.keys() - pool.outdated, pool.token, pool.store)
         if self._state_version != pool.state.version:
@@ -89,7 +89,7 @@ class _PoolPoller:
         if (not steady or now - self._polled_at >= _STEADY_POLL_SECONDS) and (not self._task or self._task.done()):
             self._polled_at, self._task = now, tasks.create_task(self._poll(pool))
 
-    async def _poll(self, pool: Subscription) -> None:
+    async def _poll(self, pool: PollTarget) -> None:
         try:
             answers = await asyncio.gather(*(_fetch(self._http, url, pool.token) for url in pool.routers))
             if self._update(pool, dict(zip(pool.routers, answers, strict=True))):
@@ -97,7 +97,7 @@ class _PoolPoller:
         except Exception as error:  # One pool's bad reports must not stop the others.
             log.warning("%s: its routers' reports are invalid: %r", self._key, error)
 
-    def _update(self, pool: Subscription, answers: dict[str, RouterReport | str]) -> bool:
+    def _update(self, pool: PollTarget, answers: dict[str, RouterReport | str]) -> bool:
         """Feed the autoscaler and update `reports`. Return whether a reconcile would change anything."""
         received = {url: each for url, each in answers.items() if isinstance(each, RouterReport)}
         current = [each for url, each in received.items() if url not in pool.outdated]

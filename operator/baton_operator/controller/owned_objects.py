@@ -5,7 +5,15 @@ from datetime import datetime
 
 from baton_operator.controller.drift import claim_edits, fingerprint
 from baton_operator.controller.kube_client import KubeClient
-from baton_operator.resources.objects import POOL_LABEL, Object, Pool, display_name, is_owned, is_terminating, role_of
+from baton_operator.resources.objects import (
+    POOL_LABEL,
+    Object,
+    PoolRef,
+    display_name,
+    is_owned,
+    is_terminating,
+    role_of,
+)
 from baton_operator.rollout.replica_counts import ReplicaCounts, is_active
 
 log = logging.getLogger(__name__)
@@ -17,7 +25,9 @@ Applied = dict[tuple[str, str], str]
 
 
 class OwnedObjects:
-    def __init__(self, kube: KubeClient, pool: Pool, applied_before: Applied, unchanged: list[Object], now: datetime):
+    def __init__(
+        self, kube: KubeClient, pool: PoolRef, applied_before: Applied, unchanged: list[Object], now: datetime
+    ):
         """`applied_before` and `unchanged` come from the last reconcile, and only save applies and reads."""
         self.applied: Applied = {}
         self._kube, self._pool, self._applied_before = kube, pool, applied_before

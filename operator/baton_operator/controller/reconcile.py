@@ -11,19 +11,19 @@ from pydantic import ValidationError
 from baton.config.spec import KIND, ROLES, PoolSpec
 from baton.protocol.pool_state import pinned_adapters
 from baton.utils.parsing import explain
-from baton_operator.autoscaler.poller import Poller, Subscription
-from baton_operator.controller.claims import PoolClaims
+from baton_operator.autoscaler.poller import Poller, PollTarget
+from baton_operator.controller.helm_ownership import PoolClaims
 from baton_operator.controller.kube_client import ApiError, KubeClient
 from baton_operator.controller.owned_objects import Applied, OwnedObjects
 from baton_operator.controller.state_store import StoredState, store_proposal
 from baton_operator.controller.sync import PoolSync
 from baton_operator.resources import objects
-from baton_operator.resources.objects import Changed, Object, ObjectVersion, Pool, PoolKey, condition, timestamp
+from baton_operator.resources.objects import Changed, Object, ObjectVersion, PoolKey, PoolRef, condition, timestamp
 from baton_operator.resources.pods import router_urls
 from baton_operator.resources.render import revision_of
 from baton_operator.rollout.desired_state import desired_counts, model_without_prefill
 from baton_operator.settings import OperatorSettings
-from baton_operator.status.diagnosis import Reason, diagnose, downloading
+from baton_operator.status.diagnosis import ConditionReason, diagnose, downloading
 from baton_operator.status.events import events_of
 from baton_operator.status.pool_status import ObservedState, pool_status
 
@@ -58,7 +58,7 @@ class Reconciler:
             return
         cache = self.caches.get(key, ReconcileCache())
         unchanged = [each for each in cache.reusable if changed and each["metadata"]["uid"] not in changed]
-        owned = OwnedObjects(self._kube, Pool.of(body), cache.applied, unchanged, now)
+        owned = OwnedObjects(self._kube, PoolRef.of(body), cache.applied, unchanged, now)
         try:
             spec = PoolSpec.model_validate(body.get("spec"))
         except ValidationError as error:  # the CRD is of another release than this operator
@@ -79,7 +79,7 @@ class Reconciler:
         )
 
     def _sync(self, key: PoolKey, body: Object, spec: PoolSpec, owned: OwnedObjects, now: datetime) -> Object:
-        pool = Pool.of(body)
+        pool = PoolRef.of(body)
         reports = self._poller.reports(key, pool.uid)
         if without_prefill := model_without_prefill(body, spec, revision_of(spec, self._settings), reports):
             spec = spec.without_prefill()
@@ -94,7 +94,7 @@ class Reconciler:
             fault = fault or restore_fault
         if not fault and autoscaled and reports.report_error:
             message = f"Autoscaling needs every router's report, and one is missing: {reports.report_error}"
-            fault = Reason("NoReports", message)
+            fault = ConditionReason("NoReports", message)
         counts = {"prefill": desired["prefill"], "decode": desired["decode"], "router": spec.router.replicas}
         activity = downloading(owned.pods, revision, reports)
         observed = ObservedState(body, spec, revision, owned.groups, counts, fault, activity, reports, without_prefill)
@@ -106,7 +106,7 @@ class Reconciler:
         steady = _is_complete(body) and not autoscaled and not reports.applying_state and bool(stored.state.version)
         outdated = frozenset(router_urls([*filter(objects.is_outdated, owned.routers)]))
         store, status = partial(store_proposal, self._kube, pool, spec), body["status"]
-        subscription = Subscription(pool.uid, spec, status, token, routers, steady, stored.state, store, outdated)
+        subscription = PollTarget(pool.uid, spec, status, token, routers, steady, stored.state, store, outdated)
         self._poller.subscriptions[key] = subscription
         return body
 
@@ -133,7 +133,7 @@ class Reconciler:
 def _invalid_spec(body: Object, owned: OwnedObjects, error: ValidationError) -> ObservedState:
     before = body.get("status", {})
     desired = {part: before.get(part, {}).get("desired", 0) for part in objects.COMPONENTS}
-    fault = Reason("InvalidSpec", explain(error, lambda path: f"spec.{path}"))
+    fault = ConditionReason("InvalidSpec", explain(error, lambda path: f"spec.{path}"))
     return ObservedState(body, None, before.get("revision", ""), owned.groups, desired, fault)
 
 

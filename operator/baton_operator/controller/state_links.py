@@ -24,7 +24,7 @@ StoreProposal = Callable[[PoolState], PoolState]
 """Merges a proposal into what is stored, and returns the result. It blocks."""
 
 
-class StateLinks:
+class RouterStateConnections:
     def __init__(self, key: PoolKey, http: aiohttp.ClientSession) -> None:
         self.error: str | None = None  # why connecting fails, while no router is connected
         self._key, self._http = key, http

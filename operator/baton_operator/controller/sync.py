@@ -10,26 +10,28 @@ from baton_operator.controller.drift import has_older_template
 from baton_operator.controller.kube_client import ApiError, KubeClient
 from baton_operator.controller.owned_objects import OwnedObjects
 from baton_operator.resources import objects, pods, render
-from baton_operator.resources.objects import Object, Pool, display_name, is_outdated, merge, name_of
+from baton_operator.resources.objects import Object, PoolRef, display_name, is_outdated, merge, name_of
 from baton_operator.rollout.desired_state import rollout_target, router_counts
 from baton_operator.rollout.replica_counts import ReplicaCounts, find
 from baton_operator.rollout.routers import RouterCounts, UpgradeStep, plan_upgrade
 from baton_operator.rollout.workers import Counts, RolloutStep
 from baton_operator.settings import OperatorSettings
-from baton_operator.status.diagnosis import Reason, outdated_image
+from baton_operator.status.diagnosis import ConditionReason, outdated_image
 
 _REJECTIONS = {400, 403, 413, 422, 500}  # An apply answers 500 to a field that its kind does not have.
 _BUDGET = "PodDisruptionBudget"
 
 
 class PoolSync:
-    def __init__(self, kube: KubeClient, owned: OwnedObjects, pool: Pool, spec: PoolSpec, settings: OperatorSettings):
+    def __init__(
+        self, kube: KubeClient, owned: OwnedObjects, pool: PoolRef, spec: PoolSpec, settings: OperatorSettings
+    ):
         self._kube, self._owned, self._pool, self._spec, self._settings = kube, owned, pool, spec, settings
         self.revision = render.revision_of(spec, settings)
         secret = owned.get("Secret", pool.token_secret) or {}
         self.token: str = secret.get("data", {}).get(pods.TOKEN_KEY) or _new_token()  # in base64
 
-    def run(self, desired: Counts) -> Reason | None:
+    def run(self, desired: Counts) -> ConditionReason | None:
         """Apply every object, and return the first fault."""
         owned, pool, spec = self._owned, self._pool, self._spec
         routers = router_counts(spec, owned.groups, owned.routers)
@@ -46,7 +48,9 @@ class PoolSync:
         needed = [secret, *others, prefill, decode, router]
         needed += [render.render_temporary(router, 0)] if any(group.outdated for group in owned.groups) else []
         if foreign := [display_name(each) for each in needed if owned.is_foreign(each)]:
-            return Reason("Conflict", f"The pool needs the names of objects that it does not own: {', '.join(foreign)}")
+            return ConditionReason(
+                "Conflict", f"The pool needs the names of objects that it does not own: {', '.join(foreign)}"
+            )
         if fault := _try(owned.apply, secret):  # Pods must not be restarted for a token that was not stored.
             return fault
 
@@ -60,7 +64,7 @@ class PoolSync:
 
     def _roll_out(
         self, workers: dict[Role, Object], router: Object, routers: RouterCounts, desired: Counts
-    ) -> list[Reason | None]:
+    ) -> list[ConditionReason | None]:
         owned = self._owned
         target = rollout_target(self._spec, self.revision, desired, owned.groups, owned.routers)
         # Only old workers can report the pool's state. Until it is stored, no new worker may replace the last of them.
@@ -77,21 +81,21 @@ class PoolSync:
             step = plan_upgrade(owned.groups, replace(target, paused=True), routers)
         return [*blockers, *self._scale_routers(router, routers, step), *self._scale_older(step.workers)]
 
-    def _create_admin_key(self) -> Reason | None:
+    def _create_admin_key(self) -> ConditionReason | None:
         """An existing Secret is never written to, so the user may edit or replace it."""
         wanted = render.render_admin_secret(self._pool, self._spec, _new_token())
         if self._spec.router.admin_key_secret_name or self._owned.live(wanted):
             return None
         return _try(self._owned.apply, wanted)
 
-    def _dry_run(self, wanted: Object, role: Role) -> Reason | None:
+    def _dry_run(self, wanted: Object, role: Role) -> ConditionReason | None:
         """Have the API server validate a new Deployment that holds the user's own template or resources."""
         workers = self._spec.workers(role)
         if not (workers.template or workers.resources) or self._owned.live(wanted):
             return None
         return _try(lambda each: self._kube.apply(each, None, dry_run=True), wanted)
 
-    def _check_image(self, wanted: Object) -> Reason | None:
+    def _check_image(self, wanted: Object) -> ConditionReason | None:
         """An image that an earlier release's workers run is outdated. Only the operator's own may reuse its tag."""
         image = pods.main_container(wanted["spec"]["template"]).get("image")
         templates = (each["spec"]["template"] for each in self._owned.deployments)
@@ -100,7 +104,9 @@ class PoolSync:
             return outdated_image(image)
         return None
 
-    def _scale_routers(self, wanted: Object, routers: RouterCounts, step: UpgradeStep) -> Iterator[Reason | None]:
+    def _scale_routers(
+        self, wanted: Object, routers: RouterCounts, step: UpgradeStep
+    ) -> Iterator[ConditionReason | None]:
         owned, temporary = self._owned, render.render_temporary(wanted, step.new_routers)
         if not step.new_routers:
             has_workers = any(group.replicas and group.revision and not group.outdated for group in owned.groups)
@@ -117,7 +123,7 @@ class PoolSync:
             replaced = permanent and not (group := ReplicaCounts.of(permanent, [])).outdated and group.settled
             yield _try(owned.delete, leftover) if replaced else _try(owned.apply, temporary)
 
-    def _sync_budgets(self, budgets: list[Object], deployments: list[Object]) -> Iterator[Reason | None]:
+    def _sync_budgets(self, budgets: list[Object], deployments: list[Object]) -> Iterator[ConditionReason | None]:
         """A user's own disruption budget replaces the pool's, since a pod under two budgets can never be evicted."""
         owned, theirs = self._owned, self._kube.find(_BUDGET, self._pool.namespace, f"!{objects.POOL_LABEL}")
         for wanted, deployment in zip(budgets, deployments, strict=True):
@@ -129,13 +135,13 @@ class PoolSync:
             elif live := owned.live(wanted):
                 yield _try(owned.delete, live)
 
-    def _scale_current(self, wanted: Object, role: Role, step: RolloutStep) -> Reason | None:
+    def _scale_current(self, wanted: Object, role: Role, step: RolloutStep) -> ConditionReason | None:
         owned, patch = self._owned, self._worker_patch(self.revision, role, step)
         if (live := owned.live(wanted)) and has_older_template(wanted, live):
             return _try(owned.patch, live, merge(patch, {"metadata": {"labels": wanted["metadata"]["labels"]}}))
         return _try(owned.apply, merge(wanted, patch))
 
-    def _scale_older(self, step: RolloutStep) -> Iterator[Reason | None]:
+    def _scale_older(self, step: RolloutStep) -> Iterator[ConditionReason | None]:
         for live in self._owned.deployments:
             group = ReplicaCounts.of(live, self._owned.pods)
             if group.revision in step.removed:
@@ -148,14 +154,14 @@ class PoolSync:
         return render.worker_patch(self._pool, self._spec, self.token, step.replicas[revision][role], proven)
 
 
-def _try(write: Callable[..., object], subject: Object, *arguments: Object) -> Reason | None:
+def _try(write: Callable[..., object], subject: Object, *arguments: Object) -> ConditionReason | None:
     """Make a write, and return the API server's rejection if there is one. Errors that a retry may fix are raised."""
     try:
         write(subject, *arguments)
     except ApiError as error:
         if error.status not in _REJECTIONS:
             raise
-        return Reason("Rejected", f"{display_name(subject)} was refused: {error}")
+        return ConditionReason("Rejected", f"{display_name(subject)} was refused: {error}")
     return None
 
 

@@ -44,7 +44,7 @@ class PoolKey(NamedTuple):
         return f"Pool {self.name} in {self.namespace}"
 
 
-class Pool(NamedTuple):
+class PoolRef(NamedTuple):
     """A pool's identity, and the names of its objects."""
 
     name: str
@@ -52,7 +52,7 @@ class Pool(NamedTuple):
     uid: str
 
     @classmethod
-    def of(cls, body: Object) -> "Pool":
+    def of(cls, body: Object) -> "PoolRef":
         return cls(name_of(body), body["metadata"]["namespace"], body["metadata"]["uid"])
 
     @property
@@ -113,7 +113,7 @@ def role_of(pod: Object) -> str | None:
     return pod["metadata"]["labels"].get(ROLE_LABEL) or None
 
 
-def is_owned(found: Object, pool: Pool) -> bool:
+def is_owned(found: Object, pool: PoolRef) -> bool:
     return any(owner["uid"] == pool.uid for owner in found["metadata"].get("ownerReferences", []))
 
 

@@ -7,7 +7,7 @@ from baton.config.settings import BOOTSTRAP_PORT, HTTP_PORT, ROUTER_PROBE_PATH
 from baton.config.spec import ROLES, PodsSpec, PoolSpec, Role, is_in_redis
 from baton.protocol.wire import WORKER_PROTOCOL
 from baton.utils.sockets import http_url
-from baton_operator.resources.objects import Object, Pool, condition, is_terminating, merge
+from baton_operator.resources.objects import Object, PoolRef, condition, is_terminating, merge
 from baton_operator.settings import OperatorSettings
 
 REDIS_PORT = 6379
@@ -40,7 +40,7 @@ def release_service_name(role: str) -> str:
     return f"{role}-v{WORKER_PROTOCOL}"
 
 
-def worker_pod(pool: Pool, spec: PoolSpec, role: Role, revision: str, settings: OperatorSettings) -> Object:
+def worker_pod(pool: PoolRef, spec: PoolSpec, role: Role, revision: str, settings: OperatorSettings) -> Object:
     variables = environment.worker_environment(spec, role) | {
         "BATON_REVISION": revision,
         adapters_file.FILE_VARIABLE: f"{_ADAPTERS}/{ADAPTERS_KEY}",
@@ -72,7 +72,7 @@ def worker_pod(pool: Pool, spec: PoolSpec, role: Role, revision: str, settings: 
     return _with_redis(_pod(main, volumes, spec.workers(role), _WORKER_GRACE_SECONDS), pool, spec, role)
 
 
-def router_pod(pool: Pool, spec: PoolSpec, settings: OperatorSettings) -> Object:
+def router_pod(pool: PoolRef, spec: PoolSpec, settings: OperatorSettings) -> Object:
     prefill, decode = ([f"dns://{pool.host(release_service_name(role))}:{HTTP_PORT}"] for role in ROLES)
     variables = environment.router_environment(spec, prefill, decode)
     variables |= {"HOME": "/tmp", "BATON_STATE_FROM_OPERATOR": "true"}
@@ -124,7 +124,7 @@ def redis_pod(spec: PoolSpec, token_secret: str, settings: OperatorSettings) -> 
     return _pod(main, {"/data": {"name": "data", "emptyDir": {}}}, theirs, _REDIS_GRACE_SECONDS)
 
 
-def _with_redis(pod: Object, pool: Pool, spec: PoolSpec, role: str) -> Object:
+def _with_redis(pod: Object, pool: PoolRef, spec: PoolSpec, role: str) -> Object:
     """Add the variables for reaching Redis, if the pod uses it. The user's own variables win."""
     variables: list[Object] = []
     if bool(spec.redis.url or spec.needs_own_redis) if role == "router" else spec.kv_cache.shared:
@@ -170,7 +170,7 @@ def router_urls(routers: list[Object]) -> dict[str, bool]:
     }
 
 
-def _container(pool: Pool, command: str, image: str, variables: dict[str, str], ready_path: str) -> Object:
+def _container(pool: PoolRef, command: str, image: str, variables: dict[str, str], ready_path: str) -> Object:
     # The kubelet expands $(NAME) and $$ in values, and a chat template may hold either.
     token = _from_secret("BATON_POOL_TOKEN", pool.token_secret, TOKEN_KEY)
     plain = [{"name": name, "value": value.replace("$", "$$")} for name, value in sorted(variables.items())]

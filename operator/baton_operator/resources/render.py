@@ -6,7 +6,7 @@ from baton.config.settings import HTTP_PORT
 from baton.config.spec import GROUP, ROLES, PoolSpec
 from baton.protocol.wire import WORKER_PROTOCOL
 from baton_operator.resources import objects, pods
-from baton_operator.resources.objects import POOL_LABEL, ROLE_LABEL, THIS_PROTOCOL, Object, Pool, digest, merge
+from baton_operator.resources.objects import POOL_LABEL, ROLE_LABEL, THIS_PROTOCOL, Object, PoolRef, digest, merge
 from baton_operator.settings import OperatorSettings
 
 # Routers find workers by DNS, which clusters cache for this long. Until then a ready worker replaces no other.
@@ -30,7 +30,9 @@ def revision_of(spec: PoolSpec, settings: OperatorSettings) -> str:
     return digest({name: value for name, value in facts.items() if value})[:10]
 
 
-def render(pool: Pool, spec: PoolSpec, token: str, settings: OperatorSettings, upgrading: bool = False) -> list[Object]:
+def render(
+    pool: PoolRef, spec: PoolSpec, token: str, settings: OperatorSettings, upgrading: bool = False
+) -> list[Object]:
     """Return the token's Secret first, and last the prefill, decode and router Deployments. `token` is base64.
 
     Workers have no replicas until `worker_patch` sets some. `upgrading` says that two releases have routers.
@@ -50,7 +52,7 @@ def render(pool: Pool, spec: PoolSpec, token: str, settings: OperatorSettings, u
     return [*rendered, _deployment(pool, "router", spec.router.replicas, pod)]
 
 
-def render_admin_secret(pool: Pool, spec: PoolSpec, base64_key: str) -> Object:
+def render_admin_secret(pool: PoolRef, spec: PoolSpec, base64_key: str) -> Object:
     return _object(pool, "Secret", pool.admin_secret(spec), type="Opaque", data={pods.ADMIN_KEY: base64_key})
 
 
@@ -63,16 +65,16 @@ def render_temporary(routers: Object, replicas: int) -> Object:
     return merge(routers, {"metadata": {"name": f"{objects.name_of(routers)}-next"}, "spec": spec})
 
 
-def render_adapters(pool: Pool, spec: PoolSpec) -> Object:
+def render_adapters(pool: PoolRef, spec: PoolSpec) -> Object:
     """The ConfigMap through which the list of adapters reaches running workers."""
     return _object(pool, "ConfigMap", pool.adapters_map, data={pods.ADAPTERS_KEY: encode_adapters(spec.model.adapters)})
 
 
-def render_state(pool: Pool, text: str) -> Object:
+def render_state(pool: PoolRef, text: str) -> Object:
     return _object(pool, "ConfigMap", pool.state_map, data={pods.STATE_KEY: text})
 
 
-def render_redis(pool: Pool, spec: PoolSpec, token: str, settings: OperatorSettings) -> list[Object]:
+def render_redis(pool: PoolRef, spec: PoolSpec, token: str, settings: OperatorSettings) -> list[Object]:
     """The Service and the Deployment of a pool that `needs_own_redis`."""
     pod = merge(pods.redis_pod(spec, pool.token_secret, settings), _token_annotation(pool, token))
     deployment = _deployment(pool, "redis", 1, pod)
@@ -80,12 +82,12 @@ def render_redis(pool: Pool, spec: PoolSpec, token: str, settings: OperatorSetti
     return [_service(pool, "redis"), deployment]
 
 
-def scale_patch(pool: Pool, token: str, replicas: int) -> Object:
+def scale_patch(pool: PoolRef, token: str, replicas: int) -> Object:
     """The fields of a Deployment that stay up to date, whichever revision or release made the rest."""
     return {"spec": {"replicas": replicas, "template": _token_annotation(pool, token)}}
 
 
-def worker_patch(pool: Pool, spec: PoolSpec, token: str, replicas: int, proven: bool) -> Object:
+def worker_patch(pool: PoolRef, spec: PoolSpec, token: str, replicas: int, proven: bool) -> Object:
     """`scale_patch` for workers. Their strategy applies to a new token, and to `kubectl rollout restart`."""
     surge, labels = spec.rollout.max_surge, {objects.PROVEN_LABEL: "true"} if proven else {}
     strategy = {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": surge, "maxUnavailable": int(not surge)}}
@@ -103,12 +105,12 @@ def stop_old_pods_first(deployment: Object) -> Object:
     return merge(deployment, {"spec": {"strategy": {"rollingUpdate": {"maxUnavailable": "100%"}}}})
 
 
-def _token_annotation(pool: Pool, token: str) -> Object:
+def _token_annotation(pool: PoolRef, token: str) -> Object:
     """Part of a pod template. Pods read the token only as they start, so a new token must restart them."""
     return {"metadata": {"annotations": {objects.TOKEN_ANNOTATION: digest([pool.uid, token])[:16]}}}
 
 
-def _service(pool: Pool, role: str) -> Object:
+def _service(pool: PoolRef, role: str) -> Object:
     name, port = ("redis", pods.REDIS_PORT) if role == "redis" else ("http", HTTP_PORT)
     ports = [{"name": name, "port": port, "targetPort": name}]
     spec: Object = {"type": "ClusterIP", "selector": pool.selector(role), "ports": ports}
@@ -117,13 +119,13 @@ def _service(pool: Pool, role: str) -> Object:
     return _object(pool, "Service", f"{pool.name}-{role}", {ROLE_LABEL: role}, spec=spec)
 
 
-def _release_service(pool: Pool, role: str) -> Object:
+def _release_service(pool: PoolRef, role: str) -> Object:
     """The headless Service that lists the workers which this release's routers can use."""
     name = f"{pool.name}-{pods.release_service_name(role)}"
     return merge(_service(pool, role), {"metadata": {"name": name}, "spec": {"selector": THIS_PROTOCOL}})
 
 
-def _router_service(pool: Pool, spec: PoolSpec, upgrading: bool) -> Object:
+def _router_service(pool: PoolRef, spec: PoolSpec, upgrading: bool) -> Object:
     """Without Redis a session lives in one router, so clients get session affinity unless the user set `replicas`.
 
     In an upgrade each router reaches only its own release's workers, so a client's connections must be spread.
@@ -132,7 +134,7 @@ def _router_service(pool: Pool, spec: PoolSpec, upgrading: bool) -> Object:
     return merge(_service(pool, "router"), {"spec": {"sessionAffinity": "ClientIP" if sticky else "None"}})
 
 
-def _network_policy(pool: Pool, spec: PoolSpec, settings: OperatorSettings) -> Object:
+def _network_policy(pool: PoolRef, spec: PoolSpec, settings: OperatorSettings) -> Object:
     """The pool's pods may reach every port of its workers and Redis, since KV transfer ports are chosen at start."""
     own = {POOL_LABEL: pool.name}
     ingress: list[Object] = [{"from": [{"podSelector": {"matchLabels": own}}]}]
@@ -148,21 +150,21 @@ def _network_policy(pool: Pool, spec: PoolSpec, settings: OperatorSettings) -> O
     return _object(pool, "NetworkPolicy", f"{pool.name}-workers", spec=policy)
 
 
-def _budget(pool: Pool, role: str) -> Object:
+def _budget(pool: PoolRef, role: str) -> Object:
     """One pod of a role may be evicted at a time, across revisions. Even one replica never blocks a node's drain."""
     selector = {"matchLabels": pool.selector(role)}
     spec = {"maxUnavailable": 1, "unhealthyPodEvictionPolicy": "AlwaysAllow", "selector": selector}
     return _object(pool, "PodDisruptionBudget", f"{pool.name}-{role}", {ROLE_LABEL: role}, spec=spec)
 
 
-def _deployment(pool: Pool, role: str, replicas: int, pod: Object, revision: str = "") -> Object:
+def _deployment(pool: PoolRef, role: str, replicas: int, pod: Object, revision: str = "") -> Object:
     labels = pool.selector(role) | ({objects.REVISION_LABEL: revision} if revision else {})
     template = merge(pod, {"metadata": {"labels": labels | (THIS_PROTOCOL if role in objects.COMPONENTS else {})}})
     spec = {"replicas": replicas, "revisionHistoryLimit": 1, "selector": {"matchLabels": labels}, "template": template}
     return _object(pool, "Deployment", "-".join(filter(None, [pool.name, role, revision])), labels, spec=spec)
 
 
-def _object(pool: Pool, kind: str, name: str, labels: dict[str, str] | None = None, **content: object) -> Object:
+def _object(pool: PoolRef, kind: str, name: str, labels: dict[str, str] | None = None, **content: object) -> Object:
     metadata = {
         "name": name,
         "namespace": pool.namespace,

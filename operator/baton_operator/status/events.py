@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from baton.config.spec import ROLES
-from baton_operator.resources.objects import MANAGER, Object, Pool, condition
+from baton_operator.resources.objects import MANAGER, Object, PoolRef, condition
 from baton_operator.resources.pods import ADMIN_KEY
 from baton_operator.status.pool_status import MAX_MESSAGE, ObservedState
 
@@ -16,7 +16,7 @@ def events_of(observed: ObservedState, status: Object, now: str) -> list[Object]
 
 
 def event_about(body: Object, kind: str, reason: str, message: str, now: str) -> Object:
-    pool = Pool.of(body)
+    pool = PoolRef.of(body)
     return {
         "apiVersion": "v1",
         "kind": "Event",

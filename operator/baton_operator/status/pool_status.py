@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from baton.config.settings import HTTP_PORT
 from baton.config.spec import ROLES, PoolSpec
 from baton_operator.autoscaler.router_reports import RouterReports
-from baton_operator.resources.objects import COMPONENTS, Object, Pool, condition
+from baton_operator.resources.objects import COMPONENTS, Object, PoolRef, condition
 from baton_operator.rollout.replica_counts import ReplicaCounts, find, older_revisions
-from baton_operator.status.diagnosis import Reason
+from baton_operator.status.diagnosis import ConditionReason
 
 MAX_MESSAGE = 1000
 
@@ -19,8 +19,8 @@ class ObservedState:
     revision: str
     groups: list[ReplicaCounts]
     desired: dict[str, int]  # of each role, and of routers
-    fault: Reason | None = None
-    activity: Reason | None = None  # what the pods that are not ready are busy with
+    fault: ConditionReason | None = None
+    activity: ConditionReason | None = None  # what the pods that are not ready are busy with
     reports: RouterReports = field(default_factory=RouterReports)
     without_prefill: str | None = None
 
@@ -38,7 +38,7 @@ class ObservedState:
 
 
 def pool_status(observed: ObservedState, now: str) -> Object:
-    body, pool = observed.body, Pool.of(observed.body)
+    body, pool = observed.body, PoolRef.of(observed.body)
     status = {"observedGeneration": body["metadata"]["generation"], "url": f"http://{pool.host('router')}:{HTTP_PORT}"}
     kept = ("operator", "adminKeySecretName", "model")
     status |= {name: value for name, value in body.get("status", {}).items() if name in kept}
@@ -60,7 +60,7 @@ def pool_status(observed: ObservedState, now: str) -> Object:
     return status
 
 
-def _readiness(observed: ObservedState) -> tuple[bool, Reason]:
+def _readiness(observed: ObservedState) -> tuple[bool, ConditionReason]:
     """Ready means that a request to the pool's URL is answered, by whichever revision."""
     fault, spec = observed.fault, observed.spec
     if fault and fault.name == "Conflict":
@@ -68,17 +68,17 @@ def _readiness(observed: ObservedState) -> tuple[bool, Reason]:
     may_sleep = [role for role in ROLES if spec and spec.workers(role).scales_to_zero]
     if observed.ready("router"):
         if any(_serves(observed, revision) for revision in {observed.revision, *observed.older}):
-            return True, Reason("Serving", _counts(observed))
+            return True, ConditionReason("Serving", _counts(observed))
         if _can_scale_from_zero(observed):
             if all(observed.desired[role] for role in may_sleep):
-                return True, Reason("Waking", f"Requests are held. {_counts(observed)}")
-            return True, Reason("Asleep", "A request will start the workers, and wait for them")
+                return True, ConditionReason("Waking", f"Requests are held. {_counts(observed)}")
+            return True, ConditionReason("Asleep", "A request will start the workers, and wait for them")
     if fault:
         return False, fault
     for part in ("decode", "router"):
         if not observed.desired[part] and part not in may_sleep:
-            return False, Reason("ScaledToZero", f"spec.{part}.replicas is 0")
-    return False, Reason("Starting", _counts(observed))
+            return False, ConditionReason("ScaledToZero", f"spec.{part}.replicas is 0")
+    return False, ConditionReason("Starting", _counts(observed))
 
 
 def _serves(observed: ObservedState, revision: str) -> bool:
@@ -107,18 +107,18 @@ def _can_scale_from_zero(observed: ObservedState) -> bool:
     return spec.decode.replica_limit > 0 and any(map(can_start, usable))
 
 
-def _progress(observed: ObservedState) -> tuple[bool, Reason]:
+def _progress(observed: ObservedState) -> tuple[bool, ConditionReason]:
     if fault := observed.fault:
         return False, fault._replace(message=_joined(_surge_note(observed), fault.message))
     upgrading = any(group.outdated for group in observed.groups)
     if observed.older or upgrading:
         older = "The previous release's routers and workers" if upgrading else "Older workers"
         message = f"{older} are removed as those of revision {observed.revision} become ready"
-        return True, Reason("RollingOut", _joined(_activity(observed), message, _surge_note(observed)))
+        return True, ConditionReason("RollingOut", _joined(_activity(observed), message, _surge_note(observed)))
     current = [observed.current(part) for part in COMPONENTS]
     if all(group.settled and group.replicas == observed.desired[group.role] for group in current):
-        return False, Reason("Complete", f"Revision {observed.revision} runs as specified")
-    return True, Reason("WaitingForPods", _counts(observed))
+        return False, ConditionReason("Complete", f"Revision {observed.revision} runs as specified")
+    return True, ConditionReason("WaitingForPods", _counts(observed))
 
 
 def _surge_note(observed: ObservedState) -> str:
@@ -145,7 +145,7 @@ def _joined(*sentences: str) -> str:
     return " ".join([*(each if each.endswith(".") else f"{each}." for each in first), last])
 
 
-def _condition(body: Object, kind: str, holds: bool, reason: Reason, now: str) -> Object:
+def _condition(body: Object, kind: str, holds: bool, reason: ConditionReason, now: str) -> Object:
     before = condition(body, kind)
     return {
         "type": kind,

@@ -135,7 +135,7 @@ class OperatorStore(StateStore):
                 await socket.close()
 
     async def _serve(self, socket: WebSocket) -> None:
-        if self._closed or not self._token.admits(socket.headers):
+        if self._closed or not self._token.accepts(socket.headers):
             return await socket.close()
         await socket.accept()
         self._sockets.add(socket)

@@ -16,13 +16,13 @@ from baton.protocol import job as events
 from baton.protocol.job import Admitted, Event, Failed, Job, Tokens
 from baton.protocol.wire import MAX_WAIT_SECONDS, Dispatch, Drained, EndChoice, WorkerStatus
 from baton.telemetry.request_context import ITLSamples
-from baton.utils.arrival import Arrival
 from baton.utils.errors import WEIGHTS_REPLACED, RequestError
+from baton.utils.queue_time import QueueTimeTracker
 from baton_router.dispatch.admission import QUEUE_FULL, AdmissionQueue
 from baton_router.dispatch.queue_timeout import QueueTimeout
 from baton_router.dispatch.request import MAX_CONSECUTIVE_LOSSES, MAX_FAILED_ATTEMPTS, Attempt, Request
-from baton_router.policy.disaggregation import RoutingPolicy, place_job
-from baton_router.policy.load_balancing import Pair, requests_to_rebalance
+from baton_router.policy.disaggregation import RoutingConfig, place_job
+from baton_router.policy.load_balancing import WorkerPair, requests_to_rebalance
 from baton_router.policy.selector import PairSelector
 from baton_router.status.trace import AttemptTrace, RequestTrace, RetryCause
 from baton_router.workers.registry import WorkerRegistry
@@ -34,7 +34,7 @@ SHUT_DOWN = Failed("unavailable", "The router shut down before the answer was co
 
 
 class Dispatcher:
-    def __init__(self, policy: RoutingPolicy, queue_timeout: float | None, new_room: Callable[[], int]) -> None:
+    def __init__(self, policy: RoutingConfig, queue_timeout: float | None, new_room: Callable[[], int]) -> None:
         self.registry = WorkerRegistry(policy)
         self.selector = PairSelector(self.registry)
         self.timeout = QueueTimeout(queue_timeout, self.registry)
@@ -50,7 +50,7 @@ class Dispatcher:
 
     # Calls from the API
 
-    def submit(self, job: Job, arrival: Arrival, now: float, trace: RequestTrace | None = None) -> Request:
+    def submit(self, job: Job, arrival: QueueTimeTracker, now: float, trace: RequestTrace | None = None) -> Request:
         """The request's `events` get an Admitted unless the job has begun, then all its Tokens or a Failed."""
         never = [-math.inf] * len(job.choices)
         request = Request(job, next(self._numbers), arrival, arrival.at, trace, token_times=never)
@@ -191,7 +191,7 @@ class Dispatcher:
         except RequestError as error:
             self._fail(request, Failed.of(error), now)
 
-    def _start(self, request: Request, pair: Pair, now: float) -> None:
+    def _start(self, request: Request, pair: WorkerPair, now: float) -> None:
         job, call, decode = request.job, next(self._numbers), pair.decode.worker
         tokens = len(job.prompt) + len(job.choices[job.open_choices[0]])
         placement = place_job(job, tokens, pair, self._policy)
@@ -202,8 +202,8 @@ class Dispatcher:
         dispatch = Dispatch(
             # A worker tells jobs apart by id, and may still be cleaning up an earlier attempt.
             job=structs.replace(job, id=f"{job.id}.{call}", label=label),
-            keep_tokens=placement.max_local_tokens,
-            gap_seconds=placement.itl_target,
+            max_local_tokens=placement.max_local_tokens,
+            itl_target=placement.itl_target,
             timed=trace.budget is not None,
         )
         if prefill:

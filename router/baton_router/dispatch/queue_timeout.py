@@ -8,9 +8,9 @@ import math
 
 from baton.config.settings import QUEUE_TIMEOUT_SECONDS
 from baton.protocol.job import Failed, Job
-from baton.utils.arrival import Arrival
 from baton.utils.clock import PauseDetector
 from baton.utils.errors import ErrorCode
+from baton.utils.queue_time import QueueTimeTracker
 from baton_router.dispatch.request import Attempt, Request
 from baton_router.status.trace import RetryCause
 from baton_router.workers.registry import SUSPENDED, WorkerRegistry
@@ -78,7 +78,7 @@ class QueueTimeout:
         """The error for a job that has waited in the shared queue since `since`, if that is too long."""
         if now < since + self.seconds:
             return None
-        request = Request(job, 0, Arrival(since), since, token_times=[])
+        request = Request(job, 0, QueueTimeTracker(since), since, token_times=[])
         return self.failure(request) if self.deadline_of(request, now) <= now else None
 
     def failure(self, request: Request) -> Failed:

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 from baton.api.resumable_request import ResumableRequest
 from baton.protocol.job import Admitted, Failed
-from baton.utils.arrival import Arrival
 from baton.utils.fair_queue import Owner
+from baton.utils.queue_time import QueueTimeTracker
 from baton_router.status.trace import AttemptTrace, RequestTrace, RetryCause
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ class Attempt:
 @dataclass(eq=False, slots=True)
 class Request(ResumableRequest):
     number: int  # in order of arrival
-    arrival: Arrival
+    arrival: QueueTimeTracker
     waiting_since: float  # The queue time-out runs from here.
     trace: RequestTrace | None = None
     block_hashes: BlockHashes = field(default_factory=dict)

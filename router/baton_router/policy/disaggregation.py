@@ -16,7 +16,7 @@ from msgspec import structs
 from baton.protocol.job import Job
 from baton.protocol.step_cost import NO_TARGET, StepCostModel
 from baton.utils.errors import prompt_too_long
-from baton_router.policy.load_balancing import Candidate, Pair
+from baton_router.policy.load_balancing import Candidate, WorkerPair
 
 _TRANSFER_STEPS = 2  # Decode joins the room, and later sees the commit, only between two steps.
 _TRANSFER_SECONDS = 0.005
@@ -24,7 +24,7 @@ _LOCAL_PENALTY = 1.25  # An idle decode worker may get streams to serve before t
 
 
 @dataclass(frozen=True)
-class RoutingPolicy:
+class RoutingConfig:
     always: bool = False  # `disaggregate: always`: every prompt of two tokens or more goes through a prefill worker
     ttft_target: float | None = None  # in seconds
     itl_target: float | None = None
@@ -43,7 +43,7 @@ class Placement:
     itl_target: float | None = None  # how much other prompts' chunks may slow this answer's steps
 
 
-def place_job(job: Job, tokens: int, pair: Pair, policy: RoutingPolicy) -> Placement:
+def place_job(job: Job, tokens: int, pair: WorkerPair, policy: RoutingConfig) -> Placement:
     if job.inputs:
         return Placement(remote=False)
     placement = place(tokens, pair, policy, job.begun, job.longest)
@@ -56,7 +56,9 @@ def place_job(job: Job, tokens: int, pair: Pair, policy: RoutingPolicy) -> Place
     return placement
 
 
-def place(prompt_tokens: int, pair: Pair, policy: RoutingPolicy, resumed: bool = False, longest: int = 0) -> Placement:
+def place(
+    prompt_tokens: int, pair: WorkerPair, policy: RoutingConfig, resumed: bool = False, longest: int = 0
+) -> Placement:
     """For a resumed stream, `prompt_tokens` includes the answer so far, and `longest` its longest choice."""
     if not pair.prefill:
         return Placement(remote=False, itl_target=policy.itl_target)
@@ -69,7 +71,7 @@ def place(prompt_tokens: int, pair: Pair, policy: RoutingPolicy, resumed: bool =
     return Placement(fits and prompt_tokens > local_tokens, local_tokens, policy.itl_target or NO_TARGET)
 
 
-def _max_local_tokens(prompt_tokens: int, decode: Candidate, prefill: Candidate, policy: RoutingPolicy) -> int:
+def _max_local_tokens(prompt_tokens: int, decode: Candidate, prefill: Candidate, policy: RoutingConfig) -> int:
     """Solve the module's inequality for n."""
     local, remote = decode.worker.status.load.step_cost, prefill.worker.status.load.step_cost
     if not local.token_seconds:

@@ -43,7 +43,7 @@ class Candidate:
 
 
 @dataclass(slots=True)
-class Pair:
+class WorkerPair:
     decode: Candidate
     prefill: Candidate | None
 
@@ -53,7 +53,7 @@ def choose_pair(
     needs_prefill: bool,
     fingerprint: str | None = None,
     excluded: Container[tuple[str, str]] = (),
-) -> Pair | None:
+) -> WorkerPair | None:
     """The best decode worker that can serve, with the best prefill worker of the same version if there is one.
 
     `excluded` holds the (prefill id, decode id) of pairs that must not be chosen.
@@ -67,9 +67,9 @@ def choose_pair(
             for prefill in prefills:
                 ids = prefill.worker.status.id, status.id
                 if prefill.worker.version == decode.worker.version and ids not in excluded:
-                    return Pair(decode, prefill)
+                    return WorkerPair(decode, prefill)
             if not needs_prefill:
-                return Pair(decode, None)
+                return WorkerPair(decode, None)
     return None
 
 

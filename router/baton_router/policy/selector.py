@@ -6,10 +6,10 @@ from baton.config.spec import Role
 from baton.protocol.block_hash import hash_blocks, salted_root
 from baton.protocol.job import Job
 from baton.protocol.wire import RESERVED_DECODE_TOKENS
-from baton.utils.arrival import Arrival
+from baton.utils.queue_time import QueueTimeTracker
 from baton_router.dispatch.request import SUSPECT_LOSSES, Attempt, BlockHashes, Request
 from baton_router.policy.disaggregation import Placement
-from baton_router.policy.load_balancing import Candidate, Pair, choose_pair
+from baton_router.policy.load_balancing import Candidate, WorkerPair, choose_pair
 from baton_router.policy.prefix_index import PrefixMatches, common_pages
 from baton_router.workers.registry import SHORTLIST, WorkerRegistry
 from baton_router.workers.state import WorkerState
@@ -22,7 +22,7 @@ class PairSelector:
     def __init__(self, registry: WorkerRegistry) -> None:
         self._registry, self._index, self._policy = registry, registry.prefix_index, registry.policy
 
-    def select(self, request: Request, now: float) -> Pair | None:
+    def select(self, request: Request, now: float) -> WorkerPair | None:
         """None means that the request must wait. Raises RequestError if every pair for its model is incompatible."""
         job, registry = request.job, self._registry
         if pair := (self._policy.shared_queue and self._best(request, now, at_once=True)) or self._best(request, now):
@@ -39,10 +39,10 @@ class PairSelector:
 
     def can_start_at_once(self, job: Job, block_hashes: BlockHashes, now: float) -> bool:
         """Whether workers would admit the job without queueing it. `block_hashes` is a cache for the next call."""
-        request = Request(job, 0, Arrival(now), now, block_hashes=block_hashes, token_times=[])
+        request = Request(job, 0, QueueTimeTracker(now), now, block_hashes=block_hashes, token_times=[])
         return bool(self._best(request, now, at_once=True))
 
-    def track_prefill(self, request: Request, pair: Pair, placement: Placement) -> None:
+    def track_prefill(self, request: Request, pair: WorkerPair, placement: Placement) -> None:
         """Count a new attempt's prompt as queued on its worker, and as cached wherever it is about to be."""
         attempt = request.attempt
         assert attempt and attempt.prefilling
@@ -63,11 +63,11 @@ class PairSelector:
         while attempt.claims:
             self._index.release(*attempt.claims.pop())
 
-    def _best(self, request: Request, now: float, at_once: bool = False) -> Pair | None:
+    def _best(self, request: Request, now: float, at_once: bool = False) -> WorkerPair | None:
         job, matches, failing = request.job, self._match_prefix(request), self._registry.circuit_breaker.open_pairs(now)
         context, needs_prefill = self._registry.required_context(job), self._policy.needs_prefill(job)
 
-        def choose(workers: list[WorkerState]) -> Pair | None:
+        def choose(workers: list[WorkerState]) -> WorkerPair | None:
             candidates = [Candidate(each) for each in workers if each.ready and _may_take(each, request, context, now)]
             for each in candidates if matches else ():
                 each.cached_tokens, each.prompt_tokens = self._index.tokens(matches, each.worker), len(job.prompt)

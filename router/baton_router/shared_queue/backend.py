@@ -14,14 +14,14 @@ from baton.api.backend import Backend, WrappedBackend
 from baton.api.errors import invalid
 from baton.protocol.job import Admitted, Failed, Job, Output
 from baton.store.redis import RedisServer
-from baton.utils.arrival import Arrival
 from baton.utils.errors import WEIGHTS_REPLACED, ModelReplacedError, RequestError
 from baton.utils.fair_queue import TenantUsage
+from baton.utils.queue_time import QueueTimeTracker
 from baton_router.dispatch.admission import MAX_OPEN_REQUESTS, QUEUE_FULL
 from baton_router.dispatch.dispatcher import SHUT_DOWN, Dispatcher
 from baton_router.shared_queue.consumer import QueueConsumer
-from baton_router.shared_queue.readers import Reader, Readers
-from baton_router.shared_queue.redis_queue import MAX_QUEUED, RedisDownError, RedisQueue, Replaced, StoredEvent
+from baton_router.shared_queue.readers import OutputReader, OutputReaders
+from baton_router.shared_queue.redis_queue import MAX_QUEUED, RedisDownError, RedisQueue, StoredEvent, WeightsReplaced
 from baton_router.shared_queue.resume import ID_HEADER, KEY_HEADER, START_OVER, ResumeToken, with_resume_tokens
 
 MAX_QUEUED_MEDIA_BYTES = 256 << 10  # A job with more bypasses the queue, since images would soon fill Redis.
@@ -38,7 +38,7 @@ class SharedQueue(Collector):
     def __init__(self, server: RedisServer, pool: str, dispatcher: Dispatcher, workers: Backend) -> None:
         self.workers, redis = workers, RedisQueue(server, pool)
         self._redis, self._dispatcher = redis, dispatcher
-        self._readers = Readers(redis, self._check_timeout)
+        self._readers = OutputReaders(redis, self._check_timeout)
         self._consumer = QueueConsumer(redis, dispatcher, workers, self._readers.by_key)
         self._bypassed = 0
         self._open = TenantUsage()  # this router's jobs that are queued or being answered
@@ -74,11 +74,11 @@ class SharedQueue(Collector):
         yield CounterMetricFamily("baton_shared_queue_taken_over", "Jobs taken mid-answer", self._consumer.taken_over)
         yield CounterMetricFamily("baton_shared_queue_bypassed", "Jobs served without Redis", self._bypassed)
 
-    async def generate(self, token: ResumeToken, job: Job, arrival: Arrival) -> AsyncGenerator[Output, None]:
+    async def generate(self, token: ResumeToken, job: Job, arrival: QueueTimeTracker) -> AsyncGenerator[Output, None]:
         token.check(job.id)
         if not self._open.allows(job.owner, job.prompt_weight, MAX_OPEN_REQUESTS):
             raise QUEUE_FULL.error()
-        reader = Reader(token.keys(job.id)[0], job, arrival)
+        reader = OutputReader(token.keys(job.id)[0], job, arrival)
         if self._redis.up and sum(len(each.content) for each in job.media) <= MAX_QUEUED_MEDIA_BYTES:
             async with aclosing(self._through_redis(token, reader)) as events:
                 async for event in events:
@@ -90,7 +90,7 @@ class SharedQueue(Collector):
         token.stored, admitted = False, reader.position > 0
         self._bypassed += 1
         if admitted:
-            arrival = Arrival(time.monotonic())
+            arrival = QueueTimeTracker(time.monotonic())
         # The copy shares the choices' tokens. A worker may still have the job under its own id.
         copy = structs.replace(job, id=f"{job.id}.{reader.name}")
         async with aclosing(self.workers.generate(copy, arrival)) as events:
@@ -98,7 +98,7 @@ class SharedQueue(Collector):
                 if not (admitted and isinstance(event, Admitted)):
                     yield event
 
-    async def _through_redis(self, token: ResumeToken, reader: Reader) -> AsyncGenerator[Output, None]:
+    async def _through_redis(self, token: ResumeToken, reader: OutputReader) -> AsyncGenerator[Output, None]:
         """Returns early, with the job unfinished, if Redis fails."""
         job, wanted, bypasses = reader.job, token.is_retry, False
         self._open.add(owner := job.owner, job.prompt_weight)
@@ -112,7 +112,7 @@ class SharedQueue(Collector):
                         await reader.wakeup.sleep()
                     elif isinstance(event := reader.unread.popleft(), Failed):
                         raise event.error()
-                    elif isinstance(event, Replaced):
+                    elif isinstance(event, WeightsReplaced):
                         raise ModelReplacedError("unavailable", event.message)
                     else:
                         if not isinstance(event, Admitted):
@@ -129,7 +129,7 @@ class SharedQueue(Collector):
             keeps = not bypasses and (wanted or job.begun or job.finished)
             self._readers.send_update(reader, "leave" if keeps else "forget")
 
-    async def _submit(self, token: ResumeToken, reader: Reader) -> None:
+    async def _submit(self, token: ResumeToken, reader: OutputReader) -> None:
         job = reader.job
         job.label = reader.context.label  # for whichever router takes it
         if token.is_retry and len(keys := token.keys(job.id)) > 1:
@@ -146,13 +146,13 @@ class SharedQueue(Collector):
             setattr(job, name, getattr(first, name))
         self._consumer.wake_poll.set()
 
-    def _check_timeout(self, reader: Reader, now: float) -> StoredEvent | None:
+    def _check_timeout(self, reader: OutputReader, now: float) -> StoredEvent | None:
         if reader.position < reader.stored:
             return None
         dispatcher, job = self._dispatcher, reader.job
         served = dispatcher.registry.has_model(job)
         if not reader.position and not served and dispatcher.registry.ready():
-            return Replaced(WEIGHTS_REPLACED)
+            return WeightsReplaced(WEIGHTS_REPLACED)
         if reader.position and served:
             return None
         since = reader.last_event_at if reader.position else now - reader.arrival.waited(now)
@@ -166,5 +166,5 @@ class QueuedBackend(WrappedBackend):
         super().__init__(queue.workers)
         self._queue, self._token = queue, token
 
-    def generate(self, job: Job, arrival: Arrival) -> AsyncGenerator[Output, None]:
+    def generate(self, job: Job, arrival: QueueTimeTracker) -> AsyncGenerator[Output, None]:
         return self._queue.generate(self._token, job, arrival)

@@ -12,19 +12,19 @@ from msgspec import json, structs
 from baton.api.backend import Backend
 from baton.protocol.job import Admitted, Failed, Job, PromptLogprobs, RequestLabel, Tokens
 from baton.telemetry.request_context import REQUEST_CONTEXT, RequestContext
-from baton.utils.arrival import Arrival
 from baton.utils.errors import ModelReplacedError, RequestError
 from baton.utils.fair_queue import TenantUsage
+from baton.utils.queue_time import QueueTimeTracker
 from baton_router.dispatch.dispatcher import Dispatcher
 from baton_router.dispatch.request import BlockHashes
-from baton_router.shared_queue.readers import Reader
+from baton_router.shared_queue.readers import OutputReader
 from baton_router.shared_queue.redis_queue import (
     AppendBatch,
     QueueEntry,
     RedisDownError,
     RedisQueue,
-    Replaced,
     StoredEvent,
+    WeightsReplaced,
 )
 from baton_router.wakeup import Wakeup
 
@@ -47,7 +47,7 @@ class _RunningJob:
 
 class QueueConsumer:
     def __init__(
-        self, redis: RedisQueue, dispatcher: Dispatcher, workers: Backend, readers: Mapping[str, Reader]
+        self, redis: RedisQueue, dispatcher: Dispatcher, workers: Backend, readers: Mapping[str, OutputReader]
     ) -> None:
         """`readers` are this router's own clients, by key."""
         self.only_keys: Container[str] | None = None  # the keys that a draining router still takes
@@ -150,12 +150,12 @@ class QueueConsumer:
         admitted, reader = run.position > 0, self._readers.get(run.entry.key)
         REQUEST_CONTEXT.set(reader.context if reader else RequestContext(run.job.label or RequestLabel("")))
         try:
-            async with aclosing(self._workers.generate(run.job, Arrival(time.monotonic()))) as events:
+            async with aclosing(self._workers.generate(run.job, QueueTimeTracker(time.monotonic()))) as events:
                 async for event in events:
                     if not (admitted and isinstance(event, Admitted)):
                         add(event)
         except RequestError as error:
-            add(Replaced(error.message) if isinstance(error, ModelReplacedError) else Failed.of(error))
+            add(WeightsReplaced(error.message) if isinstance(error, ModelReplacedError) else Failed.of(error))
         self._finish(run)
 
     def _finish(self, run: _RunningJob) -> None:

@@ -14,7 +14,7 @@ from msgspec import json
 from baton.protocol.job import Failed, Job
 from baton.protocol.output_queue import MAX_UNREAD_EVENTS
 from baton.telemetry.request_context import RequestContext, current_context
-from baton.utils.arrival import Arrival
+from baton.utils.queue_time import QueueTimeTracker
 from baton_router.shared_queue.redis_queue import TTL_SECONDS, ReaderUpdate, RedisDownError, RedisQueue, StoredEvent
 from baton_router.wakeup import Wakeup
 
@@ -26,12 +26,12 @@ _SUPERSEDED = Failed("conflict", "The answer has been asked for again, and goes 
 
 
 @dataclass(eq=False)
-class Reader:
+class OutputReader:
     """One client's position in the answer to one job."""
 
     key: str
     job: Job  # including the tokens that the client has been given
-    arrival: Arrival
+    arrival: QueueTimeTracker
     context: RequestContext = field(default_factory=current_context)
     name: str = field(default_factory=lambda: secrets.token_hex(6))
     unread: deque[StoredEvent] = field(default_factory=deque)
@@ -52,17 +52,17 @@ class Reader:
         self.put(*last_events)
 
 
-class Readers:
-    def __init__(self, redis: RedisQueue, check_timeout: Callable[[Reader, float], StoredEvent | None]) -> None:
+class OutputReaders:
+    def __init__(self, redis: RedisQueue, check_timeout: Callable[[OutputReader, float], StoredEvent | None]) -> None:
         """`check_timeout` returns the error for a reader that has waited too long."""
-        self.by_key: dict[str, Reader] = {}
+        self.by_key: dict[str, OutputReader] = {}
         self._redis, self._check_timeout = redis, check_timeout
         self._updates: deque[ReaderUpdate] = deque(maxlen=MAX_UNSENT_UPDATES)
         self._wake_read, self._wake_check, self._wake_interrupt = Wakeup(), Wakeup(), Wakeup()
         redis.on_failure.append(self._detach_all)
 
     @contextmanager
-    def subscribe(self, reader: Reader) -> Iterator[None]:
+    def subscribe(self, reader: OutputReader) -> Iterator[None]:
         if earlier := self.by_key.get(reader.key):
             earlier.put(_SUPERSEDED)
         self.by_key[reader.key] = reader
@@ -76,7 +76,7 @@ class Readers:
             if self.by_key.get(reader.key) is reader:
                 del self.by_key[reader.key]
 
-    def send_update(self, reader: Reader, action: Literal["stay", "leave", "forget"]) -> None:
+    def send_update(self, reader: OutputReader, action: Literal["stay", "leave", "forget"]) -> None:
         ttl = DELIVERED_TTL_SECONDS if action == "leave" and reader.job.finished else TTL_SECONDS
         self._updates.append(ReaderUpdate(reader.key, reader.name, action, json.encode(reader.job.ended).decode(), ttl))
         reader.ended, reader.last_update_at = len(reader.job.ended), time.monotonic()

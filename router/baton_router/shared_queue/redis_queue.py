@@ -28,13 +28,13 @@ _CONNECTIONS = 16
 _WAKEUP_TTL_SECONDS = 60
 
 
-class Replaced(Struct, tag=True):
+class WeightsReplaced(Struct, tag="Replaced"):
     """The job's weights have left the pool."""
 
     message: str
 
 
-StoredEvent = Admitted | PromptLogprobs | Tokens | Failed | Replaced
+StoredEvent = Admitted | PromptLogprobs | Tokens | Failed | WeightsReplaced
 _event_decoder: json.Decoder[StoredEvent] = json.Decoder(StoredEvent)
 
 

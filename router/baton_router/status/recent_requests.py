@@ -13,7 +13,14 @@ from baton.api.http.auth import ADMIN_PREFIX
 from baton.api.http.streaming import json_response
 from baton.telemetry.request_context import RequestContext, current_context
 from baton_router.status.latency import STEP_SECONDS, LatencyWindow
-from baton_router.status.schema import LATENCY_PATH, REQUESTS_PATH, TIMELINE_PATH, Latency, RequestSummary, Timeline
+from baton_router.status.schema import (
+    LATENCY_PATH,
+    REQUESTS_PATH,
+    TIMELINE_PATH,
+    LatencyReport,
+    RequestSummary,
+    Timeline,
+)
 from baton_router.status.timeline import is_pooling_request, key_of, summary_of, timeline_of
 from baton_router.status.trace import RequestTrace
 
@@ -79,9 +86,9 @@ class RecentRequests:
         named = (each for each in self._newest_first(owner) if name in (each.context.label.request_id, key_of(each)))
         return next((timeline_of(each, time.monotonic()) for each in named), None)
 
-    def latency(self, owner: str) -> Latency:
+    def latency(self, owner: str) -> LatencyReport:
         own, now = self._tenants[owner], time.monotonic()
-        return Latency(STEP_SECONDS, *(each.distribution(now) for each in (own.ttft, own.itl, own.pooling)))
+        return LatencyReport(STEP_SECONDS, *(each.distribution(now) for each in (own.ttft, own.itl, own.pooling)))
 
     def _newest_first(self, owner: str) -> Iterator[RequestTrace]:
         return reversed(self._traces.get(owner, OrderedDict()).values())

@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 
 from baton.config.spec import ROLES
 from baton.protocol.job import Job
-from baton.protocol.router_report import ConnectedWorker, Demand
+from baton.protocol.router_report import ConnectedWorker, RouterLoad
 from baton.protocol.wire import EngineLoad
 from baton_router.dispatch.dispatcher import Dispatcher
 from baton_router.dispatch.request import Request
@@ -77,9 +77,11 @@ def connected_workers(manager: WorkerManager) -> list[ConnectedWorker]:
     return workers
 
 
-def demand_of(requests: Iterable[Request], arrivals: int, without_model: int, in_redis: Collection[Job] = ()) -> Demand:
+def demand_of(
+    requests: Iterable[Request], arrivals: int, without_model: int, in_redis: Collection[Job] = ()
+) -> RouterLoad:
     """Count requests by phase, for the autoscaler. `without_model` more are waiting for a tokenizer."""
-    demand = Demand(arrivals=arrivals, open=without_model + len(in_redis))
+    demand = RouterLoad(arrivals=arrivals, open=without_model + len(in_redis))
     demand.waiting_tokens = sum(len(job.prompt) for job in in_redis if not job.inputs)
     pooling = [job for job in in_redis if job.inputs]
     for request in requests:

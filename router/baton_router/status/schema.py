@@ -14,7 +14,7 @@ from baton_router.status.trace import RetryCause
 
 REQUESTS_PATH = "/status/requests"  # a list of RequestSummary: the caller's latest, the newest first
 TIMELINE_PATH = "/status/timeline"  # a Timeline, for `?id=` and a request's key or X-Request-Id, or else 404
-LATENCY_PATH = "/status/latency"  # a Latency, of the caller's own requests
+LATENCY_PATH = "/status/latency"  # a LatencyReport, of the caller's own requests
 
 SpanKind = Literal[
     "prepare",  # router: reading the body, rendering, tokenising, and any wait for a model
@@ -100,7 +100,7 @@ class Distribution(Struct):
     series: list[Percentiles]  # the oldest first. The last is still being filled.
 
 
-class Latency(Struct):
+class LatencyReport(Struct):
     step_seconds: float  # that each entry of a series covers
     first_token: Distribution  # TTFT
     inter_token: Distribution  # ITL

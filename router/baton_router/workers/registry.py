@@ -12,8 +12,8 @@ from baton.protocol.admin import AdminState
 from baton.protocol.job import Job
 from baton.protocol.wire import AdapterStatus, WorkerStatus
 from baton_router.policy.circuit_breaker import CircuitBreaker, PairIds
-from baton_router.policy.disaggregation import RoutingPolicy
-from baton_router.policy.load_balancing import Candidate, Pair, choose_pair
+from baton_router.policy.disaggregation import RoutingConfig
+from baton_router.policy.load_balancing import Candidate, WorkerPair, choose_pair
 from baton_router.policy.prefix_index import PrefixIndex, PrefixMatches
 from baton_router.workers.state import WorkerState
 
@@ -24,7 +24,7 @@ _INITIAL_STATE = AdminState()
 
 
 class WorkerRegistry:
-    def __init__(self, policy: RoutingPolicy) -> None:
+    def __init__(self, policy: RoutingConfig) -> None:
         self.policy = policy
         self.workers: list[WorkerState] = []
         self.by_role: dict[Role, list[WorkerState]] = {role: [] for role in ROLES}
@@ -107,16 +107,18 @@ class WorkerRegistry:
         pair = self.any_pair(self.policy.always) or self.any_pair(needs_prefill=False)
         return pair.decode.worker.status if pair else None
 
-    def any_pair(self, needs_prefill: bool, fingerprint: str | None = None) -> Pair | None:
+    def any_pair(self, needs_prefill: bool, fingerprint: str | None = None) -> WorkerPair | None:
         """The best pair of ready workers, however busy they are."""
         return self.search(lambda workers: choose_pair(_ready(workers), needs_prefill, fingerprint), [])
 
-    def pair_with_model(self, job: Job, excluded: Container[PairIds] = ()) -> Pair | None:
+    def pair_with_model(self, job: Job, excluded: Container[PairIds] = ()) -> WorkerPair | None:
         """The best pair of ready workers that have the job's weights and adapter, however busy they are."""
         candidates = _ready([each for each in self.workers if each.has_model(job)])
         return choose_pair(candidates, self.policy.needs_prefill(job), job.fingerprint, excluded)
 
-    def search(self, choose: Callable[[list[WorkerState]], Pair | None], matches: PrefixMatches) -> Pair | None:
+    def search(
+        self, choose: Callable[[list[WorkerState]], WorkerPair | None], matches: PrefixMatches
+    ) -> WorkerPair | None:
         """In a large pool, `choose` sees a shortlist first, and all workers only if that has no full pair."""
         if len(self.workers) > 4 * SHORTLIST:
             start, shortlist = self._random.getrandbits(30), list[WorkerState]()

@@ -18,7 +18,7 @@ from baton.transfer.receiver import ReceiverCallbacks
 Address = tuple[str, int]
 
 
-class Rooms(Protocol):
+class RoomClientInterface(Protocol):
     """The RoomClient, or the simulator's. It has a KVReceiver for each prefill worker's address."""
 
     def join(self, address: Address, join: Join) -> None: ...
@@ -32,7 +32,10 @@ class Rooms(Protocol):
 
 class DecodeConnector:
     def __init__(
-        self, scheduler: Scheduler, inbox: Inbox, open_rooms: Callable[[ReceiverCallbacks], Rooms] | None = None
+        self,
+        scheduler: Scheduler,
+        inbox: Inbox,
+        open_rooms: Callable[[ReceiverCallbacks], RoomClientInterface] | None = None,
     ) -> None:
         """A worker outside a pool has no rooms, and prefills every prompt itself."""
         self._scheduler = scheduler
@@ -43,12 +46,12 @@ class DecodeConnector:
 
     def add_request(self, dispatch: Dispatch) -> Sequence:
         remote = dispatch.bootstrap_room is not None
-        return self._scheduler.add(dispatch.job, remote=remote, gap_seconds=dispatch.gap_seconds)
+        return self._scheduler.add(dispatch.job, remote=remote, itl_target=dispatch.itl_target)
 
     def update_state_after_alloc(self, sequence: Sequence, dispatch: Dispatch) -> None:
         if dispatch.bootstrap_room is None:
             return
-        if len(sequence.tokens) - sequence.computed <= dispatch.keep_tokens:
+        if len(sequence.tokens) - sequence.computed <= dispatch.max_local_tokens:
             self._scheduler.compute_locally(sequence)
             self._scheduler.emit(sequence, PrefilledLocally())
             return

@@ -28,7 +28,7 @@ from baton.transfer.receiver import KVReceiver, ReceiverCallbacks
 from baton.utils.clock import active_time, active_timeout
 from baton.utils.framing import FrameReader, ProtocolError, frame
 from baton.worker.core.connector import TransferContext
-from baton.worker.ranks.writer import disconnect
+from baton.worker.tensor_parallel.writer import disconnect
 from baton_decode.connector import Address
 
 log = logging.getLogger(__name__)
@@ -54,7 +54,7 @@ class RoomClient:
             endpoint=context.transport.endpoint(),
             other_endpoints=context.ranks.endpoints(),
         )
-        self._ranks = context.ranks.open_lines()
+        self._ranks = context.ranks.open_channels()
         self._rank_probe: asyncio.Future[None] | None = None
         self._loop.call_soon_threadsafe(self._tick)
 
@@ -97,7 +97,7 @@ class RoomClient:
     def _tick(self) -> None:
         rank_is_frozen = self._rank_probe and not self._rank_probe.done()
         if self._ranks and not rank_is_frozen:
-            self._rank_probe = self._loop.run_in_executor(None, self._ranks.nudge)
+            self._rank_probe = self._loop.run_in_executor(None, self._ranks.ping)
         for address, link in list(self._links.items()):
             if rank_is_frozen:
                 link.receiver.extend_settling(active_time())

@@ -13,16 +13,16 @@ from baton.protocol.job import Failed, KVTransferred, LogprobEntry
 from baton.protocol.kv_cache_spec import KVCacheSpec
 from baton.protocol.wire import Dispatch
 from baton.transfer.messages import prompt_digest
-from baton.transfer.sender import KVSender, Offer, Pages, SenderCallbacks
+from baton.transfer.sender import KVSender, PageRange, SenderCallbacks, SendRequest
 
 
-class Rooms(ABC):
+class RoomServerBase(ABC):
     """Passes the engine thread's calls to a KVSender on the room loop. RoomServer and the simulator add the I/O."""
 
     def __init__(self, sender: KVSender, call_soon: Callable[..., object], now: Callable[[], float]) -> None:
         self._sender, self._call_soon, self._now = sender, call_soon, now
 
-    def offer(self, offer: Offer, wait_seconds: float) -> None:
+    def offer(self, offer: SendRequest, wait_seconds: float) -> None:
         self._call_soon(self._sender.offer, offer, self._now() + wait_seconds)
 
     def withdraw(self, offer_id: int) -> None:
@@ -35,7 +35,7 @@ class Rooms(ABC):
         self._call_soon(self._sender.send_logprobs, offer_id, logprobs)
 
     @abstractmethod
-    def send_layers(self, layers: range, final: list[Pages], written: Wait | None = None) -> None:
+    def send_layers(self, layers: range, final: list[PageRange], written: Wait | None = None) -> None:
         """Returns at once. If `written` is given, the pages are read only after it has returned."""
 
     @abstractmethod
@@ -54,7 +54,11 @@ class _Transfer:
 
 class PrefillConnector:
     def __init__(
-        self, scheduler: Scheduler, inbox: Inbox, layout: KVCacheSpec, open_rooms: Callable[[SenderCallbacks], Rooms]
+        self,
+        scheduler: Scheduler,
+        inbox: Inbox,
+        layout: KVCacheSpec,
+        open_rooms: Callable[[SenderCallbacks], RoomServerBase],
     ) -> None:
         self._scheduler = scheduler
         self._inbox = inbox
@@ -72,7 +76,7 @@ class PrefillConnector:
         self._scheduler.hold(sequence)
         self._transfers[sequence.number] = _Transfer(sequence)
         tokens, has_logprobs = len(sequence.tokens), bool(sequence.prompt_logprob_rows)
-        offer = Offer(sequence.number, dispatch.bootstrap_room, prompt_digest(dispatch.job), tokens, has_logprobs)
+        offer = SendRequest(sequence.number, dispatch.bootstrap_room, prompt_digest(dispatch.job), tokens, has_logprobs)
         self._rooms.offer(offer, dispatch.wait_seconds)
         return sequence
 
@@ -81,7 +85,7 @@ class PrefillConnector:
             self._rooms.send_layers(range(self._layout.layers), cached)
 
     def layer_hooks(self, plan: StepPlan) -> LayerHooks | None:
-        by_group: list[list[Pages]] = [[] for _ in self._layout.groups]
+        by_group: list[list[PageRange]] = [[] for _ in self._layout.groups]
         for segment in plan.segments:
             for pages in self._final_pages(segment.sequence, segment.start + len(segment.tokens)):
                 by_group[pages.group].append(pages)
@@ -101,14 +105,14 @@ class PrefillConnector:
     def reconnect(self, fingerprint: str) -> None:
         self._rooms.reconnect(fingerprint)
 
-    def _final_pages(self, number: int, length: int) -> list[Pages]:
+    def _final_pages(self, number: int, length: int) -> list[PageRange]:
         """The pages that become final once `length` tokens are computed. A partial page is final only at the end."""
         transfer = self._transfers[number]
         sequence, firsts = transfer.sequence, transfer.next_pages
         end = sequence.block_table.length if length == len(sequence.tokens) else length // self._layout.page_size
         transfer.next_pages = [max(first, end) for first in firsts]
         return [
-            Pages(number, group, first, table.between(first, end))
+            PageRange(number, group, first, table.between(first, end))
             for group, (first, table) in enumerate(zip(firsts, sequence.block_table.groups, strict=True))
             if first < end
         ]
@@ -137,8 +141,8 @@ class PrefillConnector:
 
 @dataclass
 class _SendEachLayer:
-    rooms: Rooms
-    pages: list[list[Pages]]  # by layer
+    rooms: RoomServerBase
+    pages: list[list[PageRange]]  # by layer
 
     def before_layer(self, layer: int) -> None:
         pass

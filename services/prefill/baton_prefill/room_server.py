@@ -11,6 +11,7 @@ from functools import partial
 from msgspec import structs
 
 from baton.engine.plan import Wait
+from baton.transfer.copy_ranges import CopyRange
 from baton.transfer.messages import (
     HELLO_SECONDS,
     MAX_HELLO_BYTES,
@@ -27,14 +28,13 @@ from baton.transfer.messages import (
     Welcome,
     differences,
 )
-from baton.transfer.sender import KVSender, Pages, SenderCallbacks
-from baton.transfer.spans import Span
+from baton.transfer.sender import KVSender, PageRange, SenderCallbacks
 from baton.transfer.transports.base import TransferError, Writer
 from baton.utils.clock import active_time, active_timeout
 from baton.utils.framing import FrameReader, ProtocolError, frame
 from baton.worker.core.connector import TransferContext
-from baton.worker.ranks.writer import connect
-from baton_prefill.connector import Rooms
+from baton.worker.tensor_parallel.writer import connect
+from baton_prefill.connector import RoomServerBase
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +68,7 @@ class _Link:
             self.reading.cancel()
 
 
-class RoomServer(Rooms):
+class RoomServer(RoomServerBase):
     def __init__(self, context: TransferContext, listener: socket.socket, callbacks: SenderCallbacks) -> None:
         self._context, self._loop = context, context.loop
         sender = KVSender(context.identity, context.pool_pages, self, callbacks, context.on_write)
@@ -78,12 +78,12 @@ class RoomServer(Rooms):
         self._unauthenticated = 0
         self._watcher = ThreadPoolExecutor(1, "layers")
         # Decode takes a refused or closed connection as proof that every rank is dead, so each rank holds the sockets.
-        self._listener_holders = context.ranks.open_lines(held=listener.fileno())
+        self._listener_holders = context.ranks.open_channels(held=listener.fileno())
         listening = asyncio.start_server(self._serve, sock=listener)
         self._server = asyncio.run_coroutine_threadsafe(listening, self._loop).result()
         self._loop.call_soon_threadsafe(self._tick)
 
-    def send_layers(self, layers: range, final: list[Pages], written: Wait | None = None) -> None:
+    def send_layers(self, layers: range, final: list[PageRange], written: Wait | None = None) -> None:
         if written:
             # On a GPU the layer has only been launched, and the engine's thread must go on to launch the next.
             self._watcher.submit(self._send_when_written, written, layers, final)
@@ -101,13 +101,13 @@ class RoomServer(Rooms):
     def send(self, peer: str, message: SenderMessage) -> None:
         self._links[peer].send(message)
 
-    def write(self, peer: str, spans: list[Span]) -> None:
+    def write(self, peer: str, spans: list[CopyRange]) -> None:
         link = self._links[peer]
         assert link.writer
         link.writing = self._loop.run_in_executor(link.thread, _timed_write, link.writer, spans)
         link.writing.add_done_callback(partial(self._written, peer))
 
-    def _send_when_written(self, written: Wait, layers: range, final: list[Pages]) -> None:
+    def _send_when_written(self, written: Wait, layers: range, final: list[PageRange]) -> None:
         written()
         self.send_layers(layers, final)
 
@@ -178,7 +178,7 @@ class RoomServer(Rooms):
         self._links[name], link.attempt = link, hello.attempt
         try:
             context = self._context
-            channels = context.ranks.open_lines(held=link.stream.get_extra_info("socket").fileno())
+            channels = context.ranks.open_channels(held=link.stream.get_extra_info("socket").fileno())
             arguments = context.transport, context.identity.layout, channels, address[0], hello
             link.writer = await self._loop.run_in_executor(link.thread, connect, *arguments)
             if not link.closing:
@@ -218,7 +218,7 @@ class RoomServer(Rooms):
             pass
 
 
-def _timed_write(writer: Writer, spans: list[Span]) -> float:
+def _timed_write(writer: Writer, spans: list[CopyRange]) -> float:
     began = active_time()
     writer.write(spans)
     return active_time() - began

@@ -6,7 +6,7 @@ from statistics import fmean, median
 from typing import NamedTuple, Self
 
 from baton_sim.planner.evaluate import Latencies
-from baton_sim.planner.profile import MAX_SLOWDOWN, MIN_SLOWDOWN, Curve, Slowdown
+from baton_sim.planner.profile import MAX_SLOWDOWN, MIN_SLOWDOWN, PiecewiseLinear, Slowdown
 from baton_sim.planner.replay import RequestTiming
 
 _SHORT_TOKENS = 16  # a context that is short enough for its attention to cost almost nothing
@@ -15,7 +15,7 @@ _CORRECTIONS = 6
 _LONGEST_STREAMS_SECONDS, _LONGEST_CHUNK_SECONDS = 0.15, 0.5  # Beyond these, time is extrapolated linearly.
 
 
-class Probe(NamedTuple):
+class StepShape(NamedTuple):
     """One step to time: some decoding streams, and some prefill chunks."""
 
     streams: int = 0
@@ -37,15 +37,15 @@ class ProbeLimits(NamedTuple):
     streams: int
     batch_tokens: int
     piece: int  # the longest prompt of a probe. A larger step is made of several.
-    wide: Probe  # many streams with long contexts
-    deep: Probe  # a chunk far into its prompt
+    wide: StepShape  # many streams with long contexts
+    deep: StepShape  # a chunk far into its prompt
 
     @classmethod
     def of(cls, on_gpu: bool, context_tokens: int, kv_tokens: int, batch_tokens: int, requests: int) -> Self:
         streams, context, length, start = (64, 2048, 1024, 6144) if on_gpu else (8, 1024, 64, 1536)
         streams, length = min(streams, _floor_power(requests)), _floor_power(min(length, context_tokens // 4))
-        wide = Probe(streams, max(2 * _SHORT_TOKENS, min(context, context_tokens - 2, kv_tokens // streams - 1)))
-        deep = Probe(chunks=((min(start, context_tokens - length - 1), length),))
+        wide = StepShape(streams, max(2 * _SHORT_TOKENS, min(context, context_tokens - 2, kv_tokens // streams - 1)))
+        deep = StepShape(chunks=((min(start, context_tokens - length - 1), length),))
         return cls(min(requests, batch_tokens), batch_tokens, min(1024, context_tokens // 2), wide, deep)
 
     @property
@@ -53,8 +53,8 @@ class ProbeLimits(NamedTuple):
         """The most tokens of KV that any probe reads."""
         return max(self.wide.streams * (self.wide.context + 256), sum(self.deep.chunks[0]))
 
-    def prompts(self, tokens: int) -> Probe:
-        return Probe(chunks=tuple((0, min(self.piece, tokens - at)) for at in range(0, tokens, self.piece)))
+    def prompts(self, tokens: int) -> StepShape:
+        return StepShape(chunks=tuple((0, min(self.piece, tokens - at)) for at in range(0, tokens, self.piece)))
 
 
 class CostTerms(NamedTuple):
@@ -68,16 +68,18 @@ class CostTerms(NamedTuple):
     jitter: float
 
 
-def probes(limits: ProbeLimits, time: Callable[[Probe], float]) -> list[Probe]:
+def probes(limits: ProbeLimits, time: Callable[[StepShape], float]) -> list[StepShape]:
     """Choose the probes. Each is run once with `time`, which also warms it up."""
 
-    def up_to(seconds: float, growing: Iterator[Probe]) -> Iterator[Probe]:
+    def up_to(seconds: float, growing: Iterator[StepShape]) -> Iterator[StepShape]:
         for number, probe in enumerate(growing):
             yield probe
             if time(probe) > seconds and number:
                 return
 
-    streams = [*up_to(_LONGEST_STREAMS_SECONDS, (Probe(each, _SHORT_TOKENS) for each in _doubling(1, limits.streams)))]
+    streams = [
+        *up_to(_LONGEST_STREAMS_SECONDS, (StepShape(each, _SHORT_TOKENS) for each in _doubling(1, limits.streams)))
+    ]
     chunks = [*up_to(_LONGEST_CHUNK_SECONDS, map(limits.prompts, _doubling(4, limits.batch_tokens)))]
     chunk = limits.prompts(_MIXED_TOKENS).chunks
     mixed = [each._replace(chunks=chunk) for each in streams[::2] if each.streams + _MIXED_TOKENS <= chunks[-1].tokens]
@@ -87,7 +89,7 @@ def probes(limits: ProbeLimits, time: Callable[[Probe], float]) -> list[Probe]:
     return list(dict.fromkeys([*streams, *chunks, *others]))
 
 
-def fit(limits: ProbeLimits, rounds: list[dict[Probe, list[float]]]) -> CostTerms:
+def fit(limits: ProbeLimits, rounds: list[dict[StepShape, list[float]]]) -> CostTerms:
     """A round has a few times for each probe. The median over the rounds counts."""
     seconds = {probe: median(fmean(each[probe]) for each in rounds) for probe in rounds[0]}
     narrow, wide, shallow, deep = _compared(limits)
@@ -99,7 +101,7 @@ def fit(limits: ProbeLimits, rounds: list[dict[Probe, list[float]]]) -> CostTerm
         if probe not in (wide, deep)
     }
     streams = {probe.streams: each for probe, each in bare.items() if not probe.chunks}
-    chunks = Curve({probe.tokens: each for probe, each in bare.items() if not probe.streams})
+    chunks = PiecewiseLinear({probe.tokens: each for probe, each in bare.items() if not probe.streams})
     points, mixed = dict(chunks), [probe for probe in bare if probe.streams and probe.chunks]
     draws = {probe.streams: max(0, bare[probe] - chunks[probe.tokens]) for probe in mixed}
     repeats = [times for each in rounds for times in each.values() if len(times) > 2]
@@ -122,7 +124,7 @@ def fit_slowdown(real: list[RequestTiming], simulate: Callable[[Slowdown], list[
     return found
 
 
-def _compared(limits: ProbeLimits) -> list[Probe]:
+def _compared(limits: ProbeLimits) -> list[StepShape]:
     """The wide and the deep probe, each preceded by the same step with no context."""
     return [limits.wide._replace(context=_SHORT_TOKENS), limits.wide, limits.prompts(limits.deep.tokens), limits.deep]
 

@@ -23,7 +23,7 @@ _USUAL_LAYOUTS = 16  # the progress bar's first total
 
 
 @dataclass(frozen=True)
-class Plan:
+class CapacityPlan:
     tried: list[Evaluation]
     colocated: Evaluation | None = None  # the best of its kind that meets the targets
     split: Evaluation | None = None
@@ -31,13 +31,13 @@ class Plan:
     obstacle: str | None = None  # why no layout can meet the targets, if none was simulated
 
 
-def find_plan(spec: PoolSpec, profile: Profile, workload: Workload) -> Plan:
+def find_plan(spec: PoolSpec, profile: Profile, workload: Workload) -> CapacityPlan:
     def simulate(layout: PoolLayout) -> Evaluation:
         return processes.submit(evaluate_layout, spec, profile, workload, layout).result()
 
     planner = Planner(spec, profile, workload, simulate)
     if obstacle := planner.obstacle():
-        return Plan([], obstacle=obstacle)
+        return CapacityPlan([], obstacle=obstacle)
     processes = ProcessPoolExecutor(2, multiprocessing.get_context("spawn"), _tie_to_parent)
     bar = tqdm(desc="Simulating", total=_USUAL_LAYOUTS, unit="layout", leave=False, disable=None)
     # On Ctrl-C the processes shut down first, which ends each search at its next simulation.
@@ -53,7 +53,9 @@ def find_plan(spec: PoolSpec, profile: Profile, workload: Workload) -> Plan:
         raise BatonError("A simulation's process was killed, perhaps for lack of memory") from None
     # At equal cost the colocated pool comes first: it moves no KV, and has no ratio to keep right.
     chosen = min(filter(None, [colocated, split]), key=lambda each: each.layout.cost(profile), default=None)
-    return Plan(sorted(planner.evaluations.values(), key=lambda each: each.layout[:3]), colocated, split, chosen)
+    return CapacityPlan(
+        sorted(planner.evaluations.values(), key=lambda each: each.layout[:3]), colocated, split, chosen
+    )
 
 
 def _tie_to_parent() -> None:

@@ -84,7 +84,7 @@ class ProfiledCosts:
     """Estimates the time of any step from those that were measured."""
 
     def __init__(self, worker: WorkerProfile) -> None:
-        self._streams, self._chunks, self._draws = map(Curve, (worker.streams, worker.chunks, worker.draws))
+        self._streams, self._chunks, self._draws = map(PiecewiseLinear, (worker.streams, worker.chunks, worker.draws))
         self._context, self._attention = worker.context_seconds, worker.attention_seconds
         self._slowdown = worker.slowdown
 
@@ -113,7 +113,7 @@ class ProfiledCosts:
         return StepCostModel(step, token, fixed, slowdown * self._attention)
 
 
-class Curve(dict[int, float]):
+class PiecewiseLinear(dict[int, float]):
     """Linear interpolation. It is constant before the first point, and extrapolates beyond the last."""
 
     def __init__(self, points: dict[int, float]) -> None:

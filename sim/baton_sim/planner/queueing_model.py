@@ -14,7 +14,7 @@ from heapq import heappop, heappush
 from operator import attrgetter
 
 from baton.config.spec import ROLES, PoolSpec, Role
-from baton.protocol.router_report import ConnectedWorker, Demand, RouterReport
+from baton.protocol.router_report import ConnectedWorker, RouterLoad, RouterReport
 from baton.protocol.step_cost import StepCostModel
 from baton.protocol.wire import EngineLoad, PageCounts, WorkerStatus
 from baton_operator.autoscaler.policy import SAMPLE_SECONDS, Autoscaler
@@ -25,7 +25,7 @@ _COST_NOISE = 0.1  # the relative error of a worker's step cost model
 
 
 @dataclass(frozen=True)
-class Hardware:
+class WorkerThroughput:
     prompt_tokens_per_second: float
     idle_step_seconds: float
     full_step_seconds: float  # with the whole KV pool in use
@@ -58,7 +58,9 @@ class _Worker:
 
 
 class QueueingPool:
-    def __init__(self, spec: PoolSpec, hardware: Hardware, stabilization_seconds: float, warm: dict[Role, int]) -> None:
+    def __init__(
+        self, spec: PoolSpec, hardware: WorkerThroughput, stabilization_seconds: float, warm: dict[Role, int]
+    ) -> None:
         self._spec, self._hardware = spec, hardware
         self._ttft_target = (spec.targets.first_token_ms or math.inf) / 1000
         self._itl_target = (spec.targets.inter_token_ms or math.inf) / 1000
@@ -71,7 +73,7 @@ class QueueingPool:
         self._ready = {role: list(workers) for role, workers in self._workers.items()}
         self._draining: list[_Worker] = []
         self._waiting: deque[TraceRequest] = deque()
-        self._demand = Demand()
+        self._demand = RouterLoad()
         self._result = StudyResult()
 
     def run(self, requests: Iterable[TraceRequest], seconds: float) -> StudyResult:

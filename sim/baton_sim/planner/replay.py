@@ -10,12 +10,12 @@ from typing import Literal, NamedTuple
 
 from baton.config.settings import Disaggregate
 from baton.config.spec import ROLES, PoolSpec, Role
-from baton.engine.scheduler.scheduler import Limits
+from baton.engine.scheduler.scheduler import SchedulerConfig
 from baton.protocol.job import Event, Failed, Job, Tokens
 from baton.protocol.kv_cache_spec import KVCacheSpec
 from baton.protocol.output_queue import OutputQueue
-from baton.utils.arrival import Arrival
-from baton_router.policy.disaggregation import RoutingPolicy
+from baton.utils.queue_time import QueueTimeTracker
+from baton_router.policy.disaggregation import RoutingConfig
 from baton_sim.cluster import Cluster
 from baton_sim.planner.profile import Profile, ProfiledCosts
 from baton_sim.planner.traces import BLOCK_TOKENS, TraceRequest
@@ -73,7 +73,7 @@ class Replay:
             role: [_worker_config(spec, profile, role, layout.chunk if role == "decode" else None, cached)] * count
             for role, count in zip(ROLES, (layout.prefill, layout.decode), strict=True)
         }
-        policy = RoutingPolicy(layout.disaggregate == "always" and layout.prefill > 0, first, inter)
+        policy = RoutingConfig(layout.disaggregate == "always" and layout.prefill > 0, first, inter)
         timeout, latency = spec.routing.queue_timeout_seconds, (HOP_SECONDS, HOP_SECONDS)
         self.cluster = Cluster(configs, policy, timeout, random.Random(0), latency=latency)
         self._clock, self._router = self.cluster.clock, self.cluster.router
@@ -104,7 +104,7 @@ class Replay:
         self.timings.append(timing := RequestTiming(now))
         self._open += 1
         job = Job(id=str(number), fingerprint=FINGERPRINT, prompt=self._prompt(number), max_tokens=traced.tokens_out)
-        request = self._router.dispatcher.submit(job, Arrival(now), now)
+        request = self._router.dispatcher.submit(job, QueueTimeTracker(now), now)
         early, request.events = request.events, _Listener(partial(self._on_event, number))
         for event in early:
             request.events.put(event)
@@ -174,7 +174,7 @@ def _worker_config(spec: PoolSpec, profile: Profile, role: Role, chunk: int | No
             layers=_LAYERS, kv_heads=1, head_size=head_size, page_size=worker.page_size, dtype="float16"
         ),
         pages=pages,
-        limits=Limits(worker.page_size, context, batch_tokens, min(engine.max_requests, batch_tokens)),
+        limits=SchedulerConfig(worker.page_size, context, batch_tokens, min(engine.max_requests, batch_tokens)),
         step_cost=costs.step_cost(batch_tokens),
         overlap=worker.gpus > 0,
         prefix_cache=cached and engine.prefix_cache,

@@ -19,7 +19,7 @@ _UNIX_SECONDS = 10**9, 10**10  # from 2001 on. No trace lasts that long, so the 
 _EXAMPLE = "2023-11-16 18:15:46.68"
 
 
-class Cell(NamedTuple):
+class TimestampCell(NamedTuple):
     line: int
     text: str
 
@@ -27,7 +27,7 @@ class Cell(NamedTuple):
         return ValueError(f"line {self.line}: {self.text!r:.50} {reason}")
 
 
-def as_seconds(cells: list[Cell], unit: float | None) -> list[float]:
+def as_seconds(cells: list[TimestampCell], unit: float | None) -> list[float]:
     """Return seconds from an arbitrary origin. `unit` is that of plain numbers, in seconds, if the header tells it."""
     if cells and _NUMBER.fullmatch(cells[0].text):
         return _of_numbers(cells, unit)
@@ -41,7 +41,7 @@ def as_seconds(cells: list[Cell], unit: float | None) -> list[float]:
     return [(each - moments[0]).total_seconds() for each in moments]
 
 
-def _of_numbers(cells: list[Cell], unit: float | None) -> list[float]:
+def _of_numbers(cells: list[TimestampCell], unit: float | None) -> list[float]:
     for cell in cells:
         if not _NUMBER.fullmatch(cell.text):
             raise cell.error(f"is not a plain number, as the time on line {cells[0].line} is")
@@ -57,7 +57,7 @@ def _of_numbers(cells: list[Cell], unit: float | None) -> list[float]:
     return [(each - least) * unit for each in numbers]
 
 
-def _split(cell: Cell) -> tuple[str, time]:
+def _split(cell: TimestampCell) -> tuple[str, time]:
     with suppress(ValueError):
         if found := _MOMENT.fullmatch(cell.text):
             hour, zone = int(found["hour"]), (found["zone"] or "").upper()
@@ -70,7 +70,7 @@ def _split(cell: Cell) -> tuple[str, time]:
     raise cell.error(f"is not a time such as {_EXAMPLE}")
 
 
-def _midnights(dates: dict[str, Cell]) -> dict[str, datetime]:
+def _midnights(dates: dict[str, TimestampCell]) -> dict[str, datetime]:
     """Parse each date, given with its first cell. All-numeric dates must have day and month in the same order."""
     clear, unclear = {}, {}
     for date, cell in sorted(dates.items(), key=lambda entry: entry[1]):

@@ -15,7 +15,7 @@ import msgspec
 
 from baton.utils.errors import BatonError
 from baton.utils.parsing import read_text
-from baton_sim.planner.timestamps import Cell, as_seconds
+from baton_sim.planner.timestamps import TimestampCell, as_seconds
 
 Format = Literal["azure", "mooncake"]
 
@@ -94,7 +94,7 @@ def _table(lines: list[str]) -> Iterator[TraceRequest]:
             if len(row) <= max(columns) or "".join(row[len(header) :]).strip():
                 raise ValueError(f"expected {len(header)} values, but found {len(row)}")
             when, tokens_in, tokens_out = (row[at].strip() for at in columns)
-            times.append(Cell(above + 1 + reader.line_num, when))
+            times.append(TimestampCell(above + 1 + reader.line_num, when))
             lengths.append((_length(tokens_in), _length(tokens_out)))
     except (ValueError, csv.Error) as error:
         raise ValueError(f"line {above + 1 + reader.line_num}: {error}") from None

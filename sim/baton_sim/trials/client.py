@@ -6,7 +6,7 @@ from typing import NoReturn
 
 from baton.protocol.job import Admitted, Event, Failed, Job, PromptLogprobs, Tokens
 from baton.protocol.output_queue import OutputQueue
-from baton.utils.arrival import Arrival
+from baton.utils.queue_time import QueueTimeTracker
 from baton_sim.router import Router
 from baton_sim.workers.memory import InvariantViolation
 from baton_sim.workers.model import reference, score_of
@@ -35,7 +35,7 @@ class Client:
         self._admitted = self._reading = False
         self._awaits_logprobs = job.scored_from
 
-        self.request = router.dispatcher.submit(job, Arrival(now), now)
+        self.request = router.dispatcher.submit(job, QueueTimeTracker(now), now)
         early, self.request.events = self.request.events, _ObservedQueue(self._on_event)
         for event in early:
             self.request.events.put(event)

@@ -6,8 +6,8 @@ from typing import Literal, get_args
 
 from baton_sim.cluster import Cluster
 from baton_sim.router import MACHINE as ROUTER
-from baton_sim.workers.process import Process
-from baton_sim.workers.writes import ORPHAN_SECONDS, Write
+from baton_sim.workers.process import WorkerProcessState
+from baton_sim.workers.writes import ORPHAN_SECONDS, SimulatedWrite
 
 Kind = Literal[
     "kill",
@@ -70,17 +70,17 @@ class FaultInjector:
         prefill = self._rng.choice([each for each in workers if each.role == "prefill"] or workers)
         self._schedule(incident, prefill.process.machine, decode.process.machine, None)
 
-    def _on_write(self, write: Write) -> None:
+    def _on_write(self, write: SimulatedWrite) -> None:
         if self._armed:
             self._schedule(self._armed.pop(), write.source.machine, write.target.machine, write)
 
-    def _schedule(self, incident: Incident, prefill: str, decode: str, write: Write | None) -> None:
+    def _schedule(self, incident: Incident, prefill: str, decode: str, write: SimulatedWrite | None) -> None:
         for fault in [] if self._stopped else incident.faults:
             self.over_at = max(self.over_at, self._cluster.clock.now + fault.delay + fault.seconds)
             machine, partner = (prefill, decode) if fault.on_prefill else (decode, prefill)
             self._network.kernel.after(fault.delay, self._inject, fault, machine, partner, write)
 
-    def _inject(self, fault: Fault, machine: str, partner: str, write: Write | None) -> None:
+    def _inject(self, fault: Fault, machine: str, partner: str, write: SimulatedWrite | None) -> None:
         self.injected += 1
         self._cluster.world.tally[f"fault: {fault.kind}"] += 1
         worker, network = self._cluster.workers[machine], self._network
@@ -115,7 +115,7 @@ class FaultInjector:
             case "stop Redis":
                 self._cluster.world.redis_down_until = self._cluster.clock.now + fault.seconds
 
-    def _freeze(self, process: Process, fault: Fault) -> None:
+    def _freeze(self, process: WorkerProcessState, fault: Fault) -> None:
         count = {"hang the engine": 1, "freeze the engine process": 2}.get(fault.kind, 3)
         for thread in [process.engine, process.rooms, process.frontend][:count]:
             thread.freeze()

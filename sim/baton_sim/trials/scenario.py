@@ -8,12 +8,12 @@ from msgspec import structs
 
 from baton.config.spec import Role
 from baton.engine.kv_cache.block_table import pages_to_reserve
-from baton.engine.scheduler.scheduler import Limits
+from baton.engine.scheduler.scheduler import SchedulerConfig
 from baton.protocol.admin import MEMORY_TAGS
 from baton.protocol.job import Job, SamplingParams
 from baton.protocol.kv_cache_spec import KVCacheSpec
 from baton.protocol.step_cost import StepCostModel
-from baton_router.policy.disaggregation import RoutingPolicy
+from baton_router.policy.disaggregation import RoutingConfig
 from baton_sim.trials.admin import AdminChange
 from baton_sim.trials.client import ClientBehavior
 from baton_sim.trials.faults import KINDS, Fault, Incident, Kind
@@ -26,7 +26,7 @@ ADAPTERS = {"a": "a 1", "b": "b 1", "c": "c 1"}  # each name's first digest
 
 
 @dataclass(frozen=True)
-class Arrival:
+class SimulatedRequest:
     at: float
     job: Job
     behavior: ClientBehavior
@@ -37,9 +37,9 @@ class Arrival:
 @dataclass(frozen=True)
 class Scenario:
     configs: dict[Role, list[WorkerConfig]]
-    policy: RoutingPolicy
+    policy: RoutingConfig
     queue_timeout: float | None  # None is the default, which ends only a wait without progress
-    arrivals: list[Arrival]
+    arrivals: list[SimulatedRequest]
     incidents: list[Incident]
     adapters: dict[str, str]
     changes: list[AdminChange]
@@ -56,7 +56,7 @@ def generate_scenario(rng: random.Random) -> Scenario:
     common = WorkerConfig(
         layout=layout,
         pages=0,
-        limits=Limits(layout.page_size, CONTEXT_TOKENS, 0, 0),
+        limits=SchedulerConfig(layout.page_size, CONTEXT_TOKENS, 0, 0),
         step_cost=StepCostModel(),
         transport=rng.choice(get_args(Transport)),
         shared_tier=tiers and rng.random() < 0.8,
@@ -64,7 +64,7 @@ def generate_scenario(rng: random.Random) -> Scenario:
         adapter_slots=adapters * rng.randint(1, 2),
     )
     configs = {role: [_worker_config(common, tiers, rng) for _ in range(count)] for role, count in counts.items()}
-    policy = RoutingPolicy(always=bool(counts["prefill"]) and rng.random() < 0.75)
+    policy = RoutingConfig(always=bool(counts["prefill"]) and rng.random() < 0.75)
     seconds = rng.choice([0.3, 2, 6])
     # With tiers, two prefixes take turns, so that each is evicted and then asked for again.
     prefixes = [rng.choices(range(VOCABULARY), k=CONTEXT_TOKENS) for _ in range(1 + tiers)]
@@ -123,7 +123,9 @@ def _worker_config(common: WorkerConfig, tiers: bool, rng: random.Random) -> Wor
     return replace(
         common,
         pages=int(sum(longest) * rng.choice([1, 1, 1.5] if tiers else [1, 1.5, 2, 4])),
-        limits=Limits(layout.page_size, CONTEXT_TOKENS, batch_tokens, min(rng.choice([2, 8]), batch_tokens), drafts),
+        limits=SchedulerConfig(
+            layout.page_size, CONTEXT_TOKENS, batch_tokens, min(rng.choice([2, 8]), batch_tokens), drafts
+        ),
         step_cost=StepCostModel(step_seconds, step_seconds / rng.choice([2, 20])),
         overlap=rng.random() < 0.4,
         prefix_cache=rng.random() < 0.8,
@@ -132,7 +134,7 @@ def _worker_config(common: WorkerConfig, tiers: bool, rng: random.Random) -> Wor
     )
 
 
-def _arrival(name: str, seconds: float, prefix: list[int], repetitive: bool, rng: random.Random) -> Arrival:
+def _arrival(name: str, seconds: float, prefix: list[int], repetitive: bool, rng: random.Random) -> SimulatedRequest:
     length, count = rng.randint(12 if repetitive else 1, 22), rng.choice([1, 1, 1, 2, 3])
     shared = rng.randint(length // 2 if repetitive else 0, length)
     job = Job(
@@ -152,7 +154,7 @@ def _arrival(name: str, seconds: float, prefix: list[int], repetitive: bool, rng
         reads_after=rng.uniform(0.1, 1) if rng.random() < 0.1 else 0,
         stops={choice: rng.randint(1, 6) for choice in range(count) if rng.random() < 0.2},
     )
-    return Arrival(rng.random() * seconds, job, behavior)
+    return SimulatedRequest(rng.random() * seconds, job, behavior)
 
 
 def _faults(kinds: list[Kind], rng: random.Random) -> list[Fault]:

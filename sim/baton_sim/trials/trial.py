@@ -13,14 +13,14 @@ from baton.api.backend import Backend
 from baton.api.http.caller import Caller, CallerBackend
 from baton.config.settings import QUEUE_TIMEOUT_SECONDS
 from baton.transfer.receiver import SETTLE_AFTER_GAP_SECONDS
-from baton.utils.arrival import Arrival as Arrived
+from baton.utils.queue_time import QueueTimeTracker as Arrived
 from baton_router.dispatch.request import MAX_CONSECUTIVE_LOSSES
 from baton_sim.cluster import Cluster
 from baton_sim.network import LONGEST_BACKOFF_SECONDS
 from baton_sim.trials.admin import SimulatedAdmin
 from baton_sim.trials.client import Client
 from baton_sim.trials.faults import FaultInjector
-from baton_sim.trials.scenario import PATIENT_SECONDS, Arrival, Scenario, generate_scenario
+from baton_sim.trials.scenario import PATIENT_SECONDS, Scenario, SimulatedRequest, generate_scenario
 from baton_sim.workers.memory import InvariantViolation
 from baton_sim.workers.receiver import SimulatedRoomClient
 
@@ -85,7 +85,7 @@ class _Trial:
             for _ in range(16):
                 clock.step()
 
-    def _arrive(self, arrival: Arrival, tries: int = 0) -> None:
+    def _arrive(self, arrival: SimulatedRequest, tries: int = 0) -> None:
         """As the API does, make its job for the weights and the adapter that are served now."""
         dispatcher = self.cluster.router.dispatcher
         decode = dispatcher.registry.next_decode()
@@ -98,7 +98,7 @@ class _Trial:
         CallerBackend(nowhere, Caller(arrival.key), job.id, "key").generate(job, Arrived(self.cluster.clock.now))
         Client(self.cluster.router, job, arrival.behavior, partial(self._check_outcome, arrival, tries))
 
-    def _check_outcome(self, arrival: Arrival, tries: int, client: Client) -> None:
+    def _check_outcome(self, arrival: SimulatedRequest, tries: int, client: Client) -> None:
         """A request may fail only at its deadline, after as many faults as a router tolerates, or with its weights."""
         outdated = client.request.outdated and client.outcome == "unavailable"
         if outdated and not client.request.admission_sent and tries < NEW_TRIES:

@@ -1,4 +1,4 @@
-"""A simulated worker's weights, KV pool and adapters, behind the real AdminHandler and LoRAManager."""
+"""A simulated worker's weights, KV pool and adapters, behind the real AdminHandler and LoRARefCounter."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, cast
@@ -9,7 +9,7 @@ from baton.protocol.wire import AdapterStatus
 from baton.worker.core.admin import AdminHandler
 from baton_sim.workers.memory import CheckedPool
 from baton_sim.workers.model import CheckedModel
-from baton_sim.workers.process import FINGERPRINT, Process
+from baton_sim.workers.process import FINGERPRINT, WorkerProcessState
 
 if TYPE_CHECKING:
     from baton.store.weights.checkpoint import Checkpoint
@@ -54,7 +54,7 @@ class SimulatedAdminHandler(AdminHandler):
 
 
 class SimulatedLoRARegistry:
-    def __init__(self, process: Process) -> None:
+    def __init__(self, process: WorkerProcessState) -> None:
         self._process = process
         self.refresh()
 

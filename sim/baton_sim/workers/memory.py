@@ -1,4 +1,4 @@
-"""A simulated KV pool. In place of KV, a page holds what KV depends on: its Origin, and the tokens up to its end."""
+"""A simulated KV pool. In place of KV, a page holds what KV depends on: its KVProvenance and its tokens so far."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from baton.engine.kv_cache.prefix_cache import Changed
 from baton.protocol.kv_cache_spec import KVCacheSpec, window_start
 
 
-class Origin(NamedTuple):
+class KVProvenance(NamedTuple):
     """A sequence may use KV only if all of these are its own."""
 
     weights: str
@@ -19,7 +19,9 @@ class Origin(NamedTuple):
 
 
 Tokens = tuple[int, ...]
-Content = tuple[Origin | None, int, Tokens]  # whose KV it is, the model's layer, and the tokens up to the page's end
+Content = tuple[
+    KVProvenance | None, int, Tokens
+]  # whose KV it is, the model's layer, and the tokens up to the page's end
 
 GARBAGE: Content = None, -1, ()
 

@@ -10,7 +10,7 @@ from baton.engine.scheduler.sequence import Sequence
 from baton.protocol.job import Job, LogprobEntry
 from baton.protocol.kv_cache_spec import KVCacheSpec
 from baton.protocol.step_cost import StepCostModel
-from baton_sim.workers.memory import GARBAGE, CheckedPool, InvariantViolation, Origin, Tokens
+from baton_sim.workers.memory import GARBAGE, CheckedPool, InvariantViolation, KVProvenance, Tokens
 
 VOCABULARY = 6  # few enough for prompts to share prefixes, and for draft tokens to be accepted
 
@@ -52,7 +52,7 @@ class CheckedModel:
         self._layout, self._groups, self._places = layout, layout.groups, layout.places
         self._step_cost = step_cost
         self._batch = InputBatch(layout.page_size, [group.window for group in layout.groups])
-        self._wanted: dict[int, Origin] = {}  # by sequence
+        self._wanted: dict[int, KVProvenance] = {}  # by sequence
         self._prompts: dict[int, Tokens] = {}  # likewise
         self._sampled: dict[int, list[int]] = {}  # by the last step
         self._last_step: Callable[[], object] = lambda: None
@@ -67,7 +67,7 @@ class CheckedModel:
 
     def add(self, sequence: Sequence) -> None:
         job = sequence.job
-        self._wanted[sequence.number] = Origin(job.fingerprint, job.adapter, job.tenant, job.cache_salt)
+        self._wanted[sequence.number] = KVProvenance(job.fingerprint, job.adapter, job.tenant, job.cache_salt)
         self._prompts[sequence.number] = tuple(job.prompt)
 
     # As a StepRunner

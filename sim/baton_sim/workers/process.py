@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from baton.engine.lora.slots import LoRASlots
-from baton.engine.scheduler.scheduler import Limits
+from baton.engine.scheduler.scheduler import SchedulerConfig
 from baton.protocol.block_hash import block_key
 from baton.protocol.kv_cache_spec import KVCacheSpec
 from baton.protocol.step_cost import StepCostModel
 from baton.transfer.messages import PeerIdentity
-from baton.worker.core.lora import LoRAManager
+from baton.worker.core.lora import LoRARefCounter
 from baton_sim.clock import Action, Thread
 from baton_sim.network import Network
 from baton_sim.planner.profile import WorkerProfile
@@ -29,7 +29,7 @@ Transport = Literal["tcp", "nixl over tcp", "nixl over rdma"]
 class WorkerConfig:
     layout: KVCacheSpec
     pages: int
-    limits: Limits
+    limits: SchedulerConfig
     step_cost: StepCostModel
     overlap: bool = False
     prefix_cache: bool = True
@@ -46,7 +46,7 @@ class WorkerConfig:
 
 
 @dataclass
-class World:
+class SharedSimState:
     network: Network
     tally: Counter[str] = field(default_factory=Counter)  # counts events, to show that a run covers them
     before_write: Callable[[Any], None] = lambda write: None  # lets a fault strike during a WRITE
@@ -57,11 +57,11 @@ class World:
     redis_down_until: float = 0.0
 
 
-class Process:
+class WorkerProcessState:
     pool: UncheckedPool
     model: CheckedModel | TimedModel
 
-    def __init__(self, world: World, machine: str, name: str, config: WorkerConfig) -> None:
+    def __init__(self, world: SharedSimState, machine: str, name: str, config: WorkerConfig) -> None:
         self.world = world
         self.network = world.network
         self.clock = world.network.clock
@@ -74,7 +74,7 @@ class Process:
         self.rooms = Thread(self.clock, f"{name} rooms")
         self.engine = Thread(self.clock, f"{name} engine")
         self.cache_changes: dict[int, bool] = {}  # since its last status
-        self.lora, self.lora_slots = LoRAManager(), LoRASlots(config.adapter_slots)
+        self.lora, self.lora_slots = LoRARefCounter(), LoRASlots(config.adapter_slots)
         pool = config.pages, config.layout, config.limits.batch_tokens, config.prefix_cache
         if config.measured:
             self.pool = UncheckedPool(*pool, self._record_cache_event)

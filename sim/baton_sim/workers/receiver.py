@@ -17,11 +17,11 @@ from baton.transfer.messages import (
 from baton.transfer.receiver import KVReceiver, ReceiverCallbacks
 from baton_decode.connector import Address
 from baton_sim.network import Ending, Socket
-from baton_sim.workers.process import Process
+from baton_sim.workers.process import WorkerProcessState
 
 
 class SimulatedRoomClient:
-    def __init__(self, process: Process, callbacks: ReceiverCallbacks) -> None:
+    def __init__(self, process: WorkerProcessState, callbacks: ReceiverCallbacks) -> None:
         def finish(join_id: int, outcome: KVTransferred | Failed) -> None:
             if isinstance(outcome, KVTransferred):
                 process.pool.commit(join_id)
@@ -85,7 +85,7 @@ class SimulatedRoomClient:
 class _Link:
     def __init__(
         self,
-        process: Process,
+        process: WorkerProcessState,
         address: Address,
         attempts: Iterator[int],
         identity: PeerIdentity,

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from baton.engine.plan import Wait
+from baton.transfer.copy_ranges import CopyRange
 from baton.transfer.messages import (
     PING_SECONDS,
     Abort,
@@ -15,20 +16,21 @@ from baton.transfer.messages import (
     Welcome,
     differences,
 )
-from baton.transfer.sender import KVSender, Pages, SenderCallbacks
-from baton.transfer.spans import Span
-from baton_prefill.connector import Rooms
+from baton.transfer.sender import KVSender, PageRange, SenderCallbacks
+from baton_prefill.connector import RoomServerBase
 from baton_sim.network import Socket
-from baton_sim.workers.process import Process
-from baton_sim.workers.writes import Write
+from baton_sim.workers.process import WorkerProcessState
+from baton_sim.workers.writes import SimulatedWrite
 
-SimulatedHello = tuple[Process, int, PeerIdentity]  # the receiver, the number of its attempt, and what its Hello says
+SimulatedHello = tuple[
+    WorkerProcessState, int, PeerIdentity
+]  # the receiver, the number of its attempt, and what its Hello says
 
 
 @dataclass
 class _Link:
     socket: Socket
-    receiver: Process
+    receiver: WorkerProcessState
     attempt: int
     reading: bool = True
     writing: bool = False
@@ -36,8 +38,8 @@ class _Link:
     successors: list[tuple[Socket, SimulatedHello]] = field(default_factory=list)
 
 
-class SimulatedRoomServer(Rooms):
-    def __init__(self, process: Process, callbacks: SenderCallbacks) -> None:
+class SimulatedRoomServer(RoomServerBase):
+    def __init__(self, process: WorkerProcessState, callbacks: SenderCallbacks) -> None:
         def quarantine(offer_id: int) -> None:
             process.world.tally["pinned rooms"] += 1
             callbacks.quarantine(offer_id)
@@ -64,14 +66,14 @@ class SimulatedRoomServer(Rooms):
     def reconnect(self, fingerprint: str) -> None:
         self._identity = self._process.config.identity(fingerprint)
 
-    def send_layers(self, layers: range, final: list[Pages], written: Wait | None = None) -> None:
+    def send_layers(self, layers: range, final: list[PageRange], written: Wait | None = None) -> None:
         for pages in final:
             self._call_soon(self._send_layers, layers, pages)
 
     def send(self, peer: str, message: SenderMessage) -> None:
         self._links[peer].socket.send(message)
 
-    def write(self, peer: str, spans: list[Span]) -> None:
+    def write(self, peer: str, spans: list[CopyRange]) -> None:
         link = self._links[peer]
         link.writing = True
 
@@ -91,9 +93,9 @@ class SimulatedRoomServer(Rooms):
             self._sends_until += size / measured.write_bytes_per_second
             self._process.rooms.at(self._sends_until + measured.write_seconds, written, True)
         else:
-            Write(self._process, link.receiver, link.socket, spans, link.join_ids).start(written)
+            SimulatedWrite(self._process, link.receiver, link.socket, spans, link.join_ids).start(written)
 
-    def _send_layers(self, layers: range, pages: Pages) -> None:
+    def _send_layers(self, layers: range, pages: PageRange) -> None:
         self._sender.send_layers(layers, pages, self._now())
 
     def _tick(self) -> None:

@@ -5,15 +5,15 @@ from array import array
 from collections.abc import Callable, Generator, Iterable, Iterator
 
 from baton.engine.kv_cache.block_table import BlockTable
+from baton.engine.kv_cache.tiers.base import Tier
 from baton.engine.kv_cache.tiers.host import HostTier
 from baton.engine.kv_cache.tiers.load import ChunkLoad, ChunkSource
-from baton.engine.kv_cache.tiers.manager import Changes, TierManager
+from baton.engine.kv_cache.tiers.manager import TierChanges, TierManager
 from baton.engine.kv_cache.tiers.prefetch import Prefetch
-from baton.engine.kv_cache.tiers.tier import Tier
 from baton.engine.loop import Inbox
 from baton.store.kv.chunks import StoreError
 from baton_sim.workers.memory import CheckedPool, InvariantViolation
-from baton_sim.workers.process import Process
+from baton_sim.workers.process import WorkerProcessState
 
 SHARED_CHUNKS = 24
 _EXPIRY_SECONDS = 0.5
@@ -22,7 +22,7 @@ _EXPIRY_SECONDS = 0.5
 class _Memory:
     """A ChunkMemory. In a chunk, the first word of each page is the number of its content."""
 
-    def __init__(self, process: Process) -> None:
+    def __init__(self, process: WorkerProcessState) -> None:
         assert isinstance(process.pool, CheckedPool)
         self._pool, self._contents = process.pool, process.world.stored_contents
         self._page_words = process.config.layout.layer_page_bytes // 8
@@ -52,7 +52,7 @@ class _SharedTier(Tier):
     capacity = SHARED_CHUNKS
     held_bytes = 0
 
-    def __init__(self, process: Process, chunk_bytes: int) -> None:
+    def __init__(self, process: WorkerProcessState, chunk_bytes: int) -> None:
         super().__init__("redis", 5e8)
         self._process, self._world, self._chunks = process, process.world, process.world.shared_chunks
         self._chunk_bytes, self._layer_bytes = chunk_bytes, chunk_bytes // process.config.layout.layers
@@ -90,7 +90,7 @@ class _SharedTier(Tier):
 
 
 class _Load(ChunkLoad):
-    process: Process
+    process: WorkerProcessState
     remaining: Iterator[None] = iter(())  # each item lands a layer
 
     def wait_for(self, layer: int, seconds: float) -> bool:
@@ -106,7 +106,7 @@ class _Load(ChunkLoad):
 class SimulatedTiers(TierManager):
     least_overlapped_tokens = 2
 
-    def __init__(self, process: Process, inbox: Inbox, wake_engine: Callable[[], None]) -> None:
+    def __init__(self, process: WorkerProcessState, inbox: Inbox, wake_engine: Callable[[], None]) -> None:
         self._wake_engine = wake_engine
         config, self._process, self._thread = process.config, process, process.rooms
         chunk_bytes = config.layout.layers * config.chunk_pages * config.layout.layer_page_bytes
@@ -121,7 +121,7 @@ class SimulatedTiers(TierManager):
             process.pool,
             _Memory(process),
             tiers,
-            Changes(),
+            TierChanges(),
             self._count,
             config.chunk_pages,
             process.rooms.active_time,

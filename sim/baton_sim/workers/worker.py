@@ -29,7 +29,7 @@ from baton.transfer.receiver import ReceiverCallbacks
 from baton.transfer.sender import SenderCallbacks
 from baton.utils.errors import ModelReplacedError
 from baton.worker.core.connector import KVConnector
-from baton.worker.core.engine_core import Collaborators, EngineCore
+from baton.worker.core.engine_core import EngineComponents, EngineCore
 from baton.worker.frontend.health import HealthMonitor
 from baton.worker.frontend.validation import check_dispatch
 from baton_decode.connector import DecodeConnector
@@ -38,7 +38,7 @@ from baton_sim.network import Socket
 from baton_sim.workers.admin import SETTINGS, SimulatedAdminHandler, SimulatedLoRARegistry, SimulatedMemory
 from baton_sim.workers.memory import CheckedPool
 from baton_sim.workers.model import VOCABULARY, CheckedModel
-from baton_sim.workers.process import FINGERPRINT, LINK_PORT, Process
+from baton_sim.workers.process import FINGERPRINT, LINK_PORT, WorkerProcessState
 from baton_sim.workers.receiver import SimulatedRoomClient
 from baton_sim.workers.sender import SimulatedRoomServer
 from baton_sim.workers.tiers import SimulatedTiers
@@ -64,7 +64,7 @@ class _WakingInbox(Inbox):
 class Worker:
     rooms: SimulatedRoomServer | SimulatedRoomClient
 
-    def __init__(self, process: Process, role: Role) -> None:
+    def __init__(self, process: WorkerProcessState, role: Role) -> None:
         self.process = process
         self.role: Role = role
         self.load = EngineLoad()
@@ -139,7 +139,7 @@ class Worker:
             if self.role == "prefill"
             else DecodeConnector(scheduler, inbox, self._open_room_client)
         )
-        parts = Collaborators(connector=connector, lora=process.lora, tiers=self._tiers)
+        parts = EngineComponents(connector=connector, lora=process.lora, tiers=self._tiers)
         publish = partial(process.from_engine, process.frontend, self._relay_outputs)
         engine = EngineCore(scheduler, model, publish, inbox, config.layout, parts, config.overlap, lambda: model.now)
         if isinstance(model, CheckedModel) and isinstance(process.pool, CheckedPool):
@@ -233,12 +233,12 @@ class Worker:
 
     def _relay_outputs(self, events: list[tuple[str, Event]], load: EngineLoad) -> None:
         self.load = load
-        news: dict[Socket, list[tuple[int, Event]]] = {}
+        by_socket: dict[Socket, list[tuple[int, Event]]] = {}
         for job_id, event in events:
             if job_id in self._calls:
                 socket, call = self._calls[job_id]
-                news.setdefault(socket, []).append((call, event))
-        for socket, some in news.items():
+                by_socket.setdefault(socket, []).append((call, event))
+        for socket, some in by_socket.items():
             socket.send(some)
 
     def _check_health(self) -> None:
@@ -267,9 +267,9 @@ class Worker:
             socket.send(self._status())
 
     def _status(self) -> WorkerStatus:
-        config, changes, news = self.process.config, self.process.cache_changes, KVCacheEvents()
+        config, changes, cache_events = self.process.config, self.process.cache_changes, KVCacheEvents()
         for key, cached in changes.items():
-            (news.stored if cached else news.evicted).append(key)
+            (cache_events.stored if cached else cache_events.evicted).append(key)
         changes.clear()  # There is only one router to tell.
         return WorkerStatus(
             id=self.process.name,
@@ -289,7 +289,7 @@ class Worker:
             max_requests=config.limits.requests,
             batch_tokens=config.limits.batch_tokens,
             root_hash=self._engine.scheduler.root_hash if config.measured and config.prefix_cache else b"",
-            cache=news if news.stored or news.evicted else None,
+            cache=cache_events if cache_events.stored or cache_events.evicted else None,
             adapters=self.adapters.listed,
             slots=list(self.process.lora_slots.held),
         )

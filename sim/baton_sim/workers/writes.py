@@ -2,19 +2,24 @@
 
 from collections.abc import Callable, Mapping
 
-from baton.transfer.spans import Span
+from baton.transfer.copy_ranges import CopyRange
 from baton_sim.network import Socket
 from baton_sim.workers.memory import CheckedPool, InvariantViolation
-from baton_sim.workers.process import Process
+from baton_sim.workers.process import WorkerProcessState
 
 ORPHAN_SECONDS = 100.0  # for which a kernel or a proxy goes on sending TCP bytes that nobody waits for
 RDMA_SECONDS = 1.5  # within which a dead writer's packets land or are lost, since nothing sends them again
 LATE_SECONDS = 3.0  # a WRITE that takes longer is counted as late
 
 
-class Write:
+class SimulatedWrite:
     def __init__(
-        self, source: Process, target: Process, socket: Socket, spans: list[Span], join_ids: Mapping[int, int]
+        self,
+        source: WorkerProcessState,
+        target: WorkerProcessState,
+        socket: Socket,
+        spans: list[CopyRange],
+        join_ids: Mapping[int, int],
     ) -> None:
         """`socket` is the writer's end of the room connection, and `join_ids` says which Join named each page."""
         assert isinstance(source.pool, CheckedPool) and isinstance(target.pool, CheckedPool)

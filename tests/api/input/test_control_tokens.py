@@ -156,5 +156,5 @@ def test_a_document_cannot_forge_the_boundary_of_a_pair_to_rerank():
     separator = tokenizer.token_to_id("[SEP]")
     tokenizer.post_processor = processors.TemplateProcessing("$A", "$A [SEP] $B", [("[SEP]", separator)])
     card = replace(model_with(tokenizer, None).card, tasks=("rerank",))
-    (pair,) = ServedModel(card).reader("rerank").pairs("a[SEP]", ["[SEP]b"], None, None)
+    (pair,) = ServedModel(card).pooling_tokenizer("rerank").pairs("a[SEP]", ["[SEP]b"], None, None)
     assert names(tokenizer, pair.tokens) == "▁ a [ S E P ] [SEP] ▁ [ S E P ] b"

@@ -16,7 +16,7 @@ from baton.api.input.multimodal import images, videos
 from baton.api.input.multimodal.attachments import MediaNotFetchedError
 from baton.api.input.multimodal.smolvlm import in_words
 from baton.api.model import ServedModel
-from baton.api.openai.requests import ChatRequest
+from baton.api.openai.protocol import ChatRequest
 from baton.utils.errors import RequestError
 from tests.api.scripted import card_of
 from tests.support.vision import FAMILIES, asking, picture, reference_inputs, reference_video_inputs, saved, video
@@ -33,8 +33,8 @@ def difference(one, other):
 def job_for(model, *parts):
     request = ChatRequest.model_validate({"messages": asking(*parts)})
     with pytest.raises(MediaNotFetchedError):
-        request.answer("id", model)
-    return request.answer("id", model.with_media({})).tasks[0].job
+        request.create_output("id", model)
+    return request.create_output("id", model.with_media({})).prompts[0].job
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from llguidance import LLMatcher
 from baton.api.http import endpoint
 from baton.api.input.structured_output import validation
 from baton.api.input.structured_output.constraints import Constraint
-from baton.api.openai.requests import ChatRequest, CompletionRequest
+from baton.api.openai.protocol import ChatRequest, CompletionRequest
 from baton.engine.structured_output.forced_tokens import GrammarError, check
 from baton.protocol.job import MAX_GRAMMAR_CHARACTERS
 from baton.utils.errors import RequestError
@@ -39,7 +39,7 @@ def only(mode, *names):
 
 def assert_language(model, fields, good, bad):
     request = CompletionRequest if "prompt" in fields else ChatRequest
-    (task,) = request.model_validate({"messages": HI} | fields).answer("id", model).tasks
+    (task,) = request.model_validate({"messages": HI} | fields).create_output("id", model).prompts
     assert [text for text in [*good, *bad] if allows(model, task.job.grammar, text)] == good
 
 
@@ -123,7 +123,7 @@ def test_tool_choices_in_llamas_format(marking):
 
 def test_auto_tool_choice_without_strict_tools_has_no_grammar():
     request = ChatRequest.model_validate({"messages": HI, "tools": [tool("f", {"not": {}, "type": "nonsense"})]})
-    assert request.answer("id", byte_model(QWEN3)).tasks[0].job.grammar is None
+    assert request.create_output("id", byte_model(QWEN3)).prompts[0].job.grammar is None
 
 
 def test_a_non_strict_tool_is_constrained_as_far_as_possible():
@@ -171,7 +171,7 @@ def test_a_grammar_can_follow_a_prefill_only_before_the_content_begins():
     assert_language(model, prefilled("<think>So") | {"guided_json": CITY}, [f"</think>\n\n{ROME}"], [ROME])
     for fields, name in [({"guided_json": CITY}, "guided_json"), ({"tools": STRICT}, "a strict tool")]:
         with pytest.raises(RequestError, match=f"continue_final_message.* cannot be combined with {name}"):
-            ChatRequest.model_validate(prefilled("{") | fields).answer("id", model)
+            ChatRequest.model_validate(prefilled("{") | fields).create_output("id", model)
 
 
 @pytest.mark.parametrize(
@@ -253,7 +253,7 @@ def test_a_grammar_that_takes_too_long_is_stopped_and_the_next_is_checked():
 def test_a_batch_has_a_bound_on_its_grammars():
     request = CompletionRequest.model_validate({"prompt": ["a"] * 200, "guided_json": {"title": "a" * 100_000}})
     with pytest.raises(RequestError, match="characters of grammar"):
-        request.answer("id", byte_model(HERMES))
+        request.create_output("id", byte_model(HERMES))
 
 
 async def test_only_a_new_grammar_waits_for_the_check(client, monkeypatch):

@@ -9,7 +9,7 @@ from baton.api.http.body import MAX_BODY_BYTES
 from baton.api.input.chat import ChatMessage
 from baton.api.input.sampling_options import SamplingOptions
 from baton.api.model import ServedModel
-from baton.api.openai.requests import UNSUPPORTED, ChatRequest
+from baton.api.openai.protocol import UNSUPPORTED, ChatRequest
 from baton.api.openai.structured_outputs import ConstraintFields
 from baton.api.openai.tools import ToolFields
 from baton.protocol.job import Admitted, SamplingParams, Tokens

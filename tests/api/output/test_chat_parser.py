@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from baton.api.openai.requests import ChatRequest
+from baton.api.openai.protocol import ChatRequest
 from baton.api.output.parsers.chat_parser import ChatParser
 from baton.protocol.job import Admitted, Tokens
 from tests.api.scripted import END, ScriptedBackend
@@ -92,7 +92,7 @@ async def read(model, pieces, finish="stop", **fields):
     backend = ScriptedBackend(model)
     backend.close_seconds = 0
     backend.follows(Admitted(0), *map(Tokens, pieces[:-1]), Tokens(pieces[-1], finish))
-    answer = ChatRequest.model_validate({"messages": HI, "tools": TOOLS, "seed": 1} | fields).answer("id", model)
+    answer = ChatRequest.model_validate({"messages": HI, "tools": TOOLS, "seed": 1} | fields).create_output("id", model)
     (choice,) = await answer.collect(backend, 0)
     return answer, choice
 
@@ -210,7 +210,7 @@ async def test_text_after_a_call_comes_in_a_later_delta():
     model = byte_model(HERMES)
     backend = ScriptedBackend(model)
     backend.follows(Admitted(0), Tokens([*model.encode_text(f"A{hermes(*TIME)}B{hermes(*WEATHER)}"), END], "stop"))
-    answer = ChatRequest.model_validate({"messages": HI, "tools": TOOLS}).answer("id", model)
+    answer = ChatRequest.model_validate({"messages": HI, "tools": TOOLS}).create_output("id", model)
     deltas = [(gist(delta), delta.finish) async for delta in answer.deltas(backend, 0) if delta]
     assert deltas == [(("", "A", [TIME]), None), (("", "B", [WEATHER]), "tool_calls")]
 

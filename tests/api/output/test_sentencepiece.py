@@ -4,7 +4,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from baton.api.model import ServedModel
-from baton.api.openai.requests import ChatRequest, CompletionRequest
+from baton.api.openai.protocol import ChatRequest, CompletionRequest
 from baton.engine.structured_output.manager import StructuredOutputManager
 from baton.protocol.job import Admitted, Tokens
 from baton.protocol.model_card import ModelCard
@@ -47,7 +47,7 @@ def guided_tokens(model, job):
 async def text_of(model, request, write):
     backend = ScriptedBackend(model)
     backend.script = lambda job: [Admitted(0), Tokens(write(job), "stop")]
-    (choice,) = await request.answer("id", model).collect(backend, 0)
+    (choice,) = await request.create_output("id", model).collect(backend, 0)
     return choice.text
 
 

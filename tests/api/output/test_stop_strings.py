@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from baton.api.openai.requests import CompletionRequest
+from baton.api.openai.protocol import CompletionRequest
 from baton.protocol.job import Admitted, Tokens
 from tests.api.output.test_chat_parser import TIME, WEATHER, gist, read
 from tests.api.scripted import END, ScriptedBackend
@@ -71,7 +71,7 @@ async def test_a_special_token_matches_only_by_its_whole_name(stop, text, fires)
     model = byte_model(QWEN3)
     backend, tokens = ScriptedBackend(model), model.encode_text(f"a{START}b{START}user")
     backend.follows(Admitted(0), *(Tokens([token]) for token in tokens), Tokens([END], "stop"))
-    answer = CompletionRequest.model_validate({"prompt": "Hi", "stop": stop}).answer("id", model)
+    answer = CompletionRequest.model_validate({"prompt": "Hi", "stop": stop}).create_output("id", model)
     (choice,) = await answer.collect(backend, 0)
     assert (choice.text, choice.matched) == (text, stop if fires else END)
 

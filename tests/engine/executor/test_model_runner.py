@@ -9,7 +9,7 @@ from baton.config.settings import WorkerSettings
 from baton.engine.executor.cpu_graphs import CpuGraphs
 from baton.engine.executor.input_batch import BatchSegment
 from baton.engine.executor.kv_pool import allocate_pool
-from baton.engine.kv_cache.sizing import SCORED_ROWS
+from baton.engine.kv_cache.sizing import PROMPT_LOGPROB_ROWS
 from baton.engine.loader import start
 from baton.engine.plan import PENDING, Segment, SequenceParams, StepPlan
 from baton.engine.sampling.logprobs import LOWEST_LOGPROB, prepare_logprobs, prompt_logprobs
@@ -125,7 +125,7 @@ def test_a_long_prompts_logits_exist_only_a_slice_at_a_time():
     head = mock.Mock(side_effect=lambda states: states)
     segment = BatchSegment(0, 0, [0] * 200, [], prompt_logprobs=[(row, 0) for row in range(200)])
     assert len(prompt_logprobs([segment], torch.zeros(200, 8), head)()[0]) == 200
-    assert max(len(call.args[0]) for call in head.call_args_list) == SCORED_ROWS
+    assert max(len(call.args[0]) for call in head.call_args_list) == PROMPT_LOGPROB_ROWS
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])

@@ -13,7 +13,7 @@ from baton.engine.kv_cache.page_pool import PagePool
 from baton.engine.loop import Engine
 from baton.engine.plan import PENDING, Segment, StepPlan, StepResult
 from baton.engine.sampling.sampler import SamplingMetadata, sample
-from baton.engine.scheduler.scheduler import Limits, Scheduler
+from baton.engine.scheduler.scheduler import Scheduler, SchedulerConfig
 from baton.kernels.cpu.backend import NativeKernels
 from baton.kernels.cuda.flashinfer_backend import FlashInferKernels
 from baton.kernels.torch_backend import TorchKernels
@@ -22,7 +22,7 @@ from baton.protocol.kv_cache_spec import KVCacheSpec
 from tests.support.checkpoints import reference_model, tiny_checkpoint
 from tests.support.flashinfer import Library
 from tests.support.scheduling import Bench
-from tests.support.steps import CONTEXT_TOKENS, make_prompts, make_runner, penalised, whole_segment
+from tests.support.steps import CONTEXT_TOKENS, has_penalties, make_prompts, make_runner, whole_segment
 
 CPU = torch.device("cpu")
 PENALTIES = {"repetition_penalty": 1.2, "presence_penalty": 0.3, "frequency_penalty": 0.1}
@@ -35,7 +35,7 @@ def llama(tmp_path_factory):
 
 def plan_sizes(sampling, length):
     """The encoded sizes of 32 decode steps of 256 streams, and of their first step as a follower gets it."""
-    scheduler = Scheduler(PagePool(256 * 260), Limits(16, 4096, 256 * length, 256), b"")
+    scheduler = Scheduler(PagePool(256 * 260), SchedulerConfig(16, 4096, 256 * length, 256), b"")
     for number in range(256):
         prompt, answer = [number] * (length // 2), [1000] * (length // 2)
         scheduler.add(
@@ -104,7 +104,7 @@ def test_a_finished_sequence_is_freed_by_the_next_step_and_one_that_never_ran_is
 
 def run(runner, jobs, overlap=False, drafts=0, pages=None):
     """Returns each job's new tokens, the final load and all segments."""
-    limits = Limits(runner.layout.page_size, CONTEXT_TOKENS, 24, 3, drafts)
+    limits = SchedulerConfig(runner.layout.page_size, CONTEXT_TOKENS, 24, 3, drafts)
     scheduler, events = Scheduler(PagePool(pages or runner.pages), limits, b""), []
     engine = Engine(scheduler, runner, lambda new, _: events.extend(new), overlap)
     for job in jobs:
@@ -145,7 +145,7 @@ def assert_follows_the_formula(folder, job, answer):
     with torch.no_grad():
         logits = reference_model(folder)(torch.tensor([job.prompt + answer[:-1]])).logits[0, len(job.prompt) - 1 :]
     logits[:, list(job.sampling.logit_bias)] += 30
-    rows = [penalised(row, job.sampling, job.prompt, answer[:at]) for at, row in enumerate(logits)]
+    rows = [has_penalties(row, job.sampling, job.prompt, answer[:at]) for at, row in enumerate(logits)]
     assert sample(torch.stack(rows), [SamplingMetadata(rest, 0, at) for at in range(len(rows))]).tolist() == answer
 
 
@@ -179,6 +179,6 @@ def test_penalties_hold_under_overlap_drafts_retraction_and_resumption(llama, ru
 
     runner.drop_pool()  # This frees the slots too.
     runner.restore_pool()
-    runner.restore_replays()
+    runner.restore_graphs()
     resumed = [msgspec.structs.replace(job, choices=[each[:25]]) for job, each in zip(jobs, answers, strict=True)]
     assert run(runner, resumed, overlap=True)[0] == [each[25:] for each in answers]

@@ -9,7 +9,7 @@ import pytest
 from baton.engine.kv_cache.tiers import load, manager, prefetch
 from baton.engine.kv_cache.tiers.host import HostTier
 from baton.engine.kv_cache.tiers.policy import TierMatch, choose_chunks
-from baton.engine.kv_cache.tiers.pool_copy import PoolChunks
+from baton.engine.kv_cache.tiers.pool_copy import PoolChunkCopier
 from baton.engine.kv_cache.tiers.writer import TierWriter
 from baton.kernels.selector import choose_kernels
 from baton.protocol.block_hash import hash_blocks
@@ -17,11 +17,7 @@ from baton.protocol.job import Job
 from baton.protocol.wire import Dispatch
 from baton_prefill.connector import PrefillConnector
 from tests.support.checkpoints import GEMMA3, reference_tokens, tiny_checkpoint
-from tests.support.steps import (
-    make_prompts,
-    make_runner,
-    one_thread,  # noqa: F401
-)
+from tests.support.steps import make_prompts, make_runner
 from tests.support.tiering import GatedTier, Tiered, filled
 
 PROMPT, OTHER = make_prompts(300, 20)
@@ -111,7 +107,11 @@ def test_a_cancelled_load_gives_its_pages_back_at_once_and_writes_none_later(run
 
 
 def test_a_page_that_is_evicted_while_it_is_copied_is_not_stored(runner):
-    pool, tier, memory = Tiered(runner, GatedTier(runner)).scheduler.pool, GatedTier(runner), PoolChunks(runner.pool)
+    pool, tier, memory = (
+        Tiered(runner, GatedTier(runner)).scheduler.pool,
+        GatedTier(runner),
+        PoolChunkCopier(runner.pool),
+    )
     block_table = pool.allocate([], 16)
     pool.publish(block_table, hashes := hash_blocks(b"", PROMPT[:256], 16))
     last, gather = block_table.groups[0].pages[-1], memory.gather

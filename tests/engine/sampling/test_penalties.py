@@ -9,7 +9,7 @@ from baton.engine.sampling import penalties as module
 from baton.engine.sampling.penalties import DensePenalties, SparsePenalties
 from baton.engine.sampling.sampler import SamplingMetadata
 from baton.protocol.job import SamplingParams
-from tests.support.steps import penalised
+from tests.support.steps import has_penalties
 
 VOCAB, SLOTS = 12, 4
 TOKENS = st.lists(st.integers(0, VOCAB - 1), max_size=8)
@@ -41,7 +41,7 @@ def test_any_history_gives_the_formula_in_reused_slots_and_drafts_leave_no_trace
                 histories.append((prompt, answer + more + drafts[:count]))
         penalties.count([number for number, _ in later], torch.tensor([token for _, token in later], dtype=torch.int64))
         before = torch.linspace(-3, 3, VOCAB)
-        expected = [penalised(before, row.sampling, *history) for row, history in zip(rows, histories, strict=True)]
+        expected = [has_penalties(before, row.sampling, *history) for row, history in zip(rows, histories, strict=True)]
         for _ in range(2):
             penalties.apply(logits := before.repeat(len(rows), 1), rows)
             torch.testing.assert_close(logits, torch.stack(expected))

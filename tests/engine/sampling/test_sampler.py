@@ -44,7 +44,7 @@ def penalties(filters):
 
 @pytest.fixture
 def sample(filters, penalties):
-    return lambda logits, draws: sampler.sample(logits.clone(), draws, filters, penalties).tolist()
+    return lambda logits, rows_metadata: sampler.sample(logits.clone(), rows_metadata, filters, penalties).tolist()
 
 
 def random_logits(rows, vocab=VOCAB):
@@ -117,13 +117,15 @@ def test_greedy_takes_the_best_token_after_bias(sample, dtype):
     ids=["seeds", "positions", "choices"],
 )
 def test_draws_follow_the_distribution(sample, make_row):
-    logits, draws = random_logits(1, 100), [make_row(n) for n in range(4000)]
-    assert_follows(sample(logits.expand(4000, -1), draws), warped(logits[0], draws[0].sampling).softmax(-1))
+    logits, rows_metadata = random_logits(1, 100), [make_row(n) for n in range(4000)]
+    assert_follows(
+        sample(logits.expand(4000, -1), rows_metadata), warped(logits[0], rows_metadata[0].sampling).softmax(-1)
+    )
 
 
 def test_successive_draws_are_independent():
-    draws = [SamplingMetadata(SamplingParams(), 0, n) for n in range(20000)]
-    tokens = sampler.sample(torch.zeros(20000, 8), draws, sampler.SortingFilters())
+    rows_metadata = [SamplingMetadata(SamplingParams(), 0, n) for n in range(20000)]
+    tokens = sampler.sample(torch.zeros(20000, 8), rows_metadata, sampler.SortingFilters())
     assert_follows((8 * tokens[::2] + tokens[1::2]).tolist(), torch.full((64,), 1 / 64))
 
 
@@ -137,9 +139,11 @@ def test_the_far_tail_of_a_large_vocabulary_gets_its_share():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["distinct", "ties"])
 def test_a_sampled_token_is_the_same_alone_in_a_batch_and_in_every_way(sample, dtype):
     logits = random_logits(len(FILTERS)).to(dtype)
-    draws = [SamplingMetadata(sampling, 0, n) for n, sampling in enumerate(FILTERS)]
-    alone = [int(sampler.sample_by_row(row[None], [draw])) for row, draw in zip(logits, draws, strict=True)]
-    assert sample(logits, draws) == alone
+    rows_metadata = [SamplingMetadata(sampling, 0, n) for n, sampling in enumerate(FILTERS)]
+    alone = [
+        int(sampler.sample_by_row(row[None], [metadata])) for row, metadata in zip(logits, rows_metadata, strict=True)
+    ]
+    assert sample(logits, rows_metadata) == alone
 
 
 def test_the_noise_is_fixed_for_ever():
@@ -160,9 +164,9 @@ def test_the_noise_is_fixed_for_ever():
 
 
 def test_rounding_seldom_changes_a_draw(sample):
-    logits, draws = random_logits(1000), [SamplingMetadata(SamplingParams(), 0, n) for n in range(1000)]
+    logits, rows_metadata = random_logits(1000), [SamplingMetadata(SamplingParams(), 0, n) for n in range(1000)]
     nudged = logits + 1e-3 * logits.flip(0).sign()
-    assert sum(a != b for a, b in zip(sample(logits, draws), sample(nudged, draws), strict=True)) <= 5
+    assert sum(a != b for a, b in zip(sample(logits, rows_metadata), sample(nudged, rows_metadata), strict=True)) <= 5
 
 
 @pytest.mark.parametrize(

@@ -157,7 +157,7 @@ def test_the_step_cost_stays_true_while_streams_multiply_beside_prompts():
     bench.scheduler.step_cost = StepCostModel(0.012, 0.002)
     sequences = [bench.add([index] * 64, 200) for index in range(24)]
     for sequence in sequences:
-        sequence.gap_seconds = NO_TARGET
+        sequence.itl_target = NO_TARGET
     while not bench.tokens(sequences[-1]):
         bench.step()
     step_cost = bench.scheduler.step_cost
@@ -282,7 +282,7 @@ def test_accepted_drafts_save_steps_and_rejected_ones_change_nothing(overlap):
 def test_a_streams_gap_bounds_the_chunks_beside_it(gap, chunk):
     bench = Bench(batch=64)
     stream = bench.add([1], 50)
-    stream.gap_seconds = gap
+    stream.itl_target = gap
     bench.step()
     long = bench.add([2] * 100, 1)
     bench.scheduler.step_cost = StepCostModel(step_seconds=1, token_seconds=1 / 16)

@@ -12,7 +12,7 @@ import pytest
 
 from tests.operator.controller.test_reports import ADDRESS, READY
 from tests.pool.operations.test_admin import COUNT, PROMPT, admin, update
-from tests.store.test_hub import MODEL
+from tests.store.weights.test_hub import MODEL
 from tests.support.calls import Call
 from tests.support.checkpoints import reference_tokens
 from tests.support.lora import Lora

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from baton.config.settings import RouterSettings, WorkerSettings
 from baton.config.spec import PoolSpec
-from baton_operator.resources.objects import THIS_PROTOCOL, Pool
+from baton_operator.resources.objects import THIS_PROTOCOL, PoolRef
 from baton_operator.resources.pods import redis_pod
 from baton_operator.resources.render import render, revision_of
 from baton_operator.settings import OperatorSettings
@@ -22,7 +22,7 @@ def spec_of(**fields):
 
 def rendered(kind="Deployment", settings=SETTINGS, **fields):
     """By name, without the pool's name and the revision."""
-    objects = render(Pool("smollm", "team", "uid"), spec := spec_of(**fields), "dG9rZW4=", settings)
+    objects = render(PoolRef("smollm", "team", "uid"), spec := spec_of(**fields), "dG9rZW4=", settings)
     names = re.compile(f"^smollm-|-{revision_of(spec, settings)}$")
     return {names.sub("", each["metadata"]["name"]): each for each in objects if each["kind"] == kind}
 

@@ -19,7 +19,7 @@ from tests.support.calls import in_thread
 from tests.support.checkpoints import CHAT_TEMPLATE
 from tests.support.pool import eventually, fetch, freeze, prompt
 from tests.support.posting import post
-from tests.support.queue_client import Asker
+from tests.support.queue_client import RetryingClient
 
 HI = [{"role": "user", "content": "<5>"}]
 
@@ -59,26 +59,29 @@ def assert_reference(lab, *clients):
 def test_answers_come_by_way_of_redis_in_order_and_an_id_is_used_once(lab, start):
     it = start(router={"api_keys": "one,two"})
     first, second = it.routers
-    streamed = Asker.completing(prompt(40, 0), 120, "one", "same", n=2, temperature=1, seed=3)
-    whole = Asker.completing(prompt(40, 1), 12, "two", "same", stream=False, logit_bias={"7": 1})
+    streamed = RetryingClient.completing(prompt(40, 0), 120, "one", "same", n=2, temperature=1, seed=3)
+    whole = RetryingClient.completing(prompt(40, 1), 12, "two", "same", stream=False, logit_bias={"7": 1})
     assert_reference(lab, streamed.open(first).read(), whole.open(second).read())
     assert (it.total("taken_total"), it.total("bypassed_total")) == (2, 0)
     streams = sorted((it.redis.client.xrange(key) for key in it.redis.client.keys("*:answer:*")), key=len)
     assert [name for name, _ in streams[1]] == [b"%d-0" % position for position in range(1, 242)]
 
-    assert Asker(whole.body, key="two", request_id="same").open(first).read().refusal == (409, "conflict")
-    assert Asker(streamed.body, key="two", request_id="same").open(first, True).read().refusal == (409, "conflict")
-    stopped = Asker(whole.body | {"stop": "<7>"}, key="two", request_id="same")
+    assert RetryingClient(whole.body, key="two", request_id="same").open(first).read().refusal == (409, "conflict")
+    assert RetryingClient(streamed.body, key="two", request_id="same").open(first, True).read().refusal == (
+        409,
+        "conflict",
+    )
+    stopped = RetryingClient(whole.body | {"stop": "<7>"}, key="two", request_id="same")
     assert stopped.open(first, True).read().refusal == (409, "conflict")
     for last, name in [("5", "other"), ("x", "same"), ("-1", "same"), ("unkept", "same")]:
-        stranger = Asker(streamed.body, key="one", request_id=name)
+        stranger = RetryingClient(streamed.body, key="one", request_id=name)
         stranger.ids.append(last)
         assert stranger.open(first, True).read().refusal == (400, "invalid_request")
     computed = it.pool.prefill.computed()
     assert whole.open(first).read().chunks == lab.reference.answer(**whole.body).chunks
     assert it.total("taken_total") == 2 and it.pool.prefill.computed() == computed, "it was answered twice"
 
-    batch = Asker.completing([prompt(9, 2), prompt(9, 3)], 3, "one").open(first).read()
+    batch = RetryingClient.completing([prompt(9, 2), prompt(9, 3)], 3, "one").open(first).read()
     assert len(batch.chunks) == 6 and batch.open(second).read().refusal == (400, "invalid_request")
     with Anthropic(base_url=first.url, api_key="one").messages.stream(
         model="model", messages=HI, max_tokens=5
@@ -107,14 +110,14 @@ def test_in_every_dialect_a_client_that_left_gets_the_rest_of_the_same_answer(st
     }
     for path, body in bodies.items():
         with it.brake.applied(0.05):
-            client = Asker(body, path, "one").open(it.routers[0]).read(6)
+            client = RetryingClient(body, path, "one").open(it.routers[0]).read(6)
             client.connection.close()
             it.wait_until_clean()
-        thief = Asker(body, path, "two", client.headers["Idempotency-Key"])
+        thief = RetryingClient(body, path, "two", client.headers["Idempotency-Key"])
         thief.ids.append("1")
         assert thief.open(it.routers[1], True).read().status == 400
         client.open(it.routers[1]).read()
-        whole = Asker(body, path, "one", client.headers["Idempotency-Key"]).open(it.routers[0], True).read()
+        whole = RetryingClient(body, path, "one", client.headers["Idempotency-Key"]).open(it.routers[0], True).read()
         assert len(whole.events) > 40 and list(map(_steady, client.events)) == list(map(_steady, whole.events))
     assert it.total("taken_over_total") == len(bodies)
 
@@ -123,8 +126,8 @@ def test_a_job_stays_in_the_queue_until_there_is_capacity_keeps_its_place_and_ex
     it = start(router={"queue_timeout_seconds": 6}, decode={"kv_cache_tokens": 1024})
     decode, waiting = it.pool.decode, lambda: it.redis.client.xlen("baton:default:queue:1") - 1
     it.brake.apply(0.1)
-    running = Asker.completing(prompt(500, 0), 500).open(it.routers[0]).read(3)
-    late = Asker.completing(prompt(600, 9), 2).open(it.routers[1]).read()
+    running = RetryingClient.completing(prompt(500, 0), 500).open(it.routers[0]).read(3)
+    late = RetryingClient.completing(prompt(600, 9), 2).open(it.routers[1]).read()
     assert (
         late.refusal == (429, "overloaded")
         and "6 s, which routing.queueTimeoutSeconds" in late.reply["error"]["message"]
@@ -133,7 +136,9 @@ def test_a_job_stays_in_the_queue_until_there_is_capacity_keeps_its_place_and_ex
 
     queued = []
     for number, (length, priority) in enumerate([(600, 0), (10, 0), (900, -1)]):
-        queued.append(Asker.completing(prompt(length, number + 1), 2, priority=priority).open(it.routers[number % 2]))
+        queued.append(
+            RetryingClient.completing(prompt(length, number + 1), 2, priority=priority).open(it.routers[number % 2])
+        )
         eventually(lambda: waiting() == len(queued))
     threading.Event().wait(0.5)
     assert (it.total("taken_total"), decode.jobs()) == (1, 1), "the short one would fit, but it is not its turn"
@@ -142,7 +147,9 @@ def test_a_job_stays_in_the_queue_until_there_is_capacity_keeps_its_place_and_ex
     assert queued[2].read().status == 200 and it.pool.prefill.computed() < computed + 899 + 599, "priority comes first"
     it.brake.release()
     assert_reference(lab, queued[2], *(each.read() for each in queued[:2]))
-    assert_reference(lab, Asker(late.body, request_id=late.headers["Idempotency-Key"]).open(it.routers[0]).read())
+    assert_reference(
+        lab, RetryingClient(late.body, request_id=late.headers["Idempotency-Key"]).open(it.routers[0]).read()
+    )
     it.wait_until_clean()
 
 
@@ -154,7 +161,7 @@ def test_a_stop_string_ends_its_choice_on_whichever_router_has_the_work(lab, sta
         each["text"] for each in lab.reference.answer(prompt(9, 0), 3, **body).chunks[::-1] if each["index"] == 0
     )
     with it.brake.applied(0.02):
-        client = Asker.completing(prompt(9, 0), 150, stop=stop, **body).open(it.routers[0]).read()
+        client = RetryingClient.completing(prompt(9, 0), 150, stop=stop, **body).open(it.routers[0]).read()
     expected = lab.reference.answer(**client.body)
     assert [[each for each in client.chunks if each["index"] == index] for index in (0, 1)] == expected.choices()
     assert it.redis.client.xlen(*it.redis.client.keys("*:answer:*")) < len(expected.chunks) + 100
@@ -166,7 +173,7 @@ def test_a_router_that_was_frozen_past_its_lease_duplicates_no_tokens(lab, start
     it = start()
     freeze(it.routers[1].process)
     with it.brake.applied(0.1):
-        client = Asker.completing(prompt(40, 0), 200).open(it.routers[0]).read(5)
+        client = RetryingClient.completing(prompt(40, 0), 200).open(it.routers[0]).read(5)
         freeze(it.routers[0].process)
         freeze(it.routers[1].process, False)
         client.open(it.routers[1]).read(20)
@@ -183,7 +190,7 @@ def test_a_draining_router_finishes_its_own_clients_and_hands_other_work_back(la
     it = start()
     with it.brake.applied(0.1):
         clients = [
-            Asker.completing(prompt(40, seed), 100 + 200 * (seed % 2)).open(it.routers[seed % 2]).read(2)
+            RetryingClient.completing(prompt(40, seed), 100 + 200 * (seed % 2)).open(it.routers[seed % 2]).read(2)
             for seed in range(6)
         ]
         it.routers[0].process.terminate()
@@ -201,7 +208,7 @@ def test_under_load_no_answer_is_lost_or_duplicated(lab, start, victim):
     def keep_asking(number):
         while not enough.is_set():
             seed = next(seeds)
-            client = Asker.completing(prompt(60, seed), 60, stream=seed % 3 > 0, temperature=1, seed=seed)
+            client = RetryingClient.completing(prompt(60, seed), 60, stream=seed % 3 > 0, temperature=1, seed=seed)
             clients.append(client.insist(it.routers[:: 1 if number % 2 else -1]))
 
     def more_answers():
@@ -246,7 +253,7 @@ def test_under_load_no_answer_is_lost_or_duplicated(lab, start, victim):
 def test_an_answer_outlives_both_its_router_and_a_restart_of_redis(lab, start):
     it = start()
     with it.brake.applied(0.1):
-        client = Asker.completing(prompt(40, 0), 100).open(it.routers[0]).read(10)
+        client = RetryingClient.completing(prompt(40, 0), 100).open(it.routers[0]).read(10)
         it.routers[0].stop()
         it.redis.kill()
         eventually(lambda: not it.total("up"))
@@ -272,7 +279,7 @@ def test_openais_client_takes_heartbeats_between_numbered_events(lab, start):
 def test_an_answer_that_failed_for_lack_of_a_worker_continues_on_a_retry(lab, start):
     it = start(router={"queue_timeout_seconds": 2})
     with it.brake.applied(0.1):
-        client = Asker.completing(prompt(40, 0), 100).open(it.routers[0]).read(5)
+        client = RetryingClient.completing(prompt(40, 0), 100).open(it.routers[0]).read(5)
         it.pool.decode.stop()
     assert client.read().reply["error"]["code"] == "unavailable"
     it.pool.decode.start()
@@ -283,7 +290,7 @@ def test_an_answer_that_failed_for_lack_of_a_worker_continues_on_a_retry(lab, st
 @pytest.mark.slow
 def test_a_whole_answer_outlasts_its_weights(lab, start):
     it = start()
-    client = Asker.completing(prompt(40, 0), 30, stream=False).open(it.routers[0]).read()
+    client = RetryingClient.completing(prompt(40, 0), 30, stream=False).open(it.routers[0]).read()
     first = client.chunks
     for worker in it.pool.living_workers():
         worker.stop()
@@ -296,8 +303,8 @@ def test_a_whole_answer_outlasts_its_weights(lab, start):
 def test_a_superseded_reader_gets_an_error_and_a_job_without_a_reader_leaves_the_queue(lab, start):
     it = start(decode={"kv_cache_tokens": 1024})
     it.brake.apply(0.1)
-    first = Asker.completing(prompt(500, 0), 500).open(it.routers[0]).read(3)
-    orphan = Asker.completing(prompt(600, 1), 2).open(it.routers[1])
+    first = RetryingClient.completing(prompt(500, 0), 500).open(it.routers[0]).read(3)
+    orphan = RetryingClient.completing(prompt(600, 1), 2).open(it.routers[1])
     eventually(lambda: it.redis.client.xlen("baton:default:queue:1") == 2)
     it.routers[1].stop()
     orphan.connection.close()
@@ -308,7 +315,9 @@ def test_a_superseded_reader_gets_an_error_and_a_job_without_a_reader_leaves_the
 
     it.routers[1].start()
     eventually(lambda: it.routers[1].wait_until_ready() and it.total("up") == 2)
-    Asker(first.body, request_id=first.headers["Idempotency-Key"]).open(it.routers[1], True).read(3).connection.close()
+    RetryingClient(first.body, request_id=first.headers["Idempotency-Key"]).open(it.routers[1], True).read(
+        3
+    ).connection.close()
     assert first.read().reply["error"]["code"] == "conflict"
 
 
@@ -320,7 +329,7 @@ def test_a_retried_session_turn_is_stored_once_and_a_reused_id_erases_none(start
 
     def prompt_tokens(again):
         return (
-            Asker(body, "/generate", request_id="id")
+            RetryingClient(body, "/generate", request_id="id")
             .open(it.routers[again], again)
             .read()
             .reply["meta_info"]["prompt_tokens"]
@@ -359,7 +368,7 @@ def test_an_answer_that_redis_evicts_under_a_lagging_reader_has_no_gap(lab, star
     it = start(router={"prepare": partial(reads_lag, lab.folder / "lag")})
     it.routers[1].stop()
     with it.brake.applied(0.1):
-        client = Asker.completing(prompt(40, 0), 60).open(it.routers[0]).read(2)
+        client = RetryingClient.completing(prompt(40, 0), 60).open(it.routers[0]).read(2)
         (stream,) = it.redis.client.keys("*:answer:*")
         (lab.folder / "lag").touch()
         written = it.redis.client.xlen(stream)
@@ -389,8 +398,8 @@ def reads_lag(flag):
 def test_a_request_whose_entry_redis_evicts_is_queued_again(lab, start):
     it = start(decode={"kv_cache_tokens": 1024})
     with it.brake.applied(0.1):
-        running = Asker.completing(prompt(500, 0), 500).open(it.routers[0]).read(3)
-        waiting = Asker.completing(prompt(600, 1), 2).open(it.routers[1])
+        running = RetryingClient.completing(prompt(500, 0), 500).open(it.routers[0]).read(3)
+        waiting = RetryingClient.completing(prompt(600, 1), 2).open(it.routers[1])
         eventually(lambda: it.redis.client.xlen("baton:default:queue:1") == 2)
         it.redis.client.delete("baton:default:queue:1")
     assert_reference(lab, running.read(), waiting.read())
@@ -401,13 +410,13 @@ def test_a_short_request_does_not_wait_in_the_queue_behind_a_flood(lab, start, f
     it = start(router={"api_keys": "one,two"}, decode={"max_requests": 8})
     it.brake.apply(0.05)
     if flood == "a batch":
-        flooding = [Asker.completing([prompt(4, seed) for seed in range(200)], 4000, "two", stream=False)]
+        flooding = [RetryingClient.completing([prompt(4, seed) for seed in range(200)], 4000, "two", stream=False)]
     else:
-        flooding = [Asker.completing(prompt(4, seed), 4000, "one", priority=-1) for seed in range(200)]
+        flooding = [RetryingClient.completing(prompt(4, seed), 4000, "one", priority=-1) for seed in range(200)]
     for each in flooding:
         each.open(it.routers[0])
     eventually(lambda: it.redis.client.xlen("baton:default:queue:1") == 200 and it.pool.decode.jobs() >= 8)
-    assert_reference(lab, Asker.completing(prompt(9, 0), 3, "two").open(it.routers[1]).read())
+    assert_reference(lab, RetryingClient.completing(prompt(9, 0), 3, "two").open(it.routers[1]).read())
     assert it.redis.client.xlen("baton:default:queue:1") >= 200, "none of the flood has ended"
     assert it.total("taken_total") < 30
     for each in flooding:

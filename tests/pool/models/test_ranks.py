@@ -6,9 +6,9 @@ import signal
 import pytest
 
 from baton.store.weights.checkpoint import read_checkpoint
-from baton.store.weights.push import Push
+from baton.store.weights.push import ModelPusher
 from tests.support.calls import Call
-from tests.support.checkpoints import MIXTURES, reference_tokens, tiny_checkpoint
+from tests.support.checkpoints import MOE_MODELS, reference_tokens, tiny_checkpoint
 from tests.support.engine_faults import loading_pays
 from tests.support.handover import SlowHandover
 from tests.support.lora import Lora, write_list
@@ -44,13 +44,13 @@ def assert_handed_over(pool, reference):
         pytest.param("llama", 4, 2, "tcp", marks=slow),
         *(
             pytest.param(name, *sizes, transport, marks=slow)
-            for name, transport in zip(MIXTURES, ["nixl", "tcp"], strict=True)
+            for name, transport in zip(MOE_MODELS, ["nixl", "tcp"], strict=True)
             for sizes in [(1, 2), (2, 1), (2, 2), (2, 4)]
         ),
     ],
 )
 def test_any_two_sizes_pair_and_equal_transformers(lab, tmp_path, model, prefill, decode, transport):
-    source = tiny_checkpoint(tmp_path / "source", **MIXTURES.get(model, {"attention_bias": True, "mlp_bias": True}))
+    source = tiny_checkpoint(tmp_path / "source", **MOE_MODELS.get(model, {"attention_bias": True, "mlp_bias": True}))
     pool = lab.pool(transport, model=numbered(source), **sized(prefill, decode))
     assert [len(each.processes()) for each in (pool.prefill, pool.decode)] == [1 + prefill, 1 + decode]
     assert_handed_over(pool, source)
@@ -116,7 +116,7 @@ def test_a_prefill_worker_is_not_taken_for_dead_while_any_rank_could_write(lab):
 
 @slow
 def test_tiers_and_a_pushed_model_serve_every_size(lab, redis):
-    Push(url := f"{redis.url}/model").run(read_checkpoint(lab.model), lambda _: None, lambda _: None)
+    ModelPusher(url := f"{redis.url}/model").run(read_checkpoint(lab.model), lambda _: None, lambda _: None)
     tokens, settings = (
         prompt(600, 0),
         {"model": url, "kv_shared": True, "redis_url": redis.url, "prepare": loading_pays},

@@ -8,7 +8,7 @@ import msgspec
 import pytest
 
 from baton.api.http.streaming import HOLD_SECONDS
-from baton.protocol.router_report import REPORT_PATH, Demand, RouterReport
+from baton.protocol.router_report import REPORT_PATH, RouterLoad, RouterReport
 from tests.support.calls import Call, Reference
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.handover import BusyDecode, SlowHandover
@@ -124,12 +124,13 @@ def test_a_report_says_what_requests_wait_for_and_takes_only_the_pool_token(lab)
     first, second = handover.begin(), Call(router, prompt(1500, 1), 4)
     eventually(
         lambda: (
-            demand_of(router) == Demand(arrivals=2, open=2, waiting_tokens=1500, unread_prompts=1, unread_tokens=960)
+            demand_of(router)
+            == RouterLoad(arrivals=2, open=2, waiting_tokens=1500, unread_prompts=1, unread_tokens=960)
         )
     )
     handover.brake.release()
     lab.reference.assert_same(first, second)
-    assert demand_of(router) == Demand(arrivals=2)
+    assert demand_of(router) == RouterLoad(arrivals=2)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,14 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from baton.protocol.job import Admitted, Job, StageTimings, Tokens
 from baton.protocol.wire import CloseCall, Dispatch, OpenCall, WorkerMessage
-from baton_router.status.schema import LATENCY_PATH, REQUESTS_PATH, TIMELINE_PATH, Latency, RequestSummary, Timeline
+from baton_router.status.schema import (
+    LATENCY_PATH,
+    REQUESTS_PATH,
+    TIMELINE_PATH,
+    LatencyReport,
+    RequestSummary,
+    Timeline,
+)
 from tests.support.calls import Call
 from tests.support.pool import TOKEN, fetch, prompt, running_pool
 from tests.support.posting import post
@@ -104,7 +111,7 @@ def test_only_the_key_that_made_a_request_sees_it(pool):
 def test_a_key_sees_only_its_own_latencies_and_an_unauthorized_request_gets_no_timeline(pool):
     def counts(key):
         pool.router.metric("baton_inter_token_seconds_count")  # which counts the latest gaps
-        latency = read(pool.router, LATENCY_PATH, Latency, key)
+        latency = read(pool.router, LATENCY_PATH, LatencyReport, key)
         return [each.overall.count for each in (latency.first_token, latency.inter_token)]
 
     (first, gaps), theirs = counts(OURS), counts(THEIRS)
@@ -134,7 +141,7 @@ def test_a_busy_key_loses_its_own_oldest_requests_and_keeps_only_so_much_of_each
 
 def test_the_metrics_count_what_clients_were_served(pool):
     servers, tokens = (pool.router, pool.prefill, pool.decode), prompt(100, 4)
-    before, window = list(map(samples, servers)), read(pool.router, LATENCY_PATH, Latency)
+    before, window = list(map(samples, servers)), read(pool.router, LATENCY_PATH, LatencyReport)
     for _ in range(2):
         post(pool.router, tokens, 5, key=OURS, n=2)
     assert post(pool.router, tokens, 5, key="wrong").status == 401
@@ -159,7 +166,7 @@ def test_the_metrics_count_what_clients_were_served(pool):
         assert worker["baton_prefix_cache_hit_tokens_total",] == 96
         assert worker["baton_first_token_seconds_count",] == worker["baton_kv_transfers_total", "failed"] == 0
     assert [pool.router.metric("baton_ready_workers", role=role) for role in ("prefill", "decode")] == [1, 1]
-    later = read(pool.router, LATENCY_PATH, Latency)
+    later = read(pool.router, LATENCY_PATH, LatencyReport)
     assert later.first_token.overall.count - window.first_token.overall.count == 2
     assert 0 < later.inter_token.overall.p50 <= later.inter_token.overall.p99
 

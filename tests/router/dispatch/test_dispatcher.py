@@ -7,11 +7,11 @@ import pytest
 from baton.protocol.job import Admitted, Failed, KVTransferred, Tokens
 from baton.protocol.output_queue import MAX_UNREAD_EVENTS
 from baton.protocol.wire import EngineLoad
-from baton.utils.arrival import Arrival
+from baton.utils.queue_time import QueueTimeTracker
 from baton_router.dispatch import queue_timeout
 from baton_router.dispatch.dispatcher import TICK_SECONDS, Dispatcher
 from baton_router.dispatch.request import MAX_CONSECUTIVE_LOSSES, MAX_FAILED_ATTEMPTS
-from baton_router.policy.disaggregation import RoutingPolicy
+from baton_router.policy.disaggregation import RoutingConfig
 from baton_router.workers.state import STALE_TICKS
 from tests.router.harness import REFUSED, TIMEOUT, UNREACHABLE, Router, failure, route_of
 
@@ -253,7 +253,7 @@ def test_a_slow_readers_job_leaves_the_worker_until_it_has_caught_up():
 
 
 def test_a_batchs_jobs_wait_for_as_long_as_one_of_them_is_served():
-    router, arrival = Router("d"), Arrival(0)
+    router, arrival = Router("d"), QueueTimeTracker(0)
     queued = router.submit(arrival=arrival)
     arrival.job_admitted()
     router.wait(3 * TIMEOUT)
@@ -296,7 +296,7 @@ def test_a_loading_worker_extends_the_timeout_up_to_a_limit_and_a_blocked_one_do
     monkeypatch.setattr(queue_timeout, "MAX_LOADING_SECONDS", 5 * TIMEOUT)
     for obstacle, seconds in [(None, 6 * TIMEOUT), ("No device", TIMEOUT)]:
         router = Router()
-        router.dispatcher = Dispatcher(RoutingPolicy(waits_for_workers=True), TIMEOUT, itertools.count().__next__)
+        router.dispatcher = Dispatcher(RoutingConfig(waits_for_workers=True), TIMEOUT, itertools.count().__next__)
         router.add("d1", ready=False, fingerprint="", obstacle=obstacle)
         request = router.submit()
         router.wait(seconds - 1)

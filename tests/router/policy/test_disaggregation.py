@@ -3,11 +3,11 @@ import pytest
 from baton.protocol.step_cost import NO_TARGET, StepCostModel
 from baton.protocol.wire import EngineLoad, WorkerStatus
 from baton.utils.errors import RequestError
-from baton_router.policy.disaggregation import Placement, RoutingPolicy, place
-from baton_router.policy.load_balancing import Candidate, Pair
+from baton_router.policy.disaggregation import Placement, RoutingConfig, place
+from baton_router.policy.load_balancing import Candidate, WorkerPair
 from baton_router.workers.state import WorkerState
 
-AUTO = RoutingPolicy()
+AUTO = RoutingConfig()
 
 
 def worker(role, requests=0, queued=0, token_seconds=0.002, context=4096, **costs):
@@ -17,7 +17,7 @@ def worker(role, requests=0, queued=0, token_seconds=0.002, context=4096, **cost
 
 
 def placed(tokens, policy=AUTO, streams=0, decode_queue=0, **prefill):
-    return place(tokens, Pair(worker("decode", streams, decode_queue), worker("prefill", **prefill)), policy)
+    return place(tokens, WorkerPair(worker("decode", streams, decode_queue), worker("prefill", **prefill)), policy)
 
 
 def test_a_short_prompt_is_prefilled_locally_and_a_long_one_remotely():
@@ -43,39 +43,39 @@ def test_a_slower_prefill_worker_gets_fewer_prompts():
 @pytest.mark.parametrize("streams", [0, 1])
 def test_a_prefill_worker_that_has_learned_the_cost_of_attention_keeps_the_long_prompts(streams):
     prefill = worker("prefill", context=65536, attention_seconds=1e-5, mean_position=40_000)
-    placement = place(50_000, Pair(worker("decode", streams, context=65536), prefill), AUTO)
+    placement = place(50_000, WorkerPair(worker("decode", streams, context=65536), prefill), AUTO)
     assert placement.remote and 5000 < placement.max_local_tokens < 30_000
 
 
 def test_decode_prefills_locally_only_if_a_chunks_fixed_cost_fits_the_itl_target():
     def kept(chunk_seconds):
-        pair = Pair(worker("decode", 1, chunk_seconds=chunk_seconds), worker("prefill"))
-        return place(2000, pair, RoutingPolicy(itl_target=0.05)).max_local_tokens
+        pair = WorkerPair(worker("decode", 1, chunk_seconds=chunk_seconds), worker("prefill"))
+        return place(2000, pair, RoutingConfig(itl_target=0.05)).max_local_tokens
 
     assert kept(0.012) > 100 and kept(0.031) == 1
 
 
 def test_decode_prefills_nothing_that_would_break_the_itl_target():
-    assert placed(512, RoutingPolicy(itl_target=0.015), streams=1, queued=10**6) == Placement(True, 1, 0.015)
-    assert not placed(512, RoutingPolicy(itl_target=0.1), streams=1, queued=512).remote
+    assert placed(512, RoutingConfig(itl_target=0.015), streams=1, queued=10**6) == Placement(True, 1, 0.015)
+    assert not placed(512, RoutingConfig(itl_target=0.1), streams=1, queued=512).remote
 
 
 def test_a_prefill_queue_within_the_ttft_target_does_not_cause_local_prefill():
-    assert placed(512, RoutingPolicy(ttft_target=10), queued=2048).remote
-    assert not placed(512, RoutingPolicy(ttft_target=3), queued=2048).remote
+    assert placed(512, RoutingConfig(ttft_target=10), queued=2048).remote
+    assert not placed(512, RoutingConfig(ttft_target=3), queued=2048).remote
 
 
 def test_always_sends_all_but_a_single_token():
-    assert placed(2, RoutingPolicy(always=True)) == Placement(True)
-    assert not placed(1, RoutingPolicy(always=True)).remote
+    assert placed(2, RoutingConfig(always=True)) == Placement(True)
+    assert not placed(1, RoutingConfig(always=True)).remote
 
 
 def test_a_prompt_too_long_for_prefill_is_local_under_auto_and_refused_under_always():
     assert not placed(5000).remote
     with pytest.raises(RequestError, match="4096"):
-        placed(5000, RoutingPolicy(always=True))
+        placed(5000, RoutingConfig(always=True))
 
 
 def test_the_default_itl_limit_applies_only_while_there_is_a_prefill_worker():
     assert placed(8).itl_target == NO_TARGET
-    assert place(512, Pair(worker("decode"), None), AUTO) == Placement(False, itl_target=None)
+    assert place(512, WorkerPair(worker("decode"), None), AUTO) == Placement(False, itl_target=None)

@@ -12,9 +12,9 @@ from msgspec import structs
 from baton.protocol.job import Admitted, Failed, Job, Tokens
 from baton.protocol.model_card import ModelCard
 from baton.protocol.wire import WORKER_PROTOCOL
-from baton.utils.arrival import Arrival
+from baton.utils.queue_time import QueueTimeTracker
 from baton_router.dispatch.dispatcher import Dispatcher
-from baton_router.policy.disaggregation import RoutingPolicy
+from baton_router.policy.disaggregation import RoutingConfig
 from baton_router.workers import connection as module
 from baton_router.workers.connection import WorkerConnection
 from benchmarks import router as benchmark
@@ -27,7 +27,7 @@ CARD = ModelCard(name="m", fingerprint="f", context_tokens=9999, vocab_size=99, 
 
 @asynccontextmanager
 async def connected(**status):
-    dispatcher = Dispatcher(RoutingPolicy(), 60, itertools.count().__next__)
+    dispatcher = Dispatcher(RoutingConfig(), 60, itertools.count().__next__)
     async with MockWorker("decode", CARD).serving() as mock, aiohttp.ClientSession() as http:
         mock.status = structs.replace(mock.status, **status)
         worker = WorkerConnection(mock.url, "decode", http, dispatcher)
@@ -45,7 +45,9 @@ async def connected(**status):
 
 def submit(dispatcher, prompt=(5,)):
     now = time.monotonic()
-    return dispatcher.submit(Job(id="j", fingerprint="f", prompt=list(prompt), max_tokens=9), Arrival(now), now)
+    return dispatcher.submit(
+        Job(id="j", fingerprint="f", prompt=list(prompt), max_tokens=9), QueueTimeTracker(now), now
+    )
 
 
 async def next_event(request):

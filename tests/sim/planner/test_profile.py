@@ -9,7 +9,7 @@ from msgspec import structs
 from baton.config.manifest import read_pool
 from baton.utils.errors import BatonError
 from baton_sim.planner.fitting import ProbeLimits, fit, fit_slowdown, probes
-from baton_sim.planner.profile import Curve, ProfiledCosts, Slowdown, as_json, read_profile
+from baton_sim.planner.profile import PiecewiseLinear, ProfiledCosts, Slowdown, as_json, read_profile
 from baton_sim.planner.replay import PoolLayout, Replay
 from baton_sim.planner.traces import TraceRequest
 from tests.sim.planner.synthetic_profile import WORKER, pool, profile_of
@@ -64,8 +64,8 @@ def test_a_broken_profile_is_refused_with_its_cause(tmp_path, right, wrong, reas
 
 
 def test_a_curve_is_straight_between_and_beyond_its_points_but_never_falls_beyond():
-    assert [Curve({8: 5, 2: 2, 4: 4})[each] for each in (1, 3, 6, 8, 16)] == [2, 3, 4.5, 5, 7]
-    assert Curve({1: 2, 2: 1})[100] == 1
+    assert [PiecewiseLinear({8: 5, 2: 2, 4: 4})[each] for each in (1, 3, 6, 8, 16)] == [2, 3, 4.5, 5, 7]
+    assert PiecewiseLinear({1: 2, 2: 1})[100] == 1
 
 
 @pytest.mark.parametrize(("on_gpu", "context"), [(False, 64), (False, 8192), (True, 32768)])

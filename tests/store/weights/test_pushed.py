@@ -16,7 +16,7 @@ from baton.models.registry import build_model
 from baton.store.redis import RedisServer
 from baton.store.weights import push as pushing
 from baton.store.weights.checkpoint import read_checkpoint
-from baton.store.weights.push import Push
+from baton.store.weights.push import ModelPusher
 from baton.store.weights.pushed import PushedModel
 from baton.store.weights.source import open_checkpoint
 from baton.utils.errors import BatonError
@@ -35,7 +35,7 @@ def models(tmp_path_factory):
 
 
 def push(folder, url, advance=lambda _: None):
-    Push(url).run(read_checkpoint(folder), lambda _: None, advance)
+    ModelPusher(url).run(read_checkpoint(folder), lambda _: None, advance)
 
 
 def assert_equal(url, folder):

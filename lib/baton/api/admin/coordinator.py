@@ -29,7 +29,7 @@ class AdminWorkers(Protocol):
         """Store the desired state for each origin's workers. Return the states as they must be sent."""
 
 
-class WorkerChange(Struct):
+class WorkerAdminStatus(Struct):
     id: str
     fingerprint: str
     released: tuple[MemoryTag, ...]
@@ -40,13 +40,13 @@ class AdminCoordinator:
         self.busy = asyncio.Lock()
         self._pool = pool
 
-    async def release(self, tags: Sequence[MemoryTag], timeout: float) -> list[WorkerChange]:
+    async def release(self, tags: Sequence[MemoryTag], timeout: float) -> list[WorkerAdminStatus]:
         return await self._change(lambda state: _with_released(state, {*state.released, *tags}), False, timeout)
 
-    async def resume(self, tags: Sequence[MemoryTag], timeout: float) -> list[WorkerChange]:
+    async def resume(self, tags: Sequence[MemoryTag], timeout: float) -> list[WorkerAdminStatus]:
         return await self._change(lambda state: _with_released(state, {*state.released} - {*tags}), False, timeout)
 
-    async def update(self, source: str | None, timeout: float) -> list[WorkerChange]:
+    async def update(self, source: str | None, timeout: float) -> list[WorkerAdminStatus]:
         return await self._change(lambda state: structs.replace(state, source=source), True, timeout)
 
     async def flush(self) -> int:
@@ -62,7 +62,7 @@ class AdminCoordinator:
                 errors.append(error)
         raise errors[0]
 
-    async def _change(self, edit: Edit, new_weights: bool, timeout: float) -> list[WorkerChange]:
+    async def _change(self, edit: Edit, new_weights: bool, timeout: float) -> list[WorkerAdminStatus]:
         if self.busy.locked():
             raise RequestError("conflict", "Another change is under way. Try again when it has ended.")
         async with self.busy:
@@ -79,7 +79,7 @@ class AdminCoordinator:
         done = [(worker, result) for worker, result in results if releases or not result.exits]
         if errors := [f"{worker.id}: {result.refusal}" for worker, result in done if result.refusal]:
             raise RequestError("conflict", f"{len(errors)} of {len(workers)} workers have not changed. {errors[0]}")
-        return [WorkerChange(worker.id, result.fingerprint, result.released) for worker, result in done]
+        return [WorkerAdminStatus(worker.id, result.fingerprint, result.released) for worker, result in done]
 
     async def _next_state(self, workers: Sequence[AdminWorker], edit: Edit, new_weights: bool) -> AdminState:
         """The new state for workers of one origin. It asks them first, as another router may have changed them."""

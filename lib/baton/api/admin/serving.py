@@ -28,19 +28,19 @@ class AdminFields(RequestModel):
     model_config = ConfigDict(extra="forbid")
 
 
-class ChangeRequest(AdminFields):
+class AdminChangeRequest(AdminFields):
     timeout: Annotated[float, Field(gt=0, le=86400)] = 600
 
 
-class MemoryRequest(ChangeRequest):
+class MemoryRequest(AdminChangeRequest):
     tags: Annotated[list[MemoryTag], Field(max_length=8)] = Field(default_factory=lambda: list(MEMORY_TAGS))
 
 
-class UpdateRequest(ChangeRequest):
+class UpdateWeightsRequest(AdminChangeRequest):
     source: Annotated[str, Field(max_length=1024), AfterValidator(_check_source)] | None = None
 
 
-class ReadRequest(AdminFields):
+class ReadWeightRequest(AdminFields):
     name: Annotated[str, Field(max_length=1024)]
     rows: Annotated[int, Field(ge=1, le=1 << 20)] = 1
 
@@ -52,10 +52,10 @@ def admin_endpoints(coordinator: AdminCoordinator) -> list[Endpoint]:
     async def resume_memory(body: MemoryRequest) -> object:
         return {"workers": await coordinator.resume(body.tags, body.timeout)}
 
-    async def update_weights(body: UpdateRequest) -> object:
+    async def update_weights(body: UpdateWeightsRequest) -> object:
         return {"workers": await coordinator.update(body.source, body.timeout)}
 
-    async def read_weight(body: ReadRequest) -> object:
+    async def read_weight(body: ReadWeightRequest) -> object:
         found = await coordinator.read(body.name, body.rows)
         return {"name": body.name, "shape": found.shape, "values": found.values, "fingerprint": found.fingerprint}
 
@@ -65,8 +65,8 @@ def admin_endpoints(coordinator: AdminCoordinator) -> list[Endpoint]:
     return [
         _endpoint("release_memory", MemoryRequest, release_memory),
         _endpoint("resume_memory", MemoryRequest, resume_memory),
-        _endpoint("update_weights", UpdateRequest, update_weights),
-        _endpoint("read_weight", ReadRequest, read_weight),
+        _endpoint("update_weights", UpdateWeightsRequest, update_weights),
+        _endpoint("read_weight", ReadWeightRequest, read_weight),
         _endpoint("flush_cache", AdminFields, flush_cache),
     ]
 

@@ -9,7 +9,7 @@ from msgspec import Struct
 from pydantic import BeforeValidator, ConfigDict, Field
 
 from baton.api.errors import invalid
-from baton.api.input.chat import MAX_MESSAGES, Chat, ChatMessage
+from baton.api.input.chat import MAX_MESSAGES, ChatInput, ChatMessage
 from baton.api.input.fields import FAIL_FAST, SchemaHolder, TaggedModel, string_shorthand
 from baton.api.input.message_builder import MessageBuilder, SingleChoiceRequest, paragraphs
 from baton.api.input.multimodal.attachments import Attachment, omitted_note
@@ -160,7 +160,7 @@ class MessagesRequest(SingleChoiceRequest):
     output_config: OutputConfigParam = OutputConfigParam()
     output_format: FormatParam | None = None  # its name while it was in beta
 
-    def chat(self) -> Chat:
+    def chat(self) -> ChatInput:
         messages = self._messages()
         if messages[-1].role == "assistant" and messages[-1].is_empty:  # there is nothing to continue
             messages.pop()
@@ -168,7 +168,7 @@ class MessagesRequest(SingleChoiceRequest):
             raise invalid("messages", "must have some content")
         prefilled = messages[-1].role == "assistant" and not messages[-1].tool_calls
         thinking = self.thinking.type != "disabled" if self.enable_thinking is None else self.enable_thinking
-        return Chat(messages, self._toolset(), self._constraint(), thinking, "open" if prefilled else "new_turn")
+        return ChatInput(messages, self._toolset(), self._constraint(), thinking, "open" if prefilled else "new_turn")
 
     def _messages(self) -> list[ChatMessage]:
         builder = MessageBuilder()
@@ -289,13 +289,13 @@ class BlockStop(Struct, tag="content_block_stop"):
     index: int
 
 
-class MessageStopped(Struct):
+class StopDelta(Struct):
     stop_reason: StopReason | None
     stop_sequence: str | None
 
 
-class MessageEnding(Struct, tag="message_delta"):
-    delta: MessageStopped
+class MessageDeltaEvent(Struct, tag="message_delta"):
+    delta: StopDelta
     usage: MessageUsage
 
 
@@ -307,4 +307,4 @@ class Ping(Struct, tag="ping"):
     pass
 
 
-MessageEvent = MessageStart | BlockStart | BlockDelta | BlockStop | MessageEnding | MessageStop | Ping
+MessageEvent = MessageStart | BlockStart | BlockDelta | BlockStop | MessageDeltaEvent | MessageStop | Ping

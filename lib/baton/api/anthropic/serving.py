@@ -41,8 +41,8 @@ class MessageSerializer(BlockSerializer[protocol.MessagesRequest]):
         return _event(protocol.BlockDelta(index, protocol.InputDelta(event.text)))
 
     def end_events(self) -> bytes:
-        stopped = protocol.MessageStopped(*self._stop_reason())
-        return _event(protocol.MessageEnding(stopped, self._usage())) + _event(protocol.MessageStop())
+        stopped = protocol.StopDelta(*self._stop_reason())
+        return _event(protocol.MessageDeltaEvent(stopped, self._usage())) + _event(protocol.MessageStop())
 
     def error_events(self, error: RequestError) -> bytes:
         return named_event("error", error_body(error, MESSAGES_PATH))

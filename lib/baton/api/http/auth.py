@@ -16,7 +16,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from baton.api.errors import error_response
 from baton.api.http.caller import CALLER, Caller
-from baton.config.keys import Keys, read_admin_keys, read_keys
+from baton.config.keys import ApiKeys, read_admin_keys, read_keys
 from baton.config.settings import ApiSettings
 from baton.telemetry.request_context import current_context
 from baton.utils.errors import BatonError, RequestError
@@ -41,14 +41,14 @@ class PoolToken:
     def __init__(self, token: str) -> None:
         self._token = token.strip().encode()  # HTTP trims headers, and a token from a file often ends with a newline
 
-    def admits(self, headers: Headers) -> bool:
+    def accepts(self, headers: Headers) -> bool:
         return hmac.compare_digest(_bearer(headers), self._token)
 
 
 class KeySet:
     """The keys of one kind: those from a setting, and those from files, which may change."""
 
-    def __init__(self, kind: str, read: Callable[[], Keys], path: str | None) -> None:
+    def __init__(self, kind: str, read: Callable[[], ApiKeys], path: str | None) -> None:
         self._kind, self._read, self._path = kind, read, path
         self._salt = secrets.token_bytes(32)
         from_settings, from_files = read()
@@ -85,7 +85,7 @@ class KeySet:
         for _ in range(2 if self._path else 0):
             await asyncio.to_thread(self.reread)
 
-    async def follow_files(self) -> None:
+    async def watch_key_files(self) -> None:
         while self._path:
             await asyncio.sleep(REREAD_SECONDS)
             await asyncio.to_thread(self.reread)
@@ -159,17 +159,17 @@ class Authenticator:
         self._is_open = is_open
         self._secret = settings.required_pool_token().encode() if settings.pool_token else secrets.token_bytes(32)
 
-    def announce(self) -> None:
+    def log_key_status(self) -> None:
         if self.api_keys and self.api_keys.configured:
             log.info("API keys are on: %s", self.api_keys.describe())
         elif self.api_keys:
             log.info("API keys are off: whoever reaches this server may use it. BATON_API_KEYS turns them on")
         log.info("Admin keys, for %s: %s", ADMIN_PREFIX, self.admin_keys.describe() or "none, so it is closed")
 
-    async def follow_files(self) -> None:
+    async def watch_key_files(self) -> None:
         """A background task that rereads the API key files. It never returns."""
         if self.api_keys:
-            await self.api_keys.follow_files()
+            await self.api_keys.watch_key_files()
         await asyncio.Event().wait()
 
     def guard(self, app: ASGIApp) -> ASGIApp:
@@ -201,7 +201,7 @@ class Authenticator:
         sent = [each for each in (bearer, headers.get("x-api-key", "").encode("latin-1").strip()) if each]
         key = b""
         if self.token:
-            if not is_open and not self.token.admits(headers):
+            if not is_open and not self.token.accepts(headers):
                 raise RequestError("unauthorized", _NEEDS_TOKEN)
         elif self.api_keys and self.api_keys.configured:
             if not (key := next((each for each in sent if each in self.api_keys), b"")) and not is_open:

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
-from baton.api.http.protocol import BODY_ARRIVED
+from baton.api.http.uvicorn_protocol import BODY_ARRIVED
 from baton.api.input.json_parsing import parse
 from baton.utils.clock import active_timeout
 from baton.utils.errors import RequestError

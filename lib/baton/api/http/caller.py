@@ -12,7 +12,7 @@ from starlette.types import Scope
 from baton.api.backend import Backend, WrappedBackend
 from baton.config.settings import CacheScope
 from baton.protocol.job import Job, Output
-from baton.utils.arrival import Arrival
+from baton.utils.queue_time import QueueTimeTracker
 
 CALLER = "baton.caller"  # scope key
 
@@ -56,7 +56,7 @@ class CallerBackend(WrappedBackend):
         # The tenant id is not used, as it changes with the pool token, which a disk or Redis tier outlives.
         self._salt = caller.storage_key("\0prefix cache") if caller.key and cache_scope == "key" else ""
 
-    def generate(self, job: Job, arrival: Arrival) -> AsyncGenerator[Output, None]:
+    def generate(self, job: Job, arrival: QueueTimeTracker) -> AsyncGenerator[Output, None]:
         job.tenant, job.request = self._tenant, self._request
         if self._salt:
             job.cache_salt = hashlib.sha256(json.dumps([self._salt, job.cache_salt]).encode()).hexdigest()

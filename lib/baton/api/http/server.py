@@ -13,8 +13,8 @@ from typing import Any
 import uvicorn
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from baton.api.http.protocol import HttpProtocol
 from baton.api.http.streaming import with_direct_chunks
+from baton.api.http.uvicorn_protocol import HttpProtocol
 from baton.protocol.wire import MAX_MESSAGE_BYTES
 from baton.utils.gc_tuning import SERVER_GC_THRESHOLD, tune_gc
 from baton.utils.sockets import BACKLOG

@@ -123,7 +123,7 @@ Messages = Annotated[list[ChatMessage], Field(max_length=MAX_MESSAGES, fail_fast
 
 
 @dataclass(frozen=True)
-class Chat:
+class ChatInput:
     """A conversation to complete. Its methods tokenize, so they block."""
 
     messages: list[ChatMessage]
@@ -140,7 +140,7 @@ class Chat:
     def encode(self, model: ServedModel, limit: int | None = None) -> list[int]:
         return self._encode(model, self._render(model), limit)[0]
 
-    def answer(self, unique_id: str, model: ServedModel, options: SamplingOptions) -> OutputProcessor:
+    def create_output(self, unique_id: str, model: ServedModel, options: SamplingOptions) -> OutputProcessor:
         rendered, continues = self._render(model), self.ending == "open"
         names = frozenset(tool.name for tool in self.toolset.callable)
         if names and not model.format.calls:

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal
 from pydantic import model_validator
 
 from baton.api.errors import invalid
-from baton.api.input.chat import Chat, ChatMessage
+from baton.api.input.chat import ChatInput, ChatMessage
 from baton.api.input.chat_template.messages import Role, join_parts
 from baton.api.input.multimodal.attachments import Attachment
 from baton.api.input.sampling_options import SamplingOptions, is_absent
@@ -89,4 +89,4 @@ class SingleChoiceRequest(SamplingOptions):
         return fields
 
     @abstractmethod
-    def chat(self) -> Chat: ...
+    def chat(self) -> ChatInput: ...

@@ -14,8 +14,8 @@ from baton.api.errors import error_event
 from baton.api.http.endpoint import ApiRequest, Endpoints
 from baton.api.http.streaming import EventStream, json_response
 from baton.api.input.sampling_options import RequestModel
-from baton.api.openai import requests as protocol
-from baton.api.openai.requests import ChatRequest, Completion, CompletionRequest, Model, Usage, token_logprobs
+from baton.api.openai import protocol
+from baton.api.openai.protocol import ChatRequest, Completion, CompletionRequest, Model, Usage, token_logprobs
 from baton.api.output.choice import Delta, PositionLogprobs
 from baton.api.output.processor import OutputProcessor
 
@@ -30,7 +30,7 @@ class _Serializer:
     def __init__(self, output: OutputProcessor, id_prefix: str) -> None:
         self._id, self._pieces = f"{id_prefix}-{output.id}", output.model.pieces
         # Every chunk repeats the fingerprint, so it is cut to what tells versions of the weights apart.
-        self._header = int(time.time()), output.model.card.name, output.tasks[0].job.fingerprint[:16]
+        self._header = int(time.time()), output.model.card.name, output.prompts[0].job.fingerprint[:16]
 
 
 class CompletionSerializer(_Serializer):
@@ -97,13 +97,13 @@ async def list_models(request: ApiRequest[RequestModel]) -> Response:
 @routes.add("/v1/models/{id:path}", "Describe the model or an adapter", None, Model)
 async def retrieve_model(request: ApiRequest[RequestModel]) -> Response:
     name = request.scope["path_params"]["id"]
-    model = await request.backend.model(name, or_last=True)
+    model = await request.backend.model(name, metadata_only=True)
     model.named(name)  # raises, with the reason, if that name is not served
     return json_response(next(each for each in Model.all_of(model) if each.id == name))
 
 
 async def _prepare(request: _Request) -> tuple[OutputProcessor, ChatSerializer | CompletionSerializer]:
-    output = await request.with_model(request.body.model, partial(request.body.answer, request.id))
+    output = await request.with_model(request.body.model, partial(request.body.create_output, request.id))
     is_chat = isinstance(request.body, ChatRequest)
     return output, ChatSerializer(output, "chatcmpl") if is_chat else CompletionSerializer(output, "cmpl")
 

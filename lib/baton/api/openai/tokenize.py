@@ -11,7 +11,7 @@ from baton.api.http.endpoint import ApiRequest, Endpoints
 from baton.api.input.fields import FAIL_FAST
 from baton.api.input.sampling_options import RequestModel, TokenId
 from baton.api.model import ServedModel
-from baton.api.openai.requests import ChatFields
+from baton.api.openai.protocol import ChatFields
 
 MAX_TOKENS = 1 << 18  # more than most contexts, because clients use /tokenize to see whether a text is too long
 

@@ -122,7 +122,7 @@ class BlockSerializer(ABC, Generic[Body]):
 
     def prepare(self, model: ServedModel) -> None:
         """Render and tokenize the prompt, which blocks. Only `error_events` may be called before it."""
-        self.output = self.body.chat().answer(self.request.id, model, self.body)
+        self.output = self.body.chat().create_output(self.request.id, model, self.body)
 
     @abstractmethod
     def response(self) -> Struct:

@@ -16,8 +16,8 @@ from baton.api.output.choice import ChoiceProcessor, Delta, DeltaAccumulator, de
 from baton.api.output.detokenizer import Detokenizer
 from baton.protocol.job import Admitted, Job, PromptLogprobs, Tokens
 from baton.telemetry.request_context import RequestContext, current_context
-from baton.utils.arrival import Arrival
 from baton.utils.errors import RequestError
+from baton.utils.queue_time import QueueTimeTracker
 
 MAX_BUFFERED_LOGPROBS = 1 << 19  # in a response that is not streamed; a worker's memory budget allows for these
 MAX_CONCURRENT_CHOICES = 256  # of one request, so that a large batch does not fill a worker's queue
@@ -38,23 +38,23 @@ class PromptState:
 class OutputProcessor:
     """Processes the output of all of a request's prompts. Choice indices run on from one prompt to the next."""
 
-    def __init__(self, unique_id: str, model: ServedModel, tasks: list[PromptState]) -> None:
-        for number, state in enumerate(tasks):
-            state.job.id = unique_id if len(tasks) == 1 else f"{unique_id}-{number}"
-        counts = [len(state.job.choices) for state in tasks]
+    def __init__(self, unique_id: str, model: ServedModel, prompts: list[PromptState]) -> None:
+        for number, state in enumerate(prompts):
+            state.job.id = unique_id if len(prompts) == 1 else f"{unique_id}-{number}"
+        counts = [len(state.job.choices) for state in prompts]
         self.id = unique_id
         self.model = model
-        self.tasks = tasks
+        self.prompts = prompts
         self.choice_count = sum(counts)
-        self.prompt_tokens = sum(len(state.job.prompt) for state in tasks)
+        self.prompt_tokens = sum(len(state.job.prompt) for state in prompts)
         self._first_indices = [0, *accumulate(counts)]
         self._choices: list[ChoiceProcessor] = []
-        self._concurrent_jobs = min(len(tasks), MAX_CONCURRENT_CHOICES // max(counts))
+        self._concurrent_jobs = min(len(prompts), MAX_CONCURRENT_CHOICES // max(counts))
         self._admitted = self._finished = 0
 
     @property
     def cached_tokens(self) -> int:
-        return sum(state.cached_tokens for state in self.tasks)
+        return sum(state.cached_tokens for state in self.prompts)
 
     @property
     def completion_tokens(self) -> int:
@@ -70,9 +70,9 @@ class OutputProcessor:
 
     def deltas(self, backend: Backend, arrived: float) -> AsyncGenerator[Delta | None, None]:
         """Yield every choice's deltas, the last of each with `finish`. One None says that the request is admitted."""
-        arrival = Arrival(arrived)
-        jobs = (self._job_deltas(number, backend, arrival) for number in range(len(self.tasks)))
-        return next(jobs) if len(self.tasks) == 1 else merged(jobs, self._concurrent_jobs)
+        arrival = QueueTimeTracker(arrived)
+        jobs = (self._job_deltas(number, backend, arrival) for number in range(len(self.prompts)))
+        return next(jobs) if len(self.prompts) == 1 else merged(jobs, self._concurrent_jobs)
 
     async def collect(self, backend: Backend, arrived: float) -> list[Delta]:
         """Run to the end, and return each choice as one delta, in order."""
@@ -89,8 +89,10 @@ class OutputProcessor:
                         raise invalid("logprobs", f"stream a response of more than {MAX_BUFFERED_LOGPROBS} logprobs")
         return [choice.result() for choice in choices]
 
-    async def _job_deltas(self, number: int, backend: Backend, arrival: Arrival) -> AsyncGenerator[Delta | None, None]:
-        state = self.tasks[number]
+    async def _job_deltas(
+        self, number: int, backend: Backend, arrival: QueueTimeTracker
+    ) -> AsyncGenerator[Delta | None, None]:
+        state = self.prompts[number]
         job, choices = state.job, self._create_choices(number)
         wants_prompt_logprobs = job.scored_from is not None
         if job.max_tokens == 0 and not wants_prompt_logprobs:
@@ -144,7 +146,7 @@ class OutputProcessor:
         return [Delta(choice.index, text, None, logprobs) for choice in choices]
 
     def _create_choices(self, number: int) -> list[ChoiceProcessor]:
-        state, pieces = self.tasks[number], self.model.pieces
+        state, pieces = self.prompts[number], self.model.pieces
         continues_text = state.continues_prompt and any(pieces[token] for token in reversed(state.job.prompt))
         if state.job.grammar and (not state.parser or state.parser.constrained):
             continues_text = True  # a grammar counts the first space, which SentencePiece's decoder would drop

@@ -15,8 +15,8 @@ from baton.api.input.sampling_options import Int64
 from baton.api.output.async_generators import closing, merged
 from baton.protocol.job import Admitted, Job, Tokens
 from baton.telemetry.request_context import current_context
-from baton.utils.arrival import Arrival
 from baton.utils.errors import WEIGHTS_REPLACED, ModelReplacedError, RequestError
+from baton.utils.queue_time import QueueTimeTracker
 
 MAX_CONCURRENT_JOBS = 64  # of one request, so that a large one does not fill a worker's queue
 
@@ -28,7 +28,7 @@ class PoolingRequest(ModelRequest):
 
 async def run_pooling_jobs(request: ApiRequest[Any], jobs: list[Job]) -> list["array[float]"]:
     """Run the jobs a few at a time, and return one vector for each input, in order."""
-    arrival, results = Arrival(request.arrived), dict[int, list[bytes]]()
+    arrival, results = QueueTimeTracker(request.arrived), dict[int, list[bytes]]()
     (context := current_context()).submit(time.monotonic())
 
     async def run(number: int) -> AsyncGenerator[tuple[int, list[bytes]], None]:

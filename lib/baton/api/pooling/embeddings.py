@@ -48,7 +48,7 @@ class EmbeddingRequest(PoolingRequest):
     dimensions: Annotated[int, Field(ge=1)] | None = None
 
     def jobs(self, model: ServedModel) -> tuple[ServedModel, list[Job]]:
-        tokenizer, truncate = model.reader("embed"), self.truncate_prompt_tokens
+        tokenizer, truncate = model.pooling_tokenizer("embed"), self.truncate_prompt_tokens
         if bool(self.input) == bool(self.input_ids):
             raise invalid("input", "give either input or input_ids")
         param = "input" if self.input else "input_ids"
@@ -59,7 +59,7 @@ class EmbeddingRequest(PoolingRequest):
             job.adapter = model.adapter
         return model, jobs
 
-    def worded(self, vector: "array[float]", settings: PoolingSettings) -> list[float] | str:
+    def format_vector(self, vector: "array[float]", settings: PoolingSettings) -> list[float] | str:
         if self.dimensions and self.dimensions > (size := min(len(vector), settings.dimensions or len(vector))):
             raise invalid("dimensions", f"this model's embeddings have {size}")
         values = vector[: self.dimensions].tolist()
@@ -85,11 +85,13 @@ class EmbeddingList(Struct):
 
 async def _embeddings(request: ApiRequest[EmbeddingRequest]) -> bytes:
     model, jobs = await request.with_model(request.body.model, request.body.jobs)
-    vectors, settings = await run_pooling_jobs(request, jobs), model.reader("embed").settings
+    vectors, settings = await run_pooling_jobs(request, jobs), model.pooling_tokenizer("embed").settings
 
     def serialize() -> bytes:
         # Each vector is encoded right away, since Python floats take eight times its memory.
-        embeddings = (Embedding(index, request.body.worded(vector, settings)) for index, vector in enumerate(vectors))
+        embeddings = (
+            Embedding(index, request.body.format_vector(vector, settings)) for index, vector in enumerate(vectors)
+        )
         data: list[Any] = [Raw(encode(each)) for each in embeddings]
         return encode(EmbeddingList(model.card.name, data, InputUsage.of(jobs)))
 

@@ -40,7 +40,7 @@ class RerankRequest(PoolingRequest):
     max_tokens_per_doc: Annotated[int, Field(ge=1)] | None = None
 
     def jobs(self, model: ServedModel) -> tuple[ServedModel, list[Job]]:
-        tokenizer = model.reader("rerank")
+        tokenizer = model.pooling_tokenizer("rerank")
         pairs = tokenizer.pairs(self.query, self.documents, self.max_tokens_per_doc, self.truncate_prompt_tokens)
         return model, tokenizer.jobs(pairs, "documents", self.priority)
 
@@ -49,39 +49,39 @@ class Document(Struct):
     text: str
 
 
-class Ranked(Struct):
+class RerankResult(Struct):
     index: int
     relevance_score: float
     document: Document | UnsetType = UNSET
 
 
-class Ranking(Struct):
+class RerankResponse(Struct):
     id: str
     model: str
-    results: list[Ranked]  # the most relevant first
+    results: list[RerankResult]  # the most relevant first
     usage: InputUsage
 
 
-async def _ranking(request: ApiRequest[RerankRequest]) -> Ranking:
+async def _ranking(request: ApiRequest[RerankRequest]) -> RerankResponse:
     body = request.body
     model, jobs = await request.with_model(body.model, body.jobs)
     logits = [vector[0] for vector in await run_pooling_jobs(request, jobs)]
-    sigmoid = model.reader("rerank").settings.sigmoid
+    sigmoid = model.pooling_tokenizer("rerank").settings.sigmoid
     results = [
-        Ranked(
+        RerankResult(
             index,
             (1 + math.tanh(logits[index] / 2)) / 2 if sigmoid else logits[index],
             Document(body.documents[index]) if body.return_documents else UNSET,
         )
         for index in sorted(range(len(logits)), key=lambda index: -logits[index])[: body.top_n]
     ]
-    return Ranking(request.id, model.card.name, results, InputUsage.of(jobs))
+    return RerankResponse(request.id, model.card.name, results, InputUsage.of(jobs))
 
 
 routes = Endpoints()
 
 
-@routes.add("/v2/rerank", "Rank documents by relevance to a query", RerankRequest, Ranking)
-@routes.add("/v1/rerank", "Rank documents by relevance to a query", RerankRequest, Ranking)
+@routes.add("/v2/rerank", "Rank documents by relevance to a query", RerankRequest, RerankResponse)
+@routes.add("/v1/rerank", "Rank documents by relevance to a query", RerankRequest, RerankResponse)
 async def rerank(request: ApiRequest[RerankRequest]) -> Response:
     return await request.reply(_ranking(request))

@@ -6,13 +6,13 @@ from msgspec import UNSET, Struct, UnsetType
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from baton.api.errors import invalid
-from baton.api.input.chat import MAX_MESSAGES, Chat
+from baton.api.input.chat import MAX_MESSAGES, ChatInput
 from baton.api.input.fields import FAIL_FAST, SchemaHolder, TaggedModel, string_shorthand
 from baton.api.input.message_builder import MessageBuilder, SingleChoiceRequest, paragraphs
 from baton.api.input.multimodal.attachments import Attachment, omitted_note
 from baton.api.input.sampling_options import Count, NumLogprobs, RequestModel
 from baton.api.input.structured_output.constraints import Constraint
-from baton.api.openai.requests import TokenLogprob
+from baton.api.openai.protocol import TokenLogprob
 from baton.api.responses.tools import ResponseTool, ResponseToolChoice, full_name
 
 _STATELESS = "Baton stores nothing: send the whole conversation as `input`"
@@ -153,7 +153,7 @@ class ResponseRequest(SingleChoiceRequest):
         # Without `include`, a count of 0 requests nothing: it is the default, which some clients send.
         return self.top_logprobs or (0 if "message.output_text.logprobs" in self.include else None)
 
-    def chat(self) -> Chat:
+    def chat(self) -> ChatInput:
         builder = MessageBuilder()
         if self.instructions:
             builder.add_content("system", self.instructions)
@@ -164,7 +164,9 @@ class ResponseRequest(SingleChoiceRequest):
         tools = [function for tool in self.tools for function in tool.functions()]
         toolset = self.tool_choice.toolset(tools, self.parallel_tool_calls)
         constraint = self.text.format.constraint()
-        return Chat(messages, toolset, constraint, self.enable_thinking, effort=self.reasoning.effort, param="input")
+        return ChatInput(
+            messages, toolset, constraint, self.enable_thinking, effort=self.reasoning.effort, param="input"
+        )
 
 
 ItemStatus = Literal["in_progress", "completed", "incomplete"]
@@ -233,7 +235,7 @@ class IncompleteDetails(Struct):
     reason: Literal["max_output_tokens"]
 
 
-class ResponseFault(Struct):
+class ResponseError(Struct):
     code: Literal["server_error", "rate_limit_exceeded", "invalid_prompt", "context_length_exceeded"]
     message: str
 
@@ -244,7 +246,7 @@ class ResponseObject(Struct, kw_only=True):
     created_at: int
     model: str
     status: ItemStatus | Literal["failed"]
-    error: ResponseFault | None = None
+    error: ResponseError | None = None
     incomplete_details: IncompleteDetails | None
     output: list[OutputItem]
     usage: ResponseUsage | None

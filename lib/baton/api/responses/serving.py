@@ -13,7 +13,7 @@ from baton.api.errors import STATUS, error_body
 from baton.api.http.endpoint import ApiRequest, Endpoints
 from baton.api.http.streaming import named_event
 from baton.api.model import ServedModel
-from baton.api.openai.requests import TokenLogprob, token_logprobs
+from baton.api.openai.protocol import TokenLogprob, token_logprobs
 from baton.api.output.choice import PositionLogprobs
 from baton.api.output.content_blocks import BlockEvent, BlockSerializer, OutputBlock
 from baton.api.responses import protocol
@@ -39,7 +39,7 @@ class ResponseSerializer(BlockSerializer[ResponseRequest]):
         tools, self._model_name = self.body.tools, model.card.name
         self._shown_tools = [tool.for_response() for tool in tools if tool.is_supported]
         super().prepare(model)
-        sampling = self.output.tasks[0].job.sampling
+        sampling = self.output.prompts[0].job.sampling
         self._temperature, self._top_p = sampling.temperature, sampling.top_p
         self._tools = {full_name(space, tool.name): (space, tool) for space, tool in callable_tools(tools)}
 
@@ -69,7 +69,7 @@ class ResponseSerializer(BlockSerializer[ResponseRequest]):
         detail = to_builtins(error_body(error).error)
         events += self._event("error", code=error.code, message=detail["message"], param=error.param, error=detail)
         response, status = self.response(), STATUS[error.code]
-        response.status, response.error = "failed", protocol.ResponseFault("server_error", detail["message"])
+        response.status, response.error = "failed", protocol.ResponseError("server_error", detail["message"])
         if error.code == "context_length_exceeded":
             response.error.code = error.code
         elif status < 500:

@@ -51,7 +51,7 @@ class _ToolFields(TaggedModel):
         return Tool(name, description.strip() or None, _CUSTOM_TOOL_SCHEMA)
 
 
-class MemberTool(_ToolFields):
+class NamespacedTool(_ToolFields):
     type: Literal["function", "custom"]
     name: str
 
@@ -62,7 +62,7 @@ class ResponseTool(_ToolFields):
     requires = dict.fromkeys(["function", "custom", "namespace"], ("name",))
 
     type: Literal["function", "custom", "namespace", "web_search", "web_search_preview"]
-    tools: Annotated[list[MemberTool], FAIL_FAST] = Field(default_factory=list)
+    tools: Annotated[list[NamespacedTool], FAIL_FAST] = Field(default_factory=list)
 
     @property
     def is_supported(self) -> bool:
@@ -106,7 +106,7 @@ class ResponseToolChoice(TaggedModel):
         return self.model_dump(exclude_unset=True) if self.type in self.requires else self.type
 
 
-def callable_tools(tools: Sequence[ResponseTool]) -> Iterator[tuple[str | None, ResponseTool | MemberTool]]:
+def callable_tools(tools: Sequence[ResponseTool]) -> Iterator[tuple[str | None, ResponseTool | NamespacedTool]]:
     """Yield each tool that the model can call, with its namespace."""
     for tool in tools:
         if tool.type == "namespace":

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from baton.api.backend import Backend, WrappedBackend
 from baton.api.output.async_generators import closing
 from baton.protocol.job import Job, Output, Tokens
-from baton.utils.arrival import Arrival
 from baton.utils.errors import RequestError
+from baton.utils.queue_time import QueueTimeTracker
 
 MAX_OPEN_PROMPTS = 1 << 16
 
@@ -78,7 +78,7 @@ class AbortableBackend(WrappedBackend):
         super().__init__(backend)
         self._signals = signals  # by job id
 
-    async def generate(self, job: Job, arrival: Arrival) -> AsyncGenerator[Output, None]:
+    async def generate(self, job: Job, arrival: QueueTimeTracker) -> AsyncGenerator[Output, None]:
         signal = self._signals[job.id]
         async with closing(self._backend.generate(job, arrival)) as events:
             while event := await signal.next_event(events):

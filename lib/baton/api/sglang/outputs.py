@@ -13,7 +13,7 @@ from baton.api.output.choice import DecodedLogprob, Delta, PositionLogprobs
 from baton.api.output.detokenizer import TokenPieces
 from baton.api.output.processor import PromptState
 from baton.api.sglang.aborts import AbortSignal
-from baton.api.sglang.requests import FinishReason, Generation, LogprobTuple, MetaInfo, PromptItem
+from baton.api.sglang.protocol import FinishReason, GenerateResponse, LogprobTuple, MetaInfo, PromptItem
 
 
 class _JsonList:
@@ -99,7 +99,7 @@ class ChoiceOutput:
         else:
             self._finish = FinishReason("length", length=self._count)
 
-    def response(self, arrived: float, index: int | UnsetType = UNSET) -> Generation:
+    def response(self, arrived: float, index: int | UnsetType = UNSET) -> GenerateResponse:
         prompt, item = self.prompt, self.prompt.item
         job = prompt.state.job
         token_counts = len(job.prompt), self._count, prompt.state.cached_tokens
@@ -113,4 +113,4 @@ class ChoiceOutput:
             info.e2e_latency = time.monotonic() - arrived
             if item.return_hidden_states:
                 info.hidden_states = self._hidden.raw()
-        return Generation(self._text.decode(errors="replace"), self._ids.raw(), info, index)
+        return GenerateResponse(self._text.decode(errors="replace"), self._ids.raw(), info, index)

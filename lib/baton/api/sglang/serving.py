@@ -17,7 +17,7 @@ from baton.api.model import ServedModel
 from baton.api.output.choice import Delta
 from baton.api.sglang.aborts import AbortableBackend, AbortRegistry
 from baton.api.sglang.outputs import ChoiceOutput, PromptOutput
-from baton.api.sglang.requests import Aborted, AbortRequest, GenerateRequest, Generation, ModelInfo
+from baton.api.sglang.protocol import AbortRequest, AbortResponse, GenerateRequest, GenerateResponse, ModelInfo
 from baton.api.sglang.sessions import SessionTurn
 from baton.utils.errors import RequestError
 
@@ -29,17 +29,23 @@ routes = Endpoints()
 _Request = ApiRequest[GenerateRequest]
 
 
-@routes.add("/generate", "Generate from raw prompts", GenerateRequest, Generation | list[Generation], Generation)
+@routes.add(
+    "/generate",
+    "Generate from raw prompts",
+    GenerateRequest,
+    GenerateResponse | list[GenerateResponse],
+    GenerateResponse,
+)
 async def generate(request: _Request) -> Response:
     if request.body.stream:
         return EventStream(_stream(request), error_event)
     return await request.reply(_full_response(request))
 
 
-@routes.add("/abort_request", "Abort a /generate request", AbortRequest, Aborted)
+@routes.add("/abort_request", "Abort a /generate request", AbortRequest, AbortResponse)
 async def abort_request(request: ApiRequest[AbortRequest]) -> Response:
     rid = None if request.body.abort_all else request.body.rid
-    return json_response(Aborted(_aborts.abort(request.caller.storage_key(""), rid)))
+    return json_response(AbortResponse(_aborts.abort(request.caller.storage_key(""), rid)))
 
 
 @routes.add("/get_model_info", "Get the served model's name", None, ModelInfo)
@@ -76,10 +82,12 @@ async def _progress(request: _Request) -> AsyncGenerator[tuple[Delta, ChoiceOutp
     body, rids, buffered = request.body, request.body.rids(request.id), 0
     with _rename_processor_errors(), _aborts.register(request.caller.storage_key(""), rids) as signals:
         turn = await SessionTurn.begin(request)
-        output = await request.with_model(body.model, turn.answer if turn else partial(body.answer, request.id))
+        output = await request.with_model(
+            body.model, turn.create_output if turn else partial(body.create_output, request.id)
+        )
         prompts = [
             PromptOutput(ids[0], item, state, signal, output.model.pieces, body.return_text_in_logprobs)
-            for ids, item, state, signal in zip(rids, body.items, output.tasks, signals, strict=True)
+            for ids, item, state, signal in zip(rids, body.items, output.prompts, signals, strict=True)
         ]
         choices = dict(enumerate(ChoiceOutput(prompt) for prompt in prompts for _ in prompt.state.job.choices))
         sizes = dict.fromkeys(choices, 0)

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from baton.api.errors import invalid
-from baton.api.sglang.requests import SessionParams
+from baton.api.sglang.protocol import SessionParams
 
 SESSION_VERSION = 1
 MAX_TURNS = 256  # how many of the latest turns a client can name

@@ -16,7 +16,7 @@ from baton.api.input.sampling_options import RequestModel
 from baton.api.model import ServedModel
 from baton.api.output.choice import Delta
 from baton.api.output.processor import OutputProcessor
-from baton.api.sglang.requests import MAX_RID_CHARACTERS, GenerateRequest
+from baton.api.sglang.protocol import MAX_RID_CHARACTERS, GenerateRequest
 from baton.api.sglang.session_history import SESSION_VERSION, History
 from baton.api.sglang.session_store import StoredSession
 from baton.utils.errors import RequestError
@@ -65,19 +65,19 @@ class SessionTurn:
         retried = request.id if request.scope.get(IS_RETRY) else None
         return cls(request, key, stored.revision, history.before(params, retried))
 
-    def answer(self, model: ServedModel) -> OutputProcessor:
+    def create_output(self, model: ServedModel) -> OutputProcessor:
         body, past = self._request.body, self._history
         if past.tokens and past.tokenizer != model.tokenizer_digest:
             raise invalid(_PARAM, "the model's tokenizer has changed since the session began")
         (item,) = body.items
         new = item.prompt if isinstance(item.prompt, list) else model.encode_text(item.prompt, not past.tokens, "text")
-        return body.answer(self._request.id, model, [replace(item, prompt=past.tokens + new)])
+        return body.create_output(self._request.id, model, [replace(item, prompt=past.tokens + new)])
 
     async def record(self, delta: Delta, output: OutputProcessor, rid: str) -> None:
         """Call it before the client sees the delta, so that the client's next turn finds this one stored."""
         self._tokens += delta.tokens
         if delta.finish:
-            request, prompt, tokenizer = self._request, output.tasks[0].job.prompt, output.model.tokenizer_digest
+            request, prompt, tokenizer = self._request, output.prompts[0].job.prompt, output.model.tokenizer_digest
             stored = _to_stored(self._history.with_turn(rid, request.id, tokenizer, prompt, self._tokens))
             if await request.sessions.put(self._key, stored, self._revision):
                 return

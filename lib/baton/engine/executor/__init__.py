@@ -1,1 +1,1 @@
-"""Runs a step on one rank: the model runner, its KV pool, its persistent batch and its graphs."""
+"""The model runner, and its input batch, KV pool, graphs and multimodal encoder."""

@@ -22,7 +22,7 @@ from baton.engine.sampling.batch_sampler import BatchSampler
 from baton.engine.sampling.logprobs import Logprobs, prompt_logprobs
 from baton.kernels.device import download, joined, mark, upload
 from baton.kernels.interface import SupportsCpuGraphs, SupportsCudaGraphs
-from baton.layers.weights import Readers
+from baton.layers.weights import WeightReaders
 from baton.models.base import CausalLM
 from baton.protocol.kv_cache_spec import KVCacheSpec
 
@@ -33,7 +33,7 @@ _CAPTURE_SECONDS = 300.0
 
 
 @dataclass(frozen=True)
-class RunnerSources:
+class RunnerCallbacks:
     """Where rank 0 gets the adapters and images that a plan only names."""
 
     find_adapter: Callable[[str], Adapter] = dict[str, Adapter]().__getitem__
@@ -41,7 +41,7 @@ class RunnerSources:
     load_pixels: LoadPixels = no_pixels
 
 
-NO_SOURCES = RunnerSources()
+NO_CALLBACKS = RunnerCallbacks()
 
 
 class ModelRunner:
@@ -56,7 +56,7 @@ class ModelRunner:
         max_requests: int,
         max_adapters: int = 4,
         spare_bytes: int = 0,
-        sources: RunnerSources = NO_SOURCES,
+        callbacks: RunnerCallbacks = NO_CALLBACKS,
     ) -> None:
         """`layout` is that of all the ranks' KV together. `spare_bytes` is what is left beside a full pool."""
         self.spare_bytes = spare_bytes
@@ -66,9 +66,9 @@ class ModelRunner:
         self.kernels = model.kernels
         self.dtype: torch.dtype = getattr(torch, layout.model_dtype or layout.dtype)
         self.adapters = LoRAModelManager(
-            model, self.dtype, max_adapters, max_batch_tokens, sources.find_adapter, sources.on_slots_changed
+            model, self.dtype, max_adapters, max_batch_tokens, callbacks.find_adapter, callbacks.on_slots_changed
         )
-        self.mm_encoder = MultimodalEncoder(sources.load_pixels)
+        self.mm_encoder = MultimodalEncoder(callbacks.load_pixels)
         self._loaded: CausalLM | None = model
         self._tp, self._device = model.tp, model.kernels.device
         self._pool = KVPool(model, layout, pages)
@@ -91,7 +91,7 @@ class ModelRunner:
         return self._pool.tensor
 
     @property
-    def readers(self) -> Readers:
+    def readers(self) -> WeightReaders:
         return self._loaded.readers if self._loaded else {}
 
     @property
@@ -115,7 +115,7 @@ class ModelRunner:
     def restore_pool(self) -> None:
         self._pool.allocate()
 
-    def restore_replays(self) -> None:
+    def restore_graphs(self) -> None:
         """Makes the graphs anew, once it has both weights and a pool again."""
         self._graphs = self._graphs or self._make_graphs(self.model)
 

@@ -54,6 +54,6 @@ def pages_to_reserve(windows: tuple[int, ...], length: int, step_pages: int) -> 
     return [min(length, window + 1 + step_pages) if window else length for window in windows]
 
 
-def longest_length(windows: tuple[int, ...], pages: int, step_pages: int, limit: int) -> int:
+def max_table_length(windows: tuple[int, ...], pages: int, step_pages: int, limit: int) -> int:
     """The length of the longest block table, up to `limit`, that fits in a pool of this many pages."""
     return bisect_right(range(1, limit + 1), pages, key=lambda each: sum(pages_to_reserve(windows, each, step_pages)))

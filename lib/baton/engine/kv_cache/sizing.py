@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from baton.engine.kv_cache.block_table import longest_length, pages_to_reserve
+from baton.engine.kv_cache.block_table import max_table_length, pages_to_reserve
 from baton.protocol.kv_cache_spec import KVCacheSpec
 from baton.utils.errors import BatonError
 
@@ -13,11 +13,11 @@ ADAPTER_SHARE = 1 / 8  # of what is left, which the pool leaves free if adapters
 CUDA_RESERVE_BYTES = 2 << 30  # graphs, workspaces and the allocator's slack
 HOST_SHARE = 0.25  # of what is left, where no limit says that the memory is this worker's alone
 LEAST_TOKENS = 256  # An automatically sized pool that is smaller than this is refused.
-SCORED_ROWS = 64  # For prompt logprobs, the logits of this many positions exist at one time.
+PROMPT_LOGPROB_ROWS = 64  # For prompt logprobs, the logits of this many positions exist at one time.
 
 
 @dataclass(frozen=True)
-class Budget:
+class MemoryBudget:
     """All in bytes."""
 
     total: int
@@ -31,18 +31,18 @@ class Budget:
         return self.total - self.weights - self.overhead
 
 
-def cpu_budget(setting: int | None, limit: int | None, host: int, weights: int, step: int) -> Budget:
+def cpu_budget(setting: int | None, limit: int | None, host: int, weights: int, step: int) -> MemoryBudget:
     overhead = PROCESS_BYTES + step
     if setting and setting <= (limit or setting):
-        return Budget(setting, "the memory_bytes setting", weights, overhead)
+        return MemoryBudget(setting, "the memory_bytes setting", weights, overhead)
     if limit and limit < host:
-        return Budget(limit, "the container's memory limit", weights, overhead)
-    return Budget(host, "this machine's memory", weights, overhead, HOST_SHARE)
+        return MemoryBudget(limit, "the container's memory limit", weights, overhead)
+    return MemoryBudget(host, "this machine's memory", weights, overhead, HOST_SHARE)
 
 
-def cuda_budget(free: int, weights: int, step: int) -> Budget:
+def cuda_budget(free: int, weights: int, step: int) -> MemoryBudget:
     """`free` includes the memory that the weights take, or will take."""
-    return Budget(free, "the GPU's free memory", weights, CUDA_RESERVE_BYTES + step)
+    return MemoryBudget(free, "the GPU's free memory", weights, CUDA_RESERVE_BYTES + step)
 
 
 def sequence_pages(layout: KVCacheSpec, tokens: int, batch_tokens: int) -> int:
@@ -53,7 +53,7 @@ def sequence_pages(layout: KVCacheSpec, tokens: int, batch_tokens: int) -> int:
 def context_limit(layout: KVCacheSpec, pages: int, context_tokens: int, batch_tokens: int) -> int:
     """The longest sequence, up to `context_tokens`, that fits in a pool of this many pages."""
     step_pages, limit = layout.pages_for(batch_tokens), layout.pages_for(context_tokens)
-    return min(context_tokens, longest_length(layout.window_pages, pages, step_pages, limit) * layout.page_size)
+    return min(context_tokens, max_table_length(layout.window_pages, pages, step_pages, limit) * layout.page_size)
 
 
 def request_bytes(layout: KVCacheSpec, context_tokens: int, batch_tokens: int, max_requests: int) -> int:
@@ -63,7 +63,12 @@ def request_bytes(layout: KVCacheSpec, context_tokens: int, batch_tokens: int, m
 
 
 def pool_pages(
-    budget: Budget, layout: KVCacheSpec, tokens: int | None, context_tokens: int, batch_tokens: int, max_requests: int
+    budget: MemoryBudget,
+    layout: KVCacheSpec,
+    tokens: int | None,
+    context_tokens: int,
+    batch_tokens: int,
+    max_requests: int,
 ) -> int:
     """`tokens` is kvCacheTokens, if it is set. It buys memory for that many tokens in every layer, sliding or not."""
     rest = budget.rest

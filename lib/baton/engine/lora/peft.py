@@ -16,7 +16,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from baton.models.base import CausalLM
-from baton.quantization.base import Matrix
+from baton.quantization.base import WeightShard
 from baton.store.weights import files
 from baton.store.weights.source import is_folder
 from baton.utils.errors import BatonError
@@ -24,7 +24,7 @@ from baton.utils.errors import BatonError
 MAX_RANK = 512
 MAX_ADAPTER_BYTES = 4 << 30
 
-Targets = dict[str, Matrix]  # the matrices that an adapter may change, by name
+Targets = dict[str, WeightShard]  # the matrices that an adapter may change, by name
 
 _TENSOR = re.compile(r"base_model\.model\.(?:model\.)?layers\.([0-9]{1,4})\.(.+)\.lora_([AB])\.weight")
 # Each of these, where it is set, changes more than the sum of a layer and two small products.

@@ -18,7 +18,7 @@ from baton.engine.sampling.penalties import DensePenalties, SparsePenalties
 from baton.engine.sampling.sampler import Penalties, SamplingMetadata, sample
 from baton.kernels.device import joined, upload
 from baton.kernels.interface import Kernels
-from baton.kernels.sampling import Filters
+from baton.kernels.sampling import TopKTopPFilters
 from baton.protocol.job import SamplingParams
 
 _FORCED = SamplingMetadata(SamplingParams(temperature=0), 0, 0)  # the cheapest row, for a token that a grammar forces
@@ -35,7 +35,7 @@ class _History:
 class BatchSampler:
     def __init__(self, kernels: Kernels, max_requests: int, vocab_size: int) -> None:
         self._device, self._max_requests, self._vocab_size = kernels.device, max_requests, vocab_size
-        self._filters = kernels if isinstance(kernels, Filters) else None
+        self._filters = kernels if isinstance(kernels, TopKTopPFilters) else None
         self._processors = load_processors()
         self.clear()
 
@@ -57,7 +57,7 @@ class BatchSampler:
                 (prompt, answer), sampling = segment.history, segment.params.sampling
                 kept = (prompt, list(answer)) if segment.params.processor else ([], [])
                 self._histories[segment.sequence] = _History(len(prompt) + len(answer), *kept)
-                if sampling.penalised:
+                if sampling.has_penalties:
                     self._penalties.add(segment.sequence, prompt if sampling.repetition_penalty != 1 else [], answer)
 
     def sample(
@@ -102,7 +102,7 @@ class BatchSampler:
                     history.length += new
                     if segment.params.processor:  # Its input token is never PENDING.
                         history.answer += [*history.drafts[: new - 1], segment.tokens[known - 1]]
-                    if segment.params.sampling.penalised:
+                    if segment.params.sampling.has_penalties:
                         accepted += [(segment.sequence, token) for token in history.drafts[: new - 1]]
                         input_rows[segment.sequence] = first_row + known - 1
                 history.drafts = segment.tokens[known:]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from baton.engine.executor.input_batch import BatchSegment
-from baton.engine.kv_cache.sizing import SCORED_ROWS
+from baton.engine.kv_cache.sizing import PROMPT_LOGPROB_ROWS
 from baton.kernels.device import download, joined, upload
 from baton.protocol.job import LogprobEntry
 
@@ -33,7 +33,7 @@ def prompt_logprobs(segments: Sequence[BatchSegment], states: Tensor, lm_head: C
     """`states` has a row for each logprob that is asked for. They go in slices, as all logits could take gigabytes."""
     owners = [each for each in segments for _ in each.prompt_logprobs]
     tokens = upload(joined([token for _, token in each.prompt_logprobs] for each in segments), states.device)
-    slices = [slice(start, start + SCORED_ROWS) for start in range(0, len(owners), SCORED_ROWS)]
+    slices = [slice(start, start + PROMPT_LOGPROB_ROWS) for start in range(0, len(owners), PROMPT_LOGPROB_ROWS)]
     parts = [_gather(_log_softmax(lm_head(states[rows])), tokens[rows], owners[rows]) for rows in slices]
     return _by_sequence(owners, parts)
 

@@ -51,10 +51,12 @@ class DensePenalties:
         _increment(self._counts, [self._slots[each] for each in sequences], tokens)
 
     def apply(self, logits: Tensor, rows: Sequence[SamplingMetadata]) -> None:
-        penalised, device = [at for at, row in enumerate(rows) if row.sampling.penalised], logits.device
-        for first in range(0, len(penalised), _ROWS_AT_ONCE):
-            some = [rows[at] for at in penalised[first : first + _ROWS_AT_ONCE]]
-            indices = joined([penalised[first : first + _ROWS_AT_ONCE], (self._slots[row.sequence] for row in some)])
+        has_penalties, device = [at for at, row in enumerate(rows) if row.sampling.has_penalties], logits.device
+        for first in range(0, len(has_penalties), _ROWS_AT_ONCE):
+            some = [rows[at] for at in has_penalties[first : first + _ROWS_AT_ONCE]]
+            indices = joined(
+                [has_penalties[first : first + _ROWS_AT_ONCE], (self._slots[row.sequence] for row in some)]
+            )
             targets, slots = upload(indices, device).view(2, -1)
             values, counts = logits[targets], self._counts[slots]
             if drafted := [at for at, row in enumerate(some) for _ in row.drafts]:
@@ -99,7 +101,7 @@ class SparsePenalties:
     @np.errstate(all="ignore")
     def apply(self, logits: Tensor, rows: Sequence[SamplingMetadata]) -> None:
         for own, row in zip(logits.numpy(), rows, strict=True):
-            if not (sampling := row.sampling).penalised:
+            if not (sampling := row.sampling).has_penalties:
                 continue
             tokens, counts = self._counts[row.sequence]
             for token in row.drafts:

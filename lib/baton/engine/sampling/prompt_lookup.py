@@ -4,7 +4,7 @@ A step verifies them by sampling at each of their positions just as it would hav
 only the speed.
 """
 
-from baton.engine.scheduler.sequence_group import COPIED_TOKENS, SharedTokens, TokenList
+from baton.engine.scheduler.sequence_group import COPIED_TOKENS, ForkedTokenList, TokenList
 
 _MATCH_LENGTHS = 16, 8, 4, 2
 _MAX_BACKOFF_TOKENS = 32
@@ -21,7 +21,7 @@ class PromptLookup:
 
     def propose(self, tokens: TokenList) -> list[int]:
         """`tokens` may only have grown since the last call."""
-        if not self._text and isinstance(tokens, SharedTokens):  # Otherwise every choice would copy the prompt.
+        if not self._text and isinstance(tokens, ForkedTokenList):  # Otherwise every choice would copy the prompt.
             self._start = len(tokens) - COPIED_TOKENS
         if len(tokens) > (known := self._start + len(self._text)):
             self._text += "".join(map(chr, tokens[known:]))

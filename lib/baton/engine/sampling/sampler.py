@@ -18,7 +18,7 @@ from msgspec import Struct
 from torch import Tensor
 
 from baton.kernels.device import joined, upload
-from baton.kernels.sampling import Filters, SortingFilters
+from baton.kernels.sampling import SortingFilters, TopKTopPFilters
 from baton.protocol.job import SamplingParams
 
 _LOWEST = torch.finfo(torch.float32).min
@@ -50,14 +50,17 @@ class Penalties(Protocol):
 
 
 def sample(
-    logits: Tensor, rows: Sequence[SamplingMetadata], filters: Filters | None = None, penalties: Penalties | None = None
+    logits: Tensor,
+    rows: Sequence[SamplingMetadata],
+    filters: TopKTopPFilters | None = None,
+    penalties: Penalties | None = None,
 ) -> Tensor:
     """One int64 token a row, on the device of `logits`, which may be overwritten. `filters` are the back end's own."""
-    penalised = any(row.sampling.penalised for row in rows)
-    if penalised or any(row.sampling.logit_bias for row in rows):
+    has_penalties = any(row.sampling.has_penalties for row in rows)
+    if has_penalties or any(row.sampling.logit_bias for row in rows):
         logits = logits.float().contiguous()
         add_biases(logits, rows)
-    if penalised:
+    if has_penalties:
         assert penalties
         penalties.apply(logits, rows)
     if logits.is_cpu and not filters:
@@ -89,7 +92,7 @@ def sample_by_row(logits: Tensor, rows: Sequence[SamplingMetadata]) -> Tensor:
     return torch.from_numpy(tokens)
 
 
-def sample_batched(logits: Tensor, rows: Sequence[SamplingMetadata], filters: Filters) -> Tensor:
+def sample_batched(logits: Tensor, rows: Sequence[SamplingMetadata], filters: TopKTopPFilters) -> Tensor:
     """For a GPU: no shape or branch depends on a value that lies on the device."""
     device = logits.device
     tokens = logits.argmax(dim=1)
@@ -129,7 +132,7 @@ def row_floor(scores: Tensor, sampling: SamplingParams) -> float:
     return floor
 
 
-def apply_filters(scores: Tensor, samplings: Sequence[SamplingParams], filters: Filters) -> None:
+def apply_filters(scores: Tensor, samplings: Sequence[SamplingParams], filters: TopKTopPFilters) -> None:
     """Sets the scores under each row's `row_floor` to -inf. A filter runs only on the rows that ask for it."""
     device, vocab = scores.device, scores.shape[1]
     top_ks, top_ps = {}, {}

@@ -1,0 +1,1 @@
+"""Decides what each step computes. Nothing here holds a tensor."""

@@ -31,7 +31,7 @@ GateFactory = Callable[[Iterable[Sequence]], AdmissionGate]
 
 
 @dataclass(frozen=True)
-class Limits:
+class SchedulerConfig:
     page_size: int
     context_tokens: int  # One sequence of this length fits in the pool.
     batch_tokens: int
@@ -42,7 +42,7 @@ class Limits:
         return -(-tokens // self.page_size)
 
 
-class MatcherSource(Protocol):
+class StructuredOutputInterface(Protocol):
     """Compiles grammars and computes their token masks, on other threads where that is slow."""
 
     def start(self, sequence: Sequence) -> None:
@@ -58,12 +58,12 @@ class Scheduler:
     def __init__(
         self,
         pool: PagePool,
-        limits: Limits,
+        limits: SchedulerConfig,
         root_hash: bytes,
         *,
         step_cost: StepCostModel | None = None,
         gates: Iterable[GateFactory] = (),
-        structured_output: MatcherSource | None = None,
+        structured_output: StructuredOutputInterface | None = None,
         on_cached: Callable[[Sequence, int], None] | None = None,
         on_retracted: Callable[[Sequence], None] | None = None,
     ) -> None:
@@ -78,7 +78,7 @@ class Scheduler:
         self.events: list[tuple[str, Event]] = []  # by job id, until the loop takes them
         self.root_hash = root_hash
         self._steps_with_itl_target = itertools.count(1)
-        self._contested_steps = itertools.count(1)
+        self._steps_with_several_prefills = itertools.count(1)
         self._numbers = itertools.count()
         self._waiting = WaitingQueue()
         self._running: dict[int, Sequence] = {}  # oldest first
@@ -118,7 +118,7 @@ class Scheduler:
         job: Job,
         generate: bool = True,
         remote: bool = False,
-        gap_seconds: float | None = None,
+        itl_target: float | None = None,
         send_logprobs: SendLogprobs | None = None,
     ) -> Sequence:
         """Queue a job, and return its leader. Without `generate`, all but the last token get their KV, and no more."""
@@ -133,7 +133,7 @@ class Scheduler:
         if job.inputs:  # An embedding needs every position's hidden state, so no cache can help it.
             seq_group.shared_tokens = 0
         leader = self._new_sequence(number, job, seq_group, first)
-        leader.remote, leader.gap_seconds = remote, gap_seconds
+        leader.remote, leader.itl_target = remote, itl_target
         if not generate:
             leader.tokens.pop()
             leader.max_length, leader.lookup = len(leader.tokens), None
@@ -198,12 +198,14 @@ class Scheduler:
                 return segments  # The one to retract is in flight, and must not be planned again.
 
         budget = self.limits.batch_tokens - sum([len(segment.tokens) for segment in segments])
-        gaps = {sequence.gap_seconds for sequence in decodes if sequence.gap_seconds is not None}
+        gaps = {sequence.itl_target for sequence in decodes if sequence.itl_target is not None}
         if gaps and not next(self._steps_with_itl_target) % DECODE_ONLY_EVERY:
             return segments
         chunks = ChunkBudget(self.step_cost, gaps)
         prompts = [entry for entry in ready if entry[1] > 1]
-        if len(prompts) > 1 and next(self._contested_steps) % 2:  # Every other step goes by age, so none starves.
+        if (
+            len(prompts) > 1 and next(self._steps_with_several_prefills) % 2
+        ):  # Every other step goes by age, so none starves.
             prompts = reorder_prefills(prompts, self._demand)
         for sequence, count in prompts:
             count = budget and chunks.take(sequence.planned, min(count, budget))
@@ -387,7 +389,7 @@ class Scheduler:
         job, seq_group = sibling.job, sibling.seq_group
         if seq_group.unforked:
             fork = self._new_sequence(next(self._numbers), job, seq_group, seq_group.unforked.pop(0))
-            fork.gap_seconds, fork.hashes = sibling.gap_seconds, self._hashes(sibling, len(job.prompt) - 1)
+            fork.itl_target, fork.hashes = sibling.itl_target, self._hashes(sibling, len(job.prompt) - 1)
             self._waiting.add(fork, len(fork.tokens) - len(fork.hashes) * self.limits.page_size)
 
     def _stop(self, sequence: Sequence) -> None:

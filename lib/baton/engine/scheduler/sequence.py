@@ -44,7 +44,7 @@ class Sequence:
     owner: Owner  # whose share of the slots it counts in
     lookup: PromptLookup | None = None
     matcher: Matcher | None = None
-    gap_seconds: float | None = None  # the ITL that chunked prefill of other prompts must stay within
+    itl_target: float | None = None  # the ITL that chunked prefill of other prompts must stay within
     remote: bool = False  # a peer is to supply its prompt's KV
     loading: bool = False  # a tier is still loading [computed, planned), so no token may be sampled yet
     block_table: BlockTable = field(default_factory=BlockTable)
@@ -133,7 +133,7 @@ class Sequence:
         first.params = SequenceParams(
             job.sampling, self.choice, length, job.logprobs, job.adapter, job.processor, job.hidden_states, pooling
         )
-        if (job.sampling.penalised or job.processor) and len(self.tokens) < self.max_length:
+        if (job.sampling.has_penalties or job.processor) and len(self.tokens) < self.max_length:
             first.history = job.prompt, self.tokens[length:]
 
     def mm_inputs(self, start: int, end: int) -> list[MultimodalInput]:

@@ -51,7 +51,7 @@ class SequenceGroup:
 COPIED_TOKENS = 4096  # A shorter prompt is copied for each choice, since a plain list is faster.
 
 
-class SharedTokens:
+class ForkedTokenList:
     """The tokens of a forked sequence, with the list methods that it needs. The prompt is shared, not copied."""
 
     __slots__ = ("_answer", "_prompt")
@@ -73,9 +73,9 @@ class SharedTokens:
         return self._answer.pop()
 
 
-TokenList = list[int] | SharedTokens
+TokenList = list[int] | ForkedTokenList
 
 
 def forked_tokens(job: Job, choice: int) -> TokenList:
     """The prompt, then the choice's answer so far."""
-    return SharedTokens(job.prompt, job.choices[choice]) if len(job.prompt) > COPIED_TOKENS else job.tokens(choice)
+    return ForkedTokenList(job.prompt, job.choices[choice]) if len(job.prompt) > COPIED_TOKENS else job.tokens(choice)

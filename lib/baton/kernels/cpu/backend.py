@@ -13,7 +13,14 @@ from torch import Tensor
 from baton.kernels.cpu import _native
 from baton.kernels.cpu.graph import Buffers, GraphRecorder
 from baton.kernels.fp8 import BLOCK, FP8
-from baton.kernels.interface import Activation, AttentionKernel, AttentionParams, AttentionShape, CpuGraph, Norm
+from baton.kernels.interface import (
+    Activation,
+    AttentionKernel,
+    AttentionParams,
+    AttentionShape,
+    CpuGraph,
+    RMSNormParams,
+)
 from baton.kernels.metadata import AttentionMetadata
 from baton.kernels.torch_backend import TorchAttention
 from baton.protocol.kv_cache_spec import UNSCALED, KVScales
@@ -122,7 +129,7 @@ class NativeAttention:
         qkv: Tensor,
         pages: Tensor,
         rotary: Tensor | None = None,
-        qk_norms: tuple[Norm, Norm] | None = None,
+        qk_norms: tuple[RMSNormParams, RMSNormParams] | None = None,
         scales: KVScales = UNSCALED,
     ) -> Tensor:
         """The queries stay where they are, so the result is all of `qkv`."""
@@ -184,7 +191,7 @@ class NativeAttention:
         count = pages.shape[0]
         return _address("pages", pages, (count, *self._page_shape), self._dtype), count
 
-    def _head_norm(self, norm: Norm) -> tuple[int, float]:
+    def _head_norm(self, norm: RMSNormParams) -> tuple[int, float]:
         return _address("A head norm's weight", norm.gain, (self._shape.head_size,)), norm.eps
 
 
@@ -220,7 +227,7 @@ class NativeKernels:
     def lora(self, inputs: int, outputs: Sequence[int], slots: int, rank: int) -> NativeLoRA:
         return NativeLoRA(self, inputs, outputs, slots)
 
-    def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
+    def add_norm(self, residual: Tensor, update: Tensor | None, norm: RMSNormParams) -> Tensor:
         rows, size = shape = residual.shape
         out = self.new_result(rows, size)
         self.compiled.add_norm(

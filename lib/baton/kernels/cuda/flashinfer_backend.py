@@ -25,11 +25,11 @@ from baton.kernels.interface import (
     AttentionShape,
     ExpertsKernel,
     LinearKernel,
-    Norm,
+    RMSNormParams,
 )
 from baton.kernels.metadata import AttentionMetadata
 from baton.kernels.sampling import SortingFilters
-from baton.kernels.self_test import Mismatch
+from baton.kernels.self_test import KernelMismatchError
 from baton.kernels.torch_backend import GatedLinear, LoopedExperts, TorchKernels
 from baton.protocol.kv_cache_spec import UNSCALED, KVScales
 from baton.utils.errors import BatonError
@@ -66,7 +66,7 @@ class _Attention:
         qkv: Tensor,
         pages: Tensor,
         rotary: Tensor | None = None,
-        qk_norms: tuple[Norm, Norm] | None = None,
+        qk_norms: tuple[RMSNormParams, RMSNormParams] | None = None,
         scales: KVScales = UNSCALED,
     ) -> Tensor:
         shape, indices = self._shape, self._indices
@@ -222,7 +222,7 @@ class FlashInferKernels(TorchKernels):
         passes = self._checks.passes(f"Experts of {[inner, hidden]}", hidden, partial(in_runs, fused), reference)
         return fused if passes else None
 
-    def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
+    def add_norm(self, residual: Tensor, update: Tensor | None, norm: RMSNormParams) -> Tensor:
         if update is None:
             return _rms_norm(residual, norm)
         fused = flashinfer.gemma_fused_add_rmsnorm if norm.plus_one else flashinfer.fused_add_rmsnorm
@@ -268,10 +268,10 @@ class FlashInferKernels(TorchKernels):
         for name, settings in ("top_k", [1, 50]), ("top_p", [0.5, 0.9]):
             actual = getattr(self, name)(scores.to(self.device), settings)
             if not actual.cpu().equal(getattr(SortingFilters(), name)(scores, settings)):
-                raise Mismatch(f"{name} keeps other tokens than plain torch does")
+                raise KernelMismatchError(f"{name} keeps other tokens than plain torch does")
 
 
-def _rms_norm(x: Tensor, norm: Norm) -> Tensor:
+def _rms_norm(x: Tensor, norm: RMSNormParams) -> Tensor:
     if norm.plus_one:  # This kernel takes only rows, and not strided heads.
         normed: Tensor = flashinfer.gemma_rmsnorm(x.reshape(-1, x.shape[-1]), norm.weight, norm.eps).view(x.shape)
     else:

@@ -16,7 +16,7 @@ from baton.kernels.interface import Kernels
 from baton.layers.attention import ForwardBatch
 from baton.layers.module import Module, Parameter
 from baton.layers.parallel import TensorParallelGroup
-from baton.layers.weights import CheckpointWeights, Readers
+from baton.layers.weights import CheckpointWeights, WeightReaders
 from baton.models.base import CausalLM, architecture_name
 from baton.models.transformers.attention import PAGED, PagedAttention, trace_layers, use_attention
 from baton.models.transformers.config import context_limit, parse_config
@@ -29,7 +29,7 @@ from baton.models.transformers.weights import (
     place_weights,
     placed_weights,
 )
-from baton.quantization.reading import FLOAT_DTYPES
+from baton.quantization.stored_tensors import FLOAT_DTYPES
 from baton.store.weights.checkpoint import Checkpoint, StoredTensor
 from baton.utils.errors import BatonError
 
@@ -98,7 +98,7 @@ class TransformersForCausalLM(CausalLM):
     def weight_bytes(self, weights: CheckpointWeights, dtype: torch.dtype, context_tokens: int) -> int:
         return self._matrix_values * dtype.itemsize + self._dense_values * 4
 
-    def step_values_per_token(self) -> int:
+    def peak_activations_per_token(self) -> int:
         """An activation function in plain torch holds several copies of the widest layer's outputs."""
         return 8 * self._widest
 
@@ -174,7 +174,7 @@ def _zeros_like(tensor: Tensor) -> Tensor:
     return torch.zeros(tensor.shape[-1:], dtype=tensor.dtype).expand(tensor.shape)
 
 
-def _readers(model: Any, checkpoint: Checkpoint) -> Readers:
+def _readers(model: Any, checkpoint: Checkpoint) -> WeightReaders:
     """A checkpoint that was saved without its head has no prefix. Tensors that were fused cannot be read."""
     return {
         stored.name: (stored.shape, partial(_first_rows, value))

@@ -13,7 +13,7 @@ from transformers import GenerationConfig
 from transformers.pytorch_utils import Conv1D
 
 from baton.kernels.interface import LinearKernel
-from baton.quantization.reading import read_tensor, require_floats
+from baton.quantization.stored_tensors import read_tensor, require_floats
 from baton.store.weights.checkpoint import Checkpoint, StoredTensor
 from baton.utils.errors import BatonError
 

@@ -106,7 +106,7 @@ class RedisBackend:
         with self._as_store_error():
             self._client.eval(*self._script(_DISCARD, *map(str, keys)))
 
-    def give_way(self) -> None:
+    def evict_if_needed(self) -> None:
         """Evict KV if other data in Redis has grown since the last write."""
         with self._as_store_error():
             self._update_limit()

@@ -17,9 +17,9 @@ from baton.store.weights.pushed import (
     PART_BYTES,
     PUSH_VERSION,
     TIMEOUT_SECONDS,
-    Blob,
-    Index,
-    Pointer,
+    PushIndex,
+    PushPointer,
+    TensorFile,
     checksum,
     parts_key,
     pointer_key,
@@ -45,7 +45,7 @@ return 1
 """
 
 
-class Push:
+class ModelPusher:
     def __init__(self, url: str) -> None:
         """It fails at once if Redis cannot be reached."""
         self._server, self._name = RedisServer.of_model(url, [url])
@@ -67,18 +67,20 @@ class Push:
                 blobs, sent = {}, set[str]()
                 for name, tensor in checkpoint.tensors.items():
                     blobs[name] = self._send_tensor(tensor, spans[name], sent, advance)
-                index = msgspec.json.encode(Index(checkpoint.files, blobs, checkpoint.digests()))
+                index = msgspec.json.encode(PushIndex(checkpoint.files, blobs, checkpoint.digests()))
                 self._send(INDEX, (index[at : at + PART_BYTES] for at in range(0, len(index), PART_BYTES)))
             except BaseException:
                 with suppress(*REDIS_ERRORS):
                     self._client.unlink(self._key)
                 raise
-            pointer = msgspec.json.encode(Pointer(PUSH_VERSION, self._id, len(index), PART_BYTES))
+            pointer = msgspec.json.encode(PushPointer(PUSH_VERSION, self._id, len(index), PART_BYTES))
             keys = pointer_key(self._name), self._key
             if not self._client.eval(_COMMIT, len(keys), *keys, pointer, self._parts, REPLACED_SECONDS):
                 raise BatonError(f"{self._server} lost parts of the push before it was complete. Nothing was changed.")
 
-    def _send_tensor(self, tensor: StoredTensor, span: range, sent: set[str], advance: Callable[[int], object]) -> Blob:
+    def _send_tensor(
+        self, tensor: StoredTensor, span: range, sent: set[str], advance: Callable[[int], object]
+    ) -> TensorFile:
         fields = {"tensor": {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": [0, len(span)]}}
         text = json.dumps(fields).encode()
         text += b" " * (-len(text) % 8)
@@ -91,7 +93,7 @@ class Push:
             sent.add(name)
             advance(-len(header))
             self._send(name, _parts(header, Path(tensor.path), span), advance)
-        return Blob(name, tensor.dtype, tensor.shape, len(header), len(header) + len(span))
+        return TensorFile(name, tensor.dtype, tensor.shape, len(header), len(header) + len(span))
 
     def _send(self, blob: str, parts: Iterable[bytes], advance: Callable[[int], object] = lambda _: None) -> None:
         for number, part in enumerate(parts):

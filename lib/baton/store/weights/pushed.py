@@ -20,7 +20,7 @@ _PARTS_AT_ONCE = 4
 _MAX_INDEX_BYTES = 1 << 30
 
 
-class Pointer(msgspec.Struct):
+class PushPointer(msgspec.Struct):
     """The value under a model's name. It identifies the latest complete push."""
 
     version: int
@@ -29,7 +29,7 @@ class Pointer(msgspec.Struct):
     part_bytes: int = 0
 
 
-class Blob(msgspec.Struct):
+class TensorFile(msgspec.Struct):
     """A safetensors file of one tensor."""
 
     name: str  # the SHA-256 of the file, which equal tensors share
@@ -39,9 +39,9 @@ class Blob(msgspec.Struct):
     end: int
 
 
-class Index(msgspec.Struct):
+class PushIndex(msgspec.Struct):
     files: dict[str, str]
-    tensors: dict[str, Blob]
+    tensors: dict[str, TensorFile]
     digests: list[str]  # of the files that were pushed, so that the fingerprint stays what it was
 
 
@@ -66,7 +66,7 @@ class PushedModel:
             stored = self._client.get(pointer_key(name))
         if stored is None:
             raise BatonError(f"There is no model at {self._place}. `baton push` stores one.")
-        self._pointer: Pointer = self._decode(stored, Pointer)
+        self._pointer: PushPointer = self._decode(stored, PushPointer)
         if (version := self._pointer.version) != PUSH_VERSION:
             raise BatonError(f"{self._place} is in format {version}, and this release reads {PUSH_VERSION}")
         if self._pointer.part_bytes <= 0 or not 0 < self._pointer.index_bytes <= _MAX_INDEX_BYTES:
@@ -75,7 +75,7 @@ class PushedModel:
 
     def checkpoint(self, overrides: dict[str, Any] | None = None) -> Checkpoint:
         """No tensor is read until it is asked for."""
-        index: Index = self._decode(self.read(INDEX, 0, self._pointer.index_bytes), Index)
+        index: PushIndex = self._decode(self.read(INDEX, 0, self._pointer.index_bytes), PushIndex)
         tensors = {
             name: StoredTensor(self._place, name, it.dtype, it.shape, partial(self._fetch, it), it.name)
             for name, it in index.tensors.items()
@@ -98,7 +98,7 @@ class PushedModel:
                 result[to : to + len(wanted)] = wanted
         return result
 
-    def _fetch(self, blob: Blob, wanted: range | None = None) -> bytearray:
+    def _fetch(self, blob: TensorFile, wanted: range | None = None) -> bytearray:
         start, end = (blob.start + wanted.start, blob.start + wanted.stop) if wanted else (blob.start, blob.end)
         return self.read(blob.name, start, end)
 

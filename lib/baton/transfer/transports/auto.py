@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import msgspec
 
 from baton.transfer.transports import procfs
-from baton.transfer.transports.base import Memory, TransferError, Transport, Writer
+from baton.transfer.transports.base import KVMemory, TransferError, Transport, Writer
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ class AutoTransport:
         local = procfs.namespaces() if LOOPBACK_DEVICE in devices else ""
         self._reach = NixlReachability(local, rdma=any(device != LOOPBACK_DEVICE for device in devices))
 
-    def attach(self, memory: Memory) -> None:
+    def attach(self, memory: KVMemory) -> None:
         self._nixl.attach(memory)
         self._tcp.attach(memory)
 

@@ -4,14 +4,14 @@ from collections.abc import Callable
 from typing import Protocol
 
 from baton.protocol.job import TransferPath
-from baton.transfer.spans import Span
+from baton.transfer.copy_ranges import CopyRange
 
 
 class TransferError(Exception):
     """The peer cannot be written to. Bytes that were already sent may still land."""
 
 
-class Memory(Protocol):
+class KVMemory(Protocol):
     """A KV pool as bytes."""
 
     address: int
@@ -31,7 +31,7 @@ class Writer(Protocol):
     transport: str  # "nixl" or "tcp"
     path: TransferPath | None  # the one that its WRITEs were last seen to take
 
-    def write(self, spans: list[Span]) -> None:
+    def write(self, spans: list[CopyRange]) -> None:
         """Return once every byte has landed. A frozen peer blocks it for as long as it is frozen."""
 
     def close(self) -> None: ...
@@ -53,5 +53,5 @@ class Transport(Protocol):
     def detach(self) -> None:
         """Unregister the pool. No WRITE may be in flight to it or from it, and every Writer must be closed."""
 
-    def attach(self, memory: Memory) -> None:
+    def attach(self, memory: KVMemory) -> None:
         """Register another pool, which changes the endpoint."""

@@ -12,9 +12,9 @@ from typing import Any
 import msgspec
 
 from baton.protocol.job import TransferPath
-from baton.transfer.spans import Span
+from baton.transfer.copy_ranges import CopyRange
 from baton.transfer.transports import path_probe, procfs, rdma
-from baton.transfer.transports.base import Memory, TransferError
+from baton.transfer.transports.base import KVMemory, TransferError
 from baton.utils.errors import BatonError
 from baton.utils.sockets import is_loopback
 
@@ -40,7 +40,7 @@ class _Endpoint(msgspec.Struct):
 class NixlTransport:
     names: tuple[str, ...] = ("nixl",)
 
-    def __init__(self, memory: Memory, variant: str, backend: str, receives: bool) -> None:
+    def __init__(self, memory: KVMemory, variant: str, backend: str, receives: bool) -> None:
         # UCX would wait minutes for a peer that is out of reach, holding the lock that every other peer's WRITEs need.
         os.environ.setdefault("UCX_TCP_CONN_NB", "y")
         # NIXL's Python wrapper fixes the progress thread's delay at 0, which spins a whole core when idle.
@@ -60,13 +60,13 @@ class NixlTransport:
         except TransferError as error:
             advice = (rdma.active_ports() and rdma.locked_memory_advice(memory.size)) or ""
             raise BatonError(f"NIXL cannot use its {backend} back end here: {error} {advice}".strip()) from None
-        self._activity = _Activity()
+        self._activity = _ConcurrentWrites()
         listeners = procfs.listeners() - others
         self._ports = [port for _, port in listeners]
         self.network_listeners = sorted(each for each in listeners if not is_loopback(each[0]))
         self.retransmits = bool(self.network_listeners)
 
-    def attach(self, memory: Memory) -> None:
+    def attach(self, memory: KVMemory) -> None:
         with _as_transfer_error():
             self._agent.registerMem(self._region(memory))
         self._memory = memory  # registered, so it must not be collected
@@ -76,7 +76,7 @@ class NixlTransport:
             self._agent.deregisterMem(self._region(self._memory))
         del self._memory
 
-    def _region(self, memory: Memory) -> Any:
+    def _region(self, memory: KVMemory) -> Any:
         region = (memory.address, memory.size, memory.gpu or 0, "")
         return self._nixl.nixlRegDList(_segment(self._nixl, memory.gpu), [region])
 
@@ -95,7 +95,7 @@ class NixlTransport:
         """A NIXL WRITE is one-sided, so its target cannot stop it."""
 
 
-class _Activity:
+class _ConcurrentWrites:
     """Tells a writer whether another wrote at the same time."""
 
     def __init__(self) -> None:
@@ -107,7 +107,13 @@ class _NixlWriter:
     transport = "nixl"
 
     def __init__(
-        self, nixl: Any, agent: Any, source: Memory, target: _Endpoint, activity: _Activity, own_ports: list[int]
+        self,
+        nixl: Any,
+        agent: Any,
+        source: KVMemory,
+        target: _Endpoint,
+        activity: _ConcurrentWrites,
+        own_ports: list[int],
     ) -> None:
         self.path: TransferPath | None = None
         self._ports = own_ports, target.ports
@@ -117,24 +123,24 @@ class _NixlWriter:
         self._activity = activity
         self._writes = 0
 
-    def write(self, spans: list[Span]) -> None:
+    def write(self, spans: list[CopyRange]) -> None:
         self._writes += 1
         activity = self._activity
         activity.busy.add(self)
         activity.latest, alone = self, len(activity.busy) == 1
         try:
-            before = path_probe.Counters.read(*self._ports) if path_probe.is_due(self._writes) else None
+            before = path_probe.TrafficCounters.read(*self._ports) if path_probe.is_due(self._writes) else None
             self._post(spans)
             if before:
                 size, same_machine = sum(span.length for span in spans), self._target.machine == procfs.machine_id()
-                path = path_probe.path_taken(size, before, path_probe.Counters.read(*self._ports), same_machine)
+                path = path_probe.path_taken(size, before, path_probe.TrafficCounters.read(*self._ports), same_machine)
                 # The bytes on TCP may have been another peer's.
                 if path != "tcp" or not self.path or (alone and activity.latest is self):
                     self.path = path
         finally:
             activity.busy.discard(self)
 
-    def _post(self, spans: list[Span]) -> None:
+    def _post(self, spans: list[CopyRange]) -> None:
         nixl, agent = self._nixl, self._agent
         with _as_transfer_error():
             sources, targets = self._descriptors(spans)
@@ -155,7 +161,7 @@ class _NixlWriter:
         with suppress(TransferError), _as_transfer_error():
             self._agent.invalidateRemoteMD(self._peer)
 
-    def _descriptors(self, spans: list[Span]) -> tuple[Any, Any]:
+    def _descriptors(self, spans: list[CopyRange]) -> tuple[Any, Any]:
         def listed(gpu: int | None, described: list[tuple[int, int, int]]) -> Any:
             return self._nixl.nixlXferDList(_segment(self._nixl, gpu), described)
 

@@ -13,12 +13,12 @@ _PROBE_EVERY = 1024  # WRITEs
 
 
 @dataclass(frozen=True)
-class Counters:
+class TrafficCounters:
     tcp: dict[int, int]  # bytes sent, by the descriptor of each of NIXL's sockets
     rdma: int | None  # None without a device
 
     @classmethod
-    def read(cls, own_ports: Container[int], peer_ports: Container[int]) -> "Counters":
+    def read(cls, own_ports: Container[int], peer_ports: Container[int]) -> "TrafficCounters":
         """NIXL's sockets are those with one of its listening ports at either end. Others go to Redis, for example."""
 
         def bytes_sent(connection: socket.socket) -> int | None:
@@ -36,7 +36,7 @@ def is_due(writes: int) -> bool:
     return writes.bit_count() == 1 or writes % _PROBE_EVERY == 0
 
 
-def path_taken(size: int, before: Counters, after: Counters, same_machine: bool) -> TransferPath | None:
+def path_taken(size: int, before: TrafficCounters, after: TrafficCounters, same_machine: bool) -> TransferPath | None:
     if sum(max(0, sent - before.tcp.get(each, 0)) for each, sent in after.tcp.items()) >= size:
         return "tcp"
     if before.rdma is not None and after.rdma is not None and (not same_machine or after.rdma - before.rdma >= size):

@@ -21,9 +21,9 @@ from typing import Annotated, TypeVar
 import msgspec
 
 from baton.protocol.job import TransferPath
+from baton.transfer.copy_ranges import CopyRange
 from baton.transfer.messages import HELLO_SECONDS
-from baton.transfer.spans import Span
-from baton.transfer.transports.base import Memory, TransferError
+from baton.transfer.transports.base import KVMemory, TransferError
 from baton.utils.clock import active_time
 from baton.utils.framing import FrameReader, ProtocolError, frame, receive_into
 
@@ -54,7 +54,7 @@ class TcpTransport:
     names: tuple[str, ...] = ("tcp",)
     retransmits = False
 
-    def __init__(self, memory: Memory, listen: Callable[[], socket.socket]) -> None:
+    def __init__(self, memory: KVMemory, listen: Callable[[], socket.socket]) -> None:
         """`listen` is called only if this side is ever a target."""
         self._listen = listen
         self._slots = threading.Semaphore(MAX_CONNECTIONS)
@@ -62,7 +62,7 @@ class TcpTransport:
         self._receivers: dict[socket.socket, _Receiver] = {}  # the connections that have shown the key
         self.attach(memory)
 
-    def attach(self, memory: Memory) -> None:
+    def attach(self, memory: KVMemory) -> None:
         self._memory = memory
         self._key = secrets.token_bytes(_KEY_BYTES)
 
@@ -161,10 +161,10 @@ class _TcpWriter:
     transport = "tcp"
     path: TransferPath | None = "tcp"
 
-    def __init__(self, connection: socket.socket, memory: Memory) -> None:
+    def __init__(self, connection: socket.socket, memory: KVMemory) -> None:
         self._connection, self._memory = connection, memory
 
-    def write(self, spans: list[Span]) -> None:
+    def write(self, spans: list[CopyRange]) -> None:
         try:
             self._connection.sendall(frame([(span.target, span.length) for span in spans]))
             for span in spans:

@@ -20,7 +20,7 @@ from baton.store.weights.source import open_checkpoint, own_urls_of
 from baton.utils.errors import BatonError
 
 if TYPE_CHECKING:
-    from baton.layers.weights import Readers
+    from baton.layers.weights import WeightReaders
     from baton.store.weights.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ class ModelMemory(Protocol):
     def released(self) -> tuple[MemoryTag, ...]: ...
 
     @property
-    def readers(self) -> "Readers": ...
+    def readers(self) -> "WeightReaders": ...
 
     def check_successor(self, checkpoint: "Checkpoint") -> None: ...
 

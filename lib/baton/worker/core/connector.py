@@ -15,7 +15,7 @@ from baton.protocol.wire import Dispatch
 from baton.transfer.messages import PeerIdentity
 from baton.transfer.sender import OnWrite
 from baton.transfer.transports.base import Transport
-from baton.worker.ranks.leader import RankLeader
+from baton.worker.tensor_parallel.leader import RankLeader
 
 
 class KVConnector(Protocol):

@@ -10,9 +10,9 @@ from baton.engine.encoders.loader import EncoderLoader
 from baton.engine.encoders.scheduler import EncoderScheduler
 from baton.engine.loop import Engine
 from baton.engine.plan import LayerHooks, Segment, StepPlan, StepResult
-from baton.engine.scheduler.scheduler import Limits
+from baton.engine.scheduler.scheduler import SchedulerConfig
 from baton.engine.scheduler.step_cost_estimator import StepCostEstimator
-from baton.layers.weights import Readers
+from baton.layers.weights import WeightReaders
 from baton.protocol.admin import MemoryTag, sorted_tags
 from baton.protocol.job import Job, PoolingInput
 from baton.protocol.step_cost import StepCostModel
@@ -82,14 +82,14 @@ class EncoderWorker:
         self.released: tuple[MemoryTag, ...] = ()
         step_cost = self._measure(min(64, card.context_tokens)) if self._model else StepCostModel()
         self.engine = EncoderCore(EncoderScheduler(loader.batch_tokens, step_cost), self._encode, channel)
-        limits = Limits(settings.page_size, card.context_tokens, loader.batch_tokens, settings.max_requests)
+        limits = SchedulerConfig(settings.page_size, card.context_tokens, loader.batch_tokens, settings.max_requests)
         self.started = Started(card, None, None, limits)
 
     def finish_startup(self) -> None:
         pass
 
     @property
-    def readers(self) -> Readers:
+    def readers(self) -> WeightReaders:
         return self._model.readers if self._model else {}
 
     def check_successor(self, checkpoint: Checkpoint) -> None:

@@ -19,9 +19,9 @@ from baton.protocol.kv_cache_spec import KVCacheSpec
 from baton.protocol.wire import Dispatch
 from baton.utils.clock import active_time
 from baton.worker.core.connector import KVConnector
-from baton.worker.core.lora import LoRAManager
+from baton.worker.core.lora import LoRARefCounter
 from baton.worker.core.timing import StageTimer
-from baton.worker.ipc import Close, Command, EndChoice, RejectRooms, Submit
+from baton.worker.ipc import Close, Command, EndJobChoice, RejectRooms, Submit
 
 
 class MediaPreprocessor(Protocol):
@@ -37,9 +37,9 @@ class MediaPreprocessor(Protocol):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Collaborators:
+class EngineComponents:
     connector: KVConnector
-    lora: LoRAManager = field(default_factory=LoRAManager)
+    lora: LoRARefCounter = field(default_factory=LoRARefCounter)
     media: MediaPreprocessor | None = None
     tiers: TierManager | None = None
     timer: StageTimer | None = None
@@ -53,7 +53,7 @@ class EngineCore(Engine[Scheduler]):
         publish: Publish,
         inbox: Inbox,
         layout: KVCacheSpec,
-        parts: Collaborators,
+        parts: EngineComponents,
         overlap: bool = False,
         clock: Callable[[], float] = active_time,
     ) -> None:
@@ -73,7 +73,7 @@ class EngineCore(Engine[Scheduler]):
                     self._timer.add(sequence, command)
             case Close(job_id):
                 self.close_request(job_id)
-            case EndChoice(job_id, choice):
+            case EndJobChoice(job_id, choice):
                 self.end_choice(job_id, choice)
             case RejectRooms(rooms, failure, wait_seconds):
                 self._connector.reject_rooms(rooms, failure, wait_seconds)
@@ -114,7 +114,7 @@ class EngineCore(Engine[Scheduler]):
             self._timer.on_admitted(sequence)
         if self._tiers:
             then = partial(self._after_prefetch, sequence, dispatch)
-            self._tiers.fill(self.scheduler, sequence, dispatch.keep_tokens, then)
+            self._tiers.fill(self.scheduler, sequence, dispatch.max_local_tokens, then)
         else:
             self._after_prefetch(sequence, dispatch)
 

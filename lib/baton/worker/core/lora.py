@@ -28,7 +28,7 @@ POLL_SECONDS = 1.0
 RETRY_SECONDS = 30.0  # before an adapter that could not be fetched is tried again
 
 
-class LoRAManager:
+class LoRARefCounter:
     """The engine's view of the adapters. A job keeps its adapter even if that leaves the list."""
 
     def __init__(self) -> None:
@@ -71,7 +71,7 @@ class LoRARegistry:
         path: Path,
         model_name: str,
         read: Callable[[Path, Iterable["Adapter"]], "Adapter"],
-        manager: LoRAManager,
+        manager: LoRARefCounter,
         report: Callable[[dict[str, AdapterStatus]], None],
     ) -> None:
         self._manager = manager

@@ -22,7 +22,7 @@ from baton.worker.ipc import AdminCall, AdminReply, Command, Downloading, Health
 
 if TYPE_CHECKING:
     from baton.worker.core.encoder_core import EncoderWorker
-    from baton.worker.core.startup import DecoderWorker
+    from baton.worker.core.startup import CausalLMWorker
 
 
 def run_engine(make_connector: ConnectorFactory, role: Role) -> NoReturn:
@@ -34,7 +34,7 @@ def run_engine(make_connector: ConnectorFactory, role: Role) -> NoReturn:
         configure_logging(settings.log_level, settings.log_format)
         if commit := commit_in_file(settings):
             settings = settings.model_copy(update={"model_revision": commit})
-        loaded: Future[DecoderWorker | EncoderWorker] = Future()
+        loaded: Future[CausalLMWorker | EncoderWorker] = Future()
         threading.Thread(target=_read_commands, args=[channel, settings, loaded], name="commands", daemon=True).start()
         try:
             worker = _load(settings, role, channel, start.pool_token, make_connector)
@@ -54,13 +54,13 @@ def run_engine(make_connector: ConnectorFactory, role: Role) -> NoReturn:
 
 def _load(
     settings: WorkerSettings, role: Role, channel: FrontendChannel, token: str | None, make_connector: ConnectorFactory
-) -> "DecoderWorker | EncoderWorker":
+) -> "CausalLMWorker | EncoderWorker":
     # Otherwise torch's threads would spin after the sampler, and take the cores from the native kernels' threads.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     # torch takes seconds to import. By now a thread watches the socket, so this process exits if its frontend does.
     from baton.engine.loader import open_model
     from baton.worker.core.encoder_core import EncoderWorker
-    from baton.worker.core.startup import DecoderWorker
+    from baton.worker.core.startup import CausalLMWorker
 
     with refusing_model():
         channel.send(Downloading(not is_folder(settings.model)))
@@ -68,11 +68,11 @@ def _load(
         channel.send(Downloading(is_in_redis(settings.model)))
         if is_encoder(checkpoint.config):
             return EncoderWorker(settings, checkpoint, role, channel)
-    return DecoderWorker(settings, checkpoint, role, channel, token, make_connector)
+    return CausalLMWorker(settings, checkpoint, role, channel, token, make_connector)
 
 
 def _read_commands(
-    channel: FrontendChannel, settings: WorkerSettings, loaded: "Future[DecoderWorker | EncoderWorker]"
+    channel: FrontendChannel, settings: WorkerSettings, loaded: "Future[CausalLMWorker | EncoderWorker]"
 ) -> None:
     commands = FrameReader[Command | AdminCall | HealthProbe](Command | AdminCall | HealthProbe)
     admin = None

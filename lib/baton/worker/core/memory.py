@@ -8,7 +8,7 @@ import torch
 from safetensors import SafetensorError
 
 from baton.engine.executor.model_runner import ModelRunner
-from baton.engine.kv_cache.tiers.pool_copy import PoolChunks
+from baton.engine.kv_cache.tiers.pool_copy import PoolChunkCopier
 from baton.engine.loader import ModelLoader
 from baton.protocol.admin import MEMORY_TAGS, MemoryTag
 from baton.store.weights.checkpoint import Checkpoint
@@ -61,7 +61,7 @@ def memory_of(pool: torch.Tensor) -> HostMemory | GpuMemory:
 
 class MemoryManager:
     def __init__(self, loader: ModelLoader, runner: ModelRunner, transport: Transport | None) -> None:
-        self.chunks = PoolChunks(runner.pool)
+        self.chunks = PoolChunkCopier(runner.pool)
         self._loader, self._runner, self._transport = loader, runner, transport
 
     @property
@@ -81,12 +81,12 @@ class MemoryManager:
         free_unused_memory(runner.kernels.device)
         with recoverable_load():
             if checkpoint:
-                runner.take_weights(self._loader.decoder(checkpoint, runner.kernels))
+                runner.take_weights(self._loader.load_model(checkpoint, runner.kernels))
                 free_unused_memory(runner.kernels.device)
             if "kv_cache" not in released and "kv_cache" in self.released:
                 self._restore_pool()
             if not self.released:
-                runner.restore_replays()
+                runner.restore_graphs()
 
     def _drop_pool(self) -> None:
         self._runner.drop_pool()

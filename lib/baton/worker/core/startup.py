@@ -8,7 +8,7 @@ from baton.api.input.model_files import read_json
 from baton.config.hf_config import parse_vision
 from baton.config.settings import WorkerSettings
 from baton.config.spec import Role
-from baton.engine.executor.model_runner import RunnerSources
+from baton.engine.executor.model_runner import RunnerCallbacks
 from baton.engine.executor.multimodal import no_pixels
 from baton.engine.kv_cache.page_pool import PagePool
 from baton.engine.kv_cache.tiers.factory import open_tiers
@@ -16,11 +16,11 @@ from baton.engine.loader import ModelLoader, start
 from baton.engine.loop import Inbox
 from baton.engine.lora.loading import open_adapter
 from baton.engine.lora.slots import LoRASlotGate
-from baton.engine.scheduler.scheduler import Limits, Scheduler
+from baton.engine.scheduler.scheduler import Scheduler, SchedulerConfig
 from baton.engine.scheduler.step_cost_estimator import initial_step_cost
 from baton.engine.structured_output.manager import StructuredOutputManager
 from baton.layers.parallel import TensorParallelGroup
-from baton.layers.weights import Readers
+from baton.layers.weights import WeightReaders
 from baton.protocol.admin import MemoryTag
 from baton.protocol.block_hash import root_hash
 from baton.protocol.job import Event
@@ -30,21 +30,21 @@ from baton.utils.errors import BatonError
 from baton.utils.gc_tuning import trim_heap
 from baton.worker.core.channel import FrontendChannel, refusing_model
 from baton.worker.core.connector import ConnectorFactory
-from baton.worker.core.engine_core import Collaborators, EngineCore
+from baton.worker.core.engine_core import EngineComponents, EngineCore
 from baton.worker.core.grammar_tokenizer import grammar_tokenizer
-from baton.worker.core.lora import LoRAManager, LoRARegistry
+from baton.worker.core.lora import LoRARefCounter, LoRARegistry
 from baton.worker.core.memory import MemoryManager
 from baton.worker.core.timing import StageTimer, min_timed_tokens
 from baton.worker.core.transfer_setup import open_transfer_context
-from baton.worker.ipc import AdapterReport, SlotReport, Started, TierReport
-from baton.worker.ranks.chunks import RankChunks
-from baton.worker.ranks.leader import RankLeader
+from baton.worker.ipc import AdapterReport, LoRASlotReport, Started, TierReport
+from baton.worker.tensor_parallel.chunks import RankChunkCopier
+from baton.worker.tensor_parallel.leader import RankLeader
 
 if TYPE_CHECKING:
     from baton.worker.core.multimodal import ImageTiles
 
 
-class DecoderWorker:
+class CausalLMWorker:
     """Owns a decoder's weights and KV pool on all ranks, and the engine that uses them."""
 
     def __init__(
@@ -57,14 +57,14 @@ class DecoderWorker:
         make_connector: ConnectorFactory,
     ) -> None:
         self._role, self._channel, self._ranks = role, channel, RankLeader()
-        ranks, inbox, lora, receives = self._ranks, Inbox(), LoRAManager(), role == "decode"
+        ranks, inbox, lora, receives = self._ranks, Inbox(), LoRARefCounter(), role == "decode"
         with refusing_model():
             tiles = _image_tiles(checkpoint)
             self._loader = ModelLoader(settings, checkpoint, TensorParallelGroup(0, settings.tensor_parallel))
             start_ranks = partial(ranks.start, settings, receives if token else None, channel.exit_with)
             pixels = tiles.pixels if tiles else no_pixels
-            sources = RunnerSources(lora.find, lambda *slots: channel.send(SlotReport(*slots)), pixels)
-            card, runner = start(settings, self._loader, start_ranks, sources)
+            callbacks = RunnerCallbacks(lora.find, lambda *slots: channel.send(LoRASlotReport(*slots)), pixels)
+            card, runner = start(settings, self._loader, start_ranks, callbacks)
         self._runner = runner
         layout, steps, on_gpu = runner.layout, ranks.lead(runner), runner.pool.is_cuda
         timed_tokens = min(runner.max_batch_tokens, card.context_tokens)
@@ -75,7 +75,7 @@ class DecoderWorker:
         if token:
             context = open_transfer_context(settings, token, card, runner, ranks, receives, timer.on_write)
         self._memory = MemoryManager(self._loader, runner, context.transport if context else None)
-        chunks = RankChunks(self._memory.chunks, ranks, layout) if ranks else self._memory.chunks
+        chunks = RankChunkCopier(self._memory.chunks, ranks, layout) if ranks else self._memory.chunks
         on_cache_event = channel.record_cache_event if token else None
         step_pages = layout.pages_for(runner.max_batch_tokens)
         pool = PagePool(runner.pages, settings.prefix_cache, on_cache_event, layout.window_pages, step_pages)
@@ -88,7 +88,7 @@ class DecoderWorker:
         batch_tokens, requests = runner.max_batch_tokens, min(settings.max_requests, runner.max_batch_tokens)
         scheduler = Scheduler(
             pool,
-            Limits(layout.page_size, card.context_tokens, batch_tokens, requests, settings.speculative_tokens),
+            SchedulerConfig(layout.page_size, card.context_tokens, batch_tokens, requests, settings.speculative_tokens),
             root_hash(card.fingerprint, layout),
             step_cost=step_cost,
             gates=[partial(LoRASlotGate, settings.max_adapters)] if settings.adapters_file else [],
@@ -102,7 +102,7 @@ class DecoderWorker:
             from baton.worker.core.multimodal import MultimodalPreprocessor
 
             media = MultimodalPreprocessor(tiles, runner.mm_encoder, scheduler, inbox)
-        parts = Collaborators(connector=connector, lora=lora, media=media, tiers=tiers, timer=timer)
+        parts = EngineComponents(connector=connector, lora=lora, media=media, tiers=tiers, timer=timer)
         self.engine = EngineCore(scheduler, steps, self._publish, inbox, layout, parts, overlap=on_gpu)
         transport, root = " or ".join(context.transport.names) if context else None, self.engine.reported_root
         self.started = Started(
@@ -125,7 +125,7 @@ class DecoderWorker:
         return self._memory.released
 
     @property
-    def readers(self) -> Readers:
+    def readers(self) -> WeightReaders:
         return self._runner.readers
 
     def check_successor(self, checkpoint: Checkpoint) -> None:

@@ -15,7 +15,7 @@ from baton.transfer.messages import PeerIdentity
 from baton.transfer.sender import OnWrite
 from baton.transfer.transports import rdma
 from baton.transfer.transports.auto import AutoTransport, ucx_devices
-from baton.transfer.transports.base import Memory, Transport
+from baton.transfer.transports.base import KVMemory, Transport
 from baton.transfer.transports.nixl import NixlTransport, installed_variant
 from baton.transfer.transports.tcp import TcpTransport
 from baton.utils.errors import BatonError
@@ -23,7 +23,7 @@ from baton.utils.sockets import is_loopback, listen
 from baton.worker.core.channel import crash
 from baton.worker.core.connector import TransferContext
 from baton.worker.core.memory import memory_of
-from baton.worker.ranks.leader import RankLeader
+from baton.worker.tensor_parallel.leader import RankLeader
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +74,7 @@ def open_transport(settings: WorkerSettings, pool: torch.Tensor, receives: bool)
     return AutoTransport(nixl, tcp, devices)
 
 
-def _safe_devices(settings: WorkerSettings, memory: Memory) -> list[str]:
+def _safe_devices(settings: WorkerSettings, memory: KVMemory) -> list[str]:
     """The devices with which NIXL takes no TCP from the network."""
     ports = rdma.active_ports()
     if ports and (advice := rdma.locked_memory_advice(memory.size)):

@@ -14,9 +14,9 @@ from baton.protocol.job import Admitted, Event, Failed, Output, PromptLogprobs, 
 from baton.protocol.wire import Dispatch
 from baton.telemetry.access_log import AccessLogEntry
 from baton.telemetry.request_context import ITLSamples, current_context
-from baton.utils.arrival import Arrival
 from baton.utils.clock import paused_seconds
 from baton.utils.errors import RequestError
+from baton.utils.queue_time import QueueTimeTracker
 from baton.worker.frontend.engine_client import Deliver
 
 Submit = Callable[[Dispatch, Deliver], AbstractContextManager[None]]
@@ -32,7 +32,9 @@ class DirectRequest:
         self._dispatch, self._submit, self._end_choice, self._itl = dispatch, submit, end_choice, itl
         self._attempt, self._attempt_id, self._numbers = ExitStack(), "", itertools.count()
 
-    def events(self, arrival: Arrival, timeout: float | None, logging: Logging) -> AsyncGenerator[Output, None]:
+    def events(
+        self, arrival: QueueTimeTracker, timeout: float | None, logging: Logging
+    ) -> AsyncGenerator[Output, None]:
         return stream_outputs(self._serve(arrival, timeout, logging))
 
     def lift_backpressure(self) -> None:
@@ -41,7 +43,7 @@ class DirectRequest:
                 self._start_attempt()
 
     @contextmanager
-    def _serve(self, arrival: Arrival, timeout: float | None, logging: Logging) -> Iterator[Serving]:
+    def _serve(self, arrival: QueueTimeTracker, timeout: float | None, logging: Logging) -> Iterator[Serving]:
         with logging as entry, self._attempt, ExitStack() as cleanup:
             cleanup.callback(self._request.unpause)  # Nothing may resume it once its client has gone.
             self._start_attempt()
@@ -56,7 +58,7 @@ class DirectRequest:
         self._attempt.enter_context(self._submit(dispatch, self._on_event))
         self._request.unpause()
 
-    async def _fail_unless_admitted(self, arrival: Arrival, timeout: float) -> None:
+    async def _fail_unless_admitted(self, arrival: QueueTimeTracker, timeout: float) -> None:
         paused_before = paused_seconds()
         while not self._request.admission_sent:
             if (left := timeout + paused_seconds() - paused_before - arrival.waited(time.monotonic())) <= 0:

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from baton.config.settings import WorkerSettings
-from baton.engine.kv_cache.tiers.tier import TierCounts
+from baton.engine.kv_cache.tiers.base import TierStats
 from baton.protocol.admin import AdminRequest, AdminResult
 from baton.protocol.job import Admitted, Event, Failed, Job, KVTransferred, RequestLabel, StageTimings, Tokens
 from baton.protocol.wire import AdapterStatus, Dispatch, EngineLoad
@@ -51,7 +51,7 @@ class EngineClient:
         self.load = EngineLoad()
         self.transfers = TransferStats()
         self.cache = CacheMirror()
-        self.tiers: dict[str, TierCounts] = {}
+        self.tiers: dict[str, TierStats] = {}
         self.adapters: dict[str, AdapterStatus] = {}
         self.slots: list[str] = []
         self.slot_fills = 0
@@ -118,7 +118,7 @@ class EngineClient:
 
     def end_choice(self, job_id: str, choice: int) -> None:
         if job_id in self._streams:
-            self._send(ipc.EndChoice(job_id, choice))
+            self._send(ipc.EndJobChoice(job_id, choice))
 
     def reject_rooms(self, rooms: list[int], failure: Failed, wait_seconds: float) -> None:
         self._send(ipc.RejectRooms(rooms, failure, wait_seconds))
@@ -155,7 +155,7 @@ class EngineClient:
                 self.downloading = active
             case ipc.AdapterReport(adapters):
                 self.adapters = adapters
-            case ipc.SlotReport(digests, filled):
+            case ipc.LoRASlotReport(digests, filled):
                 self.slots, self.slot_fills = digests, self.slot_fills + filled
             case ipc.AdminReply(number, result) if not (call := self._admin_calls.pop(number)).done():
                 call.set_result(result)

@@ -18,9 +18,9 @@ from baton.protocol.wire import STATUS_INTERVAL_SECONDS, Dispatch, WorkerStatus
 from baton.telemetry.access_log import AccessLog
 from baton.telemetry.request_context import ITLSamples
 from baton.transfer.transports import rdma
-from baton.utils.arrival import Arrival
 from baton.utils.clock import active_timeout
 from baton.utils.errors import ModelReplacedError, RequestError
+from baton.utils.queue_time import QueueTimeTracker
 from baton.worker.commit_pins import CommitPins, origin_of
 from baton.worker.frontend.cache_events import CacheSubscription
 from baton.worker.frontend.direct_request import DirectRequest
@@ -116,8 +116,8 @@ class Frontend:
         inactive = self.paused or self.state.released or max(self.state.generation, 0) < self.given.generation
         return self.pins.confirmed and not (self.draining or self.stuck or inactive or self.pins.overruled_by)
 
-    async def model(self, name: str | None = None, or_last: bool = False) -> ServedModel:
-        if self.paused and not or_last:
+    async def model(self, name: str | None = None, metadata_only: bool = False) -> ServedModel:
+        if self.paused and not metadata_only:
             with suppress(TimeoutError):
                 async with active_timeout(self.settings.queue_timeout_seconds or _CHANGE_SECONDS):
                     while self.paused:
@@ -136,10 +136,10 @@ class Frontend:
             raise RequestError("unavailable", self._obstacle or "The model is still loading.")
         return self.started
 
-    def generate(self, job: Job, arrival: Arrival) -> AsyncGenerator[Output, None]:
+    def generate(self, job: Job, arrival: QueueTimeTracker) -> AsyncGenerator[Output, None]:
         return self.generate_dispatch(Dispatch(job=job), arrival)
 
-    def generate_dispatch(self, dispatch: Dispatch, arrival: Arrival) -> AsyncGenerator[Output, None]:
+    def generate_dispatch(self, dispatch: Dispatch, arrival: QueueTimeTracker) -> AsyncGenerator[Output, None]:
         if self.role == "prefill":
             raise RequestError("invalid_request", "A prefill worker writes no answers. Call the pool's router.")
         request = DirectRequest(dispatch, self.submit, self.engine.end_choice, self.itl_samples)

@@ -12,7 +12,7 @@ from prometheus_client.registry import Collector
 
 from baton.protocol.job import KVTransferred, TransferPath
 from baton.telemetry.histogram import Histogram, bucket_bounds
-from baton.transfer.heads import slowest
+from baton.transfer.head_mapping import slowest
 
 if TYPE_CHECKING:
     from baton.worker.frontend.frontend import Frontend

@@ -51,7 +51,7 @@ async def _serve(role: Role, engine: EngineClient, settings: WorkerSettings, lis
     registry.register(WorkerMetrics(frontend))
     token = settings.required_pool_token() if settings.pool_token else None
     auth = Authenticator(settings, token)
-    auth.announce()
+    auth.log_key_status()
     admin = FrontendAdmin(frontend)
     app = create_app(frontend, registry, settings, auth, AdminCoordinator(admin), request_metrics)
     if token:
@@ -74,7 +74,7 @@ async def _serve(role: Role, engine: EngineClient, settings: WorkerSettings, lis
         # A job's pages stay in use until its transfer is acknowledged.
         await wait_until(lambda: not engine.jobs and not engine.load.pages.in_use, settings.drain_seconds)
 
-    tasks = [run_engine(), _watchdog(frontend, drain), request_metrics.flush_itl_forever(), auth.follow_files()]
+    tasks = [run_engine(), _watchdog(frontend, drain), request_metrics.flush_itl_forever(), auth.watch_key_files()]
     await serve_until_stopped(app, listener, tasks, drain)
 
 

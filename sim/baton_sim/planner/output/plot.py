@@ -11,7 +11,7 @@ from matplotlib.ticker import MaxNLocator
 from baton.config.spec import PoolSpec
 from baton_sim.planner.evaluate import SLO_PERCENT
 from baton_sim.planner.output.report import counted, milliseconds
-from baton_sim.planner.parallel_search import Plan
+from baton_sim.planner.parallel_search import CapacityPlan
 from baton_sim.planner.profile import Profile
 
 _COLOURS, _GREY, _RED = {"Colocated": "#d97706", "Split": "#2563eb"}, "#6b7280", "#dc2626"
@@ -19,7 +19,7 @@ _COLOURS, _GREY, _RED = {"Colocated": "#d97706", "Split": "#2563eb"}, "#6b7280",
 _STYLE: dict[Any, Any] = {"svg.fonttype": "none", "svg.hashsalt": "baton", "font.size": 9}
 
 
-def draw(plan: Plan, spec: PoolSpec, profile: Profile) -> bytes:
+def draw(plan: CapacityPlan, spec: PoolSpec, profile: Profile) -> bytes:
     assert spec.targets.first_token_ms and spec.targets.inter_token_ms
     named = zip(_COLOURS, (plan.colocated, plan.split), strict=True)
     best = {name: (each.layout, each.latencies) for name, each in named if each and each.latencies}
@@ -39,7 +39,7 @@ def draw(plan: Plan, spec: PoolSpec, profile: Profile) -> bytes:
     return picture.getvalue()
 
 
-def _map(axes: Axes, plan: Plan) -> None:
+def _map(axes: Axes, plan: CapacityPlan) -> None:
     places = {(each.layout.decode, each.layout.prefill) for each in plan.tried}
     good = {(each.layout.decode, each.layout.prefill) for each in plan.tried if each.meets}
     for label, marker, some in ("Misses", "x", places - good), ("Meets", "o", good):

@@ -10,7 +10,7 @@ from rich.table import Column, Table
 
 from baton.config.spec import ROLES, PoolSpec
 from baton_sim.planner.evaluate import SLO_PERCENT, Evaluation
-from baton_sim.planner.parallel_search import Plan
+from baton_sim.planner.parallel_search import CapacityPlan
 from baton_sim.planner.profile import Profile
 from baton_sim.planner.replay import Miss, PoolLayout
 from baton_sim.planner.workload import Workload
@@ -53,7 +53,7 @@ def assumptions(spec: PoolSpec, profile: Profile, workload: Workload) -> list[st
     return lines
 
 
-def table(plan: Plan, profile: Profile) -> Table:
+def table(plan: CapacityPlan, profile: Profile) -> Table:
     """The best colocated layout beside the best split one."""
     best = {"Colocated": plan.colocated, "Split": plan.split}
     columns = {name: _cells(each, profile) for name, each in best.items() if each}
@@ -78,7 +78,7 @@ def _cells(evaluation: Evaluation, profile: Profile) -> dict[str, str]:
     }
 
 
-def conclusion(plan: Plan, profile: Profile) -> str:
+def conclusion(plan: CapacityPlan, profile: Profile) -> str:
     colocated, split, unit = plan.colocated, plan.split, profile.decode.unit
     if plan.obstacle:
         return f"No pool meets the targets, however many workers it has. {plan.obstacle} {_ADVICE}"
@@ -94,7 +94,7 @@ def conclusion(plan: Plan, profile: Profile) -> str:
     return f"{winner} It takes {counted(ours, unit)}, and the best {other} pool takes {theirs}."
 
 
-def _failure(plan: Plan, split: bool) -> str:
+def _failure(plan: CapacityPlan, split: bool) -> str:
     tried = [each for each in plan.tried if bool(each.layout.prefill) == split]
     most = max(sum(each.layout[:2]) for each in tried)
     misses = sum((each.misses for each in tried if sum(each.layout[:2]) == most), Counter())

@@ -15,7 +15,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from baton.api.errors import invalid
-from baton.api.input.chat_template.checks import WORD, Skeleton, missing_text, shape_of
+from baton.api.input.chat_template.checks import WORD, PlaceholderConversation, missing_text, shape_of
 from baton.api.input.chat_template.control_tokens import ControlTokens, escaped_tag, unescape
 from baton.api.input.chat_template.messages import Message, ToolCall, ToolSchema
 from baton.api.input.chat_template.probes import PLAIN_TURNS, prints_call_ids, required_rewrites
@@ -128,7 +128,7 @@ class PromptBuilder:
             tools = list(map(complete_tool, tools)) if Rewrite.COMPLETE_TOOLS in rewrite else tools
         shape = hashlib.sha256(repr((shape_of(messages), bool(tools), options)).encode()).digest()
         if shape not in self._checked_shapes:
-            self._check_structure(Skeleton(messages, bool(tools)), options)
+            self._check_structure(PlaceholderConversation(messages, bool(tools)), options)
             if len(self._checked_shapes) >= _MAX_SHAPES:
                 self._checked_shapes.clear()
             self._checked_shapes.add(shape)
@@ -136,7 +136,7 @@ class PromptBuilder:
         _reject_if(missing_text(messages, tools, text, self._template_words), options)
         return Prompt(text, [each for message in messages for each in message.attachments] if self._media else [])
 
-    def _check_structure(self, skeleton: Skeleton, options: RenderOptions) -> None:
+    def _check_structure(self, skeleton: PlaceholderConversation, options: RenderOptions) -> None:
         text = self._render(skeleton.messages, skeleton.tools, options)
         if not skeleton.shows_tools(text):
             raise _tools_unsupported()

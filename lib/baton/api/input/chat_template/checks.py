@@ -32,7 +32,7 @@ def shape_of(messages: Sequence[Message]) -> Hashable:
     )
 
 
-class Skeleton:
+class PlaceholderConversation:
     def __init__(self, messages: Sequence[Message], has_tools: bool) -> None:
         self._numbers = (f"7301{number:07}1037" for number in count())
         self._ids: dict[str, str] = {}

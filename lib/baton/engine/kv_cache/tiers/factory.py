@@ -6,10 +6,10 @@ from pathlib import Path
 from baton.config.settings import WorkerSettings
 from baton.engine.executor.model_runner import ModelRunner
 from baton.engine.kv_cache.page_pool import PagePool
+from baton.engine.kv_cache.tiers.base import ChunkCopier, Tier
 from baton.engine.kv_cache.tiers.host import HostTier
-from baton.engine.kv_cache.tiers.manager import Changes, OnLoaded, TierManager
+from baton.engine.kv_cache.tiers.manager import OnLoaded, TierChanges, TierManager
 from baton.engine.kv_cache.tiers.pool_copy import host_memory
-from baton.engine.kv_cache.tiers.tier import ChunkMemory, Tier
 from baton.engine.loop import Inbox
 from baton.protocol.block_hash import chunk_pages
 from baton.store.kv.chunks import ChunkFormat
@@ -25,10 +25,10 @@ def open_tiers(
     inbox: Inbox,
     runner: ModelRunner,
     pool: PagePool,
-    memory: ChunkMemory,
+    memory: ChunkCopier,
     on_loaded: OnLoaded,
 ) -> TierManager | None:
-    layout, changes = runner.layout, Changes()
+    layout, changes = runner.layout, TierChanges()
     sizes = {
         "hostSize": settings.kv_host_size,
         "diskSize": settings.kv_disk_size,

@@ -4,7 +4,7 @@ import threading
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Generator, Iterable
 
-from baton.engine.kv_cache.tiers.tier import Tier
+from baton.engine.kv_cache.tiers.base import Tier
 from baton.store.kv.chunks import StoreError
 
 

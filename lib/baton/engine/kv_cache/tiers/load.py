@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
 from baton.engine.kv_cache.block_table import BlockTable
-from baton.engine.kv_cache.tiers.tier import ChunkMemory, Tier
+from baton.engine.kv_cache.tiers.base import ChunkCopier, Tier
 from baton.protocol.kv_cache_spec import KVCacheSpec
 from baton.store.kv.chunks import StoreError
 
@@ -40,7 +40,7 @@ class ChunkLoad:
         chunks: list[ChunkSource],
         table: BlockTable,
         layout: KVCacheSpec,
-        memory: ChunkMemory,
+        memory: ChunkCopier,
         clock: Callable[[], float],
     ) -> None:
         """A sliding group is loaded only where the block table has pages."""

@@ -13,10 +13,10 @@ from msgspec import structs
 
 from baton.engine.kv_cache.block_table import BlockTable
 from baton.engine.kv_cache.page_pool import PagePool
+from baton.engine.kv_cache.tiers.base import ChunkCopier, Tier, TierStats
 from baton.engine.kv_cache.tiers.load import ChunkLoad, ChunkSource
 from baton.engine.kv_cache.tiers.policy import TierMatch, choose_chunks
 from baton.engine.kv_cache.tiers.prefetch import Prefetch, PrefetchHooks
-from baton.engine.kv_cache.tiers.tier import ChunkMemory, Tier, TierCounts
 from baton.engine.kv_cache.tiers.writer import TierWriter
 from baton.engine.loop import Inbox
 from baton.engine.plan import LayerHooks, StepPlan
@@ -32,7 +32,7 @@ MAX_QUEUED_TASKS = 1024  # lookups, or loads of one tier, that wait for a thread
 TIMEOUT_SECONDS = 1.5  # for a lookup, and for a load beyond the time that computing would have taken
 _REPORT_SECONDS = 0.1
 
-Report = Callable[[dict[str, TierCounts], dict[int, bool]], None]
+Report = Callable[[dict[str, TierStats], dict[int, bool]], None]
 OnLoaded = Callable[[Sequence, float, str, int], None]  # takes when the load began, its tier, and how many tokens came
 
 
@@ -43,7 +43,7 @@ class _Lookup:
     deadline: float
 
 
-class Changes:
+class TierChanges:
     """The chunks that this worker's own tiers may have stored or evicted since the last report."""
 
     def __init__(self) -> None:
@@ -65,9 +65,9 @@ class TierManager:
         inbox: Inbox,
         layout: KVCacheSpec,
         pool: PagePool,
-        memory: ChunkMemory,
+        memory: ChunkCopier,
         tiers: list[Tier],
-        changes: Changes,
+        changes: TierChanges,
         on_loaded: OnLoaded | None = None,
         pages_per_chunk: int | None = None,
         clock: Callable[[], float] = active_time,
@@ -106,10 +106,10 @@ class TierManager:
             self._finds.put(partial(self._find, tier, hashes, lookup))
             self._changes.any.set()
 
-    def fill(self, scheduler: Scheduler, sequence: Sequence, keep_tokens: int, then: Callable[[], None]) -> None:
+    def fill(self, scheduler: Scheduler, sequence: Sequence, max_local_tokens: int, then: Callable[[], None]) -> None:
         """Load what the tiers have of a sequence that has just been admitted, and then call `then`.
 
-        If a prefill worker must send more than `keep_tokens` anyway, the remote tier is left for it to read.
+        If a prefill worker must send more than `max_local_tokens` anyway, the remote tier is left for it to read.
         """
         page_size, computed = self._layout.page_size, sequence.computed
         token_seconds = scheduler.step_cost.token_seconds_at((computed + len(sequence.tokens)) / 2)
@@ -121,7 +121,7 @@ class TierManager:
             return chunks, chunks[-1].pages.stop * page_size if chunks else computed
 
         chunks, end = choose(matches := self._matches(sequence))
-        if sequence.remote and len(sequence.tokens) - end > keep_tokens:
+        if sequence.remote and len(sequence.tokens) - end > max_local_tokens:
             chunks, end = choose({tier: match for tier, match in matches.items() if not tier.remote})
         if not chunks or (loads := self._loads[self._slowest(chunks)]).qsize() >= MAX_QUEUED_TASKS:
             return then()

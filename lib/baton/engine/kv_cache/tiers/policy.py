@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from baton.engine.kv_cache.tiers.base import Tier
 from baton.engine.kv_cache.tiers.load import ChunkSource
-from baton.engine.kv_cache.tiers.tier import Tier
 from baton.protocol.kv_cache_spec import window_start
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from baton.utils.errors import BatonError
 
 
-class PoolChunks:
+class PoolChunkCopier:
     def __init__(self, pool: Tensor) -> None:
         self._local = threading.local()
         self.attach(pool)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator, Iterable
 from itertools import product
 
-from baton.engine.kv_cache.tiers.tier import Tier
+from baton.engine.kv_cache.tiers.base import Tier
 from baton.protocol.kv_cache_spec import KVCacheSpec
 from baton.store.kv.chunks import ChunkFormat, ChunkKey, StorageBackend, StoreError
 from baton.store.kv.disk_backend import DiskBackend
@@ -81,4 +81,4 @@ class RedisTier(StoredTier):
         return False
 
     def tidy(self) -> None:
-        self._redis.give_way()
+        self._redis.evict_if_needed()

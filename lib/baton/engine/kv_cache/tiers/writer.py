@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from baton.engine.kv_cache.page_pool import PagePool
 from baton.engine.kv_cache.prefix_cache import CachedPage
-from baton.engine.kv_cache.tiers.tier import ChunkMemory, Tier
+from baton.engine.kv_cache.tiers.base import ChunkCopier, Tier
 from baton.protocol.kv_cache_spec import KVCacheSpec
 from baton.store.kv.chunks import StoreError
 from baton.utils.clock import active_time
@@ -26,7 +26,7 @@ class TierWriter:
         tier: Tier,
         layout: KVCacheSpec,
         pool: PagePool,
-        memory: ChunkMemory,
+        memory: ChunkCopier,
         chunk_pages: int,
         changed: Callable[[], None],
     ) -> None:

@@ -7,7 +7,7 @@ from pydantic import Field
 from baton.api.errors import invalid
 from baton.api.input.sampling_options import RequestModel
 from baton.api.output.processor import MAX_CONCURRENT_CHOICES
-from baton.api.sglang.requests import one_or_list
+from baton.api.sglang.protocol import one_or_list
 from baton.config.settings import BOOTSTRAP_PORT
 from baton.protocol.job import Job
 from baton.protocol.wire import Dispatch
@@ -18,10 +18,10 @@ _Port = Annotated[int, Field(ge=1, le=65535)]
 _Room = Annotated[int, Field(ge=0, lt=_ROOMS)]
 
 
-class Bootstrap(RequestModel):
-    bootstrap_host: Annotated[Any, one_or_list(_Host, gaps=False)]
+class BootstrapFields(RequestModel):
+    bootstrap_host: Annotated[Any, one_or_list(_Host, allow_absent=False)]
     bootstrap_port: Annotated[Any, one_or_list(_Port)] = None
-    bootstrap_room: Annotated[Any, one_or_list(_Room, gaps=False)]
+    bootstrap_room: Annotated[Any, one_or_list(_Room, allow_absent=False)]
 
     def rooms(self, prompts: int) -> list[int]:
         """One room stands for a run of them, as in SGLang."""

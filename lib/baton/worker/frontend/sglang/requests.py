@@ -14,8 +14,8 @@ from baton.api.http.streaming import cancel_on_disconnect
 from baton.protocol.job import Event, Failed, Job, KVTransferred, Output
 from baton.protocol.wire import Dispatch
 from baton.telemetry.request_context import current_context
-from baton.utils.arrival import Arrival
 from baton.utils.errors import RequestError
+from baton.utils.queue_time import QueueTimeTracker
 from baton.worker.frontend.frontend import Frontend
 
 
@@ -27,7 +27,7 @@ class DecodeBackend(WrappedBackend):
         self._frontend = frontend
         self._dispatch_of = dispatch_of
 
-    def generate(self, job: Job, arrival: Arrival) -> AsyncGenerator[Output, None]:
+    def generate(self, job: Job, arrival: QueueTimeTracker) -> AsyncGenerator[Output, None]:
         return self._frontend.generate_dispatch(self._dispatch_of(job), arrival)
 
 

@@ -17,7 +17,7 @@ from baton.protocol.job import Failed, Job
 from baton.protocol.wire import MAX_WAIT_SECONDS, Dispatch
 from baton.utils.errors import RequestError
 from baton.worker.frontend.frontend import Frontend
-from baton.worker.frontend.sglang.bootstrap import Bootstrap
+from baton.worker.frontend.sglang.bootstrap import BootstrapFields
 from baton.worker.frontend.sglang.requests import DecodeBackend, PrefillResponse
 
 _PATHS_WITH_ROOMS = ("/generate", "/v1/completions", "/v1/chat/completions")
@@ -28,23 +28,23 @@ _REFUSAL_SECONDS = 60.0  # for which prefill remembers why it refused a room, if
 class _BootstrapMixin(BaseModel):
     """A mixin for a request body. It takes out the bootstrap fields, and records the jobs that the body makes."""
 
-    _bootstrap: Bootstrap | None = PrivateAttr(None)
+    _bootstrap: BootstrapFields | None = PrivateAttr(None)
     _dispatches: dict[str, Dispatch] = PrivateAttr(default_factory=dict)  # by job id
 
     @model_validator(mode="wrap")
     @classmethod
     def _take_rooms(cls, fields: dict[str, Any], validate: Any) -> Any:
-        body = validate({name: value for name, value in fields.items() if name not in Bootstrap.model_fields})
-        if not all(is_absent(fields.get(name)) for name in Bootstrap.model_fields):
+        body = validate({name: value for name, value in fields.items() if name not in BootstrapFields.model_fields})
+        if not all(is_absent(fields.get(name)) for name in BootstrapFields.model_fields):
             if getattr(body, "session_params", None):
                 raise invalid("session_params", "behind SGLang's router, the two workers would not share the history")
-            body._bootstrap = Bootstrap.model_validate(fields)
+            body._bootstrap = BootstrapFields.model_validate(fields)
         return body
 
-    def answer(self, unique_id: str, model: ServedModel) -> OutputProcessor:
-        answer: OutputProcessor = super().answer(unique_id, model)  # type: ignore[misc]
+    def create_output(self, unique_id: str, model: ServedModel) -> OutputProcessor:
+        answer: OutputProcessor = super().create_output(unique_id, model)  # type: ignore[misc]
         if self._bootstrap:
-            dispatches = self._bootstrap.dispatches([task.job for task in answer.tasks], _JOIN_SECONDS)
+            dispatches = self._bootstrap.dispatches([task.job for task in answer.prompts], _JOIN_SECONDS)
             self._dispatches = {dispatch.job.id: dispatch for dispatch in dispatches}
         return answer
 
@@ -77,7 +77,7 @@ async def _offer(call: ApiRequest[Any], frontend: Frontend) -> Response:
             frontend.engine.reject_rooms(rooms, Failed.of(error), seconds or _REFUSAL_SECONDS)
 
     try:
-        await call.with_model(body.model, partial(body.answer, call.id))
+        await call.with_model(body.model, partial(body.create_output, call.id))
     except RequestError as error:
         reject_rooms(error)
         raise

@@ -44,14 +44,14 @@ def _check_processor_name(value: Any, validate: Callable[[Any], Any]) -> Any:
     return validate(value)
 
 
-def one_or_list(kind: Any, gaps: bool = True) -> PlainValidator:
+def one_or_list(kind: Any, allow_absent: bool = True) -> PlainValidator:
     """Accept one value or a list, whose entries may by default be absent. Unlike a union, it reports one error."""
-    entry: Any = kind | None if gaps else kind
+    entry: Any = kind | None if allow_absent else kind
     listed: Any = Annotated[list[entry], Field(min_length=1, max_length=MAX_BATCH_CHOICES)]
     one, many = (TypeAdapter[Any](each, config=ConfigDict(strict=True)) for each in (kind | None, listed))
 
     def read(value: Any) -> Any:
-        return None if gaps and is_absent(value) else whole_number(value)
+        return None if allow_absent and is_absent(value) else whole_number(value)
 
     def validate(value: Any) -> Any:
         if isinstance(value, list):
@@ -174,7 +174,7 @@ class SessionParams(RequestModel):
 class GenerateRequest(RequestModel):
     model_config = ConfigDict(json_schema_extra={"oneOf": [{"required": ["text"]}, {"required": ["input_ids"]}]})
 
-    text: Annotated[str | list[str], one_or_list(_Text, gaps=False)] = ""
+    text: Annotated[str | list[str], one_or_list(_Text, allow_absent=False)] = ""
     input_ids: Annotated[list[Any], PlainValidator(_token_ids, json_schema_input_type=TokenIdBatch)] = Field([])
     model: str | None = None
     stream: bool = False
@@ -248,7 +248,7 @@ class GenerateRequest(RequestModel):
             return [[given[0] or base]]
         return [[own] if own else [f"{base}_{number}", base] for number, own in enumerate(given)]
 
-    def answer(self, unique_id: str, model: ServedModel, items: Sequence[PromptItem] = ()) -> OutputProcessor:
+    def create_output(self, unique_id: str, model: ServedModel, items: Sequence[PromptItem] = ()) -> OutputProcessor:
         """A session passes its own `items`, whose prompt starts with the history."""
         items, param = items or self.items, "text" if self.text else "input_ids"
         attachments = [each for item in items for each in item.attachments]
@@ -294,14 +294,14 @@ class MetaInfo(Struct):
     hidden_states: list[list[float | list[float]]] | UnsetType = UNSET
 
 
-class Generation(Struct):
+class GenerateResponse(Struct):
     text: str
     output_ids: list[int]
     meta_info: MetaInfo
     index: int | UnsetType = UNSET  # in a stream of several choices
 
 
-class Aborted(Struct):
+class AbortResponse(Struct):
     aborted: int  # prompts
 
 

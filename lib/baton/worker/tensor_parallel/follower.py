@@ -12,14 +12,14 @@ from baton.engine.plan import Wait
 from baton.layers.parallel import TensorParallelGroup
 from baton.store.weights.checkpoint import Checkpoint
 from baton.store.weights.source import open_checkpoint, own_urls_of
-from baton.transfer.heads import RankWriter
+from baton.transfer.head_mapping import RankWriter
 from baton.transfer.transports.base import TransferError
 from baton.utils.errors import BatonError
 from baton.worker.core.memory import MemoryManager
 from baton.worker.core.transfer_setup import open_transport
-from baton.worker.ranks.messages import (
+from baton.worker.tensor_parallel.messages import (
     Call,
-    Change,
+    ChangeMemory,
     Connect,
     Disconnect,
     Done,
@@ -29,7 +29,7 @@ from baton.worker.ranks.messages import (
     Ready,
     Scatter,
     Step,
-    Write,
+    WriteKV,
 )
 
 
@@ -46,7 +46,7 @@ class RankFollower:
     def endpoint(self) -> bytes:
         return self._transport.endpoint() if self._transport and self._receives and len(self._runner.pool) else b""
 
-    def follow(self, steps: RankChannel[Step | Change]) -> NoReturn:
+    def follow(self, steps: RankChannel[Step | ChangeMemory]) -> NoReturn:
         while True:
             if isinstance(step := steps.receive(), Step):
                 self._runner.launch(step.plan, _NoHooks() if step.has_hooks else None)
@@ -82,7 +82,7 @@ class RankFollower:
                         case Disconnect(link):
                             assert self._transport
                             self._transport.disconnect(link)
-                        case Write(spans):
+                        case WriteKV(spans):
                             writer.write(spans)
                             done.path = writer.path
                         case Gather(pages):

@@ -4,14 +4,14 @@ import threading
 
 import numpy as np
 
-from baton.engine.kv_cache.tiers.tier import ChunkMemory
+from baton.engine.kv_cache.tiers.base import ChunkCopier
 from baton.protocol.kv_cache_spec import KVCacheSpec, heads_of
-from baton.worker.ranks.leader import RankChannels, RankLeader
-from baton.worker.ranks.messages import Gather, Scatter
+from baton.worker.tensor_parallel.leader import RankChannels, RankLeader
+from baton.worker.tensor_parallel.messages import Gather, Scatter
 
 
-class RankChunks:
-    def __init__(self, own: ChunkMemory, ranks: RankLeader, layout: KVCacheSpec) -> None:
+class RankChunkCopier:
+    def __init__(self, own: ChunkCopier, ranks: RankLeader, layout: KVCacheSpec) -> None:
         self._own, self._ranks, self._layout = own, ranks, layout
         self._heads = [heads_of(layout.kv_heads, rank, layout.world_size) for rank in range(layout.world_size)]
         self._local = threading.local()
@@ -40,6 +40,6 @@ class RankChunks:
 
     def _channels(self) -> RankChannels:
         if not hasattr(self._local, "channels"):
-            self._local.channels = self._ranks.open_lines()
+            self._local.channels = self._ranks.open_channels()
         channels: RankChannels = self._local.channels
         return channels

@@ -4,12 +4,12 @@ from contextlib import closing
 
 from baton.protocol.job import TransferPath
 from baton.protocol.kv_cache_spec import KVCacheSpec, can_share
-from baton.transfer.heads import RankWriter, slowest
+from baton.transfer.copy_ranges import CopyRange
+from baton.transfer.head_mapping import RankWriter, slowest
 from baton.transfer.messages import Hello
-from baton.transfer.spans import Span
 from baton.transfer.transports.base import TransferError, Transport, Writer
-from baton.worker.ranks.leader import RankChannels, RankLeader
-from baton.worker.ranks.messages import Connect, Disconnect, Done, Write
+from baton.worker.tensor_parallel.leader import RankChannels, RankLeader
+from baton.worker.tensor_parallel.messages import Connect, Disconnect, Done, WriteKV
 
 
 def connect(transport: Transport, layout: KVCacheSpec, channels: RankChannels, host: str, hello: Hello) -> Writer:
@@ -33,7 +33,7 @@ def connect(transport: Transport, layout: KVCacheSpec, channels: RankChannels, h
 
 def disconnect(transport: Transport, ranks: RankLeader, link: str) -> None:
     """Close a link on every rank of the receiving worker, and return when all have closed it."""
-    with closing(ranks.open_lines()) as channels, channels.calling([Disconnect(link)] * len(channels)):
+    with closing(ranks.open_channels()) as channels, channels.calling([Disconnect(link)] * len(channels)):
         transport.disconnect(link)
 
 
@@ -43,8 +43,8 @@ class _WorkerWriter:
         self.path: TransferPath | None = None
         self._own, self._channels = own, channels
 
-    def write(self, spans: list[Span]) -> None:
-        with self._channels.calling([Write(spans)] * len(self._channels)) as answers:
+    def write(self, spans: list[CopyRange]) -> None:
+        with self._channels.calling([WriteKV(spans)] * len(self._channels)) as answers:
             self._own.write(spans)
         _check(answers)
         self.path = slowest([self._own.path, *(each.path for each in answers)])

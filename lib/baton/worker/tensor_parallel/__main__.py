@@ -12,10 +12,10 @@ from baton.config.settings import WorkerSettings
 from baton.telemetry.logs import configure_logging
 from baton.utils.errors import MODEL_REFUSED, BatonError
 from baton.utils.gc_tuning import ENGINE_GC_THRESHOLD, tune_gc
-from baton.worker.ranks.messages import Change, Init, RankChannel, Ready, Step
+from baton.worker.tensor_parallel.messages import ChangeMemory, Init, RankChannel, Ready, Step
 
 if TYPE_CHECKING:
-    from baton.worker.ranks.follower import RankFollower
+    from baton.worker.tensor_parallel.follower import RankFollower
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,9 @@ def _main(steps: socket.socket, control: socket.socket) -> NoReturn:
     init = (channel := RankChannel[Init](steps, Init)).receive()
     settings = WorkerSettings.model_validate_json(init.settings)
     configure_logging(settings.log_level, settings.log_format)
-    from baton.worker.ranks import follower  # Torch imports slowly, and by now this process ends with the leader.
+    from baton.worker.tensor_parallel import (
+        follower,  # Torch imports slowly, and by now this process ends with the leader.
+    )
 
     try:
         loaded.set_result(follower.RankFollower(init, settings))
@@ -36,7 +38,7 @@ def _main(steps: socket.socket, control: socket.socket) -> NoReturn:
         acceptor.join()  # Otherwise the leader might see a broken collective before it reads the reason.
     channel.send(Ready(loaded.result().endpoint))
     tune_gc(ENGINE_GC_THRESHOLD)
-    loaded.result().follow(RankChannel(steps, Step | Change))
+    loaded.result().follow(RankChannel(steps, Step | ChangeMemory))
 
 
 def _accept_channels(control: socket.socket, loaded: "Future[RankFollower]") -> NoReturn:

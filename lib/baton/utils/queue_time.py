@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(slots=True)
-class Arrival:
+class QueueTimeTracker:
     """All jobs of a batch request share one, because jobs that wait behind each other are no sign of overload."""
 
     at: float

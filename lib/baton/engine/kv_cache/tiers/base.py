@@ -19,14 +19,14 @@ _FORGET_SECONDS = 60.0  # A tier that looks too slow is not read, so its speed m
 _WARNING_SECONDS = 60.0
 
 
-class TierCounts(Struct):
+class TierStats(Struct):
     hit_tokens: int = 0
     written_bytes: int = 0
     held_bytes: int = 0
     failures: int = 0
 
 
-class ChunkMemory(Protocol):
+class ChunkCopier(Protocol):
     """Copies between the KV pool and chunks. Each copy has finished when the call returns."""
 
     def gather(self, pages: list[int], chunk: memoryview) -> None:
@@ -43,7 +43,7 @@ class Tier(ABC):
 
     def __init__(self, name: str, bytes_per_second: float) -> None:
         self.name = name
-        self.counts = TierCounts()
+        self.counts = TierStats()
         self._assumed = self._measured = 1 / bytes_per_second
         self._measured_at = self._warned_at = -math.inf
 

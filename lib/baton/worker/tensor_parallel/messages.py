@@ -8,7 +8,7 @@ from msgspec import Struct
 from baton.engine.plan import StepPlan
 from baton.protocol.admin import MemoryTag
 from baton.protocol.job import TransferPath
-from baton.transfer.spans import Span
+from baton.transfer.copy_ranges import CopyRange
 from baton.utils.framing import FrameReader, frame
 
 _MAX_BYTES = 2**32 - 1  # both ends are ours
@@ -34,7 +34,7 @@ class Step(Struct, tag=True):
     has_hooks: bool
 
 
-class Change(Struct, tag=True):
+class ChangeMemory(Struct, tag=True):
     """Release or restore memory, or load other weights. It is sent between steps, and answered with Ready."""
 
     released: tuple[MemoryTag, ...]
@@ -52,8 +52,8 @@ class Disconnect(Struct, tag=True):
     link: str
 
 
-class Write(Struct, tag=True):
-    spans: list[Span]
+class WriteKV(Struct, tag=True):
+    spans: list[CopyRange]
 
 
 class Gather(Struct, tag=True):
@@ -69,7 +69,7 @@ class Ping(Struct, tag=True):
     pass
 
 
-Call = Connect | Disconnect | Write | Gather | Scatter | Ping
+Call = Connect | Disconnect | WriteKV | Gather | Scatter | Ping
 
 
 class Done(Struct):

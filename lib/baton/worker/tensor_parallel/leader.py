@@ -16,7 +16,7 @@ from baton.protocol.admin import MemoryTag
 from baton.utils.errors import BatonError, process_ended
 from baton.utils.framing import frame
 from baton.utils.sockets import listen
-from baton.worker.ranks.messages import Call, Change, Done, Init, Ping, RankChannel, Ready, Step
+from baton.worker.tensor_parallel.messages import Call, ChangeMemory, Done, Init, Ping, RankChannel, Ready, Step
 
 if TYPE_CHECKING:
     from baton.store.weights.checkpoint import Checkpoint
@@ -53,7 +53,7 @@ class RankLeader:
             (steps, their_steps), (control, their_control) = socket.socketpair(), socket.socketpair()
             with their_steps, their_control:
                 passed = [their_steps.fileno(), their_control.fileno()]
-                command = [sys.executable, "-P", "-m", "baton.worker.ranks", *map(str, passed)]
+                command = [sys.executable, "-P", "-m", "baton.worker.tensor_parallel", *map(str, passed)]
                 rank = _Rank(subprocess.Popen(command, pass_fds=passed), RankChannel(steps, Ready), control)
             self._ranks.append(rank)
             threading.Thread(target=_watch, args=[rank, number, lost], name="ranks", daemon=True).start()
@@ -67,9 +67,9 @@ class RankLeader:
 
     def change(self, released: tuple[MemoryTag, ...], checkpoint: "Checkpoint | None", source: str) -> None:
         """Starts a change of memory or weights on the followers. It has finished when `endpoints` returns."""
-        change = Change(released, None, None)
+        change = ChangeMemory(released, None, None)
         if checkpoint and isinstance(checkpoint.folder, str):
-            change = Change(released, source, checkpoint.fingerprint())
+            change = ChangeMemory(released, source, checkpoint.fingerprint())
         elif checkpoint:
             change.source = str(checkpoint.folder)
         for rank in self._ranks:
@@ -81,7 +81,7 @@ class RankLeader:
     def lead(self, runner: StepRunner) -> StepRunner:
         return _BroadcastingRunner(runner, [rank.steps.socket for rank in self._ranks]) if self._ranks else runner
 
-    def open_lines(self, held: int | None = None) -> "RankChannels":
+    def open_channels(self, held: int | None = None) -> "RankChannels":
         """Opens a channel to each follower, which holds a copy of the descriptor `held` until the channel closes."""
         channels = []
         for rank in self._ranks:
@@ -122,7 +122,7 @@ class RankChannels:
                 channel.socket.shutdown(socket.SHUT_WR)
                 channel.socket.recv(1)
 
-    def nudge(self) -> None:
+    def ping(self) -> None:
         """Returns once every follower has answered."""
         with self.calling([Ping()] * len(self._channels)):
             pass

@@ -8,7 +8,7 @@ from msgspec import UNSET, Struct, UnsetType, structs
 from pydantic import Field
 
 from baton.api.errors import invalid
-from baton.api.input.chat import Chat, Conversation, Messages
+from baton.api.input.chat import ChatInput, Conversation, Messages
 from baton.api.input.fields import ModelRequest, Prompts, UnsupportedFields, union_error
 from baton.api.input.sampling_options import Count, NumLogprobs, RequestModel, SamplingOptions
 from baton.api.input.structured_output.constraints import Constraint
@@ -56,8 +56,8 @@ class OpenAIFields(ModelRequest):
 class ChatFields(OpenAIFields, Conversation, ToolFields):
     separate_reasoning: bool = True
 
-    def chat(self, constraint: Constraint | None = None) -> Chat:
-        return Chat(
+    def chat(self, constraint: Constraint | None = None) -> ChatInput:
+        return ChatInput(
             self.messages,
             self.toolset(),
             constraint,
@@ -95,7 +95,7 @@ class CompletionRequest(OpenAIRequest):
     def prompt_logprobs_start(self) -> int | None:
         return 1 if self.echo and self.num_logprobs() is not None else None
 
-    def answer(self, unique_id: str, model: ServedModel) -> OutputProcessor:
+    def create_output(self, unique_id: str, model: ServedModel) -> OutputProcessor:
         prompts = (self.encode_prompt(model, each) if isinstance(each, str) else each for each in self.prompt)
         constraint = self.constraint()
         jobs = collect_batch((model.job(prompt, self, "prompt", constraint) for prompt in prompts), "prompt")
@@ -118,8 +118,8 @@ class ChatRequest(OpenAIRequest, ChatFields):  # type: ignore[misc, unused-ignor
     messages: Annotated[Messages, Field(min_length=1)]
     echo: Literal[False] = False
 
-    def answer(self, unique_id: str, model: ServedModel) -> OutputProcessor:
-        return self.chat(self.constraint()).answer(unique_id, model, self)
+    def create_output(self, unique_id: str, model: ServedModel) -> OutputProcessor:
+        return self.chat(self.constraint()).create_output(unique_id, model, self)
 
 
 class PromptTokensDetails(Struct):

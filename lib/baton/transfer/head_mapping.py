@@ -4,19 +4,19 @@ from dataclasses import dataclass
 
 from baton.protocol.job import PATHS_SLOWEST_FIRST, TransferPath
 from baton.protocol.kv_cache_spec import KVCacheSpec, heads_of
-from baton.transfer.spans import Span
+from baton.transfer.copy_ranges import CopyRange
 from baton.transfer.transports.base import TransferError, Transport, Writer
 
 
 @dataclass(frozen=True)
-class Route:
+class HeadMapping:
     """The heads that one rank of prefill writes to one rank of decode."""
 
     target: int
     source_heads: range
     target_heads: range
 
-    def spans(self, whole: list[Span], layout: KVCacheSpec) -> list[Span]:
+    def spans(self, whole: list[CopyRange], layout: KVCacheSpec) -> list[CopyRange]:
         """Translate spans between two unsharded pools into spans between these two ranks' pools."""
         ours, theirs = self.source_heads, self.target_heads
         plane = layout.layer_page_bytes // layout.planes
@@ -24,21 +24,23 @@ class Route:
         source, target = len(ours) * head, len(theirs) * head  # the size of one plane on each side
         runs = [(each.source // plane, each.target // plane, each.length // plane) for each in whole]
         if ours == theirs:
-            return [Span(start * source, to * target, count * source) for start, to, count in runs]
+            return [CopyRange(start * source, to * target, count * source) for start, to, count in runs]
         first = max(ours.start, theirs.start)
         length = (min(ours.stop, theirs.stop) - first) * head
         our_offset, their_offset = (first - ours.start) * head, (first - theirs.start) * head
         return [
-            Span((start + index) * source + our_offset, (to + index) * target + their_offset, length)
+            CopyRange((start + index) * source + our_offset, (to + index) * target + their_offset, length)
             for start, to, count in runs
             for index in range(count)
         ]
 
 
-def routes(layout: KVCacheSpec, rank: int, target_size: int) -> list[Route]:
+def routes(layout: KVCacheSpec, rank: int, target_size: int) -> list[HeadMapping]:
     """Every target rank gets each of its heads once. Source ranks that replicate a head divide the targets."""
     ours, copies = heads_of(layout.kv_heads, rank, layout.world_size), max(1, layout.world_size // layout.kv_heads)
-    all_routes = (Route(target, ours, heads_of(layout.kv_heads, target, target_size)) for target in range(target_size))
+    all_routes = (
+        HeadMapping(target, ours, heads_of(layout.kv_heads, target, target_size)) for target in range(target_size)
+    )
     return [each for each in all_routes if {*ours} & {*each.target_heads} and each.target % copies == rank % copies]
 
 
@@ -54,7 +56,7 @@ class RankWriter:
     ) -> None:
         self.path: TransferPath | None = None
         self._layout = layout
-        self._writers: list[tuple[Route, Writer]] = []
+        self._writers: list[tuple[HeadMapping, Writer]] = []
         try:
             for route in routes(layout, rank, len(endpoints)):
                 self._writers.append((route, transport.connect(host, endpoints[route.target], link)))
@@ -67,7 +69,7 @@ class RankWriter:
         """Only rank 0 is asked, and it always has a route. All routes use the same transport."""
         return self._writers[0][1].transport
 
-    def write(self, spans: list[Span]) -> None:
+    def write(self, spans: list[CopyRange]) -> None:
         for route, writer in self._writers:
             writer.write(route.spans(spans, self._layout))
         self.path = slowest([writer.path for _, writer in self._writers])

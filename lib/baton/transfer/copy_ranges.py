@@ -7,7 +7,7 @@ from functools import lru_cache
 from msgspec import Struct
 
 
-class Span(Struct, frozen=True, gc=False):
+class CopyRange(Struct, frozen=True, gc=False):
     """Offsets are from the start of each side's pool."""
 
     source: int
@@ -16,24 +16,24 @@ class Span(Struct, frozen=True, gc=False):
 
 
 @dataclass(frozen=True)
-class PoolPair:
+class KVPoolPair:
     """Two pools of one layout, which may differ in how many pages they have."""
 
     layer_page_bytes: int
     source_pages: int
     target_pages: int
 
-    def spans(self, layers: range, sources: Sequence[int], targets: Sequence[int]) -> list[Span]:
+    def spans(self, layers: range, sources: Sequence[int], targets: Sequence[int]) -> list[CopyRange]:
         """`layers` are pool layers. Pages that are adjacent on both sides merge into one span."""
         runs, spans = _runs(tuple(sources), tuple(targets), self.layer_page_bytes), []
         for layer in layers:
             ours, theirs = (layer * pages * self.layer_page_bytes for pages in (self.source_pages, self.target_pages))
-            spans += [Span(ours + run.source, theirs + run.target, run.length) for run in runs]
+            spans += [CopyRange(ours + run.source, theirs + run.target, run.length) for run in runs]
         return spans
 
 
 @lru_cache(maxsize=16)  # every layer of a step asks for the same ones
-def _runs(sources: tuple[int, ...], targets: tuple[int, ...], size: int) -> list[Span]:
+def _runs(sources: tuple[int, ...], targets: tuple[int, ...], size: int) -> list[CopyRange]:
     """The spans within one layer."""
     runs: list[list[int]] = []
     for source, target in zip(sources, targets, strict=True):
@@ -41,4 +41,4 @@ def _runs(sources: tuple[int, ...], targets: tuple[int, ...], size: int) -> list
             runs[-1][2] += 1
         else:
             runs.append([source, target, 1])
-    return [Span(source * size, target * size, count * size) for source, target, count in runs]
+    return [CopyRange(source * size, target * size, count * size) for source, target, count in runs]
