@@ -1,5 +1,6 @@
 """DeepSeek V3 against transformers."""
 
+import math
 from unittest import mock
 
 import pytest
@@ -70,12 +71,32 @@ def test_the_layer_for_multi_token_prediction_is_skipped(tmp_path):
     assert name not in load(folder).readers
 
 
+def test_the_released_config_declares_the_released_number_of_parameters():
+    rope = {"type": "yarn", "factor": 40, "original_max_position_embeddings": 4096, "mscale": 1, "mscale_all_dim": 1}
+    routing = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
+    model = build_model({"model_type": "deepseek_v3", "rope_scaling": rope} | routing)
+    assert sum(map(math.prod, model.checkpoint_shapes().values())) == 671_026_419_200
+    assert model.context_tokens == 163_840
+
+
 def test_absent_keys_mean_what_they_do_in_transformers():
     small = {"model_type": "deepseek_v3", "num_hidden_layers": 4}
     assert described(small) == described(AutoConfig.for_model(**small).to_dict())
 
 
-@pytest.mark.parametrize("change", [{"n_group": 3}, {"topk_group": 9}, {"qk_rope_head_dim": 3}, {"hidden_act": "gelu"}])
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"n_group": 3},
+        {"topk_group": 9},
+        {"qk_rope_head_dim": 3},
+        {"hidden_act": "gelu"},
+        {"scoring_func": "softmax"},
+        {"topk_method": "greedy"},
+        {"moe_layer_freq": 2},
+        {"index_topk": 2048},
+    ],
+)
 def test_what_it_cannot_compute_is_refused_by_name(change):
     with pytest.raises(BatonError, match=next(iter(change))):
         build_model({"model_type": "deepseek_v3"} | change)

@@ -79,3 +79,8 @@ def test_absent_keys_mean_what_they_do_in_transformers():
 def test_what_it_cannot_compute_is_refused_by_name(change):
     with pytest.raises(BatonError, match=next(iter(change))):
         build_model({"model_type": "gemma3_text"} | change)
+
+
+def test_a_multimodal_classifier_is_not_taken_for_a_language_model():
+    with pytest.raises(BatonError, match="Gemma3ForSequenceClassification"):
+        build_model({"model_type": "gemma3", "architectures": ["Gemma3ForSequenceClassification"]})

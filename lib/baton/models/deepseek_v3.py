@@ -3,6 +3,8 @@
 The checkpoint's layer for multi-token prediction, which follows the last, is not loaded.
 """
 
+from typing import Literal
+
 from torch import Tensor
 
 from baton.layers.attention import ForwardBatch
@@ -43,6 +45,11 @@ class DeepseekV3Config(ModelConfig, frozen=True, kw_only=True):
     topk_group: Count = 4
     norm_topk_prob: bool | None = True
     routed_scaling_factor: Positive = 2.5
+    # Other models borrow this model_type with other values of these, which would give wrong answers here.
+    scoring_func: Literal["sigmoid"] = "sigmoid"
+    topk_method: Literal["noaux_tc"] = "noaux_tc"
+    moe_layer_freq: Literal[1] = 1
+    index_topk: None = None
 
 
 class DeepseekV3Attention(Module):

@@ -83,4 +83,5 @@ def _text_config(config: dict[str, Any]) -> dict[str, Any]:
     if not (inner := _TEXT_ONLY.get(str(config.get("model_type")))):
         return language_config(config)
     text = convert(config.get("text_config") or {}, dict[str, Any], "config.json: text_config")
-    return text | {"model_type": inner, "architectures": []}
+    classes = [name.replace("ForConditionalGeneration", "ForCausalLM") for name in config.get("architectures") or []]
+    return text | {"model_type": inner, "architectures": classes}
