@@ -9,7 +9,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reas
 # FlashInfer reads its variables once, as it is imported. Modes do not stop root, so `access` is told what to say.
 SCRIPT = """
 import os, sys
-from baton.engine.kernels.workspace import adopt_read_only_cache
+from baton.kernels.cuda.jit_cache import adopt_read_only_cache
 real = os.access
 os.access = lambda path, *rest, **more: sys.argv[2] == "writable" if path == sys.argv[1] else real(path, *rest, **more)
 adopt_read_only_cache()

@@ -99,13 +99,13 @@ def test_a_write_through_a_real_device_is_seen_as_rdma():
 import os, torch
 os.environ["UCX_TLS"] = "ib"
 os.environ.pop("UCX_NET_DEVICES")
-from baton.core.settings import WorkerSettings
-from baton.transfer.spans import Span
-from baton.worker.context import open_transport
+from baton.config.settings import WorkerSettings
+from baton.transfer.copy_ranges import CopyRange
+from baton.worker.core.transfer_setup import open_transport
 pools = torch.ones(1 << 20, dtype=torch.uint8), torch.zeros(1 << 20, dtype=torch.uint8)
 sender, receiver = (open_transport(WorkerSettings(model="", transport="rdma"), pool, True) for pool in pools)
 writer = sender.connect("127.0.0.1", receiver.endpoint())
-writer.write([Span(0, 0, 1 << 20)])
+writer.write([CopyRange(0, 0, 1 << 20)])
 print(writer.path, bool(pools[1].all()))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split()[-2:] == ["rdma", "True"]
