@@ -32,7 +32,7 @@ MODEL_NAME = "model"
 
 _JOB = rf"{STREAM_NAME}(?P<stream>\d+)-\w+"
 _ADMITTED = re.compile(rf"Job {_JOB}\.(?P<attempt>\d+): Admitted\(cached_tokens=(?P<cached>\d+)")
-_HANDED_OVER = re.compile(rf"Job {_JOB}\.(?P<attempt>\d+): HandedOver\(transport='nixl', bytes=(?P<bytes>\d+)")
+_HANDED_OVER = re.compile(rf"Job {_JOB}\.(?P<attempt>\d+): KVTransferred\(transport='nixl', bytes=(?P<bytes>\d+)")
 _RESUMED = re.compile(rf"INFO {_JOB} .*resumed after (?P<causes>[\w, ]+?) \|")
 _READY = re.compile(r"INFO (Ready|Listening) on ")
 _EXPECTED_EXIT = "KV pages are quarantined for a peer that is silent"

@@ -29,7 +29,7 @@ from tests.sim.test_trials import SEEDS
 
 LATE_WRITE = "wrote to page .* which has it back"
 WRONG_KV = "a step reads page|while a WRITE read it"
-FOREIGN_KV = "reads KV of Origin"
+FOREIGN_KV = "reads KV of KVProvenance"
 
 BUGS = {
     "decode frees pages on a timer": (

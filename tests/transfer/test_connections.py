@@ -186,7 +186,7 @@ def test_a_peer_that_is_killed_and_restarted_many_times_leaks_nothing(transport,
             with running(restarted, transport, port) as peer:
                 for process in (survivor, peer):
                     print(room, file=process.stdin, flush=True)
-                assert survivor.stdout.readline() == peer.stdout.readline() == "HandedOver True 0\n"
+                assert survivor.stdout.readline() == peer.stdout.readline() == "KVTransferred True 0\n"
 
     with running(staying, transport, port) as survivor:
         process = psutil.Process(survivor.pid)
@@ -205,7 +205,7 @@ def test_a_pause_of_the_machine_with_a_write_in_flight_fails_no_room():
     with running("sender", "tcp", port) as sender, running("receiver", "tcp", port) as receiver:
         for process in (sender, receiver):
             print(1, file=process.stdin, flush=True)
-        assert sender.stdout.readline() == receiver.stdout.readline() == "HandedOver True 0\n"
+        assert sender.stdout.readline() == receiver.stdout.readline() == "KVTransferred True 0\n"
         for process in (receiver, sender):  # so the sender's WRITE finds the receiver stopped
             print(2, file=process.stdin, flush=True)
             time.sleep(0.5)
@@ -214,7 +214,7 @@ def test_a_pause_of_the_machine_with_a_write_in_flight_fails_no_room():
         for process in (sender, receiver):
             process.send_signal(signal.SIGCONT)
             time.sleep(0.7)
-        assert sender.stdout.readline() == receiver.stdout.readline() == "HandedOver True 0\n"
+        assert sender.stdout.readline() == receiver.stdout.readline() == "KVTransferred True 0\n"
 
 
 def test_tcp_bytes_that_a_proxy_delivers_after_the_senders_death_land_nowhere(sender, receiver):

@@ -78,6 +78,7 @@ def test_a_kill_in_the_reasoning_or_after_it_changes_nothing(lab, thinker, trans
         tap.limits[prompt] = counts.get("completion_tokens", counts.get("output_tokens")) - 4 if late else 2
     answers = [in_thread(answer, pool.router, path, body) for path, body, _ in cases]
     eventually(lambda: all(tap.withheld[prompt] for prompt in tap.limits))
+    assert pool.moved_bytes() > 0
     pool.decode.stop()
     pool.decode.start()
 
@@ -85,5 +86,8 @@ def test_a_kill_in_the_reasoning_or_after_it_changes_nothing(lab, thinker, trans
     resumed = [tap.attempts[prompt][-1].choices[0] for prompt in tap.limits]
     if parser == "qwen3":
         assert {END_OF_THOUGHT in tokens for tokens in resumed if tokens} == {False, True}
-    assert pool.resumptions() == {"lost": len(cases)} and pool.moved_bytes() > 0
+    assert pool.resumptions() == {"lost": len(cases)}
+    # The cost model may prefill a resumed stream on decode, but a new request is always handed over.
+    pool.router.request(list(range(10, 50)), 1)
+    assert pool.moved_bytes() > 0
     pool.wait_until_clean()

@@ -31,7 +31,7 @@ def test_cold_warm_and_under_retraction(lab, folders, name):
     assert pool.router.complete(longer, 12) == reference_tokens(source, longer, 12)
     assert pool.prefill.computed() - computed == len(longer) - 1 - 144
 
-    prompts = [prompt(20, seed) for seed in range(2, 6)]
+    prompts = [prompt(20, seed) for seed in range(2, 9)]
     assert pool.router.complete_together(prompts, 400) == [reference_tokens(source, each, 400) for each in prompts]
     assert pool.decode.status().load.retractions > 0
     pool.wait_until_clean()
