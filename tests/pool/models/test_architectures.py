@@ -19,6 +19,7 @@ def folders(tmp_path_factory):
     return {name: (source, numbered(source)) for name, source in sources.items()}
 
 
+@slow
 @pytest.mark.parametrize("name", MODELS)
 def test_cold_warm_and_under_retraction(lab, folders, name):
     source, model = folders[name]
