@@ -10,6 +10,7 @@ from baton.kernels.fp8 import FP8, dequantize
 from baton.kernels.interface import Activation, AttentionShape, Kernels, RMSNormParams, SupportsFp8
 from baton.kernels.metadata import attention_metadata
 from baton.kernels.torch_backend import TorchKernels
+from baton.protocol.kv_cache_spec import UNSCALED
 
 _INPUTS, _OUTPUTS, _WINDOW = 128, 72, 5
 # Each step's (start, tokens) of three sequences: prefill, extend beside decode, decode alone.
@@ -85,7 +86,7 @@ class _Case:
         tables = torch.randperm(3 * -(-_LONGEST // size), generator=self._generator).view(3, -1)
         page_shape = shape.planes, shape.kv_heads, size, shape.head_size
         dtype, scales, form = (
-            (FP8, (0.25, 0.25 * shape.planes), ", in FP8") if shape.fp8 else (self._dtype, (1.0, 1.0), "")
+            (FP8, (0.25, 0.25 * shape.planes), ", in FP8") if shape.fp8 else (self._dtype, UNSCALED, "")
         )
         pages = torch.full((tables.numel(), *page_shape), torch.nan, device=device).to(dtype)
         angles = self._stored(_LONGEST, shape.head_size // 2).float()

@@ -40,6 +40,14 @@ def rotate(x: Tensor, angles: Tensor) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
 
 
+def add_terms(result: Tensor, *terms: Tensor | None) -> Tensor:
+    """Adds a linear layer's bias and addend to its result in place, where it has them."""
+    for term in terms:
+        if term is not None:
+            result += term
+    return result
+
+
 def act_and_mul(activation: Activation, x: Tensor) -> Tensor:
     gates, ups = x.chunk(2, dim=-1)
     return _ACTIVATIONS[activation](gates) * ups
@@ -51,8 +59,7 @@ class TorchLinear:
     bias: Tensor | None
 
     def __call__(self, x: Tensor, addend: Tensor | None = None) -> Tensor:
-        result = functional.linear(x, self.weight, self.bias)
-        return result if addend is None else result.add_(addend)
+        return add_terms(functional.linear(x, self.weight, self.bias), addend)
 
     def rows(self, indices: Tensor) -> Tensor:
         return self.weight[indices]

@@ -15,7 +15,7 @@ from baton.layers.module import Module
 from baton.layers.parallel import TensorParallelGroup
 from baton.layers.weights import CheckpointWeights, WeightLoader
 from baton.models.vision_tower import VisionTower
-from baton.protocol.kv_cache_spec import FP8_KV, DType, KVCacheSpec, KVScales
+from baton.protocol.kv_cache_spec import FP8_KV, UNSCALED, DType, KVCacheSpec, KVScales
 from baton.store.weights.checkpoint import Checkpoint
 from baton.utils.errors import BatonError
 
@@ -31,7 +31,7 @@ class CausalLM(Module, ABC):
     lm_head: Callable[[Tensor], Tensor]  # from hidden states to logits
     vision_tower: VisionTower | None = None  # only on the first rank
     implementation = "native"  # Only workers with the same one exchange or share KV.
-    supports_graphs = False  # whether all its work goes through its back end, with shapes that follow the batch's
+    supports_graphs = False  # whether a decode step can be captured as a CUDA or CPU graph
 
     @abstractmethod
     def __call__(self, embeddings: Tensor, batch: ForwardBatch) -> Tensor:
@@ -50,21 +50,21 @@ class CausalLM(Module, ABC):
         """How many activations a step holds at once for each of its tokens."""
 
     def has_head(self, checkpoint: Checkpoint) -> bool:
-        """Without an LM head, it only embeds."""
+        """Whether the checkpoint has an LM head. Without one, the model serves only embeddings."""
         return True
 
     def kv_scales(self, checkpoint: Checkpoint) -> tuple[KVScales, ...]:
-        """By layer, for KV in FP8."""
-        return ((1.0, 1.0),) * len(self.attention_layers())
+        """Each layer's k_scale and v_scale, for KV in FP8."""
+        return (UNSCALED,) * len(self.attention_layers())
 
     def lora_layers(self) -> list[FusedLinear]:
-        """Those that an adapter may change."""
+        """The linear layers that a LoRA adapter can target."""
         return []
 
     def load_weights(
         self, checkpoint: Checkpoint, kernels: Kernels, dtype: torch.dtype, context_tokens: int
     ) -> "CausalLM":
-        """Afterwards it takes positions below `context_tokens`. It returns itself."""
+        """Loads the weights, builds RoPE tables for `context_tokens` positions, and returns itself."""
         self.kernels = kernels
         self.readers = WeightLoader(self.find_weights(checkpoint), kernels, dtype, context_tokens).load(self)
         return self
@@ -100,7 +100,7 @@ class CausalLM(Module, ABC):
         return AttentionShape(*sizes, frozenset(each.params for each in layers), fp8, spec.planes)
 
     def group_shapes(self, spec: KVCacheSpec) -> list[AttentionShape]:
-        """The same, for each cache group."""
+        """The `attention_shape` of each cache group."""
         layers, shape = self.attention_layers(), self.attention_shape(spec)
         return [replace(shape, params=frozenset(layers[n].params for n in group.layers)) for group in spec.groups]
 

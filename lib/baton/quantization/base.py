@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from baton.kernels.interface import Activation, ExpertsKernel, Kernels, LinearKernel
-from baton.kernels.torch_backend import LoopedExperts, act_and_mul
+from baton.kernels.torch_backend import LoopedExperts, act_and_mul, add_terms
 from baton.store.weights.checkpoint import StoredTensor
 
 ALL = slice(None)
@@ -108,7 +108,5 @@ class DequantizingLinear:
         step = max(1, _DEQUANTIZED_AT_ONCE // inputs)
         parts = (self._weight.dequantize(self._dtype, slice(first, first + step)) for first in range(0, outputs, step))
         result = torch.cat([functional.linear(x, part) for part in parts], dim=-1)
-        for term in (self._bias, addend):
-            if term is not None:
-                result += term
+        result = add_terms(result, self._bias, addend)
         return self._activate(result) if self._activate else result

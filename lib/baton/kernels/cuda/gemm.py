@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from baton.kernels.fp8 import BLOCK, FP8_MAX, dequantize, quantize
-from baton.kernels.torch_backend import act_and_mul
+from baton.kernels.torch_backend import act_and_mul, add_terms
 
 log = logging.getLogger(__name__)
 
@@ -37,10 +37,7 @@ class Fp8Linear:
         by_row = scales[:, :, 0].t().contiguous().t() if blocks > 1 else scales[:, 0]
         inputs = quantize(parts, scales).flatten(1)
         result = torch._scaled_mm(inputs, self._values.t(), by_row, self._scales, out_dtype=self._dtype)[:rows]
-        for term in (self._bias, addend):
-            if term is not None:
-                result += term
-        return result
+        return add_terms(result, self._bias, addend)
 
     def rows(self, indices: Tensor) -> Tensor:
         return dequantize(self._values[indices], self._scales.t()[indices], self._dtype)
