@@ -163,16 +163,18 @@ def test_measuring_finds_its_pool_in_the_greeting_of_baton_up():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_it_measures_a_real_worker_and_baton_up_runs_its_manifest(folder, ranks):
+@pytest.mark.parametrize(("ranks", "window"), [(1, 64), (2, None)])
+def test_it_measures_a_real_worker_and_baton_up_runs_its_manifest(folder, ranks, window):
+    model = tiny_checkpoint(folder / "model", architecture="mistral", sliding_window=window)
     document = yaml.safe_load(POOL)
     role = {"engine": {"kvCacheTokens": 2048, "tensorParallel": ranks}}
-    document["spec"] = {"model": {"source": str(tiny_checkpoint(folder / "model"))}, "prefill": role, "decode": role}
+    document["spec"] = {"model": {"source": str(model)}, "prefill": role, "decode": role}
     (folder / "pool.yaml").write_text(json.dumps(document))
     targets = ["--first-token-ms=9000", "--inter-token-ms=9000"]
     subprocess.run([*BATON, "plan", "-f", "pool.yaml", *STEADY, "--rate=0.1", *targets], check=True, timeout=240)
     worker = read_profile(folder / "plan/profile.json", read_pool(folder / "plan/pool.yaml").spec).decode
     assert (worker.kv_tokens, worker.kv_bytes_per_token) == (2048, 3 * 2 * 2 * 64 * 4) and len(worker.chunks) > 1
+    assert worker.windows == (window or 0,)
     with baton_up(folder, "-f", "plan/pool.yaml") as up:
         up.wait_for("Serving model at")
 

@@ -107,7 +107,7 @@ def _profile(settings: WorkerSettings, card: ModelCard, runner: ModelRunner, ste
     if not on_gpu and cores > max(cpu_limit(), settings.tensor_parallel):
         raise BatonError(f"it would have {cores} cores, and this machine has {cpu_limit():g}")
     timer, kv_tokens = StepTimer(runner, steps, card.vocab_size), layout.pool_tokens(runner.pages)
-    context_tokens = min(card.context_tokens, kv_tokens)  # The planner counts sliding layers as full ones.
+    context_tokens, windows = min(card.context_tokens, kv_tokens), tuple(group.window for group in layout.groups)
     reach = ProbeLimits.of(on_gpu, context_tokens, kv_tokens, runner.max_batch_tokens, settings.max_requests)
     with tqdm(desc="Measuring a worker", total=ROUNDS + 1, unit="round", leave=False, disable=None) as bar:
         timer.fill(reach.tokens, min(runner.max_batch_tokens, context_tokens - 1))
@@ -122,13 +122,14 @@ def _profile(settings: WorkerSettings, card: ModelCard, runner: ModelRunner, ste
         gpus=settings.tensor_parallel if on_gpu else 0,
         cores=cores,
         kv_tokens=kv_tokens,
-        context_tokens=context_tokens,
+        context_tokens=card.context_tokens,
         batch_tokens=runner.max_batch_tokens,
         page_size=settings.page_size,
         kv_bytes_per_token=layout.layers * layout.layer_page_bytes // layout.page_size,
+        sliding_windows=windows if any(windows) else msgspec.UNSET,
         write_seconds=round(write_seconds, 6),
         write_bytes_per_second=round(write_rate),
-        **fit(reach, rounds)._asdict(),
+        **fit(reach, rounds, windows)._asdict(),
     )
 
 

@@ -6,7 +6,14 @@ from statistics import fmean, median
 from typing import NamedTuple, Self
 
 from baton_sim.planner.evaluate import Latencies
-from baton_sim.planner.profile import MAX_SLOWDOWN, MIN_SLOWDOWN, PiecewiseLinear, Slowdown
+from baton_sim.planner.profile import (
+    MAX_SLOWDOWN,
+    MIN_SLOWDOWN,
+    PiecewiseLinear,
+    Slowdown,
+    attended_pairs,
+    attended_tokens,
+)
 from baton_sim.planner.replay import RequestTiming
 
 _SHORT_TOKENS = 16  # a context that is short enough for its attention to cost almost nothing
@@ -26,9 +33,11 @@ class StepShape(NamedTuple):
     def tokens(self) -> int:
         return self.streams + sum(length for _, length in self.chunks)
 
-    @property
-    def pairs(self) -> float:
-        return sum(length * (start + length / 2) for start, length in self.chunks)
+    def attended(self, windows: tuple[int, ...]) -> float:
+        return self.streams * attended_tokens(windows, self.context)
+
+    def pairs(self, windows: tuple[int, ...]) -> float:
+        return sum(attended_pairs(windows, *chunk) for chunk in self.chunks)
 
 
 class ProbeLimits(NamedTuple):
@@ -89,14 +98,14 @@ def probes(limits: ProbeLimits, time: Callable[[StepShape], float]) -> list[Step
     return list(dict.fromkeys([*streams, *chunks, *others]))
 
 
-def fit(limits: ProbeLimits, rounds: list[dict[StepShape, list[float]]]) -> CostTerms:
+def fit(limits: ProbeLimits, rounds: list[dict[StepShape, list[float]]], windows: tuple[int, ...] = (0,)) -> CostTerms:
     """A round has a few times for each probe. The median over the rounds counts."""
     seconds = {probe: median(fmean(each[probe]) for each in rounds) for probe in rounds[0]}
     narrow, wide, shallow, deep = _compared(limits)
-    context = max(0, seconds[wide] - seconds[narrow]) / (wide.streams * (wide.context - narrow.context))
-    attention = max(0, seconds[deep] - seconds[shallow]) / (deep.pairs - shallow.pairs)
+    context = max(0, seconds[wide] - seconds[narrow]) / (wide.attended(windows) - narrow.attended(windows) or math.inf)
+    attention = max(0, seconds[deep] - seconds[shallow]) / (deep.pairs(windows) - shallow.pairs(windows))
     bare = {
-        probe: max(whole / 2, whole - context * probe.streams * probe.context - attention * probe.pairs)
+        probe: max(whole / 2, whole - context * probe.attended(windows) - attention * probe.pairs(windows))
         for probe, whole in seconds.items()
         if probe not in (wide, deep)
     }

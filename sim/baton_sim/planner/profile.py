@@ -1,17 +1,21 @@
 """A profile: the measured times of a worker's steps and KV transfers. Its JSON is a stored format."""
 
 import json
+import math
 from bisect import bisect_left
 from collections.abc import Iterable
+from itertools import repeat
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
 
 from baton.config.settings import PageSize
 from baton.config.spec import ROLES, PoolSpec, Role
+from baton.engine.kv_cache.sizing import context_limit
 from baton.engine.scheduler.step_cost_estimator import FEWEST_TIMED_TOKENS, split_cost
+from baton.protocol.kv_cache_spec import KVCacheSpec
 from baton.protocol.step_cost import StepCostModel
 from baton.utils.errors import BatonError
 from baton.utils.parsing import read_text
@@ -19,11 +23,13 @@ from baton.utils.parsing import read_text
 PROFILE_VERSION = 1
 MAX_PROFILE_BYTES = 1 << 20
 MIN_SLOWDOWN, MAX_SLOWDOWN = 0.1, 100
+_SIMULATED_LAYERS = 4  # A model's layers are merged into about this many, since each costs several events.
 
 Count = Annotated[int, Meta(ge=1, le=1 << 27)]
 Seconds = Annotated[float, Meta(ge=0, le=3600)]
 Factor = Annotated[float, Meta(ge=MIN_SLOWDOWN, le=MAX_SLOWDOWN)]
 Points = Annotated[dict[Count, Seconds], Meta(min_length=1, max_length=256)]
+Windows = Annotated[tuple[Annotated[int, Meta(ge=0, le=1 << 27)], ...], Meta(min_length=1, max_length=256)]
 
 
 class Slowdown(Struct, frozen=True, forbid_unknown_fields=True):
@@ -42,6 +48,7 @@ class WorkerProfile(Struct, frozen=True, kw_only=True, rename="camel", forbid_un
     batch_tokens: Count  # the worker's default
     page_size: PageSize
     kv_bytes_per_token: Count
+    sliding_windows: Windows | UnsetType = UNSET  # of each cache group, where 0 is full attention
     streams: Points  # seconds of a decode-only step with no context, by batch size
     chunks: Points  # seconds of a step with prefill, with no context and no sampling, by its tokens
     draws: Points  # seconds that sampling adds to such a step, by the number of samples
@@ -64,6 +71,23 @@ class WorkerProfile(Struct, frozen=True, kw_only=True, rename="camel", forbid_un
     def unit(self) -> str:
         return "GPU" if self.gpus else "core"
 
+    @property
+    def windows(self) -> tuple[int, ...]:
+        return self.sliding_windows or (0,)
+
+    @property
+    def kv_spec(self) -> KVCacheSpec:
+        """A cache with this worker's windows and bytes for each token. Its head size is whatever gives those."""
+        windows = self.windows * math.ceil(_SIMULATED_LAYERS / len(self.windows))
+        size, layers = max(1, round(self.kv_bytes_per_token / (4 * len(windows)))), len(windows)
+        return KVCacheSpec(
+            layers=layers, kv_heads=1, head_size=size, page_size=self.page_size, dtype="float16", windows=windows
+        )
+
+    def context_limit(self, batch_tokens: int) -> int:
+        """The longest request that fits in its KV pool."""
+        return context_limit(self.kv_spec, self.kv_spec.pool_pages(self.kv_tokens), self.context_tokens, batch_tokens)
+
 
 class Profile(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
     version: int
@@ -72,12 +96,26 @@ class Profile(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omi
     prefill: WorkerProfile | None = None  # if it differs
 
     def __post_init__(self) -> None:
-        alike = ("unit", "page_size", "kv_bytes_per_token")
+        alike = ("unit", "page_size", "kv_bytes_per_token", "windows")
         if any(getattr(self.worker("prefill"), name) != getattr(self.decode, name) for name in alike):
-            raise ValueError("`prefill` and `decode` must agree in pageSize, kvBytesPerToken and having GPUs")
+            raise ValueError("`prefill` and `decode` must agree in their KV cache's shape, and in having GPUs")
 
     def worker(self, role: Role) -> WorkerProfile:
         return (role == "prefill" and self.prefill) or self.decode
+
+
+def attended_tokens(windows: tuple[int, ...], *contexts: float) -> float:
+    """The tokens of KV that streams of these lengths read in a step, averaged over the cache groups."""
+    return sum(sum(map(min, contexts, repeat(each)) if each else contexts) for each in windows) / len(windows)
+
+
+def attended_pairs(windows: tuple[int, ...], start: int, length: int) -> float:
+    """The pairs of a chunk's token and a token that it attends to, averaged over the cache groups."""
+
+    def pairs_before(end: int) -> float:
+        return sum(end * end - (max(0, end - each) ** 2 if each else 0) for each in windows) / (2 * len(windows))
+
+    return pairs_before(start + length) - pairs_before(start)
 
 
 class ProfiledCosts:
@@ -86,14 +124,15 @@ class ProfiledCosts:
     def __init__(self, worker: WorkerProfile) -> None:
         self._streams, self._chunks, self._draws = map(PiecewiseLinear, (worker.streams, worker.chunks, worker.draws))
         self._context, self._attention = worker.context_seconds, worker.attention_seconds
-        self._slowdown = worker.slowdown
+        self._slowdown, self._windows, self._longest = worker.slowdown, worker.windows, worker.context_tokens
 
     def step(self, streams: int, context: float, chunks: Iterable[tuple[int, int]] = (), draws: int = 0) -> float:
-        """`context` is summed over the streams. A chunk is (start, length), and `draws` counts those that sample."""
+        """`context` is the streams' `attended_tokens`. A chunk is (start, length). `draws` counts those that sample."""
         seconds, tokens = self._context * context, 0
         for start, length in chunks:
             tokens += length
-            seconds += max(self._context * start, self._attention * length * (start + length / 2))
+            reading = self._context * attended_tokens(self._windows, start)
+            seconds += max(reading, self._attention * attended_pairs(self._windows, start, length))
         if not tokens:
             return self._slowdown.streams * (seconds + self._streams[streams])
         seconds += self._chunks[tokens + streams] + (self._draws[streams + draws] if streams + draws else 0)
@@ -102,7 +141,7 @@ class ProfiledCosts:
     def prompt(self, start: int, end: int, chunk: int) -> float:
         """The seconds to prefill these positions on an idle worker."""
         whole, rest = divmod(end - start, chunk)
-        attention = self._attention * (end - start) * (start + end) / 2
+        attention = self._attention * attended_pairs(self._windows, start, end - start)
         return self._slowdown.chunks * (whole * self._chunks[chunk] + (self._chunks[rest] if rest else 0) + attention)
 
     def step_cost(self, chunk: int) -> StepCostModel:
@@ -110,7 +149,8 @@ class ProfiledCosts:
         slowdown, step = self._slowdown.chunks, self.step(1, 0)
         seconds = slowdown * self._chunks[chunk]
         token, fixed = split_cost(step, slowdown * self._chunks[min(FEWEST_TIMED_TOKENS, chunk)], seconds, chunk)
-        return StepCostModel(step, token, fixed, slowdown * self._attention)
+        attended_share = attended_tokens(self._windows, self._longest) / self._longest
+        return StepCostModel(step, token, fixed, slowdown * self._attention * attended_share)
 
 
 class PiecewiseLinear(dict[int, float]):

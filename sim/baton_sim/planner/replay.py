@@ -12,7 +12,6 @@ from baton.config.settings import Disaggregate
 from baton.config.spec import ROLES, PoolSpec, Role
 from baton.engine.scheduler.scheduler import SchedulerConfig
 from baton.protocol.job import Event, Failed, Job, Tokens
-from baton.protocol.kv_cache_spec import KVCacheSpec
 from baton.protocol.output_queue import OutputQueue
 from baton.utils.queue_time import QueueTimeTracker
 from baton_router.policy.disaggregation import RoutingConfig
@@ -23,7 +22,6 @@ from baton_sim.workers.model import VOCABULARY
 from baton_sim.workers.process import FINGERPRINT, WorkerConfig
 
 HOP_SECONDS = 0.0005  # assumed, for each message between two processes
-_LAYERS = 4  # A model's layers are grouped into this many, since each costs several events.
 _START_SECONDS = 1.0  # for the router to find its workers
 _MAX_IDLE_SECONDS = 1.0  # Longer idle periods are skipped.
 _ID_TOKENS = 12  # the tokens that encode a trace block's id
@@ -165,15 +163,10 @@ class _Listener(OutputQueue):
 def _worker_config(spec: PoolSpec, profile: Profile, role: Role, chunk: int | None, cached: bool) -> WorkerConfig:
     worker, engine = profile.worker(role), spec.workers(role).engine
     costs, batch_tokens = ProfiledCosts(worker), chunk or engine.max_batch_tokens or worker.batch_tokens
-    # Only the size of a page matters here, and that of a head is whatever gives it.
-    head_size = max(1, round(worker.kv_bytes_per_token / (4 * _LAYERS)))
-    pages = -(-worker.kv_tokens // worker.page_size)
-    context = min(worker.context_tokens, worker.kv_tokens)
+    context = worker.context_limit(batch_tokens)
     return WorkerConfig(
-        layout=KVCacheSpec(
-            layers=_LAYERS, kv_heads=1, head_size=head_size, page_size=worker.page_size, dtype="float16"
-        ),
-        pages=pages,
+        layout=worker.kv_spec,
+        pages=worker.kv_spec.pool_pages(worker.kv_tokens),
         limits=SchedulerConfig(worker.page_size, context, batch_tokens, min(engine.max_requests, batch_tokens)),
         step_cost=costs.step_cost(batch_tokens),
         overlap=worker.gpus > 0,

@@ -5,11 +5,12 @@ The caller supplies the function that simulates a layout. The colocated and the 
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from baton.config.spec import ROLES, PoolSpec
 from baton_sim.planner.evaluate import Evaluation, percentile_index
-from baton_sim.planner.profile import Profile
+from baton_sim.planner.profile import Profile, attended_tokens
 from baton_sim.planner.replay import PoolLayout
 from baton_sim.planner.workload import LatencyEstimator, Workload
 
@@ -41,7 +42,8 @@ class Planner:
         estimator, requests = self._estimator, self._requests
         step, at = estimator.costs["decode"].step, percentile_index(requests)
         chunks = {role: max(self._profile.worker(role).batch_tokens, estimator.batch_tokens[role]) for role in ROLES}
-        itls = sorted(step(1, each.tokens_in + each.tokens_out) if each.tokens_out > 1 else 0 for each in requests)
+        attended = partial(attended_tokens, self._profile.decode.windows)
+        itls = sorted((each.tokens_out > 1) * step(1, attended(each.tokens_in + each.tokens_out)) for each in requests)
         ttfts = sorted(
             (min(estimator.costs[role].prompt(cached, each.tokens_in, chunks[role]) for role in ROLES), each.tokens_in)
             for each, cached in zip(requests, self._cached, strict=True)

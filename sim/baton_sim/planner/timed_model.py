@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from baton.engine.plan import LayerHooks, StepPlan, StepResult
-from baton_sim.planner.profile import ProfiledCosts, WorkerProfile
+from baton_sim.planner.profile import ProfiledCosts, WorkerProfile, attended_tokens
 
 _TOKEN = [0]
 
@@ -15,7 +15,7 @@ class TimedModel:
 
     def __init__(self, worker: WorkerProfile, layers: int, rng: random.Random) -> None:
         self.now = 0.0  # of the engine's thread, which is ahead of the clock by what it has computed
-        self._costs, self._layers = ProfiledCosts(worker), layers
+        self._costs, self._windows, self._layers = ProfiledCosts(worker), worker.windows, layers
         self._noise = partial(rng.lognormvariate, 0, worker.jitter)
         self._busy_until = 0.0
 
@@ -23,7 +23,8 @@ class TimedModel:
         contexts = [each.start for each in plan.segments if each.samples and len(each.tokens) == 1]
         others = [each for each in plan.segments if not each.samples or len(each.tokens) > 1]
         chunks, draws = [(each.start, len(each.tokens)) for each in others], sum(each.samples for each in others)
-        seconds = self._costs.step(len(contexts), sum(contexts), chunks, draws) * self._noise()
+        attended = attended_tokens(self._windows, *contexts)
+        seconds = self._costs.step(len(contexts), attended, chunks, draws) * self._noise()
         launched, began = self.now, max(self.now, self._busy_until)
         self._busy_until = began + seconds
         if hooks:

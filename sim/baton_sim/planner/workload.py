@@ -7,7 +7,7 @@ from itertools import accumulate
 
 from baton.config.spec import ROLES, PoolSpec
 from baton.utils.errors import BatonError
-from baton_sim.planner.profile import Profile, ProfiledCosts
+from baton_sim.planner.profile import Profile, ProfiledCosts, attended_tokens
 from baton_sim.planner.traces import BLOCK_TOKENS, TraceRequest, spread
 
 MIN_REQUESTS, MAX_REQUESTS = 400, 20_000  # that are simulated
@@ -39,7 +39,7 @@ class LatencyEstimator:
         self.batch_tokens = {
             role: spec.workers(role).engine.max_batch_tokens or profile.worker(role).batch_tokens for role in ROLES
         }
-        self.context = min(min(each.context_tokens, each.kv_tokens) for each in map(profile.worker, ROLES))
+        self.context = min(profile.worker(role).context_limit(self.batch_tokens[role]) for role in ROLES)
         self._spec, self._decode = spec, profile.decode
 
     def prompt(self, request: TraceRequest, cached: int = 0) -> float:
@@ -49,7 +49,8 @@ class LatencyEstimator:
     def full_step(self, requests: list[TraceRequest]) -> tuple[int, float]:
         """The most streams of these requests that a decode worker holds within the target, and their step's time."""
         held = sum(each.tokens_out * (each.tokens_in + each.tokens_out / 2) for each in requests)
-        context, step = held / sum(each.tokens_out for each in requests), self.costs["decode"].step
+        context = attended_tokens(self._decode.windows, held / sum(each.tokens_out for each in requests))
+        step = self.costs["decode"].step
         most = max(1, min(self._spec.decode.engine.max_requests, int(self._decode.kv_tokens / context)))
         streams = max(1, bisect_left(range(1, most + 1), self.itl_target, key=lambda each: step(each, each * context)))
         return streams, step(streams, streams * context)

@@ -1,6 +1,7 @@
 """Sliding and latent caches on real workers: the pages that they hold, the bytes that cross, and the cache tiers."""
 
 import functools
+import json
 
 import pytest
 from msgspec import structs
@@ -8,7 +9,7 @@ from msgspec import structs
 from tests.support.calls import Call, in_thread
 from tests.support.checkpoints import DEEPSEEK_V3, GEMMA3, reference_tokens, tiny_checkpoint
 from tests.support.engine_faults import loading_pays, together
-from tests.support.pool import eventually, prompt, tokens_in, with_numbered_tokens
+from tests.support.pool import TOKEN, eventually, fetch, prompt, tokens_in, with_numbered_tokens
 
 slow = pytest.mark.slow
 WINDOW = 130
@@ -58,13 +59,15 @@ def test_kv_stops_growing_at_the_window_so_a_sequence_can_be_longer_than_the_poo
 ):
     model, expected = checkpoint(name)
     pool = lab.pool(model=model, kv_cache_tokens=kv_cache_tokens, max_batch_tokens=64, prepare=(brake := lab.brake()))
-    in_use, tokens = [], prompt(1000, 0)
+    in_use, held_tokens, tokens = [], [], prompt(1000, 0)
     with brake.applied(0.005):
         answer = in_thread(pool.router.complete, tokens, 300)
         while not answer.done():
             in_use.append(pool.decode.status().load.pages.in_use)
+            held_tokens.append(json.loads(fetch(pool.decode.url + "/get_load", token=TOKEN)[1])[0]["num_tokens"])
     assert answer.result() == expected(tokens, 300)
     assert most_pages // 2 < max(in_use) <= most_pages and not pool.decode.status().load.retractions
+    assert kv_cache_tokens // 2 < max(held_tokens) <= kv_cache_tokens
     assert pool.prefill.computed() == 999 and pool.moved_bytes() == handover_bytes(name, 63, WINDOW_PAGES + 1)
     pool.wait_until_clean()
 

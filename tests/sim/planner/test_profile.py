@@ -9,7 +9,7 @@ from msgspec import structs
 from baton.config.manifest import read_pool
 from baton.utils.errors import BatonError
 from baton_sim.planner.fitting import ProbeLimits, fit, fit_slowdown, probes
-from baton_sim.planner.profile import PiecewiseLinear, ProfiledCosts, Slowdown, as_json, read_profile
+from baton_sim.planner.profile import PiecewiseLinear, ProfiledCosts, Slowdown, as_json, attended_tokens, read_profile
 from baton_sim.planner.replay import PoolLayout, Replay
 from baton_sim.planner.traces import TraceRequest
 from tests.sim.planner.synthetic_profile import WORKER, pool, profile_of
@@ -68,22 +68,29 @@ def test_a_curve_is_straight_between_and_beyond_its_points_but_never_falls_beyon
     assert PiecewiseLinear({1: 2, 2: 1})[100] == 1
 
 
-@pytest.mark.parametrize(("on_gpu", "context"), [(False, 64), (False, 8192), (True, 32768)])
-def test_the_fit_predicts_steps_that_it_did_not_time(on_gpu, context):
-    def seconds(streams, held, chunks):
-        attention = sum(length * (start + length / 2) for start, length in chunks)
+@pytest.mark.parametrize(
+    ("on_gpu", "context", "windows"),
+    [(False, 64, (0,)), (False, 8192, (0,)), (True, 32768, (0,)), (False, 8192, (0, 512, 512)), (True, 32768, (128,))],
+)
+def test_the_fit_predicts_steps_that_it_did_not_time(on_gpu, context, windows):
+    def attended(position):
+        return sum(min(position, window or position) for window in windows) / len(windows)
+
+    def seconds(streams, each_holds, chunks):
+        attention = sum(attended(at + 0.5) for start, length in chunks for at in range(start, start + length))
         tokens = streams + sum(length for _, length in chunks)
-        return 0.005 + 1e-4 * tokens + 3e-4 * streams + 2e-7 * held + 1e-7 * attention
+        return 0.005 + 1e-4 * tokens + 3e-4 * streams + 2e-7 * streams * attended(each_holds) + 1e-7 * attention
 
     def time(probe):
         assert max([probe.context + 1, *map(sum, probe.chunks)]) < context
-        return seconds(probe.streams, probe.streams * probe.context, probe.chunks)
+        return seconds(probe.streams, probe.context, probe.chunks)
 
     limits = ProbeLimits.of(on_gpu, context, 4 * context, 256, 256)
     rounds = [{each: [spell * time(each)] * 3 for each in probes(limits, time)} for spell in (1, 5, 1)]
-    costs = ProfiledCosts(structs.replace(WORKER, **fit(limits, rounds)._asdict()))
-    for step in [(3, 9000, []), (0, 0, [(3000, 700)]), (21, 5000, [(100, 50), (0, 9)])]:
-        assert costs.step(*step) == pytest.approx(seconds(*step), rel=0.02)
+    costs = ProfiledCosts(structs.replace(WORKER, sliding_windows=windows, **fit(limits, rounds, windows)._asdict()))
+    for streams, each_holds, chunks in [(3, 3000, []), (0, 0, [(3000, 700)]), (21, 238, [(100, 50), (0, 9)])]:
+        predicted = costs.step(streams, attended_tokens(windows, *[each_holds] * streams), chunks)
+        assert predicted == pytest.approx(seconds(streams, each_holds, chunks), rel=0.02)
 
 
 @pytest.mark.parametrize("layout", [PoolLayout(0, 2), PoolLayout(1, 1, "always")])

@@ -69,6 +69,22 @@ def test_requests_wait_for_pages_and_time_out():
     assert replay.misses == Counter(unadmitted=2)
 
 
+@pytest.mark.parametrize(("windows", "answered"), [((0,), 1), ((0, 64, 64, 64), 3)])
+def test_sliding_layers_let_more_requests_share_the_pool(windows, answered):
+    spec, requests = pool(routing={"queueTimeoutSeconds": 5}), [TraceRequest(at, 900, 700) for at in range(3)]
+    profile = profile_of(kv_tokens=1700, sliding_windows=windows)
+    assert sum(len(each.tokens) == 700 for each in Replay(spec, profile, PoolLayout(0, 1), requests).run()) == answered
+
+
+@pytest.mark.parametrize(("windows", "tokens"), [((0,), 4000), ((0, 64, 64, 64), 1000 + 3 * 80 / 4)])
+def test_a_handover_sends_only_the_last_window_of_sliding_layers(windows, tokens):
+    def ttft(bytes_per_second):
+        profile = profile_of(sliding_windows=windows, write_bytes_per_second=bytes_per_second, chunks={1: 1e-6})
+        return Replay(pool(None, None), profile, PAIR, [TraceRequest(0, 4001, 1)]).run()[0].ttft
+
+    assert ttft(1_024_000) - ttft(1e12) == pytest.approx(tokens / 1000, rel=0.03)
+
+
 @pytest.mark.parametrize(("late", "meets"), [(2, True), (3, False)])
 def test_nine_in_ten_must_meet_the_targets(late, meets):
     requests = [TraceRequest(10 * at, 1100 if at < late else 100, 2) for at in range(20)]

@@ -110,7 +110,8 @@ def sglang_routes(frontend: Frontend) -> APIRouter:
     @routes.get("/get_load")
     async def load() -> list[dict[str, int]]:
         load = frontend.engine.load
-        tokens = load.pages.in_use * frontend.settings.page_size + load.queued_tokens
+        groups = len(frontend.started.window_pages) if frontend.started else 1  # A token has a page in each.
+        tokens = load.pages.in_use * frontend.settings.page_size // groups + load.queued_tokens
         return [{"num_reqs": load.running + load.waiting, "num_waiting_reqs": load.waiting, "num_tokens": tokens}]
 
     @routes.get("/health_generate")
