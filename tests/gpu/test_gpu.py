@@ -20,7 +20,6 @@ from baton.kernels.metadata import attention_metadata
 from baton.kernels.selector import choose_kernels
 from baton.kernels.self_test import check_kernels
 from baton.kernels.torch_backend import TorchKernels
-from baton.layers.parallel import TensorParallelGroup
 from baton.protocol.job import SamplingParams
 from baton.store.weights.checkpoint import read_checkpoint
 from baton.worker.core.memory import MemoryManager
@@ -321,10 +320,7 @@ def test_ranks_on_nccl_hand_over(llama, tmp_path, sizes):
 
 def test_memory_is_returned_and_new_weights_are_replayed(llama, tmp_path, replay):
     settings = WorkerSettings(model=str(llama), dtype="float16", kv_cache_tokens=1 << 18, max_requests=8)
-    loader, newer = (
-        ModelLoader(settings, read_checkpoint(llama), TensorParallelGroup()),
-        tiny_checkpoint(tmp_path, seed=1),
-    )
+    loader, newer = ModelLoader(settings, read_checkpoint(llama)), tiny_checkpoint(tmp_path, seed=1)
     memory_manager, held = MemoryManager(loader, runner := loader.load(None), None), torch.cuda.memory_reserved()
     pool_bytes = runner.pool.nbytes
     memory_manager.change(("weights", "kv_cache"), None)

@@ -1,6 +1,9 @@
+import gc
 import json
 import logging
 import shutil
+import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -38,7 +41,8 @@ def no_loading(monkeypatch):
 
 
 def start(folder, **settings):
-    return loader.start(WorkerSettings(model=str(folder), **{"kernels": "native", "threads": 1} | settings))
+    settings = WorkerSettings(model=str(folder), **{"kernels": "native", "threads": 1} | settings)
+    return loader.ModelLoader(settings, loader.open_model(settings)).start()
 
 
 def test_a_started_model_answers_and_its_card_describes_it(folder, caplog):
@@ -54,6 +58,21 @@ def test_a_started_model_answers_and_its_card_describes_it(folder, caplog):
     prompt = list(range(10, 30))
     plan = StepPlan([whole_segment(0, 0, prompt, [5, 2], SamplingParams(temperature=0))])
     assert runner.launch(plan)().tokens == [reference_tokens(folder, prompt, 1)]
+
+
+@pytest.mark.parametrize("implementation", ["native", "transformers"])
+def test_a_model_is_built_once_and_the_loader_does_not_keep_its_weights(folder, implementation):
+    settings = WorkerSettings(model=str(folder), implementation=implementation, threads=1, kv_cache_tokens=256)
+    with mock.patch.object(loader, "build_model", wraps=loader.build_model) as build:
+        model_loader = loader.ModelLoader(settings, read_checkpoint(folder))
+        _, runner = model_loader.start()
+    assert build.call_count == 1
+
+    modules = weakref.WeakSet(runner.model.modules())
+    runner.drop_weights()
+    gc.collect()
+    assert not modules
+    model_loader.check_successor(read_checkpoint(folder))
 
 
 def test_settings_reach_the_card_and_the_runner(folder):

@@ -17,7 +17,7 @@ from baton.config.settings import WorkerSettings
 from baton.engine import loader
 from baton.engine.lora.peft import lora_targets, read_adapter
 from baton.kernels.torch_backend import TorchKernels, TorchLinear
-from baton.layers.parallel import SINGLE_RANK, TensorParallelGroup
+from baton.layers.parallel import TensorParallelGroup
 from baton.models.registry import build_model
 from baton.models.transformers.weights import KernelWeight
 from baton.protocol.block_hash import root_hash
@@ -128,7 +128,7 @@ def test_it_keeps_no_view_of_the_checkpoint(gpt2, original):
 
 
 def test_only_the_same_model_can_succeed_it(gpt2, tmp_path):
-    first = loader.ModelLoader(WorkerSettings(model=str(gpt2)), read_checkpoint(gpt2), SINGLE_RANK)
+    first = loader.ModelLoader(WorkerSettings(model=str(gpt2)), read_checkpoint(gpt2))
     first.check_successor(read_checkpoint(random_checkpoint(tmp_path / "next", "gpt2", seed=1)))
     with pytest.raises(BatonError, match="another model: activation_function is relu there"):
         first.check_successor(read_checkpoint(gpt2, {"activation_function": "relu"}))
@@ -254,7 +254,9 @@ def test_a_native_worker_never_imports_transformers(tmp_path):
     program = f"""
 import sys, baton.worker.core.main, baton.worker.core.startup, baton.worker.frontend.server
 from baton.config.settings import WorkerSettings
-baton.engine.loader.start(WorkerSettings(**{json.dumps(settings)}))
+from baton.engine.loader import ModelLoader, open_model
+settings = WorkerSettings(**{json.dumps(settings)})
+ModelLoader(settings, open_model(settings)).start()
 assert "transformers" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", program], check=True)

@@ -105,7 +105,8 @@ def eager_logprobs(folder):
 def start(folder, **settings):
     """The runner of a worker, in this process."""
     defaults = {"implementation": "transformers", "kernels": "native", "threads": 1, "page_size": 4}
-    _, runner = loader.start(WorkerSettings(model=str(folder), **defaults | {"kv_cache_tokens": 2048} | settings))
+    settings = WorkerSettings(model=str(folder), **defaults | {"kv_cache_tokens": 2048} | settings)
+    _, runner = loader.ModelLoader(settings, loader.open_model(settings)).start()
     runner.pool.fill_(torch.nan)
     return runner
 

@@ -21,9 +21,8 @@ from baton.config.hf_config import is_encoder
 from baton.config.settings import WorkerSettings
 from baton.engine.executor.kv_pool import allocate_pool
 from baton.engine.executor.model_runner import ModelRunner
-from baton.engine.loader import ModelLoader, open_model, start
+from baton.engine.loader import ModelLoader, open_model
 from baton.engine.plan import Segment, SequenceParams, StepPlan, StepRunner
-from baton.layers.parallel import TensorParallelGroup
 from baton.protocol.job import SamplingParams
 from baton.protocol.kv_cache_spec import window_start
 from baton.protocol.model_card import ModelCard
@@ -166,8 +165,7 @@ def main() -> None:
         settings, ranks = WorkerSettings.load(), RankLeader()
         if is_encoder((checkpoint := open_model(settings)).config):
             raise BatonError("the model writes no answers, so its pool has nothing to split")
-        loader = ModelLoader(settings, checkpoint, TensorParallelGroup(0, settings.tensor_parallel))
-        card, runner = start(settings, loader, partial(ranks.start, settings, None, _answer))
+        card, runner = ModelLoader(settings, checkpoint).start(partial(ranks.start, settings, None, _answer))
         tune_gc(ENGINE_GC_THRESHOLD)
         _answer(_profile(settings, card, runner, ranks.lead(runner)))
     except (BatonError, TransferError) as error:

@@ -39,129 +39,127 @@ def open_model(settings: WorkerSettings) -> Checkpoint:
     )
 
 
-def start(
-    settings: WorkerSettings,
-    loader: "ModelLoader | None" = None,
-    start_ranks: StartRanks | None = None,
-    callbacks: RunnerCallbacks = NO_CALLBACKS,
-) -> tuple[ModelCard, ModelRunner]:
-    """As a worker's first rank."""
-    loader = loader or ModelLoader(settings, open_model(settings), TensorParallelGroup(0, settings.tensor_parallel))
-    checkpoint = loader.checkpoint
-    fingerprint = checkpoint.fingerprint()
-    runner = loader.load(start_ranks(checkpoint) if start_ranks and settings.tensor_parallel > 1 else None, callbacks)
-    if checkpoint.fingerprint() != fingerprint:
-        raise BatonError(f"{checkpoint.folder} was written to while its weights were being read")
-    layout, model = runner.layout, runner.model
-    card = ModelCard(
-        name=settings.model_name or served_name(settings.model),
-        fingerprint=fingerprint,
-        files_digest=checkpoint.files_digest(),
-        commit=checkpoint.commit,
-        context_tokens=sizing.context_limit(layout, runner.pages, loader.context_tokens, runner.max_batch_tokens),
-        vocab_size=model.vocab_size,
-        end_tokens=checkpoint.end_tokens or model.end_tokens,
-        files=checkpoint.files,
-        chat_template=settings.chat_template,
-        parser=settings.parser,
-        tasks=("generate", "embed") if model.has_head(checkpoint) else ("embed",),
-    )
-    log.info(
-        "Loaded %s: implementation %s, kernels %s, threads %d%s, dtype %s, KV pool %d tokens (%s%s), context %d tokens",
-        card.name,
-        layout.implementation,
-        runner.kernels.name,
-        torch.get_num_threads(),
-        f" in each of {layout.world_size} ranks" if layout.world_size > 1 else "",
-        layout.model_dtype or layout.dtype,
-        layout.pool_tokens(runner.pages),
-        sizing.mebibytes(runner.pages * layout.of_rank(0).page_bytes * layout.world_size),
-        " in FP8" if layout.model_dtype else "",
-        card.context_tokens,
-    )
-    return card, runner
-
-
 class ModelLoader:
     """One rank's part of the model. The constructor makes the checks that need no device."""
 
-    def __init__(self, settings: WorkerSettings, checkpoint: Checkpoint, tp: TensorParallelGroup) -> None:
-        self._settings, self.checkpoint, self._tp = settings, checkpoint, tp
-        model = self._declared = self._build(checkpoint)
+    def __init__(self, settings: WorkerSettings, checkpoint: Checkpoint, rank: int = 0) -> None:
+        self._settings, self._checkpoint = settings, checkpoint
+        tp = self._tp = TensorParallelGroup(rank, settings.tensor_parallel)
+        model = self._unloaded = self._build(checkpoint)
         self._weights = model.find_weights(checkpoint)
-        self.context_tokens = context_tokens(settings, model.context_tokens)
+        self._context_tokens = context_tokens(settings, model.context_tokens)
         dtype = self._weights.dtype if settings.dtype == "auto" else settings.dtype
         self._dtype: torch.dtype = getattr(torch, dtype)
         scales = model.kv_scales(checkpoint) if settings.kv_dtype == "fp8" else ()
         self._layout = model.kv_cache_spec(settings.page_size, dtype, scales)
+        self._description = self._describe(model, checkpoint)
         self._on_gpu = torch.cuda.is_available() and settings.kernels != "native"
         if self._on_gpu and (gpus := torch.cuda.device_count()) < tp.size:
             raise BatonError(f"tensorParallel is {tp.size}, and this worker has {gpus} of the GPUs that it needs")
 
+    def start(
+        self, start_ranks: StartRanks | None = None, callbacks: RunnerCallbacks = NO_CALLBACKS
+    ) -> tuple[ModelCard, ModelRunner]:
+        """Starts the other ranks, and loads the model as the worker's first rank."""
+        settings, checkpoint = self._settings, self._checkpoint
+        fingerprint = checkpoint.fingerprint()
+        runner = self.load(start_ranks(checkpoint) if start_ranks and self._tp.size > 1 else None, callbacks)
+        if checkpoint.fingerprint() != fingerprint:
+            raise BatonError(f"{checkpoint.folder} was written to while its weights were being read")
+        layout, model = runner.layout, runner.model
+        card = ModelCard(
+            name=settings.model_name or served_name(settings.model),
+            fingerprint=fingerprint,
+            files_digest=checkpoint.files_digest(),
+            commit=checkpoint.commit,
+            context_tokens=sizing.context_limit(layout, runner.pages, self._context_tokens, runner.max_batch_tokens),
+            vocab_size=model.vocab_size,
+            end_tokens=checkpoint.end_tokens or model.end_tokens,
+            files=checkpoint.files,
+            chat_template=settings.chat_template,
+            parser=settings.parser,
+            tasks=("generate", "embed") if model.has_head(checkpoint) else ("embed",),
+        )
+        log.info(
+            "Loaded %s: implementation %s, kernels %s, threads %d%s, dtype %s, KV pool %d tokens (%s%s), "
+            "context %d tokens",
+            card.name,
+            layout.implementation,
+            runner.kernels.name,
+            torch.get_num_threads(),
+            f" in each of {layout.world_size} ranks" if layout.world_size > 1 else "",
+            layout.model_dtype or layout.dtype,
+            layout.pool_tokens(runner.pages),
+            sizing.mebibytes(runner.pages * layout.of_rank(0).page_bytes * layout.world_size),
+            " in FP8" if layout.model_dtype else "",
+            card.context_tokens,
+        )
+        return card, runner
+
     def load(self, rendezvous: socket.socket | int | None, callbacks: RunnerCallbacks = NO_CALLBACKS) -> ModelRunner:
-        settings, layout, tp = self._settings, self._layout, self._tp
+        """Called once. The runner then holds the only reference to the model, so that it can free the weights."""
+        settings, layout, tp, model = self._settings, self._layout, self._tp, self._unloaded
+        del self._unloaded
         torch.set_num_threads(max(1, (settings.threads or int(cpu_limit())) // tp.size))
         if self._on_gpu and tp.rank:
             torch.cuda.set_device(tp.rank)
-        shape = self._declared.attention_shape(layout)
+        shape = model.attention_shape(layout)
         kernels = choose_kernels(settings.kernels, settings.cpu_level, self._dtype, shape)
         batch_tokens = settings.max_batch_tokens or _default_batch_tokens(kernels.device)
-        self._pool_pages(self._budget(self._declared, kernels, batch_tokens), batch_tokens)
+        self._pool_pages(self._budget(model, kernels, batch_tokens, loaded=False), batch_tokens)
         if rendezvous is not None:
             tp.connect(kernels.device, rendezvous)
             _require_same_kernels(kernels, tp)
-        model = self.load_model(self.checkpoint, kernels)
-        budget = self._budget(model, kernels, batch_tokens)
+        model.load_weights(self._checkpoint, kernels, self._dtype, self._context_tokens)
+        budget = self._budget(model, kernels, batch_tokens, loaded=True)
         pages = tp.min(self._pool_pages(budget, batch_tokens), kernels.device)
         spare = budget.rest - pages * layout.of_rank(0).page_bytes
         limits = batch_tokens, settings.max_requests, settings.max_adapters
         return ModelRunner(model, layout, pages, *limits, spare, callbacks)
 
     def load_model(self, checkpoint: Checkpoint, kernels: Kernels) -> CausalLM:
-        return self._build(checkpoint).load_weights(checkpoint, kernels, self._dtype, self.context_tokens)
+        return self._build(checkpoint).load_weights(checkpoint, kernels, self._dtype, self._context_tokens)
 
     def check_successor(self, checkpoint: Checkpoint) -> None:
         """Whether its weights can take the place of those that were loaded first."""
         successor = self._build(checkpoint)
-        ours, theirs = (
-            model.describe()
-            | {"the vision tower": bool(model.vision_tower), "the head": model.has_head(source)}
-            | {"KV scales": self._layout.scales and model.kv_scales(source)}
-            for model, source in ((self._declared, self.checkpoint), (successor, checkpoint))
-        )
-        require_alike(ours, theirs, checkpoint)
+        require_alike(self._description, self._describe(successor, checkpoint), checkpoint)
         successor.find_weights(checkpoint)
 
     def _build(self, checkpoint: Checkpoint) -> CausalLM:
         return build_model(checkpoint.config, self._tp, self._settings.implementation)
 
-    def _budget(self, model: CausalLM, kernels: Kernels, batch_tokens: int) -> sizing.MemoryBudget:
+    def _describe(self, model: CausalLM, checkpoint: Checkpoint) -> dict[str, object]:
+        parts = {"the vision tower": bool(model.vision_tower), "the head": model.has_head(checkpoint)}
+        return model.describe() | parts | {"KV scales": self._layout.scales and model.kv_scales(checkpoint)}
+
+    def _budget(self, model: CausalLM, kernels: Kernels, batch_tokens: int, loaded: bool) -> sizing.MemoryBudget:
         settings, in_torch = self._settings, isinstance(kernels, TorchKernels)
         # The largest step holds, in float32, one layer's activations and the logits with three working copies.
         logit_rows = min(max(settings.max_requests, sizing.PROMPT_LOGPROB_ROWS), batch_tokens)
         step = 4 * (batch_tokens * model.peak_activations_per_token() + 4 * logit_rows * model.vocab_size)
         step += penalty_bytes(
-            kernels.device, min(settings.max_requests, batch_tokens), model.vocab_size, self.context_tokens
+            kernels.device, min(settings.max_requests, batch_tokens), model.vocab_size, self._context_tokens
         )
         # Plain torch keeps its weights in the dtype that it computes in.
         dtype = kernels.activation_dtype if in_torch else self._dtype
-        weights = model.weight_bytes(self._weights, dtype, self.context_tokens)
+        weights = model.weight_bytes(self._weights, dtype, self._context_tokens)
         if model.vision_tower:
             step += 2 * multimodal.CACHE_BYTES  # and as much again for a tile's activations
         if kernels.device.type == "cpu":
-            layout, longest = self._layout.of_rank(0), self.context_tokens
+            layout, longest = self._layout.of_rank(0), self._context_tokens
             if settings.kv_cache_tokens:
                 longest = sizing.context_limit(
                     layout, layout.pool_pages(settings.kv_cache_tokens), longest, batch_tokens
                 )
             step += sizing.request_bytes(layout, longest, batch_tokens, settings.max_requests)
             step += plain_attention_bytes(layout, longest) if in_torch else 0
-        return _measure(settings, kernels, weights, step, loaded=model is not self._declared)
+        return _measure(settings, kernels, weights, step, loaded)
 
     def _pool_pages(self, budget: sizing.MemoryBudget, batch_tokens: int) -> int:
         settings, layout = self._settings, self._layout.of_rank(0)
         return sizing.pool_pages(
-            budget, layout, settings.kv_cache_tokens, self.context_tokens, batch_tokens, settings.max_requests
+            budget, layout, settings.kv_cache_tokens, self._context_tokens, batch_tokens, settings.max_requests
         )
 
 

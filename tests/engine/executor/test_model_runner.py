@@ -10,7 +10,7 @@ from baton.engine.executor.cpu_graphs import CpuGraphs
 from baton.engine.executor.input_batch import BatchSegment
 from baton.engine.executor.kv_pool import allocate_pool
 from baton.engine.kv_cache.sizing import PROMPT_LOGPROB_ROWS
-from baton.engine.loader import start
+from baton.engine.loader import ModelLoader, open_model
 from baton.engine.plan import PENDING, Segment, SequenceParams, StepPlan
 from baton.engine.sampling.logprobs import LOWEST_LOGPROB, prepare_logprobs, prompt_logprobs
 from baton.kernels.cpu.backend import NativeKernels
@@ -151,7 +151,7 @@ def test_a_pool_that_cannot_be_mapped_names_the_setting():
 
 def test_native_decode_steps_are_replayed_without_python_and_equal_those_with_hooks(tmp_path):
     settings = WorkerSettings(model=str(tiny_checkpoint(tmp_path, "qwen3")), kernels="native", kv_cache_tokens=256)
-    _, runner = start(settings)
+    _, runner = ModelLoader(settings, open_model(settings)).start()
     runner.launch(StepPlan([whole_segment(n, 0, [5 + n] * 9, [n]) for n in range(3)]))()
     plans = [
         StepPlan([whole_segment(n, 9, [token, *drafts], [n], GREEDY, len(drafts)) for n in range(sequences)])

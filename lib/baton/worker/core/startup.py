@@ -12,14 +12,13 @@ from baton.engine.executor.model_runner import RunnerCallbacks
 from baton.engine.executor.multimodal import no_pixels
 from baton.engine.kv_cache.page_pool import PagePool
 from baton.engine.kv_cache.tiers.factory import open_tiers
-from baton.engine.loader import ModelLoader, start
+from baton.engine.loader import ModelLoader
 from baton.engine.loop import Inbox
 from baton.engine.lora.loading import open_adapter
 from baton.engine.lora.slots import LoRASlotGate
 from baton.engine.scheduler.scheduler import Scheduler, SchedulerConfig
 from baton.engine.scheduler.step_cost_estimator import initial_step_cost
 from baton.engine.structured_output.manager import StructuredOutputManager
-from baton.layers.parallel import TensorParallelGroup
 from baton.layers.weights import WeightReaders
 from baton.protocol.admin import MemoryTag
 from baton.protocol.block_hash import root_hash
@@ -60,11 +59,11 @@ class CausalLMWorker:
         ranks, inbox, lora, receives = self._ranks, Inbox(), LoRARefCounter(), role == "decode"
         with refusing_model():
             tiles = _image_tiles(checkpoint)
-            self._loader = ModelLoader(settings, checkpoint, TensorParallelGroup(0, settings.tensor_parallel))
+            self._loader = ModelLoader(settings, checkpoint)
             start_ranks = partial(ranks.start, settings, receives if token else None, channel.exit_with)
             pixels = tiles.pixels if tiles else no_pixels
             callbacks = RunnerCallbacks(lora.find, lambda *slots: channel.send(LoRASlotReport(*slots)), pixels)
-            card, runner = start(settings, self._loader, start_ranks, callbacks)
+            card, runner = self._loader.start(start_ranks, callbacks)
         self._runner = runner
         layout, steps, on_gpu = runner.layout, ranks.lead(runner), runner.pool.is_cuda
         timed_tokens = min(runner.max_batch_tokens, card.context_tokens)

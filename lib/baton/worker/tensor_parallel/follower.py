@@ -9,7 +9,6 @@ import torch
 from baton.config.settings import WorkerSettings
 from baton.engine.loader import ModelLoader
 from baton.engine.plan import Wait
-from baton.layers.parallel import TensorParallelGroup
 from baton.store.weights.checkpoint import Checkpoint
 from baton.store.weights.source import open_checkpoint, own_urls_of
 from baton.transfer.head_mapping import RankWriter
@@ -37,7 +36,7 @@ class RankFollower:
     def __init__(self, init: Init, settings: WorkerSettings) -> None:
         self._settings, self._rank, self._receives = settings, init.rank, init.receives
         checkpoint = self._open(settings.model, init.fingerprint)
-        loader = ModelLoader(settings, checkpoint, TensorParallelGroup(init.rank, settings.tensor_parallel))
+        loader = ModelLoader(settings, checkpoint, init.rank)
         runner = self._runner = loader.load(init.rendezvous_port)
         self._transport = None if init.receives is None else open_transport(settings, runner.pool, init.receives)
         self._memory = MemoryManager(loader, runner, self._transport)
