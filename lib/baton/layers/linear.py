@@ -65,9 +65,8 @@ class RowParallelLinear(FusedLinear):
     def __init__(
         self, prefix: str, inputs: int, outputs: int, tp: TensorParallelGroup, bias: bool = False, reduce: bool = True
     ) -> None:
-        super().__init__(
-            [WeightShard(prefix, (outputs, inputs), columns=tp.shard(inputs, f"the inputs of {prefix}"))], bias
-        )
+        columns = tp.shard(inputs, f"the inputs of {prefix}")
+        super().__init__([WeightShard(prefix, (outputs, inputs), columns=columns)], bias)
         self._tp, self._outputs, self._reduce = tp, outputs, reduce and tp.size > 1
 
     def __call__(self, x: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ Only `load` reads weights.
 """
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 from baton.quantization.base import WeightShard
@@ -38,7 +38,12 @@ class Module:
 
     def modules(self) -> list["Module"]:
         """Itself and all its descendants, each once, in the order of their declaration."""
-        return list(dict.fromkeys(self._walk()))
+        found = [self]
+        for value in vars(self).values():
+            for child in value if isinstance(value, list) else [value]:
+                if isinstance(child, Module):
+                    found += child.modules()
+        return list(dict.fromkeys(found))
 
     def checkpoint_shapes(self) -> Shapes:
         """The tensors of an unquantized checkpoint of it and its descendants."""
@@ -58,13 +63,6 @@ class Module:
         result = copy.copy(self)
         vars(result).update({name: replace(value) for name, value in vars(self).items()})
         return result
-
-    def _walk(self) -> Iterator["Module"]:
-        yield self
-        for value in vars(self).values():
-            for child in value if isinstance(value, list) else [value]:
-                if isinstance(child, Module):
-                    yield from child._walk()
 
 
 class Parameter(Module):

@@ -17,10 +17,8 @@ class RMSNorm(Module):
         return {f"{self.prefix}.weight": (self.size,)}
 
     def load(self, weights: WeightLoader) -> None:
-        self._kernels, self.params = (
-            weights.kernels,
-            RMSNormParams(weights.tensor(f"{self.prefix}.weight"), self.eps, self.plus_one),
-        )
+        self._kernels = weights.kernels
+        self.params = RMSNormParams(weights.tensor(f"{self.prefix}.weight"), self.eps, self.plus_one)
 
     def __call__(self, x: Tensor, update: Tensor | None = None) -> Tensor:
         """With `update`, `x` is the residual stream: the update is first added to it in place, in the same kernel."""

@@ -1,7 +1,7 @@
 """Matches a model's declared weights against a checkpoint, and loads them one at a time."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -30,8 +30,9 @@ class CheckpointWeights:
         self._checkpoint, candidates = checkpoint, weight_formats(language_config(checkpoint.config))
         self.tensors: dict[str, StoredTensor] = {}  # those that the model reads
         self.formats: dict[str, type[WeightFormat]] = {}  # by the name of a matrix
-        self._matrices = [matrix for module in model.modules() for matrix in module.matrices()]
-        self._shapes = {name: shape for module in model.modules() for name, shape in module.tensors().items()}
+        modules = model.modules()
+        self._matrices = [matrix for module in modules for matrix in module.matrices()]
+        self._shapes = {name: shape for module in modules for name, shape in module.tensors().items()}
         missing = []
         for matrix in self._matrices:
             if found := next((each for each in candidates if each.stores(stored, matrix.name)), None):
@@ -103,10 +104,8 @@ class WeightLoader:
         # Of a result that is summed over the ranks, only the first rank adds the bias.
         biased = [each for each in matrices if bias and not each.columns.start]
         biases = [read_tensor(self.tensors[f"{each.name}.bias"], each.rows).to(self.dtype) for each in biased]
-        kernel, first = (
-            self.weight(*matrices).linear(self.kernels, torch.cat(biases) if biases else None, activation),
-            0,
-        )
+        kernel = self.weight(*matrices).linear(self.kernels, torch.cat(biases) if biases else None, activation)
+        first = 0
         for matrix in matrices:
             if stored := self.tensors.get(f"{matrix.name}.weight"):
                 self.readers[stored.name] = matrix.shard_shape, partial(_read_rows, kernel, self.kernels.device, first)
@@ -115,7 +114,6 @@ class WeightLoader:
 
     def experts(self, experts: Sequence[Sequence[WeightShard]]) -> ExpertsKernel:
         """Each expert is its gate, up and down matrices."""
-        loaded: Iterable[tuple[WeightFormat, WeightFormat]]
         loaded = ((self.weight(gate, up), self.weight(down)) for gate, up, down in experts)
         return self._formats[experts[0][0].name].experts(self.kernels, loaded)
 

@@ -154,9 +154,8 @@ class Encoder(Module):
 
     def load_weights(self, checkpoint: Checkpoint, kernels: Kernels, dtype: torch.dtype) -> "Encoder":
         self._device = kernels.device
-        self.readers = WeightLoader(self.find_weights(checkpoint), kernels, dtype, self._config.context_tokens).load(
-            self
-        )
+        loader = WeightLoader(self.find_weights(checkpoint), kernels, dtype, self._config.context_tokens)
+        self.readers = loader.load(self)
         return self
 
     @torch.inference_mode()

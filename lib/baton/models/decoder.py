@@ -2,8 +2,7 @@
 
 import math
 import re
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -33,14 +32,22 @@ _IGNORED_TENSORS = re.compile(r"\.rotary_emb\.|_(scale(_inv|_ub)?|zero_point|sha
 _KV_SCALE_NAMES = "{0}_scale attn.{0}_scale {0}_proj.{0}_scale {0}_proj.output_scale kv_scale attn.kv_scale"
 
 
-class DecoderLayer(Module, ABC):
-    """Each block takes the residual and `update`, the previous block's output. Its first norm adds the two."""
+class DecoderLayer(Module):
+    """A pre-norm layer. A subclass declares these four modules, and overrides any block that differs.
 
-    @abstractmethod
-    def attention_block(self, residual: Tensor, update: Tensor | None, batch: ForwardBatch) -> Tensor: ...
+    Each block takes the residual and `update`, the previous block's output. Its first norm adds the two.
+    """
 
-    @abstractmethod
-    def mlp_block(self, residual: Tensor, update: Tensor) -> Tensor: ...
+    input_layernorm: RMSNorm
+    self_attn: Callable[[Tensor, ForwardBatch], Tensor]
+    post_attention_layernorm: RMSNorm
+    mlp: Callable[[Tensor], Tensor]
+
+    def attention_block(self, residual: Tensor, update: Tensor | None, batch: ForwardBatch) -> Tensor:
+        return self.self_attn(self.input_layernorm(residual, update), batch)
+
+    def mlp_block(self, residual: Tensor, update: Tensor) -> Tensor:
+        return self.mlp(self.post_attention_layernorm(residual, update))
 
 
 class DecoderModel(CausalLM):

@@ -56,15 +56,9 @@ class DeepseekV3Attention(Module):
     def __init__(
         self, prefix: str, layer: int, config: DeepseekV3Config, rotary: RotaryEmbedding, tp: TensorParallelGroup
     ) -> None:
-        hidden, heads, q_rank, bias = (
-            config.hidden_size,
-            config.num_attention_heads,
-            config.q_lora_rank,
-            config.attention_bias,
-        )
-        sizes = MLASizes(
-            heads, config.kv_lora_rank, config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim
-        )
+        hidden, heads, bias = config.hidden_size, config.num_attention_heads, config.attention_bias
+        q_rank, kv_rank = config.q_lora_rank, config.kv_lora_rank
+        sizes = MLASizes(heads, kv_rank, config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim)
         self.prefix, self.rotary, head_size = prefix, rotary, sizes.nope + sizes.rope
         # Queries may pass through a low rank too. That saves weights, and has no effect on the cache.
         self.q_a_proj = Linear(f"{prefix}.q_a_proj", hidden, q_rank, bias) if q_rank else None
@@ -92,12 +86,6 @@ class DeepseekV3DecoderLayer(DecoderLayer):
         self.post_attention_layernorm = RMSNorm(f"{prefix}.post_attention_layernorm", size, eps)
         dense, mlp = layer < config.first_k_dense_replace, f"{prefix}.mlp"
         self.mlp = GatedMLP(mlp, size, config.intermediate_size, tp) if dense else _moe(mlp, config, tp)
-
-    def attention_block(self, residual: Tensor, update: Tensor | None, batch: ForwardBatch) -> Tensor:
-        return self.self_attn(self.input_layernorm(residual, update), batch)
-
-    def mlp_block(self, residual: Tensor, update: Tensor) -> Tensor:
-        return self.mlp(self.post_attention_layernorm(residual, update))
 
 
 def _moe(prefix: str, config: DeepseekV3Config, tp: TensorParallelGroup) -> MoE:

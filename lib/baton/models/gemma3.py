@@ -49,30 +49,23 @@ class Gemma3Config(ModelConfig, frozen=True, kw_only=True):
             return own.rope(1e6)
         return structs.replace(own, rope_scaling=None, rope_theta=None).rope(self.rope_local_base_freq)
 
+    def window(self, layer: int) -> int:
+        return self.layer_window(layer, slides_by_default=(layer + 1) % self.sliding_window_pattern > 0)
+
     def norm(self, prefix: str, size: int | None = None) -> RMSNorm:
         return RMSNorm(prefix, size or self.hidden_size, self.rms_norm_eps, plus_one=True)
 
 
 class Gemma3Attention(Module):
     def __init__(
-        self,
-        prefix: str,
-        layer: int,
-        config: Gemma3Config,
-        window: int,
-        rotary: RotaryEmbedding,
-        tp: TensorParallelGroup,
+        self, prefix: str, layer: int, config: Gemma3Config, rotary: RotaryEmbedding, tp: TensorParallelGroup
     ) -> None:
-        heads, kv_heads, size, bias = (
-            config.num_attention_heads,
-            config.kv_heads,
-            config.head_size,
-            config.attention_bias,
-        )
+        heads, kv_heads, size = config.num_attention_heads, config.kv_heads, config.head_size
+        bias, scale = config.attention_bias, config.query_pre_attn_scalar**-0.5
         self.prefix, self.rotary = prefix, rotary
         self.qkv_proj = QKVParallelLinear(prefix, config.hidden_size, heads, kv_heads, size, tp, bias)
         self.q_norm, self.k_norm = config.norm(f"{prefix}.q_norm", size), config.norm(f"{prefix}.k_norm", size)
-        self.attn = Attention(layer, heads, kv_heads, size, tp, scale=config.query_pre_attn_scalar**-0.5, window=window)
+        self.attn = Attention(layer, heads, kv_heads, size, tp, scale=scale, window=config.window(layer))
         self.o_proj = RowParallelLinear(f"{prefix}.o_proj", heads * size, config.hidden_size, tp, bias)
 
     def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
@@ -80,12 +73,10 @@ class Gemma3Attention(Module):
 
 
 class Gemma3DecoderLayer(DecoderLayer):
-    def __init__(
-        self, layer: int, config: Gemma3Config, window: int, rotary: RotaryEmbedding, tp: TensorParallelGroup
-    ) -> None:
+    def __init__(self, layer: int, config: Gemma3Config, rotary: RotaryEmbedding, tp: TensorParallelGroup) -> None:
         prefix = f"model.layers.{layer}"
         self.input_layernorm = config.norm(f"{prefix}.input_layernorm")
-        self.self_attn = Gemma3Attention(f"{prefix}.self_attn", layer, config, window, rotary, tp)
+        self.self_attn = Gemma3Attention(f"{prefix}.self_attn", layer, config, rotary, tp)
         self.post_attention_layernorm = config.norm(f"{prefix}.post_attention_layernorm")
         self.pre_feedforward_layernorm = config.norm(f"{prefix}.pre_feedforward_layernorm")
         self.mlp = GatedMLP(f"{prefix}.mlp", config.hidden_size, config.intermediate_size, tp, "gelu_tanh")
@@ -107,9 +98,7 @@ class Gemma3ForCausalLM(DecoderModel):
             raise UnsupportedFeatureError(f"The hidden_activation {config.hidden_activation!r} is not supported")
         local = RotaryEmbedding(config.rope_of("sliding_attention"), config.head_size, prefix="local rotary")
         global_ = RotaryEmbedding(config.rope_of("full_attention"), config.head_size, prefix="global rotary")
-        layers = []
-        for layer in range(config.num_hidden_layers):
-            window = config.layer_window(layer, slides_by_default=(layer + 1) % config.sliding_window_pattern > 0)
-            layers.append(Gemma3DecoderLayer(layer, config, window, local if window else global_, tp))
+        rotaries = [local if config.window(layer) else global_ for layer in range(config.num_hidden_layers)]
+        layers = [Gemma3DecoderLayer(layer, config, rotary, tp) for layer, rotary in enumerate(rotaries)]
         norm, embedding_scale = config.norm("model.norm"), config.hidden_size**0.5
         super().__init__(config, tp, layers, norm, embedding_scale, config.final_logit_softcapping)

@@ -96,12 +96,6 @@ class LlamaDecoderLayer(DecoderLayer):
         self.post_attention_layernorm = RMSNorm(f"{prefix}.post_attention_layernorm", size, eps)
         self.mlp = config.make_mlp(prefix, layer, tp)
 
-    def attention_block(self, residual: Tensor, update: Tensor | None, batch: ForwardBatch) -> Tensor:
-        return self.self_attn(self.input_layernorm(residual, update), batch)
-
-    def mlp_block(self, residual: Tensor, update: Tensor) -> Tensor:
-        return self.mlp(self.post_attention_layernorm(residual, update))
-
 
 class LlamaForCausalLM(DecoderModel):
     def __init__(self, config: LlamaConfig, tp: TensorParallelGroup) -> None:

@@ -75,17 +75,16 @@ class VisionTower(Module):
         """A checkpoint's tensors, under the names that the tower uses."""
         return {_PREFIX.sub("", name): tensor for name, tensor in tensors.items()}
 
-    def __call__(self, tiles: Tensor, view: PlaceholderRange) -> Tensor:
+    def __call__(self, tiles: Tensor, image: PlaceholderRange) -> Tensor:
         """[tiles, 3, height, width] to an image's embeddings. One tile at a time, which bounds the memory."""
         first, *others = (self.projector(self._features(tile)) for tile in tiles.to(self.positions.data.dtype))
         if self.newline is None:
             return first
-        (rows, columns), (top, left), side = view.grid, view.margins, self.config.vision_config.side
+        (rows, columns), (top, left), side = image.grid, image.margins, self.config.vision_config.side
         picture = torch.stack(others).view(rows, columns, side, side, -1).transpose(1, 2).flatten(2, 3).flatten(0, 1)
         picture = picture[top : rows * side - top, left : columns * side - left]
-        return torch.cat(
-            [first, torch.cat([picture, self.newline.data.expand(len(picture), 1, -1)], dim=1).flatten(0, 1)]
-        )
+        lines = torch.cat([picture, self.newline.data.expand(len(picture), 1, -1)], dim=1)
+        return torch.cat([first, lines.flatten(0, 1)])
 
     def _features(self, tile: Tensor) -> Tensor:
         tower, wanted = self.config.vision_config, self._feature_layers

@@ -8,12 +8,13 @@ from baton.quantization.unquantized import UnquantizedWeight
 from baton.utils.errors import BatonError
 
 QUANTIZED_FORMATS: list[type[WeightFormat]] = [Fp8Weight]
+QUANTIZATION_KEYS = "quantization_config", "compression_config", "quantization"  # of config.json
 _ADVICE = "Baton reads FP8 (E4M3) with a scale for each tensor, each channel or each block of 128 x 128."
 
 
 def weight_formats(config: dict[str, Any]) -> list[type[WeightFormat]]:
     """Each matrix uses the first of these that `stores` it. A quantization that none can read is refused."""
-    for key in ("quantization_config", "compression_config", "quantization"):
+    for key in QUANTIZATION_KEYS:
         if not (stated := config.get(key)):
             continue
         method, variant = stated.get("quant_method", stated) if isinstance(stated, dict) else stated, ""

@@ -6,9 +6,9 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_MAPPING, __version__
 
+from baton.quantization.registry import QUANTIZATION_KEYS
 from baton.utils.errors import BatonError
 
-_QUANTIZATION_KEYS = "quantization_config", "compression_config", "quantization"
 # These choose code, files or extra outputs, and not what the model computes.
 _IGNORED_KEYS = re.compile(
     r"auto_map|fusion_config|transformers_weights|.*_implementation.*|output_(attentions|hidden_states|router_logits)"
@@ -35,7 +35,7 @@ def parse_config(stated: dict[str, Any]) -> tuple[Any, Any]:
         headless = MODEL_MAPPING.get(config_class, None)
         if getattr(headless, "__name__", None) not in names:
             raise BatonError(f"only {model_class.__name__} is a causal language model of this model_type")
-    if key := next(filter(stated.get, _QUANTIZATION_KEYS), None):
+    if key := next(filter(stated.get, QUANTIZATION_KEYS), None):
         raise BatonError(f"its weights are quantized ({key})")
     if model_class.config_class is not config_class and config_class.sub_configs:
         raise BatonError("its language model is only a part of a multimodal checkpoint")

@@ -172,7 +172,7 @@ def placed_weights(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, Any]
 def in_float32(model: nn.Module) -> Iterator[None]:
     """Inside the block the model computes in float32, whatever the dtype of its kernels."""
 
-    def widened(weight: Tensor) -> Tensor:
+    def as_float32(weight: Tensor) -> Tensor:
         if not isinstance(weight, KernelWeight):
             return weight.float() if weight.is_floating_point() else weight
         kernel = _Float32Kernel(weight.kernel, weight.shape[weight.transposed])
@@ -180,7 +180,7 @@ def in_float32(model: nn.Module) -> Iterator[None]:
 
     weights = list(placed_weights(model))
     for _, module, name, value in weights:
-        _assign(module, name, tree_map_only(Tensor, widened, value))
+        _assign(module, name, tree_map_only(Tensor, as_float32, value))
     yield
     for _, module, name, value in weights:
         _assign(module, name, value)
