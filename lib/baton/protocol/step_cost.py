@@ -86,10 +86,7 @@ class ChunkBudget:
             return count
         step_cost = self._step_cost
         if self._seconds is None:
-            least, seconds = (
-                1,
-                min(step_cost.prompt_seconds_within(itl_target, start) for itl_target in self._itl_targets),
-            )
+            least, seconds = 1, min(step_cost.prompt_seconds_within(each, start) for each in self._itl_targets)
         else:
             least, seconds = 0, self._seconds - start * step_cost.context_seconds
         fitting = max(least, step_cost.tokens_after(start, seconds))

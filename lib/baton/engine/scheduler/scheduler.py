@@ -198,14 +198,13 @@ class Scheduler:
                 return segments  # The one to retract is in flight, and must not be planned again.
 
         budget = self.limits.batch_tokens - sum([len(segment.tokens) for segment in segments])
-        gaps = {sequence.itl_target for sequence in decodes if sequence.itl_target is not None}
-        if gaps and not next(self._steps_with_itl_target) % DECODE_ONLY_EVERY:
+        itl_targets = {sequence.itl_target for sequence in decodes if sequence.itl_target is not None}
+        if itl_targets and not next(self._steps_with_itl_target) % DECODE_ONLY_EVERY:
             return segments
-        chunks = ChunkBudget(self.step_cost, gaps)
+        chunks = ChunkBudget(self.step_cost, itl_targets)
         prompts = [entry for entry in ready if entry[1] > 1]
-        if (
-            len(prompts) > 1 and next(self._steps_with_several_prefills) % 2
-        ):  # Every other step goes by age, so none starves.
+        # Every other step goes by age, so that no prompt starves.
+        if len(prompts) > 1 and next(self._steps_with_several_prefills) % 2:
             prompts = reorder_prefills(prompts, self._demand)
         for sequence, count in prompts:
             count = budget and chunks.take(sequence.planned, min(count, budget))
@@ -243,11 +242,8 @@ class Scheduler:
                 end += len(event.tokens) - 1
                 if sequence.matcher:
                     self._jumped += len(event.tokens) - 1
-                    if (
-                        self._structured_output
-                        and not last
-                        and not self._structured_output.follow(sequence, event.tokens)
-                    ):
+                    grammars = self._structured_output
+                    if grammars and not last and not grammars.follow(sequence, event.tokens):
                         self.wait(sequence, "grammar")
                 elif segment.drafts:
                     self._drafts += segment.drafts

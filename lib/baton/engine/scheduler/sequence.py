@@ -88,11 +88,8 @@ class Sequence:
 
     def block_hashes(self, length: int, page_size: int) -> list[bytes]:
         """The block hashes of the full pages among the first `length` tokens, as far as they may be shared."""
-        hashes, root, pages = (
-            self.hashes,
-            self.seq_group.root_hash,
-            min(length, self.seq_group.shared_tokens) // page_size,
-        )
+        hashes, root = self.hashes, self.seq_group.root_hash
+        pages = min(length, self.seq_group.shared_tokens) // page_size
         if pages > len(hashes):
             tokens = self.tokens[(start := len(hashes) * page_size) : pages * page_size]
             hashes += hash_blocks(hashes[-1] if hashes else root, tokens, page_size, self.job.marks(start))
@@ -173,10 +170,7 @@ def growth_pages(sequences: Iterable[Sequence], page_size: int) -> int:
     pages = 0
     for sequence in sequences:
         length = len(sequence.tokens)
-        soon = (
-            length + RESERVED_DECODE_TOKENS
-            if length + RESERVED_DECODE_TOKENS < sequence.max_length
-            else sequence.max_length
-        )
+        if (soon := length + RESERVED_DECODE_TOKENS) > sequence.max_length:
+            soon = sequence.max_length
         pages += (soon - 1) // page_size - (length - 1) // page_size
     return pages

@@ -85,10 +85,8 @@ class TierManager:
         self._prefetches: dict[str, Prefetch] = {}
 
     def start(self, report: Report) -> None:
-        loops: list[Callable[[], None]] = [
-            partial(self._report_and_expire, report),
-            *(each.run for each in self._writers),
-        ]
+        loops: list[Callable[[], None]] = [partial(self._report_and_expire, report)]
+        loops += [each.run for each in self._writers]
         loops += [partial(_run_tasks, each) for each in (self._finds, *[*self._loads.values()] * LOADERS)]
         for work in loops:
             threading.Thread(target=work, name="tiers", daemon=True).start()
@@ -230,10 +228,8 @@ class TierManager:
             changes.any.clear()
             hashes = [changes.hashes.pop() for _ in range(len(changes.hashes))]
             counts = {tier.name: structs.replace(tier.counts, held_bytes=tier.held_bytes) for tier in self._tiers}
-            report(
-                counts,
-                {chunk_key(block_hash): any(tier.holds(block_hash) for tier in self._tiers) for block_hash in hashes},
-            )
+            held = {chunk_key(each): any(tier.holds(each) for tier in self._tiers) for each in hashes}
+            report(counts, held)
             time.sleep(_REPORT_SECONDS)
             if self._lookups or self._prefetches:
                 self._inbox.call_soon(self._expire)

@@ -40,6 +40,5 @@ def choose_chunks(
         return []
     end = best[length - 1].pages.stop
     chunks = [each for each in best[:length] if each.pages.stop > window_start(window, end)]
-    return (
-        chunks if sum(useful[each.tier].chunk_seconds for each in chunks) < (end - wanted.start) * page_seconds else []
-    )
+    load_seconds = sum(useful[each.tier].chunk_seconds for each in chunks)
+    return chunks if load_seconds < (end - wanted.start) * page_seconds else []
