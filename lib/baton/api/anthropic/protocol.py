@@ -9,7 +9,7 @@ from msgspec import Struct
 from pydantic import BeforeValidator, ConfigDict, Field
 
 from baton.api.errors import invalid
-from baton.api.input.chat import MAX_MESSAGES, ChatInput, ChatMessage
+from baton.api.input.chat import MAX_MESSAGES, ChatInput
 from baton.api.input.fields import FAIL_FAST, SchemaHolder, TaggedModel, string_shorthand
 from baton.api.input.message_builder import MessageBuilder, SingleChoiceRequest, paragraphs
 from baton.api.input.multimodal.attachments import Attachment, omitted_note
@@ -161,16 +161,16 @@ class MessagesRequest(SingleChoiceRequest):
     output_format: FormatParam | None = None  # its name while it was in beta
 
     def chat(self) -> ChatInput:
-        messages = self._messages()
+        messages = self._builder().messages()
         if messages[-1].role == "assistant" and messages[-1].is_empty:  # there is nothing to continue
             messages.pop()
         if all(message.is_empty for message in messages):
             raise invalid("messages", "must have some content")
-        prefilled = messages[-1].role == "assistant" and not messages[-1].tool_calls
+        prefilled = messages[-1].role == "assistant" and not messages[-1].calls
         thinking = self.thinking.type != "disabled" if self.enable_thinking is None else self.enable_thinking
         return ChatInput(messages, self._toolset(), self._constraint(), thinking, "open" if prefilled else "new_turn")
 
-    def _messages(self) -> list[ChatMessage]:
+    def _builder(self) -> MessageBuilder:
         builder = MessageBuilder()
         if system := paragraphs(_BILLING_LINE.sub("", block.text) for block in self.system):
             builder.add_content("system", system)
@@ -193,7 +193,7 @@ class MessagesRequest(SingleChoiceRequest):
                         builder.add_tool_call(block.id, block.name, block.input)
                     case "tool_result":
                         builder.add_tool_result(block.tool_use_id, *block.result())
-        return builder.messages()
+        return builder
 
     def _toolset(self) -> Toolset:
         tools = [each.tool() for each in self.tools]

@@ -1,19 +1,19 @@
-"""Chat messages in OpenAI's format, and how they become a job. The other APIs convert their messages to these."""
+"""Chat messages in OpenAI's format, and how a conversation from any API becomes a job."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field, ValidationInfo, WrapValidator, field_validator, model_validator
+from pydantic import BaseModel, Field, PlainValidator, ValidationInfo, field_validator, model_validator
 
 from baton.api.errors import invalid
 from baton.api.input.chat_template.builder import Prompt
-from baton.api.input.chat_template.messages import Message, ToolCall, join_parts
+from baton.api.input.chat_template.messages import Message, Part, ToolCall, join_parts
 from baton.api.input.chat_template.template import RESERVED_VARIABLES, PromptEnding, RenderOptions
 from baton.api.input.chat_template.tool_results import drop_excess_media
 from baton.api.input.fields import FAIL_FAST
 from baton.api.input.json_parsing import MAX_ITEMS, TOO_MANY_ITEMS, check_value, count_items, load
-from baton.api.input.multimodal.attachments import Attachment, MediaKind, MultimodalContent, omitted_note
+from baton.api.input.multimodal.attachments import Attachment, MediaKind, omitted_note
 from baton.api.input.sampling_options import RequestModel, SamplingOptions
 from baton.api.input.structured_output.chat_grammar import chat_grammar
 from baton.api.input.structured_output.constraints import Constraint
@@ -51,9 +51,7 @@ _MEDIA_PARTS: dict[object, MediaKind] = {"image_url": "image", "video_url": "vid
 _UNREADABLE_PARTS: dict[object, str] = {"file": "document", "input_audio": "recording"}
 
 
-def _read_part(part: Any, is_tool_result: bool) -> str | Attachment:
-    if isinstance(part, Attachment):  # from MessageBuilder
-        return part
+def _read_part(part: Any, is_tool_result: bool) -> Part:
     kind = part.get("type") if isinstance(part, dict) else None
     if is_tool_result and isinstance(kind, str) and kind in _UNREADABLE_PARTS:
         return f"\n{omitted_note(_UNREADABLE_PARTS[kind])}\n"
@@ -67,11 +65,12 @@ def _read_part(part: Any, is_tool_result: bool) -> str | Attachment:
     return Attachment(_MEDIA_PARTS[kind], value) if kind in _MEDIA_PARTS else value
 
 
-def _join_parts(content: Any, validate: Callable[[Any], Any], info: ValidationInfo) -> Any:
+def _read_content(content: Any, info: ValidationInfo) -> str | list[Part]:
+    if isinstance(content, str):
+        return content
     if not isinstance(content, list):
-        return validate(content)
-    joined = MultimodalContent.of(parts := [_read_part(part, info.data.get("role") == "tool") for part in content])
-    return str(joined) if all(isinstance(part, str) for part in parts) else joined
+        raise ValueError("must be a string or a list of parts")
+    return [_read_part(part, info.data.get("role") == "tool") for part in content]
 
 
 _Content = str | list[TextPart | ImagePart | VideoPart] | None
@@ -95,7 +94,7 @@ class ToolCallParam(RequestModel):
 
 class ChatMessage(RequestModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[str, WrapValidator(_join_parts, json_schema_input_type=_Content)] = ""
+    content: Annotated[str | list[Part], PlainValidator(_read_content, json_schema_input_type=_Content)] = ""
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None  # vLLM's and OpenRouter's name for it
@@ -110,13 +109,14 @@ class ChatMessage(RequestModel):
             raise ValueError("only an assistant's message may call tools")
         return self
 
-    @property
-    def is_empty(self) -> bool:
-        return not (any(self.parts) or self.reasoning_content or self.tool_calls or self.tool_call_id)
-
-    @property
-    def parts(self) -> Sequence[str | Attachment]:
-        return self.content.parts if isinstance(self.content, MultimodalContent) else [self.content]
+    def normalized(self) -> Message:
+        role = "system" if self.role == "developer" else self.role
+        content = [self.content] if isinstance(self.content, str) else self.content
+        parts = join_parts([*content, self.refusal or ""], "")
+        calls = [ToolCall(call.id, call.function.name, call.function.arguments) for call in self.tool_calls or ()]
+        if self.function_call and not calls:
+            calls = [ToolCall(None, self.function_call.name, self.function_call.arguments)]
+        return Message(role, parts, self.name, self.reasoning_content or self.reasoning, calls, self.tool_call_id)
 
 
 Messages = Annotated[list[ChatMessage], Field(max_length=MAX_MESSAGES, fail_fast=True)]
@@ -126,7 +126,7 @@ Messages = Annotated[list[ChatMessage], Field(max_length=MAX_MESSAGES, fail_fast
 class ChatInput:
     """A conversation to complete. Its methods tokenize, so they block."""
 
-    messages: list[ChatMessage]
+    messages: list[Message]
     toolset: Toolset = field(default_factory=Toolset)
     constraint: Constraint | None = None
     thinking: bool | None = None  # None leaves it to `effort`, and then to the template
@@ -145,9 +145,10 @@ class ChatInput:
         names = frozenset(tool.name for tool in self.toolset.callable)
         if names and not model.format.calls:
             raise invalid("tools", "this model's tool-call format is not known. Set the model's parser")
-        reasoning = model.format.reasoning_state(rendered.text, self.messages[-1].content if continues else None)
-        if continues and reasoning != "begun":
-            self._check_prefill()
+        prefill = "".join(self.messages[-1].texts) if continues else None
+        reasoning = model.format.reasoning_state(rendered.text, prefill)
+        if prefill and reasoning != "begun":
+            self._check_prefill(prefill)
         grammar = chat_grammar(model.format, reasoning, self.toolset, self.constraint)
         prompt, media = self._encode(model, rendered)
         job = model.job(prompt, options, self.param)
@@ -158,10 +159,9 @@ class ChatInput:
         state = PromptState(job, options.stop, continues, parser=parser if names or reasoning != "impossible" else None)
         return OutputProcessor(unique_id, model, [state])
 
-    def _check_prefill(self) -> None:
+    def _check_prefill(self, prefill: str) -> None:
         """A grammar starts at the beginning of the content, so the model would write the prefilled text again."""
-        prefill = self.messages[-1].content.rpartition(END_THINK)[2]
-        if prefill.strip() and (self.constraint or self.toolset.needs_grammar):
+        if prefill.rpartition(END_THINK)[2].strip() and (self.constraint or self.toolset.needs_grammar):
             other = self.constraint.param if self.constraint else "a strict tool or this tool_choice"
             raise invalid(self.param, f"a prefill (continue_final_message) cannot be combined with {other}")
 
@@ -173,7 +173,7 @@ class ChatInput:
 
     def _render(self, model: ServedModel) -> Prompt:
         model.require("generate")
-        messages = drop_excess_media(_normalize(self.messages, self.param), model.processor is not None)
+        messages = drop_excess_media(_parse_arguments(self.messages, self.param), model.processor is not None)
         model.check_attachments([each for message in messages for each in message.attachments], self.param)
         self.toolset.check()
         tools = [tool.for_template() for tool in self.toolset.tools] if self.toolset.callable else []
@@ -206,29 +206,23 @@ class Conversation(RequestModel):
         return "open"
 
 
-def _normalize(messages: list[ChatMessage], param: str) -> list[Message]:
-    normalized, items = [], 0
+def _parse_arguments(messages: list[Message], param: str) -> list[Message]:
+    """Templates expect a call's arguments as an object, and the API carries them as JSON text."""
+    parsed, items = [], 0
     for message in messages:
-        given = [(call.id, call.function) for call in message.tool_calls or ()]
-        if message.function_call and not given:
-            given = [(None, message.function_call)]
         calls = []
-        for call_id, function in given:
-            # Templates expect the arguments as an object, and the API carries them as JSON text.
-            if isinstance(arguments := function.arguments, str):
-                more_items, values = count_items(arguments)
+        for call in message.calls:
+            if isinstance(call.arguments, str):
+                more_items, values = count_items(call.arguments)
                 if (items := items + more_items) > MAX_ITEMS:
                     raise invalid(param, f"the arguments of the tool calls have {TOO_MANY_ITEMS}")
-                arguments = _parsed_arguments(arguments, values)
-            calls.append(ToolCall(call_id, function.name, arguments))
-        role = "system" if message.role == "developer" else message.role
-        parts = join_parts([*message.parts, message.refusal or ""], "")
-        reasoning = message.reasoning_content or message.reasoning
-        normalized.append(Message(role, parts, message.name, reasoning, calls, message.tool_call_id))
-    return normalized
+                call = ToolCall(call.id, call.name, _value_or_text(call.arguments, values))
+            calls.append(call)
+        parsed.append(message._replace(calls=calls) if calls else message)
+    return parsed
 
 
-def _parsed_arguments(text: str, values: int) -> Any:
+def _value_or_text(text: str, values: int) -> Any:
     """A model may have written anything, so arguments that are not JSON within the body's limits stay text."""
     try:
         arguments = load(text, values)

@@ -8,9 +8,8 @@ from typing import Any, ClassVar, Literal
 from pydantic import model_validator
 
 from baton.api.errors import invalid
-from baton.api.input.chat import ChatInput, ChatMessage
-from baton.api.input.chat_template.messages import Role, join_parts
-from baton.api.input.multimodal.attachments import Attachment
+from baton.api.input.chat import ChatInput
+from baton.api.input.chat_template.messages import Message, Part, Role, ToolCall, join_parts
 from baton.api.input.sampling_options import SamplingOptions, is_absent
 
 
@@ -18,16 +17,12 @@ def paragraphs(texts: Iterable[str]) -> str:
     return "\n\n".join(filter(None, texts))
 
 
-def _content(parts: list[str | Attachment]) -> Any:
-    return [{"type": "text", "text": part} if isinstance(part, str) else part for part in join_parts(parts)]
-
-
 @dataclass
 class _Turn:
     role: Role
-    parts: list[str | Attachment] = field(default_factory=list)
+    parts: list[Part] = field(default_factory=list)
     reasoning: list[str] = field(default_factory=list)
-    calls: list[Any] = field(default_factory=list)
+    calls: list[ToolCall] = field(default_factory=list)
     call_id: str | None = None
     name: str | None = None  # of the tool that produced a result
 
@@ -38,7 +33,7 @@ class MessageBuilder:
     def __init__(self) -> None:
         self._turns: list[_Turn] = []
 
-    def add_content(self, role: Role, *parts: str | Attachment) -> None:
+    def add_content(self, role: Role, *parts: Part) -> None:
         self._turn(role).parts.extend(parts)
 
     def add_reasoning(self, text: str) -> None:
@@ -46,23 +41,15 @@ class MessageBuilder:
             self._turn("assistant").reasoning.append(text)
 
     def add_tool_call(self, call_id: str, name: str, arguments: str | dict[str, Any]) -> None:
-        function = {"name": name, "arguments": arguments}
-        self._turn("assistant").calls.append({"id": call_id, "type": "function", "function": function})
+        self._turn("assistant").calls.append(ToolCall(call_id, name, arguments))
 
-    def add_tool_result(self, call_id: str, *parts: str | Attachment, name: str | None = None) -> None:
-        self._turns.append(_Turn("tool", list(parts), call_id=call_id, name=name))
+    def add_tool_result(self, call_id: str, *parts: Part, name: str | None = None) -> None:
+        self._turns.append(_Turn("tool", list(parts), call_id=call_id or None, name=name))
 
-    def messages(self) -> list[ChatMessage]:
+    def messages(self) -> list[Message]:
         return [
-            ChatMessage(
-                role=turn.role,
-                content=_content(turn.parts),
-                reasoning_content=paragraphs(turn.reasoning),
-                tool_calls=turn.calls,
-                tool_call_id=turn.call_id,
-                name=turn.name,
-            )
-            for turn in self._turns
+            Message(it.role, join_parts(it.parts), it.name, paragraphs(it.reasoning) or None, it.calls, it.call_id)
+            for it in self._turns
         ]
 
     def _turn(self, role: Role) -> _Turn:

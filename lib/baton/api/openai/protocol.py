@@ -58,7 +58,7 @@ class ChatFields(OpenAIFields, Conversation, ToolFields):
 
     def chat(self, constraint: Constraint | None = None) -> ChatInput:
         return ChatInput(
-            self.messages,
+            [message.normalized() for message in self.messages],
             self.toolset(),
             constraint,
             self.enable_thinking,

@@ -13,7 +13,7 @@ ToolSchema = dict[str, Any]  # a function tool in OpenAI's format
 class ToolCall(NamedTuple):
     id: str | None
     name: str
-    arguments: Any  # parsed, or their text if it is not JSON
+    arguments: Any  # JSON text or its value. A template gets text only if it cannot be parsed
 
 
 class Message(NamedTuple):
@@ -31,6 +31,10 @@ class Message(NamedTuple):
     @property
     def attachments(self) -> list[Attachment]:
         return [part for part in self.parts if not isinstance(part, str)]
+
+    @property
+    def is_empty(self) -> bool:
+        return not (any(self.parts) or self.reasoning or self.calls or self.call_id)
 
     def with_prefix(self, label: str) -> "Message":
         return self._replace(parts=join_parts([label, *self.parts], ""))

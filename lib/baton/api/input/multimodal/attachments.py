@@ -1,7 +1,7 @@
 """Images and videos as a request refers to them, before any is fetched or decoded."""
 
 import binascii
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from baton.utils.errors import RequestError
@@ -28,18 +28,6 @@ class Attachment(NamedTuple):
             return binascii.a2b_base64("".join((data if comma else head).split()), strict_mode=True)
         except ValueError:
             raise media_error("must be a data URL in base64, or an http(s) URL. A file's path is never read") from None
-
-
-class MultimodalContent(str):
-    """A message's text, which also carries the parts that it was joined from, attachments included."""
-
-    parts: Sequence[str | Attachment]
-
-    @classmethod
-    def of(cls, parts: Sequence[str | Attachment]) -> "MultimodalContent":
-        content = cls("".join(part for part in parts if isinstance(part, str)))
-        content.parts = parts
-        return content
 
 
 class MediaNotFetchedError(Exception):
