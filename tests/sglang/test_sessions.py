@@ -104,7 +104,7 @@ async def test_rejections_name_their_cause(post, backend):
     await turn(post, [1] * 5000)
     assert (await turn(post, [1] * 5000))[1]["error"]["code"] == "context_length_exceeded"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(backend.served, "tokenizer_digest", "other")
+        patch.setattr(backend.served, "tokenizer_digest", lambda: "other")
         assert "tokenizer has changed" in (await turn(post, [1]))[1]["error"]["message"]
     assert await post("/close_session", session_id="s") == (200, {"closed": True})
     assert await refusal(turn(post, [1])) == (400, "session_params.id")

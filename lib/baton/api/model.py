@@ -1,13 +1,11 @@
 """The served model as the API layer sees it: it tokenizes prompts, and turns them into jobs."""
 
 import copy
-import hashlib
-import json
 import secrets
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, partial
 from itertools import accumulate
 from typing import TYPE_CHECKING
 
@@ -23,7 +21,7 @@ from baton.api.input.model_files import Files, read_json
 from baton.api.input.multimodal.attachments import MAX_ATTACHMENTS, Attachment, MediaNotFetchedError
 from baton.api.input.sampling_options import SamplingDefaults, SamplingOptions
 from baton.api.input.structured_output.constraints import Constraint
-from baton.api.input.tokenizer import TOKENS_PER_CUT, encode_ids, end_tokens, load_tokenizer
+from baton.api.input.tokenizer import TOKENS_PER_CUT, encode_ids, end_tokens, load_tokenizer, vocabulary_digest
 from baton.api.output.detokenizer import TokenPieces
 from baton.api.output.parsers.chat_parser import MarkerSentinels
 from baton.api.output.parsers.formats import ChatFormat
@@ -54,24 +52,24 @@ class ServedModel:
         self.card = card
         self.adapters: dict[str, AdapterStatus] = {}  # by name; the backend replaces the dict when they change
         self.adapter = ""  # the digest of the adapter that this copy serves
-        self._base: ServedModel | None = None
         self.created = int(time.time())
-        self._tokenizer, special_tokens = load_tokenizer(card.files)
-        self.special_tokens = special_tokens
-        self.template = ChatTemplate(card, special_tokens)
+        self._tokenizer, self.special_tokens = load_tokenizer(card.files)
+        self.template = ChatTemplate(card, self.special_tokens)
         self._defaults = _sampling_defaults(card.files)
         self._longest_token = max(map(len, self._tokenizer.get_vocab()), default=0)
         self.pieces = TokenPieces(self._tokenizer)
         self.format = ChatFormat.of(card.parser, self.template.all_sources, self._tokenizer)
         self.sentinels = MarkerSentinels(self.format, self.pieces)
-        self._end_tokens = end_tokens(card, self._tokenizer, special_tokens)
+        self._end_tokens = end_tokens(card, self._tokenizer, self.special_tokens)
         vision = parse_vision(read_json(card.files, "config.json"))
         reserved = {*self._end_tokens, *self.format.tokens.values(), *([vision.image_token_id] if vision else [])}
-        unknown = special_tokens.get("unk_token")
+        unknown = self.special_tokens.get("unk_token")
         self.control_tokens = ControlTokens(self._tokenizer, self.template.all_sources, reserved, unknown)
-        self._pooling_tokenizers: list[PoolingTokenizer] = []  # holds at most one, and is shared with copies
+        # These two are computed on first use, once for the model and all its copies.
+        self.tokenizer_digest = cache(partial(vocabulary_digest, self._tokenizer))
+        self._pooling_tokenizer = cache(partial(PoolingTokenizer, card, self._tokenizer))
         if "generate" not in card.tasks:
-            self._pooling_tokenizers.append(PoolingTokenizer(card, self._tokenizer))
+            self._pooling_tokenizer()  # raises if the pooling settings are bad
         self.processor: MultimodalProcessor | None = None
         self._expander: PlaceholderExpander | None = None
         media = None
@@ -83,14 +81,6 @@ class ServedModel:
             self.processor = registry.processor_for(vision, card.files, placeholder)
             media = MediaParts(placeholder, {"image": {"type": "image"}, "video": self.processor.video_part()})
         self.prompt_builder = PromptBuilder(self.template, self.control_tokens, self.format, media)
-
-    @cached_property
-    def tokenizer_digest(self) -> str:
-        """A hash of the vocabulary. It is equal for models whose token ids mean the same."""
-        if self._base:
-            return self._base.tokenizer_digest
-        vocabulary = sorted(self._tokenizer.get_vocab().items())
-        return hashlib.sha256(json.dumps(vocabulary).encode()).hexdigest()
 
     @property
     def max_input_tokens(self) -> int:
@@ -115,13 +105,12 @@ class ServedModel:
             raise RequestError("unavailable", f"The adapter {name} is still loading. {advice}", param)
         adapted = copy.copy(self)
         adapted.card, adapted.adapter = structs.replace(self.card, name=name), status.digest
-        adapted._base = self._base or self
         return adapted
 
     def with_weights(self, card: ModelCard) -> "ServedModel":
         """Return a copy for a card that differs only in its fingerprint."""
         model = copy.copy(self)
-        model.card, model._pooling_tokenizers = card, []
+        model.card = card
         return model
 
     def require(self, task: ModelTask) -> None:
@@ -133,10 +122,9 @@ class ServedModel:
         """A generative model is served even if its pooling settings are bad, so it reads them only on first use."""
         self.require(task)
         try:
-            self._pooling_tokenizers[:] = self._pooling_tokenizers or [PoolingTokenizer(self.card, self._tokenizer)]
+            return self._pooling_tokenizer()
         except BatonError as error:
             raise invalid("model", str(error)) from None
-        return self._pooling_tokenizers[0]
 
     def with_media(self, fetched: Mapping[str, bytes]) -> "ServedModel":
         """Return a copy for one request, whose remote media files have been fetched."""
@@ -145,7 +133,6 @@ class ServedModel:
         assert self.processor
         model = copy.copy(self)
         model._expander = PlaceholderExpander(self.processor, fetched)
-        model._base = self._base or self
         return model
 
     def check_attachments(self, attachments: Sequence[Attachment], param: str) -> None:

@@ -5,8 +5,9 @@ checkpoint names. The files beside it may add tokens and name the special ones. 
 that has vocab.json and merges.txt instead.
 """
 
+import hashlib
+import json
 import os
-from collections.abc import Callable
 from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
@@ -24,22 +25,6 @@ _END_OF_TEXT = "<|endoftext|>"
 _QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-
-
-def _as_gpt2(tokenizer: Tokenizer, settings: Settings) -> None:
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(settings.get("add_prefix_space")))
-    tokenizer.decoder = decoders.ByteLevel()
-
-
-def _as_qwen2(tokenizer: Tokenizer, settings: Settings) -> None:
-    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=bool(settings.get("add_prefix_space")), use_regex=False)
-    tokenizer.normalizer = normalizers.NFC()
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(_QWEN_WORDS), "isolated"), to_bytes])
-    tokenizer.decoder = decoders.ByteLevel()
-
-
-# How each class that reads vocab.json splits text.
-_PIPELINES: dict[str, Callable[[Tokenizer, Settings], None]] = {"GPT2Tokenizer": _as_gpt2, "Qwen2Tokenizer": _as_qwen2}
 # The special tokens of a class, where the files name none and the vocabulary has them.
 _DEFAULT_TOKENS = {
     "GPT2Tokenizer": dict.fromkeys(["bos_token", "eos_token", "unk_token"], _END_OF_TEXT),
@@ -66,6 +51,11 @@ def encode_ids(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> lis
     # Unlike `encode`, the batch form releases the GIL.
     ids: list[int] = tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
     return ids
+
+
+def vocabulary_digest(tokenizer: Tokenizer) -> str:
+    """A hash that is equal for tokenizers whose token ids mean the same."""
+    return hashlib.sha256(json.dumps(sorted(tokenizer.get_vocab().items())).encode()).hexdigest()
 
 
 def end_tokens(card: ModelCard, tokenizer: Tokenizer, special_tokens: dict[str, str]) -> set[int]:
@@ -96,9 +86,7 @@ def _apply_settings(tokenizer: Tokenizer, files: Files) -> dict[str, str]:
     defaults = _DEFAULT_TOKENS.get(class_name, {})
     settings = {name: token for name, token in defaults.items() if tokenizer.token_to_id(token) is not None} | settings
     if "tokenizer.json" not in files:
-        if class_name not in _PIPELINES:
-            raise BatonError("There is no tokenizer.json, and tokenizer_config.json names no class for vocab.json")
-        _PIPELINES[class_name](tokenizer, settings)
+        _set_pipeline(tokenizer, class_name, bool(settings.get("add_prefix_space")))
     elif class_name == "BertTokenizer" and isinstance(normalizer := tokenizer.normalizer, normalizers.BertNormalizer):
         # These are the checkpoint's own settings, which transformers applied while it was trained.
         normalizer.lowercase = settings.get("do_lower_case", normalizer.lowercase)
@@ -119,6 +107,19 @@ def _apply_settings(tokenizer: Tokenizer, files: Files) -> dict[str, str]:
         ids = [(token, tokenizer.token_to_id(token)) for token in {*start, *end}]
         tokenizer.post_processor = processors.TemplateProcessing(single=[*start, "$A", *end], special_tokens=ids)
     return named
+
+
+def _set_pipeline(tokenizer: Tokenizer, class_name: str, add_prefix_space: bool) -> None:
+    """Split text as the class that reads vocab.json would."""
+    tokenizer.decoder = decoders.ByteLevel()
+    if class_name == "GPT2Tokenizer":
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=add_prefix_space)
+    elif class_name == "Qwen2Tokenizer":
+        to_words = pre_tokenizers.Split(Regex(_QWEN_WORDS), "isolated")
+        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=add_prefix_space, use_regex=False)
+        tokenizer.normalizer, tokenizer.pre_tokenizer = normalizers.NFC(), pre_tokenizers.Sequence([to_words, to_bytes])
+    else:
+        raise BatonError("There is no tokenizer.json, and tokenizer_config.json names no class for vocab.json")
 
 
 def _class_name(settings: Settings, files: Files) -> str:

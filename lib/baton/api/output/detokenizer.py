@@ -42,13 +42,13 @@ class TokenPieces(dict[int, bytes]):
         name = self._tokenizer.id_to_token(token)
         if name is None or token in self.special:
             return b""
-        if (byte := _BYTE_TOKEN.fullmatch(name)) and isinstance(self._tokenizer.decoder, decoders.Metaspace):
+        byte, decoder = _BYTE_TOKEN.fullmatch(name), self._tokenizer.decoder
+        if byte and isinstance(decoder, decoders.Metaspace):
             return bytes.fromhex(byte[1])  # that decoder would return the token's name
-        decoder = self._tokenizer.decoder
         names = [after, name] if after else [name]
         text: str = (decoder.decode(names) if decoder else " ".join(names))[len(after) :]
         if "\ufffd" in text:  # part of a character, whose bytes the decoder has thrown away
-            if byte := _BYTE_TOKEN.fullmatch(name):
+            if byte:
                 return bytes.fromhex(byte[1])
             if _BYTE_OF.keys() >= set(name):
                 return bytes(_BYTE_OF[char] for char in name)
@@ -100,7 +100,7 @@ class StopStringMatcher:
         return self.push_as(name, "") if any(name in stop for stop in self._stops) else ""
 
     def push_as(self, name: str, visible: str) -> str:
-        """Match a token by its name, and emit `visible` instead. It requires len(shown) <= len(name)."""
+        """Match a token by its name, and emit `visible` instead, which must not be longer than the name."""
         return self._push(name, visible.rjust(len(name), _HIDDEN))
 
     def flush(self) -> str:

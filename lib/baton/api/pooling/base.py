@@ -1,29 +1,54 @@
-"""What embedding and rerank requests share: common fields, token usage, and running their jobs."""
+"""What embedding and rerank requests share: common fields, token usage, and making and running their jobs."""
 
 import time
 from array import array
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterable
 from contextlib import ExitStack, aclosing
 from typing import Annotated, Any, Literal
 
 from msgspec import Struct
 from pydantic import Field
 
+from baton.api.errors import invalid
 from baton.api.http.endpoint import ApiRequest
 from baton.api.input.fields import ModelRequest
 from baton.api.input.sampling_options import Int64
+from baton.api.model import ServedModel
 from baton.api.output.async_generators import closing, merged
-from baton.protocol.job import Admitted, Job, Tokens
+from baton.api.pooling.inputs import EncodedInput
+from baton.protocol.job import MAX_INPUTS, Admitted, Job, PoolingInput, Tokens
 from baton.telemetry.request_context import current_context
 from baton.utils.errors import WEIGHTS_REPLACED, ModelReplacedError, RequestError
 from baton.utils.queue_time import QueueTimeTracker
 
+MAX_REQUEST_TOKENS = 2 << 20
+JOB_TOKENS = 1024  # small enough that a large request spreads over workers, and other requests run in between
 MAX_CONCURRENT_JOBS = 64  # of one request, so that a large one does not fill a worker's queue
 
 
 class PoolingRequest(ModelRequest):
     truncate_prompt_tokens: Literal[-1] | Annotated[int, Field(ge=1)] | None = None
     priority: Int64 = 0
+
+    def pack(self, model: ServedModel, inputs: Iterable[EncodedInput], param: str) -> list[Job]:
+        """Pack the inputs into jobs. Given a generator, it stops tokenizing once the request is too large."""
+        jobs: list[Job] = []
+        total, card = 0, model.card
+        tokenizer = model.pooling_tokenizer(card.tasks[-1])
+        pooling = tokenizer.settings.pooling if "embed" in card.tasks else []
+        for tokens, second in inputs:
+            if not tokens:
+                raise invalid(param, "one of its texts gives no tokens")
+            if (total := total + len(tokens)) > MAX_REQUEST_TOKENS:
+                raise invalid(param, f"a request may have at most {MAX_REQUEST_TOKENS} tokens in all")
+            job = jobs[-1] if jobs and tokenizer.is_encoder else None
+            if not job or len(job.inputs) == MAX_INPUTS or len(job.prompt) + len(tokens) > JOB_TOKENS:
+                job = Job(id="", fingerprint=card.fingerprint, prompt=[], max_tokens=1, priority=self.priority)
+                job.files_digest, job.pooling, job.adapter = card.files_digest, pooling, model.adapter
+                jobs.append(job)
+            job.prompt += tokens
+            job.inputs.append(PoolingInput(len(tokens), second))
+        return jobs
 
 
 async def run_pooling_jobs(request: ApiRequest[Any], jobs: list[Job]) -> list["array[float]"]:

@@ -18,7 +18,6 @@ from baton.api.http.endpoint import ApiRequest, Endpoints
 from baton.api.input.fields import TextBatch, TokenIdBatch, is_id_list, prompt_list, token_id_lists
 from baton.api.model import ServedModel
 from baton.api.pooling.base import InputUsage, PoolingRequest, run_pooling_jobs
-from baton.api.pooling.inputs import InputLocation
 from baton.api.pooling.settings import PoolingSettings
 from baton.protocol.job import Job
 
@@ -53,11 +52,8 @@ class EmbeddingRequest(PoolingRequest):
             raise invalid("input", "give either input or input_ids")
         param = "input" if self.input else "input_ids"
         inputs: Sequence[str | list[int]] = getattr(self, param)
-        encoded = (tokenizer.single(each, truncate, InputLocation(param, at)) for at, each in enumerate(inputs))
-        jobs = tokenizer.jobs(encoded, param, self.priority)
-        for job in jobs:
-            job.adapter = model.adapter
-        return model, jobs
+        encoded = (tokenizer.single(each, truncate, param, at) for at, each in enumerate(inputs))
+        return model, self.pack(model, encoded, param)
 
     def format_vector(self, vector: "array[float]", settings: PoolingSettings) -> list[float] | str:
         if self.dimensions and self.dimensions > (size := min(len(vector), settings.dimensions or len(vector))):

@@ -1,7 +1,6 @@
-"""Tokenizes pooling inputs into jobs. A long input is rejected, or on request truncated as in sentence-transformers."""
+"""Tokenizes pooling inputs. A long input is rejected, or on request truncated as in sentence-transformers."""
 
 from collections.abc import Iterable, Sequence
-from functools import cached_property
 from itertools import groupby
 from typing import NamedTuple
 
@@ -14,29 +13,16 @@ from baton.api.input.model_files import read_json
 from baton.api.input.tokenizer import TOKENS_PER_CUT, encode_ids
 from baton.api.pooling.settings import read_settings
 from baton.config.hf_config import is_encoder
-from baton.protocol.job import MAX_INPUTS, Job, PoolingInput
 from baton.protocol.model_card import ModelCard
 from baton.utils.errors import BatonError, RequestError
 
 TRUNCATE = "truncate_prompt_tokens"
-MAX_REQUEST_TOKENS = 2 << 20
-JOB_TOKENS = 1024  # small enough that a large request spreads over workers, and other requests run in between
 _CHARACTERS_PER_TOKEN = 16  # a generous bound, used to tokenize only the part of a long text that is kept
 
 
 class EncodedInput(NamedTuple):
     tokens: list[int]
     second: int = 0  # how many tokens have the second token type, as in PoolingInput
-
-
-class InputLocation(NamedTuple):
-    """An input's position in its request, for error messages."""
-
-    param: str
-    number: int
-
-    def __str__(self) -> str:
-        return f"{self.param}[{self.number}]" + " with the query" * (self.param == "documents")
 
 
 class _SpecialTokens(NamedTuple):
@@ -57,71 +43,46 @@ class PoolingTokenizer:
     """`truncate` is the request's `truncate_prompt_tokens`: how many tokens to keep, or -1 for the model's limit."""
 
     def __init__(self, card: ModelCard, tokenizer: Tokenizer) -> None:
-        self._card, self._tokenizer = card, tokenizer
+        self._tokenizer, self._vocab_size, reranks = tokenizer, card.vocab_size, "rerank" in card.tasks
         unknown = getattr(tokenizer.model, "unk_token", "<unk>")  # a Unigram model does not name its own
         # A document must not forge a pair's separator. A text to embed is not escaped, like a completion's prompt.
-        self._control = ControlTokens(tokenizer, "", (), unknown) if "rerank" in card.tasks else None
-        self._packs_inputs = is_encoder(read_json(card.files, "config.json"))
+        self._control = ControlTokens(tokenizer, "", (), unknown) if reranks else None
+        self.is_encoder = is_encoder(read_json(card.files, "config.json"))
         # A decoder's step ends by sampling a token, which takes one position.
-        self.settings = read_settings(card.files, card.context_tokens - (not self._packs_inputs))
-        if self.settings.max_tokens <= (self._pair if "rerank" in card.tasks else self._single).size + 1:
+        self.settings = read_settings(card.files, card.context_tokens - (not self.is_encoder))
+        self._special = self._special_tokens("a", "b" if reranks else None)
+        if self.settings.max_tokens <= self._special.size + 1:
             raise BatonError(f"An input may have {self.settings.max_tokens} tokens, which leaves none for text")
 
-    def single(self, given: str | list[int], truncate: int | None, location: InputLocation) -> EncodedInput:
+    def single(self, given: str | list[int], truncate: int | None, param: str, number: int) -> EncodedInput:
         """Token ids get no special tokens added. If they have the usual ones already, truncation keeps those."""
-        special = self._single
+        special = self._special
         if isinstance(given, str):
             tokens = self._encode(self.settings.prefix + given)
         else:
-            check_ids(given, self._card.vocab_size, location.param)
+            check_ids(given, self._vocab_size, param)
             before, after = special.runs
             tokens = given[len(before) : len(given) - len(after)]
             if before + tokens + after != given:
                 tokens, special = given, _NO_SPECIAL_TOKENS
         before, after = special.runs
-        kept = self._kept_length(len(tokens), special, truncate, location)
+        kept = self._kept_length(len(tokens), special, truncate, param, number)
         return EncodedInput(before + self._truncate(tokens, kept) + after)
 
     def pairs(
         self, query: str, documents: Iterable[str], max_document_tokens: int | None, truncate: int | None
     ) -> Iterable[EncodedInput]:
-        special, first = self._pair, self._encode(self.settings.prefix + query)
+        special, first = self._special, self._encode(self.settings.prefix + query)
         before, between, after = special.runs
         for number, document in enumerate(documents):
             second = self._encode(document)
             second = self._truncate(second, max_document_tokens or len(second))
-            budget = self._kept_length(len(first) + len(second), special, truncate, InputLocation("documents", number))
+            budget = self._kept_length(len(first) + len(second), special, truncate, "documents", number)
             kept = truncate_pair(len(first), len(second), budget)
             tokens = before + self._truncate(first, kept[0]) + between + self._truncate(second, kept[1]) + after
             yield EncodedInput(tokens, 0 if special.second_type is None else kept[1] + special.second_type)
 
-    def jobs(self, inputs: Iterable[EncodedInput], param: str, priority: int) -> list[Job]:
-        """Pack the inputs into jobs. Given a generator, it stops tokenizing once the request is too large."""
-        jobs: list[Job] = []
-        total, card = 0, self._card
-        pooling = self.settings.pooling if "embed" in card.tasks else []
-        for tokens, second in inputs:
-            if not tokens:
-                raise invalid(param, "one of its texts gives no tokens")
-            if (total := total + len(tokens)) > MAX_REQUEST_TOKENS:
-                raise invalid(param, f"a request may have at most {MAX_REQUEST_TOKENS} tokens in all")
-            last = jobs[-1] if jobs and self._packs_inputs else None
-            if not last or len(last.inputs) == MAX_INPUTS or len(last.prompt) + len(tokens) > JOB_TOKENS:
-                jobs.append(Job(id="", fingerprint=card.fingerprint, prompt=[], max_tokens=1, priority=priority))
-                jobs[-1].files_digest, jobs[-1].pooling = card.files_digest, pooling
-            jobs[-1].prompt += tokens
-            jobs[-1].inputs.append(PoolingInput(len(tokens), second))
-        return jobs
-
-    @cached_property
-    def _single(self) -> _SpecialTokens:
-        return self._special_tokens("a")
-
-    @cached_property
-    def _pair(self) -> _SpecialTokens:
-        return self._special_tokens("a", "b")
-
-    def _special_tokens(self, first: str, second: str | None = None) -> _SpecialTokens:
+    def _special_tokens(self, first: str, second: str | None) -> _SpecialTokens:
         sample = self._tokenizer.encode(first, second)
         runs: list[list[int]] = [[]]
         for sequence, run in groupby(zip(sample.sequence_ids, sample.ids, strict=True), lambda each: each[0]):
@@ -135,19 +96,20 @@ class PoolingTokenizer:
         second_type = sum(type_id and sequence is None for type_id, sequence in types)
         return _SpecialTokens(runs, second_type if any(sample.type_ids) else None)
 
-    def _kept_length(self, count: int, special: _SpecialTokens, truncate: int | None, location: InputLocation) -> int:
-        """How many of an input's `count` text tokens are kept."""
+    def _kept_length(self, count: int, special: _SpecialTokens, truncate: int | None, param: str, number: int) -> int:
+        """How many of an input's `count` text tokens are kept. `param` and `number` name the input in an error."""
         limit = self.settings.max_tokens
         if truncate:
             if (budget := (limit if truncate < 0 else truncate) - special.size) < len(special.runs) - 1:
                 raise invalid(TRUNCATE, f"it leaves no token for text beside the {special.size} special tokens")
             count = min(count, budget)
         if count + special.size > limit:
+            location = f"{param}[{number}]" + (" with the query" if param == "documents" else "")
             message = (
                 f"This model's maximum context length is {limit} tokens, and {location} has more. "
                 f"Shorten it, or set {TRUNCATE} to -1 to truncate it to that length."
             )
-            raise RequestError("context_length_exceeded", message, location.param)
+            raise RequestError("context_length_exceeded", message, param)
         return count
 
     def _encode(self, text: str) -> list[int]:

@@ -42,7 +42,7 @@ class RerankRequest(PoolingRequest):
     def jobs(self, model: ServedModel) -> tuple[ServedModel, list[Job]]:
         tokenizer = model.pooling_tokenizer("rerank")
         pairs = tokenizer.pairs(self.query, self.documents, self.max_tokens_per_doc, self.truncate_prompt_tokens)
-        return model, tokenizer.jobs(pairs, "documents", self.priority)
+        return model, self.pack(model, pairs, "documents")
 
 
 class Document(Struct):

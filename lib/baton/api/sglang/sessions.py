@@ -67,7 +67,7 @@ class SessionTurn:
 
     def create_output(self, model: ServedModel) -> OutputProcessor:
         body, past = self._request.body, self._history
-        if past.tokens and past.tokenizer != model.tokenizer_digest:
+        if past.tokens and past.tokenizer != model.tokenizer_digest():
             raise invalid(_PARAM, "the model's tokenizer has changed since the session began")
         (item,) = body.items
         new = item.prompt if isinstance(item.prompt, list) else model.encode_text(item.prompt, not past.tokens, "text")
@@ -77,7 +77,7 @@ class SessionTurn:
         """Call it before the client sees the delta, so that the client's next turn finds this one stored."""
         self._tokens += delta.tokens
         if delta.finish:
-            request, prompt, tokenizer = self._request, output.prompts[0].job.prompt, output.model.tokenizer_digest
+            request, prompt, tokenizer = self._request, output.prompts[0].job.prompt, output.model.tokenizer_digest()
             stored = _to_stored(self._history.with_turn(rid, request.id, tokenizer, prompt, self._tokens))
             if await request.sessions.put(self._key, stored, self._revision):
                 return
