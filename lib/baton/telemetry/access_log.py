@@ -64,7 +64,6 @@ class AccessLogEntry:
 
 class AccessLog:
     def __init__(self, registry: CollectorRegistry) -> None:
-        self.open_requests = 0
         requests = Counter("baton_requests", "Requests that have ended", ["outcome"], registry=registry)
         self._requests = {outcome: requests.labels(outcome) for outcome in OUTCOMES}
 
@@ -72,14 +71,12 @@ class AccessLog:
     def record(self, job: Job, route: Callable[[], str]) -> Iterator[AccessLogEntry]:
         """Log the job when the block ends. `route` is called then, and names the workers that served it."""
         entry, label = AccessLogEntry(job), current_context().label
-        self.open_requests += 1
         try:
             yield entry
         except RequestError as error:
             entry.outcome = "replaced" if isinstance(error, ModelReplacedError) else error.code
             raise
         finally:
-            self.open_requests -= 1
             entry.mark("ended")
             self._requests[entry.outcome].inc()
             log.info("%s", entry.line(route()), extra=log_extra(label, entry.fields))

@@ -6,12 +6,13 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Protocol, get_args
 
+from opentelemetry.trace import SpanKind
 from prometheus_client.core import CounterMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from baton.telemetry.histogram import Histogram, bucket_bounds
-from baton.telemetry.request_context import ITLSamples, RequestContext, Span
-from baton.telemetry.tracing import Tracer
+from baton.telemetry.request_context import ITLSamples, RequestContext
+from baton.telemetry.tracing import Span, Tracer
 from baton.utils.errors import ErrorCode
 
 log = logging.getLogger(__name__)
@@ -30,7 +31,7 @@ class RequestObserver(Protocol):
 
     def first_token(self, tenant: str, seconds: float) -> None: ...
 
-    def gaps(self, tenant: str, seconds: Sequence[float]) -> None: ...
+    def itl_samples(self, tenant: str, seconds: Sequence[float]) -> None: ...
 
 
 class RequestMetrics(Collector):
@@ -44,9 +45,9 @@ class RequestMetrics(Collector):
         self._input_tokens = self._output_tokens = 0
 
     def open(self, context: RequestContext) -> None:
-        context.hooks = self
+        context.metrics = self
         if self._tracer:
-            context.span = self._tracer.start(f"POST {context.path}", context.label, context.arrived, "server")
+            context.span = self._tracer.start(f"POST {context.path}", context.label, context.arrived, SpanKind.SERVER)
             context.label = context.span.label
 
     def submitted(self, context: RequestContext) -> None:
@@ -91,7 +92,7 @@ class RequestMetrics(Collector):
         for tenant, samples in self._itl_samples.take().items():
             self._itl.add(samples)
             if self._observer:
-                self._observer.gaps(tenant, samples)
+                self._observer.itl_samples(tenant, samples)
 
     def collect(self) -> Iterator[Metric]:
         self.flush_itl()

@@ -1,25 +1,73 @@
-"""Trace context headers, and whether this process exports spans. The OpenTelemetry SDK is imported only if it does."""
+"""Trace context headers, and spans. The OpenTelemetry SDK is imported only if this process exports spans."""
 
+import logging
 import os
 import re
+import threading
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Protocol
+from dataclasses import dataclass
+from importlib.metadata import version
 from urllib.parse import urlsplit
 
+from opentelemetry import trace
+from opentelemetry.context import Context
+from opentelemetry.trace import SpanKind
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
 from baton.protocol.job import RequestLabel
-from baton.telemetry.request_context import Span, SpanKind
 from baton.utils.errors import BatonError
 
+SHUTDOWN_SECONDS = 1.0  # the longest that an unreachable collector may delay the process's exit
 MAX_TRACESTATE_BYTES = 512
 _PROTOCOL = "http/protobuf"
 _TRACEPARENT = re.compile(rb"(?!ff)([0-9a-f]{2})-(?!0{32})([0-9a-f]{32})-(?!0{16})([0-9a-f]{16})-([0-9a-f]{2})(-.*)?")
 _TRACESTATE = re.compile(rb"[\x20-\x7e]{0,%d}" % MAX_TRACESTATE_BYTES)
+_propagator = TraceContextTextMapPropagator()
+
+Attributes = Mapping[str, str | int | float | None]  # An attribute that is None is left out.
 
 
-class Tracer(Protocol):
+class Span:
+    """A span of a trace. Times are from `time.monotonic`, and no method blocks."""
+
+    def __init__(
+        self, tracer: trace.Tracer, parent: Context, request_id: str, epoch: int, name: str, at: float, kind: SpanKind
+    ) -> None:
+        """`epoch` is the wall clock minus `time.monotonic`, in nanoseconds. Child spans use the same value."""
+        self._tracer, self._request_id, self._epoch = tracer, request_id, epoch
+        self._span = tracer.start_span(name, parent, kind, start_time=epoch + int(at * 1e9))
+        self._context = trace.set_span_in_context(self._span, parent)
+        self.sampled = self._span.is_recording()
+
+    @property
+    def label(self) -> RequestLabel:
+        """The label that makes another process's work a child of this span."""
+        carrier: dict[str, str] = {}
+        _propagator.inject(carrier, self._context)
+        return RequestLabel(self._request_id, carrier.get("traceparent", ""), carrier.get("tracestate", ""))
+
+    def child(self, name: str, at: float, kind: SpanKind = SpanKind.INTERNAL) -> "Span":
+        return Span(self._tracer, self._context, self._request_id, self._epoch, name, at, kind)
+
+    def end(self, at: float, attributes: Attributes, error: str | None = None) -> None:
+        self._span.set_attributes({name: value for name, value in attributes.items() if value is not None})
+        if error:
+            self._span.set_attribute("error.type", error)
+            self._span.set_status(trace.StatusCode.ERROR, error)
+        self._span.end(self._epoch + int(at * 1e9))
+
+
+@dataclass
+class Tracer:
+    _tracer: trace.Tracer
+
     def start(self, name: str, parent: RequestLabel, at: float, kind: SpanKind) -> Span:
         """If `parent` has no `traceparent`, the span starts a new trace."""
+        carrier = {"traceparent": parent.traceparent} | ({"tracestate": parent.tracestate} if parent.tracestate else {})
+        epoch = time.time_ns() - time.monotonic_ns()
+        return Span(self._tracer, _propagator.extract(carrier), parent.request_id, epoch, name, at, kind)
 
 
 def parse_trace_headers(request_id: str, headers: Mapping[bytes, bytes]) -> RequestLabel:
@@ -61,14 +109,28 @@ def _is_http(url: str) -> bool:
 
 @contextmanager
 def tracing(service: str) -> Iterator[Tracer | None]:
-    """Yield a tracer, or None if tracing is off. Leaving the block exports the remaining spans."""
+    """Yield a tracer, or None if tracing is off. Leaving the block exports the remaining spans.
+
+    The SDK's thread sends spans from a bounded queue, and drops any overflow.
+    """
     if not tracing_enabled(os.environ):
         yield None
         return
-    from baton.telemetry.otlp import OtlpTracer
+    from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+    from opentelemetry.sdk.resources import SERVICE_NAME, SERVICE_VERSION, OTELResourceDetector, Resource
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
-    tracer = OtlpTracer(service)
+    logging.getLogger("opentelemetry.trace.span").setLevel(logging.ERROR)  # it would quote a client's tracestate
+    resource = Resource.create({SERVICE_NAME: service, SERVICE_VERSION: version("baton-serving")})
     try:
-        yield tracer
+        provider = TracerProvider(resource=resource.merge(OTELResourceDetector().detect()), shutdown_on_exit=False)
+        provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
+    except (ValueError, OSError) as error:
+        raise BatonError(f"Bad setting: an OTEL_* variable: {error}") from None
+    try:
+        yield Tracer(provider.get_tracer("baton"))
     finally:
-        tracer.close()
+        closing = threading.Thread(target=provider.shutdown, name="last spans", daemon=True)
+        closing.start()
+        closing.join(SHUTDOWN_SECONDS)

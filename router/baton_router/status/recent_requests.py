@@ -71,7 +71,7 @@ class RecentRequests:
     def first_token(self, tenant: str, seconds: float) -> None:
         self._tenants[tenant].ttft.add([seconds], time.monotonic())
 
-    def gaps(self, tenant: str, seconds: Sequence[float]) -> None:
+    def itl_samples(self, tenant: str, seconds: Sequence[float]) -> None:
         self._tenants[tenant].itl.add(seconds, time.monotonic())
 
     def trace_of(self, context: RequestContext) -> RequestTrace:

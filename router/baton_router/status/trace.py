@@ -3,10 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from opentelemetry.trace import SpanKind
+
 from baton.api.resumable_request import ResumableRequest
 from baton.config.spec import Role
 from baton.protocol.job import Admitted, Event, Job, KVTransferred, RequestLabel, StageTimings
-from baton.telemetry.request_context import RequestContext, Span
+from baton.telemetry.request_context import RequestContext
+from baton.telemetry.tracing import Span
 
 MAX_ATTEMPTS = 16  # that a timeline keeps, over all of its request's jobs
 MAX_STAGE_BYTES = 64 << 10  # of workers' stage timings that a timeline keeps: about 2,000 stages
@@ -111,5 +114,5 @@ class RequestTrace:
             self.budget.exceeded = True
         if not self.context.span:
             return self.context.label
-        attempt.span = self.context.span.child("attempt", attempt.started_at, "client")
+        attempt.span = self.context.span.child("attempt", attempt.started_at, SpanKind.CLIENT)
         return attempt.span.label

@@ -71,7 +71,7 @@ class DirectRequest:
             if event.choice in self._job.ended:
                 return self._end_choice(self._attempt_id, event.choice)
             if (previous := self._request.add_tokens(event, now := time.monotonic())) > -math.inf:
-                self._itl.append(now - previous)
+                self._itl[""].append(now - previous)  # A worker does not keep ITL by tenant.
             if self._request.paused or self._job.finished:
                 self._attempt.close()
         elif isinstance(event, Admitted):

@@ -9,7 +9,8 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+
+from opentelemetry.trace import SpanKind
 
 from baton.config.settings import WorkerSettings
 from baton.engine.kv_cache.tiers.base import TierStats
@@ -36,14 +37,6 @@ Deliver = Callable[[Event], None]
 _messages = FrameReader[ipc.Message](ipc.Message)
 
 
-@dataclass(slots=True)
-class _Timing:
-    """Where a job's stages go."""
-
-    deliver: Deliver | None
-    span: JobSpan | None
-
-
 class EngineClient:
     def __init__(self, module: str, settings: WorkerSettings, tracer: Tracer | None = None) -> None:
         """Starts `module` as the engine process."""
@@ -62,7 +55,9 @@ class EngineClient:
         self._settings = settings
         self._streams: dict[str, Deliver] = {}
         self._labels: dict[str, RequestLabel | None] = {}  # of the same jobs
-        self._timings: dict[str, _Timing] = {}  # by job id, until the engine has answered the job's Close
+        # Where a job's stages go, by job id, until the engine has answered the job's Close.
+        self._timed_streams: dict[str, Deliver] = {}
+        self._spans: dict[str, JobSpan] = {}
         self._admin_calls: dict[int, asyncio.Future[AdminResult]] = {}
         self._numbers = itertools.count()
         self._socket, theirs = socket.socketpair()
@@ -106,8 +101,10 @@ class EngineClient:
         span = self._span_of(dispatch.job, worker, received := time.monotonic())
         self._send(ipc.Submit(dispatch, received, traced=span is not None))
         self._streams[job_id], self._labels[job_id] = deliver, dispatch.job.label
-        if dispatch.timed or span:
-            self._timings[job_id] = _Timing(deliver if dispatch.timed else None, span)
+        if dispatch.timed:
+            self._timed_streams[job_id] = deliver
+        if span:
+            self._spans[job_id] = span
         self._choices.add(owner, weight)
         try:
             yield
@@ -176,21 +173,19 @@ class EngineClient:
         """A worker never starts a trace for a router's job, since the router has made the sampling decision."""
         if not self.tracer or not job.label or not job.label.traceparent:
             return None
-        span = self.tracer.start("job", job.label, now, "internal" if REQUEST_CONTEXT.get() else "server")
+        span = self.tracer.start("job", job.label, now, SpanKind.INTERNAL if REQUEST_CONTEXT.get() else SpanKind.SERVER)
         attributes = {"baton.worker": worker, "baton.request_id": job.label.request_id}
         return JobSpan(span, now, attributes) if span.sampled else None
 
     def _deliver_stages(self, report: ipc.StageReport) -> None:
-        if not (timing := self._timings.get(report.job_id)):
-            return
-        if timing.deliver and report.stages:
-            timing.deliver(StageTimings(report.stages))
-        if timing.span:
-            timing.span.add(report.stages)
+        if report.stages and (deliver := self._timed_streams.get(report.job_id)):
+            deliver(StageTimings(report.stages))
+        if span := self._spans.get(report.job_id):
+            span.add(report.stages)
         if report.last:
-            del self._timings[report.job_id]
-            if timing.span:
-                timing.span.end(time.monotonic())
+            self._timed_streams.pop(report.job_id, None)
+            if span:
+                self._spans.pop(report.job_id).end(time.monotonic())
 
     def _observe(self, job_id: str, event: Event) -> None:
         if isinstance(event, KVTransferred):
@@ -200,8 +195,8 @@ class EngineClient:
         if isinstance(event, Failed):  # whose message may quote the request
             log.debug("Job %s: failed with %s", job_id, event.code, extra=log_extra(self._labels[job_id]))
             self.transfers.failed += event.code in ("transfer_failed", "worker_lost")
-            if (timing := self._timings.get(job_id)) and timing.span:
-                timing.span.error = event.code
+            if span := self._spans.get(job_id):
+                span.error = event.code
         elif isinstance(event, (Admitted, KVTransferred)):
             log.debug("Job %s: %r", job_id, event, extra=log_extra(self._labels[job_id]))
 

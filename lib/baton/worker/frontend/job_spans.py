@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from baton.telemetry.request_context import Attributes, Span
 from baton.telemetry.stages import PROMPT_DONE, TRUNCATED, Stage, unpack
+from baton.telemetry.tracing import Attributes, Span
 
 MAX_CHILDREN = 64  # a long prompt may have hundreds of chunks
 
