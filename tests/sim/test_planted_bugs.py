@@ -7,7 +7,7 @@ import textwrap
 
 import pytest
 
-from baton.api.http.caller import CallerBackend
+from baton.api.http.caller import Caller
 from baton.engine.kv_cache.page_pool import PagePool
 from baton.engine.kv_cache.tiers.load import ChunkLoad
 from baton.engine.kv_cache.tiers.prefetch import Prefetch, PrefetchHooks
@@ -150,7 +150,7 @@ BUGS = {
         WRONG_KV,
     ),
     "a block hash leaves out the adapter": (Scheduler.add, ", job.adapter)", ")", FOREIGN_KV),
-    "prefixes are not salted with the API key": (CallerBackend.generate, "if self._salt:", "if False:", FOREIGN_KV),
+    "prefixes are not salted with the API key": (Caller.tag_job, "if self.key and", "if False and", FOREIGN_KV),
     "more adapters run than there are slots": (
         LoRASlotGate.holds_back,
         "len(self._busy) < self._slots",

@@ -1,6 +1,7 @@
 """The one interface that the API layer calls. A router implements it with its workers, and a worker with its engine."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
 from baton.protocol.job import Job, Output
@@ -17,10 +18,10 @@ class Backend(Protocol):
     async def model(self, name: str | None = None, metadata_only: bool = False) -> "ServedModel":
         """Return the model for a new request, which names `name`. It may wait, and may raise RequestError.
 
-        With `or_last` nothing will be generated, so a sleeping pool returns its last model and stays asleep.
+        With `metadata_only` nothing will be generated, so a sleeping pool returns its last model and stays asleep.
         """
 
-    def generate(self, job: Job, arrival: QueueTimeTracker) -> AsyncGenerator[Output, None]:
+    def generate(self, job: Job, arrival: QueueTimeTracker, /) -> AsyncGenerator[Output, None]:
         """Yield Admitted, then Tokens until every choice has ended, or raise RequestError. Closing it cancels the job.
 
         `arrival` uses `time.monotonic`. The backend records tokens in `job` as they come, which may be before it
@@ -28,11 +29,12 @@ class Backend(Protocol):
         """
 
 
+@dataclass
 class WrappedBackend:
-    """The base class of a backend that wraps another and overrides only `generate`."""
+    """Another backend, with its `generate` replaced."""
 
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+    _backend: Backend
+    generate: Callable[[Job, QueueTimeTracker], AsyncGenerator[Output, None]]
 
     def ready(self) -> bool:
         return self._backend.ready()

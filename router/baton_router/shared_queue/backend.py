@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, suppress
+from functools import partial
 
 from msgspec import structs
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -44,7 +45,7 @@ class SharedQueue(Collector):
         self._open = TenantUsage()  # this router's jobs that are queued or being answered
 
     def middleware(self, app: ASGIApp) -> ASGIApp:
-        return with_resume_tokens(app, lambda token: QueuedBackend(self, token))
+        return with_resume_tokens(app, lambda token: WrappedBackend(self.workers, partial(self.generate, token)))
 
     async def run(self) -> None:
         await asyncio.gather(self._consumer.poll_forever(), self._consumer.write_forever(), self._readers.run())
@@ -157,14 +158,3 @@ class SharedQueue(Collector):
             return None
         since = reader.last_event_at if reader.position else now - reader.arrival.waited(now)
         return dispatcher.timeout.check(job, since, now)
-
-
-class QueuedBackend(WrappedBackend):
-    """The `Backend` of one HTTP request, which carries that request's resume token."""
-
-    def __init__(self, queue: SharedQueue, token: ResumeToken) -> None:
-        super().__init__(queue.workers)
-        self._queue, self._token = queue, token
-
-    def generate(self, job: Job, arrival: QueueTimeTracker) -> AsyncGenerator[Output, None]:
-        return self._queue.generate(self._token, job, arrival)

@@ -17,8 +17,9 @@ from baton.api.backend import Backend
 from baton.api.errors import invalid
 from baton.api.http.caller import Caller
 from baton.api.http.endpoint import IS_RETRY, REQUEST_BACKEND
-from baton.api.http.request_ids import header_id, make_id_deterministic, unique_id
+from baton.api.http.request_ids import make_id_deterministic, unique_id
 from baton.api.http.streaming import rewrite_chunks
+from baton.telemetry.request_context import current_context
 
 ID_HEADER, KEY_HEADER = "Last-Event-ID", "Idempotency-Key"
 NOT_STORED = "unkept"  # the id of an event that bypassed Redis
@@ -71,9 +72,10 @@ def _name_request(scope: Scope, idempotency_key: str | None, is_retry: bool) -> 
 
     An id that came with the request is not used, since a service mesh sends the same one for a whole trace.
     """
-    if not idempotency_key and not is_retry and header_id(scope) != unique_id(scope):
+    header_id = current_context().label.request_id
+    if not idempotency_key and not is_retry and header_id != unique_id(scope):
         return unique_id(scope)
-    make_id_deterministic(scope, name := idempotency_key or header_id(scope))
+    make_id_deterministic(scope, name := idempotency_key or header_id)
     return name
 
 

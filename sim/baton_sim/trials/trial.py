@@ -4,16 +4,12 @@ import random
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
-from types import SimpleNamespace
-from typing import cast
 
 from msgspec import structs
 
-from baton.api.backend import Backend
-from baton.api.http.caller import Caller, CallerBackend
+from baton.api.http.caller import Caller
 from baton.config.settings import QUEUE_TIMEOUT_SECONDS
 from baton.transfer.receiver import SETTLE_AFTER_GAP_SECONDS
-from baton.utils.queue_time import QueueTimeTracker as Arrived
 from baton_router.dispatch.request import MAX_CONSECUTIVE_LOSSES
 from baton_sim.cluster import Cluster
 from baton_sim.network import LONGEST_BACKOFF_SECONDS
@@ -94,8 +90,7 @@ class _Trial:
         adapter = (listed and listed.digest) or self.cluster.world.adapters.get(arrival.adapter, "")
         job = structs.replace(arrival.job, fingerprint=fingerprint, adapter=adapter, ended=[])
         job.choices = [[] for _ in job.choices]
-        nowhere = cast(Backend, SimpleNamespace(generate=lambda job, arrival: None))  # Only the tagged job is wanted.
-        CallerBackend(nowhere, Caller(arrival.key), job.id, "key").generate(job, Arrived(self.cluster.clock.now))
+        Caller(arrival.key).tag_job(job, job.id, "key")
         Client(self.cluster.router, job, arrival.behavior, partial(self._check_outcome, arrival, tries))
 
     def _check_outcome(self, arrival: SimulatedRequest, tries: int, client: Client) -> None:

@@ -3,16 +3,13 @@
 import hashlib
 import hmac
 import json
-from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from starlette.types import Scope
 
-from baton.api.backend import Backend, WrappedBackend
 from baton.config.settings import CacheScope
-from baton.protocol.job import Job, Output
-from baton.utils.queue_time import QueueTimeTracker
+from baton.protocol.job import Job
 
 CALLER = "baton.caller"  # scope key
 
@@ -46,21 +43,16 @@ class Caller:
         """The keys to look under, in order. Release 0.1.0 derived its key from all of the request's credentials."""
         return list(dict.fromkeys([self.storage_key(name), _storage_key(self.credentials, name)]))
 
+    def tag_job(self, job: Job, request: str, cache_scope: CacheScope) -> None:
+        """Give the job its tenant and request id, and derive its cache salt from the API key."""
+        job.tenant, job.request = self.tenant, request
+        if self.key and cache_scope == "key":
+            job.cache_salt = hashlib.sha256(json.dumps([self._cache_salt, job.cache_salt]).encode()).hexdigest()
 
-class CallerBackend(WrappedBackend):
-    """One request's backend. It tags each job with its tenant, and derives the cache salt from the API key."""
-
-    def __init__(self, backend: Backend, caller: Caller, request: str, cache_scope: CacheScope) -> None:
-        super().__init__(backend)
-        self._tenant, self._request = caller.tenant, request
-        # The tenant id is not used, as it changes with the pool token, which a disk or Redis tier outlives.
-        self._salt = caller.storage_key("\0prefix cache") if caller.key and cache_scope == "key" else ""
-
-    def generate(self, job: Job, arrival: QueueTimeTracker) -> AsyncGenerator[Output, None]:
-        job.tenant, job.request = self._tenant, self._request
-        if self._salt:
-            job.cache_salt = hashlib.sha256(json.dumps([self._salt, job.cache_salt]).encode()).hexdigest()
-        return self._backend.generate(job, arrival)
+    @cached_property
+    def _cache_salt(self) -> str:
+        """The tenant id is not used, as it changes with the pool token, which a disk or Redis tier outlives."""
+        return self.storage_key("\0prefix cache")
 
 
 def _storage_key(credentials: frozenset[bytes], name: str) -> str:

@@ -5,7 +5,7 @@ Endpoints become plain Starlette routes, because FastAPI's dependency injection 
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -16,9 +16,9 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from baton.api.backend import Backend
+from baton.api.backend import Backend, WrappedBackend
 from baton.api.http.body import BodyReader
-from baton.api.http.caller import Caller, CallerBackend
+from baton.api.http.caller import Caller
 from baton.api.http.request_ids import unique_id
 from baton.api.http.streaming import cancel_on_disconnect, json_response
 from baton.api.input.multimodal.attachments import MediaNotFetchedError
@@ -26,17 +26,19 @@ from baton.api.input.sampling_options import RequestModel
 from baton.api.input.structured_output.validation import ValidationBudget, ValidationNeededError
 from baton.api.model import ServedModel
 from baton.api.sglang.session_store import SessionStore
+from baton.protocol.job import Job, Output
 from baton.utils.errors import ModelReplacedError
 from baton.utils.fair_queue import TenantUsage
+from baton.utils.queue_time import QueueTimeTracker
 from baton.utils.thread_pool import FairThreadPool
 
 REQUEST_BACKEND = "baton.backend"  # scope key: a backend that middleware has chosen for this request
-IS_RETRY = "baton.asked_again"  # scope key: the client wants the output of an earlier attempt
+IS_RETRY = "baton.is_retry"  # scope key: the client wants the output of an earlier attempt
 _TOKENIZE_INLINE_BYTES = 2 << 10  # up to this size, tokenizing blocks the event loop no longer than a thread hop
 _TOKENIZE_SERIAL_BYTES = 256 << 10  # larger bodies run one at a time: tokenizing can take 300 times a text's size
 _NO_BODY = RequestModel()
 _MAX_RESTARTS = 2  # for a request whose weights were replaced before it started
-_tokenizer_pool, _serial_tokenizer_pool = FairThreadPool(4, "tokenizer"), FairThreadPool(1, "lone-tokenizer")
+_tokenizer_pool, _serial_tokenizer_pool = FairThreadPool(4, "tokenizer"), FairThreadPool(1, "serial-tokenizer")
 _quick_grammar_pool, _slow_grammar_pool = FairThreadPool(1, "quick-check"), FairThreadPool(1, "slow-check")
 _image_pool = FairThreadPool(2, "image")  # decoding the largest image takes over 500 MB
 
@@ -145,19 +147,23 @@ class EndpointApp:
     body_budget: TenantUsage  # bytes of large bodies, shared by all routes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        endpoint, caller = self.endpoint, Caller.of(scope)
+        endpoint, caller, request_id = self.endpoint, Caller.of(scope), unique_id(scope)
+        backend: Backend = scope.get(REQUEST_BACKEND, self.backend)
         reader, body = BodyReader(self.body_budget, caller.tenant), _NO_BODY
+
+        def generate(job: Job, arrival: QueueTimeTracker) -> AsyncGenerator[Output, None]:
+            caller.tag_job(job, request_id, scope["app"].state.settings.kv_scope)
+            return backend.generate(job, arrival)
+
+        async def respond() -> None:
+            tagging = WrappedBackend(backend, generate)
+            request = ApiRequest(body, tagging, request_id, time.monotonic(), reader, scope, receive)
+            response = await endpoint.handle(request)
+            await response(scope, receive, send)
+
         try:
             if endpoint.body:
                 body = await reader.read(Request(scope, receive), endpoint.body, endpoint.empty_body)
-            request_id, cache_scope = unique_id(scope), scope["app"].state.settings.kv_scope
-            backend = CallerBackend(scope.get(REQUEST_BACKEND, self.backend), caller, request_id, cache_scope)
-
-            async def respond() -> None:
-                request = ApiRequest(body, backend, request_id, time.monotonic(), reader, scope, receive)
-                response = await endpoint.handle(request)
-                await response(scope, receive, send)
-
             for _ in range(_MAX_RESTARTS):
                 with suppress(ModelReplacedError):  # no output has been sent, so the request can start again
                     return await respond()

@@ -15,17 +15,12 @@ from baton.telemetry.tracing import parse_trace_headers
 
 _HEADER = b"x-request-id"
 _SAFE = re.compile(rb"[\w.:/+=-]{1,128}")
-_UNIQUE_ID, _HEADER_ID = "baton.unique_id", "baton.header_id"
+_UNIQUE_ID = "baton.unique_id"
 
 
 def unique_id(scope: Scope) -> str:
     """The request's id. If the client chose it, it has a random suffix, since two clients may choose the same."""
     return str(scope[_UNIQUE_ID])
-
-
-def header_id(scope: Scope) -> str:
-    """The id as it appears in the response header."""
-    return str(scope[_HEADER_ID].decode())
 
 
 def make_id_deterministic(scope: Scope, name: str) -> None:
@@ -34,7 +29,7 @@ def make_id_deterministic(scope: Scope, name: str) -> None:
     scope[_UNIQUE_ID] = f"{name}-{digest}" if _SAFE.fullmatch(name.encode()) else digest
 
 
-def with_request_ids(app: ASGIApp, metrics: RequestMetrics | None = None, paths: Container[str] = ()) -> ASGIApp:
+def with_request_ids(app: ASGIApp, metrics: RequestMetrics | None, paths: Container[str]) -> ASGIApp:
     """Middleware that also creates each request's context, and measures POSTs to `paths`."""
 
     async def identify(scope: Scope, receive: Receive, send: Send) -> None:
@@ -44,7 +39,6 @@ def with_request_ids(app: ASGIApp, metrics: RequestMetrics | None = None, paths:
             echoed, scope[_UNIQUE_ID] = given, f"{given.decode()}-{generated}"
         else:
             echoed, scope[_UNIQUE_ID] = generated.encode(), generated
-        scope[_HEADER_ID] = echoed
         names = (_HEADER, b"request-id") if is_anthropic(scope["path"]) else (_HEADER,)  # for Anthropic's SDK
 
         async def send_with_id(message: Message) -> None:

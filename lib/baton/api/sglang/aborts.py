@@ -71,18 +71,16 @@ class AbortRegistry:
         return len(signals)
 
 
-class AbortableBackend(WrappedBackend):
-    """Cancels a job when its signal is set. The job's choices then finish with no further token."""
+def abortable(backend: Backend, signals: dict[str, AbortSignal]) -> Backend:
+    """Cancels a job when the signal for its id is set. The job's choices then finish with no further token."""
 
-    def __init__(self, backend: Backend, signals: dict[str, AbortSignal]) -> None:
-        super().__init__(backend)
-        self._signals = signals  # by job id
-
-    async def generate(self, job: Job, arrival: QueueTimeTracker) -> AsyncGenerator[Output, None]:
-        signal = self._signals[job.id]
-        async with closing(self._backend.generate(job, arrival)) as events:
+    async def generate(job: Job, arrival: QueueTimeTracker) -> AsyncGenerator[Output, None]:
+        signal = signals[job.id]
+        async with closing(backend.generate(job, arrival)) as events:
             while event := await signal.next_event(events):
                 yield event
         if signal.is_set:
             for choice in range(len(job.choices)):
                 yield Tokens([], "length", choice)
+
+    return WrappedBackend(backend, generate)

@@ -15,7 +15,7 @@ from baton.api.http.streaming import EventStream, json_response
 from baton.api.input.sampling_options import RequestModel
 from baton.api.model import ServedModel
 from baton.api.output.choice import Delta
-from baton.api.sglang.aborts import AbortableBackend, AbortRegistry
+from baton.api.sglang.aborts import AbortRegistry, abortable
 from baton.api.sglang.outputs import ChoiceOutput, PromptOutput
 from baton.api.sglang.protocol import AbortRequest, AbortResponse, GenerateRequest, GenerateResponse, ModelInfo
 from baton.api.sglang.sessions import SessionTurn
@@ -91,7 +91,7 @@ async def _progress(request: _Request) -> AsyncGenerator[tuple[Delta, ChoiceOutp
         ]
         choices = dict(enumerate(ChoiceOutput(prompt) for prompt in prompts for _ in prompt.state.job.choices))
         sizes = dict.fromkeys(choices, 0)
-        backend = AbortableBackend(request.backend, {prompt.state.job.id: prompt.abort for prompt in prompts})
+        backend = abortable(request.backend, {prompt.state.job.id: prompt.abort for prompt in prompts})
         del prompts  # so that a prompt's logprobs are freed with its last choice
         async with aclosing(output.deltas(backend, request.arrived)) as deltas:
             async for delta in deltas:

@@ -2,7 +2,6 @@
 
 import time
 from collections import OrderedDict
-from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from baton.utils.errors import RequestError
@@ -33,8 +32,7 @@ def store_full_error() -> RequestError:
 
 
 class MemorySessionStore:
-    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self._clock = clock
+    def __init__(self) -> None:
         self._sessions = OrderedDict[str, tuple[StoredSession, float]]()  # with the time of last use, oldest first
         self._bytes = 0
 
@@ -58,12 +56,13 @@ class MemorySessionStore:
         return self._pop_live(key) is not None
 
     def _pop_live(self, key: str) -> StoredSession | None:
-        while self._sessions and self._sessions[oldest := next(iter(self._sessions))][1] + IDLE_SECONDS < self._clock():
+        expired = time.monotonic() - IDLE_SECONDS
+        while self._sessions and self._sessions[oldest := next(iter(self._sessions))][1] < expired:
             self._remove(oldest)
         return self._remove(key)
 
     def _insert(self, key: str, session: StoredSession) -> None:
-        self._sessions[key] = session, self._clock()
+        self._sessions[key] = session, time.monotonic()
         self._bytes += len(session.value)
 
     def _remove(self, key: str) -> StoredSession | None:

@@ -1,4 +1,4 @@
-"""A worker's state as its clients see it: the API's back end, and the status that routers are sent."""
+"""A worker's state as its clients see it: the API's backend, and the status that routers are sent."""
 
 import asyncio
 import logging

@@ -1,5 +1,6 @@
 """What SGLang's router asks of a pool's worker: facts about it, and answers to requests that name rooms."""
 
+from collections.abc import AsyncGenerator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -8,17 +9,19 @@ from fastapi import APIRouter
 from pydantic import BaseModel, PrivateAttr, model_validator
 from starlette.responses import Response
 
+from baton.api.backend import WrappedBackend
 from baton.api.errors import invalid
 from baton.api.http.endpoint import ApiRequest, Endpoint
 from baton.api.input.sampling_options import is_absent
 from baton.api.model import ServedModel
 from baton.api.output.processor import OutputProcessor
-from baton.protocol.job import Failed, Job
+from baton.protocol.job import Failed, Job, Output
 from baton.protocol.wire import MAX_WAIT_SECONDS, Dispatch
 from baton.utils.errors import RequestError
+from baton.utils.queue_time import QueueTimeTracker
 from baton.worker.frontend.frontend import Frontend
 from baton.worker.frontend.sglang.bootstrap import BootstrapFields
-from baton.worker.frontend.sglang.requests import DecodeBackend, PrefillResponse
+from baton.worker.frontend.sglang.prefill_response import PrefillResponse
 
 _PATHS_WITH_ROOMS = ("/generate", "/v1/completions", "/v1/chat/completions")
 _JOIN_SECONDS = 10.0  # that decode waits for prefill's offer, which is made before any queueing
@@ -42,14 +45,14 @@ class _BootstrapMixin(BaseModel):
         return body
 
     def create_output(self, unique_id: str, model: ServedModel) -> OutputProcessor:
-        answer: OutputProcessor = super().create_output(unique_id, model)  # type: ignore[misc]
+        output: OutputProcessor = super().create_output(unique_id, model)  # type: ignore[misc]
         if self._bootstrap:
-            dispatches = self._bootstrap.dispatches([task.job for task in answer.prompts], _JOIN_SECONDS)
+            dispatches = self._bootstrap.dispatches([state.job for state in output.prompts], _JOIN_SECONDS)
             self._dispatches = {dispatch.job.id: dispatch for dispatch in dispatches}
-        return answer
+        return output
 
-    def dispatch_of(self, job: Job) -> Dispatch:
-        return self._dispatches[job.id]
+    def generate_in_room(self, frontend: Frontend, job: Job, arrival: QueueTimeTracker) -> AsyncGenerator[Output, None]:
+        return frontend.generate_dispatch(self._dispatches[job.id], arrival)
 
 
 def with_rooms(endpoint: Endpoint, frontend: Frontend) -> Endpoint:
@@ -58,18 +61,20 @@ def with_rooms(endpoint: Endpoint, frontend: Frontend) -> Endpoint:
         return endpoint
     assert endpoint.body
 
-    async def handle(call: ApiRequest[Any]) -> Response:
-        if not call.body._bootstrap:
-            return await endpoint.handle(call)
+    async def handle(request: ApiRequest[Any]) -> Response:
+        if not request.body._bootstrap:
+            return await endpoint.handle(request)
         if frontend.role == "prefill":
-            return await _offer(call, frontend)
-        return await endpoint.handle(replace(call, backend=DecodeBackend(frontend, call.body.dispatch_of)))
+            return await _offer(request, frontend)
+        # Decode's jobs join their rooms. The route writes the whole answer as usual, prompt logprobs included.
+        backend = WrappedBackend(frontend, partial(request.body.generate_in_room, frontend))
+        return await endpoint.handle(replace(request, backend=backend))
 
     return replace(endpoint, body=type(endpoint.body.__name__, (_BootstrapMixin, endpoint.body), {}), handle=handle)
 
 
-async def _offer(call: ApiRequest[Any], frontend: Frontend) -> Response:
-    body, seconds = call.body, frontend.settings.queue_timeout_seconds
+async def _offer(request: ApiRequest[Any], frontend: Frontend) -> Response:
+    body, seconds = request.body, frontend.settings.queue_timeout_seconds
 
     def reject_rooms(error: RequestError) -> None:
         if frontend.started:
@@ -77,7 +82,7 @@ async def _offer(call: ApiRequest[Any], frontend: Frontend) -> Response:
             frontend.engine.reject_rooms(rooms, Failed.of(error), seconds or _REFUSAL_SECONDS)
 
     try:
-        await call.with_model(body.model, partial(body.create_output, call.id))
+        await request.with_model(body.model, partial(body.create_output, request.id))
     except RequestError as error:
         reject_rooms(error)
         raise

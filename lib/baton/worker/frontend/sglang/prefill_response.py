@@ -1,34 +1,20 @@
-"""How decode and prefill each serve a request that SGLang's router has posted to both at once."""
+"""A prefill worker's response to a request that SGLang's router has posted to prefill and decode at once."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import Callable
 from contextlib import ExitStack
 
 from msgspec.json import encode
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from baton.api.backend import WrappedBackend
 from baton.api.errors import error_body
 from baton.api.http.streaming import cancel_on_disconnect
-from baton.protocol.job import Event, Failed, Job, KVTransferred, Output
+from baton.protocol.job import Event, Failed, KVTransferred
 from baton.protocol.wire import Dispatch
 from baton.telemetry.request_context import current_context
 from baton.utils.errors import RequestError
-from baton.utils.queue_time import QueueTimeTracker
 from baton.worker.frontend.frontend import Frontend
-
-
-class DecodeBackend(WrappedBackend):
-    """A back end whose jobs join their rooms. The dialect writes the whole answer, prompt logprobs included."""
-
-    def __init__(self, frontend: Frontend, dispatch_of: Callable[[Job], Dispatch]) -> None:
-        super().__init__(frontend)
-        self._frontend = frontend
-        self._dispatch_of = dispatch_of
-
-    def generate(self, job: Job, arrival: QueueTimeTracker) -> AsyncGenerator[Output, None]:
-        return self._frontend.generate_dispatch(self._dispatch_of(job), arrival)
 
 
 class PrefillResponse(Response):
