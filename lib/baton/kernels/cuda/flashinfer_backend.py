@@ -4,6 +4,7 @@ FlashInfer's kernels take strided heads, so queries, keys and values stay views 
 lies beyond a sequence's length with zeros or mask it, so stale bytes in a page reach no result.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -51,14 +52,14 @@ class _Indices:
     last_page_lengths: Tensor  # [S] from 1 to the page size
 
 
-class _Attention:
+class _Attention(ABC):
     """One wrapper for each AttentionParams, since those are part of a wrapper's plan."""
 
     _indices: _Indices
 
-    def __init__(self, shape: AttentionShape, dtype: torch.dtype, make_wrapper: Callable[[], Any]) -> None:
-        self._shape, self._dtype = shape, dtype
-        self._wrappers = {params: make_wrapper() for params in shape.params}
+    def __init__(self, shape: AttentionShape, dtype: torch.dtype, workspace: Tensor, **options: Any) -> None:
+        self._shape, self._dtype, self._device = shape, dtype, workspace.device
+        self._wrappers = {params: self._new_wrapper(workspace, **options) for params in shape.params}
         self._plan_copied: Callable[[], None] = lambda: None
 
     def store(
@@ -97,9 +98,12 @@ class _Attention:
         output: Tensor = self._wrappers[params].run(queries, pages, **options)
         return output.flatten(1)
 
+    @abstractmethod
+    def _new_wrapper(self, workspace: Tensor, **options: Any) -> Any: ...
+
     def _plan(self, metadata: AttentionMetadata, pages: Tensor, *query_starts: Tensor, **options: Any) -> None:
         """plan() waits for the GPU unless `pages` is already there and the other arrays are on the host."""
-        shape, device = self._shape, pages.device
+        shape, device = self._shape, self._device
         table = pinned(metadata.page_starts, device), pages, pinned(self._last_page_lengths(metadata), device)
         sizes = shape.heads, shape.kv_heads, shape.head_size, shape.page_size
         options |= {"q_data_type": self._dtype, "seq_lens": pinned(metadata.kv_lengths, device)}
@@ -115,63 +119,56 @@ class _Attention:
     def _last_page_lengths(self, metadata: AttentionMetadata) -> Tensor:
         return (metadata.kv_lengths - 1) % self._shape.page_size + 1
 
-    def _upload(self, metadata: AttentionMetadata, device: torch.device) -> _Indices:
+    def _upload(self, metadata: AttentionMetadata) -> _Indices:
         counts = metadata.query_starts.diff().numpy()
         sequences = torch.from_numpy(np.arange(len(counts), dtype=np.int32).repeat(counts))
         table = metadata.page_starts, metadata.pages, self._last_page_lengths(metadata)
         arrays = metadata.positions, metadata.sequence_positions, sequences, *table
-        return _Indices(*(upload(array, device) for array in arrays))
+        return _Indices(*(upload(array, self._device) for array in arrays))
 
 
 class PrefillAttention(_Attention):
     """Any mix of prefill, extend and decode."""
 
-    def __init__(self, shape: AttentionShape, dtype: torch.dtype, workspace: Tensor) -> None:
-        super().__init__(shape, dtype, lambda: flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, _LAYOUT))
-        self._device = workspace.device
-
     def plan(self, metadata: AttentionMetadata) -> None:
-        self._indices = self._upload(metadata, self._device)
+        self._indices = self._upload(metadata)
         self._plan(metadata, self._indices.pages, pinned(metadata.query_starts, self._device), causal=True)
+
+    def _new_wrapper(self, workspace: Tensor, **options: Any) -> Any:
+        return flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, _LAYOUT, **options)
 
 
 class DecodeAttention(_Attention):
     """One token of each sequence."""
 
-    def __init__(self, shape: AttentionShape, dtype: torch.dtype, workspace: Tensor) -> None:
-        super().__init__(shape, dtype, lambda: _decode_wrapper(shape, workspace))
-        self._device = workspace.device
-
     def plan(self, metadata: AttentionMetadata) -> None:
-        self._indices = self._upload(metadata, self._device)
+        self._indices = self._upload(metadata)
         self._plan(metadata, self._indices.pages)
 
+    def _new_wrapper(self, workspace: Tensor, **options: Any) -> Any:
+        # The other decode kernel is built only for some of the larger groups, and is the one meant for small groups.
+        options["use_tensor_cores"] = self._shape.heads // self._shape.kv_heads > 3
+        return flashinfer.BatchDecodeWithPagedKVCacheWrapper(workspace, _LAYOUT, **options)
 
-class FixedDecodeAttention(_Attention):
+
+class FixedDecodeAttention(DecodeAttention):
     """One token of each of `size` sequences, planned into buffers that never move."""
 
     def __init__(self, shape: AttentionShape, dtype: torch.dtype, workspace: Tensor, size: int, pages: Tensor) -> None:
-        sequences = torch.arange(size, dtype=torch.int32, device=pages.device)
-        self._indices = _Indices(
-            pages.new_zeros(size),
-            pages.new_zeros(size),
-            sequences,
-            pages.new_zeros(size + 1),
-            pages,
-            pages.new_zeros(size),
-        )
+        positions, sequence_positions, last_page_lengths = (pages.new_zeros(size) for _ in range(3))
+        sequences, page_starts = torch.arange(size, dtype=torch.int32, device=pages.device), pages.new_zeros(size + 1)
+        self._indices = _Indices(positions, sequence_positions, sequences, page_starts, pages, last_page_lengths)
         filled_by_plan = {
-            "paged_kv_indptr_buffer": self._indices.page_starts,
-            "paged_kv_indices_buffer": self._indices.pages,
-            "paged_kv_last_page_len_buffer": self._indices.last_page_lengths,
+            "paged_kv_indptr_buffer": page_starts,
+            "paged_kv_indices_buffer": pages,
+            "paged_kv_last_page_len_buffer": last_page_lengths,
         }
-        super().__init__(shape, dtype, lambda: _decode_wrapper(shape, workspace, use_cuda_graph=True, **filled_by_plan))
+        super().__init__(shape, dtype, workspace, use_cuda_graph=True, **filled_by_plan)
 
     def plan(self, metadata: AttentionMetadata) -> None:
-        device = self._indices.pages.device
-        self._indices.positions.copy_(pinned(metadata.positions, device), non_blocking=True)
-        self._indices.sequence_positions.copy_(pinned(metadata.sequence_positions, device), non_blocking=True)
-        self._plan(metadata, upload(metadata.pages, device))
+        self._indices.positions.copy_(pinned(metadata.positions, self._device), non_blocking=True)
+        self._indices.sequence_positions.copy_(pinned(metadata.sequence_positions, self._device), non_blocking=True)
+        self._plan(metadata, upload(metadata.pages, self._device))
 
 
 class FlashInferKernels(TorchKernels):
@@ -245,14 +242,14 @@ class FlashInferKernels(TorchKernels):
         pages = torch.zeros(max(sizes) * max_pages, dtype=torch.int32, device=self.device)
         return [FixedDecodeAttention(shape, self.activation_dtype, self._workspace, size, pages) for size in sizes]
 
-    def top_k(self, scores: Tensor, counts: list[int]) -> Tensor:
-        on_device = upload(torch.tensor(counts, dtype=torch.int32), scores.device)
+    def top_k(self, scores: Tensor, top_ks: list[int]) -> Tensor:
+        on_device = upload(torch.tensor(top_ks, dtype=torch.int32), scores.device)
         kept: Tensor = flashinfer.top_k_mask_logits(scores, on_device)
         return kept
 
-    def top_p(self, scores: Tensor, shares: list[float]) -> Tensor:
+    def top_p(self, scores: Tensor, top_ps: list[float]) -> Tensor:
         # By default its sums depend on the order in which threads run, and a seeded answer could change between runs.
-        on_device = upload(torch.tensor(shares, dtype=torch.float32), scores.device)
+        on_device = upload(torch.tensor(top_ps, dtype=torch.float32), scores.device)
         kept = flashinfer.top_p_renorm_probs(scores.softmax(dim=1), on_device, is_deterministic=True)
         return scores.masked_fill(kept == 0, -torch.inf)
 
@@ -288,9 +285,3 @@ def workspace_bytes(shape: AttentionShape, processors: int) -> int:
     prefill_rows = 2 * processors // shape.kv_heads * 128
     replayed_rows = MAX_CUDA_GRAPH_BATCH * (16 if group <= 16 and shape.head_size <= 128 else max(64, 2 * group))
     return shape.heads * max(prefill_rows, replayed_rows) * (shape.head_size + 1) * 4 + (1 << 20)
-
-
-def _decode_wrapper(shape: AttentionShape, workspace: Tensor, **options: Any) -> Any:
-    # The other decode kernel is built only for some of the larger groups, and is the one meant for small groups.
-    tensor_cores = shape.heads // shape.kv_heads > 3
-    return flashinfer.BatchDecodeWithPagedKVCacheWrapper(workspace, _LAYOUT, use_tensor_cores=tensor_cores, **options)
