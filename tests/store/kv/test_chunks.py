@@ -60,7 +60,7 @@ def test_a_value_opens_under_no_other_key_layer_or_layout():
     other = ChunkFormat(structs.replace(LAYOUT, order="NHD"))
     assert (
         blocks_in(VALUE, KEYS[1])
-        == blocks_in(VALUE, ChunkKey(KEYS[0].name, 1))
+        == blocks_in(VALUE, ChunkKey(KEYS[0].block_hash, 1))
         == blocks_in(VALUE, KEYS[0], other)
         == [None] * 2
     )
@@ -70,10 +70,10 @@ def test_a_value_opens_under_no_other_key_layer_or_layout():
 def test_a_backend_keeps_to_its_limit_and_the_start_of_a_prefix_goes_last(open_backend):
     storage, stored = open_backend(3500)
     for key in [*KEYS[:3], KEYS[2]]:
-        storage.put(key, key.name[:1] * 1000)
+        storage.put(key, key.block_hash[:1] * 1000)
     assert storage.find(KEYS[:4]) == [True, True, True, False]
     for key in KEYS[3:5]:
-        storage.put(key, key.name[:1] * 1000)
+        storage.put(key, key.block_hash[:1] * 1000)
     assert storage.read(KEYS[:5], 998, 5) == [b"\0\0", b"", b"", b"\3\3", b"\4\4"]
     storage.discard(KEYS[:2])
     storage.put(KEYS[9], b"x")

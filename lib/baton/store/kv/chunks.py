@@ -14,11 +14,11 @@ _CHECKSUM_BYTES = 8
 
 
 class ChunkKey(NamedTuple):
-    name: bytes  # the block hash of the chunk's last page
+    block_hash: bytes  # of the chunk's last page
     head: int  # among all of the model's KV heads
 
     def __str__(self) -> str:
-        return f"{self.name.hex()}-{self.head}"
+        return f"{self.block_hash.hex()}-{self.head}"
 
 
 class StoreError(Exception):

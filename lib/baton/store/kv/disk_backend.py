@@ -74,7 +74,7 @@ class DiskBackend:
         for key in keys:
             with self._lock:
                 self.size -= self._sizes.pop(key, 0)
-            self._changed(key.name)
+            self._changed(key.block_hash)
             with suppress(OSError):
                 (self._folder / str(key)).unlink()
 
@@ -82,7 +82,7 @@ class DiskBackend:
         with self._lock:
             self.size += size - self._sizes.pop(key, 0)
             self._sizes[key] = size
-        self._changed(key.name)
+        self._changed(key.block_hash)
 
     def _shrink_to(self, size: int) -> None:
         while True:
