@@ -1,6 +1,7 @@
 """Reads and validates the files and values that users write, with error messages that name the fault."""
 
 import io
+import json
 import re
 from collections.abc import Callable
 from decimal import Decimal
@@ -54,6 +55,16 @@ def read_text(path: Path, max_bytes: int) -> str:
         return io.TextIOWrapper(io.BytesIO(read_bytes(path, max_bytes)), "utf-8-sig").read()
     except UnicodeDecodeError:
         raise BatonError(f"{path} is not UTF-8 text: save it as UTF-8") from None
+
+
+def parse_json_object(text: str, path: Path | str) -> dict[str, Any]:
+    try:
+        content = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise BatonError(f"{path} is cut off or is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise BatonError(f"{path} must hold a JSON object")
+    return content
 
 
 def read_yaml(path: Path) -> list[Any]:

@@ -19,6 +19,7 @@ from safetensors import SafetensorError, safe_open
 
 from baton.store.weights import files
 from baton.utils.errors import BatonError
+from baton.utils.parsing import parse_json_object
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +78,7 @@ def checkpoint_of(
     overrides: dict[str, Any] | None,
     digests: Callable[[], list[str]],
 ) -> Checkpoint:
-    parsed = {name: files.parse_json(texts[name], f"{place}/{name}") for name in filter(files.holds_object, texts)}
+    parsed = {name: parse_json_object(texts[name], f"{place}/{name}") for name in filter(files.holds_object, texts)}
     config = parsed[files.CONFIG] = merged(parsed[files.CONFIG], overrides or {})
     texts = texts | {files.CONFIG: json.dumps(config, sort_keys=True, default=str)}
     ends = [_end_tokens(parsed.get(name, {}), f"{place}/{name}") for name in (files.CONFIG, files.GENERATION_CONFIG)]

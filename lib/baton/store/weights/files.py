@@ -1,6 +1,5 @@
 """Chooses the files that make up a checkpoint, for downloads and local folders alike, and reads its text files."""
 
-import json
 import os
 import re
 from collections.abc import Collection
@@ -8,6 +7,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from baton.utils.errors import BatonError
+from baton.utils.parsing import parse_json_object
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -115,14 +115,4 @@ def read_text(path: Path) -> str:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    return parse_json(read_text(path), path)
-
-
-def parse_json(text: str, path: Path | str) -> dict[str, Any]:
-    try:
-        content = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise BatonError(f"{path} is cut off or is not valid JSON: {error}") from None
-    if not isinstance(content, dict):
-        raise BatonError(f"{path} must hold a JSON object")
-    return content
+    return parse_json_object(read_text(path), path)
