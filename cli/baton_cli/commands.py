@@ -78,7 +78,7 @@ def push(
     from tqdm import tqdm
 
     from baton.store.weights.checkpoint import read_checkpoint
-    from baton.store.weights.push import ModelPusher
+    from baton.store.weights.pushed import ModelPusher
     from baton.store.weights.source import fetch_model
 
     if is_in_redis(model):

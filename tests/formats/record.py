@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 from baton.store.weights.checkpoint import read_checkpoint
-from baton.store.weights.push import ModelPusher
+from baton.store.weights.pushed import ModelPusher
 from benchmarks.harness.redis_server import LocalRedis
 from tests.support.checkpoints import reference_tokens, tiny_checkpoint
 from tests.support.lab import Lab

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from baton.engine.plan import StepPlan
 from baton.protocol.job import SamplingParams
 from baton.store.weights.checkpoint import read_checkpoint
-from baton.store.weights.push import ModelPusher
+from baton.store.weights.pushed import ModelPusher
 from baton.utils.errors import BatonError
 from tests.models.test_startup import UP, start
 from tests.support.checkpoints import reference_logprobs, tiny_checkpoint

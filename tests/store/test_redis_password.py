@@ -4,7 +4,7 @@ import pytest
 
 from baton.store.redis import RedisServer
 from baton.store.weights.checkpoint import read_checkpoint
-from baton.store.weights.push import ModelPusher
+from baton.store.weights.pushed import ModelPusher
 from baton.store.weights.source import open_checkpoint
 from baton.utils.errors import BatonError
 from tests.support.folders import model_files, write_folder

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from baton.store.weights.checkpoint import read_checkpoint
-from baton.store.weights.push import ModelPusher
+from baton.store.weights.pushed import ModelPusher
 from tests.support.calls import Call
 from tests.support.checkpoints import MOE_MODELS, reference_tokens, tiny_checkpoint
 from tests.support.engine_faults import loading_pays

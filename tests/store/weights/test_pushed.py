@@ -14,10 +14,8 @@ from baton.kernels.torch_backend import TorchKernels
 from baton.layers.parallel import TensorParallelGroup
 from baton.models.registry import build_model
 from baton.store.redis import RedisServer
-from baton.store.weights import push as pushing
 from baton.store.weights.checkpoint import read_checkpoint
-from baton.store.weights.push import ModelPusher
-from baton.store.weights.pushed import PushedModel
+from baton.store.weights.pushed import ABANDONED_SECONDS, ModelPusher, PushedModel
 from baton.store.weights.source import open_checkpoint
 from baton.utils.errors import BatonError
 from benchmarks.harness.control_plane import free_ports
@@ -88,7 +86,7 @@ def test_a_push_shows_only_when_complete_and_one_that_breaks_off_harms_nothing(r
             seen.append(open_checkpoint(url).fingerprint())
             if len(seen) % 20 == 0:
                 (draft,) = set(redis.client.keys()) - keys
-                assert 0 < redis.client.ttl(draft) <= pushing.ABANDONED_SECONDS, "a killed push must go by itself"
+                assert 0 < redis.client.ttl(draft) <= ABANDONED_SECONDS, "a killed push must go by itself"
                 interrupt(draft)
 
         return advance
