@@ -33,7 +33,7 @@ from baton_router.dispatch.dispatcher import Dispatcher
 from baton_router.drain import DrainGate
 from baton_router.policy.disaggregation import RoutingConfig
 from baton_router.status.page import add_page, is_page_file
-from baton_router.status.recent_requests import RecentRequests, status_routes
+from baton_router.status.recent_requests import RecentRequests
 from baton_router.status.reports import RouterMetrics, connected_workers, demand_of, describe_worker
 from baton_router.workers.discovery import WorkerSource
 from baton_router.workers.manager import WorkerManager
@@ -71,7 +71,7 @@ async def _serve(
         store = open_store(settings, lambda state: dispatcher.registry.set_admin_states(state.admin))
         admin = AdminCoordinator(state_sync := AdminStateSync(manager, dispatcher, store, settings.upgrading))
         app = create_app(backend, metrics, settings, auth, admin, request_metrics)
-        app.include_router(status_routes(recent))
+        app.include_router(recent.routes)
         app.include_router(store.routes)
 
         queue = None

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -29,10 +29,7 @@ _DRAIN_SECONDS = 600.0
 class _AdminWorker:
     id: str
     origin: str
-    connection: WorkerConnection
-
-    async def do(self, request: admin.AdminRequest) -> admin.AdminResult:
-        return await self.connection.call_admin(request)
+    do: Callable[[admin.AdminRequest], Coroutine[None, None, admin.AdminResult]]
 
 
 class AdminStateSync:
@@ -48,7 +45,7 @@ class AdminStateSync:
         connected = [(each.worker, each) for each in self._connections.values() if each.worker]
         connected.sort(key=lambda pair: pair[0].behind)
         loaded = [(worker.status, connection) for worker, connection in connected if worker.status.fingerprint]
-        return [_AdminWorker(status.id, status.origin, connection) for status, connection in loaded]
+        return [_AdminWorker(status.id, status.origin, connection.call_admin) for status, connection in loaded]
 
     def state_of(self, origin: str) -> AdminState:
         return self._dispatcher.registry.admin_state(origin)

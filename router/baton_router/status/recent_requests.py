@@ -13,14 +13,7 @@ from baton.api.http.auth import ADMIN_PREFIX
 from baton.api.http.streaming import json_response
 from baton.telemetry.request_context import RequestContext, current_context
 from baton_router.status.latency import STEP_SECONDS, LatencyWindow
-from baton_router.status.schema import (
-    LATENCY_PATH,
-    REQUESTS_PATH,
-    TIMELINE_PATH,
-    LatencyReport,
-    RequestSummary,
-    Timeline,
-)
+from baton_router.status.schema import LATENCY_PATH, REQUESTS_PATH, TIMELINE_PATH, LatencyReport
 from baton_router.status.timeline import is_pooling_request, key_of, summary_of, timeline_of
 from baton_router.status.trace import RequestTrace
 
@@ -44,6 +37,10 @@ class RecentRequests:
         self._capacity, self._size = timelines, 0
         self._tenants: defaultdict[str, _TenantStats] = defaultdict(_TenantStats)
         self._traces: dict[str, OrderedDict[RequestContext, RequestTrace]] = {}  # by tenant, oldest first
+        self.routes = APIRouter(include_in_schema=False)
+        self.routes.add_api_route(REQUESTS_PATH, self._requests)
+        self.routes.add_api_route(TIMELINE_PATH, self._timeline)
+        self.routes.add_api_route(LATENCY_PATH, self._latency)
 
     def submitted(self, context: RequestContext) -> None:
         """When the store is full, the tenant with the most traces loses its oldest."""
@@ -78,40 +75,24 @@ class RecentRequests:
         own = self._traces.get(context.owner)
         return (own and own.get(context)) or RequestTrace(context)
 
-    def requests(self, owner: str) -> list[RequestSummary]:
-        return [summary_of(each, time.monotonic()) for each in islice(self._newest_first(owner), _MAX_LISTED)]
+    async def _requests(self) -> Response:
+        return _reply([summary_of(each, time.monotonic()) for each in islice(self._callers_traces(), _MAX_LISTED)])
 
-    def timeline(self, owner: str, name: str) -> Timeline | None:
+    async def _timeline(self, id: str) -> Response:
         """The timeline of the request with this key, or of the newest request with this id."""
-        named = (each for each in self._newest_first(owner) if name in (each.context.label.request_id, key_of(each)))
-        return next((timeline_of(each, time.monotonic()) for each in named), None)
-
-    def latency(self, owner: str) -> LatencyReport:
-        own, now = self._tenants[owner], time.monotonic()
-        return LatencyReport(STEP_SECONDS, *(each.distribution(now) for each in (own.ttft, own.itl, own.pooling)))
-
-    def _newest_first(self, owner: str) -> Iterator[RequestTrace]:
-        return reversed(self._traces.get(owner, OrderedDict()).values())
-
-
-def status_routes(recent: RecentRequests) -> APIRouter:
-    routes = APIRouter(include_in_schema=False)
-
-    @routes.get(REQUESTS_PATH)
-    async def requests() -> Response:
-        return _reply(recent.requests(current_context().owner))
-
-    @routes.get(TIMELINE_PATH)
-    async def timeline(id: str) -> Response:
-        if found := recent.timeline(current_context().owner, id):
-            return _reply(found)
+        for trace in self._callers_traces():
+            if id in (trace.context.label.request_id, key_of(trace)):
+                return _reply(timeline_of(trace, time.monotonic()))
         return error_response(invalid("id", "this router keeps no such request of this API key"), TIMELINE_PATH, 404)
 
-    @routes.get(LATENCY_PATH)
-    async def latency() -> Response:
-        return _reply(recent.latency(current_context().owner))
+    async def _latency(self) -> Response:
+        own, now = self._tenants[current_context().owner], time.monotonic()
+        distributions = (each.distribution(now) for each in (own.ttft, own.itl, own.pooling))
+        return _reply(LatencyReport(STEP_SECONDS, *distributions))
 
-    return routes
+    def _callers_traces(self) -> Iterator[RequestTrace]:
+        """The traces of the calling API key, the newest first."""
+        return reversed(self._traces.get(current_context().owner, OrderedDict()).values())
 
 
 def _reply(value: object) -> Response:
