@@ -60,14 +60,9 @@ export async function refreshModels(workers) {
   models = (await get("v1/models")).data;
   modelsListedFor = state;
   const chosen = choice.value;
-  update(
-    choice,
-    models.map(({ id, parent }) => h("option", { value: id }, parent ? `${id} (adapter)` : id)),
-  );
-  choice.selectedIndex = Math.max(
-    0,
-    models.findIndex((model) => model.id === chosen),
-  );
+  const options = models.map(({ id, parent }) => h("option", { value: id }, parent ? `${id} (adapter)` : id));
+  update(choice, options);
+  choice.value = models.some((model) => model.id === chosen) ? chosen : models[0].id;
   choice.hidden = models.length < 2;
   setText(byId("served"), models[0].id);
   document.title = `${models[0].id} · Baton`;

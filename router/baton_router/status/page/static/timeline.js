@@ -117,6 +117,7 @@ function laneChart(timeline) {
     ];
   };
   const marks = Object.entries(MARKS).filter(([kind]) => spans.some((span) => span.kind === kind));
+  const legend = marks.map(([kind, meaning]) => h(`li.${kind}`, {}, meaning));
   const notes = [
     !attempts.length && request.first_token && "Another router took it from the shared queue, and knows its workers.",
     truncated && "The request has more spans than the router keeps, so some are missing.",
@@ -125,11 +126,7 @@ function laneChart(timeline) {
     lane("router", bars("router")),
     ...attempts.flatMap(lanesOf).filter(Boolean),
     scale.axis(),
-    h(
-      "ul.legend",
-      {},
-      marks.map(([kind, meaning]) => h(`li.${kind}`, {}, meaning)),
-    ),
+    h("ul.legend", {}, legend),
     ...notes.filter(Boolean).map((note) => h("small", {}, note)),
   ];
 }
@@ -152,10 +149,8 @@ function showLayers() {
   attemptSelect.hidden = byAttempt.size < 2;
   byId("close-up").hidden = !byAttempt.size;
   const index = Number(attemptSelect.value);
-  update(
-    byId("layers"),
-    byAttempt.size ? layerChart(shown.attempts[index], byAttempt.get(index), shown.truncated) : [],
-  );
+  const chart = byAttempt.size ? layerChart(shown.attempts[index], byAttempt.get(index), shown.truncated) : [];
+  update(byId("layers"), chart);
 }
 
 /** What the bars' tooltips say, for those with no pointer. */

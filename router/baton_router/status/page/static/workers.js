@@ -12,13 +12,8 @@ export function showWorkers(workers) {
   const rows = byRole.flat().map((worker) => row(worker, inRollout));
   const none = h("tr", {}, h("td.empty", { colSpan: 6 }, "The router knows of no worker. The pool may be asleep."));
   update(byId("worker-rows"), rows.length ? rows : [none]);
-  setText(
-    byId("census"),
-    byRole
-      .filter((some) => some.length)
-      .map(readyCount)
-      .join(" · "),
-  );
+  const present = byRole.filter((some) => some.length);
+  setText(byId("census"), present.map(readyCount).join(" · "));
 }
 
 function readyCount(workers) {
