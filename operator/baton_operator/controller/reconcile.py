@@ -79,14 +79,14 @@ class Reconciler:
         )
 
     def _sync(self, key: PoolKey, body: Object, spec: PoolSpec, owned: OwnedObjects, now: datetime) -> Object:
-        pool = PoolRef.of(body)
+        pool = owned.pool
         reports = self._poller.reports(key, pool.uid)
         if without_prefill := model_without_prefill(body, spec, revision_of(spec, self._settings), reports):
             spec = spec.without_prefill()
         desired = desired_counts(body, spec, owned.groups, reports)
-        stored = StoredState(self._kube, owned, pool)
+        stored = StoredState(owned)
         pinned = spec.with_model(adapters=pinned_adapters(spec.model.adapters, stored.state.commits))
-        sync = PoolSync(self._kube, owned, pool, pinned, self._settings)
+        sync = PoolSync(owned, pinned, self._settings)
         revision, autoscaled = sync.revision, any(spec.workers(role).max_replicas for role in ROLES)
         fault = sync.run(desired) or diagnose(owned.deployments, owned.pods, revision, reports)
         if not fault or fault.name != "Conflict":

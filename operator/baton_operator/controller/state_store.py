@@ -9,15 +9,8 @@ from baton.utils.errors import BatonError
 from baton_operator.autoscaler.router_reports import RouterReports
 from baton_operator.controller.kube_client import ApiError, KubeClient
 from baton_operator.controller.owned_objects import OwnedObjects
-from baton_operator.resources.objects import (
-    Object,
-    PoolRef,
-    display_name,
-    is_outdated,
-    is_owned,
-    is_terminating,
-    role_of,
-)
+from baton_operator.resources import objects
+from baton_operator.resources.objects import Object, PoolRef, display_name, is_outdated, is_owned, is_terminating
 from baton_operator.resources.pods import STATE_KEY
 from baton_operator.resources.render import render_state
 from baton_operator.status.diagnosis import ConditionReason, pod_faults
@@ -29,12 +22,12 @@ _ATTEMPTS = 5
 class StoredState:
     """The stored state as one reconcile sees it."""
 
-    def __init__(self, kube: KubeClient, owned: OwnedObjects, pool: PoolRef) -> None:
-        self._kube, self._owned, self._pool = kube, owned, pool
-        self._live = owned.get("ConfigMap", pool.state_map)
+    def __init__(self, owned: OwnedObjects) -> None:
+        self._owned, self._pool = owned, owned.pool
+        self._live = owned.get("ConfigMap", self._pool.state_map)
         self._unreadable: str | None = None
         try:
-            self.state = _state_in(self._live, pool)
+            self.state = _state_in(self._live, self._pool)
         except BatonError as error:
             self.state, self._unreadable = PoolState(), str(error)
 
@@ -57,7 +50,7 @@ class StoredState:
             state = structs.replace(pruned, version=state.version + 1)
         if state is not self.state:
             try:
-                self._kube.apply(render_state(self._pool, encode(state)), self._live)
+                self._owned.kube.apply(render_state(self._pool, encode(state)), self._live)
             except ApiError as error:
                 if error.is_conflict:
                     raise
@@ -70,7 +63,7 @@ class StoredState:
 
         Unschedulable pods do not count, since they may still start.
         """
-        old = [pod for pod in self._owned.pods if is_outdated(pod) and role_of(pod) == "decode"]
+        old = [pod for pod in self._owned.pods if is_outdated(pod) and objects.role_of(pod) == "decode"]
         faults = [None if is_terminating(pod) else next(pod_faults(pod), None) for pod in old]
         return bool(old) and all(fault and fault.name != "NoRoom" for fault in faults)
 

@@ -7,10 +7,10 @@ from dataclasses import replace
 
 from baton.config.spec import ROLES, PoolSpec, Role
 from baton_operator.controller.drift import has_older_template
-from baton_operator.controller.kube_client import ApiError, KubeClient
+from baton_operator.controller.kube_client import ApiError
 from baton_operator.controller.owned_objects import OwnedObjects
 from baton_operator.resources import objects, pods, render
-from baton_operator.resources.objects import Object, PoolRef, display_name, is_outdated, merge, name_of
+from baton_operator.resources.objects import Object, display_name, is_outdated, merge, name_of
 from baton_operator.rollout.desired_state import rollout_target, router_counts
 from baton_operator.rollout.replica_counts import ReplicaCounts, find
 from baton_operator.rollout.routers import RouterCounts, UpgradeStep, plan_upgrade
@@ -23,12 +23,10 @@ _BUDGET = "PodDisruptionBudget"
 
 
 class PoolSync:
-    def __init__(
-        self, kube: KubeClient, owned: OwnedObjects, pool: PoolRef, spec: PoolSpec, settings: OperatorSettings
-    ):
-        self._kube, self._owned, self._pool, self._spec, self._settings = kube, owned, pool, spec, settings
+    def __init__(self, owned: OwnedObjects, spec: PoolSpec, settings: OperatorSettings) -> None:
+        self._owned, self._pool, self._spec, self._settings = owned, owned.pool, spec, settings
         self.revision = render.revision_of(spec, settings)
-        secret = owned.get("Secret", pool.token_secret) or {}
+        secret = owned.get("Secret", owned.pool.token_secret) or {}
         self.token: str = secret.get("data", {}).get(pods.TOKEN_KEY) or _new_token()  # in base64
 
     def run(self, desired: Counts) -> ConditionReason | None:
@@ -93,7 +91,7 @@ class PoolSync:
         workers = self._spec.workers(role)
         if not (workers.template or workers.resources) or self._owned.live(wanted):
             return None
-        return _try(lambda each: self._kube.apply(each, None, dry_run=True), wanted)
+        return _try(lambda each: self._owned.kube.apply(each, None, dry_run=True), wanted)
 
     def _check_image(self, wanted: Object) -> ConditionReason | None:
         """An image that an earlier release's workers run is outdated. Only the operator's own may reuse its tag."""
@@ -125,7 +123,7 @@ class PoolSync:
 
     def _sync_budgets(self, budgets: list[Object], deployments: list[Object]) -> Iterator[ConditionReason | None]:
         """A user's own disruption budget replaces the pool's, since a pod under two budgets can never be evicted."""
-        owned, theirs = self._owned, self._kube.find(_BUDGET, self._pool.namespace, f"!{objects.POOL_LABEL}")
+        owned, theirs = self._owned, self._owned.kube.find(_BUDGET, self._pool.namespace, f"!{objects.POOL_LABEL}")
         for wanted, deployment in zip(budgets, deployments, strict=True):
             if owned.is_foreign(wanted):
                 continue
