@@ -1,7 +1,6 @@
 """The subcommands of `baton`. Each imports what it needs when it runs, so that the base install needs no torch."""
 
 import importlib.metadata
-import importlib.util
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,7 +12,7 @@ from baton.config.spec import ROLES, Role, is_in_redis
 from baton.protocol.wire import WORKER_PROTOCOL
 from baton.utils.errors import BatonError
 from baton_cli.local import parent_watch
-from baton_cli.server_setup import set_up_server
+from baton_cli.server_setup import require_engine, set_up_server
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -57,7 +56,7 @@ def up(
     """Run a pool as processes on this machine. With no argument, it serves a small model."""
     from baton_cli.local.up import run_pool
 
-    _require_engine()
+    require_engine()
     run_pool(model, file, set_up_server(ApiSettings, host=host, port=port))
 
 
@@ -74,7 +73,7 @@ def push(
     revision: Annotated[str, typer.Option(help="The hub's branch, tag or commit.")] = "main",
 ) -> None:
     """Store a model in Redis, from where workers start with no hub access."""
-    _require_engine()
+    require_engine()
     from tqdm import tqdm
 
     from baton.store.weights.checkpoint import read_checkpoint
@@ -106,7 +105,7 @@ def plan(
     from baton_cli.plan import LoadOptions, run_plan
 
     load = LoadOptions(trace, rate, prompt_tokens, answer_tokens)
-    run_plan(file, load, (first_token_ms, inter_token_ms), profile, out, _require_engine)
+    run_plan(file, load, first_token_ms, inter_token_ms, profile, out)
 
 
 @app.command()
@@ -174,13 +173,8 @@ def _run_worker(role: Role, settings: WorkerSettings) -> None:
     from baton.store.weights.source import download
     from baton.worker.frontend.server import run_worker
 
-    _require_engine()
+    require_engine()
     listener = parent_watch.listener(settings)
     if sys.stderr.isatty():
         download(settings.model, settings.model_revision)
     run_worker(role, f"baton_{role}", settings, listener)
-
-
-def _require_engine() -> None:
-    if not all(map(importlib.util.find_spec, ["torch", "safetensors", "numpy"])):
-        raise BatonError("This install cannot run a model. Install Baton with its [cpu] or [cuda] extra.")

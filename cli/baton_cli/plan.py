@@ -13,6 +13,7 @@ from baton.config.spec import PoolSpec, TargetsSpec
 from baton.utils.errors import BatonError
 from baton.utils.parsing import MAX_YAML_BYTES, read_text
 from baton_cli.profiling.profiler import measure
+from baton_cli.server_setup import require_engine
 from baton_sim.planner.output import report
 from baton_sim.planner.output.manifest import changes_for, rewritten
 from baton_sim.planner.parallel_search import find_plan
@@ -22,7 +23,6 @@ from baton_sim.planner.workload import LatencyEstimator, Workload, busiest, stea
 
 MANIFEST, PROFILE, PLOT = "pool.yaml", "profile.json", "plan.svg"
 RATES = 0.001, 100_000
-_Targets = tuple[int | None, int | None]  # TTFT and ITL, in milliseconds
 
 
 class LoadOptions(NamedTuple):
@@ -32,10 +32,9 @@ class LoadOptions(NamedTuple):
     answer_tokens: int | None
 
 
-def run_plan(
-    file: Path, load: LoadOptions, targets: _Targets, saved: Path | None, out: Path, require_engine: Callable[[], None]
-) -> None:
-    spec = _with_targets(file, *targets)
+def run_plan(file: Path, load: LoadOptions, ttft: int | None, itl: int | None, saved: Path | None, out: Path) -> None:
+    """`ttft` and `itl` are targets in milliseconds, which replace the manifest's."""
+    spec = _with_targets(file, ttft, itl)
     if not file.is_file():
         raise BatonError(f"{file} must be a plain file, since the plan is written into a copy of it")
     text, sample = read_text(file, MAX_YAML_BYTES), _read_workload(*load)

@@ -1,5 +1,6 @@
 """What every server command does first: it checks the environment, loads its settings and sets up the process."""
 
+import importlib.util
 import logging
 import os
 import re
@@ -45,6 +46,11 @@ def set_up_server(kind: type[Settings], **flags: Any) -> Settings:
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (1 << 16 if hard == resource.RLIM_INFINITY else hard, hard))
     return settings
+
+
+def require_engine() -> None:
+    if not all(map(importlib.util.find_spec, ["torch", "safetensors", "numpy"])):
+        raise BatonError("This install cannot run a model. Install Baton with its [cpu] or [cuda] extra.")
 
 
 def refuse_misspelt_settings(environment: Mapping[str, str]) -> None:

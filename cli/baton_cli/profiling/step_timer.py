@@ -36,10 +36,10 @@ from baton.worker.tensor_parallel.leader import RankLeader
 from baton_sim.planner.fitting import ProbeLimits, StepShape, fit, probes
 from baton_sim.planner.profile import WorkerProfile
 
-ROUNDS = 3  # Each times every step, so that a slow spell of the machine touches them all alike.
-_LEAST_SECONDS, _MOST_REPEATS = 0.1, 8  # of one step in one round
+ROUNDS = 3  # Each round times every step, so that a passing slowdown of the machine affects all steps alike.
+_MIN_SECONDS, _MAX_REPEATS = 0.1, 8  # of one step in one round
 _WRITE_BYTES = 32 << 20
-_LEAST_CONTEXT_TOKENS = 64
+_MIN_CONTEXT_TOKENS = 64
 
 
 class StepTimer:
@@ -48,7 +48,7 @@ class StepTimer:
         self._random = random.Random(0)
 
     def fill(self, tokens: int, chunk: int) -> None:
-        """Untouched memory is quicker to read than KV on a CPU, and may hold anything on a GPU."""
+        """Write to the KV pool first: untouched memory is too quick to read on a CPU, and may hold NaN on a GPU."""
         runner, layout = self._runner, self._runner.layout
         if not runner.pool.is_cuda:
             runner.pool[:, : layout.pool_pages(tokens)].view(torch.uint8).zero_()
@@ -64,7 +64,7 @@ class StepTimer:
         plans = chain([first], repeat(again))  # The runner keeps the block tables, as it does for the engine.
         pending = self._steps.launch(next(plans)) if overlap else None
         ends = [] if overlap else [time.perf_counter()]
-        while len(ends) < 2 or (len(ends) <= _MOST_REPEATS and ends[-1] - ends[0] < _LEAST_SECONDS):
+        while len(ends) < 2 or (len(ends) <= _MAX_REPEATS and ends[-1] - ends[0] < _MIN_SECONDS):
             launched = self._steps.launch(next(plans))
             (pending or launched)()
             pending = launched if overlap else None
@@ -76,12 +76,11 @@ class StepTimer:
     def _plan(self, probe: StepShape) -> StepPlan:
         shapes = [(probe.context, 1, True)] * probe.streams + [(*chunk, False) for chunk in probe.chunks]
         pages = count()
-        return StepPlan(
-            [
-                self._segment(number, start, length, pages, samples)
-                for number, (start, length, samples) in enumerate(shapes)
-            ]
-        )
+        segments = [
+            self._segment(number, start, length, pages, samples)
+            for number, (start, length, samples) in enumerate(shapes)
+        ]
+        return StepPlan(segments)
 
     def _segment(self, number: int, start: int, length: int, pages: Iterator[int], samples: bool = False) -> Segment:
         runner, layout = self._runner, self._runner.layout
@@ -91,26 +90,24 @@ class StepTimer:
             for window in layout.window_pages
         ]
         params = SequenceParams(SamplingParams(seed=number))
-        return Segment(number, start, self._tokens(length), tables, samples, params=params)
-
-    def _tokens(self, length: int) -> list[int]:
-        """Of every kind, since a mixture of experts reads only the weights that they choose."""
-        return self._random.choices(range(self._vocabulary), k=length)
+        # The tokens vary, since an MoE layer reads only the experts that they are routed to.
+        tokens = self._random.choices(range(self._vocabulary), k=length)
+        return Segment(number, start, tokens, tables, samples, params=params)
 
 
 def _profile(settings: WorkerSettings, card: ModelCard, runner: ModelRunner, steps: StepRunner) -> WorkerProfile:
     layout, on_gpu = runner.layout, runner.pool.is_cuda
-    if card.context_tokens < _LEAST_CONTEXT_TOKENS or "generate" not in card.tasks:
-        raise BatonError(f"it must write answers, and have a context of {_LEAST_CONTEXT_TOKENS} tokens or more")
+    if card.context_tokens < _MIN_CONTEXT_TOKENS or "generate" not in card.tasks:
+        raise BatonError(f"it must write answers, and have a context of {_MIN_CONTEXT_TOKENS} tokens or more")
     cores = settings.threads or int(cpu_limit())
     if not on_gpu and cores > max(cpu_limit(), settings.tensor_parallel):
         raise BatonError(f"it would have {cores} cores, and this machine has {cpu_limit():g}")
     timer, kv_tokens = StepTimer(runner, steps, card.vocab_size), layout.pool_tokens(runner.pages)
     context_tokens, windows = min(card.context_tokens, kv_tokens), tuple(group.window for group in layout.groups)
-    reach = ProbeLimits.of(on_gpu, context_tokens, kv_tokens, runner.max_batch_tokens, settings.max_requests)
+    limits = ProbeLimits.of(on_gpu, context_tokens, kv_tokens, runner.max_batch_tokens, settings.max_requests)
     with tqdm(desc="Measuring a worker", total=ROUNDS + 1, unit="round", leave=False, disable=None) as bar:
-        timer.fill(reach.tokens, min(runner.max_batch_tokens, context_tokens - 1))
-        chosen = probes(reach, lambda probe: min(timer.time(probe)))
+        timer.fill(limits.tokens, min(runner.max_batch_tokens, context_tokens - 1))
+        chosen = probes(limits, lambda probe: min(timer.time(probe)))
         rounds = []
         for _ in range(ROUNDS):
             bar.update()
@@ -128,7 +125,7 @@ def _profile(settings: WorkerSettings, card: ModelCard, runner: ModelRunner, ste
         sliding_windows=windows if any(windows) else msgspec.UNSET,
         write_seconds=round(write_seconds, 6),
         write_bytes_per_second=round(write_rate),
-        **fit(reach, rounds, windows)._asdict(),
+        **fit(limits, rounds, windows)._asdict(),
     )
 
 
