@@ -6,8 +6,7 @@ from typing import Literal
 from msgspec import structs
 
 from baton.protocol.admin import AdminState, MemoryTag
-from baton_sim.cluster import Cluster
-from baton_sim.router import MACHINE as ROUTER
+from baton_sim.cluster import ROUTER, Cluster
 from baton_sim.workers.process import FINGERPRINT
 
 _POLL_SECONDS = 0.5

@@ -7,7 +7,7 @@ from typing import NoReturn
 from baton.protocol.job import Admitted, Event, Failed, Job, PromptLogprobs, Tokens
 from baton.protocol.output_queue import OutputQueue
 from baton.utils.queue_time import QueueTimeTracker
-from baton_sim.router import Router
+from baton_sim.cluster import Router
 from baton_sim.workers.memory import InvariantViolation
 from baton_sim.workers.model import reference, score_of
 
@@ -22,13 +22,13 @@ class ClientBehavior:
 
 
 class Client:
-    def __init__(self, router: Router, job: Job, habits: ClientBehavior, at_end: Callable[["Client"], None]) -> None:
+    def __init__(self, router: Router, job: Job, behavior: ClientBehavior, at_end: Callable[["Client"], None]) -> None:
         self.job = job
         self.waits_since = now = router.network.clock.now  # its arrival, or that of its last token
         self.outcome: str | None = None  # "finished", "left", or an error's code
         self._router = router
         self._clock = router.network.clock
-        self._behavior = habits
+        self._behavior = behavior
         self._on_end = at_end
         self._expected = [list(reference(job, choice)) for choice in range(len(job.choices))]
         self._read: dict[int, list[int]] = {choice: [] for choice in range(len(job.choices))}  # of the open ones
@@ -39,8 +39,8 @@ class Client:
         early, self.request.events = self.request.events, _ObservedQueue(self._on_event)
         for event in early:
             self.request.events.put(event)
-        if habits.leaves_after is not None:
-            router.thread.after(habits.leaves_after, self._end, "left")
+        if behavior.leaves_after is not None:
+            router.thread.after(behavior.leaves_after, self._end, "left")
 
     def _on_event(self, event: Event) -> bool:
         if self.outcome:

@@ -4,8 +4,7 @@ import random
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from baton_sim.cluster import Cluster
-from baton_sim.router import MACHINE as ROUTER
+from baton_sim.cluster import ROUTER, Cluster
 from baton_sim.workers.process import WorkerProcessState
 from baton_sim.workers.writes import ORPHAN_SECONDS, SimulatedWrite
 

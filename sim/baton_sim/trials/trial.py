@@ -127,9 +127,9 @@ class _Trial:
     def _leftovers(self, with_quarantine: bool) -> str:
         if with_quarantine and self.cluster.world.writes_in_flight:
             return "a WRITE has yet to land or be lost"
-        for member in self.cluster.router.dispatcher.registry.workers:
-            if member.calls or member.choices or member.usage.total or member.prefill_tokens:
-                return f"the router still counts work on {member.status.id}"
+        for connected in self.cluster.router.dispatcher.registry.workers:
+            if connected.calls or connected.choices or connected.usage.total or connected.prefill_tokens:
+                return f"the router still counts work on {connected.status.id}"
         for worker in self.cluster.workers.values():
             pages, load, rooms = worker.process.pool.counts(), worker.load, worker.rooms.open_rooms()
             left = worker.jobs or load.running or load.waiting or pages.in_use
