@@ -147,7 +147,7 @@ def test_unauthenticated_connections_are_bounded_and_a_receiver_that_is_in_is_se
 @pytest.mark.skipif("nixl" not in TRANSPORTS, reason="needs NIXL")
 def test_a_sender_drops_the_nixl_agent_of_a_receiver_that_has_left():
     with SenderEnd("nixl") as sender, ReceiverEnd("nixl") as receiver:
-        agent, nixl = sender.transport._agent, sender.transport._nixl
+        agent, nixl = sender.transport.agent, sender.transport.bindings
         name = agent.loadRemoteMD(msgspec.msgpack.decode(receiver.transport.endpoint())["metadata"])
 
         def known():

@@ -44,7 +44,7 @@ class NixlTransport:
         # UCX would wait minutes for a peer that is out of reach, holding the lock that every other peer's WRITEs need.
         os.environ.setdefault("UCX_TCP_CONN_NB", "y")
         # NIXL's Python wrapper fixes the progress thread's delay at 0, which spins a whole core when idle.
-        self._nixl = nixl = importlib.import_module(f"{variant}._bindings")
+        self.bindings = nixl = importlib.import_module(f"{variant}._bindings")
         config = nixl.nixlAgentConfig()
         # A sender makes progress as it polls. A thread beside it would only contend, which over TCP costs a third.
         config.useProgThread = receives
@@ -54,94 +54,76 @@ class NixlTransport:
         try:
             with _as_transfer_error():
                 # NIXL refuses a restarted peer under its old name.
-                self._agent = nixl.nixlAgent(f"baton-{secrets.token_hex(8)}", config)
-                self._agent.createBackend(backend.upper(), {})
+                self.agent = nixl.nixlAgent(f"baton-{secrets.token_hex(8)}", config)
+                self.agent.createBackend(backend.upper(), {})
             self.attach(memory)
         except TransferError as error:
             advice = (rdma.active_ports() and rdma.locked_memory_advice(memory.size)) or ""
             raise BatonError(f"NIXL cannot use its {backend} back end here: {error} {advice}".strip()) from None
-        self._activity = _ConcurrentWrites()
+        self.writing: set[_NixlWriter] = set()  # This and the next tell a writer whether it wrote alone.
+        self.latest_writer: _NixlWriter | None = None
         listeners = procfs.listeners() - others
-        self._ports = [port for _, port in listeners]
+        self.ports = [port for _, port in listeners]
         self.network_listeners = sorted(each for each in listeners if not is_loopback(each[0]))
         self.retransmits = bool(self.network_listeners)
 
     def attach(self, memory: KVMemory) -> None:
         with _as_transfer_error():
-            self._agent.registerMem(self._region(memory))
-        self._memory = memory  # registered, so it must not be collected
+            self.agent.registerMem(self._region(memory))
+        self.memory = memory  # registered, so it must not be collected
 
     def detach(self) -> None:
         with _as_transfer_error():
-            self._agent.deregisterMem(self._region(self._memory))
-        del self._memory
+            self.agent.deregisterMem(self._region(self.memory))
+        del self.memory
 
     def _region(self, memory: KVMemory) -> Any:
         region = (memory.address, memory.size, memory.gpu or 0, "")
-        return self._nixl.nixlRegDList(_segment(self._nixl, memory.gpu), [region])
+        return self.bindings.nixlRegDList(_segment(self.bindings, memory.gpu), [region])
 
     def endpoint(self) -> bytes:
-        memory = self._memory
+        memory = self.memory
         return msgspec.msgpack.encode(
-            _Endpoint(self._agent.getLocalMD(), memory.address, memory.gpu, procfs.machine_id(), self._ports)
+            _Endpoint(self.agent.getLocalMD(), memory.address, memory.gpu, procfs.machine_id(), self.ports)
         )
 
     def connect(self, host: str, endpoint: bytes, link: str = "") -> "_NixlWriter":
         with _as_transfer_error():
             target = msgspec.msgpack.decode(endpoint, type=_Endpoint)
-            return _NixlWriter(self._nixl, self._agent, self._memory, target, self._activity, self._ports)
+            return _NixlWriter(self, target)
 
     def disconnect(self, link: str) -> None:
         """A NIXL WRITE is one-sided, so its target cannot stop it."""
 
 
-class _ConcurrentWrites:
-    """Tells a writer whether another wrote at the same time."""
-
-    def __init__(self) -> None:
-        self.busy: set[object] = set()
-        self.latest: object = None  # the last to start a WRITE
-
-
 class _NixlWriter:
     transport = "nixl"
 
-    def __init__(
-        self,
-        nixl: Any,
-        agent: Any,
-        source: KVMemory,
-        target: _Endpoint,
-        activity: _ConcurrentWrites,
-        own_ports: list[int],
-    ) -> None:
+    def __init__(self, source: NixlTransport, target: _Endpoint) -> None:
         self.path: TransferPath | None = None
-        self._ports = own_ports, target.ports
-        self._nixl, self._agent, self._target = nixl, agent, target
-        self._source = source.address, source.gpu  # A reference to the memory would keep it from being freed.
-        self._peer = agent.loadRemoteMD(target.metadata)
-        self._activity = activity
+        self._source, self._target = source, target
+        self._peer = source.agent.loadRemoteMD(target.metadata)
         self._writes = 0
 
     def write(self, spans: list[CopyRange]) -> None:
         self._writes += 1
-        activity = self._activity
-        activity.busy.add(self)
-        activity.latest, alone = self, len(activity.busy) == 1
+        source, ports = self._source, (self._source.ports, self._target.ports)
+        source.writing.add(self)
+        source.latest_writer, alone = self, len(source.writing) == 1
         try:
-            before = path_probe.TrafficCounters.read(*self._ports) if path_probe.is_due(self._writes) else None
+            before = path_probe.TrafficCounters.read(*ports) if path_probe.is_due(self._writes) else None
             self._post(spans)
             if before:
                 size, same_machine = sum(span.length for span in spans), self._target.machine == procfs.machine_id()
-                path = path_probe.path_taken(size, before, path_probe.TrafficCounters.read(*self._ports), same_machine)
+                path = path_probe.path_taken(size, before, path_probe.TrafficCounters.read(*ports), same_machine)
                 # The bytes on TCP may have been another peer's.
-                if path != "tcp" or not self.path or (alone and activity.latest is self):
+                if path != "tcp" or not self.path or (alone and source.latest_writer is self):
                     self.path = path
         finally:
-            activity.busy.discard(self)
+            source.writing.discard(self)
 
     def _post(self, spans: list[CopyRange]) -> None:
-        nixl, agent = self._nixl, self._agent
+        nixl, agent = self._source.bindings, self._source.agent
         with _as_transfer_error():
             sources, targets = self._descriptors(spans)
             # Never READ: over TCP, a reader's death can crash the process that it reads from.
@@ -159,18 +141,14 @@ class _NixlWriter:
     def close(self) -> None:
         # NIXL may have dropped a dead peer already.
         with suppress(TransferError), _as_transfer_error():
-            self._agent.invalidateRemoteMD(self._peer)
+            self._source.agent.invalidateRemoteMD(self._peer)
 
     def _descriptors(self, spans: list[CopyRange]) -> tuple[Any, Any]:
-        def listed(gpu: int | None, described: list[tuple[int, int, int]]) -> Any:
-            return self._nixl.nixlXferDList(_segment(self._nixl, gpu), described)
-
-        ours, our_gpu = self._source
-        theirs, their_gpu = self._target.address, self._target.gpu
-        return (
-            listed(our_gpu, [(ours + span.source, span.length, our_gpu or 0) for span in spans]),
-            listed(their_gpu, [(theirs + span.target, span.length, their_gpu or 0) for span in spans]),
-        )
+        nixl, ours, theirs = self._source.bindings, self._source.memory, self._target
+        sources = [(ours.address + span.source, span.length, ours.gpu or 0) for span in spans]
+        targets = [(theirs.address + span.target, span.length, theirs.gpu or 0) for span in spans]
+        listed = nixl.nixlXferDList
+        return listed(_segment(nixl, ours.gpu), sources), listed(_segment(nixl, theirs.gpu), targets)
 
 
 def _segment(nixl: Any, gpu: int | None) -> Any:
