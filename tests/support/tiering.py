@@ -18,7 +18,7 @@ from baton.protocol.job import Admitted, Job, Tokens
 from baton.protocol.step_cost import StepCostModel
 from baton.protocol.wire import Dispatch
 from baton.store.kv.chunks import StoreError
-from baton.worker.core.engine_core import EngineComponents, EngineCore
+from baton.worker.core.engine_core import EngineCore
 from baton_decode.connector import DecodeConnector
 from tests.support.steps import GREEDY
 
@@ -56,8 +56,16 @@ class Tiered:
         self.tiers = TierManager(inbox, layout, pool, PoolChunkCopier(runner.pool), [tier, *slower], TierChanges())
         limits = SchedulerConfig(layout.page_size, 1024, 512, 8)
         self.scheduler = Scheduler(pool, limits, b"", step_cost=self._pace, on_cached=self.tiers.store)
-        parts = EngineComponents(connector=connector(self.scheduler, inbox), tiers=self.tiers)
-        self.engine = EngineCore(self.scheduler, self, self._publish, inbox, layout, parts, overlap)
+        self.engine = EngineCore(
+            self.scheduler,
+            self,
+            self._publish,
+            inbox,
+            layout,
+            connector(self.scheduler, inbox),
+            tiers=self.tiers,
+            overlap=overlap,
+        )
         self.events, self.segments = [], []
         self.before_launch = lambda plan: None
         self._runner = weakref.proxy(runner)  # the tiers' threads never end

@@ -11,7 +11,7 @@ from baton.engine.scheduler.scheduler import Scheduler, SchedulerConfig
 from baton.protocol.job import Admitted, Failed, Job
 from baton.protocol.kv_cache_spec import KVCacheSpec
 from baton.protocol.wire import Dispatch, PageCounts
-from baton.worker.core.engine_core import EngineComponents, EngineCore
+from baton.worker.core.engine_core import EngineCore
 from baton_prefill.connector import PrefillConnector
 
 LAYOUT = KVCacheSpec(layers=1, kv_heads=1, head_size=1, page_size=2, dtype="float32")
@@ -24,8 +24,10 @@ class Prefill:
         runner = mock.Mock(launch=lambda plan, hooks: lambda: StepResult([[] for _ in plan.segments]))
         scheduler = Scheduler(self.pool, SchedulerConfig(LAYOUT.page_size, 20, 20, 8), b"")
         open_rooms, inbox = mock.Mock(return_value=self.rooms), Inbox()
-        parts = EngineComponents(connector=PrefillConnector(scheduler, inbox, LAYOUT, open_rooms))
-        self.engine = EngineCore(scheduler, runner, lambda events, _: self.events.extend(events), inbox, LAYOUT, parts)
+        connector = PrefillConnector(scheduler, inbox, LAYOUT, open_rooms)
+        self.engine = EngineCore(
+            scheduler, runner, lambda events, _: self.events.extend(events), inbox, LAYOUT, connector
+        )
         (self.effects,) = open_rooms.call_args.args
 
     def open_room(self, name, prompt):

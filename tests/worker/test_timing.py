@@ -11,7 +11,7 @@ from baton.engine.scheduler.scheduler import Scheduler, SchedulerConfig
 from baton.protocol.job import Job
 from baton.protocol.wire import Dispatch
 from baton.telemetry.stages import PROMPT_DONE, TRUNCATED, unpack
-from baton.worker.core.engine_core import EngineComponents, EngineCore
+from baton.worker.core.engine_core import EngineCore
 from baton.worker.core.timing import MAX_FINE_STAGES, StageTimer
 from baton.worker.ipc import Submit
 from baton_decode.connector import DecodeConnector
@@ -44,10 +44,10 @@ class Device:
 
 def timed_engine(device, chunk, min_tokens, on_gpu, reports, connector=DecodeConnector):
     scheduler, inbox = Scheduler(PagePool(256), SchedulerConfig(16, 4096, chunk, 8), b""), Inbox()
-    parts = EngineComponents(
-        connector=connector(scheduler, inbox), timer=StageTimer(reports.append, min_tokens, on_gpu)
+    timer = StageTimer(reports.append, min_tokens, on_gpu)
+    return EngineCore(
+        scheduler, device, lambda *_: None, inbox, None, connector(scheduler, inbox), timer=timer, overlap=on_gpu
     )
-    return EngineCore(scheduler, device, lambda *_: None, inbox, None, parts, on_gpu)
 
 
 def run(device, tokens, chunk, on_gpu, timed=True):

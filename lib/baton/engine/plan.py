@@ -87,7 +87,9 @@ Wait = Callable[[], None]
 """Blocks until work that was launched has really finished. Any thread may call it."""
 
 
-class LayerHooks(Protocol):
+class LayerHooks:
+    """What the runner calls around each layer of a step. By default they do nothing."""
+
     def before_layer(self, layer: int) -> None:
         """Called before the layer reads its pages."""
 

@@ -7,30 +7,26 @@ from typing import Protocol
 from msgspec import structs
 
 from baton.engine.loop import Inbox
-from baton.engine.plan import StepPlan
 from baton.engine.scheduler.scheduler import Scheduler
 from baton.engine.scheduler.sequence import Sequence
 from baton.protocol.job import Failed, KVTransferred, PrefilledLocally
 from baton.protocol.wire import Dispatch
 from baton.transfer.messages import Join, prompt_digest
 from baton.transfer.receiver import ReceiverCallbacks
+from baton.worker.core.connector import KVConnector, PeerConnections
 
 Address = tuple[str, int]
 
 
-class RoomClientInterface(Protocol):
+class RoomClientInterface(PeerConnections, Protocol):
     """The RoomClient, or the simulator's. It has a KVReceiver for each prefill worker's address."""
 
     def join(self, address: Address, join: Join) -> None: ...
 
     def abort(self, address: Address, join_id: int) -> None: ...
 
-    def disconnect(self) -> None: ...
 
-    def reconnect(self, fingerprint: str) -> None: ...
-
-
-class DecodeConnector:
+class DecodeConnector(KVConnector):
     def __init__(
         self,
         scheduler: Scheduler,
@@ -42,7 +38,7 @@ class DecodeConnector:
         self._receiving: dict[int, Sequence] = {}  # by join id, which is the sequence's number
         self._quarantined: dict[int, list[int]] = {}  # likewise
         calls = (partial(inbox.call_soon, call) for call in (self._finish, self._quarantine, self._release))
-        self._rooms = open_rooms(ReceiverCallbacks(*calls)) if open_rooms else None
+        self.rooms: RoomClientInterface | None = open_rooms(ReceiverCallbacks(*calls)) if open_rooms else None
 
     def add_request(self, dispatch: Dispatch) -> Sequence:
         remote = dispatch.bootstrap_room is not None
@@ -55,7 +51,7 @@ class DecodeConnector:
             self._scheduler.compute_locally(sequence)
             self._scheduler.emit(sequence, PrefilledLocally())
             return
-        assert self._rooms
+        assert self.rooms
         self._scheduler.wait(sequence, "remote_kv")
         self._scheduler.hold(sequence)
         self._receiving[sequence.number] = sequence
@@ -71,25 +67,11 @@ class DecodeConnector:
             pages=[page for group in groups for page in group.between(group.cached_end, end_page)],
             wait_seconds=dispatch.wait_seconds,
         )
-        self._rooms.join(_bootstrap_address(dispatch), join)
-
-    def layer_hooks(self, plan: StepPlan) -> None:
-        return None
+        self.rooms.join(_bootstrap_address(dispatch), join)
 
     def request_finished(self, sequence: Sequence, dispatch: Dispatch) -> None:
-        if self._rooms and sequence.number in self._receiving:
-            self._rooms.abort(_bootstrap_address(dispatch), sequence.number)
-
-    def reject_rooms(self, rooms: list[int], failure: Failed, wait_seconds: float) -> None:
-        pass  # Only prefill runs a bootstrap server.
-
-    def disconnect(self) -> None:
-        if self._rooms:
-            self._rooms.disconnect()
-
-    def reconnect(self, fingerprint: str) -> None:
-        if self._rooms:
-            self._rooms.reconnect(fingerprint)
+        if self.rooms and sequence.number in self._receiving:
+            self.rooms.abort(_bootstrap_address(dispatch), sequence.number)
 
     # The receiver's callbacks: `_finish` unless the join was aborted, perhaps `_quarantine`, and last `_release`.
 

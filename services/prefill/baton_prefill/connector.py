@@ -1,6 +1,6 @@
 """Prefill's KV connector: it computes a prompt once decode has joined its room, and sends each layer as it finishes."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,9 +14,10 @@ from baton.protocol.kv_cache_spec import KVCacheSpec
 from baton.protocol.wire import Dispatch
 from baton.transfer.messages import prompt_digest
 from baton.transfer.sender import KVSender, PageRange, SenderCallbacks, SendRequest
+from baton.worker.core.connector import KVConnector, PeerConnections
 
 
-class RoomServerBase(ABC):
+class RoomServerBase(PeerConnections):
     """Passes the engine thread's calls to a KVSender on the room loop. RoomServer and the simulator add the I/O."""
 
     def __init__(self, sender: KVSender, call_soon: Callable[..., object], now: Callable[[], float]) -> None:
@@ -38,12 +39,6 @@ class RoomServerBase(ABC):
     def send_layers(self, layers: range, final: list[PageRange], written: Wait | None = None) -> None:
         """Returns at once. If `written` is given, the pages are read only after it has returned."""
 
-    @abstractmethod
-    def disconnect(self) -> None: ...
-
-    @abstractmethod
-    def reconnect(self, fingerprint: str) -> None: ...
-
 
 @dataclass
 class _Transfer:
@@ -52,7 +47,7 @@ class _Transfer:
     closed: bool = False  # The job was closed, so its outcome is not reported.
 
 
-class PrefillConnector:
+class PrefillConnector(KVConnector):
     def __init__(
         self,
         scheduler: Scheduler,
@@ -66,44 +61,39 @@ class PrefillConnector:
         self._group_of_layer = [group for group, _ in layout.places]
         self._transfers: dict[int, _Transfer] = {}  # by offer id, which is the sequence's number
         calls = (self._start, self._finish, self._quarantine, self._release)
-        self._rooms = open_rooms(SenderCallbacks(*(partial(self._inbox.call_soon, call) for call in calls)))
+        callbacks = SenderCallbacks(*(partial(self._inbox.call_soon, call) for call in calls))
+        self.rooms: RoomServerBase = open_rooms(callbacks)
 
     def add_request(self, dispatch: Dispatch) -> Sequence:
         assert dispatch.bootstrap_room is not None
-        sequence = self._scheduler.add(dispatch.job, generate=False, send_logprobs=self._rooms.send_logprobs)
+        sequence = self._scheduler.add(dispatch.job, generate=False, send_logprobs=self.rooms.send_logprobs)
         # Prefill takes pages only after decode has, so the two cannot deadlock over pages.
         self._scheduler.wait(sequence, "join")
         self._scheduler.hold(sequence)
         self._transfers[sequence.number] = _Transfer(sequence)
         tokens, has_logprobs = len(sequence.tokens), bool(sequence.prompt_logprob_rows)
         offer = SendRequest(sequence.number, dispatch.bootstrap_room, prompt_digest(dispatch.job), tokens, has_logprobs)
-        self._rooms.offer(offer, dispatch.wait_seconds)
+        self.rooms.offer(offer, dispatch.wait_seconds)
         return sequence
 
     def update_state_after_alloc(self, sequence: Sequence, dispatch: Dispatch) -> None:
         if cached := self._final_pages(sequence.number, sequence.computed):
-            self._rooms.send_layers(range(self._layout.layers), cached)
+            self.rooms.send_layers(range(self._layout.layers), cached)
 
     def layer_hooks(self, plan: StepPlan) -> LayerHooks | None:
         by_group: list[list[PageRange]] = [[] for _ in self._layout.groups]
         for segment in plan.segments:
             for pages in self._final_pages(segment.sequence, segment.start + len(segment.tokens)):
                 by_group[pages.group].append(pages)
-        return _SendEachLayer(self._rooms, [by_group[group] for group in self._group_of_layer])
+        return _SendEachLayer(self.rooms, [by_group[group] for group in self._group_of_layer])
 
     def request_finished(self, sequence: Sequence, dispatch: Dispatch) -> None:
         if transfer := self._transfers.get(sequence.number):
             transfer.closed = True
-            self._rooms.withdraw(sequence.number)
+            self.rooms.withdraw(sequence.number)
 
     def reject_rooms(self, rooms: list[int], failure: Failed, wait_seconds: float) -> None:
-        self._rooms.reject(rooms, failure, wait_seconds)
-
-    def disconnect(self) -> None:
-        self._rooms.disconnect()
-
-    def reconnect(self, fingerprint: str) -> None:
-        self._rooms.reconnect(fingerprint)
+        self.rooms.reject(rooms, failure, wait_seconds)
 
     def _final_pages(self, number: int, length: int) -> list[PageRange]:
         """The pages that become final once `length` tokens are computed. A partial page is final only at the end."""
@@ -140,12 +130,9 @@ class PrefillConnector:
 
 
 @dataclass
-class _SendEachLayer:
+class _SendEachLayer(LayerHooks):
     rooms: RoomServerBase
     pages: list[list[PageRange]]  # by layer
-
-    def before_layer(self, layer: int) -> None:
-        pass
 
     def after_layer(self, layer: int, written: Wait) -> None:
         self.rooms.send_layers(range(layer, layer + 1), self.pages[layer], written)

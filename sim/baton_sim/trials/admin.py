@@ -51,7 +51,7 @@ class SimulatedAdmin:
         self.replaced_adapters += 1
         self._cluster.world.adapters[change.name] = change.digest
         for worker in self._cluster.workers.values():
-            worker.process.rooms.after(self._network.rng.random() ** 4 * _ADAPTER_POLL_SECONDS, worker.adapters.refresh)
+            worker.process.rooms.after(self._network.rng.random() ** 4 * _ADAPTER_POLL_SECONDS, worker.refresh_adapters)
 
     def _send_state(self) -> None:
         for connected in self._dispatcher.registry.workers:

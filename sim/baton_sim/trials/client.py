@@ -9,7 +9,7 @@ from baton.protocol.output_queue import OutputQueue
 from baton.utils.queue_time import QueueTimeTracker
 from baton_sim.cluster import Router
 from baton_sim.workers.memory import InvariantViolation
-from baton_sim.workers.model import reference, score_of
+from baton_sim.workers.model import logprob_of, reference
 
 MAX_UNREAD_EVENTS = 3  # The real limit is longer than any simulated answer, so it would never pause one.
 
@@ -72,7 +72,7 @@ class Client:
             self._admitted = True
         elif isinstance(event, PromptLogprobs):
             prompt, first, self._awaits_logprobs = tuple(self.job.prompt), self._awaits_logprobs, None
-            if not first or event.scores != [score_of(prompt[: at + 1]) for at in range(first, len(prompt))]:
+            if not first or event.scores != [logprob_of(prompt[: at + 1]) for at in range(first, len(prompt))]:
                 self._violation("got wrong logprobs for its prompt, or got them twice")
         elif isinstance(event, Tokens):
             if not self._admitted or self._awaits_logprobs:
@@ -90,7 +90,7 @@ class Client:
         if read != expected[: len(read)] or bool(event.finish) != (read == expected):
             self._violation(f"has {read} with finish {event.finish} for choice {choice}, and should get {expected}")
         if self.job.logprobs is not None and event.tokens:
-            scores = [score_of((*self.job.prompt, *read[: at + 1])) for at in range(before, len(read))]
+            scores = [logprob_of((*self.job.prompt, *read[: at + 1])) for at in range(before, len(read))]
             if event.scores != scores:
                 self._violation("got wrong scores")
         if event.finish or len(read) >= self._behavior.stops.get(choice, len(expected)):

@@ -1,15 +1,14 @@
-"""A simulated worker's weights, KV pool and adapters, behind the real AdminHandler and LoRARefCounter."""
+"""A simulated worker's weights and KV pool, behind the real AdminHandler."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, cast
 
 from baton.config.settings import WorkerSettings
 from baton.protocol.admin import MemoryTag, sorted_tags
-from baton.protocol.wire import AdapterStatus
 from baton.worker.core.admin import AdminHandler
 from baton_sim.workers.memory import CheckedPool
 from baton_sim.workers.model import CheckedModel
-from baton_sim.workers.process import FINGERPRINT, WorkerProcessState
+from baton_sim.workers.process import FINGERPRINT
 
 if TYPE_CHECKING:
     from baton.store.weights.checkpoint import Checkpoint
@@ -18,7 +17,7 @@ SETTINGS = WorkerSettings.model_construct(model=FINGERPRINT)
 
 
 @dataclass(frozen=True)
-class _FakeWeights:
+class FakeWeights:
     """An adapter or a checkpoint. It is nothing but its digest."""
 
     digest: str
@@ -50,15 +49,4 @@ class SimulatedAdminHandler(AdminHandler):
     """A source of weights is their fingerprint."""
 
     def _open(self, source: str | None) -> "Checkpoint":
-        return cast("Checkpoint", _FakeWeights(source or FINGERPRINT))
-
-
-class SimulatedLoRARegistry:
-    def __init__(self, process: WorkerProcessState) -> None:
-        self._process = process
-        self.refresh()
-
-    def refresh(self) -> None:
-        digests = self._process.world.adapters
-        self.listed = {name: AdapterStatus(digest) for name, digest in digests.items()}
-        self._process.lora.update(cast(Any, map(_FakeWeights, digests.values())))
+        return cast("Checkpoint", FakeWeights(source or FINGERPRINT))

@@ -19,9 +19,7 @@ class KVProvenance(NamedTuple):
 
 
 Tokens = tuple[int, ...]
-Content = tuple[
-    KVProvenance | None, int, Tokens
-]  # whose KV it is, the model's layer, and the tokens up to the page's end
+Content = tuple[KVProvenance | None, int, Tokens]  # whose KV it is, the model's layer, and the tokens to the page's end
 
 GARBAGE: Content = None, -1, ()
 
@@ -56,7 +54,7 @@ class CheckedPool(UncheckedPool):
         super().__init__(pages, layout, batch_tokens, prefix_cache)
         self.contents: list[Content] = [GARBAGE] * (layout.pool_layers * pages)  # pool layer after pool layer
         self.lent: dict[int, int] = {}  # the join whose room may write to a page, until its commit
-        self.released = False  # its memory is
+        self.released = False  # whether an admin change has freed its memory
         self._tables: set[BlockTable] = set()
         self._quarantined_pages: set[int] = set()
 

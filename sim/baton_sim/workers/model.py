@@ -19,7 +19,7 @@ def next_token(context: Tokens, seed: int, choice: int) -> int:
     return hash((context, seed, choice)) % VOCABULARY
 
 
-def score_of(tokens: Tokens) -> LogprobEntry:
+def logprob_of(tokens: Tokens) -> LogprobEntry:
     """The logprob of the last token."""
     return LogprobEntry(-(hash(tokens) % 1000), [])
 
@@ -154,8 +154,8 @@ def _sample(segment: BatchSegment, context: Tokens, result: StepResult) -> None:
     for length in range(len(context) - segment.drafts, len(context) + segment.samples):
         tokens.append(next_token(context[:length], params.sampling.seed, params.choice))
         if params.top_logprobs is not None:
-            result.logprobs.setdefault(segment.sequence, []).append(score_of((*context[:length], tokens[-1])))
+            result.logprobs.setdefault(segment.sequence, []).append(logprob_of((*context[:length], tokens[-1])))
     result.tokens.append(tokens)
     if segment.prompt_logprobs:
         prefixes = [(*context[: segment.start + row + 1], token) for row, token in segment.prompt_logprobs]
-        result.prompt_logprobs[segment.sequence] = [score_of(each) for each in prefixes]
+        result.prompt_logprobs[segment.sequence] = [logprob_of(each) for each in prefixes]

@@ -110,5 +110,5 @@ class WorkerProcessState:
             self.lora.find(digest)
             self.world.tally["filled slots"] += 1
 
-    def _record_cache_event(self, name: bytes, cached: bool) -> None:
-        self.cache_changes[block_key(name)] = cached
+    def _record_cache_event(self, block_hash: bytes, cached: bool) -> None:
+        self.cache_changes[block_key(block_hash)] = cached

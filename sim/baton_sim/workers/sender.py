@@ -22,9 +22,7 @@ from baton_sim.network import Socket
 from baton_sim.workers.process import WorkerProcessState
 from baton_sim.workers.writes import SimulatedWrite
 
-SimulatedHello = tuple[
-    WorkerProcessState, int, PeerIdentity
-]  # the receiver, the number of its attempt, and what its Hello says
+SimulatedHello = tuple[WorkerProcessState, int, PeerIdentity]  # the receiver, its attempt and its identity
 
 
 @dataclass

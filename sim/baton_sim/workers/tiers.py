@@ -19,8 +19,8 @@ SHARED_CHUNKS = 24
 _EXPIRY_SECONDS = 0.5
 
 
-class _Memory:
-    """A ChunkMemory. In a chunk, the first word of each page is the number of its content."""
+class _ChunkCopier:
+    """In a chunk, the first word of each page is the number of its content."""
 
     def __init__(self, process: WorkerProcessState) -> None:
         assert isinstance(process.pool, CheckedPool)
@@ -116,17 +116,10 @@ class SimulatedTiers(TierManager):
             tiers.append(_HostTier(memory, chunk_bytes, config.layout.layers, lambda block_hash: None))
         if config.shared_tier:
             tiers.append(_SharedTier(process, chunk_bytes))
-        arguments = (
-            config.layout,
-            process.pool,
-            _Memory(process),
-            tiers,
-            TierChanges(),
-            self._count,
-            config.chunk_pages,
-            process.rooms.active_time,
+        copier, clock = _ChunkCopier(process), process.rooms.active_time
+        super().__init__(
+            inbox, config.layout, process.pool, copier, tiers, TierChanges(), self._count, config.chunk_pages, clock
         )
-        super().__init__(inbox, *arguments)
         self._expiring = False
 
     def wake(self) -> None:

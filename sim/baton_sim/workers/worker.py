@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
+from typing import Any, cast
 
 from msgspec import structs
 
@@ -17,6 +18,7 @@ from baton.protocol.job import Event, Failed
 from baton.protocol.model_card import ModelCard
 from baton.protocol.wire import (
     STATUS_INTERVAL_SECONDS,
+    AdapterStatus,
     CloseCall,
     Dispatch,
     Drained,
@@ -25,17 +27,15 @@ from baton.protocol.wire import (
     KVCacheEvents,
     WorkerStatus,
 )
-from baton.transfer.receiver import ReceiverCallbacks
-from baton.transfer.sender import SenderCallbacks
 from baton.utils.errors import ModelReplacedError
 from baton.worker.core.connector import KVConnector
-from baton.worker.core.engine_core import EngineComponents, EngineCore
+from baton.worker.core.engine_core import EngineCore
 from baton.worker.frontend.health import HealthMonitor
 from baton.worker.frontend.validation import check_dispatch
 from baton_decode.connector import DecodeConnector
 from baton_prefill.connector import PrefillConnector
 from baton_sim.network import Socket
-from baton_sim.workers.admin import SETTINGS, SimulatedAdminHandler, SimulatedLoRARegistry, SimulatedMemory
+from baton_sim.workers.admin import SETTINGS, FakeWeights, SimulatedAdminHandler, SimulatedMemory
 from baton_sim.workers.memory import CheckedPool
 from baton_sim.workers.model import VOCABULARY, CheckedModel
 from baton_sim.workers.process import FINGERPRINT, LINK_PORT, WorkerProcessState
@@ -62,14 +62,12 @@ class _WakingInbox(Inbox):
 
 
 class Worker:
-    rooms: SimulatedRoomServer | SimulatedRoomClient
-
     def __init__(self, process: WorkerProcessState, role: Role) -> None:
         self.process = process
         self.role: Role = role
         self.load = EngineLoad()
         self.given = self.state = AdminState()
-        self.adapters = SimulatedLoRARegistry(process)
+        self.refresh_adapters()
         self._changing = False  # whether its engine is applying an admin change
         self._drained: dict[Socket, int] = {}  # the generation that each link's router has finished its streams for
         self._tiers: SimulatedTiers | None = None
@@ -113,6 +111,11 @@ class Worker:
             if not paused:
                 self._apply_when_idle()
 
+    def refresh_adapters(self) -> None:
+        digests = self.process.world.adapters
+        self._adapters = {name: AdapterStatus(digest) for name, digest in digests.items()}
+        self.process.lora.update(cast(Any, map(FakeWeights, digests.values())))
+
     def drain(self) -> None:
         if self._drains_until is None:
             self._drains_until = self.process.clock.now + self.process.config.drain_seconds
@@ -135,24 +138,17 @@ class Worker:
             process.pool, config.limits, root, step_cost=config.step_cost, gates=gates, on_cached=on_cached
         )
         connector: KVConnector = (
-            PrefillConnector(scheduler, inbox, config.layout, self._open_room_server)
+            PrefillConnector(scheduler, inbox, config.layout, partial(SimulatedRoomServer, process))
             if self.role == "prefill"
-            else DecodeConnector(scheduler, inbox, self._open_room_client)
+            else DecodeConnector(scheduler, inbox, partial(SimulatedRoomClient, process))
         )
-        parts = EngineComponents(connector=connector, lora=process.lora, tiers=self._tiers)
+        self.rooms = cast("SimulatedRoomServer | SimulatedRoomClient", connector.rooms)
         publish = partial(process.from_engine, process.frontend, self._relay_outputs)
-        engine = EngineCore(scheduler, model, publish, inbox, config.layout, parts, config.overlap, lambda: model.now)
+        parts = scheduler, model, publish, inbox, config.layout, connector, process.lora
+        engine = EngineCore(*parts, tiers=self._tiers, overlap=config.overlap, clock=lambda: model.now)
         if isinstance(model, CheckedModel) and isinstance(process.pool, CheckedPool):
             self._admin = SimulatedAdminHandler(SETTINGS, self._card, engine, SimulatedMemory(process.pool, model))
         return engine
-
-    def _open_room_server(self, callbacks: SenderCallbacks) -> SimulatedRoomServer:
-        self.rooms = SimulatedRoomServer(self.process, callbacks)
-        return self.rooms
-
-    def _open_room_client(self, callbacks: ReceiverCallbacks) -> SimulatedRoomClient:
-        self.rooms = SimulatedRoomClient(self.process, callbacks)
-        return self.rooms
 
     def _change(self, state: AdminState) -> None:
         result = self._admin.handle(ApplyAdminState(state, 0))
@@ -290,6 +286,6 @@ class Worker:
             batch_tokens=config.limits.batch_tokens,
             root_hash=self._engine.scheduler.root_hash if config.measured and config.prefix_cache else b"",
             cache=cache_events if cache_events.stored or cache_events.evicted else None,
-            adapters=self.adapters.listed,
+            adapters=self._adapters,
             slots=list(self.process.lora_slots.held),
         )

@@ -7,7 +7,7 @@ import pytest
 from baton.engine.plan import Segment, StepPlan
 from baton.protocol.job import Admitted, Failed, Job, KVTransferred, Tokens
 from baton.protocol.wire import Dispatch
-from baton.worker.core.engine_core import EngineComponents, EngineCore
+from baton.worker.core.engine_core import EngineCore
 from baton_decode.connector import DecodeConnector
 from tests.support.scheduling import Bench, answer
 
@@ -58,8 +58,8 @@ class Decode(Bench):
         super().__init__(prefix_cache=prefix_cache)
         self.rooms, open_rooms = mock.Mock(), mock.Mock()
         open_rooms.return_value = self.rooms
-        parts = EngineComponents(connector=DecodeConnector(self.scheduler, self.inbox, open_rooms))
-        self.engine = EngineCore(self.scheduler, self.runner, self.publish, self.inbox, None, parts)
+        connector = DecodeConnector(self.scheduler, self.inbox, open_rooms)
+        self.engine = EngineCore(self.scheduler, self.runner, self.publish, self.inbox, None, connector)
         [self.peer] = open_rooms.call_args.args
         self.job = Job(**{"id": "job", "fingerprint": "", "prompt": PROMPT, "max_tokens": 5} | fields)
         self.engine.add_request(Dispatch(job=self.job, bootstrap_host="host", bootstrap_port=1, bootstrap_room=7))

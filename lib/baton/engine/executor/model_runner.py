@@ -98,13 +98,11 @@ class ModelRunner:
     def has_weights(self) -> bool:
         return self._loaded is not None
 
-    def drop_weights(self) -> None:
-        self.take_weights(None)
-
-    def take_weights(self, model: CausalLM | None) -> None:
+    def set_weights(self, model: CausalLM | None) -> None:
+        """None releases them."""
         self._loaded, self._graphs, self._lora_graphs = model, None, {}
         self.adapters.clear()
-        self.mm_encoder.forget()
+        self.mm_encoder.clear_cache()
         self._forget_sequences()
 
     def drop_pool(self) -> None:

@@ -33,10 +33,10 @@ class MultimodalEncoder:
         self._cache: OrderedDict[_Key, Tensor] = OrderedDict()
         self._bytes = 0
 
-    def knows(self, item: MultimodalInput) -> bool:
+    def is_cached(self, item: MultimodalInput) -> bool:
         return (item.digest, item.number) in self._cache
 
-    def forget(self) -> None:
+    def clear_cache(self) -> None:
         self._cache.clear()
         self._bytes = 0
 

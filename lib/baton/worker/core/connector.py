@@ -18,8 +18,20 @@ from baton.transfer.transports.base import Transport
 from baton.worker.tensor_parallel.leader import RankLeader
 
 
+class PeerConnections(Protocol):
+    """A worker's room connections, which are closed while its memory or weights change."""
+
+    def disconnect(self) -> None:
+        """Closes every peer's connection and accepts no new one. No room is open when this is called."""
+
+    def reconnect(self, fingerprint: str) -> None:
+        """Accepts peers again, with these weights and the transport's new endpoint."""
+
+
 class KVConnector(Protocol):
     """The engine's thread calls these, the first four in this order for each job."""
+
+    rooms: PeerConnections | None  # None outside a pool
 
     def add_request(self, dispatch: Dispatch) -> Sequence:
         """Queues the job in the scheduler, and returns its leading sequence."""
@@ -29,18 +41,14 @@ class KVConnector(Protocol):
 
     def layer_hooks(self, plan: StepPlan) -> LayerHooks | None:
         """Returns what the runner calls around each layer of this step, to send the layer's KV."""
+        return None
 
     def request_finished(self, sequence: Sequence, dispatch: Dispatch) -> None:
         """The job is closed and its sequences have ended. Aborts its transfer, if that is still open."""
 
     def reject_rooms(self, rooms: list[int], failure: Failed, wait_seconds: float) -> None:
         """No job will come for these rooms. A peer that joins one within that time gets the failure."""
-
-    def disconnect(self) -> None:
-        """Closes every peer's connection and accepts no new one. No room is open when this is called."""
-
-    def reconnect(self, fingerprint: str) -> None:
-        """Accepts peers again, with these weights and the transport's new endpoint."""
+        return None  # Only prefill runs a bootstrap server.
 
 
 @dataclass(frozen=True)

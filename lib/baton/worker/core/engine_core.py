@@ -4,7 +4,6 @@ It holds no tensor and opens no socket, so the simulator runs it too. `startup.p
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol
 
@@ -36,15 +35,6 @@ class MediaPreprocessor(Protocol):
     def flush(self) -> None: ...
 
 
-@dataclass(frozen=True, kw_only=True)
-class EngineComponents:
-    connector: KVConnector
-    lora: LoRARefCounter = field(default_factory=LoRARefCounter)
-    media: MediaPreprocessor | None = None
-    tiers: TierManager | None = None
-    timer: StageTimer | None = None
-
-
 class EngineCore(Engine[Scheduler]):
     def __init__(
         self,
@@ -53,14 +43,18 @@ class EngineCore(Engine[Scheduler]):
         publish: Publish,
         inbox: Inbox,
         layout: KVCacheSpec,
-        parts: EngineComponents,
+        connector: KVConnector,
+        lora: LoRARefCounter | None = None,
+        media: MediaPreprocessor | None = None,
+        tiers: TierManager | None = None,
+        timer: StageTimer | None = None,
         overlap: bool = False,
         clock: Callable[[], float] = active_time,
     ) -> None:
         super().__init__(scheduler, runner, publish, overlap, inbox, clock)
         self._layout = layout
-        self._connector, self._lora, self._media = parts.connector, parts.lora, parts.media
-        self._tiers, self._timer = parts.tiers, parts.timer
+        self._connector, self._lora, self._media = connector, lora or LoRARefCounter(), media
+        self._tiers, self._timer = tiers, timer
         self._requests: dict[str, tuple[Sequence, Dispatch]] = {}  # by job id, with the job's leading sequence
 
     # Commands from the frontend
@@ -152,12 +146,13 @@ class EngineCore(Engine[Scheduler]):
         return pages
 
     def disconnect(self) -> None:
-        self._connector.disconnect()
+        if self._connector.rooms:
+            self._connector.rooms.disconnect()
 
     def resume(self, fingerprint: str, reconnect: bool) -> bytes:
         if (root := root_hash(fingerprint, self._layout)) != self.scheduler.root_hash:
             self.flush_cache()
             self.scheduler.root_hash = root
-        if reconnect:
-            self._connector.reconnect(fingerprint)
+        if reconnect and self._connector.rooms:
+            self._connector.rooms.reconnect(fingerprint)
         return self.reported_root

@@ -6,9 +6,8 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 from baton.config.adapters_file import read_adapters
 from baton.config.spec import AdapterSpec
@@ -51,16 +50,11 @@ class LoRARefCounter:
         return next(each for each in self._in_use.values() if each.digest == digest)
 
 
-@dataclass(frozen=True)
-class _Entry:
+class _Entry(NamedTuple):
     version: object  # changes whenever the adapter may have
     adapter: "Adapter | None" = None
-    refusal: str | None = None
+    status: AdapterStatus = AdapterStatus()
     retry_at: float = math.inf
-    resolved: tuple[str, str] | None = None  # as in AdapterStatus
-
-    def status(self) -> AdapterStatus:
-        return AdapterStatus(self.adapter.digest if self.adapter else "", self.refusal, self.resolved)
 
 
 class LoRARegistry:
@@ -94,7 +88,7 @@ class LoRARegistry:
             entry, version = self._entries[spec.name], self._versions[spec.name]
             settled = version == before.get(spec.name, version)  # Otherwise its files may be half replaced.
             if settled and (entry.version != version or entry.retry_at < time.monotonic()):
-                entry = self._load(spec, version, entry.refusal)
+                entry = self._load(spec, version, entry.status.refusal)
                 if _version(spec) == version:
                     self._publish(self._entries | {spec.name: entry})
 
@@ -121,10 +115,12 @@ class LoRARegistry:
         except BatonError as error:
             if str(error) != last_refusal:
                 log.error("Cannot serve the adapter %s: %s", spec.name, error)
-            return _Entry(version, None, str(error)[:1000], math.inf if folder else time.monotonic() + RETRY_SECONDS)
+            retry_at = math.inf if folder else time.monotonic() + RETRY_SECONDS
+            return _Entry(version, None, AdapterStatus(refusal=str(error)[:1000]), retry_at)
         log.info("Loaded the adapter %s", spec.name)
         commit = None if is_commit(spec.revision) else commit_of(spec.source, folder)
-        return _Entry(version, adapter, resolved=(adapter_key(spec), commit) if commit else None)
+        resolved = (adapter_key(spec), commit) if commit else None
+        return _Entry(version, adapter, AdapterStatus(adapter.digest, resolved=resolved))
 
     def _publish(self, entries: dict[str, _Entry]) -> None:
         old = self._entries
@@ -132,7 +128,7 @@ class LoRARegistry:
             return
         self._entries = entries
         self._manager.update(each.adapter for each in entries.values() if each.adapter)
-        self._report({name: each.status() for name, each in entries.items()})
+        self._report({name: each.status for name, each in entries.items()})
 
 
 def _version(spec: AdapterSpec) -> object:

@@ -77,11 +77,11 @@ class MemoryManager:
                 self._transport.detach()
             self._drop_pool()
         if "weights" in released or checkpoint:
-            runner.drop_weights()
+            runner.set_weights(None)
         free_unused_memory(runner.kernels.device)
         with recoverable_load():
             if checkpoint:
-                runner.take_weights(self._loader.load_model(checkpoint, runner.kernels))
+                runner.set_weights(self._loader.load_model(checkpoint, runner.kernels))
                 free_unused_memory(runner.kernels.device)
             if "kv_cache" not in released and "kv_cache" in self.released:
                 self._restore_pool()

@@ -83,7 +83,7 @@ class MultimodalPreprocessor:
         if sequence.remote:  # This worker runs the last token, and further choices compute its whole page again.
             first = last - last % self._scheduler.limits.page_size if len(sequence.job.choices) > 1 else last
         mm_inputs = sequence.mm_inputs(first, last + 1)
-        if wanted := {(each.digest, each.number) for each in mm_inputs if not self._encoder.knows(each)}:
+        if wanted := {(each.digest, each.number) for each in mm_inputs if not self._encoder.is_cached(each)}:
             job = self._tiles.jobs[sequence.job.id]
             self._scheduler.wait(sequence, "media")
             job.pending = self._threads.submit(self._tiles.cut, job.media, wanted)
@@ -94,7 +94,7 @@ class MultimodalPreprocessor:
             job.pending.cancel()
 
     def flush(self) -> None:
-        self._encoder.forget()
+        self._encoder.clear_cache()
 
     def _finish(self, sequence: Sequence, job: _JobMedia, done: Future[_Tiles]) -> None:
         job.pending = None

@@ -25,16 +25,17 @@ from baton.protocol.block_hash import root_hash
 from baton.protocol.job import Event
 from baton.protocol.wire import EngineLoad
 from baton.store.weights.checkpoint import Checkpoint
+from baton.transfer.messages import PeerIdentity
 from baton.utils.errors import BatonError
 from baton.utils.gc_tuning import trim_heap
 from baton.worker.core.channel import FrontendChannel, refusing_model
-from baton.worker.core.connector import ConnectorFactory
-from baton.worker.core.engine_core import EngineComponents, EngineCore
+from baton.worker.core.connector import ConnectorFactory, TransferContext
+from baton.worker.core.engine_core import EngineCore
 from baton.worker.core.grammar_tokenizer import grammar_tokenizer
 from baton.worker.core.lora import LoRARefCounter, LoRARegistry
 from baton.worker.core.memory import MemoryManager
 from baton.worker.core.timing import StageTimer, min_timed_tokens
-from baton.worker.core.transfer_setup import open_transfer_context
+from baton.worker.core.transfer_setup import open_transport, start_room_loop
 from baton.worker.ipc import AdapterReport, LoRASlotReport, Started, TierReport
 from baton.worker.tensor_parallel.chunks import RankChunkCopier
 from baton.worker.tensor_parallel.leader import RankLeader
@@ -72,7 +73,9 @@ class CausalLMWorker:
         timer = StageTimer(channel.send, min_timed_tokens(role, on_gpu, settings.tensor_parallel), on_gpu)
         context = None
         if token:
-            context = open_transfer_context(settings, token, card, runner, ranks, receives, timer.on_write)
+            transport, pages = open_transport(settings, runner.pool, receives), runner.pool.shape[1]
+            identity = PeerIdentity(fingerprint=card.fingerprint, transports=transport.names, layout=layout)
+            context = TransferContext(token, identity, pages, transport, start_room_loop(), ranks, timer.on_write)
         self._memory = MemoryManager(self._loader, runner, context.transport if context else None)
         chunks = RankChunkCopier(self._memory.chunks, ranks, layout) if ranks else self._memory.chunks
         on_cache_event = channel.record_cache_event if token else None
@@ -101,12 +104,11 @@ class CausalLMWorker:
             from baton.worker.core.multimodal import MultimodalPreprocessor
 
             media = MultimodalPreprocessor(tiles, runner.mm_encoder, scheduler, inbox)
-        parts = EngineComponents(connector=connector, lora=lora, media=media, tiers=tiers, timer=timer)
-        self.engine = EngineCore(scheduler, steps, self._publish, inbox, layout, parts, overlap=on_gpu)
-        transport, root = " or ".join(context.transport.names) if context else None, self.engine.reported_root
-        self.started = Started(
-            card, transport, port, scheduler.limits, step_cost.step_seconds, root, layout.window_pages
+        self.engine = EngineCore(
+            scheduler, steps, self._publish, inbox, layout, connector, lora, media, tiers, timer, overlap=on_gpu
         )
+        names, root = " or ".join(context.transport.names) if context else None, self.engine.reported_root
+        self.started = Started(card, names, port, scheduler.limits, step_cost.step_seconds, root, layout.window_pages)
 
     def _publish(self, events: list[tuple[str, Event]], load: EngineLoad) -> None:
         self._channel.send_outputs(events, load, self._runner.mm_encoder.encoded)

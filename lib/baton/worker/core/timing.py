@@ -89,8 +89,8 @@ class _Prefill:
 
 
 @dataclass
-class _Step:
-    """A launched step with timed prompt tokens. It is also the step's LayerHooks."""
+class _Step(LayerHooks):
+    """A launched step with timed prompt tokens."""
 
     launched: float
     chunks: list[tuple[_Job, Segment]]

@@ -1,5 +1,6 @@
 """Opens a worker's KV transport, and starts the thread that speaks the room protocol."""
 
+import asyncio
 import logging
 import os
 import threading
@@ -9,10 +10,6 @@ import torch
 import uvloop
 
 from baton.config.settings import WorkerSettings
-from baton.engine.executor.model_runner import ModelRunner
-from baton.protocol.model_card import ModelCard
-from baton.transfer.messages import PeerIdentity
-from baton.transfer.sender import OnWrite
 from baton.transfer.transports import rdma
 from baton.transfer.transports.auto import AutoTransport, ucx_devices
 from baton.transfer.transports.base import KVMemory, Transport
@@ -21,28 +18,16 @@ from baton.transfer.transports.tcp import TcpTransport
 from baton.utils.errors import BatonError
 from baton.utils.sockets import is_loopback, listen
 from baton.worker.core.channel import crash
-from baton.worker.core.connector import TransferContext
 from baton.worker.core.memory import memory_of
-from baton.worker.tensor_parallel.leader import RankLeader
 
 log = logging.getLogger(__name__)
 
 
-def open_transfer_context(
-    settings: WorkerSettings,
-    token: str,
-    card: ModelCard,
-    runner: ModelRunner,
-    ranks: RankLeader,
-    receives: bool,
-    on_write: OnWrite,
-) -> TransferContext:
-    transport = open_transport(settings, runner.pool, receives)
+def start_room_loop() -> asyncio.AbstractEventLoop:
     loop = uvloop.new_event_loop()
     loop.set_exception_handler(lambda _, context: crash(context.get("exception") or context["message"]))
     threading.Thread(target=loop.run_forever, name="rooms", daemon=True).start()
-    identity = PeerIdentity(fingerprint=card.fingerprint, transports=transport.names, layout=runner.layout)
-    return TransferContext(token, identity, runner.pool.shape[1], transport, loop, ranks, on_write)
+    return loop
 
 
 def open_transport(settings: WorkerSettings, pool: torch.Tensor, receives: bool) -> Transport:

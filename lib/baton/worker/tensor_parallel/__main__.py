@@ -27,9 +27,8 @@ def _main(steps: socket.socket, control: socket.socket) -> NoReturn:
     init = (channel := RankChannel[Init](steps, Init)).receive()
     settings = WorkerSettings.model_validate_json(init.settings)
     configure_logging(settings.log_level, settings.log_format)
-    from baton.worker.tensor_parallel import (
-        follower,  # Torch imports slowly, and by now this process ends with the leader.
-    )
+    # torch takes seconds to import. By now this process exits if the leader does.
+    from baton.worker.tensor_parallel import follower
 
     try:
         loaded.set_result(follower.RankFollower(init, settings))

@@ -8,7 +8,7 @@ import torch
 
 from baton.config.settings import WorkerSettings
 from baton.engine.loader import ModelLoader
-from baton.engine.plan import Wait
+from baton.engine.plan import LayerHooks
 from baton.store.weights.checkpoint import Checkpoint
 from baton.store.weights.source import open_checkpoint, own_urls_of
 from baton.transfer.head_mapping import RankWriter
@@ -48,7 +48,8 @@ class RankFollower:
     def follow(self, steps: RankChannel[Step | ChangeMemory]) -> NoReturn:
         while True:
             if isinstance(step := steps.receive(), Step):
-                self._runner.launch(step.plan, _NoHooks() if step.has_hooks else None)
+                # With hooks, it joins the barrier that the leader enters after each layer.
+                self._runner.launch(step.plan, LayerHooks() if step.has_hooks else None)
                 continue
             try:
                 self._memory.change(step.released, self._open(step.source, step.fingerprint) if step.source else None)
@@ -95,13 +96,3 @@ class RankFollower:
                 except TransferError as error:
                     done.error = str(error)
                 channel.send(done)
-
-
-class _NoHooks:
-    """Makes a follower join the barrier after each layer, in steps in which the leader has hooks."""
-
-    def before_layer(self, layer: int) -> None:
-        pass
-
-    def after_layer(self, layer: int, written: Wait) -> None:
-        pass

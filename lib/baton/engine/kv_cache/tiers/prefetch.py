@@ -64,7 +64,7 @@ class Prefetch:
 
 
 @dataclass
-class PrefetchHooks:
+class PrefetchHooks(LayerHooks):
     """Layer hooks that make a step wait for each layer of the loads that it runs ahead of."""
 
     early: list[tuple[Segment, Prefetch]]
