@@ -103,7 +103,7 @@ def test_any_other_use_of_a_weight_sees_its_values():
 
 def test_weights_are_read_by_their_names_in_the_checkpoint(gpt2):
     edit_tensors(gpt2, lambda tensors: {name.removeprefix("transformer."): each for name, each in tensors.items()})
-    readers, stored = start(gpt2).readers, load_file(gpt2 / "model.safetensors")
+    readers, stored = start(gpt2).model.readers, load_file(gpt2 / "model.safetensors")
     assert readers.keys() == stored.keys()
     for name, (shape, read) in readers.items():
         assert shape == stored[name].shape and read(2).equal(stored[name][:2])

@@ -22,7 +22,6 @@ from baton.engine.sampling.batch_sampler import BatchSampler
 from baton.engine.sampling.logprobs import Logprobs, prompt_logprobs
 from baton.kernels.device import download, joined, mark, upload
 from baton.kernels.interface import SupportsCpuGraphs, SupportsCudaGraphs
-from baton.layers.weights import WeightReaders
 from baton.models.base import CausalLM
 from baton.protocol.kv_cache_spec import KVCacheSpec
 
@@ -89,10 +88,6 @@ class ModelRunner:
     @property
     def pool(self) -> Tensor:
         return self._pool.tensor
-
-    @property
-    def readers(self) -> WeightReaders:
-        return self._loaded.readers if self._loaded else {}
 
     @property
     def has_weights(self) -> bool:

@@ -48,7 +48,8 @@ class ModelMemory(Protocol):
     def released(self) -> tuple[MemoryTag, ...]: ...
 
     @property
-    def readers(self) -> "WeightReaders": ...
+    def readers(self) -> "WeightReaders":
+        """Only while the weights are loaded."""
 
     def check_successor(self, checkpoint: "Checkpoint") -> None: ...
 

@@ -127,7 +127,7 @@ class CausalLMWorker:
 
     @property
     def readers(self) -> WeightReaders:
-        return self._runner.readers
+        return self._runner.model.readers
 
     def check_successor(self, checkpoint: Checkpoint) -> None:
         self._loader.check_successor(checkpoint)
