@@ -16,7 +16,7 @@ from pathlib import Path
 from baton.config.spec import ROLES, PoolSpec, Role
 from baton.utils.errors import BatonError
 from baton_operator.settings import OperatorSettings
-from baton_sim.planner.queueing_model import QueueingPool, StudyResult, WorkerThroughput
+from baton_sim.planner.queueing_model import AutoscalingResult, QueueingPool, WorkerThroughput
 from baton_sim.planner.traces import TraceRequest, read_trace
 
 HOUR, DAY = 3600, 86400
@@ -62,7 +62,7 @@ def day_of(trace: list[TraceRequest], evened: bool, seconds: float = DAY) -> Ite
 
 def simulate(
     case: Case, requests: Iterator[TraceRequest], seconds: float, counts: dict[Role, int], scaled: bool
-) -> StudyResult:
+) -> AutoscalingResult:
     sizes = {role: {"maxReplicas": MAX_REPLICAS} if scaled else {"replicas": counts[role]} for role in ROLES}
     targets = {"firstTokenMs": case.first_token_ms, "interTokenMs": case.inter_token_ms}
     spec = PoolSpec.model_validate({"model": {"source": "simulated"}, "targets": targets} | dict(sizes.items()))
@@ -94,7 +94,7 @@ def smallest_pool(case: Case, requests: list[TraceRequest]) -> dict[Role, int]:
     return counts
 
 
-def study(trace: list[TraceRequest], case: Case, seconds: float = DAY) -> tuple[dict[Role, int], StudyResult]:
+def study(trace: list[TraceRequest], case: Case, seconds: float = DAY) -> tuple[dict[Role, int], AutoscalingResult]:
     """The pool for the busiest hour, and the autoscaler's day. That starts with the pool for its first hour."""
     tokens = Counter[int]()
     for each in day_of(trace, case.evened, seconds):

@@ -18,7 +18,7 @@ import psutil
 
 from baton.protocol.job import Job, Tokens
 from baton.protocol.model_card import ModelCard
-from baton.protocol.wire import LINK_PATH, CloseCall, Dispatch, OpenCall
+from baton.protocol.wire import LINK_PATH, CloseCall, JobDispatch, OpenCall
 from baton.store.weights.checkpoint import read_checkpoint
 from baton.store.weights.source import fetch_model
 from baton.utils.errors import BatonError
@@ -156,7 +156,7 @@ async def _first_token_seconds(link: aiohttp.ClientWebSocketResponse, call: int,
     encode = msgspec.msgpack.encode
     await asyncio.sleep(PAUSE_SECONDS)
     started = time.perf_counter()
-    await link.send_bytes(encode(OpenCall(call, msgspec.Raw(encode(Dispatch(job=job))))))
+    await link.send_bytes(encode(OpenCall(call, msgspec.Raw(encode(JobDispatch(job=job))))))
     while not isinstance(msgspec.msgpack.decode(await link.receive_bytes()), list):
         pass  # a status
     seconds = time.perf_counter() - started

@@ -18,14 +18,14 @@ from baton.config.spec import ROLES, PoolSpec, Role
 from baton.engine.kv_cache.page_pool import PagePool
 from baton.protocol.block_hash import block_key, hash_blocks
 from baton.protocol.job import Job
-from baton.protocol.wire import CloseCall, Dispatch, Drained, EndChoice, EngineLoad, KVCacheEvents, WorkerStatus
+from baton.protocol.wire import CloseCall, Drained, EndChoice, EngineLoad, JobDispatch, KVCacheEvents, WorkerStatus
 from baton.utils.errors import BatonError
 from baton.utils.gc_tuning import ENGINE_GC_THRESHOLD, SERVER_GC_THRESHOLD, tune_gc
 from baton.utils.queue_time import QueueTimeTracker
 from baton_router.dispatch.dispatcher import Dispatcher
 from baton_router.dispatch.request import Request
 from baton_router.policy.disaggregation import RoutingConfig
-from baton_router.policy.load_balancing import Candidate, WorkerPair, choose_pair
+from baton_router.policy.load_balancing import CandidateWorker, WorkerPair, choose_pair
 from baton_router.policy.selector import PairSelector
 from baton_router.workers.registry import WorkerRegistry
 from baton_router.workers.state import WorkerState
@@ -98,7 +98,7 @@ class _RoundRobin(PairSelector):
     def select(self, request: Request, now: float) -> WorkerPair | None:
         own = self._registry.by_role[self._role]
         workers = [own[next(self._numbers) % len(own)], *(each for each in self._registry.workers if each not in own)]
-        return choose_pair(map(Candidate, workers), self._policy.needs_prefill(request.job))
+        return choose_pair(map(CandidateWorker, workers), self._policy.needs_prefill(request.job))
 
 
 def simulate(prompts: list[traces.TraceRequest], role: Role, pages: int, in_turn: bool) -> tuple[float, list[float]]:
@@ -141,7 +141,7 @@ def hit_rates(prompts: list[traces.TraceRequest]) -> list[list[str]]:
 
 
 class _NullLink:
-    def open(self, call: int, dispatch: Dispatch) -> None:
+    def open(self, call: int, dispatch: JobDispatch) -> None:
         pass
 
     def send(self, command: CloseCall | EndChoice | Drained) -> None:

@@ -14,7 +14,7 @@ from baton.api.openai.protocol import CompletionRequest
 from baton.api.output.choice import ChoiceProcessor as Reader
 from baton.api.output.detokenizer import Detokenizer
 from baton.engine.executor.kv_pool import KVPool
-from baton.engine.plan import Segment
+from baton.engine.plan import SequenceSegment
 from baton.engine.sampling import sampler
 from baton.engine.sampling.penalties import SparsePenalties
 from baton.engine.sampling.sampler import SamplingMetadata
@@ -90,7 +90,7 @@ class TieChecker:
     def _scores(self, job: Job, index: int, answer: list[int]) -> Tensor:
         """The pool must hold the KV of all but the answer's last token."""
         length, tokens = len(job.prompt) + len(answer), answer[-1:] or job.prompt
-        segment = Segment(0, length - len(tokens), tokens, [list(range(self._layout.pages_for(length)))])
+        segment = SequenceSegment(0, length - len(tokens), tokens, [list(range(self._layout.pages_for(length)))])
         batch, model = self._pool.forward_batch([segment]), self._model
         batch.output_rows = torch.tensor([len(tokens) - 1], device=model.kernels.device)
         embeddings = model.embed_tokens(torch.tensor(tokens, device=model.kernels.device))

@@ -15,11 +15,11 @@ MB = 1e6
 
 class Footprint(NamedTuple):
     weight_bytes: int
-    layout: KVCacheSpec
+    kv_spec: KVCacheSpec
 
 
 def footprint(folder: Path, overrides: dict[str, int] | None = None) -> Footprint:
     checkpoint = read_checkpoint(folder, overrides or {})
     weights = (model := build_model(checkpoint.config)).find_weights(checkpoint)
-    layout = model.kv_cache_spec(WorkerSettings.load(model=str(folder)).page_size, weights.dtype)
-    return Footprint(model.weight_bytes(weights, getattr(torch, weights.dtype), context_tokens=0), layout)
+    kv_spec = model.kv_cache_spec(WorkerSettings.load(model=str(folder)).page_size, weights.dtype)
+    return Footprint(model.weight_bytes(weights, getattr(torch, weights.dtype), context_tokens=0), kv_spec)

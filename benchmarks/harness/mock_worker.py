@@ -15,8 +15,8 @@ from baton.protocol.wire import (
     LINK_PATH,
     STATUS_INTERVAL_SECONDS,
     CloseCall,
-    Dispatch,
     EngineLoad,
+    JobDispatch,
     OpenCall,
     RouterMessage,
     WorkerMessage,
@@ -27,7 +27,7 @@ from baton.utils.sockets import listen, url_of
 FIRST_TOKEN = 1000
 
 _commands: msgspec.msgpack.Decoder[RouterMessage] = msgspec.msgpack.Decoder(RouterMessage)
-_dispatches = msgspec.msgpack.Decoder(Dispatch)
+_dispatches = msgspec.msgpack.Decoder(JobDispatch)
 
 
 class MockWorker:
@@ -37,7 +37,7 @@ class MockWorker:
     link: web.WebSocketResponse
 
     def __init__(self, role: Role, card: ModelCard) -> None:
-        self.calls: dict[int, Dispatch] = {}
+        self.calls: dict[int, JobDispatch] = {}
         self._card = card
         self.status = WorkerStatus(
             id=role,
@@ -89,7 +89,7 @@ class MockWorker:
             reporting.cancel()
         return link
 
-    def _opening(self, dispatch: Dispatch) -> list[Event]:
+    def _opening(self, dispatch: JobDispatch) -> list[Event]:
         handover = [] if dispatch.bootstrap_room is None else [KVTransferred("nothing", 0, 0)]
         return [*handover] if self.status.role == "prefill" else [Admitted(0), *handover, Tokens([FIRST_TOKEN])]
 

@@ -25,12 +25,14 @@ NOTE = (
 
 async def measure(model: str) -> Samples:
     overrides = {"num_hidden_layers": LAYERS}
-    layout = footprint(fetch_model(model), overrides).layout
+    kv_spec = footprint(fetch_model(model), overrides).kv_spec
     samples: Samples = {}
     for name, (requests, tokens_in) in CASES.items():
         progress(name)
-        pages = requests * layout.pages_for(tokens_in + TOKENS_OUT)
-        async with servers.serve(model, config_overrides=overrides, kv_cache_tokens=pages * layout.page_size) as server:
+        pages = requests * kv_spec.pages_for(tokens_in + TOKENS_OUT)
+        async with servers.serve(
+            model, config_overrides=overrides, kv_cache_tokens=pages * kv_spec.page_size
+        ) as server:
             await warm_up(server.client)
             sizes: list[int] = []
             with running([_watch_memory(server, sizes)]):
@@ -38,7 +40,7 @@ async def measure(model: str) -> Samples:
                 await at_once(server.client, requests, tokens_in, TOKENS_OUT)
                 samples[name, "seconds"] = [time.perf_counter() - start]
             samples[name, "memory_mb"] = [max([*sizes, servers.resident_bytes(server.pid)]) / MB]
-            samples[name, "kv_mb"] = [pages * layout.page_bytes / MB]
+            samples[name, "kv_mb"] = [pages * kv_spec.page_bytes / MB]
         if name != "1x":
             for figure, ratio in ("seconds", "time_ratio"), ("memory_mb", "memory_ratio"):
                 samples[name, ratio] = [samples[name, figure][0] / samples["1x", figure][0]]

@@ -76,13 +76,13 @@ async def _start_to_first_token(model: str) -> float:
 
 
 async def _memory(server: servers.Server, model: str) -> Samples:
-    weights, layout = footprint(fetch_model(model))
+    weights, kv_spec = footprint(fetch_model(model))
     status = {worker["role"]: worker for worker in await servers.workers(server)}
     samples: Samples = {}
     for role in ROLES:
         resident = servers.resident_bytes(servers.worker_pid(server, role))
         # A page that was used and is free again counts against us.
-        kv = (status[role]["pages_total"] - status[role]["pages_free"]) * layout.page_bytes
+        kv = (status[role]["pages_total"] - status[role]["pages_free"]) * kv_spec.page_bytes
         figures = {"memory_mb": resident, "kv_mb": kv, "overhead_mb": resident - weights - kv}
         samples |= {(f"{role} worker", figure): [size / MB] for figure, size in figures.items()}
     return samples

@@ -11,7 +11,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, Gauge, generate_latest
 
 from baton.config.spec import GROUP, KIND, PLURAL
 from baton.utils.sockets import listen
-from baton_operator.autoscaler.poller import Poller
+from baton_operator.autoscaler.poller import RouterPoller
 from baton_operator.controller.kube_client import ApiError, KubeClient
 from baton_operator.controller.reconcile import Reconciler
 from baton_operator.controller.watch import start_watching
@@ -36,7 +36,7 @@ class _Operator:
     def __init__(self, settings: OperatorSettings) -> None:
         self._settings = settings
         self._kube = KubeClient()
-        self._poller = Poller(settings.scale_down_seconds)
+        self._poller = RouterPoller(settings.scale_down_seconds)
         self._reconciler = Reconciler(self._kube, settings, self._poller)
         self._queue = WorkQueue(self._reconciler)
         self._not_ready: str | None = "Starting"  # why /ready fails

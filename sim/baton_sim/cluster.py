@@ -8,19 +8,19 @@ from msgspec import msgpack
 
 from baton.config.spec import Role
 from baton.protocol.job import Event
-from baton.protocol.wire import SILENT_SECONDS, CloseCall, Dispatch, Drained, EndChoice, WorkerStatus
+from baton.protocol.wire import SILENT_SECONDS, CloseCall, Drained, EndChoice, JobDispatch, WorkerStatus
 from baton_router.dispatch.dispatcher import TICK_SECONDS, Dispatcher
 from baton_router.policy.disaggregation import RoutingConfig
 from baton_router.workers.state import WorkerState
 from baton_sim.clock import Clock, Thread
 from baton_sim.network import LATENCY_SECONDS, Network, Socket
 from baton_sim.workers.process import LINK_PORT, SharedSimState, WorkerConfig, WorkerProcessState
-from baton_sim.workers.worker import Worker
+from baton_sim.workers.worker import SimulatedWorker
 
 RESTART_SECONDS = 0.05, 3.0
 ROUTER = "router"  # the name of its machine
 
-_dispatches = msgpack.Decoder(Dispatch)
+_dispatches = msgpack.Decoder(JobDispatch)
 
 
 class Cluster:
@@ -37,7 +37,7 @@ class Cluster:
         self.clock = Clock(trace)
         self.network = Network(self.clock, rng, latency)
         self.world = SharedSimState(self.network, adapters=dict(adapters or {}))
-        self.workers: dict[str, Worker] = {}  # the latest on each machine
+        self.workers: dict[str, SimulatedWorker] = {}  # the latest on each machine
         self._lives = itertools.count(1)
         for role, of_role in configs.items():
             for number, config in enumerate(of_role):
@@ -50,7 +50,7 @@ class Cluster:
 
         process = WorkerProcessState(self.world, machine, f"{machine}.{next(self._lives)}", config)
         process.at_death.append(restart)
-        self.workers[machine] = Worker(process, role)
+        self.workers[machine] = SimulatedWorker(process, role)
 
 
 class Router:
@@ -90,7 +90,7 @@ class _Connection:
         elif now - self._last_message_at > SILENT_SECONDS:
             self._disconnect()
 
-    def open(self, call: int, dispatch: Dispatch) -> None:
+    def open(self, call: int, dispatch: JobDispatch) -> None:
         assert self._socket
         self._socket.send((call, _dispatches.decode(msgpack.encode(dispatch))))
 

@@ -12,7 +12,7 @@ import torch
 from baton.config.settings import WorkerSettings
 from baton.engine.loader import ModelLoader
 from baton.engine.lora.peft import read_adapter
-from baton.engine.plan import PENDING, Segment, StepPlan
+from baton.engine.plan import PENDING, SequenceSegment, StepPlan
 from baton.engine.sampling.penalties import DensePenalties, SparsePenalties
 from baton.engine.sampling.sampler import SamplingMetadata, SortingFilters, sample
 from baton.kernels.interface import AttentionParams, AttentionShape
@@ -183,7 +183,7 @@ def test_prefill_and_the_pending_decode_after_it_launch_without_waiting(runner):
     def launch_both():
         samplings = list(enumerate([GREEDY, EVERYTHING]))
         prefill = StepPlan([whole_segment(n, 0, [5, 6], [n], each, history=([5, 6], [])) for n, each in samplings])
-        decode = StepPlan([Segment(n, 2, [PENDING], [], samples=True, params=None) for n, _ in samplings])
+        decode = StepPlan([SequenceSegment(n, 2, [PENDING], [], samples=True, params=None) for n, _ in samplings])
         return runner.launch(prefill), runner.launch(decode)
 
     # Loading a kernel and growing an allocator may wait, so the first round does those.
@@ -262,7 +262,7 @@ def test_a_step_launches_the_fused_and_sampling_kernels_and_no_sort(runner):
     spies = {name: mock.Mock(wraps=getattr(library, name)) for name in names}
     with mock.patch.multiple(library, **spies), mock.patch.object(torch.Tensor, "sort", side_effect=AssertionError):
         runner.launch(plan)()
-    assert [spy.call_count for spy in spies.values()] == [2 * runner.layout.layers, runner.layout.layers, 1, 1]
+    assert [spy.call_count for spy in spies.values()] == [2 * runner.kv_spec.layers, runner.kv_spec.layers, 1, 1]
 
 
 def test_the_limits_that_are_measured_are_the_cards():

@@ -5,10 +5,7 @@ import torch
 
 from baton.kernels.interface import AttentionParams, AttentionShape
 from baton.kernels.metadata import attention_metadata
-from tests.support.steps import (
-    BACK_ENDS,
-    one_thread,  # noqa: F401
-)
+from tests.support.steps import BACK_ENDS
 
 HEADS, KV_HEADS, SIZE, PAGE, LENGTH = 4, 2, 16, 4, 23
 OPTIONS = [

@@ -80,7 +80,7 @@ def test_a_step_takes_the_fused_kernels_and_filters_without_sorting_or_waiting(l
     runner, sampling = make_runner(llama, make_kernels, "float16"), SamplingParams(top_k=9, top_p=0.9, min_p=0.1)
     library.calls.clear()
     runner.launch(StepPlan([whole_segment(0, 0, [5, 6, 7], [0], sampling)]))()
-    layers = runner.layout.layers
+    layers = runner.kv_spec.layers
     in_each_layer = ["apply_rope_with_cos_sin_cache_inplace", "append_paged_kv_cache", "prefill", "silu_and_mul"]
     once = ["rmsnorm", "top_k_mask_logits", "top_p_renorm_probs"]
     expected = dict.fromkeys(in_each_layer, layers) | dict.fromkeys(once, 1) | {"fused_add_rmsnorm": 2 * layers}
@@ -102,14 +102,14 @@ def test_hooks_keep_a_step_out_of_the_graphs(library, llama):
     runner = make_runner(llama, make_kernels, "float16")
     library.calls.clear()
     assert_matches_transformers(runner, llama, TOLERANCE, hooks=Hooks(runner))
-    assert (library.calls["replay"], library.calls["decode"]) == (0, 10 * runner.layout.layers)
+    assert (library.calls["replay"], library.calls["decode"]) == (0, 10 * runner.kv_spec.layers)
 
 
 def test_a_batch_beyond_the_largest_graph_runs_eagerly(library, llama):
     runner = make_runner(llama, make_kernels, "float16", max_requests=3)
     library.calls.clear()
     assert_matches_transformers(runner, llama, TOLERANCE)
-    assert (library.calls["replay"], library.calls["decode"]) == (6, 4 * runner.layout.layers)
+    assert (library.calls["replay"], library.calls["decode"]) == (6, 4 * runner.kv_spec.layers)
 
 
 def test_padding_writes_only_to_the_scratch_page(library, llama):

@@ -14,14 +14,7 @@ from tests.models.test_llama import edit_weights
 from tests.support.checkpoints import DEEPSEEK_V3, tiny_checkpoint
 from tests.support.decoding import described, load
 from tests.support.quantised import fp8_checkpoint
-from tests.support.steps import (
-    BACK_ENDS,
-    assert_matches_transformers,
-    generate,
-    make_prompts,
-    make_runner,
-    one_thread,  # noqa: F401
-)
+from tests.support.steps import BACK_ENDS, assert_matches_transformers, generate, make_prompts, make_runner
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024, "mscale": 1, "mscale_all_dim": 1}
 MODELS = {

@@ -11,13 +11,7 @@ from tests.support.checkpoints import GEMMA3, reference_logprobs, tiny_checkpoin
 from tests.support.decoding import described, load, logprobs
 from tests.support.folders import edit_json
 from tests.support.lora import assert_mixed_batches_match_peft
-from tests.support.steps import (
-    BACK_ENDS,
-    assert_matches_transformers,
-    make_prompts,
-    make_runner,
-    one_thread,  # noqa: F401
-)
+from tests.support.steps import BACK_ENDS, assert_matches_transformers, make_prompts, make_runner
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 ROPE = {SLIDING: {"rope_theta": 50.0}, FULL: {"rope_type": "linear", "factor": 8.0, "rope_theta": 3e4}}
@@ -35,7 +29,7 @@ def test_it_equals_transformers(tmp_path, model):
     folder = tiny_checkpoint(tmp_path, **GEMMA3 | MODELS[model])
     for make_kernels in BACK_ENDS.values():
         runner = make_runner(folder, make_kernels)
-        assert len(runner.layout.groups) > 1
+        assert len(runner.kv_spec.groups) > 1
         assert_matches_transformers(runner, folder, 1e-4)
 
 

@@ -81,7 +81,7 @@ def test_settings_reach_the_card_and_the_runner(folder):
     card, runner = start(folder, config_overrides=overrides, **settings)
     assert (card.name, card.chat_template, card.context_tokens) == ("mine", "x", 5000)
     assert card.fingerprint != read_checkpoint(folder).fingerprint()
-    assert (runner.layout.page_size, runner.max_batch_tokens, runner.pool.dtype) == (4, 7, torch.bfloat16)
+    assert (runner.kv_spec.page_size, runner.max_batch_tokens, runner.pool.dtype) == (4, 7, torch.bfloat16)
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_settings_reach_the_card_and_the_runner(folder):
 )
 def test_auto_takes_the_dtype_from_the_checkpoint(folder, stated, expected):
     edit_json(folder / "config.json", remove=["dtype"], **stated)
-    assert start(folder, kernels="auto")[1].layout.dtype == expected
+    assert start(folder, kernels="auto")[1].kv_spec.dtype == expected
 
 
 def test_an_end_token_that_no_file_states_is_the_architectures(folder):
@@ -135,7 +135,7 @@ def test_adapters_must_fit_beside_a_full_pool(folder, tmp_path):
 def test_the_real_models_pool_follows_a_2_gib_limit(smollm, monkeypatch):
     monkeypatch.setattr(loader, "memory_limit", lambda: 2 * GIB)
     card, runner = start(smollm)
-    assert (card.context_tokens, runner.layout.dtype) == (8192, "bfloat16")
+    assert (card.context_tokens, runner.kv_spec.dtype) == (8192, "bfloat16")
     assert GIB / 2 < runner.pool.nbytes < 2 * GIB - PROCESS_BYTES - (smollm / "model.safetensors").stat().st_size
 
 

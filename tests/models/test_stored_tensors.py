@@ -74,12 +74,12 @@ def test_a_stale_copy_in_another_shard_is_neither_served_nor_pushed(original, fo
 @pytest.mark.parametrize("prefix", ["model.", ""])
 def test_kv_scales_are_used_under_each_of_their_names(folder, prefix, names):
     rewrite(folder, scale_tensors("model.", *names), lambda name: name.replace("model.", prefix))
-    assert start(folder, kv_dtype="fp8")[1].layout.scales == SCALES
+    assert start(folder, kv_dtype="fp8")[1].kv_spec.scales == SCALES
 
 
 def test_one_scale_for_keys_and_values_is_used_for_both(folder):
     rewrite(folder, scale_tensors("model.", "kv_scale", "kv_scale"))
-    assert start(folder, kv_dtype="fp8")[1].layout.scales == tuple((last, last) for _, last in SCALES)
+    assert start(folder, kv_dtype="fp8")[1].kv_spec.scales == tuple((last, last) for _, last in SCALES)
 
 
 @pytest.mark.parametrize("family", ["idefics3", "llava"])
@@ -87,7 +87,7 @@ def test_a_vision_models_kv_scales_are_used(vision_model, tmp_path, family):
     copy = shutil.copytree(vision_model(family), tmp_path / "copy")
     (embedding,) = (name for name in read_checkpoint(copy).tensors if name.endswith("embed_tokens.weight"))
     rewrite(copy, scale_tensors(embedding.removesuffix("embed_tokens.weight")))
-    assert start(copy, kv_dtype="fp8")[1].layout.scales == SCALES
+    assert start(copy, kv_dtype="fp8")[1].kv_spec.scales == SCALES
 
 
 @pytest.mark.parametrize(

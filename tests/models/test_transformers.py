@@ -28,12 +28,7 @@ from tests.store.weights.test_pushed import push
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.folders import edit_json
 from tests.support.model_types import assert_runner_matches, random_checkpoint, start, tiny_config
-from tests.support.steps import (
-    Hooks,
-    assert_scores_match_transformers,
-    generate,
-    one_thread,  # noqa: F401
-)
+from tests.support.steps import Hooks, assert_scores_match_transformers, generate
 
 C_FC = "transformer.h.1.mlp.c_fc.weight"
 
@@ -137,7 +132,7 @@ def test_only_the_same_model_can_succeed_it(gpt2, tmp_path):
 def test_the_two_implementations_of_a_model_share_no_kv(tmp_path, caplog):
     folder = tiny_checkpoint(tmp_path)
     with caplog.at_level(logging.INFO, loader.__name__):
-        native, fallback = (start(folder, implementation=each).layout for each in ("auto", "transformers"))
+        native, fallback = (start(folder, implementation=each).kv_spec for each in ("auto", "transformers"))
     assert (native.implementation, fallback.implementation) == ("native", f"transformers {transformers.__version__}")
     assert "implementation native" in caplog.text and "implementation transformers" in caplog.text
     assert root_hash("weights", native) != root_hash("weights", fallback)
@@ -148,7 +143,7 @@ def test_the_two_implementations_of_a_model_share_no_kv(tmp_path, caplog):
 )
 def test_a_feature_that_the_native_model_lacks_falls_back(tmp_path, lacked):
     runner = start(folder := random_checkpoint(tmp_path, "llama", **lacked), implementation="auto")
-    assert runner.layout.implementation.startswith("transformers")
+    assert runner.kv_spec.implementation.startswith("transformers")
     assert_runner_matches(runner, folder)
 
 

@@ -13,12 +13,7 @@ from baton.quantization.stored_tensors import read_tensor
 from tests.support.checkpoints import MOE_MODELS, tiny_checkpoint
 from tests.support.folders import edit_json
 from tests.support.lora import assert_mixed_batches_match_peft
-from tests.support.steps import (
-    BACK_ENDS,
-    assert_matches_transformers,
-    make_runner,
-    one_thread,  # noqa: F401
-)
+from tests.support.steps import BACK_ENDS, assert_matches_transformers, make_runner
 
 STEP = 2**-9
 

@@ -4,7 +4,7 @@ import random
 
 from baton.protocol.job import Job
 from baton_sim.cluster import Cluster
-from baton_sim.trials.client import Client, ClientBehavior
+from baton_sim.trials.client import ClientBehavior, SimulatedClient
 from baton_sim.trials.scenario import generate_scenario
 from baton_sim.workers.model import VOCABULARY
 from baton_sim.workers.process import FINGERPRINT
@@ -21,7 +21,7 @@ def flood_and_ask(seed):
     def ask(name, max_tokens, **fields):
         prompt = rng.choices(range(VOCABULARY), k=6)
         job = Job(id=name, fingerprint=FINGERPRINT, prompt=prompt, max_tokens=max_tokens, **fields)
-        return Client(cluster.router, job, ClientBehavior(), ended.append)
+        return SimulatedClient(cluster.router, job, ClientBehavior(), ended.append)
 
     def run_until(done):
         while not done():

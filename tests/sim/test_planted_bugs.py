@@ -59,13 +59,13 @@ BUGS = {
     "prefill commits with a layer missing": (
         KVSender._end_if_done,
         "room.sent_bytes == room.total_bytes",
-        "room.total_bytes is not None and room.sent_bytes >= room.total_bytes / self._layout.layers",
+        "room.total_bytes is not None and room.sent_bytes >= room.total_bytes / self._kv_spec.layers",
         WRONG_KV,
     ),
     "prefill sends a page that is still being filled": (
         PrefillConnector._final_pages,
-        "length // self._layout.page_size",
-        "self._layout.pages_for(length)",
+        "length // self._kv_spec.page_size",
+        "self._kv_spec.pages_for(length)",
         WRONG_KV,
     ),
     "prefill reuses a page that is being sent": (

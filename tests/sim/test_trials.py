@@ -33,10 +33,10 @@ def test_every_promise_holds_through_every_kind_of_fault():
 
 
 def test_a_partition_that_heals_slowly_is_not_held_against_a_request():
-    layout = KVCacheSpec(layers=1, kv_heads=1, head_size=1, page_size=2, dtype="float32")
+    kv_spec = KVCacheSpec(layers=1, kv_heads=1, head_size=1, page_size=2, dtype="float32")
     configs = [
         WorkerConfig(
-            layout=layout,
+            kv_spec=kv_spec,
             pages=64,
             limits=SchedulerConfig(2, 32, 16, 8),
             step_cost=StepCostModel(0.01, 0.001),

@@ -4,7 +4,7 @@ import torch
 from msgspec import structs
 
 from baton.engine.executor.kv_pool import KVPool
-from baton.engine.plan import Segment
+from baton.engine.plan import SequenceSegment
 from baton.kernels.torch_backend import TorchKernels
 from baton.models.registry import build_model
 from baton.store.weights.checkpoint import read_checkpoint
@@ -35,7 +35,7 @@ class Sequence:
 
     def extend(self, tokens, wanted=None, before_layer=None, after_layer=None):
         start, self.length = self.length, self.length + len(tokens)
-        batch = self.kv.forward_batch([Segment(0, start, tokens, [self.table[: -(-self.length // PAGE_SIZE)]])])
+        batch = self.kv.forward_batch([SequenceSegment(0, start, tokens, [self.table[: -(-self.length // PAGE_SIZE)]])])
         batch.output_rows = None if wanted is None else torch.tensor(wanted, dtype=torch.int64)
         batch.before_layer, batch.after_layer = before_layer, after_layer
         return self.model.lm_head(self.model(self.model.embed_tokens(torch.tensor(tokens)), batch))

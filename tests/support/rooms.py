@@ -27,14 +27,14 @@ from baton.worker.core.connector import TransferContext
 from baton_decode.room_client import RoomClient
 from baton_prefill.room_server import RoomServer
 
-LAYOUT = KVCacheSpec(layers=2, kv_heads=1, head_size=64, page_size=16, dtype="float32")
+KV_SPEC = KVCacheSpec(layers=2, kv_heads=1, head_size=64, page_size=16, dtype="float32")
 PAGES, PROMPT_DIGEST, TOKEN = 8, b"prompt", "test-pool-token"
 LOOPBACK = "127.0.0.1"
 
 
 class Memory:
     gpu = None
-    size = PAGES * LAYOUT.page_bytes
+    size = PAGES * KV_SPEC.page_bytes
 
     def __init__(self, content):
         self.bytes = bytearray(content)
@@ -71,7 +71,7 @@ class _End:
         self._loop.set_exception_handler(lambda _, context: self.crashes.append(context))
         self._thread = threading.Thread(target=self._run, args=[runner], daemon=True)
         self._thread.start()
-        identity = PeerIdentity(fingerprint="f", transports=(transport,), layout=LAYOUT)
+        identity = PeerIdentity(fingerprint="f", transports=(transport,), kv_spec=KV_SPEC)
         self.context = TransferContext(token, identity, PAGES, self.transport, self._loop)
         self._reports = lambda _, outcome: self.outcomes.put(outcome), self.quarantined.add, self.released.add
 
@@ -101,12 +101,12 @@ class SenderEnd(_End):
         self.server = RoomServer(self.context, self.listener.dup(), SenderCallbacks(self._compute, *self._reports))
 
     def offer(self, room):
-        self.server.offer(SendRequest(key := next(self._numbers), room, PROMPT_DIGEST, PAGES * LAYOUT.page_size), 30)
+        self.server.offer(SendRequest(key := next(self._numbers), room, PROMPT_DIGEST, PAGES * KV_SPEC.page_size), 30)
         return key
 
     def _compute(self, key, first_pages):
         (first,) = first_pages
-        self.server.send_layers(range(LAYOUT.layers), [PageRange(key, 0, first, [*range(first, PAGES)])])
+        self.server.send_layers(range(KV_SPEC.layers), [PageRange(key, 0, first, [*range(first, PAGES)])])
 
 
 class ReceiverEnd(_End):

@@ -7,7 +7,7 @@ import numpy as np
 from baton.engine.executor.input_batch import InputBatch
 from baton.engine.kv_cache.block_table import max_table_length
 from baton.engine.kv_cache.page_pool import PagePool
-from baton.engine.loop import Engine, Inbox
+from baton.engine.loop import CallQueue, Engine
 from baton.engine.plan import PENDING, StepResult
 from baton.engine.scheduler.scheduler import Scheduler, SchedulerConfig
 from baton.protocol.job import Job, LogprobEntry, Tokens
@@ -120,7 +120,7 @@ class Bench:
         **timing,
     ):
         """`grammars` takes the inbox, and makes the scheduler's StructuredOutputManager."""
-        self.inbox, self.runner, self.events = Inbox(), TokenRunner(windows), []
+        self.inbox, self.runner, self.events = CallQueue(), TokenRunner(windows), []
         step_pages = -(-batch // PAGE)
         pool = PagePool(pages, prefix_cache, windows=windows, step_pages=step_pages)
         limits = SchedulerConfig(

@@ -10,7 +10,7 @@ import torch
 from baton.engine.executor.model_runner import ModelRunner
 from baton.engine.kv_cache.page_pool import PagePool
 from baton.engine.loop import Engine
-from baton.engine.plan import PENDING, Segment, SequenceParams, StepPlan
+from baton.engine.plan import PENDING, SequenceParams, SequenceSegment, StepPlan
 from baton.engine.sampling.sampler import sample
 from baton.engine.scheduler.scheduler import Scheduler, SchedulerConfig
 from baton.kernels.cpu.backend import NativeKernels, available_levels
@@ -56,9 +56,9 @@ def make_runner(
     """`make_kernels` takes a dtype and a shape. The pool starts full of NaN."""
     checkpoint, stored = read_checkpoint(folder), getattr(torch, dtype)
     model = build_model(checkpoint.config)
-    layout = model.kv_cache_spec(page_size, dtype, model.kv_scales(checkpoint) if fp8 else ())
-    model.load_weights(checkpoint, make_kernels(stored, model.attention_shape(layout)), stored, context)
-    runner = ModelRunner(model, layout, layout.pool_pages(1024), 512, max_requests, **options)
+    kv_spec = model.kv_cache_spec(page_size, dtype, model.kv_scales(checkpoint) if fp8 else ())
+    model.load_weights(checkpoint, make_kernels(stored, model.attention_shape(kv_spec)), stored, context)
+    runner = ModelRunner(model, kv_spec, kv_spec.pool_pages(1024), 512, max_requests, **options)
     runner.pool.fill_(torch.nan)
     return runner
 
@@ -66,7 +66,7 @@ def make_runner(
 def whole_segment(number, start, tokens, pages, sampling=None, drafts=0, history=None, **params):
     """One that stands alone, in one cache group. It samples if it has `sampling`."""
     params = SequenceParams(sampling or SamplingParams(), **params)
-    return Segment(number, start, tokens, [pages], sampling is not None, drafts, params, history=history)
+    return SequenceSegment(number, start, tokens, [pages], sampling is not None, drafts, params, history=history)
 
 
 def has_penalties(logits, sampling, prompt, answer):
@@ -90,7 +90,7 @@ def generate(runner, prompts, counts, chunk=7, overlap=False, hooks=None, sampli
     With `overlap`, a step is launched before the previous one's result is taken.
     """
     rng = random.Random(0)
-    pages_for, free = runner.layout.pages_for, rng.sample(range(runner.pages), runner.pages)
+    pages_for, free = runner.kv_spec.pages_for, rng.sample(range(runner.pages), runner.pages)
     tokens, planned = [list(prompt) for prompt in prompts], [0] * len(prompts)
     in_flight = []
 
@@ -98,8 +98,8 @@ def generate(runner, prompts, counts, chunk=7, overlap=False, hooks=None, sampli
         start, prompt = planned[number], prompts[number]
         new = tokens[number][start : start + chunk] or [PENDING]
         planned[number] = end = start + len(new)
-        added = [[free.pop() for _ in range(pages_for(end) - pages_for(start))] for _ in runner.layout.groups]
-        segment = Segment(number, start, new, added, end >= len(prompt), params=None)
+        added = [[free.pop() for _ in range(pages_for(end) - pages_for(start))] for _ in runner.kv_spec.groups]
+        segment = SequenceSegment(number, start, new, added, end >= len(prompt), params=None)
         if not start:
             segment.params = SequenceParams(sampling, 0, len(prompt), adapter=adapters[number] if adapters else "")
             segment.history = (prompt, []) if sampling.has_penalties else None
@@ -159,8 +159,8 @@ def assert_scores_match_transformers(runner, folder, tolerance, overlap=False, d
         {"prompt": short, "logprobs": 2, "scored_from": 1, "sampling": GREEDY},
     ]
     jobs = [Job(id=str(n), fingerprint="", max_tokens=12, **fields) for n, fields in enumerate(asked)]
-    pool = PagePool(runner.pages, windows=runner.layout.window_pages, step_pages=runner.layout.pages_for(90))
-    scheduler = Scheduler(pool, SchedulerConfig(runner.layout.page_size, CONTEXT_TOKENS, 90, 8, drafts), b"")
+    pool = PagePool(runner.pages, windows=runner.kv_spec.window_pages, step_pages=runner.kv_spec.pages_for(90))
+    scheduler = Scheduler(pool, SchedulerConfig(runner.kv_spec.page_size, CONTEXT_TOKENS, 90, 8, drafts), b"")
     events = []
     engine = Engine(scheduler, runner, lambda new, _: events.extend(new), overlap)
     for job in jobs:

@@ -11,7 +11,7 @@ import torch
 from llguidance import LLMatcher
 
 from baton.engine.kv_cache.page_pool import PagePool
-from baton.engine.loop import Engine, Inbox
+from baton.engine.loop import CallQueue, Engine
 from baton.engine.scheduler.scheduler import Scheduler, SchedulerConfig
 from baton.engine.structured_output.manager import StructuredOutputManager
 from baton.protocol.job import Job, SamplingParams, Tokens
@@ -39,8 +39,8 @@ def run_until_idle(engine):
 
 def run_jobs(runner, folder, asked, overlap=False, batch=64, drafts=0):
     """The events of each job, and the final load."""
-    limits = SchedulerConfig(runner.layout.page_size, CONTEXT_TOKENS, batch, 8, drafts)
-    inbox, events, vocab_size = Inbox(), defaultdict(list), read_checkpoint(folder).config["vocab_size"]
+    limits = SchedulerConfig(runner.kv_spec.page_size, CONTEXT_TOKENS, batch, 8, drafts)
+    inbox, events, vocab_size = CallQueue(), defaultdict(list), read_checkpoint(folder).config["vocab_size"]
     grammars = StructuredOutputManager(inbox, lambda: tokenizer_of(folder), vocab_size)
     scheduler = Scheduler(PagePool(runner.pages), limits, b"", structured_output=grammars)
     engine = Engine(scheduler, runner, lambda new, _: [events[name].append(each) for name, each in new], overlap, inbox)

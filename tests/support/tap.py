@@ -11,7 +11,7 @@ from websockets.sync.client import connect
 from websockets.sync.server import serve
 
 from baton.protocol.job import Tokens
-from baton.protocol.wire import CARD_PATH, Dispatch, OpenCall, RouterMessage, WorkerMessage
+from baton.protocol.wire import CARD_PATH, JobDispatch, OpenCall, RouterMessage, WorkerMessage
 from tests.support.pool import TOKEN, fetch
 
 
@@ -40,7 +40,7 @@ class Tap(ExitStack):
             with suppress(WebSocketException), worker:
                 for message in router:
                     if isinstance(command := decode(message, type=RouterMessage), OpenCall):
-                        job = decode(command.dispatch, type=Dispatch).job
+                        job = decode(command.dispatch, type=JobDispatch).job
                         prompt = prompts[command.call] = tuple(job.prompt)
                         if prompt in self.limits and not self.attempts[prompt]:
                             allowed[command.call] = self.limits[prompt]

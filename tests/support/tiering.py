@@ -11,12 +11,12 @@ from baton.engine.kv_cache.page_pool import PagePool
 from baton.engine.kv_cache.tiers.host import HostTier
 from baton.engine.kv_cache.tiers.manager import TierChanges, TierManager
 from baton.engine.kv_cache.tiers.pool_copy import PoolChunkCopier, host_memory
-from baton.engine.loop import Inbox
+from baton.engine.loop import CallQueue
 from baton.engine.scheduler.scheduler import Scheduler, SchedulerConfig
 from baton.protocol.block_hash import CHUNK_TOKENS
 from baton.protocol.job import Admitted, Job, Tokens
 from baton.protocol.step_cost import StepCostModel
-from baton.protocol.wire import Dispatch
+from baton.protocol.wire import JobDispatch
 from baton.store.kv.chunks import StoreError
 from baton.worker.core.engine_core import EngineCore
 from baton_decode.connector import DecodeConnector
@@ -25,8 +25,8 @@ from tests.support.steps import GREEDY
 
 class GatedTier(HostTier):
     def __init__(self, runner, chunks=8):
-        size = CHUNK_TOKENS // runner.layout.page_size * runner.layout.layers * runner.layout.layer_page_bytes
-        super().__init__(host_memory(chunks * size, runner.pool.device), size, runner.layout.layers, lambda _: None)
+        size = CHUNK_TOKENS // runner.kv_spec.page_size * runner.kv_spec.layers * runner.kv_spec.layer_page_bytes
+        super().__init__(host_memory(chunks * size, runner.pool.device), size, runner.kv_spec.layers, lambda _: None)
         self.gates = {}  # by layer
         self.broken_at = None
 
@@ -51,17 +51,17 @@ class Tiered:
         runner.pool.fill_(torch.nan)
         if runner.pool.is_cuda:
             torch.cuda.synchronize()
-        inbox, layout, self._pace = Inbox(), runner.layout, StepCostModel(0.01, token_seconds)
-        pool = PagePool(runner.pages, windows=layout.window_pages, step_pages=layout.pages_for(512))
-        self.tiers = TierManager(inbox, layout, pool, PoolChunkCopier(runner.pool), [tier, *slower], TierChanges())
-        limits = SchedulerConfig(layout.page_size, 1024, 512, 8)
+        inbox, kv_spec, self._pace = CallQueue(), runner.kv_spec, StepCostModel(0.01, token_seconds)
+        pool = PagePool(runner.pages, windows=kv_spec.window_pages, step_pages=kv_spec.pages_for(512))
+        self.tiers = TierManager(inbox, kv_spec, pool, PoolChunkCopier(runner.pool), [tier, *slower], TierChanges())
+        limits = SchedulerConfig(kv_spec.page_size, 1024, 512, 8)
         self.scheduler = Scheduler(pool, limits, b"", step_cost=self._pace, on_cached=self.tiers.store)
         self.engine = EngineCore(
             self.scheduler,
             self,
             self._publish,
             inbox,
-            layout,
+            kv_spec,
             connector(self.scheduler, inbox),
             tiers=self.tiers,
             overlap=overlap,
@@ -82,7 +82,7 @@ class Tiered:
 
     def submit(self, prompt, count=4, **fields):
         job = Job(id=next(self._ids), fingerprint="", prompt=prompt, max_tokens=count, sampling=GREEDY, **fields)
-        return self.engine.add_request(Dispatch(job=job))
+        return self.engine.add_request(JobDispatch(job=job))
 
     def run_until(self, condition):
         deadline = time.monotonic() + 60

@@ -32,7 +32,7 @@ from baton.utils.sockets import listen
 from tests.support.pool import eventually
 from tests.support.rooms import (
     KV,
-    LAYOUT,
+    KV_SPEC,
     LOOPBACK,
     PAGES,
     Memory,
@@ -47,7 +47,7 @@ ROOM = 7
 HELLO = Hello(
     name="d",
     token="t",
-    identity=PeerIdentity(fingerprint="f", transports=("tcp",), layout=LAYOUT),
+    identity=PeerIdentity(fingerprint="f", transports=("tcp",), kv_spec=KV_SPEC),
     pool_pages=1,
     endpoint=b"",
 )

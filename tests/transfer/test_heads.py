@@ -21,31 +21,31 @@ def test_each_byte_of_each_rank_is_written_once_and_no_other(heads, planes):
     expected = np.zeros((2, 7, planes, heads, 8), int)
     expected[:, TARGETS] = whole[:, SOURCES]
     for ours, theirs in itertools.product(sizes, repeat=2):
-        layout = KVCacheSpec(
+        kv_spec = KVCacheSpec(
             layers=2, kv_heads=heads, head_size=2, page_size=2, dtype="float16", planes=planes, world_size=ours
         )
         wanted = [expected[:, :, :, heads_of(heads, rank, theirs)].ravel() for rank in range(theirs)]
         pools = [np.zeros_like(each) for each in wanted]
-        spans = KVPoolPair(layout.layer_page_bytes, 5, 7).spans(range(2), SOURCES, TARGETS)
+        spans = KVPoolPair(kv_spec.layer_page_bytes, 5, 7).spans(range(2), SOURCES, TARGETS)
         for rank in range(ours):
             source = whole[:, :, :, heads_of(heads, rank, ours)].ravel()
-            for route in routes(layout, rank, theirs):
-                assert ours != theirs or len(route.spans(spans, layout)) == len(spans), "adjacent pages still merge"
-                for span in route.spans(spans, layout):
+            for route in routes(kv_spec, rank, theirs):
+                assert ours != theirs or len(route.spans(spans, kv_spec)) == len(spans), "adjacent pages still merge"
+                for span in route.spans(spans, kv_spec):
                     pools[route.target][span.target :][: span.length] += source[span.source :][: span.length]
         assert all(map(np.array_equal, pools, wanted)), (ours, theirs)
 
 
 def test_peers_may_differ_in_size_but_not_in_scales():
-    layout = KVCacheSpec(
+    kv_spec = KVCacheSpec(
         layers=1, kv_heads=2, head_size=2, page_size=2, dtype=FP8_KV, model_dtype="float16", scales=((1.0, 2.0),)
     )
 
     def against(**changes):
         return differences(
             *(
-                PeerIdentity(fingerprint="", transports=(), layout=each)
-                for each in (layout, structs.replace(layout, **changes))
+                PeerIdentity(fingerprint="", transports=(), kv_spec=each)
+                for each in (kv_spec, structs.replace(kv_spec, **changes))
             )
         )
 

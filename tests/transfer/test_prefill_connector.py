@@ -5,16 +5,16 @@ from unittest import mock
 import pytest
 
 from baton.engine.kv_cache.page_pool import PagePool
-from baton.engine.loop import Inbox
+from baton.engine.loop import CallQueue
 from baton.engine.plan import StepResult
 from baton.engine.scheduler.scheduler import Scheduler, SchedulerConfig
 from baton.protocol.job import Admitted, Failed, Job
 from baton.protocol.kv_cache_spec import KVCacheSpec
-from baton.protocol.wire import Dispatch, PageCounts
+from baton.protocol.wire import JobDispatch, PageCounts
 from baton.worker.core.engine_core import EngineCore
 from baton_prefill.connector import PrefillConnector
 
-LAYOUT = KVCacheSpec(layers=1, kv_heads=1, head_size=1, page_size=2, dtype="float32")
+KV_SPEC = KVCacheSpec(layers=1, kv_heads=1, head_size=1, page_size=2, dtype="float32")
 STALLED = Failed("transfer_failed", "stalled")
 
 
@@ -22,17 +22,17 @@ class Prefill:
     def __init__(self):
         self.events, self.rooms, self.pool = [], mock.Mock(), PagePool(10)
         runner = mock.Mock(launch=lambda plan, hooks: lambda: StepResult([[] for _ in plan.segments]))
-        scheduler = Scheduler(self.pool, SchedulerConfig(LAYOUT.page_size, 20, 20, 8), b"")
-        open_rooms, inbox = mock.Mock(return_value=self.rooms), Inbox()
-        connector = PrefillConnector(scheduler, inbox, LAYOUT, open_rooms)
+        scheduler = Scheduler(self.pool, SchedulerConfig(KV_SPEC.page_size, 20, 20, 8), b"")
+        open_rooms, inbox = mock.Mock(return_value=self.rooms), CallQueue()
+        connector = PrefillConnector(scheduler, inbox, KV_SPEC, open_rooms)
         self.engine = EngineCore(
-            scheduler, runner, lambda events, _: self.events.extend(events), inbox, LAYOUT, connector
+            scheduler, runner, lambda events, _: self.events.extend(events), inbox, KV_SPEC, connector
         )
         (self.effects,) = open_rooms.call_args.args
 
     def open_room(self, name, prompt):
         self.engine.add_request(
-            Dispatch(job=Job(id=name, fingerprint="f", prompt=prompt, max_tokens=1), bootstrap_room=1)
+            JobDispatch(job=Job(id=name, fingerprint="f", prompt=prompt, max_tokens=1), bootstrap_room=1)
         )
         self.effects.start(key := self.rooms.offer.call_args.args[0].id, [0])
         return key

@@ -10,8 +10,8 @@ from baton.transfer.messages import Abort, Aborted, Committed, Join, PeerIdentit
 from baton.transfer.receiver import KVReceiver
 from baton.transfer.sender import KVSender, PageRange, SendRequest
 
-LAYOUT = KVCacheSpec(layers=3, kv_heads=1, head_size=1, page_size=1, dtype="float16")  # 4 bytes to a page of a layer
-IDENTITY = PeerIdentity(fingerprint="f", transports=("tcp",), layout=LAYOUT)
+KV_SPEC = KVCacheSpec(layers=3, kv_heads=1, head_size=1, page_size=1, dtype="float16")  # 4 bytes to a page of a layer
+IDENTITY = PeerIdentity(fingerprint="f", transports=("tcp",), kv_spec=KV_SPEC)
 OFFER = SendRequest(id=1, room=77, prompt_digest=b"p", tokens=3)
 JOIN = Join(join_id=5, room=77, prompt_digest=b"p", first_pages=[1], pages=[6, 7], wait_seconds=10)
 REPORT = KVTransferred("tcp", 24, 4)
@@ -82,7 +82,7 @@ def test_pages_merge_only_where_they_are_adjacent_on_both_sides():
 
 
 def test_every_difference_is_named():
-    other = PeerIdentity(fingerprint="g", transports=("tcp",), layout=structs.replace(LAYOUT, page_size=2))
+    other = PeerIdentity(fingerprint="g", transports=("tcp",), kv_spec=structs.replace(KV_SPEC, page_size=2))
     assert differences(IDENTITY, IDENTITY) == []
     assert differences(IDENTITY, other) == [
         "fingerprint is f on prefill and g on decode",
@@ -173,7 +173,7 @@ def test_a_stalled_write_fails_its_peers_rooms_and_no_others_until_it_lands(writ
 
 def test_a_large_write_is_allowed_longer(effects):
     sender = KVSender(
-        structs.replace(IDENTITY, layout=structs.replace(LAYOUT, head_size=25_000_000)), 10, effects, effects
+        structs.replace(IDENTITY, kv_spec=structs.replace(KV_SPEC, head_size=25_000_000)), 10, effects, effects
     )
     sender.connected("d", 20, "tcp")
     sender.offer(OFFER, expires=10)
@@ -335,7 +335,7 @@ def test_a_join_that_was_never_sent_is_released_at_once(effects):
 
 def hybrid_room(effects, first_pages, pages):
     """Layer 1 has full attention, and layers 0 and 2 need one page before their own."""
-    identity = structs.replace(IDENTITY, layout=structs.replace(LAYOUT, windows=(2, 0, 2)))
+    identity = structs.replace(IDENTITY, kv_spec=structs.replace(KV_SPEC, windows=(2, 0, 2)))
     sender = KVSender(identity, 10, effects, effects)
     sender.connected("d", 20, "tcp")
     sender.offer(OFFER, expires=10)

@@ -5,15 +5,15 @@ import threading
 import time
 
 from baton.engine.kv_cache.page_pool import PagePool
-from baton.engine.loop import Inbox
+from baton.engine.loop import CallQueue
 from baton.engine.plan import StepResult
 from baton.engine.scheduler.scheduler import Scheduler, SchedulerConfig
 from baton.protocol.job import Job
-from baton.protocol.wire import Dispatch
+from baton.protocol.wire import JobDispatch
 from baton.telemetry.stages import PROMPT_DONE, TRUNCATED, unpack
 from baton.worker.core.engine_core import EngineCore
 from baton.worker.core.timing import MAX_FINE_STAGES, StageTimer
-from baton.worker.ipc import Submit
+from baton.worker.ipc import SubmitJob
 from baton_decode.connector import DecodeConnector
 
 LAYERS = 4
@@ -43,7 +43,7 @@ class Device:
 
 
 def timed_engine(device, chunk, min_tokens, on_gpu, reports, connector=DecodeConnector):
-    scheduler, inbox = Scheduler(PagePool(256), SchedulerConfig(16, 4096, chunk, 8), b""), Inbox()
+    scheduler, inbox = Scheduler(PagePool(256), SchedulerConfig(16, 4096, chunk, 8), b""), CallQueue()
     timer = StageTimer(reports.append, min_tokens, on_gpu)
     return EngineCore(
         scheduler, device, lambda *_: None, inbox, None, connector(scheduler, inbox), timer=timer, overlap=on_gpu
@@ -55,7 +55,7 @@ def run(device, tokens, chunk, on_gpu, timed=True):
     reports, received = [], time.monotonic()
     engine = timed_engine(device, chunk, 2, on_gpu, reports)
     job = Job(id="j", fingerprint="", prompt=[5] * tokens, max_tokens=3)
-    engine.handle(Submit(Dispatch(job=job, timed=timed), received))
+    engine.handle(SubmitJob(JobDispatch(job=job, timed=timed), received))
     while engine.step():
         pass
     engine.close_request("j")
@@ -94,7 +94,9 @@ def test_prefill_reports_at_once_a_prompt_that_it_has_whole():
 
     engine = timed_engine(Device(behind=False), 64, math.inf, False, reports := [], PrefillOnly)
     for name in "ab":
-        engine.handle(Submit(Dispatch(job=Job(id=name, fingerprint="", prompt=[5] * 33, max_tokens=1), timed=True), 0))
+        engine.handle(
+            SubmitJob(JobDispatch(job=Job(id=name, fingerprint="", prompt=[5] * 33, max_tokens=1), timed=True), 0)
+        )
         while engine.step():
             pass
     first, second = ([stage.kind for stage in unpack(each.stages)] for each in reports)

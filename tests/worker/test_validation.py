@@ -15,7 +15,7 @@ from baton.protocol.job import (
     PromptLogprobs,
     Tokens,
 )
-from baton.protocol.wire import Dispatch, batch_events
+from baton.protocol.wire import JobDispatch, batch_events
 from baton.transfer.messages import MAX_MESSAGE_BYTES
 from baton.utils.errors import RequestError
 from baton.worker.frontend.validation import check_dispatch
@@ -30,7 +30,7 @@ def _one_processor(monkeypatch):
 
 def check(**fields):
     job = Job(**{"id": "", "fingerprint": "", "prompt": [1, 2], "max_tokens": 3} | fields)
-    check_dispatch(Dispatch(job=job), CARD, "decode")
+    check_dispatch(JobDispatch(job=job), CARD, "decode")
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ from baton.config.settings import WorkerSettings
 from baton.engine.executor.kv_pool import allocate_pool
 from baton.engine.executor.model_runner import ModelRunner
 from baton.engine.loader import ModelLoader, open_model
-from baton.engine.plan import Segment, SequenceParams, StepPlan, StepRunner
+from baton.engine.plan import SequenceParams, SequenceSegment, StepPlan, StepRunner
 from baton.protocol.job import SamplingParams
 from baton.protocol.kv_cache_spec import window_start
 from baton.protocol.model_card import ModelCard
@@ -49,11 +49,11 @@ class StepTimer:
 
     def fill(self, tokens: int, chunk: int) -> None:
         """Write to the KV pool first: untouched memory is too quick to read on a CPU, and may hold NaN on a GPU."""
-        runner, layout = self._runner, self._runner.layout
+        runner, kv_spec = self._runner, self._runner.kv_spec
         if not runner.pool.is_cuda:
-            runner.pool[:, : layout.pool_pages(tokens)].view(torch.uint8).zero_()
+            runner.pool[:, : kv_spec.pool_pages(tokens)].view(torch.uint8).zero_()
             return
-        pages, length = count(), max(1, chunk // layout.page_size) * layout.page_size
+        pages, length = count(), max(1, chunk // kv_spec.page_size) * kv_spec.page_size
         for _ in range(0, tokens, length):
             self._steps.launch(StepPlan([self._segment(0, 0, length, pages)]))()
 
@@ -82,28 +82,30 @@ class StepTimer:
         ]
         return StepPlan(segments)
 
-    def _segment(self, number: int, start: int, length: int, pages: Iterator[int], samples: bool = False) -> Segment:
-        runner, layout = self._runner, self._runner.layout
-        index, end = start // layout.page_size, layout.pages_for(start + length)
+    def _segment(
+        self, number: int, start: int, length: int, pages: Iterator[int], samples: bool = False
+    ) -> SequenceSegment:
+        runner, kv_spec = self._runner, self._runner.kv_spec
+        index, end = start // kv_spec.page_size, kv_spec.pages_for(start + length)
         tables = [
             [next(pages) % runner.pages for _ in range(window_start(window, index), end)]
-            for window in layout.window_pages
+            for window in kv_spec.window_pages
         ]
         params = SequenceParams(SamplingParams(seed=number))
         # The tokens vary, since an MoE layer reads only the experts that they are routed to.
         tokens = self._random.choices(range(self._vocabulary), k=length)
-        return Segment(number, start, tokens, tables, samples, params=params)
+        return SequenceSegment(number, start, tokens, tables, samples, params=params)
 
 
 def _profile(settings: WorkerSettings, card: ModelCard, runner: ModelRunner, steps: StepRunner) -> WorkerProfile:
-    layout, on_gpu = runner.layout, runner.pool.is_cuda
+    kv_spec, on_gpu = runner.kv_spec, runner.pool.is_cuda
     if card.context_tokens < _MIN_CONTEXT_TOKENS or "generate" not in card.tasks:
         raise BatonError(f"it must write answers, and have a context of {_MIN_CONTEXT_TOKENS} tokens or more")
     cores = settings.threads or int(cpu_limit())
     if not on_gpu and cores > max(cpu_limit(), settings.tensor_parallel):
         raise BatonError(f"it would have {cores} cores, and this machine has {cpu_limit():g}")
-    timer, kv_tokens = StepTimer(runner, steps, card.vocab_size), layout.pool_tokens(runner.pages)
-    context_tokens, windows = min(card.context_tokens, kv_tokens), tuple(group.window for group in layout.groups)
+    timer, kv_tokens = StepTimer(runner, steps, card.vocab_size), kv_spec.pool_tokens(runner.pages)
+    context_tokens, windows = min(card.context_tokens, kv_tokens), tuple(group.window for group in kv_spec.groups)
     limits = ProbeLimits.of(on_gpu, context_tokens, kv_tokens, runner.max_batch_tokens, settings.max_requests)
     with tqdm(desc="Measuring a worker", total=ROUNDS + 1, unit="round", leave=False, disable=None) as bar:
         timer.fill(limits.tokens, min(runner.max_batch_tokens, context_tokens - 1))
@@ -121,7 +123,7 @@ def _profile(settings: WorkerSettings, card: ModelCard, runner: ModelRunner, ste
         context_tokens=card.context_tokens,
         batch_tokens=runner.max_batch_tokens,
         page_size=settings.page_size,
-        kv_bytes_per_token=layout.layers * layout.layer_page_bytes // layout.page_size,
+        kv_bytes_per_token=kv_spec.layers * kv_spec.layer_page_bytes // kv_spec.page_size,
         sliding_windows=windows if any(windows) else msgspec.UNSET,
         write_seconds=round(write_seconds, 6),
         write_bytes_per_second=round(write_rate),
@@ -131,10 +133,10 @@ def _profile(settings: WorkerSettings, card: ModelCard, runner: ModelRunner, ste
 
 def _time_writes(settings: WorkerSettings, runner: ModelRunner) -> tuple[float, float]:
     """Between two small pools of this process, over the pool's transport: a WRITE's fixed time, and its rate."""
-    layout = runner.layout.of_rank(0)
-    pages, page = max(2, _WRITE_BYTES // layout.page_bytes), layout.layer_page_bytes
+    kv_spec = runner.kv_spec.of_rank(0)
+    pages, page = max(2, _WRITE_BYTES // kv_spec.page_bytes), kv_spec.layer_page_bytes
     source, target = (
-        open_transport(settings, allocate_pool(layout, pages, runner.pool.device).zero_(), receives)
+        open_transport(settings, allocate_pool(kv_spec, pages, runner.pool.device).zero_(), receives)
         for receives in (False, True)
     )
     writer = source.connect("127.0.0.1", target.endpoint())
@@ -145,10 +147,10 @@ def _time_writes(settings: WorkerSettings, runner: ModelRunner) -> tuple[float, 
         return time.perf_counter() - began
 
     layers = [
-        CopyRange(layer * pages * page, layer * pages * page, pages * page) for layer in range(layout.pool_layers)
+        CopyRange(layer * pages * page, layer * pages * page, pages * page) for layer in range(kv_spec.pool_layers)
     ]
     small, large = (statistics.median(timed(spans) for _ in range(7)) for spans in ([CopyRange(0, 0, page)], layers))
-    return small, pages * layout.page_bytes / large
+    return small, pages * kv_spec.page_bytes / large
 
 
 def _answer(found: WorkerProfile | BatonError | TransferError) -> NoReturn:

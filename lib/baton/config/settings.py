@@ -54,11 +54,11 @@ _Item = TypeVar("_Item")
 CommaSeparated = Annotated[list[_Item], NoDecode, BeforeValidator(_split_on_commas)]
 
 
-class Options(BaseModel, use_attribute_docstrings=True, defer_build=True):
+class SharedOptions(BaseModel, use_attribute_docstrings=True, defer_build=True):
     """Fields that are both settings and manifest fields, with the same name and meaning."""
 
 
-class ModelOptions(Options):
+class ModelOptions(SharedOptions):
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     """The data type of the weights and the KV cache. `auto` uses the checkpoint's."""
     implementation: ImplementationChoice = "auto"
@@ -71,7 +71,7 @@ class ModelOptions(Options):
     """The parser for tool calls and reasoning. `auto` detects it from the chat template."""
 
 
-class EngineOptions(Options):
+class EngineOptions(SharedOptions):
     tensor_parallel: Annotated[int, Field(ge=1, le=64)] = 1
     """The number of GPUs of one node over which each worker shards the model."""
     kv_cache_tokens: Count | None = None
@@ -86,13 +86,13 @@ class EngineOptions(Options):
     """Keep the KV of finished requests for later prompts with the same prefix."""
 
 
-class DecodeOptions(Options):
+class DecodeOptions(SharedOptions):
     speculative_tokens: Annotated[int, Field(ge=0, le=16)] = 0
     """The most draft tokens in a step of n-gram speculative decoding, which speeds up output that repeats earlier text
     and does not change it. 0 turns it off, and 4 suits editing and quoting."""
 
 
-class RoutingOptions(Options):
+class RoutingOptions(SharedOptions):
     disaggregate: Disaggregate = "auto"
     """`always` sends every prompt longer than one token to a prefill worker. `auto` decides for each request."""
     queue_timeout_seconds: QueueTimeoutSeconds | None = None
@@ -102,7 +102,7 @@ class RoutingOptions(Options):
     """Routers queue requests and keep their output in Redis, so that a response survives its router."""
 
 
-class TargetOptions(Options):
+class TargetOptions(SharedOptions):
     first_token_ms: Count | None = None
     """The TTFT target, in milliseconds. Prefill is autoscaled to meet it, and while a prefill worker can meet it,
     `disaggregate: auto` does not move that worker's prompts to decode."""
@@ -119,7 +119,7 @@ class _Environment(EnvSettingsSource):
         return {name: value for name, value in found if not (name.endswith("port") and str(value).startswith("tcp://"))}
 
 
-class ServerSettings(BaseSettings, Options, env_prefix="BATON_", env_ignore_empty=True):
+class ServerSettings(BaseSettings, SharedOptions, env_prefix="BATON_", env_ignore_empty=True):
     model_config = {"frozen": True, "protected_namespaces": ()}
 
     host: str = "127.0.0.1"

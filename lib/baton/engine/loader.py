@@ -51,7 +51,7 @@ class ModelLoader:
         dtype = self._weights.dtype if settings.dtype == "auto" else settings.dtype
         self._dtype: torch.dtype = getattr(torch, dtype)
         scales = model.kv_scales(checkpoint) if settings.kv_dtype == "fp8" else ()
-        self._layout = model.kv_cache_spec(settings.page_size, dtype, scales)
+        self._kv_spec = model.kv_cache_spec(settings.page_size, dtype, scales)
         self._description = self._describe(model, checkpoint)
         self._on_gpu = torch.cuda.is_available() and settings.kernels != "native"
         if self._on_gpu and (gpus := torch.cuda.device_count()) < tp.size:
@@ -66,13 +66,13 @@ class ModelLoader:
         runner = self.load(start_ranks(checkpoint) if start_ranks and self._tp.size > 1 else None, callbacks)
         if checkpoint.fingerprint() != fingerprint:
             raise BatonError(f"{checkpoint.folder} was written to while its weights were being read")
-        layout, model = runner.layout, runner.model
+        kv_spec, model = runner.kv_spec, runner.model
         card = ModelCard(
             name=settings.model_name or served_name(settings.model),
             fingerprint=fingerprint,
             files_digest=checkpoint.files_digest(),
             commit=checkpoint.commit,
-            context_tokens=sizing.context_limit(layout, runner.pages, self._context_tokens, runner.max_batch_tokens),
+            context_tokens=sizing.context_limit(kv_spec, runner.pages, self._context_tokens, runner.max_batch_tokens),
             vocab_size=model.vocab_size,
             end_tokens=checkpoint.end_tokens or model.end_tokens,
             files=checkpoint.files,
@@ -84,26 +84,26 @@ class ModelLoader:
             "Loaded %s: implementation %s, kernels %s, threads %d%s, dtype %s, KV pool %d tokens (%s%s), "
             "context %d tokens",
             card.name,
-            layout.implementation,
+            kv_spec.implementation,
             runner.kernels.name,
             torch.get_num_threads(),
-            f" in each of {layout.world_size} ranks" if layout.world_size > 1 else "",
-            layout.model_dtype or layout.dtype,
-            layout.pool_tokens(runner.pages),
-            sizing.mebibytes(runner.pages * layout.of_rank(0).page_bytes * layout.world_size),
-            " in FP8" if layout.model_dtype else "",
+            f" in each of {kv_spec.world_size} ranks" if kv_spec.world_size > 1 else "",
+            kv_spec.model_dtype or kv_spec.dtype,
+            kv_spec.pool_tokens(runner.pages),
+            sizing.mebibytes(runner.pages * kv_spec.of_rank(0).page_bytes * kv_spec.world_size),
+            " in FP8" if kv_spec.model_dtype else "",
             card.context_tokens,
         )
         return card, runner
 
     def load(self, rendezvous: socket.socket | int | None, callbacks: RunnerCallbacks = NO_CALLBACKS) -> ModelRunner:
         """Called once. The runner then holds the only reference to the model, so that it can free the weights."""
-        settings, layout, tp, model = self._settings, self._layout, self._tp, self._unloaded
+        settings, kv_spec, tp, model = self._settings, self._kv_spec, self._tp, self._unloaded
         del self._unloaded
         torch.set_num_threads(max(1, (settings.threads or int(cpu_limit())) // tp.size))
         if self._on_gpu and tp.rank:
             torch.cuda.set_device(tp.rank)
-        shape = model.attention_shape(layout)
+        shape = model.attention_shape(kv_spec)
         kernels = choose_kernels(settings.kernels, settings.cpu_level, self._dtype, shape)
         batch_tokens = settings.max_batch_tokens or _default_batch_tokens(kernels.device)
         self._pool_pages(self._budget(model, kernels, batch_tokens, loaded=False), batch_tokens)
@@ -113,9 +113,9 @@ class ModelLoader:
         model.load_weights(self._checkpoint, kernels, self._dtype, self._context_tokens)
         budget = self._budget(model, kernels, batch_tokens, loaded=True)
         pages = tp.min(self._pool_pages(budget, batch_tokens), kernels.device)
-        spare = budget.rest - pages * layout.of_rank(0).page_bytes
+        spare = budget.rest - pages * kv_spec.of_rank(0).page_bytes
         limits = batch_tokens, settings.max_requests, settings.max_adapters
-        return ModelRunner(model, layout, pages, *limits, spare, callbacks)
+        return ModelRunner(model, kv_spec, pages, *limits, spare, callbacks)
 
     def load_model(self, checkpoint: Checkpoint, kernels: Kernels) -> CausalLM:
         return self._build(checkpoint).load_weights(checkpoint, kernels, self._dtype, self._context_tokens)
@@ -131,7 +131,7 @@ class ModelLoader:
 
     def _describe(self, model: CausalLM, checkpoint: Checkpoint) -> dict[str, object]:
         parts = {"the vision tower": bool(model.vision_tower), "the head": model.has_head(checkpoint)}
-        return model.describe() | parts | {"KV scales": self._layout.scales and model.kv_scales(checkpoint)}
+        return model.describe() | parts | {"KV scales": self._kv_spec.scales and model.kv_scales(checkpoint)}
 
     def _budget(self, model: CausalLM, kernels: Kernels, batch_tokens: int, loaded: bool) -> sizing.MemoryBudget:
         settings, in_torch = self._settings, isinstance(kernels, TorchKernels)
@@ -147,19 +147,19 @@ class ModelLoader:
         if model.vision_tower:
             step += 2 * multimodal.CACHE_BYTES  # and as much again for a tile's activations
         if kernels.device.type == "cpu":
-            layout, longest = self._layout.of_rank(0), self._context_tokens
+            kv_spec, longest = self._kv_spec.of_rank(0), self._context_tokens
             if settings.kv_cache_tokens:
                 longest = sizing.context_limit(
-                    layout, layout.pool_pages(settings.kv_cache_tokens), longest, batch_tokens
+                    kv_spec, kv_spec.pool_pages(settings.kv_cache_tokens), longest, batch_tokens
                 )
-            step += sizing.request_bytes(layout, longest, batch_tokens, settings.max_requests)
-            step += plain_attention_bytes(layout, longest) if in_torch else 0
+            step += sizing.request_bytes(kv_spec, longest, batch_tokens, settings.max_requests)
+            step += plain_attention_bytes(kv_spec, longest) if in_torch else 0
         return _measure(settings, kernels, weights, step, loaded)
 
     def _pool_pages(self, budget: sizing.MemoryBudget, batch_tokens: int) -> int:
-        settings, layout = self._settings, self._layout.of_rank(0)
+        settings, kv_spec = self._settings, self._kv_spec.of_rank(0)
         return sizing.pool_pages(
-            budget, layout, settings.kv_cache_tokens, self._context_tokens, batch_tokens, settings.max_requests
+            budget, kv_spec, settings.kv_cache_tokens, self._context_tokens, batch_tokens, settings.max_requests
         )
 
 

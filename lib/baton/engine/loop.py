@@ -18,7 +18,7 @@ MAX_COMMANDS_PER_STEP = 512  # so that a burst of new jobs does not stall the ru
 Publish = Callable[[list[tuple[str, Event]], EngineLoad], None]
 
 
-class Inbox(queue.SimpleQueue[Callable[[], object]]):
+class CallQueue(queue.SimpleQueue[Callable[[], object]]):
     """Calls that wait for the engine's thread. It holds a few for each live job."""
 
     def call_soon(self, function: Callable[..., object], *arguments: object) -> None:
@@ -54,12 +54,12 @@ class Engine(Generic[_Scheduler]):
         runner: StepRunner,
         publish: Publish,
         overlap: bool = False,
-        inbox: Inbox | None = None,
+        inbox: CallQueue | None = None,
         clock: Callable[[], float] = active_time,
     ) -> None:
         """With `overlap`, a step is launched before the last one's tokens are read, so that a GPU never waits."""
         self.scheduler = scheduler
-        self.inbox = inbox or Inbox()
+        self.inbox = inbox or CallQueue()
         self._runner = runner
         self._publish = publish
         self._overlap = overlap

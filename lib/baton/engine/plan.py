@@ -39,7 +39,7 @@ class MultimodalInput(Struct):
     view: PlaceholderRange
 
 
-class Segment(Struct, gc=False, array_like=True, omit_defaults=True):  # One for each sequence and step, in no cycle.
+class SequenceSegment(Struct, gc=False, array_like=True, omit_defaults=True):  # It is in no reference cycle.
     """One sequence's share of a step: compute the KV of positions [start, start + len(tokens)).
 
     A segment with `params` stands alone: it has all its pages, and replaces what the runner kept under its number.
@@ -60,7 +60,7 @@ class Segment(Struct, gc=False, array_like=True, omit_defaults=True):  # One for
 
 
 class StepPlan(Struct):
-    segments: list[Segment]
+    segments: list[SequenceSegment]
     finished: Sequence[int] = ()  # sequences that have ended or were retracted. The runner frees these first.
     extra_seconds: float = 0.0  # set during the launch: how long it may take beyond what its tokens explain
 

@@ -129,7 +129,7 @@ def parse_encoder(config: dict[str, Any]) -> EncoderConfig:
     return parsed
 
 
-class Encoder(Module):
+class BertModel(Module):
     def __init__(self, config: EncoderConfig) -> None:
         self._config, variant, hidden, eps = config, config.variant, config.hidden_size, config.layer_norm_eps
         self.words = Parameter("embeddings.word_embeddings.weight", config.vocab_size, hidden)
@@ -152,7 +152,7 @@ class Encoder(Module):
             raise BatonError(f"{checkpoint.folder} is a classifier of several labels. Baton reranks by a single score.")
         return CheckpointWeights(checkpoint, stored, self)
 
-    def load_weights(self, checkpoint: Checkpoint, kernels: Kernels, dtype: torch.dtype) -> "Encoder":
+    def load_weights(self, checkpoint: Checkpoint, kernels: Kernels, dtype: torch.dtype) -> "BertModel":
         self._device = kernels.device
         loader = WeightLoader(self.find_weights(checkpoint), kernels, dtype, self._config.context_tokens)
         self.readers = loader.load(self)

@@ -12,11 +12,11 @@ CHUNK_TOKENS = 128  # A cache tier stores this many tokens as one chunk, under t
 _FRESH = hashlib.blake2b(digest_size=16)
 
 
-def root_hash(fingerprint: str, layout: KVCacheSpec) -> bytes:
+def root_hash(fingerprint: str, kv_spec: KVCacheSpec) -> bytes:
     """The hash that every chain starts from, so that different models or formats never share a block hash."""
-    facts = f"{HASH_VERSION} {fingerprint} {layout.dtype} {layout.page_size}"
-    facts += f" {layout.model_dtype} {layout.scales}" if layout.model_dtype else ""
-    facts += f" {layout.implementation}" if layout.implementation != "native" else ""
+    facts = f"{HASH_VERSION} {fingerprint} {kv_spec.dtype} {kv_spec.page_size}"
+    facts += f" {kv_spec.model_dtype} {kv_spec.scales}" if kv_spec.model_dtype else ""
+    facts += f" {kv_spec.implementation}" if kv_spec.implementation != "native" else ""
     return hashlib.blake2b(facts.encode(), digest_size=16).digest()
 
 

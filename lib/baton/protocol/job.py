@@ -220,7 +220,7 @@ class PrefilledLocally(Struct, tag=True):
 
 
 class StageTimings(Struct, tag=True):
-    """More of the job's stages, packed. It is sent only if the Dispatch asks for it, and may follow the CloseCall."""
+    """More of the job's stages, packed. It is sent only if the dispatch asks for it, and may follow the CloseCall."""
 
     stages: bytes
 

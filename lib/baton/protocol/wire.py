@@ -31,7 +31,7 @@ _EVENTS_PER_MESSAGE = 4096
 _Key = TypeVar("_Key")
 
 
-class Dispatch(Struct, kw_only=True, omit_defaults=True):
+class JobDispatch(Struct, kw_only=True, omit_defaults=True):
     """A job and its routing, sent to both workers of a pair. Without a room, the decode worker prefills locally."""
 
     job: Job

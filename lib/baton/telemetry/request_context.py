@@ -21,7 +21,7 @@ class RequestContext:
     label: RequestLabel
     path: str = ""
     arrived: float = 0.0
-    owner: str = ""  # a keyed hash of its API key, or empty if the server requires none
+    tenant: str = ""  # a keyed hash of its API key, or empty if the server requires none
     span: "Span | None" = None
     metrics: "RequestMetrics | None" = None  # told once of each of the next three timestamps
     submitted: float | None = None

@@ -60,7 +60,7 @@ class RequestMetrics(Collector):
     def answered(self, context: RequestContext, waited: float) -> None:
         self._ttft.add([waited])
         if self._observer:
-            self._observer.first_token(context.owner, waited)
+            self._observer.first_token(context.tenant, waited)
 
     def close(self, context: RequestContext) -> None:
         ended = self.close_unmeasured(context)

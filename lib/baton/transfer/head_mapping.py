@@ -16,11 +16,11 @@ class HeadMapping:
     source_heads: range
     target_heads: range
 
-    def spans(self, whole: list[CopyRange], layout: KVCacheSpec) -> list[CopyRange]:
+    def spans(self, whole: list[CopyRange], kv_spec: KVCacheSpec) -> list[CopyRange]:
         """Translate spans between two unsharded pools into spans between these two ranks' pools."""
         ours, theirs = self.source_heads, self.target_heads
-        plane = layout.layer_page_bytes // layout.planes
-        head = plane // layout.kv_heads
+        plane = kv_spec.layer_page_bytes // kv_spec.planes
+        head = plane // kv_spec.kv_heads
         source, target = len(ours) * head, len(theirs) * head  # the size of one plane on each side
         runs = [(each.source // plane, each.target // plane, each.length // plane) for each in whole]
         if ours == theirs:
@@ -35,11 +35,11 @@ class HeadMapping:
         ]
 
 
-def routes(layout: KVCacheSpec, rank: int, target_size: int) -> list[HeadMapping]:
+def routes(kv_spec: KVCacheSpec, rank: int, target_size: int) -> list[HeadMapping]:
     """Every target rank gets each of its heads once. Source ranks that replicate a head divide the targets."""
-    ours, copies = heads_of(layout.kv_heads, rank, layout.world_size), max(1, layout.world_size // layout.kv_heads)
+    ours, copies = heads_of(kv_spec.kv_heads, rank, kv_spec.world_size), max(1, kv_spec.world_size // kv_spec.kv_heads)
     all_routes = (
-        HeadMapping(target, ours, heads_of(layout.kv_heads, target, target_size)) for target in range(target_size)
+        HeadMapping(target, ours, heads_of(kv_spec.kv_heads, target, target_size)) for target in range(target_size)
     )
     return [each for each in all_routes if {*ours} & {*each.target_heads} and each.target % copies == rank % copies]
 
@@ -52,13 +52,13 @@ class RankWriter:
     """Writes one rank's heads to each rank of a peer that needs them."""
 
     def __init__(
-        self, transport: Transport, layout: KVCacheSpec, rank: int, host: str, endpoints: list[bytes], link: str
+        self, transport: Transport, kv_spec: KVCacheSpec, rank: int, host: str, endpoints: list[bytes], link: str
     ) -> None:
         self.path: TransferPath | None = None
-        self._layout = layout
+        self._kv_spec = kv_spec
         self._writers: list[tuple[HeadMapping, Writer]] = []
         try:
-            for route in routes(layout, rank, len(endpoints)):
+            for route in routes(kv_spec, rank, len(endpoints)):
                 self._writers.append((route, transport.connect(host, endpoints[route.target], link)))
         except TransferError:
             self.close()
@@ -71,7 +71,7 @@ class RankWriter:
 
     def write(self, spans: list[CopyRange]) -> None:
         for route, writer in self._writers:
-            writer.write(route.spans(spans, self._layout))
+            writer.write(route.spans(spans, self._kv_spec))
         self.path = slowest([writer.path for _, writer in self._writers])
 
     def close(self) -> None:

@@ -33,7 +33,7 @@ class PeerIdentity(Struct, frozen=True, kw_only=True):
     protocol: int = ROOM_PROTOCOL
     fingerprint: str
     transports: tuple[str, ...]  # of which they need one in common
-    layout: KVCacheSpec  # of all of a worker's ranks together
+    kv_spec: KVCacheSpec  # of all of a worker's ranks together
 
 
 class Hello(Struct, tag=True, kw_only=True):
@@ -102,11 +102,11 @@ def prompt_digest(job: Job) -> bytes:
 
 
 def differences(sender: PeerIdentity, receiver: PeerIdentity) -> list[str]:
-    ours, theirs = (structs.asdict(side) | structs.asdict(side.layout) for side in (sender, receiver))
+    ours, theirs = (structs.asdict(side) | structs.asdict(side.kv_spec) for side in (sender, receiver))
     if set(sender.transports).isdisjoint(receiver.transports):
         ours["transport"], theirs["transport"] = (" or ".join(side.transports) for side in (sender, receiver))
     return [
         f"{name} is {value!s:.200} on prefill and {theirs[name]!s:.200} on decode"
         for name, value in ours.items()
-        if name not in ("transports", "layout", "rank", "world_size") and value != theirs[name]
+        if name not in ("transports", "kv_spec", "rank", "world_size") and value != theirs[name]
     ]

@@ -119,7 +119,7 @@ class KVSender:
         engine: SenderCallbacks,
         on_write: OnWrite | None = None,
     ) -> None:
-        self._layout, self._groups = identity.layout, identity.layout.groups
+        self._kv_spec, self._groups = identity.kv_spec, identity.kv_spec.groups
         self._pool_pages = pool_pages
         self._io, self._engine, self._on_write = io, engine, on_write
         self._peers: dict[str, _Peer] = {}
@@ -181,7 +181,7 @@ class KVSender:
             self._end_if_done(room)
 
     def connected(self, name: str, pool_pages: int, transport: str) -> None:
-        pools = KVPoolPair(self._layout.layer_page_bytes, self._pool_pages, pool_pages)
+        pools = KVPoolPair(self._kv_spec.layer_page_bytes, self._pool_pages, pool_pages)
         self._peers[name] = _Peer(name, pools, transport)
 
     def join(self, name: str, join: Join, now: float) -> None:
@@ -284,10 +284,10 @@ class KVSender:
             message = f"The prefill and decode requests for room {room.id} have different prompts."
             self._fail(room, Failed("invalid_request", message, "prompt"))
             return
-        end, pages = self._layout.pages_for(room.offer.tokens), iter(join.pages)
+        end, pages = self._kv_spec.pages_for(room.offer.tokens), iter(join.pages)
         room.targets = [list(islice(pages, end - first)) for first in join.first_pages]
         layer_pages = sum(len(group.layers) * len(own) for group, own in zip(self._groups, room.targets, strict=True))
-        room.total_bytes = layer_pages * self._layout.layer_page_bytes
+        room.total_bytes = layer_pages * self._kv_spec.layer_page_bytes
         if join.pages:
             self._engine.start(room.offer.id, join.first_pages)
         else:
@@ -295,8 +295,8 @@ class KVSender:
 
     def _covers(self, join: Join, tokens: int) -> bool:
         """Whether each group's pages reach the prompt's end, and begin within the window that prefill keeps."""
-        end, windows = self._layout.pages_for(tokens), self._layout.window_pages
-        starts = [window_start(window, tokens // self._layout.page_size) for window in windows]
+        end, windows = self._kv_spec.pages_for(tokens), self._kv_spec.window_pages
+        starts = [window_start(window, tokens // self._kv_spec.page_size) for window in windows]
         return (
             len(join.first_pages) == len(starts)
             and all(start <= first <= end for start, first in zip(starts, join.first_pages, strict=True))

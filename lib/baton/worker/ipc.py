@@ -7,22 +7,22 @@ from baton.engine.scheduler.scheduler import SchedulerConfig
 from baton.protocol.admin import AdminRequest, AdminResult
 from baton.protocol.job import Event, Failed
 from baton.protocol.model_card import ModelCard
-from baton.protocol.wire import AdapterStatus, Dispatch, EngineLoad
+from baton.protocol.wire import AdapterStatus, EngineLoad, JobDispatch
 
 
-class Start(Struct, tag=True):
+class StartEngine(Struct, tag=True):
     settings: str  # as JSON, which hides the token
     pool_token: str | None
 
 
-class Submit(Struct, tag=True):
-    dispatch: Dispatch
+class SubmitJob(Struct, tag=True):
+    dispatch: JobDispatch
     received: float = 0.0  # by `time.monotonic`, which a machine's processes share
     traced: bool = False  # if so, or if the dispatch is timed, StageReports follow
 
 
-class Close(Struct, tag=True):
-    """Follows every Submit, and cancels the job if it has not ended."""
+class CloseJob(Struct, tag=True):
+    """Follows every SubmitJob, and cancels the job if it has not ended."""
 
     job_id: str
 
@@ -58,11 +58,11 @@ class HealthReply(Struct, tag=True):
     overdue: bool  # the step in progress has taken far longer than it could need
 
 
-class Downloading(Struct, tag=True):
+class DownloadStatus(Struct, tag=True):
     active: bool
 
 
-class Started(Struct, tag=True):
+class EngineReady(Struct, tag=True):
     card: ModelCard
     transport: str | None
     bootstrap_port: int | None
@@ -93,7 +93,7 @@ class TierReport(Struct, tag=True):
 class StageReport(Struct, tag=True):
     job_id: str
     stages: bytes  # packed, or empty
-    last: bool = False  # it answers the job's Close
+    last: bool = False  # it answers the job's CloseJob
 
 
 class AdapterReport(Struct, tag=True):
@@ -105,6 +105,6 @@ class LoRASlotReport(Struct, tag=True):
     filled: int  # how many of them were just loaded
 
 
-Command = Submit | Close | EndJobChoice | RejectRooms
+Command = SubmitJob | CloseJob | EndJobChoice | RejectRooms
 _Reports = EngineOutputs | TierReport | StageReport | AdapterReport | LoRASlotReport
-Message = Downloading | Started | FatalError | _Reports | AdminReply | HealthReply
+Message = DownloadStatus | EngineReady | FatalError | _Reports | AdminReply | HealthReply

@@ -43,7 +43,7 @@ class PollTarget:
     outdated: frozenset[str]  # routers of another release. They get no link, and only their admin states are used.
 
 
-class Poller:
+class RouterPoller:
     """Reconciles run in threads. They use only `subscriptions` and `reports`, whose values are never mutated."""
 
     def __init__(self, stabilization_seconds: float) -> None:

@@ -15,7 +15,7 @@ from baton_operator.status.events import event_about
 log = logging.getLogger(__name__)
 
 
-class PoolClaims:
+class HelmOwnership:
     def __init__(self, kube: KubeClient) -> None:
         self._kube = kube
         self._reported: dict[PoolKey, tuple[str, str]] = {}  # for pools that another operator manages: (uid, operator)

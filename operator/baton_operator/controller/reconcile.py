@@ -11,8 +11,8 @@ from pydantic import ValidationError
 from baton.config.spec import KIND, ROLES, PoolSpec
 from baton.protocol.pool_state import pinned_adapters
 from baton.utils.parsing import explain
-from baton_operator.autoscaler.poller import Poller, PollTarget
-from baton_operator.controller.helm_ownership import PoolClaims
+from baton_operator.autoscaler.poller import PollTarget, RouterPoller
+from baton_operator.controller.helm_ownership import HelmOwnership
 from baton_operator.controller.kube_client import ApiError, KubeClient
 from baton_operator.controller.owned_objects import Applied, OwnedObjects
 from baton_operator.controller.state_store import StoredState, store_proposal
@@ -42,9 +42,9 @@ class ReconcileCache:
 
 
 class Reconciler:
-    def __init__(self, kube: KubeClient, settings: OperatorSettings, poller: Poller) -> None:
+    def __init__(self, kube: KubeClient, settings: OperatorSettings, poller: RouterPoller) -> None:
         self.caches: dict[PoolKey, ReconcileCache] = {}
-        self._kube, self._settings, self._poller, self._claims = kube, settings, poller, PoolClaims(kube)
+        self._kube, self._settings, self._poller, self._claims = kube, settings, poller, HelmOwnership(kube)
 
     def has_seen(self, key: PoolKey, version: ObjectVersion) -> bool:
         return key in self.caches and version.number <= self.caches[key].versions.get(version.uid, 0)

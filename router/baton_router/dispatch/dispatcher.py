@@ -14,7 +14,7 @@ from msgspec import structs
 
 from baton.protocol import job as events
 from baton.protocol.job import Admitted, Event, Failed, Job, Tokens
-from baton.protocol.wire import MAX_WAIT_SECONDS, Dispatch, Drained, EndChoice, WorkerStatus
+from baton.protocol.wire import MAX_WAIT_SECONDS, Drained, EndChoice, JobDispatch, WorkerStatus
 from baton.telemetry.request_context import ITLSamples
 from baton.utils.errors import WEIGHTS_REPLACED, RequestError
 from baton.utils.queue_time import QueueTimeTracker
@@ -199,7 +199,7 @@ class Dispatcher:
         request.route = prefill.status.id if prefill else None, decode.status.id
         trace = AttemptTrace(now, *request.route, request, sum(map(len, job.choices)))
         label = request.trace.add(job, trace) if request.trace else None
-        dispatch = Dispatch(
+        dispatch = JobDispatch(
             # A worker tells jobs apart by id, and may still be cleaning up an earlier attempt.
             job=structs.replace(job, id=f"{job.id}.{call}", label=label),
             max_local_tokens=placement.max_local_tokens,

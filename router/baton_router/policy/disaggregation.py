@@ -16,7 +16,7 @@ from msgspec import structs
 from baton.protocol.job import Job
 from baton.protocol.step_cost import NO_TARGET, StepCostModel
 from baton.utils.errors import prompt_too_long
-from baton_router.policy.load_balancing import Candidate, WorkerPair
+from baton_router.policy.load_balancing import CandidateWorker, WorkerPair
 
 _TRANSFER_STEPS = 2  # Decode joins the room, and later sees the commit, only between two steps.
 _TRANSFER_SECONDS = 0.005
@@ -37,15 +37,15 @@ class RoutingConfig:
 
 
 @dataclass(frozen=True)
-class Placement:
+class PrefillPlacement:
     remote: bool  # The request goes to a prefill worker too, with a bootstrap room.
     max_local_tokens: int = 0  # With no more uncached tokens than this, decode prefills locally all the same.
     itl_target: float | None = None  # how much other prompts' chunks may slow this answer's steps
 
 
-def place_job(job: Job, tokens: int, pair: WorkerPair, policy: RoutingConfig) -> Placement:
+def place_job(job: Job, tokens: int, pair: WorkerPair, policy: RoutingConfig) -> PrefillPlacement:
     if job.inputs:
-        return Placement(remote=False)
+        return PrefillPlacement(remote=False)
     placement = place(tokens, pair, policy, job.begun, job.longest)
     local_tokens, prefill = placement.max_local_tokens, pair.prefill
     if job.media and prefill and local_tokens and job.longest < prefill.worker.status.context_tokens:
@@ -58,20 +58,22 @@ def place_job(job: Job, tokens: int, pair: WorkerPair, policy: RoutingConfig) ->
 
 def place(
     prompt_tokens: int, pair: WorkerPair, policy: RoutingConfig, resumed: bool = False, longest: int = 0
-) -> Placement:
+) -> PrefillPlacement:
     """For a resumed stream, `prompt_tokens` includes the answer so far, and `longest` its longest choice."""
     if not pair.prefill:
-        return Placement(remote=False, itl_target=policy.itl_target)
+        return PrefillPlacement(remote=False, itl_target=policy.itl_target)
     fits = max(prompt_tokens, longest) < (context := pair.prefill.worker.status.context_tokens)
     if policy.always and not resumed:
         if not fits:
             raise prompt_too_long(prompt_tokens, context)
-        return Placement(remote=prompt_tokens > 1, itl_target=policy.itl_target)
+        return PrefillPlacement(remote=prompt_tokens > 1, itl_target=policy.itl_target)
     local_tokens = max(1, _max_local_tokens(prompt_tokens, pair.decode, pair.prefill, policy))
-    return Placement(fits and prompt_tokens > local_tokens, local_tokens, policy.itl_target or NO_TARGET)
+    return PrefillPlacement(fits and prompt_tokens > local_tokens, local_tokens, policy.itl_target or NO_TARGET)
 
 
-def _max_local_tokens(prompt_tokens: int, decode: Candidate, prefill: Candidate, policy: RoutingConfig) -> int:
+def _max_local_tokens(
+    prompt_tokens: int, decode: CandidateWorker, prefill: CandidateWorker, policy: RoutingConfig
+) -> int:
     """Solve the module's inequality for n."""
     local, remote = decode.worker.status.load.step_cost, prefill.worker.status.load.step_cost
     if not local.token_seconds:

@@ -21,7 +21,7 @@ _LORA_LOAD_REQUESTS, _LORA_LOAD_TOKENS = 4, 2048
 
 
 @dataclass(slots=True)
-class Candidate:
+class CandidateWorker:
     """A worker that could take a request, with what it has cached for that request."""
 
     worker: WorkerState
@@ -44,12 +44,12 @@ class Candidate:
 
 @dataclass(slots=True)
 class WorkerPair:
-    decode: Candidate
-    prefill: Candidate | None
+    decode: CandidateWorker
+    prefill: CandidateWorker | None
 
 
 def choose_pair(
-    candidates: Iterable[Candidate],
+    candidates: Iterable[CandidateWorker],
     needs_prefill: bool,
     fingerprint: str | None = None,
     excluded: Container[tuple[str, str]] = (),

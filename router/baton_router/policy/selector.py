@@ -8,8 +8,8 @@ from baton.protocol.job import Job
 from baton.protocol.wire import RESERVED_DECODE_TOKENS
 from baton.utils.queue_time import QueueTimeTracker
 from baton_router.dispatch.request import SUSPECT_LOSSES, Attempt, BlockHashes, Request
-from baton_router.policy.disaggregation import Placement
-from baton_router.policy.load_balancing import Candidate, WorkerPair, choose_pair
+from baton_router.policy.disaggregation import PrefillPlacement
+from baton_router.policy.load_balancing import CandidateWorker, WorkerPair, choose_pair
 from baton_router.policy.prefix_index import PrefixMatches, common_pages
 from baton_router.workers.registry import SHORTLIST, WorkerRegistry
 from baton_router.workers.state import WorkerState
@@ -30,7 +30,9 @@ class PairSelector:
         if job.begun:  # A worker that has paused for a weight update still finishes the streams that need its weights.
             paused = (each for each in registry.by_role["decode"] if each.discovered and each.status.paused)
             context = registry.required_context(job)
-            return choose_pair([Candidate(each) for each in paused if _may_take(each, request, context, now)], False)
+            return choose_pair(
+                [CandidateWorker(each) for each in paused if _may_take(each, request, context, now)], False
+            )
         if (incompatible := registry.circuit_breaker.incompatible_pairs()) and self._policy.needs_prefill(job):
             pair = registry.pair_with_model(job)
             if pair and pair.prefill and not registry.pair_with_model(job, incompatible):
@@ -42,7 +44,7 @@ class PairSelector:
         request = Request(job, 0, QueueTimeTracker(now), now, block_hashes=block_hashes, token_times=[])
         return bool(self._best(request, now, at_once=True))
 
-    def track_prefill(self, request: Request, pair: WorkerPair, placement: Placement) -> None:
+    def track_prefill(self, request: Request, pair: WorkerPair, placement: PrefillPlacement) -> None:
         """Count a new attempt's prompt as queued on its worker, and as cached wherever it is about to be."""
         attempt = request.attempt
         assert attempt and attempt.prefilling
@@ -68,7 +70,9 @@ class PairSelector:
         context, needs_prefill = self._registry.required_context(job), self._policy.needs_prefill(job)
 
         def choose(workers: list[WorkerState]) -> WorkerPair | None:
-            candidates = [Candidate(each) for each in workers if each.ready and _may_take(each, request, context, now)]
+            candidates = [
+                CandidateWorker(each) for each in workers if each.ready and _may_take(each, request, context, now)
+            ]
             for each in candidates if matches else ():
                 each.cached_tokens, each.prompt_tokens = self._index.tokens(matches, each.worker), len(job.prompt)
             for each in candidates if job.adapter else ():
@@ -102,7 +106,7 @@ def _may_take(worker: WorkerState, request: Request, context: dict[Role, int], n
     return worker.has_capacity_for(request)
 
 
-def _expected_hit_tokens(request: Request, chosen: Candidate) -> int:
+def _expected_hit_tokens(request: Request, chosen: CandidateWorker) -> int:
     """Compare with the worker's latest requests too. The index rounds claims down, and over a burst that adds up."""
     status, pages = chosen.worker.status, 0
     ours = request.block_hashes.get(status.root_hash, []) if chosen.cached_tokens else []
@@ -111,7 +115,7 @@ def _expected_hit_tokens(request: Request, chosen: Candidate) -> int:
     return max(chosen.cached_tokens, pages * status.page_size)
 
 
-def _with_free_capacity(candidates: list[Candidate], job: Job, needs_prefill: bool) -> list[Candidate]:
+def _with_free_capacity(candidates: list[CandidateWorker], job: Job, needs_prefill: bool) -> list[CandidateWorker]:
     """Keep the decode workers that would start the job at once. Every prefill worker stays: its cache may pay off."""
     prefills = [each for each in candidates if each.worker.status.role == "prefill"]
     versions = {each.worker.version for each in prefills if _can_prefill(each.worker)}
@@ -125,7 +129,7 @@ def _can_prefill(worker: WorkerState) -> bool:
     return worker.queued_tokens < _MAX_QUEUED_STEPS * worker.status.batch_tokens
 
 
-def _has_pages_for(decode: Candidate, job: Job) -> bool:
+def _has_pages_for(decode: CandidateWorker, job: Job) -> bool:
     """An idle worker takes any job, so that none waits for more pages than exist. So does an encoder, with no pages."""
     worker, load = decode.worker, decode.worker.status.load
     if not worker.requests or not load.pages.total:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from baton.telemetry.histogram import count_by_bucket
-from baton_router.status.schema import Distribution, Percentiles
+from baton_router.status.schema import LatencyDistribution, Percentiles
 
 STEP_SECONDS, STEPS = 5, 60
 _RATIO = 1.04  # between two bucket bounds, so a percentile is within 2%
@@ -24,12 +24,12 @@ class LatencyWindow:
         for bucket, count in count_by_bucket(ordered, _BOUNDS):
             self._steps[step][bucket] += count
 
-    def distribution(self, now: float) -> Distribution:
+    def distribution(self, now: float) -> LatencyDistribution:
         last, overall = int(now // STEP_SECONDS), Counter[int]()
         series = [self._steps.get(step, Counter()) for step in range(last - STEPS + 1, last + 1)]
         for counts in series:
             overall.update(counts)
-        return Distribution(_percentiles(overall), list(map(_percentiles, series)))
+        return LatencyDistribution(_percentiles(overall), list(map(_percentiles, series)))
 
 
 def _percentiles(counts: Counter[int]) -> Percentiles:

@@ -44,21 +44,21 @@ class RecentRequests:
 
     def submitted(self, context: RequestContext) -> None:
         """When the store is full, the tenant with the most traces loses its oldest."""
-        owner, kept = context.owner, self._traces
-        kept.setdefault(owner, OrderedDict())[context] = RequestTrace(context, next(self._tenants[owner].numbers))
+        tenant, kept = context.tenant, self._traces
+        kept.setdefault(tenant, OrderedDict())[context] = RequestTrace(context, next(self._tenants[tenant].numbers))
         self._size += 1
         if self._size > self._capacity:
-            if 2 * len(kept[owner]) <= self._size:
-                owner = max(kept, key=lambda each: len(kept[each]))
-            kept[owner].popitem(last=False)
+            if 2 * len(kept[tenant]) <= self._size:
+                tenant = max(kept, key=lambda each: len(kept[each]))
+            kept[tenant].popitem(last=False)
             self._size -= 1
-            if not kept[owner]:
-                del kept[owner]
+            if not kept[tenant]:
+                del kept[tenant]
 
     def ended(self, context: RequestContext) -> None:
         assert context.ended is not None
         if is_pooling_request(context):
-            self._tenants[context.owner].pooling.add([context.ended - context.arrived], context.ended)
+            self._tenants[context.tenant].pooling.add([context.ended - context.arrived], context.ended)
         refused = context.status and context.submitted is None
         if refused and context.outcome not in _AUTH_FAILURES and not context.path.startswith(ADMIN_PREFIX):
             context.path = context.path[:_MAX_CHARACTERS]
@@ -72,7 +72,7 @@ class RecentRequests:
         self._tenants[tenant].itl.add(seconds, time.monotonic())
 
     def trace_of(self, context: RequestContext) -> RequestTrace:
-        own = self._traces.get(context.owner)
+        own = self._traces.get(context.tenant)
         return (own and own.get(context)) or RequestTrace(context)
 
     async def _requests(self) -> Response:
@@ -86,13 +86,13 @@ class RecentRequests:
         return error_response(invalid("id", "this router keeps no such request of this API key"), TIMELINE_PATH, 404)
 
     async def _latency(self) -> Response:
-        own, now = self._tenants[current_context().owner], time.monotonic()
+        own, now = self._tenants[current_context().tenant], time.monotonic()
         distributions = (each.distribution(now) for each in (own.ttft, own.itl, own.pooling))
         return _reply(LatencyReport(STEP_SECONDS, *distributions))
 
     def _callers_traces(self) -> Iterator[RequestTrace]:
         """The traces of the calling API key, the newest first."""
-        return reversed(self._traces.get(current_context().owner, OrderedDict()).values())
+        return reversed(self._traces.get(current_context().tenant, OrderedDict()).values())
 
 
 def _reply(value: object) -> Response:

@@ -95,13 +95,13 @@ class Percentiles(Struct):
     p99: float | None
 
 
-class Distribution(Struct):
+class LatencyDistribution(Struct):
     overall: Percentiles  # of the whole series
     series: list[Percentiles]  # the oldest first. The last is still being filled.
 
 
 class LatencyReport(Struct):
     step_seconds: float  # that each entry of a series covers
-    first_token: Distribution  # TTFT
-    inter_token: Distribution  # ITL
-    result: Distribution  # the total time of requests for embeddings or scores, which have no first token
+    first_token: LatencyDistribution  # TTFT
+    inter_token: LatencyDistribution  # ITL
+    result: LatencyDistribution  # the total time of requests for embeddings or scores, which have no first token

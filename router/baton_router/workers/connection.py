@@ -122,7 +122,7 @@ class _Sender:
         self._unsent: asyncio.Queue[bytes] = asyncio.Queue()
         self._tasks = asyncio.create_task(self._write(socket)), asyncio.create_task(self._send_heartbeats())
 
-    def open(self, call: int, dispatch: wire.Dispatch) -> None:
+    def open(self, call: int, dispatch: wire.JobDispatch) -> None:
         command = msgpack.encode(wire.OpenCall(call, msgspec.Raw(msgpack.encode(dispatch))))
         if len(command) > MAX_MESSAGE_BYTES:  # The worker would close the connection, and so end every other job.
             raise RequestError("request_too_large", f"The job is larger than {MAX_MESSAGE_BYTES >> 20} MiB.")

@@ -58,7 +58,7 @@ class WorkerManager:
         return next((other for other in others if _has_name(other, name)), model)
 
     async def wait_for_model(self, name: str | None) -> ServedModel:
-        owner, since, timeout = (current_context().owner, object()), time.monotonic(), self._dispatcher.timeout
+        owner, since, timeout = (current_context().tenant, object()), time.monotonic(), self._dispatcher.timeout
         if not self.waiting.allows(owner, 1, MAX_OPEN_REQUESTS):
             raise QUEUE_FULL.error()
         self.waiting.add(owner)

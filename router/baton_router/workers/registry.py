@@ -13,7 +13,7 @@ from baton.protocol.job import Job
 from baton.protocol.wire import AdapterStatus, WorkerStatus
 from baton_router.policy.circuit_breaker import CircuitBreaker, PairIds
 from baton_router.policy.disaggregation import RoutingConfig
-from baton_router.policy.load_balancing import Candidate, WorkerPair, choose_pair
+from baton_router.policy.load_balancing import CandidateWorker, WorkerPair, choose_pair
 from baton_router.policy.prefix_index import PrefixIndex, PrefixMatches
 from baton_router.workers.state import WorkerState
 
@@ -203,8 +203,8 @@ class WorkerRegistry:
         return status.state.generation < self.admin_state(status.origin).generation
 
 
-def _ready(workers: list[WorkerState]) -> list[Candidate]:
-    return [Candidate(each) for each in workers if each.ready]
+def _ready(workers: list[WorkerState]) -> list[CandidateWorker]:
+    return [CandidateWorker(each) for each in workers if each.ready]
 
 
 def _hash_scheme(status: WorkerStatus) -> tuple[str, bytes, int]:

@@ -6,7 +6,7 @@ from typing import Protocol
 from weakref import WeakValueDictionary
 
 from baton.protocol.job import Job
-from baton.protocol.wire import MAX_WORKER_CHOICES, CloseCall, Dispatch, Drained, EndChoice, WorkerStatus
+from baton.protocol.wire import MAX_WORKER_CHOICES, CloseCall, Drained, EndChoice, JobDispatch, WorkerStatus
 from baton.utils.fair_queue import TenantUsage
 from baton_router.dispatch.request import Request
 from baton_router.status.trace import AttemptTrace
@@ -15,7 +15,7 @@ STALE_TICKS = 8  # A worker that is silent for longer gets no new requests, alth
 
 
 class CommandSender(Protocol):
-    def open(self, call: int, dispatch: Dispatch) -> None:
+    def open(self, call: int, dispatch: JobDispatch) -> None:
         """Send the job as it is now. Raises RequestError if it is too large."""
 
     def send(self, command: CloseCall | EndChoice | Drained) -> None: ...
@@ -97,7 +97,7 @@ class WorkerState:
         ahead = self.rejected.get(job.tenant)
         return not self.full and (ahead is None or self._rank(request) < ahead)
 
-    def open_call(self, call: int, request: Request, dispatch: Dispatch) -> None:
+    def open_call(self, call: int, request: Request, dispatch: JobDispatch) -> None:
         self.sender.open(call, dispatch)
         self.calls[call], self.last_call = request, call
         self.usage.add(request.owner, request.job.worker_weight)

@@ -3,7 +3,7 @@
 from functools import partial
 
 from baton.config.settings import WorkerSettings
-from baton.engine.loop import Inbox
+from baton.engine.loop import CallQueue
 from baton.engine.scheduler.scheduler import Scheduler
 from baton.worker.core.connector import TransferContext
 from baton.worker.core.main import run_engine
@@ -12,7 +12,7 @@ from baton_decode.room_client import RoomClient
 
 
 def _open_connector(
-    scheduler: Scheduler, inbox: Inbox, settings: WorkerSettings, context: TransferContext | None
+    scheduler: Scheduler, inbox: CallQueue, settings: WorkerSettings, context: TransferContext | None
 ) -> tuple[DecodeConnector, None]:
     return DecodeConnector(scheduler, inbox, partial(RoomClient, context) if context else None), None
 

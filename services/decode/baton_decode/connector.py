@@ -6,11 +6,11 @@ from typing import Protocol
 
 from msgspec import structs
 
-from baton.engine.loop import Inbox
+from baton.engine.loop import CallQueue
 from baton.engine.scheduler.scheduler import Scheduler
 from baton.engine.scheduler.sequence import Sequence
 from baton.protocol.job import Failed, KVTransferred, PrefilledLocally
-from baton.protocol.wire import Dispatch
+from baton.protocol.wire import JobDispatch
 from baton.transfer.messages import Join, prompt_digest
 from baton.transfer.receiver import ReceiverCallbacks
 from baton.worker.core.connector import KVConnector, PeerConnections
@@ -30,7 +30,7 @@ class DecodeConnector(KVConnector):
     def __init__(
         self,
         scheduler: Scheduler,
-        inbox: Inbox,
+        inbox: CallQueue,
         open_rooms: Callable[[ReceiverCallbacks], RoomClientInterface] | None = None,
     ) -> None:
         """A worker outside a pool has no rooms, and prefills every prompt itself."""
@@ -40,11 +40,11 @@ class DecodeConnector(KVConnector):
         calls = (partial(inbox.call_soon, call) for call in (self._finish, self._quarantine, self._release))
         self.rooms: RoomClientInterface | None = open_rooms(ReceiverCallbacks(*calls)) if open_rooms else None
 
-    def add_request(self, dispatch: Dispatch) -> Sequence:
+    def add_request(self, dispatch: JobDispatch) -> Sequence:
         remote = dispatch.bootstrap_room is not None
         return self._scheduler.add(dispatch.job, remote=remote, itl_target=dispatch.itl_target)
 
-    def update_state_after_alloc(self, sequence: Sequence, dispatch: Dispatch) -> None:
+    def update_state_after_alloc(self, sequence: Sequence, dispatch: JobDispatch) -> None:
         if dispatch.bootstrap_room is None:
             return
         if len(sequence.tokens) - sequence.computed <= dispatch.max_local_tokens:
@@ -69,7 +69,7 @@ class DecodeConnector(KVConnector):
         )
         self.rooms.join(_bootstrap_address(dispatch), join)
 
-    def request_finished(self, sequence: Sequence, dispatch: Dispatch) -> None:
+    def request_finished(self, sequence: Sequence, dispatch: JobDispatch) -> None:
         if self.rooms and sequence.number in self._receiving:
             self.rooms.abort(_bootstrap_address(dispatch), sequence.number)
 
@@ -97,6 +97,6 @@ class DecodeConnector(KVConnector):
             self._scheduler.drop_hold(self._receiving.pop(join_id))
 
 
-def _bootstrap_address(dispatch: Dispatch) -> Address:
+def _bootstrap_address(dispatch: JobDispatch) -> Address:
     assert dispatch.bootstrap_host is not None and dispatch.bootstrap_port is not None
     return dispatch.bootstrap_host, dispatch.bootstrap_port

@@ -3,7 +3,7 @@
 from functools import partial
 
 from baton.config.settings import WorkerSettings
-from baton.engine.loop import Inbox
+from baton.engine.loop import CallQueue
 from baton.engine.scheduler.scheduler import Scheduler
 from baton.utils.sockets import listen
 from baton.worker.core.connector import TransferContext
@@ -13,11 +13,11 @@ from baton_prefill.room_server import RoomServer
 
 
 def _open_connector(
-    scheduler: Scheduler, inbox: Inbox, settings: WorkerSettings, context: TransferContext | None
+    scheduler: Scheduler, inbox: CallQueue, settings: WorkerSettings, context: TransferContext | None
 ) -> tuple[PrefillConnector, int]:
     assert context
     listener = listen(settings.host, settings.bootstrap_port)
-    connector = PrefillConnector(scheduler, inbox, context.identity.layout, partial(RoomServer, context, listener))
+    connector = PrefillConnector(scheduler, inbox, context.identity.kv_spec, partial(RoomServer, context, listener))
     return connector, listener.getsockname()[1]
 
 

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
-from baton.engine.loop import Inbox
+from baton.engine.loop import CallQueue
 from baton.engine.plan import LayerHooks, StepPlan, Wait
 from baton.engine.scheduler.scheduler import Scheduler
 from baton.engine.scheduler.sequence import Sequence
 from baton.protocol.job import Failed, KVTransferred, LogprobEntry
 from baton.protocol.kv_cache_spec import KVCacheSpec
-from baton.protocol.wire import Dispatch
+from baton.protocol.wire import JobDispatch
 from baton.transfer.messages import prompt_digest
 from baton.transfer.sender import KVSender, PageRange, SenderCallbacks, SendRequest
 from baton.worker.core.connector import KVConnector, PeerConnections
@@ -51,20 +51,20 @@ class PrefillConnector(KVConnector):
     def __init__(
         self,
         scheduler: Scheduler,
-        inbox: Inbox,
-        layout: KVCacheSpec,
+        inbox: CallQueue,
+        kv_spec: KVCacheSpec,
         open_rooms: Callable[[SenderCallbacks], RoomServerBase],
     ) -> None:
         self._scheduler = scheduler
         self._inbox = inbox
-        self._layout = layout
-        self._group_of_layer = [group for group, _ in layout.places]
+        self._kv_spec = kv_spec
+        self._group_of_layer = [group for group, _ in kv_spec.places]
         self._transfers: dict[int, _Transfer] = {}  # by offer id, which is the sequence's number
         calls = (self._start, self._finish, self._quarantine, self._release)
         callbacks = SenderCallbacks(*(partial(self._inbox.call_soon, call) for call in calls))
         self.rooms: RoomServerBase = open_rooms(callbacks)
 
-    def add_request(self, dispatch: Dispatch) -> Sequence:
+    def add_request(self, dispatch: JobDispatch) -> Sequence:
         assert dispatch.bootstrap_room is not None
         sequence = self._scheduler.add(dispatch.job, generate=False, send_logprobs=self.rooms.send_logprobs)
         # Prefill takes pages only after decode has, so the two cannot deadlock over pages.
@@ -76,18 +76,18 @@ class PrefillConnector(KVConnector):
         self.rooms.offer(offer, dispatch.wait_seconds)
         return sequence
 
-    def update_state_after_alloc(self, sequence: Sequence, dispatch: Dispatch) -> None:
+    def update_state_after_alloc(self, sequence: Sequence, dispatch: JobDispatch) -> None:
         if cached := self._final_pages(sequence.number, sequence.computed):
-            self.rooms.send_layers(range(self._layout.layers), cached)
+            self.rooms.send_layers(range(self._kv_spec.layers), cached)
 
     def layer_hooks(self, plan: StepPlan) -> LayerHooks | None:
-        by_group: list[list[PageRange]] = [[] for _ in self._layout.groups]
+        by_group: list[list[PageRange]] = [[] for _ in self._kv_spec.groups]
         for segment in plan.segments:
             for pages in self._final_pages(segment.sequence, segment.start + len(segment.tokens)):
                 by_group[pages.group].append(pages)
         return _SendEachLayer(self.rooms, [by_group[group] for group in self._group_of_layer])
 
-    def request_finished(self, sequence: Sequence, dispatch: Dispatch) -> None:
+    def request_finished(self, sequence: Sequence, dispatch: JobDispatch) -> None:
         if transfer := self._transfers.get(sequence.number):
             transfer.closed = True
             self.rooms.withdraw(sequence.number)
@@ -99,7 +99,7 @@ class PrefillConnector(KVConnector):
         """The pages that become final once `length` tokens are computed. A partial page is final only at the end."""
         transfer = self._transfers[number]
         sequence, firsts = transfer.sequence, transfer.next_pages
-        end = sequence.block_table.length if length == len(sequence.tokens) else length // self._layout.page_size
+        end = sequence.block_table.length if length == len(sequence.tokens) else length // self._kv_spec.page_size
         transfer.next_pages = [max(first, end) for first in firsts]
         return [
             PageRange(number, group, first, table.between(first, end))

@@ -179,7 +179,7 @@ class RoomServer(RoomServerBase):
         try:
             context = self._context
             channels = context.ranks.open_channels(held=link.stream.get_extra_info("socket").fileno())
-            arguments = context.transport, context.identity.layout, channels, address[0], hello
+            arguments = context.transport, context.identity.kv_spec, channels, address[0], hello
             link.writer = await self._loop.run_in_executor(link.thread, connect, *arguments)
             if not link.closing:
                 await self._run_link(hello, reader, link)

@@ -41,7 +41,7 @@ class Latencies(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Evaluation:
+class LayoutEvaluation:
     layout: PoolLayout
     measured: int
     misses: Counter[Miss]
@@ -56,7 +56,7 @@ class Evaluation:
         return 1 - self.misses.total() / self.measured
 
 
-def evaluate_layout(spec: PoolSpec, profile: Profile, workload: Workload, layout: PoolLayout) -> Evaluation:
+def evaluate_layout(spec: PoolSpec, profile: Profile, workload: Workload, layout: PoolLayout) -> LayoutEvaluation:
     measured, replay = len(workload.measured), Replay(spec, profile, layout, workload.requests, workload.measured)
     allowed, misses = measured * (100 - SLO_PERCENT) // 100, replay.misses
 
@@ -70,9 +70,9 @@ def evaluate_layout(spec: PoolSpec, profile: Profile, workload: Workload, layout
 
     timings = replay.run(lambda: failed() or not replay.unanswered)
     if failed() or (workload.steady_state and _falls_behind(timings, spec)):
-        return Evaluation(layout, measured, misses, None)
+        return LayoutEvaluation(layout, measured, misses, None)
     replay.run(lambda: failed() or clearly_met())
-    return Evaluation(layout, measured, misses, None if failed() else Latencies.of(timings))
+    return LayoutEvaluation(layout, measured, misses, None if failed() else Latencies.of(timings))
 
 
 def _falls_behind(timings: list[RequestTiming], spec: PoolSpec) -> bool:

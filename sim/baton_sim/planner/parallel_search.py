@@ -13,7 +13,7 @@ from tqdm import tqdm
 from baton.config.spec import PoolSpec
 from baton.utils.errors import BatonError
 from baton.utils.gc_tuning import ENGINE_GC_THRESHOLD, tune_gc
-from baton_sim.planner.evaluate import Evaluation, evaluate_layout
+from baton_sim.planner.evaluate import LayoutEvaluation, evaluate_layout
 from baton_sim.planner.profile import Profile
 from baton_sim.planner.replay import PoolLayout
 from baton_sim.planner.search import Planner
@@ -24,15 +24,15 @@ _USUAL_LAYOUTS = 16  # the progress bar's first total
 
 @dataclass(frozen=True)
 class CapacityPlan:
-    tried: list[Evaluation]
-    colocated: Evaluation | None = None  # the best of its kind that meets the targets
-    split: Evaluation | None = None
-    chosen: Evaluation | None = None
+    tried: list[LayoutEvaluation]
+    colocated: LayoutEvaluation | None = None  # the best of its kind that meets the targets
+    split: LayoutEvaluation | None = None
+    chosen: LayoutEvaluation | None = None
     obstacle: str | None = None  # why no layout can meet the targets, if none was simulated
 
 
 def find_plan(spec: PoolSpec, profile: Profile, workload: Workload) -> CapacityPlan:
-    def simulate(layout: PoolLayout) -> Evaluation:
+    def simulate(layout: PoolLayout) -> LayoutEvaluation:
         return processes.submit(evaluate_layout, spec, profile, workload, layout).result()
 
     planner = Planner(spec, profile, workload, simulate)

@@ -34,7 +34,7 @@ class WorkerThroughput:
 
 
 @dataclass
-class StudyResult:
+class AutoscalingResult:
     requests: int = 0
     met: int = 0  # requests that met the TTFT target, and the ITL target at every token
     worker_seconds: float = 0.0  # loading and draining included
@@ -74,9 +74,9 @@ class QueueingPool:
         self._draining: list[_Worker] = []
         self._waiting: deque[TraceRequest] = deque()
         self._demand = RouterLoad()
-        self._result = StudyResult()
+        self._result = AutoscalingResult()
 
-    def run(self, requests: Iterable[TraceRequest], seconds: float) -> StudyResult:
+    def run(self, requests: Iterable[TraceRequest], seconds: float) -> AutoscalingResult:
         """The requests must be in order. Workers are paid for up to `seconds`."""
         self._arrivals, self._end = iter(requests), seconds
         self._thread.at(0, self._sample)

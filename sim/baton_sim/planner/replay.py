@@ -165,7 +165,7 @@ def _worker_config(spec: PoolSpec, profile: Profile, role: Role, chunk: int | No
     costs, batch_tokens = ProfiledCosts(worker), chunk or engine.max_batch_tokens or worker.batch_tokens
     context = worker.context_limit(batch_tokens)
     return WorkerConfig(
-        layout=worker.kv_spec,
+        kv_spec=worker.kv_spec,
         pages=worker.kv_spec.pool_pages(worker.kv_tokens),
         limits=SchedulerConfig(worker.page_size, context, batch_tokens, min(engine.max_requests, batch_tokens)),
         step_cost=costs.step_cost(batch_tokens),

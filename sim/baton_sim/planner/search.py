@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from baton.config.spec import ROLES, PoolSpec
-from baton_sim.planner.evaluate import Evaluation, percentile_index
+from baton_sim.planner.evaluate import LayoutEvaluation, percentile_index
 from baton_sim.planner.profile import Profile, attended_tokens
 from baton_sim.planner.replay import PoolLayout
 from baton_sim.planner.workload import LatencyEstimator, Workload
@@ -21,9 +21,9 @@ _CHEAP_TOKENS = 100_000  # Up to this many output tokens, layouts of equal cost 
 
 class Planner:
     def __init__(
-        self, spec: PoolSpec, profile: Profile, workload: Workload, simulate: Callable[[PoolLayout], Evaluation]
+        self, spec: PoolSpec, profile: Profile, workload: Workload, simulate: Callable[[PoolLayout], LayoutEvaluation]
     ) -> None:
-        self.evaluations: dict[PoolLayout, Evaluation] = {}  # Both threads add to it, so iterate over a copy.
+        self.evaluations: dict[PoolLayout, LayoutEvaluation] = {}  # Both threads add to it, so iterate over a copy.
         self._simulate = simulate
         self._spec, self._profile, self._estimator = spec, profile, LatencyEstimator(spec, profile)
         estimator, measured = self._estimator, workload.measured
@@ -56,7 +56,7 @@ class Planner:
             reasons.append(f"A worker with only one stream takes {1000 * itls[at]:,.1f} ms for a token.")
         return " ".join(reasons) or None
 
-    def colocated(self) -> Evaluation | None:
+    def colocated(self) -> LayoutEvaluation | None:
         chunks, best = self._estimator.chunks(), None
         if not self._cheap:  # So busy a pool always has streams, and the ITL target then caps any larger chunk.
             chunks = [each for each in chunks if each <= chunks[0]]
@@ -73,7 +73,7 @@ class Planner:
             self._evaluate(best.layout._replace(chunk=chunk))
         return self._best(split=False)
 
-    def split(self) -> Evaluation | None:
+    def split(self) -> LayoutEvaluation | None:
         """Under `always` each role has work of its own, so a miss shows which to grow. `auto` starts from there."""
         stated = "disaggregate" in self._spec.routing.model_fields_set
         prefill, decode = (min(self._ceiling, max(1, round(each))) for each in (self._prefill_load, self._decode_load))
@@ -88,23 +88,23 @@ class Planner:
                 self._evaluate(layout)
         return self._best(split=True)
 
-    def _best(self, split: bool) -> Evaluation:
+    def _best(self, split: bool) -> LayoutEvaluation:
         good = (each for each in self.evaluations.copy().values() if each.meets and bool(each.layout.prefill) == split)
         return min(good, key=self._rank)
 
-    def _rank(self, evaluation: Evaluation) -> tuple[int, float]:
+    def _rank(self, evaluation: LayoutEvaluation) -> tuple[int, float]:
         """The cheapest first, and then the one with the most margin on its tighter target."""
         found = evaluation.latencies
         assert found
         nearness = max(found.p90_ttft / self._estimator.ttft_target, found.p90_max_itl / self._estimator.itl_target)
         return evaluation.layout.cost(self._profile), nearness
 
-    def _evaluate(self, layout: PoolLayout) -> Evaluation:
+    def _evaluate(self, layout: PoolLayout) -> LayoutEvaluation:
         if layout not in self.evaluations:
             self.evaluations[layout] = self._simulate(layout)
         return self.evaluations[layout]
 
-    def _fewest(self, chunk: int, guess: int, best: Evaluation | None = None) -> Evaluation | None:
+    def _fewest(self, chunk: int, guess: int, best: LayoutEvaluation | None = None) -> LayoutEvaluation | None:
         """Find the fewest colocated workers, by an exponential search from the guess and then bisection."""
         failing, count = 0, min(guess, self._ceiling)
         stride = 1 if best else max(1, count // 6)
@@ -122,7 +122,7 @@ class Planner:
             stride *= 2
         return best
 
-    def _grow(self, evaluation: Evaluation) -> Evaluation | None:
+    def _grow(self, evaluation: LayoutEvaluation) -> LayoutEvaluation | None:
         strides = dict.fromkeys(ROLES, 0)
         while not evaluation.meets:
             layout, misses = evaluation.layout, evaluation.misses

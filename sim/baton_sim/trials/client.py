@@ -21,8 +21,10 @@ class ClientBehavior:
     stops: dict[int, int] = field(default_factory=dict)  # a stop string matches at this token of this choice
 
 
-class Client:
-    def __init__(self, router: Router, job: Job, behavior: ClientBehavior, at_end: Callable[["Client"], None]) -> None:
+class SimulatedClient:
+    def __init__(
+        self, router: Router, job: Job, behavior: ClientBehavior, at_end: Callable[["SimulatedClient"], None]
+    ) -> None:
         self.job = job
         self.waits_since = now = router.network.clock.now  # its arrival, or that of its last token
         self.outcome: str | None = None  # "finished", "left", or an error's code

@@ -46,21 +46,21 @@ class Scenario:
 
 
 def generate_scenario(rng: random.Random) -> Scenario:
-    layout = KVCacheSpec(
+    kv_spec = KVCacheSpec(
         layers=rng.randint(1, 3), kv_heads=1, head_size=1, page_size=rng.choice([2, 4, 8]), dtype="float32"
     )
-    layout = _with_windows(layout, rng)
+    kv_spec = _with_windows(kv_spec, rng)
     counts: dict[Role, int] = {"prefill": rng.choice([0, 1, 1, 1, 1, 2, 2, 2]), "decode": rng.randint(1, 2)}
     # Each seed has only some features and some kinds of fault, so that rare combinations are not crowded out.
     tiers, adapters, tenants, administered = (rng.random() < share for share in (0.4, 0.25, 0.2, 0.3))
     common = WorkerConfig(
-        layout=layout,
+        kv_spec=kv_spec,
         pages=0,
-        limits=SchedulerConfig(layout.page_size, CONTEXT_TOKENS, 0, 0),
+        limits=SchedulerConfig(kv_spec.page_size, CONTEXT_TOKENS, 0, 0),
         step_cost=StepCostModel(),
         transport=rng.choice(get_args(Transport)),
         shared_tier=tiers and rng.random() < 0.8,
-        chunk_pages=rng.choice([1, 2]) if layout.page_size < 8 else 1,
+        chunk_pages=rng.choice([1, 2]) if kv_spec.page_size < 8 else 1,
         adapter_slots=adapters * rng.randint(1, 2),
     )
     configs = {role: [_worker_config(common, tiers, rng) for _ in range(count)] for role, count in counts.items()}
@@ -93,13 +93,13 @@ def generate_scenario(rng: random.Random) -> Scenario:
     return Scenario(configs, policy, timeout, arrivals, incidents, ADAPTERS if adapters else {}, changes)
 
 
-def _with_windows(layout: KVCacheSpec, rng: random.Random) -> KVCacheSpec:
+def _with_windows(kv_spec: KVCacheSpec, rng: random.Random) -> KVCacheSpec:
     """Give some models sliding layers. This uses a generator of its own, so that it changes none of a seed's draws."""
     rng = random.Random(hash(rng.getstate()[1]))
     if rng.random() < 0.6:
-        return layout
+        return kv_spec
     kinds = rng.choice([[0, 3], [0, 0, 5], [0, 9], [4], [2, 9], [0, 2, 6]])
-    return structs.replace(layout, windows=tuple(rng.choices(kinds, k=layout.layers)))
+    return structs.replace(kv_spec, windows=tuple(rng.choices(kinds, k=kv_spec.layers)))
 
 
 def _changes(seconds: float, rng: random.Random) -> list[AdminChange]:
@@ -116,15 +116,15 @@ def _changes(seconds: float, rng: random.Random) -> list[AdminChange]:
 
 
 def _worker_config(common: WorkerConfig, tiers: bool, rng: random.Random) -> WorkerConfig:
-    layout = common.layout
+    kv_spec = common.kv_spec
     batch_tokens, drafts = rng.choice([4, 16, 64]), rng.choice([0, 0, 3])
     step_seconds = rng.choice([0.002, 0.02, 0.1])
-    longest = pages_to_reserve(layout.window_pages, layout.pages_for(CONTEXT_TOKENS), layout.pages_for(batch_tokens))
+    longest = pages_to_reserve(kv_spec.window_pages, kv_spec.pages_for(CONTEXT_TOKENS), kv_spec.pages_for(batch_tokens))
     return replace(
         common,
         pages=int(sum(longest) * rng.choice([1, 1, 1.5] if tiers else [1, 1.5, 2, 4])),
         limits=SchedulerConfig(
-            layout.page_size, CONTEXT_TOKENS, batch_tokens, min(rng.choice([2, 8]), batch_tokens), drafts
+            kv_spec.page_size, CONTEXT_TOKENS, batch_tokens, min(rng.choice([2, 8]), batch_tokens), drafts
         ),
         step_cost=StepCostModel(step_seconds, step_seconds / rng.choice([2, 20])),
         overlap=rng.random() < 0.4,

@@ -14,7 +14,7 @@ from baton_router.dispatch.request import MAX_CONSECUTIVE_LOSSES
 from baton_sim.cluster import Cluster
 from baton_sim.network import LONGEST_BACKOFF_SECONDS
 from baton_sim.trials.admin import SimulatedAdmin
-from baton_sim.trials.client import Client
+from baton_sim.trials.client import SimulatedClient
 from baton_sim.trials.faults import FaultInjector
 from baton_sim.trials.scenario import PATIENT_SECONDS, Scenario, SimulatedRequest, generate_scenario
 from baton_sim.workers.memory import InvariantViolation
@@ -91,9 +91,9 @@ class _Trial:
         job = structs.replace(arrival.job, fingerprint=fingerprint, adapter=adapter, ended=[])
         job.choices = [[] for _ in job.choices]
         Caller(arrival.key).tag_job(job, job.id, "key")
-        Client(self.cluster.router, job, arrival.behavior, partial(self._check_outcome, arrival, tries))
+        SimulatedClient(self.cluster.router, job, arrival.behavior, partial(self._check_outcome, arrival, tries))
 
-    def _check_outcome(self, arrival: SimulatedRequest, tries: int, client: Client) -> None:
+    def _check_outcome(self, arrival: SimulatedRequest, tries: int, client: SimulatedClient) -> None:
         """A request may fail only at its deadline, after as many faults as a router tolerates, or with its weights."""
         outdated = client.request.outdated and client.outcome == "unavailable"
         if outdated and not client.request.admission_sent and tries < NEW_TRIES:

@@ -32,9 +32,9 @@ class UncheckedPool(PagePool):
     """The real page accounting with no checks, for the planner."""
 
     def __init__(
-        self, pages: int, layout: KVCacheSpec, batch_tokens: int, prefix_cache: bool, changed: Changed | None = None
+        self, pages: int, kv_spec: KVCacheSpec, batch_tokens: int, prefix_cache: bool, changed: Changed | None = None
     ) -> None:
-        super().__init__(pages, prefix_cache, changed, layout.window_pages, layout.pages_for(batch_tokens))
+        super().__init__(pages, prefix_cache, changed, kv_spec.window_pages, kv_spec.pages_for(batch_tokens))
         self.pages = pages
 
     def lend(self, pages: list[int], join_id: int) -> None:
@@ -50,9 +50,9 @@ class UncheckedPool(PagePool):
 class CheckedPool(UncheckedPool):
     """The real page pool, and a second record of who has each page."""
 
-    def __init__(self, pages: int, layout: KVCacheSpec, batch_tokens: int, prefix_cache: bool) -> None:
-        super().__init__(pages, layout, batch_tokens, prefix_cache)
-        self.contents: list[Content] = [GARBAGE] * (layout.pool_layers * pages)  # pool layer after pool layer
+    def __init__(self, pages: int, kv_spec: KVCacheSpec, batch_tokens: int, prefix_cache: bool) -> None:
+        super().__init__(pages, kv_spec, batch_tokens, prefix_cache)
+        self.contents: list[Content] = [GARBAGE] * (kv_spec.pool_layers * pages)  # pool layer after pool layer
         self.lent: dict[int, int] = {}  # the join whose room may write to a page, until its commit
         self.released = False  # whether an admin change has freed its memory
         self._tables: set[BlockTable] = set()

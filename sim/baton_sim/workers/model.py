@@ -40,7 +40,7 @@ class CheckedModel:
     def __init__(
         self,
         pool: CheckedPool,
-        layout: KVCacheSpec,
+        kv_spec: KVCacheSpec,
         step_cost: StepCostModel,
         weights: str,
         fill_slots: Callable[[list[str]], None],
@@ -49,9 +49,9 @@ class CheckedModel:
         self.weights: str | None = weights  # their fingerprint, unless they are released
         self._fill_slots = fill_slots
         self._pool = pool
-        self._layout, self._groups, self._places = layout, layout.groups, layout.places
+        self._kv_spec, self._groups, self._places = kv_spec, kv_spec.groups, kv_spec.places
         self._step_cost = step_cost
-        self._batch = InputBatch(layout.page_size, [group.window for group in layout.groups])
+        self._batch = InputBatch(kv_spec.page_size, [group.window for group in kv_spec.groups])
         self._wanted: dict[int, KVProvenance] = {}  # by sequence
         self._prompts: dict[int, Tokens] = {}  # likewise
         self._sampled: dict[int, list[int]] = {}  # by the last step
@@ -86,7 +86,7 @@ class CheckedModel:
         tokens = sum(len(segment.tokens) for segment in plan.segments)
         seconds = self._step_cost.step_seconds + (tokens - 1) * self._step_cost.token_seconds
         contexts: dict[int, Tokens] = {}
-        for layer in range(self._layout.layers):
+        for layer in range(self._kv_spec.layers):
             if hooks:
                 hooks.before_layer(layer)
             for segment, planned in zip(segments, plan.segments, strict=True):
@@ -94,7 +94,7 @@ class CheckedModel:
                 if not layer:
                     contexts[segment.sequence] = self._begin(segment)
                 self._compute(segment, layer, contexts[segment.sequence])
-            self.now += seconds / self._layout.layers
+            self.now += seconds / self._kv_spec.layers
             if hooks:
                 hooks.after_layer(layer, lambda: None)
         result = StepResult([])
@@ -117,7 +117,7 @@ class CheckedModel:
         earlier: Tokens = ()
         if start and not segment.discarded:
             pages = self._pages(segment, self._places[0][0])  # Only the first layer is sure to have been loaded.
-            earlier = pool.contents[pages[(start - 1) // self._layout.page_size]][2][:start]
+            earlier = pool.contents[pages[(start - 1) // self._kv_spec.page_size]][2][:start]
             prompt = self._prompts[segment.sequence][:start]
             if len(earlier) < start or earlier[: len(prompt)] != prompt:
                 raise InvariantViolation(f"a step reads pages {segment.pages}, which hold {earlier} of {start} tokens")
@@ -126,14 +126,14 @@ class CheckedModel:
     def _pages(self, segment: BatchSegment, group: int) -> dict[int, int]:
         """A group's pages by index. They must cover the window of the segment's first token."""
         pages, window = segment.pages[group], self._groups[group].window
-        first = self._layout.pages_for(segment.start + len(segment.tokens)) - len(pages)
-        if not 0 <= first * self._layout.page_size <= (max(0, segment.start - window + 1) if window else 0):
+        first = self._kv_spec.pages_for(segment.start + len(segment.tokens)) - len(pages)
+        if not 0 <= first * self._kv_spec.page_size <= (max(0, segment.start - window + 1) if window else 0):
             raise InvariantViolation(f"a step at {segment.start} lacks pages of its window: group {group} has {pages}")
         return dict(enumerate(pages, first))
 
     def _compute(self, segment: BatchSegment, layer: int, context: Tokens) -> None:
         """In one layer, read the earlier positions' KV and write the segment's."""
-        contents, size, start = self._pool.contents, self._layout.page_size, segment.start
+        contents, size, start = self._pool.contents, self._kv_spec.page_size, segment.start
         wanted, (group, pool_layer) = self._wanted[segment.sequence], self._places[layer]
         for index, page in self._pages(segment, group).items():
             first, end, slot = index * size, (index + 1) * size, pool_layer * self._pool.pages + page

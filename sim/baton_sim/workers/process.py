@@ -27,7 +27,7 @@ Transport = Literal["tcp", "nixl over tcp", "nixl over rdma"]
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerConfig:
-    layout: KVCacheSpec
+    kv_spec: KVCacheSpec
     pages: int
     limits: SchedulerConfig
     step_cost: StepCostModel
@@ -42,7 +42,7 @@ class WorkerConfig:
     measured: WorkerProfile | None = None  # It then takes the time that a real worker did, and no page is checked.
 
     def identity(self, fingerprint: str = FINGERPRINT) -> PeerIdentity:
-        return PeerIdentity(fingerprint=fingerprint, transports=(self.transport,), layout=self.layout)
+        return PeerIdentity(fingerprint=fingerprint, transports=(self.transport,), kv_spec=self.kv_spec)
 
 
 @dataclass
@@ -75,13 +75,13 @@ class WorkerProcessState:
         self.engine = Thread(self.clock, f"{name} engine")
         self.cache_changes: dict[int, bool] = {}  # since its last status
         self.lora, self.lora_slots = LoRARefCounter(), LoRASlots(config.adapter_slots)
-        pool = config.pages, config.layout, config.limits.batch_tokens, config.prefix_cache
+        pool = config.pages, config.kv_spec, config.limits.batch_tokens, config.prefix_cache
         if config.measured:
             self.pool = UncheckedPool(*pool, self._record_cache_event)
-            self.model = TimedModel(config.measured, config.layout.layers, self.network.rng)
+            self.model = TimedModel(config.measured, config.kv_spec.layers, self.network.rng)
         else:
             self.pool = CheckedPool(*pool)
-            self.model = CheckedModel(self.pool, config.layout, config.step_cost, FINGERPRINT, self._fill_slots)
+            self.model = CheckedModel(self.pool, config.kv_spec, config.step_cost, FINGERPRINT, self._fill_slots)
         self.at_death: list[Callable[[bool], None]] = []  # each is told whether the machine lost power
 
     @property

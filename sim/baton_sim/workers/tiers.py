@@ -10,7 +10,7 @@ from baton.engine.kv_cache.tiers.host import HostTier
 from baton.engine.kv_cache.tiers.load import ChunkLoad, ChunkSource
 from baton.engine.kv_cache.tiers.manager import TierChanges, TierManager
 from baton.engine.kv_cache.tiers.prefetch import Prefetch
-from baton.engine.loop import Inbox
+from baton.engine.loop import CallQueue
 from baton.store.kv.chunks import StoreError
 from baton_sim.workers.memory import CheckedPool, InvariantViolation
 from baton_sim.workers.process import WorkerProcessState
@@ -25,7 +25,7 @@ class _ChunkCopier:
     def __init__(self, process: WorkerProcessState) -> None:
         assert isinstance(process.pool, CheckedPool)
         self._pool, self._contents = process.pool, process.world.stored_contents
-        self._page_words = process.config.layout.layer_page_bytes // 8
+        self._page_words = process.config.kv_spec.layer_page_bytes // 8
 
     def gather(self, pages: list[int], chunk: memoryview) -> None:
         pool, first = self._pool, len(self._contents)
@@ -55,7 +55,7 @@ class _SharedTier(Tier):
     def __init__(self, process: WorkerProcessState, chunk_bytes: int) -> None:
         super().__init__("redis", 5e8)
         self._process, self._world, self._chunks = process, process.world, process.world.shared_chunks
-        self._chunk_bytes, self._layer_bytes = chunk_bytes, chunk_bytes // process.config.layout.layers
+        self._chunk_bytes, self._layer_bytes = chunk_bytes, chunk_bytes // process.config.kv_spec.layers
 
     def holds(self, block_hash: bytes) -> bool:
         return False
@@ -106,19 +106,19 @@ class _Load(ChunkLoad):
 class SimulatedTiers(TierManager):
     least_overlapped_tokens = 2
 
-    def __init__(self, process: WorkerProcessState, inbox: Inbox, wake_engine: Callable[[], None]) -> None:
+    def __init__(self, process: WorkerProcessState, inbox: CallQueue, wake_engine: Callable[[], None]) -> None:
         self._wake_engine = wake_engine
         config, self._process, self._thread = process.config, process, process.rooms
-        chunk_bytes = config.layout.layers * config.chunk_pages * config.layout.layer_page_bytes
+        chunk_bytes = config.kv_spec.layers * config.chunk_pages * config.kv_spec.layer_page_bytes
         tiers: list[Tier] = []
         if config.host_chunks:
             memory = memoryview(bytearray(config.host_chunks * chunk_bytes))
-            tiers.append(_HostTier(memory, chunk_bytes, config.layout.layers, lambda block_hash: None))
+            tiers.append(_HostTier(memory, chunk_bytes, config.kv_spec.layers, lambda block_hash: None))
         if config.shared_tier:
             tiers.append(_SharedTier(process, chunk_bytes))
         copier, clock = _ChunkCopier(process), process.rooms.active_time
         super().__init__(
-            inbox, config.layout, process.pool, copier, tiers, TierChanges(), self._count, config.chunk_pages, clock
+            inbox, config.kv_spec, process.pool, copier, tiers, TierChanges(), self._count, config.chunk_pages, clock
         )
         self._expiring = False
 
@@ -144,7 +144,7 @@ class SimulatedTiers(TierManager):
         self._inbox.call_soon(self._expire)
 
     def _new_load(self, chunks: list[ChunkSource], table: BlockTable) -> ChunkLoad:
-        load = _Load(chunks, table, self._layout, self._memory, self._clock)
+        load = _Load(chunks, table, self._kv_spec, self._memory, self._clock)
         load.process = self._process
         return load
 

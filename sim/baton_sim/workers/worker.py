@@ -7,7 +7,7 @@ from typing import Any, cast
 from msgspec import structs
 
 from baton.config.spec import Role
-from baton.engine.loop import Inbox
+from baton.engine.loop import CallQueue
 from baton.engine.lora.slots import LoRASlotGate
 from baton.engine.scheduler.scheduler import Scheduler
 from baton.engine.scheduler.sequence import Sequence
@@ -20,10 +20,10 @@ from baton.protocol.wire import (
     STATUS_INTERVAL_SECONDS,
     AdapterStatus,
     CloseCall,
-    Dispatch,
     Drained,
     EndChoice,
     EngineLoad,
+    JobDispatch,
     KVCacheEvents,
     WorkerStatus,
 )
@@ -43,14 +43,14 @@ from baton_sim.workers.receiver import SimulatedRoomClient
 from baton_sim.workers.sender import SimulatedRoomServer
 from baton_sim.workers.tiers import SimulatedTiers
 
-Command = tuple[int, Dispatch] | CloseCall | EndChoice | Drained
+Command = tuple[int, JobDispatch] | CloseCall | EndChoice | Drained
 
 ROOT = b"root"  # of the block hashes in a measured worker, whose weights never change
 _CHANGE_POLL_SECONDS = 0.25
 _BUSY_STATUS_SECONDS = 0.1  # as in a real frontend
 
 
-class _WakingInbox(Inbox):
+class _WakingInbox(CallQueue):
     """A real engine's thread blocks on its inbox. A simulated one must be scheduled."""
 
     def __init__(self, wake: Callable[[], None]) -> None:
@@ -61,7 +61,7 @@ class _WakingInbox(Inbox):
         self._wake()
 
 
-class Worker:
+class SimulatedWorker:
     def __init__(self, process: WorkerProcessState, role: Role) -> None:
         self.process = process
         self.role: Role = role
@@ -132,19 +132,19 @@ class Worker:
             gates.append(model.gate)
             if config.prefix_cache and (config.host_chunks or config.shared_tier):
                 self._tiers = SimulatedTiers(process, inbox, self._wake)
-        root = ROOT if config.measured else root_hash(FINGERPRINT, config.layout)
+        root = ROOT if config.measured else root_hash(FINGERPRINT, config.kv_spec)
         on_cached = self._tiers.store if self._tiers else None
         scheduler = Scheduler(
             process.pool, config.limits, root, step_cost=config.step_cost, gates=gates, on_cached=on_cached
         )
         connector: KVConnector = (
-            PrefillConnector(scheduler, inbox, config.layout, partial(SimulatedRoomServer, process))
+            PrefillConnector(scheduler, inbox, config.kv_spec, partial(SimulatedRoomServer, process))
             if self.role == "prefill"
             else DecodeConnector(scheduler, inbox, partial(SimulatedRoomClient, process))
         )
         self.rooms = cast("SimulatedRoomServer | SimulatedRoomClient", connector.rooms)
         publish = partial(process.from_engine, process.frontend, self._relay_outputs)
-        parts = scheduler, model, publish, inbox, config.layout, connector, process.lora
+        parts = scheduler, model, publish, inbox, config.kv_spec, connector, process.lora
         engine = EngineCore(*parts, tiers=self._tiers, overlap=config.overlap, clock=lambda: model.now)
         if isinstance(model, CheckedModel) and isinstance(process.pool, CheckedPool):
             self._admin = SimulatedAdminHandler(SETTINGS, self._card, engine, SimulatedMemory(process.pool, model))
@@ -199,7 +199,7 @@ class Worker:
             del self._calls[job_id := jobs.pop(command.call)]
             self._engine.inbox.call_soon(self._engine.close_request, job_id)
 
-    def _refuses(self, dispatch: Dispatch) -> bool:
+    def _refuses(self, dispatch: JobDispatch) -> bool:
         try:
             check_dispatch(dispatch, self._card, self.role)
         except ModelReplacedError:
@@ -281,7 +281,7 @@ class Worker:
             context_tokens=config.limits.context_tokens,
             bootstrap_port=self.process.room_port,
             page_size=config.limits.page_size,
-            window_pages=config.layout.window_pages,
+            window_pages=config.kv_spec.window_pages,
             max_requests=config.limits.requests,
             batch_tokens=config.limits.batch_tokens,
             root_hash=self._engine.scheduler.root_hash if config.measured and config.prefix_cache else b"",

@@ -33,7 +33,7 @@ class SimulatedWrite:
         self._done: Callable[[bool], None] | None = None  # until the writer has been told
         self._in_flight = True
         self._delay = 0.0
-        size = source.config.layout.layer_page_bytes
+        size = source.config.kv_spec.layer_page_bytes
         slots = [
             ((span.source + at) // size, (span.target + at) // size)
             for span in spans

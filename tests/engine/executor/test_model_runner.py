@@ -11,7 +11,7 @@ from baton.engine.executor.input_batch import BatchSegment
 from baton.engine.executor.kv_pool import allocate_pool
 from baton.engine.kv_cache.sizing import PROMPT_LOGPROB_ROWS
 from baton.engine.loader import ModelLoader, open_model
-from baton.engine.plan import PENDING, Segment, SequenceParams, StepPlan
+from baton.engine.plan import PENDING, SequenceParams, SequenceSegment, StepPlan
 from baton.engine.sampling.logprobs import LOWEST_LOGPROB, prepare_logprobs, prompt_logprobs
 from baton.kernels.cpu.backend import NativeKernels
 from baton.kernels.torch_backend import TorchKernels
@@ -33,7 +33,7 @@ from tests.support.steps import (
 )
 
 CPU = torch.device("cpu")
-LAYOUT = KVCacheSpec(layers=4, kv_heads=2, head_size=64, page_size=16, dtype="bfloat16")
+KV_SPEC = KVCacheSpec(layers=4, kv_heads=2, head_size=64, page_size=16, dtype="bfloat16")
 
 
 def plain(dtype, shape):
@@ -90,9 +90,9 @@ def test_a_launch_reads_nothing_back_from_the_device(llama):
     first = [whole_segment(0, 0, [5, 6], [0], everything, history=([5], [6])), whole_segment(1, 0, [5, 6], [1], GREEDY)]
     with mock.patch("baton.engine.executor.model_runner.download") as download:
         runner.launch(StepPlan(first))
-        runner.launch(StepPlan([Segment(n, 2, [PENDING], [], True, params=None) for n in range(2)]))
-        runner.launch(StepPlan([Segment(0, 3, [7, 8], [[2]], True, drafts=1, params=None)]))
-        runner.launch(StepPlan([Segment(n, 5 - 2 * n, [9], [], True, params=None) for n in range(2)]))
+        runner.launch(StepPlan([SequenceSegment(n, 2, [PENDING], [], True, params=None) for n in range(2)]))
+        runner.launch(StepPlan([SequenceSegment(0, 3, [7, 8], [[2]], True, drafts=1, params=None)]))
+        runner.launch(StepPlan([SequenceSegment(n, 5 - 2 * n, [9], [], True, params=None) for n in range(2)]))
     assert [(call.args[0].is_meta, len(call.args[0])) for call in download.call_args_list] == [(True, 2)] * 4
 
 
@@ -138,7 +138,7 @@ def test_logprobs_are_finite_whatever_the_logits(value):
 
 def test_a_host_pool_is_aligned_and_takes_no_memory_until_it_is_used():
     before = psutil.Process().memory_info().rss
-    pool = allocate_pool(LAYOUT, (1 << 30) // LAYOUT.page_bytes, CPU)
+    pool = allocate_pool(KV_SPEC, (1 << 30) // KV_SPEC.page_bytes, CPU)
     assert psutil.Process().memory_info().rss - before < 16 << 20
     assert pool.shape == (4, 32768, 2, 2, 16, 64) and pool.dtype == torch.bfloat16 and pool.is_contiguous()
     assert pool.data_ptr() % mmap.PAGESIZE == 0
@@ -146,7 +146,7 @@ def test_a_host_pool_is_aligned_and_takes_no_memory_until_it_is_used():
 
 def test_a_pool_that_cannot_be_mapped_names_the_setting():
     with pytest.raises(BatonError, match="kvCacheTokens"):
-        allocate_pool(LAYOUT, 1 << 46, CPU)
+        allocate_pool(KV_SPEC, 1 << 46, CPU)
 
 
 def test_native_decode_steps_are_replayed_without_python_and_equal_those_with_hooks(tmp_path):

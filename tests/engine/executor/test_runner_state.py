@@ -11,7 +11,7 @@ from baton.engine.executor.input_batch import InputBatch
 from baton.engine.executor.kv_pool import step_metadata
 from baton.engine.kv_cache.page_pool import PagePool
 from baton.engine.loop import Engine
-from baton.engine.plan import PENDING, Segment, StepPlan, StepResult
+from baton.engine.plan import PENDING, SequenceSegment, StepPlan, StepResult
 from baton.engine.sampling.sampler import SamplingMetadata, sample
 from baton.engine.scheduler.scheduler import Scheduler, SchedulerConfig
 from baton.kernels.cpu.backend import NativeKernels
@@ -66,10 +66,10 @@ def test_followers_get_no_history_and_no_mask():
 def test_a_block_table_grows_and_a_sliding_one_is_cut_to_its_window():
     batch = InputBatch(4, [0, 6])
     plans = [
-        Segment(0, 14, [1, 1], [[10, 11, 12, 13], [22, 23]]),
-        Segment(0, 16, [1] * 5, [[14, 15], [24, 25]], params=None),
-        Segment(0, 17, [1], [], params=None),  # after rejected draft tokens
-        Segment(0, 18, [1] * 3, [], params=None),
+        SequenceSegment(0, 14, [1, 1], [[10, 11, 12, 13], [22, 23]]),
+        SequenceSegment(0, 16, [1] * 5, [[14, 15], [24, 25]], params=None),
+        SequenceSegment(0, 17, [1], [], params=None),  # after rejected draft tokens
+        SequenceSegment(0, 18, [1] * 3, [], params=None),
     ]
     steps = [batch.update(StepPlan([segment]))[0] for segment in plans]
     assert [[list(table) for table in step.pages] for step in steps] == [
@@ -80,10 +80,12 @@ def test_a_block_table_grows_and_a_sliding_one_is_cut_to_its_window():
     ]
 
 
-@pytest.mark.parametrize("later", [Segment(0, 4, [1], [], params=None), Segment(0, 4, [1] * 5, [[9]], params=None)])
+@pytest.mark.parametrize(
+    "later", [SequenceSegment(0, 4, [1], [], params=None), SequenceSegment(0, 4, [1] * 5, [[9]], params=None)]
+)
 def test_no_kernel_gets_a_block_table_that_lacks_a_page(later):
     batch = InputBatch(4)
-    batch.update(StepPlan([Segment(0, 0, [1] * 4, [[7]])]))
+    batch.update(StepPlan([SequenceSegment(0, 0, [1] * 4, [[7]])]))
     with pytest.raises(ValueError, match="exactly the pages"):
         step_metadata(
             batch.update(StepPlan([later])),
@@ -104,7 +106,7 @@ def test_a_finished_sequence_is_freed_by_the_next_step_and_one_that_never_ran_is
 
 def run(runner, jobs, overlap=False, drafts=0, pages=None):
     """Returns each job's new tokens, the final load and all segments."""
-    limits = SchedulerConfig(runner.layout.page_size, CONTEXT_TOKENS, 24, 3, drafts)
+    limits = SchedulerConfig(runner.kv_spec.page_size, CONTEXT_TOKENS, 24, 3, drafts)
     scheduler, events = Scheduler(PagePool(pages or runner.pages), limits, b""), []
     engine = Engine(scheduler, runner, lambda new, _: events.extend(new), overlap)
     for job in jobs:

@@ -10,11 +10,11 @@ from baton.protocol.kv_cache_spec import KVCacheSpec
 from baton.utils.errors import BatonError
 
 MIB, GIB = 1 << 20, 1 << 30
-LAYOUT = KVCacheSpec(layers=16, kv_heads=8, head_size=128, page_size=16, dtype="bfloat16")  # a page is 1 MiB
+KV_SPEC = KVCacheSpec(layers=16, kv_heads=8, head_size=128, page_size=16, dtype="bfloat16")  # a page is 1 MiB
 
 
 def pages(budget, tokens=None, context_tokens=8192, max_requests=256):
-    return pool_pages(budget, LAYOUT, tokens, context_tokens, 512, max_requests)
+    return pool_pages(budget, KV_SPEC, tokens, context_tokens, 512, max_requests)
 
 
 def on_cpu(setting=None, limit=None, weights=412 * MIB):
@@ -48,22 +48,22 @@ def test_a_size_that_was_set_is_rounded_up_to_pages_and_otherwise_kept():
     assert pages(on_cpu(), tokens=16 * 60 * 1024) == 60 * 1024
 
 
-HYBRID = structs.replace(LAYOUT, windows=(1024, 1024, 1024, 0) * 4)  # four groups, whose pages are 1/4 MiB
+HYBRID = structs.replace(KV_SPEC, windows=(1024, 1024, 1024, 0) * 4)  # four groups, whose pages are 1/4 MiB
 SLIDING_PAGES = 1024 // 16 + 1 + 512 // 16  # a window, and a step of 512 tokens that begins within a page
 
 
 def test_a_set_size_buys_the_same_memory_with_sliding_layers_and_a_longer_context():
     count = pool_pages(on_cpu(), HYBRID, 4096, 1 << 17, 512, 256)
-    assert count * HYBRID.page_bytes == pages(on_cpu(), 4096) * LAYOUT.page_bytes
+    assert count * HYBRID.page_bytes == pages(on_cpu(), 4096) * KV_SPEC.page_bytes
     assert context_limit(HYBRID, count, 1 << 17, 512) == (count - 3 * SLIDING_PAGES) * 16
-    assert context_limit(LAYOUT, count // 4, 1 << 17, 512) == 4096
+    assert context_limit(KV_SPEC, count // 4, 1 << 17, 512) == 4096
     with pytest.raises(BatonError, match=r"kv_cache_tokens can be at most 16384\."):
         pool_pages(on_cpu(limit=2 * GIB), HYBRID, 16385, 1 << 17, 512, 256)
 
 
 def test_sliding_layers_need_only_a_window_and_a_step_for_each_request():
     assert pool_pages(on_cpu(), HYBRID, None, 8192, 512, 3) == 3 * (8192 // 16 + 3 * SLIDING_PAGES)
-    sliding = structs.replace(LAYOUT, windows=(1024,) * 16)
+    sliding = structs.replace(KV_SPEC, windows=(1024,) * 16)
     assert context_limit(sliding, SLIDING_PAGES, 100_001, 512) == 100_001
     assert context_limit(sliding, SLIDING_PAGES - 1, 100_001, 512) == (SLIDING_PAGES - 1) * 16
 

@@ -14,7 +14,7 @@ from baton.engine.kv_cache.tiers.writer import TierWriter
 from baton.kernels.selector import choose_kernels
 from baton.protocol.block_hash import hash_blocks
 from baton.protocol.job import Job
-from baton.protocol.wire import Dispatch
+from baton.protocol.wire import JobDispatch
 from baton_prefill.connector import PrefillConnector
 from tests.support.checkpoints import GEMMA3, reference_tokens, tiny_checkpoint
 from tests.support.steps import make_prompts, make_runner
@@ -123,7 +123,7 @@ def test_a_page_that_is_evicted_while_it_is_copied_is_not_stored(runner):
             pool.allocate([], runner.pages - 15)
 
     memory.gather = gather_and_lose_the_last_page
-    TierWriter(tier, runner.layout, pool, memory, 8, lambda: None).write(hashes)
+    TierWriter(tier, runner.kv_spec, pool, memory, 8, lambda: None).write(hashes)
     assert tier.find(hashes[7::8]) == [True, False]
 
 
@@ -142,7 +142,7 @@ def test_a_full_tier_keeps_the_start_of_a_prefix_and_what_is_being_read(runner):
     next(reading := tier.read(hashes[id(short)], [0]))
     worker.answer(other, 1)
     worker.run_until(lambda: tier.holds(hashes[id(other)][2]))  # the last write, after which nothing is evicted
-    assert tier.holds(hashes[id(short)][0]) and tier.held_bytes == 3 * 8 * runner.layout.page_bytes
+    assert tier.holds(hashes[id(short)][0]) and tier.held_bytes == 3 * 8 * runner.kv_spec.page_bytes
     reading.close()
 
 
@@ -198,14 +198,14 @@ def test_prefill_sends_nothing_of_a_void_step(runner, tier):
             ),
         )
 
-    worker = Tiered(runner, tier, connector=partial(PrefillConnector, layout=runner.layout, open_rooms=open_rooms))
+    worker = Tiered(runner, tier, connector=partial(PrefillConnector, kv_spec=runner.kv_spec, open_rooms=open_rooms))
     gate, job = tier.hold(1), Job(id="j", fingerprint="", prompt=[*PROMPT[:288], 5], max_tokens=1)
-    sequence = worker.engine.add_request(Dispatch(job=job, bootstrap_room=1))
+    sequence = worker.engine.add_request(JobDispatch(job=job, bootstrap_room=1))
     worker.run_until(lambda: any(each.discarded for each in worker.segments))
     assert not sent
     gate.set()
     worker.run_until(lambda: sequence.ended)
-    assert sum(map(len, sent)) == 18 * runner.layout.layers and not any(each.isnan().any() for each in sent)
+    assert sum(map(len, sent)) == 18 * runner.kv_spec.layers and not any(each.isnan().any() for each in sent)
 
 
 @pytest.fixture(scope="module")

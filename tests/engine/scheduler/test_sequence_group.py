@@ -4,9 +4,9 @@ from unittest import mock
 
 import pytest
 
-from baton.engine.plan import Segment, StepPlan
+from baton.engine.plan import SequenceSegment, StepPlan
 from baton.protocol.job import Admitted, Failed, Job, KVTransferred, Tokens
-from baton.protocol.wire import Dispatch
+from baton.protocol.wire import JobDispatch
 from baton.worker.core.engine_core import EngineCore
 from baton_decode.connector import DecodeConnector
 from tests.support.scheduling import Bench, answer
@@ -62,11 +62,11 @@ class Decode(Bench):
         self.engine = EngineCore(self.scheduler, self.runner, self.publish, self.inbox, None, connector)
         [self.peer] = open_rooms.call_args.args
         self.job = Job(**{"id": "job", "fingerprint": "", "prompt": PROMPT, "max_tokens": 5} | fields)
-        self.engine.add_request(Dispatch(job=self.job, bootstrap_host="host", bootstrap_port=1, bootstrap_room=7))
+        self.engine.add_request(JobDispatch(job=self.job, bootstrap_host="host", bootstrap_port=1, bootstrap_room=7))
 
     def close_room(self, outcome):
         [(_, join)] = [call.args for call in self.rooms.join.call_args_list]
-        self.runner.launch(StepPlan([Segment(-1, 0, self.job.tokens()[:-1], [join.pages])]))()
+        self.runner.launch(StepPlan([SequenceSegment(-1, 0, self.job.tokens()[:-1], [join.pages])]))()
         self.peer.finish(join.join_id, outcome)
         self.peer.release(join.join_id)
         self.finish()

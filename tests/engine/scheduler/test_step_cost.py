@@ -9,12 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec import structs
 
-from baton.engine.plan import Segment, StepPlan
+from baton.engine.plan import SequenceSegment, StepPlan
 from baton.engine.scheduler.step_cost_estimator import StepCostEstimator, allowance
 from baton.protocol.step_cost import NO_TARGET, ChunkBudget, StepCostModel
 from tests.support.scheduling import Bench
 
-STREAM = Segment(0, 9, [1, 2, 3], [], samples=True, drafts=2)
+STREAM = SequenceSegment(0, 9, [1, 2, 3], [], samples=True, drafts=2)
 
 
 class Worker:
@@ -28,7 +28,7 @@ class Worker:
     def step(self, start=0, count=0, streams=1, frozen=0):
         seconds = self.real.step_seconds + (count and self.real.fixed_seconds(start))
         seconds += self.real.span_seconds(start, count)
-        plan = StepPlan([STREAM] * streams + [Segment(1, start, [1] * count, [])] * bool(count))
+        plan = StepPlan([STREAM] * streams + [SequenceSegment(1, start, [1] * count, [])] * bool(count))
         self.step_cost = self.estimator.updated(self.step_cost, plan, self.slowdown * self._noise() * seconds + frozen)
         self.steps += 1
         return seconds
@@ -78,7 +78,7 @@ def test_the_step_cost_converges_on_what_streams_and_a_chunk_of_one_size_each_co
     for _ in range(2000):
         step_cost = estimator.updated(step_cost, StepPlan([STREAM]), 0.02)
         step_cost = estimator.updated(
-            step_cost, StepPlan([STREAM, Segment(1, 0, [1] * chunk, [])]), 0.02 + 0.004 * chunk
+            step_cost, StepPlan([STREAM, SequenceSegment(1, 0, [1] * chunk, [])]), 0.02 + 0.004 * chunk
         )
     found = step_cost.step_seconds, step_cost.chunk_seconds + step_cost.span_seconds(0, chunk)
     assert found == pytest.approx((0.02, 0.004 * chunk), rel=0.01)
@@ -172,7 +172,7 @@ def test_tokens_for_a_time_are_the_inverse_of_the_time_for_tokens(seconds):
 
 def test_a_steps_allowance_is_seconds_for_streams_and_grows_with_tokens_and_context():
     def allowed(start, tokens):
-        return allowance(StepCostModel(0.02, 0.003), [StepPlan([Segment(0, start, [0] * tokens, [])])])
+        return allowance(StepCostModel(0.02, 0.003), [StepPlan([SequenceSegment(0, start, [0] * tokens, [])])])
 
     assert 5 < allowed(100, 1) < 6
     assert allowed(0, 8000) > 20 * 8000 * 0.003
@@ -201,5 +201,5 @@ def test_a_step_is_overdue_only_beyond_its_allowance_and_never_while_idle(monkey
 def test_the_short_tails_of_cache_hits_make_tokens_look_neither_dear_nor_free():
     step_cost, estimator = StepCostModel(0.01, 3e-5), StepCostEstimator()
     for tail in [1, 20] * 100:
-        step_cost = estimator.updated(step_cost, StepPlan([Segment(0, 4096, [1] * tail, [])]), 0.011)
+        step_cost = estimator.updated(step_cost, StepPlan([SequenceSegment(0, 4096, [1] * tail, [])]), 0.011)
     assert step_cost.span_seconds(0, 4096) == pytest.approx(4096 * 3e-5, rel=0.05)

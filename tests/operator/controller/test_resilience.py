@@ -11,7 +11,7 @@ from functools import partial
 import pytest
 import requests
 
-from baton_operator.autoscaler.poller import Poller
+from baton_operator.autoscaler.poller import RouterPoller
 from baton_operator.controller.kube_client import ApiError, KubeClient
 from baton_operator.controller.reconcile import Reconciler
 from baton_operator.resources.objects import PoolKey
@@ -233,7 +233,7 @@ def test_a_reconcile_that_meets_a_conflict_is_retried_without_the_writes_that_it
     conflicts, written = [ApiError(409, "modified")] * 2, []
     monkeypatch.setattr(cluster, "apply", apply)
     namespace.call("POST", "inferencepools", json=pool())
-    reconciler = Reconciler(cluster, OperatorSettings(image="localhost/baton:1"), Poller(300))
+    reconciler = Reconciler(cluster, OperatorSettings(image="localhost/baton:1"), RouterPoller(300))
     reconcile = partial(reconciler.reconcile, PoolKey(namespace.name, "smollm"), None)
     with pytest.raises(ApiError):
         reconcile()

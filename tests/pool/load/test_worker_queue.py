@@ -7,7 +7,7 @@ import pytest
 from baton.config.settings import WorkerSettings
 from baton.protocol import job as job_module
 from baton.protocol.job import Job
-from baton.protocol.wire import Dispatch
+from baton.protocol.wire import JobDispatch
 from baton.utils.errors import RequestError
 from baton.worker.frontend import engine_client
 
@@ -22,7 +22,7 @@ async def test_long_prompts_fill_a_workers_queue_sooner_than_short_ones(numbered
         with ExitStack() as held, pytest.raises(RequestError, match="share of this worker's queue"):
             for number in range(101):
                 job = Job(id=f"{tokens}-{number}", fingerprint=fingerprint, prompt=[5] * tokens, max_tokens=1)
-                held.enter_context(client.submit(Dispatch(job=job), lambda _: None, "worker"))
+                held.enter_context(client.submit(JobDispatch(job=job), lambda _: None, "worker"))
         return number
 
     try:

@@ -11,7 +11,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from baton.protocol.job import Admitted, Job, StageTimings, Tokens
-from baton.protocol.wire import CloseCall, Dispatch, OpenCall, WorkerMessage
+from baton.protocol.wire import CloseCall, JobDispatch, OpenCall, WorkerMessage
 from baton_router.status.schema import (
     LATENCY_PATH,
     REQUESTS_PATH,
@@ -183,7 +183,7 @@ def test_a_worker_sends_timings_only_to_a_router_that_asks(pool, asks):
     kinds = []
     with pool.decode.link() as link:
         for call in (1, 2):  # Whatever follows the first job's CloseCall comes before the second job's end.
-            dispatch = Dispatch(job=msgspec.structs.replace(job, id=f"{job.id}.{call}"), timed=asks)
+            dispatch = JobDispatch(job=msgspec.structs.replace(job, id=f"{job.id}.{call}"), timed=asks)
             link.send(msgspec.msgpack.encode(OpenCall(call, msgspec.Raw(msgspec.msgpack.encode(dispatch)))))
             while kinds.count(Tokens) < 3 * call:
                 news = msgspec.msgpack.decode(link.recv(30), type=WorkerMessage)

@@ -3,8 +3,8 @@ import pytest
 from baton.protocol.step_cost import NO_TARGET, StepCostModel
 from baton.protocol.wire import EngineLoad, WorkerStatus
 from baton.utils.errors import RequestError
-from baton_router.policy.disaggregation import Placement, RoutingConfig, place
-from baton_router.policy.load_balancing import Candidate, WorkerPair
+from baton_router.policy.disaggregation import PrefillPlacement, RoutingConfig, place
+from baton_router.policy.load_balancing import CandidateWorker, WorkerPair
 from baton_router.workers.state import WorkerState
 
 AUTO = RoutingConfig()
@@ -13,7 +13,7 @@ AUTO = RoutingConfig()
 def worker(role, requests=0, queued=0, token_seconds=0.002, context=4096, **costs):
     load = EngineLoad(running=requests, queued_tokens=queued, step_cost=StepCostModel(0.02, token_seconds, **costs))
     status = WorkerStatus(id=role, role=role, revision="", ready=True, load=load, context_tokens=context)
-    return Candidate(WorkerState(None, "", status))
+    return CandidateWorker(WorkerState(None, "", status))
 
 
 def placed(tokens, policy=AUTO, streams=0, decode_queue=0, **prefill):
@@ -56,7 +56,7 @@ def test_decode_prefills_locally_only_if_a_chunks_fixed_cost_fits_the_itl_target
 
 
 def test_decode_prefills_nothing_that_would_break_the_itl_target():
-    assert placed(512, RoutingConfig(itl_target=0.015), streams=1, queued=10**6) == Placement(True, 1, 0.015)
+    assert placed(512, RoutingConfig(itl_target=0.015), streams=1, queued=10**6) == PrefillPlacement(True, 1, 0.015)
     assert not placed(512, RoutingConfig(itl_target=0.1), streams=1, queued=512).remote
 
 
@@ -66,7 +66,7 @@ def test_a_prefill_queue_within_the_ttft_target_does_not_cause_local_prefill():
 
 
 def test_always_sends_all_but_a_single_token():
-    assert placed(2, RoutingConfig(always=True)) == Placement(True)
+    assert placed(2, RoutingConfig(always=True)) == PrefillPlacement(True)
     assert not placed(1, RoutingConfig(always=True)).remote
 
 
@@ -78,4 +78,4 @@ def test_a_prompt_too_long_for_prefill_is_local_under_auto_and_refused_under_alw
 
 def test_the_default_itl_limit_applies_only_while_there_is_a_prefill_worker():
     assert placed(8).itl_target == NO_TARGET
-    assert place(512, WorkerPair(worker("decode"), None), AUTO) == Placement(False, itl_target=None)
+    assert place(512, WorkerPair(worker("decode"), None), AUTO) == PrefillPlacement(False, itl_target=None)

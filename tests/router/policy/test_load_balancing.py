@@ -1,7 +1,7 @@
 import pytest
 
 from baton.protocol.wire import EngineLoad, WorkerStatus
-from baton_router.policy.load_balancing import Candidate, choose_pair
+from baton_router.policy.load_balancing import CandidateWorker, choose_pair
 from baton_router.workers.state import WorkerState
 
 
@@ -9,7 +9,7 @@ def worker(name, revision="1", fingerprint="f", reported=0, dispatched=0, last_c
     role = "prefill" if name.startswith("p") else "decode"
     load = EngineLoad(running=reported)
     status = WorkerStatus(id=name, role=role, revision=revision, fingerprint=fingerprint, ready=True, load=load)
-    return Candidate(WorkerState(None, "", status, choices=dispatched, last_call=last_chosen))
+    return CandidateWorker(WorkerState(None, "", status, choices=dispatched, last_call=last_chosen))
 
 
 def chosen(*workers, needs_prefill=True, fingerprint=None):

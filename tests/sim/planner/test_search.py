@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from baton.utils.errors import BatonError
-from baton_sim.planner.evaluate import Evaluation, Latencies, evaluate_layout
+from baton_sim.planner.evaluate import Latencies, LayoutEvaluation, evaluate_layout
 from baton_sim.planner.replay import PoolLayout, Replay
 from baton_sim.planner.search import Planner
 from baton_sim.planner.traces import TraceRequest
@@ -130,7 +130,7 @@ def test_the_searches_find_the_least_that_would_do_from_any_guess(prefill, decod
         late = 0 < layout.prefill < prefill
         stalled = layout.decode < (decode if layout.prefill else needs[layout.chunk])
         latencies = None if late or stalled else Latencies(0, 0, 0, 0, 0)
-        return Evaluation(layout, 10, Counter(late=2 * late, stalled=2 * stalled), latencies)
+        return LayoutEvaluation(layout, 10, Counter(late=2 * late, stalled=2 * stalled), latencies)
 
     planner = Planner(spec, profile, workload, judge)
     assert planner.split().layout[:2] == (prefill, decode)

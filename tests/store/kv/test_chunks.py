@@ -18,8 +18,8 @@ from baton.store.redis import RedisServer
 from baton.utils.errors import BatonError
 from tests.support.waiting import eventually
 
-LAYOUT = KVCacheSpec(layers=2, kv_heads=4, head_size=2, page_size=64, dtype="bfloat16")
-FORMAT = ChunkFormat(LAYOUT)
+KV_SPEC = KVCacheSpec(layers=2, kv_heads=4, head_size=2, page_size=64, dtype="bfloat16")
+FORMAT = ChunkFormat(KV_SPEC)
 KEYS = [ChunkKey(bytes([number]) * 16, 0) for number in range(200)]
 
 
@@ -41,7 +41,7 @@ def open_backend(request, tmp_path):
 
 
 def blocks_in(value, key=KEYS[0], chunk_format=FORMAT):
-    ranges = map(chunk_format.range_of, range(LAYOUT.layers))
+    ranges = map(chunk_format.range_of, range(KV_SPEC.layers))
     return [chunk_format.block_in(value[at : at + size], key, layer) for layer, (at, size) in enumerate(ranges)]
 
 
@@ -57,7 +57,7 @@ def test_any_change_or_cut_is_noticed(at, flip):
 
 
 def test_a_value_opens_under_no_other_key_layer_or_layout():
-    other = ChunkFormat(structs.replace(LAYOUT, order="NHD"))
+    other = ChunkFormat(structs.replace(KV_SPEC, order="NHD"))
     assert (
         blocks_in(VALUE, KEYS[1])
         == blocks_in(VALUE, ChunkKey(KEYS[0].block_hash, 1))
@@ -81,15 +81,15 @@ def test_a_backend_keeps_to_its_limit_and_the_start_of_a_prefix_goes_last(open_b
 
 
 def test_any_tensor_parallel_size_reads_what_another_wrote(redis, tmp_path):
-    whole = random.Random(0).randbytes(2 * LAYOUT.page_bytes)
+    whole = random.Random(0).randbytes(2 * KV_SPEC.page_bytes)
 
     def copy(chunk):
         chunk[:] = whole
         return True
 
-    split, size = structs.replace(LAYOUT, world_size=2), FORMAT.block_bytes
+    split, size = structs.replace(KV_SPEC, world_size=2), FORMAT.block_bytes
     for kind, storage in [(DiskTier, disk(tmp_path, 10**6)), (RedisTier, in_redis(redis, 10**6))]:
-        kind(storage, LAYOUT).write(b"n" * 16, copy)
+        kind(storage, KV_SPEC).write(b"n" * 16, copy)
         layers = [bytes(block) for (block,) in kind(storage, split).read([b"n" * 16], range(2))]
         assert layers == [whole[: 4 * size], whole[4 * size :]]
 
@@ -167,5 +167,5 @@ def test_the_kv_of_an_idle_pool_gives_way_too(start_redis):
         storage.put(key, bytes(200_000))
     before = storage.find(KEYS).count(True)
     redis.client.set("weights", bytes(3 << 20))
-    RedisTier(storage, LAYOUT).tidy()
+    RedisTier(storage, KV_SPEC).tidy()
     assert storage.find(KEYS).count(True) < before - 10

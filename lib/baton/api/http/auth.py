@@ -183,7 +183,7 @@ class Authenticator:
                 scope[CALLER] = caller = self._authenticate(scope, headers)
             except RequestError as error:
                 return await error_response(error, path)(scope, receive, send)
-            current_context().owner = caller.tenant
+            current_context().tenant = caller.tenant
             await app(scope, receive, send)
 
         return authenticate_request

@@ -185,7 +185,7 @@ class ChatInput:
         return model.prompt_builder.build(messages, tools, RenderOptions(self.ending, variables, self.param))
 
 
-class Conversation(RequestModel):
+class ConversationFields(RequestModel):
     messages: Messages = Field(default_factory=list)
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False

@@ -8,14 +8,14 @@ from msgspec import UNSET, Struct, UnsetType, structs
 from pydantic import Field
 
 from baton.api.errors import invalid
-from baton.api.input.chat import ChatInput, Conversation, Messages
+from baton.api.input.chat import ChatInput, ConversationFields, Messages
 from baton.api.input.fields import ModelRequest, Prompts, UnsupportedFields, union_error
 from baton.api.input.sampling_options import Count, NumLogprobs, RequestModel, SamplingOptions
 from baton.api.input.structured_output.constraints import Constraint
 from baton.api.model import ServedModel, collect_batch
 from baton.api.openai.structured_outputs import ConstraintFields
 from baton.api.openai.tools import ToolFields
-from baton.api.output.choice import DecodedLogprob, Delta, Finish, PositionLogprobs, ToolCallDelta
+from baton.api.output.choice import ChoiceDelta, DecodedLogprob, Finish, PositionLogprobs, ToolCallDelta
 from baton.api.output.detokenizer import TokenPieces
 from baton.api.output.processor import OutputProcessor, PromptState
 from baton.protocol.job import MAX_TOP_LOGPROBS
@@ -53,7 +53,7 @@ class OpenAIFields(ModelRequest):
         return model.encode_text(prompt, self.add_special_tokens is not False, "prompt", limit)
 
 
-class ChatFields(OpenAIFields, Conversation, ToolFields):
+class ChatFields(OpenAIFields, ConversationFields, ToolFields):
     separate_reasoning: bool = True
 
     def chat(self, constraint: Constraint | None = None) -> ChatInput:
@@ -222,7 +222,7 @@ class AssistantMessage(Struct):
     refusal: None = None
 
     @classmethod
-    def of(cls, choice: Delta) -> "AssistantMessage":
+    def of(cls, choice: ChoiceDelta) -> "AssistantMessage":
         calls = [ToolCall.of(call, streamed=False) for call in choice.calls]
         return cls("assistant", choice.text or (None if calls else ""), choice.reasoning or UNSET, calls or UNSET)
 
@@ -245,7 +245,7 @@ class MessageDelta(Struct, kw_only=True):
     tool_calls: list[ToolCall] | UnsetType = UNSET
 
     @classmethod
-    def of(cls, delta: Delta, first: bool) -> "MessageDelta":
+    def of(cls, delta: ChoiceDelta, first: bool) -> "MessageDelta":
         calls = [ToolCall.of(call, streamed=True) for call in delta.calls]
         # The role goes with the first token. A chunk of its own would make clients measure too low a TTFT.
         role: Literal["assistant"] | UnsetType = "assistant" if first else UNSET

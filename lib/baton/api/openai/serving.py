@@ -16,7 +16,7 @@ from baton.api.http.streaming import EventStream, json_response
 from baton.api.input.sampling_options import RequestModel
 from baton.api.openai import protocol
 from baton.api.openai.protocol import ChatRequest, Completion, CompletionRequest, Model, Usage, token_logprobs
-from baton.api.output.choice import Delta, PositionLogprobs
+from baton.api.output.choice import ChoiceDelta, PositionLogprobs
 from baton.api.output.processor import OutputProcessor
 
 _MAX_INLINE_LOGPROBS = 256  # a response with logprobs for more tokens is serialized in a thread
@@ -34,13 +34,13 @@ class _Serializer:
 
 
 class CompletionSerializer(_Serializer):
-    def chunk(self, deltas: list[Delta], usage: _Usage, first: bool = False) -> Completion:
+    def chunk(self, deltas: list[ChoiceDelta], usage: _Usage, first: bool = False) -> Completion:
         choices = [protocol.CompletionChoice(it.index, it.text, self._logprobs(it), it.finish) for it in deltas]
         return Completion(self._id, "text_completion", *self._header, choices, usage)
 
     response = chunk
 
-    def _logprobs(self, delta: Delta) -> protocol.CompletionLogprobs | None:
+    def _logprobs(self, delta: ChoiceDelta) -> protocol.CompletionLogprobs | None:
         if (logprobs := delta.logprobs) is None:
             return None
         return protocol.CompletionLogprobs(
@@ -58,21 +58,21 @@ class CompletionSerializer(_Serializer):
 
 
 class ChatSerializer(_Serializer):
-    def response(self, deltas: list[Delta], usage: Usage) -> protocol.ChatCompletion:
+    def response(self, deltas: list[ChoiceDelta], usage: Usage) -> protocol.ChatCompletion:
         choices = [
             protocol.ChatChoice(it.index, protocol.AssistantMessage.of(it), self._logprobs(it), it.finish)
             for it in deltas
         ]
         return protocol.ChatCompletion(self._id, "chat.completion", *self._header, choices, usage)
 
-    def chunk(self, deltas: list[Delta], usage: _Usage, first: bool = False) -> protocol.ChatCompletionChunk:
+    def chunk(self, deltas: list[ChoiceDelta], usage: _Usage, first: bool = False) -> protocol.ChatCompletionChunk:
         choices = [
             protocol.ChatChunkChoice(it.index, protocol.MessageDelta.of(it, first), self._logprobs(it), it.finish)
             for it in deltas
         ]
         return protocol.ChatCompletionChunk(self._id, "chat.completion.chunk", *self._header, choices, usage)
 
-    def _logprobs(self, delta: Delta) -> protocol.ChatLogprobs | None:
+    def _logprobs(self, delta: ChoiceDelta) -> protocol.ChatLogprobs | None:
         return None if delta.logprobs is None else protocol.ChatLogprobs(token_logprobs(delta.logprobs, self._pieces))
 
 
@@ -114,7 +114,7 @@ async def _full_response(request: _Request) -> bytes:
     return await _serialize(choices, lambda: encode(serializer.response(choices, Usage.of(output))))
 
 
-async def _serialize(deltas: list[Delta], serialize: Callable[[], bytes]) -> bytes:
+async def _serialize(deltas: list[ChoiceDelta], serialize: Callable[[], bytes]) -> bytes:
     is_small = sum(len(delta.logprobs or ()) for delta in deltas) <= _MAX_INLINE_LOGPROBS
     return serialize() if is_small else await asyncio.to_thread(serialize)
 
@@ -123,7 +123,7 @@ async def _stream(request: _Request) -> AsyncGenerator[bytes, None]:
     output, serializer = await _prepare(request)
     include_usage = request.body.stream_options.include_usage
 
-    def event(delta: Delta, first: bool = False) -> bytes:
+    def event(delta: ChoiceDelta, first: bool = False) -> bytes:
         return b"data: %b\n\n" % encode(serializer.chunk([delta], None if include_usage else UNSET, first))
 
     # A choice's plain chunks differ only in their text, so the JSON before and after the text is encoded once.
@@ -134,7 +134,7 @@ async def _stream(request: _Request) -> AsyncGenerator[bytes, None]:
                 yield b""  # the request is admitted, so the status line can be sent
             elif not (template := templates.get(delta.index)):
                 yield await _serialize([delta], partial(event, delta, first=True))  # it may hold prompt logprobs
-                templates[delta.index] = event(Delta(delta.index, _PLACEHOLDER)).rsplit(encode(_PLACEHOLDER), 1)
+                templates[delta.index] = event(ChoiceDelta(delta.index, _PLACEHOLDER)).rsplit(encode(_PLACEHOLDER), 1)
             elif delta.finish or delta.logprobs is not None or delta.reasoning or delta.calls:
                 yield event(delta)
             else:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from msgspec import msgpack
 
-from baton.api.output.choice import ChoiceProcessor, Delta, PositionLogprobs, ToolCallDelta
+from baton.api.output.choice import ChoiceDelta, ChoiceProcessor, PositionLogprobs, ToolCallDelta
 from baton.api.output.detokenizer import Detokenizer, StopStringMatcher
 from baton.api.output.parsers.chat_parser import ChatParser, MarkerSentinels, PartKind
 from baton.api.output.parsers.formats import END_THINK, THINK, ReasoningState
@@ -50,7 +50,7 @@ class ChatChoiceProcessor(ChoiceProcessor):
         self._job = job
         self._calls = 0
 
-    def read(self, event: Tokens) -> Delta:
+    def read(self, event: Tokens) -> ChoiceDelta:
         parser, tokens = self._parser, event.tokens
         if len(tokens) != 1 or event.finish or tokens[0] in self._sentinels:
             delta = self._read_each(event)
@@ -77,7 +77,7 @@ class ChatChoiceProcessor(ChoiceProcessor):
             self._end(delta)
         return delta
 
-    def _end(self, delta: Delta) -> None:
+    def _end(self, delta: ChoiceDelta) -> None:
         """A broken tool call always finishes with `length`, because clients run the calls after any other reason."""
         self.finished = True
         if matched := self._text_stops.matched:
@@ -89,7 +89,7 @@ class ChatChoiceProcessor(ChoiceProcessor):
         if delta.finish == "stop" and self._calls:
             delta.finish = "tool_calls"
 
-    def _read_each(self, event: Tokens) -> Delta:
+    def _read_each(self, event: Tokens) -> ChoiceDelta:
         entries, before = event.scores, self.output_tokens
         logprobs: list[PositionLogprobs] | None = None if entries is None else []
         end_token_at = len(event.tokens) - 1 if event.finish == "stop" else -1
@@ -131,7 +131,7 @@ class ChatChoiceProcessor(ChoiceProcessor):
             self._parts.append((kind, stops.push(text) if kind == "text" else text))
         self._parser.parts.clear()
 
-    def _fill(self, delta: Delta) -> None:
+    def _fill(self, delta: ChoiceDelta) -> None:
         delta.text = ""
         calls: list[ToolCallDelta] = []
         for kind, text in self._parts:
@@ -139,7 +139,7 @@ class ChatChoiceProcessor(ChoiceProcessor):
                 delta.reasoning += text
             elif kind == "text":
                 if calls and text:  # one delta would put these calls after this text
-                    self.pending.append(Delta(self.index, delta.text, reasoning=delta.reasoning, calls=calls))
+                    self.pending.append(ChoiceDelta(self.index, delta.text, reasoning=delta.reasoning, calls=calls))
                     delta.text, delta.reasoning, calls = "", "", []
                 delta.text += text
             elif kind == "call":

@@ -35,7 +35,7 @@ class ToolCallDelta(Struct, gc=False):
     arguments: str  # the fragments join to JSON text
 
 
-class Delta(Struct, gc=False):
+class ChoiceDelta(Struct, gc=False):
     """What one event adds to one choice, in the order reasoning, text, tool calls.
 
     Text is held back while it might be part of a character or of a stop string.
@@ -60,17 +60,17 @@ class ChoiceProcessor:
         self.jumped_tokens = 0
         self.reasoning_tokens = 0
         self.finished = False
-        self.pending: list[Delta] = []  # to send before the delta from `read`, if one delta cannot keep the order
+        self.pending: list[ChoiceDelta] = []  # to send before the delta from `read`, if one delta cannot keep the order
         self._detokenizer = detokenizer
         self._stops = StopStringMatcher(stops)
         self._no_stops = not stops
         self._offset = offset  # in characters; kept current only if logprobs are requested
 
-    def read(self, event: Tokens) -> Delta:
+    def read(self, event: Tokens) -> ChoiceDelta:
         tokens, entries = event.tokens, event.scores
         if self._no_stops and entries is None and len(tokens) == 1 and not (event.finish or event.jumped):
             self.output_tokens += 1  # the fast path, which a router's throughput depends on
-            return Delta(self.index, self._detokenizer.push(tokens[0]), None, None, tokens, event.hidden)
+            return ChoiceDelta(self.index, self._detokenizer.push(tokens[0]), None, None, tokens, event.hidden)
         stops = self._stops
         logprobs: list[PositionLogprobs] | None = None if entries is None else []
         end_token_at = len(tokens) - 1 if event.finish == "stop" else -1
@@ -85,7 +85,7 @@ class ChoiceProcessor:
                     return self._delta(event, at + 1, text, logprobs)
         if event.finish or event.jumped:
             return self._delta(event, len(tokens), text, logprobs)
-        return Delta(self.index, text, None, logprobs, tokens, event.hidden)
+        return ChoiceDelta(self.index, text, None, logprobs, tokens, event.hidden)
 
     def _text_of(self, token: int) -> str:
         if token in self._detokenizer.special:
@@ -94,16 +94,16 @@ class ChoiceProcessor:
         self._offset += len(characters)
         return self._stops.push(characters)
 
-    def _delta(self, event: Tokens, count: int, text: str, logprobs: list[PositionLogprobs] | None) -> Delta:
+    def _delta(self, event: Tokens, count: int, text: str, logprobs: list[PositionLogprobs] | None) -> ChoiceDelta:
         """The delta of the event's first `count` tokens."""
         hidden = event.hidden and event.hidden[:count]
-        delta = Delta(self.index, text, event.finish, logprobs, event.tokens[:count], hidden)
+        delta = ChoiceDelta(self.index, text, event.finish, logprobs, event.tokens[:count], hidden)
         self.jumped_tokens += min(event.jumped, count)  # forced tokens come first in an event
         if event.finish or self._stops.matched:
             self._finish(delta)
         return delta
 
-    def _finish(self, delta: Delta) -> None:
+    def _finish(self, delta: ChoiceDelta) -> None:
         self.finished, stops = True, self._stops
         if not stops.matched:
             delta.text += stops.push(self._detokenizer.flush()) + stops.flush()
@@ -124,11 +124,11 @@ class DeltaAccumulator:
 
     def __init__(self, index: int) -> None:
         self._tokens: list[int] = []
-        self._result = Delta(index, "", tokens=self._tokens)
+        self._result = ChoiceDelta(index, "", tokens=self._tokens)
         self._text, self._reasoning = bytearray(), bytearray()  # far smaller than lists of strings
         self._calls: list[tuple[ToolCallDelta, bytearray]] = []
 
-    def add(self, delta: Delta) -> None:
+    def add(self, delta: ChoiceDelta) -> None:
         result = self._result
         result.finish, result.matched = delta.finish, delta.matched
         self._tokens += delta.tokens
@@ -146,7 +146,7 @@ class DeltaAccumulator:
             result.hidden = result.hidden or []
             result.hidden += delta.hidden
 
-    def result(self) -> Delta:
+    def result(self) -> ChoiceDelta:
         result = self._result
         result.text, result.reasoning = self._text.decode(), self._reasoning.decode()
         result.calls = [structs.replace(call, arguments=arguments.decode()) for call, arguments in self._calls]

@@ -18,7 +18,7 @@ from baton.api.http.endpoint import ApiRequest
 from baton.api.http.streaming import COMMENT, EventStream
 from baton.api.input.message_builder import SingleChoiceRequest
 from baton.api.model import ServedModel
-from baton.api.output.choice import Delta, Finish, PositionLogprobs
+from baton.api.output.choice import ChoiceDelta, Finish, PositionLogprobs
 from baton.api.output.processor import MAX_BUFFERED_LOGPROBS, OutputProcessor
 from baton.utils.errors import ErrorCode, RequestError
 
@@ -61,7 +61,7 @@ class BlockBuilder:
         self.num_logprobs = 0
         self._pending_logprobs: list[PositionLogprobs] = []  # of tokens whose block is not known yet
 
-    def read(self, delta: Delta) -> Iterator[BlockEvent]:
+    def read(self, delta: ChoiceDelta) -> Iterator[BlockEvent]:
         self._buffer_logprobs(delta.logprobs or [])
         if delta.reasoning:
             yield from self._write("reasoning", delta.reasoning)
@@ -149,7 +149,7 @@ class BlockSerializer(ABC, Generic[Body]):
         return await self._serialize(lambda: encode(self.response()))
 
     async def _stream(self) -> AsyncGenerator[bytes, None]:
-        def events_of(delta: Delta) -> bytes:
+        def events_of(delta: ChoiceDelta) -> bytes:
             return b"".join(map(self.block_events, self.builder.read(delta)))
 
         started = False

@@ -12,7 +12,7 @@ from baton.api.errors import invalid
 from baton.api.model import ServedModel
 from baton.api.output.async_generators import closing, merged
 from baton.api.output.chat_choice import ChatChoiceProcessor, ChatParserConfig
-from baton.api.output.choice import ChoiceProcessor, Delta, DeltaAccumulator, decode_prompt_logprobs
+from baton.api.output.choice import ChoiceDelta, ChoiceProcessor, DeltaAccumulator, decode_prompt_logprobs
 from baton.api.output.detokenizer import Detokenizer
 from baton.protocol.job import Admitted, Job, PromptLogprobs, Tokens
 from baton.telemetry.request_context import RequestContext, current_context
@@ -68,13 +68,13 @@ class OutputProcessor:
     def reasoning_tokens(self) -> int:
         return sum(choice.reasoning_tokens for choice in self._choices)
 
-    def deltas(self, backend: Backend, arrived: float) -> AsyncGenerator[Delta | None, None]:
+    def deltas(self, backend: Backend, arrived: float) -> AsyncGenerator[ChoiceDelta | None, None]:
         """Yield every choice's deltas, the last of each with `finish`. One None says that the request is admitted."""
         arrival = QueueTimeTracker(arrived)
         jobs = (self._job_deltas(number, backend, arrival) for number in range(len(self.prompts)))
         return next(jobs) if len(self.prompts) == 1 else merged(jobs, self._concurrent_jobs)
 
-    async def collect(self, backend: Backend, arrived: float) -> list[Delta]:
+    async def collect(self, backend: Backend, arrived: float) -> list[ChoiceDelta]:
         """Run to the end, and return each choice as one delta, in order."""
         choices = [DeltaAccumulator(index) for index in range(self.choice_count)]
         num_logprobs = 0
@@ -91,13 +91,13 @@ class OutputProcessor:
 
     async def _job_deltas(
         self, number: int, backend: Backend, arrival: QueueTimeTracker
-    ) -> AsyncGenerator[Delta | None, None]:
+    ) -> AsyncGenerator[ChoiceDelta | None, None]:
         state = self.prompts[number]
         job, choices = state.job, self._create_choices(number)
         wants_prompt_logprobs = job.scored_from is not None
         if job.max_tokens == 0 and not wants_prompt_logprobs:
             for choice in choices:
-                yield Delta(choice.index, state.echo or "", "length", None if job.logprobs is None else [])
+                yield ChoiceDelta(choice.index, state.echo or "", "length", None if job.logprobs is None else [])
             return
         unfinished = len(choices)  # counted here, because the job's record may be ahead of its events
         context, has_first_token = current_context(), False
@@ -139,11 +139,11 @@ class OutputProcessor:
 
     async def _echo_deltas(
         self, state: PromptState, choices: list[ChoiceProcessor], event: Admitted | PromptLogprobs
-    ) -> list[Delta]:
+    ) -> list[ChoiceDelta]:
         text, prompt, logprobs = state.echo or "", state.job.prompt, None
         if isinstance(event, PromptLogprobs):
             logprobs = await asyncio.to_thread(decode_prompt_logprobs, self.model.pieces, prompt, text, event.scores)
-        return [Delta(choice.index, text, None, logprobs) for choice in choices]
+        return [ChoiceDelta(choice.index, text, None, logprobs) for choice in choices]
 
     def _create_choices(self, number: int) -> list[ChoiceProcessor]:
         state, pieces = self.prompts[number], self.model.pieces

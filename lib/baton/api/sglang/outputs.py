@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import UNSET, Raw, UnsetType
 from msgspec.json import encode
 
-from baton.api.output.choice import DecodedLogprob, Delta, PositionLogprobs
+from baton.api.output.choice import ChoiceDelta, DecodedLogprob, PositionLogprobs
 from baton.api.output.detokenizer import TokenPieces
 from baton.api.output.processor import PromptState
 from baton.api.sglang.aborts import AbortSignal
@@ -75,7 +75,7 @@ class ChoiceOutput:
         lists = self._ids, self._logprobs, self._top_logprobs, self._hidden, prompt.logprobs, prompt.top_logprobs
         return len(self._text) + sum([len(each.encoded) for each in lists])
 
-    def add(self, delta: Delta) -> None:
+    def add(self, delta: ChoiceDelta) -> None:
         self._text += delta.text.encode()
         self._ids.extend(delta.tokens)
         for position in delta.logprobs or ():
@@ -89,7 +89,7 @@ class ChoiceOutput:
         if delta.finish:
             self._finish_with(delta)
 
-    def _finish_with(self, delta: Delta) -> None:
+    def _finish_with(self, delta: ChoiceDelta) -> None:
         if delta.finish == "stop":
             self._finish = FinishReason("stop", matched=delta.matched)
             if (matched := delta.matched) is not None and self.prompt.item.sampling_params.no_stop_trim:

@@ -14,7 +14,7 @@ from baton.api.http.endpoint import ApiRequest, Endpoints
 from baton.api.http.streaming import EventStream, json_response
 from baton.api.input.sampling_options import RequestModel
 from baton.api.model import ServedModel
-from baton.api.output.choice import Delta
+from baton.api.output.choice import ChoiceDelta
 from baton.api.sglang.aborts import AbortRegistry, abortable
 from baton.api.sglang.outputs import ChoiceOutput, PromptOutput
 from baton.api.sglang.protocol import AbortRequest, AbortResponse, GenerateRequest, GenerateResponse, ModelInfo
@@ -77,7 +77,7 @@ async def _stream(request: _Request) -> AsyncGenerator[bytes, None]:
     yield b"data: [DONE]\n\n"
 
 
-async def _progress(request: _Request) -> AsyncGenerator[tuple[Delta, ChoiceOutput] | None, None]:
+async def _progress(request: _Request) -> AsyncGenerator[tuple[ChoiceDelta, ChoiceOutput] | None, None]:
     """Yield each delta with its choice's output so far. None means that the request is admitted."""
     body, rids, buffered = request.body, request.body.rids(request.id), 0
     with _rename_processor_errors(), _aborts.register(request.caller.storage_key(""), rids) as signals:

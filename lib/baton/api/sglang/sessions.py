@@ -14,7 +14,7 @@ from baton.api.http.endpoint import IS_RETRY, ApiRequest, Endpoints
 from baton.api.http.streaming import json_response
 from baton.api.input.sampling_options import RequestModel
 from baton.api.model import ServedModel
-from baton.api.output.choice import Delta
+from baton.api.output.choice import ChoiceDelta
 from baton.api.output.processor import OutputProcessor
 from baton.api.sglang.protocol import MAX_RID_CHARACTERS, GenerateRequest
 from baton.api.sglang.session_history import SESSION_VERSION, History
@@ -73,7 +73,7 @@ class SessionTurn:
         new = item.prompt if isinstance(item.prompt, list) else model.encode_text(item.prompt, not past.tokens, "text")
         return body.create_output(self._request.id, model, [replace(item, prompt=past.tokens + new)])
 
-    async def record(self, delta: Delta, output: OutputProcessor, rid: str) -> None:
+    async def record(self, delta: ChoiceDelta, output: OutputProcessor, rid: str) -> None:
         """Call it before the client sees the delta, so that the client's next turn finds this one stored."""
         self._tokens += delta.tokens
         if delta.finish:

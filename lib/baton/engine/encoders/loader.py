@@ -8,7 +8,7 @@ from msgspec import structs
 from baton.config.settings import WorkerSettings
 from baton.engine.loader import context_tokens, require_alike
 from baton.kernels.selector import torch_kernels
-from baton.models.bert import Encoder, parse_encoder
+from baton.models.bert import BertModel, parse_encoder
 from baton.protocol.model_card import ModelCard
 from baton.store.weights.checkpoint import Checkpoint
 from baton.store.weights.source import served_name
@@ -27,7 +27,7 @@ class EncoderLoader:
                 f"tensorParallel is {settings.tensor_parallel}, and an encoder is not split. Add replicas."
             )
         config = self._config = parse_encoder(checkpoint.config)
-        weights = Encoder(config).find_weights(checkpoint)
+        weights = BertModel(config).find_weights(checkpoint)
         self._dtype = getattr(torch, weights.dtype if settings.dtype == "auto" else settings.dtype)
         self._kernels = torch_kernels(self._dtype, torch.cuda.is_available() and settings.kernels != "native")
         self.device = self._kernels.device
@@ -45,8 +45,8 @@ class EncoderLoader:
         )
         torch.set_num_threads(max(1, settings.threads or int(cpu_limit())))
 
-    def encoder(self, checkpoint: Checkpoint) -> Encoder:
-        encoder = Encoder(self._config).load_weights(checkpoint, self._kernels, self._dtype)
+    def encoder(self, checkpoint: Checkpoint) -> BertModel:
+        encoder = BertModel(self._config).load_weights(checkpoint, self._kernels, self._dtype)
         log.info("Loaded the encoder %s on %s, in %s", self.card.name, self.device, self._kernels.activation_dtype)
         return encoder
 
@@ -55,4 +55,4 @@ class EncoderLoader:
             {"model_type": self._config.model_type}, {"model_type": checkpoint.config.get("model_type")}, checkpoint
         )
         require_alike(structs.asdict(self._config), structs.asdict(parse_encoder(checkpoint.config)), checkpoint)
-        Encoder(self._config).find_weights(checkpoint)
+        BertModel(self._config).find_weights(checkpoint)

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable
 
-from baton.engine.plan import Segment, StepPlan, StepResult
+from baton.engine.plan import SequenceSegment, StepPlan, StepResult
 from baton.protocol.job import Admitted, Event, Job, Tokens
 from baton.protocol.step_cost import StepCostModel
 from baton.protocol.wire import EngineLoad
@@ -35,7 +35,7 @@ class EncoderScheduler:
         return ()
 
     def plan(self) -> StepPlan:
-        return StepPlan([Segment(number, 0, job.prompt, []) for number, job in enumerate(self.running)])
+        return StepPlan([SequenceSegment(number, 0, job.prompt, []) for number, job in enumerate(self.running)])
 
     def complete(self, plan: StepPlan, result: StepResult) -> None:
         jobs, self.running = self.running, []

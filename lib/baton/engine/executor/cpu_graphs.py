@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from baton.engine.executor.kv_pool import KVPool
-from baton.engine.plan import Segment
+from baton.engine.plan import SequenceSegment
 from baton.kernels.interface import MAX_CPU_GRAPH_TOKENS, AttentionKernel, CpuGraph, SupportsCpuGraphs
 from baton.layers.attention import ForwardBatch
 from baton.models.base import CausalLM
@@ -20,12 +20,12 @@ class CpuGraphs:
         self._graphs: dict[int, CpuGraph] = {}
         self._positions = torch.zeros(MAX_CPU_GRAPH_TOKENS, dtype=torch.int32)
 
-    def covers(self, segments: Sequence[Segment]) -> bool:
+    def covers(self, segments: Sequence[SequenceSegment]) -> bool:
         """A graph gives the logits of every row, so every row must be sampled."""
         rows = sum([len(segment.tokens) for segment in segments])
         return rows <= MAX_CPU_GRAPH_TOKENS and rows == sum([segment.samples + segment.drafts for segment in segments])
 
-    def replay(self, segments: Sequence[Segment], tokens: Tensor, output_rows: Tensor) -> Tensor:
+    def replay(self, segments: Sequence[SequenceSegment], tokens: Tensor, output_rows: Tensor) -> Tensor:
         batch, embeddings, rows = self._pool.forward_batch(segments), self._model.embed_tokens(tokens), len(tokens)
         self._positions[:rows] = batch.positions
         if rows not in self._graphs:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from baton.engine.executor.kv_pool import KVPool, step_metadata
-from baton.engine.plan import Segment
+from baton.engine.plan import SequenceSegment
 from baton.kernels.device import pinned
 from baton.kernels.interface import MAX_CUDA_GRAPH_BATCH, FixedAttentionKernel, SupportsCudaGraphs
 from baton.layers.attention import ForwardBatch
@@ -36,7 +36,7 @@ class CudaGraphs:
     @torch.inference_mode()
     def __init__(self, model: CausalLM, kernels: SupportsCudaGraphs, pool: KVPool, max_batch: int) -> None:
         self._model, self._pool, pages, device = model, pool, pool.tensor.shape[1], pool.tensor.device
-        self._padding = Segment(-1, 0, [0], [[pages - 1]] * len(pool.shapes))
+        self._padding = SequenceSegment(-1, 0, [0], [[pages - 1]] * len(pool.shapes))
         sizes = sorted({min(size, max_batch) for size in _SIZES}, reverse=True)
         self._tokens = torch.zeros(sizes[0], dtype=torch.int64, device=device)
         self._positions = torch.zeros(sizes[0], dtype=torch.int32, device=device)
@@ -45,17 +45,17 @@ class CudaGraphs:
         memory = torch.cuda.graph_pool_handle()  # The largest goes first, and the others reuse its memory.
         self._graphs = [self._capture(size, each, memory) for size, *each in zip(sizes, *by_group, strict=True)]
 
-    def covers(self, segments: Sequence[Segment]) -> bool:
+    def covers(self, segments: Sequence[SequenceSegment]) -> bool:
         return len(segments) <= self._graphs[0].size and all(len(segment.tokens) == 1 for segment in segments)
 
-    def replay(self, segments: Sequence[Segment], tokens: Tensor, output_rows: Tensor) -> Tensor:
+    def replay(self, segments: Sequence[SequenceSegment], tokens: Tensor, output_rows: Tensor) -> Tensor:
         graph = next(graph for graph in reversed(self._graphs) if graph.size >= len(segments))
         self._plan(segments, graph.size, graph.attention)
         self._tokens[: len(segments)] = tokens
         graph.captured.replay()
         return graph.logits[output_rows]
 
-    def _plan(self, segments: Sequence[Segment], size: int, attention: Sequence[FixedAttentionKernel]) -> None:
+    def _plan(self, segments: Sequence[SequenceSegment], size: int, attention: Sequence[FixedAttentionKernel]) -> None:
         metadata = step_metadata([*segments, *[self._padding] * (size - len(segments))], self._pool.spec)
         for kernel, each in zip(attention, metadata, strict=True):
             kernel.plan(each)

@@ -7,10 +7,10 @@ model uses it too.
 from array import array
 from collections.abc import Sequence
 
-from baton.engine.plan import Segment, SequenceParams, StepPlan
+from baton.engine.plan import SequenceParams, SequenceSegment, StepPlan
 
 
-class BatchSegment(Segment, gc=False):
+class BatchSegment(SequenceSegment, gc=False):
     """A plan's segment, completed with its parameters and with all the pages that its attention reads."""
 
     params: SequenceParams = SequenceParams()

@@ -7,7 +7,7 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from baton.engine.plan import Segment
+from baton.engine.plan import SequenceSegment
 from baton.kernels.device import upload
 from baton.kernels.interface import SupportsCudaGraphs
 from baton.kernels.metadata import AttentionMetadata, attention_metadata
@@ -36,14 +36,14 @@ class KVPool:
     def free(self) -> None:
         self.tensor, self.caches = self.tensor.new_empty(0), []
 
-    def forward_batch(self, segments: Sequence[Segment]) -> ForwardBatch:
+    def forward_batch(self, segments: Sequence[SequenceSegment]) -> ForwardBatch:
         """Plans the attention of each cache group."""
         metadata = step_metadata(segments, self.spec)
         attention = [self._kernels.attention(self.shapes[group], each, group) for group, each in enumerate(metadata)]
         return ForwardBatch(self.caches, attention, upload(metadata[0].sequence_positions, self._kernels.device))
 
 
-def step_metadata(segments: Sequence[Segment], spec: KVCacheSpec) -> list[AttentionMetadata]:
+def step_metadata(segments: Sequence[SequenceSegment], spec: KVCacheSpec) -> list[AttentionMetadata]:
     """For each cache group. The segments must have whole block tables, as those of an InputBatch do."""
     starts, counts = [each.start for each in segments], [len(each.tokens) for each in segments]
     tables = zip(*[each.pages for each in segments], strict=True)

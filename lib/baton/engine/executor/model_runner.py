@@ -16,8 +16,8 @@ from baton.engine.executor.input_batch import BatchSegment, InputBatch
 from baton.engine.executor.kv_pool import KVPool
 from baton.engine.executor.multimodal import LoadPixels, MultimodalEncoder, no_pixels
 from baton.engine.lora.manager import LoRAModelManager
-from baton.engine.lora.peft import Adapter
-from baton.engine.plan import PENDING, LayerHooks, Segment, StepPlan, StepResult
+from baton.engine.lora.peft import LoRAWeights
+from baton.engine.plan import PENDING, LayerHooks, SequenceSegment, StepPlan, StepResult
 from baton.engine.sampling.batch_sampler import BatchSampler
 from baton.engine.sampling.logprobs import Logprobs, prompt_logprobs
 from baton.kernels.device import download, joined, mark, upload
@@ -35,7 +35,7 @@ _CAPTURE_SECONDS = 300.0
 class RunnerCallbacks:
     """Where rank 0 gets the adapters and images that a plan only names."""
 
-    find_adapter: Callable[[str], Adapter] = dict[str, Adapter]().__getitem__
+    find_adapter: Callable[[str], LoRAWeights] = dict[str, LoRAWeights]().__getitem__
     on_slots_changed: Callable[[list[str], int], None] = lambda *_: None
     load_pixels: LoadPixels = no_pixels
 
@@ -49,7 +49,7 @@ class ModelRunner:
     def __init__(
         self,
         model: CausalLM,
-        layout: KVCacheSpec,
+        kv_spec: KVCacheSpec,
         pages: int,
         max_batch_tokens: int,
         max_requests: int,
@@ -57,24 +57,24 @@ class ModelRunner:
         spare_bytes: int = 0,
         callbacks: RunnerCallbacks = NO_CALLBACKS,
     ) -> None:
-        """`layout` is that of all the ranks' KV together. `spare_bytes` is what is left beside a full pool."""
+        """`kv_spec` is that of all the ranks' KV together. `spare_bytes` is what is left beside a full pool."""
         self.spare_bytes = spare_bytes
-        self.layout = layout
+        self.kv_spec = kv_spec
         self.pages = pages
         self.max_batch_tokens = max_batch_tokens
         self.kernels = model.kernels
-        self.dtype: torch.dtype = getattr(torch, layout.model_dtype or layout.dtype)
+        self.dtype: torch.dtype = getattr(torch, kv_spec.model_dtype or kv_spec.dtype)
         self.adapters = LoRAModelManager(
             model, self.dtype, max_adapters, max_batch_tokens, callbacks.find_adapter, callbacks.on_slots_changed
         )
         self.mm_encoder = MultimodalEncoder(callbacks.load_pixels)
         self._loaded: CausalLM | None = model
         self._tp, self._device = model.tp, model.kernels.device
-        self._pool = KVPool(model, layout, pages)
+        self._pool = KVPool(model, kv_spec, pages)
         self._max_batch = min(max_requests, max_batch_tokens)
         self._graphs = self._make_graphs(model)
         self._lora_graphs: dict[CausalLM, _Graphs] = {}  # only those of the latest model with LoRA slots
-        self._batch = InputBatch(layout.page_size, [group.window for group in layout.groups])
+        self._batch = InputBatch(kv_spec.page_size, [group.window for group in kv_spec.groups])
         self._sampler = BatchSampler(model.kernels, self._max_batch, model.vocab_size)
         self._partial_embeddings: dict[int, Tensor] = {}  # by sequence, of prompts that are pooled in several chunks
         # Its segments, where each one's sampled tokens begin and end, and those tokens.
@@ -229,7 +229,12 @@ class ModelRunner:
         return self._logits(sampled), logprobs, hidden
 
     def _hidden_states(
-        self, model: CausalLM, segments: Sequence[Segment], embeddings: Tensor, rows: Tensor, hooks: LayerHooks | None
+        self,
+        model: CausalLM,
+        segments: Sequence[SequenceSegment],
+        embeddings: Tensor,
+        rows: Tensor,
+        hooks: LayerHooks | None,
     ) -> Tensor:
         batch = self._pool.forward_batch(segments)
         batch.output_rows, batch.lora_slots = rows, None if model is self.model else self.adapters.row_slots

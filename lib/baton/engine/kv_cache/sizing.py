@@ -45,26 +45,26 @@ def cuda_budget(free: int, weights: int, step: int) -> MemoryBudget:
     return MemoryBudget(free, "the GPU's free memory", weights, CUDA_RESERVE_BYTES + step)
 
 
-def sequence_pages(layout: KVCacheSpec, tokens: int, batch_tokens: int) -> int:
+def sequence_pages(kv_spec: KVCacheSpec, tokens: int, batch_tokens: int) -> int:
     """The pages that one sequence of this length needs, in all cache groups together."""
-    return sum(pages_to_reserve(layout.window_pages, layout.pages_for(tokens), layout.pages_for(batch_tokens)))
+    return sum(pages_to_reserve(kv_spec.window_pages, kv_spec.pages_for(tokens), kv_spec.pages_for(batch_tokens)))
 
 
-def context_limit(layout: KVCacheSpec, pages: int, context_tokens: int, batch_tokens: int) -> int:
+def context_limit(kv_spec: KVCacheSpec, pages: int, context_tokens: int, batch_tokens: int) -> int:
     """The longest sequence, up to `context_tokens`, that fits in a pool of this many pages."""
-    step_pages, limit = layout.pages_for(batch_tokens), layout.pages_for(context_tokens)
-    return min(context_tokens, max_table_length(layout.window_pages, pages, step_pages, limit) * layout.page_size)
+    step_pages, limit = kv_spec.pages_for(batch_tokens), kv_spec.pages_for(context_tokens)
+    return min(context_tokens, max_table_length(kv_spec.window_pages, pages, step_pages, limit) * kv_spec.page_size)
 
 
-def request_bytes(layout: KVCacheSpec, context_tokens: int, batch_tokens: int, max_requests: int) -> int:
+def request_bytes(kv_spec: KVCacheSpec, context_tokens: int, batch_tokens: int, max_requests: int) -> int:
     """The host memory of requests. Sequences can share their pages, so the pool does not bound their block tables."""
-    pages = max(layout.pages_for(context_tokens), sequence_pages(layout, context_tokens, batch_tokens))
+    pages = max(kv_spec.pages_for(context_tokens), sequence_pages(kv_spec, context_tokens, batch_tokens))
     return REQUEST_BYTES + max_requests * pages * TABLE_BYTES
 
 
 def pool_pages(
     budget: MemoryBudget,
-    layout: KVCacheSpec,
+    kv_spec: KVCacheSpec,
     tokens: int | None,
     context_tokens: int,
     batch_tokens: int,
@@ -73,21 +73,21 @@ def pool_pages(
     """`tokens` is kvCacheTokens, if it is set. It buys memory for that many tokens in every layer, sliding or not."""
     rest = budget.rest
     least_tokens = tokens or min(LEAST_TOKENS, context_tokens)
-    least = layout.pool_pages(least_tokens)
-    if least * layout.page_bytes > rest:
-        if tokens and (most := layout.pool_tokens(rest // layout.page_bytes)) > 0:
+    least = kv_spec.pool_pages(least_tokens)
+    if least * kv_spec.page_bytes > rest:
+        if tokens and (most := kv_spec.pool_tokens(rest // kv_spec.page_bytes)) > 0:
             verdict = f"The KV pool does not fit; kv_cache_tokens can be at most {most}"
         else:
             verdict = "The model does not fit"
         raise BatonError(
             f"{verdict}. It takes {mebibytes(budget.weights)} for weights, {mebibytes(budget.overhead)} of working "
-            f"memory and {mebibytes(least * layout.page_bytes)} for {least_tokens} tokens of KV, "
+            f"memory and {mebibytes(least * kv_spec.page_bytes)} for {least_tokens} tokens of KV, "
             f"but {budget.origin} is {mebibytes(budget.total)}."
         )
     if tokens:
         return least
-    fitting = max(least, int(rest * budget.share) // layout.page_bytes)
-    return min(fitting, max_requests * sequence_pages(layout, context_tokens, batch_tokens))
+    fitting = max(least, int(rest * budget.share) // kv_spec.page_bytes)
+    return min(fitting, max_requests * sequence_pages(kv_spec, context_tokens, batch_tokens))
 
 
 def mebibytes(size: int) -> str:

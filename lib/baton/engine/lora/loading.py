@@ -9,7 +9,7 @@ from baton.config.settings import WorkerSettings
 from baton.config.spec import is_in_redis
 from baton.engine.executor.model_runner import ModelRunner
 from baton.engine.kv_cache.sizing import mebibytes
-from baton.engine.lora.peft import Adapter, read_adapter
+from baton.engine.lora.peft import LoRAWeights, read_adapter
 from baton.store.weights import files
 from baton.store.weights.source import is_folder
 from baton.utils.errors import BatonError
@@ -17,7 +17,9 @@ from baton.utils.errors import BatonError
 _LOADING_COPIES = 4  # the file, its tensors, those in the model's dtype, and those joined
 
 
-def open_adapter(settings: WorkerSettings, runner: ModelRunner, folder: Path, others: Iterable[Adapter]) -> Adapter:
+def open_adapter(
+    settings: WorkerSettings, runner: ModelRunner, folder: Path, others: Iterable[LoRAWeights]
+) -> LoRAWeights:
     from_hub = not is_folder(settings.model) and not is_in_redis(settings.model)
     names = [settings.model, settings.model_name or settings.model] if from_hub else []
     held, slots = list(others), runner.adapters
@@ -44,7 +46,7 @@ def _file_bytes(folder: Path) -> int:
         return 0  # reading it will say why
 
 
-def _require_memory(loading: int, adapters: list[Adapter], runner: ModelRunner) -> None:
+def _require_memory(loading: int, adapters: list[LoRAWeights], runner: ModelRunner) -> None:
     """On a CPU, adapters and their slots must fit beside a full KV pool."""
     needed = loading + sum(each.values.nbytes for each in adapters) + runner.adapters.slot_bytes(adapters)
     if needed > runner.spare_bytes:

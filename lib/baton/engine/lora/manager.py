@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from baton.engine.executor.input_batch import BatchSegment
-from baton.engine.lora.peft import Adapter, lora_targets
+from baton.engine.lora.peft import LoRAWeights, lora_targets
 from baton.engine.lora.slots import LoRASlots
 from baton.kernels.device import pinned, upload
 from baton.kernels.interface import LinearKernel, LoRAKernel
@@ -43,7 +43,7 @@ class LoRAModelManager:
         dtype: torch.dtype,
         slots: int,
         max_rows: int,
-        find: Callable[[str], Adapter],
+        find: Callable[[str], LoRAWeights],
         changed: Callable[[list[str], int], None],
     ) -> None:
         """`find` takes a digest. `changed` is told the digests that the slots hold, and how many of them are new."""
@@ -75,7 +75,7 @@ class LoRAModelManager:
         assert self._model
         return self._model
 
-    def slot_bytes(self, adapters: Sequence[Adapter] = ()) -> int:
+    def slot_bytes(self, adapters: Sequence[LoRAWeights] = ()) -> int:
         """The size of this rank's slots, once these adapters have been used too."""
         layers, rank = self._needs(each.ranks for each in adapters)
         values = rank * sum(sum(self.targets[name].shard_shape) for names in layers for name in names)

@@ -37,7 +37,7 @@ _QUANTISED = re.compile(r"^meta-|-(unsloth|bnb|fp8|awq|gptq|quantized)\b.*")
 
 
 @dataclass(frozen=True)
-class Adapter:
+class LoRAWeights:
     digest: str
     ranks: dict[str, int]  # by the name of a matrix, in the order of Targets
     values: Tensor  # flat: for each of those, A and then B with its scale
@@ -56,7 +56,7 @@ def lora_targets(model: CausalLM) -> Targets:
     return {matrix.name: matrix for layer in model.lora_layers() for matrix in layer.matrices()}
 
 
-def read_adapter(folder: Path, targets: Targets, dtype: torch.dtype, model_names: Collection[str]) -> Adapter:
+def read_adapter(folder: Path, targets: Targets, dtype: torch.dtype, model_names: Collection[str]) -> LoRAWeights:
     """`model_names` are what the model is known by. With none, only the shapes can show a wrong base."""
     if not targets:
         raise BatonError("LoRA adapters need a native implementation, and this model runs on the transformers fallback")
@@ -83,7 +83,7 @@ def read_adapter(folder: Path, targets: Targets, dtype: torch.dtype, model_names
         parts += [down.to(dtype).flatten(), (up.float() * scales[-1]).to(dtype).flatten()]
     if not parts or not (values := torch.cat(parts)).isfinite().all():
         raise BatonError(f"{path} has {'weights that are not finite' if parts else 'no weights'}")
-    return Adapter(hashlib.sha256(content + json.dumps(scales).encode()).hexdigest()[:32], ranks, values)
+    return LoRAWeights(hashlib.sha256(content + json.dumps(scales).encode()).hexdigest()[:32], ranks, values)
 
 
 def _read_config(path: Path, model_names: Collection[str]) -> _AdapterConfig:

@@ -11,11 +11,11 @@ from functools import partial
 from typing import Protocol
 
 from baton.engine.kv_cache.page_pool import PagePool
-from baton.engine.plan import Segment, StepPlan, StepResult
+from baton.engine.plan import SequenceSegment, StepPlan, StepResult
 from baton.engine.sampling.prompt_lookup import PromptLookup
 from baton.engine.scheduler.fairness import PromptBacklog, reorder_prefills, victim_for_page, victims_for
 from baton.engine.scheduler.inflight_prefixes import InFlightPrefixes
-from baton.engine.scheduler.sequence import Matcher, Sequence, WaitReason, growth_pages
+from baton.engine.scheduler.sequence import MatcherInterface, Sequence, WaitReason, growth_pages
 from baton.engine.scheduler.sequence_group import SendLogprobs, SequenceGroup, forked_tokens
 from baton.engine.scheduler.waiting_queue import AdmissionGate, WaitingQueue
 from baton.protocol.block_hash import derive_root, salted_root
@@ -51,7 +51,7 @@ class StructuredOutputInterface(Protocol):
     def follow(self, sequence: Sequence, tokens: list[int]) -> bool:
         """Moves its matcher past its newest tokens. If this returns False, it waits for `take_finished` too."""
 
-    def take_finished(self) -> list[tuple[Sequence, Matcher | Failed]]: ...
+    def take_finished(self) -> list[tuple[Sequence, MatcherInterface | Failed]]: ...
 
 
 class Scheduler:
@@ -179,14 +179,14 @@ class Scheduler:
             plan.finished, self._finished = self._finished, []
         return plan
 
-    def _schedule(self) -> list[Segment]:
+    def _schedule(self) -> list[SequenceSegment]:
         """Decoding sequences come first, and chunked prefill fills the rest of the step's token and time budgets."""
         ready = [(sequence, sequence.ready_tokens) for sequence in self._running.values()]
         if self._victims:
             ready = [entry for entry in ready if entry[0] not in self._victims]
             self._retract_victims()
         decodes = [sequence for sequence, count in ready if count == 1][: self.limits.batch_tokens]
-        segments: list[Segment] = []
+        segments: list[SequenceSegment] = []
 
         spare = min(self.limits.batch_tokens - len(decodes), MAX_DRAFTS_PER_STEP)
         for sequence in decodes:
@@ -452,7 +452,7 @@ class Scheduler:
             sequence.computed = sequence.planned = block_table.published * self.limits.page_size
         return block_table is not None
 
-    def _advance(self, sequence: Sequence, count: int, drafts: list[int]) -> Segment | None:
+    def _advance(self, sequence: Sequence, count: int, drafts: list[int]) -> SequenceSegment | None:
         table, size = sequence.block_table, self.limits.page_size
         pages = -(-(sequence.planned + count) // size)
         if pages > table.allocated:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from baton.engine.kv_cache.block_table import BlockTable
-from baton.engine.plan import PENDING, AllowedTokens, MultimodalInput, Segment, SequenceParams, StepResult
+from baton.engine.plan import PENDING, AllowedTokens, MultimodalInput, SequenceParams, SequenceSegment, StepResult
 from baton.engine.sampling.prompt_lookup import PromptLookup
 from baton.engine.scheduler.sequence_group import SequenceGroup, TokenList
 from baton.protocol.block_hash import hash_blocks
@@ -16,7 +16,7 @@ from baton.utils.fair_queue import Owner
 WaitReason = Literal["grammar", "join", "remote_kv", "tier_lookup", "tier_load", "media"]
 
 
-class Matcher(Protocol):
+class MatcherInterface(Protocol):
     """What a step needs of a grammar: see `structured_output/matcher.py`."""
 
     allowed: list[AllowedTokens]
@@ -43,7 +43,7 @@ class Sequence:
     max_length: int  # of `tokens`. A sequence that starts at this length only has its KV computed.
     owner: Owner  # whose share of the slots it counts in
     lookup: PromptLookup | None = None
-    matcher: Matcher | None = None
+    matcher: MatcherInterface | None = None
     itl_target: float | None = None  # the ITL that chunked prefill of other prompts must stay within
     remote: bool = False  # a peer is to supply its prompt's KV
     loading: bool = False  # a tier is still loading [computed, planned), so no token may be sampled yet
@@ -100,7 +100,7 @@ class Sequence:
         drafts = self.lookup.propose(self.tokens) if self.lookup else self.matcher.jump() if self.matcher else []
         return drafts and drafts[: max(0, self.max_length - len(self.tokens) - 1)]
 
-    def advance(self, count: int, drafts: list[int], pages: int) -> Segment:
+    def advance(self, count: int, drafts: list[int], pages: int) -> SequenceSegment:
         """Plan the next `count` tokens and the drafts after them, which end before block table index `pages`."""
         job, start = self.job, self.planned
         self.planned = end = start + count
@@ -108,7 +108,9 @@ class Sequence:
         tokens = self.tokens[start:end] or [PENDING]
         if samples := len(self.tokens) <= end < self.max_length:
             self.samples_in_flight += 1
-        segment = Segment(self.number, start, tokens + drafts if drafts else tokens, (), samples, len(drafts), None)
+        segment = SequenceSegment(
+            self.number, start, tokens + drafts if drafts else tokens, (), samples, len(drafts), None
+        )
         if not self.sent_pages:
             self._describe(segment)
         if pages > self.sent_pages:
@@ -123,7 +125,7 @@ class Sequence:
             segment.prompt_logprobs = [(row - start, self.job.prompt[row + 1]) for row in rows]
         return segment
 
-    def _describe(self, first: Segment) -> None:
+    def _describe(self, first: SequenceSegment) -> None:
         """Add what the runner keeps for as long as the sequence runs."""
         job, length = self.job, len(self.job.prompt)
         pooling = tuple(job.pooling) if job.inputs else ()

@@ -11,7 +11,7 @@ from operator import mul
 
 from msgspec import structs
 
-from baton.engine.plan import Segment, SequenceParams, StepPlan, StepRunner
+from baton.engine.plan import SequenceParams, SequenceSegment, StepPlan, StepRunner
 from baton.engine.scheduler.kalman import KalmanFilter
 from baton.protocol.job import SamplingParams
 from baton.protocol.step_cost import StepCostModel
@@ -111,7 +111,9 @@ class StepCostEstimator:
             return step_cost
         return structs.replace(step_cost, step_seconds=old + _STEP_WEIGHT * (min(seconds, limit) - old))
 
-    def _filtered(self, step_cost: StepCostModel, chunks: list[Segment], streams: int, seconds: float) -> StepCostModel:
+    def _filtered(
+        self, step_cost: StepCostModel, chunks: list[SequenceSegment], streams: int, seconds: float
+    ) -> StepCostModel:
         tokens = sum(len(each.tokens) for each in chunks)
         pairs = sum(len(each.tokens) * (each.start + len(each.tokens) / 2) for each in chunks)
         work: list[float] = [bool(streams), tokens, bool(chunks), pairs, sum(each.start for each in chunks)]
@@ -180,7 +182,7 @@ def initial_step_cost(runner: StepRunner, page_size: int, max_tokens: int, cache
 
     def timed(tokens: int, samples: bool = False) -> float:
         pages, started = [list(range(-(-tokens // page_size)))] * cache_groups, time.perf_counter()
-        runner.launch(StepPlan([Segment(0, 0, [0] * tokens, pages, samples, params=greedy)]))()
+        runner.launch(StepPlan([SequenceSegment(0, 0, [0] * tokens, pages, samples, params=greedy)]))()
         return time.perf_counter() - started
 
     step = min(timed(1, samples=True) for _ in range(2))

@@ -13,8 +13,8 @@ from functools import partial
 
 from llguidance import LLTokenizer
 
-from baton.engine.loop import Inbox
-from baton.engine.scheduler.sequence import Matcher, Sequence
+from baton.engine.loop import CallQueue
+from baton.engine.scheduler.sequence import MatcherInterface, Sequence
 from baton.engine.structured_output.forced_tokens import CompiledGrammar
 from baton.engine.structured_output.matcher import GrammarMatcher
 from baton.protocol.job import Failed
@@ -52,9 +52,9 @@ class _Cache:
 class StructuredOutputManager:
     """Its public methods are called on the engine's thread. llguidance compiles and masks without the GIL."""
 
-    def __init__(self, inbox: Inbox, load_tokenizer: Callable[[], LLTokenizer], vocab_size: int) -> None:
+    def __init__(self, inbox: CallQueue, load_tokenizer: Callable[[], LLTokenizer], vocab_size: int) -> None:
         self._inbox = inbox
-        self._finished: list[tuple[Sequence, Matcher | Failed]] = []
+        self._finished: list[tuple[Sequence, MatcherInterface | Failed]] = []
         self._load_tokenizer = load_tokenizer
         self._vocab_size = vocab_size
         self._tokenizer: LLTokenizer | None = None
@@ -102,7 +102,7 @@ class StructuredOutputManager:
             return False
         return True
 
-    def take_finished(self) -> list[tuple[Sequence, Matcher | Failed]]:
+    def take_finished(self) -> list[tuple[Sequence, MatcherInterface | Failed]]:
         finished, self._finished = self._finished, []
         return finished
 
@@ -140,7 +140,7 @@ class StructuredOutputManager:
                     matcher.start(sequence.job.choices[sequence.choice])
                 self._finish_mask(sequence, matcher)
 
-    def _follow_in_thread(self, sequence: Sequence, matcher: Matcher, tokens: list[int]) -> None:
+    def _follow_in_thread(self, sequence: Sequence, matcher: MatcherInterface, tokens: list[int]) -> None:
         def follow() -> None:
             if not sequence.ended:
                 with self._failing([sequence]):
@@ -149,7 +149,7 @@ class StructuredOutputManager:
 
         self._masks.submit(sequence.job.tenant, matcher.seconds, follow)
 
-    def _finish_mask(self, sequence: Sequence, matcher: Matcher) -> None:
+    def _finish_mask(self, sequence: Sequence, matcher: MatcherInterface) -> None:
         """A matcher that ran out of time has no mask yet. It queues again, so that other tenants get a turn."""
         if matcher.allowed:
             self._inbox.call_soon(lambda: self._finished.append((sequence, matcher)))

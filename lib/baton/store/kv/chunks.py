@@ -48,23 +48,23 @@ class ChunkFormat:
     The format does not depend on cache groups: a chunk has every layer, sliding or not.
     """
 
-    def __init__(self, layout: KVCacheSpec) -> None:
-        self.pages = chunk_pages(layout.page_size)
-        self.block_bytes = self.pages * layout.layer_page_bytes // layout.kv_heads
+    def __init__(self, kv_spec: KVCacheSpec) -> None:
+        self.pages = chunk_pages(kv_spec.page_size)
+        self.block_bytes = self.pages * kv_spec.layer_page_bytes // kv_spec.kv_heads
         facts = {
             "format": "baton-kv",
             "version": CHUNK_VERSION,
-            "layers": layout.layers,
+            "layers": kv_spec.layers,
             "pages": self.pages,
-            "page_size": layout.page_size,
-            "head_size": layout.head_size,
-            "dtype": layout.dtype,
-            "order": layout.order,
+            "page_size": kv_spec.page_size,
+            "head_size": kv_spec.head_size,
+            "dtype": kv_spec.dtype,
+            "order": kv_spec.order,
         }
-        if layout.planes != 2:  # Keys and values are the default, which the header does not state.
-            facts["planes"] = layout.planes
+        if kv_spec.planes != 2:  # Keys and values are the default, which the header does not state.
+            facts["planes"] = kv_spec.planes
         self._header = json.dumps(facts).encode() + b"\n"
-        self.value_bytes = sum(self.range_of(layout.layers - 1))
+        self.value_bytes = sum(self.range_of(kv_spec.layers - 1))
 
     def encode(self, key: ChunkKey, blocks: Sequence[memoryview]) -> bytes:
         parts: list[bytes | memoryview] = [self._header]

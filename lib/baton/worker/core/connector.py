@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from baton.config.settings import WorkerSettings
-from baton.engine.loop import Inbox
+from baton.engine.loop import CallQueue
 from baton.engine.plan import LayerHooks, StepPlan
 from baton.engine.scheduler.scheduler import Scheduler
 from baton.engine.scheduler.sequence import Sequence
 from baton.protocol.job import Failed
-from baton.protocol.wire import Dispatch
+from baton.protocol.wire import JobDispatch
 from baton.transfer.messages import PeerIdentity
 from baton.transfer.sender import OnWrite
 from baton.transfer.transports.base import Transport
@@ -33,17 +33,17 @@ class KVConnector(Protocol):
 
     rooms: PeerConnections | None  # None outside a pool
 
-    def add_request(self, dispatch: Dispatch) -> Sequence:
+    def add_request(self, dispatch: JobDispatch) -> Sequence:
         """Queues the job in the scheduler, and returns its leading sequence."""
 
-    def update_state_after_alloc(self, sequence: Sequence, dispatch: Dispatch) -> None:
+    def update_state_after_alloc(self, sequence: Sequence, dispatch: JobDispatch) -> None:
         """The sequence has its pages for the first time, with what the prefix cache and the tiers had of its KV."""
 
     def layer_hooks(self, plan: StepPlan) -> LayerHooks | None:
         """Returns what the runner calls around each layer of this step, to send the layer's KV."""
         return None
 
-    def request_finished(self, sequence: Sequence, dispatch: Dispatch) -> None:
+    def request_finished(self, sequence: Sequence, dispatch: JobDispatch) -> None:
         """The job is closed and its sequences have ended. Aborts its transfer, if that is still open."""
 
     def reject_rooms(self, rooms: list[int], failure: Failed, wait_seconds: float) -> None:
@@ -64,5 +64,7 @@ class TransferContext:
     on_write: OnWrite | None = None  # called on that loop
 
 
-ConnectorFactory = Callable[[Scheduler, Inbox, WorkerSettings, TransferContext | None], tuple[KVConnector, int | None]]
+ConnectorFactory = Callable[
+    [Scheduler, CallQueue, WorkerSettings, TransferContext | None], tuple[KVConnector, int | None]
+]
 """Opens a connector's sockets, and returns it with its bootstrap port. A worker outside a pool has no context."""

@@ -9,7 +9,7 @@ from baton.config.spec import Role
 from baton.engine.encoders.loader import EncoderLoader
 from baton.engine.encoders.scheduler import EncoderScheduler
 from baton.engine.loop import Engine
-from baton.engine.plan import LayerHooks, Segment, StepPlan, StepResult
+from baton.engine.plan import LayerHooks, SequenceSegment, StepPlan, StepResult
 from baton.engine.scheduler.scheduler import SchedulerConfig
 from baton.engine.scheduler.step_cost_estimator import StepCostEstimator
 from baton.layers.weights import WeightReaders
@@ -22,7 +22,7 @@ from baton.utils.clock import active_time
 from baton.worker.core.channel import FrontendChannel
 from baton.worker.core.memory import free_unused_memory, recoverable_load
 from baton.worker.core.timing import StageRecorder
-from baton.worker.ipc import Close, Command, StageReport, Started, Submit
+from baton.worker.ipc import CloseJob, Command, EngineReady, StageReport, SubmitJob
 
 log = logging.getLogger(__name__)
 
@@ -38,11 +38,11 @@ class EncoderCore(Engine[EncoderScheduler]):
         self._stages: dict[str, StageRecorder] = {}  # by job id
 
     def handle(self, command: Command) -> None:
-        if isinstance(command, Submit):
+        if isinstance(command, SubmitJob):
             self.scheduler.waiting[command.dispatch.job.id] = command.dispatch.job
             if command.dispatch.timed or command.traced:
                 self._stages[command.dispatch.job.id] = StageRecorder(command.received)
-        elif isinstance(command, Close):
+        elif isinstance(command, CloseJob):
             self.scheduler.waiting.pop(command.job_id, None)
             if stages := self._stages.pop(command.job_id, None):
                 self._channel.send(StageReport(command.job_id, stages.take(), last=True))
@@ -83,7 +83,7 @@ class EncoderWorker:
         step_cost = self._measure(min(64, card.context_tokens)) if self._model else StepCostModel()
         self.engine = EncoderCore(EncoderScheduler(loader.batch_tokens, step_cost), self._encode, channel)
         limits = SchedulerConfig(settings.page_size, card.context_tokens, loader.batch_tokens, settings.max_requests)
-        self.started = Started(card, None, None, limits)
+        self.started = EngineReady(card, None, None, limits)
 
     def finish_startup(self) -> None:
         pass
@@ -111,6 +111,6 @@ class EncoderWorker:
     def _measure(self, tokens: int) -> StepCostModel:
         prompt, inputs = [0] * tokens, [PoolingInput(tokens)]
         job = Job(id="", fingerprint="", prompt=prompt, max_tokens=1, inputs=inputs, pooling=["cls"])
-        began, plan = active_time(), StepPlan([Segment(0, 0, prompt, [])])
+        began, plan = active_time(), StepPlan([SequenceSegment(0, 0, prompt, [])])
         self._encode([job])
         return StepCostEstimator().updated(StepCostModel(), plan, active_time() - began)

@@ -8,19 +8,19 @@ from functools import partial
 from typing import Protocol
 
 from baton.engine.kv_cache.tiers.manager import TierManager
-from baton.engine.loop import Engine, Inbox, Publish
+from baton.engine.loop import CallQueue, Engine, Publish
 from baton.engine.plan import LayerHooks, StepPlan, StepRunner
 from baton.engine.scheduler.scheduler import Scheduler
 from baton.engine.scheduler.sequence import Sequence
 from baton.protocol.block_hash import root_hash
 from baton.protocol.job import Failed, Job
 from baton.protocol.kv_cache_spec import KVCacheSpec
-from baton.protocol.wire import Dispatch
+from baton.protocol.wire import JobDispatch
 from baton.utils.clock import active_time
 from baton.worker.core.connector import KVConnector
 from baton.worker.core.lora import LoRARefCounter
 from baton.worker.core.timing import StageTimer
-from baton.worker.ipc import Close, Command, EndJobChoice, RejectRooms, Submit
+from baton.worker.ipc import CloseJob, Command, EndJobChoice, RejectRooms, SubmitJob
 
 
 class MediaPreprocessor(Protocol):
@@ -41,8 +41,8 @@ class EngineCore(Engine[Scheduler]):
         scheduler: Scheduler,
         runner: StepRunner,
         publish: Publish,
-        inbox: Inbox,
-        layout: KVCacheSpec,
+        inbox: CallQueue,
+        kv_spec: KVCacheSpec,
         connector: KVConnector,
         lora: LoRARefCounter | None = None,
         media: MediaPreprocessor | None = None,
@@ -52,27 +52,27 @@ class EngineCore(Engine[Scheduler]):
         clock: Callable[[], float] = active_time,
     ) -> None:
         super().__init__(scheduler, runner, publish, overlap, inbox, clock)
-        self._layout = layout
+        self._kv_spec = kv_spec
         self._connector, self._lora, self._media = connector, lora or LoRARefCounter(), media
         self._tiers, self._timer = tiers, timer
-        self._requests: dict[str, tuple[Sequence, Dispatch]] = {}  # by job id, with the job's leading sequence
+        self._requests: dict[str, tuple[Sequence, JobDispatch]] = {}  # by job id, with the job's leading sequence
 
     # Commands from the frontend
 
     def handle(self, command: Command) -> None:
         match command:
-            case Submit(dispatch):
+            case SubmitJob(dispatch):
                 sequence = self.add_request(dispatch)
                 if self._timer:
                     self._timer.add(sequence, command)
-            case Close(job_id):
+            case CloseJob(job_id):
                 self.close_request(job_id)
             case EndJobChoice(job_id, choice):
                 self.end_choice(job_id, choice)
             case RejectRooms(rooms, failure, wait_seconds):
                 self._connector.reject_rooms(rooms, failure, wait_seconds)
 
-    def add_request(self, dispatch: Dispatch) -> Sequence:
+    def add_request(self, dispatch: JobDispatch) -> Sequence:
         job, sequence = dispatch.job, self._connector.add_request(dispatch)
         self._requests[job.id] = sequence, dispatch
         if job.adapter and not self._lora.acquire(job):
@@ -112,7 +112,7 @@ class EngineCore(Engine[Scheduler]):
         else:
             self._after_prefetch(sequence, dispatch)
 
-    def _after_prefetch(self, sequence: Sequence, dispatch: Dispatch) -> None:
+    def _after_prefetch(self, sequence: Sequence, dispatch: JobDispatch) -> None:
         """Only the KV that no tier had is transferred, and only the images that it leaves are preprocessed."""
         self._connector.update_state_after_alloc(sequence, dispatch)
         if self._media:
@@ -150,7 +150,7 @@ class EngineCore(Engine[Scheduler]):
             self._connector.rooms.disconnect()
 
     def resume(self, fingerprint: str, reconnect: bool) -> bytes:
-        if (root := root_hash(fingerprint, self._layout)) != self.scheduler.root_hash:
+        if (root := root_hash(fingerprint, self._kv_spec)) != self.scheduler.root_hash:
             self.flush_cache()
             self.scheduler.root_hash = root
         if reconnect and self._connector.rooms:

@@ -19,7 +19,7 @@ from baton.store.weights.source import commit_of, fetch_adapter, is_folder
 from baton.utils.errors import BatonError
 
 if TYPE_CHECKING:
-    from baton.engine.lora.peft import Adapter
+    from baton.engine.lora.peft import LoRAWeights
 
 log = logging.getLogger(__name__)
 
@@ -31,10 +31,10 @@ class LoRARefCounter:
     """The engine's view of the adapters. A job keeps its adapter even if that leaves the list."""
 
     def __init__(self) -> None:
-        self.available: dict[str, Adapter] = {}  # by digest
-        self._in_use: dict[str, Adapter] = {}  # by job id
+        self.available: dict[str, LoRAWeights] = {}  # by digest
+        self._in_use: dict[str, LoRAWeights] = {}  # by job id
 
-    def update(self, adapters: Iterable["Adapter"]) -> None:
+    def update(self, adapters: Iterable["LoRAWeights"]) -> None:
         """Any thread may call this, since the dictionary is replaced whole."""
         self.available = {each.digest: each for each in adapters}
 
@@ -46,13 +46,13 @@ class LoRARefCounter:
     def release(self, job_id: str) -> None:
         self._in_use.pop(job_id, None)
 
-    def find(self, digest: str) -> "Adapter":
+    def find(self, digest: str) -> "LoRAWeights":
         return next(each for each in self._in_use.values() if each.digest == digest)
 
 
 class _Entry(NamedTuple):
     version: object  # changes whenever the adapter may have
-    adapter: "Adapter | None" = None
+    adapter: "LoRAWeights | None" = None
     status: AdapterStatus = AdapterStatus()
     retry_at: float = math.inf
 
@@ -64,7 +64,7 @@ class LoRARegistry:
         self,
         path: Path,
         model_name: str,
-        read: Callable[[Path, Iterable["Adapter"]], "Adapter"],
+        read: Callable[[Path, Iterable["LoRAWeights"]], "LoRAWeights"],
         manager: LoRARefCounter,
         report: Callable[[dict[str, AdapterStatus]], None],
     ) -> None:

@@ -18,7 +18,7 @@ from baton.worker.commit_pins import commit_in_file
 from baton.worker.core.admin import AdminHandler
 from baton.worker.core.channel import FrontendChannel, crash, refusing_model
 from baton.worker.core.connector import ConnectorFactory
-from baton.worker.ipc import AdminCall, AdminReply, Command, Downloading, HealthProbe, HealthReply, Start
+from baton.worker.ipc import AdminCall, AdminReply, Command, DownloadStatus, HealthProbe, HealthReply, StartEngine
 
 if TYPE_CHECKING:
     from baton.worker.core.encoder_core import EncoderWorker
@@ -29,7 +29,7 @@ def run_engine(make_connector: ConnectorFactory, role: Role) -> NoReturn:
     channel = FrontendChannel()
     threading.excepthook = lambda failure: crash(failure.exc_value)
     try:
-        start = FrameReader[Start](Start).receive(channel.socket)
+        start = FrameReader[StartEngine](StartEngine).receive(channel.socket)
         settings = WorkerSettings.model_validate_json(start.settings)
         configure_logging(settings.log_level, settings.log_format)
         if commit := commit_in_file(settings):
@@ -41,7 +41,7 @@ def run_engine(make_connector: ConnectorFactory, role: Role) -> NoReturn:
         except BatonError as error:
             channel.exit_with(error)
         loaded.set_result(worker)
-        channel.send(Downloading(False))
+        channel.send(DownloadStatus(False))
         channel.send(worker.started)
         tune_gc(ENGINE_GC_THRESHOLD)
         worker.finish_startup()
@@ -63,9 +63,9 @@ def _load(
     from baton.worker.core.startup import CausalLMWorker
 
     with refusing_model():
-        channel.send(Downloading(not is_folder(settings.model)))
+        channel.send(DownloadStatus(not is_folder(settings.model)))
         checkpoint = open_model(settings)
-        channel.send(Downloading(is_in_redis(settings.model)))
+        channel.send(DownloadStatus(is_in_redis(settings.model)))
         if is_encoder(checkpoint.config):
             return EncoderWorker(settings, checkpoint, role, channel)
     return CausalLMWorker(settings, checkpoint, role, channel, token, make_connector)

@@ -9,7 +9,7 @@ from PIL.Image import Image
 
 from baton.api.input.multimodal.processor import MultimodalProcessor
 from baton.engine.executor.multimodal import MultimodalEncoder
-from baton.engine.loop import Inbox
+from baton.engine.loop import CallQueue
 from baton.engine.plan import MultimodalInput
 from baton.engine.scheduler.scheduler import Scheduler
 from baton.engine.scheduler.sequence import Sequence
@@ -70,7 +70,7 @@ class ImageTiles:
 class MultimodalPreprocessor:
     """Makes a sequence wait until the tiles that its steps will need are cut."""
 
-    def __init__(self, tiles: ImageTiles, encoder: MultimodalEncoder, scheduler: Scheduler, inbox: Inbox) -> None:
+    def __init__(self, tiles: ImageTiles, encoder: MultimodalEncoder, scheduler: Scheduler, inbox: CallQueue) -> None:
         self._tiles, self._encoder, self._scheduler, self._inbox = tiles, encoder, scheduler, inbox
         self._threads = ThreadPoolExecutor(2, "tiles")
 

@@ -13,7 +13,7 @@ from baton.engine.executor.multimodal import no_pixels
 from baton.engine.kv_cache.page_pool import PagePool
 from baton.engine.kv_cache.tiers.factory import open_tiers
 from baton.engine.loader import ModelLoader
-from baton.engine.loop import Inbox
+from baton.engine.loop import CallQueue
 from baton.engine.lora.loading import open_adapter
 from baton.engine.lora.slots import LoRASlotGate
 from baton.engine.scheduler.scheduler import Scheduler, SchedulerConfig
@@ -36,7 +36,7 @@ from baton.worker.core.lora import LoRARefCounter, LoRARegistry
 from baton.worker.core.memory import MemoryManager
 from baton.worker.core.timing import StageTimer, min_timed_tokens
 from baton.worker.core.transfer_setup import open_transport, start_room_loop
-from baton.worker.ipc import AdapterReport, LoRASlotReport, Started, TierReport
+from baton.worker.ipc import AdapterReport, EngineReady, LoRASlotReport, TierReport
 from baton.worker.tensor_parallel.chunks import RankChunkCopier
 from baton.worker.tensor_parallel.leader import RankLeader
 
@@ -57,7 +57,7 @@ class CausalLMWorker:
         make_connector: ConnectorFactory,
     ) -> None:
         self._role, self._channel, self._ranks = role, channel, RankLeader()
-        ranks, inbox, lora, receives = self._ranks, Inbox(), LoRARefCounter(), role == "decode"
+        ranks, inbox, lora, receives = self._ranks, CallQueue(), LoRARefCounter(), role == "decode"
         with refusing_model():
             tiles = _image_tiles(checkpoint)
             self._loader = ModelLoader(settings, checkpoint)
@@ -66,21 +66,21 @@ class CausalLMWorker:
             callbacks = RunnerCallbacks(lora.find, lambda *slots: channel.send(LoRASlotReport(*slots)), pixels)
             card, runner = self._loader.start(start_ranks, callbacks)
         self._runner = runner
-        layout, steps, on_gpu = runner.layout, ranks.lead(runner), runner.pool.is_cuda
+        kv_spec, steps, on_gpu = runner.kv_spec, ranks.lead(runner), runner.pool.is_cuda
         timed_tokens = min(runner.max_batch_tokens, card.context_tokens)
-        step_cost = initial_step_cost(steps, layout.page_size, timed_tokens, len(layout.groups))
+        step_cost = initial_step_cost(steps, kv_spec.page_size, timed_tokens, len(kv_spec.groups))
 
         timer = StageTimer(channel.send, min_timed_tokens(role, on_gpu, settings.tensor_parallel), on_gpu)
         context = None
         if token:
             transport, pages = open_transport(settings, runner.pool, receives), runner.pool.shape[1]
-            identity = PeerIdentity(fingerprint=card.fingerprint, transports=transport.names, layout=layout)
+            identity = PeerIdentity(fingerprint=card.fingerprint, transports=transport.names, kv_spec=kv_spec)
             context = TransferContext(token, identity, pages, transport, start_room_loop(), ranks, timer.on_write)
         self._memory = MemoryManager(self._loader, runner, context.transport if context else None)
-        chunks = RankChunkCopier(self._memory.chunks, ranks, layout) if ranks else self._memory.chunks
+        chunks = RankChunkCopier(self._memory.chunks, ranks, kv_spec) if ranks else self._memory.chunks
         on_cache_event = channel.record_cache_event if token else None
-        step_pages = layout.pages_for(runner.max_batch_tokens)
-        pool = PagePool(runner.pages, settings.prefix_cache, on_cache_event, layout.window_pages, step_pages)
+        step_pages = kv_spec.pages_for(runner.max_batch_tokens)
+        pool = PagePool(runner.pages, settings.prefix_cache, on_cache_event, kv_spec.window_pages, step_pages)
         tiers = self._tiers = open_tiers(settings, role, inbox, runner, pool, chunks, timer.on_loaded)
         self._grammars = StructuredOutputManager(inbox, partial(grammar_tokenizer, card), card.vocab_size)
         if settings.adapters_file:
@@ -90,8 +90,10 @@ class CausalLMWorker:
         batch_tokens, requests = runner.max_batch_tokens, min(settings.max_requests, runner.max_batch_tokens)
         scheduler = Scheduler(
             pool,
-            SchedulerConfig(layout.page_size, card.context_tokens, batch_tokens, requests, settings.speculative_tokens),
-            root_hash(card.fingerprint, layout),
+            SchedulerConfig(
+                kv_spec.page_size, card.context_tokens, batch_tokens, requests, settings.speculative_tokens
+            ),
+            root_hash(card.fingerprint, kv_spec),
             step_cost=step_cost,
             gates=[partial(LoRASlotGate, settings.max_adapters)] if settings.adapters_file else [],
             structured_output=self._grammars,
@@ -105,10 +107,12 @@ class CausalLMWorker:
 
             media = MultimodalPreprocessor(tiles, runner.mm_encoder, scheduler, inbox)
         self.engine = EngineCore(
-            scheduler, steps, self._publish, inbox, layout, connector, lora, media, tiers, timer, overlap=on_gpu
+            scheduler, steps, self._publish, inbox, kv_spec, connector, lora, media, tiers, timer, overlap=on_gpu
         )
         names, root = " or ".join(context.transport.names) if context else None, self.engine.reported_root
-        self.started = Started(card, names, port, scheduler.limits, step_cost.step_seconds, root, layout.window_pages)
+        self.started = EngineReady(
+            card, names, port, scheduler.limits, step_cost.step_seconds, root, kv_spec.window_pages
+        )
 
     def _publish(self, events: list[tuple[str, Event]], load: EngineLoad) -> None:
         self._channel.send_outputs(events, load, self._runner.mm_encoder.encoded)

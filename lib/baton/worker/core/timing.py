@@ -11,11 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from baton.config.spec import Role
-from baton.engine.plan import LayerHooks, Segment, StepPlan, Wait
+from baton.engine.plan import LayerHooks, SequenceSegment, StepPlan, Wait
 from baton.engine.scheduler.sequence import Sequence
 from baton.telemetry.stages import PROMPT_DONE, TRUNCATED, Stage, StageKind, pack
 from baton.utils.clock import paused_seconds
-from baton.worker.ipc import StageReport, Submit
+from baton.worker.ipc import StageReport, SubmitJob
 
 MAX_STAGES = 1024  # of a job on one worker
 MAX_FINE_STAGES = 768  # then layers and transfers are left out, so that a long prompt's chunks still fit
@@ -93,7 +93,7 @@ class _Step(LayerHooks):
     """A launched step with timed prompt tokens."""
 
     launched: float
-    chunks: list[tuple[_Job, Segment]]
+    chunks: list[tuple[_Job, SequenceSegment]]
     finishing: set[int]  # the sequences whose last chunk it computes
     others: LayerHooks | None
     watcher: ThreadPoolExecutor | None
@@ -128,7 +128,7 @@ class StageTimer:
         self._steps: dict[int, _Step] = {}  # by the id of their plan: two at most
         self._completed = 0.0
 
-    def add(self, sequence: Sequence, command: Submit) -> None:
+    def add(self, sequence: Sequence, command: SubmitJob) -> None:
         dispatch = command.dispatch
         if dispatch.timed or command.traced:
             stages = StageRecorder(command.received)
@@ -215,7 +215,7 @@ class StageTimer:
         job.numbers.add(sequence.number)
         self._prefills[sequence.number] = _Prefill(job, sequence, kind, since)
 
-    def _launch(self, segment: Segment, now: float) -> _Job:
+    def _launch(self, segment: SequenceSegment, now: float) -> _Job:
         prefill = self._prefills[segment.sequence]
         since, prefill.since = prefill.since, None
         if since is not None and not prefill.sequence.loading:  # That wait is a "load" stage.

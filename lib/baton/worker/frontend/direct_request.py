@@ -11,7 +11,7 @@ from msgspec import structs
 
 from baton.api.resumable_request import ResumableRequest, Serving, stream_outputs
 from baton.protocol.job import Admitted, Event, Failed, Output, PromptLogprobs, Tokens
-from baton.protocol.wire import Dispatch
+from baton.protocol.wire import JobDispatch
 from baton.telemetry.access_log import AccessLogEntry
 from baton.telemetry.request_context import ITLSamples, current_context
 from baton.utils.clock import paused_seconds
@@ -19,13 +19,13 @@ from baton.utils.errors import RequestError
 from baton.utils.queue_time import QueueTimeTracker
 from baton.worker.frontend.engine_client import Deliver
 
-Submit = Callable[[Dispatch, Deliver], AbstractContextManager[None]]
+Submit = Callable[[JobDispatch, Deliver], AbstractContextManager[None]]
 Logging = AbstractContextManager[AccessLogEntry]
 
 
 class DirectRequest:
     def __init__(
-        self, dispatch: Dispatch, submit: Submit, end_choice: Callable[[str, int], None], itl: ITLSamples
+        self, dispatch: JobDispatch, submit: Submit, end_choice: Callable[[str, int], None], itl: ITLSamples
     ) -> None:
         dispatch.job.label = current_context().label
         self._job, self._request = dispatch.job, ResumableRequest(dispatch.job, token_times=[])
@@ -54,7 +54,7 @@ class DirectRequest:
     def _start_attempt(self) -> None:
         self._attempt_id = f"{self._job.id}.{next(self._numbers)}"
         dispatch = structs.replace(self._dispatch, job=structs.replace(self._job, id=self._attempt_id))
-        self._dispatch = Dispatch(job=self._job)  # A room is used once, so later attempts prefill locally.
+        self._dispatch = JobDispatch(job=self._job)  # A room is used once, so later attempts prefill locally.
         self._attempt.enter_context(self._submit(dispatch, self._on_event))
         self._request.unpause()
 

@@ -16,7 +16,7 @@ from baton.config.settings import WorkerSettings
 from baton.engine.kv_cache.tiers.base import TierStats
 from baton.protocol.admin import AdminRequest, AdminResult
 from baton.protocol.job import Admitted, Event, Failed, Job, KVTransferred, RequestLabel, StageTimings, Tokens
-from baton.protocol.wire import AdapterStatus, Dispatch, EngineLoad
+from baton.protocol.wire import AdapterStatus, EngineLoad, JobDispatch
 from baton.telemetry.logs import log_extra
 from baton.telemetry.request_context import REQUEST_CONTEXT
 from baton.telemetry.tracing import Tracer
@@ -55,7 +55,7 @@ class EngineClient:
         self._settings = settings
         self._streams: dict[str, Deliver] = {}
         self._labels: dict[str, RequestLabel | None] = {}  # of the same jobs
-        # Where a job's stages go, by job id, until the engine has answered the job's Close.
+        # Where a job's stages go, by job id, until the engine has answered the job's CloseJob.
         self._timed_streams: dict[str, Deliver] = {}
         self._spans: dict[str, JobSpan] = {}
         self._admin_calls: dict[int, asyncio.Future[AdminResult]] = {}
@@ -74,11 +74,11 @@ class EngineClient:
     def jobs(self) -> int:
         return len(self._streams)
 
-    async def start(self) -> ipc.Started:
+    async def start(self) -> ipc.EngineReady:
         self._reader, self._writer = await asyncio.open_unix_connection(sock=self._socket)
         token = self._settings.required_pool_token() if self._settings.pool_token else None
-        self._send(ipc.Start(self._settings.model_dump_json(), token))
-        while not isinstance(message := await self._receive(), ipc.Started):
+        self._send(ipc.StartEngine(self._settings.model_dump_json(), token))
+        while not isinstance(message := await self._receive(), ipc.EngineReady):
             self._handle(message)
         return message
 
@@ -90,7 +90,7 @@ class EngineClient:
                 on_change()
 
     @contextmanager
-    def submit(self, dispatch: Dispatch, deliver: Deliver, worker: str) -> Iterator[None]:
+    def submit(self, dispatch: JobDispatch, deliver: Deliver, worker: str) -> Iterator[None]:
         """Leaving the block cancels the job, if it has not ended. Only StageTimings events may follow."""
         job_id, weight = dispatch.job.id, dispatch.job.worker_weight
         if job_id in self._streams:
@@ -99,7 +99,7 @@ class EngineClient:
         if not self._choices.allows(owner, weight, MAX_CHOICES_HELD):
             raise RequestError("overloaded", "The sender has used up its share of this worker's queue.")
         span = self._span_of(dispatch.job, worker, received := time.monotonic())
-        self._send(ipc.Submit(dispatch, received, traced=span is not None))
+        self._send(ipc.SubmitJob(dispatch, received, traced=span is not None))
         self._streams[job_id], self._labels[job_id] = deliver, dispatch.job.label
         if dispatch.timed:
             self._timed_streams[job_id] = deliver
@@ -111,7 +111,7 @@ class EngineClient:
         finally:
             del self._streams[job_id], self._labels[job_id]
             self._choices.add(owner, -weight)
-            self._send(ipc.Close(job_id))
+            self._send(ipc.CloseJob(job_id))
 
     def end_choice(self, job_id: str, choice: int) -> None:
         if job_id in self._streams:
@@ -148,7 +148,7 @@ class EngineClient:
                 self.cache.apply(cache_events)
             case ipc.HealthReply(overdue=False):
                 self.missed_probes = 0
-            case ipc.Downloading(active):
+            case ipc.DownloadStatus(active):
                 self.downloading = active
             case ipc.AdapterReport(adapters):
                 self.adapters = adapters
@@ -207,7 +207,7 @@ class EngineClient:
             fell_back = path == "tcp" and self._settings.transport == "rdma"
             log.log(logging.WARNING if fell_back else logging.INFO, "KV crosses by %s", path)
 
-    def _send(self, message: ipc.Start | ipc.Command | ipc.AdminCall | ipc.HealthProbe) -> None:
+    def _send(self, message: ipc.StartEngine | ipc.Command | ipc.AdminCall | ipc.HealthProbe) -> None:
         if not self._writer.is_closing():
             self._writer.write(frame(message))
 

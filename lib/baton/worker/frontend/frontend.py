@@ -14,7 +14,7 @@ from baton.config.settings import WorkerSettings
 from baton.config.spec import Role
 from baton.protocol.admin import AdminState, PoolState
 from baton.protocol.job import Job, Output
-from baton.protocol.wire import STATUS_INTERVAL_SECONDS, Dispatch, WorkerStatus
+from baton.protocol.wire import STATUS_INTERVAL_SECONDS, JobDispatch, WorkerStatus
 from baton.telemetry.access_log import AccessLog
 from baton.telemetry.request_context import ITLSamples
 from baton.transfer.transports import rdma
@@ -26,7 +26,7 @@ from baton.worker.frontend.cache_events import CacheSubscription
 from baton.worker.frontend.direct_request import DirectRequest
 from baton.worker.frontend.engine_client import Deliver, EngineClient
 from baton.worker.frontend.validation import check_dispatch
-from baton.worker.ipc import Started
+from baton.worker.ipc import EngineReady
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ class Frontend:
         self.engine = engine
         self.itl_samples = ITLSamples()  # of its direct clients
         self._access_log = access_log
-        self.started: Started | None = None
+        self.started: EngineReady | None = None
         self.stuck = False
         self.role: Role = role
         self.settings = settings
@@ -60,7 +60,7 @@ class Frontend:
         self._stopped = False
         self._changed = asyncio.Event()
 
-    async def load(self) -> Started:
+    async def load(self) -> EngineReady:
         if self.settings.transport == "rdma" and self.settings.pool_token:
             await self._wait_for_rdma()
         started = await self.engine.start()
@@ -131,15 +131,15 @@ class Frontend:
         self._model.adapters = self.engine.adapters
         return self._model
 
-    def loaded(self) -> Started:
+    def loaded(self) -> EngineReady:
         if not self.started:
             raise RequestError("unavailable", self._obstacle or "The model is still loading.")
         return self.started
 
     def generate(self, job: Job, arrival: QueueTimeTracker) -> AsyncGenerator[Output, None]:
-        return self.generate_dispatch(Dispatch(job=job), arrival)
+        return self.generate_dispatch(JobDispatch(job=job), arrival)
 
-    def generate_dispatch(self, dispatch: Dispatch, arrival: QueueTimeTracker) -> AsyncGenerator[Output, None]:
+    def generate_dispatch(self, dispatch: JobDispatch, arrival: QueueTimeTracker) -> AsyncGenerator[Output, None]:
         if self.role == "prefill":
             raise RequestError("invalid_request", "A prefill worker writes no answers. Call the pool's router.")
         request = DirectRequest(dispatch, self.submit, self.engine.end_choice, self.itl_samples)
@@ -147,7 +147,7 @@ class Frontend:
         recording = self._access_log.record(dispatch.job, lambda: self.id)
         return request.events(arrival, self.settings.queue_timeout_seconds, recording)
 
-    def submit(self, dispatch: Dispatch, deliver: Deliver) -> AbstractContextManager[None]:
+    def submit(self, dispatch: JobDispatch, deliver: Deliver) -> AbstractContextManager[None]:
         """The job runs on this worker until the block is left."""
         check_dispatch(dispatch, self.loaded().card, self.role)
         if self._stopped or (self.draining and not dispatch.job.begun):

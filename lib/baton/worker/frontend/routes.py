@@ -20,7 +20,7 @@ from baton.worker.frontend.frontend import Frontend
 log = logging.getLogger(__name__)
 
 _commands: msgspec.msgpack.Decoder[wire.RouterMessage] = msgspec.msgpack.Decoder(wire.RouterMessage)
-_dispatches = msgspec.msgpack.Decoder(wire.Dispatch)
+_dispatches = msgspec.msgpack.Decoder(wire.JobDispatch)
 _admin_requests: msgspec.json.Decoder[AdminRequest] = msgspec.json.Decoder(AdminRequest)
 
 

@@ -19,11 +19,11 @@ from baton.protocol.job import (
     LogitProcessorSpec,
 )
 from baton.protocol.model_card import ModelCard
-from baton.protocol.wire import Dispatch
+from baton.protocol.wire import JobDispatch
 from baton.utils.errors import ModelReplacedError, RequestError, prompt_too_long
 
 
-def check_dispatch(dispatch: Dispatch, card: ModelCard, role: Role) -> None:
+def check_dispatch(dispatch: JobDispatch, card: ModelCard, role: Role) -> None:
     _check_job(dispatch.job, card)
     if role == "decode" and dispatch.job.processor:
         _check_processor(dispatch.job.processor)

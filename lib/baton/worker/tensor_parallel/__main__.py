@@ -12,7 +12,7 @@ from baton.config.settings import WorkerSettings
 from baton.telemetry.logs import configure_logging
 from baton.utils.errors import MODEL_REFUSED, BatonError
 from baton.utils.gc_tuning import ENGINE_GC_THRESHOLD, tune_gc
-from baton.worker.tensor_parallel.messages import ChangeMemory, Init, RankChannel, Ready, Step
+from baton.worker.tensor_parallel.messages import ApplyMemoryState, ExecuteStep, InitRank, RankChannel, RankReady
 
 if TYPE_CHECKING:
     from baton.worker.tensor_parallel.follower import RankFollower
@@ -24,7 +24,7 @@ def _main(steps: socket.socket, control: socket.socket) -> NoReturn:
     loaded: Future[RankFollower] = Future()
     acceptor = threading.Thread(target=_accept_channels, args=[control, loaded], name="control", daemon=True)
     acceptor.start()
-    init = (channel := RankChannel[Init](steps, Init)).receive()
+    init = (channel := RankChannel[InitRank](steps, InitRank)).receive()
     settings = WorkerSettings.model_validate_json(init.settings)
     configure_logging(settings.log_level, settings.log_format)
     # torch takes seconds to import. By now this process exits if the leader does.
@@ -33,11 +33,11 @@ def _main(steps: socket.socket, control: socket.socket) -> NoReturn:
     try:
         loaded.set_result(follower.RankFollower(init, settings))
     except BatonError as error:
-        channel.send(Ready(refusal=f"{MODEL_REFUSED}: {error}"))
+        channel.send(RankReady(refusal=f"{MODEL_REFUSED}: {error}"))
         acceptor.join()  # Otherwise the leader might see a broken collective before it reads the reason.
-    channel.send(Ready(loaded.result().endpoint))
+    channel.send(RankReady(loaded.result().endpoint))
     tune_gc(ENGINE_GC_THRESHOLD)
-    loaded.result().follow(RankChannel(steps, Step | ChangeMemory))
+    loaded.result().follow(RankChannel(steps, ExecuteStep | ApplyMemoryState))
 
 
 def _accept_channels(control: socket.socket, loaded: "Future[RankFollower]") -> NoReturn:

@@ -17,23 +17,23 @@ from baton.utils.errors import BatonError
 from baton.worker.core.memory import MemoryManager
 from baton.worker.core.transfer_setup import open_transport
 from baton.worker.tensor_parallel.messages import (
-    Call,
-    ChangeMemory,
-    Connect,
-    Disconnect,
-    Done,
-    Gather,
-    Init,
+    ApplyMemoryState,
+    ConnectPeer,
+    DisconnectPeer,
+    ExecuteStep,
+    GatherPages,
+    InitRank,
+    RankCall,
     RankChannel,
-    Ready,
-    Scatter,
-    Step,
+    RankReady,
+    RankReply,
+    ScatterPages,
     WriteKV,
 )
 
 
 class RankFollower:
-    def __init__(self, init: Init, settings: WorkerSettings) -> None:
+    def __init__(self, init: InitRank, settings: WorkerSettings) -> None:
         self._settings, self._rank, self._receives = settings, init.rank, init.receives
         checkpoint = self._open(settings.model, init.fingerprint)
         loader = ModelLoader(settings, checkpoint, init.rank)
@@ -45,17 +45,17 @@ class RankFollower:
     def endpoint(self) -> bytes:
         return self._transport.endpoint() if self._transport and self._receives and len(self._runner.pool) else b""
 
-    def follow(self, steps: RankChannel[Step | ChangeMemory]) -> NoReturn:
+    def follow(self, steps: RankChannel[ExecuteStep | ApplyMemoryState]) -> NoReturn:
         while True:
-            if isinstance(step := steps.receive(), Step):
+            if isinstance(step := steps.receive(), ExecuteStep):
                 # With hooks, it joins the barrier that the leader enters after each layer.
                 self._runner.launch(step.plan, LayerHooks() if step.has_hooks else None)
                 continue
             try:
                 self._memory.change(step.released, self._open(step.source, step.fingerprint) if step.source else None)
-                steps.send(Ready(self.endpoint))
+                steps.send(RankReady(self.endpoint))
             except BatonError as error:
-                steps.send(Ready(refusal=str(error)))
+                steps.send(RankReady(refusal=str(error)))
 
     def _open(self, source: str, fingerprint: str | None) -> Checkpoint:
         checkpoint = open_checkpoint(
@@ -69,27 +69,27 @@ class RankFollower:
         """Answers calls until the leader closes the channel."""
         if self._runner.pool.is_cuda:
             torch.cuda.set_device(self._runner.pool.device)
-        channel, layout = RankChannel[Call](connection, Call), self._runner.layout
+        channel, kv_spec = RankChannel[RankCall](connection, RankCall), self._runner.kv_spec
         with connection, ExitStack() as writers, suppress(EOFError):
             while True:
-                done = Done()
+                done = RankReply()
                 try:
                     match channel.receive():
-                        case Connect(host, endpoints, link):
+                        case ConnectPeer(host, endpoints, link):
                             assert self._transport
-                            writer = RankWriter(self._transport, layout, self._rank, host, endpoints, link)
+                            writer = RankWriter(self._transport, kv_spec, self._rank, host, endpoints, link)
                             writers.callback(writer.close)
-                        case Disconnect(link):
+                        case DisconnectPeer(link):
                             assert self._transport
                             self._transport.disconnect(link)
                         case WriteKV(spans):
                             writer.write(spans)
                             done.path = writer.path
-                        case Gather(pages):
-                            chunk = bytearray(len(pages) * layout.of_rank(self._rank).page_bytes)
+                        case GatherPages(pages):
+                            chunk = bytearray(len(pages) * kv_spec.of_rank(self._rank).page_bytes)
                             self._memory.chunks.gather(pages, memoryview(chunk))
                             done.content = bytes(chunk)
-                        case Scatter(layer, blocks):
+                        case ScatterPages(layer, blocks):
                             self._memory.chunks.scatter(
                                 layer, [(memoryview(bytearray(b)), skip, to) for b, skip, to in blocks]
                             )

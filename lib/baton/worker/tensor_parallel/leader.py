@@ -16,7 +16,16 @@ from baton.protocol.admin import MemoryTag
 from baton.utils.errors import BatonError, process_ended
 from baton.utils.framing import frame
 from baton.utils.sockets import listen
-from baton.worker.tensor_parallel.messages import Call, ChangeMemory, Done, Init, Ping, RankChannel, Ready, Step
+from baton.worker.tensor_parallel.messages import (
+    ApplyMemoryState,
+    ExecuteStep,
+    InitRank,
+    PingRank,
+    RankCall,
+    RankChannel,
+    RankReady,
+    RankReply,
+)
 
 if TYPE_CHECKING:
     from baton.store.weights.checkpoint import Checkpoint
@@ -25,7 +34,7 @@ if TYPE_CHECKING:
 @dataclass
 class _Rank:
     process: "subprocess.Popen[bytes]"
-    steps: RankChannel[Ready]
+    steps: RankChannel[RankReady]
     control: socket.socket
     endpoint: Future[bytes] = field(default_factory=Future)
 
@@ -54,11 +63,11 @@ class RankLeader:
             with their_steps, their_control:
                 passed = [their_steps.fileno(), their_control.fileno()]
                 command = [sys.executable, "-P", "-m", "baton.worker.tensor_parallel", *map(str, passed)]
-                rank = _Rank(subprocess.Popen(command, pass_fds=passed), RankChannel(steps, Ready), control)
+                rank = _Rank(subprocess.Popen(command, pass_fds=passed), RankChannel(steps, RankReady), control)
             self._ranks.append(rank)
             threading.Thread(target=_watch, args=[rank, number, lost], name="ranks", daemon=True).start()
             with _block_if_rank_died():
-                rank.steps.send(Init(number, *fields, receives))
+                rank.steps.send(InitRank(number, *fields, receives))
         return listener
 
     def endpoints(self) -> list[bytes]:
@@ -67,9 +76,9 @@ class RankLeader:
 
     def change(self, released: tuple[MemoryTag, ...], checkpoint: "Checkpoint | None", source: str) -> None:
         """Starts a change of memory or weights on the followers. It has finished when `endpoints` returns."""
-        change = ChangeMemory(released, None, None)
+        change = ApplyMemoryState(released, None, None)
         if checkpoint and isinstance(checkpoint.folder, str):
-            change = ChangeMemory(released, source, checkpoint.fingerprint())
+            change = ApplyMemoryState(released, source, checkpoint.fingerprint())
         elif checkpoint:
             change.source = str(checkpoint.folder)
         for rank in self._ranks:
@@ -88,21 +97,21 @@ class RankLeader:
             ours, theirs = socket.socketpair()
             with theirs, _block_if_rank_died():
                 socket.send_fds(rank.control, [b"\0"], [theirs.fileno(), *([] if held is None else [held])])
-            channels.append(RankChannel[Done](ours, Done))
+            channels.append(RankChannel[RankReply](ours, RankReply))
         return RankChannels(channels)
 
 
 class RankChannels:
     """An RPC channel to each follower, for one thread at a time."""
 
-    def __init__(self, channels: list[RankChannel[Done]]) -> None:
+    def __init__(self, channels: list[RankChannel[RankReply]]) -> None:
         self._channels = channels
 
     @contextmanager
-    def calling(self, calls: Sequence[Call | None]) -> Iterator[list[Done]]:
+    def calling(self, calls: Sequence[RankCall | None]) -> Iterator[list[RankReply]]:
         """The followers work while the block runs. However it ends, the list then has all their answers."""
         sent = [(channel, call) for channel, call in zip(self._channels, calls, strict=True) if call]
-        answers: list[Done] = []
+        answers: list[RankReply] = []
         with _block_if_rank_died():
             for channel, call in sent:
                 channel.send(call)
@@ -124,7 +133,7 @@ class RankChannels:
 
     def ping(self) -> None:
         """Returns once every follower has answered."""
-        with self.calling([Ping()] * len(self._channels)):
+        with self.calling([PingRank()] * len(self._channels)):
             pass
 
 
@@ -134,7 +143,7 @@ class _BroadcastingRunner:
     followers: list[socket.socket]
 
     def launch(self, plan: StepPlan, hooks: LayerHooks | None = None) -> Callable[[], StepResult]:
-        step = frame(Step(plan.for_followers(), hooks is not None))
+        step = frame(ExecuteStep(plan.for_followers(), hooks is not None))
         with _block_if_rank_died():
             for follower in self.followers:
                 follower.sendall(step)

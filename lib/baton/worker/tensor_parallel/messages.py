@@ -16,7 +16,7 @@ _MAX_BYTES = 2**32 - 1  # both ends are ours
 _Message = TypeVar("_Message")
 
 
-class Init(Struct):
+class InitRank(Struct):
     rank: int
     settings: str  # as JSON
     rendezvous_port: int
@@ -24,31 +24,31 @@ class Init(Struct):
     receives: bool | None  # whether it receives KV, or None if the worker is in no pool
 
 
-class Ready(Struct):
+class RankReady(Struct):
     endpoint: bytes = b""
     refusal: str | None = None
 
 
-class Step(Struct, tag=True):
+class ExecuteStep(Struct, tag=True):
     plan: StepPlan
     has_hooks: bool
 
 
-class ChangeMemory(Struct, tag=True):
-    """Release or restore memory, or load other weights. It is sent between steps, and answered with Ready."""
+class ApplyMemoryState(Struct, tag=True):
+    """Release or restore memory, or load other weights. It is sent between steps, and answered with RankReady."""
 
     released: tuple[MemoryTag, ...]
     source: str | None  # of weights to load
-    fingerprint: str | None  # as in Init
+    fingerprint: str | None  # as in InitRank
 
 
-class Connect(Struct, tag=True):
+class ConnectPeer(Struct, tag=True):
     host: str
     endpoints: list[bytes]
     link: str
 
 
-class Disconnect(Struct, tag=True):
+class DisconnectPeer(Struct, tag=True):
     link: str
 
 
@@ -56,23 +56,23 @@ class WriteKV(Struct, tag=True):
     spans: list[CopyRange]
 
 
-class Gather(Struct, tag=True):
+class GatherPages(Struct, tag=True):
     pages: list[int]
 
 
-class Scatter(Struct, tag=True):
+class ScatterPages(Struct, tag=True):
     layer: int
     blocks: list[tuple[bytes, int, list[int]]]
 
 
-class Ping(Struct, tag=True):
+class PingRank(Struct, tag=True):
     pass
 
 
-Call = Connect | Disconnect | WriteKV | Gather | Scatter | Ping
+RankCall = ConnectPeer | DisconnectPeer | WriteKV | GatherPages | ScatterPages | PingRank
 
 
-class Done(Struct):
+class RankReply(Struct):
     error: str | None = None
     path: TransferPath | None = None
     content: bytes = b""

@@ -9,19 +9,19 @@ from baton.transfer.head_mapping import RankWriter, slowest
 from baton.transfer.messages import Hello
 from baton.transfer.transports.base import TransferError, Transport, Writer
 from baton.worker.tensor_parallel.leader import RankChannels, RankLeader
-from baton.worker.tensor_parallel.messages import Connect, Disconnect, Done, WriteKV
+from baton.worker.tensor_parallel.messages import ConnectPeer, DisconnectPeer, RankReply, WriteKV
 
 
-def connect(transport: Transport, layout: KVCacheSpec, channels: RankChannels, host: str, hello: Hello) -> Writer:
+def connect(transport: Transport, kv_spec: KVCacheSpec, channels: RankChannels, host: str, hello: Hello) -> Writer:
     """Connect every rank to a decode worker. The returned writer owns `channels`."""
     endpoints, own = [hello.endpoint, *hello.other_endpoints], None
-    if len(endpoints) == layout.world_size == hello.identity.layout.world_size == 1:
+    if len(endpoints) == kv_spec.world_size == hello.identity.kv_spec.world_size == 1:
         return transport.connect(host, hello.endpoint, hello.link)
     try:
-        if len(endpoints) != hello.identity.layout.world_size or not can_share(layout.kv_heads, len(endpoints)):
+        if len(endpoints) != hello.identity.kv_spec.world_size or not can_share(kv_spec.kv_heads, len(endpoints)):
             raise TransferError(f"its {len(endpoints)} endpoints do not fit its world_size and the KV heads")
-        with channels.calling([Connect(host, endpoints, hello.link)] * len(channels)) as answers:
-            own = RankWriter(transport, layout, 0, host, endpoints, hello.link)
+        with channels.calling([ConnectPeer(host, endpoints, hello.link)] * len(channels)) as answers:
+            own = RankWriter(transport, kv_spec, 0, host, endpoints, hello.link)
         _check(answers)
     except TransferError:
         channels.close()
@@ -33,7 +33,7 @@ def connect(transport: Transport, layout: KVCacheSpec, channels: RankChannels, h
 
 def disconnect(transport: Transport, ranks: RankLeader, link: str) -> None:
     """Close a link on every rank of the receiving worker, and return when all have closed it."""
-    with closing(ranks.open_channels()) as channels, channels.calling([Disconnect(link)] * len(channels)):
+    with closing(ranks.open_channels()) as channels, channels.calling([DisconnectPeer(link)] * len(channels)):
         transport.disconnect(link)
 
 
@@ -54,7 +54,7 @@ class _WorkerWriter:
         self._own.close()
 
 
-def _check(answers: list[Done]) -> None:
+def _check(answers: list[RankReply]) -> None:
     for number, answer in enumerate(answers, 1):
         if answer.error is not None:
             raise TransferError(f"{answer.error} (rank {number})")

@@ -9,7 +9,7 @@ from rich import box
 from rich.table import Column, Table
 
 from baton.config.spec import ROLES, PoolSpec
-from baton_sim.planner.evaluate import SLO_PERCENT, Evaluation
+from baton_sim.planner.evaluate import SLO_PERCENT, LayoutEvaluation
 from baton_sim.planner.parallel_search import CapacityPlan
 from baton_sim.planner.profile import Profile
 from baton_sim.planner.replay import Miss, PoolLayout
@@ -63,7 +63,7 @@ def table(plan: CapacityPlan, profile: Profile) -> Table:
     return made
 
 
-def _cells(evaluation: Evaluation, profile: Profile) -> dict[str, str]:
+def _cells(evaluation: LayoutEvaluation, profile: Profile) -> dict[str, str]:
     layout, found = evaluation.layout, evaluation.latencies
     assert found
     return {

@@ -10,7 +10,7 @@ from baton.engine.kv_cache.tiers.base import ChunkCopier, Tier
 from baton.engine.kv_cache.tiers.host import HostTier
 from baton.engine.kv_cache.tiers.manager import OnLoaded, TierChanges, TierManager
 from baton.engine.kv_cache.tiers.pool_copy import host_memory
-from baton.engine.loop import Inbox
+from baton.engine.loop import CallQueue
 from baton.protocol.block_hash import chunk_pages
 from baton.store.kv.chunks import ChunkFormat
 from baton.store.kv.disk_backend import DiskBackend
@@ -22,13 +22,13 @@ log = logging.getLogger(__name__)
 def open_tiers(
     settings: WorkerSettings,
     role: str,
-    inbox: Inbox,
+    inbox: CallQueue,
     runner: ModelRunner,
     pool: PagePool,
     memory: ChunkCopier,
     on_loaded: OnLoaded,
 ) -> TierManager | None:
-    layout, changes = runner.layout, TierChanges()
+    kv_spec, changes = runner.kv_spec, TierChanges()
     sizes = {
         "hostSize": settings.kv_host_size,
         "diskSize": settings.kv_disk_size,
@@ -39,7 +39,7 @@ def open_tiers(
     if not settings.prefix_cache:
         log.warning("Without the prefix cache, this worker uses no cache tier")
         return None
-    least = layout.kv_heads * ChunkFormat(layout).value_bytes
+    least = kv_spec.kv_heads * ChunkFormat(kv_spec).value_bytes
     if small := [name for name, size in sizes.items() if 0 < size < least]:
         raise BatonError(f"kvCache.{small[0]} is {sizes[small[0]]:,} bytes, and one chunk of KV takes {least:,}")
     # Only here, as the Redis client is slow to import.
@@ -50,13 +50,13 @@ def open_tiers(
     tiers: list[Tier] = []
     if settings.kv_host_size:
         buffer = host_memory(settings.kv_host_size, runner.pool.device)
-        chunk_bytes = chunk_pages(layout.page_size) * layout.layers * layout.layer_page_bytes
-        tiers.append(HostTier(buffer, chunk_bytes, layout.layers, changes.note))
+        chunk_bytes = chunk_pages(kv_spec.page_size) * kv_spec.layers * kv_spec.layer_page_bytes
+        tiers.append(HostTier(buffer, chunk_bytes, kv_spec.layers, changes.note))
     if settings.kv_disk_size:
         folder = Path(settings.kv_disk_path).expanduser()
-        tiers.append(DiskTier(DiskBackend(folder, role, settings.kv_disk_size, changes.note), layout))
+        tiers.append(DiskTier(DiskBackend(folder, role, settings.kv_disk_size, changes.note), kv_spec))
     if sizes["sharedSize"]:
         server = RedisServer.of_pool(settings.required_redis_url("kv_shared"))
-        tiers.append(RedisTier(RedisBackend(server, settings.pool_name, settings.kv_shared_size), layout))
+        tiers.append(RedisTier(RedisBackend(server, settings.pool_name, settings.kv_shared_size), kv_spec))
     log.info("Cache tiers: %s", ", ".join(tier.name for tier in tiers))
-    return TierManager(inbox, layout, pool, memory, tiers, changes, on_loaded)
+    return TierManager(inbox, kv_spec, pool, memory, tiers, changes, on_loaded)

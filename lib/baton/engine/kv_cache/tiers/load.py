@@ -39,14 +39,14 @@ class ChunkLoad:
         self,
         chunks: list[ChunkSource],
         table: BlockTable,
-        layout: KVCacheSpec,
+        kv_spec: KVCacheSpec,
         memory: ChunkCopier,
         clock: Callable[[], float],
     ) -> None:
         """A sliding group is loaded only where the block table has pages."""
         self.chunks = chunks
-        self._batches = list(_batches(chunks, table, layout))
-        self._layers = layout.layers
+        self._batches = list(_batches(chunks, table, kv_spec))
+        self._layers = kv_spec.layers
         self._memory = memory
         self._clock = clock
         self._writing = threading.Lock()  # separate, since a write may wait for ranks that are waiting for a step
@@ -110,8 +110,8 @@ class ChunkLoad:
         return True
 
 
-def _batches(chunks: list[ChunkSource], table: BlockTable, layout: KVCacheSpec) -> Iterator[_Batch]:
-    for group, own in zip(layout.groups, table.groups, strict=True):
+def _batches(chunks: list[ChunkSource], table: BlockTable, kv_spec: KVCacheSpec) -> Iterator[_Batch]:
+    for group, own in zip(kv_spec.groups, table.groups, strict=True):
         by_tier = defaultdict[Tier, list[ChunkSource]](list)
         for chunk in chunks:
             if chunk.pages.stop > own.first:

@@ -18,7 +18,7 @@ from baton.engine.kv_cache.tiers.load import ChunkLoad, ChunkSource
 from baton.engine.kv_cache.tiers.policy import TierMatch, choose_chunks
 from baton.engine.kv_cache.tiers.prefetch import Prefetch, PrefetchHooks
 from baton.engine.kv_cache.tiers.writer import TierWriter
-from baton.engine.loop import Inbox
+from baton.engine.loop import CallQueue
 from baton.engine.plan import LayerHooks, StepPlan
 from baton.engine.scheduler.scheduler import Scheduler
 from baton.engine.scheduler.sequence import Sequence
@@ -62,8 +62,8 @@ class TierManager:
 
     def __init__(
         self,
-        inbox: Inbox,
-        layout: KVCacheSpec,
+        inbox: CallQueue,
+        kv_spec: KVCacheSpec,
         pool: PagePool,
         memory: ChunkCopier,
         tiers: list[Tier],
@@ -73,11 +73,11 @@ class TierManager:
         clock: Callable[[], float] = active_time,
     ) -> None:
         """The fastest tier comes first, and at most the last is remote."""
-        self._inbox, self._layout, self._memory, self._on_loaded = inbox, layout, memory, on_loaded
+        self._inbox, self._kv_spec, self._memory, self._on_loaded = inbox, kv_spec, memory, on_loaded
         self._tiers, self._changes = tiers, changes
-        self._size, self._clock = pages_per_chunk or chunk_pages(layout.page_size), clock
-        self._window = max(layout.window_pages) if all(layout.window_pages) else 0
-        self._writers = [TierWriter(tier, layout, pool, memory, self._size, changes.any.set) for tier in tiers]
+        self._size, self._clock = pages_per_chunk or chunk_pages(kv_spec.page_size), clock
+        self._window = max(kv_spec.window_pages) if all(kv_spec.window_pages) else 0
+        self._writers = [TierWriter(tier, kv_spec, pool, memory, self._size, changes.any.set) for tier in tiers]
         self._finds: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._loads = {tier: queue.SimpleQueue[Callable[[], None]]() for tier in tiers}
         self._lookups: dict[str, _Lookup] = {}  # these three by job id
@@ -97,7 +97,7 @@ class TierManager:
         if not tier.remote or not tier.available or self._finds.qsize() >= MAX_QUEUED_TASKS:
             return
         token_seconds = scheduler.step_cost.token_seconds_at(len(sequence.tokens) / 2)
-        pays = self._chunk_seconds(tier) < self._size * self._layout.page_size * token_seconds
+        pays = self._chunk_seconds(tier) < self._size * self._kv_spec.page_size * token_seconds
         if pays and not all(map(scheduler.pool.has, hashes)):  # Ask for all, since the pool may yet evict some.
             scheduler.wait(sequence, "tier_lookup")
             lookup = self._lookups[sequence.job.id] = _Lookup(scheduler, sequence, self._clock() + TIMEOUT_SECONDS)
@@ -109,7 +109,7 @@ class TierManager:
 
         If a prefill worker must send more than `max_local_tokens` anyway, the remote tier is left for it to read.
         """
-        page_size, computed = self._layout.page_size, sequence.computed
+        page_size, computed = self._kv_spec.page_size, sequence.computed
         token_seconds = scheduler.step_cost.token_seconds_at((computed + len(sequence.tokens)) / 2)
         wanted = range(computed // page_size, min(sequence.skippable_tokens, len(sequence.tokens) - 1) // page_size)
 
@@ -145,7 +145,7 @@ class TierManager:
     def store(self, sequence: Sequence, before: int) -> None:
         """Queue a sequence's prefix for writing, if it has more whole chunks than its first `before` pages had."""
         if (published := sequence.block_table.published) // self._size > before // self._size:
-            hashes = sequence.block_hashes(published * self._layout.page_size, self._layout.page_size)
+            hashes = sequence.block_hashes(published * self._kv_spec.page_size, self._kv_spec.page_size)
             for writer in self._writers:
                 writer.offer(sequence.number, hashes)
 
@@ -155,7 +155,7 @@ class TierManager:
         if not (early := ahead and [(each, ahead[each.sequence]) for each in plan.segments if each.sequence in ahead]):
             return others(plan)
         loaded = StepPlan([each for each in plan.segments if each.sequence not in ahead])
-        return PrefetchHooks(early, self._layout.layers - 1, others(loaded))
+        return PrefetchHooks(early, self._kv_spec.layers - 1, others(loaded))
 
     def forget(self, job_id: str) -> None:
         """End the lookup or load of a job that has ended."""
@@ -165,10 +165,10 @@ class TierManager:
             prefetch.finish()
 
     def _new_load(self, chunks: list[ChunkSource], table: BlockTable) -> ChunkLoad:
-        return ChunkLoad(chunks, table, self._layout, self._memory, self._clock)
+        return ChunkLoad(chunks, table, self._kv_spec, self._memory, self._clock)
 
     def _hashes(self, sequence: Sequence) -> list[bytes]:
-        return sequence.block_hashes(len(sequence.tokens), self._layout.page_size)
+        return sequence.block_hashes(len(sequence.tokens), self._kv_spec.page_size)
 
     def _chunk_hashes(self, sequence: Sequence) -> list[bytes]:
         return self._hashes(sequence)[self._size - 1 :: self._size]
@@ -182,7 +182,7 @@ class TierManager:
         return matches
 
     def _chunk_seconds(self, tier: Tier) -> float:
-        return self._size * self._layout.layers * self._layout.layer_page_bytes * tier.seconds_per_byte(self._clock())
+        return self._size * self._kv_spec.layers * self._kv_spec.layer_page_bytes * tier.seconds_per_byte(self._clock())
 
     def _slowest(self, chunks: list[ChunkSource]) -> Tier:
         return max((chunk.tier for chunk in chunks), key=self._tiers.index)

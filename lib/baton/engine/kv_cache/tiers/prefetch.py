@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from baton.engine.kv_cache.tiers.load import ChunkLoad
-from baton.engine.plan import LayerHooks, Segment, Wait
+from baton.engine.plan import LayerHooks, SequenceSegment, Wait
 from baton.engine.scheduler.scheduler import Scheduler
 from baton.engine.scheduler.sequence import Sequence
 from baton.protocol.job import Admitted
@@ -67,7 +67,7 @@ class Prefetch:
 class PrefetchHooks(LayerHooks):
     """Layer hooks that make a step wait for each layer of the loads that it runs ahead of."""
 
-    early: list[tuple[Segment, Prefetch]]
+    early: list[tuple[SequenceSegment, Prefetch]]
     last_layer: int
     others: LayerHooks | None
     stalled: float = 0.0  # seconds

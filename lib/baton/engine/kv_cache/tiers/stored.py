@@ -11,12 +11,12 @@ from baton.store.kv.redis_backend import RedisBackend
 
 
 class StoredTier(Tier):
-    def __init__(self, name: str, bytes_per_second: float, storage: StorageBackend, layout: KVCacheSpec) -> None:
+    def __init__(self, name: str, bytes_per_second: float, storage: StorageBackend, kv_spec: KVCacheSpec) -> None:
         super().__init__(name, bytes_per_second)
-        self._storage, self._format = storage, ChunkFormat(layout)
-        self._heads = range(layout.kv_heads)
-        self._layer_bytes = layout.kv_heads * self._format.block_bytes
-        self._outgoing = memoryview(bytearray(layout.layers * self._layer_bytes))
+        self._storage, self._format = storage, ChunkFormat(kv_spec)
+        self._heads = range(kv_spec.kv_heads)
+        self._layer_bytes = kv_spec.kv_heads * self._format.block_bytes
+        self._outgoing = memoryview(bytearray(kv_spec.layers * self._layer_bytes))
 
     @property
     def capacity(self) -> int:
@@ -58,8 +58,8 @@ class StoredTier(Tier):
 
 
 class DiskTier(StoredTier):
-    def __init__(self, storage: DiskBackend, layout: KVCacheSpec) -> None:
-        super().__init__("disk", 1e9, storage, layout)
+    def __init__(self, storage: DiskBackend, kv_spec: KVCacheSpec) -> None:
+        super().__init__("disk", 1e9, storage, kv_spec)
         self._has = storage.has
 
     def holds(self, block_hash: bytes) -> bool:
@@ -69,8 +69,8 @@ class DiskTier(StoredTier):
 class RedisTier(StoredTier):
     remote = True
 
-    def __init__(self, storage: RedisBackend, layout: KVCacheSpec) -> None:
-        super().__init__("redis", 5e8, storage, layout)
+    def __init__(self, storage: RedisBackend, kv_spec: KVCacheSpec) -> None:
+        super().__init__("redis", 5e8, storage, kv_spec)
         self._redis = storage
 
     @property

@@ -24,15 +24,15 @@ class TierWriter:
     def __init__(
         self,
         tier: Tier,
-        layout: KVCacheSpec,
+        kv_spec: KVCacheSpec,
         pool: PagePool,
         memory: ChunkCopier,
         chunk_pages: int,
         changed: Callable[[], None],
     ) -> None:
-        self._tier, self._layout, self._pool, self._memory = tier, layout, pool, memory
+        self._tier, self._kv_spec, self._pool, self._memory = tier, kv_spec, pool, memory
         self._chunk_pages, self._changed = chunk_pages, changed
-        self._layer_bytes = chunk_pages * layout.layer_page_bytes
+        self._layer_bytes = chunk_pages * kv_spec.layer_page_bytes
         self._queued: dict[int, list[bytes]] = {}  # by sequence, so that a longer prefix replaces a shorter one
         self._arrived = threading.Condition()
 
@@ -76,7 +76,7 @@ class TierWriter:
 
     def _copy(self, entries: list[list[CachedPage]], chunk: memoryview) -> bool:
         """Fill a chunk from each group's pages, and return whether they were all still cached afterwards."""
-        groups, size = self._layout.groups, self._layer_bytes
+        groups, size = self._kv_spec.groups, self._layer_bytes
         if len(groups) == 1:
             self._memory.gather([entry.page for entry in entries[0]], chunk)
         else:
@@ -90,4 +90,4 @@ class TierWriter:
 
     @cached_property
     def _buffer(self) -> memoryview:
-        return memoryview(bytearray(self._layout.pool_layers * self._layer_bytes))
+        return memoryview(bytearray(self._kv_spec.pool_layers * self._layer_bytes))

@@ -10,7 +10,7 @@ from baton.api.output.processor import MAX_CONCURRENT_CHOICES
 from baton.api.sglang.protocol import one_or_list
 from baton.config.settings import BOOTSTRAP_PORT
 from baton.protocol.job import Job
-from baton.protocol.wire import Dispatch
+from baton.protocol.wire import JobDispatch
 
 _ROOMS = 2**63
 _Host = Annotated[str, Field(max_length=255, pattern=r"^[A-Za-z0-9_.:%\[\]-]+$")]
@@ -28,7 +28,7 @@ class BootstrapFields(RequestModel):
         room = self.bootstrap_room
         return room if isinstance(room, list) else [(room + number) % _ROOMS for number in range(prompts)]
 
-    def dispatches(self, jobs: list[Job], wait_seconds: float) -> list[Dispatch]:
+    def dispatches(self, jobs: list[Job], wait_seconds: float) -> list[JobDispatch]:
         """A prompt crosses once, however many choices it has. If each choice has a room, the extra ones stay unused."""
         choices, rooms = sum(len(job.choices) for job in jobs), self.rooms(len(jobs))
         # The router reads nothing from decode until every room has closed, so decode must hold no job back.
@@ -39,7 +39,7 @@ class BootstrapFields(RequestModel):
                 raise invalid(name, "a list needs one entry for each prompt, or for each choice")
         if len(set(rooms)) < len(rooms):
             raise invalid("bootstrap_room", "it names a room twice")
-        dispatches = [Dispatch(job=job, wait_seconds=wait_seconds) for job in jobs]
+        dispatches = [JobDispatch(job=job, wait_seconds=wait_seconds) for job in jobs]
         for number, dispatch in enumerate(dispatches):
             if _has_kv_to_send(dispatch.job):
                 dispatch.bootstrap_host = _entry(self.bootstrap_host, number).strip("[]")

@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 from baton.api.errors import error_body
 from baton.api.http.streaming import cancel_on_disconnect
 from baton.protocol.job import Event, Failed, KVTransferred
-from baton.protocol.wire import Dispatch
+from baton.protocol.wire import JobDispatch
 from baton.telemetry.request_context import current_context
 from baton.utils.errors import RequestError
 from baton.worker.frontend.frontend import Frontend
@@ -24,7 +24,9 @@ class PrefillResponse(Response):
     then disconnects here, which withdraws the offers.
     """
 
-    def __init__(self, frontend: Frontend, dispatches: list[Dispatch], failed: Callable[[RequestError], None]) -> None:
+    def __init__(
+        self, frontend: Frontend, dispatches: list[JobDispatch], failed: Callable[[RequestError], None]
+    ) -> None:
         self._frontend = frontend
         self._dispatches = [each for each in dispatches if each.bootstrap_room is not None]
         self._failed = failed

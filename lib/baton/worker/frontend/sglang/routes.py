@@ -16,7 +16,7 @@ from baton.api.input.sampling_options import is_absent
 from baton.api.model import ServedModel
 from baton.api.output.processor import OutputProcessor
 from baton.protocol.job import Failed, Job, Output
-from baton.protocol.wire import MAX_WAIT_SECONDS, Dispatch
+from baton.protocol.wire import MAX_WAIT_SECONDS, JobDispatch
 from baton.utils.errors import RequestError
 from baton.utils.queue_time import QueueTimeTracker
 from baton.worker.frontend.frontend import Frontend
@@ -32,7 +32,7 @@ class _BootstrapMixin(BaseModel):
     """A mixin for a request body. It takes out the bootstrap fields, and records the jobs that the body makes."""
 
     _bootstrap: BootstrapFields | None = PrivateAttr(None)
-    _dispatches: dict[str, Dispatch] = PrivateAttr(default_factory=dict)  # by job id
+    _dispatches: dict[str, JobDispatch] = PrivateAttr(default_factory=dict)  # by job id
 
     @model_validator(mode="wrap")
     @classmethod
