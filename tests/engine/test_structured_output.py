@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from baton.engine.structured_output import forced_tokens, manager
 from baton.engine.structured_output import matcher as matcher_module
-from baton.engine.structured_output.forced_tokens import CompiledGrammar, ForcingMatcher
+from baton.engine.structured_output.forced_tokens import CompiledGrammar, JumpForwardMatcher
 from baton.engine.structured_output.manager import StructuredOutputManager
 from baton.engine.structured_output.matcher import MAX_JUMP_TOKENS, GrammarMatcher
 from baton.protocol.job import Failed, SamplingParams, Tokens
@@ -276,7 +276,7 @@ def settle(bench, sequence):
 @pytest.mark.parametrize("seed", range(8))
 def test_masks_are_those_of_llguidance_when_it_forces_text_itself(tokenizer, seed):
     grammar = LLMatcher.grammar_from_json_schema(random_schema(seed), {"whitespace_flexible": False})
-    theirs, ours = LLMatcher(tokenizer, grammar), ForcingMatcher(CompiledGrammar(grammar, tokenizer))
+    theirs, ours = LLMatcher(tokenizer, grammar), JumpForwardMatcher(CompiledGrammar(grammar, tokenizer))
     tokens = [seed]
     while len(tokens) < 50 and (len(tokens) == 1 or tokens[-1] not in ENDS):
         while (mask := ours.next_mask()) is None:

@@ -69,7 +69,7 @@ def test_a_model_is_built_once_and_the_loader_does_not_keep_its_weights(folder, 
     assert build.call_count == 1
 
     modules = weakref.WeakSet(runner.model.modules())
-    runner.drop_weights()
+    runner.set_weights(None)
     gc.collect()
     assert not modules
     model_loader.check_successor(read_checkpoint(folder))

@@ -16,8 +16,8 @@ from baton.protocol.pool_state import (
 )
 from baton.protocol.wire import AdapterStatus, PageCounts
 from baton.utils.errors import BatonError
-from baton.worker.commit_pins import CommitPins, origin_of
 from baton.worker.frontend.health import QUARANTINE_PATIENCE_SECONDS, HealthMonitor
+from baton.worker.hub_revision_pins import HubRevisionPins, origin_of
 
 A, B = "a" * 40, "b" * 40
 SQL = AdapterSpec(name="sql", source="owner/sql")
@@ -58,7 +58,7 @@ def test_a_damaged_file_is_refused_by_name(tmp_path, content):
 def test_a_worker_waits_for_a_decision_on_each_commit_and_withholds_an_adapter_that_lost():
     settings = WorkerSettings(model="owner/tiny", revision="r", state_file="/state.json")
     pins, model, adapters = (
-        CommitPins(settings),
+        HubRevisionPins(settings),
         model_key(origin_of(settings), "r"),
         {"sql": AdapterStatus("d", None, ("k", B))},
     )

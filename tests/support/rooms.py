@@ -24,8 +24,8 @@ from baton.transfer.transports.tcp import TcpTransport
 from baton.utils.framing import FrameReader, frame
 from baton.utils.sockets import listen
 from baton.worker.core.connector import TransferContext
-from baton_decode.room_client import RoomClient
-from baton_prefill.room_server import RoomServer
+from baton_decode.bootstrap_client import BootstrapClient
+from baton_prefill.bootstrap_server import BootstrapServer
 
 KV_SPEC = KVCacheSpec(layers=2, kv_heads=1, head_size=64, page_size=16, dtype="float32")
 PAGES, PROMPT_DIGEST, TOKEN = 8, b"prompt", "test-pool-token"
@@ -98,7 +98,7 @@ class SenderEnd(_End):
     def __init__(self, transport="tcp", port=0):
         super().__init__(KV, transport, False, port=port)
         self.address = self.listener.getsockname()
-        self.server = RoomServer(self.context, self.listener.dup(), SenderCallbacks(self._compute, *self._reports))
+        self.server = BootstrapServer(self.context, self.listener.dup(), SenderCallbacks(self._compute, *self._reports))
 
     def offer(self, room):
         self.server.offer(SendRequest(key := next(self._numbers), room, PROMPT_DIGEST, PAGES * KV_SPEC.page_size), 30)
@@ -112,7 +112,7 @@ class SenderEnd(_End):
 class ReceiverEnd(_End):
     def __init__(self, transport="tcp", token=TOKEN):
         super().__init__(bytes(Memory.size), transport, True, token)
-        self.client = RoomClient(self.context, ReceiverCallbacks(*self._reports))
+        self.client = BootstrapClient(self.context, ReceiverCallbacks(*self._reports))
 
     def join(self, address, room):
         self.memory.bytes[:] = bytes(Memory.size)

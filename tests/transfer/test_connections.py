@@ -18,7 +18,7 @@ from baton.transfer.messages import PING_SECONDS, Committed, Hello, Join, Refuse
 from baton.transfer.receiver import SETTLE_SECONDS
 from baton.transfer.transports.base import TransferError
 from baton.utils.sockets import listen
-from baton_prefill import room_server
+from baton_prefill import bootstrap_server
 from tests.support.pool import TRANSPORTS, eventually
 from tests.support.rooms import KV, LOOPBACK, ReceiverEnd, SenderEnd, Wire, hand_over, whole_pool_join
 from tests.support.tools import ROOT
@@ -72,7 +72,7 @@ def test_only_a_refusal_that_will_be_repeated_is_lasting(sender, monkeypatch):
 
 
 def test_a_sender_that_never_answers_fails_the_room(receiver, monkeypatch):
-    monkeypatch.setattr("baton_decode.room_client.HELLO_SECONDS", 0.1)
+    monkeypatch.setattr("baton_decode.bootstrap_client.HELLO_SECONDS", 0.1)
     with listen(LOOPBACK, 0) as listener:
         join_id = receiver.join(listener.getsockname(), 1)
         failure = receiver.outcome()
@@ -115,7 +115,7 @@ def test_a_reconnect_gets_no_answer_while_a_write_is_in_flight_and_is_not_kept_f
             first.send(whole_pool_join(0, 7))
             assert begun.wait(20)
             with monkeypatch.context() as patch:
-                patch.setattr(room_server, "HELLO_SECONDS", PING_SECONDS)
+                patch.setattr(bootstrap_server, "HELLO_SECONDS", PING_SECONDS)
                 second.send(receiver.hello(attempt=2))
                 assert second.rest() == b""
             third.send(receiver.hello(attempt=3))
@@ -134,7 +134,7 @@ def test_a_receiver_may_know_one_sender_by_two_addresses(sender, receiver):
 def test_unauthenticated_connections_are_bounded_and_a_receiver_that_is_in_is_served_meanwhile(
     sender, receiver, monkeypatch
 ):
-    monkeypatch.setattr(room_server, "MAX_UNAUTHENTICATED", 3)
+    monkeypatch.setattr(bootstrap_server, "MAX_UNAUTHENTICATED", 3)
     hand_over(sender, receiver)
     with ExitStack() as wires:
         *admitted, last = [wires.enter_context(Wire.to(sender.address)) for _ in range(4)]

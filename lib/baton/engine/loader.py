@@ -121,7 +121,7 @@ class ModelLoader:
         return self._build(checkpoint).load_weights(checkpoint, kernels, self._dtype, self._context_tokens)
 
     def check_successor(self, checkpoint: Checkpoint) -> None:
-        """Whether its weights can take the place of those that were loaded first."""
+        """Raise unless its weights can take the place of those that were loaded first."""
         successor = self._build(checkpoint)
         require_alike(self._description, self._describe(successor, checkpoint), checkpoint)
         successor.find_weights(checkpoint)
@@ -192,11 +192,11 @@ def context_tokens(settings: WorkerSettings, limit: int) -> int:
 def _measure(settings: WorkerSettings, kernels: Kernels, weights: int, step: int, loaded: bool) -> sizing.MemoryBudget:
     if kernels.device.type == "cpu":
         ranks = settings.tensor_parallel
-        beside = step + settings.kv_host_size // ranks
-        whole = sizing.cpu_budget(settings.memory_bytes, memory_limit(), psutil.virtual_memory().total, weights, beside)
-        share = min(whole.share, 1 - sizing.ADAPTER_SHARE * bool(settings.adapters_file))
-        origin = "each rank's share of " * (ranks > 1) + whole.origin
-        return replace(whole, total=whole.total // ranks, origin=origin, share=share)
+        overhead, host = step + settings.kv_host_size // ranks, psutil.virtual_memory().total
+        budget = sizing.cpu_budget(settings.memory_bytes, memory_limit(), host, weights, overhead)
+        share = min(budget.share, 1 - sizing.ADAPTER_SHARE * bool(settings.adapters_file))
+        origin = "each rank's share of " * (ranks > 1) + budget.origin
+        return replace(budget, total=budget.total // ranks, origin=origin, share=share)
     torch.cuda.empty_cache()
     free, _ = torch.cuda.mem_get_info(kernels.device)
     return sizing.cuda_budget(free + weights if loaded else free, weights, step)

@@ -35,11 +35,11 @@ class MultimodalInput(Struct):
     """Rows of a segment that come from the vision tower."""
 
     digest: bytes  # of the image or video
-    number: int  # of the view, within that
+    number: int  # of the image or frame, within that file
     view: PlaceholderRange
 
 
-class SequenceSegment(Struct, gc=False, array_like=True, omit_defaults=True):  # It is in no reference cycle.
+class SequenceSegment(Struct, gc=False, array_like=True, omit_defaults=True):  # gc=False: it is in no cycle
     """One sequence's share of a step: compute the KV of positions [start, start + len(tokens)).
 
     A segment with `params` stands alone: it has all its pages, and replaces what the runner kept under its number.

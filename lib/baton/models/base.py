@@ -116,6 +116,6 @@ class CausalLM(Module, ABC):
 
 
 def architecture_name(config: dict[str, Any]) -> str:
-    """How a refusal begins."""
+    """The subject of an error that says why a model is not supported."""
     classes = ", ".join(map(str, config.get("architectures") or []))
     return f"The architecture {classes or config.get('model_type')} (model_type {config.get('model_type')!r})"

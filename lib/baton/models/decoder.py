@@ -82,7 +82,8 @@ class DecoderModel(CausalLM):
         residual, update = embeddings, None
         for layer in self.layers:
             update = layer.attention_block(residual, update, batch)
-            if layer is self.layers[-1] and batch.output_rows is not None:  # Its attention returned only these rows.
+            # From its attention on, the last layer computes only the rows whose outputs are needed.
+            if layer is self.layers[-1] and batch.output_rows is not None:
                 residual = residual.index_select(0, batch.output_rows)
                 if not len(residual):
                     return residual

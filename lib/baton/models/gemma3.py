@@ -46,7 +46,7 @@ class Gemma3Config(ModelConfig, frozen=True, kw_only=True):
         if not isinstance(own.rope_parameters, dict | None) or (self.rope_parameters and not own.rope_parameters):
             raise BatonError(f"config.json: rope_parameters needs settings for {kind}")
         if kind == "full_attention":
-            return own.rope(1e6)
+            return own.rope(default_theta=1e6)
         return structs.replace(own, rope_scaling=None, rope_theta=None).rope(self.rope_local_base_freq)
 
     def window(self, layer: int) -> int:
@@ -81,9 +81,6 @@ class Gemma3DecoderLayer(DecoderLayer):
         self.pre_feedforward_layernorm = config.norm(f"{prefix}.pre_feedforward_layernorm")
         self.mlp = GatedMLP(f"{prefix}.mlp", config.hidden_size, config.intermediate_size, tp, "gelu_tanh")
         self.post_feedforward_layernorm = config.norm(f"{prefix}.post_feedforward_layernorm")
-
-    def attention_block(self, residual: Tensor, update: Tensor | None, batch: ForwardBatch) -> Tensor:
-        return self.self_attn(self.input_layernorm(residual, update), batch)
 
     def mlp_block(self, residual: Tensor, update: Tensor) -> Tensor:
         x = self.pre_feedforward_layernorm(residual, self.post_attention_layernorm(update))

@@ -18,8 +18,8 @@ from baton.worker.core.connector import KVConnector, PeerConnections
 Address = tuple[str, int]
 
 
-class RoomClientInterface(PeerConnections, Protocol):
-    """The RoomClient, or the simulator's. It has a KVReceiver for each prefill worker's address."""
+class BootstrapClientInterface(PeerConnections, Protocol):
+    """The BootstrapClient, or the simulator's. It has a KVReceiver for each prefill worker's address."""
 
     def join(self, address: Address, join: Join) -> None: ...
 
@@ -31,14 +31,14 @@ class DecodeConnector(KVConnector):
         self,
         scheduler: Scheduler,
         inbox: CallQueue,
-        open_rooms: Callable[[ReceiverCallbacks], RoomClientInterface] | None = None,
+        open_rooms: Callable[[ReceiverCallbacks], BootstrapClientInterface] | None = None,
     ) -> None:
         """A worker outside a pool has no rooms, and prefills every prompt itself."""
         self._scheduler = scheduler
         self._receiving: dict[int, Sequence] = {}  # by join id, which is the sequence's number
         self._quarantined: dict[int, list[int]] = {}  # likewise
         calls = (partial(inbox.call_soon, call) for call in (self._finish, self._quarantine, self._release))
-        self.rooms: RoomClientInterface | None = open_rooms(ReceiverCallbacks(*calls)) if open_rooms else None
+        self.rooms: BootstrapClientInterface | None = open_rooms(ReceiverCallbacks(*calls)) if open_rooms else None
 
     def add_request(self, dispatch: JobDispatch) -> Sequence:
         remote = dispatch.bootstrap_room is not None

@@ -8,8 +8,8 @@ from baton.engine.scheduler.scheduler import Scheduler
 from baton.utils.sockets import listen
 from baton.worker.core.connector import TransferContext
 from baton.worker.core.main import run_engine
+from baton_prefill.bootstrap_server import BootstrapServer
 from baton_prefill.connector import PrefillConnector
-from baton_prefill.room_server import RoomServer
 
 
 def _open_connector(
@@ -17,7 +17,9 @@ def _open_connector(
 ) -> tuple[PrefillConnector, int]:
     assert context
     listener = listen(settings.host, settings.bootstrap_port)
-    connector = PrefillConnector(scheduler, inbox, context.identity.kv_spec, partial(RoomServer, context, listener))
+    connector = PrefillConnector(
+        scheduler, inbox, context.identity.kv_spec, partial(BootstrapServer, context, listener)
+    )
     return connector, listener.getsockname()[1]
 
 

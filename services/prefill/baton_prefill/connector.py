@@ -17,8 +17,8 @@ from baton.transfer.sender import KVSender, PageRange, SenderCallbacks, SendRequ
 from baton.worker.core.connector import KVConnector, PeerConnections
 
 
-class RoomServerBase(PeerConnections):
-    """Passes the engine thread's calls to a KVSender on the room loop. RoomServer and the simulator add the I/O."""
+class BootstrapServerBase(PeerConnections):
+    """Passes the engine thread's calls to a KVSender on the room loop. Subclasses add real or simulated I/O."""
 
     def __init__(self, sender: KVSender, call_soon: Callable[..., object], now: Callable[[], float]) -> None:
         self._sender, self._call_soon, self._now = sender, call_soon, now
@@ -53,7 +53,7 @@ class PrefillConnector(KVConnector):
         scheduler: Scheduler,
         inbox: CallQueue,
         kv_spec: KVCacheSpec,
-        open_rooms: Callable[[SenderCallbacks], RoomServerBase],
+        open_rooms: Callable[[SenderCallbacks], BootstrapServerBase],
     ) -> None:
         self._scheduler = scheduler
         self._inbox = inbox
@@ -62,7 +62,7 @@ class PrefillConnector(KVConnector):
         self._transfers: dict[int, _Transfer] = {}  # by offer id, which is the sequence's number
         calls = (self._start, self._finish, self._quarantine, self._release)
         callbacks = SenderCallbacks(*(partial(self._inbox.call_soon, call) for call in calls))
-        self.rooms: RoomServerBase = open_rooms(callbacks)
+        self.rooms: BootstrapServerBase = open_rooms(callbacks)
 
     def add_request(self, dispatch: JobDispatch) -> Sequence:
         assert dispatch.bootstrap_room is not None
@@ -131,7 +131,7 @@ class PrefillConnector(KVConnector):
 
 @dataclass
 class _SendEachLayer(LayerHooks):
-    rooms: RoomServerBase
+    rooms: BootstrapServerBase
     pages: list[list[PageRange]]  # by layer
 
     def after_layer(self, layer: int, written: Wait) -> None:

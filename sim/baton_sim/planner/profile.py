@@ -124,7 +124,7 @@ class ProfiledCosts:
     def __init__(self, worker: WorkerProfile) -> None:
         self._streams, self._chunks, self._draws = map(PiecewiseLinear, (worker.streams, worker.chunks, worker.draws))
         self._context, self._attention = worker.context_seconds, worker.attention_seconds
-        self._slowdown, self._windows, self._longest = worker.slowdown, worker.windows, worker.context_tokens
+        self._slowdown, self._windows = worker.slowdown, worker.windows
 
     def step(self, streams: int, context: float, chunks: Iterable[tuple[int, int]] = (), draws: int = 0) -> float:
         """`context` is the streams' `attended_tokens`. A chunk is (start, length). `draws` counts those that sample."""
@@ -149,8 +149,7 @@ class ProfiledCosts:
         slowdown, step = self._slowdown.chunks, self.step(1, 0)
         seconds = slowdown * self._chunks[chunk]
         token, fixed = split_cost(step, slowdown * self._chunks[min(FEWEST_TIMED_TOKENS, chunk)], seconds, chunk)
-        attended_share = attended_tokens(self._windows, self._longest) / self._longest
-        return StepCostModel(step, token, fixed, slowdown * self._attention * attended_share)
+        return StepCostModel(step, token, fixed, slowdown * self._attention)
 
 
 class PiecewiseLinear(dict[int, float]):

@@ -18,7 +18,7 @@ from baton_sim.trials.client import SimulatedClient
 from baton_sim.trials.faults import FaultInjector
 from baton_sim.trials.scenario import PATIENT_SECONDS, Scenario, SimulatedRequest, generate_scenario
 from baton_sim.workers.memory import InvariantViolation
-from baton_sim.workers.receiver import SimulatedRoomClient
+from baton_sim.workers.receiver import SimulatedBootstrapClient
 
 RECOVERY_SECONDS = 2 * LONGEST_BACKOFF_SECONDS + 30  # from the end of the last fault, unless pages are quarantined
 NEW_TRIES = 2  # as the API makes of a request whose weights have left the pool
@@ -134,7 +134,7 @@ class _Trial:
             pages, load, rooms = worker.process.pool.counts(), worker.load, worker.rooms.open_rooms()
             left = worker.jobs or load.running or load.waiting or pages.in_use
             # Those pages return with the worker's own exit, long after a trial's end.
-            unanswered = isinstance(worker.rooms, SimulatedRoomClient) and worker.rooms.waits_for_a_lost_sender()
+            unanswered = isinstance(worker.rooms, SimulatedBootstrapClient) and worker.rooms.waits_for_a_lost_sender()
             if worker.process.alive and (
                 left or (with_quarantine and (rooms or (pages.quarantined and not unanswered)))
             ):

@@ -1,4 +1,4 @@
-"""The real KVReceiver on the simulated network, in place of `baton_decode.room_client`."""
+"""The real KVReceiver on the simulated network, in place of `baton_decode.bootstrap_client`."""
 
 import itertools
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ from baton_sim.network import Ending, Socket
 from baton_sim.workers.process import WorkerProcessState
 
 
-class SimulatedRoomClient:
+class SimulatedBootstrapClient:
     def __init__(self, process: WorkerProcessState, callbacks: ReceiverCallbacks) -> None:
         def finish(join_id: int, outcome: KVTransferred | Failed) -> None:
             if isinstance(outcome, KVTransferred):

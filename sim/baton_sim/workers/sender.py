@@ -1,4 +1,4 @@
-"""The real KVSender on the simulated network, in place of `baton_prefill.room_server`."""
+"""The real KVSender on the simulated network, in place of `baton_prefill.bootstrap_server`."""
 
 from dataclasses import dataclass, field
 from functools import partial
@@ -17,7 +17,7 @@ from baton.transfer.messages import (
     differences,
 )
 from baton.transfer.sender import KVSender, PageRange, SenderCallbacks
-from baton_prefill.connector import RoomServerBase
+from baton_prefill.connector import BootstrapServerBase
 from baton_sim.network import Socket
 from baton_sim.workers.process import WorkerProcessState
 from baton_sim.workers.writes import SimulatedWrite
@@ -36,7 +36,7 @@ class _Link:
     successors: list[tuple[Socket, SimulatedHello]] = field(default_factory=list)
 
 
-class SimulatedRoomServer(RoomServerBase):
+class SimulatedBootstrapServer(BootstrapServerBase):
     def __init__(self, process: WorkerProcessState, callbacks: SenderCallbacks) -> None:
         def quarantine(offer_id: int) -> None:
             process.world.tally["pinned rooms"] += 1

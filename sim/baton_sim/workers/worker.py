@@ -39,8 +39,8 @@ from baton_sim.workers.admin import SETTINGS, FakeWeights, SimulatedAdminHandler
 from baton_sim.workers.memory import CheckedPool
 from baton_sim.workers.model import VOCABULARY, CheckedModel
 from baton_sim.workers.process import FINGERPRINT, LINK_PORT, WorkerProcessState
-from baton_sim.workers.receiver import SimulatedRoomClient
-from baton_sim.workers.sender import SimulatedRoomServer
+from baton_sim.workers.receiver import SimulatedBootstrapClient
+from baton_sim.workers.sender import SimulatedBootstrapServer
 from baton_sim.workers.tiers import SimulatedTiers
 
 Command = tuple[int, JobDispatch] | CloseCall | EndChoice | Drained
@@ -138,11 +138,11 @@ class SimulatedWorker:
             process.pool, config.limits, root, step_cost=config.step_cost, gates=gates, on_cached=on_cached
         )
         connector: KVConnector = (
-            PrefillConnector(scheduler, inbox, config.kv_spec, partial(SimulatedRoomServer, process))
+            PrefillConnector(scheduler, inbox, config.kv_spec, partial(SimulatedBootstrapServer, process))
             if self.role == "prefill"
-            else DecodeConnector(scheduler, inbox, partial(SimulatedRoomClient, process))
+            else DecodeConnector(scheduler, inbox, partial(SimulatedBootstrapClient, process))
         )
-        self.rooms = cast("SimulatedRoomServer | SimulatedRoomClient", connector.rooms)
+        self.rooms = cast("SimulatedBootstrapServer | SimulatedBootstrapClient", connector.rooms)
         publish = partial(process.from_engine, process.frontend, self._relay_outputs)
         parts = scheduler, model, publish, inbox, config.kv_spec, connector, process.lora
         engine = EngineCore(*parts, tiers=self._tiers, overlap=config.overlap, clock=lambda: model.now)

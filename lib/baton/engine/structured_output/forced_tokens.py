@@ -46,7 +46,7 @@ class CompiledGrammar:
         self.rolls_back = trial.consume_token(first_token) and trial.rollback(1)  # not with Lark's `max_tokens=`
 
 
-class ForcingMatcher:
+class JumpForwardMatcher:
     """Its masks are those of a matcher that forces: in forced text, they allow only the tokenizer's own next token."""
 
     def __init__(self, grammar: CompiledGrammar) -> None:

@@ -8,7 +8,7 @@ states as single steps, and they depend only on the tokens before them.
 import time
 
 from baton.engine.plan import AllowedTokens
-from baton.engine.structured_output.forced_tokens import CompiledGrammar, ForcingMatcher, GrammarError
+from baton.engine.structured_output.forced_tokens import CompiledGrammar, GrammarError, JumpForwardMatcher
 
 MAX_JUMP_TOKENS = 32
 _LOOK_AHEAD_SECONDS = 0.01  # of processor time, after which a call returns with what it has
@@ -21,7 +21,7 @@ class GrammarMatcher:
         self.allowed: list[AllowedTokens] = []  # at the next positions. All are forced but perhaps the last.
         self.end_tokens = grammar.tokenizer.eos_tokens
         self.seconds = 0.0  # the processor time that its last look-ahead took
-        self._matcher = ForcingMatcher(grammar)  # it has already taken the forced ones
+        self._matcher = JumpForwardMatcher(grammar)  # it has already taken the forced ones
         self._vocabulary = (1 << vocab_size) - 1
         self._mask_bytes = (grammar.tokenizer.vocab_size + 31) // 32 * 4
         self._ignored_ends = sum(1 << token for token in self.end_tokens if token not in job_ends)

@@ -134,7 +134,7 @@ class TransformersForCausalLM(CausalLM):
         use_attention(model, "eager")
         test = SelfTest(model, tokens, context_tokens)
         use_attention(model, PAGED)
-        model.set_submodule(self._decoder_name, _GivenStates())
+        model.set_submodule(self._decoder_name, _PassthroughDecoder())
         return test.error(lambda *step: self.lm_head(self(*step)), self.layers) < TOLERANCE
 
     @contextmanager
@@ -149,7 +149,7 @@ class TransformersForCausalLM(CausalLM):
             raise BatonError(f"{self._name} cannot run on the transformers fallback: {reason}") from error
 
 
-class _GivenStates(nn.Module):
+class _PassthroughDecoder(nn.Module):
     """Takes the decoder's place, so that what is left of the model turns hidden states into logits."""
 
     def forward(self, *_: Any, inputs_embeds: Any, **__: Any) -> BaseModelOutputWithPast:

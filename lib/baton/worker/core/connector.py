@@ -1,6 +1,7 @@
 """The KV connector: all that makes a worker prefill or decode. `services/` has the two implementations."""
 
 import asyncio
+from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -21,15 +22,17 @@ from baton.worker.tensor_parallel.leader import RankLeader
 class PeerConnections(Protocol):
     """A worker's room connections, which are closed while its memory or weights change."""
 
+    @abstractmethod
     def disconnect(self) -> None:
         """Closes every peer's connection and accepts no new one. No room is open when this is called."""
 
+    @abstractmethod
     def reconnect(self, fingerprint: str) -> None:
         """Accepts peers again, with these weights and the transport's new endpoint."""
 
 
 class KVConnector(Protocol):
-    """The engine's thread calls these, the first four in this order for each job."""
+    """The engine's thread calls these: `layer_hooks` for each step, and the others for each job, in this order."""
 
     rooms: PeerConnections | None  # None outside a pool
 

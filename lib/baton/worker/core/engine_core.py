@@ -113,7 +113,7 @@ class EngineCore(Engine[Scheduler]):
             self._after_prefetch(sequence, dispatch)
 
     def _after_prefetch(self, sequence: Sequence, dispatch: JobDispatch) -> None:
-        """Only the KV that no tier had is transferred, and only the images that it leaves are preprocessed."""
+        """Only the KV that no tier had is transferred, and only images with uncached tokens are preprocessed."""
         self._connector.update_state_after_alloc(sequence, dispatch)
         if self._media:
             self._media.prepare(sequence)

@@ -14,10 +14,10 @@ from baton.telemetry.logs import configure_logging
 from baton.utils.errors import BatonError
 from baton.utils.framing import FrameReader
 from baton.utils.gc_tuning import ENGINE_GC_THRESHOLD, tune_gc
-from baton.worker.commit_pins import commit_in_file
 from baton.worker.core.admin import AdminHandler
 from baton.worker.core.channel import FrontendChannel, crash, refusing_model
 from baton.worker.core.connector import ConnectorFactory
+from baton.worker.hub_revision_pins import commit_in_file
 from baton.worker.ipc import AdminCall, AdminReply, Command, DownloadStatus, HealthProbe, HealthReply, StartEngine
 
 if TYPE_CHECKING:

@@ -21,11 +21,11 @@ from baton.transfer.transports import rdma
 from baton.utils.clock import active_timeout
 from baton.utils.errors import ModelReplacedError, RequestError
 from baton.utils.queue_time import QueueTimeTracker
-from baton.worker.commit_pins import CommitPins, origin_of
 from baton.worker.frontend.cache_events import CacheSubscription
 from baton.worker.frontend.direct_request import DirectRequest
 from baton.worker.frontend.engine_client import Deliver, EngineClient
 from baton.worker.frontend.validation import check_dispatch
+from baton.worker.hub_revision_pins import HubRevisionPins, origin_of
 from baton.worker.ipc import EngineReady
 
 log = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ class Frontend:
         self.settings = settings
         self.id = f"{role}-{secrets.token_hex(3)}"
         self.origin = origin_of(settings)
-        self.pins = CommitPins(settings)
+        self.pins = HubRevisionPins(settings)
         self.routers: dict[object, int] = {}  # by link: the latest generation that its router has drained for
         self.direct_requests = WeakSet[DirectRequest]()
         self.initial_fingerprint = ""

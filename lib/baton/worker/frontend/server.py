@@ -20,7 +20,6 @@ from baton.telemetry.request_metrics import RequestMetrics
 from baton.telemetry.tracing import tracing
 from baton.utils.errors import BatonError
 from baton.utils.sockets import url_of
-from baton.worker.commit_pins import FILE_LAG_SECONDS, commit_in_file, state_in_file
 from baton.worker.frontend.admin import FrontendAdmin
 from baton.worker.frontend.chat_template import with_template_text
 from baton.worker.frontend.engine_client import EngineClient
@@ -29,6 +28,7 @@ from baton.worker.frontend.health import MAX_CHANGE_SECONDS, HealthMonitor
 from baton.worker.frontend.metrics import WorkerMetrics
 from baton.worker.frontend.routes import pool_routes
 from baton.worker.frontend.sglang.routes import sglang_routes, with_rooms
+from baton.worker.hub_revision_pins import FILE_LAG_SECONDS, commit_in_file, state_in_file
 
 log = logging.getLogger(__name__)
 

@@ -34,7 +34,7 @@ from baton.utils.clock import active_time, active_timeout
 from baton.utils.framing import FrameReader, ProtocolError, frame
 from baton.worker.core.connector import TransferContext
 from baton.worker.tensor_parallel.writer import connect
-from baton_prefill.connector import RoomServerBase
+from baton_prefill.connector import BootstrapServerBase
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +68,7 @@ class _Link:
             self.reading.cancel()
 
 
-class RoomServer(RoomServerBase):
+class BootstrapServer(BootstrapServerBase):
     def __init__(self, context: TransferContext, listener: socket.socket, callbacks: SenderCallbacks) -> None:
         self._context, self._loop = context, context.loop
         sender = KVSender(context.identity, context.pool_pages, self, callbacks, context.on_write)

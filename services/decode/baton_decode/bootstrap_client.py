@@ -37,7 +37,7 @@ _answers = FrameReader[Welcome | Refused](Welcome | Refused, MAX_MESSAGE_BYTES)
 _messages = FrameReader[SenderMessage](SenderMessage, MAX_MESSAGE_BYTES)
 
 
-class RoomClient:
+class BootstrapClient:
     """The engine's thread calls the public methods."""
 
     def __init__(self, context: TransferContext, callbacks: ReceiverCallbacks) -> None:

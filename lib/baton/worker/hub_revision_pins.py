@@ -41,7 +41,7 @@ def commit_in_file(settings: WorkerSettings) -> str | None:
     return state_in_file(settings).commits.get(model_key(origin_of(settings), settings.revision))
 
 
-class CommitPins:
+class HubRevisionPins:
     """Compares what a worker has loaded with the state that it was last given. It has no I/O."""
 
     def __init__(self, settings: WorkerSettings) -> None:
