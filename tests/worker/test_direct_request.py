@@ -10,6 +10,7 @@ from baton.protocol.job import Admitted, Job, Tokens
 from baton.protocol.output_queue import MAX_UNREAD_EVENTS
 from baton.protocol.wire import JobDispatch
 from baton.telemetry.access_log import AccessLogEntry
+from baton.telemetry.request_context import ITLSamples
 from baton.utils.errors import RequestError
 from baton.utils.queue_time import QueueTimeTracker
 from baton.worker.frontend.direct_request import DirectRequest
@@ -19,7 +20,7 @@ class Engine:
     def __init__(self, timeout=None):
         self.job = Job(id="j", fingerprint="f", prompt=[1], max_tokens=9999)
         self.rooms, self.deliver, self.refuses = [], None, False
-        self.request = DirectRequest(JobDispatch(job=self.job, bootstrap_room=7), self._submit, None, [])
+        self.request = DirectRequest(JobDispatch(job=self.job, bootstrap_room=7), self._submit, None, ITLSamples())
         self.outputs = self.request.events(
             QueueTimeTracker(monotonic()), timeout, nullcontext(AccessLogEntry(self.job))
         )
