@@ -80,6 +80,7 @@ def test_lines_that_nobody_reads_are_bounded_and_their_loss_is_counted():
     assert dropped and len(kept) + dropped == 100_000 and kept == sorted(kept)
 
 
+@pytest.mark.slow
 def test_a_pool_serves_while_its_supervisor_is_stopped_and_sigkill_leaves_no_folder(tmp_path, numbered_model):
     (scratch := tmp_path / "scratch").mkdir()
     manifest = write_manifest(tmp_path, numbered_model, prefill={"replicas": 0})

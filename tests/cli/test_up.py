@@ -140,6 +140,7 @@ def test_ctrl_c_while_it_loads_leaves_nothing(tmp_path, numbered_model, processe
         assert not alive(processes) and "Traceback" not in up.log() and "Serving" not in up.log()
 
 
+@pytest.mark.slow
 def test_a_model_that_cannot_load_ends_the_pool_with_its_reason(tmp_path, numbered_model):
     manifest = write_manifest(tmp_path, numbered_model)
     manifest.write_text(

@@ -244,6 +244,7 @@ def test_config_json_cannot_name_code_to_run(gpt2):
     assert start(gpt2).model.vocab_size == 259
 
 
+@pytest.mark.slow
 def test_a_native_worker_never_imports_transformers(tmp_path):
     settings = {"model": str(tiny_checkpoint(tmp_path)), "kv_cache_tokens": 256, "threads": 1}
     program = f"""

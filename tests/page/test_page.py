@@ -82,6 +82,7 @@ def test_a_chat_shows_up_in_the_workers_the_latencies_and_a_timeline(pool, visit
     assert answer == answer_to(pool.router, question)
 
 
+@pytest.mark.slow
 def test_an_answer_outlives_its_decode_worker_and_the_timeline_shows_the_resumption(pool, brake, visit):
     tab, question, earlier = visit(pool.router), "Will you finish?", pool.resumptions()
     with brake.applied(0.3):
@@ -117,6 +118,7 @@ def test_an_answer_outlives_its_decode_worker_and_the_timeline_shows_the_resumpt
         pool.wait_until_ready()
 
 
+@pytest.mark.slow
 def test_by_keyboard_an_answer_is_stopped_and_the_conversation_goes_on_until_it_is_too_long(pool, brake, visit):
     tab = visit(pool.router, expected=["400 (Bad Request)"])
     with brake.applied(0.3):
@@ -261,6 +263,7 @@ def test_a_key_is_asked_for_and_sees_only_its_own_requests(own_router, visit):
     assert not [each.url for each in tab.requests if "key-of" in each.url] and not tab.page.context.cookies()
 
 
+@pytest.mark.slow
 def test_it_says_when_the_router_is_unreachable_and_reconnects(own_router, brake, visit):
     router = own_router()
     tab = visit(router, expected=["net::ERR_", "404 (Not Found)"])

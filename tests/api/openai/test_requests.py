@@ -179,6 +179,7 @@ async def test_bodies(http):
         assert reply.status == 200
 
 
+@pytest.mark.slow
 async def test_no_value_causes_a_server_error(post, backend):
     backend.follows(Admitted(0), Tokens([100], "length"))
     plain = [0, -1, 2**70, 1e308, math.nan, True, "1"]

@@ -129,6 +129,7 @@ def test_successive_draws_are_independent():
     assert_follows((8 * tokens[::2] + tokens[1::2]).tolist(), torch.full((64,), 1 / 64))
 
 
+@pytest.mark.slow
 def test_the_far_tail_of_a_large_vocabulary_gets_its_share():
     logits = torch.zeros(1, 50000)
     logits[0, 0] = math.log(49999)

@@ -36,7 +36,9 @@ cancellations = st.tuples(st.integers(0, 5), st.none() | st.integers(-1, 4))  # 
 actions = st.lists(st.one_of(requests(), requests(), st.just("step"), cancellations), min_size=5, max_size=30)
 
 
-@pytest.mark.parametrize("windows", [(0,), (2,), (0, 1, 3)], ids=["full", "sliding", "hybrid"])
+@pytest.mark.parametrize(
+    "windows", [pytest.param((0,), marks=pytest.mark.slow), (2,), (0, 1, 3)], ids=["full", "sliding", "hybrid"]
+)
 @settings(max_examples=150)
 @given(actions, st.integers(8, 60), st.integers(1, 20), st.booleans(), st.booleans(), st.sampled_from([0, 5]))
 def test_any_mix_of_arrivals_and_cancellations_gives_right_tokens_and_leaks_nothing(

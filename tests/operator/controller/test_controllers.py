@@ -97,6 +97,7 @@ class TestOneOperator:
         assert_held(kubelet, most=1, least=0)
         assert eventually(lambda: namespace.events().count("Complete") == 2) and "RollingOut" in namespace.events()
 
+    @pytest.mark.slow
     def test_edits_and_a_revert_in_the_middle_of_a_rollout_lose_no_worker_and_leave_no_orphan(self, namespace, kubelet):
         first = running_pool(namespace, kubelet, **SIZES)
         kubelet.stops = lambda pod: False  # so the first old workers to drain keep their places
@@ -114,6 +115,7 @@ class TestOneOperator:
         assert namespace.revisions() == [first, first] and kept < serving(namespace, "decode")
         assert_held(kubelet, most=1, least=0)
 
+    @pytest.mark.slow
     def test_with_no_free_resources_the_status_says_so_and_no_surge_gets_through(self, namespace, kubelet):
         running_pool(namespace, kubelet, **SIZES)
         limit_workers(namespace, 5)

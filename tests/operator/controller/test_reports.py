@@ -100,6 +100,7 @@ def test_an_autoscaled_pool_whose_router_will_not_report_says_so_and_keeps_its_s
     assert desired(namespace) == [1, 1]
 
 
+@pytest.mark.slow
 def test_a_pool_of_an_encoder_loses_its_prefill_and_gets_none_in_a_rollout(namespace, start, tmp_path):
     def replicas():
         return {name.split("-")[1]: each["spec"]["replicas"] for name, each in namespace.all("deployments").items()}

@@ -132,6 +132,7 @@ def test_it_outlives_an_api_server_whose_history_is_gone_and_the_loss_of_its_rig
             assert operator.process.poll() is None and requests.get(f"{operator.url}/health").ok
 
 
+@pytest.mark.slow
 def test_a_new_pull_policy_reaches_the_workers(server, namespace):
     def policies():
         return {main_container(each)["imagePullPolicy"] for each in namespace.all("deployments").values()}

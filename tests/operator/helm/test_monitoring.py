@@ -112,6 +112,7 @@ def assert_every_name_exists(watched, query):
     assert series and grouped <= {label for each in series for label in each["metric"]}, query
 
 
+@pytest.mark.slow
 def test_every_query_of_the_dashboard_draws_a_line_for_its_legend(watched):
     def numbers(query):
         return [each for each in watched.query(query) if math.isfinite(float(each["value"][1]))]
@@ -125,6 +126,7 @@ def test_every_query_of_the_dashboard_draws_a_line_for_its_legend(watched):
             assert line["metric"].keys() == set(re.findall(r"{{(\w+)}}", target["legendFormat"]))
 
 
+@pytest.mark.slow
 def test_the_dashboard_offers_the_pool(watched):
     offered = {}
     for variable in (each for each in watched.dashboard["templating"]["list"] if each["type"] == "query"):
@@ -133,6 +135,7 @@ def test_the_dashboard_offers_the_pool(watched):
     assert offered == {"namespace": ["team"], "pool": ["llama"]}
 
 
+@pytest.mark.slow
 def test_every_selector_of_an_alert_matches_and_a_healthy_pool_raises_none(watched):
     for name, rule in watched.rules.items():
         print(name)

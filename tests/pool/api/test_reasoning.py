@@ -60,6 +60,7 @@ def answer(server, path, body):
     return re.sub(r'"(call_)?id": "[^"]*"', "", json.dumps(content)), counts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("template", "parser"), [(ALWAYS_THINKING, "qwen3"), (LLAMA3, "llama3")], ids=["qwen3", "llama3"]
 )

@@ -67,6 +67,7 @@ def test_minilm_equals_the_library_in_every_form(lab):
     assert "Loaded" not in pool.prefill.log() and not pool.prefill.computed() and not pool.decode.pages("free")
 
 
+@pytest.mark.slow
 def test_the_cross_encoder_equals_the_library(lab):
     server, query = lab.server("serve", model=RERANKER), "Why is the sky blue?"
     documents = [*TEXTS, "", "Air scatters blue light more than red light."]

@@ -12,6 +12,7 @@ from tests.support.handover import LONG_PAGES, POOL_TOKENS, SlowHandover
 from tests.support.pool import eventually, freeze, prompt
 
 
+@pytest.mark.slow
 def test_clients_that_leave_at_any_moment_leave_nothing_behind(lab, transport):
     brake = lab.brake()
     brake.apply(0.002)

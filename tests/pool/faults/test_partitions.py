@@ -16,6 +16,7 @@ def network(lab):  # after `lab`, so that Reference lives outside it
         yield network
 
 
+@pytest.mark.slow
 def test_streams_finish_when_a_partition_of_two_workers_heals(network, lab, transport):
     pool = SpreadPool(network, lab, transport)
     with pool.cut_in_mid_transfer("everything") as (call, heal):

@@ -221,6 +221,7 @@ def test_an_answer_that_outgrows_the_pool_ends_with_length(pool, numbered_model)
     pool.wait_until_clean()
 
 
+@pytest.mark.slow
 def test_many_times_the_capacity_is_served_in_turn(pool, numbered_model):
     prompts = [[3 + index, *PROMPT * 3] for index in range(40)]
     assert pool.router.complete_together(prompts, 4) == [

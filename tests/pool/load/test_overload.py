@@ -16,6 +16,7 @@ from tests.support.pool import eventually, prompt
 DEADLINE, MARGIN = 3, 5  # seconds
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bottleneck", ["decode", "prefill"])
 def test_ten_times_the_capacity_is_served_or_refused_by_its_deadline(lab, transport, bottleneck):
     brake = lab.brake()
@@ -100,6 +101,7 @@ def stall_two_readers(lab, server, is_idle):
     endless.connection.close()
 
 
+@pytest.mark.slow
 def test_readers_that_stop_hold_no_pages_and_little_memory_and_may_read_on(lab, transport):
     pool = lab.pool(transport)
 

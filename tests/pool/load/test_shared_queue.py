@@ -122,6 +122,7 @@ def test_in_every_dialect_a_client_that_left_gets_the_rest_of_the_same_answer(st
     assert it.total("taken_over_total") == len(bodies)
 
 
+@pytest.mark.slow
 def test_a_job_stays_in_the_queue_until_there_is_capacity_keeps_its_place_and_expires(lab, start):
     it = start(router={"queue_timeout_seconds": 6}, decode={"kv_cache_tokens": 1024})
     decode, waiting = it.pool.decode, lambda: it.redis.client.xlen("baton:default:queue:1") - 1

@@ -58,8 +58,11 @@ def pages(tokens):
     return -(-tokens // PAGE)
 
 
+SLOW_LENGTHS = [pytest.param(each, marks=pytest.mark.slow) for each in (CHUNK - 1, CHUNK, CHUNK + 1, 2 * CHUNK + 7)]
+
+
 # Prefill computes all tokens but the last, so its own boundaries lie one further on.
-@pytest.mark.parametrize("length", [1, 2, *range(PAGE - 1, PAGE + 3), *range(CHUNK - 1, CHUNK + 3), 2 * CHUNK + 7])
+@pytest.mark.parametrize("length", [1, 2, *range(PAGE - 1, PAGE + 3), CHUNK + 2, *SLOW_LENGTHS])
 def test_a_cold_prompt_crosses_whole_and_decode_computes_one_token_of_it(pool, smollm, prompt, length):
     tokens = prompt(length, variant=length)
     outcome = measured(pool, lambda: pool.router.complete(tokens, 6))

@@ -135,6 +135,7 @@ def test_a_burst_goes_where_its_prefix_is_being_prefilled():
     assert not any(worker.prefill_tokens or worker.expected_hit_tokens for worker in router.workers.values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [4, 100])
 def test_a_hot_prefix_overloads_no_worker(workers):
     router = CachingRouter(*(f"{role}{number}" for role in "pd" for number in range(workers)), always=True)

@@ -195,6 +195,7 @@ def test_the_cache_serves_without_the_hub(hub, fetch):
     assert f"Cannot download {MODEL} from the hub" in refusal(fetch(revision="other"))
 
 
+@pytest.mark.slow
 def test_a_revision_moves_only_once_its_new_snapshot_is_complete(hub, fetch):
     old = folder_of(fetch())
     commit = hub.publish(model_files(value=2.0))
