@@ -71,7 +71,7 @@ def markdown(rows: list[list[str]]) -> str:
 
 def peer_median(peer: Samples, workload: str, figure: str) -> float | None:
     """Our `auto batch` is their `batch`."""
-    found = peer.get((workload.rpartition(" ")[2], figure))
+    found = peer.get((re.sub("^(auto|always) ", "", workload), figure))
     return median(found) if found else None
 
 

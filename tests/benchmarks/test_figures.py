@@ -41,6 +41,8 @@ def test_ratio_is_to_the_best_peer_of_each_figure(tmp_path):
         ("single", "ttft_ms"): [500],
         ("mixed", "stall_ms"): [50],
         ("batch", "out_tok_s"): [7],
+        ("always single", "ttft_ms"): [200],
+        ("beside a single", "ttft_ms"): [200],
     }
     header, _, *rows = table("Baton", ours, read_peers(tmp_path / "peers")).splitlines()
     assert [[cell.strip() for cell in row.split("|")[1:-1]] for row in (header, *rows)] == [
@@ -49,6 +51,8 @@ def test_ratio_is_to_the_best_peer_of_each_figure(tmp_path):
         ["single", "TTFT, ms", "500.0", "", "800.0", "400.0", "1.25 (lower is better)"],
         ["mixed", "stall, ms", "50.0", "", "", "200.0", "0.25 (lower is better)"],
         ["batch", "output, tok/s", "7.00", "", "", "", ""],
+        ["always single", "TTFT, ms", "200.0", "", "800.0", "400.0", "0.50 (lower is better)"],
+        ["beside a single", "TTFT, ms", "200.0", "", "", "", ""],
     ]
 
 
