@@ -58,7 +58,7 @@ def test_a_chat_shows_up_in_the_workers_the_latencies_and_a_timeline(pool, visit
     assert tab.page.locator("#served").text_content() == MODEL
     assert tab.page.locator("main img, main script, header b").count() == 0
     expect(turn.locator(".note")).to_have_text(f"{answer.count(TAG)} tokens, cut off because the context is full")
-    expect(tab.fact("answer")).to_have_text(f"{answer.count(TAG)} tokens")
+    expect(tab.fact("output")).to_have_text(f"{answer.count(TAG)} tokens")
 
     pool.wait_until_clean()
     prefill = eventually(lambda: (it := pool.workers()["prefill"])["transfer_path"] and not it["pages_in_use"] and it)
@@ -107,8 +107,8 @@ def test_an_answer_outlives_its_decode_worker_and_the_timeline_shows_the_resumpt
         expect(tab.listed.first).to_contain_text("1 resumption")
         spans = json.loads(fetch(f"{pool.router.url}/status/timeline?id={tab.request_id()}")[1])["spans"]
         first, second = (span for span in spans if span["kind"] == "decode")
-        assert seconds_in(tab.fact("longest gap"))[0] >= 0.99 * (second["start"] - first["end"])
-        phases, whole = seconds_in(tab.timeline.locator("#phases b")), seconds_in(tab.fact("in all"))
+        assert seconds_in(tab.fact("longest ITL"))[0] >= 0.99 * (second["start"] - first["end"])
+        phases, whole = seconds_in(tab.timeline.locator("#phases b")), seconds_in(tab.fact("total"))
         assert [sum(phases)] == pytest.approx(whole, rel=0.01)  # each has three digits
         expect(tab.workers.filter(has_text=victim.url.removeprefix("http://"))).to_contain_text("Not connected")
         assert turn.locator(".answer").text_content() == answer_to(pool.router, question)
@@ -343,7 +343,7 @@ def test_a_pool_that_only_embeds_shows_a_vector(lab, visit, tmp_path):
     expect(tab.fact("prompt")).to_have_text("7 tokens")
     expect(tab.page.get_by_role("region", name="Time to a result")).to_contain_text("2 requests")
     expect(tab.page.get_by_role("region", name="Inter-token latency")).to_be_hidden()
-    expect(tab.timeline.locator("dt")).to_have_text(["outcome", "prompt", "in all"])
+    expect(tab.timeline.locator("dt")).to_have_text(["outcome", "prompt", "total"])
     expect(tab.listed.first).to_contain_text(re.compile("7 in(?!,)"))
 
 

@@ -15,7 +15,7 @@ const NAMES = {
     `Sending ${layers > 1 ? `layers ${layer} to ${layer + layers - 1}` : `layer ${layer}`}`,
   handover: () => "Waiting for prefill's KV",
   decode: () => "Decoding",
-  stall: () => "The longest gap between tokens",
+  stall: () => "The longest inter-token latency",
   retracted: () => "Retracted for lack of pages",
   interrupted: () => "Interrupted",
 };

@@ -9,7 +9,7 @@ export function showLatency({ step_seconds: step, first_token: first, inter_toke
   setText(byId("first-title"), tokens ? "Time to first token" : "Time to a result");
   update(byId("first-token"), tile(tokens ? first : result, step, "request", others));
   byId("inter-token").parentElement.hidden = !generates;
-  update(byId("inter-token"), tile(inter, step, "gap"));
+  update(byId("inter-token"), tile(inter, step, "sample"));
 }
 
 function tile({ overall, series }, step, noun, others = "") {

@@ -48,7 +48,7 @@ function turns(spans) {
 }
 
 /** The longest ITL, within an attempt or across a resumption. */
-export function longestGap({ attempts, spans }) {
+export function longestItl({ attempts, spans }) {
   const gaps = spans.filter((span) => span.kind === "stall").map((span) => span.end - span.start);
   const runs = Map.groupBy(
     spans.filter((span) => span.kind === "decode"),

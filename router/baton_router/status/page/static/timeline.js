@@ -4,7 +4,7 @@ import { byId, h, percent, setText, update } from "./dom.js";
 import { counted, duration } from "./format.js";
 import { Scale, lane, nameOf } from "./gantt.js";
 import { isLayerSpan, layerChart } from "./layers.js";
-import { PHASES, interruptions, longestGap, phases } from "./phases.js";
+import { PHASES, interruptions, longestItl, phases } from "./phases.js";
 
 const CAUSES = {
   lost: (worker = "a worker") => `${worker} was lost`,
@@ -13,7 +13,7 @@ const CAUSES = {
   refused: (worker = "a worker") => `${worker} handed it back`,
   slow_reader: () => "its client read too slowly",
 };
-const MARKS = { handover: "Decode holds pages for the KV", stall: "A worker's longest gap" }; // that are not phases
+const MARKS = { handover: "Decode holds pages for the KV", stall: "A worker's longest ITL" }; // that are not phases
 const TONES = { stop: "good", length: "good", closed: "idle" };
 
 const [attemptSelect, spanList] = ["attempt", "spans"].map(byId);
@@ -56,16 +56,16 @@ function facts(timeline) {
   const fact = (name, value) => h("div", {}, h("dt", {}, name), h("dd", {}, value));
   const refused = request.status && !request.prompt_tokens;
   const ofAnswer = [
-    fact("answer", counted(request.output_tokens, "token")),
-    fact("first token", duration(request.first_token)),
-    fact("longest gap", duration(longestGap(timeline))),
+    fact("output", counted(request.output_tokens, "token")),
+    fact("TTFT", duration(request.first_token)),
+    fact("longest ITL", duration(longestItl(timeline))),
   ];
   return [
     fact("outcome", outcome(request)),
     ...(refused ? [] : [fact("prompt", counted(request.prompt_tokens, "token"))]),
     ...cacheHits(timeline).map(([role, tokens]) => fact(`cached on ${role}`, tokens)),
     ...(refused || !request.generates ? [] : ofAnswer),
-    fact("in all", duration(request.seconds)),
+    fact("total", duration(request.seconds)),
   ];
 }
 
