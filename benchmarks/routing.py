@@ -69,7 +69,7 @@ def prompts_of(requests: list[traces.TraceRequest]) -> list[traces.TraceRequest]
     ]
 
 
-def _names(prompt: traces.TraceRequest) -> list[bytes]:
+def _block_hashes(prompt: traces.TraceRequest) -> list[bytes]:
     """Each token is its block's id."""
     tokens = [token for block in prompt.blocks for token in [block] * traces.BLOCK_TOKENS]
     return hash_blocks(ROOT, tokens[: prompt.tokens_in], PAGE_SIZE)
@@ -79,12 +79,12 @@ def one_cache(prompts: list[traces.TraceRequest], pages: int) -> float:
     """The hit rate of one cache, if each prompt were prefilled as soon as it arrived."""
     pool, hits = PagePool(pages), 0
     for prompt in prompts:
-        names = _names(prompt)
-        lease = pool.allocate(names[: (prompt.tokens_in - 1) // PAGE_SIZE], -(-prompt.tokens_in // PAGE_SIZE))
-        assert lease
-        hits += lease.published * PAGE_SIZE
-        pool.publish(lease, names)
-        pool.release(lease)
+        hashes = _block_hashes(prompt)
+        table = pool.allocate(hashes[: (prompt.tokens_in - 1) // PAGE_SIZE], -(-prompt.tokens_in // PAGE_SIZE))
+        assert table
+        hits += table.published * PAGE_SIZE
+        pool.publish(table, hashes)
+        pool.release(table)
     return hits / sum(prompt.tokens_in for prompt in prompts)
 
 
@@ -101,27 +101,29 @@ class _RoundRobin(PairSelector):
         return choose_pair(map(CandidateWorker, workers), self._policy.needs_prefill(request.job))
 
 
-def simulate(prompts: list[traces.TraceRequest], role: Role, pages: int, in_turn: bool) -> tuple[float, list[float]]:
+def simulate(
+    prompts: list[traces.TraceRequest], role: Role, pages: int, round_robin: bool
+) -> tuple[float, list[float]]:
     """The hit rate and the TTFTs. Prefill workers hand over to one decode worker with no limit or cache."""
     tune_gc(ENGINE_GC_THRESHOLD)
-    reader = structs.replace(WORKER, kv_tokens=pages * PAGE_SIZE)
+    worker = structs.replace(WORKER, kv_tokens=pages * PAGE_SIZE)
     profile = Profile(
-        version=PROFILE_VERSION, settings={}, prefill=reader, decode=WORKER if role == "prefill" else reader
+        version=PROFILE_VERSION, settings={}, prefill=worker, decode=WORKER if role == "prefill" else worker
     )
     engine = {"prefixCache": False, "maxRequests": 4096} if role == "prefill" else {}
     spec = {"model": {"source": "assumed"}, "decode": {"engine": engine}, "routing": {"queueTimeoutSeconds": 86400}}
     layout = PoolLayout(WORKERS, 1, "always") if role == "prefill" else PoolLayout(0, WORKERS)
     replay = Replay(PoolSpec.model_validate(spec), profile, layout, prompts)
-    if in_turn:
+    if round_robin:
         dispatcher = replay.cluster.router.dispatcher
         dispatcher.selector = _RoundRobin(dispatcher.registry, role)
-    first_tokens = [each.ttft for each in replay.run()]
+    ttfts = [each.ttft for each in replay.run()]
     computed = sum(each.load.prompt_tokens_computed for each in replay.cluster.workers.values())
-    return 1 - computed / sum(prompt.tokens_in for prompt in prompts), first_tokens
+    return 1 - computed / sum(prompt.tokens_in for prompt in prompts), ttfts
 
 
 def hit_rates(prompts: list[traces.TraceRequest]) -> list[list[str]]:
-    pages = int(SHARE * len({name for prompt in prompts for name in _names(prompt)}))
+    pages = int(SHARE * len({each for prompt in prompts for each in _block_hashes(prompt)}))
     if pages * PAGE_SIZE <= max(prompt.tokens_in for prompt in prompts):
         raise BatonError("The trace is too short: its longest prompt would not fit in a worker")
     if not (ideal := one_cache(prompts, WORKERS * pages)):
@@ -130,12 +132,12 @@ def hit_rates(prompts: list[traces.TraceRequest]) -> list[list[str]]:
     rows.append(["one cache", "", f"{ideal:.1%}", *[""] * 5])
     cases = list(itertools.product(ROLES, (False, True)))
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as processes:
-        runs = [processes.submit(simulate, prompts, role, pages, blind) for role, blind in cases]
-    for (role, blind), run in zip(cases, runs, strict=True):
-        rate, first_tokens = run.result()
-        cuts = statistics.quantiles(first_tokens, n=100)
-        times = [cuts[49], statistics.mean(first_tokens), cuts[89], cuts[98]]
-        names = ["prefill" if role == "prefill" else "colocated", "round-robin" if blind else "Baton"]
+        runs = [processes.submit(simulate, prompts, role, pages, round_robin) for role, round_robin in cases]
+    for (role, round_robin), run in zip(cases, runs, strict=True):
+        rate, ttfts = run.result()
+        cuts = statistics.quantiles(ttfts, n=100)
+        times = [cuts[49], statistics.mean(ttfts), cuts[89], cuts[98]]
+        names = ["prefill" if role == "prefill" else "colocated", "round-robin" if round_robin else "Baton"]
         rows.append([*names, f"{rate:.1%}", f"{rate / ideal:.1%}", *(f"{each:.2f}" for each in times)])
     return rows
 

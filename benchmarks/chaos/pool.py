@@ -207,10 +207,10 @@ async def running(run: Run, log: TextIO) -> AsyncIterator[Pool]:
         pool = Pool(run, log, lambda: [held.enter_context(_reserve_port()).getsockname()[1] for _ in range(2)])
         try:
             async with asyncio.TaskGroup() as group, connect(pool.router.url, MODEL_NAME) as pool.client:
-                keepers = [group.create_task(pool.keep(server)) for server in pool.servers]
+                supervisors = [group.create_task(pool.keep(server)) for server in pool.servers]
                 await pool.until_all_ready()
                 yield pool
-                for keeper in keepers:
-                    keeper.cancel()
+                for supervisor in supervisors:
+                    supervisor.cancel()
         except* BatonError as errors:
             raise BatonError(f"{errors.exceptions[0]}. The servers' log is {log.name}") from None

@@ -39,7 +39,7 @@ _SPEC = KVCacheSpec(layers=1, kv_heads=1, head_size=64, page_size=PAGE_SIZE, dty
 class Case:
     running: int = 256
     tokens_in: int = 512
-    prefixes: int = 256  # of 512 tokens, that the pool has room to cache beside the running requests
+    prefixes: int = 256  # of 512 tokens, that the pool can cache beside the running requests
     waiting: int = 0
     fragmented: bool = False  # pages are evicted in no order
     sampling: SamplingParams | None = None  # If set, the real sampler runs too, and counts as part of the step.
