@@ -174,7 +174,7 @@ class Job(Struct, kw_only=True):
 
 
 class Admitted(Struct, tag=True):
-    """The job has been given its KV pages. This event comes once, before any token."""
+    """The job has been given its KV pages. It comes once, before any token. If timed, it may follow the CloseCall."""
 
     cached_tokens: int  # found in this worker's own prefix cache
 

@@ -91,7 +91,7 @@ class EngineClient:
 
     @contextmanager
     def submit(self, dispatch: JobDispatch, deliver: Deliver, worker: str) -> Iterator[None]:
-        """Leaving the block cancels the job, if it has not ended. Only StageTimings events may follow."""
+        """Leaving the block cancels a job that has not ended. A timed job may still get Admitted and StageTimings."""
         job_id, weight = dispatch.job.id, dispatch.job.worker_weight
         if job_id in self._streams:
             raise RequestError("invalid_request", "A job with this id is already running.", "id")
@@ -168,6 +168,8 @@ class EngineClient:
                 self._observe(job_id, event)
             if deliver := self._streams.get(job_id):
                 deliver(event)
+            elif isinstance(event, Admitted) and (deliver := self._timed_streams.get(job_id)):
+                deliver(event)  # A short prompt's KV can reach decode, and the router close the job, before this.
 
     def _span_of(self, job: Job, worker: str, now: float) -> JobSpan | None:
         """A worker never starts a trace for a router's job, since the router has made the sampling decision."""
