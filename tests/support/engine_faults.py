@@ -1,4 +1,4 @@
-"""Faults that a test plants in a forked worker's engine. Each is a Server's `prepare`."""
+"""Faults that a test plants in a forked server. Each is a Server's `prepare`."""
 
 import os
 import signal
@@ -83,6 +83,13 @@ def loading_pays():
     create = Tier.__init__
     Tier.__init__ = lambda self, name, bytes_per_second: create(self, name, 1000 * bytes_per_second)
     Tier.measured = lambda *_: None
+
+
+def never_prefill_locally():
+    """For a router. Even under `disaggregate: always`, measured speeds decide where a resumed stream is prefilled."""
+    from baton_router.policy import disaggregation
+
+    disaggregation._max_local_tokens = lambda *_: 0
 
 
 def together(*faults):

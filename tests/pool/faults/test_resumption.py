@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import pytest
 
 from tests.support.calls import Call
+from tests.support.engine_faults import never_prefill_locally
 from tests.support.pool import eventually, prompt
 
 LENGTH = 40
@@ -59,7 +60,7 @@ def test_every_kind_of_request_survives_a_kill_after_any_token(lab, transport, s
     cases = [*plain_cases(prompts), *stop_cases(prompts, lab.reference), *character_cases(prompts, lab.reference)]
     tap = lab.tap()
     tap.limits = {case.prompt: case.cut for case in cases}
-    pool = lab.pool(transport, decode=[{}, {}], detour=tap.detour)
+    pool = lab.pool(transport, decode=[{}, {}], detour=tap.detour, router={"prepare": never_prefill_locally})
     victim, spare = pool.decodes
     spare.stop()
     pool.wait_until_ready()

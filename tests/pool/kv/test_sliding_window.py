@@ -93,10 +93,12 @@ def test_warm_prompts_compute_and_move_only_what_each_group_lacks(lab, checkpoin
 @pytest.mark.parametrize("prefix_cache", [True, pytest.param(False, marks=slow)])
 def test_forks_and_draft_tokens_under_retraction(lab, checkpoint, prefix_cache):
     model, expected = checkpoint("gemma")
-    decode = {"kv_cache_tokens": 512, "speculative_tokens": 3}
+    decode = {"kv_cache_tokens": 512, "speculative_tokens": 3, "prepare": (brake := lab.brake())}
     pool = lab.pool(model=model, max_batch_tokens=64, prefix_cache=prefix_cache, decode=decode)
     prompts = [prompt(length, length) for length in (200, 290)]
-    answers = [in_thread(functools.partial(pool.router.request, n=2), each, 500) for each in prompts]
+    with brake.applied():  # until both have arrived, so that they overlap
+        answers = [in_thread(functools.partial(pool.router.request, n=2), each, 500) for each in prompts]
+        eventually(lambda: pool.decode.jobs() >= 3)
     for tokens, answer in zip(prompts, answers, strict=True):
         assert [tokens_in(choice.text) for choice in answer.result().choices] == [expected(tokens, 500)] * 2
     load = pool.decode.status().load

@@ -5,6 +5,7 @@ import pytest
 from tests.pool.models.test_ranks import numbered, sized
 from tests.support.calls import Call
 from tests.support.checkpoints import DEEPSEEK_V3, GEMMA3, reference_tokens, tiny_checkpoint
+from tests.support.engine_faults import never_prefill_locally
 from tests.support.pool import eventually, prompt
 
 slow = pytest.mark.slow
@@ -22,8 +23,8 @@ def folders(tmp_path_factory):
 @slow
 @pytest.mark.parametrize("name", MODELS)
 def test_cold_warm_and_under_retraction(lab, folders, name):
-    source, model = folders[name]
-    pool = lab.pool(model=model, max_batch_tokens=64, decode={"kv_cache_tokens": 512})
+    (source, model), brake = folders[name], lab.brake()
+    pool = lab.pool(model=model, max_batch_tokens=64, decode={"kv_cache_tokens": 512, "prepare": brake})
     first = prompt(150, 0)
     assert pool.router.complete(first, 12) == reference_tokens(source, first, 12)
     assert pool.moved_bytes() > 0 and pool.decode.computed() == 1
@@ -33,7 +34,10 @@ def test_cold_warm_and_under_retraction(lab, folders, name):
     assert pool.prefill.computed() - computed == len(longer) - 1 - 144
 
     prompts = [prompt(20, seed) for seed in range(2, 9)]
-    assert pool.router.complete_together(prompts, 400) == [reference_tokens(source, each, 400) for each in prompts]
+    with brake.applied():  # until all have arrived. The cache cannot hold four of them to their ends.
+        calls = [Call(pool.router, each, 490) for each in prompts]
+        eventually(lambda: pool.decode.jobs() == len(calls))
+    assert [call.tokens() for call in calls] == [reference_tokens(source, each, 490) for each in prompts]
     assert pool.decode.status().load.retractions > 0
     pool.wait_until_clean()
 
@@ -60,7 +64,7 @@ def test_unequal_ranks_pair(lab, folders, name, prefill, decode, transport):
 def test_streams_survive_a_kill(lab, folders, name):
     (source, model), tap = folders[name], lab.tap()
     tap.limits = {tuple(prompt(70, cut)): cut for cut in (1, 21, 59)}
-    pool = lab.pool(model=model, detour=tap.detour)
+    pool = lab.pool(model=model, detour=tap.detour, router={"prepare": never_prefill_locally})
     calls = {tokens: Call(pool.router, tokens, 60) for tokens in tap.limits}
     eventually(lambda: all(tap.withheld[tokens] for tokens in calls))
     assert pool.moved_bytes() > 0
@@ -69,5 +73,5 @@ def test_streams_survive_a_kill(lab, folders, name):
     for tokens, call in calls.items():
         assert call.tokens() == reference_tokens(source, tokens, 60)
         assert len(tap.attempts[tokens][-1].choices[0]) == tap.limits[tokens]
-    assert pool.resumptions() == {"lost": len(calls)}
+    assert pool.resumptions() == {"lost": len(calls)} and pool.moved_bytes() > 0
     pool.wait_until_clean()

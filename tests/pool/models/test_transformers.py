@@ -11,6 +11,7 @@ from tokenizers import Tokenizer
 from tests.pool.operations.test_admin import admin, update
 from tests.support.calls import Call
 from tests.support.checkpoints import reference_model, reference_tokens
+from tests.support.engine_faults import never_prefill_locally
 from tests.support.model_types import assert_handover_matches, random_checkpoint
 from tests.support.pool import eventually, fetch, prompt, with_numbered_tokens
 from tests.support.up import baton_up
@@ -40,7 +41,8 @@ def test_trained_gpt2_cold_warm_and_after_a_kill(lab, gpt2, tmp_path_factory):
     cold, warm, killed = story[:34], story[:45], story[3:]
     tap.limits = {tuple(killed): 7}
     model = with_numbered_tokens(gpt2, tmp_path_factory.mktemp("model"))
-    pool = lab.pool(model=model, detour=tap.detour, kv_cache_tokens=1024, max_batch_tokens=24)
+    router = {"prepare": never_prefill_locally}
+    pool = lab.pool(model=model, detour=tap.detour, router=router, kv_cache_tokens=1024, max_batch_tokens=24)
     assert all("implementation transformers" in worker.log() for worker in (pool.prefill, pool.decode))
 
     assert pool.router.complete(cold, 16) == reference_tokens(gpt2, cold, 16)
