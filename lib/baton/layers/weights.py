@@ -17,6 +17,7 @@ from baton.quantization.stored_tensors import FLOAT_DTYPES, read_tensor, require
 from baton.quantization.unquantized import UnquantizedWeight
 from baton.store.weights.checkpoint import Checkpoint, StoredTensor
 from baton.utils.errors import BatonError
+from baton.utils.gc_tuning import trim_heap
 
 WeightReaders = dict[str, tuple[tuple[int, ...], Callable[[int], Tensor]]]
 """By a tensor's name in the checkpoint: the shape of this rank's shard, and how to get its first rows from memory."""
@@ -83,6 +84,7 @@ class WeightLoader:
     def load(self, model: Module) -> WeightReaders:
         for module in model.modules():
             module.load(self)
+            trim_heap()  # Otherwise malloc keeps the freed read buffers that lie between long-lived objects.
         return self.readers
 
     def tensor(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
