@@ -298,3 +298,13 @@ def test_a_backlog_of_prompts_does_not_hold_up_one_that_a_peer_computes():
     _, local, remote = (bench.add([token] * 20, 1, remote=token == 2) for token in range(3))
     bench.step()
     assert (local.admissions, remote.admissions) == (0, 1)
+
+
+def test_a_step_that_runs_ahead_of_a_load_takes_no_draft_tokens():
+    bench, prompt = Bench(drafts=3), [1, 2, 3] * 3 + [1]
+    sequence = bench.add(prompt, 8)
+    assert list(bench.scheduler.admit()) == [sequence] and sequence.draft_tokens()
+    bench.scheduler.begin_load(sequence, 8)
+    bench.scheduler.run_ahead(sequence, 8)
+    (segment,) = bench.scheduler.plan().segments
+    assert (segment.start, segment.tokens, segment.samples, segment.drafts) == (8, prompt[8:9], False, 0)

@@ -97,6 +97,8 @@ class Sequence:
 
     def draft_tokens(self) -> list[int]:
         """Propose the next tokens, from prompt lookup or a grammar's jump. The answer's last token needs no draft."""
+        if self.loading:  # Its step stops before its last token, so the drafts would follow the wrong one.
+            return []
         drafts = self.lookup.propose(self.tokens) if self.lookup else self.matcher.jump() if self.matcher else []
         return drafts and drafts[: max(0, self.max_length - len(self.tokens) - 1)]
 
