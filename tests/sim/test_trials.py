@@ -58,6 +58,15 @@ def test_a_prefill_worker_that_restarts_unnoticed_with_its_first_weights_fails_n
     assert tally["requests: finished"] and not tally["requests: transfer_failed"]
 
 
+def test_a_worker_with_too_few_pages_for_a_requests_forks_refuses_it_before_the_handover():
+    """Its model has only sliding layers. A refusal after each handover would restart the time-out without end."""
+    trace = []
+    tally = run_trial(89564, trace.append)
+    refusals = [line for line in trace if "a quarantine leaves" in line]
+    assert refusals, "the seed no longer leads to the refusal"
+    assert tally["requests: unavailable"] and not any("KVTransferred" in line for line in refusals)
+
+
 def test_a_seed_replays_event_for_event_in_any_process():
     def replay(seed, hash_seed):
         command = [sys.executable, "-m", "benchmarks.simulation", "--replay", str(seed)]

@@ -411,8 +411,9 @@ class Scheduler:
                         break
                 elif sequence in held_back or any(gate.holds_back(sequence) for gate in gates):
                     held_back.add(sequence)
-                elif (pages := self.pool.pages_needed(self._length(sequence), 0, sequence.remote)) > self.pool.usable:
-                    # A quarantine may never end, and another worker may have enough pages.
+                elif (pages := self.pool.pages_needed(self._length(sequence))) > self.pool.usable:
+                    # A quarantine may never end, and another worker may have enough pages. A remote sequence counts
+                    # as a local one, which may need more: its forks are local, and so is it after a retraction.
                     usable = self.pool.usable
                     message = f"The request needs {pages} KV pages, and a quarantine leaves this worker {usable}."
                     self.fail(sequence, Failed("unavailable", message))
