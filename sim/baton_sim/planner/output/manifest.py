@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from copy import copy
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import yaml
 
@@ -104,8 +104,12 @@ def _with_comments(text: str, comments: list[_Comment]) -> str:
     (document,) = yaml.compose_all(text, yaml.SafeLoader)
     line_of = {path: mark.line for path, mark in _entries(document, (), set())}
     # A line that ends or begins inside a quoted or plain scalar can take no comment.
-    scalars = [each for each in yaml.scan(text) if isinstance(each, yaml.ScalarToken) and each.style not in ("|", ">")]
-    unfinished = {line for each in scalars for line in range(each.start_mark.line, each.end_mark.line)}
+    unfinished = {
+        line
+        for token, start, end in _tokens(text)
+        if isinstance(token, yaml.ScalarToken) and token.style not in ("|", ">")
+        for line in range(start.line, end.line)
+    }
     above, beside = defaultdict[int, list[str]](list), dict[int, str]()
     for comment in comments:
         path = comment.path
@@ -129,12 +133,18 @@ def _with_comments(text: str, comments: list[_Comment]) -> str:
 def _matches(text: str) -> Iterator[re.Match[str]]:
     """Comments lie between tokens, or after the indicator that begins a block scalar."""
     position = 0
-    for token in yaml.scan(text):
-        yield from _COMMENT.finditer(text, position, token.start_mark.index)
+    for token, start, end in _tokens(text):
+        yield from _COMMENT.finditer(text, position, start.index)
         if isinstance(token, yaml.ScalarToken) and token.style in ("|", ">"):
-            header = _LINE.match(text, token.start_mark.index)
-            yield from _COMMENT.finditer(text, token.start_mark.index, header.end() if header else len(text))
-        position = max(position, token.end_mark.index)
+            header = _LINE.match(text, start.index)
+            yield from _COMMENT.finditer(text, start.index, header.end() if header else len(text))
+        position = max(position, end.index)
+
+
+def _tokens(text: str) -> Iterator[tuple[yaml.Token, yaml.Mark, yaml.Mark]]:
+    """Each token with its start and end. The scanner sets both, though PyYAML's type stubs make them optional."""
+    for token in yaml.scan(text, yaml.SafeLoader):
+        yield token, cast(yaml.Mark, token.start_mark), cast(yaml.Mark, token.end_mark)
 
 
 def _entries(node: yaml.Node, path: _Path, seen: set[int]) -> Iterator[tuple[_Path, yaml.Mark]]:
