@@ -34,3 +34,15 @@ async def test_a_timed_job_reports_its_admission_even_if_it_was_closed_first(num
         relay.cancel()
     finally:
         client.stop()
+
+
+@pytest.mark.slow
+async def test_the_load_is_known_by_the_time_the_engine_is_ready(numbered_model):
+    """Without a step cost, a router would send even the shortest prompt to a prefill worker."""
+    client = EngineClient("baton_decode", WorkerSettings.load(model=str(numbered_model)))
+    try:
+        await client.start()
+        assert client.load.step_cost.token_seconds > 0
+        assert client.load.pages.total > 0
+    finally:
+        client.stop()

@@ -42,6 +42,7 @@ def run_engine(make_connector: ConnectorFactory, role: Role) -> NoReturn:
             channel.exit_with(error)
         loaded.set_result(worker)
         channel.send(DownloadStatus(False))
+        worker.engine.publish()  # A router needs the step cost as soon as the worker is ready.
         channel.send(worker.started)
         tune_gc(ENGINE_GC_THRESHOLD)
         worker.finish_startup()
