@@ -1,11 +1,23 @@
 """Conversions to and from FP8 (E4M3), which weights, activations and KV share."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
 BLOCK = 128  # inputs that share a scale
+
+
+@dataclass(frozen=True)
+class Fp8Matrix:
+    values: Tensor  # [outputs, inputs]
+    scales: Tensor  # float32 [outputs, 1 or blocks], whichever way the checkpoint shares them between outputs
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.values.shape
 
 
 def quantize(x: Tensor, scale: Tensor | float, dtype: torch.dtype = FP8) -> Tensor:

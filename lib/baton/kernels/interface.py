@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from baton.kernels.metadata import AttentionMetadata
+from baton.kernels.quantized import QuantizedMatrix
 from baton.protocol.kv_cache_spec import UNSCALED, KVScales
 
 MAX_CUDA_GRAPH_BATCH = 256
@@ -150,6 +151,14 @@ class SupportsFp8(Protocol):
         self, values: Tensor, scales: Tensor, bias: Tensor | None, activation: Activation | None
     ) -> LinearKernel | None:
         """Like `linear`, for a weight as `fp8.dequantize` takes it. None if this shape has no kernel here."""
+
+
+@runtime_checkable
+class SupportsQuantized(Protocol):
+    def quantized_linear(
+        self, weight: QuantizedMatrix, bias: Tensor | None, activation: Activation | None
+    ) -> LinearKernel | None:
+        """Like `linear`. The activations are not quantized. None if this weight has no kernel here."""
 
 
 @runtime_checkable

@@ -1,8 +1,10 @@
 """Matches a model's declared weights against a checkpoint, and loads them one at a time."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -64,12 +66,12 @@ class CheckpointWeights:
 
     def memory_bytes(self, dtype: torch.dtype, without: str = "") -> int:
         """What this rank's shards take once loaded. `without` names a matrix that is tied to another."""
-        matrices = {f"{each.name}.weight": each for each in self._matrices}
-        plain = sum(math.prod(shape) for name, shape in self._shapes.items() if name not in matrices)
+        held = [each for each in self._matrices if each.name != without]
+        sharded = {f"{each.name}.{ending}" for each in self._matrices for ending in ("weight", "bias")}
+        plain = sum(math.prod(shape) for name, shape in self._shapes.items() if name not in sharded)
+        plain += sum(each.shard_shape[0] for each in held if f"{each.name}.bias" in self._shapes)
         return plain * dtype.itemsize + sum(
-            int(math.prod(each.shard_shape) * self.formats[each.name].bytes_per_value(dtype))
-            for each in matrices.values()
-            if each.name != without
+            int(math.prod(each.shard_shape) * self.formats[each.name].bytes_per_value(dtype)) for each in held
         )
 
 
@@ -80,6 +82,7 @@ class WeightLoader:
         self.kernels, self.dtype, self.context_tokens = kernels, dtype, context_tokens
         self.tensors, self._formats = weights.tensors, weights.formats
         self.readers: WeightReaders = {}
+        self._parts: dict[str, list[_HeldRows]] = defaultdict(list)
 
     def load(self, model: Module) -> WeightReaders:
         for module in model.modules():
@@ -101,16 +104,22 @@ class WeightLoader:
             return formats.pop().load(self.tensors, matrices, self.dtype)
         return UnquantizedWeight(torch.cat([self.weight(each).dequantize(self.dtype) for each in matrices]))
 
+    def bias(self, *matrices: WeightShard) -> Tensor:
+        """The biases of their rows, on the host."""
+        return torch.cat([read_tensor(self.tensors[f"{it.name}.bias"], it.rows).to(self.dtype) for it in matrices])
+
     def linear(self, matrices: Sequence[WeightShard], bias: bool, activation: Activation | None = None) -> LinearKernel:
         """Matrices that take the same input become one kernel, with their outputs side by side."""
         # Of a result that is summed over the ranks, only the first rank adds the bias.
-        biased = [each for each in matrices if bias and not each.columns.start]
-        biases = [read_tensor(self.tensors[f"{each.name}.bias"], each.rows).to(self.dtype) for each in biased]
-        kernel = self.weight(*matrices).linear(self.kernels, torch.cat(biases) if biases else None, activation)
-        first = 0
+        biases = self.bias(*matrices) if bias and not matrices[0].columns.start else None
+        kernel, first = self.weight(*matrices).linear(self.kernels, biases, activation), 0
         for matrix in matrices:
             if stored := self.tensors.get(f"{matrix.name}.weight"):
-                self.readers[stored.name] = matrix.shard_shape, partial(_read_rows, kernel, self.kernels.device, first)
+                (parts := self._parts[matrix.name]).append(
+                    _HeldRows(range(matrix.shape[0])[matrix.rows], kernel, first)
+                )
+                shape = sum(len(each.rows) for each in parts), matrix.shard_shape[1]
+                self.readers[stored.name] = shape, partial(_read_rows, parts, self.kernels.device)
             first += matrix.shard_shape[0]
         return kernel
 
@@ -129,5 +138,15 @@ class WeightLoader:
         return torch.equal(read_tensor(one, first.rows), read_tensor(other, second.rows))
 
 
-def _read_rows(kernel: LinearKernel, device: torch.device, first: int, count: int) -> Tensor:
-    return kernel.rows(torch.arange(first, first + count, device=device))
+class _HeldRows(NamedTuple):
+    rows: range  # of the checkpoint's matrix
+    kernel: LinearKernel
+    first: int  # the kernel's row that holds the first of them
+
+
+def _read_rows(parts: Sequence[_HeldRows], device: torch.device, count: int) -> Tensor:
+    """The first rows that this rank holds of a matrix, in the checkpoint's order."""
+    starts = [(each, each.rows[:count]) for each in parts]
+    values = [each.kernel.rows(torch.arange(len(rows), device=device) + each.first) for each, rows in starts]
+    numbers = torch.tensor([number for _, rows in starts for number in rows], device=device)
+    return torch.cat(values)[numbers.argsort()[:count]]

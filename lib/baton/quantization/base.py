@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from baton.kernels.interface import Activation, ExpertsKernel, Kernels, LinearKernel
+from baton.kernels.quantized import Matrix
 from baton.kernels.torch_backend import LoopedExperts, act_and_mul, add_terms
 from baton.store.weights.checkpoint import StoredTensor
 
@@ -24,7 +25,7 @@ class WeightShard(NamedTuple):
 
     name: str  # without `.weight`
     shape: tuple[int, ...]  # outputs, then inputs
-    rows: slice = ALL
+    rows: slice = ALL  # A matrix that is fused in the checkpoint is several shards of one name. It may have a step.
     columns: slice = ALL  # A shard of the columns is row-parallel, so its results are all-reduced.
 
     @property
@@ -64,6 +65,11 @@ class WeightFormat(ABC):
     @property
     @abstractmethod
     def shape(self) -> torch.Size: ...
+
+    @property
+    def matrix(self) -> Matrix | None:
+        """It as kernels take it. None if only `linear` can apply it."""
+        return None
 
     @abstractmethod
     def to(self, device: torch.device) -> Self:

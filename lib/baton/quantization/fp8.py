@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from baton.kernels.fp8 import BLOCK, dequantize
+from baton.kernels.fp8 import BLOCK, Fp8Matrix, dequantize
 from baton.kernels.interface import Activation, Kernels, LinearKernel, SupportsFp8
 from baton.quantization.base import ALL, Tensors, WeightFormat, WeightShard
 from baton.quantization.stored_tensors import FLOAT_DTYPES, read_tensor, require_shape
@@ -71,6 +71,10 @@ class Fp8Weight(WeightFormat):
     @property
     def shape(self) -> torch.Size:
         return self.values.shape
+
+    @property
+    def matrix(self) -> Fp8Matrix:
+        return Fp8Matrix(self.values, self.scales)
 
     def to(self, device: torch.device) -> Self:
         return type(self)(self.values.to(device, copy=True), self.scales.to(device, copy=True))

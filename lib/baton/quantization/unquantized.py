@@ -42,6 +42,10 @@ class UnquantizedWeight(WeightFormat):
     def shape(self) -> torch.Size:
         return self.values.shape
 
+    @property
+    def matrix(self) -> Tensor:
+        return self.values
+
     def to(self, device: torch.device) -> Self:
         return type(self)(self.values.to(device, copy=True))
 

@@ -36,6 +36,9 @@ class StoredTensor:
     shape: tuple[int, ...]
     fetch: Callable[..., bytearray] | None = None  # for a tensor in Redis: reads its bytes, or a range of them
     digest: str | None = None  # for a tensor in Redis: the SHA-256 of its blob
+    # With an `index`, it is a view of that entry of the first dimension, and `shape` is the view's.
+    index: int | None = None
+    transposed: bool = False  # The view has the entry's two dimensions the other way round.
 
 
 @dataclass(frozen=True)
