@@ -1,6 +1,6 @@
 """What the layers need of a back end. Every back end takes the same page layout and the same index arrays."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple, Protocol, runtime_checkable
@@ -9,13 +9,49 @@ import torch
 from torch import Tensor
 
 from baton.kernels.metadata import AttentionMetadata
-from baton.kernels.quantized import QuantizedMatrix
+from baton.kernels.quantized import Matrix, QuantizedMatrix
 from baton.protocol.kv_cache_spec import UNSCALED, KVScales
 
 MAX_CUDA_GRAPH_BATCH = 256
 MAX_CPU_GRAPH_TOKENS = 64  # In a larger step, Python takes under a hundredth of the time.
 
-Activation = Literal["silu", "gelu_tanh"]
+
+class ClampedSwiGLU(NamedTuple):
+    """gpt-oss's (up + 1) * gate * sigmoid(alpha * gate), with gate at most `limit`, and up within `limit` of 0."""
+
+    alpha: float
+    limit: float
+
+
+Activation = Literal["silu", "gelu_tanh", "relu2"] | ClampedSwiGLU
+
+
+def is_gated(activation: Activation | None) -> bool:
+    """Whether it takes a gate's outputs and then up's, and gives half as many. "relu2" is max(x, 0) ** 2."""
+    return activation not in (None, "relu2")
+
+
+class Routing(NamedTuple):
+    """A token takes the `top_k` experts with the best scores, and their scores are its weights.
+
+    With groups, it takes them only from the `top_groups` best. A group counts as the sum of its two best scores.
+    """
+
+    top_k: int
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    normalize: bool = True  # The weights are divided by their sum,
+    scale: float = 1.0  # and then multiplied by this.
+    groups: int = 1
+    top_groups: int = 1
+
+
+class Expert(NamedTuple):
+    """An MLP, on the host. If its activation is gated, `up` has the gate's rows and then up's."""
+
+    up: Matrix
+    down: Matrix
+    up_bias: Tensor | None = None
+    down_bias: Tensor | None = None
 
 
 class AttentionParams(NamedTuple):
@@ -69,12 +105,15 @@ class LinearKernel(Protocol):
 
 
 class ExpertsKernel(Protocol):
-    """Gated MLPs, each applied to a run of consecutive rows."""
+    """The experts that one rank holds of a layer."""
 
     synchronizes: bool  # It waits for the device, so no CUDA graph can hold it.
 
-    def __call__(self, x: Tensor, ends: Tensor) -> Tensor:
-        """`ends` is int32, with the end of each expert's run. Rows after the last may come back as any bytes."""
+    def __call__(self, x: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
+        """The weighted sum of each token's experts, as a new tensor. `weights` and `chosen` come from `route`.
+
+        `chosen` counts all ranks' experts, and those of other ranks add nothing.
+        """
 
 
 class LoRAKernel(Protocol):
@@ -106,6 +145,7 @@ class AttentionKernel(Protocol):
 
         `qkv` is [T, qkv_size], and may be overwritten. Two steps that many models have can be fused in before the
         write: a norm of each query and key head, and then their rotation by a table from `RotaryEmbedding`.
+        A table that is narrower than a head rotates only the head's first dimensions.
         """
 
     def attend(
@@ -127,7 +167,16 @@ class Kernels(Protocol):
     activation_dtype: torch.dtype
 
     def linear(self, weight: Tensor, bias: Tensor | None = None, activation: Activation | None = None) -> LinearKernel:
-        """`weight` is [outputs, inputs]. With an activation it is gate_up_proj, and gives activation(gate) * up."""
+        """`weight` is [outputs, inputs]. With a gated activation it is gate_up_proj, and gives half as many outputs."""
+
+    def route(self, logits: Tensor, routing: Routing, correction_bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The float32 weights and the integer numbers of each token's experts, both [T, top_k].
+
+        `correction_bias` is float32. It is added to the scores for choosing, and does not enter the weights.
+        """
+
+    def add_gated(self, x: Tensor, update: Tensor, gate: Tensor | None = None) -> Tensor:
+        """Add `update` to `x` in place, and return `x`. With a `gate` of [T, 1], add `update * sigmoid(gate)`."""
 
     def lora(self, inputs: int, outputs: Sequence[int], slots: int, rank: int) -> LoRAKernel:
         """Empty slots, for adapters of up to this rank."""
@@ -162,9 +211,12 @@ class SupportsQuantized(Protocol):
 
 
 @runtime_checkable
-class SupportsGroupedExperts(Protocol):
-    def grouped_experts(self, experts: Sequence[tuple[Tensor, Tensor]]) -> ExpertsKernel | None:
-        """Each expert is (gate_up_proj, down_proj). None if this shape has no kernel here."""
+class SupportsFusedExperts(Protocol):
+    def fused_experts(self, experts: Iterable[Expert], own: range, activation: Activation) -> ExpertsKernel | None:
+        """`own` has their numbers. None if they have no kernel here.
+
+        Each is read as it is taken, so keep none. Every `up` has the same shape and format, as has every `down`.
+        """
 
 
 class FixedAttentionKernel(AttentionKernel, Protocol):

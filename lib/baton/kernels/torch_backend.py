@@ -16,17 +16,16 @@ from baton.kernels.interface import (
     AttentionKernel,
     AttentionParams,
     AttentionShape,
+    ClampedSwiGLU,
     LinearKernel,
     RMSNormParams,
+    Routing,
 )
 from baton.kernels.metadata import AttentionMetadata
+from baton.kernels.torch_moe import route
 from baton.protocol.kv_cache_spec import UNSCALED, KVCacheSpec, KVScales
 
 MASK_CELLS = 4 << 20  # the most queries times keys in one attention call
-_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
-    "silu": functional.silu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-}
 
 
 def rms_norm(x: Tensor, norm: RMSNormParams) -> Tensor:
@@ -34,10 +33,13 @@ def rms_norm(x: Tensor, norm: RMSNormParams) -> Tensor:
 
 
 def rotate(x: Tensor, angles: Tensor) -> Tensor:
-    """`x` is [T, heads, head_size], and `angles` holds each token's row of the rotary table."""
+    """`x` is [T, heads, head_size], and `angles` holds each token's row of the rotary table.
+
+    A table that is narrower than a head rotates only the head's first dimensions.
+    """
     cos, sin = angles[:, None].chunk(2, dim=-1)
-    first, second = x.float().chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
+    first, second, rest = x.float().tensor_split([cos.shape[-1], angles.shape[-1]], dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1).to(x.dtype)
 
 
 def add_terms(result: Tensor, *terms: Tensor | None) -> Tensor:
@@ -48,9 +50,14 @@ def add_terms(result: Tensor, *terms: Tensor | None) -> Tensor:
     return result
 
 
-def act_and_mul(activation: Activation, x: Tensor) -> Tensor:
+def activate(activation: Activation, x: Tensor) -> Tensor:
+    if activation == "relu2":
+        return functional.relu(x).square()
     gates, ups = x.chunk(2, dim=-1)
-    return _ACTIVATIONS[activation](gates) * ups
+    if isinstance(activation, ClampedSwiGLU):
+        gates, ups = gates.clamp(max=activation.limit), ups.clamp(-activation.limit, activation.limit)
+        return gates * torch.sigmoid(gates * activation.alpha) * (ups + 1)
+    return (functional.silu(gates) if activation == "silu" else functional.gelu(gates, approximate="tanh")) * ups
 
 
 @dataclass(frozen=True)
@@ -66,31 +73,15 @@ class TorchLinear:
 
 
 @dataclass(frozen=True)
-class GatedLinear:
-    gate_up: LinearKernel
-    act_and_mul: Callable[[Tensor], Tensor]
+class ActivatedLinear:
+    linear: LinearKernel
+    activate: Callable[[Tensor], Tensor]
 
     def __call__(self, x: Tensor, addend: Tensor | None = None) -> Tensor:
-        return self.act_and_mul(self.gate_up(x, addend))
+        return self.activate(self.linear(x, addend))
 
     def rows(self, indices: Tensor) -> Tensor:
-        return self.gate_up.rows(indices)
-
-
-class LoopedExperts:
-    """Computes one expert after another, with any back end's linear kernels."""
-
-    synchronizes = True
-
-    def __init__(self, experts: Sequence[tuple[LinearKernel, LinearKernel]]) -> None:
-        self._experts = experts
-
-    def __call__(self, x: Tensor, ends: Tensor) -> Tensor:
-        results = torch.empty_like(x)
-        for (gate_up, down), (start, end) in zip(self._experts, pairwise([0, *ends.tolist()]), strict=True):
-            if start < end:
-                results[start:end] = down(gate_up(x[start:end]))
-        return results
+        return self.linear.rows(indices)
 
 
 class TorchLoRA:
@@ -192,7 +183,13 @@ class TorchKernels:
 
     def linear(self, weight: Tensor, bias: Tensor | None = None, activation: Activation | None = None) -> LinearKernel:
         linear = TorchLinear(self._own(weight), None if bias is None else self._own(bias))
-        return self._gated(linear, len(weight), activation) if activation else linear
+        return self._activated(linear, len(weight), activation) if activation else linear
+
+    def route(self, logits: Tensor, routing: Routing, correction_bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        return route(logits, routing, correction_bias)
+
+    def add_gated(self, x: Tensor, update: Tensor, gate: Tensor | None = None) -> Tensor:
+        return x.add_(update if gate is None else update * gate.sigmoid())
 
     def lora(self, inputs: int, outputs: Sequence[int], slots: int, rank: int) -> TorchLoRA:
         downs = torch.zeros(len(outputs), slots, rank, inputs, dtype=self.activation_dtype, device=self.device)
@@ -209,8 +206,8 @@ class TorchKernels:
     def unfused(self, function: Callable[..., Tensor], outputs: int, x: Tensor, *others: Tensor) -> Tensor:
         return function(x, *others)
 
-    def _gated(self, gate_up: LinearKernel, outputs: int, activation: Activation) -> GatedLinear:
-        return GatedLinear(gate_up, partial(act_and_mul, activation))
+    def _activated(self, linear: LinearKernel, outputs: int, activation: Activation) -> ActivatedLinear:
+        return ActivatedLinear(linear, partial(activate, activation))
 
     def _own(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device, self.activation_dtype, copy=True)

@@ -1,42 +1,29 @@
-"""Mixture of experts (MoE), and its routers. With a grouped kernel, a CUDA graph can hold a step."""
+"""Mixture of experts (MoE), and its router."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from baton.layers.linear import GatedMLP
+from baton.kernels.interface import Activation, Routing, is_gated
+from baton.layers.linear import Linear
 from baton.layers.module import Module, Shapes
 from baton.layers.parallel import TensorParallelGroup
-from baton.layers.weights import WeightLoader
+from baton.layers.weights import ExpertShards, WeightLoader
 from baton.quantization.base import WeightShard
 from baton.utils.errors import BatonError
 
+Layer = Callable[[Tensor], Tensor]
+
 
 class TopKRouter(Module):
-    """Takes each token's `top_k` experts by softmax. With `normalize`, their weights add up to 1."""
+    """Chooses each token's experts, as `Routing` describes.
 
-    def __init__(self, prefix: str, hidden_size: int, experts: int, top_k: int, normalize: bool) -> None:
-        if top_k > experts:
-            raise BatonError(f"config.json: num_experts_per_tok ({top_k}) is more than the {experts} experts")
-        self.prefix, self.hidden_size = prefix, hidden_size
-        self.experts, self.top_k, self.normalize = experts, top_k, normalize
-
-    def matrices(self) -> list[WeightShard]:
-        return [WeightShard(self.prefix, (self.experts, self.hidden_size))]
-
-    def load(self, weights: WeightLoader) -> None:
-        self._kernel = weights.linear(self.matrices(), bias=False)
-
-    def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The weights and the numbers of each token's experts, both [T, top_k]."""
-        weights, chosen = self._kernel(x).float().softmax(dim=1).topk(self.top_k)
-        return weights / weights.sum(dim=1, keepdim=True) if self.normalize else weights, chosen
-
-
-class GroupedSigmoidRouter(TopKRouter):
-    """Scores by sigmoid, in float32, and takes experts only from the `top_groups` best of `groups`.
-
-    A learned bias, which balances the load, is added to the scores for choosing. It does not enter the weights.
+    `bias` is that of the linear layer. `correction_bias` is the full name of a tensor that balances the load.
+    A softmax over only the chosen logits, as in gpt-oss and Granite, is the same as `normalize`.
     """
 
     def __init__(
@@ -46,35 +33,66 @@ class GroupedSigmoidRouter(TopKRouter):
         experts: int,
         top_k: int,
         normalize: bool,
-        groups: int,
-        top_groups: int,
-        scale: float,
+        *,
+        scoring: Literal["softmax", "sigmoid"] = "softmax",
+        bias: bool = False,
+        correction_bias: str | None = None,
+        groups: int = 1,
+        top_groups: int = 1,
+        scale: float = 1.0,
     ) -> None:
-        super().__init__(prefix, hidden_size, experts, top_k, normalize)
-        if experts % groups or experts < 2 * groups or top_groups > groups or top_k > top_groups * experts // groups:
+        if top_k > experts:
+            raise BatonError(f"config.json: num_experts_per_tok ({top_k}) is more than the {experts} experts")
+        too_small = groups > 1 and experts < 2 * groups
+        if experts % groups or too_small or top_groups > groups or top_k > top_groups * experts // groups:
             raise BatonError(
                 f"config.json: n_group ({groups}) and topk_group ({top_groups}) do not fit {top_k} of {experts} experts"
             )
-        self.groups, self.top_groups, self.scale = groups, top_groups, scale
+        self.prefix, self.hidden_size, self.experts = prefix, hidden_size, experts
+        self.routing = Routing(top_k, scoring, normalize, scale, groups, top_groups)
+        self._bias_name, self._correction_name = f"{prefix}.bias" if bias else None, correction_bias
+
+    def matrices(self) -> list[WeightShard]:
+        return [WeightShard(self.prefix, (self.experts, self.hidden_size))]
 
     def tensors(self) -> Shapes:
-        return {f"{self.prefix}.e_score_correction_bias": (self.experts,)}
+        return {name: (self.experts,) for name in (self._bias_name, self._correction_name) if name}
 
     def load(self, weights: WeightLoader) -> None:
-        weight = weights.weight(*self.matrices()).dequantize(torch.float32)
-        self._weight = weight.to(weights.kernels.device, copy=True)
-        self._bias = weights.tensor(f"{self.prefix}.e_score_correction_bias", torch.float32)
+        self._kernels, self._logits = weights.kernels, self._load_linear(weights)
+        self._correction = weights.tensor(self._correction_name, torch.float32) if self._correction_name else None
 
     def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        scores = functional.linear(x.float(), self._weight).sigmoid()
-        by_group = (scores + self._bias).unflatten(1, (self.groups, -1))
-        best = by_group.topk(2).values.sum(dim=2).topk(self.top_groups).indices  # A group counts its two best experts.
-        dropped = x.new_ones(len(x), self.groups, dtype=torch.bool).scatter_(1, best, False)
-        chosen = by_group.masked_fill(dropped[:, :, None], -torch.inf).flatten(1).topk(self.top_k).indices
-        weights = scores.gather(1, chosen)
-        if self.normalize:
-            weights /= weights.sum(dim=1, keepdim=True) + 1e-20
-        return weights * self.scale, chosen
+        """The weights and the numbers of each token's experts, both [T, top_k]."""
+        return self._kernels.route(self._logits(x), self.routing, self._correction)
+
+    def _load_linear(self, weights: WeightLoader) -> Layer:
+        """Models that score by sigmoid were trained with logits in float32."""
+        if self.routing.scoring == "softmax" or weights.kernels.activation_dtype == torch.float32:
+            return weights.linear(self.matrices(), bool(self._bias_name))
+        weight = weights.weight(*self.matrices()).dequantize(torch.float32).to(weights.kernels.device, copy=True)
+        bias = weights.tensor(self._bias_name, torch.float32) if self._bias_name else None
+        return partial(_float32_linear, weight, bias)
+
+
+class ExpertLayout(NamedTuple):
+    """The names of an expert's matrices. If `gate` and `up` have the same name, they are one fused matrix."""
+
+    gate: str = "gate_proj"  # An activation that is not gated has none.
+    up: str = "up_proj"
+    down: str = "down_proj"
+    interleaved: bool = False  # The fused rows alternate, and are not two halves. The gate's come first either way.
+
+    def shards(self, prefix: str, inputs: int, size: int, gated: bool) -> ExpertShards:
+        down = WeightShard(f"{prefix}.{self.down}", (inputs, size))
+        if gated and self.gate == self.up:
+            rows = (slice(0, None, 2), slice(1, None, 2)) if self.interleaved else (slice(size), slice(size, None))
+            return ExpertShards([WeightShard(f"{prefix}.{self.up}", (2 * size, inputs), each) for each in rows], down)
+        names = [self.gate, self.up] if gated else [self.up]
+        return ExpertShards([WeightShard(f"{prefix}.{name}", (size, inputs)) for name in names], down)
+
+
+_SEPARATE = ExpertLayout()
 
 
 class MoE(Module):
@@ -86,41 +104,67 @@ class MoE(Module):
         router: TopKRouter,
         expert_size: int,
         tp: TensorParallelGroup,
-        names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
-        shared_size: int = 0,
+        *,
+        layout: ExpertLayout = _SEPARATE,
+        activation: Activation = "silu",
+        bias: bool = False,
+        shared: Layer | None = None,
+        shared_gate: Layer | None = None,
+        latent: tuple[Linear, Linear] | None = None,
     ) -> None:
-        """`names` are those of an expert's matrices. `shared_size` is the width of an MLP that every token takes."""
-        self.prefix, self.router, self.expert_size, self._names, self._tp = prefix, router, expert_size, names, tp
+        """Expert n is under `{prefix}.experts.{n}`.
+
+        `shared` is a module that every token takes. It gives this rank's part of a sum, so it must not all-reduce.
+        `shared_gate` has one output, by whose sigmoid the shared result is multiplied.
+        `latent` projects into the width that the routed experts work in, and back out of it.
+        """
+        self.prefix, self.router, self.expert_size, self._tp = prefix, router, expert_size, tp
+        self._layout, self._activation, self._bias = layout, activation, bias
         self._own = range(router.experts)[tp.shard(router.experts, "the number of experts")]
-        shared = f"{prefix}.shared_experts", router.hidden_size, shared_size, tp
-        self.shared_experts = GatedMLP(*shared, reduce=False) if shared_size else None
+        self.shared, self.shared_gate = shared, shared_gate
+        self.to_latent, self.from_latent = latent or (None, None)
+        self._width = latent[0].matrices()[0].shape[0] if latent else router.hidden_size
 
     def matrices(self) -> list[WeightShard]:
         """Those of other ranks' experts have empty shards, so that every rank checks the whole checkpoint."""
-        shards = [slice(None if number in self._own else 0) for number in range(self.router.experts)]
-        return [each._replace(rows=rows) for number, rows in enumerate(shards) for each in self._expert(number)]
+        return [
+            each if number in self._own else each._replace(rows=slice(0))
+            for number in range(self.router.experts)
+            for each in self._expert(number).matrices
+        ]
+
+    def tensors(self) -> Shapes:
+        return {f"{each.name}.bias": each.shape[:1] for each in self.matrices()} if self._bias else {}
 
     def activations_per_token(self) -> int:
-        return 3 * self.router.top_k * (self.router.hidden_size + self.expert_size)
+        return 3 * self.router.routing.top_k * (self._width + self.expert_size)
 
     def load(self, weights: WeightLoader) -> None:
-        self._kernels, self.experts = weights.kernels, weights.experts([self._expert(number) for number in self._own])
+        shards = [self._expert(number) for number in self._own]
+        self._kernels, self.experts = weights.kernels, weights.experts(shards, self._own, self._bias, self._activation)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._kernels.unfused(self._forward, x.shape[1], x)
+        if not len(x):  # The last layer has no rows in a step that needs no logits.
+            return x
+        if self.to_latent and self.from_latent:
+            # Every rank applies `from_latent`, with its bias, to the whole sum.
+            routed = self.from_latent(self._all_reduce(self.experts(self.to_latent(x), *self.router(x))))
+            return self._add_shared(routed, x, self._all_reduce)
+        return self._all_reduce(self._add_shared(self.experts(x, *self.router(x)), x, lambda part: part))
 
-    def _forward(self, x: Tensor) -> Tensor:
-        (weights, chosen), own, top_k = self.router(x), self._own, self.router.top_k
-        elsewhere = (chosen < own.start) | (chosen >= own.stop)
-        experts, order = (chosen - own.start).masked_fill_(elsewhere, len(own)).flatten().sort(stable=True)
-        ends = torch.searchsorted(experts, torch.arange(len(own), device=x.device), right=True, out_int32=True)
-        grouped = self.experts(x.index_select(0, order // top_k), ends)
-        # Back in each token's own order, so that its sum does not depend on the batch.
-        results: Tensor = torch.empty_like(grouped).index_copy_(0, order, grouped).unflatten(0, (len(x), top_k))
-        result = results.masked_fill_(elsewhere[:, :, None], 0).mul_(weights[:, :, None].to(x.dtype)).sum(dim=1)
-        return self._tp.all_reduce(result.add_(self.shared_experts(x)) if self.shared_experts else result)
+    def _add_shared(self, routed: Tensor, x: Tensor, reduce: Layer) -> Tensor:
+        if not self.shared:
+            return routed
+        gate = self.shared_gate(x) if self.shared_gate else None
+        return self._kernels.add_gated(routed, reduce(self.shared(x)), gate)
 
-    def _expert(self, number: int) -> list[WeightShard]:
-        shape = self.expert_size, self.router.hidden_size
-        shapes = zip(self._names, (shape, shape, shape[::-1]), strict=True)
-        return [WeightShard(f"{self.prefix}.experts.{number}.{name}", each) for name, each in shapes]
+    def _all_reduce(self, x: Tensor) -> Tensor:
+        return self._kernels.unfused(self._tp.all_reduce, x.shape[1], x) if self._tp.size > 1 else x
+
+    def _expert(self, number: int) -> ExpertShards:
+        prefix = f"{self.prefix}.experts.{number}"
+        return self._layout.shards(prefix, self._width, self.expert_size, is_gated(self._activation))
+
+
+def _float32_linear(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
+    return functional.linear(x.float(), weight, bias)

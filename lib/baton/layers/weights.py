@@ -2,7 +2,9 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import is_dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -10,7 +12,8 @@ import torch
 from torch import Tensor
 
 from baton.config.hf_config import language_config
-from baton.kernels.interface import Activation, ExpertsKernel, Kernels, LinearKernel
+from baton.kernels.interface import Activation, Expert, ExpertsKernel, Kernels, LinearKernel, SupportsFusedExperts
+from baton.kernels.torch_moe import LoopedExperts
 from baton.layers.module import Module
 from baton.protocol.kv_cache_spec import ELEMENT_BYTES, DType
 from baton.quantization.base import Tensors, WeightFormat, WeightShard
@@ -23,6 +26,19 @@ from baton.utils.gc_tuning import trim_heap
 
 WeightReaders = dict[str, tuple[tuple[int, ...], Callable[[int], Tensor]]]
 """By a tensor's name in the checkpoint: the shape of this rank's shard, and how to get its first rows from memory."""
+
+
+class ExpertShards(NamedTuple):
+    up: Sequence[WeightShard]  # the gate and up, or only up
+    down: WeightShard
+
+    @property
+    def matrices(self) -> list[WeightShard]:
+        return [*self.up, self.down]
+
+
+class _UnlikeExpertsError(Exception):
+    """A layer's experts differ in format, or are in one that no fused kernel takes."""
 
 
 class CheckpointWeights:
@@ -123,10 +139,28 @@ class WeightLoader:
             first += matrix.shard_shape[0]
         return kernel
 
-    def experts(self, experts: Sequence[Sequence[WeightShard]]) -> ExpertsKernel:
-        """Each expert is its gate, up and down matrices."""
-        loaded = ((self.weight(gate, up), self.weight(down)) for gate, up, down in experts)
-        return self._formats[experts[0][0].name].experts(self.kernels, loaded)
+    def experts(self, experts: Sequence[ExpertShards], own: range, bias: bool, activation: Activation) -> ExpertsKernel:
+        """One fused kernel if the back end has it, and else a loop over linear kernels. `own` has their numbers."""
+        if isinstance(self.kernels, SupportsFusedExperts):
+            with suppress(_UnlikeExpertsError):
+                if fused := self.kernels.fused_experts(self._alike_experts(experts, bias), own, activation):
+                    return fused
+
+        def linear(matrices: Sequence[WeightShard], activation: Activation | None) -> LinearKernel:
+            return self.weight(*matrices).linear(self.kernels, self.bias(*matrices) if bias else None, activation)
+
+        return LoopedExperts(
+            self.kernels, [(linear(up, activation), linear([down], None)) for up, down in experts], own
+        )
+
+    def _alike_experts(self, experts: Sequence[ExpertShards], bias: bool) -> Iterator[Expert]:
+        forms = set()
+        for up_shards, down_shard in experts:
+            up, down = self.weight(*up_shards).matrix, self.weight(down_shard).matrix
+            forms.add((_form(up), _form(down)))
+            if up is None or down is None or len(forms) > 1:
+                raise _UnlikeExpertsError
+            yield Expert(up, down, self.bias(*up_shards), self.bias(down_shard)) if bias else Expert(up, down)
 
     def are_equal(self, first: WeightShard, second: WeightShard) -> bool:
         """Whether this rank's shards of two unquantized matrices hold the same values."""
@@ -136,6 +170,13 @@ class WeightLoader:
         if one is other or one.digest:
             return one.digest == other.digest
         return torch.equal(read_tensor(one, first.rows), read_tensor(other, second.rows))
+
+
+def _form(value: object) -> object:
+    """All of a matrix but its values."""
+    if isinstance(value, Tensor):
+        return value.shape, value.dtype
+    return tuple(map(_form, vars(value).values())) if is_dataclass(value) else value
 
 
 class _HeldRows(NamedTuple):

@@ -11,7 +11,7 @@ from baton.layers.attention import ForwardBatch
 from baton.layers.linear import GatedMLP, Linear, RowParallelLinear
 from baton.layers.mla import MLAAttention, MLASizes
 from baton.layers.module import Module
-from baton.layers.moe import GroupedSigmoidRouter, MoE
+from baton.layers.moe import MoE, TopKRouter
 from baton.layers.norm import RMSNorm
 from baton.layers.parallel import TensorParallelGroup
 from baton.layers.rotary import Positive, RotaryEmbedding
@@ -89,18 +89,21 @@ class DeepseekV3DecoderLayer(DecoderLayer):
 
 
 def _moe(prefix: str, config: DeepseekV3Config, tp: TensorParallelGroup) -> MoE:
-    router = GroupedSigmoidRouter(
+    router = TopKRouter(
         f"{prefix}.gate",
         config.hidden_size,
         experts=config.n_routed_experts,
         top_k=config.num_experts_per_tok,
         normalize=bool(config.norm_topk_prob),
+        scoring="sigmoid",
+        correction_bias=f"{prefix}.gate.e_score_correction_bias",
         groups=config.n_group,
         top_groups=config.topk_group,
         scale=config.routed_scaling_factor,
     )
-    size = config.moe_intermediate_size
-    return MoE(prefix, router, size, tp, shared_size=size * (config.n_shared_experts or 0))
+    size = config.moe_intermediate_size * (config.n_shared_experts or 0)
+    shared = GatedMLP(f"{prefix}.shared_experts", config.hidden_size, size, tp, reduce=False) if size else None
+    return MoE(prefix, router, config.moe_intermediate_size, tp, shared=shared)
 
 
 class DeepseekV3ForCausalLM(DecoderModel):

@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from baton.layers.linear import GatedMLP
-from baton.layers.moe import MoE, TopKRouter
+from baton.layers.moe import ExpertLayout, MoE, TopKRouter
 from baton.layers.parallel import TensorParallelGroup
 from baton.layers.rotary import Positive
 from baton.models.config import Count, CountOrZero, ExpertCount
@@ -20,4 +20,4 @@ class MixtralConfig(MistralConfig, frozen=True, kw_only=True):
     def make_mlp(self, prefix: str, layer: int, tp: TensorParallelGroup) -> GatedMLP | MoE:
         prefix = f"{prefix}.block_sparse_moe"
         router = TopKRouter(f"{prefix}.gate", self.hidden_size, self.num_local_experts, self.num_experts_per_tok, True)
-        return MoE(prefix, router, self.intermediate_size, tp, names=("w1", "w3", "w2"))
+        return MoE(prefix, router, self.intermediate_size, tp, layout=ExpertLayout("w1", "w3", "w2"))

@@ -1,7 +1,7 @@
 """What a weight format implements. It runs on every back end once it can dequantize, and may then add fused kernels."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from baton.kernels.interface import Activation, ExpertsKernel, Kernels, LinearKernel
+from baton.kernels.interface import Activation, Kernels, LinearKernel, is_gated
 from baton.kernels.quantized import Matrix
-from baton.kernels.torch_backend import LoopedExperts, act_and_mul, add_terms
+from baton.kernels.torch_backend import activate, add_terms
 from baton.store.weights.checkpoint import StoredTensor
 
 ALL = slice(None)
@@ -84,13 +84,6 @@ class WeightFormat(ABC):
         """As `Kernels.linear`. A format overrides this where a back end has a fused kernel for it."""
         return DequantizingLinear(self, kernels, bias, activation)
 
-    @classmethod
-    def experts(cls, kernels: Kernels, experts: Iterable[tuple["WeightFormat", "WeightFormat"]]) -> ExpertsKernel:
-        """Each expert is (gate_up_proj, down_proj). A format overrides this where a back end has a grouped kernel."""
-        return LoopedExperts(
-            [(gate_up.linear(kernels, None, "silu"), down.linear(kernels)) for gate_up, down in experts]
-        )
-
 
 class DequantizingLinear:
     """Keeps a weight quantized, and dequantizes a few rows at a time for each call."""
@@ -100,11 +93,11 @@ class DequantizingLinear:
     ) -> None:
         self._weight, self._kernels, self._dtype = weight.to(kernels.device), kernels, kernels.activation_dtype
         self._bias = None if bias is None else bias.to(kernels.device, self._dtype, copy=True)
-        self._activate = partial(act_and_mul, activation) if activation else None
+        self._activate = partial(activate, activation) if activation else None
+        self._outputs = weight.shape[0] // (2 if is_gated(activation) else 1)
 
     def __call__(self, x: Tensor, addend: Tensor | None = None) -> Tensor:
-        outputs = self._weight.shape[0] // (2 if self._activate else 1)
-        return self._kernels.unfused(self._apply, outputs, x, *([] if addend is None else [addend]))
+        return self._kernels.unfused(self._apply, self._outputs, x, *([] if addend is None else [addend]))
 
     def rows(self, indices: Tensor) -> Tensor:
         return self._weight.dequantize(self._dtype, indices)

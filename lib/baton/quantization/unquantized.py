@@ -1,13 +1,13 @@
 """Weights in bfloat16, float16 or float32."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from baton.kernels.interface import Activation, ExpertsKernel, Kernels, LinearKernel, SupportsGroupedExperts
+from baton.kernels.interface import Activation, Kernels, LinearKernel
 from baton.quantization.base import ALL, Tensors, WeightFormat, WeightShard
 from baton.quantization.stored_tensors import read_tensor, require_floats
 
@@ -56,12 +56,3 @@ class UnquantizedWeight(WeightFormat):
         self, kernels: Kernels, bias: Tensor | None = None, activation: Activation | None = None
     ) -> LinearKernel:
         return kernels.linear(self.values, bias, activation)
-
-    @classmethod
-    def experts(cls, kernels: Kernels, experts: Iterable[tuple[WeightFormat, WeightFormat]]) -> ExpertsKernel:
-        if isinstance(kernels, SupportsGroupedExperts):
-            experts = list(experts)
-            plain = [(a.values, b.values) for a, b in experts if isinstance(a, cls) and isinstance(b, cls)]
-            if len(plain) == len(experts) and (grouped := kernels.grouped_experts(plain)):
-                return grouped
-        return super().experts(kernels, experts)

@@ -5,7 +5,7 @@ The extension takes bare addresses, so every tensor is checked here. It checks t
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -19,10 +19,14 @@ from baton.kernels.interface import (
     AttentionParams,
     AttentionShape,
     CpuGraph,
+    LinearKernel,
     RMSNormParams,
+    Routing,
+    is_gated,
 )
 from baton.kernels.metadata import AttentionMetadata
-from baton.kernels.torch_backend import TorchAttention
+from baton.kernels.torch_backend import ActivatedLinear, TorchAttention, activate
+from baton.kernels.torch_moe import route
 from baton.protocol.kv_cache_spec import UNSCALED, KVScales
 from baton.utils.errors import BatonError
 
@@ -104,7 +108,7 @@ class NativeLoRA:
         self._slots.clear(slot)
         for part, pair in enumerate(pairs):
             if pair:
-                self._slots.load(slot, part, self._owner.linear(pair[0]).packed, self._owner.linear(pair[1]).packed)
+                self._slots.load(slot, part, *(NativeLinear(self._owner, it, None, None, None).packed for it in pair))
 
     def __call__(self, x: Tensor, slots: Tensor) -> Tensor:
         x = x.contiguous()
@@ -216,13 +220,28 @@ class NativeKernels:
         self.recorder: GraphRecorder | None = None
         self._buffers: Buffers = defaultdict(list)
 
-    def linear(self, weight: Tensor, bias: Tensor | None = None, activation: Activation | None = None) -> NativeLinear:
-        return NativeLinear(self, weight, None, bias, activation)
+    def linear(self, weight: Tensor, bias: Tensor | None = None, activation: Activation | None = None) -> LinearKernel:
+        return self._linear(weight, None, bias, activation)
+
+    def _linear(
+        self, weight: Tensor, scales: Tensor | None, bias: Tensor | None, activation: Activation | None
+    ) -> LinearKernel:
+        if not activation or activation in ("silu", "gelu_tanh"):
+            return NativeLinear(self, weight, scales, bias, activation)
+        in_torch = partial(self.unfused, partial(activate, activation), len(weight) // (1 + is_gated(activation)))
+        return ActivatedLinear(NativeLinear(self, weight, scales, bias, None), in_torch)
+
+    def route(self, logits: Tensor, routing: Routing, correction_bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        both = self.unfused(lambda x: torch.cat(route(x, routing, correction_bias), dim=1), 2 * routing.top_k, logits)
+        return both[:, : routing.top_k], both[:, routing.top_k :]
+
+    def add_gated(self, x: Tensor, update: Tensor, gate: Tensor | None = None) -> Tensor:
+        return self.unfused(lambda x: x.add_(update if gate is None else update * gate.sigmoid()), x.shape[1], x)
 
     def fp8_linear(
         self, values: Tensor, scales: Tensor, bias: Tensor | None, activation: Activation | None
-    ) -> NativeLinear:
-        return NativeLinear(self, values, scales, bias, activation)
+    ) -> LinearKernel:
+        return self._linear(values, scales, bias, activation)
 
     def lora(self, inputs: int, outputs: Sequence[int], slots: int, rank: int) -> NativeLoRA:
         return NativeLoRA(self, inputs, outputs, slots)

@@ -5,7 +5,7 @@ lies beyond a sequence's length with zeros or mask it, so stale bytes in a page 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -24,6 +24,7 @@ from baton.kernels.interface import (
     Activation,
     AttentionParams,
     AttentionShape,
+    Expert,
     ExpertsKernel,
     LinearKernel,
     RMSNormParams,
@@ -31,7 +32,8 @@ from baton.kernels.interface import (
 from baton.kernels.metadata import AttentionMetadata
 from baton.kernels.sampling import SortingFilters
 from baton.kernels.self_test import KernelMismatchError
-from baton.kernels.torch_backend import GatedLinear, LoopedExperts, TorchKernels
+from baton.kernels.torch_backend import ActivatedLinear, TorchKernels
+from baton.kernels.torch_moe import LoopedExperts
 from baton.protocol.kv_cache_spec import UNSCALED, KVScales
 from baton.utils.errors import BatonError
 
@@ -201,22 +203,28 @@ class FlashInferKernels(TorchKernels):
 
         if not self._checks.passes(what, values.shape[1], fused, reference):
             return None
-        return self._gated(fused, len(values), activation) if activation else fused
+        return self._activated(fused, len(values), activation) if activation else fused
 
-    def grouped_experts(self, experts: Sequence[tuple[Tensor, Tensor]]) -> ExpertsKernel | None:
+    def fused_experts(self, experts: Iterable[Expert], own: range, activation: Activation) -> ExpertsKernel | None:
         """Only in bfloat16 does torch's grouped GEMM leave the rows' counts on the device."""
-        if self.activation_dtype != torch.bfloat16:
+        if self.activation_dtype != torch.bfloat16 or activation != "silu":
             return None
-        fused, (hidden, inner) = GroupedExperts(experts, self.device), experts[0][1].shape
+        plain = []
+        for up, down, up_bias, _ in experts:
+            if not isinstance(up, Tensor) or not isinstance(down, Tensor) or up_bias is not None:
+                return None
+            plain.append((up, down))
+        fused, (hidden, inner) = GroupedExperts(plain, own, self.device), plain[0][1].shape
 
-        def in_runs(kernel: ExpertsKernel, x: Tensor) -> Tensor:
-            return kernel(x, torch.linspace(0, len(x), len(experts) + 1, device=x.device)[1:].int())
+        def in_turn(kernel: ExpertsKernel, x: Tensor) -> Tensor:
+            chosen = torch.arange(len(x), device=x.device)[:, None] % len(own) + own.start
+            return kernel(x, torch.ones_like(chosen, dtype=torch.float32), chosen)
 
         def reference(x: Tensor) -> Tensor:
-            kernels = [(self.linear(gate_up, None, "silu"), self.linear(down)) for gate_up, down in experts]
-            return in_runs(LoopedExperts(kernels), x)
+            kernels = [(self.linear(up, None, "silu"), self.linear(down)) for up, down in plain]
+            return in_turn(LoopedExperts(self, kernels, own), x)
 
-        passes = self._checks.passes(f"Experts of {[inner, hidden]}", hidden, partial(in_runs, fused), reference)
+        passes = self._checks.passes(f"Experts of {[inner, hidden]}", hidden, partial(in_turn, fused), reference)
         return fused if passes else None
 
     def add_norm(self, residual: Tensor, update: Tensor | None, norm: RMSNormParams) -> Tensor:
@@ -253,10 +261,12 @@ class FlashInferKernels(TorchKernels):
         kept = flashinfer.top_p_renorm_probs(scores.softmax(dim=1), on_device, is_deterministic=True)
         return scores.masked_fill(kept == 0, -torch.inf)
 
-    def _gated(self, gate_up: LinearKernel, outputs: int, activation: Activation) -> GatedLinear:
-        if outputs % 16:  # The kernel loads 16 aligned bytes at a time from each half.
-            return super()._gated(gate_up, outputs, activation)
-        return GatedLinear(gate_up, flashinfer.silu_and_mul if activation == "silu" else flashinfer.gelu_tanh_and_mul)
+    def _activated(self, linear: LinearKernel, outputs: int, activation: Activation) -> ActivatedLinear:
+        # The kernels load 16 aligned bytes at a time from each half.
+        if outputs % 16 or activation not in ("silu", "gelu_tanh"):
+            return super()._activated(linear, outputs, activation)
+        fused = flashinfer.silu_and_mul if activation == "silu" else flashinfer.gelu_tanh_and_mul
+        return ActivatedLinear(linear, fused)
 
     def _check_filters(self) -> None:
         """This also compiles them, which would otherwise stop every stream for minutes at the first filtered sample."""

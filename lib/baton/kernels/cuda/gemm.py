@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from baton.kernels.fp8 import BLOCK, FP8_MAX, dequantize, quantize
-from baton.kernels.torch_backend import act_and_mul, add_terms
+from baton.kernels.torch_backend import activate, add_terms
+from baton.kernels.torch_moe import apply_in_runs
 
 log = logging.getLogger(__name__)
 
@@ -44,15 +45,19 @@ class Fp8Linear:
 
 
 class GroupedExperts:
-    def __init__(self, experts: Sequence[tuple[Tensor, Tensor]], device: torch.device) -> None:
+    def __init__(self, experts: Sequence[tuple[Tensor, Tensor]], own: range, device: torch.device) -> None:
+        self._own = own
         self.synchronizes = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] not in _GROUPING_CARDS
         gate_ups, downs = (each.new_empty(len(experts), *each.shape, device=device) for each in experts[0])
         for number, expert in enumerate(experts):
             gate_ups[number], downs[number] = expert
         self._gate_ups, self._downs = gate_ups.transpose(1, 2), downs.transpose(1, 2)
 
-    def __call__(self, x: Tensor, ends: Tensor) -> Tensor:
-        return torch._grouped_mm(act_and_mul("silu", torch._grouped_mm(x, self._gate_ups, ends)), self._downs, ends)
+    def __call__(self, x: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
+        return apply_in_runs(self._runs, self._own, x, weights, chosen)
+
+    def _runs(self, x: Tensor, ends: Tensor) -> Tensor:
+        return torch._grouped_mm(activate("silu", torch._grouped_mm(x, self._gate_ups, ends)), self._downs, ends)
 
 
 class KernelChecks:
