@@ -14,7 +14,7 @@ YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768
         ({"model_type": None}, "model_type None"),
         ({"architectures": 3}, "architectures"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, r"rotary type 'dynamic' \(rope_scaling\)"),
-        ({"rope_parameters": {"rope_type": "longrope"}}, r"rotary type 'longrope' \(rope_parameters\)"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "64 numbers in short_factor"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "for each layer type"),
         ({"rope_scaling": {"rope_type": "llama3"}}, "needs a factor"),
         ({"rope_scaling": {"rope_type": "linear", "factor": 0}}, "rope_scaling: .*factor"),

@@ -9,6 +9,22 @@ from baton.utils.parsing import convert
 
 ENCODERS = ("bert", "camembert", "distilbert", "mpnet", "roberta", "xlm-roberta")
 VISION_FAMILIES = ("idefics3", "smolvlm", "llava", "llava_next")
+# Multimodal models whose vision tower Baton lacks, so that they load as text. Their decoders treat text as a text model
+# does. The value is the text model's model_type, where text_config does not state one.
+TEXT_ONLY_FAMILIES = {
+    "gemma3": "gemma3_text",
+    "glm4v_moe": "glm4v_moe_text",
+    "kimi_k25": "deepseek_v3",
+    "mistral3": "mistral",
+    "qwen2_5_vl": "qwen2_5_vl_text",
+    "qwen2_vl": "qwen2_vl_text",
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
+    "qwen3_vl": "qwen3_vl_text",
+    "qwen3_vl_moe": "qwen3_vl_moe_text",
+}
+_WRAPPER_KEYS = "quantization_config", "compression_config", "dtype", "torch_dtype"  # They hold for its text model.
+_TIED = "tie_word_embeddings"
 
 Size = Annotated[int, Meta(ge=1, le=1 << 20)]
 
@@ -77,14 +93,18 @@ def is_encoder(config: dict[str, Any]) -> bool:
 
 def language_config(config: dict[str, Any]) -> dict[str, Any]:
     """The config of the language model, which in a multimodal model is nested under text_config."""
-    if config.get("model_type") not in VISION_FAMILIES:
+    if (family := str(config.get("model_type"))) not in (*VISION_FAMILIES, *TEXT_ONLY_FAMILIES):
         return config
-    text = convert(config.get("text_config") or {}, dict[str, Any], "config.json: text_config")
-    tied = bool(config.get("tie_word_embeddings") or text.get("tie_word_embeddings"))
-    shared = {
-        name: value for name, value in config.items() if name.endswith(("quantization_config", "compression_config"))
-    }
-    return {"model_type": "llama"} | text | shared | {"tie_word_embeddings": tied, "architectures": []}
+    flat = config if family in ("qwen2_vl", "qwen2_5_vl") else {}  # Their releases have no text_config.
+    text = dict(convert(config.get("text_config") or flat, dict[str, Any], "config.json: text_config"))
+    if text.get("model_type") in (None, family):
+        text["model_type"] = TEXT_ONLY_FAMILIES.get(family, "llama")
+    text |= {name: config[name] for name in _WRAPPER_KEYS if config.get(name)}
+    if stated := [each[_TIED] for each in (config, text) if _TIED in each]:
+        text[_TIED] = any(stated)
+    classes = convert(config.get("architectures") or [], list[str], "config.json: architectures")
+    classes = [name.replace("ForConditionalGeneration", "ForCausalLM") for name in classes]
+    return text | {"architectures": classes if family in TEXT_ONLY_FAMILIES else []}
 
 
 def parse_vision(config: dict[str, Any]) -> VisionConfig | None:

@@ -1,4 +1,4 @@
-"""Rotary position embeddings (RoPE). Each way of extending the context divides some frequencies by `factor`."""
+"""Rotary position embeddings (RoPE). Each way of extending the context divides some of the frequencies."""
 
 import math
 from typing import Annotated
@@ -10,8 +10,9 @@ from torch import Tensor
 from baton.kernels.torch_backend import rotate
 from baton.layers.module import Module
 from baton.layers.weights import WeightLoader
+from baton.utils.errors import BatonError
 
-ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+ROPE_TYPES = ("default", "linear", "llama3", "longrope", "yarn")
 Positive = Annotated[float, Meta(gt=0, le=1e30)]
 
 
@@ -21,7 +22,11 @@ class RopeParameters(Struct, frozen=True):
     rope_type: str
     rope_theta: Annotated[float, Meta(gt=1, le=1e30)]
     original_max_position_embeddings: Annotated[int, Meta(ge=1, le=2**31 - 1)]
+    partial_rotary_factor: Annotated[float, Meta(gt=0, le=1)] = 1.0  # the part of a head that is rotated
     factor: Positive = 1.0
+    short_factor: tuple[Positive, ...] = ()  # longrope: a divisor for each pair, within the original context
+    long_factor: tuple[Positive, ...] = ()  # and for a longer context
+    use_long_rope: bool = False
     low_freq_factor: Positive = 1.0  # llama3
     high_freq_factor: Positive = 4.0
     beta_fast: Positive = 32.0  # yarn, from here on
@@ -34,17 +39,32 @@ class RopeParameters(Struct, frozen=True):
     def yarn_mscale(self, multiplier: float) -> float:
         return 1 + 0.1 * multiplier * math.log(max(self.factor, 1))
 
+    def context_tokens(self, max_position_embeddings: int) -> int:
+        if self.rope_type == "yarn":  # Qwen's instructions for YaRN leave max_position_embeddings as it was.
+            return max(max_position_embeddings, int(self.original_max_position_embeddings * self.factor))
+        if self.rope_type == "longrope" and not self.use_long_rope:
+            return min(max_position_embeddings, self.original_max_position_embeddings)
+        return max_position_embeddings
+
 
 class RotaryEmbedding(Module):
-    """Rotates the pairs (i, i + size / 2) of a head. `Attention` can fuse it into the write of the KV."""
+    """Rotates the pairs (i, i + size / 2) in the first `size` values of a head. `Attention` can fuse it in."""
 
-    def __init__(self, rope: RopeParameters, size: int, interleaved: bool = False, prefix: str = "rotary") -> None:
+    def __init__(self, rope: RopeParameters, head_size: int, interleaved: bool = False, prefix: str = "rotary") -> None:
         """With `interleaved`, the pairs are (2i, 2i + 1). That form is never fused: call the layer."""
+        size = int(head_size * rope.partial_rotary_factor)
+        if size % 2 or not size:
+            raise BatonError(f"config.json: partial_rotary_factor leaves {size} of a head's values, which is no pairs")
+        if rope.rope_type == "longrope" and not len(rope.short_factor) == len(rope.long_factor) == size // 2:
+            raise BatonError(f"config.json: longrope needs {size // 2} numbers in short_factor and in long_factor")
         self.prefix, self.rope, self.size, self.interleaved = prefix, rope, size, interleaved
 
     def load(self, weights: WeightLoader) -> None:
         """The table is [positions, size]: cosines, then sines. It is float32 throughout, as it was in training."""
         frequencies = 1 / self.rope.rope_theta ** (torch.arange(0, self.size, 2, dtype=torch.float32) / self.size)
+        if self.rope.rope_type == "longrope":
+            # One set serves every length. Switching when a sequence grows would change keys that are already cached.
+            frequencies /= torch.tensor(self.rope.long_factor if self.rope.use_long_rope else self.rope.short_factor)
         share = _interpolated_share(self.rope, frequencies)
         frequencies = torch.lerp(frequencies, frequencies / self.rope.factor, share)
         angles = torch.outer(torch.arange(weights.context_tokens, dtype=torch.float32), frequencies)
@@ -82,11 +102,13 @@ def _ramp(x: Tensor, start: float, end: float) -> Tensor:
 
 
 def _attention_factor(rope: RopeParameters) -> float:
-    """YaRN sharpens attention as the context grows."""
-    if rope.rope_type != "yarn":
+    """YaRN and LongRoPE sharpen attention as the context grows."""
+    if rope.rope_type not in ("yarn", "longrope"):
         return 1
     if rope.attention_factor:
         return rope.attention_factor
+    if rope.rope_type == "longrope":
+        return math.sqrt(1 + math.log(max(rope.factor, 1), max(rope.original_max_position_embeddings, 2)))
     if rope.mscale and rope.mscale_all_dim:
         return rope.yarn_mscale(rope.mscale) / rope.yarn_mscale(rope.mscale_all_dim)
     return rope.yarn_mscale(1)

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
 from baton.layers.rotary import ROPE_TYPES, Positive, RopeParameters
 from baton.utils.errors import BatonError
@@ -12,6 +12,7 @@ Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 CountOrZero = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 LayerCount = Annotated[int, Meta(ge=1, le=4096)]
 ExpertCount = Annotated[int, Meta(ge=0, le=4096)]
+_PARTIAL = "partial_rotary_factor"
 
 
 class UnsupportedFeatureError(BatonError):
@@ -40,6 +41,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     rope_scaling: dict[str, Any] | None = None
     partial_rotary_factor: float | None = None
     original_max_position_embeddings: Count | None = None
+    use_long_rope: bool = False  # Baton's own key. It makes longrope use long_factor, and not short_factor.
     eos_token_id: int | list[int] | None = 2
 
     @property
@@ -69,8 +71,12 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
         slides = slides_by_default if kinds is None else kinds[layer] == "sliding_attention"
         return (self.sliding_window or 0) if slides else 0
 
-    def rope(self, default_theta: float = 1e4) -> RopeParameters:
-        """From `rope_parameters`, or from `rope_scaling` and `rope_theta`, as transformers 4 spelled them."""
+    def rope(self, default_theta: float = 1e4, default_partial: float | None = None) -> RopeParameters:
+        """From `rope_parameters`, or from `rope_scaling` and `rope_theta`, as transformers 4 spelled them.
+
+        An architecture that has partial_rotary_factor gives its default. M-RoPE's sections are ignored: a text token
+        has the same position on all three axes.
+        """
         key, parameters = "rope_scaling" if self.rope_scaling else "rope_parameters", self.rope_parameters or {}
         given = {name: value for name, value in (self.rope_scaling or parameters).items() if value is not None}
         if nested := [name for name, value in given.items() if isinstance(value, dict)]:
@@ -78,17 +84,24 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
                 f"config.json: {key} for each layer type ({', '.join(nested)}) is not supported"
             )
         kind = given.get("rope_type", given.get("type", "default"))
+        kind = "default" if kind == "mrope" else kind
         if kind not in ROPE_TYPES:
             raise UnsupportedFeatureError(
                 f"The rotary type {kind!r} ({key}) is not supported. Baton has {', '.join(ROPE_TYPES)}."
             )
-        if given.get("partial_rotary_factor", self.partial_rotary_factor) not in (None, 1):
-            raise UnsupportedFeatureError("config.json: partial_rotary_factor is not supported")
-        if kind != "default" and "factor" not in given:
+        if kind not in ("default", "longrope") and "factor" not in given:
             raise BatonError(f"config.json: {key} of type {kind!r} needs a factor")
-        # An override that adds rope_scaling must not lose a theta that is kept under rope_parameters.
+        # An override that adds rope_scaling must not lose a theta or a partial factor kept under rope_parameters.
+        partial = [given.get(_PARTIAL), parameters.get(_PARTIAL), self.partial_rotary_factor, default_partial, 1]
+        given[_PARTIAL] = next(each for each in partial if each is not None)
+        if default_partial is None and given[_PARTIAL] != 1:
+            raise UnsupportedFeatureError(f"config.json: {_PARTIAL} is not supported for this architecture")
         given.setdefault("rope_theta", self.rope_theta or parameters.get("rope_theta", default_theta))
         given.setdefault("original_max_position_embeddings", self.max_position_embeddings)
         if self.original_max_position_embeddings:
             given["original_max_position_embeddings"] = self.original_max_position_embeddings
-        return convert(given | {"rope_type": kind}, RopeParameters, f"config.json: {key}")
+        given |= {"rope_type": kind, "use_long_rope": self.use_long_rope and kind == "longrope"}
+        rope = convert(given, RopeParameters, f"config.json: {key}")
+        if kind == "longrope" and "factor" not in given:
+            return structs.replace(rope, factor=self.max_position_embeddings / rope.original_max_position_embeddings)
+        return rope

@@ -23,9 +23,11 @@ from baton.store.weights.checkpoint import Checkpoint, StoredTensor
 from baton.utils.errors import BatonError
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+StoredTensors = dict[str, StoredTensor]
 
 # Where a multimodal model keeps its decoder, in the layouts of transformers 4 and 5.
 _INNER_DECODER = re.compile(r"^(model\.)?(language_model|text_model)\.(model\.)?")
+_BASE_CLASS_NAME = re.compile(r"(embed_tokens|layers|norm)\.")  # as a class such as LlamaModel saves them
 _LAYER = re.compile(r"model\.layers\.([0-9]{1,9})\.")
 _IGNORED_TENSORS = re.compile(r"\.rotary_emb\.|_(scale(_inv|_ub)?|zero_point|shape)$")  # buffers, and metadata
 # As compressed-tensors, vLLM, ModelOpt, and AutoFP8 or Quark save them. The last two are for keys and values alike.
@@ -73,10 +75,8 @@ class DecoderModel(CausalLM):
         self.lm_head = ParallelLMHead("lm_head", self.embed_tokens, tp, logit_soft_cap)
         self.layers, self.norm = list(layers), norm
         self.end_tokens = [ends] if isinstance(ends := config.eos_token_id, int) else ends or []
-        # Qwen's instructions for YaRN leave max_position_embeddings as it was.
-        yarns = [each.rope for each in self._rotary_embeddings() if each.rope.rope_type == "yarn"]
-        extended = [int(rope.original_max_position_embeddings * rope.factor) for rope in yarns]
-        self.context_tokens = max([config.max_position_embeddings, *extended])
+        stated = config.max_position_embeddings
+        self.context_tokens = max((it.rope.context_tokens(stated) for it in self._rotary_embeddings()), default=stated)
 
     def __call__(self, embeddings: Tensor, batch: ForwardBatch) -> Tensor:
         residual, update = embeddings, None
@@ -90,8 +90,16 @@ class DecoderModel(CausalLM):
             update = layer.mlp_block(residual, update)
         return self.norm(residual, update)
 
+    def rename_tensors(self, stored: StoredTensors) -> StoredTensors:
+        """A subclass overrides this where its checkpoints have other names than its layers declare.
+
+        `stored` has no multimodal prefixes. Tensors that lie outside the declared layers, such as those for multi-token
+        prediction, need no care: they are never read.
+        """
+        return stored
+
     def find_weights(self, checkpoint: Checkpoint) -> CheckpointWeights:
-        stored = _normalize_tensor_names(checkpoint)
+        stored = self._tensors(checkpoint)
         # A model with no head only embeds, so any matrix will do: what it samples is thrown away.
         if (self.may_tie or not self.has_head(checkpoint)) and (either := stored.get(EMBEDDING) or stored.get(HEAD)):
             stored = {EMBEDDING: either, HEAD: either} | stored
@@ -109,15 +117,11 @@ class DecoderModel(CausalLM):
     def has_head(self, checkpoint: Checkpoint) -> bool:
         """False only for a headless embedding checkpoint: a class such as MistralModel, or one with modules.json."""
         bare = any(str(name).endswith("Model") for name in checkpoint.config.get("architectures") or [])
-        return (
-            self.may_tie
-            or not (bare or "modules.json" in checkpoint.files)
-            or HEAD in _normalize_tensor_names(checkpoint)
-        )
+        return self.may_tie or not (bare or "modules.json" in checkpoint.files) or HEAD in self._tensors(checkpoint)
 
     def kv_scales(self, checkpoint: Checkpoint) -> tuple[KVScales, ...]:
         """Each layer's k_scale and v_scale from the checkpoint, or 1."""
-        stored = _normalize_tensor_names(checkpoint)
+        stored = self._tensors(checkpoint)
 
         def scale(layer: int, kind: str) -> float:
             names = (f"model.layers.{layer}.self_attn.{name}" for name in _KV_SCALE_NAMES.format(kind).split())
@@ -145,8 +149,14 @@ class DecoderModel(CausalLM):
     def _rotary_embeddings(self) -> list[RotaryEmbedding]:
         return [each for each in self.modules() if isinstance(each, RotaryEmbedding)]
 
+    def _tensors(self, checkpoint: Checkpoint) -> StoredTensors:
+        """The checkpoint's tensors, under the names that the layers declare."""
+        stored = {_INNER_DECODER.sub("", name): tensor for name, tensor in checkpoint.tensors.items()}
+        bare = {name: stored.pop(name) for name in list(stored) if _BASE_CLASS_NAME.match(name)}
+        return self.rename_tensors({f"model.{name}": tensor for name, tensor in bare.items()} | stored)
 
-def _normalize_tensor_names(checkpoint: Checkpoint) -> dict[str, StoredTensor]:
-    """Strips multimodal prefixes, and adds `model.` for checkpoints that were saved from a base class."""
-    stored = {_INNER_DECODER.sub("", name): tensor for name, tensor in checkpoint.tensors.items()}
-    return {f"model.{name}": tensor for name, tensor in stored.items()} | stored
+
+def renamed(stored: StoredTensors, pattern: str, replacement: str) -> StoredTensors:
+    """Applies `re.sub` to each name."""
+    expression = re.compile(pattern)
+    return {expression.sub(replacement, name): tensor for name, tensor in stored.items()}

@@ -32,8 +32,6 @@ ARCHITECTURES: dict[str, tuple[type[ModelConfig], Callable[[Any, TensorParallelG
     "qwen3_moe": (Qwen3MoeConfig, LlamaForCausalLM),
 }
 
-# Multimodal models whose vision tower Baton lacks, and the model_type of the text model that it loads from them.
-_TEXT_ONLY = {"gemma3": "gemma3_text"}
 # A language model, or one without its head. A reward model, or one that attends in both directions, is neither.
 _CAUSAL_CLASS = re.compile(r".*ForCausalLM|(?!.*(For[A-Z]|Bi(directional|Encoder)?Model)).*Model")
 
@@ -63,7 +61,7 @@ def _build_fallback(config: dict[str, Any], tp: TensorParallelGroup) -> CausalLM
 
 
 def _build_native(config: dict[str, Any], tp: TensorParallelGroup) -> CausalLM:
-    text = _text_config(config)
+    text = language_config(config)
     model_type, classes = str(text.get("model_type")), text.get("architectures")
     if model_type not in ARCHITECTURES or (classes and not any(map(_CAUSAL_CLASS.fullmatch, classes))):
         raise UnsupportedFeatureError(
@@ -71,17 +69,9 @@ def _build_native(config: dict[str, Any], tp: TensorParallelGroup) -> CausalLM:
             f"{', '.join(ARCHITECTURES)}; the vision models of {', '.join(VISION_FAMILIES)}; and the encoders of "
             f"{', '.join(ENCODERS)}."
         )
-    weight_formats(language_config(config))
+    weight_formats(text)
     config_class, model_class = ARCHITECTURES[model_type]
     model = model_class(parsed := convert(text, config_class, "config.json"), tp)
     if not tp.rank and (vision := parse_vision(config)):
         model.vision_tower = VisionTower(vision, parsed.hidden_size)
     return model
-
-
-def _text_config(config: dict[str, Any]) -> dict[str, Any]:
-    if not (inner := _TEXT_ONLY.get(str(config.get("model_type")))):
-        return language_config(config)
-    text = convert(config.get("text_config") or {}, dict[str, Any], "config.json: text_config")
-    classes = [name.replace("ForConditionalGeneration", "ForCausalLM") for name in config.get("architectures") or []]
-    return text | {"model_type": inner, "architectures": classes}
