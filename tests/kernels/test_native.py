@@ -12,6 +12,7 @@ from baton.kernels.cpu.backend import STORAGE_DTYPES, NativeKernels, available_l
 from baton.kernels.interface import AttentionParams, AttentionShape, RMSNormParams
 from baton.kernels.metadata import AttentionMetadata
 from baton.kernels.torch_backend import TorchKernels
+from baton.protocol.kv_cache_spec import UNSCALED
 from baton.utils.errors import BatonError
 
 PLAIN = TorchKernels(torch.device("cpu"), torch.float32)
@@ -187,7 +188,7 @@ MIXED = [(0, 1), (0, 2), (300, 1), (0, 131), (17, 3), (95, 40), (31, 1), (32, 1)
 def test_attention_matches_plain_torch(native, dtype, rounds, shape, sequences, normed):
     batch, pool_pages = make_batch(sequences, shape.page_size)
     before, qkv = make_pool(shape, batch, pool_pages, dtype), make_qkv(shape, batch)
-    rotary = make_rotary(int(batch.kv_lengths.max()), shape.head_size)
+    rotary = make_rotary(int(batch.kv_lengths.max()), shape.head_size // 8 * 2 if normed else shape.head_size)
     norms = (
         (RMSNormParams(torch.rand(shape.head_size) + 0.5, 0.1), RMSNormParams(torch.rand(shape.head_size), 0.2))
         if normed
@@ -201,10 +202,12 @@ def test_attention_matches_plain_torch(native, dtype, rounds, shape, sequences, 
     pool = before.clone()
     queries = on_threads(threads, attention.store, qkv, pool, rotary, norms)
     torch.testing.assert_close(pool, expected_pool, equal_nan=True)
-    for params in [*map(AttentionParams, (0, 1, 33, 150, 2**40)), AttentionParams(scale=0.05)]:
+    others = AttentionParams(scale=0.05, soft_cap=50), AttentionParams(sinks=True), AttentionParams(33, None, 1.5, True)
+    for params in [*map(AttentionParams, (0, 1, 33, 150, 2**40)), *others]:
+        sinks = 4 * torch.randn(shape.heads) if params.sinks else None
         # The reference reads the same pool, since a key may have been rounded the other way.
-        expected = reference.attend(expected_queries, pool, params)
-        actual = on_threads(threads, attention.attend, queries, pool, params)
+        expected = reference.attend(expected_queries, pool, params, sinks=sinks)
+        actual = on_threads(threads, attention.attend, queries, pool, params, UNSCALED, sinks)
         assert_close(actual, expected, 1e-2 if rounds else 2e-5)
 
 
@@ -326,6 +329,8 @@ def test_bad_attention_arguments_are_refused():
         ("qkv", lambda: attention.store(qkv[:2], pool, rotary, None)),
         ("pages", lambda: attention.store(qkv, pool.half(), rotary, None)),
         ("rotary", lambda: attention.store(qkv, pool, rotary[:4], None)),
+        ("rotary", lambda: attention.store(qkv, pool, make_rotary(5, 10), None)),
+        ("sinks", lambda: attention.attend(qkv, pool, AttentionParams(sinks=True), sinks=torch.ones(3))),
         ("head norm", lambda: attention.store(qkv, pool, rotary, (short_norm, short_norm))),
         ("queries", lambda: attention.attend(qkv[:2], pool, AttentionParams(0))),
         ("pages", lambda: attention.attend(qkv, pool[:, :, :, :2], AttentionParams(0))),

@@ -5,7 +5,7 @@ The extension takes bare addresses, so every tensor is checked here. It checks t
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -25,7 +25,7 @@ from baton.kernels.interface import (
     is_gated,
 )
 from baton.kernels.metadata import AttentionMetadata
-from baton.kernels.torch_backend import ActivatedLinear, TorchAttention, activate
+from baton.kernels.torch_backend import ActivatedLinear, activate
 from baton.kernels.torch_moe import route
 from baton.protocol.kv_cache_spec import UNSCALED, KVScales
 from baton.utils.errors import BatonError
@@ -121,7 +121,7 @@ class NativeLoRA:
 
 class NativeAttention:
     def __init__(self, owner: "NativeKernels", shape: AttentionShape, metadata: AttentionMetadata, group: int) -> None:
-        self._owner, self._shape, self._metadata, self._group = owner, shape, metadata, group
+        self._owner, self._shape, self._group = owner, shape, group
         kernels, self._dtype = (owner.compiled_fp8, FP8) if shape.fp8 else (owner.compiled, owner.dtype)
         sizes = shape.heads, shape.kv_heads, shape.head_size, shape.page_size, shape.planes
         self.planned = _native.Attention(kernels, *sizes, *map(Tensor.tolist, vars(metadata).values()))
@@ -137,14 +137,17 @@ class NativeAttention:
         scales: KVScales = UNSCALED,
     ) -> Tensor:
         """The queries stay where they are, so the result is all of `qkv`."""
-        qkv, positions = qkv.contiguous(), 0 if rotary is None else rotary.shape[0]
+        qkv, (positions, rotated) = qkv.contiguous(), (0, 0) if rotary is None else rotary.shape
+        if rotated % 2 or rotated > self._shape.head_size:
+            raise ValueError(f"rotary must have an even width of at most the head size, not {rotated}")
         if self._owner.recorder:
             self._owner.recorder.use_group(self._group)
         self.planned.store(
             _address("qkv", qkv, self.qkv_shape),
             *self._pages(pages),
-            0 if rotary is None else _address("rotary", rotary, (positions, self._shape.head_size)),
+            0 if rotary is None else _address("rotary", rotary, (positions, rotated)),
             positions,
+            rotated,
             *(self._head_norm(qk_norms[0]) if qk_norms else (0, 0.0)),
             *(self._head_norm(qk_norms[1]) if qk_norms else (0, 0.0)),
             *scales,
@@ -164,32 +167,20 @@ class NativeAttention:
         out = self._owner.new_result(self.qkv_shape[0], shape.heads * shape.head_size)
         if recorder:
             recorder.use_group(self._group)
-        if params.soft_cap or params.sinks:  # The extension has neither.
-            heads = queries.unflatten(1, (-1, shape.head_size))[:, : shape.heads]
-
-            def in_torch(step: NativeAttention) -> Tensor:
-                return out.copy_(step._unfused.attend(heads, pages, params, scales, sinks))
-
-            if not recorder:
-                return in_torch(self)
-            recorder.add_python(lambda attention: in_torch(attention[self._group]))
-            return out
         # The extension multiplies scores by the key scale and by head_size ** -0.5.
         key_scale = scales[0] * params.scale * shape.head_size**0.5 if params.scale else scales[0]
         self.planned.attend(
             _address("queries", queries, self.qkv_shape),
             *self._pages(pages),
             params.window,
+            params.soft_cap,
+            0 if sinks is None else _address("sinks", sinks, (shape.heads,)),
             key_scale,
             scales[1],
             out.data_ptr(),
             torch.get_num_threads(),
         )
         return out
-
-    @cached_property
-    def _unfused(self) -> TorchAttention:
-        return TorchAttention(self._shape, self._metadata, _CPU)
 
     def _pages(self, pages: Tensor) -> tuple[int, int]:
         count = pages.shape[0]

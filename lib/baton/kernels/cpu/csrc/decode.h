@@ -93,7 +93,10 @@ __attribute__((noinline)) void attend_keys(const Pages<T>& pages, const float* q
   float weights[Rows][kDecodeKeys];
   for (Index first = 0; first < count; first += kLanes) score_keys(pages, queries, keys, next, first, weights);
   Vec shrink[Rows];
-  for (int r = 0; r < Rows; ++r) shrink[r] = weigh_scores(weights[r], count, partial_at(partials, r, padded));
+  for (int r = 0; r < Rows; ++r) {
+    pages.cap(weights[r], count);
+    shrink[r] = weigh_scores(weights[r], count, partial_at(partials, r, padded));
+  }
 
   for_each_stretch(size, [&](Index i, Index width) BATON_INLINE {
     Wide sums[Rows];
@@ -154,7 +157,7 @@ inline void merge(Partial& into, Partial& other, Index padded_size) {
 
 template <class T>
 void attend_spans(const Layer& layer, const AttentionWork& work, float* out, int threads) {
-  const Pages<T> pages(layer);
+  const Pages<T> pages(layer, work);
   const Index heads = pages.heads, size = pages.head_size, padded = pages.padded_size;
   const Index span_floats = heads * (kWidth + padded);
   float* partials = scratch(Scratch::kJob, work.span_count * span_floats);
@@ -169,7 +172,7 @@ void attend_spans(const Layer& layer, const AttentionWork& work, float* out, int
       for (Index s = first + 1; s < work.span_count && work.spans[s].token == token; ++s) {
         merge(whole, partial_at(partials, s * heads + head, padded), padded);
       }
-      const Wide scale = twice(splat(pages.value_scale / sum_lanes(whole.total)));
+      const Wide scale = twice(splat(pages.result_scale(head, whole.largest[0], sum_lanes(whole.total))));
       float* to = out + (token * heads + head) * size;
       for (Index i = 0; i < size; i += kWidth) {
         save(to + i, from_stored_order<T>(load_wide(whole.values() + i) * scale), size - i);

@@ -41,6 +41,12 @@ struct Scales {
   float keys, values;
 };
 
+// Each position has the cosines of `size` / 2 angles, and then their sines. They rotate a head's first `size` values.
+struct Rotary {
+  const float* table;
+  Index size;
+};
+
 // One layer's view of a step. A token's row of `qkv` has its query heads, then its key heads, then its value heads.
 struct Layer {
   Shape shape;
@@ -67,7 +73,9 @@ struct KeySpan {
 
 // A token is either in blocks (prefill) or in spans (decode). Its spans are adjacent.
 struct AttentionWork {
-  Index window;  // never 0
+  Index window;        // never 0
+  float soft_cap;      // or 0
+  const float* sinks;  // a score for each head, or null
   const QueryBlock* blocks;
   Index block_count;
   const KeySpan* spans;
@@ -82,7 +90,7 @@ struct Kernels {
   // `addend` may be null. Its rows are laid out as the bias is, and are added with it.
   void (*linear)(const Packed&, const float* x, const float* addend, Index rows, float* out, int threads);
   void (*add_norm)(float* residual, const float* update, Norm, Index rows, Index size, float* out, int threads);
-  void (*store)(const Layer&, const float* rotary, Norm query_norm, Norm key_norm, int threads);
+  void (*store)(const Layer&, Rotary, Norm query_norm, Norm key_norm, int threads);
   void (*attend)(const Layer&, const AttentionWork&, float* out, int threads);
 };
 

@@ -122,23 +122,24 @@ class Attention {
         batch_({heads, kv_heads, head_size, page_size, planes}, positions, slots, query_starts, page_starts, pages,
                kv_lengths, sequence_positions) {}
 
-  void store(Address qkv, Address pool, Index pool_pages, Address rotary, Index rotary_rows, Address query_norm,
-             float query_eps, Address key_norm, float key_eps, float key_scale, float value_scale,
+  void store(Address qkv, Address pool, Index pool_pages, Address rotary, Index rotary_rows, Index rotary_size,
+             Address query_norm, float query_eps, Address key_norm, float key_eps, float key_scale, float value_scale,
              int threads) const {
     Graph::perform(this, [=](const Attention* step) {
       if (rotary) step->batch_.require_rotary(rotary_rows);
       const Layer layer = step->batch_.layer(at<float>(qkv), at<void>(pool), pool_pages, {key_scale, value_scale});
-      step->kernels_.store(layer, at<float>(rotary), {at<float>(query_norm), query_eps}, {at<float>(key_norm), key_eps},
-                           threads);
+      step->kernels_.store(layer, {at<float>(rotary), rotary_size}, {at<float>(query_norm), query_eps},
+                           {at<float>(key_norm), key_eps}, threads);
     });
   }
 
-  void attend(Address qkv, Address pool, Index pool_pages, Index window, float key_scale, float value_scale,
-              Address out, int threads) const {
+  void attend(Address qkv, Address pool, Index pool_pages, Index window, float soft_cap, Address sinks, float key_scale,
+              float value_scale, Address out, int threads) const {
     Graph::perform(this, [=](const Attention* step) {
       const Layer layer = step->batch_.layer(at<float>(qkv), at<void>(pool), pool_pages, {key_scale, value_scale});
       const auto [reach, blocks, spans] = step->batch_.divide(window, threads);
-      const AttentionWork work{reach, blocks.data(), Index(blocks.size()), spans.data(), Index(spans.size())};
+      const AttentionWork work{
+          reach, soft_cap, at<float>(sinks), blocks.data(), Index(blocks.size()), spans.data(), Index(spans.size())};
       step->kernels_.attend(layer, work, at<float>(out), threads);
     });
   }

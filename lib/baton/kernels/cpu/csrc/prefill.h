@@ -15,6 +15,7 @@ constexpr int kPrefillKeys = 96;  // a multiple of every level's kTileRows
 struct QueryPanel {
   float largest[kWidth], total[kWidth];  // of the scores, and of the weights
   std::int32_t positions[kWidth];        // ascending: spare lanes repeat the last query
+  std::int32_t heads[kWidth];
   const float* sources[kWidth];
   float* results[kWidth];
   float* queries;  // [steps, kWidth]
@@ -24,10 +25,10 @@ struct QueryPanel {
 template <class T>
 class BlockAttention {
  public:
-  BlockAttention(const Layer& layer, const QueryBlock& block, Index window, float* out)
-      : pages_(layer),
+  BlockAttention(const Layer& layer, const QueryBlock& block, const AttentionWork& work, float* out)
+      : pages_(layer, work),
         block_(block),
-        window_(window),
+        window_(work.window),
         size_(pages_.padded_size),
         steps_(size_ / kDepth<T>),
         panel_count_(ceil_div(block.end_row - block.first_row, kWidth)) {
@@ -55,6 +56,7 @@ class BlockAttention {
         const Index count = round_up(min(kPrefillKeys, end_key(panel) - first), kDepth<T>);
         if (count <= 0 || first + count <= first_key(panel)) continue;
         score(panel, count);
+        pages_.cap(scores_, count * kWidth);
         mask(panel, first, count);
         add_values(panel, count, weigh(panel, count));
       }
@@ -71,6 +73,7 @@ class BlockAttention {
     for (Index lane = 0; lane < kWidth; ++lane) {
       const Index head = block_.kv_head * pages_.group + member;
       panel.positions[lane] = layer.positions[token];
+      panel.heads[lane] = head;
       panel.sources[lane] = layer.qkv + token * pages_.qkv_stride + head * pages_.head_size;
       panel.results[lane] = out + (token * pages_.heads + head) * pages_.head_size;
       if (++row < block_.end_row && ++member == pages_.group) ++token, member = 0;
@@ -207,7 +210,7 @@ class BlockAttention {
 
   void finish(const QueryPanel& panel) const {
     for (Index lane = 0; lane < kWidth; ++lane) {
-      const Wide scale = twice(splat(pages_.value_scale / panel.total[lane]));
+      const Wide scale = twice(splat(pages_.result_scale(panel.heads[lane], panel.largest[lane], panel.total[lane])));
       for (Index i = 0; i < size_; i += kWidth) {
         float words[kWidth];
 #pragma GCC unroll 32
@@ -229,7 +232,7 @@ class BlockAttention {
 template <class T>
 void attend_blocks(const Layer& layer, const AttentionWork& work, float* out, int threads) {
   parallel_for(work.block_count, threads,
-               [&](Index b) { BlockAttention<T>(layer, work.blocks[b], work.window, out).run(); });
+               [&](Index b) { BlockAttention<T>(layer, work.blocks[b], work, out).run(); });
 }
 
 }  // namespace

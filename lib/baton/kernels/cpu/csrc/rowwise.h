@@ -36,7 +36,7 @@ inline void rotate(float* __restrict head, const float* __restrict angles, Index
 
 // Applies any norms and rotation in place, and writes keys and values to their slots.
 template <class T>
-void store(const Layer& layer, const float* rotary, Norm query_norm, Norm key_norm, int threads) {
+void store(const Layer& layer, Rotary rotary, Norm query_norm, Norm key_norm, int threads) {
   const Pages<T> pages(layer);
   for_each_row(layer.tokens, pages.qkv_stride, threads, [&](Index token) {
     const Index size = pages.head_size, slot = layer.slots[token];
@@ -44,7 +44,7 @@ void store(const Layer& layer, const float* rotary, Norm query_norm, Norm key_no
     for (Index head = 0; head < pages.heads + pages.kv_heads; ++head) {
       const Norm norm = head < pages.heads ? query_norm : key_norm;
       if (norm.weight) normalize(row + head * size, norm, size, row + head * size);
-      if (rotary) rotate(row + head * size, rotary + layer.sequence_positions[token] * size, size / 2);
+      rotate(row + head * size, rotary.table + layer.sequence_positions[token] * rotary.size, rotary.size / 2);
     }
     // In the row as in the page, the value heads follow the key heads.
     for (Index head = 0; head < pages.planes * pages.kv_heads; ++head) {
