@@ -65,7 +65,7 @@ def run_pool(model: str | None, file: Path | None, settings: ApiSettings) -> Non
         plan_workers(spec.without_prefill(), _machine(), {})  # A bad plan is refused before a long download.
         spec = _with_commit(spec)
         variables["BATON_STATE_FILE"] = settings.state_file or str(scratch / "state.json")
-        if is_encoder(download(spec.model.source, spec.model.revision) | spec.model.config_overrides):
+        if is_encoder(download(spec.model.source, spec.model.revision).config | spec.model.config_overrides):
             spec = spec.without_prefill()
         children += _children(spec, listener, settings, variables | adapters.variables)
         adapters.publish(spec.model.adapters)

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from huggingface_hub import constants
 from safetensors import SafetensorError, safe_open
 
 from baton.store.weights import files
+from baton.store.weights.headers import TensorHeader
 from baton.utils.errors import BatonError
 from baton.utils.parsing import parse_json_object
 
@@ -50,6 +51,7 @@ class Checkpoint:
     end_tokens: list[int]
     digests: Callable[[], list[str]]  # returns the digests of the weight files, and may have to read them all
     commit: str | None = None  # if it came from the hub
+    missing_bytes: int | None = None  # If set, these are still to be downloaded, and no tensor can be read.
 
     def fingerprint(self) -> str:
         """A digest of the weights and the effective config, which is the same wherever they are stored."""
@@ -64,14 +66,30 @@ class Checkpoint:
 
 def read_checkpoint(folder: Path, overrides: dict[str, Any] | None = None, tokenizer: bool = True) -> Checkpoint:
     names = files.list_folder(folder)
-    wanted = files.text_names(names, str(folder)) if tokenizer else [files.CONFIG]
+    wanted = files.text_names(names, str(folder)) if tokenizer else files.config_names(names)
     texts = {name: files.read_text(folder / name) for name in wanted}
     stored = [tensor for path in files.weight_paths(folder, names) for tensor in _list_tensors(path)]
     sharded = files.is_sharded(names, str(folder))
-    tensors = {tensor.name: tensor for tensor in (_named_by_index(folder, stored) if sharded else stored)}
+    tensors = {tensor.name: tensor for tensor in (_named_by_index(folder, folder, stored) if sharded else stored)}
     places = {name: Path(tensor.path) for name, tensor in tensors.items()}
     digests = partial(_weight_digests, places, len(places) == len(stored))
     return checkpoint_of(folder, texts, tensors, overrides, digests)
+
+
+def preview_checkpoint(
+    model: str, folder: Path, headers: Mapping[str, Mapping[str, TensorHeader]], overrides: dict[str, Any] | None
+) -> Checkpoint:
+    """A hub snapshot that lacks some weight files. `headers` has theirs, by file name. It has no fingerprint."""
+    names, root, stored = files.list_folder(folder) | headers.keys(), Path(model), []
+    texts = {name: files.read_text(folder / name) for name in files.text_names(names, model)}
+    sharded = files.is_sharded(names, model)
+    for shard in files.shard_names(folder / files.WEIGHTS_INDEX) if sharded else [files.WEIGHTS]:
+        path = root / shard
+        listed = headers[shard] if shard in headers else {each.name: each for each in _list_tensors(folder / shard)}
+        stored += [StoredTensor(path, name, each.dtype, each.shape) for name, each in listed.items()]
+    tensors = {tensor.name: tensor for tensor in (_named_by_index(folder, root, stored) if sharded else stored)}
+    size = sum(each.data_offsets[1] - each.data_offsets[0] for header in headers.values() for each in header.values())
+    return replace(checkpoint_of(model, texts, tensors, overrides, list), commit=folder.name, missing_bytes=size)
 
 
 def checkpoint_of(
@@ -82,7 +100,7 @@ def checkpoint_of(
     digests: Callable[[], list[str]],
 ) -> Checkpoint:
     parsed = {name: parse_json_object(texts[name], f"{place}/{name}") for name in filter(files.holds_object, texts)}
-    config = parsed[files.CONFIG] = merged(parsed[files.CONFIG], overrides or {})
+    config = parsed[files.CONFIG] = merged(_with_quant_config(parsed), overrides or {})
     texts = texts | {files.CONFIG: json.dumps(config, sort_keys=True, default=str)}
     ends = [_end_tokens(parsed.get(name, {}), f"{place}/{name}") for name in (files.CONFIG, files.GENERATION_CONFIG)]
     return Checkpoint(place, json.loads(texts[files.CONFIG]), tensors, texts, sorted({*ends[0], *ends[1]}), digests)
@@ -97,6 +115,13 @@ def merged(base: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     return result
 
 
+def _with_quant_config(parsed: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    config, stated = parsed[files.CONFIG], parsed.get(files.QUANT_CONFIG, {}).get("quantization")
+    if not isinstance(stated, dict) or "quantization_config" in config:
+        return config
+    return config | {"quantization_config": {"quant_method": "modelopt", **stated}}
+
+
 def _end_tokens(settings: dict[str, Any], path: str) -> list[int]:
     stated = settings.get("eos_token_id")
     tokens = [] if stated is None else stated if isinstance(stated, list) else [stated]
@@ -105,10 +130,13 @@ def _end_tokens(settings: dict[str, Any], path: str) -> list[int]:
     return tokens
 
 
-def _named_by_index(folder: Path, stored: list[StoredTensor]) -> list[StoredTensor]:
-    """Keep the tensors that the index lists. A shard may also hold a stale copy of another shard's tensor."""
-    shards = files.weight_map(index := folder / files.WEIGHTS_INDEX)
-    paths = {shard: folder / shard for shard in set(shards.values())}
+def _named_by_index(folder: Path, root: Path, stored: list[StoredTensor]) -> list[StoredTensor]:
+    """Keep the tensors that the index lists. A shard may also hold a stale copy of another shard's tensor.
+
+    The index is in `folder`, and the tensors' paths are under `root`.
+    """
+    shards, index = files.weight_map(folder / files.WEIGHTS_INDEX), root / files.WEIGHTS_INDEX
+    paths = {shard: root / shard for shard in set(shards.values())}
     named = [each for each in stored if each.name in shards and each.path == paths[shards[each.name]]]
     if absent := sorted(shards.keys() - {each.name for each in named}):
         raise BatonError(f"{index} puts {absent[0]} in {shards[absent[0]]}, which lacks it")

@@ -3,7 +3,8 @@
 import os
 import re
 from collections.abc import Collection
-from pathlib import Path, PurePosixPath
+from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 from baton.utils.errors import BatonError
@@ -11,6 +12,7 @@ from baton.utils.parsing import parse_json_object
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
+QUANT_CONFIG = "hf_quant_config.json"  # ModelOpt's older releases state the quantization only here.
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -20,6 +22,7 @@ MAX_TEXT_BYTES = 64 << 20
 _TEMPLATE_FOLDER = "additional_chat_templates"
 _OPTIONAL_TEXT = [
     GENERATION_CONFIG,
+    QUANT_CONFIG,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
@@ -52,11 +55,18 @@ def text_names(names: Collection[str], model: str) -> list[str]:
         tokenizer = ["tokenizer.json"]
     elif "vocab.json" in names and "merges.txt" in names:
         tokenizer = ["vocab.json", "merges.txt"]
+    elif "tekken.json" in names or "tiktoken.model" in names:
+        tokenizer = ["tekken.json" if "tekken.json" in names else "tiktoken.model"]
     else:
         raise BatonError(f"{model} has no tokenizer.json. Saving its tokenizer with transformers writes one.")
     templates = sorted(name for name in names if name.startswith(f"{_TEMPLATE_FOLDER}/") and name.endswith(".jinja"))
     pooling = sorted(filter(_POOLING_CONFIG.fullmatch, names))
     return [CONFIG, *tokenizer, *(name for name in _OPTIONAL_TEXT if name in names), *templates, *pooling]
+
+
+def config_names(names: Collection[str]) -> list[str]:
+    """The text files that decide what the model computes."""
+    return [CONFIG, QUANT_CONFIG] if QUANT_CONFIG in names else [CONFIG]
 
 
 def holds_object(name: str) -> bool:
@@ -77,8 +87,8 @@ def weight_map(index: Path) -> dict[str, str]:
     shards = read_json(index).get("weight_map")
     if not shards or not isinstance(shards, dict):
         raise BatonError(f"{index} has no weight_map")
-    for name in shards.values():
-        if not isinstance(name, str) or name.startswith("/") or ".." in PurePosixPath(name).parts:
+    for name, _ in groupby(shards.values()):  # A large index names each shard for hundreds of tensors in a row.
+        if not isinstance(name, str) or name.startswith("/") or ".." in name.split("/"):
             raise BatonError(f"{index} lists {name!r}, which is not a file of its folder")
     return shards
 

@@ -1,10 +1,10 @@
 """Opens the checkpoint at a model's source: a hub id, /folder, ./folder or redis://host:port/name."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from baton.config.settings import WorkerSettings
 from baton.config.spec import is_in_redis
@@ -13,6 +13,12 @@ from baton.utils.errors import BatonError
 
 if TYPE_CHECKING:
     from baton.store.weights.checkpoint import Checkpoint
+    from baton.store.weights.hub import HubModel
+
+
+class DownloadedModel(NamedTuple):
+    config: dict[str, Any]  # without overrides
+    commit: str | None  # if it came from the hub
 
 
 def open_checkpoint(
@@ -21,10 +27,12 @@ def open_checkpoint(
     overrides: dict[str, Any] | None = None,
     tokenizer: bool = True,
     own_urls: Iterable[str] = (),
+    before_download: "Callable[[Checkpoint], object] | None" = None,
 ) -> "Checkpoint":
     """Without `tokenizer`, a folder needs only its config and its weights, which is all that a trainer may save.
 
     A source in Redis gets REDIS_PASSWORD only if one of `own_urls` names its server.
+    If weights must be downloaded, `before_download` first gets the checkpoint without them, and may raise.
     """
     from baton.store.weights.checkpoint import read_checkpoint  # which the base install cannot import
 
@@ -32,8 +40,24 @@ def open_checkpoint(
         from baton.store.weights.pushed import PushedModel
 
         return PushedModel(source, own_urls).checkpoint(overrides)
-    folder = fetch_model(source, revision)
-    return replace(read_checkpoint(folder, overrides, tokenizer), commit=commit_of(source, folder))
+    if is_folder(source):
+        return read_checkpoint(fetch_model(source), overrides, tokenizer)
+    hub = _hub_model(source, revision)
+    if before_download and (preview := _preview(source, hub, overrides)):
+        before_download(preview)
+    folder = hub.download(progress=False)
+    return replace(read_checkpoint(folder, overrides, tokenizer), commit=folder.name)
+
+
+def inspect_checkpoint(settings: WorkerSettings) -> "Checkpoint":
+    """The checkpoint that a worker would open, with no weight downloaded."""
+    from baton.store.weights.checkpoint import read_checkpoint
+
+    source, overrides = settings.model, settings.config_overrides
+    if is_in_redis(source) or is_folder(source):
+        return open_checkpoint(source, overrides=overrides, own_urls=own_urls_of(settings))
+    hub = _hub_model(source, settings.model_revision)
+    return _preview(source, hub, overrides) or replace(read_checkpoint(hub.folder, overrides), commit=hub.folder.name)
 
 
 def own_urls_of(settings: WorkerSettings) -> list[str]:
@@ -41,20 +65,28 @@ def own_urls_of(settings: WorkerSettings) -> list[str]:
     return [settings.model, settings.redis_url or ""]
 
 
-def download(source: str, revision: str) -> dict[str, Any]:
-    """Download the model with a progress bar, which a worker's engine could not show. Return its config."""
+def download(
+    source: str, revision: str, before_download: Callable[[dict[str, Any]], object] = lambda _: None
+) -> DownloadedModel:
+    """Download the model with a progress bar, which a worker's engine could not show.
+
+    If weights must be downloaded, `before_download` first gets the model's config, and may raise.
+    """
     if is_in_redis(source):
-        return open_checkpoint(source, own_urls=[source]).config
-    folder = fetch_model(source, revision, progress=True)
-    files.text_names(files.list_folder(folder), str(folder))
-    return files.read_json(folder / files.CONFIG)
+        return DownloadedModel(open_checkpoint(source, own_urls=[source]).config, None)
+    if is_folder(source):
+        folder = fetch_model(source)
+        files.text_names(files.list_folder(folder), str(folder))
+    else:
+        if (hub := _hub_model(source, revision)).missing:
+            before_download(files.read_json(hub.folder / files.CONFIG))
+        folder = hub.download(progress=True)
+    return DownloadedModel(files.read_json(folder / files.CONFIG), commit_of(source, folder))
 
 
 def fetch_model(source: str, revision: str = "main", progress: bool = False) -> Path:
     if not is_folder(source):
-        from baton.store.weights.hub import fetch_from_hub  # the hub's client is slow to import
-
-        return fetch_from_hub(source, revision, progress)
+        return _hub_model(source, revision).download(progress)
     folder = _absolute(source)
     if not os.path.isdir(folder):
         raise BatonError(f"The model {source} is not a folder that this user can reach (looked for {folder})")
@@ -83,6 +115,19 @@ def served_name(source: str) -> str:
 def is_folder(source: str) -> bool:
     """Decide by the spelling alone, so that a manifest means the same in every working directory."""
     return source.startswith(("/", ".", "~"))
+
+
+def _hub_model(source: str, revision: str) -> "HubModel":
+    from baton.store.weights.hub import HubModel  # the hub's client is slow to import
+
+    return HubModel(source, revision)
+
+
+def _preview(source: str, hub: "HubModel", overrides: dict[str, Any] | None) -> "Checkpoint | None":
+    """None if the cache has all the weights."""
+    from baton.store.weights.checkpoint import preview_checkpoint
+
+    return preview_checkpoint(source, hub.folder, headers, overrides) if (headers := hub.headers()) else None
 
 
 def _absolute(source: str) -> Path:
