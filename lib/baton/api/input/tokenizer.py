@@ -2,7 +2,7 @@
 
 tokenizer.json is what the model was trained with, so it decides how text is split, whichever class of transformers the
 checkpoint names. The files beside it may add tokens and name the special ones. A class matters only for a checkpoint
-that has vocab.json and merges.txt instead.
+that has vocab.json and merges.txt, or a tiktoken vocabulary, instead.
 """
 
 import hashlib
@@ -13,6 +13,7 @@ from typing import Any
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from baton.api.input.model_files import Files, read_json, read_text
+from baton.api.input.tiktoken_vocabulary import TEKKEN, TIKTOKEN, read_tekken, read_tiktoken
 from baton.protocol.model_card import ModelCard
 from baton.utils.errors import BatonError
 
@@ -64,28 +65,37 @@ def end_tokens(card: ModelCard, tokenizer: Tokenizer, special_tokens: dict[str, 
     return {*card.end_tokens} if eos is None else {*card.end_tokens, eos}
 
 
+def _vocabulary_file(files: Files) -> str:
+    if "tokenizer.json" not in files and {"vocab.json", "merges.txt"} <= files.keys():
+        return "vocab.json"
+    if name := next(filter(files.__contains__, ("tokenizer.json", TEKKEN, TIKTOKEN)), None):
+        return name
+    raise BatonError(f"The model has no tokenizer.json, nor vocab.json with merges.txt, {TEKKEN} or {TIKTOKEN}")
+
+
 def _read_vocabulary(files: Files) -> Tokenizer:
-    whole = "tokenizer.json" in files
-    if not whole and not {"vocab.json", "merges.txt"} <= files.keys():
-        raise BatonError("The model has no tokenizer.json, nor vocab.json with merges.txt")
+    name = _vocabulary_file(files)
     try:
-        if whole:
-            return Tokenizer.from_str(read_text(files, "tokenizer.json"))
+        if name == "tokenizer.json":
+            return Tokenizer.from_str(read_text(files, name))
+        if name != "vocab.json":
+            return read_tekken(files) if name == TEKKEN else read_tiktoken(files)
         lines = (line.removesuffix("\r") for line in read_text(files, "merges.txt").split("\n"))
         merges: list[Any] = [tuple(line.split(" ")) for line in lines if line and not line.startswith("#version")]
-        return Tokenizer(models.BPE(read_json(files, "vocab.json"), merges))
+        return Tokenizer(models.BPE(read_json(files, name), merges))
     except Exception as error:  # the library raises nothing more specific
-        raise BatonError(f"Cannot load {'tokenizer.json' if whole else 'vocab.json and merges.txt'}: {error}") from None
+        reason = f"it has no {error}" if isinstance(error, KeyError) else error
+        raise BatonError(f"Cannot load {name}{' and merges.txt' * (name == 'vocab.json')}: {reason}") from None
 
 
 def _apply_settings(tokenizer: Tokenizer, files: Files) -> dict[str, str]:
     settings = read_json(files, "tokenizer_config.json")
     if "added_tokens_decoder" not in settings:  # the older layout
         settings |= read_json(files, "special_tokens_map.json")
-    class_name = _class_name(settings, files)
-    defaults = _DEFAULT_TOKENS.get(class_name, {})
+    class_name, source = _class_name(settings, files), _vocabulary_file(files)
+    defaults = _DEFAULT_TOKENS.get("LlamaTokenizer" if source == TEKKEN else class_name, {})
     settings = {name: token for name, token in defaults.items() if tokenizer.token_to_id(token) is not None} | settings
-    if "tokenizer.json" not in files:
+    if source == "vocab.json":
         _set_pipeline(tokenizer, class_name, bool(settings.get("add_prefix_space")))
     elif class_name == "BertTokenizer" and isinstance(normalizer := tokenizer.normalizer, normalizers.BertNormalizer):
         # These are the checkpoint's own settings, which transformers applied while it was trained.
@@ -99,7 +109,7 @@ def _apply_settings(tokenizer: Tokenizer, files: Files) -> dict[str, str]:
 
     named = _add_tokens(tokenizer, settings, files)
     tokenizer.encode_special_tokens = bool(settings.get("split_special_tokens"))
-    if "tokenizer.json" not in files:  # where it exists, its post-processor overrules these two settings
+    if source == "vocab.json":  # the other files have a post-processor, which overrules these two settings
         start, end = (
             [named[f"{at}_token"]] if settings.get(f"add_{at}_token") and f"{at}_token" in named else []
             for at in ("bos", "eos")

@@ -11,7 +11,7 @@ _HIDDEN = "\udfff"  # a lone surrogate, which no decoded text can hold
 
 # Byte-level vocabularies spell a printable byte as itself, and the others as U+0100 onwards.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
 
@@ -50,8 +50,8 @@ class TokenPieces(dict[int, bytes]):
         if "\ufffd" in text:  # part of a character, whose bytes the decoder has thrown away
             if byte:
                 return bytes.fromhex(byte[1])
-            if _BYTE_OF.keys() >= set(name):
-                return bytes(_BYTE_OF[char] for char in name)
+            if BYTE_OF.keys() >= set(name):
+                return bytes(BYTE_OF[char] for char in name)
         return text.encode()
 
 
