@@ -27,6 +27,7 @@ PageSize = Literal[1, 2, 4, 8, 16, 32, 64, 128, 256]
 HTTP_PORT, BOOTSTRAP_PORT = 8000, 8998  # The operator's pod templates rely on these defaults.
 ROUTER_PROBE_PATH = "/internal/accepting"  # the readiness probe of a router's pod
 SHARED_KV_BYTES = 1 << 30
+MAX_TENSOR_PARALLEL = 64
 QUEUE_TIMEOUT_SECONDS = 60  # the default when `queue_timeout_seconds` is unset
 MEDIA_HOST = r"((\*\.)?[-A-Za-z0-9_.]+|\[[0-9A-Fa-f:.]+\])(:[0-9]{1,5})?"
 ORIGIN = TextRule(
@@ -72,7 +73,7 @@ class ModelOptions(SharedOptions):
 
 
 class EngineOptions(SharedOptions):
-    tensor_parallel: Annotated[int, Field(ge=1, le=64)] = 1
+    tensor_parallel: Annotated[int, Field(ge=1, le=MAX_TENSOR_PARALLEL)] = 1
     """The number of GPUs of one node over which each worker shards the model."""
     kv_cache_tokens: Count | None = None
     """The size of each worker's KV cache, in tokens. Default: what fits in its memory."""
