@@ -61,6 +61,7 @@ class AttentionParams(NamedTuple):
     scale: float | None = None  # of the scores. The default is head_size ** -0.5.
     soft_cap: float = 0.0  # If set, scores become soft_cap * tanh(scores / soft_cap).
     sinks: bool = False  # Each head has one more score in its softmax, which has no value.
+    value_size: int = 0  # If set, only this many of each head's results are used, and a back end may return no more.
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from baton.kernels.interface import AttentionKernel, AttentionParams
+from baton.kernels.recurrent import RecurrentKernel
 from baton.layers.module import Module
 from baton.layers.norm import RMSNorm
 from baton.layers.parallel import TensorParallelGroup
@@ -22,6 +23,13 @@ class LayerCache(NamedTuple):
     scales: KVScales
 
 
+class StateCache(NamedTuple):
+    """Where a model's recurrent layers keep their states."""
+
+    kernel: RecurrentKernel
+    states: Tensor  # [layers, slots, groups, size]
+
+
 @dataclass(slots=True)
 class ForwardBatch:
     """What a forward pass needs beside its embeddings."""
@@ -33,6 +41,8 @@ class ForwardBatch:
     lora_slots: Tensor | None = None  # the LoRA slot of each token
     before_layer: Callable[[int], None] | None = None  # called before a layer writes its KV
     after_layer: Callable[[int], None] | None = None  # called after that write, and before the layer reads the cache
+    recurrent: StateCache | None = None
+    after_state: Callable[[int], None] | None = None  # called after a recurrent layer has written its state
 
 
 class Attention(Module):
@@ -51,11 +61,12 @@ class Attention(Module):
         soft_cap: float = 0.0,
         sinks: bool = False,
         planes: int = 2,
+        value_size: int = 0,
     ) -> None:
         """See AttentionParams for the options, and KVCacheSpec for `planes`."""
         self.prefix, self.layer = f"the attention of layer {layer}", layer
         self.heads, self.kv_heads, self.head_size, self.planes = heads, kv_heads, head_size, planes
-        self.params = AttentionParams(window, scale, soft_cap, sinks)
+        self.params = AttentionParams(window, scale, soft_cap, sinks, value_size)
         self._outputs = heads // tp.size * head_size
 
     def __call__(

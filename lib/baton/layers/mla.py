@@ -36,7 +36,8 @@ class MLAAttention(Module):
         self.prefix, self.sizes, self._heads, self.latent_norm = prefix, sizes, sizes.heads // tp.size, latent_norm
         rows = tp.shard(sizes.heads, "num_attention_heads", sizes.nope + sizes.value)
         self._matrix = WeightShard(prefix, (sizes.heads * (sizes.nope + sizes.value), sizes.latent), rows)
-        self.attn = Attention(layer, sizes.heads, 1, sizes.latent + sizes.rope, tp, scale=scale, planes=1)
+        size = sizes.latent + sizes.rope
+        self.attn = Attention(layer, sizes.heads, 1, size, tp, scale=scale, planes=1, value_size=sizes.latent)
 
     def matrices(self) -> list[WeightShard]:
         return [self._matrix]
@@ -61,7 +62,7 @@ class MLAAttention(Module):
             return torch.cat([unrotated, rotary(torch.cat([q_rope, k_rope], dim=1), positions)], dim=2).flatten(1)
 
         def expand(attended: Tensor) -> Tensor:
-            latents = attended.unflatten(1, (self._heads, size))[:, :, : sizes.latent]
+            latents = attended.unflatten(1, (self._heads, -1))[:, :, : sizes.latent]
             return torch.einsum("thc,hvc->thv", latents, self._w_v).flatten(1)
 
         sizes, size, unfused = self.sizes, self.attn.head_size, self._kernels.unfused
