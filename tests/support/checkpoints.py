@@ -32,7 +32,11 @@ def tiny_checkpoint(folder, architecture="llama", seed=0, dtype="float32", **con
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
         if "norm" in name:
-            parameter.data = (not architecture.startswith("gemma")) + 0.2 * noise  # Gemma's norms add the 1 themselves.
+            parameter.data = (
+                parameter.data.round() + 0.2 * noise
+            )  # A norm starts at 1, or at 0 if it adds the 1 itself.
+        elif name.endswith("A_log"):
+            parameter.data = 1.5 * noise - 3  # Some heads then remember hundreds of tokens, so a lost state shows.
         elif name.endswith("bias"):
             parameter.data = 0.2 * noise
         else:

@@ -10,7 +10,7 @@ import torch
 from baton.engine.executor.model_runner import ModelRunner
 from baton.engine.kv_cache.page_pool import PagePool
 from baton.engine.loop import Engine
-from baton.engine.plan import PENDING, SequenceParams, SequenceSegment, StepPlan
+from baton.engine.plan import PENDING, SequenceParams, SequenceSegment, StateSlots, StepPlan
 from baton.engine.sampling.sampler import sample
 from baton.engine.scheduler.scheduler import Scheduler, SchedulerConfig
 from baton.kernels.cpu.backend import NativeKernels, available_levels
@@ -58,8 +58,9 @@ def make_runner(
     model = build_model(checkpoint.config)
     kv_spec = model.kv_cache_spec(page_size, dtype, model.kv_scales(checkpoint) if fp8 else ())
     model.load_weights(checkpoint, make_kernels(stored, model.attention_shape(kv_spec)), stored, context)
+    options.setdefault("state_slots", 24 if kv_spec.state else 0)
     runner = ModelRunner(model, kv_spec, kv_spec.pool_pages(1024), 512, max_requests, **options)
-    runner.pool.fill_(torch.nan)
+    runner.memory.fill_(0xFF)
     return runner
 
 
@@ -100,6 +101,9 @@ def generate(runner, prompts, counts, chunk=7, overlap=False, hooks=None, sampli
         planned[number] = end = start + len(new)
         added = [[free.pop() for _ in range(pages_for(end) - pages_for(start))] for _ in runner.kv_spec.groups]
         segment = SequenceSegment(number, start, new, added, end >= len(prompt), params=None)
+        if runner.state_slots:
+            slot = runner.state_slots - 1 - number
+            segment.state = StateSlots(slot if start else None, [(len(new) - 1, slot)])
         if not start:
             segment.params = SequenceParams(sampling, 0, len(prompt), adapter=adapters[number] if adapters else "")
             segment.history = (prompt, []) if sampling.has_penalties else None
@@ -159,7 +163,9 @@ def assert_scores_match_transformers(runner, folder, tolerance, overlap=False, d
         {"prompt": short, "logprobs": 2, "scored_from": 1, "sampling": GREEDY},
     ]
     jobs = [Job(id=str(n), fingerprint="", max_tokens=12, **fields) for n, fields in enumerate(asked)]
-    pool = PagePool(runner.pages, windows=runner.kv_spec.window_pages, step_pages=runner.kv_spec.pages_for(90))
+    pool = PagePool(
+        runner.pages, True, None, runner.kv_spec.window_pages, runner.kv_spec.pages_for(90), runner.state_slots
+    )
     scheduler = Scheduler(pool, SchedulerConfig(runner.kv_spec.page_size, CONTEXT_TOKENS, 90, 8, drafts), b"")
     events = []
     engine = Engine(scheduler, runner, lambda new, _: events.extend(new), overlap)

@@ -6,33 +6,49 @@ import numpy as np
 import pytest
 from msgspec import structs
 
-from baton.protocol.kv_cache_spec import FP8_KV, KVCacheSpec, can_share, heads_of
+from baton.protocol.kv_cache_spec import FP8_KV, KVCacheSpec, StateSpec, can_share, heads_of
 from baton.transfer.copy_ranges import KVPoolPair
-from baton.transfer.head_mapping import routes
+from baton.transfer.head_mapping import RankRoutes
 from baton.transfer.messages import PeerIdentity, differences
 
 SOURCES, TARGETS = [3, 4, 0], [1, 2, 5]
 
 
-@pytest.mark.parametrize(("heads", "planes"), [(1, 2), (2, 2), (6, 2), (8, 2), (1, 1), (2, 1)])
-def test_each_byte_of_each_rank_is_written_once_and_no_other(heads, planes):
-    sizes = [size for size in (1, 2, 3, 4, 6, 8, 12, 16) if can_share(heads, size)]
-    whole = np.random.default_rng(0).integers(1, 256, (2, 5, planes, heads, 8), np.uint8)
-    expected = np.zeros((2, 7, planes, heads, 8), int)
-    expected[:, TARGETS] = whole[:, SOURCES]
+@pytest.mark.parametrize(
+    ("heads", "planes", "groups"),
+    [(1, 2, 0), (2, 2, 0), (6, 2, 0), (8, 2, 0), (1, 1, 0), (2, 1, 0), (2, 2, 8), (4, 2, 4)],
+)
+def test_each_byte_of_each_rank_is_written_once_and_no_other(heads, planes, groups):
+    sizes = [size for size in (1, 2, 3, 4, 6, 8, 12, 16) if can_share(heads, size) and not groups % size]
+    rng, state = np.random.default_rng(0), StateSpec(3, groups, 5) if groups else None
+    whole, states = (rng.integers(1, 256, shape, np.uint8) for shape in [(2, 5, planes, heads, 8), (3, 4, groups, 20)])
+    expected, expected_states = np.zeros((2, 7, planes, heads, 8), int), np.zeros((3, 6, groups, 20), int)
+    expected[:, TARGETS], expected_states[1:, 5] = whole[:, SOURCES], states[1:, 2]
+
+    def memory(pages, slots, rank, size):
+        own = np.split(slots, size, axis=2)[rank]
+        return np.concatenate([pages[:, :, :, heads_of(heads, rank, size)].ravel(), own.ravel()])
+
     for ours, theirs in itertools.product(sizes, repeat=2):
         kv_spec = KVCacheSpec(
-            layers=2, kv_heads=heads, head_size=2, page_size=2, dtype="float16", planes=planes, world_size=ours
+            layers=2,
+            kv_heads=heads,
+            head_size=2,
+            page_size=2,
+            dtype="float16",
+            planes=planes,
+            state=state,
+            world_size=ours,
         )
-        wanted = [expected[:, :, :, heads_of(heads, rank, theirs)].ravel() for rank in range(theirs)]
-        pools = [np.zeros_like(each) for each in wanted]
-        spans = KVPoolPair(kv_spec.layer_page_bytes, 5, 7).spans(range(2), SOURCES, TARGETS)
+        wanted = [memory(expected, expected_states, rank, theirs) for rank in range(theirs)]
+        pools, pair = [np.zeros_like(each) for each in wanted], KVPoolPair(kv_spec.layer_page_bytes, 5, 7, 4, 6)
+        spans = pair.spans(range(2), SOURCES, TARGETS) + (pair.state_spans(kv_spec, range(1, 3), 2, 5) if state else [])
         for rank in range(ours):
-            source = whole[:, :, :, heads_of(heads, rank, ours)].ravel()
-            for route in routes(kv_spec, rank, theirs):
-                assert ours != theirs or len(route.spans(spans, kv_spec)) == len(spans), "adjacent pages still merge"
-                for span in route.spans(spans, kv_spec):
-                    pools[route.target][span.target :][: span.length] += source[span.source :][: span.length]
+            source = memory(whole, states, rank, ours)
+            for target, own in RankRoutes(kv_spec, pair, rank, theirs).spans(spans).items():
+                assert ours != theirs or len(own) == len(spans), "adjacent pages still merge"
+                for span in own:
+                    pools[target][span.target :][: span.length] += source[span.source :][: span.length]
         assert all(map(np.array_equal, pools, wanted)), (ours, theirs)
 
 

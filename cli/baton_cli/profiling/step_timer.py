@@ -19,7 +19,7 @@ from tqdm import tqdm
 
 from baton.config.hf_config import is_encoder
 from baton.config.settings import WorkerSettings
-from baton.engine.executor.kv_pool import allocate_pool
+from baton.engine.executor.kv_pool import allocate_memory
 from baton.engine.executor.model_runner import ModelRunner
 from baton.engine.loader import ModelLoader, open_model
 from baton.engine.plan import SequenceParams, SequenceSegment, StepPlan, StepRunner
@@ -136,7 +136,7 @@ def _time_writes(settings: WorkerSettings, runner: ModelRunner) -> tuple[float, 
     kv_spec = runner.kv_spec.of_rank(0)
     pages, page = max(2, _WRITE_BYTES // kv_spec.page_bytes), kv_spec.layer_page_bytes
     source, target = (
-        open_transport(settings, allocate_pool(kv_spec, pages, runner.pool.device).zero_(), receives)
+        open_transport(settings, allocate_memory(pages * kv_spec.page_bytes, runner.pool.device).zero_(), receives)
         for receives in (False, True)
     )
     writer = source.connect("127.0.0.1", target.endpoint())

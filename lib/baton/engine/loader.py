@@ -14,6 +14,7 @@ from baton.config.settings import MAX_TENSOR_PARALLEL, WorkerSettings
 from baton.engine.executor import multimodal
 from baton.engine.executor.model_runner import NO_CALLBACKS, ModelRunner, RunnerCallbacks
 from baton.engine.kv_cache import sizing
+from baton.engine.kv_cache.tiers.sizes import check_tiers
 from baton.engine.sampling.penalties import penalty_bytes
 from baton.kernels.interface import Kernels
 from baton.kernels.selector import choose_kernels, torch_kernels
@@ -72,6 +73,7 @@ class ModelLoader:
             readable = checkpoint.missing_bytes is None
             scales = model.kv_scales(checkpoint) if readable else (UNSCALED,) * len(model.attention_layers())
         self.kv_spec = model.kv_cache_spec(settings.page_size, dtype, scales)
+        check_tiers(settings, self.kv_spec)
         self._description = self._describe(model, checkpoint)
         self._on_gpu = torch.cuda.is_available() and settings.kernels != "native"
         self._threads = max(1, (settings.threads or int(cpu_limit())) // self._tp.size)
@@ -131,6 +133,9 @@ class ModelLoader:
             " in FP8" if kv_spec.model_dtype else "",
             card.context_tokens,
         )
+        if kv_spec.state:
+            size = sizing.mebibytes(runner.state_slots * kv_spec.state.slot_bytes)
+            log.info("Recurrent states: %d slots (%s). A running request takes one", runner.state_slots, size)
         return card, runner
 
     def load(self, rendezvous: socket.socket | int | None, callbacks: RunnerCallbacks = NO_CALLBACKS) -> ModelRunner:
@@ -150,9 +155,12 @@ class ModelLoader:
         model.load_weights(self._checkpoint, kernels, self._dtype, self.context_tokens)
         budget = self._budget(model, backend, batch_tokens, loaded=True)
         pages = tp.min(self.pool_pages(budget, batch_tokens), kernels.device)
-        spare = budget.rest - pages * kv_spec.of_rank(0).page_bytes
+        own = kv_spec.of_rank(0)
+        slots = sizing.state_slots(budget, own, settings.kv_cache_tokens, settings.max_requests)
+        slots = slots and tp.min(slots, kernels.device)
+        spare = budget.rest - pages * own.page_bytes - (slots * own.state.slot_bytes if own.state else 0)
         limits = batch_tokens, settings.max_requests, settings.max_adapters
-        return ModelRunner(model, kv_spec, pages, *limits, spare, callbacks)
+        return ModelRunner(model, kv_spec, pages, *limits, spare, callbacks, slots)
 
     def load_model(self, checkpoint: Checkpoint, kernels: Kernels) -> CausalLM:
         model = _build(self._settings, checkpoint, self._tp)

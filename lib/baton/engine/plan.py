@@ -39,6 +39,13 @@ class MultimodalInput(Struct):
     view: PlaceholderRange
 
 
+class StateSlots(Struct, gc=False, array_like=True):
+    """Where a segment's recurrent layers read and write their state."""
+
+    source: int | None  # has the state before its first token. None is the empty state of position 0.
+    targets: list[tuple[int, int]]  # (row, the slot that gets the state after that row)
+
+
 class SequenceSegment(Struct, gc=False, array_like=True, omit_defaults=True):  # gc=False: it is in no cycle
     """One sequence's share of a step: compute the KV of positions [start, start + len(tokens)).
 
@@ -57,6 +64,7 @@ class SequenceSegment(Struct, gc=False, array_like=True, omit_defaults=True):  #
     mm_inputs: tuple[MultimodalInput, ...] = ()
     history: tuple[list[int], list[int]] | None = None  # (prompt, answer), with `params`, for penalties or a processor
     discarded: bool = False  # set during the launch, if its earlier KV came too late or its image was unreadable
+    state: StateSlots | None = None  # if the model has recurrent layers
 
 
 class StepPlan(Struct):
@@ -95,6 +103,9 @@ class LayerHooks:
 
     def after_layer(self, layer: int, written: Wait) -> None:
         """Called once the write of the layer's KV is launched. The pages hold it when `written` returns."""
+
+    def after_state(self, layer: int, written: Wait) -> None:
+        """Likewise for a recurrent layer and its state. Those layers have numbers of their own, from 0."""
 
 
 class StepRunner(Protocol):

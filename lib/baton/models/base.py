@@ -13,6 +13,7 @@ from baton.layers.attention import Attention, ForwardBatch
 from baton.layers.linear import FusedLinear
 from baton.layers.module import Module
 from baton.layers.parallel import TensorParallelGroup
+from baton.layers.recurrent import RecurrentLayer, state_spec
 from baton.layers.weights import CheckpointWeights, WeightLoader
 from baton.models.vision_tower import VisionTower
 from baton.protocol.kv_cache_spec import FP8_KV, UNSCALED, DType, KVCacheSpec, KVScales
@@ -21,7 +22,7 @@ from baton.utils.errors import BatonError
 
 
 class CausalLM(Module, ABC):
-    """One rank's part of a model. Its `Attention` modules, numbered from 0, declare its KV cache."""
+    """One rank's part of a model. Its attention and recurrent layers, each numbered from 0, declare its cache."""
 
     tp: TensorParallelGroup
     vocab_size: int
@@ -72,9 +73,15 @@ class CausalLM(Module, ABC):
     def attention_layers(self) -> list[Attention]:
         return sorted((each for each in self.modules() if isinstance(each, Attention)), key=lambda each: each.layer)
 
+    def recurrent_layers(self) -> list[RecurrentLayer]:
+        return [each for each in self.modules() if isinstance(each, RecurrentLayer)]
+
     def kv_cache_spec(self, page_size: int, dtype: DType, fp8_scales: tuple[KVScales, ...] = ()) -> KVCacheSpec:
         """The cache of all ranks together. With `fp8_scales` it is stored in FP8."""
-        first, *others = layers = self.attention_layers()
+        layers, state = self.attention_layers(), state_spec(self.recurrent_layers())
+        if not layers or (state and any(each.params.window for each in layers)):
+            raise BatonError("A model with recurrent layers must also have attention layers, all without a window")
+        first, *others = layers
         for other in others:
             if any(getattr(first, it) != getattr(other, it) for it in ("heads", "kv_heads", "head_size", "planes")):
                 raise BatonError(f"Layers 0 and {other.layer} differ in their attention heads, which is not supported")
@@ -91,6 +98,7 @@ class CausalLM(Module, ABC):
             scales=fp8_scales,
             world_size=self.tp.size,
             implementation=self.implementation,
+            state=state,
         )
 
     def attention_shape(self, spec: KVCacheSpec) -> AttentionShape:

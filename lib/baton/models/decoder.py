@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from baton.layers.attention import ForwardBatch
+from baton.layers.attention import Attention, ForwardBatch
 from baton.layers.embedding import ParallelLMHead, VocabParallelEmbedding
 from baton.layers.linear import FusedLinear
 from baton.layers.module import Module
@@ -120,11 +120,12 @@ class DecoderModel(CausalLM):
         return self.may_tie or not (bare or "modules.json" in checkpoint.files) or HEAD in self._tensors(checkpoint)
 
     def kv_scales(self, checkpoint: Checkpoint) -> tuple[KVScales, ...]:
-        """Each layer's k_scale and v_scale from the checkpoint, or 1."""
+        """Each attention layer's k_scale and v_scale from the checkpoint, or 1."""
         stored = self._tensors(checkpoint)
 
         def scale(layer: int, kind: str) -> float:
-            names = (f"model.layers.{layer}.self_attn.{name}" for name in _KV_SCALE_NAMES.format(kind).split())
+            endings = _KV_SCALE_NAMES.format(kind).split()
+            names = (f"model.layers.{layer}.{block}.{ending}" for block in ("self_attn", "mixer") for ending in endings)
             if not (found := next(filter(None, map(stored.get, names)), None)):
                 return 1.0
             readable = found.dtype in FLOAT_DTYPES and all(found.shape)
@@ -132,7 +133,8 @@ class DecoderModel(CausalLM):
                 raise BatonError(f"{found.path}: {found.name} must be a positive number")
             return largest
 
-        return tuple((scale(layer, "k"), scale(layer, "v")) for layer in range(len(self.layers)))
+        attending = [any(isinstance(each, Attention) for each in layer.modules()) for layer in self.layers]
+        return tuple((scale(layer, "k"), scale(layer, "v")) for layer, attends in enumerate(attending) if attends)
 
     def lora_layers(self) -> list[FusedLinear]:
         return [each for layer in self.layers for each in layer.modules() if isinstance(each, FusedLinear)]

@@ -14,7 +14,9 @@ from baton.models.deepseek_v3 import DeepseekV3Config, DeepseekV3ForCausalLM
 from baton.models.gemma3 import Gemma3Config, Gemma3ForCausalLM
 from baton.models.llama import LlamaConfig, LlamaForCausalLM, MistralConfig, Qwen2Config, Qwen3Config
 from baton.models.mixtral import MixtralConfig
+from baton.models.nemotron_h import NemotronHConfig, NemotronHForCausalLM
 from baton.models.qwen3_moe import Qwen3MoeConfig
+from baton.models.qwen3_next import Qwen3NextConfig, Qwen3NextForCausalLM, Qwen35Config, Qwen35MoeConfig
 from baton.models.vision_tower import VisionTower
 from baton.quantization.registry import weight_formats
 from baton.utils.errors import BatonError
@@ -27,9 +29,13 @@ ARCHITECTURES: dict[str, tuple[type[ModelConfig], Callable[[Any, TensorParallelG
     "llama": (LlamaConfig, LlamaForCausalLM),
     "mistral": (MistralConfig, LlamaForCausalLM),
     "mixtral": (MixtralConfig, LlamaForCausalLM),
+    "nemotron_h": (NemotronHConfig, NemotronHForCausalLM),
     "qwen2": (Qwen2Config, LlamaForCausalLM),
     "qwen3": (Qwen3Config, LlamaForCausalLM),
+    "qwen3_5_moe_text": (Qwen35MoeConfig, Qwen3NextForCausalLM),
+    "qwen3_5_text": (Qwen35Config, Qwen3NextForCausalLM),
     "qwen3_moe": (Qwen3MoeConfig, LlamaForCausalLM),
+    "qwen3_next": (Qwen3NextConfig, Qwen3NextForCausalLM),
 }
 
 # A language model, or one without its head. A reward model, or one that attends in both directions, is neither.

@@ -3,6 +3,8 @@
 A model's layers are divided into cache groups. The layers of a group keep the same positions, so a sequence has one
 block table for each group. All groups take their pages from one pool: a page holds `page_size` tokens of every layer of
 the one group that is using it.
+
+Recurrent layers keep a state of fixed size in place of KV. States are in a second array of slots, after the pages.
 """
 
 from collections import Counter
@@ -20,6 +22,25 @@ UNSCALED: KVScales = (1.0, 1.0)
 
 MAX_GROUPS = 8  # unless a model has more different windows than this
 _FULL_LAYER_WEIGHT = 4  # An unused layer wastes more in a full-attention group, whose pages grow with the context.
+# A chat's next turn may render the end of this prompt otherwise, such as an opening <think>.
+_CHECKPOINT_MARGIN_TOKENS = 8
+
+
+class StateSpec(Struct, frozen=True):
+    """The states of a model's recurrent layers are one float32 array of [layers, slots, groups, size]."""
+
+    layers: int
+    groups: int  # of heads. Ranks divide these.
+    size: int
+
+    @property
+    def layer_slot_bytes(self) -> int:
+        return 4 * self.groups * self.size
+
+    @property
+    def slot_bytes(self) -> int:
+        """The size of one state, over all layers."""
+        return self.layers * self.layer_slot_bytes
 
 
 class KVCacheGroup(NamedTuple):
@@ -32,7 +53,7 @@ class KVCacheGroup(NamedTuple):
 class KVCacheSpec(Struct, frozen=True, kw_only=True):
     """A pool is one array of [pool_layers, pages, planes, kv_heads, page_size, head_size]."""
 
-    layers: int  # of the model
+    layers: int  # the model's attention layers
     kv_heads: int  # Ranks divide these. Where there are fewer than ranks, they are replicated.
     head_size: int
     page_size: int
@@ -43,6 +64,7 @@ class KVCacheSpec(Struct, frozen=True, kw_only=True):
     scales: tuple[KVScales, ...] = ()  # by layer
     order: str = "HND"  # FlashInfer's name for heads, then tokens, then dimensions
     implementation: str = "native"  # Another implementation may compute other KV from the same weights.
+    state: StateSpec | None = None  # if the model also has recurrent layers
     rank: int = 0
     world_size: int = 1
 
@@ -91,7 +113,14 @@ class KVCacheSpec(Struct, frozen=True, kw_only=True):
 
     def of_rank(self, rank: int) -> "KVCacheSpec":
         """The spec of one rank's pool, given the spec of the whole worker."""
-        return structs.replace(self, kv_heads=len(heads_of(self.kv_heads, rank, self.world_size)), rank=rank)
+        state = self.state and structs.replace(self.state, groups=self.state.groups // self.world_size)
+        heads = len(heads_of(self.kv_heads, rank, self.world_size))
+        return structs.replace(self, kv_heads=heads, state=state, rank=rank)
+
+
+def prompt_checkpoint(tokens: int, page_size: int) -> int:
+    """The page boundary near a prompt's end at which its recurrent state is cached, and handed over to decode."""
+    return max(0, tokens - 1 - _CHECKPOINT_MARGIN_TOKENS) // page_size * page_size
 
 
 @lru_cache(maxsize=16)

@@ -42,6 +42,7 @@ class Hello(Struct, tag=True, kw_only=True):
     token: str
     identity: PeerIdentity
     pool_pages: Index  # in each layer of the receiver's pool
+    state_slots: Index = 0
     endpoint: bytes  # how the transport reaches that pool
     other_endpoints: list[bytes] = []  # those of its ranks after the first
 
@@ -66,6 +67,7 @@ class Join(Struct, tag=True, kw_only=True):
     prompt_digest: Annotated[bytes, Meta(max_length=64)]
     first_pages: list[Index]  # for each cache group, the first of the prompt's pages that the receiver lacks and needs
     pages: list[Index]  # where those and the rest go, one group after another
+    state_slot: Index | None = None  # where the recurrent state goes, if the receiver lacks one
     wait_seconds: Annotated[float, Meta(gt=0, le=MAX_WAIT_SECONDS)]
 
 

@@ -61,7 +61,7 @@ class SendRequest:
     id: int  # never used twice
     room: int
     prompt_digest: bytes
-    tokens: int  # how many have their KV sent: all but the last
+    tokens: int  # how many have their KV sent
     has_logprobs: bool = False  # if so, the commit waits for `send_logprobs`
 
 
@@ -72,6 +72,16 @@ class PageRange(NamedTuple):
     group: int
     first: int  # the index of the first within the prompt
     sources: list[int]
+
+
+class StateSlot(NamedTuple):
+    """The recurrent state after the last of an offer's tokens."""
+
+    offer_id: int
+    slot: int
+
+
+KVSource = PageRange | StateSlot
 
 
 @dataclass(eq=False)
@@ -118,9 +128,10 @@ class KVSender:
         io: SenderIO,
         engine: SenderCallbacks,
         on_write: OnWrite | None = None,
+        state_slots: int = 0,
     ) -> None:
         self._kv_spec, self._groups = identity.kv_spec, identity.kv_spec.groups
-        self._pool_pages = pool_pages
+        self._pool_pages, self._state_slots = pool_pages, state_slots
         self._io, self._engine, self._on_write = io, engine, on_write
         self._peers: dict[str, _Peer] = {}
         self._rooms: dict[int, _Room] = {}
@@ -154,17 +165,22 @@ class KVSender:
             elif not room and len(self._rejected) < MAX_REJECTED_ROOMS:
                 self._rejected[number] = failure, expires
 
-    def send_layers(self, layers: range, pages: PageRange, now: float) -> None:
-        """The pages are final in those of the model's `layers` that belong to their group."""
-        room = self._offers.get(pages.offer_id)
+    def send_layers(self, layers: range, source: KVSource, now: float) -> None:
+        """Pages are final in those of the attention `layers` that are in their group, and a state in all `layers`."""
+        room = self._offers.get(source.offer_id)
         if not room or not room.joined or room.failure:
             return
         peer, join = room.joined
-        start, own = pages.first - join.first_pages[pages.group], self._groups[pages.group].layers
-        pool_layers = range(bisect_left(own, layers.start), bisect_left(own, layers.stop))
-        spans = peer.pools.spans(
-            pool_layers, pages.sources, room.targets[pages.group][start : start + len(pages.sources)]
-        )
+        if isinstance(source, StateSlot):
+            assert join.state_slot is not None
+            spans = peer.pools.state_spans(self._kv_spec, layers, source.slot, join.state_slot)
+            # A timeline shows recurrent layers after the attention layers.
+            layers = range(self._kv_spec.layers + layers.start, self._kv_spec.layers + layers.stop)
+        else:
+            start, own = source.first - join.first_pages[source.group], self._groups[source.group].layers
+            pool_layers = range(bisect_left(own, layers.start), bisect_left(own, layers.stop))
+            targets = room.targets[source.group][start : start + len(source.sources)]
+            spans = peer.pools.spans(pool_layers, source.sources, targets)
         room.queued += spans
         room.produced_bytes += (size := sum(span.length for span in spans))
         if room.queued_layers and room.queued_layers[-1][0].stop == layers.start:
@@ -180,8 +196,8 @@ class KVSender:
             room.logprobs = logprobs
             self._end_if_done(room)
 
-    def connected(self, name: str, pool_pages: int, transport: str) -> None:
-        pools = KVPoolPair(self._kv_spec.layer_page_bytes, self._pool_pages, pool_pages)
+    def connected(self, name: str, pool_pages: int, transport: str, state_slots: int = 0) -> None:
+        pools = KVPoolPair(self._kv_spec.layer_page_bytes, self._pool_pages, pool_pages, self._state_slots, state_slots)
         self._peers[name] = _Peer(name, pools, transport)
 
     def join(self, name: str, join: Join, now: float) -> None:
@@ -274,6 +290,9 @@ class KVSender:
             return Failed("transfer_failed", "The decode worker named a join id or a page twice.")
         if max(peer.joined_pages + len(join.pages), max(join.pages, default=-1) + 1) > peer.pools.target_pages:
             return Failed("transfer_failed", "The decode worker named pages that its pool does not have.")
+        needs_state = self._kv_spec.state and (join.pages or join.state_slot is not None)
+        if needs_state and join.state_slot not in range(peer.pools.target_slots):
+            return Failed("transfer_failed", "The decode worker named no state slot of its pool.")
         return None
 
     def _open(self, room: _Room) -> None:
@@ -288,7 +307,9 @@ class KVSender:
         room.targets = [list(islice(pages, end - first)) for first in join.first_pages]
         layer_pages = sum(len(group.layers) * len(own) for group, own in zip(self._groups, room.targets, strict=True))
         room.total_bytes = layer_pages * self._kv_spec.layer_page_bytes
-        if join.pages:
+        if self._kv_spec.state and join.state_slot is not None and room.offer.tokens:
+            room.total_bytes += self._kv_spec.state.slot_bytes
+        if room.total_bytes:
             self._engine.start(room.offer.id, join.first_pages)
         else:
             self._end_if_done(room)

@@ -51,6 +51,7 @@ class BootstrapClient:
             token=context.token,
             identity=context.identity,
             pool_pages=context.pool_pages,
+            state_slots=context.state_slots,
             endpoint=context.transport.endpoint(),
             other_endpoints=context.ranks.endpoints(),
         )

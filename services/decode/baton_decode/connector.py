@@ -6,6 +6,7 @@ from typing import Protocol
 
 from msgspec import structs
 
+from baton.engine.kv_cache.page_pool import Quarantined
 from baton.engine.loop import CallQueue
 from baton.engine.scheduler.scheduler import Scheduler
 from baton.engine.scheduler.sequence import Sequence
@@ -36,7 +37,7 @@ class DecodeConnector(KVConnector):
         """A worker outside a pool has no rooms, and prefills every prompt itself."""
         self._scheduler = scheduler
         self._receiving: dict[int, Sequence] = {}  # by join id, which is the sequence's number
-        self._quarantined: dict[int, list[int]] = {}  # likewise
+        self._quarantined: dict[int, Quarantined] = {}  # likewise
         calls = (partial(inbox.call_soon, call) for call in (self._finish, self._quarantine, self._release))
         self.rooms: BootstrapClientInterface | None = open_rooms(ReceiverCallbacks(*calls)) if open_rooms else None
 
@@ -57,14 +58,15 @@ class DecodeConnector(KVConnector):
         self._receiving[sequence.number] = sequence
         # The last token is not transferred. It runs here as an ordinary step, so that only decode ever samples.
         self._scheduler.expect_remote_kv(sequence)
-        groups = sequence.block_table.groups
-        end_page = self._scheduler.limits.pages_for(len(sequence.tokens) - 1)
+        groups, state = sequence.block_table.groups, sequence.block_table.state
+        end_page = self._scheduler.limits.pages_for(end := self._scheduler.handover_length(sequence))
         join = Join(
             join_id=sequence.number,
             room=dispatch.bootstrap_room,
             prompt_digest=prompt_digest(sequence.job),
-            first_pages=[group.cached_end for group in groups],
+            first_pages=[min(group.cached_end, end_page) for group in groups],
             pages=[page for group in groups for page in group.between(group.cached_end, end_page)],
+            state_slot=state.own if state and sequence.computed < end else None,
             wait_seconds=dispatch.wait_seconds,
         )
         self.rooms.join(_bootstrap_address(dispatch), join)

@@ -4,6 +4,7 @@ import asyncio
 import hmac
 import logging
 import socket
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
@@ -28,7 +29,7 @@ from baton.transfer.messages import (
     Welcome,
     differences,
 )
-from baton.transfer.sender import KVSender, PageRange, SenderCallbacks
+from baton.transfer.sender import KVSender, KVSource, SenderCallbacks
 from baton.transfer.transports.base import TransferError, Writer
 from baton.utils.clock import active_time, active_timeout
 from baton.utils.framing import FrameReader, ProtocolError, frame
@@ -71,7 +72,7 @@ class _Link:
 class BootstrapServer(BootstrapServerBase):
     def __init__(self, context: TransferContext, listener: socket.socket, callbacks: SenderCallbacks) -> None:
         self._context, self._loop = context, context.loop
-        sender = KVSender(context.identity, context.pool_pages, self, callbacks, context.on_write)
+        sender = KVSender(context.identity, context.pool_pages, self, callbacks, context.on_write, context.state_slots)
         super().__init__(sender, self._loop.call_soon_threadsafe, active_time)
         self._links: dict[str, _Link] = {}
         self._identity: PeerIdentity | None = context.identity  # None while it is disconnected
@@ -83,14 +84,14 @@ class BootstrapServer(BootstrapServerBase):
         self._server = asyncio.run_coroutine_threadsafe(listening, self._loop).result()
         self._loop.call_soon_threadsafe(self._tick)
 
-    def send_layers(self, layers: range, final: list[PageRange], written: Wait | None = None) -> None:
+    def send_layers(self, layers: range, final: Sequence[KVSource], written: Wait | None = None) -> None:
         if written:
             # On a GPU the layer has only been launched, and the engine's thread must go on to launch the next.
             self._watcher.submit(self._send_when_written, written, layers, final)
             return
         now = active_time()
-        for pages in final:
-            self._call_soon(self._sender.send_layers, layers, pages, now)
+        for source in final:
+            self._call_soon(self._sender.send_layers, layers, source, now)
 
     def disconnect(self) -> None:
         asyncio.run_coroutine_threadsafe(self._close_links(), self._loop).result()
@@ -107,7 +108,7 @@ class BootstrapServer(BootstrapServerBase):
         link.writing = self._loop.run_in_executor(link.thread, _timed_write, link.writer, spans)
         link.writing.add_done_callback(partial(self._written, peer))
 
-    def _send_when_written(self, written: Wait, layers: range, final: list[PageRange]) -> None:
+    def _send_when_written(self, written: Wait, layers: range, final: Sequence[KVSource]) -> None:
         written()
         self.send_layers(layers, final)
 
@@ -179,7 +180,7 @@ class BootstrapServer(BootstrapServerBase):
         try:
             context = self._context
             channels = context.ranks.open_channels(held=link.stream.get_extra_info("socket").fileno())
-            arguments = context.transport, context.identity.kv_spec, channels, address[0], hello
+            arguments = context.transport, context.identity.kv_spec, context.pool_pages, channels, address[0], hello
             link.writer = await self._loop.run_in_executor(link.thread, connect, *arguments)
             if not link.closing:
                 await self._run_link(hello, reader, link)
@@ -193,7 +194,7 @@ class BootstrapServer(BootstrapServerBase):
 
     async def _run_link(self, hello: Hello, reader: asyncio.StreamReader, link: _Link) -> None:
         assert link.writer
-        self._sender.connected(hello.name, hello.pool_pages, link.writer.transport)
+        self._sender.connected(hello.name, hello.pool_pages, link.writer.transport, hello.state_slots)
         link.send(Welcome())
         link.reading = asyncio.create_task(self._read(hello.name, reader, link.stream))
         await asyncio.wait([link.reading])

@@ -1,6 +1,7 @@
 """Prefill's KV connector: it computes a prompt once decode has joined its room, and sends each layer as it finishes."""
 
 from abc import abstractmethod
+from collections import abc
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,7 +14,7 @@ from baton.protocol.job import Failed, KVTransferred, LogprobEntry
 from baton.protocol.kv_cache_spec import KVCacheSpec
 from baton.protocol.wire import JobDispatch
 from baton.transfer.messages import prompt_digest
-from baton.transfer.sender import KVSender, PageRange, SenderCallbacks, SendRequest
+from baton.transfer.sender import KVSender, KVSource, PageRange, SenderCallbacks, SendRequest, StateSlot
 from baton.worker.core.connector import KVConnector, PeerConnections
 
 
@@ -36,7 +37,7 @@ class BootstrapServerBase(PeerConnections):
         self._call_soon(self._sender.send_logprobs, offer_id, logprobs)
 
     @abstractmethod
-    def send_layers(self, layers: range, final: list[PageRange], written: Wait | None = None) -> None:
+    def send_layers(self, layers: range, final: abc.Sequence[KVSource], written: Wait | None = None) -> None:
         """Returns at once. If `written` is given, the pages are read only after it has returned."""
 
 
@@ -79,13 +80,17 @@ class PrefillConnector(KVConnector):
     def update_state_after_alloc(self, sequence: Sequence, dispatch: JobDispatch) -> None:
         if cached := self._final_pages(sequence.number, sequence.computed):
             self.rooms.send_layers(range(self._kv_spec.layers), cached)
+        if self._kv_spec.state and (state := self._final_state(sequence.number, sequence.computed)):
+            self.rooms.send_layers(range(self._kv_spec.state.layers), [state])
 
     def layer_hooks(self, plan: StepPlan) -> LayerHooks | None:
         by_group: list[list[PageRange]] = [[] for _ in self._kv_spec.groups]
-        for segment in plan.segments:
-            for pages in self._final_pages(segment.sequence, segment.start + len(segment.tokens)):
+        ends = [(segment.sequence, segment.start + len(segment.tokens)) for segment in plan.segments]
+        for number, end in ends:
+            for pages in self._final_pages(number, end):
                 by_group[pages.group].append(pages)
-        return _SendEachLayer(self.rooms, [by_group[group] for group in self._group_of_layer])
+        states = [state for number, end in ends if (state := self._final_state(number, end))]
+        return _SendEachLayer(self.rooms, [by_group[group] for group in self._group_of_layer], states)
 
     def request_finished(self, sequence: Sequence, dispatch: JobDispatch) -> None:
         if transfer := self._transfers.get(sequence.number):
@@ -106,6 +111,13 @@ class PrefillConnector(KVConnector):
             for group, (first, table) in enumerate(zip(firsts, sequence.block_table.groups, strict=True))
             if first < end
         ]
+
+    def _final_state(self, number: int, length: int) -> StateSlot | None:
+        """The slot that has the recurrent state to hand over once `length` tokens are computed, if those are all."""
+        sequence = self._transfers[number].sequence
+        if (state := sequence.block_table.state) and state.source is not None and length == len(sequence.tokens):
+            return StateSlot(number, state.source)
+        return None
 
     # The sender's callbacks, in order: `_start` if decode lacks pages, `_finish`, perhaps `_quarantine`, `_release`.
 
@@ -133,6 +145,11 @@ class PrefillConnector(KVConnector):
 class _SendEachLayer(LayerHooks):
     rooms: BootstrapServerBase
     pages: list[list[PageRange]]  # by layer
+    states: list[StateSlot]
 
     def after_layer(self, layer: int, written: Wait) -> None:
         self.rooms.send_layers(range(layer, layer + 1), self.pages[layer], written)
+
+    def after_state(self, layer: int, written: Wait) -> None:
+        if self.states:
+            self.rooms.send_layers(range(layer, layer + 1), self.states, written)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from baton.engine.kv_cache.block_table import BlockTable
-from baton.engine.kv_cache.page_pool import PagePool
+from baton.engine.kv_cache.page_pool import PagePool, Quarantined
 from baton.engine.kv_cache.prefix_cache import Changed
 from baton.protocol.kv_cache_spec import KVCacheSpec, window_start
 
@@ -84,16 +84,16 @@ class CheckedPool(UncheckedPool):
         self.take_back(page for group in table.groups for page in group.pages)
         super().release(table)
 
-    def quarantine(self, table: BlockTable) -> list[int]:
+    def quarantine(self, table: BlockTable) -> Quarantined:
         self._tables.remove(table)
-        pages = super().quarantine(table)
-        self._quarantined_pages.update(pages)
-        return pages
+        quarantined = super().quarantine(table)
+        self._quarantined_pages.update(quarantined.pages)
+        return quarantined
 
-    def restore(self, pages: list[int]) -> None:
-        self._quarantined_pages.difference_update(pages)
-        self.take_back(pages)
-        super().restore(pages)
+    def restore(self, quarantined: Quarantined) -> None:
+        self._quarantined_pages.difference_update(quarantined.pages)
+        self.take_back(quarantined.pages)
+        super().restore(quarantined)
 
     def lend(self, pages: list[int], join_id: int) -> None:
         self.lent |= dict.fromkeys(pages, join_id)

@@ -8,7 +8,6 @@ from torch import Tensor
 from baton.engine.executor.kv_pool import KVPool
 from baton.engine.plan import SequenceSegment
 from baton.kernels.interface import MAX_CPU_GRAPH_TOKENS, AttentionKernel, CpuGraph, SupportsCpuGraphs
-from baton.layers.attention import ForwardBatch
 from baton.models.base import CausalLM
 
 
@@ -33,5 +32,5 @@ class CpuGraphs:
         return self._graphs[rows](embeddings, batch.attention)
 
     def _forward(self, embeddings: Tensor, attention: Sequence[AttentionKernel]) -> Tensor:
-        batch = ForwardBatch(self._pool.caches, attention, self._positions[: len(embeddings)])
+        batch = self._pool.batch_of(attention, self._positions[: len(embeddings)])
         return self._model.lm_head(self._model(embeddings, batch))

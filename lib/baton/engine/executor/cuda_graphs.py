@@ -10,7 +10,7 @@ from baton.engine.executor.kv_pool import KVPool, step_metadata
 from baton.engine.plan import SequenceSegment
 from baton.kernels.device import pinned
 from baton.kernels.interface import MAX_CUDA_GRAPH_BATCH, FixedAttentionKernel, SupportsCudaGraphs
-from baton.layers.attention import ForwardBatch
+from baton.kernels.recurrent import SupportsRecurrent
 from baton.layers.moe import MoE
 from baton.models.base import CausalLM
 
@@ -27,6 +27,8 @@ class _Graph:
 
 def can_capture(model: CausalLM) -> bool:
     """Whether its steps never wait for the device."""
+    if model.recurrent_layers() and not isinstance(model.kernels, SupportsRecurrent):
+        return False
     return not any(isinstance(each, MoE) and each.experts.synchronizes for each in model.modules())
 
 
@@ -56,7 +58,9 @@ class CudaGraphs:
         return graph.logits[output_rows]
 
     def _plan(self, segments: Sequence[SequenceSegment], size: int, attention: Sequence[FixedAttentionKernel]) -> None:
-        metadata = step_metadata([*segments, *[self._padding] * (size - len(segments))], self._pool.spec)
+        padded = [*segments, *[self._padding] * (size - len(segments))]
+        self._pool.plan_states(padded)
+        metadata = step_metadata(padded, self._pool.spec)
         for kernel, each in zip(attention, metadata, strict=True):
             kernel.plan(each)
         self._positions[:size].copy_(pinned(metadata[0].sequence_positions, self._positions.device), non_blocking=True)
@@ -65,7 +69,7 @@ class CudaGraphs:
         self, size: int, attention: Sequence[FixedAttentionKernel], memory: "torch.cuda._POOL_HANDLE"
     ) -> _Graph:
         def forward() -> Tensor:
-            batch = ForwardBatch(self._pool.caches, attention, self._positions[:size])
+            batch = self._pool.batch_of(attention, self._positions[:size])
             return self._model.lm_head(self._model(self._model.embed_tokens(self._tokens[:size]), batch))
 
         self._plan([], size, attention)

@@ -57,6 +57,7 @@ class InputBatch:
                     each.allowed,
                     each.prompt_logprobs,
                     each.mm_inputs,
+                    state=each.state,
                 )
             )
         return segments

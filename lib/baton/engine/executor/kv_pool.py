@@ -1,32 +1,47 @@
-"""One rank's KV cache tensor, and the attention metadata of a step."""
+"""One rank's KV pages and recurrent states, and the metadata with which a step's kernels find them."""
 
 import mmap
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 
 from baton.engine.plan import SequenceSegment
-from baton.kernels.device import upload
-from baton.kernels.interface import SupportsCudaGraphs
+from baton.kernels.device import joined, upload
+from baton.kernels.interface import AttentionKernel, SupportsCudaGraphs
 from baton.kernels.metadata import AttentionMetadata, attention_metadata
-from baton.layers.attention import ForwardBatch, LayerCache
+from baton.kernels.recurrent import NO_SLOT, StateMetadata, SupportsRecurrent, TorchRecurrent
+from baton.layers.attention import ForwardBatch, LayerCache, StateCache
 from baton.models.base import CausalLM
 from baton.protocol.kv_cache_spec import UNSCALED, KVCacheSpec
 from baton.utils.errors import BatonError
 
 
 class KVPool:
-    def __init__(self, model: CausalLM, spec: KVCacheSpec, pages: int) -> None:
+    def __init__(self, model: CausalLM, spec: KVCacheSpec, pages: int, state_slots: int, max_tokens: int) -> None:
         """`spec` is that of all ranks together. With CUDA graphs there is one more page, which padding writes to."""
         self.spec, self.shapes, self._kernels = spec, model.group_shapes(spec), model.kernels
         self._pages = pages + isinstance(model.kernels, SupportsCudaGraphs)
-        self._own = spec.of_rank(model.tp.rank)
+        self._own, self._state_slots, self._max_tokens = spec.of_rank(model.tp.rank), state_slots, max_tokens
         self.allocate()
 
     def allocate(self) -> None:
-        self.tensor, caches = allocate_pool(self._own, self._pages, self._kernels.device), {}
+        """Pages and states share one allocation, which a transport registers."""
+        own, kernels, caches = self._own, self._kernels, {}
+        kv_bytes, state_bytes = (
+            self._pages * own.page_bytes,
+            self._state_slots * own.state.slot_bytes if own.state else 0,
+        )
+        self.memory = allocate_memory(kv_bytes + state_bytes, kernels.device)
+        shape = own.pool_layers, self._pages, own.planes, own.kv_heads, own.page_size, own.head_size
+        self.tensor = self.memory[:kv_bytes].view(getattr(torch, own.dtype)).view(shape)
+        self.recurrent: StateCache | None = None
+        if state := own.state:
+            states = self.memory[kv_bytes:].view(torch.float32).view(state.layers, -1, state.groups, state.size)
+            fused = kernels.recurrent(self._max_tokens) if isinstance(kernels, SupportsRecurrent) else None
+            self.recurrent = StateCache(fused or TorchRecurrent(kernels), states)
         for group, (layers, _) in enumerate(self.spec.groups):
             for layer, pages in zip(layers, self.tensor, strict=False):
                 scales = self.spec.scales[layer] if self.spec.scales else UNSCALED
@@ -34,13 +49,34 @@ class KVPool:
         self.caches = [caches[layer] for layer in range(self.spec.layers)]
 
     def free(self) -> None:
-        self.tensor, self.caches = self.tensor.new_empty(0), []
+        self.memory, self.tensor = self.memory.new_empty(0), self.tensor.new_empty(0)
+        self.caches, self.recurrent = [], None
 
     def forward_batch(self, segments: Sequence[SequenceSegment]) -> ForwardBatch:
-        """Plans the attention of each cache group."""
+        """Plans the attention of each cache group, and the recurrent layers."""
+        self.plan_states(segments)
         metadata = step_metadata(segments, self.spec)
         attention = [self._kernels.attention(self.shapes[group], each, group) for group, each in enumerate(metadata)]
-        return ForwardBatch(self.caches, attention, upload(metadata[0].sequence_positions, self._kernels.device))
+        return self.batch_of(attention, upload(metadata[0].sequence_positions, self._kernels.device))
+
+    def batch_of(self, attention: Sequence[AttentionKernel], positions: Tensor) -> ForwardBatch:
+        return ForwardBatch(self.caches, attention, positions, recurrent=self.recurrent)
+
+    def plan_states(self, segments: Sequence[SequenceSegment]) -> None:
+        if self.recurrent:
+            self.recurrent.kernel.plan(state_metadata(segments))
+
+
+def state_metadata(segments: Sequence[SequenceSegment]) -> StateMetadata:
+    """A segment without slots, such as padding, starts from the empty state and stores none."""
+    starts = list(accumulate([len(each.tokens) for each in segments], initial=0))
+    sources, targets = [NO_SLOT] * len(segments), [NO_SLOT] * starts[-1]
+    for number, segment in enumerate(segments):
+        if slots := segment.state:
+            sources[number] = NO_SLOT if slots.source is None else slots.source
+            for row, slot in slots.targets:
+                targets[starts[number] + row] = slot
+    return StateMetadata(*(joined([each]).int() for each in (starts, sources, targets)))
 
 
 def step_metadata(segments: Sequence[SequenceSegment], spec: KVCacheSpec) -> list[AttentionMetadata]:
@@ -53,16 +89,14 @@ def step_metadata(segments: Sequence[SequenceSegment], spec: KVCacheSpec) -> lis
     ]
 
 
-def allocate_pool(spec: KVCacheSpec, pages: int, device: torch.device) -> Tensor:
-    shape = spec.pool_layers, pages, spec.planes, spec.kv_heads, spec.page_size, spec.head_size
-    dtype, size = getattr(torch, spec.dtype), pages * spec.page_bytes
+def allocate_memory(size: int, device: torch.device) -> Tensor:
     try:
         if device.type != "cpu":
-            return torch.empty(shape, dtype=dtype, device=device)
+            return torch.empty(size, dtype=torch.uint8, device=device)
         # A private anonymous mapping is page-aligned, and takes memory only where it has been written.
         memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
         with suppress(AttributeError, OSError):  # Only Linux has it. It takes a fifth off decode attention.
             memory.madvise(mmap.MADV_HUGEPAGE)
-        return torch.frombuffer(memory, dtype=dtype).view(shape)
+        return torch.frombuffer(memory, dtype=torch.uint8)
     except (OSError, OverflowError, torch.OutOfMemoryError):
         raise BatonError(f"A KV pool of {size >> 20} MiB does not fit on {device}: lower kvCacheTokens") from None

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, pairwise
 from operator import sub
 
@@ -17,7 +18,7 @@ from baton.engine.executor.kv_pool import KVPool
 from baton.engine.executor.multimodal import LoadPixels, MultimodalEncoder, no_pixels
 from baton.engine.lora.manager import LoRAModelManager
 from baton.engine.lora.peft import LoRAWeights
-from baton.engine.plan import PENDING, LayerHooks, SequenceSegment, StepPlan, StepResult
+from baton.engine.plan import PENDING, LayerHooks, SequenceSegment, StepPlan, StepResult, Wait
 from baton.engine.sampling.batch_sampler import BatchSampler
 from baton.engine.sampling.logprobs import Logprobs, prompt_logprobs
 from baton.kernels.device import download, joined, mark, upload
@@ -56,11 +57,12 @@ class ModelRunner:
         max_adapters: int = 4,
         spare_bytes: int = 0,
         callbacks: RunnerCallbacks = NO_CALLBACKS,
+        state_slots: int = 0,
     ) -> None:
         """`kv_spec` is that of all the ranks' KV together. `spare_bytes` is what is left beside a full pool."""
         self.spare_bytes = spare_bytes
         self.kv_spec = kv_spec
-        self.pages = pages
+        self.pages, self.state_slots = pages, state_slots
         self.max_batch_tokens = max_batch_tokens
         self.kernels = model.kernels
         self.dtype: torch.dtype = getattr(torch, kv_spec.model_dtype or kv_spec.dtype)
@@ -70,7 +72,7 @@ class ModelRunner:
         self.mm_encoder = MultimodalEncoder(callbacks.load_pixels)
         self._loaded: CausalLM | None = model
         self._tp, self._device = model.tp, model.kernels.device
-        self._pool = KVPool(model, kv_spec, pages)
+        self._pool = KVPool(model, kv_spec, pages, state_slots, max_batch_tokens)
         self._max_batch = min(max_requests, max_batch_tokens)
         self._graphs = self._make_graphs(model)
         self._lora_graphs: dict[CausalLM, _Graphs] = {}  # only those of the latest model with LoRA slots
@@ -88,6 +90,11 @@ class ModelRunner:
     @property
     def pool(self) -> Tensor:
         return self._pool.tensor
+
+    @property
+    def memory(self) -> Tensor:
+        """The bytes of the pool, and then those of any recurrent states."""
+        return self._pool.memory
 
     @property
     def has_weights(self) -> bool:
@@ -239,14 +246,17 @@ class ModelRunner:
         batch = self._pool.forward_batch(segments)
         batch.output_rows, batch.lora_slots = rows, None if model is self.model else self.adapters.row_slots
         if hooks:
+            batch.before_layer, batch.after_layer = hooks.before_layer, partial(self._when_written, hooks.after_layer)
+        if not batch.recurrent:
+            return model(embeddings, batch)
+        # A recurrent layer may follow the last attention layer, and needs every row.
+        batch.output_rows, batch.after_state = None, partial(self._when_written, hooks.after_state) if hooks else None
+        return model(embeddings, batch).index_select(0, rows)
 
-            def after_layer(layer: int) -> None:
-                # After this every rank has written the layer, and none reads it before rank 0's hook allows that.
-                self._tp.barrier(self._device)
-                hooks.after_layer(layer, mark(self._device))
-
-            batch.before_layer, batch.after_layer = hooks.before_layer, after_layer
-        return model(embeddings, batch)
+    def _when_written(self, hook: Callable[[int, Wait], None], layer: int) -> None:
+        # After this every rank has written the layer, and none reads it before rank 0's hook allows that.
+        self._tp.barrier(self._device)
+        hook(layer, mark(self._device))
 
     def _logits(self, states: Tensor) -> Tensor:
         return self.model.lm_head(states) if len(states) else states

@@ -7,6 +7,7 @@ from bisect import bisect_right
 from dataclasses import dataclass, field
 
 from baton.engine.kv_cache.prefix_cache import CachedPage
+from baton.engine.kv_cache.state_pool import StateTable
 
 
 @dataclass(slots=True, eq=False)
@@ -43,6 +44,7 @@ class BlockTable:
     allocated: int = 0
     published: int = 0  # Every group has offered its pages up to this index to the prefix cache.
     pinned: frozenset[int] = frozenset()  # pages that a lost peer may still read: see PagePool.pin
+    state: StateTable | None = None  # if the model has recurrent layers
 
     @property
     def page_count(self) -> int:

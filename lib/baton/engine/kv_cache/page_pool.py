@@ -9,12 +9,19 @@ never waits for another sequence's pages.
 """
 
 from collections import Counter
+from typing import NamedTuple
 
 from baton.engine.kv_cache.allocator import PageAllocator
 from baton.engine.kv_cache.block_table import BlockTable, GroupBlockTable, pages_to_reserve
-from baton.engine.kv_cache.prefix_cache import CachedPage, Changed, PrefixCache, SlidingCacheEvents
+from baton.engine.kv_cache.prefix_cache import CachedPage, ChainedCacheEvents, Changed, PrefixCache
+from baton.engine.kv_cache.state_pool import StatePool
 from baton.protocol.kv_cache_spec import window_start
 from baton.protocol.wire import PageCounts
+
+
+class Quarantined(NamedTuple):
+    pages: list[int]
+    state_slots: list[int]
 
 
 class PagePool:
@@ -25,6 +32,7 @@ class PagePool:
         changed: Changed | None = None,
         windows: tuple[int, ...] = (0,),
         step_pages: int = 0,
+        state_slots: int = 0,
     ) -> None:
         """`windows` is KVCacheSpec.window_pages, and `step_pages` is how many pages the largest step fills."""
         self.prefix_cache = prefix_cache  # Without it, only the choices of one job share pages.
@@ -32,8 +40,11 @@ class PagePool:
         # The last group's keys are bare block hashes. It is the first to be released, so cache events follow it.
         self._groups = [(window, bytes([number])) for number, window in enumerate(windows[:-1])] + [(windows[-1], b"")]
         changed = changed if prefix_cache else None
-        self._events = SlidingCacheEvents(changed) if changed and any(windows) else None
-        self._cache = PrefixCache(self._events.page_changed if self._events else changed)
+        self._events = ChainedCacheEvents(changed) if changed and any(windows) else None
+        # A model has sliding or recurrent layers, but not both.
+        self.states = StatePool(state_slots, changed and ChainedCacheEvents(changed)) if state_slots else None
+        listener = self.states or self._events
+        self._cache = PrefixCache(listener.page_changed if listener else changed)
         self._allocator = PageAllocator(total)
         self._private = 0
         self._quarantined = 0
@@ -48,6 +59,11 @@ class PagePool:
     def usable(self) -> int:
         """Pages that are not in quarantine."""
         return self._total - self._quarantined - len(self._pins)
+
+    @property
+    def admissible(self) -> int:
+        """The most pages that a sequence could get. It also needs a state slot that is not in quarantine."""
+        return 0 if self.states and not self.states.usable else self.usable
 
     def counts(self) -> PageCounts:
         in_use = self._private + len(self._cache) - self._cache.idle - len(self._pins)
@@ -70,7 +86,12 @@ class PagePool:
         return sum(reserved) + headroom * len(reserved)
 
     def longest_hit(self, hashes: list[bytes]) -> int:
-        """The longest prefix hit, in pages. Full-attention groups need every page, sliding groups the last window."""
+        """The longest prefix hit, in pages. Recurrent layers need a checkpoint of their state at its end."""
+        hit = self._kv_hit(hashes)
+        return self.states.longest_hit(hashes[:hit]) if self.states else hit
+
+    def _kv_hit(self, hashes: list[bytes]) -> int:
+        """Full-attention groups need every page, and sliding groups the last window."""
         hit = len(hashes)
         for window, suffix in self._groups:
             if not window:
@@ -97,13 +118,16 @@ class PagePool:
         idle = sum([not entry.references for entries in hits for entry in entries])
         if idle + sum(reserved) + headroom * len(reserved) > self.available:
             return None
+        state = self.states.allocate(hashes[:hit], self._kv_hit(hashes)) if self.states else None
+        if self.states and not state:
+            return None
         for entries in hits:
             self._cache.hold(entries)
         groups = []
         for (window, suffix), entries, count in zip(self._groups, hits, reserved, strict=True):
             pages = [entry.page for entry in entries] + self._take(count)
             groups.append(GroupBlockTable(window, suffix, hit - len(entries), pages, entries))
-        return BlockTable(tuple(groups), length, min([group.end for group in groups]), hit)
+        return BlockTable(tuple(groups), length, min([group.end for group in groups]), hit, state=state)
 
     def grow(self, table: BlockTable, length: int) -> bool:
         """Give every group pages up to this index. If too few are available, change nothing and return False."""
@@ -175,18 +199,23 @@ class PagePool:
             group.cached += entries
 
     def release(self, table: BlockTable) -> None:
+        if self.states and table.state:
+            self.states.release(table.state)
         self._allocator.give_back(self._empty(table))
 
-    def quarantine(self, table: BlockTable) -> list[int]:
+    def quarantine(self, table: BlockTable) -> Quarantined:
         """Release a block table whose private pages a peer may still write to. They stay unused until `restore`."""
+        slots = self.states.quarantine(table.state) if self.states and table.state else []
         pages = self._empty(table)
         self._quarantined += len(pages)
-        return pages
+        return Quarantined(pages, slots)
 
-    def restore(self, pages: list[int]) -> None:
-        """End the quarantine of these pages."""
-        self._quarantined -= len(pages)
-        self._allocator.give_back(pages)
+    def restore(self, quarantined: Quarantined) -> None:
+        """End a quarantine."""
+        self._quarantined -= len(quarantined.pages)
+        self._allocator.give_back(quarantined.pages)
+        if self.states:
+            self.states.restore(quarantined.state_slots)
 
     def pin(self, table: BlockTable) -> None:
         """Count all of a block table's pages as quarantined until its release, since a peer may still read them."""
@@ -194,6 +223,8 @@ class PagePool:
             page for group in table.groups for page in (*group.pages, *(entry.page for entry in group.cached))
         )
         self._pins.update(table.pinned)
+        if self.states and table.state:
+            self.states.pin(table.state)
 
     def discard(self, hashes: list[bytes]) -> None:
         """Free the cached pages of these block hashes, which nobody will ask for again."""
@@ -253,7 +284,7 @@ class PagePool:
             private += self._drop(group, len(group.pages))
             self._cache.release(group.skipped)
         self._private -= len(private)
-        table.groups, table.pinned = (), frozenset()
+        table.groups, table.pinned, table.state = (), frozenset(), None
         table.length = table.allocated = table.published = 0
         return private
 

@@ -13,6 +13,8 @@ ADAPTER_SHARE = 1 / 8  # of what is left, which the pool leaves free if adapters
 CUDA_RESERVE_BYTES = 2 << 30  # graphs, workspaces and the allocator's slack
 HOST_SHARE = 0.25  # of what is left, where no limit says that the memory is this worker's alone
 LEAST_TOKENS = 256  # An automatically sized pool that is smaller than this is refused.
+LEAST_STATE_SLOTS = 2  # a running sequence's own, and a checkpoint
+STATE_SLOTS_PER_REQUEST = 3  # its own, and the checkpoints of a prompt and of an answer
 PROMPT_LOGPROB_ROWS = 64  # For prompt logprobs, the logits of this many positions exist at one time.
 
 
@@ -62,6 +64,16 @@ def request_bytes(kv_spec: KVCacheSpec, context_tokens: int, batch_tokens: int, 
     return REQUEST_BYTES + max_requests * pages * TABLE_BYTES
 
 
+def state_slots(budget: MemoryBudget, kv_spec: KVCacheSpec, tokens: int | None, max_requests: int) -> int:
+    """Recurrent states take up to half of the cache's memory, or if `tokens` is set, up to all that the KV leaves."""
+    if not kv_spec.state:
+        return 0
+    memory = int(budget.rest * budget.share)
+    kv_bytes = kv_spec.pool_pages(tokens or LEAST_TOKENS) * kv_spec.page_bytes
+    fitting = (memory - (kv_bytes if tokens else max(kv_bytes, memory // 2))) // kv_spec.state.slot_bytes
+    return max(LEAST_STATE_SLOTS, min(fitting, STATE_SLOTS_PER_REQUEST * max_requests))
+
+
 def pool_pages(
     budget: MemoryBudget,
     kv_spec: KVCacheSpec,
@@ -71,7 +83,8 @@ def pool_pages(
     max_requests: int,
 ) -> int:
     """`tokens` is kvCacheTokens, if it is set. It buys memory for that many tokens in every layer, sliding or not."""
-    rest = budget.rest
+    states = state_slots(budget, kv_spec, tokens, max_requests) * kv_spec.state.slot_bytes if kv_spec.state else 0
+    rest = budget.rest - states
     least_tokens = tokens or min(LEAST_TOKENS, context_tokens)
     least = kv_spec.pool_pages(least_tokens)
     if least * kv_spec.page_bytes > rest:
@@ -82,11 +95,12 @@ def pool_pages(
         raise BatonError(
             f"{verdict}. It takes {mebibytes(budget.weights)} for weights, {mebibytes(budget.overhead)} of working "
             f"memory and {mebibytes(least * kv_spec.page_bytes)} for {least_tokens} tokens of KV, "
+            f"{f'with {mebibytes(states)} for recurrent states, ' if states else ''}"
             f"but {budget.origin} is {mebibytes(budget.total)}."
         )
     if tokens:
         return least
-    fitting = max(least, int(rest * budget.share) // kv_spec.page_bytes)
+    fitting = max(least, (int(budget.rest * budget.share) - states) // kv_spec.page_bytes)
     return min(fitting, max_requests * sequence_pages(kv_spec, context_tokens, batch_tokens))
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from baton.engine.kv_cache.page_pool import PagePool
 from baton.engine.scheduler.sequence import Sequence
+from baton.engine.scheduler.state_checkpoints import prompt_checkpoints
 
 WORTHWHILE_TOKENS = 64  # fewer are quicker to compute again than to wait a step for
 
@@ -20,11 +21,16 @@ class InFlightPrefixes:
 
     def add(self, sequence: Sequence) -> None:
         hashes = sequence.block_hashes(len(sequence.tokens) - 1, self._page_size)
-        first = sequence.computed // self._page_size
+        first, cache = sequence.computed // self._page_size, self._pool.states or self._pool
         # A peer's pages are cached only when all have come, so that wait must save half as much as it takes.
-        pages = max(-(-WORTHWHILE_TOKENS // self._page_size), (len(hashes) - first) // 2 if sequence.remote else 0)
-        if (index := first + pages - 1) < len(hashes) and not sequence.ended and not self._pool.has(hashes[index]):
-            self._pending.setdefault((index, sequence.remote), set()).add(hashes[index])
+        least = first + max(-(-WORTHWHILE_TOKENS // self._page_size), (len(hashes) - first) // 2 * sequence.remote)
+        ends = [least]
+        if sequence.block_table.state:  # Only a checkpoint gives a hit, and a peer sends only the last.
+            ends = [position // self._page_size for position in prompt_checkpoints(sequence, self._page_size)]
+            ends = ends[-1:] if sequence.remote else ends
+        for end in ends:
+            if least <= end <= len(hashes) and not sequence.ended and not cache.has(hashes[end - 1]):
+                self._pending.setdefault((end - 1, sequence.remote), set()).add(hashes[end - 1])
 
     def holds_back(self, sequence: Sequence) -> bool:
         """A local prefill never waits for a prefix that another worker is computing."""

@@ -17,9 +17,11 @@ from baton.engine.scheduler.fairness import PromptBacklog, reorder_prefills, vic
 from baton.engine.scheduler.inflight_prefixes import InFlightPrefixes
 from baton.engine.scheduler.sequence import MatcherInterface, Sequence, WaitReason, growth_pages
 from baton.engine.scheduler.sequence_group import SendLogprobs, SequenceGroup, forked_tokens
+from baton.engine.scheduler.state_checkpoints import plan_states
 from baton.engine.scheduler.waiting_queue import AdmissionGate, WaitingQueue
 from baton.protocol.block_hash import derive_root, salted_root
 from baton.protocol.job import Admitted, Event, Failed, Job, LogprobEntry
+from baton.protocol.kv_cache_spec import prompt_checkpoint
 from baton.protocol.step_cost import ChunkBudget, StepCostModel
 from baton.protocol.wire import EngineLoad
 from baton.utils.fair_queue import TenantUsage
@@ -121,7 +123,7 @@ class Scheduler:
         itl_target: float | None = None,
         send_logprobs: SendLogprobs | None = None,
     ) -> Sequence:
-        """Queue a job, and return its leader. Without `generate`, all but the last token get their KV, and no more."""
+        """Queue a job, and return its leader. Without `generate`, it computes only the KV that is handed over."""
         number, (first, *others) = next(self._numbers), job.open_choices
         root = salted_root(self.root_hash, job.cache_salt, job.adapter)
         seq_group = SequenceGroup(
@@ -135,10 +137,15 @@ class Scheduler:
         leader = self._new_sequence(number, job, seq_group, first)
         leader.remote, leader.itl_target = remote, itl_target
         if not generate:
-            leader.tokens.pop()
+            leader.tokens = leader.tokens[: self.handover_length(leader)]
             leader.max_length, leader.lookup = len(leader.tokens), None
         self._waiting.add(leader, 0 if remote else len(leader.tokens))
         return leader
+
+    def handover_length(self, sequence: Sequence) -> int:
+        """For how many of its tokens prefill supplies the KV. A recurrent state crosses where it can be cached."""
+        length = len(sequence.tokens)
+        return prompt_checkpoint(length, self.limits.page_size) if self.pool.states else length - 1
 
     def admit(self) -> Iterator[Sequence]:
         """Allocate pages for waiting sequences, in fair order, until the next step is full.
@@ -175,6 +182,10 @@ class Scheduler:
     def plan(self) -> StepPlan:
         """A plan without segments is not launched, so finished sequences are listed in the next that has some."""
         plan = StepPlan(self._schedule())
+        if self.pool.states:
+            plan_states(
+                self.pool.states, [(self._live[it.sequence], it) for it in plan.segments], self.limits.page_size
+            )
         if self._finished and plan.segments:
             plan.finished, self._finished = self._finished, []
         return plan
@@ -189,6 +200,7 @@ class Scheduler:
         segments: list[SequenceSegment] = []
 
         spare = min(self.limits.batch_tokens - len(decodes), MAX_DRAFTS_PER_STEP)
+        spare = min(spare, self.pool.states.available) if self.pool.states else spare
         for sequence in decodes:
             drafts = sequence.draft_tokens()[:spare] if sequence.lookup or sequence.matcher else []
             if segment := self._advance(sequence, 1, drafts):
@@ -221,6 +233,7 @@ class Scheduler:
         for segment, tokens in zip(plan.segments, result.tokens, strict=True):
             sequence, known = self._live[segment.sequence], len(segment.tokens) - segment.drafts
             if segment.discarded:
+                self._complete_state(sequence)
                 self.drop_hold(sequence)
                 continue
             end = segment.start + known
@@ -249,6 +262,8 @@ class Scheduler:
                     self._drafts += segment.drafts
                     self._accepted_drafts += len(event.tokens) - 1
             self.mark_computed(sequence, end)
+            if segment.state:
+                self._complete_state(sequence)
             if last:
                 self._stop(sequence)
             self.drop_hold(sequence)
@@ -264,7 +279,7 @@ class Scheduler:
             self.pool.publish(sequence.block_table, self._hashes(sequence, length), length // self.limits.page_size)
             if self._on_cached:
                 self._on_cached(sequence, before)
-        if not sequence.seq_group.has_prompt and not sequence.ended and length >= len(sequence.job.prompt) - 1:
+        if not sequence.seq_group.has_prompt and not sequence.ended and length >= sequence.shared_prompt_length:
             self._share_prompt(sequence)
 
     def end(self, sequence: Sequence) -> None:
@@ -322,15 +337,19 @@ class Scheduler:
         sequence.remote = False
 
     def expect_remote_kv(self, sequence: Sequence) -> None:
-        """A peer is to write the KV of all its tokens but the last. Keep pages only for what that leaves to write."""
-        size, hashes = self.limits.page_size, self._hashes(sequence, sequence.skippable_tokens)
-        last = len(sequence.tokens) - 1
-        self.pool.prepare_to_receive(sequence.block_table, hashes, sequence.computed // size, last // size)
+        """A peer is to write its KV up to `handover_length`. Keep pages only for what that leaves to write."""
+        size, end = self.limits.page_size, max(self.handover_length(sequence), sequence.computed)
+        hashes = self._hashes(sequence, min(end, sequence.skippable_tokens))
+        self.pool.prepare_to_receive(sequence.block_table, hashes, sequence.computed // size, end // size)
 
     def commit_remote_kv(self, sequence: Sequence, prompt_logprobs: list[LogprobEntry]) -> None:
-        """A peer has written the KV of all its tokens but the last."""
+        """A peer has written its KV up to `handover_length`, and its recurrent state there."""
         sequence.seq_group.prompt_logprobs = prompt_logprobs
-        self.mark_computed(sequence, len(sequence.tokens) - 1)
+        before, end = sequence.computed, self.handover_length(sequence)
+        self.mark_computed(sequence, max(before, end))
+        if self.pool.states and sequence.block_table.state and before < end:
+            hashes = self._hashes(sequence, end) if end <= sequence.seq_group.shared_tokens else []
+            self.pool.states.receive(sequence.block_table.state, end, hashes)
         sequence.remote = False
 
     def begin_load(self, sequence: Sequence, length: int) -> None:
@@ -374,6 +393,11 @@ class Scheduler:
         self._live[number], seq_group.numbers[choice] = sequence, number
         return sequence
 
+    def _complete_state(self, sequence: Sequence) -> None:
+        if self.pool.states and (table := sequence.block_table.state):
+            hashes = partial(self._hashes, sequence)
+            self.pool.states.complete(table, sequence.computed, len(sequence.job.prompt), hashes)
+
     def _share_prompt(self, leader: Sequence) -> None:
         self.events += [(leader.job.id, event) for event in leader.seq_group.take_prompt(leader.job, leader.choice)]
         self._fork(leader)
@@ -411,10 +435,10 @@ class Scheduler:
                         break
                 elif sequence in held_back or any(gate.holds_back(sequence) for gate in gates):
                     held_back.add(sequence)
-                elif (pages := self.pool.pages_needed(self._length(sequence))) > self.pool.usable:
+                elif (pages := self.pool.pages_needed(self._length(sequence))) > self.pool.admissible:
                     # A quarantine may never end, and another worker may have enough pages. A remote sequence counts
                     # as a local one, which may need more: its forks are local, and so is it after a retraction.
-                    usable = self.pool.usable
+                    usable = self.pool.admissible
                     message = f"The request needs {pages} KV pages, and a quarantine leaves this worker {usable}."
                     self.fail(sequence, Failed("unavailable", message))
                 else:

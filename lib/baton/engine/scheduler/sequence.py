@@ -79,7 +79,12 @@ class Sequence:
         """The positions whose logits are still needed for prompt logprobs."""
         if self.job.scored_from is None or self.seq_group.has_prompt:
             return range(0)
-        return range(self.job.scored_from - 1 + len(self.seq_group.prompt_logprobs), len(self.job.prompt) - 1)
+        return range(self.job.scored_from - 1 + len(self.seq_group.prompt_logprobs), self.shared_prompt_length)
+
+    @property
+    def shared_prompt_length(self) -> int:
+        """How much of the prompt its leader computes for all choices. On prefill, the tokens may end before that."""
+        return min(len(self.job.prompt) - 1, len(self.tokens))
 
     @property
     def skippable_tokens(self) -> int:

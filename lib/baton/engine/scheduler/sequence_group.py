@@ -69,9 +69,6 @@ class ForkedTokenList:
     def append(self, token: int) -> None:
         self._answer.append(token)
 
-    def pop(self) -> int:
-        return self._answer.pop()
-
 
 TokenList = list[int] | ForkedTokenList
 

@@ -65,6 +65,7 @@ class TransferContext:
     loop: asyncio.AbstractEventLoop  # runs on a thread of its own, so that no step delays the room protocol
     ranks: RankLeader = field(default_factory=RankLeader)  # each further rank has a transport of its own
     on_write: OnWrite | None = None  # called on that loop
+    state_slots: int = 0  # in that memory, after the pages
 
 
 ConnectorFactory = Callable[

@@ -96,7 +96,7 @@ class MemoryManager:
         self._runner.restore_pool()
         try:
             if self._transport:
-                self._transport.attach(memory_of(self._runner.pool))
+                self._transport.attach(memory_of(self._runner.memory))
         except TransferError as error:
             self._drop_pool()
             raise BatonError(f"The transport cannot register the KV pool: {error}") from None

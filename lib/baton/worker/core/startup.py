@@ -73,14 +73,18 @@ class CausalLMWorker:
         timer = StageTimer(channel.send, min_timed_tokens(role, on_gpu, settings.tensor_parallel), on_gpu)
         context = None
         if token:
-            transport, pages = open_transport(settings, runner.pool, receives), runner.pool.shape[1]
+            transport, pages = open_transport(settings, runner.memory, receives), runner.pool.shape[1]
             identity = PeerIdentity(fingerprint=card.fingerprint, transports=transport.names, kv_spec=kv_spec)
-            context = TransferContext(token, identity, pages, transport, start_room_loop(), ranks, timer.on_write)
+            context = TransferContext(
+                token, identity, pages, transport, start_room_loop(), ranks, timer.on_write, runner.state_slots
+            )
         self._memory = MemoryManager(self._loader, runner, context.transport if context else None)
         chunks = RankChunkCopier(self._memory.chunks, ranks, kv_spec) if ranks else self._memory.chunks
         on_cache_event = channel.record_cache_event if token else None
         step_pages = kv_spec.pages_for(runner.max_batch_tokens)
-        pool = PagePool(runner.pages, settings.prefix_cache, on_cache_event, kv_spec.window_pages, step_pages)
+        pool = PagePool(
+            runner.pages, settings.prefix_cache, on_cache_event, kv_spec.window_pages, step_pages, runner.state_slots
+        )
         tiers = self._tiers = open_tiers(settings, role, inbox, runner, pool, chunks, timer.on_loaded)
         self._grammars = StructuredOutputManager(inbox, partial(grammar_tokenizer, card), card.vocab_size)
         if settings.adapters_file:
@@ -88,6 +92,7 @@ class CausalLMWorker:
             LoRARegistry(path, card.name, read, lora, lambda listed: channel.send(AdapterReport(listed))).start()
 
         batch_tokens, requests = runner.max_batch_tokens, min(settings.max_requests, runner.max_batch_tokens)
+        requests = min(requests, runner.state_slots or requests)
         scheduler = Scheduler(
             pool,
             SchedulerConfig(

@@ -113,6 +113,10 @@ class _Step(LayerHooks):
         if self.others:
             self.others.after_layer(layer, written)
 
+    def after_state(self, layer: int, written: Wait) -> None:
+        if self.others:
+            self.others.after_state(layer, written)
+
     def _mark(self, written: Wait) -> None:
         written()
         self.marks.append(time.monotonic())

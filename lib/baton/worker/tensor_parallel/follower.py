@@ -38,7 +38,7 @@ class RankFollower:
         checkpoint = self._open(settings.model, init.fingerprint)
         loader = ModelLoader(settings, checkpoint, init.rank)
         runner = self._runner = loader.load(init.rendezvous_port)
-        self._transport = None if init.receives is None else open_transport(settings, runner.pool, init.receives)
+        self._transport = None if init.receives is None else open_transport(settings, runner.memory, init.receives)
         self._memory = MemoryManager(loader, runner, self._transport)
 
     @property
@@ -75,9 +75,9 @@ class RankFollower:
                 done = RankReply()
                 try:
                     match channel.receive():
-                        case ConnectPeer(host, endpoints, link):
+                        case ConnectPeer(host, endpoints, link, pools):
                             assert self._transport
-                            writer = RankWriter(self._transport, kv_spec, self._rank, host, endpoints, link)
+                            writer = RankWriter(self._transport, kv_spec, pools, self._rank, host, endpoints, link)
                             writers.callback(writer.close)
                         case DisconnectPeer(link):
                             assert self._transport

@@ -8,7 +8,7 @@ from msgspec import Struct
 from baton.engine.plan import StepPlan
 from baton.protocol.admin import MemoryTag
 from baton.protocol.job import TransferPath
-from baton.transfer.copy_ranges import CopyRange
+from baton.transfer.copy_ranges import CopyRange, KVPoolPair
 from baton.utils.framing import FrameReader, frame
 
 _MAX_BYTES = 2**32 - 1  # both ends are ours
@@ -46,6 +46,7 @@ class ConnectPeer(Struct, tag=True):
     host: str
     endpoints: list[bytes]
     link: str
+    pools: KVPoolPair
 
 
 class DisconnectPeer(Struct, tag=True):

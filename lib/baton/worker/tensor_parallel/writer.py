@@ -4,7 +4,7 @@ from contextlib import closing
 
 from baton.protocol.job import TransferPath
 from baton.protocol.kv_cache_spec import KVCacheSpec, can_share
-from baton.transfer.copy_ranges import CopyRange
+from baton.transfer.copy_ranges import CopyRange, KVPoolPair
 from baton.transfer.head_mapping import RankWriter, slowest
 from baton.transfer.messages import Hello
 from baton.transfer.transports.base import TransferError, Transport, Writer
@@ -12,16 +12,21 @@ from baton.worker.tensor_parallel.leader import RankChannels, RankLeader
 from baton.worker.tensor_parallel.messages import ConnectPeer, DisconnectPeer, RankReply, WriteKV
 
 
-def connect(transport: Transport, kv_spec: KVCacheSpec, channels: RankChannels, host: str, hello: Hello) -> Writer:
+def connect(
+    transport: Transport, kv_spec: KVCacheSpec, pool_pages: int, channels: RankChannels, host: str, hello: Hello
+) -> Writer:
     """Connect every rank to a decode worker. The returned writer owns `channels`."""
+    pools = KVPoolPair(kv_spec.layer_page_bytes, pool_pages, hello.pool_pages)
     endpoints, own = [hello.endpoint, *hello.other_endpoints], None
     if len(endpoints) == kv_spec.world_size == hello.identity.kv_spec.world_size == 1:
         return transport.connect(host, hello.endpoint, hello.link)
     try:
         if len(endpoints) != hello.identity.kv_spec.world_size or not can_share(kv_spec.kv_heads, len(endpoints)):
             raise TransferError(f"its {len(endpoints)} endpoints do not fit its world_size and the KV heads")
-        with channels.calling([ConnectPeer(host, endpoints, hello.link)] * len(channels)) as answers:
-            own = RankWriter(transport, kv_spec, 0, host, endpoints, hello.link)
+        if kv_spec.state and kv_spec.state.groups % len(endpoints):
+            raise TransferError(f"its {len(endpoints)} endpoints do not fit the groups of the recurrent state")
+        with channels.calling([ConnectPeer(host, endpoints, hello.link, pools)] * len(channels)) as answers:
+            own = RankWriter(transport, kv_spec, pools, 0, host, endpoints, hello.link)
         _check(answers)
     except TransferError:
         channels.close()

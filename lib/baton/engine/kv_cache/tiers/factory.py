@@ -10,11 +10,10 @@ from baton.engine.kv_cache.tiers.base import ChunkCopier, Tier
 from baton.engine.kv_cache.tiers.host import HostTier
 from baton.engine.kv_cache.tiers.manager import OnLoaded, TierChanges, TierManager
 from baton.engine.kv_cache.tiers.pool_copy import host_memory
+from baton.engine.kv_cache.tiers.sizes import tier_sizes
 from baton.engine.loop import CallQueue
 from baton.protocol.block_hash import chunk_pages
-from baton.store.kv.chunks import ChunkFormat
 from baton.store.kv.disk_backend import DiskBackend
-from baton.utils.errors import BatonError
 
 log = logging.getLogger(__name__)
 
@@ -29,19 +28,12 @@ def open_tiers(
     on_loaded: OnLoaded,
 ) -> TierManager | None:
     kv_spec, changes = runner.kv_spec, TierChanges()
-    sizes = {
-        "hostSize": settings.kv_host_size,
-        "diskSize": settings.kv_disk_size,
-        "sharedSize": settings.kv_shared * settings.kv_shared_size,
-    }
+    sizes = tier_sizes(settings)
     if not any(sizes.values()):
         return None
     if not settings.prefix_cache:
         log.warning("Without the prefix cache, this worker uses no cache tier")
         return None
-    least = kv_spec.kv_heads * ChunkFormat(kv_spec).value_bytes
-    if small := [name for name, size in sizes.items() if 0 < size < least]:
-        raise BatonError(f"kvCache.{small[0]} is {sizes[small[0]]:,} bytes, and one chunk of KV takes {least:,}")
     # Only here, as the Redis client is slow to import.
     from baton.engine.kv_cache.tiers.stored import DiskTier, RedisTier
     from baton.store.kv.redis_backend import RedisBackend

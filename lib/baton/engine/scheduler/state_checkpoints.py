@@ -1,0 +1,36 @@
+"""Where the recurrent state of a sequence is cached, so that later requests can have a prefix hit.
+
+There are three places: near the end of its prompt, where its prompt branches off an earlier one, and at the last page
+boundary of its answer.
+"""
+
+from baton.engine.kv_cache.state_pool import MIN_BRANCH_PAGES, StatePool
+from baton.engine.plan import SequenceSegment
+from baton.engine.scheduler.sequence import Sequence
+from baton.protocol.kv_cache_spec import prompt_checkpoint
+
+
+def prompt_checkpoints(sequence: Sequence, page_size: int) -> list[int]:
+    """The positions in an admitted sequence's prompt that it is to cache. Some may lie behind it."""
+    assert sequence.block_table.state
+    positions, branch = [prompt_checkpoint(len(sequence.job.prompt), page_size)], sequence.block_table.state.branch
+    if 0 < branch * page_size <= positions[0] - MIN_BRANCH_PAGES * page_size:
+        positions.insert(0, branch * page_size)
+    return [each for each in positions if each <= sequence.seq_group.shared_tokens]
+
+
+def plan_states(pool: StatePool, step: list[tuple[Sequence, SequenceSegment]], page_size: int) -> None:
+    """Gives each segment its slots. One must be available for each draft token of the step."""
+    reserved = sum([segment.drafts for sequence, segment in step if not sequence.matcher])
+    for sequence, segment in step:
+        assert sequence.block_table.state
+        drafts = 0 if sequence.matcher else segment.drafts  # A grammar's jump cannot be rejected.
+        start, last, prompt_length = segment.start, segment.start + len(segment.tokens), len(sequence.job.prompt)
+        # Of the answer's page boundaries, only the last before the drafts counts, and those among the drafts.
+        first = (last - drafts) // page_size * page_size
+        wanted = [each for each in range(first, last + 1, page_size) if each >= prompt_length]
+        if start < prompt_length:
+            wanted = prompt_checkpoints(sequence, page_size) + wanted
+        checkpoints = [each for each in wanted if start < each <= min(last, sequence.seq_group.shared_tokens)]
+        reserved -= drafts
+        segment.state = pool.plan(sequence.block_table.state, start, last - drafts, drafts, checkpoints, reserved)

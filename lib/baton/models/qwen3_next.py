@@ -1,0 +1,143 @@
+"""Qwen3-Next and Qwen3.5: three layers in four are a gated delta net, and the fourth is gated attention."""
+
+from typing import ClassVar, Literal
+
+from torch import Tensor
+
+from baton.kernels.recurrent import RecurrentShape
+from baton.layers.attention import Attention, ForwardBatch
+from baton.layers.linear import FusedLinear, GatedMLP, Linear, QKVParallelLinear, RowParallelLinear
+from baton.layers.module import Module
+from baton.layers.moe import MoE, TopKRouter
+from baton.layers.norm import RMSNorm
+from baton.layers.parallel import TensorParallelGroup
+from baton.layers.recurrent import GatedDeltaNet, heads_per_group
+from baton.layers.rotary import RotaryEmbedding
+from baton.layers.weights import WeightLoader
+from baton.models.config import Count, ExpertCount, LayerCount, ModelConfig, UnsupportedFeatureError
+from baton.models.decoder import DecoderLayer, DecoderModel
+from baton.quantization.base import WeightShard
+from baton.utils.errors import BatonError
+
+
+class Qwen3NextConfig(ModelConfig, frozen=True, kw_only=True):
+    vocab_size: Count = 151936
+    hidden_size: Count = 2048
+    intermediate_size: Count = 5632
+    num_hidden_layers: LayerCount = 48
+    num_attention_heads: Count = 16
+    num_key_value_heads: Count | None = 2
+    head_dim: Count | None = 256
+    max_position_embeddings: Count = 32768
+    eos_token_id: int | list[int] | None = None
+    layer_types: list[Literal["full_attention", "linear_attention"]] | None = None  # type: ignore[assignment]
+    full_attention_interval: Count = 4
+    attn_output_gate: bool = True
+    linear_conv_kernel_dim: Count = 4
+    linear_key_head_dim: Count = 128
+    linear_value_head_dim: Count = 128
+    linear_num_key_heads: Count = 16
+    linear_num_value_heads: Count = 32
+    num_experts: ExpertCount = 512
+    num_experts_per_tok: Count = 10
+    moe_intermediate_size: Count = 512
+    shared_expert_intermediate_size: Count = 512
+    norm_topk_prob: bool = True
+    decoder_sparse_step: Count = 1
+    mlp_only_layers: list[int] | None = None
+    fused_projections: ClassVar[bool] = True
+
+    def recurrent(self) -> list[bool]:
+        """Which layers are a gated delta net."""
+        if (kinds := self.layer_types) is None:
+            return [bool((layer + 1) % self.full_attention_interval) for layer in range(self.num_hidden_layers)]
+        if len(kinds) != self.num_hidden_layers:
+            raise BatonError(f"config.json: layer_types has {len(kinds)} entries for {self.num_hidden_layers} layers")
+        return [kind == "linear_attention" for kind in kinds]
+
+    def recurrent_shape(self) -> RecurrentShape:
+        counts = self.linear_num_value_heads, "linear_num_value_heads", self.linear_num_key_heads
+        heads = heads_per_group(*counts, "linear_num_key_heads")
+        return RecurrentShape(heads, self.linear_key_head_dim, self.linear_value_head_dim, self.linear_conv_kernel_dim)
+
+    def make_mlp(self, prefix: str, layer: int, tp: TensorParallelGroup) -> GatedMLP | MoE:
+        size = self.hidden_size
+        if not self.num_experts or layer in (self.mlp_only_layers or ()) or (layer + 1) % self.decoder_sparse_step:
+            return GatedMLP(prefix, size, self.intermediate_size, tp)
+        router = TopKRouter(f"{prefix}.gate", size, self.num_experts, self.num_experts_per_tok, self.norm_topk_prob)
+        shared = GatedMLP(f"{prefix}.shared_expert", size, self.shared_expert_intermediate_size, tp, reduce=False)
+        shared_gate = Linear(f"{prefix}.shared_expert_gate", size, 1)
+        return MoE(prefix, router, self.moe_intermediate_size, tp, shared=shared, shared_gate=shared_gate)
+
+
+class Qwen35MoeConfig(Qwen3NextConfig, frozen=True, kw_only=True):
+    vocab_size: Count = 248320
+    num_hidden_layers: LayerCount = 40
+    num_experts: ExpertCount = 256
+    num_experts_per_tok: Count = 8
+    fused_projections: ClassVar[bool] = False
+
+
+class Qwen35Config(Qwen35MoeConfig, frozen=True, kw_only=True):
+    hidden_size: Count = 4096
+    intermediate_size: Count = 12288
+    num_hidden_layers: LayerCount = 32
+    num_key_value_heads: Count | None = 4
+    num_experts: ExpertCount = 0
+
+
+class GatedAttention(Module):
+    """Each head's output is multiplied by the sigmoid of a gate. `q_proj` has a head's query, and then its gate."""
+
+    def __init__(
+        self, prefix: str, layer: int, config: Qwen3NextConfig, rotary: RotaryEmbedding, tp: TensorParallelGroup
+    ) -> None:
+        hidden, heads, size = config.hidden_size, config.num_attention_heads, config.head_size
+        bias = config.attention_bias
+        _, keys, values = QKVParallelLinear(prefix, hidden, heads, config.kv_heads, size, tp, bias).matrices()
+        starts = range(0, 2 * heads * size, size)[tp.shard(heads, "num_attention_heads", 2)]
+        halves = [WeightShard(f"{prefix}.q_proj", (2 * heads * size, hidden), slice(at, at + size)) for at in starts]
+        self.prefix, self.rotary = prefix, rotary
+        self.qkv_proj = FusedLinear([*halves[::2], keys, values], bias)
+        self.gate_proj = FusedLinear(halves[1::2], bias)
+        self.q_norm = RMSNorm(f"{prefix}.q_norm", size, config.rms_norm_eps, plus_one=True)
+        self.k_norm = RMSNorm(f"{prefix}.k_norm", size, config.rms_norm_eps, plus_one=True)
+        self.attn = Attention(layer, heads, config.kv_heads, size, tp)
+        self.o_proj = RowParallelLinear(f"{prefix}.o_proj", heads * size, hidden, tp, bias)
+
+    def load(self, weights: WeightLoader) -> None:
+        self._kernels = weights.kernels
+
+    def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
+        y = self.attn(self.qkv_proj(x), batch, self.rotary, (self.q_norm, self.k_norm))
+        return self.o_proj(self._kernels.unfused(_gated, y.shape[1], y, self.gate_proj(x)))
+
+
+def _gated(x: Tensor, gate: Tensor) -> Tensor:
+    return x * gate.sigmoid()
+
+
+class Qwen3NextDecoderLayer(DecoderLayer):
+    def __init__(self, layer: int, config: Qwen3NextConfig, rotary: RotaryEmbedding, tp: TensorParallelGroup) -> None:
+        prefix, size, eps = f"model.layers.{layer}", config.hidden_size, config.rms_norm_eps
+        recurrent = config.recurrent()
+        number = recurrent[:layer].count(recurrent[layer])  # among the layers of its kind
+        self.input_layernorm = RMSNorm(f"{prefix}.input_layernorm", size, eps, plus_one=True)
+        if recurrent[layer]:
+            sizes = size, config.linear_num_key_heads, config.recurrent_shape()
+            self.self_attn = GatedDeltaNet(f"{prefix}.linear_attn", number, *sizes, eps, tp, config.fused_projections)
+        else:
+            self.self_attn = GatedAttention(f"{prefix}.self_attn", number, config, rotary, tp)
+        self.post_attention_layernorm = RMSNorm(f"{prefix}.post_attention_layernorm", size, eps, plus_one=True)
+        self.mlp = config.make_mlp(f"{prefix}.mlp", layer, tp)
+
+
+class Qwen3NextForCausalLM(DecoderModel):
+    def __init__(self, config: Qwen3NextConfig, tp: TensorParallelGroup) -> None:
+        config.require_silu()
+        if not config.attn_output_gate:
+            raise UnsupportedFeatureError("config.json: attn_output_gate must be true")
+        rotary = RotaryEmbedding(config.rope(default_partial=0.25), config.head_size)
+        layers = [Qwen3NextDecoderLayer(layer, config, rotary, tp) for layer in range(config.num_hidden_layers)]
+        norm = RMSNorm("model.norm", config.hidden_size, config.rms_norm_eps, plus_one=True)
+        super().__init__(config, tp, layers, norm)
