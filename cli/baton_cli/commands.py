@@ -1,6 +1,7 @@
 """The subcommands of `baton`. Each imports what it needs when it runs, so that the base install needs no torch."""
 
 import importlib.metadata
+import os
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -64,6 +65,36 @@ def up(
 def serve(model: Model = None, host: Host = None, port: Port = None, dtype: DType = None) -> None:
     """Serve a model from one worker, which does both prefill and decode."""
     _run_worker("decode", set_up_server(WorkerSettings, model=model, host=host, port=port, dtype=dtype))
+
+
+@app.command()
+def check(
+    model: Model = None,
+    revision: Annotated[str | None, typer.Option(help="The hub's branch, tag or commit. Default: main.")] = None,
+    tensor_parallel: Annotated[int | None, typer.Option(metavar="N", help="The number of ranks. Default: 1.")] = None,
+    dtype: DType = None,
+    kv_dtype: Annotated[str | None, typer.Option(help="fp8 stores the KV cache in 8 bits.")] = None,
+    max_context_tokens: Annotated[int | None, typer.Option(metavar="N", help="Default: the model's limit.")] = None,
+    implementation: Annotated[str | None, typer.Option(help="native or transformers. Default: auto.")] = None,
+    config_overrides: Annotated[str | None, typer.Option(metavar="JSON", help="Merged into config.json.")] = None,
+    gpu_memory: Annotated[str | None, typer.Option(metavar="SIZE", help="Fit it on such GPUs, such as 80Gi.")] = None,
+    memory: Annotated[str | None, typer.Option(metavar="SIZE", help="Fit it in a CPU worker of this size.")] = None,
+) -> None:
+    """Say whether a model loads and how much memory it needs, without downloading its weights."""
+    from baton_cli.check import run_check
+
+    run_check(
+        gpu_memory,
+        memory,
+        config_overrides,
+        model=model,
+        model_revision=revision,
+        tensor_parallel=tensor_parallel,
+        dtype=dtype,
+        kv_dtype=kv_dtype,
+        max_context_tokens=max_context_tokens,
+        implementation=implementation,
+    )
 
 
 @app.command()
@@ -172,9 +203,11 @@ def redis() -> None:
 def _run_worker(role: Role, settings: WorkerSettings) -> None:
     from baton.store.weights.source import download
     from baton.worker.frontend.server import run_worker
+    from baton_cli.check import require_servable
 
     require_engine()
     listener = parent_watch.listener(settings)
     if sys.stderr.isatty():
-        download(settings.model, settings.model_revision)
+        flags = {"model": settings.model, "dtype": settings.dtype}
+        download(settings.model, settings.model_revision, lambda _: require_servable(os.environ, **flags))
     run_worker(role, f"baton_{role}", settings, listener)

@@ -9,10 +9,12 @@ import shlex
 import signal
 import socket
 import subprocess
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import aiohttp
+import psutil
 from pydantic import ValidationError
 
 from baton.config import keys
@@ -21,15 +23,16 @@ from baton.config.hf_config import is_encoder
 from baton.config.keys import FILE_VARIABLE, KEYS_VARIABLE
 from baton.config.manifest import Manifest, read_pool
 from baton.config.settings import ApiSettings
-from baton.config.spec import ROLES, PoolSpec, is_in_redis
-from baton.store.weights.source import commit_of, download, fetch_model
+from baton.config.spec import ROLES, PoolSpec
+from baton.store.weights.source import download
 from baton.telemetry.logs import flush_logs
 from baton.telemetry.tracing import tracing_enabled
 from baton.transfer.transports import rdma
 from baton.utils.cgroups import cpu_limit, memory_limit
-from baton.utils.errors import BatonError
+from baton.utils.errors import MODEL_REFUSED, BatonError
 from baton.utils.parsing import explain
 from baton.utils.sockets import listen, url_of
+from baton_cli.check import require_servable, size_text
 from baton_cli.local.adapters import LocalAdapters
 from baton_cli.local.parent_watch import scratch_folder
 from baton_cli.local.redis_server import plan_redis
@@ -40,6 +43,7 @@ log = logging.getLogger(__name__)
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _ROUTER_AND_SUPERVISOR_BYTES = 300 << 20
+_PLACEMENT = "BATON_THREADS", "CUDA_VISIBLE_DEVICES"  # Workers that differ only in these count as alike.
 _QUESTION = "Why is the sky blue?"
 _EXAMPLES: dict[str, tuple[str, dict[str, object]]] = {
     "generate": ("/v1/chat/completions", {"messages": [{"role": "user", "content": _QUESTION}], "stream": True}),
@@ -63,21 +67,35 @@ def run_pool(model: str | None, file: Path | None, settings: ApiSettings) -> Non
         children, variables = plan_redis(manifest, settings.redis_url, scratch)
         adapters = LocalAdapters(file, spec, scratch)
         plan_workers(spec.without_prefill(), _machine(), {})  # A bad plan is refused before a long download.
-        spec = _with_commit(spec)
+        config, commit = download(spec.model.source, spec.model.revision, partial(_check_workers, spec))
+        spec = _for_model(spec, config)
+        if commit:  # A restarted worker then ignores a branch that has moved in the hub's cache.
+            spec = spec.with_model(revision=commit)
         variables["BATON_STATE_FILE"] = settings.state_file or str(scratch / "state.json")
-        if is_encoder(download(spec.model.source, spec.model.revision).config | spec.model.config_overrides):
-            spec = spec.without_prefill()
         children += _children(spec, listener, settings, variables | adapters.variables)
         adapters.publish(spec.model.adapters)
         asyncio.run(_supervise(children, url_of(listener), settings, adapters))
 
 
-def _with_commit(spec: PoolSpec) -> PoolSpec:
-    """Pin the model's commit, so that a restarted worker ignores a branch that has moved in the hub's cache."""
-    source, revision = spec.model.source, spec.model.revision
-    if is_in_redis(source) or not (commit := commit_of(source, fetch_model(source, revision, progress=True))):
-        return spec
-    return spec.with_model(revision=commit)
+def _for_model(spec: PoolSpec, config: dict[str, Any]) -> PoolSpec:
+    return spec.without_prefill() if is_encoder(config | spec.model.config_overrides) else spec
+
+
+def _check_workers(spec: PoolSpec, config: dict[str, Any]) -> None:
+    """Refuse, before the download, what a worker would refuse after it. Workers that are alike are checked once."""
+    machine, reports, weights = _machine(), {}, 0
+    workers = plan_workers(_for_model(spec, config), machine, os.environ)
+    for worker in workers:
+        kind = frozenset(item for item in worker.environment.items() if item[0] not in _PLACEMENT)
+        if kind not in reports:
+            reports[kind] = require_servable(worker.environment)
+        weights += reports[kind].weight_bytes * reports[kind].tensor_parallel
+    # With no memory limit, each worker has counted on the whole machine.
+    if not machine.gpus and weights > (total := psutil.virtual_memory().total):
+        raise BatonError(
+            f"{MODEL_REFUSED}: Its {len(workers)} workers take {size_text(weights)} for weights, but this machine's "
+            f"memory is {size_text(total)}. `baton serve` runs one worker."
+        )
 
 
 def _api_keys(settings: ApiSettings) -> list[str]:

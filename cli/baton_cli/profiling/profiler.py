@@ -14,6 +14,7 @@ from baton.store.weights.source import download
 from baton.utils.cgroups import cpu_limit, memory_limit
 from baton.utils.errors import BatonError
 from baton.utils.parsing import parse_bytes
+from baton_cli.check import require_servable
 from baton_cli.local.parent_watch import scratch_folder
 from baton_cli.local.workers import ucx_on_loopback
 from baton_cli.profiling.calibration import calibrate
@@ -27,7 +28,9 @@ _KEPT_SETTINGS = "BATON_THREADS", "BATON_MEMORY_BYTES", "BATON_KERNELS", "BATON_
 
 def measure(spec: PoolSpec) -> Profile:
     shares = {role: share_of(spec, role) for role in ROLES}
-    download(spec.model.source, spec.model.revision)
+    online = {"HF_HUB_OFFLINE": os.environ.get("HF_HUB_OFFLINE", "")}
+    checked = shares["decode"] | online | worker_environment(spec, "decode")
+    download(spec.model.source, spec.model.revision, lambda _: require_servable(checked))
     decode = _time_steps(spec, "decode", shares["decode"])
     alike = size_of(spec, "prefill") == size_of(spec, "decode")
     prefill = None if alike else _time_steps(spec, "prefill", shares["prefill"])

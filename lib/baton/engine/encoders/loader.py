@@ -27,10 +27,10 @@ class EncoderLoader:
                 f"tensorParallel is {settings.tensor_parallel}, and an encoder is not split. Add replicas."
             )
         config = self._config = parse_encoder(checkpoint.config)
-        weights = BertModel(config).find_weights(checkpoint)
-        self._dtype = getattr(torch, weights.dtype if settings.dtype == "auto" else settings.dtype)
-        self._kernels = torch_kernels(self._dtype, torch.cuda.is_available() and settings.kernels != "native")
-        self.device = self._kernels.device
+        weights = self.weights = BertModel(config).find_weights(checkpoint)
+        self.dtype: torch.dtype = getattr(torch, weights.dtype if settings.dtype == "auto" else settings.dtype)
+        self._kernels = torch_kernels(self.dtype, torch.cuda.is_available() and settings.kernels != "native")
+        self.device, self.activation_dtype = self._kernels.device, self._kernels.activation_dtype
         self.batch_tokens = settings.max_batch_tokens or _BATCH_TOKENS[self.device.type]
         self.card = ModelCard(
             name=settings.model_name or served_name(settings.model),
@@ -46,8 +46,8 @@ class EncoderLoader:
         torch.set_num_threads(max(1, settings.threads or int(cpu_limit())))
 
     def encoder(self, checkpoint: Checkpoint) -> BertModel:
-        encoder = BertModel(self._config).load_weights(checkpoint, self._kernels, self._dtype)
-        log.info("Loaded the encoder %s on %s, in %s", self.card.name, self.device, self._kernels.activation_dtype)
+        encoder = BertModel(self._config).load_weights(checkpoint, self._kernels, self.dtype)
+        log.info("Loaded the encoder %s on %s, in %s", self.card.name, self.device, self.activation_dtype)
         return encoder
 
     def check_successor(self, checkpoint: Checkpoint) -> None:

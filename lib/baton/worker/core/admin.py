@@ -78,11 +78,11 @@ class AdminHandler:
             return AdminResult(refusal=str(error))
 
     def _open(self, source: str | None) -> "Checkpoint":
-        settings = self._settings
+        settings, check = self._settings, self._memory.check_successor
         checkpoint = open_checkpoint(
-            source or settings.model, self._revision, settings.config_overrides, False, own_urls_of(settings)
+            source or settings.model, self._revision, settings.config_overrides, False, own_urls_of(settings), check
         )
-        self._memory.check_successor(checkpoint)
+        check(checkpoint)
         return checkpoint
 
     def _apply(self, state: AdminState) -> AdminResult:

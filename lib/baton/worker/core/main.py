@@ -3,6 +3,7 @@
 import os
 import threading
 from concurrent.futures import Future
+from functools import partial
 from typing import TYPE_CHECKING, NoReturn
 
 from baton.config.hf_config import is_encoder
@@ -21,6 +22,7 @@ from baton.worker.hub_revision_pins import commit_in_file
 from baton.worker.ipc import AdminCall, AdminReply, Command, DownloadStatus, HealthProbe, HealthReply, StartEngine
 
 if TYPE_CHECKING:
+    from baton.store.weights.checkpoint import Checkpoint
     from baton.worker.core.encoder_core import EncoderWorker
     from baton.worker.core.startup import CausalLMWorker
 
@@ -65,11 +67,17 @@ def _load(
 
     with refusing_model():
         channel.send(DownloadStatus(not is_folder(settings.model)))
-        checkpoint = open_model(settings)
+        checkpoint = open_model(settings, before_download=partial(_check, settings))
         channel.send(DownloadStatus(is_in_redis(settings.model)))
         if is_encoder(checkpoint.config):
             return EncoderWorker(settings, checkpoint, role, channel)
     return CausalLMWorker(settings, checkpoint, role, channel, token, make_connector)
+
+
+def _check(settings: WorkerSettings, checkpoint: "Checkpoint") -> None:
+    from baton.worker.model_check import require_servable  # Only a worker that downloads pays for the API's imports.
+
+    require_servable(settings, checkpoint)
 
 
 def _read_commands(
