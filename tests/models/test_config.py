@@ -21,7 +21,7 @@ YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768
         ({"rope_theta": float("nan")}, "rope_theta"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"hidden_act": "gelu"}, "activation 'gelu'"),
-        ({"quantization_config": {"quant_method": "awq", "bits": 4}}, "quantisation 'awq'"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "quantisation 'bitsandbytes'"),
         ({"quantization": {"bits": 4}}, "quantisation {'bits': 4}"),
         ({"num_key_value_heads": 5}, "num_key_value_heads"),
         ({"num_attention_heads": 0}, "num_attention_heads"),

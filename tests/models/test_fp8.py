@@ -139,8 +139,6 @@ def compressed(**weights):
     [
         ({"quant_method": "fp8", "fmt": "e5m2"}, "fmt 'e5m2'"),
         ({"quant_method": "fp8", "weight_block_size": [64, 64]}, r"weight_block_size \[64, 64\]"),
-        (compressed(type="int"), "type 'int8'"),
-        (compressed(num_bits=4), "type 'float4'"),
         (compressed(strategy="group"), "strategy 'group'"),
         (compressed(symmetric=False), "symmetric False"),
         (compressed() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),

@@ -1,4 +1,4 @@
-"""A new weight format is one class. With no kernel of its own, it runs on every back end, and in CPU graphs."""
+"""A new weight format needs no kernel of its own to run on every back end, and in CPU graphs."""
 
 import shutil
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from baton.quantization import registry
-from baton.quantization.base import ALL, WeightFormat
+from baton.quantization.base import ALL, Weight, WeightFormat
 from baton.quantization.stored_tensors import read_tensor
 from tests.support.checkpoints import MOE_MODELS, tiny_checkpoint
 from tests.support.folders import edit_json
@@ -18,29 +18,25 @@ from tests.support.steps import BACK_ENDS, assert_matches_transformers, make_run
 STEP = 2**-9
 
 
-@dataclass(frozen=True)
-class Int8Weight(WeightFormat):
-    values: torch.Tensor
+class Int8Format(WeightFormat):
+    name = "int8"
 
-    @staticmethod
-    def matches_config(quantization_config):
-        return quantization_config["quant_method"] == "int8"
-
-    @staticmethod
-    def stores(tensors, name):
+    def stores(self, tensors, name):
         return f"{name}.qweight" in tensors
 
-    @staticmethod
-    def find(tensors, matrix, ranks):
+    def find(self, tensors, matrix, ranks):
         return [f"{matrix.name}.qweight"]
 
-    @staticmethod
-    def bytes_per_value(dtype):
-        return 1
+    def memory_bytes(self, tensors, matrix, dtype):
+        return matrix.shard_shape[0] * matrix.shard_shape[1]
 
-    @classmethod
-    def load(cls, tensors, matrices, dtype):
-        return cls(torch.cat([read_tensor(tensors[f"{it.name}.qweight"], it.rows)[:, it.columns] for it in matrices]))
+    def load(self, tensors, matrix, dtype):
+        return Int8Weight(read_tensor(tensors[f"{matrix.name}.qweight"], matrix.rows)[:, matrix.columns])
+
+
+@dataclass(frozen=True)
+class Int8Weight(Weight):
+    values: torch.Tensor
 
     @property
     def shape(self):
@@ -72,7 +68,7 @@ def int8_checkpoint(folder, **config):
 
 @pytest.fixture(autouse=True)
 def registered(monkeypatch):
-    monkeypatch.setattr(registry, "QUANTIZED_FORMATS", [*registry.QUANTIZED_FORMATS, Int8Weight])
+    monkeypatch.setitem(registry.METHODS, "int8", lambda settings: [Int8Format()])
 
 
 @pytest.mark.parametrize("config", [{"attention_bias": True, "mlp_bias": True}, MOE_MODELS["qwen3_moe"]])

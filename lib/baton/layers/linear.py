@@ -1,6 +1,7 @@
 """Linear layers, and how tensor parallelism shards them. The weight's format decides which kernel applies it."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 from torch import Tensor
 
@@ -14,6 +15,8 @@ from baton.quantization.base import ALL, WeightShard
 
 class FusedLinear(Module):
     """One or more of a checkpoint's linear layers that take the same input, computed as one."""
+
+    quantize_on_load = True
 
     def __init__(
         self, matrices: Sequence[WeightShard], bias: bool = False, activation: Activation | None = None
@@ -47,8 +50,17 @@ class QKVParallelLinear(FusedLinear):
     """`q_proj`, `k_proj` and `v_proj`, sharded by heads. Where there are fewer KV heads than ranks, they are copied."""
 
     def __init__(
-        self, prefix: str, inputs: int, heads: int, kv_heads: int, head_size: int, tp: TensorParallelGroup, bias: bool
+        self,
+        prefix: str,
+        inputs: int,
+        heads: int,
+        kv_heads: int,
+        head_size: int,
+        tp: TensorParallelGroup,
+        bias: bool,
+        fused_name: str | None = None,
     ) -> None:
+        """With `fused_name`, the checkpoint has the three in one matrix of that name."""
         queries = tp.shard(heads, "num_attention_heads", head_size)
         if not can_share(kv_heads, tp.size):
             raise tp.size_error(f"neither divides num_key_value_heads ({kv_heads}) nor is a multiple of it")
@@ -56,7 +68,7 @@ class QKVParallelLinear(FusedLinear):
         keys = slice(own.start * head_size, own.stop * head_size)
         parts = {"q_proj": (heads, queries), "k_proj": (kv_heads, keys), "v_proj": (kv_heads, keys)}
         matrices = [WeightShard(f"{prefix}.{name}", (n * head_size, inputs), rows) for name, (n, rows) in parts.items()]
-        super().__init__(matrices, bias)
+        super().__init__(_fused(f"{prefix}.{fused_name}", matrices) if fused_name else matrices, bias)
 
 
 class RowParallelLinear(FusedLinear):
@@ -88,11 +100,25 @@ class GatedMLP(Module):
         activation: Activation = "silu",
         bias: bool = False,
         reduce: bool = True,
+        fused_name: str | None = None,
+        down_name: str = "down_proj",
     ) -> None:
+        """With `fused_name`, the checkpoint has gate_proj and up_proj in one matrix of that name."""
         shape, rows = (intermediate_size, hidden_size), tp.shard(intermediate_size, "intermediate_size")
         gate_up = [WeightShard(f"{prefix}.{name}", shape, rows) for name in ("gate_proj", "up_proj")]
-        self.gate_up_proj = FusedLinear(gate_up, bias, activation)
-        self.down_proj = RowParallelLinear(f"{prefix}.down_proj", intermediate_size, hidden_size, tp, bias, reduce)
+        self.gate_up_proj = FusedLinear(
+            _fused(f"{prefix}.{fused_name}", gate_up) if fused_name else gate_up, bias, activation
+        )
+        self.down_proj = RowParallelLinear(f"{prefix}.{down_name}", intermediate_size, hidden_size, tp, bias, reduce)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.down_proj(self.gate_up_proj(x))
+
+
+def _fused(name: str, parts: Sequence[WeightShard]) -> list[WeightShard]:
+    """The same shards, of one matrix that has the parts' rows one after another."""
+    *starts, outputs = accumulate((each.shape[0] for each in parts), initial=0)
+    return [
+        WeightShard(name, (outputs, each.shape[1]), slice(start + each.rows.start, start + each.rows.stop))
+        for start, each in zip(starts, parts, strict=True)
+    ]

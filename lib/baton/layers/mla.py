@@ -29,6 +29,8 @@ class MLASizes(NamedTuple):
 
 
 class MLAAttention(Module):
+    dequantizes = True
+
     def __init__(
         self, prefix: str, layer: int, sizes: MLASizes, scale: float, latent_norm: RMSNorm, tp: TensorParallelGroup
     ) -> None:
@@ -55,6 +57,8 @@ class MLAAttention(Module):
         """`q` is [T, heads * (nope + rope)] for this rank's heads. `kv` is [T, latent + rope], before its norm."""
 
         def absorb(q: Tensor, kv: Tensor, positions: Tensor) -> Tensor:
+            if rotary.rope.llama_4_scaling_beta:
+                q = q * rotary.rope.query_scales(positions).to(q.dtype)
             q_nope, q_rope = q.unflatten(1, (self._heads, -1)).split([sizes.nope, sizes.rope], dim=2)
             latent, k_rope = kv[:, None].split([sizes.latent, sizes.rope], dim=2)
             queries = torch.einsum("thn,hnc->thc", q_nope, self._w_k)

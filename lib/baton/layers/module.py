@@ -20,6 +20,8 @@ class Module:
     """Its children are the attributes that are modules, or lists of modules."""
 
     prefix: str = ""  # of its tensors' names in the checkpoint
+    quantize_on_load = False  # whether `model.quantization` applies to its matrices, if it is in a decoder layer
+    dequantizes = False  # whether it holds its matrices unquantized, whatever their format
 
     def tensors(self) -> Shapes:
         """The tensors that it reads and that are never quantized, by their full names."""

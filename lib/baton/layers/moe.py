@@ -1,6 +1,6 @@
 """Mixture of experts (MoE), and its router."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import partial
 from typing import Literal, NamedTuple
 
@@ -93,10 +93,13 @@ class ExpertLayout(NamedTuple):
 
 
 _SEPARATE = ExpertLayout()
+FUSED_EXPERTS = ExpertLayout("gate_up_proj", "gate_up_proj")
 
 
 class MoE(Module):
     """Expert parallelism: each rank holds a subset of the experts, unsharded, and an all-reduce sums their results."""
+
+    quantize_on_load = True
 
     def __init__(
         self,
@@ -124,6 +127,11 @@ class MoE(Module):
         self.shared, self.shared_gate = shared, shared_gate
         self.to_latent, self.from_latent = latent or (None, None)
         self._width = latent[0].matrices()[0].shape[0] if latent else router.hidden_size
+
+    def adopt_layout(self, stored: Container[str]) -> None:
+        """Quantizers and transformers 5 save a model's experts in other layouts. `stored` names the saved matrices."""
+        layouts = self._layout, _SEPARATE, FUSED_EXPERTS
+        self._layout = next((it for it in layouts if f"{self.prefix}.experts.0.{it.up}" in stored), self._layout)
 
     def matrices(self) -> list[WeightShard]:
         """Those of other ranks' experts have empty shards, so that every rank checks the whole checkpoint."""

@@ -1,6 +1,7 @@
 """Matches a model's declared weights against a checkpoint, and loads them one at a time."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -16,13 +17,18 @@ from baton.kernels.interface import Activation, Expert, ExpertsKernel, Kernels, 
 from baton.kernels.torch_moe import LoopedExperts
 from baton.layers.module import Module
 from baton.protocol.kv_cache_spec import ELEMENT_BYTES, DType
-from baton.quantization.base import Tensors, WeightFormat, WeightShard
+from baton.quantization.base import Tensors, Weight, WeightFormat, WeightShard
+from baton.quantization.mixed import concatenate
+from baton.quantization.on_load import on_load_format
 from baton.quantization.registry import weight_formats
 from baton.quantization.stored_tensors import FLOAT_DTYPES, read_tensor, require_floats
-from baton.quantization.unquantized import UnquantizedWeight
+from baton.quantization.unquantized import UnquantizedFormat
 from baton.store.weights.checkpoint import Checkpoint, StoredTensor
 from baton.utils.errors import BatonError
 from baton.utils.gc_tuning import trim_heap
+
+_DECODER_LAYERS, _UNQUANTIZED = "model.layers.", UnquantizedFormat()
+_PACKED_ENDING = re.compile(r"\.(qweight|weight_packed)$")
 
 WeightReaders = dict[str, tuple[tuple[int, ...], Callable[[int], Tensor]]]
 """By a tensor's name in the checkpoint: the shape of this rank's shard, and how to get its first rows from memory."""
@@ -48,21 +54,34 @@ class CheckpointWeights:
         """`stored` has the checkpoint's tensors under the names that the model uses."""
         self._checkpoint, candidates = checkpoint, weight_formats(language_config(checkpoint.config))
         self.tensors: dict[str, StoredTensor] = {}  # those that the model reads
-        self.formats: dict[str, type[WeightFormat]] = {}  # by the name of a matrix
+        self.formats: dict[str, WeightFormat] = {}  # by the name of a matrix
+        self.values: dict[str, StoredTensor] = {}  # likewise: the tensor with its values or codes
         modules = model.modules()
-        self._matrices = [matrix for module in modules for matrix in module.matrices()]
+        self._matrices = [(module, matrix) for module in modules for matrix in module.matrices()]
         self._shapes = {name: shape for module in modules for name, shape in module.tensors().items()}
-        missing = []
-        for matrix in self._matrices:
-            if found := next((each for each in candidates if each.stores(stored, matrix.name)), None):
+        missing, on_load = [], [on_load_format(checkpoint.quantization)] if checkpoint.quantization else []
+        if on_load and len(candidates) > 1:
+            raise BatonError(f"{checkpoint.folder} is quantized already, so quantization must be unset")
+        for module, matrix in self._matrices:
+            first = on_load if module.quantize_on_load and matrix.name.startswith(_DECODER_LAYERS) else []
+            if found := next((each for each in (*first, *candidates) if each.stores(stored, matrix.name)), None):
                 self.formats[matrix.name] = found
             else:
                 missing.append(f"{matrix.name}.weight")
         if missing := list(dict.fromkeys([*missing, *(name for name in self._shapes if name not in stored)])):
             more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
             raise BatonError(f"{checkpoint.folder} lacks the tensor {missing[0]}{more}, which config.json calls for")
-        for matrix in self._matrices:
-            self.tensors |= {name: stored[name] for name in self.formats[matrix.name].find(stored, matrix, ranks)}
+        if on_load and on_load[0] not in self.formats.values():
+            raise BatonError(
+                f"quantization is {checkpoint.quantization}, and it applies to no matrix of this model. "
+                "It needs a decoder with a native implementation."
+            )
+        for _, matrix in self._matrices:
+            names = self.formats[matrix.name].find(stored, matrix, ranks)
+            self.tensors |= {name: stored[name] for name in names}
+            self.values[matrix.name] = stored[names[0]]
+        # Biases that a format has claimed, and that the model has no use for.
+        self.spare_biases = {name for name in self.tensors if name.endswith(".bias") and name not in self._shapes}
         for name, shape in self._shapes.items():
             require_floats(stored[name], shape)
             self.tensors[name] = stored[name]
@@ -82,12 +101,13 @@ class CheckpointWeights:
 
     def memory_bytes(self, dtype: torch.dtype, without: str = "") -> int:
         """What this rank's shards take once loaded. `without` names a matrix that is tied to another."""
-        held = [each for each in self._matrices if each.name != without]
-        sharded = {f"{each.name}.{ending}" for each in self._matrices for ending in ("weight", "bias")}
+        held = [(module, each) for module, each in self._matrices if each.name != without and each.shard_shape[0]]
+        sharded = {f"{name}.{ending}" for name in self.formats for ending in ("weight", "bias")}
         plain = sum(math.prod(shape) for name, shape in self._shapes.items() if name not in sharded)
-        plain += sum(each.shard_shape[0] for each in held if f"{each.name}.bias" in self._shapes)
+        plain += sum(each.shard_shape[0] for _, each in held if f"{each.name}.bias" in self._shapes)
         return plain * dtype.itemsize + sum(
-            int(math.prod(each.shard_shape) * self.formats[each.name].bytes_per_value(dtype)) for each in held
+            (_UNQUANTIZED if module.dequantizes else self.formats[each.name]).memory_bytes(self.tensors, each, dtype)
+            for module, each in held
         )
 
 
@@ -96,7 +116,7 @@ class WeightLoader:
 
     def __init__(self, weights: CheckpointWeights, kernels: Kernels, dtype: torch.dtype, context_tokens: int) -> None:
         self.kernels, self.dtype, self.context_tokens = kernels, dtype, context_tokens
-        self.tensors, self._formats = weights.tensors, weights.formats
+        self.tensors, self._weights = weights.tensors, weights
         self.readers: WeightReaders = {}
         self._parts: dict[str, list[_HeldRows]] = defaultdict(list)
 
@@ -114,11 +134,12 @@ class WeightLoader:
         self.readers[stored.name] = stored.shape, lambda rows: held[:rows]
         return held
 
-    def weight(self, *matrices: WeightShard) -> WeightFormat:
-        """Their shards on the host, concatenated by rows. If their formats differ, all are dequantized."""
-        if len(formats := {self._formats[each.name] for each in matrices}) == 1:
-            return formats.pop().load(self.tensors, matrices, self.dtype)
-        return UnquantizedWeight(torch.cat([self.weight(each).dequantize(self.dtype) for each in matrices]))
+    def weight(self, *matrices: WeightShard) -> Weight:
+        """Their shards on the host, concatenated by rows."""
+        for name in self._weights.spare_biases & {f"{each.name}.bias" for each in matrices}:
+            if read_tensor(stored := self.tensors[name]).any():
+                raise BatonError(f"{stored.path}: {stored.name} is not zero, and config.json calls for no such bias")
+        return concatenate([self._weights.formats[it.name].load(self.tensors, it, self.dtype) for it in matrices])
 
     def bias(self, *matrices: WeightShard) -> Tensor:
         """The biases of their rows, on the host."""
@@ -130,12 +151,10 @@ class WeightLoader:
         biases = self.bias(*matrices) if bias and not matrices[0].columns.start else None
         kernel, first = self.weight(*matrices).linear(self.kernels, biases, activation), 0
         for matrix in matrices:
-            if stored := self.tensors.get(f"{matrix.name}.weight"):
-                (parts := self._parts[matrix.name]).append(
-                    _HeldRows(range(matrix.shape[0])[matrix.rows], kernel, first)
-                )
-                shape = sum(len(each.rows) for each in parts), matrix.shard_shape[1]
-                self.readers[stored.name] = shape, partial(_read_rows, parts, self.kernels.device)
+            parts = self._parts[matrix.name]
+            parts.append(_HeldRows(range(matrix.shape[0])[matrix.rows], kernel, first))
+            shape, name = (sum(len(each.rows) for each in parts), matrix.shard_shape[1]), self._reader_name(matrix)
+            self.readers[name] = shape, partial(_read_rows, parts, self.kernels.device)
             first += matrix.shard_shape[0]
         return kernel
 
@@ -152,6 +171,10 @@ class WeightLoader:
         return LoopedExperts(
             self.kernels, [(linear(up, activation), linear([down], None)) for up, down in experts], own
         )
+
+    def _reader_name(self, matrix: WeightShard) -> str:
+        """Packed codes are read back dequantized, under the name that the checkpoint would give such a weight."""
+        return _PACKED_ENDING.sub(".weight", self._weights.values[matrix.name].name)
 
     def _alike_experts(self, experts: Sequence[ExpertShards], bias: bool) -> Iterator[Expert]:
         forms = set()

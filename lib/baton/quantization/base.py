@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from baton.kernels.torch_backend import activate, add_terms
 from baton.store.weights.checkpoint import StoredTensor
 
 ALL = slice(None)
-_DEQUANTIZED_AT_ONCE = 32 << 20  # values. Each takes 10 bytes meanwhile, which the memory budget does not count.
+_DEQUANTIZED_AT_ONCE = 16 << 20  # values. Each takes up to 12 bytes meanwhile, which the memory budget does not count.
 
 Tensors = Mapping[str, StoredTensor]  # by the names that the model uses
 
@@ -29,38 +29,16 @@ class WeightShard(NamedTuple):
     columns: slice = ALL  # A shard of the columns is row-parallel, so its results are all-reduced.
 
     @property
+    def own_columns(self) -> range:
+        return range(torch.Size(self.shape[1:]).numel())[self.columns]
+
+    @property
     def shard_shape(self) -> tuple[int, int]:
-        outputs, inputs = self.shape[0], torch.Size(self.shape[1:]).numel()
-        return len(range(outputs)[self.rows]), len(range(inputs)[self.columns])
+        return len(range(self.shape[0])[self.rows]), len(self.own_columns)
 
 
-class WeightFormat(ABC):
-    """The class reads a format from a checkpoint. An instance is one rank's shard of a matrix."""
-
-    @staticmethod
-    @abstractmethod
-    def matches_config(quantization_config: dict[str, Any]) -> bool:
-        """Whether config.json calls for this format. It raises ValueError for a variant that the class cannot read."""
-
-    @staticmethod
-    @abstractmethod
-    def stores(tensors: Tensors, name: str) -> bool:
-        """Whether this matrix is in the format. A quantized checkpoint often leaves some layers as they were."""
-
-    @staticmethod
-    @abstractmethod
-    def find(tensors: Tensors, matrix: WeightShard, ranks: int) -> list[str]:
-        """The names of the matrix's tensors. It raises BatonError if they do not fit it, or cannot be sharded so."""
-
-    @staticmethod
-    @abstractmethod
-    def bytes_per_value(dtype: torch.dtype) -> float:
-        """In memory, with scales. `dtype` is that of unquantized weights."""
-
-    @classmethod
-    @abstractmethod
-    def load(cls, tensors: Tensors, matrices: Sequence[WeightShard], dtype: torch.dtype) -> Self:
-        """Read this rank's shards to the host, concatenated by rows."""
+class Weight(ABC):
+    """One rank's shard of a matrix, as a format has loaded it."""
 
     @property
     @abstractmethod
@@ -78,19 +56,47 @@ class WeightFormat(ABC):
     @abstractmethod
     def dequantize(self, dtype: torch.dtype, rows: Tensor | slice = ALL) -> Tensor: ...
 
+    @classmethod
+    def concatenate(cls, parts: Sequence[Self]) -> Self | None:
+        """One weight with the rows of all. None if they differ too much for that."""
+        return None
+
     def linear(
         self, kernels: Kernels, bias: Tensor | None = None, activation: Activation | None = None
     ) -> LinearKernel:
-        """As `Kernels.linear`. A format overrides this where a back end has a fused kernel for it."""
+        """As `Kernels.linear`. A subclass overrides this where a back end has a fused kernel for it."""
         return DequantizingLinear(self, kernels, bias, activation)
+
+
+class WeightFormat(ABC):
+    """One way to store a matrix. An instance has the settings of one checkpoint. Only `load` reads any values."""
+
+    @property
+    @abstractmethod
+    def name(self) -> str:
+        """As `baton check` prints it. Empty for unquantized weights."""
+
+    @abstractmethod
+    def stores(self, tensors: Tensors, name: str) -> bool:
+        """Whether this matrix is in the format. A checkpoint may mix formats, and leave some layers as they were."""
+
+    @abstractmethod
+    def find(self, tensors: Tensors, matrix: WeightShard, ranks: int) -> list[str]:
+        """The names of its tensors, with the values first. BatonError if they do not fit, or cannot be sharded so."""
+
+    @abstractmethod
+    def memory_bytes(self, tensors: Tensors, matrix: WeightShard, dtype: torch.dtype) -> int:
+        """What the shard takes once loaded, with its scales. `dtype` is that of unquantized weights."""
+
+    @abstractmethod
+    def load(self, tensors: Tensors, matrix: WeightShard, dtype: torch.dtype) -> Weight:
+        """Read this rank's shard to the host."""
 
 
 class DequantizingLinear:
     """Keeps a weight quantized, and dequantizes a few rows at a time for each call."""
 
-    def __init__(
-        self, weight: WeightFormat, kernels: Kernels, bias: Tensor | None, activation: Activation | None
-    ) -> None:
+    def __init__(self, weight: Weight, kernels: Kernels, bias: Tensor | None, activation: Activation | None) -> None:
         self._weight, self._kernels, self._dtype = weight.to(kernels.device), kernels, kernels.activation_dtype
         self._bias = None if bias is None else bias.to(kernels.device, self._dtype, copy=True)
         self._activate = partial(activate, activation) if activation else None

@@ -1,72 +1,27 @@
 """Weights in FP8 (E4M3), with a scale for each tensor, each channel or each block of 128 x 128."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from baton.kernels.fp8 import BLOCK, Fp8Matrix, dequantize
 from baton.kernels.interface import Activation, Kernels, LinearKernel, SupportsFp8
-from baton.quantization.base import ALL, Tensors, WeightFormat, WeightShard
+from baton.quantization.base import ALL, Tensors, Weight, WeightFormat, WeightShard
 from baton.quantization.stored_tensors import FLOAT_DTYPES, read_tensor, require_shape
 from baton.store.weights.checkpoint import StoredTensor
 from baton.utils.errors import BatonError
 
 _SCALE_SUFFIXES = "_scale", "_scale_inv"  # Under either name, a value is multiplied by it.
-_Settings = Iterator[tuple[str, object, list[object]]]  # a setting, its value, and the values that Baton reads
 
 
 @dataclass(frozen=True)
-class Fp8Weight(WeightFormat):
+class Fp8Weight(Weight):
     values: Tensor  # [outputs, inputs]
     scales: Tensor  # float32 [outputs, 1 or blocks], whichever way the checkpoint shares them between outputs
-
-    @staticmethod
-    def matches_config(quantization_config: dict[str, Any]) -> bool:
-        method = quantization_config.get("quant_method")
-        if method not in ("fp8", "compressed-tensors"):
-            return False
-        for name, value, readable in (_fp8_settings if method == "fp8" else _compressed_settings)(quantization_config):
-            if value not in readable:
-                raise ValueError(f"{name} {value!r:.80}")
-        return True
-
-    @staticmethod
-    def stores(tensors: Tensors, name: str) -> bool:
-        return (weight := tensors.get(f"{name}.weight")) is not None and weight.dtype == "F8_E4M3"
-
-    @staticmethod
-    def find(tensors: Tensors, matrix: WeightShard, ranks: int) -> list[str]:
-        require_shape(weight := tensors[name := f"{matrix.name}.weight"], matrix.shape)
-        if len(weight.shape) != 2 or not (scale_name := _scale_name(tensors, matrix)):
-            raise BatonError(f"{weight.path}: {weight.name} is in FP8, and has no {' or '.join(_SCALE_SUFFIXES)}")
-        scales, blocks = tensors[scale_name], tuple(-(-size // BLOCK) for size in weight.shape)
-        by_block = _has_blocks(scales, matrix)
-        if scales.dtype not in FLOAT_DTYPES or not all(scales.shape) or (by_block and scales.shape != blocks):
-            raise BatonError(
-                f"{scales.path}: {scales.name} is {scales.dtype} of shape {list(scales.shape)}. A weight of "
-                f"{list(weight.shape)} needs floats: one, one for each row, or {list(blocks)} for its blocks."
-            )
-        if by_block and (inputs := matrix.shard_shape[1]) < matrix.shape[1] and inputs % BLOCK:
-            raise BatonError(
-                f"tensorParallel is {ranks}, which would give each rank {inputs} inputs of {matrix.name}, "
-                f"and its FP8 blocks have {BLOCK}"
-            )
-        return [name, scale_name]
-
-    @staticmethod
-    def bytes_per_value(dtype: torch.dtype) -> float:
-        return 1 + 4 / BLOCK
-
-    @classmethod
-    def load(cls, tensors: Tensors, matrices: Sequence[WeightShard], dtype: torch.dtype) -> Self:
-        values = [read_tensor(tensors[f"{each.name}.weight"], each.rows)[:, each.columns] for each in matrices]
-        scales = [_read_scales(tensors[_scale_name(tensors, each)], each) for each in matrices]
-        blocks = max(each.shape[1] for each in scales)
-        return cls(torch.cat(values), torch.cat([each.expand(-1, blocks) for each in scales]))
 
     @property
     def shape(self) -> torch.Size:
@@ -82,6 +37,12 @@ class Fp8Weight(WeightFormat):
     def dequantize(self, dtype: torch.dtype, rows: Tensor | slice = ALL) -> Tensor:
         return dequantize(self.values[rows], self.scales[rows], dtype)
 
+    @classmethod
+    def concatenate(cls, parts: Sequence[Self]) -> Self:
+        blocks = max(each.scales.shape[1] for each in parts)
+        scales = torch.cat([each.scales.expand(-1, blocks) for each in parts])
+        return cls(torch.cat([each.values for each in parts]), scales)
+
     def linear(
         self, kernels: Kernels, bias: Tensor | None = None, activation: Activation | None = None
     ) -> LinearKernel:
@@ -89,8 +50,46 @@ class Fp8Weight(WeightFormat):
         return fused or super().linear(kernels, bias, activation)
 
 
+class Fp8Format(WeightFormat):
+    name = "fp8"
+
+    def stores(self, tensors: Tensors, name: str) -> bool:
+        return (weight := tensors.get(f"{name}.weight")) is not None and weight.dtype == "F8_E4M3"
+
+    def find(self, tensors: Tensors, matrix: WeightShard, ranks: int) -> list[str]:
+        require_shape(weight := tensors[name := f"{matrix.name}.weight"], matrix.shape)
+        if len(weight.shape) != 2 or not (scale_name := _scale_name(tensors, matrix)):
+            raise BatonError(f"{weight.path}: {weight.name} is in FP8, and has no {' or '.join(_SCALE_SUFFIXES)}")
+        scales, (down, across) = tensors[scale_name], _blocks(matrix)
+        by_block = _has_blocks(scales, matrix)
+        fits = not by_block or scales.shape in ((down, across), (down, 1, across, 1))  # The second is ModelOpt's.
+        if scales.dtype not in FLOAT_DTYPES or not all(scales.shape) or not fits:
+            raise BatonError(
+                f"{scales.path}: {scales.name} is {scales.dtype} of shape {list(scales.shape)}. A weight of "
+                f"{list(weight.shape)} needs floats: one, one for each row, or {[down, across]} for its blocks."
+            )
+        if by_block and (inputs := matrix.shard_shape[1]) < matrix.shape[1] and inputs % BLOCK:
+            raise BatonError(
+                f"tensorParallel is {ranks}, which would give each rank {inputs} inputs of {matrix.name}, "
+                f"and its FP8 blocks have {BLOCK}"
+            )
+        return [name, scale_name]
+
+    def memory_bytes(self, tensors: Tensors, matrix: WeightShard, dtype: torch.dtype) -> int:
+        (outputs, inputs), by_block = matrix.shard_shape, _has_blocks(tensors[_scale_name(tensors, matrix)], matrix)
+        return outputs * (inputs + 4 * (-(-inputs // BLOCK) if by_block else 1))
+
+    def load(self, tensors: Tensors, matrix: WeightShard, dtype: torch.dtype) -> Fp8Weight:
+        values = read_tensor(tensors[f"{matrix.name}.weight"], matrix.rows)[:, matrix.columns]
+        return Fp8Weight(values.contiguous(), _read_scales(tensors[_scale_name(tensors, matrix)], matrix).contiguous())
+
+
 def _scale_name(tensors: Tensors, matrix: WeightShard) -> str:
     return next((name for suffix in _SCALE_SUFFIXES if (name := f"{matrix.name}.weight{suffix}") in tensors), "")
+
+
+def _blocks(matrix: WeightShard) -> tuple[int, int]:
+    return -(-matrix.shape[0] // BLOCK), -(-matrix.shape[1] // BLOCK)
 
 
 def _has_blocks(scales: StoredTensor, matrix: WeightShard) -> bool:
@@ -99,28 +98,8 @@ def _has_blocks(scales: StoredTensor, matrix: WeightShard) -> bool:
 
 
 def _read_scales(stored: StoredTensor, matrix: WeightShard) -> Tensor:
-    (outputs, inputs), scales = matrix.shape, read_tensor(stored).float()
+    outputs, columns, scales = matrix.shape[0], matrix.own_columns, read_tensor(stored).float()
     if not _has_blocks(stored, matrix):
         return scales.reshape(-1, 1).expand(outputs, 1)[matrix.rows]
-    first, end, _ = matrix.columns.indices(inputs)
-    return scales[:, first // BLOCK : -(-end // BLOCK)].repeat_interleave(BLOCK, 0)[:outputs][matrix.rows]
-
-
-def _fp8_settings(config: dict[str, Any]) -> _Settings:
-    yield "fmt", config.get("fmt"), [None, "e4m3"]
-    yield "weight_block_size", config.get("weight_block_size"), [None, [BLOCK, BLOCK]]
-
-
-def _compressed_settings(config: dict[str, Any]) -> _Settings:
-    yield "sparsity_config", _mapping(config.get("sparsity_config")).get("format"), [None, "dense"]
-    yield "transform_config", config.get("transform_config"), [None, {}]
-    for group in _mapping(config.get("config_groups")).values():
-        if weights := _mapping(_mapping(group).get("weights")):
-            yield "weights of type", f"{weights.get('type', 'int')}{weights.get('num_bits', 8)}", ["float8"]
-            yield "symmetric", weights.get("symmetric", True), [True]
-            yield "strategy", weights.get("strategy"), [None, "tensor", "channel", "block"]
-            yield "block_structure", weights.get("block_structure"), [None, [BLOCK, BLOCK], "128x128"]
-
-
-def _mapping(value: object) -> dict[str, Any]:
-    return value if isinstance(value, dict) else {}
+    own = scales.reshape(_blocks(matrix))[:, columns.start // BLOCK : -(-columns.stop // BLOCK)]
+    return own.repeat_interleave(BLOCK, 0)[:outputs][matrix.rows]

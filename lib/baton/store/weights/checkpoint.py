@@ -17,6 +17,7 @@ from typing import Any
 from huggingface_hub import constants
 from safetensors import SafetensorError, safe_open
 
+from baton.config.settings import Quantization
 from baton.store.weights import files
 from baton.store.weights.headers import TensorHeader
 from baton.utils.errors import BatonError
@@ -25,6 +26,7 @@ from baton.utils.parsing import parse_json_object
 log = logging.getLogger(__name__)
 
 SETTLE_SECONDS = 2  # A file that changed more recently could change again without its timestamps moving.
+QUANTIZATION_VERSION = 1  # of the rules by which weights are quantized as they load
 _PROVENANCE_KEYS = {"_name_or_path", "transformers_version"}
 _HUB_BLOB = re.compile(r".*/models--[^/]+/blobs/([0-9a-f]{64})")
 
@@ -52,11 +54,13 @@ class Checkpoint:
     digests: Callable[[], list[str]]  # returns the digests of the weight files, and may have to read them all
     commit: str | None = None  # if it came from the hub
     missing_bytes: int | None = None  # If set, these are still to be downloaded, and no tensor can be read.
+    quantization: Quantization | None = None  # what its weights are to become as they load
 
     def fingerprint(self) -> str:
         """A digest of the weights and the effective config, which is the same wherever they are stored."""
         settings = {key: value for key, value in self.config.items() if key not in _PROVENANCE_KEYS}
-        return hashlib.sha256(json.dumps([self.digests(), settings], sort_keys=True).encode()).hexdigest()
+        quantized = [self.quantization, QUANTIZATION_VERSION] if self.quantization else []
+        return hashlib.sha256(json.dumps([self.digests(), settings, *quantized], sort_keys=True).encode()).hexdigest()
 
     def files_digest(self) -> str:
         """A digest of the tokenizer, template and other text files. The fingerprint covers config.json."""

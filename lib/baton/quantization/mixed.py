@@ -1,0 +1,69 @@
+"""Fuses matrices that take the same input. Where their formats differ, each keeps its own, and its own kernel."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from baton.kernels.interface import Activation, Kernels, LinearKernel, is_gated
+from baton.kernels.torch_backend import activate, add_terms
+from baton.quantization.base import ALL, Weight
+
+
+def concatenate(parts: Sequence[Weight]) -> Weight:
+    """One weight with the rows of all."""
+    runs: list[Weight] = []
+    for kind, group in groupby(parts, type):
+        run = list(group)
+        runs += [joined] if len(run) > 1 and (joined := kind.concatenate(run)) else run
+    return runs[0] if len(runs) == 1 else MixedWeight(runs)
+
+
+@dataclass(frozen=True)
+class MixedWeight(Weight):
+    parts: Sequence[Weight]
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size([sum(each.shape[0] for each in self.parts), self.parts[0].shape[1]])
+
+    def to(self, device: torch.device) -> Self:
+        return type(self)([each.to(device) for each in self.parts])
+
+    def dequantize(self, dtype: torch.dtype, rows: Tensor | slice = ALL) -> Tensor:
+        return torch.cat([each.dequantize(dtype) for each in self.parts])[rows]
+
+    def linear(
+        self, kernels: Kernels, bias: Tensor | None = None, activation: Activation | None = None
+    ) -> LinearKernel:
+        sizes = [each.shape[0] for each in self.parts]
+        biases = [None] * len(sizes) if bias is None else bias.split(sizes)
+        parts = [each.linear(kernels, own) for each, own in zip(self.parts, biases, strict=True)]
+        return _MixedLinear(kernels, parts, sizes, activation)
+
+
+@dataclass(frozen=True)
+class _MixedLinear:
+    kernels: Kernels
+    parts: Sequence[LinearKernel]
+    sizes: Sequence[int]
+    activation: Activation | None
+
+    def __call__(self, x: Tensor, addend: Tensor | None = None) -> Tensor:
+        outputs = sum(self.sizes) // (2 if is_gated(self.activation) else 1)
+        terms = [part(x) for part in self.parts] + ([] if addend is None else [addend])
+        return self.kernels.unfused(self._join, outputs, *terms)
+
+    def rows(self, indices: Tensor) -> Tensor:
+        result, first = self.parts[0].rows(indices.clamp(max=self.sizes[0] - 1)), self.sizes[0]
+        for part, size in zip(self.parts[1:], self.sizes[1:], strict=True):
+            result = torch.where((indices >= first)[:, None], part.rows((indices - first).clamp(0, size - 1)), result)
+            first += size
+        return result
+
+    def _join(self, *terms: Tensor) -> Tensor:
+        result = add_terms(torch.cat(terms[: len(self.parts)], dim=1), *terms[len(self.parts) :])
+        return activate(self.activation, result) if self.activation else result

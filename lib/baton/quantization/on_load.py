@@ -1,0 +1,126 @@
+"""`model.quantization`: makes int8, int4 or fp8 from unquantized weights, one matrix at a time, as they load.
+
+It rounds to nearest, with no calibration. Groups are counted from the start of a whole row, and each is rounded by
+itself, so the values are the same for any number of ranks. The fingerprint stands for these rules: a change in their
+results must raise QUANTIZATION_VERSION, or cached KV would outlive the weights that made it.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from baton.config.settings import Quantization
+from baton.kernels.fp8 import FP8, FP8_MAX, quantize
+from baton.kernels.quantized import GROUP_MULTIPLE, pack_nibbles
+from baton.quantization.base import Tensors, WeightFormat, WeightShard
+from baton.quantization.fp8 import Fp8Weight
+from baton.quantization.grouped import GroupedFormat, Groups, Layout
+from baton.quantization.stored_tensors import read_tensor, require_floats
+
+MAX_UNQUANTIZED_OUTPUTS = 64  # Such matrices compute gates and decays, and would save next to nothing.
+_GROUP_SIZES = {4: 32, 8: 128}
+_CLIPPINGS = 1.0, 0.96, 0.92, 0.88  # The shares of a group's range that int4 tries. The least squared error wins.
+_VALUES_AT_ONCE = 1 << 19  # so that the float32 copies stay in the processor's cache
+_SMALLEST_SCALE = 1e-30
+
+
+def on_load_format(quantization: Quantization) -> WeightFormat:
+    return Fp8OnLoad() if quantization == "fp8" else IntOnLoad(8 if quantization == "int8" else 4)
+
+
+def _is_worth_it(tensors: Tensors, name: str) -> bool:
+    shape = stored.shape if (stored := tensors.get(f"{name}.weight")) else ()
+    return len(shape) == 2 and shape[0] > MAX_UNQUANTIZED_OUTPUTS and not shape[1] % GROUP_MULTIPLE
+
+
+class Fp8OnLoad(WeightFormat):
+    """With a scale for each row, which every card with FP8 can apply."""
+
+    name = "fp8 (on load)"
+
+    def stores(self, tensors: Tensors, name: str) -> bool:
+        return _is_worth_it(tensors, name)
+
+    def find(self, tensors: Tensors, matrix: WeightShard, ranks: int) -> list[str]:
+        require_floats(tensors[name := f"{matrix.name}.weight"], matrix.shape)
+        return [name]
+
+    def memory_bytes(self, tensors: Tensors, matrix: WeightShard, dtype: torch.dtype) -> int:
+        return matrix.shard_shape[0] * (matrix.shard_shape[1] + 4)
+
+    def load(self, tensors: Tensors, matrix: WeightShard, dtype: torch.dtype) -> Fp8Weight:
+        whole = read_tensor(tensors[f"{matrix.name}.weight"], matrix.rows)
+        values, scales = torch.empty(matrix.shard_shape, dtype=FP8), torch.empty(len(whole), 1, dtype=torch.float32)
+        for rows in _chunks(whole):
+            scales[rows] = (whole[rows].abs().amax(1, keepdim=True).float() / FP8_MAX).clamp_(min=_SMALLEST_SCALE)
+            values[rows] = quantize(whole[rows, matrix.columns], scales[rows])
+        return Fp8Weight(values, scales)
+
+
+@dataclass(frozen=True)
+class IntOnLoad(GroupedFormat):
+    """int8 is symmetric. int4 has zero points, and clips a group's range where that lowers its error."""
+
+    bits: int
+
+    @property
+    def name(self) -> str:
+        return f"int{self.bits} (on load)"
+
+    def stores(self, tensors: Tensors, name: str) -> bool:
+        return _is_worth_it(tensors, name)
+
+    def layout(self, tensors: Tensors, matrix: WeightShard) -> Layout:
+        require_floats(tensors[name := f"{matrix.name}.weight"], matrix.shape)
+        size = math.gcd(_GROUP_SIZES[self.bits], matrix.shape[1])
+        return Layout([name], "int8" if self.bits == 8 else "int4", size, scale_bytes=2, zeros=self.bits == 4)
+
+    def read(self, tensors: Tensors, matrix: WeightShard, layout: Layout) -> Groups:
+        size, columns, (outputs, inputs) = layout.group_size, matrix.own_columns, matrix.shard_shape
+        touched = slice(columns.start // size, -(-columns.stop // size))
+        groups = read_tensor(tensors[layout.names[0]], matrix.rows).unflatten(1, (-1, size))
+        codes = torch.empty(outputs, inputs * self.bits // 8, dtype=torch.uint8)
+        scales = torch.zeros(groups.shape[:2], dtype=torch.bfloat16)
+        zeros = torch.zeros(groups.shape[:2], dtype=torch.uint8)
+        for rows in _chunks(groups[:, touched]):
+            values = groups[rows, touched].to(torch.float32, memory_format=torch.contiguous_format)
+            scale, zero = _fit_int4(values) if self.bits == 4 else _fit_int8(values)
+            own = _round(values, scale, zero, self.bits).flatten(1)[:, columns.start % size :][:, :inputs].byte()
+            codes[rows] = pack_nibbles(own) if self.bits == 4 else own
+            scales[rows, touched], zeros[rows, touched] = scale[:, :, 0], zero[:, :, 0]
+        return Groups(codes, scales, zeros if layout.zeros else None)
+
+
+def _chunks(values: Tensor) -> list[slice]:
+    step = max(1, _VALUES_AT_ONCE // math.prod(values.shape[1:]))
+    return [slice(first, first + step) for first in range(0, len(values), step)]
+
+
+def _as_held(scale: Tensor) -> Tensor:
+    """Codes are chosen for the scale as it will be read back."""
+    return scale.clamp_(min=_SMALLEST_SCALE).bfloat16().float()
+
+
+def _round(groups: Tensor, scale: Tensor, zero: Tensor, bits: int) -> Tensor:
+    return (groups / scale).round_().add_(zero).clamp_(0, (1 << bits) - 1)
+
+
+def _fit_int8(groups: Tensor) -> tuple[Tensor, Tensor]:
+    """The scales and the zero points of [rows, groups, size], each as [rows, groups, 1]."""
+    scale = _as_held(groups.abs().amax(2, keepdim=True) / 127)
+    return scale, torch.full_like(scale, 128)
+
+
+def _fit_int4(groups: Tensor) -> tuple[Tensor, Tensor]:
+    low, high = groups.amin(2, keepdim=True).clamp_(max=0), groups.amax(2, keepdim=True).clamp_(min=0)
+    scales = torch.stack([_as_held((high - low) * (share / 15)) for share in _CLIPPINGS])
+    zeros = (7.5 - (high + low) / 2 / scales).round_().clamp_(0, 15)
+    errors = [
+        # Summed in float64, so that the order of the additions, which differs between processors, decides nothing.
+        _round(groups, scale, zero, 4).sub_(zero).mul_(scale).sub_(groups).square_().sum(2, True, dtype=torch.float64)
+        for scale, zero in zip(scales, zeros, strict=True)
+    ]
+    best = torch.stack(errors, dim=-1).argmin(-1)[None]
+    return scales.gather(0, best)[0], zeros.gather(0, best)[0]
