@@ -5,12 +5,13 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
+from baton.engine.lora.peft import read_adapter
 from baton.layers.parallel import TensorParallelGroup
 from baton.models.registry import build_model
 from baton.utils.errors import BatonError
 from tests.support.checkpoints import TINY, reference_logprobs, tiny_checkpoint
 from tests.support.folders import edit_json
-from tests.support.lora import assert_mixed_batches_match_peft
+from tests.support.lora import Lora
 from tests.support.recurrent import RECURRENT_MODELS
 from tests.support.steps import (
     BACK_ENDS,
@@ -47,10 +48,26 @@ def test_forks_drafts_and_prompt_logprobs_through_the_engine(tmp_path, name, mak
     assert load.prompt_tokens_computed == 3 + 4 + 100 + (100 - 88) + 3, "the fork starts from the checkpoint"
 
 
-@pytest.mark.parametrize("name", ["qwen3.5", "nemotron-h"])
-def test_adapters_equal_peft(tmp_path, name):
+@pytest.mark.parametrize(
+    ("name", "targets", "saved_under"),
+    [
+        ("qwen3-next", "q_proj v_proj in_proj_qkvz in_proj_ba out_proj", "model."),
+        ("qwen3.5", "q_proj in_proj_qkv in_proj_z in_proj_a out_proj up_proj", "model.language_model."),
+        ("nemotron-h", "in_proj k_proj up_proj down_proj", "backbone."),
+    ],
+)
+def test_an_adapter_equals_peft(tmp_path, name, targets, saved_under):
     folder = tiny_checkpoint(tmp_path / "base", **RECURRENT_MODELS[name])
-    assert_mixed_batches_match_peft(make_runner(folder, BEST), folder, tmp_path, 1e-4)
+    lora, (prompt,) = Lora(folder, tmp_path / "adapter", 0, r=4, target_modules=targets.split()), make_prompts(20)
+    tensors = load_file(path := lora.folder / "adapter_model.safetensors")
+    save_file({key.replace("model.layers", f"{saved_under}layers"): each for key, each in tensors.items()}, path)
+    for make_kernels in BACK_ENDS["torch"], BEST:
+        runner = make_runner(folder, make_kernels)
+        adapter = read_adapter(lora.folder, runner.adapters.targets, runner.dtype, [])
+        runner.adapters.find = {adapter.digest: adapter}.__getitem__
+        (answer,), (actual,) = generate_with_logprobs(runner, [prompt], [4], adapters=[adapter.digest])
+        torch.testing.assert_close(actual, lora.logprobs(prompt + answer[:-1])[19:], atol=1e-4, rtol=0)
+        assert (actual - reference_logprobs(folder, prompt + answer[:-1])[19:]).abs().max() > 0.01
 
 
 def assert_computes(folder, expected_of):

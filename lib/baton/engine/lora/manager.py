@@ -17,7 +17,7 @@ from baton.layers.module import Module
 from baton.models.base import CausalLM
 
 _RANK_MULTIPLE = 8  # keeps a GPU's GEMMs aligned
-_Layer = tuple[str, ...]  # a fused linear layer, by the names of its matrices
+_Layer = int  # a fused linear layer, by its place in the model's `lora_layers`
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +50,7 @@ class LoRAModelManager:
         self.targets = lora_targets(base)
         self._dtype, self._slots, self.find, self.changed = dtype, LoRASlots(slots), find, changed
         self._tp, self._device = base.tp, base.kernels.device
-        self._layers = [tuple(matrix.name for matrix in layer.matrices()) for layer in base.lora_layers()]
+        self._shards = [layer.matrices() for layer in base.lora_layers()]  # Several may be of one matrix.
         # A step's output rows may repeat its rows. A graph's padding has whatever slots the last step left.
         self.row_slots = torch.full((2 * max_rows,), -1, dtype=torch.int32, device=self._device)
         self.clear()
@@ -78,7 +78,7 @@ class LoRAModelManager:
     def slot_bytes(self, adapters: Sequence[LoRAWeights] = ()) -> int:
         """The size of this rank's slots, once these adapters have been used too."""
         layers, rank = self._needs(each.ranks for each in adapters)
-        values = rank * sum(sum(self.targets[name].shard_shape) for names in layers for name in names)
+        values = rank * sum(sum(each.shard_shape) for layer in layers for each in self._shards[layer])
         return values * self._slots.count * self._dtype.itemsize
 
     def _fill(self, base: CausalLM, adapters: list[str], missing: list[str]) -> None:
@@ -96,16 +96,20 @@ class LoRAModelManager:
         """The layers that need slots, and the rank of those, for these adapters and the earlier ones."""
         ranks = [item for each in adapters for item in each.items()]
         used, rank = {name for name, _ in ranks}, max([self._rank, *(rank for _, rank in ranks)])
-        layers = [names for names in self._layers if names in self._kernels or used.intersection(names)]
+        layers = [
+            layer
+            for layer, shards in enumerate(self._shards)
+            if layer in self._kernels or any(each.name in used for each in shards)
+        ]
         return layers, -(-rank // _RANK_MULTIPLE) * _RANK_MULTIPLE
 
     def _grow(self, base: CausalLM, layers: list[_Layer], rank: int) -> None:
         self._model, self._kernels, self._rank = None, {}, rank
         replacements: dict[Module, Module] = {}
-        for names, layer in zip(self._layers, base.lora_layers(), strict=True):
-            if names in layers:
+        for number, layer in enumerate(base.lora_layers()):
+            if number in layers:
                 outputs, inputs = zip(*(matrix.shard_shape for matrix in layer.matrices()), strict=True)
-                lora = self._kernels[names] = base.kernels.lora(inputs[0], outputs, self._slots.count, rank)
+                lora = self._kernels[number] = base.kernels.lora(inputs[0], outputs, self._slots.count, rank)
                 adapted = replacements[layer] = copy.copy(layer)
                 adapted.kernel = _LinearWithLoRA(layer.kernel, lora, self.row_slots)
         self._model = base.replaced(replacements)
@@ -125,7 +129,7 @@ class LoRAModelManager:
             values = torch.empty(sum(sizes), dtype=self._dtype, device=self._device)
         parts, pairs = iter(self._tp.broadcast(values).split(sizes)), {}
         for name, rank in ranks.items():
-            matrix = self.targets[name]
-            pairs[name] = next(parts).view(rank, -1)[:, matrix.columns], next(parts).view(-1, rank)[matrix.rows]
-        for names, lora in self._kernels.items():
-            lora.load(slot, [pairs.get(name) for name in names])
+            pairs[name] = next(parts).view(rank, -1), next(parts).view(-1, rank)
+        for layer, lora in self._kernels.items():
+            whole = [(each, pairs.get(each.name)) for each in self._shards[layer]]
+            lora.load(slot, [pair and (pair[0][:, each.columns], pair[1][each.rows]) for each, pair in whole])

@@ -26,7 +26,8 @@ MAX_ADAPTER_BYTES = 4 << 30
 
 Targets = dict[str, WeightShard]  # the matrices that an adapter may change, by name
 
-_TENSOR = re.compile(r"base_model\.model\.(?:model\.)?layers\.([0-9]{1,4})\.(.+)\.lora_([AB])\.weight")
+_DECODER = r"(?:model\.|backbone\.|(?:model\.)?language_model\.(?:model\.)?)?"  # as the model's class names it
+_TENSOR = re.compile(rf"base_model\.model\.({_DECODER}layers\.([0-9]{{1,4}})\.(.+))\.lora_([AB])\.weight")
 # Each of these, where it is set, changes more than the sum of a layer and two small products.
 _FEATURES = (
     "use_dora use_qalora use_bdlora lora_bias fan_in_fan_out modules_to_save layer_replication target_parameters "
@@ -65,10 +66,10 @@ def read_adapter(folder: Path, targets: Targets, dtype: torch.dtype, model_names
     ranks, parts, scales = {}, [], []
     pairs = dict(_by_target(tensors, targets, path))
     for module, (_, (outputs, inputs), _, _) in targets.items():
-        down, up = pairs.get((module, "A")), pairs.get((module, "B"))
+        (own_name, down), (_, up) = (pairs.get((module, part), (module, None)) for part in "AB")
         if down is None and up is None:
             continue
-        rank = ranks[module] = int(_by_pattern(stated.rank_pattern, module, stated.r))
+        rank = ranks[module] = int(_by_pattern(stated.rank_pattern, own_name, stated.r))
         if not 0 < rank <= MAX_RANK:
             raise BatonError(f"{path}: {module} has rank {rank}, and Baton takes from 1 to {MAX_RANK}")
         if down is None or up is None or (down.shape, up.shape) != ((rank, inputs), (outputs, rank)):
@@ -77,7 +78,7 @@ def read_adapter(folder: Path, targets: Targets, dtype: torch.dtype, model_names
                 f"{path}: {module} has {found}, but this model and rank call for {[rank, inputs]} and {[outputs, rank]}"
             )
         scales.append(
-            _by_pattern(stated.alpha_pattern, module, stated.lora_alpha)
+            _by_pattern(stated.alpha_pattern, own_name, stated.lora_alpha)
             / (math.sqrt(rank) if stated.use_rslora else rank)
         )
         parts += [down.to(dtype).flatten(), (up.float() * scales[-1]).to(dtype).flatten()]
@@ -126,11 +127,12 @@ def _read_weights(path: Path) -> tuple[bytes, dict[str, Tensor]]:
 
 def _by_target(
     tensors: dict[str, Tensor], known: Collection[str], path: Path
-) -> Iterator[tuple[tuple[str, str], Tensor]]:
+) -> Iterator[tuple[tuple[str, str], tuple[str, Tensor]]]:
+    """From a target and "A" or "B", to the adapter's own name for that module and the tensor."""
     for name, tensor in sorted(tensors.items()):
         if (
             not (found := _TENSOR.fullmatch(name))
-            or (target := f"model.layers.{int(found[1])}.{found[2]}") not in known
+            or (target := f"model.layers.{int(found[2])}.{found[3]}") not in known
         ):
             raise BatonError(
                 f"{path} has {name!r:.200}. Baton adapts this model's attention projections and MLPs, "
@@ -138,7 +140,7 @@ def _by_target(
             )
         if not tensor.is_floating_point():
             raise BatonError(f"{path}: {name} is {tensor.dtype}, and must be floats")
-        yield (target, found[3]), tensor
+        yield (target, found[4]), (found[1], tensor)
 
 
 def _by_pattern(patterns: dict[str, Any] | None, module: str, usual: float) -> float:
