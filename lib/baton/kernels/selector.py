@@ -10,7 +10,8 @@ import torch
 
 from baton.kernels.cuda import jit_cache
 from baton.kernels.interface import AttentionShape, Kernels
-from baton.kernels.self_test import check_kernels
+from baton.kernels.recurrent import RecurrentKernel, RecurrentShape, SupportsRecurrent, TorchRecurrent
+from baton.kernels.self_test import check_kernels, check_recurrent
 from baton.kernels.torch_backend import TorchKernels
 from baton.utils.errors import BatonError
 
@@ -34,6 +35,24 @@ def choose_kernels(name: Name, cpu_level: str, dtype: torch.dtype, shape: Attent
             raise
         log.warning("%s. Running on plain torch, the slower path.", error)
         return _first_correct(plain, dtype, shape)
+
+
+def choose_recurrent(
+    kernels: Kernels, shape: RecurrentShape, groups: int, delta: bool, max_tokens: int
+) -> RecurrentKernel:
+    """The back end's fused kernel if it passes its check on this shape, and else plain torch's."""
+    if isinstance(kernels, SupportsRecurrent):
+        try:
+            check_recurrent(kernels, shape, groups, delta)
+        except Exception as error:  # a compiler, a driver or a kernel may raise anything
+            log.error(
+                "THE RECURRENT KERNEL FAILED ITS CHECK, so it takes the slower path: %s: %s",
+                type(error).__name__,
+                error,
+            )
+        else:
+            return kernels.recurrent(max_tokens)
+    return TorchRecurrent(kernels)
 
 
 def _first_correct(candidates: Candidates, dtype: torch.dtype, shape: AttentionShape) -> Kernels:

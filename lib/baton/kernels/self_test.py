@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -9,6 +10,16 @@ from torch import Tensor
 from baton.kernels.fp8 import FP8, dequantize
 from baton.kernels.interface import Activation, AttentionShape, Kernels, RMSNormParams, SupportsFp8
 from baton.kernels.metadata import attention_metadata
+from baton.kernels.recurrent import (
+    NO_SLOT,
+    RecurrentInputs,
+    RecurrentKernel,
+    RecurrentParams,
+    RecurrentShape,
+    StateMetadata,
+    SupportsRecurrent,
+    TorchRecurrent,
+)
 from baton.kernels.torch_backend import TorchKernels
 from baton.protocol.kv_cache_spec import UNSCALED
 
@@ -16,6 +27,9 @@ _INPUTS, _OUTPUTS, _WINDOW = 128, 72, 5
 # Each step's (start, tokens) of three sequences: prefill, extend beside decode, decode alone.
 _STEPS = [(0, 19), (0, 3), (0, 1)], [(19, 14), (3, 1), (1, 2)], [(33, 1), (4, 1), (3, 1)]
 _LONGEST = 34
+# Each step's sequences, as their source slot and each token's target slot: prompts, and then drafts beside decode.
+_STATE_STEPS = [(NO_SLOT, [NO_SLOT] * 34 + [0]), (NO_SLOT, [1])], [(0, [0, 2]), (1, [1])]
+_STATE_TOKENS, _STATE_SLOTS = 36, 3
 _FP8_TOLERANCE = 0.15  # a value that is near a tie may be rounded to the next, an eighth further
 
 
@@ -26,12 +40,25 @@ class KernelMismatchError(Exception):
 @torch.inference_mode()
 def check_kernels(kernels: Kernels, dtype: torch.dtype, shape: AttentionShape) -> None:
     """Raises KernelMismatchError, naming the operation."""
-    # Of the largest value. A back end may round its activations to the storage dtype.
-    tolerance = 1e-3 if dtype == torch.float32 else 4e-2
     # The model's own window would be wider than the case.
     shape = replace(shape, params=frozenset(each._replace(window=each.window and _WINDOW) for each in shape.params))
     reference = _Case(TorchKernels(torch.device("cpu"), torch.float32), dtype)
-    for (operation, expected), (_, actual) in zip(reference.run(shape), _Case(kernels, dtype).run(shape), strict=True):
+    _compare(reference.run(shape), _Case(kernels, dtype).run(shape), dtype)
+
+
+@torch.inference_mode()
+def check_recurrent(kernels: Kernels, shape: RecurrentShape, groups: int, delta: bool) -> None:
+    """Likewise, for the fused kernel of the gated delta net, or else of Mamba-2."""
+    assert isinstance(kernels, SupportsRecurrent)
+    dtype, plain = kernels.activation_dtype, TorchKernels(torch.device("cpu"), torch.float32)
+    expected = _Case(plain, dtype).recurrent(TorchRecurrent(plain), shape, groups, delta)
+    _compare(expected, _Case(kernels, dtype).recurrent(kernels.recurrent(_STATE_TOKENS), shape, groups, delta), dtype)
+
+
+def _compare(plain: Iterator[tuple[str, Tensor]], fused: Iterator[tuple[str, Tensor]], dtype: torch.dtype) -> None:
+    # Of the largest value. A back end may round its activations to the storage dtype.
+    tolerance = 1e-3 if dtype == torch.float32 else 4e-2
+    for (operation, expected), (_, actual) in zip(plain, fused, strict=True):
         if actual.shape != expected.shape:
             raise KernelMismatchError(f"{operation} has the shape {list(actual.shape)}, not {list(expected.shape)}")
         error = float((actual.cpu().float() - expected.float()).abs().max() / expected.abs().max())
@@ -48,8 +75,30 @@ class _Case:
 
     def run(self, shape: AttentionShape) -> Iterator[tuple[str, Tensor]]:
         yield from self._layers()
-        yield from self._attention(shape, None)
-        yield from self._attention(shape, (self._norm(shape.head_size), self._norm(shape.head_size, plus_one=True)))
+        size = shape.head_size
+        yield from self._attention(shape, 0 if shape.planes == 1 else size, None)  # MLA rotates its keys itself.
+        yield from self._attention(shape, size // 4 * 2, (self._norm(size), self._norm(size, plus_one=True)))
+
+    def recurrent(
+        self, kernel: RecurrentKernel, shape: RecurrentShape, groups: int, delta: bool
+    ) -> Iterator[tuple[str, Tensor]]:
+        device, values = self._kernels.device, shape.heads * shape.value_size
+        sizes = (shape.conv_size, shape.channels), (shape.channels,), *[(shape.heads,)] * 3, (values,)
+        conv, bias, log_rate, dt_bias, skip, norm = (
+            self._stored(groups, *it).to(device, torch.float32) for it in sizes
+        )
+        params = RecurrentParams(shape, conv / 2, bias, log_rate.exp() / 8, dt_bias, skip * (not delta), norm, 1e-5)
+        states = torch.full((_STATE_SLOTS, groups, shape.state_size), torch.nan, device=device)
+        for name, step in zip(["prefill", "decode"], _STATE_STEPS, strict=True):
+            sources, targets = zip(*step, strict=True)
+            arrays = [0, *accumulate(map(len, targets))], sources, [slot for each in targets for slot in each]
+            kernel.plan(StateMetadata(*(torch.tensor(each, dtype=torch.int32) for each in arrays)))
+            widths = shape.key_size, shape.key_size, values, values, shape.heads, shape.heads
+            q, k, v, gate, dt, beta = (self._active(len(arrays[2]), groups, width) for width in widths)
+            inputs = RecurrentInputs(q, k, v, gate, dt, beta if delta else None)
+            yield f"the recurrent layer in {name}", kernel(inputs, params, states)
+            for part, stored in zip(["state", "convolution's history"], shape.split(states.nan_to_num()), strict=True):
+                yield f"the {part} written in {name}", stored
 
     def _layers(self) -> Iterator[tuple[str, Tensor]]:
         kernels = self._kernels
@@ -80,7 +129,7 @@ class _Case:
             yield "add and norm by 1 + weight", kernels.add_norm(residual, x, self._norm(_INPUTS, plus_one=True))
 
     def _attention(
-        self, shape: AttentionShape, qk_norms: tuple[RMSNormParams, RMSNormParams] | None
+        self, shape: AttentionShape, rotated: int, qk_norms: tuple[RMSNormParams, RMSNormParams] | None
     ) -> Iterator[tuple[str, Tensor]]:
         device, size = self._kernels.device, shape.page_size
         tables = torch.randperm(3 * -(-_LONGEST // size), generator=self._generator).view(3, -1)
@@ -89,8 +138,8 @@ class _Case:
             (FP8, (0.25, 0.25 * shape.planes), ", in FP8") if shape.fp8 else (self._dtype, UNSCALED, "")
         )
         pages = torch.full((tables.numel(), *page_shape), torch.nan, device=device).to(dtype)
-        angles = self._stored(_LONGEST, shape.head_size // 2).float()
-        rotary = torch.cat([angles.cos(), angles.sin()], dim=1).to(device)
+        angles = self._stored(_LONGEST, rotated // 2).float()
+        rotary = torch.cat([angles.cos(), angles.sin()], dim=1).to(device) if rotated else None
         for name, step in zip(["prefill", "extend", "decode"], _STEPS, strict=True):
             starts, counts = zip(*step, strict=True)
             own = [table[: -(-sum(each) // size)].tolist() for table, each in zip(tables, step, strict=True)]
@@ -99,7 +148,8 @@ class _Case:
                 sinks = self._active(shape.heads) if params.sinks else None
                 queries = attention.store(self._active(sum(counts), shape.qkv_size), pages, rotary, qk_norms, scales)
                 yield f"the KV written in {name}{form}", pages.float().nan_to_num()
-                yield f"attention in {name}{form}", attention.attend(queries, pages, params, scales, sinks)
+                by_head = attention.attend(queries, pages, params, scales, sinks).unflatten(1, (shape.heads, -1))
+                yield f"attention in {name}{form}", by_head[:, :, : params.value_size or None]
 
     def _stored(self, *size: int) -> Tensor:
         return torch.randn(size, generator=self._generator).to(self._dtype)

@@ -10,7 +10,7 @@ from baton.engine.executor.kv_pool import KVPool, step_metadata
 from baton.engine.plan import SequenceSegment
 from baton.kernels.device import pinned
 from baton.kernels.interface import MAX_CUDA_GRAPH_BATCH, FixedAttentionKernel, SupportsCudaGraphs
-from baton.kernels.recurrent import SupportsRecurrent
+from baton.kernels.recurrent import TorchRecurrent
 from baton.layers.moe import MoE
 from baton.models.base import CausalLM
 
@@ -25,9 +25,9 @@ class _Graph:
     logits: Tensor
 
 
-def can_capture(model: CausalLM) -> bool:
+def can_capture(model: CausalLM, pool: KVPool) -> bool:
     """Whether its steps never wait for the device."""
-    if model.recurrent_layers() and not isinstance(model.kernels, SupportsRecurrent):
+    if pool.recurrent and isinstance(pool.recurrent.kernel, TorchRecurrent):
         return False
     return not any(isinstance(each, MoE) and each.experts.synchronizes for each in model.modules())
 

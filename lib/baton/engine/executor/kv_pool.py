@@ -12,8 +12,10 @@ from baton.engine.plan import SequenceSegment
 from baton.kernels.device import joined, upload
 from baton.kernels.interface import AttentionKernel, SupportsCudaGraphs
 from baton.kernels.metadata import AttentionMetadata, attention_metadata
-from baton.kernels.recurrent import NO_SLOT, StateMetadata, SupportsRecurrent, TorchRecurrent
+from baton.kernels.recurrent import NO_SLOT, StateMetadata
+from baton.kernels.selector import choose_recurrent
 from baton.layers.attention import ForwardBatch, LayerCache, StateCache
+from baton.layers.recurrent import GatedDeltaNet
 from baton.models.base import CausalLM
 from baton.protocol.kv_cache_spec import UNSCALED, KVCacheSpec
 from baton.utils.errors import BatonError
@@ -24,7 +26,11 @@ class KVPool:
         """`spec` is that of all ranks together. With CUDA graphs there is one more page, which padding writes to."""
         self.spec, self.shapes, self._kernels = spec, model.group_shapes(spec), model.kernels
         self._pages = pages + isinstance(model.kernels, SupportsCudaGraphs)
-        self._own, self._state_slots, self._max_tokens = spec.of_rank(model.tp.rank), state_slots, max_tokens
+        self._own, self._state_slots = spec.of_rank(model.tp.rank), state_slots
+        if state := self._own.state:
+            first = model.recurrent_layers()[0]
+            delta = isinstance(first, GatedDeltaNet)
+            self._recurrent = choose_recurrent(model.kernels, first.shape, state.groups, delta, max_tokens)
         self.allocate()
 
     def allocate(self) -> None:
@@ -40,8 +46,7 @@ class KVPool:
         self.recurrent: StateCache | None = None
         if state := own.state:
             states = self.memory[kv_bytes:].view(torch.float32).view(state.layers, -1, state.groups, state.size)
-            fused = kernels.recurrent(self._max_tokens) if isinstance(kernels, SupportsRecurrent) else None
-            self.recurrent = StateCache(fused or TorchRecurrent(kernels), states)
+            self.recurrent = StateCache(self._recurrent, states)
         for group, (layers, _) in enumerate(self.spec.groups):
             for layer, pages in zip(layers, self.tensor, strict=False):
                 scales = self.spec.scales[layer] if self.spec.scales else UNSCALED

@@ -164,7 +164,8 @@ class ModelRunner:
     def _make_graphs(self, model: CausalLM) -> _Graphs:
         if isinstance(self.kernels, SupportsCpuGraphs) and model.supports_graphs:
             return CpuGraphs(model, self.kernels, self._pool)
-        if not (isinstance(self.kernels, SupportsCudaGraphs) and model.supports_graphs and can_capture(model)):
+        capturable = model.supports_graphs and can_capture(model, self._pool)
+        if not (isinstance(self.kernels, SupportsCudaGraphs) and capturable):
             return None
         try:
             return CudaGraphs(model, self.kernels, self._pool, self._max_batch)
