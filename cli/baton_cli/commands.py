@@ -25,6 +25,7 @@ Model = Annotated[str | None, typer.Argument(help=_MODEL_HELP, show_default=Fals
 Host = Annotated[str | None, typer.Option(help="Where to listen; * is every interface. Default: 127.0.0.1.")]
 Port = Annotated[int | None, typer.Option(help="Default: 8000.")]
 DType = Annotated[str | None, typer.Option(help="bfloat16, float16 or float32. Default: the checkpoint's.")]
+Quantization = Annotated[str | None, typer.Option(help="int8, int4 or fp8, made from 16-bit weights as they load.")]
 Addresses = Annotated[list[str] | None, typer.Option(help=_ADDRESS_HELP)]
 # The operator passes this, so that an image of another release exits and its pod never counts as ready.
 Protocol = Annotated[int | None, typer.Option(hidden=True)]
@@ -62,9 +63,12 @@ def up(
 
 
 @app.command()
-def serve(model: Model = None, host: Host = None, port: Port = None, dtype: DType = None) -> None:
+def serve(
+    model: Model = None, host: Host = None, port: Port = None, dtype: DType = None, quantization: Quantization = None
+) -> None:
     """Serve a model from one worker, which does both prefill and decode."""
-    _run_worker("decode", set_up_server(WorkerSettings, model=model, host=host, port=port, dtype=dtype))
+    settings = set_up_server(WorkerSettings, model=model, host=host, port=port, dtype=dtype, quantization=quantization)
+    _run_worker("decode", settings)
 
 
 @app.command()
@@ -73,6 +77,7 @@ def check(
     revision: Annotated[str | None, typer.Option(help="The hub's branch, tag or commit. Default: main.")] = None,
     tensor_parallel: Annotated[int | None, typer.Option(metavar="N", help="The number of ranks. Default: 1.")] = None,
     dtype: DType = None,
+    quantization: Quantization = None,
     kv_dtype: Annotated[str | None, typer.Option(help="fp8 stores the KV cache in 8 bits.")] = None,
     max_context_tokens: Annotated[int | None, typer.Option(metavar="N", help="Default: the model's limit.")] = None,
     implementation: Annotated[str | None, typer.Option(help="native or transformers. Default: auto.")] = None,
@@ -91,6 +96,7 @@ def check(
         model_revision=revision,
         tensor_parallel=tensor_parallel,
         dtype=dtype,
+        quantization=quantization,
         kv_dtype=kv_dtype,
         max_context_tokens=max_context_tokens,
         implementation=implementation,
@@ -154,11 +160,18 @@ def chat(
 def _add_worker_command(role: Role) -> None:
     @app.command(role, help=f"Run a {role} worker.", rich_help_panel=_IN_PODS)
     def worker(
-        model: Model = None, host: Host = None, port: Port = None, dtype: DType = None, worker_protocol: Protocol = None
+        model: Model = None,
+        host: Host = None,
+        port: Port = None,
+        dtype: DType = None,
+        quantization: Quantization = None,
+        worker_protocol: Protocol = None,
     ) -> None:
         if worker_protocol not in (None, WORKER_PROTOCOL):
             raise BatonError(f"--worker-protocol is {worker_protocol}, but this release speaks {WORKER_PROTOCOL}")
-        settings = set_up_server(WorkerSettings, model=model, host=host, port=port, dtype=dtype)
+        settings = set_up_server(
+            WorkerSettings, model=model, host=host, port=port, dtype=dtype, quantization=quantization
+        )
         settings.required_pool_token()
         _run_worker(role, settings)
 
@@ -208,6 +221,6 @@ def _run_worker(role: Role, settings: WorkerSettings) -> None:
     require_engine()
     listener = parent_watch.listener(settings)
     if sys.stderr.isatty():
-        flags = {"model": settings.model, "dtype": settings.dtype}
+        flags = {"model": settings.model, "dtype": settings.dtype, "quantization": settings.quantization}
         download(settings.model, settings.model_revision, lambda _: require_servable(os.environ, **flags))
     run_worker(role, f"baton_{role}", settings, listener)

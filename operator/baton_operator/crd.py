@@ -108,7 +108,7 @@ def _status() -> Object:
         model=record(
             "The weights that are being served.",
             commit=scalar("Their hub commit."),
-            fingerprint=scalar("A digest of the weights and the effective config."),
+            fingerprint=scalar("A digest of the weights, the effective config and any quantization."),
             source=scalar("Where they were loaded from."),
         ),
         **{part: record(f"The {part} pods.", **counts) for part in COMPONENTS},

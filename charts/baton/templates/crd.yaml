@@ -100,6 +100,14 @@ spec:
                     - native
                     - transformers
                     type: string
+                  quantization:
+                    enum:
+                    - int8
+                    - int4
+                    - fp8
+                    type: string
+                    description: Quantize a 16-bit checkpoint's layers and experts as they load. Leave it unset for a quantized
+                      checkpoint.
                   maxContextTokens:
                     maximum: 2147483647
                     minimum: 2
@@ -568,7 +576,7 @@ spec:
                     description: Their hub commit.
                   fingerprint:
                     type: string
-                    description: A digest of the weights and the effective config.
+                    description: A digest of the weights, the effective config and any quantization.
                   source:
                     type: string
                     description: Where they were loaded from.

@@ -65,6 +65,8 @@ class ModelOptions(SharedOptions):
     """The data type of the weights and the KV cache. `auto` uses the checkpoint's."""
     implementation: ImplementationChoice = "auto"
     """Which code runs the model. `auto` uses Baton's native implementation if there is one, and else transformers."""
+    quantization: Quantization | None = None
+    """Quantize a 16-bit checkpoint's layers and experts as they load. Leave it unset for a quantized checkpoint."""
     max_context_tokens: Annotated[int, Field(ge=2, le=2**31 - 1)] | None = None
     """The most tokens in a prompt and its output together. Default: the model's limit."""
     config_overrides: dict[str, Any] = {}

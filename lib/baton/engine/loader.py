@@ -25,7 +25,7 @@ from baton.models.registry import build_model
 from baton.protocol.kv_cache_spec import UNSCALED, KVScales
 from baton.protocol.model_card import ModelCard
 from baton.store.weights.checkpoint import Checkpoint
-from baton.store.weights.source import open_checkpoint, own_urls_of, served_name
+from baton.store.weights.source import open_for_worker, served_name
 from baton.utils.cgroups import cpu_limit, memory_limit
 from baton.utils.errors import BatonError
 
@@ -48,8 +48,7 @@ class _Backend(NamedTuple):
 
 
 def open_model(settings: WorkerSettings, before_download: Callable[[Checkpoint], object] | None = None) -> Checkpoint:
-    overrides, own_urls = settings.config_overrides, own_urls_of(settings)
-    return open_checkpoint(settings.model, settings.model_revision, overrides, True, own_urls, before_download)
+    return open_for_worker(settings, before_download=before_download)
 
 
 class ModelLoader:

@@ -25,6 +25,7 @@ FILE_LAG_SECONDS = 120  # twice the period in which a kubelet updates a mounted 
 def origin_of(settings: WorkerSettings) -> str:
     """Stored admin states are found by this digest, so it must not change between releases."""
     named = [settings.model, settings.model_revision, settings.config_overrides]
+    named += [settings.quantization] if settings.quantization else []  # A state's fingerprint depends on it.
     return hashlib.sha256(json.dumps(named, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
 

@@ -181,6 +181,7 @@ def settings_of(spec: PoolSpec) -> dict[str, Any]:
         "model.revision": model.revision,
         "model.dtype": model.dtype,
         "model.implementation": None if model.implementation == "auto" else model.implementation,  # as in old profiles
+        "model.quantization": model.quantization,
         "model.maxContextTokens": model.max_context_tokens,
         "model.configOverrides": model.config_overrides,
         "kvCache.dtype": spec.kv_cache.dtype,

@@ -49,15 +49,33 @@ def open_checkpoint(
     return replace(read_checkpoint(folder, overrides, tokenizer), commit=folder.name)
 
 
+def open_for_worker(
+    settings: WorkerSettings,
+    source: str | None = None,
+    revision: str | None = None,
+    tokenizer: bool = True,
+    before_download: "Callable[[Checkpoint], object] | None" = None,
+) -> "Checkpoint":
+    """Its model, or other weights for it, with its overrides and its quantization."""
+
+    def quantized(checkpoint: "Checkpoint") -> "Checkpoint":
+        return replace(checkpoint, quantization=settings.quantization)
+
+    place = source or settings.model, revision or settings.model_revision
+    check = (lambda preview: before_download(quantized(preview))) if before_download else None
+    return quantized(open_checkpoint(*place, settings.config_overrides, tokenizer, own_urls_of(settings), check))
+
+
 def inspect_checkpoint(settings: WorkerSettings) -> "Checkpoint":
     """The checkpoint that a worker would open, with no weight downloaded."""
     from baton.store.weights.checkpoint import read_checkpoint
 
     source, overrides = settings.model, settings.config_overrides
     if is_in_redis(source) or is_folder(source):
-        return open_checkpoint(source, overrides=overrides, own_urls=own_urls_of(settings))
+        return open_for_worker(settings)
     hub = _hub_model(source, settings.model_revision)
-    return _preview(source, hub, overrides) or replace(read_checkpoint(hub.folder, overrides), commit=hub.folder.name)
+    found = _preview(source, hub, overrides) or read_checkpoint(hub.folder, overrides)
+    return replace(found, commit=hub.folder.name, quantization=settings.quantization)
 
 
 def own_urls_of(settings: WorkerSettings) -> list[str]:

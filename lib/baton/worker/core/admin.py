@@ -16,7 +16,7 @@ from baton.protocol.admin import (
     ReadWeight,
 )
 from baton.protocol.model_card import ModelCard
-from baton.store.weights.source import open_checkpoint, own_urls_of
+from baton.store.weights.source import open_for_worker
 from baton.utils.errors import BatonError
 
 if TYPE_CHECKING:
@@ -78,10 +78,8 @@ class AdminHandler:
             return AdminResult(refusal=str(error))
 
     def _open(self, source: str | None) -> "Checkpoint":
-        settings, check = self._settings, self._memory.check_successor
-        checkpoint = open_checkpoint(
-            source or settings.model, self._revision, settings.config_overrides, False, own_urls_of(settings), check
-        )
+        check = self._memory.check_successor
+        checkpoint = open_for_worker(self._settings, source, self._revision, tokenizer=False, before_download=check)
         check(checkpoint)
         return checkpoint
 

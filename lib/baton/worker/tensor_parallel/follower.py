@@ -10,7 +10,7 @@ from baton.config.settings import WorkerSettings
 from baton.engine.loader import ModelLoader
 from baton.engine.plan import LayerHooks
 from baton.store.weights.checkpoint import Checkpoint
-from baton.store.weights.source import open_checkpoint, own_urls_of
+from baton.store.weights.source import open_for_worker
 from baton.transfer.head_mapping import RankWriter
 from baton.transfer.transports.base import TransferError
 from baton.utils.errors import BatonError
@@ -58,9 +58,7 @@ class RankFollower:
                 steps.send(RankReady(refusal=str(error)))
 
     def _open(self, source: str, fingerprint: str | None) -> Checkpoint:
-        checkpoint = open_checkpoint(
-            source, overrides=self._settings.config_overrides, tokenizer=False, own_urls=own_urls_of(self._settings)
-        )
+        checkpoint = open_for_worker(self._settings, source, tokenizer=False)
         if fingerprint and checkpoint.fingerprint() != fingerprint:
             raise BatonError(f"{checkpoint.folder} was replaced while this worker loaded it")
         return checkpoint
