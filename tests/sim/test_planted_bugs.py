@@ -9,6 +9,7 @@ import pytest
 
 from baton.api.http.caller import Caller
 from baton.engine.kv_cache.page_pool import PagePool
+from baton.engine.kv_cache.state_pool import StatePool
 from baton.engine.kv_cache.tiers.load import ChunkLoad
 from baton.engine.kv_cache.tiers.prefetch import Prefetch, PrefetchHooks
 from baton.engine.kv_cache.tiers.writer import TierWriter
@@ -29,6 +30,7 @@ from tests.sim.test_trials import SEEDS
 
 LATE_WRITE = "wrote to page .* which has it back"
 WRONG_KV = "a step reads page|while a WRITE read it"
+WRONG_STATE = "reads the state in slot"
 FOREIGN_KV = "reads KV of KVProvenance"
 
 BUGS = {
@@ -102,7 +104,7 @@ BUGS = {
     ),
     "a sliding group frees nothing": (PagePool.publish, "hashes, computed,", "hashes, 0,", "have left its window"),
     "a prefix hit needs too little of a window": (
-        PagePool.longest_hit,
+        PagePool._kv_hit,
         "hit - index < window",
         "hit - index < window - 1",
         f"{WRONG_KV}|lacks pages of its window",
@@ -118,6 +120,30 @@ BUGS = {
         "batch.layers.index(layer)",
         "batch.layers[::-1].index(layer)",
         WRONG_KV,
+    ),
+    "a recurrent state is not rolled forward to the last accepted draft token": (
+        StatePool.complete,
+        "table.own, saved.slot = saved.slot, table.own",
+        "pass",
+        WRONG_STATE,
+    ),
+    "a step updates a cached checkpoint in place": (
+        StatePool.plan,
+        "{end: table.own}",
+        "{end: table.own if table.source is None else table.source}",
+        WRONG_STATE,
+    ),
+    "a room commits without the recurrent state": (
+        DecodeConnector.update_state_after_alloc,
+        "sequence.computed < end",
+        "any(group.cached_end < end_page for group in groups)",
+        WRONG_STATE,
+    ),
+    "a quarantined state slot is also free": (
+        StatePool.quarantine,
+        "self._quarantined += len(slots)",
+        "self._allocator.give_back(slots)",
+        "state slots do not add up",
     ),
     "the router resumes one token early": (
         Dispatcher._start,
@@ -198,6 +224,10 @@ def over_nixls_tcp(scenario):
 NEEDS = {
     KVReceiver._quarantine: over_nixls_tcp,
     KVReceiver.sender_gone: over_nixls_tcp,
+    **dict.fromkeys(
+        [StatePool.complete, StatePool.plan, StatePool.quarantine],
+        lambda scenario: scenario.configs["decode"][0].state_slots,
+    ),
     TierWriter._copy: lambda scenario: scenario.configs["decode"][0].shared_tier,
     LoRARefCounter.find: lambda scenario: any(change.name for change in scenario.changes),
     HealthMonitor.observe: lambda scenario: scenario.changes,

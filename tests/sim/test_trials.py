@@ -21,7 +21,7 @@ def test_every_promise_holds_through_every_kind_of_fault():
     tally = sum(map(run_trial, range(SEEDS)), Counter())
 
     happenings = ["committed rooms", "quarantined rooms", "pinned rooms", "late writes", "exits for quarantine"]
-    happenings += ["exits for a change", "writes that were shut out"]
+    happenings += ["exits for a change", "writes that were shut out", "recurrent states sent"]
     happenings += ["retractions", "requests: left", "requests: overloaded", "requests: unavailable"]
     happenings += [f"resumed: {cause}" for cause in ["lost", "transfer", "drain", "refused", "slow_reader"]]
     happenings += ["loads: host", "loads: redis", "loads given up", "layers behind a load", "void steps"]

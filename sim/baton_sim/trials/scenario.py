@@ -11,7 +11,7 @@ from baton.engine.kv_cache.block_table import pages_to_reserve
 from baton.engine.scheduler.scheduler import SchedulerConfig
 from baton.protocol.admin import MEMORY_TAGS
 from baton.protocol.job import Job, SamplingParams
-from baton.protocol.kv_cache_spec import KVCacheSpec
+from baton.protocol.kv_cache_spec import KVCacheSpec, StateSpec
 from baton.protocol.step_cost import StepCostModel
 from baton_router.policy.disaggregation import RoutingConfig
 from baton_sim.trials.admin import AdminChange
@@ -53,6 +53,7 @@ def generate_scenario(rng: random.Random) -> Scenario:
     counts: dict[Role, int] = {"prefill": rng.choice([0, 1, 1, 1, 1, 2, 2, 2]), "decode": rng.randint(1, 2)}
     # Each seed has only some features and some kinds of fault, so that rare combinations are not crowded out.
     tiers, adapters, tenants, administered = (rng.random() < share for share in (0.4, 0.25, 0.2, 0.3))
+    kv_spec = kv_spec if tiers or kv_spec.windows else _with_state(kv_spec, rng)
     common = WorkerConfig(
         kv_spec=kv_spec,
         pages=0,
@@ -68,8 +69,9 @@ def generate_scenario(rng: random.Random) -> Scenario:
     seconds = rng.choice([0.3, 2, 6])
     # With tiers, two prefixes take turns, so that each is evicted and then asked for again.
     prefixes = [rng.choices(range(VOCABULARY), k=CONTEXT_TOKENS) for _ in range(1 + tiers)]
-    count = rng.randint(5, 9) if tiers else rng.randint(2, 7)
-    arrivals = [_arrival(str(number), seconds, rng.choice(prefixes), tiers, rng) for number in range(count)]
+    repetitive = tiers or bool(kv_spec.state)
+    count = rng.randint(5, 9) if repetitive else rng.randint(2, 7)
+    arrivals = [_arrival(str(number), seconds, rng.choice(prefixes), repetitive, rng) for number in range(count)]
     if adapters:
         arrivals = [replace(each, adapter=rng.choice(["", "a", *ADAPTERS])) for each in arrivals]
     if tenants:
@@ -102,6 +104,13 @@ def _with_windows(kv_spec: KVCacheSpec, rng: random.Random) -> KVCacheSpec:
     return structs.replace(kv_spec, windows=tuple(rng.choices(kinds, k=kv_spec.layers)))
 
 
+def _with_state(kv_spec: KVCacheSpec, rng: random.Random) -> KVCacheSpec:
+    """Give some models recurrent layers, likewise with a generator of its own."""
+    rng = random.Random(hash(rng.getstate()[1]))
+    state = StateSpec(rng.randint(1, 2), groups=1, size=kv_spec.layer_page_bytes // 4)
+    return structs.replace(kv_spec, state=state) if rng.random() < 0.35 else kv_spec
+
+
 def _changes(seconds: float, rng: random.Random) -> list[AdminChange]:
     """An update may bring the first weights back, or come while memory is released."""
     changes = []
@@ -131,6 +140,7 @@ def _worker_config(common: WorkerConfig, tiers: bool, rng: random.Random) -> Wor
         prefix_cache=rng.random() < 0.8,
         host_chunks=tiers * rng.choice([0, 3, 16, 16]),
         drain_seconds=rng.choice([0.5, 25]),
+        state_slots=rng.choice([2, 3, 6, 24]) if kv_spec.state else 0,
     )
 
 

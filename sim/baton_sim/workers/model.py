@@ -97,6 +97,11 @@ class CheckedModel:
             self.now += seconds / self._kv_spec.layers
             if hooks:
                 hooks.after_layer(layer, lambda: None)
+        for layer in range(self._kv_spec.state.layers if self._kv_spec.state else 0):
+            for segment in segments:
+                self._recur(segment, layer, contexts[segment.sequence])
+            if hooks:
+                hooks.after_state(layer, lambda: None)
         result = StepResult([])
         for segment in segments:
             _sample(segment, contexts[segment.sequence], result)
@@ -147,6 +152,19 @@ class CheckedModel:
                     raise InvariantViolation(f"a step reads page {page} in layer {layer}, and it holds {held_layer}")
             if end > start:
                 contents[slot] = GARBAGE if segment.discarded else (wanted, layer, context[:end])
+
+    def _recur(self, segment: BatchSegment, layer: int, context: Tokens) -> None:
+        """In one recurrent layer, read the state before the segment and write the states that it asks for."""
+        assert segment.state
+        pool, wanted, source = self._pool, self._wanted[segment.sequence], segment.state.source
+        first = pool.first_state + layer * pool.slots
+        held = (wanted, layer, ()) if source is None else pool.contents[first + source]
+        if held != (wanted, layer, context[: segment.start]):
+            raise InvariantViolation(f"a step at {segment.start} reads the state in slot {source}, which is {held}")
+        for row, slot in segment.state.targets:
+            if pool.pages + slot in pool.lent:
+                raise InvariantViolation(f"a step writes to state slot {slot} before its room's commit")
+            pool.contents[first + slot] = wanted, layer, context[: segment.start + row + 1]
 
 
 def _sample(segment: BatchSegment, context: Tokens, result: StepResult) -> None:

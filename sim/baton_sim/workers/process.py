@@ -29,6 +29,7 @@ Transport = Literal["tcp", "nixl over tcp", "nixl over rdma"]
 class WorkerConfig:
     kv_spec: KVCacheSpec
     pages: int
+    state_slots: int = 0
     limits: SchedulerConfig
     step_cost: StepCostModel
     overlap: bool = False
@@ -75,7 +76,7 @@ class WorkerProcessState:
         self.engine = Thread(self.clock, f"{name} engine")
         self.cache_changes: dict[int, bool] = {}  # since its last status
         self.lora, self.lora_slots = LoRARefCounter(), LoRASlots(config.adapter_slots)
-        pool = config.pages, config.kv_spec, config.limits.batch_tokens, config.prefix_cache
+        pool = config.pages, config.state_slots, config.kv_spec, config.limits.batch_tokens, config.prefix_cache
         if config.measured:
             self.pool = UncheckedPool(*pool, self._record_cache_event)
             self.model = TimedModel(config.measured, config.kv_spec.layers, self.network.rng)

@@ -57,7 +57,7 @@ class SimulatedBootstrapClient:
         self._identity = self._process.config.identity(fingerprint)
 
     def join(self, address: Address, join: Join) -> None:
-        self._process.pool.lend(join.pages, join.join_id)
+        self._process.pool.lend(join)
         self._process.from_engine(self._process.rooms, self._join, address, join)
 
     def abort(self, address: Address, join_id: int) -> None:

@@ -1,5 +1,6 @@
 """The real KVSender on the simulated network, in place of `baton_prefill.bootstrap_server`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -16,7 +17,7 @@ from baton.transfer.messages import (
     Welcome,
     differences,
 )
-from baton.transfer.sender import KVSender, PageRange, SenderCallbacks
+from baton.transfer.sender import KVSender, KVSource, SenderCallbacks
 from baton_prefill.connector import BootstrapServerBase
 from baton_sim.network import Socket
 from baton_sim.workers.process import WorkerProcessState
@@ -42,9 +43,8 @@ class SimulatedBootstrapServer(BootstrapServerBase):
             process.world.tally["pinned rooms"] += 1
             callbacks.quarantine(offer_id)
 
-        sender = KVSender(
-            process.config.identity(), process.pool.pages, self, callbacks._replace(quarantine=quarantine)
-        )
+        counted = callbacks._replace(quarantine=quarantine)
+        sender = KVSender(process.config.identity(), process.pool.pages, self, counted, None, process.pool.slots)
         super().__init__(sender, partial(process.from_engine, process.rooms), process.rooms.active_time)
         self._identity: PeerIdentity | None = process.config.identity()  # None while it is disconnected
         self._process = process
@@ -64,9 +64,9 @@ class SimulatedBootstrapServer(BootstrapServerBase):
     def reconnect(self, fingerprint: str) -> None:
         self._identity = self._process.config.identity(fingerprint)
 
-    def send_layers(self, layers: range, final: list[PageRange], written: Wait | None = None) -> None:
-        for pages in final:
-            self._call_soon(self._send_layers, layers, pages)
+    def send_layers(self, layers: range, final: Sequence[KVSource], written: Wait | None = None) -> None:
+        for source in final:
+            self._call_soon(self._send_layers, layers, source)
 
     def send(self, peer: str, message: SenderMessage) -> None:
         self._links[peer].socket.send(message)
@@ -93,8 +93,8 @@ class SimulatedBootstrapServer(BootstrapServerBase):
         else:
             SimulatedWrite(self._process, link.receiver, link.socket, spans, link.join_ids).start(written)
 
-    def _send_layers(self, layers: range, pages: PageRange) -> None:
-        self._sender.send_layers(layers, pages, self._now())
+    def _send_layers(self, layers: range, source: KVSource) -> None:
+        self._sender.send_layers(layers, source, self._now())
 
     def _tick(self) -> None:
         self._sender.tick(self._now())
@@ -116,7 +116,7 @@ class SimulatedBootstrapServer(BootstrapServerBase):
         else:
             link = self._links[receiver.name] = _Link(socket, receiver, attempt)
             socket.on_message, socket.on_end = partial(self._read, link), lambda ending: self._close(link)
-            self._sender.connected(receiver.name, receiver.pool.pages, identity.transports[0])
+            self._sender.connected(receiver.name, receiver.pool.pages, identity.transports[0], receiver.pool.slots)
             socket.send(Welcome())
 
     def _refuse(self, socket: Socket, refusal: Refused) -> None:
@@ -126,7 +126,7 @@ class SimulatedBootstrapServer(BootstrapServerBase):
 
     def _read(self, link: _Link, message: ReceiverMessage) -> None:
         if link.reading and isinstance(message, Join):
-            link.join_ids |= dict.fromkeys(message.pages, message.join_id)
+            link.join_ids |= dict.fromkeys(link.receiver.pool.targets_of(message), message.join_id)
             self._sender.join(link.receiver.name, message, self._now())
         elif link.reading and isinstance(message, Abort):
             self._sender.abort(link.receiver.name, message.join_id)

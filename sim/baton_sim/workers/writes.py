@@ -40,7 +40,8 @@ class SimulatedWrite:
             for at in range(0, span.length, size)
         ]
         self._copies = [(ours, theirs, source.pool.contents[ours]) for ours, theirs in slots]
-        self._join_ids = {page: join_ids[page] for page in (theirs % target.pool.pages for _, theirs in slots)}
+        self._join_ids = {page: join_ids[page] for page in (target.pool.page_at(theirs) for _, theirs in slots)}
+        source.world.tally["recurrent states sent"] += any(page >= target.pool.pages for page in self._join_ids)
 
     def start(self, done: Callable[[bool], None]) -> None:
         self._done = done
@@ -87,7 +88,9 @@ class SimulatedWrite:
                 raise InvariantViolation(f"{source.name} wrote to page {page} of {self.target.name}, which has it back")
         for ours, theirs, content in self._copies:
             if self._done and source.alive and source_pool.contents[ours] != content:
-                raise InvariantViolation(f"{source.name} changed page {ours % source.pool.pages} while a WRITE read it")
+                raise InvariantViolation(
+                    f"{source.name} changed page {source_pool.page_at(ours)} while a WRITE read it"
+                )
             pool.contents[theirs] = content
         source.world.tally["late writes" if source.clock.now - self._began > LATE_SECONDS else "writes"] += 1
         self._end()
