@@ -1,5 +1,6 @@
 """Tiny random checkpoints, made with no network, and what transformers makes of a checkpoint."""
 
+import copy
 import functools
 from pathlib import Path
 
@@ -23,11 +24,14 @@ TINY = {
 }
 
 
-def tiny_checkpoint(folder, architecture="llama", seed=0, dtype="float32", **config) -> Path:
+def tiny_checkpoint(folder, architecture="llama", seed=0, dtype="float32", wrapper=None, **config) -> Path:
+    """`wrapper` is the config of a multimodal model, whose text model it then becomes."""
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig
 
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, **TINY | config))
+    config = copy.deepcopy({"model_type": architecture} | TINY | config)  # transformers edits what is nested
+    config = AutoConfig.for_model(**(copy.deepcopy(wrapper) | {"text_config": config} if wrapper else config))
+    model = _auto_class(config).from_config(config)
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
@@ -37,6 +41,8 @@ def tiny_checkpoint(folder, architecture="llama", seed=0, dtype="float32", **con
             )  # A norm starts at 1, or at 0 if it adds the 1 itself.
         elif name.endswith("A_log"):
             parameter.data = 1.5 * noise - 3  # Some heads then remember hundreds of tokens, so a lost state shows.
+        elif name.endswith("sinks"):
+            parameter.data = 1 + noise
         elif name.endswith("bias"):
             parameter.data = 0.2 * noise
         else:
@@ -47,8 +53,18 @@ def tiny_checkpoint(folder, architecture="llama", seed=0, dtype="float32", **con
         if name.endswith("e_score_correction_bias"):
             buffer.copy_(0.2 * torch.randn(buffer.shape, generator=generator))
     model.to(getattr(torch, dtype)).save_pretrained(folder)
+    if config.model_type == "kimi_k25":
+        _restore_kimi_names(Path(folder) / "model.safetensors")
     byte_tokenizer().save_pretrained(folder)
     return Path(folder)
+
+
+def _restore_kimi_names(path):
+    """transformers saves the decoder's layers under the vision tower's name for its own, unlike the release."""
+    from safetensors.torch import load, save_file
+
+    tensors = {name.replace(".model.blocks.", ".model.layers."): it for name, it in load(path.read_bytes()).items()}
+    save_file(tensors, path, {"format": "pt"})
 
 
 def reference_model(folder, dtype="float32"):
@@ -77,12 +93,19 @@ def reference_logprobs(folder, tokens, dtype="float32"):
 @functools.lru_cache(maxsize=4)
 def _load(folder, dtype, _versions):
     import torch
-    from transformers import AutoModelForCausalLM, GenerationConfig
+    from transformers import AutoConfig, GenerationConfig
 
     torch.set_num_threads(1)  # beside busy servers, two threads mostly wait for each other
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, dtype)).eval()
+    model = _auto_class(AutoConfig.from_pretrained(folder)).from_pretrained(folder, dtype=getattr(torch, dtype)).eval()
     model.generation_config = GenerationConfig(do_sample=False)  # without the checkpoint's end tokens and penalties
     return model
+
+
+def _auto_class(config):
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+    multimodal = hasattr(config, "vision_config") or config.model_type == "mistral4"  # transformers lists it as such
+    return AutoModelForImageTextToText if multimodal else AutoModelForCausalLM
 
 
 def byte_tokenizer():

@@ -30,7 +30,8 @@ class Sequence:
 
     def __init__(self, model, dtype=torch.float32):
         spec = structs.replace(model.kv_cache_spec(PAGE_SIZE, str(dtype).removeprefix("torch.")), windows=())
-        self.model, self.length, self.kv = model, 0, KVPool(model, spec, pages := CONTEXT_TOKENS // PAGE_SIZE)
+        self.model, self.length, pages = model, 0, CONTEXT_TOKENS // PAGE_SIZE
+        self.kv = KVPool(model, spec, pages, state_slots=0, max_tokens=CONTEXT_TOKENS)
         self.pool, self.table = self.kv.tensor.fill_(torch.nan), list(reversed(range(pages)))
 
     def extend(self, tokens, wanted=None, before_layer=None, after_layer=None):

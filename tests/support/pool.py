@@ -66,7 +66,8 @@ def with_numbered_tokens(source, folder, as_bytes=()):
     folder = Path(folder)
     for path in [source / "config.json", *source.glob("*.safetensors")]:
         (folder / path.name).symlink_to(path.resolve())
-    size = json.loads((source / "config.json").read_text())["vocab_size"]
+    config = json.loads((source / "config.json").read_text())
+    size = config.get("text_config", config)["vocab_size"]
     names = {f"<0x{token:02X}>" if token in as_bytes else f"<{token}>": token for token in range(size)}
     tokenizer = Tokenizer(models.WordLevel(names, unk_token="<0>"))
     tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])

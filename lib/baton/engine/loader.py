@@ -168,8 +168,8 @@ class ModelLoader:
     def check_successor(self, checkpoint: Checkpoint) -> None:
         """Raise unless its weights can take the place of those that were loaded first."""
         successor = _build(self._settings, checkpoint, self._tp)
+        successor.find_weights(checkpoint)  # first, since it settles the layout of the experts
         require_alike(self._description, self._describe(successor, checkpoint), checkpoint)
-        successor.find_weights(checkpoint)
 
     def _describe(self, model: CausalLM, checkpoint: Checkpoint) -> dict[str, object]:
         parts = {"the vision tower": bool(model.vision_tower), "the head": model.has_head(checkpoint)}

@@ -11,6 +11,8 @@ from baton.quantization.base import WeightShard
 
 
 class VocabParallelEmbedding(Module):
+    rounds_scale = False  # to the dtype of the weights, as Gemma did in training
+
     def __init__(self, prefix: str, vocab_size: int, size: int, tp: TensorParallelGroup, scale: float = 1.0) -> None:
         self.prefix, self.scale, self._tp = prefix, scale, tp
         self.matrix = WeightShard(prefix, (vocab_size, size), _vocab_shards(vocab_size, tp)[tp.rank])
@@ -24,7 +26,7 @@ class VocabParallelEmbedding(Module):
 
     def load(self, weights: WeightLoader) -> None:
         self.kernel = weights.linear([self.matrix], bias=False)
-        self._scale = float(torch.tensor(self.scale, dtype=weights.dtype))  # rounded as it was in training
+        self._scale = float(torch.tensor(self.scale, dtype=weights.dtype)) if self.rounds_scale else self.scale
 
     def __call__(self, tokens: Tensor) -> Tensor:
         if self._tp.size == 1:
@@ -37,12 +39,17 @@ class VocabParallelEmbedding(Module):
 
 
 class ParallelLMHead(Module):
-    """From hidden states to logits. With `soft_cap`, they become soft_cap * tanh(logits / soft_cap)."""
+    """From hidden states to logits, times `scale`. With `soft_cap`, they become soft_cap * tanh(logits / soft_cap)."""
 
     def __init__(
-        self, prefix: str, embedding: VocabParallelEmbedding, tp: TensorParallelGroup, soft_cap: float | None = None
+        self,
+        prefix: str,
+        embedding: VocabParallelEmbedding,
+        tp: TensorParallelGroup,
+        soft_cap: float | None = None,
+        scale: float = 1.0,
     ) -> None:
-        self.prefix, self.soft_cap, self._embedding, self._tp = prefix, soft_cap, embedding, tp
+        self.prefix, self.soft_cap, self.scale, self._embedding, self._tp = prefix, soft_cap, scale, embedding, tp
         self._matrix = embedding.matrix._replace(name=prefix)
         self._widths = [each.stop - each.start for each in _vocab_shards(self._matrix.shape[0], tp)]
 
@@ -60,6 +67,8 @@ class ParallelLMHead(Module):
             self.kernel = weights.linear([self._matrix], bias=False)
 
     def __call__(self, x: Tensor) -> Tensor:
+        if self.scale != 1:  # A hidden state is far shorter than its logits.
+            x = self._kernels.unfused(lambda states: states * self.scale, x.shape[1], x)
         if self._tp.size == 1 and not self.soft_cap:
             return self.kernel(x)
         return self._kernels.unfused(self._gather_and_cap, self._matrix.shape[0], self.kernel(x))

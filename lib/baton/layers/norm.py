@@ -1,10 +1,13 @@
-"""RMS norm and layer norm."""
+"""RMS norms and layer norm."""
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
 from baton.kernels.interface import RMSNormParams
+from baton.layers.linear import QKVParallelLinear
 from baton.layers.module import Module, Shapes
+from baton.layers.parallel import TensorParallelGroup
 from baton.layers.weights import WeightLoader
 
 
@@ -23,6 +26,43 @@ class RMSNorm(Module):
     def __call__(self, x: Tensor, update: Tensor | None = None) -> Tensor:
         """With `update`, `x` is the residual stream: the update is first added to it in place, in the same kernel."""
         return self._kernels.add_norm(x, update, self.params)
+
+
+class FullQKNorm(Module):
+    """One RMS norm over all query heads together, and one over all key heads, as in OLMo 2 and MiniMax M2.
+
+    A rank has only some of the heads, so the ranks average their mean squares. Every KV head has the same number of
+    copies, so that is also right where there are more ranks than KV heads.
+    """
+
+    def __init__(self, prefix: str, qkv_proj: QKVParallelLinear, eps: float, tp: TensorParallelGroup) -> None:
+        """It takes the output of `qkv_proj`. Its weights are `q_norm` and `k_norm`."""
+        self.prefix, self.eps, self._tp = prefix, eps, tp
+        queries, keys, _ = matrices = qkv_proj.matrices()
+        self._parts = {f"{prefix}.q_norm.weight": queries, f"{prefix}.k_norm.weight": keys}
+        self._widths = [each.shard_shape[0] for each in matrices]
+
+    def tensors(self) -> Shapes:
+        return {name: matrix.shape[:1] for name, matrix in self._parts.items()}
+
+    def activations_per_token(self) -> int:
+        return 3 * sum(self._widths)
+
+    def load(self, weights: WeightLoader) -> None:
+        self._kernels = weights.kernels
+        self._gains = [weights.tensor(name)[matrix.rows] for name, matrix in self._parts.items()]
+
+    def __call__(self, qkv: Tensor) -> Tensor:
+        """It may overwrite `qkv`."""
+        return self._kernels.unfused(self._normalize, sum(self._widths), qkv)
+
+    def _normalize(self, qkv: Tensor) -> Tensor:
+        *parts, _ = qkv.split(self._widths, dim=1)
+        squares = torch.stack([each.float().square().mean(dim=1, keepdim=True) for each in parts])
+        scales = (self._tp.all_reduce(squares) / self._tp.size + self.eps).rsqrt()
+        for part, scale, gain in zip(parts, scales, self._gains, strict=True):
+            part.copy_(part * scale * gain)
+        return qkv
 
 
 class LayerNorm(Module):

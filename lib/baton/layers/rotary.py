@@ -35,9 +35,14 @@ class RopeParameters(Struct, frozen=True):
     attention_factor: Positive | None = None
     mscale: float = 0.0
     mscale_all_dim: float = 0.0
+    llama_4_scaling_beta: Annotated[float, Meta(ge=0, le=1e3)] = 0.0  # Only Mistral's models use it.
 
     def yarn_mscale(self, multiplier: float) -> float:
         return 1 + 0.1 * multiplier * math.log(max(self.factor, 1))
+
+    def query_scales(self, positions: Tensor) -> Tensor:
+        """Llama 4's attention temperature, as [T, 1]: 1 + beta * ln(1 + floor(position / original context))."""
+        return 1 + self.llama_4_scaling_beta * (positions[:, None] // self.original_max_position_embeddings).log1p()
 
     def context_tokens(self, max_position_embeddings: int) -> int:
         if self.rope_type == "yarn":  # Qwen's instructions for YaRN leave max_position_embeddings as it was.

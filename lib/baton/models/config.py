@@ -1,8 +1,8 @@
 """The keys of config.json that most decoders share. A subclass adds its own, and the defaults of transformers."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from msgspec import Meta, Struct, structs
+from msgspec import Meta, Struct, field, structs
 
 from baton.layers.rotary import ROPE_TYPES, Positive, RopeParameters
 from baton.utils.errors import BatonError
@@ -12,11 +12,18 @@ Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 CountOrZero = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 LayerCount = Annotated[int, Meta(ge=1, le=4096)]
 ExpertCount = Annotated[int, Meta(ge=0, le=4096)]
+Entry = TypeVar("Entry")
 _PARTIAL = "partial_rotary_factor"
 
 
 class UnsupportedFeatureError(BatonError):
     """The config is valid, but the native model lacks something that it asks for."""
+
+
+class Infinity(Struct, frozen=True):
+    """How transformers 5 writes it in JSON."""
+
+    name: Literal["Infinity"] = field(name="__float__")
 
 
 class ModelConfig(Struct, frozen=True, kw_only=True):
@@ -43,6 +50,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     original_max_position_embeddings: Count | None = None
     use_long_rope: bool = False  # Baton's own key. It makes longrope use long_factor, and not short_factor.
     eos_token_id: int | list[int] | None = 2
+    default_rope: ClassVar[dict[str, Any]] = {}  # what an absent rope_parameters stands for
 
     @property
     def kv_heads(self) -> int:
@@ -66,10 +74,15 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
 
     def layer_window(self, layer: int, slides_by_default: bool) -> int:
         """The layer's sliding window, or 0. `layer_types` says which layers have one, if it is given."""
-        if (kinds := self.layer_types) is not None and len(kinds) != self.num_hidden_layers:
-            raise BatonError(f"config.json: layer_types has {len(kinds)} entries for {self.num_hidden_layers} layers")
-        slides = slides_by_default if kinds is None else kinds[layer] == "sliding_attention"
-        return (self.sliding_window or 0) if slides else 0
+        kind = self.of_layer("layer_types", layer, "sliding_attention" if slides_by_default else "full_attention")
+        return (self.sliding_window or 0) if kind == "sliding_attention" else 0
+
+    def of_layer(self, key: str, layer: int, default: Entry) -> Entry:
+        """The layer's entry in a list that has one for each layer, or `default` if the list is not given."""
+        entries: list[Entry] | None = getattr(self, key)
+        if entries is not None and len(entries) != self.num_hidden_layers:
+            raise BatonError(f"config.json: {key} has {len(entries)} entries for {self.num_hidden_layers} layers")
+        return default if entries is None else entries[layer]
 
     def rope(self, default_theta: float = 1e4, default_partial: float | None = None) -> RopeParameters:
         """From `rope_parameters`, or from `rope_scaling` and `rope_theta`, as transformers 4 spelled them.
@@ -77,7 +90,8 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
         An architecture that has partial_rotary_factor gives its default. M-RoPE's sections are ignored: a text token
         has the same position on all three axes.
         """
-        key, parameters = "rope_scaling" if self.rope_scaling else "rope_parameters", self.rope_parameters or {}
+        key = "rope_scaling" if self.rope_scaling else "rope_parameters"
+        parameters = self.default_rope if self.rope_parameters is None else self.rope_parameters
         given = {name: value for name, value in (self.rope_scaling or parameters).items() if value is not None}
         if nested := [name for name, value in given.items() if isinstance(value, dict)]:
             raise UnsupportedFeatureError(

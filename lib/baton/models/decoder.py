@@ -11,6 +11,7 @@ from baton.layers.attention import Attention, ForwardBatch
 from baton.layers.embedding import ParallelLMHead, VocabParallelEmbedding
 from baton.layers.linear import FusedLinear
 from baton.layers.module import Module
+from baton.layers.moe import MoE
 from baton.layers.norm import RMSNorm
 from baton.layers.parallel import TensorParallelGroup
 from baton.layers.rotary import RotaryEmbedding
@@ -18,6 +19,7 @@ from baton.layers.weights import CheckpointWeights
 from baton.models.base import CausalLM
 from baton.models.config import ModelConfig
 from baton.protocol.kv_cache_spec import KVScales
+from baton.quantization.stacked_experts import unstack_experts
 from baton.quantization.stored_tensors import FLOAT_DTYPES, read_tensor
 from baton.store.weights.checkpoint import Checkpoint, StoredTensor
 from baton.utils.errors import BatonError
@@ -67,12 +69,13 @@ class DecoderModel(CausalLM):
         norm: RMSNorm,
         embedding_scale: float = 1.0,
         logit_soft_cap: float | None = None,
+        logit_scale: float = 1.0,
     ) -> None:
         self.prefix, self.tp, self.vocab_size, self.may_tie = "model", tp, config.vocab_size, config.tie_word_embeddings
         # The largest weights load first, while most memory is free for their temporary copies.
         sizes = config.vocab_size, config.hidden_size
         self.embed_tokens = VocabParallelEmbedding("model.embed_tokens", *sizes, tp, embedding_scale)
-        self.lm_head = ParallelLMHead("lm_head", self.embed_tokens, tp, logit_soft_cap)
+        self.lm_head = ParallelLMHead("lm_head", self.embed_tokens, tp, logit_soft_cap, logit_scale)
         self.layers, self.norm = list(layers), norm
         self.end_tokens = [ends] if isinstance(ends := config.eos_token_id, int) else ends or []
         stated = config.max_position_embeddings
@@ -99,7 +102,7 @@ class DecoderModel(CausalLM):
         return stored
 
     def find_weights(self, checkpoint: Checkpoint) -> CheckpointWeights:
-        stored = self._tensors(checkpoint)
+        stored = self._match_experts(self._tensors(checkpoint))
         # A model with no head only embeds, so any matrix will do: what it samples is thrown away.
         if (self.may_tie or not self.has_head(checkpoint)) and (either := stored.get(EMBEDDING) or stored.get(HEAD)):
             stored = {EMBEDDING: either, HEAD: either} | stored
@@ -150,6 +153,15 @@ class DecoderModel(CausalLM):
 
     def _rotary_embeddings(self) -> list[RotaryEmbedding]:
         return [each for each in self.modules() if isinstance(each, RotaryEmbedding)]
+
+    def _match_experts(self, stored: StoredTensors) -> StoredTensors:
+        """Gives each expert its own names, and each MoE layer the layout that its experts were saved in."""
+        if mixtures := [each for each in self.modules() if isinstance(each, MoE)]:
+            stored = unstack_experts(stored)
+            matrices = {name.rpartition(".")[0] for name in stored if ".experts.0." in name}
+            for mixture in mixtures:
+                mixture.adopt_layout(matrices)
+        return stored
 
     def _tensors(self, checkpoint: Checkpoint) -> StoredTensors:
         """The checkpoint's tensors, under the names that the layers declare."""

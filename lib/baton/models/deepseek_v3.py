@@ -1,10 +1,11 @@
-"""DeepSeek V3 and R1: multi-head latent attention (MLA), and a mixture of many small experts beside shared ones.
+"""DeepSeek V3, R1 and Kimi K2: multi-head latent attention (MLA), and many small experts beside shared ones.
 
 The checkpoint's layer for multi-token prediction, which follows the last, is not loaded.
 """
 
 from typing import Literal
 
+from msgspec import structs
 from torch import Tensor
 
 from baton.layers.attention import ForwardBatch
@@ -14,15 +15,60 @@ from baton.layers.module import Module
 from baton.layers.moe import MoE, TopKRouter
 from baton.layers.norm import RMSNorm
 from baton.layers.parallel import TensorParallelGroup
-from baton.layers.rotary import Positive, RotaryEmbedding
-from baton.models.config import Count, CountOrZero, ExpertCount, LayerCount, ModelConfig
-from baton.models.decoder import DecoderLayer, DecoderModel
+from baton.layers.rotary import Positive, RopeParameters, RotaryEmbedding
+from baton.models.config import Count, CountOrZero, ExpertCount, LayerCount
+from baton.models.llama import LlamaConfig, SelfAttention
 from baton.utils.errors import BatonError
 
 _LATENT_NORM_EPS = 1e-6  # The norms inside attention do not follow rms_norm_eps.
 
 
-class DeepseekV3Config(ModelConfig, frozen=True, kw_only=True):
+class DeepseekMoEConfig(LlamaConfig, frozen=True, kw_only=True):
+    """DeepSeek V3's MLPs, which GLM has too: a few dense layers, and then experts that are scored by sigmoid."""
+
+    first_k_dense_replace: CountOrZero = 3  # layers that have an MLP, and no experts
+    moe_intermediate_size: Count = 2048
+    n_routed_experts: ExpertCount = 256
+    n_shared_experts: ExpertCount | None = 1
+    num_experts_per_tok: Count = 8
+    n_group: Count = 8
+    topk_group: Count = 4
+    norm_topk_prob: bool | None = True
+    routed_scaling_factor: Positive = 2.5
+    # Other models borrow these model_types with other values of these, which would give wrong answers here.
+    scoring_func: Literal["sigmoid"] = "sigmoid"
+    topk_method: Literal["noaux_tc"] = "noaux_tc"
+    moe_layer_freq: Literal[1] = 1
+    index_topk: None = None
+
+    def is_dense(self, layer: int) -> bool:
+        return layer < self.first_k_dense_replace
+
+    def scoring(self) -> Literal["softmax", "sigmoid"]:
+        return "sigmoid"
+
+    def make_mlp(self, prefix: str, layer: int, tp: TensorParallelGroup) -> GatedMLP | MoE:
+        prefix, hidden = f"{prefix}.mlp", self.hidden_size
+        if self.is_dense(layer):
+            return GatedMLP(prefix, hidden, self.intermediate_size, tp)
+        router = TopKRouter(
+            f"{prefix}.gate",
+            hidden,
+            experts=self.n_routed_experts,
+            top_k=self.num_experts_per_tok,
+            normalize=bool(self.norm_topk_prob),
+            scoring=self.scoring(),
+            correction_bias=f"{prefix}.gate.e_score_correction_bias" if self.scoring() == "sigmoid" else None,
+            groups=self.n_group,
+            top_groups=self.topk_group,
+            scale=self.routed_scaling_factor,
+        )
+        size = self.moe_intermediate_size * (self.n_shared_experts or 0)
+        shared = GatedMLP(f"{prefix}.shared_experts", hidden, size, tp, reduce=False) if size else None
+        return MoE(prefix, router, self.moe_intermediate_size, tp, shared=shared)
+
+
+class DeepseekV3Config(DeepseekMoEConfig, frozen=True, kw_only=True):
     vocab_size: Count = 129280
     hidden_size: Count = 7168
     intermediate_size: Count = 18432
@@ -36,20 +82,20 @@ class DeepseekV3Config(ModelConfig, frozen=True, kw_only=True):
     qk_rope_head_dim: Count = 64
     v_head_dim: Count = 128
     rope_interleave: bool | None = True
-    first_k_dense_replace: CountOrZero = 3  # layers that have an MLP, and no experts
-    moe_intermediate_size: Count = 2048
-    n_routed_experts: ExpertCount = 256
-    n_shared_experts: ExpertCount | None = 1
-    num_experts_per_tok: Count = 8
-    n_group: Count = 8
-    topk_group: Count = 4
-    norm_topk_prob: bool | None = True
-    routed_scaling_factor: Positive = 2.5
-    # Other models borrow this model_type with other values of these, which would give wrong answers here.
-    scoring_func: Literal["sigmoid"] = "sigmoid"
-    topk_method: Literal["noaux_tc"] = "noaux_tc"
-    moe_layer_freq: Literal[1] = 1
-    index_topk: None = None
+
+    def latent_rope(self) -> RopeParameters:
+        """For the `qk_rope_head_dim` values of a head that are rotated."""
+        return structs.replace(self.rope(), llama_4_scaling_beta=0.0)
+
+    def make_rotary(self) -> RotaryEmbedding:
+        if self.qk_rope_head_dim % 2 or self.kv_lora_rank % 2:
+            raise BatonError("config.json: qk_rope_head_dim and kv_lora_rank must be even")
+        return RotaryEmbedding(self.latent_rope(), self.qk_rope_head_dim, interleaved=bool(self.rope_interleave))
+
+    def make_attention(
+        self, prefix: str, layer: int, rotary: RotaryEmbedding, tp: TensorParallelGroup
+    ) -> SelfAttention:
+        return DeepseekV3Attention(f"{prefix}.self_attn", layer, self, rotary, tp)
 
 
 class DeepseekV3Attention(Module):
@@ -76,41 +122,3 @@ class DeepseekV3Attention(Module):
     def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
         q = self.q_proj(self.q_a_layernorm(self.q_a_proj(x)) if self.q_a_proj and self.q_a_layernorm else x)
         return self.o_proj(self.mla(q, self.kv_a_proj(x), batch, self.rotary))
-
-
-class DeepseekV3DecoderLayer(DecoderLayer):
-    def __init__(self, layer: int, config: DeepseekV3Config, rotary: RotaryEmbedding, tp: TensorParallelGroup) -> None:
-        prefix, size, eps = f"model.layers.{layer}", config.hidden_size, config.rms_norm_eps
-        self.input_layernorm = RMSNorm(f"{prefix}.input_layernorm", size, eps)
-        self.self_attn = DeepseekV3Attention(f"{prefix}.self_attn", layer, config, rotary, tp)
-        self.post_attention_layernorm = RMSNorm(f"{prefix}.post_attention_layernorm", size, eps)
-        dense, mlp = layer < config.first_k_dense_replace, f"{prefix}.mlp"
-        self.mlp = GatedMLP(mlp, size, config.intermediate_size, tp) if dense else _moe(mlp, config, tp)
-
-
-def _moe(prefix: str, config: DeepseekV3Config, tp: TensorParallelGroup) -> MoE:
-    router = TopKRouter(
-        f"{prefix}.gate",
-        config.hidden_size,
-        experts=config.n_routed_experts,
-        top_k=config.num_experts_per_tok,
-        normalize=bool(config.norm_topk_prob),
-        scoring="sigmoid",
-        correction_bias=f"{prefix}.gate.e_score_correction_bias",
-        groups=config.n_group,
-        top_groups=config.topk_group,
-        scale=config.routed_scaling_factor,
-    )
-    size = config.moe_intermediate_size * (config.n_shared_experts or 0)
-    shared = GatedMLP(f"{prefix}.shared_experts", config.hidden_size, size, tp, reduce=False) if size else None
-    return MoE(prefix, router, config.moe_intermediate_size, tp, shared=shared)
-
-
-class DeepseekV3ForCausalLM(DecoderModel):
-    def __init__(self, config: DeepseekV3Config, tp: TensorParallelGroup) -> None:
-        config.require_silu()
-        if config.qk_rope_head_dim % 2 or config.kv_lora_rank % 2:
-            raise BatonError("config.json: qk_rope_head_dim and kv_lora_rank must be even")
-        rotary = RotaryEmbedding(config.rope(), config.qk_rope_head_dim, interleaved=bool(config.rope_interleave))
-        layers = [DeepseekV3DecoderLayer(layer, config, rotary, tp) for layer in range(config.num_hidden_layers)]
-        super().__init__(config, tp, layers, RMSNorm("model.norm", config.hidden_size, config.rms_norm_eps))

@@ -7,7 +7,10 @@ from baton.layers.moe import ExpertLayout, MoE, TopKRouter
 from baton.layers.parallel import TensorParallelGroup
 from baton.layers.rotary import Positive
 from baton.models.config import Count, CountOrZero, ExpertCount
-from baton.models.llama import MistralConfig
+from baton.models.decoder import StoredTensors, renamed
+from baton.models.llama import LlamaForCausalLM, MistralConfig
+
+MIXTRAL_EXPERTS = ExpertLayout("w1", "w3", "w2")
 
 
 class MixtralConfig(MistralConfig, frozen=True, kw_only=True):
@@ -20,4 +23,10 @@ class MixtralConfig(MistralConfig, frozen=True, kw_only=True):
     def make_mlp(self, prefix: str, layer: int, tp: TensorParallelGroup) -> GatedMLP | MoE:
         prefix = f"{prefix}.block_sparse_moe"
         router = TopKRouter(f"{prefix}.gate", self.hidden_size, self.num_local_experts, self.num_experts_per_tok, True)
-        return MoE(prefix, router, self.intermediate_size, tp, layout=ExpertLayout("w1", "w3", "w2"))
+        return MoE(prefix, router, self.intermediate_size, tp, layout=MIXTRAL_EXPERTS)
+
+
+class MixtralForCausalLM(LlamaForCausalLM):
+    def rename_tensors(self, stored: StoredTensors) -> StoredTensors:
+        """transformers 5 has its own name for the block, and may save it."""
+        return renamed(stored, r"\.mlp\.", ".block_sparse_moe.")

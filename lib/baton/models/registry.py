@@ -10,13 +10,23 @@ from baton.layers.parallel import SINGLE_RANK, TensorParallelGroup
 from baton.models.base import CausalLM, architecture_name
 from baton.models.config import ModelConfig, UnsupportedFeatureError
 from baton.models.decoder import DecoderModel
-from baton.models.deepseek_v3 import DeepseekV3Config, DeepseekV3ForCausalLM
+from baton.models.deepseek_v3 import DeepseekV3Config
 from baton.models.gemma3 import Gemma3Config, Gemma3ForCausalLM
+from baton.models.glm4_moe import Glm4MoeConfig, Glm4MoeLiteConfig, Glm4vMoeTextConfig
+from baton.models.gpt_oss import GptOssConfig, GptOssForCausalLM
+from baton.models.granite import GraniteConfig, GraniteForCausalLM, GraniteMoeConfig, GraniteMoeHybridConfig
 from baton.models.llama import LlamaConfig, LlamaForCausalLM, MistralConfig, Qwen2Config, Qwen3Config
-from baton.models.mixtral import MixtralConfig
+from baton.models.minimax_m2 import MiniMaxM2Config
+from baton.models.ministral3 import Ministral3Config
+from baton.models.mistral4 import Mistral4Config
+from baton.models.mixtral import MixtralConfig, MixtralForCausalLM
 from baton.models.nemotron_h import NemotronHConfig, NemotronHForCausalLM
+from baton.models.olmo2 import Olmo2Config, Olmo2ForCausalLM
+from baton.models.phi3 import Phi3Config
 from baton.models.qwen3_moe import Qwen3MoeConfig
 from baton.models.qwen3_next import Qwen3NextConfig, Qwen3NextForCausalLM, Qwen35Config, Qwen35MoeConfig
+from baton.models.qwen_vl import Qwen2VLTextConfig, Qwen3VLMoeForCausalLM, Qwen3VLMoeTextConfig, Qwen3VLTextConfig
+from baton.models.smollm3 import SmolLM3Config
 from baton.models.vision_tower import VisionTower
 from baton.quantization.registry import weight_formats
 from baton.utils.errors import BatonError
@@ -24,18 +34,37 @@ from baton.utils.parsing import convert
 
 # By config.json's model_type.
 ARCHITECTURES: dict[str, tuple[type[ModelConfig], Callable[[Any, TensorParallelGroup], DecoderModel]]] = {
-    "deepseek_v3": (DeepseekV3Config, DeepseekV3ForCausalLM),
+    "deepseek_v3": (DeepseekV3Config, LlamaForCausalLM),
     "gemma3_text": (Gemma3Config, Gemma3ForCausalLM),
+    "glm4_moe": (Glm4MoeConfig, LlamaForCausalLM),
+    "glm4_moe_lite": (Glm4MoeLiteConfig, LlamaForCausalLM),
+    "glm4v_moe_text": (Glm4vMoeTextConfig, LlamaForCausalLM),
+    "gpt_oss": (GptOssConfig, GptOssForCausalLM),
+    "granite": (GraniteConfig, GraniteForCausalLM),
+    "granitemoe": (GraniteMoeConfig, GraniteForCausalLM),
+    "granitemoehybrid": (GraniteMoeHybridConfig, GraniteForCausalLM),
+    "granitemoeshared": (GraniteMoeConfig, GraniteForCausalLM),
+    "kimi_k2": (DeepseekV3Config, LlamaForCausalLM),
     "llama": (LlamaConfig, LlamaForCausalLM),
+    "minimax_m2": (MiniMaxM2Config, MixtralForCausalLM),
+    "ministral3": (Ministral3Config, LlamaForCausalLM),
     "mistral": (MistralConfig, LlamaForCausalLM),
-    "mixtral": (MixtralConfig, LlamaForCausalLM),
+    "mistral4": (Mistral4Config, LlamaForCausalLM),
+    "mixtral": (MixtralConfig, MixtralForCausalLM),
     "nemotron_h": (NemotronHConfig, NemotronHForCausalLM),
+    "olmo2": (Olmo2Config, Olmo2ForCausalLM),
+    "phi3": (Phi3Config, LlamaForCausalLM),
     "qwen2": (Qwen2Config, LlamaForCausalLM),
+    "qwen2_5_vl_text": (Qwen2VLTextConfig, LlamaForCausalLM),
+    "qwen2_vl_text": (Qwen2VLTextConfig, LlamaForCausalLM),
     "qwen3": (Qwen3Config, LlamaForCausalLM),
     "qwen3_5_moe_text": (Qwen35MoeConfig, Qwen3NextForCausalLM),
     "qwen3_5_text": (Qwen35Config, Qwen3NextForCausalLM),
     "qwen3_moe": (Qwen3MoeConfig, LlamaForCausalLM),
     "qwen3_next": (Qwen3NextConfig, Qwen3NextForCausalLM),
+    "qwen3_vl_moe_text": (Qwen3VLMoeTextConfig, Qwen3VLMoeForCausalLM),
+    "qwen3_vl_text": (Qwen3VLTextConfig, LlamaForCausalLM),
+    "smollm3": (SmolLM3Config, LlamaForCausalLM),
 }
 
 # A language model, or one without its head. A reward model, or one that attends in both directions, is neither.
