@@ -26,8 +26,10 @@ USER 65532:65532
 ENTRYPOINT ["baton"]
 
 FROM ${CUDA_IMAGE} AS cuda
+# Triton builds its launcher with a C compiler and Python's headers, and keeps its kernels under HOME.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends python3-dev python3-venv ibverbs-providers librdmacm1t64 \
+    && apt-get install --yes --no-install-recommends \
+        gcc libc6-dev python3-dev python3-venv ibverbs-providers librdmacm1t64 \
     && rm -rf /var/lib/apt/lists/*
 ENV PATH=/opt/baton/bin:$PATH PYTHONUNBUFFERED=1 PIP_NO_CACHE_DIR=1 HOME=/tmp
 # This release of torch is built for the CUDA of CUDA_IMAGE.

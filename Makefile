@@ -25,6 +25,8 @@ endif
 ifeq ($(EXTRA) $(shell uname -s),cpu Linux)
 	@# Without its CUDA dependencies: the tests check our calls against its signatures.
 	$(BIN)/python -m pip install --quiet --no-deps "$$(grep -o 'flashinfer-python==[^"]*' pyproject.toml)"
+	@# The release that torch's CUDA build brings. The tests interpret and compile our kernels with it.
+	$(BIN)/python -m pip install --quiet --no-deps triton==3.7.1
 endif
 	touch $@
 
