@@ -13,6 +13,7 @@ from tests.support.checkpoints import SPECIAL_TOKENS
 
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>"]
 MARKINGS = ["text", "added", "special"]
+_NAMED_TOKENS = {"tokenizer_config.json": json.dumps({"bos_token": "<|im_start|>", "eos_token": "<|im_end|>"})}
 HI = [{"role": "user", "content": "Hi"}]
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 
@@ -40,21 +41,23 @@ def llama(name, arguments):
 
 
 @functools.cache
-def byte_model(template, marking="text", parser="auto"):
+def byte_model(template, marking="text", parser="auto", markers=None):
     symbols = SPECIAL_TOKENS + sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, merges=[]))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(SPECIAL_TOKENS)
     if marking != "text":
-        tokenizer.add_tokens([AddedToken(marker, special=marking == "special") for marker in MARKERS])
+        tokenizer.add_tokens(
+            [AddedToken(marker, special=marking == "special") for marker in (MARKERS if markers is None else markers)]
+        )
     card = ModelCard(
         name=NAME,
         fingerprint="abc",
         context_tokens=1 << 17,
         vocab_size=tokenizer.get_vocab_size(),
         end_tokens=[END],
-        files={"tokenizer.json": tokenizer.to_str()},
+        files={"tokenizer.json": tokenizer.to_str()} | ({} if markers is None else _NAMED_TOKENS),
         chat_template=template,
         parser=parser,
     )

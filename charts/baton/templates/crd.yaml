@@ -122,9 +122,24 @@ spec:
                     enum:
                     - auto
                     - none
+                    - deepseek_v3
+                    - deepseek_v31
+                    - glm45
+                    - glm47
+                    - granite
                     - hermes
+                    - kimi_k2
                     - llama3
+                    - minimax_m2
+                    - mistral
+                    - nemotron_json
+                    - openai
+                    - phi4_mini_json
                     - qwen3
+                    - qwen3_coder
+                    - qwen3_xml
+                    - smollm2
+                    - xlam
                     type: string
                   source:
                     description: A Hugging Face hub id, /folder, ./folder, or redis://host:port/name after `baton push`. It

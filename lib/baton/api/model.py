@@ -23,7 +23,7 @@ from baton.api.input.sampling_options import SamplingDefaults, SamplingOptions
 from baton.api.input.structured_output.constraints import Constraint
 from baton.api.input.tokenizer import TOKENS_PER_CUT, encode_ids, end_tokens, load_tokenizer, vocabulary_digest
 from baton.api.output.detokenizer import TokenPieces
-from baton.api.output.parsers.chat_parser import MarkerSentinels
+from baton.api.output.parsers.base import MarkerSentinels
 from baton.api.output.parsers.formats import ChatFormat
 from baton.api.pooling.inputs import PoolingTokenizer
 from baton.config.hf_config import parse_vision

@@ -15,7 +15,28 @@ Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
 QueueTimeoutSeconds = Annotated[int, Field(ge=1, le=86400)]
 ImplementationChoice = Literal["auto", "native", "transformers"]
 Quantization = Literal["int8", "int4", "fp8"]
-ParserChoice = Literal["auto", "none", "hermes", "llama3", "qwen3"]
+ParserChoice = Literal[
+    "auto",
+    "none",
+    "deepseek_v3",
+    "deepseek_v31",
+    "glm45",
+    "glm47",
+    "granite",
+    "hermes",
+    "kimi_k2",
+    "llama3",
+    "minimax_m2",
+    "mistral",
+    "nemotron_json",
+    "openai",
+    "phi4_mini_json",
+    "qwen3",
+    "qwen3_coder",
+    "qwen3_xml",
+    "smollm2",
+    "xlam",
+]
 LogFormat = Literal["text", "json"]
 KVDTypeChoice = Literal["auto", "fp8"]
 TransportChoice = Literal["auto", "nixl", "rdma", "tcp"]

@@ -122,7 +122,7 @@ async def test_a_checkpoints_template_for_tools_is_used_for_tools_alone(client, 
 )
 def test_the_format_is_named_or_follows_from_the_template(template, parser, calls, reasons):
     form = byte_model(template, parser=parser).format
-    assert (form.calls, form.has_reasoning) == (calls, reasons)
+    assert (form.calls, bool(form.reasoning)) == (calls, reasons)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from baton.api.openai.protocol import ChatRequest
+from baton.api.output.parsers.base import ChatParserConfig
 from baton.api.output.parsers.chat_parser import ChatParser
 from baton.protocol.job import Admitted, Tokens
 from tests.api.scripted import END, ScriptedBackend
@@ -119,7 +120,7 @@ async def test_parsing_does_not_depend_on_how_events_are_chunked(name, marking):
 
 
 def split(template, pieces, reasoning="possible"):
-    parser = ChatParser(byte_model(template).sentinels, reasoning, {"weather", "time"}, parallel=True)
+    parser = ChatParser(ChatParserConfig(byte_model(template).sentinels, reasoning, {"weather": {}, "time": {}}))
     for piece in pieces:
         parser.push(piece)
     parser.flush()

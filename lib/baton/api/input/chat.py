@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field, PlainValidator, ValidationInfo, field_val
 
 from baton.api.errors import invalid
 from baton.api.input.chat_template.builder import Prompt
+from baton.api.input.chat_template.call_ids import next_call_number
 from baton.api.input.chat_template.messages import Message, Part, ToolCall, join_parts
 from baton.api.input.chat_template.template import RESERVED_VARIABLES, PromptEnding, RenderOptions
 from baton.api.input.chat_template.tool_results import drop_excess_media
@@ -19,8 +20,8 @@ from baton.api.input.structured_output.chat_grammar import chat_grammar
 from baton.api.input.structured_output.constraints import Constraint
 from baton.api.input.tools import Toolset
 from baton.api.model import ServedModel
-from baton.api.output.chat_choice import ChatParserConfig
-from baton.api.output.parsers.formats import END_THINK
+from baton.api.output.parsers.base import ChatParserConfig
+from baton.api.output.parsers.formats import END_THINK, ChatFormat
 from baton.api.output.processor import OutputProcessor, PromptState
 from baton.protocol.job import Media
 from baton.utils.errors import RequestError
@@ -142,26 +143,33 @@ class ChatInput:
 
     def create_output(self, unique_id: str, model: ServedModel, options: SamplingOptions) -> OutputProcessor:
         rendered, continues = self._render(model), self.ending == "open"
-        names = frozenset(tool.name for tool in self.toolset.callable)
-        if names and not model.format.calls:
+        tools = {tool.name: tool.parameters or {} for tool in self.toolset.callable}
+        if tools and not model.format.has_calls:
             raise invalid("tools", "this model's tool-call format is not known. Set the model's parser")
         prefill = "".join(self.messages[-1].texts) if continues else None
         reasoning = model.format.reasoning_state(rendered.text, prefill)
         if prefill and reasoning != "begun":
-            self._check_prefill(prefill)
+            self._check_prefill(prefill, model.format)
         grammar = chat_grammar(model.format, reasoning, self.toolset, self.constraint)
         prompt, media = self._encode(model, rendered)
         job = model.job(prompt, options, self.param)
         job.grammar, job.media = grammar, media
-        if not self.separate_reasoning:
-            reasoning = "impossible"
-        parser = ChatParserConfig(model.sentinels, reasoning, names, self.toolset.parallel, self.constraint is not None)
-        state = PromptState(job, options.stop, continues, parser=parser if names or reasoning != "impossible" else None)
+        parser = ChatParserConfig(
+            model.sentinels,
+            reasoning,
+            tools,
+            parallel=self.toolset.parallel,
+            constrained=self.constraint is not None,
+            separate_reasoning=self.separate_reasoning,
+            first_call=next_call_number(self.messages) if tools else 0,
+        )
+        state = PromptState(job, options.stop, continues, parser=parser if parser.needs_parser else None)
         return OutputProcessor(unique_id, model, [state])
 
-    def _check_prefill(self, prefill: str) -> None:
+    def _check_prefill(self, prefill: str, format: ChatFormat) -> None:
         """A grammar starts at the beginning of the content, so the model would write the prefilled text again."""
-        if prefill.rpartition(END_THINK)[2].strip() and (self.constraint or self.toolset.needs_grammar):
+        content = prefill.rpartition(format.reasoning.end if format.reasoning else END_THINK)[2]
+        if content.strip() and (self.constraint or self.toolset.needs_grammar):
             other = self.constraint.param if self.constraint else "a strict tool or this tool_choice"
             raise invalid(self.param, f"a prefill (continue_final_message) cannot be combined with {other}")
 

@@ -39,7 +39,7 @@ def read_tiktoken(files: Files) -> Tokenizer:
         raise ValueError(
             f"it does not say how to split text, and its class is not Kimi's {_KIMI_CLASS}. Add a tokenizer.json"
         )
-    rows = [line.split() for line in read_text(files, TIKTOKEN).splitlines() if line]
+    rows = [line.split() for line in read_text(files, TIKTOKEN).splitlines() if line.strip()]
     tokenizer = byte_level_bpe(_by_rank([(int(rank), token) for token, rank in rows]), KIMI_WORDS)
     named = {int(index): saved for index, saved in settings.get("added_tokens_decoder", {}).items()}
     ids = range(len(rows), len(rows) + _KIMI_RESERVED_TOKENS)

@@ -1,33 +1,21 @@
 """A chat choice, whose text is parsed into reasoning, content and tool calls."""
 
 import hashlib
+import string
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from msgspec import msgpack
 
 from baton.api.output.choice import ChoiceDelta, ChoiceProcessor, PositionLogprobs, ToolCallDelta
 from baton.api.output.detokenizer import Detokenizer, StopStringMatcher
-from baton.api.output.parsers.chat_parser import ChatParser, MarkerSentinels, PartKind
-from baton.api.output.parsers.formats import END_THINK, THINK, ReasoningState
+from baton.api.output.parsers.base import ChatParserConfig, PartKind
+from baton.api.output.parsers.chat_parser import ChatParser
+from baton.api.output.parsers.harmony import HarmonyParser
+from baton.api.output.parsers.syntax import kimi_id
 from baton.protocol.job import Job, Tokens
 
-
-@dataclass(frozen=True)
-class ChatParserConfig:
-    """What the parser looks for in a job's choices."""
-
-    sentinels: MarkerSentinels
-    reasoning: ReasoningState
-    tool_names: frozenset[str]  # the tools that may be called
-    parallel: bool
-    constrained: bool = False  # the content must match a structured-output constraint
-
-    def markers(self) -> list[str]:
-        """The markers that the parser removes from the text."""
-        syntax = self.sentinels.format.calls if self.tool_names else None
-        calls = [] if not syntax else [syntax.start] if syntax.bare else [syntax.start, syntax.end]
-        return calls if self.reasoning == "impossible" else [*calls, THINK, END_THINK]
+_ALPHANUMERIC = string.ascii_letters + string.digits
+_MISTRAL_ID_LENGTH = 9
 
 
 class ChatChoiceProcessor(ChoiceProcessor):
@@ -44,7 +32,7 @@ class ChatChoiceProcessor(ChoiceProcessor):
         super().__init__(index, detokenizer, raw_stops, 0)
         self._text_stops = StopStringMatcher([stop for stop in stops if stop not in raw_stops])
         self._has_text_stops = len(raw_stops) < len(stops)
-        self._parser = ChatParser(config.sentinels, config.reasoning, config.tool_names, config.parallel)
+        self._parser = (HarmonyParser if config.sentinels.format.is_harmony else ChatParser)(config)
         self._parts: list[tuple[PartKind, str]] = []  # the parser's output, up to a stop string
         self._sentinels, self._markers = config.sentinels.of_token, config.sentinels.markers
         self._job = job
@@ -135,15 +123,16 @@ class ChatChoiceProcessor(ChoiceProcessor):
         delta.text = ""
         calls: list[ToolCallDelta] = []
         for kind, text in self._parts:
+            # A delta's order is reasoning, text, calls. What comes out of that order starts another delta.
+            if text and ((kind == "text" and calls) or (kind == "reasoning" and (calls or delta.text))):
+                self.pending.append(ChoiceDelta(self.index, delta.text, reasoning=delta.reasoning, calls=calls))
+                delta.text, delta.reasoning, calls = "", "", []
             if kind == "reasoning":
                 delta.reasoning += text
             elif kind == "text":
-                if calls and text:  # one delta would put these calls after this text
-                    self.pending.append(ChoiceDelta(self.index, delta.text, reasoning=delta.reasoning, calls=calls))
-                    delta.text, delta.reasoning, calls = "", "", []
                 delta.text += text
             elif kind == "call":
-                calls.append(ToolCallDelta(self._calls, self._call_id(), text, ""))
+                calls.append(ToolCallDelta(self._calls, self._call_id(text), text, ""))
                 self._calls += 1
             elif calls:
                 calls[-1].arguments += text
@@ -152,8 +141,13 @@ class ChatChoiceProcessor(ChoiceProcessor):
         self._parts.clear()
         delta.calls = calls
 
-    def _call_id(self) -> str:
+    def _call_id(self, name: str) -> str:
         """Like the call itself, the id depends only on the prompt and the seed, and not on the servers."""
-        job = self._job
-        seed_data = msgpack.encode([job.prompt, job.sampling.seed, self.index, self._calls])
-        return f"call_{hashlib.sha256(seed_data).hexdigest()[:24]}"
+        job, config = self._job, self._parser.config
+        style = syntax.ids if (syntax := config.sentinels.format.calls) else "openai"
+        if style == "kimi":
+            return kimi_id(name, config.first_call + self._calls)
+        digest = hashlib.sha256(msgpack.encode([job.prompt, job.sampling.seed, self.index, self._calls])).digest()
+        if style == "mistral":
+            return "".join(_ALPHANUMERIC[byte % len(_ALPHANUMERIC)] for byte in digest[:_MISTRAL_ID_LENGTH])
+        return f"call_{digest.hex()[:24]}"

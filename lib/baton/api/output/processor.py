@@ -11,9 +11,10 @@ from baton.api.backend import Backend
 from baton.api.errors import invalid
 from baton.api.model import ServedModel
 from baton.api.output.async_generators import closing, merged
-from baton.api.output.chat_choice import ChatChoiceProcessor, ChatParserConfig
+from baton.api.output.chat_choice import ChatChoiceProcessor
 from baton.api.output.choice import ChoiceDelta, ChoiceProcessor, DeltaAccumulator, decode_prompt_logprobs
 from baton.api.output.detokenizer import Detokenizer
+from baton.api.output.parsers.base import ChatParserConfig
 from baton.protocol.job import Admitted, Job, PromptLogprobs, Tokens
 from baton.telemetry.request_context import RequestContext, current_context
 from baton.utils.errors import RequestError

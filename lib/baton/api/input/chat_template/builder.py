@@ -15,12 +15,14 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from baton.api.errors import invalid
+from baton.api.input.chat_template.call_ids import with_kimi_ids
 from baton.api.input.chat_template.checks import WORD, PlaceholderConversation, missing_text, shape_of
 from baton.api.input.chat_template.control_tokens import ControlTokens, escaped_tag, unescape
 from baton.api.input.chat_template.messages import Message, ToolCall, ToolSchema
 from baton.api.input.chat_template.probes import PLAIN_TURNS, prints_call_ids, required_rewrites
 from baton.api.input.chat_template.rewrites import Rewrite, complete_tool, rewrite_messages
 from baton.api.input.chat_template.template import ChatTemplate, RenderOptions
+from baton.api.input.chat_template.tool_prompts import tools_as_field, with_system_message, with_tools_as_text
 from baton.api.input.chat_template.tool_results import has_stray_results, order_results
 from baton.api.input.multimodal.attachments import Attachment, MediaKind
 from baton.api.output.parsers.formats import END_THINK, THINK, ChatFormat
@@ -29,6 +31,7 @@ from baton.utils.errors import RequestError
 _MAX_SHAPES = 4096  # entries in the cache of conversation shapes that passed the structure check
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # where templates look for a message's reasoning
 _DEFAULT_OPTIONS = RenderOptions()
+_REASONED = [Message("user", ["Ask"]), Message("assistant", ["Say"], reasoning="Ponder")]
 
 
 class MediaParts(NamedTuple):
@@ -48,6 +51,10 @@ class PromptBuilder:
         self, template: ChatTemplate, control: ControlTokens, format: ChatFormat, media: MediaParts | None
     ) -> None:
         self._template, self._control, self._syntax, self._media = template, control, format.calls, media
+        self._think = (format.reasoning.start, format.reasoning.end) if format.reasoning else (THINK, END_THINK)
+        self._tools_in_system = format.calls.tools_in_system if format.calls and not template.reads_tools else None
+        self._takes_tools = template.reads_tools or bool(self._tools_in_system)
+        self._reasoning_as_part = False
         source = template.all_sources
         self._template_words = frozenset(WORD.findall(source))
         keys = (key for key in _REASONING_KEYS if re.search(rf"""\.{key}\b|['"]{key}['"]""", source))
@@ -58,15 +65,19 @@ class PromptBuilder:
         for self._takes_parts in (bool(media), not media, bool(media)):
             if "Ask" in (sample := self._try_render([Message("user", ["Ask"])])) and "'Ask'" not in sample:
                 break
-        self._opens_reasoning = sample.rstrip().endswith(THINK)
+        self._opens_reasoning = sample.rstrip().endswith(self._think[0])
+        if "Ponder" not in self._try_render(_REASONED, options=RenderOptions("closed")):
+            self._reasoning_as_part = True  # as Mistral's templates take it
+            shown = self._try_render(_REASONED, options=RenderOptions("closed"))
+            self._reasoning_as_part = "Ponder" in shown and "'Ponder'" not in shown
         self._prints_ids = prints_call_ids(self._try_render)
         self._required = {
             with_tools: required_rewrites(self._renders, with_tools, bool(media))
-            for with_tools in {False, template.reads_tools}
+            for with_tools in {False, self._takes_tools}
         }
 
     def build(self, messages: Sequence[Message], tools: list[ToolSchema], options: RenderOptions) -> Prompt:
-        if tools and not self._template.reads_tools:
+        if tools and not self._takes_tools:
             raise _tools_unsupported()
         escape = self._control.escape_json
         continued = len(messages) if options.ending == "open" else 0
@@ -81,7 +92,9 @@ class PromptBuilder:
 
     def _candidates(self, messages: Sequence[Message], with_tools: bool) -> Iterator[tuple[Sequence[Message], Rewrite]]:
         """Yield the forms to try, from the client's own to the plainest."""
-        if any(message.role == "tool" for message in messages):
+        if self._syntax and self._syntax.ids == "kimi":
+            messages = list(with_kimi_ids(order_results(messages)))
+        elif any(message.role == "tool" for message in messages):
             if self._prints_ids and not has_stray_results(messages):
                 yield messages, Rewrite.NONE
             messages = order_results(messages)
@@ -107,15 +120,15 @@ class PromptBuilder:
 
     def _unescape_markers(self, text: str, is_continued: bool) -> str:
         """An assistant's text may hold reasoning and tool-call markers. They open no turn, so they stay markers."""
-        if self._syntax:
-            for marker in (self._syntax.start, self._syntax.end):
-                text = text.replace(escaped_tag(marker), marker)
-        begins = text.lstrip().startswith(escaped_tag(THINK))
+        for marker in self._syntax.all_markers if self._syntax else ():
+            text = text.replace(escaped_tag(marker), marker)
+        start, end = self._think
+        begins = text.lstrip().startswith(escaped_tag(start))
         if begins or is_continued:
-            text = text.replace(escaped_tag(THINK), THINK, 1)
+            text = text.replace(escaped_tag(start), start, 1)
         # Templates drop the text before `</think>`, so it is unescaped only if reasoning was opened.
         if begins or is_continued or self._opens_reasoning:
-            text = text.replace(escaped_tag(END_THINK), END_THINK, 1)
+            text = text.replace(escaped_tag(end), end, 1)
         return text
 
     def _render_checked(
@@ -162,8 +175,13 @@ class PromptBuilder:
         return ""
 
     def _render(self, messages: Sequence[Message], tools: Sequence[ToolSchema], options: RenderOptions) -> str:
-        plain = [self._for_template(message) for message in messages]
-        return self._template.render(plain, list(tools) or None, options)
+        place = self._tools_in_system if tools else None
+        if place == "text" and self._syntax:
+            messages = with_tools_as_text(messages, tools, self._syntax)
+        plain = [self._for_template(message) for message in (with_system_message(messages) if place else messages)]
+        if place == "field":
+            plain[0]["tools"] = tools_as_field(tools)
+        return self._template.render(plain, None if place else list(tools) or None, options)
 
     def _for_template(self, message: Message) -> dict[str, Any]:
         calls = [
@@ -182,10 +200,14 @@ class PromptBuilder:
 
     def _content(self, message: Message) -> str | list[dict[str, str]]:
         placeholder, kinds = self._media or MediaParts("", {})
-        if self._takes_parts:
-            return [
-                {"type": "text", "text": part} if isinstance(part, str) else kinds[part.kind] for part in message.parts
-            ]
+        thinking = (
+            [{"type": "thinking", "thinking": message.reasoning}]
+            if self._reasoning_as_part and message.reasoning
+            else []
+        )
+        if self._takes_parts or thinking:
+            parts = ({"type": "text", "text": it} if isinstance(it, str) else kinds[it.kind] for it in message.parts)
+            return [*thinking, *parts]
         return "".join(part if isinstance(part, str) else placeholder for part in message.parts)
 
 

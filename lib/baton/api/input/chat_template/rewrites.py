@@ -3,7 +3,6 @@
 The messages are already escaped, and their tool results ordered. A rewrite that does not apply changes nothing.
 """
 
-import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import Flag, auto
 from functools import partial
@@ -11,11 +10,14 @@ from itertools import count, groupby, takewhile
 from typing import Any
 
 from baton.api.input.chat_template.control_tokens import escaped_tag
-from baton.api.input.chat_template.messages import Message, ToolCall, ToolSchema, join_parts, named_roles
+from baton.api.input.chat_template.messages import Message, ToolSchema, join_parts, named_roles
 from baton.api.input.chat_template.tool_results import NAMED_RESULT, result_label, with_results
-from baton.api.output.parsers.formats import END_THINK, THINK, ToolCallSyntax
+from baton.api.output.parsers.formats import END_THINK, THINK
+from baton.api.output.parsers.syntax import ToolCallSyntax, as_object, as_text
 
 Messages = Sequence[Message]
+
+_PLAIN_CALLS = ToolCallSyntax("", between="\n")
 
 
 class Rewrite(Flag):
@@ -55,8 +57,8 @@ def rewrite_messages(messages: Messages, chosen: Rewrite, syntax: ToolCallSyntax
         (Rewrite.ONE_CALL_PER_MESSAGE, _one_call_per_message),
         (Rewrite.TEXT_BEFORE_CALLS, _text_before_calls),
         (Rewrite.USER_BEFORE_CALLS, _user_before_calls),
-        (Rewrite.WRAP_ARGUMENTS, partial(_with_arguments, _as_object)),
-        (Rewrite.ARGUMENTS_AS_TEXT, partial(_with_arguments, _as_text)),
+        (Rewrite.WRAP_ARGUMENTS, partial(_with_arguments, as_object)),
+        (Rewrite.ARGUMENTS_AS_TEXT, partial(_with_arguments, as_text)),
         (Rewrite.RESULTS_AS_USER, _results_as_user),
         (Rewrite.MEDIA_AFTER_RESULTS, _media_after_results),
         (Rewrite.CALLS_AS_TEXT, partial(_calls_as_text, syntax)),
@@ -200,14 +202,6 @@ def _assistant_after_results(messages: Messages) -> Iterator[Message]:
     return _between(messages, lambda before, after: (before.role, after.role) == ("tool", "user"), Message("assistant"))
 
 
-def _as_object(arguments: Any) -> Any:
-    return arguments if isinstance(arguments, dict) else {"arguments": arguments}
-
-
-def _as_text(arguments: Any) -> str:
-    return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-
-
 def _with_arguments(convert: Callable[[Any], Any], messages: Messages) -> Iterator[Message]:
     for message in messages:
         yield message._replace(calls=[call._replace(arguments=convert(call.arguments)) for call in message.calls])
@@ -228,14 +222,10 @@ def _media_after_results(messages: Messages) -> Iterator[Message]:
 
 def _calls_as_text(syntax: ToolCallSyntax | None, messages: Messages) -> Iterator[Message]:
     """Write tool calls as text, in the model's own format if that is known."""
-
-    def written(call: ToolCall) -> str:
-        key = syntax.arguments_key if syntax else "arguments"
-        text = f'{{"name": {json.dumps(call.name, ensure_ascii=False)}, "{key}": {_as_text(call.arguments)}}}'
-        return f"{syntax.start}\n{text}\n{syntax.end}" if syntax and not syntax.bare else text
-
+    write = (syntax or _PLAIN_CALLS).write
     for message in messages:
-        yield message._replace(parts=join_parts([*message.parts, *map(written, message.calls)], "\n"), calls=())
+        text = write([(call.name, call.arguments) for call in message.calls]) if message.calls else ""
+        yield message._replace(parts=join_parts([*message.parts, text], "\n"), calls=())
 
 
 def _merge_adjacent(messages: Messages) -> Iterator[Message]:

@@ -1,17 +1,16 @@
 """The grammar for a whole chat completion: free reasoning, and then tool calls or constrained content."""
 
-from collections.abc import Iterator
-from typing import Any
+from functools import partial
 
-from baton.api.input.structured_output.constraints import Constraint, Subgrammar, json_part, literal
-from baton.api.input.structured_output.validation import build_grammar, check_size, dump_grammar, grammar_error
+from baton.api.input.structured_output.constraints import Constraint, literal
+from baton.api.input.structured_output.lark import spell, up_to, without
+from baton.api.input.structured_output.tool_arguments import arguments_grammar
+from baton.api.input.structured_output.validation import build_grammar, check_size, dump_grammar
 from baton.api.input.tools import Tool, Toolset
-from baton.api.output.parsers import formats
-from baton.api.output.parsers.formats import ChatFormat, ReasoningState, ToolCallSyntax
+from baton.api.output.parsers.formats import CHANNEL, CONSTRAIN, END, MESSAGE, START, ChatFormat, ReasoningState
+from baton.api.output.parsers.syntax import ToolCallSyntax, kimi_id
 
-_TERMINALS = ["TEXT: /(?s:.+)/", r"PROSE: /[ \t\r\n]*[^ \t\r\n{](?s:.*)/"]  # PROSE cannot be mistaken for a bare call
-_PLAIN_KEYWORDS = {"type", "properties", "required", "title", "description", "$schema", "$defs", "definitions"}
-_MAX_BISECTIONS = 6  # in the search for the properties of a tool that cannot be enforced
+_TEXT = "TEXT: /(?s:.+)/"
 
 
 def chat_grammar(
@@ -20,105 +19,102 @@ def chat_grammar(
     tools = toolset.callable
     if not constraint and not toolset.needs_grammar:
         return None
+    parts = []
     if constraint:
         grammar = constraint.grammar()  # validated alone first, so that an error names the constraint's field
-        if not tools and reasoning == "impossible":
+        if not tools and reasoning in ("ended", "impossible"):
             return grammar
-    rules, parts = [_start(reasoning), *_TERMINALS], []
-    if reasoning != "impossible":
-        rules += [_up_to("think", format, formats.THINK), _up_to("thought", format, formats.END_THINK, "TEXT?")]
-    if constraint:
         parts.append(constraint.part() | {"name": "constrained"})
-    if tools and format.calls:
+    if tools:
         check_size(dump_grammar([tool.parameters or {} for tool in tools], "tools"), "tools")
-        parts += [_arguments(tool) | {"name": f"tool{number}"} for number, tool in enumerate(tools)]
-        rules += _call_rules(format, format.calls, tools)
+        parts += [arguments_grammar(tool, format) | {"name": f"tool{number}"} for number, tool in enumerate(tools)]
+    if format.is_harmony:
+        rules = _harmony_rules(format, reasoning, toolset, constraint)
+    elif tools and format.calls:
+        rules = _start_rules(format, reasoning) + _call_rules(format, format.calls, tools)
         rules += _content_rules(format, format.calls, toolset, constrained=constraint is not None)
     else:
-        rules.append("answer: @constrained")
+        rules = [*_start_rules(format, reasoning), "answer: @constrained"]
     param = constraint.param if constraint and not tools else "tools"
-    return build_grammar([{"lark_grammar": "\n".join(rules)}, *parts], param, "this")
+    return build_grammar([{"lark_grammar": "\n".join([*rules, _TEXT])}, *parts], param, "this")
 
 
-def _start(reasoning: ReasoningState) -> str:
-    thought = f"thought {literal(formats.AFTER_THINKING)}"
-    lead = {"possible": f"(think {thought})?", "begun": thought, "impossible": ""}[reasoning]
-    return f"start: {lead} answer"
-
-
-def _up_to(name: str, format: ChatFormat, marker: str, before: str = "") -> str:
-    """A rule that ends with the marker's first appearance."""
-    if marker in format.tokens:
-        return f"{name}: {before} <[{format.tokens[marker]}]>"
-    return f"{name}[lazy]: {before} {literal(marker)}"
+def _start_rules(format: ChatFormat, reasoning: ReasoningState) -> list[str]:
+    syntax = format.reasoning
+    if not syntax or reasoning in ("ended", "impossible"):
+        return ["start: answer"]
+    thought = f"thought {spell(format, syntax.after)}"
+    before = f"{literal(syntax.before)}?" if syntax.before else ""
+    return [
+        f"start: {thought} answer" if reasoning == "begun" else f"start: (think {thought})? answer",
+        up_to("think", format, syntax.start, before),
+        up_to("thought", format, syntax.end, "TEXT?"),
+    ]
 
 
 def _call_rules(format: ChatFormat, syntax: ToolCallSyntax, tools: list[Tool]) -> list[str]:
-    """The rule `call` matches all that follows a start marker."""
-    edge = "" if syntax.bare else "\n"
-    heads = (literal(f'{edge}{{"name": "{tool.name}", "{syntax.arguments_key}": ') for tool in tools)
+    """The rule `call` matches one call."""
+    text = partial(spell, format)
+    if not syntax.head:
+        heads = [text(f'{{"name": "{tool.name}", "{syntax.arguments_key}": ') for tool in tools]
+    elif syntax.ids == "kimi":
+        before, after = syntax.head
+        heads = [f"{text(before + kimi_id(tool.name, ''))} /[0-9]{{1,6}}/ {text(after)}" for tool in tools]
+    else:
+        heads = [text(tool.name.join(syntax.head)) for tool in tools]
     functions = " | ".join(f"{head} @tool{number}" for number, head in enumerate(heads))
-    rules = [_up_to("opener", format, syntax.start), f"function: ({functions}) {literal('}' + edge)}"]
-    if syntax.bare:
-        return [*rules, "call: function"]
-    return [*rules, _up_to("closer", format, syntax.end), "call: function closer"]
+    return [f"call: ({functions}) {text(syntax.tail if syntax.head else '}')}"]
 
 
 def _content_rules(format: ChatFormat, syntax: ToolCallSyntax, toolset: Toolset, constrained: bool) -> list[str]:
-    if syntax.bare:  # Llama's templates reject a history with two calls in one turn
-        calls, text, free = "opener? call", "PROSE?", "calls | lead call | PROSE?"
-    elif toolset.parallel:
-        calls, text, free = r'opener call ("\n" opener call)*', "TEXT?", "(lead call)* TEXT?"
+    """The rule `block` matches all that follows a start marker."""
+    text, parallel = partial(spell, format), toolset.parallel and not syntax.single
+    more_calls = f"({text(syntax.separator)} call)*" if parallel and syntax.separator is not None else ""
+    rules = [f"block: {text(syntax.opening)} call {more_calls} {text(syntax.closing + syntax.end)}"]
+    repeats = parallel and syntax.separator is None
+    if not syntax.start:
+        calls, free = "block", "calls | PROSE?"
+    elif syntax.bare:
+        calls, free = "opener? block", "calls | lead block | PROSE?"
+    elif repeats:
+        calls, free = f"opener block ({text(syntax.between)} opener block)*", "(lead block)* PROSE?"
     else:
-        calls, text, free = "opener call", "TEXT?", "lead call | TEXT?"
+        calls, free = "opener block", "lead block | PROSE?"
+    if syntax.start:
+        rules += [up_to("opener", format, syntax.start), up_to("lead", format, syntax.start, "PROSE?")]
     answer = "calls" if toolset.choice == "required" else "calls | @constrained" if constrained else free
-    return [f"answer: {answer}", f"calls: {calls}", _up_to("lead", format, syntax.start, text)]
+    return [*rules, f"answer: {answer}", f"calls: {calls}", f"PROSE: {_prose(syntax)}"]
 
 
-def _arguments(tool: Tool) -> Subgrammar:
-    """The grammar of a tool's arguments. If the tool is not strict, it enforces as much of the schema as it can."""
-    schema = _forbid_extra_properties({"type": "object"} | (tool.parameters or {"properties": {}}))
-    if tool.strict:
-        build_grammar([json_part(schema)], "tools", f"the parameters of {tool.name!r}, which is strict,")
-        return json_part(schema)
-    return next(filter(_is_usable, _relaxations(schema)), json_part({"type": "object"}))
+def _prose(syntax: ToolCallSyntax) -> str:
+    """Content that the parser cannot take for a call without its start marker."""
+    if syntax.bare:
+        return rf"/[ \t\r\n]*[^ \t\r\n\{syntax.bare}](?s:.*)/"
+    return f"TEXT & {without(syntax.head[0])}" if syntax.head and syntax.bare_head else "TEXT"
 
 
-def _is_usable(part: Subgrammar) -> bool:
-    return not grammar_error(dump_grammar([part], "tools"), "tools")
-
-
-def _relaxations(schema: dict[str, Any]) -> Iterator[Subgrammar]:
-    yield json_part(schema)
-    yield json_part(schema, lenient=True)
-    if isinstance(properties := schema.get("properties"), dict):
-        yield _enforcing(schema, _enforceable(schema, list(properties), _MAX_BISECTIONS))
-        yield _enforcing(schema, [])
-
-
-def _enforcing(schema: dict[str, Any], names: list[str]) -> Subgrammar:
-    """Enforce only the named properties. The others may have any value."""
-    relaxed: dict[str, Any] = {key: schema[key] for key in ("required", "$defs", "definitions") if key in schema}
-    if schema.get("additionalProperties") is False and "patternProperties" not in schema:
-        relaxed["additionalProperties"] = False
-    properties = dict.fromkeys(schema["properties"], True) | {name: schema["properties"][name] for name in names}
-    return json_part(relaxed | {"type": "object", "properties": properties}, lenient=True)
-
-
-def _enforceable(schema: dict[str, Any], names: list[str], depth: int) -> list[str]:
-    """Find by bisection the properties that llguidance can enforce."""
-    if _is_usable(_enforcing(schema, names)):
-        return names
-    if len(names) < 2 or not depth:
-        return []
-    middle = len(names) // 2
-    return _enforceable(schema, names[:middle], depth - 1) + _enforceable(schema, names[middle:], depth - 1)
-
-
-def _forbid_extra_properties(schema: dict[str, Any]) -> dict[str, Any]:
-    """JSON Schema allows unlisted properties by default, but the tool's function would not accept them."""
-    listed, required = schema.get("properties"), schema.get("required", [])
-    plain = schema.keys() <= _PLAIN_KEYWORDS and isinstance(listed, dict) and isinstance(required, list)
-    if plain and all(isinstance(name, str) and name in schema["properties"] for name in required):
-        return schema | {"additionalProperties": False}
-    return schema
+def _harmony_rules(
+    format: ChatFormat, reasoning: ReasoningState, toolset: Toolset, constraint: Constraint | None
+) -> list[str]:
+    """A call is the last message of its turn. The end token that follows it is not part of the grammar."""
+    text, content = partial(spell, format), "@constrained" if constraint else "TEXT?"
+    content_type = text(f" {CONSTRAIN}json")
+    rules = [up_to("body", format, END, "TEXT?"), f"message: body {text(f'{START}assistant')}"]
+    calls = [
+        f"({text(f'{CHANNEL}commentary to=functions.{tool.name}')}"
+        f" | {text(f' to=functions.{tool.name}{CHANNEL}commentary')}) json @tool{number}"
+        for number, tool in enumerate(toolset.callable)
+    ]
+    answers = []
+    if calls:
+        rules += [f"call: {' | '.join(calls)}", f'json: " " ({text(CONSTRAIN)})? "json" {text(MESSAGE)}']
+        may_speak = toolset.choice == "auto" and not constraint
+        answers.append(f"({text(f'{CHANNEL}commentary{MESSAGE}')} message)? call" if may_speak else "call")
+    is_required = toolset.choice == "required"
+    if reasoning == "impossible":  # The prompt ends inside a final message.
+        answers = [f"{text(f'{END}{START}assistant')} call", *([] if is_required else [content])]
+        return [f"start: {' | '.join(answers)}", *rules]
+    if not is_required:
+        json = f"({content_type})?" if constraint and constraint.kind == "json" else ""
+        answers.append(f"{text(f'{CHANNEL}final')} {json} {text(MESSAGE)} {content}")
+    return [f"start: ({text(f'{CHANNEL}analysis{MESSAGE}')} message)? ({' | '.join(answers)})", *rules]

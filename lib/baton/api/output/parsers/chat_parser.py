@@ -1,215 +1,155 @@
-"""A streaming parser that splits output into reasoning, content and tool calls, however the text is chunked.
+"""The parser for every format but Harmony: optional reasoning, and then content with blocks of tool calls in it."""
 
-A marker that is a token arrives as a sentinel: a lone surrogate, which no decoded text can contain. Each state is a
-method that consumes what it can of the pending text, and returns whether the next state should see the rest.
-"""
+import re
 
-from collections.abc import Callable, Container
-from typing import Literal
+from baton.api.output.parsers.base import StreamingParser
+from baton.api.output.parsers.cursor import Reader
+from baton.api.output.parsers.json_tool_calls import read_json_arguments, read_object_call
+from baton.api.output.parsers.syntax import WHITESPACE, ReasoningSyntax, ToolCallSyntax
+from baton.api.output.parsers.xml_arguments import XmlArgumentsReader
 
-from baton.api.output.detokenizer import TokenPieces
-from baton.api.output.parsers.formats import AFTER_THINKING, END_THINK, THINK, WHITESPACE, ChatFormat, ReasoningState
-from baton.api.output.parsers.json_tool_calls import ArgumentsScanner, ObjectScanner, ToolCallCandidate
-
-PartKind = Literal["reasoning", "text", "call", "arguments"]  # the text of a "call" part is the tool's name
-
-_FIRST_SURROGATE = 0xD800
+_NEWLINES, _TWO_NEWLINES = re.compile(r"\n*"), re.compile(r"\n{0,2}")
+_NAME = re.compile(r"[\w.:/@-]{0,160}")  # a tool's name, or a call's id
+_KIMI_ID = re.compile(r"(?:functions\.)?(.*?)(?::\d+)?")
 _MAX_END_DISTANCE = 256  # characters after a call's arguments
 
 
-class MarkerSentinels:
-    """Maps each marker that is a token to the sentinel character that stands for it."""
+class ChatParser(StreamingParser):
+    def _read(self) -> Reader[None]:
+        config, format = self.config, self.sentinels.format
+        syntax = format.calls if config.tools else None
+        if format.reasoning and config.separate_reasoning and config.reasoning != "impossible":
+            yield from self._reasoning(format.reasoning, syntax)
+        if syntax:
+            yield from self._content(syntax)
+        if not self.done:
+            yield from self._stream("text", ())
 
-    def __init__(self, format: ChatFormat, pieces: TokenPieces) -> None:
-        self.format = format
-        self._of_marker = {marker: chr(_FIRST_SURROGATE + rank) for rank, marker in enumerate(format.tokens)}
-        self.of_token = {format.tokens[marker]: sentinel for marker, sentinel in self._of_marker.items()}
-        self.markers = {ord(sentinel): marker for marker, sentinel in self._of_marker.items()}
-        self._texts = {ord(sentinel): pieces[token].decode() for token, sentinel in self.of_token.items()}
+    def _reasoning(self, syntax: ReasoningSyntax, calls: ToolCallSyntax | None) -> Reader[None]:
+        cursor, state = self.cursor, self.config.reasoning
+        start, end = self.sentinels.of(syntax.start), self.sentinels.of(syntax.end)
+        if state == "possible":
+            at = len((yield from cursor.run(_NEWLINES, 0)))
+            if (yield from cursor.char(at)) != start[0] or (yield from cursor.after([start], at)) is None:
+                return
+            cursor.take(at + len(start))
+        if state != "ended":
+            self.is_reasoning = True
+            ends: tuple[str, ...] = (end,)
+            if calls and calls.ends_reasoning and calls.start in self.sentinels.format.tokens:
+                ends += (self.sentinels.of(calls.start),)
+            while (yield from cursor.char()) == "\n":
+                cursor.take(1)
+            marker = yield from self._stream("reasoning", ends, "\n")
+            self.is_reasoning, self._whitespace = False, ""
+            if marker != end:
+                return
+            cursor.take(len(end))
+        newlines = yield from cursor.run(_TWO_NEWLINES, 0)
+        # Constrained content may start with a newline, so only those that the grammar adds are dropped.
+        added = len(syntax.after) if state != "ended" else 0
+        cursor.take(min(len(newlines), added) if self.config.constrained else len(newlines))
 
-    def of(self, marker: str) -> str:
-        return self._of_marker.get(marker, marker)
+    def _content(self, syntax: ToolCallSyntax) -> Reader[None]:
+        """Read until the output ends, or until no more calls can come."""
+        cursor, start = self.cursor, self.sentinels.of(syntax.start)
+        openers = tuple(filter(None, [start, syntax.head[0] if syntax.head and syntax.bare_head else ""]))
+        at_start = True  # there has been only whitespace since the content began, or since the last block
+        while not self.done:
+            if at_start:
+                at = yield from cursor.after_spaces()
+                first = yield from cursor.char(at)
+                if not first and self.calls:
+                    cursor.take(at)
+                if syntax.bare and first == syntax.bare:
+                    at_start = yield from self._block(syntax, cursor.take(at), is_bare=True)
+                    continue
+                if self.config.constrained and not (start and (yield from cursor.after([start]))):
+                    return  # A grammar allows calls or content, and the content may quote a call.
+            marker = yield from self._stream("text", openers, WHITESPACE)
+            if not marker:
+                self.emit("text", self._take_whitespace())
+                return
+            prefix = self._take_whitespace() + cursor.take(len(start) * (marker == start))
+            at_start = yield from self._block(syntax, prefix, is_bare=False)
+            if not at_start and marker != start and cursor.text.startswith(marker):
+                self.emit("text", cursor.take(len(marker)))
 
-    def as_text(self, text: str) -> str:
-        """Turn the sentinels that marked nothing back into their tokens' text."""
-        return text if text.isascii() else text.translate(self._texts)
-
-
-class ChatParser:
-    def __init__(
-        self, sentinels: MarkerSentinels, reasoning: ReasoningState, tool_names: Container[str], parallel: bool
-    ) -> None:
-        self.parts: list[tuple[PartKind, str]] = []  # the output, which the caller clears
-        self.calls = 0
-        self.done = False  # parsing has stopped: one call too many has started, or the last call is broken
-        self.broken_call = False  # the last call's arguments have ended, and are not JSON
-        self._sentinels, self._tool_names, self._parallel = sentinels, tool_names, parallel
-        syntax = sentinels.format.calls if tool_names else None
-        self._start, self._end = (sentinels.of(syntax.start), sentinels.of(syntax.end)) if syntax else ("", "")
-        self._bare = bool(syntax and syntax.bare)
-        self._end_is_token = bool(syntax and syntax.end in sentinels.format.tokens)
-        self._think, self._end_think = sentinels.of(THINK), sentinels.of(END_THINK)
-        self._pending = ""
-        self._whitespace = ""  # held back, because it is dropped if a marker follows
-        self._at_start = True  # there has been only whitespace since the content began, or since the last call
-        self._prefix = ""  # the whitespace and start marker before a candidate call
-        self._candidate = ToolCallCandidate(tool_names, sentinels.markers, False)
-        self._scanner = ArgumentsScanner(sentinels.markers)
-        self._expected: list[str] = []  # text that is skipped if it comes next
-        states = {"possible": self._before_reasoning, "begun": self._reasoning, "impossible": self._text}
-        self._state: Callable[[], bool] = states[reasoning]
-        self._passthrough_states = self._text, self._reasoning
-
-    @property
-    def is_reasoning(self) -> bool:
-        return self._state == self._reasoning
-
-    def passes(self, text: str) -> bool:
-        """Whether `push` would only return the text unchanged, as more reasoning or content."""
-        if self._at_start or self._pending or self._whitespace or "<" in text or text[-1:] in WHITESPACE:
+    def _block(self, syntax: ToolCallSyntax, prefix: str, is_bare: bool) -> Reader[bool]:
+        """Read what follows a start marker. Return False if that turns out to be content, as `prefix` then is too."""
+        cursor, words = self.cursor, self.sentinels.words
+        at = yield from cursor.after(words(syntax.opening))
+        if at is None:
+            self.emit("text", prefix)
             return False
-        return self._state in self._passthrough_states
-
-    def push(self, text: str) -> None:
-        self._pending += text
-        while self._pending and not self.done and self._state():
-            pass
-
-    def flush(self) -> None:
-        if self.is_reasoning:
-            self._emit("reasoning", self._whitespace + self._pending if self._pending else "")
-        elif self._state == self._candidate_call:
-            self._emit("text", self._prefix + self._candidate.text)
-        elif self._state == self._arguments:
-            self._emit("arguments", self._scanner.held)
-            self.broken_call = True
-        elif self._state in (self._before_reasoning, self._after_arguments):
-            self._state = self._text if self._state == self._before_reasoning else self._end_of_call
-            self.push("")
-            self.flush()
-        elif self._state == self._text and (self._pending or not (self.calls and self._at_start)):
-            self._emit("text", self._whitespace + self._pending)
-
-    def _emit(self, kind: PartKind, text: str) -> None:
-        if text := self._sentinels.as_text(text):
-            self.parts.append((kind, text))
-
-    def _before_reasoning(self) -> bool:
-        rest = self._pending.lstrip("\n")
-        if rest.startswith(self._think):
-            self._pending, self._state = rest[len(self._think) :], self._reasoning
-        elif not self._think.startswith(rest):
-            self._state = self._text
-        return self._state != self._before_reasoning
-
-    def _reasoning(self) -> bool:
-        if self._at_start:
-            self._pending = self._pending.lstrip("\n")
-        if not self._emit_until("reasoning", self._end_think, "\n"):
-            return False
-        self._whitespace, self._at_start, self._state = "", True, self._after_thinking
-        return True
-
-    def _after_thinking(self) -> bool:
-        """Drop no more newlines than the grammar adds here, since constrained content may start with one."""
-        if self._pending == "\n":
-            return False
-        head = self._pending[: len(AFTER_THINKING)]
-        self._pending, self._state = head.lstrip("\n") + self._pending[len(head) :], self._text
-        return True
-
-    def _text(self) -> bool:
-        if not self._start:
-            self._emit("text", self._pending)
-            self._pending, self._at_start = "", False
-            return False
-        if self._bare and self._at_start and self._pending.lstrip(WHITESPACE).startswith("{"):
-            start = ""
-        elif self._emit_until("text", self._start, WHITESPACE):
-            start = self._start
-        else:
-            return False
-        self._prefix, self._whitespace = self._whitespace + start, ""
-        self._candidate = ToolCallCandidate(self._tool_names, self._sentinels.markers, needs_arguments=not start)
-        self._state = self._candidate_call
-        return True
-
-    def _emit_until(self, kind: PartKind, marker: str, whitespace: str) -> bool:
-        """Emit the text that surely precedes the marker and its leading whitespace. Return whether the marker came."""
-        text, found, self._pending = self._pending.partition(marker)
-        if not found and (at := text.rfind(marker[0])) >= 0 and marker.startswith(text[at:]):
-            text, self._pending = text[:at], text[at:]
-        if body := text.rstrip(whitespace):
-            self._emit(kind, self._whitespace + body)
-            self._whitespace, self._at_start = "", False
-        self._whitespace += text[len(body) :]
-        return bool(found)
-
-    def _interrupts(self, char: str, scanner: ObjectScanner) -> bool:
-        if scanner.in_string:
-            return scanner.stray_quote and self._end_is_token and char == self._end
-        return char in (self._start[0], self._end[0])
-
-    def _candidate_call(self) -> bool:
-        candidate, text = self._candidate, self._pending
-        for at, char in enumerate(text):
-            if self._interrupts(char, candidate.scanner):
-                self._pending = text[at:]
-                break
-            if candidate.feed(char):
-                self._pending = text[at + 1 :]
-                break
-        else:
-            self._pending = ""
-            return False
-        if candidate.name is None:
-            self._emit("text", self._prefix + candidate.text)
-            self._at_start, self._state = False, self._text
-        elif self.calls and not self._parallel:
-            self.done, self._state = True, self._end_of_call
-        else:
-            self._begin_call(candidate.name, candidate.arguments)
-        return True
-
-    def _begin_call(self, name: str, arguments: str | None) -> None:
-        self.calls += 1
-        self.parts += [("call", name), ("arguments", arguments or "{")]
-        if arguments:
-            self._expected, self._state = [self._end], self._after_arguments
-        else:
-            self._scanner, self._state = ArgumentsScanner(self._sentinels.markers), self._arguments
-
-    def _arguments(self) -> bool:
-        scanner, text, end, repaired = self._scanner, self._pending, 0, ""
-        while end < len(text) and scanner.depth and not self._interrupts(text[end], scanner):
-            repaired += scanner.repair(text[end])
-            end += 1
-        self._pending = text[end:]
-        if self._pending or not scanner.depth:
-            repaired += scanner.held
-            self.done = self.broken_call = not scanner.is_valid_json()
-            self._expected, self._state = ["}", self._end], self._after_arguments
-        self._emit("arguments", repaired)
-        return True
-
-    def _after_arguments(self) -> bool:
-        """Skip up to the end marker, such as more keys. If the marker does not come soon, the text may be content."""
-        before, call_end, _ = self._pending[:_MAX_END_DISTANCE].partition(self._end)
-        if self._bare or self._start in before:
-            self._state = self._end_of_call
-        elif call_end:
-            self._pending, self._expected, self._state = self._pending[len(before + call_end) :], [], self._end_of_call
-        elif len(before) == _MAX_END_DISTANCE:
-            self._state = self._end_of_call
-        return self._state == self._end_of_call
-
-    def _end_of_call(self) -> bool:
-        while self._expected:
-            rest = self._pending.lstrip(WHITESPACE)
-            if rest.startswith(self._expected[0]):
-                self._pending = rest[len(self._expected[0]) :]
-            elif self._expected[0].startswith(rest):
+        prefix += cursor.take(at)
+        may_close = not is_bare  # An empty list after a marker is how SmolLM2 says that it calls nothing.
+        while not (may_close and words(syntax.closing) and (yield from cursor.after(words(syntax.closing)))):
+            if not (yield from self._call(syntax, prefix, is_bare)):
                 return False
-            del self._expected[0]
-        self._at_start, self._state = True, self._text
+            if self.done:
+                return True
+            if not (yield from self._has_next_call(syntax)):
+                break
+            prefix, may_close = "", True
+        if not syntax.head and syntax.separator is None:  # such as more keys, or a brace too many
+            start, end = self.sentinels.of(syntax.start), self.sentinels.of(syntax.end)
+            if (found := (yield from cursor.find((start, end), _MAX_END_DISTANCE))) and found[0] == end:
+                cursor.take(found.start())
+        yield from cursor.skip(words(syntax.closing))
+        yield from cursor.skip(words(syntax.end))
         return True
+
+    def _has_next_call(self, syntax: ToolCallSyntax) -> Reader[bool]:
+        if syntax.separator is None:
+            return False
+        if syntax.head:
+            return (yield from self.cursor.after(self.sentinels.words(syntax.head[0])[:1])) is not None
+        return (yield from self.cursor.skip(self.sentinels.words(syntax.separator)))
+
+    def _call(self, syntax: ToolCallSyntax, prefix: str, is_bare: bool) -> Reader[bool]:
+        if not syntax.head:
+            return (yield from read_object_call(self, syntax, prefix, needs_arguments=is_bare))
+        cursor, tail = self.cursor, self.sentinels.words(syntax.tail)
+        if head := (yield from self._head(syntax, *syntax.head)):
+            name, at = head
+            opener = self.sentinels.words(syntax.xml.key[0]) if syntax.xml else ["{"]
+            has_arguments = (yield from cursor.after(opener, at)) is not None
+            if has_arguments or (tail and (yield from cursor.after(tail, at))):
+                if self.begin_call(name):
+                    cursor.take(at)
+                    yield from self._arguments(syntax, name, has_arguments)
+                return True
+        self.emit("text", prefix)
+        return False
+
+    def _head(self, syntax: ToolCallSyntax, before: str, after: str) -> Reader[tuple[str, int] | None]:
+        """The name of the tool whose head comes next, and the position after the head."""
+        cursor, words = self.cursor, self.sentinels.words
+        if (at := (yield from cursor.after(words(before)))) is None:
+            return None
+        name, at = yield from self._name(at)
+        if syntax.ids == "kimi" and (found := _KIMI_ID.fullmatch(name)):
+            name = found[1]
+        if name not in self.config.tools:
+            return None
+        if syntax.id_marker and (id_at := (yield from cursor.after(words(syntax.id_marker), at))):
+            _, at = yield from self._name(id_at)
+        end = yield from cursor.after(words(after), at)
+        return None if end is None else (name, end)
+
+    def _name(self, at: int) -> Reader[tuple[str, int]]:
+        at = yield from self.cursor.after_spaces(at)
+        name = yield from self.cursor.run(_NAME, at)
+        return name, at + len(name)
+
+    def _arguments(self, syntax: ToolCallSyntax, name: str, has_arguments: bool) -> Reader[None]:
+        if not has_arguments:
+            self.emit("arguments", "{}")
+        elif syntax.xml:
+            yield from XmlArgumentsReader(self, syntax, syntax.xml, self.config.tools[name]).read()
+        else:
+            yield from self.cursor.skip(["{"])
+            yield from read_json_arguments(self)
+        for word in self.sentinels.words(syntax.tail) if not self.done else ():
+            yield from self.cursor.skip([word])

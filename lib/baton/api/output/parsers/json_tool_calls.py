@@ -1,4 +1,4 @@
-"""Incremental parsing of a tool call that is a JSON object, as in the Hermes and Llama 3 formats."""
+"""Incremental parsing of JSON arguments, and of a tool call that is a JSON object with a name and arguments."""
 
 import json
 import re
@@ -7,14 +7,17 @@ from collections.abc import Container, Mapping
 from pydantic_core import from_json
 
 from baton.api.input.json_parsing import check_value
-from baton.api.output.parsers.formats import WHITESPACE
+from baton.api.output.parsers.base import StreamingParser
+from baton.api.output.parsers.cursor import Reader
+from baton.api.output.parsers.syntax import WHITESPACE, ToolCallSyntax
 from baton.utils.errors import RequestError
 
 _ARGUMENT_KEYS = ("arguments", "parameters")  # models mix them up
 _HEAD = re.compile(
     r'\s*\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"\\]*)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{'
 )
-_FIRST_KEYS = ('"name"', '"type"', '"arguments"', '"parameters"')
+_MAX_MORE_KEYS = 256  # characters after the arguments of a call in a list
+_FIRST_KEYS = ('"name"', '"type"', '"id"', '"arguments"', '"parameters"')
 _HIGH_SURROGATE = r"\\ud[89ab][0-9a-f]{2}"
 _IN_STRING = re.compile(
     rf"{_HIGH_SURROGATE}\\ud[c-f][0-9a-f]{{2}}"
@@ -47,6 +50,12 @@ class ObjectScanner:
             self._escaped = char == "\\"
         elif char in "{}":
             self.depth += 1 if char == "{" else -1
+
+    def is_interrupted_by(self, char: str, markers: Mapping[int, str]) -> bool:
+        """Whether the JSON stops short here, as where a closing tag comes too soon. In a string, a marker is text."""
+        if self.in_string:
+            return self.stray_quote and ord(char) in markers
+        return char in "<;`" or ord(char) in markers
 
 
 class ArgumentsScanner(ObjectScanner):
@@ -91,7 +100,7 @@ class ToolCallCandidate:
     """Buffers the text after a start marker until it is known whether that text is a tool call."""
 
     def __init__(self, names: Container[str], markers: Mapping[int, str], needs_arguments: bool) -> None:
-        self.scanner = ObjectScanner()
+        self._scanner = ObjectScanner()
         self.name: str | None = None  # set once it is known to be a call
         self.arguments: str | None = None  # set if they are complete. Otherwise their opening brace was just fed.
         self._names, self._markers = names, markers
@@ -103,13 +112,19 @@ class ToolCallCandidate:
     def text(self) -> str:
         return "".join(self._chars)
 
+    def is_interrupted_by(self, char: str) -> bool:
+        """Whether the character shows that this is no call. It is then not fed, as it may start a marker."""
+        if self._scanner.depth == 0:
+            return char != "{" and char not in WHITESPACE
+        return self._scanner.is_interrupted_by(char, self._markers)
+
     def feed(self, char: str) -> bool:
         """Feed one character, and return whether it is now known if this is a call."""
-        scanner = self.scanner
+        scanner = self._scanner
         depth, was_in_string = scanner.depth, scanner.in_string
         self._chars.append(char)
         if depth == 0 and char != "{":
-            return char not in WHITESPACE
+            return False
         scanner.feed(char)
         if was_in_string and not scanner.in_string:
             self._strings += 1
@@ -127,7 +142,7 @@ class ToolCallCandidate:
         """Parse the whole object. Its arguments may come before the name, be a JSON string, or be missing."""
         try:
             call = json.loads(self.text.translate(self._markers), strict=False)
-            name, _ = call.pop("name", None), call.pop("type", None)
+            name, _, _ = (call.pop(key, None) for key in ("name", "type", "id"))
             key = next((key for key in _ARGUMENT_KEYS if key in call), None)
             arguments = call.pop(key) if key else None if self._needs_arguments else {}
             if isinstance(arguments, str):
@@ -138,3 +153,63 @@ class ToolCallCandidate:
             return
         if isinstance(name, str) and name in self._names and isinstance(arguments, dict) and not call:
             self.name, self.arguments = name, text
+
+
+def read_json_arguments(parser: StreamingParser) -> Reader[None]:
+    """Stream a call's arguments, whose opening brace has been taken."""
+    cursor, markers = parser.cursor, parser.sentinels.markers
+    scanner = ArgumentsScanner(markers)
+    parser.emit("arguments", "{")
+    while scanner.depth and (yield from cursor.char()):
+        text, end, repaired = cursor.text, 0, ""
+        while end < len(text) and scanner.depth and not scanner.is_interrupted_by(text[end], markers):
+            repaired += scanner.repair(text[end])
+            end += 1
+        cursor.take(end)
+        parser.emit("arguments", repaired)
+        if cursor.text:
+            break
+    parser.emit("arguments", scanner.held)
+    if scanner.depth or not scanner.is_valid_json():
+        parser.break_call()
+
+
+def read_object_call(
+    parser: StreamingParser, syntax: ToolCallSyntax, prefix: str, needs_arguments: bool
+) -> Reader[bool]:
+    """Read `{"name": ..., "arguments": ...}`. If it is no call, emit it as content after `prefix`, and return False."""
+    cursor, markers = parser.cursor, parser.sentinels.markers
+    candidate, is_known = ToolCallCandidate(parser.config.tools, markers, needs_arguments), False
+    while not is_known and (yield from cursor.char()):
+        text, end = cursor.text, 0
+        while end < len(text) and not is_known:
+            if is_known := candidate.is_interrupted_by(text[end]):
+                break
+            is_known = candidate.feed(text[end])
+            end += 1
+        cursor.take(end)
+    if candidate.name is None:
+        parser.emit("text", prefix + candidate.text)
+        return False
+    if not parser.begin_call(candidate.name):
+        return True
+    if candidate.arguments:
+        parser.emit("arguments", candidate.arguments)
+        return True
+    yield from read_json_arguments(parser)
+    if not parser.done and not (yield from cursor.skip(["}"])) and syntax.opening == "[":
+        yield from _skip_more_keys(parser)
+    return True
+
+
+def _skip_more_keys(parser: StreamingParser) -> Reader[None]:
+    """Skip to the end of a call's object, as past the id that Mistral writes after the arguments."""
+    cursor, scanner = parser.cursor, ObjectScanner(depth=1)
+    if (yield from cursor.after([",", '"'])) is None:
+        return
+    for at in range(_MAX_MORE_KEYS):
+        if char := (yield from cursor.char(at)):
+            scanner.feed(char)
+        if not char or not scanner.depth:
+            cursor.take(at + 1)
+            return

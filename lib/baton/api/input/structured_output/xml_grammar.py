@@ -1,0 +1,154 @@
+"""The grammar of arguments that are written as XML. Whatever it allows, xml_arguments.py reads as valid arguments.
+
+llguidance enforces a schema on JSON. That serves for every value but a string, which has no quotes here. So a string's
+keywords become a regex, and it may neither contain its closing tag nor look like a value of another allowed type.
+"""
+
+import json
+import re
+from typing import Any
+
+from llguidance import regex_to_lark
+
+from baton.api.input.structured_output.constraints import Subgrammar, json_part, literal
+from baton.api.input.structured_output.lark import ANY, spell, without
+from baton.api.output.parsers.formats import ChatFormat
+from baton.api.output.parsers.parameter_types import FIRST_CHARACTERS, alternatives
+from baton.api.output.parsers.syntax import XmlSyntax
+from baton.api.output.parsers.xml_arguments import KEY
+
+_OBJECT_RULES = {"not", "enum", "minProperties", "maxProperties", "patternProperties", "if", "dependentRequired"}
+_SCALAR_RULES = {"not", "enum", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
+_INTEGER = r"-?(0|[1-9][0-9]{0,17})"
+_SCALARS = {"null": "null", "boolean": "true|false", "integer": _INTEGER, "number": rf"{_INTEGER}(\.[0-9]{{1,17}})?"}
+_PYTHON_SCALARS = _SCALARS | {"null": "null|None", "boolean": "true|false|True|False"}
+
+_LEAP_YEAR = "[0-9]{2}(0[48]|[2468][048]|[13579][26])|(0[48]|[2468][048]|[13579][26])00"
+_DAY = "(0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31"
+_DATE = f"([0-9]{{4}}-({_DAY})|({_LEAP_YEAR})-02-29)"
+_CLOCK = "([01][0-9]|2[0-3]):[0-5][0-9]"
+_TIME = rf"{_CLOCK}:[0-5][0-9](\.[0-9]+)?(Z|[+-]{_CLOCK})"
+_DAYS, _HOURS = (f"([0-9]+{a}([0-9]+M([0-9]+{b})?)?|[0-9]+M([0-9]+{b})?|[0-9]+{b})" for a, b in ("YD", "HS"))
+_LABEL = "[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?"
+_OCTET, _GROUP = "(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])", "[0-9a-fA-F]{1,4}"
+_FEW_GROUPS = f"({_GROUP}(:{_GROUP}){{0,2}})?"
+_URI_PART = "([A-Za-z0-9._~!$&'()*+,;=:@/?-]|%[0-9A-Fa-f]{2})*"
+# Each allows the usual ways to write its format, and nothing invalid.
+_FORMATS = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"{_DATE}T{_TIME}",
+    "duration": f"P([0-9]+W|{_DAYS}(T{_HOURS})?|T{_HOURS})",
+    "email": rf"[A-Za-z0-9_%+-]+(\.[A-Za-z0-9_%+-]+)*@{_LABEL}(\.{_LABEL})+",
+    "hostname": rf"{_LABEL}(\.{_LABEL})*",
+    "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
+    "ipv6": f"{_GROUP}(:{_GROUP}){{7}}|({_GROUP}(:{_GROUP}){{0,3}})?::{_FEW_GROUPS}",
+    "uuid": "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
+    "uri": f"[A-Za-z][A-Za-z0-9+.-]*:{_URI_PART}(#{_URI_PART})?",
+}
+
+
+class UnenforceableError(Exception):
+    pass
+
+
+def xml_part(format: ChatFormat, xml: XmlSyntax, schema: dict[str, Any], lenient: bool) -> Subgrammar:
+    """Parameters come in the schema's order. If lenient, the keywords that cannot be enforced are skipped."""
+    objects = [each for each in _alternatives(schema, schema) if each["type"] == "object"]
+    if len(objects) != 1:
+        raise UnenforceableError("they must be one object, and not a choice of several")
+    (own,) = objects
+    if not lenient and (keywords := own.keys() & _OBJECT_RULES):
+        raise UnenforceableError(f"{min(keywords)} is not supported for the parameters as a whole")
+    listed, required, others = own.get("properties", {}), own.get("required", []), own.get("additionalProperties", True)
+    if not (isinstance(listed, dict) and isinstance(required, list) and all(isinstance(it, str) for it in required)):
+        raise UnenforceableError("properties must be an object, and required a list of names")
+    writer, steps = _ValueWriter(format, xml, schema, lenient), []
+    before, after = xml.key[0], xml.key[1] + xml.padding
+    for name in dict.fromkeys([*listed, *required]):
+        if not KEY.fullmatch(name) or name != name.strip():
+            raise UnenforceableError(f"a parameter cannot be named {name!r:.100}")
+        if value := writer.rule_for(listed.get(name, others)):
+            steps.append(f"({spell(format, before + name + after)} {value}){'' if name in required else '?'}")
+        elif name in required:
+            raise UnenforceableError(f"no value can satisfy {name!r:.100}")
+    if not steps and (value := writer.rule_for(others)):  # The tool leaves the names to the model.
+        steps.append(f"({spell(format, before)} /[A-Za-z0-9_.-]{{1,64}}/ {spell(format, after)} {value})*")
+    return {"lark_grammar": "\n".join([f"start: {' '.join(steps) or literal('')}", *writer.rules])}
+
+
+def _alternatives(schema: Any, root: dict[str, Any]) -> list[dict[str, Any]]:
+    if (found := alternatives(schema, root)) is None:
+        raise UnenforceableError("the schema is malformed, or has too many alternatives")
+    return found
+
+
+class _ValueWriter:
+    """Collects a rule for each distinct schema. The rule matches a value and all that closes it."""
+
+    def __init__(self, format: ChatFormat, xml: XmlSyntax, root: dict[str, Any], lenient: bool) -> None:
+        self.rules: list[str] = []
+        self._format, self._xml, self._root, self._lenient = format, xml, root, lenient
+        self._names: dict[tuple[str, str], str] = {}
+
+    def rule_for(self, schema: Any) -> str | None:
+        """The rule's name, or None if no value is allowed."""
+        branches = _alternatives(schema, self._root)
+        strings = [self._string(each) for each in branches if each["type"] == "string"]
+        # A scalar with no keywords is written with the strings, since the lexer could not tell them apart in time.
+        plain = {each["type"] for each in branches if each["type"] in _SCALARS and not each.keys() & _SCALAR_RULES}
+        plain -= set() if strings else {"integer", "number"}
+        as_json = sorted({each["type"] for each in branches} - plain - {"string"})
+        if starts := "".join(FIRST_CHARACTERS[name] for name in as_json):
+            strings = [f"{each} & ~(({' | '.join(map(literal, starts))}) {ANY})" for each in strings]
+        scalars = _PYTHON_SCALARS if self._xml.python_literals else _SCALARS
+        text = " | ".join([*(f"({each})" for each in strings), *(f"/{scalars[name]}/" for name in sorted(plain))])
+        key = text, self._json(schema, as_json, is_whole=not text) if as_json else ""
+        if any(key) and key not in self._names:
+            self._names[key] = self._add_rule(*key)
+        return self._names.get(key)
+
+    def _add_rule(self, text: str, json_schema: str) -> str:
+        xml, name, options = self._xml, f"value{len(self._names)}", []
+        closer = xml.padding + xml.value_end
+        if text and xml.value_end in self._format.tokens:
+            self.rules.append(f"{name.upper()}: {text}")
+            options.append(f"{name.upper()} {spell(self._format, closer)}")
+        elif text:  # One lexeme, because the closing tag is text that the value could also go on with.
+            self.rules.append(f"{name.upper()}: (({text}) & {without(xml.value_end)}) {literal(closer)}")
+            options.append(name.upper())
+        if json_schema:
+            self.rules.append(f"{name}_json: %json {json_schema}")
+            options.append(f"{name}_json {spell(self._format, closer)}")
+        self.rules.append(f"{name}: ({' | '.join(options)}) {spell(self._format, xml.after)}")
+        return name
+
+    def _json(self, schema: Any, types: list[str], is_whole: bool) -> str:
+        """The value's schema as a document of its own, limited to those types."""
+        document = schema if is_whole and isinstance(schema, dict) else {"allOf": [schema, {"type": types}]}
+        if '"$ref": "#' in json.dumps(document):
+            document = {"allOf": [document], "$defs": {"tool": self._root}}
+            document = json.loads(json.dumps(document).replace('"$ref": "#', '"$ref": "#/$defs/tool'))
+        return json.dumps(json_part(document, self._lenient)["json_schema"], ensure_ascii=False)
+
+    def _string(self, schema: dict[str, Any]) -> str:
+        if not self._lenient and schema.keys() & {"not", "if"}:
+            raise UnenforceableError("a string has keywords that overlap, or that no regex can express")
+        low, high, pattern = schema.get("minLength", 0), schema.get("maxLength", ""), schema.get("pattern", "")
+        if not (isinstance(low, int) and (high == "" or isinstance(high, int)) and isinstance(pattern, str)):
+            raise UnenforceableError("minLength and maxLength must be integers, and pattern a string")
+        terms = [f"/(?s:.{{{low},{high}}})/"]
+        if "enum" in schema:
+            terms.append(f"({' | '.join(map(literal, schema['enum']))})")
+        if pattern:
+            terms.append(f"({_searching(pattern)})")
+        if isinstance(name := schema.get("format"), str) and name in _FORMATS:
+            terms.append(f"/{regex_to_lark(_FORMATS[name], '')}/")
+        return " & ".join(terms)
+
+
+def _searching(pattern: str) -> str:
+    """A schema's pattern may match anywhere in the string, unless it has anchors."""
+    ends = re.search(r"(?<!\\)(\\\\)*\$\Z", pattern)
+    body = regex_to_lark((pattern[:-1] if ends else pattern).removeprefix("^"), "dw")
+    return f"{'' if pattern.startswith('^') else ANY} /({body})/ {'' if ends else ANY}"
