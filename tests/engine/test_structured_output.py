@@ -111,6 +111,7 @@ def test_forced_text_takes_one_step_and_no_position_is_computed_twice(tokenizer)
     drafts=st.sampled_from([0, 3]),
     penalty=st.sampled_from([0, 1]),
     slow=st.booleans(),
+    state_slots=st.sampled_from([0, 0, 2, 12]),
 )
 def test_every_choice_is_the_same_however_it_is_scheduled(tokenizer, penalty, slow, **options):
     bench = GuidedBench(tokenizer, **options)

@@ -47,6 +47,7 @@ class TokenRunner:
         self.plans = []
         self._windows = windows  # of each cache group, in pages
         self._slots = {}
+        self._states = {}  # by slot, the tokens that a recurrent state stands for
         self._sampled = {}
         self._histories = {}  # as the runner of a real model would have them, with the last step's draft tokens
         self.batch = InputBatch(PAGE, [window * PAGE + 1 if window else 0 for window in windows])
@@ -87,6 +88,9 @@ class TokenRunner:
             end, params = segment.start + len(tokens), segment.params
             context, *others = [self._compute(segment, tokens, *table) for table in enumerate(segment.pages)]
             assert others == [context] * (len(self._windows) - 1)
+            if state := segment.state:
+                assert ([] if state.source is None else self._states[state.source]) == context[: segment.start]
+                self._states |= {slot: context[: segment.start + row + 1] for row, slot in state.targets}
             prompt_logprobs[segment.sequence] = [
                 score_of([*context[: segment.start + row + 1], token], params.top_logprobs or 0)
                 for row, token in segment.prompt_logprobs
@@ -117,12 +121,14 @@ class Bench:
         drafts=0,
         grammars=None,
         windows=(0,),
+        state_slots=0,
+        changed=None,
         **timing,
     ):
         """`grammars` takes the inbox, and makes the scheduler's StructuredOutputManager."""
         self.inbox, self.runner, self.events = CallQueue(), TokenRunner(windows), []
         step_pages = -(-batch // PAGE)
-        pool = PagePool(pages, prefix_cache, windows=windows, step_pages=step_pages)
+        pool = PagePool(pages, prefix_cache, changed, windows, step_pages, state_slots)
         limits = SchedulerConfig(
             PAGE, max_table_length(windows, pages, step_pages, 1 << 16) * PAGE, batch, requests, drafts
         )

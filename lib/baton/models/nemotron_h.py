@@ -1,9 +1,7 @@
 """Nemotron-H and Nemotron 3. Each layer is one block: Mamba-2, attention without positions, an MLP, or experts."""
 
 import math
-from typing import Literal
 
-from msgspec import Struct, field
 from torch import Tensor
 
 from baton.kernels.recurrent import RecurrentShape
@@ -15,7 +13,7 @@ from baton.layers.norm import RMSNorm
 from baton.layers.parallel import TensorParallelGroup
 from baton.layers.recurrent import Mamba2Mixer, heads_per_group
 from baton.layers.rotary import Positive
-from baton.models.config import Count, ExpertCount, ModelConfig, UnsupportedFeatureError
+from baton.models.config import Count, ExpertCount, Infinity, ModelConfig, UnsupportedFeatureError
 from baton.models.decoder import DecoderLayer, DecoderModel, StoredTensors, renamed
 from baton.quantization.base import WeightShard
 from baton.utils.errors import BatonError
@@ -30,12 +28,6 @@ _BLOCK_NAMES = {
     "moe": EXPERTS,
 }
 _MAX_LAYERS = 4096
-
-
-class _Infinity(Struct, frozen=True):
-    """How transformers 5 writes it in JSON."""
-
-    name: Literal["Infinity"] = field(name="__float__")
 
 
 class NemotronHConfig(ModelConfig, frozen=True, kw_only=True):
@@ -57,7 +49,7 @@ class NemotronHConfig(ModelConfig, frozen=True, kw_only=True):
     conv_kernel: Count = 4
     use_bias: bool = False
     use_conv_bias: bool = True
-    time_step_limit: tuple[float, float | _Infinity] = (0.0, math.inf)
+    time_step_limit: tuple[float, float | Infinity] = (0.0, math.inf)
     n_routed_experts: ExpertCount = 8
     num_experts_per_tok: Count = 2
     moe_intermediate_size: Count = 7688
@@ -118,7 +110,7 @@ def _mamba(prefix: str, layer: int, config: NemotronHConfig, tp: TensorParallelG
         tp,
         bias=config.use_bias,
         conv_bias=config.use_conv_bias,
-        dt_limits=(least, math.inf if isinstance(most, _Infinity) else most),
+        dt_limits=(least, math.inf if isinstance(most, Infinity) else most),
     )
 
 

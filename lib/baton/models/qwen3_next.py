@@ -17,7 +17,6 @@ from baton.layers.weights import WeightLoader
 from baton.models.config import Count, ExpertCount, LayerCount, ModelConfig, UnsupportedFeatureError
 from baton.models.decoder import DecoderLayer, DecoderModel
 from baton.quantization.base import WeightShard
-from baton.utils.errors import BatonError
 
 
 class Qwen3NextConfig(ModelConfig, frozen=True, kw_only=True):
@@ -47,13 +46,9 @@ class Qwen3NextConfig(ModelConfig, frozen=True, kw_only=True):
     mlp_only_layers: list[int] | None = None
     fused_projections: ClassVar[bool] = True
 
-    def recurrent(self) -> list[bool]:
-        """Which layers are a gated delta net."""
-        if (kinds := self.layer_types) is None:
-            return [bool((layer + 1) % self.full_attention_interval) for layer in range(self.num_hidden_layers)]
-        if len(kinds) != self.num_hidden_layers:
-            raise BatonError(f"config.json: layer_types has {len(kinds)} entries for {self.num_hidden_layers} layers")
-        return [kind == "linear_attention" for kind in kinds]
+    def is_recurrent(self, layer: int) -> bool:
+        usual = "linear_attention" if (layer + 1) % self.full_attention_interval else "full_attention"
+        return self.of_layer("layer_types", layer, usual) == "linear_attention"
 
     def recurrent_shape(self) -> RecurrentShape:
         counts = self.linear_num_value_heads, "linear_num_value_heads", self.linear_num_key_heads
@@ -120,10 +115,10 @@ def _gated(x: Tensor, gate: Tensor) -> Tensor:
 class Qwen3NextDecoderLayer(DecoderLayer):
     def __init__(self, layer: int, config: Qwen3NextConfig, rotary: RotaryEmbedding, tp: TensorParallelGroup) -> None:
         prefix, size, eps = f"model.layers.{layer}", config.hidden_size, config.rms_norm_eps
-        recurrent = config.recurrent()
-        number = recurrent[:layer].count(recurrent[layer])  # among the layers of its kind
+        recurrent = config.is_recurrent(layer)
+        number = sum(config.is_recurrent(each) == recurrent for each in range(layer))  # among the layers of its kind
         self.input_layernorm = RMSNorm(f"{prefix}.input_layernorm", size, eps, plus_one=True)
-        if recurrent[layer]:
+        if recurrent:
             sizes = size, config.linear_num_key_heads, config.recurrent_shape()
             self.self_attn = GatedDeltaNet(f"{prefix}.linear_attn", number, *sizes, eps, tp, config.fused_projections)
         else:
