@@ -1,5 +1,6 @@
 """The FlashInfer back end and the CUDA graphs, on the CPU, against stand-ins. tests/gpu runs the real ones."""
 
+from dataclasses import replace
 from functools import partial
 from unittest import mock
 
@@ -7,18 +8,21 @@ import pytest
 import torch
 
 pytest.importorskip("flashinfer", reason="pip install --no-deps flashinfer-python==0.6.18.post1")
+pytest.importorskip("triton", reason="pip install --no-deps triton")
 
 from baton.engine.plan import StepPlan
 from baton.engine.sampling.sampler import SamplingMetadata, sample
-from baton.kernels.cuda.flashinfer_backend import FlashInferKernels, workspace_bytes
-from baton.kernels.cuda.gemm import Fp8Linear, GroupedExperts
+from baton.kernels.cuda.attention import FlashInferLatentAttention, TritonAttention, attention_kind, workspace_bytes
+from baton.kernels.cuda.flashinfer_backend import FlashInferKernels
+from baton.kernels.cuda.gemm import Fp8Linear
+from baton.kernels.cuda.triton_kernels.matmul import TritonLinear
 from baton.kernels.fp8 import FP8
 from baton.kernels.interface import AttentionParams, AttentionShape
 from baton.kernels.self_test import KernelMismatchError, check_kernels
 from baton.protocol.job import SamplingParams
 from baton.quantization.fp8 import Fp8Weight
 from baton.utils.errors import BatonError
-from tests.support.checkpoints import MOE_MODELS, tiny_checkpoint
+from tests.support.checkpoints import tiny_checkpoint
 from tests.support.flashinfer import KERNELS, Graph, Library
 from tests.support.lora import assert_mixed_batches_match_peft
 from tests.support.quantised import fp8_checkpoint
@@ -32,6 +36,7 @@ from tests.support.steps import (
     make_runner,
     whole_segment,
 )
+from tests.support.triton_cases import assert_close
 
 make_kernels = partial(FlashInferKernels, torch.device("cpu"))
 TOLERANCE = 0.03  # of a logprob, in float16
@@ -130,16 +135,48 @@ def test_a_failed_capture_is_logged_and_decoding_goes_on(library, llama, monkeyp
     assert "COULD NOT BE CAPTURED" in caplog.text and "no room" in caplog.text
 
 
-def test_a_feed_forward_size_that_the_fused_kernel_would_misalign_avoids_it(library, tmp_path):
-    folder = tiny_checkpoint(tmp_path, intermediate_size=100)
+@pytest.mark.slow
+def test_a_feed_forward_size_that_flashinfer_would_misalign_takes_triton(library, tmp_path):
+    folder = tiny_checkpoint(tmp_path, intermediate_size=100, num_hidden_layers=1)
     assert_matches_transformers(make_runner(folder, make_kernels, "float16"), folder, TOLERANCE)
-    assert library.calls["silu_and_mul"] == 0
+    assert library.calls["silu_and_mul"] == 0 and library.calls["_activate"]
 
 
-@pytest.mark.parametrize(("dtype", "head_size", "cause"), [(torch.float32, 64, "float32"), (torch.float16, 96, "96")])
-def test_what_flashinfer_cannot_compute_is_refused_by_name(dtype, head_size, cause):
-    with pytest.raises(BatonError, match=f"not {cause}"):
-        make_kernels(dtype, AttentionShape(4, 2, head_size, 16))
+def test_float32_is_refused_by_name():
+    with pytest.raises(BatonError, match="not float32"):
+        make_kernels(torch.float32, AttentionShape(4, 2, 64, 16))
+
+
+def latent(size, **options):
+    return AttentionShape(2, 1, size + 64, 16, frozenset({AttentionParams(value_size=size)}), planes=1, **options)
+
+
+@pytest.mark.parametrize(
+    ("shape", "taken", "avoided"),
+    [
+        (
+            AttentionShape(8, 1, 64, 16, frozenset({AttentionParams(128, sinks=True)})),
+            {"prefill", "decode", "_merge", "apply_rope_with_cos_sin_cache_inplace"},
+            {"_store", "_attend"},
+        ),
+        (latent(512), {"latent", "_store"}, {"_attend"}),
+        pytest.param(latent(512, fp8=True), {"_attend"}, {"latent"}, marks=pytest.mark.slow),
+        pytest.param(latent(256), {"_attend"}, {"latent"}, marks=pytest.mark.slow),
+        pytest.param(
+            AttentionShape(1, 1, 96, 16), {"_store", "_attend"}, {"prefill", "decode"}, marks=pytest.mark.slow
+        ),
+    ],
+    ids=["sinks", "latent", "latent in FP8", "latent of 256", "head size 96"],
+)
+def test_attention_takes_flashinfer_where_it_has_a_kernel_and_triton_otherwise(library, shape, taken, avoided):
+    check_kernels(make_kernels(torch.bfloat16, shape), torch.bfloat16, shape)
+    assert taken <= set(library.calls) and not avoided & set(library.calls)
+
+
+def test_a_step_too_large_for_the_mla_planner_takes_triton():
+    shape = replace(latent(512), heads=128)
+    assert attention_kind(shape, 8192, 256, processors=132) is FlashInferLatentAttention
+    assert attention_kind(shape, 16384, 1, processors=132) is TritonAttention
 
 
 def test_the_workspace_holds_a_split_prefill_of_llama_70b_on_an_h100():
@@ -153,22 +190,6 @@ def test_adapters_equal_peft_with_decode_replayed(library, llama, tmp_path):
     library.calls.clear()
     assert_mixed_batches_match_peft(runner, llama, tmp_path, TOLERANCE, overlap=True)
     assert library.calls["replay"] >= 15
-
-
-@pytest.mark.parametrize("name", MOE_MODELS)
-def test_experts_take_the_grouped_product_and_are_replayed(library, tmp_path, name):
-    # Every token takes every expert, since in bfloat16 a near tie could fall either way.
-    config = MOE_MODELS[name] | {"num_experts_per_tok": MOE_MODELS[name].get("num_experts", 4)}
-    runner = make_runner(folder := tiny_checkpoint(tmp_path, **config), make_kernels, "bfloat16")
-    assert isinstance(runner.model.layers[0].mlp.experts, GroupedExperts)
-    assert_matches_transformers(runner, folder, 8 * TOLERANCE, overlap=True)
-    assert library.calls["replay"] == 10
-
-
-def test_experts_that_wait_for_the_device_stay_out_of_graphs(library, tmp_path):
-    folder = tiny_checkpoint(tmp_path, **MOE_MODELS["mixtral"])
-    assert_matches_transformers(make_runner(folder, make_kernels, "float16"), folder, TOLERANCE)
-    assert not library.calls["replay"]
 
 
 @pytest.fixture
@@ -198,8 +219,9 @@ def test_fp8_weights_take_the_scaled_product(library, scaled_product, tmp_path, 
 @pytest.mark.parametrize(
     "fault", [RuntimeError("not on this card"), lambda a, b, *_, out_dtype: a.to(out_dtype) @ b.to(out_dtype)]
 )
-def test_a_scaled_product_that_fails_or_is_wrong_is_not_used(monkeypatch, caplog, fault):
+def test_a_scaled_product_that_fails_or_is_wrong_gives_way_to_triton(monkeypatch, caplog, fault):
     monkeypatch.setattr(torch, "_scaled_mm", mock.Mock(side_effect=fault))
     weight, x = Fp8Weight(torch.randn(32, 256).to(FP8), torch.rand(32, 2)), torch.randn(3, 256).half()
     layer = weight.linear(make_kernels(torch.float16, AttentionShape(4, 2, 64, 16)))
-    assert "slower path" in caplog.text and layer(x).equal(x @ weight.dequantize(torch.float16).T)
+    assert "slower path" in caplog.text and isinstance(layer, TritonLinear)
+    assert_close(layer(x), x.float() @ weight.dequantize(torch.float32).T, torch.float16)

@@ -1,11 +1,13 @@
 """Stand-ins for FlashInfer and CUDA graphs, so that the GPU back end runs on a CPU.
 
 Each call is bound to the installed library's own signature, is held to the rules in its source, and computes what it
-documents from the arguments alone. No CUDA runs, so this shows nothing about the kernels themselves.
+documents from the arguments alone. No CUDA runs, so this shows nothing about FlashInfer's kernels themselves. Triton
+kernels run in its interpreter.
 """
 
 import contextlib
 import inspect
+import math
 from collections import Counter
 from types import SimpleNamespace
 
@@ -13,7 +15,11 @@ import flashinfer
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from baton.kernels.cuda import flashinfer_backend as back_end
+from baton.kernels.cuda import attention, flashinfer_backend
+from tests.support.triton_interpreter import interpret
+
+HEAD_SIZES = 64, 128, 256, 512
+PROCESSORS = 2
 
 
 class Graph(TorchDispatchMode):
@@ -134,9 +140,11 @@ def apply_rope_with_cos_sin_cache_inplace(a):
     check_activations(a.query, a.key)
     check_indices(a.positions)
     assert a.is_neox and a.cos_sin_cache.dtype == torch.float32 and a.cos_sin_cache.is_contiguous()
+    rotated = a.cos_sin_cache.shape[1]
+    assert a.head_size in HEAD_SIZES and rotated <= a.head_size and rotated // 2 % max(8, a.head_size // 32) == 0
     turn = torch.complex(*a.cos_sin_cache[a.positions, None].chunk(2, dim=-1))
     for rows in a.query, a.key:
-        heads = rows.view(len(a.positions), -1, a.head_size)
+        heads = rows.view(len(a.positions), -1, a.head_size)[:, :, :rotated]
         turned = torch.complex(*heads.float().chunk(2, dim=-1)) * turn
         heads.copy_(torch.cat([turned.real, turned.imag], dim=-1))
 
@@ -149,7 +157,7 @@ def by_token(cache, layout):
 def append_paged_kv_cache(a):
     check_activations(a.append_key, a.append_value, a.paged_kv_cache, may_be_fp8=True)
     check_indices(a.batch_indices, a.positions, a.kv_indices, a.kv_indptr, a.kv_last_page_len)
-    assert len(a.kv_indptr) == len(a.kv_last_page_len) + 1
+    assert len(a.kv_indptr) == len(a.kv_last_page_len) + 1 and a.append_key.shape[-1] in HEAD_SIZES
     cache = by_token(a.paged_kv_cache, a.kv_layout)
     for key, value, sequence, position in zip(a.append_key, a.append_value, a.batch_indices, a.positions, strict=True):
         page, offset = divmod(int(position), cache.shape[1])
@@ -199,12 +207,16 @@ PLANNED = "num_qo_heads num_kv_heads page_size window_left q_data_type kv_data_t
 class Wrapper:
     def __init__(self, library, real, modelled, *args, **kwargs):
         self.library, self.real = library, real
-        self.made = bind(real.__init__, f"float_workspace_buffer kv_layout {modelled}", self, *args, **kwargs)
+        self.made = bind(real.__init__, f"float_workspace_buffer {modelled}", self, *args, **kwargs)
 
-    def keep(self, plan, query_starts, table, head_size, causal):
+    def write_plan(self):
         assert not Graph.capturing
         assert self not in self.library.uncopied, "the pinned plan buffer was overwritten before it was copied"
         self.library.uncopied.add(self)
+
+    def keep(self, plan, query_starts, table, head_size, causal):
+        self.write_plan()
+        assert head_size in HEAD_SIZES
         check_indices(query_starts, plan.seq_lens, *table)
         page_starts, _, last = table
         assert 1 <= last.min() <= last.max() <= plan.page_size
@@ -212,10 +224,11 @@ class Wrapper:
         self.planned = plan, query_starts, table, head_size, causal
 
     def run(self, *args, **kwargs):
-        a = bind(self.real.run, "q paged_kv_cache k_scale v_scale", self, *args, **kwargs)
+        a = bind(self.real.run, "q paged_kv_cache k_scale v_scale return_lse", self, *args, **kwargs)
         self.library.calls[self.kind] += 1
         planned = self.planned  # a graph keeps the addresses that it was captured with
-        return launch(lambda: self.attend(a.q, a.paged_kv_cache, a.k_scale or 1, a.v_scale or 1, *planned))
+        results = launch(lambda: self.attend(a.q, a.paged_kv_cache, a.k_scale or 1, a.v_scale or 1, *planned))
+        return results if a.return_lse else results[0]
 
     def attend(self, q, cache, k_scale, v_scale, plan, query_starts, table, head_size, causal):
         check_activations(q)
@@ -225,7 +238,7 @@ class Wrapper:
         cache = by_token(cache, self.made.kv_layout)
         assert q.dtype == plan.q_data_type and q.shape == (query_starts[-1], plan.num_qo_heads, head_size)
         assert cache.shape[1:] == (plan.page_size, 2, plan.num_kv_heads, head_size)
-        outputs = []
+        outputs, log_sums = [], []
         for sequence, queries in enumerate(q.float().split(query_starts.diff().tolist())):
             entries = cache[pages[page_starts[sequence] : page_starts[sequence + 1]]].flatten(0, 1).float()
             length = len(entries) - plan.page_size + int(last[sequence])
@@ -237,14 +250,15 @@ class Wrapper:
                 scores = cap * (scores / cap).tanh()
             scores = scores.masked_fill(hidden, -torch.inf)
             outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), values * v_scale))
-        return torch.cat(outputs).to(q.dtype).contiguous()
+            log_sums.append(scores.logsumexp(-1).T / math.log(2))  # The kernels work in base 2.
+        return torch.cat(outputs).to(q.dtype).contiguous(), torch.cat(log_sums).contiguous()
 
 
 class PrefillWrapper(Wrapper):
     kind = "prefill"
 
     def __init__(self, library, *args, **kwargs):
-        super().__init__(library, flashinfer.BatchPrefillWithPagedKVCacheWrapper, "", *args, **kwargs)
+        super().__init__(library, flashinfer.BatchPrefillWithPagedKVCacheWrapper, "kv_layout", *args, **kwargs)
 
     def plan(self, *args, **kwargs):
         modelled = f"qo_indptr paged_kv_indptr paged_kv_indices paged_kv_last_page_len head_dim_qk causal {PLANNED}"
@@ -258,7 +272,7 @@ class DecodeWrapper(Wrapper):
     BUFFERS = "paged_kv_indptr_buffer paged_kv_indices_buffer paged_kv_last_page_len_buffer"
 
     def __init__(self, library, *args, **kwargs):
-        modelled = f"use_cuda_graph use_tensor_cores {self.BUFFERS}"
+        modelled = f"kv_layout use_cuda_graph use_tensor_cores {self.BUFFERS}"
         super().__init__(library, flashinfer.BatchDecodeWithPagedKVCacheWrapper, modelled, *args, **kwargs)
 
     def plan(self, *args, **kwargs):
@@ -272,6 +286,54 @@ class DecodeWrapper(Wrapper):
         self.keep(a, torch.arange(len(a.indptr), dtype=torch.int32), table, a.head_dim, causal=False)
 
 
+class LatentWrapper(Wrapper):
+    BUFFERS = "qo_indptr kv_indptr kv_indices kv_len_arr"
+
+    def __init__(self, library, *args, **kwargs):
+        modelled = f"use_cuda_graph {self.BUFFERS}"
+        super().__init__(library, flashinfer.BatchMLAPagedAttentionWrapper, modelled, *args, **kwargs)
+        self.arrays = None
+
+    def plan(self, *args, **kwargs):
+        sizes = "num_heads head_dim_ckv head_dim_kpe page_size causal sm_scale q_data_type kv_data_type"
+        a = bind(self.real.plan, f"{self.BUFFERS} {sizes}", self, *args, **kwargs)
+        self.write_plan()
+        arrays = [getattr(a, name) for name in self.BUFFERS.split()]
+        check_indices(*arrays)
+        assert (a.head_dim_ckv, a.head_dim_kpe) == (512, 64) and isinstance(a.sm_scale, float)
+        rows = a.qo_indptr.diff() * a.num_heads
+        assert (-(-rows // (128 if rows.sum() // len(rows) > 64 else 64))).sum() <= 16384, "too many work items"
+        assert self.made.float_workspace_buffer.nbytes >= 2 * PROCESSORS * 64 * (2 * a.head_dim_ckv + 4)
+        if self.made.use_cuda_graph:
+            buffers = [getattr(self.made, name) for name in self.BUFFERS.split()]
+            for name, buffer, array in zip(self.BUFFERS.split(), buffers, arrays, strict=True):
+                (buffer[: len(array)] if name == "kv_indices" else buffer).copy_(array)
+            arrays = buffers
+        self.planned = a, *arrays
+
+    def run(self, *args, **kwargs):
+        a, planned = bind(self.real.run, "q_nope q_pe ckv_cache kpe_cache", self, *args, **kwargs), self.planned
+        self.library.calls["latent"] += 1
+        return launch(lambda: self.attend(a, *planned))
+
+    def attend(self, a, plan, query_starts, page_starts, pages, lengths):
+        check_activations(a.q_nope, a.q_pe, a.ckv_cache, a.kpe_cache)
+        assert (a.q_nope.dtype, a.ckv_cache.dtype) == (plan.q_data_type, plan.kv_data_type)
+        for q, cache, size in (a.q_nope, a.ckv_cache, plan.head_dim_ckv), (a.q_pe, a.kpe_cache, plan.head_dim_kpe):
+            assert q.shape == (query_starts[-1], plan.num_heads, size) and cache.shape[1:] == (plan.page_size, size)
+        outputs = []
+        for sequence, length in enumerate(lengths):
+            rows, table = (
+                slice(*query_starts[sequence : sequence + 2]),
+                pages[slice(*page_starts[sequence : sequence + 2])],
+            )
+            latents, rotated = (cache[table].flatten(0, 1)[:length].float() for cache in (a.ckv_cache, a.kpe_cache))
+            scores = (a.q_nope[rows].float() @ latents.T + a.q_pe[rows].float() @ rotated.T) * plan.sm_scale
+            ahead = torch.arange(length) > torch.arange(length - len(scores), length)[:, None, None]
+            outputs.append(scores.masked_fill(plan.causal & ahead, -torch.inf).softmax(-1) @ latents)
+        return torch.cat(outputs).to(a.q_nope.dtype)
+
+
 class Library:
     """In place of the module. `calls` counts the kernels launched from Python, and the graphs replayed."""
 
@@ -281,12 +343,17 @@ class Library:
             setattr(self, kernel.__name__, self._entry(kernel, modelled))
         self.BatchPrefillWithPagedKVCacheWrapper = lambda *args, **kwargs: PrefillWrapper(self, *args, **kwargs)
         self.BatchDecodeWithPagedKVCacheWrapper = lambda *args, **kwargs: DecodeWrapper(self, *args, **kwargs)
+        self.BatchMLAPagedAttentionWrapper = lambda *args, **kwargs: LatentWrapper(self, *args, **kwargs)
 
         replay = Graph.replay
         monkeypatch.setattr(Graph, "replay", lambda graph: (self.calls.update(["replay"]), replay(graph)))
-        monkeypatch.setattr(back_end, "flashinfer", self)
-        monkeypatch.setattr(back_end, "mark", self._mark)
-        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(multi_processor_count=2))
+        monkeypatch.setattr(flashinfer_backend, "flashinfer", self)
+        monkeypatch.setattr(attention, "flashinfer", self)
+        monkeypatch.setattr(attention, "mark", self._mark)
+        interpret(monkeypatch, lambda name, compute: (self.calls.update([name]), launch(compute)))
+        monkeypatch.setattr(
+            torch.cuda, "get_device_properties", lambda _: SimpleNamespace(multi_processor_count=PROCESSORS)
+        )
         monkeypatch.setattr(torch.cuda, "graph_pool_handle", object)
         monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
         monkeypatch.setattr(torch.cuda, "graph", capture)

@@ -1,0 +1,82 @@
+"""Tries each GPU kernel on a model's own shapes and weights as they load, against plain torch.
+
+What a card, a CUDA release and a shape allow varies. A kernel that fails or disagrees is not used, and the layer takes
+a slower path. The trial also compiles a Triton kernel, which would otherwise stop every stream at its first use.
+"""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from baton.kernels.cuda.triton_kernels.matmul import TILES, MatrixStack
+from baton.kernels.cuda.triton_kernels.moe import TritonExperts
+from baton.kernels.interface import LinearKernel
+from baton.kernels.torch_backend import activate, add_terms
+
+log = logging.getLogger(__name__)
+
+TOLERANCE = 0.04  # of the largest value
+_DEQUANTIZED_AT_ONCE = 16 << 20  # values
+
+Results = Iterator[tuple[Tensor, Tensor]]  # a kernel's, and plain torch's
+
+
+class KernelChecks:
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self._device, self._dtype = device, dtype
+        self._verdicts: dict[str, bool] = {}
+
+    def passes(self, what: str, results: Iterable[tuple[Tensor, Tensor]], tolerance: float = TOLERANCE) -> bool:
+        """`results` must be lazy, as only the first of each `what` is tried."""
+        if what not in self._verdicts:
+            if fault := _fault(results, tolerance):
+                log.warning("%s take the slower path: %s", what, fault)
+            self._verdicts[what] = not fault
+        return self._verdicts[what]
+
+    def rowwise(self, inputs: int, fused: Callable[[Tensor], Tensor], plain: Callable[[Tensor], Tensor]) -> Results:
+        x = 4 * self._random(3, inputs)  # so that some values reach a clamp
+        yield fused(x), plain(x)
+
+    def linear(self, fused: LinearKernel, weight: MatrixStack) -> Results:
+        """With enough rows to take each tile."""
+        counts = [1, *(tile.rows + 5 for tile in TILES[:-1])]
+        expected = _plain_linear(x := self._random(max(counts), weight.inputs), weight, 0)
+        for rows in counts:
+            yield fused(x[:rows]), expected[:rows]
+
+    def experts(self, fused: TritonExperts) -> Results:
+        """Each token takes the last expert, whose offsets are the largest, and the first or one of another rank."""
+        own, x = fused.own, self._random(3, fused.up.inputs)
+        chosen = torch.tensor([[own[-1], own[0]], [own.stop, own[-1]], [own[0], own[-1]]], device=self._device)
+        weights = self._random(3, 2).float().sigmoid()
+        expected = torch.zeros_like(x, dtype=torch.float32)
+        for number in {0, len(own) - 1}:
+            hidden = activate(fused.activation, _plain_linear(x, fused.up, number))
+            shares = (weights * (chosen == own[number])).sum(dim=1, keepdim=True)
+            expected += shares * _plain_linear(hidden, fused.down, number)
+        for tile in TILES:
+            yield fused(x, weights, chosen, tile), expected
+
+    def _random(self, *size: int) -> Tensor:
+        return torch.randn(size, generator=torch.Generator().manual_seed(0)).to(self._device, self._dtype)
+
+
+def _plain_linear(x: Tensor, weight: MatrixStack, number: int) -> Tensor:
+    step = max(1, _DEQUANTIZED_AT_ONCE // weight.inputs)
+    parts = (weight.dequantize(number, torch.float32, slice(at, at + step)) for at in range(0, weight.outputs, step))
+    result = torch.cat([functional.linear(x.float(), part) for part in parts], dim=1)
+    return add_terms(result, None if weight.bias is None else weight.bias[number])
+
+
+def _fault(results: Iterable[tuple[Tensor, Tensor]], tolerance: float) -> str | None:
+    try:
+        for actual, expected in results:
+            if not (actual.float() - expected.float()).abs().max() <= tolerance * expected.abs().max():
+                return "the result differs from plain torch's"
+    except Exception as error:  # a compiler, a driver or a kernel may raise anything
+        return f"{type(error).__name__}: {' '.join(str(error).split())[-300:]}"
+    return None

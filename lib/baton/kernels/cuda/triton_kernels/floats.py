@@ -1,0 +1,42 @@
+"""Small floating-point formats, as bytes. Triton has no FP4 type, and no FP8 type on cards before sm_89."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def decode_e4m3(codes: tl.tensor) -> tl.tensor:
+    """Moved into a float16, the bits give the value times 2 ** -8, subnormals included."""
+    bits = codes.to(tl.uint16)
+    return (((bits & 0x7F) << 7) | ((bits & 0x80) << 8)).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
+
+
+@triton.jit
+def decode_e2m1(codes: tl.tensor) -> tl.tensor:
+    """Likewise, times 2 ** -14."""
+    bits = codes.to(tl.uint16)
+    return (((bits & 7) << 9) | ((bits & 8) << 12)).to(tl.float16, bitcast=True).to(tl.float32) * 16384.0
+
+
+@triton.jit
+def decode_e8m0(codes: tl.tensor) -> tl.tensor:
+    """The byte is a float32's exponent. The smallest, 2 ** -127, becomes 0."""
+    return (codes.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def decode_integer(codes: tl.tensor) -> tl.tensor:
+    """The code plus 2 ** 23, which cancels in a difference of two. An OR is faster than a conversion."""
+    return (codes.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def encode_e4m3(x: tl.tensor) -> tl.tensor:
+    """From float32, to the nearest value and on a tie to the even one. What is too large becomes 448."""
+    size = tl.minimum(tl.abs(x), 448.0)
+    bits = size.to(tl.int32, bitcast=True)
+    normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - ((127 - 7) << 3)
+    # Subnormals are multiples of 2 ** -9, and so are the float32s from 2 ** 14 on. So the addition rounds.
+    subnormal = (size + 16384.0).to(tl.int32, bitcast=True) & 15
+    sign = (x.to(tl.int32, bitcast=True) >> 24) & 0x80
+    return (tl.where(size < 0.015625, subnormal, normal) | sign).to(tl.uint8)

@@ -1,0 +1,165 @@
+"""Each Triton kernel equals plain torch, in Triton's interpreter. tests/gpu runs the same checks on a card."""
+
+import pytest
+import torch
+
+pytest.importorskip("triton", reason="pip install --no-deps triton")
+pytest.importorskip("flashinfer", reason="pip install --no-deps flashinfer-python==0.6.18.post1")
+
+import triton
+import triton.language as tl
+
+from baton.kernels import torch_backend
+from baton.kernels.cuda.triton_kernels import floats, moe
+from baton.kernels.cuda.triton_kernels.activation import activate
+from baton.kernels.cuda.triton_kernels.matmul import TILES, MatrixStack, Runs, matmul
+from baton.kernels.cuda.triton_kernels.recurrent import _invert_unit_lower
+from baton.kernels.fp8 import FP8, quantize
+from baton.kernels.interface import AttentionParams, AttentionShape
+from baton.kernels.quantized import decode_e2m1, decode_scales
+from baton.kernels.recurrent import RecurrentShape
+from tests.support import triton_cases as cases
+from tests.support.steps import one_thread  # noqa: F401
+from tests.support.triton_cases import ACTIVATIONS, CPU, KINDS
+from tests.support.triton_interpreter import interpret
+
+HALF, BF16 = torch.float16, torch.bfloat16
+
+
+@pytest.fixture(autouse=True)
+def launches(monkeypatch):
+    names = []
+    interpret(monkeypatch, lambda name, compute: (names.append(name), compute()))
+    return names
+
+
+@triton.jit
+def _map(x, result, FUNCTION: tl.constexpr, SIZE: tl.constexpr):
+    tl.store(result + tl.arange(0, SIZE), FUNCTION(tl.load(x + tl.arange(0, SIZE))))
+
+
+def mapped(function, x, dtype):
+    result = torch.empty_like(x, dtype=dtype)
+    _map[(1,)](x, result, function, len(x))
+    return result
+
+
+def test_every_code_of_the_small_floats_is_decoded_exactly():
+    codes = torch.arange(256, dtype=torch.uint8)
+    numbers = ~codes.view(FP8).float().isnan()
+    assert mapped(floats.decode_e4m3, codes, torch.float32)[numbers].equal(codes.view(FP8).float()[numbers])
+    assert mapped(floats.decode_e2m1, codes[:16], torch.float32).equal(decode_e2m1(codes[:16]))
+    assert mapped(floats.decode_e8m0, codes, torch.float32)[1:].equal(decode_scales(codes)[1:])
+
+
+def test_every_float16_is_rounded_to_fp8_as_torch_rounds_it():
+    x = torch.arange(-(1 << 15), 1 << 15, dtype=torch.int16).view(HALF).float().nan_to_num(0, torch.inf, -torch.inf)
+    assert mapped(floats.encode_e4m3, x, torch.uint8).equal(quantize(x, 1.0).view(torch.uint8))
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
+def test_an_activation(activation):
+    x = 3 * torch.randn(2, 2100, generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(activate(activation, x), torch_backend.activate(activation, x))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_linear_layer_with_each_tile(kind):
+    inputs = 384 if kind in ("int4 with zeros", "int4 in groups of 48") else 160  # The latter ends in part of a tile.
+    cases.assert_linear_matches(CPU, BF16 if kind == "mxfp4" else HALF, kind, 70, inputs, [3, 17, 130], processors=1)
+
+
+def test_few_rows_split_the_inputs_to_fill_the_card(launches):
+    cases.assert_linear_matches(CPU, HALF, "nvfp4", 20, 1552, [2, 17], processors=132)
+    assert launches == ["_matmul", "_sum_parts"] * 2
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_experts_of_which_another_rank_has_some(kind):
+    number, dtype = KINDS.index(kind), BF16 if kind in ("plain", "mxfp4") else HALF
+    size = {"int4 with zeros": 128, "int4 in groups of 48": 48, "fp8 by block": 144}.get(kind, 32)
+    activation, bias = ACTIVATIONS[number % 4], number % 3 == 0
+    cases.assert_experts_match(CPU, dtype, kind, activation, bias, 2 * size, size, range(1, 4), 5, 2, [3])
+
+
+@pytest.mark.parametrize("tokens", [24, 70, 200])
+def test_runs_of_several_tiles_and_a_sort_of_several_blocks(monkeypatch, tokens):
+    monkeypatch.setattr(moe, "_SORT_BLOCK", 32)
+    cases.assert_experts_match(CPU, HALF, "plain", "silu", True, 32, 40, range(4), 4, 2, [tokens])
+
+
+@pytest.mark.parametrize("count", [3, 12])
+def test_the_launches_do_not_depend_on_the_number_of_experts(launches, count):
+    cases.assert_experts_match(CPU, HALF, "plain", "relu2", False, 16, 16, range(count), count, 2, [2])
+    assert launches == ["_sort_pairs", "_matmul", "_matmul", "_sum_parts"]
+
+
+def test_an_expert_that_lies_beyond_4_gib():
+    """Only the last expert's memory is ever touched."""
+    matrix, count = cases.random_matrix("int8 by row", 64, 512, HALF), 140_000
+    stack = MatrixStack.like(matrix, None, count, CPU, HALF)
+    stack.put(count - 1, matrix, None)
+    ends, x = torch.zeros(count, dtype=torch.int32), torch.randn(1, 512).half()
+    ends[-1] = 1
+    actual = matmul(x, stack, TILES[0], None, Runs(torch.zeros(1, dtype=torch.int32), ends, 1))
+    assert stack.codes.nbytes > 1 << 32
+    cases.assert_close(actual, cases.plain_linear(x, matrix, None), HALF)
+
+
+def shape(*sizes, fp8=False, planes=2, **params):
+    return AttentionShape(*sizes, frozenset({AttentionParams(**params)}), fp8, planes)
+
+
+ATTENTION = {
+    "head size 96": (shape(2, 2, 96, 16), 96),
+    "partial rotary, a window and sinks": (shape(6, 2, 40, 4, window=9, sinks=True), 12),
+    "FP8 and a soft cap": (shape(3, 1, 24, 3, fp8=True, scale=0.4, soft_cap=1.5), 24),
+    "latent": (shape(3, 1, 320, 16, planes=1, scale=0.1, value_size=256), 0),
+    "latent in FP8": (shape(2, 1, 48, 16, fp8=True, planes=1, value_size=40), 0),
+}
+
+
+@pytest.mark.parametrize("name", ATTENTION)
+def test_attention_in_prefill_extend_and_decode(launches, name):
+    steps, dtype = [[3, 1], [2, 2], [1, 1]], BF16 if name == "latent" else HALF
+    cases.assert_attention_matches(CPU, dtype, *ATTENTION[name], steps, processors=1)
+    assert launches.count("_attend") == launches.count("_store") == 3
+
+
+@pytest.mark.parametrize("window", [0, 70])
+@pytest.mark.parametrize("processors", [1, 2])
+def test_attention_over_several_tiles_blocks_and_splits(launches, window, processors):
+    wide = shape(3, 1, 16, 16, window=window)
+    cases.assert_attention_matches(CPU, HALF, wide, 0, [[135, 1], [1, 1]], processors)
+    assert ("_merge" in launches) == (processors == 2)
+
+
+@pytest.mark.parametrize("delta", [False, True], ids=["Mamba-2", "gated delta net"])
+def test_a_recurrent_layer(launches, delta):
+    cases.assert_recurrent_matches(CPU, HALF, RecurrentShape(3, 12, 8, 4), 1, delta, prompt=42)
+    assert launches[-3:] == ["_convolve", "_scan_token", "_norm_and_store_history"] and "_scan_chunks" in launches
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("delta", [False, True], ids=["Mamba-2", "gated delta net"])
+def test_a_recurrent_layer_of_several_groups_and_blocks(monkeypatch, delta):
+    monkeypatch.setattr("baton.kernels.cuda.triton_kernels.recurrent._BLOCK_CHANNELS", 64)
+    cases.assert_recurrent_matches(CPU, BF16, RecurrentShape(2, 16, 40, 3), 2, delta, prompt=8)
+
+
+@triton.jit
+def _invert(matrix):
+    at = matrix + tl.arange(0, 32)[:, None] * 32 + tl.arange(0, 32)[None, :]
+    tl.store(at, _invert_unit_lower(tl.load(at), 5))
+
+
+def test_the_delta_rule_stays_precise_when_one_key_repeats():
+    matrix = torch.full((32, 32), 0.999)
+    expected = (matrix.tril(-1) + torch.eye(32)).double().inverse().float()
+    _invert[(1,)](matrix)
+    torch.testing.assert_close(matrix, expected)
+
+
+def test_the_interpreter_catches_an_address_outside_the_arguments():
+    with pytest.raises(Exception, match="outside every argument"):
+        _invert[(1,)](torch.zeros(33, 32)[:31])
