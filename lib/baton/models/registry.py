@@ -78,6 +78,10 @@ def build_model(
     convert(config.get("architectures") or [], list[str], "config.json: architectures")
     if implementation == "transformers":
         return _build_fallback(config, tp)
+    if any(isinstance(part, dict) and part.get("index_topk") for part in (config, config.get("text_config"))):
+        raise UnsupportedFeatureError(
+            f"{architecture_name(config)} has sparse attention (index_topk), which Baton's engine does not compute"
+        )
     try:
         return _build_native(config, tp)
     except UnsupportedFeatureError as lack:

@@ -63,7 +63,7 @@ def _check_decoder(settings: WorkerSettings, checkpoint: Checkpoint, gpu_bytes: 
         fallback_reason=None if model.implementation == "native" else _fallback_reason(checkpoint),
         dtype=kv_spec.model_dtype or kv_spec.dtype,
         quantization=_quantization(loader.weights),
-        parser=getattr(served.format, "name", "?") if "generate" in card.tasks else None,
+        parser=served.format.name if "generate" in card.tasks else None,
         context_tokens=served.max_input_tokens if "generate" not in card.tasks else card.context_tokens,
         download_bytes=checkpoint.missing_bytes or 0,
         tensor_parallel=settings.tensor_parallel,
@@ -119,7 +119,7 @@ def _fallback_reason(checkpoint: Checkpoint) -> str:
 
 
 def _quantization(weights: CheckpointWeights) -> list[str]:
-    counts = Counter(getattr(each, "name", "") for each in weights.formats.values())
+    counts = Counter(each.name for each in weights.formats.values())
     return [name for name, _ in counts.most_common() if name]
 
 

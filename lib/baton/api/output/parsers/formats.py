@@ -151,13 +151,15 @@ class ChatFormat:
     reasoning: ReasoningSyntax | None
     tokens: Mapping[str, int]  # the markers that are tokens
     is_harmony: bool = False  # then calls and reasoning are messages of their own, and have no syntax
+    name: ParserChoice = "none"  # of the parser for its tool calls
 
     @classmethod
     def of(cls, parser: ParserChoice, templates: str, tokenizer: Tokenizer) -> "ChatFormat":
         added = {each.content: token for token, each in tokenizer.get_added_tokens_decoder().items()}
         name = _detect(templates) if parser == "auto" else parser
         if name == "openai":
-            return cls(None, None, {marker: added[marker] for marker in HARMONY_MARKERS if marker in added}, True)
+            tokens = {marker: added[marker] for marker in HARMONY_MARKERS if marker in added}
+            return cls(None, None, tokens, True, name)
         calls, reasoning = _FORMATS[name]
         if "think>" not in templates and parser != "qwen3":  # qwen3 is hermes with reasoning, whatever the template
             reasoning = None
@@ -169,7 +171,8 @@ class ChatFormat:
                 reasoning = _MISTRAL_THINKING
         elif name == "phi4_mini_json" and "functools[" in templates:
             calls = PHI4_FUNCTOOLS
-        return cls(calls, reasoning, {marker: added[marker] for marker in _MARKERS if marker in added})
+        tokens = {marker: added[marker] for marker in _MARKERS if marker in added}
+        return cls(calls, reasoning, tokens, name=name if calls else "none")
 
     @property
     def has_calls(self) -> bool:
