@@ -65,9 +65,8 @@ class TritonRecurrent:
         if self._singles:
             _scan_token[(self._singles, *parts)](*layout, self._spans, x, y, *gates, *weights, **sizes)
         if longer < self._sequences:
-            warps = 4 if inputs.beta is None else 8  # The delta rule needs more registers.
             _scan_chunks[(self._sequences - longer, *parts)](
-                *layout, self._spans, longer, x, y, *gates, *weights, LEVELS=_CHUNK_LEVELS, num_warps=warps, **sizes
+                *layout, self._spans, longer, x, y, *gates, *weights, LEVELS=_CHUNK_LEVELS, **sizes
             )
 
         result = raw.new_empty(count, params.norm_weight.numel())
@@ -237,8 +236,8 @@ def _scan_chunks(
         is_row = steps < length
         at = x + ((rows * GROUPS + group) * (2 * KEY_SIZE + HEADS * VALUE_SIZE))[:, None]
         has_key, has_value = is_row[:, None] & is_key[None, :], is_row[:, None] & is_value[None, :]
-        q = tl.load(at + keys[None, :], has_key, 0.0).to(tl.float32)
-        k = tl.load(at + KEY_SIZE + keys[None, :], has_key, 0.0).to(tl.float32)
+        # Queries and keys stay in 16 bits, to save registers. Their scales are applied to their products.
+        q, k = tl.load(at + keys[None, :], has_key, 0.0), tl.load(at + KEY_SIZE + keys[None, :], has_key, 0.0)
         v = tl.load(at + 2 * KEY_SIZE + head * VALUE_SIZE + values[None, :], has_value, 0.0).to(tl.float32)
         dt = tl.load(dts + rows * dt_stride + group * dt_group_stride + head, is_row, 0.0).to(tl.float32)
         dt = tl.where(is_row, _step_size(dt + dt_bias, dt_low, dt_high), 0.0)
@@ -251,20 +250,30 @@ def _scan_chunks(
         if betas is None:
             u = dt[:, None] * v
         else:
-            q *= tl.rsqrt((tl.sum(q * q, 1) + 1e-6) * KEY_SIZE)[:, None]
-            k *= tl.rsqrt(tl.sum(k * k, 1) + 1e-6)[:, None]
+            k_scale = _inverse_length(k)
             beta = tl.load(betas + rows * beta_stride + group * beta_group_stride + head, is_row, 0.0)
             beta = tl.sigmoid(beta.to(tl.float32))[:, None]
-            u = beta * (v - since_start * tl.dot(k, matrix))
             # Each token's u also depends on those of the earlier tokens.
-            u = tl.dot(_invert_unit_lower(beta * between * tl.dot(k, tl.trans(k)), LEVELS), u)
-        output = tl.dot(between * tl.dot(q, tl.trans(k)), u, since_start * tl.dot(q, matrix) + skip * v)
+            overlaps = k_scale[:, None] * k_scale[None, :] * tl.dot(k, tl.trans(k))
+            inverse = _invert_unit_lower(beta * between * overlaps, LEVELS)
+            u = beta * (v - since_start * k_scale[:, None] * tl.dot(k.to(tl.float32), matrix))
+            u = k_scale[:, None] * tl.dot(inverse, u)
+        output = tl.dot(between * tl.dot(q, tl.trans(k)), u, since_start * tl.dot(q.to(tl.float32), matrix))
+        if betas is not None:
+            output *= _inverse_length(q)[:, None] * KEY_SIZE**-0.5
+        output += skip * v
         tl.store(y + ((rows * GROUPS * HEADS + number) * VALUE_SIZE)[:, None] + values[None, :], output, has_value)
-        matrix = tl.dot(tl.trans(k), tl.exp(whole - log_decay)[:, None] * u, matrix * tl.exp(whole))
+        matrix = tl.dot(tl.trans(k).to(tl.float32), tl.exp(whole - log_decay)[:, None] * u, matrix * tl.exp(whole))
         start += length
         target = tl.load(tokens + 4 * (start - 1) + 3).to(tl.int64)
         if target >= 0:
             tl.store(states + target * slot_stride, matrix, inside)
+
+
+@triton.jit
+def _inverse_length(rows: tl.tensor) -> tl.tensor:
+    rows = rows.to(tl.float32)
+    return tl.rsqrt(tl.sum(rows * rows, 1) + 1e-6)
 
 
 @triton.jit
