@@ -95,7 +95,7 @@ def test_a_tiny_checkpoint_has_the_tensor_names_of_the_release(folders, name, re
         kept = [name for name in names if not re.match(real.unused, name) and not re.search(ignored, name)]
         return {re.sub(r"\.\d+\.", ".N.", re.sub("_(blocks|packed)$", "", name)) for name in kept}
 
-    real, ignored = real_model(release), r"_scale|_shape$|inv_freq|^lm_head"
+    real, ignored = real_model(release), r"_scale|_shape$|inv_freq|^lm_head|mm_projector"
     assert kinds(load_file(folders(name) / "model.safetensors")) == kinds(real.table)
 
 

@@ -1,12 +1,18 @@
-"""A model with sliding layers and one with a latent cache, through real handovers, against transformers."""
+"""Each architecture through real handovers, against transformers."""
+
+import asyncio
+import json
 
 import pytest
 
+from benchmarks import trained_models
 from tests.pool.models.test_ranks import numbered, sized
 from tests.support.calls import Call
 from tests.support.checkpoints import DEEPSEEK_V3, GEMMA3, reference_tokens, tiny_checkpoint
 from tests.support.engine_faults import never_prefill_locally
-from tests.support.pool import eventually, prompt
+from tests.support.families import FAMILIES
+from tests.support.folders import from_hub
+from tests.support.pool import eventually, fetch, prompt
 
 slow = pytest.mark.slow
 MODELS = {"gemma 3": GEMMA3 | {"sliding_window": 24}, "deepseek v3": DEEPSEEK_V3}
@@ -18,6 +24,58 @@ def folders(tmp_path_factory):
     """By name, the checkpoint that transformers reads, and its copy whose text spells out its tokens."""
     sources = {name: tiny_checkpoint(tmp_path_factory.mktemp("source"), **config) for name, config in MODELS.items()}
     return {name: (source, numbered(source)) for name, source in sources.items()}
+
+
+def assert_serves_as_transformers(lab, source, prefill, decode, transport="nixl", reference=None, **settings):
+    """In one pool with these numbers of ranks: cold prompts, a warm one, and streams whose decode worker is killed.
+
+    `reference` is the checkpoint that transformers reads, if that is not `source`. It returns the pool.
+    """
+    reference, tap, router = reference or source, lab.tap(), {"prepare": never_prefill_locally}
+    settings = {"model": numbered(source), "detour": tap.detour, "router": router} | sized(prefill, decode) | settings
+    pool, prompts = lab.pool(transport, **settings), [prompt(length, length) for length in (2, 49, 150)]
+    assert all("implementation native" in worker.log() for worker in (pool.prefill, pool.decode))
+    assert pool.router.complete_together(prompts, 12) == [reference_tokens(reference, each, 12) for each in prompts]
+    # With a recurrent state, prefill stops at the last checkpoint, and decode computes up to 32 tokens of a prompt.
+    assert (moved := pool.moved_bytes()) > 0 and pool.decode.computed() <= 2 + 2 * 32
+
+    longer, computed = prompts[-1] + prompt(40, 1), pool.prefill.computed()
+    assert pool.router.complete(longer, 12) == reference_tokens(reference, longer, 12)
+    assert 0 < pool.prefill.computed() - computed <= len(longer) - 128 and pool.moved_bytes() > moved
+
+    tap.limits = {tuple(prompt(70, cut)): cut for cut in (1, 19)}
+    calls = {tokens: Call(pool.router, tokens, 24) for tokens in tap.limits}
+    eventually(lambda: all(tap.withheld[tokens] for tokens in calls))
+    pool.decode.stop()
+    pool.decode.start()
+    for tokens, call in calls.items():
+        assert call.tokens() == reference_tokens(reference, tokens, 24)
+        assert len(tap.attempts[tokens][-1].choices[0]) == tap.limits[tokens]
+    assert pool.resumptions() == {"lost": len(calls)} and pool.moved_bytes() > 0
+    pool.wait_until_clean()
+    return pool
+
+
+# Four ranks are more than the KV heads, which are then copied. That matters most to a norm over all heads.
+RANKS = {"olmo 2": (4, 1), "phi-4-mini": (4, 1), "gpt-oss": (1, 2), "mistral 4": (1, 2), "granite 4 h": (1, 2)}
+
+
+@slow
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_family_cold_warm_and_after_a_kill_between_unequal_ranks(lab, tmp_path, name):
+    source = tiny_checkpoint(tmp_path / "source", **FAMILIES[name])
+    pool = assert_serves_as_transformers(lab, source, *RANKS.get(name, (2, 1)))
+    if "wrapper" in FAMILIES[name]:
+        image = {"input_ids": prompt(5, 0), "image_data": "data:image/png;base64,AAAA"}
+        status, text = fetch(pool.router.url + "/generate", image)
+        assert status == 400 and "takes only text, and no image" in json.loads(text)["error"]["message"]
+
+
+@slow
+def test_trained_granite_equals_transformers_token_for_token():
+    result = asyncio.run(trained_models.compare(from_hub("ibm-granite/granite-4.0-350m"), 12, handover=True))
+    assert result.equal_tokens == result.tokens == 48 and result.largest_error < 1e-3
+    assert result.moved_bytes > 0 and result.cached_tokens > 256
 
 
 @slow

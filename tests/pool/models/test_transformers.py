@@ -78,7 +78,7 @@ def test_a_sample_of_model_types(lab, tmp_path, model_type):
 
 
 def test_embeddings_weight_updates_and_released_memory(lab, tmp_path):
-    first, second = (random_checkpoint(tmp_path / str(seed), "olmo2", seed) for seed in range(2))
+    first, second = (random_checkpoint(tmp_path / str(seed), "olmo", seed) for seed in range(2))
     pool, tokens = lab.pool(model=numbered(first), kv_cache_tokens=1024), prompt(40, 0)
     assert pool.router.complete(tokens, 8) == reference_tokens(first, tokens, 8)
 
