@@ -4,11 +4,11 @@ import pytest
 from msgspec import structs
 
 from baton.protocol.job import Failed, KVTransferred
-from baton.protocol.kv_cache_spec import KVCacheSpec
+from baton.protocol.kv_cache_spec import KVCacheSpec, StateSpec
 from baton.transfer.copy_ranges import CopyRange, KVPoolPair
 from baton.transfer.messages import Abort, Aborted, Committed, Join, PeerIdentity, Ping, WriteFailed, differences
 from baton.transfer.receiver import KVReceiver
-from baton.transfer.sender import KVSender, PageRange, SendRequest
+from baton.transfer.sender import KVSender, PageRange, SendRequest, StateSlot
 
 KV_SPEC = KVCacheSpec(layers=3, kv_heads=1, head_size=1, page_size=1, dtype="float16")  # 4 bytes to a page of a layer
 IDENTITY = PeerIdentity(fingerprint="f", transports=("tcp",), kv_spec=KV_SPEC)
@@ -361,3 +361,30 @@ def test_a_room_commits_when_every_cache_group_has_its_pages(effects):
 def test_a_join_that_does_not_fit_the_cache_groups_is_refused(effects, first_pages, pages):
     hybrid_room(effects, first_pages, [*range(pages)])
     assert effects.names() == ["finish", "send", "release"]
+
+
+@pytest.fixture
+def recurrent_sender(effects):
+    """Its model also has two recurrent layers, of 20 bytes each. It has 4 slots, and its peer 6."""
+    identity = structs.replace(IDENTITY, kv_spec=structs.replace(KV_SPEC, state=StateSpec(2, 1, 5)))
+    sender = KVSender(identity, 10, effects, effects, state_slots=4)
+    sender.connected("d", 20, "tcp", state_slots=6)
+    sender.offer(OFFER, expires=10)
+    return sender
+
+
+def test_a_state_crosses_even_if_decode_has_every_page(recurrent_sender, effects):
+    recurrent_sender.join("d", structs.replace(JOIN, first_pages=[3], pages=[], state_slot=5), now=0)
+    recurrent_sender.send_layers(range(1), StateSlot(1, 2), now=1)
+    recurrent_sender.write_done("d", 2)
+    assert effects.take() == [("start", 1, [3]), ("write", "d", [CopyRange(120 + 2 * 20, 240 + 5 * 20, 20)])]
+    recurrent_sender.send_layers(range(1, 2), StateSlot(1, 2), now=2)
+    recurrent_sender.write_done("d", 3)
+    assert effects.names() == ["write", "send", "finish", "release"]
+
+
+@pytest.mark.parametrize("slot", [None, 6])
+def test_a_join_must_name_a_state_slot_of_its_pool(recurrent_sender, effects, slot):
+    recurrent_sender.join("d", structs.replace(JOIN, state_slot=slot), now=0)
+    failure = Failed("transfer_failed", "The decode worker named no state slot of its pool.")
+    assert effects.take() == [("send", "d", Aborted(5, failure))]

@@ -22,7 +22,7 @@ from baton.config.settings import WorkerSettings
 from baton.engine.executor.kv_pool import allocate_memory
 from baton.engine.executor.model_runner import ModelRunner
 from baton.engine.loader import ModelLoader, open_model
-from baton.engine.plan import SequenceParams, SequenceSegment, StepPlan, StepRunner
+from baton.engine.plan import SequenceParams, SequenceSegment, StateSlots, StepPlan, StepRunner
 from baton.protocol.job import SamplingParams
 from baton.protocol.kv_cache_spec import window_start
 from baton.protocol.model_card import ModelCard
@@ -34,7 +34,7 @@ from baton.utils.gc_tuning import ENGINE_GC_THRESHOLD, tune_gc
 from baton.worker.core.transfer_setup import open_transport
 from baton.worker.tensor_parallel.leader import RankLeader
 from baton_sim.planner.fitting import ProbeLimits, StepShape, fit, probes
-from baton_sim.planner.profile import WorkerProfile
+from baton_sim.planner.profile import RecurrentState, WorkerProfile
 
 ROUNDS = 3  # Each round times every step, so that a passing slowdown of the machine affects all steps alike.
 _MIN_SECONDS, _MAX_REPEATS = 0.1, 8  # of one step in one round
@@ -50,6 +50,7 @@ class StepTimer:
     def fill(self, tokens: int, chunk: int) -> None:
         """Write to the KV pool first: untouched memory is too quick to read on a CPU, and may hold NaN on a GPU."""
         runner, kv_spec = self._runner, self._runner.kv_spec
+        runner.memory[runner.pool.nbytes :].zero_()  # any recurrent states
         if not runner.pool.is_cuda:
             runner.pool[:, : kv_spec.pool_pages(tokens)].view(torch.uint8).zero_()
             return
@@ -94,7 +95,9 @@ class StepTimer:
         params = SequenceParams(SamplingParams(seed=number))
         # The tokens vary, since an MoE layer reads only the experts that they are routed to.
         tokens = self._random.choices(range(self._vocabulary), k=length)
-        return SequenceSegment(number, start, tokens, tables, samples, params=params)
+        slot = number % (runner.state_slots or 1)
+        state = StateSlots(slot if start else None, [(length - 1, slot)]) if runner.state_slots else None
+        return SequenceSegment(number, start, tokens, tables, samples, params=params, state=state)
 
 
 def _profile(settings: WorkerSettings, card: ModelCard, runner: ModelRunner, steps: StepRunner) -> WorkerProfile:
@@ -106,7 +109,8 @@ def _profile(settings: WorkerSettings, card: ModelCard, runner: ModelRunner, ste
         raise BatonError(f"it would have {cores} cores, and this machine has {cpu_limit():g}")
     timer, kv_tokens = StepTimer(runner, steps, card.vocab_size), kv_spec.pool_tokens(runner.pages)
     context_tokens, windows = min(card.context_tokens, kv_tokens), tuple(group.window for group in kv_spec.groups)
-    limits = ProbeLimits.of(on_gpu, context_tokens, kv_tokens, runner.max_batch_tokens, settings.max_requests)
+    requests = min(settings.max_requests, runner.state_slots or settings.max_requests)
+    limits = ProbeLimits.of(on_gpu, context_tokens, kv_tokens, runner.max_batch_tokens, requests)
     with tqdm(desc="Measuring a worker", total=ROUNDS + 1, unit="round", leave=False, disable=None) as bar:
         timer.fill(limits.tokens, min(runner.max_batch_tokens, context_tokens - 1))
         chosen = probes(limits, lambda probe: min(timer.time(probe)))
@@ -125,6 +129,9 @@ def _profile(settings: WorkerSettings, card: ModelCard, runner: ModelRunner, ste
         page_size=settings.page_size,
         kv_bytes_per_token=kv_spec.layers * kv_spec.layer_page_bytes // kv_spec.page_size,
         sliding_windows=windows if any(windows) else msgspec.UNSET,
+        recurrent_state=RecurrentState(runner.state_slots, state.slot_bytes)
+        if (state := kv_spec.state)
+        else msgspec.UNSET,
         write_seconds=round(write_seconds, 6),
         write_bytes_per_second=round(write_rate),
         **fit(limits, rounds, windows)._asdict(),

@@ -15,7 +15,7 @@ from baton.config.settings import PageSize
 from baton.config.spec import ROLES, PoolSpec, Role
 from baton.engine.kv_cache.sizing import context_limit
 from baton.engine.scheduler.step_cost_estimator import FEWEST_TIMED_TOKENS, split_cost
-from baton.protocol.kv_cache_spec import KVCacheSpec
+from baton.protocol.kv_cache_spec import KVCacheSpec, StateSpec
 from baton.protocol.step_cost import StepCostModel
 from baton.utils.errors import BatonError
 from baton.utils.parsing import read_text
@@ -39,6 +39,11 @@ class Slowdown(Struct, frozen=True, forbid_unknown_fields=True):
     chunks: Factor = 1.0  # for a step with prefill
 
 
+class RecurrentState(Struct, frozen=True, forbid_unknown_fields=True):
+    slots: Count
+    bytes: Annotated[int, Meta(ge=1, le=1 << 40)]  # of one slot
+
+
 class WorkerProfile(Struct, frozen=True, kw_only=True, rename="camel", forbid_unknown_fields=True):
     hardware: Annotated[str, Meta(max_length=200)]
     gpus: Annotated[int, Meta(ge=0, le=64)]
@@ -49,6 +54,7 @@ class WorkerProfile(Struct, frozen=True, kw_only=True, rename="camel", forbid_un
     page_size: PageSize
     kv_bytes_per_token: Count
     sliding_windows: Windows | UnsetType = UNSET  # of each cache group, where 0 is full attention
+    recurrent_state: RecurrentState | UnsetType = UNSET
     streams: Points  # seconds of a decode-only step with no context, by batch size
     chunks: Points  # seconds of a step with prefill, with no context and no sampling, by its tokens
     draws: Points  # seconds that sampling adds to such a step, by the number of samples
@@ -62,6 +68,8 @@ class WorkerProfile(Struct, frozen=True, kw_only=True, rename="camel", forbid_un
     def __post_init__(self) -> None:
         if min(*self.streams.values(), *self.chunks.values()) < 1e-6:
             raise ValueError("a step in `streams` or `chunks` must take a microsecond or more")
+        if self.recurrent_state and self.sliding_windows:
+            raise ValueError("a model cannot have both `recurrentState` and `slidingWindows`")
 
     @property
     def cost(self) -> int:
@@ -80,9 +88,24 @@ class WorkerProfile(Struct, frozen=True, kw_only=True, rename="camel", forbid_un
         """A cache with this worker's windows and bytes for each token. Its head size is whatever gives those."""
         windows = self.windows * math.ceil(_SIMULATED_LAYERS / len(self.windows))
         size, layers = max(1, round(self.kv_bytes_per_token / (4 * len(windows)))), len(windows)
+        state = StateSpec(layers, 1, -(-self.recurrent_state.bytes // (4 * layers))) if self.recurrent_state else None
         return KVCacheSpec(
-            layers=layers, kv_heads=1, head_size=size, page_size=self.page_size, dtype="float16", windows=windows
+            layers=layers,
+            kv_heads=1,
+            head_size=size,
+            page_size=self.page_size,
+            dtype="float16",
+            windows=windows,
+            state=state,
         )
+
+    @property
+    def state_slots(self) -> int:
+        return self.recurrent_state.slots if self.recurrent_state else 0
+
+    def request_limit(self, max_requests: int) -> int:
+        """How many requests it runs at once."""
+        return min(max_requests, self.state_slots or max_requests)
 
     def context_limit(self, batch_tokens: int) -> int:
         """The longest request that fits in its KV pool."""
@@ -96,7 +119,7 @@ class Profile(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omi
     prefill: WorkerProfile | None = None  # if it differs
 
     def __post_init__(self) -> None:
-        alike = ("unit", "page_size", "kv_bytes_per_token", "windows")
+        alike = ("unit", "page_size", "kv_bytes_per_token", "kv_spec")
         if any(getattr(self.worker("prefill"), name) != getattr(self.decode, name) for name in alike):
             raise ValueError("`prefill` and `decode` must agree in their KV cache's shape, and in having GPUs")
 

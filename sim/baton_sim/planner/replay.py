@@ -163,11 +163,12 @@ class _Listener(OutputQueue):
 def _worker_config(spec: PoolSpec, profile: Profile, role: Role, chunk: int | None, cached: bool) -> WorkerConfig:
     worker, engine = profile.worker(role), spec.workers(role).engine
     costs, batch_tokens = ProfiledCosts(worker), chunk or engine.max_batch_tokens or worker.batch_tokens
-    context = worker.context_limit(batch_tokens)
+    context, requests = worker.context_limit(batch_tokens), worker.request_limit(min(engine.max_requests, batch_tokens))
     return WorkerConfig(
         kv_spec=worker.kv_spec,
         pages=worker.kv_spec.pool_pages(worker.kv_tokens),
-        limits=SchedulerConfig(worker.page_size, context, batch_tokens, min(engine.max_requests, batch_tokens)),
+        state_slots=worker.state_slots,
+        limits=SchedulerConfig(worker.page_size, context, batch_tokens, requests),
         step_cost=costs.step_cost(batch_tokens),
         overlap=worker.gpus > 0,
         prefix_cache=cached and engine.prefix_cache,

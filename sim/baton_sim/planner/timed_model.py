@@ -31,6 +31,7 @@ class TimedModel:
             for layer in range(self._layers):
                 self.now = began + seconds * (layer + 1) / self._layers
                 hooks.after_layer(layer, lambda: None)
+                hooks.after_state(layer, lambda: None)  # Any simulated state has as many layers as the KV.
         self.now = launched
         return partial(self._wait, self._busy_until, plan)
 

@@ -51,7 +51,8 @@ class LatencyEstimator:
         held = sum(each.tokens_out * (each.tokens_in + each.tokens_out / 2) for each in requests)
         context = attended_tokens(self._decode.windows, held / sum(each.tokens_out for each in requests))
         step = self.costs["decode"].step
-        most = max(1, min(self._spec.decode.engine.max_requests, int(self._decode.kv_tokens / context)))
+        limit = self._decode.request_limit(self._spec.decode.engine.max_requests)
+        most = max(1, min(limit, int(self._decode.kv_tokens / context)))
         streams = max(1, bisect_left(range(1, most + 1), self.itl_target, key=lambda each: step(each, each * context)))
         return streams, step(streams, streams * context)
 

@@ -8,7 +8,7 @@ import torch
 from baton.config.settings import WorkerSettings
 from baton.engine.executor.cpu_graphs import CpuGraphs
 from baton.engine.executor.input_batch import BatchSegment
-from baton.engine.executor.kv_pool import allocate_pool
+from baton.engine.executor.kv_pool import allocate_memory
 from baton.engine.kv_cache.sizing import PROMPT_LOGPROB_ROWS
 from baton.engine.loader import ModelLoader, open_model
 from baton.engine.plan import PENDING, SequenceParams, SequenceSegment, StepPlan
@@ -17,7 +17,6 @@ from baton.kernels.cpu.backend import NativeKernels
 from baton.kernels.torch_backend import TorchKernels
 from baton.models.decoder import DecoderModel
 from baton.protocol.job import SamplingParams
-from baton.protocol.kv_cache_spec import KVCacheSpec
 from baton.utils.errors import BatonError
 from tests.support.checkpoints import reference_tokens, tiny_checkpoint
 from tests.support.steps import (
@@ -33,7 +32,6 @@ from tests.support.steps import (
 )
 
 CPU = torch.device("cpu")
-KV_SPEC = KVCacheSpec(layers=4, kv_heads=2, head_size=64, page_size=16, dtype="bfloat16")
 
 
 def plain(dtype, shape):
@@ -138,15 +136,15 @@ def test_logprobs_are_finite_whatever_the_logits(value):
 
 def test_a_host_pool_is_aligned_and_takes_no_memory_until_it_is_used():
     before = psutil.Process().memory_info().rss
-    pool = allocate_pool(KV_SPEC, (1 << 30) // KV_SPEC.page_bytes, CPU)
+    pool = allocate_memory(1 << 30, CPU)
     assert psutil.Process().memory_info().rss - before < 16 << 20
-    assert pool.shape == (4, 32768, 2, 2, 16, 64) and pool.dtype == torch.bfloat16 and pool.is_contiguous()
+    assert pool.nbytes == 1 << 30 and pool.is_contiguous()
     assert pool.data_ptr() % mmap.PAGESIZE == 0
 
 
 def test_a_pool_that_cannot_be_mapped_names_the_setting():
     with pytest.raises(BatonError, match="kvCacheTokens"):
-        allocate_pool(KV_SPEC, 1 << 46, CPU)
+        allocate_memory(1 << 60, CPU)
 
 
 def test_native_decode_steps_are_replayed_without_python_and_equal_those_with_hooks(tmp_path):

@@ -162,7 +162,7 @@ class Driver:
         groups = [group for request in self.requests for group in request.table.groups]
         shared = {entry.page for group in groups for entry in group.cached + group.skipped}
         private = [page for group in groups for page in group.pages if page not in shared]
-        private += [page for pages in self.quarantines for page in pages]
+        private += [page for each in self.quarantines for page in each.pages]
         counts = self.pool.counts()
         assert len({*private}) == len(private) and counts.in_use + counts.quarantined == len(shared) + len(private)
 

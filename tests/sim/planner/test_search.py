@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from baton.utils.errors import BatonError
 from baton_sim.planner.evaluate import Latencies, LayoutEvaluation, evaluate_layout
+from baton_sim.planner.profile import RecurrentState
 from baton_sim.planner.replay import PoolLayout, Replay
 from baton_sim.planner.search import Planner
 from baton_sim.planner.traces import TraceRequest
@@ -83,6 +84,22 @@ def test_a_handover_sends_only_the_last_window_of_sliding_layers(windows, tokens
         return Replay(pool(None, None), profile, PAIR, [TraceRequest(0, 4001, 1)]).run()[0].ttft
 
     assert ttft(1_024_000) - ttft(1e12) == pytest.approx(tokens / 1000, rel=0.03)
+
+
+def test_a_handover_includes_the_recurrent_state():
+    def ttft(bytes_per_second):
+        state = RecurrentState(slots=4, bytes=2_048_000)
+        profile = profile_of(recurrent_state=state, write_bytes_per_second=bytes_per_second, chunks={1: 1e-6})
+        return Replay(pool(None, None), profile, PAIR, [TraceRequest(0, 1001, 1)]).run()[0].ttft
+
+    assert ttft(1_024_000) - ttft(1e12) == pytest.approx(1 + 2, rel=0.03)
+
+
+@pytest.mark.parametrize(("slots", "answered"), [(1, 1), (3, 3)])
+def test_state_slots_bound_the_requests_that_run(slots, answered):
+    spec, requests = pool(routing={"queueTimeoutSeconds": 5}), [TraceRequest(at, 900, 700) for at in range(3)]
+    timings = Replay(spec, profile_of(recurrent_state=RecurrentState(slots, 1024)), PoolLayout(0, 1), requests).run()
+    assert sum(len(each.tokens) == 700 for each in timings) == answered
 
 
 @pytest.mark.parametrize(("late", "meets"), [(2, True), (3, False)])
