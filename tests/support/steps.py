@@ -1,6 +1,7 @@
 """Drives a runner by hand, with no scheduler. The same checks run on the CPU, on stand-ins for a GPU, and on a GPU."""
 
 import random
+from dataclasses import replace
 from functools import partial
 from unittest import mock
 
@@ -51,10 +52,18 @@ def one_thread():
 
 
 def make_runner(
-    folder, make_kernels, dtype="float32", page_size=4, max_requests=8, context=CONTEXT_TOKENS, fp8=False, **options
+    folder,
+    make_kernels,
+    dtype="float32",
+    page_size=4,
+    max_requests=8,
+    context=CONTEXT_TOKENS,
+    fp8=False,
+    quantization=None,
+    **options,
 ):
     """`make_kernels` takes a dtype and a shape. The pool starts full of NaN."""
-    checkpoint, stored = read_checkpoint(folder), getattr(torch, dtype)
+    checkpoint, stored = replace(read_checkpoint(folder), quantization=quantization), getattr(torch, dtype)
     model = build_model(checkpoint.config)
     kv_spec = model.kv_cache_spec(page_size, dtype, model.kv_scales(checkpoint) if fp8 else ())
     model.load_weights(checkpoint, make_kernels(stored, model.attention_shape(kv_spec)), stored, context)
