@@ -51,7 +51,7 @@ class TieChecker:
         self._layout = structs.replace(self._model.kv_cache_spec(_PAGE_SIZE, "float32"), windows=())
         kernels = choose_kernels("auto", "auto", torch.float32, self._model.attention_shape(self._layout))
         self._model.load_weights(checkpoint, kernels, torch.float32, _CONTEXT_TOKENS)
-        self._pool = KVPool(self._model, self._layout, self._layout.pages_for(_CONTEXT_TOKENS))
+        self._pool = KVPool(self._model, self._layout, self._layout.pages_for(_CONTEXT_TOKENS), 1, _CONTEXT_TOKENS)
         card = ModelCard(
             name=model,
             fingerprint="",

@@ -185,6 +185,6 @@ def _advance(params: RecurrentParams, state: Tensor, x: Tensor, dt: Tensor, beta
         u = beta * (v - since_start * (k @ matrix))
         if length > 1:  # Each token's u also depends on those of the earlier tokens.
             u = torch.linalg.solve_triangular(beta * between * (k @ k.mT), u, upper=False, unitriangular=True)
-    y = since_start * (q @ matrix) + (between * (q @ k.mT)) @ u + params.skip[:, :, None, None] * v
+    y: Tensor = since_start * (q @ matrix) + (between * (q @ k.mT)) @ u + params.skip[:, :, None, None] * v
     matrix.mul_(since_start[..., -1:, :]).add_((between[..., -1:, :].mT * k).mT @ u)
     return y.permute(0, 3, 1, 2, 4).flatten(3)

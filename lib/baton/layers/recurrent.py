@@ -26,7 +26,7 @@ class RecurrentLayer(Module):
     def __init__(self, prefix: str, layer: int, groups: int, shape: RecurrentShape, eps: float, own: slice) -> None:
         """`layer` counts only recurrent layers. `own` has this rank's groups."""
         self.prefix, self.layer, self.groups, self.shape, self.eps = prefix, layer, groups, shape, eps
-        self._own, self._own_groups = own, own.stop - own.start
+        self._own, self._own_groups = own, len(range(groups)[own])
         self._values = shape.heads * shape.value_size  # of one group
 
     def tensors(self) -> Shapes:
