@@ -10,9 +10,9 @@ import pytest
 
 from tests.operator.harness import pool
 from tests.pool.operations.test_admin import COUNT, PROMPT, update
-from tests.store.weights.test_hub import MODEL
 from tests.support.calls import Call
 from tests.support.checkpoints import reference_tokens
+from tests.support.hub import MODEL
 from tests.support.lora import Lora
 from tests.support.pool import ADMIN_KEY
 from tests.support.publishing import hub_variables, model_versions, push, running_hub

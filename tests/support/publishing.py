@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 from huggingface_hub import constants
 
-from tests.store.weights.test_hub import Hub
 from tests.support.checkpoints import tiny_checkpoint
+from tests.support.hub import Hub
 from tests.support.pool import with_numbered_tokens
 
 

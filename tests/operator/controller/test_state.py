@@ -12,9 +12,9 @@ import pytest
 
 from tests.operator.controller.test_reports import ADDRESS, READY
 from tests.pool.operations.test_admin import COUNT, PROMPT, admin, update
-from tests.store.weights.test_hub import MODEL
 from tests.support.calls import Call
 from tests.support.checkpoints import reference_tokens
+from tests.support.hub import MODEL
 from tests.support.lora import Lora
 from tests.support.pool import Server, fetch, freeze
 from tests.support.publishing import hub_variables, model_versions, push, running_hub, use_hub

@@ -1,7 +1,5 @@
 """The real client against a stand-in hub on loopback. It reads its settings on import, so each fetch is a process."""
 
-import hashlib
-import json
 import os
 import re
 import shutil
@@ -9,15 +7,14 @@ import subprocess
 import sys
 import tempfile
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 
 from baton.store.weights.checkpoint import read_checkpoint
 from tests.support.folders import model_files, write_folder
+from tests.support.hub import MODEL, Hub
 
-MODEL = "owner/tiny"
 FETCH = """
 import sys
 from baton.utils.errors import BatonError
@@ -34,6 +31,13 @@ model, revision = sys.argv[1:3]
 checkpoint = open_checkpoint(model, revision)
 folder = str(checkpoint.folder)
 print(checkpoint.commit, commit_of(model, fetch_adapter(model, revision)), open_checkpoint(folder).commit)
+"""
+PREVIEW = """
+import sys
+from baton.store.weights.source import open_checkpoint
+def describe(checkpoint):
+    print(checkpoint.missing_bytes, [(it.name, it.dtype, it.shape) for it in checkpoint.tensors.values()])
+describe(open_checkpoint(sys.argv[1], before_download=describe))
 """
 # Another client takes the files that follow the model's name, one by one as transformers does.
 TAKE = """
@@ -67,62 +71,6 @@ assert not os.access(os.environ["HF_HOME"], os.W_OK)
 assert read_checkpoint(fetch_model(sys.argv[1])).fingerprint() == first
 fetch_model(sys.argv[1], "next")
 """
-
-
-class Hub(ThreadingHTTPServer):
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), Handler)
-        self.commits, self.refs, self.requests = {}, {}, []
-        self.token = None  # if set, the model is gated
-        self.withheld = None  # a file that cannot be downloaded
-        self.answering = threading.Event()
-        self.answering.set()
-
-    def publish(self, files, ref="main"):
-        commit = self.refs[ref] = hashlib.sha1(repr(files).encode()).hexdigest()
-        self.commits[commit] = files
-        return commit
-
-    def downloads(self):
-        return sorted(path.split("/", 5)[5] for verb, path in self.requests if verb == "GET" and "/resolve/" in path)
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        hub, path = self.server, self.path.partition("?")[0]
-        hub.requests.append((self.command, path))
-        if not hub.answering.is_set():
-            return hub.answering.wait()
-        if not (asked := re.fullmatch(f"(?:/api/models)?/{MODEL}/(?:revision|resolve|tree)/([^/]+)/?(.*)", path)):
-            return self.reply(404, {"X-Error-Code": "RepoNotFound"})
-        commit, name = hub.refs.get(asked[1], asked[1]), asked[2]
-        if (files := hub.commits.get(commit)) is None:
-            return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
-        if "/tree/" in path:
-            tree = [{"type": "file", "path": name, "size": len(it), "oid": "0" * 40} for name, it in files.items()]
-            return self.reply(200, {}, json.dumps(tree).encode())
-        if not name:
-            siblings = [{"rfilename": name} for name in files]
-            return self.reply(200, {}, json.dumps({"id": MODEL, "sha": commit, "siblings": siblings}).encode())
-        if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
-            return self.reply(401, {"X-Error-Code": "GatedRepo"})
-        if name == hub.withheld:
-            return self.reply(403, {})
-        etag = (hashlib.sha256 if name.endswith(".safetensors") else hashlib.sha1)(files[name]).hexdigest()
-        return self.reply(200, {"X-Repo-Commit": commit, "ETag": f'"{etag}"'}, files[name])
-
-    do_HEAD = do_GET
-
-    def reply(self, status, headers, body=b""):
-        self.send_response(status)
-        for name, value in (headers | {"Content-Length": len(body)}).items():
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def log_message(self, *_):
-        pass
 
 
 @pytest.fixture
@@ -174,6 +122,15 @@ def test_only_what_is_needed_is_downloaded_and_only_once(hub, fetch, tmp_path):
 
     again = fetch(progress=True)
     assert (folder_of(again), again.stderr, len(hub.requests)) == (folder_of(first), "", 1)
+
+
+def test_headers_describe_what_an_interrupted_download_lacks(hub, fetch):
+    hub.publish(model_files(sharded=True))
+    hub.withheld = last = "model-00002-of-00002.safetensors"
+    assert "Cannot download" in refusal(fetch())
+    hub.withheld, tensors = None, [("a", "F32", (4, 8)), ("b", "F32", (4, 8))]
+    assert fetch(script=PREVIEW).stdout.splitlines() == [f"128 {tensors}", f"None {tensors}"]
+    assert hub.downloads() == [last] * 3  # the header's length, the header, and the file
 
 
 @pytest.mark.slow

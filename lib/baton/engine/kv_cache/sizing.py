@@ -89,14 +89,15 @@ def pool_pages(
     least = kv_spec.pool_pages(least_tokens)
     if least * kv_spec.page_bytes > rest:
         if tokens and (most := kv_spec.pool_tokens(rest // kv_spec.page_bytes)) > 0:
-            verdict = f"The KV pool does not fit; kv_cache_tokens can be at most {most}"
+            verdict, remedy = f"The KV pool does not fit; kv_cache_tokens can be at most {most}", ""
         else:
             verdict = "The model does not fit"
+            remedy = " Give it more memory, use fewer bits for its weights, or lower maxBatchTokens and maxRequests."
         raise BatonError(
             f"{verdict}. It takes {mebibytes(budget.weights)} for weights, {mebibytes(budget.overhead)} of working "
             f"memory and {mebibytes(least * kv_spec.page_bytes)} for {least_tokens} tokens of KV, "
             f"{f'with {mebibytes(states)} for recurrent states, ' if states else ''}"
-            f"but {budget.origin} is {mebibytes(budget.total)}."
+            f"but {budget.origin} is {mebibytes(budget.total)}.{remedy}"
         )
     if tokens:
         return least

@@ -78,9 +78,8 @@ class AdminHandler:
             return AdminResult(refusal=str(error))
 
     def _open(self, source: str | None) -> "Checkpoint":
-        check = self._memory.check_successor
-        checkpoint = open_for_worker(self._settings, source, self._revision, tokenizer=False, before_download=check)
-        check(checkpoint)
+        checkpoint = open_for_worker(self._settings, source, self._revision, tokenizer=False)
+        self._memory.check_successor(checkpoint)
         return checkpoint
 
     def _apply(self, state: AdminState) -> AdminResult:
