@@ -8,8 +8,9 @@ from itertools import accumulate
 import pytest
 import torch
 
-from baton.kernels.cpu.backend import STORAGE_DTYPES, NativeKernels, available_levels
-from baton.kernels.interface import AttentionParams, AttentionShape, RMSNormParams
+from baton.kernels.cpu.backend import NativeKernels, available_levels
+from baton.kernels.cpu.packing import STORAGE_DTYPES
+from baton.kernels.interface import AttentionParams, AttentionShape, ClampedSwiGLU, RMSNormParams
 from baton.kernels.metadata import AttentionMetadata
 from baton.kernels.torch_backend import TorchKernels
 from baton.protocol.kv_cache_spec import UNSCALED
@@ -111,6 +112,8 @@ def test_linear_layers_match_plain_torch(native, dtype, rounds, outputs, inputs)
         [both, None, "silu"],
         [both, bias, "silu"],
         [both, bias, "gelu_tanh"],
+        [both, bias, ClampedSwiGLU(1.702, 0.8)],
+        [gate, bias[:outputs], "relu2"],
     ]:
         layer, reference = on_threads(3, native.linear, *weights), PLAIN.linear(*weights)
         for rows in [*range(10), 13, 16, 17, 131]:
@@ -120,7 +123,7 @@ def test_linear_layers_match_plain_torch(native, dtype, rounds, outputs, inputs)
                 assert_close(on_threads(threads, layer, x), expected)
 
 
-@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh", ClampedSwiGLU(1.702, 7.0)], ids=str)
 def test_the_gate_takes_extreme_values(native, dtype, activation):
     x = torch.tensor([-1e30, -1e4, -100, -88, -20, -1, 0, 1, 20, 88, 100, 1e4, 1e15, NAN]).bfloat16().float()[:, None]
     one = torch.ones(1, 1, dtype=dtype)

@@ -2,6 +2,23 @@
 
 def levels() -> list[str]: ...
 def find_kernels(level: str, dtype: str, /) -> Kernels: ...
+def route(
+    logits: int,
+    correction_bias: int,
+    tokens: int,
+    experts: int,
+    top_k: int,
+    sigmoid: bool,
+    normalize: bool,
+    scale: float,
+    groups: int,
+    top_groups: int,
+    weights: int,
+    chosen: int,
+    threads: int,
+    /,
+) -> None: ...
+def add_gated(x: int, update: int, gate: int, rows: int, size: int, threads: int, /) -> None: ...
 
 class Kernels:
     def add_norm(
@@ -11,19 +28,32 @@ class Kernels:
 class Linear:
     def __init__(
         self,
-        kernels: Kernels,
+        level: str,
+        element: str,
+        rows: int,
+        inputs: int,
         weight: int,
-        up: int,
         bias: int,
         scales: int,
-        outputs: int,
-        inputs: int,
-        gelu: bool,
+        zeros: int,
+        row_scales: int,
+        group_size: int,
+        scale_type: int,
+        activation_kind: int,
+        alpha: float,
+        limit: float,
+        batch_invariant: bool,
         threads: int,
         /,
     ) -> None: ...
     def apply(self, x: int, addend: int, rows: int, out: int, threads: int, /) -> None: ...
+    @property
+    def nbytes(self) -> int: ...
     def rows(self, indices: int, count: int, out: int, /) -> None: ...
+
+class Experts:
+    def __init__(self, first: int, ups: list[Linear], downs: list[Linear], /) -> None: ...
+    def apply(self, x: int, weights: int, chosen: int, tokens: int, top_k: int, out: int, threads: int, /) -> None: ...
 
 class LoRA:
     def __init__(self, inputs: int, part_outputs: list[int], slots: int, /) -> None: ...

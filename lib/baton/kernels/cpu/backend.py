@@ -1,36 +1,32 @@
-"""The C++ back end for CPUs. Importing this raises ImportError where the extension was not built.
-
-The extension takes bare addresses, so every tensor is checked here. It checks the indices itself.
-"""
+"""The C++ back end for CPUs. Importing this raises ImportError where the extension was not built."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from baton.kernels.cpu import _native
+from baton.kernels.cpu.addresses import address
 from baton.kernels.cpu.graph import Buffers, GraphRecorder
-from baton.kernels.fp8 import BLOCK, FP8
+from baton.kernels.cpu.packing import STORAGE_DTYPES, pack
+from baton.kernels.fp8 import FP8, Fp8Matrix
 from baton.kernels.interface import (
     Activation,
     AttentionKernel,
     AttentionParams,
     AttentionShape,
     CpuGraph,
-    LinearKernel,
+    Expert,
     RMSNormParams,
     Routing,
     is_gated,
 )
 from baton.kernels.metadata import AttentionMetadata
-from baton.kernels.torch_backend import ActivatedLinear, activate
-from baton.kernels.torch_moe import route
+from baton.kernels.quantized import Matrix, QuantizedMatrix
 from baton.protocol.kv_cache_spec import UNSCALED, KVScales
 from baton.utils.errors import BatonError
 
-STORAGE_DTYPES = {torch.bfloat16: "bfloat16", torch.float16: "float16", torch.float32: "float32"}
 _CPU = torch.device("cpu")
 
 
@@ -39,52 +35,21 @@ def available_levels() -> list[str]:
     return _native.levels()
 
 
-def _address(name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> int:
-    if tensor.shape != shape or tensor.dtype is not dtype or not tensor.is_cpu or not tensor.is_contiguous():
-        raise ValueError(
-            f"{name} must be a contiguous {dtype} tensor of shape {tuple(shape)} on the CPU, not {tensor.dtype} "
-            f"of shape {tuple(tensor.shape)} and strides {tensor.stride()} on {tensor.device}"
-        )
-    return tensor.data_ptr()
-
-
 class NativeLinear:
     def __init__(
-        self,
-        owner: "NativeKernels",
-        weight: Tensor,
-        scales: Tensor | None,
-        bias: Tensor | None,
-        activation: Activation | None,
+        self, owner: "NativeKernels", weight: Matrix, bias: Tensor | None, activation: Activation | None
     ) -> None:
-        if weight.dim() != 2 or not weight.numel() or (activation and len(weight) % 2):
-            raise ValueError(f"weight must be a matrix with values, and halves if gated, not {tuple(weight.shape)}")
-        self._new_result = owner.new_result
+        self._new_result, self.packed = owner.new_result, pack(owner.level, owner.dtype, weight, bias, activation)
         self._sums, self._inputs = weight.shape
-        self._outputs = self._sums // 2 if activation else self._sums
-        kernels, dtype = (owner.compiled, owner.dtype) if scales is None else (owner.compiled_fp8, FP8)
-        weight, blocks = weight.contiguous(), (self._sums, -(-self._inputs // BLOCK))
-        bias = None if bias is None else bias.float().contiguous()
-        scales = None if scales is None else scales.expand(blocks).contiguous()
-        self.packed = _native.Linear(
-            kernels,
-            _address("weight", weight, weight.shape, dtype),
-            weight[self._outputs :].data_ptr() if activation else 0,
-            0 if bias is None else _address("bias", bias, (self._sums,)),
-            0 if scales is None else _address("scales", scales, blocks),
-            self._outputs,
-            self._inputs,
-            activation == "gelu_tanh",
-            torch.get_num_threads(),
-        )
+        self._outputs = self._sums // 2 if is_gated(activation) else self._sums
 
     def __call__(self, x: Tensor, addend: Tensor | None = None) -> Tensor:
         x = x.contiguous()
         rows = x.shape[0]
         out = self._new_result(rows, self._outputs)
         self.packed.apply(
-            _address("x", x, (rows, self._inputs)),
-            0 if addend is None else _address("addend", addend, (rows, self._sums)),
+            address("x", x, (rows, self._inputs)),
+            address("addend", addend, (rows, self._sums)),
             rows,
             out.data_ptr(),
             torch.get_num_threads(),
@@ -95,7 +60,35 @@ class NativeLinear:
         indices = indices.contiguous()
         count = indices.numel()
         out = self._new_result(count, self._inputs)
-        self.packed.rows(_address("indices", indices, (count,), torch.int64), count, out.data_ptr())
+        self.packed.rows(address("indices", indices, (count,), torch.int64), count, out.data_ptr())
+        return out
+
+
+class NativeExperts:
+    synchronizes = False
+
+    def __init__(self, owner: "NativeKernels", experts: Iterable[Expert], own: range, activation: Activation) -> None:
+        ups, downs = [], []
+        for up, down, up_bias, down_bias in experts:
+            ups.append(pack(owner.level, owner.dtype, up, up_bias, activation, batch_invariant=True))
+            downs.append(pack(owner.level, owner.dtype, down, down_bias, batch_invariant=True))
+            self._size = up.shape[1]
+        self._new_result, self._packed = owner.new_result, _native.Experts(own.start, ups, downs)
+        self.nbytes = sum(each.nbytes for each in ups + downs)
+
+    def __call__(self, x: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
+        x = x.contiguous()
+        rows, top_k = choices = chosen.shape
+        out = self._new_result(rows, self._size)
+        self._packed.apply(
+            address("x", x, (rows, self._size)),
+            address("weights", weights, choices),
+            address("chosen", chosen, choices, torch.int32),
+            rows,
+            top_k,
+            out.data_ptr(),
+            torch.get_num_threads(),
+        )
         return out
 
 
@@ -108,13 +101,13 @@ class NativeLoRA:
         self._slots.clear(slot)
         for part, pair in enumerate(pairs):
             if pair:
-                self._slots.load(slot, part, *(NativeLinear(self._owner, it, None, None, None).packed for it in pair))
+                self._slots.load(slot, part, *(self._owner.linear(it).packed for it in pair))
 
     def __call__(self, x: Tensor, slots: Tensor) -> Tensor:
         x = x.contiguous()
         rows = x.shape[0]
         out = self._owner.new_result(rows, self._outputs)
-        addresses = _address("x", x, (rows, self._inputs)), _address("slots", slots, (rows,), torch.int32)
+        addresses = address("x", x, (rows, self._inputs)), address("slots", slots, (rows,), torch.int32)
         self._slots.apply(*addresses, rows, out.data_ptr(), torch.get_num_threads())
         return out
 
@@ -143,9 +136,9 @@ class NativeAttention:
         if self._owner.recorder:
             self._owner.recorder.use_group(self._group)
         self.planned.store(
-            _address("qkv", qkv, self.qkv_shape),
+            address("qkv", qkv, self.qkv_shape),
             *self._pages(pages),
-            0 if rotary is None else _address("rotary", rotary, (positions, rotated)),
+            address("rotary", rotary, (positions, rotated)),
             positions,
             rotated,
             *(self._head_norm(qk_norms[0]) if qk_norms else (0, 0.0)),
@@ -170,11 +163,11 @@ class NativeAttention:
         # The extension multiplies scores by the key scale and by head_size ** -0.5.
         key_scale = scales[0] * params.scale * shape.head_size**0.5 if params.scale else scales[0]
         self.planned.attend(
-            _address("queries", queries, self.qkv_shape),
+            address("queries", queries, self.qkv_shape),
             *self._pages(pages),
             params.window,
             params.soft_cap,
-            0 if sinks is None else _address("sinks", sinks, (shape.heads,)),
+            address("sinks", sinks, (shape.heads,)),
             key_scale,
             scales[1],
             out.data_ptr(),
@@ -184,10 +177,10 @@ class NativeAttention:
 
     def _pages(self, pages: Tensor) -> tuple[int, int]:
         count = pages.shape[0]
-        return _address("pages", pages, (count, *self._page_shape), self._dtype), count
+        return address("pages", pages, (count, *self._page_shape), self._dtype), count
 
     def _head_norm(self, norm: RMSNormParams) -> tuple[int, float]:
-        return _address("A head norm's weight", norm.gain, (self._shape.head_size,)), norm.eps
+        return address("A head norm's weight", norm.gain, (self._shape.head_size,)), norm.eps
 
 
 class NativeKernels:
@@ -205,34 +198,53 @@ class NativeKernels:
         if dtype not in STORAGE_DTYPES:
             raise BatonError(f"The native kernels cannot store {dtype}, only {', '.join(STORAGE_DTYPES.values())}.")
         self.name = f"native ({level})"
-        self.dtype = dtype
+        self.level, self.dtype = level, dtype
         self.compiled = _native.find_kernels(level, STORAGE_DTYPES[dtype])
         self.compiled_fp8 = _native.find_kernels(level, "float8")
         self.recorder: GraphRecorder | None = None
         self._buffers: Buffers = defaultdict(list)
 
-    def linear(self, weight: Tensor, bias: Tensor | None = None, activation: Activation | None = None) -> LinearKernel:
-        return self._linear(weight, None, bias, activation)
-
-    def _linear(
-        self, weight: Tensor, scales: Tensor | None, bias: Tensor | None, activation: Activation | None
-    ) -> LinearKernel:
-        if not activation or activation in ("silu", "gelu_tanh"):
-            return NativeLinear(self, weight, scales, bias, activation)
-        in_torch = partial(self.unfused, partial(activate, activation), len(weight) // (1 + is_gated(activation)))
-        return ActivatedLinear(NativeLinear(self, weight, scales, bias, None), in_torch)
-
-    def route(self, logits: Tensor, routing: Routing, correction_bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        both = self.unfused(lambda x: torch.cat(route(x, routing, correction_bias), dim=1), 2 * routing.top_k, logits)
-        return both[:, : routing.top_k], both[:, routing.top_k :]
-
-    def add_gated(self, x: Tensor, update: Tensor, gate: Tensor | None = None) -> Tensor:
-        return self.unfused(lambda x: x.add_(update if gate is None else update * gate.sigmoid()), x.shape[1], x)
+    def linear(self, weight: Tensor, bias: Tensor | None = None, activation: Activation | None = None) -> NativeLinear:
+        return NativeLinear(self, weight, bias, activation)
 
     def fp8_linear(
         self, values: Tensor, scales: Tensor, bias: Tensor | None, activation: Activation | None
-    ) -> LinearKernel:
-        return self._linear(values, scales, bias, activation)
+    ) -> NativeLinear:
+        return NativeLinear(self, Fp8Matrix(values, scales), bias, activation)
+
+    def quantized_linear(
+        self, weight: QuantizedMatrix, bias: Tensor | None, activation: Activation | None
+    ) -> NativeLinear:
+        return NativeLinear(self, weight, bias, activation)
+
+    def fused_experts(self, experts: Iterable[Expert], own: range, activation: Activation) -> NativeExperts:
+        return NativeExperts(self, experts, own, activation)
+
+    def route(self, logits: Tensor, routing: Routing, correction_bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        rows, experts = shape = logits.shape
+        weights, chosen = self.new_result(rows, routing.top_k), self.new_result(rows, routing.top_k).view(torch.int32)
+        _native.route(
+            address("logits", logits, shape),
+            address("correction_bias", correction_bias, (experts,)),
+            rows,
+            experts,
+            routing.top_k,
+            routing.scoring == "sigmoid",
+            routing.normalize,
+            routing.scale,
+            routing.groups,
+            routing.top_groups,
+            weights.data_ptr(),
+            chosen.data_ptr(),
+            torch.get_num_threads(),
+        )
+        return weights, chosen
+
+    def add_gated(self, x: Tensor, update: Tensor, gate: Tensor | None = None) -> Tensor:
+        rows, size = shape = x.shape
+        addresses = address("x", x, shape), address("update", update, shape), address("gate", gate, (rows, 1))
+        _native.add_gated(*addresses, rows, size, torch.get_num_threads())
+        return x
 
     def lora(self, inputs: int, outputs: Sequence[int], slots: int, rank: int) -> NativeLoRA:
         return NativeLoRA(self, inputs, outputs, slots)
@@ -241,9 +253,9 @@ class NativeKernels:
         rows, size = shape = residual.shape
         out = self.new_result(rows, size)
         self.compiled.add_norm(
-            _address("residual", residual, shape),
-            0 if update is None else _address("update", update, shape),
-            _address("The norm's weight", norm.gain, (size,)),
+            address("residual", residual, shape),
+            address("update", update, shape),
+            address("The norm's weight", norm.gain, (size,)),
             norm.eps,
             rows,
             size,

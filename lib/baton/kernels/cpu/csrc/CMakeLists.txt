@@ -8,7 +8,8 @@ execute_process(
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_native NOMINSIZE module.cpp batch.cpp lora.cpp memory.cpp threads.cpp portable.cpp)
+nanobind_add_module(_native NOMINSIZE
+  module.cpp batch.cpp experts.cpp lora.cpp memory.cpp routing.cpp threads.cpp weight.cpp portable.cpp)
 target_link_libraries(_native PRIVATE Threads::Threads)
 target_compile_options(_native PRIVATE -Wall -Wextra -ffp-contract=fast -fno-math-errno -fno-strict-aliasing)
 

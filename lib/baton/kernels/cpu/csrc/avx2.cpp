@@ -41,6 +41,16 @@ Vec widen_float16(Bits bits) {
   return _mm256_cvtph_ps(_mm256_extracti128_si256((__m256i)bits, Half));
 }
 
+// The integer products of blocks.h, which says what they mean.
+#define BATON_INTEGER_DOT
+Bits multiply_bytes(Bits a, Bits b) { return (Bits)_mm256_maddubs_epi16((__m256i)a, (__m256i)b); }
+Bits multiply_shorts(Bits a, Bits b) { return (Bits)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
+
+Bits look_up(const std::uint8_t* table, Bits indices) {
+  const __m128i entries = _mm_loadu_si128(reinterpret_cast<const __m128i*>(table));
+  return (Bits)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(entries), (__m256i)indices);
+}
+
 }  // namespace
 
 #include "level.h"

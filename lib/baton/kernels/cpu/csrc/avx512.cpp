@@ -51,6 +51,16 @@ Vec pair_bfloat16(Vec low, Vec high) {
   return (Vec)_mm512_permutexvar_epi16((__m512i)(lanes | (lanes + 16) << 16), (__m512i)narrow_bfloat16(low, high));
 }
 
+// The integer products of blocks.h, which says what they mean.
+#define BATON_INTEGER_DOT
+Bits multiply_bytes(Bits a, Bits b) { return (Bits)_mm512_maddubs_epi16((__m512i)a, (__m512i)b); }
+Bits multiply_shorts(Bits a, Bits b) { return (Bits)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
+
+Bits look_up(const std::uint8_t* table, Bits indices) {
+  const __m128i entries = _mm_loadu_si128(reinterpret_cast<const __m128i*>(table));
+  return (Bits)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(entries), (__m512i)indices);
+}
+
 }  // namespace
 
 #include "level.h"

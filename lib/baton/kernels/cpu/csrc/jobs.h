@@ -11,19 +11,53 @@ namespace baton {
 
 using Index = std::int64_t;
 
-// A weight as a checkpoint has it. With `up`, `weight` is the gate, and `bias` is the gate's and then up's.
+struct Activation {
+  enum Kind { kNone, kRelu2, kSilu, kGeluTanh, kClampedSwiGlu } kind;  // From kSilu on they are gated.
+  float alpha, limit;                                                  // of kClampedSwiGlu
+};
+
+enum class ScaleType { kFloat32, kBfloat16, kFloat16, kE4M3, kE8M0 };
+
+// A weight as Python has it, by rows. If it is gated, up's rows follow the gate's. All but `weight` may be null.
 struct Unpacked {
   const void* weight;
-  const void* up;
   const float* bias;
-  const float* scales;  // of Float8 only: for each output, one for every 128 inputs. Likewise the gate's, then up's.
+  const void* scales;  // For Float8, a float for every 128 inputs. For a quantized weight, one for each group.
+  const std::uint8_t* zeros;
+  const float* row_scales;
 };
 
 struct Packed {
   char* panels;
   Index outputs, inputs;
+  Activation activation;
   bool gated;
-  bool gelu;  // The gate's activation is GELU in its tanh form, and not SiLU.
+  bool batch_invariant;  // A row's sum is rounded alike, whatever the number of rows.
+  // The rest is for quantized weights, as in quantized.py.
+  Index group_size;
+  ScaleType scale_type;
+  bool has_bias, has_zeros, has_row_scales;
+};
+
+// One call of a linear layer.
+struct Product {
+  const float* x;  // as `prepare` leaves it
+  Index rows;
+  const float* addend;  // or null. Its rows are laid out as the bias is, and are added with it.
+  float* out;
+};
+
+// The linear kernels of one instruction set, for one kind of weight.
+struct LinearKernels {
+  Index (*packed_bytes)(const Packed&);
+  void (*pack)(const Packed&, const Unpacked&, int threads);
+  void (*unpack_row)(const Packed&, Index row, float* out);
+  // Turns a row of inputs into `prepared_size` floats' worth of what the product reads. Null if it reads them as is.
+  void (*prepare)(const Packed&, const float* x, float* prepared);
+  Index (*prepared_size)(const Packed&);
+  // A product is this many tasks, which may run on any threads.
+  Index (*task_count)(const Packed&, Index rows);
+  void (*run_task)(const Packed&, const Product&, Index task);
 };
 
 struct Norm {
@@ -84,11 +118,7 @@ struct AttentionWork {
 
 // The kernels of one instruction set, for one storage type.
 struct Kernels {
-  Index (*packed_bytes)(const Packed&);
-  void (*pack)(const Packed&, const Unpacked&, int threads);
-  void (*unpack_row)(const Packed&, Index row, float* out);
-  // `addend` may be null. Its rows are laid out as the bias is, and are added with it.
-  void (*linear)(const Packed&, const float* x, const float* addend, Index rows, float* out, int threads);
+  LinearKernels linear;
   void (*add_norm)(float* residual, const float* update, Norm, Index rows, Index size, float* out, int threads);
   void (*store)(const Layer&, Rotary, Norm query_norm, Norm key_norm, int threads);
   void (*attend)(const Layer&, const AttentionWork&, float* out, int threads);
@@ -96,6 +126,8 @@ struct Kernels {
 
 struct Level {
   Kernels float32, bfloat16, float16, float8;
+  LinearKernels amd_float8;                // It may be faster on AMD's processors, and slower on Intel's.
+  LinearKernels int8[3], int4[3], fp4[3];  // for groups that are multiples of 16, of 32 and of 64
 };
 
 extern const Level kAvx512, kAvx2, kPortable;

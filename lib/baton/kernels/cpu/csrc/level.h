@@ -1,9 +1,12 @@
 // All the kernels, built on the primitives of the file that includes this. Everything has internal linkage.
 #pragma once
 
+#include <type_traits>
+
 #include "decode.h"
 #include "linear.h"
 #include "prefill.h"
+#include "quantized.h"
 #include "rowwise.h"
 
 namespace baton {
@@ -16,9 +19,18 @@ void attend(const Layer& layer, const AttentionWork& work, float* out, int threa
 }
 
 template <class T>
-constexpr Kernels kKernels{packed_bytes<T>, pack<T>, unpack_row<T>, linear<T>, add_norm, store<T>, attend<T>};
+constexpr Kernels kKernels{kLinear<T>, add_norm, store<T>, attend<T>};
 
-constexpr Level kLevel{kKernels<float>, kKernels<Bfloat16>, kKernels<Float16>, kKernels<Float8>};
+constexpr Level kLevel{
+    kKernels<float>,
+    kKernels<Bfloat16>,
+    kKernels<Float16>,
+    kKernels<Float8>,
+    kLinear<std::conditional_t<kLanes == 8, ShiftedFloat8, Float8>>,
+    {kQuantized<Element::kInt8, 16>, kQuantized<Element::kInt8, 32>, kQuantized<Element::kInt8, 64>},
+    {kQuantized<Element::kInt4, 16>, kQuantized<Element::kInt4, 32>, kQuantized<Element::kInt4, 64>},
+    {kQuantized<Element::kFp4, 16>, kQuantized<Element::kFp4, 32>, kQuantized<Element::kFp4, 32>},
+};
 
 }  // namespace
 }  // namespace baton

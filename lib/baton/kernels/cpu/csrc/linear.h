@@ -1,34 +1,43 @@
-// Linear layers. A weight is packed into panels of kWidth columns, each of which a tile reads from start to end: its
-// biases as floats, and then its columns' weights for one step after another. A gated panel is half gate and half up.
+// Linear layers with float weights. A panel has its biases as floats, and then its columns' weights for one step after
+// another.
 // A panel of Float8 ends with its columns' scales, for one block of inputs after another.
 #pragma once
 
+#include "panels.h"
 #include "tile.h"
 
 namespace baton {
 namespace {
 
 constexpr Index kBiasBytes = kWidth * sizeof(float);
-constexpr int kScaleShift = 7;                 // a scale is for 128 inputs
-constexpr Index kInputBlockBytes = 192 << 10;  // of activations, which stay in L2 while the panels pass
-constexpr Index kTaskBytes = 32 << 10;         // of weights
-constexpr Index kPrefetchBytes = 2 << 10;
-constexpr int kMostStreams =
-    3;  // of weights that a core reads at once. On Zen 3, three come a quarter faster than one.
+constexpr int kScaleShift = 7;  // a scale is for 128 inputs
+
+// A Float8 that is widened by moving its bits into a float. On Zen 3 that is much faster than going through float16.
+// But its subnormals stay subnormal, and Intel's processors multiply those very slowly.
+enum class ShiftedFloat8 : std::int8_t {};
+// It comes out too small by the square of this. The inputs make up for one factor, and the scales for the other.
+constexpr float kShiftedUnit = 0x1p60f;
+
+template <class T>
+constexpr bool kIsShifted = false;
+template <>
+constexpr bool kIsShifted<ShiftedFloat8> = true;
+
+inline Vec from_bit_27(Bits bits) { return (Vec)(bits & 0x87f00000); }
+inline float widen(ShiftedFloat8 x) { return from_bit_27(Bits{std::uint32_t(x) << 20})[0] * kShiftedUnit; }
 
 template <class T>
 struct Panels {
   static constexpr Index kStepBytes = kWidth * kDepth<T> * sizeof(T);
   char* start;
-  Index steps, blocks, bytes, outputs, count;  // all but the last are of one panel
+  Index steps, blocks, bytes, count;  // all but the last are of one panel
 
   explicit Panels(const Packed& packed)
       : start(packed.panels),
         steps(ceil_div(packed.inputs, kDepth<T>)),
         blocks(kIsFloat8<T> ? ceil_div(steps, 1 << kScaleShift) : 0),
         bytes((1 + blocks) * kBiasBytes + steps * kStepBytes),
-        outputs(packed.gated ? kLanes : kWidth),
-        count(ceil_div(packed.outputs, outputs)) {}
+        count(panel_count(packed)) {}
 
   float* biases(Index panel) const { return reinterpret_cast<float*>(start + panel * bytes); }
   T* weights(Index panel) const { return reinterpret_cast<T*>(start + panel * bytes + kBiasBytes); }
@@ -39,18 +48,35 @@ struct Panels {
 
   // Where a column's weights start. Those of each step are kWidth * kDepth further on.
   T* column(Index panel, Index column) const {
-    if (kIsBfloat16<T> && !kPaired<T>) column = column % kLanes * 2 + column / kLanes;  // as `load_wide` parts them
+    if ((kIsBfloat16<T> && !kPaired<T>) || kIsShifted<T>) column = parted(column);
     return weights(panel) + column * kDepth<T>;
   }
 
-  // One step's weights.
+  // One step's weights, without their scales.
   BATON_INLINE Wide load_step(const T* weights, Index step) const {
     if constexpr (kPaired<T>) {
       return load_wide(reinterpret_cast<const float*>(weights) + step * kWidth);
-    } else if constexpr (kIsFloat8<T>) {
-      return load_wide(weights + step * kWidth) * load_wide(scales(weights, step));
+    } else if constexpr (kIsShifted<T>) {
+      const Bits pairs = extend_bytes(weights + step * kWidth);
+      return {from_bit_27(pairs << 20), from_bit_27(pairs << 4)};
     } else {
       return load_wide(weights + step * kWidth);
+    }
+  }
+
+  // Calls add(sums, first, count) to add the products of all steps to `totals`. Steps that share scales are summed
+  // first, and scaled together.
+  template <int Streams, int Rows, class Add>
+  BATON_INLINE void add_all(Wide (&totals)[Streams][Rows], const T* const (&weights)[Streams], Add add) const {
+    if constexpr (!kIsFloat8<T>) return add(totals, 0, steps);
+    for (Index first = 0; first < steps; first += 1 << kScaleShift) {
+      Wide sums[Streams][Rows] = {};
+      add(sums, first, min(1 << kScaleShift, steps - first));
+#pragma GCC unroll 16
+      for (int n = 0; n < Streams * Rows; ++n) {
+        Wide& total = totals[n / Rows][n % Rows];
+        total = multiply_add(sums[n / Rows][n % Rows], load_wide(scales(weights[n / Rows], first)), total);
+      }
     }
   }
 
@@ -73,15 +99,14 @@ void pack(const Packed& packed, const Unpacked& source, int threads) {
     for (Index first = 0; first < inputs; first += kStretch) {
       const Index end = min(first + kStretch, inputs);
       for (Index column = 0; column < kWidth; ++column) {
-        const Index output = panel * panels.outputs + column % panels.outputs;
-        if (output >= packed.outputs) continue;
-        const bool up = column >= panels.outputs;
-        if (source.bias) panels.biases(panel)[column] = source.bias[up * packed.outputs + output];
+        const Index row = row_at(packed, {panel, column});
+        if (row < 0) continue;
+        if (source.bias) panels.biases(panel)[column] = source.bias[row];
         if constexpr (kIsFloat8<T>) {
-          const float scale = source.scales[(up * packed.outputs + output) * panels.blocks + first / kStretch];
-          panels.scales(panels.weights(panel), first)[column] = scale * kUnit<T>;
+          const float scale = static_cast<const float*>(source.scales)[row * panels.blocks + first / kStretch];
+          panels.scales(panels.weights(panel), first)[column] = scale * (kIsShifted<T> ? kShiftedUnit : kUnit<T>);
         }
-        const T* from = static_cast<const T*>(up ? source.up : source.weight) + output * inputs;
+        const T* from = static_cast<const T*>(source.weight) + row * inputs;
         T* to = panels.column(panel, column);
 #pragma GCC unroll 8
         for (Index i = first; i < end; ++i) to[panels.offset(i)] = from[i];
@@ -93,8 +118,7 @@ void pack(const Packed& packed, const Unpacked& source, int threads) {
 template <class T>
 void unpack_row(const Packed& packed, Index row, float* out) {
   const Panels<T> panels(packed);
-  const Index up = row / packed.outputs, output = row % packed.outputs;  // up's rows follow the gate's
-  const Index panel = output / panels.outputs, column = output % panels.outputs + up * panels.outputs;
+  const auto [panel, column] = place_of(packed, row);
   const T* from = panels.column(panel, column);
   for (Index i = 0; i < packed.inputs; ++i) {
     out[i] = widen(from[panels.offset(i)]);
@@ -102,44 +126,30 @@ void unpack_row(const Packed& packed, Index row, float* out) {
   }
 }
 
-// Both activations are x * sigmoid(t). For SiLU t is x, and for GELU it is 2 * sqrt(2 / pi) * (x + 0.044715 x^3).
-inline Vec activate(Vec x, bool gelu) {
-  const Vec t = gelu ? x * (1.5957691f + 0.07135481f * x * x) : x;
-  return x / (1 + exp2(smaller(splat(126), t * -kLog2E)));
+template <int Rows>
+BATON_INLINE inline void save_tile(const Packed& packed, Index panel, Wide (&sums)[Rows], const Product& product,
+                                   Index first_row) {
+  Wide spilled[Rows];  // so that `sums` needs no address, and stays in registers
+#pragma GCC unroll 16
+  for (int r = 0; r < Rows; ++r) spilled[r] = sums[r];
+  save_sums(packed, panel, spilled, product, first_row, Rows);
 }
 
-// Where some rows of a product go, and what is added to them first.
-struct Results {
-  float* out;
-  const float* addend;
+// In pairs of bfloat16, an odd number of cache lines spreads rows over the cache.
+template <class T>
+Index prepared_size(const Packed& packed) {
+  return kPaired<T> ? (ceil_div(packed.inputs, kWidth) | 1) * kLanes : packed.inputs;
+}
 
-  Results from_row(const Packed& packed, Index row) const {
-    return {out + row * packed.outputs, addend ? addend + row * packed.outputs * (1 + packed.gated) : nullptr};
+inline void pair_inputs(const Packed& packed, const float* x, float* pairs) {
+  for (Index i = 0; i < packed.inputs; i += kWidth) {
+    const Wide values = load_wide(x + i, packed.inputs - i);
+    save(pairs + i / 2, narrow_bfloat16(values.first, values.second));
   }
-};
+}
 
-template <int Rows>
-BATON_INLINE inline void save_tile(const Packed& packed, Index first, Wide (&sums)[Rows], Results results) {
-  const Index outputs = packed.outputs;
-  const bool gated = packed.gated;
-  float* out = results.out;
-  if (results.addend) {
-    const Index second = gated ? outputs : kLanes, left = outputs - first;
-#pragma GCC unroll 16
-    for (int r = 0; r < Rows; ++r) {
-      const float* from = results.addend + r * outputs * (1 + gated) + first;
-      sums[r] = sums[r] + Wide{load(from, left), load(from + second, gated ? left : left - kLanes)};
-    }
-  }
-#pragma GCC unroll 16
-  for (int r = 0; r < Rows; ++r) {
-    float* to = out + r * outputs + first;
-    if (gated) {
-      save(to, activate(sums[r].first, packed.gelu) * sums[r].second, outputs - first);
-    } else {
-      save(to, sums[r], outputs - first);
-    }
-  }
+inline void enlarge_inputs(const Packed& packed, const float* x, float* larger) {
+  for (Index i = 0, inputs = packed.inputs; i < inputs; ++i) larger[i] = x[i] * kShiftedUnit;
 }
 
 // Weights that a tile asks for as it goes, so that memory is busy while it computes.
@@ -149,38 +159,44 @@ struct Prefetch {
 };
 
 template <class T, int Rows>
-__attribute__((noinline)) void linear_tile(const Packed& packed, const Panels<T>& panels, Index panel, const float* x,
-                                           Index x_stride, Results out, Prefetch ahead) {
-  Wide sums[Rows];
+__attribute__((noinline)) void linear_tile(const Packed& packed, const Panels<T>& panels, Index panel,
+                                           const Product& product, Index first_row, Prefetch ahead) {
+  const Index x_stride = prepared_size<T>(packed);
+  const float* x = product.x + first_row * x_stride;
+  Wide totals[1][Rows];
 #pragma GCC unroll 16
-  for (Wide& sum : sums) sum = load_wide(panels.biases(panel));
-  const T* weights = panels.weights(panel);
-  const auto left = [&](int r, Index k) BATON_INLINE { return x[r * x_stride + k]; };
-  accumulate<kPaired<T>>(sums, panels.steps, left, [&](Index k) BATON_INLINE {
-    prefetch(ahead.next, Panels<T>::kStepBytes);
-    ahead.next += ahead.stride;
-    return panels.load_step(weights, k);
+  for (Wide& total : totals[0]) total = load_wide(panels.biases(panel));
+  const T* const weights[] = {panels.weights(panel)};
+  panels.add_all(totals, weights, [&](Wide(&sums)[1][Rows], Index first, Index count) BATON_INLINE {
+    const auto left = [&](int r, Index k) BATON_INLINE { return x[r * x_stride + first + k]; };
+    const auto right = [&](Index k) BATON_INLINE {
+      prefetch(ahead.next, Panels<T>::kStepBytes);
+      ahead.next += ahead.stride;
+      return panels.load_step(weights[0], first + k);
+    };
+    accumulate<kPaired<T>>(sums[0], count, left, right, packed.batch_invariant);
   });
-  save_tile(packed, panel * panels.outputs, sums, out);
+  save_tile(packed, panel, totals[0], product, first_row);
 }
 
-// For so few rows that memory is the limit, and registers are to spare: each tile reads several distant panels at once.
+// For so few rows that memory is the limit, and registers are to spare: it reads several distant panels at once.
 template <class T, int Rows>
-void linear_streams(const Packed& packed, const float* x, Index x_stride, Results out, int threads) {
-  constexpr int kStreams = kTileRows / Rows < kMostStreams ? kTileRows / Rows : kMostStreams;
-  const Panels<T> panels(packed);
-  const Index apart = ceil_div(panels.count, kStreams);
-  parallel_for(apart, threads, [&](Index first) {
-    Wide sums[kStreams][Rows];
-    const T* weights[kStreams];
+__attribute__((noinline)) void linear_streams(const Packed& packed, const Panels<T>& panels, Index first, Index apart,
+                                              const Product& product) {
+  constexpr int kStreams = stream_count(Rows);
+  const Index x_stride = prepared_size<T>(packed);
+  const float* x = product.x;
+  Wide totals[kStreams][Rows];
+  const T* weights[kStreams];
 #pragma GCC unroll 16
-    for (int s = 0; s < kStreams; ++s) {
-      const Index panel = min(first + s * apart, panels.count - 1);
-      weights[s] = panels.weights(panel);
+  for (int s = 0; s < kStreams; ++s) {
+    const Index panel = min(first + s * apart, panels.count - 1);
+    weights[s] = panels.weights(panel);
 #pragma GCC unroll 16
-      for (Wide& sum : sums[s]) sum = load_wide(panels.biases(panel));
-    }
-    for (Index k = 0, steps = panels.steps; k < steps; ++k) {
+    for (Wide& total : totals[s]) total = load_wide(panels.biases(panel));
+  }
+  panels.add_all(totals, weights, [&](Wide(&sums)[kStreams][Rows], Index first_step, Index count) BATON_INLINE {
+    for (Index k = first_step; k < first_step + count; ++k) {
 #pragma GCC unroll 16
       for (int s = 0; s < kStreams; ++s) {
         const char* here = reinterpret_cast<const char*>(weights[s]) + k * panels.kStepBytes;
@@ -189,60 +205,53 @@ void linear_streams(const Packed& packed, const float* x, Index x_stride, Result
                                  [&](int r) BATON_INLINE { return x[r * x_stride + k]; });
       }
     }
+  });
 #pragma GCC unroll 16
-    for (int s = 0; s < kStreams; ++s) {
-      const Index panel = first + s * apart;
-      if (panel < panels.count) save_tile(packed, panel * panels.outputs, sums[s], out);
-    }
-  });
-}
-
-// Rounds `x` to pairs of bfloat16, in rows that are `stride` apart.
-inline const float* pair_inputs(const float* x, Index rows, Index inputs, Index stride, int threads) {
-  float* pairs = scratch(Scratch::kJob, rows * stride);
-  for_each_row(rows, inputs, threads, [&](Index row) {
-    for (Index i = 0; i < inputs; i += kWidth) {
-      const Wide values = load_wide(x + row * inputs + i, inputs - i);
-      save(pairs + row * stride + i / 2, narrow_bfloat16(values.first, values.second));
-    }
-  });
-  return pairs;
+  for (int s = 0; s < kStreams; ++s) {
+    const Index panel = first + s * apart;
+    if (panel < panels.count) save_tile(packed, panel, totals[s], product, 0);
+  }
 }
 
 template <class T>
-void linear(const Packed& packed, const float* x, const float* addend, Index rows, float* to, int threads) {
-  if (rows == 0) return;
-  const Results out{to, addend};
+Division divide(const Packed& packed, Index rows) {
   const Panels<T> panels(packed);
-  Index x_stride = packed.inputs;
-  if constexpr (kPaired<T>) {
-    x_stride = (ceil_div(panels.steps, kLanes) | 1) * kLanes;  // an odd number of lines spreads rows over the cache
-    x = pair_inputs(x, rows, packed.inputs, x_stride, threads);
-  }
-  if (2 * rows <= kTileRows) {
-    return with_rows<kTileRows / 2>(
-        rows, 0, [&](Index, auto few) { linear_streams<T, decltype(few)::value>(packed, x, x_stride, out, threads); });
-  }
-  const Index most_rows = max(kInputBlockBytes / (x_stride * sizeof(float)), 8 * kTileRows);
-  const Index block_rows = round_up(ceil_div(rows, ceil_div(rows, most_rows)), kTileRows);
-  const Index task_panels = ceil_div(kTaskBytes, panels.bytes), block_tasks = ceil_div(panels.count, task_panels);
-
-  parallel_for(ceil_div(rows, block_rows) * block_tasks, threads, [&](Index task) {
-    const Index first_row = task / block_tasks * block_rows, count = min(block_rows, rows - first_row);
-    const Index first_panel = task % block_tasks * task_panels, tiles = ceil_div(count, kTileRows);
-    for (Index panel = first_panel; panel < min(first_panel + task_panels, panels.count); ++panel) {
-      // A lone tile fetches just ahead of itself. Several share out the next panel.
-      const char* start = panels.start + panel * panels.bytes;
-      Prefetch ahead{start + (tiles == 1 ? kPrefetchBytes : panels.bytes), ceil_div(panels.kStepBytes, tiles)};
-      for_each_tile(count, [&](Index first, auto tile_rows) {
-        const Index row = first_row + first;
-        linear_tile<T, decltype(tile_rows)::value>(packed, panels, panel, x + row * x_stride, x_stride,
-                                                   out.from_row(packed, row), ahead);
-        ahead.next += ahead.stride * panels.steps;
-      });
-    }
-  });
+  return {panels.count, panels.bytes, rows, prepared_size<T>(packed)};
 }
+
+template <class T>
+Index task_count(const Packed& packed, Index rows) {
+  return divide<T>(packed, rows).tasks;
+}
+
+template <class T>
+void run_task(const Packed& packed, const Product& product, Index task) {
+  const Panels<T> panels(packed);
+  const Division division = divide<T>(packed, product.rows);
+  const Part part = division.part(task);
+  for (Index panel = part.first_panel; panel < part.end_panel; ++panel) {
+    if (division.streams > 1) {
+      with_rows<kStreamSums / 2>(part.rows, 0, [&](Index, auto few) {
+        linear_streams<T, decltype(few)::value>(packed, panels, panel, division.apart, product);
+      });
+      continue;
+    }
+    // A lone tile fetches just ahead of itself. Several share out the next panel.
+    const Index tiles = ceil_div(part.rows, kTileRows);
+    const char* start = panels.start + panel * panels.bytes;
+    Prefetch ahead{start + (tiles == 1 ? kPrefetchBytes : panels.bytes), ceil_div(panels.kStepBytes, tiles)};
+    for_each_tile(part.rows, [&](Index first, auto tile_rows) {
+      linear_tile<T, decltype(tile_rows)::value>(packed, panels, panel, product, part.first_row + first, ahead);
+      ahead.next += ahead.stride * panels.steps;
+    });
+  }
+}
+
+template <class T>
+constexpr LinearKernels kLinear{
+    packed_bytes<T>,  pack<T>,       unpack_row<T>, kPaired<T> ? pair_inputs : kIsShifted<T> ? enlarge_inputs : nullptr,
+    prepared_size<T>, task_count<T>, run_task<T>,
+};
 
 }  // namespace
 }  // namespace baton

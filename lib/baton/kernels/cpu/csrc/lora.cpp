@@ -42,9 +42,7 @@ void LoRA::apply(const float* x, const std::int32_t* row_slots, Index rows, floa
       }
     }
   }
-  const auto body = [&](Index i) { run(tasks[i], x, out); };
-  run_tasks(
-      tasks.size(), threads, [](const void* context, Index i) { (*static_cast<decltype(&body)>(context))(i); }, &body);
+  parallel_for(tasks.size(), threads, [&](Index i) { run(tasks[i], x, out); });
 }
 
 void LoRA::run(const Task& task, const float* x, float* out) const {
@@ -59,8 +57,8 @@ void LoRA::run(const Task& task, const float* x, float* out) const {
   float *narrow = gathered + count * inputs_, *wide = narrow + count * down.packed.outputs;
   const bool adjacent = task.rows[count - 1] - task.rows[0] == count - 1, direct = adjacent && starts_.size() == 2;
   for (Index i = 0; i < count && !adjacent; ++i) std::copy_n(x + task.rows[i] * inputs_, inputs_, gathered + i * inputs_);
-  down.kernels.linear(down.packed, adjacent ? x + task.rows[0] * inputs_ : gathered, nullptr, count, narrow, 1);
-  up.kernels.linear(up.packed, narrow, nullptr, count, direct ? place(0) : wide, 1);
+  down.multiply(adjacent ? x + task.rows[0] * inputs_ : gathered, nullptr, count, narrow, 1);
+  up.multiply(narrow, nullptr, count, direct ? place(0) : wide, 1);
   for (Index i = 0; i < count && !direct; ++i) std::copy_n(wide + i * outputs, outputs, place(i));
 }
 

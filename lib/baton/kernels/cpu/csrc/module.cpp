@@ -4,11 +4,15 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <cmath>
 #include <functional>
 #include <stdexcept>
 
 #include "batch.h"
+#include "experts.h"
 #include "lora.h"
+#include "routing.h"
+#include "threads.h"
 
 namespace nb = nanobind;
 
@@ -44,16 +48,34 @@ std::vector<std::string> level_names() {
   return names;
 }
 
-Kernels find_kernels(const std::string& level, const std::string& dtype) {
+const Level& find_level(const std::string& name) {
   keep_freed_memory();
   for (const NamedLevel& named : runnable_levels()) {
-    if (named.name != level) continue;
-    if (dtype == "float32") return named.level->float32;
-    if (dtype == "bfloat16") return named.level->bfloat16;
-    if (dtype == "float16") return named.level->float16;
-    if (dtype == "float8") return named.level->float8;
+    if (named.name == name) return *named.level;
   }
-  throw std::invalid_argument("There are no " + level + " kernels for " + dtype);
+  throw std::invalid_argument("There are no " + name + " kernels");
+}
+
+Kernels find_kernels(const std::string& name, const std::string& dtype) {
+  const Level& level = find_level(name);
+  if (dtype == "float32") return level.float32;
+  if (dtype == "bfloat16") return level.bfloat16;
+  if (dtype == "float16") return level.float16;
+  if (dtype == "float8") return level.float8;
+  throw std::invalid_argument("There are no kernels for " + dtype);
+}
+
+// A group that is all the inputs may have any size, since it is padded.
+LinearKernels find_linear(const std::string& name, const std::string& element, Index group_size, Index inputs) {
+  const Level& level = find_level(name);
+  const int fit = group_size == inputs || group_size % 64 == 0 ? 2 : group_size % 32 == 0;
+  if (element == "int8") return level.int8[fit];
+  if (element == "int4") return level.int4[fit];
+  if (element == "fp4") return level.fp4[fit];
+#ifdef BATON_X86
+  if (element == "float8" && __builtin_cpu_is("amd")) return level.amd_float8;
+#endif
+  return find_kernels(name, element).linear;
 }
 
 class Attention;
@@ -79,19 +101,25 @@ class Graph {
   std::vector<std::function<void(const Attention*)>> calls_;
 };
 
-void pack(Weight* self, const Kernels& kernels, Address weight, Address up, Address bias, Address scales, Index outputs,
-          Index inputs, bool gelu, int threads) {
-  Packed packed{nullptr, outputs, inputs, up != 0, gelu};
+void pack(Weight* self, const std::string& level, const std::string& element, Index rows, Index inputs, Address weight,
+          Address bias, Address scales, Address zeros, Address row_scales, Index group_size, int scale_type,
+          int activation_kind, float alpha, float limit, bool batch_invariant, int threads) {
+  const LinearKernels kernels = find_linear(level, element, group_size, inputs);
+  const Activation activation{Activation::Kind(activation_kind), alpha, limit};
+  const bool gated = activation.kind >= Activation::kSilu;
+  Packed packed{nullptr,    rows / (1 + gated),    inputs,    activation, gated,          batch_invariant,
+                group_size, ScaleType(scale_type), bias != 0, zeros != 0, row_scales != 0};
   std::shared_ptr<char> memory = allocate_weight(kernels.packed_bytes(packed));
   packed.panels = memory.get();
-  kernels.pack(packed, {at<void>(weight), at<void>(up), at<float>(bias), at<float>(scales)}, threads);
+  const Unpacked source{at<void>(weight), at<float>(bias), at<void>(scales), at<std::uint8_t>(zeros),
+                        at<float>(row_scales)};
+  kernels.pack(packed, source, threads);
   new (self) Weight{kernels, packed, memory};
 }
 
 void multiply(const Weight& weight, Address x, Address addend, Index rows, Address out, int threads) {
-  Graph::perform(nullptr, [=, linear = weight.kernels.linear, packed = weight.packed,
-                          owner = weight.memory](const Attention*) {
-    linear(packed, at<float>(x), at<float>(addend), rows, at<float>(out), threads);
+  Graph::perform(nullptr, [=](const Attention*) {
+    weight.multiply(at<float>(x), at<float>(addend), rows, at<float>(out), threads);
   });
 }
 
@@ -108,6 +136,36 @@ void unpack_rows(const Weight& weight, Address indices, Index count, Address out
 void apply_lora(std::shared_ptr<LoRA> lora, Address x, Address slots, Index rows, Address out, int threads) {
   Graph::perform(nullptr, [=](const Attention*) {
     lora->apply(at<float>(x), at<std::int32_t>(slots), rows, at<float>(out), threads);
+  });
+}
+
+void apply_experts(std::shared_ptr<Experts> experts, Address x, Address weights, Address chosen, Index tokens,
+                   Index top_k, Address out, int threads) {
+  Graph::perform(nullptr, [=](const Attention*) {
+    experts->apply(at<float>(x), {at<float>(weights), at<std::int32_t>(chosen), top_k}, tokens, at<float>(out),
+                   threads);
+  });
+}
+
+void route_tokens(Address logits, Address correction_bias, Index tokens, Index experts, Index top_k, bool sigmoid,
+                  bool normalize, float scale, Index groups, Index top_groups, Address weights, Address chosen,
+                  int threads) {
+  const Routing routing{experts, top_k, sigmoid, normalize, scale, groups, top_groups, at<float>(correction_bias)};
+  require(routing.fits(), "routing must fit the number of experts");
+  Graph::perform(nullptr, [=](const Attention*) {
+    for_each_row(tokens, 16 * experts, threads, [&](Index token) {
+      routing.choose(at<float>(logits) + token * experts, at<float>(weights) + token * top_k,
+                     at<std::int32_t>(chosen) + token * top_k);
+    });
+  });
+}
+
+void add_gated(Address x, Address update, Address gate, Index rows, Index size, int threads) {
+  Graph::perform(nullptr, [=](const Attention*) {
+    for_each_row(rows, size, threads, [&](Index row) {
+      const float factor = gate ? 1 / (1 + std::exp(-at<float>(gate)[row])) : 1;
+      for (Index i = row * size; i < (row + 1) * size; ++i) at<float>(x)[i] += factor * at<float>(update)[i];
+    });
   });
 }
 
@@ -138,8 +196,8 @@ class Attention {
     Graph::perform(this, [=](const Attention* step) {
       const Layer layer = step->batch_.layer(at<float>(qkv), at<void>(pool), pool_pages, {key_scale, value_scale});
       const auto [reach, blocks, spans] = step->batch_.divide(window, threads);
-      const AttentionWork work{
-          reach, soft_cap, at<float>(sinks), blocks.data(), Index(blocks.size()), spans.data(), Index(spans.size())};
+      const AttentionWork work{reach,        soft_cap,           at<float>(sinks), blocks.data(), Index(blocks.size()),
+                               spans.data(), Index(spans.size())};
       step->kernels_.attend(layer, work, at<float>(out), threads);
     });
   }
@@ -166,11 +224,17 @@ NB_MODULE(_native, module) {
 
   module.def("levels", level_names);
   module.def("find_kernels", find_kernels);
+  module.def("route", route_tokens, without_gil);
+  module.def("add_gated", add_gated, without_gil);
   nb::class_<Kernels>(module, "Kernels").def("add_norm", add_norm, without_gil);
   nb::class_<Weight>(module, "Linear")
       .def("__init__", pack, without_gil)
       .def("apply", multiply, without_gil)
+      .def_prop_ro("nbytes", [](const Weight& weight) { return weight.kernels.packed_bytes(weight.packed); })
       .def("rows", unpack_rows, without_gil);
+  nb::class_<Experts>(module, "Experts")
+      .def(nb::init<Index, const std::vector<Weight>&, const std::vector<Weight>&>())
+      .def("apply", apply_experts, without_gil);
   nb::class_<LoRA>(module, "LoRA")
       .def(nb::init<Index, const std::vector<Index>&, Index>())
       .def("clear", &LoRA::clear)

@@ -46,13 +46,13 @@ BATON_INLINE inline void add_products(Wide (&sums)[Rows], Wide columns, Left lef
 
 // sums[r] += left(r, k) * right(k), over k in [0, steps). `left` gives a float and `right` a Wide.
 template <bool Paired, int Rows, class Left, class Right>
-BATON_INLINE inline void accumulate(Wide (&sums)[Rows], Index steps, Left left, Right right) {
+BATON_INLINE inline void accumulate(Wide (&sums)[Rows], Index steps, Left left, Right right, bool in_order = false) {
   const auto step = [&](Wide(&into)[Rows], Index k) BATON_INLINE {
     add_products<Paired>(into, right(k), [&](int r) BATON_INLINE { return left(r, k); });
   };
   Index k = 0;
   // Each sum waits for its last addition, so a short tile keeps two sets of them.
-  if constexpr (2 * Rows <= kTileRows) {
+  if (2 * Rows <= kTileRows && !in_order) {
     Wide others[Rows] = {};
     for (; k + 1 < steps; k += 2) {
       step(sums, k);

@@ -22,21 +22,6 @@ constexpr Index max(Index a, Index b) { return a > b ? a : b; }
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 
-template <class Body>
-void parallel_for(Index count, int threads, const Body& body) {
-  run_tasks(
-      count, threads, [](const void* context, Index i) { (*static_cast<const Body*>(context))(i); }, &body);
-}
-
-// For light work on rows of `size` values: a task gets enough of them to be worth another thread.
-template <class Body>
-void for_each_row(Index rows, Index size, int threads, const Body& body) {
-  const Index step = ceil_div(16384, max(size, 1));
-  parallel_for(ceil_div(rows, step), threads, [&](Index task) {
-    for (Index row = task * step; row < min(rows, (task + 1) * step); ++row) body(row);
-  });
-}
-
 enum class Bfloat16 : std::uint16_t {};
 enum class Float16 : std::uint16_t {};
 enum class Float8 : std::int8_t {};  // E4M3, with no infinity
@@ -102,6 +87,11 @@ inline Wide operator*(Wide a, Wide b) { return {a.first * b.first, a.second * b.
 inline Wide operator+(Wide a, Wide b) { return {a.first + b.first, a.second + b.second}; }
 inline Wide twice(Vec v) { return {v, v}; }
 
+inline Wide multiply_add(Wide a, Wide b, Wide sum) {
+  return {::multiply_add(a.first, b.first, sum.first), ::multiply_add(a.second, b.second, sum.second)};
+}
+using ::multiply_add;
+
 inline Vec load(const void* from) {
   Vec v;
   std::memcpy(&v, from, sizeof v);
@@ -144,6 +134,9 @@ BATON_INLINE inline Wide load_wide(const T* from, Index count = kWidth) {
     return {widen_float16<0>(bits), widen_float16<1>(bits)};
   }
 }
+
+// Where to store a value so that it comes to this lane of a Wide, when values are parted as bfloat16 are.
+constexpr Index parted(Index lane) { return lane % kLanes * 2 + lane / kLanes; }
 
 // Calls body(first, width) over [0, size). All but a ragged last call have the constant width kWidth.
 template <class Body>

@@ -6,9 +6,12 @@
 namespace baton {
 
 struct Weight {
-  Kernels kernels;
+  LinearKernels kernels;
   Packed packed;
   std::shared_ptr<char> memory;
+
+  // [rows, inputs] to [rows, outputs]. It uses this thread's Scratch::kJob.
+  void multiply(const float* x, const float* addend, Index rows, float* out, int threads) const;
 };
 
 }  // namespace baton
