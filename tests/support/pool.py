@@ -64,7 +64,7 @@ def with_numbered_tokens(source, folder, as_bytes=()):
     from tokenizers import Tokenizer, decoders, models
 
     folder = Path(folder)
-    for path in [source / "config.json", *source.glob("*.safetensors")]:
+    for path in [source / "config.json", *source.glob("hf_quant_config.json"), *source.glob("*.safetensors")]:
         (folder / path.name).symlink_to(path.resolve())
     config = json.loads((source / "config.json").read_text())
     size = config.get("text_config", config)["vocab_size"]
