@@ -1,16 +1,21 @@
 """Each family of `tests/support/families.py` against transformers, and the settings that its releases vary."""
 
+import copy
 import functools
 import re
 import shutil
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoModel
 
+from baton.config.hf_config import language_config
+from baton.kernels.torch_backend import TorchKernels
 from baton.layers.parallel import TensorParallelGroup
+from baton.layers.rotary import RotaryEmbedding
 from baton.models.decoder import DecoderModel
 from baton.models.registry import build_model
 from baton.utils.errors import BatonError
@@ -64,6 +69,38 @@ def copy_of(folders, tmp_path):
 def test_it_equals_transformers(folders, name):
     for make_kernels in BACK_ENDS.values():
         assert_matches_transformers(make_runner(folders(name), make_kernels), folders(name), 1e-4)
+
+
+@slow
+@pytest.mark.parametrize("name", [name for name in FAMILIES if name != "granite 4 h"])
+def test_bfloat16_activations_err_at_most_twice_as_much_as_transformers(folders, name):
+    """The median, since rounding may change a token's experts."""
+    folder, dtype = folders(name), torch.bfloat16
+    ours = logprobs(load(folder, TorchKernels(torch.device("cpu"), dtype), dtype), TOKENS, dtype)
+    exact, theirs = reference_logprobs(folder, TOKENS), reference_logprobs(folder, TOKENS, "bfloat16")
+    assert (ours - exact).abs().median() <= 2 * (theirs - exact).abs().median()
+
+
+@pytest.mark.parametrize(
+    "release", ["gpt-oss-20b", "glm-4.7", "glm-4.7-flash", "minimax-m2.7", "kimi-k2.5", "mistral-small-4", "phi-4-mini"]
+)
+def test_the_rotary_table_and_the_scale_of_a_release_equal_those_of_transformers(release):
+    stated = language_config(real_model(release).config) | {"num_hidden_layers": 1}
+    stated = {key: value for key, value in stated.items() if key not in ("layer_types", "quantization_config")}
+    ours = build_model(stated)
+    (rotary,) = [each for each in ours.modules() if isinstance(each, RotaryEmbedding)]
+    rotary.load(SimpleNamespace(context_tokens=4096, kernels=SimpleNamespace(device="cpu")))
+    config = AutoConfig.for_model(
+        **copy.deepcopy(stated) | ({"model_type": "deepseek_v3"} if "kimi" in release else {})
+    )
+    with torch.device("meta"):
+        theirs = AutoModel.from_config(config)
+    cos, sin = type(theirs.rotary_emb)(config)(torch.ones(1), torch.arange(4096)[None])
+    expected = torch.cat([each[0, :, : rotary.size // 2] for each in (cos, sin)], dim=1)
+    assert rotary.size == 2 * len(theirs.rotary_emb.inv_freq)
+    torch.testing.assert_close(rotary.table, expected, atol=2e-3, rtol=0)  # The angles reach 4096 in float32.
+    (attention,) = ours.attention_layers()
+    assert (attention.params.scale or attention.head_size**-0.5) == pytest.approx(theirs.layers[0].self_attn.scaling)
 
 
 @pytest.mark.parametrize("name", FAMILIES)

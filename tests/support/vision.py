@@ -54,6 +54,9 @@ def tiny_vision_checkpoint(folder, family, seed=0):
             counting |= {"vision_feature_select_strategy": "full", "num_additional_image_tokens": 0}
             shape["vision_feature_select_strategy"] = "full"
             images = transformers.SiglipImageProcessorPil(size=square)
+        if family == "llava with granite":
+            multipliers = {"embedding_multiplier": 2.0, "residual_multiplier": 0.5, "attention_multiplier": 0.2}
+            shape["text_config"] = text | {"model_type": "granite"} | multipliers
         kind = "LlavaNext" if family == "llava_next" else "Llava"
         if family == "llava_next":
             shape["image_grid_pinpoints"] = _GRIDS

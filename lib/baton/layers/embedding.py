@@ -11,8 +11,6 @@ from baton.quantization.base import WeightShard
 
 
 class VocabParallelEmbedding(Module):
-    rounds_scale = False  # to the dtype of the weights, as Gemma did in training
-
     def __init__(self, prefix: str, vocab_size: int, size: int, tp: TensorParallelGroup, scale: float = 1.0) -> None:
         self.prefix, self.scale, self._tp = prefix, scale, tp
         self.matrix = WeightShard(prefix, (vocab_size, size), _vocab_shards(vocab_size, tp)[tp.rank])
@@ -26,7 +24,7 @@ class VocabParallelEmbedding(Module):
 
     def load(self, weights: WeightLoader) -> None:
         self.kernel = weights.linear([self.matrix], bias=False)
-        self._scale = float(torch.tensor(self.scale, dtype=weights.dtype)) if self.rounds_scale else self.scale
+        self._scale = float(torch.tensor(self.scale, dtype=weights.dtype))  # rounded as it was in training
 
     def __call__(self, tokens: Tensor) -> Tensor:
         if self._tp.size == 1:

@@ -99,4 +99,3 @@ class Gemma3ForCausalLM(DecoderModel):
         layers = [Gemma3DecoderLayer(layer, config, rotary, tp) for layer, rotary in enumerate(rotaries)]
         norm, embedding_scale = config.norm("model.norm"), config.hidden_size**0.5
         super().__init__(config, tp, layers, norm, embedding_scale, config.final_logit_softcapping)
-        self.embed_tokens.rounds_scale = True

@@ -8,8 +8,10 @@ import math
 from typing import Annotated, Literal
 
 from msgspec import Meta
+from torch import Tensor
 
 from baton.kernels.recurrent import RecurrentShape
+from baton.layers.attention import ForwardBatch
 from baton.layers.linear import GatedMLP
 from baton.layers.moe import FUSED_EXPERTS, MoE, TopKRouter
 from baton.layers.norm import RMSNorm
@@ -132,8 +134,13 @@ class GraniteForCausalLM(DecoderModel):
         config.require_silu()
         rotary, norm = config.make_rotary(), config.make_norm("model.norm")
         layers = [GraniteDecoderLayer(layer, config, rotary, tp) for layer in range(config.num_hidden_layers)]
-        embedding_scale = config.embedding_multiplier / config.residual_multiplier
-        super().__init__(config, tp, layers, norm, embedding_scale, logit_scale=1 / config.logits_scaling)
+        super().__init__(config, tp, layers, norm, logit_scale=1 / config.logits_scaling)
+        self.input_scale = config.embedding_multiplier / config.residual_multiplier
+
+    def __call__(self, embeddings: Tensor, batch: ForwardBatch) -> Tensor:
+        """The scale is applied here, and not in `embed_tokens`, since the embeddings of an image take it too."""
+        scaled = self.kernels.unfused(lambda x: x * self.input_scale, embeddings.shape[1], embeddings)
+        return super().__call__(scaled, batch)
 
     def rename_tensors(self, stored: StoredTensors) -> StoredTensors:
         """The router's other name is that of transformers 5."""

@@ -49,7 +49,8 @@ def views(worker):
 
 
 @pytest.mark.parametrize(
-    "family", [FAMILIES[0], *(pytest.param(each, marks=pytest.mark.slow) for each in FAMILIES[1:])]
+    "family",
+    [FAMILIES[0], *(pytest.param(each, marks=pytest.mark.slow) for each in [*FAMILIES[1:], "llava with granite"])],
 )
 def test_images_that_span_chunks_equal_transformers_and_only_kv_crosses(lab, vision_model, family):
     pool = lab.pool("nixl", model=(folder := vision_model(family)), max_batch_tokens=23)
