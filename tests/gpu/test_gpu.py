@@ -23,8 +23,8 @@ from baton.kernels.torch_backend import TorchKernels
 from baton.protocol.job import SamplingParams
 from baton.store.weights.checkpoint import read_checkpoint
 from baton.worker.core.memory import MemoryManager
-from benchmarks.fp8 import quantise
 from benchmarks.harness.hardware import measure_limits
+from benchmarks.quantizers import quantise
 from benchmarks.suites.adapters import random_adapter
 from tests.support.checkpoints import MOE_MODELS, reference_logprobs, reference_tokens, tiny_checkpoint
 from tests.support.pool import prompt, running_pool, with_numbered_tokens

@@ -21,7 +21,6 @@ from baton.quantization.stored_tensors import read_tensor, require_floats
 
 MAX_UNQUANTIZED_OUTPUTS = 64  # Such matrices compute gates and decays, and would save next to nothing.
 _GROUP_SIZES = {4: 32, 8: 128}
-_CLIPPINGS = 1.0, 0.96, 0.92, 0.88  # The shares of a group's range that int4 tries. The least squared error wins.
 _VALUES_AT_ONCE = 1 << 19  # so that the float32 copies stay in the processor's cache
 _SMALLEST_SCALE = 1e-30
 
@@ -61,7 +60,7 @@ class Fp8OnLoad(WeightFormat):
 
 @dataclass(frozen=True)
 class IntOnLoad(GroupedFormat):
-    """int8 is symmetric. int4 has zero points, and clips a group's range where that lowers its error."""
+    """int8 is symmetric, and int4 has zero points. A search for a clipped range gains too little for its time."""
 
     bits: int
 
@@ -115,12 +114,5 @@ def _fit_int8(groups: Tensor) -> tuple[Tensor, Tensor]:
 
 def _fit_int4(groups: Tensor) -> tuple[Tensor, Tensor]:
     low, high = groups.amin(2, keepdim=True).clamp_(max=0), groups.amax(2, keepdim=True).clamp_(min=0)
-    scales = torch.stack([_as_held((high - low) * (share / 15)) for share in _CLIPPINGS])
-    zeros = (7.5 - (high + low) / 2 / scales).round_().clamp_(0, 15)
-    errors = [
-        # Summed in float64, so that the order of the additions, which differs between processors, decides nothing.
-        _round(groups, scale, zero, 4).sub_(zero).mul_(scale).sub_(groups).square_().sum(2, True, dtype=torch.float64)
-        for scale, zero in zip(scales, zeros, strict=True)
-    ]
-    best = torch.stack(errors, dim=-1).argmin(-1)[None]
-    return scales.gather(0, best)[0], zeros.gather(0, best)[0]
+    scale = _as_held((high - low) / 15)
+    return scale, (7.5 - (high + low) / 2 / scale).round_().clamp_(0, 15)
