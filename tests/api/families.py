@@ -116,7 +116,7 @@ _HARMONY = """\
 
 FAMILIES = {
     "qwen3-coder": Family("qwen3_coder", _template(_QWEN_CALL), _QWEN, _TAGS),
-    "qwen3.5": Family("qwen3_xml", _QWEN_THINKS, _QWEN, _TAGS, "Hm\n</think>\n\n"),
+    "qwen3.5": Family("qwen3_coder", _QWEN_THINKS, _QWEN, _TAGS, "Hm\n</think>\n\n"),
     "nemotron-3": Family("qwen3_coder", _QWEN_THINKS, _QWEN, _TAGS, "Hm\n</think>\n"),
     "glm-4.6": Family(
         "glm45",

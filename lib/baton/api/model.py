@@ -59,6 +59,11 @@ class ServedModel:
         self._longest_token = max(map(len, self._tokenizer.get_vocab()), default=0)
         self.pieces = TokenPieces(self._tokenizer)
         self.format = ChatFormat.of(card.parser, self.template.all_sources, self._tokenizer)
+        if self.format.is_harmony and not card.chat_template:
+            from baton.api.input.chat_template import harmony
+
+            if encoding := harmony.load_encoding(self._tokenizer):
+                self.template = harmony.HarmonyTemplate(card, self.special_tokens, encoding)
         self.sentinels = MarkerSentinels(self.format, self.pieces)
         self._end_tokens = end_tokens(card, self._tokenizer, self.special_tokens)
         vision = parse_vision(read_json(card.files, "config.json"))

@@ -4,12 +4,14 @@ import itertools
 import json
 import random
 import re
+from typing import get_args
 
 import pytest
 
 from baton.api.output.parsers.base import ChatParserConfig
 from baton.api.output.parsers.chat_parser import ChatParser
 from baton.api.output.parsers.harmony import HarmonyParser
+from baton.config.settings import ParserChoice
 from tests.api.families import ARGUMENTS, CALLS, FAMILIES, TOOLS, TRIP, answer, calls_of, family_model, turn
 from tests.api.output.reading import deltas_of, joined, outcome, output_for, read
 from tests.api.scripted import END
@@ -21,8 +23,14 @@ DISTINCT = [name for name in FAMILIES if name not in ("nemotron-3", "mistral-sma
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_auto_picks_the_familys_parser(name):
+    assert family_model(name).format.name == FAMILIES[name].parser
     assert family_model(name).format == family_model(name, parser=FAMILIES[name].parser).format
     assert bool(family_model(name).format.reasoning) == (bool(FAMILIES[name].thought) and name != "gpt-oss")
+
+
+@pytest.mark.parametrize("parser", get_args(ParserChoice))
+def test_every_parser_can_be_named_whatever_the_template(parser):
+    assert family_model("kimi-k2", parser=parser).format.name == parser.replace("auto", "kimi_k2")
 
 
 @pytest.mark.parametrize("marking", MARKINGS)

@@ -9,7 +9,6 @@
 """
 
 import hashlib
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -29,7 +28,6 @@ from baton.api.output.parsers.formats import END_THINK, THINK, ChatFormat
 from baton.utils.errors import RequestError
 
 _MAX_SHAPES = 4096  # entries in the cache of conversation shapes that passed the structure check
-_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # where templates look for a message's reasoning
 _DEFAULT_OPTIONS = RenderOptions()
 _REASONED = [Message("user", ["Ask"]), Message("assistant", ["Say"], reasoning="Ponder")]
 
@@ -54,11 +52,9 @@ class PromptBuilder:
         self._think = (format.reasoning.start, format.reasoning.end) if format.reasoning else (THINK, END_THINK)
         self._tools_in_system = format.calls.tools_in_system if format.calls and not template.reads_tools else None
         self._takes_tools = template.reads_tools or bool(self._tools_in_system)
+        self._has_kimi_ids = bool(format.calls and format.calls.ids == "kimi")
         self._reasoning_as_part = False
-        source = template.all_sources
-        self._template_words = frozenset(WORD.findall(source))
-        keys = (key for key in _REASONING_KEYS if re.search(rf"""\.{key}\b|['"]{key}['"]""", source))
-        self._reasoning_key = next(keys, _REASONING_KEYS[0])
+        self._template_words = frozenset(WORD.findall(template.all_sources))
         self._checked_shapes: set[bytes] = set()
 
         # A vision model's template may take only lists of parts, and most others take only strings.
@@ -92,10 +88,8 @@ class PromptBuilder:
 
     def _candidates(self, messages: Sequence[Message], with_tools: bool) -> Iterator[tuple[Sequence[Message], Rewrite]]:
         """Yield the forms to try, from the client's own to the plainest."""
-        if self._syntax and self._syntax.ids == "kimi":
-            messages = list(with_kimi_ids(order_results(messages)))
-        elif any(message.role == "tool" for message in messages):
-            if self._prints_ids and not has_stray_results(messages):
+        if any(message.role == "tool" for message in messages):
+            if self._prints_ids and not self._has_kimi_ids and not has_stray_results(messages):
                 yield messages, Rewrite.NONE
             messages = order_results(messages)
         yield messages, Rewrite.NONE
@@ -175,6 +169,8 @@ class PromptBuilder:
         return ""
 
     def _render(self, messages: Sequence[Message], tools: Sequence[ToolSchema], options: RenderOptions) -> str:
+        if self._has_kimi_ids:
+            messages = list(with_kimi_ids(messages))
         place = self._tools_in_system if tools else None
         if place == "text" and self._syntax:
             messages = with_tools_as_text(messages, tools, self._syntax)
@@ -191,7 +187,7 @@ class PromptBuilder:
         ]
         optional = {
             "name": message.name,
-            self._reasoning_key: message.reasoning,
+            self._template.reasoning_key: message.reasoning,
             "tool_call_id": message.call_id,
             "tool_calls": calls,
         }

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import secrets
 from collections.abc import Mapping
 from datetime import datetime
@@ -27,6 +28,7 @@ PromptEnding = Literal["new_turn", "closed", "open"]  # add a generation prompt,
 RESERVED_VARIABLES = frozenset(
     {"messages", "tools", "documents", "chat_template", "add_generation_prompt", "continue_final_message"}
 )
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # where templates look for a message's reasoning
 
 
 class RenderOptions(NamedTuple):
@@ -129,6 +131,8 @@ class ChatTemplate:
                 log.warning("Requests with tools will use the default chat template. %s", error)
         self.reads_tools = "tools" in with_tools
         self.all_sources = f"{source}{for_tools}"
+        keys = (key for key in _REASONING_KEYS if re.search(rf"""\.{key}\b|['"]{key}['"]""", self.all_sources))
+        self.reasoning_key = next(keys, _REASONING_KEYS[0])
 
     def render(self, messages: list[TemplateMessage], tools: list[ToolSchema] | None, options: RenderOptions) -> str:
         ending, variables, param = options

@@ -86,10 +86,9 @@ MINIMAX_M2 = ToolCallSyntax(
     "<minimax:tool_call>",
     "</minimax:tool_call>",
     opening="\n",
-    closing="\n",
-    separator="\n",
+    separator="",
     head=('<invoke name="', '">\n'),
-    tail="</invoke>",
+    tail="</invoke>\n",
     xml=XmlSyntax(('<parameter name="', '">'), "</parameter>", after="\n"),
 )
 
@@ -150,8 +149,7 @@ class ChatFormat:
     calls: ToolCallSyntax | None
     reasoning: ReasoningSyntax | None
     tokens: Mapping[str, int]  # the markers that are tokens
-    is_harmony: bool = False  # then calls and reasoning are messages of their own, and have no syntax
-    name: ParserChoice = "none"  # of the parser for its tool calls
+    name: ParserChoice  # of the parser for its tool calls
 
     @classmethod
     def of(cls, parser: ParserChoice, templates: str, tokenizer: Tokenizer) -> "ChatFormat":
@@ -159,7 +157,7 @@ class ChatFormat:
         name = _detect(templates) if parser == "auto" else parser
         if name == "openai":
             tokens = {marker: added[marker] for marker in HARMONY_MARKERS if marker in added}
-            return cls(None, None, tokens, True, name)
+            return cls(None, None, tokens, name)
         calls, reasoning = _FORMATS[name]
         if "think>" not in templates and parser != "qwen3":  # qwen3 is hermes with reasoning, whatever the template
             reasoning = None
@@ -172,11 +170,16 @@ class ChatFormat:
         elif name == "phi4_mini_json" and "functools[" in templates:
             calls = PHI4_FUNCTOOLS
         tokens = {marker: added[marker] for marker in _MARKERS if marker in added}
-        return cls(calls, reasoning, tokens, name=name if calls else "none")
+        return cls(calls, reasoning, tokens, name if calls else "none")
+
+    @property
+    def is_harmony(self) -> bool:
+        """Then calls and reasoning are messages of their own, and have no syntax."""
+        return self.name == "openai"
 
     @property
     def has_calls(self) -> bool:
-        return self.is_harmony or self.calls is not None
+        return self.name != "none"
 
     def reasoning_state(self, prompt: str, prefill: str | None) -> ReasoningState:
         """`prefill` is the assistant message that the output continues, if any."""

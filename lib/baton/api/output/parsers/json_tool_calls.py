@@ -29,6 +29,14 @@ _IN_STRING = re.compile(
 )
 
 
+def is_json(text: str) -> bool:
+    try:
+        from_json(text, allow_inf_nan=False)
+    except ValueError:
+        return False
+    return True
+
+
 class ObjectScanner:
     """Tracks JSON strings and braces, and validates nothing else."""
 
@@ -78,11 +86,7 @@ class ArgumentsScanner(ObjectScanner):
         return text
 
     def is_valid_json(self) -> bool:
-        try:
-            from_json("".join(self._emitted), allow_inf_nan=False)
-        except ValueError:
-            return False
-        return True
+        return is_json("".join(self._emitted))
 
     def _repair_escape(self, found: re.Match[str]) -> str:
         match found.lastgroup:

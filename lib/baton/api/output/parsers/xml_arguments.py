@@ -11,7 +11,7 @@ from typing import Any
 from baton.api.input.json_parsing import check_value
 from baton.api.output.parsers.base import StreamingParser
 from baton.api.output.parsers.cursor import Reader
-from baton.api.output.parsers.json_tool_calls import ObjectScanner
+from baton.api.output.parsers.json_tool_calls import ObjectScanner, is_json
 from baton.api.output.parsers.parameter_types import FIRST_CHARACTERS, PYTHON_LITERALS, Schema, allowed_types, type_of
 from baton.api.output.parsers.syntax import ToolCallSyntax, XmlSyntax
 from baton.utils.errors import RequestError
@@ -118,6 +118,8 @@ class XmlArgumentsReader:
             else:
                 value = json.loads(text, strict=False)
             if "string" not in types or type_of(value) in types - {"string"}:
+                if is_json(text):
+                    return text.strip()  # with its numbers as they were written
                 check_value([value], "arguments")
                 return json.dumps(value, ensure_ascii=False, allow_nan=False)
         except (ValueError, RecursionError, RequestError):
