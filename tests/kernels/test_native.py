@@ -170,6 +170,14 @@ def test_add_norm_matches_plain_torch(level, rows, size, threads):
         assert torch.equal(residual, expected_residual)
 
 
+@pytest.mark.parametrize(("rows", "size"), [(0, 8), (3, 37), (100, 576)])
+def test_sigmoid_gates_match_plain_torch(level, rows, size):
+    native, (x, update, gate) = NativeKernels(torch.float32, level), torch.randn(3, rows, size)
+    assert_close(on_threads(3, native.mul_sigmoid, x.clone(), 50 * gate), PLAIN.mul_sigmoid(x.clone(), 50 * gate))
+    for each in None, gate[:, :1].contiguous():
+        assert_close(on_threads(3, native.add_gated, x.clone(), update, each), PLAIN.add_gated(x.clone(), update, each))
+
+
 MIXED = [(0, 1), (0, 2), (300, 1), (0, 131), (17, 3), (95, 40), (31, 1), (32, 1), (200, 17)]
 
 

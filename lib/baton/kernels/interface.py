@@ -179,6 +179,9 @@ class Kernels(Protocol):
     def add_gated(self, x: Tensor, update: Tensor, gate: Tensor | None = None) -> Tensor:
         """Add `update` to `x` in place, and return `x`. With a `gate` of [T, 1], add `update * sigmoid(gate)`."""
 
+    def mul_sigmoid(self, x: Tensor, gate: Tensor) -> Tensor:
+        """Multiply `x` in place by the sigmoid of `gate`, which has its shape, and return `x`."""
+
     def lora(self, inputs: int, outputs: Sequence[int], slots: int, rank: int) -> LoRAKernel:
         """Empty slots, for adapters of up to this rank."""
 

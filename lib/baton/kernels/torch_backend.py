@@ -191,6 +191,9 @@ class TorchKernels:
     def add_gated(self, x: Tensor, update: Tensor, gate: Tensor | None = None) -> Tensor:
         return x.add_(update if gate is None else update * gate.sigmoid())
 
+    def mul_sigmoid(self, x: Tensor, gate: Tensor) -> Tensor:
+        return x.mul_(gate.sigmoid())
+
     def lora(self, inputs: int, outputs: Sequence[int], slots: int, rank: int) -> TorchLoRA:
         downs = torch.zeros(len(outputs), slots, rank, inputs, dtype=self.activation_dtype, device=self.device)
         return TorchLoRA(downs, [downs.new_zeros(size, slots, rank) for size in outputs])

@@ -105,11 +105,7 @@ class GatedAttention(Module):
 
     def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
         y = self.attn(self.qkv_proj(x), batch, self.rotary, (self.q_norm, self.k_norm))
-        return self.o_proj(self._kernels.unfused(_gated, y.shape[1], y, self.gate_proj(x)))
-
-
-def _gated(x: Tensor, gate: Tensor) -> Tensor:
-    return x * gate.sigmoid()
+        return self.o_proj(self._kernels.mul_sigmoid(y, self.gate_proj(x)))
 
 
 class Qwen3NextDecoderLayer(DecoderLayer):

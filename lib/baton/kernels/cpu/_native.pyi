@@ -24,6 +24,29 @@ class Kernels:
     def add_norm(
         self, residual: int, update: int, weight: int, eps: float, rows: int, size: int, out: int, threads: int, /
     ) -> None: ...
+    def mul_sigmoid(self, x: int, gate: int, rows: int, size: int, threads: int, /) -> None: ...
+    def recur(
+        self,
+        planned: States,
+        sizes: tuple[int, ...],
+        views: list[tuple[int, ...]],
+        conv_weight: int,
+        conv_bias: int,
+        rate: int,
+        dt_bias: int,
+        skip: int,
+        norm_weight: int,
+        eps: float,
+        dt_min: float,
+        dt_max: float,
+        states: int,
+        out: int,
+        threads: int,
+        /,
+    ) -> None: ...
+
+class States:
+    def replace(self, query_starts: list[int], sources: list[int], targets: list[int], /) -> None: ...
 
 class Linear:
     def __init__(

@@ -10,6 +10,7 @@ from baton.kernels.cpu import _native
 from baton.kernels.cpu.addresses import address
 from baton.kernels.cpu.graph import Buffers, GraphRecorder
 from baton.kernels.cpu.packing import STORAGE_DTYPES, pack
+from baton.kernels.cpu.recurrent import NativeRecurrent
 from baton.kernels.fp8 import FP8, Fp8Matrix
 from baton.kernels.interface import (
     Activation,
@@ -245,6 +246,15 @@ class NativeKernels:
         addresses = address("x", x, shape), address("update", update, shape), address("gate", gate, (rows, 1))
         _native.add_gated(*addresses, rows, size, torch.get_num_threads())
         return x
+
+    def mul_sigmoid(self, x: Tensor, gate: Tensor) -> Tensor:
+        rows, size = shape = x.shape
+        addresses = address("x", x, shape), address("gate", gate, shape)
+        self.compiled.mul_sigmoid(*addresses, rows, size, torch.get_num_threads())
+        return x
+
+    def recurrent(self, max_tokens: int) -> NativeRecurrent:
+        return NativeRecurrent(self.compiled, self.new_result)
 
     def lora(self, inputs: int, outputs: Sequence[int], slots: int, rank: int) -> NativeLoRA:
         return NativeLoRA(self, inputs, outputs, slots)

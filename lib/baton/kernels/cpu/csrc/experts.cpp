@@ -50,7 +50,8 @@ void multiply(const std::vector<Weight>& weights, const Rows& rows, const float*
     tasks += kernels.task_count(weights[expert].packed, count);
   }
   parallel_for(tasks, threads, [&](Index task) {
-    const Run& run = std::partition_point(runs.begin(), runs.end(), [&](auto& it) { return it.first_task <= task; })[-1];
+    const Run& run =
+        std::partition_point(runs.begin(), runs.end(), [&](auto& it) { return it.first_task <= task; })[-1];
     kernels.run_task(*run.packed, run.product, task - run.first_task);
   });
 }
@@ -90,7 +91,8 @@ void Experts::apply(const float* x, Choices choices, Index tokens, float* out, i
   // `wide` has the rows of inputs, and later their results.
   const auto lines = [](Index floats) { return (floats + kLineFloats - 1) / kLineFloats * kLineFloats; };
   const Index wide_floats = lines(count * std::max(up_size, size)), inner_floats = lines(count * inner);
-  const Index prepared_floats = std::max(up.kernels.prepare ? tokens * up_size : 0, down.kernels.prepare ? count * down_size : 0);
+  const Index prepared_floats =
+      std::max(up.kernels.prepare ? tokens * up_size : 0, down.kernels.prepare ? count * down_size : 0);
   float* wide = scratch(Scratch::kJob, wide_floats + inner_floats + prepared_floats);
   float *activated = wide + wide_floats, *prepared = activated + inner_floats;
 

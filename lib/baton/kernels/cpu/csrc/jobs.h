@@ -116,10 +116,33 @@ struct AttentionWork {
   Index span_count;
 };
 
+// [tokens, groups, size], where only the last dimension is contiguous.
+struct Strided {
+  const float* start;
+  Index token_stride, group_stride;
+};
+
+// One recurrent layer's view of a step. The names are those of recurrent.py. Mamba-2's `beta` starts at null.
+struct RecurrentLayer {
+  Index groups, heads, key_size, value_size, conv_size;
+  Strided queries, keys, values, gate, dt, beta;
+  const float *conv_weight, *conv_bias, *rate, *dt_bias, *skip, *norm_weight;
+  float eps, dt_min, dt_max;
+  float* states;
+};
+
+// As `StateMetadata`, with each token's sequence.
+struct StatePlan {
+  Index sequences, tokens;
+  const std::int32_t *query_starts, *sources, *targets, *sequence_of;
+};
+
 // The kernels of one instruction set, for one storage type.
 struct Kernels {
   LinearKernels linear;
   void (*add_norm)(float* residual, const float* update, Norm, Index rows, Index size, float* out, int threads);
+  void (*mul_sigmoid)(float* x, const float* gate, Index rows, Index size, int threads);
+  void (*recur)(const RecurrentLayer&, const StatePlan&, float* out, int threads);
   void (*store)(const Layer&, Rotary, Norm query_norm, Norm key_norm, int threads);
   void (*attend)(const Layer&, const AttentionWork&, float* out, int threads);
 };

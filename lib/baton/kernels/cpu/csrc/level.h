@@ -7,6 +7,7 @@
 #include "linear.h"
 #include "prefill.h"
 #include "quantized.h"
+#include "recurrent.h"
 #include "rowwise.h"
 
 namespace baton {
@@ -19,7 +20,7 @@ void attend(const Layer& layer, const AttentionWork& work, float* out, int threa
 }
 
 template <class T>
-constexpr Kernels kKernels{kLinear<T>, add_norm, store<T>, attend<T>};
+constexpr Kernels kKernels{kLinear<T>, add_norm, mul_sigmoid, recur, store<T>, attend<T>};
 
 constexpr Level kLevel{
     kKernels<float>,

@@ -1,5 +1,6 @@
 // The binding. Tensors come as addresses, which backend.py has checked: DLPack would cost more than many a kernel.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -12,6 +13,7 @@
 #include "experts.h"
 #include "lora.h"
 #include "routing.h"
+#include "states.h"
 #include "threads.h"
 
 namespace nb = nanobind;
@@ -214,6 +216,30 @@ void add_norm(const Kernels& kernels, Address residual, Address update, Address 
   });
 }
 
+void mul_sigmoid(const Kernels& kernels, Address x, Address gate, Index rows, Index size, int threads) {
+  Graph::perform(nullptr, [=, kernel = kernels.mul_sigmoid](const Attention*) {
+    kernel(at<float>(x), at<float>(gate), rows, size, threads);
+  });
+}
+
+// A graph reads the plan when it is played. Each of `views` is an address and two strides.
+void recur(const Kernels& kernels, std::shared_ptr<States> planned, const std::array<Index, 7>& sizes,
+           const std::array<std::array<Index, 3>, 6>& views, Address conv_weight, Address conv_bias, Address rate,
+           Address dt_bias, Address skip, Address norm_weight, float eps, float dt_min, float dt_max, Address states,
+           Address out, int threads) {
+  const auto [tokens, slots, groups, heads, key_size, value_size, conv_size] = sizes;
+  require(conv_size > 0, "conv_size must be positive");
+  const auto view = [&](int i) { return Strided{at<float>(views[i][0]), views[i][1], views[i][2]}; };
+  const RecurrentLayer layer{
+      groups, heads, key_size, value_size, conv_size,
+      view(0), view(1), view(2), view(3), view(4), view(5),
+      at<float>(conv_weight), at<float>(conv_bias), at<float>(rate), at<float>(dt_bias), at<float>(skip),
+      at<float>(norm_weight), eps, dt_min, dt_max, at<float>(states)};
+  Graph::perform(nullptr, [=, kernel = kernels.recur, tokens = tokens, slots = slots](const Attention*) {
+    kernel(layer, planned->plan(tokens, slots), at<float>(out), threads);
+  });
+}
+
 }  // namespace
 }  // namespace baton
 
@@ -226,7 +252,11 @@ NB_MODULE(_native, module) {
   module.def("find_kernels", find_kernels);
   module.def("route", route_tokens, without_gil);
   module.def("add_gated", add_gated, without_gil);
-  nb::class_<Kernels>(module, "Kernels").def("add_norm", add_norm, without_gil);
+  nb::class_<Kernels>(module, "Kernels")
+      .def("add_norm", add_norm, without_gil)
+      .def("mul_sigmoid", mul_sigmoid, without_gil)
+      .def("recur", recur, without_gil);
+  nb::class_<States>(module, "States").def(nb::init<>()).def("replace", &States::replace);
   nb::class_<Weight>(module, "Linear")
       .def("__init__", pack, without_gil)
       .def("apply", multiply, without_gil)

@@ -63,9 +63,6 @@ struct Division {
   }
 };
 
-// x * sigmoid(t)
-inline Vec times_sigmoid(Vec x, Vec t) { return x / (1 + exp2(smaller(splat(126), t * -kLog2E))); }
-
 BATON_INLINE inline Vec apply_gate(const Activation& activation, Vec gate, Vec up) {
   if (activation.kind == Activation::kClampedSwiGlu) {
     const Vec limit = splat(activation.limit);

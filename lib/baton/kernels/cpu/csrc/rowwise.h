@@ -6,13 +6,17 @@
 namespace baton {
 namespace {
 
-inline void normalize(const float* x, Norm norm, Index size, float* out) {
+inline float sum_of_squares(const float* x, Index size) {
   Vec squares{};
   for (Index i = 0; i < size; i += kLanes) {
     const Vec values = load(x + i, size - i);
     squares = multiply_add(values, values, squares);
   }
-  const float scale = 1 / __builtin_sqrtf(sum_lanes(squares) / size + norm.eps);
+  return sum_lanes(squares);
+}
+
+inline void normalize(const float* x, Norm norm, Index size, float* out) {
+  const float scale = 1 / __builtin_sqrtf(sum_of_squares(x, size) / size + norm.eps);
   for (Index i = 0; i < size; ++i) out[i] = x[i] * scale * norm.weight[i];
 }
 
@@ -23,6 +27,14 @@ void add_norm(float* residual, const float* update, Norm norm, Index rows, Index
       for (Index i = 0; i < size; ++i) sum[i] += update[row * size + i];
     }
     normalize(sum, norm, size, out + row * size);
+  });
+}
+
+void mul_sigmoid(float* x, const float* gate, Index rows, Index size, int threads) {
+  for_each_row(rows, size, threads, [=](Index row) {
+    for (Index i = row * size, end = i + size; i < end; i += kLanes) {
+      save(x + i, times_sigmoid(load(x + i, end - i), load(gate + i, end - i)), end - i);
+    }
   });
 }
 

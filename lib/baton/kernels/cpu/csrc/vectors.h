@@ -187,5 +187,8 @@ inline Vec exp2(Vec x) {
   return series * (Vec)((Bits)rounded << 23);
 }
 
+// x * sigmoid(t)
+inline Vec times_sigmoid(Vec x, Vec t) { return x / (1 + exp2(smaller(splat(126), t * -kLog2E))); }
+
 }  // namespace
 }  // namespace baton
