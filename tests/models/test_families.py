@@ -81,6 +81,7 @@ def test_bfloat16_activations_err_at_most_twice_as_much_as_transformers(folders,
     assert (ours - exact).abs().median() <= 2 * (theirs - exact).abs().median()
 
 
+@slow
 @pytest.mark.parametrize(
     "release", ["gpt-oss-20b", "glm-4.7", "glm-4.7-flash", "minimax-m2.7", "kimi-k2.5", "mistral-small-4", "phi-4-mini"]
 )
@@ -111,6 +112,7 @@ def test_decode_steps_are_replayed(folders, name):
     assert forward.call_count == 2  # the prompt, and one recording
 
 
+@slow
 @pytest.mark.parametrize(
     ("name", "release"),
     [
@@ -136,6 +138,7 @@ def test_a_tiny_checkpoint_has_the_tensor_names_of_the_release(folders, name, re
     assert kinds(load_file(folders(name) / "model.safetensors")) == kinds(real.table)
 
 
+@slow
 @pytest.mark.parametrize("name", ["granite moe", "glm-4.5", "minimax m2", "kimi k2.5", "mixtral", "qwen3_moe"])
 def test_experts_as_transformers_5_holds_them(folders, tmp_path, name):
     reference_model(folders(name)).save_pretrained(tmp_path, save_original_format=False)
