@@ -168,7 +168,7 @@ def _read(source: Path) -> dict[str, Tensor]:
 def _projections(tensors: Mapping[str, Tensor]) -> list[str]:
     """The matrices of the layers, without the routers."""
     in_layers = [name for name, tensor in tensors.items() if ".layers." in name and tensor.dim() == 2]
-    return [name for name in in_layers if not name.endswith("gate.weight")]
+    return [name for name in in_layers if not name.endswith(("gate.weight", "router.layer.weight"))]
 
 
 def _write(source: Path, target: Path, tensors: Mapping[str, Tensor]) -> None:
