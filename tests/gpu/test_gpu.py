@@ -287,7 +287,7 @@ def test_fp8_weights_take_the_scaled_product(tmp_path, caplog, strategy):
     assert_matches_transformers(runner, plain, 1.0, overlap=True)
 
 
-def test_experts_take_the_grouped_product_and_are_replayed(tmp_path, replay, caplog):
+def test_experts_in_bfloat16_are_fused_and_replayed(tmp_path, replay, caplog):
     folder = tiny_checkpoint(tmp_path, **MOE_MODELS["qwen3_moe"] | {"num_experts_per_tok": 8})
     assert_matches_transformers(make_runner(folder, flashinfer, "bfloat16"), folder, 8 * TOLERANCE, overlap=True)
     assert "slower path" not in caplog.text and replay.call_count == 10

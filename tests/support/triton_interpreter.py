@@ -4,6 +4,7 @@ TRITON_INTERPRET would do that for a whole process, and only if set before Trito
 test, and adds bfloat16 products and a check of every address. Programs run one at a time, so no race can show.
 """
 
+import dataclasses
 import functools
 from types import SimpleNamespace
 
@@ -65,6 +66,8 @@ def interpret(monkeypatch, launch=lambda name, compute: compute()):
     monkeypatch.setattr(JITFunction, "run", run)
     monkeypatch.setattr(JITFunction, "__call__", lambda it, *args, **kw: interpreted(it.fn).rewrite()(*args, **kw))
     monkeypatch.setattr(interpreter, "_patch_lang", lambda _: SimpleNamespace(restore=lambda: None))
+    # It takes a third of the time, and reports nothing outside debug mode.
+    monkeypatch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
     monkeypatch.setattr(builder, "create_dot", dot)
     monkeypatch.setattr(builder, "cast_impl", cast)
     monkeypatch.setattr(builder, "create_masked_load", lambda *args: check(*args[:2]) or real.load(*args))
