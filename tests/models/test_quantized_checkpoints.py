@@ -65,9 +65,10 @@ def edited(folders, tmp_path):
 @pytest.mark.parametrize("name", [each if each in QUICK else pytest.param(each, marks=slow) for each in CHECKPOINTS])
 def test_it_equals_its_library_and_stays_small_on_every_back_end(folders, name):
     stored, plain = folders(name)
+    bits = 9 if EIGHT_BITS.search(name) else 6.1 if "act-order" in name else 5.1  # with scales, and any order
     for back_end, make_kernels in BACK_ENDS.items():
         runner = make_runner(stored, make_kernels)
-        assert_stays_small(runner, back_end, stored, 9 if EIGHT_BITS.search(name) else 5.8, looped=name in LOOPED)
+        assert_stays_small(runner, back_end, stored, bits, looped=name in LOOPED)
         assert_matches_transformers(runner, plain, TOLERANCE)
 
 
@@ -267,6 +268,21 @@ def test_what_cannot_be_read_is_refused_by_name(stated, named):
 def test_a_tensor_that_is_missing_or_does_not_fit_is_refused(edited, name, ending, tensor, message):
     with pytest.raises(BatonError, match=message):
         dequantized(edited(name, {f"{DOWN}.{ending}": tensor}))
+
+
+def test_packed_weights_that_the_config_does_not_state_are_named(edited):
+    edit_json((folder := edited("gptq", {})) / "config.json", remove=["quantization_config"])
+    with pytest.raises(BatonError, match=r"qweight is quantized, in a way that config\.json's quantization_config"):
+        loader_for(folder)
+
+
+@pytest.mark.parametrize("name", ["awq", "gptq", "packed int4, asymmetric", "modelopt-nvfp4"])
+def test_any_rows_of_a_fused_matrix_are_read(folders, name):
+    loader, model, _ = loader_for(folders(name)[0])
+    whole = loader.weight(matrix := model.layers[0].self_attn.qkv_proj.matrices()[0]).dequantize(torch.float32)
+    parts = [slice(3, 6), slice(77, None), slice(1, 60, 2)]
+    fused = loader.weight(*(matrix._replace(rows=each) for each in parts))
+    assert fused.matrix and fused.dequantize(torch.float32).equal(torch.cat([whole[each] for each in parts]))
 
 
 def test_ranks_that_would_split_16_inputs_are_refused(tmp_path):

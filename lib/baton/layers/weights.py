@@ -66,6 +66,11 @@ class CheckpointWeights:
             first = on_load if module.quantize_on_load and matrix.name.startswith(_DECODER_LAYERS) else []
             if found := next((each for each in (*first, *candidates) if each.stores(stored, matrix.name)), None):
                 self.formats[matrix.name] = found
+            elif packed := stored.get(f"{matrix.name}.qweight") or stored.get(f"{matrix.name}.weight_packed"):
+                raise BatonError(
+                    f"{packed.path}: {packed.name} is quantized, in a way that config.json's quantization_config "
+                    "does not state"
+                )
             else:
                 missing.append(f"{matrix.name}.weight")
         if missing := list(dict.fromkeys([*missing, *(name for name in self._shapes if name not in stored)])):

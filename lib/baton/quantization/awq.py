@@ -31,14 +31,17 @@ class AwqFormat(GroupedFormat):
 
     def read(self, tensors: Tensors, matrix: WeightShard, layout: Layout) -> Groups:
         qweight, scales, qzeros = (tensors[name] for name in layout.names)
-        by_input = _unpack(read_tensor(qweight, matrix.columns), matrix)
-        codes = (by_input[0::2] | (by_input[1::2] << 4)).T
-        return Groups(codes, read_tensor(scales).T[matrix.rows], _unpack(read_tensor(qzeros), matrix).T)
+        outputs = torch.arange(matrix.shape[0])[matrix.rows]
+        # From its lowest bits up, a word holds the outputs 0, 2, 4, 6, 1, 3, 5 and 7.
+        nibbles = outputs // 8 * 8 + outputs % 8 // 2 + outputs % 2 * 4
+        zeros = unpack_nibbles(read_tensor(qzeros).view(torch.uint8))[:, nibbles].T
+        codes = _by_output(read_tensor(qweight, matrix.columns).view(torch.uint8), nibbles)
+        return Groups(codes, read_tensor(scales).T[matrix.rows], zeros)
 
 
-def _unpack(words: Tensor, matrix: WeightShard) -> Tensor:
-    """The shard's outputs of each row. From its lowest bits up, a word holds the outputs 0, 2, 4, 6, 1, 3, 5 and 7."""
-    start, stop, step = matrix.rows.indices(matrix.shape[0])
-    own = words[:, start // 8 : -(-stop // 8)].flatten().view(torch.uint8)
-    nibbles = unpack_nibbles(own).view(len(words), -1, 2, 4).transpose(2, 3).flatten(1)
-    return nibbles[:, start % 8 : start % 8 + stop - start : step]
+def _by_output(by_input: Tensor, nibbles: Tensor) -> Tensor:
+    """For each of these nibbles of a row, those of all rows, in pairs. It moves whole bytes, which is much faster."""
+    first, end = int(nibbles.min()) // 2, int(nibbles.max()) // 2 + 1
+    even, odd = by_input[0::2, first:end], by_input[1::2, first:end]
+    lows_then_highs = torch.cat([(even & 15) | (odd << 4), (even >> 4) | (odd & 0xF0)], dim=1)
+    return lows_then_highs.T.contiguous().index_select(0, nibbles // 2 - first + nibbles % 2 * (end - first))

@@ -34,7 +34,7 @@ _FEATURES = (
     "trainable_token_indices alora_invocation_tokens arrow_config"
 )
 _CHANGES_THE_BASE = "pissa", "olora", "corda", "loftq", "lora_ga"
-_QUANTISED = re.compile(r"^meta-|-(unsloth|bnb|fp8|awq|gptq|quantized)\b.*")
+_QUANTISED = re.compile(r"^meta-|-(unsloth|bnb|fp8|(nv|mx)?fp4|int[48]|w[48]a(4|8|16)|awq|gptq|quantized)\b.*")
 
 
 @dataclass(frozen=True)
