@@ -175,7 +175,7 @@ def test_the_context_ends_where_longrope_would_switch(tmp_path):
         ("gpt2", {"add_cross_attention": True}, "cross-attention"),
         ("gpt2", {"n_head": 7}, "ValueError"),
         ("falcon", {"alibi": True}, "ALiBi"),
-        ("qwen3_next", {}, "layers of type linear_attention"),
+        ("minimax", {}, "layers of type linear_attention"),
         ("llama4_text", {"attn_temperature_tuning": False}, "layers of type chunked_attention"),
         ("gemma2", {"is_causal": False}, "not causal"),
         ("doge", {}, "its own attention mask"),
