@@ -3,10 +3,18 @@
 import json
 import random
 import re
+from functools import partial
 
 import pytest
 from jsonschema import Draft202012Validator as Validator
 
+from baton.api.input.structured_output.validation import (
+    QUICK_SECONDS,
+    REQUEST_SECONDS,
+    ValidationBudget,
+    ValidationNeededError,
+)
+from baton.engine.structured_output.forced_tokens import CompiledGrammar, JumpForwardMatcher
 from baton.utils.errors import RequestError
 from tests.api.families import ARGUMENTS, FAMILIES, TRIP, answer, family_model, turn
 from tests.api.grammar_walks import walk
@@ -42,6 +50,19 @@ def test_the_grammar_allows_the_familys_own_turns_and_no_others(name, marking):
     ]:
         grammar = grammar_of(model, **fields)
         assert [text for text in good + bad if allows(model, grammar, text)] == good, fields
+
+
+@pytest.mark.parametrize("name", DISTINCT)
+def test_an_engine_forces_the_familys_markers_as_tokens_and_lets_the_turn_end(name):
+    model, forced = family_model(name), 0
+    matcher = JumpForwardMatcher(CompiledGrammar(grammar_of(model, tool_choice="required"), vocabulary(model)))
+    for token in [*model.encode_text(turn(name)), END]:
+        while (mask := matcher.next_mask()) is None:
+            pass
+        assert mask >> token & 1
+        forced += mask == 1 << token
+        matcher.consume(token)
+    assert forced > 10
 
 
 def pieces_of(model, name):
@@ -163,3 +184,15 @@ def test_constrained_content_that_quotes_a_call_is_content():
     output = output_for(model, response_format=FORMAT)
     assert allows(model, output.prompts[0].job.grammar, written)
     assert outcome(joined(deltas_of(output, [[*model.encode_text(written), END]]))) == ("", written, [], "stop")
+
+
+def test_the_time_to_expand_references_counts_towards_the_requests_budget():
+    model, properties = family_model("qwen3-coder"), {f"p{it}": {"$ref": "#/$defs/a"} for it in range(1000)}
+    parameters = {"properties": properties, "$defs": {"a": {"anyOf": [False] * 2000}}}
+    work = partial(grammar_of, model, tools=[tool("trip", parameters)], tool_choice="required")
+    budget = ValidationBudget(may_wait_for="none")
+    with pytest.raises(ValidationNeededError):
+        budget.run(work)
+    assert 0 < budget.spent < QUICK_SECONDS
+    with pytest.raises(RequestError, match=f"take more than {REQUEST_SECONDS} s"):
+        ValidationBudget(may_wait_for="any", spent=REQUEST_SECONDS).run(work)

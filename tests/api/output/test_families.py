@@ -11,6 +11,7 @@ import pytest
 from baton.api.output.parsers.base import ChatParserConfig
 from baton.api.output.parsers.chat_parser import ChatParser
 from baton.api.output.parsers.harmony import HarmonyParser
+from baton.api.output.parsers.parameter_types import allowed_types
 from baton.config.settings import ParserChoice
 from tests.api.families import ARGUMENTS, CALLS, FAMILIES, TOOLS, TRIP, answer, calls_of, family_model, turn
 from tests.api.output.reading import deltas_of, joined, outcome, output_for, read
@@ -262,3 +263,25 @@ def test_the_newline_after_reasoning_that_the_prompt_closed_is_not_content():
     parser = ChatParser(config)
     parser.push("\nYes")
     assert config.needs_parser and parser.parts == [("text", "Yes")]
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        {"properties": {"a": {"enum": ["x"] * 10**5, "anyOf": [{}] * 1000}}},
+        {"properties": {"a": {"allOf": [{}] * 5000, "anyOf": [{}] * 5000}}},
+        {"properties": {"a": {"$ref": "#/properties/a"}}},
+        {"properties": {"a": {"$ref": "#/properties/a/$ref/x"}}},
+        {"properties": {"a": {"anyOf": 1}}},
+        {"properties": {"a": {"type": {}}}},
+        {"properties": []},
+    ],
+)
+def test_a_parameter_whose_schema_is_huge_or_malformed_may_have_any_type(parameters):
+    assert allowed_types(parameters, "a") == allowed_types({}, "a") > {"string", "object"}
+
+
+def test_a_parameter_is_found_in_any_part_of_the_tools_schema():
+    parts = [{"properties": {"a": {"type": "string"}}}, {"properties": {"b": {"const": None}}}]
+    for keyword in ("allOf", "anyOf", "oneOf"):
+        assert [allowed_types({keyword: parts}, name) for name in "ab"] == [{"string"}, {"null"}]

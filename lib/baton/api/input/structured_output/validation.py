@@ -13,7 +13,8 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -28,6 +29,7 @@ CHECK_SECONDS = 5  # CPU time for each grammar
 REQUEST_SECONDS = 5  # CPU time after which a request may start no further check
 QUICK_SECONDS = 0.1  # CPU time in the quick subprocess, for each grammar and for each request
 QUICK_CHARACTERS = 32 << 10
+_INLINE_SECONDS = 0.005  # CPU time for building grammars, after which a request leaves the event loop
 _MAX_CACHED_RESULTS = 8192
 _MAX_CACHED_CONVERSIONS = 32
 _MAX_REASON_LENGTH = 500
@@ -73,6 +75,19 @@ class ValidationBudget:
 
 
 _budget: ContextVar[ValidationBudget | None] = ContextVar("validation budget", default=None)
+
+
+@contextlib.contextmanager
+def charged(param: str) -> Iterator[None]:
+    """Count a step of building a grammar in this process towards the request's budget."""
+    started = time.thread_time()
+    try:
+        yield
+    finally:
+        if budget := _budget.get():
+            budget.spent += time.thread_time() - started
+            if budget.spent > _INLINE_SECONDS:
+                budget.admit(param, slow=budget.spent >= QUICK_SECONDS)
 
 
 class _Validator:

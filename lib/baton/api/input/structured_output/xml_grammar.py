@@ -6,19 +6,24 @@ keywords become a regex, and it may neither contain its closing tag nor look lik
 
 import json
 import re
+from collections import deque
 from typing import Any
 
 from llguidance import regex_to_lark
 
 from baton.api.input.structured_output.constraints import Subgrammar, json_part, literal
 from baton.api.input.structured_output.lark import ANY, spell, without
+from baton.api.input.structured_output.validation import charged
 from baton.api.output.parsers.formats import ChatFormat
-from baton.api.output.parsers.parameter_types import FIRST_CHARACTERS, alternatives
+from baton.api.output.parsers.parameter_types import FIRST_CHARACTERS, alternatives, resolve
 from baton.api.output.parsers.syntax import XmlSyntax
 from baton.api.output.parsers.xml_arguments import KEY
+from baton.protocol.job import MAX_GRAMMAR_CHARACTERS
 
+_REFERENCE = re.compile(r'"\$ref": ("#(?:[^"\\]|\\.)*")')
 _OBJECT_RULES = {"not", "enum", "minProperties", "maxProperties", "patternProperties", "if", "dependentRequired"}
 _SCALAR_RULES = {"not", "enum", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
+_MAX_PARAMETERS = 1024
 _INTEGER = r"-?(0|[1-9][0-9]{0,17})"
 _SCALARS = {"null": "null", "boolean": "true|false", "integer": _INTEGER, "number": rf"{_INTEGER}(\.[0-9]{{1,17}})?"}
 _PYTHON_SCALARS = _SCALARS | {"null": "null|None", "boolean": "true|false|True|False"}
@@ -63,6 +68,8 @@ def xml_part(format: ChatFormat, xml: XmlSyntax, schema: dict[str, Any], lenient
     listed, required, others = own.get("properties", {}), own.get("required", []), own.get("additionalProperties", True)
     if not (isinstance(listed, dict) and isinstance(required, list) and all(isinstance(it, str) for it in required)):
         raise UnenforceableError("properties must be an object, and required a list of names")
+    if len(listed) + len(required) > _MAX_PARAMETERS:
+        raise UnenforceableError(f"properties and required have more than {_MAX_PARAMETERS} names together")
     writer, steps = _ValueWriter(format, xml, schema, lenient), []
     before, after = xml.key[0], xml.key[1] + xml.padding
     for name in dict.fromkeys([*listed, *required]):
@@ -78,7 +85,9 @@ def xml_part(format: ChatFormat, xml: XmlSyntax, schema: dict[str, Any], lenient
 
 
 def _alternatives(schema: Any, root: dict[str, Any]) -> list[dict[str, Any]]:
-    if (found := alternatives(schema, root)) is None:
+    with charged("tools"):  # A short schema with references can take long to expand.
+        found = alternatives(schema, root)
+    if found is None:
         raise UnenforceableError("the schema is malformed, or has too many alternatives")
     return found
 
@@ -90,6 +99,7 @@ class _ValueWriter:
         self.rules: list[str] = []
         self._format, self._xml, self._root, self._lenient = format, xml, root, lenient
         self._names: dict[tuple[str, str], str] = {}
+        self._characters = 0  # of the values' regexes and schemas so far
 
     def rule_for(self, schema: Any) -> str | None:
         """The rule's name, or None if no value is allowed."""
@@ -103,10 +113,16 @@ class _ValueWriter:
             strings = [f"{each} & ~(({' | '.join(map(literal, starts))}) {ANY})" for each in strings]
         scalars = _PYTHON_SCALARS if self._xml.python_literals else _SCALARS
         text = " | ".join([*(f"({each})" for each in strings), *(f"/{scalars[name]}/" for name in sorted(plain))])
+        self._count(text)
         key = text, self._json(schema, as_json, is_whole=not text) if as_json else ""
         if any(key) and key not in self._names:
             self._names[key] = self._add_rule(*key)
         return self._names.get(key)
+
+    def _count(self, text: str) -> None:
+        self._characters += len(text)
+        if self._characters > MAX_GRAMMAR_CHARACTERS:
+            raise UnenforceableError(f"its grammar has more than {MAX_GRAMMAR_CHARACTERS} characters")
 
     def _add_rule(self, text: str, json_schema: str) -> str:
         xml, name, options = self._xml, f"value{len(self._names)}", []
@@ -126,9 +142,21 @@ class _ValueWriter:
     def _json(self, schema: Any, types: list[str], is_whole: bool) -> str:
         """The value's schema as a document of its own, limited to those types."""
         document = schema if is_whole and isinstance(schema, dict) else {"allOf": [schema, {"type": types}]}
-        if '"$ref": "#' in json.dumps(document):
-            document = {"allOf": [document], "$defs": {"tool": self._root}}
-            document = json.loads(json.dumps(document).replace('"$ref": "#', '"$ref": "#/$defs/tool'))
+        references: dict[str, int] = {}
+        definitions: dict[str, Any] = {}
+        waiting = deque([document])
+
+        def renamed(found: re.Match[str]) -> str:
+            if (reference := json.loads(found[1])) not in references:
+                references[reference] = len(references) + 1
+                waiting.append(resolve(reference, self._root))
+            return f'"$ref": "#/$defs/{references[reference]}"'
+
+        while waiting:  # The document is definition 0, and what it refers to follows.
+            text = _REFERENCE.sub(renamed, json.dumps(waiting.popleft(), ensure_ascii=False))
+            self._count(text)
+            definitions[str(len(definitions))] = json.loads(text)
+        document = {"$ref": "#/$defs/0", "$defs": definitions} if references else document
         return json.dumps(json_part(document, self._lenient)["json_schema"], ensure_ascii=False)
 
     def _string(self, schema: dict[str, Any]) -> str:

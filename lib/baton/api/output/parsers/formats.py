@@ -132,9 +132,10 @@ _SIGNS: list[tuple[ParserChoice, tuple[str, ...]]] = [
     ("glm45", ("<tool_call>", "<arg_key>")),
     ("nemotron_json", (NEMOTRON.start,)),
     ("phi4_mini_json", (r"<\|/tool\|>|functools\[",)),
-    ("granite", (r"<\|tool_call\|>", "JSON list")),
+    ("granite", (r"<\|tool_call\|>", "start_of_role|JSON list")),
     ("smollm2", (r"<tool_call>\[",)),
     ("auto", ("<tool_call>", "<function=")),  # some other XML
+    ("qwen3", ("<tool_call>", "think>")),
     ("hermes", ("<tool_call>",)),
     ("xlam", (r'\[\{\\?"name\\?": \\?"tool_call_name',)),
     ("llama3", (r"<\|python_tag\|>",)),

@@ -5,6 +5,7 @@ The XML formats write a string without quotes, so only the schema says whether `
 
 from collections.abc import Mapping
 from typing import Any
+from urllib.parse import unquote
 
 Schema = Mapping[str, Any]
 
@@ -22,7 +23,8 @@ ANNOTATIONS = frozenset({"title", "description", "default", "examples", "depreca
 
 _TYPES = ("string", *FIRST_CHARACTERS)
 _TYPE_NAMES = {str: "string", type(None): "null", bool: "boolean", int: "integer", float: "number", list: "array"}
-_MAX_STEPS = 1024  # for each parameter, since references may loop or multiply
+_MAX_WORK = 1 << 14  # keywords and values for each schema. References may loop, and parsers run on the event loop.
+_MAX_REFERENCE = 512  # characters
 
 
 def type_of(value: Any) -> str:
@@ -32,35 +34,48 @@ def type_of(value: Any) -> str:
 def alternatives(schema: Any, root: Schema) -> list[dict[str, Any]] | None:
     """Split a schema into schemas of one `type` each. Return None if it is malformed or too large.
 
-    `$ref`, `anyOf`, `oneOf` and `allOf` are expanded, and `const` becomes `enum`. If two parts give a keyword different
-    values, the result has the keyword `not`, so that nobody takes it for exact.
+    `$ref`, `anyOf`, `oneOf` and `allOf` are expanded, and `const` becomes `enum`. If two parts have the same keyword,
+    the result has the keyword `not`, so that nobody takes it for exact.
     """
     found: list[dict[str, Any]] = []
     waiting: list[tuple[dict[str, Any], list[Any]]] = [({}, [schema])]  # keywords so far, and the parts still to merge
-    for _ in range(_MAX_STEPS):
-        if not waiting:
-            return found
+    work = 0
+    while waiting:
         merged, parts = waiting.pop()
+        part = parts[0] if parts else merged
+        if isinstance(part, bool):
+            part = {} if part else {"anyOf": []}
+        if not isinstance(part, dict) or (work := work + _size(part) + _size(merged) + len(parts) + 1) > _MAX_WORK:
+            return None
         if not parts:
             found += _by_type(merged)
             continue
-        part, *rest = parts
-        if isinstance(part, bool):
-            waiting += [(merged, rest)] if part else []
-            continue
-        if not isinstance(part, dict):
-            return None
         own = {key: value for key, value in part.items() if key not in ANNOTATIONS}
-        lists = [own.pop(key, [True]) for key in ("allOf", "anyOf", "oneOf")]
-        if not all(isinstance(each, list) and len(each) < _MAX_STEPS for each in lists):
+        all_of, any_of = own.pop("allOf", []), own.pop("anyOf", [True])
+        if not (isinstance(all_of, list) and isinstance(any_of, list)):
             return None
-        rest += lists[0] if "allOf" in part else []
-        rest += [_resolve(own.pop("$ref"), root)] if "$ref" in own else []
-        rest += [{"anyOf": lists[2]}] if "oneOf" in part else []
-        clash = {"not": {}} if any(merged.get(key, value) != value for key, value in own.items()) else {}
-        options = [[option] for option in reversed(lists[1])] if "anyOf" in part else [[]]
-        waiting += [(merged | own | clash, [*option, *rest]) for option in options]
-    return None
+        rest = [*parts[1:], *all_of]
+        rest += [resolve(own.pop("$ref"), root)] if "$ref" in own else []
+        rest += [{"anyOf": own.pop("oneOf")}] if "oneOf" in own else []
+        if (work := work + len(any_of) * len(rest)) > _MAX_WORK:
+            return None
+        merged = _merge(merged, own)
+        waiting += [(merged, [option, *rest] if "anyOf" in part else rest) for option in reversed(any_of)]
+    return found
+
+
+def _size(schema: dict[str, Any]) -> int:
+    """Its keywords, and the items of those that `alternatives` goes through."""
+    values = map(schema.get, ("type", "enum", "properties", "allOf", "anyOf"))
+    return len(schema) + sum(len(value) for value in values if isinstance(value, list | dict))
+
+
+def _merge(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
+    merged, common = first | second, first.keys() & second.keys()
+    if "properties" in common and all(isinstance(each["properties"], dict) for each in (first, second)):
+        merged["properties"] = first["properties"] | second["properties"]
+    same_type = "type" in common and isinstance(first["type"], str) and first["type"] == second["type"]
+    return merged | {"not": {}} if len(common) > same_type else merged
 
 
 def allowed_types(parameters: Schema, name: str) -> set[str]:
@@ -82,21 +97,21 @@ def _by_type(schema: dict[str, Any]) -> list[dict[str, Any]]:
     if not isinstance(values, list):
         return [schema | {"type": name} for name in types]
     others = {key: value for key, value in schema.items() if key != "const"}
-    by_type = {name: [each for each in values if _is_of(each, name)] for name in types}
-    return [others | {"type": name, "enum": own} for name, own in by_type.items() if own]
+    by_type: dict[str, list[Any]] = {name: [] for name in _TYPES}
+    for value in values:
+        by_type[type_of(value)].append(value)
+    by_type["number"] += by_type["integer"]
+    return [others | {"type": name, "enum": by_type[name]} for name in types if by_type[name]]
 
 
-def _is_of(value: Any, name: str) -> bool:
-    return type_of(value) == name or (type_of(value), name) == ("integer", "number")
-
-
-def _resolve(reference: Any, root: Schema) -> Any:
+def resolve(reference: Any, root: Schema) -> Any:
     """The part of the tool's schema that a `$ref` points to, or None."""
-    if not isinstance(reference, str) or reference.partition("/")[0] != "#":
+    if not isinstance(reference, str) or len(reference) > _MAX_REFERENCE or reference.partition("/")[0] != "#":
         return None
     target: Any = root
-    for step in reference.split("/")[1:]:
-        if isinstance(target, list):
-            target = {str(index): each for index, each in enumerate(target)}
-        target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
+    try:
+        for step in unquote(reference).split("/")[1:]:
+            target = target[int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")]
+    except (LookupError, TypeError, ValueError):
+        return None
     return target
