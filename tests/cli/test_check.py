@@ -210,6 +210,16 @@ def test_a_worker_on_a_terminal_refuses_before_it_shows_a_download(hub, baton, t
 
 
 @slow
+def test_plan_refuses_before_it_downloads(hub, baton, tiny, tmp_path):
+    hub.publish(without_tensor(tiny, "lm_head.weight"))
+    spec = pool(model={"source": MODEL}, targets={"firstTokenMs": 1000, "interTokenMs": 100})
+    (tmp_path / "pool.yaml").write_text(json.dumps(spec))
+    result = baton("plan", "-f", "pool.yaml", "--rate", "1", "--prompt-tokens", "8", "--answer-tokens", "8")
+    assert "lacks the tensor lm_head.weight" in refusal(result)
+    assert sum(hub.tensor_bytes_sent) == 0
+
+
+@slow
 def test_up_checks_an_encoder_as_one(hub, baton, variables, tmp_path):
     """It gets no prefill worker, so the size that prefill could not have is no fault."""
     hub.publish(files_of(tiny_encoder(tmp_path / "encoder", "bert")))
