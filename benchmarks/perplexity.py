@@ -46,11 +46,16 @@ def _compressed(scheme: str | dict[str, object]) -> Case:
 
 
 def _modelopt(recipe: str) -> Case:
-    return Case(quantizer=partial(quantizers.with_modelopt, recipes={"": recipe}), package="nvidia-modelopt")
+    """Its calibration sets only the activations' scales, which Baton ignores, so one sample will do."""
+
+    def save(source: Path, target: Path, samples: quantizers.Samples) -> None:
+        quantizers.with_modelopt(source, target, samples[:1], {"": recipe})
+
+    return Case(quantizer=save, package="nvidia-modelopt")
 
 
-def _gptq(**settings: object) -> Case:
-    return Case(quantizer=partial(quantizers.with_gptqmodel, group_size=GROUP_SIZE, **settings), package="gptqmodel")
+def _awq(source: Path, target: Path, samples: quantizers.Samples) -> None:
+    quantizers.with_autoawq(source, target, samples[:4], GROUP_SIZE, clip=False)  # Its search is slow on a CPU.
 
 
 _INT4 = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": GROUP_SIZE}
@@ -65,8 +70,10 @@ CASES = {
     "compressed-mxfp4": _compressed("MXFP4A16"),
     "modelopt-fp8": _modelopt("FP8_DEFAULT_CFG"),
     "modelopt-nvfp4": _modelopt("NVFP4_DEFAULT_CFG"),
-    "awq": Case(quantizer=partial(quantizers.with_autoawq, group_size=GROUP_SIZE), package="autoawq"),
-    "gptq": _gptq(bits=4, desc_act=True),
+    "awq": Case(quantizer=_awq, package="autoawq"),
+    "gptq": Case(
+        quantizer=partial(quantizers.with_gptqmodel, bits=4, group_size=GROUP_SIZE, desc_act=True), package="gptqmodel"
+    ),
 }
 
 

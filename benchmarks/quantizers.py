@@ -65,8 +65,7 @@ def with_compressed_tensors(source: Path, target: Path, schemes: Mapping[str, st
             if not hasattr(parent, part):
                 parent.add_module(part, nn.Module())
             parent = parent.get_submodule(part)
-        parent.add_module(leaf, linear := nn.Linear(*tensors[name].shape[::-1], bias=False, device="meta"))
-        linear.weight = nn.Parameter(tensors.pop(name), requires_grad=False)
+        parent.add_module(leaf, _linear(tensors.pop(name)))
     groups = {
         f"group_{number}": preset_name_to_scheme(it, [name]) if isinstance(it, str) else it | {"targets": [name]}
         for number, (name, it) in enumerate(schemes.items())
@@ -97,7 +96,8 @@ def _observe(linear: Any) -> None:
             parameter.data.fill_(1)
 
 
-def with_autoawq(source: Path, target: Path, samples: Samples, group_size: int) -> Any:
+def with_autoawq(source: Path, target: Path, samples: Samples, group_size: int, clip: bool = True) -> None:
+    """The search for a clipped range takes most of its time on a CPU."""
     from awq import AutoAWQForCausalLM
     from transformers import AutoTokenizer
 
@@ -105,12 +105,11 @@ def with_autoawq(source: Path, target: Path, samples: Samples, group_size: int) 
     for layer in model.model.model.layers:
         if hasattr(layer.mlp, "experts"):
             layer.mlp.experts = _SeparateExperts(layer.mlp.experts)
-    options = {"calib_data": list(map(list, samples)), "max_calib_seq_len": len(samples[0])}
+    options = {"calib_data": list(map(list, samples)), "max_calib_seq_len": len(samples[0]), "apply_clip": clip}
     model.quantize(AutoTokenizer.from_pretrained(source), {"q_group_size": group_size}, **options)
     model.model.half()  # as it is when AutoAWQ runs on a GPU
     model.save_quantized(str(target))
     _copy_texts(source, target)
-    return model.model
 
 
 class _SeparateExperts(nn.ModuleList):
@@ -121,8 +120,7 @@ class _SeparateExperts(nn.ModuleList):
         for gate_up, down in zip(stacked.gate_up_proj, stacked.down_proj, strict=True):
             self.append(expert := nn.Module())
             for name, weight in zip(("gate_proj", "up_proj", "down_proj"), (*gate_up.chunk(2), down), strict=True):
-                expert.add_module(name, linear := nn.Linear(*weight.shape[::-1], bias=False))
-                linear.weight.data = weight.detach().clone()
+                expert.add_module(name, _linear(weight.detach().clone()))
 
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         experts: list[Any] = list(self)
@@ -158,6 +156,12 @@ def with_modelopt(source: Path, target: Path, samples: Samples, recipes: Mapping
     model = AutoModelForCausalLM.from_pretrained(source)
     export_hf_checkpoint(quantization.quantize(model, config, lambda it: it(torch.tensor(samples))), export_dir=target)
     _copy_texts(source, target)
+
+
+def _linear(weight: Tensor) -> nn.Linear:
+    linear = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
+    linear.weight = nn.Parameter(weight, requires_grad=False)
+    return linear
 
 
 def _read(source: Path) -> dict[str, Tensor]:

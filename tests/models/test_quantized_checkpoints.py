@@ -17,9 +17,8 @@ from baton.store.weights.checkpoint import StoredTensor, read_checkpoint
 from baton.store.weights.pushed import ModelPusher
 from baton.store.weights.source import open_checkpoint
 from baton.utils.errors import BatonError
-from benchmarks.quantizers import with_compressed_tensors
 from tests.models.test_llama import edit_weights
-from tests.support.checkpoints import tiny_checkpoint
+from tests.support.families import FAMILIES
 from tests.support.folders import edit_json
 from tests.support.lora import assert_mixed_batches_match_peft
 from tests.support.quantised import (
@@ -28,12 +27,14 @@ from tests.support.quantised import (
     RECORDINGS,
     SMALL_MOE,
     assert_stays_small,
+    compressed_checkpoint,
     dequantized,
     fp8_checkpoint,
     held_bytes,
     loader_for,
     quantized_checkpoint,
 )
+from tests.support.recurrent import RECURRENT_MODELS
 from tests.support.steps import BACK_ENDS, assert_matches_transformers, make_runner, one_thread  # noqa: F401
 
 slow = pytest.mark.slow
@@ -99,13 +100,20 @@ def test_a_weight_is_read_back_dequantized_under_its_usual_name(folders, name):
 
 
 @slow
+@pytest.mark.parametrize("family", ["phi-4-mini", "kimi k2.5", "qwen3-next", "nemotron 3"])
+def test_families_that_cut_fused_matrices_or_absorb_one_take_it(tmp_path, family):
+    weights = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 16, "symmetric": False}
+    stored, plain = compressed_checkpoint(
+        tmp_path, {"Linear": {"weights": weights}}, **(FAMILIES | RECURRENT_MODELS)[family]
+    )
+    for back_end in list(BACK_ENDS)[:2]:
+        assert_matches_transformers(make_runner(stored, BACK_ENDS[back_end]), plain, TOLERANCE)
+
+
+@slow
 @pytest.mark.parametrize("scheme", ["packed int4, asymmetric", "mixed"])
 def test_it_takes_adapters(tmp_path, scheme):
-    plain, schemes = tiny_checkpoint(tmp_path / "plain"), COMPRESSED[scheme]
-    with_compressed_tensors(
-        plain, stored := tmp_path / "stored", {k: it for k, it in schemes.items() if r"\.2" not in k}
-    )
-    edit_weights(plain, lambda tensors: tensors | {f"{k}.weight": it for k, it in dequantized(stored).items()})
+    stored, plain = compressed_checkpoint(tmp_path, COMPRESSED[scheme])
     for back_end in ("torch", list(BACK_ENDS)[1]):
         assert_mixed_batches_match_peft(make_runner(stored, BACK_ENDS[back_end]), plain, tmp_path / back_end, TOLERANCE)
 
@@ -286,7 +294,6 @@ def test_any_rows_of_a_fused_matrix_are_read(folders, name):
 
 
 def test_ranks_that_would_split_16_inputs_are_refused(tmp_path):
-    plain = tiny_checkpoint(tmp_path / "plain", **SMALL_MOE | {"intermediate_size": 48})
-    with_compressed_tensors(plain, stored := tmp_path / "stored", COMPRESSED["nvfp4"])
+    stored, _ = compressed_checkpoint(tmp_path, COMPRESSED["nvfp4"], **SMALL_MOE | {"intermediate_size": 48})
     with pytest.raises(BatonError, match=rf"tensorParallel is 2, which would give each rank 24 inputs of {DOWN}"):
         loader_for(stored, None, TensorParallelGroup(0, 2))

@@ -82,9 +82,7 @@ def quantized_checkpoint(folder, name):
     if name in STACKED:
         return (_gpt_oss if name == "gpt-oss" else _mistral_4)(stored, plain)
     if name in COMPRESSED:
-        model = with_compressed_tensors(tiny_checkpoint(plain, **SMALL_MOE), stored, COMPRESSED[name])
-        weights = {key: _decompress(it) for key, it in model.named_modules() if hasattr(it, "weight_scale")}
-        return stored, _with_weights(plain, load_file(plain / "model.safetensors"), weights)
+        return compressed_checkpoint(folder, COMPRESSED[name], **SMALL_MOE)
     # The library is not installed. What Baton reads is checked against what that library once read.
     byte_tokenizer().save_pretrained(shutil.copytree(RECORDED / name, stored))
     expected = (stored / "expected.safetensors").rename(folder / "expected.safetensors")
@@ -98,6 +96,14 @@ def quantized_checkpoint(folder, name):
     return stored, _with_weights(
         plain, {k: it for k, it in tensors.items() if k.endswith((".weight", ".bias"))}, weights
     )
+
+
+def compressed_checkpoint(folder, schemes, **config):
+    """As `quantized_checkpoint`, saved by compressed-tensors."""
+    plain = tiny_checkpoint(folder / "plain", **config)
+    model = with_compressed_tensors(plain, stored := folder / "stored", schemes)
+    weights = {key: _decompress(it) for key, it in model.named_modules() if hasattr(it, "weight_scale")}
+    return stored, _with_weights(plain, load_file(plain / "model.safetensors"), weights)
 
 
 def quantized_on_load(source, plain, quantization):

@@ -44,7 +44,9 @@ class QuantizedMatrix:
 
     def dequantize(self, dtype: torch.dtype, rows: Tensor | slice = ALL) -> Tensor:
         codes = self.codes[rows] if self.element == "int8" else unpack_nibbles(self.codes[rows])
-        values = (decode_e2m1(codes) if self.element == "fp4" else codes.float()).unflatten(1, (-1, self.group_size))
+        values: Tensor = (decode_e2m1(codes) if self.element == "fp4" else codes.float()).unflatten(
+            1, (-1, self.group_size)
+        )
         values -= DEFAULT_ZEROS[self.element] if self.zeros is None else self.zeros[rows][:, :, None]
         scales = decode_scales(self.scales[rows])
         if self.row_scales is not None:

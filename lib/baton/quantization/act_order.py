@@ -54,7 +54,7 @@ class ActOrderWeight(Weight):
         if not all(each.order.equal(first.order) for each in parts):
             return None
         joined = first.sorted.concatenate([each.sorted for each in parts])
-        return joined and cls(joined, first.order, first.inputs)
+        return cls(joined, first.order, first.inputs) if joined else None
 
     def linear(
         self, kernels: Kernels, bias: Tensor | None = None, activation: Activation | None = None

@@ -32,6 +32,7 @@ class CompressedIntFormat(GroupedFormat):
     def layout(self, tensors: Tensors, matrix: WeightShard) -> Layout:
         (outputs, inputs), prefix = matrix.shape, f"{matrix.name}.weight"
         codes = tensors[name := _codes_name(tensors, matrix.name) or ""]
+        widths: dict[tuple[int, ...], int]  # the bits, by the shape that they give
         if packed := codes.dtype == "I32":
             widths = {(outputs, -(-inputs * bits // 32)): bits for bits in sorted(self.bits)}
         else:  # Bytes of a 4-bit layer are also right as INT8.

@@ -31,7 +31,7 @@ class GptqFormat(GroupedFormat):
     def layout(self, tensors: Tensors, matrix: WeightShard) -> Layout:
         names = [f"{matrix.name}.{ending}" for ending in ("qweight", "scales", "qzeros")]
         (outputs, inputs), codes = matrix.shape, tensors[names[0]]
-        widths = {(-(-inputs * bits // 32), outputs): bits for bits in sorted(self.bits)}
+        widths: dict[tuple[int, ...], int] = {(-(-inputs * bits // 32), outputs): bits for bits in sorted(self.bits)}
         bits = widths[require_tensor(tensors, names[0], ["I32"], *widths, beside=codes).shape]
         groups = (*require_tensor(tensors, names[1], FLOAT_DTYPES, beside=codes).shape, 1)[0]
         scales = require_tensor(tensors, names[1], FLOAT_DTYPES, (groups, outputs), beside=codes)

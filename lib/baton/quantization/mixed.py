@@ -16,9 +16,9 @@ from baton.quantization.base import ALL, Weight
 def concatenate(parts: Sequence[Weight]) -> Weight:
     """One weight with the rows of all."""
     runs: list[Weight] = []
-    for kind, group in groupby(parts, type):
+    for _, group in groupby(parts, type):
         run = list(group)
-        runs += [joined] if len(run) > 1 and (joined := kind.concatenate(run)) else run
+        runs += [joined] if len(run) > 1 and (joined := run[0].concatenate(run)) else run
     return runs[0] if len(runs) == 1 else MixedWeight(runs)
 
 

@@ -111,7 +111,7 @@ def _gptq(settings: Settings) -> list[WeightFormat]:
     _require("pack_dtype", settings.get("pack_dtype"), [None, "int32"])
     for name in ("adapter", "rotation"):
         _require(name, settings.get(name) or None, [None])
-    layers = [settings | _mapping(each) for each in [{}, *_mapping(settings.get("dynamic")).values()]]
+    layers = [settings, *(settings | _mapping(each) for each in _mapping(settings.get("dynamic")).values())]
     for layer in layers:
         _require("bits", layer.get("bits"), [4, 8])
     bits, act_order = frozenset(int(each["bits"]) for each in layers), any(each.get("desc_act") for each in layers)
