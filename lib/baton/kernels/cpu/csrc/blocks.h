@@ -1,7 +1,8 @@
 // The inner loop of quantized products: the codes of a block of inputs, for kWidth columns, times one row's inputs.
 //
 // A column's codes come in words of 32 bits, and a vector has one word of each of kLanes columns. A `Dot` multiplies
-// the codes as they are. Its caller applies the zero and the scale once, to the block's sum.
+// the codes as they are. Its caller applies the zero and the scale once, to the block's sum. `prepare` makes a
+// block of inputs, multiplied by `times`, into what `multiply` reads.
 #pragma once
 
 #include "vectors.h"
@@ -64,7 +65,7 @@ struct Dot {
     float minus_sum;
   };
 
-  static void prepare(const float* __restrict x, Inputs* __restrict to) {
+  static void prepare(const float* __restrict x, float times, Inputs* __restrict to) {
     constexpr float kLargest = 1 << (kDigits * kDigitBits - 1), kRounder = 0x1.8p23f;
     constexpr int kHalf = 1 << (kDigitBits - 1);
     // Compared as integers, NaN is the largest, and so it reaches the results.
@@ -92,12 +93,13 @@ struct Dot {
         rest = higher;
       }
     }
-    to->unit = bit_cast<float>(largest) / kLargest;
+    to->unit = bit_cast<float>(largest) / kLargest * times;
     to->minus_sum = std::int32_t(sum) * -to->unit;
   }
 
   BATON_INLINE static Step unpack(const char* codes, int step) {
     const auto half = [&](Bits words) BATON_INLINE {
+      asm("" : "+v"(words));  // Otherwise GCC loads them again for the other half.
       if constexpr (!kBytes) return step % 2 ? (Bits)((Shorts)words >> 8) : words & 0x00ff00ff;
       const Bits nibbles = (step % 2 ? words >> 4 : words) & 0x0f0f0f0f;
       return E == Element::kFp4 ? look_up(kFp4Integers, nibbles) : nibbles;
@@ -156,10 +158,10 @@ struct Dot {
     static constexpr float unit = 1;
   };
 
-  static void prepare(const float* x, Inputs* to) {
-    std::memcpy(to->values, x, sizeof to->values);
+  static void prepare(const float* x, float times, Inputs* to) {
+    for (int i = 0; i < Size; ++i) to->values[i] = x[i] * times;
     Vec sum{};
-    for (int i = 0; i < Size; i += kLanes) sum += load(x + i);
+    for (int i = 0; i < Size; i += kLanes) sum += load(to->values + i);
     to->minus_sum = -sum_lanes(sum);
   }
 

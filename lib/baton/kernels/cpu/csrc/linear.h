@@ -12,19 +12,15 @@ namespace {
 constexpr Index kBiasBytes = kWidth * sizeof(float);
 constexpr int kScaleShift = 7;  // a scale is for 128 inputs
 
-// A Float8 that is widened by moving its bits into a float. On Zen 3 that is much faster than going through float16.
-// But its subnormals stay subnormal, and Intel's processors multiply those very slowly.
+// A Float8 weight that `load_shifted` reads. Not for Intel's processors, which multiply subnormals very slowly.
 enum class ShiftedFloat8 : std::int8_t {};
-// It comes out too small by the square of this. The inputs make up for one factor, and the scales for the other.
-constexpr float kShiftedUnit = 0x1p60f;
 
 template <class T>
 constexpr bool kIsShifted = false;
 template <>
 constexpr bool kIsShifted<ShiftedFloat8> = true;
 
-inline Vec from_bit_27(Bits bits) { return (Vec)(bits & 0x87f00000); }
-inline float widen(ShiftedFloat8 x) { return from_bit_27(Bits{std::uint32_t(x) << 20})[0] * kShiftedUnit; }
+inline float widen(ShiftedFloat8 x) { return shifted_float8(Bits{std::uint32_t(x) << 20})[0] * kShiftedUnit; }
 
 template <class T>
 struct Panels {
@@ -57,8 +53,7 @@ struct Panels {
     if constexpr (kPaired<T>) {
       return load_wide(reinterpret_cast<const float*>(weights) + step * kWidth);
     } else if constexpr (kIsShifted<T>) {
-      const Bits pairs = extend_bytes(weights + step * kWidth);
-      return {from_bit_27(pairs << 20), from_bit_27(pairs << 4)};
+      return load_shifted(weights + step * kWidth);
     } else {
       return load_wide(weights + step * kWidth);
     }

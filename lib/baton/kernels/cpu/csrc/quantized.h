@@ -29,9 +29,9 @@ BATON_INLINE inline WideBits load_bytes(const char* from) {
   return {pairs & 0xff, pairs >> 16 & 0xff};
 }
 
-// Those in E4M3 come out kUnit too small.
+// Those in E4M3 come out too small, as `shifted_float8` says. Hardly any is subnormal.
 BATON_INLINE inline Wide load_scales(const char* from, ScaleType type) {
-  if (type == ScaleType::kE4M3) return load_wide(reinterpret_cast<const Float8*>(from));
+  if (type == ScaleType::kE4M3) return load_shifted(from);
   if (type == ScaleType::kE8M0) {
     const Bits pairs = extend_bytes(from);
     return {(Vec)(pairs << 23 & 0x7f800000), (Vec)(pairs << 7 & 0x7f800000)};
@@ -40,6 +40,8 @@ BATON_INLINE inline Wide load_scales(const char* from, ScaleType type) {
   if (type == ScaleType::kFloat16) return load_wide(reinterpret_cast<const Float16*>(from));
   return load_wide(reinterpret_cast<const float*>(from));
 }
+
+inline float scale_unit(const Packed& packed) { return packed.scale_type == ScaleType::kE4M3 ? kShiftedUnit : 1; }
 
 // A block is `Size` inputs. A group is a whole number of blocks, or is all the inputs and is padded to that.
 template <Element E, int Size>
@@ -77,7 +79,7 @@ class QuantizedPanels {
         std::memset(padded, 0, sizeof padded);
         from = static_cast<float*>(std::memcpy(padded, from, left * sizeof(float)));
       }
-      Block::prepare(from, to++);
+      Block::prepare(from, scale_unit(packed), to++);
     }
   }
 
@@ -96,7 +98,8 @@ class QuantizedPanels {
     };
     for (Index g = 0; g < groups_; ++g) {
       const char* group = start(panel) + groups_at_ + g * group_bytes_;
-      const float scale = own(load_scales(group, packed_.scale_type) * row_scales(start(panel)));
+      const float scale =
+          own(load_scales(group, packed_.scale_type)) * scale_unit(packed_) * own(row_scales(start(panel)));
       const float zero = own(zeros(group));
       const auto* words = reinterpret_cast<const std::uint32_t*>(group + codes_at_) + column;
       for (Index i = 0; i < packed_.group_size; ++i) {
@@ -114,12 +117,18 @@ class QuantizedPanels {
     for (Index panel = part.first_panel; panel < part.end_panel; ++panel) {
       const Index streams = min(division.streams, ceil_div(count_ - panel, division.apart));
       if (product.rows == 1) {
-        multiply<true>(product, 0, 1, panel, streams, division.apart);
+        // The formats that need the most arithmetic for each byte get a loop that need not ask for their scales' type.
+        constexpr ScaleType kUsual = Size == 16 ? ScaleType::kE4M3 : ScaleType::kE8M0;
+        if (E == Element::kFp4 && packed_.scale_type == kUsual) {
+          multiply_one(product, panel, division.apart, [] { return kUsual; });
+        } else {
+          multiply_one(product, panel, division.apart, [type = packed_.scale_type] { return type; });
+        }
         continue;
       }
       const Index step = ceil_div(part.rows, ceil_div(part.rows, kSharingRows));
       for (Index row = 0; row < part.rows; row += step) {
-        multiply<false>(product, part.first_row + row, min(step, part.rows - row), panel, streams, division.apart);
+        multiply(product, part.first_row + row, min(step, part.rows - row), panel, streams, division.apart);
       }
     }
   }
@@ -137,7 +146,7 @@ class QuantizedPanels {
 
   // They also make up for kFp4Integers, which are doubled, and for what `load_scales` leaves out.
   Wide row_scales(const char* panel) const {
-    const float unit = (E == Element::kFp4 ? 0.5f : 1) * (packed_.scale_type == ScaleType::kE4M3 ? kUnit<Float8> : 1);
+    const float unit = (E == Element::kFp4 ? 0.5f : 1) * scale_unit(packed_);
     if (!packed_.has_row_scales) return twice(splat(unit));
     return load_wide(reinterpret_cast<const float*>(panel) + packed_.has_bias * kWidth) * twice(splat(unit));
   }
@@ -148,7 +157,8 @@ class QuantizedPanels {
     if (source.row_scales) floats[packed_.has_bias * kWidth] = source.row_scales[row];
     const ScaleType type = packed_.scale_type;
     const Index size = scale_size(type), code_bytes = packed_.group_size * kCodeBits<E> / 8;
-    const Index scale_at = size * (type == ScaleType::kBfloat16 || type == ScaleType::kE8M0 ? parted(column) : column);
+    const Index scale_at =
+        size * (type == ScaleType::kFloat32 || type == ScaleType::kFloat16 ? column : parted(column));
     for (Index g = 0, number = row * groups_; g < groups_; ++g, ++number) {
       char* group = panel + groups_at_ + g * group_bytes_;
       for (Index i = 0; i < size; ++i) group[scale_at + i] = static_cast<const char*>(source.scales)[number * size + i];
@@ -169,11 +179,49 @@ class QuantizedPanels {
     return E == Element::kInt8 ? word : (word & 0xf00ff00f) | (word << 4 & 0x0f000f00) | (word >> 4 & 0x00f000f0);
   }
 
-  // `streams` panels, `apart` from each other, times `rows` rows. Their product is at most kSharingRows.
-  template <bool OneRow>
+  BATON_INLINE static Wide add_block(Wide sum, Wide products, const Inputs& inputs, Wide zeros, Wide scales) {
+    const Wide centred = multiply_add(products, twice(splat(inputs.unit)), zeros * twice(splat(inputs.minus_sum)));
+    return multiply_add(centred, scales, sum);
+  }
+
+  void finish(const Product& product, Index first_row, Index rows, Index panel, Wide* sums) const {
+    const Wide bias = packed_.has_bias ? load_wide(reinterpret_cast<const float*>(start(panel))) : Wide{};
+    const Wide scales = row_scales(start(panel));
+    for (Index r = 0; r < rows; ++r) sums[r] = multiply_add(sums[r], scales, bias);
+    save_sums(packed_, panel, sums, product, first_row, rows);
+  }
+
+  // One row, times kMostStreams panels that are `apart` from each other.
+  template <class GetType>
+  __attribute__((noinline)) void multiply_one(const Product& product, Index panel, Index apart, GetType type) const {
+    const QuantizedPanels self = *this;  // a copy, which no store can change
+    const char* groups[kMostStreams];
+    for (int s = 0; s < kMostStreams; ++s) groups[s] = start(min(panel + s * apart, count_ - 1)) + groups_at_;
+    Wide sums[kMostStreams] = {};
+    const Inputs* x = reinterpret_cast<const Inputs*>(product.x);
+    for (Index group = 0, at = self.codes_at_, end = self.bytes_ - self.groups_at_; group < end; ++x) {
+#pragma GCC unroll 4
+      for (int s = 0; s < kMostStreams; ++s) {
+        const char *codes = groups[s] + at, *own = groups[s] + group;
+        prefetch(codes + kBlockBytes + kPrefetchBytes / kMostStreams, kBlockBytes + kCacheLine);
+        const Inputs& inputs = *opaque(x);
+        const Wide products = Block::multiply([&](int k) BATON_INLINE { return Block::unpack(codes, k); }, inputs);
+        sums[s] = add_block(sums[s], products, inputs, self.zeros(own), load_scales(own, type()));
+      }
+      at += kBlockBytes;
+      if (at == group + self.group_bytes_) group = at, at += self.codes_at_;
+    }
+#pragma GCC unroll 4
+    for (int s = 0; s < kMostStreams; ++s) {
+      Wide sum{sums[s].first, sums[s].second};
+      if (panel + s * apart < count_) finish(product, 0, 1, panel + s * apart, &sum);
+    }
+  }
+
+  // `rows` rows, times `streams` panels that are `apart` from each other. Their product is at most kSharingRows.
   __attribute__((noinline)) void multiply(const Product& product, Index first_row, Index rows, Index panel,
                                           Index streams, Index apart) const {
-    const QuantizedPanels self = *this;  // a copy, which no store can change
+    const QuantizedPanels self = *this;
     const Index x_stride = prepared_size(packed_) * sizeof(float), stream_stride = apart * bytes_;
     const Index ahead = kPrefetchBytes / streams + kBlockBytes;
     const char* x = reinterpret_cast<const char*>(product.x) + first_row * x_stride;
@@ -182,47 +230,30 @@ class QuantizedPanels {
     for (Index i = 0; i < streams * rows; ++i) sums[i] = Wide{};
     for (Index g = 0; g < self.groups_; ++g, group += self.group_bytes_) {
       for (Index at = self.codes_at_; at < self.group_bytes_; at += kBlockBytes, x += sizeof(Inputs)) {
-        Wide* sum = sums;
 #pragma GCC unroll 1
-        for (const char* own = group; own != group + streams * stream_stride; own += stream_stride) {
+        for (Index s = 0; s < streams; ++s) {
+          const char* own = group + s * stream_stride;
           prefetch(own + at + ahead, kBlockBytes + kCacheLine);
-          self.template add_block<OneRow>(own, own + at, x, x_stride, rows, sum);
-          sum += OneRow ? 1 : rows;
+          self.share_block(own, own + at, x, x_stride, rows, sums + s * rows);
         }
       }
     }
-    for (Index s = 0; s < streams; ++s, panel += apart) {
-      const Wide bias = packed_.has_bias ? load_wide(reinterpret_cast<const float*>(start(panel))) : Wide{};
-      const Wide scales = row_scales(start(panel));
-      for (Wide* sum = sums + s * rows; sum < sums + (s + 1) * rows; ++sum) *sum = multiply_add(*sum, scales, bias);
-      save_sums(packed_, panel, sums + s * rows, product, first_row, rows);
-    }
+    for (Index s = 0; s < streams; ++s) finish(product, first_row, rows, panel + s * apart, sums + s * rows);
   }
 
-  template <bool OneRow>
-  BATON_INLINE void add_block(const char* group, const char* codes, const char* x, Index x_stride, Index rows,
-                              Wide* sums) const {
-    const auto add = [](Wide& sum, Wide products, const Inputs& inputs, Wide zeros, Wide scales) BATON_INLINE {
-      const Wide centred = multiply_add(products, twice(splat(inputs.unit)), zeros * twice(splat(inputs.minus_sum)));
-      sum = multiply_add(centred, scales, sum);
-    };
-    if constexpr (OneRow) {
-      const Inputs& inputs = *reinterpret_cast<const Inputs*>(opaque(x));
-      const Wide products = Block::multiply([&](int k) BATON_INLINE { return Block::unpack(codes, k); }, inputs);
-      add(*sums, products, inputs, zeros(group), load_scales(group, packed_.scale_type));
-    } else {
-      typename Block::Step steps[Block::kSteps];
+  BATON_INLINE void share_block(const char* group, const char* codes, const char* x, Index x_stride, Index rows,
+                                Wide* sums) const {
+    typename Block::Step steps[Block::kSteps];
 #pragma GCC unroll 32
-      for (int k = 0; k < Block::kSteps; ++k) steps[k] = Block::unpack(codes, k);
-      const Wide block_zeros = zeros(group), scales = load_scales(group, packed_.scale_type);
+    for (int k = 0; k < Block::kSteps; ++k) steps[k] = Block::unpack(codes, k);
+    const Wide block_zeros = zeros(group), scales = load_scales(group, packed_.scale_type);
 #pragma GCC unroll 1
-      for (Index r = 0; r < rows; ++r, x += x_stride) {
-        const Inputs& inputs = *reinterpret_cast<const Inputs*>(x);
-        const auto unpacked = [all = opaque(steps)](int k) BATON_INLINE {
-          return typename Block::Step{all[k].first, all[k].second};  // GCC would copy a whole struct in pieces
-        };
-        add(sums[r], Block::multiply(unpacked, inputs), inputs, block_zeros, scales);
-      }
+    for (Index r = 0; r < rows; ++r, x += x_stride) {
+      const Inputs& inputs = *reinterpret_cast<const Inputs*>(x);
+      const auto unpacked = [all = opaque(steps)](int k) BATON_INLINE {
+        return typename Block::Step{all[k].first, all[k].second};  // GCC would copy a whole struct in pieces
+      };
+      sums[r] = add_block(sums[r], Block::multiply(unpacked, inputs), inputs, block_zeros, scales);
     }
   }
 

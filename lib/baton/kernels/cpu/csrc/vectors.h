@@ -41,6 +41,11 @@ constexpr float kUnit = kIsFloat8<T> ? 256 : 1;
 // From pairs of Float8, each sign-extended to 16 bits.
 inline Bits to_float16(Bits extended) { return extended << 7 & 0xbf80bf80; }
 
+// A Float8 in bits 20 to 27, sign-extended, as the float that has its bits. That is kShiftedUnit squared too small,
+// and its subnormals stay subnormal. One factor is made up for before a product, and the other after.
+inline Vec shifted_float8(Bits bits) { return (Vec)(bits & 0x87f00000); }
+constexpr float kShiftedUnit = 0x1p60f;
+
 template <class To, class From>
 To bit_cast(From from) {
   To to;
@@ -133,6 +138,12 @@ BATON_INLINE inline Wide load_wide(const T* from, Index count = kWidth) {
     const Bits bits = (Bits)load(from, count / 2);
     return {widen_float16<0>(bits), widen_float16<1>(bits)};
   }
+}
+
+// kWidth Float8 values, parted. On Zen 3 this is much faster than going through float16.
+BATON_INLINE inline Wide load_shifted(const void* from) {
+  const Bits pairs = extend_bytes(from);
+  return {shifted_float8(pairs << 20), shifted_float8(pairs << 4)};
 }
 
 // Where to store a value so that it comes to this lane of a Wide, when values are parted as bfloat16 are.
