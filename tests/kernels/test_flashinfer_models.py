@@ -17,7 +17,7 @@ from baton.quantization.base import DequantizingLinear
 from tests.support.checkpoints import reference_logprobs, tiny_checkpoint
 from tests.support.flashinfer import Library
 from tests.support.gpu_models import EXPERTS, GPU_FORMATS, GPU_MODELS, gpu_format_checkpoint
-from tests.support.quantised import reachable
+from tests.support.quantised import quantized_on_load, reachable
 from tests.support.steps import generate_with_logprobs, make_prompts, make_runner, one_thread  # noqa: F401
 
 pytestmark = pytest.mark.slow
@@ -32,9 +32,9 @@ def library(monkeypatch):
     return Library(monkeypatch)
 
 
-def run_and_compare(library, folder, reference):
+def run_and_compare(library, folder, reference, **options):
     """Two prompts, a step that mixes a chunk with a decode, and two decode steps. Return the runner."""
-    runner, prompts = make_runner(folder, make_kernels, "float16", max_requests=2), make_prompts(2, 9)
+    runner, prompts = make_runner(folder, make_kernels, "float16", max_requests=2, **options), make_prompts(2, 9)
     library.calls.clear()
     answers, logprobs = generate_with_logprobs(runner, prompts, [4, 2], overlap=True)
     for prompt, answer, actual in zip(prompts, answers, logprobs, strict=True):
@@ -61,6 +61,14 @@ def test_a_format_is_dequantized_only_in_registers_and_is_replayed(library, tmp_
     linears = {each.weight.element for each in held if isinstance(each, TritonLinear)}
     assert (GPU_FORMATS[name] in linears) == (name != "gpt-oss")  # It quantizes only its experts.
     assert not any(isinstance(each, DequantizingLinear) for each in held)
+
+
+def test_weights_quantized_as_they_load_take_the_triton_kernel(library, tmp_path):
+    source = tiny_checkpoint(tmp_path / "source", num_hidden_layers=1, intermediate_size=128, dtype="float16")
+    plain = quantized_on_load(source, tmp_path / "plain", "int4")
+    held = reachable(run_and_compare(library, source, plain, quantization="int4").model)
+    assert [each.weight.element for each in held if isinstance(each, TritonLinear)] == ["int4"] * 4
+    assert library.calls["replay"] == 2
 
 
 def test_experts_that_gather_their_inputs_loop_over_triton_kernels_outside_graphs(library, tmp_path):

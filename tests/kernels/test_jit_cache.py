@@ -4,6 +4,8 @@ import sys
 
 import pytest
 
+from baton.kernels.cuda.jit_cache import share_cache_with_triton
+
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="FlashInfer is for Linux")]
 
 # FlashInfer reads its variables once, as it is imported. Modes do not stop root, so `access` is told what to say.
@@ -38,3 +40,16 @@ def test_a_kernel_that_a_writable_cache_was_given_is_loaded_from_there_once_that
     assert built.is_relative_to(cache) and kernel("read-only") == built
     assert {path: path.stat().st_mtime_ns for path in cache.rglob("*")} == before
     assert list(tmp_path.glob("baton-kernels/**/*.log"))
+
+
+@pytest.mark.parametrize("writable", [True, False])
+def test_triton_keeps_its_kernels_in_the_cache_only_if_that_is_writable(tmp_path, monkeypatch, writable):
+    from triton import knobs
+
+    monkeypatch.setenv("FLASHINFER_WORKSPACE_BASE", str(tmp_path))
+    for name in "TRITON_HOME", "TRITON_CACHE_DIR":
+        monkeypatch.setenv(name, "")  # so that it is restored
+        monkeypatch.delenv(name)
+    monkeypatch.setattr(os, "access", lambda *_: writable)
+    share_cache_with_triton()
+    assert knobs.cache.dir.startswith(str(tmp_path)) == writable

@@ -32,6 +32,11 @@ GPU_MODELS = {
     **{name: (FAMILIES[name] | _LOCAL, _PAGED | EXPERTS) for name in ("granite moe", "minimax m2")},
     "mixtral": (MOE_MODELS["mixtral"] | _LOCAL, _PAGED | EXPERTS),
     "qwen3 moe": (MOE_MODELS["qwen3_moe"] | _SMALL | _QWEN_MOE, _PAGED | EXPERTS),
+    # FlashInfer's rotary kernel would misalign these 24 of 64 dimensions.
+    "narrow rotary": (
+        FAMILIES["glm-4.5"] | {"num_hidden_layers": 1, "partial_rotary_factor": 0.375},
+        _PAGED | {"_store"},
+    ),
     "glm-4.5": (FAMILIES["glm-4.5"] | _ROUTED, _PAGED | EXPERTS),
     "gpt-oss": (FAMILIES["gpt-oss"] | _LOCAL, _PAGED | EXPERTS | {"_merge"}),
     "deepseek v3": (DEEPSEEK_V3 | _MLA, _LATENT | EXPERTS),
@@ -48,6 +53,7 @@ GPU_FORMATS = {
     "modelopt-nvfp4": "fp4",
     "awq": "int4",
     "gptq": "int4",
+    "packed int4": "int4",
     "int8 by channel": "int8",
     "modelopt-fp8": "fp8",
 }

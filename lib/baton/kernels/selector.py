@@ -79,6 +79,7 @@ def _flashinfer(dtype: torch.dtype, shape: AttentionShape, gpu: bool) -> Candida
         # Its other norm kernels, which it prefers where their compiler is installed, have not been run with Baton.
         os.environ.setdefault("FLASHINFER_USE_CUDA_NORM", "1")
         try:
+            jit_cache.share_cache_with_triton()
             jit_cache.adopt_read_only_cache()
             from baton.kernels.cuda.flashinfer_backend import FlashInferKernels
         except ImportError as error:

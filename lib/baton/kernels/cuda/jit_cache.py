@@ -1,4 +1,4 @@
-"""Lets FlashInfer use the kernels in a cache that it cannot write to."""
+"""Where compiled GPU kernels are kept, so that the workers of a pool can share them."""
 
 import logging
 import os
@@ -9,8 +9,14 @@ log = logging.getLogger(__name__)
 _VARIABLE = "FLASHINFER_WORKSPACE_BASE"
 
 
+def share_cache_with_triton() -> None:
+    """Triton's kernels go beside FlashInfer's if that folder can be written, and otherwise under HOME."""
+    if (base := os.environ.get(_VARIABLE)) and os.access(base, os.W_OK):
+        os.environ.setdefault("TRITON_HOME", base)
+
+
 def adopt_read_only_cache() -> None:
-    """Call it before FlashInfer is imported, which writes a log in its workspace.
+    """Lets FlashInfer load from a cache that it cannot write to. Call it before the import, which writes a log there.
 
     A copy of the cache would be compiled again, as its build files hold absolute paths. But FlashInfer loads what was
     built ahead of time as it is, and that folder has the same layout.
