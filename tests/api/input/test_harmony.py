@@ -107,6 +107,13 @@ def test_any_conversation_reaches_the_model_and_no_text_becomes_a_marker(model):
         assert markers[0] == markers[1]
 
 
+def test_a_nested_description_reaches_the_model(model):
+    inner = {"type": "object", "properties": {"b": {"type": "string", "description": "Nested"}}}
+    assert "// Nested" in model.decode(
+        tokens_of(model, HI, tools=[tool("f", {"type": "object", "properties": {"a": inner}})])
+    )
+
+
 def test_a_final_message_is_continued(model):
     tokens = tokens_of(model, [*HI, {"role": "assistant", "content": "So"}], continue_final_message=True)
     assert model.decode(tokens).endswith("<|start|>assistant<|channel|>final<|message|>So")

@@ -92,6 +92,7 @@ def test_a_spoilt_turn_parses_alike_however_its_text_is_cut_and_its_calls_are_js
     assert calls > 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DISTINCT)
 def test_a_turn_that_ends_anywhere_has_whole_calls_or_says_length(name):
     model, broken = family_model(name), 0

@@ -65,7 +65,7 @@ class PromptBuilder:
         if "Ponder" not in self._try_render(_REASONED, options=RenderOptions("closed")):
             self._reasoning_as_part = True  # as Mistral's templates take it
             shown = self._try_render(_REASONED, options=RenderOptions("closed"))
-            self._reasoning_as_part = "Ponder" in shown and "'Ponder'" not in shown
+            self._reasoning_as_part = "Ponder".join(self._think) in shown
         self._prints_ids = prints_call_ids(self._try_render)
         self._required = {
             with_tools: required_rewrites(self._renders, with_tools, bool(media))

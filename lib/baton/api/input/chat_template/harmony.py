@@ -1,6 +1,6 @@
 """Renders gpt-oss's prompts with openai-harmony, which defines the format that the models were trained on.
 
-The checkpoint's Jinja template only approximates that: it drops text beside a call, and flattens nested schemas.
+The checkpoint's Jinja template only approximates that: it drops text beside a call, and descriptions in nested schemas.
 
 The library downloads its vocabulary unless TIKTOKEN_ENCODINGS_BASE names a folder that has it. So the vocabulary is
 written there from the checkpoint's own tokenizer. The library checks the file's hash, and refuses any other vocabulary.
