@@ -112,7 +112,7 @@ def shape(*sizes, fp8=False, planes=2, **params):
 
 ATTENTION = {
     "head size 96": (shape(2, 2, 96, 16), 96),
-    "partial rotary, a window and sinks": (shape(6, 2, 40, 4, window=9, sinks=True), 12),
+    "partial rotary, a window and sinks": (shape(6, 2, 40, 4, window=3, sinks=True), 12),
     "FP8 and a soft cap": (shape(3, 1, 24, 3, fp8=True, scale=0.4, soft_cap=1.5), 24),
     "latent": (shape(3, 1, 320, 16, planes=1, scale=0.1, value_size=256), 0),
     "latent in FP8": (shape(2, 1, 48, 16, fp8=True, planes=1, value_size=40), 0),
