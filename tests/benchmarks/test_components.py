@@ -8,6 +8,7 @@ from baton.api.input.tokenizer import load_tokenizer
 from baton.kernels.torch_backend import TorchKernels
 from baton.store.weights.checkpoint import read_checkpoint
 from baton.utils.errors import BatonError
+from benchmarks import experts
 from benchmarks.harness import hardware, random_model
 from benchmarks.suites import scale, scheduler, transfer
 from tests.support import SMOLLM
@@ -30,6 +31,13 @@ def small(tmp_path_factory):
     return random_model.write_random_model(tmp_path_factory.mktemp("random"), SMALL)
 
 
+@pytest.fixture(scope="module")
+def small_moe(tmp_path_factory):
+    sizes = {"vocab_size": 20000, "hidden_size": 256, "intermediate_size": 128, "num_hidden_layers": 2}
+    config = experts.GRANITE_1B_A400M | sizes | {"num_local_experts": 4, "num_experts_per_tok": 3}
+    return random_model.write_random_model(tmp_path_factory.mktemp("random"), config)
+
+
 def plain_runner(folder):
     return make_runner(folder, lambda dtype, _: TorchKernels(torch.device("cpu"), dtype))
 
@@ -50,6 +58,23 @@ def test_a_random_model_is_served(small, tmp_path):
         messages = [{"role": "user", "content": "Hello there"}]
         reply = server.client.chat.completions.create(model="model", messages=messages, max_tokens=3, temperature=0)
         assert len(tokens_in(reply.choices[0].message.content)) == 3
+
+
+def test_a_token_touches_its_own_experts_and_the_head_but_not_the_embedding(small_moe):
+    head, routers, attention, own_experts = 20000 * 256, 2 * 4 * 256, 2 * 3 * 256 * 256, 2 * 3 * 3 * 256 * 128
+    assert experts.touched_bytes(small_moe, {}) == 2 * (head + routers + attention + own_experts)
+    in_int4 = (attention + own_experts) * (16 + 3) / 32  # A group has a scale in bfloat16, and a zero.
+    assert experts.touched_bytes(small_moe, {"quantization": "int4"}) == 2 * (head + routers) + in_int4
+
+
+@pytest.mark.slow
+def test_the_experts_benchmark_gives_the_share_of_the_bandwidth_that_it_measured(small_moe, monkeypatch, capsys):
+    monkeypatch.setattr(hardware, "measure_limits", lambda: hardware.Limits("", 1e9, 1e9))
+    experts.main(["--model", str(small_moe), "--formats", "compressed-mxfp4", "--repeats", "1"])
+    name, _, rate, bandwidth, share, _ = map(str.strip, capsys.readouterr().out.splitlines()[-1].strip("|").split("|"))
+    touched = 2 * (20000 + 2 * 4) * 256 + 2 * 3 * 256 * (256 + 3 * 128) * 17 / 32
+    assert (name, bandwidth) == ("compressed-mxfp4", "1.00")
+    assert float(share.partition("%")[0]) == pytest.approx(100 * float(rate) * touched / 1e9, abs=0.6)
 
 
 @pytest.mark.slow

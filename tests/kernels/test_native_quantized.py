@@ -10,6 +10,7 @@ from baton.kernels.fp8 import FP8, Fp8Matrix, dequantize
 from baton.kernels.interface import AttentionShape, ClampedSwiGLU, Expert, Routing, is_gated
 from baton.kernels.metadata import attention_metadata
 from baton.kernels.quantized import QuantizedMatrix
+from baton.kernels.self_test import KernelMismatchError, check_kernels
 from baton.kernels.torch_backend import activate
 from baton.kernels.torch_moe import route
 from tests.kernels.test_native import assert_close, on_threads, seeded_on_one_thread  # noqa: F401
@@ -227,6 +228,13 @@ def test_unlike_experts_and_bad_choices_are_refused():
     ]:
         with pytest.raises(ValueError, match=f"^{name} must"):
             kernel(*arguments)
+
+
+def test_a_workers_check_finds_wrong_experts(native, monkeypatch):
+    fused = native.fused_experts
+    monkeypatch.setattr(native, "fused_experts", lambda experts, own, _: fused(experts, own, "silu"))
+    with pytest.raises(KernelMismatchError, match="experts in int8"):
+        check_kernels(native, torch.float32, AttentionShape(2, 1, 8, 4))
 
 
 def test_a_graph_routes_again_at_each_replay(native):

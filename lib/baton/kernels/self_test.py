@@ -8,8 +8,19 @@ import torch
 from torch import Tensor
 
 from baton.kernels.fp8 import FP8, dequantize
-from baton.kernels.interface import Activation, AttentionShape, Kernels, RMSNormParams, SupportsFp8
+from baton.kernels.interface import (
+    Activation,
+    AttentionShape,
+    ClampedSwiGLU,
+    Expert,
+    Kernels,
+    RMSNormParams,
+    Routing,
+    SupportsFp8,
+    SupportsFusedExperts,
+)
 from baton.kernels.metadata import attention_metadata
+from baton.kernels.quantized import Element, QuantizedMatrix
 from baton.kernels.recurrent import (
     NO_SLOT,
     RecurrentInputs,
@@ -21,6 +32,7 @@ from baton.kernels.recurrent import (
     TorchRecurrent,
 )
 from baton.kernels.torch_backend import TorchKernels
+from baton.kernels.torch_moe import LoopedExperts
 from baton.protocol.kv_cache_spec import UNSCALED
 
 _INPUTS, _OUTPUTS, _WINDOW = 128, 72, 5
@@ -29,6 +41,7 @@ _STEPS = [(0, 19), (0, 3), (0, 1)], [(19, 14), (3, 1), (1, 2)], [(33, 1), (4, 1)
 _LONGEST = 34
 # Each step's sequences, as their source slot and each token's target slot: prompts, and then drafts beside decode.
 _STATE_STEPS = [(NO_SLOT, [NO_SLOT] * 34 + [0]), (NO_SLOT, [1])], [(0, [0, 2]), (1, [1])]
+_QUANTIZED: list[tuple[Element, int]] = [("int8", 128), ("int4", 64), ("int4", 32), ("fp4", 32), ("fp4", 16)]
 _STATE_TOKENS, _STATE_SLOTS = 36, 3
 _FP8_TOLERANCE = 0.15  # a value that is near a tie may be rounded to the next, an eighth further
 
@@ -43,7 +56,10 @@ def check_kernels(kernels: Kernels, dtype: torch.dtype, shape: AttentionShape) -
     # The model's own window would be wider than the case.
     shape = replace(shape, params=frozenset(each._replace(window=each.window and _WINDOW) for each in shape.params))
     reference = _Case(TorchKernels(torch.device("cpu"), torch.float32), dtype)
-    _compare(reference.run(shape), _Case(kernels, dtype).run(shape), dtype)
+    case = _Case(kernels, dtype)
+    _compare(reference.run(shape), case.run(shape), dtype)
+    if not isinstance(kernels, TorchKernels):  # On a GPU each of a model's own shapes is checked as it loads.
+        _compare(reference.experts(), case.experts(), dtype)
 
 
 @torch.inference_mode()
@@ -99,6 +115,27 @@ class _Case:
             yield f"the recurrent layer in {name}", kernel(inputs, params, states)
             for part, stored in zip(["state", "convolution's history"], shape.split(states.nan_to_num()), strict=True):
                 yield f"the {part} written in {name}", stored
+
+    def experts(self) -> Iterator[tuple[str, Tensor]]:
+        """Each has a quantized matrix and a plain one."""
+        kernels, activation, own = self._kernels, ClampedSwiGLU(1.702, 7.0), range(1, 3)
+        for element, size in _QUANTIZED:
+            ups = [self._quantized(element, size) for _ in own]
+            downs = self._stored(len(own), _INPUTS, _OUTPUTS // 2)
+            experts = map(Expert, ups, downs)
+            kernel = isinstance(kernels, SupportsFusedExperts) and kernels.fused_experts(experts, own, activation)
+            if not kernel:
+                pairs = zip((up.dequantize(torch.float32) for up in ups), downs, strict=True)
+                linears = [(kernels.linear(up, None, activation), kernels.linear(down)) for up, down in pairs]
+                kernel = LoopedExperts(kernels, linears, own)
+            for rows in 1, 21:
+                choices = kernels.route(self._active(rows, 3), Routing(2))
+                yield f"experts in {element}", kernel(self._active(rows, _INPUTS), *choices)
+
+    def _quantized(self, element: Element, group_size: int) -> QuantizedMatrix:
+        width, spread = (_INPUTS, 800) if element == "int8" else (_INPUTS // 2, 50)
+        codes = torch.randint(256, (_OUTPUTS, width), generator=self._generator, dtype=torch.uint8)
+        return QuantizedMatrix(element, codes, self._stored(_OUTPUTS, _INPUTS // group_size) / spread, group_size)
 
     def _layers(self) -> Iterator[tuple[str, Tensor]]:
         kernels = self._kernels

@@ -125,7 +125,7 @@ class MoE(Module):
         self._layout, self._activation, self._bias = layout, activation, bias
         self._own = range(router.experts)[tp.shard(router.experts, "the number of experts")]
         self.shared, self.shared_gate = shared, shared_gate
-        self.to_latent, self.from_latent = latent or (None, None)
+        self.to_latent, self.from_latent = latent[0] if latent else None, latent[1] if latent else None
         self._width = latent[0].matrices()[0].shape[0] if latent else router.hidden_size
 
     def adopt_layout(self, stored: Container[str]) -> None:

@@ -40,7 +40,7 @@ def pack(
     else:
         element, values = STORAGE_DTYPES[dtype], matrix
     groups = rows, -(-inputs // group_size)
-    values, bias, scales, zeros, row_scales = (
+    weight, bias, scales, zeros, row_scales = (
         None if each is None else each.contiguous()
         for each in (values, None if bias is None else bias.float(), scales, zeros, row_scales)
     )
@@ -50,7 +50,7 @@ def pack(
         element,
         rows,
         inputs,
-        address("weight", values, shape, dtype),
+        address("weight", weight, shape, dtype),
         address("bias", bias, (rows,)),
         address("scales", scales, groups, scale_dtype),
         address("zeros", zeros, groups, torch.uint8),
