@@ -249,3 +249,16 @@ def test_a_graph_routes_again_at_each_replay(native):
     for x in torch.randn(4, 2, 128):
         expected = experts(x, *native.route(router(x), Routing(2))) + x * gate(x).sigmoid()
         assert_close(graph(x, attention), expected)
+
+
+@pytest.mark.parametrize("blocks", [1, 3])
+def test_fp8_is_exact_for_every_value_and_keeps_its_scales_as_they_are(native, blocks):
+    values = torch.randint(127, (32, 300), dtype=torch.uint8) | torch.randint(2, (32, 300), dtype=torch.uint8) << 7
+    matrix = Fp8Matrix(values.view(FP8), 2.0 ** torch.randint(-12, 12, (32, blocks)))
+    layer, weight = (
+        native.fp8_linear(*vars(matrix).values(), None, None),
+        dequantize(*vars(matrix).values(), torch.float32),
+    )
+    assert torch.equal(layer(torch.eye(300)), weight.T)
+    assert torch.equal(layer.rows(torch.arange(32)), weight)
+    assert layer.packed.nbytes == 32 * (300 + 4 * blocks + 4)  # with a bias

@@ -35,8 +35,8 @@ def pack(
         scales, zeros, row_scales, scale_dtype = matrix.scales, matrix.zeros, matrix.row_scales, matrix.scales.dtype
         shape = rows, inputs if element == "int8" else inputs // 2
     elif isinstance(matrix, Fp8Matrix):
-        element, dtype, values, group_size = "float8", FP8, matrix.values, BLOCK
-        scales = matrix.scales.expand(rows, -(-inputs // BLOCK))
+        element, dtype, values, scales = "float8", FP8, matrix.values, matrix.scales
+        group_size = BLOCK if scales.shape[-1] > 1 else inputs
     else:
         element, values = STORAGE_DTYPES[dtype], matrix
     groups = rows, -(-inputs // group_size)

@@ -22,7 +22,7 @@ enum class ScaleType { kFloat32, kBfloat16, kFloat16, kE4M3, kE8M0 };
 struct Unpacked {
   const void* weight;
   const float* bias;
-  const void* scales;  // For Float8, a float for every 128 inputs. For a quantized weight, one for each group.
+  const void* scales;  // One for each group. Those of Float8 are floats.
   const std::uint8_t* zeros;
   const float* row_scales;
 };
@@ -33,8 +33,8 @@ struct Packed {
   Activation activation;
   bool gated;
   bool batch_invariant;  // A row's sum is rounded alike, whatever the number of rows.
+  Index group_size;      // of inputs that share a scale. For Float8 it is 128, or all the inputs.
   // The rest is for quantized weights, as in quantized.py.
-  Index group_size;
   ScaleType scale_type;
   bool has_bias, has_zeros, has_row_scales;
 };

@@ -10,7 +10,7 @@ namespace baton {
 namespace {
 
 constexpr Index kBiasBytes = kWidth * sizeof(float);
-constexpr int kScaleShift = 7;  // a scale is for 128 inputs
+constexpr int kScaleShift = 7;  // a scale is for 128 inputs, or for all
 
 // A Float8 weight that `load_shifted` reads. Not for Intel's processors, which multiply subnormals very slowly.
 enum class ShiftedFloat8 : std::int8_t {};
@@ -31,15 +31,17 @@ struct Panels {
   explicit Panels(const Packed& packed)
       : start(packed.panels),
         steps(ceil_div(packed.inputs, kDepth<T>)),
-        blocks(kIsFloat8<T> ? ceil_div(steps, 1 << kScaleShift) : 0),
+        blocks(kIsFloat8<T> ? ceil_div(steps, packed.group_size) : 0),
         bytes((1 + blocks) * kBiasBytes + steps * kStepBytes),
         count(panel_count(packed)) {}
 
   float* biases(Index panel) const { return reinterpret_cast<float*>(start + panel * bytes); }
   T* weights(Index panel) const { return reinterpret_cast<T*>(start + panel * bytes + kBiasBytes); }
 
+  Index block_of(Index input) const { return blocks > 1 ? input >> kScaleShift : 0; }
+
   float* scales(const T* weights, Index input) const {
-    return reinterpret_cast<float*>(const_cast<T*>(weights) + steps * kWidth) + (input >> kScaleShift) * kWidth;
+    return reinterpret_cast<float*>(const_cast<T*>(weights) + steps * kWidth) + block_of(input) * kWidth;
   }
 
   // Where a column's weights start. Those of each step are kWidth * kDepth further on.
@@ -98,7 +100,7 @@ void pack(const Packed& packed, const Unpacked& source, int threads) {
         if (row < 0) continue;
         if (source.bias) panels.biases(panel)[column] = source.bias[row];
         if constexpr (kIsFloat8<T>) {
-          const float scale = static_cast<const float*>(source.scales)[row * panels.blocks + first / kStretch];
+          const float scale = static_cast<const float*>(source.scales)[row * panels.blocks + panels.block_of(first)];
           panels.scales(panels.weights(panel), first)[column] = scale * (kIsShifted<T> ? kShiftedUnit : kUnit<T>);
         }
         const T* from = static_cast<const T*>(source.weight) + row * inputs;
