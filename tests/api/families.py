@@ -1,7 +1,7 @@
 """One model of each family that has a format of its own: its markers, a turn as it writes it, and a chat template.
 
 The templates here are short stand-ins with the habits of the families' own. To test with those instead, put each in a
-folder as FAMILY.jinja, and name the folder in BATON_TEST_TEMPLATES.
+folder as FAMILY.jinja, and name the folder in FAMILY_TEMPLATES.
 """
 
 import functools
@@ -270,7 +270,7 @@ def turn(name, text=""):
 @functools.cache
 def family_model(name, marking=None, parser="auto"):
     """`marking` is whether the markers are text, added tokens or special tokens. By default they are the family's."""
-    family, folder = FAMILIES[name], os.environ.get("BATON_TEST_TEMPLATES")
+    family, folder = FAMILIES[name], os.environ.get("FAMILY_TEMPLATES")
     template = path.read_text() if folder and (path := Path(folder, f"{name}.jinja")).exists() else family.template
     markers = tuple(family.markers.split() + ["<think>", "</think>"] * ("think>" in family.thought))
     return byte_model(template, marking or family.marking, parser, markers)
