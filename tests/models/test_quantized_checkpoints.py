@@ -288,7 +288,7 @@ def test_packed_weights_that_the_config_does_not_state_are_named(edited):
 def test_any_rows_of_a_fused_matrix_are_read(folders, name):
     loader, model, _ = loader_for(folders(name)[0])
     whole = loader.weight(matrix := model.layers[0].self_attn.qkv_proj.matrices()[0]).dequantize(torch.float32)
-    parts = [slice(3, 6), slice(77, None), slice(1, 60, 2)]
+    parts = [slice(3, 6), slice(9, 10), slice(77, None), slice(1, 60, 2)]
     fused = loader.weight(*(matrix._replace(rows=each) for each in parts))
     assert fused.matrix and fused.dequantize(torch.float32).equal(torch.cat([whole[each] for each in parts]))
 

@@ -51,7 +51,7 @@ class GptqFormat(GroupedFormat):
         qweight, scales, qzeros = (tensors[name] for name in layout.names[:3])
         bits, columns = 8 if layout.element == "int8" else 4, matrix.own_columns
         words = read_tensor(qweight, slice(columns.start * bits // 32, -(-columns.stop * bits // 32)))
-        codes = words.T[matrix.rows].flatten().view(torch.uint8).view(-1, 4 * len(words))
+        codes = words.T[matrix.rows].flatten().contiguous().view(torch.uint8).view(-1, 4 * len(words))
         # The 1 was taken from whole words, so a zero point of 0 has borrowed from the next.
         zeros = (read_tensor(qzeros) + _ONE_IN_EACH_FIELD[bits] * (self.version == 1)).view(torch.uint8)
         zeros = (zeros if bits == 8 else unpack_nibbles(zeros))[:, : matrix.shape[0]]

@@ -19,6 +19,7 @@ PROMPT = prompt(150, 0)
     ("name", "prefill", "decode"),
     [
         ("gpt-oss", 2, 1),
+        ("mistral 4", 2, 1),
         ("mxfp4", 2, 1),
         ("nvfp4", 2, 1),
         ("modelopt-nvfp4", 1, 2),
