@@ -3,6 +3,7 @@ PYTHON ?= python3
 EXTRA ?= cpu
 BIN := .venv/bin
 INSTALLED := .venv/installed-$(EXTRA)
+GPU_LIBRARIES := .venv/installed-gpu-libraries
 # A file's tests share their servers, so each file stays in one process. ARGS='-n 0' runs them all in one.
 PYTEST := $(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder
 
@@ -22,6 +23,10 @@ ifeq ($(EXTRA),cpu)
 	sh scripts/install-torch.sh $(BIN)/python
 endif
 	$(BIN)/python -m pip install --quiet --editable '.[$(EXTRA),dev]'
+	touch $@
+
+# Only the tests need these on a CPU, and Triton alone takes 700 MB.
+$(GPU_LIBRARIES): $(INSTALLED)
 ifeq ($(EXTRA) $(shell uname -s),cpu Linux)
 	@# Without its CUDA dependencies: the tests check our calls against its signatures.
 	$(BIN)/python -m pip install --quiet --no-deps "$$(grep -o 'flashinfer-python==[^"]*' pyproject.toml)"
@@ -30,13 +35,13 @@ ifeq ($(EXTRA) $(shell uname -s),cpu Linux)
 endif
 	touch $@
 
-test: install
+test: $(GPU_LIBRARIES)
 	$(PYTEST) -m 'not slow and not e2e' $(ARGS)
 
 test-all: lint
 	$(PYTEST) -m 'not e2e' $(ARGS)
 
-lint: install
+lint: $(GPU_LIBRARIES)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
