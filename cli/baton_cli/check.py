@@ -29,7 +29,7 @@ def run_check(gpu_memory: str | None, memory: str | None, config_overrides: str 
         flags["config_overrides"] = parse_json_object(config_overrides, "--config-overrides")
     flags["memory_bytes"] = _parse_size(memory, "--memory")
     settings, gpu_bytes = WorkerSettings.load(**flags), _parse_size(gpu_memory, "--gpu-memory")
-    report = check_in_process(os.environ, gpu_bytes=gpu_bytes, **flags)
+    report = check_in_subprocess(os.environ, gpu_bytes=gpu_bytes, **flags)
     print(describe(settings.model, report), flush=True)
     if refusal := report.fit.refusal:
         if gpu_bytes or settings.memory_bytes:
@@ -39,13 +39,13 @@ def run_check(gpu_memory: str | None, memory: str | None, config_overrides: str 
 
 def require_servable(environment: Mapping[str, str], **flags: Any) -> ModelReport:
     """Raises unless a worker with this environment and these flags could serve its model here."""
-    report = check_in_process(environment, **flags)
+    report = check_in_subprocess(environment, **flags)
     if report.fit.refusal:
         raise BatonError(f"{MODEL_REFUSED}: {report.fit.refusal}")
     return report
 
 
-def check_in_process(environment: Mapping[str, str], **flags: Any) -> ModelReport:
+def check_in_subprocess(environment: Mapping[str, str], **flags: Any) -> ModelReport:
     command = [sys.executable, "-P", "-m", "baton.worker.model_check", json.dumps(flags)]
     done = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE)
     if done.returncode:
@@ -77,11 +77,15 @@ def describe(model: str, report: ModelReport) -> str:
         "State for a request": kv and kv.state_bytes and size_text(kv.state_bytes),
         "Available": f"{size_text(fit.total_bytes)}, which is {fit.origin}",
         "KV pool": fit.pool_tokens and f"{fit.pool_tokens:,} tokens",
+        "State pool": kv
+        and fit.state_slots
+        and f"{fit.state_slots:,} slots, in {size_text(fit.state_slots * kv.state_bytes)}",
     }
     if 0 < fit.context_tokens < report.context_tokens:
         memory["KV pool"] = f"{memory['KV pool']}, which shortens the context to {fit.context_tokens:,}"
     heading = f"Memory of each of {report.tensor_parallel} ranks" if report.tensor_parallel > 1 else "Memory"
-    return "\n".join([f"Baton can load {model}", *_rows(facts), heading, *_rows(memory)])
+    verdict = f"Baton supports {model}, but it does not fit" if fit.refusal else f"Baton can load {model}"
+    return "\n".join([verdict, *_rows(facts), heading, *_rows(memory)])
 
 
 def size_text(size: int) -> str:

@@ -82,8 +82,10 @@ def check(
     max_context_tokens: Annotated[int | None, typer.Option(metavar="N", help="Default: the model's limit.")] = None,
     implementation: Annotated[str | None, typer.Option(help="native or transformers. Default: auto.")] = None,
     config_overrides: Annotated[str | None, typer.Option(metavar="JSON", help="Merged into config.json.")] = None,
-    gpu_memory: Annotated[str | None, typer.Option(metavar="SIZE", help="Fit it on such GPUs, such as 80Gi.")] = None,
-    memory: Annotated[str | None, typer.Option(metavar="SIZE", help="Fit it in a CPU worker of this size.")] = None,
+    gpu_memory: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Free memory of each GPU, such as 80Gi.")
+    ] = None,
+    memory: Annotated[str | None, typer.Option(metavar="SIZE", help="Memory of a CPU worker, such as 32Gi.")] = None,
 ) -> None:
     """Say whether a model loads and how much memory it needs, without downloading its weights."""
     from baton_cli.check import run_check

@@ -39,7 +39,7 @@ PRINTED = {
     "docs/reference/api/images.md": r"(?s)(?=.*bytes over \w+).*KV crosses by.*\n[^|\n]*\w[^|\n]*\n",
     "docs/reference/api/sglang.md": r'"prompt_tokens":5,(?s:.*)"prompt_tokens":\d\d(?s:.*)ready',
     "docs/reference/api/tools.md": r"name='.*' population=\d+",
-    "docs/reference/check.md": r"Baton can load HuggingFaceTB(?s:.*)KV for a token +36.0 KiB",
+    "docs/reference/check.md": r"Baton can load HuggingFaceTB(?s:.*)KV for a token +22.5 KiB",
     "docs/reference/observability.md": r"Loaded HuggingFaceTB",
     "docs/reference/redis.md": r"Loaded smollm",
 }

@@ -175,14 +175,14 @@ def test_attention_takes_flashinfer_where_it_has_a_kernel_and_triton_otherwise(l
 
 def test_a_step_too_large_for_the_mla_planner_takes_triton():
     shape = replace(latent(512), heads=128)
-    assert attention_kind(shape, 8192, 256, processors=132) is FlashInferLatentAttention
-    assert attention_kind(shape, 16384, 1, processors=132) is TritonAttention
+    assert attention_kind(shape, 8192, 256, num_sms=132) is FlashInferLatentAttention
+    assert attention_kind(shape, 16384, 1, num_sms=132) is TritonAttention
 
 
 def test_the_workspace_holds_a_split_prefill_of_llama_70b_on_an_h100():
     tiles, rows = 2 * 132 // 8, 128
     needed = 64 * tiles * rows * (128 + 1) * 4
-    assert 128 << 20 < needed <= workspace_bytes(AttentionShape(64, 8, 128, 16), processors=132) < 160 << 20
+    assert 128 << 20 < needed <= workspace_bytes(AttentionShape(64, 8, 128, 16), num_sms=132) < 160 << 20
 
 
 def test_adapters_equal_peft_with_decode_replayed(library, llama, tmp_path):

@@ -12,7 +12,7 @@ import triton.language as tl
 from baton.kernels import torch_backend
 from baton.kernels.cuda.triton_kernels import floats, moe
 from baton.kernels.cuda.triton_kernels.activation import activate
-from baton.kernels.cuda.triton_kernels.matmul import TILES, MatrixStack, Runs, matmul
+from baton.kernels.cuda.triton_kernels.matmul import TILES, MatrixStack, SortedTokens, matmul
 from baton.kernels.cuda.triton_kernels.recurrent import _invert_unit_lower
 from baton.kernels.fp8 import FP8, quantize
 from baton.kernels.interface import AttentionParams, AttentionShape
@@ -66,11 +66,11 @@ def test_an_activation(activation):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_linear_layer_with_each_tile(kind):
     inputs = 384 if kind in ("int4 with zeros", "int4 in groups of 48") else 160  # The latter ends in part of a tile.
-    cases.assert_linear_matches(CPU, BF16 if kind == "mxfp4" else HALF, kind, 70, inputs, [3, 17, 130], processors=1)
+    cases.assert_linear_matches(CPU, BF16 if kind == "mxfp4" else HALF, kind, 70, inputs, [3, 17, 130], num_sms=1)
 
 
 def test_few_rows_split_the_inputs_to_fill_the_card(launches):
-    cases.assert_linear_matches(CPU, HALF, "nvfp4", 20, 1552, [2, 17], processors=132)
+    cases.assert_linear_matches(CPU, HALF, "nvfp4", 20, 1552, [2, 17], num_sms=132)
     assert launches == ["_matmul", "_sum_parts"] * 2
 
 
@@ -101,7 +101,7 @@ def test_an_expert_that_lies_beyond_4_gib():
     stack.put(count - 1, matrix, None)
     ends, x = torch.zeros(count, dtype=torch.int32), torch.randn(1, 512).half()
     ends[-1] = 1
-    actual = matmul(x, stack, TILES[0], None, Runs(torch.zeros(1, dtype=torch.int32), ends, 1))
+    actual = matmul(x, stack, TILES[0], None, SortedTokens(torch.zeros(1, dtype=torch.int32), ends, 1))
     assert stack.codes.nbytes > 1 << 32
     cases.assert_close(actual, cases.plain_linear(x, matrix, None), HALF)
 
@@ -122,16 +122,16 @@ ATTENTION = {
 @pytest.mark.parametrize("name", ATTENTION)
 def test_attention_in_prefill_extend_and_decode(launches, name):
     steps, dtype = [[3, 1], [2, 2], [1, 1]], BF16 if name == "latent" else HALF
-    cases.assert_attention_matches(CPU, dtype, *ATTENTION[name], steps, processors=1)
+    cases.assert_attention_matches(CPU, dtype, *ATTENTION[name], steps, num_sms=1)
     assert launches.count("_attend") == launches.count("_store") == 3
 
 
 @pytest.mark.parametrize("window", [0, 70])
-@pytest.mark.parametrize("processors", [1, 2])
-def test_attention_over_several_tiles_blocks_and_splits(launches, window, processors):
+@pytest.mark.parametrize("num_sms", [1, 2])
+def test_attention_over_several_tiles_blocks_and_splits(launches, window, num_sms):
     wide = shape(3, 1, 16, 16, window=window)
-    cases.assert_attention_matches(CPU, HALF, wide, 0, [[135, 1], [1, 1]], processors)
-    assert ("_merge" in launches) == (processors == 2)
+    cases.assert_attention_matches(CPU, HALF, wide, 0, [[135, 1], [1, 1]], num_sms)
+    assert ("_merge" in launches) == (num_sms == 2)
 
 
 @pytest.mark.parametrize("delta", [False, True], ids=["Mamba-2", "gated delta net"])

@@ -63,7 +63,7 @@ def empty(*size, dtype=BF16):
 def test_a_linear_layer(compiled, kind, rows):
     with META:
         weight = MatrixStack.like(random_matrix(kind, 4096, 14336, BF16), None, 1, META, BF16)
-    TritonLinear(weight, BF16, processors=132)(empty(rows, 14336))
+    TritonLinear(weight, BF16, num_sms=132)(empty(rows, 14336))
     activate("relu2", empty(rows, 4096))
     assert compiled == {"_matmul", "_activate", *["_sum_parts"] * (rows <= 64)}
 

@@ -238,7 +238,7 @@ class Wrapper:
         cache = by_token(cache, self.made.kv_layout)
         assert q.dtype == plan.q_data_type and q.shape == (query_starts[-1], plan.num_qo_heads, head_size)
         assert cache.shape[1:] == (plan.page_size, 2, plan.num_kv_heads, head_size)
-        outputs, log_sums = [], []
+        outputs, lse = [], []
         for sequence, queries in enumerate(q.float().split(query_starts.diff().tolist())):
             entries = cache[pages[page_starts[sequence] : page_starts[sequence + 1]]].flatten(0, 1).float()
             length = len(entries) - plan.page_size + int(last[sequence])
@@ -250,8 +250,8 @@ class Wrapper:
                 scores = cap * (scores / cap).tanh()
             scores = scores.masked_fill(hidden, -torch.inf)
             outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), values * v_scale))
-            log_sums.append(scores.logsumexp(-1).T / math.log(2))  # The kernels work in base 2.
-        return torch.cat(outputs).to(q.dtype).contiguous(), torch.cat(log_sums).contiguous()
+            lse.append(scores.logsumexp(-1).T / math.log(2))  # The kernels work in base 2.
+        return torch.cat(outputs).to(q.dtype).contiguous(), torch.cat(lse).contiguous()
 
 
 class PrefillWrapper(Wrapper):

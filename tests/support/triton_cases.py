@@ -68,12 +68,12 @@ def plain_linear(x, matrix, bias):
     return functional.linear(x.float(), weight, None if bias is None else bias.float())
 
 
-def assert_linear_matches(device, dtype, kind, outputs, inputs, row_counts, processors):
+def assert_linear_matches(device, dtype, kind, outputs, inputs, row_counts, num_sms):
     torch.manual_seed(0)
     matrix, bias = random_matrix(kind, outputs, inputs, dtype), torch.randn(outputs).to(dtype)
     stack = MatrixStack.like(matrix, bias, 1, device, dtype)
     stack.put(0, matrix, bias)
-    linear = TritonLinear(stack, dtype, processors)
+    linear = TritonLinear(stack, dtype, num_sms)
     for rows in row_counts:
         x, addend = torch.randn(rows, inputs).to(dtype), torch.randn(rows, outputs).to(dtype)
         assert_close(linear(x.to(device), addend.to(device)), plain_linear(x, matrix, bias) + addend, dtype)
@@ -114,7 +114,7 @@ def assert_experts_match(device, dtype, kind, activation, bias, hidden, inner, o
         assert_close(actual, plain_experts(experts, own, activation, x, weights, chosen), dtype)
 
 
-def assert_attention_matches(device, dtype, shape, rotated, steps, processors):
+def assert_attention_matches(device, dtype, shape, rotated, steps, num_sms):
     """Each step has every sequence's number of new tokens. The pages are scattered, and start full of NaN."""
     torch.manual_seed(0)
     (params,), size, lengths = shape.params, shape.page_size, [sum(each) for each in zip(*steps, strict=True)]
@@ -125,7 +125,7 @@ def assert_attention_matches(device, dtype, shape, rotated, steps, processors):
     pages, angles, starts = expected_pages.to(device, copy=True), 3 * torch.randn(max(lengths), rotated // 2), 0
     rotary = torch.cat([angles.cos(), angles.sin()], dim=1) if rotated else None
     sinks = 2 * torch.randn(shape.heads) if params.sinks else None
-    resources = Resources(dtype, torch.empty(0, device=device), processors)
+    resources = Resources(dtype, torch.empty(0, device=device), num_sms)
     for counts in map(torch.tensor, steps):
         own = [table[: -(-end // size)].tolist() for table, end in zip(tables, starts + counts, strict=True)]
         metadata = attention_metadata((starts + 0 * counts).tolist(), counts.tolist(), own, size)

@@ -46,6 +46,7 @@ def assert_foretells_the_worker(model, **settings):
     tokens = runner.kv_spec.pool_tokens(runner.pages)
     assert (report.fit.pool_tokens, report.fit.context_tokens) == (tokens, card.context_tokens)
     assert report.kv.token_bytes * tokens == runner.pool.nbytes
+    assert report.kv.state_bytes * report.fit.state_slots == runner.memory.nbytes - runner.pool.nbytes
     assert (report.tasks, report.implementation) == (card.tasks, runner.kv_spec.implementation)
     return report
 

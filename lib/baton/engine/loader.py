@@ -155,8 +155,7 @@ class ModelLoader:
         budget = self._budget(model, backend, batch_tokens, loaded=True)
         pages = tp.min(self.pool_pages(budget, batch_tokens), kernels.device)
         own = kv_spec.of_rank(0)
-        slots = sizing.state_slots(budget, own, settings.kv_cache_tokens, settings.max_requests)
-        slots = slots and tp.min(slots, kernels.device)
+        slots = tp.min(self.state_slots(budget), kernels.device) if own.state else 0
         spare = budget.rest - pages * own.page_bytes - (slots * own.state.slot_bytes if own.state else 0)
         limits = batch_tokens, settings.max_requests, settings.max_adapters
         return ModelRunner(model, kv_spec, pages, *limits, spare, callbacks, slots)
@@ -204,6 +203,10 @@ class ModelLoader:
         if gpu_bytes:
             return sizing.cuda_budget(gpu_bytes, weights, step)
         return measure_budget(settings, device, weights, step, loaded)
+
+    def state_slots(self, budget: sizing.MemoryBudget) -> int:
+        settings = self._settings
+        return sizing.state_slots(budget, self.kv_spec.of_rank(0), settings.kv_cache_tokens, settings.max_requests)
 
     def pool_pages(self, budget: sizing.MemoryBudget, batch_tokens: int) -> int:
         settings, kv_spec = self._settings, self.kv_spec.of_rank(0)

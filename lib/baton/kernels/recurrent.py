@@ -47,7 +47,7 @@ class RecurrentShape(NamedTuple):
         return self.heads * self.key_size * self.value_size + (self.conv_size - 1) * self.channels
 
     def split(self, states: Tensor) -> tuple[Tensor, Tensor]:
-        """Views of [..., state_size]: each head's S, and the convolution's last inputs, oldest first."""
+        """Views of [..., state_size]: each head's SSM state S, and the conv state (last inputs, oldest first)."""
         matrices = self.heads * self.key_size * self.value_size
         return (
             states[..., :matrices].unflatten(-1, (self.heads, self.key_size, self.value_size)),
@@ -62,7 +62,7 @@ class RecurrentParams:
     shape: RecurrentShape
     conv_weight: Tensor  # [groups, conv_size, channels]
     conv_bias: Tensor  # [groups, channels]
-    rate: Tensor  # [groups, heads], which is exp(A_log)
+    rate: Tensor  # [groups, heads], which is exp(A_log), or -A
     dt_bias: Tensor  # [groups, heads]
     skip: Tensor  # [groups, heads]: Mamba-2's D, or zeros
     norm_weight: Tensor  # [groups, heads * value_size]
@@ -163,9 +163,9 @@ class TorchRecurrent:
 def _advance(params: RecurrentParams, state: Tensor, x: Tensor, dt: Tensor, beta: Tensor | None = None) -> Tensor:
     """Move each of B states past L tokens in place, and return y. The inputs and y are [B, L, groups, size]."""
     shape, length = params.shape, x.shape[1]
-    matrix, history = shape.split(state)
-    window = torch.cat([history, x.transpose(1, 2)], dim=2)
-    history.copy_(window[:, :, length:])
+    ssm_state, conv_state = shape.split(state)
+    window = torch.cat([conv_state, x.transpose(1, 2)], dim=2)
+    conv_state.copy_(window[:, :, length:])
     terms = (window[:, :, at : at + length] * params.conv_weight[:, at, None] for at in range(shape.conv_size))
     x = functional.silu(sum(terms, params.conv_bias[:, None]))
 
@@ -182,9 +182,9 @@ def _advance(params: RecurrentParams, state: Tensor, x: Tensor, dt: Tensor, beta
     else:
         q, k = (each * (each.square().sum(dim=-1, keepdim=True) + 1e-6).rsqrt() for each in (q, k))
         q, beta = q * shape.key_size**-0.5, beta.permute(0, 2, 3, 1)[..., None]
-        u = beta * (v - since_start * (k @ matrix))
+        u = beta * (v - since_start * (k @ ssm_state))
         if length > 1:  # Each token's u also depends on those of the earlier tokens.
             u = torch.linalg.solve_triangular(beta * between * (k @ k.mT), u, upper=False, unitriangular=True)
-    y: Tensor = since_start * (q @ matrix) + (between * (q @ k.mT)) @ u + params.skip[:, :, None, None] * v
-    matrix.mul_(since_start[..., -1:, :]).add_((between[..., -1:, :].mT * k).mT @ u)
+    y: Tensor = since_start * (q @ ssm_state) + (between * (q @ k.mT)) @ u + params.skip[:, :, None, None] * v
+    ssm_state.mul_(since_start[..., -1:, :]).add_((between[..., -1:, :].mT * k).mT @ u)
     return y.permute(0, 3, 1, 2, 4).flatten(3)

@@ -86,7 +86,7 @@ class GatedDeltaNet(RecurrentLayer):
             qkvz = self._shards("in_proj_qkv", hidden_size, self._qkv)
             qkvz += self._shards("in_proj_z", hidden_size, [self._values])
             ba = [each for name in "ba" for each in self._shards(f"in_proj_{name}", hidden_size, [shape.heads])]
-        # Quantized checkpoints leave the second as it was.
+        # Checkpoints do not quantize b and a, so those are a layer of their own.
         self.in_proj_qkvz, self.in_proj_ba = FusedLinear(qkvz), FusedLinear(ba)
         self.out_proj = RowParallelLinear(f"{prefix}.out_proj", key_heads * self._values, hidden_size, tp)
 

@@ -22,6 +22,7 @@ class FitReport(msgspec.Struct, frozen=True, kw_only=True):
     refusal: str | None = None  # why it does not fit
     pool_tokens: int = 0  # the size that the KV pool would have
     context_tokens: int = 0  # the context that this pool allows
+    state_slots: int = 0  # for recurrent states
 
 
 class ModelReport(msgspec.Struct, frozen=True, kw_only=True):

@@ -166,7 +166,7 @@ class KVSender:
                 self._rejected[number] = failure, expires
 
     def send_layers(self, layers: range, source: KVSource, now: float) -> None:
-        """Pages are final in those of the attention `layers` that are in their group, and a state in all `layers`."""
+        """Queues these layers of the pages, or of the recurrent state. Pages have only the layers of their group."""
         room = self._offers.get(source.offer_id)
         if not room or not room.joined or room.failure:
             return

@@ -91,6 +91,7 @@ def _fit(loader: ModelLoader, budget: sizing.MemoryBudget, batch_tokens: int, gp
         total_bytes=budget.total,
         pool_tokens=loader.kv_spec.pool_tokens(pages),
         context_tokens=sizing.context_limit(loader.kv_spec, pages, loader.context_tokens, batch_tokens),
+        state_slots=loader.state_slots(budget),
     )
 
 

@@ -94,7 +94,9 @@ def test_a_request_is_handed_back_if_every_slot_is_in_quarantine():
     quarantined = [pool.quarantine(pool.allocate([], 1)) for _ in range(2)]
     sequence = bench.add(tokens(5, 0), 2)
     bench.finish()
-    assert [event.code for event in bench.of(sequence, Failed)] == ["unavailable"]
+    assert bench.of(sequence, Failed) == [
+        Failed("unavailable", "Every recurrent state slot of this worker is quarantined.")
+    ]
     pool.restore(quarantined[0])
     run(bench, tokens(30, 0))
 

@@ -61,7 +61,7 @@ class PagePool:
         return self._total - self._quarantined - len(self._pins)
 
     @property
-    def admissible(self) -> int:
+    def max_allocatable_pages(self) -> int:
         """The most pages that a sequence could get. It also needs a state slot that is not in quarantine."""
         return 0 if self.states and not self.states.usable else self.usable
 

@@ -1,5 +1,7 @@
 """The slots that hold recurrent states. One slot has the state of every recurrent layer after some position.
 
+This is the Mamba cache, with its SSM and conv states: vLLM's MambaManager, and SGLang's MambaPool.
+
 A state cannot be cut back to an earlier position, as KV can. So a prefix hit needs a checkpoint: a copy of the state at
 a page boundary, cached under that page's block hash. Rejecting a draft token needs the state before it. A step writes
 these as it passes their positions, and the next step reads its first state from any slot, so nothing is ever copied.
@@ -37,10 +39,10 @@ class StateTable:
 
     own: int  # private, and updated in place
     source: int | None  # what its next step reads. None is the empty state of position 0.
-    branch: int  # how many pages of KV were cached at its admission, if that is far more than its hit. Otherwise 0.
+    branch_point: int  # the pages of KV that were cached at admission, if far more than its hit. Otherwise 0.
     current: SavedState | None = None  # the state after its computed tokens, unless `own` has that
     in_flight: deque[list[SavedState]] = field(default_factory=deque)  # by step
-    latest_answer: bytes = b""  # the key of the checkpoint that it has cached last of its answer
+    last_decode_checkpoint: bytes = b""  # the block hash of its answer's latest checkpoint
 
     @property
     def saved(self) -> list[SavedState]:
@@ -115,8 +117,8 @@ class StatePool:
             if saved.checkpoint and saved.position <= computed:
                 entry = self._publish(saved, hashes(saved.position))
                 if saved.position >= prompt_length and entry.page == saved.slot:  # An answer keeps only its last.
-                    outdated.append(table.latest_answer)
-                    table.latest_answer = entry.key
+                    outdated.append(table.last_decode_checkpoint)
+                    table.last_decode_checkpoint = entry.key
             if saved.position != computed:
                 finished.append(saved)
             elif saved.entry or table.in_flight:
@@ -130,7 +132,7 @@ class StatePool:
         self.discard(outdated)
 
     def receive(self, table: StateTable, position: int, hashes: list[bytes]) -> None:
-        """A peer has written the state at `position` to its own slot. It becomes the checkpoint after any `hashes`."""
+        """A peer has written the state at `position` to its own slot. Cache it under the last of any `hashes`."""
         self._allocator.give_back(self._drop(table.saved))
         table.source, table.current = table.own, None
         if hashes and self.available:

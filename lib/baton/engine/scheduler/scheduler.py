@@ -21,7 +21,7 @@ from baton.engine.scheduler.state_checkpoints import plan_states
 from baton.engine.scheduler.waiting_queue import AdmissionGate, WaitingQueue
 from baton.protocol.block_hash import derive_root, salted_root
 from baton.protocol.job import Admitted, Event, Failed, Job, LogprobEntry
-from baton.protocol.kv_cache_spec import prompt_checkpoint
+from baton.protocol.kv_cache_spec import state_checkpoint_position
 from baton.protocol.step_cost import ChunkBudget, StepCostModel
 from baton.protocol.wire import EngineLoad
 from baton.utils.fair_queue import TenantUsage
@@ -143,9 +143,9 @@ class Scheduler:
         return leader
 
     def handover_length(self, sequence: Sequence) -> int:
-        """For how many of its tokens prefill supplies the KV. A recurrent state crosses where it can be cached."""
+        """For how many of its tokens prefill supplies the KV. With recurrent layers, up to the state's checkpoint."""
         length = len(sequence.tokens)
-        return prompt_checkpoint(length, self.limits.page_size) if self.pool.states else length - 1
+        return state_checkpoint_position(length, self.limits.page_size) if self.pool.states else length - 1
 
     def admit(self) -> Iterator[Sequence]:
         """Allocate pages for waiting sequences, in fair order, until the next step is full.
@@ -435,11 +435,12 @@ class Scheduler:
                         break
                 elif sequence in held_back or any(gate.holds_back(sequence) for gate in gates):
                     held_back.add(sequence)
-                elif (pages := self.pool.pages_needed(self._length(sequence))) > self.pool.admissible:
+                elif (pages := self.pool.pages_needed(self._length(sequence))) > self.pool.max_allocatable_pages:
                     # A quarantine may never end, and another worker may have enough pages. A remote sequence counts
                     # as a local one, which may need more: its forks are local, and so is it after a retraction.
-                    usable = self.pool.admissible
+                    usable = self.pool.usable
                     message = f"The request needs {pages} KV pages, and a quarantine leaves this worker {usable}."
+                    message = message if pages > usable else "Every recurrent state slot of this worker is quarantined."
                     self.fail(sequence, Failed("unavailable", message))
                 else:
                     growth = growth_pages([sequence], self.limits.page_size)

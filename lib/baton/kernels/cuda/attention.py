@@ -32,27 +32,27 @@ class Resources(NamedTuple):
 
     dtype: torch.dtype
     workspace: Tensor
-    processors: int
+    num_sms: int
 
 
 class CudaAttention(ABC):
-    """With `fixed`, it plans one token of each of that many sequences into those buffers, for a CUDA graph."""
+    """With `graph_buffers`, it plans one token of each of that many sequences into those buffers, for a CUDA graph."""
 
     _indices: PagedIndices
 
     def __init__(
-        self, shape: AttentionShape, resources: Resources, decode: bool, fixed: PagedIndices | None = None
+        self, shape: AttentionShape, resources: Resources, decode: bool, graph_buffers: PagedIndices | None = None
     ) -> None:
-        self._shape, self._resources, self._decode, self._fixed = shape, resources, decode, fixed
+        self._shape, self._resources, self._decode, self._graph_buffers = shape, resources, decode, graph_buffers
         self._device = resources.workspace.device
         self._plan_copied: Callable[[], None] = lambda: None
 
     def plan(self, metadata: AttentionMetadata) -> None:
         pages = upload(metadata.pages, self._device)
-        if self._fixed:
-            self._indices = self._fixed
-            self._fill(self._fixed.positions, metadata.positions)
-            self._fill(self._fixed.sequence_positions, metadata.sequence_positions)
+        if self._graph_buffers:
+            self._indices = self._graph_buffers
+            self._fill(self._graph_buffers.positions, metadata.positions)
+            self._fill(self._graph_buffers.sequence_positions, metadata.sequence_positions)
         else:
             counts = metadata.query_starts.diff().numpy()
             sequences = torch.from_numpy(np.arange(len(counts), dtype=np.int32).repeat(counts))
@@ -126,20 +126,20 @@ class FlashInferAttention(CudaAttention):
     """Keys and values. It has one wrapper for each AttentionParams, since those are part of a wrapper's plan."""
 
     def __init__(
-        self, shape: AttentionShape, resources: Resources, decode: bool, fixed: PagedIndices | None = None
+        self, shape: AttentionShape, resources: Resources, decode: bool, graph_buffers: PagedIndices | None = None
     ) -> None:
-        super().__init__(shape, resources, decode, fixed)
+        super().__init__(shape, resources, decode, graph_buffers)
         kind, options = flashinfer.BatchPrefillWithPagedKVCacheWrapper, dict[str, Any]()
         if decode:
             # The other decode kernel is built only for some of the larger groups, and is meant for small groups.
             kind = flashinfer.BatchDecodeWithPagedKVCacheWrapper
             options["use_tensor_cores"] = shape.heads // shape.kv_heads > 3
-        if fixed:
+        if graph_buffers:
             options |= {
                 "use_cuda_graph": True,
-                "paged_kv_indptr_buffer": fixed.page_starts,
-                "paged_kv_indices_buffer": fixed.pages,
-                "paged_kv_last_page_len_buffer": fixed.last_page_lengths,
+                "paged_kv_indptr_buffer": graph_buffers.page_starts,
+                "paged_kv_indices_buffer": graph_buffers.pages,
+                "paged_kv_last_page_len_buffer": graph_buffers.last_page_lengths,
             }
         self._wrappers = {params: kind(resources.workspace, _LAYOUT, **options) for params in shape.params}
 
@@ -156,8 +156,8 @@ class FlashInferAttention(CudaAttention):
             output: Tensor = self._wrappers[params].run(queries, pages, **options)
             return output.flatten(1)
         # run() takes `sinks`, but the kernels that these wrappers choose ignore them.
-        output, log_sums = self._wrappers[params].run(queries, pages, return_lse=True, **options)
-        return triton_attention.merge(output[:, :, None], log_sums, sinks).flatten(1)
+        output, lse = self._wrappers[params].run(queries, pages, return_lse=True, **options)
+        return triton_attention.merge_attn_states(output[:, :, None], lse, sinks).flatten(1)
 
     def _plan(self, metadata: AttentionMetadata, pages: Tensor) -> None:
         shape, device, dtype = self._shape, self._device, self._resources.dtype
@@ -176,17 +176,17 @@ class FlashInferLatentAttention(CudaAttention):
     """MLA's latent cache. The wrapper takes the latent and the rotated key apart, and each may be strided."""
 
     def __init__(
-        self, shape: AttentionShape, resources: Resources, decode: bool, fixed: PagedIndices | None = None
+        self, shape: AttentionShape, resources: Resources, decode: bool, graph_buffers: PagedIndices | None = None
     ) -> None:
-        super().__init__(shape, resources, decode, fixed)
+        super().__init__(shape, resources, decode, graph_buffers)
         options: dict[str, Any] = {}
-        if fixed:
+        if graph_buffers:
             options = {
                 "use_cuda_graph": True,
-                "qo_indptr": torch.zeros_like(fixed.page_starts),
-                "kv_indptr": fixed.page_starts,
-                "kv_indices": fixed.pages,
-                "kv_len_arr": torch.zeros_like(fixed.positions),
+                "qo_indptr": torch.zeros_like(graph_buffers.page_starts),
+                "kv_indptr": graph_buffers.page_starts,
+                "kv_indices": graph_buffers.pages,
+                "kv_len_arr": torch.zeros_like(graph_buffers.positions),
             }
         wrapper = flashinfer.BatchMLAPagedAttentionWrapper
         self._wrappers = {params: wrapper(resources.workspace, **options) for params in shape.params}
@@ -224,20 +224,20 @@ class TritonAttention(CudaAttention):
         sinks: Tensor | None = None,
     ) -> Tensor:
         assert self._tiles is not None
-        plan = self._indices, self._tiles, self._decode, self._resources.processors
+        plan = self._indices, self._tiles, self._decode, self._resources.num_sms
         return triton_attention.attend(self._shape, queries, pages, *plan, params, scales, sinks).flatten(1)
 
     def _plan(self, metadata: AttentionMetadata, pages: Tensor) -> None:
-        if self._tiles is None or not self._fixed:
+        if self._tiles is None or not self._graph_buffers:
             tiles = triton_attention.query_tiles(self._shape, metadata.query_starts, self._decode)
             self._tiles = upload(tiles, self._device)
-        if self._fixed:
-            self._fixed.pages[: len(pages)] = pages
-            self._fill(self._fixed.page_starts, metadata.page_starts)
-            self._fill(self._fixed.last_page_lengths, self._last_page_lengths(metadata))
+        if self._graph_buffers:
+            self._graph_buffers.pages[: len(pages)] = pages
+            self._fill(self._graph_buffers.page_starts, metadata.page_starts)
+            self._fill(self._graph_buffers.last_page_lengths, self._last_page_lengths(metadata))
 
 
-def attention_kind(shape: AttentionShape, tokens: int, sequences: int, processors: int) -> type[CudaAttention]:
+def attention_kind(shape: AttentionShape, tokens: int, sequences: int, num_sms: int) -> type[CudaAttention]:
     """For a step of this size."""
     if shape.planes == 2:
         return FlashInferAttention if shape.head_size in _HEAD_SIZES else TritonAttention
@@ -245,7 +245,7 @@ def attention_kind(shape: AttentionShape, tokens: int, sequences: int, processor
     # FlashInfer reads a latent in FP8 only on some cards.
     fits = plain and not shape.fp8 and (shape.kv_heads, shape.head_size) == (1, _LATENT + _LATENT_ROPE)
     # A work item is 128 rows, of a token and a head each, or what a sequence leaves over, or a split of the KV.
-    work_items = tokens * shape.heads // 128 + 2 * sequences + processors
+    work_items = tokens * shape.heads // 128 + 2 * sequences + num_sms
     return FlashInferLatentAttention if fits and work_items <= _MLA_WORK_ITEMS else TritonAttention
 
 
@@ -264,16 +264,16 @@ def rms_norm(x: Tensor, norm: RMSNormParams) -> Tensor:
     return normed
 
 
-def workspace_bytes(shape: AttentionShape, processors: int) -> int:
+def workspace_bytes(shape: AttentionShape, num_sms: int) -> int:
     """Space for the partial results of attention split along KV. The 128 MiB that FlashInfer suggests can be too few.
 
     Its planner reserves, for each head and each row of each tile of queries, one float32 output and its weight. Its
     MLA planner reserves 128 rows for each processor, in 16 bits.
     """
-    kind, spare = attention_kind(shape, 1, 1, processors), 1 << 20
+    kind, spare = attention_kind(shape, 1, 1, num_sms), 1 << 20
     if kind is not FlashInferAttention:
-        return spare + (128 * processors * (2 * _LATENT + 4) if kind is FlashInferLatentAttention else 0)
+        return spare + (128 * num_sms * (2 * _LATENT + 4) if kind is FlashInferLatentAttention else 0)
     group = shape.heads // shape.kv_heads
-    prefill_rows = 2 * processors // shape.kv_heads * 128
+    prefill_rows = 2 * num_sms // shape.kv_heads * 128
     replayed_rows = MAX_CUDA_GRAPH_BATCH * (16 if group <= 16 and shape.head_size <= 128 else max(64, 2 * group))
     return spare + shape.heads * max(prefill_rows, replayed_rows) * (shape.head_size + 1) * 4

@@ -43,9 +43,9 @@ class FlashInferKernels(TorchKernels):
         if dtype not in (torch.bfloat16, torch.float16):
             raise BatonError(f"FlashInfer computes in bfloat16 or float16, not {str(dtype).removeprefix('torch.')}")
         super().__init__(device, dtype)
-        self._processors = processors = torch.cuda.get_device_properties(device).multi_processor_count
-        workspace = torch.zeros(workspace_bytes(shape, processors), dtype=torch.uint8, device=device)
-        self._resources = Resources(dtype, workspace, processors)
+        self._num_sms = num_sms = torch.cuda.get_device_properties(device).multi_processor_count
+        workspace = torch.zeros(workspace_bytes(shape, num_sms), dtype=torch.uint8, device=device)
+        self._resources = Resources(dtype, workspace, num_sms)
         self._attention: dict[tuple[type[CudaAttention], AttentionShape, int, bool], CudaAttention] = {}
         self._checks = KernelChecks(device, dtype)
         self._check_filters()
@@ -53,7 +53,7 @@ class FlashInferKernels(TorchKernels):
     def fp8_linear(
         self, values: Tensor, scales: Tensor, bias: Tensor | None, activation: Activation | None
     ) -> LinearKernel | None:
-        """Where the card has no FP8 product for these scales, Triton's dequantizes the weight."""
+        """Where the card has no FP8 GEMM for these scales, Triton's dequantizes the weight."""
         weight = self._stack(Fp8Matrix(values, scales), bias)
         bias = None if weight.bias is None else weight.bias[0]
         fused = Fp8Linear(weight.codes[0], scales.to(self.device, copy=True), bias, self.activation_dtype)
@@ -81,7 +81,7 @@ class FlashInferKernels(TorchKernels):
 
     def attention(self, shape: AttentionShape, metadata: AttentionMetadata, group: int = 0) -> CudaAttention:
         tokens, sequences = len(metadata.positions), len(metadata.kv_lengths)
-        kind, decode = attention_kind(shape, tokens, sequences, self._processors), tokens == sequences
+        kind, decode = attention_kind(shape, tokens, sequences, self._num_sms), tokens == sequences
         if not (attention := self._attention.get(key := (kind, shape, group, decode))):
             attention = self._attention[key] = kind(shape, self._resources, decode)
         attention.plan(metadata)
@@ -89,7 +89,7 @@ class FlashInferKernels(TorchKernels):
 
     def fixed_attention(self, shape: AttentionShape, sizes: Sequence[int], max_pages: int) -> list[CudaAttention]:
         pages = torch.zeros(max(sizes) * max_pages, dtype=torch.int32, device=self.device)
-        kind = attention_kind(shape, max(sizes), max(sizes), self._processors)
+        kind = attention_kind(shape, max(sizes), max(sizes), self._num_sms)
         return [kind(shape, self._resources, True, fixed_indices(size, pages)) for size in sizes]
 
     def recurrent(self, max_tokens: int) -> TritonRecurrent:
@@ -112,7 +112,7 @@ class FlashInferKernels(TorchKernels):
         return stack
 
     def _triton_linear(self, weight: MatrixStack, activation: Activation | None) -> LinearKernel | None:
-        fused = TritonLinear(weight, self.activation_dtype, self._processors)
+        fused = TritonLinear(weight, self.activation_dtype, self._num_sms)
         if not self._checks.passes(f"Layers of {weight.kind}", self._checks.linear(fused, weight)):
             return None
         return self._activated(fused, weight.outputs, activation) if activation else fused

@@ -86,21 +86,21 @@ def attend(
     indices: PagedIndices,
     tiles: Tensor,
     decode: bool,
-    processors: int,
+    num_sms: int,
     params: AttentionParams,
     scales: KVScales,
     sinks: Tensor | None,
 ) -> Tensor:
     """[T, heads, value size]. Where there are too few tiles to fill the card, each is split along the KV."""
     tokens, size = len(queries), params.value_size or shape.head_size
-    splits = max(1, min(2 * processors // (len(tiles) * shape.kv_heads), _MAX_SPLITS))
+    splits = max(1, min(2 * num_sms // (len(tiles) * shape.kv_heads), _MAX_SPLITS))
     parts = queries.new_empty(tokens, shape.heads, splits, size)
-    log_sums = queries.new_empty(tokens, shape.heads, splits, dtype=torch.float32)
+    lse = queries.new_empty(tokens, shape.heads, splits, dtype=torch.float32)
     _attend[len(tiles), shape.kv_heads, splits](
         queries,
         _as_bytes(pages),
         parts,
-        log_sums,
+        lse,
         tiles,
         indices.positions,
         indices.sequences,
@@ -125,18 +125,18 @@ def attend(
         num_warps=4 if size <= 128 else 8,
         num_stages=2,
     )
-    return parts[:, :, 0] if splits == 1 and sinks is None else merge(parts, log_sums, sinks)
+    return parts[:, :, 0] if splits == 1 and sinks is None else merge_attn_states(parts, lse, sinks)
 
 
-def merge(parts: Tensor, log_sums: Tensor, sinks: Tensor | None) -> Tensor:
+def merge_attn_states(parts: Tensor, lse: Tensor, sinks: Tensor | None) -> Tensor:
     """Combine attention over parts of the KV, and add each head's sink to its softmax.
 
-    `parts` is [T, heads, splits, size]. `log_sums` has the base-2 logarithm of each part's sum of exp(score).
+    `parts` is [T, heads, splits, size]. `lse` has the base-2 logarithm of each part's sum of exp(score).
     """
     tokens, heads, splits, size = parts.shape
     result, rows = parts.new_empty(tokens, heads, size), max(1, _MERGED_AT_ONCE // _padded(size))
     sizes = {"HEADS": heads, "SIZE": size, "BLOCK_ROWS": rows, "BLOCK": _padded(size)}
-    _merge[(triton.cdiv(tokens * heads, rows),)](parts, log_sums, sinks, result, tokens * heads, splits, **sizes)
+    _merge[(triton.cdiv(tokens * heads, rows),)](parts, lse, sinks, result, tokens * heads, splits, **sizes)
     return result
 
 
@@ -225,7 +225,7 @@ def _attend(
     queries: tl.tensor,
     pool: tl.tensor,
     parts: tl.tensor,
-    log_sums: tl.tensor,
+    lse: tl.tensor,
     tiles: tl.tensor,
     positions: tl.tensor,
     sequences: tl.tensor,
@@ -269,8 +269,8 @@ def _attend(
     share = tl.cdiv(end - start, splits * BLOCK_KEYS) * BLOCK_KEYS
     start += split * share
     end = tl.minimum(end, start + share)
-    # `best` starts finite, so that a row which sees no key of a block gets weights of 0, and not NaN.
-    best, total = tl.full((BLOCK_ROWS,), -1e30, tl.float32), tl.zeros((BLOCK_ROWS,), tl.float32)
+    # `row_max` starts finite, so that a row which sees no key of a block gets weights of 0, and not NaN.
+    row_max, row_sum = tl.full((BLOCK_ROWS,), -1e30, tl.float32), tl.zeros((BLOCK_ROWS,), tl.float32)
     output = tl.zeros((BLOCK_ROWS, BLOCK), tl.float32)
     for first in range(start, end, BLOCK_KEYS):
         at = first + tl.arange(0, BLOCK_KEYS)
@@ -286,24 +286,24 @@ def _attend(
             scores = SOFT_CAP * (2.0 * tl.sigmoid(scores * (2.0 / SOFT_CAP)) - 1.0)
         visible = (at[None, :] >= oldest[:, None]) & (at[None, :] <= newest[:, None])
         scores = tl.where(visible, scores * 1.4426950408889634, float("-inf"))  # to base 2
-        new_best = tl.maximum(best, tl.max(scores, 1))
-        weights, kept = tl.exp2(scores - new_best[:, None]), tl.exp2(best - new_best)
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        weights, kept = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
         if PLANES == 2:
             kv = _load_kv(entries + KV_HEADS * PAGE_SIZE * SIZE + columns, inside, q)
         output = tl.dot(weights.to(q.dtype), kv, output * kept[:, None])
-        best, total = new_best, total * kept + tl.sum(weights, 1)
+        row_max, row_sum = new_max, row_sum * kept + tl.sum(weights, 1)
 
-    total = tl.maximum(total, 1.0)  # Its best key alone gives a row 1, so this changes only rows that saw none.
+    row_sum = tl.maximum(row_sum, 1.0)  # Its best key alone gives a row 1, so this changes only rows that saw none.
     places = (tokens * HEADS + heads) * splits + split
-    tl.store(log_sums + places, best + tl.log2(total), is_row)
-    output *= (value_scale / total)[:, None]
+    tl.store(lse + places, row_max + tl.log2(row_sum), is_row)
+    output *= (value_scale / row_sum)[:, None]
     tl.store(parts + places[:, None] * VALUE_SIZE + columns, output, is_row[:, None] & (columns < VALUE_SIZE))
 
 
 @triton.jit(do_not_specialize=["count", "splits"])
 def _merge(
     parts: tl.tensor,
-    log_sums: tl.tensor,
+    lse: tl.tensor,
     sinks: tl.tensor,
     result: tl.tensor,
     count: tl.tensor,
@@ -317,17 +317,17 @@ def _merge(
     numbers, columns = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS), tl.arange(0, BLOCK)[None, :]
     rows = tl.minimum(numbers, count - 1).to(tl.int64)
     if sinks is None:
-        best, total = tl.full((BLOCK_ROWS,), -1e30, tl.float32), tl.zeros((BLOCK_ROWS,), tl.float32)
+        row_max, row_sum = tl.full((BLOCK_ROWS,), -1e30, tl.float32), tl.zeros((BLOCK_ROWS,), tl.float32)
     else:
-        best = tl.maximum(tl.load(sinks + rows % HEADS).to(tl.float32) * 1.4426950408889634, -1e30)
-        total = tl.full((BLOCK_ROWS,), 1.0, tl.float32)
+        row_max = tl.maximum(tl.load(sinks + rows % HEADS).to(tl.float32) * 1.4426950408889634, -1e30)
+        row_sum = tl.full((BLOCK_ROWS,), 1.0, tl.float32)
     output = tl.zeros((BLOCK_ROWS, BLOCK), tl.float32)
     for split in range(splits):
-        log_sum = tl.load(log_sums + rows * splits + split)
-        new_best = tl.maximum(best, log_sum)
-        weight, kept = tl.exp2(log_sum - new_best), tl.exp2(best - new_best)
+        part_lse = tl.load(lse + rows * splits + split)
+        new_max = tl.maximum(row_max, part_lse)
+        weight, kept = tl.exp2(part_lse - new_max), tl.exp2(row_max - new_max)
         part = tl.load(parts + (rows * splits + split)[:, None] * SIZE + columns, columns < SIZE, 0.0)
         output = output * kept[:, None] + part.to(tl.float32) * weight[:, None]
-        best, total = new_best, total * kept + weight
+        row_max, row_sum = new_max, row_sum * kept + weight
     inside = (numbers < count)[:, None] & (columns < SIZE)
-    tl.store(result + rows[:, None] * SIZE + columns, output / total[:, None], inside)
+    tl.store(result + rows[:, None] * SIZE + columns, output / row_sum[:, None], inside)

@@ -104,7 +104,7 @@ def tile_for(rows: float) -> Tile:
     return next((tile for tile in TILES if rows <= tile.rows), TILES[-1])
 
 
-class Runs(NamedTuple):
+class SortedTokens(NamedTuple):
     """Which rows each matrix of a stack multiplies. Both arrays are int32."""
 
     order: Tensor  # rows of the result, those of the first matrix first
@@ -113,10 +113,10 @@ class Runs(NamedTuple):
 
 
 class TritonLinear:
-    def __init__(self, weight: MatrixStack, dtype: torch.dtype, processors: int) -> None:
+    def __init__(self, weight: MatrixStack, dtype: torch.dtype, num_sms: int) -> None:
         self.weight, self._dtype = weight, dtype
-        # With few rows, the tiles of the outputs alone may leave processors idle. The inputs are then split too.
-        wanted = 2 * processors // triton.cdiv(weight.outputs, TILES[0].outputs)
+        # With few rows, the tiles of the outputs alone may leave SMs idle, so it also uses split-K.
+        wanted = 2 * num_sms // triton.cdiv(weight.outputs, TILES[0].outputs)
         self._splits = max(1, min(wanted, weight.inputs // _MIN_SPLIT_INPUTS, _MAX_SPLITS))
 
     def __call__(self, x: Tensor, addend: Tensor | None = None) -> Tensor:
@@ -135,7 +135,7 @@ def matmul(
     weight: MatrixStack,
     tile: Tile,
     activation: Activation | None = None,
-    runs: Runs | None = None,
+    runs: SortedTokens | None = None,
     splits: int = 1,
 ) -> Tensor:
     """activation(x @ weight.T + bias), by the stack's first matrix, or by each matrix for its run of rows.
@@ -185,13 +185,13 @@ def sum_parts(
     parts: Tensor,
     dtype: torch.dtype,
     weights: Tensor | None = None,
-    chosen: Tensor | None = None,
+    topk_ids: Tensor | None = None,
     own: range = range(0),
 ) -> Tensor:
-    """Sum [T, parts, size] over its parts. With `weights` and `chosen`, weigh them, and skip those not in `own`."""
+    """Sum [T, parts, size] over its parts. With `weights` and `topk_ids`, weigh them, and skip those not in `own`."""
     rows, count, size = parts.shape
     result, grid = parts.new_empty(rows, size, dtype=dtype), (rows, triton.cdiv(size, _SUM_BLOCK))
-    _sum_parts[grid](parts, result, weights, chosen, own.start, own.stop, PARTS=count, SIZE=size, BLOCK=_SUM_BLOCK)
+    _sum_parts[grid](parts, result, weights, topk_ids, own.start, own.stop, PARTS=count, SIZE=size, BLOCK=_SUM_BLOCK)
     return result
 
 
@@ -367,7 +367,7 @@ def _sum_parts(
     parts: tl.tensor,
     result: tl.tensor,
     weights: tl.tensor,
-    chosen: tl.tensor,
+    topk_ids: tl.tensor,
     first: tl.tensor,
     end: tl.tensor,
     PARTS: tl.constexpr,
@@ -381,7 +381,7 @@ def _sum_parts(
         if weights is None:
             total += tl.load(parts + part * SIZE + columns, columns < SIZE, 0.0)
         else:
-            expert = tl.load(chosen + part)
+            expert = tl.load(topk_ids + part)
             wanted = (columns < SIZE) & (expert >= first) & (expert < end)
             total += tl.load(parts + part * SIZE + columns, wanted, 0.0).to(tl.float32) * tl.load(weights + part)
     tl.store(result + row * SIZE + columns, total, columns < SIZE)

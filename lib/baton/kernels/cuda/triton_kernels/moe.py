@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.kernels.cuda.triton_kernels.matmul import MatrixStack, Runs, Tile, matmul, sum_parts, tile_for
+from baton.kernels.cuda.triton_kernels.matmul import MatrixStack, SortedTokens, Tile, matmul, sum_parts, tile_for
 from baton.kernels.interface import Activation, Expert
 
 _SORT_BLOCK = 2048
@@ -32,36 +32,36 @@ class TritonExperts:
             self.up.put(number, expert.up, expert.up_bias)
             self.down.put(number, expert.down, expert.down_bias)
 
-    def __call__(self, x: Tensor, weights: Tensor, chosen: Tensor, tile: Tile | None = None) -> Tensor:
-        weights, chosen = weights.contiguous(), chosen.contiguous()
+    def __call__(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, tile: Tile | None = None) -> Tensor:
+        topk_weights, topk_ids = topk_weights.contiguous(), topk_ids.contiguous()
         # Where other ranks have experts too, this overstates the rows of each, which costs less than too small a tile.
-        runs, tile = sort_pairs(chosen, self.own), tile or tile_for(chosen.numel() / len(self.own))
+        runs, tile = sort_pairs(topk_ids, self.own), tile or tile_for(topk_ids.numel() / len(self.own))
         hidden = matmul(x, self.up, tile, self.activation, runs)
         results = matmul(hidden, self.down, tile, None, runs._replace(repeats=1))
-        return sum_parts(results.unflatten(0, chosen.shape), x.dtype, weights, chosen, self.own)
+        return sum_parts(results.unflatten(0, topk_ids.shape), x.dtype, topk_weights, topk_ids, self.own)
 
 
-def sort_pairs(chosen: Tensor, own: range) -> Runs:
+def sort_pairs(topk_ids: Tensor, own: range) -> SortedTokens:
     """A stable sort, which leaves out the pairs of other ranks' experts."""
-    order, ends = (chosen.new_empty(size, dtype=torch.int32) for size in (chosen.numel(), len(own)))
-    _sort_pairs[(len(own),)](chosen, order, ends, len(order), own.start, BLOCK=_SORT_BLOCK)
-    return Runs(order, ends, chosen.shape[1])
+    order, ends = (topk_ids.new_empty(size, dtype=torch.int32) for size in (topk_ids.numel(), len(own)))
+    _sort_pairs[(len(own),)](topk_ids, order, ends, len(order), own.start, BLOCK=_SORT_BLOCK)
+    return SortedTokens(order, ends, topk_ids.shape[1])
 
 
 @triton.jit(do_not_specialize=["pairs", "first"])
 def _sort_pairs(
-    chosen: tl.tensor, order: tl.tensor, ends: tl.tensor, pairs: tl.tensor, first: tl.tensor, BLOCK: tl.constexpr
+    topk_ids: tl.tensor, order: tl.tensor, ends: tl.tensor, pairs: tl.tensor, first: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
     """An expert's program counts the pairs of the experts before it, and then lists its own."""
     own, counts = first + tl.program_id(0), tl.zeros((BLOCK,), tl.int32)
     for start in range(0, pairs, BLOCK):
         numbers = start + tl.arange(0, BLOCK)
-        experts = tl.load(chosen + numbers, numbers < pairs, -1)
+        experts = tl.load(topk_ids + numbers, numbers < pairs, -1)
         counts += ((experts >= first) & (experts < own)).to(tl.int32)
     end = tl.sum(counts, 0)
     for start in range(0, pairs, BLOCK):
         numbers = start + tl.arange(0, BLOCK)
-        found = tl.load(chosen + numbers, numbers < pairs, -1) == own
+        found = tl.load(topk_ids + numbers, numbers < pairs, -1) == own
         tl.store(order + end + tl.cumsum(found.to(tl.int32), 0) - 1, numbers, found)
         end += tl.sum(found.to(tl.int32), 0)
     tl.store(ends + tl.program_id(0), end)

@@ -51,7 +51,12 @@ class TritonRecurrent:
         x, y = torch.empty_like(raw), raw.new_empty(inputs.values.shape, dtype=torch.float32)
         history = raw.new_empty(self._sequences, groups, shape.conv_size - 1, channels, dtype=torch.float32)
         layout = states, states.stride(0), states.stride(1), self._tokens
-        conv: dict[str, Any] = {"GROUPS": groups, "CHANNELS": channels, "CONV": shape.conv_size, "MATRICES": matrices}
+        conv: dict[str, Any] = {
+            "GROUPS": groups,
+            "CHANNELS": channels,
+            "CONV": shape.conv_size,
+            "CONV_STATE_OFFSET": matrices,
+        }
         _convolve[count, groups, triton.cdiv(channels, _BLOCK_CHANNELS)](
             *layout, raw, history, x, params.conv_weight, params.conv_bias, BLOCK=_BLOCK_CHANNELS, **conv
         )
@@ -105,7 +110,7 @@ def _convolve(
     GROUPS: tl.constexpr,
     CHANNELS: tl.constexpr,
     CONV: tl.constexpr,
-    MATRICES: tl.constexpr,
+    CONV_STATE_OFFSET: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     token, group = tl.program_id(0).to(tl.int64), tl.program_id(1)
@@ -113,7 +118,7 @@ def _convolve(
     inside, row = channels < CHANNELS, (token * GROUPS + group) * CHANNELS + channels
     sequence, offset = tl.load(tokens + 4 * token).to(tl.int64), tl.load(tokens + 4 * token + 1)
     source = tl.load(tokens + 4 * token + 2).to(tl.int64)
-    states += source * slot_stride + group * group_stride + MATRICES + channels
+    states += source * slot_stride + group * group_stride + CONV_STATE_OFFSET + channels
     history += (sequence * GROUPS + group) * (CONV - 1) * CHANNELS + channels
     total = tl.load(bias + group * CHANNELS + channels, inside, 0.0)
     for tap in tl.static_range(CONV):
@@ -314,7 +319,7 @@ def _norm_and_store_history(
     GROUPS: tl.constexpr,
     CHANNELS: tl.constexpr,
     CONV: tl.constexpr,
-    MATRICES: tl.constexpr,
+    CONV_STATE_OFFSET: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     token, group = tl.program_id(0).to(tl.int64), tl.program_id(1)
@@ -337,7 +342,7 @@ def _norm_and_store_history(
             channels = first + tl.arange(0, BLOCK)
             newest = raw + (token * GROUPS + group) * CHANNELS + channels
             oldest = history + (sequence * GROUPS + group) * (CONV - 1) * CHANNELS + channels
-            stored = states + target * slot_stride + group * group_stride + MATRICES + channels
+            stored = states + target * slot_stride + group * group_stride + CONV_STATE_OFFSET + channels
             for tap in tl.static_range(1, CONV):
                 is_new = offset + tap >= CONV - 1
                 old = tl.load(oldest + (offset + tap) * CHANNELS, (channels < CHANNELS) & ~is_new, 0.0)
