@@ -45,7 +45,7 @@ def test_forks_drafts_and_prompt_logprobs_through_the_engine(tmp_path, name, mak
     folder = tiny_checkpoint(tmp_path, **RECURRENT_MODELS[name])
     load = assert_scores_match_transformers(make_runner(folder, make_kernels), folder, 1e-4, overlap=True, drafts=3)
     assert load.speculated_tokens_accepted > 0
-    assert load.prompt_tokens_computed == 3 + 4 + 100 + (100 - 88) + 3, "the fork starts from the checkpoint"
+    assert load.prompt_tokens_computed == 3 + 4 + 100 + (100 - 88) + 3, "the fork starts from the snapshot"
 
 
 @pytest.mark.parametrize(

@@ -127,7 +127,7 @@ BUGS = {
         "pass",
         WRONG_STATE,
     ),
-    "a step updates a cached checkpoint in place": (
+    "a step updates a cached snapshot in place": (
         StatePool.plan,
         "{end: table.own}",
         "{end: table.own if table.source is None else table.source}",

@@ -23,7 +23,7 @@ UNSCALED: KVScales = (1.0, 1.0)
 MAX_GROUPS = 8  # unless a model has more different windows than this
 _FULL_LAYER_WEIGHT = 4  # An unused layer wastes more in a full-attention group, whose pages grow with the context.
 # A chat's next turn may drop this prompt's last tokens, such as an opening <think>.
-_CHECKPOINT_MARGIN_TOKENS = 8
+_SNAPSHOT_MARGIN_TOKENS = 8
 
 
 class StateSpec(Struct, frozen=True):
@@ -118,9 +118,9 @@ class KVCacheSpec(Struct, frozen=True, kw_only=True):
         return structs.replace(self, kv_heads=heads, state=state, rank=rank)
 
 
-def state_checkpoint_position(tokens: int, page_size: int) -> int:
+def state_snapshot_position(tokens: int, page_size: int) -> int:
     """The page boundary near a prompt's end at which its recurrent state is cached, and handed over to decode."""
-    return max(0, tokens - 1 - _CHECKPOINT_MARGIN_TOKENS) // page_size * page_size
+    return max(0, tokens - 1 - _SNAPSHOT_MARGIN_TOKENS) // page_size * page_size
 
 
 @lru_cache(maxsize=16)

@@ -51,15 +51,15 @@ def test_a_shared_system_prompt_is_a_hit_from_the_third_request_on():
     assert [run(bench, [*system, 10 + seed, *tokens(40, seed)])[1] for seed in range(4)] == [0, 0, 40, 40]
 
 
-def test_requests_that_arrive_together_wait_for_the_checkpoint_that_they_share():
+def test_requests_that_arrive_together_wait_for_the_snapshot_that_they_share():
     bench, system = Bench(pages=512, batch=64, state_slots=24), tokens(200, 0)
     sequences = [bench.add([*system, 10 + seed, *tokens(40, seed)], 2) for seed in range(6)]
     bench.finish()
-    # The second is admitted when the first has computed three chunks, and leaves a checkpoint there.
+    # The second is admitted when the first has computed three chunks, and leaves a snapshot there.
     assert [bench.of(each, Admitted)[0].cached_tokens for each in sequences] == [0, 0, 192, 192, 192, 192]
 
 
-def test_forks_start_from_the_prompts_checkpoint_even_without_the_prefix_cache():
+def test_forks_start_from_the_prompts_snapshot_even_without_the_prefix_cache():
     bench = Bench(state_slots=8, prefix_cache=False)
     sequence = bench.add(tokens(50, 0), 9, choices=[[], [], []])
     bench.finish()
@@ -68,7 +68,7 @@ def test_forks_start_from_the_prompts_checkpoint_even_without_the_prefix_cache()
     assert not bench.scheduler.pool.states._cache
 
 
-def test_a_long_answer_keeps_one_checkpoint_and_evicts_no_other():
+def test_a_long_answer_keeps_one_snapshot_and_evicts_no_other():
     bench, first = Bench(state_slots=6), tokens(30, 0)
     run(bench, first, 1)
     run(bench, tokens(30, 1), 150)
@@ -76,12 +76,12 @@ def test_a_long_answer_keeps_one_checkpoint_and_evicts_no_other():
     assert run(bench, first)[1] == 20
 
 
-def test_routers_hear_of_a_prefix_only_while_a_checkpoint_ends_it():
+def test_routers_hear_of_a_prefix_only_while_a_snapshot_ends_it():
     reported = {}
     bench = Bench(state_slots=2, changed=reported.__setitem__)
     run(bench, tokens(30, 0), 1)
     first = list(reported)
-    assert list(reported.values()) == [True] * 5, "seven pages are cached, and the checkpoint follows the fifth"
+    assert list(reported.values()) == [True] * 5, "seven pages are cached, and the snapshot follows the fifth"
     run(bench, tokens(30, 1), 1)
     assert [key for key, cached in reported.items() if not cached] == first
     bench.scheduler.pool.flush()

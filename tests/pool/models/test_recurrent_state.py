@@ -47,13 +47,13 @@ def test_cold_warm_and_after_a_kill_between_unequal_ranks(lab, checkpoint, prefi
     assert (pool.prefill.computed(), pool.decode.computed()) == (128, 22)
     assert pool.moved_bytes() == handover_bytes(source, 8)
 
-    # Prefill starts from the first prompt's checkpoint. Decode has the answer's KV too, so it needs only the rest.
+    # Prefill starts from the first prompt's snapshot. Decode has the answer's KV too, so it needs only the rest.
     second = first + answer + prompt(50, 1)
     assert pool.router.complete(second, 12) == reference_tokens(source, second, 12)
     assert (pool.prefill.computed(), pool.decode.computed()) == (208, 2 * 22)
     assert pool.moved_bytes() == handover_bytes(source, 8) + handover_bytes(source, 2)
 
-    short = prompt(9, 2)  # It ends before its first checkpoint, so nothing crosses.
+    short = prompt(9, 2)  # It ends before its first snapshot, so nothing crosses.
     assert pool.router.complete(short, 12) == reference_tokens(source, short, 12)
 
     tap.limits = {tuple(prompt(70, cut)): cut for cut in (1, 21, 39)}

@@ -86,7 +86,7 @@ class PagePool:
         return sum(reserved) + headroom * len(reserved)
 
     def longest_hit(self, hashes: list[bytes]) -> int:
-        """The longest prefix hit, in pages. Recurrent layers need a checkpoint of their state at its end."""
+        """The longest prefix hit, in pages. Recurrent layers need a snapshot of their state at its end."""
         hit = self._kv_hit(hashes)
         return self.states.longest_hit(hashes[:hit]) if self.states else hit
 

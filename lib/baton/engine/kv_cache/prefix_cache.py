@@ -80,7 +80,7 @@ class PrefixCache:
 
 
 class ChainedCacheEvents:
-    """Cache events that follow one sliding group of a model, or its checkpoints of recurrent state.
+    """Cache events that follow one sliding group of a model, or its snapshots of recurrent state.
 
     A router's index assumes that a worker with a page has all the pages before it, which is not so of those.
     So a block hash is reported as cached for as long as its page, or any later page of the same prefix, is.

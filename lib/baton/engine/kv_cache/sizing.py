@@ -13,8 +13,8 @@ ADAPTER_SHARE = 1 / 8  # of what is left, which the pool leaves free if adapters
 CUDA_RESERVE_BYTES = 2 << 30  # graphs, workspaces and the allocator's slack
 HOST_SHARE = 0.25  # of what is left, where no limit says that the memory is this worker's alone
 LEAST_TOKENS = 256  # An automatically sized pool that is smaller than this is refused.
-LEAST_STATE_SLOTS = 2  # a running sequence's own, and a checkpoint
-STATE_SLOTS_PER_REQUEST = 3  # its own, and the checkpoints of a prompt and of an answer
+LEAST_STATE_SLOTS = 2  # a running sequence's own, and a snapshot
+STATE_SLOTS_PER_REQUEST = 3  # its own, and the snapshots of a prompt and of an answer
 PROMPT_LOGPROB_ROWS = 64  # For prompt logprobs, the logits of this many positions exist at one time.
 
 

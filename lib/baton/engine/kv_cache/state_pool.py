@@ -2,7 +2,7 @@
 
 This is the Mamba cache, with its SSM and conv states: vLLM's MambaManager, and SGLang's MambaPool.
 
-A state cannot be cut back to an earlier position, as KV can. So a prefix hit needs a checkpoint: a copy of the state at
+A state cannot be cut back to an earlier position, as KV can. So a prefix hit needs a snapshot: a copy of the state at
 a page boundary, cached under that page's block hash. Rejecting a draft token needs the state before it. A step writes
 these as it passes their positions, and the next step reads its first state from any slot, so nothing is ever copied.
 
@@ -17,7 +17,7 @@ from baton.engine.kv_cache.allocator import PageAllocator
 from baton.engine.kv_cache.prefix_cache import CachedPage, ChainedCacheEvents, PrefixCache
 from baton.engine.plan import StateSlots
 
-MIN_BRANCH_PAGES = 4  # A checkpoint that saves fewer is not worth a slot.
+MIN_BRANCH_PAGES = 4  # A snapshot that saves fewer is not worth a slot.
 
 HashesBefore = Callable[[int], list[bytes]]
 """From a position of a sequence to the block hashes of the pages before it."""
@@ -29,8 +29,8 @@ class SavedState:
 
     position: int
     slot: int
-    checkpoint: bool = False  # whether it goes to the cache, once its step has completed
-    entry: CachedPage | None = None  # If the cache already had this checkpoint, the entry names another slot.
+    snapshot: bool = False  # whether it goes to the cache, once its step has completed
+    entry: CachedPage | None = None  # If the cache already had this snapshot, the entry names another slot.
 
 
 @dataclass(slots=True, eq=False)
@@ -42,7 +42,7 @@ class StateTable:
     branch_point: int  # the pages of KV that were cached at admission, if far more than its hit. Otherwise 0.
     current: SavedState | None = None  # the state after its computed tokens, unless `own` has that
     in_flight: deque[list[SavedState]] = field(default_factory=deque)  # by step
-    last_decode_checkpoint: bytes = b""  # the block hash of its answer's latest checkpoint
+    last_decode_snapshot: bytes = b""  # the block hash of its answer's latest snapshot
 
     @property
     def saved(self) -> list[SavedState]:
@@ -64,7 +64,7 @@ class StatePool:
 
     @property
     def available(self) -> int:
-        """The free slots, and the checkpoints that no sequence holds."""
+        """The free slots, and the snapshots that no sequence holds."""
         return self._allocator.free + self._cache.idle
 
     @property
@@ -76,13 +76,13 @@ class StatePool:
         return block_hash in self._cache
 
     def longest_hit(self, hashes: list[bytes]) -> int:
-        """The number of pages before the last checkpoint. With one slot, a sequence could not hold that and its own."""
+        """The number of pages before the last snapshot. With one slot, a sequence could not hold that and its own."""
         if self.usable < 2:
             return 0
         return next((pages for pages in range(len(hashes), 0, -1) if hashes[pages - 1] in self._cache), 0)
 
     def allocate(self, hashes: list[bytes], kv_hit: int) -> StateTable | None:
-        """To start from the checkpoint after `hashes`, with `kv_hit` pages cached. None if no slot is available."""
+        """To start from the snapshot after `hashes`, with `kv_hit` pages cached. None if no slot is available."""
         entries = self._cache.match(hashes[-1:])
         if self.available <= sum(not entry.references for entry in entries):
             return None
@@ -93,18 +93,18 @@ class StatePool:
         return table
 
     def plan(
-        self, table: StateTable, start: int, end: int, drafts: int, checkpoints: Iterable[int], reserved: int
+        self, table: StateTable, start: int, end: int, drafts: int, snapshots: Iterable[int], reserved: int
     ) -> StateSlots:
         """The slots of a step over positions [start, end) and then `drafts` more, which must be available.
 
-        `checkpoints` are positions at which to cache the state, as long as `reserved` slots stay available.
+        `snapshots` are positions at which to cache the state, as long as `reserved` slots stay available.
         """
         saved = {position: SavedState(position, self._take()) for position in range(end + 1, end + drafts + 1)}
-        for position in checkpoints:
+        for position in snapshots:
             if position in saved:
-                saved[position].checkpoint = True
+                saved[position].snapshot = True
             elif self.available > reserved:
-                saved[position] = SavedState(position, self._take(), checkpoint=True)
+                saved[position] = SavedState(position, self._take(), snapshot=True)
         slots = {end: table.own} | {position: each.slot for position, each in saved.items()}
         source, table.source = table.source, slots[end]
         table.in_flight.append(sorted(saved.values(), key=lambda each: each.position))
@@ -114,11 +114,11 @@ class StatePool:
         """The oldest step in flight has ended, with `computed` tokens known. Their KV has been published."""
         finished, table.current, outdated = [table.current], None, []
         for saved in table.in_flight.popleft():
-            if saved.checkpoint and saved.position <= computed:
+            if saved.snapshot and saved.position <= computed:
                 entry = self._publish(saved, hashes(saved.position))
                 if saved.position >= prompt_length and entry.page == saved.slot:  # An answer keeps only its last.
-                    outdated.append(table.last_decode_checkpoint)
-                    table.last_decode_checkpoint = entry.key
+                    outdated.append(table.last_decode_snapshot)
+                    table.last_decode_snapshot = entry.key
             if saved.position != computed:
                 finished.append(saved)
             elif saved.entry or table.in_flight:
@@ -156,11 +156,11 @@ class StatePool:
         self._pinned.add(table)
 
     def discard(self, hashes: Iterable[bytes]) -> None:
-        """Free those of these checkpoints that no sequence holds."""
+        """Free those of these snapshots that no sequence holds."""
         self._allocator.give_back(self._cache.discard(hashes))
 
     def page_changed(self, key: bytes, cached: bool) -> None:
-        """A `Changed` for the KV pages. A checkpoint is of no use without the page before it."""
+        """A `Changed` for the KV pages. A snapshot is of no use without the page before it."""
         if not cached:
             self.discard([key])
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from baton.engine.kv_cache.page_pool import PagePool
 from baton.engine.scheduler.sequence import Sequence
-from baton.engine.scheduler.state_checkpoints import prompt_checkpoint_positions
+from baton.engine.scheduler.state_snapshots import prompt_snapshot_positions
 
 WORTHWHILE_TOKENS = 64  # fewer are quicker to compute again than to wait a step for
 
@@ -25,8 +25,8 @@ class InFlightPrefixes:
         # A peer's pages are cached only when all have come, so that wait must save half as much as it takes.
         least = first + max(-(-WORTHWHILE_TOKENS // self._page_size), (len(hashes) - first) // 2 * sequence.remote)
         ends = [least]
-        if sequence.block_table.state:  # Only a checkpoint gives a hit, and a peer sends only the last.
-            ends = [position // self._page_size for position in prompt_checkpoint_positions(sequence, self._page_size)]
+        if sequence.block_table.state:  # Only a snapshot gives a hit, and a peer sends only the last.
+            ends = [position // self._page_size for position in prompt_snapshot_positions(sequence, self._page_size)]
             ends = ends[-1:] if sequence.remote else ends
         for end in ends:
             if least <= end <= len(hashes) and not sequence.ended and not cache.has(hashes[end - 1]):

@@ -17,11 +17,11 @@ from baton.engine.scheduler.fairness import PromptBacklog, reorder_prefills, vic
 from baton.engine.scheduler.inflight_prefixes import InFlightPrefixes
 from baton.engine.scheduler.sequence import MatcherInterface, Sequence, WaitReason, growth_pages
 from baton.engine.scheduler.sequence_group import SendLogprobs, SequenceGroup, forked_tokens
-from baton.engine.scheduler.state_checkpoints import plan_states
+from baton.engine.scheduler.state_snapshots import plan_states
 from baton.engine.scheduler.waiting_queue import AdmissionGate, WaitingQueue
 from baton.protocol.block_hash import derive_root, salted_root
 from baton.protocol.job import Admitted, Event, Failed, Job, LogprobEntry
-from baton.protocol.kv_cache_spec import state_checkpoint_position
+from baton.protocol.kv_cache_spec import state_snapshot_position
 from baton.protocol.step_cost import ChunkBudget, StepCostModel
 from baton.protocol.wire import EngineLoad
 from baton.utils.fair_queue import TenantUsage
@@ -143,9 +143,9 @@ class Scheduler:
         return leader
 
     def handover_length(self, sequence: Sequence) -> int:
-        """For how many of its tokens prefill supplies the KV. With recurrent layers, up to the state's checkpoint."""
+        """For how many of its tokens prefill supplies the KV. With recurrent layers, up to the state's snapshot."""
         length = len(sequence.tokens)
-        return state_checkpoint_position(length, self.limits.page_size) if self.pool.states else length - 1
+        return state_snapshot_position(length, self.limits.page_size) if self.pool.states else length - 1
 
     def admit(self) -> Iterator[Sequence]:
         """Allocate pages for waiting sequences, in fair order, until the next step is full.

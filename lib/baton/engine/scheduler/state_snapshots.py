@@ -7,14 +7,14 @@ boundary of its answer.
 from baton.engine.kv_cache.state_pool import MIN_BRANCH_PAGES, StatePool
 from baton.engine.plan import SequenceSegment
 from baton.engine.scheduler.sequence import Sequence
-from baton.protocol.kv_cache_spec import state_checkpoint_position
+from baton.protocol.kv_cache_spec import state_snapshot_position
 
 
-def prompt_checkpoint_positions(sequence: Sequence, page_size: int) -> list[int]:
+def prompt_snapshot_positions(sequence: Sequence, page_size: int) -> list[int]:
     """The positions in an admitted sequence's prompt that it is to cache. Some may lie behind it."""
     assert sequence.block_table.state
     positions, branch_point = (
-        [state_checkpoint_position(len(sequence.job.prompt), page_size)],
+        [state_snapshot_position(len(sequence.job.prompt), page_size)],
         sequence.block_table.state.branch_point,
     )
     if 0 < branch_point * page_size <= positions[0] - MIN_BRANCH_PAGES * page_size:
@@ -33,7 +33,7 @@ def plan_states(pool: StatePool, step: list[tuple[Sequence, SequenceSegment]], p
         first = (last - drafts) // page_size * page_size
         wanted = [each for each in range(first, last + 1, page_size) if each >= prompt_length]
         if start < prompt_length:
-            wanted = prompt_checkpoint_positions(sequence, page_size) + wanted
-        checkpoints = [each for each in wanted if start < each <= min(last, sequence.seq_group.shared_tokens)]
+            wanted = prompt_snapshot_positions(sequence, page_size) + wanted
+        snapshots = [each for each in wanted if start < each <= min(last, sequence.seq_group.shared_tokens)]
         reserved -= drafts
-        segment.state = pool.plan(sequence.block_table.state, start, last - drafts, drafts, checkpoints, reserved)
+        segment.state = pool.plan(sequence.block_table.state, start, last - drafts, drafts, snapshots, reserved)
