@@ -12,6 +12,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
+from unittest import mock
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -106,7 +107,9 @@ def with_autoawq(source: Path, target: Path, samples: Samples, group_size: int, 
         if hasattr(layer.mlp, "experts"):
             layer.mlp.experts = _SeparateExperts(layer.mlp.experts)
     options = {"calib_data": list(map(list, samples)), "max_calib_seq_len": len(samples[0]), "apply_clip": clip}
-    model.quantize(AutoTokenizer.from_pretrained(source), {"q_group_size": group_size}, **options)
+    # It keeps the original weights with `.cpu()` while it searches, and that copies them only from a GPU.
+    with mock.patch.object(Tensor, "cpu", Tensor.clone):
+        model.quantize(AutoTokenizer.from_pretrained(source), {"q_group_size": group_size}, **options)
     model.model.half()  # as it is when AutoAWQ runs on a GPU
     model.save_quantized(str(target))
     _copy_texts(source, target)
