@@ -110,6 +110,8 @@ VALUES = {
     "code": {"type": "string", "pattern": r"^[a-c]\d$"},
     "has": {"type": "string", "pattern": "1", "maxLength": 3},
     "unit": {"enum": ["c", "1", "null", 2, None]},
+    "digits": {"enum": ["1", "1x", "[x]", 2, 2.5, True, [1]]},
+    "some": {"anyOf": [{"type": "string", "maxLength": 3}, {"enum": [1, None]}]},
     "fixed": {"const": "a b"},
     "maybe": {"anyOf": [{"type": "string", "maxLength": 5}, {"type": "null"}]},
     "flag": {"type": "boolean"},
@@ -155,6 +157,50 @@ def test_an_xml_value_may_be_any_that_its_schema_allows(name):
         tools = [tool("trip", TRIP | {"properties": TRIP["properties"] | {"city": schema}}, strict=True), tool("time")]
         grammar = grammar_of(model, tools=tools, tool_choice="required")
         assert [it for it in values if allows(model, grammar, turn(name).replace(ARGUMENTS["city"], it))] == values
+
+
+_OTHER_XML = [*((name, "added") for name in XML[1:]), ("glm-4.7", "text")]
+TEXT = {"type": "string"}
+ROUND_TRIPS = [
+    ({"type": ["string", "null"], "enum": ["north", "south", None]}, ["north", "south", None], ["n", "east"]),
+    ({"enum": ["1x", "1", "", 2, 2.5]}, ["1x", "1", "", 2, 2.5], [3]),
+    ({"enum": ["true", "f", "None", False, None]}, ["true", "f", "None", False, None], ["t"]),
+    ({"enum": ["[x]", [1], 1]}, ["[x]", [1], 1], [[2]]),
+    ({"anyOf": [TEXT, {"const": 1}]}, ["2", "1st", 1], []),
+    ({"type": ["string", "null"], "minimum": 1}, ["no", None], []),
+    ({"type": ["string", "integer"], "minimum": 10}, ["12 Main St", "-", "1.5", "007", 12], [9, "9 "]),
+    ({"type": ["string", "number"], "maximum": 10}, ["1.2.3", "1e", 1.5], [11, 11.5]),
+    ({"anyOf": [{"enum": ["7"]}, {"type": "integer", "minimum": 10}]}, ["7", 70], [8]),
+    ({"type": ["string", "number"], "maxLength": 1}, [1e-07, "a"], ["ab"]),
+    ({}, ["[draft] a", '{{"name}}', "[", ["a"], {}, None], []),
+    (TEXT | {"pattern": "^yes$|^no$|[|]"}, ["yes", "no", "a|b"], ["yesno"]),
+    (TEXT | {"pattern": "^a|(b|c)$"}, ["ax", "xb"], ["xa", "bx"]),
+]
+
+
+@pytest.mark.parametrize(
+    ("name", "marking"), [(XML[0], "added"), *(pytest.param(*each, marks=pytest.mark.slow) for each in _OTHER_XML)]
+)
+def test_an_xml_value_that_its_schema_allows_is_allowed_and_read_back(name, marking):
+    model = family_model(name, marking)
+    properties = {f"p{number}": schema for number, (schema, _, _) in enumerate(ROUND_TRIPS)}
+    output = output_for(model, tools=[tool("f", {"properties": properties}, strict=True)], tool_choice="required")
+    for key, (schema, good, bad) in zip(properties, ROUND_TRIPS, strict=True):
+        for number, value in enumerate(good + bad):
+            calls = [("f", {key: value})]
+            written = FAMILIES[name].thought + model.format.calls.write(calls)
+            assert allows(model, output.prompts[0].job.grammar, written) == (number < len(good)), (schema, value)
+            if number < len(good):
+                found = outcome(joined(deltas_of(output, [[*model.encode_text(written), END]])))[2]
+                assert json.dumps(found) == json.dumps(calls), schema
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "kimi-k2"])
+def test_under_a_grammar_reasoning_must_be_closed_before_a_call(name):
+    model, family = family_model(name), FAMILIES[name]
+    grammar = grammar_of(model, tool_choice="required")
+    unclosed = family.thought.partition("</think>")[0] + family.calls
+    assert allows(model, grammar, turn(name)) and not allows(model, grammar, unclosed)
 
 
 @pytest.mark.parametrize(

@@ -3,13 +3,16 @@
 import json
 import os
 import random
+import re
 import struct
 from datetime import date
 from importlib.metadata import distribution
+from typing import Literal
 
 import pytest
 from msgspec.structs import replace
 from openai_harmony import Role
+from pydantic import BaseModel, Field
 
 from baton.api.input.chat_template.harmony import MAX_TOOLS_CHARACTERS, HarmonyTemplate, load_encoding
 from baton.api.input.tiktoken_vocabulary import byte_level_bpe
@@ -112,6 +115,38 @@ def test_a_nested_description_reaches_the_model(model):
     assert "// Nested" in model.decode(
         tokens_of(model, HI, tools=[tool("f", {"type": "object", "properties": {"a": inner}})])
     )
+
+
+class Address(BaseModel):
+    street: str = Field(description="With the number")
+    previous: "Address | None" = None
+
+
+class Order(BaseModel):
+    home: Address
+    work: Address | None = None
+    stops: list[Address]
+    unit: Literal["kelvin", "celsius"] | None = None
+    size: Literal[1, 2]
+    kind: Literal["order"]
+    code: int | Literal["auto"]
+
+
+def test_references_and_unions_are_rendered_with_their_fields_and_values(model):
+    prompt = model.decode(tokens_of(model, HI, tools=[tool("f", Order.model_json_schema())]))
+    shown = " ".join(re.sub(r"//.*", "", prompt.partition("type f = ")[2].partition(" => any")[0]).split())
+    address = "{ street: string, previous?: object | null, }"
+    assert shown == (
+        f'(_: {{ home: {address}, work?: {address}, stops: {address}[], unit?: "kelvin" | "celsius" | null,'
+        ' size: 1 | 2, kind: "order", code: | number | "auto" , })'
+    )
+    assert prompt.count("// With the number") == 3
+
+
+def test_a_long_chain_of_references_is_rendered_to_a_depth(model):
+    definitions = {str(it): {"properties": {"next": {"$ref": f"#/$defs/{it + 1}"}}} for it in range(500)}
+    tools = [tool("f", {"$ref": "#/$defs/0", "$defs": definitions})]
+    assert model.decode(tokens_of(model, HI, tools=tools)).count("next?:") == 16
 
 
 def test_a_final_message_is_continued(model):

@@ -8,11 +8,13 @@ from typing import get_args
 
 import pytest
 
+from baton.api.output.parsers import parameter_types
 from baton.api.output.parsers.base import ChatParserConfig
 from baton.api.output.parsers.chat_parser import ChatParser
 from baton.api.output.parsers.harmony import HarmonyParser
-from baton.api.output.parsers.parameter_types import allowed_types
+from baton.api.output.parsers.parameter_types import ANY_TYPE, ParameterTypes
 from baton.config.settings import ParserChoice
+from baton.protocol.job import Tokens
 from tests.api.families import ARGUMENTS, CALLS, FAMILIES, TOOLS, TRIP, answer, calls_of, family_model, turn
 from tests.api.output.reading import deltas_of, joined, outcome, output_for, read
 from tests.api.scripted import END
@@ -57,7 +59,7 @@ def parts_of(model, pieces, **settings):
     config = ChatParserConfig(model.sentinels, "possible", {"trip": TRIP, "time": {}}, **settings)
     parser = (HarmonyParser if model.format.is_harmony else ChatParser)(config)
     for piece in pieces:
-        if parser.passes(piece) and not any(0xD800 <= ord(char) < 0xE000 for char in piece):
+        if parser.is_passthrough(piece) and not any(0xD800 <= ord(char) < 0xE000 for char in piece):
             parser.emit("reasoning" if parser.is_reasoning else "text", piece)
         else:
             parser.push(piece)
@@ -70,9 +72,7 @@ def parts_of(model, pieces, **settings):
 @pytest.mark.parametrize("name", DISTINCT)
 def test_a_spoilt_turn_parses_alike_however_its_text_is_cut_and_its_calls_are_json(name, marking):
     model, chance, thought = family_model(name, marking), random.Random(name), FAMILIES[name].thought
-    written = "<think>" * thought.startswith("Hm") + turn(name, "So" * (name != "xlam"))
-    for marker in model.format.tokens:
-        written = written.replace(marker, model.sentinels.of(marker))
+    written = as_parsed(model, "<think>" * thought.startswith("Hm") + turn(name, "So" * (name != "xlam")))
     words, calls = re.findall(r"<[^<>]*>|\[[A-Z_/]+]|\w+|.", written, re.DOTALL), 0
     for _ in range(60):
         spoilt = list(words)
@@ -81,6 +81,7 @@ def test_a_spoilt_turn_parses_alike_however_its_text_is_cut_and_its_calls_are_js
             spoilt[at : at + chance.randint(0, 2)] = words[source : source + chance.randint(0, 4)]
         text = "".join(spoilt[: chance.choice([None, None, chance.randrange(len(spoilt))])])
         settings = {"parallel": chance.random() < 0.8, "constrained": chance.random() < 0.1}
+        settings["separate_reasoning"] = len(text) % 4 > 0
         parts, broken = whole = parts_of(model, [text], **settings)
         cuts = [0, *sorted(chance.choices(range(len(text) + 1), k=8)), len(text)]
         assert parts_of(model, text, **settings) == whole, text
@@ -279,10 +280,118 @@ def test_the_newline_after_reasoning_that_the_prompt_closed_is_not_content():
     ],
 )
 def test_a_parameter_whose_schema_is_huge_or_malformed_may_have_any_type(parameters):
-    assert allowed_types(parameters, "a") == allowed_types({}, "a") > {"string", "object"}
+    assert ParameterTypes({"f": parameters}).of("f", "a") == ParameterTypes({"f": {}}).of("f", "a") == ANY_TYPE
 
 
 def test_a_parameter_is_found_in_any_part_of_the_tools_schema():
     parts = [{"properties": {"a": {"type": "string"}}}, {"properties": {"b": {"const": None}}}]
     for keyword in ("allOf", "anyOf", "oneOf"):
-        assert [allowed_types({keyword: parts}, name) for name in "ab"] == [{"string"}, {"null"}]
+        types = ParameterTypes({"f": {keyword: parts}})
+        assert [types.of("f", name).types for name in "ab"] == [{"string"}, {"null"}]
+
+
+def test_a_requests_types_are_worked_out_once_and_within_one_bound(monkeypatch):
+    steps, size = [], parameter_types._size
+    monkeypatch.setattr(parameter_types, "_size", lambda schema: steps.append(1) or size(schema))
+    loops = {"properties": {f"a{it}": {"$ref": f"#/properties/a{it}"} for it in range(200)}}
+    types = ParameterTypes({"trip": TRIP, "self": {"type": "object", "$ref": "#"}, "loops": loops})
+    city, _ = types.of("trip", "city"), types.of("self", "a")
+    steps.clear()
+    assert all(types.of("self", f"a{it}") == ANY_TYPE for it in range(50)) and not steps
+    assert all(types.of("loops", name) == ANY_TYPE for name in loops["properties"])
+    assert 0 < len(steps) < 1 << 16 and types.of("trip", "city") is city and city.types == {"string"}
+
+
+def test_a_strict_tools_types_are_exact_beyond_that_bound(monkeypatch):
+    monkeypatch.setattr(parameter_types, "_MAX_REQUEST_WORK", 0)
+    written = turn("qwen3-coder").replace(ARGUMENTS["city"], "7")
+    for strict, city in [(True, "7"), (False, 7)]:
+        tools = [tool("trip", TRIP, strict=strict), tool("time")]
+        assert outcome(read(family_model("qwen3-coder"), written, tools=tools))[2][0][1]["city"] == city
+
+
+def as_parsed(model, text):
+    for marker in model.format.tokens:
+        text = text.replace(marker, model.sentinels.of(marker))
+    return text
+
+
+def calls_however_cut(name, marking, written):
+    model = family_model(name, marking)
+    text = as_parsed(model, written)
+    parts, broken = whole = parts_of(model, [text])
+    assert parts_of(model, text) == whole and not broken and {kind for kind, _ in parts} == {"call", "arguments"}
+    return [(called, json.loads(it)) for (_, called), (_, it) in zip(parts[::2], parts[1::2], strict=True)]
+
+
+@pytest.mark.parametrize("marking", ["text", "added"])
+@pytest.mark.parametrize("name", XML)
+def test_an_xml_value_ends_without_its_closing_tag(name, marking):
+    syntax = family_model(name).format.calls
+    closer = syntax.xml.padding + syntax.xml.value_end
+    for calls in (CALLS, CALLS[::-1], [("trip", {"city": "", "days": 5})], [("trip", {"days": 5, "city": "a\n"})]):
+        first, *rest = syntax.write(calls).split(closer)
+        for closers in itertools.product([closer, ""], repeat=len(rest)):
+            written = first + "".join(map("".join, zip(closers, rest, strict=True)))
+            assert calls_however_cut(name, marking, written) == calls, written
+
+
+@pytest.mark.parametrize("name", XML)
+def test_a_string_may_quote_a_tag_that_cannot_come_next(name):
+    syntax = family_model(name).format.calls
+    unknown, given, lacking = (f"a\n{key.join(syntax.xml.key)}\nb" for key in ("town", "city", "days"))
+    cities = [unknown, given, f"a\n{syntax.tail}\n{syntax.end}\nb", f"a\n{syntax.tail}{syntax.end}"]
+    cities += ["Use <parameter=days> so"] * (name == "qwen3-coder")
+    for arguments in [*({"city": city} for city in cities), {"via": [lacking], "days": 5}]:
+        calls = [("trip", arguments)]
+        assert calls_however_cut(name, "added", syntax.write(calls)) == calls
+    calls = [("trip", {"city": lacking})]  # No tag is missing under a grammar.
+    written = FAMILIES[name].thought + syntax.write(calls)
+    assert outcome(read(family_model(name), written, tool_choice="required"))[2] == calls
+
+
+@pytest.mark.parametrize("fields", [{}, {"response_format": {"type": "json_object"}}])
+@pytest.mark.parametrize("name", [name for name in DISTINCT if FAMILIES[name].thought and name != "gpt-oss"])
+def test_reasoning_that_stays_in_the_content_is_still_parsed(name, fields):
+    model, family = family_model(name, "added"), FAMILIES[name]
+    choice = read(model, turn(name), separate_reasoning=False, **fields)
+    assert outcome(choice) == ("", family.thought, CALLS, "tool_calls")
+    drafted = family.thought.replace("Hm", f"Hm {family.calls} no") + "{}"
+    assert outcome(read(model, drafted, separate_reasoning=False, **fields)) == ("", drafted, [], "stop")
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "kimi-k2"])
+def test_calls_end_open_reasoning_only_if_they_end_the_output(name):
+    model, family = family_model(name), FAMILIES[name]
+    opened = family.thought.partition("Hm")[0] + "Hm"
+    for ending in ("", "\n", "\n</think>\n"):
+        assert outcome(read(model, opened + family.calls + ending)) == ("Hm", "", CALLS, "tool_calls")
+    for draft in (family.calls, f"{family.calls} no", f"{model.format.calls.start} no"):
+        output = output_for(model)
+        tokens = model.encode_text(f"{opened}{draft}</think>")
+        (processor,) = output._create_choices(0)
+        choice = joined([processor.read(Tokens([*tokens, *model.encode_text("Yes"), END], "stop"))])
+        assert outcome(choice) == (f"Hm{draft}", "Yes", [], "stop") and processor.reasoning_tokens >= len(tokens)
+
+
+@pytest.mark.parametrize(
+    ("name", "before"),
+    [
+        ("glm-4.6", ""),
+        ("glm-4.6", "<think>Hm"),
+        ("qwen3-coder", ""),
+        ("qwen3-coder", "So"),
+        ("qwen3-coder", "<tool_call>"),
+        ("qwen3-coder", "<tool_call><function=trip><parameter=city>a</parameter>"),
+        ("qwen3-coder", "<tool_call><function=trip><parameter=city>a</function>"),
+        ("gpt-oss", ""),
+    ],
+)
+def test_a_long_run_of_newlines_is_neither_scanned_nor_copied_for_each_token(name, before):
+    model = family_model(name)
+    config = ChatParserConfig(model.sentinels, "possible", {"trip": TRIP})
+    parser = (HarmonyParser if model.format.is_harmony else ChatParser)(config)
+    parser.push(as_parsed(model, before))
+    for _ in range(1000):
+        parser.push("\n" * 4)
+    assert len(parser.cursor.text) < 50 and max(map(len, parser._whitespace), default=0) < 50

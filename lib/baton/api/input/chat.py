@@ -18,6 +18,7 @@ from baton.api.input.multimodal.attachments import Attachment, MediaKind, omitte
 from baton.api.input.sampling_options import RequestModel, SamplingOptions
 from baton.api.input.structured_output.chat_grammar import chat_grammar
 from baton.api.input.structured_output.constraints import Constraint
+from baton.api.input.structured_output.validation import charged
 from baton.api.input.tools import Toolset
 from baton.api.model import ServedModel
 from baton.api.output.parsers.base import ChatParserConfig
@@ -162,7 +163,13 @@ class ChatInput:
             constrained=self.constraint is not None,
             separate_reasoning=self.separate_reasoning,
             first_call=next_call_number(self.messages) if tools else 0,
+            has_grammar=grammar is not None,
         )
+        if model.format.calls and model.format.calls.xml:
+            for tool in self.toolset.callable:
+                if tool.strict:  # Its arguments must be read as its grammar meant them, however large its schema is.
+                    with charged("tools"):
+                        parser.parameter_types.prepare(tool.name)
         state = PromptState(job, options.stop, continues, parser=parser if parser.needs_parser else None)
         return OutputProcessor(unique_id, model, [state])
 

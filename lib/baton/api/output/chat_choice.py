@@ -44,7 +44,7 @@ class ChatChoiceProcessor(ChoiceProcessor):
             delta = self._read_each(event)
         else:  # the fast path: nearly every event takes it, and it costs little more than a plain choice
             delta = ChoiceProcessor.read(self, event)
-            if not delta.finish and parser.passes(delta.text):
+            if not delta.finish and parser.is_passthrough(delta.text):
                 if parser.is_reasoning:
                     delta.text, delta.reasoning, self.reasoning_tokens = "", delta.text, self.output_tokens
                     return delta
@@ -105,7 +105,7 @@ class ChatChoiceProcessor(ChoiceProcessor):
     def _push(self, text: str) -> None:
         was_reasoning = self._parser.is_reasoning
         self._parser.push(text)
-        if was_reasoning or self._parser.is_reasoning:
+        if was_reasoning or self._parser.is_reasoning or any(kind == "reasoning" for kind, _ in self._parser.parts):
             self.reasoning_tokens = self.output_tokens
         self._take_parts()
 

@@ -24,6 +24,7 @@ from openai_harmony import Author, Message, ReasoningEffort, Role
 from tokenizers import Tokenizer
 
 from baton.api.errors import invalid
+from baton.api.input.chat_template.harmony_schemas import renderable_tools
 from baton.api.input.chat_template.messages import ToolSchema
 from baton.api.input.chat_template.template import ChatTemplate, TemplateMessage
 from baton.api.output.detokenizer import BYTE_OF
@@ -125,7 +126,9 @@ def _messages(messages: list[TemplateMessage], tools: list[ToolSchema], texts: _
         raise ValueError("content must be text")
     instructions = messages[0]["content"] if messages[0]["role"] == "system" else None
     if instructions or tools:
-        yield _developer_message(instructions and texts.hide(instructions), texts.hide_long_runs(tools))
+        yield _developer_message(
+            instructions and texts.hide(instructions), texts.hide_long_runs(renderable_tools(tools))
+        )
     # Reasoning is shown until a later message gives the final answer.
     finals = (at for at, it in enumerate(messages[:-1]) if it["role"] == "assistant" and "tool_calls" not in it)
     last_final, called = max(finals, default=-1), None

@@ -3,7 +3,7 @@
 from functools import partial
 
 from baton.api.input.structured_output.constraints import Constraint, literal
-from baton.api.input.structured_output.lark import spell, up_to, without
+from baton.api.input.structured_output.lark import to_lark, up_to, without
 from baton.api.input.structured_output.tool_arguments import arguments_grammar
 from baton.api.input.structured_output.validation import build_grammar, check_size, dump_grammar
 from baton.api.input.tools import Tool, Toolset
@@ -43,7 +43,7 @@ def _start_rules(format: ChatFormat, reasoning: ReasoningState) -> list[str]:
     syntax = format.reasoning
     if not syntax or reasoning in ("ended", "impossible"):
         return ["start: answer"]
-    thought = f"thought {spell(format, syntax.after)}"
+    thought = f"thought {to_lark(format, syntax.after)}"
     before = f"{literal(syntax.before)}?" if syntax.before else ""
     return [
         f"start: {thought} answer" if reasoning == "begun" else f"start: (think {thought})? answer",
@@ -54,7 +54,7 @@ def _start_rules(format: ChatFormat, reasoning: ReasoningState) -> list[str]:
 
 def _call_rules(format: ChatFormat, syntax: ToolCallSyntax, tools: list[Tool]) -> list[str]:
     """The rule `call` matches one call."""
-    text = partial(spell, format)
+    text = partial(to_lark, format)
     if not syntax.head:
         heads = [text(f'{{"name": "{tool.name}", "{syntax.arguments_key}": ') for tool in tools]
     elif syntax.ids == "kimi":
@@ -68,13 +68,13 @@ def _call_rules(format: ChatFormat, syntax: ToolCallSyntax, tools: list[Tool]) -
 
 def _content_rules(format: ChatFormat, syntax: ToolCallSyntax, toolset: Toolset, constrained: bool) -> list[str]:
     """The rule `block` matches all that follows a start marker."""
-    text, parallel = partial(spell, format), toolset.parallel and not syntax.single
+    text, parallel = partial(to_lark, format), toolset.parallel and not syntax.single
     more_calls = f"({text(syntax.separator)} call)*" if parallel and syntax.separator is not None else ""
     rules = [f"block: {text(syntax.opening)} call {more_calls} {text(syntax.closing + syntax.end)}"]
     repeats = parallel and syntax.separator is None
     if not syntax.start:
         calls, free = "block", "calls | PROSE?"
-    elif syntax.bare:
+    elif syntax.unmarked_first_char:
         calls, free = "opener? block", "calls | lead block | PROSE?"
     elif repeats:
         calls, free = f"opener block ({text(syntax.between)} opener block)*", "(lead block)* PROSE?"
@@ -88,8 +88,8 @@ def _content_rules(format: ChatFormat, syntax: ToolCallSyntax, toolset: Toolset,
 
 def _prose(syntax: ToolCallSyntax) -> str:
     """Content that the parser cannot take for a call without its start marker."""
-    if syntax.bare:
-        return rf"/[ \t\r\n]*[^ \t\r\n\{syntax.bare}](?s:.*)/"
+    if syntax.unmarked_first_char:
+        return rf"/[ \t\r\n]*[^ \t\r\n\{syntax.unmarked_first_char}](?s:.*)/"
     return f"TEXT & {without(syntax.head[0])}" if syntax.head and syntax.bare_head else "TEXT"
 
 
@@ -97,7 +97,7 @@ def _harmony_rules(
     format: ChatFormat, reasoning: ReasoningState, toolset: Toolset, constraint: Constraint | None
 ) -> list[str]:
     """A call is the last message of its turn. The end token that follows it is not part of the grammar."""
-    text, content = partial(spell, format), "@constrained" if constraint else "TEXT?"
+    text, content = partial(to_lark, format), "@constrained" if constraint else "TEXT?"
     content_type = text(f" {CONSTRAIN}json")
     rules = [up_to("body", format, END, "TEXT?"), f"message: body {text(f'{START}assistant')}"]
     calls = [

@@ -1,7 +1,10 @@
 """The grammar of arguments that are written as XML. Whatever it allows, xml_arguments.py reads as valid arguments.
 
 llguidance enforces a schema on JSON. That serves for every value but a string, which has no quotes here. So a string's
-keywords become a regex, and it may neither contain its closing tag nor look like a value of another allowed type.
+keywords become a regex, and it may neither contain its closing tag nor be read as a value that the schema forbids.
+
+llguidance's lexer never goes back. So the scalars that need no schema are written as text, with the strings. Where a
+value does need one, a string must part from it by the end of that value's first lexeme.
 """
 
 import json
@@ -12,21 +15,31 @@ from typing import Any
 from llguidance import regex_to_lark
 
 from baton.api.input.structured_output.constraints import Subgrammar, json_part, literal
-from baton.api.input.structured_output.lark import ANY, spell, without
+from baton.api.input.structured_output.lark import ANY, to_lark, without
 from baton.api.input.structured_output.validation import charged
 from baton.api.output.parsers.formats import ChatFormat
-from baton.api.output.parsers.parameter_types import FIRST_CHARACTERS, alternatives, resolve
+from baton.api.output.parsers.parameter_types import (
+    FIRST_CHARACTERS,
+    PYTHON_LITERALS,
+    SECOND_CHARACTERS,
+    ParameterType,
+    alternatives,
+    is_plain_scalar,
+    resolve,
+)
 from baton.api.output.parsers.syntax import XmlSyntax
 from baton.api.output.parsers.xml_arguments import KEY
 from baton.protocol.job import MAX_GRAMMAR_CHARACTERS
 
 _REFERENCE = re.compile(r'"\$ref": ("#(?:[^"\\]|\\.)*")')
 _OBJECT_RULES = {"not", "enum", "minProperties", "maxProperties", "patternProperties", "if", "dependentRequired"}
-_SCALAR_RULES = {"not", "enum", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
 _MAX_PARAMETERS = 1024
 _INTEGER = r"-?(0|[1-9][0-9]{0,17})"
-_SCALARS = {"null": "null", "boolean": "true|false", "integer": _INTEGER, "number": rf"{_INTEGER}(\.[0-9]{{1,17}})?"}
+_NUMBER = rf"{_INTEGER}(\.[0-9]{{1,20}})?([eE][+-]?[0-9]{{1,2}})?"
+_SCALARS = {"null": "null", "boolean": "true|false", "integer": _INTEGER, "number": _NUMBER}
 _PYTHON_SCALARS = _SCALARS | {"null": "null|None", "boolean": "true|false|True|False"}
+_ANY_NUMBERS = {"integer": "-?(0|[1-9][0-9]*)", "number": r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?"}
+_PATTERN_PIECE = re.compile(r"\\.|\[(?:\\.|[^\]\\])*+]?|.", re.DOTALL)  # an escape, a class or a character
 
 _LEAP_YEAR = "[0-9]{2}(0[48]|[2468][048]|[13579][26])|(0[48]|[2468][048]|[13579][26])00"
 _DAY = "(0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31"
@@ -76,11 +89,11 @@ def xml_part(format: ChatFormat, xml: XmlSyntax, schema: dict[str, Any], lenient
         if not KEY.fullmatch(name) or name != name.strip():
             raise UnenforceableError(f"a parameter cannot be named {name!r:.100}")
         if value := writer.rule_for(listed.get(name, others)):
-            steps.append(f"({spell(format, before + name + after)} {value}){'' if name in required else '?'}")
+            steps.append(f"({to_lark(format, before + name + after)} {value}){'' if name in required else '?'}")
         elif name in required:
             raise UnenforceableError(f"no value can satisfy {name!r:.100}")
     if not steps and (value := writer.rule_for(others)):  # The tool leaves the names to the model.
-        steps.append(f"({spell(format, before)} /[A-Za-z0-9_.-]{{1,64}}/ {spell(format, after)} {value})*")
+        steps.append(f"({to_lark(format, before)} /[A-Za-z0-9_.-]{{1,64}}/ {to_lark(format, after)} {value})*")
     return {"lark_grammar": "\n".join([f"start: {' '.join(steps) or literal('')}", *writer.rules])}
 
 
@@ -99,25 +112,44 @@ class _ValueWriter:
         self.rules: list[str] = []
         self._format, self._xml, self._root, self._lenient = format, xml, root, lenient
         self._names: dict[tuple[str, str], str] = {}
+        self._scalars = _PYTHON_SCALARS if xml.python_literals else _SCALARS
         self._characters = 0  # of the values' regexes and schemas so far
 
     def rule_for(self, schema: Any) -> str | None:
         """The rule's name, or None if no value is allowed."""
         branches = _alternatives(schema, self._root)
-        strings = [self._string(each) for each in branches if each["type"] == "string"]
-        # A scalar with no keywords is written with the strings, since the lexer could not tell them apart in time.
-        plain = {each["type"] for each in branches if each["type"] in _SCALARS and not each.keys() & _SCALAR_RULES}
+        strings = [each for each in branches if each["type"] == "string"]
+        plain = {each["type"] for each in branches if is_plain_scalar(each) and "enum" not in each}
         plain -= set() if strings else {"integer", "number"}
-        as_json = sorted({each["type"] for each in branches} - plain - {"string"})
-        if starts := "".join(FIRST_CHARACTERS[name] for name in as_json):
-            strings = [f"{each} & ~(({' | '.join(map(literal, starts))}) {ANY})" for each in strings]
-        scalars = _PYTHON_SCALARS if self._xml.python_literals else _SCALARS
-        text = " | ".join([*(f"({each})" for each in strings), *(f"/{scalars[name]}/" for name in sorted(plain))])
+        allowed = ParameterType.of(branches)
+        as_json = sorted((allowed.open_types & allowed.types) - plain)
+        options = [f"({self._string(each)}{self._unlike(as_json, 'enum' in each)})" for each in strings]
+        options += [f"/{self._scalars[name]}/" for name in sorted(plain)]
+        options += map(literal, sorted(allowed.scalars))
+        if self._xml.python_literals:
+            options += [
+                literal(word) for word, value in PYTHON_LITERALS.items() if json.dumps(value) in allowed.scalars
+            ]
+        text = " | ".join(options)
         self._count(text)
         key = text, self._json(schema, as_json, is_whole=not text) if as_json else ""
         if any(key) and key not in self._names:
             self._names[key] = self._add_rule(*key)
         return self._names.get(key)
+
+    def _unlike(self, types: list[str], is_listed: bool) -> str:
+        """Terms that keep a string apart from the JSON of those types. The parser knows a string that an enum lists."""
+        xml, terms = self._xml, []
+        rest = r"/[ \t\r\n]*/"
+        if xml.value_end not in self._format.tokens:
+            rest = f"({rest} | {literal((xml.padding + xml.value_end)[0])} {ANY})"
+        for name in types:
+            if (first := FIRST_CHARACTERS[name]) in SECOND_CHARACTERS:
+                second = " | ".join(map(literal, SECOND_CHARACTERS[first]))
+                terms.append(f"{literal(first)} ({second}) {ANY}")
+            elif not is_listed:
+                terms.append(f"/{(self._scalars | _ANY_NUMBERS)[name]}/ {rest}")
+        return "".join(f" & ~({term})" for term in terms)
 
     def _count(self, text: str) -> None:
         self._characters += len(text)
@@ -129,14 +161,14 @@ class _ValueWriter:
         closer = xml.padding + xml.value_end
         if text and xml.value_end in self._format.tokens:
             self.rules.append(f"{name.upper()}: {text}")
-            options.append(f"{name.upper()} {spell(self._format, closer)}")
+            options.append(f"{name.upper()} {to_lark(self._format, closer)}")
         elif text:  # One lexeme, because the closing tag is text that the value could also go on with.
             self.rules.append(f"{name.upper()}: (({text}) & {without(xml.value_end)}) {literal(closer)}")
             options.append(name.upper())
         if json_schema:
             self.rules.append(f"{name}_json: %json {json_schema}")
-            options.append(f"{name}_json {spell(self._format, closer)}")
-        self.rules.append(f"{name}: ({' | '.join(options)}) {spell(self._format, xml.after)}")
+            options.append(f"{name}_json {to_lark(self._format, closer)}")
+        self.rules.append(f"{name}: ({' | '.join(options)}) {to_lark(self._format, xml.after)}")
         return name
 
     def _json(self, schema: Any, types: list[str], is_whole: bool) -> str:
@@ -176,7 +208,19 @@ class _ValueWriter:
 
 
 def _searching(pattern: str) -> str:
-    """A schema's pattern may match anywhere in the string, unless it has anchors."""
-    ends = re.search(r"(?<!\\)(\\\\)*\$\Z", pattern)
-    body = regex_to_lark((pattern[:-1] if ends else pattern).removeprefix("^"), "dw")
-    return f"{'' if pattern.startswith('^') else ANY} /({body})/ {'' if ends else ANY}"
+    """Each alternative of a schema's pattern may match anywhere in the string, unless it has anchors."""
+    options: list[list[str]] = [[]]
+    depth = 0
+    for piece in _PATTERN_PIECE.findall(pattern):
+        depth += (piece == "(") - (piece == ")")
+        if piece == "|" and not depth:
+            options.append([])
+        else:
+            options[-1].append(piece)
+    return " | ".join(map(_anchored, options))
+
+
+def _anchored(pieces: list[str]) -> str:
+    starts, ends = pieces[:1] == ["^"], pieces[-1:] == ["$"]
+    body = regex_to_lark("".join(pieces[starts : len(pieces) - ends]), "dw")
+    return f"{'' if starts else ANY} /({body})/ {'' if ends else ANY}"

@@ -7,12 +7,13 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any, Literal
 
 from baton.api.output.detokenizer import TokenPieces
 from baton.api.output.parsers.cursor import Cursor, Reader, Words
 from baton.api.output.parsers.formats import HARMONY_MARKERS, ChatFormat, ReasoningState
+from baton.api.output.parsers.parameter_types import ParameterTypes
 from baton.api.output.parsers.syntax import WHITESPACE
 
 PartKind = Literal["reasoning", "text", "call", "arguments"]  # the text of a "call" part is the tool's name
@@ -56,6 +57,11 @@ class ChatParserConfig:
     constrained: bool = False  # the content must match a structured-output constraint
     separate_reasoning: bool = True  # if False, reasoning stays in the content
     first_call: int = 0  # the number of the first call, counted through the conversation
+    has_grammar: bool = False  # the calls are well-formed, so no closing tag is missing
+
+    @cached_property
+    def parameter_types(self) -> ParameterTypes:
+        return ParameterTypes(self.tools)
 
     @property
     def needs_parser(self) -> bool:
@@ -88,7 +94,7 @@ class StreamingParser(ABC):
         self.is_reasoning = False
         self.done = False  # parsing has stopped: the turn is over, one call too many has started, or a call is broken
         self.broken_call = False  # the last call's arguments have ended, and are not JSON
-        self._whitespace = ""  # held back, because it is dropped if a marker follows
+        self._whitespace: list[str] = []  # held back, because it is dropped if a marker follows
         self._needs_parsing: re.Pattern[str] | None = None  # set while all other text passes through unchanged
         self._reader = self._read()
         next(self._reader, None)
@@ -97,19 +103,18 @@ class StreamingParser(ABC):
     def _read(self) -> Reader[None]:
         """Read the whole output, or return once `done` is set."""
 
-    def passes(self, text: str) -> bool:
+    def is_passthrough(self, text: str) -> bool:
         """Whether `push` would only return the text unchanged, as more reasoning or content."""
         if not self._needs_parsing or self.cursor.text or self._whitespace or text[-1:] in WHITESPACE:
             return False
         return not self._needs_parsing.search(text)
 
     def push(self, text: str) -> None:
-        if text and not self.done:
-            self.cursor.text += text
+        if text and not self.done and self.cursor.push(text):
             next(self._reader, None)
 
     def flush(self) -> None:
-        self.cursor.ended = True
+        self.cursor.end()
         next(self._reader, None)
 
     def emit(self, kind: PartKind, text: str) -> None:
@@ -138,8 +143,9 @@ class StreamingParser(ABC):
         if body := text.rstrip(whitespace):
             self.emit(kind, self._take_whitespace() + body)
             self._needs_parsing = _first_characters(markers)
-        self._whitespace += text[len(body) :]
+        if len(body) < len(text):
+            self._whitespace.append(text[len(body) :])
 
     def _take_whitespace(self) -> str:
-        whitespace, self._whitespace = self._whitespace, ""
+        whitespace, self._whitespace = "".join(self._whitespace), []
         return whitespace

@@ -2,7 +2,7 @@
 
 import re
 
-from baton.api.output.parsers.base import StreamingParser
+from baton.api.output.parsers.base import PartKind, StreamingParser
 from baton.api.output.parsers.cursor import Reader
 from baton.api.output.parsers.json_tool_calls import read_json_arguments, read_object_call
 from baton.api.output.parsers.syntax import WHITESPACE, ReasoningSyntax, ToolCallSyntax
@@ -18,7 +18,7 @@ class ChatParser(StreamingParser):
     def _read(self) -> Reader[None]:
         config, format = self.config, self.sentinels.format
         syntax = format.calls if config.tools else None
-        if format.reasoning and config.separate_reasoning and config.reasoning != "impossible":
+        if format.reasoning and config.reasoning != "impossible":
             yield from self._reasoning(format.reasoning, syntax)
         if syntax:
             yield from self._content(syntax)
@@ -29,26 +29,56 @@ class ChatParser(StreamingParser):
         cursor, state = self.cursor, self.config.reasoning
         start, end = self.sentinels.of(syntax.start), self.sentinels.of(syntax.end)
         if state == "possible":
-            at = len((yield from cursor.run(_NEWLINES, 0)))
+            at = yield from cursor.after_run(_NEWLINES)
             if (yield from cursor.char(at)) != start[0] or (yield from cursor.after([start], at)) is None:
                 return
-            cursor.take(at + len(start))
+            self._delimiter(cursor.take(at + len(start)))
         if state != "ended":
-            self.is_reasoning = True
-            ends: tuple[str, ...] = (end,)
-            if calls and calls.ends_reasoning and calls.start in self.sentinels.format.tokens:
-                ends += (self.sentinels.of(calls.start),)
-            while (yield from cursor.char()) == "\n":
-                cursor.take(1)
-            marker = yield from self._stream("reasoning", ends, "\n")
-            self.is_reasoning, self._whitespace = False, ""
-            if marker != end:
+            if not (yield from self._reasoning_text(end, calls)):
                 return
-            cursor.take(len(end))
+            self._delimiter(cursor.take(len(end)))
         newlines = yield from cursor.run(_TWO_NEWLINES, 0)
         # Constrained content may start with a newline, so only those that the grammar adds are dropped.
         added = len(syntax.after) if state != "ended" else 0
-        cursor.take(min(len(newlines), added) if self.config.constrained else len(newlines))
+        self._delimiter(cursor.take(min(len(newlines), added) if self.config.constrained else len(newlines)))
+
+    def _delimiter(self, text: str) -> None:
+        """The markers and newlines around reasoning are dropped, unless the reasoning stays in the content."""
+        if not self.config.separate_reasoning:
+            self.emit("text", text)
+
+    def _reasoning_text(self, end: str, calls: ToolCallSyntax | None) -> Reader[bool]:
+        """Read up to the end marker, and return whether it came."""
+        cursor, separate = self.cursor, self.config.separate_reasoning
+        kind: PartKind = "reasoning" if separate else "text"
+        ends: tuple[str, ...] = (end,)
+        if calls and calls.ends_reasoning and calls.start in self.sentinels.format.tokens:
+            ends += (self.sentinels.of(calls.start),)
+        self.is_reasoning = separate
+        self._delimiter(cursor.take((yield from cursor.after_run(_NEWLINES))))
+        while True:
+            marker = yield from self._stream(kind, ends, "\n")
+            self.is_reasoning = False
+            if marker in ("", end) or not calls or not (draft := (yield from self._drafted_calls(calls, end))):
+                self._delimiter(self._take_whitespace())
+                return marker == end
+            self.is_reasoning = separate
+            self._emit_body(kind, ends, "\n", draft)
+
+    def _drafted_calls(self, syntax: ToolCallSyntax, reasoning_end: str) -> Reader[str]:
+        """Take and return the calls that begin here, inside reasoning. If they end the output, they are no draft."""
+        cursor, start, end = self.cursor, self.sentinels.of(syntax.start), self.sentinels.of(syntax.end)
+        held: list[str] = []
+        while (marker := (yield from cursor.until((end, reasoning_end), held.append))) == end:
+            held.append(cursor.take(len(end)))
+            if not (yield from cursor.after([start])):
+                break
+        at = (yield from cursor.after([reasoning_end])) or 0
+        if marker == reasoning_end or (yield from cursor.char((yield from cursor.after_spaces(at)))):
+            return "".join(held)
+        cursor.take(at)
+        cursor.put_back("".join(held))
+        return ""
 
     def _content(self, syntax: ToolCallSyntax) -> Reader[None]:
         """Read until the output ends, or until no more calls can come."""
@@ -61,7 +91,7 @@ class ChatParser(StreamingParser):
                 first = yield from cursor.char(at)
                 if not first and self.calls:
                     cursor.take(at)
-                if syntax.bare and first == syntax.bare:
+                if syntax.unmarked_first_char and first == syntax.unmarked_first_char:
                     at_start = yield from self._block(syntax, cursor.take(at), is_bare=True)
                     continue
                 if self.config.constrained and not (start and (yield from cursor.after([start]))):
@@ -147,7 +177,7 @@ class ChatParser(StreamingParser):
         if not has_arguments:
             self.emit("arguments", "{}")
         elif syntax.xml:
-            yield from XmlArgumentsReader(self, syntax, syntax.xml, self.config.tools[name]).read()
+            yield from XmlArgumentsReader(self, syntax, syntax.xml, name).read()
         else:
             yield from self.cursor.skip(["{"])
             yield from read_json_arguments(self)

@@ -33,6 +33,24 @@ class Cursor:
         self.text = ""
         self.ended = False  # no more text will come
         self.cut_off = False  # the last `after` failed only because the text ended
+        self._run: re.Pattern[str] | None = None  # set while `after_run` waits
+        self._pending: list[str] = []  # not yet joined to the text, which would copy it for every token of a long run
+
+    def push(self, text: str) -> bool:
+        """Add text, and return whether it may answer the question that is waiting."""
+        self._pending.append(text)
+        if self._run and not self.ended and self._run.fullmatch(text):
+            return False
+        self.text += "".join(self._pending)
+        self._pending.clear()
+        return True
+
+    def end(self) -> None:
+        self.ended = True
+        self.push("")
+
+    def put_back(self, text: str) -> None:
+        self.text = text + self.text
 
     def take(self, count: int) -> str:
         taken, self.text = self.text[:count], self.text[count:]
@@ -45,7 +63,7 @@ class Cursor:
         return self.text[at : at + 1]
 
     def run(self, pattern: re.Pattern[str], at: int) -> Reader[str]:
-        """The run of characters that starts there. The pattern is a character class with a count from zero."""
+        """The short run that starts there. The pattern is a character class with a count from zero up to a bound."""
         while True:
             found = pattern.match(self.text, at)
             assert found
@@ -53,10 +71,16 @@ class Cursor:
                 return found[0]
             yield
 
-    def after_spaces(self, at: int = 0) -> Reader[int]:
-        while (yield from self.char(at)) and (found := _SPACES.match(self.text, at)) and found[0]:
+    def after_run(self, pattern: re.Pattern[str], at: int = 0) -> Reader[int]:
+        """The position after a run of any length. The pattern is a character class and a star."""
+        self._run = pattern
+        while (yield from self.char(at)) and (found := pattern.match(self.text, at)) and found[0]:
             at = found.end()
+        self._run = None
         return at
+
+    def after_spaces(self, at: int = 0) -> Reader[int]:
+        return self.after_run(_SPACES, at)
 
     def after(self, words: Words, at: int = 0) -> Reader[int | None]:
         """The position after the words, if they come next."""

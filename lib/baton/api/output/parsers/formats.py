@@ -29,13 +29,15 @@ def _deepseek(name: str) -> str:
 
 HERMES = ToolCallSyntax("<tool_call>", "</tool_call>", opening="\n", closing="\n", between="\n")
 # Llama's templates reject a history with two calls in one turn.
-LLAMA3 = ToolCallSyntax("<|python_tag|>", separator="; ", arguments_key="parameters", bare="{", single=True)
+LLAMA3 = ToolCallSyntax(
+    "<|python_tag|>", separator="; ", arguments_key="parameters", unmarked_first_char="{", single=True
+)
 SMOLLM2 = _json_list("<tool_call>", "</tool_call>")
 NEMOTRON = _json_list("<TOOLCALL>", "</TOOLCALL>")
-GRANITE = replace(_json_list("<|tool_call|>"), bare="[")
-PHI4_MINI = replace(_json_list("<|tool_call|>", "<|/tool_call|>"), bare="[", tools_in_system="field")
+GRANITE = replace(_json_list("<|tool_call|>"), unmarked_first_char="[")
+PHI4_MINI = replace(_json_list("<|tool_call|>", "<|/tool_call|>"), unmarked_first_char="[", tools_in_system="field")
 PHI4_FUNCTOOLS = _json_list("functools")  # what the template in vLLM's examples asks for
-XLAM = replace(_json_list(""), bare="[")
+XLAM = replace(_json_list(""), unmarked_first_char="[")
 MISTRAL_LIST = replace(_json_list("[TOOL_CALLS]"), ids="mistral")
 MISTRAL = ToolCallSyntax("[TOOL_CALLS]", head=("", "[ARGS]"), markers=("[ARGS]",), id_marker="[CALL_ID]", ids="mistral")
 _BEGIN, _SEP, _END = map(_deepseek, ("call begin", "sep", "call end"))
@@ -120,7 +122,7 @@ _FORMATS: dict[ParserChoice, tuple[ToolCallSyntax | None, ReasoningSyntax | None
 _MARKERS = [THINK, END_THINK, _MISTRAL_THINKING.start, _MISTRAL_THINKING.end, *MISTRAL.all_markers]
 _MARKERS += [marker for calls, _ in _FORMATS.values() if calls for marker in calls.all_markers]
 # The first parser whose patterns are all in the template is the model's.
-_SIGNS: list[tuple[ParserChoice, tuple[str, ...]]] = [
+_TEMPLATE_PATTERNS: list[tuple[ParserChoice, tuple[str, ...]]] = [
     ("openai", (re.escape(CHANNEL), re.escape(MESSAGE))),
     ("kimi_k2", (r"<\|tool_calls_section_begin\|>|<\|im_system\|>tool_declare",)),
     ("minimax_m2", (MINIMAX_M2.start,)),
@@ -197,4 +199,5 @@ class ChatFormat:
 
 
 def _detect(templates: str) -> ParserChoice:
-    return next((name for name, signs in _SIGNS if all(re.search(sign, templates) for sign in signs)), "auto")
+    found = (name for name, patterns in _TEMPLATE_PATTERNS if all(re.search(each, templates) for each in patterns))
+    return next(found, "auto")

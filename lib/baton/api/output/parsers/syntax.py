@@ -52,7 +52,7 @@ class ToolCallSyntax:
     markers: tuple[str, ...] = ()  # those within the texts above, which a vocabulary may have tokens for
     id_marker: str = ""  # after the name, it comes before an id of the model's own
     ids: IdStyle = "openai"
-    bare: str = ""  # content that begins with this character may be a block without `start`
+    unmarked_first_char: str = ""  # content that begins with it may be a block without `start`
     bare_head: bool = False  # the model sometimes leaves out `start`, so `head[0]` opens a block too
     single: bool = False  # a grammar allows one call in a turn
     ends_reasoning: bool = False  # `start` closes reasoning that the model left open, if it is a token
@@ -66,7 +66,7 @@ class ToolCallSyntax:
         """Write (name, arguments) pairs as the model would. Arguments that are text stay as they are."""
         written = [self._write_call(name, arguments, number) for number, (name, arguments) in enumerate(calls)]
         blocks = written if self.separator is None else [self.separator.join(written)]
-        start = "" if self.bare == "{" else self.start
+        start = "" if self.unmarked_first_char == "{" else self.start
         return self.between.join(f"{start}{self.opening}{block}{self.closing}{self.end}" for block in blocks)
 
     def _write_call(self, name: str, arguments: Any, number: int) -> str:
