@@ -223,8 +223,8 @@ def test_unlike_experts_and_bad_choices_are_refused():
     kernel, x, chosen = native.fused_experts(experts, range(5), "silu"), torch.ones(2, 128), torch.ones(2, 3).int()
     for name, arguments in [
         ("x", (x[:1], chosen.float(), chosen)),
-        ("weights", (x, torch.ones(2, 2), chosen)),
-        ("chosen", (x, chosen.float(), chosen.long())),
+        ("topk_weights", (x, torch.ones(2, 2), chosen)),
+        ("topk_ids", (x, chosen.float(), chosen.long())),
     ]:
         with pytest.raises(ValueError, match=f"^{name} must"):
             kernel(*arguments)

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModel
 
 from baton.config.hf_config import language_config
+from baton.engine.loader import context_tokens
 from baton.kernels.torch_backend import TorchKernels
 from baton.layers.parallel import TensorParallelGroup
 from baton.layers.rotary import RotaryEmbedding
@@ -101,7 +102,9 @@ def test_the_rotary_table_and_the_scale_of_a_release_equal_those_of_transformers
     assert rotary.size == 2 * len(theirs.rotary_emb.inv_freq)
     torch.testing.assert_close(rotary.table, expected, atol=2e-3, rtol=0)  # The angles reach 4096 in float32.
     (attention,) = ours.attention_layers()
-    assert (attention.params.scale or attention.head_size**-0.5) == pytest.approx(theirs.layers[0].self_attn.scaling)
+    # Mistral's params.json has `apply_scale: false`, which vLLM and SGLang follow and transformers does not.
+    scale = 128**-0.5 if release == "mistral-small-4" else theirs.layers[0].self_attn.scaling
+    assert (attention.params.scale or attention.head_size**-0.5) == pytest.approx(scale)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -270,3 +273,54 @@ def test_what_it_cannot_compute_is_refused_by_name(model_type, change):
 def test_a_mamba_layer_with_one_group_is_not_sharded():
     with pytest.raises(BatonError, match=r"does not divide the number of Mamba groups \(1\)"):
         build_model({"model_type": "granitemoehybrid"}, TensorParallelGroup(0, 2))
+
+
+@pytest.mark.parametrize("name", ["glm-4.5", "minimax m2"])
+@pytest.mark.parametrize("back_end", [*BACK_ENDS, "16-bit activations"])
+def test_a_sigmoid_router_keeps_its_float32_weight_in_a_bfloat16_model(folders, name, back_end):
+    dtype, make_kernels = torch.bfloat16, BACK_ENDS.get(back_end)
+    kernels = make_kernels(dtype, None) if make_kernels else TorchKernels(torch.device("cpu"), dtype)
+    router = load(folders(name), kernels, dtype).layers[1].mlp.router
+    stored = load_file(folders(name) / "model.safetensors")[f"{router.prefix}.weight"]
+    x = torch.randn(50, 128, generator=torch.Generator().manual_seed(0)).to(kernels.activation_dtype)
+    with mock.patch.object(kernels, "route") as route, mock.patch.object(kernels, "unfused") as unfused:
+        router(x)
+    torch.testing.assert_close(route.call_args.args[0], x.float() @ stored.T, atol=1e-5, rtol=0)
+    unfused.assert_not_called()
+
+
+@pytest.mark.parametrize("ending", ["pre_quant_scale", "smooth_scale", "pre_quant_zero_point"])
+def test_an_unread_scale_that_may_change_the_answer_is_refused(copy_of, ending):
+    name = f"model.layers.1.mlp.down_proj.{ending}"
+    edit_weights(folder := copy_of("granite"), lambda tensors: tensors | {name: torch.ones(192)})
+    with pytest.raises(BatonError, match=f"has the tensor {name}, which config.json does not call for"):
+        load(folder)
+
+
+def test_scales_of_activations_and_of_kv_may_go_unread(copy_of):
+    endings = "q_scale attn.k_scale kv_scale prob_scale prob_output_scale k_zero_point q_proj.output_scale"
+    endings += " o_proj.input_scale_ub o_proj.input_global_scale o_proj.input_zero_point o_proj.activation_scale"
+    scales = {f"model.layers.1.self_attn.{ending}": torch.ones(1) for ending in endings.split()}
+    edit_weights(folder := copy_of("granite"), lambda tensors: tensors | scales)
+    assert_matches(load(folder), folder)
+
+
+def test_a_context_beyond_the_short_factors_is_refused_with_the_remedy():
+    config, settings = real_model("phi-4-mini").config, SimpleNamespace(max_context_tokens=8192)
+    short, long = build_model(config), build_model(config | {"use_long_rope": True})
+    with pytest.raises(BatonError, match=r"limit is 4096\. Set use_long_rope to true in configOverrides .* 131072"):
+        context_tokens(settings, short.context_tokens, short.context_advice)
+    assert (context_tokens(settings, long.context_tokens), long.context_advice) == (8192, "")
+
+
+def test_granite_takes_a_residual_stream_near_the_limit_of_float16(copy_of):
+    """Divided by residual_multiplier, it would overflow."""
+
+    def add_outlier(tensors):
+        tensors["model.embed_tokens.weight"][:, 0] = 30_000 / FAMILIES["granite"]["embedding_multiplier"]
+        return tensors
+
+    edit_weights(folder := copy_of("granite"), add_outlier)
+    dtype = torch.float16
+    ours = logprobs(load(folder, TorchKernels(torch.device("cpu"), dtype), dtype), TOKENS, dtype)
+    torch.testing.assert_close(ours, reference_logprobs(folder, TOKENS), atol=0.02, rtol=0)

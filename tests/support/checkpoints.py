@@ -97,6 +97,9 @@ def _load(folder, dtype, _versions):
 
     torch.set_num_threads(1)  # beside busy servers, two threads mostly wait for each other
     model = _auto_class(AutoConfig.from_pretrained(folder)).from_pretrained(folder, dtype=getattr(torch, dtype)).eval()
+    for module in model.modules():
+        if type(module).__name__ == "Mistral4Attention":  # transformers ignores Mistral's `apply_scale: false`.
+            module.scaling = module.qk_head_dim**-0.5
     model.generation_config = GenerationConfig(do_sample=False)  # without the checkpoint's end tokens and penalties
     return model
 

@@ -19,7 +19,7 @@ LONG_ROPE = {
     "long_factor": [2.0 + pair for pair in range(24)],
 }
 _GRANITE = {"embedding_multiplier": 1.7, "attention_multiplier": 0.1, "residual_multiplier": 0.3, "logits_scaling": 0.8}
-_GRANITE |= {"rms_norm_eps": 1e-3}  # large enough to show if it were not scaled with the residual stream
+_GRANITE |= {"rms_norm_eps": 1e-3}  # large enough to show if the residual stream were held at another scale
 _EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 3, "intermediate_size": 64}
 _GLM = {"moe_intermediate_size": 32, "n_routed_experts": 8, "num_experts_per_tok": 3, "routed_scaling_factor": 2.5}
 _ONE_GROUP = DEEPSEEK_V3 | {"n_group": 1, "topk_group": 1, "n_shared_experts": 1}

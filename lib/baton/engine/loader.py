@@ -64,7 +64,7 @@ class ModelLoader:
             if self._tp.size == 1:
                 raise
             raise _with_working_sizes(error, settings, checkpoint) from None
-        self.context_tokens = context_tokens(settings, model.context_tokens)
+        self.context_tokens = context_tokens(settings, model.context_tokens, model.context_advice)
         dtype = self.weights.dtype if settings.dtype == "auto" else settings.dtype
         self._dtype: torch.dtype = getattr(torch, dtype)
         scales: tuple[KVScales, ...] = ()
@@ -250,9 +250,10 @@ def _require_same_kernels(kernels: Kernels, tp: TensorParallelGroup) -> None:
         raise BatonError(f"Only some ranks can run the {kernels.name} kernels")
 
 
-def context_tokens(settings: WorkerSettings, limit: int) -> int:
+def context_tokens(settings: WorkerSettings, limit: int, advice: str = "") -> int:
     if (tokens := settings.max_context_tokens or limit) > limit:
-        raise BatonError(f"max_context_tokens (maxContextTokens) is {tokens}, but the model's limit is {limit}")
+        problem = f"max_context_tokens (maxContextTokens) is {tokens}, but the model's limit is {limit}"
+        raise BatonError(f"{problem}. {advice}" if advice else problem)
     return tokens
 
 

@@ -88,6 +88,7 @@ class RMSNormParams:
     weight: Tensor  # in the back end's activation dtype, on its device
     eps: float
     plus_one: bool = False
+    update_scale: float = 1.0  # `add_norm` multiplies the update by it.
 
     @cached_property
     def gain(self) -> Tensor:
@@ -110,10 +111,10 @@ class ExpertsKernel(Protocol):
 
     synchronizes: bool  # It waits for the device, so no CUDA graph can hold it.
 
-    def __call__(self, x: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
-        """The weighted sum of each token's experts, as a new tensor. `weights` and `chosen` come from `route`.
+    def __call__(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
+        """The weighted sum of each token's experts, as a new tensor. The last two arguments come from `route`.
 
-        `chosen` counts all ranks' experts, and those of other ranks add nothing.
+        `topk_ids` counts all ranks' experts, and those of other ranks add nothing.
         """
 
 
@@ -170,8 +171,11 @@ class Kernels(Protocol):
     def linear(self, weight: Tensor, bias: Tensor | None = None, activation: Activation | None = None) -> LinearKernel:
         """`weight` is [outputs, inputs]. With a gated activation it is gate_up_proj, and gives half as many outputs."""
 
+    def float32_linear(self, weight: Tensor, bias: Tensor | None = None) -> LinearKernel:
+        """`weight`, `bias` and the result are float32, whatever the storage dtype."""
+
     def route(self, logits: Tensor, routing: Routing, correction_bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The float32 weights and the integer numbers of each token's experts, both [T, top_k].
+        """The float32 weights and the integer ids of each token's experts, both [T, top_k].
 
         `correction_bias` is float32. It is added to the scores for choosing, and does not enter the weights.
         """
@@ -186,7 +190,7 @@ class Kernels(Protocol):
         """Empty slots, for adapters of up to this rank."""
 
     def add_norm(self, residual: Tensor, update: Tensor | None, norm: RMSNormParams) -> Tensor:
-        """Add `update` to `residual` in place, and return the norm of the sum. `update` may be overwritten."""
+        """Add the scaled `update` to `residual` in place, and return the sum's norm. `update` may be overwritten."""
 
     def attention(self, shape: AttentionShape, metadata: AttentionMetadata, group: int = 0) -> AttentionKernel:
         """The result is valid until the next call for the same cache group."""
@@ -216,8 +220,10 @@ class SupportsQuantized(Protocol):
 
 @runtime_checkable
 class SupportsFusedExperts(Protocol):
-    def fused_experts(self, experts: Iterable[Expert], own: range, activation: Activation) -> ExpertsKernel | None:
-        """`own` has their numbers. None if they have no kernel here.
+    def fused_experts(
+        self, experts: Iterable[Expert], local_experts: range, activation: Activation
+    ) -> ExpertsKernel | None:
+        """`local_experts` has their expert ids. None if they have no kernel here.
 
         Each is read as it is taken, so keep none. Every `up` has the same shape and format, as has every `down`.
         """

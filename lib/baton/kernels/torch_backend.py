@@ -72,6 +72,11 @@ class TorchLinear:
         return self.weight[indices]
 
 
+class Float32Linear(TorchLinear):
+    def __call__(self, x: Tensor, addend: Tensor | None = None) -> Tensor:
+        return super().__call__(x.float(), addend)
+
+
 @dataclass(frozen=True)
 class ActivatedLinear:
     linear: LinearKernel
@@ -185,6 +190,10 @@ class TorchKernels:
         linear = TorchLinear(self._own(weight), None if bias is None else self._own(bias))
         return self._activated(linear, len(weight), activation) if activation else linear
 
+    def float32_linear(self, weight: Tensor, bias: Tensor | None = None) -> LinearKernel:
+        own_bias = None if bias is None else bias.to(self.device, copy=True)
+        return Float32Linear(weight.to(self.device, copy=True), own_bias)
+
     def route(self, logits: Tensor, routing: Routing, correction_bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
         return route(logits, routing, correction_bias)
 
@@ -200,7 +209,7 @@ class TorchKernels:
 
     def add_norm(self, residual: Tensor, update: Tensor | None, norm: RMSNormParams) -> Tensor:
         if update is not None:
-            residual += update
+            residual.add_(update, alpha=norm.update_scale)
         return rms_norm(residual, norm)
 
     def attention(self, shape: AttentionShape, metadata: AttentionMetadata, group: int = 0) -> AttentionKernel:

@@ -22,6 +22,7 @@ class Module:
     prefix: str = ""  # of its tensors' names in the checkpoint
     quantize_on_load = False  # whether `model.quantization` applies to its matrices, if it is in a decoder layer
     dequantizes = False  # whether it holds its matrices unquantized, whatever their format
+    keeps_float32 = False  # Its matrices are loaded in float32, whatever the model's dtype.
 
     def tensors(self) -> Shapes:
         """The tensors that it reads and that are never quantized, by their full names."""

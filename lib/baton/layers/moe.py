@@ -1,12 +1,10 @@
 """Mixture of experts (MoE), and its router."""
 
 from collections.abc import Callable, Container
-from functools import partial
 from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from baton.kernels.interface import Activation, Routing, is_gated
 from baton.layers.linear import Linear
@@ -50,6 +48,8 @@ class TopKRouter(Module):
             )
         self.prefix, self.hidden_size, self.experts = prefix, hidden_size, experts
         self.routing = Routing(top_k, scoring, normalize, scale, groups, top_groups)
+        # Models that score by sigmoid were trained with logits in float32, and some store the weight in it.
+        self.dequantizes = self.keeps_float32 = scoring == "sigmoid"
         self._bias_name, self._correction_name = f"{prefix}.bias" if bias else None, correction_bias
 
     def matrices(self) -> list[WeightShard]:
@@ -59,20 +59,13 @@ class TopKRouter(Module):
         return {name: (self.experts,) for name in (self._bias_name, self._correction_name) if name}
 
     def load(self, weights: WeightLoader) -> None:
-        self._kernels, self._logits = weights.kernels, self._load_linear(weights)
+        load_linear = weights.float32_linear if self.keeps_float32 else weights.linear
+        self._kernels, self._logits = weights.kernels, load_linear(self.matrices(), bool(self._bias_name))
         self._correction = weights.tensor(self._correction_name, torch.float32) if self._correction_name else None
 
     def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The weights and the numbers of each token's experts, both [T, top_k]."""
+        """Each token's `topk_weights` and `topk_ids`, both [T, top_k]."""
         return self._kernels.route(self._logits(x), self.routing, self._correction)
-
-    def _load_linear(self, weights: WeightLoader) -> Layer:
-        """Models that score by sigmoid were trained with logits in float32."""
-        if self.routing.scoring == "softmax" or weights.kernels.activation_dtype == torch.float32:
-            return weights.linear(self.matrices(), bool(self._bias_name))
-        weight = weights.weight(*self.matrices()).dequantize(torch.float32).to(weights.kernels.device, copy=True)
-        bias = weights.tensor(self._bias_name, torch.float32) if self._bias_name else None
-        return partial(_float32_linear, weight, bias)
 
 
 class ExpertLayout(NamedTuple):
@@ -123,7 +116,7 @@ class MoE(Module):
         """
         self.prefix, self.router, self.expert_size, self._tp = prefix, router, expert_size, tp
         self._layout, self._activation, self._bias = layout, activation, bias
-        self._own = range(router.experts)[tp.shard(router.experts, "the number of experts")]
+        self._local_experts = range(router.experts)[tp.shard(router.experts, "the number of experts")]
         self.shared, self.shared_gate = shared, shared_gate
         self.to_latent, self.from_latent = latent[0] if latent else None, latent[1] if latent else None
         self._width = latent[0].matrices()[0].shape[0] if latent else router.hidden_size
@@ -136,9 +129,9 @@ class MoE(Module):
     def matrices(self) -> list[WeightShard]:
         """Those of other ranks' experts have empty shards, so that every rank checks the whole checkpoint."""
         return [
-            each if number in self._own else each._replace(rows=slice(0))
-            for number in range(self.router.experts)
-            for each in self._expert(number).matrices
+            each if expert_id in self._local_experts else each._replace(rows=slice(0))
+            for expert_id in range(self.router.experts)
+            for each in self._expert(expert_id).matrices
         ]
 
     def tensors(self) -> Shapes:
@@ -148,8 +141,11 @@ class MoE(Module):
         return 3 * self.router.routing.top_k * (self._width + self.expert_size)
 
     def load(self, weights: WeightLoader) -> None:
-        shards = [self._expert(number) for number in self._own]
-        self._kernels, self.experts = weights.kernels, weights.experts(shards, self._own, self._bias, self._activation)
+        shards = [self._expert(expert_id) for expert_id in self._local_experts]
+        self._kernels, self.experts = (
+            weights.kernels,
+            weights.experts(shards, self._local_experts, self._bias, self._activation),
+        )
 
     def __call__(self, x: Tensor) -> Tensor:
         if not len(x):  # The last layer has no rows in a step that needs no logits.
@@ -157,10 +153,10 @@ class MoE(Module):
         if self.to_latent and self.from_latent:
             # Every rank applies `from_latent`, with its bias, to the whole sum.
             routed = self.from_latent(self._all_reduce(self.experts(self.to_latent(x), *self.router(x))))
-            return self._add_shared(routed, x, self._all_reduce)
-        return self._all_reduce(self._add_shared(self.experts(x, *self.router(x)), x, lambda part: part))
+            return self._add_shared_experts(routed, x, self._all_reduce)
+        return self._all_reduce(self._add_shared_experts(self.experts(x, *self.router(x)), x, lambda part: part))
 
-    def _add_shared(self, routed: Tensor, x: Tensor, reduce: Layer) -> Tensor:
+    def _add_shared_experts(self, routed: Tensor, x: Tensor, reduce: Layer) -> Tensor:
         if not self.shared:
             return routed
         gate = self.shared_gate(x) if self.shared_gate else None
@@ -169,10 +165,6 @@ class MoE(Module):
     def _all_reduce(self, x: Tensor) -> Tensor:
         return self._kernels.unfused(self._tp.all_reduce, x.shape[1], x) if self._tp.size > 1 else x
 
-    def _expert(self, number: int) -> ExpertShards:
-        prefix = f"{self.prefix}.experts.{number}"
+    def _expert(self, expert_id: int) -> ExpertShards:
+        prefix = f"{self.prefix}.experts.{expert_id}"
         return self._layout.shards(prefix, self._width, self.expert_size, is_gated(self._activation))
-
-
-def _float32_linear(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
-    return functional.linear(x.float(), weight, bias)

@@ -12,16 +12,17 @@ from baton.layers.weights import WeightLoader
 
 
 class RMSNorm(Module):
-    def __init__(self, prefix: str, size: int, eps: float, plus_one: bool = False) -> None:
-        """With `plus_one` it multiplies by 1 + weight, and not by the weight."""
+    def __init__(self, prefix: str, size: int, eps: float, plus_one: bool = False, update_scale: float = 1.0) -> None:
+        """With `plus_one` it multiplies by 1 + weight, and not by the weight. `update_scale` multiplies each update."""
         self.prefix, self.size, self.eps, self.plus_one = prefix, size, eps, plus_one
+        self.update_scale = update_scale
 
     def tensors(self) -> Shapes:
         return {f"{self.prefix}.weight": (self.size,)}
 
     def load(self, weights: WeightLoader) -> None:
         self._kernels = weights.kernels
-        self.params = RMSNormParams(weights.tensor(f"{self.prefix}.weight"), self.eps, self.plus_one)
+        self.params = RMSNormParams(weights.tensor(f"{self.prefix}.weight"), self.eps, self.plus_one, self.update_scale)
 
     def __call__(self, x: Tensor, update: Tensor | None = None) -> Tensor:
         """With `update`, `x` is the residual stream: the update is first added to it in place, in the same kernel."""

@@ -55,7 +55,7 @@ class RecurrentLayer(Module):
         parts = whole.split([self.groups * size for size in sizes]) if sizes else [whole]
         return [part.unflatten(0, (self.groups, -1))[self._own].contiguous() for part in parts]
 
-    def _recur(self, inputs: RecurrentInputs, batch: ForwardBatch) -> Tensor:
+    def _scan(self, inputs: RecurrentInputs, batch: ForwardBatch) -> Tensor:
         assert batch.recurrent
         y = batch.recurrent.kernel(inputs, self.params, batch.recurrent.states[self.layer])
         if batch.after_state:
@@ -111,7 +111,7 @@ class GatedDeltaNet(RecurrentLayer):
     def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
         queries, keys, values, gate = self._split(self.in_proj_qkvz(x), [*self._qkv, self._values])
         beta, dt = self._split(self.in_proj_ba(x), [self.shape.heads] * 2)
-        return self._recur(RecurrentInputs(queries, keys, values, gate, dt, beta), batch)
+        return self._scan(RecurrentInputs(queries, keys, values, gate, dt, beta), batch)
 
     def _split(self, projected: Tensor, sizes: list[int]) -> Sequence[Tensor]:
         if self.fused:
@@ -168,7 +168,7 @@ class Mamba2Mixer(RecurrentLayer):
 
     def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
         gate, values, keys, queries, dt = self._by_group(self.in_proj(x), self._sizes)
-        return self._recur(RecurrentInputs(queries, keys, values, gate, dt, None), batch)
+        return self._scan(RecurrentInputs(queries, keys, values, gate, dt, None), batch)
 
 
 def heads_per_group(heads: int, heads_key: str, groups: int, groups_key: str) -> int:

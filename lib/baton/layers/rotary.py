@@ -59,7 +59,9 @@ class RotaryEmbedding(Module):
         """With `interleaved`, the pairs are (2i, 2i + 1). That form is never fused: call the layer."""
         size = int(head_size * rope.partial_rotary_factor)
         if size % 2 or not size:
-            raise BatonError(f"config.json: partial_rotary_factor leaves {size} of a head's values, which is no pairs")
+            raise BatonError(
+                f"config.json: partial_rotary_factor gives rotary_dim {size}, which must be even and positive"
+            )
         if rope.rope_type == "longrope" and not len(rope.short_factor) == len(rope.long_factor) == size // 2:
             raise BatonError(f"config.json: longrope needs {size // 2} numbers in short_factor and in long_factor")
         self.prefix, self.rope, self.size, self.interleaved = prefix, rope, size, interleaved

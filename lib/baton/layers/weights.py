@@ -43,7 +43,7 @@ class ExpertShards(NamedTuple):
         return [*self.up, self.down]
 
 
-class _UnlikeExpertsError(Exception):
+class _MixedExpertFormatsError(Exception):
     """A layer's experts differ in format, or are in one that no fused kernel takes."""
 
 
@@ -86,7 +86,7 @@ class CheckpointWeights:
             self.tensors |= {name: stored[name] for name in names}
             self.values[matrix.name] = stored[names[0]]
         # Biases that a format has claimed, and that the model has no use for.
-        self.spare_biases = {name for name in self.tensors if name.endswith(".bias") and name not in self._shapes}
+        self.unused_biases = {name for name in self.tensors if name.endswith(".bias") and name not in self._shapes}
         for name, shape in self._shapes.items():
             require_floats(stored[name], shape)
             self.tensors[name] = stored[name]
@@ -111,7 +111,9 @@ class CheckpointWeights:
         plain = sum(math.prod(shape) for name, shape in self._shapes.items() if name not in sharded)
         plain += sum(each.shard_shape[0] for _, each in held if f"{each.name}.bias" in self._shapes)
         return plain * dtype.itemsize + sum(
-            (_UNQUANTIZED if module.dequantizes else self.formats[each.name]).memory_bytes(self.tensors, each, dtype)
+            (_UNQUANTIZED if module.dequantizes else self.formats[each.name]).memory_bytes(
+                self.tensors, each, torch.float32 if module.keeps_float32 else dtype
+            )
             for module, each in held
         )
 
@@ -139,22 +141,33 @@ class WeightLoader:
         self.readers[stored.name] = stored.shape, lambda rows: held[:rows]
         return held
 
-    def weight(self, *matrices: WeightShard) -> Weight:
+    def weight(self, *matrices: WeightShard, dtype: torch.dtype | None = None) -> Weight:
         """Their shards on the host, concatenated by rows."""
-        for name in self._weights.spare_biases & {f"{each.name}.bias" for each in matrices}:
+        for name in self._weights.unused_biases & {f"{each.name}.bias" for each in matrices}:
             if read_tensor(stored := self.tensors[name]).any():
                 raise BatonError(f"{stored.path}: {stored.name} is not zero, and config.json calls for no such bias")
-        return concatenate([self._weights.formats[it.name].load(self.tensors, it, self.dtype) for it in matrices])
+        formats = self._weights.formats
+        return concatenate([formats[it.name].load(self.tensors, it, dtype or self.dtype) for it in matrices])
 
-    def bias(self, *matrices: WeightShard) -> Tensor:
+    def bias(self, *matrices: WeightShard, dtype: torch.dtype | None = None) -> Tensor:
         """The biases of their rows, on the host."""
-        return torch.cat([read_tensor(self.tensors[f"{it.name}.bias"], it.rows).to(self.dtype) for it in matrices])
+        parts = [read_tensor(self.tensors[f"{it.name}.bias"], it.rows) for it in matrices]
+        return torch.cat([each.to(dtype or self.dtype) for each in parts])
 
     def linear(self, matrices: Sequence[WeightShard], bias: bool, activation: Activation | None = None) -> LinearKernel:
         """Matrices that take the same input become one kernel, with their outputs side by side."""
         # Of a result that is summed over the ranks, only the first rank adds the bias.
         biases = self.bias(*matrices) if bias and not matrices[0].columns.start else None
-        kernel, first = self.weight(*matrices).linear(self.kernels, biases, activation), 0
+        return self._add_readers(self.weight(*matrices).linear(self.kernels, biases, activation), matrices)
+
+    def float32_linear(self, matrices: Sequence[WeightShard], bias: bool) -> LinearKernel:
+        """Like `linear`, but the stored values are never rounded to the model's dtype, and the result is float32."""
+        weight = self.weight(*matrices, dtype=torch.float32).dequantize(torch.float32)
+        biases = self.bias(*matrices, dtype=torch.float32) if bias else None
+        return self._add_readers(self.kernels.float32_linear(weight, biases), matrices)
+
+    def _add_readers(self, kernel: LinearKernel, matrices: Sequence[WeightShard]) -> LinearKernel:
+        first = 0
         for matrix in matrices:
             parts = self._parts[matrix.name]
             parts.append(_HeldRows(range(matrix.shape[0])[matrix.rows], kernel, first))
@@ -163,31 +176,33 @@ class WeightLoader:
             first += matrix.shard_shape[0]
         return kernel
 
-    def experts(self, experts: Sequence[ExpertShards], own: range, bias: bool, activation: Activation) -> ExpertsKernel:
-        """One fused kernel if the back end has it, and else a loop over linear kernels. `own` has their numbers."""
+    def experts(
+        self, experts: Sequence[ExpertShards], local_experts: range, bias: bool, activation: Activation
+    ) -> ExpertsKernel:
+        """One fused kernel if the back end has it, and else a loop over linear kernels."""
         if isinstance(self.kernels, SupportsFusedExperts):
-            with suppress(_UnlikeExpertsError):
-                if fused := self.kernels.fused_experts(self._alike_experts(experts, bias), own, activation):
+            with suppress(_MixedExpertFormatsError):
+                if fused := self.kernels.fused_experts(self._uniform_experts(experts, bias), local_experts, activation):
                     return fused
 
         def linear(matrices: Sequence[WeightShard], activation: Activation | None) -> LinearKernel:
             return self.weight(*matrices).linear(self.kernels, self.bias(*matrices) if bias else None, activation)
 
         return LoopedExperts(
-            self.kernels, [(linear(up, activation), linear([down], None)) for up, down in experts], own
+            self.kernels, [(linear(up, activation), linear([down], None)) for up, down in experts], local_experts
         )
 
     def _reader_name(self, matrix: WeightShard) -> str:
         """Packed codes are read back dequantized, under the name that the checkpoint would give such a weight."""
         return _PACKED_ENDING.sub(".weight", self._weights.values[matrix.name].name)
 
-    def _alike_experts(self, experts: Sequence[ExpertShards], bias: bool) -> Iterator[Expert]:
-        forms = set()
+    def _uniform_experts(self, experts: Sequence[ExpertShards], bias: bool) -> Iterator[Expert]:
+        signatures = set()
         for up_shards, down_shard in experts:
             up, down = self.weight(*up_shards).matrix, self.weight(down_shard).matrix
-            forms.add((_form(up), _form(down)))
-            if up is None or down is None or len(forms) > 1:
-                raise _UnlikeExpertsError
+            signatures.add((_signature(up), _signature(down)))
+            if up is None or down is None or len(signatures) > 1:
+                raise _MixedExpertFormatsError
             yield Expert(up, down, self.bias(*up_shards), self.bias(down_shard)) if bias else Expert(up, down)
 
     def are_equal(self, first: WeightShard, second: WeightShard) -> bool:
@@ -200,11 +215,11 @@ class WeightLoader:
         return torch.equal(read_tensor(one, first.rows), read_tensor(other, second.rows))
 
 
-def _form(value: object) -> object:
+def _signature(value: object) -> object:
     """All of a matrix but its values."""
     if isinstance(value, Tensor):
         return value.shape, value.dtype
-    return tuple(map(_form, vars(value).values())) if is_dataclass(value) else value
+    return tuple(map(_signature, vars(value).values())) if is_dataclass(value) else value
 
 
 class _HeldRows(NamedTuple):

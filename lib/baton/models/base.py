@@ -27,6 +27,7 @@ class CausalLM(Module, ABC):
     tp: TensorParallelGroup
     vocab_size: int
     context_tokens: int  # the model's own limit
+    context_advice = ""  # how to raise that limit, if a setting can
     end_tokens: list[int]
     embed_tokens: Callable[[Tensor], Tensor]  # from token ids to a new input for `__call__`
     lm_head: Callable[[Tensor], Tensor]  # from hidden states to logits

@@ -31,7 +31,11 @@ StoredTensors = dict[str, StoredTensor]
 _INNER_DECODER = re.compile(r"^(model\.)?(language_model|text_model)\.(model\.)?")
 _BASE_CLASS_NAME = re.compile(r"(embed_tokens|layers|norm)\.")  # as a class such as LlamaModel saves them
 _LAYER = re.compile(r"model\.layers\.([0-9]{1,9})\.")
-_IGNORED_TENSORS = re.compile(r"\.rotary_emb\.|_(scale(_inv|_ub)?|zero_point|shape)$")  # buffers, and metadata
+# These may go unread: buffers, the scales of activations and of KV, and what a quantizer left beside a weight.
+_IGNORED_TENSORS = re.compile(
+    r"\.rotary_emb\.|(\.|_proj_)(weight_shape|"
+    r"(weight|input|input_global|output|activation|q|k|v|kv|prob|prob_output)_(scale(_inv|_ub)?|zero_point))$"
+)
 # As compressed-tensors, vLLM, ModelOpt, and AutoFP8 or Quark save them. The last two are for keys and values alike.
 _KV_SCALE_NAMES = "{0}_scale attn.{0}_scale {0}_proj.{0}_scale {0}_proj.output_scale kv_scale attn.kv_scale"
 
@@ -80,6 +84,8 @@ class DecoderModel(CausalLM):
         self.end_tokens = [ends] if isinstance(ends := config.eos_token_id, int) else ends or []
         stated = config.max_position_embeddings
         self.context_tokens = max((it.rope.context_tokens(stated) for it in self._rotary_embeddings()), default=stated)
+        if self.context_tokens < stated:  # Only longrope's short factors lower the limit.
+            self.context_advice = f"Set use_long_rope to true in configOverrides to raise it to {stated}."
 
     def __call__(self, embeddings: Tensor, batch: ForwardBatch) -> Tensor:
         residual, update = embeddings, None
@@ -156,11 +162,11 @@ class DecoderModel(CausalLM):
 
     def _match_experts(self, stored: StoredTensors) -> StoredTensors:
         """Gives each expert its own names, and each MoE layer the layout that its experts were saved in."""
-        if mixtures := [each for each in self.modules() if isinstance(each, MoE)]:
+        if moe_layers := [each for each in self.modules() if isinstance(each, MoE)]:
             stored = unstack_experts(stored)
             matrices = {name.rpartition(".")[0] for name in stored if ".experts.0." in name}
-            for mixture in mixtures:
-                mixture.adopt_layout(matrices)
+            for moe_layer in moe_layers:
+                moe_layer.adopt_layout(matrices)
         return stored
 
     def _tensors(self, checkpoint: Checkpoint) -> StoredTensors:

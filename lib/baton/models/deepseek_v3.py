@@ -3,7 +3,7 @@
 The checkpoint's layer for multi-token prediction, which follows the last, is not loaded.
 """
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 from msgspec import structs
 from torch import Tensor
@@ -82,6 +82,7 @@ class DeepseekV3Config(DeepseekMoEConfig, frozen=True, kw_only=True):
     qk_rope_head_dim: Count = 64
     v_head_dim: Count = 128
     rope_interleave: bool | None = True
+    yarn_scales_softmax: ClassVar[bool] = True  # by the square of YaRN's mscale
 
     def latent_rope(self) -> RopeParameters:
         """For the `qk_rope_head_dim` values of a head that are rotated."""
@@ -113,7 +114,7 @@ class DeepseekV3Attention(Module):
         self.q_proj = Linear(f"{prefix}.{name}", q_rank or hidden, heads * head_size, shard=shard)
         self.kv_a_proj = Linear(f"{prefix}.kv_a_proj_with_mqa", hidden, sizes.latent + sizes.rope, bias)
         rope, scale = rotary.rope, head_size**-0.5
-        if rope.rope_type != "default":
+        if rope.rope_type != "default" and config.yarn_scales_softmax:
             scale *= rope.yarn_mscale(rope.mscale_all_dim) ** 2
         latent_norm = RMSNorm(f"{prefix}.kv_a_layernorm", sizes.latent, _LATENT_NORM_EPS)
         self.mla = MLAAttention(f"{prefix}.kv_b_proj", layer, sizes, scale, latent_norm, tp)

@@ -1,7 +1,6 @@
 """Granite, with and without experts: Llama with four multipliers, for embeddings, scores, residuals and logits.
 
-Each block adds `m * block(norm(x))` to the residual stream x. Baton holds x / m instead, so that a block's output is
-added as it is, in the fused norm. That needs only the embeddings divided by m, and each norm's epsilon by m * m.
+Each block adds `residual_multiplier * block(norm(x))` to the residual stream x, in the fused add and norm.
 """
 
 import math
@@ -30,12 +29,12 @@ _EXPERT_NAMES = {"input_linear": "gate_up_proj", "output_linear": "down_proj"}
 
 class GraniteConfig(LlamaConfig, frozen=True, kw_only=True):
     embedding_multiplier: Multiplier = 1.0
-    attention_multiplier: Multiplier = 1.0  # the scale of the scores
+    attention_multiplier: Multiplier = 1.0  # the softmax scale
     residual_multiplier: Multiplier = 1.0
-    logits_scaling: Multiplier = 1.0  # It divides them.
+    logits_scaling: Multiplier = 1.0  # Logits are divided by it.
 
     def make_norm(self, name: str) -> RMSNorm:
-        return RMSNorm(name, self.hidden_size, self.rms_norm_eps / self.residual_multiplier**2)
+        return RMSNorm(name, self.hidden_size, self.rms_norm_eps, update_scale=self.residual_multiplier)
 
     def make_attention(
         self, prefix: str, layer: int, rotary: RotaryEmbedding, tp: TensorParallelGroup
@@ -135,7 +134,7 @@ class GraniteForCausalLM(DecoderModel):
         rotary, norm = config.make_rotary(), config.make_norm("model.norm")
         layers = [GraniteDecoderLayer(layer, config, rotary, tp) for layer in range(config.num_hidden_layers)]
         super().__init__(config, tp, layers, norm, logit_scale=1 / config.logits_scaling)
-        self.input_scale = config.embedding_multiplier / config.residual_multiplier
+        self.input_scale = config.embedding_multiplier
 
     def __call__(self, embeddings: Tensor, batch: ForwardBatch) -> Tensor:
         """The scale is applied here, and not in `embed_tokens`, since the embeddings of an image take it too."""

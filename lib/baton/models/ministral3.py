@@ -1,4 +1,4 @@
-"""Ministral 3 and Devstral 2: Mistral with YaRN, and with queries that grow with their position."""
+"""Ministral 3 and Devstral 2: Mistral with YaRN, and Llama 4's attention scaling (llama_4_scaling_beta)."""
 
 from typing import Any, ClassVar
 

@@ -1,4 +1,4 @@
-"""Mistral 4: DeepSeek V3's attention and experts, with a softmax router, and queries that grow with their position."""
+"""Mistral 4: DeepSeek V3 with a softmax router and Llama 4's attention scaling (llama_4_scaling_beta)."""
 
 from typing import Any, ClassVar, Literal
 
@@ -26,6 +26,8 @@ class Mistral4Config(DeepseekV3Config, frozen=True, kw_only=True):
     n_group: Count = 1
     topk_group: Count = 1
     routed_scaling_factor: Positive = 1.0
+    # Mistral's params.json has `apply_scale: false`, which config.json leaves out.
+    yarn_scales_softmax: ClassVar[bool] = False
     default_rope: ClassVar[dict[str, Any]] = {
         "rope_type": "yarn",
         "factor": 128.0,

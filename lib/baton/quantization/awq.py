@@ -7,7 +7,7 @@ from torch import Tensor
 
 from baton.kernels.quantized import unpack_nibbles
 from baton.quantization.base import Tensors, WeightShard
-from baton.quantization.grouped import GroupedFormat, Groups, Layout, require_tensor, stored_group_size
+from baton.quantization.grouped import GroupedFormat, Layout, QuantizedShard, require_tensor, stored_group_size
 from baton.quantization.stored_tensors import DTYPES, FLOAT_DTYPES, read_tensor
 
 
@@ -22,21 +22,21 @@ class AwqFormat(GroupedFormat):
     def layout(self, tensors: Tensors, matrix: WeightShard) -> Layout:
         names = [f"{matrix.name}.{ending}" for ending in ("qweight", "scales", "qzeros")]
         (outputs, inputs), codes = matrix.shape, tensors[names[0]]
-        require_tensor(tensors, names[0], ["I32"], (inputs, words := -(-outputs // 8)), beside=codes)
-        groups = (*require_tensor(tensors, names[1], FLOAT_DTYPES, beside=codes).shape, 1)[0]
-        scales = require_tensor(tensors, names[1], FLOAT_DTYPES, (groups, outputs), beside=codes)
+        require_tensor(tensors, names[0], ["I32"], (inputs, words := -(-outputs // 8)), qweight=codes)
+        groups = (*require_tensor(tensors, names[1], FLOAT_DTYPES, qweight=codes).shape, 1)[0]
+        scales = require_tensor(tensors, names[1], FLOAT_DTYPES, (groups, outputs), qweight=codes)
         size = stored_group_size(scales, groups, inputs, self.group_sizes)
-        require_tensor(tensors, names[2], ["I32"], (groups, words), beside=codes)
+        require_tensor(tensors, names[2], ["I32"], (groups, words), qweight=codes)
         return Layout(names, "int4", size, DTYPES[scales.dtype].itemsize, zeros=True)
 
-    def read(self, tensors: Tensors, matrix: WeightShard, layout: Layout) -> Groups:
+    def read(self, tensors: Tensors, matrix: WeightShard, layout: Layout) -> QuantizedShard:
         qweight, scales, qzeros = (tensors[name] for name in layout.names)
         outputs = torch.arange(matrix.shape[0])[matrix.rows]
         # From its lowest bits up, a word holds the outputs 0, 2, 4, 6, 1, 3, 5 and 7.
         nibbles = outputs // 8 * 8 + outputs % 8 // 2 + outputs % 2 * 4
         zeros = unpack_nibbles(read_tensor(qzeros).view(torch.uint8))[:, nibbles].T
         codes = _by_output(read_tensor(qweight, matrix.columns).view(torch.uint8), nibbles)
-        return Groups(codes, read_tensor(scales).T[matrix.rows], zeros)
+        return QuantizedShard(codes, read_tensor(scales).T[matrix.rows], zeros)
 
 
 def _by_output(by_input: Tensor, nibbles: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from baton.kernels.quantized import pack_nibbles, unpack_nibbles
 from baton.quantization.base import Tensors, WeightShard
-from baton.quantization.grouped import GroupedFormat, Groups, Layout, require_tensor, stored_group_size
+from baton.quantization.grouped import GroupedFormat, Layout, QuantizedShard, require_tensor, stored_group_size
 from baton.quantization.stored_tensors import DTYPES, FLOAT_DTYPES, read_tensor
 from baton.store.weights.checkpoint import StoredTensor
 from baton.utils.errors import BatonError
@@ -20,7 +20,7 @@ class CompressedIntFormat(GroupedFormat):
 
     bits: frozenset[int]
     group_sizes: frozenset[int] = frozenset()
-    needs_zeros: bool = False  # No layer is symmetric.
+    needs_zeros: bool = False  # True if every config group is asymmetric.
 
     @property
     def name(self) -> str:
@@ -37,24 +37,24 @@ class CompressedIntFormat(GroupedFormat):
             widths = {(outputs, -(-inputs * bits // 32)): bits for bits in sorted(self.bits)}
         else:  # Bytes of a 4-bit layer are also right as INT8.
             widths = {matrix.shape: max(self.bits)}
-        bits = widths[require_tensor(tensors, name, [codes.dtype], *widths, beside=codes).shape]
-        scales = require_tensor(tensors, f"{prefix}_scale", FLOAT_DTYPES, beside=codes)
+        bits = widths[require_tensor(tensors, name, [codes.dtype], *widths, qweight=codes).shape]
+        scales = require_tensor(tensors, f"{prefix}_scale", FLOAT_DTYPES, qweight=codes)
         groups = scales.shape[1] if len(scales.shape) == 2 else 1
         shapes = [(outputs, groups), (outputs,), (), (1,), (1, 1)]
-        require_tensor(tensors, f"{prefix}_scale", FLOAT_DTYPES, *shapes, beside=codes)
+        require_tensor(tensors, f"{prefix}_scale", FLOAT_DTYPES, *shapes, qweight=codes)
         size, names = stored_group_size(scales, groups, inputs, self.group_sizes), [name, f"{prefix}_scale"]
         if has_zeros := self.needs_zeros or f"{prefix}_zero_point" in tensors:
-            zeros = require_tensor(tensors, f"{prefix}_zero_point", ["I8", "I32"][: 1 + packed], beside=codes)
+            zeros = require_tensor(tensors, f"{prefix}_zero_point", ["I8", "I32"][: 1 + packed], qweight=codes)
             shape = (-(-outputs * bits // 32), groups) if zeros.dtype == "I32" else scales.shape
-            require_tensor(tensors, f"{prefix}_zero_point", [zeros.dtype], shape, beside=codes)
+            require_tensor(tensors, f"{prefix}_zero_point", [zeros.dtype], shape, qweight=codes)
             names.append(f"{prefix}_zero_point")
         if index := f"{prefix}_g_idx" if f"{prefix}_g_idx" in tensors else None:
-            require_tensor(tensors, index, ["I32", "I64"], (inputs,), beside=codes)
+            require_tensor(tensors, index, ["I32", "I64"], (inputs,), qweight=codes)
             names.append(index)
         scale_bytes = DTYPES[scales.dtype].itemsize
         return Layout(names, "int8" if bits == 8 else "int4", size, scale_bytes, has_zeros, False, index, bool(index))
 
-    def read(self, tensors: Tensors, matrix: WeightShard, layout: Layout) -> Groups:
+    def read(self, tensors: Tensors, matrix: WeightShard, layout: Layout) -> QuantizedShard:
         (codes, scales, *others), columns = (tensors[name] for name in layout.names), matrix.own_columns
         bits = 8 if layout.element == "int8" else 4
         if codes.dtype == "I32":  # The words hold unsigned codes, with the first in the lowest bits.
@@ -63,7 +63,9 @@ class CompressedIntFormat(GroupedFormat):
         else:
             values = _unsigned(codes, read_tensor(codes, matrix.rows)[:, matrix.columns], bits)
             values = values if bits == 8 else pack_nibbles(values)
-        return Groups(values, _by_row(scales, matrix), _read_zeros(others[0], matrix, bits) if layout.zeros else None)
+        return QuantizedShard(
+            values, _by_row(scales, matrix), _read_zeros(others[0], matrix, bits) if layout.zeros else None
+        )
 
 
 def _codes_name(tensors: Tensors, name: str) -> str | None:

@@ -5,7 +5,7 @@ import math
 import torch
 
 from baton.quantization.base import Tensors, WeightShard
-from baton.quantization.grouped import GroupedFormat, Groups, Layout, require_tensor
+from baton.quantization.grouped import GroupedFormat, Layout, QuantizedShard, require_tensor
 from baton.quantization.stored_tensors import FLOAT_DTYPES, read_tensor
 from baton.utils.errors import BatonError
 
@@ -25,7 +25,7 @@ class Mxfp4Format(GroupedFormat):
     def layout(self, tensors: Tensors, matrix: WeightShard) -> Layout:
         return Layout(_require_packed(tensors, matrix, "U8", MXFP4_GROUP), "fp4", MXFP4_GROUP, 1)
 
-    def read(self, tensors: Tensors, matrix: WeightShard, layout: Layout) -> Groups:
+    def read(self, tensors: Tensors, matrix: WeightShard, layout: Layout) -> QuantizedShard:
         return _read_packed(tensors, matrix, layout)
 
 
@@ -40,10 +40,10 @@ class Nvfp4Format(GroupedFormat):
     def layout(self, tensors: Tensors, matrix: WeightShard) -> Layout:
         names = _require_packed(tensors, matrix, "F8_E4M3", NVFP4_GROUP)
         name = f"{matrix.name}.{'weight_global_scale' if names[0].endswith('_packed') else 'weight_scale_2'}"
-        require_tensor(tensors, name, FLOAT_DTYPES, (), (1,), (1, 1), beside=tensors[names[0]])
+        require_tensor(tensors, name, FLOAT_DTYPES, (), (1,), (1, 1), qweight=tensors[names[0]])
         return Layout([*names, name], "fp4", NVFP4_GROUP, 1, row_scales=True)
 
-    def read(self, tensors: Tensors, matrix: WeightShard, layout: Layout) -> Groups:
+    def read(self, tensors: Tensors, matrix: WeightShard, layout: Layout) -> QuantizedShard:
         scale = float(read_tensor(stored := tensors[name := layout.names[2]]))
         divides = name.endswith("_global_scale")  # compressed-tensors divides by it, and ModelOpt multiplies.
         if not math.isfinite(scale) or scale < 0 or (divides and not scale):
@@ -67,15 +67,15 @@ def _require_packed(tensors: Tensors, matrix: WeightShard, scale_dtype: str, gro
     names, (outputs, inputs) = _names(tensors, matrix.name) or [], matrix.shape
     codes = tensors[names[0]]
     require_tensor(
-        tensors, names[0], ["U8"], (outputs, inputs // 2), (outputs, inputs // group, group // 2), beside=codes
+        tensors, names[0], ["U8"], (outputs, inputs // 2), (outputs, inputs // group, group // 2), qweight=codes
     )
     if inputs % group:
         raise BatonError(f"{codes.path}: {codes.name} has {inputs} inputs, and its groups have {group}")
-    require_tensor(tensors, names[1], [scale_dtype], (outputs, inputs // group), beside=codes)
+    require_tensor(tensors, names[1], [scale_dtype], (outputs, inputs // group), qweight=codes)
     return names
 
 
-def _read_packed(tensors: Tensors, matrix: WeightShard, layout: Layout) -> Groups:
+def _read_packed(tensors: Tensors, matrix: WeightShard, layout: Layout) -> QuantizedShard:
     codes, scales = (read_tensor(tensors[name], matrix.rows) for name in layout.names[:2])
     columns = matrix.own_columns
-    return Groups(codes.flatten(1)[:, columns.start // 2 : columns.stop // 2], scales)
+    return QuantizedShard(codes.flatten(1)[:, columns.start // 2 : columns.stop // 2], scales)

@@ -6,7 +6,7 @@ import torch
 
 from baton.kernels.quantized import unpack_nibbles
 from baton.quantization.base import Tensors, WeightShard
-from baton.quantization.grouped import GroupedFormat, Groups, Layout, require_tensor, stored_group_size
+from baton.quantization.grouped import GroupedFormat, Layout, QuantizedShard, require_tensor, stored_group_size
 from baton.quantization.stored_tensors import DTYPES, FLOAT_DTYPES, read_tensor
 
 _ONE_IN_EACH_FIELD = {4: 0x11111111, 8: 0x01010101}
@@ -32,27 +32,29 @@ class GptqFormat(GroupedFormat):
         names = [f"{matrix.name}.{ending}" for ending in ("qweight", "scales", "qzeros")]
         (outputs, inputs), codes = matrix.shape, tensors[names[0]]
         widths: dict[tuple[int, ...], int] = {(-(-inputs * bits // 32), outputs): bits for bits in sorted(self.bits)}
-        bits = widths[require_tensor(tensors, names[0], ["I32"], *widths, beside=codes).shape]
-        groups = (*require_tensor(tensors, names[1], FLOAT_DTYPES, beside=codes).shape, 1)[0]
-        scales = require_tensor(tensors, names[1], FLOAT_DTYPES, (groups, outputs), beside=codes)
+        bits = widths[require_tensor(tensors, names[0], ["I32"], *widths, qweight=codes).shape]
+        groups = (*require_tensor(tensors, names[1], FLOAT_DTYPES, qweight=codes).shape, 1)[0]
+        scales = require_tensor(tensors, names[1], FLOAT_DTYPES, (groups, outputs), qweight=codes)
         size = stored_group_size(scales, groups, inputs, self.group_sizes)
-        require_tensor(tensors, names[2], ["I32"], (groups, -(-outputs * bits // 32)), beside=codes)
+        require_tensor(tensors, names[2], ["I32"], (groups, -(-outputs * bits // 32)), qweight=codes)
         act_order = self.act_order and groups > 1
         if index := f"{matrix.name}.g_idx" if act_order or f"{matrix.name}.g_idx" in tensors else None:
-            require_tensor(tensors, index, ["I32", "I64"], (inputs,), beside=codes)
+            require_tensor(tensors, index, ["I32", "I64"], (inputs,), qweight=codes)
             names.append(index)
         if f"{matrix.name}.bias" in tensors:  # AutoGPTQ gives a layer without a bias one of zeros.
             names.append(f"{matrix.name}.bias")
-            require_tensor(tensors, names[-1], FLOAT_DTYPES, (outputs,), beside=codes)
+            require_tensor(tensors, names[-1], FLOAT_DTYPES, (outputs,), qweight=codes)
         scale_bytes = DTYPES[scales.dtype].itemsize
         return Layout(names, "int8" if bits == 8 else "int4", size, scale_bytes, True, False, index, act_order)
 
-    def read(self, tensors: Tensors, matrix: WeightShard, layout: Layout) -> Groups:
+    def read(self, tensors: Tensors, matrix: WeightShard, layout: Layout) -> QuantizedShard:
         qweight, scales, qzeros = (tensors[name] for name in layout.names[:3])
         bits, columns = 8 if layout.element == "int8" else 4, matrix.own_columns
         words = read_tensor(qweight, slice(columns.start * bits // 32, -(-columns.stop * bits // 32)))
         codes = words.T[matrix.rows].flatten().contiguous().view(torch.uint8).view(-1, 4 * len(words))
-        # The 1 was taken from whole words, so a zero point of 0 has borrowed from the next.
+        # v1 subtracts 0x11111111 from each packed int32 (0x01010101 in int8), so add it back before unpacking.
         zeros = (read_tensor(qzeros) + _ONE_IN_EACH_FIELD[bits] * (self.version == 1)).view(torch.uint8)
         zeros = (zeros if bits == 8 else unpack_nibbles(zeros))[:, : matrix.shape[0]]
-        return Groups(codes[:, : len(columns) * bits // 8], read_tensor(scales).T[matrix.rows], zeros.T[matrix.rows])
+        return QuantizedShard(
+            codes[:, : len(columns) * bits // 8], read_tensor(scales).T[matrix.rows], zeros.T[matrix.rows]
+        )

@@ -20,36 +20,38 @@ from baton.utils.errors import BatonError
 
 @dataclass(frozen=True)
 class GroupedWeight(Weight):
-    held: QuantizedMatrix
+    quantized: QuantizedMatrix
 
     @property
     def shape(self) -> torch.Size:
-        return self.held.shape
+        return self.quantized.shape
 
     @property
     def matrix(self) -> QuantizedMatrix:
-        return self.held
+        return self.quantized
 
     def to(self, device: torch.device) -> Self:
-        return type(self)(self.held.to(device))
+        return type(self)(self.quantized.to(device))
 
     def dequantize(self, dtype: torch.dtype, rows: Tensor | slice = ALL) -> Tensor:
-        return self.held.dequantize(dtype, rows)
+        return self.quantized.dequantize(dtype, rows)
 
     @classmethod
     def concatenate(cls, parts: Sequence[Self]) -> Self | None:
-        held = [each.held for each in parts]
-        kinds = {(it.element, it.group_size, it.scales.dtype, it.zeros is None, it.row_scales is None) for it in held}
+        quantized = [each.quantized for each in parts]
+        kinds = {
+            (it.element, it.group_size, it.scales.dtype, it.zeros is None, it.row_scales is None) for it in quantized
+        }
         if len(kinds) > 1:
             return None
-        names = [name for name, value in vars(held[0]).items() if isinstance(value, Tensor)]
-        joined: dict[str, Any] = {name: torch.cat([getattr(each, name) for each in held]) for name in names}
-        return cls(replace(held[0], **joined))
+        names = [name for name, value in vars(quantized[0]).items() if isinstance(value, Tensor)]
+        joined: dict[str, Any] = {name: torch.cat([getattr(each, name) for each in quantized]) for name in names}
+        return cls(replace(quantized[0], **joined))
 
     def linear(
         self, kernels: Kernels, bias: Tensor | None = None, activation: Activation | None = None
     ) -> LinearKernel:
-        fused = isinstance(kernels, SupportsQuantized) and kernels.quantized_linear(self.held, bias, activation)
+        fused = isinstance(kernels, SupportsQuantized) and kernels.quantized_linear(self.quantized, bias, activation)
         return fused or super().linear(kernels, bias, activation)
 
 
@@ -66,7 +68,7 @@ class Layout(NamedTuple):
     act_order: bool = False  # whether that is expected to differ from input // group_size
 
 
-class Groups(NamedTuple):
+class QuantizedShard(NamedTuple):
     """A shard's rows. `codes` has only the shard's inputs, and the others have the groups of all ranks."""
 
     codes: Tensor
@@ -86,7 +88,7 @@ class GroupedFormat(WeightFormat):
         """It raises BatonError if the tensors do not fit the matrix."""
 
     @abstractmethod
-    def read(self, tensors: Tensors, matrix: WeightShard, layout: Layout) -> Groups:
+    def read(self, tensors: Tensors, matrix: WeightShard, layout: Layout) -> QuantizedShard:
         """In the form of `QuantizedMatrix`. The shard's inputs start at a multiple of GROUP_MULTIPLE."""
 
     def find(self, tensors: Tensors, matrix: WeightShard, ranks: int) -> list[str]:
@@ -98,7 +100,7 @@ class GroupedFormat(WeightFormat):
                 f"tensorParallel is {ranks}, which would give each rank {inputs} inputs of {matrix.name}. "
                 f"In {layout.element} they must be a multiple of {GROUP_MULTIPLE}."
             )
-        size = _held_group_size(layout, matrix)
+        size = _shard_group_size(layout, matrix)
         if (size < inputs and size % GROUP_MULTIPLE) or (layout.element != "int8" and inputs % 2):
             raise BatonError(
                 f"{matrix.name} has {matrix.shape[1]} inputs of {layout.element} in groups of {layout.group_size}. "
@@ -108,7 +110,7 @@ class GroupedFormat(WeightFormat):
 
     def memory_bytes(self, tensors: Tensors, matrix: WeightShard, dtype: torch.dtype) -> int:
         layout, (outputs, inputs) = self.layout(tensors, matrix), matrix.shard_shape
-        size = _held_group_size(layout, matrix)
+        size = _shard_group_size(layout, matrix)
         if layout.act_order and inputs < matrix.shape[1]:  # `sort_by_group` pads each group, by half of 16 on average.
             size, inputs = GROUP_MULTIPLE, inputs + GROUP_MULTIPLE // 2 * -(-matrix.shape[1] // layout.group_size)
         codes = inputs if layout.element == "int8" else inputs // 2
@@ -118,20 +120,22 @@ class GroupedFormat(WeightFormat):
     def load(self, tensors: Tensors, matrix: WeightShard, dtype: torch.dtype) -> Weight:
         layout, columns = self.layout(tensors, matrix), matrix.own_columns
         codes, scales, zeros, row_scales = self.read(tensors, matrix, layout)
-        size, order = _held_group_size(layout, matrix), None
+        size, order = _shard_group_size(layout, matrix), None
         groups = torch.arange(columns.start, columns.stop) // layout.group_size
         stated = _read_groups(tensors[layout.group_index], scales.shape[1]) if layout.group_index else None
         if stated is not None and not stated[matrix.columns].equal(groups):
             codes, order, groups, size = sort_by_group(codes, layout.element, zeros, stated[matrix.columns])
         own = groups[::size]
         own_zeros = None if zeros is None else zeros.index_select(1, own)
-        held = QuantizedMatrix(
+        quantized = QuantizedMatrix(
             layout.element, codes.contiguous(), scales.index_select(1, own), size, own_zeros, row_scales
         )
-        return GroupedWeight(held) if order is None else ActOrderWeight(GroupedWeight(held), order, len(columns))
+        return (
+            GroupedWeight(quantized) if order is None else ActOrderWeight(GroupedWeight(quantized), order, len(columns))
+        )
 
 
-def _held_group_size(layout: Layout, matrix: WeightShard) -> int:
+def _shard_group_size(layout: Layout, matrix: WeightShard) -> int:
     columns = matrix.own_columns
     if layout.group_size >= matrix.shape[1]:
         return len(columns)
@@ -149,11 +153,11 @@ def _read_groups(stored: StoredTensor, count: int) -> Tensor | None:
 
 
 def require_tensor(
-    tensors: Tensors, name: str, dtypes: Collection[str], *shapes: tuple[int, ...], beside: StoredTensor
+    tensors: Tensors, name: str, dtypes: Collection[str], *shapes: tuple[int, ...], qweight: StoredTensor
 ) -> StoredTensor:
-    """A tensor of the matrix whose codes are `beside`. With no `shapes`, it may have any."""
+    """A tensor of the matrix whose codes are `qweight`. With no `shapes`, it may have any."""
     if not (stored := tensors.get(name)):
-        raise BatonError(f"{beside.path}: {beside.name} is quantized, and has no {name.rpartition('.')[2]}")
+        raise BatonError(f"{qweight.path}: {qweight.name} is quantized, and has no {name.rpartition('.')[2]}")
     if stored.dtype not in dtypes or (shapes and stored.shape not in shapes):
         wanted = " or ".join(str(list(each)) for each in dict.fromkeys(shapes))
         raise BatonError(

@@ -1,6 +1,6 @@
-"""`model.quantization`: makes int8, int4 or fp8 from unquantized weights, one matrix at a time, as they load.
+"""`model.quantization`: online quantization (round to nearest) to int8, int4 or fp8, one matrix at a time.
 
-It rounds to nearest, with no calibration. Groups are counted from the start of a whole row, and each is rounded by
+There is no calibration. Groups are counted from the start of a whole row, and each is rounded by
 itself, so the values are the same for any number of ranks. The fingerprint stands for these rules: a change in their
 results must raise QUANTIZATION_VERSION, or cached KV would outlive the weights that made it.
 """
@@ -16,7 +16,7 @@ from baton.kernels.fp8 import FP8, FP8_MAX, quantize
 from baton.kernels.quantized import GROUP_MULTIPLE, pack_nibbles
 from baton.quantization.base import Tensors, WeightFormat, WeightShard
 from baton.quantization.fp8 import Fp8Weight
-from baton.quantization.grouped import GroupedFormat, Groups, Layout
+from baton.quantization.grouped import GroupedFormat, Layout, QuantizedShard
 from baton.quantization.stored_tensors import read_tensor, require_floats
 
 MAX_UNQUANTIZED_OUTPUTS = 64  # Such matrices compute gates and decays, and would save next to nothing.
@@ -29,7 +29,7 @@ def on_load_format(quantization: Quantization) -> WeightFormat:
     return Fp8OnLoad() if quantization == "fp8" else IntOnLoad(8 if quantization == "int8" else 4)
 
 
-def _is_worth_it(tensors: Tensors, name: str) -> bool:
+def _should_quantize(tensors: Tensors, name: str) -> bool:
     shape = stored.shape if (stored := tensors.get(f"{name}.weight")) else ()
     return len(shape) == 2 and shape[0] > MAX_UNQUANTIZED_OUTPUTS and not shape[1] % GROUP_MULTIPLE
 
@@ -40,7 +40,7 @@ class Fp8OnLoad(WeightFormat):
     name = "fp8 (on load)"
 
     def stores(self, tensors: Tensors, name: str) -> bool:
-        return _is_worth_it(tensors, name)
+        return _should_quantize(tensors, name)
 
     def find(self, tensors: Tensors, matrix: WeightShard, ranks: int) -> list[str]:
         require_floats(tensors[name := f"{matrix.name}.weight"], matrix.shape)
@@ -69,14 +69,14 @@ class IntOnLoad(GroupedFormat):
         return f"int{self.bits} (on load)"
 
     def stores(self, tensors: Tensors, name: str) -> bool:
-        return _is_worth_it(tensors, name)
+        return _should_quantize(tensors, name)
 
     def layout(self, tensors: Tensors, matrix: WeightShard) -> Layout:
         require_floats(tensors[name := f"{matrix.name}.weight"], matrix.shape)
         size = math.gcd(_GROUP_SIZES[self.bits], matrix.shape[1])
         return Layout([name], "int8" if self.bits == 8 else "int4", size, scale_bytes=2, zeros=self.bits == 4)
 
-    def read(self, tensors: Tensors, matrix: WeightShard, layout: Layout) -> Groups:
+    def read(self, tensors: Tensors, matrix: WeightShard, layout: Layout) -> QuantizedShard:
         size, columns, (outputs, inputs) = layout.group_size, matrix.own_columns, matrix.shard_shape
         touched = slice(columns.start // size, -(-columns.stop // size))
         groups = read_tensor(tensors[layout.names[0]], matrix.rows).unflatten(1, (-1, size))
@@ -89,7 +89,7 @@ class IntOnLoad(GroupedFormat):
             own = _round(values, scale, zero, self.bits).flatten(1)[:, columns.start % size :][:, :inputs].byte()
             codes[rows] = pack_nibbles(own) if self.bits == 4 else own
             scales[rows, touched], zeros[rows, touched] = scale[:, :, 0], zero[:, :, 0]
-        return Groups(codes, scales, zeros if layout.zeros else None)
+        return QuantizedShard(codes, scales, zeros if layout.zeros else None)
 
 
 def _chunks(values: Tensor) -> list[slice]:

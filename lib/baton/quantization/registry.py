@@ -20,10 +20,10 @@ QUANTIZATION_KEYS = "quantization_config", "compression_config", "quantization" 
 _COMPRESSED_FORMATS = [None, "dense", "mixed-precision"] + [
     f"{kind}-quantized" for kind in ("float", "int", "naive", "pack", "mxfp4-pack", "nvfp4-pack")
 ]
-# Those whose weights alone give the answer. The others need a scale on the inputs too, or have other packings.
+# quant_algos that can run weight-only
 _MODELOPT_ALGORITHMS = [
     *("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "W8A16"),
-    *("NVFP4", "W4A16_NVFP4", "W4A8_NVFP4_FP8", "MXFP4", "W4A16_MXFP4", "W4A8_MXFP4_FP8"),
+    *("NVFP4", "W4A16_NVFP4", "MXFP4", "W4A16_MXFP4", "W4A8_MXFP4_FP8"),
 ]
 
 
@@ -40,10 +40,10 @@ def weight_formats(config: Settings) -> list[WeightFormat]:
         try:
             if isinstance(stated, dict) and isinstance(method, str) and method in METHODS:
                 return [*METHODS[method](stated), UnquantizedFormat()]
-            variant, advice = "", f"the methods {', '.join(METHODS)}"
+            variant, advice = "", f"quant_method={', '.join(METHODS)}"
         except UnreadableError as error:
             variant, advice = f" with {error.args[0]}", error.args[1]
-        raise BatonError(f"The quantisation {method!r:.200} ({key}){variant} is not supported. Baton reads {advice}.")
+        raise BatonError(f"The quantisation {method!r:.200} ({key}){variant} is not supported. Supported: {advice}.")
     return [UnquantizedFormat()]
 
 
@@ -61,7 +61,7 @@ def _fp8(settings: Settings) -> list[WeightFormat]:
 
 
 def _compressed_tensors(settings: Settings) -> list[WeightFormat]:
-    _require("sparsity_config", _mapping(settings.get("sparsity_config")).get("format"), [None, "dense"])
+    _require("sparsity_config format", _mapping(settings.get("sparsity_config")).get("format"), [None, "dense"])
     _require("transform_config", settings.get("transform_config") or None, [None])
     groups = [_mapping(each) for each in _mapping(settings.get("config_groups")).values()]
     integers = []
@@ -69,16 +69,16 @@ def _compressed_tensors(settings: Settings) -> list[WeightFormat]:
         _require("format", group.get("format"), _COMPRESSED_FORMATS)
     for weights in filter(None, (_mapping(group.get("weights")) for group in groups)):
         kind, strategy = f"{weights.get('type', 'int')}{weights.get('num_bits', 8)}", weights.get("strategy")
-        _require("weights of type", kind, ["float8", "float4", "int8", "int4"])
+        _require("weight type", kind, ["float8", "float4", "int8", "int4"])
         if kind.startswith("int"):
-            _require(f"{kind} by strategy", strategy, [None, "tensor", "channel", "group"])
+            _require(f"{kind} strategy", strategy, [None, "tensor", "channel", "group"])
             integers.append(weights)
             continue
-        _require(f"{kind} and symmetric", weights.get("symmetric", True), [True])
+        _require(f"{kind} symmetric", weights.get("symmetric", True), [True])
         if kind == "float4":
-            _require("float4 and group_size", weights.get("group_size"), [NVFP4_GROUP, MXFP4_GROUP])
+            _require("float4 group_size", weights.get("group_size"), [NVFP4_GROUP, MXFP4_GROUP])
         else:
-            _require("float8 by strategy", strategy, [None, "tensor", "channel", "block"])
+            _require("float8 strategy", strategy, [None, "tensor", "channel", "block"])
             _require("block_structure", weights.get("block_structure"), [None, [BLOCK, BLOCK], "128x128"])
     formats: list[WeightFormat] = [Fp8Format(), Nvfp4Format(), Mxfp4Format()]
     if integers:
@@ -100,7 +100,8 @@ def _awq(settings: Settings) -> list[WeightFormat]:
     _require("bits", settings.get("bits", settings.get("w_bit", 4)), [4])
     for name in ("version", "format", "checkpoint_format"):
         _require(name, str(settings.get(name) or "gemm").lower(), ["gemm"])
-    _require("backend", settings.get("backend") if settings.get("backend") == "llm-awq" else None, [None])
+    if settings.get("backend") == "llm-awq":
+        raise UnreadableError("backend 'llm-awq'", "any other backend")
     return [AwqFormat(_group_sizes([{"group_size": settings.get("q_group_size", 128)} | settings]))]
 
 
@@ -135,14 +136,14 @@ def _group_sizes(layers: Iterable[Settings]) -> frozenset[int]:
     sizes = [size for each in layers if (size := each.get("group_size")) not in (None, -1)]
     for size in sizes:
         if type(size) is not int or size <= 0 or size % GROUP_MULTIPLE:
-            raise UnreadableError(f"group_size {size!r:.80}", f"-1 and multiples of {GROUP_MULTIPLE}")
+            raise UnreadableError(f"group_size {size!r:.80}", f"group_size=-1 or multiples of {GROUP_MULTIPLE}")
     return frozenset(sizes)
 
 
 def _require(name: str, value: object, readable: list[Any]) -> None:
     if value not in readable:
         others = ", ".join(repr(each) for each in readable if each is not None)
-        raise UnreadableError(f"{name} {value!r:.80}", others or "it only without that")
+        raise UnreadableError(f"{name} {value!r:.80}", f"{name}={others}" if others else f"{name} unset")
 
 
 def _mapping(value: object) -> Settings:

@@ -13,8 +13,8 @@ def route(
     scale: float,
     groups: int,
     top_groups: int,
-    weights: int,
-    chosen: int,
+    topk_weights: int,
+    topk_ids: int,
     threads: int,
     /,
 ) -> None: ...
@@ -22,7 +22,17 @@ def add_gated(x: int, update: int, gate: int, rows: int, size: int, threads: int
 
 class Kernels:
     def add_norm(
-        self, residual: int, update: int, weight: int, eps: float, rows: int, size: int, out: int, threads: int, /
+        self,
+        residual: int,
+        update: int,
+        update_scale: float,
+        weight: int,
+        eps: float,
+        rows: int,
+        size: int,
+        out: int,
+        threads: int,
+        /,
     ) -> None: ...
     def mul_sigmoid(self, x: int, gate: int, rows: int, size: int, threads: int, /) -> None: ...
     def recur(
@@ -76,7 +86,9 @@ class Linear:
 
 class Experts:
     def __init__(self, first: int, ups: list[Linear], downs: list[Linear], /) -> None: ...
-    def apply(self, x: int, weights: int, chosen: int, tokens: int, top_k: int, out: int, threads: int, /) -> None: ...
+    def apply(
+        self, x: int, topk_weights: int, topk_ids: int, tokens: int, top_k: int, out: int, threads: int, /
+    ) -> None: ...
 
 class LoRA:
     def __init__(self, inputs: int, part_outputs: list[int], slots: int, /) -> None: ...

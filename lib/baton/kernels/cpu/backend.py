@@ -38,9 +38,15 @@ def available_levels() -> list[str]:
 
 class NativeLinear:
     def __init__(
-        self, owner: "NativeKernels", weight: Matrix, bias: Tensor | None, activation: Activation | None
+        self,
+        owner: "NativeKernels",
+        weight: Matrix,
+        bias: Tensor | None,
+        activation: Activation | None,
+        dtype: torch.dtype | None = None,
     ) -> None:
-        self._new_result, self.packed = owner.new_result, pack(owner.level, owner.dtype, weight, bias, activation)
+        self._new_result = owner.new_result
+        self.packed = pack(owner.level, dtype or owner.dtype, weight, bias, activation)
         self._sums, self._inputs = weight.shape
         self._outputs = self._sums // 2 if is_gated(activation) else self._sums
 
@@ -68,23 +74,25 @@ class NativeLinear:
 class NativeExperts:
     synchronizes = False
 
-    def __init__(self, owner: "NativeKernels", experts: Iterable[Expert], own: range, activation: Activation) -> None:
+    def __init__(
+        self, owner: "NativeKernels", experts: Iterable[Expert], local_experts: range, activation: Activation
+    ) -> None:
         ups, downs = [], []
         for up, down, up_bias, down_bias in experts:
             ups.append(pack(owner.level, owner.dtype, up, up_bias, activation, batch_invariant=True))
             downs.append(pack(owner.level, owner.dtype, down, down_bias, batch_invariant=True))
             self._size = up.shape[1]
-        self._new_result, self._packed = owner.new_result, _native.Experts(own.start, ups, downs)
+        self._new_result, self._packed = owner.new_result, _native.Experts(local_experts.start, ups, downs)
         self.nbytes = sum(each.nbytes for each in ups + downs)
 
-    def __call__(self, x: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
         x = x.contiguous()
-        rows, top_k = choices = chosen.shape
+        rows, top_k = choices = topk_ids.shape
         out = self._new_result(rows, self._size)
         self._packed.apply(
             address("x", x, (rows, self._size)),
-            address("weights", weights, choices),
-            address("chosen", chosen, choices, torch.int32),
+            address("topk_weights", topk_weights, choices),
+            address("topk_ids", topk_ids, choices, torch.int32),
             rows,
             top_k,
             out.data_ptr(),
@@ -208,6 +216,9 @@ class NativeKernels:
     def linear(self, weight: Tensor, bias: Tensor | None = None, activation: Activation | None = None) -> NativeLinear:
         return NativeLinear(self, weight, bias, activation)
 
+    def float32_linear(self, weight: Tensor, bias: Tensor | None = None) -> NativeLinear:
+        return NativeLinear(self, weight, bias, None, torch.float32)
+
     def fp8_linear(
         self, values: Tensor, scales: Tensor, bias: Tensor | None, activation: Activation | None
     ) -> NativeLinear:
@@ -218,12 +229,15 @@ class NativeKernels:
     ) -> NativeLinear:
         return NativeLinear(self, weight, bias, activation)
 
-    def fused_experts(self, experts: Iterable[Expert], own: range, activation: Activation) -> NativeExperts:
-        return NativeExperts(self, experts, own, activation)
+    def fused_experts(self, experts: Iterable[Expert], local_experts: range, activation: Activation) -> NativeExperts:
+        return NativeExperts(self, experts, local_experts, activation)
 
     def route(self, logits: Tensor, routing: Routing, correction_bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
         rows, experts = shape = logits.shape
-        weights, chosen = self.new_result(rows, routing.top_k), self.new_result(rows, routing.top_k).view(torch.int32)
+        topk_weights, topk_ids = (
+            self.new_result(rows, routing.top_k),
+            self.new_result(rows, routing.top_k).view(torch.int32),
+        )
         _native.route(
             address("logits", logits, shape),
             address("correction_bias", correction_bias, (experts,)),
@@ -235,11 +249,11 @@ class NativeKernels:
             routing.scale,
             routing.groups,
             routing.top_groups,
-            weights.data_ptr(),
-            chosen.data_ptr(),
+            topk_weights.data_ptr(),
+            topk_ids.data_ptr(),
             torch.get_num_threads(),
         )
-        return weights, chosen
+        return topk_weights, topk_ids
 
     def add_gated(self, x: Tensor, update: Tensor, gate: Tensor | None = None) -> Tensor:
         rows, size = shape = x.shape
@@ -265,6 +279,7 @@ class NativeKernels:
         self.compiled.add_norm(
             address("residual", residual, shape),
             address("update", update, shape),
+            norm.update_scale,
             address("The norm's weight", norm.gain, (size,)),
             norm.eps,
             rows,

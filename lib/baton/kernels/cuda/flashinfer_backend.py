@@ -67,14 +67,18 @@ class FlashInferKernels(TorchKernels):
     ) -> LinearKernel | None:
         return self._triton_linear(self._stack(weight, bias), activation)
 
-    def fused_experts(self, experts: Iterable[Expert], own: range, activation: Activation) -> ExpertsKernel | None:
-        fused = TritonExperts(experts, own, activation, self.device, self.activation_dtype)
+    def fused_experts(
+        self, experts: Iterable[Expert], local_experts: range, activation: Activation
+    ) -> ExpertsKernel | None:
+        fused = TritonExperts(experts, local_experts, activation, self.device, self.activation_dtype)
         what = f"Experts of {fused.up.kind} and {fused.down.kind} with {activation}"
         return fused if self._checks.passes(what, self._checks.experts(fused)) else None
 
     def add_norm(self, residual: Tensor, update: Tensor | None, norm: RMSNormParams) -> Tensor:
         if update is None:
             return rms_norm(residual, norm)
+        if norm.update_scale != 1:
+            update.mul_(norm.update_scale)
         fused = flashinfer.gemma_fused_add_rmsnorm if norm.plus_one else flashinfer.fused_add_rmsnorm
         fused(update, residual, norm.weight, norm.eps)
         return update

@@ -35,7 +35,7 @@ struct Rows {
 void multiply(const std::vector<Weight>& weights, const Rows& rows, const float* x, float* out, int threads) {
   struct Run {
     const Packed* packed;
-    Product product;
+    GemmArgs args;
     Index first_task;
   };
   const LinearKernels& kernels = weights[0].kernels;
@@ -52,7 +52,7 @@ void multiply(const std::vector<Weight>& weights, const Rows& rows, const float*
   parallel_for(tasks, threads, [&](Index task) {
     const Run& run =
         std::partition_point(runs.begin(), runs.end(), [&](auto& it) { return it.first_task <= task; })[-1];
-    kernels.run_task(*run.packed, run.product, task - run.first_task);
+    kernels.run_task(*run.packed, run.args, task - run.first_task);
   });
 }
 

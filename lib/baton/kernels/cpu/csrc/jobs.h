@@ -40,7 +40,7 @@ struct Packed {
 };
 
 // One call of a linear layer.
-struct Product {
+struct GemmArgs {
   const float* x;  // as `prepare` leaves it
   Index rows;
   const float* addend;  // or null. Its rows are laid out as the bias is, and are added with it.
@@ -57,7 +57,7 @@ struct LinearKernels {
   Index (*prepared_size)(const Packed&);
   // A product is this many tasks, which may run on any threads.
   Index (*task_count)(const Packed&, Index rows);
-  void (*run_task)(const Packed&, const Product&, Index task);
+  void (*run_task)(const Packed&, const GemmArgs&, Index task);
 };
 
 struct Norm {
@@ -140,7 +140,8 @@ struct StatePlan {
 // The kernels of one instruction set, for one storage type.
 struct Kernels {
   LinearKernels linear;
-  void (*add_norm)(float* residual, const float* update, Norm, Index rows, Index size, float* out, int threads);
+  void (*add_norm)(float* residual, const float* update, float update_scale, Norm, Index rows, Index size, float* out,
+                   int threads);
   void (*mul_sigmoid)(float* x, const float* gate, Index rows, Index size, int threads);
   void (*recur)(const RecurrentLayer&, const StatePlan&, float* out, int threads);
   void (*store)(const Layer&, Rotary, Norm query_norm, Norm key_norm, int threads);

@@ -46,7 +46,7 @@ struct Panels {
 
   // Where a column's weights start. Those of each step are kWidth * kDepth further on.
   T* column(Index panel, Index column) const {
-    if ((kIsBfloat16<T> && !kPaired<T>) || kIsShifted<T>) column = parted(column);
+    if ((kIsBfloat16<T> && !kPaired<T>) || kIsShifted<T>) column = deinterleaved(column);
     return weights(panel) + column * kDepth<T>;
   }
 
@@ -63,14 +63,14 @@ struct Panels {
 
   // Calls add(sums, first, count) to add the products of all steps to `totals`. Steps that share scales are summed
   // first, and scaled together.
-  template <int Streams, int Rows, class Add>
-  BATON_INLINE void add_all(Wide (&totals)[Streams][Rows], const T* const (&weights)[Streams], Add add) const {
+  template <int InFlight, int Rows, class Add>
+  BATON_INLINE void add_all(Wide (&totals)[InFlight][Rows], const T* const (&weights)[InFlight], Add add) const {
     if constexpr (!kIsFloat8<T>) return add(totals, 0, steps);
     for (Index first = 0; first < steps; first += 1 << kScaleShift) {
-      Wide sums[Streams][Rows] = {};
+      Wide sums[InFlight][Rows] = {};
       add(sums, first, min(1 << kScaleShift, steps - first));
 #pragma GCC unroll 16
-      for (int n = 0; n < Streams * Rows; ++n) {
+      for (int n = 0; n < InFlight * Rows; ++n) {
         Wide& total = totals[n / Rows][n % Rows];
         total = multiply_add(sums[n / Rows][n % Rows], load_wide(scales(weights[n / Rows], first)), total);
       }
@@ -124,12 +124,12 @@ void unpack_row(const Packed& packed, Index row, float* out) {
 }
 
 template <int Rows>
-BATON_INLINE inline void save_tile(const Packed& packed, Index panel, Wide (&sums)[Rows], const Product& product,
+BATON_INLINE inline void save_tile(const Packed& packed, Index panel, Wide (&sums)[Rows], const GemmArgs& args,
                                    Index first_row) {
   Wide spilled[Rows];  // so that `sums` needs no address, and stays in registers
 #pragma GCC unroll 16
   for (int r = 0; r < Rows; ++r) spilled[r] = sums[r];
-  save_sums(packed, panel, spilled, product, first_row, Rows);
+  save_sums(packed, panel, spilled, args, first_row, Rows);
 }
 
 // In pairs of bfloat16, an odd number of cache lines spreads rows over the cache.
@@ -157,9 +157,9 @@ struct Prefetch {
 
 template <class T, int Rows>
 __attribute__((noinline)) void linear_tile(const Packed& packed, const Panels<T>& panels, Index panel,
-                                           const Product& product, Index first_row, Prefetch ahead) {
+                                           const GemmArgs& args, Index first_row, Prefetch ahead) {
   const Index x_stride = prepared_size<T>(packed);
-  const float* x = product.x + first_row * x_stride;
+  const float* x = args.x + first_row * x_stride;
   Wide totals[1][Rows];
 #pragma GCC unroll 16
   for (Wide& total : totals[0]) total = load_wide(panels.biases(panel));
@@ -173,45 +173,45 @@ __attribute__((noinline)) void linear_tile(const Packed& packed, const Panels<T>
     };
     accumulate<kPaired<T>>(sums[0], count, left, right, packed.batch_invariant);
   });
-  save_tile(packed, panel, totals[0], product, first_row);
+  save_tile(packed, panel, totals[0], args, first_row);
 }
 
 // For so few rows that memory is the limit, and registers are to spare: it reads several distant panels at once.
 template <class T, int Rows>
-__attribute__((noinline)) void linear_streams(const Packed& packed, const Panels<T>& panels, Index first, Index apart,
-                                              const Product& product) {
-  constexpr int kStreams = stream_count(Rows);
+__attribute__((noinline)) void linear_in_flight(const Packed& packed, const Panels<T>& panels, Index first,
+                                                Index panel_stride, const GemmArgs& args) {
+  constexpr int kInFlight = panels_in_flight(Rows);
   const Index x_stride = prepared_size<T>(packed);
-  const float* x = product.x;
-  Wide totals[kStreams][Rows];
-  const T* weights[kStreams];
+  const float* x = args.x;
+  Wide totals[kInFlight][Rows];
+  const T* weights[kInFlight];
 #pragma GCC unroll 16
-  for (int s = 0; s < kStreams; ++s) {
-    const Index panel = min(first + s * apart, panels.count - 1);
+  for (int s = 0; s < kInFlight; ++s) {
+    const Index panel = min(first + s * panel_stride, panels.count - 1);
     weights[s] = panels.weights(panel);
 #pragma GCC unroll 16
     for (Wide& total : totals[s]) total = load_wide(panels.biases(panel));
   }
-  panels.add_all(totals, weights, [&](Wide(&sums)[kStreams][Rows], Index first_step, Index count) BATON_INLINE {
+  panels.add_all(totals, weights, [&](Wide(&sums)[kInFlight][Rows], Index first_step, Index count) BATON_INLINE {
     for (Index k = first_step; k < first_step + count; ++k) {
 #pragma GCC unroll 16
-      for (int s = 0; s < kStreams; ++s) {
+      for (int s = 0; s < kInFlight; ++s) {
         const char* here = reinterpret_cast<const char*>(weights[s]) + k * panels.kStepBytes;
-        prefetch(here + kPrefetchBytes / kStreams, panels.kStepBytes);
+        prefetch(here + kPrefetchBytes / kInFlight, panels.kStepBytes);
         add_products<kPaired<T>>(sums[s], panels.load_step(weights[s], k),
                                  [&](int r) BATON_INLINE { return x[r * x_stride + k]; });
       }
     }
   });
 #pragma GCC unroll 16
-  for (int s = 0; s < kStreams; ++s) {
-    const Index panel = first + s * apart;
-    if (panel < panels.count) save_tile(packed, panel, totals[s], product, 0);
+  for (int s = 0; s < kInFlight; ++s) {
+    const Index panel = first + s * panel_stride;
+    if (panel < panels.count) save_tile(packed, panel, totals[s], args, 0);
   }
 }
 
 template <class T>
-Division divide(const Packed& packed, Index rows) {
+TaskPartition divide(const Packed& packed, Index rows) {
   const Panels<T> panels(packed);
   return {panels.count, panels.bytes, rows, prepared_size<T>(packed)};
 }
@@ -222,23 +222,23 @@ Index task_count(const Packed& packed, Index rows) {
 }
 
 template <class T>
-void run_task(const Packed& packed, const Product& product, Index task) {
+void run_task(const Packed& packed, const GemmArgs& args, Index task) {
   const Panels<T> panels(packed);
-  const Division division = divide<T>(packed, product.rows);
-  const Part part = division.part(task);
-  for (Index panel = part.first_panel; panel < part.end_panel; ++panel) {
-    if (division.streams > 1) {
-      with_rows<kStreamSums / 2>(part.rows, 0, [&](Index, auto few) {
-        linear_streams<T, decltype(few)::value>(packed, panels, panel, division.apart, product);
+  const TaskPartition partition = divide<T>(packed, args.rows);
+  const TaskTile tile = partition.tile(task);
+  for (Index panel = tile.first_panel; panel < tile.end_panel; ++panel) {
+    if (partition.in_flight > 1) {
+      with_rows<kInFlightSums / 2>(tile.rows, 0, [&](Index, auto few) {
+        linear_in_flight<T, decltype(few)::value>(packed, panels, panel, partition.panel_stride, args);
       });
       continue;
     }
     // A lone tile fetches just ahead of itself. Several share out the next panel.
-    const Index tiles = ceil_div(part.rows, kTileRows);
+    const Index tiles = ceil_div(tile.rows, kTileRows);
     const char* start = panels.start + panel * panels.bytes;
     Prefetch ahead{start + (tiles == 1 ? kPrefetchBytes : panels.bytes), ceil_div(panels.kStepBytes, tiles)};
-    for_each_tile(part.rows, [&](Index first, auto tile_rows) {
-      linear_tile<T, decltype(tile_rows)::value>(packed, panels, panel, product, part.first_row + first, ahead);
+    for_each_tile(tile.rows, [&](Index first, auto tile_rows) {
+      linear_tile<T, decltype(tile_rows)::value>(packed, panels, panel, args, tile.first_row + first, ahead);
       ahead.next += ahead.stride * panels.steps;
     });
   }

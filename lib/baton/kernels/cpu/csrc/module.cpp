@@ -209,10 +209,11 @@ class Attention {
   Batch batch_;
 };
 
-void add_norm(const Kernels& kernels, Address residual, Address update, Address weight, float eps, Index rows,
-              Index size, Address out, int threads) {
+void add_norm(const Kernels& kernels, Address residual, Address update, float update_scale, Address weight, float eps,
+              Index rows, Index size, Address out, int threads) {
   Graph::perform(nullptr, [=, kernel = kernels.add_norm](const Attention*) {
-    kernel(at<float>(residual), at<float>(update), {at<float>(weight), eps}, rows, size, at<float>(out), threads);
+    kernel(at<float>(residual), at<float>(update), update_scale, {at<float>(weight), eps}, rows, size, at<float>(out),
+           threads);
   });
 }
 
@@ -230,11 +231,27 @@ void recur(const Kernels& kernels, std::shared_ptr<States> planned, const std::a
   const auto [tokens, slots, groups, heads, key_size, value_size, conv_size] = sizes;
   require(conv_size > 0, "conv_size must be positive");
   const auto view = [&](int i) { return Strided{at<float>(views[i][0]), views[i][1], views[i][2]}; };
-  const RecurrentLayer layer{
-      groups, heads, key_size, value_size, conv_size,
-      view(0), view(1), view(2), view(3), view(4), view(5),
-      at<float>(conv_weight), at<float>(conv_bias), at<float>(rate), at<float>(dt_bias), at<float>(skip),
-      at<float>(norm_weight), eps, dt_min, dt_max, at<float>(states)};
+  const RecurrentLayer layer{groups,
+                             heads,
+                             key_size,
+                             value_size,
+                             conv_size,
+                             view(0),
+                             view(1),
+                             view(2),
+                             view(3),
+                             view(4),
+                             view(5),
+                             at<float>(conv_weight),
+                             at<float>(conv_bias),
+                             at<float>(rate),
+                             at<float>(dt_bias),
+                             at<float>(skip),
+                             at<float>(norm_weight),
+                             eps,
+                             dt_min,
+                             dt_max,
+                             at<float>(states)};
   Graph::perform(nullptr, [=, kernel = kernels.recur, tokens = tokens, slots = slots](const Attention*) {
     kernel(layer, planned->plan(tokens, slots), at<float>(out), threads);
   });

@@ -11,8 +11,8 @@ constexpr Index kInputBlockBytes = 192 << 10;  // of activations, which stay in 
 constexpr Index kTaskBytes = 32 << 10;         // of weights
 constexpr Index kPrefetchBytes = 2 << 10;
 // Of weights that a core reads at once. On Zen 3, three come a quarter faster than one.
-constexpr int kMostStreams = 3;
-constexpr int kStreamSums = kLanes == 16 ? 8 : 5;  // streams times rows. With more, GCC runs out of registers.
+constexpr int kMaxInFlight = 3;
+constexpr int kInFlightSums = kLanes == 16 ? 8 : 5;  // panels times rows. With more, GCC spills registers.
 
 inline Index panel_outputs(const Packed& packed) { return packed.gated ? kLanes : kWidth; }
 
@@ -36,30 +36,30 @@ inline Index row_at(const Packed& packed, Place place) {
 }
 
 // How many panels are read at once. With few rows memory is the limit, and their sums fit in registers.
-constexpr int stream_count(Index rows) { return max(1, min(kStreamSums / rows, kMostStreams)); }
+constexpr int panels_in_flight(Index rows) { return max(1, min(kInFlightSums / rows, kMaxInFlight)); }
 
-// One task's share of a product.
-struct Part {
+// One task's share of a GEMM.
+struct TaskTile {
   Index first_row, rows, first_panel, end_panel;
 };
 
-// A product's tasks. With several streams, a task that takes a panel also takes those that are `apart` further on.
-struct Division {
-  Index rows, streams, apart, block_rows, task_panels, block_tasks, tasks;
+// A GEMM's tasks. With several panels in flight, a task also takes those that are `panel_stride` further on.
+struct TaskPartition {
+  Index rows, in_flight, panel_stride, block_rows, task_panels, block_tasks, tasks;
 
-  Division(Index panels, Index panel_bytes, Index rows, Index row_floats)
-      : rows(rows), streams(stream_count(rows)), apart(ceil_div(panels, streams)), block_rows(rows) {
-    task_panels = ceil_div(kTaskBytes, streams * panel_bytes);
-    tasks = block_tasks = ceil_div(apart, task_panels);
+  TaskPartition(Index panels, Index panel_bytes, Index rows, Index row_floats)
+      : rows(rows), in_flight(panels_in_flight(rows)), panel_stride(ceil_div(panels, in_flight)), block_rows(rows) {
+    task_panels = ceil_div(kTaskBytes, in_flight * panel_bytes);
+    tasks = block_tasks = ceil_div(panel_stride, task_panels);
     if (rows <= 8 * kTileRows) return;
     const Index most_rows = max(kInputBlockBytes / (row_floats * sizeof(float)), 8 * kTileRows);
     block_rows = round_up(ceil_div(rows, ceil_div(rows, most_rows)), kTileRows);
     tasks *= ceil_div(rows, block_rows);
   }
 
-  Part part(Index task) const {
+  TaskTile tile(Index task) const {
     const Index first_row = task / block_tasks * block_rows, first_panel = task % block_tasks * task_panels;
-    return {first_row, min(block_rows, rows - first_row), first_panel, min(first_panel + task_panels, apart)};
+    return {first_row, min(block_rows, rows - first_row), first_panel, min(first_panel + task_panels, panel_stride)};
   }
 };
 
@@ -75,13 +75,13 @@ BATON_INLINE inline Vec apply_gate(const Activation& activation, Vec gate, Vec u
 }
 
 // Adds the addend to a panel's sums for some rows, applies the activation, and stores the results.
-__attribute__((noinline)) void save_sums(const Packed& packed, Index panel, const Wide* sums, const Product& product,
+__attribute__((noinline)) void save_sums(const Packed& packed, Index panel, const Wide* sums, const GemmArgs& args,
                                          Index first_row, Index rows) {
   const Index outputs = packed.outputs, first = panel * panel_outputs(packed), left = outputs - first;
   const Activation activation = packed.activation;
   const bool gated = packed.gated;
-  const float* addend = product.addend;
-  float* out = product.out + first;
+  const float* addend = args.addend;
+  float* out = args.out + first;
   for (Index row = first_row; row < first_row + rows; ++row) {
     Wide sum = *sums++;
     if (addend) {

@@ -10,7 +10,7 @@
 namespace baton {
 namespace {
 
-constexpr Index kSharingRows = 16;  // take their turns at a block, which is unpacked once
+constexpr Index kSharingRows = 16;  // rows that share one unpacked block
 
 // Keeps loads through the pointer in their loop. GCC would move them out, to more registers than there are.
 template <class T>
@@ -23,7 +23,7 @@ inline Index scale_size(ScaleType type) {
   return type == ScaleType::kFloat32 ? 4 : type == ScaleType::kBfloat16 || type == ScaleType::kFloat16 ? 2 : 1;
 }
 
-// kWidth bytes, parted, each in the low bits of its lane.
+// kWidth bytes, deinterleaved, each in the low bits of its lane.
 BATON_INLINE inline WideBits load_bytes(const char* from) {
   const Bits pairs = extend_bytes(from);
   return {pairs & 0xff, pairs >> 16 & 0xff};
@@ -109,26 +109,26 @@ class QuantizedPanels {
     }
   }
 
-  Division divide(Index rows) const { return {count_, bytes_, rows, prepared_size(packed_)}; }
+  TaskPartition divide(Index rows) const { return {count_, bytes_, rows, prepared_size(packed_)}; }
 
-  void run_task(const Product& product, Index task) const {
-    const Division division = divide(product.rows);
-    const Part part = division.part(task);
-    for (Index panel = part.first_panel; panel < part.end_panel; ++panel) {
-      const Index streams = min(division.streams, ceil_div(count_ - panel, division.apart));
-      if (product.rows == 1) {
+  void run_task(const GemmArgs& args, Index task) const {
+    const TaskPartition partition = divide(args.rows);
+    const TaskTile tile = partition.tile(task);
+    for (Index panel = tile.first_panel; panel < tile.end_panel; ++panel) {
+      const Index in_flight = min(partition.in_flight, ceil_div(count_ - panel, partition.panel_stride));
+      if (args.rows == 1) {
         // The formats that need the most arithmetic for each byte get a loop that need not ask for their scales' type.
         constexpr ScaleType kUsual = Size == 16 ? ScaleType::kE4M3 : ScaleType::kE8M0;
         if (E == Element::kFp4 && packed_.scale_type == kUsual) {
-          multiply_one(product, panel, division.apart, [] { return kUsual; });
+          multiply_one(args, panel, partition.panel_stride, [] { return kUsual; });
         } else {
-          multiply_one(product, panel, division.apart, [type = packed_.scale_type] { return type; });
+          multiply_one(args, panel, partition.panel_stride, [type = packed_.scale_type] { return type; });
         }
         continue;
       }
-      const Index step = ceil_div(part.rows, ceil_div(part.rows, kSharingRows));
-      for (Index row = 0; row < part.rows; row += step) {
-        multiply(product, part.first_row + row, min(step, part.rows - row), panel, streams, division.apart);
+      const Index step = ceil_div(tile.rows, ceil_div(tile.rows, kSharingRows));
+      for (Index row = 0; row < tile.rows; row += step) {
+        multiply(args, tile.first_row + row, min(step, tile.rows - row), panel, in_flight, partition.panel_stride);
       }
     }
   }
@@ -158,11 +158,11 @@ class QuantizedPanels {
     const ScaleType type = packed_.scale_type;
     const Index size = scale_size(type), code_bytes = packed_.group_size * kCodeBits<E> / 8;
     const Index scale_at =
-        size * (type == ScaleType::kFloat32 || type == ScaleType::kFloat16 ? column : parted(column));
+        size * (type == ScaleType::kFloat32 || type == ScaleType::kFloat16 ? column : deinterleaved(column));
     for (Index g = 0, number = row * groups_; g < groups_; ++g, ++number) {
       char* group = panel + groups_at_ + g * group_bytes_;
       for (Index i = 0; i < size; ++i) group[scale_at + i] = static_cast<const char*>(source.scales)[number * size + i];
-      if (source.zeros) group[zeros_at_ + parted(column)] = source.zeros[number];
+      if (source.zeros) group[zeros_at_ + deinterleaved(column)] = source.zeros[number];
       const char* codes = static_cast<const char*>(source.weight) + number * code_bytes;
       auto* words = reinterpret_cast<std::uint32_t*>(group + codes_at_) + column;
       for (Index i = 0; i < code_bytes; i += 4, words += kWidth) {
@@ -184,26 +184,27 @@ class QuantizedPanels {
     return multiply_add(centred, scales, sum);
   }
 
-  void finish(const Product& product, Index first_row, Index rows, Index panel, Wide* sums) const {
+  void finish(const GemmArgs& args, Index first_row, Index rows, Index panel, Wide* sums) const {
     const Wide bias = packed_.has_bias ? load_wide(reinterpret_cast<const float*>(start(panel))) : Wide{};
     const Wide scales = row_scales(start(panel));
     for (Index r = 0; r < rows; ++r) sums[r] = multiply_add(sums[r], scales, bias);
-    save_sums(packed_, panel, sums, product, first_row, rows);
+    save_sums(packed_, panel, sums, args, first_row, rows);
   }
 
-  // One row, times kMostStreams panels that are `apart` from each other.
+  // One row, times kMaxInFlight panels at `panel_stride`.
   template <class GetType>
-  __attribute__((noinline)) void multiply_one(const Product& product, Index panel, Index apart, GetType type) const {
+  __attribute__((noinline)) void multiply_one(const GemmArgs& args, Index panel, Index panel_stride,
+                                              GetType type) const {
     const QuantizedPanels self = *this;  // a copy, which no store can change
-    const char* groups[kMostStreams];
-    for (int s = 0; s < kMostStreams; ++s) groups[s] = start(min(panel + s * apart, count_ - 1)) + groups_at_;
-    Wide sums[kMostStreams] = {};
-    const Inputs* x = reinterpret_cast<const Inputs*>(product.x);
+    const char* groups[kMaxInFlight];
+    for (int s = 0; s < kMaxInFlight; ++s) groups[s] = start(min(panel + s * panel_stride, count_ - 1)) + groups_at_;
+    Wide sums[kMaxInFlight] = {};
+    const Inputs* x = reinterpret_cast<const Inputs*>(args.x);
     for (Index group = 0, at = self.codes_at_, end = self.bytes_ - self.groups_at_; group < end; ++x) {
 #pragma GCC unroll 4
-      for (int s = 0; s < kMostStreams; ++s) {
+      for (int s = 0; s < kMaxInFlight; ++s) {
         const char *codes = groups[s] + at, *own = groups[s] + group;
-        prefetch(codes + kBlockBytes + kPrefetchBytes / kMostStreams, kBlockBytes + kCacheLine);
+        prefetch(codes + kBlockBytes + kPrefetchBytes / kMaxInFlight, kBlockBytes + kCacheLine);
         const Inputs& inputs = *opaque(x);
         const Wide products = Block::multiply([&](int k) BATON_INLINE { return Block::unpack(codes, k); }, inputs);
         sums[s] = add_block(sums[s], products, inputs, self.zeros(own), load_scales(own, type()));
@@ -212,33 +213,33 @@ class QuantizedPanels {
       if (at == group + self.group_bytes_) group = at, at += self.codes_at_;
     }
 #pragma GCC unroll 4
-    for (int s = 0; s < kMostStreams; ++s) {
+    for (int s = 0; s < kMaxInFlight; ++s) {
       Wide sum{sums[s].first, sums[s].second};
-      if (panel + s * apart < count_) finish(product, 0, 1, panel + s * apart, &sum);
+      if (panel + s * panel_stride < count_) finish(args, 0, 1, panel + s * panel_stride, &sum);
     }
   }
 
-  // `rows` rows, times `streams` panels that are `apart` from each other. Their product is at most kSharingRows.
-  __attribute__((noinline)) void multiply(const Product& product, Index first_row, Index rows, Index panel,
-                                          Index streams, Index apart) const {
+  // `rows` rows, times `in_flight` panels at `panel_stride`. Their product is at most kSharingRows.
+  __attribute__((noinline)) void multiply(const GemmArgs& args, Index first_row, Index rows, Index panel,
+                                          Index in_flight, Index panel_stride) const {
     const QuantizedPanels self = *this;
-    const Index x_stride = prepared_size(packed_) * sizeof(float), stream_stride = apart * bytes_;
-    const Index ahead = kPrefetchBytes / streams + kBlockBytes;
-    const char* x = reinterpret_cast<const char*>(product.x) + first_row * x_stride;
+    const Index x_stride = prepared_size(packed_) * sizeof(float), stride_bytes = panel_stride * bytes_;
+    const Index ahead = kPrefetchBytes / in_flight + kBlockBytes;
+    const char* x = reinterpret_cast<const char*>(args.x) + first_row * x_stride;
     const char* group = start(panel) + groups_at_;
     Wide sums[kSharingRows];
-    for (Index i = 0; i < streams * rows; ++i) sums[i] = Wide{};
+    for (Index i = 0; i < in_flight * rows; ++i) sums[i] = Wide{};
     for (Index g = 0; g < self.groups_; ++g, group += self.group_bytes_) {
       for (Index at = self.codes_at_; at < self.group_bytes_; at += kBlockBytes, x += sizeof(Inputs)) {
 #pragma GCC unroll 1
-        for (Index s = 0; s < streams; ++s) {
-          const char* own = group + s * stream_stride;
+        for (Index s = 0; s < in_flight; ++s) {
+          const char* own = group + s * stride_bytes;
           prefetch(own + at + ahead, kBlockBytes + kCacheLine);
           self.share_block(own, own + at, x, x_stride, rows, sums + s * rows);
         }
       }
     }
-    for (Index s = 0; s < streams; ++s) finish(product, first_row, rows, panel + s * apart, sums + s * rows);
+    for (Index s = 0; s < in_flight; ++s) finish(args, first_row, rows, panel + s * panel_stride, sums + s * rows);
   }
 
   BATON_INLINE void share_block(const char* group, const char* codes, const char* x, Index x_stride, Index rows,
@@ -271,7 +272,7 @@ constexpr LinearKernels kQuantized{
     Panels::prepare,
     Panels::prepared_size,
     [](const Packed& packed, Index rows) { return Panels(packed).divide(rows).tasks; },
-    [](const Packed& packed, const Product& product, Index task) { Panels(packed).run_task(product, task); },
+    [](const Packed& packed, const GemmArgs& args, Index task) { Panels(packed).run_task(args, task); },
 };
 
 }  // namespace

@@ -40,7 +40,7 @@ class RecurrentStep : RecurrentLayer, StatePlan {
   }
 
   float* state(Index slot, Index group) const { return states + (slot * groups + group) * state_size_; }
-  float* history(Index slot, Index group) const { return state(slot, group) + key_size * group_values_; }
+  float* conv_state(Index slot, Index group) const { return state(slot, group) + key_size * group_values_; }
 
   // The convolved channels, then each head's decay, and then what each head's u is multiplied by.
   float* row(Index token, Index group) const { return rows_ + (token * groups + group) * row_size_; }
@@ -62,7 +62,7 @@ class RecurrentStep : RecurrentLayer, StatePlan {
       if (earlier < start && source < 0) continue;
       const float* weights = conv_weight + (group * conv_size + tap) * channels_;
       for_each_input([&](const Strided& view, Index first, Index size) {
-        const float* from = earlier < start ? history(source, group) + (tap + token - start) * channels_ + first
+        const float* from = earlier < start ? conv_state(source, group) + (tap + token - start) * channels_ + first
                                             : at(view, earlier, group);
         for (Index i = 0; i < size; ++i) to[first + i] += weights[first + i] * from[i];
       });
@@ -88,11 +88,11 @@ class RecurrentStep : RecurrentLayer, StatePlan {
     const Index start = query_starts[sequence], length = conv_size - 1, bytes = length * channels_ * sizeof(float);
     float* before = scratch(Scratch::kTask, length * channels_ + 1);  // since a target may be the source
     sources[sequence] < 0 ? std::memset(before, 0, bytes)
-                          : std::memcpy(before, history(sources[sequence], group), bytes);
+                          : std::memcpy(before, conv_state(sources[sequence], group), bytes);
     for (Index token = start; token < query_starts[sequence + 1]; ++token) {
       for (Index place = 0; place < length && targets[token] >= 0; ++place) {
         const Index earlier = token + place + 1 - length;
-        float* to = history(targets[token], group) + place * channels_;
+        float* to = conv_state(targets[token], group) + place * channels_;
         for_each_input([&](const Strided& view, Index first, Index size) {
           const float* from =
               earlier < start ? before + (earlier - start + length) * channels_ + first : at(view, earlier, group);
@@ -126,14 +126,14 @@ class RecurrentStep : RecurrentLayer, StatePlan {
 
     for (Index token = query_starts[sequence]; token < query_starts[sequence + 1]; ++token) {
       const float *q = row(token, group), *k = q + size, *value = k + size + head * value_size + first;
-      const float decay = q[channels_ + head], strength = q[channels_ + heads + head];
+      const float decay = q[channels_ + head], beta_or_dt = q[channels_ + heads + head];
       const Columns to = targets[token] < 0 ? working : in_slot(targets[token]);
       Vec u[kVectors] = {}, y[kVectors];
       for (Index i = 0; beta.start && i < size; ++i) {
         vectors([&](int v, Index at, Index count) { u[v] += k[i] * load(from.start + i * from.stride + at, count); });
       }
       vectors([&](int v, Index at, Index count) {
-        u[v] = strength * (load(value + at, count) - decay * u[v]);
+        u[v] = beta_or_dt * (load(value + at, count) - decay * u[v]);
         y[v] = skip[group * heads + head] * load(value + at, count);
       });
       for (Index i = 0; i < size; ++i) {

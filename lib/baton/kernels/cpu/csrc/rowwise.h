@@ -20,11 +20,12 @@ inline void normalize(const float* x, Norm norm, Index size, float* out) {
   for (Index i = 0; i < size; ++i) out[i] = x[i] * scale * norm.weight[i];
 }
 
-void add_norm(float* residual, const float* update, Norm norm, Index rows, Index size, float* out, int threads) {
+void add_norm(float* residual, const float* update, float update_scale, Norm norm, Index rows, Index size, float* out,
+              int threads) {
   for_each_row(rows, size, threads, [=](Index row) {
     float* sum = residual + row * size;
     if (update) {
-      for (Index i = 0; i < size; ++i) sum[i] += update[row * size + i];
+      for (Index i = 0; i < size; ++i) sum[i] += update_scale * update[row * size + i];
     }
     normalize(sum, norm, size, out + row * size);
   });

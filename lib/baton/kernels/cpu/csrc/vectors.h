@@ -140,14 +140,14 @@ BATON_INLINE inline Wide load_wide(const T* from, Index count = kWidth) {
   }
 }
 
-// kWidth Float8 values, parted. On Zen 3 this is much faster than going through float16.
+// kWidth Float8 values, deinterleaved. On Zen 3 this is much faster than going through float16.
 BATON_INLINE inline Wide load_shifted(const void* from) {
   const Bits pairs = extend_bytes(from);
   return {shifted_float8(pairs << 20), shifted_float8(pairs << 4)};
 }
 
-// Where to store a value so that it comes to this lane of a Wide, when values are parted as bfloat16 are.
-constexpr Index parted(Index lane) { return lane % kLanes * 2 + lane / kLanes; }
+// Where to store a value so that it comes to this lane of a Wide, when values are deinterleaved as bfloat16 are.
+constexpr Index deinterleaved(Index lane) { return lane % kLanes * 2 + lane / kLanes; }
 
 // Calls body(first, width) over [0, size). All but a ragged last call have the constant width kWidth.
 template <class Body>
@@ -166,18 +166,18 @@ BATON_INLINE inline void prefetch(const T* from, Index count) {
 template <class T>
 BATON_INLINE inline Wide to_stored_order(Wide wide) {
   if constexpr (!kIsBfloat16<T>) return wide;
-  float plain[kWidth], parted[kWidth];
+  float plain[kWidth], deinterleaved[kWidth];
   save(plain, wide);
-  for (int i = 0; i < kLanes; ++i) parted[i] = plain[2 * i], parted[kLanes + i] = plain[2 * i + 1];
-  return load_wide(parted);
+  for (int i = 0; i < kLanes; ++i) deinterleaved[i] = plain[2 * i], deinterleaved[kLanes + i] = plain[2 * i + 1];
+  return load_wide(deinterleaved);
 }
 
 template <class T>
 BATON_INLINE inline Wide from_stored_order(Wide wide) {
   if constexpr (!kIsBfloat16<T>) return wide;
-  float plain[kWidth], parted[kWidth];
-  save(parted, wide);
-  for (int i = 0; i < kLanes; ++i) plain[2 * i] = parted[i], plain[2 * i + 1] = parted[kLanes + i];
+  float plain[kWidth], deinterleaved[kWidth];
+  save(deinterleaved, wide);
+  for (int i = 0; i < kLanes; ++i) plain[2 * i] = deinterleaved[i], plain[2 * i + 1] = deinterleaved[kLanes + i];
   return load_wide(plain);
 }
 
