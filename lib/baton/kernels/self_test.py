@@ -162,9 +162,9 @@ class _Case:
             residual, norm = self._active(rows, _INPUTS), self._norm(_INPUTS)
             yield "norm", kernels.add_norm(residual, None, norm)
             yield "add and norm", kernels.add_norm(residual, self._active(rows, _INPUTS), norm)
+            yield "residual", residual
             halving = RMSNormParams(norm.weight, norm.eps, update_scale=0.5)
             yield "scaled add and norm", kernels.add_norm(residual, x.clone(), halving)
-            yield "residual", residual
             yield "add and norm by 1 + weight", kernels.add_norm(residual, x, self._norm(_INPUTS, plus_one=True))
 
     def _attention(
