@@ -22,6 +22,7 @@ from tests.api.turns import HI, MARKINGS, tool
 
 XML = ["qwen3-coder", "glm-4.6", "glm-4.7", "minimax-m2"]
 DISTINCT = [name for name in FAMILIES if name not in ("nemotron-3", "mistral-small-3.2")]  # the others repeat a format
+OTHER_THINKERS = [name for name in DISTINCT if FAMILIES[name].thought and name not in ("qwen3.5", "gpt-oss")]
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -351,7 +352,7 @@ def test_a_string_may_quote_a_tag_that_cannot_come_next(name):
 
 
 @pytest.mark.parametrize("fields", [{}, {"response_format": {"type": "json_object"}}])
-@pytest.mark.parametrize("name", [name for name in DISTINCT if FAMILIES[name].thought and name != "gpt-oss"])
+@pytest.mark.parametrize("name", ["qwen3.5", *(pytest.param(name, marks=pytest.mark.slow) for name in OTHER_THINKERS)])
 def test_reasoning_that_stays_in_the_content_is_still_parsed(name, fields):
     model, family = family_model(name, "added"), FAMILIES[name]
     choice = read(model, turn(name), separate_reasoning=False, **fields)
