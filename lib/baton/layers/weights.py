@@ -57,12 +57,16 @@ class CheckpointWeights:
         self.formats: dict[str, WeightFormat] = {}  # by the name of a matrix
         self.values: dict[str, StoredTensor] = {}  # likewise: the tensor with its values or codes
         modules = model.modules()
-        self._matrices = [(module, matrix) for module in modules for matrix in module.matrices()]
+        matrices = [(module, matrix) for module in modules for matrix in module.matrices()]
+        # No module is kept: this object may outlive the model, whose loaded weights must then be freed.
+        self._matrices = [matrix for _, matrix in matrices]
+        self._dequantized = {matrix.name for module, matrix in matrices if module.dequantizes}
+        self._float32 = {matrix.name for module, matrix in matrices if module.keeps_float32}
         self._shapes = {name: shape for module in modules for name, shape in module.tensors().items()}
         missing, on_load = [], [on_load_format(checkpoint.quantization)] if checkpoint.quantization else []
         if on_load and len(candidates) > 1:
             raise BatonError(f"{checkpoint.folder} is quantized already, so quantization must be unset")
-        for module, matrix in self._matrices:
+        for module, matrix in matrices:
             first = on_load if module.quantize_on_load and matrix.name.startswith(_DECODER_LAYERS) else []
             if found := next((each for each in (*first, *candidates) if each.stores(stored, matrix.name)), None):
                 self.formats[matrix.name] = found
@@ -81,7 +85,7 @@ class CheckpointWeights:
                 f"quantization is {checkpoint.quantization}, and it applies to no matrix of this model. "
                 "It needs a decoder with a native implementation."
             )
-        for _, matrix in self._matrices:
+        for matrix in self._matrices:
             names = self.formats[matrix.name].find(stored, matrix, ranks)
             self.tensors |= {name: stored[name] for name in names}
             self.values[matrix.name] = stored[names[0]]
@@ -106,15 +110,15 @@ class CheckpointWeights:
 
     def memory_bytes(self, dtype: torch.dtype, without: str = "") -> int:
         """What this rank's shards take once loaded. `without` names a matrix that is tied to another."""
-        held = [(module, each) for module, each in self._matrices if each.name != without and each.shard_shape[0]]
+        held = [each for each in self._matrices if each.name != without and each.shard_shape[0]]
         sharded = {f"{name}.{ending}" for name in self.formats for ending in ("weight", "bias")}
         plain = sum(math.prod(shape) for name, shape in self._shapes.items() if name not in sharded)
-        plain += sum(each.shard_shape[0] for _, each in held if f"{each.name}.bias" in self._shapes)
+        plain += sum(each.shard_shape[0] for each in held if f"{each.name}.bias" in self._shapes)
         return plain * dtype.itemsize + sum(
-            (_UNQUANTIZED if module.dequantizes else self.formats[each.name]).memory_bytes(
-                self.tensors, each, torch.float32 if module.keeps_float32 else dtype
+            (_UNQUANTIZED if each.name in self._dequantized else self.formats[each.name]).memory_bytes(
+                self.tensors, each, torch.float32 if each.name in self._float32 else dtype
             )
-            for module, each in held
+            for each in held
         )
 
 
