@@ -25,6 +25,11 @@ pytestmark = pytest.mark.slow
 make_kernels = partial(FlashInferKernels, torch.device("cpu"))
 TOLERANCE = 0.03  # of a logprob, in float16
 TINY_MAMBA = GPU_MODELS["nemotron 3"][0] | {"hybrid_override_pattern": "M*-", "mamba_num_heads": 2, "n_groups": 1}
+QUICK = "gpt-oss", "deepseek v3", "qwen3-next"
+
+
+def slow_unless_quick(names):
+    return [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in names]
 
 
 @pytest.fixture(autouse=True)
@@ -43,7 +48,7 @@ def run_and_compare(library, folder, reference, **options):
     return runner
 
 
-@pytest.mark.parametrize("name", GPU_MODELS)
+@pytest.mark.parametrize("name", slow_unless_quick(GPU_MODELS))
 def test_an_architecture_takes_the_fused_kernels_and_is_replayed(library, tmp_path, caplog, name):
     config, kernels = GPU_MODELS[name]
     run_and_compare(library, folder := tiny_checkpoint(tmp_path, **config), folder)
@@ -52,7 +57,7 @@ def test_an_architecture_takes_the_fused_kernels_and_is_replayed(library, tmp_pa
     assert bool(calls["_attend"]) == ("_attend" in kernels)
 
 
-@pytest.mark.parametrize("name", GPU_FORMATS)
+@pytest.mark.parametrize("name", slow_unless_quick(GPU_FORMATS))
 def test_a_format_is_dequantized_only_in_registers_and_is_replayed(library, tmp_path, monkeypatch, name):
     monkeypatch.setattr(torch, "_scaled_mm", mock.Mock(side_effect=RuntimeError("as on an A100")))
     held = reachable(run_and_compare(library, *gpu_format_checkpoint(tmp_path, name)).model)

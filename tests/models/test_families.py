@@ -107,6 +107,7 @@ def test_the_rotary_table_and_the_scale_of_a_release_equal_those_of_transformers
     assert (attention.params.scale or attention.head_size**-0.5) == pytest.approx(scale)
 
 
+@slow
 @pytest.mark.parametrize("name", FAMILIES)
 def test_decode_steps_are_replayed(folders, name):
     runner = make_runner(folders(name), BACK_ENDS["portable"])
@@ -216,6 +217,7 @@ def test_use_long_rope_gives_every_token_the_factors_of_a_long_sequence(tmp_path
     assert (logprobs(load(folder), TOKENS) - reference_logprobs(folder, TOKENS)).abs().max() > 0.1
 
 
+@slow
 @pytest.mark.parametrize(
     ("name", "targets"),
     [("phi-4-mini", "all-linear"), ("granite 4", ["q_proj", "o_proj", "input_linear", "output_linear"])],

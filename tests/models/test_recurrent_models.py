@@ -48,6 +48,7 @@ def test_forks_drafts_and_prompt_logprobs_through_the_engine(tmp_path, name, mak
     assert load.prompt_tokens_computed == 3 + 4 + 100 + (100 - 88) + 3, "the fork starts from the snapshot"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "targets", "saved_under"),
     [

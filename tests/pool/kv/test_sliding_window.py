@@ -90,7 +90,8 @@ def test_warm_prompts_compute_and_move_only_what_each_group_lacks(lab, checkpoin
     assert ask(first[:325] + prompt(300, 2))[:2] == (624 - 320, handover_bytes(name, 39 - 20, WINDOW_PAGES))
 
 
-@pytest.mark.parametrize("prefix_cache", [True, pytest.param(False, marks=slow)])
+@slow
+@pytest.mark.parametrize("prefix_cache", [True, False])
 def test_forks_and_draft_tokens_under_retraction(lab, checkpoint, prefix_cache):
     model, expected = checkpoint("gemma")
     decode = {"kv_cache_tokens": 512, "speculative_tokens": 3, "prepare": (brake := lab.brake())}

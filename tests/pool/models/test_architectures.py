@@ -100,12 +100,12 @@ def test_cold_warm_and_under_retraction(lab, folders, name):
     pool.wait_until_clean()
 
 
+@slow
 @pytest.mark.parametrize(
     ("name", "prefill", "decode", "transport"),
     [
-        ("deepseek v3", 2, 1, "nixl"),
-        *(pytest.param("deepseek v3", *it, marks=slow) for it in [(1, 2, "nixl"), (4, 2, "tcp"), (2, 4, "nixl")]),
-        *(pytest.param("gemma 3", *it, marks=slow) for it in [(1, 2, "nixl"), (4, 2, "tcp")]),
+        *(("deepseek v3", *it) for it in [(2, 1, "nixl"), (1, 2, "nixl"), (4, 2, "tcp"), (2, 4, "nixl")]),
+        *(("gemma 3", *it) for it in [(1, 2, "nixl"), (4, 2, "tcp")]),
     ],
 )
 def test_unequal_ranks_pair(lab, folders, name, prefill, decode, transport):
