@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from baton.kernels.cpu import _native
-from baton.kernels.cpu.backend import NativeExperts
+from baton.kernels.cpu.backend import NativeExperts, NativeLinear
 from baton.kernels.torch_backend import TorchKernels
 from baton.kernels.torch_moe import LoopedExperts
 from baton.layers.weights import WeightLoader
@@ -146,11 +146,20 @@ def held_bytes(root):
     return sum({each.data_ptr(): each.nbytes() for each in storages}.values()) + sum(packed)
 
 
+def padding_bytes(model):
+    """What fills the last panel of each native linear layer. A tiny router is mostly that, the more so with AVX-512."""
+    linears = [each for each in reachable(model) if isinstance(each, NativeLinear)]
+    sizes = [model.kernels.linear(torch.zeros(rows, 64)).packed.nbytes for rows in range(1, 65)] if linears else []
+    width = sizes.count(sizes[0]) if sizes else 1
+    return sum(each.packed.nbytes * (pad := -each._sums % width) / (each._sums + pad) for each in linears)
+
+
 def assert_stays_small(runner, back_end, folder, bits, quantization=None, looped=False):
     """It holds what the memory budget counts, which is under `bits` a value. The native kernels run all of it."""
     model, (_, _, weights) = runner.model, loader_for(folder, quantization)
     expected = model.weight_bytes(weights, torch.float32, CONTEXT_TOKENS)
-    assert held_bytes(model) == pytest.approx(expected, rel=0.03 if back_end == "torch" else 0.08)
+    held = held_bytes(model) - padding_bytes(model)
+    assert held == pytest.approx(expected, rel=0.03 if back_end == "torch" else 0.08)
     quantized = [it for module in model.modules() for it in module.matrices() if weights.formats[it.name].name]
     size = sum(weights.formats[it.name].memory_bytes(weights.tensors, it, torch.float32) for it in quantized)
     assert 4 < 8 * size / sum(math.prod(it.shard_shape) for it in quantized) < bits
