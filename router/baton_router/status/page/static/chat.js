@@ -53,10 +53,10 @@ export function clearChat() {
 
 /** Asks only when the workers have changed, and one is ready: else the call would wait, and wake a sleeping pool. */
 export async function refreshModels(workers) {
-  const ready = workers.filter((worker) => worker.role === "decode" && worker.ready);
+  const ready = workers.filter((worker) => worker.ready); // Prefill too, since an adapter is listed once all have it.
   const offers = ready.map((each) => [each.id, each.fingerprint, each.adapters.map((it) => it.ready && it.name)]);
   const state = JSON.stringify(offers);
-  if (!ready.length || state === modelsListedFor) return;
+  if (!ready.some((worker) => worker.role === "decode") || state === modelsListedFor) return;
   models = (await get("v1/models")).data;
   modelsListedFor = state;
   const chosen = choice.value;
