@@ -103,9 +103,10 @@ def mended(path, body):
         return rest | CUT | ({"input_ids": body["input_ids"]} if body.get("input_ids") else {"input": given})
     if path.endswith("/rerank"):
         return body | CUT
-    if path == "/v1/chat/completions":  # the template wants a function in each call
-        call = {"function": {"name": "x", "arguments": "{}"}}
-        messages = [each | {"tool_calls": [call]} if each.get("tool_calls") else each for each in body["messages"]]
+    if path == "/v1/chat/completions":  # Only the assistant calls tools, and each call needs a function.
+        calls = {"role": "assistant", "tool_calls": [{"function": {"name": "x", "arguments": "{}"}}]}
+        messages = [each | {"function_call": None} for each in body["messages"]]
+        messages = [each | calls if each.get("tool_calls") else each for each in messages]
         return body | {"messages": messages}
     named = dict.fromkeys(["id", "call_id", "tool_use_id", "name"], "x")
     if path == "/v1/responses":
