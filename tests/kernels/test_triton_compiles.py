@@ -15,7 +15,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
-from baton.kernels.cuda.attention import Resources, TritonAttention
+from baton.kernels.cuda.attention import AttentionResources, TritonAttention
 from baton.kernels.cuda.triton_kernels.activation import activate
 from baton.kernels.cuda.triton_kernels.matmul import TILES, MatrixStack, TritonLinear
 from baton.kernels.cuda.triton_kernels.moe import TritonExperts
@@ -98,7 +98,7 @@ def test_experts(compiled, kind, hidden, inner, activation, tile):
     ids=["96", "320", "576"],
 )
 def test_attention(compiled, shape, tokens):
-    attention, (params,) = TritonAttention(shape, Resources(BF16, empty(0), 132), tokens == 1), shape.params
+    attention, (params,) = TritonAttention(shape, AttentionResources(BF16, empty(0), 132), tokens == 1), shape.params
     attention.plan(attention_metadata([0], [tokens], [range(-(-tokens // 16))], 16))
     pages = empty(9, shape.planes, shape.kv_heads, 16, shape.head_size, dtype=FP8 if shape.fp8 else BF16)
     rotary = empty(99, 96, dtype=torch.float32) if shape.planes == 2 else None

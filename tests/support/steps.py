@@ -11,7 +11,7 @@ import torch
 from baton.engine.executor.model_runner import ModelRunner
 from baton.engine.kv_cache.page_pool import PagePool
 from baton.engine.loop import Engine
-from baton.engine.plan import PENDING, SequenceParams, SequenceSegment, StateSlots, StepPlan
+from baton.engine.plan import PENDING, SequenceParams, SequenceSegment, StateIndices, StepPlan
 from baton.engine.sampling.sampler import sample
 from baton.engine.scheduler.scheduler import Scheduler, SchedulerConfig
 from baton.kernels.cpu.backend import NativeKernels, available_levels
@@ -112,7 +112,7 @@ def generate(runner, prompts, counts, chunk=7, overlap=False, hooks=None, sampli
         segment = SequenceSegment(number, start, new, added, end >= len(prompt), params=None)
         if runner.state_slots:
             slot = runner.state_slots - 1 - number
-            segment.state = StateSlots(slot if start else None, [(len(new) - 1, slot)])
+            segment.state = StateIndices(slot if start else None, [(len(new) - 1, slot)])
         if not start:
             segment.params = SequenceParams(sampling, 0, len(prompt), adapter=adapters[number] if adapters else "")
             segment.history = (prompt, []) if sampling.has_penalties else None

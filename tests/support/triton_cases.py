@@ -5,7 +5,7 @@ from itertools import accumulate
 import torch
 from torch.nn import functional
 
-from baton.kernels.cuda.attention import Resources, TritonAttention
+from baton.kernels.cuda.attention import AttentionResources, TritonAttention
 from baton.kernels.cuda.triton_kernels.matmul import MatrixStack, TritonLinear
 from baton.kernels.cuda.triton_kernels.moe import TritonExperts
 from baton.kernels.cuda.triton_kernels.recurrent import TritonRecurrent
@@ -125,7 +125,7 @@ def assert_attention_matches(device, dtype, shape, rotated, steps, num_sms):
     pages, angles, starts = expected_pages.to(device, copy=True), 3 * torch.randn(max(lengths), rotated // 2), 0
     rotary = torch.cat([angles.cos(), angles.sin()], dim=1) if rotated else None
     sinks = 2 * torch.randn(shape.heads) if params.sinks else None
-    resources = Resources(dtype, torch.empty(0, device=device), num_sms)
+    resources = AttentionResources(dtype, torch.empty(0, device=device), num_sms)
     for counts in map(torch.tensor, steps):
         own = [table[: -(-end // size)].tolist() for table, end in zip(tables, starts + counts, strict=True)]
         metadata = attention_metadata((starts + 0 * counts).tolist(), counts.tolist(), own, size)

@@ -8,7 +8,7 @@ from baton.protocol.kv_cache_spec import KVCacheSpec, StateSpec
 from baton.transfer.copy_ranges import CopyRange, KVPoolPair
 from baton.transfer.messages import Abort, Aborted, Committed, Join, PeerIdentity, Ping, WriteFailed, differences
 from baton.transfer.receiver import KVReceiver
-from baton.transfer.sender import KVSender, PageRange, SendRequest, StateSlot
+from baton.transfer.sender import KVSender, PageRange, SendRequest, StateSource
 
 KV_SPEC = KVCacheSpec(layers=3, kv_heads=1, head_size=1, page_size=1, dtype="float16")  # 4 bytes to a page of a layer
 IDENTITY = PeerIdentity(fingerprint="f", transports=("tcp",), kv_spec=KV_SPEC)
@@ -375,10 +375,10 @@ def recurrent_sender(effects):
 
 def test_a_state_crosses_even_if_decode_has_every_page(recurrent_sender, effects):
     recurrent_sender.join("d", structs.replace(JOIN, first_pages=[3], pages=[], state_slot=5), now=0)
-    recurrent_sender.send_layers(range(1), StateSlot(1, 2), now=1)
+    recurrent_sender.send_layers(range(1), StateSource(1, 2), now=1)
     recurrent_sender.write_done("d", 2)
     assert effects.take() == [("start", 1, [3]), ("write", "d", [CopyRange(120 + 2 * 20, 240 + 5 * 20, 20)])]
-    recurrent_sender.send_layers(range(1, 2), StateSlot(1, 2), now=2)
+    recurrent_sender.send_layers(range(1, 2), StateSource(1, 2), now=2)
     recurrent_sender.write_done("d", 3)
     assert effects.names() == ["write", "send", "finish", "release"]
 

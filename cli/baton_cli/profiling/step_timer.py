@@ -22,7 +22,7 @@ from baton.config.settings import WorkerSettings
 from baton.engine.executor.kv_pool import allocate_memory
 from baton.engine.executor.model_runner import ModelRunner
 from baton.engine.loader import ModelLoader, open_model
-from baton.engine.plan import SequenceParams, SequenceSegment, StateSlots, StepPlan, StepRunner
+from baton.engine.plan import SequenceParams, SequenceSegment, StateIndices, StepPlan, StepRunner
 from baton.protocol.job import SamplingParams
 from baton.protocol.kv_cache_spec import window_start
 from baton.protocol.model_card import ModelCard
@@ -96,7 +96,7 @@ class StepTimer:
         # The tokens vary, since an MoE layer reads only the experts that they are routed to.
         tokens = self._random.choices(range(self._vocabulary), k=length)
         slot = number % (runner.state_slots or 1)
-        state = StateSlots(slot if start else None, [(length - 1, slot)]) if runner.state_slots else None
+        state = StateIndices(slot if start else None, [(length - 1, slot)]) if runner.state_slots else None
         return SequenceSegment(number, start, tokens, tables, samples, params=params, state=state)
 
 

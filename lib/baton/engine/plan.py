@@ -39,7 +39,7 @@ class MultimodalInput(Struct):
     view: PlaceholderRange
 
 
-class StateSlots(Struct, gc=False, array_like=True):
+class StateIndices(Struct, gc=False, array_like=True):
     """Where a segment's recurrent layers read and write their state."""
 
     source: int | None  # has the state before its first token. None is the empty state of position 0.
@@ -64,7 +64,7 @@ class SequenceSegment(Struct, gc=False, array_like=True, omit_defaults=True):  #
     mm_inputs: tuple[MultimodalInput, ...] = ()
     history: tuple[list[int], list[int]] | None = None  # (prompt, answer), with `params`, for penalties or a processor
     discarded: bool = False  # set during the launch, if its earlier KV came too late or its image was unreadable
-    state: StateSlots | None = None  # if the model has recurrent layers
+    state: StateIndices | None = None  # if the model has recurrent layers
 
 
 class StepPlan(Struct):

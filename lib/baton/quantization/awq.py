@@ -7,7 +7,7 @@ from torch import Tensor
 
 from baton.kernels.quantized import unpack_nibbles
 from baton.quantization.base import Tensors, WeightShard
-from baton.quantization.grouped import GroupedFormat, Layout, QuantizedShard, require_tensor, stored_group_size
+from baton.quantization.grouped import GroupedFormat, GroupLayout, QuantizedShard, require_tensor, stored_group_size
 from baton.quantization.stored_tensors import DTYPES, FLOAT_DTYPES, read_tensor
 
 
@@ -19,7 +19,7 @@ class AwqFormat(GroupedFormat):
     def stores(self, tensors: Tensors, name: str) -> bool:
         return f"{name}.qweight" in tensors
 
-    def layout(self, tensors: Tensors, matrix: WeightShard) -> Layout:
+    def layout(self, tensors: Tensors, matrix: WeightShard) -> GroupLayout:
         names = [f"{matrix.name}.{ending}" for ending in ("qweight", "scales", "qzeros")]
         (outputs, inputs), codes = matrix.shape, tensors[names[0]]
         require_tensor(tensors, names[0], ["I32"], (inputs, words := -(-outputs // 8)), qweight=codes)
@@ -27,9 +27,9 @@ class AwqFormat(GroupedFormat):
         scales = require_tensor(tensors, names[1], FLOAT_DTYPES, (groups, outputs), qweight=codes)
         size = stored_group_size(scales, groups, inputs, self.group_sizes)
         require_tensor(tensors, names[2], ["I32"], (groups, words), qweight=codes)
-        return Layout(names, "int4", size, DTYPES[scales.dtype].itemsize, zeros=True)
+        return GroupLayout(names, "int4", size, DTYPES[scales.dtype].itemsize, zeros=True)
 
-    def read(self, tensors: Tensors, matrix: WeightShard, layout: Layout) -> QuantizedShard:
+    def read(self, tensors: Tensors, matrix: WeightShard, layout: GroupLayout) -> QuantizedShard:
         qweight, scales, qzeros = (tensors[name] for name in layout.names)
         outputs = torch.arange(matrix.shape[0])[matrix.rows]
         # From its lowest bits up, a word holds the outputs 0, 2, 4, 6, 1, 3, 5 and 7.

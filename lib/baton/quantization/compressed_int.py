@@ -8,7 +8,7 @@ from torch import Tensor
 
 from baton.kernels.quantized import pack_nibbles, unpack_nibbles
 from baton.quantization.base import Tensors, WeightShard
-from baton.quantization.grouped import GroupedFormat, Layout, QuantizedShard, require_tensor, stored_group_size
+from baton.quantization.grouped import GroupedFormat, GroupLayout, QuantizedShard, require_tensor, stored_group_size
 from baton.quantization.stored_tensors import DTYPES, FLOAT_DTYPES, read_tensor
 from baton.store.weights.checkpoint import StoredTensor
 from baton.utils.errors import BatonError
@@ -29,7 +29,7 @@ class CompressedIntFormat(GroupedFormat):
     def stores(self, tensors: Tensors, name: str) -> bool:
         return _codes_name(tensors, name) is not None
 
-    def layout(self, tensors: Tensors, matrix: WeightShard) -> Layout:
+    def layout(self, tensors: Tensors, matrix: WeightShard) -> GroupLayout:
         (outputs, inputs), prefix = matrix.shape, f"{matrix.name}.weight"
         codes = tensors[name := _codes_name(tensors, matrix.name) or ""]
         widths: dict[tuple[int, ...], int]  # the bits, by the shape that they give
@@ -52,9 +52,11 @@ class CompressedIntFormat(GroupedFormat):
             require_tensor(tensors, index, ["I32", "I64"], (inputs,), qweight=codes)
             names.append(index)
         scale_bytes = DTYPES[scales.dtype].itemsize
-        return Layout(names, "int8" if bits == 8 else "int4", size, scale_bytes, has_zeros, False, index, bool(index))
+        return GroupLayout(
+            names, "int8" if bits == 8 else "int4", size, scale_bytes, has_zeros, False, index, bool(index)
+        )
 
-    def read(self, tensors: Tensors, matrix: WeightShard, layout: Layout) -> QuantizedShard:
+    def read(self, tensors: Tensors, matrix: WeightShard, layout: GroupLayout) -> QuantizedShard:
         (codes, scales, *others), columns = (tensors[name] for name in layout.names), matrix.own_columns
         bits = 8 if layout.element == "int8" else 4
         if codes.dtype == "I32":  # The words hold unsigned codes, with the first in the lowest bits.

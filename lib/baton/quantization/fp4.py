@@ -5,7 +5,7 @@ import math
 import torch
 
 from baton.quantization.base import Tensors, WeightShard
-from baton.quantization.grouped import GroupedFormat, Layout, QuantizedShard, require_tensor
+from baton.quantization.grouped import GroupedFormat, GroupLayout, QuantizedShard, require_tensor
 from baton.quantization.stored_tensors import FLOAT_DTYPES, read_tensor
 from baton.utils.errors import BatonError
 
@@ -22,10 +22,10 @@ class Mxfp4Format(GroupedFormat):
     def stores(self, tensors: Tensors, name: str) -> bool:
         return (names := _names(tensors, name)) is not None and not _has_fp8_scales(tensors, names)
 
-    def layout(self, tensors: Tensors, matrix: WeightShard) -> Layout:
-        return Layout(_require_packed(tensors, matrix, "U8", MXFP4_GROUP), "fp4", MXFP4_GROUP, 1)
+    def layout(self, tensors: Tensors, matrix: WeightShard) -> GroupLayout:
+        return GroupLayout(_require_packed(tensors, matrix, "U8", MXFP4_GROUP), "fp4", MXFP4_GROUP, 1)
 
-    def read(self, tensors: Tensors, matrix: WeightShard, layout: Layout) -> QuantizedShard:
+    def read(self, tensors: Tensors, matrix: WeightShard, layout: GroupLayout) -> QuantizedShard:
         return _read_packed(tensors, matrix, layout)
 
 
@@ -37,13 +37,13 @@ class Nvfp4Format(GroupedFormat):
     def stores(self, tensors: Tensors, name: str) -> bool:
         return (names := _names(tensors, name)) is not None and _has_fp8_scales(tensors, names)
 
-    def layout(self, tensors: Tensors, matrix: WeightShard) -> Layout:
+    def layout(self, tensors: Tensors, matrix: WeightShard) -> GroupLayout:
         names = _require_packed(tensors, matrix, "F8_E4M3", NVFP4_GROUP)
         name = f"{matrix.name}.{'weight_global_scale' if names[0].endswith('_packed') else 'weight_scale_2'}"
         require_tensor(tensors, name, FLOAT_DTYPES, (), (1,), (1, 1), qweight=tensors[names[0]])
-        return Layout([*names, name], "fp4", NVFP4_GROUP, 1, row_scales=True)
+        return GroupLayout([*names, name], "fp4", NVFP4_GROUP, 1, row_scales=True)
 
-    def read(self, tensors: Tensors, matrix: WeightShard, layout: Layout) -> QuantizedShard:
+    def read(self, tensors: Tensors, matrix: WeightShard, layout: GroupLayout) -> QuantizedShard:
         scale = float(read_tensor(stored := tensors[name := layout.names[2]]))
         divides = name.endswith("_global_scale")  # compressed-tensors divides by it, and ModelOpt multiplies.
         if not math.isfinite(scale) or scale < 0 or (divides and not scale):
@@ -75,7 +75,7 @@ def _require_packed(tensors: Tensors, matrix: WeightShard, scale_dtype: str, gro
     return names
 
 
-def _read_packed(tensors: Tensors, matrix: WeightShard, layout: Layout) -> QuantizedShard:
+def _read_packed(tensors: Tensors, matrix: WeightShard, layout: GroupLayout) -> QuantizedShard:
     codes, scales = (read_tensor(tensors[name], matrix.rows) for name in layout.names[:2])
     columns = matrix.own_columns
     return QuantizedShard(codes.flatten(1)[:, columns.start // 2 : columns.stop // 2], scales)

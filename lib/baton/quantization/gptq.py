@@ -6,7 +6,7 @@ import torch
 
 from baton.kernels.quantized import unpack_nibbles
 from baton.quantization.base import Tensors, WeightShard
-from baton.quantization.grouped import GroupedFormat, Layout, QuantizedShard, require_tensor, stored_group_size
+from baton.quantization.grouped import GroupedFormat, GroupLayout, QuantizedShard, require_tensor, stored_group_size
 from baton.quantization.stored_tensors import DTYPES, FLOAT_DTYPES, read_tensor
 
 _ONE_IN_EACH_FIELD = {4: 0x11111111, 8: 0x01010101}
@@ -28,7 +28,7 @@ class GptqFormat(GroupedFormat):
     def stores(self, tensors: Tensors, name: str) -> bool:
         return f"{name}.qweight" in tensors
 
-    def layout(self, tensors: Tensors, matrix: WeightShard) -> Layout:
+    def layout(self, tensors: Tensors, matrix: WeightShard) -> GroupLayout:
         names = [f"{matrix.name}.{ending}" for ending in ("qweight", "scales", "qzeros")]
         (outputs, inputs), codes = matrix.shape, tensors[names[0]]
         widths: dict[tuple[int, ...], int] = {(-(-inputs * bits // 32), outputs): bits for bits in sorted(self.bits)}
@@ -45,9 +45,9 @@ class GptqFormat(GroupedFormat):
             names.append(f"{matrix.name}.bias")
             require_tensor(tensors, names[-1], FLOAT_DTYPES, (outputs,), qweight=codes)
         scale_bytes = DTYPES[scales.dtype].itemsize
-        return Layout(names, "int8" if bits == 8 else "int4", size, scale_bytes, True, False, index, act_order)
+        return GroupLayout(names, "int8" if bits == 8 else "int4", size, scale_bytes, True, False, index, act_order)
 
-    def read(self, tensors: Tensors, matrix: WeightShard, layout: Layout) -> QuantizedShard:
+    def read(self, tensors: Tensors, matrix: WeightShard, layout: GroupLayout) -> QuantizedShard:
         qweight, scales, qzeros = (tensors[name] for name in layout.names[:3])
         bits, columns = 8 if layout.element == "int8" else 4, matrix.own_columns
         words = read_tensor(qweight, slice(columns.start * bits // 32, -(-columns.stop * bits // 32)))

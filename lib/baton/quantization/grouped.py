@@ -55,7 +55,7 @@ class GroupedWeight(Weight):
         return fused or super().linear(kernels, bias, activation)
 
 
-class Layout(NamedTuple):
+class GroupLayout(NamedTuple):
     """How a checkpoint stores one matrix, as far as its tensors' types and shapes show."""
 
     names: list[str]  # of its tensors, with the codes first
@@ -84,11 +84,11 @@ class GroupedFormat(WeightFormat):
     """
 
     @abstractmethod
-    def layout(self, tensors: Tensors, matrix: WeightShard) -> Layout:
+    def layout(self, tensors: Tensors, matrix: WeightShard) -> GroupLayout:
         """It raises BatonError if the tensors do not fit the matrix."""
 
     @abstractmethod
-    def read(self, tensors: Tensors, matrix: WeightShard, layout: Layout) -> QuantizedShard:
+    def read(self, tensors: Tensors, matrix: WeightShard, layout: GroupLayout) -> QuantizedShard:
         """In the form of `QuantizedMatrix`. The shard's inputs start at a multiple of GROUP_MULTIPLE."""
 
     def find(self, tensors: Tensors, matrix: WeightShard, ranks: int) -> list[str]:
@@ -135,7 +135,7 @@ class GroupedFormat(WeightFormat):
         )
 
 
-def _shard_group_size(layout: Layout, matrix: WeightShard) -> int:
+def _shard_group_size(layout: GroupLayout, matrix: WeightShard) -> int:
     columns = matrix.own_columns
     if layout.group_size >= matrix.shape[1]:
         return len(columns)

@@ -16,7 +16,7 @@ from baton.kernels.fp8 import FP8, FP8_MAX, quantize
 from baton.kernels.quantized import GROUP_MULTIPLE, pack_nibbles
 from baton.quantization.base import Tensors, WeightFormat, WeightShard
 from baton.quantization.fp8 import Fp8Weight
-from baton.quantization.grouped import GroupedFormat, Layout, QuantizedShard
+from baton.quantization.grouped import GroupedFormat, GroupLayout, QuantizedShard
 from baton.quantization.stored_tensors import read_tensor, require_floats
 
 MAX_UNQUANTIZED_OUTPUTS = 64  # Such matrices compute gates and decays, and would save next to nothing.
@@ -71,12 +71,12 @@ class IntOnLoad(GroupedFormat):
     def stores(self, tensors: Tensors, name: str) -> bool:
         return _should_quantize(tensors, name)
 
-    def layout(self, tensors: Tensors, matrix: WeightShard) -> Layout:
+    def layout(self, tensors: Tensors, matrix: WeightShard) -> GroupLayout:
         require_floats(tensors[name := f"{matrix.name}.weight"], matrix.shape)
         size = math.gcd(_GROUP_SIZES[self.bits], matrix.shape[1])
-        return Layout([name], "int8" if self.bits == 8 else "int4", size, scale_bytes=2, zeros=self.bits == 4)
+        return GroupLayout([name], "int8" if self.bits == 8 else "int4", size, scale_bytes=2, zeros=self.bits == 4)
 
-    def read(self, tensors: Tensors, matrix: WeightShard, layout: Layout) -> QuantizedShard:
+    def read(self, tensors: Tensors, matrix: WeightShard, layout: GroupLayout) -> QuantizedShard:
         size, columns, (outputs, inputs) = layout.group_size, matrix.own_columns, matrix.shard_shape
         touched = slice(columns.start // size, -(-columns.stop // size))
         groups = read_tensor(tensors[layout.names[0]], matrix.rows).unflatten(1, (-1, size))

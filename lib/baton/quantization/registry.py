@@ -27,7 +27,7 @@ _MODELOPT_ALGORITHMS = [
 ]
 
 
-class UnreadableError(ValueError):
+class UnsupportedQuantizationError(ValueError):
     """A variant of a method that Baton lacks. The message names the setting and its value."""
 
 
@@ -41,7 +41,7 @@ def weight_formats(config: Settings) -> list[WeightFormat]:
             if isinstance(stated, dict) and isinstance(method, str) and method in METHODS:
                 return [*METHODS[method](stated), UnquantizedFormat()]
             variant, advice = "", f"quant_method={', '.join(METHODS)}"
-        except UnreadableError as error:
+        except UnsupportedQuantizationError as error:
             variant, advice = f" with {error.args[0]}", error.args[1]
         raise BatonError(f"The quantisation {method!r:.200} ({key}){variant} is not supported. Supported: {advice}.")
     return [UnquantizedFormat()]
@@ -101,7 +101,7 @@ def _awq(settings: Settings) -> list[WeightFormat]:
     for name in ("version", "format", "checkpoint_format"):
         _require(name, str(settings.get(name) or "gemm").lower(), ["gemm"])
     if settings.get("backend") == "llm-awq":
-        raise UnreadableError("backend 'llm-awq'", "any other backend")
+        raise UnsupportedQuantizationError("backend 'llm-awq'", "any other backend")
     return [AwqFormat(_group_sizes([{"group_size": settings.get("q_group_size", 128)} | settings]))]
 
 
@@ -120,7 +120,7 @@ def _gptq(settings: Settings) -> list[WeightFormat]:
     return [GptqFormat(bits, sizes, act_order, version=2 if version == "gptq_v2" else 1)]
 
 
-# By quant_method. Each returns the formats that such a checkpoint may mix, or raises UnreadableError.
+# By quant_method. Each returns the formats that such a checkpoint may mix, or raises UnsupportedQuantizationError.
 METHODS: dict[str, Callable[[Settings], list[WeightFormat]]] = {
     "fp8": _fp8,
     "compressed-tensors": _compressed_tensors,
@@ -136,14 +136,16 @@ def _group_sizes(layers: Iterable[Settings]) -> frozenset[int]:
     sizes = [size for each in layers if (size := each.get("group_size")) not in (None, -1)]
     for size in sizes:
         if type(size) is not int or size <= 0 or size % GROUP_MULTIPLE:
-            raise UnreadableError(f"group_size {size!r:.80}", f"group_size=-1 or multiples of {GROUP_MULTIPLE}")
+            raise UnsupportedQuantizationError(
+                f"group_size {size!r:.80}", f"group_size=-1 or multiples of {GROUP_MULTIPLE}"
+            )
     return frozenset(sizes)
 
 
 def _require(name: str, value: object, readable: list[Any]) -> None:
     if value not in readable:
         others = ", ".join(repr(each) for each in readable if each is not None)
-        raise UnreadableError(f"{name} {value!r:.80}", f"{name}={others}" if others else f"{name} unset")
+        raise UnsupportedQuantizationError(f"{name} {value!r:.80}", f"{name}={others}" if others else f"{name} unset")
 
 
 def _mapping(value: object) -> Settings:

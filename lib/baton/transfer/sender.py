@@ -74,14 +74,14 @@ class PageRange(NamedTuple):
     sources: list[int]
 
 
-class StateSlot(NamedTuple):
+class StateSource(NamedTuple):
     """The recurrent state after the last of an offer's tokens."""
 
     offer_id: int
     slot: int
 
 
-KVSource = PageRange | StateSlot
+KVSource = PageRange | StateSource
 
 
 @dataclass(eq=False)
@@ -171,7 +171,7 @@ class KVSender:
         if not room or not room.joined or room.failure:
             return
         peer, join = room.joined
-        if isinstance(source, StateSlot):
+        if isinstance(source, StateSource):
             assert join.state_slot is not None
             spans = peer.pools.state_spans(self._kv_spec, layers, source.slot, join.state_slot)
             # A timeline shows recurrent layers after the attention layers.

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from msgspec import structs
 
-from baton.engine.kv_cache.page_pool import Quarantined
+from baton.engine.kv_cache.page_pool import QuarantinedBlocks
 from baton.engine.loop import CallQueue
 from baton.engine.scheduler.scheduler import Scheduler
 from baton.engine.scheduler.sequence import Sequence
@@ -37,7 +37,7 @@ class DecodeConnector(KVConnector):
         """A worker outside a pool has no rooms, and prefills every prompt itself."""
         self._scheduler = scheduler
         self._receiving: dict[int, Sequence] = {}  # by join id, which is the sequence's number
-        self._quarantined: dict[int, Quarantined] = {}  # likewise
+        self._quarantined: dict[int, QuarantinedBlocks] = {}  # likewise
         calls = (partial(inbox.call_soon, call) for call in (self._finish, self._quarantine, self._release))
         self.rooms: BootstrapClientInterface | None = open_rooms(ReceiverCallbacks(*calls)) if open_rooms else None
 

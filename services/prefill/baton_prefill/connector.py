@@ -14,7 +14,7 @@ from baton.protocol.job import Failed, KVTransferred, LogprobEntry
 from baton.protocol.kv_cache_spec import KVCacheSpec
 from baton.protocol.wire import JobDispatch
 from baton.transfer.messages import prompt_digest
-from baton.transfer.sender import KVSender, KVSource, PageRange, SenderCallbacks, SendRequest, StateSlot
+from baton.transfer.sender import KVSender, KVSource, PageRange, SenderCallbacks, SendRequest, StateSource
 from baton.worker.core.connector import KVConnector, PeerConnections
 
 
@@ -112,11 +112,11 @@ class PrefillConnector(KVConnector):
             if first < end
         ]
 
-    def _final_state(self, number: int, length: int) -> StateSlot | None:
+    def _final_state(self, number: int, length: int) -> StateSource | None:
         """The slot that has the recurrent state to hand over once `length` tokens are computed, if those are all."""
         sequence = self._transfers[number].sequence
         if (state := sequence.block_table.state) and state.source is not None and length == len(sequence.tokens):
-            return StateSlot(number, state.source)
+            return StateSource(number, state.source)
         return None
 
     # The sender's callbacks, in order: `_start` if decode lacks pages, `_finish`, perhaps `_quarantine`, `_release`.
@@ -145,7 +145,7 @@ class PrefillConnector(KVConnector):
 class _SendEachLayer(LayerHooks):
     rooms: BootstrapServerBase
     pages: list[list[PageRange]]  # by layer
-    states: list[StateSlot]
+    states: list[StateSource]
 
     def after_layer(self, layer: int, written: Wait) -> None:
         self.rooms.send_layers(range(layer, layer + 1), self.pages[layer], written)

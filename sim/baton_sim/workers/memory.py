@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from baton.engine.kv_cache.block_table import BlockTable
-from baton.engine.kv_cache.page_pool import PagePool, Quarantined
+from baton.engine.kv_cache.page_pool import PagePool, QuarantinedBlocks
 from baton.engine.kv_cache.prefix_cache import Changed
 from baton.protocol.kv_cache_spec import KVCacheSpec, window_start
 from baton.transfer.messages import Join
@@ -105,13 +105,13 @@ class CheckedPool(UncheckedPool):
         self.take_back(self._slots_of(table))
         super().release(table)
 
-    def quarantine(self, table: BlockTable) -> Quarantined:
+    def quarantine(self, table: BlockTable) -> QuarantinedBlocks:
         self._tables.remove(table)
         quarantined = super().quarantine(table)
         self._quarantined_pages.update(self._together(quarantined))
         return quarantined
 
-    def restore(self, quarantined: Quarantined) -> None:
+    def restore(self, quarantined: QuarantinedBlocks) -> None:
         self._quarantined_pages.difference_update(self._together(quarantined))
         self.take_back(self._together(quarantined))
         super().restore(quarantined)
@@ -146,5 +146,5 @@ class CheckedPool(UncheckedPool):
     def _slots_of(self, table: BlockTable) -> list[int]:
         return [self.pages + slot for slot in table.state.slots] if table.state else []
 
-    def _together(self, quarantined: Quarantined) -> list[int]:
+    def _together(self, quarantined: QuarantinedBlocks) -> list[int]:
         return [*quarantined.pages, *(self.pages + slot for slot in quarantined.state_slots)]

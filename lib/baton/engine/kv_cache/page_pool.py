@@ -19,7 +19,7 @@ from baton.protocol.kv_cache_spec import window_start
 from baton.protocol.wire import PageCounts
 
 
-class Quarantined(NamedTuple):
+class QuarantinedBlocks(NamedTuple):
     pages: list[int]
     state_slots: list[int]
 
@@ -203,14 +203,14 @@ class PagePool:
             self.states.release(table.state)
         self._allocator.give_back(self._empty(table))
 
-    def quarantine(self, table: BlockTable) -> Quarantined:
+    def quarantine(self, table: BlockTable) -> QuarantinedBlocks:
         """Release a block table whose private pages a peer may still write to. They stay unused until `restore`."""
         slots = self.states.quarantine(table.state) if self.states and table.state else []
         pages = self._empty(table)
         self._quarantined += len(pages)
-        return Quarantined(pages, slots)
+        return QuarantinedBlocks(pages, slots)
 
-    def restore(self, quarantined: Quarantined) -> None:
+    def restore(self, quarantined: QuarantinedBlocks) -> None:
         """End a quarantine."""
         self._quarantined -= len(quarantined.pages)
         self._allocator.give_back(quarantined.pages)

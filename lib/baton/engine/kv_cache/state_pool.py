@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 
 from baton.engine.kv_cache.allocator import PageAllocator
 from baton.engine.kv_cache.prefix_cache import CachedPage, ChainedCacheEvents, PrefixCache
-from baton.engine.plan import StateSlots
+from baton.engine.plan import StateIndices
 
 MIN_BRANCH_PAGES = 4  # A snapshot that saves fewer is not worth a slot.
 
@@ -94,7 +94,7 @@ class StatePool:
 
     def plan(
         self, table: StateTable, start: int, end: int, drafts: int, snapshots: Iterable[int], reserved: int
-    ) -> StateSlots:
+    ) -> StateIndices:
         """The slots of a step over positions [start, end) and then `drafts` more, which must be available.
 
         `snapshots` are positions at which to cache the state, as long as `reserved` slots stay available.
@@ -108,7 +108,7 @@ class StatePool:
         slots = {end: table.own} | {position: each.slot for position, each in saved.items()}
         source, table.source = table.source, slots[end]
         table.in_flight.append(sorted(saved.values(), key=lambda each: each.position))
-        return StateSlots(source, [(position - start - 1, slot) for position, slot in slots.items()])
+        return StateIndices(source, [(position - start - 1, slot) for position, slot in slots.items()])
 
     def complete(self, table: StateTable, computed: int, prompt_length: int, hashes: HashesBefore) -> None:
         """The oldest step in flight has ended, with `computed` tokens known. Their KV has been published."""

@@ -27,7 +27,7 @@ _MLA_WORK_ITEMS = 16384  # Its MLA planner has space for this many, and does not
 _LAYOUT = "HND"
 
 
-class Resources(NamedTuple):
+class AttentionResources(NamedTuple):
     """What all the attention of a worker shares."""
 
     dtype: torch.dtype
@@ -41,7 +41,11 @@ class CudaAttention(ABC):
     _indices: PagedIndices
 
     def __init__(
-        self, shape: AttentionShape, resources: Resources, decode: bool, graph_buffers: PagedIndices | None = None
+        self,
+        shape: AttentionShape,
+        resources: AttentionResources,
+        decode: bool,
+        graph_buffers: PagedIndices | None = None,
     ) -> None:
         self._shape, self._resources, self._decode, self._graph_buffers = shape, resources, decode, graph_buffers
         self._device = resources.workspace.device
@@ -126,7 +130,11 @@ class FlashInferAttention(CudaAttention):
     """Keys and values. It has one wrapper for each AttentionParams, since those are part of a wrapper's plan."""
 
     def __init__(
-        self, shape: AttentionShape, resources: Resources, decode: bool, graph_buffers: PagedIndices | None = None
+        self,
+        shape: AttentionShape,
+        resources: AttentionResources,
+        decode: bool,
+        graph_buffers: PagedIndices | None = None,
     ) -> None:
         super().__init__(shape, resources, decode, graph_buffers)
         kind, options = flashinfer.BatchPrefillWithPagedKVCacheWrapper, dict[str, Any]()
@@ -176,7 +184,11 @@ class FlashInferLatentAttention(CudaAttention):
     """MLA's latent cache. The wrapper takes the latent and the rotated key apart, and each may be strided."""
 
     def __init__(
-        self, shape: AttentionShape, resources: Resources, decode: bool, graph_buffers: PagedIndices | None = None
+        self,
+        shape: AttentionShape,
+        resources: AttentionResources,
+        decode: bool,
+        graph_buffers: PagedIndices | None = None,
     ) -> None:
         super().__init__(shape, resources, decode, graph_buffers)
         options: dict[str, Any] = {}

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from baton.kernels import torch_backend
 from baton.kernels.cuda.attention import (
+    AttentionResources,
     CudaAttention,
-    Resources,
     attention_kind,
     fixed_indices,
     rms_norm,
@@ -45,7 +45,7 @@ class FlashInferKernels(TorchKernels):
         super().__init__(device, dtype)
         self._num_sms = num_sms = torch.cuda.get_device_properties(device).multi_processor_count
         workspace = torch.zeros(workspace_bytes(shape, num_sms), dtype=torch.uint8, device=device)
-        self._resources = Resources(dtype, workspace, num_sms)
+        self._resources = AttentionResources(dtype, workspace, num_sms)
         self._attention: dict[tuple[type[CudaAttention], AttentionShape, int, bool], CudaAttention] = {}
         self._checks = KernelChecks(device, dtype)
         self._check_filters()

@@ -7,7 +7,7 @@ from typing import Any
 from baton.api.errors import invalid
 from baton.api.input.structured_output.constraints import Subgrammar, json_part
 from baton.api.input.structured_output.validation import build_grammar, dump_grammar, grammar_error
-from baton.api.input.structured_output.xml_grammar import UnenforceableError, xml_part
+from baton.api.input.structured_output.xml_grammar import UnenforceableSchemaError, xml_part
 from baton.api.input.tools import Tool
 from baton.api.output.parsers.formats import ChatFormat
 
@@ -27,7 +27,7 @@ def arguments_grammar(tool: Tool, format: ChatFormat) -> Subgrammar:
         if as_xml:
             try:
                 build_grammar([part := as_xml(schema, False)], "tools", what)
-            except UnenforceableError as error:
+            except UnenforceableSchemaError as error:
                 raise invalid("tools", f"{what} cannot be enforced in this model's XML format: {error}") from None
         return part
     build: _Build = as_xml or json_part
@@ -37,7 +37,7 @@ def arguments_grammar(tool: Tool, format: ChatFormat) -> Subgrammar:
 def _usable(build: _Build, schema: dict[str, Any], lenient: bool) -> Subgrammar | None:
     try:
         part = build(schema, lenient)
-    except UnenforceableError:
+    except UnenforceableSchemaError:
         return None
     return None if grammar_error(dump_grammar([part], "tools"), "tools") else part
 

@@ -66,7 +66,7 @@ _FORMATS = {
 }
 
 
-class UnenforceableError(Exception):
+class UnenforceableSchemaError(Exception):
     pass
 
 
@@ -74,24 +74,24 @@ def xml_part(format: ChatFormat, xml: XmlSyntax, schema: dict[str, Any], lenient
     """Parameters come in the schema's order. If lenient, the keywords that cannot be enforced are skipped."""
     objects = [each for each in _alternatives(schema, schema) if each["type"] == "object"]
     if len(objects) != 1:
-        raise UnenforceableError("they must be one object, and not a choice of several")
+        raise UnenforceableSchemaError("they must be one object, and not a choice of several")
     (own,) = objects
     if not lenient and (keywords := own.keys() & _OBJECT_RULES):
-        raise UnenforceableError(f"{min(keywords)} is not supported for the parameters as a whole")
+        raise UnenforceableSchemaError(f"{min(keywords)} is not supported for the parameters as a whole")
     listed, required, others = own.get("properties", {}), own.get("required", []), own.get("additionalProperties", True)
     if not (isinstance(listed, dict) and isinstance(required, list) and all(isinstance(it, str) for it in required)):
-        raise UnenforceableError("properties must be an object, and required a list of names")
+        raise UnenforceableSchemaError("properties must be an object, and required a list of names")
     if len(listed) + len(required) > _MAX_PARAMETERS:
-        raise UnenforceableError(f"properties and required have more than {_MAX_PARAMETERS} names together")
+        raise UnenforceableSchemaError(f"properties and required have more than {_MAX_PARAMETERS} names together")
     writer, steps = _ValueWriter(format, xml, schema, lenient), []
     before, after = xml.key[0], xml.key[1] + xml.padding
     for name in dict.fromkeys([*listed, *required]):
         if not KEY.fullmatch(name) or name != name.strip():
-            raise UnenforceableError(f"a parameter cannot be named {name!r:.100}")
+            raise UnenforceableSchemaError(f"a parameter cannot be named {name!r:.100}")
         if value := writer.rule_for(listed.get(name, others)):
             steps.append(f"({to_lark(format, before + name + after)} {value}){'' if name in required else '?'}")
         elif name in required:
-            raise UnenforceableError(f"no value can satisfy {name!r:.100}")
+            raise UnenforceableSchemaError(f"no value can satisfy {name!r:.100}")
     if not steps and (value := writer.rule_for(others)):  # The tool leaves the names to the model.
         steps.append(f"({to_lark(format, before)} /[A-Za-z0-9_.-]{{1,64}}/ {to_lark(format, after)} {value})*")
     return {"lark_grammar": "\n".join([f"start: {' '.join(steps) or literal('')}", *writer.rules])}
@@ -101,7 +101,7 @@ def _alternatives(schema: Any, root: dict[str, Any]) -> list[dict[str, Any]]:
     with charged("tools"):  # A short schema with references can take long to expand.
         found = alternatives(schema, root)
     if found is None:
-        raise UnenforceableError("the schema is malformed, or has too many alternatives")
+        raise UnenforceableSchemaError("the schema is malformed, or has too many alternatives")
     return found
 
 
@@ -154,7 +154,7 @@ class _ValueWriter:
     def _count(self, text: str) -> None:
         self._characters += len(text)
         if self._characters > MAX_GRAMMAR_CHARACTERS:
-            raise UnenforceableError(f"its grammar has more than {MAX_GRAMMAR_CHARACTERS} characters")
+            raise UnenforceableSchemaError(f"its grammar has more than {MAX_GRAMMAR_CHARACTERS} characters")
 
     def _add_rule(self, text: str, json_schema: str) -> str:
         xml, name, options = self._xml, f"value{len(self._names)}", []
@@ -193,10 +193,10 @@ class _ValueWriter:
 
     def _string(self, schema: dict[str, Any]) -> str:
         if not self._lenient and schema.keys() & {"not", "if"}:
-            raise UnenforceableError("a string has keywords that overlap, or that no regex can express")
+            raise UnenforceableSchemaError("a string has keywords that overlap, or that no regex can express")
         low, high, pattern = schema.get("minLength", 0), schema.get("maxLength", ""), schema.get("pattern", "")
         if not (isinstance(low, int) and (high == "" or isinstance(high, int)) and isinstance(pattern, str)):
-            raise UnenforceableError("minLength and maxLength must be integers, and pattern a string")
+            raise UnenforceableSchemaError("minLength and maxLength must be integers, and pattern a string")
         terms = [f"/(?s:.{{{low},{high}}})/"]
         if "enum" in schema:
             terms.append(f"({' | '.join(map(literal, schema['enum']))})")
