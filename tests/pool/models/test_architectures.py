@@ -2,15 +2,16 @@
 
 import asyncio
 import json
+from functools import partial
 
 import pytest
 
 from benchmarks import trained_models
 from tests.pool.models.test_ranks import numbered, sized
 from tests.support.calls import Call
-from tests.support.checkpoints import DEEPSEEK_V3, GEMMA3, reference_tokens, tiny_checkpoint
+from tests.support.checkpoints import DEEPSEEK_V3, GEMMA3, MOE_MODELS, reference_tokens, tiny_checkpoint
 from tests.support.engine_faults import never_prefill_locally
-from tests.support.families import FAMILIES
+from tests.support.families import FAMILIES, WRAPPED
 from tests.support.folders import from_hub
 from tests.support.pool import eventually, fetch, prompt
 
@@ -27,20 +28,26 @@ def folders(tmp_path_factory):
 
 
 def assert_serves_as_transformers(lab, source, prefill, decode, transport="nixl", reference=None, **settings):
+    """`reference` is the checkpoint that transformers reads, if that is not `source`."""
+    expected = partial(reference_tokens, reference or source)
+    return assert_serves(lab, source, expected, prefill, decode, transport, **settings)
+
+
+def assert_serves(lab, source, expected, prefill, decode, transport="nixl", **settings):
     """In one pool with these numbers of ranks: cold prompts, a warm one, and streams whose decode worker is killed.
 
-    `reference` is the checkpoint that transformers reads, if that is not `source`. It returns the pool.
+    `expected(prompt, count)` gives the right tokens. It returns the pool.
     """
-    reference, tap, router = reference or source, lab.tap(), {"prepare": never_prefill_locally}
+    tap, router = lab.tap(), {"prepare": never_prefill_locally}
     settings = {"model": numbered(source), "detour": tap.detour, "router": router} | sized(prefill, decode) | settings
     pool, prompts = lab.pool(transport, **settings), [prompt(length, length) for length in (2, 49, 150)]
     assert all("implementation native" in worker.log() for worker in (pool.prefill, pool.decode))
-    assert pool.router.complete_together(prompts, 12) == [reference_tokens(reference, each, 12) for each in prompts]
+    assert pool.router.complete_together(prompts, 12) == [expected(each, 12) for each in prompts]
     # With a recurrent state, prefill stops at the last checkpoint, and decode computes up to 32 tokens of a prompt.
     assert (moved := pool.moved_bytes()) > 0 and pool.decode.computed() <= 2 + 2 * 32
 
     longer, computed = prompts[-1] + prompt(40, 1), pool.prefill.computed()
-    assert pool.router.complete(longer, 12) == reference_tokens(reference, longer, 12)
+    assert pool.router.complete(longer, 12) == expected(longer, 12)
     assert 0 < pool.prefill.computed() - computed <= len(longer) - 128 and pool.moved_bytes() > moved
 
     tap.limits = {tuple(prompt(70, cut)): cut for cut in (1, 19)}
@@ -49,7 +56,7 @@ def assert_serves_as_transformers(lab, source, prefill, decode, transport="nixl"
     pool.decode.stop()
     pool.decode.start()
     for tokens, call in calls.items():
-        assert call.tokens() == reference_tokens(reference, tokens, 24)
+        assert call.tokens() == expected(tokens, 24)
         assert len(tap.attempts[tokens][-1].choices[0]) == tap.limits[tokens]
     assert pool.resumptions() == {"lost": len(calls)} and pool.moved_bytes() > 0
     pool.wait_until_clean()
@@ -58,14 +65,20 @@ def assert_serves_as_transformers(lab, source, prefill, decode, transport="nixl"
 
 # Four ranks are more than the KV heads, which are then copied. That matters most to a norm over all heads.
 RANKS = {"olmo 2": (4, 1), "phi-4-mini": (4, 1), "gpt-oss": (1, 2), "mistral 4": (1, 2), "granite 4 h": (1, 2)}
+DENSE = {
+    "mistral": {"architecture": "mistral", "sliding_window": 24},
+    "qwen2": {"architecture": "qwen2"},
+    "qwen3": {"architecture": "qwen3"},
+}
+EVERY_FAMILY = DENSE | MOE_MODELS | FAMILIES | WRAPPED
 
 
 @slow
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", EVERY_FAMILY)
 def test_a_family_cold_warm_and_after_a_kill_between_unequal_ranks(lab, tmp_path, name):
-    source = tiny_checkpoint(tmp_path / "source", **FAMILIES[name])
+    source = tiny_checkpoint(tmp_path / "source", **EVERY_FAMILY[name])
     pool = assert_serves_as_transformers(lab, source, *RANKS.get(name, (2, 1)))
-    if "wrapper" in FAMILIES[name]:
+    if "wrapper" in EVERY_FAMILY[name]:
         image = {"input_ids": prompt(5, 0), "image_data": "data:image/png;base64,AAAA"}
         status, text = fetch(pool.router.url + "/generate", image)
         assert status == 400 and "takes only text, and no image" in json.loads(text)["error"]["message"]

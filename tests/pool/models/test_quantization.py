@@ -1,15 +1,24 @@
 """Quantized weights through real handovers, against transformers with the weights that each library dequantizes."""
 
+import shutil
+
 import pytest
 
-from tests.pool.models.test_architectures import assert_serves_as_transformers
+from tests.pool.models.test_architectures import assert_serves, assert_serves_as_transformers
 from tests.pool.models.test_ranks import numbered, sized
 from tests.pool.operations.test_admin import admin, update
 from tests.support.calls import Call
 from tests.support.checkpoints import reference_tokens, tiny_checkpoint
 from tests.support.engine_faults import loading_pays
 from tests.support.pool import eventually, prompt
-from tests.support.quantised import ON_LOAD, WIDE_MOE, quantized_checkpoint, quantized_on_load
+from tests.support.quantised import (
+    ON_LOAD,
+    WIDE_MOE,
+    fp8_checkpoint,
+    quantized_checkpoint,
+    quantized_on_load,
+    with_kv_scales,
+)
 
 pytestmark = pytest.mark.slow
 PROMPT = prompt(150, 0)
@@ -41,6 +50,19 @@ def test_between_unequal_ranks_cold_warm_and_after_a_kill(lab, tmp_path, name, p
     else:
         stored, plain = quantized_checkpoint(tmp_path, name)
     assert_serves_as_transformers(lab, stored, prefill, decode, reference=plain, **settings)
+
+
+@pytest.mark.parametrize(("name", "prefill", "decode"), [("qwen block", 2, 1), ("block", 1, 2), ("channel", 2, 1)])
+def test_fp8_weights_between_unequal_ranks_cold_warm_and_after_a_kill(lab, tmp_path, name, prefill, decode):
+    stored, plain = fp8_checkpoint(tmp_path, name)
+    assert_serves_as_transformers(lab, stored, prefill, decode, reference=plain, dtype="float32")
+
+
+def test_fp8_kv_between_unequal_ranks_equals_one_undisturbed_worker(lab, tmp_path):
+    source, settings = with_kv_scales(tiny_checkpoint(tmp_path / "source")), {"dtype": "float32", "kv_dtype": "fp8"}
+    alone = lab.server("serve", model=numbered(shutil.copytree(source, tmp_path / "copy")), **settings)
+    pool = assert_serves(lab, source, alone.complete, 2, 1, **settings)
+    assert all("in FP8" in worker.log() for worker in (pool.prefill, pool.decode))
 
 
 def test_workers_that_differ_in_it_do_not_pair(lab):
