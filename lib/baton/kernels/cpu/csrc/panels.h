@@ -9,10 +9,11 @@ namespace {
 
 constexpr Index kInputBlockBytes = 192 << 10;  // of activations, which stay in L2 while the panels pass
 constexpr Index kTaskBytes = 32 << 10;         // of weights
-constexpr Index kPrefetchBytes = 2 << 10;
-// Of weights that a core reads at once. On Zen 3, three come a quarter faster than one.
-constexpr int kMaxInFlight = 3;
-constexpr int kInFlightSums = kLanes == 16 ? 8 : 5;  // panels times rows. With more, GCC spills registers.
+// The panels that a core reads at once, and how far ahead it fetches in all. On Zen 3, three panels come a quarter
+// faster than one. On Zen 5, one that is fetched further ahead comes about 5% faster than three.
+constexpr int kMaxInFlight = kLanes == 16 ? 1 : 3;
+constexpr Index kPrefetchBytes = kLanes == 16 ? 4 << 10 : 2 << 10;
+constexpr int kInFlightSums = 5;  // panels times rows. With more, GCC spills registers.
 
 inline Index panel_outputs(const Packed& packed) { return packed.gated ? kLanes : kWidth; }
 
