@@ -87,8 +87,10 @@ class PagePool:
 
     def longest_hit(self, hashes: list[bytes]) -> int:
         """The longest prefix hit, in pages. Recurrent layers need a snapshot of their state at its end."""
-        hit = self._kv_hit(hashes)
-        return self.states.longest_hit(hashes[:hit]) if self.states else hit
+        return self._state_hit(hashes, self._kv_hit(hashes))
+
+    def _state_hit(self, hashes: list[bytes], kv_hit: int) -> int:
+        return self.states.longest_hit(hashes[:kv_hit]) if self.states else kv_hit
 
     def _kv_hit(self, hashes: list[bytes]) -> int:
         """Full-attention groups need every page, and sliding groups the last window."""
@@ -108,7 +110,8 @@ class PagePool:
 
         `headroom` more indices must still fit afterwards. If `remote`, sliding groups reserve no pages for a step.
         """
-        hit = self.longest_hit(hashes)
+        kv_hit = self._kv_hit(hashes)
+        hit = self._state_hit(hashes, kv_hit)
         hits = [
             self._cache.match(_keys(hashes[window_start(size, hit) : hit], suffix)) for size, suffix in self._groups
         ]
@@ -118,7 +121,7 @@ class PagePool:
         idle = sum([not entry.references for entries in hits for entry in entries])
         if idle + sum(reserved) + headroom * len(reserved) > self.available:
             return None
-        state = self.states.allocate(hashes[:hit], self._kv_hit(hashes)) if self.states else None
+        state = self.states.allocate(hashes[:hit], kv_hit) if self.states else None
         if self.states and not state:
             return None
         for entries in hits:
