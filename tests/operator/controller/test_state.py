@@ -124,11 +124,11 @@ def test_the_state_of_a_pool_that_has_stored_none_is_taken_from_its_routers(oper
     node.create(source=str(versions[0]))
     old_worker = node.worker(state_file=None)
     old = node.router(old_worker, state_from_operator=None).wait_until_ready()
-    update(old, versions[1])
-    freeze(old.process)
-    namespace.patch(f"pods/{old.pod}", {"metadata": {"labels": {"serving.baton.dev/protocol": None}}})
-    freeze(operator.process)
+    freeze(operator.process)  # Otherwise it could learn of the update, and be about to store it.
     try:
+        update(old, versions[1])
+        freeze(old.process)
+        namespace.patch(f"pods/{old.pod}", {"metadata": {"labels": {"serving.baton.dev/protocol": None}}})
         namespace.call("DELETE", "configmaps/smollm-state")
     finally:
         freeze(operator.process, False)
