@@ -100,6 +100,8 @@ def _load(folder, dtype, _versions):
     for module in model.modules():
         if type(module).__name__ == "Mistral4Attention":  # transformers ignores Mistral's `apply_scale: false`.
             module.scaling = module.qk_head_dim**-0.5
+        elif type(module).__name__ == "GptOssExperts":  # The `gpu` tests also run with 5.17, which always takes 7.
+            module.limit = model.config.swiglu_limit
     model.generation_config = GenerationConfig(do_sample=False)  # without the checkpoint's end tokens and penalties
     return model
 

@@ -29,7 +29,9 @@ _DENSE = "phi-4-mini", "smollm3", "olmo 2", "granite", "granite 4", "ministral 3
 GPU_MODELS = {
     "phi-3-mini": (_PHI_3 | {"num_hidden_layers": 2, "hidden_size": 192}, _TRITON),
     **{name: (FAMILIES[name], _PAGED) for name in _DENSE},
-    **{name: (FAMILIES[name] | _LOCAL, _PAGED | EXPERTS) for name in ("granite moe", "minimax m2")},
+    "granite moe": (FAMILIES["granite moe"] | _LOCAL, _PAGED | EXPERTS),
+    # The factor repeats its `rotary_dim`, which transformers 5.17 ignores.
+    "minimax m2": (FAMILIES["minimax m2"] | _LOCAL | {"partial_rotary_factor": 0.5}, _PAGED | EXPERTS),
     "mixtral": (MOE_MODELS["mixtral"] | _LOCAL, _PAGED | EXPERTS),
     "qwen3 moe": (MOE_MODELS["qwen3_moe"] | _SMALL | _QWEN_MOE, _PAGED | EXPERTS),
     # FlashInfer's rotary kernel would misalign these 24 of 64 dimensions.
