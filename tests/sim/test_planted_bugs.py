@@ -236,6 +236,7 @@ NEEDS = {
 
 
 @pytest.mark.parametrize(("function", "right", "wrong", "complaint"), BUGS.values(), ids=BUGS)
+@pytest.mark.slow
 def test_the_simulator_catches_it_and_names_a_seed_that_replays(monkeypatch, function, right, wrong, complaint):
     source, module, made = textwrap.dedent(inspect.getsource(function)), sys.modules[function.__module__], {}
     assert source.count(right) == 1

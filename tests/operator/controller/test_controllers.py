@@ -88,6 +88,7 @@ class TestOneOperator:
         with operator_of(server, BATON_RESYNC_SECONDS="3600"):
             yield
 
+    @pytest.mark.slow
     def test_a_replaced_pool_rolls_with_one_extra_worker_of_each_role_and_loses_none(self, namespace, kubelet):
         running_pool(namespace, kubelet, **SIZES)
         namespace.kubectl("replace", "-f", "-", stdin=json.dumps(pool(model=OTHER, **SIZES)))

@@ -114,6 +114,7 @@ def test_a_deleted_object_is_restored(namespace, path):
     ],
     ids=["scale", "image", "env", "added field", "label", "port", "type", "selector", "policy"],
 )
+@pytest.mark.slow
 def test_an_edit_is_undone(namespace, path, command):
     def state():
         found = namespace.get(path)

@@ -68,6 +68,7 @@ def peak_memory(server):
     ],
     ids=["regex", "schema", "regex in mid-answer", "schema in mid-answer"],
 )
+@pytest.mark.slow
 def test_a_grammar_that_forces_megabytes_is_rejected_while_other_streams_go_on(lab, pool, fields, status):
     with lab.steps.applied(0.01):
         other = ask(pool, 4000).wait_for()

@@ -142,6 +142,7 @@ def test_a_forced_emoji_has_finite_logprobs_whose_bytes_join_to_the_output(pool)
     assert pool.router.client.chat.completions.create(**request).choices[0].message == choice.message
 
 
+@pytest.mark.slow
 def test_decode_is_killed_halfway_through_outputs_and_no_client_can_tell(lab, transport):
     tap = lab.tap()
     pool = lab.pool(transport, detour=tap.detour)
