@@ -61,9 +61,9 @@ def peak_memory(server):
 @pytest.mark.parametrize(
     ("fields", "status"),
     [
-        pytest.param({"regex": "(x{500}){1000}"}, 400, marks=pytest.mark.slow),
+        ({"regex": "(x{500}){1000}"}, 400),
         ({"guided_json": CONSTANTS}, 400),
-        pytest.param({"regex": "[ab]{5}(x{500}){1000}"}, 200, marks=pytest.mark.slow),
+        ({"regex": "[ab]{5}(x{500}){1000}"}, 200),
         ({"guided_json": AFTER_A_CHOICE}, 200),
     ],
     ids=["regex", "schema", "regex in mid-answer", "schema in mid-answer"],

@@ -54,7 +54,7 @@ def handover_bytes(name, full_pages, sliding_pages):
     ("name", "kv_cache_tokens", "most_pages"),
     [("mistral", 256, WINDOW_PAGES + 1), ("gemma", 512, 1300 // 16 + 1 + 3 * (WINDOW_PAGES + 1))],
 )
-@pytest.mark.slow
+@slow
 def test_kv_stops_growing_at_the_window_so_a_sequence_can_be_longer_than_the_pool(
     lab, checkpoint, name, kv_cache_tokens, most_pages
 ):
