@@ -1,13 +1,11 @@
 """The GPU back end: FlashInfer's kernels where it has them, torch's matrix products, and Triton for the rest."""
 
-from collections.abc import Iterable, Sequence
-from functools import partial
+from collections.abc import Sequence
 
 import flashinfer
 import torch
 from torch import Tensor
 
-from baton.kernels import torch_backend
 from baton.kernels.cuda.attention import (
     AttentionResources,
     CudaAttention,
@@ -16,63 +14,30 @@ from baton.kernels.cuda.attention import (
     rms_norm,
     workspace_bytes,
 )
-from baton.kernels.cuda.checks import KernelChecks
-from baton.kernels.cuda.gemm import Fp8Linear
-from baton.kernels.cuda.triton_kernels.activation import activate
-from baton.kernels.cuda.triton_kernels.matmul import MatrixStack, TritonLinear
-from baton.kernels.cuda.triton_kernels.moe import TritonExperts
+from baton.kernels.cuda.linear import CudaLinearKernels
 from baton.kernels.cuda.triton_kernels.recurrent import TritonRecurrent
 from baton.kernels.device import upload
-from baton.kernels.fp8 import Fp8Matrix
-from baton.kernels.interface import Activation, AttentionShape, Expert, ExpertsKernel, LinearKernel, RMSNormParams
+from baton.kernels.interface import AttentionShape, RMSNormParams
 from baton.kernels.metadata import AttentionMetadata
-from baton.kernels.quantized import Matrix, QuantizedMatrix
 from baton.kernels.sampling import SortingFilters
 from baton.kernels.self_test import KernelMismatchError
-from baton.kernels.torch_backend import ActivatedLinear, TorchKernels
 from baton.utils.errors import BatonError
 
 _CHECKED_VOCABULARY = 4096  # under 2,048, top-p takes another kernel than real models do
-_FP8_TOLERANCE = 0.1  # of the largest value. Rounding the inputs to FP8 costs about a third of that.
 
 
-class FlashInferKernels(TorchKernels):
+class FlashInferKernels(CudaLinearKernels):
     name = "flashinfer"
 
     def __init__(self, device: torch.device, dtype: torch.dtype, shape: AttentionShape) -> None:
         if dtype not in (torch.bfloat16, torch.float16):
             raise BatonError(f"FlashInfer computes in bfloat16 or float16, not {str(dtype).removeprefix('torch.')}")
         super().__init__(device, dtype)
-        self._num_sms = num_sms = torch.cuda.get_device_properties(device).multi_processor_count
+        num_sms = self._num_sms
         workspace = torch.zeros(workspace_bytes(shape, num_sms), dtype=torch.uint8, device=device)
         self._resources = AttentionResources(dtype, workspace, num_sms)
         self._attention: dict[tuple[type[CudaAttention], AttentionShape, int, bool], CudaAttention] = {}
-        self._checks = KernelChecks(device, dtype)
         self._check_filters()
-
-    def fp8_linear(
-        self, values: Tensor, scales: Tensor, bias: Tensor | None, activation: Activation | None
-    ) -> LinearKernel | None:
-        """Where the card has no FP8 GEMM for these scales, Triton's dequantizes the weight."""
-        weight = self._stack(Fp8Matrix(values, scales), bias)
-        bias = None if weight.bias is None else weight.bias[0]
-        fused = Fp8Linear(weight.codes[0], scales.to(self.device, copy=True), bias, self.activation_dtype)
-        what = f"FP8 layers of {list(values.shape)} with scales of {list(scales.shape)}"
-        if not self._checks.passes(what, self._checks.linear(fused, weight), _FP8_TOLERANCE):
-            return self._triton_linear(weight, activation)
-        return self._activated(fused, len(values), activation) if activation else fused
-
-    def quantized_linear(
-        self, weight: QuantizedMatrix, bias: Tensor | None, activation: Activation | None
-    ) -> LinearKernel | None:
-        return self._triton_linear(self._stack(weight, bias), activation)
-
-    def fused_experts(
-        self, experts: Iterable[Expert], local_experts: range, activation: Activation
-    ) -> ExpertsKernel | None:
-        fused = TritonExperts(experts, local_experts, activation, self.device, self.activation_dtype)
-        what = f"Experts of {fused.up.kind} and {fused.down.kind} with {activation}"
-        return fused if self._checks.passes(what, self._checks.experts(fused)) else None
 
     def add_norm(self, residual: Tensor, update: Tensor | None, norm: RMSNormParams) -> Tensor:
         if update is None:
@@ -109,29 +74,6 @@ class FlashInferKernels(TorchKernels):
         on_device = upload(torch.tensor(top_ps, dtype=torch.float32), scores.device)
         kept = flashinfer.top_p_renorm_probs(scores.softmax(dim=1), on_device, is_deterministic=True)
         return scores.masked_fill(kept == 0, -torch.inf)
-
-    def _stack(self, matrix: Matrix, bias: Tensor | None) -> MatrixStack:
-        stack = MatrixStack.like(matrix, bias, 1, self.device, self.activation_dtype)
-        stack.put(0, matrix, bias)
-        return stack
-
-    def _triton_linear(self, weight: MatrixStack, activation: Activation | None) -> LinearKernel | None:
-        fused = TritonLinear(weight, self.activation_dtype, self._num_sms)
-        if not self._checks.passes(f"Layers of {weight.kind}", self._checks.linear(fused, weight)):
-            return None
-        return self._activated(fused, weight.outputs, activation) if activation else fused
-
-    def _activated(self, linear: LinearKernel, outputs: int, activation: Activation) -> ActivatedLinear:
-        # FlashInfer's kernels load 16 aligned bytes at a time from each half.
-        if activation in ("silu", "gelu_tanh") and not outputs % 16:
-            return ActivatedLinear(
-                linear, flashinfer.silu_and_mul if activation == "silu" else flashinfer.gelu_tanh_and_mul
-            )
-        fused, plain = partial(activate, activation), partial(torch_backend.activate, activation)
-        passes = self._checks.passes(
-            f"Layers of {outputs} outputs with {activation}", self._checks.rowwise(outputs, fused, plain)
-        )
-        return ActivatedLinear(linear, fused if passes else plain)
 
     def _check_filters(self) -> None:
         """This also compiles them, which would otherwise stop every stream for minutes at the first filtered sample."""
