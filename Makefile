@@ -7,7 +7,7 @@ GPU_LIBRARIES := .venv/installed-gpu-libraries
 # A file's tests share their servers, so each file stays in one process. ARGS='-n 0' runs them all in one.
 PYTEST := $(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder
 
-.PHONY: run install test test-all lint e2e bench kind
+.PHONY: run install test test-all lint e2e bench gpu-check kind
 
 run: install
 	$(BIN)/baton up $(ARGS)
@@ -52,6 +52,11 @@ e2e: install
 
 bench: install
 	$(BIN)/python -m benchmarks.run $(if $(URL),--url '$(URL)') $(if $(PEERS),--peers '$(PEERS)') $(ARGS)
+
+# The only target that builds .venv for GPUs unasked. ARGS=--dry-run needs no card.
+gpu-check:
+	$(MAKE) install EXTRA=$(if $(findstring --dry-run,$(ARGS)),$(EXTRA),cuda)
+	$(BIN)/python -m benchmarks.gpu_check $(ARGS)
 
 kind: install
 	scripts/kind.sh

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from baton.models.base import CausalLM
 from baton.models.decoder import EMBEDDING
 from baton.models.registry import build_model
 from baton.protocol.kv_cache_spec import ELEMENT_BYTES
@@ -113,7 +114,12 @@ def least_work(model_folder: str | Path, requests: int, tokens_in: int, tokens_o
     """The prefill of all the requests, which gives their first tokens, and then each of their joint decode steps."""
     checkpoint = read_checkpoint(Path(model_folder))
     model = build_model(checkpoint.config)
-    element, shapes = ELEMENT_BYTES[model.find_weights(checkpoint).dtype], model.checkpoint_shapes()
+    return model_work(model, ELEMENT_BYTES[model.find_weights(checkpoint).dtype], requests, tokens_in, tokens_out)
+
+
+def model_work(model: CausalLM, element: int, requests: int, tokens_in: int, tokens_out: int) -> list[Work]:
+    """As `least_work`, for a model without experts whose weights and KV take `element` bytes a value."""
+    shapes = model.checkpoint_shapes()
     vocab_size, hidden_size = shapes.pop(EMBEDDING)  # A step reads all of the head, and next to none of the embedding.
     weights, layers = sum(map(math.prod, shapes.values())), model.attention_layers()
     layer_weights, windows = (weights - vocab_size * hidden_size) // len(layers), [it.params.window for it in layers]

@@ -56,11 +56,16 @@ def write_random_model(folder: Path, config: dict[str, Any]) -> Path:
 
 
 def _random_weight(shape: tuple[int, ...], generator: torch.Generator) -> torch.Tensor:
-    """Norms are ones, and a matrix keeps its input's scale. Repeating a block is far quicker than drawing it all."""
+    """Norms are ones, and a matrix keeps its input's scale."""
     if len(shape) == 1:
         return torch.ones(shape, dtype=torch.bfloat16)
+    return random_matrix(shape, 1 / math.sqrt(shape[1]), torch.bfloat16, generator)
+
+
+def random_matrix(shape: tuple[int, ...], std: float, dtype: torch.dtype, generator: torch.Generator) -> torch.Tensor:
+    """Normal values. Repeating a block is far quicker than drawing them all."""
     count = math.prod(shape)
-    block = (torch.randn(min(count, _PERIOD), generator=generator) / math.sqrt(shape[1])).bfloat16()
+    block = (std * torch.randn(min(count, _PERIOD), generator=generator)).to(dtype)
     return block.repeat(-(-count // len(block)))[:count].view(shape)
 
 

@@ -1,0 +1,86 @@
+"""Tests Baton on this machine's GPU, and measures it against its targets on random weights. It needs no network."""
+
+import argparse
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from baton.utils.errors import BatonError
+from benchmarks.gpu_check.catalog import MODELS, PARTS, Sizes
+from benchmarks.gpu_check.jobs import plan_jobs
+from benchmarks.gpu_check.processes import JobProcess
+from benchmarks.gpu_check.records import Problem, Record, Step, key
+from benchmarks.gpu_check.report import Report, summary
+from benchmarks.reporting.results import progress
+from benchmarks.run import count
+
+_WARM_UP_LAYERS = 2
+
+
+def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_check", description=__doc__)
+    add = parser.add_argument
+    add("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; they add to one report. Default: all")
+    add("--models", nargs="+", choices=MODELS, default=list(MODELS), help="default: all")
+    add("--out", type=Path, default=Path("build/gpu-check"), metavar="FOLDER", help="default: %(default)s")
+    add("--dry-run", action="store_true", help="tiny shapes on the CPU, to check gpu-check itself")
+    add("--layers", type=count, help="cut each model to this many layers")
+    add("--warm-up", action="store_true", help="only compile the models' kernels, all at once, and write no report")
+    add("--timeout", type=count, default=600, metavar="SECONDS", help="of each model or part. Default: %(default)s")
+    options = parser.parse_args(arguments)
+    if unknown := [part for part in options.parts if part not in PARTS]:
+        parser.error(f"there is no part {unknown[0]}; choose from {', '.join(PARTS)}")
+    return options
+
+
+def _run(options: argparse.Namespace) -> list[Problem]:
+    """Jobs prepare together, and then have the machine to themselves in turn. A warm-up runs them all at once."""
+    timed, report, problems, start = not options.warm_up, Report(options.out), [], time.monotonic()
+    sizes = Sizes(options.dry_run, options.layers or (None if timed else _WARM_UP_LAYERS))
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
+        processes = []
+        for job in plan_jobs(options.parts or list(PARTS), options.models, sizes, Path(scratch), timed):
+            processes.append(JobProcess(job))
+            stack.callback(processes[-1].stop)
+        for process in processes:
+            process.wait_until_prepared(options.timeout) if timed else process.start()
+        for process in processes:
+            if timed:
+                report.forget(process.job.keys)
+                process.start()
+            for record in process.records(options.timeout):
+                progress(f"{time.monotonic() - start:5.1f} s  {_news(record)}")
+                problems += [record] if isinstance(record, Problem) and record.failed else []
+                if timed:
+                    report.add(record)
+            if problems and process.job.name == "machine":
+                return problems
+    if timed:
+        print(summary(report.records), f"The report, with its profiles, is {report.path}", sep="\n\n")
+    return problems
+
+
+def _news(record: Record) -> str:
+    if isinstance(record, Step):
+        return f"{key(record)}: {'profiled' if record.profile else f'{1000 * record.seconds:.2f} ms'}"
+    return f"{key(record)}: {record.message}" if isinstance(record, Problem) else key(record)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    options = _parse(arguments)
+    if options.dry_run:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    try:
+        problems = _run(options)
+    except BatonError as error:
+        sys.exit(f"Error: {error}")
+    if problems:
+        sys.exit(f"Failed: {', '.join(each.subject for each in problems)}")
+
+
+if __name__ == "__main__":
+    main()
