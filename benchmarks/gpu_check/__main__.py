@@ -12,7 +12,7 @@ from pathlib import Path
 from baton.utils.errors import BatonError
 from benchmarks.gpu_check.catalog import MODELS, PARTS, Sizes
 from benchmarks.gpu_check.jobs import plan_jobs
-from benchmarks.gpu_check.processes import JobProcess
+from benchmarks.gpu_check.processes import JobProcess, has_gpu
 from benchmarks.gpu_check.records import Problem, Record, Step, key
 from benchmarks.gpu_check.report import Report, summary
 from benchmarks.reporting.results import progress
@@ -74,6 +74,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     options = _parse(arguments)
     if options.dry_run:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    elif not has_gpu():
+        sys.exit("Error: torch finds no NVIDIA GPU. --dry-run tries gpu-check on a CPU.")
     try:
         problems = _run(options)
     except BatonError as error:

@@ -12,7 +12,6 @@ from typing import NamedTuple
 import torch
 
 from baton.utils.cgroups import cpu_limit
-from baton.utils.errors import BatonError
 from benchmarks.gpu_check.catalog import Sizes, workloads_of
 from benchmarks.gpu_check.core_tests import ROOT, run_core_tests
 from benchmarks.gpu_check.model_steps import ModelSteps
@@ -46,8 +45,6 @@ def plan_jobs(parts: list[str], models: list[str], sizes: Sizes, scratch: Path, 
 def _machine(sizes: Sizes) -> Iterator[Record]:
     versions = {"processor": f"{processor()}, {cpu_limit():g} cores"}
     if not sizes.dry_run:
-        if not torch.cuda.is_available():
-            raise BatonError("torch finds no NVIDIA GPU. Use --dry-run to try gpu-check on a CPU.")
         card = torch.cuda.get_device_properties(0)
         versions["GPU"] = f"{card.name}, {card.total_memory / 2**30:.0f} GiB, sm_{card.major}{card.minor}"
         versions["driver"] = _first_line("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader")

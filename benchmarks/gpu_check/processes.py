@@ -4,14 +4,22 @@ import multiprocessing
 import time
 import traceback
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
 import psutil
+import torch
 
 from baton.utils.errors import BatonError
 from benchmarks.gpu_check.jobs import Job
 from benchmarks.gpu_check.records import Problem, Record
+
+
+def has_gpu() -> bool:
+    """Asks in another process, since one that has started CUDA cannot fork."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as other:
+        return other.submit(torch.cuda.is_available).result()
 
 
 class JobProcess:
