@@ -19,6 +19,11 @@ def pinned(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.pin_memory() if device.type == "cuda" else tensor
 
 
+def pinned_empty(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Like the result of `pinned`, for the caller to fill."""
+    return torch.empty(size, dtype=dtype, pin_memory=device.type == "cuda")
+
+
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
     return pinned(tensor, device).to(device, non_blocking=True)
 

@@ -12,7 +12,8 @@ from baton.kernels.metadata import AttentionMetadata
 from baton.kernels.quantized import Matrix, QuantizedMatrix
 from baton.protocol.kv_cache_spec import UNSCALED, KVScales
 
-MAX_CUDA_GRAPH_BATCH = 256
+MAX_CUDA_GRAPH_TOKENS = 512  # A larger step takes the card longer than its launches take the host.
+MAX_DECODE_TOKENS = 32  # On a GPU, a segment of up to this many tokens takes the decode kernel.
 MAX_CPU_GRAPH_TOKENS = 64  # In a larger step, Python takes under a hundredth of the time.
 
 
@@ -229,19 +230,37 @@ class SupportsFusedExperts(Protocol):
         """
 
 
-class FixedAttentionKernel(AttentionKernel, Protocol):
-    """Decode attention for a fixed number of sequences, whose kernels read the same addresses in every step."""
+class DeviceAttentionKernel(AttentionKernel, Protocol):
+    """Attention whose kernels read the positions from device memory."""
 
-    def plan(self, metadata: AttentionMetadata) -> None:
-        """Called outside the graph, before each replay."""
+    @property
+    def sequence_positions(self) -> Tensor:
+        """As in AttentionMetadata, on the device."""
+
+    def rewind(self, rejected: Tensor) -> None:
+        """Moves each sequence's tokens back by this many positions. `rejected` is int32 [S], on the device.
+
+        It must be 0 for a segment of more than MAX_DECODE_TOKENS.
+        """
+
+
+class FixedAttentionKernel(DeviceAttentionKernel, Protocol):
+    """For a fixed number of rows, with the same launches in every step. Rows after a step's tokens are padding."""
+
+    def plan(self, metadata: AttentionMetadata | None) -> None:
+        """Called outside the graph, before each replay. With None, all rows are padding."""
 
 
 @runtime_checkable
 class SupportsCudaGraphs(Protocol):
+    def attention(
+        self, shape: AttentionShape, metadata: AttentionMetadata, group: int = 0
+    ) -> DeviceAttentionKernel: ...
+
     def fixed_attention(
         self, shape: AttentionShape, sizes: Sequence[int], max_pages: int
     ) -> Sequence[FixedAttentionKernel]:
-        """One for each batch size, with up to `max_pages` pages a sequence. Only the one planned last is valid."""
+        """One for each number of rows, for block tables of `max_pages` in all. Only the one planned last is valid."""
 
 
 CpuGraph = Callable[[Tensor, Sequence[AttentionKernel]], Tensor]

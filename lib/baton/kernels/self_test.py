@@ -10,12 +10,14 @@ from torch import Tensor
 from baton.kernels.fp8 import FP8, dequantize
 from baton.kernels.interface import (
     Activation,
+    AttentionKernel,
     AttentionShape,
     ClampedSwiGLU,
     Expert,
     Kernels,
     RMSNormParams,
     Routing,
+    SupportsCudaGraphs,
     SupportsFp8,
     SupportsFusedExperts,
 )
@@ -37,8 +39,8 @@ from baton.protocol.kv_cache_spec import UNSCALED
 
 _INPUTS, _OUTPUTS, _WINDOW = 128, 72, 5
 # Each step's (start, tokens) of three sequences: prefill, extend beside decode, decode alone.
-_STEPS = [(0, 19), (0, 3), (0, 1)], [(19, 14), (3, 1), (1, 2)], [(33, 1), (4, 1), (3, 1)]
-_LONGEST = 34
+_STEPS = [(0, 35), (0, 3), (0, 1)], [(35, 14), (3, 1), (1, 2)], [(49, 1), (4, 1), (3, 1)]
+_LONGEST, _GRAPH_ROWS = 50, 40
 # Each step's sequences, as their source slot and each token's target slot: prompts, and then drafts beside decode.
 _STATE_STEPS = [(NO_SLOT, [NO_SLOT] * 34 + [0]), (NO_SLOT, [1])], [(0, [0, 2]), (1, [1])]
 _QUANTIZED: list[tuple[Element, int]] = [("int8", 128), ("int4", 64), ("int4", 32), ("fp4", 32), ("fp4", 16)]
@@ -92,8 +94,8 @@ class _Case:
     def run(self, shape: AttentionShape) -> Iterator[tuple[str, Tensor]]:
         yield from self._layers()
         size = shape.head_size
-        yield from self._attention(shape, 0 if shape.planes == 1 else size, None)  # MLA rotates its keys itself.
-        yield from self._attention(shape, size // 4 * 2, (self._norm(size), self._norm(size, plus_one=True)))
+        yield from self._attention(shape, 0 if shape.planes == 1 else size, None, False)  # MLA rotates its keys itself.
+        yield from self._attention(shape, size // 4 * 2, (self._norm(size), self._norm(size, plus_one=True)), True)
 
     def recurrent(
         self, kernel: RecurrentKernel, shape: RecurrentShape, groups: int, delta: bool
@@ -168,8 +170,9 @@ class _Case:
             yield "add and norm by 1 + weight", kernels.add_norm(residual, x, self._norm(_INPUTS, plus_one=True))
 
     def _attention(
-        self, shape: AttentionShape, rotated: int, qk_norms: tuple[RMSNormParams, RMSNormParams] | None
+        self, shape: AttentionShape, rotated: int, qk_norms: tuple[RMSNormParams, RMSNormParams] | None, graph: bool
     ) -> Iterator[tuple[str, Tensor]]:
+        """With `graph`, it takes the attention that CUDA graphs hold, if the back end has that."""
         device, size = self._kernels.device, shape.page_size
         tables = torch.randperm(3 * -(-_LONGEST // size), generator=self._generator).view(3, -1)
         page_shape = shape.planes, shape.kv_heads, size, shape.head_size
@@ -182,13 +185,22 @@ class _Case:
         for name, step in zip(["prefill", "extend", "decode"], _STEPS, strict=True):
             starts, counts = zip(*step, strict=True)
             own = [table[: -(-sum(each) // size)].tolist() for table, each in zip(tables, step, strict=True)]
-            attention = self._kernels.attention(shape, attention_metadata(starts, counts, own, size))
+            metadata, tokens = attention_metadata(starts, counts, own, size), sum(counts)
+            attention: AttentionKernel
+            if graph and isinstance(self._kernels, SupportsCudaGraphs):
+                (fixed,), rows = self._kernels.fixed_attention(shape, [_GRAPH_ROWS], tables.numel()), _GRAPH_ROWS
+                fixed.plan(metadata)
+                attention = fixed
+            else:
+                attention, rows = self._kernels.attention(shape, metadata), tokens
             for params in sorted(shape.params, key=str):
                 sinks = self._active(shape.heads) if params.sinks else None
-                queries = attention.store(self._active(sum(counts), shape.qkv_size), pages, rotary, qk_norms, scales)
+                queries = attention.store(
+                    self._active(_GRAPH_ROWS, shape.qkv_size)[:rows], pages, rotary, qk_norms, scales
+                )
                 yield f"the KV written in {name}{form}", pages.float().nan_to_num()
                 by_head = attention.attend(queries, pages, params, scales, sinks).unflatten(1, (shape.heads, -1))
-                yield f"attention in {name}{form}", by_head[:, :, : params.value_size or None]
+                yield f"attention in {name}{form}", by_head[:tokens, :, : params.value_size or None]
 
     def _stored(self, *size: int) -> Tensor:
         return torch.randn(size, generator=self._generator).to(self._dtype)

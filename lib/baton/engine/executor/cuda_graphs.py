@@ -1,4 +1,8 @@
-"""Decode steps as CUDA graphs: one launch in place of hundreds. A batch is padded to the next captured size."""
+"""Small steps as CUDA graphs: one launch in place of hundreds. A step is padded to the next captured number of tokens.
+
+A graph holds the embedding and the layers, for any mix of decode, drafts and prompt chunks. The LM head runs after it,
+on only the rows that are sampled.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,13 +12,14 @@ from torch import Tensor
 
 from baton.engine.executor.kv_pool import KVPool, step_metadata
 from baton.engine.plan import SequenceSegment
-from baton.kernels.device import pinned
-from baton.kernels.interface import MAX_CUDA_GRAPH_BATCH, FixedAttentionKernel, SupportsCudaGraphs
+from baton.kernels.interface import MAX_CUDA_GRAPH_TOKENS, MAX_DECODE_TOKENS, FixedAttentionKernel, SupportsCudaGraphs
 from baton.kernels.recurrent import TorchRecurrent
 from baton.layers.moe import MoE
 from baton.models.base import CausalLM
 
-_SIZES = 1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, MAX_CUDA_GRAPH_BATCH
+_SIZES = 1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 128, 160, 192, 224, 256, 320, 384, 448, MAX_CUDA_GRAPH_TOKENS
+# Of a step's prompt chunks. With more, FlashInfer's faster attention is worth more than the graph.
+_MAX_QUERY_KEY_PAIRS = 1 << 21
 
 
 @dataclass(frozen=True)
@@ -22,7 +27,7 @@ class _Graph:
     size: int
     attention: Sequence[FixedAttentionKernel]  # by cache group
     captured: torch.cuda.CUDAGraph
-    logits: Tensor
+    hidden_states: Tensor
 
 
 def can_capture(model: CausalLM, pool: KVPool) -> bool:
@@ -33,48 +38,57 @@ def can_capture(model: CausalLM, pool: KVPool) -> bool:
 
 
 class CudaGraphs:
-    """Padding writes its KV to the pool's last page, which no sequence may use."""
-
     @torch.inference_mode()
     def __init__(self, model: CausalLM, kernels: SupportsCudaGraphs, pool: KVPool, max_batch: int) -> None:
-        self._model, self._pool, pages, device = model, pool, pool.tensor.shape[1], pool.tensor.device
-        self._padding = SequenceSegment(-1, 0, [0], [[pages - 1]] * len(pool.shapes))
-        sizes = sorted({min(size, max_batch) for size in _SIZES}, reverse=True)
-        self._tokens = torch.zeros(sizes[0], dtype=torch.int64, device=device)
-        self._positions = torch.zeros(sizes[0], dtype=torch.int32, device=device)
-        max_pages = min(pool.spec.pages_for(model.context_tokens), pages)
-        by_group = [kernels.fixed_attention(shape, sizes, max_pages) for shape in pool.shapes]
+        """A step may have up to `max_batch` sequences."""
+        self._model, self._pool, self._max_batch = model, pool, max_batch
+        sizes = sorted({min(size, pool.max_tokens) for size in _SIZES}, reverse=True)
+        self._tokens = torch.zeros(sizes[0], dtype=torch.int64, device=pool.tensor.device)
+        pages = min(pool.spec.pages_for(model.context_tokens), pool.tensor.shape[1]) * min(max_batch, sizes[0])
+        by_group = [kernels.fixed_attention(shape, sizes, pages) for shape in pool.shapes]
         memory = torch.cuda.graph_pool_handle()  # The largest goes first, and the others reuse its memory.
-        self._graphs = [self._capture(size, each, memory) for size, *each in zip(sizes, *by_group, strict=True)]
+        self._graphs = [self._capture(size, each, memory) for size, *each in zip(sizes, *by_group, strict=True)][::-1]
 
     def covers(self, segments: Sequence[SequenceSegment]) -> bool:
-        return len(segments) <= self._graphs[0].size and all(len(segment.tokens) == 1 for segment in segments)
+        tokens = sum([len(each.tokens) for each in segments])
+        if len(segments) > self._max_batch or tokens > self._graphs[-1].size:
+            return False
+        chunks = segments if tokens - len(segments) >= MAX_DECODE_TOKENS else ()
+        pairs = (count * (each.start + count) for each in chunks if (count := len(each.tokens)) > MAX_DECODE_TOKENS)
+        return sum(pairs) <= _MAX_QUERY_KEY_PAIRS
 
-    def replay(self, segments: Sequence[SequenceSegment], tokens: Tensor, output_rows: Tensor) -> Tensor:
-        graph = next(graph for graph in reversed(self._graphs) if graph.size >= len(segments))
-        self._plan(segments, graph.size, graph.attention)
-        self._tokens[: len(segments)] = tokens
+    def replay(
+        self, segments: Sequence[SequenceSegment], tokens: Tensor, output_rows: Tensor, rejected: Tensor | None = None
+    ) -> Tensor:
+        """Returns the logits of `output_rows`, which ascend. `rejected` is as in `KVPool.forward_batch`."""
+        count = len(tokens)
+        graph = next(graph for graph in self._graphs if graph.size >= count)
+        self._pool.plan_states(segments, graph.size - count)
+        for kernel, metadata in zip(graph.attention, step_metadata(segments, self._pool.spec), strict=True):
+            kernel.plan(metadata)
+            if rejected is not None:
+                kernel.rewind(rejected)
+        self._tokens[:count] = tokens
+        if count < graph.size:  # Equal rows of padding all take the same few experts.
+            self._tokens[count : graph.size] = 0
         graph.captured.replay()
-        return graph.logits[output_rows]
-
-    def _plan(self, segments: Sequence[SequenceSegment], size: int, attention: Sequence[FixedAttentionKernel]) -> None:
-        padded = [*segments, *[self._padding] * (size - len(segments))]
-        self._pool.plan_states(padded)
-        metadata = step_metadata(padded, self._pool.spec)
-        for kernel, each in zip(attention, metadata, strict=True):
-            kernel.plan(each)
-        self._positions[:size].copy_(pinned(metadata[0].sequence_positions, self._positions.device), non_blocking=True)
+        states = graph.hidden_states
+        states = states[:count] if len(output_rows) == count else states.index_select(0, output_rows)
+        return self._model.lm_head(states) if len(states) else states
 
     def _capture(
         self, size: int, attention: Sequence[FixedAttentionKernel], memory: "torch.cuda._POOL_HANDLE"
     ) -> _Graph:
         def forward() -> Tensor:
-            batch = self._pool.batch_of(attention, self._positions[:size])
-            return self._model.lm_head(self._model(self._model.embed_tokens(self._tokens[:size]), batch))
+            batch = self._pool.batch_of(attention, attention[0].sequence_positions)
+            return self._model(self._model.embed_tokens(self._tokens[:size]), batch)
 
-        self._plan([], size, attention)
-        forward()  # This compiles and loads kernels, which a capture may not do.
+        # All rows are padding, so running sequences keep their KV and their states.
+        self._pool.plan_states([], size)
+        for kernel in attention:
+            kernel.plan(None)
+        self._model.lm_head(forward())  # This compiles and loads kernels, which a capture may not do.
         captured = torch.cuda.CUDAGraph()
         with torch.cuda.graph(captured, pool=memory, capture_error_mode="thread_local"):  # Other threads go on copying.
-            logits = forward()
-        return _Graph(size, attention, captured, logits)
+            hidden_states = forward()
+        return _Graph(size, attention, captured, hidden_states)

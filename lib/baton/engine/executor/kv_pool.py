@@ -20,12 +20,17 @@ from baton.models.base import CausalLM
 from baton.protocol.kv_cache_spec import UNSCALED, KVCacheSpec
 from baton.utils.errors import BatonError
 
+_PADDING = SequenceSegment(-1, 0, [0], [])
+
 
 class KVPool:
     def __init__(self, model: CausalLM, spec: KVCacheSpec, pages: int, state_slots: int, max_tokens: int) -> None:
-        """`spec` is that of all ranks together. With CUDA graphs there is one more page, which padding writes to."""
+        """`spec` is that of all ranks together."""
         self.spec, self.shapes, self._kernels = spec, model.group_shapes(spec), model.kernels
-        self._pages = pages + isinstance(model.kernels, SupportsCudaGraphs)
+        self._pages, self.max_tokens = pages, max_tokens
+        self._cuda_kernels = model.kernels if isinstance(model.kernels, SupportsCudaGraphs) else None
+        # Whether a step can start from positions that only the device knows. A recurrent state's slot would need them.
+        self.takes_rejected = bool(self._cuda_kernels) and not spec.state
         self._own, self._state_slots = spec.of_rank(model.tp.rank), state_slots
         if state := self._own.state:
             first = model.recurrent_layers()[0]
@@ -57,19 +62,28 @@ class KVPool:
         self.memory, self.tensor = self.memory.new_empty(0), self.tensor.new_empty(0)
         self.caches, self.recurrent = [], None
 
-    def forward_batch(self, segments: Sequence[SequenceSegment]) -> ForwardBatch:
-        """Plans the attention of each cache group, and the recurrent layers."""
+    def forward_batch(self, segments: Sequence[SequenceSegment], rejected: Tensor | None = None) -> ForwardBatch:
+        """Plans the attention of each cache group, and the recurrent layers.
+
+        If it `takes_rejected`, each segment really starts at `start - rejected`, which is int32 and on the device.
+        """
         self.plan_states(segments)
         metadata = step_metadata(segments, self.spec)
+        if cuda := self._cuda_kernels:
+            on_device = [cuda.attention(self.shapes[group], each, group) for group, each in enumerate(metadata)]
+            if rejected is not None:
+                for kernel in on_device:
+                    kernel.rewind(rejected)
+            return self.batch_of(on_device, on_device[0].sequence_positions)
         attention = [self._kernels.attention(self.shapes[group], each, group) for group, each in enumerate(metadata)]
         return self.batch_of(attention, upload(metadata[0].sequence_positions, self._kernels.device))
 
     def batch_of(self, attention: Sequence[AttentionKernel], positions: Tensor) -> ForwardBatch:
         return ForwardBatch(self.caches, attention, positions, recurrent=self.recurrent)
 
-    def plan_states(self, segments: Sequence[SequenceSegment]) -> None:
+    def plan_states(self, segments: Sequence[SequenceSegment], padding: int = 0) -> None:
         if self.recurrent:
-            self.recurrent.kernel.plan(state_metadata(segments))
+            self.recurrent.kernel.plan(state_metadata([*segments, *[_PADDING] * padding]))
 
 
 def state_metadata(segments: Sequence[SequenceSegment]) -> StateMetadata:

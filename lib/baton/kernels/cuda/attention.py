@@ -1,73 +1,99 @@
-"""Paged attention on a GPU: FlashInfer's kernels for the shapes that it is built for, and Triton's for the others.
+"""Paged attention on a GPU. A step's segments are divided by their length, whatever else is in the step.
 
-The kernels take strided heads, so queries, keys and values stay views of the one projection. They fill what lies
-beyond a sequence's length with zeros or mask it, so stale bytes in a page reach no result.
+Those of up to MAX_DECODE_TOKENS take Triton's decode tiles. Longer ones take FlashInfer, or Triton's prefill tiles in
+a CUDA graph and for shapes that FlashInfer lacks. All that the kernels read of a step goes up in one copy.
 """
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
 
-import flashinfer
 import numpy as np
 import torch
 from torch import Tensor
 
-from baton.kernels.cuda.triton_kernels import attention as triton_attention
-from baton.kernels.cuda.triton_kernels.attention import PagedIndices
-from baton.kernels.device import mark, pinned, upload
-from baton.kernels.fp8 import FP8, quantize
-from baton.kernels.interface import MAX_CUDA_GRAPH_BATCH, AttentionParams, AttentionShape, RMSNormParams
+from baton.kernels.cuda.attention_plan import ITEM_FIELDS, Ints, work_items
+from baton.kernels.cuda.flashinfer_prefill import FlashInferPrefill
+from baton.kernels.cuda.triton_kernels.attention import Parts, TokenIndices, attend, merge, tilings
+from baton.kernels.cuda.triton_kernels.attention_store import store
+from baton.kernels.device import pinned_empty
+from baton.kernels.interface import MAX_DECODE_TOKENS, AttentionParams, AttentionShape, RMSNormParams
 from baton.kernels.metadata import AttentionMetadata
 from baton.protocol.kv_cache_spec import UNSCALED, KVScales
 
-_HEAD_SIZES = 64, 128, 256, 512
-_LATENT, _LATENT_ROPE = 512, 64  # the only sizes that FlashInfer builds its own MLA kernels for
-_MLA_WORK_ITEMS = 16384  # Its MLA planner has space for this many, and does not check.
-_LAYOUT = "HND"
+_ALIGNMENT = 4  # int32s. Triton compiles a kernel again for an argument that is not aligned to 16 bytes.
+_NO_ITEMS: Ints = np.empty((0, ITEM_FIELDS), np.int32)
 
 
-class AttentionResources(NamedTuple):
-    """What all the attention of a worker shares."""
+class _Sizes(NamedTuple):
+    """Of a step's arrays, which lie in one buffer: the TokenIndices, each tiling's items, and the block tables."""
 
-    dtype: torch.dtype
-    workspace: Tensor
-    num_sms: int
+    tokens: int
+    items: Sequence[int]
+    parts: int
+
+    def bounds(self) -> list[int]:
+        sizes = [self.tokens] * len(TokenIndices._fields) + [count * ITEM_FIELDS for count in self.items]
+        return list(accumulate((-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes), initial=0))
 
 
-class CudaAttention(ABC):
-    """With `graph_buffers`, it plans one token of each of that many sequences into those buffers, for a CUDA graph."""
-
-    _indices: PagedIndices
-
+class CudaAttention:
     def __init__(
-        self,
-        shape: AttentionShape,
-        resources: AttentionResources,
-        decode: bool,
-        graph_buffers: PagedIndices | None = None,
+        self, shape: AttentionShape, device: torch.device, num_sms: int, flashinfer: FlashInferPrefill | None = None
     ) -> None:
-        self._shape, self._resources, self._decode, self._graph_buffers = shape, resources, decode, graph_buffers
-        self._device = resources.workspace.device
-        self._plan_copied: Callable[[], None] = lambda: None
+        self._shape, self._device, self._num_sms, self._flashinfer = shape, device, num_sms, flashinfer
+        self._tilings, self._group = tilings(shape, num_sms), shape.heads // shape.kv_heads
+        self._uses_flashinfer = False
+        self._fixed_buffer: Tensor | None = None
 
-    def plan(self, metadata: AttentionMetadata) -> None:
-        pages = upload(metadata.pages, self._device)
-        if self._graph_buffers:
-            self._indices = self._graph_buffers
-            self._fill(self._graph_buffers.positions, metadata.positions)
-            self._fill(self._graph_buffers.sequence_positions, metadata.sequence_positions)
-        else:
-            counts = metadata.query_starts.diff().numpy()
-            sequences = torch.from_numpy(np.arange(len(counts), dtype=np.int32).repeat(counts))
-            arrays = metadata.positions, metadata.sequence_positions, sequences, metadata.page_starts
-            last = upload(self._last_page_lengths(metadata), self._device)
-            self._indices = PagedIndices._make([*(upload(array, self._device) for array in arrays), pages, last])
-        # A wrapper writes every plan into one pinned buffer, which the GPU copies later. The last such copy was queued
-        # ahead of the step that is running now, so this wait does not last for a step.
-        self._plan_copied()
-        self._plan(metadata, pages)
-        self._plan_copied = mark(self._device)
+    @classmethod
+    def for_graphs(
+        cls, shape: AttentionShape, device: torch.device, num_sms: int, sizes: Sequence[int], max_pages: int
+    ) -> list["CudaAttention"]:
+        """As `SupportsCudaGraphs.fixed_attention`. They share one buffer."""
+        kernels = [cls(shape, device, num_sms) for _ in sizes]
+        largest = [kernel._largest_sizes(tokens) for kernel, tokens in zip(kernels, sizes, strict=True)]
+        buffer = torch.zeros(max(each.bounds()[-1] for each in largest) + max_pages, dtype=torch.int32, device=device)
+        for kernel, each in zip(kernels, largest, strict=True):
+            kernel._fixed_buffer = buffer
+            kernel._use(buffer, each)
+        return kernels
+
+    @property
+    def sequence_positions(self) -> Tensor:
+        return self._indices.sequence_positions
+
+    def plan(self, metadata: AttentionMetadata | None) -> None:
+        if metadata is None:
+            nothing = np.empty(0, np.int32)
+            return self._upload([nothing] * len(TokenIndices._fields), [_NO_ITEMS] * 2, nothing, 0)
+        query_starts, page_starts = metadata.query_starts.numpy(), metadata.page_starts.numpy()[:-1]
+        counts, tokens = query_starts[1:] - query_starts[:-1], int(query_starts[-1])
+        long = np.flatnonzero(counts > MAX_DECODE_TOKENS)
+        flashinfer = self._flashinfer if len(long) else None
+        self._uses_flashinfer = bool(flashinfer and flashinfer.fits(tokens, len(counts), self._num_sms))
+        short = np.flatnonzero(counts <= MAX_DECODE_TOKENS) if len(long) else slice(None)
+        items, splits = [], np.ones_like(counts)
+        for tiling, own in zip(self._tilings, (short, long[:0] if self._uses_flashinfer else long), strict=True):
+            items.append(_NO_ITEMS)
+            if len(own_counts := counts[own]):
+                arrays = query_starts[:-1][own], own_counts, page_starts[own], metadata.kv_lengths.numpy()[own]
+                items[-1], splits[own] = work_items(tiling, self._group, *arrays)
+
+        sequences = np.arange(len(counts)).repeat(counts)
+        splits = splits[sequences]
+        part_ends = (splits * (splits > 1)).cumsum()
+        positions = metadata.positions.numpy(), metadata.sequence_positions.numpy()
+        by_token = *positions, sequences, page_starts[sequences], splits, part_ends - splits
+        self._upload(by_token, items, metadata.pages.numpy(), int(part_ends[-1]))
+        if flashinfer and self._uses_flashinfer:
+            flashinfer.plan(metadata, self._block_tables, int(long[0]), int(long[-1]) + 1)
+
+    def rewind(self, rejected: Tensor) -> None:
+        indices, tokens = self._indices, self._planned_tokens
+        shifts = rejected.index_select(0, indices.sequences[:tokens])
+        indices.positions[:tokens].sub_(shifts)
+        indices.sequence_positions[:tokens].sub_(shifts)
 
     def store(
         self,
@@ -77,79 +103,7 @@ class CudaAttention(ABC):
         qk_norms: tuple[RMSNormParams, RMSNormParams] | None = None,
         scales: KVScales = UNSCALED,
     ) -> Tensor:
-        shape, indices = self._shape, self._indices
-        by_head = qkv.unflatten(1, (-1, shape.head_size))
-        queries, keys, *rest = torch.split(by_head, [shape.heads, *[shape.kv_heads] * shape.planes], dim=1)
-        values = rest[0] if rest else None
-        if qk_norms:
-            queries, keys = rms_norm(queries, qk_norms[0]), rms_norm(keys, qk_norms[1])
-        # FlashInfer rotates a vector of dimensions at a time, and each half of the rotated part must hold whole ones.
-        vector = max(8, shape.head_size // 32)
-        if (
-            values is None
-            or shape.head_size not in _HEAD_SIZES
-            or (rotary is not None and rotary.shape[1] % (2 * vector))
-        ):
-            triton_attention.store(queries, keys, values, pages, indices, rotary, scales)
-            return queries
-        if rotary is not None:
-            # `view` raises where `flatten` would copy, and so lose the rotation.
-            rows = queries.view(len(qkv), -1), keys.view(len(qkv), -1)
-            flashinfer.apply_rope_with_cos_sin_cache_inplace(indices.sequence_positions, *rows, shape.head_size, rotary)
-        if shape.fp8:
-            keys, values = quantize(keys, scales[0]), quantize(values, scales[1])
-        table = indices.pages, indices.page_starts, indices.last_page_lengths
-        flashinfer.append_paged_kv_cache(keys, values, indices.sequences, indices.positions, pages, *table, _LAYOUT)
-        return queries
-
-    @abstractmethod
-    def attend(
-        self,
-        queries: Tensor,
-        pages: Tensor,
-        params: AttentionParams,
-        scales: KVScales = UNSCALED,
-        sinks: Tensor | None = None,
-    ) -> Tensor: ...
-
-    @abstractmethod
-    def _plan(self, metadata: AttentionMetadata, pages: Tensor) -> None:
-        """It also fills the fixed block tables, if any.
-
-        A wrapper's plan() waits for the GPU unless `pages` is already there and the other arrays are on the host.
-        """
-
-    def _last_page_lengths(self, metadata: AttentionMetadata) -> Tensor:
-        return (metadata.kv_lengths - 1) % self._shape.page_size + 1
-
-    def _fill(self, buffer: Tensor, array: Tensor) -> None:
-        buffer.copy_(pinned(array, self._device), non_blocking=True)
-
-
-class FlashInferAttention(CudaAttention):
-    """Keys and values. It has one wrapper for each AttentionParams, since those are part of a wrapper's plan."""
-
-    def __init__(
-        self,
-        shape: AttentionShape,
-        resources: AttentionResources,
-        decode: bool,
-        graph_buffers: PagedIndices | None = None,
-    ) -> None:
-        super().__init__(shape, resources, decode, graph_buffers)
-        kind, options = flashinfer.BatchPrefillWithPagedKVCacheWrapper, dict[str, Any]()
-        if decode:
-            # The other decode kernel is built only for some of the larger groups, and is meant for small groups.
-            kind = flashinfer.BatchDecodeWithPagedKVCacheWrapper
-            options["use_tensor_cores"] = shape.heads // shape.kv_heads > 3
-        if graph_buffers:
-            options |= {
-                "use_cuda_graph": True,
-                "paged_kv_indptr_buffer": graph_buffers.page_starts,
-                "paged_kv_indices_buffer": graph_buffers.pages,
-                "paged_kv_last_page_len_buffer": graph_buffers.last_page_lengths,
-            }
-        self._wrappers = {params: kind(resources.workspace, _LAYOUT, **options) for params in shape.params}
+        return store(self._shape, qkv, pages, self._indices, self._block_tables, rotary, qk_norms, scales)
 
     def attend(
         self,
@@ -159,133 +113,52 @@ class FlashInferAttention(CudaAttention):
         scales: KVScales = UNSCALED,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        options = {"k_scale": scales[0], "v_scale": scales[1]} if self._shape.fp8 else {}
-        if sinks is None:
-            output: Tensor = self._wrappers[params].run(queries, pages, **options)
-            return output.flatten(1)
-        # run() takes `sinks`, but the kernels that these wrappers choose ignore them.
-        output, lse = self._wrappers[params].run(queries, pages, return_lse=True, **options)
-        return triton_attention.merge_attn_states(output[:, :, None], lse, sinks).flatten(1)
+        shape, indices, part_count = self._shape, self._indices, self._sizes.parts
+        result = queries.new_empty(len(queries), shape.heads, params.value_size or shape.head_size)
+        inputs = queries, pages, params, scales, sinks
+        # First, since it also computes the short segments between the long ones, without their rewinding.
+        if self._flashinfer and self._uses_flashinfer:
+            self._flashinfer.attend(*inputs, result)
+        if any(self._sizes.items):
+            lse = queries.new_empty(max(part_count, 1), shape.heads, dtype=torch.float32)
+            parts = Parts(lse.new_empty(*lse.shape, result.shape[2]), lse)
+            for tiling, items in zip(self._tilings, self._items, strict=True):
+                if len(items):
+                    attend(shape, tiling, items, indices, self._block_tables, *inputs, result, parts)
+            if part_count or self._fixed_buffer is not None:
+                merge(indices, parts, result)
+        return result.flatten(1)
 
-    def _plan(self, metadata: AttentionMetadata, pages: Tensor) -> None:
-        shape, device, dtype = self._shape, self._device, self._resources.dtype
-        arrays = [pinned(metadata.page_starts, device), pages, pinned(self._last_page_lengths(metadata), device)]
-        sizes = shape.heads, shape.kv_heads, shape.head_size, shape.page_size
-        options: dict[str, Any] = {"q_data_type": dtype, "kv_data_type": FP8 if shape.fp8 else dtype}
-        options["seq_lens"] = pinned(metadata.kv_lengths, device)
-        if not self._decode:
-            arrays, options["causal"] = [pinned(metadata.query_starts, device), *arrays], True
-        for params, wrapper in self._wrappers.items():
-            scores = {"sm_scale": params.scale, "logits_soft_cap": params.soft_cap or None}
-            wrapper.plan(*arrays, *sizes, window_left=params.window - 1, **scores, **options)
+    def _largest_sizes(self, tokens: int) -> _Sizes:
+        """That a step of up to this many tokens can have."""
+        (decode, prefill), long = self._tilings, tokens // (MAX_DECODE_TOKENS + 1)
+        items = decode.max_items(tokens, tokens, self._group), long and prefill.max_items(tokens, long, self._group)
+        return _Sizes(tokens, items, decode.max_parts(self._group) + (long and prefill.max_parts(self._group)))
 
+    def _upload(self, by_token: Sequence[np.ndarray], items: Sequence[Ints], block_tables: Ints, parts: int) -> None:
+        fixed, tokens = self._fixed_buffer, len(by_token[0])
+        sizes = _Sizes(tokens, [len(each) for each in items], parts) if fixed is None else self._sizes
+        *starts, end = sizes.bounds()
+        # The kernels trust these arrays.
+        assert tokens <= sizes.tokens and parts <= sizes.parts
+        assert all(len(each) <= most for each, most in zip(items, sizes.items, strict=True))
+        staged = pinned_empty(end + len(block_tables), torch.int32, self._device)
+        array, tables = staged.numpy(), starts[TokenIndices._fields.index("table_starts")]
+        array[:end], array[end:], array[tables : tables + sizes.tokens] = 0, block_tables, -1
+        for start, values in zip(starts, [*by_token, *items], strict=True):
+            array[start : start + values.size] = values.reshape(-1)
+        self._planned_tokens = tokens
+        if fixed is None:
+            self._use(staged.to(self._device, non_blocking=True), sizes)
+        else:
+            fixed[: len(staged)].copy_(staged, non_blocking=True)
 
-class FlashInferLatentAttention(CudaAttention):
-    """MLA's latent cache. The wrapper takes the latent and the rotated key apart, and each may be strided."""
-
-    def __init__(
-        self,
-        shape: AttentionShape,
-        resources: AttentionResources,
-        decode: bool,
-        graph_buffers: PagedIndices | None = None,
-    ) -> None:
-        super().__init__(shape, resources, decode, graph_buffers)
-        options: dict[str, Any] = {}
-        if graph_buffers:
-            options = {
-                "use_cuda_graph": True,
-                "qo_indptr": torch.zeros_like(graph_buffers.page_starts),
-                "kv_indptr": graph_buffers.page_starts,
-                "kv_indices": graph_buffers.pages,
-                "kv_len_arr": torch.zeros_like(graph_buffers.positions),
-            }
-        wrapper = flashinfer.BatchMLAPagedAttentionWrapper
-        self._wrappers = {params: wrapper(resources.workspace, **options) for params in shape.params}
-
-    def attend(
-        self,
-        queries: Tensor,
-        pages: Tensor,
-        params: AttentionParams,
-        scales: KVScales = UNSCALED,
-        sinks: Tensor | None = None,
-    ) -> Tensor:
-        parts = [_LATENT, _LATENT_ROPE]
-        output: Tensor = self._wrappers[params].run(*queries.split(parts, dim=2), *pages[:, 0, 0].split(parts, dim=2))
-        return output.flatten(1)
-
-    def _plan(self, metadata: AttentionMetadata, pages: Tensor) -> None:
-        shape, device, dtype = self._shape, self._device, self._resources.dtype
-        starts = pinned(metadata.query_starts, device), pinned(metadata.page_starts, device)
-        arrays = *starts, pages, pinned(metadata.kv_lengths, device)
-        sizes = shape.heads, _LATENT, _LATENT_ROPE, shape.page_size
-        for params, wrapper in self._wrappers.items():
-            wrapper.plan(*arrays, *sizes, not self._decode, params.scale or shape.head_size**-0.5, dtype, dtype)
-
-
-class TritonAttention(CudaAttention):
-    _tiles: Tensor | None = None
-
-    def attend(
-        self,
-        queries: Tensor,
-        pages: Tensor,
-        params: AttentionParams,
-        scales: KVScales = UNSCALED,
-        sinks: Tensor | None = None,
-    ) -> Tensor:
-        assert self._tiles is not None
-        plan = self._indices, self._tiles, self._decode, self._resources.num_sms
-        return triton_attention.attend(self._shape, queries, pages, *plan, params, scales, sinks).flatten(1)
-
-    def _plan(self, metadata: AttentionMetadata, pages: Tensor) -> None:
-        if self._tiles is None or not self._graph_buffers:
-            tiles = triton_attention.query_tiles(self._shape, metadata.query_starts, self._decode)
-            self._tiles = upload(tiles, self._device)
-        if self._graph_buffers:
-            self._graph_buffers.pages[: len(pages)] = pages
-            self._fill(self._graph_buffers.page_starts, metadata.page_starts)
-            self._fill(self._graph_buffers.last_page_lengths, self._last_page_lengths(metadata))
-
-
-def attention_kind(shape: AttentionShape, tokens: int, sequences: int, num_sms: int) -> type[CudaAttention]:
-    """For a step of this size."""
-    if shape.planes == 2:
-        return FlashInferAttention if shape.head_size in _HEAD_SIZES else TritonAttention
-    plain = all(each == AttentionParams(scale=each.scale, value_size=_LATENT) for each in shape.params)
-    # FlashInfer reads a latent in FP8 only on some cards.
-    fits = plain and not shape.fp8 and (shape.kv_heads, shape.head_size) == (1, _LATENT + _LATENT_ROPE)
-    # A work item is 128 rows, of a token and a head each, or what a sequence leaves over, or a split of the KV.
-    work_items = tokens * shape.heads // 128 + 2 * sequences + num_sms
-    return FlashInferLatentAttention if fits and work_items <= _MLA_WORK_ITEMS else TritonAttention
-
-
-def fixed_indices(size: int, pages: Tensor) -> PagedIndices:
-    """Buffers for one token of each of `size` sequences. Those of different sizes may share `pages`."""
-    positions, sequence_positions, last_page_lengths = (pages.new_zeros(size) for _ in range(3))
-    sequences, page_starts = torch.arange(size, dtype=torch.int32, device=pages.device), pages.new_zeros(size + 1)
-    return PagedIndices(positions, sequence_positions, sequences, page_starts, pages, last_page_lengths)
-
-
-def rms_norm(x: Tensor, norm: RMSNormParams) -> Tensor:
-    if norm.plus_one:  # This kernel takes only rows, and not strided heads.
-        normed: Tensor = flashinfer.gemma_rmsnorm(x.reshape(-1, x.shape[-1]), norm.weight, norm.eps).view(x.shape)
-    else:
-        normed = flashinfer.rmsnorm(x, norm.weight, norm.eps)
-    return normed
-
-
-def workspace_bytes(shape: AttentionShape, num_sms: int) -> int:
-    """Space for the partial results of attention split along KV. The 128 MiB that FlashInfer suggests can be too few.
-
-    Its planner reserves, for each head and each row of each tile of queries, one float32 output and its weight. Its
-    MLA planner reserves 128 rows for each processor, in 16 bits.
-    """
-    kind, spare = attention_kind(shape, 1, 1, num_sms), 1 << 20
-    if kind is not FlashInferAttention:
-        return spare + (128 * num_sms * (2 * _LATENT + 4) if kind is FlashInferLatentAttention else 0)
-    group = shape.heads // shape.kv_heads
-    prefill_rows = 2 * num_sms // shape.kv_heads * 128
-    replayed_rows = MAX_CUDA_GRAPH_BATCH * (16 if group <= 16 and shape.head_size <= 128 else max(64, 2 * group))
-    return spare + shape.heads * max(prefill_rows, replayed_rows) * (shape.head_size + 1) * 4
+    def _use(self, buffer: Tensor, sizes: _Sizes) -> None:
+        *starts, end = sizes.bounds()
+        fields = len(TokenIndices._fields)
+        self._sizes, self._block_tables = sizes, buffer[end:]
+        self._indices = TokenIndices._make(buffer[start : start + sizes.tokens] for start in starts[:fields])
+        self._items = [
+            buffer[start : start + count * ITEM_FIELDS]
+            for start, count in zip(starts[fields:], sizes.items, strict=True)
+        ]

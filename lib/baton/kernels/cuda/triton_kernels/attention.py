@@ -1,112 +1,79 @@
 """Paged attention for any head size and any latent size, with KV in 16 bits or in FP8.
 
-The query heads that share a KV head are the rows of one tile, token after token, so that they read the KV once.
+A program computes one work item (see `attention_plan`) for one KV head. It reads its item from device memory, so one
+CUDA graph serves every mix of sequences. A second kernel merges the splits of the KV.
 """
 
-import math
 from typing import NamedTuple
 
-import numpy as np
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.kernels.cuda.triton_kernels.floats import decode_e4m3, encode_e4m3
+from baton.kernels.cuda.attention_plan import ITEM_FIELDS, Tiling
+from baton.kernels.cuda.triton_kernels.floats import decode_e4m3
 from baton.kernels.interface import AttentionParams, AttentionShape
 from baton.protocol.kv_cache_spec import KVScales
 
-_MAX_SPLITS = 32
-_STORED_AT_ONCE = _MERGED_AT_ONCE = 2048  # values
+_MERGED_SPLITS, _MERGED_VALUES = 8, 512  # at a time
 
 
-class PagedIndices(NamedTuple):
-    """What the kernels read of a batch: int32, on the device."""
+class TokenIndices(NamedTuple):
+    """What the kernels read of each of a step's tokens. Each is int32 [T], on the device."""
 
-    positions: Tensor  # [T]
-    sequence_positions: Tensor  # [T]
-    sequences: Tensor  # [T] that each token belongs to
-    page_starts: Tensor  # [S + 1]
-    pages: Tensor
-    last_page_lengths: Tensor  # [S] from 1 to the page size
-
-
-def tile_rows(shape: AttentionShape, decode: bool) -> int:
-    """The most rows in a tile. Those of wide heads must fit in registers and shared memory."""
-    most = 64 if shape.head_size <= 384 else 32
-    return min(most, _padded(shape.heads // shape.kv_heads)) if decode else most
+    positions: Tensor  # as in AttentionMetadata
+    sequence_positions: Tensor
+    sequences: Tensor  # that each token belongs to
+    table_starts: Tensor  # where that sequence's block table begins, or -1 for padding
+    splits: Tensor  # of that sequence's KV, or 0 for padding
+    part_starts: Tensor  # where the token's partial results begin, if it has several splits
 
 
-def query_tiles(shape: AttentionShape, query_starts: Tensor, decode: bool) -> Tensor:
-    """Each tile's first row and its end, as int32 [tiles, 2] on the host. No tile has rows of two sequences."""
-    bounds, size = query_starts.numpy() * (shape.heads // shape.kv_heads), tile_rows(shape, decode)
-    counts = -(-np.diff(bounds) // size)
-    starts = (bounds[:-1] - (counts.cumsum() - counts) * size).repeat(counts) + np.arange(counts.sum()) * size
-    ends = np.minimum(starts + size, bounds[1:].repeat(counts))
-    return torch.from_numpy(np.stack([starts, ends], axis=1).astype(np.int32))
+class Parts(NamedTuple):
+    """The result of each (token, split) pair, in float32."""
+
+    outputs: Tensor  # [parts, heads, value size]
+    lse: Tensor  # [parts, heads]: log2 of the sum of exp(score)
 
 
-def store(
-    queries: Tensor,
-    keys: Tensor,
-    values: Tensor | None,
-    pages: Tensor,
-    indices: PagedIndices,
-    rotary: Tensor | None,
-    scales: KVScales,
-) -> None:
-    """Rotate the queries in place, and write the rotated keys and the values. Each is [T, heads, head_size]."""
-    (tokens, heads, size), block = queries.shape, _padded(queries.shape[2])
-    _store[(tokens,)](
-        queries,
-        keys,
-        values,
-        _as_bytes(pages),
-        rotary,
-        *indices[:5],
-        queries.stride(0),
-        keys.stride(0),
-        0 if values is None else values.stride(0),
-        pages.stride(0),
-        *map(float, scales),
-        HEADS=heads,
-        KV_HEADS=keys.shape[1],
-        SIZE=size,
-        PAGE_SIZE=pages.shape[3],
-        ROTATED=0 if rotary is None else rotary.shape[1],
-        BLOCK_HEADS=max(1, _STORED_AT_ONCE // block),
-        BLOCK=block,
-    )
+def tilings(shape: AttentionShape, num_sms: int) -> tuple[Tiling, Tiling]:
+    """For decode, and for prefill. Each fits the 99 KiB of shared memory that the smallest cards give a program."""
+    size, group = padded(shape.head_size), shape.heads // shape.kv_heads
+    rows, keys, warps = (64, 64, 4) if size <= 128 else (64, 32, 8) if size <= 256 else (32, 16, 8)
+    if shape.planes == 1:  # The keys are also the values, so twice as many fit.
+        keys = max(keys, 32)
+    stages = 3 if size <= 128 else 2
+    decode = Tiling(min(rows, padded(group)), keys, 4, stages, max(1, 3 * num_sms // shape.kv_heads), 128)
+    return decode, Tiling(rows, keys, warps, stages, max(1, 2 * num_sms // shape.kv_heads), 256)
 
 
 def attend(
     shape: AttentionShape,
+    tiling: Tiling,
+    items: Tensor,
+    indices: TokenIndices,
+    block_tables: Tensor,
     queries: Tensor,
     pages: Tensor,
-    indices: PagedIndices,
-    tiles: Tensor,
-    decode: bool,
-    num_sms: int,
     params: AttentionParams,
     scales: KVScales,
     sinks: Tensor | None,
-) -> Tensor:
-    """[T, heads, value size]. Where there are too few tiles to fill the card, each is split along the KV."""
-    tokens, size = len(queries), params.value_size or shape.head_size
-    splits = max(1, min(2 * num_sms // (len(tiles) * shape.kv_heads), _MAX_SPLITS))
-    parts = queries.new_empty(tokens, shape.heads, splits, size)
-    lse = queries.new_empty(tokens, shape.heads, splits, dtype=torch.float32)
-    _attend[len(tiles), shape.kv_heads, splits](
+    result: Tensor,
+    parts: Parts,
+) -> None:
+    """Writes to `result` for a sequence with one split, and else to `parts`. An item with no rows does nothing."""
+    size = result.shape[2]
+    _attend[(len(items) // ITEM_FIELDS * shape.kv_heads,)](
         queries,
-        _as_bytes(pages),
-        parts,
-        lse,
-        tiles,
+        as_bytes(pages),
+        result,
+        *parts,
+        sinks,
+        items,
         indices.positions,
-        indices.sequences,
-        indices.page_starts,
-        indices.pages,
-        queries.stride(0),
+        indices.part_starts,
+        block_tables,
         pages.stride(0),
         params.window,
         float((params.scale or shape.head_size**-0.5) * scales[0]),
@@ -118,97 +85,40 @@ def attend(
         PLANES=shape.planes,
         PAGE_SIZE=shape.page_size,
         SOFT_CAP=float(params.soft_cap),
-        BLOCK_ROWS=tile_rows(shape, decode),
-        BLOCK_KEYS=64 if size <= 128 else 32 if size <= 256 else 16,
-        BLOCK=_padded(size),
-        BLOCK_REST=_padded(shape.head_size - size),
-        num_warps=4 if size <= 128 else 8,
-        num_stages=2,
+        FIELDS=ITEM_FIELDS,
+        BLOCK_ROWS=tiling.rows,
+        BLOCK_KEYS=tiling.keys,
+        BLOCK=padded(size),
+        BLOCK_REST=padded(shape.head_size - size),
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
     )
-    return parts[:, :, 0] if splits == 1 and sinks is None else merge_attn_states(parts, lse, sinks)
 
 
-def merge_attn_states(parts: Tensor, lse: Tensor, sinks: Tensor | None) -> Tensor:
-    """Combine attention over parts of the KV, and add each head's sink to its softmax.
+def merge(indices: TokenIndices, parts: Parts, result: Tensor) -> None:
+    """Completes `result` for the tokens that have several splits, and sets the rows of padding to zero."""
+    tokens, heads, size = result.shape
+    block_heads = max(1, _MERGED_VALUES // padded(size))
+    _merge[tokens, triton.cdiv(heads, block_heads)](
+        *parts,
+        result,
+        indices.splits,
+        indices.part_starts,
+        HEADS=heads,
+        SIZE=size,
+        BLOCK_SPLITS=_MERGED_SPLITS,
+        BLOCK_HEADS=block_heads,
+        BLOCK=padded(size),
+    )
 
-    `parts` is [T, heads, splits, size]. `lse` has the base-2 logarithm of each part's sum of exp(score).
-    """
-    tokens, heads, splits, size = parts.shape
-    result, rows = parts.new_empty(tokens, heads, size), max(1, _MERGED_AT_ONCE // _padded(size))
-    sizes = {"HEADS": heads, "SIZE": size, "BLOCK_ROWS": rows, "BLOCK": _padded(size)}
-    _merge[(triton.cdiv(tokens * heads, rows),)](parts, lse, sinks, result, tokens * heads, splits, **sizes)
-    return result
 
-
-def _padded(size: int) -> int:
+def padded(size: int) -> int:
     """A block's sides are powers of two, and tl.dot takes none under 16."""
-    return max(16, 1 << math.ceil(math.log2(max(size, 1))))
+    return max(16, 1 << (size - 1).bit_length())
 
 
-def _as_bytes(pages: Tensor) -> Tensor:
+def as_bytes(pages: Tensor) -> Tensor:
     return pages.view(torch.uint8) if pages.itemsize == 1 else pages
-
-
-@triton.jit
-def _store(
-    queries: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    pool: tl.tensor,
-    rotary: tl.tensor,
-    positions: tl.tensor,
-    sequence_positions: tl.tensor,
-    sequences: tl.tensor,
-    page_starts: tl.tensor,
-    pages: tl.tensor,
-    query_stride: tl.tensor,
-    key_stride: tl.tensor,
-    value_stride: tl.tensor,
-    page_stride: tl.tensor,
-    key_scale: tl.tensor,
-    value_scale: tl.tensor,
-    HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    SIZE: tl.constexpr,
-    PAGE_SIZE: tl.constexpr,
-    ROTATED: tl.constexpr,
-    BLOCK_HEADS: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)[None, :]
-    position = tl.load(positions + token)
-    page = tl.load(pages + tl.load(page_starts + tl.load(sequences + token)) + position // PAGE_SIZE)
-    pool += page.to(tl.int64) * page_stride + position % PAGE_SIZE * SIZE + columns
-    if rotary is not None:
-        # Column c becomes x[c] * cos + x[partner] * sin, with the sine negated in the first half.
-        angles = rotary + tl.load(sequence_positions + token).to(tl.int64) * ROTATED + columns % (ROTATED // 2)
-        turns, first_half = columns < ROTATED, columns < ROTATED // 2
-        cos = tl.load(angles, turns, 1.0)
-        sin = tl.load(angles + ROTATED // 2, turns, 0.0) * tl.where(first_half, -1.0, 1.0)
-        to_partner = tl.where(first_half, ROTATED // 2, -(ROTATED // 2))
-        for first in range(0, HEADS, BLOCK_HEADS):
-            heads = first + tl.arange(0, BLOCK_HEADS)[:, None]
-            at, inside = queries + token * query_stride + heads * SIZE + columns, (heads < HEADS) & turns
-            x = tl.load(at, inside, 0.0) * cos + tl.load(at + to_partner, inside, 0.0) * sin
-            tl.debug_barrier()  # Another thread reads what this one is about to overwrite.
-            tl.store(at, x, inside)
-    for first in range(0, KV_HEADS, BLOCK_HEADS):
-        heads = first + tl.arange(0, BLOCK_HEADS)[:, None]
-        at, inside = keys + token * key_stride + heads * SIZE + columns, (heads < KV_HEADS) & (columns < SIZE)
-        x = tl.load(at, inside, 0.0).to(tl.float32)
-        if rotary is not None:
-            x = x * cos + tl.load(at + to_partner, inside & turns, 0.0) * sin
-        _store_kv(pool + heads * PAGE_SIZE * SIZE, x, inside, key_scale)
-        if values is not None:
-            x = tl.load(values + token * value_stride + heads * SIZE + columns, inside, 0.0).to(tl.float32)
-            _store_kv(pool + (KV_HEADS + heads) * PAGE_SIZE * SIZE, x, inside, value_scale)
-
-
-@triton.jit
-def _store_kv(at: tl.tensor, x: tl.tensor, inside: tl.tensor, scale: tl.tensor) -> None:
-    if at.dtype.element_ty == tl.uint8:
-        x = encode_e4m3(x / scale)
-    tl.store(at, x, inside)
 
 
 @triton.jit
@@ -224,14 +134,14 @@ def _load_kv(at: tl.tensor, inside: tl.tensor, queries: tl.tensor) -> tl.tensor:
 def _attend(
     queries: tl.tensor,
     pool: tl.tensor,
+    result: tl.tensor,
     parts: tl.tensor,
     lse: tl.tensor,
-    tiles: tl.tensor,
+    sinks: tl.tensor,
+    items: tl.tensor,
     positions: tl.tensor,
-    sequences: tl.tensor,
-    page_starts: tl.tensor,
-    pages: tl.tensor,
-    query_stride: tl.tensor,
+    part_starts: tl.tensor,
+    block_tables: tl.tensor,
     page_stride: tl.tensor,
     window: tl.tensor,
     scale: tl.tensor,
@@ -243,6 +153,7 @@ def _attend(
     PLANES: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     SOFT_CAP: tl.constexpr,
+    FIELDS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -250,42 +161,52 @@ def _attend(
 ) -> None:
     """A head is its first VALUE_SIZE dimensions, and for a latent the rest, which only adds to the scores."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
-    kv_head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
-    first_row, end_row = tl.load(tiles + 2 * tl.program_id(0)), tl.load(tiles + 2 * tl.program_id(0) + 1)
+    LOG2_E: tl.constexpr = 1.4426950408889634  # The softmax is computed in base 2.
+    kv_head = tl.program_id(0) % KV_HEADS
+    items += tl.program_id(0) // KV_HEADS * FIELDS
+    first_row, end_row, table = tl.load(items), tl.load(items + 1), block_tables + tl.load(items + 2)
+    split, splits = tl.load(items + 3), tl.load(items + 4)
+    if first_row == end_row:
+        return
     is_row = first_row + tl.arange(0, BLOCK_ROWS) < end_row
     rows = tl.minimum(first_row + tl.arange(0, BLOCK_ROWS), end_row - 1)
     tokens, heads = (rows // GROUP).to(tl.int64), kv_head * GROUP + rows % GROUP
     newest = tl.load(positions + tokens)
     oldest = tl.where(window > 0, tl.maximum(newest - window + 1, 0), 0)
-    pages += tl.load(page_starts + tl.load(sequences + first_row // GROUP))
 
     columns, rest = tl.arange(0, BLOCK)[None, :], VALUE_SIZE + tl.arange(0, BLOCK_REST)[None, :]
-    queries += (tokens * query_stride + heads * SIZE)[:, None]
+    queries += ((tokens * HEADS + heads) * SIZE)[:, None]
     q = tl.load(queries + columns, columns < VALUE_SIZE, 0.0)
     if VALUE_SIZE < SIZE:
         q_rest = tl.load(queries + rest, rest < SIZE, 0.0)
 
-    start, end = tl.min(oldest, 0), tl.max(newest, 0) + 1
+    start, end = tl.load(positions + first_row // GROUP), tl.load(positions + (end_row - 1) // GROUP) + 1
+    start = tl.where(window > 0, tl.maximum(start - window + 1, 0), 0)
     share = tl.cdiv(end - start, splits * BLOCK_KEYS) * BLOCK_KEYS
     start += split * share
     end = tl.minimum(end, start + share)
     # `row_max` starts finite, so that a row which sees no key of a block gets weights of 0, and not NaN.
     row_max, row_sum = tl.full((BLOCK_ROWS,), -1e30, tl.float32), tl.zeros((BLOCK_ROWS,), tl.float32)
+    if sinks is not None:  # A sink is one more score of the first split, whose value is 0.
+        row_max = tl.where(split == 0, tl.maximum(tl.load(sinks + heads).to(tl.float32) * LOG2_E, row_max), row_max)
+        row_sum += (split == 0).to(tl.float32)
     output = tl.zeros((BLOCK_ROWS, BLOCK), tl.float32)
+    pool += kv_head * PAGE_SIZE * SIZE
     for first in range(start, end, BLOCK_KEYS):
         at = first + tl.arange(0, BLOCK_KEYS)
-        page = tl.load(pages + at // PAGE_SIZE, at < end, 0).to(tl.int64)
-        entries = pool + (page * page_stride + (kv_head * PAGE_SIZE + at % PAGE_SIZE) * SIZE)[:, None]
+        page = tl.load(table + at // PAGE_SIZE, at < end, 0).to(tl.int64)
+        entries = pool + (page * page_stride + at % PAGE_SIZE * SIZE)[:, None]
         inside = (at < end)[:, None] & (columns < VALUE_SIZE)
         kv = _load_kv(entries + columns, inside, q)
         scores = tl.dot(q, tl.trans(kv))
         if VALUE_SIZE < SIZE:
             scores = tl.dot(q_rest, tl.trans(_load_kv(entries + rest, (at < end)[:, None] & (rest < SIZE), q)), scores)
-        scores *= scale
         if SOFT_CAP > 0:  # tanh(x) is 2 * sigmoid(2 * x) - 1
-            scores = SOFT_CAP * (2.0 * tl.sigmoid(scores * (2.0 / SOFT_CAP)) - 1.0)
+            scores = SOFT_CAP * LOG2_E * (2.0 * tl.sigmoid(scores * (scale * 2.0 / SOFT_CAP)) - 1.0)
+        else:
+            scores *= scale * LOG2_E
         visible = (at[None, :] >= oldest[:, None]) & (at[None, :] <= newest[:, None])
-        scores = tl.where(visible, scores * 1.4426950408889634, float("-inf"))  # to base 2
+        scores = tl.where(visible, scores, float("-inf"))
         new_max = tl.maximum(row_max, tl.max(scores, 1))
         weights, kept = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
         if PLANES == 2:
@@ -293,41 +214,45 @@ def _attend(
         output = tl.dot(weights.to(q.dtype), kv, output * kept[:, None])
         row_max, row_sum = new_max, row_sum * kept + tl.sum(weights, 1)
 
-    row_sum = tl.maximum(row_sum, 1.0)  # Its best key alone gives a row 1, so this changes only rows that saw none.
-    places = (tokens * HEADS + heads) * splits + split
-    tl.store(lse + places, row_max + tl.log2(row_sum), is_row)
+    row_sum = tl.maximum(row_sum, 1.0)  # Its best score alone gives a row 1, so this changes only rows that saw none.
     output *= (value_scale / row_sum)[:, None]
-    tl.store(parts + places[:, None] * VALUE_SIZE + columns, output, is_row[:, None] & (columns < VALUE_SIZE))
+    stored = is_row[:, None] & (columns < VALUE_SIZE)
+    if splits == 1:
+        tl.store(result + ((tokens * HEADS + heads) * VALUE_SIZE)[:, None] + columns, output, stored)
+    else:
+        places = (tl.load(part_starts + tokens) + split) * HEADS + heads
+        tl.store(lse + places, row_max + tl.log2(row_sum), is_row)
+        tl.store(parts + places[:, None] * VALUE_SIZE + columns, output, stored)
 
 
-@triton.jit(do_not_specialize=["count", "splits"])
+@triton.jit
 def _merge(
     parts: tl.tensor,
     lse: tl.tensor,
-    sinks: tl.tensor,
     result: tl.tensor,
-    count: tl.tensor,
-    splits: tl.tensor,
+    token_splits: tl.tensor,
+    part_starts: tl.tensor,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr,
+    BLOCK_SPLITS: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A sink is one more part, whose value is 0."""
-    numbers, columns = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS), tl.arange(0, BLOCK)[None, :]
-    rows = tl.minimum(numbers, count - 1).to(tl.int64)
-    if sinks is None:
-        row_max, row_sum = tl.full((BLOCK_ROWS,), -1e30, tl.float32), tl.zeros((BLOCK_ROWS,), tl.float32)
-    else:
-        row_max = tl.maximum(tl.load(sinks + rows % HEADS).to(tl.float32) * 1.4426950408889634, -1e30)
-        row_sum = tl.full((BLOCK_ROWS,), 1.0, tl.float32)
-    output = tl.zeros((BLOCK_ROWS, BLOCK), tl.float32)
-    for split in range(splits):
-        part_lse = tl.load(lse + rows * splits + split)
-        new_max = tl.maximum(row_max, part_lse)
-        weight, kept = tl.exp2(part_lse - new_max), tl.exp2(row_max - new_max)
-        part = tl.load(parts + (rows * splits + split)[:, None] * SIZE + columns, columns < SIZE, 0.0)
-        output = output * kept[:, None] + part.to(tl.float32) * weight[:, None]
-        row_max, row_sum = new_max, row_sum * kept + weight
-    inside = (numbers < count)[:, None] & (columns < SIZE)
-    tl.store(result + rows[:, None] * SIZE + columns, output / row_sum[:, None], inside)
+    token, heads = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
+    splits, start, columns = tl.load(token_splits + token), tl.load(part_starts + token), tl.arange(0, BLOCK)
+    if splits == 1:
+        return
+    row_max, row_sum = tl.full((BLOCK_HEADS,), -1e30, tl.float32), tl.zeros((BLOCK_HEADS,), tl.float32)
+    output = tl.zeros((BLOCK_HEADS, BLOCK), tl.float32)
+    for first in range(0, splits, BLOCK_SPLITS):
+        numbers = first + tl.arange(0, BLOCK_SPLITS)[:, None]
+        places, inside = (start + numbers) * HEADS + heads[None, :], (numbers < splits) & (heads < HEADS)[None, :]
+        part_lse = tl.load(lse + places, inside, float("-inf"))
+        at = parts + places[:, :, None] * SIZE + columns[None, None, :]
+        part = tl.load(at, inside[:, :, None] & (columns < SIZE)[None, None, :], 0.0)
+        new_max = tl.maximum(row_max, tl.max(part_lse, 0))
+        weights, kept = tl.exp2(part_lse - new_max[None, :]), tl.exp2(row_max - new_max)
+        output = output * kept[:, None] + tl.sum(part * weights[:, :, None], 0)
+        row_max, row_sum = new_max, row_sum * kept + tl.sum(weights, 0)
+    result += ((token * HEADS + heads) * SIZE)[:, None] + columns[None, :]
+    tl.store(result, output / tl.maximum(row_sum, 1.0)[:, None], (heads < HEADS)[:, None] & (columns < SIZE)[None, :])

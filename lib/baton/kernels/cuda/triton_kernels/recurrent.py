@@ -15,23 +15,28 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.kernels.device import pinned
+from baton.kernels.interface import MAX_CUDA_GRAPH_TOKENS
 from baton.kernels.recurrent import RecurrentInputs, RecurrentParams, StateMetadata
 
 _CHUNK_LEVELS = 5  # A chunk has 2 ** this many tokens.
 _BLOCK_CHANNELS = 1024
 _BLOCK_VALUES = 32
+_SEQUENCES_AT_ONCE = 4  # of several tokens, in a CUDA graph
 # These are read one value at a time, so where they lie in a model's projection need not be compiled in.
 _GATES = ["dts", "dt_stride", "dt_group_stride", "betas", "beta_stride", "beta_group_stride"]
 
 
 class TritonRecurrent:
-    """Sequences of one token take a kernel of their own, so a decode step's launches depend only on its size."""
+    """Sequences of one token take a kernel of their own.
+
+    The launches of a step that a CUDA graph could hold depend only on its number of tokens.
+    """
 
     def __init__(self, max_tokens: int, device: torch.device) -> None:
         # For each token: its sequence, its offset in that, the sequence's source slot, and its own target slot.
         self._tokens = torch.zeros(max_tokens, 4, dtype=torch.int32, device=device)
-        # Each sequence's first token and its end. Those of one token come first.
-        self._spans = torch.zeros(max_tokens, 2, dtype=torch.int32, device=device)
+        # The number of sequences of one token, and of all. Then each one's first token and its end, the former first.
+        self._spans = torch.zeros(1 + max_tokens, 2, dtype=torch.int32, device=device)
         self._sequences = self._singles = 0
 
     def plan(self, metadata: StateMetadata) -> None:
@@ -41,15 +46,19 @@ class TritonRecurrent:
         offsets = np.arange(len(sequences)) - starts[sequences]
         tokens = np.stack([sequences, offsets, metadata.sources.numpy()[sequences], metadata.targets.numpy()], axis=1)
         spans = np.stack([starts[:-1], starts[1:]], axis=1)[np.argsort(counts > 1, kind="stable")]
+        self._sequences, self._singles = len(counts), int((counts == 1).sum())
+        spans = np.concatenate([[[self._singles, self._sequences]], spans])
         for buffer, rows in (self._tokens, tokens), (self._spans, spans):
             buffer[: len(rows)].copy_(pinned(torch.from_numpy(rows).int(), buffer.device), non_blocking=True)
-        self._sequences, self._singles = len(counts), int((counts == 1).sum())
 
     def __call__(self, inputs: RecurrentInputs, params: RecurrentParams, states: Tensor) -> Tensor:
         shape, raw = params.shape, torch.cat(inputs[:3], dim=2)
         (count, groups, channels), matrices = raw.shape, shape.heads * shape.key_size * shape.value_size
         x, y = torch.empty_like(raw), raw.new_empty(inputs.values.shape, dtype=torch.float32)
-        history = raw.new_empty(self._sequences, groups, shape.conv_size - 1, channels, dtype=torch.float32)
+        sequences, singles, longer = self._sequences, self._singles, self._sequences - self._singles
+        if count <= MAX_CUDA_GRAPH_TOKENS:
+            sequences, singles, longer = count, count, min(count // 2, _SEQUENCES_AT_ONCE)
+        history = raw.new_empty(sequences, groups, shape.conv_size - 1, channels, dtype=torch.float32)
         layout = states, states.stride(0), states.stride(1), self._tokens
         conv: dict[str, Any] = {
             "GROUPS": groups,
@@ -66,13 +75,11 @@ class TritonRecurrent:
         weights = params.rate, params.dt_bias, params.skip, *map(float, params.dt_limits)
         sizes = {"GROUPS": groups, "HEADS": shape.heads, "KEY_SIZE": shape.key_size, "VALUE_SIZE": shape.value_size}
         sizes |= {"BLOCK_KEYS": max(16, triton.next_power_of_2(shape.key_size)), "BLOCK_VALUES": _BLOCK_VALUES}
-        parts, longer = (groups * shape.heads, triton.cdiv(shape.value_size, _BLOCK_VALUES)), self._singles
-        if self._singles:
-            _scan_token[(self._singles, *parts)](*layout, self._spans, x, y, *gates, *weights, **sizes)
-        if longer < self._sequences:
-            _scan_chunks[(self._sequences - longer, *parts)](
-                *layout, self._spans, longer, x, y, *gates, *weights, LEVELS=_CHUNK_LEVELS, **sizes
-            )
+        parts = groups * shape.heads, triton.cdiv(shape.value_size, _BLOCK_VALUES)
+        if singles:
+            _scan_token[(singles, *parts)](*layout, self._spans, x, y, *gates, *weights, **sizes)
+        if longer:
+            _scan_chunks[(longer, *parts)](*layout, self._spans, x, y, *gates, *weights, LEVELS=_CHUNK_LEVELS, **sizes)
 
         result = raw.new_empty(count, params.norm_weight.numel())
         _norm_and_store_history[count, groups](
@@ -166,7 +173,9 @@ def _scan_token(
     BLOCK_KEYS: tl.constexpr,
     BLOCK_VALUES: tl.constexpr,
 ) -> None:
-    token, number = tl.load(spans + 2 * tl.program_id(0)).to(tl.int64), tl.program_id(1)
+    if tl.program_id(0) >= tl.load(spans):
+        return
+    token, number = tl.load(spans + 2 + 2 * tl.program_id(0)).to(tl.int64), tl.program_id(1)
     group, head = number // HEADS, number % HEADS
     keys, values = tl.arange(0, BLOCK_KEYS), tl.program_id(2) * BLOCK_VALUES + tl.arange(0, BLOCK_VALUES)
     is_key, is_value = keys < KEY_SIZE, values < VALUE_SIZE
@@ -193,14 +202,13 @@ def _scan_token(
     tl.store(y + (token * GROUPS * HEADS + number) * VALUE_SIZE + values, output, is_value)
 
 
-@triton.jit(do_not_specialize=["first_span", *_GATES])
+@triton.jit(do_not_specialize=_GATES)
 def _scan_chunks(
     states: tl.tensor,
     slot_stride: tl.tensor,
     group_stride: tl.tensor,
     tokens: tl.tensor,
     spans: tl.tensor,
-    first_span: tl.tensor,
     x: tl.tensor,
     y: tl.tensor,
     dts: tl.tensor,
@@ -224,55 +232,57 @@ def _scan_chunks(
 ) -> None:
     """A chunk's tokens are computed together, as matrix products in TF32. It ends early at a token with a target."""
     CHUNK: tl.constexpr = 1 << LEVELS
-    spans += 2 * (first_span + tl.program_id(0))
-    start, end, number = tl.load(spans), tl.load(spans + 1), tl.program_id(1)
+    number = tl.program_id(1)
     group, head, steps = number // HEADS, number % HEADS, tl.arange(0, CHUNK)
     keys, values = tl.arange(0, BLOCK_KEYS), tl.program_id(2) * BLOCK_VALUES + tl.arange(0, BLOCK_VALUES)
     is_key, is_value = keys < KEY_SIZE, values < VALUE_SIZE
     states += group * group_stride + (head * KEY_SIZE + keys[:, None]) * VALUE_SIZE + values[None, :]
-    inside, source = is_key[:, None] & is_value[None, :], tl.load(tokens + 4 * start + 2).to(tl.int64)
-    matrix = tl.load(states + source * slot_stride, inside & (source >= 0), 0.0)
+    inside = is_key[:, None] & is_value[None, :]
     rate, dt_bias, skip = tl.load(rates + number), tl.load(dt_biases + number), tl.load(skips + number)
 
-    while start < end:
-        rows = (start + steps).to(tl.int64)
-        targets = tl.load(tokens + 4 * rows + 3, rows < end, -1)
-        length = tl.minimum(tl.min(tl.where(targets >= 0, steps + 1, CHUNK), 0), end - start)
-        is_row = steps < length
-        at = x + ((rows * GROUPS + group) * (2 * KEY_SIZE + HEADS * VALUE_SIZE))[:, None]
-        has_key, has_value = is_row[:, None] & is_key[None, :], is_row[:, None] & is_value[None, :]
-        # Queries and keys stay in 16 bits, to save registers. Their scales are applied to their products.
-        q, k = tl.load(at + keys[None, :], has_key, 0.0), tl.load(at + KEY_SIZE + keys[None, :], has_key, 0.0)
-        v = tl.load(at + 2 * KEY_SIZE + head * VALUE_SIZE + values[None, :], has_value, 0.0).to(tl.float32)
-        dt = tl.load(dts + rows * dt_stride + group * dt_group_stride + head, is_row, 0.0).to(tl.float32)
-        dt = tl.where(is_row, _step_size(dt + dt_bias, dt_low, dt_high), 0.0)
-        # A decay of exp(-40) leaves nothing. Bounding it keeps the differences of the running sum precise.
-        log_decay = tl.cumsum(tl.maximum(-rate * dt, -40.0), 0)
-        since_start, whole = tl.exp(log_decay)[:, None], tl.sum(tl.where(steps == CHUNK - 1, log_decay, 0.0), 0)
-        # between[t, s] is the decay from token s to token t.
-        between = log_decay[:, None] - log_decay[None, :]
-        between = tl.exp(tl.where(steps[:, None] >= steps[None, :], between, float("-inf")))
-        if betas is None:
-            u = dt[:, None] * v
-        else:
-            k_scale = _inverse_length(k)
-            beta = tl.load(betas + rows * beta_stride + group * beta_group_stride + head, is_row, 0.0)
-            beta = tl.sigmoid(beta.to(tl.float32))[:, None]
-            # Each token's u also depends on those of the earlier tokens.
-            overlaps = k_scale[:, None] * k_scale[None, :] * tl.dot(k, tl.trans(k))
-            inverse = _invert_unit_lower(beta * between * overlaps, LEVELS)
-            u = beta * (v - since_start * k_scale[:, None] * tl.dot(k.to(tl.float32), matrix))
-            u = k_scale[:, None] * tl.dot(inverse, u)
-        output = tl.dot(between * tl.dot(q, tl.trans(k)), u, since_start * tl.dot(q.to(tl.float32), matrix))
-        if betas is not None:
-            output *= _inverse_length(q)[:, None] * KEY_SIZE**-0.5
-        output += skip * v
-        tl.store(y + ((rows * GROUPS * HEADS + number) * VALUE_SIZE)[:, None] + values[None, :], output, has_value)
-        matrix = tl.dot(tl.trans(k).to(tl.float32), tl.exp(whole - log_decay)[:, None] * u, matrix * tl.exp(whole))
-        start += length
-        target = tl.load(tokens + 4 * (start - 1) + 3).to(tl.int64)
-        if target >= 0:
-            tl.store(states + target * slot_stride, matrix, inside)
+    for span in range(tl.load(spans) + tl.program_id(0), tl.load(spans + 1), tl.num_programs(0)):
+        start, end = tl.load(spans + 2 + 2 * span), tl.load(spans + 3 + 2 * span)
+        source = tl.load(tokens + 4 * start + 2).to(tl.int64)
+        matrix = tl.load(states + source * slot_stride, inside & (source >= 0), 0.0)
+        while start < end:
+            rows = (start + steps).to(tl.int64)
+            targets = tl.load(tokens + 4 * rows + 3, rows < end, -1)
+            length = tl.minimum(tl.min(tl.where(targets >= 0, steps + 1, CHUNK), 0), end - start)
+            is_row = steps < length
+            at = x + ((rows * GROUPS + group) * (2 * KEY_SIZE + HEADS * VALUE_SIZE))[:, None]
+            has_key, has_value = is_row[:, None] & is_key[None, :], is_row[:, None] & is_value[None, :]
+            # Queries and keys stay in 16 bits, to save registers. Their scales are applied to their products.
+            q, k = tl.load(at + keys[None, :], has_key, 0.0), tl.load(at + KEY_SIZE + keys[None, :], has_key, 0.0)
+            v = tl.load(at + 2 * KEY_SIZE + head * VALUE_SIZE + values[None, :], has_value, 0.0).to(tl.float32)
+            dt = tl.load(dts + rows * dt_stride + group * dt_group_stride + head, is_row, 0.0).to(tl.float32)
+            dt = tl.where(is_row, _step_size(dt + dt_bias, dt_low, dt_high), 0.0)
+            # A decay of exp(-40) leaves nothing. Bounding it keeps the differences of the running sum precise.
+            log_decay = tl.cumsum(tl.maximum(-rate * dt, -40.0), 0)
+            since_start, whole = tl.exp(log_decay)[:, None], tl.sum(tl.where(steps == CHUNK - 1, log_decay, 0.0), 0)
+            # between[t, s] is the decay from token s to token t.
+            between = log_decay[:, None] - log_decay[None, :]
+            between = tl.exp(tl.where(steps[:, None] >= steps[None, :], between, float("-inf")))
+            if betas is None:
+                u = dt[:, None] * v
+            else:
+                k_scale = _inverse_length(k)
+                beta = tl.load(betas + rows * beta_stride + group * beta_group_stride + head, is_row, 0.0)
+                beta = tl.sigmoid(beta.to(tl.float32))[:, None]
+                # Each token's u also depends on those of the earlier tokens.
+                overlaps = k_scale[:, None] * k_scale[None, :] * tl.dot(k, tl.trans(k))
+                inverse = _invert_unit_lower(beta * between * overlaps, LEVELS)
+                u = beta * (v - since_start * k_scale[:, None] * tl.dot(k.to(tl.float32), matrix))
+                u = k_scale[:, None] * tl.dot(inverse, u)
+            output = tl.dot(between * tl.dot(q, tl.trans(k)), u, since_start * tl.dot(q.to(tl.float32), matrix))
+            if betas is not None:
+                output *= _inverse_length(q)[:, None] * KEY_SIZE**-0.5
+            output += skip * v
+            tl.store(y + ((rows * GROUPS * HEADS + number) * VALUE_SIZE)[:, None] + values[None, :], output, has_value)
+            matrix = tl.dot(tl.trans(k).to(tl.float32), tl.exp(whole - log_decay)[:, None] * u, matrix * tl.exp(whole))
+            start += length
+            target = tl.load(tokens + 4 * (start - 1) + 3).to(tl.int64)
+            if target >= 0:
+                tl.store(states + target * slot_stride, matrix, inside)
 
 
 @triton.jit
