@@ -1,12 +1,10 @@
-"""Both kinds of token counts run here on the CPU, against the formula."""
+"""The CPU's token counts, against the formula."""
 
-import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from baton.engine.sampling import penalties as module
-from baton.engine.sampling.penalties import DensePenalties, SparsePenalties
+from baton.engine.sampling.penalties import SparsePenalties
 from baton.engine.sampling.sampler import SamplingMetadata
 from baton.protocol.job import SamplingParams
 from tests.support.steps import has_penalties
@@ -23,23 +21,21 @@ SAMPLINGS = st.builds(
 SEQUENCES = st.lists(st.tuples(SAMPLINGS, TOKENS, TOKENS, TOKENS, TOKENS), min_size=1, max_size=SLOTS)
 
 
-@pytest.mark.parametrize("dense", [False, True])
-def test_any_history_gives_the_formula_in_reused_slots_and_drafts_leave_no_trace(dense, monkeypatch):
-    monkeypatch.setattr(module, "_ROWS_AT_ONCE", 3)
-    penalties = DensePenalties(SLOTS, VOCAB, torch.device("cpu")) if dense else SparsePenalties()
+def test_any_history_gives_the_formula_and_drafts_leave_no_trace():
+    penalties = SparsePenalties()
 
     @given(SEQUENCES)
     def check(sequences):
         for number in range(SLOTS):
             penalties.remove(number)
-        later, rows, histories = [], [], []
+        rows, histories = [], []
         for number, (sampling, prompt, answer, more, drafts) in enumerate(sequences):
             penalties.add(number, prompt, answer)
-            later += [(number, token) for token in more]
+            for token in more:
+                penalties.count(number, token)
             for count in reversed(range(len(drafts) + 1)):
                 rows.append(SamplingMetadata(sampling, 0, 0, number, drafts[:count]))
                 histories.append((prompt, answer + more + drafts[:count]))
-        penalties.count([number for number, _ in later], torch.tensor([token for _, token in later], dtype=torch.int64))
         before = torch.linspace(-3, 3, VOCAB)
         expected = [has_penalties(before, row.sampling, *history) for row, history in zip(rows, histories, strict=True)]
         for _ in range(2):

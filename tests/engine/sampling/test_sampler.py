@@ -1,7 +1,8 @@
-"""Every way of sampling runs here on the CPU: by row, and batched as on a GPU, with either kind of filters."""
+"""The CPU's sampler, and the plain torch one of a GPU. tests/kernels/test_triton_sampler.py has the fused one."""
 
 import math
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
@@ -10,10 +11,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from baton.engine.sampling import sampler
-from baton.engine.sampling.penalties import DensePenalties, SparsePenalties
+from baton.engine.sampling.penalties import SparsePenalties
 from baton.engine.sampling.sampler import SamplingMetadata
-from baton.kernels.interface import AttentionShape
+from baton.kernels.sampling import torch_sample
 from baton.protocol.job import SamplingParams
+from tests.support import samplers
+from tests.support.samplers import CPU, decode_step, sample_once
 
 VOCAB = 500
 FILTERS = [
@@ -25,26 +28,14 @@ FILTERS = [
 ]
 
 
-@pytest.fixture(params=["by row", "sorting", "flashinfer"])
-def filters(request, monkeypatch):
-    if request.param != "flashinfer":
-        return sampler.SortingFilters() if request.param == "sorting" else None
-    pytest.importorskip("flashinfer", reason="pip install --no-deps flashinfer-python==0.6.18.post1")
-    from baton.kernels.cuda.flashinfer_backend import FlashInferKernels
-    from tests.support.flashinfer import Library
-
-    Library(monkeypatch)
-    return FlashInferKernels(torch.device("cpu"), torch.bfloat16, AttentionShape(1, 1, 64, 16))
+def sample_with(kernel, logits, rows):
+    segments = decode_step(*zip(*[(row.sampling, row.position, row.choice) for row in rows], strict=True))
+    return sample_once(kernel, logits, segments)
 
 
-@pytest.fixture
-def penalties(filters):
-    return DensePenalties(2, VOCAB, torch.device("cpu")) if filters else SparsePenalties()
-
-
-@pytest.fixture
-def sample(filters, penalties):
-    return lambda logits, rows_metadata: sampler.sample(logits.clone(), rows_metadata, filters, penalties).tolist()
+@pytest.fixture(params=[None, torch_sample], ids=["by row", "batched"])
+def sample(request):
+    return partial(sample_with, request.param)
 
 
 def random_logits(rows, vocab=VOCAB):
@@ -70,17 +61,15 @@ def assert_follows(tokens, probabilities):
     assert statistic < common.sum() + 5 * math.sqrt(2 * common.sum())
 
 
-def test_the_kept_tokens_are_those_of_transformers(filters):
+def test_the_kept_tokens_are_those_of_transformers():
     logits = random_logits(len(FILTERS))
     scores = sampler.scaled(logits, torch.tensor([[sampling.temperature] for sampling in FILTERS]))
-    if filters:
-        sampler.apply_filters(scores, FILTERS, filters)
     for row, sampling in enumerate(FILTERS):
-        kept = scores[row].isfinite() if filters else scores[row] >= sampler.row_floor(scores[row], sampling)
+        kept = scores[row] >= sampler.row_floor(scores[row], sampling)
         assert kept.equal(warped(logits[row], sampling).isfinite()), sampling
 
 
-def test_bias_comes_first_then_repetition_then_frequency_and_presence(penalties):
+def test_bias_comes_first_then_repetition_then_frequency_and_presence():
     prompt, answer, bias = [1, 2, 2, 3, 10, 11, 12], [3, 4, 4, 4, 5, 13], {2: -100.0, 4: 100.0, 9: 0.5}
     sampling = SamplingParams(logit_bias=bias, repetition_penalty=1.3, frequency_penalty=0.4, presence_penalty=-0.7)
     logits = random_logits(2)
@@ -92,6 +81,7 @@ def test_bias_comes_first_then_repetition_then_frequency_and_presence(penalties)
     expected[1:] = transformers.LogitsProcessorList(processors)(torch.tensor([prompt + answer]), logits[1:])
     for token, count in Counter(answer).items():
         expected[1, token] -= 0.4 * count - 0.7
+    penalties = SparsePenalties()
     penalties.add(0, prompt, answer)
     rows = [SamplingMetadata(SamplingParams(), 0, 0), SamplingMetadata(sampling, 0, 6)]
     sampler.sample(logits, rows, penalties=penalties)
@@ -125,8 +115,30 @@ def test_draws_follow_the_distribution(sample, make_row):
 
 def test_successive_draws_are_independent():
     rows_metadata = [SamplingMetadata(SamplingParams(), 0, n) for n in range(20000)]
-    tokens = sampler.sample(torch.zeros(20000, 8), rows_metadata, sampler.SortingFilters())
+    tokens = torch.tensor(sample_with(torch_sample, torch.zeros(20000, 8), rows_metadata))
     assert_follows((8 * tokens[::2] + tokens[1::2]).tolist(), torch.full((64,), 1 / 64))
+
+
+@pytest.mark.parametrize(
+    "neighbour", [(0, 0, 1), (0, 0, 2), (0, 0, 256), (0, 0, 1 << 16), (0, 1, 0), (1, 0, 0), (0, 1, -1)], ids=str
+)
+def test_the_noise_of_neighbouring_seeds_choices_and_positions_is_independent(neighbour):
+    def winners(seed, choice, offset):
+        rows = [SamplingMetadata(SamplingParams(seed=seed), choice, n + offset) for n in range(1, 4001)]
+        keys = torch.tensor([sampler.noise_key(row) for row in rows], dtype=torch.int32)
+        return sampler.gumbel(keys, torch.arange(8, dtype=torch.int32)).argmax(dim=1)
+
+    assert_follows((8 * winners(0, 0, 0) + winners(*neighbour)).tolist(), torch.full((64,), 1 / 64))
+
+
+def test_each_bit_of_the_position_flips_each_bit_of_the_key_half_the_time():
+    def keys(flipped):
+        rows = [SamplingMetadata(SamplingParams(), 0, n << 20 | n ^ flipped) for n in range(1000)]
+        return torch.tensor([sampler.noise_key(row) for row in rows])
+
+    changes = torch.stack([keys(1 << bit) for bit in range(20)]) ^ keys(0)
+    shares = (changes[..., None] >> torch.arange(32) & 1).float().mean(dim=1)
+    assert (shares - 0.5).abs().max() < 5 * 0.5 / math.sqrt(1000)
 
 
 @pytest.mark.slow
@@ -147,8 +159,17 @@ def test_a_sampled_token_is_the_same_alone_in_a_batch_and_in_every_way(sample, d
     assert sample(logits, rows_metadata) == alone
 
 
-def test_the_noise_is_fixed_for_ever():
-    """A stream may resume on a worker of another release. The reference is in Python's unbounded integers."""
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["distinct", "ties"])
+def test_a_batch_of_every_kind_of_row_gets_the_tokens_of_the_cpu(dtype):
+    samplers.assert_draws_as_the_cpu(torch_sample, CPU, VOCAB, dtype, repeats=6)
+
+
+def test_drafts_masks_and_penalties_in_a_batch_follow_the_cpu_over_many_steps():
+    samplers.assert_steps_as_the_cpu(torch_sample, CPU, 301, steps=30, slots=20)
+
+
+def test_the_noise_is_fixed():
+    """A seed should give the same answer in every release. The reference is in Python's unbounded integers."""
 
     def scramble(bits):
         for multiplier, shift in (0x85EBCA6B, 13), (0xC2B2AE35, 16):
@@ -156,8 +177,10 @@ def test_the_noise_is_fixed_for_ever():
             bits ^= bits >> shift
         return bits
 
+    a, b = sampler.stream_key(-5, 1)
+    assert (a, b) == (-471107111, -826897363)
     first, second = key = sampler.noise_key(SamplingMetadata(SamplingParams(seed=-5), 1, 2))
-    assert key == (50240712, -1476003956)
+    assert [each % 2**32 for each in key] == [scramble(scramble(2 ^ a) + b), scramble(scramble(2 ^ b) + a)]
     tokens = [0, 1, 2, 150000]
     uniform = [(scramble(scramble(token ^ first) + second) % 2**31 + 0.5) / 2**31 for token in tokens]
     noise = sampler.gumbel(torch.tensor(key, dtype=torch.int32), torch.tensor(tokens, dtype=torch.int32))
@@ -204,9 +227,7 @@ EXTREMES = st.builds(
 
 
 @pytest.mark.filterwarnings("error")
-def test_extreme_settings_and_broken_logits_harm_no_other_row(sample, penalties):
-    penalties.add(0, [1], [2])
-    penalties.add(1, [0, 1, 2], [3, 3, 4])
+def test_extreme_settings_and_broken_logits_harm_no_other_row(sample):
     logits, usual = random_logits(3), SamplingMetadata(SamplingParams(top_p=0.9, frequency_penalty=1), 0, 1)
     undisturbed = sample(logits, [usual] * 3)
 
@@ -214,7 +235,7 @@ def test_extreme_settings_and_broken_logits_harm_no_other_row(sample, penalties)
     def check(sampling, value, stride):
         broken = logits.clone()
         broken[1, ::stride] = value
-        tokens = sample(broken, [usual, SamplingMetadata(sampling, 0, 3, sequence=1), usual])
+        tokens = sample(broken, [usual, SamplingMetadata(sampling, 0, 3), usual])
         assert 0 <= tokens[1] < VOCAB and tokens[::2] == undisturbed[::2]
 
     check()

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from baton.config.plugins import installed_processors
-from baton.kernels.device import upload
 from baton.protocol.job import LogitProcessorSpec
 from baton.utils.errors import BatonError
 
@@ -40,7 +39,7 @@ def banned_tokens(mask: bytes, vocab_size: int) -> Banned:
 
 
 def apply_mask(row: Tensor, banned: Banned) -> None:
-    row.masked_fill_(upload(torch.from_numpy(banned), row.device), -torch.inf)
+    row.masked_fill_(torch.from_numpy(banned), -torch.inf)
 
 
 def apply_processor(

@@ -14,66 +14,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from baton.engine.sampling.sampler import SamplingMetadata, bounded, upload_floats
-from baton.kernels.device import joined, upload
-
-_ROWS_AT_ONCE = 32  # Each takes several temporary rows of the vocabulary's size.
+from baton.engine.sampling.sampler import SamplingMetadata, bounded
+from baton.kernels.device import joined
 
 
 def penalty_bytes(device: torch.device, sequences: int, vocab_size: int, context_tokens: int) -> int:
-    """The most memory that the counts take."""
-    return sequences * (8 * min(vocab_size, context_tokens) if device.type == "cpu" else 4 * vocab_size)
-
-
-class DensePenalties:
-    """For a GPU. Each sequence has a slot in one tensor, so no shape depends on a token and nothing is read back."""
-
-    def __init__(self, slots: int, vocab_size: int, device: torch.device) -> None:
-        self._shape = slots, vocab_size
-        # 2 * (the count in the answer) + (1 if in the prompt). It is allocated for the first penalised sequence.
-        self._counts = torch.empty(0, dtype=torch.int32, device=device)
-        self._slots: dict[int, int] = {}  # by sequence
-        self._free = list(range(slots))
-
-    def add(self, sequence: int, prompt: list[int], answer: list[int]) -> None:
-        if not len(self._counts):
-            self._counts = self._counts.new_empty(self._shape)
-        slot = self._slots[sequence] = self._free.pop()
-        counts = self._counts[slot : slot + 1].zero_()
-        counts.index_fill_(1, upload(joined([prompt]), counts.device), 1)
-        _increment(counts, [0] * len(answer), upload(joined([answer]), counts.device))
-
-    def remove(self, sequence: int) -> None:
-        if sequence in self._slots:
-            self._free.append(self._slots.pop(sequence))
-
-    def count(self, sequences: list[int], tokens: Tensor) -> None:
-        _increment(self._counts, [self._slots[each] for each in sequences], tokens)
-
-    def apply(self, logits: Tensor, rows: Sequence[SamplingMetadata]) -> None:
-        has_penalties, device = [at for at, row in enumerate(rows) if row.sampling.has_penalties], logits.device
-        for first in range(0, len(has_penalties), _ROWS_AT_ONCE):
-            some = [rows[at] for at in has_penalties[first : first + _ROWS_AT_ONCE]]
-            indices = joined(
-                [has_penalties[first : first + _ROWS_AT_ONCE], (self._slots[row.sequence] for row in some)]
-            )
-            targets, slots = upload(indices, device).view(2, -1)
-            values, counts = logits[targets], self._counts[slots]
-            if drafted := [at for at, row in enumerate(some) for _ in row.drafts]:
-                _increment(counts, drafted, upload(joined(row.drafts for row in some), device))
-            params = [row.sampling for row in some]
-            if any(each.repetition_penalty != 1 for each in params):
-                repetition = upload_floats((bounded(each.repetition_penalty) for each in params), device)[:, None]
-                values = torch.where(values < 0, values * repetition, values / repetition).where(counts > 0, values)
-            if any(each.presence_penalty or each.frequency_penalty for each in params):
-                values -= upload_floats((each.presence_penalty for each in params), device)[:, None] * (counts > 1)
-                values -= upload_floats((each.frequency_penalty for each in params), device)[:, None] * (counts >> 1)
-            logits.index_copy_(0, targets, values)
-
-
-def _increment(counts: Tensor, rows: list[int], tokens: Tensor) -> None:
-    cells = upload(joined([rows]) * counts.shape[1], counts.device) + tokens
-    counts.view(-1).index_add_(0, cells, torch.full_like(cells, 2, dtype=counts.dtype))
+    """The most memory that the counts take, and on a GPU the logit biases."""
+    return sequences * (8 * min(vocab_size, context_tokens) if device.type == "cpu" else 8 * vocab_size)
 
 
 _Counts = tuple[NDArray[np.int32], NDArray[np.float32]]  # the distinct tokens in order, and their counts in the answer
@@ -94,9 +41,9 @@ class SparsePenalties:
     def remove(self, sequence: int) -> None:
         self._counts.pop(sequence, None)
 
-    def count(self, sequences: list[int], tokens: Tensor) -> None:
-        for sequence, token in zip(sequences, tokens.tolist(), strict=True):
-            self._counts[sequence] = _with_token(self._counts[sequence], token)
+    def count(self, sequence: int, token: int) -> None:
+        """Appends a token to the answer."""
+        self._counts[sequence] = _with_token(self._counts[sequence], token)
 
     @np.errstate(all="ignore")
     def apply(self, logits: Tensor, rows: Sequence[SamplingMetadata]) -> None:
