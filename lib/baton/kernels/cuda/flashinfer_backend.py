@@ -8,10 +8,13 @@ from torch import Tensor
 from baton.kernels.cuda.attention import CudaAttention
 from baton.kernels.cuda.flashinfer_prefill import prefill_kind, workspace_bytes
 from baton.kernels.cuda.linear import CudaLinearKernels
+from baton.kernels.cuda.triton_kernels.lora import TritonLoRA
 from baton.kernels.cuda.triton_kernels.norm import add_norm
 from baton.kernels.cuda.triton_kernels.recurrent import TritonRecurrent
-from baton.kernels.interface import AttentionShape, RMSNormParams
+from baton.kernels.cuda.triton_kernels.sampler import fused_sample
+from baton.kernels.interface import AttentionShape, LoRAKernel, RMSNormParams
 from baton.kernels.metadata import AttentionMetadata
+from baton.kernels.sampling import SamplerKernel
 from baton.utils.errors import BatonError
 
 
@@ -38,5 +41,14 @@ class FlashInferKernels(CudaLinearKernels):
     def fixed_attention(self, shape: AttentionShape, sizes: Sequence[int], max_pages: int) -> list[CudaAttention]:
         return CudaAttention.for_graphs(shape, self.device, self._num_sms, sizes, max_pages)
 
+    def lora(self, inputs: int, outputs: Sequence[int], slots: int, rank: int) -> LoRAKernel:
+        fused = TritonLoRA(inputs, outputs, slots, rank, self.device, self.activation_dtype)
+        if self._checks.passes(f"LoRA layers of rank {rank} from {inputs} inputs to {list(outputs)}", fused.trial()):
+            return fused
+        return super().lora(inputs, outputs, slots, rank)
+
     def recurrent(self, max_tokens: int) -> TritonRecurrent:
         return TritonRecurrent(max_tokens, self.device)
+
+    def sampler(self) -> SamplerKernel:
+        return fused_sample

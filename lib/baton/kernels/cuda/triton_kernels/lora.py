@@ -1,0 +1,187 @@
+"""LoRA in two launches, however many adapters there are. Shrink computes h = x A^T, and expand computes h B^T.
+
+Rows are not sorted. A program takes a tile of rows, and loops over the slots that occur in it, so no other slot is
+read. A prompt's tile has one slot. Where tiles are too few to fill the card, as in decode, a tile's slots are shared
+out between `lanes` programs, and shrink splits its inputs. Each value is written once, so the result is deterministic.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+_OUTPUT_BLOCK = 128
+_NO_SLOT = tl.constexpr(1 << 30)
+
+
+class LoRATile(NamedTuple):
+    max_rows: float  # of a step that takes it
+    rows: int
+    inputs: int  # that shrink takes at a time
+    splits: int  # of the inputs. Expand adds up their partial sums.
+    programs: int  # Lanes are added until a launch has about this many.
+    warps: int = 4
+
+
+TILES = LoRATile(32, 16, 256, 8, 2048), LoRATile(1024, 32, 128, 4, 4096), LoRATile(math.inf, 64, 128, 1, 512)
+
+
+class TritonLoRA:
+    def __init__(
+        self, inputs: int, outputs: Sequence[int], slots: int, rank: int, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        self.downs = torch.zeros(slots, len(outputs), rank, inputs, dtype=dtype, device=device)  # A
+        self.ups = self.downs.new_zeros(slots, sum(outputs), rank)  # B
+        self._outputs, self._rank_block = list(outputs), min(max(triton.next_power_of_2(rank), 16), 64)
+        # Expand's blocks of outputs, of which none crosses a matrix's end: the matrix, the first output, and that end.
+        # They count in units of `_alignment`, from which the compiler knows that it may store whole vectors.
+        unit = self._alignment = math.gcd(8, *outputs)
+        blocks = [
+            (matrix, first // unit, end // unit)
+            for matrix, (size, end) in enumerate(zip(outputs, accumulate(outputs), strict=True))
+            for first in range(end - size, end, _OUTPUT_BLOCK)
+        ]
+        self._blocks = torch.tensor(blocks, dtype=torch.int32, device=device)
+
+    def load(self, slot: int, pairs: Sequence[tuple[Tensor, Tensor] | None]) -> None:
+        self.downs[slot], self.ups[slot] = 0, 0
+        for down, up, pair in zip(self.downs[slot], self.ups[slot].split(self._outputs), pairs, strict=True):
+            if pair:
+                down[: len(pair[0])], up[:, : len(pair[0])] = pair
+
+    def __call__(self, x: Tensor, slots: Tensor, tile: LoRATile | None = None) -> Tensor:
+        (count, matrices, rank, inputs), outputs, rows = self.downs.shape, self.ups.shape[1], len(x)
+        result = x.new_empty(rows, outputs)
+        if not rows:
+            return result
+        x, tile = x if x.stride(1) == 1 else x.contiguous(), tile or next(it for it in TILES if rows <= it.max_rows)
+        tiles, width = -(-rows // tile.rows), matrices * rank
+        narrow = x.new_empty(tile.splits, rows, width, dtype=torch.float32)
+
+        def lanes(programs_per_tile: int) -> int:
+            return max(1, min(count, rows, tile.programs // (tiles * programs_per_tile)))
+
+        # With one split, the step is large, and a wide block reads x only once for all the matrices.
+        width_block = 64 if tile.splits == 1 and width > 16 else 16
+        blocks = -(-width // width_block)
+        shared = lanes(blocks * tile.splits)
+        _lora_shrink[(blocks * shared, tiles, tile.splits)](
+            *(x, self.downs, slots, narrow, rows, shared, x.stride(0), inputs, width),
+            ROWS=tile.rows,
+            INPUTS=tile.inputs,
+            WIDTH=width_block,
+            num_warps=tile.warps,
+        )
+        shared = lanes(blocks := self._blocks.shape[0])
+        _lora_expand[(blocks * shared, tiles)](
+            *(narrow, self.ups, slots, self._blocks, result, rows, shared, matrices, outputs),
+            RANK=rank,
+            SPLITS=tile.splits,
+            ALIGNMENT=self._alignment,
+            ROWS=tile.rows,
+            RANKS=self._rank_block,
+            OUTPUTS=_OUTPUT_BLOCK,
+            num_warps=tile.warps,
+        )
+        return result
+
+    def trial(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Its results and plain torch's, with each tile, which compiles them all. It leaves the last slot empty."""
+        last, generator = len(self.downs) - 1, torch.Generator(self.downs.device).manual_seed(0)
+        downs, ups = (each[last].normal_(0, 0.1, generator=generator) for each in (self.downs, self.ups))
+        x = downs.new_empty(3, downs.shape[2]).normal_(generator=generator)
+        slots = torch.tensor([last, -1, last], dtype=torch.int32, device=x.device)
+        pairs = zip(downs.float(), ups.float().split(self._outputs), strict=True)
+        expected = torch.cat([x.float() @ down.T @ up.T for down, up in pairs], dim=1) * (slots >= 0)[:, None]
+        results = [self(x, slots, tile) for tile in TILES]
+        self.load(last, [None] * len(self._outputs))
+        for each in results:
+            yield each, expected
+
+
+@triton.jit
+def _own_slots(slots: tl.tensor, lane: tl.tensor, lanes: tl.tensor) -> tl.tensor:
+    """Each row's slot, where that falls to this lane."""
+    return tl.where((slots >= 0) & (slots % lanes == lane), slots, _NO_SLOT)
+
+
+@triton.jit(do_not_specialize=["count", "lanes", "width"])
+def _lora_shrink(
+    x: tl.tensor,
+    downs: tl.tensor,
+    row_slots: tl.tensor,
+    narrow: tl.tensor,
+    count: tl.tensor,
+    lanes: tl.tensor,
+    x_stride: tl.tensor,
+    inputs: tl.tensor,
+    width: tl.tensor,
+    ROWS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """narrow[split, row] = downs[the row's slot] @ x[row], over one split of the inputs."""
+    rows, split = tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.program_id(2)
+    columns = tl.program_id(0) // lanes * WIDTH + tl.arange(0, WIDTH)
+    waiting = _own_slots(tl.load(row_slots + rows, rows < count, -1), tl.program_id(0) % lanes, lanes)
+    slot = tl.min(waiting, 0)
+    while slot < _NO_SLOT:
+        own, sums = waiting == slot, tl.zeros((ROWS, WIDTH), tl.float32)
+        weights = downs + (slot.to(tl.int64) * width + columns) * inputs
+        for block in range(split, tl.cdiv(inputs, INPUTS), tl.num_programs(2)):
+            at = block * INPUTS + tl.arange(0, INPUTS)
+            left = tl.load(x + rows[:, None] * x_stride + at[None, :], own[:, None] & (at < inputs)[None, :], 0.0)
+            right = tl.load(weights[None, :] + at[:, None], (columns < width)[None, :] & (at < inputs)[:, None], 0.0)
+            sums = tl.dot(left, right, sums)
+        targets = narrow + (split * count + rows[:, None]) * width + columns[None, :]
+        tl.store(targets, sums, own[:, None] & (columns < width)[None, :])
+        waiting = tl.where(own, _NO_SLOT, waiting)
+        slot = tl.min(waiting, 0)
+
+
+@triton.jit(do_not_specialize=["count", "lanes", "matrices"])
+def _lora_expand(
+    narrow: tl.tensor,
+    ups: tl.tensor,
+    row_slots: tl.tensor,
+    blocks: tl.tensor,
+    result: tl.tensor,
+    count: tl.tensor,
+    lanes: tl.tensor,
+    matrices: tl.tensor,
+    outputs: tl.tensor,
+    RANK: tl.constexpr,
+    SPLITS: tl.constexpr,
+    ALIGNMENT: tl.constexpr,
+    ROWS: tl.constexpr,
+    RANKS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+) -> None:
+    """result[row] = ups[the row's slot] @ narrow[:, row].sum(0). The first lane writes zeros for rows with no slot."""
+    rows, lane = tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.program_id(0) % lanes
+    block, slots = blocks + tl.program_id(0) // lanes * 3, tl.load(row_slots + rows, rows < count, -1)
+    columns = tl.load(block + 1) * ALIGNMENT + tl.arange(0, OUTPUTS)
+    wanted, waiting = columns < tl.load(block + 2) * ALIGNMENT, _own_slots(slots, lane, lanes)
+    sources, taken = narrow + (rows * matrices + tl.load(block)) * RANK, waiting < _NO_SLOT
+    split_stride, values = count.to(tl.int64) * matrices * RANK, tl.zeros((ROWS, OUTPUTS), result.dtype.element_ty)
+    slot = tl.min(waiting, 0)
+    while slot < _NO_SLOT:
+        own, sums = waiting == slot, tl.zeros((ROWS, OUTPUTS), tl.float32)
+        weights = ups + (slot.to(tl.int64) * outputs + columns) * RANK
+        for first in range(0, RANK, RANKS):
+            at, left = first + tl.arange(0, RANKS), tl.zeros((ROWS, RANKS), tl.float32)
+            right = tl.load(weights[None, :] + at[:, None], wanted[None, :] & (at < RANK)[:, None], 0.0)
+            for split in tl.static_range(SPLITS):
+                parts = sources[:, None] + split * split_stride + at[None, :]
+                left += tl.load(parts, own[:, None] & (at < RANK)[None, :], 0.0)
+            sums = tl.dot(left.to(right.dtype), right, sums)
+        values = tl.where(own[:, None], sums.to(values.dtype), values)
+        waiting = tl.where(own, _NO_SLOT, waiting)
+        slot = tl.min(waiting, 0)
+    written = taken | ((slots < 0) & (lane == 0) & (rows < count))
+    tl.store(result + rows[:, None] * outputs + columns[None, :], values, written[:, None] & wanted[None, :])
