@@ -78,7 +78,7 @@ def test_recurrent_states_take_their_share(tmp_path):
 def test_no_weight_is_read_or_hashed(folder, monkeypatch):
     monkeypatch.setattr(checkpoints, "file_digest", lambda _: pytest.fail("A file was hashed"))
     monkeypatch.setattr(
-        "baton.quantization.stored_tensors.safe_open", lambda *_, **__: pytest.fail("A tensor was read")
+        "baton.quantization.readers.TensorReader.read", lambda *_, **__: pytest.fail("A tensor was read")
     )
     stored = sum(each.nbytes for each in load_file(folder / "model.safetensors").values())
     assert check(folder, max_context_tokens=2).weight_bytes == pytest.approx(stored, abs=1024)

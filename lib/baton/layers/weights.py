@@ -1,12 +1,13 @@
-"""Matches a model's declared weights against a checkpoint, and loads them one at a time."""
+"""Matches a model's declared weights against a checkpoint, and loads them."""
 
 import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import is_dataclass
 from functools import partial
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -15,20 +16,31 @@ from torch import Tensor
 from baton.config.hf_config import language_config
 from baton.kernels.interface import Activation, Expert, ExpertsKernel, Kernels, LinearKernel, SupportsFusedExperts
 from baton.kernels.torch_moe import LoopedExperts
+from baton.layers.load_progress import LoadProgress
 from baton.layers.module import Module
+from baton.layers.read_ahead import ReadAhead, ReadAheadLimits
 from baton.protocol.kv_cache_spec import ELEMENT_BYTES, DType
 from baton.quantization.base import Tensors, Weight, WeightFormat, WeightShard
 from baton.quantization.mixed import concatenate
 from baton.quantization.on_load import on_load_format
+from baton.quantization.readers import StagedReader, TensorReader
 from baton.quantization.registry import weight_formats
-from baton.quantization.stored_tensors import FLOAT_DTYPES, read_tensor, require_floats
+from baton.quantization.stored_tensors import FLOAT_DTYPES, opened, read_tensor, require_floats
 from baton.quantization.unquantized import UnquantizedFormat
 from baton.store.weights.checkpoint import Checkpoint, StoredTensor
+from baton.store.weights.open_files import OpenFiles
 from baton.utils.errors import BatonError
 from baton.utils.gc_tuning import trim_heap
 
 _DECODER_LAYERS, _UNQUANTIZED = "model.layers.", UnquantizedFormat()
 _PACKED_ENDING = re.compile(r"\.(qweight|weight_packed)$")
+_COMPARED_AT_ONCE = 8 << 20  # values
+
+# What is read ahead waits on the device, beside the matrices that are being turned into a kernel.
+READ_AHEAD = {
+    "cpu": ReadAheadLimits(threads=4, bytes=128 << 20, reads=32, min_bytes=256 << 10),
+    "cuda": ReadAheadLimits(threads=4, bytes=1 << 30, reads=64, min_bytes=256 << 10),
+}
 
 WeightReaders = dict[str, tuple[tuple[int, ...], Callable[[int], Tensor]]]
 """By a tensor's name in the checkpoint: the shape of this rank's shard, and how to get its first rows from memory."""
@@ -41,6 +53,18 @@ class ExpertShards(NamedTuple):
     @property
     def matrices(self) -> list[WeightShard]:
         return [*self.up, self.down]
+
+
+class _Read(NamedTuple):
+    """A shard, in the dtype that it is loaded in unless it is quantized."""
+
+    matrix: WeightShard
+    dtype: torch.dtype
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        matrix = self.matrix
+        return matrix.name, range(matrix.shape[0])[matrix.rows], matrix.own_columns, self.dtype
 
 
 class _MixedExpertFormatsError(Exception):
@@ -108,6 +132,15 @@ class CheckpointWeights:
             f"config.json: the dtype {stated!r} is not supported. Set dtype to {' or '.join(ELEMENT_BYTES)}."
         )
 
+    def reads(self, dtype: torch.dtype) -> list[_Read]:
+        """This rank's shards, in the order in which the model loads them. A matrix tied to an earlier one has none."""
+        reads: dict[object, _Read] = {}
+        for matrix in self._matrices:
+            read = _Read(matrix, torch.float32 if matrix.name in self._float32 else dtype)
+            if matrix.shard_shape[0]:
+                reads.setdefault((id(self.values[matrix.name]), *read.key[1:]), read)
+        return list(reads.values())
+
     def memory_bytes(self, dtype: torch.dtype, without: str = "") -> int:
         """What this rank's shards take once loaded. `without` names a matrix that is tied to another."""
         held = [each for each in self._matrices if each.name != without and each.shard_shape[0]]
@@ -123,18 +156,36 @@ class CheckpointWeights:
 
 
 class WeightLoader:
-    """What a module's `load` reads through. It turns tensors into a back end's kernels."""
+    """What a module's `load` reads through. It turns tensors into a back end's kernels.
+
+    Threads load the matrices that come next, straight to the back end's device. The other tensors are small.
+    """
 
     def __init__(self, weights: CheckpointWeights, kernels: Kernels, dtype: torch.dtype, context_tokens: int) -> None:
         self.kernels, self.dtype, self.context_tokens = kernels, dtype, context_tokens
-        self.tensors, self._weights = weights.tensors, weights
+        self._weights, self._files, device = weights, OpenFiles(), kernels.device
+        self._host_reader = TensorReader(self._files)
+        self._reader = StagedReader(self._files, device) if device.type == "cuda" else TensorReader(self._files)
+        self.tensors, matrix_tensors = opened(weights.tensors, self._host_reader), opened(weights.tensors, self._reader)
+        self._load_shard = load = partial(_load_shard, weights.formats, matrix_tensors, self._reader)
+        reads = weights.reads(dtype)
+        sizes = [_read_bytes(each, weights.values[each.matrix.name]) for each in reads]
+        self._numbers, self._bytes_until = {it.key: n for n, it in enumerate(reads)}, list(accumulate(sizes))
+        self._ahead = ReadAhead(lambda number: load(reads[number]), sizes, READ_AHEAD[device.type])
+        counted = self._host_reader, self._reader
+        self._progress = LoadProgress(lambda: sum(each.bytes_read for each in counted))
         self.readers: WeightReaders = {}
         self._parts: dict[str, list[_HeldRows]] = defaultdict(list)
 
     def load(self, model: Module) -> WeightReaders:
-        for module in model.modules():
-            module.load(self)
-            trim_heap()  # Otherwise malloc keeps the freed read buffers that lie between long-lived objects.
+        """Called once."""
+        with closing(self._files), closing(self._reader), closing(self._ahead):
+            for module in model.modules():
+                module.load(self)
+                trim_heap()  # Otherwise malloc keeps the freed read buffers that lie between long-lived objects.
+            self._files.require_unchanged()
+        trim_heap()
+        self._progress.finish()
         return self.readers
 
     def tensor(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
@@ -146,12 +197,19 @@ class WeightLoader:
         return held
 
     def weight(self, *matrices: WeightShard, dtype: torch.dtype | None = None) -> Weight:
-        """Their shards on the host, concatenated by rows."""
+        """Their shards on the back end's device, concatenated by rows."""
         for name in self._weights.unused_biases & {f"{each.name}.bias" for each in matrices}:
             if read_tensor(stored := self.tensors[name]).any():
                 raise BatonError(f"{stored.path}: {stored.name} is not zero, and config.json calls for no such bias")
-        formats = self._weights.formats
-        return concatenate([formats[it.name].load(self.tensors, it, dtype or self.dtype) for it in matrices])
+        parts = [self._take(_Read(each, dtype or self.dtype)) for each in matrices]
+        return self._reader.hand_over(parts[0] if len(parts) == 1 else self._reader.run(partial(concatenate, parts)))
+
+    def _take(self, read: _Read) -> Weight:
+        if (number := self._numbers.get(read.key)) is None:
+            return self._load_shard(read)
+        weight = self._ahead.take(number)
+        self._progress.update(self._bytes_until[number] / self._bytes_until[-1])
+        return weight
 
     def bias(self, *matrices: WeightShard, dtype: torch.dtype | None = None) -> Tensor:
         """The biases of their rows, on the host."""
@@ -211,12 +269,32 @@ class WeightLoader:
 
     def are_equal(self, first: WeightShard, second: WeightShard) -> bool:
         """Whether this rank's shards of two unquantized matrices hold the same values."""
-        one, other = (self.tensors.get(f"{each.name}.weight") for each in (first, second))
+        names = [f"{each.name}.weight" for each in (first, second)]
+        one, other = map(self._weights.tensors.get, names)
         if not one or not other or one.dtype != other.dtype:
             return False
         if one is other or one.digest:
             return one.digest == other.digest
-        return torch.equal(read_tensor(one, first.rows), read_tensor(other, second.rows))
+        step = max(1, _COMPARED_AT_ONCE // first.shape[1])
+
+        def part(name: str, matrix: WeightShard, start: int) -> Tensor:
+            rows = range(matrix.shape[0])[matrix.rows][start : start + step]
+            return read_tensor(self.tensors[name], slice(rows.start, rows.stop, rows.step))
+
+        starts = range(0, first.shard_shape[0], step)
+        return first.shard_shape == second.shard_shape and all(
+            torch.equal(part(names[0], first, start), part(names[1], second, start)) for start in starts
+        )
+
+
+def _load_shard(formats: dict[str, WeightFormat], tensors: Tensors, reader: TensorReader, read: _Read) -> Weight:
+    return reader.run(partial(formats[read.matrix.name].load, tensors, *read))
+
+
+def _read_bytes(read: _Read, values: StoredTensor) -> int:
+    """The size of its whole rows, as they are stored or as they are loaded. A quantized matrix takes less."""
+    value_bytes = max(read.dtype.itemsize, 4 if values.dtype == "F32" else 2)
+    return read.matrix.shard_shape[0] * math.prod(read.matrix.shape[1:]) * value_bytes
 
 
 def _signature(value: object) -> object:

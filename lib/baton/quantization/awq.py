@@ -44,4 +44,5 @@ def _by_output(by_input: Tensor, nibbles: Tensor) -> Tensor:
     first, end = int(nibbles.min()) // 2, int(nibbles.max()) // 2 + 1
     even, odd = by_input[0::2, first:end], by_input[1::2, first:end]
     lows_then_highs = torch.cat([(even & 15) | (odd << 4), (even >> 4) | (odd & 0xF0)], dim=1)
-    return lows_then_highs.T.contiguous().index_select(0, nibbles // 2 - first + nibbles % 2 * (end - first))
+    order = (nibbles // 2 - first + nibbles % 2 * (end - first)).to(by_input.device)
+    return lows_then_highs.T.contiguous().index_select(0, order)

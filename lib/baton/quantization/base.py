@@ -90,7 +90,7 @@ class WeightFormat(ABC):
 
     @abstractmethod
     def load(self, tensors: Tensors, matrix: WeightShard, dtype: torch.dtype) -> Weight:
-        """Read this rank's shard to the host."""
+        """Read this rank's shard, to the device that `read_tensor` gives. Several threads may call it at once."""
 
 
 class DequantizingLinear:

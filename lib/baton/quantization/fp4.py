@@ -48,8 +48,8 @@ class Nvfp4Format(GroupedFormat):
         divides = name.endswith("_global_scale")  # compressed-tensors divides by it, and ModelOpt multiplies.
         if not math.isfinite(scale) or scale < 0 or (divides and not scale):
             raise BatonError(f"{stored.path}: {stored.name} must be a positive number, not {scale}")
-        row_scales = torch.full(matrix.shard_shape[:1], 1 / scale if divides else scale, dtype=torch.float32)
-        return _read_packed(tensors, matrix, layout)._replace(row_scales=row_scales)
+        shard, factor = _read_packed(tensors, matrix, layout), 1 / scale if divides else scale
+        return shard._replace(row_scales=shard.codes.new_full(matrix.shard_shape[:1], factor, dtype=torch.float32))
 
 
 def _names(tensors: Tensors, name: str) -> list[str] | None:

@@ -121,10 +121,11 @@ class GroupedFormat(WeightFormat):
         layout, columns = self.layout(tensors, matrix), matrix.own_columns
         codes, scales, zeros, row_scales = self.read(tensors, matrix, layout)
         size, order = _shard_group_size(layout, matrix), None
-        groups = torch.arange(columns.start, columns.stop) // layout.group_size
+        groups = torch.arange(columns.start, columns.stop, device=(device := codes.device)) // layout.group_size
         stated = _read_groups(tensors[layout.group_index], scales.shape[1]) if layout.group_index else None
         if stated is not None and not stated[matrix.columns].equal(groups):
-            codes, order, groups, size = sort_by_group(codes, layout.element, zeros, stated[matrix.columns])
+            with device:
+                codes, order, groups, size = sort_by_group(codes, layout.element, zeros, stated[matrix.columns])
         own = groups[::size]
         own_zeros = None if zeros is None else zeros.index_select(1, own)
         quantized = QuantizedMatrix(

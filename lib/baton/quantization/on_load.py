@@ -1,8 +1,8 @@
 """`model.quantization`: online quantization (round to nearest) to int8, int4 or fp8, one matrix at a time.
 
 There is no calibration. Groups are counted from the start of a whole row, and each is rounded by
-itself, so the values are the same for any number of ranks. The fingerprint stands for these rules: a change in their
-results must raise QUANTIZATION_VERSION, or cached KV would outlive the weights that made it.
+itself, so the values are the same for any number of ranks, and on a CPU or a GPU. The fingerprint stands for these
+rules: a change in their results must raise QUANTIZATION_VERSION, or cached KV would outlive the weights that made it.
 """
 
 import math
@@ -21,7 +21,8 @@ from baton.quantization.stored_tensors import read_tensor, require_floats
 
 MAX_UNQUANTIZED_OUTPUTS = 64  # Such matrices compute gates and decays, and would save next to nothing.
 _GROUP_SIZES = {4: 32, 8: 128}
-_VALUES_AT_ONCE = 1 << 19  # so that the float32 copies stay in the processor's cache
+# A CPU keeps the float32 copies in its cache. On a GPU they take about 100 MiB in each thread that loads.
+_VALUES_AT_ONCE = {"cpu": 1 << 19, "cuda": 1 << 23}
 _SMALLEST_SCALE = 1e-30
 
 
@@ -51,9 +52,13 @@ class Fp8OnLoad(WeightFormat):
 
     def load(self, tensors: Tensors, matrix: WeightShard, dtype: torch.dtype) -> Fp8Weight:
         whole = read_tensor(tensors[f"{matrix.name}.weight"], matrix.rows)
-        values, scales = torch.empty(matrix.shard_shape, dtype=FP8), torch.empty(len(whole), 1, dtype=torch.float32)
+        values, scales = (
+            whole.new_empty(matrix.shard_shape, dtype=FP8),
+            whole.new_empty(len(whole), 1, dtype=torch.float32),
+        )
         for rows in _chunks(whole):
-            scales[rows] = (whole[rows].abs().amax(1, keepdim=True).float() / FP8_MAX).clamp_(min=_SMALLEST_SCALE)
+            largest = whole[rows].abs().amax(1, keepdim=True).float()
+            scales[rows] = _divide(largest, FP8_MAX).clamp_(min=_SMALLEST_SCALE)
             values[rows] = quantize(whole[rows, matrix.columns], scales[rows])
         return Fp8Weight(values, scales)
 
@@ -80,9 +85,9 @@ class IntOnLoad(GroupedFormat):
         size, columns, (outputs, inputs) = layout.group_size, matrix.own_columns, matrix.shard_shape
         touched = slice(columns.start // size, -(-columns.stop // size))
         groups = read_tensor(tensors[layout.names[0]], matrix.rows).unflatten(1, (-1, size))
-        codes = torch.empty(outputs, inputs * self.bits // 8, dtype=torch.uint8)
-        scales = torch.zeros(groups.shape[:2], dtype=torch.bfloat16)
-        zeros = torch.zeros(groups.shape[:2], dtype=torch.uint8)
+        codes = groups.new_empty(outputs, inputs * self.bits // 8, dtype=torch.uint8)
+        scales = groups.new_zeros(groups.shape[:2], dtype=torch.bfloat16)
+        zeros = groups.new_zeros(groups.shape[:2], dtype=torch.uint8)
         for rows in _chunks(groups[:, touched]):
             values = groups[rows, touched].to(torch.float32, memory_format=torch.contiguous_format)
             scale, zero = _fit_int4(values) if self.bits == 4 else _fit_int8(values)
@@ -93,8 +98,13 @@ class IntOnLoad(GroupedFormat):
 
 
 def _chunks(values: Tensor) -> list[slice]:
-    step = max(1, _VALUES_AT_ONCE // math.prod(values.shape[1:]))
+    step = max(1, _VALUES_AT_ONCE[values.device.type] // math.prod(values.shape[1:]))
     return [slice(first, first + step) for first in range(0, len(values), step)]
+
+
+def _divide(values: Tensor, divisor: float) -> Tensor:
+    """Given a Python number, a GPU would multiply by its reciprocal, which rounds differently."""
+    return values / values.new_full((), divisor)
 
 
 def _as_held(scale: Tensor) -> Tensor:
@@ -108,11 +118,11 @@ def _round(groups: Tensor, scale: Tensor, zero: Tensor, bits: int) -> Tensor:
 
 def _fit_int8(groups: Tensor) -> tuple[Tensor, Tensor]:
     """The scales and the zero points of [rows, groups, size], each as [rows, groups, 1]."""
-    scale = _as_held(groups.abs().amax(2, keepdim=True) / 127)
+    scale = _as_held(_divide(groups.abs().amax(2, keepdim=True), 127))
     return scale, torch.full_like(scale, 128)
 
 
 def _fit_int4(groups: Tensor) -> tuple[Tensor, Tensor]:
     low, high = groups.amin(2, keepdim=True).clamp_(max=0), groups.amax(2, keepdim=True).clamp_(min=0)
-    scale = _as_held((high - low) / 15)
+    scale = _as_held(_divide(high - low, 15))
     return scale, (7.5 - (high + low) / 2 / scale).round_().clamp_(0, 15)

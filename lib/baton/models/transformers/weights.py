@@ -13,8 +13,10 @@ from transformers import GenerationConfig
 from transformers.pytorch_utils import Conv1D
 
 from baton.kernels.interface import LinearKernel
-from baton.quantization.stored_tensors import read_tensor, require_floats
+from baton.quantization.readers import TensorReader
+from baton.quantization.stored_tensors import opened, read_tensor, require_floats
 from baton.store.weights.checkpoint import Checkpoint, StoredTensor
+from baton.store.weights.open_files import OpenFiles
 from baton.utils.errors import BatonError
 
 _FLOAT32_ROWS = 1024  # of a weight, that are converted at a time
@@ -112,10 +114,11 @@ class _LazyTensor:
 
 def load_model(model_class: Any, config: Any, checkpoint: Checkpoint, dtype: torch.dtype, read: bool) -> Any:
     """transformers renames, fuses and ties the tensors. Without `read`, their names and shapes are only checked."""
+    tensors = opened(checkpoint.tensors, TensorReader(files := OpenFiles()))
     model, report = model_class.from_pretrained(
         None,
         config=config,
-        state_dict={name: _LazyTensor(stored, read) for name, stored in checkpoint.tensors.items()},
+        state_dict={name: _LazyTensor(stored, read) for name, stored in tensors.items()},
         dtype=dtype,
         attn_implementation="eager",
         experts_implementation="eager",
@@ -125,6 +128,8 @@ def load_model(model_class: Any, config: Any, checkpoint: Checkpoint, dtype: tor
         ignore_mismatched_sizes=True,  # They are refused below.
         output_loading_info=True,
     )
+    files.require_unchanged()
+    files.close()
     for name, found, expected in sorted(report["mismatched_keys"]):
         raise BatonError(f"{name} has shape {list(found)}, but config.json calls for {list(expected)}")
     for name in sorted(report["missing_keys"]):

@@ -1,4 +1,4 @@
-"""Reads the header of a safetensors file that is not on this machine. Local files go through the library."""
+"""Reads the header of a safetensors file, here or on another machine."""
 
 from collections.abc import Callable
 from typing import Annotated
