@@ -4,7 +4,6 @@ import pytest
 import torch
 
 pytest.importorskip("triton", reason="pip install --no-deps triton")
-pytest.importorskip("flashinfer", reason="pip install --no-deps flashinfer-python==0.6.18.post1")
 
 import triton
 import triton.language as tl
@@ -12,10 +11,12 @@ import triton.language as tl
 from baton.kernels import torch_backend
 from baton.kernels.cuda.triton_kernels import floats, moe
 from baton.kernels.cuda.triton_kernels.activation import activate
-from baton.kernels.cuda.triton_kernels.matmul import TILES, MatrixStack, SortedTokens, matmul
+from baton.kernels.cuda.triton_kernels.matmul import MatrixStack, SortedTokens, matmul
 from baton.kernels.cuda.triton_kernels.recurrent import _invert_unit_lower
+from baton.kernels.cuda.triton_kernels.routing import route
+from baton.kernels.cuda.triton_kernels.tiles import Card, tiles_for
 from baton.kernels.fp8 import FP8, quantize
-from baton.kernels.interface import AttentionParams, AttentionShape
+from baton.kernels.interface import Routing
 from baton.kernels.quantized import decode_e2m1, decode_scales
 from baton.kernels.recurrent import RecurrentShape
 from tests.support import triton_cases as cases
@@ -24,6 +25,7 @@ from tests.support.triton_cases import ACTIVATIONS, CPU, KINDS
 from tests.support.triton_interpreter import interpret
 
 HALF, BF16 = torch.float16, torch.bfloat16
+AMPERE, HOPPER = Card(1, 80), Card(1, 90)
 
 
 @pytest.fixture(autouse=True)
@@ -66,11 +68,46 @@ def test_an_activation(activation):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_linear_layer_with_each_tile(kind):
     inputs = 384 if kind in ("int4 with zeros", "int4 in groups of 48") else 160  # The latter ends in part of a tile.
-    cases.assert_linear_matches(CPU, BF16 if kind == "mxfp4" else HALF, kind, 70, inputs, [3, 17, 130], num_sms=1)
+    cases.assert_linear_matches(CPU, BF16 if kind == "mxfp4" else HALF, kind, 70, inputs, [3, 17, 130], AMPERE)
+
+
+@pytest.mark.parametrize("kind", ["fp8 by row", "fp8 by block"])
+def test_a_card_with_fp8_rounds_the_inputs_too(launches, kind):
+    cases.assert_linear_matches(CPU, HALF, kind, 70, 160, [3, 17, 130], HOPPER)
+    assert launches == ["_quantize", "_matmul"] * 3
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
+def test_an_activation_is_fused_unless_there_is_an_addend(launches, activation):
+    cases.assert_linear_matches(CPU, HALF, "int4", 140, 64, [3], AMPERE, activation)
+    assert launches == ["_matmul", "_activate", "_matmul"]
+
+
+@pytest.mark.parametrize("by_block", [False, True])
+@pytest.mark.parametrize(("size", "activation"), [(40, None), (400, "silu"), (2100, "relu2")])
+def test_activations_are_rounded_to_fp8_in_one_launch(launches, size, activation, by_block):
+    cases.assert_quantization_matches(CPU, BF16, 5, size, activation, by_block)
+    assert launches == ["_quantize"]
+
+
+def test_sigmoid_gates(launches):
+    cases.assert_gates_match(CPU, BF16, 2, 1100)
+    assert launches == ["_add_gated", "_mul_sigmoid"]
+
+
+@pytest.mark.parametrize("name", cases.ROUTINGS)
+def test_routing_in_one_launch(launches, name):
+    cases.assert_routing_matches(CPU, name, 4)
+    assert launches == ["_route"]
+
+
+def test_of_experts_and_groups_that_tie_the_first_are_chosen():
+    weights, ids = route(torch.zeros(1, 12), Routing(5, groups=4, top_groups=2), None)
+    assert ids.tolist() == [[0, 1, 2, 3, 4]] and weights.allclose(torch.tensor(0.2))
 
 
 def test_few_rows_split_the_inputs_to_fill_the_card(launches):
-    cases.assert_linear_matches(CPU, HALF, "nvfp4", 20, 1552, [2, 17], num_sms=132)
+    cases.assert_linear_matches(CPU, HALF, "nvfp4", 20, 1552, [2, 17], Card(132, 80))
     assert launches == ["_matmul", "_sum_parts"] * 2
 
 
@@ -79,18 +116,24 @@ def test_experts_of_which_another_rank_has_some(kind):
     number, dtype = KINDS.index(kind), BF16 if kind in ("plain", "mxfp4") else HALF
     size = {"int4 with zeros": 128, "int4 in groups of 48": 48, "fp8 by block": 144}.get(kind, 32)
     activation, bias = ACTIVATIONS[number % 4], number % 3 == 0
-    cases.assert_experts_match(CPU, dtype, kind, activation, bias, 2 * size, size, range(1, 4), 5, 2, [3])
+    cases.assert_experts_match(CPU, dtype, kind, activation, bias, 2 * size, size, range(1, 4), 5, 2, [3], AMPERE)
+
+
+@pytest.mark.parametrize("kind", ["fp8 by row", "fp8 by block"])
+def test_experts_on_a_card_with_fp8(launches, kind):
+    cases.assert_experts_match(CPU, BF16, kind, "silu", True, 288, 144, range(1, 4), 5, 2, [3], HOPPER)
+    assert launches == ["_sort_pairs", "_quantize", "_matmul", "_quantize", "_matmul", "_sum_parts"]
 
 
 @pytest.mark.parametrize("tokens", [24, 70, 200])
 def test_runs_of_several_tiles_and_a_sort_of_several_blocks(monkeypatch, tokens):
     monkeypatch.setattr(moe, "_SORT_BLOCK", 32)
-    cases.assert_experts_match(CPU, HALF, "plain", "silu", True, 32, 40, range(4), 4, 2, [tokens])
+    cases.assert_experts_match(CPU, HALF, "plain", "silu", True, 32, 40, range(4), 4, 2, [tokens], AMPERE)
 
 
 @pytest.mark.parametrize("count", [3, 12])
 def test_the_launches_do_not_depend_on_the_number_of_experts(launches, count):
-    cases.assert_experts_match(CPU, HALF, "plain", "relu2", False, 16, 16, range(count), count, 2, [2])
+    cases.assert_experts_match(CPU, HALF, "plain", "relu2", False, 16, 16, range(count), count, 2, [2], AMPERE)
     assert launches == ["_sort_pairs", "_matmul", "_matmul", "_sum_parts"]
 
 
@@ -101,37 +144,9 @@ def test_an_expert_that_lies_beyond_4_gib():
     stack.put(count - 1, matrix, None)
     ends, x = torch.zeros(count, dtype=torch.int32), torch.randn(1, 512).half()
     ends[-1] = 1
-    actual = matmul(x, stack, TILES[0], None, SortedTokens(torch.zeros(1, dtype=torch.int32), ends, 1))
+    actual = matmul(x, stack, tiles_for(AMPERE, "int8")[0], HALF, None, SortedTokens(torch.zeros(1).int(), ends, 1))
     assert stack.codes.nbytes > 1 << 32
     cases.assert_close(actual, cases.plain_linear(x, matrix, None), HALF)
-
-
-def shape(*sizes, fp8=False, planes=2, **params):
-    return AttentionShape(*sizes, frozenset({AttentionParams(**params)}), fp8, planes)
-
-
-ATTENTION = {
-    "head size 96": (shape(2, 2, 96, 16), 96),
-    "partial rotary, a window and sinks": (shape(6, 2, 40, 4, window=3, sinks=True), 12),
-    "FP8 and a soft cap": (shape(3, 1, 24, 3, fp8=True, scale=0.4, soft_cap=1.5), 24),
-    "latent": (shape(3, 1, 320, 16, planes=1, scale=0.1, value_size=256), 0),
-    "latent in FP8": (shape(2, 1, 48, 16, fp8=True, planes=1, value_size=40), 0),
-}
-
-
-@pytest.mark.parametrize("name", ATTENTION)
-def test_attention_in_prefill_extend_and_decode(launches, name):
-    steps, dtype = [[3, 1], [2, 2], [1, 1]], BF16 if name == "latent" else HALF
-    cases.assert_attention_matches(CPU, dtype, *ATTENTION[name], steps, num_sms=1)
-    assert launches.count("_attend") == launches.count("_store") == 3
-
-
-@pytest.mark.parametrize("window", [0, 70])
-@pytest.mark.parametrize("num_sms", [1, 2])
-def test_attention_over_several_tiles_blocks_and_splits(launches, window, num_sms):
-    wide = shape(3, 1, 16, 16, window=window)
-    cases.assert_attention_matches(CPU, HALF, wide, 0, [[135, 1], [1, 1]], num_sms)
-    assert ("_merge" in launches) == (num_sms == 2)
 
 
 @pytest.mark.parametrize("delta", [False, True], ids=["Mamba-2", "gated delta net"])

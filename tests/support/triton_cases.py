@@ -1,21 +1,23 @@
 """Each Triton kernel against plain torch. The same checks run in the interpreter on tiny shapes, and on a GPU."""
 
+from functools import partial
 from itertools import accumulate
 
 import torch
 from torch.nn import functional
 
-from baton.kernels.cuda.attention import AttentionResources, TritonAttention
+from baton.kernels import torch_moe
+from baton.kernels.cuda.triton_kernels.activation import add_gated, mul_sigmoid
 from baton.kernels.cuda.triton_kernels.matmul import MatrixStack, TritonLinear
 from baton.kernels.cuda.triton_kernels.moe import TritonExperts
+from baton.kernels.cuda.triton_kernels.quantize import quantize_rows
 from baton.kernels.cuda.triton_kernels.recurrent import TritonRecurrent
+from baton.kernels.cuda.triton_kernels.routing import route
 from baton.kernels.fp8 import BLOCK, FP8, Fp8Matrix, dequantize, quantize
-from baton.kernels.interface import ClampedSwiGLU, Expert, is_gated
-from baton.kernels.metadata import attention_metadata
+from baton.kernels.interface import ClampedSwiGLU, Expert, Routing, is_gated
 from baton.kernels.quantized import QuantizedMatrix
 from baton.kernels.recurrent import NO_SLOT, RecurrentInputs, RecurrentParams, StateMetadata, TorchRecurrent
-from baton.kernels.torch_backend import TorchAttention, TorchKernels, activate
-from baton.protocol.kv_cache_spec import UNSCALED
+from baton.kernels.torch_backend import TorchKernels, activate
 
 CPU = torch.device("cpu")
 ACTIVATIONS = ["silu", "gelu_tanh", "relu2", ClampedSwiGLU(1.702, 1.5)]
@@ -31,6 +33,14 @@ QUANTIZED = {
     "nvfp4": ("fp4", 16, FP8, False),
 }
 KINDS = ["plain", "fp8 by row", "fp8 by block", *QUANTIZED]
+ROUTINGS = {  # each with its number of experts, and whether it has a correction bias
+    "Qwen3": (Routing(8), 128, False),
+    "not normalized": (Routing(6, normalize=False, scale=1.5), 60, False),
+    "DeepSeek V3": (Routing(8, "sigmoid", True, 2.5, 8, 4), 256, True),
+    "3 groups of 5": (Routing(5, "sigmoid", True, 1.0, 3, 1), 15, True),
+    "every group": (Routing(3, "softmax", True, 1.0, 2, 2), 6, True),
+    "one expert": (Routing(1), 1, False),
+}
 TOLERANCES = {torch.float16: 3e-3, torch.bfloat16: 2e-2}  # of the largest value
 
 
@@ -68,15 +78,30 @@ def plain_linear(x, matrix, bias):
     return functional.linear(x.float(), weight, None if bias is None else bias.float())
 
 
-def assert_linear_matches(device, dtype, kind, outputs, inputs, row_counts, num_sms):
+def fp8_values(rows, size, dtype):
+    """Activations that FP8 holds exactly, with another scale in each row."""
+    values = quantize(100 * torch.randn(rows, size), 1.0).float().index_fill(1, torch.tensor(0), 448)
+    return (values * torch.randint(-8, -5, (rows, 1)).exp2()).to(dtype)
+
+
+def rounded_to_fp8(x):
+    scales = x.float().abs().amax(1, keepdim=True).clamp(min=1e-12) / 448
+    return quantize(x, scales).float() * scales
+
+
+def assert_linear_matches(device, dtype, kind, outputs, inputs, row_counts, card, activation=None):
     torch.manual_seed(0)
     matrix, bias = random_matrix(kind, outputs, inputs, dtype), torch.randn(outputs).to(dtype)
     stack = MatrixStack.like(matrix, bias, 1, device, dtype)
     stack.put(0, matrix, bias)
-    linear = TritonLinear(stack, dtype, num_sms)
+    linear = TritonLinear(stack, dtype, card, activation)
+    finish = partial(activate, activation) if activation else torch.clone
     for rows in row_counts:
         x, addend = torch.randn(rows, inputs).to(dtype), torch.randn(rows, outputs).to(dtype)
-        assert_close(linear(x.to(device), addend.to(device)), plain_linear(x, matrix, bias) + addend, dtype)
+        x = fp8_values(rows, inputs, dtype) if kind.startswith("fp8") else x
+        assert_close(linear(x.to(device), addend.to(device)), finish(plain_linear(x, matrix, bias) + addend), dtype)
+        if activation:
+            assert_close(linear(x.to(device)), finish(plain_linear(x, matrix, bias)), dtype)
     rows = torch.tensor([outputs - 1, 0])
     assert_close(linear.rows(rows.to(device)), plain_linear(torch.eye(inputs), matrix, None).T[rows], dtype)
 
@@ -92,57 +117,64 @@ def random_experts(kind, count, hidden, inner, activation, bias, dtype):
     ]
 
 
-def plain_experts(experts, own, activation, x, weights, chosen):
+def plain_experts(experts, own, activation, x, weights, chosen, round_hidden=torch.clone):
     result = torch.zeros(x.shape)
     for number, (up, down, up_bias, down_bias) in zip(own, experts, strict=True):
         tokens, places = (chosen == number).nonzero(as_tuple=True)
-        outputs = plain_linear(activate(activation, plain_linear(x[tokens], up, up_bias)), down, down_bias)
+        hidden = round_hidden(activate(activation, plain_linear(x[tokens], up, up_bias)))
+        outputs = plain_linear(hidden, down, down_bias)
         result.index_add_(0, tokens, outputs * weights[tokens, places, None])
     return result
 
 
-def assert_experts_match(device, dtype, kind, activation, bias, hidden, inner, own, total, top_k, token_counts):
+def assert_experts_match(device, dtype, kind, activation, bias, hidden, inner, own, total, top_k, token_counts, card):
     """Experts with low numbers are chosen far more often, and the second that this rank has never."""
     torch.manual_seed(0)
     experts = random_experts(kind, len(own), hidden, inner, activation, bias, dtype)
-    fused = TritonExperts(iter(experts), own, activation, device, dtype)
+    fused = TritonExperts(iter(experts), own, activation, device, dtype, card)
+    w8a8 = kind.startswith("fp8") and card.has_fp8
     popularity = (1 / (1 + torch.arange(total))).index_fill(0, torch.tensor(own[1]), 0)
     for tokens in token_counts:
         x, weights = torch.randn(tokens, hidden).to(dtype), torch.rand(tokens, top_k)
-        chosen = popularity.expand(tokens, -1).multinomial(top_k)
+        chosen = popularity.expand(tokens, -1).multinomial(top_k).int()
+        x = fp8_values(tokens, hidden, dtype) if w8a8 else x
         actual = fused(x.to(device), weights.to(device), chosen.to(device))
-        assert_close(actual, plain_experts(experts, own, activation, x, weights, chosen), dtype)
+        rounding = (lambda it: rounded_to_fp8(it.to(dtype))) if w8a8 else torch.clone
+        assert_close(actual, plain_experts(experts, own, activation, x, weights, chosen, rounding), dtype)
 
 
-def assert_attention_matches(device, dtype, shape, rotated, steps, num_sms):
-    """Each step has every sequence's number of new tokens. The pages are scattered, and start full of NaN."""
+def assert_routing_matches(device, name, tokens):
     torch.manual_seed(0)
-    (params,), size, lengths = shape.params, shape.page_size, [sum(each) for each in zip(*steps, strict=True)]
-    tables = torch.randperm(len(lengths) * -(-max(lengths) // size)).view(len(lengths), -1)
-    stored, scales = (FP8, (0.3, 0.3 * shape.planes)) if shape.fp8 else (dtype, UNSCALED)
-    expected_pages = torch.full((tables.numel(), shape.planes, shape.kv_heads, size, shape.head_size), torch.nan)
-    expected_pages = expected_pages.to(stored)
-    pages, angles, starts = expected_pages.to(device, copy=True), 3 * torch.randn(max(lengths), rotated // 2), 0
-    rotary = torch.cat([angles.cos(), angles.sin()], dim=1) if rotated else None
-    sinks = 2 * torch.randn(shape.heads) if params.sinks else None
-    resources = AttentionResources(dtype, torch.empty(0, device=device), num_sms)
-    for counts in map(torch.tensor, steps):
-        own = [table[: -(-end // size)].tolist() for table, end in zip(tables, starts + counts, strict=True)]
-        metadata = attention_metadata((starts + 0 * counts).tolist(), counts.tolist(), own, size)
-        starts, qkv = starts + counts, torch.randn(int(counts.sum()), shape.qkv_size).to(dtype)
-        plain, fused = TorchAttention(shape, metadata, CPU), TritonAttention(shape, resources, bool(counts.max() == 1))
-        fused.plan(metadata)
-        expected = plain.store(qkv.float(), expected_pages, rotary, None, scales)
-        queries = fused.store(qkv.to(device), pages, _to(rotary, device), None, scales)
-        assert_close(queries, expected, dtype)
-        # A value that is near a tie may be rounded the other way.
-        rounding = {"rtol": torch.finfo(stored).eps, "atol": 1e-4, "equal_nan": True}
-        torch.testing.assert_close(pages.float().cpu(), expected_pages.float(), **rounding)
-        expected = plain.attend(queries.float().cpu(), pages.cpu(), params, scales, sinks)
-        actual = fused.attend(queries, pages, params, scales, _to(sinks, device))
-        assert_close(
-            actual, expected.unflatten(1, (shape.heads, -1))[..., : params.value_size or None].flatten(1), dtype
-        )
+    routing, experts, biased = ROUTINGS[name]
+    logits, bias = 2 * torch.randn(tokens, experts), torch.randn(experts) / 2 - 1 if biased else None
+    expected_weights, expected_ids = torch_moe.route(logits, routing, bias)
+    weights, ids = route(logits.to(device), routing, bias.to(device) if biased else None)
+    assert ids.cpu().long().equal(expected_ids)
+    torch.testing.assert_close(weights.cpu(), expected_weights)
+
+
+def assert_quantization_matches(device, dtype, rows, size, activation, by_block):
+    """Each value is within half a step of FP8. The first row is zeros."""
+    torch.manual_seed(0)
+    x = (torch.randn(rows, size * (2 if is_gated(activation) else 1)) * torch.arange(rows)[:, None] / rows).to(dtype)
+    values, scales = quantize_rows(x.to(device), activation, by_block)
+    assert scales.t().is_contiguous() and len(values) == len(scales) == rows + (-rows % 4 if by_block else 0)
+    expected = activate(activation, x.float()) if activation else x.float()
+    expected, group = functional.pad(expected, (0, 0, 0, len(values) - rows)), BLOCK if by_block else size
+    largest = torch.stack([each.abs().amax(1) for each in expected.split(group, dim=1)], dim=1).clamp(min=1e-12)
+    torch.testing.assert_close(scales.cpu(), largest / 448, rtol=1e-4, atol=0)
+    exact = expected / scales.cpu().repeat_interleave(group, 1)[:, :size]
+    torch.testing.assert_close(values.cpu().float(), exact, rtol=1 / 16, atol=1.01 * 2**-10)
+
+
+def assert_gates_match(device, dtype, rows, size):
+    torch.manual_seed(0)
+    (x, update, gate), plain = 3 * torch.randn(3, rows, size).to(dtype), TorchKernels(CPU, torch.float32)
+    added, multiplied = x.to(device, copy=True), x.to(device, copy=True)
+    add_gated(added, update.to(device), gate.to(device)[:, :1])
+    mul_sigmoid(multiplied, gate.to(device))
+    assert_close(added, plain.add_gated(x.float(), update.float(), gate[:, :1].float()), dtype)
+    assert_close(multiplied, plain.mul_sigmoid(x.float(), gate.float()), dtype)
 
 
 def random_recurrent_layer(shape, groups, tokens, delta, dtype, device):
@@ -196,7 +228,3 @@ def assert_recurrent_matches(device, dtype, shape, groups, delta, prompt):
         assert states.isnan().cpu().equal(expected_states.isnan())
         for actual, expected in zip(shape.split(states), shape.split(expected_states), strict=True):
             assert_close(actual.nan_to_num(), expected.nan_to_num(), dtype)
-
-
-def _to(tensor, device):
-    return None if tensor is None else tensor.to(device)

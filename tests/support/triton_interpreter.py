@@ -1,7 +1,7 @@
 """Runs Triton kernels in its interpreter, on a CPU.
 
 TRITON_INTERPRET would do that for a whole process, and only if set before Triton is imported. This does it for one
-test, and adds bfloat16 products and a check of every address. Programs run one at a time, so no race can show.
+test, and adds bfloat16 and FP8 products and a check of every address. Programs run one at a time, so no race can show.
 """
 
 import dataclasses
@@ -11,10 +11,12 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 import triton.language as tl
+from torch.utils._python_dispatch import _disable_current_modes
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
 interpreted = functools.cache(interpreter.InterpretedFunction)
+_FP8_VALUES = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().numpy()
 
 
 def interpret(monkeypatch, launch=lambda name, compute: compute()):
@@ -31,7 +33,7 @@ def interpret(monkeypatch, launch=lambda name, compute: compute()):
             # Triton 3.6 takes int() of an array of one value, which numpy 2.4 refuses.
             scope.set_attr(tl.tensor, "__index__", lambda it: it.handle.data.item())
             try:
-                with np.errstate(over="ignore"):  # exp() may give infinity
+                with np.errstate(over="ignore", invalid="ignore"):  # exp() may overflow, and unused rows be NaN
                     interpreted(kernel.fn).run(*args, grid=grid, warmup=warmup, **kwargs)
             finally:
                 scope.restore()
@@ -45,10 +47,12 @@ def interpret(monkeypatch, launch=lambda name, compute: compute()):
             assert any(start <= low and high < end for start, end in extents), "an address is outside every argument"
 
     def dot(a, b, *rest):
-        wide = (builder.cast_impl(each, tl.float32) if each.dtype == tl.bfloat16 else each for each in (a, b))
+        wide = (cast(each, tl.float32) if each.dtype in (tl.bfloat16, tl.float8e4nv) else each for each in (a, b))
         return real.dot(*wide, *rest)
 
     def cast(source, to):
+        if source.dtype.scalar == tl.float8e4nv:
+            return cast(interpreter.TensorHandle(_FP8_VALUES[source.data], tl.float32), to)
         if (source.dtype.scalar, to.scalar) == (tl.bfloat16, tl.float32):
             return interpreter.TensorHandle((source.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
         if (source.dtype.scalar, to.scalar) == (tl.float32, tl.bfloat16):  # The interpreter's would truncate.
@@ -56,10 +60,20 @@ def interpret(monkeypatch, launch=lambda name, compute: compute()):
             return interpreter.TensorHandle(((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16), tl.bfloat16)
         return real.cast(source, to)
 
+    def convert(source, to, rounding):
+        """The interpreter's own rounds some values to the wrong FP8 code. A card's saturates."""
+        if to.scalar == tl.float8e4nv:
+            values = np.clip(cast(source, tl.float32).data, -448, 448)
+            with _disable_current_modes():
+                codes = torch.from_numpy(np.array(values)).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+            return interpreter.TensorHandle(codes, tl.float8e4nv)
+        return cast(source, to) if source.dtype.scalar == tl.float8e4nv else real.convert(source, to, rounding)
+
     patch_language = interpreter._patch_lang
     real = SimpleNamespace(
         dot=builder.create_dot,
         cast=builder.cast_impl,
+        convert=builder.create_fp_to_fp,
         load=builder.create_masked_load,
         store=builder.create_masked_store,
     )
@@ -70,6 +84,7 @@ def interpret(monkeypatch, launch=lambda name, compute: compute()):
     monkeypatch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
     monkeypatch.setattr(builder, "create_dot", dot)
     monkeypatch.setattr(builder, "cast_impl", cast)
+    monkeypatch.setattr(builder, "create_fp_to_fp", convert)
     monkeypatch.setattr(builder, "create_masked_load", lambda *args: check(*args[:2]) or real.load(*args))
     monkeypatch.setattr(builder, "create_masked_store", lambda *args: check(args[0], args[2]) or real.store(*args))
 

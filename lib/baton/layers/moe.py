@@ -1,11 +1,13 @@
 """Mixture of experts (MoE), and its router."""
 
 from collections.abc import Callable, Container
+from functools import partial
 from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
+from baton.kernels.fusions import SupportsFusedRouting
 from baton.kernels.interface import Activation, Routing, is_gated
 from baton.layers.linear import Linear
 from baton.layers.module import Module, Shapes
@@ -60,12 +62,17 @@ class TopKRouter(Module):
 
     def load(self, weights: WeightLoader) -> None:
         load_linear = weights.float32_linear if self.keeps_float32 else weights.linear
-        self._kernels, self._logits = weights.kernels, load_linear(self.matrices(), bool(self._bias_name))
+        kernels, self._logits = weights.kernels, load_linear(self.matrices(), bool(self._bias_name))
         self._correction = weights.tensor(self._correction_name, torch.float32) if self._correction_name else None
+        dtype = torch.float32 if self.keeps_float32 else kernels.activation_dtype
+        fused = isinstance(kernels, SupportsFusedRouting) and kernels.fused_router(
+            self.experts, dtype, self.routing, self._correction
+        )
+        self._route = fused or partial(kernels.route, routing=self.routing, correction_bias=self._correction)
 
     def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's `topk_weights` and `topk_ids`, both [T, top_k]."""
-        return self._kernels.route(self._logits(x), self.routing, self._correction)
+        return self._route(self._logits(x))
 
 
 class ExpertLayout(NamedTuple):

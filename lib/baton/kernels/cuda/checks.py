@@ -4,19 +4,19 @@ What a card, a CUDA release and a shape allow varies. A kernel that fails or dis
 a slower path. The trial also compiles a Triton kernel, which would otherwise stop every stream at its first use.
 """
 
-import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from baton.kernels.cuda.triton_kernels.matmul import TILES, MatrixStack
+from baton.kernels.cuda.triton_kernels.matmul import MatrixStack
 from baton.kernels.cuda.triton_kernels.moe import TritonExperts
-from baton.kernels.interface import LinearKernel
+from baton.kernels.fusions import RouterKernel
+from baton.kernels.interface import Activation, LinearKernel, Routing
 from baton.kernels.torch_backend import activate, add_terms
-
-log = logging.getLogger(__name__)
+from baton.kernels.torch_moe import route
+from baton.utils.slow_paths import report_slow_path
 
 TOLERANCE = 0.04  # of the largest value
 _DEQUANTIZED_AT_ONCE = 16 << 20  # values
@@ -33,7 +33,7 @@ class KernelChecks:
         """`results` must be lazy, as only the first of each `what` is tried."""
         if what not in self._verdicts:
             if fault := _fault(results, tolerance):
-                log.warning("%s take the slower path: %s", what, fault)
+                report_slow_path("kernels", f"{what} take the slower path: {fault}")
             self._verdicts[what] = not fault
         return self._verdicts[what]
 
@@ -41,25 +41,41 @@ class KernelChecks:
         x = 4 * self._random(3, inputs)  # so that some values reach a clamp
         yield fused(x), plain(x)
 
-    def linear(self, fused: LinearKernel, weight: MatrixStack) -> Results:
-        """With enough rows to take each tile."""
-        counts = [1, *(tile.rows + 5 for tile in TILES[:-1])]
+    def linear(
+        self, fused: LinearKernel, weight: MatrixStack, activation: Activation | None, counts: Sequence[int]
+    ) -> Results:
+        """With each of these numbers of rows."""
         expected = _plain_linear(x := self._random(max(counts), weight.inputs), weight, 0)
+        expected = activate(activation, expected) if activation else expected
         for rows in counts:
             yield fused(x[:rows]), expected[:rows]
 
-    def experts(self, fused: TritonExperts) -> Results:
+    def router(
+        self, fused: RouterKernel, experts: int, dtype: torch.dtype, routing: Routing, bias: Tensor | None
+    ) -> Results:
+        """Compares the weights in the order chosen, which a tie between experts does not change."""
+        logits = self._random(3, experts).to(dtype)
+        (weights, ids), (expected, _) = fused(logits), route(logits, routing, bias)
+        yield weights, expected
+        # The ids must be those of the weights.
+        scores = logits.float().softmax(1) if routing.scoring == "softmax" else logits.float().sigmoid()
+        chosen = scores.gather(1, ids.long().clamp(0, experts - 1))
+        yield chosen / chosen.sum(1, keepdim=True), expected / expected.sum(1, keepdim=True)
+
+    def experts(self, fused: TritonExperts, counts: Sequence[int]) -> Results:
         """Each token takes the last expert, whose offsets are the largest, and the first or one of another rank."""
         own, x = fused.own, self._random(3, fused.up.inputs)
-        chosen = torch.tensor([[own[-1], own[0]], [own.stop, own[-1]], [own[0], own[-1]]], device=self._device)
+        chosen = torch.tensor(
+            [[own[-1], own[0]], [own.stop, own[-1]], [own[0], own[-1]]], dtype=torch.int32, device=self._device
+        )
         weights = self._random(3, 2).float().sigmoid()
         expected = torch.zeros_like(x, dtype=torch.float32)
         for number in {0, len(own) - 1}:
             hidden = activate(fused.activation, _plain_linear(x, fused.up, number))
             shares = (weights * (chosen == own[number])).sum(dim=1, keepdim=True)
             expected += shares * _plain_linear(hidden, fused.down, number)
-        for tile in TILES:
-            yield fused(x, weights, chosen, tile), expected
+        for rows in counts:
+            yield fused(x, weights, chosen, rows), expected
 
     def _random(self, *size: int) -> Tensor:
         return torch.randn(size, generator=torch.Generator().manual_seed(0)).to(self._device, self._dtype)

@@ -3,18 +3,20 @@
 from collections.abc import Iterable
 from functools import partial
 
-import flashinfer
 import torch
 from torch import Tensor
 
 from baton.kernels import torch_backend
-from baton.kernels.cuda.checks import KernelChecks
+from baton.kernels.cuda.checks import TOLERANCE, KernelChecks
 from baton.kernels.cuda.gemm import Fp8Linear
-from baton.kernels.cuda.triton_kernels.activation import activate
+from baton.kernels.cuda.triton_kernels.activation import activate, add_gated, mul_sigmoid
 from baton.kernels.cuda.triton_kernels.matmul import MatrixStack, TritonLinear
 from baton.kernels.cuda.triton_kernels.moe import TritonExperts
+from baton.kernels.cuda.triton_kernels.routing import route
+from baton.kernels.cuda.triton_kernels.tiles import Card, tiles_for
 from baton.kernels.fp8 import Fp8Matrix
-from baton.kernels.interface import Activation, Expert, ExpertsKernel, LinearKernel
+from baton.kernels.fusions import RouterKernel
+from baton.kernels.interface import Activation, Expert, ExpertsKernel, LinearKernel, Routing
 from baton.kernels.quantized import Matrix, QuantizedMatrix
 from baton.kernels.torch_backend import ActivatedLinear, TorchKernels
 
@@ -24,20 +26,20 @@ _FP8_TOLERANCE = 0.1  # of the largest value. Rounding the inputs to FP8 costs a
 class CudaLinearKernels(TorchKernels):
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
-        self._num_sms = torch.cuda.get_device_properties(device).multi_processor_count
+        self._card = Card.of(device)
+        self._num_sms = self._card.num_sms
         self._checks = KernelChecks(device, dtype)
 
     def fp8_linear(
         self, values: Tensor, scales: Tensor, bias: Tensor | None, activation: Activation | None
     ) -> LinearKernel | None:
-        """Where the card has no FP8 GEMM for these scales, Triton's dequantizes the weight."""
         weight = self._stack(Fp8Matrix(values, scales), bias)
-        bias = None if weight.bias is None else weight.bias[0]
-        fused = Fp8Linear(weight.codes[0], scales.to(self.device, copy=True), bias, self.activation_dtype)
-        what = f"FP8 layers of {list(values.shape)} with scales of {list(scales.shape)}"
-        if not self._checks.passes(what, self._checks.linear(fused, weight), _FP8_TOLERANCE):
-            return self._triton_linear(weight, activation)
-        return self._activated(fused, len(values), activation) if activation else fused
+        if self._card.has_fp8 and scales.shape[1] == 1:
+            fused = Fp8Linear(weight, self.activation_dtype)
+            results = self._checks.linear(fused, weight, None, [1, 69])
+            if self._checks.passes(f"GEMMs of {weight.kind}", results, _FP8_TOLERANCE):
+                return self._activated(fused, len(values), activation) if activation else fused
+        return self._triton_linear(weight, activation)
 
     def quantized_linear(
         self, weight: QuantizedMatrix, bias: Tensor | None, activation: Activation | None
@@ -47,9 +49,25 @@ class CudaLinearKernels(TorchKernels):
     def fused_experts(
         self, experts: Iterable[Expert], local_experts: range, activation: Activation
     ) -> ExpertsKernel | None:
-        fused = TritonExperts(experts, local_experts, activation, self.device, self.activation_dtype)
+        fused = TritonExperts(experts, local_experts, activation, self.device, self.activation_dtype, self._card)
         what = f"Experts of {fused.up.kind} and {fused.down.kind} with {activation}"
-        return fused if self._checks.passes(what, self._checks.experts(fused)) else None
+        results = self._checks.experts(fused, self._row_counts(fused.up, fused.down))
+        return fused if self._checks.passes(what, results, self._tolerance(fused.up, fused.down)) else None
+
+    def fused_router(
+        self, experts: int, dtype: torch.dtype, routing: Routing, correction_bias: Tensor | None
+    ) -> RouterKernel | None:
+        fused = partial(route, routing=routing, correction_bias=correction_bias)
+        results = self._checks.router(fused, experts, dtype, routing, correction_bias)
+        return fused if self._checks.passes(f"Routers of {experts} experts with {routing}", results) else None
+
+    def add_gated(self, x: Tensor, update: Tensor, gate: Tensor | None = None) -> Tensor:
+        if gate is None or not x.is_contiguous() or not len(x):
+            return super().add_gated(x, update, gate)
+        return add_gated(x, update, gate)
+
+    def mul_sigmoid(self, x: Tensor, gate: Tensor) -> Tensor:
+        return mul_sigmoid(x, gate) if x.is_contiguous() and len(x) else super().mul_sigmoid(x, gate)
 
     def _stack(self, matrix: Matrix, bias: Tensor | None) -> MatrixStack:
         stack = MatrixStack.like(matrix, bias, 1, self.device, self.activation_dtype)
@@ -57,19 +75,21 @@ class CudaLinearKernels(TorchKernels):
         return stack
 
     def _triton_linear(self, weight: MatrixStack, activation: Activation | None) -> LinearKernel | None:
-        fused = TritonLinear(weight, self.activation_dtype, self._num_sms)
-        if not self._checks.passes(f"Layers of {weight.kind}", self._checks.linear(fused, weight)):
-            return None
-        return self._activated(fused, weight.outputs, activation) if activation else fused
+        fused = TritonLinear(weight, self.activation_dtype, self._card, activation)
+        what = f"Layers of {weight.kind}" + (f" with {activation}" if activation else "")
+        results = self._checks.linear(fused, weight, activation, self._row_counts(weight))
+        return fused if self._checks.passes(what, results, self._tolerance(weight)) else None
 
     def _activated(self, linear: LinearKernel, outputs: int, activation: Activation) -> ActivatedLinear:
-        # FlashInfer's kernels load 16 aligned bytes at a time from each half.
-        if activation in ("silu", "gelu_tanh") and not outputs % 16:
-            return ActivatedLinear(
-                linear, flashinfer.silu_and_mul if activation == "silu" else flashinfer.gelu_tanh_and_mul
-            )
         fused, plain = partial(activate, activation), partial(torch_backend.activate, activation)
         passes = self._checks.passes(
             f"Layers of {outputs} outputs with {activation}", self._checks.rowwise(outputs, fused, plain)
         )
         return ActivatedLinear(linear, fused if passes else plain)
+
+    def _row_counts(self, *weights: MatrixStack) -> list[int]:
+        """The fewest rows that take each tile."""
+        return sorted({1, *(tile.rows + 1 for it in weights for tile in tiles_for(self._card, it.element)[:-1])})
+
+    def _tolerance(self, *weights: MatrixStack) -> float:
+        return _FP8_TOLERANCE if self._card.has_fp8 and any(it.element == "fp8" for it in weights) else TOLERANCE

@@ -2,18 +2,23 @@
 
 import triton
 import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
 
 
 @triton.jit
 def decode_e4m3(codes: tl.tensor) -> tl.tensor:
-    """Moved into a float16, the bits give the value times 2 ** -8, subnormals included."""
-    bits = codes.to(tl.uint16)
-    return (((bits & 0x7F) << 7) | ((bits & 0x80) << 8)).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
+    """To float32. The codes of NaN give NaN or 480, depending on the card."""
+    if cuda_capability_geq(8, 9):
+        values = codes.to(tl.float8e4nv, bitcast=True).to(tl.float32)
+    else:  # Moved into a float16, the bits give the value times 2 ** -8, subnormals included.
+        bits = codes.to(tl.uint16)
+        values = (((bits & 0x7F) << 7) | ((bits & 0x80) << 8)).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
+    return values
 
 
 @triton.jit
 def decode_e2m1(codes: tl.tensor) -> tl.tensor:
-    """Likewise, times 2 ** -14."""
+    """Moved into a float16, the bits give the value times 2 ** -14."""
     bits = codes.to(tl.uint16)
     return (((bits & 7) << 9) | ((bits & 8) << 12)).to(tl.float16, bitcast=True).to(tl.float32) * 16384.0
 
@@ -33,10 +38,14 @@ def decode_integer(codes: tl.tensor) -> tl.tensor:
 @triton.jit
 def encode_e4m3(x: tl.tensor) -> tl.tensor:
     """From float32, to the nearest value and on a tie to the even one. What is too large becomes 448."""
-    size = tl.minimum(tl.abs(x), 448.0)
-    bits = size.to(tl.int32, bitcast=True)
-    normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - ((127 - 7) << 3)
-    # Subnormals are multiples of 2 ** -9, and so are the float32s from 2 ** 14 on. So the addition rounds.
-    subnormal = (size + 16384.0).to(tl.int32, bitcast=True) & 15
-    sign = (x.to(tl.int32, bitcast=True) >> 24) & 0x80
-    return (tl.where(size < 0.015625, subnormal, normal) | sign).to(tl.uint8)
+    if cuda_capability_geq(8, 9):
+        codes = x.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
+    else:
+        size = tl.minimum(tl.abs(x), 448.0)
+        bits = size.to(tl.int32, bitcast=True)
+        normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - ((127 - 7) << 3)
+        # Subnormals are multiples of 2 ** -9, and so are the float32s from 2 ** 14 on. So the addition rounds.
+        subnormal = (size + 16384.0).to(tl.int32, bitcast=True) & 15
+        sign = (x.to(tl.int32, bitcast=True) >> 24) & 0x80
+        codes = (tl.where(size < 0.015625, subnormal, normal) | sign).to(tl.uint8)
+    return codes

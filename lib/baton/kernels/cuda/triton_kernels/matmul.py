@@ -12,22 +12,30 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from baton.kernels.cuda.triton_kernels.activation import activated, activation_constants
+from baton.kernels.cuda.triton_kernels.activation import activate, activated, activation_constants, row_and_columns
 from baton.kernels.cuda.triton_kernels.floats import decode_e2m1, decode_e4m3, decode_e8m0, decode_integer
+from baton.kernels.cuda.triton_kernels.quantize import Fp8Rows, quantize_rows
+from baton.kernels.cuda.triton_kernels.tiles import Card, Tile, tile_for, tiles_for
 from baton.kernels.fp8 import BLOCK, FP8, Fp8Matrix, dequantize
 from baton.kernels.interface import Activation, is_gated
 from baton.kernels.quantized import Matrix, QuantizedMatrix
 from baton.kernels.torch_backend import add_terms
 
-_SUM_BLOCK = 512
+_SUM_BLOCK = 1024
+_ROW_TILES_TOGETHER = 8  # of a long prompt. They run side by side, so that they find the weight in L2.
+_SCALE_TYPES = {FP8: "e4m3", torch.uint8: "e8m0"}
 _MAX_SPLITS = 8
 _MIN_SPLIT_INPUTS = 512
 
 
 @dataclass(frozen=True)
 class MatrixStack:
-    """Matrices of one shape and kind, with their biases. Each tensor is contiguous, and [matrices, outputs, ...]."""
+    """Matrices of one shape and kind, with their biases. Each tensor is [matrices, outputs, ...].
+
+    In memory, `scales` and `zeros` have the outputs last, since a program reads one group of many outputs at a time.
+    """
 
     element: str  # that of a QuantizedMatrix, "fp8" or "plain"
     inputs: int
@@ -45,6 +53,7 @@ class MatrixStack:
             None if each is None else torch.empty(count, *each.shape, dtype=each.dtype, device=device)
             for each in _tensors(matrix.to(dtype) if isinstance(matrix, Tensor) else matrix)
         ]
+        tensors[1:3] = [None if each is None else each.view(each.mT.shape).mT for each in tensors[1:3]]
         biases = None if bias is None else torch.empty(count, len(bias), dtype=dtype, device=device)
         inputs, (codes, scales, zeros, row_scales) = matrix.shape[1], tensors
         assert codes is not None
@@ -87,23 +96,6 @@ def _tensors(matrix: Matrix) -> tuple[Tensor, Tensor | None, Tensor | None, Tens
     return (matrix.values, matrix.scales, None, None) if isinstance(matrix, Fp8Matrix) else (matrix, None, None, None)
 
 
-class Tile(NamedTuple):
-    """What one program computes, and how many inputs it takes at a time."""
-
-    rows: int
-    outputs: int  # of the weight. With a gated activation, half are the gate's.
-    inputs: int
-    warps: int
-
-
-# Each fits in the 99 KiB of shared memory that the smallest cards give a program.
-TILES = Tile(16, 64, 128, 4), Tile(64, 64, 64, 4), Tile(128, 128, 64, 8)
-
-
-def tile_for(rows: float) -> Tile:
-    return next((tile for tile in TILES if rows <= tile.rows), TILES[-1])
-
-
 class SortedTokens(NamedTuple):
     """Which rows each matrix of a stack multiplies. Both arrays are int32."""
 
@@ -113,45 +105,67 @@ class SortedTokens(NamedTuple):
 
 
 class TritonLinear:
-    def __init__(self, weight: MatrixStack, dtype: torch.dtype, num_sms: int) -> None:
-        self.weight, self._dtype = weight, dtype
-        # With few rows, the tiles of the outputs alone may leave SMs idle, so it also uses split-K.
-        wanted = 2 * num_sms // triton.cdiv(weight.outputs, TILES[0].outputs)
-        self._splits = max(1, min(wanted, weight.inputs // _MIN_SPLIT_INPUTS, _MAX_SPLITS))
+    def __init__(self, weight: MatrixStack, dtype: torch.dtype, card: Card, activation: Activation | None) -> None:
+        self.weight, self.activation, self.tiles = weight, activation, tiles_for(card, weight.element)
+        self._dtype, self._card = dtype, card
 
     def __call__(self, x: Tensor, addend: Tensor | None = None) -> Tensor:
-        tile = tile_for(len(x))
-        if tile == TILES[-1] or self._splits == 1:
-            return add_terms(matmul(x, self.weight, tile), addend)
-        parts = matmul(x, self.weight, tile, splits=self._splits)
-        return add_terms(sum_parts(parts.unflatten(0, (len(x), self._splits)), x.dtype), addend)
+        tile, inputs = tile_for(self.tiles, len(x)), matmul_inputs(x, self.weight, self._card)
+        if (splits := self._splits(tile)) > 1:
+            parts = matmul(inputs, self.weight, tile, self._dtype, splits=splits)
+            result = add_terms(sum_parts(parts.unflatten(0, (len(x), splits)), self._dtype), addend)
+        elif addend is None:
+            return matmul(inputs, self.weight, tile, self._dtype, self.activation)
+        else:
+            result = matmul(inputs, self.weight, tile, self._dtype).add_(addend)
+        return activate(self.activation, result) if self.activation else result
 
     def rows(self, indices: Tensor) -> Tensor:
         return self.weight.dequantize(0, self._dtype, indices)
 
+    def _splits(self, tile: Tile) -> int:
+        """With few rows, the tiles of the outputs alone may leave SMs idle, so it also uses split-K."""
+        wanted = 2 * self._card.num_sms // -(-self.weight.outputs // tile.outputs)
+        return (
+            1 if tile == self.tiles[-1] else max(1, min(wanted, self.weight.inputs // _MIN_SPLIT_INPUTS, _MAX_SPLITS))
+        )
+
+
+def matmul_inputs(x: Tensor, weight: MatrixStack, card: Card) -> Tensor | Fp8Rows:
+    """A weight in FP8 meets activations in FP8, on a card that can multiply those."""
+    return quantize_rows(x) if weight.element == "fp8" and card.has_fp8 else x
+
 
 def matmul(
-    x: Tensor,
+    x: Tensor | Fp8Rows,
     weight: MatrixStack,
     tile: Tile,
+    dtype: torch.dtype,
     activation: Activation | None = None,
     runs: SortedTokens | None = None,
     splits: int = 1,
+    result: Tensor | None = None,
+    pdl: bool = False,
 ) -> Tensor:
     """activation(x @ weight.T + bias), by the stack's first matrix, or by each matrix for its run of rows.
 
-    Rows that are in no run come back as any bytes. With `splits`, each row comes as that many float32 terms.
+    Rows that are in no run are not written. With `splits`, each row comes as that many float32 terms.
     """
-    rows, halves, matrices = len(runs.order) if runs else len(x), 2 if is_gated(activation) else 1, len(weight.codes)
-    outputs, scales = weight.outputs // halves, weight.scales
-    result = x.new_empty(rows * splits, outputs, dtype=x.dtype if splits == 1 else torch.float32)
+    x, x_scales = (x.contiguous(), None) if isinstance(x, Tensor) else x
+    matrices, weight_rows, row_elements = weight.codes.shape
+    rows, scales = (runs.order if runs else x).shape[0], weight.scales
+    if result is None:
+        outputs = weight_rows // (2 if is_gated(activation) else 1)
+        result = x.new_empty(rows * splits, outputs, dtype=dtype if splits == 1 else torch.float32)
     # Each run may end in a tile that is not full, but has a row.
-    row_tiles = min(rows, rows // tile.rows + matrices) if runs else triton.cdiv(rows, tile.rows)
-    groups = 0 if scales is None else scales.shape[2]
-    _matmul[triton.cdiv(outputs, tile.outputs // halves), row_tiles, splits](
-        x.contiguous(),
+    row_tiles = min(rows, rows // tile.rows + matrices) if runs else -(-rows // tile.rows)
+    together, groups = _ROW_TILES_TOGETHER if tile.rows >= 128 else 1, 0 if scales is None else scales.shape[2]
+    steps = -(-weight.inputs // (tile.inputs * splits))
+    _matmul[-(-weight_rows // tile.outputs) * together, -(-row_tiles // together), splits](
+        x,
+        x_scales,
         result,
-        _as_bytes(weight.codes),
+        weight.codes if x_scales is not None else _as_bytes(weight.codes),
         None if scales is None else _as_bytes(scales),
         weight.zeros,
         weight.row_scales,
@@ -160,22 +174,27 @@ def matmul(
         runs and runs.ends,
         rows,
         runs.repeats if runs else 1,
-        OUTPUTS=outputs,
-        INPUTS=weight.inputs,
+        matrices,
+        groups,
+        steps,
+        result.shape[1],
+        result.stride(0),
+        weight.inputs,
+        row_elements,
         ELEMENT=weight.element,
-        SCALE="float" if scales is None else {FP8: "e4m3", torch.uint8: "e8m0"}.get(scales.dtype, "float"),
-        GROUPS=groups,
-        GROUP_SIZE=weight.group_size,
+        SCALE="float" if scales is None else _SCALE_TYPES.get(scales.dtype, "float"),
+        GROUP_SIZE=weight.group_size if groups > 1 else 0,
         SHARED=math.gcd(weight.group_size, tile.inputs) if groups > 1 else tile.inputs,
-        MATRICES=matrices,
-        BLOCK_MATRICES=triton.next_power_of_2(matrices),
-        SPLITS=splits,
-        STEPS=triton.cdiv(weight.inputs, tile.inputs * splits),
+        RAGGED=splits * steps * tile.inputs != weight.inputs,
+        TOGETHER=together,
+        STAGES=tile.stages,
+        BLOCK_MATRICES=1 << (matrices - 1).bit_length(),
         BLOCK_ROWS=tile.rows,
-        BLOCK_OUTPUTS=tile.outputs // halves,
+        BLOCK_OUTPUTS=tile.outputs,
         BLOCK_INPUTS=tile.inputs,
+        PDL=pdl,
+        launch_pdl=pdl,
         num_warps=tile.warps,
-        num_stages=3,
         **activation_constants(activation),
     )
     return result
@@ -190,7 +209,7 @@ def sum_parts(
 ) -> Tensor:
     """Sum [T, parts, size] over its parts. With `weights` and `topk_ids`, weigh them, and skip those not in `own`."""
     rows, count, size = parts.shape
-    result, grid = parts.new_empty(rows, size, dtype=dtype), (rows, triton.cdiv(size, _SUM_BLOCK))
+    result, grid = parts.new_empty(rows, size, dtype=dtype), (rows * -(-size // _SUM_BLOCK),)
     _sum_parts[grid](parts, result, weights, topk_ids, own.start, own.stop, PARTS=count, SIZE=size, BLOCK=_SUM_BLOCK)
     return result
 
@@ -199,9 +218,10 @@ def _as_bytes(tensor: Tensor) -> Tensor:
     return tensor.view(torch.uint8) if tensor.dtype == FP8 else tensor
 
 
-@triton.jit(do_not_specialize=["rows", "repeats"])
+@triton.jit(do_not_specialize=["rows", "repeats", "matrices", "groups", "steps"])
 def _matmul(
     x: tl.tensor,
+    x_scales: tl.tensor,
     result: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
@@ -212,74 +232,109 @@ def _matmul(
     ends: tl.tensor,
     rows: tl.tensor,
     repeats: tl.tensor,
-    OUTPUTS: tl.constexpr,
-    INPUTS: tl.constexpr,
+    matrices: tl.tensor,
+    groups: tl.tensor,
+    steps: tl.tensor,
+    outputs: tl.tensor,
+    result_stride: tl.tensor,
+    inputs: tl.tensor,
+    row_elements: tl.tensor,
     ELEMENT: tl.constexpr,
     SCALE: tl.constexpr,
-    GROUPS: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
     SHARED: tl.constexpr,
-    MATRICES: tl.constexpr,
+    RAGGED: tl.constexpr,
+    TOGETHER: tl.constexpr,
+    STAGES: tl.constexpr,
     BLOCK_MATRICES: tl.constexpr,
-    SPLITS: tl.constexpr,
-    STEPS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_OUTPUTS: tl.constexpr,
     BLOCK_INPUTS: tl.constexpr,
+    PDL: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
     ALPHA: tl.constexpr,
     LIMIT: tl.constexpr,
 ) -> None:
-    """Rows and outputs beyond the last repeat the last, so that only the store needs a mask for them."""
-    outputs, split = tl.program_id(0) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS), tl.program_id(2)
-    weight_rows = tl.minimum(outputs, OUTPUTS - 1).to(tl.int64)
-    if order is None:
-        places, end = tl.program_id(1) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS), rows
-        result_rows = tl.minimum(places, end - 1).to(tl.int64)
+    """GROUP_SIZE is 0 if a row has one scale, or none. Each run of SHARED inputs lies in one group.
+
+    Rows and outputs beyond the last repeat the last, so that only the store needs a mask for them.
+    """
+    WIDTH: tl.constexpr = BLOCK_OUTPUTS // 2 if GATED else BLOCK_OUTPUTS
+    first_output, split = tl.program_id(0) // TOGETHER * WIDTH, tl.program_id(2)
+    row_tile, lanes = tl.program_id(1) * TOGETHER + tl.program_id(0) % TOGETHER, tl.arange(0, BLOCK_OUTPUTS)
+    if GATED:  # Eight of the gate's rows alternate with eight of up's, which leaves both sums in the same thread.
+        weight_rows = tl.minimum(first_output + lanes // 16 * 8 + lanes % 8, outputs - 1) + lanes // 8 % 2 * outputs
+        height = 2 * outputs
     else:
-        matrix, start, end = _find_tile(ends, tl.program_id(1), MATRICES, BLOCK_MATRICES, BLOCK_ROWS)
-        if start >= end:
-            return
-        places = start + tl.arange(0, BLOCK_ROWS)
-        result_rows = tl.load(order + tl.minimum(places, end - 1)).to(tl.int64)
-        weight_rows += matrix.to(tl.int64) * OUTPUTS * (2 if GATED else 1)
+        weight_rows, height = tl.minimum(first_output + lanes, outputs - 1), outputs
+    if PDL:
+        gdc_wait()
+        gdc_launch_dependents()
+    if order is None:
+        matrix, start, end = 0, row_tile * BLOCK_ROWS, rows
+    else:
+        matrix, start, end = _find_tile(ends, row_tile, matrices, BLOCK_MATRICES, BLOCK_ROWS)
+    if start >= end:
+        return
+    places = start + tl.arange(0, BLOCK_ROWS)
+    result_rows = tl.minimum(places, end - 1)
+    if order is not None:
+        result_rows = tl.load(order + result_rows)
+    x_rows, first_row = result_rows // repeats, matrix * height.to(tl.int64)
 
-    x += (result_rows // repeats)[None, :] * INPUTS
-    first = tl.zeros((BLOCK_OUTPUTS, BLOCK_ROWS), tl.float32)
-    up = first
-    RAGGED: tl.constexpr = SPLITS * STEPS * BLOCK_INPUTS != INPUTS
-    for step in range(STEPS):
-        at = (split * STEPS + step) * BLOCK_INPUTS
-        inputs = at + tl.arange(0, BLOCK_INPUTS)[:, None]
-        tile = tl.load(x + inputs, inputs < INPUTS, 0.0) if RAGGED else tl.load(x + inputs)
-        weight = _load_weight(
-            codes, scales, zeros, weight_rows, at, INPUTS, ELEMENT, SCALE, GROUPS, GROUP_SIZE, SHARED, RAGGED, tile
-        )
-        first = tl.dot(weight, tile, first)
-        if GATED:
-            up_rows = weight_rows + OUTPUTS
-            weight = _load_weight(
-                codes, scales, zeros, up_rows, at, INPUTS, ELEMENT, SCALE, GROUPS, GROUP_SIZE, SHARED, RAGGED, tile
+    x += x_rows.to(tl.int64)[None, :] * inputs
+    codes += (first_row + weight_rows)[:, None] * row_elements
+    first_group = first_row * groups + weight_rows
+    # Scaling a tile's sums is less work than scaling its weights if it has few rows, and FP8 products allow only that.
+    SCALE_SUMS: tl.constexpr = GROUP_SIZE > 0 and SHARED == BLOCK_INPUTS and (x_scales is not None or BLOCK_ROWS <= 32)
+    sums = tl.zeros((BLOCK_OUTPUTS, BLOCK_ROWS), tl.float32)
+    for step in tl.range(steps, num_stages=STAGES):
+        at = (split * steps + step) * BLOCK_INPUTS
+        columns = at + tl.arange(0, BLOCK_INPUTS)[:, None]
+        tile = tl.load(x + columns, columns < inputs, 0.0) if RAGGED else tl.load(x + columns)
+        weight = _load_codes(codes, at, row_elements, ELEMENT, RAGGED, BLOCK_INPUTS)
+        in_group = first_group[:, None]
+        if GROUP_SIZE > 0:
+            group = (at + tl.arange(0, BLOCK_INPUTS // SHARED) * SHARED) // GROUP_SIZE
+            in_group += tl.minimum(group, groups - 1)[None, :] * height
+        if weight.dtype != tile.dtype:
+            weight = _decode(
+                tl.reshape(weight, (BLOCK_OUTPUTS, BLOCK_INPUTS // SHARED, SHARED)), zeros, in_group, ELEMENT
             )
-            up = tl.dot(weight, tile, up)
+            if GROUP_SIZE > 0 and not SCALE_SUMS:
+                weight *= _load_scales(scales + in_group, SCALE)[:, :, None]
+            weight = tl.reshape(weight, (BLOCK_OUTPUTS, BLOCK_INPUTS)).to(tile.dtype)
+        if SCALE_SUMS:
+            sums += tl.dot(weight, tile) * _load_scales(scales + in_group, SCALE)
+        else:
+            sums = tl.dot(weight, tile, sums)
 
-    first = _scale_and_bias(first, scales, row_scales, bias, weight_rows, split, SCALE, GROUPS)
+    if scales is not None and GROUP_SIZE == 0:
+        sums *= _load_scales(scales + first_group, SCALE)[:, None]
+    if row_scales is not None:
+        sums *= tl.load(row_scales + first_row + weight_rows)[:, None]
+    if x_scales is not None:
+        sums *= tl.load(x_scales + x_rows)[None, :]
+    if bias is not None:
+        sums += tl.where(split == 0, tl.load(bias + first_row + weight_rows).to(tl.float32), 0.0)[:, None]
+    up = sums
     if GATED:
-        up = _scale_and_bias(up, scales, row_scales, bias, weight_rows + OUTPUTS, split, SCALE, GROUPS)
-    result += (result_rows[None, :] * SPLITS + split) * OUTPUTS + outputs[:, None]
-    inside = (outputs < OUTPUTS)[:, None] & (places < end)[None, :]
-    tl.store(result, activated(first, up, ACTIVATION, ALPHA, LIMIT), inside)
+        sums, up = tl.split(tl.permute(tl.reshape(sums, (WIDTH // 8, 2, 8, BLOCK_ROWS)), (0, 2, 3, 1)))
+        sums, up = tl.reshape(sums, (WIDTH, BLOCK_ROWS)), tl.reshape(up, (WIDTH, BLOCK_ROWS))
+    own = first_output + tl.arange(0, WIDTH)[:, None]
+    result += (result_rows.to(tl.int64)[None, :] * tl.num_programs(2) + split) * result_stride + own
+    tl.store(result, activated(sums, up, ACTIVATION, ALPHA, LIMIT), (own < outputs) & (places < end)[None, :])
 
 
 @triton.jit
 def _find_tile(
-    ends: tl.tensor, tile: tl.tensor, MATRICES: tl.constexpr, BLOCK: tl.constexpr, BLOCK_ROWS: tl.constexpr
+    ends: tl.tensor, tile: tl.tensor, matrices: tl.tensor, BLOCK: tl.constexpr, BLOCK_ROWS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The runs are cut into tiles, in order. Return this one's matrix, its start and its run's end, or three zeros."""
     numbers = tl.arange(0, BLOCK)
-    stops = tl.load(ends + numbers, numbers < MATRICES, 0)
-    starts = tl.load(ends + numbers - 1, (numbers > 0) & (numbers < MATRICES), 0)
+    stops = tl.load(ends + numbers, numbers < matrices, 0)
+    starts = tl.load(ends + numbers - 1, (numbers > 0) & (numbers < matrices), 0)
     tiles = (stops - starts + BLOCK_ROWS - 1) // BLOCK_ROWS
     within = tile - (tl.cumsum(tiles, 0) - tiles)
     found = ((within >= 0) & (within < tiles)).to(tl.int32)
@@ -287,49 +342,35 @@ def _find_tile(
 
 
 @triton.jit
-def _load_weight(
-    codes: tl.tensor,
-    scales: tl.tensor,
-    zeros: tl.tensor,
+def _load_codes(
     rows: tl.tensor,
     at: tl.tensor,
-    INPUTS: tl.constexpr,
+    row_elements: tl.tensor,
     ELEMENT: tl.constexpr,
-    SCALE: tl.constexpr,
-    GROUPS: tl.constexpr,
-    GROUP_SIZE: tl.constexpr,
-    SHARED: tl.constexpr,
     RAGGED: tl.constexpr,
-    x: tl.tensor,
+    BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """The part of the weight that multiplies the tile `x`, from input `at` on. A scale for a whole row is left out.
-
-    Each run of SHARED inputs lies in one group. What lies beyond the last input is finite, and meets zeros.
-    """
-    ROWS: tl.constexpr = rows.shape[0]
-    BLOCK: tl.constexpr = x.shape[0]
+    """BLOCK codes of each row, from input `at` on. What lies beyond the last input is finite, and meets zeros."""
     PER_BYTE: tl.constexpr = 2 if ELEMENT == "int4" or ELEMENT == "fp4" else 1
     columns = tl.multiple_of(at // PER_BYTE, BLOCK // PER_BYTE) + tl.arange(0, BLOCK // PER_BYTE)[None, :]
-    codes += rows[:, None] * (INPUTS // PER_BYTE) + columns
-    weight = tl.load(codes, columns < INPUTS // PER_BYTE, 0) if RAGGED else tl.load(codes)
+    codes = tl.load(rows + columns, columns < row_elements, 0.0) if RAGGED else tl.load(rows + columns)
     if PER_BYTE == 2:
-        weight = tl.interleave(weight & 15, weight >> 4)
-    if ELEMENT != "plain":
-        weight = tl.reshape(weight, (ROWS, BLOCK // SHARED, SHARED))
-        groups = tl.minimum((at + tl.arange(0, BLOCK // SHARED) * SHARED) // GROUP_SIZE, GROUPS - 1)
-        groups = rows[:, None] * GROUPS + groups[None, :]
-        if ELEMENT == "fp8":
-            weight = decode_e4m3(weight)
-        elif ELEMENT == "fp4":
-            weight = decode_e2m1(weight)
-        elif zeros is None:
-            weight = decode_integer(weight) - (8388608.0 + (8 if ELEMENT == "int4" else 128))
-        else:
-            weight = decode_integer(weight) - decode_integer(tl.load(zeros + groups))[:, :, None]
-        if GROUPS > 1:
-            weight *= _load_scales(scales + groups, SCALE)[:, :, None]
-        weight = tl.reshape(weight, (ROWS, BLOCK)).to(x.dtype)
-    return weight
+        codes = tl.interleave(codes & 15, codes >> 4)
+    return codes
+
+
+@triton.jit
+def _decode(codes: tl.tensor, zeros: tl.tensor, in_group: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
+    """[outputs, groups, inputs] to float32, unscaled."""
+    if ELEMENT == "fp8":
+        values = decode_e4m3(codes)
+    elif ELEMENT == "fp4":
+        values = decode_e2m1(codes)
+    elif zeros is None:
+        values = decode_integer(codes) - (8388608.0 + (8 if ELEMENT == "int4" else 128))
+    else:
+        values = decode_integer(codes) - decode_integer(tl.load(zeros + in_group))[:, :, None]
+    return values
 
 
 @triton.jit
@@ -340,26 +381,6 @@ def _load_scales(scales: tl.tensor, SCALE: tl.constexpr) -> tl.tensor:
     elif SCALE == "e8m0":
         stored = decode_e8m0(stored)
     return stored.to(tl.float32)
-
-
-@triton.jit
-def _scale_and_bias(
-    sums: tl.tensor,
-    scales: tl.tensor,
-    row_scales: tl.tensor,
-    bias: tl.tensor,
-    rows: tl.tensor,
-    split: tl.tensor,
-    SCALE: tl.constexpr,
-    GROUPS: tl.constexpr,
-) -> tl.tensor:
-    if GROUPS == 1:
-        sums *= _load_scales(scales + rows, SCALE)[:, None]
-    if row_scales is not None:
-        sums *= tl.load(row_scales + rows)[:, None]
-    if bias is not None:
-        sums += tl.where(split == 0, tl.load(bias + rows).to(tl.float32), 0.0)[:, None]
-    return sums
 
 
 @triton.jit(do_not_specialize=["first", "end"])
@@ -374,7 +395,7 @@ def _sum_parts(
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    row, columns = row_and_columns(SIZE, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)
     for number in tl.static_range(PARTS):
         part = row * PARTS + number

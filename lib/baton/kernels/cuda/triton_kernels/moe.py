@@ -1,4 +1,4 @@
-"""Fused MoE: four launches, however many experts there are. Nothing waits for the device, so a graph can hold it.
+"""Fused MoE: four launches, or six in FP8, however many experts there are. Nothing waits for the device.
 
 A pair is a token and one of its experts. The pairs are sorted by expert, go through the two matrix products, and are
 summed for each token in its own order. So a token's result does not depend on which experts the others chose.
@@ -12,7 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.kernels.cuda.triton_kernels.matmul import MatrixStack, SortedTokens, Tile, matmul, sum_parts, tile_for
+from baton.kernels.cuda.triton_kernels.matmul import MatrixStack, SortedTokens, matmul, matmul_inputs, sum_parts
+from baton.kernels.cuda.triton_kernels.tiles import Card, tile_for, tiles_for
 from baton.kernels.interface import Activation, Expert
 
 _SORT_BLOCK = 2048
@@ -22,29 +23,39 @@ class TritonExperts:
     synchronizes = False
 
     def __init__(
-        self, experts: Iterable[Expert], own: range, activation: Activation, device: torch.device, dtype: torch.dtype
+        self,
+        experts: Iterable[Expert],
+        own: range,
+        activation: Activation,
+        device: torch.device,
+        dtype: torch.dtype,
+        card: Card,
     ) -> None:
-        self.own, self.activation = own, activation
+        self.own, self.activation, self._card = own, activation, card
         first = next(rest := iter(experts))
         self.up = MatrixStack.like(first.up, first.up_bias, len(own), device, dtype)
         self.down = MatrixStack.like(first.down, first.down_bias, len(own), device, dtype)
         for number, expert in enumerate(chain([first], rest)):
             self.up.put(number, expert.up, expert.up_bias)
             self.down.put(number, expert.down, expert.down_bias)
+        self._up_tiles, self._down_tiles = (tiles_for(card, each.element) for each in (self.up, self.down))
 
-    def __call__(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, tile: Tile | None = None) -> Tensor:
+    def __call__(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, rows: float | None = None) -> Tensor:
+        """The tiles suit `rows` rows for each expert. The default is their mean."""
         topk_weights, topk_ids = topk_weights.contiguous(), topk_ids.contiguous()
         # Where other ranks have experts too, this overstates the rows of each, which costs less than too small a tile.
-        runs, tile = sort_pairs(topk_ids, self.own), tile or tile_for(topk_ids.numel() / len(self.own))
-        hidden = matmul(x, self.up, tile, self.activation, runs)
-        results = matmul(hidden, self.down, tile, None, runs._replace(repeats=1))
+        runs, rows = sort_pairs(topk_ids, self.own), rows or topk_ids.numel() / len(self.own)
+        inputs = matmul_inputs(x, self.up, self._card)
+        hidden = matmul(inputs, self.up, tile_for(self._up_tiles, rows), x.dtype, self.activation, runs)
+        inputs = matmul_inputs(hidden, self.down, self._card)
+        results = matmul(inputs, self.down, tile_for(self._down_tiles, rows), x.dtype, None, runs._replace(repeats=1))
         return sum_parts(results.unflatten(0, topk_ids.shape), x.dtype, topk_weights, topk_ids, self.own)
 
 
 def sort_pairs(topk_ids: Tensor, own: range) -> SortedTokens:
     """A stable sort, which leaves out the pairs of other ranks' experts."""
     order, ends = (topk_ids.new_empty(size, dtype=torch.int32) for size in (topk_ids.numel(), len(own)))
-    _sort_pairs[(len(own),)](topk_ids, order, ends, len(order), own.start, BLOCK=_SORT_BLOCK)
+    _sort_pairs[(len(own),)](topk_ids, order, ends, len(order), own.start, BLOCK=_SORT_BLOCK, num_warps=8)
     return SortedTokens(order, ends, topk_ids.shape[1])
 
 
