@@ -96,6 +96,7 @@ def _noise(result, FUNCTION: tl.constexpr, SIZE: tl.constexpr):
     tl.store(result + tokens, FUNCTION(tl.full((), 12345, tl.uint32), tl.full((), 678, tl.uint32), tokens))
 
 
+@pytest.mark.slow
 def test_the_noise_is_that_of_the_cpu(launches):
     noise = torch.empty(1 << 17)
     _noise[(1,)](noise, module._gumbel, len(noise))

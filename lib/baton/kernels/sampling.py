@@ -13,8 +13,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from baton.kernels.device import upload
-
 LOWEST = torch.finfo(torch.float32).min
 NONE = -1  # in a column that names a slot, a mask or a token
 SCRAMBLE = (0x85EBCA6B, 13), (0xC2B2AE35, 16)  # MurmurHash3's multipliers and shifts
@@ -175,18 +173,3 @@ def _count_accepted(tokens: Tensor, step: SamplerInputs) -> None:
     sampled = tokens[(first_rows[:, None] + torch.arange(drafts.shape[1], device=tokens.device)) * before]
     accepted = ((sampled == drafts) | ~before).all(dim=1) & (slots > NONE)
     step.counts.view(-1).index_add_(0, slots.clamp(min=0) * step.counts.shape[1] + tokens, 2 * accepted.int())
-
-
-class SortingFilters:
-    """For a back end that has none of its own."""
-
-    def top_k(self, scores: Tensor, top_ks: list[int]) -> Tensor:
-        ranks = upload(torch.tensor(top_ks)[:, None] - 1, scores.device)
-        return scores.masked_fill(scores < scores.topk(max(top_ks)).values.gather(1, ranks), -math.inf)
-
-    def top_p(self, scores: Tensor, top_ps: list[float]) -> Tensor:
-        best = scores.sort(dim=1, descending=True).values
-        reached = best.exp().cumsum(dim=1)
-        mass = upload(torch.tensor(top_ps, dtype=torch.float32), scores.device)[:, None]
-        ranks = (reached[:, :-1] < mass * reached[:, -1:]).sum(dim=1, keepdim=True)
-        return scores.masked_fill(scores < best.gather(1, ranks), -math.inf)

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from baton.engine.sampling import sampler
 from baton.engine.sampling.penalties import SparsePenalties
 from baton.engine.sampling.sampler import SamplingMetadata
-from baton.kernels.sampling import torch_sample
+from baton.kernels.sampling import gumbel, scaled, torch_sample
 from baton.protocol.job import SamplingParams
 from tests.support import samplers
 from tests.support.samplers import CPU, decode_step, sample_once
@@ -63,7 +63,7 @@ def assert_follows(tokens, probabilities):
 
 def test_the_kept_tokens_are_those_of_transformers():
     logits = random_logits(len(FILTERS))
-    scores = sampler.scaled(logits, torch.tensor([[sampling.temperature] for sampling in FILTERS]))
+    scores = scaled(logits, torch.tensor([[sampling.temperature] for sampling in FILTERS]))
     for row, sampling in enumerate(FILTERS):
         kept = scores[row] >= sampler.row_floor(scores[row], sampling)
         assert kept.equal(warped(logits[row], sampling).isfinite()), sampling
@@ -114,8 +114,8 @@ def test_draws_follow_the_distribution(sample, make_row):
 
 
 def test_successive_draws_are_independent():
-    rows_metadata = [SamplingMetadata(SamplingParams(), 0, n) for n in range(20000)]
-    tokens = torch.tensor(sample_with(torch_sample, torch.zeros(20000, 8), rows_metadata))
+    keys = [sampler.noise_key(SamplingMetadata(SamplingParams(), 0, n)) for n in range(20000)]
+    tokens = gumbel(torch.tensor(keys, dtype=torch.int32), torch.arange(8, dtype=torch.int32)).argmax(dim=1)
     assert_follows((8 * tokens[::2] + tokens[1::2]).tolist(), torch.full((64,), 1 / 64))
 
 
@@ -126,7 +126,7 @@ def test_the_noise_of_neighbouring_seeds_choices_and_positions_is_independent(ne
     def winners(seed, choice, offset):
         rows = [SamplingMetadata(SamplingParams(seed=seed), choice, n + offset) for n in range(1, 4001)]
         keys = torch.tensor([sampler.noise_key(row) for row in rows], dtype=torch.int32)
-        return sampler.gumbel(keys, torch.arange(8, dtype=torch.int32)).argmax(dim=1)
+        return gumbel(keys, torch.arange(8, dtype=torch.int32)).argmax(dim=1)
 
     assert_follows((8 * winners(0, 0, 0) + winners(*neighbour)).tolist(), torch.full((64,), 1 / 64))
 
@@ -183,7 +183,7 @@ def test_the_noise_is_fixed():
     assert [each % 2**32 for each in key] == [scramble(scramble(2 ^ a) + b), scramble(scramble(2 ^ b) + a)]
     tokens = [0, 1, 2, 150000]
     uniform = [(scramble(scramble(token ^ first) + second) % 2**31 + 0.5) / 2**31 for token in tokens]
-    noise = sampler.gumbel(torch.tensor(key, dtype=torch.int32), torch.tensor(tokens, dtype=torch.int32))
+    noise = gumbel(torch.tensor(key, dtype=torch.int32), torch.tensor(tokens, dtype=torch.int32))
     assert noise.tolist() == pytest.approx([-math.log(-math.log1p(-each)) for each in uniform], abs=1e-5)
 
 

@@ -53,8 +53,8 @@ class CpuSampler:
             tokens.numpy()[list(forced)] = list(forced.values())
         sampled = tokens.tolist()
         for sequence, first_row, drafts in penalised:
-            for row, draft in enumerate([*drafts, None], first_row):
-                self._penalties.count(sequence, sampled[row])
-                if sampled[row] != draft:
+            for number, draft in enumerate([*drafts, None], first_row):
+                self._penalties.count(sequence, sampled[number])
+                if sampled[number] != draft:
                     break
         return tokens

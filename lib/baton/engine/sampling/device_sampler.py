@@ -16,7 +16,7 @@ from torch import Tensor
 from baton.engine.executor.input_batch import BatchSegment
 from baton.engine.plan import SequenceParams
 from baton.engine.sampling.sampler import bounded, min_p_floor, stream_key
-from baton.kernels.device import joined, upload
+from baton.kernels.device import joined, pinned_empty, upload
 from baton.kernels.sampling import COLUMNS, NONE, Column, SamplerInputs, SamplerKernel
 
 _ROW = struct.Struct(f"=6f{COLUMNS - 6}i")
@@ -130,11 +130,11 @@ class DeviceSampler:
         if not masks:
             return self._no_masks
         size = self._no_masks.shape[1]
-        staged = torch.empty(len(masks), size, dtype=torch.uint8, pin_memory=self._device.type == "cuda")
-        memory = staged.numpy().reshape(-1).data
+        staged = pinned_empty(len(masks) * size, torch.uint8, self._device)
+        memory = staged.numpy().data
         for number, mask in enumerate(masks):
             memory[number * size : (number + 1) * size] = mask[:size].ljust(size, b"\xff")
-        return staged.to(self._device, non_blocking=True)
+        return staged.view(-1, size).to(self._device, non_blocking=True)
 
     def _upload(self, tensor: Tensor) -> Tensor:
         return upload(tensor, self._device)

@@ -25,6 +25,7 @@ from baton.kernels.sampling import Column, SamplerInputs
 _TILE = tl.constexpr(128)  # tokens
 _SUMMARIZED_TILES, _SUMMARIZE_WARPS = 16, 4  # for each program
 _SCANNED_TILES, _CHOOSE_WARPS = 64, 8  # at once
+_SUMMARIZE_REGISTERS = 64  # for each thread
 
 _INF, _LOWEST = tl.constexpr(float("inf")), tl.constexpr(sampling.LOWEST)
 _COLUMNS = tl.constexpr(int(sampling.COLUMNS))
@@ -68,6 +69,7 @@ def fused_sample(logits: Tensor, step: SamplerInputs) -> Tensor:
         tiles,
         _SUMMARIZED_TILES,
         num_warps=_SUMMARIZE_WARPS,
+        maxnreg=_SUMMARIZE_REGISTERS,
         enable_fp_fusion=False,  # so that penalties round as on a CPU, and give the same ties
     )
     padded = 1 << (tiles - 1).bit_length()
@@ -111,8 +113,10 @@ def _summarize(
     mask, bias_slot, counts_slot = tl.load(row + _MASK), tl.load(row + _BIAS_SLOT), tl.load(row + _COUNTS_SLOT)
     temperature, top_k = _float(row + _TEMPERATURE), tl.load(row + _TOP_K)
     if mask >= 0:
-        bits = tl.load(masks + mask.to(tl.int64) * ((VOCAB + 7) // 8) + (tokens >> 3), inside, 0).to(tl.int32)
-        x = tl.where(((bits >> (tokens & 7)) & 1) == 1, x, -_INF)
+        places = tiles[:, None] * (_TILE // 8) + tl.arange(0, _TILE // 8)[None, :]
+        packed = tl.load(masks + mask.to(tl.int64) * ((VOCAB + 7) // 8) + places, 8 * places < VOCAB, 0).to(tl.int32)
+        allowed = (packed[:, :, None] >> tl.arange(0, 8)[None, None, :]) & 1
+        x = tl.where(tl.reshape(allowed, (BLOCK, _TILE)) == 1, x, -_INF)
     if bias_slot >= 0:
         x += tl.load(biases + bias_slot.to(tl.int64) * VOCAB + tokens, inside, 0.0)
     if counts_slot >= 0:
