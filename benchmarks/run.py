@@ -32,6 +32,7 @@ SUITES = [
     "overload",
     "transfer",
     "scheduler",
+    "host",
 ]
 
 

@@ -32,6 +32,7 @@ class Workload:
     prompt_tokens: int = 0
     sampling: SamplingParams = GREEDY
     hidden_states: bool = False  # Steps that return them use no graph.
+    adapters: tuple[str, ...] = ()  # that the streams take in turn
 
     def pool_tokens(self, steps: int, page_size: int) -> int:
         """Enough KV for this many steps without a retraction. Two prompts are in flight, and one is admitted."""
@@ -111,6 +112,7 @@ class SteadySteps(Engine[Scheduler]):
             max_tokens=self.scheduler.limits.context_tokens - workload.context_tokens,
             sampling=structs.replace(workload.sampling, seed=seed),
             hidden_states=workload.hidden_states,
+            adapter=workload.adapters[seed % len(workload.adapters)] if workload.adapters else "",
         )
         return self.scheduler.add(job, remote=True)
 

@@ -23,6 +23,8 @@ class Target(NamedTuple):
 
 _STALL = "auto mixed", "stall_ms"
 _HAND_OVER = "handing over 1,536 tokens, TCP"
+_DECODE_STEP = "256 sampled, penalised streams of 4,000 tokens"
+_DESCRIPTORS = "descriptors for 8,192 tokens, unequal ranks"
 _FULL_BATCH = "beside a full batch", "ttft_ms"
 _SMALL_BURST, _LARGE_BURST = (("1,000 at once", "router_cpu_s"), ("10,000 at once", "router_cpu_s"))
 TARGETS = [
@@ -66,8 +68,18 @@ TARGETS = [
         )
         for path in ("same host", "TCP")
     ),
+    Target("transfer", "descriptors between unequal ranks, ms", (_DESCRIPTORS, "build_ms"), "under", 5),
     Target(
         "scheduler", "a step of 256 requests, less its runner, ms", ("scheduling 256 requests", "step_ms"), "under", 2
+    ),
+    Target("host", "a GPU's decode step for 256 streams, ms", (_DECODE_STEP, "step_ms"), "under", 1.5),
+    *(
+        Target("host", f"host syncs, all {what}", (what, "syncs"), "at most", 0)
+        for what in ("architectures", "formats")
+    ),
+    *(
+        Target("host", f"kernels with {many} over {few}", (many, "kernels"), "at most", 1, (few, "kernels"))
+        for few, many in (("experts: 8", "experts: 128"), ("adapters: 1", "adapters: 8"))
     ),
 ]
 

@@ -6,6 +6,7 @@ import importlib
 import tempfile
 from argparse import Namespace
 from functools import cached_property
+from importlib.util import find_spec
 
 import torch
 
@@ -38,6 +39,8 @@ class SuiteRunner:
     def left_out(self, suite: str) -> str | None:
         if suite == "trace" and not self._trace:
             return "it needs --trace FILE"
+        if suite == "host" and not (find_spec("triton") and find_spec("flashinfer")):
+            return "it needs Triton and FlashInfer, which `make test` installs on Linux"
         if suite == "speculation" and torch.cuda.is_available() and not self._options.model:
             return "random weights cannot edit a text, so it needs --model"
         if suite == "structured" and torch.cuda.is_available() and not self._options.model:
@@ -52,9 +55,9 @@ class SuiteRunner:
     async def measure(self, suite: str) -> tuple[Samples, list[str]]:
         """The samples, and notes on how they were taken."""
         repeats = self._options.repeats
-        if suite in ("router", "overload", "transfer", "scheduler", "retrieval"):
+        if suite in ("router", "overload", "transfer", "scheduler", "retrieval", "host"):
             module = importlib.import_module("benchmarks.router" if suite == "router" else f"benchmarks.suites.{suite}")
-            return await module.measure(repeats), [module.NOTE] if suite in ("overload", "retrieval") else []
+            return await module.measure(repeats), [module.NOTE] if suite in ("overload", "retrieval", "host") else []
         notes = [f"Model: {served_name(self.model)}."]
         if suite == "speculation":
             return await speculation.measure(self.model, repeats), [*notes, speculation.NOTE]
