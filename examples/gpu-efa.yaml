@@ -1,5 +1,6 @@
 # Llama 3.1 8B on AWS GPU nodes with EFA. This has not yet been run on such hardware.
-# It needs what "RDMA" in docs/guide/deploy.md lists, and an image that adds AWS's libfabric to the cuda target.
+# It needs what "RDMA" in docs/guide/deploy.md lists, the image from gpu-efa.Dockerfile, and a security group that allows
+# all traffic to and from itself. It is sized for an eighth of a p5.48xlarge.
 apiVersion: serving.baton.dev/v1alpha1
 kind: InferencePool
 metadata:
@@ -16,6 +17,7 @@ spec:
         memory: 32Gi
         nvidia.com/gpu: 1
         vpc.amazonaws.com/efa: 4
+        hugepages-2Mi: 1Gi  # libfabric takes its buffers from these
     template: &pod
       spec:
         nodeSelector:
@@ -27,4 +29,4 @@ spec:
     template: *pod
   transfer:
     transport: rdma
-    backend: libfabric
+    backend: libfabric  # the UCX in NIXL's wheel cannot drive EFA

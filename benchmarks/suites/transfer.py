@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import statistics
 import tempfile
 from collections import defaultdict
 from dataclasses import replace
@@ -12,7 +13,7 @@ from benchmarks.harness import servers
 from benchmarks.harness.random_model import SMOLLM
 from benchmarks.loadgen.client import Client, random_prompt
 from benchmarks.reporting.results import Samples
-from benchmarks.suites import transfer_bandwidth
+from benchmarks.suites import transfer_bandwidth, transfer_descriptors
 
 TOKENS = 1536
 TURNS = 7
@@ -22,7 +23,13 @@ _EXPOSED = "baton_kv_transfer_exposed_seconds_total"
 
 
 async def measure(repeats: int) -> Samples:
-    return await measure_exposed(SMOLLM, TOKENS, repeats) | await asyncio.to_thread(measure_bandwidth, repeats)
+    exposed = await measure_exposed(SMOLLM, TOKENS, repeats)
+    return exposed | await asyncio.to_thread(measure_bandwidth, repeats) | measure_descriptors(repeats)
+
+
+def measure_descriptors(repeats: int) -> Samples:
+    workload = f"descriptors for {transfer_descriptors.TOKENS:,} tokens, unequal ranks"
+    return {(workload, "build_ms"): [statistics.median(transfer_descriptors.measure_ms()) for _ in range(repeats)]}
 
 
 def measure_bandwidth(repeats: int, turns: int = TURNS) -> Samples:

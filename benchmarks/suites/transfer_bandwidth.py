@@ -13,11 +13,14 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import numpy as np
+import torch
 
 from baton.protocol.kv_cache_spec import KVCacheSpec
 from baton.transfer.copy_ranges import KVPoolPair
+from baton.transfer.descriptors import descriptors_of
 from baton.transfer.transports.nixl import NixlTransport, installed_variant
 from baton.utils.errors import BatonError
+from baton.worker.core.kv_memory import HostMemory
 
 LAYOUT = KVCacheSpec(layers=30, kv_heads=3, head_size=64, page_size=16, dtype="bfloat16")  # SmolLM2-135M's
 PAGES = LAYOUT.pages_for(1536)
@@ -60,15 +63,14 @@ def compare(ucx_tls: str, repeats: int, turns: int) -> Rates:
 class _Side:
     """A pool, which both Baton's transport and a bare agent have registered."""
 
-    gpu: int | None = None
-
     def __init__(self, name: str, variant: str, ucx_tls: str) -> None:
         os.environ.update(UCX_TLS=ucx_tls, UCX_NET_DEVICES="lo")
         self.size = POOL_PAGES * LAYOUT.page_bytes
         mapping = mmap.mmap(-1, self.size, flags=mmap.MAP_PRIVATE)  # as a worker's pool is
         self.pool = np.frombuffer(mapping, np.uint32).reshape(LAYOUT.layers, POOL_PAGES, -1)
         self.address = self.pool.ctypes.data
-        self.transport = NixlTransport(self, variant, "ucx", receives=name == "target")
+        memory = HostMemory(torch.frombuffer(mapping, dtype=torch.uint8))
+        self.transport = NixlTransport(memory, variant, "ucx", receives=name == "target")
 
         self.nixl = nixl = importlib.import_module(f"{variant}._bindings")
         config = nixl.nixlAgentConfig()
@@ -76,12 +78,6 @@ class _Side:
         self.agent = nixl.nixlAgent(name, config)
         self.agent.createBackend("UCX", {})
         self.agent.registerMem(nixl.nixlRegDList(nixl.DRAM_SEG, [(self.address, self.size, 0, "")]))
-
-    def read(self, offset: int, length: int) -> memoryview:
-        return self.pool.data.cast("B")[offset : offset + length]
-
-    def fill(self, offset: int, length: int, receive: Callable[[memoryview], None]) -> None:
-        receive(self.read(offset, length))
 
     def prepare(self, owner: str, address: int) -> Any:
         """A descriptor for each page of each layer."""
@@ -142,7 +138,7 @@ def _through_baton(side: _Side, endpoint: bytes) -> Callable[[], None]:
 
     def send() -> None:
         for layer in range(LAYOUT.layers):
-            writer.write(pools.spans(range(layer, layer + 1), sources, targets))
+            writer.write(descriptors_of(pools.spans(range(layer, layer + 1), sources, targets)))
 
     return send
 

@@ -13,6 +13,7 @@ import sys
 import threading
 from contextlib import suppress
 
+import numpy as np
 import uvloop
 
 from baton.protocol.kv_cache_spec import KVCacheSpec
@@ -40,11 +41,16 @@ class Memory:
         self.bytes = bytearray(content)
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.bytes))
 
-    def read(self, offset, length):
-        return memoryview(self.bytes)[offset : offset + length]
+    def read(self, offsets, lengths, use):
+        for offset, length in zip(offsets, lengths, strict=True):
+            use(memoryview(self.bytes)[offset : offset + length])
 
-    def fill(self, offset, length, receive):
-        receive(self.read(offset, length))
+    fill = read
+
+
+def one_range(source, target, length):
+    """The descriptors of a WRITE."""
+    return np.array([[source], [target], [length]])
 
 
 KV = random.Random(0).randbytes(Memory.size)

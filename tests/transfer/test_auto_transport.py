@@ -4,13 +4,13 @@ import pytest
 import torch
 
 from baton.config.settings import WorkerSettings
-from baton.transfer.copy_ranges import CopyRange
 from baton.transfer.transports import procfs
 from baton.transfer.transports.auto import AutoTransport, ucx_devices
 from baton.transfer.transports.base import TransferError
 from baton.worker.core.transfer_setup import open_transport
 from tests.support.network import private_network
 from tests.support.pool import TRANSPORTS, eventually
+from tests.support.rooms import one_range
 
 pytestmark = pytest.mark.skipif("nixl" not in TRANSPORTS, reason="needs NIXL")
 
@@ -43,7 +43,7 @@ def opened(kind, pool, receives):
 
 def transport_of_a_write(sender, target, receiver):
     writer = sender.connect("127.0.0.1", receiver.endpoint())
-    writer.write([CopyRange(0, 0, SIZE)])
+    writer.write(one_range(0, 0, SIZE))
     assert target.all()
     return writer.transport
 

@@ -233,7 +233,9 @@ def test_a_receiver_outlives_whatever_a_sender_says_and_ends_the_room_once(sende
         assert receiver.outcomes.empty() and join_id in receiver.released | receiver.quarantined
 
 
-ranges = st.lists(st.tuples(edges | st.just(Memory.size), edges | st.just(Memory.size)), max_size=3)
+ranges = st.lists(edges | st.just(Memory.size), max_size=6).map(
+    lambda numbers: b"".join((number % 2**64).to_bytes(8, "little") for number in numbers)
+)
 
 
 @quick

@@ -13,14 +13,13 @@ import msgspec
 import psutil
 import pytest
 
-from baton.transfer.copy_ranges import CopyRange
 from baton.transfer.messages import PING_SECONDS, Committed, Hello, Join, Refused, Welcome
 from baton.transfer.receiver import SETTLE_SECONDS
 from baton.transfer.transports.base import TransferError
 from baton.utils.sockets import listen
 from baton_prefill import bootstrap_server
 from tests.support.pool import TRANSPORTS, eventually
-from tests.support.rooms import KV, LOOPBACK, ReceiverEnd, SenderEnd, Wire, hand_over, whole_pool_join
+from tests.support.rooms import KV, LOOPBACK, ReceiverEnd, SenderEnd, Wire, hand_over, one_range, whole_pool_join
 from tests.support.tools import ROOT
 
 
@@ -147,7 +146,7 @@ def test_unauthenticated_connections_are_bounded_and_a_receiver_that_is_in_is_se
 @pytest.mark.skipif("nixl" not in TRANSPORTS, reason="needs NIXL")
 def test_a_sender_drops_the_nixl_agent_of_a_receiver_that_has_left():
     with SenderEnd("nixl") as sender, ReceiverEnd("nixl") as receiver:
-        agent, nixl = sender.transport.agent, sender.transport.bindings
+        agent, nixl = sender.transport.agent._agent, sender.transport.agent.bindings
         name = agent.loadRemoteMD(msgspec.msgpack.decode(receiver.transport.endpoint())["metadata"])
 
         def known():
@@ -228,6 +227,6 @@ def test_tcp_bytes_that_a_proxy_delivers_after_the_senders_death_land_nowhere(se
     assert receiver.outcome().code == "worker_lost"
     eventually(lambda: join_id in receiver.released, 5)
     with pytest.raises(TransferError):
-        late.write([CopyRange(0, 0, len(KV))])
+        late.write(one_range(0, 0, len(KV)))
     assert not any(receiver.memory.bytes)
     hand_over(sender, receiver)

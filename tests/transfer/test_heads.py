@@ -1,6 +1,8 @@
 """Pages between pools whose ranks split the heads differently."""
 
 import itertools
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,8 +10,10 @@ from msgspec import structs
 
 from baton.protocol.kv_cache_spec import FP8_KV, KVCacheSpec, StateSpec, can_share, heads_of
 from baton.transfer.copy_ranges import KVPoolPair
-from baton.transfer.head_mapping import RankRoutes
+from baton.transfer.descriptors import descriptors_of
+from baton.transfer.head_mapping import RankRoutes, RankWriter
 from baton.transfer.messages import PeerIdentity, differences
+from baton.transfer.transports.base import TransferError
 
 SOURCES, TARGETS = [3, 4, 0], [1, 2, 5]
 
@@ -43,12 +47,14 @@ def test_each_byte_of_each_rank_is_written_once_and_no_other(heads, planes, grou
         wanted = [memory(expected, expected_states, rank, theirs) for rank in range(theirs)]
         pools, pair = [np.zeros_like(each) for each in wanted], KVPoolPair(kv_spec.layer_page_bytes, 5, 7, 4, 6)
         spans = pair.spans(range(2), SOURCES, TARGETS) + (pair.state_spans(kv_spec, range(1, 3), 2, 5) if state else [])
+        unsharded = descriptors_of(spans)
+        assert list(map(tuple, unsharded.T)) == [each for span in spans for each in span.ranges()]
         for rank in range(ours):
             source = memory(whole, states, rank, ours)
-            for target, own in RankRoutes(kv_spec, pair, rank, theirs).spans(spans).items():
-                assert ours != theirs or len(own) == len(spans), "adjacent pages still merge"
-                for span in own:
-                    pools[target][span.target :][: span.length] += source[span.source :][: span.length]
+            for target, own in RankRoutes(kv_spec, pair, rank, theirs).descriptors(unsharded):
+                assert ours != theirs or own.shape == unsharded.shape, "adjacent pages still merge"
+                for start, to, length in own.T:
+                    pools[target][to:][:length] += source[start:][:length]
         assert all(map(np.array_equal, pools, wanted)), (ours, theirs)
 
 
@@ -68,3 +74,26 @@ def test_peers_may_differ_in_size_but_not_in_scales():
     assert against(world_size=4) == []
     assert against(scales=((1.0, 3.0),)) == ["scales is ((1.0, 2.0),) on prefill and ((1.0, 3.0),) on decode"]
     assert against(model_dtype="bfloat16") == ["model_dtype is float16 on prefill and bfloat16 on decode"]
+
+
+@pytest.mark.parametrize("failing", [None, "post", "wait"])
+def test_a_rank_posts_to_every_target_before_it_waits_and_waits_for_all_that_it_posted(failing):
+    calls = []
+
+    def call(name, target):
+        calls.append((name, target))
+        if name == failing and target == b"2":
+            raise TransferError("lost")
+        return lambda: call("wait", target)
+
+    def connect(host, target, link):
+        return SimpleNamespace(path=None, post=lambda _: call("post", target))
+
+    kv_spec = KVCacheSpec(layers=1, kv_heads=4, head_size=2, page_size=2, dtype="float16")
+    pair, targets = KVPoolPair(kv_spec.layer_page_bytes, 5, 7), [b"0", b"1", b"2", b"3"]
+    writer = RankWriter(SimpleNamespace(connect=connect), kv_spec, pair, 0, "", targets, "")
+    with pytest.raises(TransferError) if failing else nullcontext():
+        writer.write(descriptors_of(pair.spans(range(1), SOURCES, TARGETS)))
+    tried, posted = (targets[:3], targets[:2]) if failing == "post" else (targets, targets)
+    assert calls[: len(tried)] == [("post", each) for each in tried]
+    assert sorted(calls[len(tried) :]) == [("wait", each) for each in posted]

@@ -96,16 +96,15 @@ def test_one_peer_on_tcp_shows_until_it_has_gone():
 @pytest.mark.skipif(bool(rdma.obstacle()), reason="needs an RDMA device")
 def test_a_write_through_a_real_device_is_seen_as_rdma():
     script = """
-import os, torch
+import os, numpy, torch
 os.environ["UCX_TLS"] = "ib"
 os.environ.pop("UCX_NET_DEVICES")
 from baton.config.settings import WorkerSettings
-from baton.transfer.copy_ranges import CopyRange
 from baton.worker.core.transfer_setup import open_transport
 pools = torch.ones(1 << 20, dtype=torch.uint8), torch.zeros(1 << 20, dtype=torch.uint8)
 sender, receiver = (open_transport(WorkerSettings(model="", transport="rdma"), pool, True) for pool in pools)
 writer = sender.connect("127.0.0.1", receiver.endpoint())
-writer.write([CopyRange(0, 0, 1 << 20)])
+writer.write(numpy.array([[0], [0], [1 << 20]]))
 print(writer.path, bool(pools[1].all()))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split()[-2:] == ["rdma", "True"]

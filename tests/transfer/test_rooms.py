@@ -5,7 +5,7 @@ from msgspec import structs
 
 from baton.protocol.job import Failed, KVTransferred
 from baton.protocol.kv_cache_spec import KVCacheSpec, StateSpec
-from baton.transfer.copy_ranges import CopyRange, KVPoolPair
+from baton.transfer.copy_ranges import KVPoolPair
 from baton.transfer.messages import Abort, Aborted, Committed, Join, PeerIdentity, Ping, WriteFailed, differences
 from baton.transfer.receiver import KVReceiver
 from baton.transfer.sender import KVSender, PageRange, SendRequest, StateSource
@@ -25,6 +25,9 @@ class Effects:
 
     def __getattr__(self, name):
         return lambda *arguments: self._calls.append((name, *arguments))
+
+    def write(self, peer, spans):
+        self._calls.append(("write", peer, [each for span in spans for each in span.ranges()]))
 
     def take(self):
         calls, self._calls = self._calls, []
@@ -62,7 +65,7 @@ def writing_sender(sender, effects):
     sender.join("d", JOIN, now=0)
     sender.send_layers(range(1), PageRange(1, 0, 1, [2, 3]), now=1)
     sender.send_layers(range(1, 2), PageRange(1, 0, 1, [2, 3]), now=1)
-    assert effects.take() == [("start", 1, [1]), ("write", "d", [CopyRange(8, 24, 8)])]
+    assert effects.take() == [("start", 1, [1]), ("write", "d", [(8, 24, 8)])]
     return sender
 
 
@@ -77,8 +80,8 @@ def receiver(effects):
 
 
 def test_pages_merge_only_where_they_are_adjacent_on_both_sides():
-    spans = KVPoolPair(10, 100, 200).spans(range(1, 2), [0, 1, 2, 3, 9], [5, 6, 8, 9, 10])
-    assert spans == [CopyRange(1000, 2050, 20), CopyRange(1020, 2080, 20), CopyRange(1090, 2100, 10)]
+    (span,) = KVPoolPair(10, 100, 200).spans(range(1, 2), [0, 1, 2, 3, 9], [5, 6, 8, 9, 10])
+    assert list(span.ranges()) == [(1000, 2050, 20), (1020, 2080, 20), (1090, 2100, 10)]
 
 
 def test_every_difference_is_named():
@@ -100,7 +103,7 @@ def test_a_room_commits_only_when_its_last_write_has_landed(writing_sender, effe
     writing_sender.write_done("d", now=3)
     writing_sender.send_layers(range(2, 3), PageRange(1, 0, 1, [2, 3]), now=1)
     writing_sender.write_done("d", now=3)
-    assert effects.take() == [("write", "d", [CopyRange(48, 104, 8)]), ("write", "d", [CopyRange(88, 184, 8)])]
+    assert effects.take() == [("write", "d", [(48, 104, 8)]), ("write", "d", [(88, 184, 8)])]
     writing_sender.write_done("d", now=3)
     report = KVTransferred("tcp", bytes=24, overlapped_bytes=8, exposed_seconds=2)
     assert effects.take() == [("send", "d", Committed(5, report)), ("finish", 1, report), ("release", 1)]
@@ -110,7 +113,7 @@ def test_a_room_commits_only_when_its_last_write_has_landed(writing_sender, effe
 def test_layers_that_finish_during_a_write_go_together(writing_sender, effects):
     writing_sender.send_layers(range(2, 3), PageRange(1, 0, 1, [2, 3]), now=1)
     writing_sender.write_done("d", now=3)
-    assert effects.take() == [("write", "d", [CopyRange(48, 104, 8), CopyRange(88, 184, 8)])]
+    assert effects.take() == [("write", "d", [(48, 104, 8), (88, 184, 8)])]
 
 
 @pytest.mark.parametrize("end", [lambda h: h.abort("d", 5), lambda h: h.withdraw(1), lambda h: h.disconnected("d")])
@@ -349,7 +352,7 @@ def test_a_room_commits_when_every_cache_group_has_its_pages(effects):
         sender.send_layers(range(layer, layer + 1), pages, now=1)
         sender.write_done("d", now=1)
     start, *writes, commit, _, _ = effects.take()
-    assert [spans for _, _, spans in writes] == [[CopyRange(20, 36, 4)], [CopyRange(8, 24, 8)], [CopyRange(32, 16, 4)]]
+    assert [spans for _, _, spans in writes] == [[(20, 36, 4)], [(8, 24, 8)], [(32, 16, 4)]]
     assert start == ("start", 1, [1, 2, 2]) and commit[-1].report.bytes == 16
 
 
@@ -377,7 +380,7 @@ def test_a_state_crosses_even_if_decode_has_every_page(recurrent_sender, effects
     recurrent_sender.join("d", structs.replace(JOIN, first_pages=[3], pages=[], state_slot=5), now=0)
     recurrent_sender.send_layers(range(1), StateSource(1, 2), now=1)
     recurrent_sender.write_done("d", 2)
-    assert effects.take() == [("start", 1, [3]), ("write", "d", [CopyRange(120 + 2 * 20, 240 + 5 * 20, 20)])]
+    assert effects.take() == [("start", 1, [3]), ("write", "d", [(120 + 2 * 20, 240 + 5 * 20, 20)])]
     recurrent_sender.send_layers(range(1, 2), StateSource(1, 2), now=2)
     recurrent_sender.write_done("d", 3)
     assert effects.names() == ["write", "send", "finish", "release"]

@@ -8,14 +8,15 @@ import pytest
 import torch
 
 from baton.config.settings import WorkerSettings
-from baton.transfer.copy_ranges import CopyRange, KVPoolPair
+from baton.transfer.copy_ranges import KVPoolPair
+from baton.transfer.descriptors import descriptors_of
 from baton.transfer.transports.base import TransferError
 from baton.utils.errors import BatonError
 from baton.utils.sockets import listen
-from baton.worker.core.memory import memory_of
+from baton.worker.core.kv_memory import memory_of
 from baton.worker.core.transfer_setup import open_transport
 from tests.support.pool import TRANSPORTS
-from tests.support.rooms import Wire
+from tests.support.rooms import Wire, one_range
 
 PAGE_BYTES = 12288
 on_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")]
@@ -41,7 +42,7 @@ def test_a_write_has_landed_when_it_returns_and_touches_nothing_else(name, devic
     sources, targets = [*range(200), 299, 250, 251], [*range(100, 300), 0, 399, 7]
     expected = target.clone()
     for layers in (range(1), range(2, 4)):
-        writer.write(KVPoolPair(PAGE_BYTES, 300, 400).spans(layers, sources, targets))
+        writer.write(descriptors_of(KVPoolPair(PAGE_BYTES, 300, 400).spans(layers, sources, targets)))
         for layer in layers:
             expected[layer, targets] = source[layer, sources]
         assert torch.equal(target, expected)
@@ -54,10 +55,10 @@ def test_a_write_beyond_the_pool_fails_and_a_new_connection_works(name):
     sender, receiver, before = transport(name, source), transport(name, target, True), target.clone()
     writer = sender.connect("127.0.0.1", receiver.endpoint())
     with pytest.raises(TransferError):
-        writer.write([CopyRange(0, target.numel() - 1, 2)])
+        writer.write(one_range(0, target.numel() - 1, 2))
     writer.close()
     assert torch.equal(target, before)
-    sender.connect("127.0.0.1", receiver.endpoint()).write([CopyRange(0, 0, PAGE_BYTES)])
+    sender.connect("127.0.0.1", receiver.endpoint()).write(one_range(0, 0, PAGE_BYTES))
     assert torch.equal(target[0, 0], source[0, 0])
 
 
@@ -72,7 +73,7 @@ def test_tcp_takes_no_write_without_the_endpoints_key():
     receiver, before = transport("tcp", target, True), target.clone()
     endpoint = msgspec.msgpack.encode(msgspec.msgpack.decode(receiver.endpoint()) | {"key": bytes(32)})
     with pytest.raises(TransferError):
-        transport("tcp", random_pool(2)).connect("127.0.0.1", endpoint).write([CopyRange(0, 0, PAGE_BYTES)])
+        transport("tcp", random_pool(2)).connect("127.0.0.1", endpoint).write(one_range(0, 0, PAGE_BYTES))
     assert torch.equal(target, before)
 
 
@@ -95,9 +96,9 @@ def test_tcp_shuts_only_the_link_that_is_named():
     ended, other = (sender.connect("127.0.0.1", receiver.endpoint(), link) for link in ("ended", "other"))
     receiver.disconnect("ended")
     with pytest.raises(TransferError):
-        ended.write([CopyRange(0, 0, PAGE_BYTES)])
+        ended.write(one_range(0, 0, PAGE_BYTES))
     assert not target.any()
-    other.write([CopyRange(0, 0, PAGE_BYTES)])
+    other.write(one_range(0, 0, PAGE_BYTES))
     assert target.any()
 
 
@@ -111,11 +112,11 @@ def test_without_nixl_auto_is_tcp_and_nixl_is_refused(monkeypatch):
 def test_an_earlier_tcp_connection_cannot_write_to_the_pool_that_takes_the_place_of_its_own():
     receiver, successor = transport("tcp", random_pool(3), True), torch.zeros(PAGE_BYTES, dtype=torch.uint8)
     writer = transport("tcp", random_pool(2)).connect("127.0.0.1", receiver.endpoint())
-    writer.write([CopyRange(0, 0, PAGE_BYTES)])
+    writer.write(one_range(0, 0, PAGE_BYTES))
     receiver.detach()
     receiver.attach(memory_of(successor))
     with pytest.raises(TransferError):
-        writer.write([CopyRange(0, 0, PAGE_BYTES)])
+        writer.write(one_range(0, 0, PAGE_BYTES))
     assert not successor.any()
 
 
@@ -126,13 +127,13 @@ def test_other_tcp_traffic_during_a_write_is_not_taken_for_its_path():
     with listen("127.0.0.1", 0) as listener, socket.create_connection(listener.getsockname()) as other:
         post, (reader, _) = writer._post, listener.accept()
 
-        def post_beside_other_traffic(spans):
+        def post_beside_other_traffic(descriptors):
             for _ in range(8):
                 other.sendall(bytes(PAGE_BYTES))
                 reader.recv(PAGE_BYTES, socket.MSG_WAITALL)
-            post(spans)
+            return post(descriptors)
 
         writer._post = post_beside_other_traffic
         with reader:
-            writer.write([CopyRange(0, 0, 4 * PAGE_BYTES)])
+            writer.write(one_range(0, 0, 4 * PAGE_BYTES))
     assert writer.path == "shared-memory"

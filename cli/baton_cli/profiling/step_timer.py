@@ -26,7 +26,8 @@ from baton.engine.plan import SequenceParams, SequenceSegment, StateIndices, Ste
 from baton.protocol.job import SamplingParams
 from baton.protocol.kv_cache_spec import window_start
 from baton.protocol.model_card import ModelCard
-from baton.transfer.copy_ranges import CopyRange
+from baton.transfer.copy_ranges import KVPoolPair
+from baton.transfer.descriptors import descriptors_of
 from baton.transfer.transports.base import TransferError
 from baton.utils.cgroups import cpu_limit
 from baton.utils.errors import BatonError
@@ -148,15 +149,15 @@ def _time_writes(settings: WorkerSettings, runner: ModelRunner) -> tuple[float, 
     )
     writer = source.connect("127.0.0.1", target.endpoint())
 
-    def timed(spans: list[CopyRange]) -> float:
+    def timed(layers: int, count: int) -> float:
+        spans = KVPoolPair(page, pages, pages).spans(range(layers), range(count), range(count))
         began = time.perf_counter()
-        writer.write(spans)
+        writer.write(descriptors_of(spans))
         return time.perf_counter() - began
 
-    layers = [
-        CopyRange(layer * pages * page, layer * pages * page, pages * page) for layer in range(kv_spec.pool_layers)
-    ]
-    small, large = (statistics.median(timed(spans) for _ in range(7)) for spans in ([CopyRange(0, 0, page)], layers))
+    small, large = (
+        statistics.median(timed(*size) for _ in range(7)) for size in [(1, 1), (kv_spec.pool_layers, pages)]
+    )
     return small, pages * kv_spec.page_bytes / large
 
 

@@ -1,13 +1,18 @@
 """KV transfer between workers with different tensor-parallel sizes: maps whole pages to each rank's heads."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 
+import numpy as np
 from msgspec import structs
 
-from baton.protocol.job import PATHS_SLOWEST_FIRST, TransferPath
+from baton.protocol.job import TransferPath
 from baton.protocol.kv_cache_spec import KVCacheSpec, heads_of
-from baton.transfer.copy_ranges import CopyRange, KVPoolPair
-from baton.transfer.transports.base import TransferError, Transport, Writer
+from baton.transfer.copy_ranges import KVPoolPair
+from baton.transfer.descriptors import Descriptors, Int64Array
+from baton.transfer.transports.base import RankToRankWriter, TransferError, Transport
+from baton.transfer.transports.path_probe import slowest
 
 
 @dataclass(frozen=True)
@@ -20,21 +25,17 @@ class HeadMapping:
     source_heads: range
     target_heads: range
 
-    def spans(self, whole: list[CopyRange]) -> list[CopyRange]:
-        """Translate spans between two unsharded arrays into spans between these two ranks' arrays."""
+    def descriptors(self, runs: Int64Array, offsets: tuple[int, int]) -> Descriptors:
+        """Between these two ranks' arrays, which begin at `offsets` of their pools.
+
+        `runs` are descriptors in units of blocks. Each must be one block long, unless both ranks have the same heads.
+        """
         ours, theirs, head = self.source_heads, self.target_heads, self.head_bytes
-        block, source, target = self.heads * head, len(ours) * head, len(theirs) * head
-        runs = [(each.source // block, each.target // block, each.length // block) for each in whole]
-        if ours == theirs:
-            return [CopyRange(start * source, to * target, count * source) for start, to, count in runs]
-        first = max(ours.start, theirs.start)
-        length = (min(ours.stop, theirs.stop) - first) * head
-        our_offset, their_offset = (first - ours.start) * head, (first - theirs.start) * head
-        return [
-            CopyRange((start + index) * source + our_offset, (to + index) * target + their_offset, length)
-            for start, to, count in runs
-            for index in range(count)
-        ]
+        first, stop = max(ours.start, theirs.start), min(ours.stop, theirs.stop)
+        mapped = runs * (head * np.array([[len(ours)], [len(theirs)], [stop - first]], np.int64))
+        mapped[0] += offsets[0] + (first - ours.start) * head
+        mapped[1] += offsets[1] + (first - theirs.start) * head
+        return mapped
 
 
 def routes(heads: int, head_bytes: int, rank: int, source_size: int, target_size: int) -> list[HeadMapping]:
@@ -59,24 +60,36 @@ class RankRoutes:
         self._whole_offsets = pools.state_offsets(kv_spec, kv_spec)
         self._rank_offsets = pools.state_offsets(kv_spec.of_rank(0), theirs.of_rank(0))
 
-    def spans(self, whole: list[CopyRange]) -> dict[int, list[CopyRange]]:
-        """From spans between two unsharded pools to this rank's spans for each target rank."""
+    def descriptors(self, whole: Descriptors) -> Iterator[tuple[int, Descriptors]]:
+        """From descriptors between two unsharded pools to each target rank and this rank's descriptors for it."""
         source, target = self._whole_offsets
-        pages = [each for each in whole if each.source < source] if self._state else whole
-        spans = {route.target: route.spans(pages) for route in self._kv}
-        if len(pages) < len(whole):
-            states = _shifted([each for each in whole if each.source >= source], -source, -target)
-            for route in self._state:
-                spans.setdefault(route.target, []).extend(_shifted(route.spans(states), *self._rank_offsets))
-        return spans
+        if not self._state or not (is_state := whole[0] >= source).any():
+            return _mapped(self._kv, whole, (0, 0))
+        by_target = dict(_mapped(self._kv, whole[:, ~is_state], (0, 0)))
+        states = whole[:, is_state] - np.array([[source], [target], [0]], np.int64)
+        for rank, own in _mapped(self._state, states, self._rank_offsets):
+            by_target[rank] = np.concatenate([by_target[rank], own], axis=1) if rank in by_target else own
+        return iter(by_target.items())
 
 
-def _shifted(spans: list[CopyRange], source: int, target: int) -> list[CopyRange]:
-    return [CopyRange(each.source + source, each.target + target, each.length) for each in spans]
+def _mapped(
+    mappings: list[HeadMapping], whole: Descriptors, offsets: tuple[int, int]
+) -> Iterator[tuple[int, Descriptors]]:
+    if not mappings or not whole.size:
+        return
+    runs = whole // (mappings[0].heads * mappings[0].head_bytes)
+    if any(each.source_heads != each.target_heads for each in mappings):
+        runs = _single_blocks(runs)
+    for each in mappings:
+        yield each.target, each.descriptors(runs, offsets)
 
 
-def slowest(paths: list[TransferPath | None]) -> TransferPath | None:
-    return min(filter(None, paths), key=PATHS_SLOWEST_FIRST.index, default=None)
+def _single_blocks(runs: Int64Array) -> Int64Array:
+    counts = runs[2]
+    blocks = np.repeat(runs - (np.cumsum(counts) - counts), counts, axis=1)
+    blocks[:2] += np.arange(blocks.shape[1])
+    blocks[2] = 1
+    return blocks
 
 
 class RankWriter:
@@ -94,7 +107,7 @@ class RankWriter:
     ) -> None:
         self.path: TransferPath | None = None
         self._routes = RankRoutes(kv_spec, pools, rank, len(endpoints))
-        self._writers: dict[int, Writer] = {}
+        self._writers: dict[int, RankToRankWriter] = {}
         try:
             for target in self._routes.targets:
                 self._writers[target] = transport.connect(host, endpoints[target], link)
@@ -104,13 +117,14 @@ class RankWriter:
 
     @property
     def transport(self) -> str:
-        """Only rank 0 is asked, and it always writes to rank 0. All routes use the same transport."""
+        """Only rank 0 is asked, and it always writes to rank 0. `path` shows if another route is slower."""
         return self._writers[0].transport
 
-    def write(self, spans: list[CopyRange]) -> None:
-        for target, own in self._routes.spans(spans).items():
-            if own:
-                self._writers[target].write(own)
+    def write(self, descriptors: Descriptors) -> None:
+        """Posts to every target before it waits for any. Even if one fails, it returns only when all have ended."""
+        with ExitStack() as waits:
+            for target, own in self._routes.descriptors(descriptors):
+                waits.callback(self._writers[target].post(own))
         self.path = slowest([writer.path for writer in self._writers.values()])
 
     def close(self) -> None:

@@ -16,7 +16,7 @@ from baton.protocol.job import Failed, Job, KVTransferred
 from baton.protocol.kv_cache_spec import KVCacheSpec
 from baton.protocol.wire import MAX_WAIT_SECONDS
 
-ROOM_PROTOCOL = 2
+ROOM_PROTOCOL = 3
 PING_SECONDS = 0.5  # how often each side's `tick` is called
 ACKNOWLEDGE_SECONDS = 2.0  # then a failed room's pages count as quarantined, on either side
 HELLO_SECONDS = 5.0

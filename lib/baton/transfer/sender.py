@@ -16,7 +16,7 @@ from msgspec import structs
 
 from baton.protocol.job import Failed, KVTransferred, LogprobEntry, TransferPath
 from baton.protocol.kv_cache_spec import window_start
-from baton.transfer.copy_ranges import CopyRange, KVPoolPair
+from baton.transfer.copy_ranges import KVPoolPair, LayerCopy
 from baton.transfer.messages import (
     ACKNOWLEDGE_SECONDS,
     Aborted,
@@ -43,7 +43,7 @@ OnWrite = Callable[[int, range, int, float, float], None]
 class SenderIO(Protocol):
     def send(self, peer: str, message: SenderMessage) -> None: ...
 
-    def write(self, peer: str, spans: list[CopyRange]) -> None:
+    def write(self, peer: str, spans: list[LayerCopy]) -> None:
         """Starts a WRITE, and calls `write_done` or `write_failed` when it has ended."""
 
 
@@ -104,7 +104,7 @@ class _Room:
     joined: tuple[_Peer, Join] | None = None
     targets: list[list[int]] = field(default_factory=list)  # the join's pages, by cache group
     total_bytes: int | None = None  # known once the room is open
-    queued: list[CopyRange] = field(default_factory=list)
+    queued: list[LayerCopy] = field(default_factory=list)
     queued_layers: list[tuple[range, int]] = field(default_factory=list)  # runs of them, with their bytes
     in_flight_layers: list[tuple[range, int]] = field(default_factory=list)
     produced_bytes: int = 0

@@ -12,7 +12,8 @@ from functools import partial
 from msgspec import structs
 
 from baton.engine.plan import Wait
-from baton.transfer.copy_ranges import CopyRange
+from baton.transfer.copy_ranges import LayerCopy
+from baton.transfer.descriptors import descriptors_of
 from baton.transfer.messages import (
     HELLO_SECONDS,
     MAX_HELLO_BYTES,
@@ -102,7 +103,7 @@ class BootstrapServer(BootstrapServerBase):
     def send(self, peer: str, message: SenderMessage) -> None:
         self._links[peer].send(message)
 
-    def write(self, peer: str, spans: list[CopyRange]) -> None:
+    def write(self, peer: str, spans: list[LayerCopy]) -> None:
         link = self._links[peer]
         assert link.writer
         link.writing = self._loop.run_in_executor(link.thread, _timed_write, link.writer, spans)
@@ -219,7 +220,7 @@ class BootstrapServer(BootstrapServerBase):
             pass
 
 
-def _timed_write(writer: Writer, spans: list[CopyRange]) -> float:
+def _timed_write(writer: Writer, spans: list[LayerCopy]) -> float:
     began = active_time()
-    writer.write(spans)
+    writer.write(descriptors_of(spans))
     return active_time() - began

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from baton.engine.plan import Wait
-from baton.transfer.copy_ranges import CopyRange
+from baton.transfer.copy_ranges import LayerCopy
 from baton.transfer.messages import (
     PING_SECONDS,
     Abort,
@@ -71,7 +71,7 @@ class SimulatedBootstrapServer(BootstrapServerBase):
     def send(self, peer: str, message: SenderMessage) -> None:
         self._links[peer].socket.send(message)
 
-    def write(self, peer: str, spans: list[CopyRange]) -> None:
+    def write(self, peer: str, spans: list[LayerCopy]) -> None:
         link = self._links[peer]
         link.writing = True
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
-from baton.transfer.copy_ranges import CopyRange
+from baton.transfer.copy_ranges import LayerCopy
 from baton_sim.network import Socket
 from baton_sim.workers.memory import CheckedPool, InvariantViolation
 from baton_sim.workers.process import WorkerProcessState
@@ -18,7 +18,7 @@ class SimulatedWrite:
         source: WorkerProcessState,
         target: WorkerProcessState,
         socket: Socket,
-        spans: list[CopyRange],
+        spans: list[LayerCopy],
         join_ids: Mapping[int, int],
     ) -> None:
         """`socket` is the writer's end of the room connection, and `join_ids` says which Join named each page."""
@@ -35,9 +35,10 @@ class SimulatedWrite:
         self._delay = 0.0
         size = source.config.kv_spec.layer_page_bytes
         slots = [
-            ((span.source + at) // size, (span.target + at) // size)
+            ((ours + at) // size, (theirs + at) // size)
             for span in spans
-            for at in range(0, span.length, size)
+            for ours, theirs, length in span.ranges()
+            for at in range(0, length, size)
         ]
         self._copies = [(ours, theirs, source.pool.contents[ours]) for ours, theirs in slots]
         self._join_ids = {page: join_ids[page] for page in (target.pool.page_at(theirs) for _, theirs in slots)}

@@ -1,6 +1,7 @@
 """`transport: auto`: NIXL to a peer on this machine or over RDMA, and the keyed TCP transport to any other.
 
 UCX's own TCP writes to an address that it takes from the wire, and checks no secret. So it is given only loopback.
+On a GPU, NIXL is opened for zero-copy WRITEs only. A peer that would need UCX's emulation gets TCP too.
 """
 
 import logging
@@ -9,7 +10,8 @@ from collections.abc import Sequence
 import msgspec
 
 from baton.transfer.transports import procfs
-from baton.transfer.transports.base import KVMemory, TransferError, Transport, Writer
+from baton.transfer.transports.base import KVMemory, RankToRankWriter, TransferError, Transport
+from baton.utils.slow_paths import report_slow_path
 
 log = logging.getLogger(__name__)
 
@@ -32,9 +34,11 @@ class NixlReachability(msgspec.Struct):
 
     namespaces: str = ""  # A peer with the same can share memory with it. Empty if UCX has no loopback.
     rdma: bool = False
+    on_gpu: bool = False
 
     def includes(self, other: "NixlReachability") -> bool:
-        return (self.rdma and other.rdma) or (bool(self.namespaces) and self.namespaces == other.namespaces)
+        local = bool(self.namespaces) and self.namespaces == other.namespaces
+        return self.on_gpu == other.on_gpu and (local or (self.rdma and other.rdma))
 
 
 class _Endpoint(msgspec.Struct):
@@ -47,12 +51,12 @@ class _Endpoint(msgspec.Struct):
 class AutoTransport:
     retransmits = False
 
-    def __init__(self, nixl: Transport, tcp: Transport, devices: Sequence[str]) -> None:
+    def __init__(self, nixl: Transport, tcp: Transport, devices: Sequence[str], on_gpu: bool = False) -> None:
         """`devices` are those that `nixl` was opened with."""
         self.names = (*nixl.names, *tcp.names)
         self._nixl, self._tcp = nixl, tcp
         local = procfs.namespaces() if LOOPBACK_DEVICE in devices else ""
-        self._reach = NixlReachability(local, rdma=any(device != LOOPBACK_DEVICE for device in devices))
+        self._reach = NixlReachability(local, any(device != LOOPBACK_DEVICE for device in devices), on_gpu)
 
     def attach(self, memory: KVMemory) -> None:
         self._nixl.attach(memory)
@@ -66,19 +70,25 @@ class AutoTransport:
         nixl, tcp = (msgspec.msgpack.decode(each.endpoint()) for each in (self._nixl, self._tcp))
         return msgspec.msgpack.encode(nixl | tcp | {"reach": self._reach})
 
-    def connect(self, host: str, endpoint: bytes, link: str = "") -> Writer:
+    def connect(self, host: str, endpoint: bytes, link: str = "") -> RankToRankWriter:
         try:
             target = msgspec.msgpack.decode(endpoint, type=_Endpoint)
         except (ValueError, RecursionError, msgspec.DecodeError) as error:
             raise TransferError(str(error)) from error
         if not target.key:
             return self._nixl.connect(host, endpoint, link)
-        if self._reach.includes(target.reach):
-            try:
-                return self._nixl.connect(host, endpoint, link)
-            except TransferError as error:
-                log.warning("NIXL cannot reach the worker at %s, so KV goes to it over TCP: %s", host, error)
-        return self._tcp.connect(host, endpoint, link)
+        if not self._reach.includes(target.reach):
+            return self._tcp.connect(host, endpoint, link)
+        try:
+            return self._nixl.connect(host, endpoint, link)
+        except TransferError as error:
+            detail = f"NIXL cannot reach the worker at {host}, so KV goes to it over TCP: {error}."
+        writer = self._tcp.connect(host, endpoint, link)  # first, since a peer that has died is no slow path
+        if self._reach.on_gpu and self._reach.rdma:
+            report_slow_path("transfer", detail)
+        else:
+            log.warning("%s", detail)
+        return writer
 
     def disconnect(self, link: str) -> None:
         self._tcp.disconnect(link)

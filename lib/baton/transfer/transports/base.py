@@ -1,28 +1,32 @@
 """The interface of a transport, which writes bytes from one worker's KV pool into another's."""
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from baton.protocol.job import TransferPath
-from baton.transfer.copy_ranges import CopyRange
+
+if TYPE_CHECKING:
+    from baton.transfer.descriptors import Descriptors, Int64Array
 
 
 class TransferError(Exception):
     """The peer cannot be written to. Bytes that were already sent may still land."""
 
 
-class KVMemory(Protocol):
-    """A KV pool as bytes."""
-
+class Region(Protocol):
     address: int
     size: int
     gpu: int | None  # the device's index, or None for host memory
 
-    def read(self, offset: int, length: int) -> memoryview:
-        """The bytes, on the host."""
 
-    def fill(self, offset: int, length: int, receive: Callable[[memoryview], None]) -> None:
-        """Store what `receive` puts in the buffer that it is given."""
+class KVMemory(Region, Protocol):
+    """A KV pool as bytes."""
+
+    def read(self, offsets: "Int64Array", lengths: "Int64Array", send: Callable[[memoryview], None]) -> None:
+        """Give `send` the bytes of these ranges in order, in pieces of any size. A piece is valid during its call."""
+
+    def fill(self, offsets: "Int64Array", lengths: "Int64Array", receive: Callable[[memoryview], None]) -> None:
+        """Store in these ranges what `receive` puts in each piece. Nothing lands after this returns or raises."""
 
 
 class Writer(Protocol):
@@ -31,10 +35,15 @@ class Writer(Protocol):
     transport: str  # "nixl" or "tcp"
     path: TransferPath | None  # the one that its WRITEs were last seen to take
 
-    def write(self, spans: list[CopyRange]) -> None:
+    def write(self, descriptors: "Descriptors") -> None:
         """Return once every byte has landed. A frozen peer blocks it for as long as it is frozen."""
 
     def close(self) -> None: ...
+
+
+class RankToRankWriter(Writer, Protocol):
+    def post(self, descriptors: "Descriptors") -> Callable[[], None]:
+        """Start a WRITE. Call the result once, before the next WRITE: it waits for the end, as `write` does."""
 
 
 class Transport(Protocol):
@@ -44,7 +53,7 @@ class Transport(Protocol):
     def endpoint(self) -> bytes:
         """What a peer needs in order to write to this pool. Anyone who has it can write."""
 
-    def connect(self, host: str, endpoint: bytes, link: str = "") -> Writer:
+    def connect(self, host: str, endpoint: bytes, link: str = "") -> RankToRankWriter:
         """`host` is the address that the peer's room connection came from, and `link` names that connection."""
 
     def disconnect(self, link: str) -> None:

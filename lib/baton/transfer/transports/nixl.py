@@ -1,26 +1,34 @@
-"""The NIXL transport: one-sided WRITEs, over RDMA, shared memory or TCP as NIXL's back end sees fit."""
+"""The NIXL transport: one-sided WRITEs, over RDMA, shared memory or TCP as NIXL's back end sees fit.
 
-import importlib
+Where it has neither GPUDirect nor CUDA IPC, UCX emulates a WRITE between GPUs with messages of 8 KB, and does not say
+so. An agent can be told to fail such a WRITE instead. So each new peer on a GPU gets a test WRITE from such an agent,
+into a scratch region, before any KV is sent.
+"""
+
 import importlib.util
-import os
-import secrets
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import Any
+from collections.abc import Callable
+from typing import Annotated
 
 import msgspec
+import numpy as np
 
 from baton.protocol.job import TransferPath
-from baton.transfer.copy_ranges import CopyRange
+from baton.transfer.descriptors import Descriptors
+from baton.transfer.messages import HELLO_SECONDS
 from baton.transfer.transports import path_probe, procfs, rdma
-from baton.transfer.transports.base import KVMemory, TransferError
+from baton.transfer.transports.base import Region, TransferError
+from baton.transfer.transports.nixl_agent import NixlAgent, descriptor_list
+from baton.utils.clock import active_time
 from baton.utils.errors import BatonError
+from baton.utils.slow_paths import report_slow_path
 from baton.utils.sockets import is_loopback
 
-_IDLE_PROGRESS_MICROSECONDS = 100_000
-_FIRST_POLL_SECONDS, _SLOWEST_POLL_SECONDS = 50e-6, 1e-3
-_POLL_GROWTH = 1.05  # so that the end of a long write is noticed at most a twentieth late
+SCRATCH_BYTES = 64 << 10
+TEST_WRITE_SECONDS = 0.4 * HELLO_SECONDS  # which leaves the TCP transport its time to connect
+
+_ZERO_COPY_NEEDS = "That needs GPUDirect RDMA and a route, or CUDA IPC within one PID namespace"
+
+_Address = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
 
 
 def installed_variant(cuda_major: int | None) -> str | None:
@@ -31,35 +39,42 @@ def installed_variant(cuda_major: int | None) -> str | None:
 
 class _Endpoint(msgspec.Struct):
     metadata: bytes
-    address: int
-    gpu: int | None
+    address: _Address
+    gpu: Annotated[int, msgspec.Meta(ge=0, lt=1 << 16)] | None
     machine: str
     ports: list[int]  # on which it listens for TCP
+    scratch: _Address | None = None
 
 
 class NixlTransport:
     names: tuple[str, ...] = ("nixl",)
 
-    def __init__(self, memory: KVMemory, variant: str, backend: str, receives: bool) -> None:
-        # UCX would wait minutes for a peer that is out of reach, holding the lock that every other peer's WRITEs need.
-        os.environ.setdefault("UCX_TCP_CONN_NB", "y")
-        # NIXL's Python wrapper fixes the progress thread's delay at 0, which spins a whole core when idle.
-        self.bindings = nixl = importlib.import_module(f"{variant}._bindings")
-        config = nixl.nixlAgentConfig()
-        # A sender makes progress as it polls. A thread beside it would only contend, which over TCP costs a third.
-        config.useProgThread = receives
-        config.pthrDelay = _IDLE_PROGRESS_MICROSECONDS
-        config.syncMode = nixl.NIXL_THREAD_SYNC_STRICT  # the default is not thread-safe
-        others = procfs.listeners()
+    def __init__(
+        self,
+        memory: Region,
+        variant: str,
+        backend: str,
+        receives: bool,
+        scratch: Region | None = None,
+        zero_copy: bool = False,
+    ) -> None:
+        """`scratch` is SCRATCH_BYTES on the pool's device, for test WRITEs. It outlives every pool, as they may too.
+
+        With `zero_copy`, a peer that UCX could reach only by emulation is refused. Without it, that is reported.
+        """
+        others, self._scratch, self._zero_copy = procfs.listeners(), scratch, zero_copy
+        self._zero_copy_tester: NixlAgent | None = None
         try:
-            with _as_transfer_error():
-                # NIXL refuses a restarted peer under its old name.
-                self.agent = nixl.nixlAgent(f"baton-{secrets.token_hex(8)}", config)
-                self.agent.createBackend(backend.upper(), {})
+            self.agent = NixlAgent(variant, backend, receives, zero_copy)
             self.attach(memory)
+            if scratch:
+                self.agent.register(scratch)
+            if scratch and backend == "ucx" and not (zero_copy or receives):
+                self._zero_copy_tester = NixlAgent(variant, backend, receives, zero_copy=True)
+                self._zero_copy_tester.register(scratch)
         except TransferError as error:
-            advice = (rdma.active_ports() and rdma.locked_memory_advice(memory.size)) or ""
-            raise BatonError(f"NIXL cannot use its {backend} back end here: {error} {advice}".strip()) from None
+            advice = rdma.missing_library(backend) or (rdma.active_ports() and rdma.locked_memory_advice(memory.size))
+            raise BatonError(f"NIXL cannot use its {backend} back end here: {error} {advice or ''}".strip()) from None
         self.writing: set[_NixlWriter] = set()  # This and the next tell a writer whether it wrote alone.
         self.latest_writer: _NixlWriter | None = None
         listeners = procfs.listeners() - others
@@ -67,30 +82,59 @@ class NixlTransport:
         self.network_listeners = sorted(each for each in listeners if not is_loopback(each[0]))
         self.retransmits = bool(self.network_listeners)
 
-    def attach(self, memory: KVMemory) -> None:
-        with _as_transfer_error():
-            self.agent.registerMem(self._region(memory))
+    def attach(self, memory: Region) -> None:
+        self.agent.register(memory)
         self.memory = memory  # registered, so it must not be collected
 
     def detach(self) -> None:
-        with _as_transfer_error():
-            self.agent.deregisterMem(self._region(self.memory))
+        self.agent.deregister(self.memory)
         del self.memory
 
-    def _region(self, memory: KVMemory) -> Any:
-        region = (memory.address, memory.size, memory.gpu or 0, "")
-        return self.bindings.nixlRegDList(_segment(self.bindings, memory.gpu), [region])
-
     def endpoint(self) -> bytes:
-        memory = self.memory
+        memory, scratch = self.memory, self._scratch.address if self._scratch else None
         return msgspec.msgpack.encode(
-            _Endpoint(self.agent.getLocalMD(), memory.address, memory.gpu, procfs.machine_id(), self.ports)
+            _Endpoint(self.agent.metadata(), memory.address, memory.gpu, procfs.machine_id(), self.ports, scratch)
         )
 
     def connect(self, host: str, endpoint: bytes, link: str = "") -> "_NixlWriter":
-        with _as_transfer_error():
+        try:
             target = msgspec.msgpack.decode(endpoint, type=_Endpoint)
-            return _NixlWriter(self, target)
+        except (ValueError, RecursionError, msgspec.DecodeError) as error:
+            raise TransferError(str(error)) from error
+        peer = self.agent.add_peer(target.metadata)
+        if failure := self._test_write(self.agent, peer, target):
+            self.agent.remove_peer(peer)
+            kind, advice = ("zero-copy test", f". {_ZERO_COPY_NEEDS}") if self._zero_copy else ("test", "")
+            raise TransferError(f"a {kind} WRITE failed ({failure}){advice}")
+        if emulated := self._is_emulated(target):
+            report_slow_path(
+                "transfer",
+                f"UCX emulates the WRITEs to the worker at {host} in small pieces, since it has no zero-copy path. "
+                f"{_ZERO_COPY_NEEDS}. Without those, transport: auto is faster.",
+            )
+        return _NixlWriter(self, target, peer, emulated)
+
+    def _is_emulated(self, target: _Endpoint) -> bool:
+        """Of a peer that this transport's own agent has just reached."""
+        if not (tester := self._zero_copy_tester):
+            return False
+        peer = tester.add_peer(target.metadata)
+        try:
+            return self._test_write(tester, peer, target) is not None
+        finally:
+            tester.remove_peer(peer)
+
+    def _test_write(self, agent: NixlAgent, peer: bytes, target: _Endpoint) -> TransferError | None:
+        if not self._scratch or target.scratch is None:
+            return None
+        whole = np.array([0]), np.array([SCRATCH_BYTES])
+        sources = descriptor_list(agent.bindings, self._scratch.address, self._scratch.gpu, *whole)
+        targets = descriptor_list(agent.bindings, target.scratch, target.gpu, *whole)
+        try:
+            agent.post(sources, targets, peer, active_time() + TEST_WRITE_SECONDS)()
+        except TransferError as error:
+            return error
+        return None
 
     def disconnect(self, link: str) -> None:
         """A NIXL WRITE is one-sided, so its target cannot stop it."""
@@ -99,65 +143,45 @@ class NixlTransport:
 class _NixlWriter:
     transport = "nixl"
 
-    def __init__(self, source: NixlTransport, target: _Endpoint) -> None:
+    def __init__(self, source: NixlTransport, target: _Endpoint, peer: bytes, emulated: bool) -> None:
         self.path: TransferPath | None = None
-        self._source, self._target = source, target
-        self._peer = source.agent.loadRemoteMD(target.metadata)
+        self._source, self._target, self._peer, self._emulated = source, target, peer, emulated
         self._writes = 0
 
-    def write(self, spans: list[CopyRange]) -> None:
+    def write(self, descriptors: Descriptors) -> None:
+        self.post(descriptors)()
+
+    def post(self, descriptors: Descriptors) -> Callable[[], None]:
         self._writes += 1
         source, ports = self._source, (self._source.ports, self._target.ports)
         source.writing.add(self)
         source.latest_writer, alone = self, len(source.writing) == 1
+        before = path_probe.TrafficCounters.read(*ports) if path_probe.is_due(self._writes) else None
         try:
-            before = path_probe.TrafficCounters.read(*ports) if path_probe.is_due(self._writes) else None
-            self._post(spans)
-            if before:
-                size, same_machine = sum(span.length for span in spans), self._target.machine == procfs.machine_id()
-                path = path_probe.path_taken(size, before, path_probe.TrafficCounters.read(*ports), same_machine)
-                # The bytes on TCP may have been another peer's.
-                if path != "tcp" or not self.path or (alone and source.latest_writer is self):
-                    self.path = path
-        finally:
+            landed = self._post(descriptors)
+        except TransferError:
             source.writing.discard(self)
+            raise
 
-    def _post(self, spans: list[CopyRange]) -> None:
-        nixl, agent = self._source.bindings, self._source.agent
-        with _as_transfer_error():
-            sources, targets = self._descriptors(spans)
-            # Never READ: over TCP, a reader's death can crash the process that it reads from.
-            request = agent.createXferReq(nixl.NIXL_WRITE, sources, targets, self._peer)
+        def wait() -> None:
             try:
-                status, pause = agent.postXferReq(request), _FIRST_POLL_SECONDS
-                while status == nixl.NIXL_IN_PROG:
-                    time.sleep(pause)
-                    status, pause = agent.getXferStatus(request), min(_POLL_GROWTH * pause, _SLOWEST_POLL_SECONDS)
+                landed()
+                if before:
+                    size, same_machine = int(descriptors[2].sum()), self._target.machine == procfs.machine_id()
+                    path = path_probe.path_taken(size, before, path_probe.TrafficCounters.read(*ports), same_machine)
+                    # The bytes on TCP may have been another peer's.
+                    if path != "tcp" or not self.path or (alone and source.latest_writer is self):
+                        self.path = None if path == "rdma" and self._emulated else path
             finally:
-                agent.releaseXferReq(request)
-        if status != nixl.NIXL_SUCCESS:
-            raise TransferError(str(status))
+                source.writing.discard(self)
+
+        return wait
+
+    def _post(self, descriptors: Descriptors) -> Callable[[], None]:
+        agent, ours, theirs = self._source.agent, self._source.memory, self._target
+        sources = descriptor_list(agent.bindings, ours.address, ours.gpu, descriptors[0], descriptors[2])
+        targets = descriptor_list(agent.bindings, theirs.address, theirs.gpu, descriptors[1], descriptors[2])
+        return agent.post(sources, targets, self._peer)
 
     def close(self) -> None:
-        # NIXL may have dropped a dead peer already.
-        with suppress(TransferError), _as_transfer_error():
-            self._source.agent.invalidateRemoteMD(self._peer)
-
-    def _descriptors(self, spans: list[CopyRange]) -> tuple[Any, Any]:
-        nixl, ours, theirs = self._source.bindings, self._source.memory, self._target
-        sources = [(ours.address + span.source, span.length, ours.gpu or 0) for span in spans]
-        targets = [(theirs.address + span.target, span.length, theirs.gpu or 0) for span in spans]
-        listed = nixl.nixlXferDList
-        return listed(_segment(nixl, ours.gpu), sources), listed(_segment(nixl, theirs.gpu), targets)
-
-
-def _segment(nixl: Any, gpu: int | None) -> Any:
-    return nixl.DRAM_SEG if gpu is None else nixl.VRAM_SEG
-
-
-@contextmanager
-def _as_transfer_error() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # NIXL's errors have no other common base
-        raise TransferError(str(error)) from error
+        self._source.agent.remove_peer(self._peer)

@@ -5,7 +5,7 @@ import struct
 from collections.abc import Container
 from dataclasses import dataclass
 
-from baton.protocol.job import TransferPath
+from baton.protocol.job import PATHS_SLOWEST_FIRST, TransferPath
 from baton.transfer.transports import procfs, rdma
 
 _BYTES_ACKED = struct.Struct("=120xQ")  # of struct tcp_info
@@ -42,3 +42,7 @@ def path_taken(size: int, before: TrafficCounters, after: TrafficCounters, same_
     if before.rdma is not None and after.rdma is not None and (not same_machine or after.rdma - before.rdma >= size):
         return "rdma"
     return "shared-memory" if same_machine else None
+
+
+def slowest(paths: list[TransferPath | None]) -> TransferPath | None:
+    return min(filter(None, paths), key=PATHS_SLOWEST_FIRST.index, default=None)

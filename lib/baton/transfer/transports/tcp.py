@@ -13,15 +13,17 @@ import struct
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Annotated, TypeVar
 
 import msgspec
+import numpy as np
 
 from baton.protocol.job import TransferPath
-from baton.transfer.copy_ranges import CopyRange
+from baton.transfer.descriptors import Descriptors
 from baton.transfer.messages import HELLO_SECONDS
 from baton.transfer.transports.base import KVMemory, TransferError
 from baton.utils.clock import active_time
@@ -33,7 +35,8 @@ MAX_CONNECTIONS = 1024
 CONNECT_SECONDS = 0.6 * HELLO_SECONDS  # so that decode is still connected when it is told why it was refused
 _KEY_BYTES = _LINK_BYTES = 32
 _ACK = b"\1"
-_ranges = FrameReader[list[tuple[int, int]]](list[tuple[int, int]])
+_WIRE_INTEGER = np.dtype("<i8")
+_ranges = FrameReader[bytes](bytes)  # all the offsets, and then all the lengths
 
 _Result = TypeVar("_Result")
 
@@ -149,11 +152,13 @@ class TcpTransport:
         connection.sendall(_ACK)
 
     def _receive_write(self, connection: socket.socket) -> None:
-        ranges = _ranges.receive(connection)
-        if not all(0 <= offset <= offset + length <= self._memory.size for offset, length in ranges):
-            raise ProtocolError("a range lies outside the pool")
-        for offset, length in ranges:
-            self._memory.fill(offset, length, partial(receive_into, connection))
+        ranges, size = _ranges.receive(connection), self._memory.size
+        if not ranges or len(ranges) % (2 * _WIRE_INTEGER.itemsize):
+            raise ProtocolError("a write has no ranges, or a part of one")
+        offsets, lengths = np.frombuffer(ranges, _WIRE_INTEGER).reshape(2, -1)
+        if ((offsets < 0) | (lengths <= 0) | (lengths > size - offsets)).any():
+            raise ProtocolError("a range is empty or lies outside the pool")
+        self._memory.fill(offsets, lengths, partial(receive_into, connection))
         connection.sendall(_ACK)
 
 
@@ -163,18 +168,22 @@ class _TcpWriter:
 
     def __init__(self, connection: socket.socket, memory: KVMemory) -> None:
         self._connection, self._memory = connection, memory
+        self._poster = ThreadPoolExecutor(1, "kv-send")  # Its thread starts at the first post.
 
-    def write(self, spans: list[CopyRange]) -> None:
+    def write(self, descriptors: Descriptors) -> None:
         try:
-            self._connection.sendall(frame([(span.target, span.length) for span in spans]))
-            for span in spans:
-                self._connection.sendall(self._memory.read(span.source, span.length))
+            self._connection.sendall(frame(descriptors[1:].astype(_WIRE_INTEGER, copy=False).tobytes()))
+            self._memory.read(descriptors[0], descriptors[2], self._connection.sendall)
             if self._connection.recv(1) != _ACK:
                 raise TransferError("the target closed the connection")
         except OSError as error:
             raise TransferError(str(error)) from error
 
+    def post(self, descriptors: Descriptors) -> Callable[[], None]:
+        return self._poster.submit(self.write, descriptors).result
+
     def close(self) -> None:
+        self._poster.shutdown()
         self._connection.close()
 
 

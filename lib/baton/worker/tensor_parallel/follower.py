@@ -11,6 +11,7 @@ from baton.engine.loader import ModelLoader
 from baton.engine.plan import LayerHooks
 from baton.store.weights.checkpoint import Checkpoint
 from baton.store.weights.source import open_for_worker
+from baton.transfer.descriptors import descriptors_from_bytes
 from baton.transfer.head_mapping import RankWriter
 from baton.transfer.transports.base import TransferError
 from baton.utils.errors import BatonError
@@ -80,8 +81,8 @@ class RankFollower:
                         case DisconnectPeer(link):
                             assert self._transport
                             self._transport.disconnect(link)
-                        case WriteKV(spans):
-                            writer.write(spans)
+                        case WriteKV(descriptors):
+                            writer.write(descriptors_from_bytes(descriptors))
                             done.path = writer.path
                         case GatherPages(pages):
                             chunk = bytearray(len(pages) * kv_spec.of_rank(self._rank).page_bytes)

@@ -8,7 +8,7 @@ from msgspec import Struct
 from baton.engine.plan import StepPlan
 from baton.protocol.admin import MemoryTag
 from baton.protocol.job import TransferPath
-from baton.transfer.copy_ranges import CopyRange, KVPoolPair
+from baton.transfer.copy_ranges import KVPoolPair
 from baton.utils.framing import FrameReader, frame
 
 _MAX_BYTES = 2**32 - 1  # both ends are ours
@@ -54,7 +54,7 @@ class DisconnectPeer(Struct, tag=True):
 
 
 class WriteKV(Struct, tag=True):
-    spans: list[CopyRange]
+    descriptors: bytes  # between the unsharded pools
 
 
 class GatherPages(Struct, tag=True):

@@ -4,10 +4,12 @@ from contextlib import closing
 
 from baton.protocol.job import TransferPath
 from baton.protocol.kv_cache_spec import KVCacheSpec, can_share
-from baton.transfer.copy_ranges import CopyRange, KVPoolPair
-from baton.transfer.head_mapping import RankWriter, slowest
+from baton.transfer.copy_ranges import KVPoolPair
+from baton.transfer.descriptors import Descriptors
+from baton.transfer.head_mapping import RankWriter
 from baton.transfer.messages import Hello
 from baton.transfer.transports.base import TransferError, Transport, Writer
+from baton.transfer.transports.path_probe import slowest
 from baton.worker.tensor_parallel.leader import RankChannels, RankLeader
 from baton.worker.tensor_parallel.messages import ConnectPeer, DisconnectPeer, RankReply, WriteKV
 
@@ -48,9 +50,9 @@ class _WorkerWriter:
         self.path: TransferPath | None = None
         self._own, self._channels = own, channels
 
-    def write(self, spans: list[CopyRange]) -> None:
-        with self._channels.calling([WriteKV(spans)] * len(self._channels)) as answers:
-            self._own.write(spans)
+    def write(self, descriptors: Descriptors) -> None:
+        with self._channels.calling([WriteKV(descriptors.tobytes())] * len(self._channels)) as answers:
+            self._own.write(descriptors)
         _check(answers)
         self.path = slowest([self._own.path, *(each.path for each in answers)])
 
