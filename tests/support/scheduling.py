@@ -4,7 +4,7 @@ import zlib
 
 import numpy as np
 
-from baton.engine.executor.input_batch import InputBatch
+from baton.engine.executor.input_batch import InputBatch, take_masks
 from baton.engine.kv_cache.block_table import max_table_length
 from baton.engine.kv_cache.page_pool import PagePool
 from baton.engine.loop import CallQueue, Engine
@@ -48,8 +48,8 @@ class TokenRunner:
         self._windows = windows  # of each cache group, in pages
         self._slots = {}
         self._states = {}  # by slot, the tokens that a recurrent state stands for
-        self._sampled = {}
-        self._histories = {}  # as the runner of a real model would have them, with the last step's draft tokens
+        self._kept = {}  # by sequence: its last step's last token, and how many draft tokens that step rejected
+        self._histories = {}  # as a sampler counts them: from the first segment, then from its own samples
         self.batch = InputBatch(PAGE, [window * PAGE + 1 if window else 0 for window in windows])
 
     def launch(self, plan, hooks=None):
@@ -70,21 +70,23 @@ class TokenRunner:
         assert all(self._slots[slot] == (group, context[: position + 1]) for position, slot in slots.items())
         return context
 
-    def _check_history(self, segment, known):
-        """The first segment's history, the accepted draft tokens and each step's input must make up the whole."""
-        history, drafts = self._histories[segment.sequence]
-        if len(known) > len(history):
-            history = history + drafts[: len(known) - len(history) - 1] + known[-1:]
-        assert history == known
-        self._histories[segment.sequence] = history, segment.tokens[len(segment.tokens) - segment.drafts :]
+    def _resolve(self, segment):
+        """A segment at its true position, and its tokens."""
+        if segment.tokens[0] != PENDING:
+            assert not segment.unverified
+            return segment, segment.tokens
+        token, rejected = self._kept[segment.sequence]
+        assert rejected <= segment.unverified and (not segment.unverified or len(segment.tokens) <= 32)
+        return self.batch.corrected(segment, rejected), [token, *segment.tokens[1:]]
 
     def _run(self, plan, segments):
         for segment in plan.segments:
             if segment.history:
-                self._histories[segment.sequence] = segment.history[0] + segment.history[1], []
-        sampled, logprobs, prompt_logprobs = {}, {}, {}
-        for segment in segments:
-            tokens = self._sampled[segment.sequence] if segment.tokens == [PENDING] else segment.tokens
+                self._histories[segment.sequence] = segment.history[0] + segment.history[1]
+        if plan.masks_pending:
+            take_masks(plan, segments)
+        sampled, logprobs, prompt_logprobs, kept = {}, {}, {}, {}
+        for segment, tokens in map(self._resolve, segments):
             end, params = segment.start + len(tokens), segment.params
             context, *others = [self._compute(segment, tokens, *table) for table in enumerate(segment.pages)]
             assert others == [context] * (len(self._windows) - 1)
@@ -95,8 +97,6 @@ class TokenRunner:
                 score_of([*context[: segment.start + row + 1], token], params.top_logprobs or 0)
                 for row, token in segment.prompt_logprobs
             ]
-            if segment.samples and params.sampling.has_penalties:
-                self._check_history(segment, context[: end - segment.drafts])
             own = sampled[segment.sequence] = []
             for length in range(end - segment.drafts, end + segment.samples):
                 if segment.allowed:
@@ -106,7 +106,14 @@ class TokenRunner:
                 if params.top_logprobs is not None:
                     entry = score_of([*context[:length], own[-1]], params.top_logprobs)
                     logprobs.setdefault(segment.sequence, []).append(entry)
-        self._sampled = sampled
+            if own:
+                known = end - segment.drafts
+                accepted = next((at for at, draft in enumerate(context[known:]) if draft != own[at]), segment.drafts)
+                kept[segment.sequence] = own[accepted], segment.drafts - accepted
+                if params.sampling.has_penalties:
+                    assert self._histories[segment.sequence] == context[:known]
+                    self._histories[segment.sequence] = context[:known] + own[: accepted + 1]
+        self._kept = kept
         return StepResult(list(sampled.values()), logprobs, prompt_logprobs)
 
 

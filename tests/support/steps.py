@@ -11,8 +11,8 @@ import torch
 from baton.engine.executor.model_runner import ModelRunner
 from baton.engine.kv_cache.page_pool import PagePool
 from baton.engine.loop import Engine
-from baton.engine.plan import PENDING, SequenceParams, SequenceSegment, StateIndices, StepPlan
-from baton.engine.sampling.sampler import sample
+from baton.engine.plan import PENDING, LayerHooks, SequenceParams, SequenceSegment, StateIndices, StepPlan
+from baton.engine.sampling.batch_sampler import BatchSampler
 from baton.engine.scheduler.scheduler import Scheduler, SchedulerConfig
 from baton.kernels.cpu.backend import NativeKernels, available_levels
 from baton.kernels.torch_backend import TorchKernels
@@ -94,10 +94,10 @@ def make_prompts(*lengths):
     return [[rng.randrange(3, 256) for _ in range(length)] for length in lengths]
 
 
-def generate(runner, prompts, counts, chunk=7, overlap=False, hooks=None, sampling=GREEDY, adapters=None):
+def generate(runner, prompts, counts, chunk=7, overlap=False, hooks=None, sampling=GREEDY, adapters=None, eager=False):
     """Each prompt's `count` tokens. Pages are scattered, and each step takes the sequences in a new order.
 
-    With `overlap`, a step is launched before the previous one's result is taken.
+    With `overlap`, a step is launched before the previous one's result is taken. With `eager`, none uses a graph.
     """
     rng = random.Random(0)
     pages_for, free = runner.kv_spec.pages_for, rng.sample(range(runner.pages), runner.pages)
@@ -125,7 +125,8 @@ def generate(runner, prompts, counts, chunk=7, overlap=False, hooks=None, sampli
 
     while active := [n for n, prompt in enumerate(prompts) if planned[n] < len(prompt) + counts[n] - 1]:
         plan = StepPlan([advance(number) for number in rng.sample(active, len(active))])
-        in_flight.append((plan, runner.launch(plan, hooks)))
+        plan.awaits_kv = eager
+        in_flight.append((plan, runner.launch(plan, hooks or (LayerHooks() if eager else None))))
         if len(in_flight) > overlap:
             finish()
     if in_flight:
@@ -136,15 +137,15 @@ def generate(runner, prompts, counts, chunk=7, overlap=False, hooks=None, sampli
 
 def generate_with_logprobs(runner, prompts, counts, **options):
     """The answers, and for each the [count, vocabulary] logprobs that its tokens were sampled from."""
-    rows, launched = [[] for _ in prompts], mock.Mock(wraps=runner.launch)
+    rows, sample = [[] for _ in prompts], BatchSampler.sample
 
-    def spy(logits, *arguments):
-        segments = [segment for segment in launched.call_args.args[0].segments if segment.samples]
-        for segment, row in zip(segments, logits.float().log_softmax(-1), strict=True):
+    def spy(sampler, segments, inputs, logits, *others):
+        sampling = [segment for segment in segments if segment.samples]
+        for segment, row in zip(sampling, logits.float().log_softmax(-1), strict=True):
             rows[segment.sequence].append(row)
-        return sample(logits, *arguments)
+        return sample(sampler, segments, inputs, logits, *others)
 
-    with mock.patch("baton.engine.sampling.batch_sampler.sample", spy), mock.patch.object(runner, "launch", launched):
+    with mock.patch.object(BatchSampler, "sample", spy):
         answers = generate(runner, prompts, counts, **options)
     return answers, [torch.stack(each).cpu() for each in rows]
 

@@ -12,7 +12,7 @@ from msgspec import Struct, structs
 from baton.protocol.job import LogitProcessorSpec, LogprobEntry, PlaceholderRange, PoolingMode, SamplingParams
 
 PENDING = -1
-"""Stands for the token that the previous step samples for the same sequence, while that step is still in flight."""
+"""Stands for the last token that the previous step gives the same sequence, while that step is still in flight."""
 
 AllowedTokens = int | bytes
 """What a grammar allows at one position: a single token, or a bitmask with token 0 in the lowest bit."""
@@ -63,14 +63,20 @@ class SequenceSegment(Struct, gc=False, array_like=True, omit_defaults=True):  #
     prompt_logprobs: Sequence[tuple[int, int]] = ()  # (row, the prompt's next token), for each logprob to return
     mm_inputs: tuple[MultimodalInput, ...] = ()
     history: tuple[list[int], list[int]] | None = None  # (prompt, answer), with `params`, for penalties or a processor
-    discarded: bool = False  # set during the launch, if its earlier KV came too late or its image was unreadable
+    discarded: bool = (
+        False  # set later, if its earlier KV or its grammar mask came too late or its image was unreadable
+    )
     state: StateIndices | None = None  # if the model has recurrent layers
+    # Draft tokens in flight that `start` counts as accepted. The true start is less by those that are rejected.
+    unverified: int = 0
 
 
 class StepPlan(Struct):
     segments: list[SequenceSegment]
     finished: Sequence[int] = ()  # sequences that have ended or were retracted. The runner frees these first.
     extra_seconds: float = 0.0  # set during the launch: how long it may take beyond what its tokens explain
+    awaits_kv: bool = False  # A tier still loads KV that the step reads, so `before_layer` may block.
+    masks_pending: bool = False  # Some segments get `allowed`, or are discarded, only when the previous step completes.
 
     def for_followers(self) -> "StepPlan":
         """Only rank 0 samples, so the others get no token histories and no grammar masks."""
@@ -78,7 +84,7 @@ class StepPlan(Struct):
             structs.replace(each, history=None, allowed=None) if each.history or each.allowed else each
             for each in self.segments
         ]
-        return StepPlan(segments, self.finished)
+        return StepPlan(segments, self.finished, awaits_kv=self.awaits_kv)
 
 
 class StepResult(Struct):
@@ -110,4 +116,7 @@ class LayerHooks:
 
 class StepRunner(Protocol):
     def launch(self, plan: StepPlan, hooks: LayerHooks | None = None) -> Callable[[], StepResult]:
-        """Start a step. Calling what it returns waits for the step."""
+        """Start a step. Calling what it returns waits for the step.
+
+        With `masks_pending`, only the forward pass starts now. Sampling starts with that call or the next launch.
+        """

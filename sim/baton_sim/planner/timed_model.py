@@ -7,8 +7,6 @@ from functools import partial
 from baton.engine.plan import LayerHooks, StepPlan, StepResult
 from baton_sim.planner.profile import ProfiledCosts, WorkerProfile, attended_tokens
 
-_TOKEN = [0]
-
 
 class TimedModel:
     """A StepRunner. As on a GPU, a step that is launched early begins when the one before it ends."""
@@ -37,4 +35,4 @@ class TimedModel:
 
     def _wait(self, until: float, plan: StepPlan) -> StepResult:
         self.now = max(self.now, until)
-        return StepResult([_TOKEN if each.samples else [] for each in plan.segments])
+        return StepResult([[0] if each.samples else [] for each in plan.segments])

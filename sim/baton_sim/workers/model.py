@@ -54,7 +54,7 @@ class CheckedModel:
         self._batch = InputBatch(kv_spec.page_size, [group.window for group in kv_spec.groups])
         self._wanted: dict[int, KVProvenance] = {}  # by sequence
         self._prompts: dict[int, Tokens] = {}  # likewise
-        self._sampled: dict[int, list[int]] = {}  # by the last step
+        self._kept: dict[int, tuple[int, int]] = {}  # by sequence, of the last step: see `_kept`
         self._last_step: Callable[[], object] = lambda: None
 
     # As an AdmissionGate, which is how it learns each sequence's job
@@ -86,6 +86,7 @@ class CheckedModel:
         tokens = sum(len(segment.tokens) for segment in plan.segments)
         seconds = self._step_cost.step_seconds + (tokens - 1) * self._step_cost.token_seconds
         contexts: dict[int, Tokens] = {}
+        segments = [self._batch.corrected(it, self._kept[it.sequence][1]) if it.unverified else it for it in segments]
         for layer in range(self._kv_spec.layers):
             if hooks:
                 hooks.before_layer(layer)
@@ -105,7 +106,7 @@ class CheckedModel:
         result = StepResult([])
         for segment in segments:
             _sample(segment, contexts[segment.sequence], result)
-        self._sampled = {segment.sequence: sampled for segment, sampled in zip(segments, result.tokens, strict=True)}
+        self._kept = {it.sequence: _kept(it, own) for it, own in zip(segments, result.tokens, strict=True) if own}
         return result
 
     def _begin(self, segment: BatchSegment) -> Tokens:
@@ -126,7 +127,8 @@ class CheckedModel:
             prompt = self._prompts[segment.sequence][:start]
             if len(earlier) < start or earlier[: len(prompt)] != prompt:
                 raise InvariantViolation(f"a step reads pages {segment.pages}, which hold {earlier} of {start} tokens")
-        return earlier + tuple(self._sampled[segment.sequence] if segment.tokens == [PENDING] else segment.tokens)
+        first, *others = segment.tokens
+        return (*earlier, self._kept[segment.sequence][0] if first == PENDING else first, *others)
 
     def _pages(self, segment: BatchSegment, group: int) -> dict[int, int]:
         """A group's pages by index. They must cover the window of the segment's first token."""
@@ -165,6 +167,13 @@ class CheckedModel:
             if pool.pages + slot in pool.lent:
                 raise InvariantViolation(f"a step writes to state slot {slot} before its room's commit")
             pool.contents[first + slot] = wanted, layer, context[: segment.start + row + 1]
+
+
+def _kept(segment: BatchSegment, sampled: list[int]) -> tuple[int, int]:
+    """The last token that its sequence keeps, and how many of its draft tokens are rejected."""
+    drafts = segment.tokens[len(segment.tokens) - segment.drafts :]
+    accepted = next((at for at, draft in enumerate(drafts) if draft != sampled[at]), len(drafts))
+    return sampled[accepted], len(drafts) - accepted
 
 
 def _sample(segment: BatchSegment, context: Tokens, result: StepResult) -> None:

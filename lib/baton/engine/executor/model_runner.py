@@ -1,11 +1,9 @@
 """Runs a step's plan: the model over the KV pool, then the sampler. On a GPU it never waits for the step."""
 
-import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, pairwise
-from operator import sub
 
 import torch
 from torch import Tensor
@@ -13,20 +11,20 @@ from torch import Tensor
 from baton.engine.executor.cpu_graphs import CpuGraphs
 from baton.engine.executor.cuda_graphs import CudaGraphs, can_capture
 from baton.engine.executor.hidden_states import HiddenStates, collect_hidden_states
-from baton.engine.executor.input_batch import BatchSegment, InputBatch
+from baton.engine.executor.input_batch import BatchSegment, InputBatch, take_masks
 from baton.engine.executor.kv_pool import KVPool
 from baton.engine.executor.multimodal import LoadPixels, MultimodalEncoder, no_pixels
+from baton.engine.executor.step_inputs import SampledTokens, StepInputs, sample_bounds, step_inputs
 from baton.engine.lora.manager import LoRAModelManager
 from baton.engine.lora.peft import LoRAWeights
-from baton.engine.plan import PENDING, LayerHooks, SequenceSegment, StepPlan, StepResult, Wait
+from baton.engine.plan import LayerHooks, SequenceSegment, StepPlan, StepResult, Wait
 from baton.engine.sampling.batch_sampler import BatchSampler
 from baton.engine.sampling.logprobs import Logprobs, prompt_logprobs
 from baton.kernels.device import download, joined, mark, upload
 from baton.kernels.interface import SupportsCpuGraphs, SupportsCudaGraphs
 from baton.models.base import CausalLM
 from baton.protocol.kv_cache_spec import KVCacheSpec
-
-log = logging.getLogger(__name__)
+from baton.utils.slow_paths import report_slow_path
 
 _Graphs = CudaGraphs | CpuGraphs | None
 _CAPTURE_SECONDS = 300.0
@@ -42,6 +40,24 @@ class RunnerCallbacks:
 
 
 NO_CALLBACKS = RunnerCallbacks()
+
+
+_Result = Callable[[], StepResult]
+
+
+class _DeferredStep:
+    """A step whose forward pass is launched, and whose sampling needs grammar masks that do not exist yet."""
+
+    def __init__(self, launch_sampling: Callable[[], _Result]) -> None:
+        self._launch_sampling: Callable[[], _Result] | None = launch_sampling
+
+    def sample(self) -> None:
+        if self._launch_sampling:
+            self._result, self._launch_sampling = self._launch_sampling(), None  # which frees the logits
+
+    def result(self) -> StepResult:
+        self.sample()
+        return self._result()
 
 
 class ModelRunner:
@@ -79,8 +95,8 @@ class ModelRunner:
         self._batch = InputBatch(kv_spec.page_size, [group.window for group in kv_spec.groups])
         self._sampler = BatchSampler(model.kernels, self._max_batch, model.vocab_size)
         self._partial_embeddings: dict[int, Tensor] = {}  # by sequence, of prompts that are pooled in several chunks
-        # Its segments, where each one's sampled tokens begin and end, and those tokens.
-        self._last_step: tuple[list[BatchSegment], list[int], Tensor] | None = None
+        self._last_sampled: SampledTokens | None = None
+        self._deferred: _DeferredStep | None = None  # the last step, if it was one
 
     @property
     def model(self) -> CausalLM:
@@ -121,24 +137,49 @@ class ModelRunner:
 
     @torch.inference_mode()
     def launch(self, plan: StepPlan, hooks: LayerHooks | None = None) -> Callable[[], StepResult]:
+        if self._deferred:
+            self._deferred.sample()
+            self._deferred = None
         segments = self._update(plan)
         if not segments:
             return lambda: StepResult([])
-        ends = list(accumulate([len(each.tokens) for each in segments]))
-        counts = [each.samples + each.drafts for each in segments]  # of the tokens to sample
-        inputs = self._input_tokens(segments, ends)
-        logit_rows = upload(joined(map(range, map(sub, ends, counts), ends)), self._device)
+        inputs = step_inputs(segments, self._last_sampled, self._tp, self._device)
+        if inputs.rejected is not None and not self._pool.takes_rejected:
+            segments = list(map(self._batch.corrected, segments, inputs.rejected.tolist()))
+            inputs.rejected = None
         bad_images: dict[int, str] = {}
-        logits, prompts, hidden = self._forward(plan, segments, inputs, logit_rows, hooks, bad_images)
-        if not any(counts):
+        logits, prompts, hidden = self._forward(plan, segments, inputs, hooks, bad_images)
+        if not inputs.bounds[-1]:
             self._tp.barrier(self._device)  # Otherwise gathering the logits shows that every rank has finished.
         if self._tp.rank:
             return lambda: StepResult([])
+        launch_sampling = partial(self._sample, plan, segments, inputs, logits, prompts, hidden, bad_images)
+        if not plan.masks_pending:
+            return launch_sampling()
+        self._deferred = _DeferredStep(launch_sampling)
+        return self._deferred.result
+
+    @torch.inference_mode()
+    def _sample(
+        self,
+        plan: StepPlan,
+        segments: list[BatchSegment],
+        inputs: StepInputs,
+        logits: Tensor,
+        prompts: Logprobs,
+        hidden: HiddenStates,
+        bad_images: dict[int, str],
+    ) -> _Result:
+        bounds = inputs.bounds
+        if plan.masks_pending and take_masks(plan, segments):
+            kept = joined(range(*rows) for each, rows in zip(segments, pairwise(bounds), strict=True) if each.samples)
+            logits, bounds = logits.index_select(0, upload(kept, self._device)), sample_bounds(segments)
         tokens, logprobs, failures = (
-            self._sampler.sample(segments, inputs, logits) if any(counts) else (logit_rows, dict, {})
+            self._sampler.sample(segments, inputs.tokens, logits, inputs.rejected)
+            if bounds[-1]
+            else (inputs.logit_rows[:0], dict, {})
         )
-        bounds = list(accumulate(counts, initial=0))
-        self._last_step, sampled = (segments, bounds, tokens), download(tokens)
+        self._last_sampled, sampled = SampledTokens(segments, bounds, tokens), download(tokens)
 
         def result() -> StepResult:
             flat = sampled()
@@ -159,41 +200,31 @@ class ModelRunner:
         self._batch.clear()
         self._sampler.clear()
         self._partial_embeddings.clear()
-        self._last_step = None
+        self._last_sampled = self._deferred = None
 
     def _make_graphs(self, model: CausalLM) -> _Graphs:
         if isinstance(self.kernels, SupportsCpuGraphs) and model.supports_graphs:
             return CpuGraphs(model, self.kernels, self._pool)
-        capturable = model.supports_graphs and can_capture(model, self._pool)
-        if not (isinstance(self.kernels, SupportsCudaGraphs) and capturable):
+        if not isinstance(self.kernels, SupportsCudaGraphs):
             return None
-        try:
-            return CudaGraphs(model, self.kernels, self._pool, self._max_batch)
-        except RuntimeError as error:
-            if self._tp.size > 1:  # The others would wait for its part of the steps that it has skipped.
-                raise
-            log.error("CUDA GRAPHS COULD NOT BE CAPTURED, so decoding takes the slower path: %s", error)
-            return None
-
-    def _input_tokens(self, segments: Sequence[BatchSegment], ends: list[int]) -> Tensor:
-        """A PENDING token is copied on the device, from the tokens that the last step sampled."""
-        tokens = upload(joined([each.tokens for each in segments]), self._device)
-        pending = [
-            (end - 1, each.sequence) for each, end in zip(segments, ends, strict=True) if each.tokens[0] == PENDING
-        ]
-        if pending and not self._tp.rank:
-            assert self._last_step
-            earlier, bounds, sampled = self._last_step
-            last_rows = {each.sequence: end - 1 for each, end in zip(earlier, bounds[1:], strict=True) if each.samples}
-            rows = joined((row, last_rows[sequence]) for row, sequence in pending)
-            targets, sources = upload(rows, self._device).view(-1, 2).unbind(1)
-            tokens[targets] = sampled[sources]
-        return self._tp.broadcast(tokens) if pending else tokens
+        if not model.supports_graphs:
+            cause = "this model's implementation cannot be captured"
+        elif not can_capture(model, self._pool):
+            cause = "its experts or recurrent layers wait for the GPU"
+        else:
+            try:
+                return CudaGraphs(model, self.kernels, self._pool, self._max_batch)
+            except RuntimeError as error:
+                if self._tp.size > 1:  # The others would wait for its part of the steps that it has skipped.
+                    raise
+                cause = f"their capture failed: {error}"
+        report_slow_path("graphs", f"Steps run without CUDA graphs, which is the slower path, since {cause}")
+        return None
 
     def _model_for(
         self, plan: StepPlan, segments: Sequence[BatchSegment], may_replay: bool
     ) -> tuple[CausalLM, _Graphs]:
-        if not any(each.params.adapter for each in segments):
+        if not [each for each in segments if each.params.adapter]:
             return self.model, self._graphs
         if (model := self.adapters.prepare(self.model, segments)) not in self._lora_graphs:
             self._lora_graphs.clear()  # first, so that the new graphs can reuse the memory
@@ -206,45 +237,72 @@ class ModelRunner:
         self,
         plan: StepPlan,
         segments: Sequence[BatchSegment],
-        tokens: Tensor,
-        logit_rows: Tensor,
+        inputs: StepInputs,
         hooks: LayerHooks | None,
         failures: dict[int, str],
     ) -> tuple[Tensor, Logprobs, HiddenStates]:
-        """Returns the logits of `logit_rows`, and the prompt logprobs and hidden states that are asked for."""
-        model, graphs = self._model_for(plan, segments, may_replay=hooks is None)
-        only_logits = not any(
-            each.prompt_logprobs
+        """Returns the logits to sample from, and the prompt logprobs and hidden states that are asked for."""
+        # A CUDA graph's hooks are all called around it, which serves unless one of them must block.
+        may_replay = hooks is None or (isinstance(self.kernels, SupportsCudaGraphs) and not plan.awaits_kv)
+        model, graphs = self._model_for(plan, segments, may_replay)
+        only_logits = not [
+            each
+            for each in segments
+            if each.prompt_logprobs
             or each.mm_inputs
             or each.params.pooling
             or (each.params.hidden_states and each.samples)
-            for each in segments
-        )
-        if hooks is None and only_logits and graphs and graphs.covers(segments):
-            return graphs.replay(segments, tokens, logit_rows), dict, dict
-        embeddings = model.embed_tokens(tokens)
+        ]
+        if may_replay and only_logits and graphs and graphs.covers(segments):
+            return self._replay(graphs, segments, inputs, hooks), dict, dict
+        embeddings, logit_rows = model.embed_tokens(inputs.tokens), inputs.logit_rows
+        hidden_states = partial(self._hidden_states, model, segments, embeddings, inputs.rejected, hooks)
         if only_logits:
-            return self._logits(self._hidden_states(model, segments, embeddings, logit_rows, hooks)), dict, dict
+            return self._logits(hidden_states(logit_rows)), dict, dict
         self.mm_encoder.merge(embeddings, model, plan, failures)
         placed = list(zip(accumulate((len(each.tokens) for each in segments[:-1]), initial=0), segments, strict=True))
         prompt_rows = joined([start + row for row, _ in each.prompt_logprobs] for start, each in placed)
         pooled_rows = joined(range(start, start + len(each.tokens)) for start, each in placed if each.params.pooling)
         rows = torch.cat([logit_rows, upload(torch.cat([prompt_rows, pooled_rows]), self._device)])
-        states = self._hidden_states(model, segments, embeddings, rows, hooks)
+        states = hidden_states(rows)
         sampled, prompts, pooled = states.split([len(logit_rows), len(prompt_rows), len(pooled_rows)])
         logprobs = prompt_logprobs(segments, prompts, model.lm_head)
         hidden = dict if self._tp.rank else collect_hidden_states(segments, sampled, pooled, self._partial_embeddings)
         return self._logits(sampled), logprobs, hidden
+
+    def _replay(
+        self,
+        graphs: CudaGraphs | CpuGraphs,
+        segments: Sequence[BatchSegment],
+        inputs: StepInputs,
+        hooks: LayerHooks | None,
+    ) -> Tensor:
+        spec = self.kv_spec
+        if hooks:
+            for layer in range(spec.layers):
+                hooks.before_layer(layer)
+        if isinstance(graphs, CudaGraphs):
+            logits = graphs.replay(segments, inputs.tokens, inputs.logit_rows, inputs.rejected)
+        else:
+            logits = graphs.replay(segments, inputs.tokens, inputs.logit_rows)
+        if hooks:
+            written = self._written()
+            for layer in range(spec.layers):
+                hooks.after_layer(layer, written)
+            for layer in range(spec.state.layers if spec.state else 0):
+                hooks.after_state(layer, written)
+        return logits
 
     def _hidden_states(
         self,
         model: CausalLM,
         segments: Sequence[SequenceSegment],
         embeddings: Tensor,
-        rows: Tensor,
+        rejected: Tensor | None,
         hooks: LayerHooks | None,
+        rows: Tensor,
     ) -> Tensor:
-        batch = self._pool.forward_batch(segments)
+        batch = self._pool.forward_batch(segments, rejected)
         batch.output_rows, batch.lora_slots = rows, None if model is self.model else self.adapters.row_slots
         if hooks:
             batch.before_layer, batch.after_layer = hooks.before_layer, partial(self._when_written, hooks.after_layer)
@@ -255,9 +313,12 @@ class ModelRunner:
         return model(embeddings, batch).index_select(0, rows)
 
     def _when_written(self, hook: Callable[[int, Wait], None], layer: int) -> None:
-        # After this every rank has written the layer, and none reads it before rank 0's hook allows that.
+        hook(layer, self._written())
+
+    def _written(self) -> Wait:
+        # After this every rank has written its layers so far, and none reads them before rank 0's hook allows that.
         self._tp.barrier(self._device)
-        hook(layer, mark(self._device))
+        return mark(self._device)
 
     def _logits(self, states: Tensor) -> Tensor:
         return self.model.lm_head(states) if len(states) else states

@@ -13,21 +13,19 @@ from typing import Protocol
 from baton.engine.kv_cache.page_pool import PagePool
 from baton.engine.plan import SequenceSegment, StepPlan, StepResult
 from baton.engine.sampling.prompt_lookup import PromptLookup
-from baton.engine.scheduler.fairness import PromptBacklog, reorder_prefills, victim_for_page, victims_for
+from baton.engine.scheduler.fairness import PromptBacklog, victim_for_page, victims_for
 from baton.engine.scheduler.inflight_prefixes import InFlightPrefixes
 from baton.engine.scheduler.sequence import MatcherInterface, Sequence, WaitReason, growth_pages
 from baton.engine.scheduler.sequence_group import SendLogprobs, SequenceGroup, forked_tokens
 from baton.engine.scheduler.state_snapshots import plan_states
+from baton.engine.scheduler.step_builder import StepBuilder
 from baton.engine.scheduler.waiting_queue import AdmissionGate, WaitingQueue
 from baton.protocol.block_hash import derive_root, salted_root
-from baton.protocol.job import Admitted, Event, Failed, Job, LogprobEntry
+from baton.protocol.job import Admitted, Event, Failed, Job, LogprobEntry, Tokens
 from baton.protocol.kv_cache_spec import state_snapshot_position
-from baton.protocol.step_cost import ChunkBudget, StepCostModel
+from baton.protocol.step_cost import StepCostModel
 from baton.protocol.wire import EngineLoad
 from baton.utils.fair_queue import TenantUsage
-
-MAX_DRAFTS_PER_STEP = 64  # each takes a row of logits
-DECODE_ONLY_EVERY = 8  # One step in this many has no prefill, to measure what decoding alone costs.
 
 GateFactory = Callable[[Iterable[Sequence]], AdmissionGate]
 
@@ -79,8 +77,6 @@ class Scheduler:
         self.retractions = 0
         self.events: list[tuple[str, Event]] = []  # by job id, until the loop takes them
         self.root_hash = root_hash
-        self._steps_with_itl_target = itertools.count(1)
-        self._steps_with_several_prefills = itertools.count(1)
         self._numbers = itertools.count()
         self._waiting = WaitingQueue()
         self._running: dict[int, Sequence] = {}  # oldest first
@@ -88,6 +84,11 @@ class Scheduler:
         self._demand = TenantUsage()  # of running and waiting sequences together
         self._victims: dict[Sequence, None] = {}  # to be retracted, once no step in flight holds them
         self._finished: list[int] = []  # whose state the runner is to free
+        self._loading: set[int] = set()  # that may run ahead of a tier's load
+        self._unmasked: list[SequenceSegment] = []  # of the latest plan, whose masks depend on the step before it
+        self._builder = StepBuilder(
+            pool, limits.page_size, limits.batch_tokens, self._running, self._demand, self._grow_or_retract
+        )
         self._prompt_tokens_computed = self._drafts = self._accepted_drafts = self._jumped = 0
         self._prompt_tokens_admitted = self._prefix_hit_tokens = self._steps = 0
 
@@ -181,7 +182,16 @@ class Scheduler:
 
     def plan(self) -> StepPlan:
         """A plan without segments is not launched, so finished sequences are listed in the next that has some."""
-        plan = StepPlan(self._schedule())
+        sequences = list(self._running.values())
+        if self._victims:
+            sequences = [each for each in sequences if each not in self._victims]
+            self._retract_victims()
+        plan = StepPlan(self._builder.build(sequences, self.step_cost))
+        if guided := {each.number for each in sequences if each.matcher}:
+            self._unmasked = [it for it in plan.segments if it.sequence in guided and it.samples and not it.allowed]
+            plan.masks_pending = bool(self._unmasked)
+        if self._loading:
+            plan.awaits_kv = any(each.sequence in self._loading for each in plan.segments)
         if self.pool.states:
             plan_states(
                 self.pool.states, [(self._live[it.sequence], it) for it in plan.segments], self.limits.page_size
@@ -190,83 +200,37 @@ class Scheduler:
             plan.finished, self._finished = self._finished, []
         return plan
 
-    def _schedule(self) -> list[SequenceSegment]:
-        """Decoding sequences come first, and chunked prefill fills the rest of the step's token and time budgets."""
-        ready = [(sequence, sequence.ready_tokens) for sequence in self._running.values()]
-        if self._victims:
-            ready = [entry for entry in ready if entry[0] not in self._victims]
-            self._retract_victims()
-        decodes = [sequence for sequence, count in ready if count == 1][: self.limits.batch_tokens]
-        segments: list[SequenceSegment] = []
-
-        spare = min(self.limits.batch_tokens - len(decodes), MAX_DRAFTS_PER_STEP)
-        spare = min(spare, self.pool.states.available) if self.pool.states else spare
-        for sequence in decodes:
-            drafts = sequence.draft_tokens()[:spare] if sequence.lookup or sequence.matcher else []
-            if segment := self._advance(sequence, 1, drafts):
-                segments.append(segment)
-                spare -= segment.drafts
-            elif sequence.number in self._running:
-                return segments  # The one to retract is in flight, and must not be planned again.
-
-        budget = self.limits.batch_tokens - sum([len(segment.tokens) for segment in segments])
-        itl_targets = {sequence.itl_target for sequence in decodes if sequence.itl_target is not None}
-        if itl_targets and not next(self._steps_with_itl_target) % DECODE_ONLY_EVERY:
-            return segments
-        chunks = ChunkBudget(self.step_cost, itl_targets)
-        prompts = [entry for entry in ready if entry[1] > 1]
-        # Every other step goes by age, so that no prompt starves.
-        if len(prompts) > 1 and next(self._steps_with_several_prefills) % 2:
-            prompts = reorder_prefills(prompts, self._demand)
-        for sequence, count in prompts:
-            count = budget and chunks.take(sequence.planned, min(count, budget))
-            if count and (segment := self._advance(sequence, count, [])):
-                segments.append(segment)
-                budget -= len(segment.tokens)
-        return segments
-
     def complete(self, plan: StepPlan, result: StepResult) -> None:
-        """Apply a step's results: append tokens, cache full pages and stop finished sequences."""
+        """Apply a step's results: append tokens, cache full pages, stop finished sequences and mask the next step."""
         self._steps += 1
+        live, events, size = self._live, self.events, self.limits.page_size
         for number, reason in result.failures.items():
-            self.fail(self._live[number], Failed("invalid_request", reason))
+            self.fail(live[number], Failed("invalid_request", reason))
+        detailed = result.logprobs.keys() | result.hidden.keys()
         for segment, tokens in zip(plan.segments, result.tokens, strict=True):
-            sequence, known = self._live[segment.sequence], len(segment.tokens) - segment.drafts
-            if segment.discarded:
-                self._complete_state(sequence)
-                self.drop_hold(sequence)
-                continue
-            end = segment.start + known
-            if segment.start < len(sequence.job.prompt):
-                self._prompt_tokens_computed += min(end, len(sequence.job.prompt)) - segment.start
-            if not sequence.seq_group.has_prompt and not sequence.ended:
-                sequence.seq_group.prompt_logprobs += result.prompt_logprobs.get(sequence.number, [])
-                # This comes first: it forks the other choices, and stops the leader if its own choice was cancelled.
-                self.mark_computed(sequence, end)
-            last = end == sequence.max_length
-            if tokens:
+            sequence = live[segment.sequence]
+            job, length = sequence.job, sequence.computed + 1
+            # Nearly every segment only adds one token to an answer that goes on.
+            if (
+                len(tokens) == len(segment.tokens) == 1
+                and len(job.prompt) < length < sequence.max_length - 1
+                and not (sequence.ended or sequence.matcher or segment.state or segment.discarded)
+                and tokens[0] not in job.end_tokens
+                and segment.sequence not in detailed
+            ):
+                sequence.tokens.append(tokens[0])
+                events.append((job.id, Tokens(tokens, None, sequence.choice)))
                 sequence.samples_in_flight -= 1
-            if sequence.ended:
-                end = min(end, len(sequence.tokens))  # it may have been planned ahead of a token that it never got
-            elif tokens:
-                event = sequence.accept(tokens, segment.tokens[known:], result)
-                self.events.append((sequence.job.id, event))
-                last = event.finish is not None
-                end += len(event.tokens) - 1
-                if sequence.matcher:
-                    self._jumped += len(event.tokens) - 1
-                    grammars = self._structured_output
-                    if grammars and not last and not grammars.follow(sequence, event.tokens):
-                        self.wait(sequence, "grammar")
-                elif segment.drafts:
-                    self._drafts += segment.drafts
-                    self._accepted_drafts += len(event.tokens) - 1
-            self.mark_computed(sequence, end)
-            if segment.state:
-                self._complete_state(sequence)
-            if last:
-                self._stop(sequence)
-            self.drop_hold(sequence)
+                sequence.holds -= 1
+                if length % size:
+                    sequence.computed = length
+                else:
+                    self.mark_computed(sequence, length)
+            else:
+                self._complete_segment(sequence, segment, tokens, result)
+        for segment in self._unmasked:
+            live[segment.sequence].mask_or_discard(segment)
+        self._unmasked = []
 
     def mark_computed(self, sequence: Sequence, length: int) -> None:
         """Positions [0, length) now hold their KV, from a step, a peer or a tier."""
@@ -362,9 +326,11 @@ class Scheduler:
     def run_ahead(self, sequence: Sequence, length: int) -> None:
         """Let a step go on from position `length` while a tier still loads the KV before it. It cannot sample."""
         sequence.planned, sequence.loading = length, True
+        self._loading.add(sequence.number)
 
     def end_run_ahead(self, sequence: Sequence, loaded: bool) -> None:
         sequence.loading = False
+        self._loading.discard(sequence.number)
         if not loaded:
             sequence.planned = sequence.computed
             self._free_runner_state(sequence)  # since `abandon_load` rearranges its block table
@@ -392,6 +358,46 @@ class Scheduler:
             sequence.lookup = PromptLookup(self.limits.speculative_tokens)
         self._live[number], seq_group.numbers[choice] = sequence, number
         return sequence
+
+    def _complete_segment(
+        self, sequence: Sequence, segment: SequenceSegment, tokens: list[int], result: StepResult
+    ) -> None:
+        if segment.discarded:
+            self._complete_state(sequence)
+            self.drop_hold(sequence)
+            return
+        start, known = sequence.computed if segment.unverified else segment.start, len(segment.tokens) - segment.drafts
+        end = start + known
+        if start < len(sequence.job.prompt):
+            self._prompt_tokens_computed += min(end, len(sequence.job.prompt)) - start
+        if not sequence.seq_group.has_prompt and not sequence.ended:
+            sequence.seq_group.prompt_logprobs += result.prompt_logprobs.get(sequence.number, [])
+            # This comes first: it forks the other choices, and stops the leader if its own choice was cancelled.
+            self.mark_computed(sequence, end)
+        last = end == sequence.max_length
+        sequence.samples_in_flight -= len(tokens)
+        if sequence.ended:
+            end = min(end, len(sequence.tokens))  # it may have been planned ahead of a token that it never got
+        elif tokens:
+            event = sequence.accept(tokens, segment.tokens[known:], result)
+            self.events.append((sequence.job.id, event))
+            last, accepted = event.finish is not None, len(event.tokens) - 1
+            end += accepted
+            sequence.planned += accepted
+            if sequence.matcher:
+                self._jumped += accepted
+                grammars = self._structured_output
+                if grammars and not last and not grammars.follow(sequence, event.tokens):
+                    self.wait(sequence, "grammar")
+            elif segment.drafts:
+                self._drafts += segment.drafts
+                self._accepted_drafts += accepted
+        self.mark_computed(sequence, end)
+        if segment.state:
+            self._complete_state(sequence)
+        if last:
+            self._stop(sequence)
+        self.drop_hold(sequence)
 
     def _complete_state(self, sequence: Sequence) -> None:
         if self.pool.states and (table := sequence.block_table.state):
@@ -477,22 +483,6 @@ class Scheduler:
             sequence.block_table = block_table
             sequence.computed = sequence.planned = block_table.published * self.limits.page_size
         return block_table is not None
-
-    def _advance(self, sequence: Sequence, count: int, drafts: list[int]) -> SequenceSegment | None:
-        table, size = sequence.block_table, self.limits.page_size
-        pages = -(-(sequence.planned + count) // size)
-        if pages > table.allocated:
-            if pages > table.length:
-                if not self._grow_or_retract(sequence, pages):
-                    return None
-            elif not self.pool.grow(table, pages):
-                # A prefill retracts no other sequence. It computes as far as it has pages, and gets more later.
-                count = table.allocated * size - sequence.planned
-                return sequence.advance(count, [], table.allocated) if count > 0 else None
-        # Draft tokens may take available pages, but are not worth a retraction.
-        if drafts and self.pool.grow(table, more := self.limits.pages_for(sequence.planned + 1 + len(drafts))):
-            return sequence.advance(count, drafts, more)
-        return sequence.advance(count, [], pages)
 
     def _grow_or_retract(self, sequence: Sequence, pages: int) -> bool:
         """Grow a sequence's block table, retracting sequences until it fits. That may include itself."""

@@ -32,7 +32,8 @@ class MatcherInterface(Protocol):
 class Sequence:
     """Positions [0, computed) have their KV, and [computed, planned) get it from steps in flight.
 
-    A draft token counts as neither until it is accepted, so a rejected one's KV is simply overwritten.
+    A draft token counts as neither until it is accepted, so a rejected one's KV is simply overwritten. The step after
+    it may be planned before that is known, and then starts at `next_start`.
     """
 
     number: int
@@ -50,7 +51,8 @@ class Sequence:
     block_table: BlockTable = field(default_factory=BlockTable)
     computed: int = 0
     planned: int = 0
-    samples_in_flight: int = 0
+    samples_in_flight: int = 0  # the most tokens that steps in flight may add
+    last_drafts: list[int] = field(default_factory=list)  # of its latest segment that had any
     waits: set[WaitReason] = field(default_factory=set)  # while it has any, it is neither admitted nor stepped
     holds: int = 0  # steps and transfers that touch its pages, which outlive the sequence until none is left
     admissions: int = 0
@@ -59,20 +61,22 @@ class Sequence:
     sent_pages: int = 0  # The runner has its block tables up to this index. At 0 it has nothing of the sequence.
 
     @property
-    def generates(self) -> bool:
-        """Whether a token remains to be sampled, beyond those in flight."""
-        return len(self.tokens) + self.samples_in_flight < self.max_length
-
-    @property
     def ready_tokens(self) -> int:
         """How many tokens a step could take now."""
         if self.waits:
             return 0
-        if self.samples_in_flight:
-            # These need the token in flight on the host, so the sequence cannot be planned ahead of it.
-            depends = self.matcher or self.job.processor or self.draft_tokens()
-            return int(self.generates and not depends)
-        return len(self.tokens) - self.planned - self.loading
+        if not (in_flight := self.samples_in_flight):
+            return len(self.tokens) - self.planned - self.loading
+        # A processor needs the token in flight on the host. A recurrent state is updated in place, so its next step
+        # can neither move to another position nor be computed again for a late mask.
+        if self.job.processor or ((in_flight > 1 or self.matcher) and self.block_table.state):
+            return 0
+        return 1 if len(self.tokens) + in_flight < self.max_length else 0
+
+    @property
+    def next_start(self) -> int:
+        """The position of its next segment, if all draft tokens in flight are accepted."""
+        return self.planned + self.samples_in_flight - 1 if self.samples_in_flight else self.planned
 
     @property
     def prompt_logprob_rows(self) -> range:
@@ -104,26 +108,40 @@ class Sequence:
         """Propose the next tokens, from prompt lookup or a grammar's jump. The answer's last token needs no draft."""
         if self.loading:  # Its step stops before its last token, so the drafts would follow the wrong one.
             return []
-        drafts = self.lookup.propose(self.tokens) if self.lookup else self.matcher.jump() if self.matcher else []
-        return drafts and drafts[: max(0, self.max_length - len(self.tokens) - 1)]
+        in_flight = self.samples_in_flight
+        if self.lookup:
+            drafts = self.lookup.propose(self.tokens, self.last_drafts[: in_flight - 1] if in_flight else None)
+        else:
+            drafts = self.matcher.jump()[in_flight:] if self.matcher else []
+        return drafts and drafts[: max(0, self.max_length - len(self.tokens) - in_flight - 1)]
+
+    def advance_pending(self) -> SequenceSegment:
+        """A quicker `advance`, for the token after a single sample in flight, in a page that the runner has."""
+        start = self.planned
+        self.planned, self.samples_in_flight = start + 1, 2
+        self.holds += 1
+        return SequenceSegment(self.number, start, [PENDING], (), True, 0, None)
 
     def advance(self, count: int, drafts: list[int], pages: int) -> SequenceSegment:
         """Plan the next `count` tokens and the drafts after them, which end before block table index `pages`."""
-        job, start = self.job, self.planned
-        self.planned = end = start + count
+        job, start, in_flight = self.job, self.next_start, self.samples_in_flight
+        end = start + count
+        self.planned += count
         self.holds += 1
-        tokens = self.tokens[start:end] or [PENDING]
+        tokens = [PENDING] if in_flight else self.tokens[start:end]
         if samples := len(self.tokens) <= end < self.max_length:
-            self.samples_in_flight += 1
-        segment = SequenceSegment(
-            self.number, start, tokens + drafts if drafts else tokens, (), samples, len(drafts), None
-        )
+            self.samples_in_flight += 1 + len(drafts)
+        if drafts:
+            tokens, self.last_drafts = tokens + drafts, drafts
+        segment = SequenceSegment(self.number, start, tokens, (), samples, len(drafts), None)
+        if in_flight and not self.matcher:  # A grammar's jump cannot be rejected.
+            segment.unverified = in_flight - 1
         if not self.sent_pages:
             self._describe(segment)
         if pages > self.sent_pages:
             segment.pages = [group.between(self.sent_pages, pages) for group in self.block_table.groups]
             self.sent_pages = pages
-        if samples and self.matcher:
+        if samples and self.matcher and not in_flight:
             segment.allowed = self.matcher.allowed[: len(drafts) + 1]
         if job.media and start < len(job.prompt):
             segment.mm_inputs = tuple(self.mm_inputs(start, end))
@@ -131,6 +149,15 @@ class Sequence:
             rows = range(max(start, rows.start), min(end, rows.stop))
             segment.prompt_logprobs = [(row - start, self.job.prompt[row + 1]) for row in rows]
         return segment
+
+    def mask_or_discard(self, segment: SequenceSegment) -> None:
+        """Complete a segment that was planned ahead of its grammar. No step waits for a mask that is not ready."""
+        if self.matcher and not (self.ended or self.waits):
+            segment.allowed = self.matcher.allowed[: segment.drafts + 1]
+        else:
+            segment.discarded = True
+            self.planned -= 1
+            self.samples_in_flight -= 1 + segment.drafts
 
     def _describe(self, first: SequenceSegment) -> None:
         """Add what the runner keeps for as long as the sequence runs."""

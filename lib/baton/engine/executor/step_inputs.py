@@ -1,0 +1,102 @@
+"""A step's input tokens, put together on the device so that the host need not know what the last step sampled."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, chain
+from operator import sub
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from baton.engine.plan import PENDING, SequenceSegment
+from baton.kernels.device import upload
+from baton.layers.parallel import TensorParallelGroup
+
+_Indices = NDArray[np.int64]
+_NO_TOKEN = -1  # pads the draft tokens. It equals no sample.
+
+
+@dataclass(slots=True)
+class SampledTokens:
+    segments: Sequence[SequenceSegment]
+    bounds: list[int]  # Segment s sampled tokens[bounds[s] : bounds[s + 1]].
+    tokens: Tensor  # on the device
+
+
+@dataclass(slots=True)
+class StepInputs:
+    """The tensors are on the device."""
+
+    tokens: Tensor
+    logit_rows: Tensor  # the rows to sample after
+    rejected: Tensor | None  # int32, for each segment: how many of its `unverified` draft tokens were rejected
+    bounds: list[int]  # Segment s has logit_rows[bounds[s] : bounds[s + 1]].
+
+
+def sample_bounds(segments: Sequence[SequenceSegment]) -> list[int]:
+    return list(accumulate([each.samples + each.drafts for each in segments], initial=0))
+
+
+def step_inputs(
+    segments: Sequence[SequenceSegment], last: SampledTokens | None, tp: TensorParallelGroup, device: torch.device
+) -> StepInputs:
+    """Makes one upload. Only rank 0 has `last`, and it broadcasts what depends on that."""
+    lists, bounds = [each.tokens for each in segments], sample_bounds(segments)
+    tokens = np.fromiter(chain.from_iterable(lists), np.int64)
+    pending_rows = np.flatnonzero(tokens == PENDING)
+    unverified = [each.unverified for each in segments] if len(pending_rows) else []
+    follows_drafts = any(unverified)
+    # The first part is what every rank needs from rank 0: the tokens, then any counts of rejected draft tokens.
+    shared = np.concatenate([tokens, unverified]) if follows_drafts else tokens
+    arrays = [shared, _logit_rows(lists, bounds, len(tokens))]
+    if len(pending_rows) and not tp.rank:
+        assert last, "A PENDING token needs a step before it"
+        arrays += [pending_rows, *_sources(segments, last, follows_drafts)]
+    uploaded = upload(torch.from_numpy(np.concatenate(arrays)), device)
+    head, logit_rows, *indices = uploaded.split_with_sizes([len(each) for each in arrays])
+    if last and indices:
+        _resolve(head, len(tokens), last.tokens, *indices)
+    if len(pending_rows):
+        tp.broadcast(head)
+    if follows_drafts:
+        return StepInputs(head[: len(tokens)], logit_rows, head[len(tokens) :].int(), bounds)
+    return StepInputs(head, logit_rows, None, bounds)
+
+
+def _logit_rows(lists: list[list[int]], bounds: list[int], rows: int) -> _Indices:
+    """Each segment samples after its last rows."""
+    if bounds[-1] == rows:
+        return np.arange(rows)
+    unsampled = list(map(sub, accumulate(map(len, lists)), bounds[1:]))  # up to the end of each segment
+    return np.arange(bounds[-1]) + np.repeat(unsampled, np.diff(bounds))
+
+
+def _sources(segments: Sequence[SequenceSegment], last: SampledTokens, follows_drafts: bool) -> list[_Indices]:
+    """For each PENDING token, the row of its sequence's last sample. After draft tokens, also what verifies them."""
+    numbers = [each.sequence for each in last.segments]
+    ends = dict(zip(numbers, last.bounds[1:], strict=True))
+    sources = np.array([ends[each.sequence] for each in segments if each.tokens[0] == PENDING]) - 1
+    if not follows_drafts:
+        return [sources]
+    earlier = dict(zip(numbers, last.segments, strict=True))
+    pending = [at for at, each in enumerate(segments) if each.tokens[0] == PENDING]
+    counts = [segments[at].unverified for at in pending]
+    drafts = np.full((len(pending), max(counts)), _NO_TOKEN)
+    for row, count in enumerate(counts):
+        if count:
+            drafts[row, :count] = earlier[segments[pending[row]].sequence].tokens[-count:]
+    firsts = sources - counts
+    rows = np.minimum(firsts[:, None] + np.arange(drafts.shape[1]), sources[:, None])
+    return [firsts, np.array(pending), rows.ravel(), drafts.ravel()]
+
+
+def _resolve(head: Tensor, rows: int, sampled: Tensor, targets: Tensor, sources: Tensor, *verify: Tensor) -> None:
+    """A draft token is accepted if it and all before it equal their samples. The next sample is the input token."""
+    if verify:
+        segments, sample_rows, drafts = verify
+        accepted = (sampled.index_select(0, sample_rows) == drafts).view(len(sources), -1).cumprod(1).sum(1)
+        head[rows:].index_add_(0, segments, accepted, alpha=-1)
+        sources = sources + accepted
+    head.index_copy_(0, targets, sampled.index_select(0, sources))
