@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
+import torch
+
 from baton.utils.errors import BatonError
 from benchmarks.gpu_check.catalog import MODELS, PARTS, Sizes
 from benchmarks.gpu_check.jobs import plan_jobs
@@ -75,7 +77,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if options.dry_run:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     elif not has_gpu():
-        sys.exit("Error: torch finds no NVIDIA GPU. --dry-run tries gpu-check on a CPU.")
+        cause = "" if torch.version.cuda else "It is a build for CPUs: remove .venv, and run `make gpu-check` again. "
+        sys.exit(f"Error: torch finds no NVIDIA GPU. {cause}--dry-run tries gpu-check on a CPU.")
     try:
         problems = _run(options)
     except BatonError as error:

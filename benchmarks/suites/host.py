@@ -46,7 +46,7 @@ class _RunnerClock:
 
     def __init__(self, runner: ModelRunner) -> None:
         self.seconds, launch = 0.0, self._timed(runner.launch)
-        runner.launch = lambda *arguments: self._timed(launch(*arguments))  # type: ignore[method-assign, assignment]
+        runner.launch = lambda *arguments: self._timed(launch(*arguments))  # type: ignore[method-assign]
 
     def _timed(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def timed(*arguments: object) -> object:
