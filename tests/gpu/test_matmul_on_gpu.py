@@ -31,6 +31,10 @@ def test_experts_of_which_another_rank_has_some(card, kind):
     cases.assert_experts_match(GPU, BF16, kind, activation, True, 768, 384, range(2, 26), 32, 4, tokens, card)
 
 
+def test_experts_in_act_order_and_in_several_formats(card):
+    cases.assert_mixed_experts_match(GPU, BF16, 1152, 384, 7, [1, 16], card)
+
+
 def test_gpt_oss_experts_whose_stack_is_over_4_gib(card):
     activation, own, x = ClampedSwiGLU(1.702, 7.0), range(600), torch.randn(3, 2880).to(BF16)
     first, last = cases.random_experts("mxfp4", 2, 2880, 2880, activation, True, BF16)

@@ -1,5 +1,7 @@
 """Each Triton kernel equals plain torch, in Triton's interpreter. tests/gpu runs the same checks on a card."""
 
+from collections import Counter
+
 import pytest
 import torch
 
@@ -135,6 +137,13 @@ def test_runs_of_several_tiles_and_a_sort_of_several_blocks(monkeypatch, tokens)
 def test_the_launches_do_not_depend_on_the_number_of_experts(launches, count):
     cases.assert_experts_match(CPU, HALF, "plain", "relu2", False, 16, 16, range(count), count, 2, [2], AMPERE)
     assert launches == ["_sort_pairs", "_matmul", "_matmul", "_sum_parts"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("count", [3, 7])
+def test_mixed_experts_take_a_launch_for_each_format_and_not_for_each_expert(launches, count):
+    cases.assert_mixed_experts_match(CPU, HALF, 64, 32, count, [3], AMPERE)
+    assert Counter(launches) == {"_sort_pairs": 1, "_gather": 3, "_matmul": 7, "_activate": 1, "_sum_parts": 1}
 
 
 def test_an_expert_that_lies_beyond_4_gib():

@@ -5,7 +5,6 @@ The kernels are reached through their callers, on tensors with no memory, so wha
 
 # ruff: noqa: F811
 
-
 import pytest
 import torch
 
@@ -15,11 +14,13 @@ from triton.runtime import driver
 
 from baton.kernels.cuda.triton_kernels.activation import activate, add_gated, mul_sigmoid
 from baton.kernels.cuda.triton_kernels.matmul import MatrixStack, TritonLinear
+from baton.kernels.cuda.triton_kernels.mixed_moe import MixedTritonExperts
 from baton.kernels.cuda.triton_kernels.moe import TritonExperts
 from baton.kernels.cuda.triton_kernels.quantize import quantize_rows
 from baton.kernels.cuda.triton_kernels.recurrent import TritonRecurrent
 from baton.kernels.cuda.triton_kernels.routing import route
 from baton.kernels.cuda.triton_kernels.tiles import Card, tiles_for
+from baton.kernels.fusions import MatrixPart, MixedExpert
 from baton.kernels.interface import ClampedSwiGLU
 from baton.kernels.recurrent import RecurrentShape, StateMetadata
 from tests.support.triton_cases import ROUTINGS, random_experts, random_matrix, random_recurrent_layer
@@ -57,6 +58,16 @@ def test_experts_with_each_tile(compiled, card, kind, hidden, inner, activation)
     for tile in tiles_for(card, fused.up.element):
         fused(empty(9, hidden), empty(9, 4, dtype=torch.float32), empty(9, 4, dtype=torch.int32), tile.rows)
     assert compiled == {"_sort_pairs", "_matmul", "_sum_parts", *["_quantize"] * ("fp8" in kind and card.has_fp8)}
+
+
+def test_experts_in_act_order(compiled, card):
+    with META:
+        up, down = (
+            MatrixPart(random_matrix("int4", n, k, BF16), torch.arange(k)) for n, k in [(1536, 2048), (2048, 768)]
+        )
+    fused = MixedTritonExperts([MixedExpert([up], [down])] * 8, range(8), "silu", META, BF16, card)
+    fused(empty(9, 2048), empty(9, 4, dtype=torch.float32), empty(9, 4, dtype=torch.int32))
+    assert compiled == {"_sort_pairs", "_gather", "_matmul", "_activate", "_sum_parts"}
 
 
 def test_routing_activations_and_gates(compiled, card):

@@ -9,11 +9,13 @@ from torch.nn import functional
 from baton.kernels import torch_moe
 from baton.kernels.cuda.triton_kernels.activation import add_gated, mul_sigmoid
 from baton.kernels.cuda.triton_kernels.matmul import MatrixStack, TritonLinear
+from baton.kernels.cuda.triton_kernels.mixed_moe import MixedTritonExperts
 from baton.kernels.cuda.triton_kernels.moe import TritonExperts
 from baton.kernels.cuda.triton_kernels.quantize import quantize_rows
 from baton.kernels.cuda.triton_kernels.recurrent import TritonRecurrent
 from baton.kernels.cuda.triton_kernels.routing import route
 from baton.kernels.fp8 import BLOCK, FP8, Fp8Matrix, dequantize, quantize
+from baton.kernels.fusions import MatrixPart, MixedExpert
 from baton.kernels.interface import ClampedSwiGLU, Expert, Routing, is_gated
 from baton.kernels.quantized import QuantizedMatrix
 from baton.kernels.recurrent import NO_SLOT, RecurrentInputs, RecurrentParams, StateMetadata, TorchRecurrent
@@ -141,6 +143,38 @@ def assert_experts_match(device, dtype, kind, activation, bias, hidden, inner, o
         actual = fused(x.to(device), weights.to(device), chosen.to(device))
         rounding = (lambda it: rounded_to_fp8(it.to(dtype))) if w8a8 else torch.clone
         assert_close(actual, plain_experts(experts, own, activation, x, weights, chosen, rounding), dtype)
+
+
+def assert_mixed_experts_match(device, dtype, hidden, inner, count, token_counts, card):
+    """Three layouts take turns. A part is its kind, its rows, and whether it is in act-order."""
+    torch.manual_seed(0)
+    layouts = [
+        ([("int4", 2 * inner, True)], [("int4", hidden, True)]),
+        ([("nvfp4", inner, False), ("int4", inner, True)], [("plain", hidden, False)]),
+        ([("nvfp4", inner, False), ("plain", inner, False)], [("int4", hidden, False)]),
+    ]
+
+    def projection(layout, inputs):
+        parts = [
+            MatrixPart(random_matrix(kind, rows, inputs, dtype), torch.randperm(inputs) if ordered else None)
+            for kind, rows, ordered in layout
+        ]
+        eye = torch.eye(inputs)
+        whole = [plain_linear(eye if order is None else eye[:, order], matrix, None).T for matrix, order in parts]
+        return parts, torch.cat(whole)
+
+    mixed, plain, own = [], [], range(1, 1 + count)
+    for up, down in (layouts[number % 3] for number in range(count)):
+        parts, wholes = zip(projection(up, hidden), projection(down, inner), strict=True)
+        biases = [torch.randn(len(each)).to(dtype) for each in wholes]
+        mixed.append(MixedExpert(*parts, *biases))
+        plain.append(Expert(*wholes, *biases))
+    fused = MixedTritonExperts(iter(mixed), own, "silu", device, dtype, card)
+    for tokens in token_counts:
+        x, weights = torch.randn(tokens, hidden).to(dtype), torch.rand(tokens, 4)
+        chosen = torch.rand(tokens, count + 2).topk(4).indices.int()
+        actual = fused(x.to(device), weights.to(device), chosen.to(device))
+        assert_close(actual, plain_experts(plain, own, "silu", x, weights, chosen), dtype)
 
 
 def assert_routing_matches(device, name, tokens):

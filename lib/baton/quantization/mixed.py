@@ -1,6 +1,6 @@
 """Fuses matrices that take the same input. Where their formats differ, each keeps its own, and its own kernel."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Self
@@ -8,8 +8,11 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from baton.kernels.interface import Activation, Kernels, LinearKernel, is_gated
+from baton.kernels.fusions import MatrixPart, MixedExpert, SupportsMixedExperts
+from baton.kernels.interface import Activation, ExpertsKernel, Kernels, LinearKernel, is_gated
 from baton.kernels.torch_backend import activate, add_terms
+from baton.kernels.torch_moe import LoopedExperts
+from baton.quantization.act_order import ActOrderWeight
 from baton.quantization.base import ALL, Weight
 
 
@@ -20,6 +23,38 @@ def concatenate(parts: Sequence[Weight]) -> Weight:
         run = list(group)
         runs += [joined] if len(run) > 1 and (joined := run[0].concatenate(run)) else run
     return runs[0] if len(runs) == 1 else MixedWeight(runs)
+
+
+def experts_of_any_format(
+    kernels: Kernels,
+    experts: Iterable[tuple[Weight, Weight, Tensor | None, Tensor | None]],
+    local_experts: range,
+    activation: Activation,
+) -> ExpertsKernel:
+    """Each expert is its up, its down and their biases. One kernel if the back end has it, and else a loop."""
+    if isinstance(kernels, SupportsMixedExperts):
+        experts = list(experts)
+        mixed = [MixedExpert(_parts(up), _parts(down), *biases) for up, down, *biases in experts]
+        if all(it.up and it.down for it in mixed) and (
+            fused := kernels.mixed_experts(mixed, local_experts, activation)
+        ):
+            return fused
+    linears = [
+        (up.linear(kernels, up_bias, activation), down.linear(kernels, down_bias))
+        for up, down, up_bias, down_bias in experts
+    ]
+    return LoopedExperts(kernels, linears, local_experts)
+
+
+def _parts(weight: Weight) -> list[MatrixPart]:
+    """Empty if some part has no form that kernels take."""
+    parts = []
+    for each in weight.parts if isinstance(weight, MixedWeight) else [weight]:
+        matrix, order = (each.sorted.matrix, each.order) if isinstance(each, ActOrderWeight) else (each.matrix, None)
+        if matrix is None:
+            return []
+        parts.append(MatrixPart(matrix, order))
+    return parts
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from baton.kernels.cuda.triton_kernels.matmul import MatrixStack
+from baton.kernels.cuda.triton_kernels.mixed_moe import MixedTritonExperts, PartStack
 from baton.kernels.cuda.triton_kernels.moe import TritonExperts
 from baton.kernels.fusions import RouterKernel
 from baton.kernels.interface import Activation, LinearKernel, Routing
@@ -77,6 +78,18 @@ class KernelChecks:
         for rows in counts:
             yield fused(x, weights, chosen, rows), expected
 
+    def mixed_experts(self, fused: MixedTritonExperts, counts: Sequence[int]) -> Results:
+        """Each token takes the last expert of one stack."""
+        tried = sorted({int(each.numbers.argmax()) for each in (*fused.up, *fused.down)})
+        chosen = torch.tensor([[fused.own[each]] for each in tried], dtype=torch.int32, device=self._device)
+        x = self._random(len(tried), max(each.outputs.stop for each in fused.down))
+        hidden = [
+            activate(fused.activation, _plain_parts(row[None], fused.up, n)) for row, n in zip(x, tried, strict=True)
+        ]
+        expected = torch.cat([_plain_parts(row, fused.down, n) for row, n in zip(hidden, tried, strict=True)])
+        for rows in counts:
+            yield fused(x, torch.ones_like(chosen, dtype=torch.float32), chosen, rows), expected
+
     def _random(self, *size: int) -> Tensor:
         return torch.randn(size, generator=torch.Generator().manual_seed(0)).to(self._device, self._dtype)
 
@@ -86,6 +99,14 @@ def _plain_linear(x: Tensor, weight: MatrixStack, number: int) -> Tensor:
     parts = (weight.dequantize(number, torch.float32, slice(at, at + step)) for at in range(0, weight.outputs, step))
     result = torch.cat([functional.linear(x.float(), part) for part in parts], dim=1)
     return add_terms(result, None if weight.bias is None else weight.bias[number])
+
+
+def _plain_parts(x: Tensor, stacks: Sequence[PartStack], expert: int) -> Tensor:
+    results = []
+    for weight, _, numbers, orders in sorted(stacks, key=lambda each: each.outputs.start):
+        if (number := int(numbers[expert])) >= 0:
+            results.append(_plain_linear(x if orders is None else x[:, orders[number]], weight, number))
+    return torch.cat(results, dim=1)
 
 
 def _fault(results: Iterable[tuple[Tensor, Tensor]], tolerance: float) -> str | None:

@@ -11,11 +11,12 @@ from baton.kernels.cuda.checks import TOLERANCE, KernelChecks
 from baton.kernels.cuda.gemm import Fp8Linear
 from baton.kernels.cuda.triton_kernels.activation import activate, add_gated, mul_sigmoid
 from baton.kernels.cuda.triton_kernels.matmul import MatrixStack, TritonLinear
+from baton.kernels.cuda.triton_kernels.mixed_moe import MixedTritonExperts
 from baton.kernels.cuda.triton_kernels.moe import TritonExperts
 from baton.kernels.cuda.triton_kernels.routing import route
 from baton.kernels.cuda.triton_kernels.tiles import Card, tiles_for
 from baton.kernels.fp8 import Fp8Matrix
-from baton.kernels.fusions import RouterKernel
+from baton.kernels.fusions import MixedExpert, RouterKernel
 from baton.kernels.interface import Activation, Expert, ExpertsKernel, LinearKernel, Routing
 from baton.kernels.quantized import Matrix, QuantizedMatrix
 from baton.kernels.torch_backend import ActivatedLinear, TorchKernels
@@ -53,6 +54,15 @@ class CudaLinearKernels(TorchKernels):
         what = f"Experts of {fused.up.kind} and {fused.down.kind} with {activation}"
         results = self._checks.experts(fused, self._row_counts(fused.up, fused.down))
         return fused if self._checks.passes(what, results, self._tolerance(fused.up, fused.down)) else None
+
+    def mixed_experts(
+        self, experts: Iterable[MixedExpert], local_experts: range, activation: Activation
+    ) -> ExpertsKernel | None:
+        fused = MixedTritonExperts(experts, local_experts, activation, self.device, self.activation_dtype, self._card)
+        weights = [each.weight for each in (*fused.up, *fused.down)]
+        what = f"Mixed experts of {' and '.join(sorted({each.kind for each in weights}))} with {activation}"
+        results = self._checks.mixed_experts(fused, self._row_counts(*weights))
+        return fused if self._checks.passes(what, results, self._tolerance(*weights)) else None
 
     def fused_router(
         self, experts: int, dtype: torch.dtype, routing: Routing, correction_bias: Tensor | None

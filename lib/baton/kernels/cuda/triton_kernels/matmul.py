@@ -51,7 +51,7 @@ class MatrixStack:
         """Space for `count` such matrices. `dtype` is that of the activations."""
         tensors = [
             None if each is None else torch.empty(count, *each.shape, dtype=each.dtype, device=device)
-            for each in _tensors(matrix.to(dtype) if isinstance(matrix, Tensor) else matrix)
+            for each in _tensors(matrix.to("meta", dtype) if isinstance(matrix, Tensor) else matrix)
         ]
         tensors[1:3] = [None if each is None else each.view(each.mT.shape).mT for each in tensors[1:3]]
         biases = None if bias is None else torch.empty(count, len(bias), dtype=dtype, device=device)
@@ -97,11 +97,12 @@ def _tensors(matrix: Matrix) -> tuple[Tensor, Tensor | None, Tensor | None, Tens
 
 
 class SortedTokens(NamedTuple):
-    """Which rows each matrix of a stack multiplies. Both arrays are int32."""
+    """Which rows each matrix of a stack multiplies. The arrays are int32."""
 
     order: Tensor  # rows of the result, those of the first matrix first
-    ends: Tensor  # [matrices] the end of each one's run in `order`
+    ends: Tensor  # the end of each run in `order`
     repeats: int  # Row r of the result takes row r // repeats of the input.
+    numbers: Tensor | None = None  # each run's matrix, or -1 to skip the run. By default, run n has matrix n.
 
 
 class TritonLinear:
@@ -152,13 +153,13 @@ def matmul(
     Rows that are in no run are not written. With `splits`, each row comes as that many float32 terms.
     """
     x, x_scales = (x.contiguous(), None) if isinstance(x, Tensor) else x
-    matrices, weight_rows, row_elements = weight.codes.shape
+    (_, weight_rows, row_elements), run_count = weight.codes.shape, runs.ends.shape[0] if runs else 1
     rows, scales = (runs.order if runs else x).shape[0], weight.scales
     if result is None:
         outputs = weight_rows // (2 if is_gated(activation) else 1)
         result = x.new_empty(rows * splits, outputs, dtype=dtype if splits == 1 else torch.float32)
     # Each run may end in a tile that is not full, but has a row.
-    row_tiles = min(rows, rows // tile.rows + matrices) if runs else -(-rows // tile.rows)
+    row_tiles = min(rows, rows // tile.rows + run_count) if runs else -(-rows // tile.rows)
     together, groups = _ROW_TILES_TOGETHER if tile.rows >= 128 else 1, 0 if scales is None else scales.shape[2]
     steps = -(-weight.inputs // (tile.inputs * splits))
     _matmul[-(-weight_rows // tile.outputs) * together, -(-row_tiles // together), splits](
@@ -172,9 +173,10 @@ def matmul(
         weight.bias,
         runs and runs.order,
         runs and runs.ends,
+        runs and runs.numbers,
         rows,
         runs.repeats if runs else 1,
-        matrices,
+        run_count,
         groups,
         steps,
         result.shape[1],
@@ -188,7 +190,7 @@ def matmul(
         RAGGED=splits * steps * tile.inputs != weight.inputs,
         TOGETHER=together,
         STAGES=tile.stages,
-        BLOCK_MATRICES=1 << (matrices - 1).bit_length(),
+        BLOCK_RUNS=1 << (run_count - 1).bit_length(),
         BLOCK_ROWS=tile.rows,
         BLOCK_OUTPUTS=tile.outputs,
         BLOCK_INPUTS=tile.inputs,
@@ -218,7 +220,7 @@ def _as_bytes(tensor: Tensor) -> Tensor:
     return tensor.view(torch.uint8) if tensor.dtype == FP8 else tensor
 
 
-@triton.jit(do_not_specialize=["rows", "repeats", "matrices", "groups", "steps"])
+@triton.jit(do_not_specialize=["rows", "repeats", "runs", "groups", "steps"])
 def _matmul(
     x: tl.tensor,
     x_scales: tl.tensor,
@@ -230,9 +232,10 @@ def _matmul(
     bias: tl.tensor,
     order: tl.tensor,
     ends: tl.tensor,
+    numbers: tl.tensor,
     rows: tl.tensor,
     repeats: tl.tensor,
-    matrices: tl.tensor,
+    runs: tl.tensor,
     groups: tl.tensor,
     steps: tl.tensor,
     outputs: tl.tensor,
@@ -246,7 +249,7 @@ def _matmul(
     RAGGED: tl.constexpr,
     TOGETHER: tl.constexpr,
     STAGES: tl.constexpr,
-    BLOCK_MATRICES: tl.constexpr,
+    BLOCK_RUNS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_OUTPUTS: tl.constexpr,
     BLOCK_INPUTS: tl.constexpr,
@@ -274,7 +277,10 @@ def _matmul(
     if order is None:
         matrix, start, end = 0, row_tile * BLOCK_ROWS, rows
     else:
-        matrix, start, end = _find_tile(ends, row_tile, matrices, BLOCK_MATRICES, BLOCK_ROWS)
+        matrix, start, end = _find_tile(ends, row_tile, runs, BLOCK_RUNS, BLOCK_ROWS)
+    if numbers is not None:
+        matrix = tl.load(numbers + matrix)
+        end = tl.where(matrix < 0, 0, end)
     if start >= end:
         return
     places = start + tl.arange(0, BLOCK_ROWS)
@@ -288,6 +294,7 @@ def _matmul(
     first_group = first_row * groups + weight_rows
     # Scaling a tile's sums is less work than scaling its weights if it has few rows, and FP8 products allow only that.
     SCALE_SUMS: tl.constexpr = GROUP_SIZE > 0 and SHARED == BLOCK_INPUTS and (x_scales is not None or BLOCK_ROWS <= 32)
+    tl.static_assert(x_scales is None or SHARED == BLOCK_INPUTS, "an FP8 tile must lie in one block")
     sums = tl.zeros((BLOCK_OUTPUTS, BLOCK_ROWS), tl.float32)
     for step in tl.range(steps, num_stages=STAGES):
         at = (split * steps + step) * BLOCK_INPUTS
@@ -329,12 +336,12 @@ def _matmul(
 
 @triton.jit
 def _find_tile(
-    ends: tl.tensor, tile: tl.tensor, matrices: tl.tensor, BLOCK: tl.constexpr, BLOCK_ROWS: tl.constexpr
+    ends: tl.tensor, tile: tl.tensor, runs: tl.tensor, BLOCK: tl.constexpr, BLOCK_ROWS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The runs are cut into tiles, in order. Return this one's matrix, its start and its run's end, or three zeros."""
+    """The runs are cut into tiles, in order. Return this one's run, its start and its run's end, or three zeros."""
     numbers = tl.arange(0, BLOCK)
-    stops = tl.load(ends + numbers, numbers < matrices, 0)
-    starts = tl.load(ends + numbers - 1, (numbers > 0) & (numbers < matrices), 0)
+    stops = tl.load(ends + numbers, numbers < runs, 0)
+    starts = tl.load(ends + numbers - 1, (numbers > 0) & (numbers < runs), 0)
     tiles = (stops - starts + BLOCK_ROWS - 1) // BLOCK_ROWS
     within = tile - (tl.cumsum(tiles, 0) - tiles)
     found = ((within >= 0) & (within < tiles)).to(tl.int32)
