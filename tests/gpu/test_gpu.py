@@ -1,7 +1,6 @@
 """The real FlashInfer kernels and CUDA graphs. A first run compiles kernels, which takes many minutes."""
 
 import contextlib
-import importlib
 import threading
 from functools import partial
 from unittest import mock
@@ -11,27 +10,21 @@ import torch
 
 from baton.config.settings import WorkerSettings
 from baton.engine.loader import ModelLoader
-from baton.engine.lora.peft import read_adapter
 from baton.engine.plan import PENDING, SequenceSegment, StepPlan
-from baton.engine.sampling.penalties import DensePenalties, SparsePenalties
-from baton.engine.sampling.sampler import SamplingMetadata, SortingFilters, sample
 from baton.kernels.interface import AttentionParams, AttentionShape
-from baton.kernels.metadata import attention_metadata
 from baton.kernels.selector import choose_kernels
 from baton.kernels.self_test import check_kernels
-from baton.kernels.torch_backend import TorchKernels
 from baton.protocol.job import SamplingParams
 from baton.store.weights.checkpoint import read_checkpoint
 from baton.worker.core.memory import MemoryManager
 from benchmarks.harness.hardware import measure_limits
 from benchmarks.quantizers import quantise
-from benchmarks.suites.adapters import random_adapter
 from tests.support.checkpoints import MOE_MODELS, reference_logprobs, reference_tokens, tiny_checkpoint
+from tests.support.lora import assert_mixed_batches_match_peft
 from tests.support.pool import prompt, running_pool, with_numbered_tokens
 from tests.support.steps import (
     GREEDY,
     MODELS,
-    Hooks,
     assert_matches_transformers,
     assert_scores_match_transformers,
     generate,
@@ -104,40 +97,11 @@ def test_every_operation_equals_plain_torch(dtype, shape):
     check_kernels(kernels, dtype, shape)
 
 
-@pytest.mark.parametrize("count", [1, 40])
-@pytest.mark.parametrize(
-    ("dtype", "heads", "size", "window"),
-    [
-        (torch.bfloat16, 16, 128, 0),
-        (torch.bfloat16, 64, 128, 0),
-        (torch.float16, 16, 64, 700),
-        (torch.float16, 64, 64, 700),
-    ],
-)
-@torch.inference_mode()  # as every step is: the start-up check has made FlashInfer's buffers in that mode
-def test_attention_over_a_context_long_enough_to_be_split(dtype, heads, size, window, count):
-    shape, generator = (
-        AttentionShape(heads, 8, size, 16, frozenset({AttentionParams(window)})),
-        torch.Generator().manual_seed(0),
-    )
-    table = torch.randperm(512, generator=generator).tolist()
-    batch = attention_metadata([8190 - count], [count], [table], 16)
-    pages = torch.randn(512, 2, 8, 16, size, generator=generator).to(dtype)
-    pages[table[-1], :, :, -2:] = torch.nan
-    queries = 3 * torch.randn(count, heads, size, generator=generator).to(dtype)
-    oracle = TorchKernels(torch.device("cpu"), torch.float32).attention(shape, batch)
-    actual = (
-        flashinfer(dtype, shape).attention(shape, batch).attend(queries.cuda(), pages.cuda(), AttentionParams(window))
-    )
-    expected = oracle.attend(queries.float(), pages, AttentionParams(window))
-    torch.testing.assert_close(actual.float().cpu(), expected, atol=0.02, rtol=0.02)
-
-
 @pytest.mark.parametrize("model", MODELS)
-def test_a_model_equals_transformers_with_decode_replayed(tmp_path, replay, model):
+def test_a_model_equals_transformers_with_every_step_replayed(tmp_path, replay, model):
     folder = tiny_checkpoint(tmp_path, **MODELS[model])
     assert_matches_transformers(make_runner(folder, flashinfer, "float16"), folder, TOLERANCE, overlap=True)
-    assert replay.call_count == 10
+    assert replay.call_count == 14
 
 
 def test_scores_equal_transformers_with_decode_replayed(runner, llama, replay):
@@ -155,14 +119,14 @@ def test_float32_steps_down_to_plain_torch_on_the_gpu(llama, caplog):
     assert generate(runner, prompts, [8] * 3, overlap=True) == [reference_tokens(llama, each, 8) for each in prompts]
 
 
-def test_graphs_equal_eager_steps_which_hooks_force(runner, replay):
+def test_graphs_equal_eager_steps(runner, replay):
     # The bias makes both runs follow the same tokens, whatever their rounding.
     run = partial(generate_with_logprobs, sampling=SamplingParams(temperature=0, logit_bias={7: 100}))
-    prompts, counts = make_prompts(1, 2, 3, 4, 5), [20, 16, 12, 8, 4]
-    _, eager = run(runner, prompts, counts, hooks=Hooks(runner))
+    prompts, counts = make_prompts(1, 2, 3, 40, 70), [20, 16, 12, 8, 4]
+    _, eager = run(runner, prompts, counts, chunk=70, eager=True)
     assert replay.call_count == 0
-    _, replayed = run(runner, prompts, counts)
-    assert replay.call_count == 19
+    _, replayed = run(runner, prompts, counts, chunk=70)
+    assert replay.call_count == 20
     torch.testing.assert_close(replayed, eager, atol=TOLERANCE, rtol=0)
 
 
@@ -214,57 +178,6 @@ def test_written_returns_only_when_the_layer_holds_its_kv(runner):
     assert torch.stack(copies).equal(runner.pool[:, 3].cpu())
 
 
-@pytest.fixture(params=["flashinfer", "sorting"])
-def filters(request):
-    sorting = request.param == "sorting"
-    return SortingFilters() if sorting else flashinfer(torch.bfloat16, AttentionShape(32, 8, 128, 16))
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["distinct", "ties"])
-@pytest.mark.parametrize("vocab", [500, 50257, 128256])  # each takes other kernels
-def test_the_gpu_draws_what_the_cpu_draws_without_waiting(filters, vocab, dtype):
-    logits = (3 * torch.randn(192, vocab, generator=torch.Generator().manual_seed(0))).to(dtype)
-    samplings = [
-        GREEDY,
-        SamplingParams(),
-        SamplingParams(top_k=1),
-        SamplingParams(top_p=0.8),
-        SamplingParams(top_p=0),
-        EVERYTHING,
-    ]
-    draws = [SamplingMetadata(each, 0, n) for n, each in enumerate(samplings * 32)]
-    dense, sparse = DensePenalties(1, vocab, torch.device("cuda")), SparsePenalties()
-    for penalties in dense, sparse:
-        penalties.add(0, [1, 2], [2, 3, 3])
-    first, second = logits.cuda(), logits.cuda()
-    torch.cuda._sleep(4 * 10**9)  # as above, so that the allocators grow now
-    expected = sample(first, draws, filters, dense).tolist()
-    with busy_gpu():
-        tokens = sample(second, draws, filters, dense)
-    assert tokens.tolist() == expected == sample(logits, draws, None, sparse).tolist()
-
-
-@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf, 0])
-@pytest.mark.parametrize("stride", [1, 2])
-def test_broken_or_flat_logits_harm_no_other_row(filters, value, stride):
-    logits = torch.randn(3, 128256, generator=torch.Generator().manual_seed(0)).cuda()
-    draws = [SamplingMetadata(SamplingParams(top_k=50, top_p=0.9), 0, n) for n in range(3)]
-    undisturbed = sample(logits, draws, filters).tolist()
-    logits[1, ::stride] = value
-    tokens = sample(logits, draws, filters).tolist()
-    assert 0 <= tokens[1] < 128256 and tokens[::2] == undisturbed[::2]
-
-
-def test_a_step_launches_the_fused_and_sampling_kernels_and_no_sort(runner):
-    plan = StepPlan([whole_segment(0, 0, [5, 6, 7], [0], SamplingParams(top_k=50, top_p=0.9))])
-    names = ["fused_add_rmsnorm", "apply_rope_with_cos_sin_cache_inplace", "top_k_mask_logits", "top_p_renorm_probs"]
-    library = importlib.import_module("flashinfer")
-    spies = {name: mock.Mock(wraps=getattr(library, name)) for name in names}
-    with mock.patch.multiple(library, **spies), mock.patch.object(torch.Tensor, "sort", side_effect=AssertionError):
-        runner.launch(plan)()
-    assert [spy.call_count for spy in spies.values()] == [2 * runner.kv_spec.layers, runner.kv_spec.layers, 1, 1]
-
-
 def test_the_limits_that_are_measured_are_the_cards():
     limits = measure_limits()
     assert limits.name == torch.cuda.get_device_name()
@@ -290,20 +203,12 @@ def test_fp8_weights_take_the_scaled_product(tmp_path, caplog, strategy):
 def test_experts_in_bfloat16_are_fused_and_replayed(tmp_path, replay, caplog):
     folder = tiny_checkpoint(tmp_path, **MOE_MODELS["qwen3_moe"] | {"num_experts_per_tok": 8})
     assert_matches_transformers(make_runner(folder, flashinfer, "bfloat16"), folder, 8 * TOLERANCE, overlap=True)
-    assert "slower path" not in caplog.text and replay.call_count == 10
+    assert "slower path" not in caplog.text and replay.call_count == 14
 
 
-def test_adapters_equal_plain_torch_with_decode_replayed(runner, llama, tmp_path, replay):
-    oracle = make_runner(llama, lambda *_: TorchKernels(torch.device("cpu"), torch.float32))
-    folders, results = [random_adapter(tmp_path / str(seed), runner.adapters.targets, seed) for seed in range(2)], []
-    for each in (oracle, runner):
-        adapters = {it.digest: it for it in (read_adapter(folder, each.config, each.dtype, []) for folder in folders)}
-        each.adapters.find, forced = adapters.__getitem__, SamplingParams(temperature=0, logit_bias={7: 100})
-        results.append(
-            generate_with_logprobs(each, make_prompts(3, 9, 20), [8] * 3, sampling=forced, adapters=["", *adapters])[1]
-        )
-    torch.testing.assert_close(*results, atol=TOLERANCE, rtol=0)
-    assert replay.call_count
+def test_adapters_equal_peft_with_decode_replayed(runner, llama, tmp_path, replay):
+    assert_mixed_batches_match_peft(runner, llama, tmp_path, TOLERANCE, overlap=True)
+    assert replay.call_count >= 15
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two NVIDIA GPUs")

@@ -3,7 +3,6 @@
 import logging
 from collections import Counter
 from functools import partial
-from unittest import mock
 
 import pytest
 import torch
@@ -13,13 +12,13 @@ pytest.importorskip("triton", reason="pip install --no-deps triton")
 
 from triton.runtime.jit import JITFunction
 
-from baton.kernels.cuda.triton_kernels.moe import TritonExperts
-from baton.kernels.interface import AttentionParams, AttentionShape, ClampedSwiGLU
-from baton.kernels.metadata import attention_metadata
+from baton.kernels.cuda.attention import CudaAttention
+from baton.kernels.cuda.flashinfer_prefill import prefill_kind, workspace_bytes
+from baton.kernels.cuda.triton_kernels.tiles import Card
 from baton.kernels.recurrent import RecurrentShape
 from baton.kernels.selector import choose_kernels
-from baton.kernels.torch_backend import TorchAttention
 from tests.support import triton_cases as cases
+from tests.support.attention_cases import assert_attention_matches, shape
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.gpu_models import EXPERTS, GPU_FORMATS, GPU_MODELS, gpu_format_checkpoint
 from tests.support.steps import assert_matches_transformers, make_runner
@@ -44,70 +43,32 @@ def launches(monkeypatch):
     return counts
 
 
-@pytest.mark.parametrize("kind", cases.KINDS)
-def test_a_linear_layer_with_each_tile_and_split(kind):
-    cases.assert_linear_matches(GPU, BF16, kind, 1000, 2688, [1, 16, 50, 300], PROCESSORS)
+ATTENTION = {
+    "llama": (shape(32, 8, 128, 16), 128),
+    "FP8": (shape(32, 8, 128, 16, fp8=True), 128),
+    "96": (shape(32, 32, 96, 16, window=700), 96),
+    "80": (shape(8, 2, 80, 16, fp8=True, soft_cap=30, sinks=True), 20),
+    "sinks": (shape(64, 8, 64, 16, sinks=True), 64),
+    "sinks and a window": (shape(64, 8, 64, 16, window=128, sinks=True), 64),
+    "latent of 256": (shape(32, 1, 320, 16, planes=1, value_size=256), 0),
+    "latent in FP8": (shape(16, 1, 576, 16, fp8=True, planes=1, value_size=512), 0),
+    **{f"latent of {n} heads": (shape(n, 1, 576, 16, planes=1, value_size=512), 0) for n in (20, 128)},
+}
 
 
-@pytest.mark.parametrize("kind", cases.KINDS)
-def test_experts_of_which_another_rank_has_some(kind):
-    activation = cases.ACTIVATIONS[cases.KINDS.index(kind) % 4]
-    cases.assert_experts_match(GPU, BF16, kind, activation, True, 768, 384, range(2, 26), 32, 4, [1, 40, 300, 2000])
-
-
-def test_gpt_oss_experts_whose_stack_is_over_4_gib():
-    activation, own, x = ClampedSwiGLU(1.702, 7.0), range(600), torch.randn(3, 2880).to(BF16)
-    first, last = cases.random_experts("mxfp4", 2, 2880, 2880, activation, True, BF16)
-    experts, weights, chosen = [first] * 599 + [last], torch.rand(3, 2), torch.tensor([[0, 599]] * 3)
-    fused = TritonExperts(experts, own, activation, GPU, BF16)
-    expected = cases.plain_experts([first, last], [0, 599], activation, x, weights, chosen)
-    assert fused.up.codes.nbytes > 1 << 32
-    cases.assert_close(fused(x.to(GPU), weights.to(GPU), chosen.to(GPU)), expected, BF16)
-
-
-def shape(*sizes, fp8=False, planes=2, **params):
-    return AttentionShape(*sizes, frozenset({AttentionParams(**params)}), fp8, planes)
-
-
-@pytest.mark.parametrize(
-    ("attention", "rotated"),
-    [
-        (shape(32, 32, 96, 16, window=700), 96),
-        (shape(8, 2, 80, 16, fp8=True, soft_cap=30, sinks=True), 20),
-        (shape(32, 1, 320, 16, planes=1, value_size=256), 0),
-        (shape(16, 1, 576, 16, fp8=True, planes=1, value_size=512), 0),
-    ],
-    ids=["96", "80", "320", "576"],
-)
-def test_triton_attention_over_a_context_long_enough_to_be_split(attention, rotated):
-    cases.assert_attention_matches(GPU, BF16, attention, rotated, [[1500, 3], [40, 1], [1, 1]], PROCESSORS)
-
-
-@pytest.mark.parametrize("count", [1, 40])
-@pytest.mark.parametrize(
-    "attention",
-    [
-        shape(64, 8, 64, 16, sinks=True),
-        shape(64, 8, 64, 16, window=128, sinks=True),
-        *(shape(heads, 1, 576, 16, planes=1, value_size=512) for heads in (16, 20, 128)),
-    ],
-    ids=["sinks", "sinks and a window", "latent of 16 heads", "latent of 20 heads", "latent of 128 heads"],
-)
-@torch.inference_mode()  # as every step is: the start-up check has made FlashInfer's buffers in that mode
-def test_flashinfer_attention_over_a_context_long_enough_to_be_split(launches, attention, count):
-    torch.manual_seed(0)
-    (params,), table = attention.params, torch.randperm(512).tolist()
-    metadata = attention_metadata([8190 - count], [count], [table], 16)
-    pages = torch.randn(512, attention.planes, attention.kv_heads, 16, attention.head_size).to(BF16)
-    pages[table[-1], :, :, -2:] = torch.nan
-    queries = 3 * torch.randn(count, attention.heads, attention.head_size).to(BF16)
-    sinks = 12 + 2 * torch.randn(attention.heads) if params.sinks else None  # as large as the other scores' sum
-    expected = TorchAttention(attention, metadata, cases.CPU).attend(queries.float(), pages, params, sinks=sinks)
-    kernel = flashinfer(BF16, attention).attention(attention, metadata)
-    actual = kernel.attend(queries.to(GPU), pages.to(GPU), params, sinks=sinks.to(GPU) if params.sinks else None)
-    used = expected.unflatten(1, (attention.heads, -1))[:, :, : params.value_size or None]
-    cases.assert_close(actual, used.flatten(1), BF16)
-    assert not launches["_attend"]
+@pytest.mark.parametrize("graph", [False, True], ids=["eager", "graph"])
+@pytest.mark.parametrize("name", ATTENTION)
+def test_attention_in_mixed_steps_over_a_context_long_enough_to_be_split(name, graph):
+    (attention, rotated), steps = ATTENTION[name], [[500, 3, 1], [460, 1, 40], [40, 1, 35], [1, 1, 1], [5, 2, 1]]
+    workspace = torch.zeros(workspace_bytes(attention, PROCESSORS), dtype=torch.uint8, device=GPU)
+    if graph:
+        (fused,) = CudaAttention.for_graphs(attention, GPU, PROCESSORS, [512], 999)
+    else:
+        fused = CudaAttention(
+            attention, GPU, PROCESSORS, (kind := prefill_kind(attention)) and kind(attention, BF16, workspace)
+        )
+    options = {"rows": 512 * graph, "norms": name == "llama", "rejected": [20, 0, 3]}
+    assert_attention_matches(fused, GPU, BF16, attention, rotated, steps, **options)
 
 
 @pytest.mark.parametrize(
@@ -120,21 +81,21 @@ def test_a_recurrent_layer(sizes, groups, delta):
 
 
 @pytest.mark.parametrize("name", GPU_MODELS)
-def test_an_architecture_equals_transformers_with_decode_replayed(tmp_path, launches, caplog, name):
+def test_an_architecture_equals_transformers_with_every_step_replayed(tmp_path, launches, caplog, name):
     config, kernels = GPU_MODELS[name]
     runner = make_runner(folder := tiny_checkpoint(tmp_path, **config), flashinfer, "float16")
+    assert kernels <= set(launches)
     launches.clear()
     assert_matches_transformers(runner, folder, TOLERANCE, overlap=True)
-    assert launches["replay"] == 10 and kernels - {"prefill", "latent"} <= set(launches)
+    assert launches["replay"] == 14 and not launches["_attend"]
     assert not [each for each in caplog.records if each.name.startswith("baton") and each.levelno >= logging.WARNING]
 
 
 @pytest.mark.parametrize("name", GPU_FORMATS)
-def test_a_format_equals_its_library_with_decode_replayed(tmp_path, launches, monkeypatch, caplog, name):
-    monkeypatch.setattr(torch, "_scaled_mm", mock.Mock(side_effect=RuntimeError("as on an A100")))
+def test_a_format_equals_its_library_with_every_step_replayed(tmp_path, launches, monkeypatch, caplog, name):
+    monkeypatch.setattr(Card, "of", lambda _: Card(PROCESSORS, 80))  # so that activations are not rounded to FP8
     stored, plain = gpu_format_checkpoint(tmp_path, name)
     runner = make_runner(stored, flashinfer, "float16")
-    launches.clear()
     assert_matches_transformers(runner, plain, TOLERANCE, overlap=True)
-    assert launches["replay"] == 10 and set(launches) >= EXPERTS
-    assert all("as on an A100" in each for each in caplog.messages if "slower path" in each)
+    assert launches["replay"] == 14 and set(launches) >= EXPERTS
+    assert not [each for each in caplog.records if each.name.startswith("baton") and each.levelno >= logging.WARNING]

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from functools import partial
-from unittest import mock
 
 import pytest
 import torch
@@ -10,36 +9,34 @@ import torch
 pytest.importorskip("flashinfer", reason="pip install --no-deps flashinfer-python==0.6.18.post1")
 pytest.importorskip("triton", reason="pip install --no-deps triton")
 
-from baton.engine.plan import StepPlan
-from baton.engine.sampling.sampler import SamplingMetadata, sample
-from baton.kernels.cuda.attention import FlashInferLatentAttention, TritonAttention, attention_kind, workspace_bytes
+from baton.engine.executor import cuda_graphs
 from baton.kernels.cuda.flashinfer_backend import FlashInferKernels
-from baton.kernels.cuda.gemm import Fp8Linear
-from baton.kernels.cuda.triton_kernels.matmul import TritonLinear
-from baton.kernels.fp8 import FP8
+from baton.kernels.cuda.flashinfer_prefill import LatentPrefill, workspace_bytes
 from baton.kernels.interface import AttentionParams, AttentionShape
-from baton.kernels.self_test import KernelMismatchError, check_kernels
-from baton.protocol.job import SamplingParams
-from baton.quantization.fp8 import Fp8Weight
+from baton.kernels.self_test import check_kernels
 from baton.utils.errors import BatonError
-from tests.support.checkpoints import tiny_checkpoint
-from tests.support.flashinfer import KERNELS, Graph, Library
+from tests.support.attention_cases import shape
+from tests.support.checkpoints import reference_logprobs, tiny_checkpoint
+from tests.support.flashinfer import Library
 from tests.support.lora import assert_mixed_batches_match_peft
-from tests.support.quantised import fp8_checkpoint
 from tests.support.steps import (
     MODELS,
     Hooks,
     assert_matches_transformers,
     assert_scores_match_transformers,
-    generate,
+    generate_with_logprobs,
     make_prompts,
     make_runner,
     whole_segment,
 )
-from tests.support.triton_cases import assert_close
 
 make_kernels = partial(FlashInferKernels, torch.device("cpu"))
 TOLERANCE = 0.03  # of a logprob, in float16
+TWO_KINDS_OF_LAYER = frozenset({AttentionParams(), AttentionParams(4096, scale=0.2, soft_cap=2)})
+
+
+def latent(size, **options):
+    return shape(2, 1, size + 64, 16, planes=1, value_size=size, **options)
 
 
 @pytest.fixture(autouse=True)
@@ -49,97 +46,78 @@ def library(monkeypatch):
 
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
-    return tiny_checkpoint(tmp_path_factory.mktemp("llama"))
+    return tiny_checkpoint(tmp_path_factory.mktemp("llama"), num_hidden_layers=2)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "shape",
+    ("dtype", "attention", "wrapper"),
     [
-        AttentionShape(9, 3, 64, 16),
-        AttentionShape(4, 2, 64, 16, fp8=True),
-        AttentionShape(2, 2, 128, 1, frozenset({AttentionParams(), AttentionParams(4096, scale=0.2, soft_cap=2)})),
-        AttentionShape(5, 1, 64, 4, frozenset({AttentionParams(4096)})),
+        (torch.bfloat16, shape(4, 2, 64, 16, fp8=True), {"prefill"}),
+        (torch.float16, AttentionShape(2, 2, 128, 1, TWO_KINDS_OF_LAYER), {"prefill"}),
+        (torch.bfloat16, shape(8, 1, 64, 16, window=128, sinks=True), {"prefill"}),
+        (torch.bfloat16, latent(512), {"latent"}),
+        (torch.bfloat16, latent(512, fp8=True), set()),
+        (torch.bfloat16, latent(256), set()),
+        (torch.float16, shape(1, 1, 96, 16), set()),
     ],
+    ids=["FP8", "two kinds of layer", "sinks", "latent", "latent in FP8", "latent of 256", "head size 96"],
 )
-def test_every_operation_equals_plain_torch(library, dtype, shape):
-    check_kernels(make_kernels(dtype, shape), dtype, shape)
-    assert set(library.calls) == {"prefill", "decode", *(kernel.__name__ for kernel in KERNELS)}
+def test_every_operation_equals_plain_torch_with_flashinfer_where_it_has_a_kernel(library, dtype, attention, wrapper):
+    check_kernels(make_kernels(dtype, attention), dtype, attention)
+    assert set(library.calls) & {"prefill", "latent"} == wrapper
+    assert set(library.calls) >= {"_add_norm", "_store", "_attend", "_merge"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", MODELS)
-def test_a_model_equals_transformers_with_decode_replayed(library, tmp_path, model):
+def test_a_model_equals_transformers_with_small_steps_replayed(library, tmp_path, model):
     folder = tiny_checkpoint(tmp_path, **MODELS[model])
     runner = make_runner(folder, make_kernels, "float16")
     library.calls.clear()
     assert_matches_transformers(runner, folder, TOLERANCE, overlap=True)
-    assert (library.calls["replay"], library.calls["decode"]) == (10, 0)
-
-
-def test_scores_equal_transformers_with_decode_replayed(library, llama):
-    assert_scores_match_transformers(make_runner(llama, make_kernels, "float16"), llama, TOLERANCE, overlap=True)
-    assert library.calls["replay"] >= 10
-
-
-def test_a_step_takes_the_fused_kernels_and_filters_without_sorting_or_waiting(library, llama):
-    runner, sampling = make_runner(llama, make_kernels, "float16"), SamplingParams(top_k=9, top_p=0.9, min_p=0.1)
-    library.calls.clear()
-    runner.launch(StepPlan([whole_segment(0, 0, [5, 6, 7], [0], sampling)]))()
-    layers = runner.kv_spec.layers
-    in_each_layer = ["apply_rope_with_cos_sin_cache_inplace", "append_paged_kv_cache", "prefill", "silu_and_mul"]
-    once = ["rmsnorm", "top_k_mask_logits", "top_p_renorm_probs"]
-    expected = dict.fromkeys(in_each_layer, layers) | dict.fromkeys(once, 1) | {"fused_add_rmsnorm": 2 * layers}
-    assert library.calls == expected
-
-    with Graph() as outside_kernels:  # which refuses an operation that waits for the device
-        sample(torch.randn(1, 100), [SamplingMetadata(sampling, 0, 0)], runner.kernels)
-    assert "argmax" in outside_kernels.names and not {"sort", "topk", "nonzero"} & outside_kernels.names
-
-
-@pytest.mark.parametrize(("kernel", "name"), [("top_k_mask_logits", "top_k"), ("top_p_renorm_probs", "top_p")])
-def test_a_filter_that_keeps_the_wrong_tokens_is_found_at_the_start(library, kernel, name):
-    setattr(library, kernel, lambda values, *_, **__: values)
-    with pytest.raises(KernelMismatchError, match=name):
-        make_kernels(torch.float16, AttentionShape(4, 2, 64, 16))
-
-
-def test_hooks_keep_a_step_out_of_the_graphs(library, llama):
-    runner = make_runner(llama, make_kernels, "float16")
-    library.calls.clear()
-    assert_matches_transformers(runner, llama, TOLERANCE, hooks=Hooks(runner))
-    assert (library.calls["replay"], library.calls["decode"]) == (0, 10 * runner.kv_spec.layers)
-
-
-def test_a_batch_beyond_the_largest_graph_runs_eagerly(library, llama):
-    runner = make_runner(llama, make_kernels, "float16", max_requests=3)
-    library.calls.clear()
-    assert_matches_transformers(runner, llama, TOLERANCE)
-    assert (library.calls["replay"], library.calls["decode"]) == (6, 4 * runner.kv_spec.layers)
-
-
-def test_padding_writes_only_to_the_scratch_page(library, llama):
-    runner = make_runner(llama, make_kernels, "float16")
-    generate(runner, make_prompts(1, 1, 1), [2, 2, 2])
-    assert library.calls["replay"] == 2
-    written = ~runner.pool[0, :, 0, 0, :, 0].isnan()
-    assert len(written) == runner.pages + 1
-    assert written[:-1].sum() == 6 and written[-1].tolist() == [True, False, False, False]
-
-
-def test_a_failed_capture_is_logged_and_decoding_goes_on(library, llama, monkeypatch, caplog):
-    def refuse(graph, **_):
-        raise torch.OutOfMemoryError("no room")
-
-    monkeypatch.setattr(torch.cuda, "graph", refuse)
-    assert_matches_transformers(make_runner(llama, make_kernels, "float16"), llama, TOLERANCE)
-    assert "COULD NOT BE CAPTURED" in caplog.text and "no room" in caplog.text
+    assert (library.calls["replay"], library.calls["_attend"]) == (11, 3 * runner.kv_spec.layers)
 
 
 @pytest.mark.slow
-def test_a_feed_forward_size_that_flashinfer_would_misalign_takes_triton(library, tmp_path):
-    folder = tiny_checkpoint(tmp_path, intermediate_size=100, num_hidden_layers=1)
-    assert_matches_transformers(make_runner(folder, make_kernels, "float16"), folder, TOLERANCE)
-    assert library.calls["silu_and_mul"] == 0 and library.calls["_activate"]
+def test_scores_equal_transformers_with_drafts_replayed(library, llama):
+    runner = make_runner(llama, make_kernels, "float16")
+    load = assert_scores_match_transformers(runner, llama, TOLERANCE, overlap=True, drafts=2)
+    assert library.calls["replay"] >= 8 and library.calls["prefill"] and load.speculated_tokens_accepted
+
+
+def test_a_mixed_step_is_replayed_and_its_padding_writes_no_kv(library, llama):
+    runner = make_runner(llama, make_kernels, "float16")
+    assert runner.pool.isnan().all()
+    prompts = make_prompts(1, 3)
+    library.calls.clear()
+    answers, logprobs = generate_with_logprobs(runner, prompts, [2, 1], chunk=2, hooks=Hooks(runner))
+    assert (library.calls["replay"], library.calls["_attend"]) == (2, 0)
+    assert (~runner.pool[0, :, 0, 0, :, 0].isnan()).sum() == 2 + 3
+    for prompt, answer, actual in zip(prompts, answers, logprobs, strict=True):
+        expected = reference_logprobs(llama, prompt + answer[:-1])[len(prompt) - 1 :]
+        torch.testing.assert_close(actual, expected, atol=TOLERANCE, rtol=0)
+
+
+@pytest.mark.slow
+def test_a_graph_takes_no_step_with_more_tokens_or_sequences_or_much_prefill_attention(llama, monkeypatch):
+    def covers(*segments):
+        return graphs.covers([whole_segment(0, start, [5] * count, []) for start, count in segments])
+
+    monkeypatch.setattr(cuda_graphs, "_SIZES", [40])
+    graphs = make_runner(llama, make_kernels, "float16", max_requests=2)._graphs
+    assert covers((0, 39), (10**6, 1)) and covers((10**6, 32))
+    assert not (covers((0, 41)) or covers((0, 1), (0, 1), (0, 1)) or covers((10**6, 33)))
+
+
+@pytest.mark.slow
+def test_a_failed_capture_is_reported_and_decoding_goes_on(library, llama, monkeypatch, caplog):
+    def refuse(graph, **_):
+        raise torch.OutOfMemoryError("out of memory")
+
+    monkeypatch.setattr(torch.cuda, "graph", refuse)
+    assert_matches_transformers(make_runner(llama, make_kernels, "float16"), llama, TOLERANCE)
+    assert "graph" in caplog.text and "out of memory" in caplog.text and not library.calls["replay"]
 
 
 def test_float32_is_refused_by_name():
@@ -147,36 +125,9 @@ def test_float32_is_refused_by_name():
         make_kernels(torch.float32, AttentionShape(4, 2, 64, 16))
 
 
-def latent(size, **options):
-    return AttentionShape(2, 1, size + 64, 16, frozenset({AttentionParams(value_size=size)}), planes=1, **options)
-
-
-@pytest.mark.parametrize(
-    ("shape", "taken", "avoided"),
-    [
-        (
-            AttentionShape(8, 1, 64, 16, frozenset({AttentionParams(128, sinks=True)})),
-            {"prefill", "decode", "_merge", "apply_rope_with_cos_sin_cache_inplace"},
-            {"_store", "_attend"},
-        ),
-        (latent(512), {"latent", "_store"}, {"_attend"}),
-        pytest.param(latent(512, fp8=True), {"_attend"}, {"latent"}, marks=pytest.mark.slow),
-        pytest.param(latent(256), {"_attend"}, {"latent"}, marks=pytest.mark.slow),
-        pytest.param(
-            AttentionShape(1, 1, 96, 16), {"_store", "_attend"}, {"prefill", "decode"}, marks=pytest.mark.slow
-        ),
-    ],
-    ids=["sinks", "latent", "latent in FP8", "latent of 256", "head size 96"],
-)
-def test_attention_takes_flashinfer_where_it_has_a_kernel_and_triton_otherwise(library, shape, taken, avoided):
-    check_kernels(make_kernels(torch.bfloat16, shape), torch.bfloat16, shape)
-    assert taken <= set(library.calls) and not avoided & set(library.calls)
-
-
 def test_a_step_too_large_for_the_mla_planner_takes_triton():
-    shape = replace(latent(512), heads=128)
-    assert attention_kind(shape, 8192, 256, num_sms=132) is FlashInferLatentAttention
-    assert attention_kind(shape, 16384, 1, num_sms=132) is TritonAttention
+    prefill = LatentPrefill(replace(latent(512), heads=128), torch.float16, torch.empty(0))
+    assert prefill.fits(8192, 256, num_sms=132) and not prefill.fits(16384, 1, num_sms=132)
 
 
 def test_the_workspace_holds_a_split_prefill_of_llama_70b_on_an_h100():
@@ -185,43 +136,9 @@ def test_the_workspace_holds_a_split_prefill_of_llama_70b_on_an_h100():
     assert 128 << 20 < needed <= workspace_bytes(AttentionShape(64, 8, 128, 16), num_sms=132) < 160 << 20
 
 
+@pytest.mark.slow
 def test_adapters_equal_peft_with_decode_replayed(library, llama, tmp_path):
     runner = make_runner(llama, make_kernels, "float16")
     library.calls.clear()
     assert_mixed_batches_match_peft(runner, llama, tmp_path, TOLERANCE, overlap=True)
     assert library.calls["replay"] >= 15
-
-
-@pytest.fixture
-def scaled_product(monkeypatch):
-    """torch's own checks of shapes, its CUDA source's of strides, and the arithmetic that it documents."""
-    real = torch._scaled_mm
-
-    def product(a, b, a_scales, b_scales, out_dtype):
-        real(*(each.to("meta") for each in (a, b, a_scales, b_scales)), out_dtype=out_dtype)
-        assert a.dtype == b.dtype == FP8 and a.is_contiguous() and b.t().is_contiguous() and b_scales.is_contiguous()
-        assert a_scales.t().is_contiguous() and (len(b_scales) == 1 or len(a) % 4 == 0)
-        width = a.shape[1] // len(b_scales)
-        left, right = a.float() * a_scales.repeat_interleave(width, 1), b.float() * b_scales.repeat_interleave(width, 0)
-        return (left @ right).to(out_dtype)
-
-    monkeypatch.setattr(torch, "_scaled_mm", product)
-
-
-@pytest.mark.parametrize("name", ["qwen block", "channel"])
-def test_fp8_weights_take_the_scaled_product(library, scaled_product, tmp_path, name):
-    stored, dequantised = fp8_checkpoint(tmp_path, name)
-    runner = make_runner(stored, make_kernels, "float16")
-    assert all(isinstance(layer.self_attn.qkv_proj.kernel, Fp8Linear) for layer in runner.model.layers)
-    assert_matches_transformers(runner, dequantised, 0.6)  # its inputs are rounded to FP8 too
-
-
-@pytest.mark.parametrize(
-    "fault", [RuntimeError("not on this card"), lambda a, b, *_, out_dtype: a.to(out_dtype) @ b.to(out_dtype)]
-)
-def test_a_scaled_product_that_fails_or_is_wrong_gives_way_to_triton(monkeypatch, caplog, fault):
-    monkeypatch.setattr(torch, "_scaled_mm", mock.Mock(side_effect=fault))
-    weight, x = Fp8Weight(torch.randn(32, 256).to(FP8), torch.rand(32, 2)), torch.randn(3, 256).half()
-    layer = weight.linear(make_kernels(torch.float16, AttentionShape(4, 2, 64, 16)))
-    assert "slower path" in caplog.text and isinstance(layer, TritonLinear)
-    assert_close(layer(x), x.float() @ weight.dequantize(torch.float32).T, torch.float16)

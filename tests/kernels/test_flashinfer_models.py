@@ -2,7 +2,6 @@
 
 import pkgutil
 from functools import partial
-from unittest import mock
 
 import pytest
 import torch
@@ -53,15 +52,14 @@ def test_an_architecture_takes_the_fused_kernels_and_is_replayed(library, tmp_pa
     config, kernels = GPU_MODELS[name]
     run_and_compare(library, folder := tiny_checkpoint(tmp_path, **config), folder)
     calls = library.calls
-    assert calls["replay"] == 2 and kernels <= set(calls) and "slower path" not in caplog.text
-    assert bool(calls["_attend"]) == ("_attend" in kernels)
+    assert calls["replay"] == 3 and kernels <= set(calls)
+    assert not [each for each in caplog.records if each.name == "baton.utils.slow_paths"]
 
 
 @pytest.mark.parametrize("name", slow_unless_quick(GPU_FORMATS))
-def test_a_format_is_dequantized_only_in_registers_and_is_replayed(library, tmp_path, monkeypatch, name):
-    monkeypatch.setattr(torch, "_scaled_mm", mock.Mock(side_effect=RuntimeError("as on an A100")))
+def test_a_format_is_dequantized_only_in_registers_and_is_replayed(library, tmp_path, name):
     held = reachable(run_and_compare(library, *gpu_format_checkpoint(tmp_path, name)).model)
-    assert library.calls["replay"] == 2 and set(library.calls) >= EXPERTS
+    assert library.calls["replay"] == 3 and set(library.calls) >= EXPERTS
     assert {each.up.element for each in held if isinstance(each, TritonExperts)} == {GPU_FORMATS[name]}
     linears = {each.weight.element for each in held if isinstance(each, TritonLinear)}
     assert (GPU_FORMATS[name] in linears) == (name != "gpt-oss")  # It quantizes only its experts.
@@ -73,7 +71,7 @@ def test_weights_quantized_as_they_load_take_the_triton_kernel(library, tmp_path
     plain = quantized_on_load(source, tmp_path / "plain", "int4")
     held = reachable(run_and_compare(library, source, plain, quantization="int4").model)
     assert [each.weight.element for each in held if isinstance(each, TritonLinear)] == ["int4"] * 4
-    assert library.calls["replay"] == 2
+    assert library.calls["replay"] == 3
 
 
 def test_experts_that_gather_their_inputs_loop_over_triton_kernels_outside_graphs(library, tmp_path):
@@ -87,7 +85,7 @@ def test_experts_that_gather_their_inputs_loop_over_triton_kernels_outside_graph
     [
         ("triton_kernels.matmul", "matmul", "awq", "raises", "Layers of int4"),
         ("triton_kernels.moe", "sum_parts", "mixtral", "wrong", "Experts of plain"),
-        ("flashinfer_backend", "activate", "nemotron-h", "wrong", "with relu2"),
+        ("linear", "activate", "nemotron-h", "wrong", "with relu2"),
         ("triton_kernels.recurrent.TritonRecurrent", "__call__", "nemotron-h", "wrong", "RECURRENT KERNEL FAILED"),
     ],
 )

@@ -221,7 +221,9 @@ class Library:
         monkeypatch.setattr(cuda_graphs, "_SIZES", GRAPH_SIZES)
         interpret(monkeypatch, lambda name, compute: (self.calls.update([name]), launch(compute)))
         monkeypatch.setattr(
-            torch.cuda, "get_device_properties", lambda _: SimpleNamespace(multi_processor_count=PROCESSORS)
+            torch.cuda,
+            "get_device_properties",
+            lambda _: SimpleNamespace(multi_processor_count=PROCESSORS, major=8, minor=0),
         )
         monkeypatch.setattr(torch.cuda, "graph_pool_handle", object)
         monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)

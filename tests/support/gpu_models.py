@@ -1,7 +1,7 @@
 """Tiny models for the GPU back end, with the head and latent sizes of their releases, and the kernels that each takes.
 
 Every token takes every expert, since in 16 bits a near tie could fall either way. The Triton kernels go by their own
-names. "prefill" and "latent" are FlashInfer's wrappers.
+names.
 """
 
 import json
@@ -13,7 +13,7 @@ from tests.support.quantised import quantized_checkpoint
 from tests.support.recurrent import RECURRENT_MODELS
 
 EXPERTS, _RECURRENT = {"_sort_pairs", "_matmul", "_sum_parts"}, {"_convolve", "_scan_chunks", "_norm_and_store_history"}
-_PAGED, _LATENT, _TRITON = {"prefill"}, {"latent", "_store"}, {"_attend", "_store"}
+_PAGED = {"_add_norm", "_store", "_attend"}
 
 _SMALL = {"num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 64, "num_experts_per_tok": 2}
 _LOCAL, _ROUTED = _SMALL | {"num_local_experts": 2}, _SMALL | {"n_routed_experts": 2, "n_group": 1, "topk_group": 1}
@@ -27,23 +27,22 @@ _NEMOTRON = RECURRENT_MODELS["nemotron 3"] | _ROUTED | {"mamba_num_heads": 4, "n
 _DENSE = "phi-4-mini", "smollm3", "olmo 2", "granite", "granite 4", "ministral 3"
 
 GPU_MODELS = {
-    "phi-3-mini": (_PHI_3 | {"num_hidden_layers": 2, "hidden_size": 192}, _TRITON),
+    "phi-3-mini": (_PHI_3 | {"num_hidden_layers": 2, "hidden_size": 192}, _PAGED),
     **{name: (FAMILIES[name], _PAGED) for name in _DENSE},
     "granite moe": (FAMILIES["granite moe"] | _LOCAL, _PAGED | EXPERTS),
     # The factor repeats its `rotary_dim`, which transformers 5.17 ignores.
     "minimax m2": (FAMILIES["minimax m2"] | _LOCAL | {"partial_rotary_factor": 0.5}, _PAGED | EXPERTS),
     "mixtral": (MOE_MODELS["mixtral"] | _LOCAL, _PAGED | EXPERTS),
     "qwen3 moe": (MOE_MODELS["qwen3_moe"] | _SMALL | _QWEN_MOE, _PAGED | EXPERTS),
-    # FlashInfer's rotary kernel would misalign these 24 of 64 dimensions.
     "narrow rotary": (
         FAMILIES["glm-4.5"] | {"num_hidden_layers": 1, "partial_rotary_factor": 0.375},
-        _PAGED | {"_store"},
+        _PAGED,
     ),
     "glm-4.5": (FAMILIES["glm-4.5"] | _ROUTED, _PAGED | EXPERTS),
-    "gpt-oss": (FAMILIES["gpt-oss"] | _LOCAL, _PAGED | EXPERTS | {"_merge"}),
-    "deepseek v3": (DEEPSEEK_V3 | _MLA, _LATENT | EXPERTS),
-    **{name: (FAMILIES[name] | _MLA, _LATENT | EXPERTS) for name in ("kimi k2.5", "glm-4.7-flash")},
-    "mistral 4": (FAMILIES["mistral 4"] | _MLA | {"kv_lora_rank": 256, "head_dim": 88}, _TRITON | EXPERTS),
+    "gpt-oss": (FAMILIES["gpt-oss"] | _LOCAL, _PAGED | EXPERTS),
+    "deepseek v3": (DEEPSEEK_V3 | _MLA, _PAGED | EXPERTS),
+    **{name: (FAMILIES[name] | _MLA, _PAGED | EXPERTS) for name in ("kimi k2.5", "glm-4.7-flash")},
+    "mistral 4": (FAMILIES["mistral 4"] | _MLA | {"kv_lora_rank": 256, "head_dim": 88}, _PAGED | EXPERTS),
     "qwen3-next": (RECURRENT_MODELS["qwen3-next"] | _DELTA_NET | _QWEN_MOE, _PAGED | _RECURRENT | EXPERTS),
     "qwen3.5": (RECURRENT_MODELS["qwen3.5"] | _DELTA_NET, _PAGED | _RECURRENT),
     "nemotron 3": (_NEMOTRON | {"hybrid_override_pattern": "M*-E"}, _PAGED | _RECURRENT | EXPERTS | {"_activate"}),

@@ -47,7 +47,7 @@ class Routing(NamedTuple):
 
 
 class Expert(NamedTuple):
-    """An MLP, on the host. If its activation is gated, `up` has the gate's rows and then up's."""
+    """An MLP. If its activation is gated, `up` has the gate's rows and then up's."""
 
     up: Matrix
     down: Matrix
@@ -163,7 +163,7 @@ class AttentionKernel(Protocol):
 
 
 class Kernels(Protocol):
-    """A back end, for one storage dtype. Weights arrive on the host in that dtype, and it keeps no view of them."""
+    """A back end, for one storage dtype. It copies weights, which arrive in that dtype on the host or its device."""
 
     name: str
     device: torch.device

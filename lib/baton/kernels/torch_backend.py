@@ -18,6 +18,7 @@ from baton.kernels.interface import (
     AttentionShape,
     ClampedSwiGLU,
     LinearKernel,
+    LoRAKernel,
     RMSNormParams,
     Routing,
 )
@@ -203,7 +204,7 @@ class TorchKernels:
     def mul_sigmoid(self, x: Tensor, gate: Tensor) -> Tensor:
         return x.mul_(gate.sigmoid())
 
-    def lora(self, inputs: int, outputs: Sequence[int], slots: int, rank: int) -> TorchLoRA:
+    def lora(self, inputs: int, outputs: Sequence[int], slots: int, rank: int) -> LoRAKernel:
         downs = torch.zeros(len(outputs), slots, rank, inputs, dtype=self.activation_dtype, device=self.device)
         return TorchLoRA(downs, [downs.new_zeros(size, slots, rank) for size in outputs])
 
