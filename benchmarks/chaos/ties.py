@@ -18,6 +18,7 @@ from baton.engine.plan import SequenceSegment
 from baton.engine.sampling import sampler
 from baton.engine.sampling.penalties import SparsePenalties
 from baton.engine.sampling.sampler import SamplingMetadata
+from baton.kernels.sampling import gumbel, scaled
 from baton.kernels.selector import choose_kernels
 from baton.models.registry import build_model
 from baton.protocol.job import Job, Tokens
@@ -38,10 +39,10 @@ def sampling_scores(logits: Tensor, row: SamplingMetadata, prompt: list[int], an
     penalties.apply(logits, [row])
     if not row.sampling.temperature:
         return logits[0]
-    scores = sampler.scaled(logits[0], row.sampling.temperature)
+    scores = scaled(logits[0], row.sampling.temperature)
     scores[scores < sampler.row_floor(scores, row.sampling)] = -math.inf
     key = torch.tensor(sampler.noise_key(row), dtype=torch.int32)
-    return scores + sampler.gumbel(key, torch.arange(len(scores), dtype=torch.int32))
+    return scores + gumbel(key, torch.arange(len(scores), dtype=torch.int32))
 
 
 class TieChecker:
