@@ -19,7 +19,7 @@ from baton.kernels.cuda.triton_kernels.routing import route
 from baton.kernels.cuda.triton_kernels.tiles import Card, tiles_for
 from baton.kernels.fp8 import FP8, quantize
 from baton.kernels.interface import Routing
-from baton.kernels.quantized import decode_e2m1, decode_scales
+from baton.kernels.quantized import decode_e2m1, decode_scales, unpack_nibbles
 from baton.kernels.recurrent import RecurrentShape
 from tests.support import triton_cases as cases
 from tests.support.steps import one_thread  # noqa: F401
@@ -52,8 +52,21 @@ def test_every_code_of_the_small_floats_is_decoded_exactly():
     codes = torch.arange(256, dtype=torch.uint8)
     numbers = ~codes.view(FP8).float().isnan()
     assert mapped(floats.decode_e4m3, codes, torch.float32)[numbers].equal(codes.view(FP8).float()[numbers])
-    assert mapped(floats.decode_e2m1, codes[:16], torch.float32).equal(decode_e2m1(codes[:16]))
     assert mapped(floats.decode_e8m0, codes, torch.float32)[1:].equal(decode_scales(codes)[1:])
+
+
+@triton.jit
+def _map_pairs(x, result, FUNCTION: tl.constexpr):
+    tl.store(result + tl.arange(0, 512), FUNCTION(tl.load(x + tl.arange(0, 256)), result.dtype.element_ty))
+
+
+@pytest.mark.parametrize("dtype", [HALF, BF16], ids=str)
+def test_every_pair_of_4_bit_codes_is_decoded_exactly(dtype):
+    codes, result = torch.arange(256, dtype=torch.uint8), torch.empty(512, dtype=dtype)
+    _map_pairs[(1,)](codes, result, floats.decode_e2m1_pairs)
+    assert result.float().equal(decode_e2m1(unpack_nibbles(codes)))
+    _map_pairs[(1,)](codes, result, floats.decode_int4_pairs)
+    assert result.float().equal(unpack_nibbles(codes) / 4)
 
 
 def test_every_float16_is_rounded_to_fp8_as_torch_rounds_it():

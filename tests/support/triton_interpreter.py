@@ -1,7 +1,7 @@
 """Runs Triton kernels in its interpreter, on a CPU.
 
 TRITON_INTERPRET would do that for a whole process, and only if set before Triton is imported. This does it for one
-test, and adds bfloat16 and FP8 products and a check of every address. Programs run one at a time, so no race can show.
+test, and adds bfloat16 and FP8 arithmetic and a check of every address. Programs run in turn, so no race can show.
 """
 
 import dataclasses
@@ -69,10 +69,17 @@ def interpret(monkeypatch, launch=lambda name, compute: compute()):
             return interpreter.TensorHandle(codes, tl.float8e4nv)
         return cast(source, to) if source.dtype.scalar == tl.float8e4nv else real.convert(source, to, rounding)
 
+    def arithmetic(a, b, operation):
+        """The interpreter's own would take bfloat16 for integers."""
+        if a.dtype.scalar != tl.bfloat16:
+            return real.arithmetic(a, b, operation)
+        return cast(real.arithmetic(cast(a, tl.float32), cast(b, tl.float32), operation), tl.bfloat16)
+
     patch_language = interpreter._patch_lang
     real = SimpleNamespace(
         dot=builder.create_dot,
         cast=builder.cast_impl,
+        arithmetic=builder.binary_op,
         convert=builder.create_fp_to_fp,
         load=builder.create_masked_load,
         store=builder.create_masked_store,
@@ -84,6 +91,7 @@ def interpret(monkeypatch, launch=lambda name, compute: compute()):
     monkeypatch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
     monkeypatch.setattr(builder, "create_dot", dot)
     monkeypatch.setattr(builder, "cast_impl", cast)
+    monkeypatch.setattr(builder, "binary_op", arithmetic)
     monkeypatch.setattr(builder, "create_fp_to_fp", convert)
     monkeypatch.setattr(builder, "create_masked_load", lambda *args: check(*args[:2]) or real.load(*args))
     monkeypatch.setattr(builder, "create_masked_store", lambda *args: check(args[0], args[2]) or real.store(*args))

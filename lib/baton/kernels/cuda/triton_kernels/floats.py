@@ -17,10 +17,26 @@ def decode_e4m3(codes: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def decode_e2m1(codes: tl.tensor) -> tl.tensor:
-    """Moved into a float16, the bits give the value times 2 ** -14."""
-    bits = codes.to(tl.uint16)
-    return (((bits & 7) << 9) | ((bits & 8) << 12)).to(tl.float16, bitcast=True).to(tl.float32) * 16384.0
+def decode_e2m1_pairs(codes: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """[..., n] bytes to [..., 2 * n] 16-bit floats. Moved into one, the bits give the value times a power of two."""
+    BF16: tl.constexpr = tl.bfloat16 == DTYPE
+    SHIFT: tl.constexpr = 6 if BF16 else 9
+    both = codes.to(tl.uint32) * 0x1001
+    bits = ((both << SHIFT) & (0x00070007 << SHIFT)) | ((both << 12) & 0x80008000)
+    return _halves(bits, DTYPE) * tl.full((), 2.0**126 if BF16 else 2.0**14, tl.float32).to(DTYPE)
+
+
+@triton.jit
+def decode_int4_pairs(codes: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Likewise, to a quarter of each code. The bits are so small that no 16-bit factor gives more."""
+    BF16: tl.constexpr = tl.bfloat16 == DTYPE
+    bits = ((codes.to(tl.uint32) * 0x1001) & 0x000F000F) << (4 if BF16 else 7)
+    return _halves(bits, DTYPE) * tl.full((), 2.0**127 if BF16 else 2.0**15, tl.float32).to(DTYPE)
+
+
+@triton.jit
+def _halves(bits: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    return tl.interleave(bits.to(tl.uint16), (bits >> 16).to(tl.uint16)).to(DTYPE, bitcast=True)
 
 
 @triton.jit

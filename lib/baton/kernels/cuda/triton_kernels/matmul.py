@@ -15,7 +15,13 @@ from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from baton.kernels.cuda.triton_kernels.activation import activate, activated, activation_constants, row_and_columns
-from baton.kernels.cuda.triton_kernels.floats import decode_e2m1, decode_e4m3, decode_e8m0, decode_integer
+from baton.kernels.cuda.triton_kernels.floats import (
+    decode_e2m1_pairs,
+    decode_e4m3,
+    decode_e8m0,
+    decode_int4_pairs,
+    decode_integer,
+)
 from baton.kernels.cuda.triton_kernels.quantize import Fp8Rows, quantize_rows
 from baton.kernels.cuda.triton_kernels.tiles import Card, Tile, tile_for, tiles_for
 from baton.kernels.fp8 import BLOCK, FP8, Fp8Matrix, dequantize
@@ -306,19 +312,17 @@ def _matmul(
             group = (at + tl.arange(0, BLOCK_INPUTS // SHARED) * SHARED) // GROUP_SIZE
             in_group += tl.minimum(group, groups - 1)[None, :] * height
         if weight.dtype != tile.dtype:
-            weight = _decode(
-                tl.reshape(weight, (BLOCK_OUTPUTS, BLOCK_INPUTS // SHARED, SHARED)), zeros, in_group, ELEMENT
-            )
+            weight = _decode(weight, zeros, in_group, ELEMENT, SHARED, tile.dtype)
             if GROUP_SIZE > 0 and not SCALE_SUMS:
-                weight *= _load_scales(scales + in_group, SCALE)[:, :, None]
+                weight *= _load_scales(scales + in_group, SCALE, ELEMENT).to(weight.dtype)[:, :, None]
             weight = tl.reshape(weight, (BLOCK_OUTPUTS, BLOCK_INPUTS)).to(tile.dtype)
         if SCALE_SUMS:
-            sums += tl.dot(weight, tile) * _load_scales(scales + in_group, SCALE)
+            sums += tl.dot(weight, tile) * _load_scales(scales + in_group, SCALE, ELEMENT)
         else:
             sums = tl.dot(weight, tile, sums)
 
     if scales is not None and GROUP_SIZE == 0:
-        sums *= _load_scales(scales + first_group, SCALE)[:, None]
+        sums *= _load_scales(scales + first_group, SCALE, ELEMENT)[:, None]
     if row_scales is not None:
         sums *= tl.load(row_scales + first_row + weight_rows)[:, None]
     if x_scales is not None:
@@ -360,34 +364,45 @@ def _load_codes(
     """BLOCK codes of each row, from input `at` on. What lies beyond the last input is finite, and meets zeros."""
     PER_BYTE: tl.constexpr = 2 if ELEMENT == "int4" or ELEMENT == "fp4" else 1
     columns = tl.multiple_of(at // PER_BYTE, BLOCK // PER_BYTE) + tl.arange(0, BLOCK // PER_BYTE)[None, :]
-    codes = tl.load(rows + columns, columns < row_elements, 0.0) if RAGGED else tl.load(rows + columns)
-    if PER_BYTE == 2:
-        codes = tl.interleave(codes & 15, codes >> 4)
-    return codes
+    return tl.load(rows + columns, columns < row_elements, 0.0) if RAGGED else tl.load(rows + columns)
 
 
 @triton.jit
-def _decode(codes: tl.tensor, zeros: tl.tensor, in_group: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
-    """[outputs, groups, inputs] to float32, unscaled."""
+def _decode(
+    codes: tl.tensor,
+    zeros: tl.tensor,
+    in_group: tl.tensor,
+    ELEMENT: tl.constexpr,
+    SHARED: tl.constexpr,
+    DTYPE: tl.constexpr,
+) -> tl.tensor:
+    """To unscaled values of [outputs, groups, SHARED]. Codes of 4 bits are decoded two at a time, in DTYPE."""
     if ELEMENT == "fp8":
         values = decode_e4m3(codes)
+    elif ELEMENT == "int8":
+        values = decode_integer(codes)
     elif ELEMENT == "fp4":
-        values = decode_e2m1(codes)
-    elif zeros is None:
-        values = decode_integer(codes) - (8388608.0 + (8 if ELEMENT == "int4" else 128))
+        values = decode_e2m1_pairs(codes, DTYPE)
     else:
-        values = decode_integer(codes) - decode_integer(tl.load(zeros + in_group))[:, :, None]
+        values = decode_int4_pairs(codes, DTYPE)
+    values = tl.reshape(values, (values.shape[0], values.shape[1] // SHARED, SHARED))
+    if ELEMENT == "int8":
+        values -= 8388608.0 + 128 if zeros is None else decode_integer(tl.load(zeros + in_group))[:, :, None]
+    elif ELEMENT == "int4":
+        zero = tl.full((1, 1), 8, tl.float32) if zeros is None else tl.load(zeros + in_group).to(tl.float32)
+        values -= (zero * 0.25).to(DTYPE)[:, :, None]
     return values
 
 
 @triton.jit
-def _load_scales(scales: tl.tensor, SCALE: tl.constexpr) -> tl.tensor:
+def _load_scales(scales: tl.tensor, SCALE: tl.constexpr, ELEMENT: tl.constexpr) -> tl.tensor:
+    """In float32. Those of int4 make up for the quarter that `decode_int4_pairs` gives."""
     stored = tl.load(scales)
     if SCALE == "e4m3":
         stored = decode_e4m3(stored)
     elif SCALE == "e8m0":
         stored = decode_e8m0(stored)
-    return stored.to(tl.float32)
+    return stored.to(tl.float32) * (4.0 if ELEMENT == "int4" else 1.0)
 
 
 @triton.jit(do_not_specialize=["first", "end"])
