@@ -6,8 +6,8 @@ import torch
 pytest.importorskip("triton", reason="pip install --no-deps triton")
 
 from baton.kernels.cuda.triton_kernels.lora import TILES, TritonLoRA
-from tests.kernels.test_triton_compiles import compiled  # noqa: F401
 from tests.support.lora_cases import assert_same_addend, filled_lora
+from tests.support.triton_compile import compiled  # noqa: F401
 from tests.support.triton_interpreter import interpret
 
 CPU, META, BF16, slow = torch.device("cpu"), torch.device("meta"), torch.bfloat16, pytest.mark.slow

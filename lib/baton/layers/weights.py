@@ -15,13 +15,12 @@ from torch import Tensor
 
 from baton.config.hf_config import language_config
 from baton.kernels.interface import Activation, Expert, ExpertsKernel, Kernels, LinearKernel, SupportsFusedExperts
-from baton.kernels.torch_moe import LoopedExperts
 from baton.layers.load_progress import LoadProgress
 from baton.layers.module import Module
 from baton.layers.read_ahead import ReadAhead, ReadAheadLimits
 from baton.protocol.kv_cache_spec import ELEMENT_BYTES, DType
 from baton.quantization.base import Tensors, Weight, WeightFormat, WeightShard
-from baton.quantization.mixed import concatenate
+from baton.quantization.mixed import concatenate, experts_of_any_format
 from baton.quantization.on_load import on_load_format
 from baton.quantization.readers import StagedReader, TensorReader
 from baton.quantization.registry import weight_formats
@@ -165,13 +164,14 @@ class WeightLoader:
         self.kernels, self.dtype, self.context_tokens = kernels, dtype, context_tokens
         self._weights, self._files, device = weights, OpenFiles(), kernels.device
         self._host_reader = TensorReader(self._files)
-        self._reader = StagedReader(self._files, device) if device.type == "cuda" else TensorReader(self._files)
+        on_gpu = device.type == "cuda"
+        self._reader = StagedReader(self._files, device) if on_gpu else TensorReader(self._files)
         self.tensors, matrix_tensors = opened(weights.tensors, self._host_reader), opened(weights.tensors, self._reader)
         self._load_shard = load = partial(_load_shard, weights.formats, matrix_tensors, self._reader)
         reads = weights.reads(dtype)
         sizes = [_read_bytes(each, weights.values[each.matrix.name]) for each in reads]
         self._numbers, self._bytes_until = {it.key: n for n, it in enumerate(reads)}, list(accumulate(sizes))
-        self._ahead = ReadAhead(lambda number: load(reads[number]), sizes, READ_AHEAD[device.type])
+        self._ahead = ReadAhead(lambda number: load(reads[number]), sizes, READ_AHEAD["cuda" if on_gpu else "cpu"])
         counted = self._host_reader, self._reader
         self._progress = LoadProgress(lambda: sum(each.bytes_read for each in counted))
         self.readers: WeightReaders = {}
@@ -241,18 +241,16 @@ class WeightLoader:
     def experts(
         self, experts: Sequence[ExpertShards], local_experts: range, bias: bool, activation: Activation
     ) -> ExpertsKernel:
-        """One fused kernel if the back end has it, and else a loop over linear kernels."""
+        """One fused kernel if the back end has it and the experts are alike."""
         if isinstance(self.kernels, SupportsFusedExperts):
             with suppress(_MixedExpertFormatsError):
                 if fused := self.kernels.fused_experts(self._uniform_experts(experts, bias), local_experts, activation):
                     return fused
-
-        def linear(matrices: Sequence[WeightShard], activation: Activation | None) -> LinearKernel:
-            return self.weight(*matrices).linear(self.kernels, self.bias(*matrices) if bias else None, activation)
-
-        return LoopedExperts(
-            self.kernels, [(linear(up, activation), linear([down], None)) for up, down in experts], local_experts
+        loaded = (
+            (self.weight(*up), self.weight(down), self.bias(*up) if bias else None, self.bias(down) if bias else None)
+            for up, down in experts
         )
+        return experts_of_any_format(self.kernels, loaded, local_experts, activation)
 
     def _reader_name(self, matrix: WeightShard) -> str:
         """Packed codes are read back dequantized, under the name that the checkpoint would give such a weight."""

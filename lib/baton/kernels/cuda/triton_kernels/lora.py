@@ -61,16 +61,17 @@ class TritonLoRA:
             return result
         x, tile = x if x.stride(1) == 1 else x.contiguous(), tile or next(it for it in TILES if rows <= it.max_rows)
         tiles, width = -(-rows // tile.rows), matrices * rank
-        narrow = x.new_empty(tile.splits, rows, width, dtype=torch.float32)
+        splits = min(tile.splits, -(-inputs // tile.inputs))
+        narrow = x.new_empty(splits, rows, width, dtype=torch.float32)
 
         def lanes(programs_per_tile: int) -> int:
             return max(1, min(count, rows, tile.programs // (tiles * programs_per_tile)))
 
-        # With one split, the step is large, and a wide block reads x only once for all the matrices.
-        width_block = 64 if tile.splits == 1 and width > 16 else 16
+        # With one split, a wide block reads x only once for all the matrices.
+        width_block = 64 if splits == 1 and width > 16 else 16
         blocks = -(-width // width_block)
-        shared = lanes(blocks * tile.splits)
-        _lora_shrink[(blocks * shared, tiles, tile.splits)](
+        shared = lanes(blocks * splits)
+        _lora_shrink[(blocks * shared, tiles, splits)](
             *(x, self.downs, slots, narrow, rows, shared, x.stride(0), inputs, width),
             ROWS=tile.rows,
             INPUTS=tile.inputs,
@@ -81,7 +82,7 @@ class TritonLoRA:
         _lora_expand[(blocks * shared, tiles)](
             *(narrow, self.ups, slots, self._blocks, result, rows, shared, matrices, outputs),
             RANK=rank,
-            SPLITS=tile.splits,
+            SPLITS=splits,
             ALIGNMENT=self._alignment,
             ROWS=tile.rows,
             RANKS=self._rank_block,
