@@ -241,6 +241,8 @@ class WorkerSettings(ApiSettings, ModelOptions, EngineOptions, DecodeOptions):
     """The kernel back end. If one is named and does not work, the worker does not start."""
     cpu_level: Literal["auto", "avx512", "avx2", "portable"] = "auto"
     """Forces the native CPU kernels down to this instruction set."""
+    all_reduce: Literal["auto", "nccl"] = "auto"
+    """Between GPUs that NVLink joins, `auto` sums small bfloat16 messages through symmetric memory, and not NCCL."""
     threads: Count | None = None
     """The number of compute threads, for all ranks together. Default: the container's CPU limit."""
     memory_bytes: Annotated[int, Field(ge=1)] | None = None

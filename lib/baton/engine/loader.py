@@ -19,6 +19,7 @@ from baton.engine.sampling.penalties import penalty_bytes
 from baton.kernels.interface import Kernels
 from baton.kernels.selector import choose_kernels, torch_kernels
 from baton.kernels.torch_backend import TorchKernels, plain_attention_bytes
+from baton.layers import all_reduce
 from baton.layers.parallel import SINGLE_RANK, TensorParallelGroup
 from baton.models.base import CausalLM
 from baton.models.registry import build_model
@@ -151,6 +152,8 @@ class ModelLoader:
         if rendezvous is not None:
             tp.connect(kernels.device, rendezvous)
             _require_same_kernels(kernels, tp)
+            if self._on_gpu and settings.all_reduce == "auto" and kernels.activation_dtype == all_reduce.DTYPE:
+                tp.enable_fast_all_reduce(kernels.device)
         model.load_weights(self._checkpoint, kernels, self._dtype, self.context_tokens)
         budget = self._budget(model, backend, batch_tokens, loaded=True)
         pages = tp.min(self.pool_pages(budget, batch_tokens), kernels.device)

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, distributed
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
+from baton.kernels.cuda.symmetric_memory import SymmetricMemory
+from baton.layers.all_reduce import FastAllReduce, open_fast_all_reduce
 from baton.utils.errors import BatonError
 
 # Health checks detect dead and stuck ranks, and loading may take hours, so this time-out is long.
@@ -20,6 +22,7 @@ _TIMEOUT = timedelta(days=1)
 class TensorParallelGroup:
     def __init__(self, rank: int = 0, size: int = 1) -> None:
         self.rank, self.size = rank, size
+        self.fast_all_reduce: FastAllReduce | None = None
 
     def connect(self, device: torch.device, rendezvous: socket.socket | int) -> None:
         """Rank 0 is given a listener on loopback, and the others its port. It returns when all have connected."""
@@ -32,6 +35,12 @@ class TensorParallelGroup:
             store = TCPStore("127.0.0.1", port, self.size, True, _TIMEOUT, master_listen_fd=listener)
         backend = "nccl" if device.type == "cuda" else "gloo"
         distributed.init_process_group(backend, store=store, rank=self.rank, world_size=self.size, timeout=_TIMEOUT)
+        self._store = store
+
+    def enable_fast_all_reduce(self, device: torch.device) -> None:
+        """Where the GPUs allow it. The ranks must have just finished a collective, so that none is late."""
+        memory = SymmetricMemory(device)
+        self.fast_all_reduce = open_fast_all_reduce(memory, self._store, self.rank, self.size, self.all_reduce)
 
     def shard(self, count: int, name: str, width: int = 1) -> slice:
         """This rank's equal share of `count` items, each `width` wide. `name` is their key in config.json."""
@@ -44,6 +53,9 @@ class TensorParallelGroup:
         return BatonError(f"tensorParallel is {self.size}, which {reason}")
 
     def all_reduce(self, x: Tensor) -> Tensor:
+        """The sum over the ranks. `x` may be overwritten."""
+        if self.fast_all_reduce and (total := self.fast_all_reduce(x)) is not None:
+            return total
         if self.size > 1:
             distributed.all_reduce(x)
         return x
