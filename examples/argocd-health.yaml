@@ -15,6 +15,8 @@ data:
       return {status = "Progressing", message = progressing.message}
     elseif progressing.reason ~= "Complete" then
       return {status = "Degraded", message = progressing.message}
+    elseif conditions.Degraded and conditions.Degraded.status == "True" then
+      return {status = "Degraded", message = conditions.Degraded.message}
     elseif ready.reason == "ScaledToZero" then
       return {status = "Suspended", message = ready.message}
     end

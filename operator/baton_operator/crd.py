@@ -91,7 +91,7 @@ def _status() -> Object:
         observedGeneration={"type": "integer"},
         lastTransitionTime={"type": "string", "format": "date-time"},
     )
-    conditions = scalar("The conditions Ready and Progressing.", "array") | {
+    conditions = scalar("The conditions Ready, Progressing and Degraded.", "array") | {
         "x-kubernetes-list-type": "map",
         "x-kubernetes-list-map-keys": ["type"],
         "items": condition | {"required": ["type", "status", "lastTransitionTime"]},
@@ -124,12 +124,14 @@ def _columns() -> list[Object]:
     def column(name: str, path: str, kind: str = "string", wide: bool = False) -> Object:
         return {"name": name, "type": kind, "jsonPath": path, "priority": int(wide)}
 
-    ready, progressing = (f'.status.conditions[?(@.type=="{kind}")]' for kind in ("Ready", "Progressing"))
+    kinds = "Ready", "Progressing", "Degraded"
+    ready, progressing, degraded = (f'.status.conditions[?(@.type=="{kind}")]' for kind in kinds)
     return [
         column("Model", ".spec.model.source"),
         column("Ready", f"{ready}.status"),
         column("Reason", f"{ready}.reason"),
         column("Progress", f"{progressing}.reason"),
+        column("Degraded", f"{degraded}.status"),
         column("Prefill", ".status.prefill.ready", "integer"),
         column("Decode", ".status.decode.ready", "integer"),
         column("Revision", ".status.revision", wide=True),

@@ -1,3 +1,4 @@
+import importlib
 import subprocess
 import sys
 from dataclasses import replace
@@ -7,10 +8,12 @@ import pytest
 import torch
 
 from baton.kernels import selector
+from baton.kernels.cuda import jit_cache, visibility
 from baton.kernels.interface import AttentionParams, AttentionShape
 from baton.kernels.selector import choose_kernels
 from baton.kernels.self_test import KernelMismatchError, check_kernels
 from baton.kernels.torch_backend import TorchAttention, TorchKernels, TorchLinear
+from baton.utils import slow_paths
 from baton.utils.errors import BatonError
 from tests.support.steps import one_thread  # noqa: F401
 
@@ -20,14 +23,23 @@ NATIVE, FLASHINFER = "baton.kernels.cpu.backend", "baton.kernels.cuda.flashinfer
 
 
 @pytest.fixture(autouse=True)
-def no_gpu(monkeypatch):
+def no_gpu(monkeypatch, tmp_path):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(visibility, "_DEVICES", tmp_path)
+    monkeypatch.setattr(slow_paths, "_first_details", {})
+    for name in "NVIDIA_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES":
+        monkeypatch.delenv(name, raising=False)
+
+
+def reported():
+    return slow_paths.slow_paths().get("kernels", "")
 
 
 @pytest.fixture
 def gpu(no_gpu, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(jit_cache, "prepare_compilers", lambda: None)
     monkeypatch.setattr(selector, "torch_kernels", lambda dtype, gpu: Named(f"torch, gpu={gpu}"))
 
 
@@ -60,14 +72,15 @@ def test_every_real_level_passes_and_the_best_is_chosen_quietly(caplog, dtype):
 def test_a_wrong_or_crashing_level_is_logged_and_stepped_down_from(monkeypatch, caplog, name):
     install_native(monkeypatch, avx512="wrong", avx2=RuntimeError("boom"), portable=None)
     assert choose_kernels(name, "auto", torch.float32, SHAPE).name == "portable"
-    assert [record.levelname for record in caplog.records] == ["ERROR", "ERROR"]
+    assert [record.levelname for record in caplog.records] == ["ERROR", "ERROR", "WARNING"]
+    assert "runs on the native portable kernels" in reported() and "avx512 kernels failed" in reported()
     assert "AVX512" in caplog.messages[0] and "norm differs" in caplog.messages[0] and "boom" in caplog.messages[1]
 
 
 def test_with_every_level_wrong_it_warns_of_the_slower_path(monkeypatch, caplog):
     install_native(monkeypatch, portable="wrong")
     assert choose_kernels("auto", "auto", torch.float32, SHAPE).name == "torch"
-    assert "slower path" in caplog.messages[-1]
+    assert "slower path" in caplog.messages[-1] and "plain torch" in reported()
 
 
 def test_a_missing_extension_is_a_warning_unless_it_was_asked_for(monkeypatch, caplog):
@@ -100,6 +113,7 @@ def test_what_the_user_named_is_never_stepped_down_from(monkeypatch, name, level
 def test_a_gpu_gets_flashinfer_or_else_plain_torch_on_that_gpu(gpu, monkeypatch, caplog, fault, cause):
     monkeypatch.setitem(sys.modules, FLASHINFER, SimpleNamespace(FlashInferKernels=lambda *_: Named("fast", fault)))
     assert choose_kernels("auto", "auto", torch.float32, SHAPE).name == ("torch, gpu=True" if fault else "fast")
+    assert cause in reported() if fault else not reported()
     if fault:
         assert cause in caplog.messages[-1] and "slower path" in caplog.messages[-1]
         with pytest.raises(BatonError, match=cause):
@@ -110,6 +124,37 @@ def test_a_gpu_without_flashinfer_is_told_what_to_install(gpu, monkeypatch, capl
     monkeypatch.setitem(sys.modules, FLASHINFER, None)
     assert choose_kernels("auto", "auto", torch.float32, SHAPE).name == "torch, gpu=True"
     assert "baton-serving[cuda]" in caplog.text
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="FlashInfer is for Linux")
+def test_float32_on_a_gpu_is_reported_unless_plain_torch_was_named(request):
+    importlib.import_module(FLASHINFER)  # first, since FlashInfer would ask the pretended GPU for its properties
+    request.getfixturevalue("gpu")
+    assert choose_kernels("torch", "auto", torch.float32, SHAPE).name == "torch, gpu=True" and not reported()
+    assert choose_kernels("auto", "auto", torch.float32, SHAPE).name == "torch, gpu=True"
+    assert "plain torch" in reported() and "not float32" in reported()
+
+
+@pytest.mark.parametrize(
+    ("name", "variables", "device", "cuda", "cause"),
+    [
+        ("auto", {}, "nvidia3", None, "this build of torch has no CUDA"),
+        ("auto", {}, "nvidia0", "13.0", "driver supports CUDA 13.0"),
+        ("auto", {"NVIDIA_VISIBLE_DEVICES": "GPU-1f"}, "null", "13.0", "runtimeClassName"),
+        ("auto", {"NVIDIA_VISIBLE_DEVICES": "all"}, "nvidiactl", "13.0", None),
+        ("auto", {"CUDA_VISIBLE_DEVICES": ""}, "nvidia0", "13.0", None),
+        ("native", {}, "nvidia0", "13.0", None),
+    ],
+)
+def test_a_gpu_that_torch_cannot_use_is_reported(monkeypatch, tmp_path, name, variables, device, cuda, cause):
+    install_native(monkeypatch, portable=None)
+    (tmp_path / device).touch()
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    for variable, value in variables.items():
+        monkeypatch.setenv(variable, value)
+    assert choose_kernels(name, "auto", torch.float32, SHAPE).name == "portable"
+    assert cause in reported() if cause else not reported()
 
 
 @pytest.mark.parametrize("native_bf16", [False, True])

@@ -9,7 +9,7 @@ from baton.config.spec import PoolSpec
 from baton.utils.errors import MODEL_REFUSED
 from baton_operator.autoscaler.router_reports import RouterReports
 from baton_operator.rollout.replica_counts import ReplicaCounts, is_active
-from baton_operator.status.diagnosis import ConditionReason, diagnose, outdated_image
+from baton_operator.status.diagnosis import ConditionReason, diagnose, outdated_image, slow_path
 from baton_operator.status.events import events_of
 from baton_operator.status.pool_status import MAX_MESSAGE, ObservedState, pool_status
 from tests.operator.harness import pool
@@ -26,6 +26,7 @@ STATES = {
 }
 SLEEPY = {role: {"replicas": 0, "maxReplicas": 2} for role in ("prefill", "decode")}
 CRASH = ConditionReason("PodFailed", "It crashed")
+SLOW = ConditionReason("SlowPath", "Pod p is on a slower path")
 
 
 def groups_of(router="settled", **revisions):
@@ -47,7 +48,7 @@ def status_of(groups, now="now", **fields):
 
 
 def words_of(status):
-    return [f"{each['status']} {each['reason']}" for each in status["conditions"]]
+    return [f"{each['status']} {each['reason']}" for each in status["conditions"][:2]]
 
 
 UP, DOWN = ("settled", "settled"), ("starting", "starting")
@@ -135,6 +136,7 @@ def test_the_transfer_is_rewritten_only_for_news_and_a_fall_back_to_tcp_is_a_war
         (status_of(groups_of(new=UP)), "Healthy"),
         (status_of(groups_of(new=("asleep", "asleep")), **SLEEPY), "Healthy"),
         (status_of(groups_of(new=DOWN, old=UP), fault=CRASH), "Degraded"),
+        (pool_status(replace(observed(groups_of(new=UP)), slow_path=SLOW), "now"), "Degraded"),
         (status_of(groups_of(new=("settled", "off")), decode={"replicas": 0}), "Suspended"),
     ],
 )
@@ -167,16 +169,53 @@ def test_a_pool_with_no_decode_worker_says_so():
 def test_a_transition_time_moves_only_with_its_condition():
     body = BODY | {"status": status_of(groups_of(new=DOWN), now="first")}
     later = status_of(groups_of(new=DOWN, old=UP), body=body, now="second")
-    assert [each["lastTransitionTime"] for each in later["conditions"]] == ["second", "first"]
+    assert [each["lastTransitionTime"] for each in later["conditions"]] == ["second", "first", "first"]
 
 
 def test_an_unreadable_spec_is_reported_while_the_pods_serve_on():
     status = pool_status(
         replace(observed(groups_of(new=UP), ConditionReason("InvalidSpec", "x" * 5000)), spec=None), "now"
     )
-    ready, progressing = status["conditions"]
+    ready, progressing, _ = status["conditions"]
     assert (ready["status"], progressing["reason"], len(progressing["message"])) == ("True", "InvalidSpec", MAX_MESSAGE)
     assert status["decode"] == {"desired": 1, "ready": 1, "updated": 1}
+
+
+def test_degraded_warns_once_and_outlasts_a_gap_in_the_reports_but_not_the_workers():
+    def after(status, slow=None, reported=True, states=UP):
+        reports = RouterReports(model={"source": "a/b", "fingerprint": "f"} if reported else None)
+        state = replace(
+            observed(groups_of(new=states), body=BODY | {"status": status}), slow_path=slow, reports=reports
+        )
+        status = pool_status(state, "now")
+        events = [(it["type"], it["message"]) for it in events_of(state, status, "now") if it["reason"] == "SlowPath"]
+        return status, status["conditions"][2]["status"], events
+
+    assert after({}, reported=False)[1:] == ("Unknown", [])
+    degraded, *first = after({}, SLOW)
+    assert first == ["True", [("Warning", SLOW.message)]] and words_of(degraded) == ["True Serving", "False Complete"]
+    assert after(degraded, SLOW) == after(degraded, reported=False) == (degraded, "True", [])
+    assert after(degraded, SLOW._replace(message="Another"))[2] == [("Warning", "Another")]
+    assert after(degraded, reported=False, states=DOWN)[1:] == ("Unknown", [])
+    mended, *rest = after(degraded)
+    assert rest == ["False", []] and after(mended, reported=False)[0] == mended
+
+
+def test_a_slow_path_names_a_worker_that_still_runs_and_counts_the_others():
+    def pod(name, address, role="decode", phase="Running", **metadata):
+        metadata |= {"name": name, "labels": {"serving.baton.dev/role": role}}
+        return {"metadata": metadata, "status": {"phase": phase, "podIPs": [{"ip": address}]}}
+
+    reports = RouterReports(slow_paths={"10.0.0.1": ["No graphs.", "No kernel"], "10.0.0.2": ["No RDMA"]})
+    others = [
+        pod("a-fast", "10.0.0.3"),
+        pod("a-router", "10.0.0.1", "router"),
+        pod("an-evicted", "10.0.0.1", phase="Failed"),
+        pod("a-leaving", "10.0.0.2", deletionTimestamp="2030-01-01T00:00:00Z"),
+    ]
+    assert slow_path(others, reports) is None
+    slow = [pod("c", "10.0.0.2", "prefill"), pod("b", "10.0.0.1")]
+    assert slow_path(others + slow, reports).message == "Pod b and 1 more are on a slower path. No graphs. No kernel"
 
 
 def pod_with(revision="new", **status):

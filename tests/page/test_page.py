@@ -287,6 +287,7 @@ def test_a_hundred_workers_can_be_read_behind_a_prefix(pool, visit, scheme, widt
     """The test stands in for a gateway, and makes many workers of one."""
     adapter = {"name": "<i>a</i>", "ready": False, "in_slot": False, "error": "<i>refused</i>"}
     like = pool.workers()["decode"] | {"adapters": [adapter], "pages_quarantined": 3}
+    like["slow_paths"] = {"graphs": "<i>No graphs</i>"}
     many = [like | {"id": f"<i>{number}</i>" + "long" * 15, "ready": number > 0} for number in range(100)]
 
     def gateway(route):
@@ -298,6 +299,7 @@ def test_a_hundred_workers_can_be_read_behind_a_prefix(pool, visit, scheme, widt
     tab.ask(f"In the {scheme}, from afar")
     expect(tab.fact("outcome")).to_have_text("length")
     expect(tab.page.locator("#census")).to_have_text("99 of 100 decode ready")
+    expect(tab.page.locator("#worker-rows tr").last).to_contain_text("<i>No graphs</i>Degraded")
     expect(tab.workers.last).to_contain_text(re.compile("<i>99</i>.*<i>a</i>: <i>refused</i>.*3 quarantined"))
     assert not tab.overflows() and tab.page.locator("#workers").bounding_box()["height"] < 900
     contrasts = tab.contrasts()

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import time
 from contextlib import contextmanager
 
@@ -74,6 +75,10 @@ def without_rdma(folder):
     from baton.transfer.transports import rdma
 
     rdma.ROOT = folder
+
+
+def without_native_kernels():
+    sys.modules["baton.kernels.cpu.backend"] = None
 
 
 def loading_pays():

@@ -66,6 +66,15 @@
       Add decode workers, or lower decode.engine.maxRequests. If decode prefills long prompts itself, add prefill
       workers or set targets.interTokenMs.
 
+- alert: BatonSlowPath
+  expr: max by ($POOL, pod, kind) (baton_slow_path{$WATCHED}) > 0
+  for: 5m
+  labels: {severity: warning}
+  annotations:
+    summary: '{{ $labels.pod }} of pool $NAME has fallen back to a slower path for {{ $labels.kind }}.'
+    description: >-
+      Run `kubectl describe bpool`, whose Degraded condition has the cause, or read the pod's log. Fix it, and delete the pod.
+
 - alert: BatonNoPrefillWorker
   expr: |
     max by ($POOL) (baton_ready_workers{$WATCHED, role="prefill"}) == 0

@@ -38,6 +38,10 @@ spec:
       type: string
       jsonPath: .status.conditions[?(@.type=="Progressing")].reason
       priority: 0
+    - name: Degraded
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Degraded")].status
+      priority: 0
     - name: Prefill
       type: integer
       jsonPath: .status.prefill.ready
@@ -475,8 +479,9 @@ spec:
                 properties:
                   transport:
                     description: How KV is transferred from prefill to decode. `auto` uses NIXL on one machine or over RDMA,
-                      and else Baton's authenticated TCP. `rdma` is the same, but a worker stays unready without an RDMA device.
-                      `tcp` never uses NIXL. `nixl` always does, even over UCX's TCP, which is not authenticated.
+                      and else Baton's authenticated TCP. `rdma` needs an RDMA device, and on a GPU it needs GPUDirect and
+                      never falls back to TCP. `tcp` never uses NIXL. `nixl` always does, even over UCX's TCP, which is not
+                      authenticated.
                     enum:
                     - auto
                     - nixl
@@ -542,7 +547,7 @@ spec:
                 description: The generation of the spec that this status describes.
               conditions:
                 type: array
-                description: The conditions Ready and Progressing.
+                description: The conditions Ready, Progressing and Degraded.
                 x-kubernetes-list-type: map
                 x-kubernetes-list-map-keys:
                 - type

@@ -167,10 +167,11 @@ async def _supervise(children: list[ChildProcess], url: str, settings: ApiSettin
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
 
     async def announce_ready() -> None:
-        card = await _served_model(url, settings)
+        model, task, workers = await _wait_until_ready(url, settings)
         ready.set()
         await asyncio.to_thread(flush_logs)  # so that the message comes last
-        print(_ready_message(url, *card, bool(settings.api_keys or settings.api_keys_file)), flush=True)
+        keyed = bool(settings.api_keys or settings.api_keys_file)
+        print(_ready_message(url, model, task, keyed) + _degraded_message(workers), flush=True)
         await stop.wait()
 
     processes = [keep_running(child, settings.log_format, ready) for child in children]
@@ -183,8 +184,8 @@ async def _supervise(children: list[ChildProcess], url: str, settings: ApiSettin
         task.result()
 
 
-async def _served_model(url: str, settings: ApiSettings) -> tuple[str, str]:
-    """Wait until every worker is ready. Return the model's name, and its main task."""
+async def _wait_until_ready(url: str, settings: ApiSettings) -> tuple[str, str, list[dict[str, Any]]]:
+    """Wait until every worker is ready. Return the model's name, its main task, and the router's list of workers."""
     async with aiohttp.ClientSession(url, timeout=aiohttp.ClientTimeout(), raise_for_status=True) as http:
         while True:
             try:
@@ -194,7 +195,7 @@ async def _served_model(url: str, settings: ApiSettings) -> tuple[str, str]:
                 if workers and all(worker["ready"] for worker in workers):
                     async with http.get("/v1/models", headers=headers) as response:
                         model = (await response.json())["data"][0]
-                        return model["id"], model["tasks"][0]
+                        return model["id"], model["tasks"][0], workers
             except (aiohttp.ClientError, BatonError):
                 pass  # If the router has died, the supervisor says so. If its keys have gone, it says so itself.
             await asyncio.sleep(0.1)
@@ -211,3 +212,8 @@ def _ready_message(url: str, model: str, task: str, keyed: bool) -> str:
         f"  curl -N {shlex.quote(url + path)} -H 'Content-Type: application/json'{key} \\\n"
         f"    -d {shlex.quote(json.dumps({'model': model} | fields))}\n"
     )
+
+
+def _degraded_message(workers: list[dict[str, Any]]) -> str:
+    causes = sorted({(worker["role"], detail) for worker in workers for detail in worker["slow_paths"].values()})
+    return "".join(f"\nA {role} worker is degraded. {detail}\n" for role, detail in causes)

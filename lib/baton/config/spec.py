@@ -211,8 +211,8 @@ class TargetsSpec(SpecModel, settings.TargetOptions): ...
 class TransferSpec(SpecModel):
     transport: settings.TransportChoice = "auto"
     """How KV is transferred from prefill to decode. `auto` uses NIXL on one machine or over RDMA, and else Baton's
-    authenticated TCP. `rdma` is the same, but a worker stays unready without an RDMA device. `tcp` never uses NIXL.
-    `nixl` always does, even over UCX's TCP, which is not authenticated."""
+    authenticated TCP. `rdma` needs an RDMA device, and on a GPU it needs GPUDirect and never falls back to TCP.
+    `tcp` never uses NIXL. `nixl` always does, even over UCX's TCP, which is not authenticated."""
     backend: settings.TransferBackend = "ucx"
     """The NIXL plugin. Use `libfabric` for EFA."""
 

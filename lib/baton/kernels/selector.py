@@ -1,7 +1,6 @@
 """Picks the fastest back end that gives the right answers here."""
 
 import logging
-import os
 from collections.abc import Callable
 from functools import partial
 from typing import Literal
@@ -9,11 +8,13 @@ from typing import Literal
 import torch
 
 from baton.kernels.cuda import jit_cache
+from baton.kernels.cuda.visibility import report_unusable_gpu
 from baton.kernels.interface import AttentionShape, Kernels
 from baton.kernels.recurrent import RecurrentKernel, RecurrentShape, SupportsRecurrent, TorchRecurrent
 from baton.kernels.self_test import check_kernels, check_recurrent
 from baton.kernels.torch_backend import TorchKernels
 from baton.utils.errors import BatonError
+from baton.utils.slow_paths import report_slow_path
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +23,9 @@ Candidates = dict[str, Callable[[], Kernels]]  # by label, best first
 
 
 def choose_kernels(name: Name, cpu_level: str, dtype: torch.dtype, shape: AttentionShape) -> Kernels:
-    """Falls back from what fails, but never from a back end or a CPU level that the user named."""
+    """Falls back from what fails and reports that, but never from a back end or a CPU level that the user named."""
+    if name == "auto":
+        report_unusable_gpu()
     gpu = torch.cuda.is_available()
     plain: Candidates = {"torch": partial(torch_kernels, dtype, gpu)}
     if name == "torch":
@@ -33,7 +36,7 @@ def choose_kernels(name: Name, cpu_level: str, dtype: torch.dtype, shape: Attent
     except BatonError as error:
         if name != "auto" or (cpu_level != "auto" and not on_gpu):
             raise
-        log.warning("%s. Running on plain torch, the slower path.", error)
+        report_slow_path("kernels", f"The model runs on plain torch, which is the slower path. {error}")
         return _first_correct(plain, dtype, shape)
 
 
@@ -45,18 +48,15 @@ def choose_recurrent(
         try:
             check_recurrent(kernels, shape, groups, delta)
         except Exception as error:  # a compiler, a driver or a kernel may raise anything
-            log.error(
-                "THE RECURRENT KERNEL FAILED ITS CHECK, so it takes the slower path: %s: %s",
-                type(error).__name__,
-                error,
-            )
+            cause = f"{type(error).__name__}: {error}"
+            report_slow_path("kernels", f"THE RECURRENT KERNEL FAILED ITS CHECK, so it takes the slower path: {cause}")
         else:
             return kernels.recurrent(max_tokens)
     return TorchRecurrent(kernels)
 
 
 def _first_correct(candidates: Candidates, dtype: torch.dtype, shape: AttentionShape) -> Kernels:
-    faults = []
+    faults: list[str] = []
     for label, make in candidates.items():
         try:
             kernels = make()
@@ -67,6 +67,8 @@ def _first_correct(candidates: Candidates, dtype: torch.dtype, shape: AttentionS
             log.error("THE %s KERNELS FAILED THEIR CHECK: %s: %s", label.upper(), type(error).__name__, error)
             faults.append(f"The {label} kernels failed their check: {error}")
         else:
+            if faults:
+                report_slow_path("kernels", f"The model runs on the {label} kernels, a slower path. {faults[0]}")
             return kernels
     raise BatonError(". ".join(faults))
 
@@ -76,15 +78,12 @@ def _flashinfer(dtype: torch.dtype, shape: AttentionShape, gpu: bool) -> Candida
         raise BatonError("The flashinfer kernels need an NVIDIA GPU, and torch finds none")
 
     def make() -> Kernels:
-        # Its other norm kernels, which it prefers where their compiler is installed, have not been run with Baton.
-        os.environ.setdefault("FLASHINFER_USE_CUDA_NORM", "1")
         try:
-            jit_cache.share_cache_with_triton()
-            jit_cache.adopt_read_only_cache()
+            jit_cache.prepare_compilers()
             from baton.kernels.cuda.flashinfer_backend import FlashInferKernels
         except ImportError as error:
             raise BatonError(f"{error}; install baton-serving[cuda]") from None
-        log.info("Checking FlashInfer's kernels. Compiling those that are not cached takes minutes.")
+        log.info("Checking the GPU kernels. Compiling those that are not cached takes minutes.")
         return FlashInferKernels(torch.device("cuda", torch.cuda.current_device()), dtype, shape)
 
     return {"flashinfer": make}

@@ -120,6 +120,7 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     cache: KVCacheEvents | None = None
     adapters: dict[str, AdapterStatus] = {}  # by name
     slots: list[str] = []  # the digests of the adapters that are loaded on its device
+    slow_paths: dict[str, str] = {}  # by SlowPathKind: what has fallen back to a slower path, and why
 
     @property
     def loading(self) -> bool:

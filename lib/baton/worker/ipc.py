@@ -8,6 +8,7 @@ from baton.protocol.admin import AdminRequest, AdminResult
 from baton.protocol.job import Event, Failed
 from baton.protocol.model_card import ModelCard
 from baton.protocol.wire import AdapterStatus, EngineLoad, JobDispatch
+from baton.utils.slow_paths import SlowPathKind
 
 
 class StartEngine(Struct, tag=True):
@@ -105,6 +106,11 @@ class LoRASlotReport(Struct, tag=True):
     filled: int  # how many of them were just loaded
 
 
+class SlowPathReport(Struct, tag=True):
+    kind: SlowPathKind
+    detail: str
+
+
 Command = SubmitJob | CloseJob | EndJobChoice | RejectRooms
-_Reports = EngineOutputs | TierReport | StageReport | AdapterReport | LoRASlotReport
+_Reports = EngineOutputs | TierReport | StageReport | AdapterReport | LoRASlotReport | SlowPathReport
 Message = DownloadStatus | EngineReady | FatalError | _Reports | AdminReply | HealthReply

@@ -25,7 +25,7 @@ _REPORTS = Counter("baton_operator_router_reports", "Requests for a router's rep
 _STEADY_POLL_SECONDS = 15
 _TIMEOUT_SECONDS = 5
 _FAILURES_TO_REPORT = 5
-_MAX_REPORT_BYTES = 8 << 20  # 4,000 workers take 3 MB
+_MAX_REPORT_BYTES = 16 << 20  # 4,000 workers take 3 MB, and 10 MB with every kind of slow path
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ class RouterReports:
     replica_ranges: dict[Role, ReplicaRange] = field(default_factory=dict)  # the autoscaler's recommendation
     downloading: frozenset[str] = frozenset()  # the addresses of workers that are downloading the model
     obstacles: dict[str, str] = field(default_factory=dict)  # by address: why a worker cannot start loading
+    slow_paths: dict[str, list[str]] = field(default_factory=dict)  # by address: what a worker does slowly, and why
     refused_adapter: str | None = None  # a message about the first adapter that workers refuse
     pooling_revisions: frozenset[str] = frozenset()  # the revisions whose model only embeds or reranks
     transfer: tuple[TransferPath, int] | None = None  # the slowest worker's path, and its bytes per second
@@ -44,6 +45,7 @@ class RouterReports:
             pooling_revisions=frozenset(each.revision for each in workers.values() if not each.generates),
             downloading=frozenset(address for address, status in workers.items() if status.downloading),
             obstacles={address: status.obstacle for address, status in workers.items() if status.obstacle},
+            slow_paths={it.address: [*it.status.slow_paths.values()] for it in connected if it.status.slow_paths},
             transfer=min(paths, key=lambda each: (PATHS_SLOWEST_FIRST.index(each[0]), each[1]), default=None),
             model=_served_model([each for each in statuses if each.ready and each.role == "decode"]),
             applying_state=any(each.state.generation < each.given.generation for each in statuses),

@@ -23,7 +23,7 @@ from baton_operator.resources.pods import router_urls
 from baton_operator.resources.render import revision_of
 from baton_operator.rollout.desired_state import desired_counts, model_without_prefill
 from baton_operator.settings import OperatorSettings
-from baton_operator.status.diagnosis import ConditionReason, diagnose, downloading
+from baton_operator.status.diagnosis import ConditionReason, diagnose, downloading, slow_path
 from baton_operator.status.events import events_of
 from baton_operator.status.pool_status import ObservedState, pool_status
 
@@ -96,8 +96,10 @@ class Reconciler:
             message = f"Autoscaling needs every router's report, and one is missing: {reports.report_error}"
             fault = ConditionReason("NoReports", message)
         counts = {"prefill": desired["prefill"], "decode": desired["decode"], "router": spec.router.replicas}
-        activity = downloading(owned.pods, revision, reports)
-        observed = ObservedState(body, spec, revision, owned.groups, counts, fault, activity, reports, without_prefill)
+        activity, slow = downloading(owned.pods, revision, reports), slow_path(owned.pods, reports)
+        observed = ObservedState(
+            body, spec, revision, owned.groups, counts, fault, activity, reports, without_prefill, slow
+        )
         body = self._update_status(key, observed, now)
 
         # In a conflict the token may come from a Secret that the pool does not own, so it is sent to no router.
@@ -120,7 +122,7 @@ class Reconciler:
         model = {"model": {"commit": None} | status["model"]} if "model" in status else {}
         changes = {"transfer": None, "withoutPrefill": None} | status | model
         updated = self._kube.patch(body, {"status": changes}, "/status")
-        ready, progressing = status["conditions"]
+        ready, progressing, _ = status["conditions"]
         log.info("%s: %s; %s", key, ready["reason"], progressing["message"])
         for event in events_of(observed, status, stamp):
             try:

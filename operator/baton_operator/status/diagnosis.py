@@ -1,9 +1,10 @@
-"""Explains why a pool's pods are not ready, from their statuses and termination messages."""
+"""Explains why a pool's pods are not ready or are slow, from their statuses, termination messages and reports."""
 
 import signal
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from baton.config.spec import ROLES
 from baton.utils.errors import MODEL_REFUSED, OUT_OF_MEMORY
 from baton_operator.autoscaler.router_reports import RouterReports
 from baton_operator.resources.objects import REVISION_LABEL, Object, condition, is_finished, is_terminating, role_of
@@ -53,6 +54,21 @@ def outdated_image(image: str) -> ConditionReason:
 def downloading(pods: list[Object], revision: str, reports: RouterReports) -> ConditionReason | None:
     names = [pod["metadata"]["name"] for pod in _current(pods, revision) if _addresses(pod) & reports.downloading]
     return ConditionReason("Downloading", f"Pod {names[0]} is downloading the model") if names else None
+
+
+def slow_path(pods: list[Object], reports: RouterReports) -> ConditionReason | None:
+    """The workers of every revision count, since older ones still serve. One of them is named."""
+    slow = [
+        (pod["metadata"]["name"], reports.slow_paths[address])
+        for pod in pods
+        if role_of(pod) in ROLES and not is_terminating(pod) and not is_finished(pod)
+        for address in _addresses(pod) & reports.slow_paths.keys()
+    ]
+    if not slow:
+        return None
+    name, details = min(slow)
+    subject = f"Pod {name} is" if len(slow) == 1 else f"Pod {name} and {len(slow) - 1} more are"
+    return ConditionReason("SlowPath", f"{subject} on a slower path. {'. '.join(it.rstrip('.') for it in details)}")
 
 
 def _current(objects: list[Object], revision: str) -> Iterator[Object]:

@@ -43,6 +43,8 @@ def _changes(observed: ObservedState, status: Object) -> Iterator[tuple[str, str
             yield "Normal", each["reason"], each["message"]
         elif each["type"] == "Ready" and (earlier.get("status"), each["status"]) == ("True", "False"):
             yield "Warning", "NotReady", each["message"]
+        elif each["reason"] == "SlowPath" and each["message"] != earlier.get("message"):
+            yield "Warning", "SlowPath", each["message"]
     if (secret := status.get("adminKeySecretName")) != before.get("adminKeySecretName"):
         yield "Normal", "AdminKey", f"The key for /admin/ is {ADMIN_KEY} in the Secret {secret}"
     if (model := status.get("model")) and model != before.get("model"):

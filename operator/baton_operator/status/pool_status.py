@@ -1,4 +1,4 @@
-"""Computes a pool's status and its Ready and Progressing conditions from its observed state."""
+"""Computes a pool's status and its Ready, Progressing and Degraded conditions from its observed state."""
 
 from dataclasses import dataclass, field
 
@@ -23,6 +23,7 @@ class ObservedState:
     activity: ConditionReason | None = None  # what the pods that are not ready are busy with
     reports: RouterReports = field(default_factory=RouterReports)
     without_prefill: str | None = None
+    slow_path: ConditionReason | None = None
 
     def ready(self, part: str) -> int:
         return sum(group.ready for group in self.groups if group.role == part)
@@ -56,6 +57,7 @@ def pool_status(observed: ObservedState, now: str) -> Object:
     status["conditions"] = [
         _condition(body, "Ready", *_readiness(observed), now),
         _condition(body, "Progressing", *_progress(observed), now),
+        _condition(body, "Degraded", *_degradation(observed), now),
     ]
     return status
 
@@ -121,6 +123,18 @@ def _progress(observed: ObservedState) -> tuple[bool, ConditionReason]:
     return True, ConditionReason("WaitingForPods", _counts(observed))
 
 
+def _degradation(observed: ObservedState) -> tuple[bool | None, ConditionReason]:
+    if observed.slow_path:
+        return True, observed.slow_path
+    if observed.reports.model:
+        return False, ConditionReason("NoSlowPath", "No worker reports a slower path")
+    # An operator or a router that has just started has heard nothing, although the workers have not changed.
+    before = condition(observed.body, "Degraded")
+    if before.get("status") in ("True", "False") and observed.ready("decode"):
+        return before["status"] == "True", ConditionReason(before["reason"], before["message"])
+    return None, ConditionReason("NotReported", "No ready decode worker has reported")
+
+
 def _surge_note(observed: ObservedState) -> str:
     if not observed.spec or not observed.older:
         return ""
@@ -145,13 +159,13 @@ def _joined(*sentences: str) -> str:
     return " ".join([*(each if each.endswith(".") else f"{each}." for each in first), last])
 
 
-def _condition(body: Object, kind: str, holds: bool, reason: ConditionReason, now: str) -> Object:
-    before = condition(body, kind)
+def _condition(body: Object, kind: str, holds: bool | None, reason: ConditionReason, now: str) -> Object:
+    before, status = condition(body, kind), "Unknown" if holds is None else str(holds)
     return {
         "type": kind,
-        "status": str(holds),
+        "status": status,
         "reason": reason.name,
         "message": reason.message[:MAX_MESSAGE],
         "observedGeneration": body["metadata"]["generation"],
-        "lastTransitionTime": before["lastTransitionTime"] if before.get("status") == str(holds) else now,
+        "lastTransitionTime": before["lastTransitionTime"] if before.get("status") == status else now,
     }

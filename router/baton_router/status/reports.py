@@ -63,6 +63,7 @@ def describe_worker(connection: WorkerConnection) -> dict[str, Any]:
         ],
         "transfer_path": status and status.transfer_path,
         "transfer_bytes_per_second": status and status.transfer_bytes_per_second,
+        "slow_paths": status.slow_paths if status else {},
     } | {f"pages_{state}": count for state, count in structs.asdict(load.pages).items()}
 
 

@@ -44,8 +44,8 @@ def test_a_pool_gets_its_objects_and_becomes_ready(namespace, operator):
     namespace.expect("Progressing", "False", "Complete")
     assert namespace.status()["decode"] == {"desired": 2, "ready": 2, "updated": 2}
     header, row = (line.split()[:-1] for line in namespace.kubectl("get", "bpool").splitlines())
-    assert header == ["NAME", "MODEL", "READY", "REASON", "PROGRESS", "PREFILL", "DECODE"]
-    assert row == ["smollm", "org/model", "True", "Serving", "Complete", "1", "2"]
+    assert header == ["NAME", "MODEL", "READY", "REASON", "PROGRESS", "DEGRADED", "PREFILL", "DECODE"]
+    assert row == ["smollm", "org/model", "True", "Serving", "Complete", "Unknown", "1", "2"]
 
     after = namespace.get("inferencepools/smollm")
     assert after["spec"] == pool(decode={"replicas": 2})["spec"]

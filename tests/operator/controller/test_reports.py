@@ -12,7 +12,7 @@ from benchmarks.harness.control_plane import WRITES
 from tests.operator.harness import main_container, operator_of, variables
 from tests.support.apiserver import Refused
 from tests.support.calls import Call
-from tests.support.engine_faults import without_rdma
+from tests.support.engine_faults import without_native_kernels, without_rdma
 from tests.support.pool import Server, fetch, prompt
 from tests.support.retrieval import tiny_encoder
 from tests.support.waiting import eventually
@@ -90,6 +90,24 @@ def test_a_worker_that_lacks_rdma_or_is_downloading_says_so_through_the_status(n
         decode.start(transport="auto", model="org/model")
         eventually(lambda: f"Pod {pod} is downloading the model" in namespace.expect("Ready", "False", "Starting"))
     assert eventually(lambda: {"NoRdma", "Downloading"} <= set(namespace.events()))
+
+
+@pytest.mark.slow
+def test_a_worker_that_fell_to_plain_torch_serves_and_degrades_its_pool_unless_that_was_named(namespace, start):
+    revision = namespace.serving_pool(prefill={"replicas": 0})
+    pod = namespace.add_pod(f"smollm-decode-{revision}", READY)
+    decode = start("decode", revision=revision, prepare=without_native_kernels)
+    router = start("router", decode=decode.url)
+    message = namespace.expect("Degraded", "True", "SlowPath", seconds=60)
+    assert pod in message and "plain torch" in message and "were not built" in message
+    assert Call(router, prompt(20, 0), 2).wait().done and namespace.expect("Ready", "True", "Serving")
+    header, row = (line.split() for line in namespace.kubectl("get", "bpool").splitlines())
+    assert row[header.index("DEGRADED")] == "True"
+    assert eventually(lambda: namespace.events().count("SlowPath")) == 1
+
+    decode.stop()
+    decode.start(kernels="torch")
+    namespace.expect("Degraded", "False", "NoSlowPath", seconds=60)
 
 
 @pytest.mark.slow

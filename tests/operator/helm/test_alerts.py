@@ -52,6 +52,10 @@ def queue_up(values):
     return [series("baton_shared_queue_up", each, pod=pod) for pod, each in [("a", "1x60"), ("b", values)]]
 
 
+def slow_path(pod, values):
+    return series("baton_slow_path", values, pod=pod, kind="graphs")
+
+
 WAITING = series("baton_open_requests", "2x60", state="waiting")
 SERVED = counter("baton_request_seconds_count", 100)
 PREFILL_POD = series("up", "1x60", serving_baton_dev_role="prefill")
@@ -100,6 +104,11 @@ CASES = {
         POOL,
         {"12% over the default": latency("baton_inter_token_seconds", 0.2, 12)},
         {"8%": latency("baton_inter_token_seconds", 0.2, 8)},
+    ),
+    "BatonSlowPath": (
+        POOL | {"pod": "a", "kind": "graphs"},
+        {"one of two": [slow_path("a", "1x60"), slow_path("b", "0x60")]},
+        {"none": [slow_path("a", "0x60")], "restarted since": [slow_path("a", "1x50 0x9")]},
     ),
     "BatonNoPrefillWorker": (
         POOL,

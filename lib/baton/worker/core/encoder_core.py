@@ -12,6 +12,7 @@ from baton.engine.loop import Engine
 from baton.engine.plan import LayerHooks, SequenceSegment, StepPlan, StepResult
 from baton.engine.scheduler.scheduler import SchedulerConfig
 from baton.engine.scheduler.step_cost_estimator import StepCostEstimator
+from baton.kernels.cuda.visibility import report_unusable_gpu
 from baton.layers.weights import WeightReaders
 from baton.protocol.admin import MemoryTag, sorted_tags
 from baton.protocol.job import Job, PoolingInput
@@ -79,6 +80,8 @@ class EncoderWorker:
         self._model = loader.encoder(checkpoint) if role == "decode" else None
         if not self._model:
             log.warning("%s is an encoder, so this prefill worker stays idle", card.name)
+        elif settings.kernels == "auto":
+            report_unusable_gpu()
         self.released: tuple[MemoryTag, ...] = ()
         step_cost = self._measure(min(64, card.context_tokens)) if self._model else StepCostModel()
         self.engine = EncoderCore(EncoderScheduler(loader.batch_tokens, step_cost), self._encode, channel)

@@ -15,11 +15,21 @@ from baton.telemetry.logs import configure_logging
 from baton.utils.errors import BatonError
 from baton.utils.framing import FrameReader
 from baton.utils.gc_tuning import ENGINE_GC_THRESHOLD, tune_gc
+from baton.utils.slow_paths import watch_slow_paths
 from baton.worker.core.admin import AdminHandler
 from baton.worker.core.channel import FrontendChannel, crash, refusing_model
 from baton.worker.core.connector import ConnectorFactory
 from baton.worker.hub_revision_pins import commit_in_file
-from baton.worker.ipc import AdminCall, AdminReply, Command, DownloadStatus, HealthProbe, HealthReply, StartEngine
+from baton.worker.ipc import (
+    AdminCall,
+    AdminReply,
+    Command,
+    DownloadStatus,
+    HealthProbe,
+    HealthReply,
+    SlowPathReport,
+    StartEngine,
+)
 
 if TYPE_CHECKING:
     from baton.store.weights.checkpoint import Checkpoint
@@ -34,6 +44,7 @@ def run_engine(make_connector: ConnectorFactory, role: Role) -> NoReturn:
         start = FrameReader[StartEngine](StartEngine).receive(channel.socket)
         settings = WorkerSettings.model_validate_json(start.settings)
         configure_logging(settings.log_level, settings.log_format)
+        watch_slow_paths(lambda kind, detail: channel.send(SlowPathReport(kind, detail)))
         if commit := commit_in_file(settings):
             settings = settings.model_copy(update={"model_revision": commit})
         loaded: Future[CausalLMWorker | EncoderWorker] = Future()

@@ -48,6 +48,7 @@ class EngineClient:
         self.adapters: dict[str, AdapterStatus] = {}
         self.slots: list[str] = []
         self.slot_fills = 0
+        self.slow_paths: dict[str, str] = {}  # replaced and never mutated, since statuses hold it
         self.encoded_views = 0
         self.downloading = False
         self.missed_probes = 0  # since the engine last answered one in time
@@ -154,6 +155,8 @@ class EngineClient:
                 self.adapters = adapters
             case ipc.LoRASlotReport(digests, filled):
                 self.slots, self.slot_fills = digests, self.slot_fills + filled
+            case ipc.SlowPathReport(kind, detail):
+                self.slow_paths = self.slow_paths | {kind: detail}
             case ipc.AdminReply(number, result) if not (call := self._admin_calls.pop(number)).done():
                 call.set_result(result)
             case ipc.FatalError(reason):

@@ -209,4 +209,5 @@ class Frontend:
             root_hash=started.root_hash,
             adapters=self.pins.adapters,
             slots=self.engine.slots,
+            slow_paths=self.engine.slow_paths,
         )

@@ -2,7 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, get_args
 
 from msgspec import structs
 from prometheus_client.core import CounterMetricFamily as Counter
@@ -12,7 +12,8 @@ from prometheus_client.registry import Collector
 
 from baton.protocol.job import KVTransferred, TransferPath
 from baton.telemetry.histogram import Histogram, bucket_bounds
-from baton.transfer.head_mapping import slowest
+from baton.transfer.transports.path_probe import slowest
+from baton.utils.slow_paths import SlowPathKind
 
 if TYPE_CHECKING:
     from baton.worker.frontend.frontend import Frontend
@@ -87,6 +88,8 @@ class WorkerMetrics(Collector):
         yield _labelled(Gauge, "baton_worker_requests", "Requests in the engine", "state", requests)
         pages = {state: count for state, count in structs.asdict(load.pages).items() if state != "total"}
         yield _labelled(Gauge, "baton_kv_pages", "KV pages", "state", pages)
+        slow = {each: int(each in engine.slow_paths) for each in get_args(SlowPathKind)}
+        yield _labelled(Gauge, "baton_slow_path", "1 if the worker has fallen back to a slower path", "kind", slow)
         for kind, name, meaning, field in _TIER_METRICS if engine.tiers else ():
             by_tier = {tier: getattr(counts, field) for tier, counts in engine.tiers.items()}
             yield _labelled(kind, name, meaning, "tier", by_tier)

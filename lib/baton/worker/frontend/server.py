@@ -65,6 +65,8 @@ async def _serve(role: Role, engine: EngineClient, settings: WorkerSettings, lis
             started = await frontend.load()
             transport = f", with KV over {started.transport}" if started.transport else ""
             log.info("Ready on %s%s", url_of(listener), transport)
+            for detail in engine.slow_paths.values():
+                log.warning("Ready, but degraded. %s", detail)
             await engine.relay_outputs(frontend.notify_changed)
         finally:
             frontend.stop()

@@ -13,6 +13,7 @@ from baton.telemetry.logs import configure_logging
 from baton.utils.errors import MODEL_REFUSED, BatonError
 from baton.utils.gc_tuning import ENGINE_GC_THRESHOLD, tune_gc
 from baton.worker.tensor_parallel.messages import ApplyMemoryState, ExecuteStep, InitRank, RankChannel, RankReady
+from baton.worker.tensor_parallel.slow_paths import send_slow_paths
 
 if TYPE_CHECKING:
     from baton.worker.tensor_parallel.follower import RankFollower
@@ -27,6 +28,7 @@ def _main(steps: socket.socket, control: socket.socket) -> NoReturn:
     init = (channel := RankChannel[InitRank](steps, InitRank)).receive()
     settings = WorkerSettings.model_validate_json(init.settings)
     configure_logging(settings.log_level, settings.log_format)
+    send_slow_paths(control)
     # torch takes seconds to import. By now this process exits if the leader does.
     from baton.worker.tensor_parallel import follower
 

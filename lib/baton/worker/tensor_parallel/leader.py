@@ -26,6 +26,7 @@ from baton.worker.tensor_parallel.messages import (
     RankReady,
     RankReply,
 )
+from baton.worker.tensor_parallel.slow_paths import receive_slow_paths
 
 if TYPE_CHECKING:
     from baton.store.weights.checkpoint import Checkpoint
@@ -65,6 +66,7 @@ class RankLeader:
                 command = [sys.executable, "-P", "-m", "baton.worker.tensor_parallel", *map(str, passed)]
                 rank = _Rank(subprocess.Popen(command, pass_fds=passed), RankChannel(steps, RankReady), control)
             self._ranks.append(rank)
+            receive_slow_paths(control, number)
             threading.Thread(target=_watch, args=[rank, number, lost], name="ranks", daemon=True).start()
             with _block_if_rank_died():
                 rank.steps.send(InitRank(number, *fields, receives))

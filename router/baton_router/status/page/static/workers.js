@@ -24,6 +24,7 @@ function row(worker, inRollout) {
   const address = worker.url.replace("http://", "");
   const details = [worker.id && address, inRollout && worker.revision, adapters(worker)].filter(Boolean);
   const refused = worker.adapters.filter((each) => each.error).map((each) => `${each.name}: ${each.error}`);
+  const faults = [worker.error, ...refused, ...Object.values(worker.slow_paths)].filter(Boolean);
   const load = (number, label) => h(`td.number.${label}`, {}, worker.id ? count(number) : "–");
   return h(
     worker.id ? "tr" : "tr.unlinked",
@@ -33,7 +34,7 @@ function row(worker, inRollout) {
       {},
       h("div.name", {}, h(`span.role.${worker.role}`, {}, worker.role), h("span", {}, worker.id ?? address)),
       h("small", {}, details.join(" · ")),
-      [worker.error, ...refused].filter(Boolean).map((fault) => h("small.error", {}, fault)),
+      faults.map((fault) => h("small.error", {}, fault)),
     ),
     h("td", {}, state(worker)),
     load(worker.running, "running"),
@@ -51,6 +52,7 @@ function adapters(worker) {
 function state(worker) {
   if (!worker.id) return h("span.state.bad", {}, "Not connected");
   if (worker.released.length) return h("span.state.warn", { title: worker.released.join(", ") }, "Released");
+  if (worker.ready && Object.keys(worker.slow_paths).length) return h("span.state.warn", {}, "Degraded");
   if (worker.ready) return h("span.state.good", {}, "Ready");
   return h("span.state.warn", {}, worker.fingerprint ? "Not ready" : "Starting");
 }
