@@ -38,7 +38,7 @@ def test_staging_is_pinned_and_does_not_wait_for_a_step():
         memory.read(
             np.array([0]),
             np.array([memory.size]),
-            lambda piece: pinned.append(torch.frombuffer(piece, dtype=torch.uint8).is_pinned()),
+            lambda pieces: pinned.append(torch.frombuffer(pieces[0], dtype=torch.uint8).is_pinned()),
         )
 
     read()  # allocates the buffers, and loads the kernels

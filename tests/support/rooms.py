@@ -43,7 +43,7 @@ class Memory:
 
     def read(self, offsets, lengths, use):
         for offset, length in zip(offsets, lengths, strict=True):
-            use(memoryview(self.bytes)[offset : offset + length])
+            use([memoryview(self.bytes)[offset : offset + length]])
 
     fill = read
 

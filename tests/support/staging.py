@@ -12,6 +12,11 @@ PIECE_BYTES = 4096
 UNITS = [1, 12, 24, 1024, 3 * PIECE_BYTES]  # Every offset and length is a multiple of one of these.
 
 
+def reader_of(content):
+    stream = io.BytesIO(content)
+    return lambda pieces: [stream.readinto(piece) for piece in pieces]
+
+
 def check_read_and_fill(device, unit):
     rng = np.random.default_rng(unit)
     slots = max(40, 20_000 // unit)
@@ -22,11 +27,11 @@ def check_read_and_fill(device, unit):
         source, target = torch.from_numpy(content).to(device), torch.zeros(len(content), dtype=torch.uint8).to(device)
 
     pieces = []
-    StagedMemory(source, PIECE_BYTES).read(offsets, lengths, lambda piece: pieces.append(bytes(piece)))
+    StagedMemory(source, PIECE_BYTES).read(offsets, lengths, lambda some: pieces.extend(map(bytes, some)))
     assert b"".join(pieces) == content[chosen].tobytes()
     assert len(pieces) > 2 and {*map(len, pieces[:-1])} == {PIECE_BYTES}
 
-    StagedMemory(target, 2 * PIECE_BYTES).fill(offsets, lengths, io.BytesIO(b"".join(pieces)).readinto)
+    StagedMemory(target, 2 * PIECE_BYTES).fill(offsets, lengths, reader_of(b"".join(pieces)))
     expected = np.zeros_like(content)
     expected[chosen] = content[chosen]
     assert np.array_equal(target.cpu().numpy(), expected)
@@ -35,9 +40,10 @@ def check_read_and_fill(device, unit):
 def check_a_broken_fill(device, before_last_copy=lambda memory: None):
     pool, values = torch.zeros(4 * PIECE_BYTES, dtype=torch.uint8).to(device), iter([1, 2, 3])
     memory = StagedMemory(pool, PIECE_BYTES)
-    memory.fill(np.array([0]), np.array([len(pool)]), io.BytesIO(bytes(len(pool))).readinto)  # loads the kernels
+    memory.fill(np.array([0]), np.array([len(pool)]), reader_of(bytes(len(pool))))  # loads the kernels
 
-    def receive(piece):
+    def receive(pieces):
+        (piece,) = pieces
         piece[:] = bytes([value := next(values)] * len(piece))
         if value == 3:
             raise EOFError

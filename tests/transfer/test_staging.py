@@ -19,7 +19,7 @@ def test_a_fill_that_breaks_has_stored_its_whole_pieces_and_nothing_else():
 
 def test_a_piece_of_unaligned_ranges_is_bounded_by_its_rows():
     sizes, memory = [], StagedMemory(torch.zeros(3 * MAX_PIECE_ROWS, dtype=torch.uint8))
-    memory.read(np.array([1]), np.array([2 * MAX_PIECE_ROWS + 5]), lambda piece: sizes.append(len(piece)))
+    memory.read(np.array([1]), np.array([2 * MAX_PIECE_ROWS + 5]), lambda pieces: sizes.extend(map(len, pieces)))
     assert sizes == [MAX_PIECE_ROWS, MAX_PIECE_ROWS, 5]
 
 
@@ -27,10 +27,10 @@ def test_a_write_that_is_blocked_does_not_share_its_buffers_and_idle_ones_are_re
     memory, buffers = StagedMemory(torch.arange(4, dtype=torch.uint8).repeat_interleave(64), 64), set()
 
     def read(row, meanwhile=lambda: None):
-        def send(piece):
+        def send(pieces):
             meanwhile()
-            assert piece == bytes([row] * 64)
-            buffers.add(np.asarray(piece).ctypes.data)
+            assert pieces == [bytes([row] * 64)]
+            buffers.add(np.asarray(pieces[0]).ctypes.data)
 
         memory.read(np.array([64 * row]), np.array([64]), send)
 

@@ -35,7 +35,8 @@ def random_pool(pages, device="cpu"):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=on_gpu)])
 @pytest.mark.parametrize("name", [*TRANSPORTS, "auto"])
-def test_a_write_has_landed_when_it_returns_and_touches_nothing_else(name, device):
+def test_a_write_has_landed_when_it_returns_and_touches_nothing_else(name, device, monkeypatch):
+    monkeypatch.setattr("baton.transfer.transports.nixl_agent.MAX_REQUEST_DESCRIPTORS", 3)  # a WRITE has 4 or 8
     source, target = random_pool(300, device), random_pool(400, device)
     sender, receiver = transport(name, source), transport(name, target, True)
     writer = sender.connect("127.0.0.1", receiver.endpoint())
@@ -66,6 +67,23 @@ def test_a_write_beyond_the_pool_fails_and_a_new_connection_works(name):
 def test_a_garbled_endpoint_is_a_transfer_error(name):
     with pytest.raises(TransferError):
         transport(name, random_pool(1)).connect("127.0.0.1", b"\xc1")
+
+
+@pytest.mark.parametrize("interrupted", [False, True])
+def test_tcp_moves_more_ranges_than_one_system_call_takes(interrupted, monkeypatch):
+    if interrupted:  # A signal can end a call within any range.
+        send, receive = socket.socket.sendmsg, socket.socket.recvmsg_into
+        monkeypatch.setattr(
+            socket.socket,
+            "sendmsg",
+            lambda own, pieces: send(own, [*pieces[:99], pieces[99][:3]] if pieces[99:] else pieces),
+        )
+        monkeypatch.setattr(socket.socket, "recvmsg_into", lambda own, pieces, *_: receive(own, pieces))
+    source, target, pages = random_pool(1).view(-1, 16), torch.zeros(3072, 16, dtype=torch.uint8), range(3072)
+    receiver = transport("tcp", target, True)
+    writer = transport("tcp", source).connect("127.0.0.1", receiver.endpoint())
+    writer.write(descriptors_of(KVPoolPair(16, 3072, 3072).spans(range(1), pages, pages[::-1])))
+    assert torch.equal(target, source.flip(0))
 
 
 def test_tcp_takes_no_write_without_the_endpoints_key():

@@ -17,8 +17,9 @@ def descriptors_of(copies: Sequence[LayerCopy]) -> Descriptors:
     parts = []
     for copy in copies:
         ranges = np.frombuffer(copy.packed, np.int64).reshape(-1, 3).T
-        layers = np.array([copy.source_layers, copy.target_layers, [0] * len(copy.source_layers)], np.int64)
-        parts.append(np.add(layers[:, :, None], ranges[:, None, :], order="C").reshape(3, -1))
+        ours, theirs = copy.source_layers, copy.target_layers
+        layers = np.array([*ours, *theirs, *[0] * len(ours)], np.int64).reshape(3, -1, 1)
+        parts.append(np.add(layers, ranges[:, None, :], order="C").reshape(3, -1))
     return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
 
 

@@ -8,6 +8,9 @@ from baton.protocol.job import TransferPath
 if TYPE_CHECKING:
     from baton.transfer.descriptors import Descriptors, Int64Array
 
+MAX_PIECES = 1024  # Linux takes this many buffers in one call.
+UsePieces = Callable[[list[memoryview]], None]
+
 
 class TransferError(Exception):
     """The peer cannot be written to. Bytes that were already sent may still land."""
@@ -22,10 +25,10 @@ class Region(Protocol):
 class KVMemory(Region, Protocol):
     """A KV pool as bytes."""
 
-    def read(self, offsets: "Int64Array", lengths: "Int64Array", send: Callable[[memoryview], None]) -> None:
-        """Give `send` the bytes of these ranges in order, in pieces of any size. A piece is valid during its call."""
+    def read(self, offsets: "Int64Array", lengths: "Int64Array", send: UsePieces) -> None:
+        """Give `send` the bytes of these ranges in order, up to MAX_PIECES at a time, valid during that call."""
 
-    def fill(self, offsets: "Int64Array", lengths: "Int64Array", receive: Callable[[memoryview], None]) -> None:
+    def fill(self, offsets: "Int64Array", lengths: "Int64Array", receive: UsePieces) -> None:
         """Store in these ranges what `receive` puts in each piece. Nothing lands after this returns or raises."""
 
 

@@ -17,7 +17,7 @@ from baton.transfer.descriptors import Descriptors
 from baton.transfer.messages import HELLO_SECONDS
 from baton.transfer.transports import path_probe, procfs, rdma
 from baton.transfer.transports.base import Region, TransferError
-from baton.transfer.transports.nixl_agent import NixlAgent, descriptor_list
+from baton.transfer.transports.nixl_agent import Base, NixlAgent
 from baton.utils.clock import active_time
 from baton.utils.errors import BatonError
 from baton.utils.slow_paths import report_slow_path
@@ -127,11 +127,9 @@ class NixlTransport:
     def _test_write(self, agent: NixlAgent, peer: bytes, target: _Endpoint) -> TransferError | None:
         if not self._scratch or target.scratch is None:
             return None
-        whole = np.array([0]), np.array([SCRATCH_BYTES])
-        sources = descriptor_list(agent.bindings, self._scratch.address, self._scratch.gpu, *whole)
-        targets = descriptor_list(agent.bindings, target.scratch, target.gpu, *whole)
+        ours, theirs = Base(self._scratch.address, self._scratch.gpu), Base(target.scratch, target.gpu)
         try:
-            agent.post(sources, targets, peer, active_time() + TEST_WRITE_SECONDS)()
+            agent.post(ours, theirs, np.array([[0], [0], [SCRATCH_BYTES]]), peer, active_time() + TEST_WRITE_SECONDS)()
         except TransferError as error:
             return error
         return None
@@ -178,10 +176,10 @@ class _NixlWriter:
         return wait
 
     def _post(self, descriptors: Descriptors) -> Callable[[], None]:
-        agent, ours, theirs = self._source.agent, self._source.memory, self._target
-        sources = descriptor_list(agent.bindings, ours.address, ours.gpu, descriptors[0], descriptors[2])
-        targets = descriptor_list(agent.bindings, theirs.address, theirs.gpu, descriptors[1], descriptors[2])
-        return agent.post(sources, targets, self._peer)
+        ours, theirs = self._source.memory, self._target
+        return self._source.agent.post(
+            Base(ours.address, ours.gpu), Base(theirs.address, theirs.gpu), descriptors, self._peer
+        )
 
     def close(self) -> None:
         self._source.agent.remove_peer(self._peer)

@@ -6,20 +6,30 @@ import os
 import secrets
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from baton.transfer.descriptors import Int64Array
+from baton.transfer.descriptors import Descriptors
 from baton.transfer.transports.base import Region, TransferError
 from baton.utils.clock import active_time
+
+# The first request is under way while the next is built, and lists this small are built without page faults.
+MAX_REQUEST_DESCRIPTORS = 4096
 
 _IDLE_PROGRESS_MICROSECONDS = 100_000
 _FIRST_POLL_SECONDS, _SLOWEST_POLL_SECONDS = 50e-6, 1e-3
 _POLL_GROWTH = 1.05  # so that the end of a long write is noticed at most a twentieth late
 _EMULATION = "UCX_PROTO_EMULATION_ENABLE"
+
+
+class Base(NamedTuple):
+    """Where one side's offsets count from."""
+
+    address: int
+    gpu: int | None
 
 
 class NixlAgent:
@@ -64,8 +74,19 @@ class NixlAgent:
         with suppress(TransferError), _as_transfer_error():
             self._agent.invalidateRemoteMD(peer)
 
-    def post(self, sources: Any, targets: Any, peer: bytes, deadline: float = math.inf) -> Callable[[], None]:
-        """Returns a call that waits for the WRITE. If that gives up at `deadline`, the bytes may still land."""
+    def post(
+        self, source: Base, target: Base, descriptors: Descriptors, peer: bytes, deadline: float = math.inf
+    ) -> Callable[[], None]:
+        """Returns a call that waits for the WRITE. If that gives up at `deadline`, the bytes may still land.
+
+        If one of its requests fails, the others have ended before either call raises.
+        """
+        with ExitStack() as waits:
+            for sources, targets in descriptor_lists(self.bindings, source, target, descriptors):
+                waits.callback(self._post_request(sources, targets, peer, deadline))
+            return waits.pop_all().close
+
+    def _post_request(self, sources: Any, targets: Any, peer: bytes, deadline: float) -> Callable[[], None]:
         with _as_transfer_error():
             # Never READ: over TCP, a reader's death can crash the process that it reads from.
             request = self._agent.createXferReq(self.bindings.NIXL_WRITE, sources, targets, peer)
@@ -88,13 +109,17 @@ class NixlAgent:
             raise TransferError("timed out" if status == nixl.NIXL_IN_PROG else str(status))
 
 
-def descriptor_list(nixl: Any, address: int, gpu: int | None, offsets: Int64Array, lengths: Int64Array) -> Any:
-    """One side of a WRITE, in NIXL's form. `nixl` is its bindings, and `address` is that of the region."""
-    rows = np.empty((len(offsets), 3), np.int64)
-    np.add(offsets, address, out=rows[:, 0])
-    rows[:, 1], rows[:, 2] = lengths, gpu or 0
-    with _as_transfer_error():
-        return nixl.nixlXferDList(_segment(nixl, gpu), rows)
+def descriptor_lists(nixl: Any, source: Base, target: Base, descriptors: Descriptors) -> Iterator[tuple[Any, Any]]:
+    """The two sides of each of a WRITE's requests, in NIXL's form. `nixl` is its bindings."""
+    for first in range(0, descriptors.shape[1], MAX_REQUEST_DESCRIPTORS):
+        part = descriptors[:, first : first + MAX_REQUEST_DESCRIPTORS]
+        rows, lists = np.empty((part.shape[1], 3), np.int64), []
+        rows[:, 1] = part[2]
+        for side, base in enumerate((source, target)):
+            np.add(part[side], base.address, out=rows[:, 0])
+            rows[:, 2] = base.gpu or 0
+            lists.append(nixl.nixlXferDList(_segment(nixl, base.gpu), rows))  # which copies them
+        yield lists[0], lists[1]
 
 
 def _segment(nixl: Any, gpu: int | None) -> Any:

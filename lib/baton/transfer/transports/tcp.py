@@ -27,7 +27,7 @@ from baton.transfer.descriptors import Descriptors
 from baton.transfer.messages import HELLO_SECONDS
 from baton.transfer.transports.base import KVMemory, TransferError
 from baton.utils.clock import active_time
-from baton.utils.framing import FrameReader, ProtocolError, frame, receive_into
+from baton.utils.framing import FrameReader, ProtocolError, frame
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +35,7 @@ MAX_CONNECTIONS = 1024
 CONNECT_SECONDS = 0.6 * HELLO_SECONDS  # so that decode is still connected when it is told why it was refused
 _KEY_BYTES = _LINK_BYTES = 32
 _ACK = b"\1"
+_MORE_FOLLOWS = getattr(socket, "MSG_MORE", 0)  # Only Linux has it.
 _WIRE_INTEGER = np.dtype("<i8")
 _ranges = FrameReader[bytes](bytes)  # all the offsets, and then all the lengths
 
@@ -158,7 +159,7 @@ class TcpTransport:
         offsets, lengths = np.frombuffer(ranges, _WIRE_INTEGER).reshape(2, -1)
         if ((offsets < 0) | (lengths <= 0) | (lengths > size - offsets)).any():
             raise ProtocolError("a range is empty or lies outside the pool")
-        self._memory.fill(offsets, lengths, partial(receive_into, connection))
+        self._memory.fill(offsets, lengths, partial(_receive_all, connection))
         connection.sendall(_ACK)
 
 
@@ -172,8 +173,8 @@ class _TcpWriter:
 
     def write(self, descriptors: Descriptors) -> None:
         try:
-            self._connection.sendall(frame(descriptors[1:].astype(_WIRE_INTEGER, copy=False).tobytes()))
-            self._memory.read(descriptors[0], descriptors[2], self._connection.sendall)
+            self._connection.sendall(frame(descriptors[1:].astype(_WIRE_INTEGER, copy=False).tobytes()), _MORE_FOLLOWS)
+            self._memory.read(descriptors[0], descriptors[2], partial(_send_all, self._connection))
             if self._connection.recv(1) != _ACK:
                 raise TransferError("the target closed the connection")
         except OSError as error:
@@ -185,6 +186,27 @@ class _TcpWriter:
     def close(self) -> None:
         self._poster.shutdown()
         self._connection.close()
+
+
+def _send_all(connection: socket.socket, pieces: list[memoryview]) -> None:
+    while pieces:
+        pieces = _after(pieces, connection.sendmsg(pieces))
+
+
+def _receive_all(connection: socket.socket, pieces: list[memoryview]) -> None:
+    while pieces:
+        if not (received := connection.recvmsg_into(pieces, 0, socket.MSG_WAITALL)[0]):
+            raise EOFError
+        pieces = _after(pieces, received)
+
+
+def _after(pieces: list[memoryview], done: int) -> list[memoryview]:
+    """What is left after that many bytes."""
+    for index, piece in enumerate(pieces):
+        if done < len(piece):
+            return [piece[done:], *pieces[index + 1 :]]
+        done -= len(piece)
+    return []
 
 
 def _tune(connection: socket.socket) -> None:

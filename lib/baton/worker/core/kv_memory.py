@@ -8,15 +8,16 @@ and never waits for a step.
 
 import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import cycle
+from itertools import cycle, islice
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from baton.transfer.descriptors import Int64Array
+from baton.transfer.transports.base import MAX_PIECES, UsePieces
 
 PIECE_BYTES = 8 << 20  # a power of two
 MAX_PIECE_ROWS = 1 << 16
@@ -34,11 +35,12 @@ class HostMemory(TensorRegion):
         super().__init__(pool)
         self._view = self._bytes.numpy().data
 
-    def read(self, offsets: Int64Array, lengths: Int64Array, send: Callable[[memoryview], None]) -> None:
-        for start, stop in zip(offsets.tolist(), (offsets + lengths).tolist(), strict=True):
-            send(self._view[start:stop])
+    def read(self, offsets: Int64Array, lengths: Int64Array, send: UsePieces) -> None:
+        ranges = zip(offsets.tolist(), lengths.tolist(), strict=True)
+        while pieces := [self._view[start : start + length] for start, length in islice(ranges, MAX_PIECES)]:
+            send(pieces)
 
-    def fill(self, offsets: Int64Array, lengths: Int64Array, receive: Callable[[memoryview], None]) -> None:
+    def fill(self, offsets: Int64Array, lengths: Int64Array, receive: UsePieces) -> None:
         self.read(offsets, lengths, receive)
 
 
@@ -78,10 +80,10 @@ class StagedMemory(TensorRegion):
         if self._stream:  # Work that is still queued may use the memory that the buffer was given.
             self._stream.wait_stream(torch.cuda.current_stream(pool.device))
 
-    def read(self, offsets: Int64Array, lengths: Int64Array, send: Callable[[memoryview], None]) -> None:
+    def read(self, offsets: Int64Array, lengths: Int64Array, send: UsePieces) -> None:
         def send_piece(buffer: _HostBuffer, size: int) -> None:
             buffer.wait()
-            send(buffer.view[:size])
+            send([buffer.view[:size]])
 
         with self._host_buffers() as buffers:
             (table, row_bytes), previous = self._table(offsets, lengths), None
@@ -96,13 +98,13 @@ class StagedMemory(TensorRegion):
             if previous:
                 send_piece(*previous)
 
-    def fill(self, offsets: Int64Array, lengths: Int64Array, receive: Callable[[memoryview], None]) -> None:
+    def fill(self, offsets: Int64Array, lengths: Int64Array, receive: UsePieces) -> None:
         with self._host_buffers() as buffers:
             table, row_bytes = self._table(offsets, lengths)
             for rows, buffer in zip(self._pieces(offsets, lengths, row_bytes), cycle(buffers), strict=False):
                 size = len(rows) * row_bytes
                 buffer.wait()
-                receive(buffer.view[:size])
+                receive([buffer.view[:size]])
                 with self._staging(table, rows, buffer) as (index, staged):
                     self._on_device.bytes[:size].copy_(buffer.bytes[:size], non_blocking=True)
                     table.index_copy_(0, index, staged)
