@@ -102,6 +102,33 @@ def test_forced_text_takes_one_step_and_no_position_is_computed_twice(tokenizer)
     assert computed == len(PROMPT) + len(tokens) - 1
 
 
+def test_with_overlap_every_step_is_launched_before_its_mask_and_jumps_still_save_steps(tokenizer, monkeypatch):
+    monkeypatch.setattr(manager, "SLOW_SECONDS", 60)
+    monkeypatch.setattr(manager, "STEP_SECONDS", 60)
+    bench = GuidedBench(tokenizer, overlap=True)
+    sequence = bench.guided()
+    tokens, plans = bench.finish().tokens(sequence), bench.runner.plans
+    assert tokens == token_by_token(tokenizer)
+    assert bench.runner.idle_launches == 1 and all(plan.masks_pending for plan in plans[1:])
+    # One step was launched behind the last token.
+    assert len(plans) - 1 == len(tokens) - bench.scheduler.load().jumped_tokens < 0.7 * len(tokens)
+
+
+def test_with_overlap_a_late_mask_holds_up_only_its_own_sequence(tokenizer, monkeypatch):
+    released, follow = threading.Event(), GrammarMatcher.follow
+    monkeypatch.setattr(manager, "SLOW_SECONDS", -1)
+    monkeypatch.setattr(GrammarMatcher, "follow", lambda *given: (released.wait(60), follow(*given)))
+    bench = GuidedBench(tokenizer, overlap=True)
+    settle(bench, slow := bench.guided(sampling=SamplingParams(presence_penalty=1)))
+    free = bench.add(PROMPT, 9)
+    while bench.step():
+        pass
+    assert bench.tokens(free) == answer(free.job) and len(bench.of(slow, Tokens)) == 1
+    assert [each.discarded for each in bench.runner.plans[1].segments] == [True, False]
+    released.set()
+    assert bench.finish().tokens(slow) == token_by_token(tokenizer)
+
+
 @settings(max_examples=20)
 @given(
     pages=st.integers(16, 60),
@@ -138,8 +165,9 @@ def test_a_retracted_sequence_keeps_its_place_in_the_grammar(tokenizer):
     assert max(len(event.tokens) for event in bench.of(sequences[0], Tokens)) == MAX_JUMP_TOKENS + 1
 
 
-def test_an_answer_can_be_cut_and_resumed_after_any_token(tokenizer):
-    whole, bench = token_by_token(tokenizer), GuidedBench(tokenizer)
+@pytest.mark.parametrize("overlap", [False, True])
+def test_an_answer_can_be_cut_and_resumed_after_any_token(tokenizer, overlap):
+    whole, bench = token_by_token(tokenizer), GuidedBench(tokenizer, overlap=overlap)
     uncut = bench.guided()
     for cut in range(1, len(whole)):
         first, rest = bench.guided(max_tokens=cut), bench.guided(choices=[whole[:cut]])

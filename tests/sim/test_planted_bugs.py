@@ -8,6 +8,7 @@ import textwrap
 import pytest
 
 from baton.api.http.caller import Caller
+from baton.engine.executor.input_batch import InputBatch
 from baton.engine.kv_cache.page_pool import PagePool
 from baton.engine.kv_cache.state_pool import StatePool
 from baton.engine.kv_cache.tiers.load import ChunkLoad
@@ -15,6 +16,7 @@ from baton.engine.kv_cache.tiers.prefetch import Prefetch, PrefetchHooks
 from baton.engine.kv_cache.tiers.writer import TierWriter
 from baton.engine.lora.slots import LoRASlotGate
 from baton.engine.scheduler.scheduler import Scheduler
+from baton.engine.scheduler.sequence import Sequence
 from baton.transfer.receiver import KVReceiver
 from baton.transfer.sender import KVSender
 from baton.worker.core.admin import AdminHandler
@@ -174,6 +176,18 @@ BUGS = {
         "segment.discarded = True",
         "continue",
         WRONG_KV,
+    ),
+    "a window behind draft tokens starts as if they were accepted": (
+        InputBatch._select_pages,
+        " - segment.unverified",
+        "",
+        "lacks pages of its window",
+    ),
+    "a step takes a mask that is still being computed": (
+        Sequence.mask_or_discard,
+        " or self.waits",
+        "",
+        "AssertionError|IndexError",
     ),
     "a block hash leaves out the adapter": (Scheduler.add, ", job.adapter)", ")", FOREIGN_KV),
     "prefixes are not salted with the API key": (Caller.tag_job, "if self.key and", "if False and", FOREIGN_KV),

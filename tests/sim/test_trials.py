@@ -26,6 +26,8 @@ def test_every_promise_holds_through_every_kind_of_fault():
     happenings += [f"resumed: {cause}" for cause in ["lost", "transfer", "drain", "refused", "slow_reader"]]
     happenings += ["loads: host", "loads: redis", "loads given up", "layers behind a load", "void steps"]
     happenings += ["tier failures", "filled slots", "changed workers", "requests made anew"]
+    happenings += ["steps behind accepted drafts", "steps behind rejected drafts"]
+    happenings += ["masks behind a forward pass", "late masks", "jumps behind a step"]
     happenings += [f"change: {kind}" for kind in ["release", "resume", "update weights", "replace an adapter"]]
     happenings += [f"fault: {kind}" for kind in KINDS]
     assert [name for name in happenings if tally[name] < 5] == []

@@ -11,12 +11,15 @@ from baton.engine.loop import CallQueue, Engine
 from baton.engine.plan import PENDING, StepResult
 from baton.engine.scheduler.scheduler import Scheduler, SchedulerConfig
 from baton.protocol.job import Job, LogprobEntry, Tokens
+from baton_sim.workers.grammar import SimulatedGrammars, allowed_after
 
 PAGE = 4
+REPEATS = 250  # The answer to a prompt that starts with this token mostly repeats itself, so drafts are often right.
 
 
 def next_token(tokens, choice):
-    return zlib.crc32(bytes(tokens), choice) % 4
+    noise = zlib.crc32(bytes(tokens), choice)
+    return tokens[-5] if tokens[0] == REPEATS and len(tokens) > 5 and noise % 61 > 1 else noise % 4
 
 
 def allowed_token(tokens, choice, allowed):
@@ -34,7 +37,8 @@ def score_of(tokens, top_logprobs):
 def answer(job, context=10**9, choice=0):
     tokens = job.tokens(choice)
     while len(tokens) < min(len(job.prompt) + job.max_tokens, context):
-        tokens.append(next_token(tokens, choice))
+        allowed = allowed_after(tokens[len(job.prompt) :]) if job.grammar else None
+        tokens.append(next_token(tokens, choice) if allowed is None else allowed_token(tokens, choice, allowed))
         if tokens[-1] in job.end_tokens:
             break
     return tokens[len(job.tokens(choice)) :]
@@ -45,6 +49,8 @@ class TokenRunner:
 
     def __init__(self, windows=(0,)):
         self.plans = []
+        self.idle_launches = 0  # of steps with none in flight before them, for which a GPU would have waited
+        self._in_flight = 0
         self._windows = windows  # of each cache group, in pages
         self._slots = {}
         self._states = {}  # by slot, the tokens that a recurrent state stands for
@@ -54,6 +60,8 @@ class TokenRunner:
 
     def launch(self, plan, hooks=None):
         self.plans.append(plan)
+        self.idle_launches += not self._in_flight
+        self._in_flight += 1
         segments = self.batch.update(plan)
         return lambda: self._run(plan, segments)
 
@@ -80,6 +88,7 @@ class TokenRunner:
         return self.batch.corrected(segment, rejected), [token, *segment.tokens[1:]]
 
     def _run(self, plan, segments):
+        self._in_flight -= 1
         for segment in plan.segments:
             if segment.history:
                 self._histories[segment.sequence] = segment.history[0] + segment.history[1]
@@ -132,14 +141,15 @@ class Bench:
         changed=None,
         **timing,
     ):
-        """`grammars` takes the inbox, and makes the scheduler's StructuredOutputManager."""
+        """`grammars` takes the inbox, and makes the scheduler's StructuredOutputManager in place of a simulated one."""
         self.inbox, self.runner, self.events = CallQueue(), TokenRunner(windows), []
         step_pages = -(-batch // PAGE)
         pool = PagePool(pages, prefix_cache, changed, windows, step_pages, state_slots)
         limits = SchedulerConfig(
             PAGE, max_table_length(windows, pages, step_pages, 1 << 16) * PAGE, batch, requests, drafts
         )
-        self.scheduler = Scheduler(pool, limits, b"", structured_output=grammars and grammars(self.inbox))
+        grammars = grammars(self.inbox) if grammars else SimulatedGrammars(self.inbox.call_soon)
+        self.scheduler = Scheduler(pool, limits, b"", structured_output=grammars)
         self.engine = Engine(self.scheduler, self.runner, self.publish, overlap, self.inbox, **timing)
         self._jobs = 0
 

@@ -17,6 +17,7 @@ from baton_router.policy.disaggregation import RoutingConfig
 from baton_sim.trials.admin import AdminChange
 from baton_sim.trials.client import ClientBehavior
 from baton_sim.trials.faults import KINDS, Fault, Incident, Kind
+from baton_sim.workers.grammar import GRAMMAR
 from baton_sim.workers.model import VOCABULARY
 from baton_sim.workers.process import FINGERPRINT, Transport, WorkerConfig
 
@@ -92,6 +93,7 @@ def generate_scenario(rng: random.Random) -> Scenario:
     # A request may wait in vain for weights that have gone, or for pages that a lost machine keeps in quarantine.
     patient = 20.0 if changes or "lose a machine" in kinds else PATIENT_SECONDS
     timeout = patient if rng.random() < 0.8 else rng.choice([None, rng.uniform(1, 8), rng.uniform(1, 8)])
+    _add_grammars(arrivals, rng)
     return Scenario(configs, policy, timeout, arrivals, incidents, ADAPTERS if adapters else {}, changes)
 
 
@@ -109,6 +111,13 @@ def _with_state(kv_spec: KVCacheSpec, rng: random.Random) -> KVCacheSpec:
     rng = random.Random(hash(rng.getstate()[1]))
     state = StateSpec(rng.randint(1, 2), groups=1, size=kv_spec.layer_page_bytes // 4)
     return structs.replace(kv_spec, state=state) if rng.random() < 0.35 else kv_spec
+
+
+def _add_grammars(arrivals: list[SimulatedRequest], rng: random.Random) -> None:
+    """Give some requests a grammar, likewise with a generator of its own."""
+    rng = random.Random(hash(rng.getstate()[1]))
+    for each in arrivals if rng.random() < 0.25 else ():
+        each.job.grammar = rng.choice([GRAMMAR, GRAMMAR, None])
 
 
 def _changes(seconds: float, rng: random.Random) -> list[AdminChange]:

@@ -1,15 +1,17 @@
 """A model that takes simulated time, and checks every page that it reads."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
 
-from baton.engine.executor.input_batch import BatchSegment, InputBatch
+from baton.engine.executor.input_batch import BatchSegment, InputBatch, take_masks
 from baton.engine.kv_cache.tiers.prefetch import PrefetchHooks
 from baton.engine.plan import PENDING, LayerHooks, StepPlan, StepResult
 from baton.engine.scheduler.sequence import Sequence
 from baton.protocol.job import Job, LogprobEntry
 from baton.protocol.kv_cache_spec import KVCacheSpec
 from baton.protocol.step_cost import StepCostModel
+from baton_sim.workers.grammar import allowed_after, restrict
 from baton_sim.workers.memory import GARBAGE, CheckedPool, InvariantViolation, KVProvenance, Tokens
 
 VOCABULARY = 6  # few enough for prompts to share prefixes, and for draft tokens to be accepted
@@ -28,7 +30,8 @@ def reference(job: Job, choice: int) -> Iterator[int]:
     """The tokens that an undisturbed worker would give."""
     context = tuple(job.prompt)
     for _ in range(job.max_tokens):
-        yield (token := next_token(context, job.sampling.seed, choice))
+        token = next_token(context, job.sampling.seed, choice)
+        yield (token := restrict(token, allowed_after(context[len(job.prompt) :])) if job.grammar else token)
         if token in job.end_tokens:
             return
         context += (token,)
@@ -44,10 +47,11 @@ class CheckedModel:
         step_cost: StepCostModel,
         weights: str,
         fill_slots: Callable[[list[str]], None],
+        tally: Counter[str],
     ) -> None:
         self.now = 0.0  # of the engine's thread, which is ahead of the clock by what it has computed
         self.weights: str | None = weights  # their fingerprint, unless they are released
-        self._fill_slots = fill_slots
+        self._fill_slots, self._tally = fill_slots, tally
         self._pool = pool
         self._kv_spec, self._groups, self._places = kv_spec, kv_spec.groups, kv_spec.places
         self._step_cost = step_cost
@@ -75,23 +79,30 @@ class CheckedModel:
     def launch(self, plan: StepPlan, hooks: LayerHooks | None = None) -> Callable[[], StepResult]:
         segments = self._batch.update(plan)
         self._fill_slots(list(dict.fromkeys(each.params.adapter for each in segments if each.params.adapter)))
-        step = cache(partial(self._run, plan, segments, hooks))
+        forward = cache(partial(self._forward, plan, segments, hooks))
+        step = cache(lambda: self._sample_all(plan, *forward()))
         if isinstance(hooks, PrefetchHooks):  # whose effects belong to the launch
+            if not plan.awaits_kv:
+                raise InvariantViolation("a step that waits for a load does not say so, and may run as a graph")
             self._last_step()
-            step()
+            forward()
         self._last_step = step
         return step
 
-    def _run(self, plan: StepPlan, segments: list[BatchSegment], hooks: LayerHooks | None) -> StepResult:
+    def _forward(
+        self, plan: StepPlan, segments: list[BatchSegment], hooks: LayerHooks | None
+    ) -> tuple[list[BatchSegment], dict[int, Tokens]]:
+        """Returns the segments at their true positions, and all the tokens of each sequence."""
         tokens = sum(len(segment.tokens) for segment in plan.segments)
         seconds = self._step_cost.step_seconds + (tokens - 1) * self._step_cost.token_seconds
         contexts: dict[int, Tokens] = {}
-        segments = [self._batch.corrected(it, self._kept[it.sequence][1]) if it.unverified else it for it in segments]
+        segments = [self._corrected(each) if each.unverified else each for each in segments]
         for layer in range(self._kv_spec.layers):
             if hooks:
                 hooks.before_layer(layer)
             for segment, planned in zip(segments, plan.segments, strict=True):
-                segment.discarded = planned.discarded  # which the hook may have set
+                # The hook may have set it. A segment that is discarded for a late mask still has good KV.
+                segment.discarded = planned.discarded and segment.tokens[0] != PENDING
                 if not layer:
                     contexts[segment.sequence] = self._begin(segment)
                 self._compute(segment, layer, contexts[segment.sequence])
@@ -103,6 +114,18 @@ class CheckedModel:
                 self._recur(segment, layer, contexts[segment.sequence])
             if hooks:
                 hooks.after_state(layer, lambda: None)
+        return segments, contexts
+
+    def _corrected(self, segment: BatchSegment) -> BatchSegment:
+        rejected = self._kept[segment.sequence][1]
+        self._tally["steps behind rejected drafts" if rejected else "steps behind accepted drafts"] += 1
+        return self._batch.corrected(segment, rejected)
+
+    def _sample_all(self, plan: StepPlan, segments: list[BatchSegment], contexts: dict[int, Tokens]) -> StepResult:
+        if plan.masks_pending:
+            self._tally["late masks" if take_masks(plan, segments) else "masks behind a forward pass"] += 1
+            ahead = [each for each in segments if each.tokens[0] == PENDING]
+            self._tally["jumps behind a step"] += any(each.allowed and each.drafts for each in ahead)
         result = StepResult([])
         for segment in segments:
             _sample(segment, contexts[segment.sequence], result)
@@ -179,7 +202,8 @@ def _kept(segment: BatchSegment, sampled: list[int]) -> tuple[int, int]:
 def _sample(segment: BatchSegment, context: Tokens, result: StepResult) -> None:
     params, tokens = segment.params, []
     for length in range(len(context) - segment.drafts, len(context) + segment.samples):
-        tokens.append(next_token(context[:length], params.sampling.seed, params.choice))
+        token = next_token(context[:length], params.sampling.seed, params.choice)
+        tokens.append(restrict(token, segment.allowed[len(tokens)]) if segment.allowed else token)
         if params.top_logprobs is not None:
             result.logprobs.setdefault(segment.sequence, []).append(logprob_of((*context[:length], tokens[-1])))
     result.tokens.append(tokens)

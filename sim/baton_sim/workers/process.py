@@ -82,7 +82,9 @@ class WorkerProcessState:
             self.model = TimedModel(config.measured, config.kv_spec.layers, self.network.rng)
         else:
             self.pool = CheckedPool(*pool)
-            self.model = CheckedModel(self.pool, config.kv_spec, config.step_cost, FINGERPRINT, self._fill_slots)
+            self.model = CheckedModel(
+                self.pool, config.kv_spec, config.step_cost, FINGERPRINT, self._fill_slots, self.world.tally
+            )
         self.at_death: list[Callable[[bool], None]] = []  # each is told whether the machine lost power
 
     @property

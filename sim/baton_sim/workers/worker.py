@@ -36,6 +36,7 @@ from baton_decode.connector import DecodeConnector
 from baton_prefill.connector import PrefillConnector
 from baton_sim.network import Socket
 from baton_sim.workers.admin import SETTINGS, FakeWeights, SimulatedAdminHandler, SimulatedMemory
+from baton_sim.workers.grammar import MASK_SECONDS, SimulatedGrammars
 from baton_sim.workers.memory import CheckedPool
 from baton_sim.workers.model import VOCABULARY, CheckedModel
 from baton_sim.workers.process import FINGERPRINT, LINK_PORT, WorkerProcessState
@@ -134,8 +135,15 @@ class SimulatedWorker:
                 self._tiers = SimulatedTiers(process, inbox, self._wake)
         root = ROOT if config.measured else root_hash(FINGERPRINT, config.kv_spec)
         on_cached = self._tiers.store if self._tiers else None
+        grammars = SimulatedGrammars(partial(process.engine.after, MASK_SECONDS, inbox.call_soon))
         scheduler = Scheduler(
-            process.pool, config.limits, root, step_cost=config.step_cost, gates=gates, on_cached=on_cached
+            process.pool,
+            config.limits,
+            root,
+            step_cost=config.step_cost,
+            gates=gates,
+            structured_output=grammars,
+            on_cached=on_cached,
         )
         connector: KVConnector = (
             PrefillConnector(scheduler, inbox, config.kv_spec, partial(SimulatedBootstrapServer, process))

@@ -16,6 +16,14 @@ def test_drafts_follow_the_longest_match_and_go_no_further_than_it_is_trusted(to
     assert PromptLookup(3).propose(tokens) == drafts
 
 
+@pytest.mark.parametrize(
+    ("in_flight", "drafts"),
+    [([], [4, 5]), ([3, 4], [6, 7]), ([3, 0], [5, 6]), ([0, 4], [4, 5]), ([3, 4, 5, 6, 7, 1], [])],
+)
+def test_drafts_behind_a_step_skip_the_tokens_that_it_is_expected_to_give(in_flight, drafts):
+    assert PromptLookup(3).propose([1, 2, 3, 4, 5, 6, 7, 1, 2], in_flight) == drafts
+
+
 def test_drafts_that_are_always_rejected_become_rare():
     lookup, tokens, checked = PromptLookup(4), [7, 7, 7], 0
     for _ in range(1000):

@@ -5,7 +5,8 @@ from hypothesis import strategies as st
 from baton.engine.plan import PENDING
 from baton.protocol.job import Admitted, Failed, PromptLogprobs, SamplingParams, Tokens
 from baton.protocol.step_cost import NO_TARGET, StepCostModel
-from tests.support.scheduling import Bench, answer, score_of
+from baton_sim.workers.grammar import GRAMMAR
+from tests.support.scheduling import REPEATS, Bench, answer, score_of
 
 
 def bits(most):
@@ -15,7 +16,7 @@ def bits(most):
 @st.composite
 def requests(draw):
     choices = draw(st.lists(st.just([]), min_size=1, max_size=4) | st.lists(bits(6), min_size=1, max_size=4))
-    prompt, begun = draw(st.sampled_from([[], [1] * 9])) + draw(bits(13)) + [1], any(choices)
+    prompt, begun = draw(st.sampled_from([[], [1] * 9, [REPEATS]])) + draw(bits(13)) + [1], any(choices)
     return {
         "prompt": prompt,
         "max_tokens": max(map(len, choices)) + draw(st.integers(int(begun), 120)),
@@ -23,6 +24,7 @@ def requests(draw):
         "cache_salt": draw(st.sampled_from(["", "", "salt"])),
         "end_tokens": draw(st.sampled_from([[], [], [2, 3]])),
         "sampling": draw(st.sampled_from([SamplingParams(), SamplingParams(presence_penalty=1)])),
+        "grammar": draw(st.sampled_from([None, None, GRAMMAR])),
         "choices": choices,
         "ended": draw(st.permutations(range(len(choices))))[: draw(st.integers(0, len(choices) - 1))],
         "priority": draw(st.integers(-1, 1)),
@@ -280,6 +282,52 @@ def test_accepted_drafts_save_steps_and_rejected_ones_change_nothing(overlap):
     assert len(bench.runner.plans) == 300 - load.speculated_tokens_accepted
 
 
+@pytest.mark.parametrize("windows", [(0,), (0, 1, 3)])
+def test_drafts_behind_drafts_keep_every_step_overlapped_and_most_of_their_gain(windows):
+    steps = {}
+    for overlap in False, True:
+        bench = Bench(pages=200, overlap=overlap, drafts=4, windows=windows)
+        sequence = bench.add([REPEATS, 1, 2], 400, logprobs=0, sampling=SamplingParams(presence_penalty=1))
+        bench.finish()
+        assert bench.tokens(sequence) == answer(sequence.job)
+        check_events(bench, sequence, 0, whole=True)
+        steps[overlap] = len(bench.runner.plans)
+    behind = [each for plan in bench.runner.plans for each in plan.segments if each.unverified and each.drafts]
+    assert bench.runner.idle_launches <= 2  # the first step, and one after drafts that could have ended the answer
+    assert len(behind) > steps[True] / 3 and steps[True] < 1.3 * steps[False] < 300
+
+
+def test_pages_that_drafts_filled_are_cached_under_the_right_hashes():
+    bench = Bench(pages=200, overlap=True, drafts=4)
+    first = bench.add([REPEATS, 1, 2], 200)
+    bench.finish()
+    again = bench.add(first.tokens[:], 20)
+    bench.finish()
+    assert bench.of(again, Admitted) == [Admitted(cached_tokens=200)] and bench.tokens(again) == answer(again.job)
+
+
+def test_a_step_behind_drafts_waits_for_a_page_and_retracts_nobody():
+    bench = Bench(pages=100, overlap=True, drafts=4)
+    sequence, pool = bench.add([REPEATS, 1, 2], 200), bench.scheduler.pool
+    while sequence.samples_in_flight < 2 or sequence.next_start < 4 * sequence.block_table.allocated:
+        assert bench.step()
+    taken, steps = pool.allocate([], pool.available), len(bench.runner.plans)
+    bench.step()
+    assert len(bench.runner.plans) == steps
+    pool.release(taken)
+    bench.finish()
+    assert bench.tokens(sequence) == answer(sequence.job) and not bench.scheduler.retractions
+
+
+def test_a_recurrent_model_plans_no_step_behind_drafts_or_ahead_of_a_mask():
+    bench = Bench(pages=200, overlap=True, drafts=4, state_slots=16)
+    sequences = [bench.add([REPEATS, 1, 2], 100), bench.add([1], 100, grammar=GRAMMAR)]
+    bench.finish()
+    assert [bench.tokens(each) for each in sequences] == [answer(each.job) for each in sequences]
+    assert bench.scheduler.load().speculated_tokens_accepted and bench.scheduler.load().jumped_tokens
+    assert not any(plan.masks_pending or any(it.unverified for it in plan.segments) for plan in bench.runner.plans)
+
+
 @pytest.mark.parametrize(("gap", "chunk"), [(None, 63), (NO_TARGET, 16), (5.0, 32), (0.5, 1)])
 def test_a_streams_gap_bounds_the_chunks_beside_it(gap, chunk):
     bench = Bench(batch=64)
@@ -306,5 +354,6 @@ def test_a_step_that_runs_ahead_of_a_load_takes_no_draft_tokens():
     assert list(bench.scheduler.admit()) == [sequence] and sequence.draft_tokens()
     bench.scheduler.begin_load(sequence, 8)
     bench.scheduler.run_ahead(sequence, 8)
-    (segment,) = bench.scheduler.plan().segments
+    (segment,) = (plan := bench.scheduler.plan()).segments
+    assert plan.awaits_kv and plan.for_followers().awaits_kv
     assert (segment.start, segment.tokens, segment.samples, segment.drafts) == (8, prompt[8:9], False, 0)

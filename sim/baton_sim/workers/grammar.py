@@ -1,0 +1,74 @@
+"""A stand-in for structured output: one grammar that forces about half of its tokens, and whose masks may be late."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+
+from baton.engine.plan import AllowedTokens
+from baton.engine.scheduler.sequence import MatcherInterface, Sequence
+from baton.protocol.job import Failed
+
+GRAMMAR = "simulated"
+MASK_SECONDS = 0.03  # that a late mask takes
+_MASKS = 0b000111, 0b011010, 0b110001, 0b111110
+_MAX_JUMP_TOKENS = 3
+_LATE_EVERY = 5  # One mask in this many is computed beside the step loop.
+
+
+def allowed_after(answer: Iterable[int]) -> AllowedTokens:
+    """It depends on every token of the answer, so a mask for another position shows."""
+    forces, choice = divmod(hash((*answer, 0)) % 8, len(_MASKS))
+    return choice if forces else bytes([_MASKS[choice]])
+
+
+def restrict(token: int, allowed: AllowedTokens) -> int:
+    """The token that is sampled under a grammar, in place of this one."""
+    if isinstance(allowed, int):
+        return allowed
+    candidates = [each for each in range(8) if allowed[0] >> each & 1]
+    return candidates[token % len(candidates)]
+
+
+class _Matcher:
+    def __init__(self, answer: list[int]) -> None:
+        self.allowed: list[AllowedTokens] = []
+        self.end_tokens: list[int] = []
+        self.seconds = 0.0
+        self._answer: list[int] = []
+        self.follow(answer)
+
+    def follow(self, tokens: list[int]) -> None:
+        self._answer += tokens
+        self.allowed, ahead = [allowed_after(self._answer)], list(self._answer)
+        while isinstance(forced := self.allowed[-1], int) and len(self.allowed) <= _MAX_JUMP_TOKENS:
+            ahead.append(forced)
+            self.allowed.append(allowed_after(ahead))
+
+    def jump(self) -> list[int]:
+        return [token for token in self.allowed[:-1] if isinstance(token, int)]
+
+
+class SimulatedGrammars:
+    """A StructuredOutputInterface. `later` must run a function on the engine's thread, between two steps."""
+
+    def __init__(self, later: Callable[[Callable[[], None]], object]) -> None:
+        self._later = later
+        self._finished: list[tuple[Sequence, MatcherInterface | Failed]] = []
+
+    def start(self, sequence: Sequence) -> None:
+        self._later(partial(self._finish, sequence, _Matcher(sequence.job.choices[sequence.choice]), []))
+
+    def follow(self, sequence: Sequence, tokens: list[int]) -> bool:
+        assert sequence.matcher and "grammar" not in sequence.waits
+        if on_time := bool(hash((sequence.number, len(sequence.tokens))) % _LATE_EVERY):
+            sequence.matcher.follow(tokens)
+        else:
+            self._later(partial(self._finish, sequence, sequence.matcher, tokens))
+        return on_time
+
+    def take_finished(self) -> list[tuple[Sequence, MatcherInterface | Failed]]:
+        finished, self._finished = self._finished, []
+        return finished
+
+    def _finish(self, sequence: Sequence, matcher: MatcherInterface, tokens: list[int]) -> None:
+        matcher.follow(tokens)
+        self._finished.append((sequence, matcher))
