@@ -11,6 +11,7 @@ pytest.importorskip("triton", reason="pip install --no-deps triton")
 
 from baton.kernels.cuda.flashinfer_backend import FlashInferKernels
 from baton.kernels.cuda.triton_kernels.matmul import TritonLinear
+from baton.kernels.cuda.triton_kernels.mixed_moe import MixedTritonExperts
 from baton.kernels.cuda.triton_kernels.moe import TritonExperts
 from baton.quantization.base import DequantizingLinear
 from tests.support.checkpoints import reference_logprobs, tiny_checkpoint
@@ -74,9 +75,10 @@ def test_weights_quantized_as_they_load_take_the_triton_kernel(library, tmp_path
     assert library.calls["replay"] == 3
 
 
-def test_experts_that_gather_their_inputs_loop_over_triton_kernels_outside_graphs(library, tmp_path):
-    held = reachable(run_and_compare(library, *gpu_format_checkpoint(tmp_path, "gptq-act-order")).model)
-    assert library.calls["_matmul"] and not library.calls["replay"]
+@pytest.mark.parametrize("name", ["gptq-act-order", "mixed"])
+def test_experts_that_gather_their_inputs_or_differ_in_format_are_fused_and_replayed(library, tmp_path, name):
+    held = reachable(run_and_compare(library, *gpu_format_checkpoint(tmp_path, name)).model)
+    assert library.calls["replay"] == 3 and any(isinstance(each, MixedTritonExperts) for each in held)
     assert not any(isinstance(each, DequantizingLinear) for each in held)
 
 

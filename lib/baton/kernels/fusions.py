@@ -1,16 +1,25 @@
 """Fusions that a back end may offer beyond `Kernels`. A layer gives the same result without them."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 
-from baton.kernels.interface import Activation, ExpertsKernel, Routing
+from baton.kernels.interface import Activation, ExpertsKernel, LinearKernel, Routing
 from baton.kernels.quantized import Matrix
 
 RouterKernel = Callable[[Tensor], tuple[Tensor, Tensor]]
 """From logits to `topk_weights` and `topk_ids`, as `Kernels.route`."""
+
+
+class ChainedLinear(ABC):
+    """A linear kernel that can take over some work of the one before it. A base class is quicker to test for."""
+
+    @abstractmethod
+    def after(self, first: LinearKernel, x: Tensor) -> Tensor:
+        """self(first(x))"""
 
 
 @runtime_checkable

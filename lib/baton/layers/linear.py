@@ -5,6 +5,7 @@ from itertools import accumulate
 
 from torch import Tensor
 
+from baton.kernels.fusions import ChainedLinear
 from baton.kernels.interface import Activation
 from baton.layers.module import Module, Shapes
 from baton.layers.parallel import TensorParallelGroup
@@ -84,7 +85,10 @@ class RowParallelLinear(FusedLinear):
     def __call__(self, x: Tensor) -> Tensor:
         if not len(x):  # The last layer's attention returns no rows in a step that needs no logits.
             return x.new_empty(0, self._outputs)
-        x = self.kernel(x)
+        return self.reduced(self.kernel(x))
+
+    def reduced(self, x: Tensor) -> Tensor:
+        """The layer's result, from its kernel's."""
         return self._kernels.unfused(self._tp.all_reduce, self._outputs, x) if self._reduce else x
 
 
@@ -112,6 +116,8 @@ class GatedMLP(Module):
         self.down_proj = RowParallelLinear(f"{prefix}.{down_name}", intermediate_size, hidden_size, tp, bias, reduce)
 
     def __call__(self, x: Tensor) -> Tensor:
+        if isinstance(down := self.down_proj.kernel, ChainedLinear) and len(x):
+            return self.down_proj.reduced(down.after(self.gate_up_proj.kernel, x))
         return self.down_proj(self.gate_up_proj(x))
 
 

@@ -13,6 +13,8 @@ from torch.nn import functional
 from baton.kernels.cuda.triton_kernels.matmul import MatrixStack
 from baton.kernels.cuda.triton_kernels.mixed_moe import MixedTritonExperts, PartStack
 from baton.kernels.cuda.triton_kernels.moe import TritonExperts
+from baton.kernels.cuda.triton_kernels.quantize import quantize_rows
+from baton.kernels.fp8 import BLOCK, FP8
 from baton.kernels.fusions import RouterKernel
 from baton.kernels.interface import Activation, LinearKernel, Routing
 from baton.kernels.torch_backend import activate, add_terms
@@ -42,11 +44,16 @@ class KernelChecks:
         x = 4 * self._random(3, inputs)  # so that some values reach a clamp
         yield fused(x), plain(x)
 
+    def rounding(self, inputs: int, activation: Activation) -> Results:
+        """Of an activation's result, to FP8."""
+        values, scales = quantize_rows(x := self._random(3, inputs), activation)
+        yield values.float() * scales, activate(activation, x.float())
+
     def linear(
         self, fused: LinearKernel, weight: MatrixStack, activation: Activation | None, counts: Sequence[int]
     ) -> Results:
         """With each of these numbers of rows."""
-        expected = _plain_linear(x := self._random(max(counts), weight.inputs), weight, 0)
+        expected = _plain_linear(x := self._inputs(max(counts), weight.inputs), weight, 0)
         expected = activate(activation, expected) if activation else expected
         for rows in counts:
             yield fused(x[:rows]), expected[:rows]
@@ -65,7 +72,7 @@ class KernelChecks:
 
     def experts(self, fused: TritonExperts, counts: Sequence[int]) -> Results:
         """Each token takes the last expert, whose offsets are the largest, and the first or one of another rank."""
-        own, x = fused.own, self._random(3, fused.up.inputs)
+        own, x = fused.own, self._inputs(3, fused.up.inputs)
         chosen = torch.tensor(
             [[own[-1], own[0]], [own.stop, own[-1]], [own[0], own[-1]]], dtype=torch.int32, device=self._device
         )
@@ -82,13 +89,19 @@ class KernelChecks:
         """Each token takes the last expert of one stack."""
         tried = sorted({int(each.numbers.argmax()) for each in (*fused.up, *fused.down)})
         chosen = torch.tensor([[fused.own[each]] for each in tried], dtype=torch.int32, device=self._device)
-        x = self._random(len(tried), max(each.outputs.stop for each in fused.down))
+        x = self._inputs(len(tried), max(each.outputs.stop for each in fused.down))
         hidden = [
             activate(fused.activation, _plain_parts(row[None], fused.up, n)) for row, n in zip(x, tried, strict=True)
         ]
         expected = torch.cat([_plain_parts(row, fused.down, n) for row, n in zip(hidden, tried, strict=True)])
         for rows in counts:
             yield fused(x, torch.ones_like(chosen, dtype=torch.float32), chosen, rows), expected
+
+    def _inputs(self, rows: int, size: int) -> Tensor:
+        """Values that rounding to FP8 leaves as they are: the largest of each block is 448 times a power of two."""
+        x = self._random(rows, size).clamp(-3.5, 3.5).to(FP8).to(self._dtype)
+        x[:, ::BLOCK] = 3.5
+        return x
 
     def _random(self, *size: int) -> Tensor:
         return torch.randn(size, generator=torch.Generator().manual_seed(0)).to(self._device, self._dtype)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from functools import partial
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -21,7 +22,8 @@ from baton.kernels.interface import Activation, Expert, ExpertsKernel, LinearKer
 from baton.kernels.quantized import Matrix, QuantizedMatrix
 from baton.kernels.torch_backend import ActivatedLinear, TorchKernels
 
-_FP8_TOLERANCE = 0.1  # of the largest value. Rounding the inputs to FP8 costs about a third of that.
+_MAX_TRITON_ROWS = 64
+_FP8_TOLERANCE = 0.1  # of the largest value. Rounding an activation's result to FP8 costs about a third of that.
 
 
 class CudaLinearKernels(TorchKernels):
@@ -36,10 +38,14 @@ class CudaLinearKernels(TorchKernels):
     ) -> LinearKernel | None:
         weight = self._stack(Fp8Matrix(values, scales), bias)
         if self._card.has_fp8 and scales.shape[1] == 1:
-            fused = Fp8Linear(weight, self.activation_dtype)
-            results = self._checks.linear(fused, weight, None, [1, 69])
-            if self._checks.passes(f"GEMMs of {weight.kind}", results, _FP8_TOLERANCE):
-                return self._activated(fused, len(values), activation) if activation else fused
+            triton = TritonLinear(weight, self.activation_dtype, self._card, activation)
+            fused = Fp8Linear(triton, _MAX_TRITON_ROWS)
+            counts = [rows for rows in self._row_counts(weight) if rows <= _MAX_TRITON_ROWS] + [_MAX_TRITON_ROWS + 1]
+            results = self._checks.linear(fused, weight, activation, counts)
+            if activation:
+                results = chain(results, self._checks.rounding(weight.outputs, activation))
+            if self._checks.passes(f"GEMMs of {_described(weight, activation)}", results, _FP8_TOLERANCE):
+                return fused
         return self._triton_linear(weight, activation)
 
     def quantized_linear(
@@ -86,9 +92,9 @@ class CudaLinearKernels(TorchKernels):
 
     def _triton_linear(self, weight: MatrixStack, activation: Activation | None) -> LinearKernel | None:
         fused = TritonLinear(weight, self.activation_dtype, self._card, activation)
-        what = f"Layers of {weight.kind}" + (f" with {activation}" if activation else "")
+        what = f"Layers of {_described(weight, activation)}"
         results = self._checks.linear(fused, weight, activation, self._row_counts(weight))
-        return fused if self._checks.passes(what, results, self._tolerance(weight)) else None
+        return fused if self._checks.passes(what, results) else None
 
     def _activated(self, linear: LinearKernel, outputs: int, activation: Activation) -> ActivatedLinear:
         fused, plain = partial(activate, activation), partial(torch_backend.activate, activation)
@@ -103,3 +109,7 @@ class CudaLinearKernels(TorchKernels):
 
     def _tolerance(self, *weights: MatrixStack) -> float:
         return _FP8_TOLERANCE if self._card.has_fp8 and any(it.element == "fp8" for it in weights) else TOLERANCE
+
+
+def _described(weight: MatrixStack, activation: Activation | None) -> str:
+    return f"{weight.kind} with {activation}" if activation else weight.kind
