@@ -1,5 +1,6 @@
 """A stand-in for structured output: one grammar that forces about half of its tokens, and whose masks may be late."""
 
+import itertools
 from collections.abc import Callable, Iterable
 from functools import partial
 
@@ -14,10 +15,10 @@ _MAX_JUMP_TOKENS = 3
 _LATE_EVERY = 5  # One mask in this many is computed beside the step loop.
 
 
-def allowed_after(answer: Iterable[int]) -> AllowedTokens:
+def allowed_after(answer: Iterable[int], mask_bytes: int = 1) -> AllowedTokens:
     """It depends on every token of the answer, so a mask for another position shows."""
     forces, choice = divmod(hash((*answer, 0)) % 8, len(_MASKS))
-    return choice if forces else bytes([_MASKS[choice]])
+    return choice if forces else _MASKS[choice].to_bytes(mask_bytes, "little")
 
 
 def restrict(token: int, allowed: AllowedTokens) -> int:
@@ -29,19 +30,20 @@ def restrict(token: int, allowed: AllowedTokens) -> int:
 
 
 class _Matcher:
-    def __init__(self, answer: list[int]) -> None:
+    def __init__(self, answer: list[int], mask_bytes: int) -> None:
         self.allowed: list[AllowedTokens] = []
         self.end_tokens: list[int] = []
         self.seconds = 0.0
         self._answer: list[int] = []
+        self._mask_bytes = mask_bytes
         self.follow(answer)
 
     def follow(self, tokens: list[int]) -> None:
         self._answer += tokens
-        self.allowed, ahead = [allowed_after(self._answer)], list(self._answer)
+        self.allowed, ahead = [allowed_after(self._answer, self._mask_bytes)], list(self._answer)
         while isinstance(forced := self.allowed[-1], int) and len(self.allowed) <= _MAX_JUMP_TOKENS:
             ahead.append(forced)
-            self.allowed.append(allowed_after(ahead))
+            self.allowed.append(allowed_after(ahead, self._mask_bytes))
 
     def jump(self) -> list[int]:
         return [token for token in self.allowed[:-1] if isinstance(token, int)]
@@ -50,16 +52,18 @@ class _Matcher:
 class SimulatedGrammars:
     """A StructuredOutputInterface. `later` must run a function on the engine's thread, between two steps."""
 
-    def __init__(self, later: Callable[[Callable[[], None]], object]) -> None:
-        self._later = later
+    def __init__(self, later: Callable[[Callable[[], None]], object], vocab_size: int = 8) -> None:
+        self._later, self._mask_bytes = later, -(-vocab_size // 32) * 4
+        self._masks = itertools.count(1)
         self._finished: list[tuple[Sequence, MatcherInterface | Failed]] = []
 
     def start(self, sequence: Sequence) -> None:
-        self._later(partial(self._finish, sequence, _Matcher(sequence.job.choices[sequence.choice]), []))
+        matcher = _Matcher(sequence.job.choices[sequence.choice], self._mask_bytes)
+        self._later(partial(self._finish, sequence, matcher, []))
 
     def follow(self, sequence: Sequence, tokens: list[int]) -> bool:
         assert sequence.matcher and "grammar" not in sequence.waits
-        if on_time := bool(hash((sequence.number, len(sequence.tokens))) % _LATE_EVERY):
+        if on_time := bool(next(self._masks) % _LATE_EVERY):
             sequence.matcher.follow(tokens)
         else:
             self._later(partial(self._finish, sequence, sequence.matcher, tokens))

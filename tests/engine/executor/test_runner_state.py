@@ -15,12 +15,11 @@ from baton.engine.plan import PENDING, SequenceSegment, StepPlan, StepResult
 from baton.engine.sampling.sampler import SamplingMetadata, sample
 from baton.engine.scheduler.scheduler import Scheduler, SchedulerConfig
 from baton.kernels.cpu.backend import NativeKernels
-from baton.kernels.cuda.flashinfer_backend import FlashInferKernels
+from baton.kernels.sampling import torch_sample
 from baton.kernels.torch_backend import TorchKernels
 from baton.protocol.job import Job, SamplingParams, Tokens
 from baton.protocol.kv_cache_spec import KVCacheSpec
 from tests.support.checkpoints import reference_model, tiny_checkpoint
-from tests.support.flashinfer import Library
 from tests.support.scheduling import Bench
 from tests.support.steps import CONTEXT_TOKENS, has_penalties, make_prompts, make_runner, whole_segment
 
@@ -151,22 +150,25 @@ def assert_follows_the_formula(folder, job, answer):
     assert sample(torch.stack(rows), [SamplingMetadata(rest, 0, at) for at in range(len(rows))]).tolist() == answer
 
 
-@pytest.fixture(params=["native", "torch", "flashinfer"])
-def runner(request, llama, monkeypatch):
-    """Three slots serve five jobs. FlashInfer's stand-ins keep the counts as a GPU does."""
-    if request.param == "flashinfer":
-        Library(monkeypatch)
-        return make_runner(llama, partial(FlashInferKernels, CPU), "float16", max_requests=3)
-    kernels = NativeKernels(torch.float32) if request.param == "native" else TorchKernels(CPU, torch.float32)
-    return make_runner(llama, lambda dtype, shape: kernels, max_requests=3)
+class DeviceCounts(TorchKernels):
+    """It keeps the penalty counts in slots, as a GPU does."""
+
+    def sampler(self):
+        return torch_sample
+
+
+@pytest.fixture(params=["native", "torch", "slots"])
+def runner(request, llama):
+    """Three slots serve five jobs."""
+    make = {"native": NativeKernels, "torch": partial(TorchKernels, CPU), "slots": partial(DeviceCounts, CPU)}
+    return make_runner(llama, lambda dtype, shape: make[request.param](dtype), max_requests=3)
 
 
 def test_penalties_hold_under_overlap_drafts_retraction_and_resumption(llama, runner):
     jobs = penalised_jobs()
     answers, _, _ = run(runner, jobs)
-    if runner.dtype == torch.float32:
-        for job, answer in zip(jobs, answers, strict=True):
-            assert_follows_the_formula(llama, job, answer)
+    for job, answer in zip(jobs, answers, strict=True):
+        assert_follows_the_formula(llama, job, answer)
 
     runner.launch(StepPlan([], finished=range(len(jobs))))
     overlapped, _, segments = run(runner, jobs, overlap=True)

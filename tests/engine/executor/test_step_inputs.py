@@ -52,15 +52,31 @@ def test_one_upload_gives_the_tokens_the_logit_rows_and_the_rejected_counts():
             rows += range(len(flat) - segment.samples - segment.drafts, len(flat))
         with mock.patch.object(module, "upload", wraps=module.upload) as upload:
             inputs = step_inputs(segments, last, SINGLE_RANK, CPU)
-        assert values(inputs) == (flat, rows, rejected) and upload.call_count == 1
+        assert values(inputs) == (flat, rows, rejected) and upload.call_count <= 1
         assert inputs.rejected is None or inputs.rejected.dtype == torch.int32
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_a_follower_gets_the_same_from_at_most_one_broadcast(seed):
-    last, segments, _, _ = random_steps(seed)
+def decode_steps(*numbers):
+    earlier = [SequenceSegment(number, 9, [7], [], True) for number in (0, 1)]
+    later = [SequenceSegment(number, 10, [PENDING], [], True) for number in numbers]
+    return SampledTokens(earlier, [0, 1, 2], torch.tensor([30, 31])), later
+
+
+@pytest.mark.parametrize(("numbers", "uploads"), [((0, 1), 0), ((1, 0), 1), ((1,), 1)])
+def test_a_decode_step_of_the_same_sequences_uploads_nothing(numbers, uploads):
+    last, segments = decode_steps(*numbers)
+    with mock.patch.object(module, "upload", wraps=module.upload) as upload:
+        inputs = step_inputs(segments, last, SINGLE_RANK, CPU)
+    assert values(inputs) == ([30 + each for each in numbers], list(range(len(numbers))), None)
+    assert upload.call_count == uploads
+
+
+@pytest.mark.parametrize("steps", [*map(random_steps, range(12)), decode_steps(0, 1)])
+def test_a_follower_gets_the_same_from_at_most_one_broadcast(steps):
+    last, segments, *_ = steps
     leader, follower, sent = TensorParallelGroup(0, 2), TensorParallelGroup(1, 2), []
-    leader.broadcast, follower.broadcast = sent.append, lambda tensor: tensor.copy_(sent.pop())
+    leader.broadcast = lambda tensor: sent.append(tensor.clone()) or tensor
+    follower.broadcast = lambda tensor: tensor.copy_(sent.pop())
     expected = values(step_inputs(segments, last, leader, CPU))
     assert len(sent) == any(PENDING in each.tokens for each in segments)
     assert values(step_inputs(segments, None, follower, CPU)) == expected and not sent

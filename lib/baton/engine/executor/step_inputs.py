@@ -42,8 +42,10 @@ def sample_bounds(segments: Sequence[SequenceSegment]) -> list[int]:
 def step_inputs(
     segments: Sequence[SequenceSegment], last: SampledTokens | None, tp: TensorParallelGroup, device: torch.device
 ) -> StepInputs:
-    """Makes one upload. Only rank 0 has `last`, and it broadcasts what depends on that."""
+    """Makes at most one upload. Only rank 0 has `last`, and it broadcasts what depends on that."""
     lists, bounds = [each.tokens for each in segments], sample_bounds(segments)
+    if last and _repeats(segments, lists, bounds, last):
+        return StepInputs(tp.broadcast(last.tokens), torch.arange(len(lists), device=device), None, bounds)
     tokens = np.fromiter(chain.from_iterable(lists), np.int64)
     pending_rows = np.flatnonzero(tokens == PENDING)
     unverified = [each.unverified for each in segments] if len(pending_rows) else []
@@ -63,6 +65,17 @@ def step_inputs(
     if follows_drafts:
         return StepInputs(head[: len(tokens)], logit_rows, head[len(tokens) :].int(), bounds)
     return StepInputs(head, logit_rows, None, bounds)
+
+
+def _repeats(
+    segments: Sequence[SequenceSegment], lists: list[list[int]], bounds: list[int], last: SampledTokens
+) -> bool:
+    """Whether the step's tokens are just the last step's samples, as they are until a sequence joins or leaves."""
+    return (
+        bounds == last.bounds
+        and lists.count([PENDING]) == len(lists) == bounds[-1]
+        and [each.sequence for each in segments] == [each.sequence for each in last.segments]
+    )
 
 
 def _logit_rows(lists: list[list[int]], bounds: list[int], rows: int) -> _Indices:

@@ -234,13 +234,14 @@ class Scheduler:
 
     def mark_computed(self, sequence: Sequence, length: int) -> None:
         """Positions [0, length) now hold their KV, from a step, a peer or a tier."""
-        filled_a_page = length - length % self.limits.page_size > sequence.computed
+        size = self.limits.page_size
+        filled_a_page = length - length % size > sequence.computed
         sequence.computed = length
         if length > sequence.planned:
             sequence.planned = length
         if filled_a_page:
             before = sequence.block_table.published
-            self.pool.publish(sequence.block_table, self._hashes(sequence, length), length // self.limits.page_size)
+            self.pool.publish(sequence.block_table, sequence.borrow_hashes(length, size), length // size)
             if self._on_cached:
                 self._on_cached(sequence, before)
         if not sequence.seq_group.has_prompt and not sequence.ended and length >= sequence.shared_prompt_length:

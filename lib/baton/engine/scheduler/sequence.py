@@ -97,12 +97,16 @@ class Sequence:
 
     def block_hashes(self, length: int, page_size: int) -> list[bytes]:
         """The block hashes of the full pages among the first `length` tokens, as far as they may be shared."""
+        return self.borrow_hashes(length, page_size).copy()
+
+    def borrow_hashes(self, length: int, page_size: int) -> list[bytes]:
+        """The same, but perhaps its own list, which the caller must neither keep nor change. A copy takes time."""
         hashes, root = self.hashes, self.seq_group.root_hash
         pages = min(length, self.seq_group.shared_tokens) // page_size
         if pages > len(hashes):
             tokens = self.tokens[(start := len(hashes) * page_size) : pages * page_size]
             hashes += hash_blocks(hashes[-1] if hashes else root, tokens, page_size, self.job.marks(start))
-        return hashes[:pages]
+        return hashes if pages == len(hashes) else hashes[:pages]
 
     def draft_tokens(self) -> list[int]:
         """Propose the next tokens, from prompt lookup or a grammar's jump. The answer's last token needs no draft."""

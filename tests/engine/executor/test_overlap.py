@@ -1,0 +1,71 @@
+"""Steps that are launched before the last one's tokens are known, and graphs under layer hooks."""
+
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+
+from baton.engine.plan import LayerHooks, StepPlan
+from baton.kernels.cpu.backend import NativeKernels
+from baton.kernels.cuda.flashinfer_backend import FlashInferKernels
+from baton.kernels.torch_backend import TorchKernels
+from baton.models.decoder import DecoderModel
+from baton.utils import slow_paths
+from tests.support.checkpoints import tiny_checkpoint
+from tests.support.flashinfer import Library
+from tests.support.overlap import assert_overlap_changes_nothing
+from tests.support.steps import MODELS, make_runner, whole_segment
+
+CPU = torch.device("cpu")
+stand_ins = partial(FlashInferKernels, CPU)
+
+
+def plain(dtype, shape):
+    return TorchKernels(CPU, dtype)
+
+
+@pytest.fixture(scope="module")
+def windows(tmp_path_factory):
+    """One layer has full attention, and the other a window."""
+    options = MODELS["group of 7, two windows"] | {"num_attention_heads": 2, "num_hidden_layers": 2}
+    return tiny_checkpoint(tmp_path_factory.mktemp("windows"), **options)
+
+
+@pytest.mark.parametrize("make_kernels", [plain, lambda dtype, _: NativeKernels(dtype)], ids=["torch", "native"])
+def test_positions_that_the_host_corrects(windows, make_kernels):
+    assert_overlap_changes_nothing(make_runner(windows, make_kernels), windows, 1e-4, max_tokens=40)
+
+
+@pytest.mark.slow
+def test_positions_that_the_device_corrects(windows, monkeypatch):
+    library, reference = Library(monkeypatch), make_runner(windows, plain)
+    runner = make_runner(windows, stand_ins, "float16")
+    with mock.patch.object(runner._batch, "corrected", side_effect=AssertionError("the host read the counts back")):
+        assert_overlap_changes_nothing(runner, windows, 0.03, max_tokens=20, reference=reference)
+    assert library.calls["replay"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("awaits_kv", [False, True])
+def test_hooks_surround_a_cuda_graph_unless_the_step_awaits_kv(windows, monkeypatch, awaits_kv):
+    library, calls, hooks = Library(monkeypatch), [], LayerHooks()
+    runner = make_runner(windows, stand_ins, "float16")
+    hooks.before_layer = lambda layer: calls.append(("before", layer, library.calls["replay"]))
+    hooks.after_layer = lambda layer, _: calls.append(("after", layer, library.calls["replay"]))
+    segment = whole_segment(0, 0, [5, 6], [0])
+    segment.pages = [[0], [1]]
+    runner.launch(StepPlan([segment], awaits_kv=awaits_kv), hooks)()
+    in_turn = [("before", 0, 0), ("after", 0, 0), ("before", 1, 0), ("after", 1, 0)]
+    assert calls == (in_turn if awaits_kv else [("before", 0, 0), ("before", 1, 0), ("after", 0, 1), ("after", 1, 1)])
+
+
+@pytest.mark.slow
+def test_only_a_gpu_back_end_reports_a_model_that_has_no_graphs(windows, monkeypatch):
+    Library(monkeypatch)
+    monkeypatch.setattr(slow_paths, "_first_details", {})
+    monkeypatch.setattr(DecoderModel, "supports_graphs", False)
+    make_runner(windows, plain)
+    assert not slow_paths.slow_paths()
+    make_runner(windows, stand_ins, "float16")
+    assert "cannot be captured" in slow_paths.slow_paths()["graphs"]
