@@ -50,6 +50,7 @@ def test_each_byte_of_each_rank_is_written_once_and_no_other(heads, planes, grou
         unsharded = descriptors_of(spans)
         assert list(map(tuple, unsharded.T)) == [each for span in spans for each in span.ranges()]
         for rank in range(ours):
+            assert ours != theirs or not RankRoutes(kv_spec, pair, rank, theirs).splits_pages
             source = memory(whole, states, rank, ours)
             for target, own in RankRoutes(kv_spec, pair, rank, theirs).descriptors(unsharded):
                 assert ours != theirs or own.shape == unsharded.shape, "adjacent pages still merge"
@@ -86,7 +87,8 @@ def test_a_rank_posts_to_every_target_before_it_waits_and_waits_for_all_that_it_
             raise TransferError("lost")
         return lambda: call("wait", target)
 
-    def connect(host, target, link):
+    def connect(host, target, link, splits_pages):
+        assert splits_pages
         return SimpleNamespace(path=None, post=lambda _: call("post", target))
 
     kv_spec = KVCacheSpec(layers=1, kv_heads=4, head_size=2, page_size=2, dtype="float16")

@@ -95,6 +95,13 @@ def test_auto_takes_tcp_between_a_gpu_and_a_cpu(monkeypatch):
     assert opened("auto").connect("127.0.0.1", receiver.endpoint()).transport == "tcp"
 
 
+@pytest.mark.parametrize(("on_gpu", "chosen"), [(True, "tcp"), (False, "nixl")])
+def test_auto_stages_between_unequal_ranks_on_the_gpus_of_one_machine(monkeypatch, on_gpu, chosen):
+    monkeypatch.setattr(transfer_setup, "_is_on_gpu", lambda _: on_gpu)
+    receiver = opened("auto", receives=True)
+    assert opened("auto").connect("127.0.0.1", receiver.endpoint(), splits_pages=True).transport == chosen
+
+
 def test_a_peer_that_does_not_answer_its_test_write_is_given_up(monkeypatch):
     monkeypatch.setenv("UCX_TLS", "tcp")
     monkeypatch.setattr(nixl, "TEST_WRITE_SECONDS", 0.1)

@@ -56,6 +56,7 @@ class RankRoutes:
         self._kv = routes(kv_spec.kv_heads, kv_spec.layer_page_bytes // (kv_spec.planes * kv_spec.kv_heads), *ranks)
         self._state = routes(state.groups, state.layer_slot_bytes // state.groups, *ranks) if state else []
         self.targets = sorted({each.target for each in self._kv + self._state})
+        self.splits_pages = _splits_blocks(self._kv)
         theirs = structs.replace(kv_spec, world_size=target_size)
         self._whole_offsets = pools.state_offsets(kv_spec, kv_spec)
         self._rank_offsets = pools.state_offsets(kv_spec.of_rank(0), theirs.of_rank(0))
@@ -78,10 +79,14 @@ def _mapped(
     if not mappings or not whole.size:
         return
     runs = whole // (mappings[0].heads * mappings[0].head_bytes)
-    if any(each.source_heads != each.target_heads for each in mappings):
+    if _splits_blocks(mappings):
         runs = _single_blocks(runs)
     for each in mappings:
         yield each.target, each.descriptors(runs, offsets)
+
+
+def _splits_blocks(mappings: list[HeadMapping]) -> bool:
+    return any(each.source_heads != each.target_heads for each in mappings)
 
 
 def _single_blocks(runs: Int64Array) -> Int64Array:
@@ -110,7 +115,7 @@ class RankWriter:
         self._writers: dict[int, RankToRankWriter] = {}
         try:
             for target in self._routes.targets:
-                self._writers[target] = transport.connect(host, endpoints[target], link)
+                self._writers[target] = transport.connect(host, endpoints[target], link, self._routes.splits_pages)
         except TransferError:
             self.close()
             raise

@@ -36,9 +36,12 @@ class NixlReachability(msgspec.Struct):
     rdma: bool = False
     on_gpu: bool = False
 
-    def includes(self, other: "NixlReachability") -> bool:
-        local = bool(self.namespaces) and self.namespaces == other.namespaces
-        return self.on_gpu == other.on_gpu and (local or (self.rdma and other.rdma))
+    def prefers_nixl(self, other: "NixlReachability", splits_pages: bool) -> bool:
+        if self.on_gpu != other.on_gpu:
+            return False
+        if self.namespaces and self.namespaces == other.namespaces:
+            return not (self.on_gpu and splits_pages)  # CUDA IPC launches a copy for each range, so staging is faster.
+        return self.rdma and other.rdma
 
 
 class _Endpoint(msgspec.Struct):
@@ -70,14 +73,14 @@ class AutoTransport:
         nixl, tcp = (msgspec.msgpack.decode(each.endpoint()) for each in (self._nixl, self._tcp))
         return msgspec.msgpack.encode(nixl | tcp | {"reach": self._reach})
 
-    def connect(self, host: str, endpoint: bytes, link: str = "") -> RankToRankWriter:
+    def connect(self, host: str, endpoint: bytes, link: str = "", splits_pages: bool = False) -> RankToRankWriter:
         try:
             target = msgspec.msgpack.decode(endpoint, type=_Endpoint)
         except (ValueError, RecursionError, msgspec.DecodeError) as error:
             raise TransferError(str(error)) from error
         if not target.key:
             return self._nixl.connect(host, endpoint, link)
-        if not self._reach.includes(target.reach):
+        if not self._reach.prefers_nixl(target.reach, splits_pages):
             return self._tcp.connect(host, endpoint, link)
         try:
             return self._nixl.connect(host, endpoint, link)

@@ -56,8 +56,11 @@ class Transport(Protocol):
     def endpoint(self) -> bytes:
         """What a peer needs in order to write to this pool. Anyone who has it can write."""
 
-    def connect(self, host: str, endpoint: bytes, link: str = "") -> RankToRankWriter:
-        """`host` is the address that the peer's room connection came from, and `link` names that connection."""
+    def connect(self, host: str, endpoint: bytes, link: str = "", splits_pages: bool = False) -> RankToRankWriter:
+        """`host` is the address that the peer's room connection came from, and `link` names that connection.
+
+        `splits_pages` says that every range will be a few heads of one page, as between unequal ranks.
+        """
 
     def disconnect(self, link: str) -> None:
         """On the target: take no more bytes from that link's Writers, if the transport can. It may block briefly."""

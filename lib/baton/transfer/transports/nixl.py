@@ -96,7 +96,7 @@ class NixlTransport:
             _Endpoint(self.agent.metadata(), memory.address, memory.gpu, procfs.machine_id(), self.ports, scratch)
         )
 
-    def connect(self, host: str, endpoint: bytes, link: str = "") -> "_NixlWriter":
+    def connect(self, host: str, endpoint: bytes, link: str = "", splits_pages: bool = False) -> "_NixlWriter":
         try:
             target = msgspec.msgpack.decode(endpoint, type=_Endpoint)
         except (ValueError, RecursionError, msgspec.DecodeError) as error:

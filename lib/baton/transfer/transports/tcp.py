@@ -79,7 +79,7 @@ class TcpTransport:
         host, port = self._listener.getsockname()[:2]
         return msgspec.msgpack.encode(_Endpoint(None if host in ("0.0.0.0", "::") else host, port, self._key))
 
-    def connect(self, host: str, endpoint: bytes, link: str = "") -> "_TcpWriter":
+    def connect(self, host: str, endpoint: bytes, link: str = "", splits_pages: bool = False) -> "_TcpWriter":
         deadline = active_time() + CONNECT_SECONDS
         try:
             target = msgspec.msgpack.decode(endpoint, type=_Endpoint)
