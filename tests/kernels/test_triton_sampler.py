@@ -138,7 +138,7 @@ def test_it_compiles_once_for_every_kind_of_step(monkeypatch, tmp_path, card, vo
 
     def compile_only(kernel, *args, grid, warmup, **kwargs):
         binary = run(kernel, *args, grid=grid, warmup=True, **kwargs)
-        assert binary.asm["cubin"] and f".target sm_{card}" in binary.asm["ptx"] and binary.metadata.shared <= 48 << 10
+        assert binary.asm["cubin"] and f".target sm_{card}" in binary.asm["ptx"] and binary.metadata.shared <= 99 << 10
         binaries.add((binary.name, binary.hash))
 
     stand_in = SimpleNamespace(

@@ -23,9 +23,10 @@ from baton.kernels import sampling
 from baton.kernels.sampling import Column, SamplerInputs
 
 _TILE = tl.constexpr(128)  # tokens
-_SUMMARIZED_TILES, _SUMMARIZE_WARPS = 16, 4  # for each program
-_SCANNED_TILES, _CHOOSE_WARPS = 64, 8  # at once
-_SUMMARIZE_REGISTERS = 64  # for each thread
+_SUMMARIZED_TILES, _SUMMARIZE_WARPS = 8, 4  # for each program
+_SCANNED_TILES, _CHOOSE_WARPS = 32, 8  # at once
+_STAGES = 1  # of a scan's loads in flight
+_SUMMARIZE_REGISTERS = 48  # for each thread
 
 _INF, _LOWEST = tl.constexpr(float("inf")), tl.constexpr(sampling.LOWEST)
 _COLUMNS = tl.constexpr(int(sampling.COLUMNS))
@@ -82,6 +83,7 @@ def fused_sample(logits: Tensor, step: SamplerInputs) -> Tensor:
         tiles,
         padded,
         min(padded, _SCANNED_TILES),
+        _STAGES,
         num_warps=_CHOOSE_WARPS,
     )
     if step.uses(Column.COUNTS_SLOT):
@@ -161,6 +163,7 @@ def _choose(
     TILES: tl.constexpr,
     PADDED: tl.constexpr,
     SCANNED: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     number = tl.program_id(0).to(tl.int64)
     row, own = rows + number * _COLUMNS, scratch + number * (TILES * (_PLANES + _TILE))
@@ -172,7 +175,7 @@ def _choose(
             token = _as_int(tl.load(own + _WINNERS * TILES + _first(maxima == largest, tiles, 0)))
         else:
             first_key, second_key = _keys(row, rejected, shifted)
-            token = _sample(row, own, maxima, largest, first_key, second_key, TILES, PADDED, SCANNED)
+            token = _sample(row, own, maxima, largest, first_key, second_key, TILES, PADDED, SCANNED, STAGES)
     tl.store(tokens + number, token.to(tl.int64))
 
 
@@ -187,6 +190,7 @@ def _sample(
     TILES: tl.constexpr,
     PADDED: tl.constexpr,
     SCANNED: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> tl.tensor:
     """A logit can be drawn if it is at least `floor`, and above `dropped`."""
     tiles, values = tl.arange(0, PADDED), own + _PLANES * TILES
@@ -197,10 +201,10 @@ def _sample(
     draws, winners = tl.full((PADDED,), _INF, tl.float32), tl.zeros((PADDED,), tl.int32)
     winner_logits = tl.full((PADDED,), -_INF, tl.float32)
     if top_k > 0:
-        kth = _kth_largest(own, maxima, largest, top_k, TILES, SCANNED)
+        kth = _kth_largest(own, maxima, largest, top_k, TILES, SCANNED, STAGES)
         floor = tl.maximum(floor, kth)
         if top_p < 1:
-            total = _mass(own, maxima, kth, dropped, largest, scale, TILES, SCANNED)
+            total = _mass(own, maxima, kth, dropped, largest, scale, TILES, SCANNED, STAGES)
     else:
         offsets = (maxima - largest) * scale
         total = tl.sum(tl.load(own + _MASSES * TILES + tiles, tiles < TILES, 0.0) * tl.exp(offsets), 0)
@@ -213,8 +217,8 @@ def _sample(
         best = tl.max(tl.where(kept, draws, -_INF), 0)
         token = _first(kept & (draws == best), winners, 0)
         listed = _list(own, ~kept & (draws >= best) & (maxima >= floor) & (maxima > dropped), TILES)
-        for start in range(0, listed, SCANNED // 4):
-            x, tokens = _read(own, start, listed, TILES, SCANNED // 4)
+        for start in range(0, listed, SCANNED // 2):
+            x, tokens = _read(own, start, listed, TILES, SCANNED // 2)
             allowed = (x >= floor) & (x > dropped)
             others = tl.where(allowed, (x - largest) * scale + _gumbel(first_key, second_key, tokens), -_INF)
             other = tl.max(tl.max(others, 1), 0)
@@ -222,29 +226,42 @@ def _sample(
                 best, token = other, tl.min(_first(others == other, tokens, 1), 0)
         logit = tl.load(values + token)
         if (top_p < 1) & (logit < largest):  # noqa: SIM102  The second test is a scan.
-            if _mass(own, maxima, floor, logit, largest, scale, TILES, SCANNED) >= top_p * total:
+            if _mass(own, maxima, floor, logit, largest, scale, TILES, SCANNED, STAGES) >= top_p * total:
                 token, dropped = tl.full((), -1, tl.int32), logit
     return token
 
 
 @triton.jit
 def _kth_largest(
-    own: tl.tensor, maxima: tl.tensor, largest: tl.tensor, k: tl.tensor, TILES: tl.constexpr, SCANNED: tl.constexpr
+    own: tl.tensor,
+    maxima: tl.tensor,
+    largest: tl.tensor,
+    k: tl.tensor,
+    TILES: tl.constexpr,
+    SCANNED: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> tl.tensor:
     """It is in [low, high]. Each step moves an end to a value that occurs, so the two ends meet."""
     low, high = tl.full((), _LOWEST, tl.float32), largest
     while low < high:
-        count, above, below = _split(maxima, _middle(low, high))
-        low, high = tl.where(count >= k, above, low), tl.where(count >= k, high, below)
+        larger = maxima > _middle(low, high)
+        if tl.sum(larger.to(tl.int32)) >= k:
+            low = tl.min(tl.where(larger, maxima, high))
+        else:
+            high = tl.max(tl.where(larger, low, tl.maximum(maxima, low)))
     listed, high = _list(own, maxima > low, TILES), largest
     while low < high:
-        middle, count = _middle(low, high), tl.zeros((), tl.int32)
-        above, below = high, low
-        for start in range(0, listed, SCANNED):
+        middle, counts = _middle(low, high), tl.zeros((SCANNED, _TILE), tl.int32)
+        above, below = tl.full((SCANNED, _TILE), high, tl.float32), tl.full((SCANNED, _TILE), low, tl.float32)
+        for start in tl.range(0, listed, SCANNED, num_stages=STAGES):
             x, _ = _read(own, start, listed, TILES, SCANNED)
-            more, least, most = _split(x, middle)
-            count, above, below = count + more, tl.minimum(above, least), tl.maximum(below, most)
-        low, high = tl.where(count >= k, above, low), tl.where(count >= k, high, below)
+            counts += (x > middle).to(tl.int32)
+            above = tl.where(x > middle, tl.minimum(above, x), above)
+            below = tl.where(x > middle, below, tl.maximum(below, x))
+        if tl.sum(counts) >= k:
+            low = tl.min(above)
+        else:
+            high = tl.max(below)
     return low
 
 
@@ -253,13 +270,6 @@ def _middle(low: tl.tensor, high: tl.tensor) -> tl.tensor:
     """In [low, high), however it rounds."""
     middle = 0.5 * low + 0.5 * high
     return tl.where((low < middle) & (middle < high), middle, low)
-
-
-@triton.jit
-def _split(x: tl.tensor, middle: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """How many values are above `middle`, the least of those, and the largest of the others."""
-    above = x > middle
-    return tl.sum(above.to(tl.int32)), tl.min(tl.where(above, x, _INF)), tl.max(tl.where(above, -_INF, x))
 
 
 @triton.jit
@@ -272,13 +282,14 @@ def _mass(
     scale: tl.tensor,
     TILES: tl.constexpr,
     SCANNED: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> tl.tensor:
     """The sum of exp(score) over the logits that are at least `floor`, and above `dropped`."""
-    listed, mass = _list(own, (maxima >= floor) & (maxima > dropped), TILES), tl.zeros((), tl.float32)
-    for start in range(0, listed, SCANNED):
+    listed, mass = _list(own, (maxima >= floor) & (maxima > dropped), TILES), tl.zeros((SCANNED, _TILE), tl.float32)
+    for start in tl.range(0, listed, SCANNED, num_stages=STAGES):
         x, _ = _read(own, start, listed, TILES, SCANNED)
-        mass += tl.sum(tl.sum(tl.where((x >= floor) & (x > dropped), tl.exp((x - largest) * scale), 0.0), 1), 0)
-    return mass
+        mass += tl.where((x >= floor) & (x > dropped), tl.exp((x - largest) * scale), 0.0)
+    return tl.sum(mass)
 
 
 @triton.jit
