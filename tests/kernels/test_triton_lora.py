@@ -5,12 +5,13 @@ import torch
 
 pytest.importorskip("triton", reason="pip install --no-deps triton")
 
-from baton.kernels.cuda.triton_kernels.lora import TILES, TritonLoRA
+from baton.kernels.cuda.triton_kernels.lora import TILES, Launch, TritonLoRA
 from tests.support.lora_cases import assert_same_addend, filled_lora
 from tests.support.triton_compile import compiled  # noqa: F401
 from tests.support.triton_interpreter import interpret
 
 CPU, META, BF16, slow = torch.device("cpu"), torch.device("meta"), torch.bfloat16, pytest.mark.slow
+ONE_LANE = TILES[2]._replace(shrink=Launch(32, 1, 4), expand=Launch(32, 1, 4))
 MIXED = [4, -1, 1, 1, 4, 3, -1]
 
 
@@ -27,7 +28,7 @@ def launches(monkeypatch):
         pytest.param(40, [24], 8, [1, -1, 3], TILES[2], BF16, marks=slow),
         pytest.param(600, [136, 8, 8], 8, MIXED * 3, TILES[0], BF16, marks=slow),
         pytest.param(700, [21, 0, 131], 24, MIXED, TILES[1], torch.float16, marks=slow),
-        pytest.param(130, [16, 16], 72, [3] * 70 + MIXED, TILES[2]._replace(programs=1), BF16, marks=slow),
+        pytest.param(130, [16, 16], 72, [3] * 70 + MIXED, ONE_LANE, BF16, marks=slow),
     ],
     ids=["small", "decode", "odd sizes", "a prompt of a high rank"],
 )

@@ -19,16 +19,26 @@ _OUTPUT_BLOCK = 128
 _NO_SLOT = tl.constexpr(1 << 30)
 
 
+class Launch(NamedTuple):
+    rows: int  # of a tile
+    programs: int  # Lanes are added until it has about this many.
+    warps: int
+
+
 class LoRATile(NamedTuple):
     max_rows: float  # of a step that takes it
-    rows: int
+    shrink: Launch
+    expand: Launch
     inputs: int  # that shrink takes at a time
+    width: int  # the most values of h that a program of shrink computes for a row
     splits: int  # of the inputs. Expand adds up their partial sums.
-    programs: int  # Lanes are added until a launch has about this many.
-    warps: int = 4
 
 
-TILES = LoRATile(32, 16, 256, 8, 2048), LoRATile(1024, 32, 128, 4, 4096), LoRATile(math.inf, 64, 128, 1, 512)
+TILES = (
+    LoRATile(32, Launch(16, 2048, 4), Launch(16, 2048, 4), inputs=256, width=16, splits=8),
+    LoRATile(1024, Launch(64, 4096, 4), Launch(32, 1024, 4), inputs=128, width=16, splits=4),
+    LoRATile(math.inf, Launch(32, 512, 4), Launch(32, 512, 4), inputs=256, width=64, splits=1),
+)
 
 
 class TritonLoRA:
@@ -60,34 +70,34 @@ class TritonLoRA:
         if not rows:
             return result
         x, tile = x if x.stride(1) == 1 else x.contiguous(), tile or next(it for it in TILES if rows <= it.max_rows)
-        tiles, width = -(-rows // tile.rows), matrices * rank
-        splits = min(tile.splits, -(-inputs // tile.inputs))
+        width, splits = matrices * rank, min(tile.splits, -(-inputs // tile.inputs))
         narrow = x.new_empty(splits, rows, width, dtype=torch.float32)
 
-        def lanes(programs_per_tile: int) -> int:
-            return max(1, min(count, rows, tile.programs // (tiles * programs_per_tile)))
+        def grid(launch: Launch, programs_per_tile: int) -> tuple[int, int]:
+            """The tiles of rows, and the lanes of each."""
+            tiles = -(-rows // launch.rows)
+            return tiles, max(1, min(count, rows, launch.rows, launch.programs // (tiles * programs_per_tile)))
 
-        # With one split, a wide block reads x only once for all the matrices.
-        width_block = 64 if splits == 1 and width > 16 else 16
+        width_block = tile.width if width > 16 else 16
         blocks = -(-width // width_block)
-        shared = lanes(blocks * splits)
-        _lora_shrink[(blocks * shared, tiles, splits)](
-            *(x, self.downs, slots, narrow, rows, shared, x.stride(0), inputs, width),
-            ROWS=tile.rows,
+        tiles, lanes = grid(tile.shrink, blocks * splits)
+        _lora_shrink[(blocks * lanes, tiles, splits)](
+            *(x, self.downs, slots, narrow, rows, lanes, x.stride(0), inputs, width),
+            ROWS=tile.shrink.rows,
             INPUTS=tile.inputs,
             WIDTH=width_block,
-            num_warps=tile.warps,
+            num_warps=tile.shrink.warps,
         )
-        shared = lanes(blocks := self._blocks.shape[0])
-        _lora_expand[(blocks * shared, tiles)](
-            *(narrow, self.ups, slots, self._blocks, result, rows, shared, matrices, outputs),
+        tiles, lanes = grid(tile.expand, blocks := self._blocks.shape[0])
+        _lora_expand[(blocks * lanes, tiles)](
+            *(narrow, self.ups, slots, self._blocks, result, rows, lanes, matrices, outputs),
             RANK=rank,
             SPLITS=splits,
             ALIGNMENT=self._alignment,
-            ROWS=tile.rows,
+            ROWS=tile.expand.rows,
             RANKS=self._rank_block,
             OUTPUTS=_OUTPUT_BLOCK,
-            num_warps=tile.warps,
+            num_warps=tile.expand.warps,
         )
         return result
 
@@ -167,22 +177,26 @@ def _lora_expand(
     rows, lane = tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.program_id(0) % lanes
     block, slots = blocks + tl.program_id(0) // lanes * 3, tl.load(row_slots + rows, rows < count, -1)
     columns = tl.load(block + 1) * ALIGNMENT + tl.arange(0, OUTPUTS)
-    wanted, waiting = columns < tl.load(block + 2) * ALIGNMENT, _own_slots(slots, lane, lanes)
-    sources, taken = narrow + (rows * matrices + tl.load(block)) * RANK, waiting < _NO_SLOT
-    split_stride, values = count.to(tl.int64) * matrices * RANK, tl.zeros((ROWS, OUTPUTS), result.dtype.element_ty)
-    slot = tl.min(waiting, 0)
-    while slot < _NO_SLOT:
-        own, sums = waiting == slot, tl.zeros((ROWS, OUTPUTS), tl.float32)
-        weights = ups + (slot.to(tl.int64) * outputs + columns) * RANK
+    wanted, own_slots = columns < tl.load(block + 2) * ALIGNMENT, _own_slots(slots, lane, lanes)
+    sources, taken = narrow + (rows * matrices + tl.load(block)) * RANK, own_slots < _NO_SLOT
+    split_stride, sums = count.to(tl.int64) * matrices * RANK, tl.zeros((ROWS, OUTPUTS), tl.float32)
+    first_slot = tl.min(own_slots, 0)
+    if first_slot < _NO_SLOT:
         for first in range(0, RANK, RANKS):
             at, left = first + tl.arange(0, RANKS), tl.zeros((ROWS, RANKS), tl.float32)
-            right = tl.load(weights[None, :] + at[:, None], wanted[None, :] & (at < RANK)[:, None], 0.0)
+            weights, used = ups + columns[None, :] * RANK + at[:, None], wanted[None, :] & (at < RANK)[:, None]
+            slot = first_slot
+            right = tl.load(weights + slot.to(tl.int64) * outputs * RANK, used, 0.0)
             for split in tl.static_range(SPLITS):
                 parts = sources[:, None] + split * split_stride + at[None, :]
-                left += tl.load(parts, own[:, None] & (at < RANK)[None, :], 0.0)
-            sums = tl.dot(left.to(right.dtype), right, sums)
-        values = tl.where(own[:, None], sums.to(values.dtype), values)
-        waiting = tl.where(own, _NO_SLOT, waiting)
-        slot = tl.min(waiting, 0)
+                left += tl.load(parts, taken[:, None] & (at < RANK)[None, :], 0.0)
+            rounded = left.to(right.dtype)
+            while slot < _NO_SLOT:
+                # The next slot's weights load while this one's are multiplied.
+                after = tl.min(tl.where(own_slots > slot, own_slots, _NO_SLOT), 0)
+                following = tl.load(weights + after.to(tl.int64) * outputs * RANK, used & (after < _NO_SLOT), 0.0)
+                sums = tl.where((own_slots == slot)[:, None], tl.dot(rounded, right, sums), sums)
+                slot, right = after, following
     written = taken | ((slots < 0) & (lane == 0) & (rows < count))
-    tl.store(result + rows[:, None] * outputs + columns[None, :], values, written[:, None] & wanted[None, :])
+    targets = result + rows[:, None] * outputs + columns[None, :]
+    tl.store(targets, sums.to(result.dtype.element_ty), written[:, None] & wanted[None, :])
