@@ -75,11 +75,12 @@ def test_figures_against_their_targets():
 
 
 def test_a_profile_sums_kernels_by_name_and_finds_the_gaps_between_them():
-    work = [("kernel", "gemm", 100, 30), ("gpu_memcpy", "copy", 110, 5), ("kernel", "gemm", 155, 45)]
+    work = [("gpu_memcpy", "copy", 0, 2), ("kernel", "gemm", 70, 30)]  # The first step's gap does not count.
+    work += [("kernel", "gemm", 115, 45), ("gpu_memcpy", "copy", 120, 3)]
     host = [("cuda_runtime", name, 0, 500) for name in ("cudaGraphLaunch", "cudaMemcpyAsync", "cudaEventSynchronize")]
     events = [dict(zip(("cat", "name", "ts", "dur"), each, strict=True)) for each in host + work[::-1]]
     profile = summarize([{"name": "process_name"}, *events], 2, GPU_CATEGORIES)
-    assert profile.kernels == [Kernel("gemm", 1, pytest.approx(37.5e-6)), Kernel("copy", 0.5, pytest.approx(2.5e-6))]
+    assert profile.kernels == [Kernel("gemm", 1, pytest.approx(37.5e-6)), Kernel("copy", 1, pytest.approx(2.5e-6))]
     assert (profile.launches, profile.idle_share) == (1, 0.25)
 
 
