@@ -32,7 +32,7 @@ def jobs_with_drafts_and_a_grammar(max_tokens):
 def run(runner, jobs, overlap, drafts):
     """Returns each job's events, the final load and the plans."""
     spec, inbox, events = runner.kv_spec, CallQueue(), {job.id: [] for job in jobs}
-    pool = PagePool(runner.pages, True, None, spec.window_pages, spec.pages_for(32))
+    pool = PagePool(runner.pages, True, None, spec.window_pages, spec.pages_for(32), runner.state_slots)
     grammars = SimulatedGrammars(inbox.call_soon, runner.model.vocab_size)
     limits = SchedulerConfig(spec.page_size, CONTEXT_TOKENS, 32, len(jobs), drafts)
     scheduler = Scheduler(pool, limits, b"", structured_output=grammars)
@@ -63,7 +63,7 @@ def assert_overlap_changes_nothing(runner, folder, tolerance, max_tokens=60, ref
         assert scores == pytest.approx(logprobs[range(max_tokens), tokens].tolist(), abs=tolerance)
 
     segments = [each for plan in plans for each in plan.segments]
-    assert any(each.unverified and each.drafts for each in segments), "no drafts followed drafts in flight"
+    assert any(each.unverified and each.drafts for each in segments) == (not runner.state_slots)
     assert 0 < load.speculated_tokens_accepted < load.speculated_tokens and load.jumped_tokens
     assert any(plan.masks_pending for plan in plans) and any(each.discarded for each in segments)
     return len(plans)

@@ -15,6 +15,7 @@ from baton.utils import slow_paths
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.flashinfer import Library
 from tests.support.overlap import assert_overlap_changes_nothing
+from tests.support.recurrent import RECURRENT_MODELS
 from tests.support.steps import MODELS, make_runner, whole_segment
 
 CPU = torch.device("cpu")
@@ -35,6 +36,12 @@ def windows(tmp_path_factory):
 @pytest.mark.parametrize("make_kernels", [plain, lambda dtype, _: NativeKernels(dtype)], ids=["torch", "native"])
 def test_positions_that_the_host_corrects(windows, make_kernels):
     assert_overlap_changes_nothing(make_runner(windows, make_kernels), windows, 1e-4, max_tokens=40)
+
+
+@pytest.mark.slow
+def test_a_recurrent_state_survives_a_late_mask(tmp_path):
+    folder = tiny_checkpoint(tmp_path, **RECURRENT_MODELS["nemotron 3"])
+    assert_overlap_changes_nothing(make_runner(folder, plain), folder, 1e-4, max_tokens=40)
 
 
 @pytest.mark.slow

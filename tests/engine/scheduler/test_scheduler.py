@@ -319,13 +319,22 @@ def test_a_step_behind_drafts_waits_for_a_page_and_retracts_nobody():
     assert bench.tokens(sequence) == answer(sequence.job) and not bench.scheduler.retractions
 
 
-def test_a_recurrent_model_plans_no_step_behind_drafts_or_ahead_of_a_mask():
+def test_a_recurrent_model_plans_no_step_behind_drafts():
     bench = Bench(pages=200, overlap=True, drafts=4, state_slots=16)
-    sequences = [bench.add([REPEATS, 1, 2], 100), bench.add([1], 100, grammar=GRAMMAR)]
+    sequence = bench.add([REPEATS, 1, 2], 100)
+    bench.finish()
+    assert bench.tokens(sequence) == answer(sequence.job) and bench.scheduler.load().speculated_tokens_accepted
+    assert not any(each.unverified for plan in bench.runner.plans for each in plan.segments)
+
+
+@pytest.mark.parametrize("slots", [1, 2, 3, 5, 16])
+def test_a_recurrent_model_runs_ahead_of_its_masks_while_it_has_a_slot_to_spare(slots):
+    bench = Bench(pages=200, overlap=True, drafts=2, state_slots=slots)
+    sequences = [bench.add([1], 100, grammar=GRAMMAR, choices=[[], []]), bench.add([REPEATS, 1, 2], 50)]
     bench.finish()
     assert [bench.tokens(each) for each in sequences] == [answer(each.job) for each in sequences]
-    assert bench.scheduler.load().speculated_tokens_accepted and bench.scheduler.load().jumped_tokens
-    assert not any(plan.masks_pending or any(it.unverified for it in plan.segments) for plan in bench.runner.plans)
+    assert bench.scheduler.pool.states.available == slots
+    assert any(each.discarded for plan in bench.runner.plans for each in plan.segments) == (slots > 1)
 
 
 @pytest.mark.parametrize(("gap", "chunk"), [(None, 63), (NO_TARGET, 16), (5.0, 32), (0.5, 1)])

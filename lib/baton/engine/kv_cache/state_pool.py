@@ -93,13 +93,22 @@ class StatePool:
         return table
 
     def plan(
-        self, table: StateTable, start: int, end: int, drafts: int, snapshots: Iterable[int], reserved: int
+        self,
+        table: StateTable,
+        start: int,
+        end: int,
+        drafts: int,
+        snapshots: Iterable[int],
+        reserved: int,
+        tentative: bool = False,
     ) -> StateIndices:
         """The slots of a step over positions [start, end) and then `drafts` more, which must be available.
 
         `snapshots` are positions at which to cache the state, as long as `reserved` slots stay available.
+        A `tentative` step may be reverted. It takes one more slot, so that the state before it is not overwritten.
         """
-        saved = {position: SavedState(position, self._take()) for position in range(end + 1, end + drafts + 1)}
+        first = end if tentative else end + 1
+        saved = {position: SavedState(position, self._take()) for position in range(first, end + drafts + 1)}
         for position in snapshots:
             if position in saved:
                 saved[position].snapshot = True
@@ -130,6 +139,14 @@ class StatePool:
             table.source = table.current.slot if table.current else table.own
         self._allocator.give_back(self._drop(filter(None, finished)))
         self.discard(outdated)
+
+    def revert(self, table: StateTable, step: StateIndices) -> None:
+        """The next step is to start where the latest one did, which was tentative. `abandon` must follow."""
+        table.source = step.source
+
+    def abandon(self, table: StateTable) -> None:
+        """The oldest step in flight has ended, and its states are not wanted."""
+        self._allocator.give_back(self._drop(table.in_flight.popleft()))
 
     def receive(self, table: StateTable, position: int, hashes: list[bytes]) -> None:
         """A peer has written the state at `position` to its own slot. Cache it under the last of any `hashes`."""

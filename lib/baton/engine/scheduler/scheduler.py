@@ -229,7 +229,9 @@ class Scheduler:
             else:
                 self._complete_segment(sequence, segment, tokens, result)
         for segment in self._unmasked:
-            live[segment.sequence].mask_or_discard(segment)
+            (sequence := live[segment.sequence]).mask_or_discard(segment)
+            if segment.discarded and segment.state and self.pool.states and sequence.block_table.state:
+                self.pool.states.revert(sequence.block_table.state, segment.state)
         self._unmasked = []
 
     def mark_computed(self, sequence: Sequence, length: int) -> None:
@@ -364,7 +366,8 @@ class Scheduler:
         self, sequence: Sequence, segment: SequenceSegment, tokens: list[int], result: StepResult
     ) -> None:
         if segment.discarded:
-            self._complete_state(sequence)
+            if self.pool.states and sequence.block_table.state:
+                self.pool.states.abandon(sequence.block_table.state)
             self.drop_hold(sequence)
             return
         start, known = sequence.computed if segment.unverified else segment.start, len(segment.tokens) - segment.drafts

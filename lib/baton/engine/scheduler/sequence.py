@@ -67,9 +67,8 @@ class Sequence:
             return 0
         if not (in_flight := self.samples_in_flight):
             return len(self.tokens) - self.planned - self.loading
-        # A processor needs the token in flight on the host. A recurrent state is updated in place, so its next step
-        # can neither move to another position nor be computed again for a late mask.
-        if self.job.processor or ((in_flight > 1 or self.matcher) and self.block_table.state):
+        # A processor needs the token in flight on the host. So does a recurrent model, to pick a draft token's state.
+        if self.job.processor or (in_flight > 1 and self.lookup and self.block_table.state):
             return 0
         return 1 if len(self.tokens) + in_flight < self.max_length else 0
 

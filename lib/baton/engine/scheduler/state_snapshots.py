@@ -5,7 +5,7 @@ boundary of its answer.
 """
 
 from baton.engine.kv_cache.state_pool import MIN_BRANCH_PAGES, StatePool
-from baton.engine.plan import SequenceSegment
+from baton.engine.plan import PENDING, SequenceSegment
 from baton.engine.scheduler.sequence import Sequence
 from baton.protocol.kv_cache_spec import state_snapshot_position
 
@@ -23,8 +23,8 @@ def prompt_snapshot_positions(sequence: Sequence, page_size: int) -> list[int]:
 
 
 def plan_states(pool: StatePool, step: list[tuple[Sequence, SequenceSegment]], page_size: int) -> None:
-    """Gives each segment its slots. One must be available for each draft token of the step."""
-    reserved = sum([segment.drafts for sequence, segment in step if not sequence.matcher])
+    """Gives each segment its slots. One must be available for each draft token, and for each mask that is pending."""
+    reserved = sum([it.tokens[0] == PENDING if sequence.matcher else it.drafts for sequence, it in step])
     for sequence, segment in step:
         assert sequence.block_table.state
         drafts = 0 if sequence.matcher else segment.drafts  # A grammar's jump cannot be rejected.
@@ -35,5 +35,8 @@ def plan_states(pool: StatePool, step: list[tuple[Sequence, SequenceSegment]], p
         if start < prompt_length:
             wanted = prompt_snapshot_positions(sequence, page_size) + wanted
         snapshots = [each for each in wanted if start < each <= min(last, sequence.seq_group.shared_tokens)]
-        reserved -= drafts
-        segment.state = pool.plan(sequence.block_table.state, start, last - drafts, drafts, snapshots, reserved)
+        tentative = bool(sequence.matcher) and segment.tokens[0] == PENDING  # Its mask may come too late.
+        reserved -= drafts + tentative
+        segment.state = pool.plan(
+            sequence.block_table.state, start, last - drafts, drafts, snapshots, reserved, tentative
+        )

@@ -50,7 +50,10 @@ class StepBuilder:
     def _add_decodes(self, decodes: list[Sequence], segments: list[SequenceSegment]) -> bool:
         """Returns False if a sequence must be retracted first. That one is in flight, and must not be planned again."""
         spare, size = min(self._batch_tokens - len(decodes), MAX_DRAFTS_PER_STEP), self._page_size
-        spare = min(spare, self._pool.states.available) if self._pool.states else spare
+        if states := self._pool.states:  # A draft token takes a slot, and so does a step ahead of its grammar mask.
+            ahead = [each for each in decodes if each.matcher and each.samples_in_flight]
+            waiting, spare = set(ahead[states.available :]), min(spare, max(0, states.available - len(ahead)))
+            decodes = [each for each in decodes if each not in waiting]
         for sequence in decodes:
             drafts = sequence.draft_tokens()[:spare] if spare and (sequence.lookup or sequence.matcher) else None
             if not drafts and sequence.samples_in_flight == 1 and sequence.planned < sequence.sent_pages * size:
