@@ -134,7 +134,7 @@ def test_steps_launched_ahead_equal_steps_in_turn_when_the_gpu_lags(runner):
     prompts, counts, launch = make_prompts(1, 9, 30), [20, 12, 5], runner.launch
     in_turn = generate(runner, prompts, counts)
 
-    def lagging(plan, hooks):
+    def lagging(plan, hooks=None):
         torch.cuda._sleep(10**8)
         return launch(plan, hooks)
 

@@ -51,8 +51,8 @@ def assert_attention_matches(fused, device, dtype, shape, rotated, steps, rows=0
         expected = plain.store(qkv[:tokens].float(), expected_pages, rotary, qk_norms(CPU), scales)
         queries = fused.store(qkv.to(device), pages, _to(rotary, device), qk_norms(device), scales)
         assert_close(queries[:tokens], expected, dtype)
-        # A value that is near a tie may be rounded the other way.
-        rounding = {"rtol": torch.finfo(stored).eps, "atol": 1e-4, "equal_nan": True}
+        # A value that is near a tie may be rounded the other way. FP8's subnormals are 2 ** -9 apart.
+        rounding = {"rtol": torch.finfo(stored).eps, "atol": 2**-9 if shape.fp8 else 1e-4, "equal_nan": True}
         torch.testing.assert_close(pages.float().cpu(), expected_pages.float(), **rounding)
         expected = plain.attend(queries[:tokens].float().cpu(), pages.cpu(), params, scales, sinks)
         actual = fused.attend(queries, pages, params, scales, _to(sinks, device))

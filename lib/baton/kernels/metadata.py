@@ -31,27 +31,29 @@ def attention_metadata(
     starts: Sequence[int], counts: Sequence[int], block_tables: Sequence[Sequence[int]], page_size: int, window: int = 0
 ) -> AttentionMetadata:
     """Sequence s computes `counts[s]` tokens from position `starts[s]`. Its table ends at the last one's page."""
-    first, new, page_counts = np.array(starts), np.array(counts), np.array([len(table) for table in block_tables])
-    cut = (-(-(first + new) // page_size) - page_counts) * page_size
+    first, new, page_counts = _ints(starts), _ints(counts), _ints(list(map(len, block_tables)))
+    ends, query_starts, page_starts = first + new, _starts(new), _starts(page_counts)
+    cut = ((ends + (page_size - 1)) // page_size - page_counts) * page_size
+    has_cut = bool(np.count_nonzero(cut))
     # Kernels trust these arrays, so a wrong table would read or overwrite another sequence's KV.
-    if (new < 1).any() or ((cut < 0) | (cut > (np.maximum(first - window + 1, 0) if window else 0))).any():
+    if new.min() < 1 or (has_cut and ((cut < 0) | (cut > (np.maximum(first - window + 1, 0) if window else 0))).any()):
         raise ValueError("Each segment needs a token, and exactly the pages that its positions lie in")
 
-    lengths, query_starts, page_starts = first + new - cut, _starts(new), _starts(page_counts)
-    joined = array("i")
-    for table in block_tables:
-        joined.extend(table)  # a memcpy for the runner's tables, which are arrays too
-    pages = np.frombuffer(joined, np.int32)
-    positions = np.arange(query_starts[-1]) + (lengths - query_starts[1:]).repeat(new)
-    slots = pages[page_starts[:-1].repeat(new) + positions // page_size] * page_size + positions % page_size
-    arrays = [_int32(each) for each in (positions, slots, query_starts, page_starts, pages, lengths)]
-    arrays.append(_int32(positions + cut.repeat(new)) if window and cut.any() else arrays[0])
+    tables = [each if isinstance(each, array) else array("i", each) for each in block_tables]  # as the runner's are
+    pages, lengths = np.frombuffer(bytearray().join(tables), np.int32), ends - cut
+    positions = np.arange(query_starts[-1], dtype=np.int32) + (lengths - query_starts[1:]).repeat(new)
+    page_indices, offsets = np.divmod(positions, page_size)
+    slots = pages.take(page_starts[:-1].repeat(new) + page_indices) * page_size + offsets
+    arrays = [torch.from_numpy(each) for each in (positions, slots, query_starts, page_starts, pages, lengths)]
+    arrays.append(torch.from_numpy(positions + cut.repeat(new)) if has_cut else arrays[0])
     return AttentionMetadata(*arrays)
 
 
-def _starts(counts: NDArray[np.int64]) -> NDArray[np.int64]:
-    return np.concatenate([[0], counts.cumsum()])
+def _ints(values: Sequence[int]) -> NDArray[np.int32]:
+    return np.fromiter(values, np.int32, len(values))
 
 
-def _int32(values: NDArray[np.int32 | np.int64]) -> Tensor:
-    return torch.from_numpy(values.astype(np.int32, copy=False))
+def _starts(counts: NDArray[np.int32]) -> NDArray[np.int32]:
+    starts = np.zeros(len(counts) + 1, np.int32)
+    np.add.accumulate(counts, out=starts[1:])
+    return starts

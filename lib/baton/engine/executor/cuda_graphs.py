@@ -19,7 +19,7 @@ from baton.models.base import CausalLM
 
 _SIZES = 1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 128, 160, 192, 224, 256, 320, 384, 448, MAX_CUDA_GRAPH_TOKENS
 # Of a step's prompt chunks. With more, FlashInfer's faster attention is worth more than the graph.
-_MAX_QUERY_KEY_PAIRS = 1 << 21
+_MAX_QUERY_KEY_PAIRS = 1 << 20
 
 
 @dataclass(frozen=True)

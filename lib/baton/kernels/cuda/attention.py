@@ -25,16 +25,18 @@ _ALIGNMENT = 4  # int32s. Triton compiles a kernel again for an argument that is
 _NO_ITEMS: Ints = np.empty((0, ITEM_FIELDS), np.int32)
 
 
-class _Sizes(NamedTuple):
+class _Layout(NamedTuple):
     """Of a step's arrays, which lie in one buffer: the TokenIndices, each tiling's items, and the block tables."""
 
     tokens: int
     items: Sequence[int]
     parts: int
+    bounds: Sequence[int]  # where each array starts
 
-    def bounds(self) -> list[int]:
-        sizes = [self.tokens] * len(TokenIndices._fields) + [count * ITEM_FIELDS for count in self.items]
-        return list(accumulate((-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes), initial=0))
+    @classmethod
+    def of(cls, tokens: int, items: Sequence[int], parts: int) -> "_Layout":
+        sizes = [tokens] * len(TokenIndices._fields) + [count * ITEM_FIELDS for count in items]
+        return cls(tokens, items, parts, [*accumulate((size + -size % _ALIGNMENT for size in sizes), initial=0)])
 
 
 class CudaAttention:
@@ -53,7 +55,7 @@ class CudaAttention:
         """As `SupportsCudaGraphs.fixed_attention`. They share one buffer."""
         kernels = [cls(shape, device, num_sms) for _ in sizes]
         largest = [kernel._largest_sizes(tokens) for kernel, tokens in zip(kernels, sizes, strict=True)]
-        buffer = torch.zeros(max(each.bounds()[-1] for each in largest) + max_pages, dtype=torch.int32, device=device)
+        buffer = torch.zeros(max(each.bounds[-1] for each in largest) + max_pages, dtype=torch.int32, device=device)
         for kernel, each in zip(kernels, largest, strict=True):
             kernel._fixed_buffer = buffer
             kernel._use(buffer, each)
@@ -129,16 +131,16 @@ class CudaAttention:
                 merge(indices, parts, result)
         return result.flatten(1)
 
-    def _largest_sizes(self, tokens: int) -> _Sizes:
+    def _largest_sizes(self, tokens: int) -> _Layout:
         """That a step of up to this many tokens can have."""
         (decode, prefill), long = self._tilings, tokens // (MAX_DECODE_TOKENS + 1)
         items = decode.max_items(tokens, tokens, self._group), long and prefill.max_items(tokens, long, self._group)
-        return _Sizes(tokens, items, decode.max_parts(self._group) + (long and prefill.max_parts(self._group)))
+        return _Layout.of(tokens, items, decode.max_parts(self._group) + (long and prefill.max_parts(self._group)))
 
     def _upload(self, by_token: Sequence[np.ndarray], items: Sequence[Ints], block_tables: Ints, parts: int) -> None:
         fixed, tokens = self._fixed_buffer, len(by_token[0])
-        sizes = _Sizes(tokens, [len(each) for each in items], parts) if fixed is None else self._sizes
-        *starts, end = sizes.bounds()
+        sizes = _Layout.of(tokens, [len(each) for each in items], parts) if fixed is None else self._sizes
+        *starts, end = sizes.bounds
         # The kernels trust these arrays.
         assert tokens <= sizes.tokens and parts <= sizes.parts
         assert all(len(each) <= most for each, most in zip(items, sizes.items, strict=True))
@@ -153,8 +155,8 @@ class CudaAttention:
         else:
             fixed[: len(staged)].copy_(staged, non_blocking=True)
 
-    def _use(self, buffer: Tensor, sizes: _Sizes) -> None:
-        *starts, end = sizes.bounds()
+    def _use(self, buffer: Tensor, sizes: _Layout) -> None:
+        *starts, end = sizes.bounds
         fields = len(TokenIndices._fields)
         self._sizes, self._block_tables = sizes, buffer[end:]
         self._indices = TokenIndices._make(buffer[start : start + sizes.tokens] for start in starts[:fields])

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 Ints = NDArray[np.int32]
 
 ITEM_FIELDS = 5  # first row, end row, start of the block table, split, splits
-_MAX_SPLITS = 64
+_MAX_SPLITS = 256
 
 
 class Tiling(NamedTuple):
@@ -24,6 +24,7 @@ class Tiling(NamedTuple):
     stages: int
     items: int  # With this many, the card is full.
     min_split_keys: int
+    transposed: bool = False  # whether the KV is the left operand of the matrix products
 
     def max_items(self, tokens: int, sequences: int, group: int) -> int:
         return min(tokens * -(-group // self.rows), tokens * group // self.rows + sequences) + self.items
@@ -38,7 +39,7 @@ def work_items(
 ) -> tuple[Ints, Ints]:
     """Returns the items as [items, ITEM_FIELDS], and each sequence's number of splits."""
     rows = counts * group
-    tiles = -(-rows // tiling.rows)
+    tiles = (rows + (tiling.rows - 1)) // tiling.rows
     split_keys = max(tiling.min_split_keys, -(-int(np.dot(tiles, kv_lengths.astype(np.int64))) // tiling.items))
     splits = np.minimum(np.maximum((kv_lengths + split_keys // 2) // split_keys, 1), _MAX_SPLITS)
     first_rows, each = query_starts * group, tiles * splits

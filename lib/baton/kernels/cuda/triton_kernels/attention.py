@@ -12,11 +12,12 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.kernels.cuda.attention_plan import ITEM_FIELDS, Tiling
+from baton.kernels.cuda.triton_kernels.dependent_launch import has_pdl, wait_for_inputs
 from baton.kernels.cuda.triton_kernels.floats import decode_e4m3
 from baton.kernels.interface import AttentionParams, AttentionShape
 from baton.protocol.kv_cache_spec import KVScales
 
-_MERGED_SPLITS, _MERGED_VALUES = 8, 512  # at a time
+_FEW_TOKENS = 32
 
 
 class TokenIndices(NamedTuple):
@@ -86,29 +87,34 @@ def attend(
         PAGE_SIZE=shape.page_size,
         SOFT_CAP=float(params.soft_cap),
         FIELDS=ITEM_FIELDS,
+        TRANSPOSED=tiling.transposed,
         BLOCK_ROWS=tiling.rows,
         BLOCK_KEYS=tiling.keys,
         BLOCK=padded(size),
         BLOCK_REST=padded(shape.head_size - size),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
+        launch_pdl=has_pdl(queries.device),
     )
 
 
 def merge(indices: TokenIndices, parts: Parts, result: Tensor) -> None:
     """Completes `result` for the tokens that have several splits, and sets the rows of padding to zero."""
     tokens, heads, size = result.shape
-    block_heads = max(1, _MERGED_VALUES // padded(size))
-    _merge[tokens, triton.cdiv(heads, block_heads)](
+    # Few tokens have many splits, and need many programs. Many tokens have few, and most of their programs do nothing.
+    splits, values = (32, 64) if tokens <= _FEW_TOKENS else (4, 1024)
+    block = min(values, padded(size))
+    _merge[tokens, triton.cdiv(heads, values // block), triton.cdiv(size, block)](
         *parts,
         result,
         indices.splits,
         indices.part_starts,
         HEADS=heads,
         SIZE=size,
-        BLOCK_SPLITS=_MERGED_SPLITS,
-        BLOCK_HEADS=block_heads,
-        BLOCK=padded(size),
+        BLOCK_SPLITS=splits,
+        BLOCK_HEADS=values // block,
+        BLOCK=block,
+        launch_pdl=has_pdl(result.device),
     )
 
 
@@ -128,6 +134,12 @@ def _load_kv(at: tl.tensor, inside: tl.tensor, queries: tl.tensor) -> tl.tensor:
     if at.dtype.element_ty == tl.uint8:
         x = decode_e4m3(x).to(queries.dtype)
     return x
+
+
+@triton.jit
+def _dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor, TRANSPOSED: tl.constexpr) -> tl.tensor:
+    """Warps divide the left operand's rows among them. If `a` has few, the transposed product keeps them all busy."""
+    return tl.trans(tl.dot(tl.trans(b), tl.trans(a), tl.trans(sums))) if TRANSPOSED else tl.dot(a, b, sums)
 
 
 @triton.jit(do_not_specialize=["window"])
@@ -154,6 +166,7 @@ def _attend(
     PAGE_SIZE: tl.constexpr,
     SOFT_CAP: tl.constexpr,
     FIELDS: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -167,6 +180,7 @@ def _attend(
     first_row, end_row, table = tl.load(items), tl.load(items + 1), block_tables + tl.load(items + 2)
     split, splits = tl.load(items + 3), tl.load(items + 4)
     if first_row == end_row:
+        wait_for_inputs()
         return
     is_row = first_row + tl.arange(0, BLOCK_ROWS) < end_row
     rows = tl.minimum(first_row + tl.arange(0, BLOCK_ROWS), end_row - 1)
@@ -174,17 +188,19 @@ def _attend(
     newest = tl.load(positions + tokens)
     oldest = tl.where(window > 0, tl.maximum(newest - window + 1, 0), 0)
 
-    columns, rest = tl.arange(0, BLOCK)[None, :], VALUE_SIZE + tl.arange(0, BLOCK_REST)[None, :]
-    queries += ((tokens * HEADS + heads) * SIZE)[:, None]
-    q = tl.load(queries + columns, columns < VALUE_SIZE, 0.0)
-    if VALUE_SIZE < SIZE:
-        q_rest = tl.load(queries + rest, rest < SIZE, 0.0)
-
     start, end = tl.load(positions + first_row // GROUP), tl.load(positions + (end_row - 1) // GROUP) + 1
     start = tl.where(window > 0, tl.maximum(start - window + 1, 0), 0)
     share = tl.cdiv(end - start, splits * BLOCK_KEYS) * BLOCK_KEYS
     start += split * share
     end = tl.minimum(end, start + share)
+    places = (tl.load(part_starts + tokens) + split) * HEADS + heads
+
+    wait_for_inputs()
+    columns, rest = tl.arange(0, BLOCK)[None, :], VALUE_SIZE + tl.arange(0, BLOCK_REST)[None, :]
+    queries += ((tokens * HEADS + heads) * SIZE)[:, None]
+    q = tl.load(queries + columns, columns < VALUE_SIZE, 0.0)
+    if VALUE_SIZE < SIZE:
+        q_rest = tl.load(queries + rest, rest < SIZE, 0.0)
     # `row_max` starts finite, so that a row which sees no key of a block gets weights of 0, and not NaN.
     row_max, row_sum = tl.full((BLOCK_ROWS,), -1e30, tl.float32), tl.zeros((BLOCK_ROWS,), tl.float32)
     if sinks is not None:  # A sink is one more score of the first split, whose value is 0.
@@ -198,9 +214,10 @@ def _attend(
         entries = pool + (page * page_stride + at % PAGE_SIZE * SIZE)[:, None]
         inside = (at < end)[:, None] & (columns < VALUE_SIZE)
         kv = _load_kv(entries + columns, inside, q)
-        scores = tl.dot(q, tl.trans(kv))
+        scores = _dot(q, tl.trans(kv), tl.zeros((BLOCK_ROWS, BLOCK_KEYS), tl.float32), TRANSPOSED)
         if VALUE_SIZE < SIZE:
-            scores = tl.dot(q_rest, tl.trans(_load_kv(entries + rest, (at < end)[:, None] & (rest < SIZE), q)), scores)
+            keys_rest = _load_kv(entries + rest, (at < end)[:, None] & (rest < SIZE), q)
+            scores = _dot(q_rest, tl.trans(keys_rest), scores, TRANSPOSED)
         if SOFT_CAP > 0:  # tanh(x) is 2 * sigmoid(2 * x) - 1
             scores = SOFT_CAP * LOG2_E * (2.0 * tl.sigmoid(scores * (scale * 2.0 / SOFT_CAP)) - 1.0)
         else:
@@ -211,7 +228,7 @@ def _attend(
         weights, kept = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
         if PLANES == 2:
             kv = _load_kv(entries + KV_HEADS * PAGE_SIZE * SIZE + columns, inside, q)
-        output = tl.dot(weights.to(q.dtype), kv, output * kept[:, None])
+        output = _dot(weights.to(q.dtype), kv, output * kept[:, None], TRANSPOSED)
         row_max, row_sum = new_max, row_sum * kept + tl.sum(weights, 1)
 
     row_sum = tl.maximum(row_sum, 1.0)  # Its best score alone gives a row 1, so this changes only rows that saw none.
@@ -220,7 +237,6 @@ def _attend(
     if splits == 1:
         tl.store(result + ((tokens * HEADS + heads) * VALUE_SIZE)[:, None] + columns, output, stored)
     else:
-        places = (tl.load(part_starts + tokens) + split) * HEADS + heads
         tl.store(lse + places, row_max + tl.log2(row_sum), is_row)
         tl.store(parts + places[:, None] * VALUE_SIZE + columns, output, stored)
 
@@ -239,7 +255,9 @@ def _merge(
     BLOCK: tl.constexpr,
 ) -> None:
     token, heads = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
-    splits, start, columns = tl.load(token_splits + token), tl.load(part_starts + token), tl.arange(0, BLOCK)
+    splits, start = tl.load(token_splits + token), tl.load(part_starts + token)
+    columns = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
+    wait_for_inputs()
     if splits == 1:
         return
     row_max, row_sum = tl.full((BLOCK_HEADS,), -1e30, tl.float32), tl.zeros((BLOCK_HEADS,), tl.float32)

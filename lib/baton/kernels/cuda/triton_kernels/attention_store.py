@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.kernels.cuda.triton_kernels.attention import TokenIndices, as_bytes, padded
+from baton.kernels.cuda.triton_kernels.dependent_launch import has_pdl, wait_for_inputs
 from baton.kernels.cuda.triton_kernels.floats import encode_e4m3
 from baton.kernels.interface import AttentionShape, RMSNormParams
 from baton.protocol.kv_cache_spec import KVScales
@@ -50,6 +51,7 @@ def store(
         ROTATED=0 if rotary is None else rotary.shape[1],
         BLOCK_HEADS=block_heads,
         BLOCK=block,
+        launch_pdl=has_pdl(qkv.device),
     )
     return queries
 
@@ -90,6 +92,13 @@ def _store(
     inside = (heads < HEADS + PLANES * KV_HEADS) & (columns < SIZE)
     position, table = tl.load(positions + token), tl.load(table_starts + token)
     page = tl.load(block_tables + table + position // PAGE_SIZE, table >= 0, 0).to(tl.int64)
+    if rotary is not None:
+        # Column c becomes y[c] * cos + y[partner] * sin, with the sine negated in the first half.
+        turns, first_half = columns < ROTATED, columns < ROTATED // 2
+        angles = rotary + tl.load(sequence_positions + token).to(tl.int64) * ROTATED + columns % (ROTATED // 2)
+        cos = tl.load(angles, turns, 1.0)
+        sin = tl.load(angles + ROTATED // 2, turns, 0.0) * tl.where(first_half, -1.0, 1.0)
+    wait_for_inputs()
     qkv += token * qkv_stride + heads * SIZE
     x = tl.load(qkv + columns, inside, 0.0).to(tl.float32)
 
@@ -98,15 +107,11 @@ def _store(
         inverse_rms = tl.rsqrt(tl.sum(x * x, 1)[:, None] / SIZE + tl.where(is_query, q_eps, k_eps))
         y = x * inverse_rms * _gains(q_weight, q_offset, k_weight, k_offset, is_query, columns, columns < SIZE)
     if rotary is not None:
-        # Column c becomes y[c] * cos + y[partner] * sin, with the sine negated in the first half.
-        turns, first_half = columns < ROTATED, columns < ROTATED // 2
         partners = columns + tl.where(first_half, ROTATED // 2, -(ROTATED // 2))
         other = tl.load(qkv + partners, inside & turns, 0.0).to(tl.float32)
         if q_weight is not None:
             other *= inverse_rms * _gains(q_weight, q_offset, k_weight, k_offset, is_query, partners, turns)
-        angles = rotary + tl.load(sequence_positions + token).to(tl.int64) * ROTATED + columns % (ROTATED // 2)
-        sin = tl.load(angles + ROTATED // 2, turns, 0.0) * tl.where(first_half, -1.0, 1.0)
-        y = y * tl.load(angles, turns, 1.0) + other * sin
+        y = y * cos + other * sin
 
     tl.store(queries + (token * HEADS + heads) * SIZE + columns, y, inside & is_query)
     entry = tl.where(is_value, x, y)

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from baton.kernels.cuda.triton_kernels.dependent_launch import has_pdl, wait_for_inputs
 from baton.kernels.interface import RMSNormParams
 
 
@@ -24,6 +25,7 @@ def add_norm(residual: Tensor, update: Tensor | None, norm: RMSNormParams) -> Te
         SIZE=size,
         BLOCK=block,
         num_warps=min(max(block // 512, 1), 16),
+        launch_pdl=has_pdl(residual.device),
     )
     return result
 
@@ -45,6 +47,7 @@ def _add_norm(
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     inside = columns < SIZE
     gain = tl.load(weight + columns, inside, 0.0).to(tl.float32) + weight_offset
+    wait_for_inputs()
     residual += row * residual_stride + columns
     x = tl.load(residual, inside, 0.0)
     if update is not None:
