@@ -1,9 +1,9 @@
-"""From the records to the figures that have targets."""
+"""From the records to the figures, and their targets."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from benchmarks.gpu_check.catalog import CHUNKS, MODELS
+from benchmarks.gpu_check.catalog import CHUNKS, MODELS, OTHER_MODELS
 from benchmarks.gpu_check.records import Machine, Records, Step, Transfer, step_key
 
 
@@ -57,6 +57,16 @@ def figures(records: Records) -> Iterator[Figure]:
         basis = f"{transfer.baton / 1e9:.2f} against {transfer.bare / 1e9:.2f} GB/s"
         share = 100 * transfer.baton / transfer.bare
         yield Figure("KV between two processes over TCP", share, "% of a bare socket", basis, 70)
+    for workload, plain in ("drafts-16", step("decode-16")), ("lora-64", step("decode-64")):
+        if plain and (other := step(workload)):
+            basis = f"{_ms(other)} against {_ms(plain)}"
+            yield Figure(_name(other), other.seconds / plain.seconds, " times a step without", basis)
+    for model in OTHER_MODELS:
+        for each in filter(None, (step("decode-1", model), step("decode-64", model))):
+            yield _bandwidth(each, each.weight_bytes + each.kv_bytes, "of weights and KV", machine, None)
+        if prefill := step("prefill-4096", model):
+            rate = prefill.prompt_tokens / prefill.seconds / 1000
+            yield Figure(_name(prefill), rate, " thousand tokens a second", _ms(prefill))
 
 
 def _bandwidth(step: Step, size: float, what: str, machine: Machine, target: float | None) -> Figure:

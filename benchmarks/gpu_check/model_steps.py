@@ -14,10 +14,12 @@ from msgspec import structs
 from torch import Tensor
 
 from baton.config.settings import WorkerSettings
-from baton.engine.executor.model_runner import ModelRunner
+from baton.engine.executor.model_runner import ModelRunner, RunnerCallbacks
 from baton.engine.loader import ModelLoader
+from baton.engine.lora.peft import LoRAWeights, lora_targets, read_adapter
 from baton.layers.embedding import VocabParallelEmbedding
 from baton.layers.moe import MoE, TopKRouter
+from baton.protocol.kv_cache_spec import KVCacheSpec
 from baton.utils.errors import BatonError
 from baton.utils.gc_tuning import ENGINE_GC_THRESHOLD, tune_gc
 from baton.utils.slow_paths import slow_paths
@@ -27,11 +29,18 @@ from benchmarks.gpu_check.records import Problem, Record, Startup, Step, step_ke
 from benchmarks.harness.hardware import model_work
 from benchmarks.harness.shared_weights import shared_checkpoint
 from benchmarks.harness.steady_steps import SteadySteps, Workload
+from benchmarks.suites.adapters import random_adapter
 
 _PAGE_SIZE = 16
 _WARM_UP_STEPS, _TRIALS = 3, 3
 _MAX_STEPS = _WARM_UP_STEPS + _TRIALS * _PAGE_SIZE + 1
 _LONG_PROMPT_TOKENS = 2048
+
+
+def stream_bytes(spec: KVCacheSpec, length: float) -> float:
+    """The KV that one token reads, and the recurrent state that it reads and writes."""
+    tokens = sum(min(length, window or length) for window in spec.windows or (0,) * spec.layers)
+    return tokens * spec.layer_page_bytes / spec.page_size + (2 * spec.state.slot_bytes if spec.state else 0)
 
 
 class ModelSteps:
@@ -40,7 +49,8 @@ class ModelSteps:
     def __init__(self, name: str, workloads: list[str], sizes: Sizes, scratch: Path, timed: bool) -> None:
         self._name, self._on_gpu, self._timed = name, not sizes.dry_run, timed
         self._workloads = {each: sizes.workload(each) for each in workloads}
-        self._checkpoint = shared_checkpoint(scratch / name, sizes.config(name), MODELS[name][1])
+        checkpoint = shared_checkpoint(scratch / name, sizes.config(name), MODELS[name].weight_format)
+        self._checkpoint = replace(checkpoint, quantization=MODELS[name].quantization)
         self._settings = WorkerSettings.load(
             model=str(scratch / name),
             kernels="flashinfer" if self._on_gpu else "native",
@@ -49,6 +59,7 @@ class ModelSteps:
             max_batch_tokens=None if self._on_gpu else sizes.workload("prefill-8192").prompt_tokens,
         )
         self._loader = ModelLoader(self._settings, self._checkpoint)
+        self._adapters = self._random_adapters(scratch / name / "adapter")
 
     def __call__(self) -> Iterator[Record]:
         yield from self._drop_what_does_not_fit()
@@ -73,6 +84,14 @@ class ModelSteps:
                 yield Problem(step_key(self._name, step.workload), traceback.format_exc())
         if len(slow_paths()) > len(startup.slow_paths):
             yield structs.replace(startup, slow_paths=list(slow_paths().values()))
+
+    def _random_adapters(self, folder: Path) -> dict[str, LoRAWeights]:
+        """They have equal values, and each takes a slot of its own."""
+        if not (names := {name for each in self._workloads.values() for name in each.adapters}):
+            return {}
+        targets = lora_targets(self._loader.unloaded)
+        adapter = read_adapter(random_adapter(folder, targets, 0), targets, torch.bfloat16, [])
+        return {name: replace(adapter, digest=name) for name in names}
 
     def _pool_tokens(self, workload: Workload) -> int:
         return workload.pool_tokens(_MAX_STEPS, _PAGE_SIZE)
@@ -103,7 +122,9 @@ class ModelSteps:
         return dense, expert
 
     def _prefill_flops(self, workload: Workload) -> int:
-        return workload.prompt_tokens and model_work(self._loader.unloaded, 2, 1, workload.prompt_tokens, 1)[0].flops
+        if self._expert_bytes or not workload.prompt_tokens:
+            return 0
+        return model_work(self._loader.unloaded, 2, 1, workload.prompt_tokens, 1)[0].flops
 
     def _load(self) -> tuple[ModelRunner, Startup]:
         model, times = self._loader.unloaded, [self._now()]
@@ -116,11 +137,12 @@ class ModelSteps:
             return loaded
 
         with mock.patch.object(model, "load_weights", timed):
-            runner = self._loader.load(None)
+            runner = self._loader.load(None, RunnerCallbacks(self._adapters.__getitem__))
         startup = Startup(self._name, size, times[1] - times[0], times[2] - times[1], self._now() - times[2])
         with torch.inference_mode():
             for layer in runner.pool:  # A card draws less power on zeros, and then runs faster.
                 layer.normal_()
+            runner.memory[runner.pool.nbytes :].view(torch.float32).normal_()  # any recurrent states
         return runner, startup
 
     def _now(self) -> float:
@@ -136,13 +158,14 @@ class ModelSteps:
             first = _WARM_UP_STEPS * steps.advance(_WARM_UP_STEPS)
             steps.kv_tokens = 0
             seconds = statistics.median(steps.advance(count) for _ in range(_TRIALS))
-            kv_bytes = steps.kv_tokens / (_TRIALS * count) * self._runner.kv_spec.page_bytes / _PAGE_SIZE
+            length = steps.kv_tokens / (_TRIALS * count * (workload.streams or 1))
         with torch.inference_mode():
             if not self._runner.pool[-1, : self._runner.pages].sum(dtype=torch.float32).isfinite():
                 raise BatonError("The last layer's KV is not finite, so the steps did not compute on real numbers")
-        touched = self._experts_touched(workload) if self._expert_bytes else None
+        touched = self._experts_touched(workload) if self._expert_bytes and workload.streams else None
         weight_bytes = self._dense_bytes + (touched or 0) * self._expert_bytes
-        work = weight_bytes, kv_bytes, self._flops[name], touched
+        kv_bytes = workload.streams * stream_bytes(self._runner.kv_spec, length)
+        work = weight_bytes, kv_bytes, self._flops[name], touched, workload.prompt_tokens
         return Step(self._name, name, describe(workload), seconds, first, *work)
 
     def _experts_touched(self, workload: Workload) -> float:

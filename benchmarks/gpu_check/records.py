@@ -48,9 +48,10 @@ class Step(Struct, tag=True):
     seconds: float
     first_seconds: float  # of the warm-up steps together, which compile what start-up has not
     weight_bytes: float = 0  # that the step must read
-    kv_bytes: float = 0
+    kv_bytes: float = 0  # with recurrent states, which it also writes
     flops: float = 0
     experts_touched: float | None = None  # in a layer
+    prompt_tokens: int = 0
     profile: Profile | None = None
 
 

@@ -12,8 +12,10 @@ from baton.engine.executor.model_runner import ModelRunner
 from baton.engine.kv_cache.page_pool import PagePool
 from baton.engine.loop import Engine
 from baton.engine.plan import StepPlan
+from baton.engine.sampling.prompt_lookup import PromptLookup
 from baton.engine.scheduler.scheduler import Scheduler, SchedulerConfig
 from baton.engine.scheduler.sequence import Sequence
+from baton.engine.scheduler.sequence_group import TokenList
 from baton.protocol.job import Event, Failed, Job, SamplingParams
 from baton.protocol.wire import RESERVED_DECODE_TOKENS, EngineLoad
 from baton.utils.errors import BatonError
@@ -33,11 +35,19 @@ class Workload:
     sampling: SamplingParams = GREEDY
     hidden_states: bool = False  # Steps that return them use no graph.
     adapters: tuple[str, ...] = ()  # that the streams take in turn
+    drafts: int = 0  # of each stream in every step. Nearly all are rejected.
 
     def pool_tokens(self, steps: int, page_size: int) -> int:
         """Enough KV for this many steps without a retraction. Two prompts are in flight, and one is admitted."""
         margin = RESERVED_DECODE_TOKENS + page_size
         return self.streams * (self.context_tokens + steps + margin) + 3 * (self.prompt_tokens + margin)
+
+
+class _RepeatingLookup(PromptLookup):
+    """Always proposes the prompt's first tokens."""
+
+    def propose(self, tokens: TokenList, in_flight: object = None) -> list[int]:
+        return tokens[: self._max_drafts]
 
 
 class SteadySteps(Engine[Scheduler]):
@@ -95,7 +105,8 @@ class SteadySteps(Engine[Scheduler]):
         streams, prompt, segments = self._workload.streams, self._workload.prompt_tokens, plan.segments
         if not self._checks:
             return
-        if len(segments) != streams + bool(prompt) or (prompt and len(segments[-1].tokens) != prompt):
+        whole = len(segments) == streams + bool(prompt) and (not prompt or len(segments[-1].tokens) == prompt)
+        if not whole or (streams and segments[streams - 1].drafts != self._workload.drafts):
             raise BatonError(f"A step of {self._workload} had segments of {[len(it.tokens) for it in segments]} tokens")
         self.kv_tokens += streams * (segments[0].start + 1)
 
@@ -114,7 +125,9 @@ class SteadySteps(Engine[Scheduler]):
             hidden_states=workload.hidden_states,
             adapter=workload.adapters[seed % len(workload.adapters)] if workload.adapters else "",
         )
-        return self.scheduler.add(job, remote=True)
+        stream = self.scheduler.add(job, remote=True)
+        stream.lookup = _RepeatingLookup(workload.drafts) if workload.drafts else None
+        return stream
 
     def _add_prompt(self) -> None:
         """Its salt keeps it from the prefix cache."""

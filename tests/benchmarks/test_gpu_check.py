@@ -9,11 +9,12 @@ from functools import partial
 import pytest
 import torch
 
+from baton.protocol.kv_cache_spec import KVCacheSpec
 from benchmarks.gpu_check.catalog import MODELS, PARTS, STEP_PARTS, Sizes
 from benchmarks.gpu_check.core_tests import ROOT
 from benchmarks.gpu_check.figures import figures
 from benchmarks.gpu_check.jobs import Job
-from benchmarks.gpu_check.model_steps import ModelSteps
+from benchmarks.gpu_check.model_steps import ModelSteps, stream_bytes
 from benchmarks.gpu_check.processes import JobProcess
 from benchmarks.gpu_check.profiling import GPU_CATEGORIES, summarize
 from benchmarks.gpu_check.records import Kernel, Machine, Problem, Startup, Step, Transfer, key
@@ -41,7 +42,7 @@ def test_a_dry_run_in_two_parts_gives_one_report_with_every_figure_and_profile(t
     assert records.keys() == {"machine", "tests", "transfer", *MODELS, *steps}
     assert all(records[each].profile.kernels for each in steps)
     assert text.count("## Profile of") == len(steps)
-    assert len(found := list(figures(records))) == 13
+    assert len(found := list(figures(records))) == 27
     assert all(each.value > 0 and each.name in text for each in found)
     assert records["tests"].skipped > 0
     assert 2 < records["qwen3-30b-a3b experts-64"].experts_touched <= 8  # 4 streams take 2 each
@@ -72,6 +73,11 @@ def test_figures_against_their_targets():
     ]
     found = [(round(each.value, 2), each.met) for each in figures({key(each): each for each in records})]
     assert found == [(84, True), (60, False), (2, True), (90, False), (1.15, False), (80, True), (75, True)]
+
+
+def test_a_sliding_layer_counts_only_its_window():
+    spec = KVCacheSpec(layers=2, kv_heads=8, head_size=64, page_size=16, dtype="bfloat16", windows=(128, 0))
+    assert stream_bytes(spec, 2000) == (128 + 2000) * 2 * 8 * 64 * 2
 
 
 def test_a_profile_sums_kernels_by_name_and_finds_the_gaps_between_them():
