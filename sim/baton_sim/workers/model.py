@@ -200,7 +200,7 @@ def _kept(segment: BatchSegment, sampled: list[int]) -> tuple[int, int]:
 
 
 def _sample(segment: BatchSegment, context: Tokens, result: StepResult) -> None:
-    params, tokens = segment.params, []
+    params, tokens = segment.params, list[int]()
     for length in range(len(context) - segment.drafts, len(context) + segment.samples):
         token = next_token(context[:length], params.sampling.seed, params.choice)
         tokens.append(restrict(token, segment.allowed[len(tokens)]) if segment.allowed else token)

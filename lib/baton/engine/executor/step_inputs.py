@@ -83,7 +83,7 @@ def _logit_rows(lists: list[list[int]], bounds: list[int], rows: int) -> _Indice
     if bounds[-1] == rows:
         return np.arange(rows)
     unsampled = list(map(sub, accumulate(map(len, lists)), bounds[1:]))  # up to the end of each segment
-    return np.arange(bounds[-1]) + np.repeat(unsampled, np.diff(bounds))
+    return np.arange(bounds[-1]) + np.array(unsampled, np.int64).repeat(np.diff(bounds))
 
 
 def _sources(segments: Sequence[SequenceSegment], last: SampledTokens, follows_drafts: bool) -> list[_Indices]:
