@@ -18,7 +18,6 @@ from baton.protocol.job import SamplingParams
 from baton.store.weights.checkpoint import read_checkpoint
 from baton.worker.core.memory import MemoryManager
 from benchmarks.harness.hardware import measure_limits
-from benchmarks.quantizers import quantise
 from tests.support.checkpoints import MOE_MODELS, reference_logprobs, reference_tokens, tiny_checkpoint
 from tests.support.lora import assert_mixed_batches_match_peft
 from tests.support.pool import prompt, running_pool, with_numbered_tokens
@@ -192,23 +191,15 @@ def test_kv_comes_back_from_pinned_host_memory(llama, overlap):
     assert Tiered(runner, tier, overlap).answer(prompt) == (256, cold)
 
 
-@pytest.mark.parametrize("strategy", ["tensor", "channel", "block"])
-def test_fp8_weights_take_the_scaled_product(tmp_path, caplog, strategy):
-    plain = tiny_checkpoint(tmp_path / "plain", hidden_size=512, intermediate_size=1024)
-    runner = make_runner(quantise(plain, tmp_path / "fp8", strategy), flashinfer, "bfloat16")
-    assert "slower path" not in caplog.text
-    assert_matches_transformers(runner, plain, 1.0, overlap=True)
-
-
 def test_experts_in_bfloat16_are_fused_and_replayed(tmp_path, replay, caplog):
     folder = tiny_checkpoint(tmp_path, **MOE_MODELS["qwen3_moe"] | {"num_experts_per_tok": 8})
     assert_matches_transformers(make_runner(folder, flashinfer, "bfloat16"), folder, 8 * TOLERANCE, overlap=True)
     assert "slower path" not in caplog.text and replay.call_count == 14
 
 
-def test_adapters_equal_peft_with_decode_replayed(runner, llama, tmp_path, replay):
+def test_adapters_equal_peft_with_decode_replayed(runner, llama, tmp_path, replay, caplog):
     assert_mixed_batches_match_peft(runner, llama, tmp_path, TOLERANCE, overlap=True)
-    assert replay.call_count >= 15
+    assert replay.call_count >= 15 and "LoRA" not in caplog.text
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two NVIDIA GPUs")

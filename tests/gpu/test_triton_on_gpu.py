@@ -10,6 +10,7 @@ import torch
 pytest.importorskip("flashinfer", reason="pip install --no-deps flashinfer-python==0.6.18.post1")
 pytest.importorskip("triton", reason="pip install --no-deps triton")
 
+from triton import knobs
 from triton.runtime.jit import JITFunction
 
 from baton.kernels.cuda.attention import CudaAttention
@@ -21,7 +22,7 @@ from tests.support import triton_cases as cases
 from tests.support.attention_cases import assert_attention_matches, shape
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.gpu_models import EXPERTS, GPU_FORMATS, GPU_MODELS, gpu_format_checkpoint
-from tests.support.steps import assert_matches_transformers, make_runner
+from tests.support.steps import assert_matches_transformers, generate, make_prompts, make_runner
 
 pytestmark = [
     pytest.mark.gpu,
@@ -81,13 +82,18 @@ def test_a_recurrent_layer(sizes, groups, delta):
 
 
 @pytest.mark.parametrize("name", GPU_MODELS)
-def test_an_architecture_equals_transformers_with_every_step_replayed(tmp_path, launches, caplog, name):
+def test_an_architecture_equals_transformers_replayed_and_eager(tmp_path, launches, monkeypatch, caplog, name):
     config, kernels = GPU_MODELS[name]
     runner = make_runner(folder := tiny_checkpoint(tmp_path, **config), flashinfer, "float16")
     assert kernels <= set(launches)
     launches.clear()
+    compiled = []
+    monkeypatch.setattr(knobs.runtime, "jit_post_compile_hook", lambda **it: compiled.append(it["repr"]))
     assert_matches_transformers(runner, folder, TOLERANCE, overlap=True)
     assert launches["replay"] == 14 and not launches["_attend"]
+    assert_matches_transformers(runner, folder, TOLERANCE, eager=True)
+    generate(runner, make_prompts(3, 100), [4, 2], chunk=70, eager=True)
+    assert launches["replay"] == 14 and not compiled, "a kernel that is compiled after the start stalls every stream"
     assert not [each for each in caplog.records if each.name.startswith("baton") and each.levelno >= logging.WARNING]
 
 

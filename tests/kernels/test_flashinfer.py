@@ -141,4 +141,4 @@ def test_adapters_equal_peft_with_decode_replayed(library, llama, tmp_path):
     runner = make_runner(llama, make_kernels, "float16")
     library.calls.clear()
     assert_mixed_batches_match_peft(runner, llama, tmp_path, TOLERANCE, overlap=True)
-    assert library.calls["replay"] >= 15
+    assert library.calls["replay"] >= 15 and library.calls["_lora_shrink"]
