@@ -1,18 +1,36 @@
 """The Triton kernels of linear layers and experts, at real sizes. Weights are random."""
 
+from functools import partial
+
 import pytest
 import torch
 
 pytest.importorskip("triton", reason="pip install --no-deps triton")
 
+from baton.kernels.cuda.gemm import Fp8Linear, GemmLinear
+from baton.kernels.cuda.linear import CudaLinearKernels
 from baton.kernels.cuda.triton_kernels.moe import TritonExperts
 from baton.kernels.cuda.triton_kernels.tiles import Card
+from baton.kernels.fp8 import BLOCK, Fp8Matrix
 from baton.kernels.interface import ClampedSwiGLU
+from baton.kernels.selector import choose_kernels
+from baton.kernels.torch_backend import activate
+from baton.utils import slow_paths
 from tests.support import triton_cases as cases
+from tests.support.checkpoints import reference_logprobs, tiny_checkpoint
+from tests.support.quantised import WIDE, fp8_checkpoint, quantized_on_load
+from tests.support.steps import generate_with_logprobs, make_prompts, make_runner
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")]
 
 GPU, BF16 = torch.device("cuda"), torch.bfloat16
+
+
+@pytest.fixture(autouse=True)
+def no_slow_path(monkeypatch):
+    monkeypatch.setattr(slow_paths, "_first_details", {})
+    yield
+    assert not slow_paths.slow_paths()
 
 
 @pytest.fixture
@@ -23,6 +41,38 @@ def card():
 @pytest.mark.parametrize("kind", cases.KINDS)
 def test_a_linear_layer_with_each_tile_and_split(card, kind):
     cases.assert_linear_matches(GPU, BF16, kind, 1000, 2688, [1, 16, 50, 1300], card)
+
+
+@pytest.mark.parametrize(("kind", "outputs"), [("plain", 28672), ("fp8 by row", 1024), ("fp8 by block", 1024)])
+def test_a_layer_takes_triton_for_few_rows_and_torch_for_many(card, kind, outputs):
+    torch.manual_seed(0)
+    kernels, inputs = CudaLinearKernels(GPU, BF16), 2304  # 18 blocks, which cuBLAS wants padded to 20
+    matrix, bias = cases.random_matrix(kind, outputs, inputs, BF16), torch.randn(outputs).to(BF16)
+    if kind == "plain":
+        layer = kernels.linear(matrix, bias, "silu")
+    else:
+        matrix = Fp8Matrix(matrix.values, matrix.scales[::BLOCK].repeat_interleave(BLOCK, 0))
+        layer = kernels.fp8_linear(matrix.values, matrix.scales, bias, "silu")
+    expected = activate("silu", cases.plain_linear(x := cases.fp8_values(131, inputs, BF16), matrix, bias))
+    for rows in 1, 16, 50, 131:
+        cases.assert_close(layer(x[:rows].to(GPU)), expected[:rows], BF16)
+    if card.capability == 90 and card.num_sms == 132:
+        assert type(layer) is (GemmLinear if kind == "plain" else Fp8Linear)
+
+
+@pytest.mark.parametrize("by_block", [False, True])
+def test_an_fp8_model_is_close_to_its_dequantized_one(tmp_path, by_block):
+    """Its inputs are rounded to FP8 too. In plain torch, that moves a logprob by up to 0.15 on average."""
+    if by_block:
+        (stored, plain), options = fp8_checkpoint(tmp_path, "qwen block"), {}
+    else:
+        stored, options = tiny_checkpoint(tmp_path / "source", **WIDE), {"quantization": "fp8"}
+        plain = quantized_on_load(stored, tmp_path / "plain", "fp8")
+    runner = make_runner(stored, partial(choose_kernels, "flashinfer", "auto"), "float16", **options)
+    prompts = make_prompts(1, 23, 100)
+    answers, logprobs = generate_with_logprobs(runner, prompts, [14, 10, 6], overlap=True)
+    for prompt, answer, actual in zip(prompts, answers, logprobs, strict=True):
+        assert (actual - reference_logprobs(plain, prompt + answer[:-1])[len(prompt) - 1 :]).abs().mean() < 0.25
 
 
 @pytest.mark.parametrize("kind", cases.KINDS)

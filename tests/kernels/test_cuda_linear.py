@@ -10,8 +10,8 @@ pytest.importorskip("triton", reason="pip install --no-deps triton")
 from baton.kernels.cuda import linear
 from baton.kernels.cuda.linear import CudaLinearKernels
 from baton.kernels.cuda.triton_kernels.matmul import TritonLinear
-from baton.kernels.cuda.triton_kernels.tiles import Card
-from baton.kernels.fp8 import FP8
+from baton.kernels.cuda.triton_kernels.tiles import Card, rows_that_beat_cublas
+from baton.kernels.fp8 import FP8, Fp8Matrix
 from baton.kernels.interface import Routing
 from baton.kernels.torch_backend import activate
 from baton.utils import slow_paths
@@ -30,11 +30,15 @@ def launches(monkeypatch):
     def product(a, b, a_scales, b_scales, out_dtype, use_fast_accum):
         names.append("_scaled_mm")
         real(*(each.to("meta") for each in (a, b, a_scales, b_scales)), out_dtype=out_dtype)
-        assert a.dtype == b.dtype == FP8 and a.is_contiguous() and b.t().is_contiguous() and b_scales.is_contiguous()
-        assert a_scales.t().is_contiguous() and (len(b_scales) == 1 or (len(a) % 4 == 0 and not use_fast_accum))
-        width = a.shape[1] // len(b_scales)
-        left, right = a.float() * a_scales.repeat_interleave(width, 1), b.float() * b_scales.repeat_interleave(width, 0)
-        return (left @ right).to(out_dtype)
+        assert a.dtype == b.dtype == FP8 and a.is_contiguous() and b.t().is_contiguous()
+        assert a_scales.t().is_contiguous()
+        if len(b_scales) == 1:
+            assert b_scales.is_contiguous()
+        else:
+            assert b_scales.stride(0) == 1 and b_scales.stride(1) % 4 == len(a) % 4 == 0 and not use_fast_accum
+        width, height = a.shape[1] // len(b_scales), b.shape[1] // b_scales.shape[1]
+        right = b.float() * b_scales.repeat_interleave(width, 0).repeat_interleave(height, 1)
+        return (a.float() * a_scales.repeat_interleave(width, 1) @ right).to(out_dtype)
 
     interpret(monkeypatch, lambda name, compute: (names.append(name), compute()))
     monkeypatch.setattr(torch, "_scaled_mm", product)
@@ -69,6 +73,45 @@ def test_an_fp8_layer(launches, capability, kind, rows, expected):
     launches.clear()
     cases.assert_close(layer(x, addend), plain(x) + addend, HALF)
     assert launches == expected and not slow_paths.slow_paths()
+
+
+@pytest.mark.parametrize(
+    ("cuda", "block_rows", "product"), [("12.9", 128, "_scaled_mm"), ("12.8", 128, "_matmul"), ("13.0", 64, "_matmul")]
+)
+def test_blocks_take_cublas_if_it_has_them_and_they_are_whole(launches, monkeypatch, cuda, block_rows, product):
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    matrix, x = cases.random_matrix("fp8 by block", 256, 256, HALF), cases.fp8_values(MANY_ROWS, 256, HALF)
+    matrix = Fp8Matrix(matrix.values, matrix.scales[::block_rows].repeat_interleave(block_rows, 0))
+    layer = kernels_of(90).fp8_linear(matrix.values, matrix.scales, None, None)
+    launches.clear()
+    cases.assert_close(layer(x), cases.plain_linear(x, matrix, None), HALF)
+    assert launches == ["_quantize", product] and not slow_paths.slow_paths()
+
+
+@pytest.mark.parametrize(
+    ("capability", "outputs", "inputs", "rows"),
+    [
+        (90, 4096, 14336, 16),
+        (90, 28672, 4096, 64),
+        (90, 128256, 4096, 64),
+        (90, 1024, 4096, 0),  # too few programs
+        (90, 8704, 4096, 0),  # a last wave of four
+        (90, 4096, 512, 0),
+        (80, 4096, 4096, 0),
+    ],
+)
+def test_where_triton_beats_cublas(capability, outputs, inputs, rows):
+    assert rows_that_beat_cublas(Card(132, capability), outputs, inputs) == rows
+
+
+@pytest.mark.slow
+def test_a_16_bit_layer_takes_triton_only_for_few_rows(launches):
+    weight, x = cases.random_matrix("plain", 128, 2048, HALF), torch.randn(MANY_ROWS, 2048).half()
+    layer, expected = kernels_of(90).linear(weight, None, "silu"), activate("silu", cases.plain_linear(x, weight, None))
+    for rows, launch in (2, "_matmul"), (MANY_ROWS, "_activate"):
+        launches.clear()
+        cases.assert_close(layer(x[:rows]), expected[:rows], HALF)
+        assert launches == [launch]
 
 
 def test_an_fp8_mlp_applies_its_activation_as_it_rounds(launches):

@@ -16,7 +16,7 @@ from baton.kernels.cuda.triton_kernels.activation import activate
 from baton.kernels.cuda.triton_kernels.matmul import MatrixStack, SortedTokens, matmul
 from baton.kernels.cuda.triton_kernels.recurrent import _invert_unit_lower
 from baton.kernels.cuda.triton_kernels.routing import route
-from baton.kernels.cuda.triton_kernels.tiles import Card, tiles_for
+from baton.kernels.cuda.triton_kernels.tiles import Card, expert_tiles
 from baton.kernels.fp8 import FP8, quantize
 from baton.kernels.interface import Routing
 from baton.kernels.quantized import decode_e2m1, decode_scales, unpack_nibbles
@@ -166,7 +166,9 @@ def test_an_expert_that_lies_beyond_4_gib():
     stack.put(count - 1, matrix, None)
     ends, x = torch.zeros(count, dtype=torch.int32), torch.randn(1, 512).half()
     ends[-1] = 1
-    actual = matmul(x, stack, tiles_for(AMPERE, "int8")[0], HALF, None, SortedTokens(torch.zeros(1).int(), ends, 1))
+    actual = matmul(
+        x, stack, expert_tiles(AMPERE, "dequantized")[0], HALF, None, SortedTokens(torch.zeros(1).int(), ends, 1)
+    )
     assert stack.codes.nbytes > 1 << 32
     cases.assert_close(actual, cases.plain_linear(x, matrix, None), HALF)
 

@@ -19,7 +19,7 @@ from baton.kernels.cuda.triton_kernels.moe import TritonExperts
 from baton.kernels.cuda.triton_kernels.quantize import quantize_rows
 from baton.kernels.cuda.triton_kernels.recurrent import TritonRecurrent
 from baton.kernels.cuda.triton_kernels.routing import route
-from baton.kernels.cuda.triton_kernels.tiles import Card, tiles_for
+from baton.kernels.cuda.triton_kernels.tiles import Card, expert_tiles
 from baton.kernels.fusions import MatrixPart, MixedExpert
 from baton.kernels.interface import ClampedSwiGLU
 from baton.kernels.recurrent import RecurrentShape, StateMetadata
@@ -34,12 +34,14 @@ def card(compiled):
     return Card(132, driver.active.get_current_target().arch)
 
 
-@pytest.mark.parametrize(("kind", "rows"), [("int4 with zeros", 1), ("nvfp4", 64), ("int8 by row", 2048)])
-def test_a_linear_layer(compiled, card, kind, rows):
+@pytest.mark.parametrize("kind", ["plain", "fp8 by row", "fp8 by block", "int8 with zeros", "int4 with zeros", "nvfp4"])
+def test_a_linear_layer_with_each_tile(compiled, card, kind):
     with META:
         weight = MatrixStack.like(random_matrix(kind, 4096, 14336, BF16), None, 1, META, BF16)
-    TritonLinear(weight, BF16, card, None)(empty(rows, 14336))
-    assert compiled == {"_matmul", *["_sum_parts"] * (rows <= 64)}
+    linear = TritonLinear(weight, BF16, card, None)
+    for tile in linear.tiles:
+        linear(empty(tile.rows, 14336))
+    assert compiled - {"_sum_parts"} == {"_matmul", *["_quantize"] * ("fp8" in kind and card.has_fp8)}
 
 
 @pytest.mark.parametrize(
@@ -47,6 +49,7 @@ def test_a_linear_layer(compiled, card, kind, rows):
     [
         ("mxfp4", 2880, 2880, ClampedSwiGLU(1.702, 7.0)),  # gpt-oss
         ("fp8 by block", 7168, 2048, "silu"),  # DeepSeek V3
+        ("fp8 by row", 4096, 1536, "relu2"),
         ("plain", 2048, 768, "gelu_tanh"),
     ],
     ids=lambda each: each if isinstance(each, str) else "",
@@ -55,7 +58,7 @@ def test_experts_with_each_tile(compiled, card, kind, hidden, inner, activation)
     with META:
         experts = random_experts(kind, 1, hidden, inner, activation, kind == "mxfp4", BF16) * 128
     fused = TritonExperts(experts, range(128), activation, META, BF16, card)
-    for tile in tiles_for(card, fused.up.element):
+    for tile in expert_tiles(card, fused.up.family(card)):
         fused(empty(9, hidden), empty(9, 4, dtype=torch.float32), empty(9, 4, dtype=torch.int32), tile.rows)
     assert compiled == {"_sort_pairs", "_matmul", "_sum_parts", *["_quantize"] * ("fp8" in kind and card.has_fp8)}
 

@@ -82,7 +82,7 @@ def plain_linear(x, matrix, bias):
 
 def fp8_values(rows, size, dtype):
     """Activations that FP8 holds exactly, with another scale in each row."""
-    values = quantize(100 * torch.randn(rows, size), 1.0).float().index_fill(1, torch.tensor(0), 448)
+    values = quantize(100 * torch.randn(rows, size), 1.0).float().index_fill(1, torch.arange(0, size, BLOCK), 448)
     return (values * torch.randint(-8, -5, (rows, 1)).exp2()).to(dtype)
 
 
@@ -141,8 +141,14 @@ def assert_experts_match(device, dtype, kind, activation, bias, hidden, inner, o
         chosen = popularity.expand(tokens, -1).multinomial(top_k).int()
         x = fp8_values(tokens, hidden, dtype) if w8a8 else x
         actual = fused(x.to(device), weights.to(device), chosen.to(device))
-        rounding = (lambda it: rounded_to_fp8(it.to(dtype))) if w8a8 else torch.clone
-        assert_close(actual, plain_experts(experts, own, activation, x, weights, chosen, rounding), dtype)
+        if w8a8 and device != CPU:
+            # Tensor cores sum FP8 products in about 14 bits, so some hidden values round to FP8 the other way than
+            # here. Either way each is within a sixteenth of the exact one.
+            exact = plain_experts(experts, own, activation, x, weights, chosen)
+            assert ((actual.float().cpu() - exact).norm(dim=1) <= exact.norm(dim=1) / 16).all()
+        else:
+            rounding = (lambda it: rounded_to_fp8(it.to(dtype))) if w8a8 else torch.clone
+            assert_close(actual, plain_experts(experts, own, activation, x, weights, chosen, rounding), dtype)
 
 
 def assert_mixed_experts_match(device, dtype, hidden, inner, count, token_counts, card):

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 import triton.language as tl
 from torch.utils._python_dispatch import _disable_current_modes
+from triton.language import target_info
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
@@ -84,6 +85,7 @@ def interpret(monkeypatch, launch=lambda name, compute: compute()):
         load=builder.create_masked_load,
         store=builder.create_masked_store,
     )
+    monkeypatch.setattr(target_info, "current_target", lambda: None)  # It runs no PTX, even beside a card.
     monkeypatch.setattr(JITFunction, "run", run)
     monkeypatch.setattr(JITFunction, "__call__", lambda it, *args, **kw: interpreted(it.fn).rewrite()(*args, **kw))
     monkeypatch.setattr(interpreter, "_patch_lang", lambda _: SimpleNamespace(restore=lambda: None))

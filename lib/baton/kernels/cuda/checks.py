@@ -14,7 +14,7 @@ from baton.kernels.cuda.triton_kernels.matmul import MatrixStack
 from baton.kernels.cuda.triton_kernels.mixed_moe import MixedTritonExperts, PartStack
 from baton.kernels.cuda.triton_kernels.moe import TritonExperts
 from baton.kernels.cuda.triton_kernels.quantize import quantize_rows
-from baton.kernels.fp8 import BLOCK, FP8
+from baton.kernels.fp8 import BLOCK, FP8, dequantize
 from baton.kernels.fusions import RouterKernel
 from baton.kernels.interface import Activation, LinearKernel, Routing
 from baton.kernels.torch_backend import activate, add_terms
@@ -44,10 +44,10 @@ class KernelChecks:
         x = 4 * self._random(3, inputs)  # so that some values reach a clamp
         yield fused(x), plain(x)
 
-    def rounding(self, inputs: int, activation: Activation) -> Results:
+    def rounding(self, inputs: int, activation: Activation, by_block: bool) -> Results:
         """Of an activation's result, to FP8."""
-        values, scales = quantize_rows(x := self._random(3, inputs), activation)
-        yield values.float() * scales, activate(activation, x.float())
+        values, scales = quantize_rows(x := self._random(3, inputs), activation, by_block)
+        yield dequantize(values, scales, torch.float32)[: len(x)], activate(activation, x.float())
 
     def linear(
         self, fused: LinearKernel, weight: MatrixStack, activation: Activation | None, counts: Sequence[int]

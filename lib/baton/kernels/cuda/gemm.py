@@ -5,11 +5,16 @@ from torch import Tensor
 from torch.nn import functional
 
 from baton.kernels.cuda.triton_kernels.activation import activate
-from baton.kernels.cuda.triton_kernels.matmul import TritonLinear
+from baton.kernels.cuda.triton_kernels.matmul import MatrixStack, TritonLinear
 from baton.kernels.cuda.triton_kernels.quantize import quantize_rows
+from baton.kernels.cuda.triton_kernels.tiles import Card
+from baton.kernels.fp8 import BLOCK
 from baton.kernels.fusions import ChainedLinear
 from baton.kernels.interface import Activation, LinearKernel
 from baton.kernels.torch_backend import add_terms
+
+_SIZE_MULTIPLE = 16
+_BLOCKS_SINCE_CUDA = 12, 9
 
 
 class GemmLinear:
@@ -36,16 +41,15 @@ class GemmLinear:
 class Fp8Linear(GemmLinear, ChainedLinear):
     """Its inputs are rounded to FP8 as well, with a scale for each row, or for each block of one."""
 
-    def __init__(self, triton: TritonLinear, max_triton_rows: int) -> None:
+    def __init__(self, triton: TritonLinear, max_triton_rows: int, scales: Tensor) -> None:
+        """`scales` comes from `gemm_scales`."""
         super().__init__(triton, max_triton_rows)
-        assert triton.weight.scales is not None
-        self._scales = triton.weight.scales[0].t()
-        self._by_block = len(self._scales) > 1
+        self._scales, self.by_block = scales, len(scales) > 1
 
     def product(self, x: Tensor, input_activation: Activation | None = None) -> Tensor:
-        values, scales = quantize_rows(x, input_activation, self._by_block)
+        values, scales = quantize_rows(x, input_activation, self.by_block)
         result = torch._scaled_mm(
-            values, self._values.t(), scales, self._scales, out_dtype=x.dtype, use_fast_accum=not self._by_block
+            values, self._values.t(), scales, self._scales, out_dtype=x.dtype, use_fast_accum=not self.by_block
         )
         return add_terms(result[: len(x)], self._bias)
 
@@ -54,3 +58,20 @@ class Fp8Linear(GemmLinear, ChainedLinear):
         if isinstance(first, GemmLinear) and len(x) > first.max_triton_rows and not self.triton.activation:
             return self.product(first.product(x), first.triton.activation)
         return self(first(x))
+
+
+def gemm_scales(weight: MatrixStack, card: Card) -> Tensor | None:
+    """An FP8 weight's scales as `_scaled_mm` takes them. None if it has no GEMM for the weight on this card."""
+    assert weight.scales is not None
+    scales = weight.scales[0]
+    if not card.has_fp8 or weight.outputs % _SIZE_MULTIPLE or weight.inputs % _SIZE_MULTIPLE:
+        return None
+    if (blocks := scales.shape[1]) == 1:
+        return scales.t()
+    cuda = tuple(map(int, (torch.version.cuda or "0").split(".")))
+    if card.capability != 90 or cuda < _BLOCKS_SINCE_CUDA or weight.outputs % BLOCK or weight.inputs % BLOCK:
+        return None
+    if not scales[::BLOCK].repeat_interleave(BLOCK, 0).equal(scales):  # A shard or a fused part starts inside a block.
+        return None
+    padded = scales.new_zeros(weight.outputs // BLOCK, blocks + -blocks % 4)  # as cuBLAS reads them
+    return padded[:, :blocks].copy_(scales[::BLOCK]).t()

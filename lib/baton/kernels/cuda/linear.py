@@ -2,27 +2,26 @@
 
 from collections.abc import Iterable
 from functools import partial
-from itertools import chain
 
 import torch
 from torch import Tensor
 
 from baton.kernels import torch_backend
 from baton.kernels.cuda.checks import TOLERANCE, KernelChecks
-from baton.kernels.cuda.gemm import Fp8Linear
+from baton.kernels.cuda.gemm import Fp8Linear, GemmLinear, gemm_scales
 from baton.kernels.cuda.triton_kernels.activation import activate, add_gated, mul_sigmoid
 from baton.kernels.cuda.triton_kernels.matmul import MatrixStack, TritonLinear
 from baton.kernels.cuda.triton_kernels.mixed_moe import MixedTritonExperts
 from baton.kernels.cuda.triton_kernels.moe import TritonExperts
 from baton.kernels.cuda.triton_kernels.routing import route
-from baton.kernels.cuda.triton_kernels.tiles import Card, tiles_for
+from baton.kernels.cuda.triton_kernels.tiles import Card, Tile, expert_tiles, rows_that_beat_cublas
 from baton.kernels.fp8 import Fp8Matrix
 from baton.kernels.fusions import MixedExpert, RouterKernel
 from baton.kernels.interface import Activation, Expert, ExpertsKernel, LinearKernel, Routing
 from baton.kernels.quantized import Matrix, QuantizedMatrix
 from baton.kernels.torch_backend import ActivatedLinear, TorchKernels
 
-_MAX_TRITON_ROWS = 64
+_MAX_TRITON_FP8_ROWS = 64
 _FP8_TOLERANCE = 0.1  # of the largest value. Rounding an activation's result to FP8 costs about a third of that.
 
 
@@ -33,18 +32,20 @@ class CudaLinearKernels(TorchKernels):
         self._num_sms = self._card.num_sms
         self._checks = KernelChecks(device, dtype)
 
+    def linear(self, weight: Tensor, bias: Tensor | None = None, activation: Activation | None = None) -> LinearKernel:
+        if rows := rows_that_beat_cublas(self._card, *weight.shape):
+            triton = TritonLinear(self._stack(weight, bias), self.activation_dtype, self._card, activation)
+            if self._gemm_passes(fused := GemmLinear(triton, rows)):
+                return fused
+        return super().linear(weight, bias, activation)
+
     def fp8_linear(
         self, values: Tensor, scales: Tensor, bias: Tensor | None, activation: Activation | None
     ) -> LinearKernel | None:
         weight = self._stack(Fp8Matrix(values, scales), bias)
-        if self._card.has_fp8 and scales.shape[1] == 1:
+        if (own_scales := gemm_scales(weight, self._card)) is not None:
             triton = TritonLinear(weight, self.activation_dtype, self._card, activation)
-            fused = Fp8Linear(triton, _MAX_TRITON_ROWS)
-            counts = [rows for rows in self._row_counts(weight) if rows <= _MAX_TRITON_ROWS] + [_MAX_TRITON_ROWS + 1]
-            results = self._checks.linear(fused, weight, activation, counts)
-            if activation:
-                results = chain(results, self._checks.rounding(weight.outputs, activation))
-            if self._checks.passes(f"GEMMs of {_described(weight, activation)}", results, _FP8_TOLERANCE):
+            if self._gemm_passes(fused := Fp8Linear(triton, _MAX_TRITON_FP8_ROWS, own_scales)):
                 return fused
         return self._triton_linear(weight, activation)
 
@@ -58,7 +59,7 @@ class CudaLinearKernels(TorchKernels):
     ) -> ExpertsKernel | None:
         fused = TritonExperts(experts, local_experts, activation, self.device, self.activation_dtype, self._card)
         what = f"Experts of {fused.up.kind} and {fused.down.kind} with {activation}"
-        results = self._checks.experts(fused, self._row_counts(fused.up, fused.down))
+        results = self._checks.experts(fused, self._expert_rows(fused.up, fused.down))
         return fused if self._checks.passes(what, results, self._tolerance(fused.up, fused.down)) else None
 
     def mixed_experts(
@@ -67,7 +68,7 @@ class CudaLinearKernels(TorchKernels):
         fused = MixedTritonExperts(experts, local_experts, activation, self.device, self.activation_dtype, self._card)
         weights = [each.weight for each in (*fused.up, *fused.down)]
         what = f"Mixed experts of {' and '.join(sorted({each.kind for each in weights}))} with {activation}"
-        results = self._checks.mixed_experts(fused, self._row_counts(*weights))
+        results = self._checks.mixed_experts(fused, self._expert_rows(*weights))
         return fused if self._checks.passes(what, results, self._tolerance(*weights)) else None
 
     def fused_router(
@@ -90,10 +91,21 @@ class CudaLinearKernels(TorchKernels):
         stack.put(0, matrix, bias)
         return stack
 
+    def _gemm_passes(self, fused: GemmLinear) -> bool:
+        weight, activation, most = fused.triton.weight, fused.triton.activation, fused.max_triton_rows
+        counts = [rows for rows in _fewest_rows(fused.triton.tiles) if rows <= most] + [most + 1]
+        what, checks = f"GEMMs of {_described(weight, activation)}", self._checks
+        if not checks.passes(what, checks.linear(fused, weight, activation, counts)):
+            return False
+        if isinstance(fused, Fp8Linear) and activation:
+            results = checks.rounding(weight.outputs, activation, fused.by_block)
+            return checks.passes(f"The results of {what}", results, _FP8_TOLERANCE)
+        return True
+
     def _triton_linear(self, weight: MatrixStack, activation: Activation | None) -> LinearKernel | None:
         fused = TritonLinear(weight, self.activation_dtype, self._card, activation)
         what = f"Layers of {_described(weight, activation)}"
-        results = self._checks.linear(fused, weight, activation, self._row_counts(weight))
+        results = self._checks.linear(fused, weight, activation, _fewest_rows(fused.tiles))
         return fused if self._checks.passes(what, results) else None
 
     def _activated(self, linear: LinearKernel, outputs: int, activation: Activation) -> ActivatedLinear:
@@ -103,9 +115,10 @@ class CudaLinearKernels(TorchKernels):
         )
         return ActivatedLinear(linear, fused if passes else plain)
 
-    def _row_counts(self, *weights: MatrixStack) -> list[int]:
-        """The fewest rows that take each tile."""
-        return sorted({1, *(tile.rows + 1 for it in weights for tile in tiles_for(self._card, it.element)[:-1])})
+    def _expert_rows(self, *weights: MatrixStack) -> list[int]:
+        return sorted(
+            {rows for it in weights for rows in _fewest_rows(expert_tiles(self._card, it.family(self._card)))}
+        )
 
     def _tolerance(self, *weights: MatrixStack) -> float:
         return _FP8_TOLERANCE if self._card.has_fp8 and any(it.element == "fp8" for it in weights) else TOLERANCE
@@ -113,3 +126,8 @@ class CudaLinearKernels(TorchKernels):
 
 def _described(weight: MatrixStack, activation: Activation | None) -> str:
     return f"{weight.kind} with {activation}" if activation else weight.kind
+
+
+def _fewest_rows(tiles: tuple[Tile, ...]) -> list[int]:
+    """That take each tile."""
+    return [1, *(tile.rows + 1 for tile in tiles[:-1])]

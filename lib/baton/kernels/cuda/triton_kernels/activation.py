@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from baton.kernels.cuda.triton_kernels.dependent_launch import has_pdl, wait_for_inputs
 from baton.kernels.interface import Activation, ClampedSwiGLU, is_gated
 
 _BLOCK = 1024
@@ -15,20 +16,31 @@ def activate(activation: Activation, x: Tensor) -> Tensor:
     """As `torch_backend.activate`, in one launch."""
     outputs = x.shape[1] // (2 if is_gated(activation) else 1)
     result, grid = x.new_empty(len(x), outputs), (len(x) * -(-outputs // _BLOCK),)
-    _activate[grid](x.contiguous(), result, OUTPUTS=outputs, BLOCK=_BLOCK, **activation_constants(activation))
+    _activate[grid](
+        x.contiguous(),
+        result,
+        OUTPUTS=outputs,
+        BLOCK=_BLOCK,
+        launch_pdl=has_pdl(x.device),
+        **activation_constants(activation),
+    )
     return result
 
 
 def add_gated(x: Tensor, update: Tensor, gate: Tensor) -> Tensor:
     """x += update * sigmoid(gate), with a gate for each row. `x` is contiguous."""
     grid = (len(x) * -(-x.shape[1] // _BLOCK),)
-    _add_gated[grid](x, update.contiguous(), gate.contiguous(), SIZE=x.shape[1], BLOCK=_BLOCK)
+    _add_gated[grid](
+        x, update.contiguous(), gate.contiguous(), SIZE=x.shape[1], BLOCK=_BLOCK, launch_pdl=has_pdl(x.device)
+    )
     return x
 
 
 def mul_sigmoid(x: Tensor, gate: Tensor) -> Tensor:
     """x *= sigmoid(gate). `x` is contiguous."""
-    _mul_sigmoid[(len(x) * -(-x.shape[1] // _BLOCK),)](x, gate.contiguous(), SIZE=x.shape[1], BLOCK=_BLOCK)
+    _mul_sigmoid[(len(x) * -(-x.shape[1] // _BLOCK),)](
+        x, gate.contiguous(), SIZE=x.shape[1], BLOCK=_BLOCK, launch_pdl=has_pdl(x.device)
+    )
     return x
 
 
@@ -94,6 +106,7 @@ def _activate(
     ALPHA: tl.constexpr,
     LIMIT: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     row, columns = row_and_columns(OUTPUTS, BLOCK)
     values = load_activated(x, row, columns, columns < OUTPUTS, OUTPUTS, ACTIVATION, GATED, ALPHA, LIMIT)
     tl.store(result + row * OUTPUTS + columns, values, columns < OUTPUTS)
@@ -101,6 +114,7 @@ def _activate(
 
 @triton.jit
 def _add_gated(x: tl.tensor, update: tl.tensor, gate: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    wait_for_inputs()
     row, columns = row_and_columns(SIZE, BLOCK)
     at, inside = row * SIZE + columns, columns < SIZE
     gated = tl.load(update + at, inside).to(tl.float32) * tl.sigmoid(tl.load(gate + row).to(tl.float32))
@@ -109,6 +123,7 @@ def _add_gated(x: tl.tensor, update: tl.tensor, gate: tl.tensor, SIZE: tl.conste
 
 @triton.jit
 def _mul_sigmoid(x: tl.tensor, gate: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    wait_for_inputs()
     row, columns = row_and_columns(SIZE, BLOCK)
     at, inside = row * SIZE + columns, columns < SIZE
     share = tl.sigmoid(tl.load(gate + at, inside, 0.0).to(tl.float32))

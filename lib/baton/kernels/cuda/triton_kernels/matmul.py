@@ -12,9 +12,9 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from baton.kernels.cuda.triton_kernels.activation import activate, activated, activation_constants, row_and_columns
+from baton.kernels.cuda.triton_kernels.dependent_launch import has_pdl, prefetch, wait_for_inputs
 from baton.kernels.cuda.triton_kernels.floats import (
     decode_e2m1_pairs,
     decode_e4m3,
@@ -23,17 +23,16 @@ from baton.kernels.cuda.triton_kernels.floats import (
     decode_integer,
 )
 from baton.kernels.cuda.triton_kernels.quantize import Fp8Rows, quantize_rows
-from baton.kernels.cuda.triton_kernels.tiles import Card, Tile, tile_for, tiles_for
+from baton.kernels.cuda.triton_kernels.tiles import Card, Family, Tile, linear_tiles, splits_for, tile_for
 from baton.kernels.fp8 import BLOCK, FP8, Fp8Matrix, dequantize
 from baton.kernels.interface import Activation, is_gated
 from baton.kernels.quantized import Matrix, QuantizedMatrix
 from baton.kernels.torch_backend import add_terms
 
 _SUM_BLOCK = 1024
+_PREFETCH_BYTES = 16 << 20  # of a weight, which L2 must hold until they are used
 _ROW_TILES_TOGETHER = 8  # of a long prompt. They run side by side, so that they find the weight in L2.
 _SCALE_TYPES = {FP8: "e4m3", torch.uint8: "e8m0"}
-_MAX_SPLITS = 8
-_MIN_SPLIT_INPUTS = 512
 
 
 @dataclass(frozen=True)
@@ -79,6 +78,11 @@ class MatrixStack:
         parts = [f"{name} in {str(it.dtype).removeprefix('torch.')}" for name, it in tensors if isinstance(it, Tensor)]
         return f"{self.element} [{self.outputs}, {self.inputs}] in groups of {self.group_size} ({', '.join(parts)})"
 
+    def family(self, card: Card) -> Family:
+        if self.element == "fp8" and card.has_fp8:
+            return "fp8 by row" if self.group_size == self.inputs else "fp8 by block"
+        return "plain" if self.element == "plain" else "dequantized"
+
     def put(self, number: int, matrix: Matrix, bias: Tensor | None) -> None:
         stacked = self.codes, self.scales, self.zeros, self.row_scales, self.bias
         for stack, tensor in zip(stacked, (*_tensors(matrix), bias), strict=True):
@@ -113,12 +117,12 @@ class SortedTokens(NamedTuple):
 
 class TritonLinear:
     def __init__(self, weight: MatrixStack, dtype: torch.dtype, card: Card, activation: Activation | None) -> None:
-        self.weight, self.activation, self.tiles = weight, activation, tiles_for(card, weight.element)
+        self.weight, self.activation, self.tiles = weight, activation, linear_tiles(card, weight.family(card))
         self._dtype, self._card = dtype, card
 
     def __call__(self, x: Tensor, addend: Tensor | None = None) -> Tensor:
         tile, inputs = tile_for(self.tiles, len(x)), matmul_inputs(x, self.weight, self._card)
-        if (splits := self._splits(tile)) > 1:
+        if (splits := splits_for(self._card, tile, self.weight.outputs, self.weight.inputs)) > 1:
             parts = matmul(inputs, self.weight, tile, self._dtype, splits=splits)
             result = add_terms(sum_parts(parts.unflatten(0, (len(x), splits)), self._dtype), addend)
         elif addend is None:
@@ -129,13 +133,6 @@ class TritonLinear:
 
     def rows(self, indices: Tensor) -> Tensor:
         return self.weight.dequantize(0, self._dtype, indices)
-
-    def _splits(self, tile: Tile) -> int:
-        """With few rows, the tiles of the outputs alone may leave SMs idle, so it also uses split-K."""
-        wanted = 2 * self._card.num_sms // -(-self.weight.outputs // tile.outputs)
-        return (
-            1 if tile == self.tiles[-1] else max(1, min(wanted, self.weight.inputs // _MIN_SPLIT_INPUTS, _MAX_SPLITS))
-        )
 
 
 def matmul_inputs(x: Tensor, weight: MatrixStack, card: Card) -> Tensor | Fp8Rows:
@@ -152,7 +149,7 @@ def matmul(
     runs: SortedTokens | None = None,
     splits: int = 1,
     result: Tensor | None = None,
-    pdl: bool = False,
+    together: int = 0,
 ) -> Tensor:
     """activation(x @ weight.T + bias), by the stack's first matrix, or by each matrix for its run of rows.
 
@@ -166,8 +163,11 @@ def matmul(
         result = x.new_empty(rows * splits, outputs, dtype=dtype if splits == 1 else torch.float32)
     # Each run may end in a tile that is not full, but has a row.
     row_tiles = min(rows, rows // tile.rows + run_count) if runs else -(-rows // tile.rows)
-    together, groups = _ROW_TILES_TOGETHER if tile.rows >= 128 else 1, 0 if scales is None else scales.shape[2]
+    together = together or (min(_ROW_TILES_TOGETHER, row_tiles) if rows > tile.rows * run_count else 1)
+    groups = 0 if scales is None else scales.shape[2]
     steps = -(-weight.inputs // (tile.inputs * splits))
+    can_prefetch = not runs and row_tiles == 1 and not row_elements % 16
+    prefetch_bytes = _PREFETCH_BYTES // (weight_rows * splits) // 128 * 128 if can_prefetch else 0
     _matmul[-(-weight_rows // tile.outputs) * together, -(-row_tiles // together), splits](
         x,
         x_scales,
@@ -185,6 +185,8 @@ def matmul(
         run_count,
         groups,
         steps,
+        together,
+        prefetch_bytes,
         result.shape[1],
         result.stride(0),
         weight.inputs,
@@ -194,14 +196,12 @@ def matmul(
         GROUP_SIZE=weight.group_size if groups > 1 else 0,
         SHARED=math.gcd(weight.group_size, tile.inputs) if groups > 1 else tile.inputs,
         RAGGED=splits * steps * tile.inputs != weight.inputs,
-        TOGETHER=together,
         STAGES=tile.stages,
         BLOCK_RUNS=1 << (run_count - 1).bit_length(),
         BLOCK_ROWS=tile.rows,
         BLOCK_OUTPUTS=tile.outputs,
         BLOCK_INPUTS=tile.inputs,
-        PDL=pdl,
-        launch_pdl=pdl,
+        launch_pdl=has_pdl(x.device),
         num_warps=tile.warps,
         **activation_constants(activation),
     )
@@ -218,7 +218,18 @@ def sum_parts(
     """Sum [T, parts, size] over its parts. With `weights` and `topk_ids`, weigh them, and skip those not in `own`."""
     rows, count, size = parts.shape
     result, grid = parts.new_empty(rows, size, dtype=dtype), (rows * -(-size // _SUM_BLOCK),)
-    _sum_parts[grid](parts, result, weights, topk_ids, own.start, own.stop, PARTS=count, SIZE=size, BLOCK=_SUM_BLOCK)
+    _sum_parts[grid](
+        parts,
+        result,
+        weights,
+        topk_ids,
+        own.start,
+        own.stop,
+        PARTS=count,
+        SIZE=size,
+        BLOCK=_SUM_BLOCK,
+        launch_pdl=has_pdl(parts.device),
+    )
     return result
 
 
@@ -226,7 +237,7 @@ def _as_bytes(tensor: Tensor) -> Tensor:
     return tensor.view(torch.uint8) if tensor.dtype == FP8 else tensor
 
 
-@triton.jit(do_not_specialize=["rows", "repeats", "runs", "groups", "steps"])
+@triton.jit(do_not_specialize=["rows", "repeats", "runs", "groups", "steps", "together", "prefetch_bytes"])
 def _matmul(
     x: tl.tensor,
     x_scales: tl.tensor,
@@ -244,6 +255,8 @@ def _matmul(
     runs: tl.tensor,
     groups: tl.tensor,
     steps: tl.tensor,
+    together: tl.tensor,
+    prefetch_bytes: tl.tensor,
     outputs: tl.tensor,
     result_stride: tl.tensor,
     inputs: tl.tensor,
@@ -253,13 +266,11 @@ def _matmul(
     GROUP_SIZE: tl.constexpr,
     SHARED: tl.constexpr,
     RAGGED: tl.constexpr,
-    TOGETHER: tl.constexpr,
     STAGES: tl.constexpr,
     BLOCK_RUNS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_OUTPUTS: tl.constexpr,
     BLOCK_INPUTS: tl.constexpr,
-    PDL: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
     ALPHA: tl.constexpr,
@@ -267,19 +278,23 @@ def _matmul(
 ) -> None:
     """GROUP_SIZE is 0 if a row has one scale, or none. Each run of SHARED inputs lies in one group.
 
-    Rows and outputs beyond the last repeat the last, so that only the store needs a mask for them.
+    Outputs beyond the last repeat the last, so that only the store needs a mask for them.
     """
     WIDTH: tl.constexpr = BLOCK_OUTPUTS // 2 if GATED else BLOCK_OUTPUTS
-    first_output, split = tl.program_id(0) // TOGETHER * WIDTH, tl.program_id(2)
-    row_tile, lanes = tl.program_id(1) * TOGETHER + tl.program_id(0) % TOGETHER, tl.arange(0, BLOCK_OUTPUTS)
+    first_output, split = tl.program_id(0) // together * WIDTH, tl.program_id(2)
+    row_tile, lanes = tl.program_id(1) * together + tl.program_id(0) % together, tl.arange(0, BLOCK_OUTPUTS)
     if GATED:  # Eight of the gate's rows alternate with eight of up's, which leaves both sums in the same thread.
         weight_rows = tl.minimum(first_output + lanes // 16 * 8 + lanes % 8, outputs - 1) + lanes // 8 % 2 * outputs
         height = 2 * outputs
     else:
         weight_rows, height = tl.minimum(first_output + lanes, outputs - 1), outputs
-    if PDL:
-        gdc_wait()
-        gdc_launch_dependents()
+    if order is None:  # The weight starts to arrive while the kernel before still runs.
+        BYTES: tl.constexpr = codes.dtype.element_ty.primitive_bitwidth // 8
+        share = steps * (BLOCK_INPUTS // 2 if ELEMENT == "int4" or ELEMENT == "fp4" else BLOCK_INPUTS)
+        size = tl.minimum(prefetch_bytes, tl.minimum(share, row_elements - split * share) * BYTES)
+        if size > 0:
+            prefetch(codes + weight_rows.to(tl.int64) * row_elements + split * share, size)
+    wait_for_inputs()
     if order is None:
         matrix, start, end = 0, row_tile * BLOCK_ROWS, rows
     else:
@@ -290,7 +305,7 @@ def _matmul(
     if start >= end:
         return
     places = start + tl.arange(0, BLOCK_ROWS)
-    result_rows = tl.minimum(places, end - 1)
+    result_rows, is_row = tl.minimum(places, end - 1), (places < end)[None, :]
     if order is not None:
         result_rows = tl.load(order + result_rows)
     x_rows, first_row = result_rows // repeats, matrix * height.to(tl.int64)
@@ -305,7 +320,7 @@ def _matmul(
     for step in tl.range(steps, num_stages=STAGES):
         at = (split * steps + step) * BLOCK_INPUTS
         columns = at + tl.arange(0, BLOCK_INPUTS)[:, None]
-        tile = tl.load(x + columns, columns < inputs, 0.0) if RAGGED else tl.load(x + columns)
+        tile = tl.load(x + columns, is_row & (columns < inputs) if RAGGED else is_row, 0.0)
         weight = _load_codes(codes, at, row_elements, ELEMENT, RAGGED, BLOCK_INPUTS)
         in_group = first_group[:, None]
         if GROUP_SIZE > 0:
@@ -314,15 +329,15 @@ def _matmul(
         if weight.dtype != tile.dtype:
             weight = _decode(weight, zeros, in_group, ELEMENT, SHARED, tile.dtype)
             if GROUP_SIZE > 0 and not SCALE_SUMS:
-                weight *= _load_scales(scales + in_group, SCALE, ELEMENT).to(weight.dtype)[:, :, None]
-            weight = tl.reshape(weight, (BLOCK_OUTPUTS, BLOCK_INPUTS)).to(tile.dtype)
+                weight *= _repeat(_load_scales(scales, in_group, SCALE, ELEMENT).to(weight.dtype), SHARED)
+            weight = weight.to(tile.dtype)
         if SCALE_SUMS:
-            sums += tl.dot(weight, tile) * _load_scales(scales + in_group, SCALE, ELEMENT)
+            sums += tl.dot(weight, tile) * _load_scales(scales, in_group, SCALE, ELEMENT)
         else:
             sums = tl.dot(weight, tile, sums)
 
     if scales is not None and GROUP_SIZE == 0:
-        sums *= _load_scales(scales + first_group, SCALE, ELEMENT)[:, None]
+        sums *= _load_scales(scales, first_group, SCALE, ELEMENT)[:, None]
     if row_scales is not None:
         sums *= tl.load(row_scales + first_row + weight_rows)[:, None]
     if x_scales is not None:
@@ -335,7 +350,7 @@ def _matmul(
         sums, up = tl.reshape(sums, (WIDTH, BLOCK_ROWS)), tl.reshape(up, (WIDTH, BLOCK_ROWS))
     own = first_output + tl.arange(0, WIDTH)[:, None]
     result += (result_rows.to(tl.int64)[None, :] * tl.num_programs(2) + split) * result_stride + own
-    tl.store(result, activated(sums, up, ACTIVATION, ALPHA, LIMIT), (own < outputs) & (places < end)[None, :])
+    tl.store(result, activated(sums, up, ACTIVATION, ALPHA, LIMIT), (own < outputs) & is_row)
 
 
 @triton.jit
@@ -376,7 +391,7 @@ def _decode(
     SHARED: tl.constexpr,
     DTYPE: tl.constexpr,
 ) -> tl.tensor:
-    """To unscaled values of [outputs, groups, SHARED]. Codes of 4 bits are decoded two at a time, in DTYPE."""
+    """To unscaled values. Codes of 4 bits are decoded two at a time, in DTYPE."""
     if ELEMENT == "fp8":
         values = decode_e4m3(codes)
     elif ELEMENT == "int8":
@@ -385,19 +400,41 @@ def _decode(
         values = decode_e2m1_pairs(codes, DTYPE)
     else:
         values = decode_int4_pairs(codes, DTYPE)
-    values = tl.reshape(values, (values.shape[0], values.shape[1] // SHARED, SHARED))
     if ELEMENT == "int8":
-        values -= 8388608.0 + 128 if zeros is None else decode_integer(tl.load(zeros + in_group))[:, :, None]
+        values -= 8388608.0 + 128 if zeros is None else _repeat(decode_integer(_load_small(zeros, in_group)), SHARED)
     elif ELEMENT == "int4":
-        zero = tl.full((1, 1), 8, tl.float32) if zeros is None else tl.load(zeros + in_group).to(tl.float32)
-        values -= (zero * 0.25).to(DTYPE)[:, :, None]
+        quarters = tl.full((1, 1), 8, tl.uint8) if zeros is None else _load_small(zeros, in_group)
+        values -= _repeat((quarters.to(tl.float32) * 0.25).to(DTYPE), SHARED)
     return values
 
 
 @triton.jit
-def _load_scales(scales: tl.tensor, SCALE: tl.constexpr, ELEMENT: tl.constexpr) -> tl.tensor:
+def _repeat(by_group: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """[outputs, groups] to [outputs, groups * SIZE], or to what broadcasts to that."""
+    ROWS: tl.constexpr = by_group.shape[0]
+    GROUPS: tl.constexpr = by_group.shape[1]
+    if GROUPS > 1:
+        by_group = tl.reshape(tl.broadcast_to(by_group[:, :, None], (ROWS, GROUPS, SIZE)), (ROWS, GROUPS * SIZE))
+    return by_group
+
+
+@triton.jit
+def _load_small(tensor: tl.tensor, at: tl.tensor) -> tl.tensor:
+    """tensor[at], through the aligned 4 bytes that hold it. Triton starts a smaller load only when it is needed."""
+    BITS: tl.constexpr = tensor.dtype.element_ty.primitive_bitwidth
+    if BITS >= 32:
+        values = tl.load(tensor + at)
+    else:
+        words = tl.load(tensor.to(tl.pointer_type(tl.uint32)) + (at >> (1 if BITS == 16 else 2)))
+        bits = words >> (at.to(tl.uint32) * BITS & 31)
+        values = bits.to(tl.uint16 if BITS == 16 else tl.uint8).to(tensor.dtype.element_ty, bitcast=True)
+    return values
+
+
+@triton.jit
+def _load_scales(scales: tl.tensor, at: tl.tensor, SCALE: tl.constexpr, ELEMENT: tl.constexpr) -> tl.tensor:
     """In float32. Those of int4 make up for the quarter that `decode_int4_pairs` gives."""
-    stored = tl.load(scales)
+    stored = _load_small(scales, at)
     if SCALE == "e4m3":
         stored = decode_e4m3(stored)
     elif SCALE == "e8m0":
@@ -417,6 +454,7 @@ def _sum_parts(
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     row, columns = row_and_columns(SIZE, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)
     for number in tl.static_range(PARTS):

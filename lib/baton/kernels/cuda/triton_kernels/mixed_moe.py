@@ -14,9 +14,10 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.kernels.cuda.triton_kernels.activation import activate, row_and_columns
+from baton.kernels.cuda.triton_kernels.dependent_launch import has_pdl, wait_for_inputs
 from baton.kernels.cuda.triton_kernels.matmul import MatrixStack, SortedTokens, matmul, matmul_inputs, sum_parts
 from baton.kernels.cuda.triton_kernels.moe import sort_pairs
-from baton.kernels.cuda.triton_kernels.tiles import Card, tile_for, tiles_for
+from baton.kernels.cuda.triton_kernels.tiles import Card, expert_tiles, tile_for
 from baton.kernels.fusions import MatrixPart, MixedExpert
 from baton.kernels.interface import Activation
 
@@ -77,8 +78,9 @@ class MixedTritonExperts:
                     INPUTS=x.shape[1],
                     COLUMNS=weight.inputs,
                     BLOCK=_GATHER_BLOCK,
+                    launch_pdl=has_pdl(x.device),
                 )
-            tile = tile_for(tiles_for(self._card, weight.element), rows)
+            tile = tile_for(expert_tiles(self._card, weight.family(self._card)), rows)
             operand = matmul_inputs(inputs, weight, self._card)
             matmul(operand, weight, tile, x.dtype, runs=own_runs, result=result[:, outputs])
         return result
@@ -124,6 +126,7 @@ def _gather(
     BLOCK: tl.constexpr,
 ) -> None:
     """Each pair's inputs, in its expert's order. The pairs of experts that are not in the stack are not written."""
+    wait_for_inputs()
     pair, columns = row_and_columns(COLUMNS, BLOCK)
     expert = tl.load(topk_ids + pair)
     number = tl.load(numbers + expert - first, (expert >= first) & (expert < end), -1)

@@ -12,8 +12,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from baton.kernels.cuda.triton_kernels.dependent_launch import has_pdl, wait_for_inputs
 from baton.kernels.cuda.triton_kernels.matmul import MatrixStack, SortedTokens, matmul, matmul_inputs, sum_parts
-from baton.kernels.cuda.triton_kernels.tiles import Card, tile_for, tiles_for
+from baton.kernels.cuda.triton_kernels.tiles import Card, expert_tiles, tile_for
 from baton.kernels.interface import Activation, Expert
 
 _SORT_BLOCK = 2048
@@ -38,7 +39,7 @@ class TritonExperts:
         for number, expert in enumerate(chain([first], rest)):
             self.up.put(number, expert.up, expert.up_bias)
             self.down.put(number, expert.down, expert.down_bias)
-        self._up_tiles, self._down_tiles = (tiles_for(card, each.element) for each in (self.up, self.down))
+        self._up_tiles, self._down_tiles = (expert_tiles(card, each.family(card)) for each in (self.up, self.down))
 
     def __call__(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, rows: float | None = None) -> Tensor:
         """The tiles suit `rows` rows for each expert. The default is their mean."""
@@ -55,7 +56,9 @@ class TritonExperts:
 def sort_pairs(topk_ids: Tensor, own: range) -> SortedTokens:
     """A stable sort, which leaves out the pairs of other ranks' experts."""
     order, ends = (topk_ids.new_empty(size, dtype=torch.int32) for size in (topk_ids.numel(), len(own)))
-    _sort_pairs[(len(own),)](topk_ids, order, ends, len(order), own.start, BLOCK=_SORT_BLOCK, num_warps=8)
+    _sort_pairs[(len(own),)](
+        topk_ids, order, ends, len(order), own.start, BLOCK=_SORT_BLOCK, num_warps=8, launch_pdl=has_pdl(order.device)
+    )
     return SortedTokens(order, ends, topk_ids.shape[1])
 
 
@@ -64,6 +67,7 @@ def _sort_pairs(
     topk_ids: tl.tensor, order: tl.tensor, ends: tl.tensor, pairs: tl.tensor, first: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
     """An expert's program counts the pairs of the experts before it, and then lists its own."""
+    wait_for_inputs()
     own, counts = first + tl.program_id(0), tl.zeros((BLOCK,), tl.int32)
     for start in range(0, pairs, BLOCK):
         numbers = start + tl.arange(0, BLOCK)

@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.kernels.cuda.triton_kernels.activation import activation_constants, load_activated
+from baton.kernels.cuda.triton_kernels.dependent_launch import has_pdl, wait_for_inputs
 from baton.kernels.fp8 import BLOCK, FP8
 from baton.kernels.interface import Activation, is_gated
 
@@ -41,6 +42,7 @@ def quantize_rows(x: Tensor, activation: Activation | None = None, by_block: boo
         GROUP_SIZE=min(BLOCK, width) if by_block else width,
         BLOCK_ROWS=block_rows,
         BLOCK_COLUMNS=width,
+        launch_pdl=has_pdl(x.device),
         num_warps=min(max(4, width // _WARP_VALUES), 32),
         **activation_constants(activation),
     )
@@ -64,6 +66,7 @@ def _quantize(
     LIMIT: tl.constexpr,
 ) -> None:
     """A program holds whole rows, so each value is read once."""
+    wait_for_inputs()
     row = (tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS))[:, None, None]
     group = tl.arange(0, BLOCK_COLUMNS // GROUP_SIZE)[None, :, None]
     column = group * GROUP_SIZE + tl.arange(0, GROUP_SIZE)[None, None, :]

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from baton.kernels.cuda.triton_kernels.dependent_launch import has_pdl, wait_for_inputs
 from baton.kernels.interface import Routing
 
 
@@ -29,6 +30,7 @@ def route(logits: Tensor, routing: Routing, correction_bias: Tensor | None) -> t
         BLOCK_GROUPS=1 << (groups - 1).bit_length(),
         BLOCK_SIZE=1 << (experts // groups - 1).bit_length(),
         BLOCK_K=1 << (routing.top_k - 1).bit_length(),
+        launch_pdl=has_pdl(logits.device),
         num_warps=1,  # Its reductions then need no barrier.
     )
     return topk_weights, topk_ids
@@ -56,6 +58,7 @@ def _route(
     token, groups, members = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_GROUPS), tl.arange(0, BLOCK_SIZE)
     inside = (groups < GROUPS)[:, None] & (members < GROUP_SIZE)[None, :]
     experts = groups[:, None] * GROUP_SIZE + members[None, :]
+    wait_for_inputs()
     scores = tl.load(logits + token * EXPERTS + experts, inside, float("-inf")).to(tl.float32)
     if SOFTMAX:
         scores = tl.exp(scores - tl.max(scores))

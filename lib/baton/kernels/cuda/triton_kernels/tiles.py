@@ -1,8 +1,13 @@
 """How a matrix product is cut into programs, for a card, a weight format and a number of rows."""
 
-from typing import NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 import torch
+
+_MAX_SPLITS = 8
+_MIN_SPLIT_INPUTS = 512
+_MIN_PLAIN_INPUTS = 2048
+_MANY_WAVES = 7
 
 
 class Card(NamedTuple):
@@ -32,23 +37,65 @@ class Tile(NamedTuple):
     inputs: int
     warps: int
     stages: int  # of loads in flight
+    programs_per_sm: int = 0  # A linear layer splits its inputs to have up to so many.
 
 
-_SMALL_SHARED_MEMORY = {
-    "plain": (Tile(16, 64, 128, 4, 4), Tile(64, 64, 64, 4, 4), Tile(128, 128, 64, 8, 3)),
-    "w8a8": (Tile(16, 64, 128, 4, 4), Tile(64, 64, 128, 4, 4), Tile(128, 128, 128, 8, 3)),
-    "dequantized": (Tile(16, 64, 128, 4, 3), Tile(64, 64, 64, 4, 3), Tile(128, 128, 64, 8, 3)),
+Family = Literal["plain", "fp8 by row", "fp8 by block", "dequantized"]
+"""Which inner loop a weight takes. The FP8 families multiply in FP8."""
+
+_Tiles = dict[Family, tuple[Tile, ...]]
+
+_SMALL_FP8 = Tile(16, 64, 128, 4, 4, 2), Tile(64, 64, 128, 4, 4, 2), Tile(128, 128, 128, 8, 3)
+_SMALL_SHARED_MEMORY: _Tiles = {
+    "plain": (Tile(16, 64, 128, 4, 4, 2), Tile(64, 64, 64, 4, 4, 2), Tile(128, 128, 64, 8, 3)),
+    "fp8 by row": _SMALL_FP8,
+    "fp8 by block": _SMALL_FP8,
+    "dequantized": (Tile(16, 64, 128, 4, 4, 4), Tile(64, 64, 64, 4, 3, 2), Tile(128, 128, 64, 8, 3)),
 }
-_LARGE_SHARED_MEMORY = _SMALL_SHARED_MEMORY | {
-    "plain": (Tile(16, 64, 128, 4, 4), Tile(64, 128, 64, 4, 4), Tile(128, 256, 64, 8, 4)),
+# These two were measured on an H100. A linear layer has few programs, so each keeps more loads in flight.
+_LINEAR: _Tiles = {
+    "plain": (Tile(16, 64, 256, 4, 5), Tile(64, 128, 128, 8, 4), Tile(128, 256, 64, 8, 4)),
+    "fp8 by row": (Tile(16, 64, 256, 4, 5, 1), Tile(64, 64, 256, 4, 4, 1), Tile(256, 128, 128, 8, 4)),
+    "fp8 by block": (Tile(16, 64, 128, 4, 7, 2), Tile(64, 64, 128, 4, 6, 1), Tile(128, 64, 128, 4, 4)),
+    "dequantized": (Tile(16, 64, 128, 4, 4, 4), Tile(64, 64, 128, 4, 3, 4), Tile(256, 128, 64, 8, 3)),
+}
+_EXPERTS: _Tiles = {
+    "plain": (Tile(16, 128, 128, 4, 3), Tile(64, 128, 64, 4, 4), Tile(128, 256, 64, 8, 4)),
+    "fp8 by row": (Tile(16, 128, 128, 4, 5), Tile(64, 128, 128, 4, 4), Tile(128, 256, 128, 8, 4)),
+    "fp8 by block": (Tile(16, 128, 128, 4, 5), Tile(64, 128, 128, 4, 4)),
+    "dequantized": (Tile(16, 128, 128, 4, 3), Tile(64, 64, 128, 4, 3), Tile(128, 128, 64, 8, 3)),
 }
 
 
-def tiles_for(card: Card, element: str) -> tuple[Tile, ...]:
+def linear_tiles(card: Card, family: Family) -> tuple[Tile, ...]:
     """By their number of rows, the smallest first."""
-    family = "plain" if element == "plain" else "w8a8" if element == "fp8" and card.has_fp8 else "dequantized"
-    return (_LARGE_SHARED_MEMORY if card.has_large_shared_memory else _SMALL_SHARED_MEMORY)[family]
+    return (_LINEAR if card.has_large_shared_memory else _SMALL_SHARED_MEMORY)[family]
+
+
+def expert_tiles(card: Card, family: Family) -> tuple[Tile, ...]:
+    return (_EXPERTS if card.has_large_shared_memory else _SMALL_SHARED_MEMORY)[family]
 
 
 def tile_for(tiles: tuple[Tile, ...], rows: float) -> Tile:
     return next((tile for tile in tiles if rows <= tile.rows), tiles[-1])
+
+
+def splits_for(card: Card, tile: Tile, outputs: int, inputs: int) -> int:
+    """With few rows, the tiles of the outputs alone may leave SMs idle, so a linear layer also uses split-K."""
+    wanted = tile.programs_per_sm * card.num_sms // -(-outputs // tile.outputs)
+    return max(1, min(wanted, inputs // _MIN_SPLIT_INPUTS, _MAX_SPLITS))
+
+
+def rows_that_beat_cublas(card: Card, outputs: int, inputs: int) -> int:
+    """Up to how many rows Triton is the faster for a 16-bit weight. That is known only for sm_90.
+
+    An SM holds one program, so a last wave of few programs would leave the memory's bandwidth unused.
+    """
+    rows = 0
+    for tile, min_waves in zip(_LINEAR["plain"], (0, 1), strict=False):
+        waves, last = divmod(-(-outputs // tile.outputs), card.num_sms)
+        fills = waves >= min_waves and (waves >= _MANY_WAVES or not 0 < last < card.num_sms // 3)
+        if card.capability != 90 or inputs % tile.inputs or inputs < _MIN_PLAIN_INPUTS or not fills:
+            break
+        rows = tile.rows
+    return rows
