@@ -40,7 +40,7 @@ def shared_checkpoint(folder: Path, config: dict[str, Any], weight_format: Forma
     """It writes one layer of each kind, one expert, the embedding and every router."""
     shapes, generator = build_model(config).checkpoint_shapes(), torch.Generator().manual_seed(0)
     made: dict[str, dict[str, torch.Tensor]] = {}  # by source, and by the ending that is added to its name
-    sources = {}
+    sources: dict[str, str] = {}
     for name, shape in shapes.items():
         if (source := _source(name)) not in made:
             made[source] = _random_tensors(source, shape, config["num_hidden_layers"], weight_format, generator)
