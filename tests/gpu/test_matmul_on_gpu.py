@@ -110,3 +110,12 @@ def test_activations_are_rounded_to_fp8(card, size, activation, by_block):
 
 def test_sigmoid_gates():
     cases.assert_gates_match(GPU, BF16, 37, 2880)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, BF16], ids=str)
+def test_every_code_of_the_small_floats_is_decoded_exactly(dtype):
+    cases.assert_codes_are_decoded(GPU, dtype)
+
+
+def test_every_float16_is_rounded_to_fp8_as_torch_rounds_it():
+    cases.assert_fp8_is_encoded(GPU, block=1024)

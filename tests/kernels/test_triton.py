@@ -11,15 +11,13 @@ import triton
 import triton.language as tl
 
 from baton.kernels import torch_backend
-from baton.kernels.cuda.triton_kernels import floats, moe
+from baton.kernels.cuda.triton_kernels import moe
 from baton.kernels.cuda.triton_kernels.activation import activate
 from baton.kernels.cuda.triton_kernels.matmul import MatrixStack, SortedTokens, matmul
 from baton.kernels.cuda.triton_kernels.recurrent import _invert_unit_lower
 from baton.kernels.cuda.triton_kernels.routing import route
 from baton.kernels.cuda.triton_kernels.tiles import Card, expert_tiles
-from baton.kernels.fp8 import FP8, quantize
 from baton.kernels.interface import Routing
-from baton.kernels.quantized import decode_e2m1, decode_scales, unpack_nibbles
 from baton.kernels.recurrent import RecurrentShape
 from tests.support import triton_cases as cases
 from tests.support.steps import one_thread  # noqa: F401
@@ -37,41 +35,13 @@ def launches(monkeypatch):
     return names
 
 
-@triton.jit
-def _map(x, result, FUNCTION: tl.constexpr, SIZE: tl.constexpr):
-    tl.store(result + tl.arange(0, SIZE), FUNCTION(tl.load(x + tl.arange(0, SIZE))))
-
-
-def mapped(function, x, dtype):
-    result = torch.empty_like(x, dtype=dtype)
-    _map[(1,)](x, result, function, len(x))
-    return result
-
-
-def test_every_code_of_the_small_floats_is_decoded_exactly():
-    codes = torch.arange(256, dtype=torch.uint8)
-    numbers = ~codes.view(FP8).float().isnan()
-    assert mapped(floats.decode_e4m3, codes, torch.float32)[numbers].equal(codes.view(FP8).float()[numbers])
-    assert mapped(floats.decode_e8m0, codes, torch.float32)[1:].equal(decode_scales(codes)[1:])
-
-
-@triton.jit
-def _map_pairs(x, result, FUNCTION: tl.constexpr):
-    tl.store(result + tl.arange(0, 512), FUNCTION(tl.load(x + tl.arange(0, 256)), result.dtype.element_ty))
-
-
 @pytest.mark.parametrize("dtype", [HALF, BF16], ids=str)
-def test_every_pair_of_4_bit_codes_is_decoded_exactly(dtype):
-    codes, result = torch.arange(256, dtype=torch.uint8), torch.empty(512, dtype=dtype)
-    _map_pairs[(1,)](codes, result, floats.decode_e2m1_pairs)
-    assert result.float().equal(decode_e2m1(unpack_nibbles(codes)))
-    _map_pairs[(1,)](codes, result, floats.decode_int4_pairs)
-    assert result.float().equal(unpack_nibbles(codes) / 4)
+def test_every_code_of_the_small_floats_is_decoded_exactly(dtype):
+    cases.assert_codes_are_decoded(CPU, dtype)
 
 
 def test_every_float16_is_rounded_to_fp8_as_torch_rounds_it():
-    x = torch.arange(-(1 << 15), 1 << 15, dtype=torch.int16).view(HALF).float().nan_to_num(0, torch.inf, -torch.inf)
-    assert mapped(floats.encode_e4m3, x, torch.uint8).equal(quantize(x, 1.0).view(torch.uint8))
+    cases.assert_fp8_is_encoded(CPU, block=1 << 16)
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)

@@ -4,9 +4,12 @@ from functools import partial
 from itertools import accumulate
 
 import torch
+import triton
+import triton.language as tl
 from torch.nn import functional
 
 from baton.kernels import torch_moe
+from baton.kernels.cuda.triton_kernels import floats
 from baton.kernels.cuda.triton_kernels.activation import add_gated, mul_sigmoid
 from baton.kernels.cuda.triton_kernels.matmul import MatrixStack, TritonLinear
 from baton.kernels.cuda.triton_kernels.mixed_moe import MixedTritonExperts
@@ -17,7 +20,7 @@ from baton.kernels.cuda.triton_kernels.routing import route
 from baton.kernels.fp8 import BLOCK, FP8, Fp8Matrix, dequantize, quantize
 from baton.kernels.fusions import MatrixPart, MixedExpert
 from baton.kernels.interface import ClampedSwiGLU, Expert, Routing, is_gated
-from baton.kernels.quantized import QuantizedMatrix
+from baton.kernels.quantized import QuantizedMatrix, decode_e2m1, decode_scales, unpack_nibbles
 from baton.kernels.recurrent import NO_SLOT, RecurrentInputs, RecurrentParams, StateMetadata, TorchRecurrent
 from baton.kernels.torch_backend import TorchKernels, activate
 
@@ -49,6 +52,41 @@ TOLERANCES = {torch.float16: 3e-3, torch.bfloat16: 2e-2}  # of the largest value
 def assert_close(actual, expected, dtype):
     scale = float(expected.abs().max())
     torch.testing.assert_close(actual.float().cpu(), expected.float(), atol=TOLERANCES[dtype] * scale, rtol=0)
+
+
+@triton.jit
+def _map(x, result, FUNCTION: tl.constexpr, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(result + at, FUNCTION(tl.load(x + at)))
+
+
+@triton.jit
+def _map_pairs(x, result, FUNCTION: tl.constexpr):
+    tl.store(result + tl.arange(0, 512), FUNCTION(tl.load(x + tl.arange(0, 256)), result.dtype.element_ty))
+
+
+def _mapped(function, x, dtype, device, block=256):
+    result = torch.empty_like(x, dtype=dtype, device=device)
+    _map[(len(x) // block,)](x.to(device), result, function, block)
+    return result.cpu()
+
+
+def assert_codes_are_decoded(device, dtype):
+    codes, pairs = torch.arange(256, dtype=torch.uint8), torch.empty(512, dtype=dtype, device=device)
+    numbers, nibbles = ~codes.view(FP8).float().isnan(), unpack_nibbles(codes)
+    assert _mapped(floats.decode_e4m3, codes, torch.float32, device)[numbers].equal(codes.view(FP8).float()[numbers])
+    assert _mapped(floats.decode_e8m0, codes, torch.float32, device)[1:].equal(decode_scales(codes)[1:])
+    for function, expected in (floats.decode_e2m1_pairs, decode_e2m1(nibbles)), (floats.decode_int4_pairs, nibbles / 4):
+        _map_pairs[(1,)](codes.to(device), pairs, function)
+        assert pairs.cpu().float().equal(expected)
+
+
+def assert_fp8_is_encoded(device, block):
+    """Every float16, and the float32 above it, which a conversion by way of float16 would round twice."""
+    x = torch.arange(-(1 << 15), 1 << 15, dtype=torch.int16).view(torch.float16).float()
+    x = x.nan_to_num(0, torch.inf, -torch.inf)
+    x = torch.cat([x, x.nextafter(torch.tensor(torch.inf))])
+    assert _mapped(floats.encode_e4m3, x, torch.uint8, device, block).equal(quantize(x, 1.0).view(torch.uint8))
 
 
 def random_matrix(kind, outputs, inputs, dtype):
