@@ -11,6 +11,7 @@ from triton.runtime.jit import JITFunction
 META, BF16 = torch.device("meta"), torch.bfloat16
 # What a program may have. sm_86 and sm_89 run the code of sm_80, with less than an A100 has.
 SHARED_MEMORY = {80: 99 << 10, 90: 227 << 10, 100: 227 << 10}
+TENSOR_MEMORY_COLUMNS = 512  # of sm_100
 
 
 @pytest.fixture(params=SHARED_MEMORY, ids="sm_{}".format)
@@ -22,6 +23,7 @@ def compiled(request, monkeypatch, tmp_path_factory):
         binary = run(kernel, *args, grid=grid, warmup=True, **kwargs)
         assert binary.asm["cubin"] and f".target sm_{card}" in binary.asm["ptx"]
         assert binary.metadata.shared <= SHARED_MEMORY[card]
+        assert (binary.metadata.tmem_size or 0) <= TENSOR_MEMORY_COLUMNS
         names.add(binary.name)
 
     stand_in = SimpleNamespace(
