@@ -58,6 +58,7 @@ def test_guided_answers_equal_transformers(llama, runner):
     assert_guided_answers_match_transformers(plain, llama, 1e-4, overlap=True)
 
 
+@pytest.mark.slow
 def test_guided_answers_equal_transformers_on_a_gpus_stand_ins(llama, monkeypatch):
     Library(monkeypatch)
     runner = make_runner(llama, partial(FlashInferKernels, torch.device("cpu")), "float16")
