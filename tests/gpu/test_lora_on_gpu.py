@@ -24,7 +24,7 @@ def random_slots(rows, run=1):
 def test_each_row_takes_only_its_own_slot(inputs, outputs, rank, dtype):
     torch.manual_seed(0)
     fused, plain = filled_lora(inputs, outputs, 8, rank, USED, GPU, dtype)
-    for rows, run in (1, 1), (29, 1), (300, 1), (3000, 333):
+    for rows, run in (1, 1), (29, 1), (300, 1), (3000, 333), (5000, 777):
         x, slots = torch.randn(rows, inputs, device=GPU).to(dtype), random_slots(rows, run)
         x[slots < 0] = torch.nan
         assert_same_addend(result := fused(x, slots), plain, x.nan_to_num(), slots)

@@ -5,13 +5,13 @@ import torch
 
 pytest.importorskip("triton", reason="pip install --no-deps triton")
 
-from baton.kernels.cuda.triton_kernels.lora import TILES, Launch, TritonLoRA
+from baton.kernels.cuda.triton_kernels.lora import TILES, TritonLoRA
 from tests.support.lora_cases import assert_same_addend, filled_lora
 from tests.support.triton_compile import compiled  # noqa: F401
 from tests.support.triton_interpreter import interpret
 
 CPU, META, BF16, slow = torch.device("cpu"), torch.device("meta"), torch.bfloat16, pytest.mark.slow
-ONE_LANE = TILES[2]._replace(shrink=Launch(32, 1, 4), expand=Launch(32, 1, 4))
+ONE_LANE = TILES[-1]._replace(programs=(1, 1))
 MIXED = [4, -1, 1, 1, 4, 3, -1]
 
 
@@ -55,7 +55,7 @@ def test_the_trial_takes_each_tile_and_leaves_the_slots_empty(launches):
 
 
 @slow
-@pytest.mark.parametrize(("rank", "rows"), [(16, 1), (8, 256), (512, 8192)])
+@pytest.mark.parametrize(("rank", "rows"), [(16, 1), (8, 256), (64, 2048), (512, 8192)])
 def test_it_compiles(compiled, rank, rows):  # noqa: F811
     fused = TritonLoRA(4096, [4096, 1024, 1024], 8, rank, META, BF16)
     fused(torch.empty(rows, 4096, dtype=BF16, device=META), torch.empty(rows, dtype=torch.int32, device=META))

@@ -19,25 +19,22 @@ _OUTPUT_BLOCK = 128
 _NO_SLOT = tl.constexpr(1 << 30)
 
 
-class Launch(NamedTuple):
-    rows: int  # of a tile
-    programs: int  # Lanes are added until it has about this many.
-    warps: int
-
-
 class LoRATile(NamedTuple):
     max_rows: float  # of a step that takes it
-    shrink: Launch
-    expand: Launch
+    shrink_rows: int
     inputs: int  # that shrink takes at a time
     width: int  # the most values of h that a program of shrink computes for a row
     splits: int  # of the inputs. Expand adds up their partial sums.
+    expand_rows: tuple[int, int]  # for ranks up to 32, and for higher ones
+    programs: tuple[int, int]  # Lanes are added until shrink and expand have about this many.
 
 
+# Tuned on an H100, with Llama-8B's layers and ranks of 16 and 64.
 TILES = (
-    LoRATile(32, Launch(16, 2048, 4), Launch(16, 2048, 4), inputs=256, width=16, splits=8),
-    LoRATile(1024, Launch(64, 4096, 4), Launch(32, 1024, 4), inputs=128, width=16, splits=4),
-    LoRATile(math.inf, Launch(32, 512, 4), Launch(32, 512, 4), inputs=256, width=64, splits=1),
+    LoRATile(32, shrink_rows=16, inputs=256, width=16, splits=8, expand_rows=(16, 16), programs=(2048, 2048)),
+    LoRATile(512, shrink_rows=64, inputs=128, width=64, splits=8, expand_rows=(32, 64), programs=(4096, 512)),
+    LoRATile(4096, shrink_rows=64, inputs=128, width=64, splits=4, expand_rows=(32, 64), programs=(4096, 512)),
+    LoRATile(math.inf, shrink_rows=32, inputs=256, width=64, splits=1, expand_rows=(32, 64), programs=(512, 512)),
 )
 
 
@@ -73,31 +70,30 @@ class TritonLoRA:
         width, splits = matrices * rank, min(tile.splits, -(-inputs // tile.inputs))
         narrow = x.new_empty(splits, rows, width, dtype=torch.float32)
 
-        def grid(launch: Launch, programs_per_tile: int) -> tuple[int, int]:
+        def grid(tile_rows: int, programs_per_tile: int, programs: int) -> tuple[int, int]:
             """The tiles of rows, and the lanes of each."""
-            tiles = -(-rows // launch.rows)
-            return tiles, max(1, min(count, rows, launch.rows, launch.programs // (tiles * programs_per_tile)))
+            tiles = -(-rows // tile_rows)
+            return tiles, max(1, min(count, rows, tile_rows, programs // (tiles * programs_per_tile)))
 
         width_block = tile.width if width > 16 else 16
         blocks = -(-width // width_block)
-        tiles, lanes = grid(tile.shrink, blocks * splits)
+        tiles, lanes = grid(tile.shrink_rows, blocks * splits, tile.programs[0])
         _lora_shrink[(blocks * lanes, tiles, splits)](
             *(x, self.downs, slots, narrow, rows, lanes, x.stride(0), inputs, width),
-            ROWS=tile.shrink.rows,
+            ROWS=tile.shrink_rows,
             INPUTS=tile.inputs,
             WIDTH=width_block,
-            num_warps=tile.shrink.warps,
         )
-        tiles, lanes = grid(tile.expand, blocks := self._blocks.shape[0])
+        blocks, expand_rows = self._blocks.shape[0], tile.expand_rows[rank > 32]
+        tiles, lanes = grid(expand_rows, blocks, tile.programs[1])
         _lora_expand[(blocks * lanes, tiles)](
             *(narrow, self.ups, slots, self._blocks, result, rows, lanes, matrices, outputs),
             RANK=rank,
             SPLITS=splits,
             ALIGNMENT=self._alignment,
-            ROWS=tile.expand.rows,
+            ROWS=expand_rows,
             RANKS=self._rank_block,
             OUTPUTS=_OUTPUT_BLOCK,
-            num_warps=tile.expand.warps,
         )
         return result
 
