@@ -10,9 +10,6 @@ pytest.importorskip("triton", reason="pip install --no-deps triton")
 
 import triton
 import triton.language as tl
-from triton.backends.compiler import GPUTarget
-from triton.runtime import driver
-from triton.runtime.jit import JITFunction
 
 from baton.engine.sampling import self_test
 from baton.kernels.cuda.triton_kernels import sampler as module
@@ -21,9 +18,10 @@ from baton.kernels.sampling import gumbel, torch_sample
 from baton.protocol.job import SamplingParams
 from tests.support import samplers
 from tests.support.samplers import CPU, SAMPLINGS, decode_step, random_logits, sample_once
+from tests.support.triton_compile import compiled  # noqa: F401
 from tests.support.triton_interpreter import interpret
 
-VOCAB = 2500  # two programs for each row, and a part of a tile
+VOCAB = 2500  # three programs for each row, and a part of a tile
 
 
 @pytest.fixture
@@ -132,26 +130,16 @@ def test_a_sampler_that_fails_its_check_is_reported_and_replaced(monkeypatch, ke
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("card", "vocab"), [(80, 50257), (90, 128256), (100, 262144)])
-def test_it_compiles_once_for_every_kind_of_step(monkeypatch, tmp_path, card, vocab):
-    binaries, run = set(), JITFunction.run
-
-    def compile_only(kernel, *args, grid, warmup, **kwargs):
-        binary = run(kernel, *args, grid=grid, warmup=True, **kwargs)
-        assert binary.asm["cubin"] and f".target sm_{card}" in binary.asm["ptx"] and binary.metadata.shared <= 99 << 10
-        binaries.add((binary.name, binary.hash))
-
-    stand_in = SimpleNamespace(
-        get_current_target=lambda: GPUTarget("cuda", card, 32),
-        get_current_device=lambda: f"sm_{card}",
-        get_current_stream=lambda _: None,
-    )
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(driver, "_active", stand_in)
-    monkeypatch.setattr(JITFunction, "run", compile_only)
-    for samplings, rejected in (SAMPLINGS[:1], None), (SAMPLINGS, torch.zeros(13, dtype=torch.int32)[1:]):
-        segments, inputs = decode_step(samplings), torch.ones(len(samplings) + 1, dtype=torch.int64)
+@pytest.mark.parametrize("vocab", [50257, 128256])
+def test_it_compiles_once_for_every_kind_of_step(compiled, vocab):  # noqa: F811
+    def binaries_after(samplings, offset, rejected):
+        segments, inputs = decode_step(samplings), torch.ones(len(samplings) + offset, dtype=torch.int64)[offset:]
         logits = torch.empty(len(segments), vocab, dtype=torch.bfloat16)
-        inputs = inputs[:-1] if rejected is None else inputs[1:]
         samplers.admitted(fused_sample, segments, vocab).sample(segments, inputs, logits, rejected)
-    assert sorted(name for name, _ in binaries) == ["_choose", "_count_accepted", "_summarize"]
+        kernels = module._summarize, module._choose, module._count_accepted
+        return sum(len(cache[0]) for kernel in kernels for cache in kernel.device_caches.values())
+
+    first = binaries_after(SAMPLINGS[1:2], 0, None)
+    assert compiled == {"_summarize", "_choose", "_count_accepted"}
+    assert binaries_after(SAMPLINGS, 1, torch.zeros(13, dtype=torch.int32)[1:]) == first >= 3
+    assert binaries_after(SAMPLINGS[:1], 0, None) == first

@@ -24,9 +24,8 @@ from baton.kernels.sampling import Column, SamplerInputs
 
 _TILE = tl.constexpr(128)  # tokens
 _SUMMARIZED_TILES, _SUMMARIZE_WARPS = 8, 4  # for each program
-_SCANNED_TILES, _CHOOSE_WARPS = 32, 8  # at once
-_STAGES = 1  # of a scan's loads in flight
-_SUMMARIZE_REGISTERS = 48  # for each thread
+_SCANNED_TILES, _CHOOSE_WARPS = 32, 16  # at once
+_SUMMARIZE_REGISTERS = 48  # for each thread. Left alone, the compiler takes so many that few programs fit.
 
 _INF, _LOWEST = tl.constexpr(float("inf")), tl.constexpr(sampling.LOWEST)
 _COLUMNS = tl.constexpr(int(sampling.COLUMNS))
@@ -40,12 +39,12 @@ _FIRST_DRAFT, _DRAFTS_BEFORE = tl.constexpr(Column.FIRST_DRAFT.value), tl.conste
 _MASK, _FORCED = tl.constexpr(Column.MASK.value), tl.constexpr(Column.FORCED.value)
 
 # A row's scratch memory has these planes of one float32 for each tile, and then its adjusted logits.
-_MAXIMA, _MASSES = tl.constexpr(0), tl.constexpr(1)  # A mass is the sum of exp((logit - the tile's maximum) / T).
-_DRAWS, _WINNERS = (
-    tl.constexpr(2),
-    tl.constexpr(3),
-)  # the best of (logit - the tile's maximum) / T + noise, and its token
-_LISTED, _PLANES = tl.constexpr(4), tl.constexpr(5)  # the tiles that a scan reads
+_MAXIMA = tl.constexpr(0)
+_MASSES = tl.constexpr(1)  # the sum of exp(score), where score = (logit - the tile's maximum) / temperature
+_DRAWS = tl.constexpr(2)  # the best of score + noise
+_WINNERS = tl.constexpr(3)  # its token, as int32
+_LISTED = tl.constexpr(4)  # the numbers of the tiles that a scan reads, as int32
+_PLANES = tl.constexpr(5)
 
 
 def fused_sample(logits: Tensor, step: SamplerInputs) -> Tensor:
@@ -83,7 +82,6 @@ def fused_sample(logits: Tensor, step: SamplerInputs) -> Tensor:
         tiles,
         padded,
         min(padded, _SCANNED_TILES),
-        _STAGES,
         num_warps=_CHOOSE_WARPS,
     )
     if step.uses(Column.COUNTS_SLOT):
@@ -163,7 +161,6 @@ def _choose(
     TILES: tl.constexpr,
     PADDED: tl.constexpr,
     SCANNED: tl.constexpr,
-    STAGES: tl.constexpr,
 ) -> None:
     number = tl.program_id(0).to(tl.int64)
     row, own = rows + number * _COLUMNS, scratch + number * (TILES * (_PLANES + _TILE))
@@ -175,7 +172,7 @@ def _choose(
             token = _as_int(tl.load(own + _WINNERS * TILES + _first(maxima == largest, tiles, 0)))
         else:
             first_key, second_key = _keys(row, rejected, shifted)
-            token = _sample(row, own, maxima, largest, first_key, second_key, TILES, PADDED, SCANNED, STAGES)
+            token = _sample(row, own, maxima, largest, first_key, second_key, TILES, PADDED, SCANNED)
     tl.store(tokens + number, token.to(tl.int64))
 
 
@@ -190,7 +187,6 @@ def _sample(
     TILES: tl.constexpr,
     PADDED: tl.constexpr,
     SCANNED: tl.constexpr,
-    STAGES: tl.constexpr,
 ) -> tl.tensor:
     """A logit can be drawn if it is at least `floor`, and above `dropped`."""
     tiles, values = tl.arange(0, PADDED), own + _PLANES * TILES
@@ -201,10 +197,10 @@ def _sample(
     draws, winners = tl.full((PADDED,), _INF, tl.float32), tl.zeros((PADDED,), tl.int32)
     winner_logits = tl.full((PADDED,), -_INF, tl.float32)
     if top_k > 0:
-        kth = _kth_largest(own, maxima, largest, top_k, TILES, SCANNED, STAGES)
+        kth = _kth_largest(own, maxima, largest, top_k, TILES, SCANNED)
         floor = tl.maximum(floor, kth)
         if top_p < 1:
-            total = _mass(own, maxima, kth, dropped, largest, scale, TILES, SCANNED, STAGES)
+            total = _mass(own, maxima, kth, dropped, largest, scale, TILES, SCANNED)
     else:
         offsets = (maxima - largest) * scale
         total = tl.sum(tl.load(own + _MASSES * TILES + tiles, tiles < TILES, 0.0) * tl.exp(offsets), 0)
@@ -226,7 +222,7 @@ def _sample(
                 best, token = other, tl.min(_first(others == other, tokens, 1), 0)
         logit = tl.load(values + token)
         if (top_p < 1) & (logit < largest):  # noqa: SIM102  The second test is a scan.
-            if _mass(own, maxima, floor, logit, largest, scale, TILES, SCANNED, STAGES) >= top_p * total:
+            if _mass(own, maxima, floor, logit, largest, scale, TILES, SCANNED) >= top_p * total:
                 token, dropped = tl.full((), -1, tl.int32), logit
     return token
 
@@ -239,7 +235,6 @@ def _kth_largest(
     k: tl.tensor,
     TILES: tl.constexpr,
     SCANNED: tl.constexpr,
-    STAGES: tl.constexpr,
 ) -> tl.tensor:
     """It is in [low, high]. Each step moves an end to a value that occurs, so the two ends meet."""
     low, high = tl.full((), _LOWEST, tl.float32), largest
@@ -253,7 +248,7 @@ def _kth_largest(
     while low < high:
         middle, counts = _middle(low, high), tl.zeros((SCANNED, _TILE), tl.int32)
         above, below = tl.full((SCANNED, _TILE), high, tl.float32), tl.full((SCANNED, _TILE), low, tl.float32)
-        for start in tl.range(0, listed, SCANNED, num_stages=STAGES):
+        for start in range(0, listed, SCANNED):
             x, _ = _read(own, start, listed, TILES, SCANNED)
             counts += (x > middle).to(tl.int32)
             above = tl.where(x > middle, tl.minimum(above, x), above)
@@ -282,11 +277,10 @@ def _mass(
     scale: tl.tensor,
     TILES: tl.constexpr,
     SCANNED: tl.constexpr,
-    STAGES: tl.constexpr,
 ) -> tl.tensor:
     """The sum of exp(score) over the logits that are at least `floor`, and above `dropped`."""
     listed, mass = _list(own, (maxima >= floor) & (maxima > dropped), TILES), tl.zeros((SCANNED, _TILE), tl.float32)
-    for start in tl.range(0, listed, SCANNED, num_stages=STAGES):
+    for start in range(0, listed, SCANNED):
         x, _ = _read(own, start, listed, TILES, SCANNED)
         mass += tl.where((x >= floor) & (x > dropped), tl.exp((x - largest) * scale), 0.0)
     return tl.sum(mass)
