@@ -13,11 +13,12 @@ from baton.kernels.cuda.attention import CudaAttention
 from baton.kernels.cuda.attention_plan import work_items
 from baton.kernels.cuda.flashinfer_prefill import prefill_kind
 from baton.kernels.cuda.triton_kernels.attention import tilings
+from baton.kernels.cuda.triton_kernels.attention_latent import complete_latent_qkv
 from baton.kernels.cuda.triton_kernels.norm import add_norm
 from baton.kernels.fp8 import FP8
 from baton.kernels.interface import RMSNormParams
 from baton.kernels.metadata import attention_metadata
-from baton.kernels.torch_backend import TorchKernels
+from baton.kernels.torch_backend import TorchKernels, rms_norm, rotate
 from tests.support.attention_cases import CPU, assert_attention_matches, shape
 from tests.support.flashinfer import Library
 from tests.support.triton_cases import assert_close
@@ -115,6 +116,23 @@ def test_add_and_norm(launches, plus_one, scale):
     assert_close(residual, summed, HALF)
 
 
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_the_norm_and_rotations_of_mla(launches, interleaved):
+    torch.manual_seed(0)
+    q_rope, kv, qkv = torch.randn(2, 3, 20).half()[:, :, 8:], torch.randn(2, 52).half(), torch.ones(2, 4, 52).half()
+    norm, rotary, positions = (
+        RMSNormParams(torch.randn(40).half(), 1e-6),
+        torch.randn(9, 12),
+        torch.tensor([7, 2]).int(),
+    )
+    complete_latent_qkv(qkv, q_rope, kv, norm, rotary, positions, interleaved)
+    unrotated = torch.cat([q_rope, kv[:, None, 40:]], dim=1).float()
+    halves = torch.cat([unrotated[..., ::2], unrotated[..., 1::2]], dim=2) if interleaved else unrotated
+    assert_close(qkv[:, :, 40:], rotate(halves, rotary[positions]), HALF)
+    assert_close(qkv[:, 3, :40], rms_norm(kv[:, :40].float(), norm), HALF)
+    assert (qkv[:, :3, :40] == 1).all()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "attention",
@@ -136,4 +154,6 @@ def test_they_compile(compiled, attention):  # noqa: F811
     queries = fused.store(empty(40, attention.qkv_size), pages, *[rotary, (norm, norm)] * (attention.planes == 2))
     fused.attend(queries, pages, params, sinks=empty(32, dtype=torch.float32) if params.sinks else None)
     add_norm(empty(3, 2880), empty(3, 2880), RMSNormParams(empty(2880), 1e-5))
-    assert set(compiled) == {"_store", "_attend", "_merge", "_add_norm"}
+    angles, positions = empty(99, 64, dtype=torch.float32), empty(3, dtype=torch.int32)
+    complete_latent_qkv(empty(3, 21, 576), empty(3, 20, 64), empty(3, 576), norm, angles, positions, True)
+    assert set(compiled) == {"_store", "_attend", "_merge", "_add_norm", "_complete_latent_qkv"}

@@ -14,6 +14,7 @@ from tests.support.recurrent import RECURRENT_MODELS
 
 EXPERTS, _RECURRENT = {"_sort_pairs", "_matmul", "_sum_parts"}, {"_convolve", "_scan_chunks", "_norm_and_store_history"}
 _PAGED = {"_add_norm", "_store", "_attend"}
+_LATENT = _PAGED | {"_complete_latent_qkv"}
 
 _SMALL = {"num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 64, "num_experts_per_tok": 2}
 _LOCAL, _ROUTED = _SMALL | {"num_local_experts": 2}, _SMALL | {"n_routed_experts": 2, "n_group": 1, "topk_group": 1}
@@ -40,9 +41,9 @@ GPU_MODELS = {
     ),
     "glm-4.5": (FAMILIES["glm-4.5"] | _ROUTED, _PAGED | EXPERTS),
     "gpt-oss": (FAMILIES["gpt-oss"] | _LOCAL, _PAGED | EXPERTS),
-    "deepseek v3": (DEEPSEEK_V3 | _MLA, _PAGED | EXPERTS),
-    **{name: (FAMILIES[name] | _MLA, _PAGED | EXPERTS) for name in ("kimi k2.5", "glm-4.7-flash")},
-    "mistral 4": (FAMILIES["mistral 4"] | _MLA | {"kv_lora_rank": 256, "head_dim": 88}, _PAGED | EXPERTS),
+    "deepseek v3": (DEEPSEEK_V3 | _MLA, _LATENT | EXPERTS),
+    **{name: (FAMILIES[name] | _MLA, _LATENT | EXPERTS) for name in ("kimi k2.5", "glm-4.7-flash")},
+    "mistral 4": (FAMILIES["mistral 4"] | _MLA | {"kv_lora_rank": 256, "head_dim": 88}, _LATENT | EXPERTS),
     "qwen3-next": (RECURRENT_MODELS["qwen3-next"] | _DELTA_NET | _QWEN_MOE, _PAGED | _RECURRENT | EXPERTS),
     "qwen3.5": (RECURRENT_MODELS["qwen3.5"] | _DELTA_NET, _PAGED | _RECURRENT),
     "nemotron 3": (_NEMOTRON | {"hybrid_override_pattern": "M*-E"}, _PAGED | _RECURRENT | EXPERTS | {"_activate"}),

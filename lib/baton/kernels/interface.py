@@ -230,6 +230,24 @@ class SupportsFusedExperts(Protocol):
         """
 
 
+@runtime_checkable
+class SupportsFusedLatent(Protocol):
+    def complete_latent_qkv(
+        self,
+        qkv: Tensor,
+        q_rope: Tensor,
+        kv: Tensor,
+        norm: RMSNormParams,
+        rotary: Tensor,
+        positions: Tensor,
+        interleaved: bool,
+    ) -> None:
+        """For MLA. `qkv` is [T, heads + 1, latent + rope]: the queries, and then the cache entry.
+
+        It writes all but the queries' latent parts: `q_rope` rotated, the latent of `kv` normed, and its key rotated.
+        """
+
+
 class DeviceAttentionKernel(AttentionKernel, Protocol):
     """Attention whose kernels read the positions from device memory."""
 

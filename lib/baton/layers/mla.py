@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from baton.kernels.interface import SupportsFusedLatent
 from baton.kernels.torch_backend import rms_norm
 from baton.layers.attention import Attention, ForwardBatch
 from baton.layers.module import Module
@@ -49,6 +50,7 @@ class MLAAttention(Module):
 
     def load(self, weights: WeightLoader) -> None:
         self._kernels = kernels = weights.kernels
+        self._fused = kernels if isinstance(kernels, SupportsFusedLatent) else None
         both = weights.weight(self._matrix).dequantize(weights.dtype).unflatten(0, (self._heads, -1))
         both = both.to(kernels.device, kernels.activation_dtype, copy=True)
         self._w_k, self._w_v = both.split([self.sizes.nope, self.sizes.value], dim=1)
@@ -60,6 +62,12 @@ class MLAAttention(Module):
             if rotary.rope.llama_4_scaling_beta:
                 q = q * rotary.rope.query_scales(positions).to(q.dtype)
             q_nope, q_rope = q.unflatten(1, (self._heads, -1)).split([sizes.nope, sizes.rope], dim=2)
+            if self._fused:
+                qkv = q.new_empty(len(q), self._heads + 1, size)
+                torch.bmm(q_nope.transpose(0, 1), self._w_k, out=qkv[:, :-1, : sizes.latent].transpose(0, 1))
+                norm = self.latent_norm.params
+                self._fused.complete_latent_qkv(qkv, q_rope, kv, norm, rotary.table, positions, rotary.interleaved)
+                return qkv.flatten(1)
             latent, k_rope = kv[:, None].split([sizes.latent, sizes.rope], dim=2)
             queries = torch.einsum("thn,hnc->thc", q_nope, self._w_k)
             unrotated = torch.cat([queries, rms_norm(latent, self.latent_norm.params)], dim=1)
@@ -67,7 +75,9 @@ class MLAAttention(Module):
 
         def expand(attended: Tensor) -> Tensor:
             latents = attended.unflatten(1, (self._heads, -1))[:, :, : sizes.latent]
-            return torch.einsum("thc,hvc->thv", latents, self._w_v).flatten(1)
+            values = latents.new_empty(len(latents), self._heads, sizes.value)
+            torch.bmm(latents.transpose(0, 1), self._w_v.mT, out=values.transpose(0, 1))
+            return values.flatten(1)
 
         sizes, size, unfused = self.sizes, self.attn.head_size, self._kernels.unfused
         attended = self.attn(unfused(absorb, (self._heads + 1) * size, q, kv, batch.positions), batch)

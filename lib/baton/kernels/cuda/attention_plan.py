@@ -24,7 +24,7 @@ class Tiling(NamedTuple):
     stages: int
     items: int  # With this many, the card is full.
     min_split_keys: int
-    transposed: bool = False  # whether the KV is the left operand of the matrix products
+    max_registers: int | None = None  # for each thread
 
     def max_items(self, tokens: int, sequences: int, group: int) -> int:
         return min(tokens * -(-group // self.rows), tokens * group // self.rows + sequences) + self.items
@@ -56,4 +56,5 @@ def work_items(
         tile, items[:, 3] = np.divmod(np.arange(total) - (each.cumsum() - each).repeat(each), items[:, 4])
         items[:, 0] += tile * tiling.rows
         items[:, 1] = np.minimum(items[:, 1], items[:, 0] + tiling.rows)
-    return items, splits
+    # The longest start first, so that the card is still full near the end.
+    return items.take((-(kv_lengths // splits)).repeat(each).argsort(kind="stable"), axis=0), splits

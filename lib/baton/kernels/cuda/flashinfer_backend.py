@@ -8,6 +8,7 @@ from torch import Tensor
 from baton.kernels.cuda.attention import CudaAttention
 from baton.kernels.cuda.flashinfer_prefill import prefill_kind, workspace_bytes
 from baton.kernels.cuda.linear import CudaLinearKernels
+from baton.kernels.cuda.triton_kernels.attention_latent import complete_latent_qkv
 from baton.kernels.cuda.triton_kernels.lora import TritonLoRA
 from baton.kernels.cuda.triton_kernels.norm import add_norm
 from baton.kernels.cuda.triton_kernels.recurrent import TritonRecurrent
@@ -20,6 +21,7 @@ from baton.utils.errors import BatonError
 
 class FlashInferKernels(CudaLinearKernels):
     name = "flashinfer"
+    complete_latent_qkv = staticmethod(complete_latent_qkv)
 
     def __init__(self, device: torch.device, dtype: torch.dtype, shape: AttentionShape) -> None:
         if dtype not in (torch.bfloat16, torch.float16):

@@ -44,9 +44,14 @@ def tilings(shape: AttentionShape, num_sms: int) -> tuple[Tiling, Tiling]:
     rows, keys, warps = (64, 64, 4) if size <= 128 else (64, 32, 8) if size <= 256 else (32, 16, 8)
     if shape.planes == 1:  # The keys are also the values, so twice as many fit.
         keys = max(keys, 32)
-    stages = 3 if size <= 128 else 2
-    decode = Tiling(min(rows, padded(group)), keys, 4, stages, max(1, 3 * num_sms // shape.kv_heads), 128)
-    return decode, Tiling(rows, keys, warps, stages, max(1, 2 * num_sms // shape.kv_heads), 256)
+    prefill = Tiling(rows, keys, warps, 2, max(1, 2 * num_sms // shape.kv_heads), 256)
+    # Converting FP8 is most of that kernel's work, and takes fewer instructions in more and smaller programs.
+    keys, (warps, per_sm) = 128 if size <= 64 else keys, (2, 6) if shape.fp8 and size <= 128 else (4, 3)
+    items = max(1, per_sm * num_sms // shape.kv_heads)
+    rows, stages = min(rows, padded(group)), 3 if size <= 256 else 2
+    # With 128 registers, four programs fit on an SM. With three, 64 streams of Llama-8B take a sixth longer.
+    registers = 128 if (rows, size, warps) == (16, 128, 4) else None
+    return Tiling(rows, keys, warps, stages, items, max(keys, 64), registers), prefill
 
 
 def attend(
@@ -87,13 +92,13 @@ def attend(
         PAGE_SIZE=shape.page_size,
         SOFT_CAP=float(params.soft_cap),
         FIELDS=ITEM_FIELDS,
-        TRANSPOSED=tiling.transposed,
         BLOCK_ROWS=tiling.rows,
         BLOCK_KEYS=tiling.keys,
         BLOCK=padded(size),
         BLOCK_REST=padded(shape.head_size - size),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
+        maxnreg=tiling.max_registers,
         launch_pdl=has_pdl(queries.device),
     )
 
@@ -136,12 +141,6 @@ def _load_kv(at: tl.tensor, inside: tl.tensor, queries: tl.tensor) -> tl.tensor:
     return x
 
 
-@triton.jit
-def _dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor, TRANSPOSED: tl.constexpr) -> tl.tensor:
-    """Warps divide the left operand's rows among them. If `a` has few, the transposed product keeps them all busy."""
-    return tl.trans(tl.dot(tl.trans(b), tl.trans(a), tl.trans(sums))) if TRANSPOSED else tl.dot(a, b, sums)
-
-
 @triton.jit(do_not_specialize=["window"])
 def _attend(
     queries: tl.tensor,
@@ -166,7 +165,6 @@ def _attend(
     PAGE_SIZE: tl.constexpr,
     SOFT_CAP: tl.constexpr,
     FIELDS: tl.constexpr,
-    TRANSPOSED: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -193,7 +191,6 @@ def _attend(
     share = tl.cdiv(end - start, splits * BLOCK_KEYS) * BLOCK_KEYS
     start += split * share
     end = tl.minimum(end, start + share)
-    places = (tl.load(part_starts + tokens) + split) * HEADS + heads
 
     wait_for_inputs()
     columns, rest = tl.arange(0, BLOCK)[None, :], VALUE_SIZE + tl.arange(0, BLOCK_REST)[None, :]
@@ -214,10 +211,10 @@ def _attend(
         entries = pool + (page * page_stride + at % PAGE_SIZE * SIZE)[:, None]
         inside = (at < end)[:, None] & (columns < VALUE_SIZE)
         kv = _load_kv(entries + columns, inside, q)
-        scores = _dot(q, tl.trans(kv), tl.zeros((BLOCK_ROWS, BLOCK_KEYS), tl.float32), TRANSPOSED)
+        scores = tl.dot(q, tl.trans(kv))
         if VALUE_SIZE < SIZE:
             keys_rest = _load_kv(entries + rest, (at < end)[:, None] & (rest < SIZE), q)
-            scores = _dot(q_rest, tl.trans(keys_rest), scores, TRANSPOSED)
+            scores = tl.dot(q_rest, tl.trans(keys_rest), scores)
         if SOFT_CAP > 0:  # tanh(x) is 2 * sigmoid(2 * x) - 1
             scores = SOFT_CAP * LOG2_E * (2.0 * tl.sigmoid(scores * (scale * 2.0 / SOFT_CAP)) - 1.0)
         else:
@@ -228,7 +225,7 @@ def _attend(
         weights, kept = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
         if PLANES == 2:
             kv = _load_kv(entries + KV_HEADS * PAGE_SIZE * SIZE + columns, inside, q)
-        output = _dot(weights.to(q.dtype), kv, output * kept[:, None], TRANSPOSED)
+        output = tl.dot(weights.to(q.dtype), kv, output * kept[:, None])
         row_max, row_sum = new_max, row_sum * kept + tl.sum(weights, 1)
 
     row_sum = tl.maximum(row_sum, 1.0)  # Its best score alone gives a row 1, so this changes only rows that saw none.
@@ -237,6 +234,7 @@ def _attend(
     if splits == 1:
         tl.store(result + ((tokens * HEADS + heads) * VALUE_SIZE)[:, None] + columns, output, stored)
     else:
+        places = (tl.load(part_starts + tokens) + split) * HEADS + heads
         tl.store(lse + places, row_max + tl.log2(row_sum), is_row)
         tl.store(parts + places[:, None] * VALUE_SIZE + columns, output, stored)
 

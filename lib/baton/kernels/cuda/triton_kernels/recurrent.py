@@ -19,6 +19,7 @@ from baton.kernels.interface import MAX_CUDA_GRAPH_TOKENS
 from baton.kernels.recurrent import RecurrentInputs, RecurrentParams, StateMetadata
 
 _CHUNK_LEVELS = 5  # A chunk has 2 ** this many tokens.
+_CHUNK_WARPS = 4
 _BLOCK_CHANNELS = 1024
 _BLOCK_VALUES = 32
 _SEQUENCES_AT_ONCE = 4  # of several tokens, in a CUDA graph
@@ -79,7 +80,9 @@ class TritonRecurrent:
         if singles:
             _scan_token[(singles, *parts)](*layout, self._spans, x, y, *gates, *weights, **sizes)
         if longer:
-            _scan_chunks[(longer, *parts)](*layout, self._spans, x, y, *gates, *weights, LEVELS=_CHUNK_LEVELS, **sizes)
+            _scan_chunks[(longer, *parts)](
+                *layout, self._spans, x, y, *gates, *weights, LEVELS=_CHUNK_LEVELS, num_warps=_CHUNK_WARPS, **sizes
+            )
 
         result = raw.new_empty(count, params.norm_weight.numel())
         _norm_and_store_history[count, groups](
