@@ -40,13 +40,13 @@ def card():
 
 @pytest.mark.parametrize("kind", cases.KINDS)
 def test_a_linear_layer_with_each_tile_and_split(card, kind):
-    cases.assert_linear_matches(GPU, BF16, kind, 1000, 2688, [1, 16, 50, 1300], card)
+    cases.assert_linear_matches(GPU, BF16, kind, 1000, 2688, [1, 16, 50, 100, 200, 1300], card)
 
 
 @pytest.mark.parametrize(("kind", "outputs"), [("plain", 28672), ("fp8 by row", 1024), ("fp8 by block", 1024)])
 def test_a_layer_takes_triton_for_few_rows_and_torch_for_many(card, kind, outputs):
-    torch.manual_seed(0)
-    kernels, inputs = CudaLinearKernels(GPU, BF16), 2304  # 18 blocks, which cuBLAS wants padded to 20
+    torch.manual_seed(1)  # With the seed of the load-time check, its inputs would equal the rows of the weight.
+    kernels, inputs = CudaLinearKernels(GPU, BF16), 2560
     matrix, bias = cases.random_matrix(kind, outputs, inputs, BF16), torch.randn(outputs).to(BF16)
     if kind == "plain":
         layer = kernels.linear(matrix, bias, "silu")
@@ -77,7 +77,7 @@ def test_an_fp8_model_is_close_to_its_dequantized_one(tmp_path, by_block):
 
 @pytest.mark.parametrize("kind", cases.KINDS)
 def test_experts_of_which_another_rank_has_some(card, kind):
-    activation, tokens = cases.ACTIVATIONS[cases.KINDS.index(kind) % 4], [1, 40, 300, 2000]
+    activation, tokens = cases.ACTIVATIONS[cases.KINDS.index(kind) % 4], [1, 40, 200, 2000]
     cases.assert_experts_match(GPU, BF16, kind, activation, True, 768, 384, range(2, 26), 32, 4, tokens, card)
 
 

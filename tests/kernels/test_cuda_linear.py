@@ -35,7 +35,7 @@ def launches(monkeypatch):
         if len(b_scales) == 1:
             assert b_scales.is_contiguous()
         else:
-            assert b_scales.stride(0) == 1 and b_scales.stride(1) % 4 == len(a) % 4 == 0 and not use_fast_accum
+            assert b_scales.t().is_contiguous() and len(b_scales) % 4 == len(a) % 4 == 0 and not use_fast_accum
         width, height = a.shape[1] // len(b_scales), b.shape[1] // b_scales.shape[1]
         right = b.float() * b_scales.repeat_interleave(width, 0).repeat_interleave(height, 1)
         return (a.float() * a_scales.repeat_interleave(width, 1) @ right).to(out_dtype)
@@ -76,11 +76,17 @@ def test_an_fp8_layer(launches, capability, kind, rows, expected):
 
 
 @pytest.mark.parametrize(
-    ("cuda", "block_rows", "product"), [("12.9", 128, "_scaled_mm"), ("12.8", 128, "_matmul"), ("13.0", 64, "_matmul")]
+    ("cuda", "block_rows", "inputs", "product"),
+    [
+        ("12.9", 128, 512, "_scaled_mm"),
+        ("12.8", 128, 512, "_matmul"),
+        ("13.0", 64, 512, "_matmul"),
+        ("13.0", 128, 256, "_matmul"),
+    ],
 )
-def test_blocks_take_cublas_if_it_has_them_and_they_are_whole(launches, monkeypatch, cuda, block_rows, product):
+def test_blocks_take_cublas_if_it_has_them_and_they_are_whole(launches, monkeypatch, cuda, block_rows, inputs, product):
     monkeypatch.setattr(torch.version, "cuda", cuda)
-    matrix, x = cases.random_matrix("fp8 by block", 256, 256, HALF), cases.fp8_values(MANY_ROWS, 256, HALF)
+    matrix, x = cases.random_matrix("fp8 by block", 128, inputs, HALF), cases.fp8_values(MANY_ROWS, inputs, HALF)
     matrix = Fp8Matrix(matrix.values, matrix.scales[::block_rows].repeat_interleave(block_rows, 0))
     layer = kernels_of(90).fp8_linear(matrix.values, matrix.scales, None, None)
     launches.clear()

@@ -92,7 +92,7 @@ def test_of_experts_and_groups_that_tie_the_first_are_chosen():
 
 
 def test_few_rows_split_the_inputs_to_fill_the_card(launches):
-    cases.assert_linear_matches(CPU, HALF, "nvfp4", 20, 1552, [2, 17], Card(132, 80))
+    cases.assert_linear_matches(CPU, HALF, "nvfp4", 20, 2064, [2, 17], Card(132, 80))
     assert launches == ["_matmul", "_sum_parts"] * 2
 
 

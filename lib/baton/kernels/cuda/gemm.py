@@ -66,12 +66,12 @@ def gemm_scales(weight: MatrixStack, card: Card) -> Tensor | None:
     scales = weight.scales[0]
     if not card.has_fp8 or weight.outputs % _SIZE_MULTIPLE or weight.inputs % _SIZE_MULTIPLE:
         return None
-    if (blocks := scales.shape[1]) == 1:
+    if scales.shape[1] == 1:
         return scales.t()
+    # cuBLAS reads the scales of a row four at a time, and some releases of torch refuse any padding.
     cuda = tuple(map(int, (torch.version.cuda or "0").split(".")))
-    if card.capability != 90 or cuda < _BLOCKS_SINCE_CUDA or weight.outputs % BLOCK or weight.inputs % BLOCK:
+    if card.capability != 90 or cuda < _BLOCKS_SINCE_CUDA or weight.outputs % BLOCK or weight.inputs % (4 * BLOCK):
         return None
     if not scales[::BLOCK].repeat_interleave(BLOCK, 0).equal(scales):  # A shard or a fused part starts inside a block.
         return None
-    padded = scales.new_zeros(weight.outputs // BLOCK, blocks + -blocks % 4)  # as cuBLAS reads them
-    return padded[:, :blocks].copy_(scales[::BLOCK]).t()
+    return scales[::BLOCK].contiguous().t()

@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.kernels.cuda.triton_kernels.activation import activate, activated, activation_constants, row_and_columns
-from baton.kernels.cuda.triton_kernels.dependent_launch import has_pdl, prefetch, wait_for_inputs
+from baton.kernels.cuda.triton_kernels.dependent_launch import has_pdl, wait_for_inputs
 from baton.kernels.cuda.triton_kernels.floats import (
     decode_e2m1_pairs,
     decode_e4m3,
@@ -30,7 +30,7 @@ from baton.kernels.quantized import Matrix, QuantizedMatrix
 from baton.kernels.torch_backend import add_terms
 
 _SUM_BLOCK = 1024
-_PREFETCH_BYTES = 16 << 20  # of a weight, which L2 must hold until they are used
+_MIN_GROUPS = 2
 _ROW_TILES_TOGETHER = 8  # of a long prompt. They run side by side, so that they find the weight in L2.
 _SCALE_TYPES = {FP8: "e4m3", torch.uint8: "e8m0"}
 
@@ -149,7 +149,6 @@ def matmul(
     runs: SortedTokens | None = None,
     splits: int = 1,
     result: Tensor | None = None,
-    together: int = 0,
 ) -> Tensor:
     """activation(x @ weight.T + bias), by the stack's first matrix, or by each matrix for its run of rows.
 
@@ -163,11 +162,15 @@ def matmul(
         result = x.new_empty(rows * splits, outputs, dtype=dtype if splits == 1 else torch.float32)
     # Each run may end in a tile that is not full, but has a row.
     row_tiles = min(rows, rows // tile.rows + run_count) if runs else -(-rows // tile.rows)
-    together = together or (min(_ROW_TILES_TOGETHER, row_tiles) if rows > tile.rows * run_count else 1)
+    together = min(_ROW_TILES_TOGETHER, row_tiles) if rows > tile.rows * run_count else 1
     groups = 0 if scales is None else scales.shape[2]
     steps = -(-weight.inputs // (tile.inputs * splits))
-    can_prefetch = not runs and row_tiles == 1 and not row_elements % 16
-    prefetch_bytes = _PREFETCH_BYTES // (weight_rows * splits) // 128 * 128 if can_prefetch else 0
+    # With one group in a step, Triton would pass the dequantized weights through shared memory.
+    shared = (
+        math.gcd(weight.group_size, tile.inputs // (1 if weight.zeros is None else _MIN_GROUPS))
+        if groups > 1
+        else tile.inputs
+    )
     _matmul[-(-weight_rows // tile.outputs) * together, -(-row_tiles // together), splits](
         x,
         x_scales,
@@ -186,7 +189,6 @@ def matmul(
         groups,
         steps,
         together,
-        prefetch_bytes,
         result.shape[1],
         result.stride(0),
         weight.inputs,
@@ -194,7 +196,7 @@ def matmul(
         ELEMENT=weight.element,
         SCALE="float" if scales is None else _SCALE_TYPES.get(scales.dtype, "float"),
         GROUP_SIZE=weight.group_size if groups > 1 else 0,
-        SHARED=math.gcd(weight.group_size, tile.inputs) if groups > 1 else tile.inputs,
+        SHARED=shared,
         RAGGED=splits * steps * tile.inputs != weight.inputs,
         STAGES=tile.stages,
         BLOCK_RUNS=1 << (run_count - 1).bit_length(),
@@ -237,7 +239,7 @@ def _as_bytes(tensor: Tensor) -> Tensor:
     return tensor.view(torch.uint8) if tensor.dtype == FP8 else tensor
 
 
-@triton.jit(do_not_specialize=["rows", "repeats", "runs", "groups", "steps", "together", "prefetch_bytes"])
+@triton.jit(do_not_specialize=["rows", "repeats", "runs", "groups", "steps", "together"])
 def _matmul(
     x: tl.tensor,
     x_scales: tl.tensor,
@@ -256,7 +258,6 @@ def _matmul(
     groups: tl.tensor,
     steps: tl.tensor,
     together: tl.tensor,
-    prefetch_bytes: tl.tensor,
     outputs: tl.tensor,
     result_stride: tl.tensor,
     inputs: tl.tensor,
@@ -288,12 +289,6 @@ def _matmul(
         height = 2 * outputs
     else:
         weight_rows, height = tl.minimum(first_output + lanes, outputs - 1), outputs
-    if order is None:  # The weight starts to arrive while the kernel before still runs.
-        BYTES: tl.constexpr = codes.dtype.element_ty.primitive_bitwidth // 8
-        share = steps * (BLOCK_INPUTS // 2 if ELEMENT == "int4" or ELEMENT == "fp4" else BLOCK_INPUTS)
-        size = tl.minimum(prefetch_bytes, tl.minimum(share, row_elements - split * share) * BYTES)
-        if size > 0:
-            prefetch(codes + weight_rows.to(tl.int64) * row_elements + split * share, size)
     wait_for_inputs()
     if order is None:
         matrix, start, end = 0, row_tile * BLOCK_ROWS, rows
@@ -313,8 +308,6 @@ def _matmul(
     x += x_rows.to(tl.int64)[None, :] * inputs
     codes += (first_row + weight_rows)[:, None] * row_elements
     first_group = first_row * groups + weight_rows
-    # Scaling a tile's sums is less work than scaling its weights if it has few rows, and FP8 products allow only that.
-    SCALE_SUMS: tl.constexpr = GROUP_SIZE > 0 and SHARED == BLOCK_INPUTS and (x_scales is not None or BLOCK_ROWS <= 32)
     tl.static_assert(x_scales is None or SHARED == BLOCK_INPUTS, "an FP8 tile must lie in one block")
     sums = tl.zeros((BLOCK_OUTPUTS, BLOCK_ROWS), tl.float32)
     for step in tl.range(steps, num_stages=STAGES):
@@ -328,10 +321,10 @@ def _matmul(
             in_group += tl.minimum(group, groups - 1)[None, :] * height
         if weight.dtype != tile.dtype:
             weight = _decode(weight, zeros, in_group, ELEMENT, SHARED, tile.dtype)
-            if GROUP_SIZE > 0 and not SCALE_SUMS:
+            if GROUP_SIZE > 0:
                 weight *= _repeat(_load_scales(scales, in_group, SCALE, ELEMENT).to(weight.dtype), SHARED)
             weight = weight.to(tile.dtype)
-        if SCALE_SUMS:
+        if x_scales is not None and GROUP_SIZE > 0:
             sums += tl.dot(weight, tile) * _load_scales(scales, in_group, SCALE, ELEMENT)
         else:
             sums = tl.dot(weight, tile, sums)

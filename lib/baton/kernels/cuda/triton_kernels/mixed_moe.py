@@ -17,7 +17,7 @@ from baton.kernels.cuda.triton_kernels.activation import activate, row_and_colum
 from baton.kernels.cuda.triton_kernels.dependent_launch import has_pdl, wait_for_inputs
 from baton.kernels.cuda.triton_kernels.matmul import MatrixStack, SortedTokens, matmul, matmul_inputs, sum_parts
 from baton.kernels.cuda.triton_kernels.moe import sort_pairs
-from baton.kernels.cuda.triton_kernels.tiles import Card, expert_tiles, tile_for
+from baton.kernels.cuda.triton_kernels.tiles import Card, expert_tiles, rows_of_an_expert, tile_for
 from baton.kernels.fusions import MatrixPart, MixedExpert
 from baton.kernels.interface import Activation
 
@@ -55,7 +55,7 @@ class MixedTritonExperts:
     def __call__(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, rows: float | None = None) -> Tensor:
         """As `TritonExperts`."""
         topk_weights, topk_ids = topk_weights.contiguous(), topk_ids.contiguous()
-        runs, rows = sort_pairs(topk_ids, self.own), rows or topk_ids.numel() / len(self.own)
+        runs, rows = sort_pairs(topk_ids, self.own), rows or rows_of_an_expert(topk_ids.numel(), len(self.own))
         hidden = activate(self.activation, self._project(x.contiguous(), self.up, topk_ids, runs, rows))
         results = self._project(hidden, self.down, topk_ids, runs._replace(repeats=1), rows)
         return sum_parts(results.unflatten(0, topk_ids.shape), x.dtype, topk_weights, topk_ids, self.own)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from baton.kernels.cuda.triton_kernels.dependent_launch import has_pdl, wait_for_inputs
 from baton.kernels.cuda.triton_kernels.matmul import MatrixStack, SortedTokens, matmul, matmul_inputs, sum_parts
-from baton.kernels.cuda.triton_kernels.tiles import Card, expert_tiles, tile_for
+from baton.kernels.cuda.triton_kernels.tiles import Card, expert_tiles, rows_of_an_expert, tile_for
 from baton.kernels.interface import Activation, Expert
 
 _SORT_BLOCK = 2048
@@ -42,10 +42,9 @@ class TritonExperts:
         self._up_tiles, self._down_tiles = (expert_tiles(card, each.family(card)) for each in (self.up, self.down))
 
     def __call__(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, rows: float | None = None) -> Tensor:
-        """The tiles suit `rows` rows for each expert. The default is their mean."""
+        """The tiles suit `rows` rows for each expert. The default follows from the number of tokens."""
         topk_weights, topk_ids = topk_weights.contiguous(), topk_ids.contiguous()
-        # Where other ranks have experts too, this overstates the rows of each, which costs less than too small a tile.
-        runs, rows = sort_pairs(topk_ids, self.own), rows or topk_ids.numel() / len(self.own)
+        runs, rows = sort_pairs(topk_ids, self.own), rows or rows_of_an_expert(topk_ids.numel(), len(self.own))
         inputs = matmul_inputs(x, self.up, self._card)
         hidden = matmul(inputs, self.up, tile_for(self._up_tiles, rows), x.dtype, self.activation, runs)
         inputs = matmul_inputs(hidden, self.down, self._card)

@@ -66,7 +66,7 @@ def _quantize(
     LIMIT: tl.constexpr,
 ) -> None:
     """A program holds whole rows, so each value is read once."""
-    wait_for_inputs()
+    wait_for_inputs(LET_NEXT_START=False)  # cuBLAS may come next, and might not wait to read the scales.
     row = (tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS))[:, None, None]
     group = tl.arange(0, BLOCK_COLUMNS // GROUP_SIZE)[None, :, None]
     column = group * GROUP_SIZE + tl.arange(0, GROUP_SIZE)[None, None, :]

@@ -1,11 +1,12 @@
 """How a matrix product is cut into programs, for a card, a weight format and a number of rows."""
 
+import math
 from typing import Literal, NamedTuple, Self
 
 import torch
 
 _MAX_SPLITS = 8
-_MIN_SPLIT_INPUTS = 512
+_MIN_SPLIT_INPUTS = 1024
 _MIN_PLAIN_INPUTS = 2048
 _MANY_WAVES = 7
 
@@ -37,7 +38,7 @@ class Tile(NamedTuple):
     inputs: int
     warps: int
     stages: int  # of loads in flight
-    programs_per_sm: int = 0  # A linear layer splits its inputs to have up to so many.
+    programs_per_sm: float = 0  # A linear layer splits its inputs to have up to so many.
 
 
 Family = Literal["plain", "fp8 by row", "fp8 by block", "dequantized"]
@@ -55,15 +56,27 @@ _SMALL_SHARED_MEMORY: _Tiles = {
 # These two were measured on an H100. A linear layer has few programs, so each keeps more loads in flight.
 _LINEAR: _Tiles = {
     "plain": (Tile(16, 64, 256, 4, 5), Tile(64, 128, 128, 8, 4), Tile(128, 256, 64, 8, 4)),
-    "fp8 by row": (Tile(16, 64, 256, 4, 5, 1), Tile(64, 64, 256, 4, 4, 1), Tile(256, 128, 128, 8, 4)),
-    "fp8 by block": (Tile(16, 64, 128, 4, 7, 2), Tile(64, 64, 128, 4, 6, 1), Tile(128, 64, 128, 4, 4)),
-    "dequantized": (Tile(16, 64, 128, 4, 4, 4), Tile(64, 64, 128, 4, 3, 4), Tile(256, 128, 64, 8, 3)),
+    "fp8 by row": (Tile(16, 64, 256, 4, 5, 0.75), Tile(64, 64, 256, 4, 4, 1), Tile(256, 128, 128, 8, 4)),
+    "fp8 by block": (Tile(16, 64, 128, 4, 7, 0.75), Tile(64, 64, 128, 4, 6, 1), Tile(128, 64, 128, 4, 4)),
+    "dequantized": (
+        Tile(8, 64, 256, 4, 3, 4),
+        Tile(16, 64, 256, 4, 3, 4),
+        Tile(64, 128, 128, 8, 3, 1),
+        Tile(128, 128, 64, 8, 4, 1),
+        Tile(256, 128, 64, 8, 4, 1),
+        Tile(256, 128, 64, 8, 4),
+    ),
 }
 _EXPERTS: _Tiles = {
     "plain": (Tile(16, 128, 128, 4, 3), Tile(64, 128, 64, 4, 4), Tile(128, 256, 64, 8, 4)),
     "fp8 by row": (Tile(16, 128, 128, 4, 5), Tile(64, 128, 128, 4, 4), Tile(128, 256, 128, 8, 4)),
     "fp8 by block": (Tile(16, 128, 128, 4, 5), Tile(64, 128, 128, 4, 4)),
-    "dequantized": (Tile(16, 128, 128, 4, 3), Tile(64, 64, 128, 4, 3), Tile(128, 128, 64, 8, 3)),
+    "dequantized": (
+        Tile(8, 64, 256, 4, 3),
+        Tile(16, 64, 256, 4, 3),
+        Tile(64, 128, 128, 8, 3),
+        Tile(256, 128, 64, 8, 4),
+    ),
 }
 
 
@@ -80,9 +93,17 @@ def tile_for(tiles: tuple[Tile, ...], rows: float) -> Tile:
     return next((tile for tile in tiles if rows <= tile.rows), tiles[-1])
 
 
+def rows_of_an_expert(pairs: int, experts: int) -> float:
+    """Few experts have more: the mean, and two standard deviations of an even router.
+
+    Where other ranks have experts too, this overstates it, which costs less than too small a tile.
+    """
+    return pairs / experts + 2 * math.sqrt(pairs / experts)
+
+
 def splits_for(card: Card, tile: Tile, outputs: int, inputs: int) -> int:
     """With few rows, the tiles of the outputs alone may leave SMs idle, so a linear layer also uses split-K."""
-    wanted = tile.programs_per_sm * card.num_sms // -(-outputs // tile.outputs)
+    wanted = int(tile.programs_per_sm * card.num_sms) // -(-outputs // tile.outputs)
     return max(1, min(wanted, inputs // _MIN_SPLIT_INPUTS, _MAX_SPLITS))
 
 
