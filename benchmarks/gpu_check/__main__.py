@@ -14,13 +14,12 @@ import torch
 from baton.utils.errors import BatonError
 from benchmarks.gpu_check.catalog import MODELS, PARTS, Sizes
 from benchmarks.gpu_check.jobs import plan_jobs
-from benchmarks.gpu_check.processes import JobProcess, has_gpu
-from benchmarks.gpu_check.records import Problem, Record, Step, key
+from benchmarks.gpu_check.processes import Gpu, JobProcess, find_gpu
+from benchmarks.gpu_check.records import Problem, Record, Run, Step, key
 from benchmarks.gpu_check.report import Report, summary
+from benchmarks.gpu_check.warm_up import warm_up
 from benchmarks.reporting.results import progress
 from benchmarks.run import count
-
-_WARM_UP_LAYERS = 2
 
 
 def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
@@ -31,7 +30,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--out", type=Path, default=Path("build/gpu-check"), metavar="FOLDER", help="default: %(default)s")
     add("--dry-run", action="store_true", help="tiny shapes on the CPU, to check gpu-check itself")
     add("--layers", type=count, help="cut each model to this many layers")
-    add("--warm-up", action="store_true", help="only compile the models' kernels, all at once, and write no report")
+    add("--no-warm-up", action="store_true", help="leave out the stage that compiles, as after an earlier run")
     add("--timeout", type=count, default=600, metavar="SECONDS", help="of each model or part. Default: %(default)s")
     options = parser.parse_args(arguments)
     if unknown := [part for part in options.parts if part not in PARTS]:
@@ -39,30 +38,26 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     return options
 
 
-def _run(options: argparse.Namespace) -> list[Problem]:
-    """Jobs prepare together, and then have the machine to themselves in turn. A warm-up runs them all at once."""
-    timed, report, problems, start = not options.warm_up, Report(options.out), [], time.monotonic()
-    sizes = Sizes(options.dry_run, options.layers or (None if timed else _WARM_UP_LAYERS))
+def _run(options: argparse.Namespace, gpu: Gpu | None) -> list[Problem]:
+    """Jobs prepare together, and then have the machine to themselves in turn."""
+    parts, report, problems, start = options.parts or list(PARTS), Report(options.out), [], time.monotonic()
+    compiling = (0.0, 0.0) if options.no_warm_up else warm_up(parts, options.models, gpu, options.timeout)
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
-        processes = []
-        for job in plan_jobs(options.parts or list(PARTS), options.models, sizes, Path(scratch), timed):
-            processes.append(JobProcess(job))
-            stack.callback(processes[-1].stop)
+        jobs = plan_jobs(parts, options.models, Sizes(options.dry_run, options.layers), Path(scratch), timed=True)
+        processes = [stack.enter_context(JobProcess(each)) for each in jobs]
         for process in processes:
-            process.wait_until_prepared(options.timeout) if timed else process.start()
+            process.wait_until_prepared(options.timeout)
         for process in processes:
-            if timed:
-                report.forget(process.job.keys)
-                process.start()
+            report.forget(process.job.keys)
+            process.start()
             for record in process.records(options.timeout):
                 progress(f"{time.monotonic() - start:5.1f} s  {_news(record)}")
                 problems += [record] if isinstance(record, Problem) and record.failed else []
-                if timed:
-                    report.add(record)
+                report.add(record)
             if problems and process.job.name == "machine":
                 return problems
-    if timed:
-        print(summary(report.records), f"The report, with its profiles, is {report.path}", sep="\n\n")
+    report.add(Run(parts, *compiling, time.monotonic() - start))
+    print(summary(report.records), f"The report, with its profiles, is {report.path}", sep="\n\n")
     return problems
 
 
@@ -74,13 +69,14 @@ def _news(record: Record) -> str:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     options = _parse(arguments)
+    gpu = None
     if options.dry_run:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    elif not has_gpu():
+    elif not (gpu := find_gpu()):
         cause = "" if torch.version.cuda else "It is a build for CPUs: remove .venv, and run `make gpu-check` again. "
         sys.exit(f"Error: torch finds no NVIDIA GPU. {cause}--dry-run tries gpu-check on a CPU.")
     try:
-        problems = _run(options)
+        problems = _run(options, gpu)
     except BatonError as error:
         sys.exit(f"Error: {error}")
     if problems:

@@ -182,7 +182,8 @@ class ModelSteps:
             SteadySteps(self._runner, replace(workload, hidden_states=True), CONTEXT_TOKENS) as steps,
         ):
             steps.advance(_WARM_UP_STEPS)
-        return statistics.mean(len(set(ids.flatten().tolist())) for ids in chosen)
+        # A hybrid model's first step also computes the end of each prompt.
+        return statistics.mean(len(set(ids.flatten().tolist())) for ids in chosen if len(ids) == workload.streams)
 
     def _profile(self, step: Step) -> Step:
         workload = self._workloads[step.workload]

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from multiprocessing.connection import Connection
+from typing import NamedTuple, Self
 
 import psutil
 import torch
@@ -16,10 +17,21 @@ from benchmarks.gpu_check.jobs import Job
 from benchmarks.gpu_check.records import Problem, Record
 
 
-def has_gpu() -> bool:
+class Gpu(NamedTuple):
+    capability: str  # such as 9.0
+    free_bytes: int
+
+
+def find_gpu() -> Gpu | None:
     """Asks in another process, since one that has started CUDA cannot fork."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as other:
-        return other.submit(torch.cuda.is_available).result()
+        return other.submit(_describe_gpu).result()
+
+
+def _describe_gpu() -> Gpu | None:
+    if not torch.cuda.is_available():
+        return None
+    return Gpu(".".join(map(str, torch.cuda.get_device_capability())), torch.cuda.mem_get_info()[0])
 
 
 class JobProcess:
@@ -34,6 +46,12 @@ class JobProcess:
         self._process = context.Process(target=_serve, args=(job, theirs, self._connection))
         self._process.start()
         theirs.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop()
 
     def wait_until_prepared(self, seconds: float) -> None:
         self._connection.poll(seconds)
@@ -55,9 +73,9 @@ class JobProcess:
             self._process.join()
             yield Problem(self.job.name, f"Its process ended with status {self._process.exitcode}")
         finally:
-            self.stop()
+            self._stop()
 
-    def stop(self) -> None:
+    def _stop(self) -> None:
         if self._process.is_alive():
             with suppress(psutil.Error):
                 for child in psutil.Process(self._process.pid).children(recursive=True):

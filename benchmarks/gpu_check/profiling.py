@@ -39,21 +39,16 @@ def summarize(events: list[dict[str, Any]], steps: int, categories: tuple[str, .
     if not work:
         raise BatonError("torch.profiler recorded no kernel. It needs CUPTI, and the permission to use it.")
     durations: dict[str, list[float]] = defaultdict(list)
+    ends, gaps = [work[0]["ts"]], []
     for each in work:
-        durations[each["name"]].append(each["dur"])
+        # With programmatic dependent launch, a kernel starts early and waits for the one before. That is not its time.
+        start = max(each["ts"], ends[-1])
+        gaps.append(start - ends[-1])
+        ends.append(max(start, each["ts"] + each["dur"]))
+        durations[each["name"]].append(ends[-1] - start)
     kernels = [Kernel(name, len(each) / steps, sum(each) / 1e6 / steps) for name, each in durations.items()]
     calls = [each["name"] for each in events if each.get("cat") in _HOST_CATEGORIES]
     launches = sum(any(kind in name for kind in _LAUNCHES) for name in calls)
-    # The first step found the device drained, so the host was not yet ahead of it.
-    idle_share = _idle_share(work[max(len(work) // steps - 1, 0) :])
+    first = len(work) // steps  # The first step found the device drained, so the host was not yet ahead of it.
+    idle_share = idle / (ends[-1] - ends[first]) if (idle := sum(gaps[first:])) else 0.0
     return Profile(sorted(kernels, key=lambda each: -each.seconds), launches / steps, idle_share)
-
-
-def _idle_share(work: list[dict[str, Any]]) -> float:
-    """From the end of the first event on."""
-    start = end = work[0]["ts"] + work[0]["dur"]
-    idle = 0.0
-    for each in work[1:]:
-        idle += max(0, each["ts"] - end)
-        end = max(end, each["ts"] + each["dur"])
-    return idle / (end - start) if idle else 0.0

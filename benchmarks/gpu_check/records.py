@@ -9,6 +9,15 @@ class Machine(Struct, tag=True):
     flops_per_second: float
 
 
+class Run(Struct, tag=True):
+    """The last one, in seconds."""
+
+    parts: list[str]
+    flashinfer: float  # compiling its modules
+    triton: float  # compiling its kernels, by running two layers of each model
+    total: float
+
+
 class Tests(Struct, tag=True):
     passed: int
     skipped: int
@@ -30,7 +39,7 @@ class Startup(Struct, tag=True):
 class Kernel(Struct):
     name: str
     calls: float  # in a step
-    seconds: float
+    seconds: float  # after the kernels before it have ended
 
 
 class Profile(Struct):
@@ -68,7 +77,7 @@ class Problem(Struct, tag=True):
     failed: bool = True  # False if it only did not fit the card
 
 
-Record = Machine | Tests | Startup | Step | Transfer | Problem
+Record = Machine | Run | Tests | Startup | Step | Transfer | Problem
 Records = dict[str, Record]  # by `key`
 
 

@@ -9,7 +9,7 @@ import msgspec
 
 from baton.utils.errors import BatonError
 from benchmarks.gpu_check.figures import Figure, figures
-from benchmarks.gpu_check.records import Machine, Problem, Record, Records, Startup, Step, Tests, key
+from benchmarks.gpu_check.records import Machine, Problem, Record, Records, Run, Startup, Step, Tests, key
 from benchmarks.reporting.report import markdown
 
 _KERNEL_ROWS, _NAME_CHARACTERS = 16, 100
@@ -59,6 +59,9 @@ def _machine(records: Records) -> Iterator[str]:
     for machine in _all(records, Machine):
         limits = f"{machine.bytes_per_second / 1e9:,.0f} GB/s, and {machine.flops_per_second / 1e12:,.1f} TFLOP/s"
         yield "\n".join(f"- {name}: {value}" for name, value in (machine.versions | {"measured": limits}).items())
+    for run in _all(records, Run):
+        compiling = f"{run.flashinfer:.0f} s compiled FlashInfer's modules, and {run.triton:.0f} s Triton's kernels"
+        yield f"The last run ({', '.join(run.parts)}) took {run.total:.0f} s. Of those, {compiling}."
     for tests in _all(records, Tests):
         counts = f"{tests.passed} passed, {len(tests.failed)} failed and {tests.skipped} skipped"
         yield f"Of the core tests, {counts}, in {tests.seconds:.0f} s."
@@ -85,7 +88,7 @@ def _startup(records: Records) -> Iterator[str]:
         first = sum(step.first_seconds for step in _all(records, Step) if step.model == each.model)
         values = each.weight_bytes / 1e9, each.kernels, each.weights, each.graphs, first
         rows.append([each.model, *(f"{value:.1f}" for value in values)])
-    yield "## Start-up\n\nEach time includes compiling what was not cached. The weights come from the page cache."
+    yield "## Start-up\n\nThe times include compiling what the warm-up has not. The weights come from the page cache."
     yield markdown(rows)
     slow = [f"- {each.model}: {detail}" for each in models for detail in each.slow_paths]
     yield "\n".join(["## Slow paths\n", *(slow or ["None was reported."])])

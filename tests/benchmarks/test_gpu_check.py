@@ -9,6 +9,7 @@ from functools import partial
 import pytest
 import torch
 
+from baton.kernels.cuda.prebuild import LATENT, Module
 from baton.protocol.kv_cache_spec import KVCacheSpec
 from benchmarks.gpu_check.catalog import MODELS, PARTS, STEP_PARTS, Sizes
 from benchmarks.gpu_check.core_tests import ROOT
@@ -19,6 +20,7 @@ from benchmarks.gpu_check.processes import JobProcess
 from benchmarks.gpu_check.profiling import GPU_CATEGORIES, summarize
 from benchmarks.gpu_check.records import Kernel, Machine, Problem, Startup, Step, Transfer, key
 from benchmarks.gpu_check.report import Report
+from benchmarks.gpu_check.warm_up import flashinfer_modules
 
 H100 = Machine({"GPU": "H100"}, 3e12, 800e12)
 
@@ -34,18 +36,20 @@ def step(workload, milliseconds, model="llama-8b", **work):
 
 @pytest.mark.slow
 def test_a_dry_run_in_two_parts_gives_one_report_with_every_figure_and_profile(tmp_path):
-    for parts in (["decode"], [each for each in PARTS if each != "decode"]):
+    for parts in (["decode"], [*(each for each in PARTS if each != "decode"), "--no-warm-up"]):
         ended = gpu_check(*parts, "--dry-run", "--out", tmp_path)
-        assert ended.returncode == 0, ended.stderr
+        assert ended.returncode == 0 and "did not finish" not in ended.stderr, ended.stderr
+        assert ("Compiling for llama-8b, llama-8b-fp8" in ended.stderr) == (parts == ["decode"])
     records, text = Report(tmp_path).records, (tmp_path / "report.md").read_text()
     steps = {f"{model} {name}" for part in STEP_PARTS.values() for model, names in part.items() for name in names}
-    assert records.keys() == {"machine", "tests", "transfer", *MODELS, *steps}
+    assert records.keys() == {"machine", "run", "tests", "transfer", *MODELS, *steps}
     assert all(records[each].profile.kernels for each in steps)
     assert text.count("## Profile of") == len(steps)
     assert len(found := list(figures(records))) == 27
     assert all(each.value > 0 and each.name in text for each in found)
     assert records["tests"].skipped > 0
     assert 2 < records["qwen3-30b-a3b experts-64"].experts_touched <= 8  # 4 streams take 2 each
+    assert records["qwen3.5-35b-a3b-8-layers decode-1"].experts_touched == 2
 
 
 @pytest.mark.slow
@@ -75,6 +79,13 @@ def test_figures_against_their_targets():
     assert found == [(84, True), (60, False), (2, True), (90, False), (1.15, False), (80, True), (75, True)]
 
 
+def test_only_the_flashinfer_modules_that_the_parts_need_are_compiled():
+    assert flashinfer_modules(["decode", "experts"], list(MODELS)) == [Module(torch.bfloat16, 128)]
+    assert flashinfer_modules(["transfer"], list(MODELS)) == []
+    others = [(each.head_size, each.window) for each in flashinfer_modules(["models"], list(MODELS))]
+    assert others == [(128, False), (64, True), (64, False), (LATENT, False), (256, False)]
+
+
 def test_a_sliding_layer_counts_only_its_window():
     spec = KVCacheSpec(layers=2, kv_heads=8, head_size=64, page_size=16, dtype="bfloat16", windows=(128, 0))
     assert stream_bytes(spec, 2000) == (128 + 2000) * 2 * 8 * 64 * 2
@@ -82,12 +93,12 @@ def test_a_sliding_layer_counts_only_its_window():
 
 def test_a_profile_sums_kernels_by_name_and_finds_the_gaps_between_them():
     work = [("gpu_memcpy", "copy", 0, 2), ("kernel", "gemm", 70, 30)]  # The first step's gap does not count.
-    work += [("kernel", "gemm", 115, 45), ("gpu_memcpy", "copy", 120, 3)]
+    work += [("kernel", "gemm", 115, 45), ("gpu_memcpy", "copy", 120, 43)]  # The overlap counts once.
     host = [("cuda_runtime", name, 0, 500) for name in ("cudaGraphLaunch", "cudaMemcpyAsync", "cudaEventSynchronize")]
     events = [dict(zip(("cat", "name", "ts", "dur"), each, strict=True)) for each in host + work[::-1]]
     profile = summarize([{"name": "process_name"}, *events], 2, GPU_CATEGORIES)
     assert profile.kernels == [Kernel("gemm", 1, pytest.approx(37.5e-6)), Kernel("copy", 1, pytest.approx(2.5e-6))]
-    assert (profile.launches, profile.idle_share) == (1, 0.25)
+    assert (profile.launches, profile.idle_share) == (1, 15 / 63)
 
 
 def test_a_report_replaces_a_parts_records_and_starts_anew_on_another_machine(tmp_path):
