@@ -149,5 +149,5 @@ def test_a_router_with_wrong_weights_or_ids_is_reported_and_not_used(monkeypatch
     if fault:
         real = linear.route
         monkeypatch.setattr(linear, "route", lambda *args, **kwargs: fault(*real(*args, **kwargs)))
-    fused = kernels_of(90).fused_router(16, HALF, Routing(4), None)
+    fused = kernels_of(90).fused_router(16, HALF, Routing(4), torch.zeros(16))
     assert (fused is None) == ("kernels" in slow_paths.slow_paths()) == bool(fault)

@@ -15,7 +15,6 @@ from baton.kernels.cuda.triton_kernels.mixed_moe import MixedTritonExperts, Part
 from baton.kernels.cuda.triton_kernels.moe import TritonExperts
 from baton.kernels.cuda.triton_kernels.quantize import quantize_rows
 from baton.kernels.fp8 import BLOCK, FP8, dequantize
-from baton.kernels.fusions import RouterKernel
 from baton.kernels.interface import Activation, LinearKernel, Routing
 from baton.kernels.torch_backend import activate, add_terms
 from baton.kernels.torch_moe import route
@@ -59,11 +58,19 @@ class KernelChecks:
             yield fused(x[:rows]), expected[:rows]
 
     def router(
-        self, fused: RouterKernel, experts: int, dtype: torch.dtype, routing: Routing, bias: Tensor | None
+        self,
+        fused: Callable[..., tuple[Tensor, Tensor]],
+        experts: int,
+        dtype: torch.dtype,
+        routing: Routing,
+        biased: bool,
     ) -> Results:
-        """Compares the weights in the order chosen, which a tie between experts does not change."""
-        logits = self._random(3, experts).to(dtype)
-        (weights, ids), (expected, _) = fused(logits), route(logits, routing, bias)
+        """Compares the weights, which tied logits do not change. A model's own bias could add other ties."""
+        logits, bias = (
+            self._random(3, experts).to(dtype),
+            torch.linspace(0, 0.3, experts, device=self._device) if biased else None,
+        )
+        (weights, ids), (expected, _) = fused(logits, routing, bias), route(logits, routing, bias)
         yield weights, expected
         # The ids must be those of the weights.
         scores = logits.float().softmax(1) if routing.scoring == "softmax" else logits.float().sigmoid()

@@ -74,9 +74,9 @@ class CudaLinearKernels(TorchKernels):
     def fused_router(
         self, experts: int, dtype: torch.dtype, routing: Routing, correction_bias: Tensor | None
     ) -> RouterKernel | None:
-        fused = partial(route, routing=routing, correction_bias=correction_bias)
-        results = self._checks.router(fused, experts, dtype, routing, correction_bias)
-        return fused if self._checks.passes(f"Routers of {experts} experts with {routing}", results) else None
+        results = self._checks.router(route, experts, dtype, routing, correction_bias is not None)
+        passes = self._checks.passes(f"Routers of {experts} experts with {routing}", results)
+        return partial(route, routing=routing, correction_bias=correction_bias) if passes else None
 
     def add_gated(self, x: Tensor, update: Tensor, gate: Tensor | None = None) -> Tensor:
         if gate is None or not x.is_contiguous() or not len(x):
