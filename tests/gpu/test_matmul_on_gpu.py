@@ -11,7 +11,7 @@ from baton.kernels.cuda.gemm import Fp8Linear, GemmLinear
 from baton.kernels.cuda.linear import CudaLinearKernels
 from baton.kernels.cuda.triton_kernels.moe import TritonExperts
 from baton.kernels.cuda.triton_kernels.tiles import Card
-from baton.kernels.fp8 import BLOCK, Fp8Matrix
+from baton.kernels.fp8 import BLOCK, Fp8Matrix, quantize
 from baton.kernels.interface import ClampedSwiGLU
 from baton.kernels.selector import choose_kernels
 from baton.kernels.torch_backend import activate
@@ -58,6 +58,14 @@ def test_a_layer_takes_triton_for_few_rows_and_torch_for_many(card, kind, output
         cases.assert_close(layer(x[:rows].to(GPU)), expected[:rows], BF16)
     if card.capability == 90 and card.num_sms == 132:
         assert type(layer) is (GemmLinear if kind == "plain" else Fp8Linear)
+
+
+def test_a_long_fp8_sum_of_one_sign_is_not_truncated():
+    x = cases.fp8_values(100, 14336, BF16).abs()
+    matrix = Fp8Matrix(quantize(100 * torch.randn(8192, 14336, device=GPU).abs(), 1.0), torch.ones(8192, 1, device=GPU))
+    layer = CudaLinearKernels(GPU, BF16).fp8_linear(matrix.values, matrix.scales, None, None)
+    for rows in 1, 50, 100:
+        cases.assert_close(layer(x[:rows].to(GPU)), cases.plain_linear(x[:rows].to(GPU), matrix, None).cpu(), BF16)
 
 
 @pytest.mark.parametrize("by_block", [False, True])

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from baton.kernels.cuda.triton_kernels.activation import activate
-from baton.kernels.cuda.triton_kernels.matmul import MatrixStack, TritonLinear
+from baton.kernels.cuda.triton_kernels.matmul import MAX_FAST_ACCUMULATION_INPUTS, MatrixStack, TritonLinear
 from baton.kernels.cuda.triton_kernels.quantize import quantize_rows
 from baton.kernels.cuda.triton_kernels.tiles import Card
 from baton.kernels.fp8 import BLOCK
@@ -45,11 +45,12 @@ class Fp8Linear(GemmLinear, ChainedLinear):
         """`scales` comes from `gemm_scales`."""
         super().__init__(triton, max_triton_rows)
         self._scales, self.by_block = scales, len(scales) > 1
+        self._fast = not self.by_block and triton.weight.inputs <= MAX_FAST_ACCUMULATION_INPUTS
 
     def product(self, x: Tensor, input_activation: Activation | None = None) -> Tensor:
         values, scales = quantize_rows(x, input_activation, self.by_block)
         result = torch._scaled_mm(
-            values, self._values.t(), scales, self._scales, out_dtype=x.dtype, use_fast_accum=not self.by_block
+            values, self._values.t(), scales, self._scales, out_dtype=x.dtype, use_fast_accum=self._fast
         )
         return add_terms(result[: len(x)], self._bias)
 

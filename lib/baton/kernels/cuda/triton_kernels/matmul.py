@@ -30,7 +30,10 @@ from baton.kernels.quantized import Matrix, QuantizedMatrix
 from baton.kernels.torch_backend import add_terms
 
 _SUM_BLOCK = 1024
-_MIN_GROUPS = 2
+_MIN_GROUPS = 2  # in a step of a weight with zeros. With one, Triton passes the weights through shared memory.
+# An H100 truncates as it sums FP8 products. A sum of one sign loses 3% over 2,304 inputs and 17% over 14,336, and one
+# of random signs under 0.4%. So longer rows are summed in float32, a part at a time.
+MAX_FAST_ACCUMULATION_INPUTS = 4096
 _ROW_TILES_TOGETHER = 8  # of a long prompt. They run side by side, so that they find the weight in L2.
 _SCALE_TYPES = {FP8: "e4m3", torch.uint8: "e8m0"}
 
@@ -165,7 +168,8 @@ def matmul(
     together = min(_ROW_TILES_TOGETHER, row_tiles) if rows > tile.rows * run_count else 1
     groups = 0 if scales is None else scales.shape[2]
     steps = -(-weight.inputs // (tile.inputs * splits))
-    # With one group in a step, Triton would pass the dequantized weights through shared memory.
+    # Larger tiles have no registers for a second sum.
+    promote = x_scales is not None and weight.inputs > MAX_FAST_ACCUMULATION_INPUTS and tile.rows <= 64
     shared = (
         math.gcd(weight.group_size, tile.inputs // (1 if weight.zeros is None else _MIN_GROUPS))
         if groups > 1
@@ -198,6 +202,7 @@ def matmul(
         GROUP_SIZE=weight.group_size if groups > 1 else 0,
         SHARED=shared,
         RAGGED=splits * steps * tile.inputs != weight.inputs,
+        PROMOTE=promote,
         STAGES=tile.stages,
         BLOCK_RUNS=1 << (run_count - 1).bit_length(),
         BLOCK_ROWS=tile.rows,
@@ -267,6 +272,7 @@ def _matmul(
     GROUP_SIZE: tl.constexpr,
     SHARED: tl.constexpr,
     RAGGED: tl.constexpr,
+    PROMOTE: tl.constexpr,
     STAGES: tl.constexpr,
     BLOCK_RUNS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
@@ -326,6 +332,8 @@ def _matmul(
             weight = weight.to(tile.dtype)
         if x_scales is not None and GROUP_SIZE > 0:
             sums += tl.dot(weight, tile) * _load_scales(scales, in_group, SCALE, ELEMENT)
+        elif PROMOTE:
+            sums = tl.dot(weight, tile, sums, max_num_imprecise_acc=BLOCK_INPUTS)
         else:
             sums = tl.dot(weight, tile, sums)
 
