@@ -19,8 +19,8 @@ from baton.kernels.interface import MAX_CUDA_GRAPH_TOKENS
 from baton.kernels.recurrent import RecurrentInputs, RecurrentParams, StateMetadata
 
 _CHUNK_LEVELS = 5  # A chunk has 2 ** this many tokens.
-_CHUNK_WARPS = 4
-_BLOCK_CHANNELS = 1024
+_CHUNK_VALUES, _CHUNK_WARPS = 16, 2  # for each program
+_BLOCK_CHANNELS = 512
 _BLOCK_VALUES = 32
 _SEQUENCES_AT_ONCE = 4  # of several tokens, in a CUDA graph
 # These are read one value at a time, so where they lie in a model's projection need not be compiled in.
@@ -75,13 +75,24 @@ class TritonRecurrent:
         gates += (0, 0) if inputs.beta is None else inputs.beta.stride()[:2]
         weights = params.rate, params.dt_bias, params.skip, *map(float, params.dt_limits)
         sizes = {"GROUPS": groups, "HEADS": shape.heads, "KEY_SIZE": shape.key_size, "VALUE_SIZE": shape.value_size}
-        sizes |= {"BLOCK_KEYS": max(16, triton.next_power_of_2(shape.key_size)), "BLOCK_VALUES": _BLOCK_VALUES}
-        parts = groups * shape.heads, triton.cdiv(shape.value_size, _BLOCK_VALUES)
+        sizes |= {"BLOCK_KEYS": max(16, triton.next_power_of_2(shape.key_size))}
+        heads = groups * shape.heads
         if singles:
-            _scan_token[(singles, *parts)](*layout, self._spans, x, y, *gates, *weights, **sizes)
+            _scan_token[singles, heads, triton.cdiv(shape.value_size, _BLOCK_VALUES)](
+                *layout, self._spans, x, y, *gates, *weights, BLOCK_VALUES=_BLOCK_VALUES, **sizes
+            )
         if longer:
-            _scan_chunks[(longer, *parts)](
-                *layout, self._spans, x, y, *gates, *weights, LEVELS=_CHUNK_LEVELS, num_warps=_CHUNK_WARPS, **sizes
+            _scan_chunks[longer, heads, triton.cdiv(shape.value_size, _CHUNK_VALUES)](
+                *layout,
+                self._spans,
+                x,
+                y,
+                *gates,
+                *weights,
+                BLOCK_VALUES=_CHUNK_VALUES,
+                LEVELS=_CHUNK_LEVELS,
+                num_warps=_CHUNK_WARPS,
+                **sizes,
             )
 
         result = raw.new_empty(count, params.norm_weight.numel())
