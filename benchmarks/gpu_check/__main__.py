@@ -39,7 +39,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
 
 
 def _run(options: argparse.Namespace, gpu: Gpu | None) -> list[Problem]:
-    """Jobs prepare together, and then have the machine to themselves in turn."""
+    """Jobs prepare in parallel, and then run one at a time."""
     parts, report, problems, start = options.parts or list(PARTS), Report(options.out), [], time.monotonic()
     compiling = (0.0, 0.0) if options.no_warm_up else warm_up(parts, options.models, gpu, options.timeout)
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
@@ -51,7 +51,7 @@ def _run(options: argparse.Namespace, gpu: Gpu | None) -> list[Problem]:
             report.forget(process.job.keys)
             process.start()
             for record in process.records(options.timeout):
-                progress(f"{time.monotonic() - start:5.1f} s  {_news(record)}")
+                progress(f"{time.monotonic() - start:5.1f} s  {_progress_line(record)}")
                 problems += [record] if isinstance(record, Problem) and record.failed else []
                 report.add(record)
             if problems and process.job.name == "machine":
@@ -61,7 +61,7 @@ def _run(options: argparse.Namespace, gpu: Gpu | None) -> list[Problem]:
     return problems
 
 
-def _news(record: Record) -> str:
+def _progress_line(record: Record) -> str:
     if isinstance(record, Step):
         return f"{key(record)}: {'profiled' if record.profile else f'{1000 * record.seconds:.2f} ms'}"
     return f"{key(record)}: {record.message}" if isinstance(record, Problem) else key(record)

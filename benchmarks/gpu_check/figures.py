@@ -1,4 +1,4 @@
-"""From the records to the figures, and their targets."""
+"""Computes the figures from the records, and holds their targets."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -23,7 +23,7 @@ class Figure(NamedTuple):
 
 
 def figures(records: Records) -> Iterator[Figure]:
-    """Those whose records are all there."""
+    """Yields each figure whose records all exist."""
 
     def step(workload: str, model: str = "llama-8b") -> Step | None:
         return found if isinstance(found := records.get(step_key(model, workload)), Step) else None

@@ -97,7 +97,7 @@ class ModelSteps:
         return workload.pool_tokens(_MAX_STEPS, _PAGE_SIZE)
 
     def _drop_what_does_not_fit(self) -> Iterator[Problem]:
-        """From the workload with the most KV on."""
+        """Drops the workloads whose KV does not fit the GPU, the largest first."""
         for name in sorted(self._workloads, key=lambda each: -self._pool_tokens(self._workloads[each])):
             if (tokens := self._pool_tokens(self._workloads[name])) != self._settings.kv_cache_tokens:
                 self._settings = self._settings.model_copy(update={"kv_cache_tokens": tokens})
@@ -110,7 +110,7 @@ class ModelSteps:
                 yield Problem(step_key(self._name, name), str(error), failed=False)
 
     def _weight_bytes(self) -> tuple[int, int]:
-        """Of all matrices but the embedding and the experts, and of one expert in every layer."""
+        """The bytes of all matrices but the embedding and the experts, and of one expert in every layer."""
         weights, dense, expert = self._loader.weights, 0, 0
         for module in self._loader.unloaded.modules():
             matrices = module.matrices()
@@ -169,7 +169,7 @@ class ModelSteps:
         return Step(self._name, name, describe(workload), seconds, first, *work)
 
     def _experts_touched(self, workload: Workload) -> float:
-        """The mean in a layer, in the same streams' steps outside a graph."""
+        """The mean number of experts that a layer uses in a step. It runs the workload again without graphs."""
         chosen, route = [], TopKRouter.__call__
 
         def recording(router: TopKRouter, x: Tensor) -> tuple[Tensor, Tensor]:

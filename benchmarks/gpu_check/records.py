@@ -10,7 +10,7 @@ class Machine(Struct, tag=True):
 
 
 class Run(Struct, tag=True):
-    """The last one, in seconds."""
+    """The duration of the last run, in seconds."""
 
     parts: list[str]
     flashinfer: float  # compiling its modules
@@ -26,7 +26,7 @@ class Tests(Struct, tag=True):
 
 
 class Startup(Struct, tag=True):
-    """In seconds."""
+    """A model's start-up times, in seconds."""
 
     model: str
     weight_bytes: int
@@ -43,7 +43,7 @@ class Kernel(Struct):
 
 
 class Profile(Struct):
-    """Of a mean step."""
+    """The profile of one step, as a mean over several."""
 
     kernels: list[Kernel]  # the slowest first
     launches: float  # by the host. A graph is one.

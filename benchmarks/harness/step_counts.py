@@ -27,7 +27,7 @@ class StepCounts(NamedTuple):
 
 
 def count_step(folder: Path, adapters: Sequence[Path] = (), **settings: Any) -> StepCounts:
-    """Of sampled and penalised streams, which are spread over the adapters. `settings` are a worker's."""
+    """Counts a step of sampled, penalised streams, spread over the adapters. `settings` are a worker's."""
     limits = {"max_context_tokens": _CONTEXT_TOKENS, "kv_cache_tokens": 2048, "max_batch_tokens": 256}
     limits |= {"max_requests": 2 * STREAMS, "max_adapters": max(len(adapters), 1)}
     parsed = WorkerSettings.load(

@@ -10,7 +10,7 @@ from baton.transfer.copy_ranges import KVPoolPair
 from baton.transfer.descriptors import descriptors_of
 from baton.transfer.head_mapping import RankRoutes
 from baton.transfer.transports.nixl import installed_variant
-from baton.transfer.transports.nixl_agent import Base, descriptor_lists
+from baton.transfer.transports.nixl_agent import BaseAddress, descriptor_lists
 from baton.utils.errors import BatonError
 
 LLAMA_8B = KVCacheSpec(layers=32, kv_heads=8, head_size=128, page_size=16, dtype="bfloat16")
@@ -36,7 +36,7 @@ def measure_ms(repeats: int = 9) -> list[float]:
         sources, targets, built = scattered_pages(pages, 2 * repeat), scattered_pages(pages, 2 * repeat + 1), 0
         began = time.perf_counter()
         for _, own in routes.descriptors(descriptors_of(pools.spans(range(LLAMA_8B.layers), sources, targets))):
-            for lists in descriptor_lists(nixl, Base(0, 0), Base(0, 0), own):
+            for lists in descriptor_lists(nixl, BaseAddress(0, 0), BaseAddress(0, 0), own):
                 built += min(each.descCount() for each in lists)
         times.append(1000 * (time.perf_counter() - began))
         if built != DESCRIPTORS:

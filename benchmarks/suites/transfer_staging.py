@@ -31,8 +31,8 @@ def compare(device: str, tokens: int = 8192, turns: int = 3) -> dict[str, float]
     context = multiprocessing.get_context("spawn")
     (to_target, to_sender), (results, report) = context.Pipe(), context.Pipe(duplex=False)
     processes = [
-        context.Process(target=_be_target, args=(device, tokens, to_sender), daemon=True),
-        context.Process(target=_be_sender, args=(device, tokens, to_target, report, turns), daemon=True),
+        context.Process(target=_run_target, args=(device, tokens, to_sender), daemon=True),
+        context.Process(target=_run_sender, args=(device, tokens, to_target, report, turns), daemon=True),
     ]
     for process in processes:
         process.start()
@@ -74,7 +74,7 @@ class _Side:
             torch.cuda.synchronize()
 
 
-def _be_target(device: str, tokens: int, sender: Connection) -> None:
+def _run_target(device: str, tokens: int, sender: Connection) -> None:
     side, listener = _Side(device, tokens), listen(LOOPBACK, 0)
     listener.setblocking(True)
     sender.send((side.transport.endpoint(), listener.getsockname()))
@@ -91,7 +91,7 @@ def _be_target(device: str, tokens: int, sender: Connection) -> None:
         connection.sendall(b"\1")
 
 
-def _be_sender(device: str, tokens: int, target: Connection, report: Connection, turns: int) -> None:
+def _run_sender(device: str, tokens: int, target: Connection, report: Connection, turns: int) -> None:
     side = _Side(device, tokens)
     for layer, pages in enumerate(side.pool):
         pages[side.sources] = side.contents(layer)

@@ -10,7 +10,7 @@ pytest.importorskip("triton", reason="pip install --no-deps triton")
 from baton.kernels.cuda.gemm import Fp8Linear, GemmLinear
 from baton.kernels.cuda.linear import CudaLinearKernels
 from baton.kernels.cuda.triton_kernels.moe import TritonExperts
-from baton.kernels.cuda.triton_kernels.tiles import Card
+from baton.kernels.cuda.triton_kernels.tiles import GpuInfo
 from baton.kernels.fp8 import BLOCK, Fp8Matrix, quantize
 from baton.kernels.interface import ClampedSwiGLU
 from baton.kernels.selector import choose_kernels
@@ -35,7 +35,7 @@ def no_slow_path(monkeypatch):
 
 @pytest.fixture
 def card():
-    return Card.of(GPU)
+    return GpuInfo.of(GPU)
 
 
 @pytest.mark.parametrize("kind", cases.KINDS)

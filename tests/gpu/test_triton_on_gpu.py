@@ -14,8 +14,8 @@ from triton import knobs
 from triton.runtime.jit import JITFunction
 
 from baton.kernels.cuda.attention import CudaAttention
-from baton.kernels.cuda.flashinfer_prefill import prefill_kind, workspace_bytes
-from baton.kernels.cuda.triton_kernels.tiles import Card
+from baton.kernels.cuda.flashinfer_prefill import prefill_class, workspace_bytes
+from baton.kernels.cuda.triton_kernels.tiles import GpuInfo
 from baton.kernels.recurrent import RecurrentShape
 from baton.kernels.selector import choose_kernels
 from tests.support import triton_cases as cases
@@ -66,7 +66,7 @@ def test_attention_in_mixed_steps_over_a_context_long_enough_to_be_split(name, g
         (fused,) = CudaAttention.for_graphs(attention, GPU, PROCESSORS, [512], 999)
     else:
         fused = CudaAttention(
-            attention, GPU, PROCESSORS, (kind := prefill_kind(attention)) and kind(attention, BF16, workspace)
+            attention, GPU, PROCESSORS, (kind := prefill_class(attention)) and kind(attention, BF16, workspace)
         )
     options = {"rows": 512 * graph, "norms": name == "llama", "rejected": [20, 0, 3]}
     assert_attention_matches(fused, GPU, BF16, attention, rotated, steps, **options)
@@ -99,7 +99,7 @@ def test_an_architecture_equals_transformers_replayed_and_eager(tmp_path, launch
 
 @pytest.mark.parametrize("name", GPU_FORMATS)
 def test_a_format_equals_its_library_with_every_step_replayed(tmp_path, launches, monkeypatch, caplog, name):
-    monkeypatch.setattr(Card, "of", lambda _: Card(PROCESSORS, 80))  # so that activations are not rounded to FP8
+    monkeypatch.setattr(GpuInfo, "of", lambda _: GpuInfo(PROCESSORS, 80))  # so that activations are not rounded to FP8
     stored, plain = gpu_format_checkpoint(tmp_path, name)
     runner = make_runner(stored, flashinfer, "float16")
     assert_matches_transformers(runner, plain, TOLERANCE, overlap=True)

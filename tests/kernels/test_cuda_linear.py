@@ -10,7 +10,7 @@ pytest.importorskip("triton", reason="pip install --no-deps triton")
 from baton.kernels.cuda import linear
 from baton.kernels.cuda.linear import CudaLinearKernels
 from baton.kernels.cuda.triton_kernels.matmul import TritonLinear
-from baton.kernels.cuda.triton_kernels.tiles import Card, rows_that_beat_cublas
+from baton.kernels.cuda.triton_kernels.tiles import GpuInfo, max_rows_for_triton
 from baton.kernels.fp8 import FP8, Fp8Matrix
 from baton.kernels.interface import Routing
 from baton.kernels.torch_backend import activate
@@ -47,7 +47,7 @@ def launches(monkeypatch):
 
 
 def kernels_of(capability):
-    with mock.patch.object(Card, "of", return_value=Card(1, capability)):
+    with mock.patch.object(GpuInfo, "of", return_value=GpuInfo(1, capability)):
         return CudaLinearKernels(cases.CPU, HALF)
 
 
@@ -107,7 +107,7 @@ def test_blocks_take_cublas_if_it_has_them_and_they_are_whole(launches, monkeypa
     ],
 )
 def test_where_triton_beats_cublas(capability, outputs, inputs, rows):
-    assert rows_that_beat_cublas(Card(132, capability), outputs, inputs) == rows
+    assert max_rows_for_triton(GpuInfo(132, capability), outputs, inputs) == rows
 
 
 @pytest.mark.slow
@@ -127,9 +127,9 @@ def test_an_fp8_mlp_applies_its_activation_as_it_rounds(launches):
     expected = plain_down(cases.rounded_to_fp8(activate("silu", up.product(x).float())))
     cases.assert_close(up(x), activate("silu", plain_up(x)), HALF)
     launches.clear()
-    cases.assert_close(down.after(up, x), expected, HALF)
+    cases.assert_close(down.chain(up, x), expected, HALF)
     assert launches == ["_quantize", "_scaled_mm"] * 2
-    assert down.after(lambda it: up(it), x).equal(down(up(x)))  # as with LoRA, which wraps the kernel
+    assert down.chain(lambda it: up(it), x).equal(down(up(x)))  # as with LoRA, which wraps the kernel
 
 
 @pytest.mark.parametrize(

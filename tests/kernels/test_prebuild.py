@@ -38,7 +38,7 @@ os.access = lambda path, *rest, **more: path != read_only and access(path, *rest
 from baton.kernels.cuda.jit_cache import prepare_compilers
 prepare_compilers()
 import flashinfer, tvm_ffi
-from baton.kernels.cuda.flashinfer_prefill import prefill_kind
+from baton.kernels.cuda.flashinfer_prefill import prefill_class
 from baton.kernels.interface import AttentionParams, AttentionShape
 from baton.kernels.metadata import attention_metadata
 
@@ -50,7 +50,7 @@ def load(path):
 
 def library(dtype, shape):
     metadata = attention_metadata([0], [40], [[0, 1, 2]], shape.page_size)
-    prefill = prefill_kind(shape)(shape, dtype, torch.zeros(1024, dtype=torch.uint8))
+    prefill = prefill_class(shape)(shape, dtype, torch.zeros(1024, dtype=torch.uint8))
     try:
         prefill.plan(metadata, metadata.pages, 0, 1)
     except Loaded as loaded:

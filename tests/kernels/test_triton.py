@@ -16,7 +16,7 @@ from baton.kernels.cuda.triton_kernels.activation import activate
 from baton.kernels.cuda.triton_kernels.matmul import MatrixStack, SortedTokens, matmul
 from baton.kernels.cuda.triton_kernels.recurrent import _invert_unit_lower
 from baton.kernels.cuda.triton_kernels.routing import route
-from baton.kernels.cuda.triton_kernels.tiles import Card, expert_tiles
+from baton.kernels.cuda.triton_kernels.tiles import GpuInfo, expert_tiles
 from baton.kernels.interface import Routing
 from baton.kernels.recurrent import RecurrentShape
 from tests.support import triton_cases as cases
@@ -25,7 +25,7 @@ from tests.support.triton_cases import ACTIVATIONS, CPU, KINDS
 from tests.support.triton_interpreter import interpret
 
 HALF, BF16 = torch.float16, torch.bfloat16
-AMPERE, HOPPER = Card(1, 80), Card(1, 90)
+AMPERE, HOPPER = GpuInfo(1, 80), GpuInfo(1, 90)
 
 
 @pytest.fixture(autouse=True)
@@ -92,7 +92,7 @@ def test_of_experts_and_groups_that_tie_the_first_are_chosen():
 
 
 def test_few_rows_split_the_inputs_to_fill_the_card(launches):
-    cases.assert_linear_matches(CPU, HALF, "nvfp4", 20, 2064, [2, 17], Card(132, 80))
+    cases.assert_linear_matches(CPU, HALF, "nvfp4", 20, 2064, [2, 17], GpuInfo(132, 80))
     assert launches == ["_matmul", "_sum_parts"] * 2
 
 

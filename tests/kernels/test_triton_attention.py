@@ -11,7 +11,7 @@ pytest.importorskip("triton", reason="pip install --no-deps triton")
 
 from baton.kernels.cuda.attention import CudaAttention
 from baton.kernels.cuda.attention_plan import work_items
-from baton.kernels.cuda.flashinfer_prefill import prefill_kind
+from baton.kernels.cuda.flashinfer_prefill import prefill_class
 from baton.kernels.cuda.triton_kernels.attention import tilings
 from baton.kernels.cuda.triton_kernels.attention_latent import complete_latent_qkv
 from baton.kernels.cuda.triton_kernels.norm import add_norm
@@ -74,7 +74,7 @@ def test_a_step_planned_past_rejected_drafts_is_rewound_on_the_device(launches, 
     ids=["sinks", "latent"],
 )
 def test_short_segments_keep_the_decode_kernel_beside_and_between_long_ones(launches, attention, wrapper):
-    prefill = prefill_kind(attention)(attention, HALF, torch.empty(1 << 20, dtype=torch.uint8))
+    prefill = prefill_class(attention)(attention, HALF, torch.empty(1 << 20, dtype=torch.uint8))
     fused, steps = CudaAttention(attention, CPU, 1, prefill), [[2, 1, 3, 1, 1], [1, 33, 2, 34, 1]]
     assert_attention_matches(fused, CPU, HALF, attention, 0, steps, rejected=[0, 0, 1, 0, 3])
     assert launches == {"_store": 2, "_attend": 2, wrapper: 1}

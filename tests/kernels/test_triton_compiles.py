@@ -19,7 +19,7 @@ from baton.kernels.cuda.triton_kernels.moe import TritonExperts
 from baton.kernels.cuda.triton_kernels.quantize import quantize_rows
 from baton.kernels.cuda.triton_kernels.recurrent import TritonRecurrent
 from baton.kernels.cuda.triton_kernels.routing import route
-from baton.kernels.cuda.triton_kernels.tiles import Card, expert_tiles
+from baton.kernels.cuda.triton_kernels.tiles import GpuInfo, expert_tiles
 from baton.kernels.fusions import MatrixPart, MixedExpert
 from baton.kernels.interface import ClampedSwiGLU
 from baton.kernels.recurrent import RecurrentShape, StateMetadata
@@ -31,7 +31,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture
 def card(compiled):
-    return Card(132, driver.active.get_current_target().arch)
+    return GpuInfo(132, driver.active.get_current_target().arch)
 
 
 @pytest.mark.parametrize("kind", ["plain", "fp8 by row", "fp8 by block", "int8 with zeros", "int4 with zeros", "nvfp4"])
@@ -58,7 +58,7 @@ def test_experts_with_each_tile(compiled, card, kind, hidden, inner, activation)
     with META:
         experts = random_experts(kind, 1, hidden, inner, activation, kind == "mxfp4", BF16) * 128
     fused = TritonExperts(experts, range(128), activation, META, BF16, card)
-    for tile in expert_tiles(card, fused.up.family(card)):
+    for tile in expert_tiles(card, fused.up.matmul_path(card)):
         fused(empty(9, hidden), empty(9, 4, dtype=torch.float32), empty(9, 4, dtype=torch.int32), tile.rows)
     assert compiled == {"_sort_pairs", "_matmul", "_sum_parts", *["_quantize"] * ("fp8" in kind and card.has_fp8)}
 

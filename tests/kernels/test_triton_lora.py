@@ -49,7 +49,7 @@ def test_a_step_with_no_rows_launches_nothing(launches):
 @slow
 def test_the_trial_takes_each_tile_and_leaves_the_slots_empty(launches):
     fused = TritonLoRA(32, [16], 1, 8, CPU, BF16)
-    for actual, expected in fused.trial():
+    for actual, expected in fused.self_test():
         assert expected.any() and (actual - expected).abs().max() < 0.02 * expected.abs().max()
     assert len(launches) == 2 * len(TILES) and not fused.downs.any() and not fused.ups.any()
 

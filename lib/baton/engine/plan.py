@@ -63,11 +63,10 @@ class SequenceSegment(Struct, gc=False, array_like=True, omit_defaults=True):  #
     prompt_logprobs: Sequence[tuple[int, int]] = ()  # (row, the prompt's next token), for each logprob to return
     mm_inputs: tuple[MultimodalInput, ...] = ()
     history: tuple[list[int], list[int]] | None = None  # (prompt, answer), with `params`, for penalties or a processor
-    discarded: bool = (
-        False  # set later, if its earlier KV or its grammar mask came too late or its image was unreadable
-    )
+    # Set later, if its earlier KV or its grammar mask came too late, or its image was unreadable.
+    discarded: bool = False
     state: StateIndices | None = None  # if the model has recurrent layers
-    # Draft tokens in flight that `start` counts as accepted. The true start is less by those that are rejected.
+    # Draft tokens in flight that `start` assumes are accepted. The true start is `start` minus the rejected ones.
     unverified: int = 0
 
 

@@ -1,1 +1,1 @@
-"""The back ends that compute a model's layers: plain torch, C++ for CPUs, and FlashInfer for GPUs."""
+"""The back ends that compute a model's layers: plain torch, C++ for CPUs, and Triton and FlashInfer for GPUs."""

@@ -20,7 +20,7 @@ def pinned(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def pinned_empty(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Like the result of `pinned`, for the caller to fill."""
+    """An uninitialized host tensor, which is pinned if `device` is a GPU."""
     return torch.empty(size, dtype=dtype, pin_memory=device.type == "cuda")
 
 

@@ -15,10 +15,10 @@ RouterKernel = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 
 class ChainedLinear(ABC):
-    """A linear kernel that can take over some work of the one before it. A base class is quicker to test for."""
+    """A linear kernel that can fuse the previous layer's activation. isinstance is faster on an ABC than a Protocol."""
 
     @abstractmethod
-    def after(self, first: LinearKernel, x: Tensor) -> Tensor:
+    def chain(self, first: LinearKernel, x: Tensor) -> Tensor:
         """self(first(x))"""
 
 

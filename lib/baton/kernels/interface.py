@@ -12,7 +12,7 @@ from baton.kernels.metadata import AttentionMetadata
 from baton.kernels.quantized import Matrix, QuantizedMatrix
 from baton.protocol.kv_cache_spec import UNSCALED, KVScales
 
-MAX_CUDA_GRAPH_TOKENS = 512  # A larger step takes the card longer than its launches take the host.
+MAX_CUDA_GRAPH_TOKENS = 512  # A larger step is bound by the GPU and not by launches, so it needs no graph.
 MAX_DECODE_TOKENS = 32  # On a GPU, a segment of up to this many tokens takes the decode kernel.
 MAX_CPU_GRAPH_TOKENS = 64  # In a larger step, Python takes under a hundredth of the time.
 

@@ -21,7 +21,7 @@ _ROWS_AT_ONCE = 32  # Each takes several temporary rows of the vocabulary's size
 
 
 class Column(IntEnum):
-    """The 32-bit words that say how to sample one row of logits."""
+    """The sampling metadata of one row of logits, as indices of 32-bit words."""
 
     # These are the same in all of a sequence's steps. The first six are float32.
     TEMPERATURE = 0  # 0 is greedy
@@ -96,7 +96,7 @@ def gumbel(keys: Tensor, tokens: Tensor) -> Tensor:
 
 
 def scaled(logits: Tensor, temperature: Tensor | float) -> Tensor:
-    """Scores whose best is 0, and none of which is NaN."""
+    """(logits - their maximum) / temperature, with NaN counted as the lowest logit."""
     finite = logits.nan_to_num(nan=LOWEST)
     return finite.sub_(finite.amax(dim=-1, keepdim=True)).div_(temperature)
 
@@ -116,7 +116,7 @@ def torch_sample(logits: Tensor, step: SamplerInputs) -> Tensor:
 
 
 def _adjusted(logits: Tensor, step: SamplerInputs) -> Tensor:
-    """After the mask, the bias and the penalties."""
+    """The logits after the grammar mask, the logit bias and the penalties."""
     ints, floats = step.rows.T[..., None], step.rows.view(torch.float32).T[..., None]
 
     def own_rows(table: Tensor, column: Column, otherwise: int) -> Tensor:

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 DTYPE = torch.bfloat16  # torch's kernels do not take float16.
 BUFFER_BYTES = 8 << 20  # on each GPU: 512 tokens of a hidden size of 8,192
-ONE_SHOT_BYTES = 256 << 10  # Up to here each rank reads all of every buffer. Beyond, it sums a part and shares that.
+ONE_SHOT_BYTES = 256 << 10  # In one-shot, each rank reads every buffer. In two-shot, it sums a part and shares it.
 STAGE_SECONDS = 60.0
 _VECTOR_BYTES = 16
 _TRIED_BYTES = _VECTOR_BYTES, ONE_SHOT_BYTES, ONE_SHOT_BYTES + _VECTOR_BYTES, BUFFER_BYTES
@@ -35,7 +35,7 @@ def choose_algorithm(dtype: torch.dtype, values: int, ranks: int, multicast: boo
         return None
     if size <= ONE_SHOT_BYTES:
         return "one_shot"
-    return "multimem" if multicast and ranks >= 4 else "two_shot"  # Between fewer, the switch saves no traffic.
+    return "multimem" if multicast and ranks >= 4 else "two_shot"  # With fewer ranks, multicast saves nothing.
 
 
 def fully_connected(nvlinks: Sequence[Sequence[int]], ranks: int) -> bool:
@@ -61,7 +61,7 @@ def open_fast_all_reduce(
     stages = _Stages(store, rank, ranks)
     try:
         linked = stages.run("finding NVLinks", lambda: fully_connected(memory.nvlinks(), ranks))
-    except _StageError as error:  # Nothing shows that the hardware allows more.
+    except _StageError as error:  # Not a slow path, since the GPUs may have no NVLink.
         log.info("All-reduce uses NCCL, since %s", error)
         return None
     if not linked:
@@ -99,7 +99,7 @@ def _compare(fast: FastAllReduce, messages: Sequence[Tensor], expected: Sequence
 
 
 def _stuck(stage: str) -> BatonError:
-    """A rank that waits inside the driver or a kernel cannot be called back, so the worker has to exit."""
+    """A rank that waits inside the driver or a kernel cannot be interrupted, so the worker has to exit."""
     return BatonError(f"The fast all-reduce is stuck while {stage}. Set BATON_ALL_REDUCE=nccl to start without it.")
 
 

@@ -88,7 +88,7 @@ class RowParallelLinear(FusedLinear):
         return self.reduced(self.kernel(x))
 
     def reduced(self, x: Tensor) -> Tensor:
-        """The layer's result, from its kernel's."""
+        """All-reduces the kernel's result over the ranks, if this layer needs that."""
         return self._kernels.unfused(self._tp.all_reduce, self._outputs, x) if self._reduce else x
 
 
@@ -117,7 +117,7 @@ class GatedMLP(Module):
 
     def __call__(self, x: Tensor) -> Tensor:
         if isinstance(down := self.down_proj.kernel, ChainedLinear) and len(x):
-            return self.down_proj.reduced(down.after(self.gate_up_proj.kernel, x))
+            return self.down_proj.reduced(down.chain(self.gate_up_proj.kernel, x))
         return self.down_proj(self.gate_up_proj(x))
 
 

@@ -35,7 +35,7 @@ _DECODER_LAYERS, _UNQUANTIZED = "model.layers.", UnquantizedFormat()
 _PACKED_ENDING = re.compile(r"\.(qweight|weight_packed)$")
 _COMPARED_AT_ONCE = 8 << 20  # values
 
-# What is read ahead waits on the device, beside the matrices that are being turned into a kernel.
+# Prefetched shards take device memory, in addition to those of the layer that is loading.
 READ_AHEAD = {
     "cpu": ReadAheadLimits(threads=4, bytes=128 << 20, reads=32, min_bytes=256 << 10),
     "cuda": ReadAheadLimits(threads=4, bytes=1 << 30, reads=64, min_bytes=256 << 10),

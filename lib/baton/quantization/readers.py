@@ -42,7 +42,7 @@ class TensorReader:
         return function()
 
     def hand_over(self, value: T) -> T:
-        """Makes a result of `run` safe to use outside it."""
+        """Makes a result of `run` safe to use on the caller's CUDA stream."""
         return value
 
     def close(self) -> None:
@@ -128,7 +128,7 @@ class StagedReader(TensorReader):
 
 
 def tensors_in(value: object) -> list[Tensor]:
-    """Those in a dataclass or a sequence, at any depth."""
+    """The tensors in a dataclass or a sequence, at any depth."""
     if isinstance(value, Tensor):
         return [value]
     parts = vars(value).values() if is_dataclass(value) else value if isinstance(value, list | tuple) else ()

@@ -1,4 +1,4 @@
-"""What this process does more slowly than its hardware allows. A worker reports these, and its pool shows them.
+"""Records this process's fallbacks to slower paths. A worker reports them, and its pool becomes Degraded.
 
 Like the log, the record is one for the whole process, since any layer may have to fall back.
 """
@@ -26,7 +26,7 @@ def report_slow_path(kind: SlowPathKind, detail: str) -> None:
 
 
 def record_slow_path(kind: SlowPathKind, detail: str) -> None:
-    """Likewise, for a report that another process has already logged."""
+    """As `report_slow_path` without the log line, for a report that another process has logged."""
     with _lock:
         if kind not in _first_details:
             line = _first_details[kind] = " ".join(detail.split())[:_MAX_DETAIL_CHARACTERS]

@@ -32,7 +32,7 @@ class _Slots:
         self._free = list(range(count))
 
     def take(self, sequence: int) -> int:
-        """The row is all zeros."""
+        """Returns a free slot, whose row it has zeroed."""
         if not len(self.table):
             self.table = self.table.new_empty(len(self._free), self.table.shape[1])
         slot = self._taken[sequence] = self._free.pop()

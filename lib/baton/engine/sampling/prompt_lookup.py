@@ -17,7 +17,7 @@ class PromptLookup:
         self._max_drafts = max_drafts
         self._text = ""  # one character for each token, since nothing in Python searches faster than `str.find`
         self._start = 0  # the position of its first token
-        self._source = self._count = 0  # the position after the match, and how many tokens it is trusted for
+        self._source = self._count = 0  # the position after the match, and how many tokens to propose from it
         self._misses = 0
         self._backoff_until = 0
 
@@ -48,11 +48,14 @@ class PromptLookup:
         self._backoff_until = self._start + len(self._text) + min(2**self._misses, _MAX_BACKOFF_TOKENS)
 
     def _search(self) -> tuple[int, int]:
-        """The first of the longest matches. None ends before the first shorter one, so the text is read only once."""
+        """Returns the position after the first longest match, and how many draft tokens to propose from there.
+
+        A longer match cannot end before the first shorter one does, so the text is read only once.
+        """
         text, end, trusted = self._text, 0, 0
         for length in _MATCH_LENGTHS:
             found = text.find(text[-length:], max(0, end - length), -1)
             if found < 0:
                 break
-            end, trusted = found + length, length  # The longer the match, the further it is trusted.
+            end, trusted = found + length, length  # A longer match proposes more tokens.
         return self._start + end, min(trusted, self._max_drafts)

@@ -63,7 +63,7 @@ def add_biases(logits: Tensor, rows: Sequence[SamplingMetadata]) -> None:
 
 
 def sample_by_row(logits: Tensor, rows: Sequence[SamplingMetadata]) -> Tensor:
-    """A row fits the cache, and only its kept tokens need noise."""
+    """One row at a time, since a row fits the CPU cache and only its kept tokens need noise."""
     logits = logits.float()
     tokens = logits.numpy().argmax(axis=1)  # torch's argmax is not vectorised on the CPU
     for at, row in enumerate(rows):
@@ -98,7 +98,7 @@ def stream_key(seed: int, choice: int) -> tuple[int, ...]:
 
 
 def noise_key(row: SamplingMetadata) -> tuple[int, ...]:
-    """The position hashed with the stream's key, and with that key reversed. A GPU does this for itself."""
+    """Two hashes of the position: with the stream's key, and with its words swapped. A GPU computes the same."""
     first, second = stream_key(row.sampling.seed, row.choice)
     return _hashed(first, second, row.position), _hashed(second, first, row.position)
 

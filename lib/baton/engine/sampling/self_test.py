@@ -1,4 +1,4 @@
-"""Chooses a GPU's sampler at start-up. Trying the fused one against the CPU's also compiles it."""
+"""Chooses a GPU's sampler at start-up. Checking the fused sampler against the CPU's also compiles it."""
 
 import torch
 from torch import Tensor

@@ -1,7 +1,7 @@
 """Paged attention on a GPU. A step's segments are divided by their length, whatever else is in the step.
 
 Those of up to MAX_DECODE_TOKENS take Triton's decode tiles. Longer ones take FlashInfer, or Triton's prefill tiles in
-a CUDA graph and for shapes that FlashInfer lacks. All that the kernels read of a step goes up in one copy.
+a CUDA graph and for shapes that FlashInfer lacks. A step's attention metadata is uploaded in one copy.
 """
 
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from baton.kernels.cuda.attention_plan import ITEM_FIELDS, Ints, work_items
 from baton.kernels.cuda.flashinfer_prefill import FlashInferPrefill
-from baton.kernels.cuda.triton_kernels.attention import Parts, TokenIndices, attend, merge, tilings
+from baton.kernels.cuda.triton_kernels.attention import PartialResults, TokenIndices, attend, merge, tilings
 from baton.kernels.cuda.triton_kernels.attention_store import store
 from baton.kernels.device import pinned_empty
 from baton.kernels.interface import MAX_DECODE_TOKENS, AttentionParams, AttentionShape, RMSNormParams
@@ -26,7 +26,7 @@ _NO_ITEMS: Ints = np.empty((0, ITEM_FIELDS), np.int32)
 
 
 class _Layout(NamedTuple):
-    """Of a step's arrays, which lie in one buffer: the TokenIndices, each tiling's items, and the block tables."""
+    """Where a step's arrays lie in one buffer: the TokenIndices, each tiling's items, and the block tables."""
 
     tokens: int
     items: Sequence[int]
@@ -54,7 +54,7 @@ class CudaAttention:
     ) -> list["CudaAttention"]:
         """As `SupportsCudaGraphs.fixed_attention`. They share one buffer."""
         kernels = [cls(shape, device, num_sms) for _ in sizes]
-        largest = [kernel._largest_sizes(tokens) for kernel, tokens in zip(kernels, sizes, strict=True)]
+        largest = [kernel._max_layout(tokens) for kernel, tokens in zip(kernels, sizes, strict=True)]
         buffer = torch.zeros(max(each.bounds[-1] for each in largest) + max_pages, dtype=torch.int32, device=device)
         for kernel, each in zip(kernels, largest, strict=True):
             kernel._fixed_buffer = buffer
@@ -115,15 +115,15 @@ class CudaAttention:
         scales: KVScales = UNSCALED,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        shape, indices, part_count = self._shape, self._indices, self._sizes.parts
+        shape, indices, part_count = self._shape, self._indices, self._layout.parts
         result = queries.new_empty(len(queries), shape.heads, params.value_size or shape.head_size)
         inputs = queries, pages, params, scales, sinks
-        # First, since it also computes the short segments between the long ones, without their rewinding.
+        # FlashInfer runs first. It ignores `rewind`, so Triton must overwrite the short segments in its range.
         if self._flashinfer and self._uses_flashinfer:
             self._flashinfer.attend(*inputs, result)
-        if any(self._sizes.items):
+        if any(self._layout.items):
             lse = queries.new_empty(max(part_count, 1), shape.heads, dtype=torch.float32)
-            parts = Parts(lse.new_empty(*lse.shape, result.shape[2]), lse)
+            parts = PartialResults(lse.new_empty(*lse.shape, result.shape[2]), lse)
             for tiling, items in zip(self._tilings, self._items, strict=True):
                 if len(items):
                     attend(shape, tiling, items, indices, self._block_tables, *inputs, result, parts)
@@ -131,15 +131,15 @@ class CudaAttention:
                 merge(indices, parts, result)
         return result.flatten(1)
 
-    def _largest_sizes(self, tokens: int) -> _Layout:
-        """That a step of up to this many tokens can have."""
+    def _max_layout(self, tokens: int) -> _Layout:
+        """The largest layout that a step of up to this many tokens can need."""
         (decode, prefill), long = self._tilings, tokens // (MAX_DECODE_TOKENS + 1)
         items = decode.max_items(tokens, tokens, self._group), long and prefill.max_items(tokens, long, self._group)
         return _Layout.of(tokens, items, decode.max_parts(self._group) + (long and prefill.max_parts(self._group)))
 
     def _upload(self, by_token: Sequence[np.ndarray], items: Sequence[Ints], block_tables: Ints, parts: int) -> None:
         fixed, tokens = self._fixed_buffer, len(by_token[0])
-        sizes = _Layout.of(tokens, [len(each) for each in items], parts) if fixed is None else self._sizes
+        sizes = _Layout.of(tokens, [len(each) for each in items], parts) if fixed is None else self._layout
         *starts, end = sizes.bounds
         # The kernels trust these arrays.
         assert tokens <= sizes.tokens and parts <= sizes.parts
@@ -158,7 +158,7 @@ class CudaAttention:
     def _use(self, buffer: Tensor, sizes: _Layout) -> None:
         *starts, end = sizes.bounds
         fields = len(TokenIndices._fields)
-        self._sizes, self._block_tables = sizes, buffer[end:]
+        self._layout, self._block_tables = sizes, buffer[end:]
         self._indices = TokenIndices._make(buffer[start : start + sizes.tokens] for start in starts[:fields])
         self._items = [
             buffer[start : start + count * ITEM_FIELDS]

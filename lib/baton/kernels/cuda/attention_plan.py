@@ -22,7 +22,7 @@ class Tiling(NamedTuple):
     keys: int  # that a program takes at a time
     warps: int
     stages: int
-    items: int  # With this many, the card is full.
+    items: int  # the number of work items that occupies every SM
     min_split_keys: int
     max_registers: int | None = None  # for each thread
 
@@ -56,5 +56,5 @@ def work_items(
         tile, items[:, 3] = np.divmod(np.arange(total) - (each.cumsum() - each).repeat(each), items[:, 4])
         items[:, 0] += tile * tiling.rows
         items[:, 1] = np.minimum(items[:, 1], items[:, 0] + tiling.rows)
-    # The longest start first, so that the card is still full near the end.
+    # The longest items start first, so that few SMs are idle near the end.
     return items.take((-(kv_lengths // splits)).repeat(each).argsort(kind="stable"), axis=0), splits

@@ -43,15 +43,15 @@ class KernelChecks:
         x = 4 * self._random(3, inputs)  # so that some values reach a clamp
         yield fused(x), plain(x)
 
-    def rounding(self, inputs: int, activation: Activation, by_block: bool) -> Results:
-        """Of an activation's result, to FP8."""
+    def fp8_quantization(self, inputs: int, activation: Activation, by_block: bool) -> Results:
+        """Checks the kernel that fuses an activation with FP8 quantization."""
         values, scales = quantize_rows(x := self._random(3, inputs), activation, by_block)
         yield dequantize(values, scales, torch.float32)[: len(x)], activate(activation, x.float())
 
     def linear(
         self, fused: LinearKernel, weight: MatrixStack, activation: Activation | None, counts: Sequence[int]
     ) -> Results:
-        """With each of these numbers of rows."""
+        """Checks the layer with each number of rows in `counts`."""
         expected = _plain_linear(x := self._inputs(max(counts), weight.inputs), weight, 0)
         expected = activate(activation, expected) if activation else expected
         for rows in counts:

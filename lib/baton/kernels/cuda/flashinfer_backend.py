@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from baton.kernels.cuda.attention import CudaAttention
-from baton.kernels.cuda.flashinfer_prefill import prefill_kind, workspace_bytes
+from baton.kernels.cuda.flashinfer_prefill import prefill_class, workspace_bytes
 from baton.kernels.cuda.linear import CudaLinearKernels
 from baton.kernels.cuda.triton_kernels.attention_latent import complete_latent_qkv
 from baton.kernels.cuda.triton_kernels.lora import TritonLoRA
@@ -35,7 +35,7 @@ class FlashInferKernels(CudaLinearKernels):
 
     def attention(self, shape: AttentionShape, metadata: AttentionMetadata, group: int = 0) -> CudaAttention:
         if not (attention := self._attention.get((shape, group))):
-            prefill = kind(shape, self.activation_dtype, self._workspace) if (kind := prefill_kind(shape)) else None
+            prefill = kind(shape, self.activation_dtype, self._workspace) if (kind := prefill_class(shape)) else None
             attention = self._attention[shape, group] = CudaAttention(shape, self.device, self._num_sms, prefill)
         attention.plan(metadata)
         return attention
@@ -45,7 +45,9 @@ class FlashInferKernels(CudaLinearKernels):
 
     def lora(self, inputs: int, outputs: Sequence[int], slots: int, rank: int) -> LoRAKernel:
         fused = TritonLoRA(inputs, outputs, slots, rank, self.device, self.activation_dtype)
-        if self._checks.passes(f"LoRA layers of rank {rank} from {inputs} inputs to {list(outputs)}", fused.trial()):
+        if self._checks.passes(
+            f"LoRA layers of rank {rank} from {inputs} inputs to {list(outputs)}", fused.self_test()
+        ):
             return fused
         return super().lora(inputs, outputs, slots, rank)
 

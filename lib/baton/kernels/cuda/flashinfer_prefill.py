@@ -72,7 +72,7 @@ class FlashInferPrefill(ABC):
 
 
 class PagedPrefill(FlashInferPrefill):
-    """Keys and values. On Hopper, FlashInfer takes FlashAttention-3."""
+    """For a cache of keys and values. On Hopper, FlashInfer uses FlashAttention-3."""
 
     def _wrapper(self, workspace: Tensor) -> Any:
         return flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, "HND")
@@ -134,8 +134,8 @@ class LatentPrefill(FlashInferPrefill):
         wrapper.run(*queries.split(parts, dim=2), *pages[:, 0, 0].split(parts, dim=2), out=result)
 
 
-def prefill_kind(shape: AttentionShape) -> type[FlashInferPrefill] | None:
-    """None where FlashInfer has no kernel."""
+def prefill_class(shape: AttentionShape) -> type[FlashInferPrefill] | None:
+    """The class for this shape, or None if FlashInfer has no kernel for it."""
     if shape.planes == 2:
         return PagedPrefill if shape.head_size in HEAD_SIZES else None
     plain = all(each == AttentionParams(scale=each.scale, value_size=_LATENT) for each in shape.params)
@@ -148,9 +148,9 @@ def workspace_bytes(shape: AttentionShape, num_sms: int) -> int:
     """Space for the partial results of attention split along KV. The 128 MiB that FlashInfer suggests can be too few.
 
     Its planner reserves, for each head and each row of each tile of queries, one float32 output and its weight. Its
-    MLA planner reserves 128 rows for each processor, in 16 bits.
+    MLA planner reserves 128 rows for each SM, in 16 bits.
     """
-    kind, spare = prefill_kind(shape), 1 << 20
+    kind, spare = prefill_class(shape), 1 << 20
     if kind is PagedPrefill:
         return spare + shape.heads * (2 * num_sms // shape.kv_heads * 128) * (shape.head_size + 1) * 4
     return spare + (128 * num_sms * (2 * _LATENT + 4) if kind else 0)

@@ -7,7 +7,7 @@ from torch.nn import functional
 from baton.kernels.cuda.triton_kernels.activation import activate
 from baton.kernels.cuda.triton_kernels.matmul import MAX_FAST_ACCUMULATION_INPUTS, MatrixStack, TritonLinear
 from baton.kernels.cuda.triton_kernels.quantize import quantize_rows
-from baton.kernels.cuda.triton_kernels.tiles import Card
+from baton.kernels.cuda.triton_kernels.tiles import GpuInfo
 from baton.kernels.fp8 import BLOCK
 from baton.kernels.fusions import ChainedLinear
 from baton.kernels.interface import Activation, LinearKernel
@@ -39,7 +39,7 @@ class GemmLinear:
 
 
 class Fp8Linear(GemmLinear, ChainedLinear):
-    """Its inputs are rounded to FP8 as well, with a scale for each row, or for each block of one."""
+    """W8A8: it quantizes its inputs to FP8, with a scale for each token or for each block of a token."""
 
     def __init__(self, triton: TritonLinear, max_triton_rows: int, scales: Tensor) -> None:
         """`scales` comes from `gemm_scales`."""
@@ -54,14 +54,14 @@ class Fp8Linear(GemmLinear, ChainedLinear):
         )
         return add_terms(result[: len(x)], self._bias)
 
-    def after(self, first: LinearKernel, x: Tensor) -> Tensor:
-        """The launch that rounds the inputs also applies `first`'s activation, so its result is never stored."""
+    def chain(self, first: LinearKernel, x: Tensor) -> Tensor:
+        """self(first(x)), with `first`'s activation fused into this layer's FP8 quantization."""
         if isinstance(first, GemmLinear) and len(x) > first.max_triton_rows and not self.triton.activation:
             return self.product(first.product(x), first.triton.activation)
         return self(first(x))
 
 
-def gemm_scales(weight: MatrixStack, card: Card) -> Tensor | None:
+def gemm_scales(weight: MatrixStack, card: GpuInfo) -> Tensor | None:
     """An FP8 weight's scales as `_scaled_mm` takes them. None if it has no GEMM for the weight on this card."""
     assert weight.scales is not None
     scales = weight.scales[0]

@@ -14,7 +14,7 @@ from baton.kernels.cuda.triton_kernels.matmul import MatrixStack, TritonLinear
 from baton.kernels.cuda.triton_kernels.mixed_moe import MixedTritonExperts
 from baton.kernels.cuda.triton_kernels.moe import TritonExperts
 from baton.kernels.cuda.triton_kernels.routing import route
-from baton.kernels.cuda.triton_kernels.tiles import Card, Tile, expert_tiles, rows_that_beat_cublas
+from baton.kernels.cuda.triton_kernels.tiles import GpuInfo, Tile, expert_tiles, max_rows_for_triton
 from baton.kernels.fp8 import Fp8Matrix
 from baton.kernels.fusions import MixedExpert, RouterKernel
 from baton.kernels.interface import Activation, Expert, ExpertsKernel, LinearKernel, Routing
@@ -28,12 +28,12 @@ _FP8_TOLERANCE = 0.1  # of the largest value. Rounding an activation's result to
 class CudaLinearKernels(TorchKernels):
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
-        self._card = Card.of(device)
+        self._card = GpuInfo.of(device)
         self._num_sms = self._card.num_sms
         self._checks = KernelChecks(device, dtype)
 
     def linear(self, weight: Tensor, bias: Tensor | None = None, activation: Activation | None = None) -> LinearKernel:
-        if rows := rows_that_beat_cublas(self._card, *weight.shape):
+        if rows := max_rows_for_triton(self._card, *weight.shape):
             triton = TritonLinear(self._stack(weight, bias), self.activation_dtype, self._card, activation)
             if self._gemm_passes(fused := GemmLinear(triton, rows)):
                 return fused
@@ -93,19 +93,19 @@ class CudaLinearKernels(TorchKernels):
 
     def _gemm_passes(self, fused: GemmLinear) -> bool:
         weight, activation, most = fused.triton.weight, fused.triton.activation, fused.max_triton_rows
-        counts = [rows for rows in _fewest_rows(fused.triton.tiles) if rows <= most] + [most + 1]
+        counts = [rows for rows in _rows_for_each_tile(fused.triton.tiles) if rows <= most] + [most + 1]
         what, checks = f"GEMMs of {_described(weight, activation)}", self._checks
         if not checks.passes(what, checks.linear(fused, weight, activation, counts)):
             return False
         if isinstance(fused, Fp8Linear) and activation:
-            results = checks.rounding(weight.outputs, activation, fused.by_block)
+            results = checks.fp8_quantization(weight.outputs, activation, fused.by_block)
             return checks.passes(f"The results of {what}", results, _FP8_TOLERANCE)
         return True
 
     def _triton_linear(self, weight: MatrixStack, activation: Activation | None) -> LinearKernel | None:
         fused = TritonLinear(weight, self.activation_dtype, self._card, activation)
         what = f"Layers of {_described(weight, activation)}"
-        results = self._checks.linear(fused, weight, activation, _fewest_rows(fused.tiles))
+        results = self._checks.linear(fused, weight, activation, _rows_for_each_tile(fused.tiles))
         return fused if self._checks.passes(what, results) else None
 
     def _activated(self, linear: LinearKernel, outputs: int, activation: Activation) -> ActivatedLinear:
@@ -117,7 +117,11 @@ class CudaLinearKernels(TorchKernels):
 
     def _expert_rows(self, *weights: MatrixStack) -> list[int]:
         return sorted(
-            {rows for it in weights for rows in _fewest_rows(expert_tiles(self._card, it.family(self._card)))}
+            {
+                rows
+                for it in weights
+                for rows in _rows_for_each_tile(expert_tiles(self._card, it.matmul_path(self._card)))
+            }
         )
 
     def _tolerance(self, *weights: MatrixStack) -> float:
@@ -128,6 +132,6 @@ def _described(weight: MatrixStack, activation: Activation | None) -> str:
     return f"{weight.kind} with {activation}" if activation else weight.kind
 
 
-def _fewest_rows(tiles: tuple[Tile, ...]) -> list[int]:
-    """That take each tile."""
+def _rows_for_each_tile(tiles: tuple[Tile, ...]) -> list[int]:
+    """The smallest number of rows that selects each tile."""
     return [1, *(tile.rows + 1 for tile in tiles[:-1])]

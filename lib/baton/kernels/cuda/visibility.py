@@ -1,4 +1,4 @@
-"""Finds a GPU that this process was given and that torch cannot use. The worker would quietly take the CPU."""
+"""Reports a slow path if this process was given a GPU that torch cannot use, since it then runs on the CPU."""
 
 import os
 from collections.abc import Mapping

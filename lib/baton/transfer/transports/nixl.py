@@ -17,7 +17,7 @@ from baton.transfer.descriptors import Descriptors
 from baton.transfer.messages import HELLO_SECONDS
 from baton.transfer.transports import path_probe, procfs, rdma
 from baton.transfer.transports.base import Region, TransferError
-from baton.transfer.transports.nixl_agent import Base, NixlAgent
+from baton.transfer.transports.nixl_agent import BaseAddress, NixlAgent
 from baton.utils.clock import active_time
 from baton.utils.errors import BatonError
 from baton.utils.slow_paths import report_slow_path
@@ -58,7 +58,7 @@ class NixlTransport:
         scratch: Region | None = None,
         zero_copy: bool = False,
     ) -> None:
-        """`scratch` is SCRATCH_BYTES on the pool's device, for test WRITEs. It outlives every pool, as they may too.
+        """`scratch` is SCRATCH_BYTES on the pool's device, for test WRITEs. A late one may land after `detach`.
 
         With `zero_copy`, a peer that UCX could reach only by emulation is refused. Without it, that is reported.
         """
@@ -115,7 +115,7 @@ class NixlTransport:
         return _NixlWriter(self, target, peer, emulated)
 
     def _is_emulated(self, target: _Endpoint) -> bool:
-        """Of a peer that this transport's own agent has just reached."""
+        """Whether UCX emulates WRITEs to this peer. Call it after a test WRITE from `self.agent` has landed."""
         if not (tester := self._zero_copy_tester):
             return False
         peer = tester.add_peer(target.metadata)
@@ -127,7 +127,7 @@ class NixlTransport:
     def _test_write(self, agent: NixlAgent, peer: bytes, target: _Endpoint) -> TransferError | None:
         if not self._scratch or target.scratch is None:
             return None
-        ours, theirs = Base(self._scratch.address, self._scratch.gpu), Base(target.scratch, target.gpu)
+        ours, theirs = BaseAddress(self._scratch.address, self._scratch.gpu), BaseAddress(target.scratch, target.gpu)
         try:
             agent.post(ours, theirs, np.array([[0], [0], [SCRATCH_BYTES]]), peer, active_time() + TEST_WRITE_SECONDS)()
         except TransferError as error:
@@ -178,7 +178,7 @@ class _NixlWriter:
     def _post(self, descriptors: Descriptors) -> Callable[[], None]:
         ours, theirs = self._source.memory, self._target
         return self._source.agent.post(
-            Base(ours.address, ours.gpu), Base(theirs.address, theirs.gpu), descriptors, self._peer
+            BaseAddress(ours.address, ours.gpu), BaseAddress(theirs.address, theirs.gpu), descriptors, self._peer
         )
 
     def close(self) -> None:

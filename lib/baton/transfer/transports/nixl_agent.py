@@ -25,8 +25,8 @@ _POLL_GROWTH = 1.05  # so that the end of a long write is noticed at most a twen
 _EMULATION = "UCX_PROTO_EMULATION_ENABLE"
 
 
-class Base(NamedTuple):
-    """Where one side's offsets count from."""
+class BaseAddress(NamedTuple):
+    """The address and the device from which one side's offsets count."""
 
     address: int
     gpu: int | None
@@ -75,7 +75,12 @@ class NixlAgent:
             self._agent.invalidateRemoteMD(peer)
 
     def post(
-        self, source: Base, target: Base, descriptors: Descriptors, peer: bytes, deadline: float = math.inf
+        self,
+        source: BaseAddress,
+        target: BaseAddress,
+        descriptors: Descriptors,
+        peer: bytes,
+        deadline: float = math.inf,
     ) -> Callable[[], None]:
         """Returns a call that waits for the WRITE. If that gives up at `deadline`, the bytes may still land.
 
@@ -109,7 +114,9 @@ class NixlAgent:
             raise TransferError("timed out" if status == nixl.NIXL_IN_PROG else str(status))
 
 
-def descriptor_lists(nixl: Any, source: Base, target: Base, descriptors: Descriptors) -> Iterator[tuple[Any, Any]]:
+def descriptor_lists(
+    nixl: Any, source: BaseAddress, target: BaseAddress, descriptors: Descriptors
+) -> Iterator[tuple[Any, Any]]:
     """The two sides of each of a WRITE's requests, in NIXL's form. `nixl` is its bindings."""
     for first in range(0, descriptors.shape[1], MAX_REQUEST_DESCRIPTORS):
         part = descriptors[:, first : first + MAX_REQUEST_DESCRIPTORS]

@@ -80,7 +80,7 @@ def missing_library(backend: str) -> str | None:
 
 
 def missing_gpudirect(gpu: int) -> str | None:
-    """Why no RDMA device can reach this GPU's memory. None is no proof that one can: a test WRITE is."""
+    """Why no RDMA device can reach this GPU's memory. If None, only a test WRITE proves that one can."""
     modules = [ROOT / "sys/module" / name for name in _PEER_MEMORY_MODULES]
     if any(path.exists() for path in [*modules, ROOT / "sys/kernel/mm/memory_peers/nv_mem"]) or exports_dma_buf(gpu):
         return None

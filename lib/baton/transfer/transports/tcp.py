@@ -169,7 +169,7 @@ class _TcpWriter:
 
     def __init__(self, connection: socket.socket, memory: KVMemory) -> None:
         self._connection, self._memory = connection, memory
-        self._poster = ThreadPoolExecutor(1, "kv-send")  # Its thread starts at the first post.
+        self._send_thread = ThreadPoolExecutor(1, "kv-send")  # Its thread starts at the first post.
 
     def write(self, descriptors: Descriptors) -> None:
         try:
@@ -181,10 +181,10 @@ class _TcpWriter:
             raise TransferError(str(error)) from error
 
     def post(self, descriptors: Descriptors) -> Callable[[], None]:
-        return self._poster.submit(self.write, descriptors).result
+        return self._send_thread.submit(self.write, descriptors).result
 
     def close(self) -> None:
-        self._poster.shutdown()
+        self._send_thread.shutdown()
         self._connection.close()
 
 

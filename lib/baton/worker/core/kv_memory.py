@@ -59,7 +59,7 @@ class _HostBuffer(_Buffer):
         self.copied = torch.cuda.Event() if pinned else None
 
     def wait(self) -> None:
-        """Until the device has finished with this buffer."""
+        """Waits until the device has finished with this buffer."""
         if self.copied:
             self.copied.synchronize()
 
@@ -75,7 +75,7 @@ class StagedMemory(TensorRegion):
         self._piece_bytes = piece_bytes
         self._stream = torch.cuda.Stream(pool.device, priority=-1) if pool.is_cuda else None
         self._on_device = _Buffer(piece_bytes, pool.device)
-        self._launching = threading.Lock()  # The stream then orders the uses of the buffer on the device.
+        self._launch_lock = threading.Lock()  # The stream then orders the uses of the buffer on the device.
         self._idle: list[list[_HostBuffer]] = []
         if self._stream:  # Work that is still queued may use the memory that the buffer was given.
             self._stream.wait_stream(torch.cuda.current_stream(pool.device))
@@ -110,13 +110,13 @@ class StagedMemory(TensorRegion):
                     table.index_copy_(0, index, staged)
 
     def _table(self, offsets: Int64Array, lengths: Int64Array) -> tuple[Tensor, int]:
-        """The pool as the longest rows of which each range is a whole number, and a row's size: a power of two."""
+        """Views the pool as rows, and returns their size: the largest power of two that divides every range."""
         row_bytes = math.gcd(int(np.bitwise_or.reduce(offsets | lengths)), self._piece_bytes)
         whole = self._bytes[: self.size - self.size % row_bytes].view(-1, row_bytes)
         return whole if row_bytes % 8 else whole.view(torch.int64), row_bytes
 
     def _pieces(self, offsets: Int64Array, lengths: Int64Array, row_bytes: int) -> Iterator[Int64Array]:
-        """The rows of each piece."""
+        """Yields the row numbers of each piece."""
         ends = np.cumsum(lengths // row_bytes)
         shifts = (offsets + lengths) // row_bytes - ends
         total, most = int(ends[-1]), min(MAX_PIECE_ROWS, self._piece_bytes // row_bytes)
@@ -130,7 +130,7 @@ class StagedMemory(TensorRegion):
         count, shared = len(rows), self._on_device
         buffer.row_numbers[:count] = rows
         staged = shared.bytes.view(table.dtype)[: count * table.shape[1]].view(count, -1)
-        with self._launching:
+        with self._launch_lock:
             try:
                 yield shared.rows[:count].copy_(buffer.rows[:count], non_blocking=True), staged
             finally:

@@ -81,7 +81,7 @@ def load_activated(
     ALPHA: tl.constexpr,
     LIMIT: tl.constexpr,
 ) -> tl.tensor:
-    """Those of the activation's outputs, in float32. What is not `inside` is 0."""
+    """The activation's outputs at these rows and columns, in float32. What is not `inside` is 0."""
     x += rows * OUTPUTS * (2 if GATED else 1) + columns
     first = tl.load(x, inside, 0.0).to(tl.float32)
     up = tl.load(x + OUTPUTS, inside, 0.0).to(tl.float32) if GATED else first

@@ -31,8 +31,8 @@ class TokenIndices(NamedTuple):
     part_starts: Tensor  # where the token's partial results begin, if it has several splits
 
 
-class Parts(NamedTuple):
-    """The result of each (token, split) pair, in float32."""
+class PartialResults(NamedTuple):
+    """The partial result of each (token, KV split) pair, in float32. `merge` combines them."""
 
     outputs: Tensor  # [parts, heads, value size]
     lse: Tensor  # [parts, heads]: log2 of the sum of exp(score)
@@ -66,7 +66,7 @@ def attend(
     scales: KVScales,
     sinks: Tensor | None,
     result: Tensor,
-    parts: Parts,
+    parts: PartialResults,
 ) -> None:
     """Writes to `result` for a sequence with one split, and else to `parts`. An item with no rows does nothing."""
     size = result.shape[2]
@@ -103,7 +103,7 @@ def attend(
     )
 
 
-def merge(indices: TokenIndices, parts: Parts, result: Tensor) -> None:
+def merge(indices: TokenIndices, parts: PartialResults, result: Tensor) -> None:
     """Completes `result` for the tokens that have several splits, and sets the rows of padding to zero."""
     tokens, heads, size = result.shape
     # Few tokens have many splits, and need many programs. Many tokens have few, and most of their programs do nothing.

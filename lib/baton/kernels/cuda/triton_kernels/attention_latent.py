@@ -1,4 +1,4 @@
-"""What MLA does between its projections and its attention, apart from the matrix products, in one launch."""
+"""MLA's latent norm and the RoPE of its queries and key, fused in one launch."""
 
 import triton
 import triton.language as tl

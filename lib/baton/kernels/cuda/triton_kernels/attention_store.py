@@ -1,4 +1,4 @@
-"""One launch from a layer's QKV projection to its pages: the norms of the heads, the rotation and the write."""
+"""QK norm, RoPE and the KV cache write, fused in one launch."""
 
 import torch
 import triton
@@ -11,7 +11,7 @@ from baton.kernels.cuda.triton_kernels.floats import encode_e4m3
 from baton.kernels.interface import AttentionShape, RMSNormParams
 from baton.protocol.kv_cache_spec import KVScales
 
-_VALUES_AT_ONCE = 2048
+_PROGRAM_VALUES = 2048
 
 
 def store(
@@ -27,7 +27,7 @@ def store(
     """As `AttentionKernel.store`. The queries are [T, heads, head_size]."""
     tokens, block = len(qkv), padded(shape.head_size)
     queries = torch.empty(tokens, shape.heads, shape.head_size, dtype=qkv.dtype, device=qkv.device)
-    block_heads = max(1, _VALUES_AT_ONCE // block)
+    block_heads = max(1, _PROGRAM_VALUES // block)
     norms = [(it.weight, float(it.plus_one), float(it.eps)) for it in qk_norms] if qk_norms else [(None, 0.0, 0.0)] * 2
     _store[tokens, triton.cdiv(shape.qkv_size // shape.head_size, block_heads)](
         qkv,

@@ -21,7 +21,7 @@ def has_pdl(device: torch.device) -> bool:
 
 @triton.jit
 def wait_for_inputs(LET_NEXT_START: tl.constexpr = True) -> None:
-    """Until the kernel before has ended, and its writes can be seen. The next may start once every program is here."""
+    """Waits for the previous kernel and its writes. The next kernel may start once every program has got here."""
     if cuda_capability_geq(9):
         gdc_wait()
         if LET_NEXT_START:

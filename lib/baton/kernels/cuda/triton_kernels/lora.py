@@ -97,8 +97,8 @@ class TritonLoRA:
         )
         return result
 
-    def trial(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """Its results and plain torch's, with each tile, which compiles them all. It leaves the last slot empty."""
+    def self_test(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yields (actual, expected) for each tile size, which compiles them all. It clears the last slot."""
         last, generator = len(self.downs) - 1, torch.Generator(self.downs.device).manual_seed(0)
         downs, ups = (each[last].normal_(0, 0.1, generator=generator) for each in (self.downs, self.ups))
         x = downs.new_empty(3, downs.shape[2]).normal_(generator=generator)
@@ -113,7 +113,7 @@ class TritonLoRA:
 
 @triton.jit
 def _own_slots(slots: tl.tensor, lane: tl.tensor, lanes: tl.tensor) -> tl.tensor:
-    """Each row's slot, where that falls to this lane."""
+    """Each row's slot if this lane computes that slot, and otherwise _NO_SLOT."""
     return tl.where((slots >= 0) & (slots % lanes == lane), slots, _NO_SLOT)
 
 

@@ -23,7 +23,7 @@ from baton.kernels.cuda.triton_kernels.floats import (
     decode_integer,
 )
 from baton.kernels.cuda.triton_kernels.quantize import Fp8Rows, quantize_rows
-from baton.kernels.cuda.triton_kernels.tiles import Card, Family, Tile, linear_tiles, splits_for, tile_for
+from baton.kernels.cuda.triton_kernels.tiles import GpuInfo, MatmulPath, Tile, linear_tiles, splits_for, tile_for
 from baton.kernels.fp8 import BLOCK, FP8, Fp8Matrix, dequantize
 from baton.kernels.interface import Activation, is_gated
 from baton.kernels.quantized import Matrix, QuantizedMatrix
@@ -81,7 +81,7 @@ class MatrixStack:
         parts = [f"{name} in {str(it.dtype).removeprefix('torch.')}" for name, it in tensors if isinstance(it, Tensor)]
         return f"{self.element} [{self.outputs}, {self.inputs}] in groups of {self.group_size} ({', '.join(parts)})"
 
-    def family(self, card: Card) -> Family:
+    def matmul_path(self, card: GpuInfo) -> MatmulPath:
         if self.element == "fp8" and card.has_fp8:
             return "fp8 by row" if self.group_size == self.inputs else "fp8 by block"
         return "plain" if self.element == "plain" else "dequantized"
@@ -119,8 +119,8 @@ class SortedTokens(NamedTuple):
 
 
 class TritonLinear:
-    def __init__(self, weight: MatrixStack, dtype: torch.dtype, card: Card, activation: Activation | None) -> None:
-        self.weight, self.activation, self.tiles = weight, activation, linear_tiles(card, weight.family(card))
+    def __init__(self, weight: MatrixStack, dtype: torch.dtype, card: GpuInfo, activation: Activation | None) -> None:
+        self.weight, self.activation, self.tiles = weight, activation, linear_tiles(card, weight.matmul_path(card))
         self._dtype, self._card = dtype, card
 
     def __call__(self, x: Tensor, addend: Tensor | None = None) -> Tensor:
@@ -138,8 +138,8 @@ class TritonLinear:
         return self.weight.dequantize(0, self._dtype, indices)
 
 
-def matmul_inputs(x: Tensor, weight: MatrixStack, card: Card) -> Tensor | Fp8Rows:
-    """A weight in FP8 meets activations in FP8, on a card that can multiply those."""
+def matmul_inputs(x: Tensor, weight: MatrixStack, card: GpuInfo) -> Tensor | Fp8Rows:
+    """Quantizes the activations to FP8 if the weight is FP8 and the GPU has FP8 tensor cores (W8A8)."""
     return quantize_rows(x) if weight.element == "fp8" and card.has_fp8 else x
 
 
@@ -377,7 +377,7 @@ def _load_codes(
     RAGGED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """BLOCK codes of each row, from input `at` on. What lies beyond the last input is finite, and meets zeros."""
+    """BLOCK codes of each row, from input `at` on. Codes past the last input are finite, and are multiplied by 0."""
     PER_BYTE: tl.constexpr = 2 if ELEMENT == "int4" or ELEMENT == "fp4" else 1
     columns = tl.multiple_of(at // PER_BYTE, BLOCK // PER_BYTE) + tl.arange(0, BLOCK // PER_BYTE)[None, :]
     return tl.load(rows + columns, columns < row_elements, 0.0) if RAGGED else tl.load(rows + columns)

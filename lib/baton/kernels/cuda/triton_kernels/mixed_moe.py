@@ -17,7 +17,7 @@ from baton.kernels.cuda.triton_kernels.activation import activate, row_and_colum
 from baton.kernels.cuda.triton_kernels.dependent_launch import has_pdl, wait_for_inputs
 from baton.kernels.cuda.triton_kernels.matmul import MatrixStack, SortedTokens, matmul, matmul_inputs, sum_parts
 from baton.kernels.cuda.triton_kernels.moe import sort_pairs
-from baton.kernels.cuda.triton_kernels.tiles import Card, expert_tiles, rows_of_an_expert, tile_for
+from baton.kernels.cuda.triton_kernels.tiles import GpuInfo, expert_tiles, rows_per_expert, tile_for
 from baton.kernels.fusions import MatrixPart, MixedExpert
 from baton.kernels.interface import Activation
 
@@ -46,7 +46,7 @@ class MixedTritonExperts:
         activation: Activation,
         device: torch.device,
         dtype: torch.dtype,
-        card: Card,
+        card: GpuInfo,
     ) -> None:
         self.own, self.activation, self._card, held = own, activation, card, list(experts)
         self.up = _stack_parts([(each.up, each.up_bias) for each in held], device, dtype)
@@ -55,7 +55,7 @@ class MixedTritonExperts:
     def __call__(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, rows: float | None = None) -> Tensor:
         """As `TritonExperts`."""
         topk_weights, topk_ids = topk_weights.contiguous(), topk_ids.contiguous()
-        runs, rows = sort_pairs(topk_ids, self.own), rows or rows_of_an_expert(topk_ids.numel(), len(self.own))
+        runs, rows = sort_pairs(topk_ids, self.own), rows or rows_per_expert(topk_ids.numel(), len(self.own))
         hidden = activate(self.activation, self._project(x.contiguous(), self.up, topk_ids, runs, rows))
         results = self._project(hidden, self.down, topk_ids, runs._replace(repeats=1), rows)
         return sum_parts(results.unflatten(0, topk_ids.shape), x.dtype, topk_weights, topk_ids, self.own)
@@ -80,7 +80,7 @@ class MixedTritonExperts:
                     BLOCK=_GATHER_BLOCK,
                     launch_pdl=has_pdl(x.device),
                 )
-            tile = tile_for(expert_tiles(self._card, weight.family(self._card)), rows)
+            tile = tile_for(expert_tiles(self._card, weight.matmul_path(self._card)), rows)
             operand = matmul_inputs(inputs, weight, self._card)
             matmul(operand, weight, tile, x.dtype, runs=own_runs, result=result[:, outputs])
         return result

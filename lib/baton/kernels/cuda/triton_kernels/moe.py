@@ -14,7 +14,7 @@ from torch import Tensor
 
 from baton.kernels.cuda.triton_kernels.dependent_launch import has_pdl, wait_for_inputs
 from baton.kernels.cuda.triton_kernels.matmul import MatrixStack, SortedTokens, matmul, matmul_inputs, sum_parts
-from baton.kernels.cuda.triton_kernels.tiles import Card, expert_tiles, rows_of_an_expert, tile_for
+from baton.kernels.cuda.triton_kernels.tiles import GpuInfo, expert_tiles, rows_per_expert, tile_for
 from baton.kernels.interface import Activation, Expert
 
 _SORT_BLOCK = 2048
@@ -30,7 +30,7 @@ class TritonExperts:
         activation: Activation,
         device: torch.device,
         dtype: torch.dtype,
-        card: Card,
+        card: GpuInfo,
     ) -> None:
         self.own, self.activation, self._card = own, activation, card
         first = next(rest := iter(experts))
@@ -39,12 +39,12 @@ class TritonExperts:
         for number, expert in enumerate(chain([first], rest)):
             self.up.put(number, expert.up, expert.up_bias)
             self.down.put(number, expert.down, expert.down_bias)
-        self._up_tiles, self._down_tiles = (expert_tiles(card, each.family(card)) for each in (self.up, self.down))
+        self._up_tiles, self._down_tiles = (expert_tiles(card, each.matmul_path(card)) for each in (self.up, self.down))
 
     def __call__(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, rows: float | None = None) -> Tensor:
         """The tiles suit `rows` rows for each expert. The default follows from the number of tokens."""
         topk_weights, topk_ids = topk_weights.contiguous(), topk_ids.contiguous()
-        runs, rows = sort_pairs(topk_ids, self.own), rows or rows_of_an_expert(topk_ids.numel(), len(self.own))
+        runs, rows = sort_pairs(topk_ids, self.own), rows or rows_per_expert(topk_ids.numel(), len(self.own))
         inputs = matmul_inputs(x, self.up, self._card)
         hidden = matmul(inputs, self.up, tile_for(self._up_tiles, rows), x.dtype, self.activation, runs)
         inputs = matmul_inputs(hidden, self.down, self._card)

@@ -1,4 +1,4 @@
-"""Rounds activations to FP8 in one launch, for cards that have the type (sm_89 and later)."""
+"""Dynamic FP8 quantization of activations in one launch, for GPUs with FP8 (sm_89 and later)."""
 
 from typing import NamedTuple
 

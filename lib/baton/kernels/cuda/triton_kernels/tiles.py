@@ -1,4 +1,4 @@
-"""How a matrix product is cut into programs, for a card, a weight format and a number of rows."""
+"""The matmul kernel's tile sizes and split-K, by GPU, weight format and number of rows."""
 
 import math
 from typing import Literal, NamedTuple, Self
@@ -11,7 +11,7 @@ _MIN_PLAIN_INPUTS = 2048
 _MANY_WAVES = 7
 
 
-class Card(NamedTuple):
+class GpuInfo(NamedTuple):
     num_sms: int
     capability: int  # 90 for sm_90
 
@@ -38,13 +38,13 @@ class Tile(NamedTuple):
     inputs: int
     warps: int
     stages: int  # of loads in flight
-    programs_per_sm: float = 0  # A linear layer splits its inputs to have up to so many.
+    programs_per_sm: float = 0  # A linear layer uses split-K to reach up to this many.
 
 
-Family = Literal["plain", "fp8 by row", "fp8 by block", "dequantized"]
+MatmulPath = Literal["plain", "fp8 by row", "fp8 by block", "dequantized"]
 """Which inner loop a weight takes. The FP8 families multiply in FP8."""
 
-_Tiles = dict[Family, tuple[Tile, ...]]
+_Tiles = dict[MatmulPath, tuple[Tile, ...]]
 
 _SMALL_FP8 = Tile(16, 64, 128, 4, 4, 2), Tile(64, 64, 128, 4, 4, 2), Tile(128, 128, 128, 8, 3)
 _SMALL_SHARED_MEMORY: _Tiles = {
@@ -80,35 +80,35 @@ _EXPERTS: _Tiles = {
 }
 
 
-def linear_tiles(card: Card, family: Family) -> tuple[Tile, ...]:
+def linear_tiles(card: GpuInfo, path: MatmulPath) -> tuple[Tile, ...]:
     """By their number of rows, the smallest first."""
-    return (_LINEAR if card.has_large_shared_memory else _SMALL_SHARED_MEMORY)[family]
+    return (_LINEAR if card.has_large_shared_memory else _SMALL_SHARED_MEMORY)[path]
 
 
-def expert_tiles(card: Card, family: Family) -> tuple[Tile, ...]:
-    return (_EXPERTS if card.has_large_shared_memory else _SMALL_SHARED_MEMORY)[family]
+def expert_tiles(card: GpuInfo, path: MatmulPath) -> tuple[Tile, ...]:
+    return (_EXPERTS if card.has_large_shared_memory else _SMALL_SHARED_MEMORY)[path]
 
 
 def tile_for(tiles: tuple[Tile, ...], rows: float) -> Tile:
     return next((tile for tile in tiles if rows <= tile.rows), tiles[-1])
 
 
-def rows_of_an_expert(pairs: int, experts: int) -> float:
-    """Few experts have more: the mean, and two standard deviations of an even router.
+def rows_per_expert(pairs: int, experts: int) -> float:
+    """The rows to size an expert's tile for: the mean plus two standard deviations, under uniform routing.
 
     Where other ranks have experts too, this overstates it, which costs less than too small a tile.
     """
     return pairs / experts + 2 * math.sqrt(pairs / experts)
 
 
-def splits_for(card: Card, tile: Tile, outputs: int, inputs: int) -> int:
+def splits_for(card: GpuInfo, tile: Tile, outputs: int, inputs: int) -> int:
     """With few rows, the tiles of the outputs alone may leave SMs idle, so a linear layer also uses split-K."""
     wanted = int(tile.programs_per_sm * card.num_sms) // -(-outputs // tile.outputs)
     return max(1, min(wanted, inputs // _MIN_SPLIT_INPUTS, _MAX_SPLITS))
 
 
-def rows_that_beat_cublas(card: Card, outputs: int, inputs: int) -> int:
-    """Up to how many rows Triton is the faster for a 16-bit weight. That is known only for sm_90.
+def max_rows_for_triton(card: GpuInfo, outputs: int, inputs: int) -> int:
+    """The most rows for which Triton is faster than cuBLAS with a 16-bit weight. Only sm_90 was measured.
 
     An SM holds one program, so a last wave of few programs would leave the memory's bandwidth unused.
     """
