@@ -146,7 +146,8 @@ def test_an_expert_that_lies_beyond_4_gib():
 @pytest.mark.parametrize("delta", [False, True], ids=["Mamba-2", "gated delta net"])
 def test_a_recurrent_layer(launches, delta):
     cases.assert_recurrent_matches(CPU, HALF, RecurrentShape(3, 12, 8, 4), 1, delta, prompt=42)
-    assert launches[-3:] == ["_convolve", "_scan_token", "_norm_and_store_history"] and "_scan_chunks" in launches
+    in_any_mix = ["_convolve", "_scan_token", "_scan_chunks", "_norm_and_store_history"]  # so that a graph holds them
+    assert launches[:4] == launches[-4:] == in_any_mix
 
 
 @pytest.mark.slow

@@ -282,10 +282,11 @@ def test_a_mamba_layer_with_one_group_is_not_sharded():
 def test_a_sigmoid_router_keeps_its_float32_weight_in_a_bfloat16_model(folders, name, back_end):
     dtype, make_kernels = torch.bfloat16, BACK_ENDS.get(back_end)
     kernels = make_kernels(dtype, None) if make_kernels else TorchKernels(torch.device("cpu"), dtype)
-    router = load(folders(name), kernels, dtype).layers[1].mlp.router
+    with mock.patch.object(kernels, "route") as route:
+        router = load(folders(name), kernels, dtype).layers[1].mlp.router
     stored = load_file(folders(name) / "model.safetensors")[f"{router.prefix}.weight"]
     x = torch.randn(50, 128, generator=torch.Generator().manual_seed(0)).to(kernels.activation_dtype)
-    with mock.patch.object(kernels, "route") as route, mock.patch.object(kernels, "unfused") as unfused:
+    with mock.patch.object(kernels, "unfused") as unfused:
         router(x)
     torch.testing.assert_close(route.call_args.args[0], x.float() @ stored.T, atol=1e-5, rtol=0)
     unfused.assert_not_called()

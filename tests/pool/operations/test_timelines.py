@@ -69,8 +69,14 @@ def samples(server):
 def test_a_timeline_has_each_layer_of_each_chunk_with_its_transfer_after_it(pool):
     before = pool.moved_bytes()
     name = post(pool.router, prompt(301, 1), 9, key=OURS).id
-    found, spans = spans_of(pool.router, name, ("prefill", "transfer"), ("decode", "compute"))
 
+    def with_every_write():
+        """Prefill may report its last WRITE after decode has finished."""
+        found, spans = spans_of(pool.router, name, ("prefill", "transfer"), ("decode", "compute"))
+        assert sum(write.layers for write in spans["prefill", "transfer"]) >= 3 * LAYERS
+        return found, spans
+
+    found, spans = eventually(with_every_write)
     chunks, layers, writes = (spans["prefill", kind] for kind in ("compute", "layer", "transfer"))
     assert [chunk.tokens for chunk in chunks] == [128, 128, 44]
     assert [layer.layer for layer in layers] == [*range(LAYERS)] * 3
