@@ -6,17 +6,24 @@ from unittest import mock
 import pytest
 import torch
 
+from baton.engine.kv_cache.page_pool import PagePool
+from baton.engine.loop import CallQueue, Engine
 from baton.engine.plan import LayerHooks, StepPlan
+from baton.engine.scheduler.scheduler import Scheduler, SchedulerConfig
 from baton.kernels.cpu.backend import NativeKernels
 from baton.kernels.cuda.flashinfer_backend import FlashInferKernels
 from baton.kernels.torch_backend import TorchKernels
+from baton.layers.parallel import TensorParallelGroup
 from baton.models.decoder import DecoderModel
+from baton.protocol.job import Admitted, Failed, Job, Media, PlaceholderRange
 from baton.utils import slow_paths
+from baton_sim.workers.grammar import GRAMMAR, SimulatedGrammars
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.flashinfer import Library
 from tests.support.overlap import assert_overlap_changes_nothing
 from tests.support.recurrent import RECURRENT_MODELS
-from tests.support.steps import MODELS, make_runner, whole_segment
+from tests.support.steps import CONTEXT_TOKENS, MODELS, make_runner, whole_segment
+from tests.support.structured_output import gathered
 
 CPU = torch.device("cpu")
 stand_ins = partial(FlashInferKernels, CPU)
@@ -51,6 +58,57 @@ def test_positions_that_the_device_corrects(windows, monkeypatch):
     with mock.patch.object(runner._batch, "corrected", side_effect=AssertionError("the host read the counts back")):
         assert_overlap_changes_nothing(runner, windows, 0.03, max_tokens=20, reference=reference)
     assert library.calls["replay"]
+
+
+class Overlapped(Engine):
+    """Its runner can read no image."""
+
+    def __init__(self, folder, batch_tokens, drafts=0):
+        runner, inbox, self.events = make_runner(folder, plain), CallQueue(), []
+        pool = PagePool(runner.pages, True, None, runner.kv_spec.window_pages, -(-batch_tokens // 4))
+        grammars = SimulatedGrammars(inbox.call_soon, runner.model.vocab_size)
+        limits = SchedulerConfig(4, CONTEXT_TOKENS, batch_tokens, 4, drafts)
+        scheduler = Scheduler(pool, limits, b"", structured_output=grammars)
+        super().__init__(scheduler, runner, lambda new, _: self.events.extend(new), True, inbox)
+
+    def add(self, name, length, image_at=None, **fields):
+        media = [] if image_at is None else [Media(content=b"x", digest=b"d", views=[PlaceholderRange(1, image_at)])]
+        self.scheduler.add(Job(id=name, fingerprint="", prompt=[9] * length, max_tokens=10, media=media, **fields))
+
+    def finish(self, name):
+        while self.step():
+            pass
+        return [event for job, event in self.events if job == name]
+
+
+def test_an_unreadable_image_in_a_step_that_awaits_masks_fails_only_its_job(windows):
+    engine = Overlapped(windows, 64)
+    engine.add("guided", 3, grammar=GRAMMAR)
+    engine.step()
+    engine.add("image", 8, image_at=4)
+    engine.step()
+    assert engine._in_flight[0].masks_pending and engine._in_flight[0].segments[-1].discarded
+    assert isinstance(engine.finish("image")[-1], Failed) and len(gathered(engine.finish("guided"))) == 10
+
+
+@pytest.mark.parametrize(
+    ("length", "image_at", "cached"), [(24, 4, 0), (7, 4, 0), (12, 11, 8)], ids=["a chunk", "a token", "behind drafts"]
+)
+def test_no_step_behind_an_unreadable_image_caches_its_kv(windows, length, image_at, cached):
+    engine = Overlapped(windows, 11, drafts=3)
+    for name, tokens in ("first", length), ("again", 24):
+        engine.add(name, tokens, image_at)
+        admitted, failed = engine.finish(name)
+        assert isinstance(failed, Failed)
+    assert admitted == Admitted(cached) and not engine.scheduler.load().pages.in_use
+
+
+@pytest.mark.slow
+def test_no_rank_captures_graphs_if_another_cannot(windows, monkeypatch):
+    Library(monkeypatch)
+    monkeypatch.setattr(slow_paths, "_first_details", {})
+    monkeypatch.setattr(TensorParallelGroup, "min", lambda *_: 0)
+    assert make_runner(windows, stand_ins, "float16")._graphs is None and "graphs" in slow_paths.slow_paths()
 
 
 @pytest.mark.slow

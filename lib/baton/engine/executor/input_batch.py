@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from msgspec import structs
 
-from baton.engine.plan import SequenceParams, SequenceSegment, StepPlan
+from baton.engine.plan import PENDING, SequenceParams, SequenceSegment, StepPlan
 
 
 class BatchSegment(SequenceSegment, gc=False):
@@ -23,7 +23,8 @@ def take_masks(plan: StepPlan, segments: Sequence[BatchSegment]) -> bool:
     dropped = False
     for planned, segment in zip(plan.segments, segments, strict=True):
         segment.allowed = planned.allowed
-        if planned.discarded and segment.samples:
+        # One that is discarded for an unreadable image still samples, since a PENDING token may follow it.
+        if planned.discarded and segment.tokens[0] == PENDING:
             segment.samples, segment.drafts, dropped = False, 0, True
     return dropped
 

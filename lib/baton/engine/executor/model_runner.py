@@ -209,7 +209,7 @@ class ModelRunner:
             return None
         if not model.supports_graphs:
             cause = "this model's implementation cannot be captured"
-        elif not can_capture(model, self._pool):
+        elif not self._tp.min(int(can_capture(model, self._pool)), self._device):  # A capture takes every rank.
             cause = "its experts or recurrent layers wait for the GPU"
         else:
             try:

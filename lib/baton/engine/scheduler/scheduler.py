@@ -365,7 +365,8 @@ class Scheduler:
     def _complete_segment(
         self, sequence: Sequence, segment: SequenceSegment, tokens: list[int], result: StepResult
     ) -> None:
-        if segment.discarded:
+        # A segment that was launched behind a discarded one has read its bad KV, so it must not be cached either.
+        if segment.discarded or (sequence.ended and segment.start - segment.unverified > sequence.computed):
             if self.pool.states and sequence.block_table.state:
                 self.pool.states.abandon(sequence.block_table.state)
             self.drop_hold(sequence)
