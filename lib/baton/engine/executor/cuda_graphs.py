@@ -18,7 +18,7 @@ from baton.layers.moe import MoE
 from baton.models.base import CausalLM
 
 _SIZES = 1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 128, 160, 192, 224, 256, 320, 384, 448, MAX_CUDA_GRAPH_TOKENS
-# Of a step's prompt chunks. With more, FlashInfer's faster attention is worth more than the graph.
+# The limit for a step's prompt chunks. Above it, FlashInfer's faster attention saves more time than the graph.
 _MAX_QUERY_KEY_PAIRS = 1 << 20
 
 
@@ -69,7 +69,7 @@ class CudaGraphs:
             if rejected is not None:
                 kernel.rewind(rejected)
         self._tokens[:count] = tokens
-        if count < graph.size:  # Equal rows of padding all take the same few experts.
+        if count < graph.size:  # Identical padding tokens are routed to the same few experts.
             self._tokens[count : graph.size] = 0
         graph.captured.replay()
         states = graph.hidden_states

@@ -44,7 +44,7 @@ def step_inputs(
 ) -> StepInputs:
     """Makes at most one upload. Only rank 0 has `last`, and it broadcasts what depends on that."""
     lists, bounds = [each.tokens for each in segments], sample_bounds(segments)
-    if last and _repeats(segments, lists, bounds, last):
+    if last and _is_last_samples(segments, lists, bounds, last):
         return StepInputs(tp.broadcast(last.tokens), torch.arange(len(lists), device=device), None, bounds)
     tokens = np.fromiter(chain.from_iterable(lists), np.int64)
     pending_rows = np.flatnonzero(tokens == PENDING)
@@ -55,11 +55,11 @@ def step_inputs(
     arrays = [shared, _logit_rows(lists, bounds, len(tokens))]
     if len(pending_rows) and not tp.rank:
         assert last, "A PENDING token needs a step before it"
-        arrays += [pending_rows, *_sources(segments, last, follows_drafts)]
+        arrays += [pending_rows, *_pending_sources(segments, last, follows_drafts)]
     uploaded = upload(torch.from_numpy(np.concatenate(arrays)), device)
     head, logit_rows, *indices = uploaded.split_with_sizes([len(each) for each in arrays])
     if last and indices:
-        _resolve(head, len(tokens), last.tokens, *indices)
+        _resolve_pending(head, len(tokens), last.tokens, *indices)
     if len(pending_rows):
         tp.broadcast(head)
     if follows_drafts:
@@ -67,7 +67,7 @@ def step_inputs(
     return StepInputs(head, logit_rows, None, bounds)
 
 
-def _repeats(
+def _is_last_samples(
     segments: Sequence[SequenceSegment], lists: list[list[int]], bounds: list[int], last: SampledTokens
 ) -> bool:
     """Whether the step's tokens are just the last step's samples, as they are until a sequence joins or leaves."""
@@ -79,14 +79,14 @@ def _repeats(
 
 
 def _logit_rows(lists: list[list[int]], bounds: list[int], rows: int) -> _Indices:
-    """Each segment samples after its last rows."""
+    """The rows whose logits are sampled, which are the last of each segment."""
     if bounds[-1] == rows:
         return np.arange(rows)
     unsampled = list(map(sub, accumulate(map(len, lists)), bounds[1:]))  # up to the end of each segment
     return np.arange(bounds[-1]) + np.array(unsampled, np.int64).repeat(np.diff(bounds))
 
 
-def _sources(segments: Sequence[SequenceSegment], last: SampledTokens, follows_drafts: bool) -> list[_Indices]:
+def _pending_sources(segments: Sequence[SequenceSegment], last: SampledTokens, follows_drafts: bool) -> list[_Indices]:
     """For each PENDING token, the row of its sequence's last sample. After draft tokens, also what verifies them."""
     numbers = [each.sequence for each in last.segments]
     ends = dict(zip(numbers, last.bounds[1:], strict=True))
@@ -105,8 +105,13 @@ def _sources(segments: Sequence[SequenceSegment], last: SampledTokens, follows_d
     return [firsts, np.array(pending), rows.ravel(), drafts.ravel()]
 
 
-def _resolve(head: Tensor, rows: int, sampled: Tensor, targets: Tensor, sources: Tensor, *verify: Tensor) -> None:
-    """A draft token is accepted if it and all before it equal their samples. The next sample is the input token."""
+def _resolve_pending(
+    head: Tensor, rows: int, sampled: Tensor, targets: Tensor, sources: Tensor, *verify: Tensor
+) -> None:
+    """Replaces each PENDING token with the sample that follows its sequence's accepted draft tokens.
+
+    A draft token is accepted if it and all before it equal their samples.
+    """
     if verify:
         segments, sample_rows, drafts = verify
         accepted = (sampled.index_select(0, sample_rows) == drafts).view(len(sources), -1).cumprod(1).sum(1)

@@ -99,7 +99,7 @@ class Sequence:
         return self.borrow_hashes(length, page_size).copy()
 
     def borrow_hashes(self, length: int, page_size: int) -> list[bytes]:
-        """The same, but perhaps its own list, which the caller must neither keep nor change. A copy takes time."""
+        """As `block_hashes` without the copy, so the caller must neither keep nor change the list."""
         hashes, root = self.hashes, self.seq_group.root_hash
         pages = min(length, self.seq_group.shared_tokens) // page_size
         if pages > len(hashes):
@@ -119,7 +119,7 @@ class Sequence:
         return drafts and drafts[: max(0, self.max_length - len(self.tokens) - in_flight - 1)]
 
     def advance_pending(self) -> SequenceSegment:
-        """A quicker `advance`, for the token after a single sample in flight, in a page that the runner has."""
+        """The fast path of `advance`: one PENDING token after a single sample in flight, with no new page."""
         start = self.planned
         self.planned, self.samples_in_flight = start + 1, 2
         self.holds += 1
@@ -154,7 +154,7 @@ class Sequence:
         return segment
 
     def mask_or_discard(self, segment: SequenceSegment) -> None:
-        """Complete a segment that was planned ahead of its grammar. No step waits for a mask that is not ready."""
+        """Give a launched segment its grammar mask. If the mask is not ready, discard the segment and do not wait."""
         if self.matcher and not (self.ended or self.waits):
             segment.allowed = self.matcher.allowed[: segment.drafts + 1]
         else:

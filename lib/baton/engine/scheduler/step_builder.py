@@ -79,7 +79,7 @@ class StepBuilder:
                 budget -= len(segment.tokens)
 
     def _advance(self, sequence: Sequence, count: int, drafts: list[int]) -> SequenceSegment | None:
-        """Draft tokens may take available pages, but are not worth a retraction. Nor is the token after them."""
+        """Draft tokens, and the token after those in flight, may take available pages but never cause a retraction."""
         table, size, start = sequence.block_table, self._page_size, sequence.next_start
         pages = -(-(start + count) // size)
         if pages > table.allocated:
