@@ -81,13 +81,14 @@ class Overlapped(Engine):
         return [event for job, event in self.events if job == name]
 
 
-def test_an_unreadable_image_in_a_step_that_awaits_masks_fails_only_its_job(windows):
+def test_an_unreadable_image_in_a_step_whose_masks_are_late_fails_only_its_job(windows):
     engine = Overlapped(windows, 64)
     engine.add("guided", 3, grammar=GRAMMAR)
     engine.step()
     engine.add("image", 8, image_at=4)
-    engine.step()
-    assert engine._in_flight[0].masks_pending and engine._in_flight[0].segments[-1].discarded
+    with mock.patch("baton_sim.workers.grammar._LATE_EVERY", 1):
+        engine.step()
+    assert [each.discarded for each in engine._in_flight[0].segments] == [True, True]
     assert isinstance(engine.finish("image")[-1], Failed) and len(gathered(engine.finish("guided"))) == 10
 
 
